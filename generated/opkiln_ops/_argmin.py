@@ -108,7 +108,7 @@ def plan(call: Call) -> None:
                         group_size=group,
                         geometry=planning.geometry(index, (("f32", x.scale), ("i32", x.zero_point),), (*planning.tiles(axes, 1, 1, (parts, phase, planning.at(offsets, 0) // 8)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, my_interior), *fields)),
                         buffers=("x", "y", "$workspace"),
-                        faults=("reduction.op:80: x[*a, counted(k, N, last), *b] is outside x",),
+                        faults=("reduction.op:86: x[*a, counted(k, N, last), *b] is outside x",),
                         may_fault=not planning.covers(my_interior, window_extent),
                     )
                 return
@@ -147,7 +147,7 @@ def plan(call: Call) -> None:
                     group_size=group_2,
                     geometry=planning.geometry(index_2, (("f32", x.scale), ("i32", x.zero_point),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, my_interior), *fields)),
                     buffers=("x", "y"),
-                    faults=("reduction.op:80: x[*a, counted(k, N, last), *b] is outside x",),
+                    faults=("reduction.op:86: x[*a, counted(k, N, last), *b] is outside x",),
                     may_fault=not planning.covers(my_interior, window_extent),
                 )
                 return
@@ -185,7 +185,7 @@ def plan(call: Call) -> None:
                         group_size=group_3,
                         geometry=planning.geometry(index_3, (("f32", x.scale), ("i32", x.zero_point),), (*planning.tiles(axes, run, 1, (parts, phase, planning.at(offsets, 0) // 8)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, my_interior), *fields)),
                         buffers=("x", "y", "$workspace"),
-                        faults=("reduction.op:80: x[*a, counted(k, N, last), *b] is outside x",),
+                        faults=("reduction.op:86: x[*a, counted(k, N, last), *b] is outside x",),
                         may_fault=not planning.covers(my_interior, window_extent),
                     )
                 return
@@ -217,7 +217,7 @@ def plan(call: Call) -> None:
                     group_size=group_4,
                     geometry=planning.geometry(index_4, (("f32", x.scale), ("i32", x.zero_point),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, my_interior), *fields)),
                     buffers=("x", "y"),
-                    faults=("reduction.op:80: x[*a, counted(k, N, last), *b] is outside x",),
+                    faults=("reduction.op:86: x[*a, counted(k, N, last), *b] is outside x",),
                     may_fault=not planning.covers(my_interior, window_extent),
                 )
                 return
@@ -235,7 +235,7 @@ def plan(call: Call) -> None:
                 group_size=group_5,
                 geometry=planning.geometry(index_5, (("f32", x.scale), ("i32", x.zero_point),), (*planning.tiles(axes_2, run, 1, (1, 0, 0)), *planning.place_forms(axes_2, window_extent, forms), *planning.place_boxes(axes_2, window_extent, ()), *fields)),
                 buffers=("x", "y"),
-                faults=("reduction.op:80: x[*a, counted(k, N, last), *b] is outside x",),
+                faults=("reduction.op:86: x[*a, counted(k, N, last), *b] is outside x",),
                 may_fault=True,
             )
 
@@ -294,6 +294,7 @@ OP = ArgminOp
 DIGESTS = {
     "_argmin.cl": "807206ba06d6e1013def960ebc00029272302d2bcbcc33c22a55d44213a9734a",
     "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
-    "specs/reduction.op": "71f790260d7d8b6f463ee696181edc511e91a8948e401027a42cd56341445bc1",
-    "specs/rounding.op": "29a866216206011b27880cc8af370065768f32ec1941f2802848f895506837d4",
+    "specs/reduction.op": "95cb7e7b8bfde6923bd1b51f7cd1638ded32948a501bd5e022a47fca90ad5a98",
+    "specs/rescaling.op": "774947bebaa0069cf4df8a8853b563437b1b8fb72cc0d1da55299d508b929188",
+    "specs/rounding.op": "e2ac52cbf3338d7147e5b1ed8159d9244de504c3d0d243006f0a125440bcd958",
 }

@@ -24,6 +24,14 @@ enum { is_identity, is_relu, is_leaky_relu, is_elu, is_softplus, is_clip, is_sig
 #define T_t_v LANES(T_t)
 #define T_wide_t WIDE(TYPE_T)
 #define T_wide_t_v LANES(T_wide_t)
+#if IS(TYPE_T, f16)
+#define T_derived2_t i64
+#elif IS(TYPE_T, f64)
+#define T_derived2_t f64_t
+#else
+#define T_derived2_t f32
+#endif
+#define T_derived2_t_v LANES(T_derived2_t)
 
 typedef struct __attribute__((aligned(8))) {
     Slot eps, alpha, activation_beta;
@@ -39,68 +47,72 @@ INLINE T_t_v batch_norm_transpose_at(
 ) {
     const T_t_v x_read = READ(T_t_v, x, AT(g->x_at), STEP_OF(g->x_at));
     const T_t_v mean_read = READ(T_t_v, mean, AT(g->mean_at), STEP_OF(g->mean_at));
-    T_wide_t_v chosen;
+    const T_wide_t_v mean_value = WIDEN(T_t_v, mean_read, 1.0f, 0);
+    const T_derived2_t_v chosen = SELECT(T_derived2_t_v, SPLAT(truth_v, !IS(T_t, f16)) & MASK(T_wide_t_v, (T_wide_t)1.0f / (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) < ABS(T_wide_t_v, mean_value)), SPLAT(T_derived2_t_v, CONVERT(T_derived2_t, T_wide_t, (T_wide_t)0.5f, 1.0f, 0)), SPLAT(T_derived2_t_v, (T_derived2_t)1));
+    const T_wide_t_v value = CAST(T_wide_t_v, chosen);
+    T_wide_t_v chosen_2;
     if (OPT_has_gamma) {
         const T_t_v gamma_read = READ_WHEN(T_t_v, gamma, AT(g->gamma_at), STEP_OF(g->gamma_at), OPT_has_gamma);
-        chosen = WIDEN(T_t_v, gamma_read, 1.0f, 0);
+        chosen_2 = WIDEN(T_t_v, gamma_read, 1.0f, 0);
     } else {
-        chosen = SPLAT(T_wide_t_v, (T_wide_t)1.0f);
+        chosen_2 = SPLAT(T_wide_t_v, (T_wide_t)1.0f);
     }
     const T_t_v var_read = READ(T_t_v, var, AT(g->var_at), STEP_OF(g->var_at));
-    const T_wide_t_v factor = chosen * RSQRT(T_wide_t_v, WIDEN(T_t_v, var_read, 1.0f, 0) + SCALAR(T_wide_t, g->eps));
-    T_wide_t_v chosen_2;
+    const T_wide_t_v factor = chosen_2 * RSQRT(T_wide_t_v, WIDEN(T_t_v, var_read, 1.0f, 0) + SCALAR(T_wide_t, g->eps));
+    const T_wide_t_v product = (WIDEN(T_t_v, x_read, 1.0f, 0) * value - mean_value * value) * SELECT(T_wide_t_v, MASK(T_derived2_t_v, chosen < (T_derived2_t)1), (T_wide_t)2.0f * factor, factor);
+    T_wide_t_v chosen_3;
     if (OPT_has_beta) {
         const T_t_v beta_read = READ_WHEN(T_t_v, beta, AT(g->beta_at), STEP_OF(g->beta_at), OPT_has_beta);
-        chosen_2 = WIDEN(T_t_v, beta_read, 1.0f, 0);
+        chosen_3 = WIDEN(T_t_v, beta_read, 1.0f, 0);
     } else {
-        chosen_2 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+        chosen_3 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
     }
-    const T_wide_t_v normal = (WIDEN(T_t_v, x_read, 1.0f, 0) - WIDEN(T_t_v, mean_read, 1.0f, 0)) * factor + chosen_2;
+    const T_wide_t_v normal = product + chosen_3;
     const T_wide_t_v max_of = MAX(T_wide_t_v, normal, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-    T_wide_t_v chosen_17;
+    T_wide_t_v chosen_18;
     if (OPT_activation == is_relu) {
-        chosen_17 = max_of;
+        chosen_18 = max_of;
     } else {
         const truth_v test = MASK(T_wide_t_v, normal < (T_wide_t)0.0f);
-        const T_wide_t_v product = SCALAR(T_wide_t, g->alpha) * normal;
+        const T_wide_t_v product_2 = SCALAR(T_wide_t, g->alpha) * normal;
         if (OPT_activation == is_leaky_relu) {
-            chosen_17 = SELECT(T_wide_t_v, test, product, normal);
+            chosen_18 = SELECT(T_wide_t_v, test, product_2, normal);
         } else if (OPT_activation == is_elu) {
-            chosen_17 = SELECT(T_wide_t_v, test, SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t_v, normal), normal);
+            chosen_18 = SELECT(T_wide_t_v, test, SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t_v, normal), normal);
         } else {
             const T_wide_t_v abs_of = ABS(T_wide_t_v, normal);
             if (OPT_activation == is_softplus) {
-                chosen_17 = max_of + LOG1P(T_wide_t_v, EXP(T_wide_t_v, -abs_of));
+                chosen_18 = max_of + LOG1P(T_wide_t_v, EXP(T_wide_t_v, -abs_of));
             } else if (OPT_activation == is_clip) {
-                chosen_17 = MIN(T_wide_t_v, MAX(T_wide_t_v, normal, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->alpha))), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->activation_beta)));
+                chosen_18 = MIN(T_wide_t_v, MAX(T_wide_t_v, normal, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->alpha))), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->activation_beta)));
             } else {
                 const T_wide_t_v ratio = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -normal));
                 if (OPT_activation == is_sigmoid) {
-                    chosen_17 = ratio;
+                    chosen_18 = ratio;
                 } else if (OPT_activation == is_tanh) {
-                    chosen_17 = TANH(T_wide_t_v, normal);
+                    chosen_18 = TANH(T_wide_t_v, normal);
                 } else if (OPT_activation == is_silu) {
-                    chosen_17 = normal * ratio;
+                    chosen_18 = normal * ratio;
                 } else if (OPT_activation == is_gelu) {
-                    chosen_17 = (T_wide_t)0.5f * normal * ((T_wide_t)1.0f + ERF(T_wide_t_v, REAL(T_wide_t, 0.7071067811865476) * normal));
+                    chosen_18 = (T_wide_t)0.5f * normal * ((T_wide_t)1.0f + ERF(T_wide_t_v, REAL(T_wide_t, 0.7071067811865476) * normal));
                 } else if (OPT_activation == is_gelu_tanh) {
-                    chosen_17 = normal * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -(REAL(T_wide_t, 1.5957691216057308) * (normal + REAL(T_wide_t, 0.044715) * normal * normal * normal)))));
+                    chosen_18 = normal * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -(REAL(T_wide_t, 1.5957691216057308) * (normal + REAL(T_wide_t, 0.044715) * normal * normal * normal)))));
                 } else if (OPT_activation == is_hard_swish) {
-                    chosen_17 = normal * (MIN(T_wide_t_v, MAX(T_wide_t_v, normal + (T_wide_t)3.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, (T_wide_t)6.0f)) * REAL(T_wide_t, 0.16666666666666666));
+                    chosen_18 = normal * (MIN(T_wide_t_v, MAX(T_wide_t_v, normal + (T_wide_t)3.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, (T_wide_t)6.0f)) * REAL(T_wide_t, 0.16666666666666666));
                 } else if (OPT_activation == is_abs) {
-                    chosen_17 = abs_of;
+                    chosen_18 = abs_of;
                 } else if (OPT_activation == is_square) {
-                    chosen_17 = normal * normal;
+                    chosen_18 = normal * normal;
                 } else if (OPT_activation == is_sqrt) {
-                    chosen_17 = SQRT(T_wide_t_v, normal);
+                    chosen_18 = SQRT(T_wide_t_v, normal);
                 } else {
-                    const T_wide_t_v chosen_3 = OPT_activation == is_exp ? EXP(T_wide_t_v, normal) : OPT_activation == is_log ? LOG(T_wide_t_v, normal) : OPT_activation == is_linear ? product + SCALAR(T_wide_t, g->activation_beta) : normal;
-                    chosen_17 = chosen_3;
+                    const T_wide_t_v chosen_4 = OPT_activation == is_exp ? EXP(T_wide_t_v, normal) : OPT_activation == is_log ? LOG(T_wide_t_v, normal) : OPT_activation == is_linear ? product_2 + SCALAR(T_wide_t, g->activation_beta) : normal;
+                    chosen_18 = chosen_4;
                 }
             }
         }
     }
-    return CONVERT(T_t_v, T_wide_t_v, chosen_17, 1.0f, 0);
+    return CONVERT(T_t_v, T_wide_t_v, chosen_18, 1.0f, 0);
 }
 #endif
 
@@ -197,71 +209,75 @@ INLINE void batch_norm_map_at(
     Point p, const int live, const bool interior, const ix vectors_
 ) {
     const T_t mean_read = ELEMENT(T_t, mean, AT(g->mean_at));
-    T_wide_t chosen;
+    const T_wide_t mean_value = WIDEN(T_t, mean_read, 1.0f, 0);
+    const T_derived2_t chosen = !IS(T_t, f16) && (T_wide_t)1.0f / (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) < ABS(T_wide_t, mean_value) ? CONVERT(T_derived2_t, T_wide_t, (T_wide_t)0.5f, 1.0f, 0) : (T_derived2_t)1;
+    const T_wide_t value = CAST(T_wide_t, chosen);
+    T_wide_t chosen_2;
     if (OPT_has_gamma) {
         const T_t gamma_read = OPT_has_gamma ? ELEMENT(T_t, gamma, AT(g->gamma_at)) : FILLER((T_t)0);
-        chosen = WIDEN(T_t, gamma_read, 1.0f, 0);
+        chosen_2 = WIDEN(T_t, gamma_read, 1.0f, 0);
     } else {
-        chosen = (T_wide_t)1.0f;
+        chosen_2 = (T_wide_t)1.0f;
     }
     const T_t var_read = ELEMENT(T_t, var, AT(g->var_at));
-    const T_wide_t factor = chosen * RSQRT(T_wide_t, WIDEN(T_t, var_read, 1.0f, 0) + SCALAR(T_wide_t, g->eps));
-    T_wide_t chosen_2;
+    const T_wide_t factor = chosen_2 * RSQRT(T_wide_t, WIDEN(T_t, var_read, 1.0f, 0) + SCALAR(T_wide_t, g->eps));
+    T_wide_t chosen_3;
     if (OPT_has_beta) {
         const T_t beta_read = OPT_has_beta ? ELEMENT(T_t, beta, AT(g->beta_at)) : FILLER((T_t)0);
-        chosen_2 = WIDEN(T_t, beta_read, 1.0f, 0);
+        chosen_3 = WIDEN(T_t, beta_read, 1.0f, 0);
     } else {
-        chosen_2 = (T_wide_t)0.0f;
+        chosen_3 = (T_wide_t)0.0f;
     }
     const ix first_ = p.at[0];
     EACH_LAYER EACH_IN_RUN(first_, vectors_) {
         const T_t_v x_read = READ(T_t_v, x, AT(g->x_at), STEP_OF(g->x_at));
-        const T_wide_t_v normal = (WIDEN(T_t_v, x_read, 1.0f, 0) - WIDEN(T_t, mean_read, 1.0f, 0)) * factor + chosen_2;
+        const T_wide_t_v product = (WIDEN(T_t_v, x_read, 1.0f, 0) * value - mean_value * value) * (chosen < (T_derived2_t)1 ? (T_wide_t)2.0f * factor : factor);
+        const T_wide_t_v normal = product + chosen_3;
         const T_wide_t_v max_of = MAX(T_wide_t_v, normal, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-        T_wide_t_v chosen_17;
+        T_wide_t_v chosen_18;
         if (OPT_activation == is_relu) {
-            chosen_17 = max_of;
+            chosen_18 = max_of;
         } else {
             const truth_v test = MASK(T_wide_t_v, normal < (T_wide_t)0.0f);
-            const T_wide_t_v product = SCALAR(T_wide_t, g->alpha) * normal;
+            const T_wide_t_v product_2 = SCALAR(T_wide_t, g->alpha) * normal;
             if (OPT_activation == is_leaky_relu) {
-                chosen_17 = SELECT(T_wide_t_v, test, product, normal);
+                chosen_18 = SELECT(T_wide_t_v, test, product_2, normal);
             } else if (OPT_activation == is_elu) {
-                chosen_17 = SELECT(T_wide_t_v, test, SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t_v, normal), normal);
+                chosen_18 = SELECT(T_wide_t_v, test, SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t_v, normal), normal);
             } else {
                 const T_wide_t_v abs_of = ABS(T_wide_t_v, normal);
                 if (OPT_activation == is_softplus) {
-                    chosen_17 = max_of + LOG1P(T_wide_t_v, EXP(T_wide_t_v, -abs_of));
+                    chosen_18 = max_of + LOG1P(T_wide_t_v, EXP(T_wide_t_v, -abs_of));
                 } else if (OPT_activation == is_clip) {
-                    chosen_17 = MIN(T_wide_t_v, MAX(T_wide_t_v, normal, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->alpha))), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->activation_beta)));
+                    chosen_18 = MIN(T_wide_t_v, MAX(T_wide_t_v, normal, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->alpha))), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->activation_beta)));
                 } else {
                     const T_wide_t_v ratio = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -normal));
                     if (OPT_activation == is_sigmoid) {
-                        chosen_17 = ratio;
+                        chosen_18 = ratio;
                     } else if (OPT_activation == is_tanh) {
-                        chosen_17 = TANH(T_wide_t_v, normal);
+                        chosen_18 = TANH(T_wide_t_v, normal);
                     } else if (OPT_activation == is_silu) {
-                        chosen_17 = normal * ratio;
+                        chosen_18 = normal * ratio;
                     } else if (OPT_activation == is_gelu) {
-                        chosen_17 = (T_wide_t)0.5f * normal * ((T_wide_t)1.0f + ERF(T_wide_t_v, REAL(T_wide_t, 0.7071067811865476) * normal));
+                        chosen_18 = (T_wide_t)0.5f * normal * ((T_wide_t)1.0f + ERF(T_wide_t_v, REAL(T_wide_t, 0.7071067811865476) * normal));
                     } else if (OPT_activation == is_gelu_tanh) {
-                        chosen_17 = normal * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -(REAL(T_wide_t, 1.5957691216057308) * (normal + REAL(T_wide_t, 0.044715) * normal * normal * normal)))));
+                        chosen_18 = normal * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -(REAL(T_wide_t, 1.5957691216057308) * (normal + REAL(T_wide_t, 0.044715) * normal * normal * normal)))));
                     } else if (OPT_activation == is_hard_swish) {
-                        chosen_17 = normal * (MIN(T_wide_t_v, MAX(T_wide_t_v, normal + (T_wide_t)3.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, (T_wide_t)6.0f)) * REAL(T_wide_t, 0.16666666666666666));
+                        chosen_18 = normal * (MIN(T_wide_t_v, MAX(T_wide_t_v, normal + (T_wide_t)3.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, (T_wide_t)6.0f)) * REAL(T_wide_t, 0.16666666666666666));
                     } else if (OPT_activation == is_abs) {
-                        chosen_17 = abs_of;
+                        chosen_18 = abs_of;
                     } else if (OPT_activation == is_square) {
-                        chosen_17 = normal * normal;
+                        chosen_18 = normal * normal;
                     } else if (OPT_activation == is_sqrt) {
-                        chosen_17 = SQRT(T_wide_t_v, normal);
+                        chosen_18 = SQRT(T_wide_t_v, normal);
                     } else {
-                        const T_wide_t_v chosen_3 = OPT_activation == is_exp ? EXP(T_wide_t_v, normal) : OPT_activation == is_log ? LOG(T_wide_t_v, normal) : OPT_activation == is_linear ? product + SCALAR(T_wide_t, g->activation_beta) : normal;
-                        chosen_17 = chosen_3;
+                        const T_wide_t_v chosen_4 = OPT_activation == is_exp ? EXP(T_wide_t_v, normal) : OPT_activation == is_log ? LOG(T_wide_t_v, normal) : OPT_activation == is_linear ? product_2 + SCALAR(T_wide_t, g->activation_beta) : normal;
+                        chosen_18 = chosen_4;
                     }
                 }
             }
         }
-        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), CONVERT(T_t_v, T_wide_t_v, chosen_17, 1.0f, 0));
+        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), CONVERT(T_t_v, T_wide_t_v, chosen_18, 1.0f, 0));
     }
 }
 #endif
@@ -319,70 +335,74 @@ INLINE void batch_norm_map_masked_at(
     Point p, const int live, const bool interior
 ) {
     const T_t_v mean_read = READ(T_t_v, mean, AT(g->mean_at), STEP_OF(g->mean_at));
-    T_wide_t_v chosen;
+    const T_wide_t_v mean_value = WIDEN(T_t_v, mean_read, 1.0f, 0);
+    const T_derived2_t_v chosen = SELECT(T_derived2_t_v, SPLAT(truth_v, !IS(T_t, f16)) & MASK(T_wide_t_v, (T_wide_t)1.0f / (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) < ABS(T_wide_t_v, mean_value)), SPLAT(T_derived2_t_v, CONVERT(T_derived2_t, T_wide_t, (T_wide_t)0.5f, 1.0f, 0)), SPLAT(T_derived2_t_v, (T_derived2_t)1));
+    const T_wide_t_v value = CAST(T_wide_t_v, chosen);
+    T_wide_t_v chosen_2;
     if (OPT_has_gamma) {
         const T_t_v gamma_read = READ_WHEN(T_t_v, gamma, AT(g->gamma_at), STEP_OF(g->gamma_at), OPT_has_gamma);
-        chosen = WIDEN(T_t_v, gamma_read, 1.0f, 0);
+        chosen_2 = WIDEN(T_t_v, gamma_read, 1.0f, 0);
     } else {
-        chosen = SPLAT(T_wide_t_v, (T_wide_t)1.0f);
+        chosen_2 = SPLAT(T_wide_t_v, (T_wide_t)1.0f);
     }
     const T_t_v var_read = READ(T_t_v, var, AT(g->var_at), STEP_OF(g->var_at));
-    const T_wide_t_v factor = chosen * RSQRT(T_wide_t_v, WIDEN(T_t_v, var_read, 1.0f, 0) + SCALAR(T_wide_t, g->eps));
-    T_wide_t_v chosen_2;
+    const T_wide_t_v factor = chosen_2 * RSQRT(T_wide_t_v, WIDEN(T_t_v, var_read, 1.0f, 0) + SCALAR(T_wide_t, g->eps));
+    T_wide_t_v chosen_3;
     if (OPT_has_beta) {
         const T_t_v beta_read = READ_WHEN(T_t_v, beta, AT(g->beta_at), STEP_OF(g->beta_at), OPT_has_beta);
-        chosen_2 = WIDEN(T_t_v, beta_read, 1.0f, 0);
+        chosen_3 = WIDEN(T_t_v, beta_read, 1.0f, 0);
     } else {
-        chosen_2 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+        chosen_3 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
     }
     EACH_LAYER {
         const T_t_v x_read = READ(T_t_v, x, AT(g->x_at), STEP_OF(g->x_at));
-        const T_wide_t_v normal = (WIDEN(T_t_v, x_read, 1.0f, 0) - WIDEN(T_t_v, mean_read, 1.0f, 0)) * factor + chosen_2;
+        const T_wide_t_v product = (WIDEN(T_t_v, x_read, 1.0f, 0) * value - mean_value * value) * SELECT(T_wide_t_v, MASK(T_derived2_t_v, chosen < (T_derived2_t)1), (T_wide_t)2.0f * factor, factor);
+        const T_wide_t_v normal = product + chosen_3;
         const T_wide_t_v max_of = MAX(T_wide_t_v, normal, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-        T_wide_t_v chosen_17;
+        T_wide_t_v chosen_18;
         if (OPT_activation == is_relu) {
-            chosen_17 = max_of;
+            chosen_18 = max_of;
         } else {
             const truth_v test = MASK(T_wide_t_v, normal < (T_wide_t)0.0f);
-            const T_wide_t_v product = SCALAR(T_wide_t, g->alpha) * normal;
+            const T_wide_t_v product_2 = SCALAR(T_wide_t, g->alpha) * normal;
             if (OPT_activation == is_leaky_relu) {
-                chosen_17 = SELECT(T_wide_t_v, test, product, normal);
+                chosen_18 = SELECT(T_wide_t_v, test, product_2, normal);
             } else if (OPT_activation == is_elu) {
-                chosen_17 = SELECT(T_wide_t_v, test, SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t_v, normal), normal);
+                chosen_18 = SELECT(T_wide_t_v, test, SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t_v, normal), normal);
             } else {
                 const T_wide_t_v abs_of = ABS(T_wide_t_v, normal);
                 if (OPT_activation == is_softplus) {
-                    chosen_17 = max_of + LOG1P(T_wide_t_v, EXP(T_wide_t_v, -abs_of));
+                    chosen_18 = max_of + LOG1P(T_wide_t_v, EXP(T_wide_t_v, -abs_of));
                 } else if (OPT_activation == is_clip) {
-                    chosen_17 = MIN(T_wide_t_v, MAX(T_wide_t_v, normal, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->alpha))), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->activation_beta)));
+                    chosen_18 = MIN(T_wide_t_v, MAX(T_wide_t_v, normal, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->alpha))), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->activation_beta)));
                 } else {
                     const T_wide_t_v ratio = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -normal));
                     if (OPT_activation == is_sigmoid) {
-                        chosen_17 = ratio;
+                        chosen_18 = ratio;
                     } else if (OPT_activation == is_tanh) {
-                        chosen_17 = TANH(T_wide_t_v, normal);
+                        chosen_18 = TANH(T_wide_t_v, normal);
                     } else if (OPT_activation == is_silu) {
-                        chosen_17 = normal * ratio;
+                        chosen_18 = normal * ratio;
                     } else if (OPT_activation == is_gelu) {
-                        chosen_17 = (T_wide_t)0.5f * normal * ((T_wide_t)1.0f + ERF(T_wide_t_v, REAL(T_wide_t, 0.7071067811865476) * normal));
+                        chosen_18 = (T_wide_t)0.5f * normal * ((T_wide_t)1.0f + ERF(T_wide_t_v, REAL(T_wide_t, 0.7071067811865476) * normal));
                     } else if (OPT_activation == is_gelu_tanh) {
-                        chosen_17 = normal * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -(REAL(T_wide_t, 1.5957691216057308) * (normal + REAL(T_wide_t, 0.044715) * normal * normal * normal)))));
+                        chosen_18 = normal * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -(REAL(T_wide_t, 1.5957691216057308) * (normal + REAL(T_wide_t, 0.044715) * normal * normal * normal)))));
                     } else if (OPT_activation == is_hard_swish) {
-                        chosen_17 = normal * (MIN(T_wide_t_v, MAX(T_wide_t_v, normal + (T_wide_t)3.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, (T_wide_t)6.0f)) * REAL(T_wide_t, 0.16666666666666666));
+                        chosen_18 = normal * (MIN(T_wide_t_v, MAX(T_wide_t_v, normal + (T_wide_t)3.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, (T_wide_t)6.0f)) * REAL(T_wide_t, 0.16666666666666666));
                     } else if (OPT_activation == is_abs) {
-                        chosen_17 = abs_of;
+                        chosen_18 = abs_of;
                     } else if (OPT_activation == is_square) {
-                        chosen_17 = normal * normal;
+                        chosen_18 = normal * normal;
                     } else if (OPT_activation == is_sqrt) {
-                        chosen_17 = SQRT(T_wide_t_v, normal);
+                        chosen_18 = SQRT(T_wide_t_v, normal);
                     } else {
-                        const T_wide_t_v chosen_3 = OPT_activation == is_exp ? EXP(T_wide_t_v, normal) : OPT_activation == is_log ? LOG(T_wide_t_v, normal) : OPT_activation == is_linear ? product + SCALAR(T_wide_t, g->activation_beta) : normal;
-                        chosen_17 = chosen_3;
+                        const T_wide_t_v chosen_4 = OPT_activation == is_exp ? EXP(T_wide_t_v, normal) : OPT_activation == is_log ? LOG(T_wide_t_v, normal) : OPT_activation == is_linear ? product_2 + SCALAR(T_wide_t, g->activation_beta) : normal;
+                        chosen_18 = chosen_4;
                     }
                 }
             }
         }
-        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), CONVERT(T_t_v, T_wide_t_v, chosen_17, 1.0f, 0));
+        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), CONVERT(T_t_v, T_wide_t_v, chosen_18, 1.0f, 0));
     }
 }
 #endif
@@ -442,6 +462,14 @@ ENTRY(batch_norm_map_masked)(GEOMETRY_PARAMETER, __global const T_t *restrict x,
 #define T_t_v LANES(T_t)
 #define T_wide_t WIDE(TYPE_T)
 #define T_wide_t_v LANES(T_wide_t)
+#if IS(TYPE_T, f16)
+#define T_derived2_t i64
+#elif IS(TYPE_T, f64)
+#define T_derived2_t f64_t
+#else
+#define T_derived2_t f32
+#endif
+#define T_derived2_t_v LANES(T_derived2_t)
 
 typedef struct __attribute__((aligned(8))) {
     Slot eps, alpha, activation_beta;
@@ -457,68 +485,72 @@ INLINE void batch_norm_general_at(
 ) {
     const T_t x_read = ELEMENT(T_t, x, AT(g->x_at));
     const T_t mean_read = ELEMENT(T_t, mean, AT(g->mean_at));
-    T_wide_t chosen;
+    const T_wide_t mean_value = WIDEN(T_t, mean_read, 1.0f, 0);
+    const T_derived2_t chosen = !IS(T_t, f16) && (T_wide_t)1.0f / (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) < ABS(T_wide_t, mean_value) ? CONVERT(T_derived2_t, T_wide_t, (T_wide_t)0.5f, 1.0f, 0) : (T_derived2_t)1;
+    const T_wide_t value = CAST(T_wide_t, chosen);
+    T_wide_t chosen_2;
     if (OPT_has_gamma) {
         const T_t gamma_read = OPT_has_gamma ? ELEMENT(T_t, gamma, AT(g->gamma_at)) : FILLER((T_t)0);
-        chosen = WIDEN(T_t, gamma_read, 1.0f, 0);
+        chosen_2 = WIDEN(T_t, gamma_read, 1.0f, 0);
     } else {
-        chosen = (T_wide_t)1.0f;
+        chosen_2 = (T_wide_t)1.0f;
     }
     const T_t var_read = ELEMENT(T_t, var, AT(g->var_at));
-    const T_wide_t factor = chosen * RSQRT(T_wide_t, WIDEN(T_t, var_read, 1.0f, 0) + SCALAR(T_wide_t, g->eps));
-    T_wide_t chosen_2;
+    const T_wide_t factor = chosen_2 * RSQRT(T_wide_t, WIDEN(T_t, var_read, 1.0f, 0) + SCALAR(T_wide_t, g->eps));
+    const T_wide_t product = (WIDEN(T_t, x_read, 1.0f, 0) * value - mean_value * value) * (chosen < (T_derived2_t)1 ? (T_wide_t)2.0f * factor : factor);
+    T_wide_t chosen_3;
     if (OPT_has_beta) {
         const T_t beta_read = OPT_has_beta ? ELEMENT(T_t, beta, AT(g->beta_at)) : FILLER((T_t)0);
-        chosen_2 = WIDEN(T_t, beta_read, 1.0f, 0);
+        chosen_3 = WIDEN(T_t, beta_read, 1.0f, 0);
     } else {
-        chosen_2 = (T_wide_t)0.0f;
+        chosen_3 = (T_wide_t)0.0f;
     }
-    const T_wide_t normal = (WIDEN(T_t, x_read, 1.0f, 0) - WIDEN(T_t, mean_read, 1.0f, 0)) * factor + chosen_2;
+    const T_wide_t normal = product + chosen_3;
     const T_wide_t max_of = MAX(T_wide_t, normal, (T_wide_t)0.0f);
-    T_wide_t chosen_17;
+    T_wide_t chosen_18;
     if (OPT_activation == is_relu) {
-        chosen_17 = max_of;
+        chosen_18 = max_of;
     } else {
         const truth test = normal < (T_wide_t)0.0f;
-        const T_wide_t product = SCALAR(T_wide_t, g->alpha) * normal;
+        const T_wide_t product_2 = SCALAR(T_wide_t, g->alpha) * normal;
         if (OPT_activation == is_leaky_relu) {
-            chosen_17 = test ? product : normal;
+            chosen_18 = test ? product_2 : normal;
         } else if (OPT_activation == is_elu) {
-            chosen_17 = test ? SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t, normal) : normal;
+            chosen_18 = test ? SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t, normal) : normal;
         } else {
             const T_wide_t abs_of = ABS(T_wide_t, normal);
             if (OPT_activation == is_softplus) {
-                chosen_17 = max_of + LOG1P(T_wide_t, EXP(T_wide_t, -abs_of));
+                chosen_18 = max_of + LOG1P(T_wide_t, EXP(T_wide_t, -abs_of));
             } else if (OPT_activation == is_clip) {
-                chosen_17 = MIN(T_wide_t, MAX(T_wide_t, normal, SCALAR(T_wide_t, g->alpha)), SCALAR(T_wide_t, g->activation_beta));
+                chosen_18 = MIN(T_wide_t, MAX(T_wide_t, normal, SCALAR(T_wide_t, g->alpha)), SCALAR(T_wide_t, g->activation_beta));
             } else {
                 const T_wide_t ratio = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -normal));
                 if (OPT_activation == is_sigmoid) {
-                    chosen_17 = ratio;
+                    chosen_18 = ratio;
                 } else if (OPT_activation == is_tanh) {
-                    chosen_17 = TANH(T_wide_t, normal);
+                    chosen_18 = TANH(T_wide_t, normal);
                 } else if (OPT_activation == is_silu) {
-                    chosen_17 = normal * ratio;
+                    chosen_18 = normal * ratio;
                 } else if (OPT_activation == is_gelu) {
-                    chosen_17 = (T_wide_t)0.5f * normal * ((T_wide_t)1.0f + ERF(T_wide_t, REAL(T_wide_t, 0.7071067811865476) * normal));
+                    chosen_18 = (T_wide_t)0.5f * normal * ((T_wide_t)1.0f + ERF(T_wide_t, REAL(T_wide_t, 0.7071067811865476) * normal));
                 } else if (OPT_activation == is_gelu_tanh) {
-                    chosen_17 = normal * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -(REAL(T_wide_t, 1.5957691216057308) * (normal + REAL(T_wide_t, 0.044715) * normal * normal * normal)))));
+                    chosen_18 = normal * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -(REAL(T_wide_t, 1.5957691216057308) * (normal + REAL(T_wide_t, 0.044715) * normal * normal * normal)))));
                 } else if (OPT_activation == is_hard_swish) {
-                    chosen_17 = normal * (MIN(T_wide_t, MAX(T_wide_t, normal + (T_wide_t)3.0f, (T_wide_t)0.0f), (T_wide_t)6.0f) * REAL(T_wide_t, 0.16666666666666666));
+                    chosen_18 = normal * (MIN(T_wide_t, MAX(T_wide_t, normal + (T_wide_t)3.0f, (T_wide_t)0.0f), (T_wide_t)6.0f) * REAL(T_wide_t, 0.16666666666666666));
                 } else if (OPT_activation == is_abs) {
-                    chosen_17 = abs_of;
+                    chosen_18 = abs_of;
                 } else if (OPT_activation == is_square) {
-                    chosen_17 = normal * normal;
+                    chosen_18 = normal * normal;
                 } else if (OPT_activation == is_sqrt) {
-                    chosen_17 = SQRT(T_wide_t, normal);
+                    chosen_18 = SQRT(T_wide_t, normal);
                 } else {
-                    const T_wide_t chosen_3 = OPT_activation == is_exp ? EXP(T_wide_t, normal) : OPT_activation == is_log ? LOG(T_wide_t, normal) : OPT_activation == is_linear ? product + SCALAR(T_wide_t, g->activation_beta) : normal;
-                    chosen_17 = chosen_3;
+                    const T_wide_t chosen_4 = OPT_activation == is_exp ? EXP(T_wide_t, normal) : OPT_activation == is_log ? LOG(T_wide_t, normal) : OPT_activation == is_linear ? product_2 + SCALAR(T_wide_t, g->activation_beta) : normal;
+                    chosen_18 = chosen_4;
                 }
             }
         }
     }
-    SET(T_t, y, AT(g->y_at), CONVERT(T_t, T_wide_t, chosen_17, 1.0f, 0));
+    SET(T_t, y, AT(g->y_at), CONVERT(T_t, T_wide_t, chosen_18, 1.0f, 0));
 }
 #endif
 

@@ -297,10 +297,11 @@ class BatchNormOp(Op):
 OP = BatchNormOp
 
 DIGESTS = {
-    "_batch_norm.cl": "050eb40b64aac8740da00fbd0d54cba475dd2cda8e4e02bbbd97e84c75972271",
+    "_batch_norm.cl": "1c7d9add5960cff07e8a2115d85fb868e55460cf573768bb9f1a000673075023",
     "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
-    "specs/normalisation.op": "95df59727c93dad71a258a6f714f6a2449bcd251eb2febf7400772c5200210e8",
+    "specs/normalisation.op": "99a511d800c854a9f9374ce2e82449608ad3a4773cacb5bd84a940978abeab01",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",
-    "specs/norms.op": "df4b1247bb901d21f213b2e5fc4d42ebbfad9021bcc94696d90750908aea89f8",
+    "specs/norms.op": "9960d79da11035c13909a43b8837ed75767ac0ffcef1bdd015889b338efefc7b",
+    "specs/rescaling.op": "774947bebaa0069cf4df8a8853b563437b1b8fb72cc0d1da55299d508b929188",
 }

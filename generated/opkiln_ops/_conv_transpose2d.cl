@@ -32,20 +32,28 @@ enum { is_NCHW, is_NHWC, is_identity, is_relu, is_leaky_relu, is_elu, is_softplu
 #define T_t_v LANES(T_t)
 #if IS(TYPE_T, f64)
 #define T_derived1_t f64_t
-#elif IS(TYPE_T, qi16)
-#define T_derived1_t i64
-#elif (IS(TYPE_T, qu8) || IS(TYPE_T, qi8))
-#define T_derived1_t i32
-#else
+#elif (IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32))
 #define T_derived1_t f32
+#else
+#define T_derived1_t i64
 #endif
 #define T_derived1_t_v LANES(T_derived1_t)
-#if IS(TYPE_T, qi16)
+#if IS(TYPE_T, f64)
+#define T_derived2_t f64_t
+#elif IS(TYPE_T, qi16)
 #define T_derived2_t i64
-#else
+#elif (IS(TYPE_T, qu8) || IS(TYPE_T, qi8))
 #define T_derived2_t i32
+#else
+#define T_derived2_t f32
 #endif
 #define T_derived2_t_v LANES(T_derived2_t)
+#if IS(TYPE_T, qi16)
+#define T_derived3_t i64
+#else
+#define T_derived3_t i32
+#endif
+#define T_derived3_t_v LANES(T_derived3_t)
 #define T_wide_t WIDE(TYPE_T)
 #define T_wide_t_v LANES(T_wide_t)
 
@@ -59,50 +67,50 @@ typedef struct __attribute__((aligned(8))) {
 #if BUILD_conv_transpose2d_1_contraction
 INLINE void conv_transpose2d_1_contraction_at(
     const Geometry *g, __global const T_t *restrict x, __global const T_t *restrict w, __global T_derived1_t *restrict stamps,
-    const Point p, const int live, const bool interior, const T_derived1_t_v sum_
+    const Point p, const int live, const bool interior, const T_derived2_t_v sum_
 ) {
-    WRITE(T_derived1_t_v, stamps, AT(g->stamps_at), STEP_OF(g->stamps_at), sum_);
+    WRITE(T_derived1_t_v, stamps, AT(g->stamps_at), STEP_OF(g->stamps_at), CONVERT(T_derived1_t_v, T_derived2_t_v, sum_, 1.0f, 0));
 }
 #endif
 
 #if BUILD_conv_transpose2d_1_contraction
 // A sum of products, a tile at a time, from copies of its factors that lie close at hand.
 // Integers wrap, so they multiply and add as unsigned.
-#if IS(T_derived1_t, f32) || IS(T_derived1_t, f64)
-#define Sum T_derived1_t
+#if IS(T_derived2_t, f32) || IS(T_derived2_t, f64)
+#define Sum T_derived2_t
 #else
-#define Sum UNSIGNED_OF(T_derived1_t)
+#define Sum UNSIGNED_OF(T_derived2_t)
 #endif
 #define Sums LANES(Sum)
 
 typedef struct { Listed subscript_at, subscript_at_2, subscript_at_3, x_at; } left_t;
-INLINE T_derived1_t_v conv_transpose2d_1_contraction_at_left(const Geometry *g, __global const T_t *restrict x, __global const T_t *restrict w, __global T_derived1_t *restrict stamps, const left_t p) {
+INLINE T_derived2_t_v conv_transpose2d_1_contraction_at_left(const Geometry *g, __global const T_t *restrict x, __global const T_t *restrict w, __global T_derived1_t *restrict stamps, const left_t p) {
     const int live = VEC;
     const ix_v subscript = LISTED(subscript_at);
     const ix_v subscript_2 = LISTED(subscript_at_2);
     const ix_v subscript_3 = LISTED(subscript_at_3);
     const T_t_v x_read = FETCH(T_t_v, x, x_at, (MASK(ix_v, 0 <= subscript) & MASK(ix_v, 0 <= subscript_2)) & MASK(ix_v, 0 <= subscript_3));
-    T_derived1_t_v chosen;
+    T_derived2_t_v chosen;
     if (IS_QUANTIZED(T_t)) {
         const i32_v difference = SUB(i32_v, CODE(T_t_v, x_read), SPLAT(i32_v, SCALAR(i32, g->x_zero_point)));
-        chosen = CONVERT(T_derived1_t_v, T_derived2_t_v, IS(T_t, qi16) ? CAST(T_derived2_t_v, CAST(i64_v, difference)) : CAST(T_derived2_t_v, CAST(i32_v, difference)), 1.0f, 0);
+        chosen = CONVERT(T_derived2_t_v, T_derived3_t_v, IS(T_t, qi16) ? CAST(T_derived3_t_v, CAST(i64_v, difference)) : CAST(T_derived3_t_v, CAST(i32_v, difference)), 1.0f, 0);
     } else {
-        chosen = CONVERT(T_derived1_t_v, T_wide_t_v, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), 1.0f, 0);
+        chosen = CONVERT(T_derived2_t_v, T_wide_t_v, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), 1.0f, 0);
     }
     return chosen;
 }
 
 typedef struct { Listed subscript_at_4, w_at; } right_t;
-INLINE T_derived1_t_v conv_transpose2d_1_contraction_at_right(const Geometry *g, __global const T_t *restrict x, __global const T_t *restrict w, __global T_derived1_t *restrict stamps, const right_t p) {
+INLINE T_derived2_t_v conv_transpose2d_1_contraction_at_right(const Geometry *g, __global const T_t *restrict x, __global const T_t *restrict w, __global T_derived1_t *restrict stamps, const right_t p) {
     const int live = VEC;
     const ix_v subscript = LISTED(subscript_at_4);
     const T_t_v w_read = FETCH(T_t_v, w, w_at, MASK(ix_v, 0 <= subscript));
-    T_derived1_t_v chosen;
+    T_derived2_t_v chosen;
     if (IS_QUANTIZED(T_t)) {
         const i32_v difference = SUB(i32_v, CODE(T_t_v, w_read), SPLAT(i32_v, SCALAR(i32, g->w_zero_point)));
-        chosen = CONVERT(T_derived1_t_v, T_derived2_t_v, IS(T_t, qi16) ? CAST(T_derived2_t_v, CAST(i64_v, difference)) : CAST(T_derived2_t_v, CAST(i32_v, difference)), 1.0f, 0);
+        chosen = CONVERT(T_derived2_t_v, T_derived3_t_v, IS(T_t, qi16) ? CAST(T_derived3_t_v, CAST(i64_v, difference)) : CAST(T_derived3_t_v, CAST(i32_v, difference)), 1.0f, 0);
     } else {
-        chosen = CONVERT(T_derived1_t_v, T_wide_t_v, WIDEN(T_t_v, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0);
+        chosen = CONVERT(T_derived2_t_v, T_wide_t_v, WIDEN(T_t_v, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0);
     }
     return chosen;
 }
@@ -145,7 +153,7 @@ INLINE
 void conv_transpose2d_1_contraction_at_sum(const Geometry *g, __global const T_t *restrict x_, __global const T_t *restrict w_, __global T_derived1_t *restrict stamps_, ix column, ix row, ix batch, Sum total) {
     if (row >= g->nest.rows || column >= g->nest.columns) return;
     const Point p = unravel_axes(g->nest.axes, column, row, batch);
-    conv_transpose2d_1_contraction_at(g, x_, w_, stamps_, p, 1, true, AS(T_derived1_t, total));
+    conv_transpose2d_1_contraction_at(g, x_, w_, stamps_, p, 1, true, AS(T_derived2_t, total));
 }
 
 ENTRY(conv_transpose2d_1_contraction)(GEOMETRY_PARAMETER, __global const T_t *restrict x_, __global const T_t *restrict w_, __global T_derived1_t *restrict stamps_) {
@@ -438,7 +446,7 @@ ENTRY(conv_transpose2d_1_contraction)(GEOMETRY_PARAMETER, __global const T_t *re
             live = min((ix)min(VEC, width - column), nest->axes[0].value - p.at[0]);
             BY_LANE(Sum) total;
             UNROLL for (int lane = 0; lane < VEC; lane++) total.lane[lane] = sums[0][row].each[column + lane];
-            conv_transpose2d_1_contraction_at(g, x_, w_, stamps_, p, live, true, AS(T_derived1_t_v, total.all));
+            conv_transpose2d_1_contraction_at(g, x_, w_, stamps_, p, live, true, AS(T_derived2_t_v, total.all));
         }
     }
 }
@@ -454,20 +462,28 @@ ENTRY(conv_transpose2d_1_contraction)(GEOMETRY_PARAMETER, __global const T_t *re
 #define T_t_v LANES(T_t)
 #if IS(TYPE_T, f64)
 #define T_derived1_t f64_t
-#elif IS(TYPE_T, qi16)
-#define T_derived1_t i64
-#elif (IS(TYPE_T, qu8) || IS(TYPE_T, qi8))
-#define T_derived1_t i32
-#else
+#elif (IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32))
 #define T_derived1_t f32
+#else
+#define T_derived1_t i64
 #endif
 #define T_derived1_t_v LANES(T_derived1_t)
-#if IS(TYPE_T, qi16)
+#if IS(TYPE_T, f64)
+#define T_derived2_t f64_t
+#elif IS(TYPE_T, qi16)
 #define T_derived2_t i64
-#else
+#elif (IS(TYPE_T, qu8) || IS(TYPE_T, qi8))
 #define T_derived2_t i32
+#else
+#define T_derived2_t f32
 #endif
 #define T_derived2_t_v LANES(T_derived2_t)
+#if IS(TYPE_T, qi16)
+#define T_derived3_t i64
+#else
+#define T_derived3_t i32
+#endif
+#define T_derived3_t_v LANES(T_derived3_t)
 #define T_wide_t WIDE(TYPE_T)
 #define T_wide_t_v LANES(T_wide_t)
 
@@ -495,7 +511,7 @@ INLINE void conv_transpose2d_1_row_at(
     const truth test = interior || chosen < g->Q;
     const truth test_2 = (interior || 0 <= chosen) && test;
     // Pass 1: sum_of.
-    LADDER(RUNNING(T_derived1_t_v), sum_of_so_far);
+    LADDER(RUNNING(T_derived2_t_v), sum_of_so_far);
     if (RUNS(0)) {
         EACH_VECTOR(c, g->C, {
             const ix_v sum = product + LANES_FROM(c);
@@ -503,26 +519,26 @@ INLINE void conv_transpose2d_1_row_at(
             const ix_v chosen_3 = OPT_layout == is_NCHW ? SPLAT(ix_v, j) : sum;
             const truth_v test_3 = (((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= chosen_2)) & (SPLAT(truth_v, interior) | MASK(ix_v, chosen_2 < g->P))) & SPLAT(truth_v, test_2)) & ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= chosen_3)) & (SPLAT(truth_v, interior) | MASK(ix_v, chosen_3 < g->R)));
             const T_t_v x_read = READ_IF(T_t_v, x, AT(g->x_at) + c * STRIDE(g->x_per_c), STRIDE(g->x_per_c), test_3);
-            T_derived1_t_v chosen_4;
+            T_derived2_t_v chosen_4;
             if (IS_QUANTIZED(T_t)) {
                 const i32_v difference = SUB(i32_v, CODE(T_t_v, x_read), SPLAT(i32_v, SCALAR(i32, g->x_zero_point)));
-                chosen_4 = CONVERT(T_derived1_t_v, T_derived2_t_v, IS(T_t, qi16) ? CAST(T_derived2_t_v, CAST(i64_v, difference)) : CAST(T_derived2_t_v, CAST(i32_v, difference)), 1.0f, 0);
+                chosen_4 = CONVERT(T_derived2_t_v, T_derived3_t_v, IS(T_t, qi16) ? CAST(T_derived3_t_v, CAST(i64_v, difference)) : CAST(T_derived3_t_v, CAST(i32_v, difference)), 1.0f, 0);
             } else {
-                chosen_4 = CONVERT(T_derived1_t_v, T_wide_t_v, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), 1.0f, 0);
+                chosen_4 = CONVERT(T_derived2_t_v, T_wide_t_v, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), 1.0f, 0);
             }
             const T_t_v w_read = READ_IF(T_t_v, w, AT(g->w_at) + c * STRIDE(g->w_per_c), STRIDE(g->w_per_c), (SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum < g->I)));
-            T_derived1_t_v chosen_5;
+            T_derived2_t_v chosen_5;
             if (IS_QUANTIZED(T_t)) {
                 const i32_v difference_2 = SUB(i32_v, CODE(T_t_v, w_read), SPLAT(i32_v, SCALAR(i32, g->w_zero_point)));
-                chosen_5 = CONVERT(T_derived1_t_v, T_derived2_t_v, IS(T_t, qi16) ? CAST(T_derived2_t_v, CAST(i64_v, difference_2)) : CAST(T_derived2_t_v, CAST(i32_v, difference_2)), 1.0f, 0);
+                chosen_5 = CONVERT(T_derived2_t_v, T_derived3_t_v, IS(T_t, qi16) ? CAST(T_derived3_t_v, CAST(i64_v, difference_2)) : CAST(T_derived3_t_v, CAST(i32_v, difference_2)), 1.0f, 0);
             } else {
-                chosen_5 = CONVERT(T_derived1_t_v, T_wide_t_v, WIDEN(T_t_v, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0);
+                chosen_5 = CONVERT(T_derived2_t_v, T_wide_t_v, WIDEN(T_t_v, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0);
             }
-            CLIMB_SHARED(RUNNING(T_derived1_t_v), sum_of_so_far, DUE_TERMS(T_derived1_t_v, ADD, MUL(T_derived1_t_v, chosen_4, chosen_5), (T_derived1_t)0));
+            CLIMB_SHARED(RUNNING(T_derived2_t_v), sum_of_so_far, DUE_TERMS(T_derived2_t_v, ADD, MUL(T_derived2_t_v, chosen_4, chosen_5), (T_derived2_t)0));
         })
     }
-    T_derived1_t sum_of = ACROSS_LANES(RUNNING(T_derived1_t_v), ADD, TOTAL(RUNNING(T_derived1_t_v), sum_of_so_far));
-    COMBINE(T_derived1_t, ADD, sum_of, 0, 0);
+    T_derived2_t sum_of = ACROSS_LANES(RUNNING(T_derived2_t_v), ADD, TOTAL(RUNNING(T_derived2_t_v), sum_of_so_far));
+    COMBINE(T_derived2_t, ADD, sum_of, 0, 0);
     if (RUNS(1) && LEADS) {
         i32 chosen_6;
         if (interior) {
@@ -537,7 +553,7 @@ INLINE void conv_transpose2d_1_row_at(
             chosen_6 = MAX(i32, max_of, 0);
         }
         REPORT(chosen_6);
-        SET(T_derived1_t, stamps, AT(g->stamps_at), sum_of);
+        SET(T_derived1_t, stamps, AT(g->stamps_at), CONVERT(T_derived1_t, T_derived2_t, sum_of, 1.0f, 0));
     }
 }
 #endif
@@ -623,7 +639,7 @@ INLINE void conv_transpose2d_1_column_at(
     const truth test = interior || chosen < g->Q;
     const truth test_2 = (interior || 0 <= chosen) && test;
     // Pass 1: sum_of.
-    LADDER(T_derived1_t_v, sum_of_so_far);
+    LADDER(T_derived2_t_v, sum_of_so_far);
     if (RUNS(0)) {
         EACH_STEP(c, g->C, {
             const ix sum = product + c;
@@ -631,26 +647,26 @@ INLINE void conv_transpose2d_1_column_at(
             const ix chosen_3 = OPT_layout == is_NCHW ? j : sum;
             const truth test_3 = (interior || 0 <= chosen_2) && (interior || chosen_2 < g->P) && test_2 && ((interior || 0 <= chosen_3) && (interior || chosen_3 < g->R));
             const T_t_v x_read = READ_WHEN(T_t_v, x, AT(g->x_at) + c * g->x_per_c, STEP_OF(g->x_at), test_3);
-            T_derived1_t_v chosen_4;
+            T_derived2_t_v chosen_4;
             if (IS_QUANTIZED(T_t)) {
                 const i32_v difference = SUB(i32_v, CODE(T_t_v, x_read), SPLAT(i32_v, SCALAR(i32, g->x_zero_point)));
-                chosen_4 = CONVERT(T_derived1_t_v, T_derived2_t_v, IS(T_t, qi16) ? CAST(T_derived2_t_v, CAST(i64_v, difference)) : CAST(T_derived2_t_v, CAST(i32_v, difference)), 1.0f, 0);
+                chosen_4 = CONVERT(T_derived2_t_v, T_derived3_t_v, IS(T_t, qi16) ? CAST(T_derived3_t_v, CAST(i64_v, difference)) : CAST(T_derived3_t_v, CAST(i32_v, difference)), 1.0f, 0);
             } else {
-                chosen_4 = CONVERT(T_derived1_t_v, T_wide_t_v, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), 1.0f, 0);
+                chosen_4 = CONVERT(T_derived2_t_v, T_wide_t_v, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), 1.0f, 0);
             }
             const T_t_v w_read = READ_WHEN(T_t_v, w, AT(g->w_at) + c * g->w_per_c, STEP_OF(g->w_at), (interior || 0 <= sum) && (interior || sum < g->I));
-            T_derived1_t_v chosen_5;
+            T_derived2_t_v chosen_5;
             if (IS_QUANTIZED(T_t)) {
                 const i32_v difference_2 = SUB(i32_v, CODE(T_t_v, w_read), SPLAT(i32_v, SCALAR(i32, g->w_zero_point)));
-                chosen_5 = CONVERT(T_derived1_t_v, T_derived2_t_v, IS(T_t, qi16) ? CAST(T_derived2_t_v, CAST(i64_v, difference_2)) : CAST(T_derived2_t_v, CAST(i32_v, difference_2)), 1.0f, 0);
+                chosen_5 = CONVERT(T_derived2_t_v, T_derived3_t_v, IS(T_t, qi16) ? CAST(T_derived3_t_v, CAST(i64_v, difference_2)) : CAST(T_derived3_t_v, CAST(i32_v, difference_2)), 1.0f, 0);
             } else {
-                chosen_5 = CONVERT(T_derived1_t_v, T_wide_t_v, WIDEN(T_t_v, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0);
+                chosen_5 = CONVERT(T_derived2_t_v, T_wide_t_v, WIDEN(T_t_v, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0);
             }
-            CLIMB_SHARED(T_derived1_t_v, sum_of_so_far, due ? MUL(T_derived1_t_v, chosen_4, chosen_5) : SPLAT(T_derived1_t_v, (T_derived1_t)0));
+            CLIMB_SHARED(T_derived2_t_v, sum_of_so_far, due ? MUL(T_derived2_t_v, chosen_4, chosen_5) : SPLAT(T_derived2_t_v, (T_derived2_t)0));
         })
     }
-    T_derived1_t_v sum_of = TOTAL(T_derived1_t_v, sum_of_so_far);
-    COMBINE(T_derived1_t_v, ADD, sum_of, 0, 0);
+    T_derived2_t_v sum_of = TOTAL(T_derived2_t_v, sum_of_so_far);
+    COMBINE(T_derived2_t_v, ADD, sum_of, 0, 0);
     if (RUNS(1) && LEADS) {
         i32 chosen_6;
         if (interior) {
@@ -665,7 +681,7 @@ INLINE void conv_transpose2d_1_column_at(
             chosen_6 = MAX(i32, max_of, 0);
         }
         REPORT(chosen_6);
-        WRITE(T_derived1_t_v, stamps, AT(g->stamps_at), STEP_OF(g->stamps_at), sum_of);
+        WRITE(T_derived1_t_v, stamps, AT(g->stamps_at), STEP_OF(g->stamps_at), CONVERT(T_derived1_t_v, T_derived2_t_v, sum_of, 1.0f, 0));
     }
 }
 #endif
@@ -751,7 +767,7 @@ INLINE void conv_transpose2d_1_column_masked_at(
     const truth_v test = SPLAT(truth_v, interior) | MASK(ix_v, chosen < g->Q);
     const truth_v test_2 = (SPLAT(truth_v, interior) | MASK(ix_v, 0 <= chosen)) & test;
     // Pass 1: sum_of.
-    LADDER(T_derived1_t_v, sum_of_so_far);
+    LADDER(T_derived2_t_v, sum_of_so_far);
     if (RUNS(0)) {
         EACH_STEP(c, g->C, {
             const ix_v sum = product + c;
@@ -759,26 +775,26 @@ INLINE void conv_transpose2d_1_column_masked_at(
             const ix_v chosen_3 = OPT_layout == is_NCHW ? j : sum;
             const truth_v test_3 = (((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= chosen_2)) & (SPLAT(truth_v, interior) | MASK(ix_v, chosen_2 < g->P))) & test_2) & ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= chosen_3)) & (SPLAT(truth_v, interior) | MASK(ix_v, chosen_3 < g->R)));
             const T_t_v x_read = READ_IF(T_t_v, x, AT(g->x_at) + c * g->x_per_c, STEP_OF(g->x_at), test_3);
-            T_derived1_t_v chosen_4;
+            T_derived2_t_v chosen_4;
             if (IS_QUANTIZED(T_t)) {
                 const i32_v difference = SUB(i32_v, CODE(T_t_v, x_read), SPLAT(i32_v, SCALAR(i32, g->x_zero_point)));
-                chosen_4 = CONVERT(T_derived1_t_v, T_derived2_t_v, IS(T_t, qi16) ? CAST(T_derived2_t_v, CAST(i64_v, difference)) : CAST(T_derived2_t_v, CAST(i32_v, difference)), 1.0f, 0);
+                chosen_4 = CONVERT(T_derived2_t_v, T_derived3_t_v, IS(T_t, qi16) ? CAST(T_derived3_t_v, CAST(i64_v, difference)) : CAST(T_derived3_t_v, CAST(i32_v, difference)), 1.0f, 0);
             } else {
-                chosen_4 = CONVERT(T_derived1_t_v, T_wide_t_v, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), 1.0f, 0);
+                chosen_4 = CONVERT(T_derived2_t_v, T_wide_t_v, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), 1.0f, 0);
             }
             const T_t_v w_read = READ_IF(T_t_v, w, AT(g->w_at) + c * g->w_per_c, STEP_OF(g->w_at), (SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum < g->I)));
-            T_derived1_t_v chosen_5;
+            T_derived2_t_v chosen_5;
             if (IS_QUANTIZED(T_t)) {
                 const i32_v difference_2 = SUB(i32_v, CODE(T_t_v, w_read), SPLAT(i32_v, SCALAR(i32, g->w_zero_point)));
-                chosen_5 = CONVERT(T_derived1_t_v, T_derived2_t_v, IS(T_t, qi16) ? CAST(T_derived2_t_v, CAST(i64_v, difference_2)) : CAST(T_derived2_t_v, CAST(i32_v, difference_2)), 1.0f, 0);
+                chosen_5 = CONVERT(T_derived2_t_v, T_derived3_t_v, IS(T_t, qi16) ? CAST(T_derived3_t_v, CAST(i64_v, difference_2)) : CAST(T_derived3_t_v, CAST(i32_v, difference_2)), 1.0f, 0);
             } else {
-                chosen_5 = CONVERT(T_derived1_t_v, T_wide_t_v, WIDEN(T_t_v, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0);
+                chosen_5 = CONVERT(T_derived2_t_v, T_wide_t_v, WIDEN(T_t_v, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0);
             }
-            CLIMB_SHARED(T_derived1_t_v, sum_of_so_far, due ? MUL(T_derived1_t_v, chosen_4, chosen_5) : SPLAT(T_derived1_t_v, (T_derived1_t)0));
+            CLIMB_SHARED(T_derived2_t_v, sum_of_so_far, due ? MUL(T_derived2_t_v, chosen_4, chosen_5) : SPLAT(T_derived2_t_v, (T_derived2_t)0));
         })
     }
-    T_derived1_t_v sum_of = TOTAL(T_derived1_t_v, sum_of_so_far);
-    COMBINE(T_derived1_t_v, ADD, sum_of, 0, 0);
+    T_derived2_t_v sum_of = TOTAL(T_derived2_t_v, sum_of_so_far);
+    COMBINE(T_derived2_t_v, ADD, sum_of, 0, 0);
     if (RUNS(1) && LEADS) {
         i32_v chosen_6;
         if (interior) {
@@ -793,7 +809,7 @@ INLINE void conv_transpose2d_1_column_masked_at(
             chosen_6 = MAX(i32_v, max_of, SPLAT(i32_v, 0));
         }
         REPORT_LANES(chosen_6);
-        WRITE(T_derived1_t_v, stamps, AT(g->stamps_at), STEP_OF(g->stamps_at), sum_of);
+        WRITE(T_derived1_t_v, stamps, AT(g->stamps_at), STEP_OF(g->stamps_at), CONVERT(T_derived1_t_v, T_derived2_t_v, sum_of, 1.0f, 0));
     }
 }
 #endif
@@ -839,20 +855,28 @@ ENTRY(conv_transpose2d_1_column_masked)(GEOMETRY_PARAMETER, __global const T_t *
 #define T_t_v LANES(T_t)
 #if IS(TYPE_T, f64)
 #define T_derived1_t f64_t
-#elif IS(TYPE_T, qi16)
-#define T_derived1_t i64
-#elif (IS(TYPE_T, qu8) || IS(TYPE_T, qi8))
-#define T_derived1_t i32
-#else
+#elif (IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32))
 #define T_derived1_t f32
+#else
+#define T_derived1_t i64
 #endif
 #define T_derived1_t_v LANES(T_derived1_t)
-#if IS(TYPE_T, qi16)
+#if IS(TYPE_T, f64)
+#define T_derived2_t f64_t
+#elif IS(TYPE_T, qi16)
 #define T_derived2_t i64
-#else
+#elif (IS(TYPE_T, qu8) || IS(TYPE_T, qi8))
 #define T_derived2_t i32
+#else
+#define T_derived2_t f32
 #endif
 #define T_derived2_t_v LANES(T_derived2_t)
+#if IS(TYPE_T, qi16)
+#define T_derived3_t i64
+#else
+#define T_derived3_t i32
+#endif
+#define T_derived3_t_v LANES(T_derived3_t)
 #define T_wide_t WIDE(TYPE_T)
 #define T_wide_t_v LANES(T_wide_t)
 
@@ -876,30 +900,30 @@ INLINE void conv_transpose2d_1_general_at(
     const ix chosen = OPT_layout == is_NCHW ? i : j;
     const truth test = chosen < g->Q;
     const truth test_2 = 0 <= chosen && test;
-    LADDER(T_derived1_t, sum_of_so_far);
+    LADDER(T_derived2_t, sum_of_so_far);
     for (ix c = 0; c < g->C; c++) {
         const ix sum = product + c;
         const ix chosen_2 = OPT_layout == is_NCHW ? sum : i;
         const ix chosen_3 = OPT_layout == is_NCHW ? j : sum;
         const T_t x_read = 0 <= chosen_2 && chosen_2 < g->P && test_2 && (0 <= chosen_3 && chosen_3 < g->R) ? ELEMENT(T_t, x, AT(g->x_at) + c * g->x_per_c) : FILLER((T_t)0);
-        T_derived1_t chosen_4;
+        T_derived2_t chosen_4;
         if (IS_QUANTIZED(T_t)) {
             const i32 difference = SUB(i32, CODE(T_t, x_read), SCALAR(i32, g->x_zero_point));
-            chosen_4 = CONVERT(T_derived1_t, T_derived2_t, IS(T_t, qi16) ? CAST(T_derived2_t, CAST(i64, difference)) : CAST(T_derived2_t, CAST(i32, difference)), 1.0f, 0);
+            chosen_4 = CONVERT(T_derived2_t, T_derived3_t, IS(T_t, qi16) ? CAST(T_derived3_t, CAST(i64, difference)) : CAST(T_derived3_t, CAST(i32, difference)), 1.0f, 0);
         } else {
-            chosen_4 = CONVERT(T_derived1_t, T_wide_t, WIDEN(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), 1.0f, 0);
+            chosen_4 = CONVERT(T_derived2_t, T_wide_t, WIDEN(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), 1.0f, 0);
         }
         const T_t w_read = 0 <= sum && sum < g->I ? ELEMENT(T_t, w, AT(g->w_at) + c * g->w_per_c) : FILLER((T_t)0);
-        T_derived1_t chosen_5;
+        T_derived2_t chosen_5;
         if (IS_QUANTIZED(T_t)) {
             const i32 difference_2 = SUB(i32, CODE(T_t, w_read), SCALAR(i32, g->w_zero_point));
-            chosen_5 = CONVERT(T_derived1_t, T_derived2_t, IS(T_t, qi16) ? CAST(T_derived2_t, CAST(i64, difference_2)) : CAST(T_derived2_t, CAST(i32, difference_2)), 1.0f, 0);
+            chosen_5 = CONVERT(T_derived2_t, T_derived3_t, IS(T_t, qi16) ? CAST(T_derived3_t, CAST(i64, difference_2)) : CAST(T_derived3_t, CAST(i32, difference_2)), 1.0f, 0);
         } else {
-            chosen_5 = CONVERT(T_derived1_t, T_wide_t, WIDEN(T_t, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0);
+            chosen_5 = CONVERT(T_derived2_t, T_wide_t, WIDEN(T_t, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0);
         }
-        CLIMB(T_derived1_t, sum_of_so_far, MUL(T_derived1_t, chosen_4, chosen_5));
+        CLIMB(T_derived2_t, sum_of_so_far, MUL(T_derived2_t, chosen_4, chosen_5));
     }
-    T_derived1_t sum_of = TOTAL(T_derived1_t, sum_of_so_far);
+    T_derived2_t sum_of = TOTAL(T_derived2_t, sum_of_so_far);
     i32 max_of = LOWEST(i32);
     for (ix c2 = 0; c2 < g->C; c2++) {
         const ix sum_2 = product + c2;
@@ -907,7 +931,7 @@ INLINE void conv_transpose2d_1_general_at(
         max_of = MAX(i32, max_of, MAX(i32, test_3 ? 0 : 1, sum_2 < g->I ? 0 : 2));
     }
     REPORT(MAX(i32, max_of, 0));
-    SET(T_derived1_t, stamps, AT(g->stamps_at), sum_of);
+    SET(T_derived1_t, stamps, AT(g->stamps_at), CONVERT(T_derived1_t, T_derived2_t, sum_of, 1.0f, 0));
 }
 #endif
 
@@ -932,12 +956,10 @@ __kernel void conv_transpose2d_1_general(const Geometry geometry, __global const
 
 #if IS(TYPE_T, f64)
 #define T_derived0_t f64_t
-#elif IS(TYPE_T, qi16)
-#define T_derived0_t i64
-#elif (IS(TYPE_T, qu8) || IS(TYPE_T, qi8))
-#define T_derived0_t i32
-#else
+#elif (IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32))
 #define T_derived0_t f32
+#else
+#define T_derived0_t i64
 #endif
 #define T_derived0_t_v LANES(T_derived0_t)
 #define B_t TYPE_B
@@ -1511,12 +1533,10 @@ ENTRY(conv_transpose2d_2_column_masked)(GEOMETRY_PARAMETER, __global const T_der
 
 #if IS(TYPE_T, f64)
 #define T_derived0_t f64_t
-#elif IS(TYPE_T, qi16)
-#define T_derived0_t i64
-#elif (IS(TYPE_T, qu8) || IS(TYPE_T, qi8))
-#define T_derived0_t i32
-#else
+#elif (IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32))
 #define T_derived0_t f32
+#else
+#define T_derived0_t i64
 #endif
 #define T_derived0_t_v LANES(T_derived0_t)
 #define B_t TYPE_B

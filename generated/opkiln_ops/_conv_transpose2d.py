@@ -123,10 +123,10 @@ def plan(call: Call) -> None:
     few_rows_2 = max(planning.floordiv((KW - 1) * planning.at(dilation, 1), planning.at(stride, 1)) + 1, 0) >= 32768 and 2 * target.compute_units > N * U * V * Z
     part_6 = max(planning.floordiv((KW - 1) * planning.at(dilation, 1), planning.at(stride, 1)) + 1, 0)
     part_7 = N * U * V * Z
-    few_columns_2 = few_rows_2 or (part_6 >= 1024 and abs(-planning.at(planning.row_major((N, groups, M, KH, KW, H, W)), 6)) > 1 and (part_7 * part_6 >= 262144 and part_7 < 256 * target.compute_units if target.gpu else part_7 >= 1024 and min(min(part_6 // 32, 64), planning.floordiv(part * planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")] + M * groups * planning.BYTES[call.types["B"]], max(part_7 * 8, 1))) >= 3))
-    most_parts_2 = max(min(min(part_6 // 32, 64), planning.floordiv(part * planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")] + M * groups * planning.BYTES[call.types["B"]], max(part_7 * 8, 1))) if not target.gpu and part_7 >= 1024 else min(min(planning.floordiv(part_6, 256 if target.gpu else 8192), planning.ceildiv(target.compute_units * (512 if target.gpu else 4), max(part_7, 1))), 1024), 3) if call.wants(f"conv_transpose2d_2_split_row_{form_name}", few_rows_2) or call.wants(f"conv_transpose2d_2_split_column_{form_name}", few_columns_2) else 0
-    offsets = planning.pack_temps((max(part, 0) * planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")], most_parts * (part * 8), most_parts_2 * (part_7 * 8)), (0, 0, 1), (1, 0, 1))
-    stamps = planning.temp({"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32"), (N, groups, M, KH, KW, H, W), planning.at(offsets, 0))
+    few_columns_2 = few_rows_2 or (part_6 >= 1024 and abs(-planning.at(planning.row_major((N, groups, M, KH, KW, H, W)), 6)) > 1 and (part_7 * part_6 >= 262144 and part_7 < 256 * target.compute_units if target.gpu else part_7 >= 1024 and min(min(part_6 // 32, 64), planning.floordiv(part * planning.BYTES[{"f64": "f64", "qu8": "i64", "qi8": "i64", "qi16": "i64"}.get(call.types["T"], "f32")] + M * groups * planning.BYTES[call.types["B"]], max(part_7 * 8, 1))) >= 3))
+    most_parts_2 = max(min(min(part_6 // 32, 64), planning.floordiv(part * planning.BYTES[{"f64": "f64", "qu8": "i64", "qi8": "i64", "qi16": "i64"}.get(call.types["T"], "f32")] + M * groups * planning.BYTES[call.types["B"]], max(part_7 * 8, 1))) if not target.gpu and part_7 >= 1024 else min(min(planning.floordiv(part_6, 256 if target.gpu else 8192), planning.ceildiv(target.compute_units * (512 if target.gpu else 4), max(part_7, 1))), 1024), 3) if call.wants(f"conv_transpose2d_2_split_row_{form_name}", few_rows_2) or call.wants(f"conv_transpose2d_2_split_column_{form_name}", few_columns_2) else 0
+    offsets = planning.pack_temps((max(part, 0) * planning.BYTES[{"f64": "f64", "qu8": "i64", "qi8": "i64", "qi16": "i64"}.get(call.types["T"], "f32")], most_parts * (part * 8), most_parts_2 * (part_7 * 8)), (0, 0, 1), (1, 0, 1))
+    stamps = planning.temp({"f64": "f64", "qu8": "i64", "qi8": "i64", "qi16": "i64"}.get(call.types["T"], "f32"), (N, groups, M, KH, KW, H, W), planning.at(offsets, 0))
     call.reserve(planning.at(offsets, 3))
     if part > 0:
 
@@ -353,7 +353,7 @@ def plan(call: Call) -> None:
             ):
                 parts = min(most_parts, 32 * team_3 if target.gpu else 64)
                 run = vec_4 if target.gpu else 64 * vec_4
-                stream = call.knob(f"conv_transpose2d_1_split_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_4 == 16 and max(planning.BYTES[call.types["T"]], planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")]) >= 4 and planning.aligned(axes, stamps_at_2, 1, (), vec_4)) and planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")] > 1 and math.prod(extent) * planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")] >= 12582912 else 0)
+                stream = call.knob(f"conv_transpose2d_1_split_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_4 == 16 and max(planning.BYTES[call.types["T"]], planning.BYTES[{"f64": "f64", "qu8": "i64", "qi8": "i64", "qi16": "i64"}.get(call.types["T"], "f32")]) >= 4 and planning.aligned(axes, stamps_at_2, 1, (), vec_4)) and planning.BYTES[{"f64": "f64", "qu8": "i64", "qi8": "i64", "qi16": "i64"}.get(call.types["T"], "f32")] > 1 and math.prod(extent) * planning.BYTES[{"f64": "f64", "qu8": "i64", "qi8": "i64", "qi16": "i64"}.get(call.types["T"], "f32")] >= 12582912 else 0)
                 groups_2 = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_4, team_3))
                 for phase in range(2):
                     rank = call.knob(f"conv_transpose2d_1_split_column_{form_name}", "RANK", 1)
@@ -387,7 +387,7 @@ def plan(call: Call) -> None:
                 ),
             ):
                 run = vec_5 if target.gpu else vec_5 * max(min(planning.floordiv(1024, max(C, 1)), planning.floordiv(math.prod(extent), 4 * vec_5 * target.compute_units)), 1)
-                stream = call.knob(f"conv_transpose2d_1_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_5 == 16 and max(planning.BYTES[call.types["T"]], planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")]) >= 4 and planning.aligned(axes, stamps_at_2, 1, (), vec_5)) and planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")] > 1 and math.prod(extent) * planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")] >= 12582912 else 0)
+                stream = call.knob(f"conv_transpose2d_1_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_5 == 16 and max(planning.BYTES[call.types["T"]], planning.BYTES[{"f64": "f64", "qu8": "i64", "qi8": "i64", "qi16": "i64"}.get(call.types["T"], "f32")]) >= 4 and planning.aligned(axes, stamps_at_2, 1, (), vec_5)) and planning.BYTES[{"f64": "f64", "qu8": "i64", "qi8": "i64", "qi16": "i64"}.get(call.types["T"], "f32")] > 1 and math.prod(extent) * planning.BYTES[{"f64": "f64", "qu8": "i64", "qi8": "i64", "qi16": "i64"}.get(call.types["T"], "f32")] >= 12582912 else 0)
                 groups_2 = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_5, team_4))
                 rank = call.knob(f"conv_transpose2d_1_column_{form_name}", "RANK", 1)
                 choice.launch(
@@ -419,7 +419,7 @@ def plan(call: Call) -> None:
                 ),
             ):
                 run = vec_6 if target.gpu else vec_6 * max(min(planning.floordiv(1024, max(C, 1)), planning.floordiv(math.prod(extent), 4 * vec_6 * target.compute_units)), 1)
-                stream = call.knob(f"conv_transpose2d_1_column_masked_{form_name}", "STREAM", 1 if not target.gpu and (vec_6 == 16 and max(planning.BYTES[call.types["T"]], planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")]) >= 4 and planning.aligned(axes, stamps_at_2, 1, (), vec_6)) and planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")] > 1 and math.prod(extent) * planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")] >= 12582912 else 0)
+                stream = call.knob(f"conv_transpose2d_1_column_masked_{form_name}", "STREAM", 1 if not target.gpu and (vec_6 == 16 and max(planning.BYTES[call.types["T"]], planning.BYTES[{"f64": "f64", "qu8": "i64", "qi8": "i64", "qi16": "i64"}.get(call.types["T"], "f32")]) >= 4 and planning.aligned(axes, stamps_at_2, 1, (), vec_6)) and planning.BYTES[{"f64": "f64", "qu8": "i64", "qi8": "i64", "qi16": "i64"}.get(call.types["T"], "f32")] > 1 and math.prod(extent) * planning.BYTES[{"f64": "f64", "qu8": "i64", "qi8": "i64", "qi16": "i64"}.get(call.types["T"], "f32")] >= 12582912 else 0)
                 groups_2 = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_6, team_5))
                 rank = call.knob(f"conv_transpose2d_1_column_masked_{form_name}", "RANK", 1)
                 choice.launch(
@@ -590,7 +590,7 @@ def plan(call: Call) -> None:
             ):
                 parts = min(most_parts_2, 32 * team_3 if target.gpu else 64)
                 run = vec_3 if target.gpu else 64 * vec_3
-                stream = call.knob(f"conv_transpose2d_2_split_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_3 == 16 and max(max(planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")], planning.BYTES[call.types["B"]]), planning.BYTES[call.types["T"]]) >= 4 and planning.aligned(axes, y_at, 1, (), vec_3)) and planning.BYTES[call.types["T"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
+                stream = call.knob(f"conv_transpose2d_2_split_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_3 == 16 and max(max(planning.BYTES[{"f64": "f64", "qu8": "i64", "qi8": "i64", "qi16": "i64"}.get(call.types["T"], "f32")], planning.BYTES[call.types["B"]]), planning.BYTES[call.types["T"]]) >= 4 and planning.aligned(axes, y_at, 1, (), vec_3)) and planning.BYTES[call.types["T"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
                 groups_2 = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_3, team_3))
                 for phase in range(2):
                     rank = call.knob(f"conv_transpose2d_2_split_column_{form_name}", "RANK", 1)
@@ -624,7 +624,7 @@ def plan(call: Call) -> None:
                 ),
             ):
                 run = vec_4 if target.gpu else vec_4 * max(min(planning.floordiv(1024, max(part_6, 1)), planning.floordiv(math.prod(window_extent), 4 * vec_4 * target.compute_units)), 1)
-                stream = call.knob(f"conv_transpose2d_2_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_4 == 16 and max(max(planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")], planning.BYTES[call.types["B"]]), planning.BYTES[call.types["T"]]) >= 4 and planning.aligned(axes, y_at, 1, (), vec_4)) and planning.BYTES[call.types["T"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
+                stream = call.knob(f"conv_transpose2d_2_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_4 == 16 and max(max(planning.BYTES[{"f64": "f64", "qu8": "i64", "qi8": "i64", "qi16": "i64"}.get(call.types["T"], "f32")], planning.BYTES[call.types["B"]]), planning.BYTES[call.types["T"]]) >= 4 and planning.aligned(axes, y_at, 1, (), vec_4)) and planning.BYTES[call.types["T"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
                 groups_2 = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_4, team_4))
                 rank = call.knob(f"conv_transpose2d_2_column_{form_name}", "RANK", 1)
                 choice.launch(
@@ -770,9 +770,9 @@ class ConvTranspose2dOp(Op):
 OP = ConvTranspose2dOp
 
 DIGESTS = {
-    "_conv_transpose2d.cl": "ed099375ecf46ddd70306b2f8c437c25a2830736001f6e903ebb8cbdf29df93c",
+    "_conv_transpose2d.cl": "e0bba7fa2bcdc5e88d9c827620fc648a5ac0b4a61bd81ebdb062cc0103d85c98",
     "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
-    "specs/contraction.op": "a2a9f7851ad11395ed3f1cf6fe0de06f6a9b017a4264194446987039aa588785",
+    "specs/contraction.op": "05983e9e1aa20319041ae6d43b1fcb97e5a076a08401c1e065e3135fbb3cb090",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",
 }

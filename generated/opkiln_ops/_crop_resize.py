@@ -115,7 +115,7 @@ def plan(call: Call) -> None:
                     group_size=group,
                     geometry=planning.geometry(index, (("f32", planning.convert(H - 1, "f32")), ("f32", planning.convert(max(planning.at(size, 0) - 1, 1), "f32")), ("f32", planning.convert(W - 1, "f32")), ("f32", planning.convert(max(planning.at(size, 1) - 1, 1), "f32")), ("f32", x.scale), ("i32", x.zero_point), ("f32", outside),), (*planning.tiles(tiled, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_3, window_extent, forms), *planning.place_boxes(axes_3, window_extent, ()), *fields)),
                     buffers=("boxes", "batch", "x", "y"),
-                    faults=("image.op:42: a batch index is out of range",),
+                    faults=("image.op:43: a batch index is out of range",),
                     may_fault=True,
                 )
                 return
@@ -162,7 +162,7 @@ def plan(call: Call) -> None:
                     group_size=group,
                     geometry=planning.geometry(index_2, (("f32", planning.convert(H - 1, "f32")), ("f32", planning.convert(max(planning.at(size, 0) - 1, 1), "f32")), ("f32", planning.convert(W - 1, "f32")), ("f32", planning.convert(max(planning.at(size, 1) - 1, 1), "f32")), ("f32", x.scale), ("i32", x.zero_point), ("f32", outside),), (*planning.tiles(tiled_2, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_5, window_extent, forms), *planning.place_boxes(axes_5, window_extent, ()), *fields)),
                     buffers=("boxes", "batch", "x", "y"),
-                    faults=("image.op:42: a batch index is out of range",),
+                    faults=("image.op:43: a batch index is out of range",),
                     may_fault=True,
                 )
                 return
@@ -178,7 +178,7 @@ def plan(call: Call) -> None:
                 group_size=group,
                 geometry=planning.geometry(index_3, (("f32", planning.convert(H - 1, "f32")), ("f32", planning.convert(max(planning.at(size, 0) - 1, 1), "f32")), ("f32", planning.convert(W - 1, "f32")), ("f32", planning.convert(max(planning.at(size, 1) - 1, 1), "f32")), ("f32", x.scale), ("i32", x.zero_point), ("f32", outside),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, ()), *fields)),
                 buffers=("boxes", "batch", "x", "y"),
-                faults=("image.op:42: a batch index is out of range",),
+                faults=("image.op:43: a batch index is out of range",),
                 may_fault=True,
             )
 
@@ -245,6 +245,7 @@ OP = CropResizeOp
 DIGESTS = {
     "_crop_resize.cl": "c25ea2fa945ab654aac8a6271628f147a84dec4722ac724eb66309e25bcaec70",
     "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
-    "specs/image.op": "8f8b224333009c64729810262f69687698caeb42ccd0761362a699a4f9e4e0a9",
+    "specs/image.op": "98bef0c404031a05279043f425682de0afcfcb9a6a06248267f13f6e2f738646",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",
+    "specs/rescaling.op": "774947bebaa0069cf4df8a8853b563437b1b8fb72cc0d1da55299d508b929188",
 }

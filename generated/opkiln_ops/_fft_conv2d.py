@@ -2637,7 +2637,7 @@ DIGESTS = {
     "_fft_conv2d.cl": "7f79477de5d6887fa13ebd3d3aeb0f821c039ce2d9014a6c576c87d53f455262",
     "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
     "specs/spectral.op": "a7f3e553ec1f4e8575b9a4ab94270ecf24a6639ac2acb730b94efbacaecfba93",
-    "specs/contraction.op": "a2a9f7851ad11395ed3f1cf6fe0de06f6a9b017a4264194446987039aa588785",
+    "specs/contraction.op": "05983e9e1aa20319041ae6d43b1fcb97e5a076a08401c1e065e3135fbb3cb090",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",
 }

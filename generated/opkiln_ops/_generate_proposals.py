@@ -508,7 +508,7 @@ def plan(call: Call) -> None:
                     group_size=group,
                     geometry=planning.geometry(index, ((planning.WIDE[call.types["T"]], planning.convert(spatial_scale, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(planning.at(image_size, 0) - 1, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(planning.at(image_size, 1) - 1, planning.WIDE[call.types["T"]])),), (*planning.tiles(tiled, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, boxes_2), *fields)),
                     buffers=("$workspace", "anchors", "deltas", "$workspace"),
-                    faults=("detection.op:58: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places",),
+                    faults=("detection.op:59: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places",),
                     may_fault=not planning.covers(my_interior, extent),
                 )
                 return
@@ -552,7 +552,7 @@ def plan(call: Call) -> None:
                     group_size=group,
                     geometry=planning.geometry(index_2, ((planning.WIDE[call.types["T"]], planning.convert(spatial_scale, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(planning.at(image_size, 0) - 1, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(planning.at(image_size, 1) - 1, planning.WIDE[call.types["T"]])),), (*planning.tiles(tiled_2, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_5, extent, forms), *planning.place_boxes(axes_5, extent, boxes_2), *fields)),
                     buffers=("$workspace", "anchors", "deltas", "$workspace"),
-                    faults=("detection.op:58: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places",),
+                    faults=("detection.op:59: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places",),
                     may_fault=not planning.covers(my_interior, extent),
                 )
                 return
@@ -576,7 +576,7 @@ def plan(call: Call) -> None:
                 group_size=group,
                 geometry=planning.geometry(index_3, ((planning.WIDE[call.types["T"]], planning.convert(spatial_scale, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(planning.at(image_size, 0) - 1, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(planning.at(image_size, 1) - 1, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes_6, run, 1, (1, 0, 0)), *planning.place_forms(axes_6, extent, forms_2), *planning.place_boxes(axes_6, extent, ()), *fields_2)),
                 buffers=("$workspace", "anchors", "deltas", "$workspace"),
-                faults=("detection.op:58: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places",),
+                faults=("detection.op:59: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places",),
                 may_fault=True,
             )
 
@@ -659,7 +659,7 @@ def plan(call: Call) -> None:
                     group_size=group,
                     geometry=planning.geometry(index, ((planning.WIDE[call.types["T"]], planning.convert(min_size, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(spatial_scale, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(planning.at(image_size, 1) - 1, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(planning.at(image_size, 0) - 1, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes_2, run, rows, (1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, boxes_2), *fields)),
                     buffers=("$workspace", "anchors", "deltas", "$workspace", "$workspace"),
-                    faults=("detection.op:57: keys[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside keys", "detection.op:58: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places"),
+                    faults=("detection.op:58: keys[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside keys", "detection.op:59: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places"),
                     may_fault=not planning.covers(my_interior, extent),
                 )
                 return
@@ -696,7 +696,7 @@ def plan(call: Call) -> None:
                     group_size=group,
                     geometry=planning.geometry(index_2, ((planning.WIDE[call.types["T"]], planning.convert(min_size, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(spatial_scale, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(planning.at(image_size, 1) - 1, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(planning.at(image_size, 0) - 1, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes_3, run, rows, (1, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, boxes_2), *fields)),
                     buffers=("$workspace", "anchors", "deltas", "$workspace", "$workspace"),
-                    faults=("detection.op:57: keys[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside keys", "detection.op:58: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places"),
+                    faults=("detection.op:58: keys[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside keys", "detection.op:59: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places"),
                     may_fault=not planning.covers(my_interior, extent),
                 )
                 return
@@ -720,7 +720,7 @@ def plan(call: Call) -> None:
                 group_size=group,
                 geometry=planning.geometry(index_3, ((planning.WIDE[call.types["T"]], planning.convert(min_size, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(spatial_scale, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(planning.at(image_size, 1) - 1, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(planning.at(image_size, 0) - 1, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes_4, run, 1, (1, 0, 0)), *planning.place_forms(axes_4, extent, forms_2), *planning.place_boxes(axes_4, extent, ()), *fields_2)),
                 buffers=("$workspace", "anchors", "deltas", "$workspace", "$workspace"),
-                faults=("detection.op:57: keys[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside keys", "detection.op:58: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places"),
+                faults=("detection.op:58: keys[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside keys", "detection.op:59: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places"),
                 may_fault=True,
             )
 
@@ -1034,7 +1034,7 @@ def plan(call: Call) -> None:
                     group_size=group,
                     geometry=planning.geometry(index, (), (*planning.tiles(tiled, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, my_interior), *fields)),
                     buffers=("$workspace", "$workspace"),
-                    faults=("detection.op:57: keys[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside keys",),
+                    faults=("detection.op:58: keys[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside keys",),
                     may_fault=not planning.covers(my_interior, extent),
                 )
                 return
@@ -1053,7 +1053,7 @@ def plan(call: Call) -> None:
                 group_size=group,
                 geometry=planning.geometry(index_2, (), (*planning.tiles(axes_4, run, 1, (1, 0, 0)), *planning.place_forms(axes_4, extent, forms), *planning.place_boxes(axes_4, extent, ()), *fields)),
                 buffers=("$workspace", "$workspace"),
-                faults=("detection.op:57: keys[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside keys",),
+                faults=("detection.op:58: keys[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside keys",),
                 may_fault=True,
             )
 
@@ -1129,7 +1129,7 @@ def plan(call: Call) -> None:
                     group_size=group,
                     geometry=planning.geometry(index, (), (*planning.tiles(tiled, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, boxes_2), *fields)),
                     buffers=("$workspace", "$workspace", "$workspace"),
-                    faults=("detection.op:58: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places",),
+                    faults=("detection.op:59: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places",),
                     may_fault=not planning.covers(my_interior, extent),
                 )
                 return
@@ -1173,7 +1173,7 @@ def plan(call: Call) -> None:
                     group_size=group,
                     geometry=planning.geometry(index_2, (), (*planning.tiles(tiled_2, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_5, extent, forms), *planning.place_boxes(axes_5, extent, boxes_2), *fields)),
                     buffers=("$workspace", "$workspace", "$workspace"),
-                    faults=("detection.op:58: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places",),
+                    faults=("detection.op:59: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places",),
                     may_fault=not planning.covers(my_interior, extent),
                 )
                 return
@@ -1197,7 +1197,7 @@ def plan(call: Call) -> None:
                 group_size=group,
                 geometry=planning.geometry(index_3, (), (*planning.tiles(axes_6, run, 1, (1, 0, 0)), *planning.place_forms(axes_6, extent, forms_2), *planning.place_boxes(axes_6, extent, ()), *fields_2)),
                 buffers=("$workspace", "$workspace", "$workspace"),
-                faults=("detection.op:58: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places",),
+                faults=("detection.op:59: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places",),
                 may_fault=True,
             )
 
@@ -1211,12 +1211,12 @@ def plan(call: Call) -> None:
             extent = (nms_Words, 64)
             nms_rivals_at = planning.form(nms_rivals.offset, (planning.at(nms_rivals.strides, 0), planning.at(nms_rivals.strides, 1)), start)
             nms_corners_at = planning.form(nms_corners.offset + 2 * planning.at(nms_corners.strides, 0), (planning.at(nms_corners.strides, 1) * 64, planning.at(nms_corners.strides, 1)), start)
-            nms_corners_at_2 = planning.form(nms_corners.offset + 2 * planning.at(nms_corners.strides, 0), (planning.at(nms_corners.strides, 1) * 64, 0), start)
-            nms_corners_at_3 = planning.form(nms_corners.offset, (planning.at(nms_corners.strides, 1) * 64, planning.at(nms_corners.strides, 1)), start)
-            nms_corners_at_4 = planning.form(nms_corners.offset, (planning.at(nms_corners.strides, 1) * 64, 0), start)
-            nms_corners_at_5 = planning.form(nms_corners.offset + 3 * planning.at(nms_corners.strides, 0), (planning.at(nms_corners.strides, 1) * 64, planning.at(nms_corners.strides, 1)), start)
-            nms_corners_at_6 = planning.form(nms_corners.offset + 3 * planning.at(nms_corners.strides, 0), (planning.at(nms_corners.strides, 1) * 64, 0), start)
-            nms_corners_at_7 = planning.form(nms_corners.offset + planning.at(nms_corners.strides, 0), (planning.at(nms_corners.strides, 1) * 64, planning.at(nms_corners.strides, 1)), start)
+            nms_corners_at_2 = planning.form(nms_corners.offset, (planning.at(nms_corners.strides, 1) * 64, planning.at(nms_corners.strides, 1)), start)
+            nms_corners_at_3 = planning.form(nms_corners.offset + 3 * planning.at(nms_corners.strides, 0), (planning.at(nms_corners.strides, 1) * 64, planning.at(nms_corners.strides, 1)), start)
+            nms_corners_at_4 = planning.form(nms_corners.offset + planning.at(nms_corners.strides, 0), (planning.at(nms_corners.strides, 1) * 64, planning.at(nms_corners.strides, 1)), start)
+            nms_corners_at_5 = planning.form(nms_corners.offset + 2 * planning.at(nms_corners.strides, 0), (planning.at(nms_corners.strides, 1) * 64, 0), start)
+            nms_corners_at_6 = planning.form(nms_corners.offset, (planning.at(nms_corners.strides, 1) * 64, 0), start)
+            nms_corners_at_7 = planning.form(nms_corners.offset + 3 * planning.at(nms_corners.strides, 0), (planning.at(nms_corners.strides, 1) * 64, 0), start)
             nms_corners_at_8 = planning.form(nms_corners.offset + planning.at(nms_corners.strides, 0), (planning.at(nms_corners.strides, 1) * 64, 0), start)
             forms = (*nms_rivals_at, *nms_corners_at, *nms_corners_at_2, *nms_corners_at_3, *nms_corners_at_4, *nms_corners_at_5, *nms_corners_at_6, *nms_corners_at_7, *nms_corners_at_8)
             axes = planning.collapse(extent, forms, ())
@@ -1236,12 +1236,12 @@ def plan(call: Call) -> None:
             part_8 = planning.step(axes, nms_corners_at_7, 0) == 0
             part_9 = planning.step(axes, nms_corners_at_8, 0) == 0
             part_10 = planning.step(axes, nms_rivals_at, 0) == 0
-            in_words = widest <= planning.at(axes, 0) and ((part_2 or planning.step(axes, nms_corners_at, 0) == 1) and (part_3 or planning.step(axes, nms_corners_at_2, 0) == 1) and (part_4 or planning.step(axes, nms_corners_at_3, 0) == 1) and (part_5 or planning.step(axes, nms_corners_at_4, 0) == 1) and (part_6 or planning.step(axes, nms_corners_at_5, 0) == 1) and (part_7 or planning.step(axes, nms_corners_at_6, 0) == 1) and (part_8 or planning.step(axes, nms_corners_at_7, 0) == 1) and (part_9 or planning.step(axes, nms_corners_at_8, 0) == 1) and (part_10 or planning.step(axes, nms_rivals_at, 0) == 1)) and ((part_2 or planning.aligned(axes, nms_corners_at, 1, (), widest)) and (part_3 or planning.aligned(axes, nms_corners_at_2, 1, values, widest)) and (part_4 or planning.aligned(axes, nms_corners_at_3, 1, (), widest)) and (part_5 or planning.aligned(axes, nms_corners_at_4, 1, values, widest)) and (part_6 or planning.aligned(axes, nms_corners_at_5, 1, (), widest)) and (part_7 or planning.aligned(axes, nms_corners_at_6, 1, values, widest)) and (part_8 or planning.aligned(axes, nms_corners_at_7, 1, (), widest)) and (part_9 or planning.aligned(axes, nms_corners_at_8, 1, values, widest)) and (part_10 or planning.aligned(axes, nms_rivals_at, 1, (), widest)))
+            in_words = widest <= planning.at(axes, 0) and ((part_2 or planning.step(axes, nms_corners_at, 0) == 1) and (part_3 or planning.step(axes, nms_corners_at_2, 0) == 1) and (part_4 or planning.step(axes, nms_corners_at_3, 0) == 1) and (part_5 or planning.step(axes, nms_corners_at_4, 0) == 1) and (part_6 or planning.step(axes, nms_corners_at_5, 0) == 1) and (part_7 or planning.step(axes, nms_corners_at_6, 0) == 1) and (part_8 or planning.step(axes, nms_corners_at_7, 0) == 1) and (part_9 or planning.step(axes, nms_corners_at_8, 0) == 1) and (part_10 or planning.step(axes, nms_rivals_at, 0) == 1)) and ((part_2 or planning.aligned(axes, nms_corners_at, 1, (), widest)) and (part_3 or planning.aligned(axes, nms_corners_at_2, 1, (), widest)) and (part_4 or planning.aligned(axes, nms_corners_at_3, 1, (), widest)) and (part_5 or planning.aligned(axes, nms_corners_at_4, 1, (), widest)) and (part_6 or planning.aligned(axes, nms_corners_at_5, 1, values, widest)) and (part_7 or planning.aligned(axes, nms_corners_at_6, 1, values, widest)) and (part_8 or planning.aligned(axes, nms_corners_at_7, 1, values, widest)) and (part_9 or planning.aligned(axes, nms_corners_at_8, 1, values, widest)) and (part_10 or planning.aligned(axes, nms_rivals_at, 1, (), widest)))
             lane_axis = planning.steady_axis(axes, extent, ())
             across = call.knob(f"generate_proposals_10_stencil_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
             vec = call.knob(f"generate_proposals_10_stencil_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else min(widest, 8) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
             axes_2 = planning.lead_with(axes, lane_axis) if across == 1 else axes
-            dense = planning.step(axes_2, nms_rivals_at, 0) == 1 and (planning.step(axes_2, nms_corners_at, 0) == 1 and planning.step(axes_2, nms_corners_at_2, 0) == 1 and planning.step(axes_2, nms_corners_at_3, 0) == 1 and planning.step(axes_2, nms_corners_at_4, 0) == 1 and planning.step(axes_2, nms_corners_at_5, 0) == 1 and planning.step(axes_2, nms_corners_at_6, 0) == 1 and planning.step(axes_2, nms_corners_at_7, 0) == 1 and planning.step(axes_2, nms_corners_at_8, 0) == 1) and (not target.gpu or (planning.aligned(axes_2, nms_corners_at, 1, (), vec) and planning.aligned(axes_2, nms_corners_at_2, 1, values, vec) and planning.aligned(axes_2, nms_corners_at_3, 1, (), vec) and planning.aligned(axes_2, nms_corners_at_4, 1, values, vec) and planning.aligned(axes_2, nms_corners_at_5, 1, (), vec) and planning.aligned(axes_2, nms_corners_at_6, 1, values, vec) and planning.aligned(axes_2, nms_corners_at_7, 1, (), vec) and planning.aligned(axes_2, nms_corners_at_8, 1, values, vec) and planning.aligned(axes_2, nms_rivals_at, 1, (), vec)))
+            dense = planning.step(axes_2, nms_rivals_at, 0) == 1 and (planning.step(axes_2, nms_corners_at, 0) == 1 and planning.step(axes_2, nms_corners_at_2, 0) == 1 and planning.step(axes_2, nms_corners_at_3, 0) == 1 and planning.step(axes_2, nms_corners_at_4, 0) == 1 and planning.step(axes_2, nms_corners_at_5, 0) == 1 and planning.step(axes_2, nms_corners_at_6, 0) == 1 and planning.step(axes_2, nms_corners_at_7, 0) == 1 and planning.step(axes_2, nms_corners_at_8, 0) == 1) and (not target.gpu or (planning.aligned(axes_2, nms_corners_at, 1, (), vec) and planning.aligned(axes_2, nms_corners_at_2, 1, (), vec) and planning.aligned(axes_2, nms_corners_at_3, 1, (), vec) and planning.aligned(axes_2, nms_corners_at_4, 1, (), vec) and planning.aligned(axes_2, nms_corners_at_5, 1, values, vec) and planning.aligned(axes_2, nms_corners_at_6, 1, values, vec) and planning.aligned(axes_2, nms_corners_at_7, 1, values, vec) and planning.aligned(axes_2, nms_corners_at_8, 1, values, vec) and planning.aligned(axes_2, nms_rivals_at, 1, (), vec)))
             halves = not target.gpu and planning.step(axes_2, nms_rivals_at, 0) == 1 and (planning.step(axes_2, nms_corners_at, 0) == 2 and planning.step(axes_2, nms_corners_at_2, 0) == 2 and planning.step(axes_2, nms_corners_at_3, 0) == 2 and planning.step(axes_2, nms_corners_at_4, 0) == 2 and planning.step(axes_2, nms_corners_at_5, 0) == 2 and planning.step(axes_2, nms_corners_at_6, 0) == 2 and planning.step(axes_2, nms_corners_at_7, 0) == 2 and planning.step(axes_2, nms_corners_at_8, 0) == 2)
             step = call.knob(f"generate_proposals_10_stencil_{form_name}", "STEP", 1 if dense else 2 if halves else 0)
             index = call.knob(f"generate_proposals_10_stencil_{form_name}", "INDEX", 32) if narrow else 64
@@ -1369,14 +1369,14 @@ def plan(call: Call) -> None:
                 nms_open_at = planning.form(nms_open.offset, (planning.at(nms_open.strides, 0),), start)
                 top_k_values_2_at = planning.form(top_k_values_2.offset + nms_t * 64 * planning.at(top_k_values_2.strides, 0), (planning.at(top_k_values_2.strides, 0),), start)
                 nms_corners_at = planning.form(nms_corners.offset + 2 * planning.at(nms_corners.strides, 0) + nms_t * 64 * planning.at(nms_corners.strides, 1), (planning.at(nms_corners.strides, 1),), start)
-                nms_kept_corners_at = planning.form(nms_kept_corners.offset + 2 * planning.at(nms_kept_corners.strides, 0), start, start)
                 nms_corners_at_2 = planning.form(nms_corners.offset + nms_t * 64 * planning.at(nms_corners.strides, 1), (planning.at(nms_corners.strides, 1),), start)
-                nms_kept_corners_at_2 = planning.form(nms_kept_corners.offset, start, start)
                 nms_corners_at_3 = planning.form(nms_corners.offset + 3 * planning.at(nms_corners.strides, 0) + nms_t * 64 * planning.at(nms_corners.strides, 1), (planning.at(nms_corners.strides, 1),), start)
-                nms_kept_corners_at_3 = planning.form(nms_kept_corners.offset + 3 * planning.at(nms_kept_corners.strides, 0), start, start)
                 nms_corners_at_4 = planning.form(nms_corners.offset + planning.at(nms_corners.strides, 0) + nms_t * 64 * planning.at(nms_corners.strides, 1), (planning.at(nms_corners.strides, 1),), start)
+                nms_kept_corners_at = planning.form(nms_kept_corners.offset + 2 * planning.at(nms_kept_corners.strides, 0), start, start)
+                nms_kept_corners_at_2 = planning.form(nms_kept_corners.offset, start, start)
+                nms_kept_corners_at_3 = planning.form(nms_kept_corners.offset + 3 * planning.at(nms_kept_corners.strides, 0), start, start)
                 nms_kept_corners_at_4 = planning.form(nms_kept_corners.offset + planning.at(nms_kept_corners.strides, 0), start, start)
-                forms = (*nms_open_at, *top_k_values_2_at, *nms_corners_at, *nms_kept_corners_at, *nms_corners_at_2, *nms_kept_corners_at_2, *nms_corners_at_3, *nms_kept_corners_at_3, *nms_corners_at_4, *nms_kept_corners_at_4)
+                forms = (*nms_open_at, *top_k_values_2_at, *nms_corners_at, *nms_corners_at_2, *nms_corners_at_3, *nms_corners_at_4, *nms_kept_corners_at, *nms_kept_corners_at_2, *nms_kept_corners_at_3, *nms_kept_corners_at_4)
                 my_interior = planning.whole_box(extent)
                 my_interior = planning.limit(my_interior, planning.form(-1 + K + nms_t * 64 * -1, (-1,), start))
                 my_interior = planning.limit(my_interior, planning.form(nms_t * 64, (1,), start))
@@ -1433,9 +1433,9 @@ def plan(call: Call) -> None:
                     )
                     return
 
-                vec_2 = call.knob(f"generate_proposals_12_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, top_k_values_2_at, 0) == 1 and planning.step(axes, nms_corners_at, 0) == 1 and planning.step(axes, nms_kept_corners_at, 0) == 1 and planning.step(axes, nms_corners_at_2, 0) == 1 and planning.step(axes, nms_kept_corners_at_2, 0) == 1 and planning.step(axes, nms_corners_at_3, 0) == 1 and planning.step(axes, nms_kept_corners_at_3, 0) == 1 and planning.step(axes, nms_corners_at_4, 0) == 1 and planning.step(axes, nms_kept_corners_at_4, 0) == 1 and planning.step(axes, nms_open_at, 0) == 1) and (planning.aligned(axes, top_k_values_2_at, 1, (), 4) and planning.aligned(axes, nms_corners_at, 1, (), 4) and planning.aligned(axes, nms_kept_corners_at, 1, (planning.at(nms_kept_corners.strides, 1),), 4) and planning.aligned(axes, nms_corners_at_2, 1, (), 4) and planning.aligned(axes, nms_kept_corners_at_2, 1, (planning.at(nms_kept_corners.strides, 1),), 4) and planning.aligned(axes, nms_corners_at_3, 1, (), 4) and planning.aligned(axes, nms_kept_corners_at_3, 1, (planning.at(nms_kept_corners.strides, 1),), 4) and planning.aligned(axes, nms_corners_at_4, 1, (), 4) and planning.aligned(axes, nms_kept_corners_at_4, 1, (planning.at(nms_kept_corners.strides, 1),), 4) and planning.aligned(axes, nms_open_at, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+                vec_2 = call.knob(f"generate_proposals_12_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, top_k_values_2_at, 0) == 1 and planning.step(axes, nms_corners_at, 0) == 1 and planning.step(axes, nms_corners_at_2, 0) == 1 and planning.step(axes, nms_corners_at_3, 0) == 1 and planning.step(axes, nms_corners_at_4, 0) == 1 and planning.step(axes, nms_kept_corners_at, 0) == 1 and planning.step(axes, nms_kept_corners_at_2, 0) == 1 and planning.step(axes, nms_kept_corners_at_3, 0) == 1 and planning.step(axes, nms_kept_corners_at_4, 0) == 1 and planning.step(axes, nms_open_at, 0) == 1) and (planning.aligned(axes, top_k_values_2_at, 1, (), 4) and planning.aligned(axes, nms_corners_at, 1, (), 4) and planning.aligned(axes, nms_corners_at_2, 1, (), 4) and planning.aligned(axes, nms_corners_at_3, 1, (), 4) and planning.aligned(axes, nms_corners_at_4, 1, (), 4) and planning.aligned(axes, nms_kept_corners_at, 1, (planning.at(nms_kept_corners.strides, 1),), 4) and planning.aligned(axes, nms_kept_corners_at_2, 1, (planning.at(nms_kept_corners.strides, 1),), 4) and planning.aligned(axes, nms_kept_corners_at_3, 1, (planning.at(nms_kept_corners.strides, 1),), 4) and planning.aligned(axes, nms_kept_corners_at_4, 1, (planning.at(nms_kept_corners.strides, 1),), 4) and planning.aligned(axes, nms_open_at, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
                 group_2 = call.knob(f"generate_proposals_12_column_{form_name}", "GROUP", planning.power_of_two(min(128 if part_2 <= 64 else 256, target.largest_group)) if target.gpu else 1)
-                dense_2 = planning.step(axes, nms_open_at, 0) == 1 and (planning.step(axes, top_k_values_2_at, 0) == 1 and planning.step(axes, nms_corners_at, 0) == 1 and planning.step(axes, nms_kept_corners_at, 0) == 1 and planning.step(axes, nms_corners_at_2, 0) == 1 and planning.step(axes, nms_kept_corners_at_2, 0) == 1 and planning.step(axes, nms_corners_at_3, 0) == 1 and planning.step(axes, nms_kept_corners_at_3, 0) == 1 and planning.step(axes, nms_corners_at_4, 0) == 1 and planning.step(axes, nms_kept_corners_at_4, 0) == 1) and (not target.gpu or (planning.aligned(axes, top_k_values_2_at, 1, (), vec_2) and planning.aligned(axes, nms_corners_at, 1, (), vec_2) and planning.aligned(axes, nms_kept_corners_at, 1, (planning.at(nms_kept_corners.strides, 1),), vec_2) and planning.aligned(axes, nms_corners_at_2, 1, (), vec_2) and planning.aligned(axes, nms_kept_corners_at_2, 1, (planning.at(nms_kept_corners.strides, 1),), vec_2) and planning.aligned(axes, nms_corners_at_3, 1, (), vec_2) and planning.aligned(axes, nms_kept_corners_at_3, 1, (planning.at(nms_kept_corners.strides, 1),), vec_2) and planning.aligned(axes, nms_corners_at_4, 1, (), vec_2) and planning.aligned(axes, nms_kept_corners_at_4, 1, (planning.at(nms_kept_corners.strides, 1),), vec_2) and planning.aligned(axes, nms_open_at, 1, (), vec_2)))
+                dense_2 = planning.step(axes, nms_open_at, 0) == 1 and (planning.step(axes, top_k_values_2_at, 0) == 1 and planning.step(axes, nms_corners_at, 0) == 1 and planning.step(axes, nms_corners_at_2, 0) == 1 and planning.step(axes, nms_corners_at_3, 0) == 1 and planning.step(axes, nms_corners_at_4, 0) == 1 and planning.step(axes, nms_kept_corners_at, 0) == 1 and planning.step(axes, nms_kept_corners_at_2, 0) == 1 and planning.step(axes, nms_kept_corners_at_3, 0) == 1 and planning.step(axes, nms_kept_corners_at_4, 0) == 1) and (not target.gpu or (planning.aligned(axes, top_k_values_2_at, 1, (), vec_2) and planning.aligned(axes, nms_corners_at, 1, (), vec_2) and planning.aligned(axes, nms_corners_at_2, 1, (), vec_2) and planning.aligned(axes, nms_corners_at_3, 1, (), vec_2) and planning.aligned(axes, nms_corners_at_4, 1, (), vec_2) and planning.aligned(axes, nms_kept_corners_at, 1, (planning.at(nms_kept_corners.strides, 1),), vec_2) and planning.aligned(axes, nms_kept_corners_at_2, 1, (planning.at(nms_kept_corners.strides, 1),), vec_2) and planning.aligned(axes, nms_kept_corners_at_3, 1, (planning.at(nms_kept_corners.strides, 1),), vec_2) and planning.aligned(axes, nms_kept_corners_at_4, 1, (planning.at(nms_kept_corners.strides, 1),), vec_2) and planning.aligned(axes, nms_open_at, 1, (), vec_2)))
                 step_2 = call.knob(f"generate_proposals_12_column_{form_name}", "STEP", 1 if dense_2 else 0)
                 team_2 = call.knob(f"generate_proposals_12_column_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(part_2, 32) - 1), max(group_2 * vec_2 // 32, 1)), group_2) if target.gpu else 1)
                 index_2 = call.knob(f"generate_proposals_12_column_{form_name}", "INDEX", 32) if narrow else 64
@@ -1466,7 +1466,7 @@ def plan(call: Call) -> None:
                     return
 
                 c_at = planning.form(0, (1,), start)
-                forms_2 = (*nms_open_at, *c_at, *top_k_values_2_at, *nms_corners_at, *nms_kept_corners_at, *nms_corners_at_2, *nms_kept_corners_at_2, *nms_corners_at_3, *nms_kept_corners_at_3, *nms_corners_at_4, *nms_kept_corners_at_4)
+                forms_2 = (*nms_open_at, *c_at, *top_k_values_2_at, *nms_corners_at, *nms_corners_at_2, *nms_corners_at_3, *nms_corners_at_4, *nms_kept_corners_at, *nms_kept_corners_at_2, *nms_kept_corners_at_3, *nms_kept_corners_at_4)
                 axes_2 = planning.collapse(extent, forms_2, ())
                 if len(axes_2) != 24:
                     call.refuse("an intermediate has more than 8 axes that do not merge")
@@ -1729,7 +1729,7 @@ def plan(call: Call) -> None:
                     group_size=group,
                     geometry=planning.geometry(index, (), (*planning.tiles(tiled, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, my_interior), *fields)),
                     buffers=("$workspace", "$workspace", "$workspace", "proposals"),
-                    faults=("detection.op:58: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places",),
+                    faults=("detection.op:59: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places",),
                     may_fault=not planning.covers(my_interior, extent),
                 )
                 return
@@ -1772,7 +1772,7 @@ def plan(call: Call) -> None:
                     group_size=group,
                     geometry=planning.geometry(index_2, (), (*planning.tiles(tiled_2, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_5, extent, forms), *planning.place_boxes(axes_5, extent, my_interior), *fields)),
                     buffers=("$workspace", "$workspace", "$workspace", "proposals"),
-                    faults=("detection.op:58: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places",),
+                    faults=("detection.op:59: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places",),
                     may_fault=not planning.covers(my_interior, extent),
                 )
                 return
@@ -1789,7 +1789,7 @@ def plan(call: Call) -> None:
                 group_size=group,
                 geometry=planning.geometry(index_3, (), (*planning.tiles(axes_6, run, 1, (1, 0, 0)), *planning.place_forms(axes_6, extent, forms), *planning.place_boxes(axes_6, extent, ()), *fields)),
                 buffers=("$workspace", "$workspace", "$workspace", "proposals"),
-                faults=("detection.op:58: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places",),
+                faults=("detection.op:59: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places",),
                 may_fault=True,
             )
 
@@ -1856,7 +1856,7 @@ def plan(call: Call) -> None:
                     group_size=group,
                     geometry=planning.geometry(index, (), (*planning.tiles(tiled, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, my_interior), *fields)),
                     buffers=("$workspace", "$workspace", "$workspace", "confidences"),
-                    faults=("detection.op:57: keys[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside keys", "detection.op:58: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places"),
+                    faults=("detection.op:58: keys[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside keys", "detection.op:59: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places"),
                     may_fault=not planning.covers(my_interior, extent),
                 )
                 return
@@ -1899,7 +1899,7 @@ def plan(call: Call) -> None:
                     group_size=group,
                     geometry=planning.geometry(index_2, (), (*planning.tiles(tiled_2, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_5, extent, forms), *planning.place_boxes(axes_5, extent, my_interior), *fields)),
                     buffers=("$workspace", "$workspace", "$workspace", "confidences"),
-                    faults=("detection.op:57: keys[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside keys", "detection.op:58: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places"),
+                    faults=("detection.op:58: keys[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside keys", "detection.op:59: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places"),
                     may_fault=not planning.covers(my_interior, extent),
                 )
                 return
@@ -1916,7 +1916,7 @@ def plan(call: Call) -> None:
                 group_size=group,
                 geometry=planning.geometry(index_3, (), (*planning.tiles(axes_6, run, 1, (1, 0, 0)), *planning.place_forms(axes_6, extent, forms), *planning.place_boxes(axes_6, extent, ()), *fields)),
                 buffers=("$workspace", "$workspace", "$workspace", "confidences"),
-                faults=("detection.op:57: keys[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside keys", "detection.op:58: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places"),
+                faults=("detection.op:58: keys[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside keys", "detection.op:59: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places"),
                 may_fault=True,
             )
 
@@ -2070,8 +2070,9 @@ class GenerateProposalsOp(Op):
 OP = GenerateProposalsOp
 
 DIGESTS = {
-    "_generate_proposals.cl": "cfa83ccafe1e99cd210a4cc27605a5f30736b9ec62f44c18acadf3e267e79456",
+    "_generate_proposals.cl": "767d0ce5b734077ddc2c7046ac428a4fa796baf9d2a1dc0bf69125b0ec4d46d7",
     "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
-    "specs/detection.op": "ef80c7132d03d731e9155e3f235d579c071b10b5f8da7364ca5fc3a9f898208e",
+    "specs/detection.op": "06e41628c5a656e79973e94da732499d2f9cc1a56d307cbf02fe7a4cd0216ec5",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",
+    "specs/rescaling.op": "774947bebaa0069cf4df8a8853b563437b1b8fb72cc0d1da55299d508b929188",
 }

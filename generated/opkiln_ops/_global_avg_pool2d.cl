@@ -23,7 +23,7 @@ enum { is_NCHW, is_NHWC };
 #define T_derived2_t u64
 #elif IS(TYPE_T, f64)
 #define T_derived2_t f64_t
-#elif (IS_QUANTIZED(TYPE_T) || IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32))
+#elif (IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32))
 #define T_derived2_t f32
 #else
 #define T_derived2_t i64
@@ -31,31 +31,41 @@ enum { is_NCHW, is_NHWC };
 #define T_derived2_t_v LANES(T_derived2_t)
 #if IS(TYPE_T, u64)
 #define T_derived3_t u64
+#elif IS(TYPE_T, f64)
+#define T_derived3_t f64_t
+#elif (IS_QUANTIZED(TYPE_T) || IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32))
+#define T_derived3_t f32
 #else
 #define T_derived3_t i64
 #endif
 #define T_derived3_t_v LANES(T_derived3_t)
-#if IS(TYPE_T, u64)
-#define T_derived4_t u64
-#elif (IS(TYPE_T, i8) || IS(TYPE_T, i16) || IS(TYPE_T, i32) || IS(TYPE_T, i64) || IS(TYPE_T, u8) || IS(TYPE_T, u16) || IS(TYPE_T, u32))
-#define T_derived4_t i64
+#if IS(TYPE_T, f64)
+#define T_derived4_t f64_t
 #else
-#define T_derived4_t i32
+#define T_derived4_t f32
 #endif
 #define T_derived4_t_v LANES(T_derived4_t)
-#if IS(TYPE_T, f64)
-#define T_derived5_t f64_t
+#if IS(TYPE_T, u64)
+#define T_derived5_t u64
 #else
-#define T_derived5_t f32
+#define T_derived5_t i64
 #endif
 #define T_derived5_t_v LANES(T_derived5_t)
+#if IS(TYPE_T, u64)
+#define T_derived6_t u64
+#elif IS_FLOAT(TYPE_T)
+#define T_derived6_t i32
+#else
+#define T_derived6_t i64
+#endif
+#define T_derived6_t_v LANES(T_derived6_t)
 
 typedef struct __attribute__((aligned(8))) {
-    Slot my_H_times_W, x_scale, x_zero_point, my_H_times_W_2, my_H_times_W_3, y_scale, my_H_times_W_4, y_zero_point;
+    Slot my_H_times_W, x_zero_point, x_scale, my_H_times_W_2, my_H_times_W_3, y_scale, my_H_times_W_4, my_H_times_W_5, y_zero_point;
     Nest nest;
     Form y_at, x_at;
     Reach x_reach, y_reach;
-    ix my_H_times_W_5, x_per_uv;
+    ix my_H_times_W_6, x_per_uv;
 } Geometry;
 
 #if BUILD_global_avg_pool2d_split_row || BUILD_global_avg_pool2d_row
@@ -69,11 +79,12 @@ INLINE void global_avg_pool2d_row_at(
     // Pass 1: total.
     LADDER(RUNNING(T_derived2_t_v), total_so_far);
     if (RUNS(0)) {
-        EACH_VECTOR(uv, g->my_H_times_W_5, {
+        EACH_VECTOR(uv, g->my_H_times_W_6, {
             const T_t_v x_read = READ(T_t_v, x, AT(g->x_at) + uv * STRIDE(g->x_per_uv), STRIDE(g->x_per_uv));
             const T_wide_t_v x_value = WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
             if (HELD_READS) KEEP(x_value_held, x_value);
-            CLIMB_SHARED(RUNNING(T_derived2_t_v), total_so_far, DUE_TERMS(T_derived2_t_v, ADD, (IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32)) ? CONVERT(T_derived2_t_v, i64_v, CONVERT(i64_v, T_wide_t_v, x_value, 1.0f, 0), 1.0f, 0) : CONVERT(T_derived2_t_v, T_wide_t_v, x_value, 1.0f, 0), (T_derived2_t)0));
+            const T_derived2_t_v chosen = IS_QUANTIZED(T_t) ? CONVERT(T_derived2_t_v, i64_v, CAST(i64_v, SUB(i32_v, CODE(T_t_v, x_read), SPLAT(i32_v, SCALAR(i32, g->x_zero_point)))), 1.0f, 0) : CONVERT(T_derived2_t_v, T_derived3_t_v, (IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32)) ? CONVERT(T_derived3_t_v, i64_v, CONVERT(i64_v, T_wide_t_v, x_value, 1.0f, 0), 1.0f, 0) : CONVERT(T_derived3_t_v, T_wide_t_v, x_value, 1.0f, 0), 1.0f, 0);
+            CLIMB_SHARED(RUNNING(T_derived2_t_v), total_so_far, DUE_TERMS(T_derived2_t_v, ADD, chosen, (T_derived2_t)0));
         })
     }
     T_derived2_t total = ACROSS_LANES(RUNNING(T_derived2_t_v), ADD, TOTAL(RUNNING(T_derived2_t_v), total_so_far));
@@ -81,7 +92,7 @@ INLINE void global_avg_pool2d_row_at(
     // Pass 2: shares.
     LADDER(RUNNING(T_wide_t_v), shares_so_far);
     if (IS_INTEGER(T_t) && (IS(T_t, i64) || IS(T_t, u64)) && RUNS(1)) {
-        EACH_VECTOR(uv, g->my_H_times_W_5, {
+        EACH_VECTOR(uv, g->my_H_times_W_6, {
             T_wide_t_v x_value_2;
             if (HELD_READS) {
                 x_value_2 = RECALL(x_value_held);
@@ -89,34 +100,56 @@ INLINE void global_avg_pool2d_row_at(
                 const T_t_v x_read_2 = READ(T_t_v, x, AT(g->x_at) + uv * STRIDE(g->x_per_uv), STRIDE(g->x_per_uv));
                 x_value_2 = WIDEN(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
             }
-            CLIMB_SHARED(RUNNING(T_wide_t_v), shares_so_far, DUE_TERMS(T_wide_t_v, ADD, IS_INTEGER(T_t) ? FLOORDIV(T_wide_t_v, x_value_2, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->my_H_times_W_2))) : x_value_2, (T_wide_t)0));
+            CLIMB_SHARED(RUNNING(T_wide_t_v), shares_so_far, DUE_TERMS(T_wide_t_v, ADD, IS_INTEGER(T_t) ? FLOORDIV(T_wide_t_v, x_value_2, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->my_H_times_W_2))) : MUL(T_wide_t_v, x_value_2, SPLAT(T_wide_t_v, IS(T_t, f64) ? CONVERT(T_wide_t, T_derived4_t, REAL(T_derived4_t, 6.441148769597133e-232), 1.0f, 0) : CONVERT(T_wide_t, T_derived4_t, (T_derived4_t)1.2621775e-29f, 1.0f, 0))), (T_wide_t)0));
         })
     }
     T_wide_t shares = ACROSS_LANES(RUNNING(T_wide_t_v), ADD, TOTAL(RUNNING(T_wide_t_v), shares_so_far));
     if (IS_INTEGER(T_t) && (IS(T_t, i64) || IS(T_t, u64))) COMBINE(T_wide_t, ADD, shares, 1, 1);
     if (RUNS(2) && LEADS) {
-        T_derived2_t chosen_2;
+        T_derived3_t chosen_5;
         if (IS_INTEGER(T_t)) {
-            const T_derived3_t base = (IS(T_t, i64) || IS(T_t, u64)) ? CONVERT(T_derived3_t, T_wide_t, shares, 1.0f, 0) : CAST(T_derived3_t, (i64)0);
-            const T_derived2_t rest = SUB(T_derived2_t, total, CONVERT(T_derived2_t, T_derived3_t, MUL(T_derived3_t, base, SCALAR(T_derived3_t, g->my_H_times_W_3)), 1.0f, 0));
+            const T_derived5_t base = (IS(T_t, i64) || IS(T_t, u64)) ? CONVERT(T_derived5_t, T_wide_t, shares, 1.0f, 0) : CAST(T_derived5_t, (i64)0);
+            const T_derived2_t rest = SUB(T_derived2_t, total, CONVERT(T_derived2_t, T_derived5_t, MUL(T_derived5_t, base, SCALAR(T_derived5_t, g->my_H_times_W_3)), 1.0f, 0));
             const T_derived2_t mod_of = MOD(T_derived2_t, rest, SCALAR(T_derived2_t, g->my_H_times_W));
             const T_derived2_t lacking = SUB(T_derived2_t, SCALAR(T_derived2_t, g->my_H_times_W), mod_of);
-            const T_derived2_t sum = ADD(T_derived2_t, CONVERT(T_derived2_t, T_derived3_t, base, 1.0f, 0), FLOORDIV(T_derived2_t, rest, SCALAR(T_derived2_t, g->my_H_times_W)));
-            const truth up = lacking < mod_of || (mod_of == lacking && (CONVERT(T_derived4_t, T_derived2_t, sum, 1.0f, 0) & (T_derived4_t)1) == (T_derived4_t)1);
-            chosen_2 = up ? ADD(T_derived2_t, sum, (T_derived2_t)1) : sum;
+            const T_derived2_t sum = ADD(T_derived2_t, CONVERT(T_derived2_t, T_derived5_t, base, 1.0f, 0), FLOORDIV(T_derived2_t, rest, SCALAR(T_derived2_t, g->my_H_times_W)));
+            const truth up = lacking < mod_of || (mod_of == lacking && (CONVERT(T_derived6_t, T_derived2_t, sum, 1.0f, 0) & (T_derived6_t)1) == (T_derived6_t)1);
+            chosen_5 = CONVERT(T_derived3_t, T_derived2_t, up ? ADD(T_derived2_t, sum, (T_derived2_t)1) : sum, 1.0f, 0);
         } else {
-            const T_derived5_t value = CAST(T_derived5_t, total);
-            T_derived5_t chosen;
+            T_derived4_t chosen_4;
             if (IS_QUANTIZED(T_t)) {
-                const T_derived5_t steps = ROUND(T_derived5_t, value / CAST(T_derived5_t, SCALAR(f32, g->x_scale)));
-                const T_derived5_t product = ROUND(T_derived5_t, steps * CAST(T_derived5_t, SCALAR(f32, g->x_scale) / SCALAR(f32, g->y_scale)) / SCALAR(T_derived5_t, g->my_H_times_W_4)) * CAST(T_derived5_t, SCALAR(f32, g->y_scale));
-                chosen = product;
+                const T_derived4_t value = CAST(T_derived4_t, ROUND(f32, CAST(f32, total) * (SCALAR(f32, g->x_scale) / SCALAR(f32, g->y_scale)) / SCALAR(f32, g->my_H_times_W_4)) * SCALAR(f32, g->y_scale));
+                chosen_4 = value;
             } else {
-                chosen = value / SCALAR(T_derived5_t, g->my_H_times_W_4);
+                const truth value_2 = RUNS(2) && (!IS(T_t, f16) && !(CAST(T_derived4_t, ABS(T_derived2_t, total)) < (T_derived4_t)INFINITY));
+                if (value_2) {
+                    T_wide_t shares_2;
+                    if (value_2) {
+                        LADDER(T_wide_t, sum_of_so_far);
+                        for (ix uv_2 = 0; uv_2 < g->my_H_times_W_6; uv_2++) {
+                            const T_t x_read_3 = ELEMENT(T_t, x, AT(g->x_at) + uv_2 * g->x_per_uv);
+                            const T_wide_t x_value_3 = WIDEN(T_t, x_read_3, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
+                            CLIMB(T_wide_t, sum_of_so_far, IS_INTEGER(T_t) ? FLOORDIV(T_wide_t, x_value_3, SCALAR(T_wide_t, g->my_H_times_W_2)) : MUL(T_wide_t, x_value_3, IS(T_t, f64) ? CONVERT(T_wide_t, T_derived4_t, REAL(T_derived4_t, 6.441148769597133e-232), 1.0f, 0) : CONVERT(T_wide_t, T_derived4_t, (T_derived4_t)1.2621775e-29f, 1.0f, 0)));
+                        }
+                        T_wide_t sum_of = TOTAL(T_wide_t, sum_of_so_far);
+                        shares_2 = sum_of;
+                    } else {
+                        shares_2 = (T_wide_t)0;
+                    }
+                    const T_derived4_t ratio = CAST(T_derived4_t, shares_2) / SCALAR(T_derived4_t, g->my_H_times_W_5);
+                    if (isinf(ratio)) {
+                        chosen_4 = ratio;
+                    } else {
+                        const T_derived4_t max_of = MAX(T_derived4_t, ratio / CAST(T_derived4_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_derived4_t, REAL(T_derived4_t, 6.441148769597133e-232), 1.0f, 0) : CONVERT(T_wide_t, T_derived4_t, (T_derived4_t)1.2621775e-29f, 1.0f, 0)), CAST(T_derived4_t, NEG(T_wide_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_derived4_t, REAL(T_derived4_t, 1.7976931348623157e+308), 1.0f, 0) : CONVERT(T_wide_t, T_derived4_t, (T_derived4_t)3.4028235e+38f, 1.0f, 0))));
+                        chosen_4 = MIN(T_derived4_t, max_of, CAST(T_derived4_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_derived4_t, REAL(T_derived4_t, 1.7976931348623157e+308), 1.0f, 0) : CONVERT(T_wide_t, T_derived4_t, (T_derived4_t)3.4028235e+38f, 1.0f, 0)));
+                    }
+                } else {
+                    chosen_4 = CAST(T_derived4_t, total) / SCALAR(T_derived4_t, g->my_H_times_W_5);
+                }
             }
-            chosen_2 = CONVERT(T_derived2_t, T_derived5_t, chosen, 1.0f, 0);
+            chosen_5 = CONVERT(T_derived3_t, T_derived4_t, chosen_4, 1.0f, 0);
         }
-        SET(T_t, y, AT(g->y_at), CONVERT(T_t, T_derived2_t, chosen_2, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
+        SET(T_t, y, AT(g->y_at), CONVERT(T_t, T_derived3_t, chosen_5, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
     }
 }
 #endif
@@ -198,11 +231,12 @@ INLINE void global_avg_pool2d_column_at(
     // Pass 1: total.
     LADDER(T_derived2_t_v, total_so_far);
     if (RUNS(0)) {
-        EACH_STEP(uv, g->my_H_times_W_5, {
+        EACH_STEP(uv, g->my_H_times_W_6, {
             const T_t_v x_read = READ(T_t_v, x, AT(g->x_at) + uv * g->x_per_uv, STEP_OF(g->x_at));
             const T_wide_t_v x_value = WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
             if (HELD_READS) KEEP(x_value_held, x_value);
-            CLIMB_SHARED(T_derived2_t_v, total_so_far, due ? ((IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32)) ? CONVERT(T_derived2_t_v, i64_v, CONVERT(i64_v, T_wide_t_v, x_value, 1.0f, 0), 1.0f, 0) : CONVERT(T_derived2_t_v, T_wide_t_v, x_value, 1.0f, 0)) : SPLAT(T_derived2_t_v, (T_derived2_t)0));
+            const T_derived2_t_v chosen = IS_QUANTIZED(T_t) ? CONVERT(T_derived2_t_v, i64_v, CAST(i64_v, SUB(i32_v, CODE(T_t_v, x_read), SPLAT(i32_v, SCALAR(i32, g->x_zero_point)))), 1.0f, 0) : CONVERT(T_derived2_t_v, T_derived3_t_v, (IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32)) ? CONVERT(T_derived3_t_v, i64_v, CONVERT(i64_v, T_wide_t_v, x_value, 1.0f, 0), 1.0f, 0) : CONVERT(T_derived3_t_v, T_wide_t_v, x_value, 1.0f, 0), 1.0f, 0);
+            CLIMB_SHARED(T_derived2_t_v, total_so_far, due ? chosen : SPLAT(T_derived2_t_v, (T_derived2_t)0));
         })
     }
     T_derived2_t_v total = TOTAL(T_derived2_t_v, total_so_far);
@@ -210,7 +244,7 @@ INLINE void global_avg_pool2d_column_at(
     // Pass 2: shares.
     LADDER(T_wide_t_v, shares_so_far);
     if (IS_INTEGER(T_t) && (IS(T_t, i64) || IS(T_t, u64)) && RUNS(1)) {
-        EACH_STEP(uv, g->my_H_times_W_5, {
+        EACH_STEP(uv, g->my_H_times_W_6, {
             T_wide_t_v x_value_2;
             if (HELD_READS) {
                 x_value_2 = RECALL(x_value_held);
@@ -218,34 +252,50 @@ INLINE void global_avg_pool2d_column_at(
                 const T_t_v x_read_2 = READ(T_t_v, x, AT(g->x_at) + uv * g->x_per_uv, STEP_OF(g->x_at));
                 x_value_2 = WIDEN(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
             }
-            CLIMB_SHARED(T_wide_t_v, shares_so_far, due ? (IS_INTEGER(T_t) ? FLOORDIV(T_wide_t_v, x_value_2, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->my_H_times_W_2))) : x_value_2) : SPLAT(T_wide_t_v, (T_wide_t)0));
+            CLIMB_SHARED(T_wide_t_v, shares_so_far, due ? (IS_INTEGER(T_t) ? FLOORDIV(T_wide_t_v, x_value_2, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->my_H_times_W_2))) : MUL(T_wide_t_v, x_value_2, SPLAT(T_wide_t_v, IS(T_t, f64) ? CONVERT(T_wide_t, T_derived4_t, REAL(T_derived4_t, 6.441148769597133e-232), 1.0f, 0) : CONVERT(T_wide_t, T_derived4_t, (T_derived4_t)1.2621775e-29f, 1.0f, 0)))) : SPLAT(T_wide_t_v, (T_wide_t)0));
         })
     }
     T_wide_t_v shares = TOTAL(T_wide_t_v, shares_so_far);
     if (IS_INTEGER(T_t) && (IS(T_t, i64) || IS(T_t, u64))) COMBINE(T_wide_t_v, ADD, shares, 1, 1);
     if (RUNS(2) && LEADS) {
-        T_derived2_t_v chosen_2;
+        T_derived3_t_v chosen_4;
         if (IS_INTEGER(T_t)) {
-            const T_derived3_t_v base = (IS(T_t, i64) || IS(T_t, u64)) ? CONVERT(T_derived3_t_v, T_wide_t_v, shares, 1.0f, 0) : SPLAT(T_derived3_t_v, CAST(T_derived3_t, (i64)0));
-            const T_derived2_t_v rest = SUB(T_derived2_t_v, total, CONVERT(T_derived2_t_v, T_derived3_t_v, MUL(T_derived3_t_v, base, SPLAT(T_derived3_t_v, SCALAR(T_derived3_t, g->my_H_times_W_3))), 1.0f, 0));
+            const T_derived5_t_v base = (IS(T_t, i64) || IS(T_t, u64)) ? CONVERT(T_derived5_t_v, T_wide_t_v, shares, 1.0f, 0) : SPLAT(T_derived5_t_v, CAST(T_derived5_t, (i64)0));
+            const T_derived2_t_v rest = SUB(T_derived2_t_v, total, CONVERT(T_derived2_t_v, T_derived5_t_v, MUL(T_derived5_t_v, base, SPLAT(T_derived5_t_v, SCALAR(T_derived5_t, g->my_H_times_W_3))), 1.0f, 0));
             const T_derived2_t_v mod_of = MOD(T_derived2_t_v, rest, SPLAT(T_derived2_t_v, SCALAR(T_derived2_t, g->my_H_times_W)));
             const T_derived2_t_v lacking = SUB(T_derived2_t_v, SPLAT(T_derived2_t_v, SCALAR(T_derived2_t, g->my_H_times_W)), mod_of);
-            const T_derived2_t_v sum = ADD(T_derived2_t_v, CONVERT(T_derived2_t_v, T_derived3_t_v, base, 1.0f, 0), FLOORDIV(T_derived2_t_v, rest, SPLAT(T_derived2_t_v, SCALAR(T_derived2_t, g->my_H_times_W))));
-            const truth_v up = MASK(T_derived2_t_v, lacking < mod_of) | (MASK(T_derived2_t_v, mod_of == lacking) & MASK(T_derived4_t_v, (CONVERT(T_derived4_t_v, T_derived2_t_v, sum, 1.0f, 0) & (T_derived4_t)1) == (T_derived4_t)1));
-            chosen_2 = SELECT(T_derived2_t_v, up, ADD(T_derived2_t_v, sum, SPLAT(T_derived2_t_v, (T_derived2_t)1)), sum);
+            const T_derived2_t_v sum = ADD(T_derived2_t_v, CONVERT(T_derived2_t_v, T_derived5_t_v, base, 1.0f, 0), FLOORDIV(T_derived2_t_v, rest, SPLAT(T_derived2_t_v, SCALAR(T_derived2_t, g->my_H_times_W))));
+            const truth_v up = MASK(T_derived2_t_v, lacking < mod_of) | (MASK(T_derived2_t_v, mod_of == lacking) & MASK(T_derived6_t_v, (CONVERT(T_derived6_t_v, T_derived2_t_v, sum, 1.0f, 0) & (T_derived6_t)1) == (T_derived6_t)1));
+            chosen_4 = CONVERT(T_derived3_t_v, T_derived2_t_v, SELECT(T_derived2_t_v, up, ADD(T_derived2_t_v, sum, SPLAT(T_derived2_t_v, (T_derived2_t)1)), sum), 1.0f, 0);
         } else {
-            const T_derived5_t_v value = CAST(T_derived5_t_v, total);
-            T_derived5_t_v chosen;
+            T_derived4_t_v chosen_3;
             if (IS_QUANTIZED(T_t)) {
-                const T_derived5_t_v steps = ROUND(T_derived5_t_v, value / CAST(T_derived5_t, SCALAR(f32, g->x_scale)));
-                const T_derived5_t_v product = ROUND(T_derived5_t_v, steps * CAST(T_derived5_t, SCALAR(f32, g->x_scale) / SCALAR(f32, g->y_scale)) / SCALAR(T_derived5_t, g->my_H_times_W_4)) * CAST(T_derived5_t, SCALAR(f32, g->y_scale));
-                chosen = product;
+                const T_derived4_t_v value = CAST(T_derived4_t_v, ROUND(f32_v, CAST(f32_v, total) * (SCALAR(f32, g->x_scale) / SCALAR(f32, g->y_scale)) / SCALAR(f32, g->my_H_times_W_4)) * SCALAR(f32, g->y_scale));
+                chosen_3 = value;
             } else {
-                chosen = value / SCALAR(T_derived5_t, g->my_H_times_W_4);
+                const truth_v value_2 = SPLAT(truth_v, RUNS(2)) & (SPLAT(truth_v, !IS(T_t, f16)) & !MASK(T_derived4_t_v, CAST(T_derived4_t_v, ABS(T_derived2_t_v, total)) < (T_derived4_t)INFINITY));
+                T_derived4_t_v chosen_2 = CAST(T_derived4_t_v, total) / SCALAR(T_derived4_t, g->my_H_times_W_5);
+                if (ANY(value_2)) {
+                    T_wide_t_v shares_2 = SPLAT(T_wide_t_v, (T_wide_t)0);
+                    if (ANY(value_2)) {
+                        LADDER(T_wide_t_v, sum_of_so_far);
+                        for (ix uv_2 = 0; uv_2 < g->my_H_times_W_6; uv_2++) {
+                            const T_t_v x_read_3 = READ(T_t_v, x, AT(g->x_at) + uv_2 * g->x_per_uv, STEP_OF(g->x_at));
+                            const T_wide_t_v x_value_3 = WIDEN(T_t_v, x_read_3, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
+                            CLIMB(T_wide_t_v, sum_of_so_far, IS_INTEGER(T_t) ? FLOORDIV(T_wide_t_v, x_value_3, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->my_H_times_W_2))) : MUL(T_wide_t_v, x_value_3, SPLAT(T_wide_t_v, IS(T_t, f64) ? CONVERT(T_wide_t, T_derived4_t, REAL(T_derived4_t, 6.441148769597133e-232), 1.0f, 0) : CONVERT(T_wide_t, T_derived4_t, (T_derived4_t)1.2621775e-29f, 1.0f, 0))));
+                        }
+                        T_wide_t_v sum_of = TOTAL(T_wide_t_v, sum_of_so_far);
+                        shares_2 = SELECT(T_wide_t_v, value_2, sum_of, shares_2);
+                    }
+                    const T_derived4_t_v ratio = CAST(T_derived4_t_v, shares_2) / SCALAR(T_derived4_t, g->my_H_times_W_5);
+                    const T_derived4_t_v max_of = MAX(T_derived4_t_v, ratio / CAST(T_derived4_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_derived4_t, REAL(T_derived4_t, 6.441148769597133e-232), 1.0f, 0) : CONVERT(T_wide_t, T_derived4_t, (T_derived4_t)1.2621775e-29f, 1.0f, 0)), SPLAT(T_derived4_t_v, CAST(T_derived4_t, NEG(T_wide_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_derived4_t, REAL(T_derived4_t, 1.7976931348623157e+308), 1.0f, 0) : CONVERT(T_wide_t, T_derived4_t, (T_derived4_t)3.4028235e+38f, 1.0f, 0)))));
+                    chosen_2 = SELECT(T_derived4_t_v, value_2, SELECT(T_derived4_t_v, MASK(T_derived4_t_v, isinf(ratio)), ratio, MIN(T_derived4_t_v, max_of, SPLAT(T_derived4_t_v, CAST(T_derived4_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_derived4_t, REAL(T_derived4_t, 1.7976931348623157e+308), 1.0f, 0) : CONVERT(T_wide_t, T_derived4_t, (T_derived4_t)3.4028235e+38f, 1.0f, 0))))), chosen_2);
+                }
+                chosen_3 = chosen_2;
             }
-            chosen_2 = CONVERT(T_derived2_t_v, T_derived5_t_v, chosen, 1.0f, 0);
+            chosen_4 = CONVERT(T_derived3_t_v, T_derived4_t_v, chosen_3, 1.0f, 0);
         }
-        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), CONVERT(T_t_v, T_derived2_t_v, chosen_2, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
+        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), CONVERT(T_t_v, T_derived3_t_v, chosen_4, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
     }
 }
 #endif
@@ -328,7 +378,7 @@ ENTRY(global_avg_pool2d_column)(GEOMETRY_PARAMETER, __global const T_t *restrict
 #define T_derived1_t u64
 #elif IS(TYPE_T, f64)
 #define T_derived1_t f64_t
-#elif (IS_QUANTIZED(TYPE_T) || IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32))
+#elif (IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32))
 #define T_derived1_t f32
 #else
 #define T_derived1_t i64
@@ -338,16 +388,18 @@ ENTRY(global_avg_pool2d_column)(GEOMETRY_PARAMETER, __global const T_t *restrict
 #define T_wide_t_v LANES(T_wide_t)
 #if IS(TYPE_T, u64)
 #define T_derived3_t u64
+#elif IS(TYPE_T, f64)
+#define T_derived3_t f64_t
+#elif (IS_QUANTIZED(TYPE_T) || IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32))
+#define T_derived3_t f32
 #else
 #define T_derived3_t i64
 #endif
 #define T_derived3_t_v LANES(T_derived3_t)
 #if IS(TYPE_T, u64)
 #define T_derived4_t u64
-#elif (IS(TYPE_T, i8) || IS(TYPE_T, i16) || IS(TYPE_T, i32) || IS(TYPE_T, i64) || IS(TYPE_T, u8) || IS(TYPE_T, u16) || IS(TYPE_T, u32))
-#define T_derived4_t i64
 #else
-#define T_derived4_t i32
+#define T_derived4_t i64
 #endif
 #define T_derived4_t_v LANES(T_derived4_t)
 #if IS(TYPE_T, f64)
@@ -356,14 +408,22 @@ ENTRY(global_avg_pool2d_column)(GEOMETRY_PARAMETER, __global const T_t *restrict
 #define T_derived5_t f32
 #endif
 #define T_derived5_t_v LANES(T_derived5_t)
+#if IS(TYPE_T, u64)
+#define T_derived6_t u64
+#elif IS_FLOAT(TYPE_T)
+#define T_derived6_t i32
+#else
+#define T_derived6_t i64
+#endif
+#define T_derived6_t_v LANES(T_derived6_t)
 
 typedef struct __attribute__((aligned(8))) {
-    Slot my_H_times_W, x_scale, x_zero_point, my_H_times_W_2, my_H_times_W_3, y_scale, my_H_times_W_4, y_zero_point;
+    Slot my_H_times_W, x_zero_point, x_scale, my_H_times_W_2, my_H_times_W_3, y_scale, my_H_times_W_4, my_H_times_W_5, y_zero_point;
     Nest nest;
     Form y_at, x_at;
     Reach x_reach, y_reach;
     Divisor by_size, by_H, by_size_2, by_W;
-    ix my_H_times_W_5, host, H, host_2, W, x_per_step, x_per_step_2;
+    ix my_H_times_W_6, host, H, host_2, W, x_per_step, x_per_step_2;
 } Geometry;
 
 #if BUILD_global_avg_pool2d_general
@@ -372,7 +432,7 @@ INLINE void global_avg_pool2d_general_at(
     const Point p
 ) {
     LADDER(T_derived1_t, total_so_far);
-    for (ix uv = 0; uv < g->my_H_times_W_5; uv++) {
+    for (ix uv = 0; uv < g->my_H_times_W_6; uv++) {
         ix chosen;
         if (g->host != 0) {
             chosen = 0;
@@ -388,58 +448,100 @@ INLINE void global_avg_pool2d_general_at(
             chosen_2 = value_2 - QUOTIENT(ix, value_2, g->by_W) * g->W;
         }
         const T_t x_read = ELEMENT(T_t, x, AT(g->x_at) + chosen * g->x_per_step + chosen_2 * g->x_per_step_2);
-        const T_wide_t x_value = WIDEN(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-        CLIMB(T_derived1_t, total_so_far, (IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32)) ? CONVERT(T_derived1_t, i64, CONVERT(i64, T_wide_t, x_value, 1.0f, 0), 1.0f, 0) : CONVERT(T_derived1_t, T_wide_t, x_value, 1.0f, 0));
+        T_derived1_t chosen_3;
+        if (IS_QUANTIZED(T_t)) {
+            chosen_3 = CONVERT(T_derived1_t, i64, CAST(i64, SUB(i32, CODE(T_t, x_read), SCALAR(i32, g->x_zero_point))), 1.0f, 0);
+        } else {
+            const T_wide_t x_value = WIDEN(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
+            chosen_3 = CONVERT(T_derived1_t, T_derived3_t, (IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32)) ? CONVERT(T_derived3_t, i64, CONVERT(i64, T_wide_t, x_value, 1.0f, 0), 1.0f, 0) : CONVERT(T_derived3_t, T_wide_t, x_value, 1.0f, 0), 1.0f, 0);
+        }
+        CLIMB(T_derived1_t, total_so_far, chosen_3);
     }
     T_derived1_t total = TOTAL(T_derived1_t, total_so_far);
-    T_derived1_t chosen_6;
+    T_derived3_t chosen_11;
     if (IS_INTEGER(T_t)) {
-        T_derived3_t base;
+        T_derived4_t base;
         if ((IS(T_t, i64) || IS(T_t, u64))) {
             LADDER(T_wide_t, shares_so_far);
-            for (ix uv_2 = 0; uv_2 < g->my_H_times_W_5; uv_2++) {
-                ix chosen_3;
-                if (g->host != 0) {
-                    chosen_3 = 0;
-                } else {
-                    const ix value_3 = QUOTIENT(ix, uv_2, g->by_size);
-                    chosen_3 = value_3 - QUOTIENT(ix, value_3, g->by_H) * g->H;
-                }
+            for (ix uv_2 = 0; uv_2 < g->my_H_times_W_6; uv_2++) {
                 ix chosen_4;
-                if (g->host_2 != 0) {
+                if (g->host != 0) {
                     chosen_4 = 0;
                 } else {
-                    const ix value_4 = QUOTIENT(ix, uv_2, g->by_size_2);
-                    chosen_4 = value_4 - QUOTIENT(ix, value_4, g->by_W) * g->W;
+                    const ix value_3 = QUOTIENT(ix, uv_2, g->by_size);
+                    chosen_4 = value_3 - QUOTIENT(ix, value_3, g->by_H) * g->H;
                 }
-                const T_t x_read_2 = ELEMENT(T_t, x, AT(g->x_at) + chosen_3 * g->x_per_step + chosen_4 * g->x_per_step_2);
+                ix chosen_5;
+                if (g->host_2 != 0) {
+                    chosen_5 = 0;
+                } else {
+                    const ix value_4 = QUOTIENT(ix, uv_2, g->by_size_2);
+                    chosen_5 = value_4 - QUOTIENT(ix, value_4, g->by_W) * g->W;
+                }
+                const T_t x_read_2 = ELEMENT(T_t, x, AT(g->x_at) + chosen_4 * g->x_per_step + chosen_5 * g->x_per_step_2);
                 const T_wide_t x_value_2 = WIDEN(T_t, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-                CLIMB(T_wide_t, shares_so_far, IS_INTEGER(T_t) ? FLOORDIV(T_wide_t, x_value_2, SCALAR(T_wide_t, g->my_H_times_W_2)) : x_value_2);
+                CLIMB(T_wide_t, shares_so_far, IS_INTEGER(T_t) ? FLOORDIV(T_wide_t, x_value_2, SCALAR(T_wide_t, g->my_H_times_W_2)) : MUL(T_wide_t, x_value_2, IS(T_t, f64) ? CONVERT(T_wide_t, T_derived5_t, REAL(T_derived5_t, 6.441148769597133e-232), 1.0f, 0) : CONVERT(T_wide_t, T_derived5_t, (T_derived5_t)1.2621775e-29f, 1.0f, 0)));
             }
             T_wide_t shares = TOTAL(T_wide_t, shares_so_far);
-            base = CONVERT(T_derived3_t, T_wide_t, shares, 1.0f, 0);
+            base = CONVERT(T_derived4_t, T_wide_t, shares, 1.0f, 0);
         } else {
-            base = CAST(T_derived3_t, (i64)0);
+            base = CAST(T_derived4_t, (i64)0);
         }
-        const T_derived1_t rest = SUB(T_derived1_t, total, CONVERT(T_derived1_t, T_derived3_t, MUL(T_derived3_t, base, SCALAR(T_derived3_t, g->my_H_times_W_3)), 1.0f, 0));
+        const T_derived1_t rest = SUB(T_derived1_t, total, CONVERT(T_derived1_t, T_derived4_t, MUL(T_derived4_t, base, SCALAR(T_derived4_t, g->my_H_times_W_3)), 1.0f, 0));
         const T_derived1_t mod_of = MOD(T_derived1_t, rest, SCALAR(T_derived1_t, g->my_H_times_W));
         const T_derived1_t lacking = SUB(T_derived1_t, SCALAR(T_derived1_t, g->my_H_times_W), mod_of);
-        const T_derived1_t sum = ADD(T_derived1_t, CONVERT(T_derived1_t, T_derived3_t, base, 1.0f, 0), FLOORDIV(T_derived1_t, rest, SCALAR(T_derived1_t, g->my_H_times_W)));
-        const truth up = lacking < mod_of || (mod_of == lacking && (CONVERT(T_derived4_t, T_derived1_t, sum, 1.0f, 0) & (T_derived4_t)1) == (T_derived4_t)1);
-        chosen_6 = up ? ADD(T_derived1_t, sum, (T_derived1_t)1) : sum;
+        const T_derived1_t sum = ADD(T_derived1_t, CONVERT(T_derived1_t, T_derived4_t, base, 1.0f, 0), FLOORDIV(T_derived1_t, rest, SCALAR(T_derived1_t, g->my_H_times_W)));
+        const truth up = lacking < mod_of || (mod_of == lacking && (CONVERT(T_derived6_t, T_derived1_t, sum, 1.0f, 0) & (T_derived6_t)1) == (T_derived6_t)1);
+        chosen_11 = CONVERT(T_derived3_t, T_derived1_t, up ? ADD(T_derived1_t, sum, (T_derived1_t)1) : sum, 1.0f, 0);
     } else {
-        const T_derived5_t value_5 = CAST(T_derived5_t, total);
-        T_derived5_t chosen_5;
+        T_derived5_t chosen_10;
         if (IS_QUANTIZED(T_t)) {
-            const T_derived5_t steps = ROUND(T_derived5_t, value_5 / CAST(T_derived5_t, SCALAR(f32, g->x_scale)));
-            const T_derived5_t product = ROUND(T_derived5_t, steps * CAST(T_derived5_t, SCALAR(f32, g->x_scale) / SCALAR(f32, g->y_scale)) / SCALAR(T_derived5_t, g->my_H_times_W_4)) * CAST(T_derived5_t, SCALAR(f32, g->y_scale));
-            chosen_5 = product;
+            const T_derived5_t value_5 = CAST(T_derived5_t, ROUND(f32, CAST(f32, total) * (SCALAR(f32, g->x_scale) / SCALAR(f32, g->y_scale)) / SCALAR(f32, g->my_H_times_W_4)) * SCALAR(f32, g->y_scale));
+            chosen_10 = value_5;
         } else {
-            chosen_5 = value_5 / SCALAR(T_derived5_t, g->my_H_times_W_4);
+            const truth value_6 = !IS(T_t, f16) && !(CAST(T_derived5_t, ABS(T_derived1_t, total)) < (T_derived5_t)INFINITY);
+            if (value_6) {
+                T_wide_t shares_2;
+                if (value_6) {
+                    LADDER(T_wide_t, sum_of_so_far);
+                    for (ix uv_3 = 0; uv_3 < g->my_H_times_W_6; uv_3++) {
+                        ix chosen_6;
+                        if (g->host != 0) {
+                            chosen_6 = 0;
+                        } else {
+                            const ix value_7 = QUOTIENT(ix, uv_3, g->by_size);
+                            chosen_6 = value_7 - QUOTIENT(ix, value_7, g->by_H) * g->H;
+                        }
+                        ix chosen_7;
+                        if (g->host_2 != 0) {
+                            chosen_7 = 0;
+                        } else {
+                            const ix value_8 = QUOTIENT(ix, uv_3, g->by_size_2);
+                            chosen_7 = value_8 - QUOTIENT(ix, value_8, g->by_W) * g->W;
+                        }
+                        const T_t x_read_3 = ELEMENT(T_t, x, AT(g->x_at) + chosen_6 * g->x_per_step + chosen_7 * g->x_per_step_2);
+                        const T_wide_t x_value_3 = WIDEN(T_t, x_read_3, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
+                        CLIMB(T_wide_t, sum_of_so_far, IS_INTEGER(T_t) ? FLOORDIV(T_wide_t, x_value_3, SCALAR(T_wide_t, g->my_H_times_W_2)) : MUL(T_wide_t, x_value_3, IS(T_t, f64) ? CONVERT(T_wide_t, T_derived5_t, REAL(T_derived5_t, 6.441148769597133e-232), 1.0f, 0) : CONVERT(T_wide_t, T_derived5_t, (T_derived5_t)1.2621775e-29f, 1.0f, 0)));
+                    }
+                    T_wide_t sum_of = TOTAL(T_wide_t, sum_of_so_far);
+                    shares_2 = sum_of;
+                } else {
+                    shares_2 = (T_wide_t)0;
+                }
+                const T_derived5_t ratio = CAST(T_derived5_t, shares_2) / SCALAR(T_derived5_t, g->my_H_times_W_5);
+                if (isinf(ratio)) {
+                    chosen_10 = ratio;
+                } else {
+                    const T_derived5_t max_of = MAX(T_derived5_t, ratio / CAST(T_derived5_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_derived5_t, REAL(T_derived5_t, 6.441148769597133e-232), 1.0f, 0) : CONVERT(T_wide_t, T_derived5_t, (T_derived5_t)1.2621775e-29f, 1.0f, 0)), CAST(T_derived5_t, NEG(T_wide_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_derived5_t, REAL(T_derived5_t, 1.7976931348623157e+308), 1.0f, 0) : CONVERT(T_wide_t, T_derived5_t, (T_derived5_t)3.4028235e+38f, 1.0f, 0))));
+                    chosen_10 = MIN(T_derived5_t, max_of, CAST(T_derived5_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_derived5_t, REAL(T_derived5_t, 1.7976931348623157e+308), 1.0f, 0) : CONVERT(T_wide_t, T_derived5_t, (T_derived5_t)3.4028235e+38f, 1.0f, 0)));
+                }
+            } else {
+                chosen_10 = CAST(T_derived5_t, total) / SCALAR(T_derived5_t, g->my_H_times_W_5);
+            }
         }
-        chosen_6 = CONVERT(T_derived1_t, T_derived5_t, chosen_5, 1.0f, 0);
+        chosen_11 = CONVERT(T_derived3_t, T_derived5_t, chosen_10, 1.0f, 0);
     }
-    SET(T_t, y, AT(g->y_at), CONVERT(T_t, T_derived1_t, chosen_6, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
+    SET(T_t, y, AT(g->y_at), CONVERT(T_t, T_derived3_t, chosen_11, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
 }
 #endif
 

@@ -13,27 +13,35 @@
 //   -DOPT_has_bias                 0 | 1
 // and with the options that the prelude lists.
 
-// ======== Stage 1: centres, factors, by the fast kernels ========
+// ======== Stage 1: gains, centres, factors, by the fast kernels ========
 #if BUILD_group_norm_1_split_row || BUILD_group_norm_1_row || BUILD_group_norm_1_split_column || BUILD_group_norm_1_column || BUILD_group_norm_1_column_masked
 
 #define T_t TYPE_T
 #define T_t_v LANES(T_t)
 #define T_wide_t WIDE(TYPE_T)
 #define T_wide_t_v LANES(T_wide_t)
+#if IS(TYPE_T, f16)
+#define T_derived2_t i64
+#elif IS(TYPE_T, f64)
+#define T_derived2_t f64_t
+#else
+#define T_derived2_t f32
+#endif
+#define T_derived2_t_v LANES(T_derived2_t)
 
 typedef struct __attribute__((aligned(8))) {
     Slot my_M_times_size_of_S, eps;
     Nest nest;
-    Form centres_at, g_at, x_at, x_at_2, factors_at;
+    Form gains_at, g_at, x_at, x_at_2, centres_at, factors_at;
     Box my_interior, box, box_2;
-    Reach x_reach, centres_reach, factors_reach;
+    Reach x_reach, gains_reach, centres_reach, factors_reach;
     ix size_of_S, M, x_per_m, x_per_s, C, zero_below_size_of_S, host;
 } Geometry;
 
 #if BUILD_group_norm_1_split_row || BUILD_group_norm_1_row
 #define HELD_READS (GPU && HELD)
 INLINE void group_norm_1_row_at(
-    const Geometry *g, __global const T_t *restrict x, __global T_wide_t *restrict centres, __global T_wide_t *restrict factors, __global uint *status, const uint token,
+    const Geometry *g, __global const T_t *restrict x, __global T_wide_t *restrict gains, __global T_wide_t *restrict centres, __global T_wide_t *restrict factors, __global uint *status, const uint token,
     const Point p, const int live, const bool interior, const Team team
 ) {
     ALIGN_TO(g->x_at);
@@ -42,6 +50,9 @@ INLINE void group_norm_1_row_at(
     const truth test = interior || IN_BOX(g->box);
     const T_t x_read = (interior || IN_BOX(g->box_2)) && test && g->host != 0 ? ELEMENT(T_t, x, AT(g->x_at_2)) : FILLER((T_t)0);
     const T_wide_t origin = test && g->host != 0 ? WIDEN(T_t, x_read, 1.0f, 0) : (T_wide_t)0.0f;
+    const T_derived2_t chosen = !IS(T_t, f16) && (T_wide_t)1.0f / (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) < ABS(T_wide_t, origin) ? CONVERT(T_derived2_t, T_wide_t, (T_wide_t)0.5f, 1.0f, 0) : (T_derived2_t)1;
+    const T_wide_t value = CAST(T_wide_t, chosen);
+    const T_wide_t product_2 = origin * value;
     // Pass 1: sum_of.
     LADDER(RUNNING(T_wide_t_v), sum_of_so_far);
     if (RUNS(0)) {
@@ -50,7 +61,7 @@ INLINE void group_norm_1_row_at(
             for (ix m = 0; m < g->M; m++) {
                 const ix sum = product + m;
                 const T_t_v x_read_2 = READ_WHEN(T_t_v, x, AT(g->x_at) + m * g->x_per_m + s * STRIDE(g->x_per_s), STRIDE(g->x_per_s), (interior || 0 <= sum) && (interior || sum < g->C) && g->zero_below_size_of_S != 0);
-                CLIMB(T_wide_t_v, sum_of_2_so_far, WIDEN(T_t_v, x_read_2, 1.0f, 0) - origin);
+                CLIMB(T_wide_t_v, sum_of_2_so_far, (WIDEN(T_t_v, x_read_2, 1.0f, 0) * value - product_2) * (T_wide_t)1.0f);
             }
             T_wide_t_v sum_of_2 = TOTAL(T_wide_t_v, sum_of_2_so_far);
             CLIMB_SHARED(RUNNING(T_wide_t_v), sum_of_so_far, DUE_TERMS(T_wide_t_v, ADD, sum_of_2, (T_wide_t)0.0f));
@@ -67,7 +78,7 @@ INLINE void group_norm_1_row_at(
             for (ix m2 = 0; m2 < g->M; m2++) {
                 const ix sum_2 = product + m2;
                 const T_t_v x_read_3 = READ_WHEN(T_t_v, x, AT(g->x_at) + m2 * g->x_per_m + s * STRIDE(g->x_per_s), STRIDE(g->x_per_s), (interior || 0 <= sum_2) && (interior || sum_2 < g->C) && g->zero_below_size_of_S != 0);
-                const T_wide_t_v difference = WIDEN(T_t_v, x_read_3, 1.0f, 0) - origin - centre;
+                const T_wide_t_v difference = (WIDEN(T_t_v, x_read_3, 1.0f, 0) * value - product_2) * (T_wide_t)1.0f - centre;
                 CLIMB(T_wide_t_v, sum_of_4_so_far, difference * difference);
             }
             T_wide_t_v sum_of_4 = TOTAL(T_wide_t_v, sum_of_4_so_far);
@@ -77,41 +88,168 @@ INLINE void group_norm_1_row_at(
     T_wide_t sum_of_3 = ACROSS_LANES(RUNNING(T_wide_t_v), ADD, TOTAL(RUNNING(T_wide_t_v), sum_of_3_so_far));
     COMBINE(T_wide_t, ADD, sum_of_3, 1, 1);
     if (RUNS(2) && LEADS) {
-        i32 chosen_2;
+        const T_wide_t variance = sum_of_3 / SCALAR(T_wide_t, g->my_M_times_size_of_S);
+        const T_derived2_t unit = MUL(T_derived2_t, chosen, (T_derived2_t)1);
+        const T_wide_t value_2 = CAST(T_wide_t, unit);
+        const T_wide_t variance_2 = variance + SCALAR(T_wide_t, g->eps) * value_2 * value_2;
+        const truth test_2 = variance_2 < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30));
+        const truth test_3 = test_2 || variance_2 == (T_wide_t)INFINITY;
+        const truth value_3 = RUNS(2) && (!IS(T_t, f16) && (test_3 || isnan(variance_2)));
+        const T_wide_t gain = variance_2 < (T_wide_t)1.0f ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f) : IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f;
+        T_wide_t chosen_2;
+        if (value_3) {
+            LADDER(T_wide_t, sum_of_5_so_far);
+            for (ix s2 = 0; s2 < g->size_of_S; s2++) {
+                LADDER(T_wide_t, sum_of_6_so_far);
+                for (ix m3 = 0; m3 < g->M; m3++) {
+                    const ix sum_3 = product + m3;
+                    const T_t x_read_4 = (interior || 0 <= sum_3) && (interior || sum_3 < g->C) && g->zero_below_size_of_S != 0 ? ELEMENT(T_t, x, AT(g->x_at) + m3 * g->x_per_m + s2 * g->x_per_s) : FILLER((T_t)0);
+                    CLIMB(T_wide_t, sum_of_6_so_far, (WIDEN(T_t, x_read_4, 1.0f, 0) * value - product_2) * gain);
+                }
+                T_wide_t sum_of_6 = TOTAL(T_wide_t, sum_of_6_so_far);
+                CLIMB(T_wide_t, sum_of_5_so_far, sum_of_6);
+            }
+            T_wide_t sum_of_5 = TOTAL(T_wide_t, sum_of_5_so_far);
+            chosen_2 = sum_of_5;
+        } else {
+            chosen_2 = (T_wide_t)0.0f;
+        }
+        const T_wide_t centre_2 = chosen_2 / SCALAR(T_wide_t, g->my_M_times_size_of_S);
+        T_wide_t chosen_4;
+        if (value_3) {
+            T_wide_t chosen_3;
+            if (value_3) {
+                LADDER(T_wide_t, sum_of_7_so_far);
+                for (ix s2 = 0; s2 < g->size_of_S; s2++) {
+                    LADDER(T_wide_t, sum_of_8_so_far);
+                    for (ix m4 = 0; m4 < g->M; m4++) {
+                        const ix sum_4 = product + m4;
+                        const T_t x_read_5 = (interior || 0 <= sum_4) && (interior || sum_4 < g->C) && g->zero_below_size_of_S != 0 ? ELEMENT(T_t, x, AT(g->x_at) + m4 * g->x_per_m + s2 * g->x_per_s) : FILLER((T_t)0);
+                        const T_wide_t difference_2 = (WIDEN(T_t, x_read_5, 1.0f, 0) * value - product_2) * gain - centre_2;
+                        CLIMB(T_wide_t, sum_of_8_so_far, difference_2 * difference_2);
+                    }
+                    T_wide_t sum_of_8 = TOTAL(T_wide_t, sum_of_8_so_far);
+                    CLIMB(T_wide_t, sum_of_7_so_far, sum_of_8);
+                }
+                T_wide_t sum_of_7 = TOTAL(T_wide_t, sum_of_7_so_far);
+                chosen_3 = sum_of_7;
+            } else {
+                chosen_3 = (T_wide_t)0.0f;
+            }
+            const T_wide_t variance_3 = chosen_3 / SCALAR(T_wide_t, g->my_M_times_size_of_S);
+            const T_wide_t unit_2 = value * gain;
+            const T_wide_t new_variance = variance_3 + SCALAR(T_wide_t, g->eps) * unit_2 * unit_2;
+            chosen_4 = new_variance;
+        } else {
+            chosen_4 = variance_2;
+        }
+        i32 chosen_13;
         if (interior) {
-            chosen_2 = 0;
+            chosen_13 = 0;
         } else {
             i32 max_of = LOWEST(i32);
-            for (ix m3 = 0; m3 < g->M; m3++) {
-                const i32 chosen = product + m3 < g->C ? 0 : 1;
+            for (ix m5 = 0; m5 < g->M; m5++) {
+                const i32 chosen_5 = product + m5 < g->C ? 0 : 2;
                 i32 max_of_2 = LOWEST(i32);
-                for (ix s2 = 0; s2 < g->size_of_S; s2++) {
-                    max_of_2 = MAX(i32, max_of_2, chosen);
+                for (ix s3 = 0; s3 < g->size_of_S; s3++) {
+                    max_of_2 = MAX(i32, max_of_2, chosen_5);
                 }
                 max_of = MAX(i32, max_of, MAX(i32, max_of_2, 0));
             }
             const i32 max_of_3 = MAX(i32, max_of, 0);
             i32 max_of_4 = LOWEST(i32);
-            for (ix m4 = 0; m4 < g->M; m4++) {
-                const i32 max_of_5 = MAX(i32, product + m4 < g->C ? 0 : 2, max_of_3);
+            for (ix m6 = 0; m6 < g->M; m6++) {
+                const i32 max_of_5 = MAX(i32, product + m6 < g->C ? 0 : 1, max_of_3);
                 i32 max_of_6 = LOWEST(i32);
-                for (ix s3 = 0; s3 < g->size_of_S; s3++) {
+                for (ix s4 = 0; s4 < g->size_of_S; s4++) {
                     max_of_6 = MAX(i32, max_of_6, max_of_5);
                 }
                 max_of_4 = MAX(i32, max_of_4, MAX(i32, max_of_6, 0));
             }
-            chosen_2 = MAX(i32, max_of_3, MAX(i32, max_of_4, 0));
+            const i32 max_of_7 = MAX(i32, max_of_4, 0);
+            const i32 chosen_6 = !IS(T_t, f16) ? MAX(i32, MAX(i32, max_of_7, test_2 ? 0 : max_of_7), test_3 ? 0 : max_of_7) : 0;
+            i32 chosen_9;
+            if (value_3) {
+                i32 chosen_8;
+                if (value_3) {
+                    i32 max_of_8 = LOWEST(i32);
+                    for (ix m7 = 0; m7 < g->M; m7++) {
+                        const i32 chosen_7 = product + m7 < g->C ? 0 : 2;
+                        i32 max_of_9 = LOWEST(i32);
+                        for (ix s3 = 0; s3 < g->size_of_S; s3++) {
+                            max_of_9 = MAX(i32, max_of_9, chosen_7);
+                        }
+                        max_of_8 = MAX(i32, max_of_8, MAX(i32, max_of_9, 0));
+                    }
+                    chosen_8 = max_of_8;
+                } else {
+                    chosen_8 = 0;
+                }
+                const i32 max_of_10 = MAX(i32, chosen_8, 0);
+                i32 max_of_11 = LOWEST(i32);
+                for (ix m8 = 0; m8 < g->M; m8++) {
+                    const i32 max_of_12 = MAX(i32, product + m8 < g->C ? 0 : 1, max_of_10);
+                    i32 max_of_13 = LOWEST(i32);
+                    for (ix s4 = 0; s4 < g->size_of_S; s4++) {
+                        max_of_13 = MAX(i32, max_of_13, max_of_12);
+                    }
+                    max_of_11 = MAX(i32, max_of_11, MAX(i32, max_of_13, 0));
+                }
+                chosen_9 = max_of_11;
+            } else {
+                chosen_9 = 0;
+            }
+            const i32 max_of_14 = MAX(i32, chosen_9, 0);
+            i32 chosen_10;
+            if (value_3) {
+                i32 max_of_15 = LOWEST(i32);
+                for (ix m9 = 0; m9 < g->M; m9++) {
+                    const i32 max_of_16 = MAX(i32, product + m9 < g->C ? 0 : 2, max_of_14);
+                    i32 max_of_17 = LOWEST(i32);
+                    for (ix s5 = 0; s5 < g->size_of_S; s5++) {
+                        max_of_17 = MAX(i32, max_of_17, max_of_16);
+                    }
+                    max_of_15 = MAX(i32, max_of_15, MAX(i32, max_of_17, 0));
+                }
+                chosen_10 = max_of_15;
+            } else {
+                chosen_10 = 0;
+            }
+            const i32 max_of_18 = MAX(i32, chosen_10, 0);
+            i32 chosen_12;
+            if (value_3) {
+                i32 chosen_11;
+                if (value_3) {
+                    i32 max_of_19 = LOWEST(i32);
+                    for (ix m10 = 0; m10 < g->M; m10++) {
+                        const i32 max_of_20 = MAX(i32, MAX(i32, product + m10 < g->C ? 0 : 1, max_of_14), max_of_18);
+                        i32 max_of_21 = LOWEST(i32);
+                        for (ix s6 = 0; s6 < g->size_of_S; s6++) {
+                            max_of_21 = MAX(i32, max_of_21, max_of_20);
+                        }
+                        max_of_19 = MAX(i32, max_of_19, MAX(i32, max_of_21, 0));
+                    }
+                    chosen_11 = max_of_19;
+                } else {
+                    chosen_11 = 0;
+                }
+                chosen_12 = MAX(i32, MAX(i32, chosen_11, 0), max_of_14);
+            } else {
+                chosen_12 = max_of_7;
+            }
+            chosen_13 = MAX(i32, MAX(i32, MAX(i32, chosen_6, value_3 ? max_of_14 : 0), MAX(i32, chosen_6, value_3 ? max_of_18 : max_of_3)), MAX(i32, chosen_6, chosen_12));
         }
-        REPORT(chosen_2);
-        SET(T_wide_t, centres, AT(g->centres_at), centre);
-        SET(T_wide_t, factors, AT(g->factors_at), RSQRT(T_wide_t, sum_of_3 / SCALAR(T_wide_t, g->my_M_times_size_of_S) + SCALAR(T_wide_t, g->eps)));
+        REPORT(chosen_13);
+        SET(T_wide_t, gains, AT(g->gains_at), CAST(T_wide_t, value_3 ? CONVERT(T_derived2_t, T_wide_t, gain, 1.0f, 0) : (T_derived2_t)1));
+        SET(T_wide_t, centres, AT(g->centres_at), value_3 ? centre_2 : centre);
+        SET(T_wide_t, factors, AT(g->factors_at), RSQRT(T_wide_t, chosen_4));
     }
 }
 #endif
 
 #if BUILD_group_norm_1_split_row
 // Few long rows, each cut into parts.
-ENTRY(group_norm_1_split_row)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_wide_t *restrict centres, __global T_wide_t *restrict factors, __global ulong *workspace, __global uint *status, const uint token) {
+ENTRY(group_norm_1_split_row)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_wide_t *restrict gains, __global T_wide_t *restrict centres, __global T_wide_t *restrict factors, __global ulong *workspace, __global uint *status, const uint token) {
     LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
@@ -131,13 +269,13 @@ ENTRY(group_norm_1_split_row)(GEOMETRY_PARAMETER, __global const T_t *restrict x
     const ix tile = group * (ix)teams + number;
     const Team team = {member, TEAM, teams == 1 || tile < g->nest.count, scratch, first, stride, true};
     const Point p = locate(&g->nest, min(tile, g->nest.count - 1));
-    group_norm_1_row_at(g, x, centres, factors, status, token, p, VEC, RUN_IN(g->my_interior, 1), split_team(team, &g->nest, p, part, workspace));
+    group_norm_1_row_at(g, x, gains, centres, factors, status, token, p, VEC, RUN_IN(g->my_interior, 1), split_team(team, &g->nest, p, part, workspace));
 #else
     const Team team = {0, 1, true};
     Point p = locate(&g->nest, group);
     for (const ix stop = min(p.at[0] + g->nest.run, g->nest.extent[0]); p.at[0] < stop; p.at[0] += 1) {
         const int live = VEC;
-        group_norm_1_row_at(g, x, centres, factors, status, token, p, live, RUN_IN(g->my_interior, 1), split_team(team, &g->nest, p, part, workspace));
+        group_norm_1_row_at(g, x, gains, centres, factors, status, token, p, live, RUN_IN(g->my_interior, 1), split_team(team, &g->nest, p, part, workspace));
     }
     END_STREAM();
 #endif
@@ -146,7 +284,7 @@ ENTRY(group_norm_1_split_row)(GEOMETRY_PARAMETER, __global const T_t *restrict x
 
 #if BUILD_group_norm_1_row
 // A team for each row, with vectors along it.
-ENTRY(group_norm_1_row)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_wide_t *restrict centres, __global T_wide_t *restrict factors, __global uint *status, const uint token) {
+ENTRY(group_norm_1_row)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_wide_t *restrict gains, __global T_wide_t *restrict centres, __global T_wide_t *restrict factors, __global uint *status, const uint token) {
     LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
@@ -163,13 +301,13 @@ ENTRY(group_norm_1_row)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __gl
     const ix tile = group * (ix)teams + number;
     const Team team = {member, TEAM, teams == 1 || tile < g->nest.count, scratch, first, stride, true};
     const Point p = locate(&g->nest, min(tile, g->nest.count - 1));
-    group_norm_1_row_at(g, x, centres, factors, status, token, p, VEC, RUN_IN(g->my_interior, 1), team);
+    group_norm_1_row_at(g, x, gains, centres, factors, status, token, p, VEC, RUN_IN(g->my_interior, 1), team);
 #else
     const Team team = {0, 1, true};
     Point p = locate(&g->nest, group);
     for (const ix stop = min(p.at[0] + g->nest.run, g->nest.extent[0]); p.at[0] < stop; p.at[0] += 1) {
         const int live = VEC;
-        group_norm_1_row_at(g, x, centres, factors, status, token, p, live, RUN_IN(g->my_interior, 1), team);
+        group_norm_1_row_at(g, x, gains, centres, factors, status, token, p, live, RUN_IN(g->my_interior, 1), team);
     }
     END_STREAM();
 #endif
@@ -179,7 +317,7 @@ ENTRY(group_norm_1_row)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __gl
 #if BUILD_group_norm_1_split_column || BUILD_group_norm_1_column
 #define HELD_READS HELD
 INLINE void group_norm_1_column_at(
-    const Geometry *g, __global const T_t *restrict x, __global T_wide_t *restrict centres, __global T_wide_t *restrict factors, __global uint *status, const uint token,
+    const Geometry *g, __global const T_t *restrict x, __global T_wide_t *restrict gains, __global T_wide_t *restrict centres, __global T_wide_t *restrict factors, __global uint *status, const uint token,
     const Point p, const int live, const bool interior, const Team team
 ) {
     const ix my_g = AT(g->g_at);
@@ -187,6 +325,9 @@ INLINE void group_norm_1_column_at(
     const truth_v test = SPLAT(truth_v, interior) | LANES_IN(g->box);
     const T_t_v x_read = READ_IF(T_t_v, x, AT(g->x_at_2), STEP_OF(g->x_at_2), ((SPLAT(truth_v, interior) | LANES_IN(g->box_2)) & test) & SPLAT(truth_v, g->host != 0));
     const T_wide_t_v origin = SELECT(T_wide_t_v, test & SPLAT(truth_v, g->host != 0), WIDEN(T_t_v, x_read, 1.0f, 0), SPLAT(T_wide_t_v, (T_wide_t)0.0f));
+    const T_derived2_t_v chosen = SELECT(T_derived2_t_v, SPLAT(truth_v, !IS(T_t, f16)) & MASK(T_wide_t_v, (T_wide_t)1.0f / (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) < ABS(T_wide_t_v, origin)), SPLAT(T_derived2_t_v, CONVERT(T_derived2_t, T_wide_t, (T_wide_t)0.5f, 1.0f, 0)), SPLAT(T_derived2_t_v, (T_derived2_t)1));
+    const T_wide_t_v value = CAST(T_wide_t_v, chosen);
+    const T_wide_t_v product_2 = origin * value;
     // Pass 1: sum_of.
     LADDER(T_wide_t_v, sum_of_so_far);
     if (RUNS(0)) {
@@ -195,7 +336,7 @@ INLINE void group_norm_1_column_at(
             for (ix m = 0; m < g->M; m++) {
                 const ix sum = product + m;
                 const T_t_v x_read_2 = READ_WHEN(T_t_v, x, AT(g->x_at) + m * g->x_per_m + s * g->x_per_s, STEP_OF(g->x_at), (interior || 0 <= sum) && (interior || sum < g->C) && g->zero_below_size_of_S != 0);
-                CLIMB(T_wide_t_v, sum_of_2_so_far, WIDEN(T_t_v, x_read_2, 1.0f, 0) - origin);
+                CLIMB(T_wide_t_v, sum_of_2_so_far, (WIDEN(T_t_v, x_read_2, 1.0f, 0) * value - product_2) * (T_wide_t)1.0f);
             }
             T_wide_t_v sum_of_2 = TOTAL(T_wide_t_v, sum_of_2_so_far);
             CLIMB_SHARED(T_wide_t_v, sum_of_so_far, due ? sum_of_2 : SPLAT(T_wide_t_v, (T_wide_t)0.0f));
@@ -212,7 +353,7 @@ INLINE void group_norm_1_column_at(
             for (ix m2 = 0; m2 < g->M; m2++) {
                 const ix sum_2 = product + m2;
                 const T_t_v x_read_3 = READ_WHEN(T_t_v, x, AT(g->x_at) + m2 * g->x_per_m + s * g->x_per_s, STEP_OF(g->x_at), (interior || 0 <= sum_2) && (interior || sum_2 < g->C) && g->zero_below_size_of_S != 0);
-                const T_wide_t_v difference = WIDEN(T_t_v, x_read_3, 1.0f, 0) - origin - centre;
+                const T_wide_t_v difference = (WIDEN(T_t_v, x_read_3, 1.0f, 0) * value - product_2) * (T_wide_t)1.0f - centre;
                 CLIMB(T_wide_t_v, sum_of_4_so_far, difference * difference);
             }
             T_wide_t_v sum_of_4 = TOTAL(T_wide_t_v, sum_of_4_so_far);
@@ -222,41 +363,160 @@ INLINE void group_norm_1_column_at(
     T_wide_t_v sum_of_3 = TOTAL(T_wide_t_v, sum_of_3_so_far);
     COMBINE(T_wide_t_v, ADD, sum_of_3, 1, 1);
     if (RUNS(2) && LEADS) {
-        i32 chosen_2;
+        const T_wide_t_v variance = sum_of_3 / SCALAR(T_wide_t, g->my_M_times_size_of_S);
+        const T_derived2_t_v unit = MUL(T_derived2_t_v, chosen, SPLAT(T_derived2_t_v, (T_derived2_t)1));
+        const T_wide_t_v value_2 = CAST(T_wide_t_v, unit);
+        const T_wide_t_v variance_2 = variance + SCALAR(T_wide_t, g->eps) * value_2 * value_2;
+        const truth_v test_2 = MASK(T_wide_t_v, variance_2 < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)));
+        const truth_v test_3 = test_2 | MASK(T_wide_t_v, variance_2 == (T_wide_t)INFINITY);
+        const truth_v value_3 = SPLAT(truth_v, RUNS(2)) & (SPLAT(truth_v, !IS(T_t, f16)) & (test_3 | MASK(T_wide_t_v, isnan(variance_2))));
+        const T_wide_t_v gain = SELECT(T_wide_t_v, MASK(T_wide_t_v, variance_2 < (T_wide_t)1.0f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f));
+        T_derived2_t_v chosen_2 = SPLAT(T_derived2_t_v, (T_derived2_t)1);
+        if (ANY(value_3)) chosen_2 = SELECT(T_derived2_t_v, value_3, CONVERT(T_derived2_t_v, T_wide_t_v, gain, 1.0f, 0), chosen_2);
+        T_wide_t_v chosen_3 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+        if (ANY(value_3)) {
+            LADDER(T_wide_t_v, sum_of_5_so_far);
+            for (ix s2 = 0; s2 < g->size_of_S; s2++) {
+                LADDER(T_wide_t_v, sum_of_6_so_far);
+                for (ix m3 = 0; m3 < g->M; m3++) {
+                    const ix sum_3 = product + m3;
+                    const T_t_v x_read_4 = READ_WHEN(T_t_v, x, AT(g->x_at) + m3 * g->x_per_m + s2 * g->x_per_s, STEP_OF(g->x_at), (interior || 0 <= sum_3) && (interior || sum_3 < g->C) && g->zero_below_size_of_S != 0);
+                    CLIMB(T_wide_t_v, sum_of_6_so_far, (WIDEN(T_t_v, x_read_4, 1.0f, 0) * value - product_2) * gain);
+                }
+                T_wide_t_v sum_of_6 = TOTAL(T_wide_t_v, sum_of_6_so_far);
+                CLIMB(T_wide_t_v, sum_of_5_so_far, sum_of_6);
+            }
+            T_wide_t_v sum_of_5 = TOTAL(T_wide_t_v, sum_of_5_so_far);
+            chosen_3 = SELECT(T_wide_t_v, value_3, sum_of_5, chosen_3);
+        }
+        const T_wide_t_v centre_2 = chosen_3 / SCALAR(T_wide_t, g->my_M_times_size_of_S);
+        T_wide_t_v chosen_4 = centre;
+        if (ANY(value_3)) chosen_4 = SELECT(T_wide_t_v, value_3, centre_2, chosen_4);
+        T_wide_t_v chosen_6 = variance_2;
+        if (ANY(value_3)) {
+            T_wide_t_v chosen_5 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+            if (ANY(value_3)) {
+                LADDER(T_wide_t_v, sum_of_7_so_far);
+                for (ix s2 = 0; s2 < g->size_of_S; s2++) {
+                    LADDER(T_wide_t_v, sum_of_8_so_far);
+                    for (ix m4 = 0; m4 < g->M; m4++) {
+                        const ix sum_4 = product + m4;
+                        const T_t_v x_read_5 = READ_WHEN(T_t_v, x, AT(g->x_at) + m4 * g->x_per_m + s2 * g->x_per_s, STEP_OF(g->x_at), (interior || 0 <= sum_4) && (interior || sum_4 < g->C) && g->zero_below_size_of_S != 0);
+                        const T_wide_t_v difference_2 = (WIDEN(T_t_v, x_read_5, 1.0f, 0) * value - product_2) * gain - centre_2;
+                        CLIMB(T_wide_t_v, sum_of_8_so_far, difference_2 * difference_2);
+                    }
+                    T_wide_t_v sum_of_8 = TOTAL(T_wide_t_v, sum_of_8_so_far);
+                    CLIMB(T_wide_t_v, sum_of_7_so_far, sum_of_8);
+                }
+                T_wide_t_v sum_of_7 = TOTAL(T_wide_t_v, sum_of_7_so_far);
+                chosen_5 = SELECT(T_wide_t_v, value_3, sum_of_7, chosen_5);
+            }
+            const T_wide_t_v variance_3 = chosen_5 / SCALAR(T_wide_t, g->my_M_times_size_of_S);
+            const T_wide_t_v unit_2 = value * gain;
+            const T_wide_t_v new_variance = variance_3 + SCALAR(T_wide_t, g->eps) * unit_2 * unit_2;
+            chosen_6 = SELECT(T_wide_t_v, value_3, new_variance, chosen_6);
+        }
+        i32_v chosen_17;
         if (interior) {
-            chosen_2 = 0;
+            chosen_17 = SPLAT(i32_v, 0);
         } else {
             i32 max_of = LOWEST(i32);
-            for (ix m3 = 0; m3 < g->M; m3++) {
-                const i32 chosen = product + m3 < g->C ? 0 : 1;
+            for (ix m5 = 0; m5 < g->M; m5++) {
+                const i32 chosen_7 = product + m5 < g->C ? 0 : 2;
                 i32 max_of_2 = LOWEST(i32);
-                for (ix s2 = 0; s2 < g->size_of_S; s2++) {
-                    max_of_2 = MAX(i32, max_of_2, chosen);
+                for (ix s3 = 0; s3 < g->size_of_S; s3++) {
+                    max_of_2 = MAX(i32, max_of_2, chosen_7);
                 }
                 max_of = MAX(i32, max_of, MAX(i32, max_of_2, 0));
             }
             const i32 max_of_3 = MAX(i32, max_of, 0);
             i32 max_of_4 = LOWEST(i32);
-            for (ix m4 = 0; m4 < g->M; m4++) {
-                const i32 max_of_5 = MAX(i32, product + m4 < g->C ? 0 : 2, max_of_3);
+            for (ix m6 = 0; m6 < g->M; m6++) {
+                const i32 max_of_5 = MAX(i32, product + m6 < g->C ? 0 : 1, max_of_3);
                 i32 max_of_6 = LOWEST(i32);
-                for (ix s3 = 0; s3 < g->size_of_S; s3++) {
+                for (ix s4 = 0; s4 < g->size_of_S; s4++) {
                     max_of_6 = MAX(i32, max_of_6, max_of_5);
                 }
                 max_of_4 = MAX(i32, max_of_4, MAX(i32, max_of_6, 0));
             }
-            chosen_2 = MAX(i32, max_of_3, MAX(i32, max_of_4, 0));
+            const i32 max_of_7 = MAX(i32, max_of_4, 0);
+            const i32_v chosen_8 = !IS(T_t, f16) ? MAX(i32_v, MAX(i32_v, SPLAT(i32_v, max_of_7), test_2 ? SPLAT(i32_v, 0) : SPLAT(i32_v, max_of_7)), test_3 ? SPLAT(i32_v, 0) : SPLAT(i32_v, max_of_7)) : SPLAT(i32_v, 0);
+            i32_v chosen_11 = SPLAT(i32_v, 0);
+            if (ANY(value_3)) {
+                i32_v chosen_10 = SPLAT(i32_v, 0);
+                if (ANY(value_3)) {
+                    i32 max_of_8 = LOWEST(i32);
+                    for (ix m7 = 0; m7 < g->M; m7++) {
+                        const i32 chosen_9 = product + m7 < g->C ? 0 : 2;
+                        i32 max_of_9 = LOWEST(i32);
+                        for (ix s3 = 0; s3 < g->size_of_S; s3++) {
+                            max_of_9 = MAX(i32, max_of_9, chosen_9);
+                        }
+                        max_of_8 = MAX(i32, max_of_8, MAX(i32, max_of_9, 0));
+                    }
+                    chosen_10 = value_3 ? SPLAT(i32_v, max_of_8) : chosen_10;
+                }
+                const i32_v max_of_10 = MAX(i32_v, chosen_10, SPLAT(i32_v, 0));
+                i32_v max_of_11 = SPLAT(i32_v, LOWEST(i32));
+                for (ix m8 = 0; m8 < g->M; m8++) {
+                    const i32_v max_of_12 = MAX(i32_v, SPLAT(i32_v, product + m8 < g->C ? 0 : 1), max_of_10);
+                    i32_v max_of_13 = SPLAT(i32_v, LOWEST(i32));
+                    for (ix s4 = 0; s4 < g->size_of_S; s4++) {
+                        max_of_13 = MAX(i32_v, max_of_13, max_of_12);
+                    }
+                    max_of_11 = MAX(i32_v, max_of_11, MAX(i32_v, max_of_13, SPLAT(i32_v, 0)));
+                }
+                chosen_11 = value_3 ? max_of_11 : chosen_11;
+            }
+            const i32_v max_of_14 = MAX(i32_v, chosen_11, SPLAT(i32_v, 0));
+            i32_v chosen_12 = SPLAT(i32_v, 0);
+            if (ANY(value_3)) chosen_12 = value_3 ? max_of_14 : chosen_12;
+            i32_v chosen_13 = SPLAT(i32_v, 0);
+            if (ANY(value_3)) {
+                i32_v max_of_15 = SPLAT(i32_v, LOWEST(i32));
+                for (ix m9 = 0; m9 < g->M; m9++) {
+                    const i32_v max_of_16 = MAX(i32_v, SPLAT(i32_v, product + m9 < g->C ? 0 : 2), max_of_14);
+                    i32_v max_of_17 = SPLAT(i32_v, LOWEST(i32));
+                    for (ix s5 = 0; s5 < g->size_of_S; s5++) {
+                        max_of_17 = MAX(i32_v, max_of_17, max_of_16);
+                    }
+                    max_of_15 = MAX(i32_v, max_of_15, MAX(i32_v, max_of_17, SPLAT(i32_v, 0)));
+                }
+                chosen_13 = value_3 ? max_of_15 : chosen_13;
+            }
+            const i32_v max_of_18 = MAX(i32_v, chosen_13, SPLAT(i32_v, 0));
+            i32_v chosen_14 = SPLAT(i32_v, max_of_3);
+            if (ANY(value_3)) chosen_14 = value_3 ? max_of_18 : chosen_14;
+            i32_v chosen_16 = SPLAT(i32_v, max_of_7);
+            if (ANY(value_3)) {
+                i32_v chosen_15 = SPLAT(i32_v, 0);
+                if (ANY(value_3)) {
+                    i32_v max_of_19 = SPLAT(i32_v, LOWEST(i32));
+                    for (ix m10 = 0; m10 < g->M; m10++) {
+                        const i32_v max_of_20 = MAX(i32_v, MAX(i32_v, SPLAT(i32_v, product + m10 < g->C ? 0 : 1), max_of_14), max_of_18);
+                        i32_v max_of_21 = SPLAT(i32_v, LOWEST(i32));
+                        for (ix s6 = 0; s6 < g->size_of_S; s6++) {
+                            max_of_21 = MAX(i32_v, max_of_21, max_of_20);
+                        }
+                        max_of_19 = MAX(i32_v, max_of_19, MAX(i32_v, max_of_21, SPLAT(i32_v, 0)));
+                    }
+                    chosen_15 = value_3 ? max_of_19 : chosen_15;
+                }
+                chosen_16 = value_3 ? MAX(i32_v, MAX(i32_v, chosen_15, SPLAT(i32_v, 0)), max_of_14) : chosen_16;
+            }
+            chosen_17 = MAX(i32_v, MAX(i32_v, MAX(i32_v, chosen_8, chosen_12), MAX(i32_v, chosen_8, chosen_14)), MAX(i32_v, chosen_8, chosen_16));
         }
-        REPORT(chosen_2);
-        WRITE(T_wide_t_v, centres, AT(g->centres_at), STEP_OF(g->centres_at), centre);
-        WRITE(T_wide_t_v, factors, AT(g->factors_at), STEP_OF(g->factors_at), RSQRT(T_wide_t_v, sum_of_3 / SCALAR(T_wide_t, g->my_M_times_size_of_S) + SCALAR(T_wide_t, g->eps)));
+        REPORT_LANES(chosen_17);
+        WRITE(T_wide_t_v, gains, AT(g->gains_at), STEP_OF(g->gains_at), CAST(T_wide_t_v, chosen_2));
+        WRITE(T_wide_t_v, centres, AT(g->centres_at), STEP_OF(g->centres_at), chosen_4);
+        WRITE(T_wide_t_v, factors, AT(g->factors_at), STEP_OF(g->factors_at), RSQRT(T_wide_t_v, chosen_6));
     }
 }
 #endif
 
 #if BUILD_group_norm_1_split_column
 // Few long columns, each cut into parts.
-ENTRY(group_norm_1_split_column)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_wide_t *restrict centres, __global T_wide_t *restrict factors, __global ulong *workspace, __global uint *status, const uint token) {
+ENTRY(group_norm_1_split_column)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_wide_t *restrict gains, __global T_wide_t *restrict centres, __global T_wide_t *restrict factors, __global ulong *workspace, __global uint *status, const uint token) {
     LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
@@ -276,13 +536,13 @@ ENTRY(group_norm_1_split_column)(GEOMETRY_PARAMETER, __global const T_t *restric
     const ix tile = group * (ix)teams + number;
     const Team team = {member, TEAM, teams == 1 || tile < g->nest.count, scratch, first, stride, false};
     const Point p = locate(&g->nest, min(tile, g->nest.count - 1));
-    group_norm_1_column_at(g, x, centres, factors, status, token, p, VEC, RUN_IN(g->my_interior, VEC), split_team(team, &g->nest, p, part, workspace));
+    group_norm_1_column_at(g, x, gains, centres, factors, status, token, p, VEC, RUN_IN(g->my_interior, VEC), split_team(team, &g->nest, p, part, workspace));
 #else
     const Team team = {0, 1, true};
     Point p = locate(&g->nest, group);
     for (const ix stop = min(p.at[0] + g->nest.run, g->nest.extent[0]); p.at[0] < stop; p.at[0] += VEC) {
         const int live = min((ix)VEC, stop - p.at[0]);
-        group_norm_1_column_at(g, x, centres, factors, status, token, p, live, RUN_IN(g->my_interior, live), split_team(team, &g->nest, p, part, workspace));
+        group_norm_1_column_at(g, x, gains, centres, factors, status, token, p, live, RUN_IN(g->my_interior, live), split_team(team, &g->nest, p, part, workspace));
     }
     END_STREAM();
 #endif
@@ -291,7 +551,7 @@ ENTRY(group_norm_1_split_column)(GEOMETRY_PARAMETER, __global const T_t *restric
 
 #if BUILD_group_norm_1_column
 // A team for each few columns, with vectors across them.
-ENTRY(group_norm_1_column)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_wide_t *restrict centres, __global T_wide_t *restrict factors, __global uint *status, const uint token) {
+ENTRY(group_norm_1_column)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_wide_t *restrict gains, __global T_wide_t *restrict centres, __global T_wide_t *restrict factors, __global uint *status, const uint token) {
     LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
@@ -308,13 +568,13 @@ ENTRY(group_norm_1_column)(GEOMETRY_PARAMETER, __global const T_t *restrict x, _
     const ix tile = group * (ix)teams + number;
     const Team team = {member, TEAM, teams == 1 || tile < g->nest.count, scratch, first, stride, false};
     const Point p = locate(&g->nest, min(tile, g->nest.count - 1));
-    group_norm_1_column_at(g, x, centres, factors, status, token, p, VEC, RUN_IN(g->my_interior, VEC), team);
+    group_norm_1_column_at(g, x, gains, centres, factors, status, token, p, VEC, RUN_IN(g->my_interior, VEC), team);
 #else
     const Team team = {0, 1, true};
     Point p = locate(&g->nest, group);
     for (const ix stop = min(p.at[0] + g->nest.run, g->nest.extent[0]); p.at[0] < stop; p.at[0] += VEC) {
         const int live = min((ix)VEC, stop - p.at[0]);
-        group_norm_1_column_at(g, x, centres, factors, status, token, p, live, RUN_IN(g->my_interior, live), team);
+        group_norm_1_column_at(g, x, gains, centres, factors, status, token, p, live, RUN_IN(g->my_interior, live), team);
     }
     END_STREAM();
 #endif
@@ -324,7 +584,7 @@ ENTRY(group_norm_1_column)(GEOMETRY_PARAMETER, __global const T_t *restrict x, _
 #if BUILD_group_norm_1_column_masked
 #define HELD_READS HELD
 INLINE void group_norm_1_column_masked_at(
-    const Geometry *g, __global const T_t *restrict x, __global T_wide_t *restrict centres, __global T_wide_t *restrict factors, __global uint *status, const uint token,
+    const Geometry *g, __global const T_t *restrict x, __global T_wide_t *restrict gains, __global T_wide_t *restrict centres, __global T_wide_t *restrict factors, __global uint *status, const uint token,
     const Point p, const int live, const bool interior, const Team team
 ) {
     const ix_v my_g = AT_LANES(g->g_at);
@@ -332,6 +592,9 @@ INLINE void group_norm_1_column_masked_at(
     const truth_v test = SPLAT(truth_v, interior) | LANES_IN(g->box);
     const T_t_v x_read = READ_IF(T_t_v, x, AT(g->x_at_2), STEP_OF(g->x_at_2), ((SPLAT(truth_v, interior) | LANES_IN(g->box_2)) & test) & SPLAT(truth_v, g->host != 0));
     const T_wide_t_v origin = SELECT(T_wide_t_v, test & SPLAT(truth_v, g->host != 0), WIDEN(T_t_v, x_read, 1.0f, 0), SPLAT(T_wide_t_v, (T_wide_t)0.0f));
+    const T_derived2_t_v chosen = SELECT(T_derived2_t_v, SPLAT(truth_v, !IS(T_t, f16)) & MASK(T_wide_t_v, (T_wide_t)1.0f / (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) < ABS(T_wide_t_v, origin)), SPLAT(T_derived2_t_v, CONVERT(T_derived2_t, T_wide_t, (T_wide_t)0.5f, 1.0f, 0)), SPLAT(T_derived2_t_v, (T_derived2_t)1));
+    const T_wide_t_v value = CAST(T_wide_t_v, chosen);
+    const T_wide_t_v product_2 = origin * value;
     // Pass 1: sum_of.
     LADDER(T_wide_t_v, sum_of_so_far);
     if (RUNS(0)) {
@@ -340,7 +603,7 @@ INLINE void group_norm_1_column_masked_at(
             for (ix m = 0; m < g->M; m++) {
                 const ix_v sum = product + m;
                 const T_t_v x_read_2 = READ_IF(T_t_v, x, AT(g->x_at) + m * g->x_per_m + s * g->x_per_s, STEP_OF(g->x_at), ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum < g->C))) & SPLAT(truth_v, g->zero_below_size_of_S != 0));
-                CLIMB(T_wide_t_v, sum_of_2_so_far, WIDEN(T_t_v, x_read_2, 1.0f, 0) - origin);
+                CLIMB(T_wide_t_v, sum_of_2_so_far, (WIDEN(T_t_v, x_read_2, 1.0f, 0) * value - product_2) * (T_wide_t)1.0f);
             }
             T_wide_t_v sum_of_2 = TOTAL(T_wide_t_v, sum_of_2_so_far);
             CLIMB_SHARED(T_wide_t_v, sum_of_so_far, due ? sum_of_2 : SPLAT(T_wide_t_v, (T_wide_t)0.0f));
@@ -357,7 +620,7 @@ INLINE void group_norm_1_column_masked_at(
             for (ix m2 = 0; m2 < g->M; m2++) {
                 const ix_v sum_2 = product + m2;
                 const T_t_v x_read_3 = READ_IF(T_t_v, x, AT(g->x_at) + m2 * g->x_per_m + s * g->x_per_s, STEP_OF(g->x_at), ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum_2)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum_2 < g->C))) & SPLAT(truth_v, g->zero_below_size_of_S != 0));
-                const T_wide_t_v difference = WIDEN(T_t_v, x_read_3, 1.0f, 0) - origin - centre;
+                const T_wide_t_v difference = (WIDEN(T_t_v, x_read_3, 1.0f, 0) * value - product_2) * (T_wide_t)1.0f - centre;
                 CLIMB(T_wide_t_v, sum_of_4_so_far, difference * difference);
             }
             T_wide_t_v sum_of_4 = TOTAL(T_wide_t_v, sum_of_4_so_far);
@@ -367,41 +630,160 @@ INLINE void group_norm_1_column_masked_at(
     T_wide_t_v sum_of_3 = TOTAL(T_wide_t_v, sum_of_3_so_far);
     COMBINE(T_wide_t_v, ADD, sum_of_3, 1, 1);
     if (RUNS(2) && LEADS) {
-        i32_v chosen_2;
+        const T_wide_t_v variance = sum_of_3 / SCALAR(T_wide_t, g->my_M_times_size_of_S);
+        const T_derived2_t_v unit = MUL(T_derived2_t_v, chosen, SPLAT(T_derived2_t_v, (T_derived2_t)1));
+        const T_wide_t_v value_2 = CAST(T_wide_t_v, unit);
+        const T_wide_t_v variance_2 = variance + SCALAR(T_wide_t, g->eps) * value_2 * value_2;
+        const truth_v test_2 = MASK(T_wide_t_v, variance_2 < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)));
+        const truth_v test_3 = test_2 | MASK(T_wide_t_v, variance_2 == (T_wide_t)INFINITY);
+        const truth_v value_3 = SPLAT(truth_v, RUNS(2)) & (SPLAT(truth_v, !IS(T_t, f16)) & (test_3 | MASK(T_wide_t_v, isnan(variance_2))));
+        const T_wide_t_v gain = SELECT(T_wide_t_v, MASK(T_wide_t_v, variance_2 < (T_wide_t)1.0f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f));
+        T_derived2_t_v chosen_2 = SPLAT(T_derived2_t_v, (T_derived2_t)1);
+        if (ANY(value_3)) chosen_2 = SELECT(T_derived2_t_v, value_3, CONVERT(T_derived2_t_v, T_wide_t_v, gain, 1.0f, 0), chosen_2);
+        T_wide_t_v chosen_3 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+        if (ANY(value_3)) {
+            LADDER(T_wide_t_v, sum_of_5_so_far);
+            for (ix s2 = 0; s2 < g->size_of_S; s2++) {
+                LADDER(T_wide_t_v, sum_of_6_so_far);
+                for (ix m3 = 0; m3 < g->M; m3++) {
+                    const ix_v sum_3 = product + m3;
+                    const T_t_v x_read_4 = READ_IF(T_t_v, x, AT(g->x_at) + m3 * g->x_per_m + s2 * g->x_per_s, STEP_OF(g->x_at), ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum_3)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum_3 < g->C))) & SPLAT(truth_v, g->zero_below_size_of_S != 0));
+                    CLIMB(T_wide_t_v, sum_of_6_so_far, (WIDEN(T_t_v, x_read_4, 1.0f, 0) * value - product_2) * gain);
+                }
+                T_wide_t_v sum_of_6 = TOTAL(T_wide_t_v, sum_of_6_so_far);
+                CLIMB(T_wide_t_v, sum_of_5_so_far, sum_of_6);
+            }
+            T_wide_t_v sum_of_5 = TOTAL(T_wide_t_v, sum_of_5_so_far);
+            chosen_3 = SELECT(T_wide_t_v, value_3, sum_of_5, chosen_3);
+        }
+        const T_wide_t_v centre_2 = chosen_3 / SCALAR(T_wide_t, g->my_M_times_size_of_S);
+        T_wide_t_v chosen_4 = centre;
+        if (ANY(value_3)) chosen_4 = SELECT(T_wide_t_v, value_3, centre_2, chosen_4);
+        T_wide_t_v chosen_6 = variance_2;
+        if (ANY(value_3)) {
+            T_wide_t_v chosen_5 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+            if (ANY(value_3)) {
+                LADDER(T_wide_t_v, sum_of_7_so_far);
+                for (ix s2 = 0; s2 < g->size_of_S; s2++) {
+                    LADDER(T_wide_t_v, sum_of_8_so_far);
+                    for (ix m4 = 0; m4 < g->M; m4++) {
+                        const ix_v sum_4 = product + m4;
+                        const T_t_v x_read_5 = READ_IF(T_t_v, x, AT(g->x_at) + m4 * g->x_per_m + s2 * g->x_per_s, STEP_OF(g->x_at), ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum_4)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum_4 < g->C))) & SPLAT(truth_v, g->zero_below_size_of_S != 0));
+                        const T_wide_t_v difference_2 = (WIDEN(T_t_v, x_read_5, 1.0f, 0) * value - product_2) * gain - centre_2;
+                        CLIMB(T_wide_t_v, sum_of_8_so_far, difference_2 * difference_2);
+                    }
+                    T_wide_t_v sum_of_8 = TOTAL(T_wide_t_v, sum_of_8_so_far);
+                    CLIMB(T_wide_t_v, sum_of_7_so_far, sum_of_8);
+                }
+                T_wide_t_v sum_of_7 = TOTAL(T_wide_t_v, sum_of_7_so_far);
+                chosen_5 = SELECT(T_wide_t_v, value_3, sum_of_7, chosen_5);
+            }
+            const T_wide_t_v variance_3 = chosen_5 / SCALAR(T_wide_t, g->my_M_times_size_of_S);
+            const T_wide_t_v unit_2 = value * gain;
+            const T_wide_t_v new_variance = variance_3 + SCALAR(T_wide_t, g->eps) * unit_2 * unit_2;
+            chosen_6 = SELECT(T_wide_t_v, value_3, new_variance, chosen_6);
+        }
+        i32_v chosen_17;
         if (interior) {
-            chosen_2 = SPLAT(i32_v, 0);
+            chosen_17 = SPLAT(i32_v, 0);
         } else {
             i32_v max_of = SPLAT(i32_v, LOWEST(i32));
-            for (ix m3 = 0; m3 < g->M; m3++) {
-                const i32_v chosen = MASK(ix_v, product + m3 < g->C) ? SPLAT(i32_v, 0) : SPLAT(i32_v, 1);
+            for (ix m5 = 0; m5 < g->M; m5++) {
+                const i32_v chosen_7 = MASK(ix_v, product + m5 < g->C) ? SPLAT(i32_v, 0) : SPLAT(i32_v, 2);
                 i32_v max_of_2 = SPLAT(i32_v, LOWEST(i32));
-                for (ix s2 = 0; s2 < g->size_of_S; s2++) {
-                    max_of_2 = MAX(i32_v, max_of_2, chosen);
+                for (ix s3 = 0; s3 < g->size_of_S; s3++) {
+                    max_of_2 = MAX(i32_v, max_of_2, chosen_7);
                 }
                 max_of = MAX(i32_v, max_of, MAX(i32_v, max_of_2, SPLAT(i32_v, 0)));
             }
             const i32_v max_of_3 = MAX(i32_v, max_of, SPLAT(i32_v, 0));
             i32_v max_of_4 = SPLAT(i32_v, LOWEST(i32));
-            for (ix m4 = 0; m4 < g->M; m4++) {
-                const i32_v max_of_5 = MAX(i32_v, MASK(ix_v, product + m4 < g->C) ? SPLAT(i32_v, 0) : SPLAT(i32_v, 2), max_of_3);
+            for (ix m6 = 0; m6 < g->M; m6++) {
+                const i32_v max_of_5 = MAX(i32_v, MASK(ix_v, product + m6 < g->C) ? SPLAT(i32_v, 0) : SPLAT(i32_v, 1), max_of_3);
                 i32_v max_of_6 = SPLAT(i32_v, LOWEST(i32));
-                for (ix s3 = 0; s3 < g->size_of_S; s3++) {
+                for (ix s4 = 0; s4 < g->size_of_S; s4++) {
                     max_of_6 = MAX(i32_v, max_of_6, max_of_5);
                 }
                 max_of_4 = MAX(i32_v, max_of_4, MAX(i32_v, max_of_6, SPLAT(i32_v, 0)));
             }
-            chosen_2 = MAX(i32_v, max_of_3, MAX(i32_v, max_of_4, SPLAT(i32_v, 0)));
+            const i32_v max_of_7 = MAX(i32_v, max_of_4, SPLAT(i32_v, 0));
+            const i32_v chosen_8 = !IS(T_t, f16) ? MAX(i32_v, MAX(i32_v, max_of_7, test_2 ? SPLAT(i32_v, 0) : max_of_7), test_3 ? SPLAT(i32_v, 0) : max_of_7) : SPLAT(i32_v, 0);
+            i32_v chosen_11 = SPLAT(i32_v, 0);
+            if (ANY(value_3)) {
+                i32_v chosen_10 = SPLAT(i32_v, 0);
+                if (ANY(value_3)) {
+                    i32_v max_of_8 = SPLAT(i32_v, LOWEST(i32));
+                    for (ix m7 = 0; m7 < g->M; m7++) {
+                        const i32_v chosen_9 = MASK(ix_v, product + m7 < g->C) ? SPLAT(i32_v, 0) : SPLAT(i32_v, 2);
+                        i32_v max_of_9 = SPLAT(i32_v, LOWEST(i32));
+                        for (ix s3 = 0; s3 < g->size_of_S; s3++) {
+                            max_of_9 = MAX(i32_v, max_of_9, chosen_9);
+                        }
+                        max_of_8 = MAX(i32_v, max_of_8, MAX(i32_v, max_of_9, SPLAT(i32_v, 0)));
+                    }
+                    chosen_10 = value_3 ? max_of_8 : chosen_10;
+                }
+                const i32_v max_of_10 = MAX(i32_v, chosen_10, SPLAT(i32_v, 0));
+                i32_v max_of_11 = SPLAT(i32_v, LOWEST(i32));
+                for (ix m8 = 0; m8 < g->M; m8++) {
+                    const i32_v max_of_12 = MAX(i32_v, MASK(ix_v, product + m8 < g->C) ? SPLAT(i32_v, 0) : SPLAT(i32_v, 1), max_of_10);
+                    i32_v max_of_13 = SPLAT(i32_v, LOWEST(i32));
+                    for (ix s4 = 0; s4 < g->size_of_S; s4++) {
+                        max_of_13 = MAX(i32_v, max_of_13, max_of_12);
+                    }
+                    max_of_11 = MAX(i32_v, max_of_11, MAX(i32_v, max_of_13, SPLAT(i32_v, 0)));
+                }
+                chosen_11 = value_3 ? max_of_11 : chosen_11;
+            }
+            const i32_v max_of_14 = MAX(i32_v, chosen_11, SPLAT(i32_v, 0));
+            i32_v chosen_12 = SPLAT(i32_v, 0);
+            if (ANY(value_3)) chosen_12 = value_3 ? max_of_14 : chosen_12;
+            i32_v chosen_13 = SPLAT(i32_v, 0);
+            if (ANY(value_3)) {
+                i32_v max_of_15 = SPLAT(i32_v, LOWEST(i32));
+                for (ix m9 = 0; m9 < g->M; m9++) {
+                    const i32_v max_of_16 = MAX(i32_v, MASK(ix_v, product + m9 < g->C) ? SPLAT(i32_v, 0) : SPLAT(i32_v, 2), max_of_14);
+                    i32_v max_of_17 = SPLAT(i32_v, LOWEST(i32));
+                    for (ix s5 = 0; s5 < g->size_of_S; s5++) {
+                        max_of_17 = MAX(i32_v, max_of_17, max_of_16);
+                    }
+                    max_of_15 = MAX(i32_v, max_of_15, MAX(i32_v, max_of_17, SPLAT(i32_v, 0)));
+                }
+                chosen_13 = value_3 ? max_of_15 : chosen_13;
+            }
+            const i32_v max_of_18 = MAX(i32_v, chosen_13, SPLAT(i32_v, 0));
+            i32_v chosen_14 = max_of_3;
+            if (ANY(value_3)) chosen_14 = value_3 ? max_of_18 : chosen_14;
+            i32_v chosen_16 = max_of_7;
+            if (ANY(value_3)) {
+                i32_v chosen_15 = SPLAT(i32_v, 0);
+                if (ANY(value_3)) {
+                    i32_v max_of_19 = SPLAT(i32_v, LOWEST(i32));
+                    for (ix m10 = 0; m10 < g->M; m10++) {
+                        const i32_v max_of_20 = MAX(i32_v, MAX(i32_v, MASK(ix_v, product + m10 < g->C) ? SPLAT(i32_v, 0) : SPLAT(i32_v, 1), max_of_14), max_of_18);
+                        i32_v max_of_21 = SPLAT(i32_v, LOWEST(i32));
+                        for (ix s6 = 0; s6 < g->size_of_S; s6++) {
+                            max_of_21 = MAX(i32_v, max_of_21, max_of_20);
+                        }
+                        max_of_19 = MAX(i32_v, max_of_19, MAX(i32_v, max_of_21, SPLAT(i32_v, 0)));
+                    }
+                    chosen_15 = value_3 ? max_of_19 : chosen_15;
+                }
+                chosen_16 = value_3 ? MAX(i32_v, MAX(i32_v, chosen_15, SPLAT(i32_v, 0)), max_of_14) : chosen_16;
+            }
+            chosen_17 = MAX(i32_v, MAX(i32_v, MAX(i32_v, chosen_8, chosen_12), MAX(i32_v, chosen_8, chosen_14)), MAX(i32_v, chosen_8, chosen_16));
         }
-        REPORT_LANES(chosen_2);
-        WRITE(T_wide_t_v, centres, AT(g->centres_at), STEP_OF(g->centres_at), centre);
-        WRITE(T_wide_t_v, factors, AT(g->factors_at), STEP_OF(g->factors_at), RSQRT(T_wide_t_v, sum_of_3 / SCALAR(T_wide_t, g->my_M_times_size_of_S) + SCALAR(T_wide_t, g->eps)));
+        REPORT_LANES(chosen_17);
+        WRITE(T_wide_t_v, gains, AT(g->gains_at), STEP_OF(g->gains_at), CAST(T_wide_t_v, chosen_2));
+        WRITE(T_wide_t_v, centres, AT(g->centres_at), STEP_OF(g->centres_at), chosen_4);
+        WRITE(T_wide_t_v, factors, AT(g->factors_at), STEP_OF(g->factors_at), RSQRT(T_wide_t_v, chosen_6));
     }
 }
 #endif
 
 #if BUILD_group_norm_1_column_masked
 // A team for each few columns, with vectors across them.
-ENTRY(group_norm_1_column_masked)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_wide_t *restrict centres, __global T_wide_t *restrict factors, __global uint *status, const uint token) {
+ENTRY(group_norm_1_column_masked)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_wide_t *restrict gains, __global T_wide_t *restrict centres, __global T_wide_t *restrict factors, __global uint *status, const uint token) {
     LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
@@ -418,13 +800,13 @@ ENTRY(group_norm_1_column_masked)(GEOMETRY_PARAMETER, __global const T_t *restri
     const ix tile = group * (ix)teams + number;
     const Team team = {member, TEAM, teams == 1 || tile < g->nest.count, scratch, first, stride, false};
     const Point p = locate(&g->nest, min(tile, g->nest.count - 1));
-    group_norm_1_column_masked_at(g, x, centres, factors, status, token, p, VEC, RUN_IN(g->my_interior, VEC), team);
+    group_norm_1_column_masked_at(g, x, gains, centres, factors, status, token, p, VEC, RUN_IN(g->my_interior, VEC), team);
 #else
     const Team team = {0, 1, true};
     Point p = locate(&g->nest, group);
     for (const ix stop = min(p.at[0] + g->nest.run, g->nest.extent[0]); p.at[0] < stop; p.at[0] += VEC) {
         const int live = min((ix)VEC, stop - p.at[0]);
-        group_norm_1_column_masked_at(g, x, centres, factors, status, token, p, live, RUN_IN(g->my_interior, live), team);
+        group_norm_1_column_masked_at(g, x, gains, centres, factors, status, token, p, live, RUN_IN(g->my_interior, live), team);
     }
     END_STREAM();
 #endif
@@ -433,19 +815,27 @@ ENTRY(group_norm_1_column_masked)(GEOMETRY_PARAMETER, __global const T_t *restri
 
 #endif
 
-// ======== Stage 1: centres, factors, by the general kernel ========
+// ======== Stage 1: gains, centres, factors, by the general kernel ========
 #if BUILD_group_norm_1_general
 
 #define T_t TYPE_T
 #define T_t_v LANES(T_t)
 #define T_wide_t WIDE(TYPE_T)
 #define T_wide_t_v LANES(T_wide_t)
+#if IS(TYPE_T, f16)
+#define T_derived2_t i64
+#elif IS(TYPE_T, f64)
+#define T_derived2_t f64_t
+#else
+#define T_derived2_t f32
+#endif
+#define T_derived2_t_v LANES(T_derived2_t)
 
 typedef struct __attribute__((aligned(8))) {
     Slot my_M_times_size_of_S, eps;
     Nest nest;
-    Form centres_at, g_at, x_at, x_at_2, factors_at;
-    Reach x_reach, centres_reach, factors_reach;
+    Form gains_at, g_at, x_at, x_at_2, centres_at, factors_at;
+    Reach x_reach, gains_reach, centres_reach, factors_reach;
     ix table[8], S[8], table_2[8];
     ix M, size_of_S, host, x_per_m, C, zero_below_size_of_S, host_2;
 } Geometry;
@@ -485,7 +875,7 @@ INLINE ix_v pick_table_2_v(const Geometry *g, ix_v position) {
 
 #if BUILD_group_norm_1_general
 INLINE void group_norm_1_general_at(
-    const Geometry *g, __global const T_t *restrict x, __global T_wide_t *restrict centres, __global T_wide_t *restrict factors, __global uint *status, const uint token,
+    const Geometry *g, __global const T_t *restrict x, __global T_wide_t *restrict gains, __global T_wide_t *restrict centres, __global T_wide_t *restrict factors, __global uint *status, const uint token,
     const Point p
 ) {
     const ix my_g = AT(g->g_at);
@@ -498,6 +888,9 @@ INLINE void group_norm_1_general_at(
     } else {
         origin = (T_wide_t)0.0f;
     }
+    const T_derived2_t chosen = !IS(T_t, f16) && (T_wide_t)1.0f / (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) < ABS(T_wide_t, origin) ? CONVERT(T_derived2_t, T_wide_t, (T_wide_t)0.5f, 1.0f, 0) : (T_derived2_t)1;
+    const T_wide_t value = CAST(T_wide_t, chosen);
+    const T_wide_t product_2 = origin * value;
     LADDER(T_wide_t, sum_of_so_far);
     for (ix m = 0; m < g->M; m++) {
         const ix sum = product + m;
@@ -509,7 +902,7 @@ INLINE void group_norm_1_general_at(
                 sum_of_3 = sum_of_3 + MOD(ix, FLOORDIV(ix, s, pick_table(g, axis)), pick_S(g, axis)) * pick_table_2(g, axis);
             }
             const T_t x_read_2 = test_2 ? ELEMENT(T_t, x, AT(g->x_at) + m * g->x_per_m + sum_of_3) : FILLER((T_t)0);
-            CLIMB(T_wide_t, sum_of_2_so_far, WIDEN(T_t, x_read_2, 1.0f, 0) - origin);
+            CLIMB(T_wide_t, sum_of_2_so_far, (WIDEN(T_t, x_read_2, 1.0f, 0) * value - product_2) * (T_wide_t)1.0f);
         }
         T_wide_t sum_of_2 = TOTAL(T_wide_t, sum_of_2_so_far);
         CLIMB(T_wide_t, sum_of_so_far, sum_of_2);
@@ -527,47 +920,184 @@ INLINE void group_norm_1_general_at(
                 sum_of_6 = sum_of_6 + MOD(ix, FLOORDIV(ix, s2, pick_table(g, axis_2)), pick_S(g, axis_2)) * pick_table_2(g, axis_2);
             }
             const T_t x_read_3 = test_3 ? ELEMENT(T_t, x, AT(g->x_at) + m2 * g->x_per_m + sum_of_6) : FILLER((T_t)0);
-            const T_wide_t difference = WIDEN(T_t, x_read_3, 1.0f, 0) - origin - centre;
+            const T_wide_t difference = (WIDEN(T_t, x_read_3, 1.0f, 0) * value - product_2) * (T_wide_t)1.0f - centre;
             CLIMB(T_wide_t, sum_of_5_so_far, difference * difference);
         }
         T_wide_t sum_of_5 = TOTAL(T_wide_t, sum_of_5_so_far);
         CLIMB(T_wide_t, sum_of_4_so_far, sum_of_5);
     }
     T_wide_t sum_of_4 = TOTAL(T_wide_t, sum_of_4_so_far);
+    const T_wide_t variance = sum_of_4 / SCALAR(T_wide_t, g->my_M_times_size_of_S);
+    const T_derived2_t unit = MUL(T_derived2_t, chosen, (T_derived2_t)1);
+    const T_wide_t value_2 = CAST(T_wide_t, unit);
+    const T_wide_t variance_2 = variance + SCALAR(T_wide_t, g->eps) * value_2 * value_2;
+    const truth test_4 = variance_2 < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30));
+    const truth test_5 = test_4 || variance_2 == (T_wide_t)INFINITY;
+    const truth value_3 = !IS(T_t, f16) && (test_5 || isnan(variance_2));
+    const T_wide_t gain = variance_2 < (T_wide_t)1.0f ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f) : IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f;
+    T_wide_t chosen_2;
+    if (value_3) {
+        LADDER(T_wide_t, sum_of_7_so_far);
+        for (ix m3 = 0; m3 < g->M; m3++) {
+            const ix sum_3 = product + m3;
+            const truth test_6 = 0 <= sum_3 && sum_3 < g->C && g->zero_below_size_of_S != 0;
+            LADDER(T_wide_t, sum_of_8_so_far);
+            for (ix s3 = 0; s3 < g->size_of_S; s3++) {
+                ix sum_of_9 = 0;
+                for (ix axis_3 = 0; axis_3 < g->host; axis_3++) {
+                    sum_of_9 = sum_of_9 + MOD(ix, FLOORDIV(ix, s3, pick_table(g, axis_3)), pick_S(g, axis_3)) * pick_table_2(g, axis_3);
+                }
+                const T_t x_read_4 = test_6 ? ELEMENT(T_t, x, AT(g->x_at) + m3 * g->x_per_m + sum_of_9) : FILLER((T_t)0);
+                CLIMB(T_wide_t, sum_of_8_so_far, (WIDEN(T_t, x_read_4, 1.0f, 0) * value - product_2) * gain);
+            }
+            T_wide_t sum_of_8 = TOTAL(T_wide_t, sum_of_8_so_far);
+            CLIMB(T_wide_t, sum_of_7_so_far, sum_of_8);
+        }
+        T_wide_t sum_of_7 = TOTAL(T_wide_t, sum_of_7_so_far);
+        chosen_2 = sum_of_7;
+    } else {
+        chosen_2 = (T_wide_t)0.0f;
+    }
+    const T_wide_t centre_2 = chosen_2 / SCALAR(T_wide_t, g->my_M_times_size_of_S);
+    T_wide_t chosen_4;
+    if (value_3) {
+        T_wide_t chosen_3;
+        if (value_3) {
+            LADDER(T_wide_t, sum_of_10_so_far);
+            for (ix m4 = 0; m4 < g->M; m4++) {
+                const ix sum_4 = product + m4;
+                const truth test_7 = 0 <= sum_4 && sum_4 < g->C && g->zero_below_size_of_S != 0;
+                LADDER(T_wide_t, sum_of_11_so_far);
+                for (ix s4 = 0; s4 < g->size_of_S; s4++) {
+                    ix sum_of_12 = 0;
+                    for (ix axis_4 = 0; axis_4 < g->host; axis_4++) {
+                        sum_of_12 = sum_of_12 + MOD(ix, FLOORDIV(ix, s4, pick_table(g, axis_4)), pick_S(g, axis_4)) * pick_table_2(g, axis_4);
+                    }
+                    const T_t x_read_5 = test_7 ? ELEMENT(T_t, x, AT(g->x_at) + m4 * g->x_per_m + sum_of_12) : FILLER((T_t)0);
+                    const T_wide_t difference_2 = (WIDEN(T_t, x_read_5, 1.0f, 0) * value - product_2) * gain - centre_2;
+                    CLIMB(T_wide_t, sum_of_11_so_far, difference_2 * difference_2);
+                }
+                T_wide_t sum_of_11 = TOTAL(T_wide_t, sum_of_11_so_far);
+                CLIMB(T_wide_t, sum_of_10_so_far, sum_of_11);
+            }
+            T_wide_t sum_of_10 = TOTAL(T_wide_t, sum_of_10_so_far);
+            chosen_3 = sum_of_10;
+        } else {
+            chosen_3 = (T_wide_t)0.0f;
+        }
+        const T_wide_t variance_3 = chosen_3 / SCALAR(T_wide_t, g->my_M_times_size_of_S);
+        const T_wide_t unit_2 = value * gain;
+        const T_wide_t new_variance = variance_3 + SCALAR(T_wide_t, g->eps) * unit_2 * unit_2;
+        chosen_4 = new_variance;
+    } else {
+        chosen_4 = variance_2;
+    }
     i32 max_of = LOWEST(i32);
-    for (ix m3 = 0; m3 < g->M; m3++) {
-        const i32 chosen = product + m3 < g->C ? 0 : 1;
+    for (ix m5 = 0; m5 < g->M; m5++) {
+        const i32 chosen_5 = product + m5 < g->C ? 0 : 2;
         i32 max_of_2 = LOWEST(i32);
-        for (ix s3 = 0; s3 < g->size_of_S; s3++) {
-            max_of_2 = MAX(i32, max_of_2, chosen);
+        for (ix s5 = 0; s5 < g->size_of_S; s5++) {
+            max_of_2 = MAX(i32, max_of_2, chosen_5);
         }
         max_of = MAX(i32, max_of, MAX(i32, max_of_2, 0));
     }
     const i32 max_of_3 = MAX(i32, max_of, 0);
     i32 max_of_4 = LOWEST(i32);
-    for (ix m4 = 0; m4 < g->M; m4++) {
-        const i32 max_of_5 = MAX(i32, product + m4 < g->C ? 0 : 2, max_of_3);
+    for (ix m6 = 0; m6 < g->M; m6++) {
+        const i32 max_of_5 = MAX(i32, product + m6 < g->C ? 0 : 1, max_of_3);
         i32 max_of_6 = LOWEST(i32);
-        for (ix s4 = 0; s4 < g->size_of_S; s4++) {
+        for (ix s6 = 0; s6 < g->size_of_S; s6++) {
             max_of_6 = MAX(i32, max_of_6, max_of_5);
         }
         max_of_4 = MAX(i32, max_of_4, MAX(i32, max_of_6, 0));
     }
-    REPORT(MAX(i32, max_of_3, MAX(i32, max_of_4, 0)));
-    SET(T_wide_t, centres, AT(g->centres_at), centre);
-    SET(T_wide_t, factors, AT(g->factors_at), RSQRT(T_wide_t, sum_of_4 / SCALAR(T_wide_t, g->my_M_times_size_of_S) + SCALAR(T_wide_t, g->eps)));
+    const i32 max_of_7 = MAX(i32, max_of_4, 0);
+    const i32 chosen_6 = !IS(T_t, f16) ? MAX(i32, MAX(i32, max_of_7, test_4 ? 0 : max_of_7), test_5 ? 0 : max_of_7) : 0;
+    i32 chosen_9;
+    if (value_3) {
+        i32 chosen_8;
+        if (value_3) {
+            i32 max_of_8 = LOWEST(i32);
+            for (ix m7 = 0; m7 < g->M; m7++) {
+                const i32 chosen_7 = product + m7 < g->C ? 0 : 2;
+                i32 max_of_9 = LOWEST(i32);
+                for (ix s5 = 0; s5 < g->size_of_S; s5++) {
+                    max_of_9 = MAX(i32, max_of_9, chosen_7);
+                }
+                max_of_8 = MAX(i32, max_of_8, MAX(i32, max_of_9, 0));
+            }
+            chosen_8 = max_of_8;
+        } else {
+            chosen_8 = 0;
+        }
+        const i32 max_of_10 = MAX(i32, chosen_8, 0);
+        i32 max_of_11 = LOWEST(i32);
+        for (ix m8 = 0; m8 < g->M; m8++) {
+            const i32 max_of_12 = MAX(i32, product + m8 < g->C ? 0 : 1, max_of_10);
+            i32 max_of_13 = LOWEST(i32);
+            for (ix s6 = 0; s6 < g->size_of_S; s6++) {
+                max_of_13 = MAX(i32, max_of_13, max_of_12);
+            }
+            max_of_11 = MAX(i32, max_of_11, MAX(i32, max_of_13, 0));
+        }
+        chosen_9 = max_of_11;
+    } else {
+        chosen_9 = 0;
+    }
+    const i32 max_of_14 = MAX(i32, chosen_9, 0);
+    i32 chosen_10;
+    if (value_3) {
+        i32 max_of_15 = LOWEST(i32);
+        for (ix m9 = 0; m9 < g->M; m9++) {
+            const i32 max_of_16 = MAX(i32, product + m9 < g->C ? 0 : 2, max_of_14);
+            i32 max_of_17 = LOWEST(i32);
+            for (ix s7 = 0; s7 < g->size_of_S; s7++) {
+                max_of_17 = MAX(i32, max_of_17, max_of_16);
+            }
+            max_of_15 = MAX(i32, max_of_15, MAX(i32, max_of_17, 0));
+        }
+        chosen_10 = max_of_15;
+    } else {
+        chosen_10 = 0;
+    }
+    const i32 max_of_18 = MAX(i32, chosen_10, 0);
+    i32 chosen_12;
+    if (value_3) {
+        i32 chosen_11;
+        if (value_3) {
+            i32 max_of_19 = LOWEST(i32);
+            for (ix m10 = 0; m10 < g->M; m10++) {
+                const i32 max_of_20 = MAX(i32, MAX(i32, product + m10 < g->C ? 0 : 1, max_of_14), max_of_18);
+                i32 max_of_21 = LOWEST(i32);
+                for (ix s8 = 0; s8 < g->size_of_S; s8++) {
+                    max_of_21 = MAX(i32, max_of_21, max_of_20);
+                }
+                max_of_19 = MAX(i32, max_of_19, MAX(i32, max_of_21, 0));
+            }
+            chosen_11 = max_of_19;
+        } else {
+            chosen_11 = 0;
+        }
+        chosen_12 = MAX(i32, MAX(i32, chosen_11, 0), max_of_14);
+    } else {
+        chosen_12 = max_of_7;
+    }
+    REPORT(MAX(i32, MAX(i32, MAX(i32, chosen_6, value_3 ? max_of_14 : 0), MAX(i32, chosen_6, value_3 ? max_of_18 : max_of_3)), MAX(i32, chosen_6, chosen_12)));
+    SET(T_wide_t, gains, AT(g->gains_at), CAST(T_wide_t, value_3 ? CONVERT(T_derived2_t, T_wide_t, gain, 1.0f, 0) : (T_derived2_t)1));
+    SET(T_wide_t, centres, AT(g->centres_at), value_3 ? centre_2 : centre);
+    SET(T_wide_t, factors, AT(g->factors_at), RSQRT(T_wide_t, chosen_4));
 }
 #endif
 
 #if BUILD_group_norm_1_general
 // Any strides, one element at a time.
-__kernel void group_norm_1_general(const Geometry geometry, __global const T_t *restrict x, __global T_wide_t *restrict centres, __global T_wide_t *restrict factors, __global uint *status, const uint token) {
+__kernel void group_norm_1_general(const Geometry geometry, __global const T_t *restrict x, __global T_wide_t *restrict gains, __global T_wide_t *restrict centres, __global T_wide_t *restrict factors, __global uint *status, const uint token) {
     const Geometry *g = &geometry;
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
     for (const ix stop = min(p.at[0] + g->nest.run, g->nest.extent[0]); p.at[0] < stop;) {
-        group_norm_1_general_at(g, x, centres, factors, status, token, p);
+        group_norm_1_general_at(g, x, gains, centres, factors, status, token, p);
         p.at[0]++;
     }
 }
@@ -582,19 +1112,27 @@ __kernel void group_norm_1_general(const Geometry geometry, __global const T_t *
 #define T_t_v LANES(T_t)
 #define T_wide_t WIDE(TYPE_T)
 #define T_wide_t_v LANES(T_wide_t)
+#if IS(TYPE_T, f16)
+#define T_derived2_t i64
+#elif IS(TYPE_T, f64)
+#define T_derived2_t f64_t
+#else
+#define T_derived2_t f32
+#endif
+#define T_derived2_t_v LANES(T_derived2_t)
 
 typedef struct __attribute__((aligned(8))) {
     Nest nest;
-    Form y_at, x_at, c_at, x_at_2, centres_at, factors_at, weight_at, bias_at;
+    Form y_at, x_at, c_at, x_at_2, gains_at, centres_at, factors_at, weight_at, bias_at;
     Box my_interior;
-    Reach x_reach, centres_reach, factors_reach, weight_reach, bias_reach, y_reach;
+    Reach x_reach, gains_reach, centres_reach, factors_reach, weight_reach, bias_reach, y_reach;
     Divisor by_M;
-    ix M, C, host, x_per_g, centres_per_g, groups, factors_per_g;
+    ix M, C, host, x_per_g, gains_per_g, groups, centres_per_g, factors_per_g;
 } Geometry;
 
 #if BUILD_group_norm_2_transpose
 INLINE T_t_v group_norm_2_transpose_at(
-    const Geometry *g, __global const T_t *restrict x, __global const T_wide_t *restrict centres, __global const T_wide_t *restrict factors, __global const T_t *restrict weight, __global const T_t *restrict bias, __global T_t *restrict y, __global uint *status, const uint token,
+    const Geometry *g, __global const T_t *restrict x, __global const T_wide_t *restrict gains, __global const T_wide_t *restrict centres, __global const T_wide_t *restrict factors, __global const T_t *restrict weight, __global const T_t *restrict bias, __global T_t *restrict y, __global uint *status, const uint token,
     const Point p, const int live, const bool interior
 ) {
     const T_t_v x_read = READ(T_t_v, x, AT(g->x_at), STEP_OF(g->x_at));
@@ -609,32 +1147,36 @@ INLINE T_t_v group_norm_2_transpose_at(
         origin = WIDEN(T_t_v, x_read_2, 1.0f, 0);
     }
     if (ANY(!test_2)) origin = SELECT(T_wide_t_v, test_2, origin, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
+    const T_derived2_t_v chosen = SELECT(T_derived2_t_v, SPLAT(truth_v, !IS(T_t, f16)) & MASK(T_wide_t_v, (T_wide_t)1.0f / (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) < ABS(T_wide_t_v, origin)), SPLAT(T_derived2_t_v, CONVERT(T_derived2_t, T_wide_t, (T_wide_t)0.5f, 1.0f, 0)), SPLAT(T_derived2_t_v, (T_derived2_t)1));
+    const T_wide_t_v value = CAST(T_wide_t_v, chosen);
     const truth_v test_3 = SPLAT(truth_v, interior) | MASK(ix_v, my_g < g->groups);
     const truth_v test_4 = MASK(ix_v, 0 <= my_g) & test_3;
+    const T_wide_t_v gains_read = GATHER(T_wide_t_v, gains, AT_LANES(g->gains_at) + my_g * g->gains_per_g, test_4);
     const T_wide_t_v centres_read = GATHER(T_wide_t_v, centres, AT_LANES(g->centres_at) + my_g * g->centres_per_g, test_4);
     const T_wide_t_v factors_read = GATHER(T_wide_t_v, factors, AT_LANES(g->factors_at) + my_g * g->factors_per_g, test_4);
-    T_wide_t_v chosen;
+    const T_wide_t_v normal = ((WIDEN(T_t_v, x_read, 1.0f, 0) * value - origin * value) * gains_read - centres_read) * factors_read;
+    T_wide_t_v chosen_2;
     if (OPT_has_weight) {
         const T_t_v weight_read = READ_WHEN(T_t_v, weight, AT(g->weight_at), STEP_OF(g->weight_at), OPT_has_weight);
-        chosen = WIDEN(T_t_v, weight_read, 1.0f, 0);
+        chosen_2 = WIDEN(T_t_v, weight_read, 1.0f, 0);
     } else {
-        chosen = SPLAT(T_wide_t_v, (T_wide_t)1.0f);
+        chosen_2 = SPLAT(T_wide_t_v, (T_wide_t)1.0f);
     }
-    T_wide_t_v chosen_2;
+    T_wide_t_v chosen_3;
     if (OPT_has_bias) {
         const T_t_v bias_read = READ_WHEN(T_t_v, bias, AT(g->bias_at), STEP_OF(g->bias_at), OPT_has_bias);
-        chosen_2 = WIDEN(T_t_v, bias_read, 1.0f, 0);
+        chosen_3 = WIDEN(T_t_v, bias_read, 1.0f, 0);
     } else {
-        chosen_2 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+        chosen_3 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
     }
-    REPORT_LANES(interior ? SPLAT(i32_v, 0) : MAX(i32_v, test_3 ? SPLAT(i32_v, 0) : SPLAT(i32_v, 1), test_3 ? SPLAT(i32_v, 0) : SPLAT(i32_v, 2)));
-    return CONVERT(T_t_v, T_wide_t_v, (WIDEN(T_t_v, x_read, 1.0f, 0) - origin - centres_read) * factors_read * chosen + chosen_2, 1.0f, 0);
+    REPORT_LANES(interior ? SPLAT(i32_v, 0) : MAX(i32_v, MAX(i32_v, test_3 ? SPLAT(i32_v, 0) : SPLAT(i32_v, 1), test_3 ? SPLAT(i32_v, 0) : SPLAT(i32_v, 2)), test_3 ? SPLAT(i32_v, 0) : SPLAT(i32_v, 3)));
+    return CONVERT(T_t_v, T_wide_t_v, normal * chosen_2 + chosen_3, 1.0f, 0);
 }
 #endif
 
 #if BUILD_group_norm_2_transpose
 // Reads along one axis and writes along another, a square tile at a time.
-ENTRY(group_norm_2_transpose)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global const T_wide_t *restrict centres, __global const T_wide_t *restrict factors, __global const T_t *restrict weight, __global const T_t *restrict bias, __global T_t *restrict y, __global uint *status, const uint token) {
+ENTRY(group_norm_2_transpose)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global const T_wide_t *restrict gains, __global const T_wide_t *restrict centres, __global const T_wide_t *restrict factors, __global const T_t *restrict weight, __global const T_t *restrict bias, __global T_t *restrict y, __global uint *status, const uint token) {
     LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
@@ -656,7 +1198,7 @@ ENTRY(group_norm_2_transpose)(GEOMETRY_PARAMETER, __global const T_t *restrict x
         const int left = min(along, (width - 1) / VEC * VEC), live = LIVE_OF(width - left);
         p.at[0] = corner.at[0] + left;
         p.at[1] = corner.at[1] + min((first + round / STACKED * (GROUP * VEC / TILE)) * STACKED + round % STACKED, height - 1);
-        values[round].all = group_norm_2_transpose_at(g, x, centres, factors, weight, bias, y, status, token, p, live, false);
+        values[round].all = group_norm_2_transpose_at(g, x, gains, centres, factors, weight, bias, y, status, token, p, live, false);
     }
     UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP / STACKED; round++) {
         UNROLL for (int lane = 0; lane < VEC; lane++) {
@@ -684,7 +1226,7 @@ ENTRY(group_norm_2_transpose)(GEOMETRY_PARAMETER, __global const T_t *restrict x
         p.at[0] = corner.at[0] + left;
         UNROLL for (int row = 0, live = columns; row < WOVEN; row++) {
             p.at[1] = row;
-            block[row].all = group_norm_2_transpose_at(g, x, centres, factors, weight, bias, y, status, token, p, live, false);
+            block[row].all = group_norm_2_transpose_at(g, x, gains, centres, factors, weight, bias, y, status, token, p, live, false);
         }
         p.at[1] = 0;
         UNROLL for (int row = 0; row < WOVEN; row++) {
@@ -704,11 +1246,11 @@ ENTRY(group_norm_2_transpose)(GEOMETRY_PARAMETER, __global const T_t *restrict x
             const ix at = AT(g->y_at);
             if (columns == VEC && rows == VEC) {
                 const int live = VEC;
-                for (int row = 0; row < VEC; row++, p.at[1]++) block[row] = group_norm_2_transpose_at(g, x, centres, factors, weight, bias, y, status, token, p, live, false);
+                for (int row = 0; row < VEC; row++, p.at[1]++) block[row] = group_norm_2_transpose_at(g, x, gains, centres, factors, weight, bias, y, status, token, p, live, false);
                 TRANSPOSE(T_t_v, block);
                 UNROLL for (int column = 0; column < VEC; column++) WRITE(T_t_v, y, at + column * STEP_OF(g->y_at), g->y_at.step[1], block[column]);
             } else {
-                for (int row = 0, live = columns; row < VEC; row++, p.at[1]++) block[row] = row < rows ? group_norm_2_transpose_at(g, x, centres, factors, weight, bias, y, status, token, p, live, false) : FILLER((T_t_v)0);
+                for (int row = 0, live = columns; row < VEC; row++, p.at[1]++) block[row] = row < rows ? group_norm_2_transpose_at(g, x, gains, centres, factors, weight, bias, y, status, token, p, live, false) : FILLER((T_t_v)0);
                 TRANSPOSE(T_t_v, block);
                 for (int column = 0, live = rows; column < columns; column++) WRITE(T_t_v, y, at + column * STEP_OF(g->y_at), g->y_at.step[1], block[column]);
             }
@@ -721,7 +1263,7 @@ ENTRY(group_norm_2_transpose)(GEOMETRY_PARAMETER, __global const T_t *restrict x
 
 #if BUILD_group_norm_2_map
 INLINE void group_norm_2_map_at(
-    const Geometry *g, __global const T_t *restrict x, __global const T_wide_t *restrict centres, __global const T_wide_t *restrict factors, __global const T_t *restrict weight, __global const T_t *restrict bias, __global T_t *restrict y, __global uint *status, const uint token,
+    const Geometry *g, __global const T_t *restrict x, __global const T_wide_t *restrict gains, __global const T_wide_t *restrict centres, __global const T_wide_t *restrict factors, __global const T_t *restrict weight, __global const T_t *restrict bias, __global T_t *restrict y, __global uint *status, const uint token,
     Point p, const int live, const bool interior, const ix vectors_
 ) {
     const ix c = AT(g->c_at);
@@ -735,31 +1277,35 @@ INLINE void group_norm_2_map_at(
         const T_t_v x_read = READ(T_t_v, x, AT(g->x_at), STEP_OF(g->x_at));
         const T_t_v x_read_2 = READ_WHEN(T_t_v, x, AT(g->x_at_2) + my_g * g->x_per_g, STEP_OF(g->x_at_2), 0 <= product && test && g->host != 0);
         const T_wide_t_v origin = test && g->host != 0 ? WIDEN(T_t_v, x_read_2, 1.0f, 0) : SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+        const T_derived2_t_v chosen = SELECT(T_derived2_t_v, SPLAT(truth_v, !IS(T_t, f16)) & MASK(T_wide_t_v, (T_wide_t)1.0f / (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) < ABS(T_wide_t_v, origin)), SPLAT(T_derived2_t_v, CONVERT(T_derived2_t, T_wide_t, (T_wide_t)0.5f, 1.0f, 0)), SPLAT(T_derived2_t_v, (T_derived2_t)1));
+        const T_wide_t_v value = CAST(T_wide_t_v, chosen);
+        const T_wide_t_v gains_read = READ_WHEN(T_wide_t_v, gains, AT(g->gains_at) + my_g * g->gains_per_g, STEP_OF(g->gains_at), test_3);
         const T_wide_t_v centres_read = READ_WHEN(T_wide_t_v, centres, AT(g->centres_at) + my_g * g->centres_per_g, STEP_OF(g->centres_at), test_3);
         const T_wide_t_v factors_read = READ_WHEN(T_wide_t_v, factors, AT(g->factors_at) + my_g * g->factors_per_g, STEP_OF(g->factors_at), test_3);
-        T_wide_t_v chosen;
+        const T_wide_t_v normal = ((WIDEN(T_t_v, x_read, 1.0f, 0) * value - origin * value) * gains_read - centres_read) * factors_read;
+        T_wide_t_v chosen_2;
         if (OPT_has_weight) {
             const T_t_v weight_read = READ_WHEN(T_t_v, weight, AT(g->weight_at), STEP_OF(g->weight_at), OPT_has_weight);
-            chosen = WIDEN(T_t_v, weight_read, 1.0f, 0);
+            chosen_2 = WIDEN(T_t_v, weight_read, 1.0f, 0);
         } else {
-            chosen = SPLAT(T_wide_t_v, (T_wide_t)1.0f);
+            chosen_2 = SPLAT(T_wide_t_v, (T_wide_t)1.0f);
         }
-        T_wide_t_v chosen_2;
+        T_wide_t_v chosen_3;
         if (OPT_has_bias) {
             const T_t_v bias_read = READ_WHEN(T_t_v, bias, AT(g->bias_at), STEP_OF(g->bias_at), OPT_has_bias);
-            chosen_2 = WIDEN(T_t_v, bias_read, 1.0f, 0);
+            chosen_3 = WIDEN(T_t_v, bias_read, 1.0f, 0);
         } else {
-            chosen_2 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+            chosen_3 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
         }
-        REPORT(interior ? 0 : MAX(i32, test_2 ? 0 : 1, test_2 ? 0 : 2));
-        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), CONVERT(T_t_v, T_wide_t_v, (WIDEN(T_t_v, x_read, 1.0f, 0) - origin - centres_read) * factors_read * chosen + chosen_2, 1.0f, 0));
+        REPORT(interior ? 0 : MAX(i32, MAX(i32, test_2 ? 0 : 1, test_2 ? 0 : 2), test_2 ? 0 : 3));
+        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), CONVERT(T_t_v, T_wide_t_v, normal * chosen_2 + chosen_3, 1.0f, 0));
     }
 }
 #endif
 
 #if BUILD_group_norm_2_map
 // Vectors along one axis, whose lanes share their subscripts.
-ENTRY(group_norm_2_map)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global const T_wide_t *restrict centres, __global const T_wide_t *restrict factors, __global const T_t *restrict weight, __global const T_t *restrict bias, __global T_t *restrict y, __global uint *status, const uint token) {
+ENTRY(group_norm_2_map)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global const T_wide_t *restrict gains, __global const T_wide_t *restrict centres, __global const T_wide_t *restrict factors, __global const T_t *restrict weight, __global const T_t *restrict bias, __global T_t *restrict y, __global uint *status, const uint token) {
     LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
@@ -777,10 +1323,10 @@ ENTRY(group_norm_2_map)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __gl
     // Across, most warps reach a border, and would run both ways if there were two.
     if (left == VEC && (ACROSS || LAYERS_IN(g->my_interior))) {
         const int live = VEC;
-        group_norm_2_map_at(g, x, centres, factors, weight, bias, y, status, token, p, live, !ACROSS, 1);
+        group_norm_2_map_at(g, x, gains, centres, factors, weight, bias, y, status, token, p, live, !ACROSS, 1);
     } else {
         const int live = left;
-        group_norm_2_map_at(g, x, centres, factors, weight, bias, y, status, token, p, live, false, 1);
+        group_norm_2_map_at(g, x, gains, centres, factors, weight, bias, y, status, token, p, live, false, 1);
     }
 #else
     // A work-item has a tile of vectors.
@@ -793,11 +1339,11 @@ ENTRY(group_norm_2_map)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __gl
             const ix whole = LAYERS_IN(g->my_interior) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
-                group_norm_2_map_at(g, x, centres, factors, weight, bias, y, status, token, p, live, true, whole / VEC);
+                group_norm_2_map_at(g, x, gains, centres, factors, weight, bias, y, status, token, p, live, true, whole / VEC);
                 p.at[0] += whole / VEC * VEC;
             } else {
                 const int live = min((ix)VEC, stop - p.at[0]);
-                group_norm_2_map_at(g, x, centres, factors, weight, bias, y, status, token, p, live, false, 1);
+                group_norm_2_map_at(g, x, gains, centres, factors, weight, bias, y, status, token, p, live, false, 1);
                 p.at[0] += VEC;
             }
         }
@@ -809,7 +1355,7 @@ ENTRY(group_norm_2_map)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __gl
 
 #if BUILD_group_norm_2_map_masked
 INLINE void group_norm_2_map_masked_at(
-    const Geometry *g, __global const T_t *restrict x, __global const T_wide_t *restrict centres, __global const T_wide_t *restrict factors, __global const T_t *restrict weight, __global const T_t *restrict bias, __global T_t *restrict y, __global uint *status, const uint token,
+    const Geometry *g, __global const T_t *restrict x, __global const T_wide_t *restrict gains, __global const T_wide_t *restrict centres, __global const T_wide_t *restrict factors, __global const T_t *restrict weight, __global const T_t *restrict bias, __global T_t *restrict y, __global uint *status, const uint token,
     Point p, const int live, const bool interior
 ) {
     const ix_v c = AT_LANES(g->c_at);
@@ -827,31 +1373,35 @@ INLINE void group_norm_2_map_masked_at(
             origin = WIDEN(T_t_v, x_read_2, 1.0f, 0);
         }
         if (ANY(!test_4)) origin = SELECT(T_wide_t_v, test_4, origin, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
+        const T_derived2_t_v chosen = SELECT(T_derived2_t_v, SPLAT(truth_v, !IS(T_t, f16)) & MASK(T_wide_t_v, (T_wide_t)1.0f / (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) < ABS(T_wide_t_v, origin)), SPLAT(T_derived2_t_v, CONVERT(T_derived2_t, T_wide_t, (T_wide_t)0.5f, 1.0f, 0)), SPLAT(T_derived2_t_v, (T_derived2_t)1));
+        const T_wide_t_v value = CAST(T_wide_t_v, chosen);
+        const T_wide_t_v gains_read = GATHER(T_wide_t_v, gains, AT_LANES(g->gains_at) + my_g * g->gains_per_g, test_3);
         const T_wide_t_v centres_read = GATHER(T_wide_t_v, centres, AT_LANES(g->centres_at) + my_g * g->centres_per_g, test_3);
         const T_wide_t_v factors_read = GATHER(T_wide_t_v, factors, AT_LANES(g->factors_at) + my_g * g->factors_per_g, test_3);
-        T_wide_t_v chosen;
+        const T_wide_t_v normal = ((WIDEN(T_t_v, x_read, 1.0f, 0) * value - origin * value) * gains_read - centres_read) * factors_read;
+        T_wide_t_v chosen_2;
         if (OPT_has_weight) {
             const T_t_v weight_read = READ_WHEN(T_t_v, weight, AT(g->weight_at), STEP_OF(g->weight_at), OPT_has_weight);
-            chosen = WIDEN(T_t_v, weight_read, 1.0f, 0);
+            chosen_2 = WIDEN(T_t_v, weight_read, 1.0f, 0);
         } else {
-            chosen = SPLAT(T_wide_t_v, (T_wide_t)1.0f);
+            chosen_2 = SPLAT(T_wide_t_v, (T_wide_t)1.0f);
         }
-        T_wide_t_v chosen_2;
+        T_wide_t_v chosen_3;
         if (OPT_has_bias) {
             const T_t_v bias_read = READ_WHEN(T_t_v, bias, AT(g->bias_at), STEP_OF(g->bias_at), OPT_has_bias);
-            chosen_2 = WIDEN(T_t_v, bias_read, 1.0f, 0);
+            chosen_3 = WIDEN(T_t_v, bias_read, 1.0f, 0);
         } else {
-            chosen_2 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+            chosen_3 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
         }
-        REPORT_LANES(interior ? SPLAT(i32_v, 0) : MAX(i32_v, test_2 ? SPLAT(i32_v, 0) : SPLAT(i32_v, 1), test_2 ? SPLAT(i32_v, 0) : SPLAT(i32_v, 2)));
-        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), CONVERT(T_t_v, T_wide_t_v, (WIDEN(T_t_v, x_read, 1.0f, 0) - origin - centres_read) * factors_read * chosen + chosen_2, 1.0f, 0));
+        REPORT_LANES(interior ? SPLAT(i32_v, 0) : MAX(i32_v, MAX(i32_v, test_2 ? SPLAT(i32_v, 0) : SPLAT(i32_v, 1), test_2 ? SPLAT(i32_v, 0) : SPLAT(i32_v, 2)), test_2 ? SPLAT(i32_v, 0) : SPLAT(i32_v, 3)));
+        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), CONVERT(T_t_v, T_wide_t_v, normal * chosen_2 + chosen_3, 1.0f, 0));
     }
 }
 #endif
 
 #if BUILD_group_norm_2_map_masked
 // Vectors along one axis.
-ENTRY(group_norm_2_map_masked)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global const T_wide_t *restrict centres, __global const T_wide_t *restrict factors, __global const T_t *restrict weight, __global const T_t *restrict bias, __global T_t *restrict y, __global uint *status, const uint token) {
+ENTRY(group_norm_2_map_masked)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global const T_wide_t *restrict gains, __global const T_wide_t *restrict centres, __global const T_wide_t *restrict factors, __global const T_t *restrict weight, __global const T_t *restrict bias, __global T_t *restrict y, __global uint *status, const uint token) {
     LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
@@ -869,10 +1419,10 @@ ENTRY(group_norm_2_map_masked)(GEOMETRY_PARAMETER, __global const T_t *restrict 
     // Across, most warps reach a border, and would run both ways if there were two.
     if (left == VEC && (ACROSS || LAYERS_IN(g->my_interior))) {
         const int live = VEC;
-        group_norm_2_map_masked_at(g, x, centres, factors, weight, bias, y, status, token, p, live, !ACROSS);
+        group_norm_2_map_masked_at(g, x, gains, centres, factors, weight, bias, y, status, token, p, live, !ACROSS);
     } else {
         const int live = left;
-        group_norm_2_map_masked_at(g, x, centres, factors, weight, bias, y, status, token, p, live, false);
+        group_norm_2_map_masked_at(g, x, gains, centres, factors, weight, bias, y, status, token, p, live, false);
     }
 #else
     // A work-item has a tile of vectors.
@@ -885,10 +1435,10 @@ ENTRY(group_norm_2_map_masked)(GEOMETRY_PARAMETER, __global const T_t *restrict 
             const ix whole = LAYERS_IN(g->my_interior) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
-                for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) group_norm_2_map_masked_at(g, x, centres, factors, weight, bias, y, status, token, p, live, true);
+                for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) group_norm_2_map_masked_at(g, x, gains, centres, factors, weight, bias, y, status, token, p, live, true);
             } else {
                 const int live = min((ix)VEC, stop - p.at[0]);
-                group_norm_2_map_masked_at(g, x, centres, factors, weight, bias, y, status, token, p, live, false);
+                group_norm_2_map_masked_at(g, x, gains, centres, factors, weight, bias, y, status, token, p, live, false);
                 p.at[0] += VEC;
             }
         }
@@ -907,18 +1457,26 @@ ENTRY(group_norm_2_map_masked)(GEOMETRY_PARAMETER, __global const T_t *restrict 
 #define T_t_v LANES(T_t)
 #define T_wide_t WIDE(TYPE_T)
 #define T_wide_t_v LANES(T_wide_t)
+#if IS(TYPE_T, f16)
+#define T_derived2_t i64
+#elif IS(TYPE_T, f64)
+#define T_derived2_t f64_t
+#else
+#define T_derived2_t f32
+#endif
+#define T_derived2_t_v LANES(T_derived2_t)
 
 typedef struct __attribute__((aligned(8))) {
     Nest nest;
-    Form y_at, x_at, c_at, x_at_2, centres_at, factors_at, weight_at, bias_at;
-    Reach x_reach, centres_reach, factors_reach, weight_reach, bias_reach, y_reach;
+    Form y_at, x_at, c_at, x_at_2, gains_at, centres_at, factors_at, weight_at, bias_at;
+    Reach x_reach, gains_reach, centres_reach, factors_reach, weight_reach, bias_reach, y_reach;
     Divisor by_M;
-    ix M, C, host, x_per_g, centres_per_g, groups, factors_per_g;
+    ix M, C, host, x_per_g, gains_per_g, groups, centres_per_g, factors_per_g;
 } Geometry;
 
 #if BUILD_group_norm_2_general
 INLINE void group_norm_2_general_at(
-    const Geometry *g, __global const T_t *restrict x, __global const T_wide_t *restrict centres, __global const T_wide_t *restrict factors, __global const T_t *restrict weight, __global const T_t *restrict bias, __global T_t *restrict y, __global uint *status, const uint token,
+    const Geometry *g, __global const T_t *restrict x, __global const T_wide_t *restrict gains, __global const T_wide_t *restrict centres, __global const T_wide_t *restrict factors, __global const T_t *restrict weight, __global const T_t *restrict bias, __global T_t *restrict y, __global uint *status, const uint token,
     const Point p
 ) {
     const T_t x_read = ELEMENT(T_t, x, AT(g->x_at));
@@ -933,38 +1491,42 @@ INLINE void group_norm_2_general_at(
     } else {
         origin = (T_wide_t)0.0f;
     }
+    const T_derived2_t chosen = !IS(T_t, f16) && (T_wide_t)1.0f / (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) < ABS(T_wide_t, origin) ? CONVERT(T_derived2_t, T_wide_t, (T_wide_t)0.5f, 1.0f, 0) : (T_derived2_t)1;
+    const T_wide_t value = CAST(T_wide_t, chosen);
     const truth test_2 = my_g < g->groups;
     const truth test_3 = 0 <= my_g && test_2;
+    const T_wide_t gains_read = test_3 ? ELEMENT(T_wide_t, gains, AT(g->gains_at) + my_g * g->gains_per_g) : FILLER((T_wide_t)0.0f);
     const T_wide_t centres_read = test_3 ? ELEMENT(T_wide_t, centres, AT(g->centres_at) + my_g * g->centres_per_g) : FILLER((T_wide_t)0.0f);
     const T_wide_t factors_read = test_3 ? ELEMENT(T_wide_t, factors, AT(g->factors_at) + my_g * g->factors_per_g) : FILLER((T_wide_t)0.0f);
-    T_wide_t chosen;
+    const T_wide_t normal = ((WIDEN(T_t, x_read, 1.0f, 0) * value - origin * value) * gains_read - centres_read) * factors_read;
+    T_wide_t chosen_2;
     if (OPT_has_weight) {
         const T_t weight_read = OPT_has_weight ? ELEMENT(T_t, weight, AT(g->weight_at)) : FILLER((T_t)0);
-        chosen = WIDEN(T_t, weight_read, 1.0f, 0);
+        chosen_2 = WIDEN(T_t, weight_read, 1.0f, 0);
     } else {
-        chosen = (T_wide_t)1.0f;
+        chosen_2 = (T_wide_t)1.0f;
     }
-    T_wide_t chosen_2;
+    T_wide_t chosen_3;
     if (OPT_has_bias) {
         const T_t bias_read = OPT_has_bias ? ELEMENT(T_t, bias, AT(g->bias_at)) : FILLER((T_t)0);
-        chosen_2 = WIDEN(T_t, bias_read, 1.0f, 0);
+        chosen_3 = WIDEN(T_t, bias_read, 1.0f, 0);
     } else {
-        chosen_2 = (T_wide_t)0.0f;
+        chosen_3 = (T_wide_t)0.0f;
     }
-    REPORT(MAX(i32, test_2 ? 0 : 1, test_2 ? 0 : 2));
-    SET(T_t, y, AT(g->y_at), CONVERT(T_t, T_wide_t, (WIDEN(T_t, x_read, 1.0f, 0) - origin - centres_read) * factors_read * chosen + chosen_2, 1.0f, 0));
+    REPORT(MAX(i32, MAX(i32, test_2 ? 0 : 1, test_2 ? 0 : 2), test_2 ? 0 : 3));
+    SET(T_t, y, AT(g->y_at), CONVERT(T_t, T_wide_t, normal * chosen_2 + chosen_3, 1.0f, 0));
 }
 #endif
 
 #if BUILD_group_norm_2_general
 // Any strides, one element at a time.
-__kernel void group_norm_2_general(const Geometry geometry, __global const T_t *restrict x, __global const T_wide_t *restrict centres, __global const T_wide_t *restrict factors, __global const T_t *restrict weight, __global const T_t *restrict bias, __global T_t *restrict y, __global uint *status, const uint token) {
+__kernel void group_norm_2_general(const Geometry geometry, __global const T_t *restrict x, __global const T_wide_t *restrict gains, __global const T_wide_t *restrict centres, __global const T_wide_t *restrict factors, __global const T_t *restrict weight, __global const T_t *restrict bias, __global T_t *restrict y, __global uint *status, const uint token) {
     const Geometry *g = &geometry;
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
     for (const ix stop = min(p.at[0] + g->nest.run, g->nest.extent[0]); p.at[0] < stop;) {
-        group_norm_2_general_at(g, x, centres, factors, weight, bias, y, status, token, p);
+        group_norm_2_general_at(g, x, gains, centres, factors, weight, bias, y, status, token, p);
         p.at[0]++;
     }
 }

@@ -49,23 +49,25 @@ def plan(call: Call) -> None:
     few_columns = few_rows or (math.prod(S) >= 1024 and abs(planning.flat_step(S, planning.row_major((N, C, *S))[2:len(S) + 2])) > 1 and (N * groups * math.prod(S) >= 262144 and N * groups < 256 * target.compute_units if target.gpu else N * groups >= 1024 and min(min(math.prod(S) // 32, 64), planning.floordiv(N * C * math.prod(S) * planning.BYTES[call.types["T"]], max(N * groups * 16, 1))) >= 3))
     most_parts = max(min(min(math.prod(S) // 32, 64), planning.floordiv(N * C * math.prod(S) * planning.BYTES[call.types["T"]], max(N * groups * 16, 1))) if not target.gpu and N * groups >= 1024 else min(min(planning.floordiv(math.prod(S), 256 if target.gpu else 8192), planning.ceildiv(target.compute_units * (512 if target.gpu else 4), max(N * groups, 1))), 1024), 3) if call.wants(f"group_norm_1_split_row_{form_name}", few_rows) or call.wants(f"group_norm_1_split_column_{form_name}", few_columns) else 0
     part = max(N * groups, 0) * planning.BYTES[planning.WIDE[call.types["T"]]]
-    offsets = planning.pack_temps((part, part, most_parts * (N * groups * 16)), (0, 0, 0), (1, 1, 0))
-    centres = planning.temp(planning.WIDE[call.types["T"]], (N, groups), planning.at(offsets, 0))
-    factors = planning.temp(planning.WIDE[call.types["T"]], (N, groups), planning.at(offsets, 1))
-    call.reserve(planning.at(offsets, 3))
+    offsets = planning.pack_temps((part, part, part, most_parts * (N * groups * 16)), (0, 0, 0, 0), (1, 1, 1, 0))
+    gains = planning.temp(planning.WIDE[call.types["T"]], (N, groups), planning.at(offsets, 0))
+    centres = planning.temp(planning.WIDE[call.types["T"]], (N, groups), planning.at(offsets, 1))
+    factors = planning.temp(planning.WIDE[call.types["T"]], (N, groups), planning.at(offsets, 2))
+    call.reserve(planning.at(offsets, 4))
     if N * groups > 0:
 
         def stage_1() -> None:
-            # Computes centres, factors.
+            # Computes gains, centres, factors.
             choice = planning.Choice(call)
             start = (0, 0)
             extent = (N, groups)
-            centres_at = planning.form(centres.offset, (planning.at(centres.strides, 0), planning.at(centres.strides, 1)), start)
+            gains_at = planning.form(gains.offset, (planning.at(gains.strides, 0), planning.at(gains.strides, 1)), start)
             g_at = planning.form(0, (0, 1), start)
             x_at = planning.form(x.offset, (planning.at(x.strides, 0), planning.at(x.strides, 1) * M), start)
             x_at_2 = planning.form(x.offset + planning.dot(planning.mul((0,) * len(S), S), x.strides[2:len(S) + 2]), (planning.at(x.strides, 0), planning.at(x.strides, 1) * M), start)
+            centres_at = planning.form(centres.offset, (planning.at(centres.strides, 0), planning.at(centres.strides, 1)), start)
             factors_at = planning.form(factors.offset, (planning.at(factors.strides, 0), planning.at(factors.strides, 1)), start)
-            forms = (*centres_at, *g_at, *x_at, *x_at_2, *factors_at)
+            forms = (*gains_at, *g_at, *x_at, *x_at_2, *centres_at, *factors_at)
             my_interior = planning.whole_box(extent)
             my_interior = planning.limit(my_interior, planning.form(min(0, M - 1), (0, M), start))
             my_interior = planning.limit(my_interior, planning.form(-1 + C + min(0, -1 * (M - 1)), (0, -1 * M), start))
@@ -84,10 +86,10 @@ def plan(call: Call) -> None:
             axes = planning.collapse(extent, forms, boxes)
             if len(axes) != 24:
                 call.refuse("an intermediate has more than 8 axes that do not merge")
-            reaches = (*planning.reach((N, C, *S), x.strides, x.offset), *planning.reach(extent, centres.strides, centres.offset), *planning.reach(extent, factors.strides, factors.offset))
+            reaches = (*planning.reach((N, C, *S), x.strides, x.offset), *planning.reach(extent, gains.strides, gains.offset), *planning.reach(extent, centres.strides, centres.offset), *planning.reach(extent, factors.strides, factors.offset))
             values = (math.prod(S), M, planning.at(x.strides, 1), planning.flat_step(S, x.strides[2:len(S) + 2]), C, math.prod(S) > 0, planning.inside(planning.mul((0,) * len(S), S), S))
             narrow = planning.fits_32_bits((math.prod(extent) + 1048576, math.prod(S) + 1048576, *forms, *reaches, *values, *start, *planning.span_add(planning.span_mul(planning.reach(extent, (0, 1), 0), (M, M)), (0, M - 1)), 0, M - 1, 0, math.prod(S) - 1))
-            fields = (*planning.reach((N, C, *S), x.strides, x.offset), 1, 0, 1, 0, *values)
+            fields = (*planning.reach((N, C, *S), x.strides, x.offset), 1, 0, 1, 0, 1, 0, *values)
             length = math.prod(S)
             widest = planning.floordiv(16, max(planning.BYTES[call.types["T"]], 1))
             vec = call.knob(f"group_norm_1_split_row_{form_name}", "VEC", (1 if planning.flat_step(S, x.strides[2:len(S) + 2]) != 1 else widest if planning.mod(length, widest) == 0 and planning.aligned(axes, x_at, 0, (planning.at(x.strides, 1),), widest) else widest // 2 if length % 8 == 0 and planning.aligned(axes, x_at, 0, (planning.at(x.strides, 1),), 8) and widest > 8 else widest if planning.aligned(axes, planning.sub(x_at, x_at), 0, (planning.at(x.strides, 1),), widest) and (length if planning.BYTES[call.types["T"]] >= 4 else 1024) < length else 1) if target.gpu else 16 if length > 8 else 8)
@@ -128,9 +130,9 @@ def plan(call: Call) -> None:
                         {"BUILD_group_norm_1_split_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "SPLIT": 1},
                         groups=groups_2 * (parts if phase < 2 else 1),
                         group_size=group,
-                        geometry=planning.geometry(index, ((planning.WIDE[call.types["T"]], planning.convert(M * length, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, 1, 1, (parts, phase, planning.at(offsets, 2) // 8)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, boxes), *fields)),
-                        buffers=("x", "$workspace", "$workspace", "$workspace"),
-                        faults=("normalisation.op:74: x[n, g * M + m, *s] is outside x", "normalisation.op:76: x[n, g * M + m, *s] is outside x"),
+                        geometry=planning.geometry(index, ((planning.WIDE[call.types["T"]], planning.convert(M * length, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, 1, 1, (parts, phase, planning.at(offsets, 3) // 8)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, boxes), *fields)),
+                        buffers=("x", "$workspace", "$workspace", "$workspace", "$workspace"),
+                        faults=("normalisation.op:89: x[n, first + m, *s] is outside x", "normalisation.op:88: x[n, first + m, *s] is outside x"),
                         may_fault=not planning.covers(my_interior, extent),
                     )
                 return
@@ -171,15 +173,18 @@ def plan(call: Call) -> None:
                     groups=groups_2,
                     group_size=group_2,
                     geometry=planning.geometry(index_2, ((planning.WIDE[call.types["T"]], planning.convert(M * length, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, boxes), *fields)),
-                    buffers=("x", "$workspace", "$workspace"),
-                    faults=("normalisation.op:74: x[n, g * M + m, *s] is outside x", "normalisation.op:76: x[n, g * M + m, *s] is outside x"),
+                    buffers=("x", "$workspace", "$workspace", "$workspace"),
+                    faults=("normalisation.op:89: x[n, first + m, *s] is outside x", "normalisation.op:88: x[n, first + m, *s] is outside x"),
                     may_fault=not planning.covers(my_interior, extent),
                 )
                 return
 
-            vec_3 = call.knob(f"group_norm_1_split_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, x_at, 0) == 1 and planning.step(axes, x_at_2, 0) == 1 and planning.step(axes, centres_at, 0) == 1 and planning.step(axes, factors_at, 0) == 1) and (planning.aligned(axes, x_at, 1, (planning.at(x.strides, 1), planning.flat_step(S, x.strides[2:len(S) + 2])), 4) and planning.aligned(axes, x_at_2, 1, (), 4) and planning.aligned(axes, centres_at, 1, (), 4) and planning.aligned(axes, factors_at, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            part_2 = planning.step(axes, x_at, 0) == 1
+            part_3 = planning.aligned(axes, x_at, 1, (planning.at(x.strides, 1), planning.flat_step(S, x.strides[2:len(S) + 2])), 4)
+            vec_3 = call.knob(f"group_norm_1_split_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (part_2 and planning.step(axes, x_at_2, 0) == 1 and (call.types["T"] == "f16" or part_2) and planning.step(axes, gains_at, 0) == 1 and planning.step(axes, centres_at, 0) == 1 and planning.step(axes, factors_at, 0) == 1) and (part_3 and planning.aligned(axes, x_at_2, 1, (), 4) and (call.types["T"] == "f16" or part_3) and planning.aligned(axes, gains_at, 1, (), 4) and planning.aligned(axes, centres_at, 1, (), 4) and planning.aligned(axes, factors_at, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
             group_3 = call.knob(f"group_norm_1_split_column_{form_name}", "GROUP", planning.power_of_two(min(128 if length <= 64 else 256, target.largest_group)) if target.gpu else 1)
-            dense_3 = planning.step(axes, centres_at, 0) == 1 and planning.step(axes, factors_at, 0) == 1 and (planning.step(axes, x_at, 0) == 1 and planning.step(axes, x_at_2, 0) == 1) and (not target.gpu or (planning.aligned(axes, x_at, 1, (planning.at(x.strides, 1), planning.flat_step(S, x.strides[2:len(S) + 2])), vec_3) and planning.aligned(axes, x_at_2, 1, (), vec_3) and planning.aligned(axes, centres_at, 1, (), vec_3) and planning.aligned(axes, factors_at, 1, (), vec_3)))
+            part_4 = planning.aligned(axes, x_at, 1, (planning.at(x.strides, 1), planning.flat_step(S, x.strides[2:len(S) + 2])), vec_3)
+            dense_3 = planning.step(axes, gains_at, 0) == 1 and planning.step(axes, centres_at, 0) == 1 and planning.step(axes, factors_at, 0) == 1 and (part_2 and planning.step(axes, x_at_2, 0) == 1 and (call.types["T"] == "f16" or part_2)) and (not target.gpu or (part_4 and planning.aligned(axes, x_at_2, 1, (), vec_3) and (call.types["T"] == "f16" or part_4) and planning.aligned(axes, gains_at, 1, (), vec_3) and planning.aligned(axes, centres_at, 1, (), vec_3) and planning.aligned(axes, factors_at, 1, (), vec_3)))
             step_3 = call.knob(f"group_norm_1_split_column_{form_name}", "STEP", 1 if dense_3 else 0)
             team_3 = call.knob(f"group_norm_1_split_column_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(length, 32) - 1), max(group_3 * vec_3 // 128, 1)), group_3) if target.gpu else 1)
             index_3 = call.knob(f"group_norm_1_split_column_{form_name}", "INDEX", 32) if narrow else 64
@@ -202,7 +207,7 @@ def plan(call: Call) -> None:
             ):
                 parts = min(most_parts, 32 * team_3 if target.gpu else 64)
                 run = vec_3 if target.gpu else 64 * vec_3
-                stream = call.knob(f"group_norm_1_split_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_3 == 16 and max(planning.BYTES[call.types["T"]], planning.BYTES[planning.WIDE[call.types["T"]]]) >= 4 and (planning.aligned(axes, centres_at, 1, (), vec_3) and planning.aligned(axes, factors_at, 1, (), vec_3))) and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
+                stream = call.knob(f"group_norm_1_split_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_3 == 16 and max(planning.BYTES[call.types["T"]], planning.BYTES[planning.WIDE[call.types["T"]]]) >= 4 and (planning.aligned(axes, gains_at, 1, (), vec_3) and planning.aligned(axes, centres_at, 1, (), vec_3) and planning.aligned(axes, factors_at, 1, (), vec_3))) and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
                 groups_2 = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_3, team_3))
                 for phase in range(3):
                     rank = call.knob(f"group_norm_1_split_column_{form_name}", "RANK", 1)
@@ -212,16 +217,17 @@ def plan(call: Call) -> None:
                         {"BUILD_group_norm_1_split_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_3, "TEAM": team_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "SPLIT": 1},
                         groups=groups_2 * (parts if phase < 2 else 1),
                         group_size=group_3,
-                        geometry=planning.geometry(index_3, ((planning.WIDE[call.types["T"]], planning.convert(M * length, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, 1, (parts, phase, planning.at(offsets, 2) // 8)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, boxes), *fields)),
-                        buffers=("x", "$workspace", "$workspace", "$workspace"),
-                        faults=("normalisation.op:74: x[n, g * M + m, *s] is outside x", "normalisation.op:76: x[n, g * M + m, *s] is outside x"),
+                        geometry=planning.geometry(index_3, ((planning.WIDE[call.types["T"]], planning.convert(M * length, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, 1, (parts, phase, planning.at(offsets, 3) // 8)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, boxes), *fields)),
+                        buffers=("x", "$workspace", "$workspace", "$workspace", "$workspace"),
+                        faults=("normalisation.op:89: x[n, first + m, *s] is outside x", "normalisation.op:88: x[n, first + m, *s] is outside x"),
                         may_fault=not planning.covers(my_interior, extent),
                     )
                 return
 
-            vec_4 = call.knob(f"group_norm_1_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, x_at, 0) == 1 and planning.step(axes, x_at_2, 0) == 1 and planning.step(axes, centres_at, 0) == 1 and planning.step(axes, factors_at, 0) == 1) and (planning.aligned(axes, x_at, 1, (planning.at(x.strides, 1), planning.flat_step(S, x.strides[2:len(S) + 2])), 4) and planning.aligned(axes, x_at_2, 1, (), 4) and planning.aligned(axes, centres_at, 1, (), 4) and planning.aligned(axes, factors_at, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            vec_4 = call.knob(f"group_norm_1_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (part_2 and planning.step(axes, x_at_2, 0) == 1 and (call.types["T"] == "f16" or part_2) and planning.step(axes, gains_at, 0) == 1 and planning.step(axes, centres_at, 0) == 1 and planning.step(axes, factors_at, 0) == 1) and (part_3 and planning.aligned(axes, x_at_2, 1, (), 4) and (call.types["T"] == "f16" or part_3) and planning.aligned(axes, gains_at, 1, (), 4) and planning.aligned(axes, centres_at, 1, (), 4) and planning.aligned(axes, factors_at, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
             group_4 = call.knob(f"group_norm_1_column_{form_name}", "GROUP", planning.power_of_two(min(128 if length <= 64 else 256, target.largest_group)) if target.gpu else 1)
-            dense_4 = planning.step(axes, centres_at, 0) == 1 and planning.step(axes, factors_at, 0) == 1 and (planning.step(axes, x_at, 0) == 1 and planning.step(axes, x_at_2, 0) == 1) and (not target.gpu or (planning.aligned(axes, x_at, 1, (planning.at(x.strides, 1), planning.flat_step(S, x.strides[2:len(S) + 2])), vec_4) and planning.aligned(axes, x_at_2, 1, (), vec_4) and planning.aligned(axes, centres_at, 1, (), vec_4) and planning.aligned(axes, factors_at, 1, (), vec_4)))
+            part_5 = planning.aligned(axes, x_at, 1, (planning.at(x.strides, 1), planning.flat_step(S, x.strides[2:len(S) + 2])), vec_4)
+            dense_4 = planning.step(axes, gains_at, 0) == 1 and planning.step(axes, centres_at, 0) == 1 and planning.step(axes, factors_at, 0) == 1 and (part_2 and planning.step(axes, x_at_2, 0) == 1 and (call.types["T"] == "f16" or part_2)) and (not target.gpu or (part_5 and planning.aligned(axes, x_at_2, 1, (), vec_4) and (call.types["T"] == "f16" or part_5) and planning.aligned(axes, gains_at, 1, (), vec_4) and planning.aligned(axes, centres_at, 1, (), vec_4) and planning.aligned(axes, factors_at, 1, (), vec_4)))
             step_4 = call.knob(f"group_norm_1_column_{form_name}", "STEP", 1 if dense_4 else 0)
             team_4 = call.knob(f"group_norm_1_column_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(length, 32) - 1), max(group_4 * vec_4 // 32, 1)), group_4) if target.gpu else 1)
             index_4 = call.knob(f"group_norm_1_column_{form_name}", "INDEX", 32) if narrow else 64
@@ -239,7 +245,7 @@ def plan(call: Call) -> None:
                 ),
             ):
                 run = vec_4 if target.gpu else vec_4 * max(min(planning.floordiv(1024, max(length, 1)), planning.floordiv(math.prod(extent), 4 * vec_4 * target.compute_units)), 1)
-                stream = call.knob(f"group_norm_1_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_4 == 16 and max(planning.BYTES[call.types["T"]], planning.BYTES[planning.WIDE[call.types["T"]]]) >= 4 and (planning.aligned(axes, centres_at, 1, (), vec_4) and planning.aligned(axes, factors_at, 1, (), vec_4))) and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
+                stream = call.knob(f"group_norm_1_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_4 == 16 and max(planning.BYTES[call.types["T"]], planning.BYTES[planning.WIDE[call.types["T"]]]) >= 4 and (planning.aligned(axes, gains_at, 1, (), vec_4) and planning.aligned(axes, centres_at, 1, (), vec_4) and planning.aligned(axes, factors_at, 1, (), vec_4))) and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
                 groups_2 = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_4, team_4))
                 rank = call.knob(f"group_norm_1_column_{form_name}", "RANK", 1)
                 choice.launch(
@@ -249,15 +255,16 @@ def plan(call: Call) -> None:
                     groups=groups_2,
                     group_size=group_4,
                     geometry=planning.geometry(index_4, ((planning.WIDE[call.types["T"]], planning.convert(M * length, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, boxes), *fields)),
-                    buffers=("x", "$workspace", "$workspace"),
-                    faults=("normalisation.op:74: x[n, g * M + m, *s] is outside x", "normalisation.op:76: x[n, g * M + m, *s] is outside x"),
+                    buffers=("x", "$workspace", "$workspace", "$workspace"),
+                    faults=("normalisation.op:89: x[n, first + m, *s] is outside x", "normalisation.op:88: x[n, first + m, *s] is outside x"),
                     may_fault=not planning.covers(my_interior, extent),
                 )
                 return
 
-            vec_5 = call.knob(f"group_norm_1_column_masked_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, x_at, 0) == 1 and planning.step(axes, x_at_2, 0) == 1 and planning.step(axes, centres_at, 0) == 1 and planning.step(axes, factors_at, 0) == 1) and (planning.aligned(axes, x_at, 1, (planning.at(x.strides, 1), planning.flat_step(S, x.strides[2:len(S) + 2])), 4) and planning.aligned(axes, x_at_2, 1, (), 4) and planning.aligned(axes, centres_at, 1, (), 4) and planning.aligned(axes, factors_at, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            vec_5 = call.knob(f"group_norm_1_column_masked_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (part_2 and planning.step(axes, x_at_2, 0) == 1 and (call.types["T"] == "f16" or part_2) and planning.step(axes, gains_at, 0) == 1 and planning.step(axes, centres_at, 0) == 1 and planning.step(axes, factors_at, 0) == 1) and (part_3 and planning.aligned(axes, x_at_2, 1, (), 4) and (call.types["T"] == "f16" or part_3) and planning.aligned(axes, gains_at, 1, (), 4) and planning.aligned(axes, centres_at, 1, (), 4) and planning.aligned(axes, factors_at, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
             group_5 = call.knob(f"group_norm_1_column_masked_{form_name}", "GROUP", planning.power_of_two(min(128 if length <= 64 else 256, target.largest_group)) if target.gpu else 1)
-            dense_5 = planning.step(axes, centres_at, 0) == 1 and planning.step(axes, factors_at, 0) == 1 and (planning.step(axes, x_at, 0) == 1 and planning.step(axes, x_at_2, 0) == 1) and (not target.gpu or (planning.aligned(axes, x_at, 1, (planning.at(x.strides, 1), planning.flat_step(S, x.strides[2:len(S) + 2])), vec_5) and planning.aligned(axes, x_at_2, 1, (), vec_5) and planning.aligned(axes, centres_at, 1, (), vec_5) and planning.aligned(axes, factors_at, 1, (), vec_5)))
+            part_6 = planning.aligned(axes, x_at, 1, (planning.at(x.strides, 1), planning.flat_step(S, x.strides[2:len(S) + 2])), vec_5)
+            dense_5 = planning.step(axes, gains_at, 0) == 1 and planning.step(axes, centres_at, 0) == 1 and planning.step(axes, factors_at, 0) == 1 and (part_2 and planning.step(axes, x_at_2, 0) == 1 and (call.types["T"] == "f16" or part_2)) and (not target.gpu or (part_6 and planning.aligned(axes, x_at_2, 1, (), vec_5) and (call.types["T"] == "f16" or part_6) and planning.aligned(axes, gains_at, 1, (), vec_5) and planning.aligned(axes, centres_at, 1, (), vec_5) and planning.aligned(axes, factors_at, 1, (), vec_5)))
             step_5 = call.knob(f"group_norm_1_column_masked_{form_name}", "STEP", 1 if dense_5 else 0)
             team_5 = call.knob(f"group_norm_1_column_masked_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(length, 32) - 1), max(group_5 * vec_5 // 32, 1)), group_5) if target.gpu else 1)
             index_5 = call.knob(f"group_norm_1_column_masked_{form_name}", "INDEX", 32) if narrow else 64
@@ -274,7 +281,7 @@ def plan(call: Call) -> None:
                 ),
             ):
                 run = vec_5 if target.gpu else vec_5 * max(min(planning.floordiv(1024, max(length, 1)), planning.floordiv(math.prod(extent), 4 * vec_5 * target.compute_units)), 1)
-                stream = call.knob(f"group_norm_1_column_masked_{form_name}", "STREAM", 1 if not target.gpu and (vec_5 == 16 and max(planning.BYTES[call.types["T"]], planning.BYTES[planning.WIDE[call.types["T"]]]) >= 4 and (planning.aligned(axes, centres_at, 1, (), vec_5) and planning.aligned(axes, factors_at, 1, (), vec_5))) and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
+                stream = call.knob(f"group_norm_1_column_masked_{form_name}", "STREAM", 1 if not target.gpu and (vec_5 == 16 and max(planning.BYTES[call.types["T"]], planning.BYTES[planning.WIDE[call.types["T"]]]) >= 4 and (planning.aligned(axes, gains_at, 1, (), vec_5) and planning.aligned(axes, centres_at, 1, (), vec_5) and planning.aligned(axes, factors_at, 1, (), vec_5))) and planning.BYTES[planning.WIDE[call.types["T"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["T"]]] >= 12582912 else 0)
                 groups_2 = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_5, team_5))
                 rank = call.knob(f"group_norm_1_column_masked_{form_name}", "RANK", 1)
                 choice.launch(
@@ -284,8 +291,8 @@ def plan(call: Call) -> None:
                     groups=groups_2,
                     group_size=group_5,
                     geometry=planning.geometry(index_5, ((planning.WIDE[call.types["T"]], planning.convert(M * length, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, boxes), *fields)),
-                    buffers=("x", "$workspace", "$workspace"),
-                    faults=("normalisation.op:74: x[n, g * M + m, *s] is outside x", "normalisation.op:76: x[n, g * M + m, *s] is outside x"),
+                    buffers=("x", "$workspace", "$workspace", "$workspace"),
+                    faults=("normalisation.op:89: x[n, first + m, *s] is outside x", "normalisation.op:88: x[n, first + m, *s] is outside x"),
                     may_fault=not planning.covers(my_interior, extent),
                 )
                 return
@@ -300,11 +307,11 @@ def plan(call: Call) -> None:
             if len(x.strides[2:len(S) + 2]) > 8:
                 call.refuse(planning.say("a kernel cannot index a vector of more than 8 elements: {}", x.strides[2:len(S) + 2]))
             values_2 = (*planning.padded(planning.row_major(S), 8), *planning.padded(S, 8), *planning.padded(x.strides[2:len(S) + 2], 8), M, length, len(S), planning.at(x.strides, 1), C, length > 0, planning.inside(planning.mul((0,) * len(S), S), S))
-            part_2 = (0, len(S) - 1)
-            part_3 = planning.span_mul(planning.span_mod(planning.span_div((0, length - 1), planning.span((0, *planning.row_major(S)))), planning.span((0, *S))), planning.span((0, *x.strides[2:len(S) + 2])))
-            part_4 = planning.span_mul(planning.reach(extent, (0, 1), 0), (M, M))
-            narrow_2 = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *values_2, *part_2, *part_3, *start, *planning.span_add(part_4, (0, M - 1)), 0, M - 1, *planning.span_mul(part_3, planning.span_add(part_2, (-1, 1))), *part_4, 0, length - 1))
-            fields_2 = (*planning.reach((N, C, *S), x.strides, x.offset), 1, 0, 1, 0, *values_2)
+            part_7 = (0, len(S) - 1)
+            part_8 = planning.span_mul(planning.span_mod(planning.span_div((0, length - 1), planning.span((0, *planning.row_major(S)))), planning.span((0, *S))), planning.span((0, *x.strides[2:len(S) + 2])))
+            part_9 = planning.span_mul(planning.reach(extent, (0, 1), 0), (M, M))
+            narrow_2 = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *values_2, *part_7, *part_8, *start, *planning.span_add(part_9, (0, M - 1)), 0, M - 1, *planning.span_mul(part_8, planning.span_add(part_7, (-1, 1))), *part_9, 0, length - 1))
+            fields_2 = (*planning.reach((N, C, *S), x.strides, x.offset), 1, 0, 1, 0, 1, 0, *values_2)
             index_6 = call.knob("group_norm_1_general", "INDEX", 32) if narrow_2 else 64
             group_6 = planning.power_of_two(min(128, target.largest_group)) if target.gpu else 1
             run = 1 if target.gpu else min(min(planning.at(axes_2, 0), 1024), planning.ceildiv(math.prod(extent), 4 * target.compute_units))
@@ -315,8 +322,8 @@ def plan(call: Call) -> None:
                 groups=planning.ceildiv(planning.tile_count(axes_2, run, 1), group_6),
                 group_size=group_6,
                 geometry=planning.geometry(index_6, ((planning.WIDE[call.types["T"]], planning.convert(M * length, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes_2, run, 1, (1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, ()), *fields_2)),
-                buffers=("x", "$workspace", "$workspace"),
-                faults=("normalisation.op:74: x[n, g * M + m, *s] is outside x", "normalisation.op:76: x[n, g * M + m, *s] is outside x"),
+                buffers=("x", "$workspace", "$workspace", "$workspace"),
+                faults=("normalisation.op:89: x[n, first + m, *s] is outside x", "normalisation.op:88: x[n, first + m, *s] is outside x"),
                 may_fault=True,
             )
 
@@ -330,11 +337,12 @@ def plan(call: Call) -> None:
             x_at = planning.form(x.offset, (planning.at(x.strides, 0), planning.at(x.strides, 1), *x.strides[2:len(S) + 2]), window_start)
             c_at = planning.form(0, (0, 1, *((0,) * len(S))), window_start)
             x_at_2 = planning.form(x.offset + planning.dot(planning.mul((0,) * len(S), S), x.strides[2:len(S) + 2]), (planning.at(x.strides, 0), 0, *((0,) * len(S))), window_start)
+            gains_at = planning.form(gains.offset, (planning.at(gains.strides, 0), 0, *((0,) * len(S))), window_start)
             centres_at = planning.form(centres.offset, (planning.at(centres.strides, 0), 0, *((0,) * len(S))), window_start)
             factors_at = planning.form(factors.offset, (planning.at(factors.strides, 0), 0, *((0,) * len(S))), window_start)
             weight_at = planning.form(weight.offset, (0, planning.at(weight.strides, 0), *((0,) * len(S))), window_start)
             bias_at = planning.form(bias.offset, (0, planning.at(bias.strides, 0), *((0,) * len(S))), window_start)
-            forms = (*y_at, *x_at, *c_at, *x_at_2, *centres_at, *factors_at, *weight_at, *bias_at)
+            forms = (*y_at, *x_at, *c_at, *x_at_2, *gains_at, *centres_at, *factors_at, *weight_at, *bias_at)
             my_interior = planning.whole_box(window_extent)
             for axis in range(len(S)):
                 my_interior = planning.limit(my_interior, planning.form(planning.dot(planning.mul((0,) * len(S), S), planning.embed((1,), axis, len(S))), (0, 0, *((0,) * len(S))), window_start))
@@ -342,11 +350,11 @@ def plan(call: Call) -> None:
                 my_interior = planning.limit(my_interior, planning.form(planning.at(S, axis_2) - 1 + planning.dot(planning.mul((0,) * len(S), S), planning.neg(planning.embed((1,), axis_2, len(S)))), (0, 0, *((0,) * len(S))), window_start))
             my_interior = planning.limit(my_interior, planning.form(groups - planning.at(planning.span_div(planning.reach((N, C, *S), (0, 1, *((0,) * len(S))), 0), (M, M)), 1) - 1, (0, 0, *((0,) * len(S))), window_start))
             axes = planning.collapse(window_extent, forms, my_interior)
-            reaches = (*planning.reach((N, C, *S), x.strides, x.offset), *planning.reach((N, groups), centres.strides, centres.offset), *planning.reach((N, groups), factors.strides, factors.offset), *planning.reach((C,), weight.strides, weight.offset), *planning.reach((C,), bias.strides, bias.offset), *planning.reach((N, C, *S), y.strides, y.offset))
-            values = (M, C, planning.inside(planning.mul((0,) * len(S), S), S), planning.at(x.strides, 1) * M, planning.at(centres.strides, 1), groups, planning.at(factors.strides, 1))
+            reaches = (*planning.reach((N, C, *S), x.strides, x.offset), *planning.reach((N, groups), gains.strides, gains.offset), *planning.reach((N, groups), centres.strides, centres.offset), *planning.reach((N, groups), factors.strides, factors.offset), *planning.reach((C,), weight.strides, weight.offset), *planning.reach((C,), bias.strides, bias.offset), *planning.reach((N, C, *S), y.strides, y.offset))
+            values = (M, C, planning.inside(planning.mul((0,) * len(S), S), S), planning.at(x.strides, 1) * M, planning.at(gains.strides, 1), groups, planning.at(centres.strides, 1), planning.at(factors.strides, 1))
             part_2 = planning.reach(window_extent, (0, 1, *((0,) * len(S))), 0)
             narrow = planning.fits_32_bits((math.prod(window_extent) + 1048576, *forms, *reaches, *values, M, *part_2, *planning.span_mul(planning.span_div(part_2, (M, M)), (M, M)), 0, 0, *planning.span_div(part_2, (M, M))))
-            fields = (*planning.reach((N, C, *S), x.strides, x.offset), *planning.reach((N, groups), centres.strides, centres.offset), *planning.reach((N, groups), factors.strides, factors.offset), *planning.reach((C,), weight.strides, weight.offset), *planning.reach((C,), bias.strides, bias.offset), 1, 0, *planning.divisor(M), *values)
+            fields = (*planning.reach((N, C, *S), x.strides, x.offset), *planning.reach((N, groups), gains.strides, gains.offset), *planning.reach((N, groups), centres.strides, centres.offset), *planning.reach((N, groups), factors.strides, factors.offset), *planning.reach((C,), weight.strides, weight.offset), *planning.reach((C,), bias.strides, bias.offset), 1, 0, *planning.divisor(M), *values)
             read_axis = planning.unit_axis(axes, window_extent, (*x_at, *weight_at, *bias_at))
             axes_2 = planning.lead_with(axes, read_axis)
             unit_steps = planning.step(axes_2, x_at, 0) == 1 and (weight is planning.ABSENT or planning.step(axes_2, weight_at, 0) == 1) and (bias is planning.ABSENT or planning.step(axes_2, bias_at, 0) == 1) and planning.step(axes, y_at, 0) == 1
@@ -385,8 +393,8 @@ def plan(call: Call) -> None:
                     groups=planning.tile_count(axes_2, run, tile),
                     group_size=min(planning.floordiv(tile * tile, vec * stacked), 256) if target.gpu else 1,
                     geometry=planning.geometry(index, (), (*planning.tiles(axes_2, run, tile, (1, 0, 0)), *planning.place_forms(axes_2, window_extent, forms), *planning.place_boxes(axes_2, window_extent, my_interior), *fields)),
-                    buffers=("x", "$workspace", "$workspace", "weight", "bias", "y"),
-                    faults=("normalisation.op:81: centres[n, g] is outside centres", "normalisation.op:81: factors[n, g] is outside factors"),
+                    buffers=("x", "$workspace", "$workspace", "$workspace", "weight", "bias", "y"),
+                    faults=("normalisation.op:115: gains[n, g] is outside gains", "normalisation.op:115: centres[n, g] is outside centres", "normalisation.op:115: factors[n, g] is outside factors"),
                     may_fault=not planning.covers(my_interior, window_extent),
                 )
                 return
@@ -394,17 +402,18 @@ def plan(call: Call) -> None:
             widest_2 = planning.floordiv(16, max(max(planning.BYTES[call.types["T"]], planning.BYTES[planning.WIDE[call.types["T"]]]), 1))
             part_3 = planning.step(axes, x_at, 0) == 0
             part_4 = planning.step(axes, x_at_2, 0) == 0
-            part_5 = planning.step(axes, centres_at, 0) == 0
-            part_6 = planning.step(axes, factors_at, 0) == 0
-            part_7 = planning.step(axes, weight_at, 0) == 0
-            part_8 = planning.step(axes, bias_at, 0) == 0
-            part_9 = planning.step(axes, y_at, 0) == 0
-            in_words = widest_2 <= planning.at(axes, 0) and planning.is_steady(axes, window_extent, c_at, 0) and ((part_3 or planning.step(axes, x_at, 0) == 1) and (part_4 or planning.step(axes, x_at_2, 0) == 1) and (part_5 or planning.step(axes, centres_at, 0) == 1) and (part_6 or planning.step(axes, factors_at, 0) == 1) and (weight is planning.ABSENT or (part_7 or planning.step(axes, weight_at, 0) == 1)) and (bias is planning.ABSENT or (part_8 or planning.step(axes, bias_at, 0) == 1)) and (part_9 or planning.step(axes, y_at, 0) == 1)) and ((part_3 or planning.aligned(axes, x_at, 1, (), widest_2)) and (part_4 or planning.aligned(axes, x_at_2, 1, (planning.at(x.strides, 1) * M,), widest_2)) and (part_5 or planning.aligned(axes, centres_at, 1, (planning.at(centres.strides, 1),), widest_2)) and (part_6 or planning.aligned(axes, factors_at, 1, (planning.at(factors.strides, 1),), widest_2)) and (weight is planning.ABSENT or (part_7 or planning.aligned(axes, weight_at, 1, (), widest_2))) and (bias is planning.ABSENT or (part_8 or planning.aligned(axes, bias_at, 1, (), widest_2))) and (part_9 or planning.aligned(axes, y_at, 1, (), widest_2)))
+            part_5 = planning.step(axes, gains_at, 0) == 0
+            part_6 = planning.step(axes, centres_at, 0) == 0
+            part_7 = planning.step(axes, factors_at, 0) == 0
+            part_8 = planning.step(axes, weight_at, 0) == 0
+            part_9 = planning.step(axes, bias_at, 0) == 0
+            part_10 = planning.step(axes, y_at, 0) == 0
+            in_words = widest_2 <= planning.at(axes, 0) and planning.is_steady(axes, window_extent, c_at, 0) and ((part_3 or planning.step(axes, x_at, 0) == 1) and (part_4 or planning.step(axes, x_at_2, 0) == 1) and (part_5 or planning.step(axes, gains_at, 0) == 1) and (part_6 or planning.step(axes, centres_at, 0) == 1) and (part_7 or planning.step(axes, factors_at, 0) == 1) and (weight is planning.ABSENT or (part_8 or planning.step(axes, weight_at, 0) == 1)) and (bias is planning.ABSENT or (part_9 or planning.step(axes, bias_at, 0) == 1)) and (part_10 or planning.step(axes, y_at, 0) == 1)) and ((part_3 or planning.aligned(axes, x_at, 1, (), widest_2)) and (part_4 or planning.aligned(axes, x_at_2, 1, (planning.at(x.strides, 1) * M,), widest_2)) and (part_5 or planning.aligned(axes, gains_at, 1, (planning.at(gains.strides, 1),), widest_2)) and (part_6 or planning.aligned(axes, centres_at, 1, (planning.at(centres.strides, 1),), widest_2)) and (part_7 or planning.aligned(axes, factors_at, 1, (planning.at(factors.strides, 1),), widest_2)) and (weight is planning.ABSENT or (part_8 or planning.aligned(axes, weight_at, 1, (), widest_2))) and (bias is planning.ABSENT or (part_9 or planning.aligned(axes, bias_at, 1, (), widest_2))) and (part_10 or planning.aligned(axes, y_at, 1, (), widest_2)))
             lane_axis = planning.steady_axis(axes, window_extent, c_at)
             across = call.knob(f"group_norm_2_map_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
-            vec_2 = call.knob(f"group_norm_2_map_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else (min(2 * widest_2, 16) if lane_axis == 0 and planning.mod(planning.at(axes, 0), 2 * widest_2) == 0 else widest_2) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            vec_2 = call.knob(f"group_norm_2_map_{form_name}", "VEC", ((16 if planning.at(axes, lane_axis) >= 64 else 8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else (min(2 * widest_2, 16) if lane_axis == 0 and planning.mod(planning.at(axes, 0), 2 * widest_2) == 0 else widest_2) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
             axes_3 = planning.lead_with(axes, lane_axis) if across == 1 else axes
-            dense_2 = planning.step(axes_3, y_at, 0) == 1 and (planning.step(axes_3, x_at, 0) == 1 and planning.step(axes_3, x_at_2, 0) == 1 and planning.step(axes_3, centres_at, 0) == 1 and planning.step(axes_3, factors_at, 0) == 1 and (weight is planning.ABSENT or planning.step(axes_3, weight_at, 0) == 1) and (bias is planning.ABSENT or planning.step(axes_3, bias_at, 0) == 1)) and (not target.gpu or (planning.aligned(axes_3, x_at, 1, (), vec_2) and planning.aligned(axes_3, x_at_2, 1, (planning.at(x.strides, 1) * M,), vec_2) and planning.aligned(axes_3, centres_at, 1, (planning.at(centres.strides, 1),), vec_2) and planning.aligned(axes_3, factors_at, 1, (planning.at(factors.strides, 1),), vec_2) and (weight is planning.ABSENT or planning.aligned(axes_3, weight_at, 1, (), vec_2)) and (bias is planning.ABSENT or planning.aligned(axes_3, bias_at, 1, (), vec_2)) and planning.aligned(axes_3, y_at, 1, (), vec_2)))
+            dense_2 = planning.step(axes_3, y_at, 0) == 1 and (planning.step(axes_3, x_at, 0) == 1 and planning.step(axes_3, x_at_2, 0) == 1 and planning.step(axes_3, gains_at, 0) == 1 and planning.step(axes_3, centres_at, 0) == 1 and planning.step(axes_3, factors_at, 0) == 1 and (weight is planning.ABSENT or planning.step(axes_3, weight_at, 0) == 1) and (bias is planning.ABSENT or planning.step(axes_3, bias_at, 0) == 1)) and (not target.gpu or (planning.aligned(axes_3, x_at, 1, (), vec_2) and planning.aligned(axes_3, x_at_2, 1, (planning.at(x.strides, 1) * M,), vec_2) and planning.aligned(axes_3, gains_at, 1, (planning.at(gains.strides, 1),), vec_2) and planning.aligned(axes_3, centres_at, 1, (planning.at(centres.strides, 1),), vec_2) and planning.aligned(axes_3, factors_at, 1, (planning.at(factors.strides, 1),), vec_2) and (weight is planning.ABSENT or planning.aligned(axes_3, weight_at, 1, (), vec_2)) and (bias is planning.ABSENT or planning.aligned(axes_3, bias_at, 1, (), vec_2)) and planning.aligned(axes_3, y_at, 1, (), vec_2)))
             step_2 = call.knob(f"group_norm_2_map_{form_name}", "STEP", 1 if dense_2 else 0)
             index_2 = call.knob(f"group_norm_2_map_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
@@ -419,12 +428,12 @@ def plan(call: Call) -> None:
                 run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_3, 0), tile_2), vec_2) * vec_2
                 ragged = call.knob(f"group_norm_2_map_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"group_norm_2_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_3, 0) >= 1024 or planning.aligned(axes_3, y_at, 1, (), vec_2)) and planning.BYTES[call.types["T"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
-                layers = call.knob(f"group_norm_2_map_{form_name}", "LAYERS", 2)
+                layers = call.knob(f"group_norm_2_map_{form_name}", "LAYERS", 4)
                 wanted = (layers if across == 0 else 1) if target.gpu else 8
                 three = axes_3 if planning.at(axes_3, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_3, 2), 1)
                 axes_4 = axes_3 if wanted == 1 or planning.at(axes_3, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
-                part_10 = 2 if planning.at(axes_4, 3) % 2 == 0 else 1
-                layers_2 = 1 if not planning.is_steady(axes_4, window_extent, c_at, 3) else (wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else part_10) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else part_10
+                part_11 = 2 if planning.at(axes_4, 3) % 2 == 0 else 1
+                layers_2 = 1 if not planning.is_steady(axes_4, window_extent, c_at, 3) else (wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else part_11) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else part_11
                 tiled = (*axes_4[:3], planning.floordiv(planning.at(axes_4, 3), layers_2), *axes_4[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * layers_2), 1)
                 rank = call.knob(f"group_norm_2_map_{form_name}", "RANK", 1)
@@ -435,17 +444,17 @@ def plan(call: Call) -> None:
                     groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
                     geometry=planning.geometry(index_2, (), (*planning.tiles(tiled, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_4, window_extent, forms), *planning.place_boxes(axes_4, window_extent, my_interior), *fields)),
-                    buffers=("x", "$workspace", "$workspace", "weight", "bias", "y"),
-                    faults=("normalisation.op:81: centres[n, g] is outside centres", "normalisation.op:81: factors[n, g] is outside factors"),
+                    buffers=("x", "$workspace", "$workspace", "$workspace", "weight", "bias", "y"),
+                    faults=("normalisation.op:115: gains[n, g] is outside gains", "normalisation.op:115: centres[n, g] is outside centres", "normalisation.op:115: factors[n, g] is outside factors"),
                     may_fault=not planning.covers(my_interior, window_extent),
                 )
                 return
 
             widest_3 = planning.floordiv(16, max(planning.BYTES[call.types["T"]], 1))
-            in_words_2 = widest_3 <= planning.at(axes, 0) and ((part_3 or planning.step(axes, x_at, 0) == 1) and (weight is planning.ABSENT or (part_7 or planning.step(axes, weight_at, 0) == 1)) and (bias is planning.ABSENT or (part_8 or planning.step(axes, bias_at, 0) == 1)) and (part_9 or planning.step(axes, y_at, 0) == 1)) and ((part_3 or planning.aligned(axes, x_at, 1, (), widest_3)) and (weight is planning.ABSENT or (part_7 or planning.aligned(axes, weight_at, 1, (), widest_3))) and (bias is planning.ABSENT or (part_8 or planning.aligned(axes, bias_at, 1, (), widest_3))) and (part_9 or planning.aligned(axes, y_at, 1, (), widest_3)))
+            in_words_2 = widest_3 <= planning.at(axes, 0) and ((part_3 or planning.step(axes, x_at, 0) == 1) and (weight is planning.ABSENT or (part_8 or planning.step(axes, weight_at, 0) == 1)) and (bias is planning.ABSENT or (part_9 or planning.step(axes, bias_at, 0) == 1)) and (part_10 or planning.step(axes, y_at, 0) == 1)) and ((part_3 or planning.aligned(axes, x_at, 1, (), widest_3)) and (weight is planning.ABSENT or (part_8 or planning.aligned(axes, weight_at, 1, (), widest_3))) and (bias is planning.ABSENT or (part_9 or planning.aligned(axes, bias_at, 1, (), widest_3))) and (part_10 or planning.aligned(axes, y_at, 1, (), widest_3)))
             lane_axis_2 = planning.steady_axis(axes, window_extent, ())
             across_2 = call.knob(f"group_norm_2_map_masked_{form_name}", "ACROSS", 1 if target.gpu and lane_axis_2 > 0 and not in_words_2 else 0)
-            vec_3 = call.knob(f"group_norm_2_map_masked_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis_2) >= 8 else 4) if across_2 == 1 else widest_3 if in_words_2 else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            vec_3 = call.knob(f"group_norm_2_map_masked_{form_name}", "VEC", ((16 if planning.at(axes, lane_axis_2) >= 64 else 8 if planning.at(axes, lane_axis_2) >= 8 else 4) if across_2 == 1 else widest_3 if in_words_2 else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
             axes_5 = planning.lead_with(axes, lane_axis_2) if across_2 == 1 else axes
             dense_3 = planning.step(axes_5, y_at, 0) == 1 and (planning.step(axes_5, x_at, 0) == 1 and (weight is planning.ABSENT or planning.step(axes_5, weight_at, 0) == 1) and (bias is planning.ABSENT or planning.step(axes_5, bias_at, 0) == 1)) and (not target.gpu or (planning.aligned(axes_5, x_at, 1, (), vec_3) and (weight is planning.ABSENT or planning.aligned(axes_5, weight_at, 1, (), vec_3)) and (bias is planning.ABSENT or planning.aligned(axes_5, bias_at, 1, (), vec_3)) and planning.aligned(axes_5, y_at, 1, (), vec_3)))
             step_3 = call.knob(f"group_norm_2_map_masked_{form_name}", "STEP", 1 if dense_3 else 0)
@@ -461,12 +470,12 @@ def plan(call: Call) -> None:
                 run = vec_3 if target.gpu else planning.ceildiv(min(planning.at(axes_5, 0), tile_2), vec_3) * vec_3
                 ragged = call.knob(f"group_norm_2_map_masked_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"group_norm_2_map_masked_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_5, 0) >= 1024 or planning.aligned(axes_5, y_at, 1, (), vec_3)) and planning.BYTES[call.types["T"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
-                layers = call.knob(f"group_norm_2_map_masked_{form_name}", "LAYERS", 2)
+                layers = call.knob(f"group_norm_2_map_masked_{form_name}", "LAYERS", 4)
                 wanted = (layers if across_2 == 0 else 1) if target.gpu else 8
                 three_2 = axes_5 if planning.at(axes_5, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_5, 2), 1)
                 axes_6 = axes_5 if wanted == 1 or planning.at(axes_5, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)
-                part_10 = 2 if planning.at(axes_6, 3) % 2 == 0 else 1
-                layers_2 = 1 if not planning.is_steady(axes_6, window_extent, c_at, 3) else (wanted if planning.mod(planning.at(axes_6, 3), wanted) == 0 else part_10) if target.gpu or wanted == 1 else 8 if planning.at(axes_6, 3) % 8 == 0 else 7 if planning.at(axes_6, 3) % 7 == 0 else 6 if planning.at(axes_6, 3) % 6 == 0 else 5 if planning.at(axes_6, 3) % 5 == 0 else 4 if planning.at(axes_6, 3) % 4 == 0 else 3 if planning.at(axes_6, 3) % 3 == 0 else part_10
+                part_11 = 2 if planning.at(axes_6, 3) % 2 == 0 else 1
+                layers_2 = 1 if not planning.is_steady(axes_6, window_extent, c_at, 3) else (wanted if planning.mod(planning.at(axes_6, 3), wanted) == 0 else part_11) if target.gpu or wanted == 1 else 8 if planning.at(axes_6, 3) % 8 == 0 else 7 if planning.at(axes_6, 3) % 7 == 0 else 6 if planning.at(axes_6, 3) % 6 == 0 else 5 if planning.at(axes_6, 3) % 5 == 0 else 4 if planning.at(axes_6, 3) % 4 == 0 else 3 if planning.at(axes_6, 3) % 3 == 0 else part_11
                 tiled_2 = (*axes_6[:3], planning.floordiv(planning.at(axes_6, 3), layers_2), *axes_6[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * layers_2), 1)
                 rank = call.knob(f"group_norm_2_map_masked_{form_name}", "RANK", 1)
@@ -477,8 +486,8 @@ def plan(call: Call) -> None:
                     groups=planning.ceildiv(planning.tile_count(tiled_2, run, rows), group),
                     group_size=group,
                     geometry=planning.geometry(index_3, (), (*planning.tiles(tiled_2, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_6, window_extent, forms), *planning.place_boxes(axes_6, window_extent, my_interior), *fields)),
-                    buffers=("x", "$workspace", "$workspace", "weight", "bias", "y"),
-                    faults=("normalisation.op:81: centres[n, g] is outside centres", "normalisation.op:81: factors[n, g] is outside factors"),
+                    buffers=("x", "$workspace", "$workspace", "$workspace", "weight", "bias", "y"),
+                    faults=("normalisation.op:115: gains[n, g] is outside gains", "normalisation.op:115: centres[n, g] is outside centres", "normalisation.op:115: factors[n, g] is outside factors"),
                     may_fault=not planning.covers(my_interior, window_extent),
                 )
                 return
@@ -494,8 +503,8 @@ def plan(call: Call) -> None:
                 groups=planning.ceildiv(planning.tile_count(axes_7, run, 1), group),
                 group_size=group,
                 geometry=planning.geometry(index_4, (), (*planning.tiles(axes_7, run, 1, (1, 0, 0)), *planning.place_forms(axes_7, window_extent, forms), *planning.place_boxes(axes_7, window_extent, ()), *fields)),
-                buffers=("x", "$workspace", "$workspace", "weight", "bias", "y"),
-                faults=("normalisation.op:81: centres[n, g] is outside centres", "normalisation.op:81: factors[n, g] is outside factors"),
+                buffers=("x", "$workspace", "$workspace", "$workspace", "weight", "bias", "y"),
+                faults=("normalisation.op:115: gains[n, g] is outside gains", "normalisation.op:115: centres[n, g] is outside centres", "normalisation.op:115: factors[n, g] is outside factors"),
                 may_fault=True,
             )
 
@@ -556,10 +565,11 @@ class GroupNormOp(Op):
 OP = GroupNormOp
 
 DIGESTS = {
-    "_group_norm.cl": "8d2864e94de68b5dcc34d9b947ff413129095f03a487c9eb83774448f851cbb7",
+    "_group_norm.cl": "2ce8cfa220f3b3cf10017619501ad8bbe74e1b3da9592c28c16b3ea477dce965",
     "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
-    "specs/normalisation.op": "95df59727c93dad71a258a6f714f6a2449bcd251eb2febf7400772c5200210e8",
+    "specs/normalisation.op": "99a511d800c854a9f9374ce2e82449608ad3a4773cacb5bd84a940978abeab01",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",
-    "specs/norms.op": "df4b1247bb901d21f213b2e5fc4d42ebbfad9021bcc94696d90750908aea89f8",
+    "specs/norms.op": "9960d79da11035c13909a43b8837ed75767ac0ffcef1bdd015889b338efefc7b",
+    "specs/rescaling.op": "774947bebaa0069cf4df8a8853b563437b1b8fb72cc0d1da55299d508b929188",
 }

@@ -49,6 +49,7 @@ INLINE void l2_pool2d_stencil_at(
     const ix rows = MAX(ix, MIN(ix, -FLOORDIV(ix, -(g->end - top), (ix)OPT_dilation_0), (ix)OPT_kernel_0) - first, 1);
     const ix first_2 = OPT_count_pad ? 0 : MAX(ix, -FLOORDIV(ix, -(-left), (ix)OPT_dilation_1), 0);
     const ix columns = MAX(ix, MIN(ix, -FLOORDIV(ix, -(g->end_2 - left), (ix)OPT_dilation_1), (ix)OPT_kernel_1) - first_2, 1);
+    const T_wide_t value = CAST(T_wide_t, rows * columns);
     const ix first_ = p.at[0];
     EACH_LAYER EACH_IN_RUN(first_, vectors_) {
         LADDER(T_wide_t_v, total_so_far);
@@ -60,14 +61,41 @@ INLINE void l2_pool2d_stencil_at(
                 const ix sum_2 = left + v * (ix)OPT_dilation_1;
                 const truth test_2 = test && ((interior || 0 <= sum_2) && (interior || sum_2 < g->W));
                 const T_t_v x_read = READ_WHEN(T_t_v, x, AT(g->x_at) + u * g->x_per_u + v * g->my_x_per_v0, STEP_OF(g->x_at), test_2);
-                const T_wide_t_v chosen = test_2 ? WIDEN(T_t_v, x_read, 1.0f, 0) : SPLAT(T_wide_t_v, (T_wide_t)0.0f);
-                CLIMB(T_wide_t_v, sum_of_so_far, chosen * chosen);
+                const T_wide_t_v product = (test_2 ? WIDEN(T_t_v, x_read, 1.0f, 0) : SPLAT(T_wide_t_v, (T_wide_t)0.0f)) * (T_wide_t)1.0f;
+                CLIMB(T_wide_t_v, sum_of_so_far, product * product);
             }
             T_wide_t_v sum_of = TOTAL(T_wide_t_v, sum_of_so_far);
             CLIMB(T_wide_t_v, total_so_far, sum_of);
         }
         T_wide_t_v total = TOTAL(T_wide_t_v, total_so_far);
-        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), CONVERT(T_t_v, T_wide_t_v, SQRT(T_wide_t_v, total / CAST(T_wide_t, rows * columns)), 1.0f, 0));
+        const truth_v value_2 = SPLAT(truth_v, !IS(T_t, f16)) & (MASK(T_wide_t_v, total < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30))) | MASK(T_wide_t_v, total == (T_wide_t)INFINITY));
+        T_wide_t_v chosen_2 = SQRT(T_wide_t_v, total / value);
+        if (ANY(value_2)) {
+            const T_wide_t_v gain = SELECT(T_wide_t_v, MASK(T_wide_t_v, total < (T_wide_t)1.0f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f));
+            T_wide_t_v chosen = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+            if (ANY(value_2)) {
+                LADDER(T_wide_t_v, sum_of_2_so_far);
+                UNROLL_SOME for (ix u2 = 0; u2 < (ix)OPT_kernel_0; u2++) {
+                    const ix sum_3 = top + u2 * (ix)OPT_dilation_0;
+                    const truth test_3 = (interior || 0 <= sum_3) && (interior || sum_3 < g->H);
+                    LADDER(T_wide_t_v, sum_of_3_so_far);
+                    UNROLL_SOME for (ix v2 = 0; v2 < (ix)OPT_kernel_1; v2++) {
+                        const ix sum_4 = left + v2 * (ix)OPT_dilation_1;
+                        const truth test_4 = test_3 && ((interior || 0 <= sum_4) && (interior || sum_4 < g->W));
+                        const T_t_v x_read_2 = READ_WHEN(T_t_v, x, AT(g->x_at) + u2 * g->x_per_u + v2 * g->my_x_per_v0, STEP_OF(g->x_at), test_4);
+                        const T_wide_t_v product_2 = (test_4 ? WIDEN(T_t_v, x_read_2, 1.0f, 0) : SPLAT(T_wide_t_v, (T_wide_t)0.0f)) * gain;
+                        CLIMB(T_wide_t_v, sum_of_3_so_far, product_2 * product_2);
+                    }
+                    T_wide_t_v sum_of_3 = TOTAL(T_wide_t_v, sum_of_3_so_far);
+                    CLIMB(T_wide_t_v, sum_of_2_so_far, sum_of_3);
+                }
+                T_wide_t_v sum_of_2 = TOTAL(T_wide_t_v, sum_of_2_so_far);
+                chosen = SELECT(T_wide_t_v, value_2, sum_of_2, chosen);
+            }
+            const T_wide_t_v gained = SQRT(T_wide_t_v, chosen / value);
+            chosen_2 = SELECT(T_wide_t_v, value_2, SELECT(T_wide_t_v, MASK(T_wide_t_v, isinf(gained)), gained, MIN(T_wide_t_v, MAX(T_wide_t_v, gained / gain, SPLAT(T_wide_t_v, -(IS(T_t, f64) ? REAL(T_wide_t, 1.7976931348623157e+308) : (T_wide_t)3.4028235e+38f))), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 1.7976931348623157e+308) : (T_wide_t)3.4028235e+38f))), chosen_2);
+        }
+        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), CONVERT(T_t_v, T_wide_t_v, chosen_2, 1.0f, 0));
     }
 }
 #endif
@@ -135,6 +163,7 @@ INLINE void l2_pool2d_stencil_masked_at(
     const ix_v rows = MAX(ix_v, MIN(ix_v, -FLOORDIV(ix_v, -(g->end - top), SPLAT(ix_v, (ix)OPT_dilation_0)), SPLAT(ix_v, (ix)OPT_kernel_0)) - first, SPLAT(ix_v, 1));
     const ix_v first_2 = OPT_count_pad ? SPLAT(ix_v, 0) : MAX(ix_v, -FLOORDIV(ix_v, -(-left), SPLAT(ix_v, (ix)OPT_dilation_1)), SPLAT(ix_v, 0));
     const ix_v columns = MAX(ix_v, MIN(ix_v, -FLOORDIV(ix_v, -(g->end_2 - left), SPLAT(ix_v, (ix)OPT_dilation_1)), SPLAT(ix_v, (ix)OPT_kernel_1)) - first_2, SPLAT(ix_v, 1));
+    const T_wide_t_v value = CAST(T_wide_t_v, rows * columns);
     EACH_LAYER {
         LADDER(T_wide_t_v, total_so_far);
         UNROLL_SOME for (ix u = 0; u < (ix)OPT_kernel_0; u++) {
@@ -145,14 +174,41 @@ INLINE void l2_pool2d_stencil_masked_at(
                 const ix_v sum_2 = left + v * (ix)OPT_dilation_1;
                 const truth_v test_2 = test & ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum_2)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum_2 < g->W)));
                 const T_t_v x_read = READ_IF(T_t_v, x, AT(g->x_at) + u * g->x_per_u + v * g->my_x_per_v0, STEP_OF(g->x_at), test_2);
-                const T_wide_t_v chosen = SELECT(T_wide_t_v, test_2, WIDEN(T_t_v, x_read, 1.0f, 0), SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-                CLIMB(T_wide_t_v, sum_of_so_far, chosen * chosen);
+                const T_wide_t_v product = SELECT(T_wide_t_v, test_2, WIDEN(T_t_v, x_read, 1.0f, 0), SPLAT(T_wide_t_v, (T_wide_t)0.0f)) * (T_wide_t)1.0f;
+                CLIMB(T_wide_t_v, sum_of_so_far, product * product);
             }
             T_wide_t_v sum_of = TOTAL(T_wide_t_v, sum_of_so_far);
             CLIMB(T_wide_t_v, total_so_far, sum_of);
         }
         T_wide_t_v total = TOTAL(T_wide_t_v, total_so_far);
-        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), CONVERT(T_t_v, T_wide_t_v, SQRT(T_wide_t_v, total / CAST(T_wide_t_v, rows * columns)), 1.0f, 0));
+        const truth_v value_2 = SPLAT(truth_v, !IS(T_t, f16)) & (MASK(T_wide_t_v, total < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30))) | MASK(T_wide_t_v, total == (T_wide_t)INFINITY));
+        T_wide_t_v chosen_2 = SQRT(T_wide_t_v, total / value);
+        if (ANY(value_2)) {
+            const T_wide_t_v gain = SELECT(T_wide_t_v, MASK(T_wide_t_v, total < (T_wide_t)1.0f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f));
+            T_wide_t_v chosen = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+            if (ANY(value_2)) {
+                LADDER(T_wide_t_v, sum_of_2_so_far);
+                UNROLL_SOME for (ix u2 = 0; u2 < (ix)OPT_kernel_0; u2++) {
+                    const ix_v sum_3 = top + u2 * (ix)OPT_dilation_0;
+                    const truth_v test_3 = (SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum_3)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum_3 < g->H));
+                    LADDER(T_wide_t_v, sum_of_3_so_far);
+                    UNROLL_SOME for (ix v2 = 0; v2 < (ix)OPT_kernel_1; v2++) {
+                        const ix_v sum_4 = left + v2 * (ix)OPT_dilation_1;
+                        const truth_v test_4 = test_3 & ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum_4)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum_4 < g->W)));
+                        const T_t_v x_read_2 = READ_IF(T_t_v, x, AT(g->x_at) + u2 * g->x_per_u + v2 * g->my_x_per_v0, STEP_OF(g->x_at), test_4);
+                        const T_wide_t_v product_2 = SELECT(T_wide_t_v, test_4, WIDEN(T_t_v, x_read_2, 1.0f, 0), SPLAT(T_wide_t_v, (T_wide_t)0.0f)) * gain;
+                        CLIMB(T_wide_t_v, sum_of_3_so_far, product_2 * product_2);
+                    }
+                    T_wide_t_v sum_of_3 = TOTAL(T_wide_t_v, sum_of_3_so_far);
+                    CLIMB(T_wide_t_v, sum_of_2_so_far, sum_of_3);
+                }
+                T_wide_t_v sum_of_2 = TOTAL(T_wide_t_v, sum_of_2_so_far);
+                chosen = SELECT(T_wide_t_v, value_2, sum_of_2, chosen);
+            }
+            const T_wide_t_v gained = SQRT(T_wide_t_v, chosen / value);
+            chosen_2 = SELECT(T_wide_t_v, value_2, SELECT(T_wide_t_v, MASK(T_wide_t_v, isinf(gained)), gained, MIN(T_wide_t_v, MAX(T_wide_t_v, gained / gain, SPLAT(T_wide_t_v, -(IS(T_t, f64) ? REAL(T_wide_t, 1.7976931348623157e+308) : (T_wide_t)3.4028235e+38f))), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 1.7976931348623157e+308) : (T_wide_t)3.4028235e+38f))), chosen_2);
+        }
+        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), CONVERT(T_t_v, T_wide_t_v, chosen_2, 1.0f, 0));
     }
 }
 #endif
@@ -247,17 +303,56 @@ INLINE void l2_pool2d_general_at(
             } else {
                 chosen = (T_wide_t)0.0f;
             }
-            CLIMB(T_wide_t, sum_of_so_far, chosen * chosen);
+            const T_wide_t product = chosen * (T_wide_t)1.0f;
+            CLIMB(T_wide_t, sum_of_so_far, product * product);
         }
         T_wide_t sum_of = TOTAL(T_wide_t, sum_of_so_far);
         CLIMB(T_wide_t, total_so_far, sum_of);
     }
     T_wide_t total = TOTAL(T_wide_t, total_so_far);
+    const truth value = !IS(T_t, f16) && (total < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) || total == (T_wide_t)INFINITY);
     const ix first = OPT_count_pad ? 0 : MAX(ix, -FLOORDIV(ix, -(-top), (ix)OPT_dilation_0), 0);
     const ix rows = MAX(ix, MIN(ix, -FLOORDIV(ix, -(g->end - top), (ix)OPT_dilation_0), (ix)OPT_kernel_0) - first, 1);
     const ix first_2 = OPT_count_pad ? 0 : MAX(ix, -FLOORDIV(ix, -(-left), (ix)OPT_dilation_1), 0);
     const ix columns = MAX(ix, MIN(ix, -FLOORDIV(ix, -(g->end_2 - left), (ix)OPT_dilation_1), (ix)OPT_kernel_1) - first_2, 1);
-    SET(T_t, y, AT(g->y_at), CONVERT(T_t, T_wide_t, SQRT(T_wide_t, total / CAST(T_wide_t, rows * columns)), 1.0f, 0));
+    const T_wide_t value_2 = CAST(T_wide_t, rows * columns);
+    T_wide_t chosen_4;
+    if (value) {
+        const T_wide_t gain = total < (T_wide_t)1.0f ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f) : IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f;
+        T_wide_t chosen_3;
+        if (value) {
+            LADDER(T_wide_t, sum_of_2_so_far);
+            UNROLL_SOME for (ix u2 = 0; u2 < (ix)OPT_kernel_0; u2++) {
+                const ix sum_3 = top + u2 * (ix)OPT_dilation_0;
+                const truth test_3 = 0 <= sum_3 && sum_3 < g->H;
+                LADDER(T_wide_t, sum_of_3_so_far);
+                UNROLL_SOME for (ix v2 = 0; v2 < (ix)OPT_kernel_1; v2++) {
+                    const ix sum_4 = left + v2 * (ix)OPT_dilation_1;
+                    const truth test_4 = test_3 && (0 <= sum_4 && sum_4 < g->W);
+                    T_wide_t chosen_2;
+                    if (test_4) {
+                        const T_t x_read_2 = test_4 ? ELEMENT(T_t, x, AT(g->x_at) + u2 * g->x_per_u + v2 * g->my_x_per_v0) : FILLER((T_t)0);
+                        chosen_2 = WIDEN(T_t, x_read_2, 1.0f, 0);
+                    } else {
+                        chosen_2 = (T_wide_t)0.0f;
+                    }
+                    const T_wide_t product_2 = chosen_2 * gain;
+                    CLIMB(T_wide_t, sum_of_3_so_far, product_2 * product_2);
+                }
+                T_wide_t sum_of_3 = TOTAL(T_wide_t, sum_of_3_so_far);
+                CLIMB(T_wide_t, sum_of_2_so_far, sum_of_3);
+            }
+            T_wide_t sum_of_2 = TOTAL(T_wide_t, sum_of_2_so_far);
+            chosen_3 = sum_of_2;
+        } else {
+            chosen_3 = (T_wide_t)0.0f;
+        }
+        const T_wide_t gained = SQRT(T_wide_t, chosen_3 / value_2);
+        chosen_4 = isinf(gained) ? gained : MIN(T_wide_t, MAX(T_wide_t, gained / gain, -(IS(T_t, f64) ? REAL(T_wide_t, 1.7976931348623157e+308) : (T_wide_t)3.4028235e+38f)), IS(T_t, f64) ? REAL(T_wide_t, 1.7976931348623157e+308) : (T_wide_t)3.4028235e+38f);
+    } else {
+        chosen_4 = SQRT(T_wide_t, total / value_2);
+    }
+    SET(T_t, y, AT(g->y_at), CONVERT(T_t, T_wide_t, chosen_4, 1.0f, 0));
 }
 #endif
 

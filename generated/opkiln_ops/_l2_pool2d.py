@@ -120,13 +120,17 @@ def plan(call: Call) -> None:
             steady = (*i_at, *j_at)
             widest = planning.floordiv(16, max(planning.BYTES[call.types["T"]], 1))
             part_8 = planning.step(axes, x_at, 0) == 0
-            part_9 = planning.step(axes, y_at, 0) == 0
-            in_words = widest <= planning.at(axes, 0) and planning.is_steady(axes, window_extent, steady, 0) and ((part_8 or planning.step(axes, x_at, 0) == 1) and (part_9 or planning.step(axes, y_at, 0) == 1)) and ((part_8 or planning.aligned(axes, x_at, 1, (planning.at(x.strides, len(A)) * planning.at(dilation, 0), part * planning.at(dilation, 1)), widest)) and (part_9 or planning.aligned(axes, y_at, 1, (), widest)))
+            part_9 = part_8 or planning.step(axes, x_at, 0) == 1
+            part_10 = planning.step(axes, y_at, 0) == 0
+            part_11 = part_8 or planning.aligned(axes, x_at, 1, (planning.at(x.strides, len(A)) * planning.at(dilation, 0), part * planning.at(dilation, 1)), widest)
+            in_words = widest <= planning.at(axes, 0) and planning.is_steady(axes, window_extent, steady, 0) and (part_9 and (call.types["T"] == "f16" or part_9) and (part_10 or planning.step(axes, y_at, 0) == 1)) and (part_11 and (call.types["T"] == "f16" or part_11) and (part_10 or planning.aligned(axes, y_at, 1, (), widest)))
             lane_axis = planning.steady_axis(axes, window_extent, steady)
             across = call.knob(f"l2_pool2d_stencil_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
             vec = call.knob(f"l2_pool2d_stencil_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else min(widest, 8) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
             axes_2 = planning.lead_with(axes, lane_axis) if across == 1 else axes
-            dense = planning.step(axes_2, y_at, 0) == 1 and planning.step(axes_2, x_at, 0) == 1 and (not target.gpu or (planning.aligned(axes_2, x_at, 1, (planning.at(x.strides, len(A)) * planning.at(dilation, 0), part * planning.at(dilation, 1)), vec) and planning.aligned(axes_2, y_at, 1, (), vec)))
+            part_12 = planning.step(axes_2, x_at, 0) == 1
+            part_13 = planning.aligned(axes_2, x_at, 1, (planning.at(x.strides, len(A)) * planning.at(dilation, 0), part * planning.at(dilation, 1)), vec)
+            dense = planning.step(axes_2, y_at, 0) == 1 and (part_12 and (call.types["T"] == "f16" or part_12)) and (not target.gpu or (part_13 and (call.types["T"] == "f16" or part_13) and planning.aligned(axes_2, y_at, 1, (), vec)))
             step = call.knob(f"l2_pool2d_stencil_{form_name}", "STEP", 1 if dense else 0)
             index = call.knob(f"l2_pool2d_stencil_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
@@ -145,8 +149,8 @@ def plan(call: Call) -> None:
                 wanted = (layers if across == 0 else 1) if target.gpu else 8
                 three = axes_2 if planning.at(axes_2, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_2, 2), 1)
                 axes_3 = axes_2 if wanted == 1 or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
-                part_10 = 2 if planning.at(axes_3, 3) % 2 == 0 else 1
-                layers_2 = 1 if not planning.is_steady(axes_3, window_extent, steady, 3) else (wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_10) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_10
+                part_14 = 2 if planning.at(axes_3, 3) % 2 == 0 else 1
+                layers_2 = 1 if not planning.is_steady(axes_3, window_extent, steady, 3) else (wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_14) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_14
                 tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), layers_2), *axes_3[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile, run * layers_2), 1)
                 rank = call.knob(f"l2_pool2d_stencil_{form_name}", "RANK", 1)
@@ -161,13 +165,16 @@ def plan(call: Call) -> None:
                 )
                 return
 
-            in_words_2 = widest <= planning.at(axes, 0) and ((part_8 or planning.step(axes, x_at, 0) == 1) and (part_9 or planning.step(axes, y_at, 0) == 1)) and ((part_8 or planning.aligned(axes, x_at, 1, (planning.at(x.strides, len(A)) * planning.at(dilation, 0), part * planning.at(dilation, 1)), widest)) and (part_9 or planning.aligned(axes, y_at, 1, (), widest)))
+            in_words_2 = widest <= planning.at(axes, 0) and (part_9 and (call.types["T"] == "f16" or part_9) and (part_10 or planning.step(axes, y_at, 0) == 1)) and (part_11 and (call.types["T"] == "f16" or part_11) and (part_10 or planning.aligned(axes, y_at, 1, (), widest)))
             lane_axis_2 = planning.steady_axis(axes, window_extent, ())
             across_2 = call.knob(f"l2_pool2d_stencil_masked_{form_name}", "ACROSS", 1 if target.gpu and lane_axis_2 > 0 and not in_words_2 else 0)
             vec_2 = call.knob(f"l2_pool2d_stencil_masked_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis_2) >= 8 else 4) if across_2 == 1 else min(widest, 8) if in_words_2 else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
             axes_4 = planning.lead_with(axes, lane_axis_2) if across_2 == 1 else axes
-            dense_2 = planning.step(axes_4, y_at, 0) == 1 and planning.step(axes_4, x_at, 0) == 1 and (not target.gpu or (planning.aligned(axes_4, x_at, 1, (planning.at(x.strides, len(A)) * planning.at(dilation, 0), part * planning.at(dilation, 1)), vec_2) and planning.aligned(axes_4, y_at, 1, (), vec_2)))
-            halves = not target.gpu and planning.step(axes_4, y_at, 0) == 1 and planning.step(axes_4, x_at, 0) == 2
+            part_15 = planning.step(axes_4, x_at, 0) == 1
+            part_16 = planning.aligned(axes_4, x_at, 1, (planning.at(x.strides, len(A)) * planning.at(dilation, 0), part * planning.at(dilation, 1)), vec_2)
+            dense_2 = planning.step(axes_4, y_at, 0) == 1 and (part_15 and (call.types["T"] == "f16" or part_15)) and (not target.gpu or (part_16 and (call.types["T"] == "f16" or part_16) and planning.aligned(axes_4, y_at, 1, (), vec_2)))
+            part_17 = planning.step(axes_4, x_at, 0) == 2
+            halves = not target.gpu and planning.step(axes_4, y_at, 0) == 1 and (part_17 and (call.types["T"] == "f16" or part_17))
             step_2 = call.knob(f"l2_pool2d_stencil_masked_{form_name}", "STEP", 1 if dense_2 else 2 if halves else 0)
             index_2 = call.knob(f"l2_pool2d_stencil_masked_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
@@ -185,8 +192,8 @@ def plan(call: Call) -> None:
                 wanted = (layers if across_2 == 0 else 1) if target.gpu else 8
                 three_2 = axes_4 if planning.at(axes_4, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_4, 2), 1)
                 axes_5 = axes_4 if wanted == 1 or planning.at(axes_4, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)
-                part_10 = 2 if planning.at(axes_5, 3) % 2 == 0 else 1
-                layers_2 = 1 if not planning.is_steady(axes_5, window_extent, steady, 3) else (wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else part_10) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else part_10
+                part_14 = 2 if planning.at(axes_5, 3) % 2 == 0 else 1
+                layers_2 = 1 if not planning.is_steady(axes_5, window_extent, steady, 3) else (wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else part_14) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else part_14
                 tiled_2 = (*axes_5[:3], planning.floordiv(planning.at(axes_5, 3), layers_2), *axes_5[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile, run * layers_2), 1)
                 rank = call.knob(f"l2_pool2d_stencil_masked_{form_name}", "RANK", 1)
@@ -280,11 +287,12 @@ class L2Pool2dOp(Op):
 OP = L2Pool2dOp
 
 DIGESTS = {
-    "_l2_pool2d.cl": "e9d8a97bf533186e1ee31fdd89eff13a13f2938856b5d45a3f0161971195bb44",
+    "_l2_pool2d.cl": "fae4b4e25bad51b26f4bd019c85bb213d0fec7083e5122653a3c03e1e320b57d",
     "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
-    "specs/pooling.op": "772ce60491075816ef1c31e5e568ce5d128fa4a75ef8167da3d2098b4f8b20ac",
+    "specs/pooling.op": "5a0628685a2966c8c5dc6a97eaf0814efb33d17424668fdefc695b88d8ec444f",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",
-    "specs/norms.op": "df4b1247bb901d21f213b2e5fc4d42ebbfad9021bcc94696d90750908aea89f8",
-    "specs/rounding.op": "29a866216206011b27880cc8af370065768f32ec1941f2802848f895506837d4",
+    "specs/norms.op": "9960d79da11035c13909a43b8837ed75767ac0ffcef1bdd015889b338efefc7b",
+    "specs/rescaling.op": "774947bebaa0069cf4df8a8853b563437b1b8fb72cc0d1da55299d508b929188",
+    "specs/rounding.op": "e2ac52cbf3338d7147e5b1ed8159d9244de504c3d0d243006f0a125440bcd958",
     "specs/windows.op": "ca6adb561b165cdd408e8eb870dad78a7d881fdaef330d068983b99d5a4ddb0f",
 }

@@ -18,13 +18,21 @@
 #define T_t_v LANES(T_t)
 #define T_wide_t WIDE(TYPE_T)
 #define T_wide_t_v LANES(T_wide_t)
+#if IS(TYPE_T, f16)
+#define T_derived2_t i64
+#elif IS(TYPE_T, f64)
+#define T_derived2_t f64_t
+#else
+#define T_derived2_t f32
+#endif
+#define T_derived2_t_v LANES(T_derived2_t)
 
 typedef struct __attribute__((aligned(8))) {
-    Slot beta, x_scale, x_zero_point, y_scale, y_zero_point;
+    Slot x_scale, x_zero_point, beta, y_scale, y_zero_point;
     Nest nest;
     Form y_at, x_at;
     Reach x_reach, y_reach;
-    ix N, y_per_n, x_per_n;
+    ix N, y_per_n, host, x_per_n;
 } Geometry;
 
 #if BUILD_log_softmax_short_rows || BUILD_log_softmax_split_row || BUILD_log_softmax_row
@@ -47,6 +55,16 @@ INLINE void log_softmax_row_at(
     }
     T_wide_t top = ACROSS_LANES(RUNNING(T_wide_t_v), MAX, top_so_far);
     COMBINE(T_wide_t, MAX, top, 0, 0);
+    T_derived2_t part;
+    if (g->host != 0) {
+        const T_derived2_t chosen = !IS(T_t, f16) && (T_wide_t)1.0f / (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) < ABS(T_wide_t, top) ? CONVERT(T_derived2_t, T_wide_t, (T_wide_t)0.5f, 1.0f, 0) : (T_derived2_t)1;
+        part = chosen;
+    } else {
+        part = (T_derived2_t)1;
+    }
+    const T_wide_t chosen_2 = part < (T_derived2_t)1 ? (T_wide_t)2.0f * SCALAR(T_wide_t, g->beta) : SCALAR(T_wide_t, g->beta);
+    const T_wide_t value = CAST(T_wide_t, part);
+    const T_wide_t product = top * value;
     // Pass 2: others, ties.
     LADDER(RUNNING(T_wide_t_v), others_so_far);
     LADDER(RUNNING(T_wide_t_v), ties_so_far);
@@ -60,8 +78,8 @@ INLINE void log_softmax_row_at(
                 const T_t_v x_read_2 = READ(T_t_v, x, AT(g->x_at) + n * STRIDE(g->x_per_n), STRIDE(g->x_per_n));
                 x_value_2 = WIDEN(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
             }
-            const T_wide_t_v difference = x_value_2 - top;
             const truth_v test = MASK(T_wide_t_v, x_value_2 == top);
+            const T_wide_t_v difference = x_value_2 - top;
             CLIMB_SHARED(RUNNING(T_wide_t_v), others_so_far, DUE_TERMS(T_wide_t_v, ADD, SELECT(T_wide_t_v, test, difference, EXP(T_wide_t_v, SCALAR(T_wide_t, g->beta) * difference)), (T_wide_t)0.0f));
             CLIMB_SHARED(RUNNING(T_wide_t_v), ties_so_far, DUE_TERMS(T_wide_t_v, ADD, CONVERT(T_wide_t_v, truth_v, test, 1.0f, 0), (T_wide_t)0.0f));
         })
@@ -99,8 +117,8 @@ INLINE void log_softmax_row_at(
                 const T_t_v x_read_4 = READ(T_t_v, x, AT(g->x_at) + n * STRIDE(g->x_per_n), STRIDE(g->x_per_n));
                 x_value_4 = WIDEN(T_t_v, x_read_4, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
             }
-            const T_t_v value = CONVERT(T_t_v, T_wide_t_v, SCALAR(T_wide_t, g->beta) * (x_value_4 - top) - offset, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
-            if (due) WRITE(T_t_v, y, AT(g->y_at) + n * STRIDE(g->y_per_n), STRIDE(g->y_per_n), value);
+            const T_t_v value_2 = CONVERT(T_t_v, T_wide_t_v, chosen_2 * (x_value_4 * value - product) - offset, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
+            if (due) WRITE(T_t_v, y, AT(g->y_at) + n * STRIDE(g->y_per_n), STRIDE(g->y_per_n), value_2);
         })
     }
 }
@@ -216,6 +234,16 @@ INLINE void log_softmax_column_at(
         })
     }
     COMBINE(T_wide_t_v, MAX, top, 0, 0);
+    T_derived2_t_v part;
+    if (g->host != 0) {
+        const T_derived2_t_v chosen = SELECT(T_derived2_t_v, SPLAT(truth_v, !IS(T_t, f16)) & MASK(T_wide_t_v, (T_wide_t)1.0f / (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) < ABS(T_wide_t_v, top)), SPLAT(T_derived2_t_v, CONVERT(T_derived2_t, T_wide_t, (T_wide_t)0.5f, 1.0f, 0)), SPLAT(T_derived2_t_v, (T_derived2_t)1));
+        part = chosen;
+    } else {
+        part = SPLAT(T_derived2_t_v, (T_derived2_t)1);
+    }
+    const T_wide_t_v chosen_2 = SELECT(T_wide_t_v, MASK(T_derived2_t_v, part < (T_derived2_t)1), SPLAT(T_wide_t_v, (T_wide_t)2.0f * SCALAR(T_wide_t, g->beta)), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->beta)));
+    const T_wide_t_v value = CAST(T_wide_t_v, part);
+    const T_wide_t_v product = top * value;
     // Pass 2: others, ties.
     LADDER(T_wide_t_v, others_so_far);
     LADDER(T_wide_t_v, ties_so_far);
@@ -228,8 +256,8 @@ INLINE void log_softmax_column_at(
                 const T_t_v x_read_2 = READ(T_t_v, x, AT(g->x_at) + n * g->x_per_n, STEP_OF(g->x_at));
                 x_value_2 = WIDEN(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
             }
-            const T_wide_t_v difference = x_value_2 - top;
             const truth_v test = MASK(T_wide_t_v, x_value_2 == top);
+            const T_wide_t_v difference = x_value_2 - top;
             CLIMB_SHARED(T_wide_t_v, others_so_far, due ? SELECT(T_wide_t_v, test, difference, EXP(T_wide_t_v, SCALAR(T_wide_t, g->beta) * difference)) : SPLAT(T_wide_t_v, (T_wide_t)0.0f));
             CLIMB_SHARED(T_wide_t_v, ties_so_far, due ? CONVERT(T_wide_t_v, truth_v, test, 1.0f, 0) : SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         })
@@ -267,8 +295,8 @@ INLINE void log_softmax_column_at(
                 const T_t_v x_read_4 = READ(T_t_v, x, AT(g->x_at) + n * g->x_per_n, STEP_OF(g->x_at));
                 x_value_4 = WIDEN(T_t_v, x_read_4, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
             }
-            const T_t_v value = CONVERT(T_t_v, T_wide_t_v, SCALAR(T_wide_t, g->beta) * (x_value_4 - top) - offset, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
-            if (due) WRITE(T_t_v, y, AT(g->y_at) + n * g->y_per_n, STEP_OF(g->y_at), value);
+            const T_t_v value_2 = CONVERT(T_t_v, T_wide_t_v, chosen_2 * (x_value_4 * value - product) - offset, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
+            if (due) WRITE(T_t_v, y, AT(g->y_at) + n * g->y_per_n, STEP_OF(g->y_at), value_2);
         })
     }
 }
@@ -350,13 +378,21 @@ ENTRY(log_softmax_column)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __
 #define T_t_v LANES(T_t)
 #define T_wide_t WIDE(TYPE_T)
 #define T_wide_t_v LANES(T_wide_t)
+#if IS(TYPE_T, f16)
+#define T_derived2_t i64
+#elif IS(TYPE_T, f64)
+#define T_derived2_t f64_t
+#else
+#define T_derived2_t f32
+#endif
+#define T_derived2_t_v LANES(T_derived2_t)
 
 typedef struct __attribute__((aligned(8))) {
-    Slot beta, x_scale, x_zero_point, y_scale, y_zero_point;
+    Slot x_scale, x_zero_point, beta, y_scale, y_zero_point;
     Nest nest;
     Form y_at, x_at, x_at_2;
     Reach x_reach, y_reach;
-    ix window_extent_element, y_per_n, x_per_n, N;
+    ix window_extent_element, y_per_n, host, N, x_per_k;
 } Geometry;
 
 #if BUILD_log_softmax_general
@@ -366,14 +402,24 @@ INLINE void log_softmax_general_at(
 ) {
     T_wide_t top = LOWEST(T_wide_t);
     for (ix k = 0; k < g->N; k++) {
-        const T_t x_read = ELEMENT(T_t, x, AT(g->x_at_2) + k * g->x_per_n);
+        const T_t x_read = ELEMENT(T_t, x, AT(g->x_at) + k * g->x_per_k);
         top = MAX(T_wide_t, top, WIDEN(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)));
     }
+    T_derived2_t part;
+    if (g->host != 0) {
+        const T_derived2_t chosen = !IS(T_t, f16) && (T_wide_t)1.0f / (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) < ABS(T_wide_t, top) ? CONVERT(T_derived2_t, T_wide_t, (T_wide_t)0.5f, 1.0f, 0) : (T_derived2_t)1;
+        part = chosen;
+    } else {
+        part = (T_derived2_t)1;
+    }
+    const T_wide_t chosen_2 = part < (T_derived2_t)1 ? (T_wide_t)2.0f * SCALAR(T_wide_t, g->beta) : SCALAR(T_wide_t, g->beta);
+    const T_wide_t value = CAST(T_wide_t, part);
+    const T_wide_t product = top * value;
     T_wide_t offset;
     if (IS_FLOAT(T_t)) {
         LADDER(T_wide_t, others_so_far);
         for (ix k2 = 0; k2 < g->N; k2++) {
-            const T_t x_read_2 = ELEMENT(T_t, x, AT(g->x_at_2) + k2 * g->x_per_n);
+            const T_t x_read_2 = ELEMENT(T_t, x, AT(g->x_at) + k2 * g->x_per_k);
             const T_wide_t x_value = WIDEN(T_t, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
             const T_wide_t difference = x_value - top;
             CLIMB(T_wide_t, others_so_far, x_value == top ? difference : EXP(T_wide_t, SCALAR(T_wide_t, g->beta) * difference));
@@ -381,7 +427,7 @@ INLINE void log_softmax_general_at(
         T_wide_t others = TOTAL(T_wide_t, others_so_far);
         LADDER(T_wide_t, ties_so_far);
         for (ix k3 = 0; k3 < g->N; k3++) {
-            const T_t x_read_3 = ELEMENT(T_t, x, AT(g->x_at_2) + k3 * g->x_per_n);
+            const T_t x_read_3 = ELEMENT(T_t, x, AT(g->x_at) + k3 * g->x_per_k);
             CLIMB(T_wide_t, ties_so_far, CONVERT(T_wide_t, truth, WIDEN(T_t, x_read_3, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)) == top, 1.0f, 0));
         }
         T_wide_t ties = TOTAL(T_wide_t, ties_so_far);
@@ -389,7 +435,7 @@ INLINE void log_softmax_general_at(
     } else {
         LADDER(T_wide_t, total_so_far);
         for (ix k4 = 0; k4 < g->N; k4++) {
-            const T_t x_read_4 = ELEMENT(T_t, x, AT(g->x_at_2) + k4 * g->x_per_n);
+            const T_t x_read_4 = ELEMENT(T_t, x, AT(g->x_at) + k4 * g->x_per_k);
             const T_wide_t exp_of = EXP(T_wide_t, SCALAR(T_wide_t, g->beta) * (WIDEN(T_t, x_read_4, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)) - top));
             CLIMB(T_wide_t, total_so_far, exp_of);
         }
@@ -397,8 +443,8 @@ INLINE void log_softmax_general_at(
         offset = LOG(T_wide_t, total);
     }
     for (ix n = 0; n < g->window_extent_element; n++) {
-        const T_t x_read_5 = ELEMENT(T_t, x, AT(g->x_at) + n * g->x_per_n);
-        const T_wide_t difference_2 = SCALAR(T_wide_t, g->beta) * (WIDEN(T_t, x_read_5, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)) - top) - offset;
+        const T_t x_read_5 = ELEMENT(T_t, x, AT(g->x_at_2) + n * g->x_per_k);
+        const T_wide_t difference_2 = chosen_2 * (WIDEN(T_t, x_read_5, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)) * value - product) - offset;
         SET(T_t, y, AT(g->y_at) + n * g->y_per_n, CONVERT(T_t, T_wide_t, difference_2, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
     }
 }

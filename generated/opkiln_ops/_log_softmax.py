@@ -54,7 +54,7 @@ def plan(call: Call) -> None:
             forms = (*y_at, *x_at)
             axes = planning.collapse(extent, forms, ())
             reaches = (*planning.reach((*A, N, *B), x.strides, x.offset), *planning.reach((*A, N, *B), y.strides, y.offset))
-            values = (N, planning.at(y.strides, len(A)), planning.at(x.strides, len(A)))
+            values = (N, planning.at(y.strides, len(A)), planning.convert(beta, "f32") < 1.0, planning.at(x.strides, len(A)))
             narrow = planning.fits_32_bits((math.prod(extent) + 1048576, N + 1048576, *forms, *reaches, *values, 0, N - 1))
             fields = (*planning.reach((*A, N, *B), x.strides, x.offset), 1, 0, *values)
             dense = planning.at(y.strides, len(A)) == 1 and planning.at(x.strides, len(A)) == 1 and (not target.gpu or (planning.aligned(axes, x_at, 0, (), 1) and planning.aligned(axes, y_at, 0, (), 1)))
@@ -79,7 +79,7 @@ def plan(call: Call) -> None:
                     {"BUILD_log_softmax_short_rows": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index, "GROUP": 128, "STEP": step, "HELD": held, "STAGED": 1},
                     groups=groups,
                     group_size=128,
-                    geometry=planning.geometry(index, ((planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])), ("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, 1, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
+                    geometry=planning.geometry(index, (("f32", x.scale), ("i32", x.zero_point), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, 1, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
                     buffers=("x", "y"),
                 )
                 return
@@ -122,7 +122,7 @@ def plan(call: Call) -> None:
                             {"BUILD_log_softmax_split_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec, "STEP": step_2, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "SPLIT": 1},
                             groups=groups * parts,
                             group_size=group,
-                            geometry=planning.geometry(index_2, ((planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])), ("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, 1, 1, (parts, phase, planning.at(offsets, 0) // 8)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
+                            geometry=planning.geometry(index_2, (("f32", x.scale), ("i32", x.zero_point), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, 1, 1, (parts, phase, planning.at(offsets, 0) // 8)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
                             buffers=("x", "y", "$workspace"),
                         )
                 return
@@ -166,7 +166,7 @@ def plan(call: Call) -> None:
                     {"BUILD_log_softmax_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_3, "GROUP": group_2, "VEC": vec_2, "STEP": step_3, "TEAM": team_2, "HELD": held, "RAGGED": planning.option(ragged_2), "STREAM": stream, "AHEAD": 0},
                     groups=groups,
                     group_size=group_2,
-                    geometry=planning.geometry(index_3, ((planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])), ("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
+                    geometry=planning.geometry(index_3, (("f32", x.scale), ("i32", x.zero_point), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
                     buffers=("x", "y"),
                 )
                 return
@@ -204,7 +204,7 @@ def plan(call: Call) -> None:
                             {"BUILD_log_softmax_split_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_4, "GROUP": group_3, "VEC": vec_3, "STEP": step_4, "TEAM": team_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "SPLIT": 1},
                             groups=groups * parts,
                             group_size=group_3,
-                            geometry=planning.geometry(index_4, ((planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])), ("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (parts, phase, planning.at(offsets, 0) // 8)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
+                            geometry=planning.geometry(index_4, (("f32", x.scale), ("i32", x.zero_point), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (parts, phase, planning.at(offsets, 0) // 8)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
                             buffers=("x", "y", "$workspace"),
                         )
                 return
@@ -240,16 +240,16 @@ def plan(call: Call) -> None:
                     {"BUILD_log_softmax_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_5, "GROUP": group_4, "VEC": vec_4, "STEP": step_5, "TEAM": team_4, "HELD": held_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                     groups=groups,
                     group_size=group_4,
-                    geometry=planning.geometry(index_5, ((planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])), ("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
+                    geometry=planning.geometry(index_5, (("f32", x.scale), ("i32", x.zero_point), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
                     buffers=("x", "y"),
                 )
                 return
 
             y_at_2 = planning.form(y.offset + planning.at(window_start, len(A)) * planning.at(y.strides, len(A)), (*y.strides[:len(A)], *y.strides[len(A) + 1:len(B) + (len(A) + 1)]), start)
             x_at_2 = planning.form(x.offset + planning.at(window_start, len(A)) * planning.at(x.strides, len(A)), (*x.strides[:len(A)], *x.strides[len(A) + 1:len(B) + (len(A) + 1)]), start)
-            forms_2 = (*y_at_2, *x_at_2, *x_at)
+            forms_2 = (*y_at_2, *x_at, *x_at_2)
             axes_2 = planning.collapse(extent, forms_2, ())
-            values_2 = (planning.at(window_extent, len(A)), planning.at(y.strides, len(A)), planning.at(x.strides, len(A)), N)
+            values_2 = (planning.at(window_extent, len(A)), planning.at(y.strides, len(A)), planning.convert(beta, "f32") < 1.0, N, planning.at(x.strides, len(A)))
             narrow_2 = planning.fits_32_bits((math.prod(extent) + 1048576, *forms_2, *reaches, *values_2, 0, planning.at(window_extent, len(A)) - 1, 0, N - 1))
             fields_2 = (*planning.reach((*A, N, *B), x.strides, x.offset), 1, 0, *values_2)
             index_6 = call.knob("log_softmax_general", "INDEX", 32) if narrow_2 else 64
@@ -261,7 +261,7 @@ def plan(call: Call) -> None:
                 {"BUILD_log_softmax_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "INDEX": index_6, "GROUP": group_5},
                 groups=planning.ceildiv(planning.tile_count(axes_2, run, 1), group_5),
                 group_size=group_5,
-                geometry=planning.geometry(index_6, ((planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])), ("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes_2, run, 1, (1, 0, 0)), *planning.place_forms(axes_2, extent, forms_2), *planning.place_boxes(axes_2, extent, ()), *fields_2)),
+                geometry=planning.geometry(index_6, (("f32", x.scale), ("i32", x.zero_point), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes_2, run, 1, (1, 0, 0)), *planning.place_forms(axes_2, extent, forms_2), *planning.place_boxes(axes_2, extent, ()), *fields_2)),
                 buffers=("x", "y"),
             )
 
@@ -316,7 +316,8 @@ class LogSoftmaxOp(Op):
 OP = LogSoftmaxOp
 
 DIGESTS = {
-    "_log_softmax.cl": "3028f0abb108399bb64fe81c122a3256a98b6c645c78dc885e9b7e70b1698ec9",
+    "_log_softmax.cl": "e641d95fdcf87be79079901bac7486fea7822c1f3208d33a73b69b0166b634b6",
     "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
-    "specs/softmax.op": "4c91ae8ae93ee0104acdd87347c42963620ff1d3da377171930ba3c50191ddf0",
+    "specs/softmax.op": "6c2b054833488fa7a147fe6a3023a90a857ba296bdabcab8183ceff77d1b035d",
+    "specs/rescaling.op": "774947bebaa0069cf4df8a8853b563437b1b8fb72cc0d1da55299d508b929188",
 }

@@ -18,6 +18,14 @@
 #define T_t_v LANES(T_t)
 #define T_wide_t WIDE(TYPE_T)
 #define T_wide_t_v LANES(T_wide_t)
+#if IS(TYPE_T, f16)
+#define T_derived2_t i64
+#elif IS(TYPE_T, f64)
+#define T_derived2_t f64_t
+#else
+#define T_derived2_t f32
+#endif
+#define T_derived2_t_v LANES(T_derived2_t)
 
 typedef struct __attribute__((aligned(8))) {
     Slot eps;
@@ -33,38 +41,86 @@ INLINE void lp_norm_row_at(
     const Geometry *g, __global const T_t *restrict x, __global T_t *restrict y,
     const Point p, const int live, const bool interior, const Team team
 ) {
-    HOLD(T_wide_t_v, x_value_held);
     ALIGN_TO(g->y_at);
-    // Pass 1: sum_of.
-    LADDER(RUNNING(T_wide_t_v), sum_of_so_far);
-    if (RUNS(0)) {
+    const T_wide_t abs_of = ABS(T_wide_t, SCALAR(T_wide_t, g->eps));
+    // Pass 1: total.
+    LADDER(RUNNING(T_wide_t_v), total_so_far);
+    if ((ix)OPT_p <= 2 && RUNS(0)) {
         EACH_VECTOR(n, g->N, {
             FETCH_NEXT_ROW(x, g->x_at, n);
             const T_t_v x_read = READ(T_t_v, x, AT(g->x_at) + n * STRIDE(g->x_per_n), STRIDE(g->x_per_n));
-            const T_wide_t_v x_value = WIDEN(T_t_v, x_read, 1.0f, 0);
-            if (HELD_READS) KEEP(x_value_held, x_value);
-            const T_wide_t_v abs_of = ABS(T_wide_t_v, x_value);
-            CLIMB_SHARED(RUNNING(T_wide_t_v), sum_of_so_far, DUE_TERMS(T_wide_t_v, ADD, (ix)OPT_p == 1 ? abs_of : (ix)OPT_p == 2 ? x_value * x_value : POW(T_wide_t_v, abs_of, SPLAT(T_wide_t_v, CAST(T_wide_t, (ix)OPT_p))), (T_wide_t)0.0f));
+            const T_wide_t_v own = WIDEN(T_t_v, x_read, 1.0f, 0);
+            const T_wide_t_v abs_of_2 = ABS(T_wide_t_v, own);
+            CLIMB_SHARED(RUNNING(T_wide_t_v), total_so_far, DUE_TERMS(T_wide_t_v, ADD, (ix)OPT_p == 1 ? abs_of_2 : (ix)OPT_p == 2 ? own * own : POW(T_wide_t_v, abs_of_2, SPLAT(T_wide_t_v, CAST(T_wide_t, (ix)OPT_p))), (T_wide_t)0.0f));
         })
     }
-    T_wide_t sum_of = ACROSS_LANES(RUNNING(T_wide_t_v), ADD, TOTAL(RUNNING(T_wide_t_v), sum_of_so_far));
-    COMBINE(T_wide_t, ADD, sum_of, 0, 0);
-    const T_wide_t norm = (ix)OPT_p == 1 ? sum_of : (ix)OPT_p == 2 ? SQRT(T_wide_t, sum_of) : POW(T_wide_t, sum_of, (T_wide_t)1.0f / CAST(T_wide_t, (ix)OPT_p));
-    const T_wide_t max_of = MAX(T_wide_t, norm, SCALAR(T_wide_t, g->eps));
-    const T_wide_t abs_of_2 = ABS(T_wide_t, max_of);
-    const T_wide_t chosen = (T_wide_t)1.2676506e+30f < abs_of_2 ? (T_wide_t)5.421011e-20f : abs_of_2 < (T_wide_t)7.888609e-31f ? (T_wide_t)1.8446744e+19f : (T_wide_t)1.0f;
-    const T_wide_t ratio = (T_wide_t)1.0f / (max_of * chosen);
-    // The results.
-    if (RUNS(1)) {
+    T_wide_t total = ACROSS_LANES(RUNNING(T_wide_t_v), ADD, TOTAL(RUNNING(T_wide_t_v), total_so_far));
+    if ((ix)OPT_p <= 2) COMBINE(T_wide_t, ADD, total, 0, 0);
+    // Pass 2: max_of.
+    START(RUNNING(T_wide_t_v), max_of_so_far, LOWEST(T_wide_t));
+    if (!((ix)OPT_p <= 2) && RUNS(1)) {
         EACH_VECTOR(n, g->N, {
-            T_wide_t_v x_value_2;
-            if (HELD_READS) {
-                x_value_2 = RECALL(x_value_held);
-            } else {
-                const T_t_v x_read_2 = READ(T_t_v, x, AT(g->x_at) + n * STRIDE(g->x_per_n), STRIDE(g->x_per_n));
-                x_value_2 = WIDEN(T_t_v, x_read_2, 1.0f, 0);
+            const T_t_v x_read_2 = READ(T_t_v, x, AT(g->x_at) + n * STRIDE(g->x_per_n), STRIDE(g->x_per_n));
+            const T_wide_t_v own_2 = WIDEN(T_t_v, x_read_2, 1.0f, 0);
+            TAKE(RUNNING(T_wide_t_v), MAX, max_of_so_far, DUE_TERMS(T_wide_t_v, MAX, ABS(T_wide_t_v, own_2), LOWEST(T_wide_t)));
+        })
+    }
+    T_wide_t max_of = ACROSS_LANES(RUNNING(T_wide_t_v), MAX, max_of_so_far);
+    if (!((ix)OPT_p <= 2)) COMBINE(T_wide_t, MAX, max_of, 1, 1);
+    const T_wide_t power = MAX(T_wide_t, total, (ix)OPT_p == 1 ? abs_of : (ix)OPT_p == 2 ? SCALAR(T_wide_t, g->eps) * SCALAR(T_wide_t, g->eps) : POW(T_wide_t, abs_of, CAST(T_wide_t, (ix)OPT_p)));
+    const truth value = (RUNS(2) || RUNS(3)) && (!IS(T_t, f16) && (power < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) || power == (T_wide_t)INFINITY));
+    const T_derived2_t gain = value ? CONVERT(T_derived2_t, T_wide_t, power < (T_wide_t)1.0f ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f) : IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f, 1.0f, 0) : (T_derived2_t)1;
+    const T_wide_t value_2 = CAST(T_wide_t, gain);
+    T_wide_t chosen_2;
+    if (value) {
+        if (value) {
+            LADDER(T_wide_t, sum_of_so_far);
+            for (ix n2 = 0; n2 < g->N; n2++) {
+                const T_t x_read_3 = ELEMENT(T_t, x, AT(g->x_at) + n2 * g->x_per_n);
+                const T_wide_t own_3 = WIDEN(T_t, x_read_3, 1.0f, 0);
+                const T_wide_t product = own_3 * value_2;
+                const T_wide_t abs_of_3 = ABS(T_wide_t, product);
+                CLIMB(T_wide_t, sum_of_so_far, (ix)OPT_p == 1 ? abs_of_3 : (ix)OPT_p == 2 ? product * product : POW(T_wide_t, abs_of_3, CAST(T_wide_t, (ix)OPT_p)));
             }
-            if (due) WRITE(T_t_v, y, AT(g->y_at) + n * STRIDE(g->y_per_n), STRIDE(g->y_per_n), CONVERT(T_t_v, T_wide_t_v, x_value_2 * chosen * ratio, 1.0f, 0));
+            T_wide_t sum_of = TOTAL(T_wide_t, sum_of_so_far);
+            chosen_2 = sum_of;
+        } else {
+            chosen_2 = (T_wide_t)0.0f;
+        }
+    } else {
+        chosen_2 = total;
+    }
+    const T_wide_t gained = (ix)OPT_p == 1 ? chosen_2 : (ix)OPT_p == 2 ? SQRT(T_wide_t, chosen_2) : POW(T_wide_t, chosen_2, (T_wide_t)1.0f / CAST(T_wide_t, (ix)OPT_p));
+    const T_wide_t max_of_2 = MAX(T_wide_t, gained, SCALAR(T_wide_t, g->eps) * value_2);
+    const T_wide_t abs_of_4 = ABS(T_wide_t, max_of_2);
+    const T_wide_t chosen_3 = (T_wide_t)1.2676506e+30f < abs_of_4 ? (T_wide_t)5.421011e-20f : abs_of_4 < (T_wide_t)7.888609e-31f ? (T_wide_t)1.8446744e+19f : (T_wide_t)1.0f;
+    const T_wide_t ratio = (T_wide_t)1.0f / (max_of_2 * chosen_3);
+    const T_wide_t unit = (T_wide_t)0.0f < max_of && max_of < (T_wide_t)INFINITY ? max_of : (T_wide_t)1.0f;
+    // Pass 3: sum_of_2.
+    LADDER(RUNNING(T_wide_t_v), sum_of_2_so_far);
+    if (!((ix)OPT_p <= 2) && RUNS(2)) {
+        EACH_VECTOR(n, g->N, {
+            const T_t_v x_read_4 = READ(T_t_v, x, AT(g->x_at) + n * STRIDE(g->x_per_n), STRIDE(g->x_per_n));
+            const T_wide_t_v own_4 = WIDEN(T_t_v, x_read_4, 1.0f, 0);
+            const T_wide_t_v ratio_2 = own_4 / unit;
+            const T_wide_t_v abs_of_5 = ABS(T_wide_t_v, ratio_2);
+            CLIMB_SHARED(RUNNING(T_wide_t_v), sum_of_2_so_far, DUE_TERMS(T_wide_t_v, ADD, (ix)OPT_p == 1 ? abs_of_5 : (ix)OPT_p == 2 ? ratio_2 * ratio_2 : POW(T_wide_t_v, abs_of_5, SPLAT(T_wide_t_v, CAST(T_wide_t, (ix)OPT_p))), (T_wide_t)0.0f));
+        })
+    }
+    T_wide_t sum_of_2 = ACROSS_LANES(RUNNING(T_wide_t_v), ADD, TOTAL(RUNNING(T_wide_t_v), sum_of_2_so_far));
+    if (!((ix)OPT_p <= 2)) COMBINE(T_wide_t, ADD, sum_of_2, 2, 2);
+    const T_wide_t units = (ix)OPT_p == 1 ? sum_of_2 : (ix)OPT_p == 2 ? SQRT(T_wide_t, sum_of_2) : POW(T_wide_t, sum_of_2, (T_wide_t)1.0f / CAST(T_wide_t, (ix)OPT_p));
+    const T_wide_t max_of_3 = MAX(T_wide_t, units, SCALAR(T_wide_t, g->eps) / unit);
+    const T_wide_t abs_of_6 = ABS(T_wide_t, max_of_3);
+    const T_wide_t chosen_4 = (T_wide_t)1.2676506e+30f < abs_of_6 ? (T_wide_t)5.421011e-20f : abs_of_6 < (T_wide_t)7.888609e-31f ? (T_wide_t)1.8446744e+19f : (T_wide_t)1.0f;
+    const T_wide_t ratio_3 = (T_wide_t)1.0f / (max_of_3 * chosen_4);
+    // The results.
+    if (RUNS(3)) {
+        EACH_VECTOR(n, g->N, {
+            const T_t_v x_read_5 = READ(T_t_v, x, AT(g->x_at) + n * STRIDE(g->x_per_n), STRIDE(g->x_per_n));
+            const T_wide_t_v own_5 = WIDEN(T_t_v, x_read_5, 1.0f, 0);
+            const T_wide_t_v chosen_5 = (ix)OPT_p <= 2 ? own_5 * value_2 * chosen_3 * ratio : own_5 / unit * chosen_4 * ratio_3;
+            if (due) WRITE(T_t_v, y, AT(g->y_at) + n * STRIDE(g->y_per_n), STRIDE(g->y_per_n), CONVERT(T_t_v, T_wide_t_v, chosen_5, 1.0f, 0));
         })
     }
 }
@@ -168,36 +224,82 @@ INLINE void lp_norm_column_at(
     const Geometry *g, __global const T_t *restrict x, __global T_t *restrict y,
     const Point p, const int live, const bool interior, const Team team
 ) {
-    HOLD(T_wide_t_v, x_value_held);
-    // Pass 1: sum_of.
-    LADDER(T_wide_t_v, sum_of_so_far);
-    if (RUNS(0)) {
+    const T_wide_t abs_of = ABS(T_wide_t, SCALAR(T_wide_t, g->eps));
+    // Pass 1: total.
+    LADDER(T_wide_t_v, total_so_far);
+    if ((ix)OPT_p <= 2 && RUNS(0)) {
         EACH_STEP(n, g->N, {
             const T_t_v x_read = READ(T_t_v, x, AT(g->x_at) + n * g->x_per_n, STEP_OF(g->x_at));
-            const T_wide_t_v x_value = WIDEN(T_t_v, x_read, 1.0f, 0);
-            if (HELD_READS) KEEP(x_value_held, x_value);
-            const T_wide_t_v abs_of = ABS(T_wide_t_v, x_value);
-            CLIMB_SHARED(T_wide_t_v, sum_of_so_far, due ? ((ix)OPT_p == 1 ? abs_of : (ix)OPT_p == 2 ? x_value * x_value : POW(T_wide_t_v, abs_of, SPLAT(T_wide_t_v, CAST(T_wide_t, (ix)OPT_p)))) : SPLAT(T_wide_t_v, (T_wide_t)0.0f));
+            const T_wide_t_v own = WIDEN(T_t_v, x_read, 1.0f, 0);
+            const T_wide_t_v abs_of_2 = ABS(T_wide_t_v, own);
+            CLIMB_SHARED(T_wide_t_v, total_so_far, due ? ((ix)OPT_p == 1 ? abs_of_2 : (ix)OPT_p == 2 ? own * own : POW(T_wide_t_v, abs_of_2, SPLAT(T_wide_t_v, CAST(T_wide_t, (ix)OPT_p)))) : SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         })
     }
-    T_wide_t_v sum_of = TOTAL(T_wide_t_v, sum_of_so_far);
-    COMBINE(T_wide_t_v, ADD, sum_of, 0, 0);
-    const T_wide_t_v norm = (ix)OPT_p == 1 ? sum_of : (ix)OPT_p == 2 ? SQRT(T_wide_t_v, sum_of) : POW(T_wide_t_v, sum_of, SPLAT(T_wide_t_v, (T_wide_t)1.0f / CAST(T_wide_t, (ix)OPT_p)));
-    const T_wide_t_v max_of = MAX(T_wide_t_v, norm, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->eps)));
-    const T_wide_t_v abs_of_2 = ABS(T_wide_t_v, max_of);
-    const T_wide_t_v chosen = SELECT(T_wide_t_v, MASK(T_wide_t_v, (T_wide_t)1.2676506e+30f < abs_of_2), SPLAT(T_wide_t_v, (T_wide_t)5.421011e-20f), SELECT(T_wide_t_v, MASK(T_wide_t_v, abs_of_2 < (T_wide_t)7.888609e-31f), SPLAT(T_wide_t_v, (T_wide_t)1.8446744e+19f), SPLAT(T_wide_t_v, (T_wide_t)1.0f)));
-    const T_wide_t_v ratio = (T_wide_t)1.0f / (max_of * chosen);
-    // The results.
-    if (RUNS(1)) {
+    T_wide_t_v total = TOTAL(T_wide_t_v, total_so_far);
+    if ((ix)OPT_p <= 2) COMBINE(T_wide_t_v, ADD, total, 0, 0);
+    // Pass 2: max_of.
+    T_wide_t_v max_of = SPLAT(T_wide_t_v, LOWEST(T_wide_t));
+    if (!((ix)OPT_p <= 2) && RUNS(1)) {
         EACH_STEP(n, g->N, {
-            T_wide_t_v x_value_2;
-            if (HELD_READS) {
-                x_value_2 = RECALL(x_value_held);
-            } else {
-                const T_t_v x_read_2 = READ(T_t_v, x, AT(g->x_at) + n * g->x_per_n, STEP_OF(g->x_at));
-                x_value_2 = WIDEN(T_t_v, x_read_2, 1.0f, 0);
+            const T_t_v x_read_2 = READ(T_t_v, x, AT(g->x_at) + n * g->x_per_n, STEP_OF(g->x_at));
+            const T_wide_t_v own_2 = WIDEN(T_t_v, x_read_2, 1.0f, 0);
+            if (due) max_of = MAX(T_wide_t_v, max_of, ABS(T_wide_t_v, own_2));
+        })
+    }
+    if (!((ix)OPT_p <= 2)) COMBINE(T_wide_t_v, MAX, max_of, 1, 1);
+    const T_wide_t_v power = MAX(T_wide_t_v, total, SPLAT(T_wide_t_v, (ix)OPT_p == 1 ? abs_of : (ix)OPT_p == 2 ? SCALAR(T_wide_t, g->eps) * SCALAR(T_wide_t, g->eps) : POW(T_wide_t, abs_of, CAST(T_wide_t, (ix)OPT_p))));
+    const truth_v value = SPLAT(truth_v, RUNS(2) || RUNS(3)) & (SPLAT(truth_v, !IS(T_t, f16)) & (MASK(T_wide_t_v, power < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30))) | MASK(T_wide_t_v, power == (T_wide_t)INFINITY)));
+    T_derived2_t_v gain = SPLAT(T_derived2_t_v, (T_derived2_t)1);
+    if (ANY(value)) gain = SELECT(T_derived2_t_v, value, CONVERT(T_derived2_t_v, T_wide_t_v, SELECT(T_wide_t_v, MASK(T_wide_t_v, power < (T_wide_t)1.0f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f)), 1.0f, 0), gain);
+    const T_wide_t_v value_2 = CAST(T_wide_t_v, gain);
+    T_wide_t_v chosen_2 = total;
+    if (ANY(value)) {
+        T_wide_t_v chosen = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+        if (ANY(value)) {
+            LADDER(T_wide_t_v, sum_of_so_far);
+            for (ix n2 = 0; n2 < g->N; n2++) {
+                const T_t_v x_read_3 = READ(T_t_v, x, AT(g->x_at) + n2 * g->x_per_n, STEP_OF(g->x_at));
+                const T_wide_t_v own_3 = WIDEN(T_t_v, x_read_3, 1.0f, 0);
+                const T_wide_t_v product = own_3 * value_2;
+                const T_wide_t_v abs_of_3 = ABS(T_wide_t_v, product);
+                CLIMB(T_wide_t_v, sum_of_so_far, (ix)OPT_p == 1 ? abs_of_3 : (ix)OPT_p == 2 ? product * product : POW(T_wide_t_v, abs_of_3, SPLAT(T_wide_t_v, CAST(T_wide_t, (ix)OPT_p))));
             }
-            if (due) WRITE(T_t_v, y, AT(g->y_at) + n * g->y_per_n, STEP_OF(g->y_at), CONVERT(T_t_v, T_wide_t_v, x_value_2 * chosen * ratio, 1.0f, 0));
+            T_wide_t_v sum_of = TOTAL(T_wide_t_v, sum_of_so_far);
+            chosen = SELECT(T_wide_t_v, value, sum_of, chosen);
+        }
+        chosen_2 = SELECT(T_wide_t_v, value, chosen, chosen_2);
+    }
+    const T_wide_t_v gained = (ix)OPT_p == 1 ? chosen_2 : (ix)OPT_p == 2 ? SQRT(T_wide_t_v, chosen_2) : POW(T_wide_t_v, chosen_2, SPLAT(T_wide_t_v, (T_wide_t)1.0f / CAST(T_wide_t, (ix)OPT_p)));
+    const T_wide_t_v max_of_2 = MAX(T_wide_t_v, gained, SCALAR(T_wide_t, g->eps) * value_2);
+    const T_wide_t_v abs_of_4 = ABS(T_wide_t_v, max_of_2);
+    const T_wide_t_v chosen_3 = SELECT(T_wide_t_v, MASK(T_wide_t_v, (T_wide_t)1.2676506e+30f < abs_of_4), SPLAT(T_wide_t_v, (T_wide_t)5.421011e-20f), SELECT(T_wide_t_v, MASK(T_wide_t_v, abs_of_4 < (T_wide_t)7.888609e-31f), SPLAT(T_wide_t_v, (T_wide_t)1.8446744e+19f), SPLAT(T_wide_t_v, (T_wide_t)1.0f)));
+    const T_wide_t_v ratio = (T_wide_t)1.0f / (max_of_2 * chosen_3);
+    const T_wide_t_v unit = SELECT(T_wide_t_v, MASK(T_wide_t_v, (T_wide_t)0.0f < max_of) & MASK(T_wide_t_v, max_of < (T_wide_t)INFINITY), max_of, SPLAT(T_wide_t_v, (T_wide_t)1.0f));
+    // Pass 3: sum_of_2.
+    LADDER(T_wide_t_v, sum_of_2_so_far);
+    if (!((ix)OPT_p <= 2) && RUNS(2)) {
+        EACH_STEP(n, g->N, {
+            const T_t_v x_read_4 = READ(T_t_v, x, AT(g->x_at) + n * g->x_per_n, STEP_OF(g->x_at));
+            const T_wide_t_v own_4 = WIDEN(T_t_v, x_read_4, 1.0f, 0);
+            const T_wide_t_v ratio_2 = own_4 / unit;
+            const T_wide_t_v abs_of_5 = ABS(T_wide_t_v, ratio_2);
+            CLIMB_SHARED(T_wide_t_v, sum_of_2_so_far, due ? ((ix)OPT_p == 1 ? abs_of_5 : (ix)OPT_p == 2 ? ratio_2 * ratio_2 : POW(T_wide_t_v, abs_of_5, SPLAT(T_wide_t_v, CAST(T_wide_t, (ix)OPT_p)))) : SPLAT(T_wide_t_v, (T_wide_t)0.0f));
+        })
+    }
+    T_wide_t_v sum_of_2 = TOTAL(T_wide_t_v, sum_of_2_so_far);
+    if (!((ix)OPT_p <= 2)) COMBINE(T_wide_t_v, ADD, sum_of_2, 2, 2);
+    const T_wide_t_v units = (ix)OPT_p == 1 ? sum_of_2 : (ix)OPT_p == 2 ? SQRT(T_wide_t_v, sum_of_2) : POW(T_wide_t_v, sum_of_2, SPLAT(T_wide_t_v, (T_wide_t)1.0f / CAST(T_wide_t, (ix)OPT_p)));
+    const T_wide_t_v max_of_3 = MAX(T_wide_t_v, units, SCALAR(T_wide_t, g->eps) / unit);
+    const T_wide_t_v abs_of_6 = ABS(T_wide_t_v, max_of_3);
+    const T_wide_t_v chosen_4 = SELECT(T_wide_t_v, MASK(T_wide_t_v, (T_wide_t)1.2676506e+30f < abs_of_6), SPLAT(T_wide_t_v, (T_wide_t)5.421011e-20f), SELECT(T_wide_t_v, MASK(T_wide_t_v, abs_of_6 < (T_wide_t)7.888609e-31f), SPLAT(T_wide_t_v, (T_wide_t)1.8446744e+19f), SPLAT(T_wide_t_v, (T_wide_t)1.0f)));
+    const T_wide_t_v ratio_3 = (T_wide_t)1.0f / (max_of_3 * chosen_4);
+    // The results.
+    if (RUNS(3)) {
+        EACH_STEP(n, g->N, {
+            const T_t_v x_read_5 = READ(T_t_v, x, AT(g->x_at) + n * g->x_per_n, STEP_OF(g->x_at));
+            const T_wide_t_v own_5 = WIDEN(T_t_v, x_read_5, 1.0f, 0);
+            const T_wide_t_v chosen_5 = (ix)OPT_p <= 2 ? own_5 * value_2 * chosen_3 * ratio : own_5 / unit * chosen_4 * ratio_3;
+            if (due) WRITE(T_t_v, y, AT(g->y_at) + n * g->y_per_n, STEP_OF(g->y_at), CONVERT(T_t_v, T_wide_t_v, chosen_5, 1.0f, 0));
         })
     }
 }
@@ -279,6 +381,14 @@ ENTRY(lp_norm_column)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __glob
 #define T_t_v LANES(T_t)
 #define T_wide_t WIDE(TYPE_T)
 #define T_wide_t_v LANES(T_wide_t)
+#if IS(TYPE_T, f16)
+#define T_derived2_t i64
+#elif IS(TYPE_T, f64)
+#define T_derived2_t f64_t
+#else
+#define T_derived2_t f32
+#endif
+#define T_derived2_t_v LANES(T_derived2_t)
 
 typedef struct __attribute__((aligned(8))) {
     Slot eps;
@@ -293,19 +403,59 @@ INLINE void lp_norm_general_at(
     const Geometry *g, __global const T_t *restrict x, __global T_t *restrict y,
     const Point p
 ) {
-    LADDER(T_wide_t, sum_of_so_far);
+    LADDER(T_wide_t, total_so_far);
     for (ix k = 0; k < g->N; k++) {
         const T_t x_read = ELEMENT(T_t, x, AT(g->x_at_2) + k * g->x_per_n);
         const T_wide_t x_value = WIDEN(T_t, x_read, 1.0f, 0);
         const T_wide_t abs_of = ABS(T_wide_t, x_value);
-        CLIMB(T_wide_t, sum_of_so_far, (ix)OPT_p == 1 ? abs_of : (ix)OPT_p == 2 ? x_value * x_value : POW(T_wide_t, abs_of, CAST(T_wide_t, (ix)OPT_p)));
+        CLIMB(T_wide_t, total_so_far, (ix)OPT_p == 1 ? abs_of : (ix)OPT_p == 2 ? x_value * x_value : POW(T_wide_t, abs_of, CAST(T_wide_t, (ix)OPT_p)));
     }
-    T_wide_t sum_of = TOTAL(T_wide_t, sum_of_so_far);
-    const T_wide_t norm = (ix)OPT_p == 1 ? sum_of : (ix)OPT_p == 2 ? SQRT(T_wide_t, sum_of) : POW(T_wide_t, sum_of, (T_wide_t)1.0f / CAST(T_wide_t, (ix)OPT_p));
-    const T_wide_t max_of = MAX(T_wide_t, norm, SCALAR(T_wide_t, g->eps));
+    T_wide_t total = TOTAL(T_wide_t, total_so_far);
+    const T_wide_t abs_of_2 = ABS(T_wide_t, SCALAR(T_wide_t, g->eps));
+    const T_wide_t power = MAX(T_wide_t, total, (ix)OPT_p == 1 ? abs_of_2 : (ix)OPT_p == 2 ? SCALAR(T_wide_t, g->eps) * SCALAR(T_wide_t, g->eps) : POW(T_wide_t, abs_of_2, CAST(T_wide_t, (ix)OPT_p)));
+    const truth value = !IS(T_t, f16) && (power < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) || power == (T_wide_t)INFINITY);
+    const T_derived2_t gain = value ? CONVERT(T_derived2_t, T_wide_t, power < (T_wide_t)1.0f ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f) : IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f, 1.0f, 0) : (T_derived2_t)1;
+    const T_wide_t value_2 = CAST(T_wide_t, gain);
+    T_wide_t chosen_2;
+    if (value) {
+        if (value) {
+            LADDER(T_wide_t, sum_of_so_far);
+            for (ix k2 = 0; k2 < g->N; k2++) {
+                const T_t x_read_2 = ELEMENT(T_t, x, AT(g->x_at_2) + k2 * g->x_per_n);
+                const T_wide_t product = WIDEN(T_t, x_read_2, 1.0f, 0) * value_2;
+                const T_wide_t abs_of_3 = ABS(T_wide_t, product);
+                CLIMB(T_wide_t, sum_of_so_far, (ix)OPT_p == 1 ? abs_of_3 : (ix)OPT_p == 2 ? product * product : POW(T_wide_t, abs_of_3, CAST(T_wide_t, (ix)OPT_p)));
+            }
+            T_wide_t sum_of = TOTAL(T_wide_t, sum_of_so_far);
+            chosen_2 = sum_of;
+        } else {
+            chosen_2 = (T_wide_t)0.0f;
+        }
+    } else {
+        chosen_2 = total;
+    }
+    const T_wide_t gained = (ix)OPT_p == 1 ? chosen_2 : (ix)OPT_p == 2 ? SQRT(T_wide_t, chosen_2) : POW(T_wide_t, chosen_2, (T_wide_t)1.0f / CAST(T_wide_t, (ix)OPT_p));
+    const T_wide_t max_of = MAX(T_wide_t, gained, SCALAR(T_wide_t, g->eps) * value_2);
+    T_wide_t max_of_2 = LOWEST(T_wide_t);
+    for (ix k3 = 0; k3 < g->N; k3++) {
+        const T_t x_read_3 = ELEMENT(T_t, x, AT(g->x_at_2) + k3 * g->x_per_n);
+        max_of_2 = MAX(T_wide_t, max_of_2, ABS(T_wide_t, WIDEN(T_t, x_read_3, 1.0f, 0)));
+    }
+    const T_wide_t unit = (T_wide_t)0.0f < max_of_2 && max_of_2 < (T_wide_t)INFINITY ? max_of_2 : (T_wide_t)1.0f;
+    LADDER(T_wide_t, sum_of_2_so_far);
+    for (ix k4 = 0; k4 < g->N; k4++) {
+        const T_t x_read_4 = ELEMENT(T_t, x, AT(g->x_at_2) + k4 * g->x_per_n);
+        const T_wide_t ratio = WIDEN(T_t, x_read_4, 1.0f, 0) / unit;
+        const T_wide_t abs_of_4 = ABS(T_wide_t, ratio);
+        CLIMB(T_wide_t, sum_of_2_so_far, (ix)OPT_p == 1 ? abs_of_4 : (ix)OPT_p == 2 ? ratio * ratio : POW(T_wide_t, abs_of_4, CAST(T_wide_t, (ix)OPT_p)));
+    }
+    T_wide_t sum_of_2 = TOTAL(T_wide_t, sum_of_2_so_far);
+    const T_wide_t units = (ix)OPT_p == 1 ? sum_of_2 : (ix)OPT_p == 2 ? SQRT(T_wide_t, sum_of_2) : POW(T_wide_t, sum_of_2, (T_wide_t)1.0f / CAST(T_wide_t, (ix)OPT_p));
+    const T_wide_t max_of_3 = MAX(T_wide_t, units, SCALAR(T_wide_t, g->eps) / unit);
     for (ix n = 0; n < g->window_extent_element; n++) {
-        const T_t x_read_2 = ELEMENT(T_t, x, AT(g->x_at) + n * g->x_per_n);
-        SET(T_t, y, AT(g->y_at) + n * g->y_per_n, CONVERT(T_t, T_wide_t, WIDEN(T_t, x_read_2, 1.0f, 0) / max_of, 1.0f, 0));
+        const T_t x_read_5 = ELEMENT(T_t, x, AT(g->x_at) + n * g->x_per_n);
+        const T_wide_t own = WIDEN(T_t, x_read_5, 1.0f, 0);
+        SET(T_t, y, AT(g->y_at) + n * g->y_per_n, CONVERT(T_t, T_wide_t, (ix)OPT_p <= 2 ? own * value_2 / max_of : own / unit / max_of_3, 1.0f, 0));
     }
 }
 #endif

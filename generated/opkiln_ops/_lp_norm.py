@@ -44,8 +44,8 @@ def plan(call: Call) -> None:
     window_extent = call.window((*A, N, *B))[1]
     few_rows = N >= 32768 and 2 * target.compute_units > math.prod(A) * math.prod(B)
     few_columns = few_rows or (N >= 1024 and abs(planning.at(planning.row_major((*A, N, *B)), len(A))) > 1 and (math.prod(A) * math.prod(B) * N >= 262144 and 256 * target.compute_units > math.prod(A) * math.prod(B) if target.gpu else False))
-    most_parts = max(min(min(N // 32, 64), planning.floordiv(math.prod(A) * N * math.prod(B) * planning.BYTES[call.types["T"]], max(math.prod(A) * math.prod(B) * 8, 1))) if not target.gpu and math.prod(A) * math.prod(B) >= 1024 else min(min(planning.floordiv(N, 256 if target.gpu else 8192), planning.ceildiv(target.compute_units * (512 if target.gpu else 4), max(math.prod(A) * math.prod(B), 1))), 1024), 3) if call.wants(f"lp_norm_split_row_{form_name}", few_rows) or call.wants(f"lp_norm_split_column_{form_name}", few_columns) else 0
-    offsets = planning.pack_temps((most_parts * (math.prod(A) * math.prod(B) * 8),), (0,), (0,))
+    most_parts = max(min(min(N // 32, 64), planning.floordiv(math.prod(A) * N * math.prod(B) * planning.BYTES[call.types["T"]], max(math.prod(A) * math.prod(B) * 24, 1))) if not target.gpu and math.prod(A) * math.prod(B) >= 1024 else min(min(planning.floordiv(N, 256 if target.gpu else 8192), planning.ceildiv(target.compute_units * (512 if target.gpu else 4), max(math.prod(A) * math.prod(B), 1))), 1024), 3) if call.wants(f"lp_norm_split_row_{form_name}", few_rows) or call.wants(f"lp_norm_split_column_{form_name}", few_columns) else 0
+    offsets = planning.pack_temps((most_parts * (math.prod(A) * math.prod(B) * 24),), (0,), (0,))
     call.reserve(planning.at(offsets, 1))
     if math.prod(window_extent[:len(A)]) * planning.at(window_extent, len(A)) * math.prod(window_extent[len(A) + 1:len(A) + len(B) + 1]) > 0:
 
@@ -60,7 +60,7 @@ def plan(call: Call) -> None:
             axes = planning.collapse(extent, forms, ())
             reaches = (*planning.reach((*A, N, *B), x.strides, x.offset), *planning.reach((*A, N, *B), y.strides, y.offset))
             values = (N, planning.at(y.strides, len(A)), planning.at(x.strides, len(A)))
-            narrow = planning.fits_32_bits((math.prod(extent) + 1048576, N + 1048576, *forms, *reaches, *values, 0, N - 1, p, p, 1, 1, 2, 2))
+            narrow = planning.fits_32_bits((math.prod(extent) + 1048576, N + 1048576, *forms, *reaches, *values, 0, N - 1, p, p, 2, 2, 1, 1))
             fields = (*planning.reach((*A, N, *B), x.strides, x.offset), 1, 0, *values)
             dense = planning.at(y.strides, len(A)) == 1 and planning.at(x.strides, len(A)) == 1 and (not target.gpu or (planning.aligned(axes, x_at, 0, (), 1) and planning.aligned(axes, y_at, 0, (), 1)))
             step = call.knob(f"lp_norm_short_rows_{form_name}", "STEP", 1 if dense else 0)
@@ -118,30 +118,26 @@ def plan(call: Call) -> None:
                 parts = min(most_parts, max(N // 4096, 3))
                 stream = call.knob(f"lp_norm_split_row_{form_name}", "STREAM", 1 if not target.gpu and N >= 512 and planning.BYTES[call.types["T"]] > 1 and math.prod(extent) * N * planning.BYTES[call.types["T"]] >= 12582912 else 0)
                 groups = planning.ceildiv(planning.tile_count(axes, 1, 1), planning.floordiv(group, team))
-                for phase in range(2):
-                    rank = call.knob(f"lp_norm_split_row_{form_name}", "RANK", 1)
-                    choice.launch(
-                        f"lp_norm_split_row_{form_name}",
-                        "split",
-                        {"BUILD_lp_norm_split_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_p": p, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec, "STEP": step_2, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "SPLIT": 1},
-                        groups=groups * parts,
-                        group_size=group,
-                        geometry=planning.geometry(index_2, ((planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, 1, 1, (parts, phase, planning.at(offsets, 0) // 8)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
-                        buffers=("x", "y", "$workspace"),
-                    )
+                for phase in range(4):
+                    if not ((phase == 0 and p > 2) or (phase == 1 and p <= 2) or (phase == 2 and p <= 2)):
+                        rank = call.knob(f"lp_norm_split_row_{form_name}", "RANK", 1)
+                        choice.launch(
+                            f"lp_norm_split_row_{form_name}",
+                            "split",
+                            {"BUILD_lp_norm_split_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_p": p, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec, "STEP": step_2, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "SPLIT": 1},
+                            groups=groups * parts,
+                            group_size=group,
+                            geometry=planning.geometry(index_2, ((planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, 1, 1, (parts, phase, planning.at(offsets, 0) // 8)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
+                            buffers=("x", "y", "$workspace"),
+                        )
                 return
 
-            widest_2 = min(widest, 8)
-            vec_2 = call.knob(f"lp_norm_row_{form_name}", "VEC", (1 if not (planning.at(x.strides, len(A)) == 1 and planning.at(y.strides, len(A)) == 1) else widest_2 if planning.mod(N, widest_2) == 0 and (planning.aligned(axes, x_at, 0, (), widest_2) and planning.aligned(axes, y_at, 0, (), widest_2)) else widest_2 if planning.aligned(axes, planning.sub(x_at, y_at), 0, (), widest_2) and planning.aligned(axes, planning.sub(y_at, y_at), 0, (), widest_2) and (8192 if planning.BYTES[call.types["T"]] >= 4 else 2048) < N else 1) if target.gpu else 16 if N > 8 else 8)
+            vec_2 = call.knob(f"lp_norm_row_{form_name}", "VEC", (1 if not (planning.at(x.strides, len(A)) == 1 and planning.at(y.strides, len(A)) == 1) else widest if planning.mod(N, widest) == 0 and (planning.aligned(axes, x_at, 0, (), widest) and planning.aligned(axes, y_at, 0, (), widest)) else widest // 2 if N % 8 == 0 and (planning.aligned(axes, x_at, 0, (), 8) and planning.aligned(axes, y_at, 0, (), 8)) and widest > 8 else widest if planning.aligned(axes, planning.sub(x_at, y_at), 0, (), widest) and planning.aligned(axes, planning.sub(y_at, y_at), 0, (), widest) and (N if planning.BYTES[call.types["T"]] >= 4 else 1024) < N else 1) if target.gpu else 16 if N > 8 else 8)
             whole_2 = planning.mod(N, vec_2) == 0 and (planning.aligned(axes, x_at, 0, (), vec_2) and planning.aligned(axes, y_at, 0, (), vec_2))
-            share_2 = 2 if N <= 16 else 32 if vec_2 > 1 and N <= 1024 else 16
+            share_2 = 4 if N <= 16 else 8 * vec_2
             group_2 = call.knob(f"lp_norm_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(N, share_2) - 1), 128), 256 if N <= 8192 else 512 if planning.BYTES[call.types["T"]] < 4 else 1024), target.largest_group)) if target.gpu else 1)
             team_2 = call.knob(f"lp_norm_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(N, share_2) - 1), group_2), group_2) if target.gpu else 1)
-            vectors = planning.ceildiv(N, team_2 * vec_2)
-            power = planning.power_of_two(2 * vectors - 1)
-            slots = 0 if vectors > 32 else power // 4 * 3 if vectors <= power // 4 * 3 else power
-            held = call.knob(f"lp_norm_row_{form_name}", "HELD", (slots if whole_2 and vectors * vec_2 <= (16 if vec_2 == 1 else 32 if group_2 > 256 else 64) else 0) if target.gpu else 4096 if vectors <= 4096 else 0)
-            ragged_2 = target.gpu and not whole_2 and held == 0
+            ragged_2 = target.gpu and not whole_2
             dense_3 = planning.at(y.strides, len(A)) == 1 and planning.at(x.strides, len(A)) == 1 and (not target.gpu or (whole_2 or (ragged_2 and (planning.aligned(axes, planning.sub(x_at, y_at), 0, (), vec_2) and planning.aligned(axes, planning.sub(y_at, y_at), 0, (), vec_2)))))
             step_3 = call.knob(f"lp_norm_row_{form_name}", "STEP", 1 if dense_3 else 0)
             index_3 = call.knob(f"lp_norm_row_{form_name}", "INDEX", 32) if narrow else 64
@@ -151,7 +147,6 @@ def plan(call: Call) -> None:
                     ((planning.at(window_extent, len(A)),) == (N,), "the window cuts axis n"),
                     (group_2 <= target.largest_group, "the device's work-groups are too small"),
                     (team_2 <= group_2, "the pinned TEAM is larger than the work-group"),
-                    (held == 0 or vectors <= held, "its loops are too long to hold"),
                     (step_3 == 0 or (step_3 == 1 and dense_3), "the strides do not have the pinned STEP"),
                     (not target.gpu or ragged_2 or planning.mod(N, vec_2) == 0, "a row is no multiple of the pinned VEC"),
                 ),
@@ -167,7 +162,7 @@ def plan(call: Call) -> None:
                 choice.launch(
                     f"lp_norm_row_{form_name}",
                     "row",
-                    {"BUILD_lp_norm_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_p": p, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_3, "GROUP": group_2, "VEC": vec_2, "STEP": step_3, "TEAM": team_2, "HELD": held, "RAGGED": planning.option(ragged_2), "STREAM": stream, "AHEAD": 0},
+                    {"BUILD_lp_norm_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_p": p, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_3, "GROUP": group_2, "VEC": vec_2, "STEP": step_3, "TEAM": team_2, "HELD": 0, "RAGGED": planning.option(ragged_2), "STREAM": stream, "AHEAD": 0},
                     groups=groups,
                     group_size=group_2,
                     geometry=planning.geometry(index_3, ((planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
@@ -175,9 +170,13 @@ def plan(call: Call) -> None:
                 )
                 return
 
-            vec_3 = call.knob(f"lp_norm_split_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, x_at, 0) == 1 and planning.step(axes, y_at, 0) == 1) and (planning.aligned(axes, x_at, 1, (planning.at(x.strides, len(A)),), 4) and planning.aligned(axes, y_at, 1, (planning.at(y.strides, len(A)),), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            part = planning.step(axes, x_at, 0) == 1
+            part_2 = not (p <= 2 and call.types["T"] != "f16")
+            part_3 = planning.aligned(axes, x_at, 1, (planning.at(x.strides, len(A)),), 4)
+            vec_3 = call.knob(f"lp_norm_split_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (part and (part_2 or part) and planning.step(axes, y_at, 0) == 1) and (part_3 and (part_2 or part_3) and planning.aligned(axes, y_at, 1, (planning.at(y.strides, len(A)),), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
             group_3 = call.knob(f"lp_norm_split_column_{form_name}", "GROUP", planning.power_of_two(min(128 if N <= 64 else 256, target.largest_group)) if target.gpu else 1)
-            dense_4 = planning.step(axes, y_at, 0) == 1 and planning.step(axes, x_at, 0) == 1 and (not target.gpu or (planning.aligned(axes, x_at, 1, (planning.at(x.strides, len(A)),), vec_3) and planning.aligned(axes, y_at, 1, (planning.at(y.strides, len(A)),), vec_3)))
+            part_4 = planning.aligned(axes, x_at, 1, (planning.at(x.strides, len(A)),), vec_3)
+            dense_4 = planning.step(axes, y_at, 0) == 1 and (part and (part_2 or part)) and (not target.gpu or (part_4 and (part_2 or part_4) and planning.aligned(axes, y_at, 1, (planning.at(y.strides, len(A)),), vec_3)))
             step_4 = call.knob(f"lp_norm_split_column_{form_name}", "STEP", 1 if dense_4 else 0)
             team_3 = call.knob(f"lp_norm_split_column_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(N, 32) - 1), max(group_3 * vec_3 // 128, 1)), group_3) if target.gpu else 1)
             index_4 = call.knob(f"lp_norm_split_column_{form_name}", "INDEX", 32) if narrow else 64
@@ -199,28 +198,26 @@ def plan(call: Call) -> None:
                 run = vec_3 if target.gpu else 64 * vec_3
                 stream = call.knob(f"lp_norm_split_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_3 == 16 and planning.BYTES[call.types["T"]] >= 4 and planning.aligned(axes, y_at, 1, (planning.at(y.strides, len(A)),), vec_3)) and planning.BYTES[call.types["T"]] > 1 and math.prod(extent) * N * planning.BYTES[call.types["T"]] >= 12582912 else 0)
                 groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_3, team_3))
-                for phase in range(2):
-                    rank = call.knob(f"lp_norm_split_column_{form_name}", "RANK", 1)
-                    choice.launch(
-                        f"lp_norm_split_column_{form_name}",
-                        "split",
-                        {"BUILD_lp_norm_split_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_p": p, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_4, "GROUP": group_3, "VEC": vec_3, "STEP": step_4, "TEAM": team_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "SPLIT": 1},
-                        groups=groups * parts,
-                        group_size=group_3,
-                        geometry=planning.geometry(index_4, ((planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, 1, (parts, phase, planning.at(offsets, 0) // 8)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
-                        buffers=("x", "y", "$workspace"),
-                    )
+                for phase in range(4):
+                    if not ((phase == 0 and p > 2) or (phase == 1 and p <= 2) or (phase == 2 and p <= 2)):
+                        rank = call.knob(f"lp_norm_split_column_{form_name}", "RANK", 1)
+                        choice.launch(
+                            f"lp_norm_split_column_{form_name}",
+                            "split",
+                            {"BUILD_lp_norm_split_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_p": p, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_4, "GROUP": group_3, "VEC": vec_3, "STEP": step_4, "TEAM": team_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "SPLIT": 1},
+                            groups=groups * parts,
+                            group_size=group_3,
+                            geometry=planning.geometry(index_4, ((planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, 1, (parts, phase, planning.at(offsets, 0) // 8)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
+                            buffers=("x", "y", "$workspace"),
+                        )
                 return
 
-            vec_4 = call.knob(f"lp_norm_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, x_at, 0) == 1 and planning.step(axes, y_at, 0) == 1) and (planning.aligned(axes, x_at, 1, (planning.at(x.strides, len(A)),), 4) and planning.aligned(axes, y_at, 1, (planning.at(y.strides, len(A)),), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            vec_4 = call.knob(f"lp_norm_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (part and (part_2 or part) and planning.step(axes, y_at, 0) == 1) and (part_3 and (part_2 or part_3) and planning.aligned(axes, y_at, 1, (planning.at(y.strides, len(A)),), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
             group_4 = call.knob(f"lp_norm_column_{form_name}", "GROUP", planning.power_of_two(min(128 if N <= 64 else 256, target.largest_group)) if target.gpu else 1)
-            dense_5 = planning.step(axes, y_at, 0) == 1 and planning.step(axes, x_at, 0) == 1 and (not target.gpu or (planning.aligned(axes, x_at, 1, (planning.at(x.strides, len(A)),), vec_4) and planning.aligned(axes, y_at, 1, (planning.at(y.strides, len(A)),), vec_4)))
+            part_5 = planning.aligned(axes, x_at, 1, (planning.at(x.strides, len(A)),), vec_4)
+            dense_5 = planning.step(axes, y_at, 0) == 1 and (part and (part_2 or part)) and (not target.gpu or (part_5 and (part_2 or part_5) and planning.aligned(axes, y_at, 1, (planning.at(y.strides, len(A)),), vec_4)))
             step_5 = call.knob(f"lp_norm_column_{form_name}", "STEP", 1 if dense_5 else 0)
-            team_4 = call.knob(f"lp_norm_column_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(N, 16) - 1), max(group_4 * vec_4 // 32, 1)), group_4) if target.gpu else 1)
-            vectors_2 = planning.ceildiv(N, team_4)
-            power_2 = planning.power_of_two(2 * vectors_2 - 1)
-            slots_2 = 0 if vectors_2 > 32 else power_2 // 4 * 3 if vectors_2 <= power_2 // 4 * 3 else power_2
-            held_2 = call.knob(f"lp_norm_column_{form_name}", "HELD", (slots_2 if vectors_2 * vec_4 <= 64 else 0) if target.gpu else 4096 if vectors_2 <= 4096 else 0)
+            team_4 = call.knob(f"lp_norm_column_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(N, 32) - 1), max(group_4 * vec_4 // 32, 1)), group_4) if target.gpu else 1)
             index_5 = call.knob(f"lp_norm_column_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
                 f"lp_norm_column_{form_name}",
@@ -230,7 +227,6 @@ def plan(call: Call) -> None:
                     (not target.gpu or planning.mod(planning.at(axes, 0), vec_4) == 0, "the innermost axis is no multiple of the pinned VEC"),
                     (group_4 <= target.largest_group, "the device's work-groups are too small"),
                     (team_4 <= group_4, "the pinned TEAM is larger than the work-group"),
-                    (held_2 == 0 or vectors_2 <= held_2, "its loops are too long to hold"),
                 ),
             ):
                 run = vec_4 if target.gpu else vec_4 * max(min(planning.floordiv(1024, max(N, 1)), planning.floordiv(math.prod(extent), 4 * vec_4 * target.compute_units)), 1)
@@ -240,7 +236,7 @@ def plan(call: Call) -> None:
                 choice.launch(
                     f"lp_norm_column_{form_name}",
                     "column",
-                    {"BUILD_lp_norm_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_p": p, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_5, "GROUP": group_4, "VEC": vec_4, "STEP": step_5, "TEAM": team_4, "HELD": held_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                    {"BUILD_lp_norm_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_p": p, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_5, "GROUP": group_4, "VEC": vec_4, "STEP": step_5, "TEAM": team_4, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                     groups=groups,
                     group_size=group_4,
                     geometry=planning.geometry(index_5, ((planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
@@ -253,7 +249,7 @@ def plan(call: Call) -> None:
             forms_2 = (*y_at_2, *x_at_2, *x_at)
             axes_2 = planning.collapse(extent, forms_2, ())
             values_2 = (planning.at(window_extent, len(A)), planning.at(y.strides, len(A)), planning.at(x.strides, len(A)), N)
-            narrow_2 = planning.fits_32_bits((math.prod(extent) + 1048576, *forms_2, *reaches, *values_2, 0, planning.at(window_extent, len(A)) - 1, p, p, 1, 1, 0, N - 1, 2, 2))
+            narrow_2 = planning.fits_32_bits((math.prod(extent) + 1048576, *forms_2, *reaches, *values_2, 0, planning.at(window_extent, len(A)) - 1, p, p, 2, 2, 1, 1, 0, N - 1))
             fields_2 = (*planning.reach((*A, N, *B), x.strides, x.offset), 1, 0, *values_2)
             index_6 = call.knob("lp_norm_general", "INDEX", 32) if narrow_2 else 64
             group_5 = planning.power_of_two(min(128, target.largest_group)) if target.gpu else 1
@@ -321,10 +317,11 @@ class LpNormOp(Op):
 OP = LpNormOp
 
 DIGESTS = {
-    "_lp_norm.cl": "de541b13c89dd5ed703d209575ef147842a91892bc5d9937c524e39a25c0b72a",
+    "_lp_norm.cl": "7b3164449108658d82f7f7947efdff39e504beee7e4d8363119a97cfb2d1129b",
     "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
-    "specs/normalisation.op": "95df59727c93dad71a258a6f714f6a2449bcd251eb2febf7400772c5200210e8",
+    "specs/normalisation.op": "99a511d800c854a9f9374ce2e82449608ad3a4773cacb5bd84a940978abeab01",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",
-    "specs/norms.op": "df4b1247bb901d21f213b2e5fc4d42ebbfad9021bcc94696d90750908aea89f8",
+    "specs/norms.op": "9960d79da11035c13909a43b8837ed75767ac0ffcef1bdd015889b338efefc7b",
+    "specs/rescaling.op": "774947bebaa0069cf4df8a8853b563437b1b8fb72cc0d1da55299d508b929188",
 }

@@ -56,15 +56,82 @@ INLINE void lp_pool2d_stencil_at(
                 const ix sum_2 = left + v * (ix)OPT_dilation_1;
                 const truth test_2 = test && ((interior || 0 <= sum_2) && (interior || sum_2 < g->W));
                 const T_t_v x_read = READ_WHEN(T_t_v, x, AT(g->x_at) + u * g->x_per_u + v * g->my_x_per_v0, STEP_OF(g->x_at), test_2);
-                const T_wide_t_v chosen = test_2 ? WIDEN(T_t_v, x_read, 1.0f, 0) : SPLAT(T_wide_t_v, (T_wide_t)0.0f);
-                const T_wide_t_v abs_of = ABS(T_wide_t_v, chosen);
-                CLIMB(T_wide_t_v, sum_of_so_far, (ix)OPT_p == 1 ? abs_of : (ix)OPT_p == 2 ? chosen * chosen : POW(T_wide_t_v, abs_of, SPLAT(T_wide_t_v, CAST(T_wide_t, (ix)OPT_p))));
+                const T_wide_t_v product = (test_2 ? WIDEN(T_t_v, x_read, 1.0f, 0) : SPLAT(T_wide_t_v, (T_wide_t)0.0f)) * (T_wide_t)1.0f;
+                const T_wide_t_v abs_of = ABS(T_wide_t_v, product);
+                CLIMB(T_wide_t_v, sum_of_so_far, (ix)OPT_p == 1 ? abs_of : (ix)OPT_p == 2 ? product * product : POW(T_wide_t_v, abs_of, SPLAT(T_wide_t_v, CAST(T_wide_t, (ix)OPT_p))));
             }
             T_wide_t_v sum_of = TOTAL(T_wide_t_v, sum_of_so_far);
             CLIMB(T_wide_t_v, total_so_far, sum_of);
         }
         T_wide_t_v total = TOTAL(T_wide_t_v, total_so_far);
-        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), CONVERT(T_t_v, T_wide_t_v, (ix)OPT_p == 1 ? total : (ix)OPT_p == 2 ? SQRT(T_wide_t_v, total) : POW(T_wide_t_v, total, SPLAT(T_wide_t_v, (T_wide_t)1.0f / CAST(T_wide_t, (ix)OPT_p))), 1.0f, 0));
+        T_wide_t_v chosen_4;
+        if ((ix)OPT_p == 1) {
+            chosen_4 = total;
+        } else if (2 < (ix)OPT_p) {
+            T_wide_t_v max_of = SPLAT(T_wide_t_v, LOWEST(T_wide_t));
+            UNROLL_SOME for (ix u2 = 0; u2 < (ix)OPT_kernel_0; u2++) {
+                const ix sum_3 = top + u2 * (ix)OPT_dilation_0;
+                const truth test_3 = (interior || 0 <= sum_3) && (interior || sum_3 < g->H);
+                T_wide_t_v max_of_2 = SPLAT(T_wide_t_v, LOWEST(T_wide_t));
+                UNROLL_SOME for (ix v2 = 0; v2 < (ix)OPT_kernel_1; v2++) {
+                    const ix sum_4 = left + v2 * (ix)OPT_dilation_1;
+                    const truth test_4 = test_3 && ((interior || 0 <= sum_4) && (interior || sum_4 < g->W));
+                    const T_t_v x_read_2 = READ_WHEN(T_t_v, x, AT(g->x_at) + u2 * g->x_per_u + v2 * g->my_x_per_v0, STEP_OF(g->x_at), test_4);
+                    max_of_2 = MAX(T_wide_t_v, max_of_2, ABS(T_wide_t_v, test_4 ? WIDEN(T_t_v, x_read_2, 1.0f, 0) : SPLAT(T_wide_t_v, (T_wide_t)0.0f)));
+                }
+                max_of = MAX(T_wide_t_v, max_of, max_of_2);
+            }
+            const T_wide_t_v unit = SELECT(T_wide_t_v, MASK(T_wide_t_v, (T_wide_t)0.0f < max_of) & MASK(T_wide_t_v, max_of < (T_wide_t)INFINITY), max_of, SPLAT(T_wide_t_v, (T_wide_t)1.0f));
+            LADDER(T_wide_t_v, units_so_far);
+            UNROLL_SOME for (ix u3 = 0; u3 < (ix)OPT_kernel_0; u3++) {
+                const ix sum_5 = top + u3 * (ix)OPT_dilation_0;
+                const truth test_5 = (interior || 0 <= sum_5) && (interior || sum_5 < g->H);
+                LADDER(T_wide_t_v, sum_of_2_so_far);
+                UNROLL_SOME for (ix v3 = 0; v3 < (ix)OPT_kernel_1; v3++) {
+                    const ix sum_6 = left + v3 * (ix)OPT_dilation_1;
+                    const truth test_6 = test_5 && ((interior || 0 <= sum_6) && (interior || sum_6 < g->W));
+                    const T_t_v x_read_3 = READ_WHEN(T_t_v, x, AT(g->x_at) + u3 * g->x_per_u + v3 * g->my_x_per_v0, STEP_OF(g->x_at), test_6);
+                    const T_wide_t_v ratio = (test_6 ? WIDEN(T_t_v, x_read_3, 1.0f, 0) : SPLAT(T_wide_t_v, (T_wide_t)0.0f)) / unit;
+                    const T_wide_t_v abs_of_2 = ABS(T_wide_t_v, ratio);
+                    CLIMB(T_wide_t_v, sum_of_2_so_far, (ix)OPT_p == 1 ? abs_of_2 : (ix)OPT_p == 2 ? ratio * ratio : POW(T_wide_t_v, abs_of_2, SPLAT(T_wide_t_v, CAST(T_wide_t, (ix)OPT_p))));
+                }
+                T_wide_t_v sum_of_2 = TOTAL(T_wide_t_v, sum_of_2_so_far);
+                CLIMB(T_wide_t_v, units_so_far, sum_of_2);
+            }
+            T_wide_t_v units = TOTAL(T_wide_t_v, units_so_far);
+            const T_wide_t_v product_2 = ((ix)OPT_p == 1 ? units : (ix)OPT_p == 2 ? SQRT(T_wide_t_v, units) : POW(T_wide_t_v, units, SPLAT(T_wide_t_v, (T_wide_t)1.0f / CAST(T_wide_t, (ix)OPT_p)))) * unit;
+            chosen_4 = product_2;
+        } else {
+            const truth_v value = SPLAT(truth_v, !IS(T_t, f16)) & (MASK(T_wide_t_v, total < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30))) | MASK(T_wide_t_v, total == (T_wide_t)INFINITY));
+            T_wide_t_v chosen_2 = SQRT(T_wide_t_v, total);
+            if (ANY(value)) {
+                const T_wide_t_v gain = SELECT(T_wide_t_v, MASK(T_wide_t_v, total < (T_wide_t)1.0f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f));
+                T_wide_t_v chosen = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+                if (ANY(value)) {
+                    LADDER(T_wide_t_v, sum_of_3_so_far);
+                    UNROLL_SOME for (ix u4 = 0; u4 < (ix)OPT_kernel_0; u4++) {
+                        const ix sum_7 = top + u4 * (ix)OPT_dilation_0;
+                        const truth test_7 = (interior || 0 <= sum_7) && (interior || sum_7 < g->H);
+                        LADDER(T_wide_t_v, sum_of_4_so_far);
+                        UNROLL_SOME for (ix v4 = 0; v4 < (ix)OPT_kernel_1; v4++) {
+                            const ix sum_8 = left + v4 * (ix)OPT_dilation_1;
+                            const truth test_8 = test_7 && ((interior || 0 <= sum_8) && (interior || sum_8 < g->W));
+                            const T_t_v x_read_4 = READ_WHEN(T_t_v, x, AT(g->x_at) + u4 * g->x_per_u + v4 * g->my_x_per_v0, STEP_OF(g->x_at), test_8);
+                            const T_wide_t_v product_3 = (test_8 ? WIDEN(T_t_v, x_read_4, 1.0f, 0) : SPLAT(T_wide_t_v, (T_wide_t)0.0f)) * gain;
+                            CLIMB(T_wide_t_v, sum_of_4_so_far, product_3 * product_3);
+                        }
+                        T_wide_t_v sum_of_4 = TOTAL(T_wide_t_v, sum_of_4_so_far);
+                        CLIMB(T_wide_t_v, sum_of_3_so_far, sum_of_4);
+                    }
+                    T_wide_t_v sum_of_3 = TOTAL(T_wide_t_v, sum_of_3_so_far);
+                    chosen = SELECT(T_wide_t_v, value, sum_of_3, chosen);
+                }
+                const T_wide_t_v gained = SQRT(T_wide_t_v, chosen);
+                chosen_2 = SELECT(T_wide_t_v, value, gained / gain, chosen_2);
+            }
+            chosen_4 = chosen_2;
+        }
+        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), CONVERT(T_t_v, T_wide_t_v, chosen_4, 1.0f, 0));
     }
 }
 #endif
@@ -138,15 +205,82 @@ INLINE void lp_pool2d_stencil_masked_at(
                 const ix_v sum_2 = left + v * (ix)OPT_dilation_1;
                 const truth_v test_2 = test & ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum_2)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum_2 < g->W)));
                 const T_t_v x_read = READ_IF(T_t_v, x, AT(g->x_at) + u * g->x_per_u + v * g->my_x_per_v0, STEP_OF(g->x_at), test_2);
-                const T_wide_t_v chosen = SELECT(T_wide_t_v, test_2, WIDEN(T_t_v, x_read, 1.0f, 0), SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-                const T_wide_t_v abs_of = ABS(T_wide_t_v, chosen);
-                CLIMB(T_wide_t_v, sum_of_so_far, (ix)OPT_p == 1 ? abs_of : (ix)OPT_p == 2 ? chosen * chosen : POW(T_wide_t_v, abs_of, SPLAT(T_wide_t_v, CAST(T_wide_t, (ix)OPT_p))));
+                const T_wide_t_v product = SELECT(T_wide_t_v, test_2, WIDEN(T_t_v, x_read, 1.0f, 0), SPLAT(T_wide_t_v, (T_wide_t)0.0f)) * (T_wide_t)1.0f;
+                const T_wide_t_v abs_of = ABS(T_wide_t_v, product);
+                CLIMB(T_wide_t_v, sum_of_so_far, (ix)OPT_p == 1 ? abs_of : (ix)OPT_p == 2 ? product * product : POW(T_wide_t_v, abs_of, SPLAT(T_wide_t_v, CAST(T_wide_t, (ix)OPT_p))));
             }
             T_wide_t_v sum_of = TOTAL(T_wide_t_v, sum_of_so_far);
             CLIMB(T_wide_t_v, total_so_far, sum_of);
         }
         T_wide_t_v total = TOTAL(T_wide_t_v, total_so_far);
-        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), CONVERT(T_t_v, T_wide_t_v, (ix)OPT_p == 1 ? total : (ix)OPT_p == 2 ? SQRT(T_wide_t_v, total) : POW(T_wide_t_v, total, SPLAT(T_wide_t_v, (T_wide_t)1.0f / CAST(T_wide_t, (ix)OPT_p))), 1.0f, 0));
+        T_wide_t_v chosen_4;
+        if ((ix)OPT_p == 1) {
+            chosen_4 = total;
+        } else if (2 < (ix)OPT_p) {
+            T_wide_t_v max_of = SPLAT(T_wide_t_v, LOWEST(T_wide_t));
+            UNROLL_SOME for (ix u2 = 0; u2 < (ix)OPT_kernel_0; u2++) {
+                const ix_v sum_3 = top + u2 * (ix)OPT_dilation_0;
+                const truth_v test_3 = (SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum_3)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum_3 < g->H));
+                T_wide_t_v max_of_2 = SPLAT(T_wide_t_v, LOWEST(T_wide_t));
+                UNROLL_SOME for (ix v2 = 0; v2 < (ix)OPT_kernel_1; v2++) {
+                    const ix_v sum_4 = left + v2 * (ix)OPT_dilation_1;
+                    const truth_v test_4 = test_3 & ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum_4)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum_4 < g->W)));
+                    const T_t_v x_read_2 = READ_IF(T_t_v, x, AT(g->x_at) + u2 * g->x_per_u + v2 * g->my_x_per_v0, STEP_OF(g->x_at), test_4);
+                    max_of_2 = MAX(T_wide_t_v, max_of_2, ABS(T_wide_t_v, SELECT(T_wide_t_v, test_4, WIDEN(T_t_v, x_read_2, 1.0f, 0), SPLAT(T_wide_t_v, (T_wide_t)0.0f))));
+                }
+                max_of = MAX(T_wide_t_v, max_of, max_of_2);
+            }
+            const T_wide_t_v unit = SELECT(T_wide_t_v, MASK(T_wide_t_v, (T_wide_t)0.0f < max_of) & MASK(T_wide_t_v, max_of < (T_wide_t)INFINITY), max_of, SPLAT(T_wide_t_v, (T_wide_t)1.0f));
+            LADDER(T_wide_t_v, units_so_far);
+            UNROLL_SOME for (ix u3 = 0; u3 < (ix)OPT_kernel_0; u3++) {
+                const ix_v sum_5 = top + u3 * (ix)OPT_dilation_0;
+                const truth_v test_5 = (SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum_5)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum_5 < g->H));
+                LADDER(T_wide_t_v, sum_of_2_so_far);
+                UNROLL_SOME for (ix v3 = 0; v3 < (ix)OPT_kernel_1; v3++) {
+                    const ix_v sum_6 = left + v3 * (ix)OPT_dilation_1;
+                    const truth_v test_6 = test_5 & ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum_6)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum_6 < g->W)));
+                    const T_t_v x_read_3 = READ_IF(T_t_v, x, AT(g->x_at) + u3 * g->x_per_u + v3 * g->my_x_per_v0, STEP_OF(g->x_at), test_6);
+                    const T_wide_t_v ratio = SELECT(T_wide_t_v, test_6, WIDEN(T_t_v, x_read_3, 1.0f, 0), SPLAT(T_wide_t_v, (T_wide_t)0.0f)) / unit;
+                    const T_wide_t_v abs_of_2 = ABS(T_wide_t_v, ratio);
+                    CLIMB(T_wide_t_v, sum_of_2_so_far, (ix)OPT_p == 1 ? abs_of_2 : (ix)OPT_p == 2 ? ratio * ratio : POW(T_wide_t_v, abs_of_2, SPLAT(T_wide_t_v, CAST(T_wide_t, (ix)OPT_p))));
+                }
+                T_wide_t_v sum_of_2 = TOTAL(T_wide_t_v, sum_of_2_so_far);
+                CLIMB(T_wide_t_v, units_so_far, sum_of_2);
+            }
+            T_wide_t_v units = TOTAL(T_wide_t_v, units_so_far);
+            const T_wide_t_v product_2 = ((ix)OPT_p == 1 ? units : (ix)OPT_p == 2 ? SQRT(T_wide_t_v, units) : POW(T_wide_t_v, units, SPLAT(T_wide_t_v, (T_wide_t)1.0f / CAST(T_wide_t, (ix)OPT_p)))) * unit;
+            chosen_4 = product_2;
+        } else {
+            const truth_v value = SPLAT(truth_v, !IS(T_t, f16)) & (MASK(T_wide_t_v, total < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30))) | MASK(T_wide_t_v, total == (T_wide_t)INFINITY));
+            T_wide_t_v chosen_2 = SQRT(T_wide_t_v, total);
+            if (ANY(value)) {
+                const T_wide_t_v gain = SELECT(T_wide_t_v, MASK(T_wide_t_v, total < (T_wide_t)1.0f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f));
+                T_wide_t_v chosen = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+                if (ANY(value)) {
+                    LADDER(T_wide_t_v, sum_of_3_so_far);
+                    UNROLL_SOME for (ix u4 = 0; u4 < (ix)OPT_kernel_0; u4++) {
+                        const ix_v sum_7 = top + u4 * (ix)OPT_dilation_0;
+                        const truth_v test_7 = (SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum_7)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum_7 < g->H));
+                        LADDER(T_wide_t_v, sum_of_4_so_far);
+                        UNROLL_SOME for (ix v4 = 0; v4 < (ix)OPT_kernel_1; v4++) {
+                            const ix_v sum_8 = left + v4 * (ix)OPT_dilation_1;
+                            const truth_v test_8 = test_7 & ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum_8)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum_8 < g->W)));
+                            const T_t_v x_read_4 = READ_IF(T_t_v, x, AT(g->x_at) + u4 * g->x_per_u + v4 * g->my_x_per_v0, STEP_OF(g->x_at), test_8);
+                            const T_wide_t_v product_3 = SELECT(T_wide_t_v, test_8, WIDEN(T_t_v, x_read_4, 1.0f, 0), SPLAT(T_wide_t_v, (T_wide_t)0.0f)) * gain;
+                            CLIMB(T_wide_t_v, sum_of_4_so_far, product_3 * product_3);
+                        }
+                        T_wide_t_v sum_of_4 = TOTAL(T_wide_t_v, sum_of_4_so_far);
+                        CLIMB(T_wide_t_v, sum_of_3_so_far, sum_of_4);
+                    }
+                    T_wide_t_v sum_of_3 = TOTAL(T_wide_t_v, sum_of_3_so_far);
+                    chosen = SELECT(T_wide_t_v, value, sum_of_3, chosen);
+                }
+                const T_wide_t_v gained = SQRT(T_wide_t_v, chosen);
+                chosen_2 = SELECT(T_wide_t_v, value, gained / gain, chosen_2);
+            }
+            chosen_4 = chosen_2;
+        }
+        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), CONVERT(T_t_v, T_wide_t_v, chosen_4, 1.0f, 0));
     }
 }
 #endif
@@ -241,14 +375,102 @@ INLINE void lp_pool2d_general_at(
             } else {
                 chosen = (T_wide_t)0.0f;
             }
-            const T_wide_t abs_of = ABS(T_wide_t, chosen);
-            CLIMB(T_wide_t, sum_of_so_far, (ix)OPT_p == 1 ? abs_of : (ix)OPT_p == 2 ? chosen * chosen : POW(T_wide_t, abs_of, CAST(T_wide_t, (ix)OPT_p)));
+            const T_wide_t product = chosen * (T_wide_t)1.0f;
+            const T_wide_t abs_of = ABS(T_wide_t, product);
+            CLIMB(T_wide_t, sum_of_so_far, (ix)OPT_p == 1 ? abs_of : (ix)OPT_p == 2 ? product * product : POW(T_wide_t, abs_of, CAST(T_wide_t, (ix)OPT_p)));
         }
         T_wide_t sum_of = TOTAL(T_wide_t, sum_of_so_far);
         CLIMB(T_wide_t, total_so_far, sum_of);
     }
     T_wide_t total = TOTAL(T_wide_t, total_so_far);
-    SET(T_t, y, AT(g->y_at), CONVERT(T_t, T_wide_t, (ix)OPT_p == 1 ? total : (ix)OPT_p == 2 ? SQRT(T_wide_t, total) : POW(T_wide_t, total, (T_wide_t)1.0f / CAST(T_wide_t, (ix)OPT_p)), 1.0f, 0));
+    T_wide_t chosen_8;
+    if ((ix)OPT_p == 1) {
+        chosen_8 = total;
+    } else if (2 < (ix)OPT_p) {
+        T_wide_t max_of = LOWEST(T_wide_t);
+        UNROLL_SOME for (ix u2 = 0; u2 < (ix)OPT_kernel_0; u2++) {
+            const ix sum_3 = top + u2 * (ix)OPT_dilation_0;
+            const truth test_3 = 0 <= sum_3 && sum_3 < g->H;
+            T_wide_t max_of_2 = LOWEST(T_wide_t);
+            UNROLL_SOME for (ix v2 = 0; v2 < (ix)OPT_kernel_1; v2++) {
+                const ix sum_4 = left + v2 * (ix)OPT_dilation_1;
+                const truth test_4 = test_3 && (0 <= sum_4 && sum_4 < g->W);
+                T_wide_t chosen_2;
+                if (test_4) {
+                    const T_t x_read_2 = test_4 ? ELEMENT(T_t, x, AT(g->x_at) + u2 * g->x_per_u + v2 * g->my_x_per_v0) : FILLER((T_t)0);
+                    chosen_2 = WIDEN(T_t, x_read_2, 1.0f, 0);
+                } else {
+                    chosen_2 = (T_wide_t)0.0f;
+                }
+                max_of_2 = MAX(T_wide_t, max_of_2, ABS(T_wide_t, chosen_2));
+            }
+            max_of = MAX(T_wide_t, max_of, max_of_2);
+        }
+        const T_wide_t unit = (T_wide_t)0.0f < max_of && max_of < (T_wide_t)INFINITY ? max_of : (T_wide_t)1.0f;
+        LADDER(T_wide_t, units_so_far);
+        UNROLL_SOME for (ix u3 = 0; u3 < (ix)OPT_kernel_0; u3++) {
+            const ix sum_5 = top + u3 * (ix)OPT_dilation_0;
+            const truth test_5 = 0 <= sum_5 && sum_5 < g->H;
+            LADDER(T_wide_t, sum_of_2_so_far);
+            UNROLL_SOME for (ix v3 = 0; v3 < (ix)OPT_kernel_1; v3++) {
+                const ix sum_6 = left + v3 * (ix)OPT_dilation_1;
+                const truth test_6 = test_5 && (0 <= sum_6 && sum_6 < g->W);
+                T_wide_t chosen_3;
+                if (test_6) {
+                    const T_t x_read_3 = test_6 ? ELEMENT(T_t, x, AT(g->x_at) + u3 * g->x_per_u + v3 * g->my_x_per_v0) : FILLER((T_t)0);
+                    chosen_3 = WIDEN(T_t, x_read_3, 1.0f, 0);
+                } else {
+                    chosen_3 = (T_wide_t)0.0f;
+                }
+                const T_wide_t ratio = chosen_3 / unit;
+                const T_wide_t abs_of_2 = ABS(T_wide_t, ratio);
+                CLIMB(T_wide_t, sum_of_2_so_far, (ix)OPT_p == 1 ? abs_of_2 : (ix)OPT_p == 2 ? ratio * ratio : POW(T_wide_t, abs_of_2, CAST(T_wide_t, (ix)OPT_p)));
+            }
+            T_wide_t sum_of_2 = TOTAL(T_wide_t, sum_of_2_so_far);
+            CLIMB(T_wide_t, units_so_far, sum_of_2);
+        }
+        T_wide_t units = TOTAL(T_wide_t, units_so_far);
+        const T_wide_t product_2 = ((ix)OPT_p == 1 ? units : (ix)OPT_p == 2 ? SQRT(T_wide_t, units) : POW(T_wide_t, units, (T_wide_t)1.0f / CAST(T_wide_t, (ix)OPT_p))) * unit;
+        chosen_8 = product_2;
+    } else {
+        const truth value = !IS(T_t, f16) && (total < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) || total == (T_wide_t)INFINITY);
+        if (value) {
+            const T_wide_t gain = total < (T_wide_t)1.0f ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f) : IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f;
+            T_wide_t chosen_5;
+            if (value) {
+                LADDER(T_wide_t, sum_of_3_so_far);
+                UNROLL_SOME for (ix u4 = 0; u4 < (ix)OPT_kernel_0; u4++) {
+                    const ix sum_7 = top + u4 * (ix)OPT_dilation_0;
+                    const truth test_7 = 0 <= sum_7 && sum_7 < g->H;
+                    LADDER(T_wide_t, sum_of_4_so_far);
+                    UNROLL_SOME for (ix v4 = 0; v4 < (ix)OPT_kernel_1; v4++) {
+                        const ix sum_8 = left + v4 * (ix)OPT_dilation_1;
+                        const truth test_8 = test_7 && (0 <= sum_8 && sum_8 < g->W);
+                        T_wide_t chosen_4;
+                        if (test_8) {
+                            const T_t x_read_4 = test_8 ? ELEMENT(T_t, x, AT(g->x_at) + u4 * g->x_per_u + v4 * g->my_x_per_v0) : FILLER((T_t)0);
+                            chosen_4 = WIDEN(T_t, x_read_4, 1.0f, 0);
+                        } else {
+                            chosen_4 = (T_wide_t)0.0f;
+                        }
+                        const T_wide_t product_3 = chosen_4 * gain;
+                        CLIMB(T_wide_t, sum_of_4_so_far, product_3 * product_3);
+                    }
+                    T_wide_t sum_of_4 = TOTAL(T_wide_t, sum_of_4_so_far);
+                    CLIMB(T_wide_t, sum_of_3_so_far, sum_of_4);
+                }
+                T_wide_t sum_of_3 = TOTAL(T_wide_t, sum_of_3_so_far);
+                chosen_5 = sum_of_3;
+            } else {
+                chosen_5 = (T_wide_t)0.0f;
+            }
+            const T_wide_t gained = SQRT(T_wide_t, chosen_5);
+            chosen_8 = gained / gain;
+        } else {
+            chosen_8 = SQRT(T_wide_t, total);
+        }
+    }
+    SET(T_t, y, AT(g->y_at), CONVERT(T_t, T_wide_t, chosen_8, 1.0f, 0));
 }
 #endif
 

@@ -30,7 +30,7 @@ enum { is_channels, is_row, is_square, is_NCHW, is_NHWC };
 typedef struct __attribute__((aligned(8))) {
     Slot kappa, alpha, beta;
     Nest nest;
-    Form y_at, x_at, p_at, q_at, r_at, x_at_2;
+    Form y_at, p_at, q_at, r_at, x_at, x_at_2;
     Box my_interior;
     Reach x_reach, y_reach;
     ix P, Q, R, my_x_per_t0, x_per_u, my_x_per_v0;
@@ -46,29 +46,28 @@ INLINE void lrn_stencil_at(
     const ix window_3 = OPT_layout == is_NHWC ? (OPT_region == is_channels ? (ix)OPT_size : 1) : OPT_region == is_channels ? 1 : (ix)OPT_size;
     const T_wide_t c = OPT_scaled ? SCALAR(T_wide_t, g->alpha) / CAST(T_wide_t, window * window_2 * window_3) : SCALAR(T_wide_t, g->alpha);
     const ix my_p = AT(g->p_at);
-    const ix floordiv_of = FLOORDIV(ix, window - 1, 2);
+    const ix difference = my_p - FLOORDIV(ix, window - 1, 2);
     const ix q = AT(g->q_at);
-    const ix floordiv_of_2 = FLOORDIV(ix, window_2 - 1, 2);
+    const ix difference_2 = q - FLOORDIV(ix, window_2 - 1, 2);
     const ix r = AT(g->r_at);
-    const ix floordiv_of_3 = FLOORDIV(ix, window_3 - 1, 2);
+    const ix difference_3 = r - FLOORDIV(ix, window_3 - 1, 2);
     const ix first_ = p.at[0];
     EACH_LAYER EACH_IN_RUN(first_, vectors_) {
-        const T_t_v x_read = READ(T_t_v, x, AT(g->x_at), STEP_OF(g->x_at));
         LADDER(T_wide_t_v, squares_so_far);
         for (ix my_t = 0; my_t < window; my_t++) {
-            const ix difference = my_p + my_t - floordiv_of;
-            const truth test = (interior || 0 <= difference) && (interior || difference < g->P);
+            const ix sum = difference + my_t;
+            const truth test = (interior || 0 <= sum) && (interior || sum < g->P);
             LADDER(T_wide_t_v, sum_of_so_far);
             UNROLL_SOME for (ix u = 0; u < window_2; u++) {
-                const ix difference_2 = q + u - floordiv_of_2;
-                const truth test_2 = test && ((interior || 0 <= difference_2) && (interior || difference_2 < g->Q));
+                const ix sum_2 = difference_2 + u;
+                const truth test_2 = test && ((interior || 0 <= sum_2) && (interior || sum_2 < g->Q));
                 LADDER(T_wide_t_v, sum_of_2_so_far);
                 UNROLL_SOME for (ix v = 0; v < window_3; v++) {
-                    const ix difference_3 = r + v - floordiv_of_3;
-                    const truth test_3 = test_2 && ((interior || 0 <= difference_3) && (interior || difference_3 < g->R));
-                    const T_t_v x_read_2 = READ_WHEN(T_t_v, x, AT(g->x_at_2) + my_t * g->my_x_per_t0 + u * g->x_per_u + v * g->my_x_per_v0, STEP_OF(g->x_at_2), test_3);
-                    const T_wide_t_v chosen = test_3 ? WIDEN(T_t_v, x_read_2, 1.0f, 0) : SPLAT(T_wide_t_v, (T_wide_t)0.0f);
-                    CLIMB(T_wide_t_v, sum_of_2_so_far, chosen * chosen);
+                    const ix sum_3 = difference_3 + v;
+                    const truth test_3 = test_2 && ((interior || 0 <= sum_3) && (interior || sum_3 < g->R));
+                    const T_t_v x_read = READ_WHEN(T_t_v, x, AT(g->x_at) + my_t * g->my_x_per_t0 + u * g->x_per_u + v * g->my_x_per_v0, STEP_OF(g->x_at), test_3);
+                    const T_wide_t_v product = (test_3 ? WIDEN(T_t_v, x_read, 1.0f, 0) : SPLAT(T_wide_t_v, (T_wide_t)0.0f)) * (T_wide_t)1.0f;
+                    CLIMB(T_wide_t_v, sum_of_2_so_far, product * product);
                 }
                 T_wide_t_v sum_of_2 = TOTAL(T_wide_t_v, sum_of_2_so_far);
                 CLIMB(T_wide_t_v, sum_of_so_far, sum_of_2);
@@ -77,7 +76,48 @@ INLINE void lrn_stencil_at(
             CLIMB(T_wide_t_v, squares_so_far, sum_of);
         }
         T_wide_t_v squares = TOTAL(T_wide_t_v, squares_so_far);
-        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), CONVERT(T_t_v, T_wide_t_v, WIDEN(T_t_v, x_read, 1.0f, 0) / POW(T_wide_t_v, SCALAR(T_wide_t, g->kappa) + c * squares, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->beta))), 1.0f, 0));
+        const T_wide_t_v base = SCALAR(T_wide_t, g->kappa) + c * squares;
+        const T_wide_t_v divisor = POW(T_wide_t_v, base, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->beta)));
+        const T_wide_t_v min_of = MIN(T_wide_t_v, base, divisor);
+        const truth_v test_4 = (MASK(T_wide_t_v, min_of < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30))) | MASK(T_wide_t_v, min_of == (T_wide_t)INFINITY)) | !MASK(T_wide_t_v, MAX(T_wide_t_v, base, divisor) < (T_wide_t)INFINITY);
+        const truth_v value = SPLAT(truth_v, !IS(T_t, f16)) & test_4;
+        const T_t_v x_read_2 = READ(T_t_v, x, AT(g->x_at_2), STEP_OF(g->x_at_2));
+        const T_wide_t_v x_value = WIDEN(T_t_v, x_read_2, 1.0f, 0);
+        T_wide_t_v chosen_2 = x_value / divisor;
+        if (ANY(value)) {
+            const T_wide_t_v gain = SELECT(T_wide_t_v, MASK(T_wide_t_v, MAX(T_wide_t_v, base, squares) < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30))), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f), SELECT(T_wide_t_v, MASK(T_wide_t_v, base < (T_wide_t)INFINITY), SPLAT(T_wide_t_v, (T_wide_t)1.0f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f)));
+            T_wide_t_v chosen = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+            if (ANY(value)) {
+                LADDER(T_wide_t_v, sum_of_3_so_far);
+                for (ix my_t_2 = 0; my_t_2 < window; my_t_2++) {
+                    const ix sum_4 = difference + my_t_2;
+                    const truth test_5 = (interior || 0 <= sum_4) && (interior || sum_4 < g->P);
+                    LADDER(T_wide_t_v, sum_of_4_so_far);
+                    UNROLL_SOME for (ix u2 = 0; u2 < window_2; u2++) {
+                        const ix sum_5 = difference_2 + u2;
+                        const truth test_6 = test_5 && ((interior || 0 <= sum_5) && (interior || sum_5 < g->Q));
+                        LADDER(T_wide_t_v, sum_of_5_so_far);
+                        UNROLL_SOME for (ix v2 = 0; v2 < window_3; v2++) {
+                            const ix sum_6 = difference_3 + v2;
+                            const truth test_7 = test_6 && ((interior || 0 <= sum_6) && (interior || sum_6 < g->R));
+                            const T_t_v x_read_3 = READ_WHEN(T_t_v, x, AT(g->x_at) + my_t_2 * g->my_x_per_t0 + u2 * g->x_per_u + v2 * g->my_x_per_v0, STEP_OF(g->x_at), test_7);
+                            const T_wide_t_v product_2 = (test_7 ? WIDEN(T_t_v, x_read_3, 1.0f, 0) : SPLAT(T_wide_t_v, (T_wide_t)0.0f)) * gain;
+                            CLIMB(T_wide_t_v, sum_of_5_so_far, product_2 * product_2);
+                        }
+                        T_wide_t_v sum_of_5 = TOTAL(T_wide_t_v, sum_of_5_so_far);
+                        CLIMB(T_wide_t_v, sum_of_4_so_far, sum_of_5);
+                    }
+                    T_wide_t_v sum_of_4 = TOTAL(T_wide_t_v, sum_of_4_so_far);
+                    CLIMB(T_wide_t_v, sum_of_3_so_far, sum_of_4);
+                }
+                T_wide_t_v sum_of_3 = TOTAL(T_wide_t_v, sum_of_3_so_far);
+                chosen = SELECT(T_wide_t_v, value, sum_of_3, chosen);
+            }
+            const T_wide_t_v gained = SCALAR(T_wide_t, g->kappa) * gain * gain + c * chosen;
+            const T_wide_t_v step = POW(T_wide_t_v, MAX(T_wide_t_v, SQRT(T_wide_t_v, SQRT(T_wide_t_v, gained)) / SQRT(T_wide_t_v, gain), SPLAT(T_wide_t_v, SQRT(T_wide_t, SQRT(T_wide_t, SCALAR(T_wide_t, g->kappa))))), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->beta)));
+            chosen_2 = SELECT(T_wide_t_v, value, x_value / step / step / step / step, chosen_2);
+        }
+        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), CONVERT(T_t_v, T_wide_t_v, chosen_2, 1.0f, 0));
     }
 }
 #endif
@@ -142,28 +182,27 @@ INLINE void lrn_stencil_masked_at(
     const ix window_3 = OPT_layout == is_NHWC ? (OPT_region == is_channels ? (ix)OPT_size : 1) : OPT_region == is_channels ? 1 : (ix)OPT_size;
     const T_wide_t c = OPT_scaled ? SCALAR(T_wide_t, g->alpha) / CAST(T_wide_t, window * window_2 * window_3) : SCALAR(T_wide_t, g->alpha);
     const ix_v my_p = AT_LANES(g->p_at);
-    const ix floordiv_of = FLOORDIV(ix, window - 1, 2);
+    const ix_v difference = my_p - FLOORDIV(ix, window - 1, 2);
     const ix_v q = AT_LANES(g->q_at);
-    const ix floordiv_of_2 = FLOORDIV(ix, window_2 - 1, 2);
+    const ix_v difference_2 = q - FLOORDIV(ix, window_2 - 1, 2);
     const ix_v r = AT_LANES(g->r_at);
-    const ix floordiv_of_3 = FLOORDIV(ix, window_3 - 1, 2);
+    const ix_v difference_3 = r - FLOORDIV(ix, window_3 - 1, 2);
     EACH_LAYER {
-        const T_t_v x_read = READ(T_t_v, x, AT(g->x_at), STEP_OF(g->x_at));
         LADDER(T_wide_t_v, squares_so_far);
         for (ix my_t = 0; my_t < window; my_t++) {
-            const ix_v difference = my_p + my_t - floordiv_of;
-            const truth_v test = (SPLAT(truth_v, interior) | MASK(ix_v, 0 <= difference)) & (SPLAT(truth_v, interior) | MASK(ix_v, difference < g->P));
+            const ix_v sum = difference + my_t;
+            const truth_v test = (SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum < g->P));
             LADDER(T_wide_t_v, sum_of_so_far);
             UNROLL_SOME for (ix u = 0; u < window_2; u++) {
-                const ix_v difference_2 = q + u - floordiv_of_2;
-                const truth_v test_2 = test & ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= difference_2)) & (SPLAT(truth_v, interior) | MASK(ix_v, difference_2 < g->Q)));
+                const ix_v sum_2 = difference_2 + u;
+                const truth_v test_2 = test & ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum_2)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum_2 < g->Q)));
                 LADDER(T_wide_t_v, sum_of_2_so_far);
                 UNROLL_SOME for (ix v = 0; v < window_3; v++) {
-                    const ix_v difference_3 = r + v - floordiv_of_3;
-                    const truth_v test_3 = test_2 & ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= difference_3)) & (SPLAT(truth_v, interior) | MASK(ix_v, difference_3 < g->R)));
-                    const T_t_v x_read_2 = READ_IF(T_t_v, x, AT(g->x_at_2) + my_t * g->my_x_per_t0 + u * g->x_per_u + v * g->my_x_per_v0, STEP_OF(g->x_at_2), test_3);
-                    const T_wide_t_v chosen = SELECT(T_wide_t_v, test_3, WIDEN(T_t_v, x_read_2, 1.0f, 0), SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-                    CLIMB(T_wide_t_v, sum_of_2_so_far, chosen * chosen);
+                    const ix_v sum_3 = difference_3 + v;
+                    const truth_v test_3 = test_2 & ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum_3)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum_3 < g->R)));
+                    const T_t_v x_read = READ_IF(T_t_v, x, AT(g->x_at) + my_t * g->my_x_per_t0 + u * g->x_per_u + v * g->my_x_per_v0, STEP_OF(g->x_at), test_3);
+                    const T_wide_t_v product = SELECT(T_wide_t_v, test_3, WIDEN(T_t_v, x_read, 1.0f, 0), SPLAT(T_wide_t_v, (T_wide_t)0.0f)) * (T_wide_t)1.0f;
+                    CLIMB(T_wide_t_v, sum_of_2_so_far, product * product);
                 }
                 T_wide_t_v sum_of_2 = TOTAL(T_wide_t_v, sum_of_2_so_far);
                 CLIMB(T_wide_t_v, sum_of_so_far, sum_of_2);
@@ -172,7 +211,48 @@ INLINE void lrn_stencil_masked_at(
             CLIMB(T_wide_t_v, squares_so_far, sum_of);
         }
         T_wide_t_v squares = TOTAL(T_wide_t_v, squares_so_far);
-        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), CONVERT(T_t_v, T_wide_t_v, WIDEN(T_t_v, x_read, 1.0f, 0) / POW(T_wide_t_v, SCALAR(T_wide_t, g->kappa) + c * squares, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->beta))), 1.0f, 0));
+        const T_wide_t_v base = SCALAR(T_wide_t, g->kappa) + c * squares;
+        const T_wide_t_v divisor = POW(T_wide_t_v, base, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->beta)));
+        const T_wide_t_v min_of = MIN(T_wide_t_v, base, divisor);
+        const truth_v test_4 = (MASK(T_wide_t_v, min_of < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30))) | MASK(T_wide_t_v, min_of == (T_wide_t)INFINITY)) | !MASK(T_wide_t_v, MAX(T_wide_t_v, base, divisor) < (T_wide_t)INFINITY);
+        const truth_v value = SPLAT(truth_v, !IS(T_t, f16)) & test_4;
+        const T_t_v x_read_2 = READ(T_t_v, x, AT(g->x_at_2), STEP_OF(g->x_at_2));
+        const T_wide_t_v x_value = WIDEN(T_t_v, x_read_2, 1.0f, 0);
+        T_wide_t_v chosen_2 = x_value / divisor;
+        if (ANY(value)) {
+            const T_wide_t_v gain = SELECT(T_wide_t_v, MASK(T_wide_t_v, MAX(T_wide_t_v, base, squares) < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30))), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f), SELECT(T_wide_t_v, MASK(T_wide_t_v, base < (T_wide_t)INFINITY), SPLAT(T_wide_t_v, (T_wide_t)1.0f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f)));
+            T_wide_t_v chosen = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+            if (ANY(value)) {
+                LADDER(T_wide_t_v, sum_of_3_so_far);
+                for (ix my_t_2 = 0; my_t_2 < window; my_t_2++) {
+                    const ix_v sum_4 = difference + my_t_2;
+                    const truth_v test_5 = (SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum_4)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum_4 < g->P));
+                    LADDER(T_wide_t_v, sum_of_4_so_far);
+                    UNROLL_SOME for (ix u2 = 0; u2 < window_2; u2++) {
+                        const ix_v sum_5 = difference_2 + u2;
+                        const truth_v test_6 = test_5 & ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum_5)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum_5 < g->Q)));
+                        LADDER(T_wide_t_v, sum_of_5_so_far);
+                        UNROLL_SOME for (ix v2 = 0; v2 < window_3; v2++) {
+                            const ix_v sum_6 = difference_3 + v2;
+                            const truth_v test_7 = test_6 & ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum_6)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum_6 < g->R)));
+                            const T_t_v x_read_3 = READ_IF(T_t_v, x, AT(g->x_at) + my_t_2 * g->my_x_per_t0 + u2 * g->x_per_u + v2 * g->my_x_per_v0, STEP_OF(g->x_at), test_7);
+                            const T_wide_t_v product_2 = SELECT(T_wide_t_v, test_7, WIDEN(T_t_v, x_read_3, 1.0f, 0), SPLAT(T_wide_t_v, (T_wide_t)0.0f)) * gain;
+                            CLIMB(T_wide_t_v, sum_of_5_so_far, product_2 * product_2);
+                        }
+                        T_wide_t_v sum_of_5 = TOTAL(T_wide_t_v, sum_of_5_so_far);
+                        CLIMB(T_wide_t_v, sum_of_4_so_far, sum_of_5);
+                    }
+                    T_wide_t_v sum_of_4 = TOTAL(T_wide_t_v, sum_of_4_so_far);
+                    CLIMB(T_wide_t_v, sum_of_3_so_far, sum_of_4);
+                }
+                T_wide_t_v sum_of_3 = TOTAL(T_wide_t_v, sum_of_3_so_far);
+                chosen = SELECT(T_wide_t_v, value, sum_of_3, chosen);
+            }
+            const T_wide_t_v gained = SCALAR(T_wide_t, g->kappa) * gain * gain + c * chosen;
+            const T_wide_t_v step = POW(T_wide_t_v, MAX(T_wide_t_v, SQRT(T_wide_t_v, SQRT(T_wide_t_v, gained)) / SQRT(T_wide_t_v, gain), SPLAT(T_wide_t_v, SQRT(T_wide_t, SQRT(T_wide_t, SCALAR(T_wide_t, g->kappa))))), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->beta)));
+            chosen_2 = SELECT(T_wide_t_v, value, x_value / step / step / step / step, chosen_2);
+        }
+        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), CONVERT(T_t_v, T_wide_t_v, chosen_2, 1.0f, 0));
     }
 }
 #endif
@@ -239,7 +319,7 @@ ENTRY(lrn_stencil_masked)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __
 typedef struct __attribute__((aligned(8))) {
     Slot kappa, alpha, beta;
     Nest nest;
-    Form y_at, x_at, p_at, q_at, r_at, x_at_2;
+    Form y_at, p_at, q_at, r_at, x_at, x_at_2;
     Reach x_reach, y_reach;
     ix P, Q, R, my_x_per_t0, x_per_u, my_x_per_v0;
 } Geometry;
@@ -249,37 +329,37 @@ INLINE void lrn_general_at(
     const Geometry *g, __global const T_t *restrict x, __global T_t *restrict y,
     const Point p
 ) {
-    const T_t x_read = ELEMENT(T_t, x, AT(g->x_at));
     const ix window = OPT_layout == is_NHWC ? (OPT_region == is_square ? (ix)OPT_size : 1) : OPT_region == is_channels ? (ix)OPT_size : 1;
     const ix window_2 = OPT_layout == is_NHWC ? (OPT_region == is_channels ? 1 : (ix)OPT_size) : OPT_region == is_square ? (ix)OPT_size : 1;
     const ix window_3 = OPT_layout == is_NHWC ? (OPT_region == is_channels ? (ix)OPT_size : 1) : OPT_region == is_channels ? 1 : (ix)OPT_size;
     const T_wide_t c = OPT_scaled ? SCALAR(T_wide_t, g->alpha) / CAST(T_wide_t, window * window_2 * window_3) : SCALAR(T_wide_t, g->alpha);
     const ix my_p = AT(g->p_at);
-    const ix floordiv_of = FLOORDIV(ix, window - 1, 2);
+    const ix difference = my_p - FLOORDIV(ix, window - 1, 2);
     const ix q = AT(g->q_at);
-    const ix floordiv_of_2 = FLOORDIV(ix, window_2 - 1, 2);
+    const ix difference_2 = q - FLOORDIV(ix, window_2 - 1, 2);
     const ix r = AT(g->r_at);
-    const ix floordiv_of_3 = FLOORDIV(ix, window_3 - 1, 2);
+    const ix difference_3 = r - FLOORDIV(ix, window_3 - 1, 2);
     LADDER(T_wide_t, squares_so_far);
     for (ix my_t = 0; my_t < window; my_t++) {
-        const ix difference = my_p + my_t - floordiv_of;
-        const truth test = 0 <= difference && difference < g->P;
+        const ix sum = difference + my_t;
+        const truth test = 0 <= sum && sum < g->P;
         LADDER(T_wide_t, sum_of_so_far);
         UNROLL_SOME for (ix u = 0; u < window_2; u++) {
-            const ix difference_2 = q + u - floordiv_of_2;
-            const truth test_2 = test && (0 <= difference_2 && difference_2 < g->Q);
+            const ix sum_2 = difference_2 + u;
+            const truth test_2 = test && (0 <= sum_2 && sum_2 < g->Q);
             LADDER(T_wide_t, sum_of_2_so_far);
             UNROLL_SOME for (ix v = 0; v < window_3; v++) {
-                const ix difference_3 = r + v - floordiv_of_3;
-                const truth test_3 = test_2 && (0 <= difference_3 && difference_3 < g->R);
+                const ix sum_3 = difference_3 + v;
+                const truth test_3 = test_2 && (0 <= sum_3 && sum_3 < g->R);
                 T_wide_t chosen;
                 if (test_3) {
-                    const T_t x_read_2 = test_3 ? ELEMENT(T_t, x, AT(g->x_at_2) + my_t * g->my_x_per_t0 + u * g->x_per_u + v * g->my_x_per_v0) : FILLER((T_t)0);
-                    chosen = WIDEN(T_t, x_read_2, 1.0f, 0);
+                    const T_t x_read = test_3 ? ELEMENT(T_t, x, AT(g->x_at) + my_t * g->my_x_per_t0 + u * g->x_per_u + v * g->my_x_per_v0) : FILLER((T_t)0);
+                    chosen = WIDEN(T_t, x_read, 1.0f, 0);
                 } else {
                     chosen = (T_wide_t)0.0f;
                 }
-                CLIMB(T_wide_t, sum_of_2_so_far, chosen * chosen);
+                const T_wide_t product = chosen * (T_wide_t)1.0f;
+                CLIMB(T_wide_t, sum_of_2_so_far, product * product);
             }
             T_wide_t sum_of_2 = TOTAL(T_wide_t, sum_of_2_so_far);
             CLIMB(T_wide_t, sum_of_so_far, sum_of_2);
@@ -288,7 +368,58 @@ INLINE void lrn_general_at(
         CLIMB(T_wide_t, squares_so_far, sum_of);
     }
     T_wide_t squares = TOTAL(T_wide_t, squares_so_far);
-    SET(T_t, y, AT(g->y_at), CONVERT(T_t, T_wide_t, WIDEN(T_t, x_read, 1.0f, 0) / POW(T_wide_t, SCALAR(T_wide_t, g->kappa) + c * squares, SCALAR(T_wide_t, g->beta)), 1.0f, 0));
+    const T_wide_t base = SCALAR(T_wide_t, g->kappa) + c * squares;
+    const T_wide_t divisor = POW(T_wide_t, base, SCALAR(T_wide_t, g->beta));
+    const T_wide_t min_of = MIN(T_wide_t, base, divisor);
+    const truth test_4 = min_of < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) || min_of == (T_wide_t)INFINITY || !(MAX(T_wide_t, base, divisor) < (T_wide_t)INFINITY);
+    const truth value = !IS(T_t, f16) && test_4;
+    const T_t x_read_2 = ELEMENT(T_t, x, AT(g->x_at_2));
+    const T_wide_t x_value = WIDEN(T_t, x_read_2, 1.0f, 0);
+    T_wide_t chosen_4;
+    if (value) {
+        const T_wide_t gain = MAX(T_wide_t, base, squares) < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f) : base < (T_wide_t)INFINITY ? (T_wide_t)1.0f : IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f;
+        T_wide_t chosen_3;
+        if (value) {
+            LADDER(T_wide_t, sum_of_3_so_far);
+            for (ix my_t_2 = 0; my_t_2 < window; my_t_2++) {
+                const ix sum_4 = difference + my_t_2;
+                const truth test_5 = 0 <= sum_4 && sum_4 < g->P;
+                LADDER(T_wide_t, sum_of_4_so_far);
+                UNROLL_SOME for (ix u2 = 0; u2 < window_2; u2++) {
+                    const ix sum_5 = difference_2 + u2;
+                    const truth test_6 = test_5 && (0 <= sum_5 && sum_5 < g->Q);
+                    LADDER(T_wide_t, sum_of_5_so_far);
+                    UNROLL_SOME for (ix v2 = 0; v2 < window_3; v2++) {
+                        const ix sum_6 = difference_3 + v2;
+                        const truth test_7 = test_6 && (0 <= sum_6 && sum_6 < g->R);
+                        T_wide_t chosen_2;
+                        if (test_7) {
+                            const T_t x_read_3 = test_7 ? ELEMENT(T_t, x, AT(g->x_at) + my_t_2 * g->my_x_per_t0 + u2 * g->x_per_u + v2 * g->my_x_per_v0) : FILLER((T_t)0);
+                            chosen_2 = WIDEN(T_t, x_read_3, 1.0f, 0);
+                        } else {
+                            chosen_2 = (T_wide_t)0.0f;
+                        }
+                        const T_wide_t product_2 = chosen_2 * gain;
+                        CLIMB(T_wide_t, sum_of_5_so_far, product_2 * product_2);
+                    }
+                    T_wide_t sum_of_5 = TOTAL(T_wide_t, sum_of_5_so_far);
+                    CLIMB(T_wide_t, sum_of_4_so_far, sum_of_5);
+                }
+                T_wide_t sum_of_4 = TOTAL(T_wide_t, sum_of_4_so_far);
+                CLIMB(T_wide_t, sum_of_3_so_far, sum_of_4);
+            }
+            T_wide_t sum_of_3 = TOTAL(T_wide_t, sum_of_3_so_far);
+            chosen_3 = sum_of_3;
+        } else {
+            chosen_3 = (T_wide_t)0.0f;
+        }
+        const T_wide_t gained = SCALAR(T_wide_t, g->kappa) * gain * gain + c * chosen_3;
+        const T_wide_t step = POW(T_wide_t, MAX(T_wide_t, SQRT(T_wide_t, SQRT(T_wide_t, gained)) / SQRT(T_wide_t, gain), SQRT(T_wide_t, SQRT(T_wide_t, SCALAR(T_wide_t, g->kappa)))), SCALAR(T_wide_t, g->beta));
+        chosen_4 = x_value / step / step / step / step;
+    } else {
+        chosen_4 = x_value / divisor;
+    }
+    SET(T_t, y, AT(g->y_at), CONVERT(T_t, T_wide_t, chosen_4, 1.0f, 0));
 }
 #endif
 

@@ -60,7 +60,6 @@ def plan(call: Call) -> None:
             # Computes y.
             choice = planning.Choice(call)
             y_at = planning.form(y.offset, (*y.strides[:len(A)], planning.at(y.strides, len(A)), planning.at(y.strides, len(A) + 1), planning.at(y.strides, len(A) + 2)), window_start)
-            x_at = planning.form(x.offset, (*x.strides[:len(A)], planning.at(x.strides, len(A)), planning.at(x.strides, len(A) + 1), planning.at(x.strides, len(A) + 2)), window_start)
             p_at = planning.form(0, (*((0,) * len(A)), 1, 0, 0), window_start)
             q_at = planning.form(0, (*((0,) * len(A)), 0, 1, 0), window_start)
             r_at = planning.form(0, (*((0,) * len(A)), 0, 0, 1), window_start)
@@ -72,8 +71,9 @@ def plan(call: Call) -> None:
             part = planning.at(x.strides, len(A) + 1)
             window_3 = channels if layout == "NHWC" else columns
             part_2 = planning.at(x.strides, len(A) + 2)
-            x_at_2 = planning.form(x.offset + (window - 1) // 2 * -planning.at(x.strides, len(A)) + (window_2 - 1) // 2 * -part + (window_3 - 1) // 2 * -part_2, (*x.strides[:len(A)], planning.at(x.strides, len(A)), part, part_2), window_start)
-            forms = (*y_at, *x_at, *p_at, *q_at, *r_at, *x_at_2)
+            x_at = planning.form(x.offset + (window - 1) // 2 * -planning.at(x.strides, len(A)) + (window_2 - 1) // 2 * -part + (window_3 - 1) // 2 * -part_2, (*x.strides[:len(A)], planning.at(x.strides, len(A)), part, part_2), window_start)
+            x_at_2 = planning.form(x.offset, (*x.strides[:len(A)], planning.at(x.strides, len(A)), part, part_2), window_start)
+            forms = (*y_at, *p_at, *q_at, *r_at, *x_at, *x_at_2)
             my_interior = planning.whole_box(window_extent)
             my_interior = planning.limit(my_interior, planning.form((window - 1) // 2 * -1 + min(0, window - 1), (*((0,) * len(A)), 1, 0, 0), window_start))
             my_interior = planning.limit(my_interior, planning.form(-1 + P + (window - 1) // 2 + min(0, -1 * (window - 1)), (*((0,) * len(A)), -1, 0, 0), window_start))
@@ -85,19 +85,23 @@ def plan(call: Call) -> None:
             part_3 = (*A, P, Q, R)
             reaches = (*planning.reach(part_3, x.strides, x.offset), *planning.reach(part_3, y.strides, y.offset))
             values = (P, Q, R, planning.at(x.strides, len(A)), part, part_2)
-            narrow = planning.fits_32_bits((math.prod(window_extent) + 1048576, *forms, *reaches, *values, window * window_2 * window_3, window * window_2 * window_3, window, window, window_2, window_2, window_3, window_3, 0, 0, *planning.span_sub(planning.span_add(planning.reach(window_extent, (*((0,) * len(A)), 1, 0, 0), 0), (0, window - 1)), ((window - 1) // 2, (window - 1) // 2)), *planning.span_sub(planning.span_add(planning.reach(window_extent, (*((0,) * len(A)), 0, 1, 0), 0), (0, window_2 - 1)), ((window_2 - 1) // 2, (window_2 - 1) // 2)), *planning.span_sub(planning.span_add(planning.reach(window_extent, (*((0,) * len(A)), 0, 0, 1), 0), (0, window_3 - 1)), ((window_3 - 1) // 2, (window_3 - 1) // 2)), 0, window - 1, 0, window_2 - 1, 0, window_3 - 1))
+            narrow = planning.fits_32_bits((math.prod(window_extent) + 1048576, *forms, *reaches, *values, window * window_2 * window_3, window * window_2 * window_3, window, window, window_2, window_2, window_3, window_3, 0, 0, *planning.span_add(planning.span_sub(planning.reach(window_extent, (*((0,) * len(A)), 1, 0, 0), 0), ((window - 1) // 2, (window - 1) // 2)), (0, window - 1)), *planning.span_add(planning.span_sub(planning.reach(window_extent, (*((0,) * len(A)), 0, 1, 0), 0), ((window_2 - 1) // 2, (window_2 - 1) // 2)), (0, window_2 - 1)), *planning.span_add(planning.span_sub(planning.reach(window_extent, (*((0,) * len(A)), 0, 0, 1), 0), ((window_3 - 1) // 2, (window_3 - 1) // 2)), (0, window_3 - 1)), 0, window - 1, 0, window_2 - 1, 0, window_3 - 1))
             fields = (*planning.reach(part_3, x.strides, x.offset), 1, 0, *values)
             steady = (*p_at, *q_at, *r_at)
             widest = planning.floordiv(16, max(planning.BYTES[call.types["T"]], 1))
             part_4 = planning.step(axes, x_at, 0) == 0
-            part_5 = planning.step(axes, x_at_2, 0) == 0
-            part_6 = planning.step(axes, y_at, 0) == 0
-            in_words = widest <= planning.at(axes, 0) and planning.is_steady(axes, window_extent, steady, 0) and ((part_4 or planning.step(axes, x_at, 0) == 1) and (part_5 or planning.step(axes, x_at_2, 0) == 1) and (part_6 or planning.step(axes, y_at, 0) == 1)) and ((part_4 or planning.aligned(axes, x_at, 1, (), widest)) and (part_5 or planning.aligned(axes, x_at_2, 1, (planning.at(x.strides, len(A)), part, part_2), widest)) and (part_6 or planning.aligned(axes, y_at, 1, (), widest)))
+            part_5 = part_4 or planning.step(axes, x_at, 0) == 1
+            part_6 = planning.step(axes, x_at_2, 0) == 0
+            part_7 = planning.step(axes, y_at, 0) == 0
+            part_8 = part_4 or planning.aligned(axes, x_at, 1, (planning.at(x.strides, len(A)), part, part_2), widest)
+            in_words = widest <= planning.at(axes, 0) and planning.is_steady(axes, window_extent, steady, 0) and (part_5 and (part_6 or planning.step(axes, x_at_2, 0) == 1) and (call.types["T"] == "f16" or part_5) and (part_7 or planning.step(axes, y_at, 0) == 1)) and (part_8 and (part_6 or planning.aligned(axes, x_at_2, 1, (), widest)) and (call.types["T"] == "f16" or part_8) and (part_7 or planning.aligned(axes, y_at, 1, (), widest)))
             lane_axis = planning.steady_axis(axes, window_extent, steady)
             across = call.knob(f"lrn_stencil_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
             vec = call.knob(f"lrn_stencil_{form_name}", "VEC", ((16 if planning.at(axes, lane_axis) >= 64 else 8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else min(widest, 8) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
             axes_2 = planning.lead_with(axes, lane_axis) if across == 1 else axes
-            dense = planning.step(axes_2, y_at, 0) == 1 and (planning.step(axes_2, x_at, 0) == 1 and planning.step(axes_2, x_at_2, 0) == 1) and (not target.gpu or (planning.aligned(axes_2, x_at, 1, (), vec) and planning.aligned(axes_2, x_at_2, 1, (planning.at(x.strides, len(A)), part, part_2), vec) and planning.aligned(axes_2, y_at, 1, (), vec)))
+            part_9 = planning.step(axes_2, x_at, 0) == 1
+            part_10 = planning.aligned(axes_2, x_at, 1, (planning.at(x.strides, len(A)), part, part_2), vec)
+            dense = planning.step(axes_2, y_at, 0) == 1 and (part_9 and planning.step(axes_2, x_at_2, 0) == 1 and (call.types["T"] == "f16" or part_9)) and (not target.gpu or (part_10 and planning.aligned(axes_2, x_at_2, 1, (), vec) and (call.types["T"] == "f16" or part_10) and planning.aligned(axes_2, y_at, 1, (), vec)))
             step = call.knob(f"lrn_stencil_{form_name}", "STEP", 1 if dense else 0)
             index = call.knob(f"lrn_stencil_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
@@ -116,8 +120,8 @@ def plan(call: Call) -> None:
                 wanted = (layers if across == 0 else 1) if target.gpu else 8
                 three = axes_2 if planning.at(axes_2, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_2, 2), 1)
                 axes_3 = axes_2 if wanted == 1 or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
-                part_7 = 2 if planning.at(axes_3, 3) % 2 == 0 else 1
-                layers_2 = 1 if not planning.is_steady(axes_3, window_extent, steady, 3) else (wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_7) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_7
+                part_11 = 2 if planning.at(axes_3, 3) % 2 == 0 else 1
+                layers_2 = 1 if not planning.is_steady(axes_3, window_extent, steady, 3) else (wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_11) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_11
                 tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), layers_2), *axes_3[4:24])
                 rows_2 = 1 if target.gpu else max(planning.floordiv(tile, run * layers_2), 1)
                 rank = call.knob(f"lrn_stencil_{form_name}", "RANK", 1)
@@ -132,13 +136,16 @@ def plan(call: Call) -> None:
                 )
                 return
 
-            in_words_2 = widest <= planning.at(axes, 0) and ((part_4 or planning.step(axes, x_at, 0) == 1) and (part_5 or planning.step(axes, x_at_2, 0) == 1) and (part_6 or planning.step(axes, y_at, 0) == 1)) and ((part_4 or planning.aligned(axes, x_at, 1, (), widest)) and (part_5 or planning.aligned(axes, x_at_2, 1, (planning.at(x.strides, len(A)), part, part_2), widest)) and (part_6 or planning.aligned(axes, y_at, 1, (), widest)))
+            in_words_2 = widest <= planning.at(axes, 0) and (part_5 and (part_6 or planning.step(axes, x_at_2, 0) == 1) and (call.types["T"] == "f16" or part_5) and (part_7 or planning.step(axes, y_at, 0) == 1)) and (part_8 and (part_6 or planning.aligned(axes, x_at_2, 1, (), widest)) and (call.types["T"] == "f16" or part_8) and (part_7 or planning.aligned(axes, y_at, 1, (), widest)))
             lane_axis_2 = planning.steady_axis(axes, window_extent, ())
             across_2 = call.knob(f"lrn_stencil_masked_{form_name}", "ACROSS", 1 if target.gpu and lane_axis_2 > 0 and not in_words_2 else 0)
             vec_2 = call.knob(f"lrn_stencil_masked_{form_name}", "VEC", ((16 if planning.at(axes, lane_axis_2) >= 64 else 8 if planning.at(axes, lane_axis_2) >= 8 else 4) if across_2 == 1 else min(widest, 8) if in_words_2 else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
             axes_4 = planning.lead_with(axes, lane_axis_2) if across_2 == 1 else axes
-            dense_2 = planning.step(axes_4, y_at, 0) == 1 and (planning.step(axes_4, x_at, 0) == 1 and planning.step(axes_4, x_at_2, 0) == 1) and (not target.gpu or (planning.aligned(axes_4, x_at, 1, (), vec_2) and planning.aligned(axes_4, x_at_2, 1, (planning.at(x.strides, len(A)), part, part_2), vec_2) and planning.aligned(axes_4, y_at, 1, (), vec_2)))
-            halves = not target.gpu and planning.step(axes_4, y_at, 0) == 1 and (planning.step(axes_4, x_at, 0) == 2 and planning.step(axes_4, x_at_2, 0) == 2)
+            part_12 = planning.step(axes_4, x_at, 0) == 1
+            part_13 = planning.aligned(axes_4, x_at, 1, (planning.at(x.strides, len(A)), part, part_2), vec_2)
+            dense_2 = planning.step(axes_4, y_at, 0) == 1 and (part_12 and planning.step(axes_4, x_at_2, 0) == 1 and (call.types["T"] == "f16" or part_12)) and (not target.gpu or (part_13 and planning.aligned(axes_4, x_at_2, 1, (), vec_2) and (call.types["T"] == "f16" or part_13) and planning.aligned(axes_4, y_at, 1, (), vec_2)))
+            part_14 = planning.step(axes_4, x_at, 0) == 2
+            halves = not target.gpu and planning.step(axes_4, y_at, 0) == 1 and (part_14 and planning.step(axes_4, x_at_2, 0) == 2 and (call.types["T"] == "f16" or part_14))
             step_2 = call.knob(f"lrn_stencil_masked_{form_name}", "STEP", 1 if dense_2 else 2 if halves else 0)
             index_2 = call.knob(f"lrn_stencil_masked_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
@@ -156,8 +163,8 @@ def plan(call: Call) -> None:
                 wanted = (layers if across_2 == 0 else 1) if target.gpu else 8
                 three_2 = axes_4 if planning.at(axes_4, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_4, 2), 1)
                 axes_5 = axes_4 if wanted == 1 or planning.at(axes_4, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)
-                part_7 = 2 if planning.at(axes_5, 3) % 2 == 0 else 1
-                layers_2 = 1 if not planning.is_steady(axes_5, window_extent, steady, 3) else (wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else part_7) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else part_7
+                part_11 = 2 if planning.at(axes_5, 3) % 2 == 0 else 1
+                layers_2 = 1 if not planning.is_steady(axes_5, window_extent, steady, 3) else (wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else part_11) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else part_11
                 tiled_2 = (*axes_5[:3], planning.floordiv(planning.at(axes_5, 3), layers_2), *axes_5[4:24])
                 rows_2 = 1 if target.gpu else max(planning.floordiv(tile, run * layers_2), 1)
                 rank = call.knob(f"lrn_stencil_masked_{form_name}", "RANK", 1)
@@ -253,10 +260,11 @@ class LrnOp(Op):
 OP = LrnOp
 
 DIGESTS = {
-    "_lrn.cl": "fc8b2090136d0dd6a0e1ee474c5e3d962fba73c0873f4519ece73799005fcfa2",
+    "_lrn.cl": "422e144c11b1a7ab89d912be5c1dfe7829ccb132b274ed48e0fec3fbea45c249",
     "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
-    "specs/normalisation.op": "95df59727c93dad71a258a6f714f6a2449bcd251eb2febf7400772c5200210e8",
+    "specs/normalisation.op": "99a511d800c854a9f9374ce2e82449608ad3a4773cacb5bd84a940978abeab01",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",
-    "specs/norms.op": "df4b1247bb901d21f213b2e5fc4d42ebbfad9021bcc94696d90750908aea89f8",
+    "specs/norms.op": "9960d79da11035c13909a43b8837ed75767ac0ffcef1bdd015889b338efefc7b",
+    "specs/rescaling.op": "774947bebaa0069cf4df8a8853b563437b1b8fb72cc0d1da55299d508b929188",
 }

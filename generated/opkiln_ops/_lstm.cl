@@ -1907,6 +1907,14 @@ __kernel void lstm_5_general(const Geometry geometry, __global const T_wide_t *r
 #define T_wide_t_v LANES(T_wide_t)
 #define T_t TYPE_T
 #define T_t_v LANES(T_t)
+#if IS(TYPE_T, f16)
+#define T_derived2_t i64
+#elif IS(TYPE_T, f64)
+#define T_derived2_t f64_t
+#else
+#define T_derived2_t f32
+#endif
+#define T_derived2_t_v LANES(T_derived2_t)
 
 typedef struct __attribute__((aligned(8))) {
     Slot H, eps, cell_clip;
@@ -1923,11 +1931,12 @@ INLINE void lstm_6_row_at(
     const Geometry *g, __global const T_wide_t *restrict summed, __global const T_t *restrict peephole, __global const T_wide_t *restrict cell, __global const T_t *restrict norm, __global const T_t *restrict bias, __global T_wide_t *restrict fresh, __global uint *status, const uint token,
     const Point p, const int live, const bool interior, const Team team
 ) {
-    HOLD(T_wide_t_v, own_2_held);
-    HOLD(T_wide_t_v, own_3_held);
-    HOLD(T_wide_t_v, own_5_held);
+    HOLD(T_wide_t_v, product_2_held);
+    HOLD(T_wide_t_v, product_3_held);
+    HOLD(T_wide_t_v, product_4_held);
     ALIGN_TO(g->fresh_at);
     const truth test = OPT_has_peephole && 0 <= (OPT_coupled ? 3 : 4) - 3;
+    const T_wide_t product = SCALAR(T_wide_t, g->eps) * (T_wide_t)1.0f * (T_wide_t)1.0f;
     const T_wide_t neg_of = -SCALAR(T_wide_t, g->cell_clip);
     const i32 chosen = test ? (g->host_3 != 0 ? 0 : 1) : 0;
     const i32 chosen_2 = test ? (g->host_4 != 0 ? 0 : 1) : 0;
@@ -1952,11 +1961,13 @@ INLINE void lstm_6_row_at(
             } else {
                 own_2 = own;
             }
-            if (HELD_READS) KEEP(own_2_held, own_2);
+            const T_wide_t_v product_2 = own_2 * (T_wide_t)1.0f;
+            if (HELD_READS) KEEP(product_2_held, product_2);
             const T_wide_t_v own_3 = READ(T_wide_t_v, summed, AT(g->summed_at_3) + j * STRIDE(g->summed_per_j), STRIDE(g->summed_per_j));
-            if (HELD_READS) KEEP(own_3_held, own_3);
-            CLIMB_SHARED(RUNNING(T_wide_t_v), sum_of_so_far, DUE_TERMS(T_wide_t_v, ADD, own_2, (T_wide_t)0.0f));
-            CLIMB_SHARED(RUNNING(T_wide_t_v), sum_of_2_so_far, DUE_TERMS(T_wide_t_v, ADD, own_3, (T_wide_t)0.0f));
+            const T_wide_t_v product_3 = own_3 * (T_wide_t)1.0f;
+            if (HELD_READS) KEEP(product_3_held, product_3);
+            CLIMB_SHARED(RUNNING(T_wide_t_v), sum_of_so_far, DUE_TERMS(T_wide_t_v, ADD, product_2, (T_wide_t)0.0f));
+            CLIMB_SHARED(RUNNING(T_wide_t_v), sum_of_2_so_far, DUE_TERMS(T_wide_t_v, ADD, product_3, (T_wide_t)0.0f));
         })
     }
     T_wide_t sum_of = ACROSS_LANES(RUNNING(T_wide_t_v), ADD, TOTAL(RUNNING(T_wide_t_v), sum_of_so_far));
@@ -1978,8 +1989,9 @@ INLINE void lstm_6_row_at(
             } else {
                 own_5 = own_4;
             }
-            if (HELD_READS) KEEP(own_5_held, own_5);
-            CLIMB_SHARED(RUNNING(T_wide_t_v), sum_of_3_so_far, DUE_TERMS(T_wide_t_v, ADD, own_5, (T_wide_t)0.0f));
+            const T_wide_t_v product_4 = own_5 * (T_wide_t)1.0f;
+            if (HELD_READS) KEEP(product_4_held, product_4);
+            CLIMB_SHARED(RUNNING(T_wide_t_v), sum_of_3_so_far, DUE_TERMS(T_wide_t_v, ADD, product_4, (T_wide_t)0.0f));
         })
     }
     T_wide_t sum_of_3 = ACROSS_LANES(RUNNING(T_wide_t_v), ADD, TOTAL(RUNNING(T_wide_t_v), sum_of_3_so_far));
@@ -2004,30 +2016,31 @@ INLINE void lstm_6_row_at(
             FETCH_NEXT_ROW(summed, g->summed_at_3, j);
             FETCH_NEXT_ROW(norm, g->norm_at_3, j);
             FETCH_NEXT_ROW(bias, g->bias_at_3, j);
-            T_wide_t_v own_6;
+            T_wide_t_v product_5;
             if (HELD_READS) {
-                own_6 = RECALL(own_2_held);
+                product_5 = RECALL(product_2_held);
             } else {
-                const T_wide_t_v own_7 = READ(T_wide_t_v, summed, AT(g->summed_at) + j * STRIDE(g->summed_per_j), STRIDE(g->summed_per_j));
-                T_wide_t_v own_8;
+                const T_wide_t_v own_6 = READ(T_wide_t_v, summed, AT(g->summed_at) + j * STRIDE(g->summed_per_j), STRIDE(g->summed_per_j));
+                T_wide_t_v own_7;
                 if (test) {
                     const ix_v sum_2 = g->f_times_H + LANES_FROM(j);
                     const T_t_v peephole_read_3 = READ_IF(T_t_v, peephole, AT(g->peephole_at) + j * STRIDE(g->peephole_per_j), STRIDE(g->peephole_per_j), SPLAT(truth_v, OPT_has_peephole) & ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum_2)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum_2 < g->host_2))));
                     const T_wide_t_v cell_read_3 = READ(T_wide_t_v, cell, AT(g->cell_at) + j * STRIDE(g->cell_per_j), STRIDE(g->cell_per_j));
-                    own_8 = own_7 + WIDEN(T_t_v, peephole_read_3, 1.0f, 0) * cell_read_3;
+                    own_7 = own_6 + WIDEN(T_t_v, peephole_read_3, 1.0f, 0) * cell_read_3;
                 } else {
-                    own_8 = own_7;
+                    own_7 = own_6;
                 }
-                own_6 = own_8;
+                product_5 = own_7 * (T_wide_t)1.0f;
             }
-            const T_wide_t_v difference = own_6 - centre;
-            T_wide_t_v own_9;
+            const T_wide_t_v difference = product_5 - centre;
+            T_wide_t_v product_6;
             if (HELD_READS) {
-                own_9 = RECALL(own_3_held);
+                product_6 = RECALL(product_3_held);
             } else {
-                own_9 = READ(T_wide_t_v, summed, AT(g->summed_at_3) + j * STRIDE(g->summed_per_j), STRIDE(g->summed_per_j));
+                const T_wide_t_v own_8 = READ(T_wide_t_v, summed, AT(g->summed_at_3) + j * STRIDE(g->summed_per_j), STRIDE(g->summed_per_j));
+                product_6 = own_8 * (T_wide_t)1.0f;
             }
-            const T_wide_t_v difference_2 = own_9 - centre_3;
+            const T_wide_t_v difference_2 = product_6 - centre_3;
             CLIMB_SHARED(RUNNING(T_wide_t_v), sum_of_4_so_far, DUE_TERMS(T_wide_t_v, ADD, difference * difference, (T_wide_t)0.0f));
             CLIMB_SHARED(RUNNING(T_wide_t_v), sum_of_5_so_far, DUE_TERMS(T_wide_t_v, ADD, difference_2 * difference_2, (T_wide_t)0.0f));
         })
@@ -2042,127 +2055,345 @@ INLINE void lstm_6_row_at(
     LADDER(RUNNING(T_wide_t_v), sum_of_6_so_far);
     if (!OPT_coupled && OPT_has_norm && RUNS(3)) {
         EACH_VECTOR(j, g->H2, {
-            T_wide_t_v own_10;
+            T_wide_t_v product_7;
             if (HELD_READS) {
-                own_10 = RECALL(own_5_held);
+                product_7 = RECALL(product_4_held);
             } else {
-                const T_wide_t_v own_11 = READ(T_wide_t_v, summed, AT(g->summed_at_2) + j * STRIDE(g->summed_per_j), STRIDE(g->summed_per_j));
-                T_wide_t_v own_12;
+                const T_wide_t_v own_9 = READ(T_wide_t_v, summed, AT(g->summed_at_2) + j * STRIDE(g->summed_per_j), STRIDE(g->summed_per_j));
+                T_wide_t_v own_10;
                 if (OPT_has_peephole) {
                     const T_wide_t_v cell_read_4 = READ(T_wide_t_v, cell, AT(g->cell_at) + j * STRIDE(g->cell_per_j), STRIDE(g->cell_per_j));
                     const T_t_v peephole_read_4 = READ_IF(T_t_v, peephole, AT(g->peephole_at_2) + j * STRIDE(g->peephole_per_j), STRIDE(g->peephole_per_j), SPLAT(truth_v, OPT_has_peephole) & (SPLAT(truth_v, interior) | MASK(ix_v, LANES_FROM(j) < g->host_2)));
-                    own_12 = own_11 + WIDEN(T_t_v, peephole_read_4, 1.0f, 0) * cell_read_4;
+                    own_10 = own_9 + WIDEN(T_t_v, peephole_read_4, 1.0f, 0) * cell_read_4;
                 } else {
-                    own_12 = own_11;
+                    own_10 = own_9;
                 }
-                own_10 = own_12;
+                product_7 = own_10 * (T_wide_t)1.0f;
             }
-            const T_wide_t_v difference_3 = own_10 - centre_2;
+            const T_wide_t_v difference_3 = product_7 - centre_2;
             CLIMB_SHARED(RUNNING(T_wide_t_v), sum_of_6_so_far, DUE_TERMS(T_wide_t_v, ADD, difference_3 * difference_3, (T_wide_t)0.0f));
         })
     }
     T_wide_t sum_of_6 = ACROSS_LANES(RUNNING(T_wide_t_v), ADD, TOTAL(RUNNING(T_wide_t_v), sum_of_6_so_far));
     if (!OPT_coupled && OPT_has_norm) COMBINE(T_wide_t, ADD, sum_of_6, 3, 5);
     const T_wide_t variance = sum_of_4 / SCALAR(T_wide_t, g->H);
-    const T_wide_t rsqrt_of = RSQRT(T_wide_t, variance + SCALAR(T_wide_t, g->eps));
-    const T_wide_t variance_2 = sum_of_6 / SCALAR(T_wide_t, g->H);
-    const T_wide_t rsqrt_of_2 = RSQRT(T_wide_t, variance_2 + SCALAR(T_wide_t, g->eps));
-    const T_wide_t variance_3 = sum_of_5 / SCALAR(T_wide_t, g->H);
-    const T_wide_t rsqrt_of_3 = RSQRT(T_wide_t, variance_3 + SCALAR(T_wide_t, g->eps));
+    const T_wide_t variance_2 = variance + product;
+    const truth test_2 = variance_2 < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30));
+    const truth test_3 = test_2 || variance_2 == (T_wide_t)INFINITY;
+    const truth value = RUNS(4) && (!IS(T_t, f16) && (test_3 || isnan(variance_2)));
+    const T_derived2_t gain = value ? CONVERT(T_derived2_t, T_wide_t, variance_2 < (T_wide_t)1.0f ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f) : IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f, 1.0f, 0) : (T_derived2_t)1;
+    const T_wide_t value_2 = CAST(T_wide_t, gain);
+    T_wide_t chosen_9;
+    if (value) {
+        LADDER(T_wide_t, sum_of_7_so_far);
+        for (ix j2 = 0; j2 < g->H2; j2++) {
+            const T_wide_t own_11 = ELEMENT(T_wide_t, summed, AT(g->summed_at) + j2 * g->summed_per_j);
+            T_wide_t own_12;
+            if (test) {
+                const ix sum_3 = g->f_times_H + j2;
+                const T_t peephole_read_5 = OPT_has_peephole && ((interior || 0 <= sum_3) && (interior || sum_3 < g->host_2)) ? ELEMENT(T_t, peephole, AT(g->peephole_at) + j2 * g->peephole_per_j) : FILLER((T_t)0);
+                const T_wide_t cell_read_5 = ELEMENT(T_wide_t, cell, AT(g->cell_at) + j2 * g->cell_per_j);
+                own_12 = own_11 + WIDEN(T_t, peephole_read_5, 1.0f, 0) * cell_read_5;
+            } else {
+                own_12 = own_11;
+            }
+            CLIMB(T_wide_t, sum_of_7_so_far, own_12 * value_2);
+        }
+        T_wide_t sum_of_7 = TOTAL(T_wide_t, sum_of_7_so_far);
+        chosen_9 = sum_of_7;
+    } else {
+        chosen_9 = (T_wide_t)0.0f;
+    }
+    const T_wide_t centre_4 = chosen_9 / SCALAR(T_wide_t, g->H);
+    const T_wide_t chosen_10 = value ? centre_4 : centre;
+    T_wide_t chosen_12;
+    if (value) {
+        T_wide_t chosen_11;
+        if (value) {
+            LADDER(T_wide_t, sum_of_8_so_far);
+            for (ix j2 = 0; j2 < g->H2; j2++) {
+                const T_wide_t own_13 = ELEMENT(T_wide_t, summed, AT(g->summed_at) + j2 * g->summed_per_j);
+                T_wide_t own_14;
+                if (test) {
+                    const ix sum_4 = g->f_times_H + j2;
+                    const T_t peephole_read_6 = OPT_has_peephole && ((interior || 0 <= sum_4) && (interior || sum_4 < g->host_2)) ? ELEMENT(T_t, peephole, AT(g->peephole_at) + j2 * g->peephole_per_j) : FILLER((T_t)0);
+                    const T_wide_t cell_read_6 = ELEMENT(T_wide_t, cell, AT(g->cell_at) + j2 * g->cell_per_j);
+                    own_14 = own_13 + WIDEN(T_t, peephole_read_6, 1.0f, 0) * cell_read_6;
+                } else {
+                    own_14 = own_13;
+                }
+                const T_wide_t difference_4 = own_14 * value_2 - centre_4;
+                CLIMB(T_wide_t, sum_of_8_so_far, difference_4 * difference_4);
+            }
+            T_wide_t sum_of_8 = TOTAL(T_wide_t, sum_of_8_so_far);
+            chosen_11 = sum_of_8;
+        } else {
+            chosen_11 = (T_wide_t)0.0f;
+        }
+        const T_wide_t variance_3 = chosen_11 / SCALAR(T_wide_t, g->H);
+        const T_wide_t new_variance = variance_3 + SCALAR(T_wide_t, g->eps) * value_2 * value_2;
+        chosen_12 = new_variance;
+    } else {
+        chosen_12 = variance_2;
+    }
+    const T_wide_t rsqrt_of = RSQRT(T_wide_t, chosen_12);
+    const T_wide_t variance_4 = sum_of_6 / SCALAR(T_wide_t, g->H);
+    const T_wide_t variance_5 = variance_4 + product;
+    const truth test_4 = variance_5 < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30));
+    const truth test_5 = test_4 || variance_5 == (T_wide_t)INFINITY;
+    const truth value_3 = RUNS(4) && (!IS(T_t, f16) && (test_5 || isnan(variance_5)));
+    const T_derived2_t gain_2 = value_3 ? CONVERT(T_derived2_t, T_wide_t, variance_5 < (T_wide_t)1.0f ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f) : IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f, 1.0f, 0) : (T_derived2_t)1;
+    const T_wide_t value_4 = CAST(T_wide_t, gain_2);
+    T_wide_t chosen_13;
+    if (value_3) {
+        LADDER(T_wide_t, sum_of_9_so_far);
+        for (ix j2 = 0; j2 < g->H2; j2++) {
+            const T_wide_t own_15 = ELEMENT(T_wide_t, summed, AT(g->summed_at_2) + j2 * g->summed_per_j);
+            T_wide_t own_16;
+            if (OPT_has_peephole) {
+                const T_wide_t cell_read_7 = ELEMENT(T_wide_t, cell, AT(g->cell_at) + j2 * g->cell_per_j);
+                const T_t peephole_read_7 = OPT_has_peephole && (interior || j2 < g->host_2) ? ELEMENT(T_t, peephole, AT(g->peephole_at_2) + j2 * g->peephole_per_j) : FILLER((T_t)0);
+                own_16 = own_15 + WIDEN(T_t, peephole_read_7, 1.0f, 0) * cell_read_7;
+            } else {
+                own_16 = own_15;
+            }
+            CLIMB(T_wide_t, sum_of_9_so_far, own_16 * value_4);
+        }
+        T_wide_t sum_of_9 = TOTAL(T_wide_t, sum_of_9_so_far);
+        chosen_13 = sum_of_9;
+    } else {
+        chosen_13 = (T_wide_t)0.0f;
+    }
+    const T_wide_t centre_5 = chosen_13 / SCALAR(T_wide_t, g->H);
+    const T_wide_t chosen_14 = value_3 ? centre_5 : centre_2;
+    T_wide_t chosen_16;
+    if (value_3) {
+        T_wide_t chosen_15;
+        if (value_3) {
+            LADDER(T_wide_t, sum_of_10_so_far);
+            for (ix j2 = 0; j2 < g->H2; j2++) {
+                const T_wide_t own_17 = ELEMENT(T_wide_t, summed, AT(g->summed_at_2) + j2 * g->summed_per_j);
+                T_wide_t own_18;
+                if (OPT_has_peephole) {
+                    const T_wide_t cell_read_8 = ELEMENT(T_wide_t, cell, AT(g->cell_at) + j2 * g->cell_per_j);
+                    const T_t peephole_read_8 = OPT_has_peephole && (interior || j2 < g->host_2) ? ELEMENT(T_t, peephole, AT(g->peephole_at_2) + j2 * g->peephole_per_j) : FILLER((T_t)0);
+                    own_18 = own_17 + WIDEN(T_t, peephole_read_8, 1.0f, 0) * cell_read_8;
+                } else {
+                    own_18 = own_17;
+                }
+                const T_wide_t difference_5 = own_18 * value_4 - centre_5;
+                CLIMB(T_wide_t, sum_of_10_so_far, difference_5 * difference_5);
+            }
+            T_wide_t sum_of_10 = TOTAL(T_wide_t, sum_of_10_so_far);
+            chosen_15 = sum_of_10;
+        } else {
+            chosen_15 = (T_wide_t)0.0f;
+        }
+        const T_wide_t variance_6 = chosen_15 / SCALAR(T_wide_t, g->H);
+        const T_wide_t new_variance_2 = variance_6 + SCALAR(T_wide_t, g->eps) * value_4 * value_4;
+        chosen_16 = new_variance_2;
+    } else {
+        chosen_16 = variance_5;
+    }
+    const T_wide_t rsqrt_of_2 = RSQRT(T_wide_t, chosen_16);
+    const T_wide_t variance_7 = sum_of_5 / SCALAR(T_wide_t, g->H);
+    const T_wide_t variance_8 = variance_7 + product;
+    const truth value_5 = RUNS(4) && (!IS(T_t, f16) && (variance_8 < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) || variance_8 == (T_wide_t)INFINITY || isnan(variance_8)));
+    const T_derived2_t gain_3 = value_5 ? CONVERT(T_derived2_t, T_wide_t, variance_8 < (T_wide_t)1.0f ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f) : IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f, 1.0f, 0) : (T_derived2_t)1;
+    const T_wide_t value_6 = CAST(T_wide_t, gain_3);
+    T_wide_t chosen_17;
+    if (value_5) {
+        LADDER(T_wide_t, sum_of_11_so_far);
+        for (ix j2 = 0; j2 < g->H2; j2++) {
+            const T_wide_t own_19 = ELEMENT(T_wide_t, summed, AT(g->summed_at_3) + j2 * g->summed_per_j);
+            CLIMB(T_wide_t, sum_of_11_so_far, own_19 * value_6);
+        }
+        T_wide_t sum_of_11 = TOTAL(T_wide_t, sum_of_11_so_far);
+        chosen_17 = sum_of_11;
+    } else {
+        chosen_17 = (T_wide_t)0.0f;
+    }
+    const T_wide_t centre_6 = chosen_17 / SCALAR(T_wide_t, g->H);
+    const T_wide_t chosen_18 = value_5 ? centre_6 : centre_3;
+    T_wide_t chosen_20;
+    if (value_5) {
+        T_wide_t chosen_19;
+        if (value_5) {
+            LADDER(T_wide_t, sum_of_12_so_far);
+            for (ix j2 = 0; j2 < g->H2; j2++) {
+                const T_wide_t own_20 = ELEMENT(T_wide_t, summed, AT(g->summed_at_3) + j2 * g->summed_per_j);
+                const T_wide_t difference_6 = own_20 * value_6 - centre_6;
+                CLIMB(T_wide_t, sum_of_12_so_far, difference_6 * difference_6);
+            }
+            T_wide_t sum_of_12 = TOTAL(T_wide_t, sum_of_12_so_far);
+            chosen_19 = sum_of_12;
+        } else {
+            chosen_19 = (T_wide_t)0.0f;
+        }
+        const T_wide_t variance_9 = chosen_19 / SCALAR(T_wide_t, g->H);
+        const T_wide_t new_variance_3 = variance_9 + SCALAR(T_wide_t, g->eps) * value_6 * value_6;
+        chosen_20 = new_variance_3;
+    } else {
+        chosen_20 = variance_8;
+    }
+    const T_wide_t rsqrt_of_3 = RSQRT(T_wide_t, chosen_20);
+    const i32 chosen_21 = !IS(T_t, f16) ? MAX(i32, MAX(i32, chosen_4, test_2 ? 0 : chosen_4), test_3 ? 0 : chosen_4) : 0;
+    const i32 max_of = MAX(i32, chosen_21, value ? chosen_4 : 0);
+    i32 chosen_22;
+    if (value) {
+        i32 max_of_2 = LOWEST(i32);
+        for (ix j2 = 0; j2 < g->H2; j2++) {
+            max_of_2 = MAX(i32, max_of_2, MAX(i32, test ? (interior || g->f_times_H + j2 < g->host_2 ? 0 : 1) : 0, max_of));
+        }
+        chosen_22 = max_of_2;
+    } else {
+        chosen_22 = 0;
+    }
+    const i32 max_of_3 = MAX(i32, chosen_22, 0);
+    const i32 max_of_4 = MAX(i32, chosen_21, value ? max_of_3 : chosen_3);
+    i32 chosen_24;
+    if (value) {
+        i32 chosen_23;
+        if (value) {
+            i32 max_of_5 = LOWEST(i32);
+            for (ix j2 = 0; j2 < g->H2; j2++) {
+                const i32 max_of_6 = MAX(i32, MAX(i32, test ? (interior || g->f_times_H + j2 < g->host_2 ? 0 : 1) : 0, max_of), max_of_3);
+                max_of_5 = MAX(i32, max_of_5, max_of_6);
+            }
+            chosen_23 = max_of_5;
+        } else {
+            chosen_23 = 0;
+        }
+        chosen_24 = MAX(i32, MAX(i32, chosen_23, 0), max_of);
+    } else {
+        chosen_24 = chosen_4;
+    }
+    const i32 max_of_7 = MAX(i32, chosen_21, chosen_24);
+    const i32 chosen_25 = !IS(T_t, f16) ? MAX(i32, MAX(i32, chosen_8, test_4 ? 0 : chosen_8), test_5 ? 0 : chosen_8) : 0;
+    const i32 max_of_8 = MAX(i32, chosen_25, value_3 ? chosen_8 : 0);
+    i32 chosen_26;
+    if (value_3) {
+        i32 max_of_9 = LOWEST(i32);
+        for (ix j2 = 0; j2 < g->H2; j2++) {
+            max_of_9 = MAX(i32, max_of_9, MAX(i32, OPT_has_peephole ? (interior || j2 < g->host_2 ? 0 : 1) : 0, max_of_8));
+        }
+        chosen_26 = max_of_9;
+    } else {
+        chosen_26 = 0;
+    }
+    const i32 max_of_10 = MAX(i32, chosen_26, 0);
+    const i32 max_of_11 = MAX(i32, chosen_25, value_3 ? max_of_10 : chosen_7);
+    i32 chosen_28;
+    if (value_3) {
+        i32 chosen_27;
+        if (value_3) {
+            i32 max_of_12 = LOWEST(i32);
+            for (ix j2 = 0; j2 < g->H2; j2++) {
+                max_of_12 = MAX(i32, max_of_12, MAX(i32, MAX(i32, OPT_has_peephole ? (interior || j2 < g->host_2 ? 0 : 1) : 0, max_of_8), max_of_10));
+            }
+            chosen_27 = max_of_12;
+        } else {
+            chosen_27 = 0;
+        }
+        chosen_28 = MAX(i32, MAX(i32, chosen_27, 0), max_of_8);
+    } else {
+        chosen_28 = chosen_8;
+    }
+    const i32 max_of_13 = MAX(i32, chosen_25, chosen_28);
     // The results.
     if (RUNS(4)) {
         EACH_VECTOR(j, g->H2, {
-            const T_wide_t_v own_13 = READ(T_wide_t_v, summed, AT(g->summed_at) + j * STRIDE(g->summed_per_j), STRIDE(g->summed_per_j));
-            const ix_v sum_3 = g->f_times_H + LANES_FROM(j);
-            const truth_v test_2 = SPLAT(truth_v, interior) | MASK(ix_v, sum_3 < g->host_2);
-            const T_wide_t_v cell_read_5 = READ(T_wide_t_v, cell, AT(g->cell_at) + j * STRIDE(g->cell_per_j), STRIDE(g->cell_per_j));
-            T_wide_t_v own_14;
+            const T_wide_t_v own_21 = READ(T_wide_t_v, summed, AT(g->summed_at) + j * STRIDE(g->summed_per_j), STRIDE(g->summed_per_j));
+            const ix_v sum_5 = g->f_times_H + LANES_FROM(j);
+            const truth_v test_6 = SPLAT(truth_v, interior) | MASK(ix_v, sum_5 < g->host_2);
+            const T_wide_t_v cell_read_9 = READ(T_wide_t_v, cell, AT(g->cell_at) + j * STRIDE(g->cell_per_j), STRIDE(g->cell_per_j));
+            T_wide_t_v own_22;
             if (test) {
-                const T_t_v peephole_read_5 = READ_IF(T_t_v, peephole, AT(g->peephole_at) + j * STRIDE(g->peephole_per_j), STRIDE(g->peephole_per_j), SPLAT(truth_v, OPT_has_peephole) & ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum_3)) & test_2));
-                own_14 = own_13 + WIDEN(T_t_v, peephole_read_5, 1.0f, 0) * cell_read_5;
+                const T_t_v peephole_read_9 = READ_IF(T_t_v, peephole, AT(g->peephole_at) + j * STRIDE(g->peephole_per_j), STRIDE(g->peephole_per_j), SPLAT(truth_v, OPT_has_peephole) & ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum_5)) & test_6));
+                own_22 = own_21 + WIDEN(T_t_v, peephole_read_9, 1.0f, 0) * cell_read_9;
             } else {
-                own_14 = own_13;
+                own_22 = own_21;
             }
             T_wide_t_v forget;
             if (OPT_has_norm) {
-                const T_wide_t_v standard = (own_14 - centre) * rsqrt_of;
+                const T_wide_t_v standard = (own_22 * value_2 - chosen_10) * rsqrt_of;
                 const T_t_v norm_read = READ_WHEN(T_t_v, norm, AT(g->norm_at) + j * STRIDE(g->norm_per_j), STRIDE(g->norm_per_j), OPT_has_norm);
-                T_wide_t_v chosen_9;
+                T_wide_t_v chosen_29;
                 if (OPT_has_bias) {
                     const T_t_v bias_read = READ_WHEN(T_t_v, bias, AT(g->bias_at) + j * STRIDE(g->bias_per_j), STRIDE(g->bias_per_j), OPT_has_bias);
-                    chosen_9 = WIDEN(T_t_v, bias_read, 1.0f, 0);
+                    chosen_29 = WIDEN(T_t_v, bias_read, 1.0f, 0);
                 } else {
-                    chosen_9 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+                    chosen_29 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
                 }
-                forget = standard * WIDEN(T_t_v, norm_read, 1.0f, 0) + chosen_9;
+                forget = standard * WIDEN(T_t_v, norm_read, 1.0f, 0) + chosen_29;
             } else {
-                forget = own_14;
+                forget = own_22;
             }
             const T_wide_t_v neg_of_2 = -forget;
-            const truth_v test_3 = SPLAT(truth_v, interior) | MASK(ix_v, LANES_FROM(j) < g->host_2);
+            const truth_v test_7 = SPLAT(truth_v, interior) | MASK(ix_v, LANES_FROM(j) < g->host_2);
             T_wide_t_v admitted;
             if (OPT_coupled) {
                 admitted = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -neg_of_2));
             } else {
-                const T_wide_t_v own_15 = READ(T_wide_t_v, summed, AT(g->summed_at_2) + j * STRIDE(g->summed_per_j), STRIDE(g->summed_per_j));
-                T_wide_t_v own_16;
+                const T_wide_t_v own_23 = READ(T_wide_t_v, summed, AT(g->summed_at_2) + j * STRIDE(g->summed_per_j), STRIDE(g->summed_per_j));
+                T_wide_t_v own_24;
                 if (OPT_has_peephole) {
-                    const T_t_v peephole_read_6 = READ_IF(T_t_v, peephole, AT(g->peephole_at_2) + j * STRIDE(g->peephole_per_j), STRIDE(g->peephole_per_j), SPLAT(truth_v, OPT_has_peephole) & test_3);
-                    own_16 = own_15 + WIDEN(T_t_v, peephole_read_6, 1.0f, 0) * cell_read_5;
+                    const T_t_v peephole_read_10 = READ_IF(T_t_v, peephole, AT(g->peephole_at_2) + j * STRIDE(g->peephole_per_j), STRIDE(g->peephole_per_j), SPLAT(truth_v, OPT_has_peephole) & test_7);
+                    own_24 = own_23 + WIDEN(T_t_v, peephole_read_10, 1.0f, 0) * cell_read_9;
                 } else {
-                    own_16 = own_15;
+                    own_24 = own_23;
                 }
                 T_wide_t_v input;
                 if (OPT_has_norm) {
-                    const T_wide_t_v standard_2 = (own_16 - centre_2) * rsqrt_of_2;
+                    const T_wide_t_v standard_2 = (own_24 * value_4 - chosen_14) * rsqrt_of_2;
                     const T_t_v norm_read_2 = READ_WHEN(T_t_v, norm, AT(g->norm_at_2) + j * STRIDE(g->norm_per_j), STRIDE(g->norm_per_j), OPT_has_norm);
-                    T_wide_t_v chosen_10;
+                    T_wide_t_v chosen_30;
                     if (OPT_has_bias) {
                         const T_t_v bias_read_2 = READ_WHEN(T_t_v, bias, AT(g->bias_at_2) + j * STRIDE(g->bias_per_j), STRIDE(g->bias_per_j), OPT_has_bias);
-                        chosen_10 = WIDEN(T_t_v, bias_read_2, 1.0f, 0);
+                        chosen_30 = WIDEN(T_t_v, bias_read_2, 1.0f, 0);
                     } else {
-                        chosen_10 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+                        chosen_30 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
                     }
-                    input = standard_2 * WIDEN(T_t_v, norm_read_2, 1.0f, 0) + chosen_10;
+                    input = standard_2 * WIDEN(T_t_v, norm_read_2, 1.0f, 0) + chosen_30;
                 } else {
-                    input = own_16;
+                    input = own_24;
                 }
                 admitted = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -input));
             }
-            const T_wide_t_v own_17 = READ(T_wide_t_v, summed, AT(g->summed_at_3) + j * STRIDE(g->summed_per_j), STRIDE(g->summed_per_j));
+            const T_wide_t_v own_25 = READ(T_wide_t_v, summed, AT(g->summed_at_3) + j * STRIDE(g->summed_per_j), STRIDE(g->summed_per_j));
             T_wide_t_v candidate;
             if (OPT_has_norm) {
-                const T_wide_t_v standard_3 = (own_17 - centre_3) * rsqrt_of_3;
+                const T_wide_t_v standard_3 = (own_25 * value_6 - chosen_18) * rsqrt_of_3;
                 const T_t_v norm_read_3 = READ_WHEN(T_t_v, norm, AT(g->norm_at_3) + j * STRIDE(g->norm_per_j), STRIDE(g->norm_per_j), OPT_has_norm);
-                T_wide_t_v chosen_11;
+                T_wide_t_v chosen_31;
                 if (OPT_has_bias) {
                     const T_t_v bias_read_3 = READ_WHEN(T_t_v, bias, AT(g->bias_at_3) + j * STRIDE(g->bias_per_j), STRIDE(g->bias_per_j), OPT_has_bias);
-                    chosen_11 = WIDEN(T_t_v, bias_read_3, 1.0f, 0);
+                    chosen_31 = WIDEN(T_t_v, bias_read_3, 1.0f, 0);
                 } else {
-                    chosen_11 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+                    chosen_31 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
                 }
-                candidate = standard_3 * WIDEN(T_t_v, norm_read_3, 1.0f, 0) + chosen_11;
+                candidate = standard_3 * WIDEN(T_t_v, norm_read_3, 1.0f, 0) + chosen_31;
             } else {
-                candidate = own_17;
+                candidate = own_25;
             }
-            const T_wide_t_v sum_4 = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, neg_of_2)) * cell_read_5 + admitted * TANH(T_wide_t_v, candidate);
-            i32_v chosen_16;
+            const T_wide_t_v sum_6 = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, neg_of_2)) * cell_read_9 + admitted * TANH(T_wide_t_v, candidate);
+            i32_v chosen_36;
             if (interior) {
-                chosen_16 = SPLAT(i32_v, 0);
+                chosen_36 = SPLAT(i32_v, 0);
             } else {
-                const i32_v chosen_12 = test ? (test_2 ? SPLAT(i32_v, 0) : SPLAT(i32_v, 1)) : SPLAT(i32_v, 0);
-                const i32_v chosen_13 = OPT_has_norm ? MAX(i32_v, MAX(i32_v, chosen_12, SPLAT(i32_v, chosen_3)), SPLAT(i32_v, chosen_4)) : chosen_12;
-                i32_v chosen_15;
+                const i32_v chosen_32 = test ? (test_6 ? SPLAT(i32_v, 0) : SPLAT(i32_v, 1)) : SPLAT(i32_v, 0);
+                const i32_v chosen_33 = OPT_has_norm ? MAX(i32_v, MAX(i32_v, MAX(i32_v, chosen_32, SPLAT(i32_v, max_of)), SPLAT(i32_v, max_of_4)), SPLAT(i32_v, max_of_7)) : chosen_32;
+                i32_v chosen_35;
                 if (OPT_coupled) {
-                    chosen_15 = chosen_13;
+                    chosen_35 = chosen_33;
                 } else {
-                    const i32_v chosen_14 = OPT_has_peephole ? (test_3 ? SPLAT(i32_v, 0) : SPLAT(i32_v, 1)) : SPLAT(i32_v, 0);
-                    chosen_15 = OPT_has_norm ? MAX(i32_v, MAX(i32_v, chosen_14, SPLAT(i32_v, chosen_7)), SPLAT(i32_v, chosen_8)) : chosen_14;
+                    const i32_v chosen_34 = OPT_has_peephole ? (test_7 ? SPLAT(i32_v, 0) : SPLAT(i32_v, 1)) : SPLAT(i32_v, 0);
+                    chosen_35 = OPT_has_norm ? MAX(i32_v, MAX(i32_v, MAX(i32_v, chosen_34, SPLAT(i32_v, max_of_8)), SPLAT(i32_v, max_of_11)), SPLAT(i32_v, max_of_13)) : chosen_34;
                 }
-                chosen_16 = MAX(i32_v, chosen_13, chosen_15);
+                chosen_36 = MAX(i32_v, chosen_33, chosen_35);
             }
-            REPORT_LANES(chosen_16);
-            if (due) WRITE(T_wide_t_v, fresh, AT(g->fresh_at) + j * STRIDE(g->fresh_per_j), STRIDE(g->fresh_per_j), g->host != 0 ? MIN(T_wide_t_v, MAX(T_wide_t_v, sum_4, SPLAT(T_wide_t_v, neg_of)), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->cell_clip))) : sum_4);
+            REPORT_LANES(chosen_36);
+            if (due) WRITE(T_wide_t_v, fresh, AT(g->fresh_at) + j * STRIDE(g->fresh_per_j), STRIDE(g->fresh_per_j), g->host != 0 ? MIN(T_wide_t_v, MAX(T_wide_t_v, sum_6, SPLAT(T_wide_t_v, neg_of)), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->cell_clip))) : sum_6);
         })
     }
 }
@@ -2231,10 +2462,11 @@ INLINE void lstm_6_column_at(
     const Geometry *g, __global const T_wide_t *restrict summed, __global const T_t *restrict peephole, __global const T_wide_t *restrict cell, __global const T_t *restrict norm, __global const T_t *restrict bias, __global T_wide_t *restrict fresh, __global uint *status, const uint token,
     const Point p, const int live, const bool interior, const Team team
 ) {
-    HOLD(T_wide_t_v, own_2_held);
-    HOLD(T_wide_t_v, own_3_held);
-    HOLD(T_wide_t_v, own_5_held);
+    HOLD(T_wide_t_v, product_2_held);
+    HOLD(T_wide_t_v, product_3_held);
+    HOLD(T_wide_t_v, product_4_held);
     const truth test = OPT_has_peephole && 0 <= (OPT_coupled ? 3 : 4) - 3;
+    const T_wide_t product = SCALAR(T_wide_t, g->eps) * (T_wide_t)1.0f * (T_wide_t)1.0f;
     const T_wide_t neg_of = -SCALAR(T_wide_t, g->cell_clip);
     const i32 chosen = test ? (g->host_3 != 0 ? 0 : 1) : 0;
     const i32 chosen_2 = test ? (g->host_4 != 0 ? 0 : 1) : 0;
@@ -2259,11 +2491,13 @@ INLINE void lstm_6_column_at(
             } else {
                 own_2 = own;
             }
-            if (HELD_READS) KEEP(own_2_held, own_2);
+            const T_wide_t_v product_2 = own_2 * (T_wide_t)1.0f;
+            if (HELD_READS) KEEP(product_2_held, product_2);
             const T_wide_t_v own_3 = READ(T_wide_t_v, summed, AT(g->summed_at_3) + j * g->summed_per_j, STEP_OF(g->summed_at_3));
-            if (HELD_READS) KEEP(own_3_held, own_3);
-            CLIMB_SHARED(T_wide_t_v, sum_of_so_far, due ? own_2 : SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-            CLIMB_SHARED(T_wide_t_v, sum_of_2_so_far, due ? own_3 : SPLAT(T_wide_t_v, (T_wide_t)0.0f));
+            const T_wide_t_v product_3 = own_3 * (T_wide_t)1.0f;
+            if (HELD_READS) KEEP(product_3_held, product_3);
+            CLIMB_SHARED(T_wide_t_v, sum_of_so_far, due ? product_2 : SPLAT(T_wide_t_v, (T_wide_t)0.0f));
+            CLIMB_SHARED(T_wide_t_v, sum_of_2_so_far, due ? product_3 : SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         })
     }
     T_wide_t_v sum_of = TOTAL(T_wide_t_v, sum_of_so_far);
@@ -2285,8 +2519,9 @@ INLINE void lstm_6_column_at(
             } else {
                 own_5 = own_4;
             }
-            if (HELD_READS) KEEP(own_5_held, own_5);
-            CLIMB_SHARED(T_wide_t_v, sum_of_3_so_far, due ? own_5 : SPLAT(T_wide_t_v, (T_wide_t)0.0f));
+            const T_wide_t_v product_4 = own_5 * (T_wide_t)1.0f;
+            if (HELD_READS) KEEP(product_4_held, product_4);
+            CLIMB_SHARED(T_wide_t_v, sum_of_3_so_far, due ? product_4 : SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         })
     }
     T_wide_t_v sum_of_3 = TOTAL(T_wide_t_v, sum_of_3_so_far);
@@ -2299,30 +2534,31 @@ INLINE void lstm_6_column_at(
     LADDER(T_wide_t_v, sum_of_5_so_far);
     if (OPT_has_norm && RUNS(2)) {
         EACH_STEP(j, g->H2, {
-            T_wide_t_v own_6;
+            T_wide_t_v product_5;
             if (HELD_READS) {
-                own_6 = RECALL(own_2_held);
+                product_5 = RECALL(product_2_held);
             } else {
-                const T_wide_t_v own_7 = READ(T_wide_t_v, summed, AT(g->summed_at) + j * g->summed_per_j, STEP_OF(g->summed_at));
-                T_wide_t_v own_8;
+                const T_wide_t_v own_6 = READ(T_wide_t_v, summed, AT(g->summed_at) + j * g->summed_per_j, STEP_OF(g->summed_at));
+                T_wide_t_v own_7;
                 if (test) {
                     const ix sum_2 = g->f_times_H + j;
                     const T_t_v peephole_read_3 = READ_WHEN(T_t_v, peephole, AT(g->peephole_at) + j * g->peephole_per_j, STEP_OF(g->peephole_at), OPT_has_peephole && ((interior || 0 <= sum_2) && (interior || sum_2 < g->host_2)));
                     const T_wide_t_v cell_read_3 = READ(T_wide_t_v, cell, AT(g->cell_at) + j * g->cell_per_j, STEP_OF(g->cell_at));
-                    own_8 = own_7 + WIDEN(T_t_v, peephole_read_3, 1.0f, 0) * cell_read_3;
+                    own_7 = own_6 + WIDEN(T_t_v, peephole_read_3, 1.0f, 0) * cell_read_3;
                 } else {
-                    own_8 = own_7;
+                    own_7 = own_6;
                 }
-                own_6 = own_8;
+                product_5 = own_7 * (T_wide_t)1.0f;
             }
-            const T_wide_t_v difference = own_6 - centre;
-            T_wide_t_v own_9;
+            const T_wide_t_v difference = product_5 - centre;
+            T_wide_t_v product_6;
             if (HELD_READS) {
-                own_9 = RECALL(own_3_held);
+                product_6 = RECALL(product_3_held);
             } else {
-                own_9 = READ(T_wide_t_v, summed, AT(g->summed_at_3) + j * g->summed_per_j, STEP_OF(g->summed_at_3));
+                const T_wide_t_v own_8 = READ(T_wide_t_v, summed, AT(g->summed_at_3) + j * g->summed_per_j, STEP_OF(g->summed_at_3));
+                product_6 = own_8 * (T_wide_t)1.0f;
             }
-            const T_wide_t_v difference_2 = own_9 - centre_3;
+            const T_wide_t_v difference_2 = product_6 - centre_3;
             CLIMB_SHARED(T_wide_t_v, sum_of_4_so_far, due ? difference * difference : SPLAT(T_wide_t_v, (T_wide_t)0.0f));
             CLIMB_SHARED(T_wide_t_v, sum_of_5_so_far, due ? difference_2 * difference_2 : SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         })
@@ -2337,127 +2573,329 @@ INLINE void lstm_6_column_at(
     LADDER(T_wide_t_v, sum_of_6_so_far);
     if (!OPT_coupled && OPT_has_norm && RUNS(3)) {
         EACH_STEP(j, g->H2, {
-            T_wide_t_v own_10;
+            T_wide_t_v product_7;
             if (HELD_READS) {
-                own_10 = RECALL(own_5_held);
+                product_7 = RECALL(product_4_held);
             } else {
-                const T_wide_t_v own_11 = READ(T_wide_t_v, summed, AT(g->summed_at_2) + j * g->summed_per_j, STEP_OF(g->summed_at_2));
-                T_wide_t_v own_12;
+                const T_wide_t_v own_9 = READ(T_wide_t_v, summed, AT(g->summed_at_2) + j * g->summed_per_j, STEP_OF(g->summed_at_2));
+                T_wide_t_v own_10;
                 if (OPT_has_peephole) {
                     const T_wide_t_v cell_read_4 = READ(T_wide_t_v, cell, AT(g->cell_at) + j * g->cell_per_j, STEP_OF(g->cell_at));
                     const T_t_v peephole_read_4 = READ_WHEN(T_t_v, peephole, AT(g->peephole_at_2) + j * g->peephole_per_j, STEP_OF(g->peephole_at_2), OPT_has_peephole && (interior || j < g->host_2));
-                    own_12 = own_11 + WIDEN(T_t_v, peephole_read_4, 1.0f, 0) * cell_read_4;
+                    own_10 = own_9 + WIDEN(T_t_v, peephole_read_4, 1.0f, 0) * cell_read_4;
                 } else {
-                    own_12 = own_11;
+                    own_10 = own_9;
                 }
-                own_10 = own_12;
+                product_7 = own_10 * (T_wide_t)1.0f;
             }
-            const T_wide_t_v difference_3 = own_10 - centre_2;
+            const T_wide_t_v difference_3 = product_7 - centre_2;
             CLIMB_SHARED(T_wide_t_v, sum_of_6_so_far, due ? difference_3 * difference_3 : SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         })
     }
     T_wide_t_v sum_of_6 = TOTAL(T_wide_t_v, sum_of_6_so_far);
     if (!OPT_coupled && OPT_has_norm) COMBINE(T_wide_t_v, ADD, sum_of_6, 3, 5);
     const T_wide_t_v variance = sum_of_4 / SCALAR(T_wide_t, g->H);
-    const T_wide_t_v rsqrt_of = RSQRT(T_wide_t_v, variance + SCALAR(T_wide_t, g->eps));
-    const T_wide_t_v variance_2 = sum_of_6 / SCALAR(T_wide_t, g->H);
-    const T_wide_t_v rsqrt_of_2 = RSQRT(T_wide_t_v, variance_2 + SCALAR(T_wide_t, g->eps));
-    const T_wide_t_v variance_3 = sum_of_5 / SCALAR(T_wide_t, g->H);
-    const T_wide_t_v rsqrt_of_3 = RSQRT(T_wide_t_v, variance_3 + SCALAR(T_wide_t, g->eps));
+    const T_wide_t_v variance_2 = variance + product;
+    const truth_v test_2 = MASK(T_wide_t_v, variance_2 < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)));
+    const truth_v test_3 = test_2 | MASK(T_wide_t_v, variance_2 == (T_wide_t)INFINITY);
+    const truth_v value = SPLAT(truth_v, RUNS(4)) & (SPLAT(truth_v, !IS(T_t, f16)) & (test_3 | MASK(T_wide_t_v, isnan(variance_2))));
+    T_derived2_t_v gain = SPLAT(T_derived2_t_v, (T_derived2_t)1);
+    if (ANY(value)) gain = SELECT(T_derived2_t_v, value, CONVERT(T_derived2_t_v, T_wide_t_v, SELECT(T_wide_t_v, MASK(T_wide_t_v, variance_2 < (T_wide_t)1.0f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f)), 1.0f, 0), gain);
+    const T_wide_t_v value_2 = CAST(T_wide_t_v, gain);
+    T_wide_t_v chosen_9 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+    if (ANY(value)) {
+        LADDER(T_wide_t_v, sum_of_7_so_far);
+        for (ix j2 = 0; j2 < g->H2; j2++) {
+            const T_wide_t_v own_11 = READ(T_wide_t_v, summed, AT(g->summed_at) + j2 * g->summed_per_j, STEP_OF(g->summed_at));
+            T_wide_t_v own_12;
+            if (test) {
+                const ix sum_3 = g->f_times_H + j2;
+                const T_t_v peephole_read_5 = READ_WHEN(T_t_v, peephole, AT(g->peephole_at) + j2 * g->peephole_per_j, STEP_OF(g->peephole_at), OPT_has_peephole && ((interior || 0 <= sum_3) && (interior || sum_3 < g->host_2)));
+                const T_wide_t_v cell_read_5 = READ(T_wide_t_v, cell, AT(g->cell_at) + j2 * g->cell_per_j, STEP_OF(g->cell_at));
+                own_12 = own_11 + WIDEN(T_t_v, peephole_read_5, 1.0f, 0) * cell_read_5;
+            } else {
+                own_12 = own_11;
+            }
+            CLIMB(T_wide_t_v, sum_of_7_so_far, own_12 * value_2);
+        }
+        T_wide_t_v sum_of_7 = TOTAL(T_wide_t_v, sum_of_7_so_far);
+        chosen_9 = SELECT(T_wide_t_v, value, sum_of_7, chosen_9);
+    }
+    const T_wide_t_v centre_4 = chosen_9 / SCALAR(T_wide_t, g->H);
+    T_wide_t_v chosen_10 = centre;
+    if (ANY(value)) chosen_10 = SELECT(T_wide_t_v, value, centre_4, chosen_10);
+    T_wide_t_v chosen_12 = variance_2;
+    if (ANY(value)) {
+        T_wide_t_v chosen_11 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+        if (ANY(value)) {
+            LADDER(T_wide_t_v, sum_of_8_so_far);
+            for (ix j2 = 0; j2 < g->H2; j2++) {
+                const T_wide_t_v own_13 = READ(T_wide_t_v, summed, AT(g->summed_at) + j2 * g->summed_per_j, STEP_OF(g->summed_at));
+                T_wide_t_v own_14;
+                if (test) {
+                    const ix sum_4 = g->f_times_H + j2;
+                    const T_t_v peephole_read_6 = READ_WHEN(T_t_v, peephole, AT(g->peephole_at) + j2 * g->peephole_per_j, STEP_OF(g->peephole_at), OPT_has_peephole && ((interior || 0 <= sum_4) && (interior || sum_4 < g->host_2)));
+                    const T_wide_t_v cell_read_6 = READ(T_wide_t_v, cell, AT(g->cell_at) + j2 * g->cell_per_j, STEP_OF(g->cell_at));
+                    own_14 = own_13 + WIDEN(T_t_v, peephole_read_6, 1.0f, 0) * cell_read_6;
+                } else {
+                    own_14 = own_13;
+                }
+                const T_wide_t_v difference_4 = own_14 * value_2 - centre_4;
+                CLIMB(T_wide_t_v, sum_of_8_so_far, difference_4 * difference_4);
+            }
+            T_wide_t_v sum_of_8 = TOTAL(T_wide_t_v, sum_of_8_so_far);
+            chosen_11 = SELECT(T_wide_t_v, value, sum_of_8, chosen_11);
+        }
+        const T_wide_t_v variance_3 = chosen_11 / SCALAR(T_wide_t, g->H);
+        const T_wide_t_v new_variance = variance_3 + SCALAR(T_wide_t, g->eps) * value_2 * value_2;
+        chosen_12 = SELECT(T_wide_t_v, value, new_variance, chosen_12);
+    }
+    const T_wide_t_v rsqrt_of = RSQRT(T_wide_t_v, chosen_12);
+    const T_wide_t_v variance_4 = sum_of_6 / SCALAR(T_wide_t, g->H);
+    const T_wide_t_v variance_5 = variance_4 + product;
+    const truth_v test_4 = MASK(T_wide_t_v, variance_5 < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)));
+    const truth_v test_5 = test_4 | MASK(T_wide_t_v, variance_5 == (T_wide_t)INFINITY);
+    const truth_v value_3 = SPLAT(truth_v, RUNS(4)) & (SPLAT(truth_v, !IS(T_t, f16)) & (test_5 | MASK(T_wide_t_v, isnan(variance_5))));
+    T_derived2_t_v gain_2 = SPLAT(T_derived2_t_v, (T_derived2_t)1);
+    if (ANY(value_3)) gain_2 = SELECT(T_derived2_t_v, value_3, CONVERT(T_derived2_t_v, T_wide_t_v, SELECT(T_wide_t_v, MASK(T_wide_t_v, variance_5 < (T_wide_t)1.0f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f)), 1.0f, 0), gain_2);
+    const T_wide_t_v value_4 = CAST(T_wide_t_v, gain_2);
+    T_wide_t_v chosen_13 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+    if (ANY(value_3)) {
+        LADDER(T_wide_t_v, sum_of_9_so_far);
+        for (ix j2 = 0; j2 < g->H2; j2++) {
+            const T_wide_t_v own_15 = READ(T_wide_t_v, summed, AT(g->summed_at_2) + j2 * g->summed_per_j, STEP_OF(g->summed_at_2));
+            T_wide_t_v own_16;
+            if (OPT_has_peephole) {
+                const T_wide_t_v cell_read_7 = READ(T_wide_t_v, cell, AT(g->cell_at) + j2 * g->cell_per_j, STEP_OF(g->cell_at));
+                const T_t_v peephole_read_7 = READ_WHEN(T_t_v, peephole, AT(g->peephole_at_2) + j2 * g->peephole_per_j, STEP_OF(g->peephole_at_2), OPT_has_peephole && (interior || j2 < g->host_2));
+                own_16 = own_15 + WIDEN(T_t_v, peephole_read_7, 1.0f, 0) * cell_read_7;
+            } else {
+                own_16 = own_15;
+            }
+            CLIMB(T_wide_t_v, sum_of_9_so_far, own_16 * value_4);
+        }
+        T_wide_t_v sum_of_9 = TOTAL(T_wide_t_v, sum_of_9_so_far);
+        chosen_13 = SELECT(T_wide_t_v, value_3, sum_of_9, chosen_13);
+    }
+    const T_wide_t_v centre_5 = chosen_13 / SCALAR(T_wide_t, g->H);
+    T_wide_t_v chosen_14 = centre_2;
+    if (ANY(value_3)) chosen_14 = SELECT(T_wide_t_v, value_3, centre_5, chosen_14);
+    T_wide_t_v chosen_16 = variance_5;
+    if (ANY(value_3)) {
+        T_wide_t_v chosen_15 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+        if (ANY(value_3)) {
+            LADDER(T_wide_t_v, sum_of_10_so_far);
+            for (ix j2 = 0; j2 < g->H2; j2++) {
+                const T_wide_t_v own_17 = READ(T_wide_t_v, summed, AT(g->summed_at_2) + j2 * g->summed_per_j, STEP_OF(g->summed_at_2));
+                T_wide_t_v own_18;
+                if (OPT_has_peephole) {
+                    const T_wide_t_v cell_read_8 = READ(T_wide_t_v, cell, AT(g->cell_at) + j2 * g->cell_per_j, STEP_OF(g->cell_at));
+                    const T_t_v peephole_read_8 = READ_WHEN(T_t_v, peephole, AT(g->peephole_at_2) + j2 * g->peephole_per_j, STEP_OF(g->peephole_at_2), OPT_has_peephole && (interior || j2 < g->host_2));
+                    own_18 = own_17 + WIDEN(T_t_v, peephole_read_8, 1.0f, 0) * cell_read_8;
+                } else {
+                    own_18 = own_17;
+                }
+                const T_wide_t_v difference_5 = own_18 * value_4 - centre_5;
+                CLIMB(T_wide_t_v, sum_of_10_so_far, difference_5 * difference_5);
+            }
+            T_wide_t_v sum_of_10 = TOTAL(T_wide_t_v, sum_of_10_so_far);
+            chosen_15 = SELECT(T_wide_t_v, value_3, sum_of_10, chosen_15);
+        }
+        const T_wide_t_v variance_6 = chosen_15 / SCALAR(T_wide_t, g->H);
+        const T_wide_t_v new_variance_2 = variance_6 + SCALAR(T_wide_t, g->eps) * value_4 * value_4;
+        chosen_16 = SELECT(T_wide_t_v, value_3, new_variance_2, chosen_16);
+    }
+    const T_wide_t_v rsqrt_of_2 = RSQRT(T_wide_t_v, chosen_16);
+    const T_wide_t_v variance_7 = sum_of_5 / SCALAR(T_wide_t, g->H);
+    const T_wide_t_v variance_8 = variance_7 + product;
+    const truth_v value_5 = SPLAT(truth_v, RUNS(4)) & (SPLAT(truth_v, !IS(T_t, f16)) & ((MASK(T_wide_t_v, variance_8 < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30))) | MASK(T_wide_t_v, variance_8 == (T_wide_t)INFINITY)) | MASK(T_wide_t_v, isnan(variance_8))));
+    T_derived2_t_v gain_3 = SPLAT(T_derived2_t_v, (T_derived2_t)1);
+    if (ANY(value_5)) gain_3 = SELECT(T_derived2_t_v, value_5, CONVERT(T_derived2_t_v, T_wide_t_v, SELECT(T_wide_t_v, MASK(T_wide_t_v, variance_8 < (T_wide_t)1.0f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f)), 1.0f, 0), gain_3);
+    const T_wide_t_v value_6 = CAST(T_wide_t_v, gain_3);
+    T_wide_t_v chosen_17 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+    if (ANY(value_5)) {
+        LADDER(T_wide_t_v, sum_of_11_so_far);
+        for (ix j2 = 0; j2 < g->H2; j2++) {
+            const T_wide_t_v own_19 = READ(T_wide_t_v, summed, AT(g->summed_at_3) + j2 * g->summed_per_j, STEP_OF(g->summed_at_3));
+            CLIMB(T_wide_t_v, sum_of_11_so_far, own_19 * value_6);
+        }
+        T_wide_t_v sum_of_11 = TOTAL(T_wide_t_v, sum_of_11_so_far);
+        chosen_17 = SELECT(T_wide_t_v, value_5, sum_of_11, chosen_17);
+    }
+    const T_wide_t_v centre_6 = chosen_17 / SCALAR(T_wide_t, g->H);
+    T_wide_t_v chosen_18 = centre_3;
+    if (ANY(value_5)) chosen_18 = SELECT(T_wide_t_v, value_5, centre_6, chosen_18);
+    T_wide_t_v chosen_20 = variance_8;
+    if (ANY(value_5)) {
+        T_wide_t_v chosen_19 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+        if (ANY(value_5)) {
+            LADDER(T_wide_t_v, sum_of_12_so_far);
+            for (ix j2 = 0; j2 < g->H2; j2++) {
+                const T_wide_t_v own_20 = READ(T_wide_t_v, summed, AT(g->summed_at_3) + j2 * g->summed_per_j, STEP_OF(g->summed_at_3));
+                const T_wide_t_v difference_6 = own_20 * value_6 - centre_6;
+                CLIMB(T_wide_t_v, sum_of_12_so_far, difference_6 * difference_6);
+            }
+            T_wide_t_v sum_of_12 = TOTAL(T_wide_t_v, sum_of_12_so_far);
+            chosen_19 = SELECT(T_wide_t_v, value_5, sum_of_12, chosen_19);
+        }
+        const T_wide_t_v variance_9 = chosen_19 / SCALAR(T_wide_t, g->H);
+        const T_wide_t_v new_variance_3 = variance_9 + SCALAR(T_wide_t, g->eps) * value_6 * value_6;
+        chosen_20 = SELECT(T_wide_t_v, value_5, new_variance_3, chosen_20);
+    }
+    const T_wide_t_v rsqrt_of_3 = RSQRT(T_wide_t_v, chosen_20);
+    const i32_v chosen_21 = !IS(T_t, f16) ? MAX(i32_v, MAX(i32_v, SPLAT(i32_v, chosen_4), test_2 ? SPLAT(i32_v, 0) : SPLAT(i32_v, chosen_4)), test_3 ? SPLAT(i32_v, 0) : SPLAT(i32_v, chosen_4)) : SPLAT(i32_v, 0);
+    i32_v chosen_22 = SPLAT(i32_v, 0);
+    if (ANY(value)) chosen_22 = value ? SPLAT(i32_v, chosen_4) : chosen_22;
+    const i32_v max_of = MAX(i32_v, chosen_21, chosen_22);
+    i32_v chosen_23 = SPLAT(i32_v, 0);
+    if (ANY(value)) {
+        i32_v max_of_2 = SPLAT(i32_v, LOWEST(i32));
+        for (ix j2 = 0; j2 < g->H2; j2++) {
+            max_of_2 = MAX(i32_v, max_of_2, MAX(i32_v, SPLAT(i32_v, test ? (interior || g->f_times_H + j2 < g->host_2 ? 0 : 1) : 0), max_of));
+        }
+        chosen_23 = value ? max_of_2 : chosen_23;
+    }
+    const i32_v max_of_3 = MAX(i32_v, chosen_23, SPLAT(i32_v, 0));
+    i32_v chosen_24 = SPLAT(i32_v, chosen_3);
+    if (ANY(value)) chosen_24 = value ? max_of_3 : chosen_24;
+    const i32_v max_of_4 = MAX(i32_v, chosen_21, chosen_24);
+    i32_v chosen_26 = SPLAT(i32_v, chosen_4);
+    if (ANY(value)) {
+        i32_v chosen_25 = SPLAT(i32_v, 0);
+        if (ANY(value)) {
+            i32_v max_of_5 = SPLAT(i32_v, LOWEST(i32));
+            for (ix j2 = 0; j2 < g->H2; j2++) {
+                const i32_v max_of_6 = MAX(i32_v, MAX(i32_v, SPLAT(i32_v, test ? (interior || g->f_times_H + j2 < g->host_2 ? 0 : 1) : 0), max_of), max_of_3);
+                max_of_5 = MAX(i32_v, max_of_5, max_of_6);
+            }
+            chosen_25 = value ? max_of_5 : chosen_25;
+        }
+        chosen_26 = value ? MAX(i32_v, MAX(i32_v, chosen_25, SPLAT(i32_v, 0)), max_of) : chosen_26;
+    }
+    const i32_v max_of_7 = MAX(i32_v, chosen_21, chosen_26);
+    const i32_v chosen_27 = !IS(T_t, f16) ? MAX(i32_v, MAX(i32_v, SPLAT(i32_v, chosen_8), test_4 ? SPLAT(i32_v, 0) : SPLAT(i32_v, chosen_8)), test_5 ? SPLAT(i32_v, 0) : SPLAT(i32_v, chosen_8)) : SPLAT(i32_v, 0);
+    i32_v chosen_28 = SPLAT(i32_v, 0);
+    if (ANY(value_3)) chosen_28 = value_3 ? SPLAT(i32_v, chosen_8) : chosen_28;
+    const i32_v max_of_8 = MAX(i32_v, chosen_27, chosen_28);
+    i32_v chosen_29 = SPLAT(i32_v, 0);
+    if (ANY(value_3)) {
+        i32_v max_of_9 = SPLAT(i32_v, LOWEST(i32));
+        for (ix j2 = 0; j2 < g->H2; j2++) {
+            max_of_9 = MAX(i32_v, max_of_9, MAX(i32_v, SPLAT(i32_v, OPT_has_peephole ? (interior || j2 < g->host_2 ? 0 : 1) : 0), max_of_8));
+        }
+        chosen_29 = value_3 ? max_of_9 : chosen_29;
+    }
+    const i32_v max_of_10 = MAX(i32_v, chosen_29, SPLAT(i32_v, 0));
+    i32_v chosen_30 = SPLAT(i32_v, chosen_7);
+    if (ANY(value_3)) chosen_30 = value_3 ? max_of_10 : chosen_30;
+    const i32_v max_of_11 = MAX(i32_v, chosen_27, chosen_30);
+    i32_v chosen_32 = SPLAT(i32_v, chosen_8);
+    if (ANY(value_3)) {
+        i32_v chosen_31 = SPLAT(i32_v, 0);
+        if (ANY(value_3)) {
+            i32_v max_of_12 = SPLAT(i32_v, LOWEST(i32));
+            for (ix j2 = 0; j2 < g->H2; j2++) {
+                max_of_12 = MAX(i32_v, max_of_12, MAX(i32_v, MAX(i32_v, SPLAT(i32_v, OPT_has_peephole ? (interior || j2 < g->host_2 ? 0 : 1) : 0), max_of_8), max_of_10));
+            }
+            chosen_31 = value_3 ? max_of_12 : chosen_31;
+        }
+        chosen_32 = value_3 ? MAX(i32_v, MAX(i32_v, chosen_31, SPLAT(i32_v, 0)), max_of_8) : chosen_32;
+    }
+    const i32_v max_of_13 = MAX(i32_v, chosen_27, chosen_32);
     // The results.
     if (RUNS(4)) {
         EACH_STEP(j, g->H2, {
-            const T_wide_t_v own_13 = READ(T_wide_t_v, summed, AT(g->summed_at) + j * g->summed_per_j, STEP_OF(g->summed_at));
-            const ix sum_3 = g->f_times_H + j;
-            const truth test_2 = interior || sum_3 < g->host_2;
-            const T_wide_t_v cell_read_5 = READ(T_wide_t_v, cell, AT(g->cell_at) + j * g->cell_per_j, STEP_OF(g->cell_at));
-            T_wide_t_v own_14;
+            const T_wide_t_v own_21 = READ(T_wide_t_v, summed, AT(g->summed_at) + j * g->summed_per_j, STEP_OF(g->summed_at));
+            const ix sum_5 = g->f_times_H + j;
+            const truth test_6 = interior || sum_5 < g->host_2;
+            const T_wide_t_v cell_read_9 = READ(T_wide_t_v, cell, AT(g->cell_at) + j * g->cell_per_j, STEP_OF(g->cell_at));
+            T_wide_t_v own_22;
             if (test) {
-                const T_t_v peephole_read_5 = READ_WHEN(T_t_v, peephole, AT(g->peephole_at) + j * g->peephole_per_j, STEP_OF(g->peephole_at), OPT_has_peephole && ((interior || 0 <= sum_3) && test_2));
-                own_14 = own_13 + WIDEN(T_t_v, peephole_read_5, 1.0f, 0) * cell_read_5;
+                const T_t_v peephole_read_9 = READ_WHEN(T_t_v, peephole, AT(g->peephole_at) + j * g->peephole_per_j, STEP_OF(g->peephole_at), OPT_has_peephole && ((interior || 0 <= sum_5) && test_6));
+                own_22 = own_21 + WIDEN(T_t_v, peephole_read_9, 1.0f, 0) * cell_read_9;
             } else {
-                own_14 = own_13;
+                own_22 = own_21;
             }
             T_wide_t_v forget;
             if (OPT_has_norm) {
-                const T_wide_t_v standard = (own_14 - centre) * rsqrt_of;
+                const T_wide_t_v standard = (own_22 * value_2 - chosen_10) * rsqrt_of;
                 const T_t_v norm_read = READ_WHEN(T_t_v, norm, AT(g->norm_at) + j * g->norm_per_j, STEP_OF(g->norm_at), OPT_has_norm);
-                T_wide_t_v chosen_9;
+                T_wide_t_v chosen_33;
                 if (OPT_has_bias) {
                     const T_t_v bias_read = READ_WHEN(T_t_v, bias, AT(g->bias_at) + j * g->bias_per_j, STEP_OF(g->bias_at), OPT_has_bias);
-                    chosen_9 = WIDEN(T_t_v, bias_read, 1.0f, 0);
+                    chosen_33 = WIDEN(T_t_v, bias_read, 1.0f, 0);
                 } else {
-                    chosen_9 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+                    chosen_33 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
                 }
-                forget = standard * WIDEN(T_t_v, norm_read, 1.0f, 0) + chosen_9;
+                forget = standard * WIDEN(T_t_v, norm_read, 1.0f, 0) + chosen_33;
             } else {
-                forget = own_14;
+                forget = own_22;
             }
             const T_wide_t_v neg_of_2 = -forget;
-            const truth test_3 = interior || j < g->host_2;
+            const truth test_7 = interior || j < g->host_2;
             T_wide_t_v admitted;
             if (OPT_coupled) {
                 admitted = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -neg_of_2));
             } else {
-                const T_wide_t_v own_15 = READ(T_wide_t_v, summed, AT(g->summed_at_2) + j * g->summed_per_j, STEP_OF(g->summed_at_2));
-                T_wide_t_v own_16;
+                const T_wide_t_v own_23 = READ(T_wide_t_v, summed, AT(g->summed_at_2) + j * g->summed_per_j, STEP_OF(g->summed_at_2));
+                T_wide_t_v own_24;
                 if (OPT_has_peephole) {
-                    const T_t_v peephole_read_6 = READ_WHEN(T_t_v, peephole, AT(g->peephole_at_2) + j * g->peephole_per_j, STEP_OF(g->peephole_at_2), OPT_has_peephole && test_3);
-                    own_16 = own_15 + WIDEN(T_t_v, peephole_read_6, 1.0f, 0) * cell_read_5;
+                    const T_t_v peephole_read_10 = READ_WHEN(T_t_v, peephole, AT(g->peephole_at_2) + j * g->peephole_per_j, STEP_OF(g->peephole_at_2), OPT_has_peephole && test_7);
+                    own_24 = own_23 + WIDEN(T_t_v, peephole_read_10, 1.0f, 0) * cell_read_9;
                 } else {
-                    own_16 = own_15;
+                    own_24 = own_23;
                 }
                 T_wide_t_v input;
                 if (OPT_has_norm) {
-                    const T_wide_t_v standard_2 = (own_16 - centre_2) * rsqrt_of_2;
+                    const T_wide_t_v standard_2 = (own_24 * value_4 - chosen_14) * rsqrt_of_2;
                     const T_t_v norm_read_2 = READ_WHEN(T_t_v, norm, AT(g->norm_at_2) + j * g->norm_per_j, STEP_OF(g->norm_at_2), OPT_has_norm);
-                    T_wide_t_v chosen_10;
+                    T_wide_t_v chosen_34;
                     if (OPT_has_bias) {
                         const T_t_v bias_read_2 = READ_WHEN(T_t_v, bias, AT(g->bias_at_2) + j * g->bias_per_j, STEP_OF(g->bias_at_2), OPT_has_bias);
-                        chosen_10 = WIDEN(T_t_v, bias_read_2, 1.0f, 0);
+                        chosen_34 = WIDEN(T_t_v, bias_read_2, 1.0f, 0);
                     } else {
-                        chosen_10 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+                        chosen_34 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
                     }
-                    input = standard_2 * WIDEN(T_t_v, norm_read_2, 1.0f, 0) + chosen_10;
+                    input = standard_2 * WIDEN(T_t_v, norm_read_2, 1.0f, 0) + chosen_34;
                 } else {
-                    input = own_16;
+                    input = own_24;
                 }
                 admitted = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -input));
             }
-            const T_wide_t_v own_17 = READ(T_wide_t_v, summed, AT(g->summed_at_3) + j * g->summed_per_j, STEP_OF(g->summed_at_3));
+            const T_wide_t_v own_25 = READ(T_wide_t_v, summed, AT(g->summed_at_3) + j * g->summed_per_j, STEP_OF(g->summed_at_3));
             T_wide_t_v candidate;
             if (OPT_has_norm) {
-                const T_wide_t_v standard_3 = (own_17 - centre_3) * rsqrt_of_3;
+                const T_wide_t_v standard_3 = (own_25 * value_6 - chosen_18) * rsqrt_of_3;
                 const T_t_v norm_read_3 = READ_WHEN(T_t_v, norm, AT(g->norm_at_3) + j * g->norm_per_j, STEP_OF(g->norm_at_3), OPT_has_norm);
-                T_wide_t_v chosen_11;
+                T_wide_t_v chosen_35;
                 if (OPT_has_bias) {
                     const T_t_v bias_read_3 = READ_WHEN(T_t_v, bias, AT(g->bias_at_3) + j * g->bias_per_j, STEP_OF(g->bias_at_3), OPT_has_bias);
-                    chosen_11 = WIDEN(T_t_v, bias_read_3, 1.0f, 0);
+                    chosen_35 = WIDEN(T_t_v, bias_read_3, 1.0f, 0);
                 } else {
-                    chosen_11 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+                    chosen_35 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
                 }
-                candidate = standard_3 * WIDEN(T_t_v, norm_read_3, 1.0f, 0) + chosen_11;
+                candidate = standard_3 * WIDEN(T_t_v, norm_read_3, 1.0f, 0) + chosen_35;
             } else {
-                candidate = own_17;
+                candidate = own_25;
             }
-            const T_wide_t_v sum_4 = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, neg_of_2)) * cell_read_5 + admitted * TANH(T_wide_t_v, candidate);
-            i32 chosen_16;
+            const T_wide_t_v sum_6 = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, neg_of_2)) * cell_read_9 + admitted * TANH(T_wide_t_v, candidate);
+            i32_v chosen_40;
             if (interior) {
-                chosen_16 = 0;
+                chosen_40 = SPLAT(i32_v, 0);
             } else {
-                const i32 chosen_12 = test ? (test_2 ? 0 : 1) : 0;
-                const i32 chosen_13 = OPT_has_norm ? MAX(i32, MAX(i32, chosen_12, chosen_3), chosen_4) : chosen_12;
-                i32 chosen_15;
+                const i32 chosen_36 = test ? (test_6 ? 0 : 1) : 0;
+                const i32_v chosen_37 = OPT_has_norm ? MAX(i32_v, MAX(i32_v, MAX(i32_v, SPLAT(i32_v, chosen_36), max_of), max_of_4), max_of_7) : SPLAT(i32_v, chosen_36);
+                i32_v chosen_39;
                 if (OPT_coupled) {
-                    chosen_15 = chosen_13;
+                    chosen_39 = chosen_37;
                 } else {
-                    const i32 chosen_14 = OPT_has_peephole ? (test_3 ? 0 : 1) : 0;
-                    chosen_15 = OPT_has_norm ? MAX(i32, MAX(i32, chosen_14, chosen_7), chosen_8) : chosen_14;
+                    const i32 chosen_38 = OPT_has_peephole ? (test_7 ? 0 : 1) : 0;
+                    chosen_39 = OPT_has_norm ? MAX(i32_v, MAX(i32_v, MAX(i32_v, SPLAT(i32_v, chosen_38), max_of_8), max_of_11), max_of_13) : SPLAT(i32_v, chosen_38);
                 }
-                chosen_16 = MAX(i32, chosen_13, chosen_15);
+                chosen_40 = MAX(i32_v, chosen_37, chosen_39);
             }
-            REPORT(chosen_16);
-            if (due) WRITE(T_wide_t_v, fresh, AT(g->fresh_at) + j * g->fresh_per_j, STEP_OF(g->fresh_at), g->host != 0 ? MIN(T_wide_t_v, MAX(T_wide_t_v, sum_4, SPLAT(T_wide_t_v, neg_of)), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->cell_clip))) : sum_4);
+            REPORT_LANES(chosen_40);
+            if (due) WRITE(T_wide_t_v, fresh, AT(g->fresh_at) + j * g->fresh_per_j, STEP_OF(g->fresh_at), g->host != 0 ? MIN(T_wide_t_v, MAX(T_wide_t_v, sum_6, SPLAT(T_wide_t_v, neg_of)), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->cell_clip))) : sum_6);
         })
     }
 }
@@ -2504,6 +2942,14 @@ ENTRY(lstm_6_column)(GEOMETRY_PARAMETER, __global const T_wide_t *restrict summe
 #define T_wide_t_v LANES(T_wide_t)
 #define T_t TYPE_T
 #define T_t_v LANES(T_t)
+#if IS(TYPE_T, f16)
+#define T_derived2_t i64
+#elif IS(TYPE_T, f64)
+#define T_derived2_t f64_t
+#else
+#define T_derived2_t f32
+#endif
+#define T_derived2_t_v LANES(T_derived2_t)
 
 typedef struct __attribute__((aligned(8))) {
     Slot H, eps, cell_clip;
@@ -2531,7 +2977,7 @@ INLINE void lstm_6_general_at(
         } else {
             chosen = own;
         }
-        CLIMB(T_wide_t, sum_of_so_far, chosen);
+        CLIMB(T_wide_t, sum_of_so_far, chosen * (T_wide_t)1.0f);
     }
     T_wide_t sum_of = TOTAL(T_wide_t, sum_of_so_far);
     const T_wide_t centre = sum_of / SCALAR(T_wide_t, g->H);
@@ -2547,155 +2993,373 @@ INLINE void lstm_6_general_at(
         } else {
             chosen_2 = own_2;
         }
-        const T_wide_t difference = chosen_2 - centre;
+        const T_wide_t difference = chosen_2 * (T_wide_t)1.0f - centre;
         CLIMB(T_wide_t, sum_of_2_so_far, difference * difference);
     }
     T_wide_t sum_of_2 = TOTAL(T_wide_t, sum_of_2_so_far);
     const T_wide_t variance = sum_of_2 / SCALAR(T_wide_t, g->H);
-    const T_wide_t rsqrt_of = RSQRT(T_wide_t, variance + SCALAR(T_wide_t, g->eps));
-    LADDER(T_wide_t, sum_of_3_so_far);
-    for (ix k3 = 0; k3 < g->H2; k3++) {
-        const T_wide_t own_3 = ELEMENT(T_wide_t, summed, AT(g->summed_at_2) + k3 * g->summed_per_j);
-        T_wide_t chosen_3;
-        if (OPT_has_peephole) {
-            const T_t peephole_read_3 = OPT_has_peephole && k3 < g->host_2 ? ELEMENT(T_t, peephole, AT(g->peephole_at_2) + k3 * g->peephole_per_j) : FILLER((T_t)0);
-            const T_wide_t cell_read_3 = ELEMENT(T_wide_t, cell, AT(g->cell_at) + k3 * g->cell_per_j);
-            chosen_3 = own_3 + WIDEN(T_t, peephole_read_3, 1.0f, 0) * cell_read_3;
-        } else {
-            chosen_3 = own_3;
+    const T_wide_t product = SCALAR(T_wide_t, g->eps) * (T_wide_t)1.0f * (T_wide_t)1.0f;
+    const T_wide_t variance_2 = variance + product;
+    const truth test_2 = variance_2 < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30));
+    const truth test_3 = test_2 || variance_2 == (T_wide_t)INFINITY;
+    const truth value = !IS(T_t, f16) && (test_3 || isnan(variance_2));
+    const T_derived2_t gain = value ? CONVERT(T_derived2_t, T_wide_t, variance_2 < (T_wide_t)1.0f ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f) : IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f, 1.0f, 0) : (T_derived2_t)1;
+    const T_wide_t value_2 = CAST(T_wide_t, gain);
+    T_wide_t chosen_4;
+    if (value) {
+        LADDER(T_wide_t, sum_of_3_so_far);
+        for (ix k3 = 0; k3 < g->H2; k3++) {
+            const T_wide_t own_3 = ELEMENT(T_wide_t, summed, AT(g->summed_at) + k3 * g->summed_per_j);
+            T_wide_t chosen_3;
+            if (test) {
+                const ix sum_3 = g->f_times_H + k3;
+                const T_t peephole_read_3 = OPT_has_peephole && (0 <= sum_3 && sum_3 < g->host_2) ? ELEMENT(T_t, peephole, AT(g->peephole_at) + k3 * g->peephole_per_j) : FILLER((T_t)0);
+                const T_wide_t cell_read_3 = ELEMENT(T_wide_t, cell, AT(g->cell_at) + k3 * g->cell_per_j);
+                chosen_3 = own_3 + WIDEN(T_t, peephole_read_3, 1.0f, 0) * cell_read_3;
+            } else {
+                chosen_3 = own_3;
+            }
+            CLIMB(T_wide_t, sum_of_3_so_far, chosen_3 * value_2);
         }
-        CLIMB(T_wide_t, sum_of_3_so_far, chosen_3);
+        T_wide_t sum_of_3 = TOTAL(T_wide_t, sum_of_3_so_far);
+        chosen_4 = sum_of_3;
+    } else {
+        chosen_4 = (T_wide_t)0.0f;
     }
-    T_wide_t sum_of_3 = TOTAL(T_wide_t, sum_of_3_so_far);
-    const T_wide_t centre_2 = sum_of_3 / SCALAR(T_wide_t, g->H);
-    LADDER(T_wide_t, sum_of_4_so_far);
-    for (ix k4 = 0; k4 < g->H2; k4++) {
-        const T_wide_t own_4 = ELEMENT(T_wide_t, summed, AT(g->summed_at_2) + k4 * g->summed_per_j);
-        T_wide_t chosen_4;
-        if (OPT_has_peephole) {
-            const T_t peephole_read_4 = OPT_has_peephole && k4 < g->host_2 ? ELEMENT(T_t, peephole, AT(g->peephole_at_2) + k4 * g->peephole_per_j) : FILLER((T_t)0);
-            const T_wide_t cell_read_4 = ELEMENT(T_wide_t, cell, AT(g->cell_at) + k4 * g->cell_per_j);
-            chosen_4 = own_4 + WIDEN(T_t, peephole_read_4, 1.0f, 0) * cell_read_4;
+    const T_wide_t centre_2 = chosen_4 / SCALAR(T_wide_t, g->H);
+    const T_wide_t chosen_5 = value ? centre_2 : centre;
+    T_wide_t chosen_8;
+    if (value) {
+        T_wide_t chosen_7;
+        if (value) {
+            LADDER(T_wide_t, sum_of_4_so_far);
+            for (ix k4 = 0; k4 < g->H2; k4++) {
+                const T_wide_t own_4 = ELEMENT(T_wide_t, summed, AT(g->summed_at) + k4 * g->summed_per_j);
+                T_wide_t chosen_6;
+                if (test) {
+                    const ix sum_4 = g->f_times_H + k4;
+                    const T_t peephole_read_4 = OPT_has_peephole && (0 <= sum_4 && sum_4 < g->host_2) ? ELEMENT(T_t, peephole, AT(g->peephole_at) + k4 * g->peephole_per_j) : FILLER((T_t)0);
+                    const T_wide_t cell_read_4 = ELEMENT(T_wide_t, cell, AT(g->cell_at) + k4 * g->cell_per_j);
+                    chosen_6 = own_4 + WIDEN(T_t, peephole_read_4, 1.0f, 0) * cell_read_4;
+                } else {
+                    chosen_6 = own_4;
+                }
+                const T_wide_t difference_2 = chosen_6 * value_2 - centre_2;
+                CLIMB(T_wide_t, sum_of_4_so_far, difference_2 * difference_2);
+            }
+            T_wide_t sum_of_4 = TOTAL(T_wide_t, sum_of_4_so_far);
+            chosen_7 = sum_of_4;
         } else {
-            chosen_4 = own_4;
+            chosen_7 = (T_wide_t)0.0f;
         }
-        const T_wide_t difference_2 = chosen_4 - centre_2;
-        CLIMB(T_wide_t, sum_of_4_so_far, difference_2 * difference_2);
+        const T_wide_t variance_3 = chosen_7 / SCALAR(T_wide_t, g->H);
+        const T_wide_t new_variance = variance_3 + SCALAR(T_wide_t, g->eps) * value_2 * value_2;
+        chosen_8 = new_variance;
+    } else {
+        chosen_8 = variance_2;
     }
-    T_wide_t sum_of_4 = TOTAL(T_wide_t, sum_of_4_so_far);
-    const T_wide_t variance_2 = sum_of_4 / SCALAR(T_wide_t, g->H);
-    const T_wide_t rsqrt_of_2 = RSQRT(T_wide_t, variance_2 + SCALAR(T_wide_t, g->eps));
+    const T_wide_t rsqrt_of = RSQRT(T_wide_t, chosen_8);
     LADDER(T_wide_t, sum_of_5_so_far);
     for (ix k5 = 0; k5 < g->H2; k5++) {
-        const T_wide_t own_5 = ELEMENT(T_wide_t, summed, AT(g->summed_at_3) + k5 * g->summed_per_j);
-        CLIMB(T_wide_t, sum_of_5_so_far, own_5);
+        const T_wide_t own_5 = ELEMENT(T_wide_t, summed, AT(g->summed_at_2) + k5 * g->summed_per_j);
+        T_wide_t chosen_9;
+        if (OPT_has_peephole) {
+            const T_t peephole_read_5 = OPT_has_peephole && k5 < g->host_2 ? ELEMENT(T_t, peephole, AT(g->peephole_at_2) + k5 * g->peephole_per_j) : FILLER((T_t)0);
+            const T_wide_t cell_read_5 = ELEMENT(T_wide_t, cell, AT(g->cell_at) + k5 * g->cell_per_j);
+            chosen_9 = own_5 + WIDEN(T_t, peephole_read_5, 1.0f, 0) * cell_read_5;
+        } else {
+            chosen_9 = own_5;
+        }
+        CLIMB(T_wide_t, sum_of_5_so_far, chosen_9 * (T_wide_t)1.0f);
     }
     T_wide_t sum_of_5 = TOTAL(T_wide_t, sum_of_5_so_far);
     const T_wide_t centre_3 = sum_of_5 / SCALAR(T_wide_t, g->H);
     LADDER(T_wide_t, sum_of_6_so_far);
     for (ix k6 = 0; k6 < g->H2; k6++) {
-        const T_wide_t own_6 = ELEMENT(T_wide_t, summed, AT(g->summed_at_3) + k6 * g->summed_per_j);
-        const T_wide_t difference_3 = own_6 - centre_3;
+        const T_wide_t own_6 = ELEMENT(T_wide_t, summed, AT(g->summed_at_2) + k6 * g->summed_per_j);
+        T_wide_t chosen_10;
+        if (OPT_has_peephole) {
+            const T_t peephole_read_6 = OPT_has_peephole && k6 < g->host_2 ? ELEMENT(T_t, peephole, AT(g->peephole_at_2) + k6 * g->peephole_per_j) : FILLER((T_t)0);
+            const T_wide_t cell_read_6 = ELEMENT(T_wide_t, cell, AT(g->cell_at) + k6 * g->cell_per_j);
+            chosen_10 = own_6 + WIDEN(T_t, peephole_read_6, 1.0f, 0) * cell_read_6;
+        } else {
+            chosen_10 = own_6;
+        }
+        const T_wide_t difference_3 = chosen_10 * (T_wide_t)1.0f - centre_3;
         CLIMB(T_wide_t, sum_of_6_so_far, difference_3 * difference_3);
     }
     T_wide_t sum_of_6 = TOTAL(T_wide_t, sum_of_6_so_far);
-    const T_wide_t variance_3 = sum_of_6 / SCALAR(T_wide_t, g->H);
-    const T_wide_t rsqrt_of_3 = RSQRT(T_wide_t, variance_3 + SCALAR(T_wide_t, g->eps));
-    const T_wide_t neg_of = -SCALAR(T_wide_t, g->cell_clip);
-    const i32 chosen_5 = test ? (g->host_3 != 0 ? 0 : 1) : 0;
-    const i32 chosen_6 = test ? (g->host_4 != 0 ? 0 : 1) : 0;
-    const i32 chosen_7 = g->zero_below_H != 0 ? MAX(i32, chosen_5, chosen_6) : 0;
-    const i32 chosen_8 = g->zero_below_H != 0 ? MAX(i32, MAX(i32, chosen_5, chosen_7), MAX(i32, chosen_6, chosen_7)) : 0;
-    const i32 chosen_9 = OPT_has_peephole ? (g->host_5 != 0 ? 0 : 1) : 0;
-    const i32 chosen_10 = OPT_has_peephole ? (g->host_6 != 0 ? 0 : 1) : 0;
-    const i32 chosen_11 = g->zero_below_H != 0 ? MAX(i32, chosen_9, chosen_10) : 0;
-    const i32 chosen_12 = g->zero_below_H != 0 ? MAX(i32, MAX(i32, chosen_9, chosen_11), MAX(i32, chosen_10, chosen_11)) : 0;
-    for (ix j = 0; j < g->H2; j++) {
-        const T_wide_t own_7 = ELEMENT(T_wide_t, summed, AT(g->summed_at) + j * g->summed_per_j);
-        const ix sum_3 = g->f_times_H + j;
-        const truth test_2 = sum_3 < g->host_2;
-        const T_wide_t cell_read_5 = ELEMENT(T_wide_t, cell, AT(g->cell_at) + j * g->cell_per_j);
-        T_wide_t own_8;
-        if (test) {
-            const T_t peephole_read_5 = OPT_has_peephole && (0 <= sum_3 && test_2) ? ELEMENT(T_t, peephole, AT(g->peephole_at) + j * g->peephole_per_j) : FILLER((T_t)0);
-            own_8 = own_7 + WIDEN(T_t, peephole_read_5, 1.0f, 0) * cell_read_5;
+    const T_wide_t variance_4 = sum_of_6 / SCALAR(T_wide_t, g->H);
+    const T_wide_t variance_5 = variance_4 + product;
+    const truth test_4 = variance_5 < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30));
+    const truth test_5 = test_4 || variance_5 == (T_wide_t)INFINITY;
+    const truth value_3 = !IS(T_t, f16) && (test_5 || isnan(variance_5));
+    const T_derived2_t gain_2 = value_3 ? CONVERT(T_derived2_t, T_wide_t, variance_5 < (T_wide_t)1.0f ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f) : IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f, 1.0f, 0) : (T_derived2_t)1;
+    const T_wide_t value_4 = CAST(T_wide_t, gain_2);
+    T_wide_t chosen_12;
+    if (value_3) {
+        LADDER(T_wide_t, sum_of_7_so_far);
+        for (ix k7 = 0; k7 < g->H2; k7++) {
+            const T_wide_t own_7 = ELEMENT(T_wide_t, summed, AT(g->summed_at_2) + k7 * g->summed_per_j);
+            T_wide_t chosen_11;
+            if (OPT_has_peephole) {
+                const T_t peephole_read_7 = OPT_has_peephole && k7 < g->host_2 ? ELEMENT(T_t, peephole, AT(g->peephole_at_2) + k7 * g->peephole_per_j) : FILLER((T_t)0);
+                const T_wide_t cell_read_7 = ELEMENT(T_wide_t, cell, AT(g->cell_at) + k7 * g->cell_per_j);
+                chosen_11 = own_7 + WIDEN(T_t, peephole_read_7, 1.0f, 0) * cell_read_7;
+            } else {
+                chosen_11 = own_7;
+            }
+            CLIMB(T_wide_t, sum_of_7_so_far, chosen_11 * value_4);
+        }
+        T_wide_t sum_of_7 = TOTAL(T_wide_t, sum_of_7_so_far);
+        chosen_12 = sum_of_7;
+    } else {
+        chosen_12 = (T_wide_t)0.0f;
+    }
+    const T_wide_t centre_4 = chosen_12 / SCALAR(T_wide_t, g->H);
+    const T_wide_t chosen_13 = value_3 ? centre_4 : centre_3;
+    T_wide_t chosen_16;
+    if (value_3) {
+        T_wide_t chosen_15;
+        if (value_3) {
+            LADDER(T_wide_t, sum_of_8_so_far);
+            for (ix k8 = 0; k8 < g->H2; k8++) {
+                const T_wide_t own_8 = ELEMENT(T_wide_t, summed, AT(g->summed_at_2) + k8 * g->summed_per_j);
+                T_wide_t chosen_14;
+                if (OPT_has_peephole) {
+                    const T_t peephole_read_8 = OPT_has_peephole && k8 < g->host_2 ? ELEMENT(T_t, peephole, AT(g->peephole_at_2) + k8 * g->peephole_per_j) : FILLER((T_t)0);
+                    const T_wide_t cell_read_8 = ELEMENT(T_wide_t, cell, AT(g->cell_at) + k8 * g->cell_per_j);
+                    chosen_14 = own_8 + WIDEN(T_t, peephole_read_8, 1.0f, 0) * cell_read_8;
+                } else {
+                    chosen_14 = own_8;
+                }
+                const T_wide_t difference_4 = chosen_14 * value_4 - centre_4;
+                CLIMB(T_wide_t, sum_of_8_so_far, difference_4 * difference_4);
+            }
+            T_wide_t sum_of_8 = TOTAL(T_wide_t, sum_of_8_so_far);
+            chosen_15 = sum_of_8;
         } else {
-            own_8 = own_7;
+            chosen_15 = (T_wide_t)0.0f;
+        }
+        const T_wide_t variance_6 = chosen_15 / SCALAR(T_wide_t, g->H);
+        const T_wide_t new_variance_2 = variance_6 + SCALAR(T_wide_t, g->eps) * value_4 * value_4;
+        chosen_16 = new_variance_2;
+    } else {
+        chosen_16 = variance_5;
+    }
+    const T_wide_t rsqrt_of_2 = RSQRT(T_wide_t, chosen_16);
+    LADDER(T_wide_t, sum_of_9_so_far);
+    for (ix k9 = 0; k9 < g->H2; k9++) {
+        const T_wide_t own_9 = ELEMENT(T_wide_t, summed, AT(g->summed_at_3) + k9 * g->summed_per_j);
+        CLIMB(T_wide_t, sum_of_9_so_far, own_9 * (T_wide_t)1.0f);
+    }
+    T_wide_t sum_of_9 = TOTAL(T_wide_t, sum_of_9_so_far);
+    const T_wide_t centre_5 = sum_of_9 / SCALAR(T_wide_t, g->H);
+    LADDER(T_wide_t, sum_of_10_so_far);
+    for (ix k10 = 0; k10 < g->H2; k10++) {
+        const T_wide_t own_10 = ELEMENT(T_wide_t, summed, AT(g->summed_at_3) + k10 * g->summed_per_j);
+        const T_wide_t difference_5 = own_10 * (T_wide_t)1.0f - centre_5;
+        CLIMB(T_wide_t, sum_of_10_so_far, difference_5 * difference_5);
+    }
+    T_wide_t sum_of_10 = TOTAL(T_wide_t, sum_of_10_so_far);
+    const T_wide_t variance_7 = sum_of_10 / SCALAR(T_wide_t, g->H);
+    const T_wide_t variance_8 = variance_7 + product;
+    const truth value_5 = !IS(T_t, f16) && (variance_8 < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) || variance_8 == (T_wide_t)INFINITY || isnan(variance_8));
+    const T_derived2_t gain_3 = value_5 ? CONVERT(T_derived2_t, T_wide_t, variance_8 < (T_wide_t)1.0f ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f) : IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f, 1.0f, 0) : (T_derived2_t)1;
+    const T_wide_t value_6 = CAST(T_wide_t, gain_3);
+    T_wide_t chosen_17;
+    if (value_5) {
+        LADDER(T_wide_t, sum_of_11_so_far);
+        for (ix k11 = 0; k11 < g->H2; k11++) {
+            const T_wide_t own_11 = ELEMENT(T_wide_t, summed, AT(g->summed_at_3) + k11 * g->summed_per_j);
+            CLIMB(T_wide_t, sum_of_11_so_far, own_11 * value_6);
+        }
+        T_wide_t sum_of_11 = TOTAL(T_wide_t, sum_of_11_so_far);
+        chosen_17 = sum_of_11;
+    } else {
+        chosen_17 = (T_wide_t)0.0f;
+    }
+    const T_wide_t centre_6 = chosen_17 / SCALAR(T_wide_t, g->H);
+    const T_wide_t chosen_18 = value_5 ? centre_6 : centre_5;
+    T_wide_t chosen_20;
+    if (value_5) {
+        T_wide_t chosen_19;
+        if (value_5) {
+            LADDER(T_wide_t, sum_of_12_so_far);
+            for (ix k12 = 0; k12 < g->H2; k12++) {
+                const T_wide_t own_12 = ELEMENT(T_wide_t, summed, AT(g->summed_at_3) + k12 * g->summed_per_j);
+                const T_wide_t difference_6 = own_12 * value_6 - centre_6;
+                CLIMB(T_wide_t, sum_of_12_so_far, difference_6 * difference_6);
+            }
+            T_wide_t sum_of_12 = TOTAL(T_wide_t, sum_of_12_so_far);
+            chosen_19 = sum_of_12;
+        } else {
+            chosen_19 = (T_wide_t)0.0f;
+        }
+        const T_wide_t variance_9 = chosen_19 / SCALAR(T_wide_t, g->H);
+        const T_wide_t new_variance_3 = variance_9 + SCALAR(T_wide_t, g->eps) * value_6 * value_6;
+        chosen_20 = new_variance_3;
+    } else {
+        chosen_20 = variance_8;
+    }
+    const T_wide_t rsqrt_of_3 = RSQRT(T_wide_t, chosen_20);
+    const T_wide_t neg_of = -SCALAR(T_wide_t, g->cell_clip);
+    const i32 chosen_21 = test ? (g->host_3 != 0 ? 0 : 1) : 0;
+    const i32 chosen_22 = test ? (g->host_4 != 0 ? 0 : 1) : 0;
+    const i32 chosen_23 = g->zero_below_H != 0 ? MAX(i32, chosen_21, chosen_22) : 0;
+    const i32 chosen_24 = g->zero_below_H != 0 ? MAX(i32, MAX(i32, chosen_21, chosen_23), MAX(i32, chosen_22, chosen_23)) : 0;
+    const i32 chosen_25 = !IS(T_t, f16) ? MAX(i32, MAX(i32, chosen_24, test_2 ? 0 : chosen_24), test_3 ? 0 : chosen_24) : 0;
+    const i32 max_of = MAX(i32, chosen_25, value ? chosen_24 : 0);
+    i32 chosen_26;
+    if (value) {
+        i32 max_of_2 = LOWEST(i32);
+        for (ix k13 = 0; k13 < g->H2; k13++) {
+            max_of_2 = MAX(i32, max_of_2, MAX(i32, test ? (g->f_times_H + k13 < g->host_2 ? 0 : 1) : 0, max_of));
+        }
+        chosen_26 = max_of_2;
+    } else {
+        chosen_26 = 0;
+    }
+    const i32 max_of_3 = MAX(i32, chosen_26, 0);
+    const i32 max_of_4 = MAX(i32, chosen_25, value ? max_of_3 : chosen_23);
+    i32 chosen_28;
+    if (value) {
+        i32 chosen_27;
+        if (value) {
+            i32 max_of_5 = LOWEST(i32);
+            for (ix k14 = 0; k14 < g->H2; k14++) {
+                max_of_5 = MAX(i32, max_of_5, MAX(i32, MAX(i32, test ? (g->f_times_H + k14 < g->host_2 ? 0 : 1) : 0, max_of), max_of_3));
+            }
+            chosen_27 = max_of_5;
+        } else {
+            chosen_27 = 0;
+        }
+        chosen_28 = MAX(i32, MAX(i32, chosen_27, 0), max_of);
+    } else {
+        chosen_28 = chosen_24;
+    }
+    const i32 max_of_6 = MAX(i32, chosen_25, chosen_28);
+    const i32 chosen_29 = OPT_has_peephole ? (g->host_5 != 0 ? 0 : 1) : 0;
+    const i32 chosen_30 = OPT_has_peephole ? (g->host_6 != 0 ? 0 : 1) : 0;
+    const i32 chosen_31 = g->zero_below_H != 0 ? MAX(i32, chosen_29, chosen_30) : 0;
+    const i32 chosen_32 = g->zero_below_H != 0 ? MAX(i32, MAX(i32, chosen_29, chosen_31), MAX(i32, chosen_30, chosen_31)) : 0;
+    const i32 chosen_33 = !IS(T_t, f16) ? MAX(i32, MAX(i32, chosen_32, test_4 ? 0 : chosen_32), test_5 ? 0 : chosen_32) : 0;
+    const i32 max_of_7 = MAX(i32, chosen_33, value_3 ? chosen_32 : 0);
+    i32 chosen_34;
+    if (value_3) {
+        i32 max_of_8 = LOWEST(i32);
+        for (ix k15 = 0; k15 < g->H2; k15++) {
+            max_of_8 = MAX(i32, max_of_8, MAX(i32, OPT_has_peephole ? (k15 < g->host_2 ? 0 : 1) : 0, max_of_7));
+        }
+        chosen_34 = max_of_8;
+    } else {
+        chosen_34 = 0;
+    }
+    const i32 max_of_9 = MAX(i32, chosen_34, 0);
+    const i32 max_of_10 = MAX(i32, chosen_33, value_3 ? max_of_9 : chosen_31);
+    i32 chosen_36;
+    if (value_3) {
+        i32 chosen_35;
+        if (value_3) {
+            i32 max_of_11 = LOWEST(i32);
+            for (ix k16 = 0; k16 < g->H2; k16++) {
+                max_of_11 = MAX(i32, max_of_11, MAX(i32, MAX(i32, OPT_has_peephole ? (k16 < g->host_2 ? 0 : 1) : 0, max_of_7), max_of_9));
+            }
+            chosen_35 = max_of_11;
+        } else {
+            chosen_35 = 0;
+        }
+        chosen_36 = MAX(i32, MAX(i32, chosen_35, 0), max_of_7);
+    } else {
+        chosen_36 = chosen_32;
+    }
+    const i32 max_of_12 = MAX(i32, chosen_33, chosen_36);
+    for (ix j = 0; j < g->H2; j++) {
+        const T_wide_t own_13 = ELEMENT(T_wide_t, summed, AT(g->summed_at) + j * g->summed_per_j);
+        const ix sum_5 = g->f_times_H + j;
+        const truth test_6 = sum_5 < g->host_2;
+        const T_wide_t cell_read_9 = ELEMENT(T_wide_t, cell, AT(g->cell_at) + j * g->cell_per_j);
+        T_wide_t own_14;
+        if (test) {
+            const T_t peephole_read_9 = OPT_has_peephole && (0 <= sum_5 && test_6) ? ELEMENT(T_t, peephole, AT(g->peephole_at) + j * g->peephole_per_j) : FILLER((T_t)0);
+            own_14 = own_13 + WIDEN(T_t, peephole_read_9, 1.0f, 0) * cell_read_9;
+        } else {
+            own_14 = own_13;
         }
         T_wide_t forget;
         if (OPT_has_norm) {
-            const T_wide_t standard = (own_8 - centre) * rsqrt_of;
+            const T_wide_t standard = (own_14 * value_2 - chosen_5) * rsqrt_of;
             const T_t norm_read = OPT_has_norm ? ELEMENT(T_t, norm, AT(g->norm_at) + j * g->norm_per_j) : FILLER((T_t)0);
-            T_wide_t chosen_13;
+            T_wide_t chosen_37;
             if (OPT_has_bias) {
                 const T_t bias_read = OPT_has_bias ? ELEMENT(T_t, bias, AT(g->bias_at) + j * g->bias_per_j) : FILLER((T_t)0);
-                chosen_13 = WIDEN(T_t, bias_read, 1.0f, 0);
+                chosen_37 = WIDEN(T_t, bias_read, 1.0f, 0);
             } else {
-                chosen_13 = (T_wide_t)0.0f;
+                chosen_37 = (T_wide_t)0.0f;
             }
-            forget = standard * WIDEN(T_t, norm_read, 1.0f, 0) + chosen_13;
+            forget = standard * WIDEN(T_t, norm_read, 1.0f, 0) + chosen_37;
         } else {
-            forget = own_8;
+            forget = own_14;
         }
         const T_wide_t neg_of_2 = -forget;
-        const truth test_3 = j < g->host_2;
+        const truth test_7 = j < g->host_2;
         T_wide_t admitted;
         if (OPT_coupled) {
             admitted = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -neg_of_2));
         } else {
-            const T_wide_t own_9 = ELEMENT(T_wide_t, summed, AT(g->summed_at_2) + j * g->summed_per_j);
-            T_wide_t own_10;
+            const T_wide_t own_15 = ELEMENT(T_wide_t, summed, AT(g->summed_at_2) + j * g->summed_per_j);
+            T_wide_t own_16;
             if (OPT_has_peephole) {
-                const T_t peephole_read_6 = OPT_has_peephole && test_3 ? ELEMENT(T_t, peephole, AT(g->peephole_at_2) + j * g->peephole_per_j) : FILLER((T_t)0);
-                own_10 = own_9 + WIDEN(T_t, peephole_read_6, 1.0f, 0) * cell_read_5;
+                const T_t peephole_read_10 = OPT_has_peephole && test_7 ? ELEMENT(T_t, peephole, AT(g->peephole_at_2) + j * g->peephole_per_j) : FILLER((T_t)0);
+                own_16 = own_15 + WIDEN(T_t, peephole_read_10, 1.0f, 0) * cell_read_9;
             } else {
-                own_10 = own_9;
+                own_16 = own_15;
             }
             T_wide_t input;
             if (OPT_has_norm) {
-                const T_wide_t standard_2 = (own_10 - centre_2) * rsqrt_of_2;
+                const T_wide_t standard_2 = (own_16 * value_4 - chosen_13) * rsqrt_of_2;
                 const T_t norm_read_2 = OPT_has_norm ? ELEMENT(T_t, norm, AT(g->norm_at_2) + j * g->norm_per_j) : FILLER((T_t)0);
-                T_wide_t chosen_14;
+                T_wide_t chosen_38;
                 if (OPT_has_bias) {
                     const T_t bias_read_2 = OPT_has_bias ? ELEMENT(T_t, bias, AT(g->bias_at_2) + j * g->bias_per_j) : FILLER((T_t)0);
-                    chosen_14 = WIDEN(T_t, bias_read_2, 1.0f, 0);
+                    chosen_38 = WIDEN(T_t, bias_read_2, 1.0f, 0);
                 } else {
-                    chosen_14 = (T_wide_t)0.0f;
+                    chosen_38 = (T_wide_t)0.0f;
                 }
-                input = standard_2 * WIDEN(T_t, norm_read_2, 1.0f, 0) + chosen_14;
+                input = standard_2 * WIDEN(T_t, norm_read_2, 1.0f, 0) + chosen_38;
             } else {
-                input = own_10;
+                input = own_16;
             }
             admitted = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -input));
         }
-        const T_wide_t own_11 = ELEMENT(T_wide_t, summed, AT(g->summed_at_3) + j * g->summed_per_j);
+        const T_wide_t own_17 = ELEMENT(T_wide_t, summed, AT(g->summed_at_3) + j * g->summed_per_j);
         T_wide_t candidate;
         if (OPT_has_norm) {
-            const T_wide_t standard_3 = (own_11 - centre_3) * rsqrt_of_3;
+            const T_wide_t standard_3 = (own_17 * value_6 - chosen_18) * rsqrt_of_3;
             const T_t norm_read_3 = OPT_has_norm ? ELEMENT(T_t, norm, AT(g->norm_at_3) + j * g->norm_per_j) : FILLER((T_t)0);
-            T_wide_t chosen_15;
+            T_wide_t chosen_39;
             if (OPT_has_bias) {
                 const T_t bias_read_3 = OPT_has_bias ? ELEMENT(T_t, bias, AT(g->bias_at_3) + j * g->bias_per_j) : FILLER((T_t)0);
-                chosen_15 = WIDEN(T_t, bias_read_3, 1.0f, 0);
+                chosen_39 = WIDEN(T_t, bias_read_3, 1.0f, 0);
             } else {
-                chosen_15 = (T_wide_t)0.0f;
+                chosen_39 = (T_wide_t)0.0f;
             }
-            candidate = standard_3 * WIDEN(T_t, norm_read_3, 1.0f, 0) + chosen_15;
+            candidate = standard_3 * WIDEN(T_t, norm_read_3, 1.0f, 0) + chosen_39;
         } else {
-            candidate = own_11;
+            candidate = own_17;
         }
-        const T_wide_t sum_4 = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, neg_of_2)) * cell_read_5 + admitted * TANH(T_wide_t, candidate);
-        const i32 chosen_16 = test ? (test_2 ? 0 : 1) : 0;
-        const i32 chosen_17 = OPT_has_norm ? MAX(i32, MAX(i32, chosen_16, chosen_7), chosen_8) : chosen_16;
-        i32 chosen_19;
+        const T_wide_t sum_6 = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, neg_of_2)) * cell_read_9 + admitted * TANH(T_wide_t, candidate);
+        const i32 chosen_40 = test ? (test_6 ? 0 : 1) : 0;
+        const i32 chosen_41 = OPT_has_norm ? MAX(i32, MAX(i32, MAX(i32, chosen_40, max_of), max_of_4), max_of_6) : chosen_40;
+        i32 chosen_43;
         if (OPT_coupled) {
-            chosen_19 = chosen_17;
+            chosen_43 = chosen_41;
         } else {
-            const i32 chosen_18 = OPT_has_peephole ? (test_3 ? 0 : 1) : 0;
-            chosen_19 = OPT_has_norm ? MAX(i32, MAX(i32, chosen_18, chosen_11), chosen_12) : chosen_18;
+            const i32 chosen_42 = OPT_has_peephole ? (test_7 ? 0 : 1) : 0;
+            chosen_43 = OPT_has_norm ? MAX(i32, MAX(i32, MAX(i32, chosen_42, max_of_7), max_of_10), max_of_12) : chosen_42;
         }
-        REPORT(MAX(i32, chosen_17, chosen_19));
-        SET(T_wide_t, fresh, AT(g->fresh_at) + j * g->fresh_per_j, g->host != 0 ? MIN(T_wide_t, MAX(T_wide_t, sum_4, neg_of), SCALAR(T_wide_t, g->cell_clip)) : sum_4);
+        REPORT(MAX(i32, chosen_41, chosen_43));
+        SET(T_wide_t, fresh, AT(g->fresh_at) + j * g->fresh_per_j, g->host != 0 ? MIN(T_wide_t, MAX(T_wide_t, sum_6, neg_of), SCALAR(T_wide_t, g->cell_clip)) : sum_6);
     }
 }
 #endif
@@ -2723,6 +3387,14 @@ __kernel void lstm_6_general(const Geometry geometry, __global const T_wide_t *r
 #define T_wide_t_v LANES(T_wide_t)
 #define T_t TYPE_T
 #define T_t_v LANES(T_t)
+#if IS(TYPE_T, f16)
+#define T_derived2_t i64
+#elif IS(TYPE_T, f64)
+#define T_derived2_t f64_t
+#else
+#define T_derived2_t f32
+#endif
+#define T_derived2_t_v LANES(T_derived2_t)
 
 typedef struct __attribute__((aligned(8))) {
     Slot H, eps;
@@ -2738,7 +3410,7 @@ INLINE void lstm_7_row_at(
     const Geometry *g, __global const T_wide_t *restrict summed, __global const T_t *restrict peephole, __global const T_wide_t *restrict fresh, __global const T_t *restrict norm, __global const T_t *restrict bias, __global T_wide_t *restrict hidden, __global T_wide_t *restrict cell,
     const Point p, const int live, const bool interior, const Team team
 ) {
-    HOLD(T_wide_t_v, own_2_held);
+    HOLD(T_wide_t_v, product_held);
     ALIGN_TO(g->hidden_at);
     const truth test = OPT_has_peephole && 0 <= (OPT_coupled ? 3 : 4) - 3 + 1;
     // Pass 1: sum_of.
@@ -2754,8 +3426,9 @@ INLINE void lstm_7_row_at(
             } else {
                 own_2 = own;
             }
-            if (HELD_READS) KEEP(own_2_held, own_2);
-            CLIMB_SHARED(RUNNING(T_wide_t_v), sum_of_so_far, DUE_TERMS(T_wide_t_v, ADD, own_2, (T_wide_t)0.0f));
+            const T_wide_t_v product = own_2 * (T_wide_t)1.0f;
+            if (HELD_READS) KEEP(product_held, product);
+            CLIMB_SHARED(RUNNING(T_wide_t_v), sum_of_so_far, DUE_TERMS(T_wide_t_v, ADD, product, (T_wide_t)0.0f));
         })
     }
     T_wide_t sum_of = ACROSS_LANES(RUNNING(T_wide_t_v), ADD, TOTAL(RUNNING(T_wide_t_v), sum_of_so_far));
@@ -2770,59 +3443,114 @@ INLINE void lstm_7_row_at(
             FETCH_NEXT_ROW(fresh, g->fresh_at, j);
             FETCH_NEXT_ROW(norm, g->norm_at, j);
             FETCH_NEXT_ROW(bias, g->bias_at, j);
-            T_wide_t_v own_3;
+            T_wide_t_v product_2;
             if (HELD_READS) {
-                own_3 = RECALL(own_2_held);
+                product_2 = RECALL(product_held);
             } else {
-                const T_wide_t_v own_4 = READ(T_wide_t_v, summed, AT(g->summed_at) + j * STRIDE(g->summed_per_j), STRIDE(g->summed_per_j));
-                T_wide_t_v own_5;
+                const T_wide_t_v own_3 = READ(T_wide_t_v, summed, AT(g->summed_at) + j * STRIDE(g->summed_per_j), STRIDE(g->summed_per_j));
+                T_wide_t_v own_4;
                 if (test) {
                     const T_t_v peephole_read_2 = READ_WHEN(T_t_v, peephole, AT(g->peephole_at) + j * STRIDE(g->peephole_per_j), STRIDE(g->peephole_per_j), OPT_has_peephole);
                     const T_wide_t_v fresh_read_2 = READ(T_wide_t_v, fresh, AT(g->fresh_at) + j * STRIDE(g->fresh_per_j), STRIDE(g->fresh_per_j));
-                    own_5 = own_4 + WIDEN(T_t_v, peephole_read_2, 1.0f, 0) * fresh_read_2;
+                    own_4 = own_3 + WIDEN(T_t_v, peephole_read_2, 1.0f, 0) * fresh_read_2;
                 } else {
-                    own_5 = own_4;
+                    own_4 = own_3;
                 }
-                own_3 = own_5;
+                product_2 = own_4 * (T_wide_t)1.0f;
             }
-            const T_wide_t_v difference = own_3 - centre;
+            const T_wide_t_v difference = product_2 - centre;
             CLIMB_SHARED(RUNNING(T_wide_t_v), sum_of_2_so_far, DUE_TERMS(T_wide_t_v, ADD, difference * difference, (T_wide_t)0.0f));
         })
     }
     T_wide_t sum_of_2 = ACROSS_LANES(RUNNING(T_wide_t_v), ADD, TOTAL(RUNNING(T_wide_t_v), sum_of_2_so_far));
     if (OPT_has_norm) COMBINE(T_wide_t, ADD, sum_of_2, 1, 1);
     const T_wide_t variance = sum_of_2 / SCALAR(T_wide_t, g->H);
-    const T_wide_t rsqrt_of = RSQRT(T_wide_t, variance + SCALAR(T_wide_t, g->eps));
+    const T_wide_t variance_2 = variance + SCALAR(T_wide_t, g->eps) * (T_wide_t)1.0f * (T_wide_t)1.0f;
+    const truth value = RUNS(2) && (!IS(T_t, f16) && (variance_2 < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) || variance_2 == (T_wide_t)INFINITY || isnan(variance_2)));
+    const T_derived2_t gain = value ? CONVERT(T_derived2_t, T_wide_t, variance_2 < (T_wide_t)1.0f ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f) : IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f, 1.0f, 0) : (T_derived2_t)1;
+    const T_wide_t value_2 = CAST(T_wide_t, gain);
+    T_wide_t chosen;
+    if (value) {
+        LADDER(T_wide_t, sum_of_3_so_far);
+        for (ix j2 = 0; j2 < g->H2; j2++) {
+            const T_wide_t own_5 = ELEMENT(T_wide_t, summed, AT(g->summed_at) + j2 * g->summed_per_j);
+            T_wide_t own_6;
+            if (test) {
+                const T_t peephole_read_3 = OPT_has_peephole ? ELEMENT(T_t, peephole, AT(g->peephole_at) + j2 * g->peephole_per_j) : FILLER((T_t)0);
+                const T_wide_t fresh_read_3 = ELEMENT(T_wide_t, fresh, AT(g->fresh_at) + j2 * g->fresh_per_j);
+                own_6 = own_5 + WIDEN(T_t, peephole_read_3, 1.0f, 0) * fresh_read_3;
+            } else {
+                own_6 = own_5;
+            }
+            CLIMB(T_wide_t, sum_of_3_so_far, own_6 * value_2);
+        }
+        T_wide_t sum_of_3 = TOTAL(T_wide_t, sum_of_3_so_far);
+        chosen = sum_of_3;
+    } else {
+        chosen = (T_wide_t)0.0f;
+    }
+    const T_wide_t centre_2 = chosen / SCALAR(T_wide_t, g->H);
+    const T_wide_t chosen_2 = value ? centre_2 : centre;
+    T_wide_t chosen_4;
+    if (value) {
+        T_wide_t chosen_3;
+        if (value) {
+            LADDER(T_wide_t, sum_of_4_so_far);
+            for (ix j2 = 0; j2 < g->H2; j2++) {
+                const T_wide_t own_7 = ELEMENT(T_wide_t, summed, AT(g->summed_at) + j2 * g->summed_per_j);
+                T_wide_t own_8;
+                if (test) {
+                    const T_t peephole_read_4 = OPT_has_peephole ? ELEMENT(T_t, peephole, AT(g->peephole_at) + j2 * g->peephole_per_j) : FILLER((T_t)0);
+                    const T_wide_t fresh_read_4 = ELEMENT(T_wide_t, fresh, AT(g->fresh_at) + j2 * g->fresh_per_j);
+                    own_8 = own_7 + WIDEN(T_t, peephole_read_4, 1.0f, 0) * fresh_read_4;
+                } else {
+                    own_8 = own_7;
+                }
+                const T_wide_t difference_2 = own_8 * value_2 - centre_2;
+                CLIMB(T_wide_t, sum_of_4_so_far, difference_2 * difference_2);
+            }
+            T_wide_t sum_of_4 = TOTAL(T_wide_t, sum_of_4_so_far);
+            chosen_3 = sum_of_4;
+        } else {
+            chosen_3 = (T_wide_t)0.0f;
+        }
+        const T_wide_t variance_3 = chosen_3 / SCALAR(T_wide_t, g->H);
+        const T_wide_t new_variance = variance_3 + SCALAR(T_wide_t, g->eps) * value_2 * value_2;
+        chosen_4 = new_variance;
+    } else {
+        chosen_4 = variance_2;
+    }
+    const T_wide_t rsqrt_of = RSQRT(T_wide_t, chosen_4);
     // The results.
     if (RUNS(2)) {
         EACH_VECTOR(j, g->H2, {
-            const T_wide_t_v own_6 = READ(T_wide_t_v, summed, AT(g->summed_at) + j * STRIDE(g->summed_per_j), STRIDE(g->summed_per_j));
-            const T_wide_t_v fresh_read_3 = READ(T_wide_t_v, fresh, AT(g->fresh_at) + j * STRIDE(g->fresh_per_j), STRIDE(g->fresh_per_j));
-            T_wide_t_v own_7;
+            const T_wide_t_v own_9 = READ(T_wide_t_v, summed, AT(g->summed_at) + j * STRIDE(g->summed_per_j), STRIDE(g->summed_per_j));
+            const T_wide_t_v fresh_read_5 = READ(T_wide_t_v, fresh, AT(g->fresh_at) + j * STRIDE(g->fresh_per_j), STRIDE(g->fresh_per_j));
+            T_wide_t_v own_10;
             if (test) {
-                const T_t_v peephole_read_3 = READ_WHEN(T_t_v, peephole, AT(g->peephole_at) + j * STRIDE(g->peephole_per_j), STRIDE(g->peephole_per_j), OPT_has_peephole);
-                own_7 = own_6 + WIDEN(T_t_v, peephole_read_3, 1.0f, 0) * fresh_read_3;
+                const T_t_v peephole_read_5 = READ_WHEN(T_t_v, peephole, AT(g->peephole_at) + j * STRIDE(g->peephole_per_j), STRIDE(g->peephole_per_j), OPT_has_peephole);
+                own_10 = own_9 + WIDEN(T_t_v, peephole_read_5, 1.0f, 0) * fresh_read_5;
             } else {
-                own_7 = own_6;
+                own_10 = own_9;
             }
             T_wide_t_v output;
             if (OPT_has_norm) {
-                const T_wide_t_v standard = (own_7 - centre) * rsqrt_of;
+                const T_wide_t_v standard = (own_10 * value_2 - chosen_2) * rsqrt_of;
                 const T_t_v norm_read = READ_WHEN(T_t_v, norm, AT(g->norm_at) + j * STRIDE(g->norm_per_j), STRIDE(g->norm_per_j), OPT_has_norm);
-                T_wide_t_v chosen;
+                T_wide_t_v chosen_5;
                 if (OPT_has_bias) {
                     const T_t_v bias_read = READ_WHEN(T_t_v, bias, AT(g->bias_at) + j * STRIDE(g->bias_per_j), STRIDE(g->bias_per_j), OPT_has_bias);
-                    chosen = WIDEN(T_t_v, bias_read, 1.0f, 0);
+                    chosen_5 = WIDEN(T_t_v, bias_read, 1.0f, 0);
                 } else {
-                    chosen = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+                    chosen_5 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
                 }
-                output = standard * WIDEN(T_t_v, norm_read, 1.0f, 0) + chosen;
+                output = standard * WIDEN(T_t_v, norm_read, 1.0f, 0) + chosen_5;
             } else {
-                output = own_7;
+                output = own_10;
             }
             if (due) {
-                WRITE(T_wide_t_v, hidden, AT(g->hidden_at) + j * STRIDE(g->hidden_per_j), STRIDE(g->hidden_per_j), (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -output)) * TANH(T_wide_t_v, fresh_read_3));
-                WRITE(T_wide_t_v, cell, AT(g->cell_at) + j * STRIDE(g->cell_per_j), STRIDE(g->cell_per_j), fresh_read_3);
+                WRITE(T_wide_t_v, hidden, AT(g->hidden_at) + j * STRIDE(g->hidden_per_j), STRIDE(g->hidden_per_j), (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -output)) * TANH(T_wide_t_v, fresh_read_5));
+                WRITE(T_wide_t_v, cell, AT(g->cell_at) + j * STRIDE(g->cell_per_j), STRIDE(g->cell_per_j), fresh_read_5);
             }
         })
     }
@@ -2867,7 +3595,7 @@ INLINE void lstm_7_column_at(
     const Geometry *g, __global const T_wide_t *restrict summed, __global const T_t *restrict peephole, __global const T_wide_t *restrict fresh, __global const T_t *restrict norm, __global const T_t *restrict bias, __global T_wide_t *restrict hidden, __global T_wide_t *restrict cell,
     const Point p, const int live, const bool interior, const Team team
 ) {
-    HOLD(T_wide_t_v, own_2_held);
+    HOLD(T_wide_t_v, product_held);
     const truth test = OPT_has_peephole && 0 <= (OPT_coupled ? 3 : 4) - 3 + 1;
     // Pass 1: sum_of.
     LADDER(T_wide_t_v, sum_of_so_far);
@@ -2882,8 +3610,9 @@ INLINE void lstm_7_column_at(
             } else {
                 own_2 = own;
             }
-            if (HELD_READS) KEEP(own_2_held, own_2);
-            CLIMB_SHARED(T_wide_t_v, sum_of_so_far, due ? own_2 : SPLAT(T_wide_t_v, (T_wide_t)0.0f));
+            const T_wide_t_v product = own_2 * (T_wide_t)1.0f;
+            if (HELD_READS) KEEP(product_held, product);
+            CLIMB_SHARED(T_wide_t_v, sum_of_so_far, due ? product : SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         })
     }
     T_wide_t_v sum_of = TOTAL(T_wide_t_v, sum_of_so_far);
@@ -2893,59 +3622,110 @@ INLINE void lstm_7_column_at(
     LADDER(T_wide_t_v, sum_of_2_so_far);
     if (OPT_has_norm && RUNS(1)) {
         EACH_STEP(j, g->H2, {
-            T_wide_t_v own_3;
+            T_wide_t_v product_2;
             if (HELD_READS) {
-                own_3 = RECALL(own_2_held);
+                product_2 = RECALL(product_held);
             } else {
-                const T_wide_t_v own_4 = READ(T_wide_t_v, summed, AT(g->summed_at) + j * g->summed_per_j, STEP_OF(g->summed_at));
-                T_wide_t_v own_5;
+                const T_wide_t_v own_3 = READ(T_wide_t_v, summed, AT(g->summed_at) + j * g->summed_per_j, STEP_OF(g->summed_at));
+                T_wide_t_v own_4;
                 if (test) {
                     const T_t_v peephole_read_2 = READ_WHEN(T_t_v, peephole, AT(g->peephole_at) + j * g->peephole_per_j, STEP_OF(g->peephole_at), OPT_has_peephole);
                     const T_wide_t_v fresh_read_2 = READ(T_wide_t_v, fresh, AT(g->fresh_at) + j * g->fresh_per_j, STEP_OF(g->fresh_at));
-                    own_5 = own_4 + WIDEN(T_t_v, peephole_read_2, 1.0f, 0) * fresh_read_2;
+                    own_4 = own_3 + WIDEN(T_t_v, peephole_read_2, 1.0f, 0) * fresh_read_2;
                 } else {
-                    own_5 = own_4;
+                    own_4 = own_3;
                 }
-                own_3 = own_5;
+                product_2 = own_4 * (T_wide_t)1.0f;
             }
-            const T_wide_t_v difference = own_3 - centre;
+            const T_wide_t_v difference = product_2 - centre;
             CLIMB_SHARED(T_wide_t_v, sum_of_2_so_far, due ? difference * difference : SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         })
     }
     T_wide_t_v sum_of_2 = TOTAL(T_wide_t_v, sum_of_2_so_far);
     if (OPT_has_norm) COMBINE(T_wide_t_v, ADD, sum_of_2, 1, 1);
     const T_wide_t_v variance = sum_of_2 / SCALAR(T_wide_t, g->H);
-    const T_wide_t_v rsqrt_of = RSQRT(T_wide_t_v, variance + SCALAR(T_wide_t, g->eps));
+    const T_wide_t_v variance_2 = variance + SCALAR(T_wide_t, g->eps) * (T_wide_t)1.0f * (T_wide_t)1.0f;
+    const truth_v value = SPLAT(truth_v, RUNS(2)) & (SPLAT(truth_v, !IS(T_t, f16)) & ((MASK(T_wide_t_v, variance_2 < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30))) | MASK(T_wide_t_v, variance_2 == (T_wide_t)INFINITY)) | MASK(T_wide_t_v, isnan(variance_2))));
+    T_derived2_t_v gain = SPLAT(T_derived2_t_v, (T_derived2_t)1);
+    if (ANY(value)) gain = SELECT(T_derived2_t_v, value, CONVERT(T_derived2_t_v, T_wide_t_v, SELECT(T_wide_t_v, MASK(T_wide_t_v, variance_2 < (T_wide_t)1.0f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f)), 1.0f, 0), gain);
+    const T_wide_t_v value_2 = CAST(T_wide_t_v, gain);
+    T_wide_t_v chosen = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+    if (ANY(value)) {
+        LADDER(T_wide_t_v, sum_of_3_so_far);
+        for (ix j2 = 0; j2 < g->H2; j2++) {
+            const T_wide_t_v own_5 = READ(T_wide_t_v, summed, AT(g->summed_at) + j2 * g->summed_per_j, STEP_OF(g->summed_at));
+            T_wide_t_v own_6;
+            if (test) {
+                const T_t_v peephole_read_3 = READ_WHEN(T_t_v, peephole, AT(g->peephole_at) + j2 * g->peephole_per_j, STEP_OF(g->peephole_at), OPT_has_peephole);
+                const T_wide_t_v fresh_read_3 = READ(T_wide_t_v, fresh, AT(g->fresh_at) + j2 * g->fresh_per_j, STEP_OF(g->fresh_at));
+                own_6 = own_5 + WIDEN(T_t_v, peephole_read_3, 1.0f, 0) * fresh_read_3;
+            } else {
+                own_6 = own_5;
+            }
+            CLIMB(T_wide_t_v, sum_of_3_so_far, own_6 * value_2);
+        }
+        T_wide_t_v sum_of_3 = TOTAL(T_wide_t_v, sum_of_3_so_far);
+        chosen = SELECT(T_wide_t_v, value, sum_of_3, chosen);
+    }
+    const T_wide_t_v centre_2 = chosen / SCALAR(T_wide_t, g->H);
+    T_wide_t_v chosen_2 = centre;
+    if (ANY(value)) chosen_2 = SELECT(T_wide_t_v, value, centre_2, chosen_2);
+    T_wide_t_v chosen_4 = variance_2;
+    if (ANY(value)) {
+        T_wide_t_v chosen_3 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+        if (ANY(value)) {
+            LADDER(T_wide_t_v, sum_of_4_so_far);
+            for (ix j2 = 0; j2 < g->H2; j2++) {
+                const T_wide_t_v own_7 = READ(T_wide_t_v, summed, AT(g->summed_at) + j2 * g->summed_per_j, STEP_OF(g->summed_at));
+                T_wide_t_v own_8;
+                if (test) {
+                    const T_t_v peephole_read_4 = READ_WHEN(T_t_v, peephole, AT(g->peephole_at) + j2 * g->peephole_per_j, STEP_OF(g->peephole_at), OPT_has_peephole);
+                    const T_wide_t_v fresh_read_4 = READ(T_wide_t_v, fresh, AT(g->fresh_at) + j2 * g->fresh_per_j, STEP_OF(g->fresh_at));
+                    own_8 = own_7 + WIDEN(T_t_v, peephole_read_4, 1.0f, 0) * fresh_read_4;
+                } else {
+                    own_8 = own_7;
+                }
+                const T_wide_t_v difference_2 = own_8 * value_2 - centre_2;
+                CLIMB(T_wide_t_v, sum_of_4_so_far, difference_2 * difference_2);
+            }
+            T_wide_t_v sum_of_4 = TOTAL(T_wide_t_v, sum_of_4_so_far);
+            chosen_3 = SELECT(T_wide_t_v, value, sum_of_4, chosen_3);
+        }
+        const T_wide_t_v variance_3 = chosen_3 / SCALAR(T_wide_t, g->H);
+        const T_wide_t_v new_variance = variance_3 + SCALAR(T_wide_t, g->eps) * value_2 * value_2;
+        chosen_4 = SELECT(T_wide_t_v, value, new_variance, chosen_4);
+    }
+    const T_wide_t_v rsqrt_of = RSQRT(T_wide_t_v, chosen_4);
     // The results.
     if (RUNS(2)) {
         EACH_STEP(j, g->H2, {
-            const T_wide_t_v own_6 = READ(T_wide_t_v, summed, AT(g->summed_at) + j * g->summed_per_j, STEP_OF(g->summed_at));
-            const T_wide_t_v fresh_read_3 = READ(T_wide_t_v, fresh, AT(g->fresh_at) + j * g->fresh_per_j, STEP_OF(g->fresh_at));
-            T_wide_t_v own_7;
+            const T_wide_t_v own_9 = READ(T_wide_t_v, summed, AT(g->summed_at) + j * g->summed_per_j, STEP_OF(g->summed_at));
+            const T_wide_t_v fresh_read_5 = READ(T_wide_t_v, fresh, AT(g->fresh_at) + j * g->fresh_per_j, STEP_OF(g->fresh_at));
+            T_wide_t_v own_10;
             if (test) {
-                const T_t_v peephole_read_3 = READ_WHEN(T_t_v, peephole, AT(g->peephole_at) + j * g->peephole_per_j, STEP_OF(g->peephole_at), OPT_has_peephole);
-                own_7 = own_6 + WIDEN(T_t_v, peephole_read_3, 1.0f, 0) * fresh_read_3;
+                const T_t_v peephole_read_5 = READ_WHEN(T_t_v, peephole, AT(g->peephole_at) + j * g->peephole_per_j, STEP_OF(g->peephole_at), OPT_has_peephole);
+                own_10 = own_9 + WIDEN(T_t_v, peephole_read_5, 1.0f, 0) * fresh_read_5;
             } else {
-                own_7 = own_6;
+                own_10 = own_9;
             }
             T_wide_t_v output;
             if (OPT_has_norm) {
-                const T_wide_t_v standard = (own_7 - centre) * rsqrt_of;
+                const T_wide_t_v standard = (own_10 * value_2 - chosen_2) * rsqrt_of;
                 const T_t_v norm_read = READ_WHEN(T_t_v, norm, AT(g->norm_at) + j * g->norm_per_j, STEP_OF(g->norm_at), OPT_has_norm);
-                T_wide_t_v chosen;
+                T_wide_t_v chosen_5;
                 if (OPT_has_bias) {
                     const T_t_v bias_read = READ_WHEN(T_t_v, bias, AT(g->bias_at) + j * g->bias_per_j, STEP_OF(g->bias_at), OPT_has_bias);
-                    chosen = WIDEN(T_t_v, bias_read, 1.0f, 0);
+                    chosen_5 = WIDEN(T_t_v, bias_read, 1.0f, 0);
                 } else {
-                    chosen = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+                    chosen_5 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
                 }
-                output = standard * WIDEN(T_t_v, norm_read, 1.0f, 0) + chosen;
+                output = standard * WIDEN(T_t_v, norm_read, 1.0f, 0) + chosen_5;
             } else {
-                output = own_7;
+                output = own_10;
             }
             if (due) {
-                WRITE(T_wide_t_v, hidden, AT(g->hidden_at) + j * g->hidden_per_j, STEP_OF(g->hidden_at), (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -output)) * TANH(T_wide_t_v, fresh_read_3));
-                WRITE(T_wide_t_v, cell, AT(g->cell_at) + j * g->cell_per_j, STEP_OF(g->cell_at), fresh_read_3);
+                WRITE(T_wide_t_v, hidden, AT(g->hidden_at) + j * g->hidden_per_j, STEP_OF(g->hidden_at), (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -output)) * TANH(T_wide_t_v, fresh_read_5));
+                WRITE(T_wide_t_v, cell, AT(g->cell_at) + j * g->cell_per_j, STEP_OF(g->cell_at), fresh_read_5);
             }
         })
     }
@@ -2993,6 +3773,14 @@ ENTRY(lstm_7_column)(GEOMETRY_PARAMETER, __global const T_wide_t *restrict summe
 #define T_wide_t_v LANES(T_wide_t)
 #define T_t TYPE_T
 #define T_t_v LANES(T_t)
+#if IS(TYPE_T, f16)
+#define T_derived2_t i64
+#elif IS(TYPE_T, f64)
+#define T_derived2_t f64_t
+#else
+#define T_derived2_t f32
+#endif
+#define T_derived2_t_v LANES(T_derived2_t)
 
 typedef struct __attribute__((aligned(8))) {
     Slot H, eps;
@@ -3019,7 +3807,7 @@ INLINE void lstm_7_general_at(
         } else {
             chosen = own;
         }
-        CLIMB(T_wide_t, sum_of_so_far, chosen);
+        CLIMB(T_wide_t, sum_of_so_far, chosen * (T_wide_t)1.0f);
     }
     T_wide_t sum_of = TOTAL(T_wide_t, sum_of_so_far);
     const T_wide_t centre = sum_of / SCALAR(T_wide_t, g->H);
@@ -3034,39 +3822,94 @@ INLINE void lstm_7_general_at(
         } else {
             chosen_2 = own_2;
         }
-        const T_wide_t difference = chosen_2 - centre;
+        const T_wide_t difference = chosen_2 * (T_wide_t)1.0f - centre;
         CLIMB(T_wide_t, sum_of_2_so_far, difference * difference);
     }
     T_wide_t sum_of_2 = TOTAL(T_wide_t, sum_of_2_so_far);
     const T_wide_t variance = sum_of_2 / SCALAR(T_wide_t, g->H);
-    const T_wide_t rsqrt_of = RSQRT(T_wide_t, variance + SCALAR(T_wide_t, g->eps));
-    for (ix j = 0; j < g->H2; j++) {
-        const T_wide_t own_3 = ELEMENT(T_wide_t, summed, AT(g->summed_at) + j * g->summed_per_j);
-        const T_wide_t fresh_read_3 = ELEMENT(T_wide_t, fresh, AT(g->fresh_at) + j * g->fresh_per_j);
-        T_wide_t own_4;
-        if (test) {
-            const T_t peephole_read_3 = OPT_has_peephole ? ELEMENT(T_t, peephole, AT(g->peephole_at) + j * g->peephole_per_j) : FILLER((T_t)0);
-            own_4 = own_3 + WIDEN(T_t, peephole_read_3, 1.0f, 0) * fresh_read_3;
+    const T_wide_t variance_2 = variance + SCALAR(T_wide_t, g->eps) * (T_wide_t)1.0f * (T_wide_t)1.0f;
+    const truth value = !IS(T_t, f16) && (variance_2 < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) || variance_2 == (T_wide_t)INFINITY || isnan(variance_2));
+    const T_derived2_t gain = value ? CONVERT(T_derived2_t, T_wide_t, variance_2 < (T_wide_t)1.0f ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f) : IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f, 1.0f, 0) : (T_derived2_t)1;
+    const T_wide_t value_2 = CAST(T_wide_t, gain);
+    T_wide_t chosen_4;
+    if (value) {
+        LADDER(T_wide_t, sum_of_3_so_far);
+        for (ix k3 = 0; k3 < g->H2; k3++) {
+            const T_wide_t own_3 = ELEMENT(T_wide_t, summed, AT(g->summed_at) + k3 * g->summed_per_j);
+            T_wide_t chosen_3;
+            if (test) {
+                const T_t peephole_read_3 = OPT_has_peephole ? ELEMENT(T_t, peephole, AT(g->peephole_at) + k3 * g->peephole_per_j) : FILLER((T_t)0);
+                const T_wide_t fresh_read_3 = ELEMENT(T_wide_t, fresh, AT(g->fresh_at) + k3 * g->fresh_per_j);
+                chosen_3 = own_3 + WIDEN(T_t, peephole_read_3, 1.0f, 0) * fresh_read_3;
+            } else {
+                chosen_3 = own_3;
+            }
+            CLIMB(T_wide_t, sum_of_3_so_far, chosen_3 * value_2);
+        }
+        T_wide_t sum_of_3 = TOTAL(T_wide_t, sum_of_3_so_far);
+        chosen_4 = sum_of_3;
+    } else {
+        chosen_4 = (T_wide_t)0.0f;
+    }
+    const T_wide_t centre_2 = chosen_4 / SCALAR(T_wide_t, g->H);
+    const T_wide_t chosen_5 = value ? centre_2 : centre;
+    T_wide_t chosen_8;
+    if (value) {
+        T_wide_t chosen_7;
+        if (value) {
+            LADDER(T_wide_t, sum_of_4_so_far);
+            for (ix k4 = 0; k4 < g->H2; k4++) {
+                const T_wide_t own_4 = ELEMENT(T_wide_t, summed, AT(g->summed_at) + k4 * g->summed_per_j);
+                T_wide_t chosen_6;
+                if (test) {
+                    const T_t peephole_read_4 = OPT_has_peephole ? ELEMENT(T_t, peephole, AT(g->peephole_at) + k4 * g->peephole_per_j) : FILLER((T_t)0);
+                    const T_wide_t fresh_read_4 = ELEMENT(T_wide_t, fresh, AT(g->fresh_at) + k4 * g->fresh_per_j);
+                    chosen_6 = own_4 + WIDEN(T_t, peephole_read_4, 1.0f, 0) * fresh_read_4;
+                } else {
+                    chosen_6 = own_4;
+                }
+                const T_wide_t difference_2 = chosen_6 * value_2 - centre_2;
+                CLIMB(T_wide_t, sum_of_4_so_far, difference_2 * difference_2);
+            }
+            T_wide_t sum_of_4 = TOTAL(T_wide_t, sum_of_4_so_far);
+            chosen_7 = sum_of_4;
         } else {
-            own_4 = own_3;
+            chosen_7 = (T_wide_t)0.0f;
+        }
+        const T_wide_t variance_3 = chosen_7 / SCALAR(T_wide_t, g->H);
+        const T_wide_t new_variance = variance_3 + SCALAR(T_wide_t, g->eps) * value_2 * value_2;
+        chosen_8 = new_variance;
+    } else {
+        chosen_8 = variance_2;
+    }
+    const T_wide_t rsqrt_of = RSQRT(T_wide_t, chosen_8);
+    for (ix j = 0; j < g->H2; j++) {
+        const T_wide_t own_5 = ELEMENT(T_wide_t, summed, AT(g->summed_at) + j * g->summed_per_j);
+        const T_wide_t fresh_read_5 = ELEMENT(T_wide_t, fresh, AT(g->fresh_at) + j * g->fresh_per_j);
+        T_wide_t own_6;
+        if (test) {
+            const T_t peephole_read_5 = OPT_has_peephole ? ELEMENT(T_t, peephole, AT(g->peephole_at) + j * g->peephole_per_j) : FILLER((T_t)0);
+            own_6 = own_5 + WIDEN(T_t, peephole_read_5, 1.0f, 0) * fresh_read_5;
+        } else {
+            own_6 = own_5;
         }
         T_wide_t output;
         if (OPT_has_norm) {
-            const T_wide_t standard = (own_4 - centre) * rsqrt_of;
+            const T_wide_t standard = (own_6 * value_2 - chosen_5) * rsqrt_of;
             const T_t norm_read = OPT_has_norm ? ELEMENT(T_t, norm, AT(g->norm_at) + j * g->norm_per_j) : FILLER((T_t)0);
-            T_wide_t chosen_3;
+            T_wide_t chosen_9;
             if (OPT_has_bias) {
                 const T_t bias_read = OPT_has_bias ? ELEMENT(T_t, bias, AT(g->bias_at) + j * g->bias_per_j) : FILLER((T_t)0);
-                chosen_3 = WIDEN(T_t, bias_read, 1.0f, 0);
+                chosen_9 = WIDEN(T_t, bias_read, 1.0f, 0);
             } else {
-                chosen_3 = (T_wide_t)0.0f;
+                chosen_9 = (T_wide_t)0.0f;
             }
-            output = standard * WIDEN(T_t, norm_read, 1.0f, 0) + chosen_3;
+            output = standard * WIDEN(T_t, norm_read, 1.0f, 0) + chosen_9;
         } else {
-            output = own_4;
+            output = own_6;
         }
-        SET(T_wide_t, hidden, AT(g->hidden_at) + j * g->hidden_per_j, (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -output)) * TANH(T_wide_t, fresh_read_3));
-        SET(T_wide_t, cell, AT(g->cell_at) + j * g->cell_per_j, fresh_read_3);
+        SET(T_wide_t, hidden, AT(g->hidden_at) + j * g->hidden_per_j, (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -output)) * TANH(T_wide_t, fresh_read_5));
+        SET(T_wide_t, cell, AT(g->cell_at) + j * g->cell_per_j, fresh_read_5);
     }
 }
 #endif

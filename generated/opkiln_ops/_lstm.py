@@ -81,7 +81,7 @@ def plan(call: Call) -> None:
     if not (projection is not planning.ABSENT or projection_bias is planning.ABSENT):
         call.refuse("projection_bias needs a projection")
     if not (not (norm is planning.ABSENT and projection is planning.ABSENT) or (not (B > 0 and P > 0) or (H > 0 and P - 1 < H))):
-        call.refuse(planning.say("recurrent.op:130: cell[b, j] would be outside cell, whose shape is {}", (B, H)))
+        call.refuse(planning.say("recurrent.op:141: cell[b, j] would be outside cell, whose shape is {}", (B, H)))
     y = call.output("y", call.types["T"], (L, B, P))
     h = call.output("h", call.types["T"], (B, P))
     c = call.output("c", call.types["T"], (B, H))
@@ -888,7 +888,7 @@ def plan(call: Call) -> None:
                         group_size=group,
                         geometry=planning.geometry(index, ((planning.WIDE[call.types["T"]], planning.convert(cell_clip, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes_2, run, rows, (1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, boxes), *fields)),
                         buffers=("$workspace", "peephole", "$workspace", "$workspace", "y"),
-                        faults=("recurrent.op:54: summed[b, gate * H + j] is outside summed", "recurrent.op:55: peephole[hole * H + j] is outside peephole", "recurrent.op:55: cell[b, j] is outside cell", "recurrent.op:127: cell[b, j] is outside cell", "recurrent.op:127: summed[b, (f + 1) * H + j] is outside summed", "recurrent.op:129: summed[b, (f + 2) * H + j] is outside summed", "recurrent.op:128: peephole[(f + 1) * H + j] is outside peephole"),
+                        faults=("recurrent.op:55: summed[b, gate * H + j] is outside summed", "recurrent.op:56: peephole[hole * H + j] is outside peephole", "recurrent.op:56: cell[b, j] is outside cell", "recurrent.op:138: cell[b, j] is outside cell", "recurrent.op:138: summed[b, (f + 1) * H + j] is outside summed", "recurrent.op:140: summed[b, (f + 2) * H + j] is outside summed", "recurrent.op:139: peephole[(f + 1) * H + j] is outside peephole"),
                         may_fault=not planning.covers(my_interior, extent),
                     )
                     return
@@ -913,7 +913,7 @@ def plan(call: Call) -> None:
                     group_size=group,
                     geometry=planning.geometry(index_2, ((planning.WIDE[call.types["T"]], planning.convert(cell_clip, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes_3, run, 1, (1, 0, 0)), *planning.place_forms(axes_3, extent, forms_2), *planning.place_boxes(axes_3, extent, ()), *fields_2)),
                     buffers=("$workspace", "peephole", "$workspace", "$workspace", "y"),
-                    faults=("recurrent.op:54: summed[b, gate * H + j] is outside summed", "recurrent.op:55: peephole[hole * H + j] is outside peephole", "recurrent.op:55: cell[b, j] is outside cell", "recurrent.op:127: cell[b, j] is outside cell", "recurrent.op:127: summed[b, (f + 1) * H + j] is outside summed", "recurrent.op:129: summed[b, (f + 2) * H + j] is outside summed", "recurrent.op:128: peephole[(f + 1) * H + j] is outside peephole"),
+                    faults=("recurrent.op:55: summed[b, gate * H + j] is outside summed", "recurrent.op:56: peephole[hole * H + j] is outside peephole", "recurrent.op:56: cell[b, j] is outside cell", "recurrent.op:138: cell[b, j] is outside cell", "recurrent.op:138: summed[b, (f + 1) * H + j] is outside summed", "recurrent.op:140: summed[b, (f + 2) * H + j] is outside summed", "recurrent.op:139: peephole[(f + 1) * H + j] is outside peephole"),
                     may_fault=True,
                 )
 
@@ -977,7 +977,7 @@ def plan(call: Call) -> None:
                         group_size=128,
                         geometry=planning.geometry(index, ((planning.WIDE[call.types["T"]], planning.convert(H, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(cell_clip, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, 1, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, my_interior), *fields)),
                         buffers=("$workspace", "peephole", "$workspace", "norm", "bias", "$workspace"),
-                        faults=("recurrent.op:55: peephole[hole * H + j] is outside peephole",),
+                        faults=("recurrent.op:56: peephole[hole * H + j] is outside peephole",),
                         may_fault=not planning.covers(my_interior, extent),
                     )
                     return
@@ -1027,14 +1027,35 @@ def plan(call: Call) -> None:
                         group_size=group,
                         geometry=planning.geometry(index_2, ((planning.WIDE[call.types["T"]], planning.convert(H, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(cell_clip, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, my_interior), *fields)),
                         buffers=("$workspace", "peephole", "$workspace", "norm", "bias", "$workspace"),
-                        faults=("recurrent.op:55: peephole[hole * H + j] is outside peephole",),
+                        faults=("recurrent.op:56: peephole[hole * H + j] is outside peephole",),
                         may_fault=not planning.covers(my_interior, extent),
                     )
                     return
 
-                vec_2 = call.knob(f"lstm_6_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, summed_at, 0) == 1 and (part_6 or planning.step(axes, peephole_at, 0) == 1) and planning.step(axes, cell_at, 0) == 1 and (norm is planning.ABSENT or planning.step(axes, norm_at, 0) == 1) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.step(axes, bias_at, 0) == 1) and (coupled or planning.step(axes, summed_at_2, 0) == 1) and (not (not coupled and peephole is not planning.ABSENT) or planning.step(axes, peephole_at_2, 0) == 1) and (not (not coupled and norm is not planning.ABSENT) or planning.step(axes, norm_at_2, 0) == 1) and (part_7 or planning.step(axes, bias_at_2, 0) == 1) and planning.step(axes, summed_at_3, 0) == 1 and (norm is planning.ABSENT or planning.step(axes, norm_at_3, 0) == 1) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.step(axes, bias_at_3, 0) == 1) and planning.step(axes, fresh_at, 0) == 1) and (planning.aligned(axes, summed_at, 1, (planning.at(summed.strides, 1),), 4) and (part_6 or planning.aligned(axes, peephole_at, 1, (planning.at(peephole.strides, 0),), 4)) and planning.aligned(axes, cell_at, 1, (planning.at(cell.strides, 1),), 4) and (norm is planning.ABSENT or planning.aligned(axes, norm_at, 1, (planning.at(norm.strides, 0),), 4)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at, 1, (planning.at(bias.strides, 0),), 4)) and (coupled or planning.aligned(axes, summed_at_2, 1, (planning.at(summed.strides, 1),), 4)) and (not (not coupled and peephole is not planning.ABSENT) or planning.aligned(axes, peephole_at_2, 1, (planning.at(peephole.strides, 0),), 4)) and (not (not coupled and norm is not planning.ABSENT) or planning.aligned(axes, norm_at_2, 1, (planning.at(norm.strides, 0),), 4)) and (part_7 or planning.aligned(axes, bias_at_2, 1, (planning.at(bias.strides, 0),), 4)) and planning.aligned(axes, summed_at_3, 1, (planning.at(summed.strides, 1),), 4) and (norm is planning.ABSENT or planning.aligned(axes, norm_at_3, 1, (planning.at(norm.strides, 0),), 4)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at_3, 1, (planning.at(bias.strides, 0),), 4)) and planning.aligned(axes, fresh_at, 1, (planning.at(fresh.strides, 1),), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+                part_12 = planning.step(axes, summed_at, 0) == 1
+                part_13 = planning.step(axes, peephole_at, 0) == 1
+                part_14 = planning.step(axes, cell_at, 0) == 1
+                part_15 = norm is not planning.ABSENT and call.types["T"] != "f16" and (peephole is not planning.ABSENT and f >= 0)
+                part_16 = not coupled and norm is not planning.ABSENT and call.types["T"] != "f16"
+                part_17 = not ((part_16 and peephole is not planning.ABSENT) or part_15)
+                part_18 = planning.step(axes, summed_at_2, 0) == 1
+                part_19 = planning.step(axes, peephole_at_2, 0) == 1
+                part_20 = planning.step(axes, summed_at_3, 0) == 1
+                part_21 = planning.aligned(axes, summed_at, 1, (planning.at(summed.strides, 1),), 4)
+                part_22 = planning.aligned(axes, peephole_at, 1, (planning.at(peephole.strides, 0),), 4)
+                part_23 = planning.aligned(axes, cell_at, 1, (planning.at(cell.strides, 1),), 4)
+                part_24 = planning.aligned(axes, summed_at_2, 1, (planning.at(summed.strides, 1),), 4)
+                part_25 = planning.aligned(axes, peephole_at_2, 1, (planning.at(peephole.strides, 0),), 4)
+                part_26 = planning.aligned(axes, summed_at_3, 1, (planning.at(summed.strides, 1),), 4)
+                vec_2 = call.knob(f"lstm_6_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (part_12 and (part_6 or part_13) and part_14 and (not (norm is not planning.ABSENT and call.types["T"] != "f16") or part_12) and (not part_15 or part_13) and (part_17 or part_14) and (norm is planning.ABSENT or planning.step(axes, norm_at, 0) == 1) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.step(axes, bias_at, 0) == 1) and (coupled or part_18) and (not (not coupled and peephole is not planning.ABSENT) or part_19) and (not part_16 or part_18) and (not (part_16 and peephole is not planning.ABSENT) or part_19) and (not (not coupled and norm is not planning.ABSENT) or planning.step(axes, norm_at_2, 0) == 1) and (part_7 or planning.step(axes, bias_at_2, 0) == 1) and part_20 and (not (norm is not planning.ABSENT and call.types["T"] != "f16") or part_20) and (norm is planning.ABSENT or planning.step(axes, norm_at_3, 0) == 1) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.step(axes, bias_at_3, 0) == 1) and planning.step(axes, fresh_at, 0) == 1) and (part_21 and (part_6 or part_22) and part_23 and (not (norm is not planning.ABSENT and call.types["T"] != "f16") or part_21) and (not part_15 or part_22) and (part_17 or part_23) and (norm is planning.ABSENT or planning.aligned(axes, norm_at, 1, (planning.at(norm.strides, 0),), 4)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at, 1, (planning.at(bias.strides, 0),), 4)) and (coupled or part_24) and (not (not coupled and peephole is not planning.ABSENT) or part_25) and (not part_16 or part_24) and (not (part_16 and peephole is not planning.ABSENT) or part_25) and (not (not coupled and norm is not planning.ABSENT) or planning.aligned(axes, norm_at_2, 1, (planning.at(norm.strides, 0),), 4)) and (part_7 or planning.aligned(axes, bias_at_2, 1, (planning.at(bias.strides, 0),), 4)) and part_26 and (not (norm is not planning.ABSENT and call.types["T"] != "f16") or part_26) and (norm is planning.ABSENT or planning.aligned(axes, norm_at_3, 1, (planning.at(norm.strides, 0),), 4)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at_3, 1, (planning.at(bias.strides, 0),), 4)) and planning.aligned(axes, fresh_at, 1, (planning.at(fresh.strides, 1),), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
                 group_2 = call.knob(f"lstm_6_column_{form_name}", "GROUP", planning.power_of_two(min(128 if H <= 64 else 256, target.largest_group)) if target.gpu else 1)
-                dense_3 = planning.step(axes, fresh_at, 0) == 1 and (planning.step(axes, summed_at, 0) == 1 and (part_6 or planning.step(axes, peephole_at, 0) == 1) and planning.step(axes, cell_at, 0) == 1 and (norm is planning.ABSENT or planning.step(axes, norm_at, 0) == 1) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.step(axes, bias_at, 0) == 1) and (coupled or planning.step(axes, summed_at_2, 0) == 1) and (not (not coupled and peephole is not planning.ABSENT) or planning.step(axes, peephole_at_2, 0) == 1) and (not (not coupled and norm is not planning.ABSENT) or planning.step(axes, norm_at_2, 0) == 1) and (part_7 or planning.step(axes, bias_at_2, 0) == 1) and planning.step(axes, summed_at_3, 0) == 1 and (norm is planning.ABSENT or planning.step(axes, norm_at_3, 0) == 1) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.step(axes, bias_at_3, 0) == 1)) and (not target.gpu or (planning.aligned(axes, summed_at, 1, (planning.at(summed.strides, 1),), vec_2) and (part_6 or planning.aligned(axes, peephole_at, 1, (planning.at(peephole.strides, 0),), vec_2)) and planning.aligned(axes, cell_at, 1, (planning.at(cell.strides, 1),), vec_2) and (norm is planning.ABSENT or planning.aligned(axes, norm_at, 1, (planning.at(norm.strides, 0),), vec_2)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at, 1, (planning.at(bias.strides, 0),), vec_2)) and (coupled or planning.aligned(axes, summed_at_2, 1, (planning.at(summed.strides, 1),), vec_2)) and (not (not coupled and peephole is not planning.ABSENT) or planning.aligned(axes, peephole_at_2, 1, (planning.at(peephole.strides, 0),), vec_2)) and (not (not coupled and norm is not planning.ABSENT) or planning.aligned(axes, norm_at_2, 1, (planning.at(norm.strides, 0),), vec_2)) and (part_7 or planning.aligned(axes, bias_at_2, 1, (planning.at(bias.strides, 0),), vec_2)) and planning.aligned(axes, summed_at_3, 1, (planning.at(summed.strides, 1),), vec_2) and (norm is planning.ABSENT or planning.aligned(axes, norm_at_3, 1, (planning.at(norm.strides, 0),), vec_2)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at_3, 1, (planning.at(bias.strides, 0),), vec_2)) and planning.aligned(axes, fresh_at, 1, (planning.at(fresh.strides, 1),), vec_2)))
+                part_27 = planning.aligned(axes, summed_at, 1, (planning.at(summed.strides, 1),), vec_2)
+                part_28 = planning.aligned(axes, peephole_at, 1, (planning.at(peephole.strides, 0),), vec_2)
+                part_29 = planning.aligned(axes, cell_at, 1, (planning.at(cell.strides, 1),), vec_2)
+                part_30 = planning.aligned(axes, summed_at_2, 1, (planning.at(summed.strides, 1),), vec_2)
+                part_31 = planning.aligned(axes, peephole_at_2, 1, (planning.at(peephole.strides, 0),), vec_2)
+                part_32 = planning.aligned(axes, summed_at_3, 1, (planning.at(summed.strides, 1),), vec_2)
+                dense_3 = planning.step(axes, fresh_at, 0) == 1 and (part_12 and (part_6 or part_13) and part_14 and (not (norm is not planning.ABSENT and call.types["T"] != "f16") or part_12) and (not part_15 or part_13) and (part_17 or part_14) and (norm is planning.ABSENT or planning.step(axes, norm_at, 0) == 1) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.step(axes, bias_at, 0) == 1) and (coupled or part_18) and (not (not coupled and peephole is not planning.ABSENT) or part_19) and (not part_16 or part_18) and (not (part_16 and peephole is not planning.ABSENT) or part_19) and (not (not coupled and norm is not planning.ABSENT) or planning.step(axes, norm_at_2, 0) == 1) and (part_7 or planning.step(axes, bias_at_2, 0) == 1) and part_20 and (not (norm is not planning.ABSENT and call.types["T"] != "f16") or part_20) and (norm is planning.ABSENT or planning.step(axes, norm_at_3, 0) == 1) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.step(axes, bias_at_3, 0) == 1)) and (not target.gpu or (part_27 and (part_6 or part_28) and part_29 and (not (norm is not planning.ABSENT and call.types["T"] != "f16") or part_27) and (not part_15 or part_28) and (part_17 or part_29) and (norm is planning.ABSENT or planning.aligned(axes, norm_at, 1, (planning.at(norm.strides, 0),), vec_2)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at, 1, (planning.at(bias.strides, 0),), vec_2)) and (coupled or part_30) and (not (not coupled and peephole is not planning.ABSENT) or part_31) and (not part_16 or part_30) and (not (part_16 and peephole is not planning.ABSENT) or part_31) and (not (not coupled and norm is not planning.ABSENT) or planning.aligned(axes, norm_at_2, 1, (planning.at(norm.strides, 0),), vec_2)) and (part_7 or planning.aligned(axes, bias_at_2, 1, (planning.at(bias.strides, 0),), vec_2)) and part_32 and (not (norm is not planning.ABSENT and call.types["T"] != "f16") or part_32) and (norm is planning.ABSENT or planning.aligned(axes, norm_at_3, 1, (planning.at(norm.strides, 0),), vec_2)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at_3, 1, (planning.at(bias.strides, 0),), vec_2)) and planning.aligned(axes, fresh_at, 1, (planning.at(fresh.strides, 1),), vec_2)))
                 step_4 = call.knob(f"lstm_6_column_{form_name}", "STEP", 1 if dense_3 else 0)
                 team_2 = call.knob(f"lstm_6_column_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(H, 16) - 1), max(group_2 * vec_2 // 32, 1)), group_2) if target.gpu else 1)
                 vectors_2 = planning.ceildiv(H, team_2)
@@ -1064,7 +1085,7 @@ def plan(call: Call) -> None:
                         group_size=group_2,
                         geometry=planning.geometry(index_3, ((planning.WIDE[call.types["T"]], planning.convert(H, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(cell_clip, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, my_interior), *fields)),
                         buffers=("$workspace", "peephole", "$workspace", "norm", "bias", "$workspace"),
-                        faults=("recurrent.op:55: peephole[hole * H + j] is outside peephole",),
+                        faults=("recurrent.op:56: peephole[hole * H + j] is outside peephole",),
                         may_fault=not planning.covers(my_interior, extent),
                     )
                     return
@@ -1084,7 +1105,7 @@ def plan(call: Call) -> None:
                     group_size=group_3,
                     geometry=planning.geometry(index_4, ((planning.WIDE[call.types["T"]], planning.convert(H, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(cell_clip, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes_2, run, 1, (1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, ()), *fields)),
                     buffers=("$workspace", "peephole", "$workspace", "norm", "bias", "$workspace"),
-                    faults=("recurrent.op:55: peephole[hole * H + j] is outside peephole",),
+                    faults=("recurrent.op:56: peephole[hole * H + j] is outside peephole",),
                     may_fault=True,
                 )
 
@@ -1158,9 +1179,19 @@ def plan(call: Call) -> None:
                     )
                     return
 
-                vec_2 = call.knob(f"lstm_7_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, summed_at, 0) == 1 and (part_6 or planning.step(axes, peephole_at, 0) == 1) and planning.step(axes, fresh_at, 0) == 1 and (norm is planning.ABSENT or planning.step(axes, norm_at, 0) == 1) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.step(axes, bias_at, 0) == 1) and planning.step(axes, hidden_at, 0) == 1 and planning.step(axes, cell_at, 0) == 1) and (planning.aligned(axes, summed_at, 1, (planning.at(summed.strides, 1),), 4) and (part_6 or planning.aligned(axes, peephole_at, 1, (planning.at(peephole.strides, 0),), 4)) and planning.aligned(axes, fresh_at, 1, (planning.at(fresh.strides, 1),), 4) and (norm is planning.ABSENT or planning.aligned(axes, norm_at, 1, (planning.at(norm.strides, 0),), 4)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at, 1, (planning.at(bias.strides, 0),), 4)) and planning.aligned(axes, hidden_at, 1, (planning.at(hidden.strides, 1),), 4) and planning.aligned(axes, cell_at, 1, (planning.at(cell.strides, 1),), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+                part_7 = planning.step(axes, summed_at, 0) == 1
+                part_8 = planning.step(axes, peephole_at, 0) == 1
+                part_9 = planning.step(axes, fresh_at, 0) == 1
+                part_10 = not (norm is not planning.ABSENT and call.types["T"] != "f16" and (peephole is not planning.ABSENT and part_5 >= 0))
+                part_11 = planning.aligned(axes, summed_at, 1, (planning.at(summed.strides, 1),), 4)
+                part_12 = planning.aligned(axes, peephole_at, 1, (planning.at(peephole.strides, 0),), 4)
+                part_13 = planning.aligned(axes, fresh_at, 1, (planning.at(fresh.strides, 1),), 4)
+                vec_2 = call.knob(f"lstm_7_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (part_7 and (part_6 or part_8) and part_9 and (not (norm is not planning.ABSENT and call.types["T"] != "f16") or part_7) and (part_10 or part_8) and (part_10 or part_9) and (norm is planning.ABSENT or planning.step(axes, norm_at, 0) == 1) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.step(axes, bias_at, 0) == 1) and planning.step(axes, hidden_at, 0) == 1 and planning.step(axes, cell_at, 0) == 1) and (part_11 and (part_6 or part_12) and part_13 and (not (norm is not planning.ABSENT and call.types["T"] != "f16") or part_11) and (part_10 or part_12) and (part_10 or part_13) and (norm is planning.ABSENT or planning.aligned(axes, norm_at, 1, (planning.at(norm.strides, 0),), 4)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at, 1, (planning.at(bias.strides, 0),), 4)) and planning.aligned(axes, hidden_at, 1, (planning.at(hidden.strides, 1),), 4) and planning.aligned(axes, cell_at, 1, (planning.at(cell.strides, 1),), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
                 group_2 = call.knob(f"lstm_7_column_{form_name}", "GROUP", planning.power_of_two(min(128 if H <= 64 else 256, target.largest_group)) if target.gpu else 1)
-                dense_2 = planning.step(axes, hidden_at, 0) == 1 and planning.step(axes, cell_at, 0) == 1 and (planning.step(axes, summed_at, 0) == 1 and (part_6 or planning.step(axes, peephole_at, 0) == 1) and planning.step(axes, fresh_at, 0) == 1 and (norm is planning.ABSENT or planning.step(axes, norm_at, 0) == 1) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.step(axes, bias_at, 0) == 1)) and (not target.gpu or (planning.aligned(axes, summed_at, 1, (planning.at(summed.strides, 1),), vec_2) and (part_6 or planning.aligned(axes, peephole_at, 1, (planning.at(peephole.strides, 0),), vec_2)) and planning.aligned(axes, fresh_at, 1, (planning.at(fresh.strides, 1),), vec_2) and (norm is planning.ABSENT or planning.aligned(axes, norm_at, 1, (planning.at(norm.strides, 0),), vec_2)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at, 1, (planning.at(bias.strides, 0),), vec_2)) and planning.aligned(axes, hidden_at, 1, (planning.at(hidden.strides, 1),), vec_2) and planning.aligned(axes, cell_at, 1, (planning.at(cell.strides, 1),), vec_2)))
+                part_14 = planning.aligned(axes, summed_at, 1, (planning.at(summed.strides, 1),), vec_2)
+                part_15 = planning.aligned(axes, peephole_at, 1, (planning.at(peephole.strides, 0),), vec_2)
+                part_16 = planning.aligned(axes, fresh_at, 1, (planning.at(fresh.strides, 1),), vec_2)
+                dense_2 = planning.step(axes, hidden_at, 0) == 1 and planning.step(axes, cell_at, 0) == 1 and (part_7 and (part_6 or part_8) and part_9 and (not (norm is not planning.ABSENT and call.types["T"] != "f16") or part_7) and (part_10 or part_8) and (part_10 or part_9) and (norm is planning.ABSENT or planning.step(axes, norm_at, 0) == 1) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.step(axes, bias_at, 0) == 1)) and (not target.gpu or (part_14 and (part_6 or part_15) and part_16 and (not (norm is not planning.ABSENT and call.types["T"] != "f16") or part_14) and (part_10 or part_15) and (part_10 or part_16) and (norm is planning.ABSENT or planning.aligned(axes, norm_at, 1, (planning.at(norm.strides, 0),), vec_2)) and (not (norm is not planning.ABSENT and bias is not planning.ABSENT) or planning.aligned(axes, bias_at, 1, (planning.at(bias.strides, 0),), vec_2)) and planning.aligned(axes, hidden_at, 1, (planning.at(hidden.strides, 1),), vec_2) and planning.aligned(axes, cell_at, 1, (planning.at(cell.strides, 1),), vec_2)))
                 step_3 = call.knob(f"lstm_7_column_{form_name}", "STEP", 1 if dense_2 else 0)
                 team_2 = call.knob(f"lstm_7_column_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(H, 16) - 1), max(group_2 * vec_2 // 32, 1)), group_2) if target.gpu else 1)
                 vectors_2 = planning.ceildiv(H, team_2)
@@ -1446,7 +1477,7 @@ def plan(call: Call) -> None:
                         group_size=group,
                         geometry=planning.geometry(index, (), (*planning.tiles(axes_2, run, rows, (1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, my_interior), *fields)),
                         buffers=("$workspace", "$workspace", "y"),
-                        faults=("recurrent.op:155: hidden[b, p] is outside hidden", "recurrent.op:156: hidden[b, p] is outside hidden"),
+                        faults=("recurrent.op:166: hidden[b, p] is outside hidden", "recurrent.op:167: hidden[b, p] is outside hidden"),
                         may_fault=not planning.covers(my_interior, extent),
                     )
                     return
@@ -1470,7 +1501,7 @@ def plan(call: Call) -> None:
                     group_size=group,
                     geometry=planning.geometry(index_2, (), (*planning.tiles(axes_3, run, 1, (1, 0, 0)), *planning.place_forms(axes_3, extent, forms_2), *planning.place_boxes(axes_3, extent, ()), *fields_2)),
                     buffers=("$workspace", "$workspace", "y"),
-                    faults=("recurrent.op:155: hidden[b, p] is outside hidden", "recurrent.op:156: hidden[b, p] is outside hidden"),
+                    faults=("recurrent.op:166: hidden[b, p] is outside hidden", "recurrent.op:167: hidden[b, p] is outside hidden"),
                     may_fault=True,
                 )
 
@@ -1790,8 +1821,9 @@ class LstmOp(Op):
 OP = LstmOp
 
 DIGESTS = {
-    "_lstm.cl": "579d326072b036e4be405045ae1f424e7a4acaabf7af21464dab0531142b8966",
+    "_lstm.cl": "65235a0a1204b772f3bfbd950e423cc0e15e7628fcf3b42d86758a53b58618ab",
     "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
-    "specs/recurrent.op": "0e20885ae8493bf54349d26b3335e5ea2a6158ecaa4de9594334202702c3ad43",
+    "specs/recurrent.op": "c4593ab40ff932daa62e717ee875d2b9c616b1fe153b881dc5c9a4f7f54486d0",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
+    "specs/rescaling.op": "774947bebaa0069cf4df8a8853b563437b1b8fb72cc0d1da55299d508b929188",
 }

@@ -657,68 +657,487 @@ __kernel void mul_1_general(const Geometry geometry, __global const T_t *restric
 #define U_t_v LANES(U_t)
 #define T_wide_t WIDE(TYPE_T)
 #define T_wide_t_v LANES(T_wide_t)
+#if (IS(TYPE_T, i8) && IS(TYPE_U, i64)) || \
+    (IS(TYPE_T, i16) && IS(TYPE_U, i64)) || \
+    (IS(TYPE_T, i32) && IS(TYPE_U, i64)) || \
+    (IS(TYPE_T, i64) && IS(TYPE_U, i64)) || \
+    (IS(TYPE_T, u8) && IS(TYPE_U, i64)) || \
+    (IS(TYPE_T, u16) && IS(TYPE_U, i64)) || \
+    (IS(TYPE_T, u32) && IS(TYPE_U, i64)) || \
+    (IS(TYPE_T, u64) && IS(TYPE_U, i64)) || \
+    (IS(TYPE_T, f16) && IS(TYPE_U, i64)) || \
+    (IS(TYPE_T, bf16) && IS(TYPE_U, i64)) || \
+    (IS(TYPE_T, f32) && IS(TYPE_U, i64)) || \
+    (IS(TYPE_T, f64) && IS(TYPE_U, i64)) || \
+    (IS(TYPE_T, qu8) && IS(TYPE_U, i64)) || \
+    (IS(TYPE_T, qi8) && IS(TYPE_U, i64)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_U, i64))
+#define T_derived3_t i64
+#elif (IS(TYPE_T, i8) && IS(TYPE_U, u32)) || \
+    (IS(TYPE_T, i16) && IS(TYPE_U, u32)) || \
+    (IS(TYPE_T, i32) && IS(TYPE_U, u32)) || \
+    (IS(TYPE_T, i64) && IS(TYPE_U, u32)) || \
+    (IS(TYPE_T, u8) && IS(TYPE_U, u32)) || \
+    (IS(TYPE_T, u16) && IS(TYPE_U, u32)) || \
+    (IS(TYPE_T, u32) && IS(TYPE_U, u32)) || \
+    (IS(TYPE_T, u64) && IS(TYPE_U, u32)) || \
+    (IS(TYPE_T, f16) && IS(TYPE_U, u32)) || \
+    (IS(TYPE_T, bf16) && IS(TYPE_U, u32)) || \
+    (IS(TYPE_T, f32) && IS(TYPE_U, u32)) || \
+    (IS(TYPE_T, f64) && IS(TYPE_U, u32)) || \
+    (IS(TYPE_T, qu8) && IS(TYPE_U, u32)) || \
+    (IS(TYPE_T, qi8) && IS(TYPE_U, u32)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_U, u32))
+#define T_derived3_t u32
+#elif (IS(TYPE_T, i8) && IS(TYPE_U, u64)) || \
+    (IS(TYPE_T, i16) && IS(TYPE_U, u64)) || \
+    (IS(TYPE_T, i32) && IS(TYPE_U, u64)) || \
+    (IS(TYPE_T, i64) && IS(TYPE_U, u64)) || \
+    (IS(TYPE_T, u8) && IS(TYPE_U, u64)) || \
+    (IS(TYPE_T, u16) && IS(TYPE_U, u64)) || \
+    (IS(TYPE_T, u32) && IS(TYPE_U, u64)) || \
+    (IS(TYPE_T, u64) && IS(TYPE_U, u64)) || \
+    (IS(TYPE_T, f16) && IS(TYPE_U, u64)) || \
+    (IS(TYPE_T, bf16) && IS(TYPE_U, u64)) || \
+    (IS(TYPE_T, f32) && IS(TYPE_U, u64)) || \
+    (IS(TYPE_T, f64) && IS(TYPE_U, u64)) || \
+    (IS(TYPE_T, qu8) && IS(TYPE_U, u64)) || \
+    (IS(TYPE_T, qi8) && IS(TYPE_U, u64)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_U, u64))
+#define T_derived3_t u64
+#elif (IS(TYPE_T, i8) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, i16) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, i32) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, i64) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, u8) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, u16) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, u32) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, u64) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, f16) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, bf16) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, f32) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, f64) && (IS_FLOAT(TYPE_U) || IS_QUANTIZED(TYPE_U))) || \
+    (IS(TYPE_T, qu8) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, qi8) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_U, f64))
+#define T_derived3_t f64_t
+#elif (IS(TYPE_T, i8) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
+    (IS(TYPE_T, i16) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
+    (IS(TYPE_T, i32) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
+    (IS(TYPE_T, i64) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
+    (IS(TYPE_T, u8) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
+    (IS(TYPE_T, u16) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
+    (IS(TYPE_T, u32) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
+    (IS(TYPE_T, u64) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
+    (IS(TYPE_T, f16) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
+    (IS(TYPE_T, bf16) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
+    (IS(TYPE_T, f32) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
+    (IS(TYPE_T, f64) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
+    (IS(TYPE_T, qu8) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
+    (IS(TYPE_T, qi8) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
+    (IS(TYPE_T, qi16) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16)))
+#define T_derived3_t i32
+#else
+#define T_derived3_t f32
+#endif
+#define T_derived3_t_v LANES(T_derived3_t)
 #define U_wide_t WIDE(TYPE_U)
 #define U_wide_t_v LANES(U_wide_t)
 #if IS(TYPE_U, i8)
-#define U_derived4_t i8
+#define U_derived5_t i8
 #elif IS(TYPE_U, i16)
-#define U_derived4_t i16
+#define U_derived5_t i16
 #elif IS(TYPE_U, i32)
-#define U_derived4_t i32
+#define U_derived5_t i32
 #elif IS(TYPE_U, i64)
-#define U_derived4_t i64
+#define U_derived5_t i64
 #elif IS(TYPE_U, u8)
-#define U_derived4_t u8
+#define U_derived5_t u8
 #elif IS(TYPE_U, u16)
-#define U_derived4_t u16
+#define U_derived5_t u16
 #elif IS(TYPE_U, u32)
-#define U_derived4_t u32
+#define U_derived5_t u32
 #elif IS(TYPE_U, u64)
-#define U_derived4_t u64
+#define U_derived5_t u64
 #elif IS(TYPE_U, f16)
-#define U_derived4_t f16
+#define U_derived5_t f16
 #elif IS(TYPE_U, bf16)
-#define U_derived4_t bf16
+#define U_derived5_t bf16
 #elif IS(TYPE_U, f64)
-#define U_derived4_t f64_t
-#else
-#define U_derived4_t f32
-#endif
-#define U_derived4_t_v LANES(U_derived4_t)
-#if IS(TYPE_U, f64)
 #define U_derived5_t f64_t
 #else
 #define U_derived5_t f32
 #endif
 #define U_derived5_t_v LANES(U_derived5_t)
-#if IS(TYPE_U, i8)
-#define U_derived6_t i8
-#elif IS(TYPE_U, i16)
-#define U_derived6_t i16
-#elif IS(TYPE_U, i32)
-#define U_derived6_t i32
-#elif IS(TYPE_U, i64)
-#define U_derived6_t i64
-#elif IS(TYPE_U, u8)
-#define U_derived6_t u8
-#elif IS(TYPE_U, u16)
-#define U_derived6_t u16
-#elif IS(TYPE_U, u32)
-#define U_derived6_t u32
-#elif IS(TYPE_U, u64)
-#define U_derived6_t u64
-#elif IS(TYPE_U, f64)
-#define U_derived6_t f64_t
+#if (IS(TYPE_T, i8) && IS(TYPE_U, i64)) || \
+    (IS(TYPE_T, i16) && IS(TYPE_U, i64)) || \
+    (IS(TYPE_T, i32) && IS(TYPE_U, i64)) || \
+    (IS(TYPE_T, i64) && IS(TYPE_U, i64)) || \
+    (IS(TYPE_T, u8) && IS(TYPE_U, i64)) || \
+    (IS(TYPE_T, u16) && IS(TYPE_U, i64)) || \
+    (IS(TYPE_T, u32) && IS(TYPE_U, i64)) || \
+    (IS(TYPE_T, u64) && IS(TYPE_U, i64)) || \
+    (IS(TYPE_T, f16) && IS(TYPE_U, i64)) || \
+    (IS(TYPE_T, bf16) && IS(TYPE_U, i64)) || \
+    (IS(TYPE_T, f32) && IS(TYPE_U, i64)) || \
+    (IS(TYPE_T, qu8) && IS(TYPE_U, i64)) || \
+    (IS(TYPE_T, qi8) && IS(TYPE_U, i64)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_U, i64))
+#define T_derived6_t i64
+#elif (IS(TYPE_T, i8) && IS(TYPE_U, u32)) || \
+    (IS(TYPE_T, i16) && IS(TYPE_U, u32)) || \
+    (IS(TYPE_T, i32) && IS(TYPE_U, u32)) || \
+    (IS(TYPE_T, i64) && IS(TYPE_U, u32)) || \
+    (IS(TYPE_T, u8) && IS(TYPE_U, u32)) || \
+    (IS(TYPE_T, u16) && IS(TYPE_U, u32)) || \
+    (IS(TYPE_T, u32) && IS(TYPE_U, u32)) || \
+    (IS(TYPE_T, u64) && IS(TYPE_U, u32)) || \
+    (IS(TYPE_T, f16) && IS(TYPE_U, u32)) || \
+    (IS(TYPE_T, bf16) && IS(TYPE_U, u32)) || \
+    (IS(TYPE_T, f32) && IS(TYPE_U, u32)) || \
+    (IS(TYPE_T, qu8) && IS(TYPE_U, u32)) || \
+    (IS(TYPE_T, qi8) && IS(TYPE_U, u32)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_U, u32))
+#define T_derived6_t u32
+#elif (IS(TYPE_T, i8) && IS(TYPE_U, u64)) || \
+    (IS(TYPE_T, i16) && IS(TYPE_U, u64)) || \
+    (IS(TYPE_T, i32) && IS(TYPE_U, u64)) || \
+    (IS(TYPE_T, i64) && IS(TYPE_U, u64)) || \
+    (IS(TYPE_T, u8) && IS(TYPE_U, u64)) || \
+    (IS(TYPE_T, u16) && IS(TYPE_U, u64)) || \
+    (IS(TYPE_T, u32) && IS(TYPE_U, u64)) || \
+    (IS(TYPE_T, u64) && IS(TYPE_U, u64)) || \
+    (IS(TYPE_T, f16) && IS(TYPE_U, u64)) || \
+    (IS(TYPE_T, bf16) && IS(TYPE_U, u64)) || \
+    (IS(TYPE_T, f32) && IS(TYPE_U, u64)) || \
+    (IS(TYPE_T, qu8) && IS(TYPE_U, u64)) || \
+    (IS(TYPE_T, qi8) && IS(TYPE_U, u64)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_U, u64))
+#define T_derived6_t u64
+#elif (IS(TYPE_T, i8) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, i16) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, i32) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, i64) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, u8) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, u16) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, u32) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, u64) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, f16) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, bf16) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, f32) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, f64) && (IS_FLOAT(TYPE_U) || IS_INTEGER(TYPE_U) || IS_QUANTIZED(TYPE_U))) || \
+    (IS(TYPE_T, qu8) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, qi8) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_U, f64))
+#define T_derived6_t f64_t
+#elif (IS(TYPE_T, i8) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
+    (IS(TYPE_T, i16) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
+    (IS(TYPE_T, i32) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
+    (IS(TYPE_T, i64) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
+    (IS(TYPE_T, u8) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
+    (IS(TYPE_T, u16) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
+    (IS(TYPE_T, u32) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
+    (IS(TYPE_T, u64) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
+    (IS(TYPE_T, f16) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
+    (IS(TYPE_T, bf16) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
+    (IS(TYPE_T, f32) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
+    (IS(TYPE_T, qu8) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
+    (IS(TYPE_T, qi8) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
+    (IS(TYPE_T, qi16) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16)))
+#define T_derived6_t i32
 #else
-#define U_derived6_t f32
+#define T_derived6_t f32
 #endif
-#define U_derived6_t_v LANES(U_derived6_t)
+#define T_derived6_t_v LANES(T_derived6_t)
+#if (IS(TYPE_T, i8) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, i16) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, i32) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, i64) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, u8) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, u16) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, u32) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, u64) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, f16) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, bf16) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, f32) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, f64) && (IS_FLOAT(TYPE_U) || IS_INTEGER(TYPE_U) || IS_QUANTIZED(TYPE_U))) || \
+    (IS(TYPE_T, qu8) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, qi8) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_U, f64))
+#define T_derived7_t f64_t
+#else
+#define T_derived7_t f32
+#endif
+#define T_derived7_t_v LANES(T_derived7_t)
+#if (IS(TYPE_T, i8) && IS(TYPE_U, i8)) || \
+    (IS(TYPE_T, i16) && IS(TYPE_U, i8)) || \
+    (IS(TYPE_T, i32) && IS(TYPE_U, i8)) || \
+    (IS(TYPE_T, i64) && IS(TYPE_U, i8)) || \
+    (IS(TYPE_T, u8) && IS(TYPE_U, i8)) || \
+    (IS(TYPE_T, u16) && IS(TYPE_U, i8)) || \
+    (IS(TYPE_T, u32) && IS(TYPE_U, i8)) || \
+    (IS(TYPE_T, u64) && IS(TYPE_U, i8)) || \
+    (IS(TYPE_T, f16) && IS(TYPE_U, i8)) || \
+    (IS(TYPE_T, bf16) && IS(TYPE_U, i8)) || \
+    (IS(TYPE_T, f32) && IS(TYPE_U, i8)) || \
+    (IS(TYPE_T, qu8) && IS(TYPE_U, i8)) || \
+    (IS(TYPE_T, qi8) && IS(TYPE_U, i8)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_U, i8))
+#define T_derived8_t i8
+#elif (IS(TYPE_T, i8) && IS(TYPE_U, i16)) || \
+    (IS(TYPE_T, i16) && IS(TYPE_U, i16)) || \
+    (IS(TYPE_T, i32) && IS(TYPE_U, i16)) || \
+    (IS(TYPE_T, i64) && IS(TYPE_U, i16)) || \
+    (IS(TYPE_T, u8) && IS(TYPE_U, i16)) || \
+    (IS(TYPE_T, u16) && IS(TYPE_U, i16)) || \
+    (IS(TYPE_T, u32) && IS(TYPE_U, i16)) || \
+    (IS(TYPE_T, u64) && IS(TYPE_U, i16)) || \
+    (IS(TYPE_T, f16) && IS(TYPE_U, i16)) || \
+    (IS(TYPE_T, bf16) && IS(TYPE_U, i16)) || \
+    (IS(TYPE_T, f32) && IS(TYPE_U, i16)) || \
+    (IS(TYPE_T, qu8) && IS(TYPE_U, i16)) || \
+    (IS(TYPE_T, qi8) && IS(TYPE_U, i16)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_U, i16))
+#define T_derived8_t i16
+#elif (IS(TYPE_T, i8) && IS(TYPE_U, i32)) || \
+    (IS(TYPE_T, i16) && IS(TYPE_U, i32)) || \
+    (IS(TYPE_T, i32) && IS(TYPE_U, i32)) || \
+    (IS(TYPE_T, i64) && IS(TYPE_U, i32)) || \
+    (IS(TYPE_T, u8) && IS(TYPE_U, i32)) || \
+    (IS(TYPE_T, u16) && IS(TYPE_U, i32)) || \
+    (IS(TYPE_T, u32) && IS(TYPE_U, i32)) || \
+    (IS(TYPE_T, u64) && IS(TYPE_U, i32)) || \
+    (IS(TYPE_T, f16) && IS(TYPE_U, i32)) || \
+    (IS(TYPE_T, bf16) && IS(TYPE_U, i32)) || \
+    (IS(TYPE_T, f32) && IS(TYPE_U, i32)) || \
+    (IS(TYPE_T, qu8) && IS(TYPE_U, i32)) || \
+    (IS(TYPE_T, qi8) && IS(TYPE_U, i32)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_U, i32))
+#define T_derived8_t i32
+#elif (IS(TYPE_T, i8) && IS(TYPE_U, i64)) || \
+    (IS(TYPE_T, i16) && IS(TYPE_U, i64)) || \
+    (IS(TYPE_T, i32) && IS(TYPE_U, i64)) || \
+    (IS(TYPE_T, i64) && IS(TYPE_U, i64)) || \
+    (IS(TYPE_T, u8) && IS(TYPE_U, i64)) || \
+    (IS(TYPE_T, u16) && IS(TYPE_U, i64)) || \
+    (IS(TYPE_T, u32) && IS(TYPE_U, i64)) || \
+    (IS(TYPE_T, u64) && IS(TYPE_U, i64)) || \
+    (IS(TYPE_T, f16) && IS(TYPE_U, i64)) || \
+    (IS(TYPE_T, bf16) && IS(TYPE_U, i64)) || \
+    (IS(TYPE_T, f32) && IS(TYPE_U, i64)) || \
+    (IS(TYPE_T, qu8) && IS(TYPE_U, i64)) || \
+    (IS(TYPE_T, qi8) && IS(TYPE_U, i64)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_U, i64))
+#define T_derived8_t i64
+#elif (IS(TYPE_T, i8) && IS(TYPE_U, u8)) || \
+    (IS(TYPE_T, i16) && IS(TYPE_U, u8)) || \
+    (IS(TYPE_T, i32) && IS(TYPE_U, u8)) || \
+    (IS(TYPE_T, i64) && IS(TYPE_U, u8)) || \
+    (IS(TYPE_T, u8) && IS(TYPE_U, u8)) || \
+    (IS(TYPE_T, u16) && IS(TYPE_U, u8)) || \
+    (IS(TYPE_T, u32) && IS(TYPE_U, u8)) || \
+    (IS(TYPE_T, u64) && IS(TYPE_U, u8)) || \
+    (IS(TYPE_T, f16) && IS(TYPE_U, u8)) || \
+    (IS(TYPE_T, bf16) && IS(TYPE_U, u8)) || \
+    (IS(TYPE_T, f32) && IS(TYPE_U, u8)) || \
+    (IS(TYPE_T, qu8) && IS(TYPE_U, u8)) || \
+    (IS(TYPE_T, qi8) && IS(TYPE_U, u8)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_U, u8))
+#define T_derived8_t u8
+#elif (IS(TYPE_T, i8) && IS(TYPE_U, u16)) || \
+    (IS(TYPE_T, i16) && IS(TYPE_U, u16)) || \
+    (IS(TYPE_T, i32) && IS(TYPE_U, u16)) || \
+    (IS(TYPE_T, i64) && IS(TYPE_U, u16)) || \
+    (IS(TYPE_T, u8) && IS(TYPE_U, u16)) || \
+    (IS(TYPE_T, u16) && IS(TYPE_U, u16)) || \
+    (IS(TYPE_T, u32) && IS(TYPE_U, u16)) || \
+    (IS(TYPE_T, u64) && IS(TYPE_U, u16)) || \
+    (IS(TYPE_T, f16) && IS(TYPE_U, u16)) || \
+    (IS(TYPE_T, bf16) && IS(TYPE_U, u16)) || \
+    (IS(TYPE_T, f32) && IS(TYPE_U, u16)) || \
+    (IS(TYPE_T, qu8) && IS(TYPE_U, u16)) || \
+    (IS(TYPE_T, qi8) && IS(TYPE_U, u16)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_U, u16))
+#define T_derived8_t u16
+#elif (IS(TYPE_T, i8) && IS(TYPE_U, u32)) || \
+    (IS(TYPE_T, i16) && IS(TYPE_U, u32)) || \
+    (IS(TYPE_T, i32) && IS(TYPE_U, u32)) || \
+    (IS(TYPE_T, i64) && IS(TYPE_U, u32)) || \
+    (IS(TYPE_T, u8) && IS(TYPE_U, u32)) || \
+    (IS(TYPE_T, u16) && IS(TYPE_U, u32)) || \
+    (IS(TYPE_T, u32) && IS(TYPE_U, u32)) || \
+    (IS(TYPE_T, u64) && IS(TYPE_U, u32)) || \
+    (IS(TYPE_T, f16) && IS(TYPE_U, u32)) || \
+    (IS(TYPE_T, bf16) && IS(TYPE_U, u32)) || \
+    (IS(TYPE_T, f32) && IS(TYPE_U, u32)) || \
+    (IS(TYPE_T, qu8) && IS(TYPE_U, u32)) || \
+    (IS(TYPE_T, qi8) && IS(TYPE_U, u32)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_U, u32))
+#define T_derived8_t u32
+#elif (IS(TYPE_T, i8) && IS(TYPE_U, u64)) || \
+    (IS(TYPE_T, i16) && IS(TYPE_U, u64)) || \
+    (IS(TYPE_T, i32) && IS(TYPE_U, u64)) || \
+    (IS(TYPE_T, i64) && IS(TYPE_U, u64)) || \
+    (IS(TYPE_T, u8) && IS(TYPE_U, u64)) || \
+    (IS(TYPE_T, u16) && IS(TYPE_U, u64)) || \
+    (IS(TYPE_T, u32) && IS(TYPE_U, u64)) || \
+    (IS(TYPE_T, u64) && IS(TYPE_U, u64)) || \
+    (IS(TYPE_T, f16) && IS(TYPE_U, u64)) || \
+    (IS(TYPE_T, bf16) && IS(TYPE_U, u64)) || \
+    (IS(TYPE_T, f32) && IS(TYPE_U, u64)) || \
+    (IS(TYPE_T, qu8) && IS(TYPE_U, u64)) || \
+    (IS(TYPE_T, qi8) && IS(TYPE_U, u64)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_U, u64))
+#define T_derived8_t u64
+#elif (IS(TYPE_T, i8) && IS(TYPE_U, f16)) || \
+    (IS(TYPE_T, i16) && IS(TYPE_U, f16)) || \
+    (IS(TYPE_T, i32) && IS(TYPE_U, f16)) || \
+    (IS(TYPE_T, i64) && IS(TYPE_U, f16)) || \
+    (IS(TYPE_T, u8) && IS(TYPE_U, f16)) || \
+    (IS(TYPE_T, u16) && IS(TYPE_U, f16)) || \
+    (IS(TYPE_T, u32) && IS(TYPE_U, f16)) || \
+    (IS(TYPE_T, u64) && IS(TYPE_U, f16)) || \
+    (IS(TYPE_T, f16) && IS(TYPE_U, f16)) || \
+    (IS(TYPE_T, bf16) && IS(TYPE_U, f16)) || \
+    (IS(TYPE_T, f32) && IS(TYPE_U, f16)) || \
+    (IS(TYPE_T, qu8) && IS(TYPE_U, f16)) || \
+    (IS(TYPE_T, qi8) && IS(TYPE_U, f16)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_U, f16))
+#define T_derived8_t f16
+#elif (IS(TYPE_T, i8) && IS(TYPE_U, bf16)) || \
+    (IS(TYPE_T, i16) && IS(TYPE_U, bf16)) || \
+    (IS(TYPE_T, i32) && IS(TYPE_U, bf16)) || \
+    (IS(TYPE_T, i64) && IS(TYPE_U, bf16)) || \
+    (IS(TYPE_T, u8) && IS(TYPE_U, bf16)) || \
+    (IS(TYPE_T, u16) && IS(TYPE_U, bf16)) || \
+    (IS(TYPE_T, u32) && IS(TYPE_U, bf16)) || \
+    (IS(TYPE_T, u64) && IS(TYPE_U, bf16)) || \
+    (IS(TYPE_T, f16) && IS(TYPE_U, bf16)) || \
+    (IS(TYPE_T, bf16) && IS(TYPE_U, bf16)) || \
+    (IS(TYPE_T, f32) && IS(TYPE_U, bf16)) || \
+    (IS(TYPE_T, qu8) && IS(TYPE_U, bf16)) || \
+    (IS(TYPE_T, qi8) && IS(TYPE_U, bf16)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_U, bf16))
+#define T_derived8_t bf16
+#elif (IS(TYPE_T, i8) && IS(TYPE_U, f32)) || \
+    (IS(TYPE_T, i16) && IS(TYPE_U, f32)) || \
+    (IS(TYPE_T, i32) && IS(TYPE_U, f32)) || \
+    (IS(TYPE_T, i64) && IS(TYPE_U, f32)) || \
+    (IS(TYPE_T, u8) && IS(TYPE_U, f32)) || \
+    (IS(TYPE_T, u16) && IS(TYPE_U, f32)) || \
+    (IS(TYPE_T, u32) && IS(TYPE_U, f32)) || \
+    (IS(TYPE_T, u64) && IS(TYPE_U, f32)) || \
+    (IS(TYPE_T, f16) && IS(TYPE_U, f32)) || \
+    (IS(TYPE_T, bf16) && IS(TYPE_U, f32)) || \
+    (IS(TYPE_T, f32) && IS(TYPE_U, f32)) || \
+    (IS(TYPE_T, qu8) && IS(TYPE_U, f32)) || \
+    (IS(TYPE_T, qi8) && IS(TYPE_U, f32)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_U, f32))
+#define T_derived8_t f32
+#elif (IS(TYPE_T, i8) && IS(TYPE_U, qu8)) || \
+    (IS(TYPE_T, i16) && IS(TYPE_U, qu8)) || \
+    (IS(TYPE_T, i32) && IS(TYPE_U, qu8)) || \
+    (IS(TYPE_T, i64) && IS(TYPE_U, qu8)) || \
+    (IS(TYPE_T, u8) && IS(TYPE_U, qu8)) || \
+    (IS(TYPE_T, u16) && IS(TYPE_U, qu8)) || \
+    (IS(TYPE_T, u32) && IS(TYPE_U, qu8)) || \
+    (IS(TYPE_T, u64) && IS(TYPE_U, qu8)) || \
+    (IS(TYPE_T, f16) && IS(TYPE_U, qu8)) || \
+    (IS(TYPE_T, bf16) && IS(TYPE_U, qu8)) || \
+    (IS(TYPE_T, f32) && IS(TYPE_U, qu8)) || \
+    (IS(TYPE_T, qu8) && IS(TYPE_U, qu8)) || \
+    (IS(TYPE_T, qi8) && IS(TYPE_U, qu8)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_U, qu8))
+#define T_derived8_t qu8
+#elif (IS(TYPE_T, i8) && IS(TYPE_U, qi8)) || \
+    (IS(TYPE_T, i16) && IS(TYPE_U, qi8)) || \
+    (IS(TYPE_T, i32) && IS(TYPE_U, qi8)) || \
+    (IS(TYPE_T, i64) && IS(TYPE_U, qi8)) || \
+    (IS(TYPE_T, u8) && IS(TYPE_U, qi8)) || \
+    (IS(TYPE_T, u16) && IS(TYPE_U, qi8)) || \
+    (IS(TYPE_T, u32) && IS(TYPE_U, qi8)) || \
+    (IS(TYPE_T, u64) && IS(TYPE_U, qi8)) || \
+    (IS(TYPE_T, f16) && IS(TYPE_U, qi8)) || \
+    (IS(TYPE_T, bf16) && IS(TYPE_U, qi8)) || \
+    (IS(TYPE_T, f32) && IS(TYPE_U, qi8)) || \
+    (IS(TYPE_T, qu8) && IS(TYPE_U, qi8)) || \
+    (IS(TYPE_T, qi8) && IS(TYPE_U, qi8)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_U, qi8))
+#define T_derived8_t qi8
+#elif (IS(TYPE_T, i8) && IS(TYPE_U, qi16)) || \
+    (IS(TYPE_T, i16) && IS(TYPE_U, qi16)) || \
+    (IS(TYPE_T, i32) && IS(TYPE_U, qi16)) || \
+    (IS(TYPE_T, i64) && IS(TYPE_U, qi16)) || \
+    (IS(TYPE_T, u8) && IS(TYPE_U, qi16)) || \
+    (IS(TYPE_T, u16) && IS(TYPE_U, qi16)) || \
+    (IS(TYPE_T, u32) && IS(TYPE_U, qi16)) || \
+    (IS(TYPE_T, u64) && IS(TYPE_U, qi16)) || \
+    (IS(TYPE_T, f16) && IS(TYPE_U, qi16)) || \
+    (IS(TYPE_T, bf16) && IS(TYPE_U, qi16)) || \
+    (IS(TYPE_T, f32) && IS(TYPE_U, qi16)) || \
+    (IS(TYPE_T, qu8) && IS(TYPE_U, qi16)) || \
+    (IS(TYPE_T, qi8) && IS(TYPE_U, qi16)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_U, qi16))
+#define T_derived8_t qi16
+#else
+#define T_derived8_t f64_t
+#endif
+#define T_derived8_t_v LANES(T_derived8_t)
+#if IS(TYPE_U, i8)
+#define U_derived9_t i8
+#elif IS(TYPE_U, i16)
+#define U_derived9_t i16
+#elif IS(TYPE_U, i32)
+#define U_derived9_t i32
+#elif IS(TYPE_U, i64)
+#define U_derived9_t i64
+#elif IS(TYPE_U, u8)
+#define U_derived9_t u8
+#elif IS(TYPE_U, u16)
+#define U_derived9_t u16
+#elif IS(TYPE_U, u32)
+#define U_derived9_t u32
+#elif IS(TYPE_U, u64)
+#define U_derived9_t u64
+#elif IS(TYPE_U, f64)
+#define U_derived9_t f64_t
+#else
+#define U_derived9_t f32
+#endif
+#define U_derived9_t_v LANES(U_derived9_t)
+#if IS(TYPE_U, f64)
+#define U_derived10_t f64_t
+#else
+#define U_derived10_t f32
+#endif
+#define U_derived10_t_v LANES(U_derived10_t)
+#if (IS(TYPE_T, i8) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, i16) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, i32) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, i64) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, u8) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, u16) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, u32) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, u64) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, f16) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, bf16) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, f32) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, f64) && (IS_FLOAT(TYPE_U) || IS_QUANTIZED(TYPE_U))) || \
+    (IS(TYPE_T, qu8) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, qi8) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_U, f64))
+#define T_derived11_t f64_t
+#else
+#define T_derived11_t f32
+#endif
+#define T_derived11_t_v LANES(T_derived11_t)
 
 typedef struct __attribute__((aligned(8))) {
-    Slot a_scale, a_zero_point, b_scale, b_zero_point, scale, alpha, beta, y_scale, y_zero_point;
+    Slot a_scale, a_zero_point, b_scale, b_zero_point, scale, alpha, beta, alpha_2, beta_2, y_scale, y_zero_point;
     Nest nest;
     Form y_at, a_at, b_at;
     Reach a_reach, b_reach, y_reach;
+    ix host;
 } Geometry;
 
 #if BUILD_mul_2_transpose || BUILD_mul_2_map
@@ -730,67 +1149,91 @@ INLINE U_t_v mul_2_map_at(
     const T_wide_t_v a_value = WIDEN(T_t_v, a_read, SCALAR(f32, g->a_scale), SCALAR(i32, g->a_zero_point));
     const T_t_v b_read = READ(T_t_v, b, AT(g->b_at), STEP_OF(g->b_at));
     const T_wide_t_v b_value = WIDEN(T_t_v, b_read, SCALAR(f32, g->b_scale), SCALAR(i32, g->b_zero_point));
-    const U_wide_t_v chosen = IS_INTEGER(U_t) ? MUL(U_wide_t_v, WIDEN(U_derived4_t_v, CONVERT(U_derived4_t_v, T_wide_t_v, a_value, 1.0f, 0), 1.0f, 0), WIDEN(U_derived4_t_v, CONVERT(U_derived4_t_v, T_wide_t_v, b_value, 1.0f, 0), 1.0f, 0)) : CONVERT(U_wide_t_v, U_derived5_t_v, CAST(U_derived5_t_v, MUL(U_wide_t_v, CONVERT(U_wide_t_v, T_wide_t_v, a_value, 1.0f, 0), CONVERT(U_wide_t_v, T_wide_t_v, b_value, 1.0f, 0))) * SCALAR(U_derived5_t, g->scale), 1.0f, 0);
-    U_wide_t_v chosen_19;
+    T_derived3_t_v chosen_3;
     if (IS_INTEGER(U_t)) {
-        const U_wide_t_v value = WIDEN(U_derived4_t_v, CONVERT(U_derived4_t_v, U_wide_t_v, chosen, 1.0f, 0), 1.0f, 0);
-        if (OPT_activation == is_relu) {
-            chosen_19 = MAX(U_wide_t_v, value, SPLAT(U_wide_t_v, (U_wide_t)0));
-        } else if (OPT_activation == is_clip) {
-            const U_wide_t_v clipped = MIN(U_wide_t_v, MAX(U_wide_t_v, value, SPLAT(U_wide_t_v, WIDEN(U_derived6_t, SATURATE(U_derived6_t, U_derived5_t, SCALAR(U_derived5_t, g->alpha), 1.0f, 0), 1.0f, 0))), SPLAT(U_wide_t_v, WIDEN(U_derived6_t, SATURATE(U_derived6_t, U_derived5_t, SCALAR(U_derived5_t, g->beta), 1.0f, 0), 1.0f, 0)));
-            chosen_19 = clipped;
+        chosen_3 = CONVERT(T_derived3_t_v, U_wide_t_v, MUL(U_wide_t_v, WIDEN(U_derived5_t_v, CONVERT(U_derived5_t_v, T_wide_t_v, a_value, 1.0f, 0), 1.0f, 0), WIDEN(U_derived5_t_v, CONVERT(U_derived5_t_v, T_wide_t_v, b_value, 1.0f, 0), 1.0f, 0)), 1.0f, 0);
+    } else {
+        const T_derived6_t_v value = CONVERT(T_derived6_t_v, T_wide_t_v, a_value, 1.0f, 0);
+        const T_derived6_t_v value_2 = CONVERT(T_derived6_t_v, T_wide_t_v, b_value, 1.0f, 0);
+        const T_derived6_t_v product = MUL(T_derived6_t_v, value, value_2);
+        const T_derived7_t_v value_3 = CAST(T_derived7_t_v, product);
+        T_derived7_t_v chosen_2;
+        if (g->host != 0) {
+            chosen_2 = value_3;
         } else {
-            chosen_19 = value;
+            const T_derived6_t_v abs_of = ABS(T_derived6_t_v, product);
+            const truth_v test = SPLAT(truth_v, !IS(T_derived8_t, f16)) & (MASK(T_derived6_t_v, abs_of < (IS(T_derived8_t, f64) ? CONVERT(T_derived6_t, T_derived7_t, REAL(T_derived7_t, 1e-290), 1.0f, 0) : CONVERT(T_derived6_t, T_derived7_t, REAL(T_derived7_t, 1e-30), 1.0f, 0))) | MASK(T_derived7_t_v, CAST(T_derived7_t_v, abs_of) == (T_derived7_t)INFINITY));
+            T_derived7_t_v chosen = value_3 * SCALAR(T_derived7_t, g->scale);
+            if (ANY(test)) {
+                const truth_v test_2 = MASK(T_derived6_t_v, ABS(T_derived6_t_v, value) < ABS(T_derived6_t_v, value_2));
+                const T_derived6_t_v small = SELECT(T_derived6_t_v, test_2, value, value_2);
+                const T_derived6_t_v large = SELECT(T_derived6_t_v, test_2, value_2, value);
+                chosen = SELECT(T_derived7_t_v, test, CAST(T_derived7_t_v, small) * SCALAR(T_derived7_t, g->scale) * CAST(T_derived7_t_v, large), chosen);
+            }
+            chosen_2 = chosen;
+        }
+        chosen_3 = CONVERT(T_derived3_t_v, T_derived7_t_v, chosen_2, 1.0f, 0);
+    }
+    T_derived3_t_v chosen_21;
+    if (IS_INTEGER(U_t)) {
+        const T_derived3_t_v value_4 = CONVERT(T_derived3_t_v, U_wide_t_v, WIDEN(U_derived5_t_v, CONVERT(U_derived5_t_v, T_derived3_t_v, chosen_3, 1.0f, 0), 1.0f, 0), 1.0f, 0);
+        if (OPT_activation == is_relu) {
+            chosen_21 = MAX(T_derived3_t_v, value_4, SPLAT(T_derived3_t_v, (T_derived3_t)0));
+        } else if (OPT_activation == is_clip) {
+            const T_derived3_t_v clipped = MIN(T_derived3_t_v, MAX(T_derived3_t_v, value_4, SPLAT(T_derived3_t_v, CONVERT(T_derived3_t, U_wide_t, WIDEN(U_derived9_t, SATURATE(U_derived9_t, U_derived10_t, SCALAR(U_derived10_t, g->alpha), 1.0f, 0), 1.0f, 0), 1.0f, 0))), SPLAT(T_derived3_t_v, CONVERT(T_derived3_t, U_wide_t, WIDEN(U_derived9_t, SATURATE(U_derived9_t, U_derived10_t, SCALAR(U_derived10_t, g->beta), 1.0f, 0), 1.0f, 0), 1.0f, 0)));
+            chosen_21 = clipped;
+        } else {
+            chosen_21 = value_4;
         }
     } else {
-        const U_derived5_t_v value_2 = CAST(U_derived5_t_v, MAX(U_wide_t_v, chosen, SPLAT(U_wide_t_v, (U_wide_t)0)));
-        U_derived5_t_v chosen_18;
+        const T_derived11_t_v value_5 = CAST(T_derived11_t_v, MAX(T_derived3_t_v, chosen_3, SPLAT(T_derived3_t_v, (T_derived3_t)0)));
+        T_derived11_t_v chosen_20;
         if (OPT_activation == is_relu) {
-            chosen_18 = value_2;
+            chosen_20 = value_5;
         } else {
-            const truth_v test = MASK(U_wide_t_v, chosen < (U_wide_t)0);
-            const U_derived5_t_v value_3 = CAST(U_derived5_t_v, chosen);
-            const U_derived5_t_v product = SCALAR(U_derived5_t, g->alpha) * value_3;
+            const truth_v test_3 = MASK(T_derived3_t_v, chosen_3 < (T_derived3_t)0);
+            const T_derived11_t_v value_6 = CAST(T_derived11_t_v, chosen_3);
+            const T_derived11_t_v product_2 = SCALAR(T_derived11_t, g->alpha_2) * value_6;
             if (OPT_activation == is_leaky_relu) {
-                chosen_18 = SELECT(U_derived5_t_v, test, product, value_3);
+                chosen_20 = SELECT(T_derived11_t_v, test_3, product_2, value_6);
             } else if (OPT_activation == is_elu) {
-                chosen_18 = SELECT(U_derived5_t_v, test, SCALAR(U_derived5_t, g->alpha) * EXPM1(U_derived5_t_v, value_3), value_3);
+                chosen_20 = SELECT(T_derived11_t_v, test_3, SCALAR(T_derived11_t, g->alpha_2) * EXPM1(T_derived11_t_v, value_6), value_6);
             } else {
-                const U_wide_t_v abs_of = ABS(U_wide_t_v, chosen);
+                const T_derived3_t_v abs_of_2 = ABS(T_derived3_t_v, chosen_3);
                 if (OPT_activation == is_softplus) {
-                    chosen_18 = value_2 + LOG1P(U_derived5_t_v, EXP(U_derived5_t_v, CAST(U_derived5_t_v, NEG(U_wide_t_v, abs_of))));
+                    chosen_20 = value_5 + LOG1P(T_derived11_t_v, EXP(T_derived11_t_v, CAST(T_derived11_t_v, NEG(T_derived3_t_v, abs_of_2))));
                 } else if (OPT_activation == is_clip) {
-                    chosen_18 = MIN(U_derived5_t_v, MAX(U_derived5_t_v, value_3, SPLAT(U_derived5_t_v, SCALAR(U_derived5_t, g->alpha))), SPLAT(U_derived5_t_v, SCALAR(U_derived5_t, g->beta)));
+                    chosen_20 = MIN(T_derived11_t_v, MAX(T_derived11_t_v, value_6, SPLAT(T_derived11_t_v, SCALAR(T_derived11_t, g->alpha_2))), SPLAT(T_derived11_t_v, SCALAR(T_derived11_t, g->beta_2)));
                 } else {
-                    const U_derived5_t_v ratio = (U_derived5_t)1.0f / ((U_derived5_t)1.0f + EXP(U_derived5_t_v, CAST(U_derived5_t_v, NEG(U_wide_t_v, chosen))));
+                    const T_derived11_t_v ratio = (T_derived11_t)1.0f / ((T_derived11_t)1.0f + EXP(T_derived11_t_v, CAST(T_derived11_t_v, NEG(T_derived3_t_v, chosen_3))));
                     if (OPT_activation == is_sigmoid) {
-                        chosen_18 = ratio;
+                        chosen_20 = ratio;
                     } else if (OPT_activation == is_tanh) {
-                        chosen_18 = TANH(U_derived5_t_v, value_3);
+                        chosen_20 = TANH(T_derived11_t_v, value_6);
                     } else if (OPT_activation == is_silu) {
-                        chosen_18 = value_3 * ratio;
+                        chosen_20 = value_6 * ratio;
                     } else if (OPT_activation == is_gelu) {
-                        chosen_18 = (U_derived5_t)0.5f * value_3 * ((U_derived5_t)1.0f + ERF(U_derived5_t_v, REAL(U_derived5_t, 0.7071067811865476) * value_3));
+                        chosen_20 = (T_derived11_t)0.5f * value_6 * ((T_derived11_t)1.0f + ERF(T_derived11_t_v, REAL(T_derived11_t, 0.7071067811865476) * value_6));
                     } else if (OPT_activation == is_gelu_tanh) {
-                        chosen_18 = value_3 * ((U_derived5_t)1.0f / ((U_derived5_t)1.0f + EXP(U_derived5_t_v, -(REAL(U_derived5_t, 1.5957691216057308) * (value_3 + REAL(U_derived5_t, 0.044715) * value_3 * value_3 * value_3)))));
+                        chosen_20 = value_6 * ((T_derived11_t)1.0f / ((T_derived11_t)1.0f + EXP(T_derived11_t_v, -(REAL(T_derived11_t, 1.5957691216057308) * (value_6 + REAL(T_derived11_t, 0.044715) * value_6 * value_6 * value_6)))));
                     } else if (OPT_activation == is_hard_swish) {
-                        chosen_18 = value_3 * (CAST(U_derived5_t_v, MIN(U_wide_t_v, MAX(U_wide_t_v, ADD(U_wide_t_v, chosen, SPLAT(U_wide_t_v, (U_wide_t)3)), SPLAT(U_wide_t_v, (U_wide_t)0)), SPLAT(U_wide_t_v, (U_wide_t)6))) * REAL(U_derived5_t, 0.16666666666666666));
+                        chosen_20 = value_6 * (CAST(T_derived11_t_v, MIN(T_derived3_t_v, MAX(T_derived3_t_v, ADD(T_derived3_t_v, chosen_3, SPLAT(T_derived3_t_v, (T_derived3_t)3)), SPLAT(T_derived3_t_v, (T_derived3_t)0)), SPLAT(T_derived3_t_v, (T_derived3_t)6))) * REAL(T_derived11_t, 0.16666666666666666));
                     } else if (OPT_activation == is_abs) {
-                        chosen_18 = CAST(U_derived5_t_v, abs_of);
+                        chosen_20 = CAST(T_derived11_t_v, abs_of_2);
                     } else if (OPT_activation == is_square) {
-                        chosen_18 = CAST(U_derived5_t_v, MUL(U_wide_t_v, chosen, chosen));
+                        chosen_20 = CAST(T_derived11_t_v, MUL(T_derived3_t_v, chosen_3, chosen_3));
                     } else if (OPT_activation == is_sqrt) {
-                        chosen_18 = SQRT(U_derived5_t_v, value_3);
+                        chosen_20 = SQRT(T_derived11_t_v, value_6);
                     } else {
-                        const U_derived5_t_v chosen_4 = OPT_activation == is_exp ? EXP(U_derived5_t_v, value_3) : OPT_activation == is_log ? LOG(U_derived5_t_v, value_3) : OPT_activation == is_linear ? product + SCALAR(U_derived5_t, g->beta) : value_3;
-                        chosen_18 = chosen_4;
+                        const T_derived11_t_v chosen_6 = OPT_activation == is_exp ? EXP(T_derived11_t_v, value_6) : OPT_activation == is_log ? LOG(T_derived11_t_v, value_6) : OPT_activation == is_linear ? product_2 + SCALAR(T_derived11_t, g->beta_2) : value_6;
+                        chosen_20 = chosen_6;
                     }
                 }
             }
         }
-        chosen_19 = CONVERT(U_wide_t_v, U_derived5_t_v, chosen_18, 1.0f, 0);
+        chosen_21 = CONVERT(T_derived3_t_v, T_derived11_t_v, chosen_20, 1.0f, 0);
     }
-    return CONVERT(U_t_v, U_wide_t_v, chosen_19, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
+    return CONVERT(U_t_v, T_derived3_t_v, chosen_21, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
 }
 #endif
 
@@ -944,68 +1387,487 @@ ENTRY(mul_2_map)(GEOMETRY_PARAMETER, __global const T_t *restrict a, __global co
 #define U_t_v LANES(U_t)
 #define T_wide_t WIDE(TYPE_T)
 #define T_wide_t_v LANES(T_wide_t)
+#if (IS(TYPE_T, i8) && IS(TYPE_U, i64)) || \
+    (IS(TYPE_T, i16) && IS(TYPE_U, i64)) || \
+    (IS(TYPE_T, i32) && IS(TYPE_U, i64)) || \
+    (IS(TYPE_T, i64) && IS(TYPE_U, i64)) || \
+    (IS(TYPE_T, u8) && IS(TYPE_U, i64)) || \
+    (IS(TYPE_T, u16) && IS(TYPE_U, i64)) || \
+    (IS(TYPE_T, u32) && IS(TYPE_U, i64)) || \
+    (IS(TYPE_T, u64) && IS(TYPE_U, i64)) || \
+    (IS(TYPE_T, f16) && IS(TYPE_U, i64)) || \
+    (IS(TYPE_T, bf16) && IS(TYPE_U, i64)) || \
+    (IS(TYPE_T, f32) && IS(TYPE_U, i64)) || \
+    (IS(TYPE_T, f64) && IS(TYPE_U, i64)) || \
+    (IS(TYPE_T, qu8) && IS(TYPE_U, i64)) || \
+    (IS(TYPE_T, qi8) && IS(TYPE_U, i64)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_U, i64))
+#define T_derived3_t i64
+#elif (IS(TYPE_T, i8) && IS(TYPE_U, u32)) || \
+    (IS(TYPE_T, i16) && IS(TYPE_U, u32)) || \
+    (IS(TYPE_T, i32) && IS(TYPE_U, u32)) || \
+    (IS(TYPE_T, i64) && IS(TYPE_U, u32)) || \
+    (IS(TYPE_T, u8) && IS(TYPE_U, u32)) || \
+    (IS(TYPE_T, u16) && IS(TYPE_U, u32)) || \
+    (IS(TYPE_T, u32) && IS(TYPE_U, u32)) || \
+    (IS(TYPE_T, u64) && IS(TYPE_U, u32)) || \
+    (IS(TYPE_T, f16) && IS(TYPE_U, u32)) || \
+    (IS(TYPE_T, bf16) && IS(TYPE_U, u32)) || \
+    (IS(TYPE_T, f32) && IS(TYPE_U, u32)) || \
+    (IS(TYPE_T, f64) && IS(TYPE_U, u32)) || \
+    (IS(TYPE_T, qu8) && IS(TYPE_U, u32)) || \
+    (IS(TYPE_T, qi8) && IS(TYPE_U, u32)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_U, u32))
+#define T_derived3_t u32
+#elif (IS(TYPE_T, i8) && IS(TYPE_U, u64)) || \
+    (IS(TYPE_T, i16) && IS(TYPE_U, u64)) || \
+    (IS(TYPE_T, i32) && IS(TYPE_U, u64)) || \
+    (IS(TYPE_T, i64) && IS(TYPE_U, u64)) || \
+    (IS(TYPE_T, u8) && IS(TYPE_U, u64)) || \
+    (IS(TYPE_T, u16) && IS(TYPE_U, u64)) || \
+    (IS(TYPE_T, u32) && IS(TYPE_U, u64)) || \
+    (IS(TYPE_T, u64) && IS(TYPE_U, u64)) || \
+    (IS(TYPE_T, f16) && IS(TYPE_U, u64)) || \
+    (IS(TYPE_T, bf16) && IS(TYPE_U, u64)) || \
+    (IS(TYPE_T, f32) && IS(TYPE_U, u64)) || \
+    (IS(TYPE_T, f64) && IS(TYPE_U, u64)) || \
+    (IS(TYPE_T, qu8) && IS(TYPE_U, u64)) || \
+    (IS(TYPE_T, qi8) && IS(TYPE_U, u64)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_U, u64))
+#define T_derived3_t u64
+#elif (IS(TYPE_T, i8) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, i16) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, i32) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, i64) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, u8) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, u16) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, u32) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, u64) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, f16) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, bf16) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, f32) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, f64) && (IS_FLOAT(TYPE_U) || IS_QUANTIZED(TYPE_U))) || \
+    (IS(TYPE_T, qu8) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, qi8) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_U, f64))
+#define T_derived3_t f64_t
+#elif (IS(TYPE_T, i8) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
+    (IS(TYPE_T, i16) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
+    (IS(TYPE_T, i32) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
+    (IS(TYPE_T, i64) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
+    (IS(TYPE_T, u8) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
+    (IS(TYPE_T, u16) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
+    (IS(TYPE_T, u32) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
+    (IS(TYPE_T, u64) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
+    (IS(TYPE_T, f16) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
+    (IS(TYPE_T, bf16) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
+    (IS(TYPE_T, f32) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
+    (IS(TYPE_T, f64) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
+    (IS(TYPE_T, qu8) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
+    (IS(TYPE_T, qi8) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
+    (IS(TYPE_T, qi16) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16)))
+#define T_derived3_t i32
+#else
+#define T_derived3_t f32
+#endif
+#define T_derived3_t_v LANES(T_derived3_t)
 #define U_wide_t WIDE(TYPE_U)
 #define U_wide_t_v LANES(U_wide_t)
 #if IS(TYPE_U, i8)
-#define U_derived4_t i8
+#define U_derived5_t i8
 #elif IS(TYPE_U, i16)
-#define U_derived4_t i16
+#define U_derived5_t i16
 #elif IS(TYPE_U, i32)
-#define U_derived4_t i32
+#define U_derived5_t i32
 #elif IS(TYPE_U, i64)
-#define U_derived4_t i64
+#define U_derived5_t i64
 #elif IS(TYPE_U, u8)
-#define U_derived4_t u8
+#define U_derived5_t u8
 #elif IS(TYPE_U, u16)
-#define U_derived4_t u16
+#define U_derived5_t u16
 #elif IS(TYPE_U, u32)
-#define U_derived4_t u32
+#define U_derived5_t u32
 #elif IS(TYPE_U, u64)
-#define U_derived4_t u64
+#define U_derived5_t u64
 #elif IS(TYPE_U, f16)
-#define U_derived4_t f16
+#define U_derived5_t f16
 #elif IS(TYPE_U, bf16)
-#define U_derived4_t bf16
+#define U_derived5_t bf16
 #elif IS(TYPE_U, f64)
-#define U_derived4_t f64_t
-#else
-#define U_derived4_t f32
-#endif
-#define U_derived4_t_v LANES(U_derived4_t)
-#if IS(TYPE_U, f64)
 #define U_derived5_t f64_t
 #else
 #define U_derived5_t f32
 #endif
 #define U_derived5_t_v LANES(U_derived5_t)
-#if IS(TYPE_U, i8)
-#define U_derived6_t i8
-#elif IS(TYPE_U, i16)
-#define U_derived6_t i16
-#elif IS(TYPE_U, i32)
-#define U_derived6_t i32
-#elif IS(TYPE_U, i64)
-#define U_derived6_t i64
-#elif IS(TYPE_U, u8)
-#define U_derived6_t u8
-#elif IS(TYPE_U, u16)
-#define U_derived6_t u16
-#elif IS(TYPE_U, u32)
-#define U_derived6_t u32
-#elif IS(TYPE_U, u64)
-#define U_derived6_t u64
-#elif IS(TYPE_U, f64)
-#define U_derived6_t f64_t
+#if (IS(TYPE_T, i8) && IS(TYPE_U, i64)) || \
+    (IS(TYPE_T, i16) && IS(TYPE_U, i64)) || \
+    (IS(TYPE_T, i32) && IS(TYPE_U, i64)) || \
+    (IS(TYPE_T, i64) && IS(TYPE_U, i64)) || \
+    (IS(TYPE_T, u8) && IS(TYPE_U, i64)) || \
+    (IS(TYPE_T, u16) && IS(TYPE_U, i64)) || \
+    (IS(TYPE_T, u32) && IS(TYPE_U, i64)) || \
+    (IS(TYPE_T, u64) && IS(TYPE_U, i64)) || \
+    (IS(TYPE_T, f16) && IS(TYPE_U, i64)) || \
+    (IS(TYPE_T, bf16) && IS(TYPE_U, i64)) || \
+    (IS(TYPE_T, f32) && IS(TYPE_U, i64)) || \
+    (IS(TYPE_T, qu8) && IS(TYPE_U, i64)) || \
+    (IS(TYPE_T, qi8) && IS(TYPE_U, i64)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_U, i64))
+#define T_derived6_t i64
+#elif (IS(TYPE_T, i8) && IS(TYPE_U, u32)) || \
+    (IS(TYPE_T, i16) && IS(TYPE_U, u32)) || \
+    (IS(TYPE_T, i32) && IS(TYPE_U, u32)) || \
+    (IS(TYPE_T, i64) && IS(TYPE_U, u32)) || \
+    (IS(TYPE_T, u8) && IS(TYPE_U, u32)) || \
+    (IS(TYPE_T, u16) && IS(TYPE_U, u32)) || \
+    (IS(TYPE_T, u32) && IS(TYPE_U, u32)) || \
+    (IS(TYPE_T, u64) && IS(TYPE_U, u32)) || \
+    (IS(TYPE_T, f16) && IS(TYPE_U, u32)) || \
+    (IS(TYPE_T, bf16) && IS(TYPE_U, u32)) || \
+    (IS(TYPE_T, f32) && IS(TYPE_U, u32)) || \
+    (IS(TYPE_T, qu8) && IS(TYPE_U, u32)) || \
+    (IS(TYPE_T, qi8) && IS(TYPE_U, u32)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_U, u32))
+#define T_derived6_t u32
+#elif (IS(TYPE_T, i8) && IS(TYPE_U, u64)) || \
+    (IS(TYPE_T, i16) && IS(TYPE_U, u64)) || \
+    (IS(TYPE_T, i32) && IS(TYPE_U, u64)) || \
+    (IS(TYPE_T, i64) && IS(TYPE_U, u64)) || \
+    (IS(TYPE_T, u8) && IS(TYPE_U, u64)) || \
+    (IS(TYPE_T, u16) && IS(TYPE_U, u64)) || \
+    (IS(TYPE_T, u32) && IS(TYPE_U, u64)) || \
+    (IS(TYPE_T, u64) && IS(TYPE_U, u64)) || \
+    (IS(TYPE_T, f16) && IS(TYPE_U, u64)) || \
+    (IS(TYPE_T, bf16) && IS(TYPE_U, u64)) || \
+    (IS(TYPE_T, f32) && IS(TYPE_U, u64)) || \
+    (IS(TYPE_T, qu8) && IS(TYPE_U, u64)) || \
+    (IS(TYPE_T, qi8) && IS(TYPE_U, u64)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_U, u64))
+#define T_derived6_t u64
+#elif (IS(TYPE_T, i8) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, i16) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, i32) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, i64) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, u8) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, u16) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, u32) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, u64) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, f16) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, bf16) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, f32) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, f64) && (IS_FLOAT(TYPE_U) || IS_INTEGER(TYPE_U) || IS_QUANTIZED(TYPE_U))) || \
+    (IS(TYPE_T, qu8) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, qi8) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_U, f64))
+#define T_derived6_t f64_t
+#elif (IS(TYPE_T, i8) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
+    (IS(TYPE_T, i16) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
+    (IS(TYPE_T, i32) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
+    (IS(TYPE_T, i64) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
+    (IS(TYPE_T, u8) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
+    (IS(TYPE_T, u16) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
+    (IS(TYPE_T, u32) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
+    (IS(TYPE_T, u64) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
+    (IS(TYPE_T, f16) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
+    (IS(TYPE_T, bf16) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
+    (IS(TYPE_T, f32) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
+    (IS(TYPE_T, qu8) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
+    (IS(TYPE_T, qi8) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
+    (IS(TYPE_T, qi16) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16)))
+#define T_derived6_t i32
 #else
-#define U_derived6_t f32
+#define T_derived6_t f32
 #endif
-#define U_derived6_t_v LANES(U_derived6_t)
+#define T_derived6_t_v LANES(T_derived6_t)
+#if (IS(TYPE_T, i8) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, i16) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, i32) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, i64) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, u8) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, u16) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, u32) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, u64) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, f16) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, bf16) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, f32) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, f64) && (IS_FLOAT(TYPE_U) || IS_INTEGER(TYPE_U) || IS_QUANTIZED(TYPE_U))) || \
+    (IS(TYPE_T, qu8) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, qi8) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_U, f64))
+#define T_derived7_t f64_t
+#else
+#define T_derived7_t f32
+#endif
+#define T_derived7_t_v LANES(T_derived7_t)
+#if (IS(TYPE_T, i8) && IS(TYPE_U, i8)) || \
+    (IS(TYPE_T, i16) && IS(TYPE_U, i8)) || \
+    (IS(TYPE_T, i32) && IS(TYPE_U, i8)) || \
+    (IS(TYPE_T, i64) && IS(TYPE_U, i8)) || \
+    (IS(TYPE_T, u8) && IS(TYPE_U, i8)) || \
+    (IS(TYPE_T, u16) && IS(TYPE_U, i8)) || \
+    (IS(TYPE_T, u32) && IS(TYPE_U, i8)) || \
+    (IS(TYPE_T, u64) && IS(TYPE_U, i8)) || \
+    (IS(TYPE_T, f16) && IS(TYPE_U, i8)) || \
+    (IS(TYPE_T, bf16) && IS(TYPE_U, i8)) || \
+    (IS(TYPE_T, f32) && IS(TYPE_U, i8)) || \
+    (IS(TYPE_T, qu8) && IS(TYPE_U, i8)) || \
+    (IS(TYPE_T, qi8) && IS(TYPE_U, i8)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_U, i8))
+#define T_derived8_t i8
+#elif (IS(TYPE_T, i8) && IS(TYPE_U, i16)) || \
+    (IS(TYPE_T, i16) && IS(TYPE_U, i16)) || \
+    (IS(TYPE_T, i32) && IS(TYPE_U, i16)) || \
+    (IS(TYPE_T, i64) && IS(TYPE_U, i16)) || \
+    (IS(TYPE_T, u8) && IS(TYPE_U, i16)) || \
+    (IS(TYPE_T, u16) && IS(TYPE_U, i16)) || \
+    (IS(TYPE_T, u32) && IS(TYPE_U, i16)) || \
+    (IS(TYPE_T, u64) && IS(TYPE_U, i16)) || \
+    (IS(TYPE_T, f16) && IS(TYPE_U, i16)) || \
+    (IS(TYPE_T, bf16) && IS(TYPE_U, i16)) || \
+    (IS(TYPE_T, f32) && IS(TYPE_U, i16)) || \
+    (IS(TYPE_T, qu8) && IS(TYPE_U, i16)) || \
+    (IS(TYPE_T, qi8) && IS(TYPE_U, i16)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_U, i16))
+#define T_derived8_t i16
+#elif (IS(TYPE_T, i8) && IS(TYPE_U, i32)) || \
+    (IS(TYPE_T, i16) && IS(TYPE_U, i32)) || \
+    (IS(TYPE_T, i32) && IS(TYPE_U, i32)) || \
+    (IS(TYPE_T, i64) && IS(TYPE_U, i32)) || \
+    (IS(TYPE_T, u8) && IS(TYPE_U, i32)) || \
+    (IS(TYPE_T, u16) && IS(TYPE_U, i32)) || \
+    (IS(TYPE_T, u32) && IS(TYPE_U, i32)) || \
+    (IS(TYPE_T, u64) && IS(TYPE_U, i32)) || \
+    (IS(TYPE_T, f16) && IS(TYPE_U, i32)) || \
+    (IS(TYPE_T, bf16) && IS(TYPE_U, i32)) || \
+    (IS(TYPE_T, f32) && IS(TYPE_U, i32)) || \
+    (IS(TYPE_T, qu8) && IS(TYPE_U, i32)) || \
+    (IS(TYPE_T, qi8) && IS(TYPE_U, i32)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_U, i32))
+#define T_derived8_t i32
+#elif (IS(TYPE_T, i8) && IS(TYPE_U, i64)) || \
+    (IS(TYPE_T, i16) && IS(TYPE_U, i64)) || \
+    (IS(TYPE_T, i32) && IS(TYPE_U, i64)) || \
+    (IS(TYPE_T, i64) && IS(TYPE_U, i64)) || \
+    (IS(TYPE_T, u8) && IS(TYPE_U, i64)) || \
+    (IS(TYPE_T, u16) && IS(TYPE_U, i64)) || \
+    (IS(TYPE_T, u32) && IS(TYPE_U, i64)) || \
+    (IS(TYPE_T, u64) && IS(TYPE_U, i64)) || \
+    (IS(TYPE_T, f16) && IS(TYPE_U, i64)) || \
+    (IS(TYPE_T, bf16) && IS(TYPE_U, i64)) || \
+    (IS(TYPE_T, f32) && IS(TYPE_U, i64)) || \
+    (IS(TYPE_T, qu8) && IS(TYPE_U, i64)) || \
+    (IS(TYPE_T, qi8) && IS(TYPE_U, i64)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_U, i64))
+#define T_derived8_t i64
+#elif (IS(TYPE_T, i8) && IS(TYPE_U, u8)) || \
+    (IS(TYPE_T, i16) && IS(TYPE_U, u8)) || \
+    (IS(TYPE_T, i32) && IS(TYPE_U, u8)) || \
+    (IS(TYPE_T, i64) && IS(TYPE_U, u8)) || \
+    (IS(TYPE_T, u8) && IS(TYPE_U, u8)) || \
+    (IS(TYPE_T, u16) && IS(TYPE_U, u8)) || \
+    (IS(TYPE_T, u32) && IS(TYPE_U, u8)) || \
+    (IS(TYPE_T, u64) && IS(TYPE_U, u8)) || \
+    (IS(TYPE_T, f16) && IS(TYPE_U, u8)) || \
+    (IS(TYPE_T, bf16) && IS(TYPE_U, u8)) || \
+    (IS(TYPE_T, f32) && IS(TYPE_U, u8)) || \
+    (IS(TYPE_T, qu8) && IS(TYPE_U, u8)) || \
+    (IS(TYPE_T, qi8) && IS(TYPE_U, u8)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_U, u8))
+#define T_derived8_t u8
+#elif (IS(TYPE_T, i8) && IS(TYPE_U, u16)) || \
+    (IS(TYPE_T, i16) && IS(TYPE_U, u16)) || \
+    (IS(TYPE_T, i32) && IS(TYPE_U, u16)) || \
+    (IS(TYPE_T, i64) && IS(TYPE_U, u16)) || \
+    (IS(TYPE_T, u8) && IS(TYPE_U, u16)) || \
+    (IS(TYPE_T, u16) && IS(TYPE_U, u16)) || \
+    (IS(TYPE_T, u32) && IS(TYPE_U, u16)) || \
+    (IS(TYPE_T, u64) && IS(TYPE_U, u16)) || \
+    (IS(TYPE_T, f16) && IS(TYPE_U, u16)) || \
+    (IS(TYPE_T, bf16) && IS(TYPE_U, u16)) || \
+    (IS(TYPE_T, f32) && IS(TYPE_U, u16)) || \
+    (IS(TYPE_T, qu8) && IS(TYPE_U, u16)) || \
+    (IS(TYPE_T, qi8) && IS(TYPE_U, u16)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_U, u16))
+#define T_derived8_t u16
+#elif (IS(TYPE_T, i8) && IS(TYPE_U, u32)) || \
+    (IS(TYPE_T, i16) && IS(TYPE_U, u32)) || \
+    (IS(TYPE_T, i32) && IS(TYPE_U, u32)) || \
+    (IS(TYPE_T, i64) && IS(TYPE_U, u32)) || \
+    (IS(TYPE_T, u8) && IS(TYPE_U, u32)) || \
+    (IS(TYPE_T, u16) && IS(TYPE_U, u32)) || \
+    (IS(TYPE_T, u32) && IS(TYPE_U, u32)) || \
+    (IS(TYPE_T, u64) && IS(TYPE_U, u32)) || \
+    (IS(TYPE_T, f16) && IS(TYPE_U, u32)) || \
+    (IS(TYPE_T, bf16) && IS(TYPE_U, u32)) || \
+    (IS(TYPE_T, f32) && IS(TYPE_U, u32)) || \
+    (IS(TYPE_T, qu8) && IS(TYPE_U, u32)) || \
+    (IS(TYPE_T, qi8) && IS(TYPE_U, u32)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_U, u32))
+#define T_derived8_t u32
+#elif (IS(TYPE_T, i8) && IS(TYPE_U, u64)) || \
+    (IS(TYPE_T, i16) && IS(TYPE_U, u64)) || \
+    (IS(TYPE_T, i32) && IS(TYPE_U, u64)) || \
+    (IS(TYPE_T, i64) && IS(TYPE_U, u64)) || \
+    (IS(TYPE_T, u8) && IS(TYPE_U, u64)) || \
+    (IS(TYPE_T, u16) && IS(TYPE_U, u64)) || \
+    (IS(TYPE_T, u32) && IS(TYPE_U, u64)) || \
+    (IS(TYPE_T, u64) && IS(TYPE_U, u64)) || \
+    (IS(TYPE_T, f16) && IS(TYPE_U, u64)) || \
+    (IS(TYPE_T, bf16) && IS(TYPE_U, u64)) || \
+    (IS(TYPE_T, f32) && IS(TYPE_U, u64)) || \
+    (IS(TYPE_T, qu8) && IS(TYPE_U, u64)) || \
+    (IS(TYPE_T, qi8) && IS(TYPE_U, u64)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_U, u64))
+#define T_derived8_t u64
+#elif (IS(TYPE_T, i8) && IS(TYPE_U, f16)) || \
+    (IS(TYPE_T, i16) && IS(TYPE_U, f16)) || \
+    (IS(TYPE_T, i32) && IS(TYPE_U, f16)) || \
+    (IS(TYPE_T, i64) && IS(TYPE_U, f16)) || \
+    (IS(TYPE_T, u8) && IS(TYPE_U, f16)) || \
+    (IS(TYPE_T, u16) && IS(TYPE_U, f16)) || \
+    (IS(TYPE_T, u32) && IS(TYPE_U, f16)) || \
+    (IS(TYPE_T, u64) && IS(TYPE_U, f16)) || \
+    (IS(TYPE_T, f16) && IS(TYPE_U, f16)) || \
+    (IS(TYPE_T, bf16) && IS(TYPE_U, f16)) || \
+    (IS(TYPE_T, f32) && IS(TYPE_U, f16)) || \
+    (IS(TYPE_T, qu8) && IS(TYPE_U, f16)) || \
+    (IS(TYPE_T, qi8) && IS(TYPE_U, f16)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_U, f16))
+#define T_derived8_t f16
+#elif (IS(TYPE_T, i8) && IS(TYPE_U, bf16)) || \
+    (IS(TYPE_T, i16) && IS(TYPE_U, bf16)) || \
+    (IS(TYPE_T, i32) && IS(TYPE_U, bf16)) || \
+    (IS(TYPE_T, i64) && IS(TYPE_U, bf16)) || \
+    (IS(TYPE_T, u8) && IS(TYPE_U, bf16)) || \
+    (IS(TYPE_T, u16) && IS(TYPE_U, bf16)) || \
+    (IS(TYPE_T, u32) && IS(TYPE_U, bf16)) || \
+    (IS(TYPE_T, u64) && IS(TYPE_U, bf16)) || \
+    (IS(TYPE_T, f16) && IS(TYPE_U, bf16)) || \
+    (IS(TYPE_T, bf16) && IS(TYPE_U, bf16)) || \
+    (IS(TYPE_T, f32) && IS(TYPE_U, bf16)) || \
+    (IS(TYPE_T, qu8) && IS(TYPE_U, bf16)) || \
+    (IS(TYPE_T, qi8) && IS(TYPE_U, bf16)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_U, bf16))
+#define T_derived8_t bf16
+#elif (IS(TYPE_T, i8) && IS(TYPE_U, f32)) || \
+    (IS(TYPE_T, i16) && IS(TYPE_U, f32)) || \
+    (IS(TYPE_T, i32) && IS(TYPE_U, f32)) || \
+    (IS(TYPE_T, i64) && IS(TYPE_U, f32)) || \
+    (IS(TYPE_T, u8) && IS(TYPE_U, f32)) || \
+    (IS(TYPE_T, u16) && IS(TYPE_U, f32)) || \
+    (IS(TYPE_T, u32) && IS(TYPE_U, f32)) || \
+    (IS(TYPE_T, u64) && IS(TYPE_U, f32)) || \
+    (IS(TYPE_T, f16) && IS(TYPE_U, f32)) || \
+    (IS(TYPE_T, bf16) && IS(TYPE_U, f32)) || \
+    (IS(TYPE_T, f32) && IS(TYPE_U, f32)) || \
+    (IS(TYPE_T, qu8) && IS(TYPE_U, f32)) || \
+    (IS(TYPE_T, qi8) && IS(TYPE_U, f32)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_U, f32))
+#define T_derived8_t f32
+#elif (IS(TYPE_T, i8) && IS(TYPE_U, qu8)) || \
+    (IS(TYPE_T, i16) && IS(TYPE_U, qu8)) || \
+    (IS(TYPE_T, i32) && IS(TYPE_U, qu8)) || \
+    (IS(TYPE_T, i64) && IS(TYPE_U, qu8)) || \
+    (IS(TYPE_T, u8) && IS(TYPE_U, qu8)) || \
+    (IS(TYPE_T, u16) && IS(TYPE_U, qu8)) || \
+    (IS(TYPE_T, u32) && IS(TYPE_U, qu8)) || \
+    (IS(TYPE_T, u64) && IS(TYPE_U, qu8)) || \
+    (IS(TYPE_T, f16) && IS(TYPE_U, qu8)) || \
+    (IS(TYPE_T, bf16) && IS(TYPE_U, qu8)) || \
+    (IS(TYPE_T, f32) && IS(TYPE_U, qu8)) || \
+    (IS(TYPE_T, qu8) && IS(TYPE_U, qu8)) || \
+    (IS(TYPE_T, qi8) && IS(TYPE_U, qu8)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_U, qu8))
+#define T_derived8_t qu8
+#elif (IS(TYPE_T, i8) && IS(TYPE_U, qi8)) || \
+    (IS(TYPE_T, i16) && IS(TYPE_U, qi8)) || \
+    (IS(TYPE_T, i32) && IS(TYPE_U, qi8)) || \
+    (IS(TYPE_T, i64) && IS(TYPE_U, qi8)) || \
+    (IS(TYPE_T, u8) && IS(TYPE_U, qi8)) || \
+    (IS(TYPE_T, u16) && IS(TYPE_U, qi8)) || \
+    (IS(TYPE_T, u32) && IS(TYPE_U, qi8)) || \
+    (IS(TYPE_T, u64) && IS(TYPE_U, qi8)) || \
+    (IS(TYPE_T, f16) && IS(TYPE_U, qi8)) || \
+    (IS(TYPE_T, bf16) && IS(TYPE_U, qi8)) || \
+    (IS(TYPE_T, f32) && IS(TYPE_U, qi8)) || \
+    (IS(TYPE_T, qu8) && IS(TYPE_U, qi8)) || \
+    (IS(TYPE_T, qi8) && IS(TYPE_U, qi8)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_U, qi8))
+#define T_derived8_t qi8
+#elif (IS(TYPE_T, i8) && IS(TYPE_U, qi16)) || \
+    (IS(TYPE_T, i16) && IS(TYPE_U, qi16)) || \
+    (IS(TYPE_T, i32) && IS(TYPE_U, qi16)) || \
+    (IS(TYPE_T, i64) && IS(TYPE_U, qi16)) || \
+    (IS(TYPE_T, u8) && IS(TYPE_U, qi16)) || \
+    (IS(TYPE_T, u16) && IS(TYPE_U, qi16)) || \
+    (IS(TYPE_T, u32) && IS(TYPE_U, qi16)) || \
+    (IS(TYPE_T, u64) && IS(TYPE_U, qi16)) || \
+    (IS(TYPE_T, f16) && IS(TYPE_U, qi16)) || \
+    (IS(TYPE_T, bf16) && IS(TYPE_U, qi16)) || \
+    (IS(TYPE_T, f32) && IS(TYPE_U, qi16)) || \
+    (IS(TYPE_T, qu8) && IS(TYPE_U, qi16)) || \
+    (IS(TYPE_T, qi8) && IS(TYPE_U, qi16)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_U, qi16))
+#define T_derived8_t qi16
+#else
+#define T_derived8_t f64_t
+#endif
+#define T_derived8_t_v LANES(T_derived8_t)
+#if IS(TYPE_U, i8)
+#define U_derived9_t i8
+#elif IS(TYPE_U, i16)
+#define U_derived9_t i16
+#elif IS(TYPE_U, i32)
+#define U_derived9_t i32
+#elif IS(TYPE_U, i64)
+#define U_derived9_t i64
+#elif IS(TYPE_U, u8)
+#define U_derived9_t u8
+#elif IS(TYPE_U, u16)
+#define U_derived9_t u16
+#elif IS(TYPE_U, u32)
+#define U_derived9_t u32
+#elif IS(TYPE_U, u64)
+#define U_derived9_t u64
+#elif IS(TYPE_U, f64)
+#define U_derived9_t f64_t
+#else
+#define U_derived9_t f32
+#endif
+#define U_derived9_t_v LANES(U_derived9_t)
+#if IS(TYPE_U, f64)
+#define U_derived10_t f64_t
+#else
+#define U_derived10_t f32
+#endif
+#define U_derived10_t_v LANES(U_derived10_t)
+#if (IS(TYPE_T, i8) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, i16) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, i32) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, i64) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, u8) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, u16) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, u32) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, u64) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, f16) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, bf16) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, f32) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, f64) && (IS_FLOAT(TYPE_U) || IS_QUANTIZED(TYPE_U))) || \
+    (IS(TYPE_T, qu8) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, qi8) && IS(TYPE_U, f64)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_U, f64))
+#define T_derived11_t f64_t
+#else
+#define T_derived11_t f32
+#endif
+#define T_derived11_t_v LANES(T_derived11_t)
 
 typedef struct __attribute__((aligned(8))) {
-    Slot a_scale, a_zero_point, b_scale, b_zero_point, scale, alpha, beta, y_scale, y_zero_point;
+    Slot a_scale, a_zero_point, b_scale, b_zero_point, scale, alpha, beta, alpha_2, beta_2, y_scale, y_zero_point;
     Nest nest;
     Form y_at, a_at, b_at;
     Reach a_reach, b_reach, y_reach;
+    ix host;
 } Geometry;
 
 #if BUILD_mul_2_general
@@ -1017,67 +1879,91 @@ INLINE void mul_2_general_at(
     const T_wide_t a_value = WIDEN(T_t, a_read, SCALAR(f32, g->a_scale), SCALAR(i32, g->a_zero_point));
     const T_t b_read = ELEMENT(T_t, b, AT(g->b_at));
     const T_wide_t b_value = WIDEN(T_t, b_read, SCALAR(f32, g->b_scale), SCALAR(i32, g->b_zero_point));
-    const U_wide_t chosen = IS_INTEGER(U_t) ? MUL(U_wide_t, WIDEN(U_derived4_t, CONVERT(U_derived4_t, T_wide_t, a_value, 1.0f, 0), 1.0f, 0), WIDEN(U_derived4_t, CONVERT(U_derived4_t, T_wide_t, b_value, 1.0f, 0), 1.0f, 0)) : CONVERT(U_wide_t, U_derived5_t, CAST(U_derived5_t, MUL(U_wide_t, CONVERT(U_wide_t, T_wide_t, a_value, 1.0f, 0), CONVERT(U_wide_t, T_wide_t, b_value, 1.0f, 0))) * SCALAR(U_derived5_t, g->scale), 1.0f, 0);
-    U_wide_t chosen_19;
+    T_derived3_t chosen_3;
     if (IS_INTEGER(U_t)) {
-        const U_wide_t value = WIDEN(U_derived4_t, CONVERT(U_derived4_t, U_wide_t, chosen, 1.0f, 0), 1.0f, 0);
-        if (OPT_activation == is_relu) {
-            chosen_19 = MAX(U_wide_t, value, (U_wide_t)0);
-        } else if (OPT_activation == is_clip) {
-            const U_wide_t clipped = MIN(U_wide_t, MAX(U_wide_t, value, WIDEN(U_derived6_t, SATURATE(U_derived6_t, U_derived5_t, SCALAR(U_derived5_t, g->alpha), 1.0f, 0), 1.0f, 0)), WIDEN(U_derived6_t, SATURATE(U_derived6_t, U_derived5_t, SCALAR(U_derived5_t, g->beta), 1.0f, 0), 1.0f, 0));
-            chosen_19 = clipped;
+        chosen_3 = CONVERT(T_derived3_t, U_wide_t, MUL(U_wide_t, WIDEN(U_derived5_t, CONVERT(U_derived5_t, T_wide_t, a_value, 1.0f, 0), 1.0f, 0), WIDEN(U_derived5_t, CONVERT(U_derived5_t, T_wide_t, b_value, 1.0f, 0), 1.0f, 0)), 1.0f, 0);
+    } else {
+        const T_derived6_t value = CONVERT(T_derived6_t, T_wide_t, a_value, 1.0f, 0);
+        const T_derived6_t value_2 = CONVERT(T_derived6_t, T_wide_t, b_value, 1.0f, 0);
+        const T_derived6_t product = MUL(T_derived6_t, value, value_2);
+        const T_derived7_t value_3 = CAST(T_derived7_t, product);
+        T_derived7_t chosen_2;
+        if (g->host != 0) {
+            chosen_2 = value_3;
         } else {
-            chosen_19 = value;
+            const T_derived6_t abs_of = ABS(T_derived6_t, product);
+            const truth test = !IS(T_derived8_t, f16) && (abs_of < (IS(T_derived8_t, f64) ? CONVERT(T_derived6_t, T_derived7_t, REAL(T_derived7_t, 1e-290), 1.0f, 0) : CONVERT(T_derived6_t, T_derived7_t, REAL(T_derived7_t, 1e-30), 1.0f, 0)) || CAST(T_derived7_t, abs_of) == (T_derived7_t)INFINITY);
+            if (test) {
+                const truth test_2 = ABS(T_derived6_t, value) < ABS(T_derived6_t, value_2);
+                const T_derived6_t small = test_2 ? value : value_2;
+                const T_derived6_t large = test_2 ? value_2 : value;
+                chosen_2 = CAST(T_derived7_t, small) * SCALAR(T_derived7_t, g->scale) * CAST(T_derived7_t, large);
+            } else {
+                chosen_2 = value_3 * SCALAR(T_derived7_t, g->scale);
+            }
+        }
+        chosen_3 = CONVERT(T_derived3_t, T_derived7_t, chosen_2, 1.0f, 0);
+    }
+    T_derived3_t chosen_21;
+    if (IS_INTEGER(U_t)) {
+        const T_derived3_t value_4 = CONVERT(T_derived3_t, U_wide_t, WIDEN(U_derived5_t, CONVERT(U_derived5_t, T_derived3_t, chosen_3, 1.0f, 0), 1.0f, 0), 1.0f, 0);
+        if (OPT_activation == is_relu) {
+            chosen_21 = MAX(T_derived3_t, value_4, (T_derived3_t)0);
+        } else if (OPT_activation == is_clip) {
+            const T_derived3_t clipped = MIN(T_derived3_t, MAX(T_derived3_t, value_4, CONVERT(T_derived3_t, U_wide_t, WIDEN(U_derived9_t, SATURATE(U_derived9_t, U_derived10_t, SCALAR(U_derived10_t, g->alpha), 1.0f, 0), 1.0f, 0), 1.0f, 0)), CONVERT(T_derived3_t, U_wide_t, WIDEN(U_derived9_t, SATURATE(U_derived9_t, U_derived10_t, SCALAR(U_derived10_t, g->beta), 1.0f, 0), 1.0f, 0), 1.0f, 0));
+            chosen_21 = clipped;
+        } else {
+            chosen_21 = value_4;
         }
     } else {
-        const U_derived5_t value_2 = CAST(U_derived5_t, MAX(U_wide_t, chosen, (U_wide_t)0));
-        U_derived5_t chosen_18;
+        const T_derived11_t value_5 = CAST(T_derived11_t, MAX(T_derived3_t, chosen_3, (T_derived3_t)0));
+        T_derived11_t chosen_20;
         if (OPT_activation == is_relu) {
-            chosen_18 = value_2;
+            chosen_20 = value_5;
         } else {
-            const truth test = chosen < (U_wide_t)0;
-            const U_derived5_t value_3 = CAST(U_derived5_t, chosen);
-            const U_derived5_t product = SCALAR(U_derived5_t, g->alpha) * value_3;
+            const truth test_3 = chosen_3 < (T_derived3_t)0;
+            const T_derived11_t value_6 = CAST(T_derived11_t, chosen_3);
+            const T_derived11_t product_2 = SCALAR(T_derived11_t, g->alpha_2) * value_6;
             if (OPT_activation == is_leaky_relu) {
-                chosen_18 = test ? product : value_3;
+                chosen_20 = test_3 ? product_2 : value_6;
             } else if (OPT_activation == is_elu) {
-                chosen_18 = test ? SCALAR(U_derived5_t, g->alpha) * EXPM1(U_derived5_t, value_3) : value_3;
+                chosen_20 = test_3 ? SCALAR(T_derived11_t, g->alpha_2) * EXPM1(T_derived11_t, value_6) : value_6;
             } else {
-                const U_wide_t abs_of = ABS(U_wide_t, chosen);
+                const T_derived3_t abs_of_2 = ABS(T_derived3_t, chosen_3);
                 if (OPT_activation == is_softplus) {
-                    chosen_18 = value_2 + LOG1P(U_derived5_t, EXP(U_derived5_t, CAST(U_derived5_t, NEG(U_wide_t, abs_of))));
+                    chosen_20 = value_5 + LOG1P(T_derived11_t, EXP(T_derived11_t, CAST(T_derived11_t, NEG(T_derived3_t, abs_of_2))));
                 } else if (OPT_activation == is_clip) {
-                    chosen_18 = MIN(U_derived5_t, MAX(U_derived5_t, value_3, SCALAR(U_derived5_t, g->alpha)), SCALAR(U_derived5_t, g->beta));
+                    chosen_20 = MIN(T_derived11_t, MAX(T_derived11_t, value_6, SCALAR(T_derived11_t, g->alpha_2)), SCALAR(T_derived11_t, g->beta_2));
                 } else {
-                    const U_derived5_t ratio = (U_derived5_t)1.0f / ((U_derived5_t)1.0f + EXP(U_derived5_t, CAST(U_derived5_t, NEG(U_wide_t, chosen))));
+                    const T_derived11_t ratio = (T_derived11_t)1.0f / ((T_derived11_t)1.0f + EXP(T_derived11_t, CAST(T_derived11_t, NEG(T_derived3_t, chosen_3))));
                     if (OPT_activation == is_sigmoid) {
-                        chosen_18 = ratio;
+                        chosen_20 = ratio;
                     } else if (OPT_activation == is_tanh) {
-                        chosen_18 = TANH(U_derived5_t, value_3);
+                        chosen_20 = TANH(T_derived11_t, value_6);
                     } else if (OPT_activation == is_silu) {
-                        chosen_18 = value_3 * ratio;
+                        chosen_20 = value_6 * ratio;
                     } else if (OPT_activation == is_gelu) {
-                        chosen_18 = (U_derived5_t)0.5f * value_3 * ((U_derived5_t)1.0f + ERF(U_derived5_t, REAL(U_derived5_t, 0.7071067811865476) * value_3));
+                        chosen_20 = (T_derived11_t)0.5f * value_6 * ((T_derived11_t)1.0f + ERF(T_derived11_t, REAL(T_derived11_t, 0.7071067811865476) * value_6));
                     } else if (OPT_activation == is_gelu_tanh) {
-                        chosen_18 = value_3 * ((U_derived5_t)1.0f / ((U_derived5_t)1.0f + EXP(U_derived5_t, -(REAL(U_derived5_t, 1.5957691216057308) * (value_3 + REAL(U_derived5_t, 0.044715) * value_3 * value_3 * value_3)))));
+                        chosen_20 = value_6 * ((T_derived11_t)1.0f / ((T_derived11_t)1.0f + EXP(T_derived11_t, -(REAL(T_derived11_t, 1.5957691216057308) * (value_6 + REAL(T_derived11_t, 0.044715) * value_6 * value_6 * value_6)))));
                     } else if (OPT_activation == is_hard_swish) {
-                        chosen_18 = value_3 * (CAST(U_derived5_t, MIN(U_wide_t, MAX(U_wide_t, ADD(U_wide_t, chosen, (U_wide_t)3), (U_wide_t)0), (U_wide_t)6)) * REAL(U_derived5_t, 0.16666666666666666));
+                        chosen_20 = value_6 * (CAST(T_derived11_t, MIN(T_derived3_t, MAX(T_derived3_t, ADD(T_derived3_t, chosen_3, (T_derived3_t)3), (T_derived3_t)0), (T_derived3_t)6)) * REAL(T_derived11_t, 0.16666666666666666));
                     } else if (OPT_activation == is_abs) {
-                        chosen_18 = CAST(U_derived5_t, abs_of);
+                        chosen_20 = CAST(T_derived11_t, abs_of_2);
                     } else if (OPT_activation == is_square) {
-                        chosen_18 = CAST(U_derived5_t, MUL(U_wide_t, chosen, chosen));
+                        chosen_20 = CAST(T_derived11_t, MUL(T_derived3_t, chosen_3, chosen_3));
                     } else if (OPT_activation == is_sqrt) {
-                        chosen_18 = SQRT(U_derived5_t, value_3);
+                        chosen_20 = SQRT(T_derived11_t, value_6);
                     } else {
-                        const U_derived5_t chosen_4 = OPT_activation == is_exp ? EXP(U_derived5_t, value_3) : OPT_activation == is_log ? LOG(U_derived5_t, value_3) : OPT_activation == is_linear ? product + SCALAR(U_derived5_t, g->beta) : value_3;
-                        chosen_18 = chosen_4;
+                        const T_derived11_t chosen_6 = OPT_activation == is_exp ? EXP(T_derived11_t, value_6) : OPT_activation == is_log ? LOG(T_derived11_t, value_6) : OPT_activation == is_linear ? product_2 + SCALAR(T_derived11_t, g->beta_2) : value_6;
+                        chosen_20 = chosen_6;
                     }
                 }
             }
         }
-        chosen_19 = CONVERT(U_wide_t, U_derived5_t, chosen_18, 1.0f, 0);
+        chosen_21 = CONVERT(T_derived3_t, T_derived11_t, chosen_20, 1.0f, 0);
     }
-    SET(U_t, y, AT(g->y_at), CONVERT(U_t, U_wide_t, chosen_19, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
+    SET(U_t, y, AT(g->y_at), CONVERT(U_t, T_derived3_t, chosen_21, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
 }
 #endif
 

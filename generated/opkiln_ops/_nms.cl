@@ -869,6 +869,8 @@ __kernel void nms_4_general(const Geometry geometry, __global const i32 *restric
 
 #define T_wide_t WIDE(TYPE_T)
 #define T_wide_t_v LANES(T_wide_t)
+#define T_t TYPE_T
+#define T_t_v LANES(T_t)
 
 typedef struct __attribute__((aligned(8))) {
     Slot threshold;
@@ -884,19 +886,39 @@ INLINE void nms_5_stencil_at(
     const Point p, const int live, const bool interior
 ) {
     const T_wide_t_v corners_read = READ(T_wide_t_v, corners, AT(g->corners_at), STEP_OF(g->corners_at));
-    const T_wide_t_v corners_read_2 = READ(T_wide_t_v, corners, AT(g->corners_at_3), STEP_OF(g->corners_at_3));
-    const T_wide_t_v corners_read_3 = READ(T_wide_t_v, corners, AT(g->corners_at_5), STEP_OF(g->corners_at_5));
-    const T_wide_t_v corners_read_4 = READ(T_wide_t_v, corners, AT(g->corners_at_7), STEP_OF(g->corners_at_7));
-    const T_wide_t_v product = (corners_read - corners_read_2) * (corners_read_3 - corners_read_4);
+    const T_wide_t_v corners_read_2 = READ(T_wide_t_v, corners, AT(g->corners_at_2), STEP_OF(g->corners_at_2));
+    const T_wide_t_v difference = corners_read - corners_read_2;
+    const T_wide_t_v corners_read_3 = READ(T_wide_t_v, corners, AT(g->corners_at_3), STEP_OF(g->corners_at_3));
+    const T_wide_t_v corners_read_4 = READ(T_wide_t_v, corners, AT(g->corners_at_4), STEP_OF(g->corners_at_4));
+    const T_wide_t_v difference_2 = corners_read_3 - corners_read_4;
+    const T_wide_t_v product = difference * (T_wide_t)1.0f * (difference_2 * (T_wide_t)1.0f);
     u64_v sum_of = SPLAT(u64_v, (u64)0);
     UNROLL_SOME for (ix e = 0; e < 64; e++) {
-        const T_wide_t_v corners_read_5 = READ(T_wide_t_v, corners, AT(g->corners_at_2) + e * g->corners_per_e, STEP_OF(g->corners_at_2));
-        const T_wide_t_v corners_read_6 = READ(T_wide_t_v, corners, AT(g->corners_at_4) + e * g->corners_per_e, STEP_OF(g->corners_at_4));
-        const T_wide_t_v corners_read_7 = READ(T_wide_t_v, corners, AT(g->corners_at_6) + e * g->corners_per_e, STEP_OF(g->corners_at_6));
+        const T_wide_t_v corners_read_5 = READ(T_wide_t_v, corners, AT(g->corners_at_5) + e * g->corners_per_e, STEP_OF(g->corners_at_5));
+        const T_wide_t_v corners_read_6 = READ(T_wide_t_v, corners, AT(g->corners_at_6) + e * g->corners_per_e, STEP_OF(g->corners_at_6));
+        const T_wide_t_v difference_3 = corners_read_5 - corners_read_6;
+        const T_wide_t_v corners_read_7 = READ(T_wide_t_v, corners, AT(g->corners_at_7) + e * g->corners_per_e, STEP_OF(g->corners_at_7));
         const T_wide_t_v corners_read_8 = READ(T_wide_t_v, corners, AT(g->corners_at_8) + e * g->corners_per_e, STEP_OF(g->corners_at_8));
-        const T_wide_t_v common = MAX(T_wide_t_v, MIN(T_wide_t_v, corners_read, corners_read_5) - MAX(T_wide_t_v, corners_read_2, corners_read_6), SPLAT(T_wide_t_v, (T_wide_t)0.0f)) * MAX(T_wide_t_v, MIN(T_wide_t_v, corners_read_3, corners_read_7) - MAX(T_wide_t_v, corners_read_4, corners_read_8), SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-        const truth_v test = MASK(T_wide_t_v, SCALAR(T_wide_t, g->threshold) < common / (product + (corners_read_5 - corners_read_6) * (corners_read_7 - corners_read_8) - common));
-        sum_of = ADD(u64_v, sum_of, SELECT(u64_v, test, SPLAT(u64_v, SHL(u64, (u64)1, CAST(u64, e))), SPLAT(u64_v, (u64)0)));
+        const T_wide_t_v difference_4 = corners_read_7 - corners_read_8;
+        const T_wide_t_v min_of = MIN(T_wide_t_v, corners_read, corners_read_5);
+        const T_wide_t_v max_of = MAX(T_wide_t_v, corners_read_2, corners_read_6);
+        const T_wide_t_v difference_5 = min_of - max_of;
+        const T_wide_t_v min_of_2 = MIN(T_wide_t_v, corners_read_3, corners_read_7);
+        const T_wide_t_v max_of_2 = MAX(T_wide_t_v, corners_read_4, corners_read_8);
+        const T_wide_t_v difference_6 = min_of_2 - max_of_2;
+        const T_wide_t_v common = MAX(T_wide_t_v, difference_5 * (T_wide_t)1.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)) * MAX(T_wide_t_v, difference_6 * (T_wide_t)1.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
+        const T_wide_t_v my_union = product + difference_3 * (T_wide_t)1.0f * (difference_4 * (T_wide_t)1.0f) - common;
+        T_wide_t_v chosen_2 = common / my_union;
+        if (ANY(SPLAT(truth_v, !IS(T_t, f16)) & ((MASK(T_wide_t_v, my_union < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30))) | MASK(T_wide_t_v, my_union == (T_wide_t)INFINITY)) | MASK(T_wide_t_v, isnan(my_union))))) {
+            const T_wide_t_v chosen = SELECT(T_wide_t_v, MASK(T_wide_t_v, my_union < (T_wide_t)1.0f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f));
+            const truth_v test = MASK(T_wide_t_v, (T_wide_t)1.0f <= chosen);
+            const T_wide_t_v common_2 = MAX(T_wide_t_v, SELECT(T_wide_t_v, test, difference_5 * chosen, min_of * chosen - max_of * chosen), SPLAT(T_wide_t_v, (T_wide_t)0.0f)) * MAX(T_wide_t_v, SELECT(T_wide_t_v, test, difference_6 * chosen, min_of_2 * chosen - max_of_2 * chosen), SPLAT(T_wide_t_v, (T_wide_t)0.0f));
+            const T_wide_t_v product_2 = SELECT(T_wide_t_v, test, difference * chosen, corners_read * chosen - corners_read_2 * chosen) * SELECT(T_wide_t_v, test, difference_2 * chosen, corners_read_3 * chosen - corners_read_4 * chosen);
+            const T_wide_t_v product_3 = SELECT(T_wide_t_v, test, difference_3 * chosen, corners_read_5 * chosen - corners_read_6 * chosen) * SELECT(T_wide_t_v, test, difference_4 * chosen, corners_read_7 * chosen - corners_read_8 * chosen);
+            const T_wide_t_v gained_union = product_2 + product_3 - common_2;
+            chosen_2 = SELECT(T_wide_t_v, SPLAT(truth_v, !IS(T_t, f16)) & ((MASK(T_wide_t_v, my_union < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30))) | MASK(T_wide_t_v, my_union == (T_wide_t)INFINITY)) | MASK(T_wide_t_v, isnan(my_union))), common_2 / gained_union, chosen_2);
+        }
+        sum_of = ADD(u64_v, sum_of, SELECT(u64_v, MASK(T_wide_t_v, SCALAR(T_wide_t, g->threshold) < chosen_2), SPLAT(u64_v, SHL(u64, (u64)1, CAST(u64, e))), SPLAT(u64_v, (u64)0)));
     }
     WRITE(u64_v, rivals, AT(g->rivals_at), STEP_OF(g->rivals_at), sum_of);
 }
@@ -956,6 +978,8 @@ ENTRY(nms_5_stencil)(GEOMETRY_PARAMETER, __global const T_wide_t *restrict corne
 
 #define T_wide_t WIDE(TYPE_T)
 #define T_wide_t_v LANES(T_wide_t)
+#define T_t TYPE_T
+#define T_t_v LANES(T_t)
 
 typedef struct __attribute__((aligned(8))) {
     Slot threshold;
@@ -971,19 +995,41 @@ INLINE void nms_5_general_at(
     const Point p
 ) {
     const T_wide_t corners_read = ELEMENT(T_wide_t, corners, AT(g->corners_at));
-    const T_wide_t corners_read_2 = ELEMENT(T_wide_t, corners, AT(g->corners_at_3));
-    const T_wide_t corners_read_3 = ELEMENT(T_wide_t, corners, AT(g->corners_at_5));
-    const T_wide_t corners_read_4 = ELEMENT(T_wide_t, corners, AT(g->corners_at_7));
-    const T_wide_t product = (corners_read - corners_read_2) * (corners_read_3 - corners_read_4);
+    const T_wide_t corners_read_2 = ELEMENT(T_wide_t, corners, AT(g->corners_at_2));
+    const T_wide_t difference = corners_read - corners_read_2;
+    const T_wide_t corners_read_3 = ELEMENT(T_wide_t, corners, AT(g->corners_at_3));
+    const T_wide_t corners_read_4 = ELEMENT(T_wide_t, corners, AT(g->corners_at_4));
+    const T_wide_t difference_2 = corners_read_3 - corners_read_4;
+    const T_wide_t product = difference * (T_wide_t)1.0f * (difference_2 * (T_wide_t)1.0f);
     u64 sum_of = (u64)0;
     UNROLL_SOME for (ix e = 0; e < 64; e++) {
-        const T_wide_t corners_read_5 = ELEMENT(T_wide_t, corners, AT(g->corners_at_2) + e * g->corners_per_e);
-        const T_wide_t corners_read_6 = ELEMENT(T_wide_t, corners, AT(g->corners_at_4) + e * g->corners_per_e);
-        const T_wide_t corners_read_7 = ELEMENT(T_wide_t, corners, AT(g->corners_at_6) + e * g->corners_per_e);
+        const T_wide_t corners_read_5 = ELEMENT(T_wide_t, corners, AT(g->corners_at_5) + e * g->corners_per_e);
+        const T_wide_t corners_read_6 = ELEMENT(T_wide_t, corners, AT(g->corners_at_6) + e * g->corners_per_e);
+        const T_wide_t difference_3 = corners_read_5 - corners_read_6;
+        const T_wide_t corners_read_7 = ELEMENT(T_wide_t, corners, AT(g->corners_at_7) + e * g->corners_per_e);
         const T_wide_t corners_read_8 = ELEMENT(T_wide_t, corners, AT(g->corners_at_8) + e * g->corners_per_e);
-        const T_wide_t common = MAX(T_wide_t, MIN(T_wide_t, corners_read, corners_read_5) - MAX(T_wide_t, corners_read_2, corners_read_6), (T_wide_t)0.0f) * MAX(T_wide_t, MIN(T_wide_t, corners_read_3, corners_read_7) - MAX(T_wide_t, corners_read_4, corners_read_8), (T_wide_t)0.0f);
-        const truth test = SCALAR(T_wide_t, g->threshold) < common / (product + (corners_read_5 - corners_read_6) * (corners_read_7 - corners_read_8) - common);
-        sum_of = ADD(u64, sum_of, test ? SHL(u64, (u64)1, CAST(u64, e)) : (u64)0);
+        const T_wide_t difference_4 = corners_read_7 - corners_read_8;
+        const T_wide_t min_of = MIN(T_wide_t, corners_read, corners_read_5);
+        const T_wide_t max_of = MAX(T_wide_t, corners_read_2, corners_read_6);
+        const T_wide_t difference_5 = min_of - max_of;
+        const T_wide_t min_of_2 = MIN(T_wide_t, corners_read_3, corners_read_7);
+        const T_wide_t max_of_2 = MAX(T_wide_t, corners_read_4, corners_read_8);
+        const T_wide_t difference_6 = min_of_2 - max_of_2;
+        const T_wide_t common = MAX(T_wide_t, difference_5 * (T_wide_t)1.0f, (T_wide_t)0.0f) * MAX(T_wide_t, difference_6 * (T_wide_t)1.0f, (T_wide_t)0.0f);
+        const T_wide_t my_union = product + difference_3 * (T_wide_t)1.0f * (difference_4 * (T_wide_t)1.0f) - common;
+        T_wide_t chosen_2;
+        if (!IS(T_t, f16) && (my_union < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) || my_union == (T_wide_t)INFINITY || isnan(my_union))) {
+            const T_wide_t chosen = my_union < (T_wide_t)1.0f ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f) : IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f;
+            const truth test = (T_wide_t)1.0f <= chosen;
+            const T_wide_t common_2 = MAX(T_wide_t, test ? difference_5 * chosen : min_of * chosen - max_of * chosen, (T_wide_t)0.0f) * MAX(T_wide_t, test ? difference_6 * chosen : min_of_2 * chosen - max_of_2 * chosen, (T_wide_t)0.0f);
+            const T_wide_t product_2 = (test ? difference * chosen : corners_read * chosen - corners_read_2 * chosen) * (test ? difference_2 * chosen : corners_read_3 * chosen - corners_read_4 * chosen);
+            const T_wide_t product_3 = (test ? difference_3 * chosen : corners_read_5 * chosen - corners_read_6 * chosen) * (test ? difference_4 * chosen : corners_read_7 * chosen - corners_read_8 * chosen);
+            const T_wide_t gained_union = product_2 + product_3 - common_2;
+            chosen_2 = common_2 / gained_union;
+        } else {
+            chosen_2 = common / my_union;
+        }
+        sum_of = ADD(u64, sum_of, SCALAR(T_wide_t, g->threshold) < chosen_2 ? SHL(u64, (u64)1, CAST(u64, e)) : (u64)0);
     }
     SET(u64, rivals, AT(g->rivals_at), sum_of);
 }
@@ -1125,11 +1171,13 @@ __kernel void nms_6_general(const Geometry geometry, __global i32 *restrict kept
 
 #define T_wide_t WIDE(TYPE_T)
 #define T_wide_t_v LANES(T_wide_t)
+#define T_t TYPE_T
+#define T_t_v LANES(T_t)
 
 typedef struct __attribute__((aligned(8))) {
     Slot score_threshold, threshold;
     Nest nest;
-    Form open_at, top_k_values_at, corners_at, kept_corners_at, corners_at_2, kept_corners_at_2, corners_at_3, kept_corners_at_3, corners_at_4, kept_corners_at_4;
+    Form open_at, top_k_values_at, corners_at, corners_at_2, corners_at_3, corners_at_4, kept_corners_at, kept_corners_at_2, kept_corners_at_3, kept_corners_at_4;
     Box my_interior, box, box_2;
     Reach top_k_values_reach, corners_reach, kept_corners_reach, open_reach;
     ix host, kept_corners_per_s;
@@ -1144,20 +1192,40 @@ INLINE void nms_7_row_at(
     ALIGN_TO(g->kept_corners_at);
     const T_wide_t corners_read = ELEMENT(T_wide_t, corners, AT(g->corners_at));
     const T_wide_t corners_read_2 = ELEMENT(T_wide_t, corners, AT(g->corners_at_2));
+    const T_wide_t difference = corners_read - corners_read_2;
     const T_wide_t corners_read_3 = ELEMENT(T_wide_t, corners, AT(g->corners_at_3));
     const T_wide_t corners_read_4 = ELEMENT(T_wide_t, corners, AT(g->corners_at_4));
-    const T_wide_t product = (corners_read - corners_read_2) * (corners_read_3 - corners_read_4);
+    const T_wide_t difference_2 = corners_read_3 - corners_read_4;
+    const T_wide_t product = difference * (T_wide_t)1.0f * (difference_2 * (T_wide_t)1.0f);
     // Pass 1: max_of.
     START(RUNNING(i32_v), max_of_so_far, LOWEST(i32));
     if (RUNS(0)) {
         EACH_VECTOR(s, g->host, {
             const T_wide_t_v kept_corners_read = READ(T_wide_t_v, kept_corners, AT(g->kept_corners_at) + s * STRIDE(g->kept_corners_per_s), STRIDE(g->kept_corners_per_s));
             const T_wide_t_v kept_corners_read_2 = READ(T_wide_t_v, kept_corners, AT(g->kept_corners_at_2) + s * STRIDE(g->kept_corners_per_s), STRIDE(g->kept_corners_per_s));
+            const T_wide_t_v difference_3 = kept_corners_read - kept_corners_read_2;
             const T_wide_t_v kept_corners_read_3 = READ(T_wide_t_v, kept_corners, AT(g->kept_corners_at_3) + s * STRIDE(g->kept_corners_per_s), STRIDE(g->kept_corners_per_s));
             const T_wide_t_v kept_corners_read_4 = READ(T_wide_t_v, kept_corners, AT(g->kept_corners_at_4) + s * STRIDE(g->kept_corners_per_s), STRIDE(g->kept_corners_per_s));
-            const T_wide_t_v common = MAX(T_wide_t_v, MIN(T_wide_t_v, SPLAT(T_wide_t_v, corners_read), kept_corners_read) - MAX(T_wide_t_v, SPLAT(T_wide_t_v, corners_read_2), kept_corners_read_2), SPLAT(T_wide_t_v, (T_wide_t)0.0f)) * MAX(T_wide_t_v, MIN(T_wide_t_v, SPLAT(T_wide_t_v, corners_read_3), kept_corners_read_3) - MAX(T_wide_t_v, SPLAT(T_wide_t_v, corners_read_4), kept_corners_read_4), SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-            const truth_v test = MASK(T_wide_t_v, SCALAR(T_wide_t, g->threshold) < common / (product + (kept_corners_read - kept_corners_read_2) * (kept_corners_read_3 - kept_corners_read_4) - common));
-            TAKE(RUNNING(i32_v), MAX, max_of_so_far, DUE_TERMS(i32_v, MAX, test ? SPLAT(i32_v, 1) : SPLAT(i32_v, 0), LOWEST(i32)));
+            const T_wide_t_v difference_4 = kept_corners_read_3 - kept_corners_read_4;
+            const T_wide_t_v min_of = MIN(T_wide_t_v, SPLAT(T_wide_t_v, corners_read), kept_corners_read);
+            const T_wide_t_v max_of_2 = MAX(T_wide_t_v, SPLAT(T_wide_t_v, corners_read_2), kept_corners_read_2);
+            const T_wide_t_v difference_5 = min_of - max_of_2;
+            const T_wide_t_v min_of_2 = MIN(T_wide_t_v, SPLAT(T_wide_t_v, corners_read_3), kept_corners_read_3);
+            const T_wide_t_v max_of_3 = MAX(T_wide_t_v, SPLAT(T_wide_t_v, corners_read_4), kept_corners_read_4);
+            const T_wide_t_v difference_6 = min_of_2 - max_of_3;
+            const T_wide_t_v common = MAX(T_wide_t_v, difference_5 * (T_wide_t)1.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)) * MAX(T_wide_t_v, difference_6 * (T_wide_t)1.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
+            const T_wide_t_v my_union = product + difference_3 * (T_wide_t)1.0f * (difference_4 * (T_wide_t)1.0f) - common;
+            T_wide_t_v chosen_2 = common / my_union;
+            if (ANY(SPLAT(truth_v, !IS(T_t, f16)) & ((MASK(T_wide_t_v, my_union < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30))) | MASK(T_wide_t_v, my_union == (T_wide_t)INFINITY)) | MASK(T_wide_t_v, isnan(my_union))))) {
+                const T_wide_t_v chosen = SELECT(T_wide_t_v, MASK(T_wide_t_v, my_union < (T_wide_t)1.0f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f));
+                const truth_v test = MASK(T_wide_t_v, (T_wide_t)1.0f <= chosen);
+                const T_wide_t_v common_2 = MAX(T_wide_t_v, SELECT(T_wide_t_v, test, difference_5 * chosen, min_of * chosen - max_of_2 * chosen), SPLAT(T_wide_t_v, (T_wide_t)0.0f)) * MAX(T_wide_t_v, SELECT(T_wide_t_v, test, difference_6 * chosen, min_of_2 * chosen - max_of_3 * chosen), SPLAT(T_wide_t_v, (T_wide_t)0.0f));
+                const T_wide_t_v product_2 = SELECT(T_wide_t_v, test, difference * chosen, corners_read * chosen - corners_read_2 * chosen) * SELECT(T_wide_t_v, test, difference_2 * chosen, corners_read_3 * chosen - corners_read_4 * chosen);
+                const T_wide_t_v product_3 = SELECT(T_wide_t_v, test, difference_3 * chosen, kept_corners_read * chosen - kept_corners_read_2 * chosen) * SELECT(T_wide_t_v, test, difference_4 * chosen, kept_corners_read_3 * chosen - kept_corners_read_4 * chosen);
+                const T_wide_t_v gained_union = product_2 + product_3 - common_2;
+                chosen_2 = SELECT(T_wide_t_v, SPLAT(truth_v, !IS(T_t, f16)) & ((MASK(T_wide_t_v, my_union < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30))) | MASK(T_wide_t_v, my_union == (T_wide_t)INFINITY)) | MASK(T_wide_t_v, isnan(my_union))), common_2 / gained_union, chosen_2);
+            }
+            TAKE(RUNNING(i32_v), MAX, max_of_so_far, DUE_TERMS(i32_v, MAX, MASK(T_wide_t_v, SCALAR(T_wide_t, g->threshold) < chosen_2) ? SPLAT(i32_v, 1) : SPLAT(i32_v, 0), LOWEST(i32)));
         })
     }
     i32 max_of = ACROSS_LANES(RUNNING(i32_v), MAX, max_of_so_far);
@@ -1211,20 +1279,40 @@ INLINE void nms_7_column_at(
 ) {
     const T_wide_t_v corners_read = READ(T_wide_t_v, corners, AT(g->corners_at), STEP_OF(g->corners_at));
     const T_wide_t_v corners_read_2 = READ(T_wide_t_v, corners, AT(g->corners_at_2), STEP_OF(g->corners_at_2));
+    const T_wide_t_v difference = corners_read - corners_read_2;
     const T_wide_t_v corners_read_3 = READ(T_wide_t_v, corners, AT(g->corners_at_3), STEP_OF(g->corners_at_3));
     const T_wide_t_v corners_read_4 = READ(T_wide_t_v, corners, AT(g->corners_at_4), STEP_OF(g->corners_at_4));
-    const T_wide_t_v product = (corners_read - corners_read_2) * (corners_read_3 - corners_read_4);
+    const T_wide_t_v difference_2 = corners_read_3 - corners_read_4;
+    const T_wide_t_v product = difference * (T_wide_t)1.0f * (difference_2 * (T_wide_t)1.0f);
     // Pass 1: max_of.
     i32_v max_of = SPLAT(i32_v, LOWEST(i32));
     if (RUNS(0)) {
         EACH_STEP(s, g->host, {
             const T_wide_t_v kept_corners_read = READ(T_wide_t_v, kept_corners, AT(g->kept_corners_at) + s * g->kept_corners_per_s, STEP_OF(g->kept_corners_at));
             const T_wide_t_v kept_corners_read_2 = READ(T_wide_t_v, kept_corners, AT(g->kept_corners_at_2) + s * g->kept_corners_per_s, STEP_OF(g->kept_corners_at_2));
+            const T_wide_t_v difference_3 = kept_corners_read - kept_corners_read_2;
             const T_wide_t_v kept_corners_read_3 = READ(T_wide_t_v, kept_corners, AT(g->kept_corners_at_3) + s * g->kept_corners_per_s, STEP_OF(g->kept_corners_at_3));
             const T_wide_t_v kept_corners_read_4 = READ(T_wide_t_v, kept_corners, AT(g->kept_corners_at_4) + s * g->kept_corners_per_s, STEP_OF(g->kept_corners_at_4));
-            const T_wide_t_v common = MAX(T_wide_t_v, MIN(T_wide_t_v, corners_read, kept_corners_read) - MAX(T_wide_t_v, corners_read_2, kept_corners_read_2), SPLAT(T_wide_t_v, (T_wide_t)0.0f)) * MAX(T_wide_t_v, MIN(T_wide_t_v, corners_read_3, kept_corners_read_3) - MAX(T_wide_t_v, corners_read_4, kept_corners_read_4), SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-            const truth_v test = MASK(T_wide_t_v, SCALAR(T_wide_t, g->threshold) < common / (product + (kept_corners_read - kept_corners_read_2) * (kept_corners_read_3 - kept_corners_read_4) - common));
-            if (due) max_of = MAX(i32_v, max_of, test ? SPLAT(i32_v, 1) : SPLAT(i32_v, 0));
+            const T_wide_t_v difference_4 = kept_corners_read_3 - kept_corners_read_4;
+            const T_wide_t_v min_of = MIN(T_wide_t_v, corners_read, kept_corners_read);
+            const T_wide_t_v max_of_2 = MAX(T_wide_t_v, corners_read_2, kept_corners_read_2);
+            const T_wide_t_v difference_5 = min_of - max_of_2;
+            const T_wide_t_v min_of_2 = MIN(T_wide_t_v, corners_read_3, kept_corners_read_3);
+            const T_wide_t_v max_of_3 = MAX(T_wide_t_v, corners_read_4, kept_corners_read_4);
+            const T_wide_t_v difference_6 = min_of_2 - max_of_3;
+            const T_wide_t_v common = MAX(T_wide_t_v, difference_5 * (T_wide_t)1.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)) * MAX(T_wide_t_v, difference_6 * (T_wide_t)1.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
+            const T_wide_t_v my_union = product + difference_3 * (T_wide_t)1.0f * (difference_4 * (T_wide_t)1.0f) - common;
+            T_wide_t_v chosen_2 = common / my_union;
+            if (ANY(SPLAT(truth_v, !IS(T_t, f16)) & ((MASK(T_wide_t_v, my_union < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30))) | MASK(T_wide_t_v, my_union == (T_wide_t)INFINITY)) | MASK(T_wide_t_v, isnan(my_union))))) {
+                const T_wide_t_v chosen = SELECT(T_wide_t_v, MASK(T_wide_t_v, my_union < (T_wide_t)1.0f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f));
+                const truth_v test = MASK(T_wide_t_v, (T_wide_t)1.0f <= chosen);
+                const T_wide_t_v common_2 = MAX(T_wide_t_v, SELECT(T_wide_t_v, test, difference_5 * chosen, min_of * chosen - max_of_2 * chosen), SPLAT(T_wide_t_v, (T_wide_t)0.0f)) * MAX(T_wide_t_v, SELECT(T_wide_t_v, test, difference_6 * chosen, min_of_2 * chosen - max_of_3 * chosen), SPLAT(T_wide_t_v, (T_wide_t)0.0f));
+                const T_wide_t_v product_2 = SELECT(T_wide_t_v, test, difference * chosen, corners_read * chosen - corners_read_2 * chosen) * SELECT(T_wide_t_v, test, difference_2 * chosen, corners_read_3 * chosen - corners_read_4 * chosen);
+                const T_wide_t_v product_3 = SELECT(T_wide_t_v, test, difference_3 * chosen, kept_corners_read * chosen - kept_corners_read_2 * chosen) * SELECT(T_wide_t_v, test, difference_4 * chosen, kept_corners_read_3 * chosen - kept_corners_read_4 * chosen);
+                const T_wide_t_v gained_union = product_2 + product_3 - common_2;
+                chosen_2 = SELECT(T_wide_t_v, SPLAT(truth_v, !IS(T_t, f16)) & ((MASK(T_wide_t_v, my_union < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30))) | MASK(T_wide_t_v, my_union == (T_wide_t)INFINITY)) | MASK(T_wide_t_v, isnan(my_union))), common_2 / gained_union, chosen_2);
+            }
+            if (due) max_of = MAX(i32_v, max_of, MASK(T_wide_t_v, SCALAR(T_wide_t, g->threshold) < chosen_2) ? SPLAT(i32_v, 1) : SPLAT(i32_v, 0));
         })
     }
     COMBINE(i32_v, MAX, max_of, 0, 0);
@@ -1276,11 +1364,13 @@ ENTRY(nms_7_column)(GEOMETRY_PARAMETER, __global const T_wide_t *restrict top_k_
 
 #define T_wide_t WIDE(TYPE_T)
 #define T_wide_t_v LANES(T_wide_t)
+#define T_t TYPE_T
+#define T_t_v LANES(T_t)
 
 typedef struct __attribute__((aligned(8))) {
     Slot score_threshold, threshold;
     Nest nest;
-    Form open_at, c_at, top_k_values_at, corners_at, kept_corners_at, corners_at_2, kept_corners_at_2, corners_at_3, kept_corners_at_3, corners_at_4, kept_corners_at_4;
+    Form open_at, c_at, top_k_values_at, corners_at, corners_at_2, corners_at_3, corners_at_4, kept_corners_at, kept_corners_at_2, kept_corners_at_3, kept_corners_at_4;
     Reach top_k_values_reach, corners_reach, kept_corners_reach, open_reach;
     ix host, K, host_2, kept_corners_per_s;
 } Geometry;
@@ -1302,18 +1392,40 @@ INLINE void nms_7_general_at(
     }
     const T_wide_t corners_read = ELEMENT(T_wide_t, corners, AT(g->corners_at));
     const T_wide_t corners_read_2 = ELEMENT(T_wide_t, corners, AT(g->corners_at_2));
+    const T_wide_t difference = corners_read - corners_read_2;
     const T_wide_t corners_read_3 = ELEMENT(T_wide_t, corners, AT(g->corners_at_3));
     const T_wide_t corners_read_4 = ELEMENT(T_wide_t, corners, AT(g->corners_at_4));
-    const T_wide_t product = (corners_read - corners_read_2) * (corners_read_3 - corners_read_4);
+    const T_wide_t difference_2 = corners_read_3 - corners_read_4;
+    const T_wide_t product = difference * (T_wide_t)1.0f * (difference_2 * (T_wide_t)1.0f);
     i32 max_of = LOWEST(i32);
     for (ix s = 0; s < g->host_2; s++) {
         const T_wide_t kept_corners_read = ELEMENT(T_wide_t, kept_corners, AT(g->kept_corners_at) + s * g->kept_corners_per_s);
         const T_wide_t kept_corners_read_2 = ELEMENT(T_wide_t, kept_corners, AT(g->kept_corners_at_2) + s * g->kept_corners_per_s);
+        const T_wide_t difference_3 = kept_corners_read - kept_corners_read_2;
         const T_wide_t kept_corners_read_3 = ELEMENT(T_wide_t, kept_corners, AT(g->kept_corners_at_3) + s * g->kept_corners_per_s);
         const T_wide_t kept_corners_read_4 = ELEMENT(T_wide_t, kept_corners, AT(g->kept_corners_at_4) + s * g->kept_corners_per_s);
-        const T_wide_t common = MAX(T_wide_t, MIN(T_wide_t, corners_read, kept_corners_read) - MAX(T_wide_t, corners_read_2, kept_corners_read_2), (T_wide_t)0.0f) * MAX(T_wide_t, MIN(T_wide_t, corners_read_3, kept_corners_read_3) - MAX(T_wide_t, corners_read_4, kept_corners_read_4), (T_wide_t)0.0f);
-        const truth test_2 = SCALAR(T_wide_t, g->threshold) < common / (product + (kept_corners_read - kept_corners_read_2) * (kept_corners_read_3 - kept_corners_read_4) - common);
-        max_of = MAX(i32, max_of, test_2 ? 1 : 0);
+        const T_wide_t difference_4 = kept_corners_read_3 - kept_corners_read_4;
+        const T_wide_t min_of = MIN(T_wide_t, corners_read, kept_corners_read);
+        const T_wide_t max_of_2 = MAX(T_wide_t, corners_read_2, kept_corners_read_2);
+        const T_wide_t difference_5 = min_of - max_of_2;
+        const T_wide_t min_of_2 = MIN(T_wide_t, corners_read_3, kept_corners_read_3);
+        const T_wide_t max_of_3 = MAX(T_wide_t, corners_read_4, kept_corners_read_4);
+        const T_wide_t difference_6 = min_of_2 - max_of_3;
+        const T_wide_t common = MAX(T_wide_t, difference_5 * (T_wide_t)1.0f, (T_wide_t)0.0f) * MAX(T_wide_t, difference_6 * (T_wide_t)1.0f, (T_wide_t)0.0f);
+        const T_wide_t my_union = product + difference_3 * (T_wide_t)1.0f * (difference_4 * (T_wide_t)1.0f) - common;
+        T_wide_t chosen_3;
+        if (!IS(T_t, f16) && (my_union < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) || my_union == (T_wide_t)INFINITY || isnan(my_union))) {
+            const T_wide_t chosen_2 = my_union < (T_wide_t)1.0f ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f) : IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f;
+            const truth test_2 = (T_wide_t)1.0f <= chosen_2;
+            const T_wide_t common_2 = MAX(T_wide_t, test_2 ? difference_5 * chosen_2 : min_of * chosen_2 - max_of_2 * chosen_2, (T_wide_t)0.0f) * MAX(T_wide_t, test_2 ? difference_6 * chosen_2 : min_of_2 * chosen_2 - max_of_3 * chosen_2, (T_wide_t)0.0f);
+            const T_wide_t product_2 = (test_2 ? difference * chosen_2 : corners_read * chosen_2 - corners_read_2 * chosen_2) * (test_2 ? difference_2 * chosen_2 : corners_read_3 * chosen_2 - corners_read_4 * chosen_2);
+            const T_wide_t product_3 = (test_2 ? difference_3 * chosen_2 : kept_corners_read * chosen_2 - kept_corners_read_2 * chosen_2) * (test_2 ? difference_4 * chosen_2 : kept_corners_read_3 * chosen_2 - kept_corners_read_4 * chosen_2);
+            const T_wide_t gained_union = product_2 + product_3 - common_2;
+            chosen_3 = common_2 / gained_union;
+        } else {
+            chosen_3 = common / my_union;
+        }
+        max_of = MAX(i32, max_of, SCALAR(T_wide_t, g->threshold) < chosen_3 ? 1 : 0);
     }
     const truth beaten = 0 < max_of;
     SET(b8, open, AT(g->open_at), CONVERT(b8, truth, SCALAR(T_wide_t, g->score_threshold) < chosen && !beaten, 1.0f, 0));

@@ -374,7 +374,7 @@ def plan(call: Call) -> None:
                     group_size=group,
                     geometry=planning.geometry(index, (), (*planning.tiles(tiled, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, boxes_2), *fields)),
                     buffers=("$workspace", "$workspace"),
-                    faults=("detection.op:57: keys[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside keys",),
+                    faults=("detection.op:58: keys[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside keys",),
                     may_fault=not planning.covers(my_interior, extent),
                 )
                 return
@@ -398,7 +398,7 @@ def plan(call: Call) -> None:
                 group_size=group,
                 geometry=planning.geometry(index_2, (), (*planning.tiles(axes_4, run, 1, (1, 0, 0)), *planning.place_forms(axes_4, extent, forms_2), *planning.place_boxes(axes_4, extent, ()), *fields_2)),
                 buffers=("$workspace", "$workspace"),
-                faults=("detection.op:57: keys[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside keys",),
+                faults=("detection.op:58: keys[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside keys",),
                 may_fault=True,
             )
 
@@ -474,7 +474,7 @@ def plan(call: Call) -> None:
                     group_size=group,
                     geometry=planning.geometry(index, (), (*planning.tiles(tiled, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, boxes_2), *fields)),
                     buffers=("$workspace", "boxes", "$workspace"),
-                    faults=("detection.op:58: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places",),
+                    faults=("detection.op:59: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places",),
                     may_fault=not planning.covers(my_interior, extent),
                 )
                 return
@@ -496,7 +496,7 @@ def plan(call: Call) -> None:
                 group_size=group,
                 geometry=planning.geometry(index_2, (), (*planning.tiles(axes_4, run, 1, (1, 0, 0)), *planning.place_forms(axes_4, extent, forms), *planning.place_boxes(axes_4, extent, ()), *fields_2)),
                 buffers=("$workspace", "boxes", "$workspace"),
-                faults=("detection.op:58: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places",),
+                faults=("detection.op:59: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places",),
                 may_fault=True,
             )
 
@@ -510,12 +510,12 @@ def plan(call: Call) -> None:
             extent = (Words, 64)
             rivals_at = planning.form(rivals.offset, (planning.at(rivals.strides, 0), planning.at(rivals.strides, 1)), start)
             corners_at = planning.form(corners.offset + 2 * planning.at(corners.strides, 0), (planning.at(corners.strides, 1) * 64, planning.at(corners.strides, 1)), start)
-            corners_at_2 = planning.form(corners.offset + 2 * planning.at(corners.strides, 0), (planning.at(corners.strides, 1) * 64, 0), start)
-            corners_at_3 = planning.form(corners.offset, (planning.at(corners.strides, 1) * 64, planning.at(corners.strides, 1)), start)
-            corners_at_4 = planning.form(corners.offset, (planning.at(corners.strides, 1) * 64, 0), start)
-            corners_at_5 = planning.form(corners.offset + 3 * planning.at(corners.strides, 0), (planning.at(corners.strides, 1) * 64, planning.at(corners.strides, 1)), start)
-            corners_at_6 = planning.form(corners.offset + 3 * planning.at(corners.strides, 0), (planning.at(corners.strides, 1) * 64, 0), start)
-            corners_at_7 = planning.form(corners.offset + planning.at(corners.strides, 0), (planning.at(corners.strides, 1) * 64, planning.at(corners.strides, 1)), start)
+            corners_at_2 = planning.form(corners.offset, (planning.at(corners.strides, 1) * 64, planning.at(corners.strides, 1)), start)
+            corners_at_3 = planning.form(corners.offset + 3 * planning.at(corners.strides, 0), (planning.at(corners.strides, 1) * 64, planning.at(corners.strides, 1)), start)
+            corners_at_4 = planning.form(corners.offset + planning.at(corners.strides, 0), (planning.at(corners.strides, 1) * 64, planning.at(corners.strides, 1)), start)
+            corners_at_5 = planning.form(corners.offset + 2 * planning.at(corners.strides, 0), (planning.at(corners.strides, 1) * 64, 0), start)
+            corners_at_6 = planning.form(corners.offset, (planning.at(corners.strides, 1) * 64, 0), start)
+            corners_at_7 = planning.form(corners.offset + 3 * planning.at(corners.strides, 0), (planning.at(corners.strides, 1) * 64, 0), start)
             corners_at_8 = planning.form(corners.offset + planning.at(corners.strides, 0), (planning.at(corners.strides, 1) * 64, 0), start)
             forms = (*rivals_at, *corners_at, *corners_at_2, *corners_at_3, *corners_at_4, *corners_at_5, *corners_at_6, *corners_at_7, *corners_at_8)
             axes = planning.collapse(extent, forms, ())
@@ -535,12 +535,12 @@ def plan(call: Call) -> None:
             part_7 = planning.step(axes, corners_at_7, 0) == 0
             part_8 = planning.step(axes, corners_at_8, 0) == 0
             part_9 = planning.step(axes, rivals_at, 0) == 0
-            in_words = widest <= planning.at(axes, 0) and ((part or planning.step(axes, corners_at, 0) == 1) and (part_2 or planning.step(axes, corners_at_2, 0) == 1) and (part_3 or planning.step(axes, corners_at_3, 0) == 1) and (part_4 or planning.step(axes, corners_at_4, 0) == 1) and (part_5 or planning.step(axes, corners_at_5, 0) == 1) and (part_6 or planning.step(axes, corners_at_6, 0) == 1) and (part_7 or planning.step(axes, corners_at_7, 0) == 1) and (part_8 or planning.step(axes, corners_at_8, 0) == 1) and (part_9 or planning.step(axes, rivals_at, 0) == 1)) and ((part or planning.aligned(axes, corners_at, 1, (), widest)) and (part_2 or planning.aligned(axes, corners_at_2, 1, values, widest)) and (part_3 or planning.aligned(axes, corners_at_3, 1, (), widest)) and (part_4 or planning.aligned(axes, corners_at_4, 1, values, widest)) and (part_5 or planning.aligned(axes, corners_at_5, 1, (), widest)) and (part_6 or planning.aligned(axes, corners_at_6, 1, values, widest)) and (part_7 or planning.aligned(axes, corners_at_7, 1, (), widest)) and (part_8 or planning.aligned(axes, corners_at_8, 1, values, widest)) and (part_9 or planning.aligned(axes, rivals_at, 1, (), widest)))
+            in_words = widest <= planning.at(axes, 0) and ((part or planning.step(axes, corners_at, 0) == 1) and (part_2 or planning.step(axes, corners_at_2, 0) == 1) and (part_3 or planning.step(axes, corners_at_3, 0) == 1) and (part_4 or planning.step(axes, corners_at_4, 0) == 1) and (part_5 or planning.step(axes, corners_at_5, 0) == 1) and (part_6 or planning.step(axes, corners_at_6, 0) == 1) and (part_7 or planning.step(axes, corners_at_7, 0) == 1) and (part_8 or planning.step(axes, corners_at_8, 0) == 1) and (part_9 or planning.step(axes, rivals_at, 0) == 1)) and ((part or planning.aligned(axes, corners_at, 1, (), widest)) and (part_2 or planning.aligned(axes, corners_at_2, 1, (), widest)) and (part_3 or planning.aligned(axes, corners_at_3, 1, (), widest)) and (part_4 or planning.aligned(axes, corners_at_4, 1, (), widest)) and (part_5 or planning.aligned(axes, corners_at_5, 1, values, widest)) and (part_6 or planning.aligned(axes, corners_at_6, 1, values, widest)) and (part_7 or planning.aligned(axes, corners_at_7, 1, values, widest)) and (part_8 or planning.aligned(axes, corners_at_8, 1, values, widest)) and (part_9 or planning.aligned(axes, rivals_at, 1, (), widest)))
             lane_axis = planning.steady_axis(axes, extent, ())
             across = call.knob(f"nms_5_stencil_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
             vec = call.knob(f"nms_5_stencil_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else min(widest, 8) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
             axes_2 = planning.lead_with(axes, lane_axis) if across == 1 else axes
-            dense = planning.step(axes_2, rivals_at, 0) == 1 and (planning.step(axes_2, corners_at, 0) == 1 and planning.step(axes_2, corners_at_2, 0) == 1 and planning.step(axes_2, corners_at_3, 0) == 1 and planning.step(axes_2, corners_at_4, 0) == 1 and planning.step(axes_2, corners_at_5, 0) == 1 and planning.step(axes_2, corners_at_6, 0) == 1 and planning.step(axes_2, corners_at_7, 0) == 1 and planning.step(axes_2, corners_at_8, 0) == 1) and (not target.gpu or (planning.aligned(axes_2, corners_at, 1, (), vec) and planning.aligned(axes_2, corners_at_2, 1, values, vec) and planning.aligned(axes_2, corners_at_3, 1, (), vec) and planning.aligned(axes_2, corners_at_4, 1, values, vec) and planning.aligned(axes_2, corners_at_5, 1, (), vec) and planning.aligned(axes_2, corners_at_6, 1, values, vec) and planning.aligned(axes_2, corners_at_7, 1, (), vec) and planning.aligned(axes_2, corners_at_8, 1, values, vec) and planning.aligned(axes_2, rivals_at, 1, (), vec)))
+            dense = planning.step(axes_2, rivals_at, 0) == 1 and (planning.step(axes_2, corners_at, 0) == 1 and planning.step(axes_2, corners_at_2, 0) == 1 and planning.step(axes_2, corners_at_3, 0) == 1 and planning.step(axes_2, corners_at_4, 0) == 1 and planning.step(axes_2, corners_at_5, 0) == 1 and planning.step(axes_2, corners_at_6, 0) == 1 and planning.step(axes_2, corners_at_7, 0) == 1 and planning.step(axes_2, corners_at_8, 0) == 1) and (not target.gpu or (planning.aligned(axes_2, corners_at, 1, (), vec) and planning.aligned(axes_2, corners_at_2, 1, (), vec) and planning.aligned(axes_2, corners_at_3, 1, (), vec) and planning.aligned(axes_2, corners_at_4, 1, (), vec) and planning.aligned(axes_2, corners_at_5, 1, values, vec) and planning.aligned(axes_2, corners_at_6, 1, values, vec) and planning.aligned(axes_2, corners_at_7, 1, values, vec) and planning.aligned(axes_2, corners_at_8, 1, values, vec) and planning.aligned(axes_2, rivals_at, 1, (), vec)))
             halves = not target.gpu and planning.step(axes_2, rivals_at, 0) == 1 and (planning.step(axes_2, corners_at, 0) == 2 and planning.step(axes_2, corners_at_2, 0) == 2 and planning.step(axes_2, corners_at_3, 0) == 2 and planning.step(axes_2, corners_at_4, 0) == 2 and planning.step(axes_2, corners_at_5, 0) == 2 and planning.step(axes_2, corners_at_6, 0) == 2 and planning.step(axes_2, corners_at_7, 0) == 2 and planning.step(axes_2, corners_at_8, 0) == 2)
             step = call.knob(f"nms_5_stencil_{form_name}", "STEP", 1 if dense else 2 if halves else 0)
             index = call.knob(f"nms_5_stencil_{form_name}", "INDEX", 32) if narrow else 64
@@ -668,14 +668,14 @@ def plan(call: Call) -> None:
                 open_at = planning.form(open.offset, (planning.at(open.strides, 0),), start)
                 top_k_values_at = planning.form(top_k_values.offset + t * 64 * planning.at(top_k_values.strides, 0), (planning.at(top_k_values.strides, 0),), start)
                 corners_at = planning.form(corners.offset + 2 * planning.at(corners.strides, 0) + t * 64 * planning.at(corners.strides, 1), (planning.at(corners.strides, 1),), start)
-                kept_corners_at = planning.form(kept_corners.offset + 2 * planning.at(kept_corners.strides, 0), start, start)
                 corners_at_2 = planning.form(corners.offset + t * 64 * planning.at(corners.strides, 1), (planning.at(corners.strides, 1),), start)
-                kept_corners_at_2 = planning.form(kept_corners.offset, start, start)
                 corners_at_3 = planning.form(corners.offset + 3 * planning.at(corners.strides, 0) + t * 64 * planning.at(corners.strides, 1), (planning.at(corners.strides, 1),), start)
-                kept_corners_at_3 = planning.form(kept_corners.offset + 3 * planning.at(kept_corners.strides, 0), start, start)
                 corners_at_4 = planning.form(corners.offset + planning.at(corners.strides, 0) + t * 64 * planning.at(corners.strides, 1), (planning.at(corners.strides, 1),), start)
+                kept_corners_at = planning.form(kept_corners.offset + 2 * planning.at(kept_corners.strides, 0), start, start)
+                kept_corners_at_2 = planning.form(kept_corners.offset, start, start)
+                kept_corners_at_3 = planning.form(kept_corners.offset + 3 * planning.at(kept_corners.strides, 0), start, start)
                 kept_corners_at_4 = planning.form(kept_corners.offset + planning.at(kept_corners.strides, 0), start, start)
-                forms = (*open_at, *top_k_values_at, *corners_at, *kept_corners_at, *corners_at_2, *kept_corners_at_2, *corners_at_3, *kept_corners_at_3, *corners_at_4, *kept_corners_at_4)
+                forms = (*open_at, *top_k_values_at, *corners_at, *corners_at_2, *corners_at_3, *corners_at_4, *kept_corners_at, *kept_corners_at_2, *kept_corners_at_3, *kept_corners_at_4)
                 my_interior = planning.whole_box(extent)
                 my_interior = planning.limit(my_interior, planning.form(-1 + K + t * 64 * -1, (-1,), start))
                 my_interior = planning.limit(my_interior, planning.form(t * 64, (1,), start))
@@ -732,9 +732,9 @@ def plan(call: Call) -> None:
                     )
                     return
 
-                vec_2 = call.knob(f"nms_7_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, top_k_values_at, 0) == 1 and planning.step(axes, corners_at, 0) == 1 and planning.step(axes, kept_corners_at, 0) == 1 and planning.step(axes, corners_at_2, 0) == 1 and planning.step(axes, kept_corners_at_2, 0) == 1 and planning.step(axes, corners_at_3, 0) == 1 and planning.step(axes, kept_corners_at_3, 0) == 1 and planning.step(axes, corners_at_4, 0) == 1 and planning.step(axes, kept_corners_at_4, 0) == 1 and planning.step(axes, open_at, 0) == 1) and (planning.aligned(axes, top_k_values_at, 1, (), 4) and planning.aligned(axes, corners_at, 1, (), 4) and planning.aligned(axes, kept_corners_at, 1, (planning.at(kept_corners.strides, 1),), 4) and planning.aligned(axes, corners_at_2, 1, (), 4) and planning.aligned(axes, kept_corners_at_2, 1, (planning.at(kept_corners.strides, 1),), 4) and planning.aligned(axes, corners_at_3, 1, (), 4) and planning.aligned(axes, kept_corners_at_3, 1, (planning.at(kept_corners.strides, 1),), 4) and planning.aligned(axes, corners_at_4, 1, (), 4) and planning.aligned(axes, kept_corners_at_4, 1, (planning.at(kept_corners.strides, 1),), 4) and planning.aligned(axes, open_at, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+                vec_2 = call.knob(f"nms_7_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, top_k_values_at, 0) == 1 and planning.step(axes, corners_at, 0) == 1 and planning.step(axes, corners_at_2, 0) == 1 and planning.step(axes, corners_at_3, 0) == 1 and planning.step(axes, corners_at_4, 0) == 1 and planning.step(axes, kept_corners_at, 0) == 1 and planning.step(axes, kept_corners_at_2, 0) == 1 and planning.step(axes, kept_corners_at_3, 0) == 1 and planning.step(axes, kept_corners_at_4, 0) == 1 and planning.step(axes, open_at, 0) == 1) and (planning.aligned(axes, top_k_values_at, 1, (), 4) and planning.aligned(axes, corners_at, 1, (), 4) and planning.aligned(axes, corners_at_2, 1, (), 4) and planning.aligned(axes, corners_at_3, 1, (), 4) and planning.aligned(axes, corners_at_4, 1, (), 4) and planning.aligned(axes, kept_corners_at, 1, (planning.at(kept_corners.strides, 1),), 4) and planning.aligned(axes, kept_corners_at_2, 1, (planning.at(kept_corners.strides, 1),), 4) and planning.aligned(axes, kept_corners_at_3, 1, (planning.at(kept_corners.strides, 1),), 4) and planning.aligned(axes, kept_corners_at_4, 1, (planning.at(kept_corners.strides, 1),), 4) and planning.aligned(axes, open_at, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
                 group_2 = call.knob(f"nms_7_column_{form_name}", "GROUP", planning.power_of_two(min(128 if length <= 64 else 256, target.largest_group)) if target.gpu else 1)
-                dense_2 = planning.step(axes, open_at, 0) == 1 and (planning.step(axes, top_k_values_at, 0) == 1 and planning.step(axes, corners_at, 0) == 1 and planning.step(axes, kept_corners_at, 0) == 1 and planning.step(axes, corners_at_2, 0) == 1 and planning.step(axes, kept_corners_at_2, 0) == 1 and planning.step(axes, corners_at_3, 0) == 1 and planning.step(axes, kept_corners_at_3, 0) == 1 and planning.step(axes, corners_at_4, 0) == 1 and planning.step(axes, kept_corners_at_4, 0) == 1) and (not target.gpu or (planning.aligned(axes, top_k_values_at, 1, (), vec_2) and planning.aligned(axes, corners_at, 1, (), vec_2) and planning.aligned(axes, kept_corners_at, 1, (planning.at(kept_corners.strides, 1),), vec_2) and planning.aligned(axes, corners_at_2, 1, (), vec_2) and planning.aligned(axes, kept_corners_at_2, 1, (planning.at(kept_corners.strides, 1),), vec_2) and planning.aligned(axes, corners_at_3, 1, (), vec_2) and planning.aligned(axes, kept_corners_at_3, 1, (planning.at(kept_corners.strides, 1),), vec_2) and planning.aligned(axes, corners_at_4, 1, (), vec_2) and planning.aligned(axes, kept_corners_at_4, 1, (planning.at(kept_corners.strides, 1),), vec_2) and planning.aligned(axes, open_at, 1, (), vec_2)))
+                dense_2 = planning.step(axes, open_at, 0) == 1 and (planning.step(axes, top_k_values_at, 0) == 1 and planning.step(axes, corners_at, 0) == 1 and planning.step(axes, corners_at_2, 0) == 1 and planning.step(axes, corners_at_3, 0) == 1 and planning.step(axes, corners_at_4, 0) == 1 and planning.step(axes, kept_corners_at, 0) == 1 and planning.step(axes, kept_corners_at_2, 0) == 1 and planning.step(axes, kept_corners_at_3, 0) == 1 and planning.step(axes, kept_corners_at_4, 0) == 1) and (not target.gpu or (planning.aligned(axes, top_k_values_at, 1, (), vec_2) and planning.aligned(axes, corners_at, 1, (), vec_2) and planning.aligned(axes, corners_at_2, 1, (), vec_2) and planning.aligned(axes, corners_at_3, 1, (), vec_2) and planning.aligned(axes, corners_at_4, 1, (), vec_2) and planning.aligned(axes, kept_corners_at, 1, (planning.at(kept_corners.strides, 1),), vec_2) and planning.aligned(axes, kept_corners_at_2, 1, (planning.at(kept_corners.strides, 1),), vec_2) and planning.aligned(axes, kept_corners_at_3, 1, (planning.at(kept_corners.strides, 1),), vec_2) and planning.aligned(axes, kept_corners_at_4, 1, (planning.at(kept_corners.strides, 1),), vec_2) and planning.aligned(axes, open_at, 1, (), vec_2)))
                 step_2 = call.knob(f"nms_7_column_{form_name}", "STEP", 1 if dense_2 else 0)
                 team_2 = call.knob(f"nms_7_column_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(length, 32) - 1), max(group_2 * vec_2 // 32, 1)), group_2) if target.gpu else 1)
                 index_2 = call.knob(f"nms_7_column_{form_name}", "INDEX", 32) if narrow else 64
@@ -765,7 +765,7 @@ def plan(call: Call) -> None:
                     return
 
                 c_at = planning.form(0, (1,), start)
-                forms_2 = (*open_at, *c_at, *top_k_values_at, *corners_at, *kept_corners_at, *corners_at_2, *kept_corners_at_2, *corners_at_3, *kept_corners_at_3, *corners_at_4, *kept_corners_at_4)
+                forms_2 = (*open_at, *c_at, *top_k_values_at, *corners_at, *corners_at_2, *corners_at_3, *corners_at_4, *kept_corners_at, *kept_corners_at_2, *kept_corners_at_3, *kept_corners_at_4)
                 axes_2 = planning.collapse(extent, forms_2, ())
                 if len(axes_2) != 24:
                     call.refuse("an intermediate has more than 8 axes that do not merge")
@@ -1022,7 +1022,7 @@ def plan(call: Call) -> None:
                     group_size=group,
                     geometry=planning.geometry(index, (), (*planning.tiles(axes_2, run, rows, (1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, boxes_2), *fields)),
                     buffers=("$workspace", "$workspace", "indices"),
-                    faults=("detection.op:58: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places",),
+                    faults=("detection.op:59: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places",),
                     may_fault=not planning.covers(my_interior, extent),
                 )
                 return
@@ -1058,7 +1058,7 @@ def plan(call: Call) -> None:
                     group_size=group,
                     geometry=planning.geometry(index_2, (), (*planning.tiles(axes_3, run, rows, (1, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, boxes_2), *fields)),
                     buffers=("$workspace", "$workspace", "indices"),
-                    faults=("detection.op:58: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places",),
+                    faults=("detection.op:59: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places",),
                     may_fault=not planning.covers(my_interior, extent),
                 )
                 return
@@ -1080,7 +1080,7 @@ def plan(call: Call) -> None:
                 group_size=group,
                 geometry=planning.geometry(index_3, (), (*planning.tiles(axes_4, run, 1, (1, 0, 0)), *planning.place_forms(axes_4, extent, forms_2), *planning.place_boxes(axes_4, extent, ()), *fields_2)),
                 buffers=("$workspace", "$workspace", "indices"),
-                faults=("detection.op:58: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places",),
+                faults=("detection.op:59: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places",),
                 may_fault=True,
             )
 
@@ -1218,8 +1218,9 @@ class NmsOp(Op):
 OP = NmsOp
 
 DIGESTS = {
-    "_nms.cl": "0b4f2861d67795d477776c7d31ce0cd26ce59918adb99b1d88e5b8a18ae159ba",
+    "_nms.cl": "9611c2ebfa25ffc8c500d141624dd6c43fa26ca3b1856fefb668be978431a00c",
     "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
-    "specs/detection.op": "ef80c7132d03d731e9155e3f235d579c071b10b5f8da7364ca5fc3a9f898208e",
+    "specs/detection.op": "06e41628c5a656e79973e94da732499d2f9cc1a56d307cbf02fe7a4cd0216ec5",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",
+    "specs/rescaling.op": "774947bebaa0069cf4df8a8853b563437b1b8fb72cc0d1da55299d508b929188",
 }

@@ -29,10 +29,11 @@
 #if BUILD_qlstm_1_contraction
 
 typedef struct __attribute__((aligned(8))) {
-    Slot multiplier, host, shift, x_zero_point, w_zero_point;
+    Slot multiplier, host, host_2, multiplier_2, host_3, shift, x_zero_point, w_zero_point;
     Product nest;
     Form fed_at, bias_at, x_at, w_at;
     Reach bias_reach, x_reach, w_reach, fed_reach;
+    ix host_4;
 } Geometry;
 
 #if BUILD_qlstm_1_contraction
@@ -50,8 +51,18 @@ INLINE void qlstm_1_contraction_at(
         chosen_2 = SPLAT(i32_v, 0);
     }
     const i32_v total = ADD(i32_v, sum_, chosen_2);
-    const i16_v value = SATURATE(i16_v, i64_v, CAST(i64_v, SHR(i64_v, ADD(i64_v, CAST(i64_v, MUL(i64_v, CAST(i64_v, total), SPLAT(i64_v, SCALAR(i64, g->multiplier)))), SPLAT(i64_v, SCALAR(i64, g->host))), SPLAT(i64_v, SCALAR(i64, g->shift)))), 1.0f, 0);
-    WRITE(i16_v, fed, AT(g->fed_at), STEP_OF(g->fed_at), value);
+    const i64_v value = CAST(i64_v, total);
+    i64_v chosen_3;
+    if (g->host_4 != 0) {
+        const i64_v high = SHR(i64_v, value, SPLAT(i64_v, (i64)31));
+        const i64_v low = value & (i64)2147483647;
+        const i64_v upper = ADD(i64_v, MUL(i64_v, high, SPLAT(i64_v, SCALAR(i64, g->multiplier))), SHR(i64_v, ADD(i64_v, MUL(i64_v, low, SPLAT(i64_v, SCALAR(i64, g->multiplier))), SPLAT(i64_v, SCALAR(i64, g->host))), SPLAT(i64_v, (i64)31)));
+        chosen_3 = SHR(i64_v, upper, SPLAT(i64_v, SCALAR(i64, g->host_2)));
+    } else {
+        const i64_v value_2 = CAST(i64_v, SHR(i64_v, ADD(i64_v, CAST(i64_v, MUL(i64_v, CAST(i64_v, SATURATE(i32_v, i64_v, value, 1.0f, 0)), SPLAT(i64_v, SCALAR(i64, g->multiplier_2)))), SPLAT(i64_v, SCALAR(i64, g->host_3))), SPLAT(i64_v, SCALAR(i64, g->shift))));
+        chosen_3 = value_2;
+    }
+    WRITE(i16_v, fed, AT(g->fed_at), STEP_OF(g->fed_at), SATURATE(i16_v, i64_v, CAST(i64_v, chosen_3), 1.0f, 0));
 }
 #endif
 
@@ -403,11 +414,11 @@ ENTRY(qlstm_1_contraction)(GEOMETRY_PARAMETER, __global const i32 *restrict bias
 #if BUILD_qlstm_1_split_row || BUILD_qlstm_1_row || BUILD_qlstm_1_split_column || BUILD_qlstm_1_column
 
 typedef struct __attribute__((aligned(8))) {
-    Slot x_zero_point, w_zero_point, multiplier, host, shift;
+    Slot x_zero_point, w_zero_point, multiplier, host, host_2, multiplier_2, host_3, shift;
     Nest nest;
     Form fed_at, x_at, w_at, bias_at;
     Reach x_reach, w_reach, bias_reach, fed_reach;
-    ix I, x_per_k, w_per_k;
+    ix host_4, I, x_per_k, w_per_k;
 } Geometry;
 
 #if BUILD_qlstm_1_split_row || BUILD_qlstm_1_row
@@ -439,8 +450,18 @@ INLINE void qlstm_1_row_at(
             chosen_2 = 0;
         }
         const i32 total = ADD(i32, sum_of, chosen_2);
-        const i16 value = SATURATE(i16, i64, CAST(i64, SHR(i64, ADD(i64, CAST(i64, MUL(i64, CAST(i64, total), SCALAR(i64, g->multiplier))), SCALAR(i64, g->host)), SCALAR(i64, g->shift))), 1.0f, 0);
-        SET(i16, fed, AT(g->fed_at), value);
+        const i64 value = CAST(i64, total);
+        i64 chosen_3;
+        if (g->host_4 != 0) {
+            const i64 high = SHR(i64, value, (i64)31);
+            const i64 low = value & (i64)2147483647;
+            const i64 upper = ADD(i64, MUL(i64, high, SCALAR(i64, g->multiplier)), SHR(i64, ADD(i64, MUL(i64, low, SCALAR(i64, g->multiplier)), SCALAR(i64, g->host)), (i64)31));
+            chosen_3 = SHR(i64, upper, SCALAR(i64, g->host_2));
+        } else {
+            const i64 value_2 = CAST(i64, SHR(i64, ADD(i64, CAST(i64, MUL(i64, CAST(i64, SATURATE(i32, i64, value, 1.0f, 0)), SCALAR(i64, g->multiplier_2))), SCALAR(i64, g->host_3)), SCALAR(i64, g->shift)));
+            chosen_3 = value_2;
+        }
+        SET(i16, fed, AT(g->fed_at), SATURATE(i16, i64, CAST(i64, chosen_3), 1.0f, 0));
     }
 }
 #endif
@@ -539,8 +560,18 @@ INLINE void qlstm_1_column_at(
             chosen_2 = SPLAT(i32_v, 0);
         }
         const i32_v total = ADD(i32_v, sum_of, chosen_2);
-        const i16_v value = SATURATE(i16_v, i64_v, CAST(i64_v, SHR(i64_v, ADD(i64_v, CAST(i64_v, MUL(i64_v, CAST(i64_v, total), SPLAT(i64_v, SCALAR(i64, g->multiplier)))), SPLAT(i64_v, SCALAR(i64, g->host))), SPLAT(i64_v, SCALAR(i64, g->shift)))), 1.0f, 0);
-        WRITE(i16_v, fed, AT(g->fed_at), STEP_OF(g->fed_at), value);
+        const i64_v value = CAST(i64_v, total);
+        i64_v chosen_3;
+        if (g->host_4 != 0) {
+            const i64_v high = SHR(i64_v, value, SPLAT(i64_v, (i64)31));
+            const i64_v low = value & (i64)2147483647;
+            const i64_v upper = ADD(i64_v, MUL(i64_v, high, SPLAT(i64_v, SCALAR(i64, g->multiplier))), SHR(i64_v, ADD(i64_v, MUL(i64_v, low, SPLAT(i64_v, SCALAR(i64, g->multiplier))), SPLAT(i64_v, SCALAR(i64, g->host))), SPLAT(i64_v, (i64)31)));
+            chosen_3 = SHR(i64_v, upper, SPLAT(i64_v, SCALAR(i64, g->host_2)));
+        } else {
+            const i64_v value_2 = CAST(i64_v, SHR(i64_v, ADD(i64_v, CAST(i64_v, MUL(i64_v, CAST(i64_v, SATURATE(i32_v, i64_v, value, 1.0f, 0)), SPLAT(i64_v, SCALAR(i64, g->multiplier_2)))), SPLAT(i64_v, SCALAR(i64, g->host_3))), SPLAT(i64_v, SCALAR(i64, g->shift))));
+            chosen_3 = value_2;
+        }
+        WRITE(i16_v, fed, AT(g->fed_at), STEP_OF(g->fed_at), SATURATE(i16_v, i64_v, CAST(i64_v, chosen_3), 1.0f, 0));
     }
 }
 #endif
@@ -618,11 +649,11 @@ ENTRY(qlstm_1_column)(GEOMETRY_PARAMETER, __global const qi8 *restrict x, __glob
 #if BUILD_qlstm_1_general
 
 typedef struct __attribute__((aligned(8))) {
-    Slot x_zero_point, w_zero_point, multiplier, host, shift;
+    Slot x_zero_point, w_zero_point, multiplier, host, host_2, multiplier_2, host_3, shift;
     Nest nest;
     Form fed_at, x_at, w_at, bias_at;
     Reach x_reach, w_reach, bias_reach, fed_reach;
-    ix I, x_per_k, w_per_k;
+    ix host_4, I, x_per_k, w_per_k;
 } Geometry;
 
 #if BUILD_qlstm_1_general
@@ -646,8 +677,18 @@ INLINE void qlstm_1_general_at(
         chosen_2 = 0;
     }
     const i32 total = ADD(i32, sum_of, chosen_2);
-    const i16 value = SATURATE(i16, i64, CAST(i64, SHR(i64, ADD(i64, CAST(i64, MUL(i64, CAST(i64, total), SCALAR(i64, g->multiplier))), SCALAR(i64, g->host)), SCALAR(i64, g->shift))), 1.0f, 0);
-    SET(i16, fed, AT(g->fed_at), value);
+    const i64 value = CAST(i64, total);
+    i64 chosen_3;
+    if (g->host_4 != 0) {
+        const i64 high = SHR(i64, value, (i64)31);
+        const i64 low = value & (i64)2147483647;
+        const i64 upper = ADD(i64, MUL(i64, high, SCALAR(i64, g->multiplier)), SHR(i64, ADD(i64, MUL(i64, low, SCALAR(i64, g->multiplier)), SCALAR(i64, g->host)), (i64)31));
+        chosen_3 = SHR(i64, upper, SCALAR(i64, g->host_2));
+    } else {
+        const i64 value_2 = CAST(i64, SHR(i64, ADD(i64, CAST(i64, MUL(i64, CAST(i64, SATURATE(i32, i64, value, 1.0f, 0)), SCALAR(i64, g->multiplier_2))), SCALAR(i64, g->host_3)), SCALAR(i64, g->shift)));
+        chosen_3 = value_2;
+    }
+    SET(i16, fed, AT(g->fed_at), SATURATE(i16, i64, CAST(i64, chosen_3), 1.0f, 0));
 }
 #endif
 
@@ -1061,10 +1102,11 @@ __kernel void qlstm_3_general(const Geometry geometry, __global const qi16 *rest
 #if BUILD_qlstm_4_contraction
 
 typedef struct __attribute__((aligned(8))) {
-    Slot multiplier, host, shift, h0_zero_point, r_zero_point;
+    Slot multiplier, host, host_2, multiplier_2, host_3, shift, h0_zero_point, r_zero_point;
     Product nest;
     Form summed_at, fed_at, states_at, r_at;
     Reach fed_reach, states_reach, r_reach, summed_reach;
+    ix host_4;
 } Geometry;
 
 #if BUILD_qlstm_4_contraction
@@ -1073,8 +1115,19 @@ INLINE void qlstm_4_contraction_at(
     const Point p, const int live, const bool interior, const i32_v sum_
 ) {
     const i16_v fed_read = READ(i16_v, fed, AT(g->fed_at), STEP_OF(g->fed_at));
-    const i16_v value = SATURATE(i16_v, i64_v, CAST(i64_v, SHR(i64_v, ADD(i64_v, CAST(i64_v, MUL(i64_v, CAST(i64_v, sum_), SPLAT(i64_v, SCALAR(i64, g->multiplier)))), SPLAT(i64_v, SCALAR(i64, g->host))), SPLAT(i64_v, SCALAR(i64, g->shift)))), 1.0f, 0);
-    WRITE(i16_v, summed, AT(g->summed_at), STEP_OF(g->summed_at), SATURATE(i16_v, i32_v, ADD(i32_v, WIDEN(i16_v, fed_read, 1.0f, 0), WIDEN(i16_v, value, 1.0f, 0)), 1.0f, 0));
+    const i64_v value = CAST(i64_v, sum_);
+    i64_v chosen;
+    if (g->host_4 != 0) {
+        const i64_v high = SHR(i64_v, value, SPLAT(i64_v, (i64)31));
+        const i64_v low = value & (i64)2147483647;
+        const i64_v upper = ADD(i64_v, MUL(i64_v, high, SPLAT(i64_v, SCALAR(i64, g->multiplier))), SHR(i64_v, ADD(i64_v, MUL(i64_v, low, SPLAT(i64_v, SCALAR(i64, g->multiplier))), SPLAT(i64_v, SCALAR(i64, g->host))), SPLAT(i64_v, (i64)31)));
+        chosen = SHR(i64_v, upper, SPLAT(i64_v, SCALAR(i64, g->host_2)));
+    } else {
+        const i64_v value_2 = CAST(i64_v, SHR(i64_v, ADD(i64_v, CAST(i64_v, MUL(i64_v, CAST(i64_v, SATURATE(i32_v, i64_v, value, 1.0f, 0)), SPLAT(i64_v, SCALAR(i64, g->multiplier_2)))), SPLAT(i64_v, SCALAR(i64, g->host_3))), SPLAT(i64_v, SCALAR(i64, g->shift))));
+        chosen = value_2;
+    }
+    const i32_v steps = WIDEN(i16_v, SATURATE(i16_v, i64_v, CAST(i64_v, chosen), 1.0f, 0), 1.0f, 0);
+    WRITE(i16_v, summed, AT(g->summed_at), STEP_OF(g->summed_at), SATURATE(i16_v, i32_v, ADD(i32_v, WIDEN(i16_v, fed_read, 1.0f, 0), steps), 1.0f, 0));
 }
 #endif
 
@@ -1426,11 +1479,11 @@ ENTRY(qlstm_4_contraction)(GEOMETRY_PARAMETER, __global const i16 *restrict fed_
 #if BUILD_qlstm_4_row || BUILD_qlstm_4_column
 
 typedef struct __attribute__((aligned(8))) {
-    Slot h0_zero_point, r_zero_point, multiplier, host, shift;
+    Slot h0_zero_point, r_zero_point, multiplier, host, host_2, multiplier_2, host_3, shift;
     Nest nest;
     Form summed_at, fed_at, states_at, r_at;
     Reach fed_reach, states_reach, r_reach, summed_reach;
-    ix P, states_per_k, r_per_k;
+    ix host_4, P, states_per_k, r_per_k;
 } Geometry;
 
 #if BUILD_qlstm_4_row
@@ -1453,8 +1506,19 @@ INLINE void qlstm_4_row_at(
     COMBINE(i32, ADD, total, 0, 0);
     if (RUNS(1) && LEADS) {
         const i16 fed_read = ELEMENT(i16, fed, AT(g->fed_at));
-        const i16 value = SATURATE(i16, i64, CAST(i64, SHR(i64, ADD(i64, CAST(i64, MUL(i64, CAST(i64, total), SCALAR(i64, g->multiplier))), SCALAR(i64, g->host)), SCALAR(i64, g->shift))), 1.0f, 0);
-        SET(i16, summed, AT(g->summed_at), SATURATE(i16, i32, ADD(i32, WIDEN(i16, fed_read, 1.0f, 0), WIDEN(i16, value, 1.0f, 0)), 1.0f, 0));
+        const i64 value = CAST(i64, total);
+        i64 chosen;
+        if (g->host_4 != 0) {
+            const i64 high = SHR(i64, value, (i64)31);
+            const i64 low = value & (i64)2147483647;
+            const i64 upper = ADD(i64, MUL(i64, high, SCALAR(i64, g->multiplier)), SHR(i64, ADD(i64, MUL(i64, low, SCALAR(i64, g->multiplier)), SCALAR(i64, g->host)), (i64)31));
+            chosen = SHR(i64, upper, SCALAR(i64, g->host_2));
+        } else {
+            const i64 value_2 = CAST(i64, SHR(i64, ADD(i64, CAST(i64, MUL(i64, CAST(i64, SATURATE(i32, i64, value, 1.0f, 0)), SCALAR(i64, g->multiplier_2))), SCALAR(i64, g->host_3)), SCALAR(i64, g->shift)));
+            chosen = value_2;
+        }
+        const i32 steps = WIDEN(i16, SATURATE(i16, i64, CAST(i64, chosen), 1.0f, 0), 1.0f, 0);
+        SET(i16, summed, AT(g->summed_at), SATURATE(i16, i32, ADD(i32, WIDEN(i16, fed_read, 1.0f, 0), steps), 1.0f, 0));
     }
 }
 #endif
@@ -1509,8 +1573,19 @@ INLINE void qlstm_4_column_at(
     COMBINE(i32_v, ADD, total, 0, 0);
     if (RUNS(1) && LEADS) {
         const i16_v fed_read = READ(i16_v, fed, AT(g->fed_at), STEP_OF(g->fed_at));
-        const i16_v value = SATURATE(i16_v, i64_v, CAST(i64_v, SHR(i64_v, ADD(i64_v, CAST(i64_v, MUL(i64_v, CAST(i64_v, total), SPLAT(i64_v, SCALAR(i64, g->multiplier)))), SPLAT(i64_v, SCALAR(i64, g->host))), SPLAT(i64_v, SCALAR(i64, g->shift)))), 1.0f, 0);
-        WRITE(i16_v, summed, AT(g->summed_at), STEP_OF(g->summed_at), SATURATE(i16_v, i32_v, ADD(i32_v, WIDEN(i16_v, fed_read, 1.0f, 0), WIDEN(i16_v, value, 1.0f, 0)), 1.0f, 0));
+        const i64_v value = CAST(i64_v, total);
+        i64_v chosen;
+        if (g->host_4 != 0) {
+            const i64_v high = SHR(i64_v, value, SPLAT(i64_v, (i64)31));
+            const i64_v low = value & (i64)2147483647;
+            const i64_v upper = ADD(i64_v, MUL(i64_v, high, SPLAT(i64_v, SCALAR(i64, g->multiplier))), SHR(i64_v, ADD(i64_v, MUL(i64_v, low, SPLAT(i64_v, SCALAR(i64, g->multiplier))), SPLAT(i64_v, SCALAR(i64, g->host))), SPLAT(i64_v, (i64)31)));
+            chosen = SHR(i64_v, upper, SPLAT(i64_v, SCALAR(i64, g->host_2)));
+        } else {
+            const i64_v value_2 = CAST(i64_v, SHR(i64_v, ADD(i64_v, CAST(i64_v, MUL(i64_v, CAST(i64_v, SATURATE(i32_v, i64_v, value, 1.0f, 0)), SPLAT(i64_v, SCALAR(i64, g->multiplier_2)))), SPLAT(i64_v, SCALAR(i64, g->host_3))), SPLAT(i64_v, SCALAR(i64, g->shift))));
+            chosen = value_2;
+        }
+        const i32_v steps = WIDEN(i16_v, SATURATE(i16_v, i64_v, CAST(i64_v, chosen), 1.0f, 0), 1.0f, 0);
+        WRITE(i16_v, summed, AT(g->summed_at), STEP_OF(g->summed_at), SATURATE(i16_v, i32_v, ADD(i32_v, WIDEN(i16_v, fed_read, 1.0f, 0), steps), 1.0f, 0));
     }
 }
 #endif
@@ -1553,11 +1628,11 @@ ENTRY(qlstm_4_column)(GEOMETRY_PARAMETER, __global const i16 *restrict fed, __gl
 #if BUILD_qlstm_4_general
 
 typedef struct __attribute__((aligned(8))) {
-    Slot h0_zero_point, r_zero_point, multiplier, host, shift;
+    Slot h0_zero_point, r_zero_point, multiplier, host, host_2, multiplier_2, host_3, shift;
     Nest nest;
     Form summed_at, fed_at, states_at, r_at;
     Reach fed_reach, states_reach, r_reach, summed_reach;
-    ix P, states_per_k, r_per_k;
+    ix host_4, P, states_per_k, r_per_k;
 } Geometry;
 
 #if BUILD_qlstm_4_general
@@ -1572,8 +1647,19 @@ INLINE void qlstm_4_general_at(
         const qi8 r_read = ELEMENT(qi8, r, AT(g->r_at) + k * g->r_per_k);
         total = ADD(i32, total, MUL(i32, CAST(i32, SUB(i32, CODE(qi8, states_read), SCALAR(i32, g->h0_zero_point))), CAST(i32, SUB(i32, CODE(qi8, r_read), SCALAR(i32, g->r_zero_point)))));
     }
-    const i16 value = SATURATE(i16, i64, CAST(i64, SHR(i64, ADD(i64, CAST(i64, MUL(i64, CAST(i64, total), SCALAR(i64, g->multiplier))), SCALAR(i64, g->host)), SCALAR(i64, g->shift))), 1.0f, 0);
-    SET(i16, summed, AT(g->summed_at), SATURATE(i16, i32, ADD(i32, WIDEN(i16, fed_read, 1.0f, 0), WIDEN(i16, value, 1.0f, 0)), 1.0f, 0));
+    const i64 value = CAST(i64, total);
+    i64 chosen;
+    if (g->host_4 != 0) {
+        const i64 high = SHR(i64, value, (i64)31);
+        const i64 low = value & (i64)2147483647;
+        const i64 upper = ADD(i64, MUL(i64, high, SCALAR(i64, g->multiplier)), SHR(i64, ADD(i64, MUL(i64, low, SCALAR(i64, g->multiplier)), SCALAR(i64, g->host)), (i64)31));
+        chosen = SHR(i64, upper, SCALAR(i64, g->host_2));
+    } else {
+        const i64 value_2 = CAST(i64, SHR(i64, ADD(i64, CAST(i64, MUL(i64, CAST(i64, SATURATE(i32, i64, value, 1.0f, 0)), SCALAR(i64, g->multiplier_2))), SCALAR(i64, g->host_3)), SCALAR(i64, g->shift)));
+        chosen = value_2;
+    }
+    const i32 steps = WIDEN(i16, SATURATE(i16, i64, CAST(i64, chosen), 1.0f, 0), 1.0f, 0);
+    SET(i16, summed, AT(g->summed_at), SATURATE(i16, i32, ADD(i32, WIDEN(i16, fed_read, 1.0f, 0), steps), 1.0f, 0));
 }
 #endif
 
@@ -3031,11 +3117,11 @@ __kernel void qlstm_6_general(const Geometry geometry, __global const i16 *restr
 #if BUILD_qlstm_7_contraction
 
 typedef struct __attribute__((aligned(8))) {
-    Slot multiplier, host, shift, host_2, steps, h0_zero_point, hidden_zero_point, projection_zero_point;
+    Slot multiplier, host, host_2, multiplier_2, host_3, shift, host_4, steps, h0_zero_point, hidden_zero_point, projection_zero_point;
     Product nest;
     Form states_at, projection_bias_at, hidden_at, projection_at;
     Reach projection_bias_reach, hidden_reach, projection_reach, states_reach;
-    ix host_3;
+    ix host_5, host_6;
 } Geometry;
 
 #if BUILD_qlstm_7_contraction
@@ -3050,10 +3136,20 @@ INLINE void qlstm_7_contraction_at(
     } else {
         chosen = SPLAT(i32_v, 0);
     }
-    const i64_v shr_of = SHR(i64_v, ADD(i64_v, CAST(i64_v, MUL(i64_v, CAST(i64_v, ADD(i32_v, sum_, chosen)), SPLAT(i64_v, SCALAR(i64, g->multiplier)))), SPLAT(i64_v, SCALAR(i64, g->host))), SPLAT(i64_v, SCALAR(i64, g->shift)));
-    const i64_v value = CAST(i64_v, shr_of);
-    const i64_v steps = g->host_3 != 0 ? MIN(i64_v, MAX(i64_v, value, SPLAT(i64_v, SCALAR(i64, g->host_2))), SPLAT(i64_v, SCALAR(i64, g->steps))) : value;
-    WRITE(qi8_v, states, AT(g->states_at), STEP_OF(g->states_at), FROM_CODE(qi8_v, SATURATE(i32_v, i64_v, ADD(i64_v, steps, SPLAT(i64_v, CAST(i64, SCALAR(i32, g->h0_zero_point)))), 1.0f, 0)));
+    const i64_v value = CAST(i64_v, ADD(i32_v, sum_, chosen));
+    i64_v chosen_2;
+    if (g->host_6 != 0) {
+        const i64_v high = SHR(i64_v, value, SPLAT(i64_v, (i64)31));
+        const i64_v low = value & (i64)2147483647;
+        const i64_v upper = ADD(i64_v, MUL(i64_v, high, SPLAT(i64_v, SCALAR(i64, g->multiplier))), SHR(i64_v, ADD(i64_v, MUL(i64_v, low, SPLAT(i64_v, SCALAR(i64, g->multiplier))), SPLAT(i64_v, SCALAR(i64, g->host))), SPLAT(i64_v, (i64)31)));
+        chosen_2 = SHR(i64_v, upper, SPLAT(i64_v, SCALAR(i64, g->host_2)));
+    } else {
+        const i64_v value_2 = CAST(i64_v, SHR(i64_v, ADD(i64_v, CAST(i64_v, MUL(i64_v, CAST(i64_v, SATURATE(i32_v, i64_v, value, 1.0f, 0)), SPLAT(i64_v, SCALAR(i64, g->multiplier_2)))), SPLAT(i64_v, SCALAR(i64, g->host_3))), SPLAT(i64_v, SCALAR(i64, g->shift))));
+        chosen_2 = value_2;
+    }
+    const i64_v steps = CAST(i64_v, chosen_2);
+    const i64_v sum = ADD(i64_v, g->host_5 != 0 ? MIN(i64_v, MAX(i64_v, steps, SPLAT(i64_v, SCALAR(i64, g->host_4))), SPLAT(i64_v, SCALAR(i64, g->steps))) : steps, SPLAT(i64_v, CAST(i64, SCALAR(i32, g->h0_zero_point))));
+    WRITE(qi8_v, states, AT(g->states_at), STEP_OF(g->states_at), FROM_CODE(qi8_v, SATURATE(i32_v, i64_v, sum, 1.0f, 0)));
 }
 #endif
 
@@ -3405,11 +3501,11 @@ ENTRY(qlstm_7_contraction)(GEOMETRY_PARAMETER, __global const i32 *restrict proj
 #if BUILD_qlstm_7_row || BUILD_qlstm_7_column
 
 typedef struct __attribute__((aligned(8))) {
-    Slot hidden_zero_point, projection_zero_point, multiplier, host, shift, host_2, steps, h0_zero_point;
+    Slot hidden_zero_point, projection_zero_point, multiplier, host, host_2, multiplier_2, host_3, shift, host_4, steps, h0_zero_point;
     Nest nest;
     Form states_at, hidden_at, projection_at, projection_bias_at;
     Reach hidden_reach, projection_reach, projection_bias_reach, states_reach;
-    ix host_3, H, hidden_per_k, projection_per_k;
+    ix host_5, host_6, H, hidden_per_k, projection_per_k;
 } Geometry;
 
 #if BUILD_qlstm_7_row
@@ -3438,10 +3534,20 @@ INLINE void qlstm_7_row_at(
         } else {
             chosen = 0;
         }
-        const i64 shr_of = SHR(i64, ADD(i64, CAST(i64, MUL(i64, CAST(i64, ADD(i32, total, chosen)), SCALAR(i64, g->multiplier))), SCALAR(i64, g->host)), SCALAR(i64, g->shift));
-        const i64 value = CAST(i64, shr_of);
-        const i64 steps = g->host_3 != 0 ? MIN(i64, MAX(i64, value, SCALAR(i64, g->host_2)), SCALAR(i64, g->steps)) : value;
-        SET(qi8, states, AT(g->states_at), FROM_CODE(qi8, SATURATE(i32, i64, ADD(i64, steps, CAST(i64, SCALAR(i32, g->h0_zero_point))), 1.0f, 0)));
+        const i64 value = CAST(i64, ADD(i32, total, chosen));
+        i64 chosen_2;
+        if (g->host_6 != 0) {
+            const i64 high = SHR(i64, value, (i64)31);
+            const i64 low = value & (i64)2147483647;
+            const i64 upper = ADD(i64, MUL(i64, high, SCALAR(i64, g->multiplier)), SHR(i64, ADD(i64, MUL(i64, low, SCALAR(i64, g->multiplier)), SCALAR(i64, g->host)), (i64)31));
+            chosen_2 = SHR(i64, upper, SCALAR(i64, g->host_2));
+        } else {
+            const i64 value_2 = CAST(i64, SHR(i64, ADD(i64, CAST(i64, MUL(i64, CAST(i64, SATURATE(i32, i64, value, 1.0f, 0)), SCALAR(i64, g->multiplier_2))), SCALAR(i64, g->host_3)), SCALAR(i64, g->shift)));
+            chosen_2 = value_2;
+        }
+        const i64 steps = CAST(i64, chosen_2);
+        const i64 sum = ADD(i64, g->host_5 != 0 ? MIN(i64, MAX(i64, steps, SCALAR(i64, g->host_4)), SCALAR(i64, g->steps)) : steps, CAST(i64, SCALAR(i32, g->h0_zero_point)));
+        SET(qi8, states, AT(g->states_at), FROM_CODE(qi8, SATURATE(i32, i64, sum, 1.0f, 0)));
     }
 }
 #endif
@@ -3502,10 +3608,20 @@ INLINE void qlstm_7_column_at(
         } else {
             chosen = SPLAT(i32_v, 0);
         }
-        const i64_v shr_of = SHR(i64_v, ADD(i64_v, CAST(i64_v, MUL(i64_v, CAST(i64_v, ADD(i32_v, total, chosen)), SPLAT(i64_v, SCALAR(i64, g->multiplier)))), SPLAT(i64_v, SCALAR(i64, g->host))), SPLAT(i64_v, SCALAR(i64, g->shift)));
-        const i64_v value = CAST(i64_v, shr_of);
-        const i64_v steps = g->host_3 != 0 ? MIN(i64_v, MAX(i64_v, value, SPLAT(i64_v, SCALAR(i64, g->host_2))), SPLAT(i64_v, SCALAR(i64, g->steps))) : value;
-        WRITE(qi8_v, states, AT(g->states_at), STEP_OF(g->states_at), FROM_CODE(qi8_v, SATURATE(i32_v, i64_v, ADD(i64_v, steps, SPLAT(i64_v, CAST(i64, SCALAR(i32, g->h0_zero_point)))), 1.0f, 0)));
+        const i64_v value = CAST(i64_v, ADD(i32_v, total, chosen));
+        i64_v chosen_2;
+        if (g->host_6 != 0) {
+            const i64_v high = SHR(i64_v, value, SPLAT(i64_v, (i64)31));
+            const i64_v low = value & (i64)2147483647;
+            const i64_v upper = ADD(i64_v, MUL(i64_v, high, SPLAT(i64_v, SCALAR(i64, g->multiplier))), SHR(i64_v, ADD(i64_v, MUL(i64_v, low, SPLAT(i64_v, SCALAR(i64, g->multiplier))), SPLAT(i64_v, SCALAR(i64, g->host))), SPLAT(i64_v, (i64)31)));
+            chosen_2 = SHR(i64_v, upper, SPLAT(i64_v, SCALAR(i64, g->host_2)));
+        } else {
+            const i64_v value_2 = CAST(i64_v, SHR(i64_v, ADD(i64_v, CAST(i64_v, MUL(i64_v, CAST(i64_v, SATURATE(i32_v, i64_v, value, 1.0f, 0)), SPLAT(i64_v, SCALAR(i64, g->multiplier_2)))), SPLAT(i64_v, SCALAR(i64, g->host_3))), SPLAT(i64_v, SCALAR(i64, g->shift))));
+            chosen_2 = value_2;
+        }
+        const i64_v steps = CAST(i64_v, chosen_2);
+        const i64_v sum = ADD(i64_v, g->host_5 != 0 ? MIN(i64_v, MAX(i64_v, steps, SPLAT(i64_v, SCALAR(i64, g->host_4))), SPLAT(i64_v, SCALAR(i64, g->steps))) : steps, SPLAT(i64_v, CAST(i64, SCALAR(i32, g->h0_zero_point))));
+        WRITE(qi8_v, states, AT(g->states_at), STEP_OF(g->states_at), FROM_CODE(qi8_v, SATURATE(i32_v, i64_v, sum, 1.0f, 0)));
     }
 }
 #endif
@@ -3548,11 +3664,11 @@ ENTRY(qlstm_7_column)(GEOMETRY_PARAMETER, __global const i8 *restrict hidden, __
 #if BUILD_qlstm_7_general
 
 typedef struct __attribute__((aligned(8))) {
-    Slot hidden_zero_point, projection_zero_point, multiplier, host, shift, host_2, steps, h0_zero_point;
+    Slot hidden_zero_point, projection_zero_point, multiplier, host, host_2, multiplier_2, host_3, shift, host_4, steps, h0_zero_point;
     Nest nest;
     Form states_at, hidden_at, projection_at, projection_bias_at;
     Reach hidden_reach, projection_reach, projection_bias_reach, states_reach;
-    ix host_3, H, hidden_per_k, projection_per_k;
+    ix host_5, host_6, H, hidden_per_k, projection_per_k;
 } Geometry;
 
 #if BUILD_qlstm_7_general
@@ -3573,10 +3689,20 @@ INLINE void qlstm_7_general_at(
     } else {
         chosen = 0;
     }
-    const i64 shr_of = SHR(i64, ADD(i64, CAST(i64, MUL(i64, CAST(i64, ADD(i32, total, chosen)), SCALAR(i64, g->multiplier))), SCALAR(i64, g->host)), SCALAR(i64, g->shift));
-    const i64 value = CAST(i64, shr_of);
-    const i64 steps = g->host_3 != 0 ? MIN(i64, MAX(i64, value, SCALAR(i64, g->host_2)), SCALAR(i64, g->steps)) : value;
-    SET(qi8, states, AT(g->states_at), FROM_CODE(qi8, SATURATE(i32, i64, ADD(i64, steps, CAST(i64, SCALAR(i32, g->h0_zero_point))), 1.0f, 0)));
+    const i64 value = CAST(i64, ADD(i32, total, chosen));
+    i64 chosen_2;
+    if (g->host_6 != 0) {
+        const i64 high = SHR(i64, value, (i64)31);
+        const i64 low = value & (i64)2147483647;
+        const i64 upper = ADD(i64, MUL(i64, high, SCALAR(i64, g->multiplier)), SHR(i64, ADD(i64, MUL(i64, low, SCALAR(i64, g->multiplier)), SCALAR(i64, g->host)), (i64)31));
+        chosen_2 = SHR(i64, upper, SCALAR(i64, g->host_2));
+    } else {
+        const i64 value_2 = CAST(i64, SHR(i64, ADD(i64, CAST(i64, MUL(i64, CAST(i64, SATURATE(i32, i64, value, 1.0f, 0)), SCALAR(i64, g->multiplier_2))), SCALAR(i64, g->host_3)), SCALAR(i64, g->shift)));
+        chosen_2 = value_2;
+    }
+    const i64 steps = CAST(i64, chosen_2);
+    const i64 sum = ADD(i64, g->host_5 != 0 ? MIN(i64, MAX(i64, steps, SCALAR(i64, g->host_4)), SCALAR(i64, g->steps)) : steps, CAST(i64, SCALAR(i32, g->h0_zero_point)));
+    SET(qi8, states, AT(g->states_at), FROM_CODE(qi8, SATURATE(i32, i64, sum, 1.0f, 0)));
 }
 #endif
 

@@ -133,8 +133,11 @@ def plan(call: Call) -> None:
             w_at = planning.form(w.offset, (0, 0, planning.at(w.strides, 0), planning.at(w.strides, 1)), start_2)
             forms = (*fed_at, *bias_at, *x_at, *w_at)
             reaches = (*planning.reach((G,), bias.strides, bias.offset), *planning.reach((L, B, I_), x.strides, x.offset), *planning.reach((G, I_), w.strides, w.offset), *planning.reach(extent, fed.strides, fed.offset))
-            narrow = planning.fits_32_bits((max(math.prod(outer), math.prod(summed_2)) + 1048576, *forms, *reaches))
-            fields = (*planning.reach((G,), bias.strides, bias.offset), *planning.reach((L, B, I_), x.strides, x.offset), *planning.reach((G, I_), w.strides, w.offset), 1, 0)
+            unit = planning.convert(gate_scale, "f64") if norm is not planning.ABSENT else 0.000244140625
+            shift = sum(1 for n in range(62) if planning.compute("mul", "f64", planning.compute("div", "f64", planning.compute("mul", "f64", planning.convert(x.scale, "f64"), planning.convert(w.scale, "f64")), unit), planning.convert(planning.compute("shl", "int", 1, n), "f64")) < 1073741824.0)
+            values = (shift >= 31,)
+            narrow = planning.fits_32_bits((max(math.prod(outer), math.prod(summed_2)) + 1048576, *forms, *reaches, *values))
+            fields = (*planning.reach((G,), bias.strides, bias.offset), *planning.reach((L, B, I_), x.strides, x.offset), *planning.reach((G, I_), w.strides, w.offset), 1, 0, *values)
             left_own = planning.still(outer, w_at)
             right_own = planning.still(planning.each(lambda a, b: planning.floordiv(a, b), outer, left_own), x_at)
             batch = planning.each(lambda a, b: planning.floordiv(a, b), planning.each(lambda a, b: planning.floordiv(a, b), outer, left_own), right_own)
@@ -187,17 +190,17 @@ def plan(call: Call) -> None:
                 across_3 = planning.ceildiv(columns, tile_columns)
                 placed = (*planning.place_forms(output_axes, extent_2, (*fed_at, *bias_at)), *planning.place_forms(left_axes, extent_2, x_at), *planning.place_forms(right_axes, extent_2, w_at))
                 rank = call.knob(f"qlstm_1_contraction_{form_name}", "RANK", 1)
-                unit = planning.convert(gate_scale, "f64") if norm is not planning.ABSENT else 0.000244140625
                 part_7 = planning.compute("div", "f64", planning.compute("mul", "f64", planning.convert(x.scale, "f64"), planning.convert(w.scale, "f64")), unit)
-                shift = sum(1 for n in range(62) if planning.compute("mul", "f64", part_7, planning.convert(planning.compute("shl", "int", 1, n), "f64")) < 1073741824.0)
                 multiplier = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", part_7, planning.convert(planning.compute("shl", "int", 1, shift), "f64"))), 2147483648.0), "int")
+                shift_2 = sum(1 for n_ in range(62) if planning.compute("mul", "f64", part_7, planning.convert(planning.compute("shl", "int", 1, n_), "f64")) < 1073741824.0)
+                multiplier_2 = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", part_7, planning.convert(planning.compute("shl", "int", 1, shift_2), "f64"))), 2147483648.0), "int")
                 choice.launch(
                     f"qlstm_1_contraction_{form_name}",
                     "contraction",
                     {"BUILD_qlstm_1_contraction": 1, "OPT_has_norm": planning.option(norm is not planning.ABSENT), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 8, "INDEX": index, "GROUP": group, "VEC": vec, "SWAP": swap, "ROWS": height, "COLUMNS": width, "SLAB": slab if target.gpu else 0, "PANEL": panel},
                     groups=across_3 * down_3 * math.prod(batch),
                     group_size=group,
-                    geometry=planning.geometry(index, (("i64", planning.convert(multiplier, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift) // 2, "i64")), ("i64", planning.convert(shift, "i64")), ("i32", x.zero_point), ("i32", w.zero_point),), (rows, columns, depth, tile_rows, tile_columns, *planning.divisor(across_3), *planning.divisor(down_3), *planning.divisors(output_axes), 1 if left_step > 2 and abs(planning.step(left_axes, x_at, 3)) < left_step else 0, *planning.divisors(left_axes), 1 if right_step > 2 and abs(planning.step(right_axes, w_at, 3)) < right_step else 0, *planning.divisors(right_axes), *placed, *fields)),
+                    geometry=planning.geometry(index, (("i64", planning.convert(multiplier, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift) // 2, "i64")), ("i64", planning.convert(shift - 31, "i64")), ("i64", planning.convert(multiplier_2, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift_2) // 2, "i64")), ("i64", planning.convert(shift_2, "i64")), ("i32", x.zero_point), ("i32", w.zero_point),), (rows, columns, depth, tile_rows, tile_columns, *planning.divisor(across_3), *planning.divisor(down_3), *planning.divisors(output_axes), 1 if left_step > 2 and abs(planning.step(left_axes, x_at, 3)) < left_step else 0, *planning.divisors(left_axes), 1 if right_step > 2 and abs(planning.step(right_axes, w_at, 3)) < right_step else 0, *planning.divisors(right_axes), *placed, *fields)),
                     buffers=("bias", "x", "w", "$workspace"),
                 )
                 return
@@ -211,9 +214,9 @@ def plan(call: Call) -> None:
             if len(axes) != 24:
                 call.refuse("an intermediate has more than 8 axes that do not merge")
             reaches_2 = (*planning.reach((L, B, I_), x.strides, x.offset), *planning.reach((G, I_), w.strides, w.offset), *planning.reach((G,), bias.strides, bias.offset), *planning.reach(extent, fed.strides, fed.offset))
-            values = (I_, planning.at(x.strides, 2), planning.at(w.strides, 1))
-            narrow_2 = planning.fits_32_bits((math.prod(extent) + 1048576, I_ + 1048576, *forms_2, *reaches_2, *values, 0, I_ - 1))
-            fields_2 = (*planning.reach((L, B, I_), x.strides, x.offset), *planning.reach((G, I_), w.strides, w.offset), *planning.reach((G,), bias.strides, bias.offset), 1, 0, *values)
+            values_2 = (shift >= 31, I_, planning.at(x.strides, 2), planning.at(w.strides, 1))
+            narrow_2 = planning.fits_32_bits((math.prod(extent) + 1048576, I_ + 1048576, *forms_2, *reaches_2, *values_2, 0, I_ - 1))
+            fields_2 = (*planning.reach((L, B, I_), x.strides, x.offset), *planning.reach((G, I_), w.strides, w.offset), *planning.reach((G,), bias.strides, bias.offset), 1, 0, *values_2)
             vec_2 = call.knob(f"qlstm_1_split_row_{form_name}", "VEC", (1 if not (planning.at(x.strides, 2) == 1 and planning.at(w.strides, 1) == 1) else 16 if I_ % 16 == 0 and (planning.aligned(axes, x_at_2, 0, (), 16) and planning.aligned(axes, w_at_2, 0, (), 16)) else 8 if I_ % 8 == 0 and (planning.aligned(axes, x_at_2, 0, (), 8) and planning.aligned(axes, w_at_2, 0, (), 8)) else 16 if planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, (), 16) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, (), 16) and I_ > 1024 else 1) if target.gpu else 16 if I_ > 8 else 8)
             whole = planning.mod(I_, vec_2) == 0 and (planning.aligned(axes, x_at_2, 0, (), vec_2) and planning.aligned(axes, w_at_2, 0, (), vec_2))
             share = 4 if I_ <= 16 else 8 * vec_2
@@ -243,17 +246,17 @@ def plan(call: Call) -> None:
                 groups = planning.ceildiv(planning.tile_count(axes, 1, 1), planning.floordiv(group_2, team))
                 for phase in range(2):
                     rank = call.knob(f"qlstm_1_split_row_{form_name}", "RANK", 1)
-                    unit_2 = planning.convert(gate_scale, "f64") if norm is not planning.ABSENT else 0.000244140625
-                    part_8 = planning.compute("div", "f64", planning.compute("mul", "f64", planning.convert(x.scale, "f64"), planning.convert(w.scale, "f64")), unit_2)
-                    shift = sum(1 for n in range(62) if planning.compute("mul", "f64", part_8, planning.convert(planning.compute("shl", "int", 1, n), "f64")) < 1073741824.0)
+                    part_8 = planning.compute("div", "f64", planning.compute("mul", "f64", planning.convert(x.scale, "f64"), planning.convert(w.scale, "f64")), unit)
                     multiplier = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", part_8, planning.convert(planning.compute("shl", "int", 1, shift), "f64"))), 2147483648.0), "int")
+                    shift_2 = sum(1 for n_ in range(62) if planning.compute("mul", "f64", part_8, planning.convert(planning.compute("shl", "int", 1, n_), "f64")) < 1073741824.0)
+                    multiplier_2 = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", part_8, planning.convert(planning.compute("shl", "int", 1, shift_2), "f64"))), 2147483648.0), "int")
                     choice.launch(
                         f"qlstm_1_split_row_{form_name}",
                         "split",
                         {"BUILD_qlstm_1_split_row": 1, "OPT_has_norm": planning.option(norm is not planning.ABSENT), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step_2, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "SPLIT": 1},
                         groups=groups * (parts if phase < 1 else 1),
                         group_size=group_2,
-                        geometry=planning.geometry(index_2, (("i32", x.zero_point), ("i32", w.zero_point), ("i64", planning.convert(multiplier, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift) // 2, "i64")), ("i64", planning.convert(shift, "i64")),), (*planning.tiles(axes, 1, 1, (parts, phase, planning.at(offsets, 6) // 8)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
+                        geometry=planning.geometry(index_2, (("i32", x.zero_point), ("i32", w.zero_point), ("i64", planning.convert(multiplier, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift) // 2, "i64")), ("i64", planning.convert(shift - 31, "i64")), ("i64", planning.convert(multiplier_2, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift_2) // 2, "i64")), ("i64", planning.convert(shift_2, "i64")),), (*planning.tiles(axes, 1, 1, (parts, phase, planning.at(offsets, 6) // 8)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
                         buffers=("x", "w", "bias", "$workspace", "$workspace"),
                     )
                 return
@@ -284,17 +287,17 @@ def plan(call: Call) -> None:
                 stream = call.knob(f"qlstm_1_row_{form_name}", "STREAM", 0)
                 groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_3, team_2))
                 rank = call.knob(f"qlstm_1_row_{form_name}", "RANK", 1)
-                unit_3 = planning.convert(gate_scale, "f64") if norm is not planning.ABSENT else 0.000244140625
-                part_9 = planning.compute("div", "f64", planning.compute("mul", "f64", planning.convert(x.scale, "f64"), planning.convert(w.scale, "f64")), unit_3)
-                shift = sum(1 for n in range(62) if planning.compute("mul", "f64", part_9, planning.convert(planning.compute("shl", "int", 1, n), "f64")) < 1073741824.0)
+                part_9 = planning.compute("div", "f64", planning.compute("mul", "f64", planning.convert(x.scale, "f64"), planning.convert(w.scale, "f64")), unit)
                 multiplier = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", part_9, planning.convert(planning.compute("shl", "int", 1, shift), "f64"))), 2147483648.0), "int")
+                shift_2 = sum(1 for n_ in range(62) if planning.compute("mul", "f64", part_9, planning.convert(planning.compute("shl", "int", 1, n_), "f64")) < 1073741824.0)
+                multiplier_2 = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", part_9, planning.convert(planning.compute("shl", "int", 1, shift_2), "f64"))), 2147483648.0), "int")
                 choice.launch(
                     f"qlstm_1_row_{form_name}",
                     "row",
                     {"BUILD_qlstm_1_row": 1, "OPT_has_norm": planning.option(norm is not planning.ABSENT), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_3, "TEAM": team_2, "HELD": 0, "RAGGED": planning.option(ragged_2), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                     groups=groups,
                     group_size=group_3,
-                    geometry=planning.geometry(index_3, (("i32", x.zero_point), ("i32", w.zero_point), ("i64", planning.convert(multiplier, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift) // 2, "i64")), ("i64", planning.convert(shift, "i64")),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
+                    geometry=planning.geometry(index_3, (("i32", x.zero_point), ("i32", w.zero_point), ("i64", planning.convert(multiplier, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift) // 2, "i64")), ("i64", planning.convert(shift - 31, "i64")), ("i64", planning.convert(multiplier_2, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift_2) // 2, "i64")), ("i64", planning.convert(shift_2, "i64")),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
                     buffers=("x", "w", "bias", "$workspace"),
                 )
                 return
@@ -324,17 +327,17 @@ def plan(call: Call) -> None:
                 groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_4, team_3))
                 for phase in range(2):
                     rank = call.knob(f"qlstm_1_split_column_{form_name}", "RANK", 1)
-                    unit_4 = planning.convert(gate_scale, "f64") if norm is not planning.ABSENT else 0.000244140625
-                    part_10 = planning.compute("div", "f64", planning.compute("mul", "f64", planning.convert(x.scale, "f64"), planning.convert(w.scale, "f64")), unit_4)
-                    shift = sum(1 for n in range(62) if planning.compute("mul", "f64", part_10, planning.convert(planning.compute("shl", "int", 1, n), "f64")) < 1073741824.0)
+                    part_10 = planning.compute("div", "f64", planning.compute("mul", "f64", planning.convert(x.scale, "f64"), planning.convert(w.scale, "f64")), unit)
                     multiplier = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", part_10, planning.convert(planning.compute("shl", "int", 1, shift), "f64"))), 2147483648.0), "int")
+                    shift_2 = sum(1 for n_ in range(62) if planning.compute("mul", "f64", part_10, planning.convert(planning.compute("shl", "int", 1, n_), "f64")) < 1073741824.0)
+                    multiplier_2 = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", part_10, planning.convert(planning.compute("shl", "int", 1, shift_2), "f64"))), 2147483648.0), "int")
                     choice.launch(
                         f"qlstm_1_split_column_{form_name}",
                         "split",
                         {"BUILD_qlstm_1_split_column": 1, "OPT_has_norm": planning.option(norm is not planning.ABSENT), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_4, "GROUP": group_4, "VEC": vec_4, "STEP": step_4, "TEAM": team_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "SPLIT": 1},
                         groups=groups * (parts if phase < 1 else 1),
                         group_size=group_4,
-                        geometry=planning.geometry(index_4, (("i32", x.zero_point), ("i32", w.zero_point), ("i64", planning.convert(multiplier, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift) // 2, "i64")), ("i64", planning.convert(shift, "i64")),), (*planning.tiles(axes, run, 1, (parts, phase, planning.at(offsets, 6) // 8)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
+                        geometry=planning.geometry(index_4, (("i32", x.zero_point), ("i32", w.zero_point), ("i64", planning.convert(multiplier, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift) // 2, "i64")), ("i64", planning.convert(shift - 31, "i64")), ("i64", planning.convert(multiplier_2, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift_2) // 2, "i64")), ("i64", planning.convert(shift_2, "i64")),), (*planning.tiles(axes, run, 1, (parts, phase, planning.at(offsets, 6) // 8)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
                         buffers=("x", "w", "bias", "$workspace", "$workspace"),
                     )
                 return
@@ -358,38 +361,38 @@ def plan(call: Call) -> None:
                 stream = call.knob(f"qlstm_1_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_5 == 16 and planning.aligned(axes, fed_at_2, 1, (), vec_5)) and math.prod(extent) * 2 >= 12582912 else 0)
                 groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_5, team_4))
                 rank = call.knob(f"qlstm_1_column_{form_name}", "RANK", 1)
-                unit_5 = planning.convert(gate_scale, "f64") if norm is not planning.ABSENT else 0.000244140625
-                part_11 = planning.compute("div", "f64", planning.compute("mul", "f64", planning.convert(x.scale, "f64"), planning.convert(w.scale, "f64")), unit_5)
-                shift = sum(1 for n in range(62) if planning.compute("mul", "f64", part_11, planning.convert(planning.compute("shl", "int", 1, n), "f64")) < 1073741824.0)
+                part_11 = planning.compute("div", "f64", planning.compute("mul", "f64", planning.convert(x.scale, "f64"), planning.convert(w.scale, "f64")), unit)
                 multiplier = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", part_11, planning.convert(planning.compute("shl", "int", 1, shift), "f64"))), 2147483648.0), "int")
+                shift_2 = sum(1 for n_ in range(62) if planning.compute("mul", "f64", part_11, planning.convert(planning.compute("shl", "int", 1, n_), "f64")) < 1073741824.0)
+                multiplier_2 = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", part_11, planning.convert(planning.compute("shl", "int", 1, shift_2), "f64"))), 2147483648.0), "int")
                 choice.launch(
                     f"qlstm_1_column_{form_name}",
                     "column",
                     {"BUILD_qlstm_1_column": 1, "OPT_has_norm": planning.option(norm is not planning.ABSENT), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_5, "GROUP": group_5, "VEC": vec_5, "STEP": step_5, "TEAM": team_4, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                     groups=groups,
                     group_size=group_5,
-                    geometry=planning.geometry(index_5, (("i32", x.zero_point), ("i32", w.zero_point), ("i64", planning.convert(multiplier, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift) // 2, "i64")), ("i64", planning.convert(shift, "i64")),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
+                    geometry=planning.geometry(index_5, (("i32", x.zero_point), ("i32", w.zero_point), ("i64", planning.convert(multiplier, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift) // 2, "i64")), ("i64", planning.convert(shift - 31, "i64")), ("i64", planning.convert(multiplier_2, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift_2) // 2, "i64")), ("i64", planning.convert(shift_2, "i64")),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
                     buffers=("x", "w", "bias", "$workspace"),
                 )
                 return
 
             if len(axes) != 24:
                 call.refuse("an intermediate has more than 8 axes that do not merge")
-            narrow_3 = planning.fits_32_bits((math.prod(extent) + 1048576, *forms_2, *reaches_2, *values, 0, I_ - 1))
+            narrow_3 = planning.fits_32_bits((math.prod(extent) + 1048576, *forms_2, *reaches_2, *values_2, 0, I_ - 1))
             index_6 = call.knob("qlstm_1_general", "INDEX", 32) if narrow_3 else 64
             group_6 = planning.power_of_two(min(128, target.largest_group)) if target.gpu else 1
             run = 1 if target.gpu else min(min(planning.at(axes, 0), 1024), planning.ceildiv(math.prod(extent), 4 * target.compute_units))
-            unit_6 = planning.convert(gate_scale, "f64") if norm is not planning.ABSENT else 0.000244140625
-            part_12 = planning.compute("div", "f64", planning.compute("mul", "f64", planning.convert(x.scale, "f64"), planning.convert(w.scale, "f64")), unit_6)
-            shift = sum(1 for n in range(62) if planning.compute("mul", "f64", part_12, planning.convert(planning.compute("shl", "int", 1, n), "f64")) < 1073741824.0)
+            part_12 = planning.compute("div", "f64", planning.compute("mul", "f64", planning.convert(x.scale, "f64"), planning.convert(w.scale, "f64")), unit)
             multiplier = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", part_12, planning.convert(planning.compute("shl", "int", 1, shift), "f64"))), 2147483648.0), "int")
+            shift_2 = sum(1 for n_ in range(62) if planning.compute("mul", "f64", part_12, planning.convert(planning.compute("shl", "int", 1, n_), "f64")) < 1073741824.0)
+            multiplier_2 = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", part_12, planning.convert(planning.compute("shl", "int", 1, shift_2), "f64"))), 2147483648.0), "int")
             choice.launch(
                 "qlstm_1_general",
                 "general",
                 {"BUILD_qlstm_1_general": 1, "OPT_has_norm": planning.option(norm is not planning.ABSENT), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "INDEX": index_6, "GROUP": group_6},
                 groups=planning.ceildiv(planning.tile_count(axes, run, 1), group_6),
                 group_size=group_6,
-                geometry=planning.geometry(index_6, (("i32", x.zero_point), ("i32", w.zero_point), ("i64", planning.convert(multiplier, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift) // 2, "i64")), ("i64", planning.convert(shift, "i64")),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
+                geometry=planning.geometry(index_6, (("i32", x.zero_point), ("i32", w.zero_point), ("i64", planning.convert(multiplier, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift) // 2, "i64")), ("i64", planning.convert(shift - 31, "i64")), ("i64", planning.convert(multiplier_2, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift_2) // 2, "i64")), ("i64", planning.convert(shift_2, "i64")),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
                 buffers=("x", "w", "bias", "$workspace"),
             )
 
@@ -641,8 +644,11 @@ def plan(call: Call) -> None:
                 r_at = planning.form(r.offset, (0, planning.at(r.strides, 0), planning.at(r.strides, 1)), start_2)
                 forms = (*summed_at, *fed_at, *states_at, *r_at)
                 reaches = (*planning.reach((L, B, G), fed.strides, fed.offset), *planning.reach((L + 1, B, P), states.strides, states.offset), *planning.reach((G, P), r.strides, r.offset), *planning.reach(extent, summed.strides, summed.offset))
-                narrow = planning.fits_32_bits((max(math.prod(outer), math.prod(summed_2)) + 1048576, *forms, *reaches))
-                fields = (*planning.reach((L, B, G), fed.strides, fed.offset), *planning.reach((L + 1, B, P), states.strides, states.offset), *planning.reach((G, P), r.strides, r.offset), 1, 0)
+                unit = planning.convert(gate_scale, "f64") if norm is not planning.ABSENT else 0.000244140625
+                shift = sum(1 for n__ in range(62) if planning.compute("mul", "f64", planning.compute("div", "f64", planning.compute("mul", "f64", planning.convert(h0.scale, "f64"), planning.convert(r.scale, "f64")), unit), planning.convert(planning.compute("shl", "int", 1, n__), "f64")) < 1073741824.0)
+                values = (shift >= 31,)
+                narrow = planning.fits_32_bits((max(math.prod(outer), math.prod(summed_2)) + 1048576, *forms, *reaches, *values))
+                fields = (*planning.reach((L, B, G), fed.strides, fed.offset), *planning.reach((L + 1, B, P), states.strides, states.offset), *planning.reach((G, P), r.strides, r.offset), 1, 0, *values)
                 left_own = planning.still(outer, r_at)
                 right_own = planning.still(planning.each(lambda a, b: planning.floordiv(a, b), outer, left_own), states_at)
                 batch = planning.each(lambda a, b: planning.floordiv(a, b), planning.each(lambda a, b: planning.floordiv(a, b), outer, left_own), right_own)
@@ -695,17 +701,17 @@ def plan(call: Call) -> None:
                     across_3 = planning.ceildiv(columns, tile_columns)
                     placed = (*planning.place_forms(output_axes, extent_2, (*summed_at, *fed_at)), *planning.place_forms(left_axes, extent_2, states_at), *planning.place_forms(right_axes, extent_2, r_at))
                     rank = call.knob(f"qlstm_4_contraction_{form_name}", "RANK", 1)
-                    unit = planning.convert(gate_scale, "f64") if norm is not planning.ABSENT else 0.000244140625
                     part_7 = planning.compute("div", "f64", planning.compute("mul", "f64", planning.convert(h0.scale, "f64"), planning.convert(r.scale, "f64")), unit)
-                    shift = sum(1 for n_ in range(62) if planning.compute("mul", "f64", part_7, planning.convert(planning.compute("shl", "int", 1, n_), "f64")) < 1073741824.0)
                     multiplier = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", part_7, planning.convert(planning.compute("shl", "int", 1, shift), "f64"))), 2147483648.0), "int")
+                    shift_2 = sum(1 for n___ in range(62) if planning.compute("mul", "f64", part_7, planning.convert(planning.compute("shl", "int", 1, n___), "f64")) < 1073741824.0)
+                    multiplier_2 = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", part_7, planning.convert(planning.compute("shl", "int", 1, shift_2), "f64"))), 2147483648.0), "int")
                     choice.launch(
                         f"qlstm_4_contraction_{form_name}",
                         "contraction",
                         {"BUILD_qlstm_4_contraction": 1, "GPU": planning.option(target.gpu), "RANK": 8, "INDEX": index, "GROUP": group, "VEC": vec, "SWAP": swap, "ROWS": height, "COLUMNS": width, "SLAB": slab if target.gpu else 0, "PANEL": panel},
                         groups=across_3 * down_3 * math.prod(batch),
                         group_size=group,
-                        geometry=planning.geometry(index, (("i64", planning.convert(multiplier, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift) // 2, "i64")), ("i64", planning.convert(shift, "i64")), ("i32", h0.zero_point), ("i32", r.zero_point),), (rows, columns, depth, tile_rows, tile_columns, *planning.divisor(across_3), *planning.divisor(down_3), *planning.divisors(output_axes), 1 if left_step > 2 and abs(planning.step(left_axes, states_at, 3)) < left_step else 0, *planning.divisors(left_axes), 1 if right_step > 2 and abs(planning.step(right_axes, r_at, 3)) < right_step else 0, *planning.divisors(right_axes), *placed, *fields)),
+                        geometry=planning.geometry(index, (("i64", planning.convert(multiplier, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift) // 2, "i64")), ("i64", planning.convert(shift - 31, "i64")), ("i64", planning.convert(multiplier_2, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift_2) // 2, "i64")), ("i64", planning.convert(shift_2, "i64")), ("i32", h0.zero_point), ("i32", r.zero_point),), (rows, columns, depth, tile_rows, tile_columns, *planning.divisor(across_3), *planning.divisor(down_3), *planning.divisors(output_axes), 1 if left_step > 2 and abs(planning.step(left_axes, states_at, 3)) < left_step else 0, *planning.divisors(left_axes), 1 if right_step > 2 and abs(planning.step(right_axes, r_at, 3)) < right_step else 0, *planning.divisors(right_axes), *placed, *fields)),
                         buffers=("$workspace", "$workspace", "r", "$workspace"),
                     )
                     return
@@ -718,9 +724,9 @@ def plan(call: Call) -> None:
                 axes = planning.collapse(extent, forms_2, ())
                 if len(axes) != 24:
                     call.refuse("an intermediate has more than 8 axes that do not merge")
-                values = (P, planning.at(states.strides, 2), planning.at(r.strides, 1))
-                narrow_2 = planning.fits_32_bits((math.prod(extent) + 1048576, P + 1048576, *forms_2, *reaches, *values, 0, P - 1))
-                fields_2 = (*planning.reach((L, B, G), fed.strides, fed.offset), *planning.reach((L + 1, B, P), states.strides, states.offset), *planning.reach((G, P), r.strides, r.offset), 1, 0, *values)
+                values_2 = (shift >= 31, P, planning.at(states.strides, 2), planning.at(r.strides, 1))
+                narrow_2 = planning.fits_32_bits((math.prod(extent) + 1048576, P + 1048576, *forms_2, *reaches, *values_2, 0, P - 1))
+                fields_2 = (*planning.reach((L, B, G), fed.strides, fed.offset), *planning.reach((L + 1, B, P), states.strides, states.offset), *planning.reach((G, P), r.strides, r.offset), 1, 0, *values_2)
                 vec_2 = call.knob(f"qlstm_4_row_{form_name}", "VEC", (1 if not (planning.at(states.strides, 2) == 1 and planning.at(r.strides, 1) == 1) else 16 if P % 16 == 0 and (planning.aligned(axes, states_at_2, 0, (), 16) and planning.aligned(axes, r_at_2, 0, (), 16)) else 8 if P % 8 == 0 and (planning.aligned(axes, states_at_2, 0, (), 8) and planning.aligned(axes, r_at_2, 0, (), 8)) else 16 if planning.aligned(axes, planning.sub(states_at_2, states_at_2), 0, (), 16) and planning.aligned(axes, planning.sub(r_at_2, states_at_2), 0, (), 16) and P > 1024 else 1) if target.gpu else 16 if P > 8 else 8)
                 whole = planning.mod(P, vec_2) == 0 and (planning.aligned(axes, states_at_2, 0, (), vec_2) and planning.aligned(axes, r_at_2, 0, (), vec_2))
                 share = 4 if P <= 16 else 8 * vec_2
@@ -747,17 +753,17 @@ def plan(call: Call) -> None:
                     stream = call.knob(f"qlstm_4_row_{form_name}", "STREAM", 0)
                     groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_2, team))
                     rank = call.knob(f"qlstm_4_row_{form_name}", "RANK", 1)
-                    unit_2 = planning.convert(gate_scale, "f64") if norm is not planning.ABSENT else 0.000244140625
-                    part_8 = planning.compute("div", "f64", planning.compute("mul", "f64", planning.convert(h0.scale, "f64"), planning.convert(r.scale, "f64")), unit_2)
-                    shift = sum(1 for n_ in range(62) if planning.compute("mul", "f64", part_8, planning.convert(planning.compute("shl", "int", 1, n_), "f64")) < 1073741824.0)
+                    part_8 = planning.compute("div", "f64", planning.compute("mul", "f64", planning.convert(h0.scale, "f64"), planning.convert(r.scale, "f64")), unit)
                     multiplier = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", part_8, planning.convert(planning.compute("shl", "int", 1, shift), "f64"))), 2147483648.0), "int")
+                    shift_2 = sum(1 for n___ in range(62) if planning.compute("mul", "f64", part_8, planning.convert(planning.compute("shl", "int", 1, n___), "f64")) < 1073741824.0)
+                    multiplier_2 = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", part_8, planning.convert(planning.compute("shl", "int", 1, shift_2), "f64"))), 2147483648.0), "int")
                     choice.launch(
                         f"qlstm_4_row_{form_name}",
                         "row",
                         {"BUILD_qlstm_4_row": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step_2, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                         groups=groups,
                         group_size=group_2,
-                        geometry=planning.geometry(index_2, (("i32", h0.zero_point), ("i32", r.zero_point), ("i64", planning.convert(multiplier, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift) // 2, "i64")), ("i64", planning.convert(shift, "i64")),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
+                        geometry=planning.geometry(index_2, (("i32", h0.zero_point), ("i32", r.zero_point), ("i64", planning.convert(multiplier, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift) // 2, "i64")), ("i64", planning.convert(shift - 31, "i64")), ("i64", planning.convert(multiplier_2, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift_2) // 2, "i64")), ("i64", planning.convert(shift_2, "i64")),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
                         buffers=("$workspace", "$workspace", "r", "$workspace"),
                     )
                     return
@@ -781,38 +787,38 @@ def plan(call: Call) -> None:
                     stream = call.knob(f"qlstm_4_column_{form_name}", "STREAM", 0)
                     groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_3, team_2))
                     rank = call.knob(f"qlstm_4_column_{form_name}", "RANK", 1)
-                    unit_3 = planning.convert(gate_scale, "f64") if norm is not planning.ABSENT else 0.000244140625
-                    part_9 = planning.compute("div", "f64", planning.compute("mul", "f64", planning.convert(h0.scale, "f64"), planning.convert(r.scale, "f64")), unit_3)
-                    shift = sum(1 for n_ in range(62) if planning.compute("mul", "f64", part_9, planning.convert(planning.compute("shl", "int", 1, n_), "f64")) < 1073741824.0)
+                    part_9 = planning.compute("div", "f64", planning.compute("mul", "f64", planning.convert(h0.scale, "f64"), planning.convert(r.scale, "f64")), unit)
                     multiplier = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", part_9, planning.convert(planning.compute("shl", "int", 1, shift), "f64"))), 2147483648.0), "int")
+                    shift_2 = sum(1 for n___ in range(62) if planning.compute("mul", "f64", part_9, planning.convert(planning.compute("shl", "int", 1, n___), "f64")) < 1073741824.0)
+                    multiplier_2 = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", part_9, planning.convert(planning.compute("shl", "int", 1, shift_2), "f64"))), 2147483648.0), "int")
                     choice.launch(
                         f"qlstm_4_column_{form_name}",
                         "column",
                         {"BUILD_qlstm_4_column": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_3, "TEAM": team_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                         groups=groups,
                         group_size=group_3,
-                        geometry=planning.geometry(index_3, (("i32", h0.zero_point), ("i32", r.zero_point), ("i64", planning.convert(multiplier, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift) // 2, "i64")), ("i64", planning.convert(shift, "i64")),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
+                        geometry=planning.geometry(index_3, (("i32", h0.zero_point), ("i32", r.zero_point), ("i64", planning.convert(multiplier, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift) // 2, "i64")), ("i64", planning.convert(shift - 31, "i64")), ("i64", planning.convert(multiplier_2, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift_2) // 2, "i64")), ("i64", planning.convert(shift_2, "i64")),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
                         buffers=("$workspace", "$workspace", "r", "$workspace"),
                     )
                     return
 
                 if len(axes) != 24:
                     call.refuse("an intermediate has more than 8 axes that do not merge")
-                narrow_3 = planning.fits_32_bits((math.prod(extent) + 1048576, *forms_2, *reaches, *values, 0, P - 1))
+                narrow_3 = planning.fits_32_bits((math.prod(extent) + 1048576, *forms_2, *reaches, *values_2, 0, P - 1))
                 index_4 = call.knob("qlstm_4_general", "INDEX", 32) if narrow_3 else 64
                 group_4 = planning.power_of_two(min(128, target.largest_group)) if target.gpu else 1
                 run = 1 if target.gpu else min(min(planning.at(axes, 0), 1024), planning.ceildiv(math.prod(extent), 4 * target.compute_units))
-                unit_4 = planning.convert(gate_scale, "f64") if norm is not planning.ABSENT else 0.000244140625
-                part_10 = planning.compute("div", "f64", planning.compute("mul", "f64", planning.convert(h0.scale, "f64"), planning.convert(r.scale, "f64")), unit_4)
-                shift = sum(1 for n_ in range(62) if planning.compute("mul", "f64", part_10, planning.convert(planning.compute("shl", "int", 1, n_), "f64")) < 1073741824.0)
+                part_10 = planning.compute("div", "f64", planning.compute("mul", "f64", planning.convert(h0.scale, "f64"), planning.convert(r.scale, "f64")), unit)
                 multiplier = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", part_10, planning.convert(planning.compute("shl", "int", 1, shift), "f64"))), 2147483648.0), "int")
+                shift_2 = sum(1 for n___ in range(62) if planning.compute("mul", "f64", part_10, planning.convert(planning.compute("shl", "int", 1, n___), "f64")) < 1073741824.0)
+                multiplier_2 = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", part_10, planning.convert(planning.compute("shl", "int", 1, shift_2), "f64"))), 2147483648.0), "int")
                 choice.launch(
                     "qlstm_4_general",
                     "general",
                     {"BUILD_qlstm_4_general": 1, "INDEX": index_4, "GROUP": group_4},
                     groups=planning.ceildiv(planning.tile_count(axes, run, 1), group_4),
                     group_size=group_4,
-                    geometry=planning.geometry(index_4, (("i32", h0.zero_point), ("i32", r.zero_point), ("i64", planning.convert(multiplier, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift) // 2, "i64")), ("i64", planning.convert(shift, "i64")),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
+                    geometry=planning.geometry(index_4, (("i32", h0.zero_point), ("i32", r.zero_point), ("i64", planning.convert(multiplier, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift) // 2, "i64")), ("i64", planning.convert(shift - 31, "i64")), ("i64", planning.convert(multiplier_2, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift_2) // 2, "i64")), ("i64", planning.convert(shift_2, "i64")),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
                     buffers=("$workspace", "$workspace", "r", "$workspace"),
                 )
 
@@ -870,11 +876,11 @@ def plan(call: Call) -> None:
                     rank = call.knob(f"qlstm_5_short_rows_{form_name}", "RANK", 1)
                     unit = planning.convert(gate_scale, "f64") if norm is not planning.ABSENT else 0.000244140625
                     part_8 = planning.compute("div", "f64", planning.compute("mul", "f64", planning.convert(peephole.scale, "f64"), planning.convert(c0.scale, "f64")), unit)
-                    shift = sum(1 for n__ in range(62) if planning.compute("mul", "f64", part_8, planning.convert(planning.compute("shl", "int", 1, n__), "f64")) < 1073741824.0)
+                    shift = sum(1 for n____ in range(62) if planning.compute("mul", "f64", part_8, planning.convert(planning.compute("shl", "int", 1, n____), "f64")) < 1073741824.0)
                     multiplier = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", part_8, planning.convert(planning.compute("shl", "int", 1, shift), "f64"))), 2147483648.0), "int")
-                    shift_2 = sum(1 for n___ in range(62) if planning.compute("mul", "f64", planning.compute("mul", "f64", 4.0, planning.convert(norm.scale, "f64")), planning.convert(planning.compute("shl", "int", 1, n___), "f64")) < 1073741824.0)
+                    shift_2 = sum(1 for n_____ in range(62) if planning.compute("mul", "f64", planning.compute("mul", "f64", 4.0, planning.convert(norm.scale, "f64")), planning.convert(planning.compute("shl", "int", 1, n_____), "f64")) < 1073741824.0)
                     multiplier_2 = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", planning.compute("mul", "f64", 4.0, planning.convert(norm.scale, "f64")), planning.convert(planning.compute("shl", "int", 1, shift_2), "f64"))), 2147483648.0), "int")
-                    shift_3 = sum(1 for n____ in range(62) if planning.compute("mul", "f64", planning.compute("div", "f64", 9.313225746154785e-10, planning.convert(c0.scale, "f64")), planning.convert(planning.compute("shl", "int", 1, n____), "f64")) < 1073741824.0)
+                    shift_3 = sum(1 for n______ in range(62) if planning.compute("mul", "f64", planning.compute("div", "f64", 9.313225746154785e-10, planning.convert(c0.scale, "f64")), planning.convert(planning.compute("shl", "int", 1, n______), "f64")) < 1073741824.0)
                     multiplier_3 = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", planning.compute("div", "f64", 9.313225746154785e-10, planning.convert(c0.scale, "f64")), planning.convert(planning.compute("shl", "int", 1, shift_3), "f64"))), 2147483648.0), "int")
                     steps = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("div", "f64", cell_clip, planning.convert(c0.scale, "f64"))), 65536.0), "int")
                     choice.launch(
@@ -922,11 +928,11 @@ def plan(call: Call) -> None:
                     rank = call.knob(f"qlstm_5_row_{form_name}", "RANK", 1)
                     unit_2 = planning.convert(gate_scale, "f64") if norm is not planning.ABSENT else 0.000244140625
                     part_13 = planning.compute("div", "f64", planning.compute("mul", "f64", planning.convert(peephole.scale, "f64"), planning.convert(c0.scale, "f64")), unit_2)
-                    shift = sum(1 for n__ in range(62) if planning.compute("mul", "f64", part_13, planning.convert(planning.compute("shl", "int", 1, n__), "f64")) < 1073741824.0)
+                    shift = sum(1 for n____ in range(62) if planning.compute("mul", "f64", part_13, planning.convert(planning.compute("shl", "int", 1, n____), "f64")) < 1073741824.0)
                     multiplier = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", part_13, planning.convert(planning.compute("shl", "int", 1, shift), "f64"))), 2147483648.0), "int")
-                    shift_2 = sum(1 for n___ in range(62) if planning.compute("mul", "f64", planning.compute("mul", "f64", 4.0, planning.convert(norm.scale, "f64")), planning.convert(planning.compute("shl", "int", 1, n___), "f64")) < 1073741824.0)
+                    shift_2 = sum(1 for n_____ in range(62) if planning.compute("mul", "f64", planning.compute("mul", "f64", 4.0, planning.convert(norm.scale, "f64")), planning.convert(planning.compute("shl", "int", 1, n_____), "f64")) < 1073741824.0)
                     multiplier_2 = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", planning.compute("mul", "f64", 4.0, planning.convert(norm.scale, "f64")), planning.convert(planning.compute("shl", "int", 1, shift_2), "f64"))), 2147483648.0), "int")
-                    shift_3 = sum(1 for n____ in range(62) if planning.compute("mul", "f64", planning.compute("div", "f64", 9.313225746154785e-10, planning.convert(c0.scale, "f64")), planning.convert(planning.compute("shl", "int", 1, n____), "f64")) < 1073741824.0)
+                    shift_3 = sum(1 for n______ in range(62) if planning.compute("mul", "f64", planning.compute("div", "f64", 9.313225746154785e-10, planning.convert(c0.scale, "f64")), planning.convert(planning.compute("shl", "int", 1, n______), "f64")) < 1073741824.0)
                     multiplier_3 = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", planning.compute("div", "f64", 9.313225746154785e-10, planning.convert(c0.scale, "f64")), planning.convert(planning.compute("shl", "int", 1, shift_3), "f64"))), 2147483648.0), "int")
                     steps = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("div", "f64", cell_clip, planning.convert(c0.scale, "f64"))), 65536.0), "int")
                     choice.launch(
@@ -963,11 +969,11 @@ def plan(call: Call) -> None:
                     rank = call.knob(f"qlstm_5_column_{form_name}", "RANK", 1)
                     unit_3 = planning.convert(gate_scale, "f64") if norm is not planning.ABSENT else 0.000244140625
                     part_14 = planning.compute("div", "f64", planning.compute("mul", "f64", planning.convert(peephole.scale, "f64"), planning.convert(c0.scale, "f64")), unit_3)
-                    shift = sum(1 for n__ in range(62) if planning.compute("mul", "f64", part_14, planning.convert(planning.compute("shl", "int", 1, n__), "f64")) < 1073741824.0)
+                    shift = sum(1 for n____ in range(62) if planning.compute("mul", "f64", part_14, planning.convert(planning.compute("shl", "int", 1, n____), "f64")) < 1073741824.0)
                     multiplier = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", part_14, planning.convert(planning.compute("shl", "int", 1, shift), "f64"))), 2147483648.0), "int")
-                    shift_2 = sum(1 for n___ in range(62) if planning.compute("mul", "f64", planning.compute("mul", "f64", 4.0, planning.convert(norm.scale, "f64")), planning.convert(planning.compute("shl", "int", 1, n___), "f64")) < 1073741824.0)
+                    shift_2 = sum(1 for n_____ in range(62) if planning.compute("mul", "f64", planning.compute("mul", "f64", 4.0, planning.convert(norm.scale, "f64")), planning.convert(planning.compute("shl", "int", 1, n_____), "f64")) < 1073741824.0)
                     multiplier_2 = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", planning.compute("mul", "f64", 4.0, planning.convert(norm.scale, "f64")), planning.convert(planning.compute("shl", "int", 1, shift_2), "f64"))), 2147483648.0), "int")
-                    shift_3 = sum(1 for n____ in range(62) if planning.compute("mul", "f64", planning.compute("div", "f64", 9.313225746154785e-10, planning.convert(c0.scale, "f64")), planning.convert(planning.compute("shl", "int", 1, n____), "f64")) < 1073741824.0)
+                    shift_3 = sum(1 for n______ in range(62) if planning.compute("mul", "f64", planning.compute("div", "f64", 9.313225746154785e-10, planning.convert(c0.scale, "f64")), planning.convert(planning.compute("shl", "int", 1, n______), "f64")) < 1073741824.0)
                     multiplier_3 = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", planning.compute("div", "f64", 9.313225746154785e-10, planning.convert(c0.scale, "f64")), planning.convert(planning.compute("shl", "int", 1, shift_3), "f64"))), 2147483648.0), "int")
                     steps = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("div", "f64", cell_clip, planning.convert(c0.scale, "f64"))), 65536.0), "int")
                     choice.launch(
@@ -992,11 +998,11 @@ def plan(call: Call) -> None:
                 run = 1 if target.gpu else min(min(planning.at(axes_2, 0), 1024), planning.ceildiv(math.prod(extent), 4 * target.compute_units))
                 unit_4 = planning.convert(gate_scale, "f64") if norm is not planning.ABSENT else 0.000244140625
                 part_15 = planning.compute("div", "f64", planning.compute("mul", "f64", planning.convert(peephole.scale, "f64"), planning.convert(c0.scale, "f64")), unit_4)
-                shift = sum(1 for n__ in range(62) if planning.compute("mul", "f64", part_15, planning.convert(planning.compute("shl", "int", 1, n__), "f64")) < 1073741824.0)
+                shift = sum(1 for n____ in range(62) if planning.compute("mul", "f64", part_15, planning.convert(planning.compute("shl", "int", 1, n____), "f64")) < 1073741824.0)
                 multiplier = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", part_15, planning.convert(planning.compute("shl", "int", 1, shift), "f64"))), 2147483648.0), "int")
-                shift_2 = sum(1 for n___ in range(62) if planning.compute("mul", "f64", planning.compute("mul", "f64", 4.0, planning.convert(norm.scale, "f64")), planning.convert(planning.compute("shl", "int", 1, n___), "f64")) < 1073741824.0)
+                shift_2 = sum(1 for n_____ in range(62) if planning.compute("mul", "f64", planning.compute("mul", "f64", 4.0, planning.convert(norm.scale, "f64")), planning.convert(planning.compute("shl", "int", 1, n_____), "f64")) < 1073741824.0)
                 multiplier_2 = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", planning.compute("mul", "f64", 4.0, planning.convert(norm.scale, "f64")), planning.convert(planning.compute("shl", "int", 1, shift_2), "f64"))), 2147483648.0), "int")
-                shift_3 = sum(1 for n____ in range(62) if planning.compute("mul", "f64", planning.compute("div", "f64", 9.313225746154785e-10, planning.convert(c0.scale, "f64")), planning.convert(planning.compute("shl", "int", 1, n____), "f64")) < 1073741824.0)
+                shift_3 = sum(1 for n______ in range(62) if planning.compute("mul", "f64", planning.compute("div", "f64", 9.313225746154785e-10, planning.convert(c0.scale, "f64")), planning.convert(planning.compute("shl", "int", 1, n______), "f64")) < 1073741824.0)
                 multiplier_3 = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", planning.compute("div", "f64", 9.313225746154785e-10, planning.convert(c0.scale, "f64")), planning.convert(planning.compute("shl", "int", 1, shift_3), "f64"))), 2147483648.0), "int")
                 steps = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("div", "f64", cell_clip, planning.convert(c0.scale, "f64"))), 65536.0), "int")
                 choice.launch(
@@ -1065,14 +1071,14 @@ def plan(call: Call) -> None:
                     rank = call.knob(f"qlstm_6_row_{form_name}", "RANK", 1)
                     unit = planning.convert(gate_scale, "f64") if norm is not planning.ABSENT else 0.000244140625
                     part_7 = planning.compute("div", "f64", planning.compute("mul", "f64", planning.convert(peephole.scale, "f64"), planning.convert(c0.scale, "f64")), unit)
-                    shift = sum(1 for n_____ in range(62) if planning.compute("mul", "f64", part_7, planning.convert(planning.compute("shl", "int", 1, n_____), "f64")) < 1073741824.0)
+                    shift = sum(1 for n_______ in range(62) if planning.compute("mul", "f64", part_7, planning.convert(planning.compute("shl", "int", 1, n_______), "f64")) < 1073741824.0)
                     multiplier = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", part_7, planning.convert(planning.compute("shl", "int", 1, shift), "f64"))), 2147483648.0), "int")
-                    shift_2 = sum(1 for n______ in range(62) if planning.compute("mul", "f64", planning.compute("mul", "f64", 4.0, planning.convert(norm.scale, "f64")), planning.convert(planning.compute("shl", "int", 1, n______), "f64")) < 1073741824.0)
+                    shift_2 = sum(1 for n________ in range(62) if planning.compute("mul", "f64", planning.compute("mul", "f64", 4.0, planning.convert(norm.scale, "f64")), planning.convert(planning.compute("shl", "int", 1, n________), "f64")) < 1073741824.0)
                     multiplier_2 = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", planning.compute("mul", "f64", 4.0, planning.convert(norm.scale, "f64")), planning.convert(planning.compute("shl", "int", 1, shift_2), "f64"))), 2147483648.0), "int")
-                    shift_3 = sum(1 for n_______ in range(62) if planning.compute("mul", "f64", planning.compute("mul", "f64", 65536.0, planning.convert(c0.scale, "f64")), planning.convert(planning.compute("shl", "int", 1, n_______), "f64")) < 1073741824.0)
+                    shift_3 = sum(1 for n_________ in range(62) if planning.compute("mul", "f64", planning.compute("mul", "f64", 65536.0, planning.convert(c0.scale, "f64")), planning.convert(planning.compute("shl", "int", 1, n_________), "f64")) < 1073741824.0)
                     multiplier_3 = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", planning.compute("mul", "f64", 65536.0, planning.convert(c0.scale, "f64")), planning.convert(planning.compute("shl", "int", 1, shift_3), "f64"))), 2147483648.0), "int")
                     out_scale = planning.convert(hidden_scale, "f64") if projection is not planning.ABSENT else planning.convert(h0.scale, "f64")
-                    shift_4 = sum(1 for n________ in range(62) if planning.compute("mul", "f64", planning.compute("div", "f64", 9.313225746154785e-10, out_scale), planning.convert(planning.compute("shl", "int", 1, n________), "f64")) < 1073741824.0)
+                    shift_4 = sum(1 for n__________ in range(62) if planning.compute("mul", "f64", planning.compute("div", "f64", 9.313225746154785e-10, out_scale), planning.convert(planning.compute("shl", "int", 1, n__________), "f64")) < 1073741824.0)
                     multiplier_4 = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", planning.compute("div", "f64", 9.313225746154785e-10, out_scale), planning.convert(planning.compute("shl", "int", 1, shift_4), "f64"))), 2147483648.0), "int")
                     choice.launch(
                         f"qlstm_6_row_{form_name}",
@@ -1106,14 +1112,14 @@ def plan(call: Call) -> None:
                     rank = call.knob(f"qlstm_6_column_{form_name}", "RANK", 1)
                     unit_2 = planning.convert(gate_scale, "f64") if norm is not planning.ABSENT else 0.000244140625
                     part_8 = planning.compute("div", "f64", planning.compute("mul", "f64", planning.convert(peephole.scale, "f64"), planning.convert(c0.scale, "f64")), unit_2)
-                    shift = sum(1 for n_____ in range(62) if planning.compute("mul", "f64", part_8, planning.convert(planning.compute("shl", "int", 1, n_____), "f64")) < 1073741824.0)
+                    shift = sum(1 for n_______ in range(62) if planning.compute("mul", "f64", part_8, planning.convert(planning.compute("shl", "int", 1, n_______), "f64")) < 1073741824.0)
                     multiplier = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", part_8, planning.convert(planning.compute("shl", "int", 1, shift), "f64"))), 2147483648.0), "int")
-                    shift_2 = sum(1 for n______ in range(62) if planning.compute("mul", "f64", planning.compute("mul", "f64", 4.0, planning.convert(norm.scale, "f64")), planning.convert(planning.compute("shl", "int", 1, n______), "f64")) < 1073741824.0)
+                    shift_2 = sum(1 for n________ in range(62) if planning.compute("mul", "f64", planning.compute("mul", "f64", 4.0, planning.convert(norm.scale, "f64")), planning.convert(planning.compute("shl", "int", 1, n________), "f64")) < 1073741824.0)
                     multiplier_2 = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", planning.compute("mul", "f64", 4.0, planning.convert(norm.scale, "f64")), planning.convert(planning.compute("shl", "int", 1, shift_2), "f64"))), 2147483648.0), "int")
-                    shift_3 = sum(1 for n_______ in range(62) if planning.compute("mul", "f64", planning.compute("mul", "f64", 65536.0, planning.convert(c0.scale, "f64")), planning.convert(planning.compute("shl", "int", 1, n_______), "f64")) < 1073741824.0)
+                    shift_3 = sum(1 for n_________ in range(62) if planning.compute("mul", "f64", planning.compute("mul", "f64", 65536.0, planning.convert(c0.scale, "f64")), planning.convert(planning.compute("shl", "int", 1, n_________), "f64")) < 1073741824.0)
                     multiplier_3 = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", planning.compute("mul", "f64", 65536.0, planning.convert(c0.scale, "f64")), planning.convert(planning.compute("shl", "int", 1, shift_3), "f64"))), 2147483648.0), "int")
                     out_scale_2 = planning.convert(hidden_scale, "f64") if projection is not planning.ABSENT else planning.convert(h0.scale, "f64")
-                    shift_4 = sum(1 for n________ in range(62) if planning.compute("mul", "f64", planning.compute("div", "f64", 9.313225746154785e-10, out_scale_2), planning.convert(planning.compute("shl", "int", 1, n________), "f64")) < 1073741824.0)
+                    shift_4 = sum(1 for n__________ in range(62) if planning.compute("mul", "f64", planning.compute("div", "f64", 9.313225746154785e-10, out_scale_2), planning.convert(planning.compute("shl", "int", 1, n__________), "f64")) < 1073741824.0)
                     multiplier_4 = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", planning.compute("div", "f64", 9.313225746154785e-10, out_scale_2), planning.convert(planning.compute("shl", "int", 1, shift_4), "f64"))), 2147483648.0), "int")
                     choice.launch(
                         f"qlstm_6_column_{form_name}",
@@ -1134,14 +1140,14 @@ def plan(call: Call) -> None:
                 run = 1 if target.gpu else min(min(planning.at(axes, 0), 1024), planning.ceildiv(math.prod(extent), 4 * target.compute_units))
                 unit_3 = planning.convert(gate_scale, "f64") if norm is not planning.ABSENT else 0.000244140625
                 part_9 = planning.compute("div", "f64", planning.compute("mul", "f64", planning.convert(peephole.scale, "f64"), planning.convert(c0.scale, "f64")), unit_3)
-                shift = sum(1 for n_____ in range(62) if planning.compute("mul", "f64", part_9, planning.convert(planning.compute("shl", "int", 1, n_____), "f64")) < 1073741824.0)
+                shift = sum(1 for n_______ in range(62) if planning.compute("mul", "f64", part_9, planning.convert(planning.compute("shl", "int", 1, n_______), "f64")) < 1073741824.0)
                 multiplier = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", part_9, planning.convert(planning.compute("shl", "int", 1, shift), "f64"))), 2147483648.0), "int")
-                shift_2 = sum(1 for n______ in range(62) if planning.compute("mul", "f64", planning.compute("mul", "f64", 4.0, planning.convert(norm.scale, "f64")), planning.convert(planning.compute("shl", "int", 1, n______), "f64")) < 1073741824.0)
+                shift_2 = sum(1 for n________ in range(62) if planning.compute("mul", "f64", planning.compute("mul", "f64", 4.0, planning.convert(norm.scale, "f64")), planning.convert(planning.compute("shl", "int", 1, n________), "f64")) < 1073741824.0)
                 multiplier_2 = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", planning.compute("mul", "f64", 4.0, planning.convert(norm.scale, "f64")), planning.convert(planning.compute("shl", "int", 1, shift_2), "f64"))), 2147483648.0), "int")
-                shift_3 = sum(1 for n_______ in range(62) if planning.compute("mul", "f64", planning.compute("mul", "f64", 65536.0, planning.convert(c0.scale, "f64")), planning.convert(planning.compute("shl", "int", 1, n_______), "f64")) < 1073741824.0)
+                shift_3 = sum(1 for n_________ in range(62) if planning.compute("mul", "f64", planning.compute("mul", "f64", 65536.0, planning.convert(c0.scale, "f64")), planning.convert(planning.compute("shl", "int", 1, n_________), "f64")) < 1073741824.0)
                 multiplier_3 = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", planning.compute("mul", "f64", 65536.0, planning.convert(c0.scale, "f64")), planning.convert(planning.compute("shl", "int", 1, shift_3), "f64"))), 2147483648.0), "int")
                 out_scale_3 = planning.convert(hidden_scale, "f64") if projection is not planning.ABSENT else planning.convert(h0.scale, "f64")
-                shift_4 = sum(1 for n________ in range(62) if planning.compute("mul", "f64", planning.compute("div", "f64", 9.313225746154785e-10, out_scale_3), planning.convert(planning.compute("shl", "int", 1, n________), "f64")) < 1073741824.0)
+                shift_4 = sum(1 for n__________ in range(62) if planning.compute("mul", "f64", planning.compute("div", "f64", 9.313225746154785e-10, out_scale_3), planning.convert(planning.compute("shl", "int", 1, n__________), "f64")) < 1073741824.0)
                 multiplier_4 = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", planning.compute("div", "f64", 9.313225746154785e-10, out_scale_3), planning.convert(planning.compute("shl", "int", 1, shift_4), "f64"))), 2147483648.0), "int")
                 choice.launch(
                     "qlstm_6_general",
@@ -1171,7 +1177,9 @@ def plan(call: Call) -> None:
                 projection_at = planning.form(projection.offset, (0, planning.at(projection.strides, 0), planning.at(projection.strides, 1)), start_2)
                 forms = (*states_at, *projection_bias_at, *hidden_at, *projection_at)
                 reaches = (*planning.reach((P,), projection_bias.strides, projection_bias.offset), *planning.reach((B, H), hidden.strides, hidden.offset), *planning.reach((P, planning.floordiv(G, 3 if coupled else 4)), projection.strides, projection.offset), *planning.reach((L + 1, B, P), states.strides, states.offset))
-                values = (planning.convert(projection_clip, "f32") > 0.0,)
+                ratio = planning.compute("div", "f64", planning.compute("mul", "f64", planning.convert(hidden_scale, "f64"), planning.convert(projection.scale, "f64")), planning.convert(h0.scale, "f64"))
+                shift = sum(1 for n___________ in range(62) if planning.compute("mul", "f64", ratio, planning.convert(planning.compute("shl", "int", 1, n___________), "f64")) < 1073741824.0)
+                values = (planning.convert(projection_clip, "f32") > 0.0, shift >= 31)
                 narrow = planning.fits_32_bits((max(math.prod(outer), math.prod(summed_2)) + 1048576, *forms, *reaches, *values))
                 fields = (*planning.reach((P,), projection_bias.strides, projection_bias.offset), *planning.reach((B, H), hidden.strides, hidden.offset), *planning.reach((P, planning.floordiv(G, 3 if coupled else 4)), projection.strides, projection.offset), 1, 0, *values)
                 left_own = planning.still(outer, projection_at)
@@ -1226,9 +1234,9 @@ def plan(call: Call) -> None:
                     across_3 = planning.ceildiv(columns, tile_columns)
                     placed = (*planning.place_forms(output_axes, extent_2, (*states_at, *projection_bias_at)), *planning.place_forms(left_axes, extent_2, hidden_at), *planning.place_forms(right_axes, extent_2, projection_at))
                     rank = call.knob(f"qlstm_7_contraction_{form_name}", "RANK", 1)
-                    ratio = planning.compute("div", "f64", planning.compute("mul", "f64", planning.convert(hidden_scale, "f64"), planning.convert(projection.scale, "f64")), planning.convert(h0.scale, "f64"))
-                    shift = sum(1 for n_________ in range(62) if planning.compute("mul", "f64", ratio, planning.convert(planning.compute("shl", "int", 1, n_________), "f64")) < 1073741824.0)
                     multiplier = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", ratio, planning.convert(planning.compute("shl", "int", 1, shift), "f64"))), 2147483648.0), "int")
+                    shift_2 = sum(1 for n____________ in range(62) if planning.compute("mul", "f64", ratio, planning.convert(planning.compute("shl", "int", 1, n____________), "f64")) < 1073741824.0)
+                    multiplier_2 = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", ratio, planning.convert(planning.compute("shl", "int", 1, shift_2), "f64"))), 2147483648.0), "int")
                     steps = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("div", "f64", projection_clip, planning.convert(h0.scale, "f64"))), 65536.0), "int")
                     choice.launch(
                         f"qlstm_7_contraction_{form_name}",
@@ -1236,7 +1244,7 @@ def plan(call: Call) -> None:
                         {"BUILD_qlstm_7_contraction": 1, "OPT_has_projection_bias": planning.option(projection_bias is not planning.ABSENT), "OPT_has_projection": planning.option(projection is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 8, "INDEX": index, "GROUP": group, "VEC": vec, "SWAP": swap, "ROWS": height, "COLUMNS": width, "SLAB": slab if target.gpu else 0, "PANEL": panel},
                         groups=across_3 * down_3 * math.prod(batch),
                         group_size=group,
-                        geometry=planning.geometry(index, (("i64", planning.convert(multiplier, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift) // 2, "i64")), ("i64", planning.convert(shift, "i64")), ("i64", planning.convert(-steps, "i64")), ("i64", planning.convert(steps, "i64")), ("i32", h0.zero_point), ("i32", planning.convert(hidden_zero_point, "i32")), ("i32", projection.zero_point),), (rows, columns, depth, tile_rows, tile_columns, *planning.divisor(across_3), *planning.divisor(down_3), *planning.divisors(output_axes), 1 if left_step > 2 and abs(planning.step(left_axes, hidden_at, 3)) < left_step else 0, *planning.divisors(left_axes), 1 if right_step > 2 and abs(planning.step(right_axes, projection_at, 3)) < right_step else 0, *planning.divisors(right_axes), *placed, *fields)),
+                        geometry=planning.geometry(index, (("i64", planning.convert(multiplier, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift) // 2, "i64")), ("i64", planning.convert(shift - 31, "i64")), ("i64", planning.convert(multiplier_2, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift_2) // 2, "i64")), ("i64", planning.convert(shift_2, "i64")), ("i64", planning.convert(-steps, "i64")), ("i64", planning.convert(steps, "i64")), ("i32", h0.zero_point), ("i32", planning.convert(hidden_zero_point, "i32")), ("i32", projection.zero_point),), (rows, columns, depth, tile_rows, tile_columns, *planning.divisor(across_3), *planning.divisor(down_3), *planning.divisors(output_axes), 1 if left_step > 2 and abs(planning.step(left_axes, hidden_at, 3)) < left_step else 0, *planning.divisors(left_axes), 1 if right_step > 2 and abs(planning.step(right_axes, projection_at, 3)) < right_step else 0, *planning.divisors(right_axes), *placed, *fields)),
                         buffers=("projection_bias", "$workspace", "projection", "$workspace"),
                     )
                     return
@@ -1250,7 +1258,7 @@ def plan(call: Call) -> None:
                 if len(axes) != 24:
                     call.refuse("an intermediate has more than 8 axes that do not merge")
                 reaches_2 = (*planning.reach((B, H), hidden.strides, hidden.offset), *planning.reach((P, planning.floordiv(G, 3 if coupled else 4)), projection.strides, projection.offset), *planning.reach((P,), projection_bias.strides, projection_bias.offset), *planning.reach((L + 1, B, P), states.strides, states.offset))
-                values_2 = (planning.convert(projection_clip, "f32") > 0.0, H, planning.at(hidden.strides, 1), planning.at(projection.strides, 1))
+                values_2 = (planning.convert(projection_clip, "f32") > 0.0, shift >= 31, H, planning.at(hidden.strides, 1), planning.at(projection.strides, 1))
                 narrow_2 = planning.fits_32_bits((math.prod(extent) + 1048576, H + 1048576, *forms_2, *reaches_2, *values_2, 0, H - 1))
                 fields_2 = (*planning.reach((B, H), hidden.strides, hidden.offset), *planning.reach((P, planning.floordiv(G, 3 if coupled else 4)), projection.strides, projection.offset), *planning.reach((P,), projection_bias.strides, projection_bias.offset), 1, 0, *values_2)
                 vec_2 = call.knob(f"qlstm_7_row_{form_name}", "VEC", (1 if not (planning.at(hidden.strides, 1) == 1 and planning.at(projection.strides, 1) == 1) else 16 if H % 16 == 0 and (planning.aligned(axes, hidden_at_2, 0, (), 16) and planning.aligned(axes, projection_at_2, 0, (), 16)) else 8 if H % 8 == 0 and (planning.aligned(axes, hidden_at_2, 0, (), 8) and planning.aligned(axes, projection_at_2, 0, (), 8)) else 16 if planning.aligned(axes, planning.sub(hidden_at_2, hidden_at_2), 0, (), 16) and planning.aligned(axes, planning.sub(projection_at_2, hidden_at_2), 0, (), 16) and H > 1024 else 1) if target.gpu else 16 if H > 8 else 8)
@@ -1279,9 +1287,9 @@ def plan(call: Call) -> None:
                     stream = call.knob(f"qlstm_7_row_{form_name}", "STREAM", 0)
                     groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_2, team))
                     rank = call.knob(f"qlstm_7_row_{form_name}", "RANK", 1)
-                    ratio_2 = planning.compute("div", "f64", planning.compute("mul", "f64", planning.convert(hidden_scale, "f64"), planning.convert(projection.scale, "f64")), planning.convert(h0.scale, "f64"))
-                    shift = sum(1 for n_________ in range(62) if planning.compute("mul", "f64", ratio_2, planning.convert(planning.compute("shl", "int", 1, n_________), "f64")) < 1073741824.0)
-                    multiplier = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", ratio_2, planning.convert(planning.compute("shl", "int", 1, shift), "f64"))), 2147483648.0), "int")
+                    multiplier = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", ratio, planning.convert(planning.compute("shl", "int", 1, shift), "f64"))), 2147483648.0), "int")
+                    shift_2 = sum(1 for n____________ in range(62) if planning.compute("mul", "f64", ratio, planning.convert(planning.compute("shl", "int", 1, n____________), "f64")) < 1073741824.0)
+                    multiplier_2 = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", ratio, planning.convert(planning.compute("shl", "int", 1, shift_2), "f64"))), 2147483648.0), "int")
                     steps = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("div", "f64", projection_clip, planning.convert(h0.scale, "f64"))), 65536.0), "int")
                     choice.launch(
                         f"qlstm_7_row_{form_name}",
@@ -1289,7 +1297,7 @@ def plan(call: Call) -> None:
                         {"BUILD_qlstm_7_row": 1, "OPT_has_projection": planning.option(projection is not planning.ABSENT), "OPT_has_projection_bias": planning.option(projection_bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step_2, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                         groups=groups,
                         group_size=group_2,
-                        geometry=planning.geometry(index_2, (("i32", planning.convert(hidden_zero_point, "i32")), ("i32", projection.zero_point), ("i64", planning.convert(multiplier, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift) // 2, "i64")), ("i64", planning.convert(shift, "i64")), ("i64", planning.convert(-steps, "i64")), ("i64", planning.convert(steps, "i64")), ("i32", h0.zero_point),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
+                        geometry=planning.geometry(index_2, (("i32", planning.convert(hidden_zero_point, "i32")), ("i32", projection.zero_point), ("i64", planning.convert(multiplier, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift) // 2, "i64")), ("i64", planning.convert(shift - 31, "i64")), ("i64", planning.convert(multiplier_2, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift_2) // 2, "i64")), ("i64", planning.convert(shift_2, "i64")), ("i64", planning.convert(-steps, "i64")), ("i64", planning.convert(steps, "i64")), ("i32", h0.zero_point),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
                         buffers=("$workspace", "projection", "projection_bias", "$workspace"),
                     )
                     return
@@ -1313,9 +1321,9 @@ def plan(call: Call) -> None:
                     stream = call.knob(f"qlstm_7_column_{form_name}", "STREAM", 0)
                     groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_3, team_2))
                     rank = call.knob(f"qlstm_7_column_{form_name}", "RANK", 1)
-                    ratio_3 = planning.compute("div", "f64", planning.compute("mul", "f64", planning.convert(hidden_scale, "f64"), planning.convert(projection.scale, "f64")), planning.convert(h0.scale, "f64"))
-                    shift = sum(1 for n_________ in range(62) if planning.compute("mul", "f64", ratio_3, planning.convert(planning.compute("shl", "int", 1, n_________), "f64")) < 1073741824.0)
-                    multiplier = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", ratio_3, planning.convert(planning.compute("shl", "int", 1, shift), "f64"))), 2147483648.0), "int")
+                    multiplier = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", ratio, planning.convert(planning.compute("shl", "int", 1, shift), "f64"))), 2147483648.0), "int")
+                    shift_2 = sum(1 for n____________ in range(62) if planning.compute("mul", "f64", ratio, planning.convert(planning.compute("shl", "int", 1, n____________), "f64")) < 1073741824.0)
+                    multiplier_2 = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", ratio, planning.convert(planning.compute("shl", "int", 1, shift_2), "f64"))), 2147483648.0), "int")
                     steps = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("div", "f64", projection_clip, planning.convert(h0.scale, "f64"))), 65536.0), "int")
                     choice.launch(
                         f"qlstm_7_column_{form_name}",
@@ -1323,7 +1331,7 @@ def plan(call: Call) -> None:
                         {"BUILD_qlstm_7_column": 1, "OPT_has_projection": planning.option(projection is not planning.ABSENT), "OPT_has_projection_bias": planning.option(projection_bias is not planning.ABSENT), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_3, "TEAM": team_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                         groups=groups,
                         group_size=group_3,
-                        geometry=planning.geometry(index_3, (("i32", planning.convert(hidden_zero_point, "i32")), ("i32", projection.zero_point), ("i64", planning.convert(multiplier, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift) // 2, "i64")), ("i64", planning.convert(shift, "i64")), ("i64", planning.convert(-steps, "i64")), ("i64", planning.convert(steps, "i64")), ("i32", h0.zero_point),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
+                        geometry=planning.geometry(index_3, (("i32", planning.convert(hidden_zero_point, "i32")), ("i32", projection.zero_point), ("i64", planning.convert(multiplier, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift) // 2, "i64")), ("i64", planning.convert(shift - 31, "i64")), ("i64", planning.convert(multiplier_2, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift_2) // 2, "i64")), ("i64", planning.convert(shift_2, "i64")), ("i64", planning.convert(-steps, "i64")), ("i64", planning.convert(steps, "i64")), ("i32", h0.zero_point),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
                         buffers=("$workspace", "projection", "projection_bias", "$workspace"),
                     )
                     return
@@ -1334,9 +1342,9 @@ def plan(call: Call) -> None:
                 index_4 = call.knob("qlstm_7_general", "INDEX", 32) if narrow_3 else 64
                 group_4 = planning.power_of_two(min(128, target.largest_group)) if target.gpu else 1
                 run = 1 if target.gpu else min(min(planning.at(axes, 0), 1024), planning.ceildiv(math.prod(extent), 4 * target.compute_units))
-                ratio_4 = planning.compute("div", "f64", planning.compute("mul", "f64", planning.convert(hidden_scale, "f64"), planning.convert(projection.scale, "f64")), planning.convert(h0.scale, "f64"))
-                shift = sum(1 for n_________ in range(62) if planning.compute("mul", "f64", ratio_4, planning.convert(planning.compute("shl", "int", 1, n_________), "f64")) < 1073741824.0)
-                multiplier = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", ratio_4, planning.convert(planning.compute("shl", "int", 1, shift), "f64"))), 2147483648.0), "int")
+                multiplier = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", ratio, planning.convert(planning.compute("shl", "int", 1, shift), "f64"))), 2147483648.0), "int")
+                shift_2 = sum(1 for n____________ in range(62) if planning.compute("mul", "f64", ratio, planning.convert(planning.compute("shl", "int", 1, n____________), "f64")) < 1073741824.0)
+                multiplier_2 = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("mul", "f64", ratio, planning.convert(planning.compute("shl", "int", 1, shift_2), "f64"))), 2147483648.0), "int")
                 steps = planning.convert(planning.compute("min", "f64", planning.compute("round", "f64", planning.compute("div", "f64", projection_clip, planning.convert(h0.scale, "f64"))), 65536.0), "int")
                 choice.launch(
                     "qlstm_7_general",
@@ -1344,7 +1352,7 @@ def plan(call: Call) -> None:
                     {"BUILD_qlstm_7_general": 1, "OPT_has_projection": planning.option(projection is not planning.ABSENT), "OPT_has_projection_bias": planning.option(projection_bias is not planning.ABSENT), "INDEX": index_4, "GROUP": group_4},
                     groups=planning.ceildiv(planning.tile_count(axes, run, 1), group_4),
                     group_size=group_4,
-                    geometry=planning.geometry(index_4, (("i32", planning.convert(hidden_zero_point, "i32")), ("i32", projection.zero_point), ("i64", planning.convert(multiplier, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift) // 2, "i64")), ("i64", planning.convert(shift, "i64")), ("i64", planning.convert(-steps, "i64")), ("i64", planning.convert(steps, "i64")), ("i32", h0.zero_point),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
+                    geometry=planning.geometry(index_4, (("i32", planning.convert(hidden_zero_point, "i32")), ("i32", projection.zero_point), ("i64", planning.convert(multiplier, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift) // 2, "i64")), ("i64", planning.convert(shift - 31, "i64")), ("i64", planning.convert(multiplier_2, "i64")), ("i64", planning.convert(planning.compute("shl", "int", 1, shift_2) // 2, "i64")), ("i64", planning.convert(shift_2, "i64")), ("i64", planning.convert(-steps, "i64")), ("i64", planning.convert(steps, "i64")), ("i32", h0.zero_point),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
                     buffers=("$workspace", "projection", "projection_bias", "$workspace"),
                 )
 
@@ -1406,7 +1414,7 @@ def plan(call: Call) -> None:
                         group_size=min(planning.floordiv(tile * tile, vec * stacked), 256) if target.gpu else 1,
                         geometry=planning.geometry(index, (), (*planning.tiles(axes_2, run, tile, (1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, my_interior), *fields)),
                         buffers=("$workspace", "$workspace"),
-                        faults=("quantized_recurrent.op:122: hidden[b, p] is outside hidden",),
+                        faults=("quantized_recurrent.op:123: hidden[b, p] is outside hidden",),
                         may_fault=not planning.covers(my_interior, extent),
                     )
                     return
@@ -1450,7 +1458,7 @@ def plan(call: Call) -> None:
                         group_size=group,
                         geometry=planning.geometry(index_2, (), (*planning.tiles(tiled, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_4, extent, forms), *planning.place_boxes(axes_4, extent, my_interior), *fields)),
                         buffers=("$workspace", "$workspace"),
-                        faults=("quantized_recurrent.op:122: hidden[b, p] is outside hidden",),
+                        faults=("quantized_recurrent.op:123: hidden[b, p] is outside hidden",),
                         may_fault=not planning.covers(my_interior, extent),
                     )
                     return
@@ -1474,7 +1482,7 @@ def plan(call: Call) -> None:
                     group_size=group,
                     geometry=planning.geometry(index_3, (), (*planning.tiles(axes_5, run, 1, (1, 0, 0)), *planning.place_forms(axes_5, extent, forms_2), *planning.place_boxes(axes_5, extent, ()), *fields_2)),
                     buffers=("$workspace", "$workspace"),
-                    faults=("quantized_recurrent.op:122: hidden[b, p] is outside hidden",),
+                    faults=("quantized_recurrent.op:123: hidden[b, p] is outside hidden",),
                     may_fault=True,
                 )
 
@@ -1907,10 +1915,11 @@ class QlstmOp(Op):
 OP = QlstmOp
 
 DIGESTS = {
-    "_qlstm.cl": "ac9a658a995dde22ca582abcf76ca3e1aff2a9d6e62ea032eadf3b6057320997",
+    "_qlstm.cl": "b7b866d5b855cd87741503a198810e3bcccbdd99c494ee3a1f3b18a4179a3094",
     "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
-    "specs/quantized_recurrent.op": "1be5756953f3d94fb87f806852ff40fb5458a8196a68d90f14adf5d5ce4b47f2",
-    "specs/fixed_point.op": "58147d8a3ab55634ebb6b2a20a6a1c470a97260ec80c4c24f7105124f0efe49b",
-    "specs/recurrent.op": "0e20885ae8493bf54349d26b3335e5ea2a6158ecaa4de9594334202702c3ad43",
+    "specs/quantized_recurrent.op": "1c5d98c1e1792dd72f79ecd4e41cb4ecd15f8575ca55d5aed6204063e33c979a",
+    "specs/fixed_point.op": "f0dd9e9296600c312f6dc871a6e485fdae266a1128310f6b3317aa80d4e3105f",
+    "specs/recurrent.op": "c4593ab40ff932daa62e717ee875d2b9c616b1fe153b881dc5c9a4f7f54486d0",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
+    "specs/rescaling.op": "774947bebaa0069cf4df8a8853b563437b1b8fb72cc0d1da55299d508b929188",
 }

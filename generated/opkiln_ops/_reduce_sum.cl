@@ -22,6 +22,12 @@
 #define U_wide_t_v LANES(U_wide_t)
 #define T_wide_t WIDE(TYPE_T)
 #define T_wide_t_v LANES(T_wide_t)
+#if IS(TYPE_U, f64)
+#define U_derived4_t f64_t
+#else
+#define U_derived4_t f32
+#endif
+#define U_derived4_t_v LANES(U_derived4_t)
 
 typedef struct __attribute__((aligned(8))) {
     Slot x_scale, x_zero_point, y_scale, y_zero_point;
@@ -38,17 +44,43 @@ INLINE void reduce_sum_row_at(
     const Point p, const int live, const bool interior, const Team team
 ) {
     ALIGN_TO(g->x_at);
-    // Pass 1: sum_of.
-    LADDER(RUNNING(U_wide_t_v), sum_of_so_far);
+    // Pass 1: total.
+    LADDER(RUNNING(U_wide_t_v), total_so_far);
     if (RUNS(0)) {
         EACH_VECTOR(k, g->N, {
             const T_t_v x_read = READ(T_t_v, x, AT(g->x_at) + k * STRIDE(g->x_per_k), STRIDE(g->x_per_k));
-            CLIMB_SHARED(RUNNING(U_wide_t_v), sum_of_so_far, DUE_TERMS(U_wide_t_v, ADD, CONVERT(U_wide_t_v, T_wide_t_v, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), 1.0f, 0), (U_wide_t)0));
+            CLIMB_SHARED(RUNNING(U_wide_t_v), total_so_far, DUE_TERMS(U_wide_t_v, ADD, CONVERT(U_wide_t_v, T_wide_t_v, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), 1.0f, 0), (U_wide_t)0));
         })
     }
-    U_wide_t sum_of = ACROSS_LANES(RUNNING(U_wide_t_v), ADD, TOTAL(RUNNING(U_wide_t_v), sum_of_so_far));
-    COMBINE(U_wide_t, ADD, sum_of, 0, 0);
-    if (RUNS(1) && LEADS) SET(U_t, y, AT(g->y_at), CONVERT(U_t, U_wide_t, sum_of, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
+    U_wide_t total = ACROSS_LANES(RUNNING(U_wide_t_v), ADD, TOTAL(RUNNING(U_wide_t_v), total_so_far));
+    COMBINE(U_wide_t, ADD, total, 0, 0);
+    if (RUNS(1) && LEADS) {
+        U_wide_t chosen_3;
+        if (IS_INTEGER(U_t) || IS_INTEGER(T_t)) {
+            chosen_3 = total;
+        } else {
+            const truth value = RUNS(1) && (!IS(T_t, f16) && !(CAST(U_derived4_t, ABS(U_wide_t, total)) < (U_derived4_t)INFINITY));
+            if (value) {
+                U_wide_t chosen;
+                if (value) {
+                    LADDER(U_wide_t, sum_of_so_far);
+                    for (ix k2 = 0; k2 < g->N; k2++) {
+                        const T_t x_read_2 = ELEMENT(T_t, x, AT(g->x_at) + k2 * g->x_per_k);
+                        const U_wide_t product = MUL(U_wide_t, CONVERT(U_wide_t, T_wide_t, WIDEN(T_t, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), 1.0f, 0), IS(U_t, f64) ? CONVERT(U_wide_t, U_derived4_t, REAL(U_derived4_t, 6.441148769597133e-232), 1.0f, 0) : CONVERT(U_wide_t, U_derived4_t, (U_derived4_t)1.2621775e-29f, 1.0f, 0));
+                        CLIMB(U_wide_t, sum_of_so_far, product);
+                    }
+                    U_wide_t sum_of = TOTAL(U_wide_t, sum_of_so_far);
+                    chosen = sum_of;
+                } else {
+                    chosen = (U_wide_t)0;
+                }
+                chosen_3 = MUL(U_wide_t, chosen, IS(U_t, f64) ? CONVERT(U_wide_t, U_derived4_t, REAL(U_derived4_t, 1.552518092300709e+231), 1.0f, 0) : CONVERT(U_wide_t, U_derived4_t, (U_derived4_t)7.9228163e+28f, 1.0f, 0));
+            } else {
+                chosen_3 = total;
+            }
+        }
+        SET(U_t, y, AT(g->y_at), CONVERT(U_t, U_wide_t, chosen_3, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
+    }
 }
 #endif
 
@@ -125,17 +157,41 @@ INLINE void reduce_sum_column_at(
     const Geometry *g, __global const T_t *restrict x, __global U_t *restrict y,
     const Point p, const int live, const bool interior, const Team team
 ) {
-    // Pass 1: sum_of.
-    LADDER(U_wide_t_v, sum_of_so_far);
+    // Pass 1: total.
+    LADDER(U_wide_t_v, total_so_far);
     if (RUNS(0)) {
         EACH_STEP(k, g->N, {
             const T_t_v x_read = READ(T_t_v, x, AT(g->x_at) + k * g->x_per_k, STEP_OF(g->x_at));
-            CLIMB_SHARED(U_wide_t_v, sum_of_so_far, due ? CONVERT(U_wide_t_v, T_wide_t_v, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), 1.0f, 0) : SPLAT(U_wide_t_v, (U_wide_t)0));
+            CLIMB_SHARED(U_wide_t_v, total_so_far, due ? CONVERT(U_wide_t_v, T_wide_t_v, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), 1.0f, 0) : SPLAT(U_wide_t_v, (U_wide_t)0));
         })
     }
-    U_wide_t_v sum_of = TOTAL(U_wide_t_v, sum_of_so_far);
-    COMBINE(U_wide_t_v, ADD, sum_of, 0, 0);
-    if (RUNS(1) && LEADS) WRITE(U_t_v, y, AT(g->y_at), STEP_OF(g->y_at), CONVERT(U_t_v, U_wide_t_v, sum_of, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
+    U_wide_t_v total = TOTAL(U_wide_t_v, total_so_far);
+    COMBINE(U_wide_t_v, ADD, total, 0, 0);
+    if (RUNS(1) && LEADS) {
+        U_wide_t_v chosen_3;
+        if (IS_INTEGER(U_t) || IS_INTEGER(T_t)) {
+            chosen_3 = total;
+        } else {
+            const truth_v value = SPLAT(truth_v, RUNS(1)) & (SPLAT(truth_v, !IS(T_t, f16)) & !MASK(U_derived4_t_v, CAST(U_derived4_t_v, ABS(U_wide_t_v, total)) < (U_derived4_t)INFINITY));
+            U_wide_t_v chosen_2 = total;
+            if (ANY(value)) {
+                U_wide_t_v chosen = SPLAT(U_wide_t_v, (U_wide_t)0);
+                if (ANY(value)) {
+                    LADDER(U_wide_t_v, sum_of_so_far);
+                    for (ix k2 = 0; k2 < g->N; k2++) {
+                        const T_t_v x_read_2 = READ(T_t_v, x, AT(g->x_at) + k2 * g->x_per_k, STEP_OF(g->x_at));
+                        const U_wide_t_v product = MUL(U_wide_t_v, CONVERT(U_wide_t_v, T_wide_t_v, WIDEN(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), 1.0f, 0), SPLAT(U_wide_t_v, IS(U_t, f64) ? CONVERT(U_wide_t, U_derived4_t, REAL(U_derived4_t, 6.441148769597133e-232), 1.0f, 0) : CONVERT(U_wide_t, U_derived4_t, (U_derived4_t)1.2621775e-29f, 1.0f, 0)));
+                        CLIMB(U_wide_t_v, sum_of_so_far, product);
+                    }
+                    U_wide_t_v sum_of = TOTAL(U_wide_t_v, sum_of_so_far);
+                    chosen = SELECT(U_wide_t_v, value, sum_of, chosen);
+                }
+                chosen_2 = SELECT(U_wide_t_v, value, MUL(U_wide_t_v, chosen, SPLAT(U_wide_t_v, IS(U_t, f64) ? CONVERT(U_wide_t, U_derived4_t, REAL(U_derived4_t, 1.552518092300709e+231), 1.0f, 0) : CONVERT(U_wide_t, U_derived4_t, (U_derived4_t)7.9228163e+28f, 1.0f, 0))), chosen_2);
+            }
+            chosen_3 = chosen_2;
+        }
+        WRITE(U_t_v, y, AT(g->y_at), STEP_OF(g->y_at), CONVERT(U_t_v, U_wide_t_v, chosen_3, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
+    }
 }
 #endif
 
@@ -219,6 +275,12 @@ ENTRY(reduce_sum_column)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __g
 #define U_wide_t_v LANES(U_wide_t)
 #define T_wide_t WIDE(TYPE_T)
 #define T_wide_t_v LANES(T_wide_t)
+#if IS(TYPE_U, f64)
+#define U_derived4_t f64_t
+#else
+#define U_derived4_t f32
+#endif
+#define U_derived4_t_v LANES(U_derived4_t)
 
 typedef struct __attribute__((aligned(8))) {
     Slot x_scale, x_zero_point, y_scale, y_zero_point;
@@ -233,13 +295,37 @@ INLINE void reduce_sum_general_at(
     const Geometry *g, __global const T_t *restrict x, __global U_t *restrict y,
     const Point p
 ) {
-    LADDER(U_wide_t, sum_of_so_far);
+    LADDER(U_wide_t, total_so_far);
     for (ix k = 0; k < g->N; k++) {
         const T_t x_read = ELEMENT(T_t, x, AT(g->x_at) + k * g->x_per_k);
-        CLIMB(U_wide_t, sum_of_so_far, CONVERT(U_wide_t, T_wide_t, WIDEN(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), 1.0f, 0));
+        CLIMB(U_wide_t, total_so_far, CONVERT(U_wide_t, T_wide_t, WIDEN(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), 1.0f, 0));
     }
-    U_wide_t sum_of = TOTAL(U_wide_t, sum_of_so_far);
-    SET(U_t, y, AT(g->y_at), CONVERT(U_t, U_wide_t, sum_of, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
+    U_wide_t total = TOTAL(U_wide_t, total_so_far);
+    U_wide_t chosen_3;
+    if (IS_INTEGER(U_t) || IS_INTEGER(T_t)) {
+        chosen_3 = total;
+    } else {
+        const truth value = !IS(T_t, f16) && !(CAST(U_derived4_t, ABS(U_wide_t, total)) < (U_derived4_t)INFINITY);
+        if (value) {
+            U_wide_t chosen;
+            if (value) {
+                LADDER(U_wide_t, sum_of_so_far);
+                for (ix k2 = 0; k2 < g->N; k2++) {
+                    const T_t x_read_2 = ELEMENT(T_t, x, AT(g->x_at) + k2 * g->x_per_k);
+                    const U_wide_t product = MUL(U_wide_t, CONVERT(U_wide_t, T_wide_t, WIDEN(T_t, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), 1.0f, 0), IS(U_t, f64) ? CONVERT(U_wide_t, U_derived4_t, REAL(U_derived4_t, 6.441148769597133e-232), 1.0f, 0) : CONVERT(U_wide_t, U_derived4_t, (U_derived4_t)1.2621775e-29f, 1.0f, 0));
+                    CLIMB(U_wide_t, sum_of_so_far, product);
+                }
+                U_wide_t sum_of = TOTAL(U_wide_t, sum_of_so_far);
+                chosen = sum_of;
+            } else {
+                chosen = (U_wide_t)0;
+            }
+            chosen_3 = MUL(U_wide_t, chosen, IS(U_t, f64) ? CONVERT(U_wide_t, U_derived4_t, REAL(U_derived4_t, 1.552518092300709e+231), 1.0f, 0) : CONVERT(U_wide_t, U_derived4_t, (U_derived4_t)7.9228163e+28f, 1.0f, 0));
+        } else {
+            chosen_3 = total;
+        }
+    }
+    SET(U_t, y, AT(g->y_at), CONVERT(U_t, U_wide_t, chosen_3, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
 }
 #endif
 

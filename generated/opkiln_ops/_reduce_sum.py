@@ -137,9 +137,13 @@ def plan(call: Call) -> None:
                 )
                 return
 
-            vec_3 = call.knob(f"reduce_sum_split_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, x_at, 0) == 1 and planning.step(axes, y_at, 0) == 1) and (planning.aligned(axes, x_at, 1, (planning.at(x.strides, len(A)),), 4) and planning.aligned(axes, y_at, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            part_2 = planning.step(axes, x_at, 0) == 1
+            part_3 = not (not (call.types["U"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64") or call.types["T"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64")) and call.types["T"] != "f16")
+            part_4 = planning.aligned(axes, x_at, 1, (planning.at(x.strides, len(A)),), 4)
+            vec_3 = call.knob(f"reduce_sum_split_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (part_2 and (part_3 or part_2) and planning.step(axes, y_at, 0) == 1) and (part_4 and (part_3 or part_4) and planning.aligned(axes, y_at, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
             group_3 = call.knob(f"reduce_sum_split_column_{form_name}", "GROUP", planning.power_of_two(min(128 if N <= 64 else 256, target.largest_group)) if target.gpu else 1)
-            dense_3 = planning.step(axes, y_at, 0) == 1 and planning.step(axes, x_at, 0) == 1 and (not target.gpu or (planning.aligned(axes, x_at, 1, (planning.at(x.strides, len(A)),), vec_3) and planning.aligned(axes, y_at, 1, (), vec_3)))
+            part_5 = planning.aligned(axes, x_at, 1, (planning.at(x.strides, len(A)),), vec_3)
+            dense_3 = planning.step(axes, y_at, 0) == 1 and (part_2 and (part_3 or part_2)) and (not target.gpu or (part_5 and (part_3 or part_5) and planning.aligned(axes, y_at, 1, (), vec_3)))
             step_3 = call.knob(f"reduce_sum_split_column_{form_name}", "STEP", 1 if dense_3 else 0)
             team_3 = call.knob(f"reduce_sum_split_column_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(N, 32) - 1), max(group_3 * vec_3 // 128, 1)), group_3) if target.gpu else 1)
             index_3 = call.knob(f"reduce_sum_split_column_{form_name}", "INDEX", 32) if narrow else 64
@@ -173,9 +177,10 @@ def plan(call: Call) -> None:
                     )
                 return
 
-            vec_4 = call.knob(f"reduce_sum_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, x_at, 0) == 1 and planning.step(axes, y_at, 0) == 1) and (planning.aligned(axes, x_at, 1, (planning.at(x.strides, len(A)),), 4) and planning.aligned(axes, y_at, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            vec_4 = call.knob(f"reduce_sum_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (part_2 and (part_3 or part_2) and planning.step(axes, y_at, 0) == 1) and (part_4 and (part_3 or part_4) and planning.aligned(axes, y_at, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
             group_4 = call.knob(f"reduce_sum_column_{form_name}", "GROUP", planning.power_of_two(min(128 if N <= 64 else 256, target.largest_group)) if target.gpu else 1)
-            dense_4 = planning.step(axes, y_at, 0) == 1 and planning.step(axes, x_at, 0) == 1 and (not target.gpu or (planning.aligned(axes, x_at, 1, (planning.at(x.strides, len(A)),), vec_4) and planning.aligned(axes, y_at, 1, (), vec_4)))
+            part_6 = planning.aligned(axes, x_at, 1, (planning.at(x.strides, len(A)),), vec_4)
+            dense_4 = planning.step(axes, y_at, 0) == 1 and (part_2 and (part_3 or part_2)) and (not target.gpu or (part_6 and (part_3 or part_6) and planning.aligned(axes, y_at, 1, (), vec_4)))
             step_4 = call.knob(f"reduce_sum_column_{form_name}", "STEP", 1 if dense_4 else 0)
             team_4 = call.knob(f"reduce_sum_column_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(N, 32) - 1), max(group_4 * vec_4 // 32, 1)), group_4) if target.gpu else 1)
             index_4 = call.knob(f"reduce_sum_column_{form_name}", "INDEX", 32) if narrow else 64
@@ -267,8 +272,9 @@ class ReduceSumOp(Op):
 OP = ReduceSumOp
 
 DIGESTS = {
-    "_reduce_sum.cl": "86c5e9dfdda784eae592660783f3c14152119a7a2c5ef235a1c8440bd1ce6a45",
+    "_reduce_sum.cl": "ab545c736f66827372eb3ee64eb9f1ab97ca421ccc11ce7ef20cae3d35cd2cfe",
     "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
-    "specs/reduction.op": "71f790260d7d8b6f463ee696181edc511e91a8948e401027a42cd56341445bc1",
-    "specs/rounding.op": "29a866216206011b27880cc8af370065768f32ec1941f2802848f895506837d4",
+    "specs/reduction.op": "95cb7e7b8bfde6923bd1b51f7cd1638ded32948a501bd5e022a47fca90ad5a98",
+    "specs/rescaling.op": "774947bebaa0069cf4df8a8853b563437b1b8fb72cc0d1da55299d508b929188",
+    "specs/rounding.op": "e2ac52cbf3338d7147e5b1ed8159d9244de504c3d0d243006f0a125440bcd958",
 }

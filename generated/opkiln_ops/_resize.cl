@@ -262,6 +262,32 @@ __kernel void resize_1_general(const Geometry geometry, __global const T_t *rest
 #define T_derived1_t_v LANES(T_derived1_t)
 #define T_wide_t WIDE(TYPE_T)
 #define T_wide_t_v LANES(T_wide_t)
+#if IS(TYPE_T, i8)
+#define T_derived3_t i8
+#elif IS(TYPE_T, i16)
+#define T_derived3_t i16
+#elif IS(TYPE_T, i32)
+#define T_derived3_t i32
+#elif IS(TYPE_T, i64)
+#define T_derived3_t i64
+#elif IS(TYPE_T, u8)
+#define T_derived3_t u8
+#elif IS(TYPE_T, u16)
+#define T_derived3_t u16
+#elif IS(TYPE_T, u32)
+#define T_derived3_t u32
+#elif IS(TYPE_T, u64)
+#define T_derived3_t u64
+#elif IS(TYPE_T, f16)
+#define T_derived3_t f16
+#elif IS(TYPE_T, bf16)
+#define T_derived3_t bf16
+#elif IS(TYPE_T, f64)
+#define T_derived3_t f64_t
+#else
+#define T_derived3_t f32
+#endif
+#define T_derived3_t_v LANES(T_derived3_t)
 
 typedef struct __attribute__((aligned(8))) {
     Slot denominator, denominator_2, x_scale, x_zero_point, y_scale, y_zero_point;
@@ -304,37 +330,111 @@ INLINE void resize_2_map_at(
     const truth test_8 = test_7 && right < g->W;
     const ix bottom = MIN(ix, first + 1, g->my_H_minus_one);
     const truth test_9 = interior || 0 <= bottom;
-    i32 chosen_5;
-    if (interior) {
-        chosen_5 = 0;
-    } else {
-        const i32 chosen = test_3 && test_4 && test_5 ? 0 : 1;
-        const i32 chosen_2 = test_2 ? chosen : MAX(i32, chosen, test_3 && test_7 ? 0 : 2);
-        if (test) {
-            chosen_5 = chosen_2;
-        } else {
-            const i32 chosen_3 = test_9 && test_4 && test_5 ? 0 : 3;
-            chosen_5 = MAX(i32, chosen_2, test_2 ? chosen_3 : MAX(i32, chosen_3, test_9 && test_7 ? 0 : 4));
-        }
-    }
+    const truth test_10 = test_9 && bottom < g->H;
     const ix first_ = p.at[0];
     EACH_LAYER EACH_IN_RUN(first_, vectors_) {
         const T_t_v x_read = READ_WHEN(T_t_v, x, AT(g->x_at) + first * g->x_per_first + first_2 * g->x_per_first_2, STEP_OF(g->x_at), test_3 && test_6);
-        const T_wide_t_v x_value = WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-        const T_derived1_t_v chosen_6 = (IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t_v, CAST(f64_t_v, x_value)) : CAST(T_derived1_t_v, CAST(f32_v, x_value));
+        const T_wide_t_v first_3 = WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
+        const u64_v value = CONVERT(u64_v, T_wide_t_v, first_3, 1.0f, 0);
+        const u64_v chosen = IS(T_t, i64) ? value ^ SHL(u64, (u64)1, (u64)63) : value;
+        const u64_v origin = SHL(u64_v, SHR(u64_v, chosen, SPLAT(u64_v, (u64)1)), SPLAT(u64_v, (u64)1));
+        const T_derived1_t_v chosen_2 = (IS(T_t, i64) || IS(T_t, u64)) ? CAST(T_derived1_t_v, SELECT(f64_t_v, MASK(u64_v, origin <= chosen), CAST(f64_t_v, SUB(u64_v, chosen, origin)), -CAST(f64_t_v, SUB(u64_v, origin, chosen)))) : (IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t_v, CAST(f64_t_v, first_3)) : CAST(T_derived1_t_v, CAST(f32_v, first_3));
         const T_t_v x_read_2 = READ_WHEN(T_t_v, x, AT(g->x_at) + first * g->x_per_first + right * g->x_per_first_2, STEP_OF(g->x_at), test_3 && test_8);
-        const T_wide_t_v x_value_2 = WIDEN(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-        const T_derived1_t_v upper = test_2 ? chosen_6 : chosen_6 * difference_3 + ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t_v, CAST(f64_t_v, x_value_2)) : CAST(T_derived1_t_v, CAST(f32_v, x_value_2))) * across;
-        const truth test_10 = test_9 && bottom < g->H;
+        const T_wide_t_v second = WIDEN(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
+        const u64_v value_2 = CONVERT(u64_v, T_wide_t_v, second, 1.0f, 0);
+        const u64_v chosen_3 = IS(T_t, i64) ? value_2 ^ SHL(u64, (u64)1, (u64)63) : value_2;
+        const truth_v test_11 = MASK(u64_v, origin <= chosen_3);
+        T_derived1_t_v upper;
+        if (test_2) {
+            upper = chosen_2;
+        } else {
+            const T_derived1_t_v chosen_4 = (IS(T_t, i64) || IS(T_t, u64)) ? CAST(T_derived1_t_v, SELECT(f64_t_v, test_11, CAST(f64_t_v, SUB(u64_v, chosen_3, origin)), -CAST(f64_t_v, SUB(u64_v, origin, chosen_3)))) : (IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t_v, CAST(f64_t_v, second)) : CAST(T_derived1_t_v, CAST(f32_v, second));
+            upper = chosen_2 * difference_3 + chosen_4 * across;
+        }
         const T_t_v x_read_3 = READ_WHEN(T_t_v, x, AT(g->x_at) + bottom * g->x_per_first + first_2 * g->x_per_first_2, STEP_OF(g->x_at), test_10 && test_6);
-        const T_wide_t_v x_value_3 = WIDEN(T_t_v, x_read_3, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-        const T_derived1_t_v chosen_7 = (IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t_v, CAST(f64_t_v, x_value_3)) : CAST(T_derived1_t_v, CAST(f32_v, x_value_3));
+        const T_wide_t_v third = WIDEN(T_t_v, x_read_3, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
+        const u64_v value_3 = CONVERT(u64_v, T_wide_t_v, third, 1.0f, 0);
+        const u64_v chosen_5 = IS(T_t, i64) ? value_3 ^ SHL(u64, (u64)1, (u64)63) : value_3;
+        const truth_v test_12 = MASK(u64_v, origin <= chosen_5);
         const T_t_v x_read_4 = READ_WHEN(T_t_v, x, AT(g->x_at) + bottom * g->x_per_first + right * g->x_per_first_2, STEP_OF(g->x_at), test_10 && test_8);
-        const T_wide_t_v x_value_4 = WIDEN(T_t_v, x_read_4, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-        const T_derived1_t_v lower = test_2 ? chosen_7 : chosen_7 * difference_3 + ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t_v, CAST(f64_t_v, x_value_4)) : CAST(T_derived1_t_v, CAST(f32_v, x_value_4))) * across;
-        const T_t_v value = SATURATE(T_t_v, T_derived1_t_v, test ? upper : upper * ((T_derived1_t)1.0f - down) + lower * down, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
-        REPORT(chosen_5);
-        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), value);
+        const T_wide_t_v fourth = WIDEN(T_t_v, x_read_4, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
+        const u64_v value_4 = CONVERT(u64_v, T_wide_t_v, fourth, 1.0f, 0);
+        const u64_v chosen_6 = IS(T_t, i64) ? value_4 ^ SHL(u64, (u64)1, (u64)63) : value_4;
+        const truth_v test_13 = MASK(u64_v, origin <= chosen_6);
+        T_derived1_t_v value_5;
+        if (test) {
+            value_5 = upper;
+        } else {
+            const T_derived1_t_v chosen_7 = (IS(T_t, i64) || IS(T_t, u64)) ? CAST(T_derived1_t_v, SELECT(f64_t_v, test_12, CAST(f64_t_v, SUB(u64_v, chosen_5, origin)), -CAST(f64_t_v, SUB(u64_v, origin, chosen_5)))) : (IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t_v, CAST(f64_t_v, third)) : CAST(T_derived1_t_v, CAST(f32_v, third));
+            T_derived1_t_v lower;
+            if (test_2) {
+                lower = chosen_7;
+            } else {
+                const T_derived1_t_v chosen_8 = (IS(T_t, i64) || IS(T_t, u64)) ? CAST(T_derived1_t_v, SELECT(f64_t_v, test_13, CAST(f64_t_v, SUB(u64_v, chosen_6, origin)), -CAST(f64_t_v, SUB(u64_v, origin, chosen_6)))) : (IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t_v, CAST(f64_t_v, fourth)) : CAST(T_derived1_t_v, CAST(f32_v, fourth));
+                lower = chosen_7 * difference_3 + chosen_8 * across;
+            }
+            value_5 = upper * ((T_derived1_t)1.0f - down) + lower * down;
+        }
+        T_t_v chosen_9;
+        if ((IS(T_t, i64) || IS(T_t, u64))) {
+            const u64_v size = SATURATE(u64_v, T_derived1_t_v, ABS(T_derived1_t_v, value_5), 1.0f, 0);
+            const u64_v value_6 = CAST(u64_v, SELECT(u64_v, MASK(T_derived1_t_v, (T_derived1_t)0.0f <= value_5), ADD(u64_v, origin, MIN(u64_v, size, ~origin)), SUB(u64_v, origin, MIN(u64_v, size, origin))));
+            const T_t_v value_7 = CONVERT(T_t_v, T_wide_t_v, WIDEN(T_derived3_t_v, CONVERT(T_derived3_t_v, u64_v, IS(T_t, i64) ? value_6 ^ SHL(u64, (u64)1, (u64)63) : value_6, 1.0f, 0), 1.0f, 0), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
+            chosen_9 = value_7;
+        } else {
+            chosen_9 = SATURATE(T_t_v, T_derived1_t_v, value_5, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
+        }
+        i32_v chosen_20;
+        if (interior) {
+            chosen_20 = SPLAT(i32_v, 0);
+        } else {
+            const i32 chosen_10 = test_3 && test_4 && test_5 ? 0 : 1;
+            i32_v chosen_13;
+            if (test_2) {
+                chosen_13 = SPLAT(i32_v, chosen_10);
+            } else {
+                const i32 chosen_11 = test_3 && test_7 ? 0 : 2;
+                i32_v chosen_12;
+                if ((IS(T_t, i64) || IS(T_t, u64))) {
+                    const i32 max_of = MAX(i32, chosen_10, chosen_11);
+                    chosen_12 = MAX(i32_v, SPLAT(i32_v, max_of), test_11 ? SPLAT(i32_v, MAX(i32, chosen_11, chosen_10)) : SPLAT(i32_v, max_of));
+                } else {
+                    chosen_12 = SPLAT(i32_v, chosen_11);
+                }
+                chosen_13 = MAX(i32_v, SPLAT(i32_v, chosen_10), chosen_12);
+            }
+            i32_v chosen_19;
+            if (test) {
+                chosen_19 = chosen_13;
+            } else {
+                const i32 chosen_14 = test_9 && test_4 && test_5 ? 0 : 3;
+                i32_v chosen_15;
+                if ((IS(T_t, i64) || IS(T_t, u64))) {
+                    const i32 max_of_2 = MAX(i32, chosen_10, chosen_14);
+                    chosen_15 = MAX(i32_v, SPLAT(i32_v, max_of_2), test_12 ? SPLAT(i32_v, MAX(i32, chosen_14, chosen_10)) : SPLAT(i32_v, max_of_2));
+                } else {
+                    chosen_15 = SPLAT(i32_v, chosen_14);
+                }
+                i32_v chosen_18;
+                if (test_2) {
+                    chosen_18 = chosen_15;
+                } else {
+                    const i32 chosen_16 = test_9 && test_7 ? 0 : 4;
+                    i32_v chosen_17;
+                    if ((IS(T_t, i64) || IS(T_t, u64))) {
+                        const i32 max_of_3 = MAX(i32, chosen_10, chosen_16);
+                        chosen_17 = MAX(i32_v, SPLAT(i32_v, max_of_3), test_13 ? SPLAT(i32_v, MAX(i32, chosen_16, chosen_10)) : SPLAT(i32_v, max_of_3));
+                    } else {
+                        chosen_17 = SPLAT(i32_v, chosen_16);
+                    }
+                    chosen_18 = MAX(i32_v, chosen_15, chosen_17);
+                }
+                chosen_19 = MAX(i32_v, chosen_13, chosen_18);
+            }
+            chosen_20 = (IS(T_t, i64) || IS(T_t, u64)) ? MAX(i32_v, chosen_19, MAX(i32_v, SPLAT(i32_v, chosen_10), MAX(i32_v, chosen_19, SPLAT(i32_v, chosen_10)))) : chosen_19;
+        }
+        REPORT_LANES(chosen_20);
+        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), chosen_9);
     }
 }
 #endif
@@ -420,47 +520,79 @@ INLINE void resize_2_map_masked_at(
     const truth_v test_8 = test_7 & MASK(ix_v, right < g->W);
     const ix_v bottom = MIN(ix_v, first + 1, SPLAT(ix_v, g->my_H_minus_one));
     const truth_v test_9 = SPLAT(truth_v, interior) | MASK(ix_v, 0 <= bottom);
-    i32_v chosen_4;
-    if (interior) {
-        chosen_4 = SPLAT(i32_v, 0);
-    } else {
-        const i32_v chosen = (test_3 & test_4) & test_5 ? SPLAT(i32_v, 0) : SPLAT(i32_v, 1);
-        const i32_v chosen_2 = test_2 ? chosen : MAX(i32_v, chosen, test_3 & test_7 ? SPLAT(i32_v, 0) : SPLAT(i32_v, 2));
-        const i32_v chosen_3 = (test_9 & test_4) & test_5 ? SPLAT(i32_v, 0) : SPLAT(i32_v, 3);
-        chosen_4 = test ? chosen_2 : MAX(i32_v, chosen_2, test_2 ? chosen_3 : MAX(i32_v, chosen_3, test_9 & test_7 ? SPLAT(i32_v, 0) : SPLAT(i32_v, 4)));
-    }
+    const truth_v test_10 = test_9 & MASK(ix_v, bottom < g->H);
     EACH_LAYER {
         const T_t_v x_read = GATHER(T_t_v, x, AT_LANES(g->x_at) + first * g->x_per_first + first_2 * g->x_per_first_2, test_3 & test_6);
-        const T_wide_t_v x_value = WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-        const T_derived1_t_v chosen_5 = (IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t_v, CAST(f64_t_v, x_value)) : CAST(T_derived1_t_v, CAST(f32_v, x_value));
-        const truth_v test_10 = test_2;
-        T_derived1_t_v upper = FILLER(SPLAT(T_derived1_t_v, (T_derived1_t)0.0f));
-        if (ANY(test_10)) upper = chosen_5;
-        if (ANY(!test_10)) {
-            const T_t_v x_read_2 = GATHER(T_t_v, x, AT_LANES(g->x_at) + first * g->x_per_first + right * g->x_per_first_2, test_3 & test_8);
-            const T_wide_t_v x_value_2 = WIDEN(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-            upper = SELECT(T_derived1_t_v, test_10, upper, chosen_5 * difference_3 + ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t_v, CAST(f64_t_v, x_value_2)) : CAST(T_derived1_t_v, CAST(f32_v, x_value_2))) * across);
+        const T_wide_t_v first_3 = WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
+        const u64_v value = CONVERT(u64_v, T_wide_t_v, first_3, 1.0f, 0);
+        const u64_v chosen = IS(T_t, i64) ? value ^ SHL(u64, (u64)1, (u64)63) : value;
+        const u64_v origin = SHL(u64_v, SHR(u64_v, chosen, SPLAT(u64_v, (u64)1)), SPLAT(u64_v, (u64)1));
+        const T_derived1_t_v chosen_2 = (IS(T_t, i64) || IS(T_t, u64)) ? CAST(T_derived1_t_v, SELECT(f64_t_v, MASK(u64_v, origin <= chosen), CAST(f64_t_v, SUB(u64_v, chosen, origin)), -CAST(f64_t_v, SUB(u64_v, origin, chosen)))) : (IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t_v, CAST(f64_t_v, first_3)) : CAST(T_derived1_t_v, CAST(f32_v, first_3));
+        const T_t_v x_read_2 = GATHER(T_t_v, x, AT_LANES(g->x_at) + first * g->x_per_first + right * g->x_per_first_2, test_3 & test_8);
+        const T_wide_t_v second = WIDEN(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
+        const u64_v value_2 = CONVERT(u64_v, T_wide_t_v, second, 1.0f, 0);
+        const u64_v chosen_3 = IS(T_t, i64) ? value_2 ^ SHL(u64, (u64)1, (u64)63) : value_2;
+        const truth_v test_11 = MASK(u64_v, origin <= chosen_3);
+        const T_derived1_t_v chosen_4 = (IS(T_t, i64) || IS(T_t, u64)) ? CAST(T_derived1_t_v, SELECT(f64_t_v, test_11, CAST(f64_t_v, SUB(u64_v, chosen_3, origin)), -CAST(f64_t_v, SUB(u64_v, origin, chosen_3)))) : (IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t_v, CAST(f64_t_v, second)) : CAST(T_derived1_t_v, CAST(f32_v, second));
+        const T_derived1_t_v upper = SELECT(T_derived1_t_v, test_2, chosen_2, chosen_2 * difference_3 + chosen_4 * across);
+        const T_t_v x_read_3 = GATHER(T_t_v, x, AT_LANES(g->x_at) + bottom * g->x_per_first + first_2 * g->x_per_first_2, test_10 & test_6);
+        const T_wide_t_v third = WIDEN(T_t_v, x_read_3, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
+        const u64_v value_3 = CONVERT(u64_v, T_wide_t_v, third, 1.0f, 0);
+        const u64_v chosen_5 = IS(T_t, i64) ? value_3 ^ SHL(u64, (u64)1, (u64)63) : value_3;
+        const truth_v test_12 = MASK(u64_v, origin <= chosen_5);
+        const T_t_v x_read_4 = GATHER(T_t_v, x, AT_LANES(g->x_at) + bottom * g->x_per_first + right * g->x_per_first_2, test_10 & test_8);
+        const T_wide_t_v fourth = WIDEN(T_t_v, x_read_4, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
+        const u64_v value_4 = CONVERT(u64_v, T_wide_t_v, fourth, 1.0f, 0);
+        const u64_v chosen_6 = IS(T_t, i64) ? value_4 ^ SHL(u64, (u64)1, (u64)63) : value_4;
+        const truth_v test_13 = MASK(u64_v, origin <= chosen_6);
+        const T_derived1_t_v chosen_7 = (IS(T_t, i64) || IS(T_t, u64)) ? CAST(T_derived1_t_v, SELECT(f64_t_v, test_12, CAST(f64_t_v, SUB(u64_v, chosen_5, origin)), -CAST(f64_t_v, SUB(u64_v, origin, chosen_5)))) : (IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t_v, CAST(f64_t_v, third)) : CAST(T_derived1_t_v, CAST(f32_v, third));
+        const T_derived1_t_v chosen_8 = (IS(T_t, i64) || IS(T_t, u64)) ? CAST(T_derived1_t_v, SELECT(f64_t_v, test_13, CAST(f64_t_v, SUB(u64_v, chosen_6, origin)), -CAST(f64_t_v, SUB(u64_v, origin, chosen_6)))) : (IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t_v, CAST(f64_t_v, fourth)) : CAST(T_derived1_t_v, CAST(f32_v, fourth));
+        const T_derived1_t_v lower = SELECT(T_derived1_t_v, test_2, chosen_7, chosen_7 * difference_3 + chosen_8 * across);
+        const T_derived1_t_v value_5 = SELECT(T_derived1_t_v, test, upper, upper * ((T_derived1_t)1.0f - down) + lower * down);
+        T_t_v chosen_9;
+        if ((IS(T_t, i64) || IS(T_t, u64))) {
+            const u64_v size = SATURATE(u64_v, T_derived1_t_v, ABS(T_derived1_t_v, value_5), 1.0f, 0);
+            const u64_v value_6 = CAST(u64_v, SELECT(u64_v, MASK(T_derived1_t_v, (T_derived1_t)0.0f <= value_5), ADD(u64_v, origin, MIN(u64_v, size, ~origin)), SUB(u64_v, origin, MIN(u64_v, size, origin))));
+            const T_t_v value_7 = CONVERT(T_t_v, T_wide_t_v, WIDEN(T_derived3_t_v, CONVERT(T_derived3_t_v, u64_v, IS(T_t, i64) ? value_6 ^ SHL(u64, (u64)1, (u64)63) : value_6, 1.0f, 0), 1.0f, 0), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
+            chosen_9 = value_7;
+        } else {
+            chosen_9 = SATURATE(T_t_v, T_derived1_t_v, value_5, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
         }
-        const truth_v test_13 = test;
-        T_derived1_t_v chosen_7 = FILLER(SPLAT(T_derived1_t_v, (T_derived1_t)0.0f));
-        if (ANY(test_13)) chosen_7 = upper;
-        if (ANY(!test_13)) {
-            const truth_v test_11 = test_9 & MASK(ix_v, bottom < g->H);
-            const T_t_v x_read_3 = GATHER(T_t_v, x, AT_LANES(g->x_at) + bottom * g->x_per_first + first_2 * g->x_per_first_2, test_11 & test_6);
-            const T_wide_t_v x_value_3 = WIDEN(T_t_v, x_read_3, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-            const T_derived1_t_v chosen_6 = (IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t_v, CAST(f64_t_v, x_value_3)) : CAST(T_derived1_t_v, CAST(f32_v, x_value_3));
-            const truth_v test_12 = test_2;
-            T_derived1_t_v lower = FILLER(SPLAT(T_derived1_t_v, (T_derived1_t)0.0f));
-            if (ANY(test_12)) lower = chosen_6;
-            if (ANY(!test_12)) {
-                const T_t_v x_read_4 = GATHER(T_t_v, x, AT_LANES(g->x_at) + bottom * g->x_per_first + right * g->x_per_first_2, test_11 & test_8);
-                const T_wide_t_v x_value_4 = WIDEN(T_t_v, x_read_4, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-                lower = SELECT(T_derived1_t_v, test_12, lower, chosen_6 * difference_3 + ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t_v, CAST(f64_t_v, x_value_4)) : CAST(T_derived1_t_v, CAST(f32_v, x_value_4))) * across);
+        i32_v chosen_19;
+        if (interior) {
+            chosen_19 = SPLAT(i32_v, 0);
+        } else {
+            const i32_v chosen_10 = (test_3 & test_4) & test_5 ? SPLAT(i32_v, 0) : SPLAT(i32_v, 1);
+            const i32_v chosen_11 = test_3 & test_7 ? SPLAT(i32_v, 0) : SPLAT(i32_v, 2);
+            i32_v chosen_12;
+            if ((IS(T_t, i64) || IS(T_t, u64))) {
+                const i32_v max_of = MAX(i32_v, chosen_10, chosen_11);
+                chosen_12 = MAX(i32_v, max_of, test_11 ? MAX(i32_v, chosen_11, chosen_10) : max_of);
+            } else {
+                chosen_12 = chosen_11;
             }
-            chosen_7 = SELECT(T_derived1_t_v, test_13, chosen_7, upper * ((T_derived1_t)1.0f - down) + lower * down);
+            const i32_v chosen_13 = test_2 ? chosen_10 : MAX(i32_v, chosen_10, chosen_12);
+            const i32_v chosen_14 = (test_9 & test_4) & test_5 ? SPLAT(i32_v, 0) : SPLAT(i32_v, 3);
+            i32_v chosen_15;
+            if ((IS(T_t, i64) || IS(T_t, u64))) {
+                const i32_v max_of_2 = MAX(i32_v, chosen_10, chosen_14);
+                chosen_15 = MAX(i32_v, max_of_2, test_12 ? MAX(i32_v, chosen_14, chosen_10) : max_of_2);
+            } else {
+                chosen_15 = chosen_14;
+            }
+            const i32_v chosen_16 = test_9 & test_7 ? SPLAT(i32_v, 0) : SPLAT(i32_v, 4);
+            i32_v chosen_17;
+            if ((IS(T_t, i64) || IS(T_t, u64))) {
+                const i32_v max_of_3 = MAX(i32_v, chosen_10, chosen_16);
+                chosen_17 = MAX(i32_v, max_of_3, test_13 ? MAX(i32_v, chosen_16, chosen_10) : max_of_3);
+            } else {
+                chosen_17 = chosen_16;
+            }
+            const i32_v chosen_18 = test ? chosen_13 : MAX(i32_v, chosen_13, test_2 ? chosen_15 : MAX(i32_v, chosen_15, chosen_17));
+            chosen_19 = (IS(T_t, i64) || IS(T_t, u64)) ? MAX(i32_v, chosen_18, MAX(i32_v, chosen_10, MAX(i32_v, chosen_18, chosen_10))) : chosen_18;
         }
-        REPORT_LANES(chosen_4);
-        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), SATURATE(T_t_v, T_derived1_t_v, chosen_7, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
+        REPORT_LANES(chosen_19);
+        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), chosen_9);
     }
 }
 #endif
@@ -529,6 +661,32 @@ ENTRY(resize_2_map_masked)(GEOMETRY_PARAMETER, __global const T_t *restrict x, _
 #define T_derived1_t_v LANES(T_derived1_t)
 #define T_wide_t WIDE(TYPE_T)
 #define T_wide_t_v LANES(T_wide_t)
+#if IS(TYPE_T, i8)
+#define T_derived3_t i8
+#elif IS(TYPE_T, i16)
+#define T_derived3_t i16
+#elif IS(TYPE_T, i32)
+#define T_derived3_t i32
+#elif IS(TYPE_T, i64)
+#define T_derived3_t i64
+#elif IS(TYPE_T, u8)
+#define T_derived3_t u8
+#elif IS(TYPE_T, u16)
+#define T_derived3_t u16
+#elif IS(TYPE_T, u32)
+#define T_derived3_t u32
+#elif IS(TYPE_T, u64)
+#define T_derived3_t u64
+#elif IS(TYPE_T, f16)
+#define T_derived3_t f16
+#elif IS(TYPE_T, bf16)
+#define T_derived3_t bf16
+#elif IS(TYPE_T, f64)
+#define T_derived3_t f64_t
+#else
+#define T_derived3_t f32
+#endif
+#define T_derived3_t_v LANES(T_derived3_t)
 
 typedef struct __attribute__((aligned(8))) {
     Slot denominator, denominator_2, x_scale, x_zero_point, y_scale, y_zero_point;
@@ -565,51 +723,108 @@ INLINE void resize_2_general_at(
     const truth test_5 = first_2 < g->W;
     const truth test_6 = test_4 && test_5;
     const T_t x_read = test_3 && test_6 ? ELEMENT(T_t, x, AT(g->x_at) + first * g->x_per_first + first_2 * g->x_per_first_2) : FILLER((T_t)0);
-    const T_wide_t x_value = WIDEN(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-    const T_derived1_t chosen = (IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t, CAST(f64_t, x_value)) : CAST(T_derived1_t, CAST(f32, x_value));
+    const T_wide_t first_3 = WIDEN(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
+    const u64 value = CONVERT(u64, T_wide_t, first_3, 1.0f, 0);
+    const u64 chosen = IS(T_t, i64) ? value ^ SHL(u64, (u64)1, (u64)63) : value;
+    const u64 origin = SHL(u64, SHR(u64, chosen, (u64)1), (u64)1);
+    const T_derived1_t chosen_2 = (IS(T_t, i64) || IS(T_t, u64)) ? CAST(T_derived1_t, origin <= chosen ? CAST(f64_t, SUB(u64, chosen, origin)) : -CAST(f64_t, SUB(u64, origin, chosen))) : (IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t, CAST(f64_t, first_3)) : CAST(T_derived1_t, CAST(f32, first_3));
     const T_derived1_t difference_3 = (T_derived1_t)1.0f - across;
     const ix right = MIN(ix, first_2 + 1, g->my_W_minus_one);
     const truth test_7 = 0 <= right;
     const truth test_8 = test_7 && right < g->W;
+    const T_t x_read_2 = test_3 && test_8 ? ELEMENT(T_t, x, AT(g->x_at) + first * g->x_per_first + right * g->x_per_first_2) : FILLER((T_t)0);
+    const T_wide_t second = WIDEN(T_t, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
+    const u64 value_2 = CONVERT(u64, T_wide_t, second, 1.0f, 0);
+    const u64 chosen_3 = IS(T_t, i64) ? value_2 ^ SHL(u64, (u64)1, (u64)63) : value_2;
+    const truth test_9 = origin <= chosen_3;
     T_derived1_t upper;
     if (test_2) {
-        upper = chosen;
+        upper = chosen_2;
     } else {
-        const T_t x_read_2 = test_3 && test_8 ? ELEMENT(T_t, x, AT(g->x_at) + first * g->x_per_first + right * g->x_per_first_2) : FILLER((T_t)0);
-        const T_wide_t x_value_2 = WIDEN(T_t, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-        upper = chosen * difference_3 + ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t, CAST(f64_t, x_value_2)) : CAST(T_derived1_t, CAST(f32, x_value_2))) * across;
+        const T_derived1_t chosen_4 = (IS(T_t, i64) || IS(T_t, u64)) ? CAST(T_derived1_t, test_9 ? CAST(f64_t, SUB(u64, chosen_3, origin)) : -CAST(f64_t, SUB(u64, origin, chosen_3))) : (IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t, CAST(f64_t, second)) : CAST(T_derived1_t, CAST(f32, second));
+        upper = chosen_2 * difference_3 + chosen_4 * across;
     }
     const ix bottom = MIN(ix, first + 1, g->my_H_minus_one);
-    const truth test_9 = 0 <= bottom;
-    T_derived1_t chosen_3;
+    const truth test_10 = 0 <= bottom;
+    const truth test_11 = test_10 && bottom < g->H;
+    const T_t x_read_3 = test_11 && test_6 ? ELEMENT(T_t, x, AT(g->x_at) + bottom * g->x_per_first + first_2 * g->x_per_first_2) : FILLER((T_t)0);
+    const T_wide_t third = WIDEN(T_t, x_read_3, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
+    const u64 value_3 = CONVERT(u64, T_wide_t, third, 1.0f, 0);
+    const u64 chosen_5 = IS(T_t, i64) ? value_3 ^ SHL(u64, (u64)1, (u64)63) : value_3;
+    const truth test_12 = origin <= chosen_5;
+    const T_t x_read_4 = test_11 && test_8 ? ELEMENT(T_t, x, AT(g->x_at) + bottom * g->x_per_first + right * g->x_per_first_2) : FILLER((T_t)0);
+    const T_wide_t fourth = WIDEN(T_t, x_read_4, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
+    const u64 value_4 = CONVERT(u64, T_wide_t, fourth, 1.0f, 0);
+    const u64 chosen_6 = IS(T_t, i64) ? value_4 ^ SHL(u64, (u64)1, (u64)63) : value_4;
+    const truth test_13 = origin <= chosen_6;
+    T_derived1_t value_5;
     if (test) {
-        chosen_3 = upper;
+        value_5 = upper;
     } else {
-        const truth test_10 = test_9 && bottom < g->H;
-        const T_t x_read_3 = test_10 && test_6 ? ELEMENT(T_t, x, AT(g->x_at) + bottom * g->x_per_first + first_2 * g->x_per_first_2) : FILLER((T_t)0);
-        const T_wide_t x_value_3 = WIDEN(T_t, x_read_3, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-        const T_derived1_t chosen_2 = (IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t, CAST(f64_t, x_value_3)) : CAST(T_derived1_t, CAST(f32, x_value_3));
+        const T_derived1_t chosen_7 = (IS(T_t, i64) || IS(T_t, u64)) ? CAST(T_derived1_t, test_12 ? CAST(f64_t, SUB(u64, chosen_5, origin)) : -CAST(f64_t, SUB(u64, origin, chosen_5))) : (IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t, CAST(f64_t, third)) : CAST(T_derived1_t, CAST(f32, third));
         T_derived1_t lower;
         if (test_2) {
-            lower = chosen_2;
+            lower = chosen_7;
         } else {
-            const T_t x_read_4 = test_10 && test_8 ? ELEMENT(T_t, x, AT(g->x_at) + bottom * g->x_per_first + right * g->x_per_first_2) : FILLER((T_t)0);
-            const T_wide_t x_value_4 = WIDEN(T_t, x_read_4, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-            lower = chosen_2 * difference_3 + ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t, CAST(f64_t, x_value_4)) : CAST(T_derived1_t, CAST(f32, x_value_4))) * across;
+            const T_derived1_t chosen_8 = (IS(T_t, i64) || IS(T_t, u64)) ? CAST(T_derived1_t, test_13 ? CAST(f64_t, SUB(u64, chosen_6, origin)) : -CAST(f64_t, SUB(u64, origin, chosen_6))) : (IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t, CAST(f64_t, fourth)) : CAST(T_derived1_t, CAST(f32, fourth));
+            lower = chosen_7 * difference_3 + chosen_8 * across;
         }
-        chosen_3 = upper * ((T_derived1_t)1.0f - down) + lower * down;
+        value_5 = upper * ((T_derived1_t)1.0f - down) + lower * down;
     }
-    const i32 chosen_4 = test_3 && test_4 && test_5 ? 0 : 1;
-    const i32 chosen_5 = test_2 ? chosen_4 : MAX(i32, chosen_4, test_3 && test_7 ? 0 : 2);
-    i32 chosen_7;
-    if (test) {
-        chosen_7 = chosen_5;
+    T_t chosen_9;
+    if ((IS(T_t, i64) || IS(T_t, u64))) {
+        const u64 size = SATURATE(u64, T_derived1_t, ABS(T_derived1_t, value_5), 1.0f, 0);
+        const u64 value_6 = CAST(u64, (T_derived1_t)0.0f <= value_5 ? ADD(u64, origin, MIN(u64, size, ~origin)) : SUB(u64, origin, MIN(u64, size, origin)));
+        const T_t value_7 = CONVERT(T_t, T_wide_t, WIDEN(T_derived3_t, CONVERT(T_derived3_t, u64, IS(T_t, i64) ? value_6 ^ SHL(u64, (u64)1, (u64)63) : value_6, 1.0f, 0), 1.0f, 0), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
+        chosen_9 = value_7;
     } else {
-        const i32 chosen_6 = test_9 && test_4 && test_5 ? 0 : 3;
-        chosen_7 = MAX(i32, chosen_5, test_2 ? chosen_6 : MAX(i32, chosen_6, test_9 && test_7 ? 0 : 4));
+        chosen_9 = SATURATE(T_t, T_derived1_t, value_5, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
     }
-    REPORT(chosen_7);
-    SET(T_t, y, AT(g->y_at), SATURATE(T_t, T_derived1_t, chosen_3, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
+    const i32 chosen_10 = test_3 && test_4 && test_5 ? 0 : 1;
+    i32 chosen_13;
+    if (test_2) {
+        chosen_13 = chosen_10;
+    } else {
+        const i32 chosen_11 = test_3 && test_7 ? 0 : 2;
+        i32 chosen_12;
+        if ((IS(T_t, i64) || IS(T_t, u64))) {
+            const i32 max_of = MAX(i32, chosen_10, chosen_11);
+            chosen_12 = MAX(i32, max_of, test_9 ? MAX(i32, chosen_11, chosen_10) : max_of);
+        } else {
+            chosen_12 = chosen_11;
+        }
+        chosen_13 = MAX(i32, chosen_10, chosen_12);
+    }
+    i32 chosen_19;
+    if (test) {
+        chosen_19 = chosen_13;
+    } else {
+        const i32 chosen_14 = test_10 && test_4 && test_5 ? 0 : 3;
+        i32 chosen_15;
+        if ((IS(T_t, i64) || IS(T_t, u64))) {
+            const i32 max_of_2 = MAX(i32, chosen_10, chosen_14);
+            chosen_15 = MAX(i32, max_of_2, test_12 ? MAX(i32, chosen_14, chosen_10) : max_of_2);
+        } else {
+            chosen_15 = chosen_14;
+        }
+        i32 chosen_18;
+        if (test_2) {
+            chosen_18 = chosen_15;
+        } else {
+            const i32 chosen_16 = test_10 && test_7 ? 0 : 4;
+            i32 chosen_17;
+            if ((IS(T_t, i64) || IS(T_t, u64))) {
+                const i32 max_of_3 = MAX(i32, chosen_10, chosen_16);
+                chosen_17 = MAX(i32, max_of_3, test_13 ? MAX(i32, chosen_16, chosen_10) : max_of_3);
+            } else {
+                chosen_17 = chosen_16;
+            }
+            chosen_18 = MAX(i32, chosen_15, chosen_17);
+        }
+        chosen_19 = MAX(i32, chosen_13, chosen_18);
+    }
+    REPORT((IS(T_t, i64) || IS(T_t, u64)) ? MAX(i32, chosen_19, MAX(i32, chosen_10, MAX(i32, chosen_19, chosen_10))) : chosen_19);
+    SET(T_t, y, AT(g->y_at), chosen_9);
 }
 #endif
 
@@ -642,6 +857,38 @@ __kernel void resize_2_general(const Geometry geometry, __global const T_t *rest
 #define T_derived1_t_v LANES(T_derived1_t)
 #define T_wide_t WIDE(TYPE_T)
 #define T_wide_t_v LANES(T_wide_t)
+#if IS(TYPE_T, f64)
+#define T_derived3_t f64_t
+#else
+#define T_derived3_t f32
+#endif
+#define T_derived3_t_v LANES(T_derived3_t)
+#if IS(TYPE_T, i8)
+#define T_derived4_t i8
+#elif IS(TYPE_T, i16)
+#define T_derived4_t i16
+#elif IS(TYPE_T, i32)
+#define T_derived4_t i32
+#elif IS(TYPE_T, i64)
+#define T_derived4_t i64
+#elif IS(TYPE_T, u8)
+#define T_derived4_t u8
+#elif IS(TYPE_T, u16)
+#define T_derived4_t u16
+#elif IS(TYPE_T, u32)
+#define T_derived4_t u32
+#elif IS(TYPE_T, u64)
+#define T_derived4_t u64
+#elif IS(TYPE_T, f16)
+#define T_derived4_t f16
+#elif IS(TYPE_T, bf16)
+#define T_derived4_t bf16
+#elif IS(TYPE_T, f64)
+#define T_derived4_t f64_t
+#else
+#define T_derived4_t f32
+#endif
+#define T_derived4_t_v LANES(T_derived4_t)
 
 typedef struct __attribute__((aligned(8))) {
     Slot x_scale, x_zero_point, OH, OW, my_H_times_W, my_H_times_W_2, my_OH_times_OW, y_scale, y_zero_point;
@@ -667,39 +914,131 @@ INLINE void resize_3_stencil_at(
     const ix product_4 = j * g->W;
     const ix value_2 = QUOTIENT(ix, product_4, g->by_OW);
     const ix max_of_2 = MAX(ix, -QUOTIENT(ix, -product_3, g->by_OW) - value_2, 0);
+    const truth test = value < g->H;
+    const truth test_2 = value_2 < g->W;
+    const T_derived1_t pixels = ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t, SCALAR(f64_t, g->my_H_times_W)) : CAST(T_derived1_t, SCALAR(f32, g->my_H_times_W_2))) / SCALAR(T_derived1_t, g->my_OH_times_OW);
     i32 max_of_3 = LOWEST(i32);
     for (ix u = 0; u < max_of; u++) {
-        const truth test = value + u < g->H;
+        const truth test_3 = value + u < g->H;
         i32 max_of_4 = LOWEST(i32);
         for (ix v = 0; v < max_of_2; v++) {
-            max_of_4 = MAX(i32, max_of_4, test && value_2 + v < g->W ? 0 : 1);
+            max_of_4 = MAX(i32, max_of_4, test_3 && value_2 + v < g->W ? 0 : 1);
         }
         max_of_3 = MAX(i32, max_of_3, MAX(i32, max_of_4, 0));
     }
+    const i32 max_of_5 = MAX(i32, max_of_3, 0);
     const ix first_ = p.at[0];
     EACH_LAYER EACH_IN_RUN(first_, vectors_) {
+        const T_t_v x_read = READ_WHEN(T_t_v, x, AT(g->x_at) + value * g->x_per_step + value_2 * g->x_per_step_2, STEP_OF(g->x_at), 0 <= value && test && (0 <= value_2 && test_2));
+        const T_wide_t_v first = test && test_2 ? WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)) : SPLAT(T_wide_t_v, (T_wide_t)0);
+        const u64_v value_3 = CONVERT(u64_v, T_wide_t_v, first, 1.0f, 0);
+        const u64_v origin = SHL(u64_v, SHR(u64_v, IS(T_t, i64) ? value_3 ^ SHL(u64, (u64)1, (u64)63) : value_3, SPLAT(u64_v, (u64)1)), SPLAT(u64_v, (u64)1));
         LADDER(T_derived1_t_v, total_so_far);
         for (ix u2 = 0; u2 < max_of; u2++) {
             const ix sum = value + u2;
-            const truth test_2 = 0 <= sum && sum < g->H;
+            const truth test_4 = 0 <= sum && sum < g->H;
             const ix overlap = MIN(ix, (sum + 1) * g->OH_2, product) - MAX(ix, sum * g->OH_2, product_2);
             const T_derived1_t ratio = ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t, CAST(f64_t, overlap)) : CAST(T_derived1_t, CAST(f32, overlap))) / SCALAR(T_derived1_t, g->OH);
             LADDER(T_derived1_t_v, sum_of_so_far);
             for (ix v2 = 0; v2 < max_of_2; v2++) {
                 const ix sum_2 = value_2 + v2;
-                const T_t_v x_read = READ_WHEN(T_t_v, x, AT(g->x_at) + value * g->x_per_step + u2 * g->x_per_step + value_2 * g->x_per_step_2 + v2 * g->x_per_step_2, STEP_OF(g->x_at), test_2 && (0 <= sum_2 && sum_2 < g->W));
-                const T_wide_t_v x_value = WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
+                const T_t_v x_read_2 = READ_WHEN(T_t_v, x, AT(g->x_at) + value * g->x_per_step + u2 * g->x_per_step + value_2 * g->x_per_step_2 + v2 * g->x_per_step_2, STEP_OF(g->x_at), test_4 && (0 <= sum_2 && sum_2 < g->W));
+                const T_wide_t_v x_value = WIDEN(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
+                T_derived1_t_v chosen_2;
+                if ((IS(T_t, i64) || IS(T_t, u64))) {
+                    const u64_v value_4 = CONVERT(u64_v, T_wide_t_v, x_value, 1.0f, 0);
+                    const u64_v chosen = IS(T_t, i64) ? value_4 ^ SHL(u64, (u64)1, (u64)63) : value_4;
+                    chosen_2 = CAST(T_derived1_t_v, SELECT(f64_t_v, MASK(u64_v, origin <= chosen), CAST(f64_t_v, SUB(u64_v, chosen, origin)), -CAST(f64_t_v, SUB(u64_v, origin, chosen))));
+                } else {
+                    chosen_2 = (IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t_v, CAST(f64_t_v, x_value)) : CAST(T_derived1_t_v, CAST(f32_v, x_value));
+                }
                 const ix overlap_2 = MIN(ix, (sum_2 + 1) * g->OW_2, product_3) - MAX(ix, sum_2 * g->OW_2, product_4);
-                const T_derived1_t_v product_5 = ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t_v, CAST(f64_t_v, x_value)) : CAST(T_derived1_t_v, CAST(f32_v, x_value))) * (ratio * (((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t, CAST(f64_t, overlap_2)) : CAST(T_derived1_t, CAST(f32, overlap_2))) / SCALAR(T_derived1_t, g->OW)));
+                const T_derived1_t_v product_5 = chosen_2 * (T_derived1_t)1.0f * (ratio * (((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t, CAST(f64_t, overlap_2)) : CAST(T_derived1_t, CAST(f32, overlap_2))) / SCALAR(T_derived1_t, g->OW)));
                 CLIMB(T_derived1_t_v, sum_of_so_far, product_5);
             }
             T_derived1_t_v sum_of = TOTAL(T_derived1_t_v, sum_of_so_far);
             CLIMB(T_derived1_t_v, total_so_far, sum_of);
         }
         T_derived1_t_v total = TOTAL(T_derived1_t_v, total_so_far);
-        const T_derived1_t_v ratio_2 = total / (((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t, SCALAR(f64_t, g->my_H_times_W)) : CAST(T_derived1_t, SCALAR(f32, g->my_H_times_W_2))) / SCALAR(T_derived1_t, g->my_OH_times_OW));
-        REPORT(MAX(i32, max_of_3, 0));
-        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), SATURATE(T_t_v, T_derived1_t_v, ratio_2, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
+        const T_derived1_t_v ratio_2 = total / pixels;
+        const truth_v value_5 = SPLAT(truth_v, !IS(T_t, f16)) & !MASK(T_derived1_t_v, ABS(T_derived1_t_v, total) < (T_derived1_t)INFINITY);
+        T_derived1_t_v value_7;
+        if (IS_INTEGER(T_t)) {
+            value_7 = ratio_2;
+        } else {
+            T_derived1_t_v chosen_6 = ratio_2;
+            if (ANY(value_5)) {
+                T_derived1_t_v chosen_5 = SPLAT(T_derived1_t_v, (T_derived1_t)0.0f);
+                if (ANY(value_5)) {
+                    LADDER(T_derived1_t_v, sum_of_2_so_far);
+                    for (ix u3 = 0; u3 < max_of; u3++) {
+                        const ix sum_3 = value + u3;
+                        const truth test_5 = 0 <= sum_3 && sum_3 < g->H;
+                        const ix overlap_3 = MIN(ix, (sum_3 + 1) * g->OH_2, product) - MAX(ix, sum_3 * g->OH_2, product_2);
+                        const T_derived1_t ratio_3 = ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t, CAST(f64_t, overlap_3)) : CAST(T_derived1_t, CAST(f32, overlap_3))) / SCALAR(T_derived1_t, g->OH);
+                        LADDER(T_derived1_t_v, sum_of_3_so_far);
+                        for (ix v3 = 0; v3 < max_of_2; v3++) {
+                            const ix sum_4 = value_2 + v3;
+                            const T_t_v x_read_3 = READ_WHEN(T_t_v, x, AT(g->x_at) + value * g->x_per_step + u3 * g->x_per_step + value_2 * g->x_per_step_2 + v3 * g->x_per_step_2, STEP_OF(g->x_at), test_5 && (0 <= sum_4 && sum_4 < g->W));
+                            const T_wide_t_v x_value_2 = WIDEN(T_t_v, x_read_3, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
+                            T_derived1_t_v chosen_4;
+                            if ((IS(T_t, i64) || IS(T_t, u64))) {
+                                const u64_v value_6 = CONVERT(u64_v, T_wide_t_v, x_value_2, 1.0f, 0);
+                                const u64_v chosen_3 = IS(T_t, i64) ? value_6 ^ SHL(u64, (u64)1, (u64)63) : value_6;
+                                chosen_4 = CAST(T_derived1_t_v, SELECT(f64_t_v, MASK(u64_v, origin <= chosen_3), CAST(f64_t_v, SUB(u64_v, chosen_3, origin)), -CAST(f64_t_v, SUB(u64_v, origin, chosen_3))));
+                            } else {
+                                chosen_4 = (IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t_v, CAST(f64_t_v, x_value_2)) : CAST(T_derived1_t_v, CAST(f32_v, x_value_2));
+                            }
+                            const ix overlap_4 = MIN(ix, (sum_4 + 1) * g->OW_2, product_3) - MAX(ix, sum_4 * g->OW_2, product_4);
+                            const T_derived1_t_v product_6 = chosen_4 * CAST(T_derived1_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_derived3_t, REAL(T_derived3_t, 6.441148769597133e-232), 1.0f, 0) : CONVERT(T_wide_t, T_derived3_t, (T_derived3_t)1.2621775e-29f, 1.0f, 0)) * (ratio_3 * (((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t, CAST(f64_t, overlap_4)) : CAST(T_derived1_t, CAST(f32, overlap_4))) / SCALAR(T_derived1_t, g->OW)));
+                            CLIMB(T_derived1_t_v, sum_of_3_so_far, product_6);
+                        }
+                        T_derived1_t_v sum_of_3 = TOTAL(T_derived1_t_v, sum_of_3_so_far);
+                        CLIMB(T_derived1_t_v, sum_of_2_so_far, sum_of_3);
+                    }
+                    T_derived1_t_v sum_of_2 = TOTAL(T_derived1_t_v, sum_of_2_so_far);
+                    chosen_5 = SELECT(T_derived1_t_v, value_5, sum_of_2, chosen_5);
+                }
+                const T_derived1_t_v ratio_4 = chosen_5 / pixels;
+                const T_derived1_t_v max_of_6 = MAX(T_derived1_t_v, ratio_4 / CAST(T_derived1_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_derived3_t, REAL(T_derived3_t, 6.441148769597133e-232), 1.0f, 0) : CONVERT(T_wide_t, T_derived3_t, (T_derived3_t)1.2621775e-29f, 1.0f, 0)), SPLAT(T_derived1_t_v, CAST(T_derived1_t, NEG(T_wide_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_derived3_t, REAL(T_derived3_t, 1.7976931348623157e+308), 1.0f, 0) : CONVERT(T_wide_t, T_derived3_t, (T_derived3_t)3.4028235e+38f, 1.0f, 0)))));
+                chosen_6 = SELECT(T_derived1_t_v, value_5, SELECT(T_derived1_t_v, MASK(T_derived1_t_v, isinf(ratio_4)), ratio_4, MIN(T_derived1_t_v, max_of_6, SPLAT(T_derived1_t_v, CAST(T_derived1_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_derived3_t, REAL(T_derived3_t, 1.7976931348623157e+308), 1.0f, 0) : CONVERT(T_wide_t, T_derived3_t, (T_derived3_t)3.4028235e+38f, 1.0f, 0))))), chosen_6);
+            }
+            value_7 = chosen_6;
+        }
+        T_t_v chosen_7;
+        if ((IS(T_t, i64) || IS(T_t, u64))) {
+            const u64_v size = SATURATE(u64_v, T_derived1_t_v, ABS(T_derived1_t_v, value_7), 1.0f, 0);
+            const u64_v value_8 = CAST(u64_v, SELECT(u64_v, MASK(T_derived1_t_v, (T_derived1_t)0.0f <= value_7), ADD(u64_v, origin, MIN(u64_v, size, ~origin)), SUB(u64_v, origin, MIN(u64_v, size, origin))));
+            const T_t_v value_9 = CONVERT(T_t_v, T_wide_t_v, WIDEN(T_derived4_t_v, CONVERT(T_derived4_t_v, u64_v, IS(T_t, i64) ? value_8 ^ SHL(u64, (u64)1, (u64)63) : value_8, 1.0f, 0), 1.0f, 0), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
+            chosen_7 = value_9;
+        } else {
+            chosen_7 = SATURATE(T_t_v, T_derived1_t_v, value_7, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
+        }
+        i32_v chosen_10;
+        if (IS_INTEGER(T_t)) {
+            chosen_10 = SPLAT(i32_v, max_of_5);
+        } else {
+            i32_v chosen_9 = SPLAT(i32_v, max_of_5);
+            if (ANY(value_5)) {
+                i32_v chosen_8 = SPLAT(i32_v, 0);
+                if (ANY(value_5)) {
+                    i32 max_of_7 = LOWEST(i32);
+                    for (ix u4 = 0; u4 < max_of; u4++) {
+                        const truth test_6 = value + u4 < g->H;
+                        i32 max_of_8 = LOWEST(i32);
+                        for (ix v4 = 0; v4 < max_of_2; v4++) {
+                            max_of_8 = MAX(i32, max_of_8, test_6 && value_2 + v4 < g->W ? 0 : 1);
+                        }
+                        max_of_7 = MAX(i32, max_of_7, MAX(i32, max_of_8, 0));
+                    }
+                    chosen_8 = value_5 ? SPLAT(i32_v, max_of_7) : chosen_8;
+                }
+                chosen_9 = value_5 ? MAX(i32_v, chosen_8, SPLAT(i32_v, 0)) : chosen_9;
+            }
+            chosen_10 = MAX(i32_v, SPLAT(i32_v, !IS(T_t, f16) ? max_of_5 : 0), chosen_9);
+        }
+        REPORT_LANES(chosen_10);
+        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), chosen_7);
     }
 }
 #endif
@@ -760,14 +1099,46 @@ ENTRY(resize_3_stencil)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __gl
 
 #define T_t TYPE_T
 #define T_t_v LANES(T_t)
-#if (IS(TYPE_T, i32) || IS(TYPE_T, i64) || IS(TYPE_T, u32) || IS(TYPE_T, u64) || IS(TYPE_T, f64))
-#define T_derived1_t f64_t
-#else
-#define T_derived1_t f32
-#endif
-#define T_derived1_t_v LANES(T_derived1_t)
 #define T_wide_t WIDE(TYPE_T)
 #define T_wide_t_v LANES(T_wide_t)
+#if (IS(TYPE_T, i32) || IS(TYPE_T, i64) || IS(TYPE_T, u32) || IS(TYPE_T, u64) || IS(TYPE_T, f64))
+#define T_derived2_t f64_t
+#else
+#define T_derived2_t f32
+#endif
+#define T_derived2_t_v LANES(T_derived2_t)
+#if IS(TYPE_T, f64)
+#define T_derived3_t f64_t
+#else
+#define T_derived3_t f32
+#endif
+#define T_derived3_t_v LANES(T_derived3_t)
+#if IS(TYPE_T, i8)
+#define T_derived4_t i8
+#elif IS(TYPE_T, i16)
+#define T_derived4_t i16
+#elif IS(TYPE_T, i32)
+#define T_derived4_t i32
+#elif IS(TYPE_T, i64)
+#define T_derived4_t i64
+#elif IS(TYPE_T, u8)
+#define T_derived4_t u8
+#elif IS(TYPE_T, u16)
+#define T_derived4_t u16
+#elif IS(TYPE_T, u32)
+#define T_derived4_t u32
+#elif IS(TYPE_T, u64)
+#define T_derived4_t u64
+#elif IS(TYPE_T, f16)
+#define T_derived4_t f16
+#elif IS(TYPE_T, bf16)
+#define T_derived4_t bf16
+#elif IS(TYPE_T, f64)
+#define T_derived4_t f64_t
+#else
+#define T_derived4_t f32
+#endif
+#define T_derived4_t_v LANES(T_derived4_t)
 
 typedef struct __attribute__((aligned(8))) {
     Slot x_scale, x_zero_point, OH, OW, my_H_times_W, my_H_times_W_2, my_OH_times_OW, y_scale, y_zero_point;
@@ -793,37 +1164,142 @@ INLINE void resize_3_general_at(
     const ix product_4 = j * g->W;
     const ix value_2 = QUOTIENT(ix, product_4, g->by_OW);
     const ix max_of_2 = MAX(ix, -QUOTIENT(ix, -product_3, g->by_OW) - value_2, 0);
-    LADDER(T_derived1_t, total_so_far);
+    const truth test = value < g->H;
+    const truth test_2 = value_2 < g->W;
+    T_wide_t first;
+    if (test && test_2) {
+        const T_t x_read = 0 <= value && test && (0 <= value_2 && test_2) ? ELEMENT(T_t, x, AT(g->x_at) + value * g->x_per_step + value_2 * g->x_per_step_2) : FILLER((T_t)0);
+        first = WIDEN(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
+    } else {
+        first = (T_wide_t)0;
+    }
+    const u64 value_3 = CONVERT(u64, T_wide_t, first, 1.0f, 0);
+    const u64 origin = SHL(u64, SHR(u64, IS(T_t, i64) ? value_3 ^ SHL(u64, (u64)1, (u64)63) : value_3, (u64)1), (u64)1);
+    LADDER(T_derived2_t, total_so_far);
     for (ix u = 0; u < max_of; u++) {
         const ix sum = value + u;
-        const truth test = 0 <= sum && sum < g->H;
+        const truth test_3 = 0 <= sum && sum < g->H;
         const ix overlap = MIN(ix, (sum + 1) * g->OH_2, product) - MAX(ix, sum * g->OH_2, product_2);
-        const T_derived1_t ratio = ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t, CAST(f64_t, overlap)) : CAST(T_derived1_t, CAST(f32, overlap))) / SCALAR(T_derived1_t, g->OH);
-        LADDER(T_derived1_t, sum_of_so_far);
+        const T_derived2_t ratio = ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived2_t, CAST(f64_t, overlap)) : CAST(T_derived2_t, CAST(f32, overlap))) / SCALAR(T_derived2_t, g->OH);
+        LADDER(T_derived2_t, sum_of_so_far);
         for (ix v = 0; v < max_of_2; v++) {
             const ix sum_2 = value_2 + v;
-            const T_t x_read = test && (0 <= sum_2 && sum_2 < g->W) ? ELEMENT(T_t, x, AT(g->x_at) + value * g->x_per_step + u * g->x_per_step + value_2 * g->x_per_step_2 + v * g->x_per_step_2) : FILLER((T_t)0);
-            const T_wide_t x_value = WIDEN(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
+            const T_t x_read_2 = test_3 && (0 <= sum_2 && sum_2 < g->W) ? ELEMENT(T_t, x, AT(g->x_at) + value * g->x_per_step + u * g->x_per_step + value_2 * g->x_per_step_2 + v * g->x_per_step_2) : FILLER((T_t)0);
+            const T_wide_t x_value = WIDEN(T_t, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
+            T_derived2_t chosen_2;
+            if ((IS(T_t, i64) || IS(T_t, u64))) {
+                const u64 value_4 = CONVERT(u64, T_wide_t, x_value, 1.0f, 0);
+                const u64 chosen = IS(T_t, i64) ? value_4 ^ SHL(u64, (u64)1, (u64)63) : value_4;
+                chosen_2 = CAST(T_derived2_t, origin <= chosen ? CAST(f64_t, SUB(u64, chosen, origin)) : -CAST(f64_t, SUB(u64, origin, chosen)));
+            } else {
+                chosen_2 = (IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived2_t, CAST(f64_t, x_value)) : CAST(T_derived2_t, CAST(f32, x_value));
+            }
             const ix overlap_2 = MIN(ix, (sum_2 + 1) * g->OW_2, product_3) - MAX(ix, sum_2 * g->OW_2, product_4);
-            const T_derived1_t product_5 = ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t, CAST(f64_t, x_value)) : CAST(T_derived1_t, CAST(f32, x_value))) * (ratio * (((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t, CAST(f64_t, overlap_2)) : CAST(T_derived1_t, CAST(f32, overlap_2))) / SCALAR(T_derived1_t, g->OW)));
-            CLIMB(T_derived1_t, sum_of_so_far, product_5);
+            const T_derived2_t product_5 = chosen_2 * (T_derived2_t)1.0f * (ratio * (((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived2_t, CAST(f64_t, overlap_2)) : CAST(T_derived2_t, CAST(f32, overlap_2))) / SCALAR(T_derived2_t, g->OW)));
+            CLIMB(T_derived2_t, sum_of_so_far, product_5);
         }
-        T_derived1_t sum_of = TOTAL(T_derived1_t, sum_of_so_far);
-        CLIMB(T_derived1_t, total_so_far, sum_of);
+        T_derived2_t sum_of = TOTAL(T_derived2_t, sum_of_so_far);
+        CLIMB(T_derived2_t, total_so_far, sum_of);
     }
-    T_derived1_t total = TOTAL(T_derived1_t, total_so_far);
-    const T_derived1_t ratio_2 = total / (((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t, SCALAR(f64_t, g->my_H_times_W)) : CAST(T_derived1_t, SCALAR(f32, g->my_H_times_W_2))) / SCALAR(T_derived1_t, g->my_OH_times_OW));
-    i32 max_of_3 = LOWEST(i32);
-    for (ix u2 = 0; u2 < max_of; u2++) {
-        const truth test_2 = value + u2 < g->H;
-        i32 max_of_4 = LOWEST(i32);
-        for (ix v2 = 0; v2 < max_of_2; v2++) {
-            max_of_4 = MAX(i32, max_of_4, test_2 && value_2 + v2 < g->W ? 0 : 1);
+    T_derived2_t total = TOTAL(T_derived2_t, total_so_far);
+    const T_derived2_t pixels = ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived2_t, SCALAR(f64_t, g->my_H_times_W)) : CAST(T_derived2_t, SCALAR(f32, g->my_H_times_W_2))) / SCALAR(T_derived2_t, g->my_OH_times_OW);
+    const T_derived2_t ratio_2 = total / pixels;
+    const truth value_5 = !IS(T_t, f16) && !(ABS(T_derived2_t, total) < (T_derived2_t)INFINITY);
+    T_derived2_t value_7;
+    if (IS_INTEGER(T_t)) {
+        value_7 = ratio_2;
+    } else if (value_5) {
+        T_derived2_t chosen_5;
+        if (value_5) {
+            LADDER(T_derived2_t, sum_of_2_so_far);
+            for (ix u2 = 0; u2 < max_of; u2++) {
+                const ix sum_3 = value + u2;
+                const truth test_4 = 0 <= sum_3 && sum_3 < g->H;
+                const ix overlap_3 = MIN(ix, (sum_3 + 1) * g->OH_2, product) - MAX(ix, sum_3 * g->OH_2, product_2);
+                const T_derived2_t ratio_3 = ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived2_t, CAST(f64_t, overlap_3)) : CAST(T_derived2_t, CAST(f32, overlap_3))) / SCALAR(T_derived2_t, g->OH);
+                LADDER(T_derived2_t, sum_of_3_so_far);
+                for (ix v2 = 0; v2 < max_of_2; v2++) {
+                    const ix sum_4 = value_2 + v2;
+                    const T_t x_read_3 = test_4 && (0 <= sum_4 && sum_4 < g->W) ? ELEMENT(T_t, x, AT(g->x_at) + value * g->x_per_step + u2 * g->x_per_step + value_2 * g->x_per_step_2 + v2 * g->x_per_step_2) : FILLER((T_t)0);
+                    const T_wide_t x_value_2 = WIDEN(T_t, x_read_3, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
+                    T_derived2_t chosen_4;
+                    if ((IS(T_t, i64) || IS(T_t, u64))) {
+                        const u64 value_6 = CONVERT(u64, T_wide_t, x_value_2, 1.0f, 0);
+                        const u64 chosen_3 = IS(T_t, i64) ? value_6 ^ SHL(u64, (u64)1, (u64)63) : value_6;
+                        chosen_4 = CAST(T_derived2_t, origin <= chosen_3 ? CAST(f64_t, SUB(u64, chosen_3, origin)) : -CAST(f64_t, SUB(u64, origin, chosen_3)));
+                    } else {
+                        chosen_4 = (IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived2_t, CAST(f64_t, x_value_2)) : CAST(T_derived2_t, CAST(f32, x_value_2));
+                    }
+                    const ix overlap_4 = MIN(ix, (sum_4 + 1) * g->OW_2, product_3) - MAX(ix, sum_4 * g->OW_2, product_4);
+                    const T_derived2_t product_6 = chosen_4 * CAST(T_derived2_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_derived3_t, REAL(T_derived3_t, 6.441148769597133e-232), 1.0f, 0) : CONVERT(T_wide_t, T_derived3_t, (T_derived3_t)1.2621775e-29f, 1.0f, 0)) * (ratio_3 * (((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived2_t, CAST(f64_t, overlap_4)) : CAST(T_derived2_t, CAST(f32, overlap_4))) / SCALAR(T_derived2_t, g->OW)));
+                    CLIMB(T_derived2_t, sum_of_3_so_far, product_6);
+                }
+                T_derived2_t sum_of_3 = TOTAL(T_derived2_t, sum_of_3_so_far);
+                CLIMB(T_derived2_t, sum_of_2_so_far, sum_of_3);
+            }
+            T_derived2_t sum_of_2 = TOTAL(T_derived2_t, sum_of_2_so_far);
+            chosen_5 = sum_of_2;
+        } else {
+            chosen_5 = (T_derived2_t)0.0f;
         }
-        max_of_3 = MAX(i32, max_of_3, MAX(i32, max_of_4, 0));
+        const T_derived2_t ratio_4 = chosen_5 / pixels;
+        if (isinf(ratio_4)) {
+            value_7 = ratio_4;
+        } else {
+            const T_derived2_t max_of_3 = MAX(T_derived2_t, ratio_4 / CAST(T_derived2_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_derived3_t, REAL(T_derived3_t, 6.441148769597133e-232), 1.0f, 0) : CONVERT(T_wide_t, T_derived3_t, (T_derived3_t)1.2621775e-29f, 1.0f, 0)), CAST(T_derived2_t, NEG(T_wide_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_derived3_t, REAL(T_derived3_t, 1.7976931348623157e+308), 1.0f, 0) : CONVERT(T_wide_t, T_derived3_t, (T_derived3_t)3.4028235e+38f, 1.0f, 0))));
+            value_7 = MIN(T_derived2_t, max_of_3, CAST(T_derived2_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_derived3_t, REAL(T_derived3_t, 1.7976931348623157e+308), 1.0f, 0) : CONVERT(T_wide_t, T_derived3_t, (T_derived3_t)3.4028235e+38f, 1.0f, 0)));
+        }
+    } else {
+        value_7 = ratio_2;
     }
-    REPORT(MAX(i32, max_of_3, 0));
-    SET(T_t, y, AT(g->y_at), SATURATE(T_t, T_derived1_t, ratio_2, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
+    T_t chosen_8;
+    if ((IS(T_t, i64) || IS(T_t, u64))) {
+        const u64 size = SATURATE(u64, T_derived2_t, ABS(T_derived2_t, value_7), 1.0f, 0);
+        const u64 value_8 = CAST(u64, (T_derived2_t)0.0f <= value_7 ? ADD(u64, origin, MIN(u64, size, ~origin)) : SUB(u64, origin, MIN(u64, size, origin)));
+        const T_t value_9 = CONVERT(T_t, T_wide_t, WIDEN(T_derived4_t, CONVERT(T_derived4_t, u64, IS(T_t, i64) ? value_8 ^ SHL(u64, (u64)1, (u64)63) : value_8, 1.0f, 0), 1.0f, 0), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
+        chosen_8 = value_9;
+    } else {
+        chosen_8 = SATURATE(T_t, T_derived2_t, value_7, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
+    }
+    i32 max_of_4 = LOWEST(i32);
+    for (ix u3 = 0; u3 < max_of; u3++) {
+        const truth test_5 = value + u3 < g->H;
+        i32 max_of_5 = LOWEST(i32);
+        for (ix v3 = 0; v3 < max_of_2; v3++) {
+            max_of_5 = MAX(i32, max_of_5, test_5 && value_2 + v3 < g->W ? 0 : 1);
+        }
+        max_of_4 = MAX(i32, max_of_4, MAX(i32, max_of_5, 0));
+    }
+    const i32 max_of_6 = MAX(i32, max_of_4, 0);
+    i32 chosen_11;
+    if (IS_INTEGER(T_t)) {
+        chosen_11 = max_of_6;
+    } else {
+        i32 chosen_10;
+        if (value_5) {
+            i32 chosen_9;
+            if (value_5) {
+                i32 max_of_7 = LOWEST(i32);
+                for (ix u4 = 0; u4 < max_of; u4++) {
+                    const truth test_6 = value + u4 < g->H;
+                    i32 max_of_8 = LOWEST(i32);
+                    for (ix v4 = 0; v4 < max_of_2; v4++) {
+                        max_of_8 = MAX(i32, max_of_8, test_6 && value_2 + v4 < g->W ? 0 : 1);
+                    }
+                    max_of_7 = MAX(i32, max_of_7, MAX(i32, max_of_8, 0));
+                }
+                chosen_9 = max_of_7;
+            } else {
+                chosen_9 = 0;
+            }
+            chosen_10 = MAX(i32, chosen_9, 0);
+        } else {
+            chosen_10 = max_of_6;
+        }
+        chosen_11 = MAX(i32, !IS(T_t, f16) ? max_of_6 : 0, chosen_10);
+    }
+    REPORT(chosen_11);
+    SET(T_t, y, AT(g->y_at), chosen_8);
 }
 #endif
 

@@ -17,6 +17,14 @@
 #define T_t_v LANES(T_t)
 #define T_wide_t WIDE(TYPE_T)
 #define T_wide_t_v LANES(T_wide_t)
+#if IS(TYPE_T, f16)
+#define T_derived2_t i64
+#elif IS(TYPE_T, f64)
+#define T_derived2_t f64_t
+#else
+#define T_derived2_t f32
+#endif
+#define T_derived2_t_v LANES(T_derived2_t)
 
 typedef struct __attribute__((aligned(8))) {
     Slot N, eps;
@@ -46,7 +54,30 @@ INLINE void rms_norm_row_at(
     }
     T_wide_t sum_of = ACROSS_LANES(RUNNING(T_wide_t_v), ADD, TOTAL(RUNNING(T_wide_t_v), sum_of_so_far));
     COMBINE(T_wide_t, ADD, sum_of, 0, 0);
-    const T_wide_t factor = RSQRT(T_wide_t, sum_of / SCALAR(T_wide_t, g->N) + SCALAR(T_wide_t, g->eps));
+    const T_wide_t power = sum_of / SCALAR(T_wide_t, g->N) + SCALAR(T_wide_t, g->eps);
+    const truth value = RUNS(1) && (!IS(T_t, f16) && (power < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) || power == (T_wide_t)INFINITY));
+    const T_derived2_t gain = value ? CONVERT(T_derived2_t, T_wide_t, power < (T_wide_t)1.0f ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f) : IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f, 1.0f, 0) : (T_derived2_t)1;
+    const T_wide_t value_2 = CAST(T_wide_t, gain);
+    T_wide_t chosen_2;
+    if (value) {
+        T_wide_t chosen;
+        if (value) {
+            LADDER(T_wide_t, sum_of_2_so_far);
+            for (ix n2 = 0; n2 < g->N2; n2++) {
+                const T_t x_read_2 = ELEMENT(T_t, x, AT(g->x_at) + n2 * g->x_per_n);
+                const T_wide_t product = WIDEN(T_t, x_read_2, 1.0f, 0) * value_2;
+                CLIMB(T_wide_t, sum_of_2_so_far, product * product);
+            }
+            T_wide_t sum_of_2 = TOTAL(T_wide_t, sum_of_2_so_far);
+            chosen = sum_of_2;
+        } else {
+            chosen = (T_wide_t)0.0f;
+        }
+        chosen_2 = chosen / SCALAR(T_wide_t, g->N) + SCALAR(T_wide_t, g->eps) * value_2 * value_2;
+    } else {
+        chosen_2 = power;
+    }
+    const T_wide_t factor = RSQRT(T_wide_t, chosen_2);
     // The results.
     if (RUNS(1)) {
         EACH_VECTOR(n, g->N2, {
@@ -56,17 +87,17 @@ INLINE void rms_norm_row_at(
             if (HELD_READS) {
                 x_value_2 = RECALL(x_value_held);
             } else {
-                const T_t_v x_read_2 = READ(T_t_v, x, AT(g->x_at) + n * STRIDE(g->x_per_n), STRIDE(g->x_per_n));
-                x_value_2 = WIDEN(T_t_v, x_read_2, 1.0f, 0);
+                const T_t_v x_read_3 = READ(T_t_v, x, AT(g->x_at) + n * STRIDE(g->x_per_n), STRIDE(g->x_per_n));
+                x_value_2 = WIDEN(T_t_v, x_read_3, 1.0f, 0);
             }
-            T_wide_t_v chosen;
+            T_wide_t_v chosen_3;
             if (OPT_has_weight) {
                 const T_t_v weight_read = READ_WHEN(T_t_v, weight, AT(g->weight_at) + n * STRIDE(g->weight_per_n), STRIDE(g->weight_per_n), OPT_has_weight);
-                chosen = WIDEN(T_t_v, weight_read, 1.0f, 0);
+                chosen_3 = WIDEN(T_t_v, weight_read, 1.0f, 0);
             } else {
-                chosen = SPLAT(T_wide_t_v, (T_wide_t)1.0f);
+                chosen_3 = SPLAT(T_wide_t_v, (T_wide_t)1.0f);
             }
-            if (due) WRITE(T_t_v, y, AT(g->y_at) + n * STRIDE(g->y_per_n), STRIDE(g->y_per_n), CONVERT(T_t_v, T_wide_t_v, x_value_2 * factor * chosen, 1.0f, 0));
+            if (due) WRITE(T_t_v, y, AT(g->y_at) + n * STRIDE(g->y_per_n), STRIDE(g->y_per_n), CONVERT(T_t_v, T_wide_t_v, x_value_2 * value_2 * factor * chosen_3, 1.0f, 0));
         })
     }
 }
@@ -183,7 +214,27 @@ INLINE void rms_norm_column_at(
     }
     T_wide_t_v sum_of = TOTAL(T_wide_t_v, sum_of_so_far);
     COMBINE(T_wide_t_v, ADD, sum_of, 0, 0);
-    const T_wide_t_v factor = RSQRT(T_wide_t_v, sum_of / SCALAR(T_wide_t, g->N) + SCALAR(T_wide_t, g->eps));
+    const T_wide_t_v power = sum_of / SCALAR(T_wide_t, g->N) + SCALAR(T_wide_t, g->eps);
+    const truth_v value = SPLAT(truth_v, RUNS(1)) & (SPLAT(truth_v, !IS(T_t, f16)) & (MASK(T_wide_t_v, power < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30))) | MASK(T_wide_t_v, power == (T_wide_t)INFINITY)));
+    T_derived2_t_v gain = SPLAT(T_derived2_t_v, (T_derived2_t)1);
+    if (ANY(value)) gain = SELECT(T_derived2_t_v, value, CONVERT(T_derived2_t_v, T_wide_t_v, SELECT(T_wide_t_v, MASK(T_wide_t_v, power < (T_wide_t)1.0f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f)), 1.0f, 0), gain);
+    const T_wide_t_v value_2 = CAST(T_wide_t_v, gain);
+    T_wide_t_v chosen_2 = power;
+    if (ANY(value)) {
+        T_wide_t_v chosen = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+        if (ANY(value)) {
+            LADDER(T_wide_t_v, sum_of_2_so_far);
+            for (ix n2 = 0; n2 < g->N2; n2++) {
+                const T_t_v x_read_2 = READ(T_t_v, x, AT(g->x_at) + n2 * g->x_per_n, STEP_OF(g->x_at));
+                const T_wide_t_v product = WIDEN(T_t_v, x_read_2, 1.0f, 0) * value_2;
+                CLIMB(T_wide_t_v, sum_of_2_so_far, product * product);
+            }
+            T_wide_t_v sum_of_2 = TOTAL(T_wide_t_v, sum_of_2_so_far);
+            chosen = SELECT(T_wide_t_v, value, sum_of_2, chosen);
+        }
+        chosen_2 = SELECT(T_wide_t_v, value, chosen / SCALAR(T_wide_t, g->N) + SCALAR(T_wide_t, g->eps) * value_2 * value_2, chosen_2);
+    }
+    const T_wide_t_v factor = RSQRT(T_wide_t_v, chosen_2);
     // The results.
     if (RUNS(1)) {
         EACH_STEP(n, g->N2, {
@@ -191,17 +242,17 @@ INLINE void rms_norm_column_at(
             if (HELD_READS) {
                 x_value_2 = RECALL(x_value_held);
             } else {
-                const T_t_v x_read_2 = READ(T_t_v, x, AT(g->x_at) + n * g->x_per_n, STEP_OF(g->x_at));
-                x_value_2 = WIDEN(T_t_v, x_read_2, 1.0f, 0);
+                const T_t_v x_read_3 = READ(T_t_v, x, AT(g->x_at) + n * g->x_per_n, STEP_OF(g->x_at));
+                x_value_2 = WIDEN(T_t_v, x_read_3, 1.0f, 0);
             }
-            T_wide_t_v chosen;
+            T_wide_t_v chosen_3;
             if (OPT_has_weight) {
                 const T_t_v weight_read = READ_WHEN(T_t_v, weight, AT(g->weight_at) + n * g->weight_per_n, STEP_OF(g->weight_at), OPT_has_weight);
-                chosen = WIDEN(T_t_v, weight_read, 1.0f, 0);
+                chosen_3 = WIDEN(T_t_v, weight_read, 1.0f, 0);
             } else {
-                chosen = SPLAT(T_wide_t_v, (T_wide_t)1.0f);
+                chosen_3 = SPLAT(T_wide_t_v, (T_wide_t)1.0f);
             }
-            if (due) WRITE(T_t_v, y, AT(g->y_at) + n * g->y_per_n, STEP_OF(g->y_at), CONVERT(T_t_v, T_wide_t_v, x_value_2 * factor * chosen, 1.0f, 0));
+            if (due) WRITE(T_t_v, y, AT(g->y_at) + n * g->y_per_n, STEP_OF(g->y_at), CONVERT(T_t_v, T_wide_t_v, x_value_2 * value_2 * factor * chosen_3, 1.0f, 0));
         })
     }
 }
@@ -283,6 +334,14 @@ ENTRY(rms_norm_column)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __glo
 #define T_t_v LANES(T_t)
 #define T_wide_t WIDE(TYPE_T)
 #define T_wide_t_v LANES(T_wide_t)
+#if IS(TYPE_T, f16)
+#define T_derived2_t i64
+#elif IS(TYPE_T, f64)
+#define T_derived2_t f64_t
+#else
+#define T_derived2_t f32
+#endif
+#define T_derived2_t_v LANES(T_derived2_t)
 
 typedef struct __attribute__((aligned(8))) {
     Slot N, eps;
@@ -304,17 +363,40 @@ INLINE void rms_norm_general_at(
         CLIMB(T_wide_t, sum_of_so_far, x_value * x_value);
     }
     T_wide_t sum_of = TOTAL(T_wide_t, sum_of_so_far);
-    const T_wide_t factor = RSQRT(T_wide_t, sum_of / SCALAR(T_wide_t, g->N) + SCALAR(T_wide_t, g->eps));
-    for (ix n = 0; n < g->window_extent_element; n++) {
-        const T_t x_read_2 = ELEMENT(T_t, x, AT(g->x_at) + n * g->x_per_n);
+    const T_wide_t power = sum_of / SCALAR(T_wide_t, g->N) + SCALAR(T_wide_t, g->eps);
+    const truth value = !IS(T_t, f16) && (power < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) || power == (T_wide_t)INFINITY);
+    const T_derived2_t gain = value ? CONVERT(T_derived2_t, T_wide_t, power < (T_wide_t)1.0f ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f) : IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f, 1.0f, 0) : (T_derived2_t)1;
+    const T_wide_t value_2 = CAST(T_wide_t, gain);
+    T_wide_t chosen_2;
+    if (value) {
         T_wide_t chosen;
+        if (value) {
+            LADDER(T_wide_t, sum_of_2_so_far);
+            for (ix k2 = 0; k2 < g->N2; k2++) {
+                const T_t x_read_2 = ELEMENT(T_t, x, AT(g->x_at_2) + k2 * g->x_per_n);
+                const T_wide_t product = WIDEN(T_t, x_read_2, 1.0f, 0) * value_2;
+                CLIMB(T_wide_t, sum_of_2_so_far, product * product);
+            }
+            T_wide_t sum_of_2 = TOTAL(T_wide_t, sum_of_2_so_far);
+            chosen = sum_of_2;
+        } else {
+            chosen = (T_wide_t)0.0f;
+        }
+        chosen_2 = chosen / SCALAR(T_wide_t, g->N) + SCALAR(T_wide_t, g->eps) * value_2 * value_2;
+    } else {
+        chosen_2 = power;
+    }
+    const T_wide_t factor = RSQRT(T_wide_t, chosen_2);
+    for (ix n = 0; n < g->window_extent_element; n++) {
+        const T_t x_read_3 = ELEMENT(T_t, x, AT(g->x_at) + n * g->x_per_n);
+        T_wide_t chosen_3;
         if (OPT_has_weight) {
             const T_t weight_read = OPT_has_weight ? ELEMENT(T_t, weight, AT(g->weight_at) + n * g->weight_per_n) : FILLER((T_t)0);
-            chosen = WIDEN(T_t, weight_read, 1.0f, 0);
+            chosen_3 = WIDEN(T_t, weight_read, 1.0f, 0);
         } else {
-            chosen = (T_wide_t)1.0f;
+            chosen_3 = (T_wide_t)1.0f;
         }
-        SET(T_t, y, AT(g->y_at) + n * g->y_per_n, CONVERT(T_t, T_wide_t, WIDEN(T_t, x_read_2, 1.0f, 0) * factor * chosen, 1.0f, 0));
+        SET(T_t, y, AT(g->y_at) + n * g->y_per_n, CONVERT(T_t, T_wide_t, WIDEN(T_t, x_read_3, 1.0f, 0) * value_2 * factor * chosen_3, 1.0f, 0));
     }
 }
 #endif

@@ -169,9 +169,12 @@ def plan(call: Call) -> None:
                 )
                 return
 
-            vec_3 = call.knob(f"rms_norm_split_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, x_at, 0) == 1 and (weight is planning.ABSENT or planning.step(axes, weight_at, 0) == 1) and planning.step(axes, y_at, 0) == 1) and (planning.aligned(axes, x_at, 1, (planning.at(x.strides, len(R)),), 4) and (weight is planning.ABSENT or planning.aligned(axes, weight_at, 1, (planning.at(weight.strides, 0),), 4)) and planning.aligned(axes, y_at, 1, (planning.at(y.strides, len(R)),), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            part = planning.step(axes, x_at, 0) == 1
+            part_2 = planning.aligned(axes, x_at, 1, (planning.at(x.strides, len(R)),), 4)
+            vec_3 = call.knob(f"rms_norm_split_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (part and (call.types["T"] == "f16" or part) and (weight is planning.ABSENT or planning.step(axes, weight_at, 0) == 1) and planning.step(axes, y_at, 0) == 1) and (part_2 and (call.types["T"] == "f16" or part_2) and (weight is planning.ABSENT or planning.aligned(axes, weight_at, 1, (planning.at(weight.strides, 0),), 4)) and planning.aligned(axes, y_at, 1, (planning.at(y.strides, len(R)),), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
             group_3 = call.knob(f"rms_norm_split_column_{form_name}", "GROUP", planning.power_of_two(min(128 if N <= 64 else 256, target.largest_group)) if target.gpu else 1)
-            dense_4 = planning.step(axes, y_at, 0) == 1 and (planning.step(axes, x_at, 0) == 1 and (weight is planning.ABSENT or planning.step(axes, weight_at, 0) == 1)) and (not target.gpu or (planning.aligned(axes, x_at, 1, (planning.at(x.strides, len(R)),), vec_3) and (weight is planning.ABSENT or planning.aligned(axes, weight_at, 1, (planning.at(weight.strides, 0),), vec_3)) and planning.aligned(axes, y_at, 1, (planning.at(y.strides, len(R)),), vec_3)))
+            part_3 = planning.aligned(axes, x_at, 1, (planning.at(x.strides, len(R)),), vec_3)
+            dense_4 = planning.step(axes, y_at, 0) == 1 and (part and (call.types["T"] == "f16" or part) and (weight is planning.ABSENT or planning.step(axes, weight_at, 0) == 1)) and (not target.gpu or (part_3 and (call.types["T"] == "f16" or part_3) and (weight is planning.ABSENT or planning.aligned(axes, weight_at, 1, (planning.at(weight.strides, 0),), vec_3)) and planning.aligned(axes, y_at, 1, (planning.at(y.strides, len(R)),), vec_3)))
             step_4 = call.knob(f"rms_norm_split_column_{form_name}", "STEP", 1 if dense_4 else 0)
             team_3 = call.knob(f"rms_norm_split_column_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(N, 32) - 1), max(group_3 * vec_3 // 128, 1)), group_3) if target.gpu else 1)
             index_4 = call.knob(f"rms_norm_split_column_{form_name}", "INDEX", 32) if narrow else 64
@@ -206,9 +209,10 @@ def plan(call: Call) -> None:
                     )
                 return
 
-            vec_4 = call.knob(f"rms_norm_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, x_at, 0) == 1 and (weight is planning.ABSENT or planning.step(axes, weight_at, 0) == 1) and planning.step(axes, y_at, 0) == 1) and (planning.aligned(axes, x_at, 1, (planning.at(x.strides, len(R)),), 4) and (weight is planning.ABSENT or planning.aligned(axes, weight_at, 1, (planning.at(weight.strides, 0),), 4)) and planning.aligned(axes, y_at, 1, (planning.at(y.strides, len(R)),), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            vec_4 = call.knob(f"rms_norm_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (part and (call.types["T"] == "f16" or part) and (weight is planning.ABSENT or planning.step(axes, weight_at, 0) == 1) and planning.step(axes, y_at, 0) == 1) and (part_2 and (call.types["T"] == "f16" or part_2) and (weight is planning.ABSENT or planning.aligned(axes, weight_at, 1, (planning.at(weight.strides, 0),), 4)) and planning.aligned(axes, y_at, 1, (planning.at(y.strides, len(R)),), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
             group_4 = call.knob(f"rms_norm_column_{form_name}", "GROUP", planning.power_of_two(min(128 if N <= 64 else 256, target.largest_group)) if target.gpu else 1)
-            dense_5 = planning.step(axes, y_at, 0) == 1 and (planning.step(axes, x_at, 0) == 1 and (weight is planning.ABSENT or planning.step(axes, weight_at, 0) == 1)) and (not target.gpu or (planning.aligned(axes, x_at, 1, (planning.at(x.strides, len(R)),), vec_4) and (weight is planning.ABSENT or planning.aligned(axes, weight_at, 1, (planning.at(weight.strides, 0),), vec_4)) and planning.aligned(axes, y_at, 1, (planning.at(y.strides, len(R)),), vec_4)))
+            part_4 = planning.aligned(axes, x_at, 1, (planning.at(x.strides, len(R)),), vec_4)
+            dense_5 = planning.step(axes, y_at, 0) == 1 and (part and (call.types["T"] == "f16" or part) and (weight is planning.ABSENT or planning.step(axes, weight_at, 0) == 1)) and (not target.gpu or (part_4 and (call.types["T"] == "f16" or part_4) and (weight is planning.ABSENT or planning.aligned(axes, weight_at, 1, (planning.at(weight.strides, 0),), vec_4)) and planning.aligned(axes, y_at, 1, (planning.at(y.strides, len(R)),), vec_4)))
             step_5 = call.knob(f"rms_norm_column_{form_name}", "STEP", 1 if dense_5 else 0)
             team_4 = call.knob(f"rms_norm_column_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(N, 16) - 1), max(group_4 * vec_4 // 32, 1)), group_4) if target.gpu else 1)
             vectors_2 = planning.ceildiv(N, team_4)
@@ -313,10 +317,11 @@ class RmsNormOp(Op):
 OP = RmsNormOp
 
 DIGESTS = {
-    "_rms_norm.cl": "011d9bc3061b325264c6f18ff3ae88b0683e0ea43a763ffe27662d623b5f1c9c",
+    "_rms_norm.cl": "cb85291c351de94a876a9bd7c41fd95f5e1a9a27a4dce772545401d78bb72c85",
     "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
-    "specs/normalisation.op": "95df59727c93dad71a258a6f714f6a2449bcd251eb2febf7400772c5200210e8",
+    "specs/normalisation.op": "99a511d800c854a9f9374ce2e82449608ad3a4773cacb5bd84a940978abeab01",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",
-    "specs/norms.op": "df4b1247bb901d21f213b2e5fc4d42ebbfad9021bcc94696d90750908aea89f8",
+    "specs/norms.op": "9960d79da11035c13909a43b8837ed75767ac0ffcef1bdd015889b338efefc7b",
+    "specs/rescaling.op": "774947bebaa0069cf4df8a8853b563437b1b8fb72cc0d1da55299d508b929188",
 }

@@ -316,5 +316,6 @@ OP = SoftmaxOp
 DIGESTS = {
     "_softmax.cl": "d945cb3c16aaeed9ababd5c52f8c9617da2015686dfa4d276cbe393f2a38da42",
     "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
-    "specs/softmax.op": "4c91ae8ae93ee0104acdd87347c42963620ff1d3da377171930ba3c50191ddf0",
+    "specs/softmax.op": "6c2b054833488fa7a147fe6a3023a90a857ba296bdabcab8183ceff77d1b035d",
+    "specs/rescaling.op": "774947bebaa0069cf4df8a8853b563437b1b8fb72cc0d1da55299d508b929188",
 }

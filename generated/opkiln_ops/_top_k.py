@@ -109,7 +109,7 @@ def plan(call: Call) -> None:
                     group_size=group,
                     geometry=planning.geometry(index, (), (*planning.tiles(tiled, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, my_interior), *fields)),
                     buffers=("x", "$workspace", "$workspace"),
-                    faults=("detection.op:33: x[*unravel(a, A), n, *unravel(b, B)] is outside x",),
+                    faults=("detection.op:34: x[*unravel(a, A), n, *unravel(b, B)] is outside x",),
                     may_fault=not planning.covers(my_interior, extent),
                 )
                 return
@@ -152,7 +152,7 @@ def plan(call: Call) -> None:
                     group_size=group,
                     geometry=planning.geometry(index_2, (), (*planning.tiles(tiled_2, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_5, extent, forms), *planning.place_boxes(axes_5, extent, my_interior), *fields)),
                     buffers=("x", "$workspace", "$workspace"),
-                    faults=("detection.op:33: x[*unravel(a, A), n, *unravel(b, B)] is outside x",),
+                    faults=("detection.op:34: x[*unravel(a, A), n, *unravel(b, B)] is outside x",),
                     may_fault=not planning.covers(my_interior, extent),
                 )
                 return
@@ -194,7 +194,7 @@ def plan(call: Call) -> None:
                 group_size=group,
                 geometry=planning.geometry(index_3, (), (*planning.tiles(axes_6, run, 1, (1, 0, 0)), *planning.place_forms(axes_6, extent, forms_2), *planning.place_boxes(axes_6, extent, ()), *fields_2)),
                 buffers=("x", "$workspace", "$workspace"),
-                faults=("detection.op:33: x[*unravel(a, A), n, *unravel(b, B)] is outside x",),
+                faults=("detection.op:34: x[*unravel(a, A), n, *unravel(b, B)] is outside x",),
                 may_fault=True,
             )
 
@@ -419,7 +419,7 @@ def plan(call: Call) -> None:
                     group_size=group,
                     geometry=planning.geometry(index, (("f32", x.scale), ("i32", x.zero_point), ("f32", values.scale), ("i32", values.zero_point),), (*planning.tiles(tiled, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, boxes), *fields)),
                     buffers=("$workspace", "$workspace", "values", "indices"),
-                    faults=("detection.op:57: keys[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside keys", "detection.op:58: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places"),
+                    faults=("detection.op:58: keys[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside keys", "detection.op:59: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places"),
                     may_fault=not planning.covers(my_interior, extent),
                 )
                 return
@@ -461,7 +461,7 @@ def plan(call: Call) -> None:
                     group_size=group,
                     geometry=planning.geometry(index_2, (("f32", x.scale), ("i32", x.zero_point), ("f32", values.scale), ("i32", values.zero_point),), (*planning.tiles(tiled_2, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_5, extent, forms), *planning.place_boxes(axes_5, extent, boxes), *fields)),
                     buffers=("$workspace", "$workspace", "values", "indices"),
-                    faults=("detection.op:57: keys[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside keys", "detection.op:58: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places"),
+                    faults=("detection.op:58: keys[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside keys", "detection.op:59: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places"),
                     may_fault=not planning.covers(my_interior, extent),
                 )
                 return
@@ -491,7 +491,7 @@ def plan(call: Call) -> None:
                 group_size=group,
                 geometry=planning.geometry(index_3, (("f32", x.scale), ("i32", x.zero_point), ("f32", values.scale), ("i32", values.zero_point),), (*planning.tiles(axes_6, run, 1, (1, 0, 0)), *planning.place_forms(axes_6, extent, forms_2), *planning.place_boxes(axes_6, extent, ()), *fields_2)),
                 buffers=("$workspace", "$workspace", "values", "indices"),
-                faults=("detection.op:57: keys[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside keys", "detection.op:58: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places"),
+                faults=("detection.op:58: keys[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside keys", "detection.op:59: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places"),
                 may_fault=True,
             )
 
@@ -551,6 +551,7 @@ OP = TopKOp
 DIGESTS = {
     "_top_k.cl": "f641dfc5e3176716681f9e79e1fdf00a2406c2f9a1588f1f6e534bb367d07ef8",
     "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
-    "specs/detection.op": "ef80c7132d03d731e9155e3f235d579c071b10b5f8da7364ca5fc3a9f898208e",
+    "specs/detection.op": "06e41628c5a656e79973e94da732499d2f9cc1a56d307cbf02fe7a4cd0216ec5",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",
+    "specs/rescaling.op": "774947bebaa0069cf4df8a8853b563437b1b8fb72cc0d1da55299d508b929188",
 }
