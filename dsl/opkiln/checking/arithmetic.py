@@ -20,13 +20,14 @@ from opkiln.checking.promotion import (
     floating,
     nearest,
     operand_type,
+    typed,
 )
-from opkiln.checking.values import Loose, Number, bare
+from opkiln.checking.values import OPEN, Loose, Number, bare, closed
 from opkiln.ir import build
 from opkiln.ir.build import ZERO, apply
-from opkiln.ir.expressions import FALSE, TRUE, Apply, Const, Convert, Expr, Index, Reduce
+from opkiln.ir.expressions import FALSE, TRUE, Apply, Const, Convert, Expr, Index, Reduce, integer
 from opkiln.ir.operations import ELEMENTWISE
-from opkiln.ir.types import F32, F64, INT, STRING, TRUTH, Scalar, Type, derive
+from opkiln.ir.types import CLASSES, F32, F64, INT, STRING, TRUTH, Scalar, Type, derive
 
 _LARGEST_EXPANDED_POWER = 4
 
@@ -57,10 +58,11 @@ def compute(cx: Context, operation: str, *operands: Number, name: str | None = N
             return _product(cx, operands[0], exponent)
         accepts = "float" if exponent < 0 else accepts
     type_ = operand_type(cx, name, accepts, *operands)
-    if type_ is None and not ELEMENTWISE[operation].gives_truth:
-        return _loose(operation, operands)
-    check_literals(cx, type_ or F32, *operands)
-    return apply(operation, *(adapt(each, type_ or F32) for each in operands))
+    if type_.table == (OPEN,) and (constant := _folded(operation, operands)) is not None:
+        return Loose.of(constant)
+    check_literals(cx, type_, *operands)
+    type_ = closed(type_) if ELEMENTWISE[operation].gives_truth else type_
+    return typed(type_, lambda to: apply(operation, *(adapt(each, to) for each in operands)))
 
 
 def _product(cx: Context, base: Number, exponent: int) -> Number:
@@ -77,14 +79,14 @@ def _constant(value: Number) -> float | None:
     return float(value.value) if isinstance(value, Const) and value.type == INT else None
 
 
-def _loose(operation: str, operands: tuple[Number, ...]) -> Loose:
+def _folded(operation: str, operands: tuple[Number, ...]) -> float | None:
     constants = list(map(_constant, operands))
     if operation in _FOLDS and None not in constants:
         try:
-            return Loose.of(_FOLDS[operation](*constants))
+            return _FOLDS[operation](*constants)
         except (ArithmeticError, ValueError):
             pass  # The result is infinite or NaN, as the kernel will find.
-    return Loose(lambda type_: apply(operation, *(adapt(each, type_) for each in operands)))
+    return None
 
 
 def lanes(cx: Context, name: str, operands: tuple[Number, ...], type_: Type) -> list[Expr]:
@@ -117,9 +119,11 @@ def compare(cx: Context, symbol: str, a: Number, b: Number) -> Expr:
     if left.vector or right.vector:
         return apply(operation, *lanes(cx, "a comparison", (a, b), INT))
     if operation in ("lt", "le"):
-        type_ = operand_type(cx, "an ordering", "number", a, b) or F32
+        type_ = closed(operand_type(cx, "an ordering", "number", a, b))
     else:
-        type_ = common_type(cx, a, b) or F32
+        type_ = closed(common_type(cx, a, b))
+    exactly = _compare_with_literal(cx, symbol, a, b)
+    a, b = (each if each.type.always("float") else firm(each) for each in (a, b))
     if type_ == STRING:
         _check_choice(cx, left, right)
         _check_choice(cx, right, left)
@@ -130,7 +134,27 @@ def compare(cx: Context, symbol: str, a: Number, b: Number) -> Expr:
     left, right = adapt(a, type_), adapt(b, type_)
     if isinstance(left, Const) and isinstance(right, Const) and type_ in (F32, F64) and operation != "close":
         return TRUE if getattr(operator, operation)(nearest(left), nearest(right)) else FALSE
-    return apply(operation, left, right)
+    rounded = apply(operation, left, right)
+    return build.select(*exactly, rounded) if exactly else rounded
+
+
+def _compare_with_literal(cx: Context, symbol: str, a: Number, b: Number) -> tuple[Expr, Expr] | None:
+    """When a float literal meets an integer, and their exact comparison, if one in f32 could differ: `x < 1e9`."""
+    literal, other = (a, b) if isinstance(a, Loose) else (b, a)
+    value = literal.constant if isinstance(literal, Loose) else None
+    if value is None or not isinstance(other, Expr) or not other.type.ever("integer") or not abs(value) < 1 << 63:
+        return None
+    single = nearest(Const(F32, value))
+    if symbol == "~=" or (abs(value) < 1 << 24 and (single == value or not single.is_integer())):
+        return None
+    low, high = integer(math.floor(value)), integer(math.ceil(value))
+    if symbol in ("<", "<="):
+        bound = low if (symbol == "<") == (literal is a) else high
+        exact = compare(cx, symbol, *((bound, other) if literal is a else (other, bound)))
+    else:
+        exact = apply("and", compare(cx, "<=", high, other), compare(cx, "<=", other, low))
+    is_integer = build.type_test(other.type, (*CLASSES["integer"], Scalar.INT))
+    return is_integer, apply("not", exact) if symbol == "!=" else exact
 
 
 def _check_choice(cx: Context, parameter: Expr, text: Expr) -> None:
@@ -175,18 +199,16 @@ def choose(cx: Context, condition: Expr, a: Number, b: Number) -> Number:
             raise Fault(Code.MIXED_TYPES, "one branch is a vector, and the other is not one of its kind")
         return build.select(test, *((left, right) if test.on_host else lanes(cx, "a conditional", (a, b), left.type)))
     either = common_type(None, a, b)
-    if either is None:
-        return Loose(lambda type_: build.select(test, adapt(a, type_), adapt(b, type_)))
     if either == STRING:
         return build.select(test, left, right)
-    own = [each.type if isinstance(each, Expr) else floating(either) for each in (a, b)]
+    own = [closed(each.type, either) if isinstance(each, Loose) else each.type for each in (a, b)]
     type_ = reach.by_condition(condition, own[0], own[1], either)
     with cx.assuming(test), cx.assuming(apply("not", test)):
         common_type(cx, a, b)
     for value, holds in ((a, test), (b, apply("not", test))):
         with cx.assuming(holds):
             check_literals(cx, type_, value)
-    return build.select(test, adapt(a, type_), adapt(b, type_))
+    return typed(type_, lambda to: build.select(test, adapt(a, to), adapt(b, to)))
 
 
 def _real(scalar: Scalar) -> Scalar:
@@ -201,8 +223,9 @@ def cast(cx: Context, value: Number, to: Type, saturate: bool = False) -> Expr:
         raise Fault(Code.OPERAND, f"{'a vector' if expr.vector else 'a string'} cannot be cast")
     if isinstance(expr, Const) and expr.type == INT and all(_exact(int(expr.value), each) for each in to.scalars):
         return adapt(expr, to.wide) if to != INT else expr
-    if expr.type == to and to.ever("integer") and to != INT and isinstance(bare(expr), Apply | Reduce):
-        # The node tells `saturate` that the wrapped value is meant.
+    wraps = to.ever("integer") and isinstance(bare(expr), Apply | Reduce)
+    if expr.type == to != INT and (wraps or getattr(bare(expr), "operation", None) == "mul"):
+        # The node tells `saturate` that the wrapped value is meant, and keeps a product out of a multiply-add.
         converted: Expr = Convert(to, expr)
     else:
         converted = build.convert(expr, to, saturate)

@@ -12,7 +12,7 @@ from opkiln.checking.context import Context, Destination, Frame
 from opkiln.checking.coverage import Access
 from opkiln.checking.faults import MAX_CALL_DEPTH, Cascade, Code, Exhausted, Fault, counted, did_you_mean
 from opkiln.checking.lets import let, requirement
-from opkiln.checking.promotion import adapt, firm
+from opkiln.checking.promotion import adapt, common_type, firm, floating
 from opkiln.checking.signature import Argument, Signature, coerced
 from opkiln.checking.values import POISON, Branches, Definition, Loose, Saturate, Scope, Value, View
 from opkiln.diagnostics import Span
@@ -82,7 +82,7 @@ def _annotated(cx: Context, argument: Argument, node: tree.Type | None) -> Value
     kind = declarations.annotation(cx, node)
     if kind.kind == "float":
         number = operands.scalar(cx, argument.value, argument.span)
-        return number if isinstance(number, Expr) and number.type != INT else Loose(lambda to: adapt(number, to))
+        return Loose(lambda to: adapt(number, to)) if number.type == INT else number
     return coerced(cx, argument, kind)
 
 
@@ -179,6 +179,9 @@ class _Inlining:
 
     def run(self) -> list[View]:
         cx = self.cx
+        for name, argument in self.arguments.items():
+            if isinstance(argument.value, View) and argument.value.loose:
+                self.arguments[name] = Argument(operands.operand(cx, argument.value, argument.span), argument.span)
         self._infer_types()
         for name in self.tensors:
             if name in self.arguments:
@@ -220,7 +223,9 @@ class _Inlining:
         numbers = [(variable, each) for variable, each in given if isinstance(each.value, Expr | Loose)]
         for variable, argument in sorted(numbers, key=lambda pair: not firm(pair[1].value).loads):  # type: ignore[arg-type]
             if variable and variable not in self.types:
-                own = firm(operands.scalar(self.cx, argument.value, argument.span)).type
+                number = operands.scalar(self.cx, argument.value, argument.span)
+                others = [each.value for name, each in numbers if name == variable]
+                own = number.at(self._precision(variable, others)).type if isinstance(number, Loose) else number.type
                 usable = [each for each in (Scalar.I32, Scalar.F32) if each in self.domains[variable]]
                 own = fixed([*usable, self.domains[variable][0]][0]) if own == INT else declarations.stored(own)
                 self._fix(variable, own, argument.span)
@@ -231,6 +236,17 @@ class _Inlining:
             )
         for each in open_:
             self._fix(each.name.text, self._open_type(each), dtype.span if dtype else self.span)
+
+    def _precision(self, variable: str, arguments: list[Value]) -> Type:
+        """What a loose argument meets: the others of its type variable, and the targets of the outputs that have it."""
+        views = zip(self.node.outputs, self.destination.views, strict=True) if self.destination else ()
+        met = [
+            build.widen(build.load(view.tensor, build.EMPTY))
+            for each, view in views
+            if self._variable(each.type) == variable
+        ]
+        met += [each for each in arguments if isinstance(each, Expr) and each.type.ever("float")]
+        return floating(common_type(None, *met)) if Scalar.F64 in self.domains[variable] else F32
 
     def _open_type(self, variable: tree.TypeVariable) -> Type:
         cx, name = self.cx, variable.name.text

@@ -60,7 +60,8 @@ def _reduce(kind: str, cx: Context, first: Argument, *rest: Argument) -> Number:
         values = first.value if isinstance(first.value, tuple) and not rest else [each.value for each in (first, *rest)]
         numbers = (operands.operand(cx, value, first.span) for value in values)
         return reduce(lambda a, b: compute(cx, kind, a, b), numbers)
-    value = firm(_number(cx, first))
+    number = _number(cx, first)
+    value = firm(number)
     if value.vector:
         if kind == "all" and value.type == TRUTH:
             return apply("every", value)
@@ -70,7 +71,8 @@ def _reduce(kind: str, cx: Context, first: Argument, *rest: Argument) -> Number:
         hint = f"write {kind}(e for k in N)"
         raise Fault(Code.ARGUMENTS, f"{kind} of one argument needs a generator, a vector or a tensor", hint)
     with cx.guarding(TRUE):
-        indices, term = tensors.over_elements(cx, value, tensors.shape_of(cx, value))
+        indices, _ = tensors.over_elements(cx, value, tensors.shape_of(cx, value))
+    term = operands.lifted(number, lambda each: tensors.element_at(cx, each, build.join(*indices)))
     return reduced(cx, kind, indices, term, TRUE, first.span)
 
 

@@ -6,7 +6,7 @@ from opkiln.checking import operands, reach, tensors
 from opkiln.checking.context import Context, place
 from opkiln.checking.faults import Code, Fault
 from opkiln.checking.names import one_line
-from opkiln.checking.promotion import adapt
+from opkiln.checking.promotion import adapt, firm
 from opkiln.checking.values import POISON, WHOLE, Branches, Loose, Poison, Saturate, Value, View, describe, unexpected
 from opkiln.diagnostics import Span
 from opkiln.ir import build
@@ -59,16 +59,17 @@ def kept(cx: Context, name: str, value: Value, span: Span) -> Value:
         raise unexpected(value, "a value")
     if isinstance(value, tuple):
         return tuple(kept(cx, name, each, span) for each in value)
-    if not isinstance(value, Expr):
-        return _named(cx, name, value, span)
-    if WHOLE in value.free:
+    if not isinstance(value, Expr | Loose):
+        return value
+    expr = firm(value)
+    if WHOLE in expr.free:
         return tensors.materialized(cx, name, value, None, span)
-    if not any(isinstance(node, Load) and node.tensor.role != "input" for node in walk(value)):
+    if not any(isinstance(node, Load) and node.tensor.role != "input" for node in walk(expr)):
         return _named(cx, name, value, span)
-    if value.vector:
+    if expr.vector:
         raise Fault(Code.MISPLACED, "a vector that is read from an output or a temp can only be named inside a block")
     held = operands.operand(cx, tensors.materialized(cx, name, value, None, span), span)
-    return adapt(held, value.type)
+    return held if isinstance(held, Loose) else adapt(held, expr.type)
 
 
 def requirement(cx: Context, node: tree.Require) -> list[tuple[Expr, str]]:

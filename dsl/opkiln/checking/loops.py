@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import reduce
+from functools import partial, reduce
 
 from opkiln.checking import operands
 from opkiln.checking.arithmetic import choose, compute
 from opkiln.checking.context import Context, Meaning
 from opkiln.checking.faults import Cascade, Code, Fault, did_you_mean
-from opkiln.checking.promotion import adapt, common_type, firm, floating, operand_type
-from opkiln.checking.values import POISON, WHOLE, Loose, Number, Scope, Value
+from opkiln.checking.promotion import adapt, common_type, firm, lengthened, operand_type, typed
+from opkiln.checking.values import OPEN, POISON, WHOLE, Number, Scope, Value, closed
 from opkiln.diagnostics import Span
 from opkiln.ir import build
 from opkiln.ir.build import ONE, ZERO, apply
 from opkiln.ir.expressions import (
     TRUE,
+    Accumulator,
     Comprehension,
     Const,
     Expr,
@@ -26,7 +27,7 @@ from opkiln.ir.expressions import (
     new_accumulator,
     new_index,
 )
-from opkiln.ir.types import F32, INT, TRUTH
+from opkiln.ir.types import INT, TRUTH, Scalar, Type, derive
 from opkiln.syntax import tree
 
 REDUCTIONS = ("sum", "prod", "mean", "max", "min", "argmax", "argmin", "any", "all", "count", "fold")
@@ -138,10 +139,15 @@ def reduced(cx: Context, kind: str, indices: Sequence[Index], term: Number, cond
     with operands.at(span):
         type_ = operand_type(cx, kind, "number", term)
     if kind == "mean":
-        real = Loose(lambda to: adapt(term, to)) if type_ is None or type_ == INT else adapt(term, floating(type_))
-        return compute(cx, "div", reduced(cx, "sum", over, real, condition, span), _count(over, condition))
-    typed = term if type_ is None else adapt(term, type_)
-    return operands.lifted(typed, lambda each: Reduce(each.type, kind, over, each, condition))  # type: ignore[arg-type]
+        total = typed(derive(_averaged, type_), lambda to: Reduce(to, "sum", over, adapt(term, to), condition))
+        return compute(cx, "div", total, _count(over, condition))
+    type_ = derive(lengthened, type_) if kind in ("sum", "prod") else type_
+    return typed(type_, lambda to: Reduce(to, kind, over, adapt(term, to), condition))  # type: ignore[arg-type]
+
+
+def _averaged(term: Scalar) -> Scalar:
+    """Integers add up exactly, but for those of 64 bits, whose sum could wrap."""
+    return OPEN if term.kind == "integer" and term.bits == 64 else lengthened(term)
 
 
 def _size(index: Index) -> Expr:
@@ -177,9 +183,9 @@ def _flattened(indices: Sequence[Index]) -> tuple[Index, dict[Expr, Expr]]:
 
 def _position(cx: Context, kind: str, indices: list[Index], values: list[Expr], term: Number, test: Expr) -> Value:
     flat, parts = _flattened(indices)
-    typed = adapt(term, operand_type(cx, kind, "number", term) or F32)
-    typed, test = build.substitute(typed, parts), build.substitute(test, parts)
-    found = Reduce(INT, "argmax" if kind == "argmax" else "argmin", (flat,), typed, test)
+    compared = adapt(term, closed(operand_type(cx, kind, "number", term)))
+    compared, test = build.substitute(compared, parts), build.substitute(test, parts)
+    found = Reduce(INT, "argmax" if kind == "argmax" else "argmin", (flat,), compared, test)
 
     def result(value: Expr) -> Expr:
         if value is flat:
@@ -193,29 +199,42 @@ def _position(cx: Context, kind: str, indices: list[Index], values: list[Expr], 
 
 def _fold(
     cx: Context, node: tree.Reduction, state: tree.Keyword, start: Value, indices: list[Index], broken: bool
-) -> Expr:
+) -> Number:
     if broken or start is POISON:
         cx.bind(state.name, state.name.text, POISON)
         cx.evaluate(node.element)
         raise Cascade
     first = operands.scalar(cx, start, state.value.span)
-    type_ = firm(first).type
+    type_ = first.type
     # The state has the type in which the start and the step meet, which in turn depends on the state's.
     for _ in range(4):
         accumulator = new_accumulator(state.name.text, type_)
+        running = typed(type_, partial(_retyped, accumulator))
         with cx.changed(scope=Scope(cx.scope)):
-            cx.bind(state.name, f"{state.name.text}: {type_}", accumulator)
+            cx.bind(state.name, f"{state.name.text}: {closed(type_)}", running)
             condition = _filter(cx, node.condition)
             with cx.assuming(condition or TRUE):
                 step = operands.scalar(cx, cx.evaluate(node.element), node.element.span)
         if condition is None:
             raise Cascade
-        type_ = common_type(cx, accumulator, step) or F32
+        type_ = common_type(cx, running, step)
         if type_ == accumulator.type:
             break
     flat, parts = _flattened(indices)
-    taken = adapt(choose(cx, condition or TRUE, step, accumulator), accumulator.type)
-    return Fold(accumulator.type, flat, accumulator, adapt(first, accumulator.type), build.substitute(taken, parts))
+    taken = choose(cx, condition or TRUE, step, running)
+
+    def fold(to: Type) -> Expr:
+        own, value = _retyped(accumulator, to), adapt(taken, to)
+        # A comparison in the step may have taken an open state in another precision.
+        others = [each for each in value.free if isinstance(each, Accumulator) and each.serial == own.serial]
+        value = build.substitute(value, parts | {each: build.convert(own, each.type) for each in others})
+        return Fold(to, flat, own, adapt(first, to), value)
+
+    return typed(accumulator.type, fold)
+
+
+def _retyped(accumulator: Accumulator, to: Type) -> Accumulator:
+    return Accumulator(to, accumulator.name, accumulator.serial)
 
 
 def comprehension(cx: Context, node: tree.Comprehension) -> Expr:

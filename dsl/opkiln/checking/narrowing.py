@@ -39,8 +39,10 @@ def stored_value(cx: Context, value: Value, view: View, span: Span) -> Expr:
         hint = f"cast it with {tensor.type}(...), which goes toward zero, or round it with saturate(...)"
         hint = hint if target.kind == "integer" else "compare it, as in v != 0"
         raise Fault(Code.NARROWING, f"{view.name} holds {target}, but this is {given}{when}", hint, span)
-    if isinstance(expr, Widen) and isinstance(expr.value, Convert) and expr.value.type == tensor.type:
-        return expr.value
+    is_cast = isinstance(expr, Widen) and isinstance(expr.value, Convert) and expr.value.type == tensor.type
+    # Fusion may skip a temp's own rounding, so there a cast's must stay apart from it.
+    if is_cast and tensor.role == "output":
+        return expr.children[0]
     return build.convert(expr, tensor.type, False, build.quantization(tensor))
 
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from opkiln.checking.context import Context
 from opkiln.checking.coverage import Access
 from opkiln.checking.faults import MAX_VECTOR, Cascade, Code, Exhausted, Fault
-from opkiln.checking.promotion import adapt, as_int, expect, firm, is_truth
+from opkiln.checking.promotion import adapt, as_int, expect, firm, floating, is_truth, typed
 from opkiln.checking.values import POISON, WHOLE, Loose, Number, Value, View, conjuncts, unexpected
 from opkiln.diagnostics import Span
 from opkiln.ir import build
@@ -35,12 +35,15 @@ def evaluate_all(cx: Context, nodes: Sequence[tree.Expr]) -> list[Value]:
     return values
 
 
-def element_of(cx: Context, view: View, subscript: Expr, span: Span, proved: bool) -> Expr:
+def element_of(cx: Context, view: View, subscript: Expr, span: Span, proved: bool) -> Number:
     """The widened element of a tensor."""
     if view.present is FALSE:
         return adapt(build.ZERO, view.tensor.type.wide)
     if view.tensor.role != "input" and not cx.inlined:
         cx.events.append(Access(view.tensor, None if subscript is WHOLE else subscript, cx.path, span))
+    if view.loose:
+        type_, holder = view.loose
+        return typed(type_, lambda to: adapt(build.widen(build.load(holder(to), subscript, proved)), to))
     return build.widen(build.load(view.tensor, subscript, proved), build.quantization(view.tensor))
 
 
@@ -52,7 +55,7 @@ def check_present(cx: Context, view: View) -> None:
         raise Fault(Code.OPTIONAL, f"{view.name} is optional, so it may not be there to read", hint)
 
 
-def whole(cx: Context, view: View, span: Span) -> Expr:
+def whole(cx: Context, view: View, span: Span) -> Number:
     """A tensor that is used without a subscript."""
     if view.shape is build.EMPTY:
         return element_of(cx, view, build.EMPTY, span, proved=True)
@@ -149,4 +152,4 @@ def gathered(cx: Context, nodes: Sequence[tree.Expr | tree.Starred], what: str) 
 
 def lifted(value: Number, change: Callable[[Expr], Expr]) -> Number:
     """Applies `change` to a value, which stays loose if it was."""
-    return Loose(lambda type_: change(value.at(type_))) if isinstance(value, Loose) else change(value)
+    return typed(value.type, lambda to: change(value.at(floating(to)))) if isinstance(value, Loose) else change(value)

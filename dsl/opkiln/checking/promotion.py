@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable
-from functools import reduce
+from functools import lru_cache, reduce
 
 from opkiln.checking.context import Context
 from opkiln.checking.faults import Code, Fault
-from opkiln.checking.values import Loose, Number
+from opkiln.checking.values import OPEN, Loose, Number, closed
 from opkiln.ir import build
-from opkiln.ir.expressions import Const, Expr
+from opkiln.ir.expressions import Apply, Checked, Const, Expr, Named, Reduce
 from opkiln.ir.types import F32, INT, STRING, TRUTH, Scalar, Type, derive
 
 
@@ -35,6 +35,14 @@ def _common(a: Scalar, b: Scalar) -> Scalar:
 
 def _floating(scalar: Scalar) -> Scalar:
     return scalar.wide if scalar.kind == "float" else Scalar.F32
+
+
+def _opened(scalar: Scalar) -> Scalar:
+    return scalar if scalar.kind == "float" else OPEN
+
+
+def lengthened(scalar: Scalar) -> Scalar:
+    return {Scalar.I32: Scalar.I64, Scalar.U32: Scalar.U64}.get(scalar, scalar)
 
 
 def _numeric(scalar: Scalar) -> Scalar:
@@ -67,6 +75,11 @@ def floating(type_: Type) -> Type:
 
 def spelled(scalar: Scalar) -> str:
     return "bool" if scalar is Scalar.TRUTH else str(scalar)
+
+
+def typed(type_: Type, make: Callable[[Type], Expr]) -> Number:
+    """What `make` builds in a type. If that is open, it waits for a precision."""
+    return Loose(make, type_=type_) if OPEN in type_.scalars else make(type_)
 
 
 def firm(value: Number) -> Expr:
@@ -105,17 +118,16 @@ def expect(cx: Context, value: Number, accepts: Callable[[Scalar], bool], what: 
         raise Fault(Code.OPERAND, f"{what}, but this is {spelled(scalar)}{when}", hint)
 
 
-def common_type(cx: Context | None, *values: Number) -> Type | None:
-    """The type in which operands meet, or None if they are all loose. With a context, it checks that they can."""
-    types = [value.type for value in values if isinstance(value, Expr)]
-    loose = len(types) < len(values)
+def common_type(cx: Context | None, *values: Number) -> Type:
+    """The type in which operands meet, which may be open. With a context, it checks that they can."""
+    types = [value.type for value in values]
     if STRING in types:
-        if loose or set(types) != {STRING}:
+        if set(types) != {STRING}:
             raise Fault(Code.MIXED_TYPES, "a string does not mix with a number")
         return STRING
 
     def meet(a: Type, b: Type) -> Type:
-        if cx and (found := cx.offender(_mixes, a, b)):
+        if cx and (found := cx.offender(_mixes, closed(a), closed(b))):
             (left, right), when = found
             other = spelled(right if left is Scalar.TRUTH else left)
             hint = f"cast one of them, as in {other}(...)"
@@ -123,9 +135,17 @@ def common_type(cx: Context | None, *values: Number) -> Type | None:
         return derive(_common, a, b)
 
     type_ = reduce(meet, types, INT)
-    if not loose:
-        return type_
-    return None if type_ == INT else meet(type_, floating(type_))
+    return derive(lengthened, type_) if any(map(_is_total, values)) else type_
+
+
+@lru_cache(maxsize=4096)
+def _is_total(value: Number) -> bool:
+    """Whether an `int` comes from a count, sum or product on the device, and so keeps its 64 bits whatever it meets."""
+    if isinstance(value, Loose) or value.type != INT or value.on_host:
+        return False
+    if isinstance(value, Reduce):
+        return value.kind in ("sum", "prod")
+    return isinstance(value, Apply | Named | Checked) and any(map(_is_total, value.children))
 
 
 def check_literals(cx: Context, type_: Type, *values: Number) -> None:
@@ -139,7 +159,7 @@ def check_literals(cx: Context, type_: Type, *values: Number) -> None:
                 raise Fault(Code.LITERAL, f"{literal} does not fit {spelled(found[0][0])}{found[1]}", hint)
 
 
-def operand_type(cx: Context, name: str, accepts: str, *values: Number) -> Type | None:
+def operand_type(cx: Context, name: str, accepts: str, *values: Number) -> Type:
     """The type in which an operation that accepts "number", "float" or "integer" runs."""
     for value in values:
         if accepts == "integer":
@@ -150,10 +170,10 @@ def operand_type(cx: Context, name: str, accepts: str, *values: Number) -> Type 
             expect(cx, value, is_number, f"{name} needs numbers", hint)
     type_ = common_type(None if accepts == "float" else cx, *values)
     if accepts == "float":
-        return None if type_ is None or type_ == INT else floating(type_)
+        return derive(_opened, type_)
     if accepts == "integer":
-        return derive(_integral, type_ or F32)
-    return type_ and derive(_numeric, type_)
+        return derive(_integral, type_)
+    return derive(_numeric, type_)
 
 
 def _may_pass_int(scalar: Scalar) -> bool:

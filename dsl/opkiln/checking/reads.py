@@ -58,7 +58,8 @@ def subscript(cx: Context, node: tree.Subscript) -> Value:
         operands.check_present(cx, base)
         if inside is TRUE or _implied(cx, inside):
             return value
-        return Checked(value.type, inside, value, f"{place(node.span)}: {one_line(node.span)} is outside {base.name}")
+        outside = f"{place(node.span)}: {one_line(node.span)} is outside {base.name}"
+        return operands.lifted(value, lambda each: Checked(each.type, inside, each, outside))
     if len(node.indices) != 1 or isinstance(node.indices[0], tree.Starred):
         raise Fault(Code.RANK, "a vector takes one position, a vector of positions, or a slice")
     item = node.indices[0]
@@ -93,7 +94,7 @@ def _implied(cx: Context, condition: Expr) -> bool:
     return len(cx.path) > cx.guarded and cx.facts.assuming(cx.path).holds(condition)
 
 
-def _tensor_element(cx: Context, view: View, node: tree.Subscript) -> tuple[Expr, Expr]:
+def _tensor_element(cx: Context, view: View, node: tree.Subscript) -> tuple[Expr, Number]:
     position = subscript_of(cx, view, node, "read")
     inside = cx.facts.inside(position, view.shape)
     return inside, operands.element_of(cx, view, position, node.span, proved=inside is TRUE)

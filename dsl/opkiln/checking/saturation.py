@@ -6,7 +6,7 @@ from functools import cache, cached_property
 
 from opkiln.checking.context import Context
 from opkiln.checking.faults import Code, Fault
-from opkiln.checking.promotion import adapt
+from opkiln.checking.promotion import adapt, lengthened
 from opkiln.checking.values import bare
 from opkiln.ir import build
 from opkiln.ir.build import ZERO, apply
@@ -25,7 +25,7 @@ _INEXACT = Scalar.STRING
 
 def exact(cx: Context, value: Expr, target: Type) -> Expr:
     """An expression that clamps to `target` as the true value of `value` does."""
-    if not value.type.ever("integer") or not (target.ever("integer") or target.ever("quantized")):
+    if not value.type.ever("integer"):
         return value
     variables = tuple(dict.fromkeys(each for node in walk(value) for each in _variables(node)))
     variables += tuple(each for each in target.variables if each not in variables)
@@ -91,8 +91,11 @@ class _Ranges:
     def plan(self, value: Expr, target: Scalar) -> tuple[Scalar, frozenset[Expr]]:
         """The type to compute in, and the operations that must clamp in it."""
         natural = value.type.at(self.case)
-        if natural.kind != "integer" or target.kind != "integer":
+        if natural.kind != "integer":
             return natural, frozenset()
+        if target.kind != "integer":
+            roomy = (scalar for scalar in (natural, Scalar.I64, Scalar.U64) if self.holds(value, scalar))
+            return next(roomy, lengthened(natural)), frozenset()
         for scalar in (natural, Scalar.I64, Scalar.U64):
             if (nodes := self.clamping(value, scalar, target)) is not None:
                 return scalar, nodes

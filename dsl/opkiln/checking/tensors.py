@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from functools import partial, reduce
+from dataclasses import replace
+from functools import cache, partial, reduce
 
 from opkiln.checking import declarations, operands
 from opkiln.checking.context import Context, Frame
 from opkiln.checking.coverage import Access
 from opkiln.checking.faults import Code, Fault
 from opkiln.checking.narrowing import stored_value
-from opkiln.checking.promotion import firm
+from opkiln.checking.promotion import adapt, firm
 from opkiln.checking.values import WHOLE, Loose, Value, View
 from opkiln.diagnostics import Span
 from opkiln.ir import build
@@ -145,12 +146,16 @@ def over_elements(cx: Context, expr: Expr, *shapes: Expr) -> tuple[list[Index], 
     views = _operands_of(cx, expr)
     choices = [_indices(shape) for shape in dict.fromkeys(shapes)]
     indices = max(choices, key=lambda each: sum(_aligned(build.join(*each), view) is not None for view in views))
-    position = build.join(*indices)
+    return indices, element_at(cx, expr, build.join(*indices))
+
+
+def element_at(cx: Context, expr: Expr, position: Expr) -> Expr:
+    """An element of a whole-tensor expression."""
     reads: dict[Expr, Expr] = {}
-    for view in views:
+    for view in _operands_of(cx, expr):
         subscript = _aligned(position, view) or apply("align", position, view.tensor.shape)
         reads[build.load(view.tensor, WHOLE, True)] = build.load(view.tensor, subscript, True)
-    return indices, build.substitute(expr, reads)
+    return build.substitute(expr, reads)
 
 
 def _broadcasts_to(cx: Context, shape: Expr, target: Expr) -> bool:
@@ -191,4 +196,26 @@ def materialized(cx: Context, name: str, value: Expr | Loose, type_: Type | None
     with cx.guarding(TRUE):
         view = new_temp(cx, name, type_ or declarations.stored(expr.type), shape_of(cx, expr), span)
         fill(cx, view, value, span, check=False)
-    return View(name, view.tensor, view.shape)
+    held = View(name, view.tensor, view.shape)
+    if isinstance(value, Loose) and type_ is None and not cx.dead:
+        return replace(held, loose=(value.type, _holder(cx, held, value)))
+    return held
+
+
+def _holder(cx: Context, view: View, value: Loose) -> Callable[[Type], Tensor]:
+    """Gives the temp that holds a loose value in a type. It is filled next to `view`'s, which was filled last."""
+    body, frame, first = cx.body, cx.frame, cx.body[-1]
+    assert isinstance(first, Block)
+
+    @cache
+    def holder(type_: Type) -> Tensor:
+        # By the time of a law, the op's body is complete.
+        if type_ == firm(value).type or cx.in_law:
+            return view.tensor
+        tensor = Tensor(cx.fresh(view.name), declarations.stored(type_), view.tensor.shape, "temp")
+        frame.views[tensor] = replace(view, tensor=tensor)
+        element = element_at(cx, build.convert(adapt(value, type_), tensor.type), first.stores[0].subscript)
+        body.insert(body.index(first) + 1, replace(first, stores=(Store(tensor, first.stores[0].subscript, element),)))
+        return tensor
+
+    return holder

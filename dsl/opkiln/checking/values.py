@@ -10,7 +10,7 @@ from typing import TypeAlias
 from opkiln.checking.faults import Cascade, Code, Fault
 from opkiln.diagnostics import Span
 from opkiln.ir.expressions import TRUE, Apply, Const, Expr, Named, Symbol, Tensor, new_index
-from opkiln.ir.types import INT, STRING, TRUTH, Type
+from opkiln.ir.types import F32, INT, STRING, TRUTH, Scalar, Type, derive, fixed
 from opkiln.syntax import tree
 
 # The subscript of a tensor that is used without one. An expression that depends on it is a whole tensor.
@@ -24,12 +24,31 @@ class Poison:
 POISON = Poison()
 
 
-class Loose:
-    """A float made of literals and `int`s alone. It is computed in the precision of whatever it meets."""
+# In the type of a `Loose`: a float of open precision. No arithmetic runs in f16, and it gives way to any other float.
+OPEN = Scalar.F16
+_ALWAYS_OPEN = fixed(OPEN)
 
-    def __init__(self, at: Callable[[Type], Expr], constant: float | None = None) -> None:
-        self.at: Callable[[Type], Expr] = cache(at)
-        self.constant = constant
+
+def _closed(own: Scalar, precision: Scalar) -> Scalar:
+    return precision if own is OPEN else own
+
+
+def closed(type_: Type, precision: Type = F32) -> Type:
+    return derive(_closed, type_, precision)
+
+
+class Loose:
+    """A float made of literals and integers alone. It is computed in the precision of whatever it meets.
+
+    It may be that in some instantiations only: `type` is `OPEN` in those. `make` builds it in a closed type.
+    """
+
+    def __init__(self, make: Callable[[Type], Expr], constant: float | None = None, type_: Type = _ALWAYS_OPEN) -> None:
+        self._make: Callable[[Type], Expr] = cache(make)
+        self.constant, self.type = constant, type_
+
+    def at(self, precision: Type) -> Expr:
+        return self._make(closed(self.type, precision))
 
     @staticmethod
     def of(constant: float) -> Loose:
@@ -63,6 +82,8 @@ class View:
     writable: bool = False
     present: Expr = TRUE
     declaration: str | None = None
+    # For a `let` of a `Loose`: its type, and the tensor that holds it in any closed one.
+    loose: tuple[Type, Callable[[Type], Tensor]] | None = None
 
 
 @dataclass(frozen=True, eq=False)

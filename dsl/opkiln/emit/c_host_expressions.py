@@ -34,7 +34,7 @@ from opkiln.ir.expressions import (
     Widen,
 )
 from opkiln.ir.operations import ELEMENTWISE
-from opkiln.ir.types import INT, STRING, TRUTH, Scalar, Type, TypeVariable, variable
+from opkiln.ir.types import INT, STRING, TRUTH, Planned, Scalar, Type, TypeVariable, variable
 from opkiln.kernel.names import spelled
 
 _C_TYPES = {INT: "int64_t", TRUTH: "bool", STRING: "const char *"}
@@ -84,18 +84,23 @@ class Printer:
     def type(self, type_: Type) -> str:
         if not type_.variables:
             return type_constant(type_.table[0])
-        numbers = [self._variables.index(each.name) for each in type_.variables]
-        if type_ == variable(type_.variables[0]):
-            return f"c->types[{numbers[0]}]"
-        if type_ == variable(type_.variables[0]).wide:
-            return f"ok_types[c->types[{numbers[0]}]].wide"
+        first = type_.variables[0]
+        if not isinstance(first, Planned) and type_ in (variable(first), variable(first).wide):
+            given = f"c->types[{self._variables.index(first.name)}]"
+            return given if type_ == variable(first) else f"ok_types[{given}].wide"
         if type_ not in self._table_names:
             name = self._table_names[type_] = self._temporary("types")
             self.tables.append(f"static const ok_type {name}[] = {{{', '.join(map(type_constant, type_.table))}}};")
-        position = f"c->cases[{numbers[0]}]"
-        for each, number in zip(type_.variables[1:], numbers[1:], strict=True):
-            position = f"({position}) * {len(each.domain)} + c->cases[{number}]"
+        position = self._case(first)
+        for each in type_.variables[1:]:
+            position = f"({position}) * {len(each.domain)} + {self._case(each)}"
         return f"{self._table_names[type_]}[{position}]"
+
+    def _case(self, each: TypeVariable) -> str:
+        """The position of a variable's type in its domain."""
+        return (
+            f"!{self.name(each.name)}" if isinstance(each, Planned) else f"c->cases[{self._variables.index(each.name)}]"
+        )
 
     def __call__(self, node: Expr) -> str:
         """Text that needs brackets before it is an operand."""

@@ -20,8 +20,10 @@ from opkiln.kernel.statements import (
     Statement,
     TypeOperand,
     Variable,
+    splat,
     varies,
 )
+from opkiln.lowering.multiply_adds import MultiplyAdd, RoundedProduct
 
 ATOM, UNARY, CHOICE = 15, 14, 3
 INFIX = {
@@ -119,6 +121,9 @@ class CLikePrinter(ABC):
                     return self._call("CAST", self._type(node), value)
                 types = self._type(node), self._type(value)
                 return self._call("SATURATE" if saturate else "CONVERT", *types, value, *(quantization or _UNQUANTIZED))
+            case MultiplyAdd() | RoundedProduct():
+                name = "MULTIPLY_ADD" if isinstance(node, MultiplyAdd) else "ROUNDED_PRODUCT"
+                return self._call(name, self._type(node), *(splat(each, varies(node)) for each in node.children))
             case Apply(operation="code", operands=(value,)):
                 return self._call("CODE", self._type(value), value)
             case Apply(operation="from_code", operands=(value,)):

@@ -118,7 +118,8 @@ def kernel_file(templates: Environment, dialect: Dialect, scheduled: Scheduled, 
         if isinstance(node, Const) and isinstance(node.value, str)
     ]
     options = [("BUILD_<kernel>=1", "which kernel to build")]
-    options += [(f"TYPE_{spelled(each.name)}", " | ".join(map(str, each.domain))) for each in op.type_variables]
+    variables = dict.fromkeys((*op.type_variables, *(each for one in lowerings for each in one.type_variables)))
+    options += [(f"TYPE_{spelled(each.name)}", " | ".join(map(str, each.domain))) for each in variables]
     for name, values in option_values(scheduled).items():
         names = [string_name(each) if isinstance(each, str) else str(int(each)) for each in values]
         options.append((f"OPT_{spelled(name)}", " | ".join(names) or "an integer"))

@@ -31,7 +31,7 @@ from opkiln.ir.expressions import (
     walk,
 )
 from opkiln.ir.operations import ELEMENTWISE
-from opkiln.ir.types import F32, INT, Scalar, Type, instantiations, variable
+from opkiln.ir.types import F32, INT, Planned, Scalar, Type, TypeVariable, instantiations, variable
 from opkiln.kernel.names import spelled
 
 _ATOM, _UNARY, _SUM, _COMPARISON, _NOT, _CHOICE = 16, 14, 12, 6, 5, 1
@@ -72,7 +72,7 @@ class Printer:
         """An expression for the type's name."""
         if not type_.variables:
             return python_literal(str(type_.table[0]))
-        names = [f"call.types[{python_literal(each.name)}]" for each in type_.variables]
+        names = list(map(self._chosen, type_.variables))
         if type_ == variable(type_.variables[0]):
             return names[0]
         if type_ == variable(type_.variables[0]).wide:
@@ -82,6 +82,12 @@ class Printer:
         table = {" ".join(map(str, case.values())): str(type_.at(case)) for case in cases}
         key = ' + " " + '.join(names)
         return f"{python_literal(table)}.get({key}, {python_literal(str(usual))})"
+
+    def _chosen(self, each: TypeVariable) -> str:
+        if not isinstance(each, Planned):
+            return f"call.types[{python_literal(each.name)}]"
+        first, second = (python_literal(str(scalar)) for scalar in each.domain)
+        return f"({first} if {self.name(each.name)} else {second})"
 
     def kernel(self, name: str) -> str:
         return f'f"{name}_{{form_name}}"' if name in self._kernels_with_forms else python_literal(name)

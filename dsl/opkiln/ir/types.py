@@ -86,6 +86,10 @@ class TypeVariable:
     domain: tuple[Scalar, ...]
 
 
+class Planned(TypeVariable):
+    """A variable that no call sets. It is its first type if the planner's truth of this name holds, else its second."""
+
+
 # A concrete type for each type variable, by name.
 Instantiation = Mapping[str, Scalar]
 

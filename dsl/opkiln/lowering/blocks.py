@@ -39,6 +39,7 @@ from opkiln.ir.types import CLASSES, I32, I64, INT, TRUTH
 from opkiln.lowering import vectors
 from opkiln.lowering.affine import Linear
 from opkiln.lowering.faults import NO_FAULT, Faults
+from opkiln.lowering.multiply_adds import RoundedProduct
 from opkiln.lowering.nodes import (
     Access,
     Field,
@@ -179,6 +180,8 @@ class BlockLowering:
                 return self._reduction(node)
             case Fold() | Watch():
                 self._note_bounds_tests(node)
+            case RoundedProduct(a=Apply(operation="div") as quotient, b=Const(value=1.0)):
+                return quotient.rebuilt(self.lower)
             case Apply():
                 return self._operation(node)
         return node.rebuilt(self.lower)
@@ -212,7 +215,9 @@ class BlockLowering:
             whole = Const(I64, node.value.value)
             return Convert(node.type, whole, node.saturate, self._each(node.quantization))
         # The kernel does its own float arithmetic, so that it follows one set of rules.
-        composite = isinstance(node, Convert | Widen) or (isinstance(node, Apply) and not _takes_vectors(node))
+        composite = (
+            not _takes_vectors(node) if isinstance(node, Apply) else isinstance(node, Convert | Widen | RoundedProduct)
+        )
         # But a parameter is converted here, so that an f32 kernel needs no f64 to take one.
         if isinstance(node, Convert) and node.type.wide == node.type and node not in self._statics:
             composite = not (isinstance(node.value, Symbol) or node.value.type == INT)
@@ -385,7 +390,7 @@ def _times_reciprocal(a: Expr, b: Expr) -> Expr:
     tiny, huge = Const(b.type, 2.0**-64), Const(b.type, 2.0**64)
     is_huge, is_tiny = apply("lt", Const(b.type, 2.0**100), size), apply("lt", size, Const(b.type, 2.0**-100))
     scale = build.select(is_huge, tiny, build.select(is_tiny, huge, one))
-    return apply("mul", apply("mul", a, scale), apply("div", one, apply("mul", b, scale)))
+    return RoundedProduct(a.type, apply("mul", a, scale), apply("div", one, apply("mul", b, scale)))
 
 
 def _takes_vectors(node: Apply) -> bool:

@@ -10,14 +10,17 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from opkiln.host.intrinsics import intrinsic
 from opkiln.ir import build
 from opkiln.ir.build import ONE, ZERO
-from opkiln.ir.expressions import TRUE, Apply, Expr, Fold, Index, Named, Reduce, new_index, walk
+from opkiln.ir.expressions import TRUE, Apply, Convert, Expr, Fold, Index, Named, Reduce, new_index, walk
 from opkiln.ir.program import Block
-from opkiln.ir.types import INT
+from opkiln.ir.types import INT, Scalar, derive
+from opkiln.lowering.accumulators import Ranges
 from opkiln.lowering.affine import Linear
 from opkiln.lowering.blocks import BlockLowering, lower_exactly
 from opkiln.lowering.faults import NO_FAULT, Faults
+from opkiln.lowering.multiply_adds import RoundedProduct
 from opkiln.lowering.nodes import Given, Limit, Lowered, Watch, Write
 from opkiln.lowering.static import is_index
 
@@ -44,6 +47,8 @@ class Product:
     epilogue: Lowered
     # Where these hold, none of the factors' checked reads fails.
     limits: tuple[Limit, ...]
+    # The factors multiply in the sum's type. If the spec's product has a shorter one, this says that it cannot wrap.
+    exact: Expr
 
     @property
     def whole(self) -> Lowered:
@@ -59,12 +64,13 @@ def lower_product(block: Block) -> Product | None:
     found = _sum_of_products(block)
     if found is None:
         return None
-    halves = _halves(block, *found[2])
+    halves = _halves(block, *found[2].children)
     block = _with_halves(block, halves)
     found = _sum_of_products(block)
     if found is None:
         return None
-    total, summed, factors = found
+    total, summed, term = found
+    factors = [build.convert(each, total.type) for each in term.children]
     followed = [factor.free & set(block.indices) for factor in factors]
     if not all(followed) or followed[0] == followed[1]:
         return None
@@ -79,9 +85,24 @@ def lower_product(block: Block) -> Product | None:
         Lowered((Write(epilogue.writes[0].place, value, False),), None, NO_FAULT, (), True, (), (), (), lowering.names)
         for value in map(lowering.lower, factors)
     )
-    product = Product(block.indices, halves, summed, (left, right), epilogue, limits)
+    product = Product(block.indices, halves, summed, (left, right), epilogue, limits, _is_exact(term, total))
     has_loops = any(isinstance(node, Reduce | Fold | Watch) for node in walk(*product.whole.roots))
     return None if has_loops else product
+
+
+def _longer(total: Scalar, term: Scalar) -> Scalar:
+    return Scalar.I64 if total.bits > term.bits else Scalar.I32
+
+
+def _is_exact(term: Expr, total: Expr) -> Expr:
+    same = build.type_test(derive(_longer, total.type, term.type), [Scalar.I32])
+    fits = build.all_of([build.type_test(term.type, [Scalar.I32]), intrinsic("fits_32_bits", Ranges().of(term))])
+    return build.any_of([same, fits])
+
+
+def _keeps_kind(target: Scalar, source: Scalar) -> Scalar:
+    kept = target is source or target.kind == source.kind == "integer"
+    return Scalar.TRUTH if kept else Scalar.STRING
 
 
 def _bare(value: Expr) -> Expr:
@@ -94,8 +115,8 @@ def _is_plain_sum(node: Expr) -> bool:
     return isinstance(node, Reduce) and node.kind == "sum" and node.condition is TRUE
 
 
-def _sum_of_products(block: Block) -> tuple[Expr, tuple[Index, ...], tuple[Expr, ...]] | None:
-    """The sum, its indices and its two factors. Sums directly inside one another count as one."""
+def _sum_of_products(block: Block) -> tuple[Expr, tuple[Index, ...], Expr] | None:
+    """The sum, its indices and its product. Sums directly inside one another count as one."""
     if any(store.scatter for store in block.stores):
         return None
     nodes = walk(*(store.value for store in block.stores))
@@ -105,9 +126,13 @@ def _sum_of_products(block: Block) -> tuple[Expr, tuple[Index, ...], tuple[Expr,
     term, summed = sums[0], tuple[Index, ...]()
     while isinstance(term, Reduce) and _is_plain_sum(term):
         summed, term = (*summed, *term.indices), _bare(term.term)
-    if not (isinstance(term, Apply) and term.operation == "mul" and all(each.extent.on_host for each in summed)):
+    lengthens = isinstance(term, Convert) and not term.saturate and term.value.type != term.type
+    if lengthens and derive(_keeps_kind, term.type, term.children[0].type).always("bool"):
+        term = _bare(term.children[0])
+    multiplies = isinstance(term, RoundedProduct) or (isinstance(term, Apply) and term.operation == "mul")
+    if not (multiplies and all(each.extent.on_host for each in summed)):
         return None
-    return (sums[0], summed, term.operands) if all(factor.loads for factor in term.operands) else None
+    return (sums[0], summed, term) if all(factor.loads for factor in term.children) else None
 
 
 def _choices(value: Expr, condition: Expr = TRUE) -> Iterator[tuple[Expr, Expr]]:

@@ -20,6 +20,7 @@ from opkiln.passes.grouping import group_indices
 from opkiln.passes.hazards import remove_hazards
 from opkiln.passes.hoisting import hoist_reductions
 from opkiln.passes.inlining import inline_temps
+from opkiln.passes.low_bits import shorten_wrapped_sums
 from opkiln.passes.merging import merge_blocks
 from opkiln.passes.moves import expose_moves
 from opkiln.passes.outputs import draft_outputs
@@ -51,6 +52,7 @@ PIPELINE = (
     drop_dead_stores,
     simplify_subscripts,
     share_reductions,
+    shorten_wrapped_sums,
     linearise_scans,
     scatter_searches,
     split_blocks,

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 
 from opkiln.ir.build import convert, items, join, rebuild, select, substitute, type_test
@@ -17,9 +18,14 @@ from opkiln.passes.editing import Draft, replacing, rewrite, unproved
 from opkiln.passes.moves import narrow_branches
 
 
-def forward(cases: Sequence[Block], reader: Block, shapes: Shapes) -> Block:
-    """`reader` without loads of what the `cases` store. They store whole temps, and one of them has run."""
+def forward(cases: Sequence[Block], reader: Block, shapes: Shapes, others: Iterable[Block] = ()) -> Block:
+    """`reader` without loads of what the `cases` store. They store whole temps, and one of them has run.
+
+    A temp that is read twice, here or by the `others`, is rounded. Else one use could round it on its way through
+    another temp, as a maximum does, and meet the other unrounded.
+    """
     temps = stored(cases[0])
+    reads = Counter(load.tensor for block in (reader, *others) for load in loads(block))
 
     def stored_value(load: Load) -> Expr:
         subscript = visit(load.subscript)
@@ -35,7 +41,7 @@ def forward(cases: Sequence[Block], reader: Block, shapes: Shapes) -> Block:
             return stored_value(node)
         if isinstance(node, Widen) and (load := _source(node.value)) and load.tensor in temps:
             quantization = tuple(map(visit, node.quantization))
-            return _widener(quantization, exact=isinstance(load.tensor, Draft))(visit(node.value))
+            return _widener(quantization, isinstance(load.tensor, Draft) or reads[load.tensor] > 1)(visit(node.value))
         return rebuild(node, visit) if node.loads else node
 
     return rewrite(reader, visit)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from itertools import islice
 
 from opkiln.ir.build import ONE, apply, items, join, substitute
 from opkiln.ir.expressions import TRUE, Apply, Convert, Expr, Index, Load, Tensor, walk
@@ -107,17 +108,20 @@ class _Inliner:
             variants = [[use] for use in uses]
         else:
             return None
-        fused = [[self._forwarded(variant) for variant in each] for each in variants]
+        fused = [
+            [self._forwarded(variant, _beside(use, uses)) for variant in each]
+            for use, each in zip(uses, variants, strict=True)
+        ]
         complete = [[block for block in each if block is not None] for each in fused]
         return complete if complete == fused else None
 
-    def _forwarded(self, use: _Use) -> Block | None:
+    def _forwarded(self, use: _Use, others: list[Block]) -> Block | None:
         producer = use.cases[0]
         use = replace(use, reader=adopt_indices(producer, use.reader, self._shapes))
         reduces = bool(reductions(*roots(producer)))
         if reduces and not self._needed_once(use):
             return None
-        fused = forward(use.cases, use.reader, self._shapes)
+        fused = forward(use.cases, use.reader, self._shapes, others)
         if not fits(*roots(fused)) or len(hazards(fused)) > len(hazards(use.reader)):
             return None
         return fused if not reduces or _schedulable(fused, use) else None
@@ -194,6 +198,12 @@ def _use(place: int, body: list[Statement], producers: dict[int, Statement]) -> 
         if n >= place or any(loaded(case) & stored(between) for between in body[n:place]):
             return None
     return _Use(reader, tuple(cases.values())) if cases else None
+
+
+def _beside(use: _Use, uses: list[_Use]) -> list[Block]:
+    """Another reader that can run in the same call, if there is one."""
+    others = (each.reader for each in uses if each is not use and not exclusive(each.reader.when, use.reader.when))
+    return list(islice(others, 1))
 
 
 def _under(reader: Block, case: Block, use: _Use) -> Block:

@@ -73,6 +73,13 @@ def _float_to_float(value: Floats, target: Scalar, rules: Rules) -> Floats:
     return Floats(nominal, low, high, value.nan, value.exact & (low == high))
 
 
+def as_cast(value: Number, target: Scalar, rules: Rules) -> Number:
+    """A converted value without the room for skipping its rounding, which a cast never does."""
+    if not isinstance(value, Floats) or rules.precision is None or rules.ideal:
+        return value
+    return value._replace(low=nearest(value.low, target), high=nearest(value.high, target))
+
+
 def _may_round(whole: Array) -> Array:
     """Where a 64-bit integer may need more than the 53 bits of an f64."""
     return (np.abs(whole.astype(np.float64)) >= 2.0**53) & (whole & 0x7FF != 0)

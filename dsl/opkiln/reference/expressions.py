@@ -116,8 +116,11 @@ class Evaluator:
         quantization = tuple(self.value(part, scope) for part in node.quantization if quantized)
         value = self.value(node.value, scope)
         if isinstance(node, Widen):
+            if isinstance(node.value, Convert):
+                value = conversions.as_cast(value, source, self.rules)
             return conversions.widen(value, source, self.rules, quantization)
-        return conversions.convert(value, source, target, self.rules, node.saturate, quantization)
+        value = conversions.convert(value, source, target, self.rules, node.saturate, quantization)
+        return conversions.as_cast(value, target, self.rules) if (source, target) == (Scalar.F64, Scalar.F32) else value
 
     def _applied(self, node: Apply, scope: Scope) -> Any:
         operation = node.operation

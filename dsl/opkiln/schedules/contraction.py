@@ -66,7 +66,7 @@ def schedule(stage: Stage) -> None:
     purpose = "A sum of products, a tile at a time, from copies of its factors that lie close at hand."
     kernel = Kernel(stage.name("contraction"), "contraction", purpose, routine, _KNOBS)
     box = {"start": host("start"), "extent": host("extent")}
-    legal = _name_box(stage, product)
+    legal = [*_name_box(stage, product), host.guard(product.exact, "its products may wrap")]
     stage.name_fields(routine.lowering, "max(size(outer), size(summed))", _spans(product))
     if product.limits:
         safe = stage.box(product.limits, "safe")

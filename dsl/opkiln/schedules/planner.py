@@ -14,6 +14,8 @@ from opkiln.ir.expressions import TRUE, Apply, Const, Expr, Load, Symbol, Tensor
 from opkiln.ir.program import Block, Declare, Default, Define, Op, Repeat, Require, Statement, Store, blocks
 from opkiln.ir.types import INT
 from opkiln.kernel.names import Reserved, spelled
+from opkiln.lowering.accumulators import choose_accumulators
+from opkiln.lowering.multiply_adds import settle_products
 from opkiln.lowering.static import Statics
 from opkiln.schedules import column, contraction, general, row, teams
 from opkiln.schedules import map as map_
@@ -32,7 +34,8 @@ class Scheduled:
 
 def schedule(op: Op, reserved: Reserved, abilities: Abilities) -> Scheduled:
     """`op` has been through the passes. Kernels avoid the `reserved` identifiers."""
-    return _Planner(_with_static_dimensions_inlined(op), reserved, abilities).run()
+    op = settle_products(choose_accumulators(_with_static_dimensions_inlined(op)))
+    return _Planner(op, reserved, abilities).run()
 
 
 class _Planner:
