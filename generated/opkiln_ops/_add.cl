@@ -112,9 +112,9 @@ INLINE T_t_v add_map_at(
         } else {
             const truth_v test = MASK(T_wide_t_v, sum < (T_wide_t)0);
             const T_derived4_t_v value_2 = CAST(T_derived4_t_v, sum);
-            const T_derived4_t_v product = SCALAR(T_derived4_t, g->alpha) * value_2;
+            const T_derived4_t_v value_3 = ROUNDED_PRODUCT(T_derived4_t_v, SPLAT(T_derived4_t_v, SCALAR(T_derived4_t, g->alpha)), value_2);
             if (OPT_activation == is_leaky_relu) {
-                chosen_18 = SELECT(T_derived4_t_v, test, product, value_2);
+                chosen_18 = SELECT(T_derived4_t_v, test, value_3, value_2);
             } else if (OPT_activation == is_elu) {
                 chosen_18 = SELECT(T_derived4_t_v, test, SCALAR(T_derived4_t, g->alpha) * EXPM1(T_derived4_t_v, value_2), value_2);
             } else {
@@ -134,7 +134,7 @@ INLINE T_t_v add_map_at(
                     } else if (OPT_activation == is_gelu) {
                         chosen_18 = (T_derived4_t)0.5f * value_2 * ((T_derived4_t)1.0f + ERF(T_derived4_t_v, REAL(T_derived4_t, 0.7071067811865476) * value_2));
                     } else if (OPT_activation == is_gelu_tanh) {
-                        chosen_18 = value_2 * ((T_derived4_t)1.0f / ((T_derived4_t)1.0f + EXP(T_derived4_t_v, -(REAL(T_derived4_t, 1.5957691216057308) * (value_2 + REAL(T_derived4_t, 0.044715) * value_2 * value_2 * value_2)))));
+                        chosen_18 = value_2 * ((T_derived4_t)1.0f / ((T_derived4_t)1.0f + EXP(T_derived4_t_v, -(REAL(T_derived4_t, 1.5957691216057308) * MULTIPLY_ADD(T_derived4_t_v, REAL(T_derived4_t, 0.044715) * value_2 * value_2, value_2, value_2)))));
                     } else if (OPT_activation == is_hard_swish) {
                         chosen_18 = value_2 * (CAST(T_derived4_t_v, MIN(T_wide_t_v, MAX(T_wide_t_v, ADD(T_wide_t_v, sum, SPLAT(T_wide_t_v, (T_wide_t)3)), SPLAT(T_wide_t_v, (T_wide_t)0)), SPLAT(T_wide_t_v, (T_wide_t)6))) * REAL(T_derived4_t, 0.16666666666666666));
                     } else if (OPT_activation == is_abs) {
@@ -144,7 +144,7 @@ INLINE T_t_v add_map_at(
                     } else if (OPT_activation == is_sqrt) {
                         chosen_18 = SQRT(T_derived4_t_v, value_2);
                     } else {
-                        const T_derived4_t_v chosen_4 = OPT_activation == is_exp ? EXP(T_derived4_t_v, value_2) : OPT_activation == is_log ? LOG(T_derived4_t_v, value_2) : OPT_activation == is_linear ? product + SCALAR(T_derived4_t, g->beta) : value_2;
+                        const T_derived4_t_v chosen_4 = OPT_activation == is_exp ? EXP(T_derived4_t_v, value_2) : OPT_activation == is_log ? LOG(T_derived4_t_v, value_2) : OPT_activation == is_linear ? value_3 + SCALAR(T_derived4_t, g->beta) : value_2;
                         chosen_18 = chosen_4;
                     }
                 }
@@ -393,9 +393,9 @@ INLINE void add_general_at(
         } else {
             const truth test = sum < (T_wide_t)0;
             const T_derived4_t value_2 = CAST(T_derived4_t, sum);
-            const T_derived4_t product = SCALAR(T_derived4_t, g->alpha) * value_2;
+            const T_derived4_t value_3 = ROUNDED_PRODUCT(T_derived4_t, SCALAR(T_derived4_t, g->alpha), value_2);
             if (OPT_activation == is_leaky_relu) {
-                chosen_18 = test ? product : value_2;
+                chosen_18 = test ? value_3 : value_2;
             } else if (OPT_activation == is_elu) {
                 chosen_18 = test ? SCALAR(T_derived4_t, g->alpha) * EXPM1(T_derived4_t, value_2) : value_2;
             } else {
@@ -415,7 +415,7 @@ INLINE void add_general_at(
                     } else if (OPT_activation == is_gelu) {
                         chosen_18 = (T_derived4_t)0.5f * value_2 * ((T_derived4_t)1.0f + ERF(T_derived4_t, REAL(T_derived4_t, 0.7071067811865476) * value_2));
                     } else if (OPT_activation == is_gelu_tanh) {
-                        chosen_18 = value_2 * ((T_derived4_t)1.0f / ((T_derived4_t)1.0f + EXP(T_derived4_t, -(REAL(T_derived4_t, 1.5957691216057308) * (value_2 + REAL(T_derived4_t, 0.044715) * value_2 * value_2 * value_2)))));
+                        chosen_18 = value_2 * ((T_derived4_t)1.0f / ((T_derived4_t)1.0f + EXP(T_derived4_t, -(REAL(T_derived4_t, 1.5957691216057308) * MULTIPLY_ADD(T_derived4_t, REAL(T_derived4_t, 0.044715) * value_2 * value_2, value_2, value_2)))));
                     } else if (OPT_activation == is_hard_swish) {
                         chosen_18 = value_2 * (CAST(T_derived4_t, MIN(T_wide_t, MAX(T_wide_t, ADD(T_wide_t, sum, (T_wide_t)3), (T_wide_t)0), (T_wide_t)6)) * REAL(T_derived4_t, 0.16666666666666666));
                     } else if (OPT_activation == is_abs) {
@@ -425,7 +425,7 @@ INLINE void add_general_at(
                     } else if (OPT_activation == is_sqrt) {
                         chosen_18 = SQRT(T_derived4_t, value_2);
                     } else {
-                        const T_derived4_t chosen_4 = OPT_activation == is_exp ? EXP(T_derived4_t, value_2) : OPT_activation == is_log ? LOG(T_derived4_t, value_2) : OPT_activation == is_linear ? product + SCALAR(T_derived4_t, g->beta) : value_2;
+                        const T_derived4_t chosen_4 = OPT_activation == is_exp ? EXP(T_derived4_t, value_2) : OPT_activation == is_log ? LOG(T_derived4_t, value_2) : OPT_activation == is_linear ? value_3 + SCALAR(T_derived4_t, g->beta) : value_2;
                         chosen_18 = chosen_4;
                     }
                 }

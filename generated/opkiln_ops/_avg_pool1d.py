@@ -71,6 +71,9 @@ def plan(call: Call) -> None:
     if OW < 0:
         call.refuse(planning.say("OW would be {}, but a size cannot be negative", OW))
     y = call.output("y", call.types["T"], (*A, OW, *B), x.scale, x.zero_point)
+    part = (-32768, 32767) if call.types["T"] == "qi16" else (-128, 127) if call.types["T"] == "qi8" else (0, 255) if call.types["T"] == "qu8" else (0, 65535) if call.types["T"] == "u16" else (0, 255) if call.types["T"] == "u8" else (-32768, 32767) if call.types["T"] == "i16" else (-128, 127) if call.types["T"] == "i8" else planning.unbounded()
+    short_sum1 = {"u64": "u64", "f16": "f32", "bf16": "f32", "f32": "f32", "f64": "f64"}.get(call.types["T"], "i64") == "i64" and planning.fits_32_bits(planning.span_mul(planning.span_sub(planning.span_join(part, (planning.convert(x.zero_point, "int", True), planning.convert(x.zero_point, "int", True))), (planning.convert(x.zero_point, "int", True), planning.convert(x.zero_point, "int", True))) if call.types["T"] in ("qu8", "qi8", "qi16") else (planning.span_join(part, (0, 0)) if planning.WIDE[call.types["T"]] in ("i32", "i64") else planning.unbounded()) if {"u64": "u64", "f16": "f32", "bf16": "f32", "f32": "f32", "f64": "f64", "qu8": "f32", "qi8": "f32", "qi16": "f32"}.get(call.types["T"], "i64") == "i64" else planning.unbounded(), (0, planning.at(kernel, 0))))
+    short_sum2 = {"u32": "u64", "u64": "u64", "f16": "f32", "bf16": "f32", "f32": "f32", "f64": "f64", "qu8": "f32", "qi8": "f32", "qi16": "f32"}.get(call.types["T"], "i64") == "i64" and planning.fits_32_bits(planning.span_mul((planning.span_mul(planning.span_join(part, (0, 0)), (-1, 1)) if call.types["T"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64") else planning.unbounded()) if planning.WIDE[call.types["T"]] in ("i32", "i64") else planning.unbounded(), (0, planning.at(kernel, 0))))
     target = call.target
     if target is None:
         return
@@ -92,26 +95,26 @@ def plan(call: Call) -> None:
             axes = planning.collapse(window_extent, forms, my_interior)
             reaches = (*planning.reach((*A, W, *B), x.strides, x.offset), *planning.reach((*A, OW, *B), y.strides, y.offset))
             values = (W + planning.at(pad, 1) if count_pad else W, planning.at(pad, 0), W, planning.at(x.strides, len(A)) * planning.at(dilation, 0))
-            part = W + planning.at(pad, 1) if count_pad else W
-            part_2 = planning.span_sub(planning.span_mul(planning.reach(window_extent, (*((0,) * len(A)), 1, *((0,) * len(B))), 0), (planning.at(stride, 0), planning.at(stride, 0))), (planning.at(pad, 0), planning.at(pad, 0)))
-            part_3 = (planning.at(dilation, 0), planning.at(dilation, 0))
-            part_4 = (0, planning.at(kernel, 0) - 1)
-            narrow = planning.fits_32_bits((math.prod(window_extent) + 1048576, *forms, *reaches, *values, *planning.span_max(planning.span_sub(planning.span_min(planning.span_mul(planning.span_div(planning.span_mul(planning.span_sub((part, part), part_2), (-1, 1)), part_3), (-1, 1)), (planning.at(kernel, 0), planning.at(kernel, 0))), planning.span_join((0, 0), planning.span_max(planning.span_mul(planning.span_div(planning.span_mul(planning.span_mul(part_2, (-1, 1)), (-1, 1)), part_3), (-1, 1)), (0, 0)))), (1, 1)), planning.at(kernel, 0), planning.at(kernel, 0), 0, 0, *planning.span_add(part_2, planning.span_mul(part_4, part_3)), *part_4))
+            part_2 = W + planning.at(pad, 1) if count_pad else W
+            part_3 = planning.span_sub(planning.span_mul(planning.reach(window_extent, (*((0,) * len(A)), 1, *((0,) * len(B))), 0), (planning.at(stride, 0), planning.at(stride, 0))), (planning.at(pad, 0), planning.at(pad, 0)))
+            part_4 = (planning.at(dilation, 0), planning.at(dilation, 0))
+            part_5 = (0, planning.at(kernel, 0) - 1)
+            narrow = planning.fits_32_bits((math.prod(window_extent) + 1048576, *forms, *reaches, *values, *planning.span_max(planning.span_sub(planning.span_min(planning.span_mul(planning.span_div(planning.span_mul(planning.span_sub((part_2, part_2), part_3), (-1, 1)), part_4), (-1, 1)), (planning.at(kernel, 0), planning.at(kernel, 0))), planning.span_join((0, 0), planning.span_max(planning.span_mul(planning.span_div(planning.span_mul(planning.span_mul(part_3, (-1, 1)), (-1, 1)), part_4), (-1, 1)), (0, 0)))), (1, 1)), planning.at(kernel, 0), planning.at(kernel, 0), 0, 0, *planning.span_add(part_3, planning.span_mul(part_5, part_4)), *part_5))
             fields = (*planning.reach((*A, W, *B), x.strides, x.offset), 1, 0, *values)
             widest = planning.floordiv(16, max(planning.BYTES[call.types["T"]], 1))
-            part_5 = planning.step(axes, x_at, 0) == 0
-            part_6 = part_5 or planning.step(axes, x_at, 0) == 1
-            part_7 = not (call.types["T"] not in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64") and call.types["T"] not in ("qu8", "qi8", "qi16") and call.types["T"] != "f16")
-            part_8 = planning.step(axes, y_at, 0) == 0
-            part_9 = part_5 or planning.aligned(axes, x_at, 1, (planning.at(x.strides, len(A)) * planning.at(dilation, 0),), widest)
-            in_words = widest <= planning.at(axes, 0) and planning.is_steady(axes, window_extent, j_at, 0) and (part_6 and (not (call.types["T"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64") and call.types["T"] in ("i64", "u64")) or part_6) and (part_7 or part_6) and (part_8 or planning.step(axes, y_at, 0) == 1)) and (part_9 and (not (call.types["T"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64") and call.types["T"] in ("i64", "u64")) or part_9) and (part_7 or part_9) and (part_8 or planning.aligned(axes, y_at, 1, (), widest)))
+            part_6 = planning.step(axes, x_at, 0) == 0
+            part_7 = part_6 or planning.step(axes, x_at, 0) == 1
+            part_8 = not (call.types["T"] not in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64") and call.types["T"] not in ("qu8", "qi8", "qi16") and call.types["T"] != "f16")
+            part_9 = planning.step(axes, y_at, 0) == 0
+            part_10 = part_6 or planning.aligned(axes, x_at, 1, (planning.at(x.strides, len(A)) * planning.at(dilation, 0),), widest)
+            in_words = widest <= planning.at(axes, 0) and planning.is_steady(axes, window_extent, j_at, 0) and (part_7 and (not (call.types["T"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64") and call.types["T"] in ("i64", "u64")) or part_7) and (part_8 or part_7) and (part_9 or planning.step(axes, y_at, 0) == 1)) and (part_10 and (not (call.types["T"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64") and call.types["T"] in ("i64", "u64")) or part_10) and (part_8 or part_10) and (part_9 or planning.aligned(axes, y_at, 1, (), widest)))
             lane_axis = planning.steady_axis(axes, window_extent, j_at)
             across = call.knob(f"avg_pool1d_stencil_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
             vec = call.knob(f"avg_pool1d_stencil_{form_name}", "VEC", ((16 if planning.at(axes, lane_axis) >= 64 else 8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else min(widest, 8) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
             axes_2 = planning.lead_with(axes, lane_axis) if across == 1 else axes
-            part_10 = planning.step(axes_2, x_at, 0) == 1
-            part_11 = planning.aligned(axes_2, x_at, 1, (planning.at(x.strides, len(A)) * planning.at(dilation, 0),), vec)
-            dense = planning.step(axes_2, y_at, 0) == 1 and (part_10 and (not (call.types["T"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64") and call.types["T"] in ("i64", "u64")) or part_10) and (part_7 or part_10)) and (not target.gpu or (part_11 and (not (call.types["T"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64") and call.types["T"] in ("i64", "u64")) or part_11) and (part_7 or part_11) and planning.aligned(axes_2, y_at, 1, (), vec)))
+            part_11 = planning.step(axes_2, x_at, 0) == 1
+            part_12 = planning.aligned(axes_2, x_at, 1, (planning.at(x.strides, len(A)) * planning.at(dilation, 0),), vec)
+            dense = planning.step(axes_2, y_at, 0) == 1 and (part_11 and (not (call.types["T"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64") and call.types["T"] in ("i64", "u64")) or part_11) and (part_8 or part_11)) and (not target.gpu or (part_12 and (not (call.types["T"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64") and call.types["T"] in ("i64", "u64")) or part_12) and (part_8 or part_12) and planning.aligned(axes_2, y_at, 1, (), vec)))
             step = call.knob(f"avg_pool1d_stencil_{form_name}", "STEP", 1 if dense else 0)
             index = call.knob(f"avg_pool1d_stencil_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
@@ -130,15 +133,15 @@ def plan(call: Call) -> None:
                 wanted = (layers if across == 0 else 1) if target.gpu else 8
                 three = axes_2 if planning.at(axes_2, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_2, 2), 1)
                 axes_3 = axes_2 if wanted == 1 or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
-                part_12 = 2 if planning.at(axes_3, 3) % 2 == 0 else 1
-                layers_2 = 1 if not planning.is_steady(axes_3, window_extent, j_at, 3) else (wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_12) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_12
+                part_13 = 2 if planning.at(axes_3, 3) % 2 == 0 else 1
+                layers_2 = 1 if not planning.is_steady(axes_3, window_extent, j_at, 3) else (wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_13) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_13
                 tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), layers_2), *axes_3[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile, run * layers_2), 1)
                 rank = call.knob(f"avg_pool1d_stencil_{form_name}", "RANK", 1)
                 choice.launch(
                     f"avg_pool1d_stencil_{form_name}",
                     "stencil",
-                    {"BUILD_avg_pool1d_stencil": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_stride_0": planning.at(stride, 0), "OPT_dilation_0": planning.at(dilation, 0), "OPT_kernel_0": planning.at(kernel, 0), "OPT_count_pad": planning.option(count_pad), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_3[4:8]) > 1 else rank if target.gpu and math.prod(axes_3[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
+                    {"BUILD_avg_pool1d_stencil": 1, "TYPE_T": planning.type_option(call.types["T"]), "TYPE_short_sum1": planning.type_option(("i32" if short_sum1 else "i64")), "TYPE_short_sum2": planning.type_option(("i32" if short_sum2 else "i64")), "OPT_stride_0": planning.at(stride, 0), "OPT_dilation_0": planning.at(dilation, 0), "OPT_kernel_0": planning.at(kernel, 0), "OPT_count_pad": planning.option(count_pad), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_3[4:8]) > 1 else rank if target.gpu and math.prod(axes_3[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
                     geometry=planning.geometry(index, (("i32", x.zero_point), ("f32", x.scale), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(tiled, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_3, window_extent, forms), *planning.place_boxes(axes_3, window_extent, my_interior), *fields)),
@@ -146,16 +149,16 @@ def plan(call: Call) -> None:
                 )
                 return
 
-            in_words_2 = widest <= planning.at(axes, 0) and (part_6 and (not (call.types["T"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64") and call.types["T"] in ("i64", "u64")) or part_6) and (part_7 or part_6) and (part_8 or planning.step(axes, y_at, 0) == 1)) and (part_9 and (not (call.types["T"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64") and call.types["T"] in ("i64", "u64")) or part_9) and (part_7 or part_9) and (part_8 or planning.aligned(axes, y_at, 1, (), widest)))
+            in_words_2 = widest <= planning.at(axes, 0) and (part_7 and (not (call.types["T"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64") and call.types["T"] in ("i64", "u64")) or part_7) and (part_8 or part_7) and (part_9 or planning.step(axes, y_at, 0) == 1)) and (part_10 and (not (call.types["T"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64") and call.types["T"] in ("i64", "u64")) or part_10) and (part_8 or part_10) and (part_9 or planning.aligned(axes, y_at, 1, (), widest)))
             lane_axis_2 = planning.steady_axis(axes, window_extent, ())
             across_2 = call.knob(f"avg_pool1d_stencil_masked_{form_name}", "ACROSS", 1 if target.gpu and lane_axis_2 > 0 and not in_words_2 else 0)
             vec_2 = call.knob(f"avg_pool1d_stencil_masked_{form_name}", "VEC", ((16 if planning.at(axes, lane_axis_2) >= 64 else 8 if planning.at(axes, lane_axis_2) >= 8 else 4) if across_2 == 1 else min(widest, 8) if in_words_2 else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
             axes_4 = planning.lead_with(axes, lane_axis_2) if across_2 == 1 else axes
-            part_13 = planning.step(axes_4, x_at, 0) == 1
-            part_14 = planning.aligned(axes_4, x_at, 1, (planning.at(x.strides, len(A)) * planning.at(dilation, 0),), vec_2)
-            dense_2 = planning.step(axes_4, y_at, 0) == 1 and (part_13 and (not (call.types["T"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64") and call.types["T"] in ("i64", "u64")) or part_13) and (part_7 or part_13)) and (not target.gpu or (part_14 and (not (call.types["T"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64") and call.types["T"] in ("i64", "u64")) or part_14) and (part_7 or part_14) and planning.aligned(axes_4, y_at, 1, (), vec_2)))
-            part_15 = planning.step(axes_4, x_at, 0) == 2
-            halves = not target.gpu and planning.step(axes_4, y_at, 0) == 1 and (part_15 and (not (call.types["T"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64") and call.types["T"] in ("i64", "u64")) or part_15) and (part_7 or part_15))
+            part_14 = planning.step(axes_4, x_at, 0) == 1
+            part_15 = planning.aligned(axes_4, x_at, 1, (planning.at(x.strides, len(A)) * planning.at(dilation, 0),), vec_2)
+            dense_2 = planning.step(axes_4, y_at, 0) == 1 and (part_14 and (not (call.types["T"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64") and call.types["T"] in ("i64", "u64")) or part_14) and (part_8 or part_14)) and (not target.gpu or (part_15 and (not (call.types["T"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64") and call.types["T"] in ("i64", "u64")) or part_15) and (part_8 or part_15) and planning.aligned(axes_4, y_at, 1, (), vec_2)))
+            part_16 = planning.step(axes_4, x_at, 0) == 2
+            halves = not target.gpu and planning.step(axes_4, y_at, 0) == 1 and (part_16 and (not (call.types["T"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64") and call.types["T"] in ("i64", "u64")) or part_16) and (part_8 or part_16))
             step_2 = call.knob(f"avg_pool1d_stencil_masked_{form_name}", "STEP", 1 if dense_2 else 2 if halves else 0)
             index_2 = call.knob(f"avg_pool1d_stencil_masked_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
@@ -173,15 +176,15 @@ def plan(call: Call) -> None:
                 wanted = (layers if across_2 == 0 else 1) if target.gpu else 8
                 three_2 = axes_4 if planning.at(axes_4, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_4, 2), 1)
                 axes_5 = axes_4 if wanted == 1 or planning.at(axes_4, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)
-                part_12 = 2 if planning.at(axes_5, 3) % 2 == 0 else 1
-                layers_2 = 1 if not planning.is_steady(axes_5, window_extent, j_at, 3) else (wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else part_12) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else part_12
+                part_13 = 2 if planning.at(axes_5, 3) % 2 == 0 else 1
+                layers_2 = 1 if not planning.is_steady(axes_5, window_extent, j_at, 3) else (wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else part_13) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else part_13
                 tiled_2 = (*axes_5[:3], planning.floordiv(planning.at(axes_5, 3), layers_2), *axes_5[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile, run * layers_2), 1)
                 rank = call.knob(f"avg_pool1d_stencil_masked_{form_name}", "RANK", 1)
                 choice.launch(
                     f"avg_pool1d_stencil_masked_{form_name}",
                     "stencil",
-                    {"BUILD_avg_pool1d_stencil_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_stride_0": planning.at(stride, 0), "OPT_dilation_0": planning.at(dilation, 0), "OPT_kernel_0": planning.at(kernel, 0), "OPT_count_pad": planning.option(count_pad), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_5[4:8]) > 1 else rank if target.gpu and math.prod(axes_5[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
+                    {"BUILD_avg_pool1d_stencil_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "TYPE_short_sum1": planning.type_option(("i32" if short_sum1 else "i64")), "TYPE_short_sum2": planning.type_option(("i32" if short_sum2 else "i64")), "OPT_stride_0": planning.at(stride, 0), "OPT_dilation_0": planning.at(dilation, 0), "OPT_kernel_0": planning.at(kernel, 0), "OPT_count_pad": planning.option(count_pad), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_5[4:8]) > 1 else rank if target.gpu and math.prod(axes_5[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled_2, run, rows), group),
                     group_size=group,
                     geometry=planning.geometry(index_2, (("i32", x.zero_point), ("f32", x.scale), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(tiled_2, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_5, window_extent, forms), *planning.place_boxes(axes_5, window_extent, my_interior), *fields)),
@@ -196,7 +199,7 @@ def plan(call: Call) -> None:
             choice.launch(
                 "avg_pool1d_general",
                 "general",
-                {"BUILD_avg_pool1d_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_stride_0": planning.at(stride, 0), "OPT_dilation_0": planning.at(dilation, 0), "OPT_kernel_0": planning.at(kernel, 0), "OPT_count_pad": planning.option(count_pad), "INDEX": index_3, "GROUP": group},
+                {"BUILD_avg_pool1d_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "TYPE_short_sum1": planning.type_option(("i32" if short_sum1 else "i64")), "TYPE_short_sum2": planning.type_option(("i32" if short_sum2 else "i64")), "OPT_stride_0": planning.at(stride, 0), "OPT_dilation_0": planning.at(dilation, 0), "OPT_kernel_0": planning.at(kernel, 0), "OPT_count_pad": planning.option(count_pad), "INDEX": index_3, "GROUP": group},
                 groups=planning.ceildiv(planning.tile_count(axes_6, run, 1), group),
                 group_size=group,
                 geometry=planning.geometry(index_3, (("i32", x.zero_point), ("f32", x.scale), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes_6, run, 1, (1, 0, 0)), *planning.place_forms(axes_6, window_extent, forms), *planning.place_boxes(axes_6, window_extent, ()), *fields)),
@@ -268,8 +271,8 @@ class AvgPool1dOp(Op):
 OP = AvgPool1dOp
 
 DIGESTS = {
-    "_avg_pool1d.cl": "299934fd89025673aab0b4e8ca8eeb1503c067c210e7f2736e4d2cfca45eaad3",
-    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
+    "_avg_pool1d.cl": "7cc66d317d654257793b04a4fd25c43910edf971f8aecd482e857d7483b329ec",
+    "prelude.cl": "2fcee03d4340466234e1b537e4da934018a70c3b07468e98812bd90b37514754",
     "specs/pooling.op": "5a0628685a2966c8c5dc6a97eaf0814efb33d17424668fdefc695b88d8ec444f",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",
     "specs/norms.op": "9960d79da11035c13909a43b8837ed75767ac0ffcef1bdd015889b338efefc7b",

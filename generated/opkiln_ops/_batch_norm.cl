@@ -59,7 +59,6 @@ INLINE T_t_v batch_norm_transpose_at(
     }
     const T_t_v var_read = READ(T_t_v, var, AT(g->var_at), STEP_OF(g->var_at));
     const T_wide_t_v factor = chosen_2 * RSQRT(T_wide_t_v, WIDEN(T_t_v, var_read, 1.0f, 0) + SCALAR(T_wide_t, g->eps));
-    const T_wide_t_v product = (WIDEN(T_t_v, x_read, 1.0f, 0) * value - mean_value * value) * SELECT(T_wide_t_v, MASK(T_derived2_t_v, chosen < (T_derived2_t)1), (T_wide_t)2.0f * factor, factor);
     T_wide_t_v chosen_3;
     if (OPT_has_beta) {
         const T_t_v beta_read = READ_WHEN(T_t_v, beta, AT(g->beta_at), STEP_OF(g->beta_at), OPT_has_beta);
@@ -67,16 +66,16 @@ INLINE T_t_v batch_norm_transpose_at(
     } else {
         chosen_3 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
     }
-    const T_wide_t_v normal = product + chosen_3;
+    const T_wide_t_v normal = MULTIPLY_ADD(T_wide_t_v, MULTIPLY_ADD(T_wide_t_v, WIDEN(T_t_v, x_read, 1.0f, 0), value, -ROUNDED_PRODUCT(T_wide_t_v, mean_value, value)), SELECT(T_wide_t_v, MASK(T_derived2_t_v, chosen < (T_derived2_t)1), (T_wide_t)2.0f * factor, factor), chosen_3);
     const T_wide_t_v max_of = MAX(T_wide_t_v, normal, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
     T_wide_t_v chosen_18;
     if (OPT_activation == is_relu) {
         chosen_18 = max_of;
     } else {
         const truth_v test = MASK(T_wide_t_v, normal < (T_wide_t)0.0f);
-        const T_wide_t_v product_2 = SCALAR(T_wide_t, g->alpha) * normal;
+        const T_wide_t_v value_2 = ROUNDED_PRODUCT(T_wide_t_v, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->alpha)), normal);
         if (OPT_activation == is_leaky_relu) {
-            chosen_18 = SELECT(T_wide_t_v, test, product_2, normal);
+            chosen_18 = SELECT(T_wide_t_v, test, value_2, normal);
         } else if (OPT_activation == is_elu) {
             chosen_18 = SELECT(T_wide_t_v, test, SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t_v, normal), normal);
         } else {
@@ -96,7 +95,7 @@ INLINE T_t_v batch_norm_transpose_at(
                 } else if (OPT_activation == is_gelu) {
                     chosen_18 = (T_wide_t)0.5f * normal * ((T_wide_t)1.0f + ERF(T_wide_t_v, REAL(T_wide_t, 0.7071067811865476) * normal));
                 } else if (OPT_activation == is_gelu_tanh) {
-                    chosen_18 = normal * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -(REAL(T_wide_t, 1.5957691216057308) * (normal + REAL(T_wide_t, 0.044715) * normal * normal * normal)))));
+                    chosen_18 = normal * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -(REAL(T_wide_t, 1.5957691216057308) * MULTIPLY_ADD(T_wide_t_v, REAL(T_wide_t, 0.044715) * normal * normal, normal, normal)))));
                 } else if (OPT_activation == is_hard_swish) {
                     chosen_18 = normal * (MIN(T_wide_t_v, MAX(T_wide_t_v, normal + (T_wide_t)3.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, (T_wide_t)6.0f)) * REAL(T_wide_t, 0.16666666666666666));
                 } else if (OPT_activation == is_abs) {
@@ -106,7 +105,7 @@ INLINE T_t_v batch_norm_transpose_at(
                 } else if (OPT_activation == is_sqrt) {
                     chosen_18 = SQRT(T_wide_t_v, normal);
                 } else {
-                    const T_wide_t_v chosen_4 = OPT_activation == is_exp ? EXP(T_wide_t_v, normal) : OPT_activation == is_log ? LOG(T_wide_t_v, normal) : OPT_activation == is_linear ? product_2 + SCALAR(T_wide_t, g->activation_beta) : normal;
+                    const T_wide_t_v chosen_4 = OPT_activation == is_exp ? EXP(T_wide_t_v, normal) : OPT_activation == is_log ? LOG(T_wide_t_v, normal) : OPT_activation == is_linear ? value_2 + SCALAR(T_wide_t, g->activation_beta) : normal;
                     chosen_18 = chosen_4;
                 }
             }
@@ -231,17 +230,16 @@ INLINE void batch_norm_map_at(
     const ix first_ = p.at[0];
     EACH_LAYER EACH_IN_RUN(first_, vectors_) {
         const T_t_v x_read = READ(T_t_v, x, AT(g->x_at), STEP_OF(g->x_at));
-        const T_wide_t_v product = (WIDEN(T_t_v, x_read, 1.0f, 0) * value - mean_value * value) * (chosen < (T_derived2_t)1 ? (T_wide_t)2.0f * factor : factor);
-        const T_wide_t_v normal = product + chosen_3;
+        const T_wide_t_v normal = MULTIPLY_ADD(T_wide_t_v, MULTIPLY_ADD(T_wide_t_v, WIDEN(T_t_v, x_read, 1.0f, 0), SPLAT(T_wide_t_v, value), SPLAT(T_wide_t_v, -ROUNDED_PRODUCT(T_wide_t, mean_value, value))), SPLAT(T_wide_t_v, chosen < (T_derived2_t)1 ? (T_wide_t)2.0f * factor : factor), SPLAT(T_wide_t_v, chosen_3));
         const T_wide_t_v max_of = MAX(T_wide_t_v, normal, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         T_wide_t_v chosen_18;
         if (OPT_activation == is_relu) {
             chosen_18 = max_of;
         } else {
             const truth_v test = MASK(T_wide_t_v, normal < (T_wide_t)0.0f);
-            const T_wide_t_v product_2 = SCALAR(T_wide_t, g->alpha) * normal;
+            const T_wide_t_v value_2 = ROUNDED_PRODUCT(T_wide_t_v, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->alpha)), normal);
             if (OPT_activation == is_leaky_relu) {
-                chosen_18 = SELECT(T_wide_t_v, test, product_2, normal);
+                chosen_18 = SELECT(T_wide_t_v, test, value_2, normal);
             } else if (OPT_activation == is_elu) {
                 chosen_18 = SELECT(T_wide_t_v, test, SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t_v, normal), normal);
             } else {
@@ -261,7 +259,7 @@ INLINE void batch_norm_map_at(
                     } else if (OPT_activation == is_gelu) {
                         chosen_18 = (T_wide_t)0.5f * normal * ((T_wide_t)1.0f + ERF(T_wide_t_v, REAL(T_wide_t, 0.7071067811865476) * normal));
                     } else if (OPT_activation == is_gelu_tanh) {
-                        chosen_18 = normal * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -(REAL(T_wide_t, 1.5957691216057308) * (normal + REAL(T_wide_t, 0.044715) * normal * normal * normal)))));
+                        chosen_18 = normal * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -(REAL(T_wide_t, 1.5957691216057308) * MULTIPLY_ADD(T_wide_t_v, REAL(T_wide_t, 0.044715) * normal * normal, normal, normal)))));
                     } else if (OPT_activation == is_hard_swish) {
                         chosen_18 = normal * (MIN(T_wide_t_v, MAX(T_wide_t_v, normal + (T_wide_t)3.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, (T_wide_t)6.0f)) * REAL(T_wide_t, 0.16666666666666666));
                     } else if (OPT_activation == is_abs) {
@@ -271,7 +269,7 @@ INLINE void batch_norm_map_at(
                     } else if (OPT_activation == is_sqrt) {
                         chosen_18 = SQRT(T_wide_t_v, normal);
                     } else {
-                        const T_wide_t_v chosen_4 = OPT_activation == is_exp ? EXP(T_wide_t_v, normal) : OPT_activation == is_log ? LOG(T_wide_t_v, normal) : OPT_activation == is_linear ? product_2 + SCALAR(T_wide_t, g->activation_beta) : normal;
+                        const T_wide_t_v chosen_4 = OPT_activation == is_exp ? EXP(T_wide_t_v, normal) : OPT_activation == is_log ? LOG(T_wide_t_v, normal) : OPT_activation == is_linear ? value_2 + SCALAR(T_wide_t, g->activation_beta) : normal;
                         chosen_18 = chosen_4;
                     }
                 }
@@ -356,17 +354,16 @@ INLINE void batch_norm_map_masked_at(
     }
     EACH_LAYER {
         const T_t_v x_read = READ(T_t_v, x, AT(g->x_at), STEP_OF(g->x_at));
-        const T_wide_t_v product = (WIDEN(T_t_v, x_read, 1.0f, 0) * value - mean_value * value) * SELECT(T_wide_t_v, MASK(T_derived2_t_v, chosen < (T_derived2_t)1), (T_wide_t)2.0f * factor, factor);
-        const T_wide_t_v normal = product + chosen_3;
+        const T_wide_t_v normal = MULTIPLY_ADD(T_wide_t_v, MULTIPLY_ADD(T_wide_t_v, WIDEN(T_t_v, x_read, 1.0f, 0), value, -ROUNDED_PRODUCT(T_wide_t_v, mean_value, value)), SELECT(T_wide_t_v, MASK(T_derived2_t_v, chosen < (T_derived2_t)1), (T_wide_t)2.0f * factor, factor), chosen_3);
         const T_wide_t_v max_of = MAX(T_wide_t_v, normal, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         T_wide_t_v chosen_18;
         if (OPT_activation == is_relu) {
             chosen_18 = max_of;
         } else {
             const truth_v test = MASK(T_wide_t_v, normal < (T_wide_t)0.0f);
-            const T_wide_t_v product_2 = SCALAR(T_wide_t, g->alpha) * normal;
+            const T_wide_t_v value_2 = ROUNDED_PRODUCT(T_wide_t_v, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->alpha)), normal);
             if (OPT_activation == is_leaky_relu) {
-                chosen_18 = SELECT(T_wide_t_v, test, product_2, normal);
+                chosen_18 = SELECT(T_wide_t_v, test, value_2, normal);
             } else if (OPT_activation == is_elu) {
                 chosen_18 = SELECT(T_wide_t_v, test, SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t_v, normal), normal);
             } else {
@@ -386,7 +383,7 @@ INLINE void batch_norm_map_masked_at(
                     } else if (OPT_activation == is_gelu) {
                         chosen_18 = (T_wide_t)0.5f * normal * ((T_wide_t)1.0f + ERF(T_wide_t_v, REAL(T_wide_t, 0.7071067811865476) * normal));
                     } else if (OPT_activation == is_gelu_tanh) {
-                        chosen_18 = normal * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -(REAL(T_wide_t, 1.5957691216057308) * (normal + REAL(T_wide_t, 0.044715) * normal * normal * normal)))));
+                        chosen_18 = normal * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -(REAL(T_wide_t, 1.5957691216057308) * MULTIPLY_ADD(T_wide_t_v, REAL(T_wide_t, 0.044715) * normal * normal, normal, normal)))));
                     } else if (OPT_activation == is_hard_swish) {
                         chosen_18 = normal * (MIN(T_wide_t_v, MAX(T_wide_t_v, normal + (T_wide_t)3.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, (T_wide_t)6.0f)) * REAL(T_wide_t, 0.16666666666666666));
                     } else if (OPT_activation == is_abs) {
@@ -396,7 +393,7 @@ INLINE void batch_norm_map_masked_at(
                     } else if (OPT_activation == is_sqrt) {
                         chosen_18 = SQRT(T_wide_t_v, normal);
                     } else {
-                        const T_wide_t_v chosen_4 = OPT_activation == is_exp ? EXP(T_wide_t_v, normal) : OPT_activation == is_log ? LOG(T_wide_t_v, normal) : OPT_activation == is_linear ? product_2 + SCALAR(T_wide_t, g->activation_beta) : normal;
+                        const T_wide_t_v chosen_4 = OPT_activation == is_exp ? EXP(T_wide_t_v, normal) : OPT_activation == is_log ? LOG(T_wide_t_v, normal) : OPT_activation == is_linear ? value_2 + SCALAR(T_wide_t, g->activation_beta) : normal;
                         chosen_18 = chosen_4;
                     }
                 }
@@ -497,7 +494,6 @@ INLINE void batch_norm_general_at(
     }
     const T_t var_read = ELEMENT(T_t, var, AT(g->var_at));
     const T_wide_t factor = chosen_2 * RSQRT(T_wide_t, WIDEN(T_t, var_read, 1.0f, 0) + SCALAR(T_wide_t, g->eps));
-    const T_wide_t product = (WIDEN(T_t, x_read, 1.0f, 0) * value - mean_value * value) * (chosen < (T_derived2_t)1 ? (T_wide_t)2.0f * factor : factor);
     T_wide_t chosen_3;
     if (OPT_has_beta) {
         const T_t beta_read = OPT_has_beta ? ELEMENT(T_t, beta, AT(g->beta_at)) : FILLER((T_t)0);
@@ -505,16 +501,16 @@ INLINE void batch_norm_general_at(
     } else {
         chosen_3 = (T_wide_t)0.0f;
     }
-    const T_wide_t normal = product + chosen_3;
+    const T_wide_t normal = MULTIPLY_ADD(T_wide_t, MULTIPLY_ADD(T_wide_t, WIDEN(T_t, x_read, 1.0f, 0), value, -ROUNDED_PRODUCT(T_wide_t, mean_value, value)), chosen < (T_derived2_t)1 ? (T_wide_t)2.0f * factor : factor, chosen_3);
     const T_wide_t max_of = MAX(T_wide_t, normal, (T_wide_t)0.0f);
     T_wide_t chosen_18;
     if (OPT_activation == is_relu) {
         chosen_18 = max_of;
     } else {
         const truth test = normal < (T_wide_t)0.0f;
-        const T_wide_t product_2 = SCALAR(T_wide_t, g->alpha) * normal;
+        const T_wide_t value_2 = ROUNDED_PRODUCT(T_wide_t, SCALAR(T_wide_t, g->alpha), normal);
         if (OPT_activation == is_leaky_relu) {
-            chosen_18 = test ? product_2 : normal;
+            chosen_18 = test ? value_2 : normal;
         } else if (OPT_activation == is_elu) {
             chosen_18 = test ? SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t, normal) : normal;
         } else {
@@ -534,7 +530,7 @@ INLINE void batch_norm_general_at(
                 } else if (OPT_activation == is_gelu) {
                     chosen_18 = (T_wide_t)0.5f * normal * ((T_wide_t)1.0f + ERF(T_wide_t, REAL(T_wide_t, 0.7071067811865476) * normal));
                 } else if (OPT_activation == is_gelu_tanh) {
-                    chosen_18 = normal * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -(REAL(T_wide_t, 1.5957691216057308) * (normal + REAL(T_wide_t, 0.044715) * normal * normal * normal)))));
+                    chosen_18 = normal * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -(REAL(T_wide_t, 1.5957691216057308) * MULTIPLY_ADD(T_wide_t, REAL(T_wide_t, 0.044715) * normal * normal, normal, normal)))));
                 } else if (OPT_activation == is_hard_swish) {
                     chosen_18 = normal * (MIN(T_wide_t, MAX(T_wide_t, normal + (T_wide_t)3.0f, (T_wide_t)0.0f), (T_wide_t)6.0f) * REAL(T_wide_t, 0.16666666666666666));
                 } else if (OPT_activation == is_abs) {
@@ -544,7 +540,7 @@ INLINE void batch_norm_general_at(
                 } else if (OPT_activation == is_sqrt) {
                     chosen_18 = SQRT(T_wide_t, normal);
                 } else {
-                    const T_wide_t chosen_4 = OPT_activation == is_exp ? EXP(T_wide_t, normal) : OPT_activation == is_log ? LOG(T_wide_t, normal) : OPT_activation == is_linear ? product_2 + SCALAR(T_wide_t, g->activation_beta) : normal;
+                    const T_wide_t chosen_4 = OPT_activation == is_exp ? EXP(T_wide_t, normal) : OPT_activation == is_log ? LOG(T_wide_t, normal) : OPT_activation == is_linear ? value_2 + SCALAR(T_wide_t, g->activation_beta) : normal;
                     chosen_18 = chosen_4;
                 }
             }

@@ -13,6 +13,7 @@
 //   -DBUILD_<kernel>=1             which kernel to build
 //   -DTYPE_T                       f16 | bf16 | f32 | f64 | qu8 | qi8 | qi16
 //   -DTYPE_B                       i32 | f16 | bf16 | f32 | f64 | qu8 | qi8 | qi16
+//   -DTYPE_short_sum1              i32 | i64
 //   -DOPT_activation               is_identity | is_relu | is_leaky_relu | is_elu | is_softplus | is_clip | is_sigmoid | is_tanh | is_silu | is_gelu | is_gelu_tanh | is_hard_swish | is_abs | is_square | is_sqrt | is_exp | is_log | is_linear
 //   -DOPT_has_bias                 0 | 1
 //   -DOPT_layout                   is_NCHW | is_NHWC
@@ -27,42 +28,76 @@ enum { is_NCHW, is_NHWC, is_identity, is_relu, is_leaky_relu, is_elu, is_softplu
 #define B_t_v LANES(B_t)
 #define T_t TYPE_T
 #define T_t_v LANES(T_t)
+#if IS(TYPE_T, f64)
+#define T_derived2_t f64_t
+#elif (IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32))
+#define T_derived2_t f32
+#else
+#define T_derived2_t i64
+#endif
+#define T_derived2_t_v LANES(T_derived2_t)
+#if (IS(TYPE_T, f64) && IS_INTEGER(TYPE_short_sum1))
+#define T_derived3_t f64_t
+#elif (IS(TYPE_T, qu8) && IS(TYPE_short_sum1, i32)) || \
+    (IS(TYPE_T, qi8) && IS(TYPE_short_sum1, i32)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i32))
+#define T_derived3_t i32
+#elif (IS(TYPE_T, qu8) && IS(TYPE_short_sum1, i64)) || \
+    (IS(TYPE_T, qi8) && IS(TYPE_short_sum1, i64)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i64))
+#define T_derived3_t i64
+#else
+#define T_derived3_t f32
+#endif
+#define T_derived3_t_v LANES(T_derived3_t)
 #define T_wide_t WIDE(TYPE_T)
 #define T_wide_t_v LANES(T_wide_t)
 #define B_wide_t WIDE(TYPE_B)
 #define B_wide_t_v LANES(B_wide_t)
 #if IS(TYPE_B, i32)
-#define B_derived4_t i64
-#elif IS(TYPE_B, f64)
-#define B_derived4_t f64_t
-#else
-#define B_derived4_t f32
-#endif
-#define B_derived4_t_v LANES(B_derived4_t)
-#if IS(TYPE_T, f64)
-#define T_derived5_t f64_t
-#elif IS(TYPE_T, qi16)
-#define T_derived5_t i64
-#elif (IS(TYPE_T, qu8) || IS(TYPE_T, qi8))
-#define T_derived5_t i32
-#else
-#define T_derived5_t f32
-#endif
-#define T_derived5_t_v LANES(T_derived5_t)
-#if (IS(TYPE_B, i32) && IS_FLOAT(TYPE_T))
 #define B_derived6_t i64
-#elif (IS(TYPE_B, f64) && IS_FLOAT(TYPE_T))
+#elif IS(TYPE_B, f64)
 #define B_derived6_t f64_t
 #else
 #define B_derived6_t f32
 #endif
 #define B_derived6_t_v LANES(B_derived6_t)
-#if IS(TYPE_T, qi16)
-#define T_derived7_t i64
+#if (IS(TYPE_B, i32) && IS_FLOAT(TYPE_T))
+#define B_derived7_t i64
+#elif (IS(TYPE_B, f64) && IS_FLOAT(TYPE_T))
+#define B_derived7_t f64_t
 #else
-#define T_derived7_t i32
+#define B_derived7_t f32
 #endif
-#define T_derived7_t_v LANES(T_derived7_t)
+#define B_derived7_t_v LANES(B_derived7_t)
+#if (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i64))
+#define T_derived8_t i64
+#elif (IS(TYPE_T, f64) && IS_INTEGER(TYPE_short_sum1))
+#define T_derived8_t f64_t
+#elif (IS(TYPE_T, qu8) && IS_INTEGER(TYPE_short_sum1)) || \
+    (IS(TYPE_T, qi8) && IS_INTEGER(TYPE_short_sum1)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i32))
+#define T_derived8_t i32
+#else
+#define T_derived8_t f32
+#endif
+#define T_derived8_t_v LANES(T_derived8_t)
+#if (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i64))
+#define T_derived9_t i64
+#else
+#define T_derived9_t i32
+#endif
+#define T_derived9_t_v LANES(T_derived9_t)
+#if IS(TYPE_T, f64)
+#define T_derived10_t f64_t
+#elif IS(TYPE_T, qi16)
+#define T_derived10_t i64
+#elif (IS(TYPE_T, qu8) || IS(TYPE_T, qi8))
+#define T_derived10_t i32
+#else
+#define T_derived10_t f32
+#endif
+#define T_derived10_t_v LANES(T_derived10_t)
 
 typedef struct __attribute__((aligned(8))) {
     Slot x_scale, w_scale, bias_scale, bias_zero_point, alpha, beta, y_scale, y_zero_point, x_zero_point, w_zero_point;
@@ -75,10 +110,11 @@ typedef struct __attribute__((aligned(8))) {
 #if BUILD_conv2d_1_contraction
 INLINE void conv2d_1_contraction_at(
     const Geometry *g, __global const B_t *restrict bias, __global const T_t *restrict x, __global const T_t *restrict w, __global T_t *restrict y,
-    const Point p, const int live, const bool interior, const T_derived5_t_v sum_
+    const Point p, const int live, const bool interior, const T_derived3_t_v sum_
 ) {
+    const T_derived2_t_v total = CONVERT(T_derived2_t_v, T_derived3_t_v, sum_, 1.0f, 0);
     const f32 product = SCALAR(f32, g->x_scale) * SCALAR(f32, g->w_scale);
-    const T_wide_t_v chosen = IS_QUANTIZED(T_t) ? CAST(T_wide_t_v, CAST(f32_v, sum_) * product) : CAST(T_wide_t_v, sum_);
+    const T_wide_t_v chosen = IS_QUANTIZED(T_t) ? CAST(T_wide_t_v, ROUNDED_PRODUCT(f32_v, CAST(f32_v, total), SPLAT(f32_v, product))) : CAST(T_wide_t_v, total);
     T_wide_t_v chosen_3;
     if (!OPT_has_bias) {
         chosen_3 = chosen;
@@ -86,8 +122,8 @@ INLINE void conv2d_1_contraction_at(
         const B_t_v bias_read = READ_WHEN(B_t_v, bias, AT(g->bias_at), STEP_OF(g->bias_at), OPT_has_bias);
         const B_wide_t_v bias_value = WIDEN(B_t_v, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
         if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
-            const B_derived4_t_v sum = ADD(B_derived4_t_v, CONVERT(B_derived4_t_v, i64_v, CONVERT(i64_v, T_derived5_t_v, sum_, 1.0f, 0), 1.0f, 0), CONVERT(B_derived4_t_v, B_wide_t_v, bias_value, 1.0f, 0));
-            chosen_3 = CAST(T_wide_t_v, IS_QUANTIZED(T_t) ? CONVERT(B_derived6_t_v, f32_v, CAST(f32_v, sum) * product, 1.0f, 0) : CONVERT(B_derived6_t_v, B_derived4_t_v, sum, 1.0f, 0));
+            const B_derived6_t_v sum = ADD(B_derived6_t_v, CONVERT(B_derived6_t_v, i64_v, CONVERT(i64_v, T_derived2_t_v, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived6_t_v, B_wide_t_v, bias_value, 1.0f, 0));
+            chosen_3 = CAST(T_wide_t_v, IS_QUANTIZED(T_t) ? CONVERT(B_derived7_t_v, f32_v, ROUNDED_PRODUCT(f32_v, CAST(f32_v, sum), SPLAT(f32_v, product)), 1.0f, 0) : CONVERT(B_derived7_t_v, B_derived6_t_v, sum, 1.0f, 0));
         } else {
             chosen_3 = chosen + CAST(T_wide_t_v, bias_value);
         }
@@ -98,9 +134,9 @@ INLINE void conv2d_1_contraction_at(
         chosen_18 = max_of;
     } else {
         const truth_v test = MASK(T_wide_t_v, chosen_3 < (T_wide_t)0.0f);
-        const T_wide_t_v product_2 = SCALAR(T_wide_t, g->alpha) * chosen_3;
+        const T_wide_t_v value = ROUNDED_PRODUCT(T_wide_t_v, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->alpha)), chosen_3);
         if (OPT_activation == is_leaky_relu) {
-            chosen_18 = SELECT(T_wide_t_v, test, product_2, chosen_3);
+            chosen_18 = SELECT(T_wide_t_v, test, value, chosen_3);
         } else if (OPT_activation == is_elu) {
             chosen_18 = SELECT(T_wide_t_v, test, SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t_v, chosen_3), chosen_3);
         } else {
@@ -120,7 +156,7 @@ INLINE void conv2d_1_contraction_at(
                 } else if (OPT_activation == is_gelu) {
                     chosen_18 = (T_wide_t)0.5f * chosen_3 * ((T_wide_t)1.0f + ERF(T_wide_t_v, REAL(T_wide_t, 0.7071067811865476) * chosen_3));
                 } else if (OPT_activation == is_gelu_tanh) {
-                    chosen_18 = chosen_3 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -(REAL(T_wide_t, 1.5957691216057308) * (chosen_3 + REAL(T_wide_t, 0.044715) * chosen_3 * chosen_3 * chosen_3)))));
+                    chosen_18 = chosen_3 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -(REAL(T_wide_t, 1.5957691216057308) * MULTIPLY_ADD(T_wide_t_v, REAL(T_wide_t, 0.044715) * chosen_3 * chosen_3, chosen_3, chosen_3)))));
                 } else if (OPT_activation == is_hard_swish) {
                     chosen_18 = chosen_3 * (MIN(T_wide_t_v, MAX(T_wide_t_v, chosen_3 + (T_wide_t)3.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, (T_wide_t)6.0f)) * REAL(T_wide_t, 0.16666666666666666));
                 } else if (OPT_activation == is_abs) {
@@ -130,7 +166,7 @@ INLINE void conv2d_1_contraction_at(
                 } else if (OPT_activation == is_sqrt) {
                     chosen_18 = SQRT(T_wide_t_v, chosen_3);
                 } else {
-                    const T_wide_t_v chosen_4 = OPT_activation == is_exp ? EXP(T_wide_t_v, chosen_3) : OPT_activation == is_log ? LOG(T_wide_t_v, chosen_3) : OPT_activation == is_linear ? product_2 + SCALAR(T_wide_t, g->beta) : chosen_3;
+                    const T_wide_t_v chosen_4 = OPT_activation == is_exp ? EXP(T_wide_t_v, chosen_3) : OPT_activation == is_log ? LOG(T_wide_t_v, chosen_3) : OPT_activation == is_linear ? value + SCALAR(T_wide_t, g->beta) : chosen_3;
                     chosen_18 = chosen_4;
                 }
             }
@@ -143,43 +179,43 @@ INLINE void conv2d_1_contraction_at(
 #if BUILD_conv2d_1_contraction
 // A sum of products, a tile at a time, from copies of its factors that lie close at hand.
 // Integers wrap, so they multiply and add as unsigned.
-#if IS(T_derived5_t, f32) || IS(T_derived5_t, f64)
-#define Sum T_derived5_t
+#if IS(T_derived3_t, f32) || IS(T_derived3_t, f64)
+#define Sum T_derived3_t
 #else
-#define Sum UNSIGNED_OF(T_derived5_t)
+#define Sum UNSIGNED_OF(T_derived3_t)
 #endif
 #define Sums LANES(Sum)
 
 typedef struct { Listed c_at, subscript_at, subscript_at_2, x_at; } left_t;
-INLINE T_derived5_t_v conv2d_1_contraction_at_left(const Geometry *g, __global const B_t *restrict bias, __global const T_t *restrict x, __global const T_t *restrict w, __global T_t *restrict y, const left_t p) {
+INLINE T_derived3_t_v conv2d_1_contraction_at_left(const Geometry *g, __global const B_t *restrict bias, __global const T_t *restrict x, __global const T_t *restrict w, __global T_t *restrict y, const left_t p) {
     const int live = VEC;
     const ix_v c = LISTED(c_at);
     const ix_v subscript = LISTED(subscript_at);
     const ix_v subscript_2 = LISTED(subscript_at_2);
     const truth_v test = (MASK(ix_v, c < g->P) & (MASK(ix_v, 0 <= subscript) & MASK(ix_v, subscript < g->Q))) & (MASK(ix_v, 0 <= subscript_2) & MASK(ix_v, subscript_2 < g->R));
     const T_t_v x_read = FETCH(T_t_v, x, x_at, test);
-    T_derived5_t_v chosen;
+    T_derived8_t_v chosen;
     if (IS_QUANTIZED(T_t)) {
         const i32_v difference = SUB(i32_v, test ? CODE(T_t_v, x_read) : SPLAT(i32_v, SCALAR(i32, g->x_zero_point)), SPLAT(i32_v, SCALAR(i32, g->x_zero_point)));
-        chosen = CONVERT(T_derived5_t_v, T_derived7_t_v, IS(T_t, qi16) ? CAST(T_derived7_t_v, CAST(i64_v, difference)) : CAST(T_derived7_t_v, CAST(i32_v, difference)), 1.0f, 0);
+        chosen = CONVERT(T_derived8_t_v, T_derived9_t_v, IS(T_t, qi16) ? CAST(T_derived9_t_v, CAST(i64_v, difference)) : CAST(T_derived9_t_v, CAST(i32_v, difference)), 1.0f, 0);
     } else {
-        chosen = CONVERT(T_derived5_t_v, T_wide_t_v, SELECT(T_wide_t_v, test, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SPLAT(T_wide_t_v, (T_wide_t)0.0f)), 1.0f, 0);
+        chosen = CONVERT(T_derived8_t_v, T_derived10_t_v, CONVERT(T_derived10_t_v, T_wide_t_v, SELECT(T_wide_t_v, test, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SPLAT(T_wide_t_v, (T_wide_t)0.0f)), 1.0f, 0), 1.0f, 0);
     }
-    return chosen;
+    return CONVERT(T_derived3_t_v, T_derived8_t_v, chosen, 1.0f, 0);
 }
 
 typedef struct { Listed w_at; } right_t;
-INLINE T_derived5_t_v conv2d_1_contraction_at_right(const Geometry *g, __global const B_t *restrict bias, __global const T_t *restrict x, __global const T_t *restrict w, __global T_t *restrict y, const right_t p) {
+INLINE T_derived3_t_v conv2d_1_contraction_at_right(const Geometry *g, __global const B_t *restrict bias, __global const T_t *restrict x, __global const T_t *restrict w, __global T_t *restrict y, const right_t p) {
     const int live = VEC;
     const T_t_v w_read = FETCH(T_t_v, w, w_at, SPLAT(truth_v, 1));
-    T_derived5_t_v chosen;
+    T_derived8_t_v chosen;
     if (IS_QUANTIZED(T_t)) {
         const i32_v difference = SUB(i32_v, CODE(T_t_v, w_read), SPLAT(i32_v, SCALAR(i32, g->w_zero_point)));
-        chosen = CONVERT(T_derived5_t_v, T_derived7_t_v, IS(T_t, qi16) ? CAST(T_derived7_t_v, CAST(i64_v, difference)) : CAST(T_derived7_t_v, CAST(i32_v, difference)), 1.0f, 0);
+        chosen = CONVERT(T_derived8_t_v, T_derived9_t_v, IS(T_t, qi16) ? CAST(T_derived9_t_v, CAST(i64_v, difference)) : CAST(T_derived9_t_v, CAST(i32_v, difference)), 1.0f, 0);
     } else {
-        chosen = CONVERT(T_derived5_t_v, T_wide_t_v, WIDEN(T_t_v, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0);
+        chosen = CONVERT(T_derived8_t_v, T_derived10_t_v, CONVERT(T_derived10_t_v, T_wide_t_v, WIDEN(T_t_v, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0), 1.0f, 0);
     }
-    return chosen;
+    return CONVERT(T_derived3_t_v, T_derived8_t_v, chosen, 1.0f, 0);
 }
 
 #if GPU
@@ -220,7 +256,7 @@ INLINE
 void conv2d_1_contraction_at_sum(const Geometry *g, __global const B_t *restrict bias_, __global const T_t *restrict x_, __global const T_t *restrict w_, __global T_t *restrict y_, ix column, ix row, ix batch, Sum total) {
     if (row >= g->nest.rows || column >= g->nest.columns) return;
     const Point p = unravel_axes(g->nest.axes, column, row, batch);
-    conv2d_1_contraction_at(g, bias_, x_, w_, y_, p, 1, true, AS(T_derived5_t, total));
+    conv2d_1_contraction_at(g, bias_, x_, w_, y_, p, 1, true, AS(T_derived3_t, total));
 }
 
 ENTRY(conv2d_1_contraction)(GEOMETRY_PARAMETER, __global const B_t *restrict bias_, __global const T_t *restrict x_, __global const T_t *restrict w_, __global T_t *restrict y_) {
@@ -507,7 +543,7 @@ ENTRY(conv2d_1_contraction)(GEOMETRY_PARAMETER, __global const B_t *restrict bia
             live = min((ix)min(VEC, width - column), nest->axes[0].value - p.at[0]);
             BY_LANE(Sum) total;
             UNROLL for (int lane = 0; lane < VEC; lane++) total.lane[lane] = sums[0][row].each[column + lane];
-            conv2d_1_contraction_at(g, bias_, x_, w_, y_, p, live, true, AS(T_derived5_t_v, total.all));
+            conv2d_1_contraction_at(g, bias_, x_, w_, y_, p, live, true, AS(T_derived3_t_v, total.all));
         }
     }
 }
@@ -523,42 +559,76 @@ ENTRY(conv2d_1_contraction)(GEOMETRY_PARAMETER, __global const B_t *restrict bia
 #define T_t_v LANES(T_t)
 #define B_t TYPE_B
 #define B_t_v LANES(B_t)
-#if IS(TYPE_T, f64)
+#if (IS(TYPE_T, f64) && IS_INTEGER(TYPE_short_sum1))
 #define T_derived2_t f64_t
-#elif IS(TYPE_T, qi16)
-#define T_derived2_t i64
-#elif (IS(TYPE_T, qu8) || IS(TYPE_T, qi8))
+#elif (IS(TYPE_T, qu8) && IS(TYPE_short_sum1, i32)) || \
+    (IS(TYPE_T, qi8) && IS(TYPE_short_sum1, i32)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i32))
 #define T_derived2_t i32
+#elif (IS(TYPE_T, qu8) && IS(TYPE_short_sum1, i64)) || \
+    (IS(TYPE_T, qi8) && IS(TYPE_short_sum1, i64)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i64))
+#define T_derived2_t i64
 #else
 #define T_derived2_t f32
 #endif
 #define T_derived2_t_v LANES(T_derived2_t)
-#if IS(TYPE_T, qi16)
+#if (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i64))
 #define T_derived3_t i64
-#else
+#elif (IS(TYPE_T, f64) && IS_INTEGER(TYPE_short_sum1))
+#define T_derived3_t f64_t
+#elif (IS(TYPE_T, qu8) && IS_INTEGER(TYPE_short_sum1)) || \
+    (IS(TYPE_T, qi8) && IS_INTEGER(TYPE_short_sum1)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i32))
 #define T_derived3_t i32
+#else
+#define T_derived3_t f32
 #endif
 #define T_derived3_t_v LANES(T_derived3_t)
+#if (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i64))
+#define T_derived4_t i64
+#else
+#define T_derived4_t i32
+#endif
+#define T_derived4_t_v LANES(T_derived4_t)
+#if IS(TYPE_T, f64)
+#define T_derived5_t f64_t
+#elif IS(TYPE_T, qi16)
+#define T_derived5_t i64
+#elif (IS(TYPE_T, qu8) || IS(TYPE_T, qi8))
+#define T_derived5_t i32
+#else
+#define T_derived5_t f32
+#endif
+#define T_derived5_t_v LANES(T_derived5_t)
 #define T_wide_t WIDE(TYPE_T)
 #define T_wide_t_v LANES(T_wide_t)
+#if IS(TYPE_T, f64)
+#define T_derived7_t f64_t
+#elif (IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32))
+#define T_derived7_t f32
+#else
+#define T_derived7_t i64
+#endif
+#define T_derived7_t_v LANES(T_derived7_t)
 #define B_wide_t WIDE(TYPE_B)
 #define B_wide_t_v LANES(B_wide_t)
 #if IS(TYPE_B, i32)
-#define B_derived6_t i64
+#define B_derived9_t i64
 #elif IS(TYPE_B, f64)
-#define B_derived6_t f64_t
+#define B_derived9_t f64_t
 #else
-#define B_derived6_t f32
+#define B_derived9_t f32
 #endif
-#define B_derived6_t_v LANES(B_derived6_t)
+#define B_derived9_t_v LANES(B_derived9_t)
 #if (IS(TYPE_B, i32) && IS_FLOAT(TYPE_T))
-#define B_derived7_t i64
+#define B_derived10_t i64
 #elif (IS(TYPE_B, f64) && IS_FLOAT(TYPE_T))
-#define B_derived7_t f64_t
+#define B_derived10_t f64_t
 #else
-#define B_derived7_t f32
+#define B_derived10_t f32
 #endif
-#define B_derived7_t_v LANES(B_derived7_t)
+#define B_derived10_t_v LANES(B_derived10_t)
 
 typedef struct __attribute__((aligned(8))) {
     Slot x_zero_point, x_scale, w_zero_point, w_scale, bias_scale, bias_zero_point, alpha, beta, y_scale, y_zero_point;
@@ -580,49 +650,50 @@ INLINE void conv2d_1_row_at(
     const ix top = i * g->stride_0 - g->pad_0;
     const ix j = AT(g->j_at);
     const ix left = j * g->stride_1 - g->pad_1;
-    // Pass 1: total.
-    LADDER(RUNNING(T_derived2_t_v), total_so_far);
+    // Pass 1: sum_of.
+    LADDER(RUNNING(T_derived2_t_v), sum_of_so_far);
     if (RUNS(0)) {
         EACH_VECTOR(v, g->KW, {
             const ix_v sum = left + LANES_FROM(v) * g->dilation_1;
             const truth_v test = (SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum < g->R));
-            LADDER(T_derived2_t_v, sum_of_so_far);
+            LADDER(T_derived2_t_v, sum_of_2_so_far);
             for (ix c = 0; c < g->C; c++) {
                 const truth test_2 = interior || c < g->P;
-                LADDER(T_derived2_t_v, sum_of_2_so_far);
+                LADDER(T_derived2_t_v, sum_of_3_so_far);
                 for (ix u = 0; u < g->KH; u++) {
                     const ix sum_2 = top + u * g->dilation_0;
                     const truth_v test_3 = SPLAT(truth_v, test_2 && ((interior || 0 <= sum_2) && (interior || sum_2 < g->Q))) & test;
                     const T_t_v x_read = READ_IF(T_t_v, x, AT(g->x_at) + c * g->x_per_c + u * g->x_per_u + v * STRIDE(g->my_x_per_v0), STRIDE(g->my_x_per_v0), test_3);
-                    T_derived2_t_v chosen;
+                    T_derived3_t_v chosen;
                     if (IS_QUANTIZED(T_t)) {
                         const i32_v difference = SUB(i32_v, test_3 ? CODE(T_t_v, x_read) : SPLAT(i32_v, SCALAR(i32, g->x_zero_point)), SPLAT(i32_v, SCALAR(i32, g->x_zero_point)));
-                        chosen = CONVERT(T_derived2_t_v, T_derived3_t_v, IS(T_t, qi16) ? CAST(T_derived3_t_v, CAST(i64_v, difference)) : CAST(T_derived3_t_v, CAST(i32_v, difference)), 1.0f, 0);
+                        chosen = CONVERT(T_derived3_t_v, T_derived4_t_v, IS(T_t, qi16) ? CAST(T_derived4_t_v, CAST(i64_v, difference)) : CAST(T_derived4_t_v, CAST(i32_v, difference)), 1.0f, 0);
                     } else {
-                        chosen = CONVERT(T_derived2_t_v, T_wide_t_v, SELECT(T_wide_t_v, test_3, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SPLAT(T_wide_t_v, (T_wide_t)0.0f)), 1.0f, 0);
+                        chosen = CONVERT(T_derived3_t_v, T_derived5_t_v, CONVERT(T_derived5_t_v, T_wide_t_v, SELECT(T_wide_t_v, test_3, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SPLAT(T_wide_t_v, (T_wide_t)0.0f)), 1.0f, 0), 1.0f, 0);
                     }
                     const T_t_v w_read = READ(T_t_v, w, AT(g->w_at) + c * g->w_per_c + u * g->w_per_u + v * STRIDE(g->my_w_per_v0), STRIDE(g->my_w_per_v0));
-                    T_derived2_t_v chosen_2;
+                    T_derived3_t_v chosen_2;
                     if (IS_QUANTIZED(T_t)) {
                         const i32_v difference_2 = SUB(i32_v, CODE(T_t_v, w_read), SPLAT(i32_v, SCALAR(i32, g->w_zero_point)));
-                        chosen_2 = CONVERT(T_derived2_t_v, T_derived3_t_v, IS(T_t, qi16) ? CAST(T_derived3_t_v, CAST(i64_v, difference_2)) : CAST(T_derived3_t_v, CAST(i32_v, difference_2)), 1.0f, 0);
+                        chosen_2 = CONVERT(T_derived3_t_v, T_derived4_t_v, IS(T_t, qi16) ? CAST(T_derived4_t_v, CAST(i64_v, difference_2)) : CAST(T_derived4_t_v, CAST(i32_v, difference_2)), 1.0f, 0);
                     } else {
-                        chosen_2 = CONVERT(T_derived2_t_v, T_wide_t_v, WIDEN(T_t_v, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0);
+                        chosen_2 = CONVERT(T_derived3_t_v, T_derived5_t_v, CONVERT(T_derived5_t_v, T_wide_t_v, WIDEN(T_t_v, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0), 1.0f, 0);
                     }
-                    CLIMB(T_derived2_t_v, sum_of_2_so_far, MUL(T_derived2_t_v, chosen, chosen_2));
+                    CLIMB(T_derived2_t_v, sum_of_3_so_far, CONVERT(T_derived2_t_v, T_derived3_t_v, MUL(T_derived3_t_v, chosen, chosen_2), 1.0f, 0));
                 }
-                T_derived2_t_v sum_of_2 = TOTAL(T_derived2_t_v, sum_of_2_so_far);
-                CLIMB(T_derived2_t_v, sum_of_so_far, sum_of_2);
+                T_derived2_t_v sum_of_3 = TOTAL(T_derived2_t_v, sum_of_3_so_far);
+                CLIMB(T_derived2_t_v, sum_of_2_so_far, sum_of_3);
             }
-            T_derived2_t_v sum_of = TOTAL(T_derived2_t_v, sum_of_so_far);
-            CLIMB_SHARED(RUNNING(T_derived2_t_v), total_so_far, DUE_TERMS(T_derived2_t_v, ADD, sum_of, (T_derived2_t)0));
+            T_derived2_t_v sum_of_2 = TOTAL(T_derived2_t_v, sum_of_2_so_far);
+            CLIMB_SHARED(RUNNING(T_derived2_t_v), sum_of_so_far, DUE_TERMS(T_derived2_t_v, ADD, sum_of_2, (T_derived2_t)0));
         })
     }
-    T_derived2_t total = ACROSS_LANES(RUNNING(T_derived2_t_v), ADD, TOTAL(RUNNING(T_derived2_t_v), total_so_far));
-    COMBINE(T_derived2_t, ADD, total, 0, 0);
+    T_derived2_t sum_of = ACROSS_LANES(RUNNING(T_derived2_t_v), ADD, TOTAL(RUNNING(T_derived2_t_v), sum_of_so_far));
+    COMBINE(T_derived2_t, ADD, sum_of, 0, 0);
     if (RUNS(1) && LEADS) {
+        const T_derived7_t total = CONVERT(T_derived7_t, T_derived2_t, sum_of, 1.0f, 0);
         const f32 product = SCALAR(f32, g->x_scale) * SCALAR(f32, g->w_scale);
-        const T_wide_t chosen_3 = IS_QUANTIZED(T_t) ? CAST(T_wide_t, CAST(f32, total) * product) : CAST(T_wide_t, total);
+        const T_wide_t chosen_3 = IS_QUANTIZED(T_t) ? CAST(T_wide_t, ROUNDED_PRODUCT(f32, CAST(f32, total), product)) : CAST(T_wide_t, total);
         T_wide_t chosen_5;
         if (!OPT_has_bias) {
             chosen_5 = chosen_3;
@@ -630,8 +701,8 @@ INLINE void conv2d_1_row_at(
             const B_t bias_read = OPT_has_bias ? ELEMENT(B_t, bias, AT(g->bias_at)) : FILLER((B_t)0);
             const B_wide_t bias_value = WIDEN(B_t, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
             if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
-                const B_derived6_t sum_3 = ADD(B_derived6_t, CONVERT(B_derived6_t, i64, CONVERT(i64, T_derived2_t, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived6_t, B_wide_t, bias_value, 1.0f, 0));
-                chosen_5 = CAST(T_wide_t, IS_QUANTIZED(T_t) ? CONVERT(B_derived7_t, f32, CAST(f32, sum_3) * product, 1.0f, 0) : CONVERT(B_derived7_t, B_derived6_t, sum_3, 1.0f, 0));
+                const B_derived9_t sum_3 = ADD(B_derived9_t, CONVERT(B_derived9_t, i64, CONVERT(i64, T_derived7_t, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived9_t, B_wide_t, bias_value, 1.0f, 0));
+                chosen_5 = CAST(T_wide_t, IS_QUANTIZED(T_t) ? CONVERT(B_derived10_t, f32, ROUNDED_PRODUCT(f32, CAST(f32, sum_3), product), 1.0f, 0) : CONVERT(B_derived10_t, B_derived9_t, sum_3, 1.0f, 0));
             } else {
                 chosen_5 = chosen_3 + CAST(T_wide_t, bias_value);
             }
@@ -642,9 +713,9 @@ INLINE void conv2d_1_row_at(
             chosen_20 = max_of;
         } else {
             const truth test_4 = chosen_5 < (T_wide_t)0.0f;
-            const T_wide_t product_2 = SCALAR(T_wide_t, g->alpha) * chosen_5;
+            const T_wide_t value = ROUNDED_PRODUCT(T_wide_t, SCALAR(T_wide_t, g->alpha), chosen_5);
             if (OPT_activation == is_leaky_relu) {
-                chosen_20 = test_4 ? product_2 : chosen_5;
+                chosen_20 = test_4 ? value : chosen_5;
             } else if (OPT_activation == is_elu) {
                 chosen_20 = test_4 ? SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t, chosen_5) : chosen_5;
             } else {
@@ -664,7 +735,7 @@ INLINE void conv2d_1_row_at(
                     } else if (OPT_activation == is_gelu) {
                         chosen_20 = (T_wide_t)0.5f * chosen_5 * ((T_wide_t)1.0f + ERF(T_wide_t, REAL(T_wide_t, 0.7071067811865476) * chosen_5));
                     } else if (OPT_activation == is_gelu_tanh) {
-                        chosen_20 = chosen_5 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -(REAL(T_wide_t, 1.5957691216057308) * (chosen_5 + REAL(T_wide_t, 0.044715) * chosen_5 * chosen_5 * chosen_5)))));
+                        chosen_20 = chosen_5 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -(REAL(T_wide_t, 1.5957691216057308) * MULTIPLY_ADD(T_wide_t, REAL(T_wide_t, 0.044715) * chosen_5 * chosen_5, chosen_5, chosen_5)))));
                     } else if (OPT_activation == is_hard_swish) {
                         chosen_20 = chosen_5 * (MIN(T_wide_t, MAX(T_wide_t, chosen_5 + (T_wide_t)3.0f, (T_wide_t)0.0f), (T_wide_t)6.0f) * REAL(T_wide_t, 0.16666666666666666));
                     } else if (OPT_activation == is_abs) {
@@ -674,7 +745,7 @@ INLINE void conv2d_1_row_at(
                     } else if (OPT_activation == is_sqrt) {
                         chosen_20 = SQRT(T_wide_t, chosen_5);
                     } else {
-                        const T_wide_t chosen_6 = OPT_activation == is_exp ? EXP(T_wide_t, chosen_5) : OPT_activation == is_log ? LOG(T_wide_t, chosen_5) : OPT_activation == is_linear ? product_2 + SCALAR(T_wide_t, g->beta) : chosen_5;
+                        const T_wide_t chosen_6 = OPT_activation == is_exp ? EXP(T_wide_t, chosen_5) : OPT_activation == is_log ? LOG(T_wide_t, chosen_5) : OPT_activation == is_linear ? value + SCALAR(T_wide_t, g->beta) : chosen_5;
                         chosen_20 = chosen_6;
                     }
                 }
@@ -762,49 +833,50 @@ INLINE void conv2d_1_column_at(
     const ix top = i * g->stride_0 - g->pad_0;
     const ix j = AT(g->j_at);
     const ix left = j * g->stride_1 - g->pad_1;
-    // Pass 1: total.
-    LADDER(T_derived2_t_v, total_so_far);
+    // Pass 1: sum_of.
+    LADDER(T_derived2_t_v, sum_of_so_far);
     if (RUNS(0)) {
         EACH_STEP(v, g->KW, {
             const ix sum = left + v * g->dilation_1;
             const truth test = (interior || 0 <= sum) && (interior || sum < g->R);
-            LADDER(T_derived2_t_v, sum_of_so_far);
+            LADDER(T_derived2_t_v, sum_of_2_so_far);
             for (ix c = 0; c < g->C; c++) {
                 const truth test_2 = interior || c < g->P;
-                LADDER(T_derived2_t_v, sum_of_2_so_far);
+                LADDER(T_derived2_t_v, sum_of_3_so_far);
                 for (ix u = 0; u < g->KH; u++) {
                     const ix sum_2 = top + u * g->dilation_0;
                     const truth test_3 = test_2 && ((interior || 0 <= sum_2) && (interior || sum_2 < g->Q)) && test;
                     const T_t_v x_read = READ_WHEN(T_t_v, x, AT(g->x_at) + c * g->x_per_c + u * g->x_per_u + v * g->my_x_per_v0, STEP_OF(g->x_at), test_3);
-                    T_derived2_t_v chosen;
+                    T_derived3_t_v chosen;
                     if (IS_QUANTIZED(T_t)) {
                         const i32_v difference = SUB(i32_v, test_3 ? CODE(T_t_v, x_read) : SPLAT(i32_v, SCALAR(i32, g->x_zero_point)), SPLAT(i32_v, SCALAR(i32, g->x_zero_point)));
-                        chosen = CONVERT(T_derived2_t_v, T_derived3_t_v, IS(T_t, qi16) ? CAST(T_derived3_t_v, CAST(i64_v, difference)) : CAST(T_derived3_t_v, CAST(i32_v, difference)), 1.0f, 0);
+                        chosen = CONVERT(T_derived3_t_v, T_derived4_t_v, IS(T_t, qi16) ? CAST(T_derived4_t_v, CAST(i64_v, difference)) : CAST(T_derived4_t_v, CAST(i32_v, difference)), 1.0f, 0);
                     } else {
-                        chosen = CONVERT(T_derived2_t_v, T_wide_t_v, test_3 ? WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)) : SPLAT(T_wide_t_v, (T_wide_t)0.0f), 1.0f, 0);
+                        chosen = CONVERT(T_derived3_t_v, T_derived5_t_v, CONVERT(T_derived5_t_v, T_wide_t_v, test_3 ? WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)) : SPLAT(T_wide_t_v, (T_wide_t)0.0f), 1.0f, 0), 1.0f, 0);
                     }
                     const T_t_v w_read = READ(T_t_v, w, AT(g->w_at) + c * g->w_per_c + u * g->w_per_u + v * g->my_w_per_v0, STEP_OF(g->w_at));
-                    T_derived2_t_v chosen_2;
+                    T_derived3_t_v chosen_2;
                     if (IS_QUANTIZED(T_t)) {
                         const i32_v difference_2 = SUB(i32_v, CODE(T_t_v, w_read), SPLAT(i32_v, SCALAR(i32, g->w_zero_point)));
-                        chosen_2 = CONVERT(T_derived2_t_v, T_derived3_t_v, IS(T_t, qi16) ? CAST(T_derived3_t_v, CAST(i64_v, difference_2)) : CAST(T_derived3_t_v, CAST(i32_v, difference_2)), 1.0f, 0);
+                        chosen_2 = CONVERT(T_derived3_t_v, T_derived4_t_v, IS(T_t, qi16) ? CAST(T_derived4_t_v, CAST(i64_v, difference_2)) : CAST(T_derived4_t_v, CAST(i32_v, difference_2)), 1.0f, 0);
                     } else {
-                        chosen_2 = CONVERT(T_derived2_t_v, T_wide_t_v, WIDEN(T_t_v, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0);
+                        chosen_2 = CONVERT(T_derived3_t_v, T_derived5_t_v, CONVERT(T_derived5_t_v, T_wide_t_v, WIDEN(T_t_v, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0), 1.0f, 0);
                     }
-                    CLIMB(T_derived2_t_v, sum_of_2_so_far, MUL(T_derived2_t_v, chosen, chosen_2));
+                    CLIMB(T_derived2_t_v, sum_of_3_so_far, CONVERT(T_derived2_t_v, T_derived3_t_v, MUL(T_derived3_t_v, chosen, chosen_2), 1.0f, 0));
                 }
-                T_derived2_t_v sum_of_2 = TOTAL(T_derived2_t_v, sum_of_2_so_far);
-                CLIMB(T_derived2_t_v, sum_of_so_far, sum_of_2);
+                T_derived2_t_v sum_of_3 = TOTAL(T_derived2_t_v, sum_of_3_so_far);
+                CLIMB(T_derived2_t_v, sum_of_2_so_far, sum_of_3);
             }
-            T_derived2_t_v sum_of = TOTAL(T_derived2_t_v, sum_of_so_far);
-            CLIMB_SHARED(T_derived2_t_v, total_so_far, due ? sum_of : SPLAT(T_derived2_t_v, (T_derived2_t)0));
+            T_derived2_t_v sum_of_2 = TOTAL(T_derived2_t_v, sum_of_2_so_far);
+            CLIMB_SHARED(T_derived2_t_v, sum_of_so_far, due ? sum_of_2 : SPLAT(T_derived2_t_v, (T_derived2_t)0));
         })
     }
-    T_derived2_t_v total = TOTAL(T_derived2_t_v, total_so_far);
-    COMBINE(T_derived2_t_v, ADD, total, 0, 0);
+    T_derived2_t_v sum_of = TOTAL(T_derived2_t_v, sum_of_so_far);
+    COMBINE(T_derived2_t_v, ADD, sum_of, 0, 0);
     if (RUNS(1) && LEADS) {
+        const T_derived7_t_v total = CONVERT(T_derived7_t_v, T_derived2_t_v, sum_of, 1.0f, 0);
         const f32 product = SCALAR(f32, g->x_scale) * SCALAR(f32, g->w_scale);
-        const T_wide_t_v chosen_3 = IS_QUANTIZED(T_t) ? CAST(T_wide_t_v, CAST(f32_v, total) * product) : CAST(T_wide_t_v, total);
+        const T_wide_t_v chosen_3 = IS_QUANTIZED(T_t) ? CAST(T_wide_t_v, ROUNDED_PRODUCT(f32_v, CAST(f32_v, total), SPLAT(f32_v, product))) : CAST(T_wide_t_v, total);
         T_wide_t_v chosen_5;
         if (!OPT_has_bias) {
             chosen_5 = chosen_3;
@@ -812,8 +884,8 @@ INLINE void conv2d_1_column_at(
             const B_t_v bias_read = READ_WHEN(B_t_v, bias, AT(g->bias_at), STEP_OF(g->bias_at), OPT_has_bias);
             const B_wide_t_v bias_value = WIDEN(B_t_v, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
             if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
-                const B_derived6_t_v sum_3 = ADD(B_derived6_t_v, CONVERT(B_derived6_t_v, i64_v, CONVERT(i64_v, T_derived2_t_v, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived6_t_v, B_wide_t_v, bias_value, 1.0f, 0));
-                chosen_5 = CAST(T_wide_t_v, IS_QUANTIZED(T_t) ? CONVERT(B_derived7_t_v, f32_v, CAST(f32_v, sum_3) * product, 1.0f, 0) : CONVERT(B_derived7_t_v, B_derived6_t_v, sum_3, 1.0f, 0));
+                const B_derived9_t_v sum_3 = ADD(B_derived9_t_v, CONVERT(B_derived9_t_v, i64_v, CONVERT(i64_v, T_derived7_t_v, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived9_t_v, B_wide_t_v, bias_value, 1.0f, 0));
+                chosen_5 = CAST(T_wide_t_v, IS_QUANTIZED(T_t) ? CONVERT(B_derived10_t_v, f32_v, ROUNDED_PRODUCT(f32_v, CAST(f32_v, sum_3), SPLAT(f32_v, product)), 1.0f, 0) : CONVERT(B_derived10_t_v, B_derived9_t_v, sum_3, 1.0f, 0));
             } else {
                 chosen_5 = chosen_3 + CAST(T_wide_t_v, bias_value);
             }
@@ -824,9 +896,9 @@ INLINE void conv2d_1_column_at(
             chosen_20 = max_of;
         } else {
             const truth_v test_4 = MASK(T_wide_t_v, chosen_5 < (T_wide_t)0.0f);
-            const T_wide_t_v product_2 = SCALAR(T_wide_t, g->alpha) * chosen_5;
+            const T_wide_t_v value = ROUNDED_PRODUCT(T_wide_t_v, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->alpha)), chosen_5);
             if (OPT_activation == is_leaky_relu) {
-                chosen_20 = SELECT(T_wide_t_v, test_4, product_2, chosen_5);
+                chosen_20 = SELECT(T_wide_t_v, test_4, value, chosen_5);
             } else if (OPT_activation == is_elu) {
                 chosen_20 = SELECT(T_wide_t_v, test_4, SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t_v, chosen_5), chosen_5);
             } else {
@@ -846,7 +918,7 @@ INLINE void conv2d_1_column_at(
                     } else if (OPT_activation == is_gelu) {
                         chosen_20 = (T_wide_t)0.5f * chosen_5 * ((T_wide_t)1.0f + ERF(T_wide_t_v, REAL(T_wide_t, 0.7071067811865476) * chosen_5));
                     } else if (OPT_activation == is_gelu_tanh) {
-                        chosen_20 = chosen_5 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -(REAL(T_wide_t, 1.5957691216057308) * (chosen_5 + REAL(T_wide_t, 0.044715) * chosen_5 * chosen_5 * chosen_5)))));
+                        chosen_20 = chosen_5 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -(REAL(T_wide_t, 1.5957691216057308) * MULTIPLY_ADD(T_wide_t_v, REAL(T_wide_t, 0.044715) * chosen_5 * chosen_5, chosen_5, chosen_5)))));
                     } else if (OPT_activation == is_hard_swish) {
                         chosen_20 = chosen_5 * (MIN(T_wide_t_v, MAX(T_wide_t_v, chosen_5 + (T_wide_t)3.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, (T_wide_t)6.0f)) * REAL(T_wide_t, 0.16666666666666666));
                     } else if (OPT_activation == is_abs) {
@@ -856,7 +928,7 @@ INLINE void conv2d_1_column_at(
                     } else if (OPT_activation == is_sqrt) {
                         chosen_20 = SQRT(T_wide_t_v, chosen_5);
                     } else {
-                        const T_wide_t_v chosen_6 = OPT_activation == is_exp ? EXP(T_wide_t_v, chosen_5) : OPT_activation == is_log ? LOG(T_wide_t_v, chosen_5) : OPT_activation == is_linear ? product_2 + SCALAR(T_wide_t, g->beta) : chosen_5;
+                        const T_wide_t_v chosen_6 = OPT_activation == is_exp ? EXP(T_wide_t_v, chosen_5) : OPT_activation == is_log ? LOG(T_wide_t_v, chosen_5) : OPT_activation == is_linear ? value + SCALAR(T_wide_t, g->beta) : chosen_5;
                         chosen_20 = chosen_6;
                     }
                 }
@@ -944,49 +1016,50 @@ INLINE void conv2d_1_column_masked_at(
     const ix_v top = i * g->stride_0 - g->pad_0;
     const ix_v j = AT_LANES(g->j_at);
     const ix_v left = j * g->stride_1 - g->pad_1;
-    // Pass 1: total.
-    LADDER(T_derived2_t_v, total_so_far);
+    // Pass 1: sum_of.
+    LADDER(T_derived2_t_v, sum_of_so_far);
     if (RUNS(0)) {
         EACH_STEP(v, g->KW, {
             const ix_v sum = left + v * g->dilation_1;
             const truth_v test = (SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum < g->R));
-            LADDER(T_derived2_t_v, sum_of_so_far);
+            LADDER(T_derived2_t_v, sum_of_2_so_far);
             for (ix c = 0; c < g->C; c++) {
                 const truth test_2 = interior || c < g->P;
-                LADDER(T_derived2_t_v, sum_of_2_so_far);
+                LADDER(T_derived2_t_v, sum_of_3_so_far);
                 for (ix u = 0; u < g->KH; u++) {
                     const ix_v sum_2 = top + u * g->dilation_0;
                     const truth_v test_3 = (SPLAT(truth_v, test_2) & ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum_2)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum_2 < g->Q)))) & test;
                     const T_t_v x_read = READ_IF(T_t_v, x, AT(g->x_at) + c * g->x_per_c + u * g->x_per_u + v * g->my_x_per_v0, STEP_OF(g->x_at), test_3);
-                    T_derived2_t_v chosen;
+                    T_derived3_t_v chosen;
                     if (IS_QUANTIZED(T_t)) {
                         const i32_v difference = SUB(i32_v, test_3 ? CODE(T_t_v, x_read) : SPLAT(i32_v, SCALAR(i32, g->x_zero_point)), SPLAT(i32_v, SCALAR(i32, g->x_zero_point)));
-                        chosen = CONVERT(T_derived2_t_v, T_derived3_t_v, IS(T_t, qi16) ? CAST(T_derived3_t_v, CAST(i64_v, difference)) : CAST(T_derived3_t_v, CAST(i32_v, difference)), 1.0f, 0);
+                        chosen = CONVERT(T_derived3_t_v, T_derived4_t_v, IS(T_t, qi16) ? CAST(T_derived4_t_v, CAST(i64_v, difference)) : CAST(T_derived4_t_v, CAST(i32_v, difference)), 1.0f, 0);
                     } else {
-                        chosen = CONVERT(T_derived2_t_v, T_wide_t_v, SELECT(T_wide_t_v, test_3, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SPLAT(T_wide_t_v, (T_wide_t)0.0f)), 1.0f, 0);
+                        chosen = CONVERT(T_derived3_t_v, T_derived5_t_v, CONVERT(T_derived5_t_v, T_wide_t_v, SELECT(T_wide_t_v, test_3, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SPLAT(T_wide_t_v, (T_wide_t)0.0f)), 1.0f, 0), 1.0f, 0);
                     }
                     const T_t_v w_read = READ(T_t_v, w, AT(g->w_at) + c * g->w_per_c + u * g->w_per_u + v * g->my_w_per_v0, STEP_OF(g->w_at));
-                    T_derived2_t_v chosen_2;
+                    T_derived3_t_v chosen_2;
                     if (IS_QUANTIZED(T_t)) {
                         const i32_v difference_2 = SUB(i32_v, CODE(T_t_v, w_read), SPLAT(i32_v, SCALAR(i32, g->w_zero_point)));
-                        chosen_2 = CONVERT(T_derived2_t_v, T_derived3_t_v, IS(T_t, qi16) ? CAST(T_derived3_t_v, CAST(i64_v, difference_2)) : CAST(T_derived3_t_v, CAST(i32_v, difference_2)), 1.0f, 0);
+                        chosen_2 = CONVERT(T_derived3_t_v, T_derived4_t_v, IS(T_t, qi16) ? CAST(T_derived4_t_v, CAST(i64_v, difference_2)) : CAST(T_derived4_t_v, CAST(i32_v, difference_2)), 1.0f, 0);
                     } else {
-                        chosen_2 = CONVERT(T_derived2_t_v, T_wide_t_v, WIDEN(T_t_v, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0);
+                        chosen_2 = CONVERT(T_derived3_t_v, T_derived5_t_v, CONVERT(T_derived5_t_v, T_wide_t_v, WIDEN(T_t_v, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0), 1.0f, 0);
                     }
-                    CLIMB(T_derived2_t_v, sum_of_2_so_far, MUL(T_derived2_t_v, chosen, chosen_2));
+                    CLIMB(T_derived2_t_v, sum_of_3_so_far, CONVERT(T_derived2_t_v, T_derived3_t_v, MUL(T_derived3_t_v, chosen, chosen_2), 1.0f, 0));
                 }
-                T_derived2_t_v sum_of_2 = TOTAL(T_derived2_t_v, sum_of_2_so_far);
-                CLIMB(T_derived2_t_v, sum_of_so_far, sum_of_2);
+                T_derived2_t_v sum_of_3 = TOTAL(T_derived2_t_v, sum_of_3_so_far);
+                CLIMB(T_derived2_t_v, sum_of_2_so_far, sum_of_3);
             }
-            T_derived2_t_v sum_of = TOTAL(T_derived2_t_v, sum_of_so_far);
-            CLIMB_SHARED(T_derived2_t_v, total_so_far, due ? sum_of : SPLAT(T_derived2_t_v, (T_derived2_t)0));
+            T_derived2_t_v sum_of_2 = TOTAL(T_derived2_t_v, sum_of_2_so_far);
+            CLIMB_SHARED(T_derived2_t_v, sum_of_so_far, due ? sum_of_2 : SPLAT(T_derived2_t_v, (T_derived2_t)0));
         })
     }
-    T_derived2_t_v total = TOTAL(T_derived2_t_v, total_so_far);
-    COMBINE(T_derived2_t_v, ADD, total, 0, 0);
+    T_derived2_t_v sum_of = TOTAL(T_derived2_t_v, sum_of_so_far);
+    COMBINE(T_derived2_t_v, ADD, sum_of, 0, 0);
     if (RUNS(1) && LEADS) {
+        const T_derived7_t_v total = CONVERT(T_derived7_t_v, T_derived2_t_v, sum_of, 1.0f, 0);
         const f32 product = SCALAR(f32, g->x_scale) * SCALAR(f32, g->w_scale);
-        const T_wide_t_v chosen_3 = IS_QUANTIZED(T_t) ? CAST(T_wide_t_v, CAST(f32_v, total) * product) : CAST(T_wide_t_v, total);
+        const T_wide_t_v chosen_3 = IS_QUANTIZED(T_t) ? CAST(T_wide_t_v, ROUNDED_PRODUCT(f32_v, CAST(f32_v, total), SPLAT(f32_v, product))) : CAST(T_wide_t_v, total);
         T_wide_t_v chosen_5;
         if (!OPT_has_bias) {
             chosen_5 = chosen_3;
@@ -994,8 +1067,8 @@ INLINE void conv2d_1_column_masked_at(
             const B_t_v bias_read = READ_WHEN(B_t_v, bias, AT(g->bias_at), STEP_OF(g->bias_at), OPT_has_bias);
             const B_wide_t_v bias_value = WIDEN(B_t_v, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
             if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
-                const B_derived6_t_v sum_3 = ADD(B_derived6_t_v, CONVERT(B_derived6_t_v, i64_v, CONVERT(i64_v, T_derived2_t_v, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived6_t_v, B_wide_t_v, bias_value, 1.0f, 0));
-                chosen_5 = CAST(T_wide_t_v, IS_QUANTIZED(T_t) ? CONVERT(B_derived7_t_v, f32_v, CAST(f32_v, sum_3) * product, 1.0f, 0) : CONVERT(B_derived7_t_v, B_derived6_t_v, sum_3, 1.0f, 0));
+                const B_derived9_t_v sum_3 = ADD(B_derived9_t_v, CONVERT(B_derived9_t_v, i64_v, CONVERT(i64_v, T_derived7_t_v, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived9_t_v, B_wide_t_v, bias_value, 1.0f, 0));
+                chosen_5 = CAST(T_wide_t_v, IS_QUANTIZED(T_t) ? CONVERT(B_derived10_t_v, f32_v, ROUNDED_PRODUCT(f32_v, CAST(f32_v, sum_3), SPLAT(f32_v, product)), 1.0f, 0) : CONVERT(B_derived10_t_v, B_derived9_t_v, sum_3, 1.0f, 0));
             } else {
                 chosen_5 = chosen_3 + CAST(T_wide_t_v, bias_value);
             }
@@ -1006,9 +1079,9 @@ INLINE void conv2d_1_column_masked_at(
             chosen_20 = max_of;
         } else {
             const truth_v test_4 = MASK(T_wide_t_v, chosen_5 < (T_wide_t)0.0f);
-            const T_wide_t_v product_2 = SCALAR(T_wide_t, g->alpha) * chosen_5;
+            const T_wide_t_v value = ROUNDED_PRODUCT(T_wide_t_v, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->alpha)), chosen_5);
             if (OPT_activation == is_leaky_relu) {
-                chosen_20 = SELECT(T_wide_t_v, test_4, product_2, chosen_5);
+                chosen_20 = SELECT(T_wide_t_v, test_4, value, chosen_5);
             } else if (OPT_activation == is_elu) {
                 chosen_20 = SELECT(T_wide_t_v, test_4, SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t_v, chosen_5), chosen_5);
             } else {
@@ -1028,7 +1101,7 @@ INLINE void conv2d_1_column_masked_at(
                     } else if (OPT_activation == is_gelu) {
                         chosen_20 = (T_wide_t)0.5f * chosen_5 * ((T_wide_t)1.0f + ERF(T_wide_t_v, REAL(T_wide_t, 0.7071067811865476) * chosen_5));
                     } else if (OPT_activation == is_gelu_tanh) {
-                        chosen_20 = chosen_5 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -(REAL(T_wide_t, 1.5957691216057308) * (chosen_5 + REAL(T_wide_t, 0.044715) * chosen_5 * chosen_5 * chosen_5)))));
+                        chosen_20 = chosen_5 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -(REAL(T_wide_t, 1.5957691216057308) * MULTIPLY_ADD(T_wide_t_v, REAL(T_wide_t, 0.044715) * chosen_5 * chosen_5, chosen_5, chosen_5)))));
                     } else if (OPT_activation == is_hard_swish) {
                         chosen_20 = chosen_5 * (MIN(T_wide_t_v, MAX(T_wide_t_v, chosen_5 + (T_wide_t)3.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, (T_wide_t)6.0f)) * REAL(T_wide_t, 0.16666666666666666));
                     } else if (OPT_activation == is_abs) {
@@ -1038,7 +1111,7 @@ INLINE void conv2d_1_column_masked_at(
                     } else if (OPT_activation == is_sqrt) {
                         chosen_20 = SQRT(T_wide_t_v, chosen_5);
                     } else {
-                        const T_wide_t_v chosen_6 = OPT_activation == is_exp ? EXP(T_wide_t_v, chosen_5) : OPT_activation == is_log ? LOG(T_wide_t_v, chosen_5) : OPT_activation == is_linear ? product_2 + SCALAR(T_wide_t, g->beta) : chosen_5;
+                        const T_wide_t_v chosen_6 = OPT_activation == is_exp ? EXP(T_wide_t_v, chosen_5) : OPT_activation == is_log ? LOG(T_wide_t_v, chosen_5) : OPT_activation == is_linear ? value + SCALAR(T_wide_t, g->beta) : chosen_5;
                         chosen_20 = chosen_6;
                     }
                 }
@@ -1090,42 +1163,76 @@ ENTRY(conv2d_1_column_masked)(GEOMETRY_PARAMETER, __global const T_t *restrict x
 #define T_t_v LANES(T_t)
 #define B_t TYPE_B
 #define B_t_v LANES(B_t)
-#if IS(TYPE_T, f64)
+#if (IS(TYPE_T, f64) && IS_INTEGER(TYPE_short_sum1))
 #define T_derived2_t f64_t
-#elif IS(TYPE_T, qi16)
-#define T_derived2_t i64
-#elif (IS(TYPE_T, qu8) || IS(TYPE_T, qi8))
+#elif (IS(TYPE_T, qu8) && IS(TYPE_short_sum1, i32)) || \
+    (IS(TYPE_T, qi8) && IS(TYPE_short_sum1, i32)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i32))
 #define T_derived2_t i32
+#elif (IS(TYPE_T, qu8) && IS(TYPE_short_sum1, i64)) || \
+    (IS(TYPE_T, qi8) && IS(TYPE_short_sum1, i64)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i64))
+#define T_derived2_t i64
 #else
 #define T_derived2_t f32
 #endif
 #define T_derived2_t_v LANES(T_derived2_t)
-#if IS(TYPE_T, qi16)
+#if (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i64))
 #define T_derived3_t i64
-#else
+#elif (IS(TYPE_T, f64) && IS_INTEGER(TYPE_short_sum1))
+#define T_derived3_t f64_t
+#elif (IS(TYPE_T, qu8) && IS_INTEGER(TYPE_short_sum1)) || \
+    (IS(TYPE_T, qi8) && IS_INTEGER(TYPE_short_sum1)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i32))
 #define T_derived3_t i32
+#else
+#define T_derived3_t f32
 #endif
 #define T_derived3_t_v LANES(T_derived3_t)
+#if (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i64))
+#define T_derived4_t i64
+#else
+#define T_derived4_t i32
+#endif
+#define T_derived4_t_v LANES(T_derived4_t)
+#if IS(TYPE_T, f64)
+#define T_derived5_t f64_t
+#elif IS(TYPE_T, qi16)
+#define T_derived5_t i64
+#elif (IS(TYPE_T, qu8) || IS(TYPE_T, qi8))
+#define T_derived5_t i32
+#else
+#define T_derived5_t f32
+#endif
+#define T_derived5_t_v LANES(T_derived5_t)
 #define T_wide_t WIDE(TYPE_T)
 #define T_wide_t_v LANES(T_wide_t)
+#if IS(TYPE_T, f64)
+#define T_derived7_t f64_t
+#elif (IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32))
+#define T_derived7_t f32
+#else
+#define T_derived7_t i64
+#endif
+#define T_derived7_t_v LANES(T_derived7_t)
 #define B_wide_t WIDE(TYPE_B)
 #define B_wide_t_v LANES(B_wide_t)
 #if IS(TYPE_B, i32)
-#define B_derived6_t i64
+#define B_derived9_t i64
 #elif IS(TYPE_B, f64)
-#define B_derived6_t f64_t
+#define B_derived9_t f64_t
 #else
-#define B_derived6_t f32
+#define B_derived9_t f32
 #endif
-#define B_derived6_t_v LANES(B_derived6_t)
+#define B_derived9_t_v LANES(B_derived9_t)
 #if (IS(TYPE_B, i32) && IS_FLOAT(TYPE_T))
-#define B_derived7_t i64
+#define B_derived10_t i64
 #elif (IS(TYPE_B, f64) && IS_FLOAT(TYPE_T))
-#define B_derived7_t f64_t
+#define B_derived10_t f64_t
 #else
-#define B_derived7_t f32
+#define B_derived10_t f32
 #endif
-#define B_derived7_t_v LANES(B_derived7_t)
+#define B_derived10_t_v LANES(B_derived10_t)
 
 typedef struct __attribute__((aligned(8))) {
     Slot x_zero_point, x_scale, w_zero_point, w_scale, bias_scale, bias_zero_point, alpha, beta, y_scale, y_zero_point;
@@ -1144,44 +1251,45 @@ INLINE void conv2d_1_general_at(
     const ix top = i * g->stride_0 - g->pad_0;
     const ix j = AT(g->j_at);
     const ix left = j * g->stride_1 - g->pad_1;
-    LADDER(T_derived2_t, total_so_far);
+    LADDER(T_derived2_t, sum_of_so_far);
     for (ix c = 0; c < g->C; c++) {
         const truth test = c < g->P;
-        LADDER(T_derived2_t, sum_of_so_far);
+        LADDER(T_derived2_t, sum_of_2_so_far);
         for (ix u = 0; u < g->KH; u++) {
             const ix sum = top + u * g->dilation_0;
             const truth test_2 = test && (0 <= sum && sum < g->Q);
-            LADDER(T_derived2_t, sum_of_2_so_far);
+            LADDER(T_derived2_t, sum_of_3_so_far);
             for (ix v = 0; v < g->KW; v++) {
                 const ix sum_2 = left + v * g->dilation_1;
                 const truth test_3 = test_2 && (0 <= sum_2 && sum_2 < g->R);
                 const T_t x_read = test_3 ? ELEMENT(T_t, x, AT(g->x_at) + c * g->x_per_c + u * g->x_per_u + v * g->my_x_per_v0) : FILLER((T_t)0);
-                T_derived2_t chosen;
+                T_derived3_t chosen;
                 if (IS_QUANTIZED(T_t)) {
                     const i32 difference = SUB(i32, test_3 ? CODE(T_t, x_read) : SCALAR(i32, g->x_zero_point), SCALAR(i32, g->x_zero_point));
-                    chosen = CONVERT(T_derived2_t, T_derived3_t, IS(T_t, qi16) ? CAST(T_derived3_t, CAST(i64, difference)) : CAST(T_derived3_t, CAST(i32, difference)), 1.0f, 0);
+                    chosen = CONVERT(T_derived3_t, T_derived4_t, IS(T_t, qi16) ? CAST(T_derived4_t, CAST(i64, difference)) : CAST(T_derived4_t, CAST(i32, difference)), 1.0f, 0);
                 } else {
-                    chosen = CONVERT(T_derived2_t, T_wide_t, test_3 ? WIDEN(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)) : (T_wide_t)0.0f, 1.0f, 0);
+                    chosen = CONVERT(T_derived3_t, T_derived5_t, CONVERT(T_derived5_t, T_wide_t, test_3 ? WIDEN(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)) : (T_wide_t)0.0f, 1.0f, 0), 1.0f, 0);
                 }
                 const T_t w_read = ELEMENT(T_t, w, AT(g->w_at) + c * g->w_per_c + u * g->w_per_u + v * g->my_w_per_v0);
-                T_derived2_t chosen_2;
+                T_derived3_t chosen_2;
                 if (IS_QUANTIZED(T_t)) {
                     const i32 difference_2 = SUB(i32, CODE(T_t, w_read), SCALAR(i32, g->w_zero_point));
-                    chosen_2 = CONVERT(T_derived2_t, T_derived3_t, IS(T_t, qi16) ? CAST(T_derived3_t, CAST(i64, difference_2)) : CAST(T_derived3_t, CAST(i32, difference_2)), 1.0f, 0);
+                    chosen_2 = CONVERT(T_derived3_t, T_derived4_t, IS(T_t, qi16) ? CAST(T_derived4_t, CAST(i64, difference_2)) : CAST(T_derived4_t, CAST(i32, difference_2)), 1.0f, 0);
                 } else {
-                    chosen_2 = CONVERT(T_derived2_t, T_wide_t, WIDEN(T_t, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0);
+                    chosen_2 = CONVERT(T_derived3_t, T_derived5_t, CONVERT(T_derived5_t, T_wide_t, WIDEN(T_t, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0), 1.0f, 0);
                 }
-                CLIMB(T_derived2_t, sum_of_2_so_far, MUL(T_derived2_t, chosen, chosen_2));
+                CLIMB(T_derived2_t, sum_of_3_so_far, CONVERT(T_derived2_t, T_derived3_t, MUL(T_derived3_t, chosen, chosen_2), 1.0f, 0));
             }
-            T_derived2_t sum_of_2 = TOTAL(T_derived2_t, sum_of_2_so_far);
-            CLIMB(T_derived2_t, sum_of_so_far, sum_of_2);
+            T_derived2_t sum_of_3 = TOTAL(T_derived2_t, sum_of_3_so_far);
+            CLIMB(T_derived2_t, sum_of_2_so_far, sum_of_3);
         }
-        T_derived2_t sum_of = TOTAL(T_derived2_t, sum_of_so_far);
-        CLIMB(T_derived2_t, total_so_far, sum_of);
+        T_derived2_t sum_of_2 = TOTAL(T_derived2_t, sum_of_2_so_far);
+        CLIMB(T_derived2_t, sum_of_so_far, sum_of_2);
     }
-    T_derived2_t total = TOTAL(T_derived2_t, total_so_far);
+    T_derived2_t sum_of = TOTAL(T_derived2_t, sum_of_so_far);
+    const T_derived7_t total = CONVERT(T_derived7_t, T_derived2_t, sum_of, 1.0f, 0);
     const f32 product = SCALAR(f32, g->x_scale) * SCALAR(f32, g->w_scale);
-    const T_wide_t chosen_3 = IS_QUANTIZED(T_t) ? CAST(T_wide_t, CAST(f32, total) * product) : CAST(T_wide_t, total);
+    const T_wide_t chosen_3 = IS_QUANTIZED(T_t) ? CAST(T_wide_t, ROUNDED_PRODUCT(f32, CAST(f32, total), product)) : CAST(T_wide_t, total);
     T_wide_t chosen_5;
     if (!OPT_has_bias) {
         chosen_5 = chosen_3;
@@ -1189,8 +1297,8 @@ INLINE void conv2d_1_general_at(
         const B_t bias_read = OPT_has_bias ? ELEMENT(B_t, bias, AT(g->bias_at)) : FILLER((B_t)0);
         const B_wide_t bias_value = WIDEN(B_t, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
         if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
-            const B_derived6_t sum_3 = ADD(B_derived6_t, CONVERT(B_derived6_t, i64, CONVERT(i64, T_derived2_t, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived6_t, B_wide_t, bias_value, 1.0f, 0));
-            chosen_5 = CAST(T_wide_t, IS_QUANTIZED(T_t) ? CONVERT(B_derived7_t, f32, CAST(f32, sum_3) * product, 1.0f, 0) : CONVERT(B_derived7_t, B_derived6_t, sum_3, 1.0f, 0));
+            const B_derived9_t sum_3 = ADD(B_derived9_t, CONVERT(B_derived9_t, i64, CONVERT(i64, T_derived7_t, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived9_t, B_wide_t, bias_value, 1.0f, 0));
+            chosen_5 = CAST(T_wide_t, IS_QUANTIZED(T_t) ? CONVERT(B_derived10_t, f32, ROUNDED_PRODUCT(f32, CAST(f32, sum_3), product), 1.0f, 0) : CONVERT(B_derived10_t, B_derived9_t, sum_3, 1.0f, 0));
         } else {
             chosen_5 = chosen_3 + CAST(T_wide_t, bias_value);
         }
@@ -1201,9 +1309,9 @@ INLINE void conv2d_1_general_at(
         chosen_20 = max_of;
     } else {
         const truth test_4 = chosen_5 < (T_wide_t)0.0f;
-        const T_wide_t product_2 = SCALAR(T_wide_t, g->alpha) * chosen_5;
+        const T_wide_t value = ROUNDED_PRODUCT(T_wide_t, SCALAR(T_wide_t, g->alpha), chosen_5);
         if (OPT_activation == is_leaky_relu) {
-            chosen_20 = test_4 ? product_2 : chosen_5;
+            chosen_20 = test_4 ? value : chosen_5;
         } else if (OPT_activation == is_elu) {
             chosen_20 = test_4 ? SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t, chosen_5) : chosen_5;
         } else {
@@ -1223,7 +1331,7 @@ INLINE void conv2d_1_general_at(
                 } else if (OPT_activation == is_gelu) {
                     chosen_20 = (T_wide_t)0.5f * chosen_5 * ((T_wide_t)1.0f + ERF(T_wide_t, REAL(T_wide_t, 0.7071067811865476) * chosen_5));
                 } else if (OPT_activation == is_gelu_tanh) {
-                    chosen_20 = chosen_5 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -(REAL(T_wide_t, 1.5957691216057308) * (chosen_5 + REAL(T_wide_t, 0.044715) * chosen_5 * chosen_5 * chosen_5)))));
+                    chosen_20 = chosen_5 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -(REAL(T_wide_t, 1.5957691216057308) * MULTIPLY_ADD(T_wide_t, REAL(T_wide_t, 0.044715) * chosen_5 * chosen_5, chosen_5, chosen_5)))));
                 } else if (OPT_activation == is_hard_swish) {
                     chosen_20 = chosen_5 * (MIN(T_wide_t, MAX(T_wide_t, chosen_5 + (T_wide_t)3.0f, (T_wide_t)0.0f), (T_wide_t)6.0f) * REAL(T_wide_t, 0.16666666666666666));
                 } else if (OPT_activation == is_abs) {
@@ -1233,7 +1341,7 @@ INLINE void conv2d_1_general_at(
                 } else if (OPT_activation == is_sqrt) {
                     chosen_20 = SQRT(T_wide_t, chosen_5);
                 } else {
-                    const T_wide_t chosen_6 = OPT_activation == is_exp ? EXP(T_wide_t, chosen_5) : OPT_activation == is_log ? LOG(T_wide_t, chosen_5) : OPT_activation == is_linear ? product_2 + SCALAR(T_wide_t, g->beta) : chosen_5;
+                    const T_wide_t chosen_6 = OPT_activation == is_exp ? EXP(T_wide_t, chosen_5) : OPT_activation == is_log ? LOG(T_wide_t, chosen_5) : OPT_activation == is_linear ? value + SCALAR(T_wide_t, g->beta) : chosen_5;
                     chosen_20 = chosen_6;
                 }
             }
@@ -1266,42 +1374,76 @@ __kernel void conv2d_1_general(const Geometry geometry, __global const T_t *rest
 #define B_t_v LANES(B_t)
 #define T_t TYPE_T
 #define T_t_v LANES(T_t)
+#if IS(TYPE_T, f64)
+#define T_derived2_t f64_t
+#elif (IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32))
+#define T_derived2_t f32
+#else
+#define T_derived2_t i64
+#endif
+#define T_derived2_t_v LANES(T_derived2_t)
+#if (IS(TYPE_T, f64) && IS_INTEGER(TYPE_short_sum1))
+#define T_derived3_t f64_t
+#elif (IS(TYPE_T, qu8) && IS(TYPE_short_sum1, i32)) || \
+    (IS(TYPE_T, qi8) && IS(TYPE_short_sum1, i32)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i32))
+#define T_derived3_t i32
+#elif (IS(TYPE_T, qu8) && IS(TYPE_short_sum1, i64)) || \
+    (IS(TYPE_T, qi8) && IS(TYPE_short_sum1, i64)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i64))
+#define T_derived3_t i64
+#else
+#define T_derived3_t f32
+#endif
+#define T_derived3_t_v LANES(T_derived3_t)
 #define T_wide_t WIDE(TYPE_T)
 #define T_wide_t_v LANES(T_wide_t)
 #define B_wide_t WIDE(TYPE_B)
 #define B_wide_t_v LANES(B_wide_t)
 #if IS(TYPE_B, i32)
-#define B_derived4_t i64
-#elif IS(TYPE_B, f64)
-#define B_derived4_t f64_t
-#else
-#define B_derived4_t f32
-#endif
-#define B_derived4_t_v LANES(B_derived4_t)
-#if IS(TYPE_T, f64)
-#define T_derived5_t f64_t
-#elif IS(TYPE_T, qi16)
-#define T_derived5_t i64
-#elif (IS(TYPE_T, qu8) || IS(TYPE_T, qi8))
-#define T_derived5_t i32
-#else
-#define T_derived5_t f32
-#endif
-#define T_derived5_t_v LANES(T_derived5_t)
-#if (IS(TYPE_B, i32) && IS_FLOAT(TYPE_T))
 #define B_derived6_t i64
-#elif (IS(TYPE_B, f64) && IS_FLOAT(TYPE_T))
+#elif IS(TYPE_B, f64)
 #define B_derived6_t f64_t
 #else
 #define B_derived6_t f32
 #endif
 #define B_derived6_t_v LANES(B_derived6_t)
-#if IS(TYPE_T, qi16)
-#define T_derived7_t i64
+#if (IS(TYPE_B, i32) && IS_FLOAT(TYPE_T))
+#define B_derived7_t i64
+#elif (IS(TYPE_B, f64) && IS_FLOAT(TYPE_T))
+#define B_derived7_t f64_t
 #else
-#define T_derived7_t i32
+#define B_derived7_t f32
 #endif
-#define T_derived7_t_v LANES(T_derived7_t)
+#define B_derived7_t_v LANES(B_derived7_t)
+#if (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i64))
+#define T_derived8_t i64
+#elif (IS(TYPE_T, f64) && IS_INTEGER(TYPE_short_sum1))
+#define T_derived8_t f64_t
+#elif (IS(TYPE_T, qu8) && IS_INTEGER(TYPE_short_sum1)) || \
+    (IS(TYPE_T, qi8) && IS_INTEGER(TYPE_short_sum1)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i32))
+#define T_derived8_t i32
+#else
+#define T_derived8_t f32
+#endif
+#define T_derived8_t_v LANES(T_derived8_t)
+#if (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i64))
+#define T_derived9_t i64
+#else
+#define T_derived9_t i32
+#endif
+#define T_derived9_t_v LANES(T_derived9_t)
+#if IS(TYPE_T, f64)
+#define T_derived10_t f64_t
+#elif IS(TYPE_T, qi16)
+#define T_derived10_t i64
+#elif (IS(TYPE_T, qu8) || IS(TYPE_T, qi8))
+#define T_derived10_t i32
+#else
+#define T_derived10_t f32
+#endif
+#define T_derived10_t_v LANES(T_derived10_t)
 
 typedef struct __attribute__((aligned(8))) {
     Slot x_scale, w_scale, bias_scale, bias_zero_point, alpha, beta, y_scale, y_zero_point, x_zero_point, w_zero_point;
@@ -1314,10 +1456,11 @@ typedef struct __attribute__((aligned(8))) {
 #if BUILD_conv2d_2_contraction
 INLINE void conv2d_2_contraction_at(
     const Geometry *g, __global const B_t *restrict bias, __global const T_t *restrict x, __global const T_t *restrict w, __global T_t *restrict y,
-    const Point p, const int live, const bool interior, const T_derived5_t_v sum_
+    const Point p, const int live, const bool interior, const T_derived3_t_v sum_
 ) {
+    const T_derived2_t_v total = CONVERT(T_derived2_t_v, T_derived3_t_v, sum_, 1.0f, 0);
     const f32 product = SCALAR(f32, g->x_scale) * SCALAR(f32, g->w_scale);
-    const T_wide_t_v chosen = IS_QUANTIZED(T_t) ? CAST(T_wide_t_v, CAST(f32_v, sum_) * product) : CAST(T_wide_t_v, sum_);
+    const T_wide_t_v chosen = IS_QUANTIZED(T_t) ? CAST(T_wide_t_v, ROUNDED_PRODUCT(f32_v, CAST(f32_v, total), SPLAT(f32_v, product))) : CAST(T_wide_t_v, total);
     T_wide_t_v chosen_3;
     if (!OPT_has_bias) {
         chosen_3 = chosen;
@@ -1325,8 +1468,8 @@ INLINE void conv2d_2_contraction_at(
         const B_t_v bias_read = READ_WHEN(B_t_v, bias, AT(g->bias_at), STEP_OF(g->bias_at), OPT_has_bias);
         const B_wide_t_v bias_value = WIDEN(B_t_v, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
         if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
-            const B_derived4_t_v sum = ADD(B_derived4_t_v, CONVERT(B_derived4_t_v, i64_v, CONVERT(i64_v, T_derived5_t_v, sum_, 1.0f, 0), 1.0f, 0), CONVERT(B_derived4_t_v, B_wide_t_v, bias_value, 1.0f, 0));
-            chosen_3 = CAST(T_wide_t_v, IS_QUANTIZED(T_t) ? CONVERT(B_derived6_t_v, f32_v, CAST(f32_v, sum) * product, 1.0f, 0) : CONVERT(B_derived6_t_v, B_derived4_t_v, sum, 1.0f, 0));
+            const B_derived6_t_v sum = ADD(B_derived6_t_v, CONVERT(B_derived6_t_v, i64_v, CONVERT(i64_v, T_derived2_t_v, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived6_t_v, B_wide_t_v, bias_value, 1.0f, 0));
+            chosen_3 = CAST(T_wide_t_v, IS_QUANTIZED(T_t) ? CONVERT(B_derived7_t_v, f32_v, ROUNDED_PRODUCT(f32_v, CAST(f32_v, sum), SPLAT(f32_v, product)), 1.0f, 0) : CONVERT(B_derived7_t_v, B_derived6_t_v, sum, 1.0f, 0));
         } else {
             chosen_3 = chosen + CAST(T_wide_t_v, bias_value);
         }
@@ -1337,9 +1480,9 @@ INLINE void conv2d_2_contraction_at(
         chosen_18 = max_of;
     } else {
         const truth_v test = MASK(T_wide_t_v, chosen_3 < (T_wide_t)0.0f);
-        const T_wide_t_v product_2 = SCALAR(T_wide_t, g->alpha) * chosen_3;
+        const T_wide_t_v value = ROUNDED_PRODUCT(T_wide_t_v, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->alpha)), chosen_3);
         if (OPT_activation == is_leaky_relu) {
-            chosen_18 = SELECT(T_wide_t_v, test, product_2, chosen_3);
+            chosen_18 = SELECT(T_wide_t_v, test, value, chosen_3);
         } else if (OPT_activation == is_elu) {
             chosen_18 = SELECT(T_wide_t_v, test, SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t_v, chosen_3), chosen_3);
         } else {
@@ -1359,7 +1502,7 @@ INLINE void conv2d_2_contraction_at(
                 } else if (OPT_activation == is_gelu) {
                     chosen_18 = (T_wide_t)0.5f * chosen_3 * ((T_wide_t)1.0f + ERF(T_wide_t_v, REAL(T_wide_t, 0.7071067811865476) * chosen_3));
                 } else if (OPT_activation == is_gelu_tanh) {
-                    chosen_18 = chosen_3 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -(REAL(T_wide_t, 1.5957691216057308) * (chosen_3 + REAL(T_wide_t, 0.044715) * chosen_3 * chosen_3 * chosen_3)))));
+                    chosen_18 = chosen_3 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -(REAL(T_wide_t, 1.5957691216057308) * MULTIPLY_ADD(T_wide_t_v, REAL(T_wide_t, 0.044715) * chosen_3 * chosen_3, chosen_3, chosen_3)))));
                 } else if (OPT_activation == is_hard_swish) {
                     chosen_18 = chosen_3 * (MIN(T_wide_t_v, MAX(T_wide_t_v, chosen_3 + (T_wide_t)3.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, (T_wide_t)6.0f)) * REAL(T_wide_t, 0.16666666666666666));
                 } else if (OPT_activation == is_abs) {
@@ -1369,7 +1512,7 @@ INLINE void conv2d_2_contraction_at(
                 } else if (OPT_activation == is_sqrt) {
                     chosen_18 = SQRT(T_wide_t_v, chosen_3);
                 } else {
-                    const T_wide_t_v chosen_4 = OPT_activation == is_exp ? EXP(T_wide_t_v, chosen_3) : OPT_activation == is_log ? LOG(T_wide_t_v, chosen_3) : OPT_activation == is_linear ? product_2 + SCALAR(T_wide_t, g->beta) : chosen_3;
+                    const T_wide_t_v chosen_4 = OPT_activation == is_exp ? EXP(T_wide_t_v, chosen_3) : OPT_activation == is_log ? LOG(T_wide_t_v, chosen_3) : OPT_activation == is_linear ? value + SCALAR(T_wide_t, g->beta) : chosen_3;
                     chosen_18 = chosen_4;
                 }
             }
@@ -1382,43 +1525,43 @@ INLINE void conv2d_2_contraction_at(
 #if BUILD_conv2d_2_contraction
 // A sum of products, a tile at a time, from copies of its factors that lie close at hand.
 // Integers wrap, so they multiply and add as unsigned.
-#if IS(T_derived5_t, f32) || IS(T_derived5_t, f64)
-#define Sum T_derived5_t
+#if IS(T_derived3_t, f32) || IS(T_derived3_t, f64)
+#define Sum T_derived3_t
 #else
-#define Sum UNSIGNED_OF(T_derived5_t)
+#define Sum UNSIGNED_OF(T_derived3_t)
 #endif
 #define Sums LANES(Sum)
 
 typedef struct { Listed subscript_at, subscript_at_2, c_at, x_at; } left_t;
-INLINE T_derived5_t_v conv2d_2_contraction_at_left(const Geometry *g, __global const B_t *restrict bias, __global const T_t *restrict x, __global const T_t *restrict w, __global T_t *restrict y, const left_t p) {
+INLINE T_derived3_t_v conv2d_2_contraction_at_left(const Geometry *g, __global const B_t *restrict bias, __global const T_t *restrict x, __global const T_t *restrict w, __global T_t *restrict y, const left_t p) {
     const int live = VEC;
     const ix_v subscript = LISTED(subscript_at);
     const ix_v subscript_2 = LISTED(subscript_at_2);
     const ix_v c = LISTED(c_at);
     const truth_v test = ((MASK(ix_v, 0 <= subscript) & MASK(ix_v, subscript < g->P)) & (MASK(ix_v, 0 <= subscript_2) & MASK(ix_v, subscript_2 < g->Q))) & MASK(ix_v, c < g->R);
     const T_t_v x_read = FETCH(T_t_v, x, x_at, test);
-    T_derived5_t_v chosen;
+    T_derived8_t_v chosen;
     if (IS_QUANTIZED(T_t)) {
         const i32_v difference = SUB(i32_v, test ? CODE(T_t_v, x_read) : SPLAT(i32_v, SCALAR(i32, g->x_zero_point)), SPLAT(i32_v, SCALAR(i32, g->x_zero_point)));
-        chosen = CONVERT(T_derived5_t_v, T_derived7_t_v, IS(T_t, qi16) ? CAST(T_derived7_t_v, CAST(i64_v, difference)) : CAST(T_derived7_t_v, CAST(i32_v, difference)), 1.0f, 0);
+        chosen = CONVERT(T_derived8_t_v, T_derived9_t_v, IS(T_t, qi16) ? CAST(T_derived9_t_v, CAST(i64_v, difference)) : CAST(T_derived9_t_v, CAST(i32_v, difference)), 1.0f, 0);
     } else {
-        chosen = CONVERT(T_derived5_t_v, T_wide_t_v, SELECT(T_wide_t_v, test, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SPLAT(T_wide_t_v, (T_wide_t)0.0f)), 1.0f, 0);
+        chosen = CONVERT(T_derived8_t_v, T_derived10_t_v, CONVERT(T_derived10_t_v, T_wide_t_v, SELECT(T_wide_t_v, test, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SPLAT(T_wide_t_v, (T_wide_t)0.0f)), 1.0f, 0), 1.0f, 0);
     }
-    return chosen;
+    return CONVERT(T_derived3_t_v, T_derived8_t_v, chosen, 1.0f, 0);
 }
 
 typedef struct { Listed w_at; } right_t;
-INLINE T_derived5_t_v conv2d_2_contraction_at_right(const Geometry *g, __global const B_t *restrict bias, __global const T_t *restrict x, __global const T_t *restrict w, __global T_t *restrict y, const right_t p) {
+INLINE T_derived3_t_v conv2d_2_contraction_at_right(const Geometry *g, __global const B_t *restrict bias, __global const T_t *restrict x, __global const T_t *restrict w, __global T_t *restrict y, const right_t p) {
     const int live = VEC;
     const T_t_v w_read = FETCH(T_t_v, w, w_at, SPLAT(truth_v, 1));
-    T_derived5_t_v chosen;
+    T_derived8_t_v chosen;
     if (IS_QUANTIZED(T_t)) {
         const i32_v difference = SUB(i32_v, CODE(T_t_v, w_read), SPLAT(i32_v, SCALAR(i32, g->w_zero_point)));
-        chosen = CONVERT(T_derived5_t_v, T_derived7_t_v, IS(T_t, qi16) ? CAST(T_derived7_t_v, CAST(i64_v, difference)) : CAST(T_derived7_t_v, CAST(i32_v, difference)), 1.0f, 0);
+        chosen = CONVERT(T_derived8_t_v, T_derived9_t_v, IS(T_t, qi16) ? CAST(T_derived9_t_v, CAST(i64_v, difference)) : CAST(T_derived9_t_v, CAST(i32_v, difference)), 1.0f, 0);
     } else {
-        chosen = CONVERT(T_derived5_t_v, T_wide_t_v, WIDEN(T_t_v, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0);
+        chosen = CONVERT(T_derived8_t_v, T_derived10_t_v, CONVERT(T_derived10_t_v, T_wide_t_v, WIDEN(T_t_v, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0), 1.0f, 0);
     }
-    return chosen;
+    return CONVERT(T_derived3_t_v, T_derived8_t_v, chosen, 1.0f, 0);
 }
 
 #if GPU
@@ -1459,7 +1602,7 @@ INLINE
 void conv2d_2_contraction_at_sum(const Geometry *g, __global const B_t *restrict bias_, __global const T_t *restrict x_, __global const T_t *restrict w_, __global T_t *restrict y_, ix column, ix row, ix batch, Sum total) {
     if (row >= g->nest.rows || column >= g->nest.columns) return;
     const Point p = unravel_axes(g->nest.axes, column, row, batch);
-    conv2d_2_contraction_at(g, bias_, x_, w_, y_, p, 1, true, AS(T_derived5_t, total));
+    conv2d_2_contraction_at(g, bias_, x_, w_, y_, p, 1, true, AS(T_derived3_t, total));
 }
 
 ENTRY(conv2d_2_contraction)(GEOMETRY_PARAMETER, __global const B_t *restrict bias_, __global const T_t *restrict x_, __global const T_t *restrict w_, __global T_t *restrict y_) {
@@ -1746,7 +1889,7 @@ ENTRY(conv2d_2_contraction)(GEOMETRY_PARAMETER, __global const B_t *restrict bia
             live = min((ix)min(VEC, width - column), nest->axes[0].value - p.at[0]);
             BY_LANE(Sum) total;
             UNROLL for (int lane = 0; lane < VEC; lane++) total.lane[lane] = sums[0][row].each[column + lane];
-            conv2d_2_contraction_at(g, bias_, x_, w_, y_, p, live, true, AS(T_derived5_t_v, total.all));
+            conv2d_2_contraction_at(g, bias_, x_, w_, y_, p, live, true, AS(T_derived3_t_v, total.all));
         }
     }
 }
@@ -1762,42 +1905,76 @@ ENTRY(conv2d_2_contraction)(GEOMETRY_PARAMETER, __global const B_t *restrict bia
 #define T_t_v LANES(T_t)
 #define B_t TYPE_B
 #define B_t_v LANES(B_t)
-#if IS(TYPE_T, f64)
+#if (IS(TYPE_T, f64) && IS_INTEGER(TYPE_short_sum1))
 #define T_derived2_t f64_t
-#elif IS(TYPE_T, qi16)
-#define T_derived2_t i64
-#elif (IS(TYPE_T, qu8) || IS(TYPE_T, qi8))
+#elif (IS(TYPE_T, qu8) && IS(TYPE_short_sum1, i32)) || \
+    (IS(TYPE_T, qi8) && IS(TYPE_short_sum1, i32)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i32))
 #define T_derived2_t i32
+#elif (IS(TYPE_T, qu8) && IS(TYPE_short_sum1, i64)) || \
+    (IS(TYPE_T, qi8) && IS(TYPE_short_sum1, i64)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i64))
+#define T_derived2_t i64
 #else
 #define T_derived2_t f32
 #endif
 #define T_derived2_t_v LANES(T_derived2_t)
-#if IS(TYPE_T, qi16)
+#if (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i64))
 #define T_derived3_t i64
-#else
+#elif (IS(TYPE_T, f64) && IS_INTEGER(TYPE_short_sum1))
+#define T_derived3_t f64_t
+#elif (IS(TYPE_T, qu8) && IS_INTEGER(TYPE_short_sum1)) || \
+    (IS(TYPE_T, qi8) && IS_INTEGER(TYPE_short_sum1)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i32))
 #define T_derived3_t i32
+#else
+#define T_derived3_t f32
 #endif
 #define T_derived3_t_v LANES(T_derived3_t)
+#if (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i64))
+#define T_derived4_t i64
+#else
+#define T_derived4_t i32
+#endif
+#define T_derived4_t_v LANES(T_derived4_t)
+#if IS(TYPE_T, f64)
+#define T_derived5_t f64_t
+#elif IS(TYPE_T, qi16)
+#define T_derived5_t i64
+#elif (IS(TYPE_T, qu8) || IS(TYPE_T, qi8))
+#define T_derived5_t i32
+#else
+#define T_derived5_t f32
+#endif
+#define T_derived5_t_v LANES(T_derived5_t)
 #define T_wide_t WIDE(TYPE_T)
 #define T_wide_t_v LANES(T_wide_t)
+#if IS(TYPE_T, f64)
+#define T_derived7_t f64_t
+#elif (IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32))
+#define T_derived7_t f32
+#else
+#define T_derived7_t i64
+#endif
+#define T_derived7_t_v LANES(T_derived7_t)
 #define B_wide_t WIDE(TYPE_B)
 #define B_wide_t_v LANES(B_wide_t)
 #if IS(TYPE_B, i32)
-#define B_derived6_t i64
+#define B_derived9_t i64
 #elif IS(TYPE_B, f64)
-#define B_derived6_t f64_t
+#define B_derived9_t f64_t
 #else
-#define B_derived6_t f32
+#define B_derived9_t f32
 #endif
-#define B_derived6_t_v LANES(B_derived6_t)
+#define B_derived9_t_v LANES(B_derived9_t)
 #if (IS(TYPE_B, i32) && IS_FLOAT(TYPE_T))
-#define B_derived7_t i64
+#define B_derived10_t i64
 #elif (IS(TYPE_B, f64) && IS_FLOAT(TYPE_T))
-#define B_derived7_t f64_t
+#define B_derived10_t f64_t
 #else
-#define B_derived7_t f32
+#define B_derived10_t f32
 #endif
-#define B_derived7_t_v LANES(B_derived7_t)
+#define B_derived10_t_v LANES(B_derived10_t)
 
 typedef struct __attribute__((aligned(8))) {
     Slot x_zero_point, x_scale, w_zero_point, w_scale, bias_scale, bias_zero_point, alpha, beta, y_scale, y_zero_point;
@@ -1819,49 +1996,50 @@ INLINE void conv2d_2_row_at(
     const ix top = i * g->stride_0 - g->pad_0;
     const ix j = AT(g->j_at);
     const ix left = j * g->stride_1 - g->pad_1;
-    // Pass 1: total.
-    LADDER(RUNNING(T_derived2_t_v), total_so_far);
+    // Pass 1: sum_of.
+    LADDER(RUNNING(T_derived2_t_v), sum_of_so_far);
     if (RUNS(0)) {
         EACH_VECTOR(v, g->KW, {
             const ix_v sum = left + LANES_FROM(v) * g->dilation_1;
             const truth_v test = (SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum < g->Q));
-            LADDER(T_derived2_t_v, sum_of_so_far);
+            LADDER(T_derived2_t_v, sum_of_2_so_far);
             for (ix c = 0; c < g->C; c++) {
                 const truth test_2 = interior || c < g->R;
-                LADDER(T_derived2_t_v, sum_of_2_so_far);
+                LADDER(T_derived2_t_v, sum_of_3_so_far);
                 for (ix u = 0; u < g->KH; u++) {
                     const ix sum_2 = top + u * g->dilation_0;
                     const truth_v test_3 = (SPLAT(truth_v, (interior || 0 <= sum_2) && (interior || sum_2 < g->P)) & test) & SPLAT(truth_v, test_2);
                     const T_t_v x_read = READ_IF(T_t_v, x, AT(g->x_at) + u * g->x_per_u + v * STRIDE(g->my_x_per_v0) + c * g->x_per_c, STRIDE(g->my_x_per_v0), test_3);
-                    T_derived2_t_v chosen;
+                    T_derived3_t_v chosen;
                     if (IS_QUANTIZED(T_t)) {
                         const i32_v difference = SUB(i32_v, test_3 ? CODE(T_t_v, x_read) : SPLAT(i32_v, SCALAR(i32, g->x_zero_point)), SPLAT(i32_v, SCALAR(i32, g->x_zero_point)));
-                        chosen = CONVERT(T_derived2_t_v, T_derived3_t_v, IS(T_t, qi16) ? CAST(T_derived3_t_v, CAST(i64_v, difference)) : CAST(T_derived3_t_v, CAST(i32_v, difference)), 1.0f, 0);
+                        chosen = CONVERT(T_derived3_t_v, T_derived4_t_v, IS(T_t, qi16) ? CAST(T_derived4_t_v, CAST(i64_v, difference)) : CAST(T_derived4_t_v, CAST(i32_v, difference)), 1.0f, 0);
                     } else {
-                        chosen = CONVERT(T_derived2_t_v, T_wide_t_v, SELECT(T_wide_t_v, test_3, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SPLAT(T_wide_t_v, (T_wide_t)0.0f)), 1.0f, 0);
+                        chosen = CONVERT(T_derived3_t_v, T_derived5_t_v, CONVERT(T_derived5_t_v, T_wide_t_v, SELECT(T_wide_t_v, test_3, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SPLAT(T_wide_t_v, (T_wide_t)0.0f)), 1.0f, 0), 1.0f, 0);
                     }
                     const T_t_v w_read = READ(T_t_v, w, AT(g->w_at) + c * g->w_per_c + u * g->w_per_u + v * STRIDE(g->my_w_per_v0), STRIDE(g->my_w_per_v0));
-                    T_derived2_t_v chosen_2;
+                    T_derived3_t_v chosen_2;
                     if (IS_QUANTIZED(T_t)) {
                         const i32_v difference_2 = SUB(i32_v, CODE(T_t_v, w_read), SPLAT(i32_v, SCALAR(i32, g->w_zero_point)));
-                        chosen_2 = CONVERT(T_derived2_t_v, T_derived3_t_v, IS(T_t, qi16) ? CAST(T_derived3_t_v, CAST(i64_v, difference_2)) : CAST(T_derived3_t_v, CAST(i32_v, difference_2)), 1.0f, 0);
+                        chosen_2 = CONVERT(T_derived3_t_v, T_derived4_t_v, IS(T_t, qi16) ? CAST(T_derived4_t_v, CAST(i64_v, difference_2)) : CAST(T_derived4_t_v, CAST(i32_v, difference_2)), 1.0f, 0);
                     } else {
-                        chosen_2 = CONVERT(T_derived2_t_v, T_wide_t_v, WIDEN(T_t_v, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0);
+                        chosen_2 = CONVERT(T_derived3_t_v, T_derived5_t_v, CONVERT(T_derived5_t_v, T_wide_t_v, WIDEN(T_t_v, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0), 1.0f, 0);
                     }
-                    CLIMB(T_derived2_t_v, sum_of_2_so_far, MUL(T_derived2_t_v, chosen, chosen_2));
+                    CLIMB(T_derived2_t_v, sum_of_3_so_far, CONVERT(T_derived2_t_v, T_derived3_t_v, MUL(T_derived3_t_v, chosen, chosen_2), 1.0f, 0));
                 }
-                T_derived2_t_v sum_of_2 = TOTAL(T_derived2_t_v, sum_of_2_so_far);
-                CLIMB(T_derived2_t_v, sum_of_so_far, sum_of_2);
+                T_derived2_t_v sum_of_3 = TOTAL(T_derived2_t_v, sum_of_3_so_far);
+                CLIMB(T_derived2_t_v, sum_of_2_so_far, sum_of_3);
             }
-            T_derived2_t_v sum_of = TOTAL(T_derived2_t_v, sum_of_so_far);
-            CLIMB_SHARED(RUNNING(T_derived2_t_v), total_so_far, DUE_TERMS(T_derived2_t_v, ADD, sum_of, (T_derived2_t)0));
+            T_derived2_t_v sum_of_2 = TOTAL(T_derived2_t_v, sum_of_2_so_far);
+            CLIMB_SHARED(RUNNING(T_derived2_t_v), sum_of_so_far, DUE_TERMS(T_derived2_t_v, ADD, sum_of_2, (T_derived2_t)0));
         })
     }
-    T_derived2_t total = ACROSS_LANES(RUNNING(T_derived2_t_v), ADD, TOTAL(RUNNING(T_derived2_t_v), total_so_far));
-    COMBINE(T_derived2_t, ADD, total, 0, 0);
+    T_derived2_t sum_of = ACROSS_LANES(RUNNING(T_derived2_t_v), ADD, TOTAL(RUNNING(T_derived2_t_v), sum_of_so_far));
+    COMBINE(T_derived2_t, ADD, sum_of, 0, 0);
     if (RUNS(1) && LEADS) {
+        const T_derived7_t total = CONVERT(T_derived7_t, T_derived2_t, sum_of, 1.0f, 0);
         const f32 product = SCALAR(f32, g->x_scale) * SCALAR(f32, g->w_scale);
-        const T_wide_t chosen_3 = IS_QUANTIZED(T_t) ? CAST(T_wide_t, CAST(f32, total) * product) : CAST(T_wide_t, total);
+        const T_wide_t chosen_3 = IS_QUANTIZED(T_t) ? CAST(T_wide_t, ROUNDED_PRODUCT(f32, CAST(f32, total), product)) : CAST(T_wide_t, total);
         T_wide_t chosen_5;
         if (!OPT_has_bias) {
             chosen_5 = chosen_3;
@@ -1869,8 +2047,8 @@ INLINE void conv2d_2_row_at(
             const B_t bias_read = OPT_has_bias ? ELEMENT(B_t, bias, AT(g->bias_at)) : FILLER((B_t)0);
             const B_wide_t bias_value = WIDEN(B_t, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
             if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
-                const B_derived6_t sum_3 = ADD(B_derived6_t, CONVERT(B_derived6_t, i64, CONVERT(i64, T_derived2_t, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived6_t, B_wide_t, bias_value, 1.0f, 0));
-                chosen_5 = CAST(T_wide_t, IS_QUANTIZED(T_t) ? CONVERT(B_derived7_t, f32, CAST(f32, sum_3) * product, 1.0f, 0) : CONVERT(B_derived7_t, B_derived6_t, sum_3, 1.0f, 0));
+                const B_derived9_t sum_3 = ADD(B_derived9_t, CONVERT(B_derived9_t, i64, CONVERT(i64, T_derived7_t, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived9_t, B_wide_t, bias_value, 1.0f, 0));
+                chosen_5 = CAST(T_wide_t, IS_QUANTIZED(T_t) ? CONVERT(B_derived10_t, f32, ROUNDED_PRODUCT(f32, CAST(f32, sum_3), product), 1.0f, 0) : CONVERT(B_derived10_t, B_derived9_t, sum_3, 1.0f, 0));
             } else {
                 chosen_5 = chosen_3 + CAST(T_wide_t, bias_value);
             }
@@ -1881,9 +2059,9 @@ INLINE void conv2d_2_row_at(
             chosen_20 = max_of;
         } else {
             const truth test_4 = chosen_5 < (T_wide_t)0.0f;
-            const T_wide_t product_2 = SCALAR(T_wide_t, g->alpha) * chosen_5;
+            const T_wide_t value = ROUNDED_PRODUCT(T_wide_t, SCALAR(T_wide_t, g->alpha), chosen_5);
             if (OPT_activation == is_leaky_relu) {
-                chosen_20 = test_4 ? product_2 : chosen_5;
+                chosen_20 = test_4 ? value : chosen_5;
             } else if (OPT_activation == is_elu) {
                 chosen_20 = test_4 ? SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t, chosen_5) : chosen_5;
             } else {
@@ -1903,7 +2081,7 @@ INLINE void conv2d_2_row_at(
                     } else if (OPT_activation == is_gelu) {
                         chosen_20 = (T_wide_t)0.5f * chosen_5 * ((T_wide_t)1.0f + ERF(T_wide_t, REAL(T_wide_t, 0.7071067811865476) * chosen_5));
                     } else if (OPT_activation == is_gelu_tanh) {
-                        chosen_20 = chosen_5 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -(REAL(T_wide_t, 1.5957691216057308) * (chosen_5 + REAL(T_wide_t, 0.044715) * chosen_5 * chosen_5 * chosen_5)))));
+                        chosen_20 = chosen_5 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -(REAL(T_wide_t, 1.5957691216057308) * MULTIPLY_ADD(T_wide_t, REAL(T_wide_t, 0.044715) * chosen_5 * chosen_5, chosen_5, chosen_5)))));
                     } else if (OPT_activation == is_hard_swish) {
                         chosen_20 = chosen_5 * (MIN(T_wide_t, MAX(T_wide_t, chosen_5 + (T_wide_t)3.0f, (T_wide_t)0.0f), (T_wide_t)6.0f) * REAL(T_wide_t, 0.16666666666666666));
                     } else if (OPT_activation == is_abs) {
@@ -1913,7 +2091,7 @@ INLINE void conv2d_2_row_at(
                     } else if (OPT_activation == is_sqrt) {
                         chosen_20 = SQRT(T_wide_t, chosen_5);
                     } else {
-                        const T_wide_t chosen_6 = OPT_activation == is_exp ? EXP(T_wide_t, chosen_5) : OPT_activation == is_log ? LOG(T_wide_t, chosen_5) : OPT_activation == is_linear ? product_2 + SCALAR(T_wide_t, g->beta) : chosen_5;
+                        const T_wide_t chosen_6 = OPT_activation == is_exp ? EXP(T_wide_t, chosen_5) : OPT_activation == is_log ? LOG(T_wide_t, chosen_5) : OPT_activation == is_linear ? value + SCALAR(T_wide_t, g->beta) : chosen_5;
                         chosen_20 = chosen_6;
                     }
                 }
@@ -2001,49 +2179,50 @@ INLINE void conv2d_2_column_at(
     const ix top = i * g->stride_0 - g->pad_0;
     const ix j = AT(g->j_at);
     const ix left = j * g->stride_1 - g->pad_1;
-    // Pass 1: total.
-    LADDER(T_derived2_t_v, total_so_far);
+    // Pass 1: sum_of.
+    LADDER(T_derived2_t_v, sum_of_so_far);
     if (RUNS(0)) {
         EACH_STEP(v, g->KW, {
             const ix sum = left + v * g->dilation_1;
             const truth test = (interior || 0 <= sum) && (interior || sum < g->Q);
-            LADDER(T_derived2_t_v, sum_of_so_far);
+            LADDER(T_derived2_t_v, sum_of_2_so_far);
             for (ix c = 0; c < g->C; c++) {
                 const truth test_2 = interior || c < g->R;
-                LADDER(T_derived2_t_v, sum_of_2_so_far);
+                LADDER(T_derived2_t_v, sum_of_3_so_far);
                 for (ix u = 0; u < g->KH; u++) {
                     const ix sum_2 = top + u * g->dilation_0;
                     const truth test_3 = (interior || 0 <= sum_2) && (interior || sum_2 < g->P) && test && test_2;
                     const T_t_v x_read = READ_WHEN(T_t_v, x, AT(g->x_at) + u * g->x_per_u + v * g->my_x_per_v0 + c * g->x_per_c, STEP_OF(g->x_at), test_3);
-                    T_derived2_t_v chosen;
+                    T_derived3_t_v chosen;
                     if (IS_QUANTIZED(T_t)) {
                         const i32_v difference = SUB(i32_v, test_3 ? CODE(T_t_v, x_read) : SPLAT(i32_v, SCALAR(i32, g->x_zero_point)), SPLAT(i32_v, SCALAR(i32, g->x_zero_point)));
-                        chosen = CONVERT(T_derived2_t_v, T_derived3_t_v, IS(T_t, qi16) ? CAST(T_derived3_t_v, CAST(i64_v, difference)) : CAST(T_derived3_t_v, CAST(i32_v, difference)), 1.0f, 0);
+                        chosen = CONVERT(T_derived3_t_v, T_derived4_t_v, IS(T_t, qi16) ? CAST(T_derived4_t_v, CAST(i64_v, difference)) : CAST(T_derived4_t_v, CAST(i32_v, difference)), 1.0f, 0);
                     } else {
-                        chosen = CONVERT(T_derived2_t_v, T_wide_t_v, test_3 ? WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)) : SPLAT(T_wide_t_v, (T_wide_t)0.0f), 1.0f, 0);
+                        chosen = CONVERT(T_derived3_t_v, T_derived5_t_v, CONVERT(T_derived5_t_v, T_wide_t_v, test_3 ? WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)) : SPLAT(T_wide_t_v, (T_wide_t)0.0f), 1.0f, 0), 1.0f, 0);
                     }
                     const T_t_v w_read = READ(T_t_v, w, AT(g->w_at) + c * g->w_per_c + u * g->w_per_u + v * g->my_w_per_v0, STEP_OF(g->w_at));
-                    T_derived2_t_v chosen_2;
+                    T_derived3_t_v chosen_2;
                     if (IS_QUANTIZED(T_t)) {
                         const i32_v difference_2 = SUB(i32_v, CODE(T_t_v, w_read), SPLAT(i32_v, SCALAR(i32, g->w_zero_point)));
-                        chosen_2 = CONVERT(T_derived2_t_v, T_derived3_t_v, IS(T_t, qi16) ? CAST(T_derived3_t_v, CAST(i64_v, difference_2)) : CAST(T_derived3_t_v, CAST(i32_v, difference_2)), 1.0f, 0);
+                        chosen_2 = CONVERT(T_derived3_t_v, T_derived4_t_v, IS(T_t, qi16) ? CAST(T_derived4_t_v, CAST(i64_v, difference_2)) : CAST(T_derived4_t_v, CAST(i32_v, difference_2)), 1.0f, 0);
                     } else {
-                        chosen_2 = CONVERT(T_derived2_t_v, T_wide_t_v, WIDEN(T_t_v, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0);
+                        chosen_2 = CONVERT(T_derived3_t_v, T_derived5_t_v, CONVERT(T_derived5_t_v, T_wide_t_v, WIDEN(T_t_v, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0), 1.0f, 0);
                     }
-                    CLIMB(T_derived2_t_v, sum_of_2_so_far, MUL(T_derived2_t_v, chosen, chosen_2));
+                    CLIMB(T_derived2_t_v, sum_of_3_so_far, CONVERT(T_derived2_t_v, T_derived3_t_v, MUL(T_derived3_t_v, chosen, chosen_2), 1.0f, 0));
                 }
-                T_derived2_t_v sum_of_2 = TOTAL(T_derived2_t_v, sum_of_2_so_far);
-                CLIMB(T_derived2_t_v, sum_of_so_far, sum_of_2);
+                T_derived2_t_v sum_of_3 = TOTAL(T_derived2_t_v, sum_of_3_so_far);
+                CLIMB(T_derived2_t_v, sum_of_2_so_far, sum_of_3);
             }
-            T_derived2_t_v sum_of = TOTAL(T_derived2_t_v, sum_of_so_far);
-            CLIMB_SHARED(T_derived2_t_v, total_so_far, due ? sum_of : SPLAT(T_derived2_t_v, (T_derived2_t)0));
+            T_derived2_t_v sum_of_2 = TOTAL(T_derived2_t_v, sum_of_2_so_far);
+            CLIMB_SHARED(T_derived2_t_v, sum_of_so_far, due ? sum_of_2 : SPLAT(T_derived2_t_v, (T_derived2_t)0));
         })
     }
-    T_derived2_t_v total = TOTAL(T_derived2_t_v, total_so_far);
-    COMBINE(T_derived2_t_v, ADD, total, 0, 0);
+    T_derived2_t_v sum_of = TOTAL(T_derived2_t_v, sum_of_so_far);
+    COMBINE(T_derived2_t_v, ADD, sum_of, 0, 0);
     if (RUNS(1) && LEADS) {
+        const T_derived7_t_v total = CONVERT(T_derived7_t_v, T_derived2_t_v, sum_of, 1.0f, 0);
         const f32 product = SCALAR(f32, g->x_scale) * SCALAR(f32, g->w_scale);
-        const T_wide_t_v chosen_3 = IS_QUANTIZED(T_t) ? CAST(T_wide_t_v, CAST(f32_v, total) * product) : CAST(T_wide_t_v, total);
+        const T_wide_t_v chosen_3 = IS_QUANTIZED(T_t) ? CAST(T_wide_t_v, ROUNDED_PRODUCT(f32_v, CAST(f32_v, total), SPLAT(f32_v, product))) : CAST(T_wide_t_v, total);
         T_wide_t_v chosen_5;
         if (!OPT_has_bias) {
             chosen_5 = chosen_3;
@@ -2051,8 +2230,8 @@ INLINE void conv2d_2_column_at(
             const B_t_v bias_read = READ_WHEN(B_t_v, bias, AT(g->bias_at), STEP_OF(g->bias_at), OPT_has_bias);
             const B_wide_t_v bias_value = WIDEN(B_t_v, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
             if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
-                const B_derived6_t_v sum_3 = ADD(B_derived6_t_v, CONVERT(B_derived6_t_v, i64_v, CONVERT(i64_v, T_derived2_t_v, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived6_t_v, B_wide_t_v, bias_value, 1.0f, 0));
-                chosen_5 = CAST(T_wide_t_v, IS_QUANTIZED(T_t) ? CONVERT(B_derived7_t_v, f32_v, CAST(f32_v, sum_3) * product, 1.0f, 0) : CONVERT(B_derived7_t_v, B_derived6_t_v, sum_3, 1.0f, 0));
+                const B_derived9_t_v sum_3 = ADD(B_derived9_t_v, CONVERT(B_derived9_t_v, i64_v, CONVERT(i64_v, T_derived7_t_v, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived9_t_v, B_wide_t_v, bias_value, 1.0f, 0));
+                chosen_5 = CAST(T_wide_t_v, IS_QUANTIZED(T_t) ? CONVERT(B_derived10_t_v, f32_v, ROUNDED_PRODUCT(f32_v, CAST(f32_v, sum_3), SPLAT(f32_v, product)), 1.0f, 0) : CONVERT(B_derived10_t_v, B_derived9_t_v, sum_3, 1.0f, 0));
             } else {
                 chosen_5 = chosen_3 + CAST(T_wide_t_v, bias_value);
             }
@@ -2063,9 +2242,9 @@ INLINE void conv2d_2_column_at(
             chosen_20 = max_of;
         } else {
             const truth_v test_4 = MASK(T_wide_t_v, chosen_5 < (T_wide_t)0.0f);
-            const T_wide_t_v product_2 = SCALAR(T_wide_t, g->alpha) * chosen_5;
+            const T_wide_t_v value = ROUNDED_PRODUCT(T_wide_t_v, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->alpha)), chosen_5);
             if (OPT_activation == is_leaky_relu) {
-                chosen_20 = SELECT(T_wide_t_v, test_4, product_2, chosen_5);
+                chosen_20 = SELECT(T_wide_t_v, test_4, value, chosen_5);
             } else if (OPT_activation == is_elu) {
                 chosen_20 = SELECT(T_wide_t_v, test_4, SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t_v, chosen_5), chosen_5);
             } else {
@@ -2085,7 +2264,7 @@ INLINE void conv2d_2_column_at(
                     } else if (OPT_activation == is_gelu) {
                         chosen_20 = (T_wide_t)0.5f * chosen_5 * ((T_wide_t)1.0f + ERF(T_wide_t_v, REAL(T_wide_t, 0.7071067811865476) * chosen_5));
                     } else if (OPT_activation == is_gelu_tanh) {
-                        chosen_20 = chosen_5 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -(REAL(T_wide_t, 1.5957691216057308) * (chosen_5 + REAL(T_wide_t, 0.044715) * chosen_5 * chosen_5 * chosen_5)))));
+                        chosen_20 = chosen_5 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -(REAL(T_wide_t, 1.5957691216057308) * MULTIPLY_ADD(T_wide_t_v, REAL(T_wide_t, 0.044715) * chosen_5 * chosen_5, chosen_5, chosen_5)))));
                     } else if (OPT_activation == is_hard_swish) {
                         chosen_20 = chosen_5 * (MIN(T_wide_t_v, MAX(T_wide_t_v, chosen_5 + (T_wide_t)3.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, (T_wide_t)6.0f)) * REAL(T_wide_t, 0.16666666666666666));
                     } else if (OPT_activation == is_abs) {
@@ -2095,7 +2274,7 @@ INLINE void conv2d_2_column_at(
                     } else if (OPT_activation == is_sqrt) {
                         chosen_20 = SQRT(T_wide_t_v, chosen_5);
                     } else {
-                        const T_wide_t_v chosen_6 = OPT_activation == is_exp ? EXP(T_wide_t_v, chosen_5) : OPT_activation == is_log ? LOG(T_wide_t_v, chosen_5) : OPT_activation == is_linear ? product_2 + SCALAR(T_wide_t, g->beta) : chosen_5;
+                        const T_wide_t_v chosen_6 = OPT_activation == is_exp ? EXP(T_wide_t_v, chosen_5) : OPT_activation == is_log ? LOG(T_wide_t_v, chosen_5) : OPT_activation == is_linear ? value + SCALAR(T_wide_t, g->beta) : chosen_5;
                         chosen_20 = chosen_6;
                     }
                 }
@@ -2183,49 +2362,50 @@ INLINE void conv2d_2_column_masked_at(
     const ix_v top = i * g->stride_0 - g->pad_0;
     const ix_v j = AT_LANES(g->j_at);
     const ix_v left = j * g->stride_1 - g->pad_1;
-    // Pass 1: total.
-    LADDER(T_derived2_t_v, total_so_far);
+    // Pass 1: sum_of.
+    LADDER(T_derived2_t_v, sum_of_so_far);
     if (RUNS(0)) {
         EACH_STEP(v, g->KW, {
             const ix_v sum = left + v * g->dilation_1;
             const truth_v test = (SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum < g->Q));
-            LADDER(T_derived2_t_v, sum_of_so_far);
+            LADDER(T_derived2_t_v, sum_of_2_so_far);
             for (ix c = 0; c < g->C; c++) {
                 const truth test_2 = interior || c < g->R;
-                LADDER(T_derived2_t_v, sum_of_2_so_far);
+                LADDER(T_derived2_t_v, sum_of_3_so_far);
                 for (ix u = 0; u < g->KH; u++) {
                     const ix_v sum_2 = top + u * g->dilation_0;
                     const truth_v test_3 = (((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum_2)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum_2 < g->P))) & test) & SPLAT(truth_v, test_2);
                     const T_t_v x_read = READ_IF(T_t_v, x, AT(g->x_at) + u * g->x_per_u + v * g->my_x_per_v0 + c * g->x_per_c, STEP_OF(g->x_at), test_3);
-                    T_derived2_t_v chosen;
+                    T_derived3_t_v chosen;
                     if (IS_QUANTIZED(T_t)) {
                         const i32_v difference = SUB(i32_v, test_3 ? CODE(T_t_v, x_read) : SPLAT(i32_v, SCALAR(i32, g->x_zero_point)), SPLAT(i32_v, SCALAR(i32, g->x_zero_point)));
-                        chosen = CONVERT(T_derived2_t_v, T_derived3_t_v, IS(T_t, qi16) ? CAST(T_derived3_t_v, CAST(i64_v, difference)) : CAST(T_derived3_t_v, CAST(i32_v, difference)), 1.0f, 0);
+                        chosen = CONVERT(T_derived3_t_v, T_derived4_t_v, IS(T_t, qi16) ? CAST(T_derived4_t_v, CAST(i64_v, difference)) : CAST(T_derived4_t_v, CAST(i32_v, difference)), 1.0f, 0);
                     } else {
-                        chosen = CONVERT(T_derived2_t_v, T_wide_t_v, SELECT(T_wide_t_v, test_3, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SPLAT(T_wide_t_v, (T_wide_t)0.0f)), 1.0f, 0);
+                        chosen = CONVERT(T_derived3_t_v, T_derived5_t_v, CONVERT(T_derived5_t_v, T_wide_t_v, SELECT(T_wide_t_v, test_3, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SPLAT(T_wide_t_v, (T_wide_t)0.0f)), 1.0f, 0), 1.0f, 0);
                     }
                     const T_t_v w_read = READ(T_t_v, w, AT(g->w_at) + c * g->w_per_c + u * g->w_per_u + v * g->my_w_per_v0, STEP_OF(g->w_at));
-                    T_derived2_t_v chosen_2;
+                    T_derived3_t_v chosen_2;
                     if (IS_QUANTIZED(T_t)) {
                         const i32_v difference_2 = SUB(i32_v, CODE(T_t_v, w_read), SPLAT(i32_v, SCALAR(i32, g->w_zero_point)));
-                        chosen_2 = CONVERT(T_derived2_t_v, T_derived3_t_v, IS(T_t, qi16) ? CAST(T_derived3_t_v, CAST(i64_v, difference_2)) : CAST(T_derived3_t_v, CAST(i32_v, difference_2)), 1.0f, 0);
+                        chosen_2 = CONVERT(T_derived3_t_v, T_derived4_t_v, IS(T_t, qi16) ? CAST(T_derived4_t_v, CAST(i64_v, difference_2)) : CAST(T_derived4_t_v, CAST(i32_v, difference_2)), 1.0f, 0);
                     } else {
-                        chosen_2 = CONVERT(T_derived2_t_v, T_wide_t_v, WIDEN(T_t_v, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0);
+                        chosen_2 = CONVERT(T_derived3_t_v, T_derived5_t_v, CONVERT(T_derived5_t_v, T_wide_t_v, WIDEN(T_t_v, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0), 1.0f, 0);
                     }
-                    CLIMB(T_derived2_t_v, sum_of_2_so_far, MUL(T_derived2_t_v, chosen, chosen_2));
+                    CLIMB(T_derived2_t_v, sum_of_3_so_far, CONVERT(T_derived2_t_v, T_derived3_t_v, MUL(T_derived3_t_v, chosen, chosen_2), 1.0f, 0));
                 }
-                T_derived2_t_v sum_of_2 = TOTAL(T_derived2_t_v, sum_of_2_so_far);
-                CLIMB(T_derived2_t_v, sum_of_so_far, sum_of_2);
+                T_derived2_t_v sum_of_3 = TOTAL(T_derived2_t_v, sum_of_3_so_far);
+                CLIMB(T_derived2_t_v, sum_of_2_so_far, sum_of_3);
             }
-            T_derived2_t_v sum_of = TOTAL(T_derived2_t_v, sum_of_so_far);
-            CLIMB_SHARED(T_derived2_t_v, total_so_far, due ? sum_of : SPLAT(T_derived2_t_v, (T_derived2_t)0));
+            T_derived2_t_v sum_of_2 = TOTAL(T_derived2_t_v, sum_of_2_so_far);
+            CLIMB_SHARED(T_derived2_t_v, sum_of_so_far, due ? sum_of_2 : SPLAT(T_derived2_t_v, (T_derived2_t)0));
         })
     }
-    T_derived2_t_v total = TOTAL(T_derived2_t_v, total_so_far);
-    COMBINE(T_derived2_t_v, ADD, total, 0, 0);
+    T_derived2_t_v sum_of = TOTAL(T_derived2_t_v, sum_of_so_far);
+    COMBINE(T_derived2_t_v, ADD, sum_of, 0, 0);
     if (RUNS(1) && LEADS) {
+        const T_derived7_t_v total = CONVERT(T_derived7_t_v, T_derived2_t_v, sum_of, 1.0f, 0);
         const f32 product = SCALAR(f32, g->x_scale) * SCALAR(f32, g->w_scale);
-        const T_wide_t_v chosen_3 = IS_QUANTIZED(T_t) ? CAST(T_wide_t_v, CAST(f32_v, total) * product) : CAST(T_wide_t_v, total);
+        const T_wide_t_v chosen_3 = IS_QUANTIZED(T_t) ? CAST(T_wide_t_v, ROUNDED_PRODUCT(f32_v, CAST(f32_v, total), SPLAT(f32_v, product))) : CAST(T_wide_t_v, total);
         T_wide_t_v chosen_5;
         if (!OPT_has_bias) {
             chosen_5 = chosen_3;
@@ -2233,8 +2413,8 @@ INLINE void conv2d_2_column_masked_at(
             const B_t_v bias_read = READ_WHEN(B_t_v, bias, AT(g->bias_at), STEP_OF(g->bias_at), OPT_has_bias);
             const B_wide_t_v bias_value = WIDEN(B_t_v, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
             if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
-                const B_derived6_t_v sum_3 = ADD(B_derived6_t_v, CONVERT(B_derived6_t_v, i64_v, CONVERT(i64_v, T_derived2_t_v, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived6_t_v, B_wide_t_v, bias_value, 1.0f, 0));
-                chosen_5 = CAST(T_wide_t_v, IS_QUANTIZED(T_t) ? CONVERT(B_derived7_t_v, f32_v, CAST(f32_v, sum_3) * product, 1.0f, 0) : CONVERT(B_derived7_t_v, B_derived6_t_v, sum_3, 1.0f, 0));
+                const B_derived9_t_v sum_3 = ADD(B_derived9_t_v, CONVERT(B_derived9_t_v, i64_v, CONVERT(i64_v, T_derived7_t_v, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived9_t_v, B_wide_t_v, bias_value, 1.0f, 0));
+                chosen_5 = CAST(T_wide_t_v, IS_QUANTIZED(T_t) ? CONVERT(B_derived10_t_v, f32_v, ROUNDED_PRODUCT(f32_v, CAST(f32_v, sum_3), SPLAT(f32_v, product)), 1.0f, 0) : CONVERT(B_derived10_t_v, B_derived9_t_v, sum_3, 1.0f, 0));
             } else {
                 chosen_5 = chosen_3 + CAST(T_wide_t_v, bias_value);
             }
@@ -2245,9 +2425,9 @@ INLINE void conv2d_2_column_masked_at(
             chosen_20 = max_of;
         } else {
             const truth_v test_4 = MASK(T_wide_t_v, chosen_5 < (T_wide_t)0.0f);
-            const T_wide_t_v product_2 = SCALAR(T_wide_t, g->alpha) * chosen_5;
+            const T_wide_t_v value = ROUNDED_PRODUCT(T_wide_t_v, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->alpha)), chosen_5);
             if (OPT_activation == is_leaky_relu) {
-                chosen_20 = SELECT(T_wide_t_v, test_4, product_2, chosen_5);
+                chosen_20 = SELECT(T_wide_t_v, test_4, value, chosen_5);
             } else if (OPT_activation == is_elu) {
                 chosen_20 = SELECT(T_wide_t_v, test_4, SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t_v, chosen_5), chosen_5);
             } else {
@@ -2267,7 +2447,7 @@ INLINE void conv2d_2_column_masked_at(
                     } else if (OPT_activation == is_gelu) {
                         chosen_20 = (T_wide_t)0.5f * chosen_5 * ((T_wide_t)1.0f + ERF(T_wide_t_v, REAL(T_wide_t, 0.7071067811865476) * chosen_5));
                     } else if (OPT_activation == is_gelu_tanh) {
-                        chosen_20 = chosen_5 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -(REAL(T_wide_t, 1.5957691216057308) * (chosen_5 + REAL(T_wide_t, 0.044715) * chosen_5 * chosen_5 * chosen_5)))));
+                        chosen_20 = chosen_5 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -(REAL(T_wide_t, 1.5957691216057308) * MULTIPLY_ADD(T_wide_t_v, REAL(T_wide_t, 0.044715) * chosen_5 * chosen_5, chosen_5, chosen_5)))));
                     } else if (OPT_activation == is_hard_swish) {
                         chosen_20 = chosen_5 * (MIN(T_wide_t_v, MAX(T_wide_t_v, chosen_5 + (T_wide_t)3.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, (T_wide_t)6.0f)) * REAL(T_wide_t, 0.16666666666666666));
                     } else if (OPT_activation == is_abs) {
@@ -2277,7 +2457,7 @@ INLINE void conv2d_2_column_masked_at(
                     } else if (OPT_activation == is_sqrt) {
                         chosen_20 = SQRT(T_wide_t_v, chosen_5);
                     } else {
-                        const T_wide_t_v chosen_6 = OPT_activation == is_exp ? EXP(T_wide_t_v, chosen_5) : OPT_activation == is_log ? LOG(T_wide_t_v, chosen_5) : OPT_activation == is_linear ? product_2 + SCALAR(T_wide_t, g->beta) : chosen_5;
+                        const T_wide_t_v chosen_6 = OPT_activation == is_exp ? EXP(T_wide_t_v, chosen_5) : OPT_activation == is_log ? LOG(T_wide_t_v, chosen_5) : OPT_activation == is_linear ? value + SCALAR(T_wide_t, g->beta) : chosen_5;
                         chosen_20 = chosen_6;
                     }
                 }
@@ -2329,42 +2509,76 @@ ENTRY(conv2d_2_column_masked)(GEOMETRY_PARAMETER, __global const T_t *restrict x
 #define T_t_v LANES(T_t)
 #define B_t TYPE_B
 #define B_t_v LANES(B_t)
-#if IS(TYPE_T, f64)
+#if (IS(TYPE_T, f64) && IS_INTEGER(TYPE_short_sum1))
 #define T_derived2_t f64_t
-#elif IS(TYPE_T, qi16)
-#define T_derived2_t i64
-#elif (IS(TYPE_T, qu8) || IS(TYPE_T, qi8))
+#elif (IS(TYPE_T, qu8) && IS(TYPE_short_sum1, i32)) || \
+    (IS(TYPE_T, qi8) && IS(TYPE_short_sum1, i32)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i32))
 #define T_derived2_t i32
+#elif (IS(TYPE_T, qu8) && IS(TYPE_short_sum1, i64)) || \
+    (IS(TYPE_T, qi8) && IS(TYPE_short_sum1, i64)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i64))
+#define T_derived2_t i64
 #else
 #define T_derived2_t f32
 #endif
 #define T_derived2_t_v LANES(T_derived2_t)
-#if IS(TYPE_T, qi16)
+#if (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i64))
 #define T_derived3_t i64
-#else
+#elif (IS(TYPE_T, f64) && IS_INTEGER(TYPE_short_sum1))
+#define T_derived3_t f64_t
+#elif (IS(TYPE_T, qu8) && IS_INTEGER(TYPE_short_sum1)) || \
+    (IS(TYPE_T, qi8) && IS_INTEGER(TYPE_short_sum1)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i32))
 #define T_derived3_t i32
+#else
+#define T_derived3_t f32
 #endif
 #define T_derived3_t_v LANES(T_derived3_t)
+#if (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i64))
+#define T_derived4_t i64
+#else
+#define T_derived4_t i32
+#endif
+#define T_derived4_t_v LANES(T_derived4_t)
+#if IS(TYPE_T, f64)
+#define T_derived5_t f64_t
+#elif IS(TYPE_T, qi16)
+#define T_derived5_t i64
+#elif (IS(TYPE_T, qu8) || IS(TYPE_T, qi8))
+#define T_derived5_t i32
+#else
+#define T_derived5_t f32
+#endif
+#define T_derived5_t_v LANES(T_derived5_t)
 #define T_wide_t WIDE(TYPE_T)
 #define T_wide_t_v LANES(T_wide_t)
+#if IS(TYPE_T, f64)
+#define T_derived7_t f64_t
+#elif (IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32))
+#define T_derived7_t f32
+#else
+#define T_derived7_t i64
+#endif
+#define T_derived7_t_v LANES(T_derived7_t)
 #define B_wide_t WIDE(TYPE_B)
 #define B_wide_t_v LANES(B_wide_t)
 #if IS(TYPE_B, i32)
-#define B_derived6_t i64
+#define B_derived9_t i64
 #elif IS(TYPE_B, f64)
-#define B_derived6_t f64_t
+#define B_derived9_t f64_t
 #else
-#define B_derived6_t f32
+#define B_derived9_t f32
 #endif
-#define B_derived6_t_v LANES(B_derived6_t)
+#define B_derived9_t_v LANES(B_derived9_t)
 #if (IS(TYPE_B, i32) && IS_FLOAT(TYPE_T))
-#define B_derived7_t i64
+#define B_derived10_t i64
 #elif (IS(TYPE_B, f64) && IS_FLOAT(TYPE_T))
-#define B_derived7_t f64_t
+#define B_derived10_t f64_t
 #else
-#define B_derived7_t f32
+#define B_derived10_t f32
 #endif
-#define B_derived7_t_v LANES(B_derived7_t)
+#define B_derived10_t_v LANES(B_derived10_t)
 
 typedef struct __attribute__((aligned(8))) {
     Slot x_zero_point, x_scale, w_zero_point, w_scale, bias_scale, bias_zero_point, alpha, beta, y_scale, y_zero_point;
@@ -2383,44 +2597,45 @@ INLINE void conv2d_2_general_at(
     const ix top = i * g->stride_0 - g->pad_0;
     const ix j = AT(g->j_at);
     const ix left = j * g->stride_1 - g->pad_1;
-    LADDER(T_derived2_t, total_so_far);
+    LADDER(T_derived2_t, sum_of_so_far);
     for (ix c = 0; c < g->C; c++) {
         const truth test = c < g->R;
-        LADDER(T_derived2_t, sum_of_so_far);
+        LADDER(T_derived2_t, sum_of_2_so_far);
         for (ix u = 0; u < g->KH; u++) {
             const ix sum = top + u * g->dilation_0;
             const truth test_2 = 0 <= sum && sum < g->P;
-            LADDER(T_derived2_t, sum_of_2_so_far);
+            LADDER(T_derived2_t, sum_of_3_so_far);
             for (ix v = 0; v < g->KW; v++) {
                 const ix sum_2 = left + v * g->dilation_1;
                 const truth test_3 = test_2 && (0 <= sum_2 && sum_2 < g->Q) && test;
                 const T_t x_read = test_3 ? ELEMENT(T_t, x, AT(g->x_at) + u * g->x_per_u + v * g->my_x_per_v0 + c * g->x_per_c) : FILLER((T_t)0);
-                T_derived2_t chosen;
+                T_derived3_t chosen;
                 if (IS_QUANTIZED(T_t)) {
                     const i32 difference = SUB(i32, test_3 ? CODE(T_t, x_read) : SCALAR(i32, g->x_zero_point), SCALAR(i32, g->x_zero_point));
-                    chosen = CONVERT(T_derived2_t, T_derived3_t, IS(T_t, qi16) ? CAST(T_derived3_t, CAST(i64, difference)) : CAST(T_derived3_t, CAST(i32, difference)), 1.0f, 0);
+                    chosen = CONVERT(T_derived3_t, T_derived4_t, IS(T_t, qi16) ? CAST(T_derived4_t, CAST(i64, difference)) : CAST(T_derived4_t, CAST(i32, difference)), 1.0f, 0);
                 } else {
-                    chosen = CONVERT(T_derived2_t, T_wide_t, test_3 ? WIDEN(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)) : (T_wide_t)0.0f, 1.0f, 0);
+                    chosen = CONVERT(T_derived3_t, T_derived5_t, CONVERT(T_derived5_t, T_wide_t, test_3 ? WIDEN(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)) : (T_wide_t)0.0f, 1.0f, 0), 1.0f, 0);
                 }
                 const T_t w_read = ELEMENT(T_t, w, AT(g->w_at) + c * g->w_per_c + u * g->w_per_u + v * g->my_w_per_v0);
-                T_derived2_t chosen_2;
+                T_derived3_t chosen_2;
                 if (IS_QUANTIZED(T_t)) {
                     const i32 difference_2 = SUB(i32, CODE(T_t, w_read), SCALAR(i32, g->w_zero_point));
-                    chosen_2 = CONVERT(T_derived2_t, T_derived3_t, IS(T_t, qi16) ? CAST(T_derived3_t, CAST(i64, difference_2)) : CAST(T_derived3_t, CAST(i32, difference_2)), 1.0f, 0);
+                    chosen_2 = CONVERT(T_derived3_t, T_derived4_t, IS(T_t, qi16) ? CAST(T_derived4_t, CAST(i64, difference_2)) : CAST(T_derived4_t, CAST(i32, difference_2)), 1.0f, 0);
                 } else {
-                    chosen_2 = CONVERT(T_derived2_t, T_wide_t, WIDEN(T_t, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0);
+                    chosen_2 = CONVERT(T_derived3_t, T_derived5_t, CONVERT(T_derived5_t, T_wide_t, WIDEN(T_t, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0), 1.0f, 0);
                 }
-                CLIMB(T_derived2_t, sum_of_2_so_far, MUL(T_derived2_t, chosen, chosen_2));
+                CLIMB(T_derived2_t, sum_of_3_so_far, CONVERT(T_derived2_t, T_derived3_t, MUL(T_derived3_t, chosen, chosen_2), 1.0f, 0));
             }
-            T_derived2_t sum_of_2 = TOTAL(T_derived2_t, sum_of_2_so_far);
-            CLIMB(T_derived2_t, sum_of_so_far, sum_of_2);
+            T_derived2_t sum_of_3 = TOTAL(T_derived2_t, sum_of_3_so_far);
+            CLIMB(T_derived2_t, sum_of_2_so_far, sum_of_3);
         }
-        T_derived2_t sum_of = TOTAL(T_derived2_t, sum_of_so_far);
-        CLIMB(T_derived2_t, total_so_far, sum_of);
+        T_derived2_t sum_of_2 = TOTAL(T_derived2_t, sum_of_2_so_far);
+        CLIMB(T_derived2_t, sum_of_so_far, sum_of_2);
     }
-    T_derived2_t total = TOTAL(T_derived2_t, total_so_far);
+    T_derived2_t sum_of = TOTAL(T_derived2_t, sum_of_so_far);
+    const T_derived7_t total = CONVERT(T_derived7_t, T_derived2_t, sum_of, 1.0f, 0);
     const f32 product = SCALAR(f32, g->x_scale) * SCALAR(f32, g->w_scale);
-    const T_wide_t chosen_3 = IS_QUANTIZED(T_t) ? CAST(T_wide_t, CAST(f32, total) * product) : CAST(T_wide_t, total);
+    const T_wide_t chosen_3 = IS_QUANTIZED(T_t) ? CAST(T_wide_t, ROUNDED_PRODUCT(f32, CAST(f32, total), product)) : CAST(T_wide_t, total);
     T_wide_t chosen_5;
     if (!OPT_has_bias) {
         chosen_5 = chosen_3;
@@ -2428,8 +2643,8 @@ INLINE void conv2d_2_general_at(
         const B_t bias_read = OPT_has_bias ? ELEMENT(B_t, bias, AT(g->bias_at)) : FILLER((B_t)0);
         const B_wide_t bias_value = WIDEN(B_t, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
         if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
-            const B_derived6_t sum_3 = ADD(B_derived6_t, CONVERT(B_derived6_t, i64, CONVERT(i64, T_derived2_t, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived6_t, B_wide_t, bias_value, 1.0f, 0));
-            chosen_5 = CAST(T_wide_t, IS_QUANTIZED(T_t) ? CONVERT(B_derived7_t, f32, CAST(f32, sum_3) * product, 1.0f, 0) : CONVERT(B_derived7_t, B_derived6_t, sum_3, 1.0f, 0));
+            const B_derived9_t sum_3 = ADD(B_derived9_t, CONVERT(B_derived9_t, i64, CONVERT(i64, T_derived7_t, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived9_t, B_wide_t, bias_value, 1.0f, 0));
+            chosen_5 = CAST(T_wide_t, IS_QUANTIZED(T_t) ? CONVERT(B_derived10_t, f32, ROUNDED_PRODUCT(f32, CAST(f32, sum_3), product), 1.0f, 0) : CONVERT(B_derived10_t, B_derived9_t, sum_3, 1.0f, 0));
         } else {
             chosen_5 = chosen_3 + CAST(T_wide_t, bias_value);
         }
@@ -2440,9 +2655,9 @@ INLINE void conv2d_2_general_at(
         chosen_20 = max_of;
     } else {
         const truth test_4 = chosen_5 < (T_wide_t)0.0f;
-        const T_wide_t product_2 = SCALAR(T_wide_t, g->alpha) * chosen_5;
+        const T_wide_t value = ROUNDED_PRODUCT(T_wide_t, SCALAR(T_wide_t, g->alpha), chosen_5);
         if (OPT_activation == is_leaky_relu) {
-            chosen_20 = test_4 ? product_2 : chosen_5;
+            chosen_20 = test_4 ? value : chosen_5;
         } else if (OPT_activation == is_elu) {
             chosen_20 = test_4 ? SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t, chosen_5) : chosen_5;
         } else {
@@ -2462,7 +2677,7 @@ INLINE void conv2d_2_general_at(
                 } else if (OPT_activation == is_gelu) {
                     chosen_20 = (T_wide_t)0.5f * chosen_5 * ((T_wide_t)1.0f + ERF(T_wide_t, REAL(T_wide_t, 0.7071067811865476) * chosen_5));
                 } else if (OPT_activation == is_gelu_tanh) {
-                    chosen_20 = chosen_5 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -(REAL(T_wide_t, 1.5957691216057308) * (chosen_5 + REAL(T_wide_t, 0.044715) * chosen_5 * chosen_5 * chosen_5)))));
+                    chosen_20 = chosen_5 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -(REAL(T_wide_t, 1.5957691216057308) * MULTIPLY_ADD(T_wide_t, REAL(T_wide_t, 0.044715) * chosen_5 * chosen_5, chosen_5, chosen_5)))));
                 } else if (OPT_activation == is_hard_swish) {
                     chosen_20 = chosen_5 * (MIN(T_wide_t, MAX(T_wide_t, chosen_5 + (T_wide_t)3.0f, (T_wide_t)0.0f), (T_wide_t)6.0f) * REAL(T_wide_t, 0.16666666666666666));
                 } else if (OPT_activation == is_abs) {
@@ -2472,7 +2687,7 @@ INLINE void conv2d_2_general_at(
                 } else if (OPT_activation == is_sqrt) {
                     chosen_20 = SQRT(T_wide_t, chosen_5);
                 } else {
-                    const T_wide_t chosen_6 = OPT_activation == is_exp ? EXP(T_wide_t, chosen_5) : OPT_activation == is_log ? LOG(T_wide_t, chosen_5) : OPT_activation == is_linear ? product_2 + SCALAR(T_wide_t, g->beta) : chosen_5;
+                    const T_wide_t chosen_6 = OPT_activation == is_exp ? EXP(T_wide_t, chosen_5) : OPT_activation == is_log ? LOG(T_wide_t, chosen_5) : OPT_activation == is_linear ? value + SCALAR(T_wide_t, g->beta) : chosen_5;
                     chosen_20 = chosen_6;
                 }
             }
@@ -2505,42 +2720,76 @@ __kernel void conv2d_2_general(const Geometry geometry, __global const T_t *rest
 #define B_t_v LANES(B_t)
 #define T_t TYPE_T
 #define T_t_v LANES(T_t)
+#if IS(TYPE_T, f64)
+#define T_derived2_t f64_t
+#elif (IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32))
+#define T_derived2_t f32
+#else
+#define T_derived2_t i64
+#endif
+#define T_derived2_t_v LANES(T_derived2_t)
+#if (IS(TYPE_T, f64) && IS_INTEGER(TYPE_short_sum1))
+#define T_derived3_t f64_t
+#elif (IS(TYPE_T, qu8) && IS(TYPE_short_sum1, i32)) || \
+    (IS(TYPE_T, qi8) && IS(TYPE_short_sum1, i32)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i32))
+#define T_derived3_t i32
+#elif (IS(TYPE_T, qu8) && IS(TYPE_short_sum1, i64)) || \
+    (IS(TYPE_T, qi8) && IS(TYPE_short_sum1, i64)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i64))
+#define T_derived3_t i64
+#else
+#define T_derived3_t f32
+#endif
+#define T_derived3_t_v LANES(T_derived3_t)
 #define T_wide_t WIDE(TYPE_T)
 #define T_wide_t_v LANES(T_wide_t)
 #define B_wide_t WIDE(TYPE_B)
 #define B_wide_t_v LANES(B_wide_t)
 #if IS(TYPE_B, i32)
-#define B_derived4_t i64
-#elif IS(TYPE_B, f64)
-#define B_derived4_t f64_t
-#else
-#define B_derived4_t f32
-#endif
-#define B_derived4_t_v LANES(B_derived4_t)
-#if IS(TYPE_T, f64)
-#define T_derived5_t f64_t
-#elif IS(TYPE_T, qi16)
-#define T_derived5_t i64
-#elif (IS(TYPE_T, qu8) || IS(TYPE_T, qi8))
-#define T_derived5_t i32
-#else
-#define T_derived5_t f32
-#endif
-#define T_derived5_t_v LANES(T_derived5_t)
-#if (IS(TYPE_B, i32) && IS_FLOAT(TYPE_T))
 #define B_derived6_t i64
-#elif (IS(TYPE_B, f64) && IS_FLOAT(TYPE_T))
+#elif IS(TYPE_B, f64)
 #define B_derived6_t f64_t
 #else
 #define B_derived6_t f32
 #endif
 #define B_derived6_t_v LANES(B_derived6_t)
-#if IS(TYPE_T, qi16)
-#define T_derived7_t i64
+#if (IS(TYPE_B, i32) && IS_FLOAT(TYPE_T))
+#define B_derived7_t i64
+#elif (IS(TYPE_B, f64) && IS_FLOAT(TYPE_T))
+#define B_derived7_t f64_t
 #else
-#define T_derived7_t i32
+#define B_derived7_t f32
 #endif
-#define T_derived7_t_v LANES(T_derived7_t)
+#define B_derived7_t_v LANES(B_derived7_t)
+#if (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i64))
+#define T_derived8_t i64
+#elif (IS(TYPE_T, f64) && IS_INTEGER(TYPE_short_sum1))
+#define T_derived8_t f64_t
+#elif (IS(TYPE_T, qu8) && IS_INTEGER(TYPE_short_sum1)) || \
+    (IS(TYPE_T, qi8) && IS_INTEGER(TYPE_short_sum1)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i32))
+#define T_derived8_t i32
+#else
+#define T_derived8_t f32
+#endif
+#define T_derived8_t_v LANES(T_derived8_t)
+#if (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i64))
+#define T_derived9_t i64
+#else
+#define T_derived9_t i32
+#endif
+#define T_derived9_t_v LANES(T_derived9_t)
+#if IS(TYPE_T, f64)
+#define T_derived10_t f64_t
+#elif IS(TYPE_T, qi16)
+#define T_derived10_t i64
+#elif (IS(TYPE_T, qu8) || IS(TYPE_T, qi8))
+#define T_derived10_t i32
+#else
+#define T_derived10_t f32
+#endif
+#define T_derived10_t_v LANES(T_derived10_t)
 
 typedef struct __attribute__((aligned(8))) {
     Slot x_scale, w_scale, bias_scale, bias_zero_point, alpha, beta, y_scale, y_zero_point, x_zero_point, w_zero_point;
@@ -2553,10 +2802,11 @@ typedef struct __attribute__((aligned(8))) {
 #if BUILD_conv2d_3_contraction
 INLINE void conv2d_3_contraction_at(
     const Geometry *g, __global const B_t *restrict bias, __global const T_t *restrict x, __global const T_t *restrict w, __global T_t *restrict y, __global uint *status, const uint token,
-    const Point p, const int live, const bool interior, const T_derived5_t_v sum_
+    const Point p, const int live, const bool interior, const T_derived3_t_v sum_
 ) {
+    const T_derived2_t_v total = CONVERT(T_derived2_t_v, T_derived3_t_v, sum_, 1.0f, 0);
     const f32 product = SCALAR(f32, g->x_scale) * SCALAR(f32, g->w_scale);
-    const T_wide_t_v chosen = IS_QUANTIZED(T_t) ? CAST(T_wide_t_v, CAST(f32_v, sum_) * product) : CAST(T_wide_t_v, sum_);
+    const T_wide_t_v chosen = IS_QUANTIZED(T_t) ? CAST(T_wide_t_v, ROUNDED_PRODUCT(f32_v, CAST(f32_v, total), SPLAT(f32_v, product))) : CAST(T_wide_t_v, total);
     ix_v o;
     if (OPT_layout == is_NCHW) {
         const ix_v p_high = AT_LANES(g->p_high_at);
@@ -2575,8 +2825,8 @@ INLINE void conv2d_3_contraction_at(
         const B_t_v bias_read = READ_IF(B_t_v, bias, AT(g->bias_at), STEP_OF(g->bias_at), SPLAT(truth_v, OPT_has_bias) & (MASK(ix_v, 0 <= o) & test));
         const B_wide_t_v bias_value = WIDEN(B_t_v, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
         if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
-            const B_derived4_t_v sum = ADD(B_derived4_t_v, CONVERT(B_derived4_t_v, i64_v, CONVERT(i64_v, T_derived5_t_v, sum_, 1.0f, 0), 1.0f, 0), CONVERT(B_derived4_t_v, B_wide_t_v, bias_value, 1.0f, 0));
-            chosen_3 = CAST(T_wide_t_v, IS_QUANTIZED(T_t) ? CONVERT(B_derived6_t_v, f32_v, CAST(f32_v, sum) * product, 1.0f, 0) : CONVERT(B_derived6_t_v, B_derived4_t_v, sum, 1.0f, 0));
+            const B_derived6_t_v sum = ADD(B_derived6_t_v, CONVERT(B_derived6_t_v, i64_v, CONVERT(i64_v, T_derived2_t_v, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived6_t_v, B_wide_t_v, bias_value, 1.0f, 0));
+            chosen_3 = CAST(T_wide_t_v, IS_QUANTIZED(T_t) ? CONVERT(B_derived7_t_v, f32_v, ROUNDED_PRODUCT(f32_v, CAST(f32_v, sum), SPLAT(f32_v, product)), 1.0f, 0) : CONVERT(B_derived7_t_v, B_derived6_t_v, sum, 1.0f, 0));
         } else {
             chosen_3 = chosen + CAST(T_wide_t_v, bias_value);
         }
@@ -2587,9 +2837,9 @@ INLINE void conv2d_3_contraction_at(
         chosen_18 = max_of;
     } else {
         const truth_v test_2 = MASK(T_wide_t_v, chosen_3 < (T_wide_t)0.0f);
-        const T_wide_t_v product_2 = SCALAR(T_wide_t, g->alpha) * chosen_3;
+        const T_wide_t_v value = ROUNDED_PRODUCT(T_wide_t_v, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->alpha)), chosen_3);
         if (OPT_activation == is_leaky_relu) {
-            chosen_18 = SELECT(T_wide_t_v, test_2, product_2, chosen_3);
+            chosen_18 = SELECT(T_wide_t_v, test_2, value, chosen_3);
         } else if (OPT_activation == is_elu) {
             chosen_18 = SELECT(T_wide_t_v, test_2, SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t_v, chosen_3), chosen_3);
         } else {
@@ -2609,7 +2859,7 @@ INLINE void conv2d_3_contraction_at(
                 } else if (OPT_activation == is_gelu) {
                     chosen_18 = (T_wide_t)0.5f * chosen_3 * ((T_wide_t)1.0f + ERF(T_wide_t_v, REAL(T_wide_t, 0.7071067811865476) * chosen_3));
                 } else if (OPT_activation == is_gelu_tanh) {
-                    chosen_18 = chosen_3 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -(REAL(T_wide_t, 1.5957691216057308) * (chosen_3 + REAL(T_wide_t, 0.044715) * chosen_3 * chosen_3 * chosen_3)))));
+                    chosen_18 = chosen_3 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -(REAL(T_wide_t, 1.5957691216057308) * MULTIPLY_ADD(T_wide_t_v, REAL(T_wide_t, 0.044715) * chosen_3 * chosen_3, chosen_3, chosen_3)))));
                 } else if (OPT_activation == is_hard_swish) {
                     chosen_18 = chosen_3 * (MIN(T_wide_t_v, MAX(T_wide_t_v, chosen_3 + (T_wide_t)3.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, (T_wide_t)6.0f)) * REAL(T_wide_t, 0.16666666666666666));
                 } else if (OPT_activation == is_abs) {
@@ -2619,7 +2869,7 @@ INLINE void conv2d_3_contraction_at(
                 } else if (OPT_activation == is_sqrt) {
                     chosen_18 = SQRT(T_wide_t_v, chosen_3);
                 } else {
-                    const T_wide_t_v chosen_4 = OPT_activation == is_exp ? EXP(T_wide_t_v, chosen_3) : OPT_activation == is_log ? LOG(T_wide_t_v, chosen_3) : OPT_activation == is_linear ? product_2 + SCALAR(T_wide_t, g->beta) : chosen_3;
+                    const T_wide_t_v chosen_4 = OPT_activation == is_exp ? EXP(T_wide_t_v, chosen_3) : OPT_activation == is_log ? LOG(T_wide_t_v, chosen_3) : OPT_activation == is_linear ? value + SCALAR(T_wide_t, g->beta) : chosen_3;
                     chosen_18 = chosen_4;
                 }
             }
@@ -2633,44 +2883,44 @@ INLINE void conv2d_3_contraction_at(
 #if BUILD_conv2d_3_contraction
 // A sum of products, a tile at a time, from copies of its factors that lie close at hand.
 // Integers wrap, so they multiply and add as unsigned.
-#if IS(T_derived5_t, f32) || IS(T_derived5_t, f64)
-#define Sum T_derived5_t
+#if IS(T_derived3_t, f32) || IS(T_derived3_t, f64)
+#define Sum T_derived3_t
 #else
-#define Sum UNSIGNED_OF(T_derived5_t)
+#define Sum UNSIGNED_OF(T_derived3_t)
 #endif
 #define Sums LANES(Sum)
 
 typedef struct { Listed subscript_at, subscript_at_2, subscript_at_3, x_at; } left_t;
-INLINE T_derived5_t_v conv2d_3_contraction_at_left(const Geometry *g, __global const B_t *restrict bias, __global const T_t *restrict x, __global const T_t *restrict w, __global T_t *restrict y, __global uint *status, const uint token, const left_t p) {
+INLINE T_derived3_t_v conv2d_3_contraction_at_left(const Geometry *g, __global const B_t *restrict bias, __global const T_t *restrict x, __global const T_t *restrict w, __global T_t *restrict y, __global uint *status, const uint token, const left_t p) {
     const int live = VEC;
     const ix_v subscript = LISTED(subscript_at);
     const ix_v subscript_2 = LISTED(subscript_at_2);
     const ix_v subscript_3 = LISTED(subscript_at_3);
     const truth_v test = ((MASK(ix_v, 0 <= subscript) & MASK(ix_v, subscript < g->P)) & (MASK(ix_v, 0 <= subscript_2) & MASK(ix_v, subscript_2 < g->Q))) & (MASK(ix_v, 0 <= subscript_3) & MASK(ix_v, subscript_3 < g->R));
     const T_t_v x_read = FETCH(T_t_v, x, x_at, test);
-    T_derived5_t_v chosen;
+    T_derived8_t_v chosen;
     if (IS_QUANTIZED(T_t)) {
         const i32_v difference = SUB(i32_v, test ? CODE(T_t_v, x_read) : SPLAT(i32_v, SCALAR(i32, g->x_zero_point)), SPLAT(i32_v, SCALAR(i32, g->x_zero_point)));
-        chosen = CONVERT(T_derived5_t_v, T_derived7_t_v, IS(T_t, qi16) ? CAST(T_derived7_t_v, CAST(i64_v, difference)) : CAST(T_derived7_t_v, CAST(i32_v, difference)), 1.0f, 0);
+        chosen = CONVERT(T_derived8_t_v, T_derived9_t_v, IS(T_t, qi16) ? CAST(T_derived9_t_v, CAST(i64_v, difference)) : CAST(T_derived9_t_v, CAST(i32_v, difference)), 1.0f, 0);
     } else {
-        chosen = CONVERT(T_derived5_t_v, T_wide_t_v, SELECT(T_wide_t_v, test, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SPLAT(T_wide_t_v, (T_wide_t)0.0f)), 1.0f, 0);
+        chosen = CONVERT(T_derived8_t_v, T_derived10_t_v, CONVERT(T_derived10_t_v, T_wide_t_v, SELECT(T_wide_t_v, test, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SPLAT(T_wide_t_v, (T_wide_t)0.0f)), 1.0f, 0), 1.0f, 0);
     }
-    return chosen;
+    return CONVERT(T_derived3_t_v, T_derived8_t_v, chosen, 1.0f, 0);
 }
 
 typedef struct { Listed subscript_at_4, w_at; } right_t;
-INLINE T_derived5_t_v conv2d_3_contraction_at_right(const Geometry *g, __global const B_t *restrict bias, __global const T_t *restrict x, __global const T_t *restrict w, __global T_t *restrict y, __global uint *status, const uint token, const right_t p) {
+INLINE T_derived3_t_v conv2d_3_contraction_at_right(const Geometry *g, __global const B_t *restrict bias, __global const T_t *restrict x, __global const T_t *restrict w, __global T_t *restrict y, __global uint *status, const uint token, const right_t p) {
     const int live = VEC;
     const ix_v subscript = LISTED(subscript_at_4);
     const T_t_v w_read = FETCH(T_t_v, w, w_at, MASK(ix_v, 0 <= subscript));
-    T_derived5_t_v chosen;
+    T_derived8_t_v chosen;
     if (IS_QUANTIZED(T_t)) {
         const i32_v difference = SUB(i32_v, CODE(T_t_v, w_read), SPLAT(i32_v, SCALAR(i32, g->w_zero_point)));
-        chosen = CONVERT(T_derived5_t_v, T_derived7_t_v, IS(T_t, qi16) ? CAST(T_derived7_t_v, CAST(i64_v, difference)) : CAST(T_derived7_t_v, CAST(i32_v, difference)), 1.0f, 0);
+        chosen = CONVERT(T_derived8_t_v, T_derived9_t_v, IS(T_t, qi16) ? CAST(T_derived9_t_v, CAST(i64_v, difference)) : CAST(T_derived9_t_v, CAST(i32_v, difference)), 1.0f, 0);
     } else {
-        chosen = CONVERT(T_derived5_t_v, T_wide_t_v, WIDEN(T_t_v, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0);
+        chosen = CONVERT(T_derived8_t_v, T_derived10_t_v, CONVERT(T_derived10_t_v, T_wide_t_v, WIDEN(T_t_v, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0), 1.0f, 0);
     }
-    return chosen;
+    return CONVERT(T_derived3_t_v, T_derived8_t_v, chosen, 1.0f, 0);
 }
 
 #if GPU
@@ -2711,7 +2961,7 @@ INLINE
 void conv2d_3_contraction_at_sum(const Geometry *g, __global const B_t *restrict bias_, __global const T_t *restrict x_, __global const T_t *restrict w_, __global T_t *restrict y_, __global uint *status_, const uint token_, ix column, ix row, ix batch, Sum total) {
     if (row >= g->nest.rows || column >= g->nest.columns) return;
     const Point p = unravel_axes(g->nest.axes, column, row, batch);
-    conv2d_3_contraction_at(g, bias_, x_, w_, y_, status_, token_, p, 1, true, AS(T_derived5_t, total));
+    conv2d_3_contraction_at(g, bias_, x_, w_, y_, status_, token_, p, 1, true, AS(T_derived3_t, total));
 }
 
 ENTRY(conv2d_3_contraction)(GEOMETRY_PARAMETER, __global const B_t *restrict bias_, __global const T_t *restrict x_, __global const T_t *restrict w_, __global T_t *restrict y_, __global uint *status_, const uint token_) {
@@ -3004,7 +3254,7 @@ ENTRY(conv2d_3_contraction)(GEOMETRY_PARAMETER, __global const B_t *restrict bia
             live = min((ix)min(VEC, width - column), nest->axes[0].value - p.at[0]);
             BY_LANE(Sum) total;
             UNROLL for (int lane = 0; lane < VEC; lane++) total.lane[lane] = sums[0][row].each[column + lane];
-            conv2d_3_contraction_at(g, bias_, x_, w_, y_, status_, token_, p, live, true, AS(T_derived5_t_v, total.all));
+            conv2d_3_contraction_at(g, bias_, x_, w_, y_, status_, token_, p, live, true, AS(T_derived3_t_v, total.all));
         }
     }
 }
@@ -3020,42 +3270,76 @@ ENTRY(conv2d_3_contraction)(GEOMETRY_PARAMETER, __global const B_t *restrict bia
 #define T_t_v LANES(T_t)
 #define B_t TYPE_B
 #define B_t_v LANES(B_t)
-#if IS(TYPE_T, f64)
+#if (IS(TYPE_T, f64) && IS_INTEGER(TYPE_short_sum1))
 #define T_derived2_t f64_t
-#elif IS(TYPE_T, qi16)
-#define T_derived2_t i64
-#elif (IS(TYPE_T, qu8) || IS(TYPE_T, qi8))
+#elif (IS(TYPE_T, qu8) && IS(TYPE_short_sum1, i32)) || \
+    (IS(TYPE_T, qi8) && IS(TYPE_short_sum1, i32)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i32))
 #define T_derived2_t i32
+#elif (IS(TYPE_T, qu8) && IS(TYPE_short_sum1, i64)) || \
+    (IS(TYPE_T, qi8) && IS(TYPE_short_sum1, i64)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i64))
+#define T_derived2_t i64
 #else
 #define T_derived2_t f32
 #endif
 #define T_derived2_t_v LANES(T_derived2_t)
-#if IS(TYPE_T, qi16)
+#if (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i64))
 #define T_derived3_t i64
-#else
+#elif (IS(TYPE_T, f64) && IS_INTEGER(TYPE_short_sum1))
+#define T_derived3_t f64_t
+#elif (IS(TYPE_T, qu8) && IS_INTEGER(TYPE_short_sum1)) || \
+    (IS(TYPE_T, qi8) && IS_INTEGER(TYPE_short_sum1)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i32))
 #define T_derived3_t i32
+#else
+#define T_derived3_t f32
 #endif
 #define T_derived3_t_v LANES(T_derived3_t)
+#if (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i64))
+#define T_derived4_t i64
+#else
+#define T_derived4_t i32
+#endif
+#define T_derived4_t_v LANES(T_derived4_t)
+#if IS(TYPE_T, f64)
+#define T_derived5_t f64_t
+#elif IS(TYPE_T, qi16)
+#define T_derived5_t i64
+#elif (IS(TYPE_T, qu8) || IS(TYPE_T, qi8))
+#define T_derived5_t i32
+#else
+#define T_derived5_t f32
+#endif
+#define T_derived5_t_v LANES(T_derived5_t)
 #define T_wide_t WIDE(TYPE_T)
 #define T_wide_t_v LANES(T_wide_t)
+#if IS(TYPE_T, f64)
+#define T_derived7_t f64_t
+#elif (IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32))
+#define T_derived7_t f32
+#else
+#define T_derived7_t i64
+#endif
+#define T_derived7_t_v LANES(T_derived7_t)
 #define B_wide_t WIDE(TYPE_B)
 #define B_wide_t_v LANES(B_wide_t)
 #if IS(TYPE_B, i32)
-#define B_derived6_t i64
+#define B_derived9_t i64
 #elif IS(TYPE_B, f64)
-#define B_derived6_t f64_t
+#define B_derived9_t f64_t
 #else
-#define B_derived6_t f32
+#define B_derived9_t f32
 #endif
-#define B_derived6_t_v LANES(B_derived6_t)
+#define B_derived9_t_v LANES(B_derived9_t)
 #if (IS(TYPE_B, i32) && IS_FLOAT(TYPE_T))
-#define B_derived7_t i64
+#define B_derived10_t i64
 #elif (IS(TYPE_B, f64) && IS_FLOAT(TYPE_T))
-#define B_derived7_t f64_t
+#define B_derived10_t f64_t
 #else
-#define B_derived7_t f32
+#define B_derived10_t f32
 #endif
-#define B_derived7_t_v LANES(B_derived7_t)
+#define B_derived10_t_v LANES(B_derived10_t)
 
 typedef struct __attribute__((aligned(8))) {
     Slot x_zero_point, x_scale, w_zero_point, w_scale, bias_scale, bias_zero_point, alpha, beta, y_scale, y_zero_point;
@@ -3086,17 +3370,17 @@ INLINE void conv2d_3_row_at(
     const ix left = j * g->stride_1 - g->pad_1;
     const truth test = interior || o < g->O;
     const truth test_2 = (interior || 0 <= o) && test;
-    // Pass 1: total.
-    LADDER(RUNNING(T_derived2_t_v), total_so_far);
+    // Pass 1: sum_of.
+    LADDER(RUNNING(T_derived2_t_v), sum_of_so_far);
     if (RUNS(0)) {
         EACH_VECTOR(v, g->KW, {
             const ix_v sum = left + LANES_FROM(v) * g->dilation_1;
-            LADDER(T_derived2_t_v, sum_of_so_far);
+            LADDER(T_derived2_t_v, sum_of_2_so_far);
             for (ix c = 0; c < g->C; c++) {
                 const ix sum_2 = product + c;
                 const ix_v chosen = OPT_layout == is_NCHW ? sum : SPLAT(ix_v, sum_2);
                 const truth_v test_3 = MASK(ix_v, 0 <= chosen) & MASK(ix_v, chosen < g->R);
-                LADDER(T_derived2_t_v, sum_of_2_so_far);
+                LADDER(T_derived2_t_v, sum_of_3_so_far);
                 for (ix u = 0; u < g->KH; u++) {
                     const ix sum_3 = top + u * g->dilation_0;
                     const ix chosen_2 = OPT_layout == is_NCHW ? sum_2 : sum_3;
@@ -3104,35 +3388,36 @@ INLINE void conv2d_3_row_at(
                     const truth_v test_4 = SPLAT(truth_v, 0 <= chosen_2 && chosen_2 < g->P) & ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= chosen_3)) & (SPLAT(truth_v, interior) | MASK(ix_v, chosen_3 < g->Q)));
                     const truth_v test_5 = test_4 & test_3;
                     const T_t_v x_read = READ_IF(T_t_v, x, AT(g->x_at) + value * g->x_per_step + c * g->x_per_c + u * g->x_per_u + v * STRIDE(g->my_x_per_v0), STRIDE(g->my_x_per_v0), test_5);
-                    T_derived2_t_v chosen_4;
+                    T_derived3_t_v chosen_4;
                     if (IS_QUANTIZED(T_t)) {
                         const i32_v difference = SUB(i32_v, test_5 ? CODE(T_t_v, x_read) : SPLAT(i32_v, SCALAR(i32, g->x_zero_point)), SPLAT(i32_v, SCALAR(i32, g->x_zero_point)));
-                        chosen_4 = CONVERT(T_derived2_t_v, T_derived3_t_v, IS(T_t, qi16) ? CAST(T_derived3_t_v, CAST(i64_v, difference)) : CAST(T_derived3_t_v, CAST(i32_v, difference)), 1.0f, 0);
+                        chosen_4 = CONVERT(T_derived3_t_v, T_derived4_t_v, IS(T_t, qi16) ? CAST(T_derived4_t_v, CAST(i64_v, difference)) : CAST(T_derived4_t_v, CAST(i32_v, difference)), 1.0f, 0);
                     } else {
-                        chosen_4 = CONVERT(T_derived2_t_v, T_wide_t_v, SELECT(T_wide_t_v, test_5, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SPLAT(T_wide_t_v, (T_wide_t)0.0f)), 1.0f, 0);
+                        chosen_4 = CONVERT(T_derived3_t_v, T_derived5_t_v, CONVERT(T_derived5_t_v, T_wide_t_v, SELECT(T_wide_t_v, test_5, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SPLAT(T_wide_t_v, (T_wide_t)0.0f)), 1.0f, 0), 1.0f, 0);
                     }
                     const T_t_v w_read = READ_WHEN(T_t_v, w, AT(g->w_at) + c * g->w_per_c + u * g->w_per_u + v * STRIDE(g->my_w_per_v0), STRIDE(g->my_w_per_v0), test_2);
-                    T_derived2_t_v chosen_5;
+                    T_derived3_t_v chosen_5;
                     if (IS_QUANTIZED(T_t)) {
                         const i32_v difference_2 = SUB(i32_v, CODE(T_t_v, w_read), SPLAT(i32_v, SCALAR(i32, g->w_zero_point)));
-                        chosen_5 = CONVERT(T_derived2_t_v, T_derived3_t_v, IS(T_t, qi16) ? CAST(T_derived3_t_v, CAST(i64_v, difference_2)) : CAST(T_derived3_t_v, CAST(i32_v, difference_2)), 1.0f, 0);
+                        chosen_5 = CONVERT(T_derived3_t_v, T_derived4_t_v, IS(T_t, qi16) ? CAST(T_derived4_t_v, CAST(i64_v, difference_2)) : CAST(T_derived4_t_v, CAST(i32_v, difference_2)), 1.0f, 0);
                     } else {
-                        chosen_5 = CONVERT(T_derived2_t_v, T_wide_t_v, WIDEN(T_t_v, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0);
+                        chosen_5 = CONVERT(T_derived3_t_v, T_derived5_t_v, CONVERT(T_derived5_t_v, T_wide_t_v, WIDEN(T_t_v, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0), 1.0f, 0);
                     }
-                    CLIMB(T_derived2_t_v, sum_of_2_so_far, MUL(T_derived2_t_v, chosen_4, chosen_5));
+                    CLIMB(T_derived2_t_v, sum_of_3_so_far, CONVERT(T_derived2_t_v, T_derived3_t_v, MUL(T_derived3_t_v, chosen_4, chosen_5), 1.0f, 0));
                 }
-                T_derived2_t_v sum_of_2 = TOTAL(T_derived2_t_v, sum_of_2_so_far);
-                CLIMB(T_derived2_t_v, sum_of_so_far, sum_of_2);
+                T_derived2_t_v sum_of_3 = TOTAL(T_derived2_t_v, sum_of_3_so_far);
+                CLIMB(T_derived2_t_v, sum_of_2_so_far, sum_of_3);
             }
-            T_derived2_t_v sum_of = TOTAL(T_derived2_t_v, sum_of_so_far);
-            CLIMB_SHARED(RUNNING(T_derived2_t_v), total_so_far, DUE_TERMS(T_derived2_t_v, ADD, sum_of, (T_derived2_t)0));
+            T_derived2_t_v sum_of_2 = TOTAL(T_derived2_t_v, sum_of_2_so_far);
+            CLIMB_SHARED(RUNNING(T_derived2_t_v), sum_of_so_far, DUE_TERMS(T_derived2_t_v, ADD, sum_of_2, (T_derived2_t)0));
         })
     }
-    T_derived2_t total = ACROSS_LANES(RUNNING(T_derived2_t_v), ADD, TOTAL(RUNNING(T_derived2_t_v), total_so_far));
-    COMBINE(T_derived2_t, ADD, total, 0, 0);
+    T_derived2_t sum_of = ACROSS_LANES(RUNNING(T_derived2_t_v), ADD, TOTAL(RUNNING(T_derived2_t_v), sum_of_so_far));
+    COMBINE(T_derived2_t, ADD, sum_of, 0, 0);
     if (RUNS(1) && LEADS) {
+        const T_derived7_t total = CONVERT(T_derived7_t, T_derived2_t, sum_of, 1.0f, 0);
         const f32 product_2 = SCALAR(f32, g->x_scale) * SCALAR(f32, g->w_scale);
-        const T_wide_t chosen_6 = IS_QUANTIZED(T_t) ? CAST(T_wide_t, CAST(f32, total) * product_2) : CAST(T_wide_t, total);
+        const T_wide_t chosen_6 = IS_QUANTIZED(T_t) ? CAST(T_wide_t, ROUNDED_PRODUCT(f32, CAST(f32, total), product_2)) : CAST(T_wide_t, total);
         T_wide_t chosen_8;
         if (!OPT_has_bias) {
             chosen_8 = chosen_6;
@@ -3140,8 +3425,8 @@ INLINE void conv2d_3_row_at(
             const B_t bias_read = OPT_has_bias && test_2 ? ELEMENT(B_t, bias, AT(g->bias_at)) : FILLER((B_t)0);
             const B_wide_t bias_value = WIDEN(B_t, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
             if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
-                const B_derived6_t sum_4 = ADD(B_derived6_t, CONVERT(B_derived6_t, i64, CONVERT(i64, T_derived2_t, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived6_t, B_wide_t, bias_value, 1.0f, 0));
-                chosen_8 = CAST(T_wide_t, IS_QUANTIZED(T_t) ? CONVERT(B_derived7_t, f32, CAST(f32, sum_4) * product_2, 1.0f, 0) : CONVERT(B_derived7_t, B_derived6_t, sum_4, 1.0f, 0));
+                const B_derived9_t sum_4 = ADD(B_derived9_t, CONVERT(B_derived9_t, i64, CONVERT(i64, T_derived7_t, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived9_t, B_wide_t, bias_value, 1.0f, 0));
+                chosen_8 = CAST(T_wide_t, IS_QUANTIZED(T_t) ? CONVERT(B_derived10_t, f32, ROUNDED_PRODUCT(f32, CAST(f32, sum_4), product_2), 1.0f, 0) : CONVERT(B_derived10_t, B_derived9_t, sum_4, 1.0f, 0));
             } else {
                 chosen_8 = chosen_6 + CAST(T_wide_t, bias_value);
             }
@@ -3152,9 +3437,9 @@ INLINE void conv2d_3_row_at(
             chosen_23 = max_of;
         } else {
             const truth test_6 = chosen_8 < (T_wide_t)0.0f;
-            const T_wide_t product_3 = SCALAR(T_wide_t, g->alpha) * chosen_8;
+            const T_wide_t value_2 = ROUNDED_PRODUCT(T_wide_t, SCALAR(T_wide_t, g->alpha), chosen_8);
             if (OPT_activation == is_leaky_relu) {
-                chosen_23 = test_6 ? product_3 : chosen_8;
+                chosen_23 = test_6 ? value_2 : chosen_8;
             } else if (OPT_activation == is_elu) {
                 chosen_23 = test_6 ? SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t, chosen_8) : chosen_8;
             } else {
@@ -3174,7 +3459,7 @@ INLINE void conv2d_3_row_at(
                     } else if (OPT_activation == is_gelu) {
                         chosen_23 = (T_wide_t)0.5f * chosen_8 * ((T_wide_t)1.0f + ERF(T_wide_t, REAL(T_wide_t, 0.7071067811865476) * chosen_8));
                     } else if (OPT_activation == is_gelu_tanh) {
-                        chosen_23 = chosen_8 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -(REAL(T_wide_t, 1.5957691216057308) * (chosen_8 + REAL(T_wide_t, 0.044715) * chosen_8 * chosen_8 * chosen_8)))));
+                        chosen_23 = chosen_8 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -(REAL(T_wide_t, 1.5957691216057308) * MULTIPLY_ADD(T_wide_t, REAL(T_wide_t, 0.044715) * chosen_8 * chosen_8, chosen_8, chosen_8)))));
                     } else if (OPT_activation == is_hard_swish) {
                         chosen_23 = chosen_8 * (MIN(T_wide_t, MAX(T_wide_t, chosen_8 + (T_wide_t)3.0f, (T_wide_t)0.0f), (T_wide_t)6.0f) * REAL(T_wide_t, 0.16666666666666666));
                     } else if (OPT_activation == is_abs) {
@@ -3184,7 +3469,7 @@ INLINE void conv2d_3_row_at(
                     } else if (OPT_activation == is_sqrt) {
                         chosen_23 = SQRT(T_wide_t, chosen_8);
                     } else {
-                        const T_wide_t chosen_9 = OPT_activation == is_exp ? EXP(T_wide_t, chosen_8) : OPT_activation == is_log ? LOG(T_wide_t, chosen_8) : OPT_activation == is_linear ? product_3 + SCALAR(T_wide_t, g->beta) : chosen_8;
+                        const T_wide_t chosen_9 = OPT_activation == is_exp ? EXP(T_wide_t, chosen_8) : OPT_activation == is_log ? LOG(T_wide_t, chosen_8) : OPT_activation == is_linear ? value_2 + SCALAR(T_wide_t, g->beta) : chosen_8;
                         chosen_23 = chosen_9;
                     }
                 }
@@ -3304,17 +3589,17 @@ INLINE void conv2d_3_column_at(
     const ix left = j * g->stride_1 - g->pad_1;
     const truth test = interior || o < g->O;
     const truth test_2 = (interior || 0 <= o) && test;
-    // Pass 1: total.
-    LADDER(T_derived2_t_v, total_so_far);
+    // Pass 1: sum_of.
+    LADDER(T_derived2_t_v, sum_of_so_far);
     if (RUNS(0)) {
         EACH_STEP(v, g->KW, {
             const ix sum = left + v * g->dilation_1;
-            LADDER(T_derived2_t_v, sum_of_so_far);
+            LADDER(T_derived2_t_v, sum_of_2_so_far);
             for (ix c = 0; c < g->C; c++) {
                 const ix sum_2 = product + c;
                 const ix chosen = OPT_layout == is_NCHW ? sum : sum_2;
                 const truth test_3 = 0 <= chosen && chosen < g->R;
-                LADDER(T_derived2_t_v, sum_of_2_so_far);
+                LADDER(T_derived2_t_v, sum_of_3_so_far);
                 for (ix u = 0; u < g->KH; u++) {
                     const ix sum_3 = top + u * g->dilation_0;
                     const ix chosen_2 = OPT_layout == is_NCHW ? sum_2 : sum_3;
@@ -3322,35 +3607,36 @@ INLINE void conv2d_3_column_at(
                     const truth test_4 = 0 <= chosen_2 && chosen_2 < g->P && ((interior || 0 <= chosen_3) && (interior || chosen_3 < g->Q));
                     const truth test_5 = test_4 && test_3;
                     const T_t_v x_read = READ_WHEN(T_t_v, x, AT(g->x_at) + value * g->x_per_step + c * g->x_per_c + u * g->x_per_u + v * g->my_x_per_v0, STEP_OF(g->x_at), test_5);
-                    T_derived2_t_v chosen_4;
+                    T_derived3_t_v chosen_4;
                     if (IS_QUANTIZED(T_t)) {
                         const i32_v difference = SUB(i32_v, test_5 ? CODE(T_t_v, x_read) : SPLAT(i32_v, SCALAR(i32, g->x_zero_point)), SPLAT(i32_v, SCALAR(i32, g->x_zero_point)));
-                        chosen_4 = CONVERT(T_derived2_t_v, T_derived3_t_v, IS(T_t, qi16) ? CAST(T_derived3_t_v, CAST(i64_v, difference)) : CAST(T_derived3_t_v, CAST(i32_v, difference)), 1.0f, 0);
+                        chosen_4 = CONVERT(T_derived3_t_v, T_derived4_t_v, IS(T_t, qi16) ? CAST(T_derived4_t_v, CAST(i64_v, difference)) : CAST(T_derived4_t_v, CAST(i32_v, difference)), 1.0f, 0);
                     } else {
-                        chosen_4 = CONVERT(T_derived2_t_v, T_wide_t_v, test_5 ? WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)) : SPLAT(T_wide_t_v, (T_wide_t)0.0f), 1.0f, 0);
+                        chosen_4 = CONVERT(T_derived3_t_v, T_derived5_t_v, CONVERT(T_derived5_t_v, T_wide_t_v, test_5 ? WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)) : SPLAT(T_wide_t_v, (T_wide_t)0.0f), 1.0f, 0), 1.0f, 0);
                     }
                     const T_t_v w_read = READ_WHEN(T_t_v, w, AT(g->w_at) + c * g->w_per_c + u * g->w_per_u + v * g->my_w_per_v0, STEP_OF(g->w_at), test_2);
-                    T_derived2_t_v chosen_5;
+                    T_derived3_t_v chosen_5;
                     if (IS_QUANTIZED(T_t)) {
                         const i32_v difference_2 = SUB(i32_v, CODE(T_t_v, w_read), SPLAT(i32_v, SCALAR(i32, g->w_zero_point)));
-                        chosen_5 = CONVERT(T_derived2_t_v, T_derived3_t_v, IS(T_t, qi16) ? CAST(T_derived3_t_v, CAST(i64_v, difference_2)) : CAST(T_derived3_t_v, CAST(i32_v, difference_2)), 1.0f, 0);
+                        chosen_5 = CONVERT(T_derived3_t_v, T_derived4_t_v, IS(T_t, qi16) ? CAST(T_derived4_t_v, CAST(i64_v, difference_2)) : CAST(T_derived4_t_v, CAST(i32_v, difference_2)), 1.0f, 0);
                     } else {
-                        chosen_5 = CONVERT(T_derived2_t_v, T_wide_t_v, WIDEN(T_t_v, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0);
+                        chosen_5 = CONVERT(T_derived3_t_v, T_derived5_t_v, CONVERT(T_derived5_t_v, T_wide_t_v, WIDEN(T_t_v, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0), 1.0f, 0);
                     }
-                    CLIMB(T_derived2_t_v, sum_of_2_so_far, MUL(T_derived2_t_v, chosen_4, chosen_5));
+                    CLIMB(T_derived2_t_v, sum_of_3_so_far, CONVERT(T_derived2_t_v, T_derived3_t_v, MUL(T_derived3_t_v, chosen_4, chosen_5), 1.0f, 0));
                 }
-                T_derived2_t_v sum_of_2 = TOTAL(T_derived2_t_v, sum_of_2_so_far);
-                CLIMB(T_derived2_t_v, sum_of_so_far, sum_of_2);
+                T_derived2_t_v sum_of_3 = TOTAL(T_derived2_t_v, sum_of_3_so_far);
+                CLIMB(T_derived2_t_v, sum_of_2_so_far, sum_of_3);
             }
-            T_derived2_t_v sum_of = TOTAL(T_derived2_t_v, sum_of_so_far);
-            CLIMB_SHARED(T_derived2_t_v, total_so_far, due ? sum_of : SPLAT(T_derived2_t_v, (T_derived2_t)0));
+            T_derived2_t_v sum_of_2 = TOTAL(T_derived2_t_v, sum_of_2_so_far);
+            CLIMB_SHARED(T_derived2_t_v, sum_of_so_far, due ? sum_of_2 : SPLAT(T_derived2_t_v, (T_derived2_t)0));
         })
     }
-    T_derived2_t_v total = TOTAL(T_derived2_t_v, total_so_far);
-    COMBINE(T_derived2_t_v, ADD, total, 0, 0);
+    T_derived2_t_v sum_of = TOTAL(T_derived2_t_v, sum_of_so_far);
+    COMBINE(T_derived2_t_v, ADD, sum_of, 0, 0);
     if (RUNS(1) && LEADS) {
+        const T_derived7_t_v total = CONVERT(T_derived7_t_v, T_derived2_t_v, sum_of, 1.0f, 0);
         const f32 product_2 = SCALAR(f32, g->x_scale) * SCALAR(f32, g->w_scale);
-        const T_wide_t_v chosen_6 = IS_QUANTIZED(T_t) ? CAST(T_wide_t_v, CAST(f32_v, total) * product_2) : CAST(T_wide_t_v, total);
+        const T_wide_t_v chosen_6 = IS_QUANTIZED(T_t) ? CAST(T_wide_t_v, ROUNDED_PRODUCT(f32_v, CAST(f32_v, total), SPLAT(f32_v, product_2))) : CAST(T_wide_t_v, total);
         T_wide_t_v chosen_8;
         if (!OPT_has_bias) {
             chosen_8 = chosen_6;
@@ -3358,8 +3644,8 @@ INLINE void conv2d_3_column_at(
             const B_t_v bias_read = READ_WHEN(B_t_v, bias, AT(g->bias_at), STEP_OF(g->bias_at), OPT_has_bias && test_2);
             const B_wide_t_v bias_value = WIDEN(B_t_v, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
             if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
-                const B_derived6_t_v sum_4 = ADD(B_derived6_t_v, CONVERT(B_derived6_t_v, i64_v, CONVERT(i64_v, T_derived2_t_v, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived6_t_v, B_wide_t_v, bias_value, 1.0f, 0));
-                chosen_8 = CAST(T_wide_t_v, IS_QUANTIZED(T_t) ? CONVERT(B_derived7_t_v, f32_v, CAST(f32_v, sum_4) * product_2, 1.0f, 0) : CONVERT(B_derived7_t_v, B_derived6_t_v, sum_4, 1.0f, 0));
+                const B_derived9_t_v sum_4 = ADD(B_derived9_t_v, CONVERT(B_derived9_t_v, i64_v, CONVERT(i64_v, T_derived7_t_v, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived9_t_v, B_wide_t_v, bias_value, 1.0f, 0));
+                chosen_8 = CAST(T_wide_t_v, IS_QUANTIZED(T_t) ? CONVERT(B_derived10_t_v, f32_v, ROUNDED_PRODUCT(f32_v, CAST(f32_v, sum_4), SPLAT(f32_v, product_2)), 1.0f, 0) : CONVERT(B_derived10_t_v, B_derived9_t_v, sum_4, 1.0f, 0));
             } else {
                 chosen_8 = chosen_6 + CAST(T_wide_t_v, bias_value);
             }
@@ -3370,9 +3656,9 @@ INLINE void conv2d_3_column_at(
             chosen_23 = max_of;
         } else {
             const truth_v test_6 = MASK(T_wide_t_v, chosen_8 < (T_wide_t)0.0f);
-            const T_wide_t_v product_3 = SCALAR(T_wide_t, g->alpha) * chosen_8;
+            const T_wide_t_v value_2 = ROUNDED_PRODUCT(T_wide_t_v, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->alpha)), chosen_8);
             if (OPT_activation == is_leaky_relu) {
-                chosen_23 = SELECT(T_wide_t_v, test_6, product_3, chosen_8);
+                chosen_23 = SELECT(T_wide_t_v, test_6, value_2, chosen_8);
             } else if (OPT_activation == is_elu) {
                 chosen_23 = SELECT(T_wide_t_v, test_6, SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t_v, chosen_8), chosen_8);
             } else {
@@ -3392,7 +3678,7 @@ INLINE void conv2d_3_column_at(
                     } else if (OPT_activation == is_gelu) {
                         chosen_23 = (T_wide_t)0.5f * chosen_8 * ((T_wide_t)1.0f + ERF(T_wide_t_v, REAL(T_wide_t, 0.7071067811865476) * chosen_8));
                     } else if (OPT_activation == is_gelu_tanh) {
-                        chosen_23 = chosen_8 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -(REAL(T_wide_t, 1.5957691216057308) * (chosen_8 + REAL(T_wide_t, 0.044715) * chosen_8 * chosen_8 * chosen_8)))));
+                        chosen_23 = chosen_8 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -(REAL(T_wide_t, 1.5957691216057308) * MULTIPLY_ADD(T_wide_t_v, REAL(T_wide_t, 0.044715) * chosen_8 * chosen_8, chosen_8, chosen_8)))));
                     } else if (OPT_activation == is_hard_swish) {
                         chosen_23 = chosen_8 * (MIN(T_wide_t_v, MAX(T_wide_t_v, chosen_8 + (T_wide_t)3.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, (T_wide_t)6.0f)) * REAL(T_wide_t, 0.16666666666666666));
                     } else if (OPT_activation == is_abs) {
@@ -3402,7 +3688,7 @@ INLINE void conv2d_3_column_at(
                     } else if (OPT_activation == is_sqrt) {
                         chosen_23 = SQRT(T_wide_t_v, chosen_8);
                     } else {
-                        const T_wide_t_v chosen_9 = OPT_activation == is_exp ? EXP(T_wide_t_v, chosen_8) : OPT_activation == is_log ? LOG(T_wide_t_v, chosen_8) : OPT_activation == is_linear ? product_3 + SCALAR(T_wide_t, g->beta) : chosen_8;
+                        const T_wide_t_v chosen_9 = OPT_activation == is_exp ? EXP(T_wide_t_v, chosen_8) : OPT_activation == is_log ? LOG(T_wide_t_v, chosen_8) : OPT_activation == is_linear ? value_2 + SCALAR(T_wide_t, g->beta) : chosen_8;
                         chosen_23 = chosen_9;
                     }
                 }
@@ -3522,17 +3808,17 @@ INLINE void conv2d_3_column_masked_at(
     const ix_v left = j * g->stride_1 - g->pad_1;
     const truth_v test = SPLAT(truth_v, interior) | MASK(ix_v, o < g->O);
     const truth_v test_2 = (SPLAT(truth_v, interior) | MASK(ix_v, 0 <= o)) & test;
-    // Pass 1: total.
-    LADDER(T_derived2_t_v, total_so_far);
+    // Pass 1: sum_of.
+    LADDER(T_derived2_t_v, sum_of_so_far);
     if (RUNS(0)) {
         EACH_STEP(v, g->KW, {
             const ix_v sum = left + v * g->dilation_1;
-            LADDER(T_derived2_t_v, sum_of_so_far);
+            LADDER(T_derived2_t_v, sum_of_2_so_far);
             for (ix c = 0; c < g->C; c++) {
                 const ix_v sum_2 = product + c;
                 const ix_v chosen = OPT_layout == is_NCHW ? sum : sum_2;
                 const truth_v test_3 = MASK(ix_v, 0 <= chosen) & MASK(ix_v, chosen < g->R);
-                LADDER(T_derived2_t_v, sum_of_2_so_far);
+                LADDER(T_derived2_t_v, sum_of_3_so_far);
                 for (ix u = 0; u < g->KH; u++) {
                     const ix_v sum_3 = top + u * g->dilation_0;
                     const ix_v chosen_2 = OPT_layout == is_NCHW ? sum_2 : sum_3;
@@ -3540,35 +3826,36 @@ INLINE void conv2d_3_column_masked_at(
                     const truth_v test_4 = (MASK(ix_v, 0 <= chosen_2) & MASK(ix_v, chosen_2 < g->P)) & ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= chosen_3)) & (SPLAT(truth_v, interior) | MASK(ix_v, chosen_3 < g->Q)));
                     const truth_v test_5 = test_4 & test_3;
                     const T_t_v x_read = GATHER(T_t_v, x, AT_LANES(g->x_at) + value * g->x_per_step + c * g->x_per_c + u * g->x_per_u + v * g->my_x_per_v0, test_5);
-                    T_derived2_t_v chosen_4;
+                    T_derived3_t_v chosen_4;
                     if (IS_QUANTIZED(T_t)) {
                         const i32_v difference = SUB(i32_v, test_5 ? CODE(T_t_v, x_read) : SPLAT(i32_v, SCALAR(i32, g->x_zero_point)), SPLAT(i32_v, SCALAR(i32, g->x_zero_point)));
-                        chosen_4 = CONVERT(T_derived2_t_v, T_derived3_t_v, IS(T_t, qi16) ? CAST(T_derived3_t_v, CAST(i64_v, difference)) : CAST(T_derived3_t_v, CAST(i32_v, difference)), 1.0f, 0);
+                        chosen_4 = CONVERT(T_derived3_t_v, T_derived4_t_v, IS(T_t, qi16) ? CAST(T_derived4_t_v, CAST(i64_v, difference)) : CAST(T_derived4_t_v, CAST(i32_v, difference)), 1.0f, 0);
                     } else {
-                        chosen_4 = CONVERT(T_derived2_t_v, T_wide_t_v, SELECT(T_wide_t_v, test_5, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SPLAT(T_wide_t_v, (T_wide_t)0.0f)), 1.0f, 0);
+                        chosen_4 = CONVERT(T_derived3_t_v, T_derived5_t_v, CONVERT(T_derived5_t_v, T_wide_t_v, SELECT(T_wide_t_v, test_5, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SPLAT(T_wide_t_v, (T_wide_t)0.0f)), 1.0f, 0), 1.0f, 0);
                     }
                     const T_t_v w_read = READ_IF(T_t_v, w, AT(g->w_at) + c * g->w_per_c + u * g->w_per_u + v * g->my_w_per_v0, STEP_OF(g->w_at), test_2);
-                    T_derived2_t_v chosen_5;
+                    T_derived3_t_v chosen_5;
                     if (IS_QUANTIZED(T_t)) {
                         const i32_v difference_2 = SUB(i32_v, CODE(T_t_v, w_read), SPLAT(i32_v, SCALAR(i32, g->w_zero_point)));
-                        chosen_5 = CONVERT(T_derived2_t_v, T_derived3_t_v, IS(T_t, qi16) ? CAST(T_derived3_t_v, CAST(i64_v, difference_2)) : CAST(T_derived3_t_v, CAST(i32_v, difference_2)), 1.0f, 0);
+                        chosen_5 = CONVERT(T_derived3_t_v, T_derived4_t_v, IS(T_t, qi16) ? CAST(T_derived4_t_v, CAST(i64_v, difference_2)) : CAST(T_derived4_t_v, CAST(i32_v, difference_2)), 1.0f, 0);
                     } else {
-                        chosen_5 = CONVERT(T_derived2_t_v, T_wide_t_v, WIDEN(T_t_v, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0);
+                        chosen_5 = CONVERT(T_derived3_t_v, T_derived5_t_v, CONVERT(T_derived5_t_v, T_wide_t_v, WIDEN(T_t_v, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0), 1.0f, 0);
                     }
-                    CLIMB(T_derived2_t_v, sum_of_2_so_far, MUL(T_derived2_t_v, chosen_4, chosen_5));
+                    CLIMB(T_derived2_t_v, sum_of_3_so_far, CONVERT(T_derived2_t_v, T_derived3_t_v, MUL(T_derived3_t_v, chosen_4, chosen_5), 1.0f, 0));
                 }
-                T_derived2_t_v sum_of_2 = TOTAL(T_derived2_t_v, sum_of_2_so_far);
-                CLIMB(T_derived2_t_v, sum_of_so_far, sum_of_2);
+                T_derived2_t_v sum_of_3 = TOTAL(T_derived2_t_v, sum_of_3_so_far);
+                CLIMB(T_derived2_t_v, sum_of_2_so_far, sum_of_3);
             }
-            T_derived2_t_v sum_of = TOTAL(T_derived2_t_v, sum_of_so_far);
-            CLIMB_SHARED(T_derived2_t_v, total_so_far, due ? sum_of : SPLAT(T_derived2_t_v, (T_derived2_t)0));
+            T_derived2_t_v sum_of_2 = TOTAL(T_derived2_t_v, sum_of_2_so_far);
+            CLIMB_SHARED(T_derived2_t_v, sum_of_so_far, due ? sum_of_2 : SPLAT(T_derived2_t_v, (T_derived2_t)0));
         })
     }
-    T_derived2_t_v total = TOTAL(T_derived2_t_v, total_so_far);
-    COMBINE(T_derived2_t_v, ADD, total, 0, 0);
+    T_derived2_t_v sum_of = TOTAL(T_derived2_t_v, sum_of_so_far);
+    COMBINE(T_derived2_t_v, ADD, sum_of, 0, 0);
     if (RUNS(1) && LEADS) {
+        const T_derived7_t_v total = CONVERT(T_derived7_t_v, T_derived2_t_v, sum_of, 1.0f, 0);
         const f32 product_2 = SCALAR(f32, g->x_scale) * SCALAR(f32, g->w_scale);
-        const T_wide_t_v chosen_6 = IS_QUANTIZED(T_t) ? CAST(T_wide_t_v, CAST(f32_v, total) * product_2) : CAST(T_wide_t_v, total);
+        const T_wide_t_v chosen_6 = IS_QUANTIZED(T_t) ? CAST(T_wide_t_v, ROUNDED_PRODUCT(f32_v, CAST(f32_v, total), SPLAT(f32_v, product_2))) : CAST(T_wide_t_v, total);
         T_wide_t_v chosen_8;
         if (!OPT_has_bias) {
             chosen_8 = chosen_6;
@@ -3576,8 +3863,8 @@ INLINE void conv2d_3_column_masked_at(
             const B_t_v bias_read = READ_IF(B_t_v, bias, AT(g->bias_at), STEP_OF(g->bias_at), SPLAT(truth_v, OPT_has_bias) & test_2);
             const B_wide_t_v bias_value = WIDEN(B_t_v, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
             if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
-                const B_derived6_t_v sum_4 = ADD(B_derived6_t_v, CONVERT(B_derived6_t_v, i64_v, CONVERT(i64_v, T_derived2_t_v, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived6_t_v, B_wide_t_v, bias_value, 1.0f, 0));
-                chosen_8 = CAST(T_wide_t_v, IS_QUANTIZED(T_t) ? CONVERT(B_derived7_t_v, f32_v, CAST(f32_v, sum_4) * product_2, 1.0f, 0) : CONVERT(B_derived7_t_v, B_derived6_t_v, sum_4, 1.0f, 0));
+                const B_derived9_t_v sum_4 = ADD(B_derived9_t_v, CONVERT(B_derived9_t_v, i64_v, CONVERT(i64_v, T_derived7_t_v, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived9_t_v, B_wide_t_v, bias_value, 1.0f, 0));
+                chosen_8 = CAST(T_wide_t_v, IS_QUANTIZED(T_t) ? CONVERT(B_derived10_t_v, f32_v, ROUNDED_PRODUCT(f32_v, CAST(f32_v, sum_4), SPLAT(f32_v, product_2)), 1.0f, 0) : CONVERT(B_derived10_t_v, B_derived9_t_v, sum_4, 1.0f, 0));
             } else {
                 chosen_8 = chosen_6 + CAST(T_wide_t_v, bias_value);
             }
@@ -3588,9 +3875,9 @@ INLINE void conv2d_3_column_masked_at(
             chosen_23 = max_of;
         } else {
             const truth_v test_6 = MASK(T_wide_t_v, chosen_8 < (T_wide_t)0.0f);
-            const T_wide_t_v product_3 = SCALAR(T_wide_t, g->alpha) * chosen_8;
+            const T_wide_t_v value_2 = ROUNDED_PRODUCT(T_wide_t_v, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->alpha)), chosen_8);
             if (OPT_activation == is_leaky_relu) {
-                chosen_23 = SELECT(T_wide_t_v, test_6, product_3, chosen_8);
+                chosen_23 = SELECT(T_wide_t_v, test_6, value_2, chosen_8);
             } else if (OPT_activation == is_elu) {
                 chosen_23 = SELECT(T_wide_t_v, test_6, SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t_v, chosen_8), chosen_8);
             } else {
@@ -3610,7 +3897,7 @@ INLINE void conv2d_3_column_masked_at(
                     } else if (OPT_activation == is_gelu) {
                         chosen_23 = (T_wide_t)0.5f * chosen_8 * ((T_wide_t)1.0f + ERF(T_wide_t_v, REAL(T_wide_t, 0.7071067811865476) * chosen_8));
                     } else if (OPT_activation == is_gelu_tanh) {
-                        chosen_23 = chosen_8 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -(REAL(T_wide_t, 1.5957691216057308) * (chosen_8 + REAL(T_wide_t, 0.044715) * chosen_8 * chosen_8 * chosen_8)))));
+                        chosen_23 = chosen_8 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -(REAL(T_wide_t, 1.5957691216057308) * MULTIPLY_ADD(T_wide_t_v, REAL(T_wide_t, 0.044715) * chosen_8 * chosen_8, chosen_8, chosen_8)))));
                     } else if (OPT_activation == is_hard_swish) {
                         chosen_23 = chosen_8 * (MIN(T_wide_t_v, MAX(T_wide_t_v, chosen_8 + (T_wide_t)3.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, (T_wide_t)6.0f)) * REAL(T_wide_t, 0.16666666666666666));
                     } else if (OPT_activation == is_abs) {
@@ -3620,7 +3907,7 @@ INLINE void conv2d_3_column_masked_at(
                     } else if (OPT_activation == is_sqrt) {
                         chosen_23 = SQRT(T_wide_t_v, chosen_8);
                     } else {
-                        const T_wide_t_v chosen_9 = OPT_activation == is_exp ? EXP(T_wide_t_v, chosen_8) : OPT_activation == is_log ? LOG(T_wide_t_v, chosen_8) : OPT_activation == is_linear ? product_3 + SCALAR(T_wide_t, g->beta) : chosen_8;
+                        const T_wide_t_v chosen_9 = OPT_activation == is_exp ? EXP(T_wide_t_v, chosen_8) : OPT_activation == is_log ? LOG(T_wide_t_v, chosen_8) : OPT_activation == is_linear ? value_2 + SCALAR(T_wide_t, g->beta) : chosen_8;
                         chosen_23 = chosen_9;
                     }
                 }
@@ -3696,42 +3983,76 @@ ENTRY(conv2d_3_column_masked)(GEOMETRY_PARAMETER, __global const T_t *restrict x
 #define T_t_v LANES(T_t)
 #define B_t TYPE_B
 #define B_t_v LANES(B_t)
-#if IS(TYPE_T, f64)
+#if (IS(TYPE_T, f64) && IS_INTEGER(TYPE_short_sum1))
 #define T_derived2_t f64_t
-#elif IS(TYPE_T, qi16)
-#define T_derived2_t i64
-#elif (IS(TYPE_T, qu8) || IS(TYPE_T, qi8))
+#elif (IS(TYPE_T, qu8) && IS(TYPE_short_sum1, i32)) || \
+    (IS(TYPE_T, qi8) && IS(TYPE_short_sum1, i32)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i32))
 #define T_derived2_t i32
+#elif (IS(TYPE_T, qu8) && IS(TYPE_short_sum1, i64)) || \
+    (IS(TYPE_T, qi8) && IS(TYPE_short_sum1, i64)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i64))
+#define T_derived2_t i64
 #else
 #define T_derived2_t f32
 #endif
 #define T_derived2_t_v LANES(T_derived2_t)
-#if IS(TYPE_T, qi16)
+#if (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i64))
 #define T_derived3_t i64
-#else
+#elif (IS(TYPE_T, f64) && IS_INTEGER(TYPE_short_sum1))
+#define T_derived3_t f64_t
+#elif (IS(TYPE_T, qu8) && IS_INTEGER(TYPE_short_sum1)) || \
+    (IS(TYPE_T, qi8) && IS_INTEGER(TYPE_short_sum1)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i32))
 #define T_derived3_t i32
+#else
+#define T_derived3_t f32
 #endif
 #define T_derived3_t_v LANES(T_derived3_t)
+#if (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i64))
+#define T_derived4_t i64
+#else
+#define T_derived4_t i32
+#endif
+#define T_derived4_t_v LANES(T_derived4_t)
+#if IS(TYPE_T, f64)
+#define T_derived5_t f64_t
+#elif IS(TYPE_T, qi16)
+#define T_derived5_t i64
+#elif (IS(TYPE_T, qu8) || IS(TYPE_T, qi8))
+#define T_derived5_t i32
+#else
+#define T_derived5_t f32
+#endif
+#define T_derived5_t_v LANES(T_derived5_t)
 #define T_wide_t WIDE(TYPE_T)
 #define T_wide_t_v LANES(T_wide_t)
+#if IS(TYPE_T, f64)
+#define T_derived7_t f64_t
+#elif (IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32))
+#define T_derived7_t f32
+#else
+#define T_derived7_t i64
+#endif
+#define T_derived7_t_v LANES(T_derived7_t)
 #define B_wide_t WIDE(TYPE_B)
 #define B_wide_t_v LANES(B_wide_t)
 #if IS(TYPE_B, i32)
-#define B_derived6_t i64
+#define B_derived9_t i64
 #elif IS(TYPE_B, f64)
-#define B_derived6_t f64_t
+#define B_derived9_t f64_t
 #else
-#define B_derived6_t f32
+#define B_derived9_t f32
 #endif
-#define B_derived6_t_v LANES(B_derived6_t)
+#define B_derived9_t_v LANES(B_derived9_t)
 #if (IS(TYPE_B, i32) && IS_FLOAT(TYPE_T))
-#define B_derived7_t i64
+#define B_derived10_t i64
 #elif (IS(TYPE_B, f64) && IS_FLOAT(TYPE_T))
-#define B_derived7_t f64_t
+#define B_derived10_t f64_t
 #else
-#define B_derived7_t f32
+#define B_derived10_t f32
 #endif
-#define B_derived7_t_v LANES(B_derived7_t)
+#define B_derived10_t_v LANES(B_derived10_t)
 
 typedef struct __attribute__((aligned(8))) {
     Slot x_zero_point, x_scale, w_zero_point, w_scale, bias_scale, bias_zero_point, alpha, beta, y_scale, y_zero_point;
@@ -3759,47 +4080,48 @@ INLINE void conv2d_3_general_at(
     const ix left = j * g->stride_1 - g->pad_1;
     const truth test = o < g->O;
     const truth test_2 = 0 <= o && test;
-    LADDER(T_derived2_t, total_so_far);
+    LADDER(T_derived2_t, sum_of_so_far);
     for (ix c = 0; c < g->C; c++) {
         const ix sum = product + c;
-        LADDER(T_derived2_t, sum_of_so_far);
+        LADDER(T_derived2_t, sum_of_2_so_far);
         for (ix u = 0; u < g->KH; u++) {
             const ix sum_2 = top + u * g->dilation_0;
             const ix chosen = OPT_layout == is_NCHW ? sum : sum_2;
             const truth test_3 = 0 <= chosen && chosen < g->P;
-            LADDER(T_derived2_t, sum_of_2_so_far);
+            LADDER(T_derived2_t, sum_of_3_so_far);
             for (ix v = 0; v < g->KW; v++) {
                 const ix sum_3 = left + v * g->dilation_1;
                 const ix chosen_2 = OPT_layout == is_NCHW ? sum_2 : sum_3;
                 const ix chosen_3 = OPT_layout == is_NCHW ? sum_3 : sum;
                 const truth test_4 = test_3 && (0 <= chosen_2 && chosen_2 < g->Q) && (0 <= chosen_3 && chosen_3 < g->R);
                 const T_t x_read = test_4 ? ELEMENT(T_t, x, AT(g->x_at) + value * g->x_per_step + c * g->x_per_c + u * g->x_per_u + v * g->my_x_per_v0) : FILLER((T_t)0);
-                T_derived2_t chosen_4;
+                T_derived3_t chosen_4;
                 if (IS_QUANTIZED(T_t)) {
                     const i32 difference = SUB(i32, test_4 ? CODE(T_t, x_read) : SCALAR(i32, g->x_zero_point), SCALAR(i32, g->x_zero_point));
-                    chosen_4 = CONVERT(T_derived2_t, T_derived3_t, IS(T_t, qi16) ? CAST(T_derived3_t, CAST(i64, difference)) : CAST(T_derived3_t, CAST(i32, difference)), 1.0f, 0);
+                    chosen_4 = CONVERT(T_derived3_t, T_derived4_t, IS(T_t, qi16) ? CAST(T_derived4_t, CAST(i64, difference)) : CAST(T_derived4_t, CAST(i32, difference)), 1.0f, 0);
                 } else {
-                    chosen_4 = CONVERT(T_derived2_t, T_wide_t, test_4 ? WIDEN(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)) : (T_wide_t)0.0f, 1.0f, 0);
+                    chosen_4 = CONVERT(T_derived3_t, T_derived5_t, CONVERT(T_derived5_t, T_wide_t, test_4 ? WIDEN(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)) : (T_wide_t)0.0f, 1.0f, 0), 1.0f, 0);
                 }
                 const T_t w_read = test_2 ? ELEMENT(T_t, w, AT(g->w_at) + c * g->w_per_c + u * g->w_per_u + v * g->my_w_per_v0) : FILLER((T_t)0);
-                T_derived2_t chosen_5;
+                T_derived3_t chosen_5;
                 if (IS_QUANTIZED(T_t)) {
                     const i32 difference_2 = SUB(i32, CODE(T_t, w_read), SCALAR(i32, g->w_zero_point));
-                    chosen_5 = CONVERT(T_derived2_t, T_derived3_t, IS(T_t, qi16) ? CAST(T_derived3_t, CAST(i64, difference_2)) : CAST(T_derived3_t, CAST(i32, difference_2)), 1.0f, 0);
+                    chosen_5 = CONVERT(T_derived3_t, T_derived4_t, IS(T_t, qi16) ? CAST(T_derived4_t, CAST(i64, difference_2)) : CAST(T_derived4_t, CAST(i32, difference_2)), 1.0f, 0);
                 } else {
-                    chosen_5 = CONVERT(T_derived2_t, T_wide_t, WIDEN(T_t, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0);
+                    chosen_5 = CONVERT(T_derived3_t, T_derived5_t, CONVERT(T_derived5_t, T_wide_t, WIDEN(T_t, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0), 1.0f, 0);
                 }
-                CLIMB(T_derived2_t, sum_of_2_so_far, MUL(T_derived2_t, chosen_4, chosen_5));
+                CLIMB(T_derived2_t, sum_of_3_so_far, CONVERT(T_derived2_t, T_derived3_t, MUL(T_derived3_t, chosen_4, chosen_5), 1.0f, 0));
             }
-            T_derived2_t sum_of_2 = TOTAL(T_derived2_t, sum_of_2_so_far);
-            CLIMB(T_derived2_t, sum_of_so_far, sum_of_2);
+            T_derived2_t sum_of_3 = TOTAL(T_derived2_t, sum_of_3_so_far);
+            CLIMB(T_derived2_t, sum_of_2_so_far, sum_of_3);
         }
-        T_derived2_t sum_of = TOTAL(T_derived2_t, sum_of_so_far);
-        CLIMB(T_derived2_t, total_so_far, sum_of);
+        T_derived2_t sum_of_2 = TOTAL(T_derived2_t, sum_of_2_so_far);
+        CLIMB(T_derived2_t, sum_of_so_far, sum_of_2);
     }
-    T_derived2_t total = TOTAL(T_derived2_t, total_so_far);
+    T_derived2_t sum_of = TOTAL(T_derived2_t, sum_of_so_far);
+    const T_derived7_t total = CONVERT(T_derived7_t, T_derived2_t, sum_of, 1.0f, 0);
     const f32 product_2 = SCALAR(f32, g->x_scale) * SCALAR(f32, g->w_scale);
-    const T_wide_t chosen_6 = IS_QUANTIZED(T_t) ? CAST(T_wide_t, CAST(f32, total) * product_2) : CAST(T_wide_t, total);
+    const T_wide_t chosen_6 = IS_QUANTIZED(T_t) ? CAST(T_wide_t, ROUNDED_PRODUCT(f32, CAST(f32, total), product_2)) : CAST(T_wide_t, total);
     T_wide_t chosen_8;
     if (!OPT_has_bias) {
         chosen_8 = chosen_6;
@@ -3807,8 +4129,8 @@ INLINE void conv2d_3_general_at(
         const B_t bias_read = OPT_has_bias && test_2 ? ELEMENT(B_t, bias, AT(g->bias_at)) : FILLER((B_t)0);
         const B_wide_t bias_value = WIDEN(B_t, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
         if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
-            const B_derived6_t sum_4 = ADD(B_derived6_t, CONVERT(B_derived6_t, i64, CONVERT(i64, T_derived2_t, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived6_t, B_wide_t, bias_value, 1.0f, 0));
-            chosen_8 = CAST(T_wide_t, IS_QUANTIZED(T_t) ? CONVERT(B_derived7_t, f32, CAST(f32, sum_4) * product_2, 1.0f, 0) : CONVERT(B_derived7_t, B_derived6_t, sum_4, 1.0f, 0));
+            const B_derived9_t sum_4 = ADD(B_derived9_t, CONVERT(B_derived9_t, i64, CONVERT(i64, T_derived7_t, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived9_t, B_wide_t, bias_value, 1.0f, 0));
+            chosen_8 = CAST(T_wide_t, IS_QUANTIZED(T_t) ? CONVERT(B_derived10_t, f32, ROUNDED_PRODUCT(f32, CAST(f32, sum_4), product_2), 1.0f, 0) : CONVERT(B_derived10_t, B_derived9_t, sum_4, 1.0f, 0));
         } else {
             chosen_8 = chosen_6 + CAST(T_wide_t, bias_value);
         }
@@ -3819,9 +4141,9 @@ INLINE void conv2d_3_general_at(
         chosen_23 = max_of;
     } else {
         const truth test_5 = chosen_8 < (T_wide_t)0.0f;
-        const T_wide_t product_3 = SCALAR(T_wide_t, g->alpha) * chosen_8;
+        const T_wide_t value_2 = ROUNDED_PRODUCT(T_wide_t, SCALAR(T_wide_t, g->alpha), chosen_8);
         if (OPT_activation == is_leaky_relu) {
-            chosen_23 = test_5 ? product_3 : chosen_8;
+            chosen_23 = test_5 ? value_2 : chosen_8;
         } else if (OPT_activation == is_elu) {
             chosen_23 = test_5 ? SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t, chosen_8) : chosen_8;
         } else {
@@ -3841,7 +4163,7 @@ INLINE void conv2d_3_general_at(
                 } else if (OPT_activation == is_gelu) {
                     chosen_23 = (T_wide_t)0.5f * chosen_8 * ((T_wide_t)1.0f + ERF(T_wide_t, REAL(T_wide_t, 0.7071067811865476) * chosen_8));
                 } else if (OPT_activation == is_gelu_tanh) {
-                    chosen_23 = chosen_8 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -(REAL(T_wide_t, 1.5957691216057308) * (chosen_8 + REAL(T_wide_t, 0.044715) * chosen_8 * chosen_8 * chosen_8)))));
+                    chosen_23 = chosen_8 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -(REAL(T_wide_t, 1.5957691216057308) * MULTIPLY_ADD(T_wide_t, REAL(T_wide_t, 0.044715) * chosen_8 * chosen_8, chosen_8, chosen_8)))));
                 } else if (OPT_activation == is_hard_swish) {
                     chosen_23 = chosen_8 * (MIN(T_wide_t, MAX(T_wide_t, chosen_8 + (T_wide_t)3.0f, (T_wide_t)0.0f), (T_wide_t)6.0f) * REAL(T_wide_t, 0.16666666666666666));
                 } else if (OPT_activation == is_abs) {
@@ -3851,7 +4173,7 @@ INLINE void conv2d_3_general_at(
                 } else if (OPT_activation == is_sqrt) {
                     chosen_23 = SQRT(T_wide_t, chosen_8);
                 } else {
-                    const T_wide_t chosen_9 = OPT_activation == is_exp ? EXP(T_wide_t, chosen_8) : OPT_activation == is_log ? LOG(T_wide_t, chosen_8) : OPT_activation == is_linear ? product_3 + SCALAR(T_wide_t, g->beta) : chosen_8;
+                    const T_wide_t chosen_9 = OPT_activation == is_exp ? EXP(T_wide_t, chosen_8) : OPT_activation == is_log ? LOG(T_wide_t, chosen_8) : OPT_activation == is_linear ? value_2 + SCALAR(T_wide_t, g->beta) : chosen_8;
                     chosen_23 = chosen_9;
                 }
             }

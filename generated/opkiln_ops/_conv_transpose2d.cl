@@ -14,6 +14,8 @@
 //   -DBUILD_<kernel>=1             which kernel to build
 //   -DTYPE_T                       f16 | bf16 | f32 | f64 | qu8 | qi8 | qi16
 //   -DTYPE_B                       i32 | f16 | bf16 | f32 | f64 | qu8 | qi8 | qi16
+//   -DTYPE_short_sum1              i32 | i64
+//   -DTYPE_short_sum2              i32 | i64
 //   -DOPT_layout                   is_NCHW | is_NHWC
 //   -DOPT_activation               is_identity | is_relu | is_leaky_relu | is_elu | is_softplus | is_clip | is_sigmoid | is_tanh | is_silu | is_gelu | is_gelu_tanh | is_hard_swish | is_abs | is_square | is_sqrt | is_exp | is_log | is_linear
 //   -DOPT_has_bias                 0 | 1
@@ -30,30 +32,48 @@ enum { is_NCHW, is_NHWC, is_identity, is_relu, is_leaky_relu, is_elu, is_softplu
 
 #define T_t TYPE_T
 #define T_t_v LANES(T_t)
-#if IS(TYPE_T, f64)
+#if (IS(TYPE_T, f64) && IS_INTEGER(TYPE_short_sum1))
 #define T_derived1_t f64_t
-#elif (IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32))
-#define T_derived1_t f32
-#else
+#elif (IS(TYPE_T, qu8) && IS(TYPE_short_sum1, i32)) || \
+    (IS(TYPE_T, qi8) && IS(TYPE_short_sum1, i32)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i32))
+#define T_derived1_t i32
+#elif (IS(TYPE_T, qu8) && IS(TYPE_short_sum1, i64)) || \
+    (IS(TYPE_T, qi8) && IS(TYPE_short_sum1, i64)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i64))
 #define T_derived1_t i64
+#else
+#define T_derived1_t f32
 #endif
 #define T_derived1_t_v LANES(T_derived1_t)
-#if IS(TYPE_T, f64)
-#define T_derived2_t f64_t
-#elif IS(TYPE_T, qi16)
+#if (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i64))
 #define T_derived2_t i64
-#elif (IS(TYPE_T, qu8) || IS(TYPE_T, qi8))
+#elif (IS(TYPE_T, f64) && IS_INTEGER(TYPE_short_sum1))
+#define T_derived2_t f64_t
+#elif (IS(TYPE_T, qu8) && IS_INTEGER(TYPE_short_sum1)) || \
+    (IS(TYPE_T, qi8) && IS_INTEGER(TYPE_short_sum1)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i32))
 #define T_derived2_t i32
 #else
 #define T_derived2_t f32
 #endif
 #define T_derived2_t_v LANES(T_derived2_t)
-#if IS(TYPE_T, qi16)
+#if (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i64))
 #define T_derived3_t i64
 #else
 #define T_derived3_t i32
 #endif
 #define T_derived3_t_v LANES(T_derived3_t)
+#if IS(TYPE_T, f64)
+#define T_derived4_t f64_t
+#elif IS(TYPE_T, qi16)
+#define T_derived4_t i64
+#elif (IS(TYPE_T, qu8) || IS(TYPE_T, qi8))
+#define T_derived4_t i32
+#else
+#define T_derived4_t f32
+#endif
+#define T_derived4_t_v LANES(T_derived4_t)
 #define T_wide_t WIDE(TYPE_T)
 #define T_wide_t_v LANES(T_wide_t)
 
@@ -67,24 +87,24 @@ typedef struct __attribute__((aligned(8))) {
 #if BUILD_conv_transpose2d_1_contraction
 INLINE void conv_transpose2d_1_contraction_at(
     const Geometry *g, __global const T_t *restrict x, __global const T_t *restrict w, __global T_derived1_t *restrict stamps,
-    const Point p, const int live, const bool interior, const T_derived2_t_v sum_
+    const Point p, const int live, const bool interior, const T_derived1_t_v sum_
 ) {
-    WRITE(T_derived1_t_v, stamps, AT(g->stamps_at), STEP_OF(g->stamps_at), CONVERT(T_derived1_t_v, T_derived2_t_v, sum_, 1.0f, 0));
+    WRITE(T_derived1_t_v, stamps, AT(g->stamps_at), STEP_OF(g->stamps_at), sum_);
 }
 #endif
 
 #if BUILD_conv_transpose2d_1_contraction
 // A sum of products, a tile at a time, from copies of its factors that lie close at hand.
 // Integers wrap, so they multiply and add as unsigned.
-#if IS(T_derived2_t, f32) || IS(T_derived2_t, f64)
-#define Sum T_derived2_t
+#if IS(T_derived1_t, f32) || IS(T_derived1_t, f64)
+#define Sum T_derived1_t
 #else
-#define Sum UNSIGNED_OF(T_derived2_t)
+#define Sum UNSIGNED_OF(T_derived1_t)
 #endif
 #define Sums LANES(Sum)
 
 typedef struct { Listed subscript_at, subscript_at_2, subscript_at_3, x_at; } left_t;
-INLINE T_derived2_t_v conv_transpose2d_1_contraction_at_left(const Geometry *g, __global const T_t *restrict x, __global const T_t *restrict w, __global T_derived1_t *restrict stamps, const left_t p) {
+INLINE T_derived1_t_v conv_transpose2d_1_contraction_at_left(const Geometry *g, __global const T_t *restrict x, __global const T_t *restrict w, __global T_derived1_t *restrict stamps, const left_t p) {
     const int live = VEC;
     const ix_v subscript = LISTED(subscript_at);
     const ix_v subscript_2 = LISTED(subscript_at_2);
@@ -95,13 +115,13 @@ INLINE T_derived2_t_v conv_transpose2d_1_contraction_at_left(const Geometry *g, 
         const i32_v difference = SUB(i32_v, CODE(T_t_v, x_read), SPLAT(i32_v, SCALAR(i32, g->x_zero_point)));
         chosen = CONVERT(T_derived2_t_v, T_derived3_t_v, IS(T_t, qi16) ? CAST(T_derived3_t_v, CAST(i64_v, difference)) : CAST(T_derived3_t_v, CAST(i32_v, difference)), 1.0f, 0);
     } else {
-        chosen = CONVERT(T_derived2_t_v, T_wide_t_v, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), 1.0f, 0);
+        chosen = CONVERT(T_derived2_t_v, T_derived4_t_v, CONVERT(T_derived4_t_v, T_wide_t_v, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), 1.0f, 0), 1.0f, 0);
     }
-    return chosen;
+    return CONVERT(T_derived1_t_v, T_derived2_t_v, chosen, 1.0f, 0);
 }
 
 typedef struct { Listed subscript_at_4, w_at; } right_t;
-INLINE T_derived2_t_v conv_transpose2d_1_contraction_at_right(const Geometry *g, __global const T_t *restrict x, __global const T_t *restrict w, __global T_derived1_t *restrict stamps, const right_t p) {
+INLINE T_derived1_t_v conv_transpose2d_1_contraction_at_right(const Geometry *g, __global const T_t *restrict x, __global const T_t *restrict w, __global T_derived1_t *restrict stamps, const right_t p) {
     const int live = VEC;
     const ix_v subscript = LISTED(subscript_at_4);
     const T_t_v w_read = FETCH(T_t_v, w, w_at, MASK(ix_v, 0 <= subscript));
@@ -110,9 +130,9 @@ INLINE T_derived2_t_v conv_transpose2d_1_contraction_at_right(const Geometry *g,
         const i32_v difference = SUB(i32_v, CODE(T_t_v, w_read), SPLAT(i32_v, SCALAR(i32, g->w_zero_point)));
         chosen = CONVERT(T_derived2_t_v, T_derived3_t_v, IS(T_t, qi16) ? CAST(T_derived3_t_v, CAST(i64_v, difference)) : CAST(T_derived3_t_v, CAST(i32_v, difference)), 1.0f, 0);
     } else {
-        chosen = CONVERT(T_derived2_t_v, T_wide_t_v, WIDEN(T_t_v, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0);
+        chosen = CONVERT(T_derived2_t_v, T_derived4_t_v, CONVERT(T_derived4_t_v, T_wide_t_v, WIDEN(T_t_v, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0), 1.0f, 0);
     }
-    return chosen;
+    return CONVERT(T_derived1_t_v, T_derived2_t_v, chosen, 1.0f, 0);
 }
 
 #if GPU
@@ -153,7 +173,7 @@ INLINE
 void conv_transpose2d_1_contraction_at_sum(const Geometry *g, __global const T_t *restrict x_, __global const T_t *restrict w_, __global T_derived1_t *restrict stamps_, ix column, ix row, ix batch, Sum total) {
     if (row >= g->nest.rows || column >= g->nest.columns) return;
     const Point p = unravel_axes(g->nest.axes, column, row, batch);
-    conv_transpose2d_1_contraction_at(g, x_, w_, stamps_, p, 1, true, AS(T_derived2_t, total));
+    conv_transpose2d_1_contraction_at(g, x_, w_, stamps_, p, 1, true, AS(T_derived1_t, total));
 }
 
 ENTRY(conv_transpose2d_1_contraction)(GEOMETRY_PARAMETER, __global const T_t *restrict x_, __global const T_t *restrict w_, __global T_derived1_t *restrict stamps_) {
@@ -446,7 +466,7 @@ ENTRY(conv_transpose2d_1_contraction)(GEOMETRY_PARAMETER, __global const T_t *re
             live = min((ix)min(VEC, width - column), nest->axes[0].value - p.at[0]);
             BY_LANE(Sum) total;
             UNROLL for (int lane = 0; lane < VEC; lane++) total.lane[lane] = sums[0][row].each[column + lane];
-            conv_transpose2d_1_contraction_at(g, x_, w_, stamps_, p, live, true, AS(T_derived2_t_v, total.all));
+            conv_transpose2d_1_contraction_at(g, x_, w_, stamps_, p, live, true, AS(T_derived1_t_v, total.all));
         }
     }
 }
@@ -460,30 +480,48 @@ ENTRY(conv_transpose2d_1_contraction)(GEOMETRY_PARAMETER, __global const T_t *re
 
 #define T_t TYPE_T
 #define T_t_v LANES(T_t)
-#if IS(TYPE_T, f64)
+#if (IS(TYPE_T, f64) && IS_INTEGER(TYPE_short_sum1))
 #define T_derived1_t f64_t
-#elif (IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32))
-#define T_derived1_t f32
-#else
+#elif (IS(TYPE_T, qu8) && IS(TYPE_short_sum1, i32)) || \
+    (IS(TYPE_T, qi8) && IS(TYPE_short_sum1, i32)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i32))
+#define T_derived1_t i32
+#elif (IS(TYPE_T, qu8) && IS(TYPE_short_sum1, i64)) || \
+    (IS(TYPE_T, qi8) && IS(TYPE_short_sum1, i64)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i64))
 #define T_derived1_t i64
+#else
+#define T_derived1_t f32
 #endif
 #define T_derived1_t_v LANES(T_derived1_t)
-#if IS(TYPE_T, f64)
-#define T_derived2_t f64_t
-#elif IS(TYPE_T, qi16)
+#if (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i64))
 #define T_derived2_t i64
-#elif (IS(TYPE_T, qu8) || IS(TYPE_T, qi8))
+#elif (IS(TYPE_T, f64) && IS_INTEGER(TYPE_short_sum1))
+#define T_derived2_t f64_t
+#elif (IS(TYPE_T, qu8) && IS_INTEGER(TYPE_short_sum1)) || \
+    (IS(TYPE_T, qi8) && IS_INTEGER(TYPE_short_sum1)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i32))
 #define T_derived2_t i32
 #else
 #define T_derived2_t f32
 #endif
 #define T_derived2_t_v LANES(T_derived2_t)
-#if IS(TYPE_T, qi16)
+#if (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i64))
 #define T_derived3_t i64
 #else
 #define T_derived3_t i32
 #endif
 #define T_derived3_t_v LANES(T_derived3_t)
+#if IS(TYPE_T, f64)
+#define T_derived4_t f64_t
+#elif IS(TYPE_T, qi16)
+#define T_derived4_t i64
+#elif (IS(TYPE_T, qu8) || IS(TYPE_T, qi8))
+#define T_derived4_t i32
+#else
+#define T_derived4_t f32
+#endif
+#define T_derived4_t_v LANES(T_derived4_t)
 #define T_wide_t WIDE(TYPE_T)
 #define T_wide_t_v LANES(T_wide_t)
 
@@ -511,7 +549,7 @@ INLINE void conv_transpose2d_1_row_at(
     const truth test = interior || chosen < g->Q;
     const truth test_2 = (interior || 0 <= chosen) && test;
     // Pass 1: sum_of.
-    LADDER(RUNNING(T_derived2_t_v), sum_of_so_far);
+    LADDER(RUNNING(T_derived1_t_v), sum_of_so_far);
     if (RUNS(0)) {
         EACH_VECTOR(c, g->C, {
             const ix_v sum = product + LANES_FROM(c);
@@ -524,7 +562,7 @@ INLINE void conv_transpose2d_1_row_at(
                 const i32_v difference = SUB(i32_v, CODE(T_t_v, x_read), SPLAT(i32_v, SCALAR(i32, g->x_zero_point)));
                 chosen_4 = CONVERT(T_derived2_t_v, T_derived3_t_v, IS(T_t, qi16) ? CAST(T_derived3_t_v, CAST(i64_v, difference)) : CAST(T_derived3_t_v, CAST(i32_v, difference)), 1.0f, 0);
             } else {
-                chosen_4 = CONVERT(T_derived2_t_v, T_wide_t_v, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), 1.0f, 0);
+                chosen_4 = CONVERT(T_derived2_t_v, T_derived4_t_v, CONVERT(T_derived4_t_v, T_wide_t_v, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), 1.0f, 0), 1.0f, 0);
             }
             const T_t_v w_read = READ_IF(T_t_v, w, AT(g->w_at) + c * STRIDE(g->w_per_c), STRIDE(g->w_per_c), (SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum < g->I)));
             T_derived2_t_v chosen_5;
@@ -532,13 +570,13 @@ INLINE void conv_transpose2d_1_row_at(
                 const i32_v difference_2 = SUB(i32_v, CODE(T_t_v, w_read), SPLAT(i32_v, SCALAR(i32, g->w_zero_point)));
                 chosen_5 = CONVERT(T_derived2_t_v, T_derived3_t_v, IS(T_t, qi16) ? CAST(T_derived3_t_v, CAST(i64_v, difference_2)) : CAST(T_derived3_t_v, CAST(i32_v, difference_2)), 1.0f, 0);
             } else {
-                chosen_5 = CONVERT(T_derived2_t_v, T_wide_t_v, WIDEN(T_t_v, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0);
+                chosen_5 = CONVERT(T_derived2_t_v, T_derived4_t_v, CONVERT(T_derived4_t_v, T_wide_t_v, WIDEN(T_t_v, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0), 1.0f, 0);
             }
-            CLIMB_SHARED(RUNNING(T_derived2_t_v), sum_of_so_far, DUE_TERMS(T_derived2_t_v, ADD, MUL(T_derived2_t_v, chosen_4, chosen_5), (T_derived2_t)0));
+            CLIMB_SHARED(RUNNING(T_derived1_t_v), sum_of_so_far, DUE_TERMS(T_derived1_t_v, ADD, CONVERT(T_derived1_t_v, T_derived2_t_v, MUL(T_derived2_t_v, chosen_4, chosen_5), 1.0f, 0), (T_derived1_t)0));
         })
     }
-    T_derived2_t sum_of = ACROSS_LANES(RUNNING(T_derived2_t_v), ADD, TOTAL(RUNNING(T_derived2_t_v), sum_of_so_far));
-    COMBINE(T_derived2_t, ADD, sum_of, 0, 0);
+    T_derived1_t sum_of = ACROSS_LANES(RUNNING(T_derived1_t_v), ADD, TOTAL(RUNNING(T_derived1_t_v), sum_of_so_far));
+    COMBINE(T_derived1_t, ADD, sum_of, 0, 0);
     if (RUNS(1) && LEADS) {
         i32 chosen_6;
         if (interior) {
@@ -553,7 +591,7 @@ INLINE void conv_transpose2d_1_row_at(
             chosen_6 = MAX(i32, max_of, 0);
         }
         REPORT(chosen_6);
-        SET(T_derived1_t, stamps, AT(g->stamps_at), CONVERT(T_derived1_t, T_derived2_t, sum_of, 1.0f, 0));
+        SET(T_derived1_t, stamps, AT(g->stamps_at), sum_of);
     }
 }
 #endif
@@ -639,7 +677,7 @@ INLINE void conv_transpose2d_1_column_at(
     const truth test = interior || chosen < g->Q;
     const truth test_2 = (interior || 0 <= chosen) && test;
     // Pass 1: sum_of.
-    LADDER(T_derived2_t_v, sum_of_so_far);
+    LADDER(T_derived1_t_v, sum_of_so_far);
     if (RUNS(0)) {
         EACH_STEP(c, g->C, {
             const ix sum = product + c;
@@ -652,7 +690,7 @@ INLINE void conv_transpose2d_1_column_at(
                 const i32_v difference = SUB(i32_v, CODE(T_t_v, x_read), SPLAT(i32_v, SCALAR(i32, g->x_zero_point)));
                 chosen_4 = CONVERT(T_derived2_t_v, T_derived3_t_v, IS(T_t, qi16) ? CAST(T_derived3_t_v, CAST(i64_v, difference)) : CAST(T_derived3_t_v, CAST(i32_v, difference)), 1.0f, 0);
             } else {
-                chosen_4 = CONVERT(T_derived2_t_v, T_wide_t_v, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), 1.0f, 0);
+                chosen_4 = CONVERT(T_derived2_t_v, T_derived4_t_v, CONVERT(T_derived4_t_v, T_wide_t_v, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), 1.0f, 0), 1.0f, 0);
             }
             const T_t_v w_read = READ_WHEN(T_t_v, w, AT(g->w_at) + c * g->w_per_c, STEP_OF(g->w_at), (interior || 0 <= sum) && (interior || sum < g->I));
             T_derived2_t_v chosen_5;
@@ -660,13 +698,13 @@ INLINE void conv_transpose2d_1_column_at(
                 const i32_v difference_2 = SUB(i32_v, CODE(T_t_v, w_read), SPLAT(i32_v, SCALAR(i32, g->w_zero_point)));
                 chosen_5 = CONVERT(T_derived2_t_v, T_derived3_t_v, IS(T_t, qi16) ? CAST(T_derived3_t_v, CAST(i64_v, difference_2)) : CAST(T_derived3_t_v, CAST(i32_v, difference_2)), 1.0f, 0);
             } else {
-                chosen_5 = CONVERT(T_derived2_t_v, T_wide_t_v, WIDEN(T_t_v, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0);
+                chosen_5 = CONVERT(T_derived2_t_v, T_derived4_t_v, CONVERT(T_derived4_t_v, T_wide_t_v, WIDEN(T_t_v, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0), 1.0f, 0);
             }
-            CLIMB_SHARED(T_derived2_t_v, sum_of_so_far, due ? MUL(T_derived2_t_v, chosen_4, chosen_5) : SPLAT(T_derived2_t_v, (T_derived2_t)0));
+            CLIMB_SHARED(T_derived1_t_v, sum_of_so_far, due ? CONVERT(T_derived1_t_v, T_derived2_t_v, MUL(T_derived2_t_v, chosen_4, chosen_5), 1.0f, 0) : SPLAT(T_derived1_t_v, (T_derived1_t)0));
         })
     }
-    T_derived2_t_v sum_of = TOTAL(T_derived2_t_v, sum_of_so_far);
-    COMBINE(T_derived2_t_v, ADD, sum_of, 0, 0);
+    T_derived1_t_v sum_of = TOTAL(T_derived1_t_v, sum_of_so_far);
+    COMBINE(T_derived1_t_v, ADD, sum_of, 0, 0);
     if (RUNS(1) && LEADS) {
         i32 chosen_6;
         if (interior) {
@@ -681,7 +719,7 @@ INLINE void conv_transpose2d_1_column_at(
             chosen_6 = MAX(i32, max_of, 0);
         }
         REPORT(chosen_6);
-        WRITE(T_derived1_t_v, stamps, AT(g->stamps_at), STEP_OF(g->stamps_at), CONVERT(T_derived1_t_v, T_derived2_t_v, sum_of, 1.0f, 0));
+        WRITE(T_derived1_t_v, stamps, AT(g->stamps_at), STEP_OF(g->stamps_at), sum_of);
     }
 }
 #endif
@@ -767,7 +805,7 @@ INLINE void conv_transpose2d_1_column_masked_at(
     const truth_v test = SPLAT(truth_v, interior) | MASK(ix_v, chosen < g->Q);
     const truth_v test_2 = (SPLAT(truth_v, interior) | MASK(ix_v, 0 <= chosen)) & test;
     // Pass 1: sum_of.
-    LADDER(T_derived2_t_v, sum_of_so_far);
+    LADDER(T_derived1_t_v, sum_of_so_far);
     if (RUNS(0)) {
         EACH_STEP(c, g->C, {
             const ix_v sum = product + c;
@@ -780,7 +818,7 @@ INLINE void conv_transpose2d_1_column_masked_at(
                 const i32_v difference = SUB(i32_v, CODE(T_t_v, x_read), SPLAT(i32_v, SCALAR(i32, g->x_zero_point)));
                 chosen_4 = CONVERT(T_derived2_t_v, T_derived3_t_v, IS(T_t, qi16) ? CAST(T_derived3_t_v, CAST(i64_v, difference)) : CAST(T_derived3_t_v, CAST(i32_v, difference)), 1.0f, 0);
             } else {
-                chosen_4 = CONVERT(T_derived2_t_v, T_wide_t_v, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), 1.0f, 0);
+                chosen_4 = CONVERT(T_derived2_t_v, T_derived4_t_v, CONVERT(T_derived4_t_v, T_wide_t_v, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), 1.0f, 0), 1.0f, 0);
             }
             const T_t_v w_read = READ_IF(T_t_v, w, AT(g->w_at) + c * g->w_per_c, STEP_OF(g->w_at), (SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum < g->I)));
             T_derived2_t_v chosen_5;
@@ -788,13 +826,13 @@ INLINE void conv_transpose2d_1_column_masked_at(
                 const i32_v difference_2 = SUB(i32_v, CODE(T_t_v, w_read), SPLAT(i32_v, SCALAR(i32, g->w_zero_point)));
                 chosen_5 = CONVERT(T_derived2_t_v, T_derived3_t_v, IS(T_t, qi16) ? CAST(T_derived3_t_v, CAST(i64_v, difference_2)) : CAST(T_derived3_t_v, CAST(i32_v, difference_2)), 1.0f, 0);
             } else {
-                chosen_5 = CONVERT(T_derived2_t_v, T_wide_t_v, WIDEN(T_t_v, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0);
+                chosen_5 = CONVERT(T_derived2_t_v, T_derived4_t_v, CONVERT(T_derived4_t_v, T_wide_t_v, WIDEN(T_t_v, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0), 1.0f, 0);
             }
-            CLIMB_SHARED(T_derived2_t_v, sum_of_so_far, due ? MUL(T_derived2_t_v, chosen_4, chosen_5) : SPLAT(T_derived2_t_v, (T_derived2_t)0));
+            CLIMB_SHARED(T_derived1_t_v, sum_of_so_far, due ? CONVERT(T_derived1_t_v, T_derived2_t_v, MUL(T_derived2_t_v, chosen_4, chosen_5), 1.0f, 0) : SPLAT(T_derived1_t_v, (T_derived1_t)0));
         })
     }
-    T_derived2_t_v sum_of = TOTAL(T_derived2_t_v, sum_of_so_far);
-    COMBINE(T_derived2_t_v, ADD, sum_of, 0, 0);
+    T_derived1_t_v sum_of = TOTAL(T_derived1_t_v, sum_of_so_far);
+    COMBINE(T_derived1_t_v, ADD, sum_of, 0, 0);
     if (RUNS(1) && LEADS) {
         i32_v chosen_6;
         if (interior) {
@@ -809,7 +847,7 @@ INLINE void conv_transpose2d_1_column_masked_at(
             chosen_6 = MAX(i32_v, max_of, SPLAT(i32_v, 0));
         }
         REPORT_LANES(chosen_6);
-        WRITE(T_derived1_t_v, stamps, AT(g->stamps_at), STEP_OF(g->stamps_at), CONVERT(T_derived1_t_v, T_derived2_t_v, sum_of, 1.0f, 0));
+        WRITE(T_derived1_t_v, stamps, AT(g->stamps_at), STEP_OF(g->stamps_at), sum_of);
     }
 }
 #endif
@@ -853,30 +891,48 @@ ENTRY(conv_transpose2d_1_column_masked)(GEOMETRY_PARAMETER, __global const T_t *
 
 #define T_t TYPE_T
 #define T_t_v LANES(T_t)
-#if IS(TYPE_T, f64)
+#if (IS(TYPE_T, f64) && IS_INTEGER(TYPE_short_sum1))
 #define T_derived1_t f64_t
-#elif (IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32))
-#define T_derived1_t f32
-#else
+#elif (IS(TYPE_T, qu8) && IS(TYPE_short_sum1, i32)) || \
+    (IS(TYPE_T, qi8) && IS(TYPE_short_sum1, i32)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i32))
+#define T_derived1_t i32
+#elif (IS(TYPE_T, qu8) && IS(TYPE_short_sum1, i64)) || \
+    (IS(TYPE_T, qi8) && IS(TYPE_short_sum1, i64)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i64))
 #define T_derived1_t i64
+#else
+#define T_derived1_t f32
 #endif
 #define T_derived1_t_v LANES(T_derived1_t)
-#if IS(TYPE_T, f64)
-#define T_derived2_t f64_t
-#elif IS(TYPE_T, qi16)
+#if (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i64))
 #define T_derived2_t i64
-#elif (IS(TYPE_T, qu8) || IS(TYPE_T, qi8))
+#elif (IS(TYPE_T, f64) && IS_INTEGER(TYPE_short_sum1))
+#define T_derived2_t f64_t
+#elif (IS(TYPE_T, qu8) && IS_INTEGER(TYPE_short_sum1)) || \
+    (IS(TYPE_T, qi8) && IS_INTEGER(TYPE_short_sum1)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i32))
 #define T_derived2_t i32
 #else
 #define T_derived2_t f32
 #endif
 #define T_derived2_t_v LANES(T_derived2_t)
-#if IS(TYPE_T, qi16)
+#if (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i64))
 #define T_derived3_t i64
 #else
 #define T_derived3_t i32
 #endif
 #define T_derived3_t_v LANES(T_derived3_t)
+#if IS(TYPE_T, f64)
+#define T_derived4_t f64_t
+#elif IS(TYPE_T, qi16)
+#define T_derived4_t i64
+#elif (IS(TYPE_T, qu8) || IS(TYPE_T, qi8))
+#define T_derived4_t i32
+#else
+#define T_derived4_t f32
+#endif
+#define T_derived4_t_v LANES(T_derived4_t)
 #define T_wide_t WIDE(TYPE_T)
 #define T_wide_t_v LANES(T_wide_t)
 
@@ -900,7 +956,7 @@ INLINE void conv_transpose2d_1_general_at(
     const ix chosen = OPT_layout == is_NCHW ? i : j;
     const truth test = chosen < g->Q;
     const truth test_2 = 0 <= chosen && test;
-    LADDER(T_derived2_t, sum_of_so_far);
+    LADDER(T_derived1_t, sum_of_so_far);
     for (ix c = 0; c < g->C; c++) {
         const ix sum = product + c;
         const ix chosen_2 = OPT_layout == is_NCHW ? sum : i;
@@ -911,7 +967,7 @@ INLINE void conv_transpose2d_1_general_at(
             const i32 difference = SUB(i32, CODE(T_t, x_read), SCALAR(i32, g->x_zero_point));
             chosen_4 = CONVERT(T_derived2_t, T_derived3_t, IS(T_t, qi16) ? CAST(T_derived3_t, CAST(i64, difference)) : CAST(T_derived3_t, CAST(i32, difference)), 1.0f, 0);
         } else {
-            chosen_4 = CONVERT(T_derived2_t, T_wide_t, WIDEN(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), 1.0f, 0);
+            chosen_4 = CONVERT(T_derived2_t, T_derived4_t, CONVERT(T_derived4_t, T_wide_t, WIDEN(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), 1.0f, 0), 1.0f, 0);
         }
         const T_t w_read = 0 <= sum && sum < g->I ? ELEMENT(T_t, w, AT(g->w_at) + c * g->w_per_c) : FILLER((T_t)0);
         T_derived2_t chosen_5;
@@ -919,11 +975,11 @@ INLINE void conv_transpose2d_1_general_at(
             const i32 difference_2 = SUB(i32, CODE(T_t, w_read), SCALAR(i32, g->w_zero_point));
             chosen_5 = CONVERT(T_derived2_t, T_derived3_t, IS(T_t, qi16) ? CAST(T_derived3_t, CAST(i64, difference_2)) : CAST(T_derived3_t, CAST(i32, difference_2)), 1.0f, 0);
         } else {
-            chosen_5 = CONVERT(T_derived2_t, T_wide_t, WIDEN(T_t, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0);
+            chosen_5 = CONVERT(T_derived2_t, T_derived4_t, CONVERT(T_derived4_t, T_wide_t, WIDEN(T_t, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0), 1.0f, 0);
         }
-        CLIMB(T_derived2_t, sum_of_so_far, MUL(T_derived2_t, chosen_4, chosen_5));
+        CLIMB(T_derived1_t, sum_of_so_far, CONVERT(T_derived1_t, T_derived2_t, MUL(T_derived2_t, chosen_4, chosen_5), 1.0f, 0));
     }
-    T_derived2_t sum_of = TOTAL(T_derived2_t, sum_of_so_far);
+    T_derived1_t sum_of = TOTAL(T_derived1_t, sum_of_so_far);
     i32 max_of = LOWEST(i32);
     for (ix c2 = 0; c2 < g->C; c2++) {
         const ix sum_2 = product + c2;
@@ -931,7 +987,7 @@ INLINE void conv_transpose2d_1_general_at(
         max_of = MAX(i32, max_of, MAX(i32, test_3 ? 0 : 1, sum_2 < g->I ? 0 : 2));
     }
     REPORT(MAX(i32, max_of, 0));
-    SET(T_derived1_t, stamps, AT(g->stamps_at), CONVERT(T_derived1_t, T_derived2_t, sum_of, 1.0f, 0));
+    SET(T_derived1_t, stamps, AT(g->stamps_at), sum_of);
 }
 #endif
 
@@ -954,38 +1010,66 @@ __kernel void conv_transpose2d_1_general(const Geometry geometry, __global const
 // ======== Stage 2: y, by the fast kernels ========
 #if BUILD_conv_transpose2d_2_split_row || BUILD_conv_transpose2d_2_row || BUILD_conv_transpose2d_2_split_column || BUILD_conv_transpose2d_2_column || BUILD_conv_transpose2d_2_column_masked
 
-#if IS(TYPE_T, f64)
+#if (IS(TYPE_T, f64) && IS_INTEGER(TYPE_short_sum1))
 #define T_derived0_t f64_t
-#elif (IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32))
-#define T_derived0_t f32
-#else
+#elif (IS(TYPE_T, qu8) && IS(TYPE_short_sum1, i32)) || \
+    (IS(TYPE_T, qi8) && IS(TYPE_short_sum1, i32)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i32))
+#define T_derived0_t i32
+#elif (IS(TYPE_T, qu8) && IS(TYPE_short_sum1, i64)) || \
+    (IS(TYPE_T, qi8) && IS(TYPE_short_sum1, i64)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i64))
 #define T_derived0_t i64
+#else
+#define T_derived0_t f32
 #endif
 #define T_derived0_t_v LANES(T_derived0_t)
 #define B_t TYPE_B
 #define B_t_v LANES(B_t)
 #define T_t TYPE_T
 #define T_t_v LANES(T_t)
+#if (IS(TYPE_T, f64) && IS_INTEGER(TYPE_short_sum2))
+#define T_derived3_t f64_t
+#elif (IS(TYPE_T, qu8) && IS(TYPE_short_sum2, i32)) || \
+    (IS(TYPE_T, qi8) && IS(TYPE_short_sum2, i32)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_short_sum2, i32))
+#define T_derived3_t i32
+#elif (IS(TYPE_T, qu8) && IS(TYPE_short_sum2, i64)) || \
+    (IS(TYPE_T, qi8) && IS(TYPE_short_sum2, i64)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_short_sum2, i64))
+#define T_derived3_t i64
+#else
+#define T_derived3_t f32
+#endif
+#define T_derived3_t_v LANES(T_derived3_t)
+#if IS(TYPE_T, f64)
+#define T_derived4_t f64_t
+#elif (IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32))
+#define T_derived4_t f32
+#else
+#define T_derived4_t i64
+#endif
+#define T_derived4_t_v LANES(T_derived4_t)
 #define T_wide_t WIDE(TYPE_T)
 #define T_wide_t_v LANES(T_wide_t)
 #define B_wide_t WIDE(TYPE_B)
 #define B_wide_t_v LANES(B_wide_t)
 #if IS(TYPE_B, i32)
-#define B_derived5_t i64
+#define B_derived7_t i64
 #elif IS(TYPE_B, f64)
-#define B_derived5_t f64_t
+#define B_derived7_t f64_t
 #else
-#define B_derived5_t f32
+#define B_derived7_t f32
 #endif
-#define B_derived5_t_v LANES(B_derived5_t)
+#define B_derived7_t_v LANES(B_derived7_t)
 #if (IS(TYPE_B, i32) && IS_FLOAT(TYPE_T))
-#define B_derived6_t i64
+#define B_derived8_t i64
 #elif (IS(TYPE_B, f64) && IS_FLOAT(TYPE_T))
-#define B_derived6_t f64_t
+#define B_derived8_t f64_t
 #else
-#define B_derived6_t f32
+#define B_derived8_t f32
 #endif
-#define B_derived6_t_v LANES(B_derived6_t)
+#define B_derived8_t_v LANES(B_derived8_t)
 
 typedef struct __attribute__((aligned(8))) {
     Slot x_scale, w_scale, bias_scale, bias_zero_point, alpha, beta, y_scale, y_zero_point;
@@ -1019,8 +1103,8 @@ INLINE void conv_transpose2d_2_row_at(
     const ix i = FLOORDIV(ix, row, (ix)OPT_stride_0);
     const ix j = FLOORDIV(ix, column, (ix)OPT_stride_1);
     const truth test_4 = 0 <= value && test && (0 <= chosen && test_2);
-    // Pass 1: total.
-    LADDER(RUNNING(T_derived0_t_v), total_so_far);
+    // Pass 1: sum_of.
+    LADDER(RUNNING(T_derived3_t_v), sum_of_so_far);
     if (RUNS(0)) {
         EACH_VECTOR(my_t, g->host, {
             const ix_v sum = v + LANES_FROM(my_t) * (ix)OPT_stride_1;
@@ -1030,7 +1114,7 @@ INLINE void conv_transpose2d_2_row_at(
             const truth_v test_6 = MASK(ix_v, 0 <= difference) & MASK(ix_v, difference < g->W);
             const truth_v test_7 = MASK(ix_v, 0 <= floordiv_of) & test_5;
             const truth_v test_8 = MASK(ix_v, MOD(ix_v, sum, SPLAT(ix_v, (ix)OPT_dilation_1)) == 0);
-            LADDER(T_derived0_t_v, sum_of_so_far);
+            LADDER(T_derived3_t_v, sum_of_2_so_far);
             for (ix s = 0; s < g->host_2; s++) {
                 const ix sum_2 = u + s * (ix)OPT_stride_0;
                 const ix floordiv_of_2 = FLOORDIV(ix, sum_2, (ix)OPT_dilation_0);
@@ -1038,23 +1122,24 @@ INLINE void conv_transpose2d_2_row_at(
                 const ix difference_2 = i - s;
                 const truth test_10 = 0 <= difference_2 && difference_2 < g->H;
                 const truth_v test_11 = ((SPLAT(truth_v, test_3 && test_9) & test_5) & SPLAT(truth_v, test_10)) & test_6;
-                T_derived0_t_v chosen_2 = FILLER(SPLAT(T_derived0_t_v, (T_derived0_t)0));
+                T_derived3_t_v chosen_2 = FILLER(SPLAT(T_derived3_t_v, (T_derived3_t)0));
                 if (ANY(test_11)) {
                     const T_derived0_t_v stamps_read = GATHER(T_derived0_t_v, stamps, AT(g->stamps_at) + value * g->stamps_per_step + chosen * g->stamps_per_step_2 + floordiv_of_2 * g->stamps_per_step_3 + floordiv_of * g->stamps_per_step_4 + i * g->stamps_per_i + s * g->stamps_per_s + j * g->stamps_per_j + LANES_FROM(my_t) * g->my_stamps_per_t0, ((SPLAT(truth_v, test_4 && (0 <= floordiv_of_2 && test_9)) & test_7) & SPLAT(truth_v, test_10)) & test_6);
-                    chosen_2 = stamps_read;
+                    chosen_2 = CONVERT(T_derived3_t_v, T_derived0_t_v, stamps_read, 1.0f, 0);
                 }
-                if (ANY(!test_11)) chosen_2 = SELECT(T_derived0_t_v, test_11, chosen_2, SPLAT(T_derived0_t_v, (T_derived0_t)0));
-                CLIMB(T_derived0_t_v, sum_of_so_far, SELECT(T_derived0_t_v, SPLAT(truth_v, MOD(ix, sum_2, (ix)OPT_dilation_0) == 0) & test_8, chosen_2, SPLAT(T_derived0_t_v, (T_derived0_t)0)));
+                if (ANY(!test_11)) chosen_2 = SELECT(T_derived3_t_v, test_11, chosen_2, SPLAT(T_derived3_t_v, (T_derived3_t)0));
+                CLIMB(T_derived3_t_v, sum_of_2_so_far, SELECT(T_derived3_t_v, SPLAT(truth_v, MOD(ix, sum_2, (ix)OPT_dilation_0) == 0) & test_8, chosen_2, SPLAT(T_derived3_t_v, (T_derived3_t)0)));
             }
-            T_derived0_t_v sum_of = TOTAL(T_derived0_t_v, sum_of_so_far);
-            CLIMB_SHARED(RUNNING(T_derived0_t_v), total_so_far, DUE_TERMS(T_derived0_t_v, ADD, sum_of, (T_derived0_t)0));
+            T_derived3_t_v sum_of_2 = TOTAL(T_derived3_t_v, sum_of_2_so_far);
+            CLIMB_SHARED(RUNNING(T_derived3_t_v), sum_of_so_far, DUE_TERMS(T_derived3_t_v, ADD, sum_of_2, (T_derived3_t)0));
         })
     }
-    T_derived0_t total = ACROSS_LANES(RUNNING(T_derived0_t_v), ADD, TOTAL(RUNNING(T_derived0_t_v), total_so_far));
-    COMBINE(T_derived0_t, ADD, total, 0, 0);
+    T_derived3_t sum_of = ACROSS_LANES(RUNNING(T_derived3_t_v), ADD, TOTAL(RUNNING(T_derived3_t_v), sum_of_so_far));
+    COMBINE(T_derived3_t, ADD, sum_of, 0, 0);
     if (RUNS(1) && LEADS) {
+        const T_derived4_t total = CONVERT(T_derived4_t, T_derived3_t, sum_of, 1.0f, 0);
         const f32 product = SCALAR(f32, g->x_scale) * SCALAR(f32, g->w_scale);
-        const T_wide_t chosen_3 = IS_QUANTIZED(T_t) ? CAST(T_wide_t, CAST(f32, total) * product) : CAST(T_wide_t, total);
+        const T_wide_t chosen_3 = IS_QUANTIZED(T_t) ? CAST(T_wide_t, ROUNDED_PRODUCT(f32, CAST(f32, total), product)) : CAST(T_wide_t, total);
         const truth test_12 = interior || o < g->my_M_times_groups;
         T_wide_t chosen_5;
         if (!OPT_has_bias) {
@@ -1063,8 +1148,8 @@ INLINE void conv_transpose2d_2_row_at(
             const B_t bias_read = OPT_has_bias && ((interior || 0 <= o) && test_12) ? ELEMENT(B_t, bias, AT(g->bias_at)) : FILLER((B_t)0);
             const B_wide_t bias_value = WIDEN(B_t, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
             if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
-                const B_derived5_t sum_3 = ADD(B_derived5_t, CONVERT(B_derived5_t, i64, CONVERT(i64, T_derived0_t, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived5_t, B_wide_t, bias_value, 1.0f, 0));
-                chosen_5 = CAST(T_wide_t, IS_QUANTIZED(T_t) ? CONVERT(B_derived6_t, f32, CAST(f32, sum_3) * product, 1.0f, 0) : CONVERT(B_derived6_t, B_derived5_t, sum_3, 1.0f, 0));
+                const B_derived7_t sum_3 = ADD(B_derived7_t, CONVERT(B_derived7_t, i64, CONVERT(i64, T_derived4_t, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived7_t, B_wide_t, bias_value, 1.0f, 0));
+                chosen_5 = CAST(T_wide_t, IS_QUANTIZED(T_t) ? CONVERT(B_derived8_t, f32, ROUNDED_PRODUCT(f32, CAST(f32, sum_3), product), 1.0f, 0) : CONVERT(B_derived8_t, B_derived7_t, sum_3, 1.0f, 0));
             } else {
                 chosen_5 = chosen_3 + CAST(T_wide_t, bias_value);
             }
@@ -1075,9 +1160,9 @@ INLINE void conv_transpose2d_2_row_at(
             chosen_20 = max_of;
         } else {
             const truth test_13 = chosen_5 < (T_wide_t)0.0f;
-            const T_wide_t product_2 = SCALAR(T_wide_t, g->alpha) * chosen_5;
+            const T_wide_t value_2 = ROUNDED_PRODUCT(T_wide_t, SCALAR(T_wide_t, g->alpha), chosen_5);
             if (OPT_activation == is_leaky_relu) {
-                chosen_20 = test_13 ? product_2 : chosen_5;
+                chosen_20 = test_13 ? value_2 : chosen_5;
             } else if (OPT_activation == is_elu) {
                 chosen_20 = test_13 ? SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t, chosen_5) : chosen_5;
             } else {
@@ -1097,7 +1182,7 @@ INLINE void conv_transpose2d_2_row_at(
                     } else if (OPT_activation == is_gelu) {
                         chosen_20 = (T_wide_t)0.5f * chosen_5 * ((T_wide_t)1.0f + ERF(T_wide_t, REAL(T_wide_t, 0.7071067811865476) * chosen_5));
                     } else if (OPT_activation == is_gelu_tanh) {
-                        chosen_20 = chosen_5 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -(REAL(T_wide_t, 1.5957691216057308) * (chosen_5 + REAL(T_wide_t, 0.044715) * chosen_5 * chosen_5 * chosen_5)))));
+                        chosen_20 = chosen_5 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -(REAL(T_wide_t, 1.5957691216057308) * MULTIPLY_ADD(T_wide_t, REAL(T_wide_t, 0.044715) * chosen_5 * chosen_5, chosen_5, chosen_5)))));
                     } else if (OPT_activation == is_hard_swish) {
                         chosen_20 = chosen_5 * (MIN(T_wide_t, MAX(T_wide_t, chosen_5 + (T_wide_t)3.0f, (T_wide_t)0.0f), (T_wide_t)6.0f) * REAL(T_wide_t, 0.16666666666666666));
                     } else if (OPT_activation == is_abs) {
@@ -1107,7 +1192,7 @@ INLINE void conv_transpose2d_2_row_at(
                     } else if (OPT_activation == is_sqrt) {
                         chosen_20 = SQRT(T_wide_t, chosen_5);
                     } else {
-                        const T_wide_t chosen_6 = OPT_activation == is_exp ? EXP(T_wide_t, chosen_5) : OPT_activation == is_log ? LOG(T_wide_t, chosen_5) : OPT_activation == is_linear ? product_2 + SCALAR(T_wide_t, g->beta) : chosen_5;
+                        const T_wide_t chosen_6 = OPT_activation == is_exp ? EXP(T_wide_t, chosen_5) : OPT_activation == is_log ? LOG(T_wide_t, chosen_5) : OPT_activation == is_linear ? value_2 + SCALAR(T_wide_t, g->beta) : chosen_5;
                         chosen_20 = chosen_6;
                     }
                 }
@@ -1209,8 +1294,8 @@ INLINE void conv_transpose2d_2_column_at(
     const ix i = FLOORDIV(ix, row, (ix)OPT_stride_0);
     const ix j = FLOORDIV(ix, column, (ix)OPT_stride_1);
     const truth test_4 = 0 <= value && test && (0 <= chosen && test_2);
-    // Pass 1: total.
-    LADDER(T_derived0_t_v, total_so_far);
+    // Pass 1: sum_of.
+    LADDER(T_derived3_t_v, sum_of_so_far);
     if (RUNS(0)) {
         EACH_STEP(my_t, g->host, {
             const ix sum = v + my_t * (ix)OPT_stride_1;
@@ -1220,7 +1305,7 @@ INLINE void conv_transpose2d_2_column_at(
             const truth test_6 = 0 <= difference && difference < g->W;
             const truth test_7 = 0 <= floordiv_of && test_5;
             const truth test_8 = MOD(ix, sum, (ix)OPT_dilation_1) == 0;
-            LADDER(T_derived0_t_v, sum_of_so_far);
+            LADDER(T_derived3_t_v, sum_of_2_so_far);
             for (ix s = 0; s < g->host_2; s++) {
                 const ix sum_2 = u + s * (ix)OPT_stride_0;
                 const ix floordiv_of_2 = FLOORDIV(ix, sum_2, (ix)OPT_dilation_0);
@@ -1228,17 +1313,18 @@ INLINE void conv_transpose2d_2_column_at(
                 const ix difference_2 = i - s;
                 const truth test_10 = 0 <= difference_2 && difference_2 < g->H;
                 const T_derived0_t_v stamps_read = READ_WHEN(T_derived0_t_v, stamps, AT(g->stamps_at) + value * g->stamps_per_step + chosen * g->stamps_per_step_2 + floordiv_of_2 * g->stamps_per_step_3 + floordiv_of * g->stamps_per_step_4 + i * g->stamps_per_i + s * g->stamps_per_s + j * g->stamps_per_j + my_t * g->my_stamps_per_t0, STEP_OF(g->stamps_at), test_4 && (0 <= floordiv_of_2 && test_9) && test_7 && test_10 && test_6);
-                if (MOD(ix, sum_2, (ix)OPT_dilation_0) == 0 && test_8) CLIMB(T_derived0_t_v, sum_of_so_far, test_3 && test_9 && test_5 && test_10 && test_6 ? stamps_read : SPLAT(T_derived0_t_v, (T_derived0_t)0));
+                if (MOD(ix, sum_2, (ix)OPT_dilation_0) == 0 && test_8) CLIMB(T_derived3_t_v, sum_of_2_so_far, test_3 && test_9 && test_5 && test_10 && test_6 ? CONVERT(T_derived3_t_v, T_derived0_t_v, stamps_read, 1.0f, 0) : SPLAT(T_derived3_t_v, (T_derived3_t)0));
             }
-            T_derived0_t_v sum_of = TOTAL(T_derived0_t_v, sum_of_so_far);
-            CLIMB_SHARED(T_derived0_t_v, total_so_far, due ? sum_of : SPLAT(T_derived0_t_v, (T_derived0_t)0));
+            T_derived3_t_v sum_of_2 = TOTAL(T_derived3_t_v, sum_of_2_so_far);
+            CLIMB_SHARED(T_derived3_t_v, sum_of_so_far, due ? sum_of_2 : SPLAT(T_derived3_t_v, (T_derived3_t)0));
         })
     }
-    T_derived0_t_v total = TOTAL(T_derived0_t_v, total_so_far);
-    COMBINE(T_derived0_t_v, ADD, total, 0, 0);
+    T_derived3_t_v sum_of = TOTAL(T_derived3_t_v, sum_of_so_far);
+    COMBINE(T_derived3_t_v, ADD, sum_of, 0, 0);
     if (RUNS(1) && LEADS) {
+        const T_derived4_t_v total = CONVERT(T_derived4_t_v, T_derived3_t_v, sum_of, 1.0f, 0);
         const f32 product = SCALAR(f32, g->x_scale) * SCALAR(f32, g->w_scale);
-        const T_wide_t_v chosen_2 = IS_QUANTIZED(T_t) ? CAST(T_wide_t_v, CAST(f32_v, total) * product) : CAST(T_wide_t_v, total);
+        const T_wide_t_v chosen_2 = IS_QUANTIZED(T_t) ? CAST(T_wide_t_v, ROUNDED_PRODUCT(f32_v, CAST(f32_v, total), SPLAT(f32_v, product))) : CAST(T_wide_t_v, total);
         const truth test_11 = interior || o < g->my_M_times_groups;
         T_wide_t_v chosen_4;
         if (!OPT_has_bias) {
@@ -1247,8 +1333,8 @@ INLINE void conv_transpose2d_2_column_at(
             const B_t_v bias_read = READ_WHEN(B_t_v, bias, AT(g->bias_at), STEP_OF(g->bias_at), OPT_has_bias && ((interior || 0 <= o) && test_11));
             const B_wide_t_v bias_value = WIDEN(B_t_v, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
             if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
-                const B_derived5_t_v sum_3 = ADD(B_derived5_t_v, CONVERT(B_derived5_t_v, i64_v, CONVERT(i64_v, T_derived0_t_v, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived5_t_v, B_wide_t_v, bias_value, 1.0f, 0));
-                chosen_4 = CAST(T_wide_t_v, IS_QUANTIZED(T_t) ? CONVERT(B_derived6_t_v, f32_v, CAST(f32_v, sum_3) * product, 1.0f, 0) : CONVERT(B_derived6_t_v, B_derived5_t_v, sum_3, 1.0f, 0));
+                const B_derived7_t_v sum_3 = ADD(B_derived7_t_v, CONVERT(B_derived7_t_v, i64_v, CONVERT(i64_v, T_derived4_t_v, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived7_t_v, B_wide_t_v, bias_value, 1.0f, 0));
+                chosen_4 = CAST(T_wide_t_v, IS_QUANTIZED(T_t) ? CONVERT(B_derived8_t_v, f32_v, ROUNDED_PRODUCT(f32_v, CAST(f32_v, sum_3), SPLAT(f32_v, product)), 1.0f, 0) : CONVERT(B_derived8_t_v, B_derived7_t_v, sum_3, 1.0f, 0));
             } else {
                 chosen_4 = chosen_2 + CAST(T_wide_t_v, bias_value);
             }
@@ -1259,9 +1345,9 @@ INLINE void conv_transpose2d_2_column_at(
             chosen_19 = max_of;
         } else {
             const truth_v test_12 = MASK(T_wide_t_v, chosen_4 < (T_wide_t)0.0f);
-            const T_wide_t_v product_2 = SCALAR(T_wide_t, g->alpha) * chosen_4;
+            const T_wide_t_v value_2 = ROUNDED_PRODUCT(T_wide_t_v, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->alpha)), chosen_4);
             if (OPT_activation == is_leaky_relu) {
-                chosen_19 = SELECT(T_wide_t_v, test_12, product_2, chosen_4);
+                chosen_19 = SELECT(T_wide_t_v, test_12, value_2, chosen_4);
             } else if (OPT_activation == is_elu) {
                 chosen_19 = SELECT(T_wide_t_v, test_12, SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t_v, chosen_4), chosen_4);
             } else {
@@ -1281,7 +1367,7 @@ INLINE void conv_transpose2d_2_column_at(
                     } else if (OPT_activation == is_gelu) {
                         chosen_19 = (T_wide_t)0.5f * chosen_4 * ((T_wide_t)1.0f + ERF(T_wide_t_v, REAL(T_wide_t, 0.7071067811865476) * chosen_4));
                     } else if (OPT_activation == is_gelu_tanh) {
-                        chosen_19 = chosen_4 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -(REAL(T_wide_t, 1.5957691216057308) * (chosen_4 + REAL(T_wide_t, 0.044715) * chosen_4 * chosen_4 * chosen_4)))));
+                        chosen_19 = chosen_4 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -(REAL(T_wide_t, 1.5957691216057308) * MULTIPLY_ADD(T_wide_t_v, REAL(T_wide_t, 0.044715) * chosen_4 * chosen_4, chosen_4, chosen_4)))));
                     } else if (OPT_activation == is_hard_swish) {
                         chosen_19 = chosen_4 * (MIN(T_wide_t_v, MAX(T_wide_t_v, chosen_4 + (T_wide_t)3.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, (T_wide_t)6.0f)) * REAL(T_wide_t, 0.16666666666666666));
                     } else if (OPT_activation == is_abs) {
@@ -1291,7 +1377,7 @@ INLINE void conv_transpose2d_2_column_at(
                     } else if (OPT_activation == is_sqrt) {
                         chosen_19 = SQRT(T_wide_t_v, chosen_4);
                     } else {
-                        const T_wide_t_v chosen_5 = OPT_activation == is_exp ? EXP(T_wide_t_v, chosen_4) : OPT_activation == is_log ? LOG(T_wide_t_v, chosen_4) : OPT_activation == is_linear ? product_2 + SCALAR(T_wide_t, g->beta) : chosen_4;
+                        const T_wide_t_v chosen_5 = OPT_activation == is_exp ? EXP(T_wide_t_v, chosen_4) : OPT_activation == is_log ? LOG(T_wide_t_v, chosen_4) : OPT_activation == is_linear ? value_2 + SCALAR(T_wide_t, g->beta) : chosen_4;
                         chosen_19 = chosen_5;
                     }
                 }
@@ -1393,8 +1479,8 @@ INLINE void conv_transpose2d_2_column_masked_at(
     const ix_v i = FLOORDIV(ix_v, row, SPLAT(ix_v, (ix)OPT_stride_0));
     const ix_v j = FLOORDIV(ix_v, column, SPLAT(ix_v, (ix)OPT_stride_1));
     const truth_v test_4 = (MASK(ix_v, 0 <= value) & test) & (MASK(ix_v, 0 <= chosen) & test_2);
-    // Pass 1: total.
-    LADDER(T_derived0_t_v, total_so_far);
+    // Pass 1: sum_of.
+    LADDER(T_derived3_t_v, sum_of_so_far);
     if (RUNS(0)) {
         EACH_STEP(my_t, g->host, {
             const ix_v sum = v + my_t * (ix)OPT_stride_1;
@@ -1404,7 +1490,7 @@ INLINE void conv_transpose2d_2_column_masked_at(
             const truth_v test_6 = MASK(ix_v, 0 <= difference) & MASK(ix_v, difference < g->W);
             const truth_v test_7 = MASK(ix_v, 0 <= floordiv_of) & test_5;
             const truth_v test_8 = MASK(ix_v, MOD(ix_v, sum, SPLAT(ix_v, (ix)OPT_dilation_1)) == 0);
-            LADDER(T_derived0_t_v, sum_of_so_far);
+            LADDER(T_derived3_t_v, sum_of_2_so_far);
             for (ix s = 0; s < g->host_2; s++) {
                 const ix_v sum_2 = u + s * (ix)OPT_stride_0;
                 const ix_v floordiv_of_2 = FLOORDIV(ix_v, sum_2, SPLAT(ix_v, (ix)OPT_dilation_0));
@@ -1412,23 +1498,24 @@ INLINE void conv_transpose2d_2_column_masked_at(
                 const ix_v difference_2 = i - s;
                 const truth_v test_10 = MASK(ix_v, 0 <= difference_2) & MASK(ix_v, difference_2 < g->H);
                 const truth_v test_11 = (((test_3 & test_9) & test_5) & test_10) & test_6;
-                T_derived0_t_v chosen_2 = FILLER(SPLAT(T_derived0_t_v, (T_derived0_t)0));
+                T_derived3_t_v chosen_2 = FILLER(SPLAT(T_derived3_t_v, (T_derived3_t)0));
                 if (ANY(test_11)) {
                     const T_derived0_t_v stamps_read = GATHER(T_derived0_t_v, stamps, AT_LANES(g->stamps_at) + value * g->stamps_per_step + chosen * g->stamps_per_step_2 + floordiv_of_2 * g->stamps_per_step_3 + floordiv_of * g->stamps_per_step_4 + i * g->stamps_per_i + s * g->stamps_per_s + j * g->stamps_per_j + my_t * g->my_stamps_per_t0, (((test_4 & (MASK(ix_v, 0 <= floordiv_of_2) & test_9)) & test_7) & test_10) & test_6);
-                    chosen_2 = stamps_read;
+                    chosen_2 = CONVERT(T_derived3_t_v, T_derived0_t_v, stamps_read, 1.0f, 0);
                 }
-                if (ANY(!test_11)) chosen_2 = SELECT(T_derived0_t_v, test_11, chosen_2, SPLAT(T_derived0_t_v, (T_derived0_t)0));
-                CLIMB(T_derived0_t_v, sum_of_so_far, SELECT(T_derived0_t_v, MASK(ix_v, MOD(ix_v, sum_2, SPLAT(ix_v, (ix)OPT_dilation_0)) == 0) & test_8, chosen_2, SPLAT(T_derived0_t_v, (T_derived0_t)0)));
+                if (ANY(!test_11)) chosen_2 = SELECT(T_derived3_t_v, test_11, chosen_2, SPLAT(T_derived3_t_v, (T_derived3_t)0));
+                CLIMB(T_derived3_t_v, sum_of_2_so_far, SELECT(T_derived3_t_v, MASK(ix_v, MOD(ix_v, sum_2, SPLAT(ix_v, (ix)OPT_dilation_0)) == 0) & test_8, chosen_2, SPLAT(T_derived3_t_v, (T_derived3_t)0)));
             }
-            T_derived0_t_v sum_of = TOTAL(T_derived0_t_v, sum_of_so_far);
-            CLIMB_SHARED(T_derived0_t_v, total_so_far, due ? sum_of : SPLAT(T_derived0_t_v, (T_derived0_t)0));
+            T_derived3_t_v sum_of_2 = TOTAL(T_derived3_t_v, sum_of_2_so_far);
+            CLIMB_SHARED(T_derived3_t_v, sum_of_so_far, due ? sum_of_2 : SPLAT(T_derived3_t_v, (T_derived3_t)0));
         })
     }
-    T_derived0_t_v total = TOTAL(T_derived0_t_v, total_so_far);
-    COMBINE(T_derived0_t_v, ADD, total, 0, 0);
+    T_derived3_t_v sum_of = TOTAL(T_derived3_t_v, sum_of_so_far);
+    COMBINE(T_derived3_t_v, ADD, sum_of, 0, 0);
     if (RUNS(1) && LEADS) {
+        const T_derived4_t_v total = CONVERT(T_derived4_t_v, T_derived3_t_v, sum_of, 1.0f, 0);
         const f32 product = SCALAR(f32, g->x_scale) * SCALAR(f32, g->w_scale);
-        const T_wide_t_v chosen_3 = IS_QUANTIZED(T_t) ? CAST(T_wide_t_v, CAST(f32_v, total) * product) : CAST(T_wide_t_v, total);
+        const T_wide_t_v chosen_3 = IS_QUANTIZED(T_t) ? CAST(T_wide_t_v, ROUNDED_PRODUCT(f32_v, CAST(f32_v, total), SPLAT(f32_v, product))) : CAST(T_wide_t_v, total);
         const truth_v test_12 = SPLAT(truth_v, interior) | MASK(ix_v, o < g->my_M_times_groups);
         T_wide_t_v chosen_5;
         if (!OPT_has_bias) {
@@ -1437,8 +1524,8 @@ INLINE void conv_transpose2d_2_column_masked_at(
             const B_t_v bias_read = READ_IF(B_t_v, bias, AT(g->bias_at), STEP_OF(g->bias_at), SPLAT(truth_v, OPT_has_bias) & ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= o)) & test_12));
             const B_wide_t_v bias_value = WIDEN(B_t_v, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
             if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
-                const B_derived5_t_v sum_3 = ADD(B_derived5_t_v, CONVERT(B_derived5_t_v, i64_v, CONVERT(i64_v, T_derived0_t_v, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived5_t_v, B_wide_t_v, bias_value, 1.0f, 0));
-                chosen_5 = CAST(T_wide_t_v, IS_QUANTIZED(T_t) ? CONVERT(B_derived6_t_v, f32_v, CAST(f32_v, sum_3) * product, 1.0f, 0) : CONVERT(B_derived6_t_v, B_derived5_t_v, sum_3, 1.0f, 0));
+                const B_derived7_t_v sum_3 = ADD(B_derived7_t_v, CONVERT(B_derived7_t_v, i64_v, CONVERT(i64_v, T_derived4_t_v, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived7_t_v, B_wide_t_v, bias_value, 1.0f, 0));
+                chosen_5 = CAST(T_wide_t_v, IS_QUANTIZED(T_t) ? CONVERT(B_derived8_t_v, f32_v, ROUNDED_PRODUCT(f32_v, CAST(f32_v, sum_3), SPLAT(f32_v, product)), 1.0f, 0) : CONVERT(B_derived8_t_v, B_derived7_t_v, sum_3, 1.0f, 0));
             } else {
                 chosen_5 = chosen_3 + CAST(T_wide_t_v, bias_value);
             }
@@ -1449,9 +1536,9 @@ INLINE void conv_transpose2d_2_column_masked_at(
             chosen_20 = max_of;
         } else {
             const truth_v test_13 = MASK(T_wide_t_v, chosen_5 < (T_wide_t)0.0f);
-            const T_wide_t_v product_2 = SCALAR(T_wide_t, g->alpha) * chosen_5;
+            const T_wide_t_v value_2 = ROUNDED_PRODUCT(T_wide_t_v, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->alpha)), chosen_5);
             if (OPT_activation == is_leaky_relu) {
-                chosen_20 = SELECT(T_wide_t_v, test_13, product_2, chosen_5);
+                chosen_20 = SELECT(T_wide_t_v, test_13, value_2, chosen_5);
             } else if (OPT_activation == is_elu) {
                 chosen_20 = SELECT(T_wide_t_v, test_13, SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t_v, chosen_5), chosen_5);
             } else {
@@ -1471,7 +1558,7 @@ INLINE void conv_transpose2d_2_column_masked_at(
                     } else if (OPT_activation == is_gelu) {
                         chosen_20 = (T_wide_t)0.5f * chosen_5 * ((T_wide_t)1.0f + ERF(T_wide_t_v, REAL(T_wide_t, 0.7071067811865476) * chosen_5));
                     } else if (OPT_activation == is_gelu_tanh) {
-                        chosen_20 = chosen_5 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -(REAL(T_wide_t, 1.5957691216057308) * (chosen_5 + REAL(T_wide_t, 0.044715) * chosen_5 * chosen_5 * chosen_5)))));
+                        chosen_20 = chosen_5 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -(REAL(T_wide_t, 1.5957691216057308) * MULTIPLY_ADD(T_wide_t_v, REAL(T_wide_t, 0.044715) * chosen_5 * chosen_5, chosen_5, chosen_5)))));
                     } else if (OPT_activation == is_hard_swish) {
                         chosen_20 = chosen_5 * (MIN(T_wide_t_v, MAX(T_wide_t_v, chosen_5 + (T_wide_t)3.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, (T_wide_t)6.0f)) * REAL(T_wide_t, 0.16666666666666666));
                     } else if (OPT_activation == is_abs) {
@@ -1481,7 +1568,7 @@ INLINE void conv_transpose2d_2_column_masked_at(
                     } else if (OPT_activation == is_sqrt) {
                         chosen_20 = SQRT(T_wide_t_v, chosen_5);
                     } else {
-                        const T_wide_t_v chosen_6 = OPT_activation == is_exp ? EXP(T_wide_t_v, chosen_5) : OPT_activation == is_log ? LOG(T_wide_t_v, chosen_5) : OPT_activation == is_linear ? product_2 + SCALAR(T_wide_t, g->beta) : chosen_5;
+                        const T_wide_t_v chosen_6 = OPT_activation == is_exp ? EXP(T_wide_t_v, chosen_5) : OPT_activation == is_log ? LOG(T_wide_t_v, chosen_5) : OPT_activation == is_linear ? value_2 + SCALAR(T_wide_t, g->beta) : chosen_5;
                         chosen_20 = chosen_6;
                     }
                 }
@@ -1531,38 +1618,66 @@ ENTRY(conv_transpose2d_2_column_masked)(GEOMETRY_PARAMETER, __global const T_der
 // ======== Stage 2: y, by the general kernel ========
 #if BUILD_conv_transpose2d_2_general
 
-#if IS(TYPE_T, f64)
+#if (IS(TYPE_T, f64) && IS_INTEGER(TYPE_short_sum1))
 #define T_derived0_t f64_t
-#elif (IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32))
-#define T_derived0_t f32
-#else
+#elif (IS(TYPE_T, qu8) && IS(TYPE_short_sum1, i32)) || \
+    (IS(TYPE_T, qi8) && IS(TYPE_short_sum1, i32)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i32))
+#define T_derived0_t i32
+#elif (IS(TYPE_T, qu8) && IS(TYPE_short_sum1, i64)) || \
+    (IS(TYPE_T, qi8) && IS(TYPE_short_sum1, i64)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i64))
 #define T_derived0_t i64
+#else
+#define T_derived0_t f32
 #endif
 #define T_derived0_t_v LANES(T_derived0_t)
 #define B_t TYPE_B
 #define B_t_v LANES(B_t)
 #define T_t TYPE_T
 #define T_t_v LANES(T_t)
+#if (IS(TYPE_T, f64) && IS_INTEGER(TYPE_short_sum2))
+#define T_derived3_t f64_t
+#elif (IS(TYPE_T, qu8) && IS(TYPE_short_sum2, i32)) || \
+    (IS(TYPE_T, qi8) && IS(TYPE_short_sum2, i32)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_short_sum2, i32))
+#define T_derived3_t i32
+#elif (IS(TYPE_T, qu8) && IS(TYPE_short_sum2, i64)) || \
+    (IS(TYPE_T, qi8) && IS(TYPE_short_sum2, i64)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_short_sum2, i64))
+#define T_derived3_t i64
+#else
+#define T_derived3_t f32
+#endif
+#define T_derived3_t_v LANES(T_derived3_t)
+#if IS(TYPE_T, f64)
+#define T_derived4_t f64_t
+#elif (IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32))
+#define T_derived4_t f32
+#else
+#define T_derived4_t i64
+#endif
+#define T_derived4_t_v LANES(T_derived4_t)
 #define T_wide_t WIDE(TYPE_T)
 #define T_wide_t_v LANES(T_wide_t)
 #define B_wide_t WIDE(TYPE_B)
 #define B_wide_t_v LANES(B_wide_t)
 #if IS(TYPE_B, i32)
-#define B_derived5_t i64
+#define B_derived7_t i64
 #elif IS(TYPE_B, f64)
-#define B_derived5_t f64_t
+#define B_derived7_t f64_t
 #else
-#define B_derived5_t f32
+#define B_derived7_t f32
 #endif
-#define B_derived5_t_v LANES(B_derived5_t)
+#define B_derived7_t_v LANES(B_derived7_t)
 #if (IS(TYPE_B, i32) && IS_FLOAT(TYPE_T))
-#define B_derived6_t i64
+#define B_derived8_t i64
 #elif (IS(TYPE_B, f64) && IS_FLOAT(TYPE_T))
-#define B_derived6_t f64_t
+#define B_derived8_t f64_t
 #else
-#define B_derived6_t f32
+#define B_derived8_t f32
 #endif
-#define B_derived6_t_v LANES(B_derived6_t)
+#define B_derived8_t_v LANES(B_derived8_t)
 
 typedef struct __attribute__((aligned(8))) {
     Slot x_scale, w_scale, bias_scale, bias_zero_point, alpha, beta, y_scale, y_zero_point;
@@ -1594,7 +1709,7 @@ INLINE void conv_transpose2d_2_general_at(
     const ix i = FLOORDIV(ix, row, (ix)OPT_stride_0);
     const ix j = FLOORDIV(ix, column, (ix)OPT_stride_1);
     const truth test_4 = 0 <= value && test && (0 <= chosen && test_2);
-    LADDER(T_derived0_t, total_so_far);
+    LADDER(T_derived3_t, sum_of_so_far);
     for (ix s = 0; s < g->host; s++) {
         const ix sum = u + s * (ix)OPT_stride_0;
         const ix floordiv_of = FLOORDIV(ix, sum, (ix)OPT_dilation_0);
@@ -1604,28 +1719,29 @@ INLINE void conv_transpose2d_2_general_at(
         const truth test_7 = 0 <= difference && difference < g->H;
         const truth test_8 = test_4 && (0 <= floordiv_of && test_5);
         const truth test_9 = MOD(ix, sum, (ix)OPT_dilation_0) == 0;
-        LADDER(T_derived0_t, sum_of_so_far);
+        LADDER(T_derived3_t, sum_of_2_so_far);
         for (ix my_t = 0; my_t < g->host_2; my_t++) {
             const ix sum_2 = v + my_t * (ix)OPT_stride_1;
             const ix floordiv_of_2 = FLOORDIV(ix, sum_2, (ix)OPT_dilation_1);
             const truth test_10 = floordiv_of_2 < g->KW;
             const ix difference_2 = j - my_t;
             const truth test_11 = 0 <= difference_2 && difference_2 < g->W;
-            T_derived0_t chosen_2;
+            T_derived3_t chosen_2;
             if (test_6 && test_10 && test_7 && test_11) {
                 const T_derived0_t stamps_read = test_8 && (0 <= floordiv_of_2 && test_10) && test_7 && test_11 ? ELEMENT(T_derived0_t, stamps, AT(g->stamps_at) + value * g->stamps_per_step + chosen * g->stamps_per_step_2 + floordiv_of * g->stamps_per_step_3 + floordiv_of_2 * g->stamps_per_step_4 + i * g->stamps_per_i + s * g->stamps_per_s + j * g->stamps_per_j + my_t * g->my_stamps_per_t0) : FILLER((T_derived0_t)0);
-                chosen_2 = stamps_read;
+                chosen_2 = CONVERT(T_derived3_t, T_derived0_t, stamps_read, 1.0f, 0);
             } else {
-                chosen_2 = (T_derived0_t)0;
+                chosen_2 = (T_derived3_t)0;
             }
-            if (test_9 && MOD(ix, sum_2, (ix)OPT_dilation_1) == 0) CLIMB(T_derived0_t, sum_of_so_far, chosen_2);
+            if (test_9 && MOD(ix, sum_2, (ix)OPT_dilation_1) == 0) CLIMB(T_derived3_t, sum_of_2_so_far, chosen_2);
         }
-        T_derived0_t sum_of = TOTAL(T_derived0_t, sum_of_so_far);
-        CLIMB(T_derived0_t, total_so_far, sum_of);
+        T_derived3_t sum_of_2 = TOTAL(T_derived3_t, sum_of_2_so_far);
+        CLIMB(T_derived3_t, sum_of_so_far, sum_of_2);
     }
-    T_derived0_t total = TOTAL(T_derived0_t, total_so_far);
+    T_derived3_t sum_of = TOTAL(T_derived3_t, sum_of_so_far);
+    const T_derived4_t total = CONVERT(T_derived4_t, T_derived3_t, sum_of, 1.0f, 0);
     const f32 product = SCALAR(f32, g->x_scale) * SCALAR(f32, g->w_scale);
-    const T_wide_t chosen_3 = IS_QUANTIZED(T_t) ? CAST(T_wide_t, CAST(f32, total) * product) : CAST(T_wide_t, total);
+    const T_wide_t chosen_3 = IS_QUANTIZED(T_t) ? CAST(T_wide_t, ROUNDED_PRODUCT(f32, CAST(f32, total), product)) : CAST(T_wide_t, total);
     const truth test_12 = o < g->my_M_times_groups;
     T_wide_t chosen_5;
     if (!OPT_has_bias) {
@@ -1634,8 +1750,8 @@ INLINE void conv_transpose2d_2_general_at(
         const B_t bias_read = OPT_has_bias && (0 <= o && test_12) ? ELEMENT(B_t, bias, AT(g->bias_at)) : FILLER((B_t)0);
         const B_wide_t bias_value = WIDEN(B_t, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
         if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
-            const B_derived5_t sum_3 = ADD(B_derived5_t, CONVERT(B_derived5_t, i64, CONVERT(i64, T_derived0_t, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived5_t, B_wide_t, bias_value, 1.0f, 0));
-            chosen_5 = CAST(T_wide_t, IS_QUANTIZED(T_t) ? CONVERT(B_derived6_t, f32, CAST(f32, sum_3) * product, 1.0f, 0) : CONVERT(B_derived6_t, B_derived5_t, sum_3, 1.0f, 0));
+            const B_derived7_t sum_3 = ADD(B_derived7_t, CONVERT(B_derived7_t, i64, CONVERT(i64, T_derived4_t, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived7_t, B_wide_t, bias_value, 1.0f, 0));
+            chosen_5 = CAST(T_wide_t, IS_QUANTIZED(T_t) ? CONVERT(B_derived8_t, f32, ROUNDED_PRODUCT(f32, CAST(f32, sum_3), product), 1.0f, 0) : CONVERT(B_derived8_t, B_derived7_t, sum_3, 1.0f, 0));
         } else {
             chosen_5 = chosen_3 + CAST(T_wide_t, bias_value);
         }
@@ -1646,9 +1762,9 @@ INLINE void conv_transpose2d_2_general_at(
         chosen_20 = max_of;
     } else {
         const truth test_13 = chosen_5 < (T_wide_t)0.0f;
-        const T_wide_t product_2 = SCALAR(T_wide_t, g->alpha) * chosen_5;
+        const T_wide_t value_2 = ROUNDED_PRODUCT(T_wide_t, SCALAR(T_wide_t, g->alpha), chosen_5);
         if (OPT_activation == is_leaky_relu) {
-            chosen_20 = test_13 ? product_2 : chosen_5;
+            chosen_20 = test_13 ? value_2 : chosen_5;
         } else if (OPT_activation == is_elu) {
             chosen_20 = test_13 ? SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t, chosen_5) : chosen_5;
         } else {
@@ -1668,7 +1784,7 @@ INLINE void conv_transpose2d_2_general_at(
                 } else if (OPT_activation == is_gelu) {
                     chosen_20 = (T_wide_t)0.5f * chosen_5 * ((T_wide_t)1.0f + ERF(T_wide_t, REAL(T_wide_t, 0.7071067811865476) * chosen_5));
                 } else if (OPT_activation == is_gelu_tanh) {
-                    chosen_20 = chosen_5 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -(REAL(T_wide_t, 1.5957691216057308) * (chosen_5 + REAL(T_wide_t, 0.044715) * chosen_5 * chosen_5 * chosen_5)))));
+                    chosen_20 = chosen_5 * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -(REAL(T_wide_t, 1.5957691216057308) * MULTIPLY_ADD(T_wide_t, REAL(T_wide_t, 0.044715) * chosen_5 * chosen_5, chosen_5, chosen_5)))));
                 } else if (OPT_activation == is_hard_swish) {
                     chosen_20 = chosen_5 * (MIN(T_wide_t, MAX(T_wide_t, chosen_5 + (T_wide_t)3.0f, (T_wide_t)0.0f), (T_wide_t)6.0f) * REAL(T_wide_t, 0.16666666666666666));
                 } else if (OPT_activation == is_abs) {
@@ -1678,7 +1794,7 @@ INLINE void conv_transpose2d_2_general_at(
                 } else if (OPT_activation == is_sqrt) {
                     chosen_20 = SQRT(T_wide_t, chosen_5);
                 } else {
-                    const T_wide_t chosen_6 = OPT_activation == is_exp ? EXP(T_wide_t, chosen_5) : OPT_activation == is_log ? LOG(T_wide_t, chosen_5) : OPT_activation == is_linear ? product_2 + SCALAR(T_wide_t, g->beta) : chosen_5;
+                    const T_wide_t chosen_6 = OPT_activation == is_exp ? EXP(T_wide_t, chosen_5) : OPT_activation == is_log ? LOG(T_wide_t, chosen_5) : OPT_activation == is_linear ? value_2 + SCALAR(T_wide_t, g->beta) : chosen_5;
                     chosen_20 = chosen_6;
                 }
             }

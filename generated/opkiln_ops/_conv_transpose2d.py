@@ -106,29 +106,32 @@ def plan(call: Call) -> None:
     if not (call.types["B"] != "i32" or call.types["T"] in ("qu8", "qi8", "qi16")):
         call.refuse("an i32 bias needs quantized operands")
     y = call.output("y", call.types["T"], (N, U, V, Z), x.scale, x.zero_point)
+    part = (-32768, 32767) if call.types["T"] == "qi16" else (-128, 127) if call.types["T"] == "qi8" else (0, 255) if call.types["T"] == "qu8" else planning.unbounded()
+    short_sum1 = {"f64": "f64", "qu8": "i64", "qi8": "i64", "qi16": "i64"}.get(call.types["T"], "f32") == "i64" and planning.fits_32_bits(planning.span_mul(planning.span_mul(planning.span_sub(part, (planning.convert(x.zero_point, "int", True), planning.convert(x.zero_point, "int", True))) if call.types["T"] in ("qu8", "qi8", "qi16") else planning.unbounded(), planning.span_sub(part, (planning.convert(w.zero_point, "int", True), planning.convert(w.zero_point, "int", True))) if call.types["T"] in ("qu8", "qi8", "qi16") else planning.unbounded()) if {"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32") in ("i32", "i64") else planning.unbounded(), (0, C)))
+    short_sum2 = {"f64": "f64", "qu8": "i64", "qi8": "i64", "qi16": "i64"}.get(call.types["T"], "f32") == "i64" and planning.fits_32_bits(planning.span_mul(planning.span_mul(planning.span_join(planning.span_mul(planning.span_mul(planning.span_sub(part, (planning.convert(x.zero_point, "int", True), planning.convert(x.zero_point, "int", True))) if call.types["T"] in ("qu8", "qi8", "qi16") else planning.unbounded(), planning.span_sub(part, (planning.convert(w.zero_point, "int", True), planning.convert(w.zero_point, "int", True))) if call.types["T"] in ("qu8", "qi8", "qi16") else planning.unbounded()) if {"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32") in ("i32", "i64") else planning.unbounded(), (0, C)), (0, 0)), (0, max(planning.floordiv((KH - 1) * planning.at(dilation, 0), planning.at(stride, 0)) + 1, 0))), (0, max(planning.floordiv((KW - 1) * planning.at(dilation, 1), planning.at(stride, 1)) + 1, 0))))
     target = call.target
     if target is None:
         return
     form_name = "gpu" if target.gpu else "cpu"
     window_start = call.window((N, U, V, Z))[0]
     window_extent = call.window((N, U, V, Z))[1]
-    part = N * groups * M * KH * KW * H * W
-    few_rows = C >= 32768 and part < 2 * target.compute_units and not (C <= 442368 and (not target.gpu or part >= 16384) and planning.floordiv(part * C, 12 if target.gpu else 4) >= planning.at(planning.span((N * P * Q * R, I_ * M * KH * KW)), 1))
-    part_2 = planning.row_major((N, P, Q, R))
-    part_3 = N * P * Q * R
-    part_4 = I_ * M * KH * KW
-    part_5 = not (C <= 442368 and (not target.gpu or part >= 16384) and planning.at(planning.span((part_3, part_4)), 1) <= planning.floordiv(part * C, 12 if target.gpu else 4))
-    few_columns = few_rows or (C >= 1024 and (abs((planning.at(part_2, 1) if planar else 0) + (0 if planar else planning.at(part_2, 3))) > 1 or abs(planning.at(planning.row_major((I_, M, KH, KW)), 0)) > 1) and part_5 and (part * C >= 262144 and part < 256 * target.compute_units if target.gpu else part >= 1024 and min(min(C // 32, 64), planning.floordiv(part_3 * planning.BYTES[call.types["T"]] + part_4 * planning.BYTES[call.types["T"]], max(part * 8, 1))) >= 3))
-    most_parts = max(min(min(C // 32, 64), planning.floordiv(part_3 * planning.BYTES[call.types["T"]] + part_4 * planning.BYTES[call.types["T"]], max(part * 8, 1))) if not target.gpu and part >= 1024 else min(min(planning.floordiv(C, 256 if target.gpu else 8192), planning.ceildiv(target.compute_units * (512 if target.gpu else 4), max(part, 1))), 1024), 3) if call.wants(f"conv_transpose2d_1_split_row_{form_name}", few_rows) or call.wants(f"conv_transpose2d_1_split_column_{form_name}", few_columns) else 0
+    part_2 = N * groups * M * KH * KW * H * W
+    few_rows = C >= 32768 and part_2 < 2 * target.compute_units and not (C <= 442368 and (not target.gpu or part_2 >= 16384) and planning.floordiv(part_2 * C, 12 if target.gpu else 4) >= planning.at(planning.span((N * P * Q * R, I_ * M * KH * KW)), 1))
+    part_3 = planning.row_major((N, P, Q, R))
+    part_4 = N * P * Q * R
+    part_5 = I_ * M * KH * KW
+    part_6 = not (C <= 442368 and (not target.gpu or part_2 >= 16384) and planning.at(planning.span((part_4, part_5)), 1) <= planning.floordiv(part_2 * C, 12 if target.gpu else 4))
+    few_columns = few_rows or (C >= 1024 and (abs((planning.at(part_3, 1) if planar else 0) + (0 if planar else planning.at(part_3, 3))) > 1 or abs(planning.at(planning.row_major((I_, M, KH, KW)), 0)) > 1) and part_6 and (part_2 * C >= 262144 and part_2 < 256 * target.compute_units if target.gpu else part_2 >= 1024 and min(min(C // 32, 64), planning.floordiv(part_4 * planning.BYTES[call.types["T"]] + part_5 * planning.BYTES[call.types["T"]], max(part_2 * 8, 1))) >= 3))
+    most_parts = max(min(min(C // 32, 64), planning.floordiv(part_4 * planning.BYTES[call.types["T"]] + part_5 * planning.BYTES[call.types["T"]], max(part_2 * 8, 1))) if not target.gpu and part_2 >= 1024 else min(min(planning.floordiv(C, 256 if target.gpu else 8192), planning.ceildiv(target.compute_units * (512 if target.gpu else 4), max(part_2, 1))), 1024), 3) if call.wants(f"conv_transpose2d_1_split_row_{form_name}", few_rows) or call.wants(f"conv_transpose2d_1_split_column_{form_name}", few_columns) else 0
     few_rows_2 = max(planning.floordiv((KW - 1) * planning.at(dilation, 1), planning.at(stride, 1)) + 1, 0) >= 32768 and 2 * target.compute_units > N * U * V * Z
-    part_6 = max(planning.floordiv((KW - 1) * planning.at(dilation, 1), planning.at(stride, 1)) + 1, 0)
-    part_7 = N * U * V * Z
-    few_columns_2 = few_rows_2 or (part_6 >= 1024 and abs(-planning.at(planning.row_major((N, groups, M, KH, KW, H, W)), 6)) > 1 and (part_7 * part_6 >= 262144 and part_7 < 256 * target.compute_units if target.gpu else part_7 >= 1024 and min(min(part_6 // 32, 64), planning.floordiv(part * planning.BYTES[{"f64": "f64", "qu8": "i64", "qi8": "i64", "qi16": "i64"}.get(call.types["T"], "f32")] + M * groups * planning.BYTES[call.types["B"]], max(part_7 * 8, 1))) >= 3))
-    most_parts_2 = max(min(min(part_6 // 32, 64), planning.floordiv(part * planning.BYTES[{"f64": "f64", "qu8": "i64", "qi8": "i64", "qi16": "i64"}.get(call.types["T"], "f32")] + M * groups * planning.BYTES[call.types["B"]], max(part_7 * 8, 1))) if not target.gpu and part_7 >= 1024 else min(min(planning.floordiv(part_6, 256 if target.gpu else 8192), planning.ceildiv(target.compute_units * (512 if target.gpu else 4), max(part_7, 1))), 1024), 3) if call.wants(f"conv_transpose2d_2_split_row_{form_name}", few_rows_2) or call.wants(f"conv_transpose2d_2_split_column_{form_name}", few_columns_2) else 0
-    offsets = planning.pack_temps((max(part, 0) * planning.BYTES[{"f64": "f64", "qu8": "i64", "qi8": "i64", "qi16": "i64"}.get(call.types["T"], "f32")], most_parts * (part * 8), most_parts_2 * (part_7 * 8)), (0, 0, 1), (1, 0, 1))
-    stamps = planning.temp({"f64": "f64", "qu8": "i64", "qi8": "i64", "qi16": "i64"}.get(call.types["T"], "f32"), (N, groups, M, KH, KW, H, W), planning.at(offsets, 0))
+    part_7 = max(planning.floordiv((KW - 1) * planning.at(dilation, 1), planning.at(stride, 1)) + 1, 0)
+    part_8 = N * U * V * Z
+    few_columns_2 = few_rows_2 or (part_7 >= 1024 and abs(-planning.at(planning.row_major((N, groups, M, KH, KW, H, W)), 6)) > 1 and (part_8 * part_7 >= 262144 and part_8 < 256 * target.compute_units if target.gpu else part_8 >= 1024 and min(min(part_7 // 32, 64), planning.floordiv(part_2 * planning.BYTES[{"f64 i32": "f64", "f64 i64": "f64", "qu8 i32": "i32", "qu8 i64": "i64", "qi8 i32": "i32", "qi8 i64": "i64", "qi16 i32": "i32", "qi16 i64": "i64"}.get(call.types["T"] + " " + ("i32" if short_sum1 else "i64"), "f32")] + M * groups * planning.BYTES[call.types["B"]], max(part_8 * 8, 1))) >= 3))
+    most_parts_2 = max(min(min(part_7 // 32, 64), planning.floordiv(part_2 * planning.BYTES[{"f64 i32": "f64", "f64 i64": "f64", "qu8 i32": "i32", "qu8 i64": "i64", "qi8 i32": "i32", "qi8 i64": "i64", "qi16 i32": "i32", "qi16 i64": "i64"}.get(call.types["T"] + " " + ("i32" if short_sum1 else "i64"), "f32")] + M * groups * planning.BYTES[call.types["B"]], max(part_8 * 8, 1))) if not target.gpu and part_8 >= 1024 else min(min(planning.floordiv(part_7, 256 if target.gpu else 8192), planning.ceildiv(target.compute_units * (512 if target.gpu else 4), max(part_8, 1))), 1024), 3) if call.wants(f"conv_transpose2d_2_split_row_{form_name}", few_rows_2) or call.wants(f"conv_transpose2d_2_split_column_{form_name}", few_columns_2) else 0
+    offsets = planning.pack_temps((max(part_2, 0) * planning.BYTES[{"f64 i32": "f64", "f64 i64": "f64", "qu8 i32": "i32", "qu8 i64": "i64", "qi8 i32": "i32", "qi8 i64": "i64", "qi16 i32": "i32", "qi16 i64": "i64"}.get(call.types["T"] + " " + ("i32" if short_sum1 else "i64"), "f32")], most_parts * (part_2 * 8), most_parts_2 * (part_8 * 8)), (0, 0, 1), (1, 0, 1))
+    stamps = planning.temp({"f64 i32": "f64", "f64 i64": "f64", "qu8 i32": "i32", "qu8 i64": "i64", "qi8 i32": "i32", "qi8 i64": "i64", "qi16 i32": "i32", "qi16 i64": "i64"}.get(call.types["T"] + " " + ("i32" if short_sum1 else "i64"), "f32"), (N, groups, M, KH, KW, H, W), planning.at(offsets, 0))
     call.reserve(planning.at(offsets, 3))
-    if part > 0:
+    if part_2 > 0:
 
         def stage_1() -> None:
             # Computes stamps.
@@ -143,9 +146,9 @@ def plan(call: Call) -> None:
             subscript_at = planning.form(0, (0, (1 if planar else 0) * C, 0, 0, 0, 0 if planar else 1, 0, 1 if planar else 0), start_2)
             subscript_at_2 = planning.form(0, (0, 0, 0, 0, 0, 1 if planar else 0, 0 if planar else 1, 0), start_2)
             subscript_at_3 = planning.form(0, (0, (0 if planar else 1) * C, 0, 0, 0, 0, 1 if planar else 0, 0 if planar else 1), start_2)
-            part_8 = planning.at(x.strides, 1) if planar else 0
-            part_9 = 0 if planar else planning.at(x.strides, 3)
-            x_at = planning.form(x.offset, (planning.at(x.strides, 0), part_8 * C + part_9 * C, 0, 0, 0, (0 if planar else planning.at(x.strides, 1)) + (planning.at(x.strides, 2) if planar else 0), (0 if planar else planning.at(x.strides, 2)) + (planning.at(x.strides, 3) if planar else 0), part_8 + part_9), start_2)
+            part_9 = planning.at(x.strides, 1) if planar else 0
+            part_10 = 0 if planar else planning.at(x.strides, 3)
+            x_at = planning.form(x.offset, (planning.at(x.strides, 0), part_9 * C + part_10 * C, 0, 0, 0, (0 if planar else planning.at(x.strides, 1)) + (planning.at(x.strides, 2) if planar else 0), (0 if planar else planning.at(x.strides, 2)) + (planning.at(x.strides, 3) if planar else 0), part_9 + part_10), start_2)
             subscript_at_4 = planning.form(0, (0, C, 0, 0, 0, 0, 0, 1), start_2)
             w_at = planning.form(w.offset, (0, planning.at(w.strides, 0) * C, planning.at(w.strides, 1), planning.at(w.strides, 2), planning.at(w.strides, 3), 0, 0, planning.at(w.strides, 0)), start_2)
             forms = (*stamps_at, *subscript_at, *subscript_at_2, *subscript_at_3, *x_at, *subscript_at_4, *w_at)
@@ -176,23 +179,24 @@ def plan(call: Call) -> None:
             right_axes = planning.stack_axes(right_rows, planning.collapse(summed, (*order, *right_forms), ()), planning.collapse(batch, (*stamps_at, *right_forms), ()))
             output_forms = (*stamps_at, *stamps_at)
             output_axes = planning.stack_axes(planning.collapse(left_own if swap == 1 else right_own, output_forms, ()), planning.collapse(right_own if swap == 1 else left_own, output_forms, ()), planning.collapse(batch, output_forms, ()))
-            part_10 = math.prod(batch) * planning.ceildiv(rows, 128)
-            part_11 = math.prod(batch) * planning.ceildiv(rows, 64)
-            best = min(min(min(min(planning.ceildiv(part_10 * planning.ceildiv(columns, 128), 2 * target.compute_units) * 4150 if planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")] <= 4 else 4611686018427387904, planning.ceildiv(part_11 * planning.ceildiv(columns, 128), target.compute_units) * 1220 + 1 if planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")] <= 4 else 4611686018427387904), planning.ceildiv(part_10 * planning.ceildiv(columns, 64), target.compute_units) * 1230 + 2 if planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")] <= 4 else 4611686018427387904), planning.ceildiv(part_11 * planning.ceildiv(columns, 64), target.compute_units) * 650 + 3), planning.ceildiv(math.prod(batch) * planning.ceildiv(rows, 32) * planning.ceildiv(columns, 32), target.compute_units) * 280 + 4) % 10
+            part_11 = math.prod(batch) * planning.ceildiv(rows, 128)
+            part_12 = math.prod(batch) * planning.ceildiv(rows, 64)
+            best = min(min(min(min(planning.ceildiv(part_11 * planning.ceildiv(columns, 128), 2 * target.compute_units) * 4150 if planning.BYTES[{"f64 i32": "f64", "f64 i64": "f64", "qu8 i32": "i32", "qu8 i64": "i64", "qi8 i32": "i32", "qi8 i64": "i64", "qi16 i32": "i32", "qi16 i64": "i64"}.get(call.types["T"] + " " + ("i32" if short_sum1 else "i64"), "f32")] <= 4 else 4611686018427387904, planning.ceildiv(part_12 * planning.ceildiv(columns, 128), target.compute_units) * 1220 + 1 if planning.BYTES[{"f64 i32": "f64", "f64 i64": "f64", "qu8 i32": "i32", "qu8 i64": "i64", "qi8 i32": "i32", "qi8 i64": "i64", "qi16 i32": "i32", "qi16 i64": "i64"}.get(call.types["T"] + " " + ("i32" if short_sum1 else "i64"), "f32")] <= 4 else 4611686018427387904), planning.ceildiv(part_11 * planning.ceildiv(columns, 64), target.compute_units) * 1230 + 2 if planning.BYTES[{"f64 i32": "f64", "f64 i64": "f64", "qu8 i32": "i32", "qu8 i64": "i64", "qi8 i32": "i32", "qi8 i64": "i64", "qi16 i32": "i32", "qi16 i64": "i64"}.get(call.types["T"] + " " + ("i32" if short_sum1 else "i64"), "f32")] <= 4 else 4611686018427387904), planning.ceildiv(part_12 * planning.ceildiv(columns, 64), target.compute_units) * 650 + 3), planning.ceildiv(math.prod(batch) * planning.ceildiv(rows, 32) * planning.ceildiv(columns, 32), target.compute_units) * 280 + 4) % 10
             height = call.knob(f"conv_transpose2d_1_contraction_{form_name}", "ROWS", planning.at((128, 64, 128, 64, 32), best) if target.gpu else 12 if target.lanes >= 16 else 6)
-            width = call.knob(f"conv_transpose2d_1_contraction_{form_name}", "COLUMNS", planning.at((128, 128, 64, 64, 32), best) if target.gpu else 32 if target.lanes >= 16 and planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")] <= 4 and columns > 16 else 16)
-            slab = call.knob(f"conv_transpose2d_1_contraction_{form_name}", "SLAB", max(planning.floordiv(planning.at((8, 16, 16, 16, 32), best) * 4, planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")]), 8))
+            width = call.knob(f"conv_transpose2d_1_contraction_{form_name}", "COLUMNS", planning.at((128, 128, 64, 64, 32), best) if target.gpu else 32 if target.lanes >= 16 and planning.BYTES[{"f64 i32": "f64", "f64 i64": "f64", "qu8 i32": "i32", "qu8 i64": "i64", "qi8 i32": "i32", "qi8 i64": "i64", "qi16 i32": "i32", "qi16 i64": "i64"}.get(call.types["T"] + " " + ("i32" if short_sum1 else "i64"), "f32")] <= 4 and columns > 16 else 16)
+            slab = call.knob(f"conv_transpose2d_1_contraction_{form_name}", "SLAB", max(planning.floordiv(planning.at((8, 16, 16, 16, 32), best) * 4, planning.BYTES[{"f64 i32": "f64", "f64 i64": "f64", "qu8 i32": "i32", "qu8 i64": "i64", "qi8 i32": "i32", "qi8 i64": "i64", "qi16 i32": "i32", "qi16 i64": "i64"}.get(call.types["T"] + " " + ("i32" if short_sum1 else "i64"), "f32")]), 8))
             group = call.knob(f"conv_transpose2d_1_contraction_{form_name}", "GROUP", min(planning.at((128, 256, 256, 128, 256), best), max(planning.power_of_two(target.largest_group), 128)) if target.gpu else 1)
-            vec = call.knob(f"conv_transpose2d_1_contraction_{form_name}", "VEC", 1 if target.gpu else 16 if planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")] <= 4 else 8)
+            vec = call.knob(f"conv_transpose2d_1_contraction_{form_name}", "VEC", 1 if target.gpu else 16 if planning.BYTES[{"f64 i32": "f64", "f64 i64": "f64", "qu8 i32": "i32", "qu8 i64": "i64", "qi8 i32": "i32", "qi8 i64": "i64", "qi16 i32": "i32", "qi16 i64": "i64"}.get(call.types["T"] + " " + ("i32" if short_sum1 else "i64"), "f32")] <= 4 else 8)
             panel = call.knob(f"conv_transpose2d_1_contraction_{form_name}", "PANEL", 0 if target.gpu else 264 if target.lanes > 1 else 24)
             index = call.knob(f"conv_transpose2d_1_contraction_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
                 f"conv_transpose2d_1_contraction_{form_name}",
                 legal=(
+                    ({"qu8 i64": "i64", "qi8 i64": "i64"}.get(call.types["T"] + " " + ("i32" if short_sum1 else "i64"), "i32") == "i32" or ({"f64 i32": "f64", "f64 i64": "f64", "qu8 i32": "i32", "qu8 i64": "i32", "qi8 i32": "i32", "qi8 i64": "i32", "qi16 i32": "i32", "qi16 i64": "i64"}.get(call.types["T"] + " " + ("i32" if short_sum1 else "i64"), "f32") == "i32" and planning.fits_32_bits(planning.span_mul(planning.span_sub(part, (planning.convert(x.zero_point, "int", True), planning.convert(x.zero_point, "int", True))) if call.types["T"] in ("qu8", "qi8", "qi16") else planning.unbounded(), planning.span_sub(part, (planning.convert(w.zero_point, "int", True), planning.convert(w.zero_point, "int", True))) if call.types["T"] in ("qu8", "qi8", "qi16") else planning.unbounded()))), "its products may wrap"),
                     (planning.covers(safe, extent_2), "a read may leave its tensor"),
                     (len(output_axes) + len(left_axes) + len(right_axes) == 72, "too many of its axes do not merge"),
                     (depth > 0 and depth <= 442368, "its sums are empty or very long"),
-                    (not target.gpu or (group <= target.largest_group and 2 * slab * (height + width + 8) * planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")] <= target.local_bytes), "the device's work-groups are too small"),
+                    (not target.gpu or (group <= target.largest_group and 2 * slab * (height + width + 8) * planning.BYTES[{"f64 i32": "f64", "f64 i64": "f64", "qu8 i32": "i32", "qu8 i64": "i64", "qi8 i32": "i32", "qi8 i64": "i64", "qi16 i32": "i32", "qi16 i64": "i64"}.get(call.types["T"] + " " + ("i32" if short_sum1 else "i64"), "f32")] <= target.local_bytes), "the device's work-groups are too small"),
                     (target.lanes > 1 or panel <= 24, "the device's private memory is too small"),
                 ),
                 profitable=(
@@ -215,7 +219,7 @@ def plan(call: Call) -> None:
                 choice.launch(
                     f"conv_transpose2d_1_contraction_{form_name}",
                     "contraction",
-                    {"BUILD_conv_transpose2d_1_contraction": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8, "INDEX": index, "GROUP": group, "VEC": vec, "SWAP": swap, "ROWS": height, "COLUMNS": width, "SLAB": slab if target.gpu else 0, "PANEL": panel},
+                    {"BUILD_conv_transpose2d_1_contraction": 1, "TYPE_T": planning.type_option(call.types["T"]), "TYPE_short_sum1": planning.type_option(("i32" if short_sum1 else "i64")), "GPU": planning.option(target.gpu), "RANK": 8, "INDEX": index, "GROUP": group, "VEC": vec, "SWAP": swap, "ROWS": height, "COLUMNS": width, "SLAB": slab if target.gpu else 0, "PANEL": panel},
                     groups=across_3 * down_3 * math.prod(batch),
                     group_size=group,
                     geometry=planning.geometry(index, (("i32", x.zero_point), ("f32", x.scale), ("i32", w.zero_point), ("f32", w.scale),), (rows, columns, depth, tile_rows, tile_columns, *planning.divisor(across_3), *planning.divisor(down_3), *planning.divisors(output_axes), 1 if left_step > 2 and abs(planning.step(left_axes, x_at, 3)) < left_step else 0, *planning.divisors(left_axes), 1 if right_step > 2 and abs(planning.step(right_axes, w_at, 3)) < right_step else 0, *planning.divisors(right_axes), *placed, *fields)),
@@ -227,7 +231,7 @@ def plan(call: Call) -> None:
             g_at = planning.form(0, (0, 1, 0, 0, 0, 0, 0), start)
             i_at = planning.form(0, (0, 0, 0, 0, 0, 1, 0), start)
             j_at = planning.form(0, (0, 0, 0, 0, 0, 0, 1), start)
-            x_at_2 = planning.form(x.offset, (planning.at(x.strides, 0), part_8 * C + part_9 * C, 0, 0, 0, (0 if planar else planning.at(x.strides, 1)) + (planning.at(x.strides, 2) if planar else 0), (0 if planar else planning.at(x.strides, 2)) + (planning.at(x.strides, 3) if planar else 0)), start)
+            x_at_2 = planning.form(x.offset, (planning.at(x.strides, 0), part_9 * C + part_10 * C, 0, 0, 0, (0 if planar else planning.at(x.strides, 1)) + (planning.at(x.strides, 2) if planar else 0), (0 if planar else planning.at(x.strides, 2)) + (planning.at(x.strides, 3) if planar else 0)), start)
             w_at_2 = planning.form(w.offset, (0, planning.at(w.strides, 0) * C, planning.at(w.strides, 1), planning.at(w.strides, 2), planning.at(w.strides, 3), 0, 0), start)
             forms_2 = (*stamps_at_2, *g_at, *i_at, *j_at, *x_at_2, *w_at_2)
             my_interior = planning.whole_box(extent)
@@ -242,20 +246,20 @@ def plan(call: Call) -> None:
             axes = planning.collapse(extent, forms_2, my_interior)
             if len(axes) != 24:
                 call.refuse("an intermediate has more than 8 axes that do not merge")
-            values = (C, part_8 + part_9, P, Q, R, planning.at(w.strides, 0), I_)
-            part_12 = planning.span_add(planning.span_mul(planning.reach(extent, (0, 1, 0, 0, 0, 0, 0), 0), (C, C)), (0, C - 1))
-            part_13 = planning.reach(extent, (0, 0, 0, 0, 0, 1, 0), 0)
-            part_14 = planning.reach(extent, (0, 0, 0, 0, 0, 0, 1), 0)
-            narrow_2 = planning.fits_32_bits((math.prod(extent) + 1048576, C + 1048576, *forms_2, *reaches, *values, 0, 0, *planning.span_join(part_12, part_13), *planning.span_join(part_13, part_14), *planning.span_join(part_14, part_12), 0, C - 1, *part_12))
+            values = (C, part_9 + part_10, P, Q, R, planning.at(w.strides, 0), I_)
+            part_13 = planning.span_add(planning.span_mul(planning.reach(extent, (0, 1, 0, 0, 0, 0, 0), 0), (C, C)), (0, C - 1))
+            part_14 = planning.reach(extent, (0, 0, 0, 0, 0, 1, 0), 0)
+            part_15 = planning.reach(extent, (0, 0, 0, 0, 0, 0, 1), 0)
+            narrow_2 = planning.fits_32_bits((math.prod(extent) + 1048576, C + 1048576, *forms_2, *reaches, *values, 0, 0, *planning.span_join(part_13, part_14), *planning.span_join(part_14, part_15), *planning.span_join(part_15, part_13), 0, C - 1, *part_13))
             fields_2 = (*planning.reach((N, P, Q, R), x.strides, x.offset), *planning.reach((I_, M, KH, KW), w.strides, w.offset), 1, 0, *values)
             widest = planning.floordiv(16, max(planning.BYTES[call.types["T"]], 1))
-            vec_2 = call.knob(f"conv_transpose2d_1_split_row_{form_name}", "VEC", (1 if not (part_8 + part_9 == 1 and planning.at(w.strides, 0) == 1) else widest if planning.mod(C, widest) == 0 and (planning.aligned(axes, x_at_2, 0, (), widest) and planning.aligned(axes, w_at_2, 0, (), widest)) else widest // 2 if C % 8 == 0 and (planning.aligned(axes, x_at_2, 0, (), 8) and planning.aligned(axes, w_at_2, 0, (), 8)) and widest > 8 else widest if planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, (), widest) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, (), widest) and (C if planning.BYTES[call.types["T"]] >= 4 else 1024) < C else 1) if target.gpu else 16 if C > 8 else 8)
+            vec_2 = call.knob(f"conv_transpose2d_1_split_row_{form_name}", "VEC", (1 if not (part_9 + part_10 == 1 and planning.at(w.strides, 0) == 1) else widest if planning.mod(C, widest) == 0 and (planning.aligned(axes, x_at_2, 0, (), widest) and planning.aligned(axes, w_at_2, 0, (), widest)) else widest // 2 if C % 8 == 0 and (planning.aligned(axes, x_at_2, 0, (), 8) and planning.aligned(axes, w_at_2, 0, (), 8)) and widest > 8 else widest if planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, (), widest) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, (), widest) and (C if planning.BYTES[call.types["T"]] >= 4 else 1024) < C else 1) if target.gpu else 16 if C > 8 else 8)
             whole = planning.mod(C, vec_2) == 0 and (planning.aligned(axes, x_at_2, 0, (), vec_2) and planning.aligned(axes, w_at_2, 0, (), vec_2))
             share = 4 if C <= 16 else 8 * vec_2
             group_2 = call.knob(f"conv_transpose2d_1_split_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(C, share) - 1), 128), 256), target.largest_group)) if target.gpu else 1)
             team = call.knob(f"conv_transpose2d_1_split_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(C, share) - 1), group_2), group_2) if target.gpu else 1)
             ragged = target.gpu and not whole
-            dense = part_8 + part_9 == 1 and planning.at(w.strides, 0) == 1 and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, (), vec_2) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, (), vec_2)))))
+            dense = part_9 + part_10 == 1 and planning.at(w.strides, 0) == 1 and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, (), vec_2) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, (), vec_2)))))
             step = call.knob(f"conv_transpose2d_1_split_row_{form_name}", "STEP", 1 if dense else 0)
             index_2 = call.knob(f"conv_transpose2d_1_split_row_{form_name}", "INDEX", 32) if narrow_2 else 64
             if choice.takes(
@@ -268,7 +272,7 @@ def plan(call: Call) -> None:
                     (most_parts > 0, "its loops are short, or enough to fill the device"),
                 ),
                 profitable=(
-                    ((abs(part_8 + part_9) <= 1 and abs(planning.at(w.strides, 0)) <= 1) or planning.at(axes, 0) < (4 if target.gpu else 2), "it reduces along a strided axis"),
+                    ((abs(part_9 + part_10) <= 1 and abs(planning.at(w.strides, 0)) <= 1) or planning.at(axes, 0) < (4 if target.gpu else 2), "it reduces along a strided axis"),
                     (target.gpu or C >= 12 or planning.at(axes, 0) < 16, "its rows are shorter than a vector"),
                     (few_rows, "its loops are short, or enough to fill the device"),
                 ),
@@ -281,7 +285,7 @@ def plan(call: Call) -> None:
                     choice.launch(
                         f"conv_transpose2d_1_split_row_{form_name}",
                         "split",
-                        {"BUILD_conv_transpose2d_1_split_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_layout": planning.option(layout), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "SPLIT": 1},
+                        {"BUILD_conv_transpose2d_1_split_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "TYPE_short_sum1": planning.type_option(("i32" if short_sum1 else "i64")), "OPT_layout": planning.option(layout), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "SPLIT": 1},
                         groups=groups_2 * (parts if phase < 1 else 1),
                         group_size=group_2,
                         geometry=planning.geometry(index_2, (("i32", x.zero_point), ("f32", x.scale), ("i32", w.zero_point), ("f32", w.scale),), (*planning.tiles(axes, 1, 1, (parts, phase, planning.at(offsets, 1) // 8)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, my_interior), *fields_2)),
@@ -291,13 +295,13 @@ def plan(call: Call) -> None:
                     )
                 return
 
-            vec_3 = call.knob(f"conv_transpose2d_1_row_{form_name}", "VEC", (1 if not (part_8 + part_9 == 1 and planning.at(w.strides, 0) == 1) else widest if planning.mod(C, widest) == 0 and (planning.aligned(axes, x_at_2, 0, (), widest) and planning.aligned(axes, w_at_2, 0, (), widest)) else widest // 2 if C % 8 == 0 and (planning.aligned(axes, x_at_2, 0, (), 8) and planning.aligned(axes, w_at_2, 0, (), 8)) and widest > 8 else widest if planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, (), widest) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, (), widest) and (C if planning.BYTES[call.types["T"]] >= 4 else 1024) < C else 1) if target.gpu else 16 if C > 8 else 8)
+            vec_3 = call.knob(f"conv_transpose2d_1_row_{form_name}", "VEC", (1 if not (part_9 + part_10 == 1 and planning.at(w.strides, 0) == 1) else widest if planning.mod(C, widest) == 0 and (planning.aligned(axes, x_at_2, 0, (), widest) and planning.aligned(axes, w_at_2, 0, (), widest)) else widest // 2 if C % 8 == 0 and (planning.aligned(axes, x_at_2, 0, (), 8) and planning.aligned(axes, w_at_2, 0, (), 8)) and widest > 8 else widest if planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, (), widest) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, (), widest) and (C if planning.BYTES[call.types["T"]] >= 4 else 1024) < C else 1) if target.gpu else 16 if C > 8 else 8)
             whole_2 = planning.mod(C, vec_3) == 0 and (planning.aligned(axes, x_at_2, 0, (), vec_3) and planning.aligned(axes, w_at_2, 0, (), vec_3))
             share_2 = 4 if C <= 16 else 8 * vec_3
             group_3 = call.knob(f"conv_transpose2d_1_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(C, share_2) - 1), 128), 256 if C <= 8192 else 512 if planning.BYTES[call.types["T"]] < 4 else 1024), target.largest_group)) if target.gpu else 1)
             team_2 = call.knob(f"conv_transpose2d_1_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(C, share_2) - 1), group_3), group_3) if target.gpu else 1)
             ragged_2 = target.gpu and not whole_2
-            dense_2 = part_8 + part_9 == 1 and planning.at(w.strides, 0) == 1 and (not target.gpu or (whole_2 or (ragged_2 and (planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, (), vec_3) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, (), vec_3)))))
+            dense_2 = part_9 + part_10 == 1 and planning.at(w.strides, 0) == 1 and (not target.gpu or (whole_2 or (ragged_2 and (planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, (), vec_3) and planning.aligned(axes, planning.sub(w_at_2, x_at_2), 0, (), vec_3)))))
             step_2 = call.knob(f"conv_transpose2d_1_row_{form_name}", "STEP", 1 if dense_2 else 0)
             index_3 = call.knob(f"conv_transpose2d_1_row_{form_name}", "INDEX", 32) if narrow_2 else 64
             if choice.takes(
@@ -309,7 +313,7 @@ def plan(call: Call) -> None:
                     (not target.gpu or ragged_2 or planning.mod(C, vec_3) == 0, "a row is no multiple of the pinned VEC"),
                 ),
                 profitable=(
-                    ((abs(part_8 + part_9) <= 1 and abs(planning.at(w.strides, 0)) <= 1) or planning.at(axes, 0) < (4 if target.gpu else 2), "it reduces along a strided axis"),
+                    ((abs(part_9 + part_10) <= 1 and abs(planning.at(w.strides, 0)) <= 1) or planning.at(axes, 0) < (4 if target.gpu else 2), "it reduces along a strided axis"),
                     (target.gpu or C >= 12 or planning.at(axes, 0) < 16, "its rows are shorter than a vector"),
                 ),
             ):
@@ -320,7 +324,7 @@ def plan(call: Call) -> None:
                 choice.launch(
                     f"conv_transpose2d_1_row_{form_name}",
                     "row",
-                    {"BUILD_conv_transpose2d_1_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_layout": planning.option(layout), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_2, "TEAM": team_2, "HELD": 0, "RAGGED": planning.option(ragged_2), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_conv_transpose2d_1_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "TYPE_short_sum1": planning.type_option(("i32" if short_sum1 else "i64")), "OPT_layout": planning.option(layout), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_2, "TEAM": team_2, "HELD": 0, "RAGGED": planning.option(ragged_2), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                     groups=groups_2,
                     group_size=group_3,
                     geometry=planning.geometry(index_3, (("i32", x.zero_point), ("f32", x.scale), ("i32", w.zero_point), ("f32", w.scale),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, my_interior), *fields_2)),
@@ -330,10 +334,10 @@ def plan(call: Call) -> None:
                 )
                 return
 
-            vec_4 = call.knob(f"conv_transpose2d_1_split_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, x_at_2, 0) == 1 and planning.step(axes, w_at_2, 0) == 1 and planning.step(axes, stamps_at_2, 0) == 1) and (planning.aligned(axes, x_at_2, 1, (part_8 + part_9,), 4) and planning.aligned(axes, w_at_2, 1, (planning.at(w.strides, 0),), 4) and planning.aligned(axes, stamps_at_2, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            vec_4 = call.knob(f"conv_transpose2d_1_split_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, x_at_2, 0) == 1 and planning.step(axes, w_at_2, 0) == 1 and planning.step(axes, stamps_at_2, 0) == 1) and (planning.aligned(axes, x_at_2, 1, (part_9 + part_10,), 4) and planning.aligned(axes, w_at_2, 1, (planning.at(w.strides, 0),), 4) and planning.aligned(axes, stamps_at_2, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
             group_4 = call.knob(f"conv_transpose2d_1_split_column_{form_name}", "GROUP", planning.power_of_two(min(128 if C <= 64 else 256, target.largest_group)) if target.gpu else 1)
             steady = (*g_at, *i_at, *j_at)
-            dense_3 = planning.step(axes, stamps_at_2, 0) == 1 and (planning.step(axes, x_at_2, 0) == 1 and planning.step(axes, w_at_2, 0) == 1) and (not target.gpu or (planning.aligned(axes, x_at_2, 1, (part_8 + part_9,), vec_4) and planning.aligned(axes, w_at_2, 1, (planning.at(w.strides, 0),), vec_4) and planning.aligned(axes, stamps_at_2, 1, (), vec_4)))
+            dense_3 = planning.step(axes, stamps_at_2, 0) == 1 and (planning.step(axes, x_at_2, 0) == 1 and planning.step(axes, w_at_2, 0) == 1) and (not target.gpu or (planning.aligned(axes, x_at_2, 1, (part_9 + part_10,), vec_4) and planning.aligned(axes, w_at_2, 1, (planning.at(w.strides, 0),), vec_4) and planning.aligned(axes, stamps_at_2, 1, (), vec_4)))
             step_3 = call.knob(f"conv_transpose2d_1_split_column_{form_name}", "STEP", 1 if dense_3 else 0)
             team_3 = call.knob(f"conv_transpose2d_1_split_column_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(C, 32) - 1), max(group_4 * vec_4 // 128, 1)), group_4) if target.gpu else 1)
             index_4 = call.knob(f"conv_transpose2d_1_split_column_{form_name}", "INDEX", 32) if narrow_2 else 64
@@ -353,14 +357,14 @@ def plan(call: Call) -> None:
             ):
                 parts = min(most_parts, 32 * team_3 if target.gpu else 64)
                 run = vec_4 if target.gpu else 64 * vec_4
-                stream = call.knob(f"conv_transpose2d_1_split_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_4 == 16 and max(planning.BYTES[call.types["T"]], planning.BYTES[{"f64": "f64", "qu8": "i64", "qi8": "i64", "qi16": "i64"}.get(call.types["T"], "f32")]) >= 4 and planning.aligned(axes, stamps_at_2, 1, (), vec_4)) and planning.BYTES[{"f64": "f64", "qu8": "i64", "qi8": "i64", "qi16": "i64"}.get(call.types["T"], "f32")] > 1 and math.prod(extent) * planning.BYTES[{"f64": "f64", "qu8": "i64", "qi8": "i64", "qi16": "i64"}.get(call.types["T"], "f32")] >= 12582912 else 0)
+                stream = call.knob(f"conv_transpose2d_1_split_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_4 == 16 and max(planning.BYTES[call.types["T"]], planning.BYTES[{"f64 i32": "f64", "f64 i64": "f64", "qu8 i32": "i32", "qu8 i64": "i64", "qi8 i32": "i32", "qi8 i64": "i64", "qi16 i32": "i32", "qi16 i64": "i64"}.get(call.types["T"] + " " + ("i32" if short_sum1 else "i64"), "f32")]) >= 4 and planning.aligned(axes, stamps_at_2, 1, (), vec_4)) and planning.BYTES[{"f64 i32": "f64", "f64 i64": "f64", "qu8 i32": "i32", "qu8 i64": "i64", "qi8 i32": "i32", "qi8 i64": "i64", "qi16 i32": "i32", "qi16 i64": "i64"}.get(call.types["T"] + " " + ("i32" if short_sum1 else "i64"), "f32")] > 1 and math.prod(extent) * planning.BYTES[{"f64 i32": "f64", "f64 i64": "f64", "qu8 i32": "i32", "qu8 i64": "i64", "qi8 i32": "i32", "qi8 i64": "i64", "qi16 i32": "i32", "qi16 i64": "i64"}.get(call.types["T"] + " " + ("i32" if short_sum1 else "i64"), "f32")] >= 12582912 else 0)
                 groups_2 = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_4, team_3))
                 for phase in range(2):
                     rank = call.knob(f"conv_transpose2d_1_split_column_{form_name}", "RANK", 1)
                     choice.launch(
                         f"conv_transpose2d_1_split_column_{form_name}",
                         "split",
-                        {"BUILD_conv_transpose2d_1_split_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_layout": planning.option(layout), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_4, "GROUP": group_4, "VEC": vec_4, "STEP": step_3, "TEAM": team_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "SPLIT": 1},
+                        {"BUILD_conv_transpose2d_1_split_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "TYPE_short_sum1": planning.type_option(("i32" if short_sum1 else "i64")), "OPT_layout": planning.option(layout), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_4, "GROUP": group_4, "VEC": vec_4, "STEP": step_3, "TEAM": team_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "SPLIT": 1},
                         groups=groups_2 * (parts if phase < 1 else 1),
                         group_size=group_4,
                         geometry=planning.geometry(index_4, (("i32", x.zero_point), ("f32", x.scale), ("i32", w.zero_point), ("f32", w.scale),), (*planning.tiles(axes, run, 1, (parts, phase, planning.at(offsets, 1) // 8)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, my_interior), *fields_2)),
@@ -370,9 +374,9 @@ def plan(call: Call) -> None:
                     )
                 return
 
-            vec_5 = call.knob(f"conv_transpose2d_1_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, x_at_2, 0) == 1 and planning.step(axes, w_at_2, 0) == 1 and planning.step(axes, stamps_at_2, 0) == 1) and (planning.aligned(axes, x_at_2, 1, (part_8 + part_9,), 4) and planning.aligned(axes, w_at_2, 1, (planning.at(w.strides, 0),), 4) and planning.aligned(axes, stamps_at_2, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            vec_5 = call.knob(f"conv_transpose2d_1_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, x_at_2, 0) == 1 and planning.step(axes, w_at_2, 0) == 1 and planning.step(axes, stamps_at_2, 0) == 1) and (planning.aligned(axes, x_at_2, 1, (part_9 + part_10,), 4) and planning.aligned(axes, w_at_2, 1, (planning.at(w.strides, 0),), 4) and planning.aligned(axes, stamps_at_2, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
             group_5 = call.knob(f"conv_transpose2d_1_column_{form_name}", "GROUP", planning.power_of_two(min(128 if C <= 64 else 256, target.largest_group)) if target.gpu else 1)
-            dense_4 = planning.step(axes, stamps_at_2, 0) == 1 and (planning.step(axes, x_at_2, 0) == 1 and planning.step(axes, w_at_2, 0) == 1) and (not target.gpu or (planning.aligned(axes, x_at_2, 1, (part_8 + part_9,), vec_5) and planning.aligned(axes, w_at_2, 1, (planning.at(w.strides, 0),), vec_5) and planning.aligned(axes, stamps_at_2, 1, (), vec_5)))
+            dense_4 = planning.step(axes, stamps_at_2, 0) == 1 and (planning.step(axes, x_at_2, 0) == 1 and planning.step(axes, w_at_2, 0) == 1) and (not target.gpu or (planning.aligned(axes, x_at_2, 1, (part_9 + part_10,), vec_5) and planning.aligned(axes, w_at_2, 1, (planning.at(w.strides, 0),), vec_5) and planning.aligned(axes, stamps_at_2, 1, (), vec_5)))
             step_4 = call.knob(f"conv_transpose2d_1_column_{form_name}", "STEP", 1 if dense_4 else 0)
             team_4 = call.knob(f"conv_transpose2d_1_column_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(C, 32) - 1), max(group_5 * vec_5 // 32, 1)), group_5) if target.gpu else 1)
             index_5 = call.knob(f"conv_transpose2d_1_column_{form_name}", "INDEX", 32) if narrow_2 else 64
@@ -387,13 +391,13 @@ def plan(call: Call) -> None:
                 ),
             ):
                 run = vec_5 if target.gpu else vec_5 * max(min(planning.floordiv(1024, max(C, 1)), planning.floordiv(math.prod(extent), 4 * vec_5 * target.compute_units)), 1)
-                stream = call.knob(f"conv_transpose2d_1_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_5 == 16 and max(planning.BYTES[call.types["T"]], planning.BYTES[{"f64": "f64", "qu8": "i64", "qi8": "i64", "qi16": "i64"}.get(call.types["T"], "f32")]) >= 4 and planning.aligned(axes, stamps_at_2, 1, (), vec_5)) and planning.BYTES[{"f64": "f64", "qu8": "i64", "qi8": "i64", "qi16": "i64"}.get(call.types["T"], "f32")] > 1 and math.prod(extent) * planning.BYTES[{"f64": "f64", "qu8": "i64", "qi8": "i64", "qi16": "i64"}.get(call.types["T"], "f32")] >= 12582912 else 0)
+                stream = call.knob(f"conv_transpose2d_1_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_5 == 16 and max(planning.BYTES[call.types["T"]], planning.BYTES[{"f64 i32": "f64", "f64 i64": "f64", "qu8 i32": "i32", "qu8 i64": "i64", "qi8 i32": "i32", "qi8 i64": "i64", "qi16 i32": "i32", "qi16 i64": "i64"}.get(call.types["T"] + " " + ("i32" if short_sum1 else "i64"), "f32")]) >= 4 and planning.aligned(axes, stamps_at_2, 1, (), vec_5)) and planning.BYTES[{"f64 i32": "f64", "f64 i64": "f64", "qu8 i32": "i32", "qu8 i64": "i64", "qi8 i32": "i32", "qi8 i64": "i64", "qi16 i32": "i32", "qi16 i64": "i64"}.get(call.types["T"] + " " + ("i32" if short_sum1 else "i64"), "f32")] > 1 and math.prod(extent) * planning.BYTES[{"f64 i32": "f64", "f64 i64": "f64", "qu8 i32": "i32", "qu8 i64": "i64", "qi8 i32": "i32", "qi8 i64": "i64", "qi16 i32": "i32", "qi16 i64": "i64"}.get(call.types["T"] + " " + ("i32" if short_sum1 else "i64"), "f32")] >= 12582912 else 0)
                 groups_2 = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_5, team_4))
                 rank = call.knob(f"conv_transpose2d_1_column_{form_name}", "RANK", 1)
                 choice.launch(
                     f"conv_transpose2d_1_column_{form_name}",
                     "column",
-                    {"BUILD_conv_transpose2d_1_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_layout": planning.option(layout), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_5, "GROUP": group_5, "VEC": vec_5, "STEP": step_4, "TEAM": team_4, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                    {"BUILD_conv_transpose2d_1_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "TYPE_short_sum1": planning.type_option(("i32" if short_sum1 else "i64")), "OPT_layout": planning.option(layout), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_5, "GROUP": group_5, "VEC": vec_5, "STEP": step_4, "TEAM": team_4, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                     groups=groups_2,
                     group_size=group_5,
                     geometry=planning.geometry(index_5, (("i32", x.zero_point), ("f32", x.scale), ("i32", w.zero_point), ("f32", w.scale),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, my_interior), *fields_2)),
@@ -403,9 +407,9 @@ def plan(call: Call) -> None:
                 )
                 return
 
-            vec_6 = call.knob(f"conv_transpose2d_1_column_masked_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, x_at_2, 0) == 1 and planning.step(axes, w_at_2, 0) == 1 and planning.step(axes, stamps_at_2, 0) == 1) and (planning.aligned(axes, x_at_2, 1, (part_8 + part_9,), 4) and planning.aligned(axes, w_at_2, 1, (planning.at(w.strides, 0),), 4) and planning.aligned(axes, stamps_at_2, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            vec_6 = call.knob(f"conv_transpose2d_1_column_masked_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, x_at_2, 0) == 1 and planning.step(axes, w_at_2, 0) == 1 and planning.step(axes, stamps_at_2, 0) == 1) and (planning.aligned(axes, x_at_2, 1, (part_9 + part_10,), 4) and planning.aligned(axes, w_at_2, 1, (planning.at(w.strides, 0),), 4) and planning.aligned(axes, stamps_at_2, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
             group_6 = call.knob(f"conv_transpose2d_1_column_masked_{form_name}", "GROUP", planning.power_of_two(min(128 if C <= 64 else 256, target.largest_group)) if target.gpu else 1)
-            dense_5 = planning.step(axes, stamps_at_2, 0) == 1 and (planning.step(axes, x_at_2, 0) == 1 and planning.step(axes, w_at_2, 0) == 1) and (not target.gpu or (planning.aligned(axes, x_at_2, 1, (part_8 + part_9,), vec_6) and planning.aligned(axes, w_at_2, 1, (planning.at(w.strides, 0),), vec_6) and planning.aligned(axes, stamps_at_2, 1, (), vec_6)))
+            dense_5 = planning.step(axes, stamps_at_2, 0) == 1 and (planning.step(axes, x_at_2, 0) == 1 and planning.step(axes, w_at_2, 0) == 1) and (not target.gpu or (planning.aligned(axes, x_at_2, 1, (part_9 + part_10,), vec_6) and planning.aligned(axes, w_at_2, 1, (planning.at(w.strides, 0),), vec_6) and planning.aligned(axes, stamps_at_2, 1, (), vec_6)))
             step_5 = call.knob(f"conv_transpose2d_1_column_masked_{form_name}", "STEP", 1 if dense_5 else 0)
             team_5 = call.knob(f"conv_transpose2d_1_column_masked_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(C, 32) - 1), max(group_6 * vec_6 // 32, 1)), group_6) if target.gpu else 1)
             index_6 = call.knob(f"conv_transpose2d_1_column_masked_{form_name}", "INDEX", 32) if narrow_2 else 64
@@ -419,13 +423,13 @@ def plan(call: Call) -> None:
                 ),
             ):
                 run = vec_6 if target.gpu else vec_6 * max(min(planning.floordiv(1024, max(C, 1)), planning.floordiv(math.prod(extent), 4 * vec_6 * target.compute_units)), 1)
-                stream = call.knob(f"conv_transpose2d_1_column_masked_{form_name}", "STREAM", 1 if not target.gpu and (vec_6 == 16 and max(planning.BYTES[call.types["T"]], planning.BYTES[{"f64": "f64", "qu8": "i64", "qi8": "i64", "qi16": "i64"}.get(call.types["T"], "f32")]) >= 4 and planning.aligned(axes, stamps_at_2, 1, (), vec_6)) and planning.BYTES[{"f64": "f64", "qu8": "i64", "qi8": "i64", "qi16": "i64"}.get(call.types["T"], "f32")] > 1 and math.prod(extent) * planning.BYTES[{"f64": "f64", "qu8": "i64", "qi8": "i64", "qi16": "i64"}.get(call.types["T"], "f32")] >= 12582912 else 0)
+                stream = call.knob(f"conv_transpose2d_1_column_masked_{form_name}", "STREAM", 1 if not target.gpu and (vec_6 == 16 and max(planning.BYTES[call.types["T"]], planning.BYTES[{"f64 i32": "f64", "f64 i64": "f64", "qu8 i32": "i32", "qu8 i64": "i64", "qi8 i32": "i32", "qi8 i64": "i64", "qi16 i32": "i32", "qi16 i64": "i64"}.get(call.types["T"] + " " + ("i32" if short_sum1 else "i64"), "f32")]) >= 4 and planning.aligned(axes, stamps_at_2, 1, (), vec_6)) and planning.BYTES[{"f64 i32": "f64", "f64 i64": "f64", "qu8 i32": "i32", "qu8 i64": "i64", "qi8 i32": "i32", "qi8 i64": "i64", "qi16 i32": "i32", "qi16 i64": "i64"}.get(call.types["T"] + " " + ("i32" if short_sum1 else "i64"), "f32")] > 1 and math.prod(extent) * planning.BYTES[{"f64 i32": "f64", "f64 i64": "f64", "qu8 i32": "i32", "qu8 i64": "i64", "qi8 i32": "i32", "qi8 i64": "i64", "qi16 i32": "i32", "qi16 i64": "i64"}.get(call.types["T"] + " " + ("i32" if short_sum1 else "i64"), "f32")] >= 12582912 else 0)
                 groups_2 = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_6, team_5))
                 rank = call.knob(f"conv_transpose2d_1_column_masked_{form_name}", "RANK", 1)
                 choice.launch(
                     f"conv_transpose2d_1_column_masked_{form_name}",
                     "column",
-                    {"BUILD_conv_transpose2d_1_column_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_layout": planning.option(layout), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_6, "GROUP": group_6, "VEC": vec_6, "STEP": step_5, "TEAM": team_5, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                    {"BUILD_conv_transpose2d_1_column_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "TYPE_short_sum1": planning.type_option(("i32" if short_sum1 else "i64")), "OPT_layout": planning.option(layout), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_6, "GROUP": group_6, "VEC": vec_6, "STEP": step_5, "TEAM": team_5, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                     groups=groups_2,
                     group_size=group_6,
                     geometry=planning.geometry(index_6, (("i32", x.zero_point), ("f32", x.scale), ("i32", w.zero_point), ("f32", w.scale),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, my_interior), *fields_2)),
@@ -438,14 +442,14 @@ def plan(call: Call) -> None:
             axes_2 = planning.collapse(extent, forms_2, ())
             if len(axes_2) != 24:
                 call.refuse("an intermediate has more than 8 axes that do not merge")
-            narrow_3 = planning.fits_32_bits((math.prod(extent) + 1048576, *forms_2, *reaches, *values, 0, 0, *planning.span_join(part_12, part_13), *planning.span_join(part_13, part_14), *planning.span_join(part_14, part_12), 0, C - 1, *part_12))
+            narrow_3 = planning.fits_32_bits((math.prod(extent) + 1048576, *forms_2, *reaches, *values, 0, 0, *planning.span_join(part_13, part_14), *planning.span_join(part_14, part_15), *planning.span_join(part_15, part_13), 0, C - 1, *part_13))
             index_7 = call.knob("conv_transpose2d_1_general", "INDEX", 32) if narrow_3 else 64
             group_7 = planning.power_of_two(min(128, target.largest_group)) if target.gpu else 1
             run = 1 if target.gpu else min(min(planning.at(axes_2, 0), 1024), planning.ceildiv(math.prod(extent), 4 * target.compute_units))
             choice.launch(
                 "conv_transpose2d_1_general",
                 "general",
-                {"BUILD_conv_transpose2d_1_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_layout": planning.option(layout), "INDEX": index_7, "GROUP": group_7},
+                {"BUILD_conv_transpose2d_1_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "TYPE_short_sum1": planning.type_option(("i32" if short_sum1 else "i64")), "OPT_layout": planning.option(layout), "INDEX": index_7, "GROUP": group_7},
                 groups=planning.ceildiv(planning.tile_count(axes_2, run, 1), group_7),
                 group_size=group_7,
                 geometry=planning.geometry(index_7, (("i32", x.zero_point), ("f32", x.scale), ("i32", w.zero_point), ("f32", w.scale),), (*planning.tiles(axes_2, run, 1, (1, 0, 0)), *planning.place_forms(axes_2, extent, forms_2), *planning.place_boxes(axes_2, extent, ()), *fields_2)),
@@ -472,29 +476,29 @@ def plan(call: Call) -> None:
             my_interior = planning.limit(my_interior, planning.form(-1 + M * groups, (0, -1 if planar else 0, 0, 0 if planar else -1), window_start))
             axes = planning.collapse(window_extent, forms, my_interior)
             reaches = (*planning.reach((N, groups, M, KH, KW, H, W), stamps.strides, stamps.offset), *planning.reach((M * groups,), bias.strides, bias.offset), *planning.reach((N, U, V, Z), y.strides, y.offset))
-            values = (part_6, max(planning.floordiv((KH - 1) * planning.at(dilation, 0), planning.at(stride, 0)) + 1, 0), groups, M == 0, M, planning.at(pad, 0), KH, planning.at(pad, 1), KW, H, W, planning.at(stamps.strides, 1), planning.at(stamps.strides, 2), planning.at(stamps.strides, 3), planning.at(stamps.strides, 4), planning.at(stamps.strides, 5), -planning.at(stamps.strides, 5), planning.at(stamps.strides, 6), -planning.at(stamps.strides, 6), M * groups)
-            part_8 = planning.reach(window_extent, (0, 1, 0, 0), 0)
-            part_9 = planning.reach(window_extent, (0, 0, 0, 1), 0)
-            part_10 = planning.span_div(planning.span_join(part_8, part_9), (M, M))
-            part_11 = planning.reach(window_extent, (0, 0, 1, 0), 0)
-            part_12 = (planning.at(pad, 0), planning.at(pad, 0))
-            part_13 = planning.span_join(planning.span_add(part_11, part_12), planning.span_add(part_8, part_12))
-            part_14 = (planning.at(stride, 0), planning.at(stride, 0))
-            part_15 = (0, max(planning.floordiv((KH - 1) * planning.at(dilation, 0), planning.at(stride, 0)) + 1, 0) - 1)
-            part_16 = planning.span_add(planning.span_mod(part_13, part_14), planning.span_mul(part_15, part_14))
-            part_17 = (planning.at(dilation, 0), planning.at(dilation, 0))
-            part_18 = (planning.at(pad, 1), planning.at(pad, 1))
-            part_19 = planning.span_join(planning.span_add(part_9, part_18), planning.span_add(part_11, part_18))
-            part_20 = (planning.at(stride, 1), planning.at(stride, 1))
-            part_21 = planning.span_add(planning.span_mod(part_19, part_20), planning.span_mul((0, part_6 - 1), part_20))
-            part_22 = (planning.at(dilation, 1), planning.at(dilation, 1))
-            narrow = planning.fits_32_bits((math.prod(window_extent) + 1048576, part_6 + 1048576, *forms, *reaches, *values, M, *planning.span_join(part_8, part_9), *part_10, *planning.span_join((0, 0), planning.span_sub(planning.span_join(part_8, part_9), planning.span_mul(part_10, (M, M)))), *planning.span_div(part_16, part_17), *planning.span_div(part_21, part_22), 0, 0, *planning.span_sub(planning.span_div(part_13, part_14), part_15), *planning.span_sub(planning.span_div(part_19, part_20), (0, part_6 - 1)), *planning.span_div(part_13, part_14), *part_15, *planning.span_div(part_19, part_20), 0, part_6 - 1, *planning.span_mod(part_16, part_17), *planning.span_mod(part_21, part_22)))
+            values = (part_7, max(planning.floordiv((KH - 1) * planning.at(dilation, 0), planning.at(stride, 0)) + 1, 0), groups, M == 0, M, planning.at(pad, 0), KH, planning.at(pad, 1), KW, H, W, planning.at(stamps.strides, 1), planning.at(stamps.strides, 2), planning.at(stamps.strides, 3), planning.at(stamps.strides, 4), planning.at(stamps.strides, 5), -planning.at(stamps.strides, 5), planning.at(stamps.strides, 6), -planning.at(stamps.strides, 6), M * groups)
+            part_9 = planning.reach(window_extent, (0, 1, 0, 0), 0)
+            part_10 = planning.reach(window_extent, (0, 0, 0, 1), 0)
+            part_11 = planning.span_div(planning.span_join(part_9, part_10), (M, M))
+            part_12 = planning.reach(window_extent, (0, 0, 1, 0), 0)
+            part_13 = (planning.at(pad, 0), planning.at(pad, 0))
+            part_14 = planning.span_join(planning.span_add(part_12, part_13), planning.span_add(part_9, part_13))
+            part_15 = (planning.at(stride, 0), planning.at(stride, 0))
+            part_16 = (0, max(planning.floordiv((KH - 1) * planning.at(dilation, 0), planning.at(stride, 0)) + 1, 0) - 1)
+            part_17 = planning.span_add(planning.span_mod(part_14, part_15), planning.span_mul(part_16, part_15))
+            part_18 = (planning.at(dilation, 0), planning.at(dilation, 0))
+            part_19 = (planning.at(pad, 1), planning.at(pad, 1))
+            part_20 = planning.span_join(planning.span_add(part_10, part_19), planning.span_add(part_12, part_19))
+            part_21 = (planning.at(stride, 1), planning.at(stride, 1))
+            part_22 = planning.span_add(planning.span_mod(part_20, part_21), planning.span_mul((0, part_7 - 1), part_21))
+            part_23 = (planning.at(dilation, 1), planning.at(dilation, 1))
+            narrow = planning.fits_32_bits((math.prod(window_extent) + 1048576, part_7 + 1048576, *forms, *reaches, *values, M, *planning.span_join(part_9, part_10), *part_11, *planning.span_join((0, 0), planning.span_sub(planning.span_join(part_9, part_10), planning.span_mul(part_11, (M, M)))), *planning.span_div(part_17, part_18), *planning.span_div(part_22, part_23), 0, 0, *planning.span_sub(planning.span_div(part_14, part_15), part_16), *planning.span_sub(planning.span_div(part_20, part_21), (0, part_7 - 1)), *planning.span_div(part_14, part_15), *part_16, *planning.span_div(part_20, part_21), 0, part_7 - 1, *planning.span_mod(part_17, part_18), *planning.span_mod(part_22, part_23)))
             fields = (*planning.reach((N, groups, M, KH, KW, H, W), stamps.strides, stamps.offset), *planning.reach((M * groups,), bias.strides, bias.offset), 1, 0, *planning.divisor(M), *values)
-            vec = call.knob(f"conv_transpose2d_2_split_row_{form_name}", "VEC", (4 if part_6 % 4 == 0 else 1) if target.gpu else 16 if part_6 > 8 else 8)
-            whole = planning.mod(part_6, vec) == 0
-            share = 4 if part_6 <= 16 else 8 * vec
-            group = call.knob(f"conv_transpose2d_2_split_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(part_6, share) - 1), 128), 256), target.largest_group)) if target.gpu else 1)
-            team = call.knob(f"conv_transpose2d_2_split_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(part_6, share) - 1), group), group) if target.gpu else 1)
+            vec = call.knob(f"conv_transpose2d_2_split_row_{form_name}", "VEC", (4 if part_7 % 4 == 0 else 1) if target.gpu else 16 if part_7 > 8 else 8)
+            whole = planning.mod(part_7, vec) == 0
+            share = 4 if part_7 <= 16 else 8 * vec
+            group = call.knob(f"conv_transpose2d_2_split_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(part_7, share) - 1), 128), 256), target.largest_group)) if target.gpu else 1)
+            team = call.knob(f"conv_transpose2d_2_split_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(part_7, share) - 1), group), group) if target.gpu else 1)
             dense = not target.gpu or whole
             step = call.knob(f"conv_transpose2d_2_split_row_{form_name}", "STEP", 1 if dense else 0)
             index = call.knob(f"conv_transpose2d_2_split_row_{form_name}", "INDEX", 32) if narrow else 64
@@ -508,11 +512,11 @@ def plan(call: Call) -> None:
                     (most_parts_2 > 0, "its loops are short, or enough to fill the device"),
                 ),
                 profitable=(
-                    (target.gpu or part_6 >= 12 or planning.at(axes, 0) < 16, "its rows are shorter than a vector"),
+                    (target.gpu or part_7 >= 12 or planning.at(axes, 0) < 16, "its rows are shorter than a vector"),
                     (few_rows_2, "its loops are short, or enough to fill the device"),
                 ),
             ):
-                parts = min(most_parts_2, max(part_6 // 4096, 3))
+                parts = min(most_parts_2, max(part_7 // 4096, 3))
                 stream = call.knob(f"conv_transpose2d_2_split_row_{form_name}", "STREAM", 0)
                 groups_2 = planning.ceildiv(planning.tile_count(axes, 1, 1), planning.floordiv(group, team))
                 for phase in range(2):
@@ -520,7 +524,7 @@ def plan(call: Call) -> None:
                     choice.launch(
                         f"conv_transpose2d_2_split_row_{form_name}",
                         "split",
-                        {"BUILD_conv_transpose2d_2_split_row": 1, "TYPE_B": planning.type_option(call.types["B"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "OPT_layout": planning.option(layout), "OPT_stride_0": planning.at(stride, 0), "OPT_dilation_0": planning.at(dilation, 0), "OPT_stride_1": planning.at(stride, 1), "OPT_dilation_1": planning.at(dilation, 1), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "TEAM": team, "HELD": 0, "RAGGED": planning.option(False), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "SPLIT": 1},
+                        {"BUILD_conv_transpose2d_2_split_row": 1, "TYPE_B": planning.type_option(call.types["B"]), "TYPE_T": planning.type_option(call.types["T"]), "TYPE_short_sum1": planning.type_option(("i32" if short_sum1 else "i64")), "TYPE_short_sum2": planning.type_option(("i32" if short_sum2 else "i64")), "OPT_activation": planning.option(activation), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "OPT_layout": planning.option(layout), "OPT_stride_0": planning.at(stride, 0), "OPT_dilation_0": planning.at(dilation, 0), "OPT_stride_1": planning.at(stride, 1), "OPT_dilation_1": planning.at(dilation, 1), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "TEAM": team, "HELD": 0, "RAGGED": planning.option(False), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "SPLIT": 1},
                         groups=groups_2 * (parts if phase < 1 else 1),
                         group_size=group,
                         geometry=planning.geometry(index, (("f32", x.scale), ("f32", w.scale), ("f32", bias.scale), ("i32", bias.zero_point), (planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, 1, 1, (parts, phase, planning.at(offsets, 2) // 8)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, my_interior), *fields)),
@@ -530,11 +534,11 @@ def plan(call: Call) -> None:
                     )
                 return
 
-            vec_2 = call.knob(f"conv_transpose2d_2_row_{form_name}", "VEC", (4 if part_6 % 4 == 0 else 1) if target.gpu else 16 if part_6 > 8 else 8)
-            whole_2 = planning.mod(part_6, vec_2) == 0
-            share_2 = 4 if part_6 <= 16 else 8 * vec_2
-            group_2 = call.knob(f"conv_transpose2d_2_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(part_6, share_2) - 1), 128), 256 if part_6 <= 8192 else 1024), target.largest_group)) if target.gpu else 1)
-            team_2 = call.knob(f"conv_transpose2d_2_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(part_6, share_2) - 1), group_2), group_2) if target.gpu else 1)
+            vec_2 = call.knob(f"conv_transpose2d_2_row_{form_name}", "VEC", (4 if part_7 % 4 == 0 else 1) if target.gpu else 16 if part_7 > 8 else 8)
+            whole_2 = planning.mod(part_7, vec_2) == 0
+            share_2 = 4 if part_7 <= 16 else 8 * vec_2
+            group_2 = call.knob(f"conv_transpose2d_2_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(part_7, share_2) - 1), 128), 256 if part_7 <= 8192 else 1024), target.largest_group)) if target.gpu else 1)
+            team_2 = call.knob(f"conv_transpose2d_2_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(part_7, share_2) - 1), group_2), group_2) if target.gpu else 1)
             dense_2 = not target.gpu or whole_2
             step_2 = call.knob(f"conv_transpose2d_2_row_{form_name}", "STEP", 1 if dense_2 else 0)
             index_2 = call.knob(f"conv_transpose2d_2_row_{form_name}", "INDEX", 32) if narrow else 64
@@ -547,17 +551,17 @@ def plan(call: Call) -> None:
                     (dense_2, "a row is no multiple of the pinned VEC"),
                 ),
                 profitable=(
-                    (target.gpu or part_6 >= 12 or planning.at(axes, 0) < 16, "its rows are shorter than a vector"),
+                    (target.gpu or part_7 >= 12 or planning.at(axes, 0) < 16, "its rows are shorter than a vector"),
                 ),
             ):
-                run = 1 if target.gpu else max(min(planning.floordiv(16384, max(part_6, 1)), planning.floordiv(math.prod(window_extent), 4 * target.compute_units)), 1)
+                run = 1 if target.gpu else max(min(planning.floordiv(16384, max(part_7, 1)), planning.floordiv(math.prod(window_extent), 4 * target.compute_units)), 1)
                 stream = call.knob(f"conv_transpose2d_2_row_{form_name}", "STREAM", 0)
                 groups_2 = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_2, team_2))
                 rank = call.knob(f"conv_transpose2d_2_row_{form_name}", "RANK", 1)
                 choice.launch(
                     f"conv_transpose2d_2_row_{form_name}",
                     "row",
-                    {"BUILD_conv_transpose2d_2_row": 1, "TYPE_B": planning.type_option(call.types["B"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "OPT_layout": planning.option(layout), "OPT_stride_0": planning.at(stride, 0), "OPT_dilation_0": planning.at(dilation, 0), "OPT_stride_1": planning.at(stride, 1), "OPT_dilation_1": planning.at(dilation, 1), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step_2, "TEAM": team_2, "HELD": 0, "RAGGED": planning.option(False), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_conv_transpose2d_2_row": 1, "TYPE_B": planning.type_option(call.types["B"]), "TYPE_T": planning.type_option(call.types["T"]), "TYPE_short_sum1": planning.type_option(("i32" if short_sum1 else "i64")), "TYPE_short_sum2": planning.type_option(("i32" if short_sum2 else "i64")), "OPT_activation": planning.option(activation), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "OPT_layout": planning.option(layout), "OPT_stride_0": planning.at(stride, 0), "OPT_dilation_0": planning.at(dilation, 0), "OPT_stride_1": planning.at(stride, 1), "OPT_dilation_1": planning.at(dilation, 1), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step_2, "TEAM": team_2, "HELD": 0, "RAGGED": planning.option(False), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                     groups=groups_2,
                     group_size=group_2,
                     geometry=planning.geometry(index_2, (("f32", x.scale), ("f32", w.scale), ("f32", bias.scale), ("i32", bias.zero_point), (planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, my_interior), *fields)),
@@ -568,11 +572,11 @@ def plan(call: Call) -> None:
                 return
 
             vec_3 = call.knob(f"conv_transpose2d_2_split_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, stamps_at, 0) == 1 and (bias is planning.ABSENT or planning.step(axes, bias_at, 0) == 1) and planning.step(axes, y_at, 0) == 1) and (planning.aligned(axes, stamps_at, 1, (planning.at(stamps.strides, 1), planning.at(stamps.strides, 2), planning.at(stamps.strides, 3), planning.at(stamps.strides, 4), planning.at(stamps.strides, 5), -planning.at(stamps.strides, 5), planning.at(stamps.strides, 6), -planning.at(stamps.strides, 6)), 4) and (bias is planning.ABSENT or planning.aligned(axes, bias_at, 1, (), 4)) and planning.aligned(axes, y_at, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
-            group_3 = call.knob(f"conv_transpose2d_2_split_column_{form_name}", "GROUP", planning.power_of_two(min(128 if part_6 <= 64 else 256, target.largest_group)) if target.gpu else 1)
+            group_3 = call.knob(f"conv_transpose2d_2_split_column_{form_name}", "GROUP", planning.power_of_two(min(128 if part_7 <= 64 else 256, target.largest_group)) if target.gpu else 1)
             steady = (*p_at, *r_at, *q_at)
             dense_3 = planning.step(axes, y_at, 0) == 1 and (planning.step(axes, stamps_at, 0) == 1 and (bias is planning.ABSENT or planning.step(axes, bias_at, 0) == 1)) and (not target.gpu or (planning.aligned(axes, stamps_at, 1, (planning.at(stamps.strides, 1), planning.at(stamps.strides, 2), planning.at(stamps.strides, 3), planning.at(stamps.strides, 4), planning.at(stamps.strides, 5), -planning.at(stamps.strides, 5), planning.at(stamps.strides, 6), -planning.at(stamps.strides, 6)), vec_3) and (bias is planning.ABSENT or planning.aligned(axes, bias_at, 1, (), vec_3)) and planning.aligned(axes, y_at, 1, (), vec_3)))
             step_3 = call.knob(f"conv_transpose2d_2_split_column_{form_name}", "STEP", 1 if dense_3 else 0)
-            team_3 = call.knob(f"conv_transpose2d_2_split_column_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(part_6, 32) - 1), max(group_3 * vec_3 // 128, 1)), group_3) if target.gpu else 1)
+            team_3 = call.knob(f"conv_transpose2d_2_split_column_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(part_7, 32) - 1), max(group_3 * vec_3 // 128, 1)), group_3) if target.gpu else 1)
             index_3 = call.knob(f"conv_transpose2d_2_split_column_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
                 f"conv_transpose2d_2_split_column_{form_name}",
@@ -590,14 +594,14 @@ def plan(call: Call) -> None:
             ):
                 parts = min(most_parts_2, 32 * team_3 if target.gpu else 64)
                 run = vec_3 if target.gpu else 64 * vec_3
-                stream = call.knob(f"conv_transpose2d_2_split_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_3 == 16 and max(max(planning.BYTES[{"f64": "f64", "qu8": "i64", "qi8": "i64", "qi16": "i64"}.get(call.types["T"], "f32")], planning.BYTES[call.types["B"]]), planning.BYTES[call.types["T"]]) >= 4 and planning.aligned(axes, y_at, 1, (), vec_3)) and planning.BYTES[call.types["T"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
+                stream = call.knob(f"conv_transpose2d_2_split_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_3 == 16 and max(max(planning.BYTES[{"f64 i32": "f64", "f64 i64": "f64", "qu8 i32": "i32", "qu8 i64": "i64", "qi8 i32": "i32", "qi8 i64": "i64", "qi16 i32": "i32", "qi16 i64": "i64"}.get(call.types["T"] + " " + ("i32" if short_sum1 else "i64"), "f32")], planning.BYTES[call.types["B"]]), planning.BYTES[call.types["T"]]) >= 4 and planning.aligned(axes, y_at, 1, (), vec_3)) and planning.BYTES[call.types["T"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
                 groups_2 = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_3, team_3))
                 for phase in range(2):
                     rank = call.knob(f"conv_transpose2d_2_split_column_{form_name}", "RANK", 1)
                     choice.launch(
                         f"conv_transpose2d_2_split_column_{form_name}",
                         "split",
-                        {"BUILD_conv_transpose2d_2_split_column": 1, "TYPE_B": planning.type_option(call.types["B"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "OPT_layout": planning.option(layout), "OPT_stride_0": planning.at(stride, 0), "OPT_dilation_0": planning.at(dilation, 0), "OPT_stride_1": planning.at(stride, 1), "OPT_dilation_1": planning.at(dilation, 1), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_3, "TEAM": team_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "SPLIT": 1},
+                        {"BUILD_conv_transpose2d_2_split_column": 1, "TYPE_B": planning.type_option(call.types["B"]), "TYPE_T": planning.type_option(call.types["T"]), "TYPE_short_sum1": planning.type_option(("i32" if short_sum1 else "i64")), "TYPE_short_sum2": planning.type_option(("i32" if short_sum2 else "i64")), "OPT_activation": planning.option(activation), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "OPT_layout": planning.option(layout), "OPT_stride_0": planning.at(stride, 0), "OPT_dilation_0": planning.at(dilation, 0), "OPT_stride_1": planning.at(stride, 1), "OPT_dilation_1": planning.at(dilation, 1), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_3, "TEAM": team_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "SPLIT": 1},
                         groups=groups_2 * (parts if phase < 1 else 1),
                         group_size=group_3,
                         geometry=planning.geometry(index_3, (("f32", x.scale), ("f32", w.scale), ("f32", bias.scale), ("i32", bias.zero_point), (planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (parts, phase, planning.at(offsets, 2) // 8)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, my_interior), *fields)),
@@ -608,10 +612,10 @@ def plan(call: Call) -> None:
                 return
 
             vec_4 = call.knob(f"conv_transpose2d_2_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, stamps_at, 0) == 1 and (bias is planning.ABSENT or planning.step(axes, bias_at, 0) == 1) and planning.step(axes, y_at, 0) == 1) and (planning.aligned(axes, stamps_at, 1, (planning.at(stamps.strides, 1), planning.at(stamps.strides, 2), planning.at(stamps.strides, 3), planning.at(stamps.strides, 4), planning.at(stamps.strides, 5), -planning.at(stamps.strides, 5), planning.at(stamps.strides, 6), -planning.at(stamps.strides, 6)), 4) and (bias is planning.ABSENT or planning.aligned(axes, bias_at, 1, (), 4)) and planning.aligned(axes, y_at, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
-            group_4 = call.knob(f"conv_transpose2d_2_column_{form_name}", "GROUP", planning.power_of_two(min(128 if part_6 <= 64 else 256, target.largest_group)) if target.gpu else 1)
+            group_4 = call.knob(f"conv_transpose2d_2_column_{form_name}", "GROUP", planning.power_of_two(min(128 if part_7 <= 64 else 256, target.largest_group)) if target.gpu else 1)
             dense_4 = planning.step(axes, y_at, 0) == 1 and (planning.step(axes, stamps_at, 0) == 1 and (bias is planning.ABSENT or planning.step(axes, bias_at, 0) == 1)) and (not target.gpu or (planning.aligned(axes, stamps_at, 1, (planning.at(stamps.strides, 1), planning.at(stamps.strides, 2), planning.at(stamps.strides, 3), planning.at(stamps.strides, 4), planning.at(stamps.strides, 5), -planning.at(stamps.strides, 5), planning.at(stamps.strides, 6), -planning.at(stamps.strides, 6)), vec_4) and (bias is planning.ABSENT or planning.aligned(axes, bias_at, 1, (), vec_4)) and planning.aligned(axes, y_at, 1, (), vec_4)))
             step_4 = call.knob(f"conv_transpose2d_2_column_{form_name}", "STEP", 1 if dense_4 else 0)
-            team_4 = call.knob(f"conv_transpose2d_2_column_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(part_6, 32) - 1), max(group_4 * vec_4 // 32, 1)), group_4) if target.gpu else 1)
+            team_4 = call.knob(f"conv_transpose2d_2_column_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(part_7, 32) - 1), max(group_4 * vec_4 // 32, 1)), group_4) if target.gpu else 1)
             index_4 = call.knob(f"conv_transpose2d_2_column_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
                 f"conv_transpose2d_2_column_{form_name}",
@@ -623,14 +627,14 @@ def plan(call: Call) -> None:
                     (team_4 <= group_4, "the pinned TEAM is larger than the work-group"),
                 ),
             ):
-                run = vec_4 if target.gpu else vec_4 * max(min(planning.floordiv(1024, max(part_6, 1)), planning.floordiv(math.prod(window_extent), 4 * vec_4 * target.compute_units)), 1)
-                stream = call.knob(f"conv_transpose2d_2_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_4 == 16 and max(max(planning.BYTES[{"f64": "f64", "qu8": "i64", "qi8": "i64", "qi16": "i64"}.get(call.types["T"], "f32")], planning.BYTES[call.types["B"]]), planning.BYTES[call.types["T"]]) >= 4 and planning.aligned(axes, y_at, 1, (), vec_4)) and planning.BYTES[call.types["T"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
+                run = vec_4 if target.gpu else vec_4 * max(min(planning.floordiv(1024, max(part_7, 1)), planning.floordiv(math.prod(window_extent), 4 * vec_4 * target.compute_units)), 1)
+                stream = call.knob(f"conv_transpose2d_2_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_4 == 16 and max(max(planning.BYTES[{"f64 i32": "f64", "f64 i64": "f64", "qu8 i32": "i32", "qu8 i64": "i64", "qi8 i32": "i32", "qi8 i64": "i64", "qi16 i32": "i32", "qi16 i64": "i64"}.get(call.types["T"] + " " + ("i32" if short_sum1 else "i64"), "f32")], planning.BYTES[call.types["B"]]), planning.BYTES[call.types["T"]]) >= 4 and planning.aligned(axes, y_at, 1, (), vec_4)) and planning.BYTES[call.types["T"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
                 groups_2 = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_4, team_4))
                 rank = call.knob(f"conv_transpose2d_2_column_{form_name}", "RANK", 1)
                 choice.launch(
                     f"conv_transpose2d_2_column_{form_name}",
                     "column",
-                    {"BUILD_conv_transpose2d_2_column": 1, "TYPE_B": planning.type_option(call.types["B"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "OPT_layout": planning.option(layout), "OPT_stride_0": planning.at(stride, 0), "OPT_dilation_0": planning.at(dilation, 0), "OPT_stride_1": planning.at(stride, 1), "OPT_dilation_1": planning.at(dilation, 1), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_4, "GROUP": group_4, "VEC": vec_4, "STEP": step_4, "TEAM": team_4, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                    {"BUILD_conv_transpose2d_2_column": 1, "TYPE_B": planning.type_option(call.types["B"]), "TYPE_T": planning.type_option(call.types["T"]), "TYPE_short_sum1": planning.type_option(("i32" if short_sum1 else "i64")), "TYPE_short_sum2": planning.type_option(("i32" if short_sum2 else "i64")), "OPT_activation": planning.option(activation), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "OPT_layout": planning.option(layout), "OPT_stride_0": planning.at(stride, 0), "OPT_dilation_0": planning.at(dilation, 0), "OPT_stride_1": planning.at(stride, 1), "OPT_dilation_1": planning.at(dilation, 1), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_4, "GROUP": group_4, "VEC": vec_4, "STEP": step_4, "TEAM": team_4, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                     groups=groups_2,
                     group_size=group_4,
                     geometry=planning.geometry(index_4, (("f32", x.scale), ("f32", w.scale), ("f32", bias.scale), ("i32", bias.zero_point), (planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, my_interior), *fields)),
@@ -641,10 +645,10 @@ def plan(call: Call) -> None:
                 return
 
             vec_5 = call.knob(f"conv_transpose2d_2_column_masked_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and ((bias is planning.ABSENT or planning.step(axes, bias_at, 0) == 1) and planning.step(axes, y_at, 0) == 1) and ((bias is planning.ABSENT or planning.aligned(axes, bias_at, 1, (), 4)) and planning.aligned(axes, y_at, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
-            group_5 = call.knob(f"conv_transpose2d_2_column_masked_{form_name}", "GROUP", planning.power_of_two(min(128 if part_6 <= 64 else 256, target.largest_group)) if target.gpu else 1)
+            group_5 = call.knob(f"conv_transpose2d_2_column_masked_{form_name}", "GROUP", planning.power_of_two(min(128 if part_7 <= 64 else 256, target.largest_group)) if target.gpu else 1)
             dense_5 = planning.step(axes, y_at, 0) == 1 and (bias is planning.ABSENT or planning.step(axes, bias_at, 0) == 1) and (not target.gpu or ((bias is planning.ABSENT or planning.aligned(axes, bias_at, 1, (), vec_5)) and planning.aligned(axes, y_at, 1, (), vec_5)))
             step_5 = call.knob(f"conv_transpose2d_2_column_masked_{form_name}", "STEP", 1 if dense_5 else 0)
-            team_5 = call.knob(f"conv_transpose2d_2_column_masked_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(part_6, 32) - 1), max(group_5 * vec_5 // 32, 1)), group_5) if target.gpu else 1)
+            team_5 = call.knob(f"conv_transpose2d_2_column_masked_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(part_7, 32) - 1), max(group_5 * vec_5 // 32, 1)), group_5) if target.gpu else 1)
             index_5 = call.knob(f"conv_transpose2d_2_column_masked_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
                 f"conv_transpose2d_2_column_masked_{form_name}",
@@ -655,14 +659,14 @@ def plan(call: Call) -> None:
                     (team_5 <= group_5, "the pinned TEAM is larger than the work-group"),
                 ),
             ):
-                run = vec_5 if target.gpu else vec_5 * max(min(planning.floordiv(1024, max(part_6, 1)), planning.floordiv(math.prod(window_extent), 4 * vec_5 * target.compute_units)), 1)
+                run = vec_5 if target.gpu else vec_5 * max(min(planning.floordiv(1024, max(part_7, 1)), planning.floordiv(math.prod(window_extent), 4 * vec_5 * target.compute_units)), 1)
                 stream = call.knob(f"conv_transpose2d_2_column_masked_{form_name}", "STREAM", 1 if not target.gpu and (vec_5 == 16 and max(planning.BYTES[call.types["B"]], planning.BYTES[call.types["T"]]) >= 4 and planning.aligned(axes, y_at, 1, (), vec_5)) and planning.BYTES[call.types["T"]] > 1 and math.prod(window_extent) * planning.BYTES[call.types["T"]] >= 12582912 else 0)
                 groups_2 = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_5, team_5))
                 rank = call.knob(f"conv_transpose2d_2_column_masked_{form_name}", "RANK", 1)
                 choice.launch(
                     f"conv_transpose2d_2_column_masked_{form_name}",
                     "column",
-                    {"BUILD_conv_transpose2d_2_column_masked": 1, "TYPE_B": planning.type_option(call.types["B"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "OPT_layout": planning.option(layout), "OPT_stride_0": planning.at(stride, 0), "OPT_dilation_0": planning.at(dilation, 0), "OPT_stride_1": planning.at(stride, 1), "OPT_dilation_1": planning.at(dilation, 1), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_5, "GROUP": group_5, "VEC": vec_5, "STEP": step_5, "TEAM": team_5, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                    {"BUILD_conv_transpose2d_2_column_masked": 1, "TYPE_B": planning.type_option(call.types["B"]), "TYPE_T": planning.type_option(call.types["T"]), "TYPE_short_sum1": planning.type_option(("i32" if short_sum1 else "i64")), "TYPE_short_sum2": planning.type_option(("i32" if short_sum2 else "i64")), "OPT_activation": planning.option(activation), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "OPT_layout": planning.option(layout), "OPT_stride_0": planning.at(stride, 0), "OPT_dilation_0": planning.at(dilation, 0), "OPT_stride_1": planning.at(stride, 1), "OPT_dilation_1": planning.at(dilation, 1), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_5, "GROUP": group_5, "VEC": vec_5, "STEP": step_5, "TEAM": team_5, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                     groups=groups_2,
                     group_size=group_5,
                     geometry=planning.geometry(index_5, (("f32", x.scale), ("f32", w.scale), ("f32", bias.scale), ("i32", bias.zero_point), (planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, my_interior), *fields)),
@@ -673,8 +677,8 @@ def plan(call: Call) -> None:
                 return
 
             axes_2 = planning.collapse(window_extent, forms, ())
-            values_2 = (max(planning.floordiv((KH - 1) * planning.at(dilation, 0), planning.at(stride, 0)) + 1, 0), part_6, groups, M == 0, M, planning.at(pad, 0), KH, planning.at(pad, 1), KW, H, W, planning.at(stamps.strides, 1), planning.at(stamps.strides, 2), planning.at(stamps.strides, 3), planning.at(stamps.strides, 4), planning.at(stamps.strides, 5), -planning.at(stamps.strides, 5), planning.at(stamps.strides, 6), -planning.at(stamps.strides, 6), M * groups)
-            narrow_2 = planning.fits_32_bits((math.prod(window_extent) + 1048576, *forms, *reaches, *values_2, M, *planning.span_join(part_8, part_9), *part_10, *planning.span_join((0, 0), planning.span_sub(planning.span_join(part_8, part_9), planning.span_mul(part_10, (M, M)))), *planning.span_div(part_16, part_17), *planning.span_div(part_21, part_22), 0, 0, *planning.span_sub(planning.span_div(part_13, part_14), part_15), *planning.span_sub(planning.span_div(part_19, part_20), (0, part_6 - 1)), *planning.span_div(part_13, part_14), *part_15, *planning.span_div(part_19, part_20), 0, part_6 - 1, *planning.span_mod(part_16, part_17), *planning.span_mod(part_21, part_22)))
+            values_2 = (max(planning.floordiv((KH - 1) * planning.at(dilation, 0), planning.at(stride, 0)) + 1, 0), part_7, groups, M == 0, M, planning.at(pad, 0), KH, planning.at(pad, 1), KW, H, W, planning.at(stamps.strides, 1), planning.at(stamps.strides, 2), planning.at(stamps.strides, 3), planning.at(stamps.strides, 4), planning.at(stamps.strides, 5), -planning.at(stamps.strides, 5), planning.at(stamps.strides, 6), -planning.at(stamps.strides, 6), M * groups)
+            narrow_2 = planning.fits_32_bits((math.prod(window_extent) + 1048576, *forms, *reaches, *values_2, M, *planning.span_join(part_9, part_10), *part_11, *planning.span_join((0, 0), planning.span_sub(planning.span_join(part_9, part_10), planning.span_mul(part_11, (M, M)))), *planning.span_div(part_17, part_18), *planning.span_div(part_22, part_23), 0, 0, *planning.span_sub(planning.span_div(part_14, part_15), part_16), *planning.span_sub(planning.span_div(part_20, part_21), (0, part_7 - 1)), *planning.span_div(part_14, part_15), *part_16, *planning.span_div(part_20, part_21), 0, part_7 - 1, *planning.span_mod(part_17, part_18), *planning.span_mod(part_22, part_23)))
             fields_2 = (*planning.reach((N, groups, M, KH, KW, H, W), stamps.strides, stamps.offset), *planning.reach((M * groups,), bias.strides, bias.offset), 1, 0, *planning.divisor(M), *values_2)
             index_6 = call.knob("conv_transpose2d_2_general", "INDEX", 32) if narrow_2 else 64
             group_6 = planning.power_of_two(min(128, target.largest_group)) if target.gpu else 1
@@ -682,7 +686,7 @@ def plan(call: Call) -> None:
             choice.launch(
                 "conv_transpose2d_2_general",
                 "general",
-                {"BUILD_conv_transpose2d_2_general": 1, "TYPE_B": planning.type_option(call.types["B"]), "TYPE_T": planning.type_option(call.types["T"]), "OPT_activation": planning.option(activation), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "OPT_layout": planning.option(layout), "OPT_stride_0": planning.at(stride, 0), "OPT_dilation_0": planning.at(dilation, 0), "OPT_stride_1": planning.at(stride, 1), "OPT_dilation_1": planning.at(dilation, 1), "INDEX": index_6, "GROUP": group_6},
+                {"BUILD_conv_transpose2d_2_general": 1, "TYPE_B": planning.type_option(call.types["B"]), "TYPE_T": planning.type_option(call.types["T"]), "TYPE_short_sum1": planning.type_option(("i32" if short_sum1 else "i64")), "TYPE_short_sum2": planning.type_option(("i32" if short_sum2 else "i64")), "OPT_activation": planning.option(activation), "OPT_has_bias": planning.option(bias is not planning.ABSENT), "OPT_layout": planning.option(layout), "OPT_stride_0": planning.at(stride, 0), "OPT_dilation_0": planning.at(dilation, 0), "OPT_stride_1": planning.at(stride, 1), "OPT_dilation_1": planning.at(dilation, 1), "INDEX": index_6, "GROUP": group_6},
                 groups=planning.ceildiv(planning.tile_count(axes_2, run, 1), group_6),
                 group_size=group_6,
                 geometry=planning.geometry(index_6, (("f32", x.scale), ("f32", w.scale), ("f32", bias.scale), ("i32", bias.zero_point), (planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes_2, run, 1, (1, 0, 0)), *planning.place_forms(axes_2, window_extent, forms), *planning.place_boxes(axes_2, window_extent, ()), *fields_2)),
@@ -770,8 +774,8 @@ class ConvTranspose2dOp(Op):
 OP = ConvTranspose2dOp
 
 DIGESTS = {
-    "_conv_transpose2d.cl": "e0bba7fa2bcdc5e88d9c827620fc648a5ac0b4a61bd81ebdb062cc0103d85c98",
-    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
+    "_conv_transpose2d.cl": "58c63995bc996c087e9d4c416c53e0e8a9d73dab4b04463aef5a9fefd338a895",
+    "prelude.cl": "2fcee03d4340466234e1b537e4da934018a70c3b07468e98812bd90b37514754",
     "specs/contraction.op": "05983e9e1aa20319041ae6d43b1fcb97e5a076a08401c1e065e3135fbb3cb090",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",

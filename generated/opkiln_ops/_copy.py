@@ -178,7 +178,7 @@ OP = CopyOp
 
 DIGESTS = {
     "_copy.cl": "83c9348923331aaef89a9b6525212f743b2276b18395a5d5e264854ad884a0f5",
-    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
+    "prelude.cl": "2fcee03d4340466234e1b537e4da934018a70c3b07468e98812bd90b37514754",
     "specs/movement.op": "e1319c9f33f22d62b17d3dcbce5baceb0ff014be12cd727e097d527f7e433858",
     "specs/image.op": "98bef0c404031a05279043f425682de0afcfcb9a6a06248267f13f6e2f738646",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",

@@ -41,29 +41,29 @@ INLINE void crop_resize_map_at(
     Point p, const int live, const bool interior, const ix vectors_
 ) {
     const f32 boxes_read = ELEMENT(f32, boxes, AT(g->boxes_at));
-    const f32 product = boxes_read * SCALAR(f32, g->my_H_minus_one);
+    const f32 value = ROUNDED_PRODUCT(f32, boxes_read, SCALAR(f32, g->my_H_minus_one));
     const f32 boxes_read_2 = ELEMENT(f32, boxes, AT(g->boxes_at_2));
-    const f32 product_2 = boxes_read_2 * SCALAR(f32, g->my_H_minus_one);
+    const f32 value_2 = ROUNDED_PRODUCT(f32, boxes_read_2, SCALAR(f32, g->my_H_minus_one));
     f32 row;
     if (g->host_3 != 0) {
-        row = 0.5f * (product + product_2);
+        row = ROUNDED_PRODUCT(f32, 0.5f, value + value_2);
     } else {
         const ix i = AT(g->i_at);
-        const f32 step = (product_2 - product) / SCALAR(f32, g->host);
-        const f32 chosen = 2 * i < g->size_0 ? product + CAST(f32, i) * step : product_2 - CAST(f32, g->size_0_minus_one - i) * step;
+        const f32 step = (value_2 - value) / SCALAR(f32, g->host);
+        const f32 chosen = 2 * i < g->size_0 ? MULTIPLY_ADD(f32, CAST(f32, i), step, value) : MULTIPLY_ADD(f32, -CAST(f32, g->size_0_minus_one - i), step, value_2);
         row = chosen;
     }
     const f32 boxes_read_3 = ELEMENT(f32, boxes, AT(g->boxes_at_3));
-    const f32 product_3 = boxes_read_3 * SCALAR(f32, g->my_W_minus_one);
+    const f32 value_3 = ROUNDED_PRODUCT(f32, boxes_read_3, SCALAR(f32, g->my_W_minus_one));
     const f32 boxes_read_4 = ELEMENT(f32, boxes, AT(g->boxes_at_4));
-    const f32 product_4 = boxes_read_4 * SCALAR(f32, g->my_W_minus_one);
+    const f32 value_4 = ROUNDED_PRODUCT(f32, boxes_read_4, SCALAR(f32, g->my_W_minus_one));
     f32 column;
     if (g->host_4 != 0) {
-        column = 0.5f * (product_3 + product_4);
+        column = ROUNDED_PRODUCT(f32, 0.5f, value_3 + value_4);
     } else {
         const ix j = AT(g->j_at);
-        const f32 step_2 = (product_4 - product_3) / SCALAR(f32, g->host_2);
-        const f32 chosen_2 = 2 * j < g->size_1 ? product_3 + CAST(f32, j) * step_2 : product_4 - CAST(f32, g->size_1_minus_one - j) * step_2;
+        const f32 step_2 = (value_4 - value_3) / SCALAR(f32, g->host_2);
+        const f32 chosen_2 = 2 * j < g->size_1 ? MULTIPLY_ADD(f32, CAST(f32, j), step_2, value_3) : MULTIPLY_ADD(f32, -CAST(f32, g->size_1_minus_one - j), step_2, value_4);
         column = chosen_2;
     }
     const truth test = 0.0f <= row && row <= SCALAR(f32, g->my_H_minus_one) && (0.0f <= column && column <= SCALAR(f32, g->my_W_minus_one));
@@ -79,38 +79,38 @@ INLINE void crop_resize_map_at(
             const i32 left = CONVERT(i32, f32, column, 1.0f, 0);
             const f32 across = column - CAST(f32, left);
             if (OPT_method == is_nearest) {
-                const ix value = CAST(ix, ADD(i32, top, CONVERT(i32, truth, 0.5f <= down, 1.0f, 0)));
-                const ix value_2 = CAST(ix, ADD(i32, left, CONVERT(i32, truth, 0.5f <= across, 1.0f, 0)));
-                const truth test_3 = test_2 && (0 <= value && value < g->H) && (0 <= value_2 && value_2 < g->W);
-                const T_t_v x_read = READ_WHEN(T_t_v, x, AT(g->x_at) + n * g->x_per_n + value * g->x_per_step + value_2 * g->x_per_step_2, STEP_OF(g->x_at), test_3);
+                const ix value_5 = CAST(ix, ADD(i32, top, CONVERT(i32, truth, 0.5f <= down, 1.0f, 0)));
+                const ix value_6 = CAST(ix, ADD(i32, left, CONVERT(i32, truth, 0.5f <= across, 1.0f, 0)));
+                const truth test_3 = test_2 && (0 <= value_5 && value_5 < g->H) && (0 <= value_6 && value_6 < g->W);
+                const T_t_v x_read = READ_WHEN(T_t_v, x, AT(g->x_at) + n * g->x_per_n + value_5 * g->x_per_step + value_6 * g->x_per_step_2, STEP_OF(g->x_at), test_3);
                 const T_wide_t_v my_nearest = test_3 ? WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)) : SPLAT(T_wide_t_v, (T_wide_t)0);
                 chosen_3 = CAST(f32_v, my_nearest);
             } else {
                 const truth test_4 = across == 0.0f;
-                const ix value_3 = CAST(ix, top);
-                const truth test_5 = test_2 && (0 <= value_3 && value_3 < g->H);
-                const ix value_4 = CAST(ix, left);
-                const truth test_6 = 0 <= value_4 && value_4 < g->W;
+                const ix value_7 = CAST(ix, top);
+                const truth test_5 = test_2 && (0 <= value_7 && value_7 < g->H);
+                const ix value_8 = CAST(ix, left);
+                const truth test_6 = 0 <= value_8 && value_8 < g->W;
                 const truth test_7 = test_5 && test_6;
-                const T_t_v x_read_2 = READ_WHEN(T_t_v, x, AT(g->x_at) + n * g->x_per_n + value_3 * g->x_per_step + value_4 * g->x_per_step_2, STEP_OF(g->x_at), test_7);
-                const f32_v value_5 = CAST(f32_v, test_7 ? WIDEN(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)) : SPLAT(T_wide_t_v, (T_wide_t)0));
+                const T_t_v x_read_2 = READ_WHEN(T_t_v, x, AT(g->x_at) + n * g->x_per_n + value_7 * g->x_per_step + value_8 * g->x_per_step_2, STEP_OF(g->x_at), test_7);
+                const f32_v value_9 = CAST(f32_v, test_7 ? WIDEN(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)) : SPLAT(T_wide_t_v, (T_wide_t)0));
                 const f32 difference = 1.0f - across;
-                const ix value_6 = CAST(ix, ADD(i32, left, 1));
-                const truth test_8 = 0 <= value_6 && value_6 < g->W;
+                const ix value_10 = CAST(ix, ADD(i32, left, 1));
+                const truth test_8 = 0 <= value_10 && value_10 < g->W;
                 const truth test_9 = test_5 && test_8;
-                const T_t_v x_read_3 = READ_WHEN(T_t_v, x, AT(g->x_at) + n * g->x_per_n + value_3 * g->x_per_step + value_6 * g->x_per_step_2, STEP_OF(g->x_at), test_9);
-                const f32_v sum = value_5 * difference + CAST(f32_v, test_9 ? WIDEN(T_t_v, x_read_3, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)) : SPLAT(T_wide_t_v, (T_wide_t)0)) * across;
-                const f32_v upper = test_4 ? value_5 : sum;
-                const ix value_7 = CAST(ix, ADD(i32, top, 1));
-                const truth test_10 = test_2 && (0 <= value_7 && value_7 < g->H);
+                const T_t_v x_read_3 = READ_WHEN(T_t_v, x, AT(g->x_at) + n * g->x_per_n + value_7 * g->x_per_step + value_10 * g->x_per_step_2, STEP_OF(g->x_at), test_9);
+                const f32_v value_11 = MULTIPLY_ADD(f32_v, value_9, SPLAT(f32_v, difference), ROUNDED_PRODUCT(f32_v, CAST(f32_v, test_9 ? WIDEN(T_t_v, x_read_3, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)) : SPLAT(T_wide_t_v, (T_wide_t)0)), SPLAT(f32_v, across)));
+                const f32_v upper = test_4 ? value_9 : value_11;
+                const ix value_12 = CAST(ix, ADD(i32, top, 1));
+                const truth test_10 = test_2 && (0 <= value_12 && value_12 < g->H);
                 const truth test_11 = test_10 && test_6;
-                const T_t_v x_read_4 = READ_WHEN(T_t_v, x, AT(g->x_at) + n * g->x_per_n + value_7 * g->x_per_step + value_4 * g->x_per_step_2, STEP_OF(g->x_at), test_11);
-                const f32_v value_8 = CAST(f32_v, test_11 ? WIDEN(T_t_v, x_read_4, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)) : SPLAT(T_wide_t_v, (T_wide_t)0));
+                const T_t_v x_read_4 = READ_WHEN(T_t_v, x, AT(g->x_at) + n * g->x_per_n + value_12 * g->x_per_step + value_8 * g->x_per_step_2, STEP_OF(g->x_at), test_11);
+                const f32_v value_13 = CAST(f32_v, test_11 ? WIDEN(T_t_v, x_read_4, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)) : SPLAT(T_wide_t_v, (T_wide_t)0));
                 const truth test_12 = test_10 && test_8;
-                const T_t_v x_read_5 = READ_WHEN(T_t_v, x, AT(g->x_at) + n * g->x_per_n + value_7 * g->x_per_step + value_6 * g->x_per_step_2, STEP_OF(g->x_at), test_12);
-                const f32_v sum_2 = value_8 * difference + CAST(f32_v, test_12 ? WIDEN(T_t_v, x_read_5, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)) : SPLAT(T_wide_t_v, (T_wide_t)0)) * across;
-                const f32_v lower = test_4 ? value_8 : sum_2;
-                chosen_3 = down == 0.0f ? upper : upper * (1.0f - down) + lower * down;
+                const T_t_v x_read_5 = READ_WHEN(T_t_v, x, AT(g->x_at) + n * g->x_per_n + value_12 * g->x_per_step + value_10 * g->x_per_step_2, STEP_OF(g->x_at), test_12);
+                const f32_v value_14 = MULTIPLY_ADD(f32_v, value_13, SPLAT(f32_v, difference), ROUNDED_PRODUCT(f32_v, CAST(f32_v, test_12 ? WIDEN(T_t_v, x_read_5, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)) : SPLAT(T_wide_t_v, (T_wide_t)0)), SPLAT(f32_v, across)));
+                const f32_v lower = test_4 ? value_13 : value_14;
+                chosen_3 = down == 0.0f ? upper : MULTIPLY_ADD(f32_v, upper, SPLAT(f32_v, 1.0f - down), ROUNDED_PRODUCT(f32_v, lower, SPLAT(f32_v, down)));
             }
         } else {
             chosen_3 = SPLAT(f32_v, SCALAR(f32, g->outside));
@@ -176,29 +176,29 @@ INLINE void crop_resize_map_masked_at(
     Point p, const int live, const bool interior
 ) {
     const f32_v boxes_read = READ(f32_v, boxes, AT(g->boxes_at), STEP_OF(g->boxes_at));
-    const f32_v product = boxes_read * SCALAR(f32, g->my_H_minus_one);
+    const f32_v value = ROUNDED_PRODUCT(f32_v, boxes_read, SPLAT(f32_v, SCALAR(f32, g->my_H_minus_one)));
     const f32_v boxes_read_2 = READ(f32_v, boxes, AT(g->boxes_at_2), STEP_OF(g->boxes_at_2));
-    const f32_v product_2 = boxes_read_2 * SCALAR(f32, g->my_H_minus_one);
+    const f32_v value_2 = ROUNDED_PRODUCT(f32_v, boxes_read_2, SPLAT(f32_v, SCALAR(f32, g->my_H_minus_one)));
     f32_v row;
     if (g->host_3 != 0) {
-        row = 0.5f * (product + product_2);
+        row = ROUNDED_PRODUCT(f32_v, SPLAT(f32_v, 0.5f), value + value_2);
     } else {
         const ix_v i = AT_LANES(g->i_at);
-        const f32_v step = (product_2 - product) / SCALAR(f32, g->host);
-        const f32_v chosen = MASK(ix_v, 2 * i < g->size_0) ? product + CAST(f32_v, i) * step : product_2 - CAST(f32_v, g->size_0_minus_one - i) * step;
+        const f32_v step = (value_2 - value) / SCALAR(f32, g->host);
+        const f32_v chosen = MASK(ix_v, 2 * i < g->size_0) ? MULTIPLY_ADD(f32_v, CAST(f32_v, i), step, value) : MULTIPLY_ADD(f32_v, -CAST(f32_v, g->size_0_minus_one - i), step, value_2);
         row = chosen;
     }
     const f32_v boxes_read_3 = READ(f32_v, boxes, AT(g->boxes_at_3), STEP_OF(g->boxes_at_3));
-    const f32_v product_3 = boxes_read_3 * SCALAR(f32, g->my_W_minus_one);
+    const f32_v value_3 = ROUNDED_PRODUCT(f32_v, boxes_read_3, SPLAT(f32_v, SCALAR(f32, g->my_W_minus_one)));
     const f32_v boxes_read_4 = READ(f32_v, boxes, AT(g->boxes_at_4), STEP_OF(g->boxes_at_4));
-    const f32_v product_4 = boxes_read_4 * SCALAR(f32, g->my_W_minus_one);
+    const f32_v value_4 = ROUNDED_PRODUCT(f32_v, boxes_read_4, SPLAT(f32_v, SCALAR(f32, g->my_W_minus_one)));
     f32_v column;
     if (g->host_4 != 0) {
-        column = 0.5f * (product_3 + product_4);
+        column = ROUNDED_PRODUCT(f32_v, SPLAT(f32_v, 0.5f), value_3 + value_4);
     } else {
         const ix_v j = AT_LANES(g->j_at);
-        const f32_v step_2 = (product_4 - product_3) / SCALAR(f32, g->host_2);
-        const f32_v chosen_2 = MASK(ix_v, 2 * j < g->size_1) ? product_3 + CAST(f32_v, j) * step_2 : product_4 - CAST(f32_v, g->size_1_minus_one - j) * step_2;
+        const f32_v step_2 = (value_4 - value_3) / SCALAR(f32, g->host_2);
+        const f32_v chosen_2 = MASK(ix_v, 2 * j < g->size_1) ? MULTIPLY_ADD(f32_v, CAST(f32_v, j), step_2, value_3) : MULTIPLY_ADD(f32_v, -CAST(f32_v, g->size_1_minus_one - j), step_2, value_4);
         column = chosen_2;
     }
     const truth_v test = ((0.0f <= row) & (row <= SCALAR(f32, g->my_H_minus_one))) & ((0.0f <= column) & (column <= SCALAR(f32, g->my_W_minus_one)));
@@ -213,85 +213,85 @@ INLINE void crop_resize_map_masked_at(
             const f32_v down = row - CAST(f32_v, top);
             const i32_v left = CONVERT(i32_v, f32_v, column, 1.0f, 0);
             const f32_v across = column - CAST(f32_v, left);
-            f32_v value_9;
+            f32_v value_13;
             if (OPT_method == is_nearest) {
-                const ix_v value = CAST(ix_v, ADD(i32_v, top, CONVERT(i32_v, truth_v, 0.5f <= down, 1.0f, 0)));
-                const ix_v value_2 = CAST(ix_v, ADD(i32_v, left, CONVERT(i32_v, truth_v, 0.5f <= across, 1.0f, 0)));
-                const truth_v test_3 = (test_2 & (MASK(ix_v, 0 <= value) & MASK(ix_v, value < g->H))) & (MASK(ix_v, 0 <= value_2) & MASK(ix_v, value_2 < g->W));
+                const ix_v value_5 = CAST(ix_v, ADD(i32_v, top, CONVERT(i32_v, truth_v, 0.5f <= down, 1.0f, 0)));
+                const ix_v value_6 = CAST(ix_v, ADD(i32_v, left, CONVERT(i32_v, truth_v, 0.5f <= across, 1.0f, 0)));
+                const truth_v test_3 = (test_2 & (MASK(ix_v, 0 <= value_5) & MASK(ix_v, value_5 < g->H))) & (MASK(ix_v, 0 <= value_6) & MASK(ix_v, value_6 < g->W));
                 const truth_v test_4 = test_3;
                 T_wide_t_v my_nearest = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0));
                 if (ANY(test_4)) {
-                    const T_t_v x_read = GATHER(T_t_v, x, AT_LANES(g->x_at) + n * g->x_per_n + value * g->x_per_step + value_2 * g->x_per_step_2, test_3);
+                    const T_t_v x_read = GATHER(T_t_v, x, AT_LANES(g->x_at) + n * g->x_per_n + value_5 * g->x_per_step + value_6 * g->x_per_step_2, test_3);
                     my_nearest = WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
                 }
                 if (ANY(!test_4)) my_nearest = SELECT(T_wide_t_v, test_4, my_nearest, SPLAT(T_wide_t_v, (T_wide_t)0));
-                value_9 = CAST(f32_v, my_nearest);
+                value_13 = CAST(f32_v, my_nearest);
             } else {
                 const truth_v test_5 = across == 0.0f;
-                const ix_v value_3 = CAST(ix_v, top);
-                const truth_v test_6 = test_2 & (MASK(ix_v, 0 <= value_3) & MASK(ix_v, value_3 < g->H));
-                const ix_v value_4 = CAST(ix_v, left);
-                const truth_v test_7 = MASK(ix_v, 0 <= value_4) & MASK(ix_v, value_4 < g->W);
+                const ix_v value_7 = CAST(ix_v, top);
+                const truth_v test_6 = test_2 & (MASK(ix_v, 0 <= value_7) & MASK(ix_v, value_7 < g->H));
+                const ix_v value_8 = CAST(ix_v, left);
+                const truth_v test_7 = MASK(ix_v, 0 <= value_8) & MASK(ix_v, value_8 < g->W);
                 const truth_v test_8 = test_6 & test_7;
                 const truth_v test_9 = test_8;
                 T_wide_t_v chosen_3 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0));
                 if (ANY(test_9)) {
-                    const T_t_v x_read_2 = GATHER(T_t_v, x, AT_LANES(g->x_at) + n * g->x_per_n + value_3 * g->x_per_step + value_4 * g->x_per_step_2, test_8);
+                    const T_t_v x_read_2 = GATHER(T_t_v, x, AT_LANES(g->x_at) + n * g->x_per_n + value_7 * g->x_per_step + value_8 * g->x_per_step_2, test_8);
                     chosen_3 = WIDEN(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
                 }
                 if (ANY(!test_9)) chosen_3 = SELECT(T_wide_t_v, test_9, chosen_3, SPLAT(T_wide_t_v, (T_wide_t)0));
-                const f32_v value_5 = CAST(f32_v, chosen_3);
+                const f32_v value_9 = CAST(f32_v, chosen_3);
                 const f32_v difference = 1.0f - across;
-                const ix_v value_6 = CAST(ix_v, ADD(i32_v, left, SPLAT(i32_v, 1)));
-                const truth_v test_10 = MASK(ix_v, 0 <= value_6) & MASK(ix_v, value_6 < g->W);
+                const ix_v value_10 = CAST(ix_v, ADD(i32_v, left, SPLAT(i32_v, 1)));
+                const truth_v test_10 = MASK(ix_v, 0 <= value_10) & MASK(ix_v, value_10 < g->W);
                 const truth_v test_13 = test_5;
                 f32_v upper = FILLER(SPLAT(f32_v, 0.0f));
-                if (ANY(test_13)) upper = value_5;
+                if (ANY(test_13)) upper = value_9;
                 if (ANY(!test_13)) {
                     const truth_v test_11 = test_6 & test_10;
                     const truth_v test_12 = test_11;
                     T_wide_t_v chosen_4 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0));
                     if (ANY(test_12)) {
-                        const T_t_v x_read_3 = GATHER(T_t_v, x, AT_LANES(g->x_at) + n * g->x_per_n + value_3 * g->x_per_step + value_6 * g->x_per_step_2, test_11);
+                        const T_t_v x_read_3 = GATHER(T_t_v, x, AT_LANES(g->x_at) + n * g->x_per_n + value_7 * g->x_per_step + value_10 * g->x_per_step_2, test_11);
                         chosen_4 = WIDEN(T_t_v, x_read_3, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
                     }
                     if (ANY(!test_12)) chosen_4 = SELECT(T_wide_t_v, test_12, chosen_4, SPLAT(T_wide_t_v, (T_wide_t)0));
-                    upper = test_13 ? upper : value_5 * difference + CAST(f32_v, chosen_4) * across;
+                    upper = test_13 ? upper : MULTIPLY_ADD(f32_v, value_9, difference, ROUNDED_PRODUCT(f32_v, CAST(f32_v, chosen_4), across));
                 }
                 const truth_v test_20 = down == 0.0f;
                 f32_v chosen_7 = FILLER(SPLAT(f32_v, 0.0f));
                 if (ANY(test_20)) chosen_7 = upper;
                 if (ANY(!test_20)) {
-                    const ix_v value_7 = CAST(ix_v, ADD(i32_v, top, SPLAT(i32_v, 1)));
-                    const truth_v test_14 = test_2 & (MASK(ix_v, 0 <= value_7) & MASK(ix_v, value_7 < g->H));
+                    const ix_v value_11 = CAST(ix_v, ADD(i32_v, top, SPLAT(i32_v, 1)));
+                    const truth_v test_14 = test_2 & (MASK(ix_v, 0 <= value_11) & MASK(ix_v, value_11 < g->H));
                     const truth_v test_15 = test_14 & test_7;
                     const truth_v test_16 = test_15;
                     T_wide_t_v chosen_5 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0));
                     if (ANY(test_16)) {
-                        const T_t_v x_read_4 = GATHER(T_t_v, x, AT_LANES(g->x_at) + n * g->x_per_n + value_7 * g->x_per_step + value_4 * g->x_per_step_2, test_15);
+                        const T_t_v x_read_4 = GATHER(T_t_v, x, AT_LANES(g->x_at) + n * g->x_per_n + value_11 * g->x_per_step + value_8 * g->x_per_step_2, test_15);
                         chosen_5 = WIDEN(T_t_v, x_read_4, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
                     }
                     if (ANY(!test_16)) chosen_5 = SELECT(T_wide_t_v, test_16, chosen_5, SPLAT(T_wide_t_v, (T_wide_t)0));
-                    const f32_v value_8 = CAST(f32_v, chosen_5);
+                    const f32_v value_12 = CAST(f32_v, chosen_5);
                     const truth_v test_19 = test_5;
                     f32_v lower = FILLER(SPLAT(f32_v, 0.0f));
-                    if (ANY(test_19)) lower = value_8;
+                    if (ANY(test_19)) lower = value_12;
                     if (ANY(!test_19)) {
                         const truth_v test_17 = test_14 & test_10;
                         const truth_v test_18 = test_17;
                         T_wide_t_v chosen_6 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0));
                         if (ANY(test_18)) {
-                            const T_t_v x_read_5 = GATHER(T_t_v, x, AT_LANES(g->x_at) + n * g->x_per_n + value_7 * g->x_per_step + value_6 * g->x_per_step_2, test_17);
+                            const T_t_v x_read_5 = GATHER(T_t_v, x, AT_LANES(g->x_at) + n * g->x_per_n + value_11 * g->x_per_step + value_10 * g->x_per_step_2, test_17);
                             chosen_6 = WIDEN(T_t_v, x_read_5, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
                         }
                         if (ANY(!test_18)) chosen_6 = SELECT(T_wide_t_v, test_18, chosen_6, SPLAT(T_wide_t_v, (T_wide_t)0));
-                        lower = test_19 ? lower : value_8 * difference + CAST(f32_v, chosen_6) * across;
+                        lower = test_19 ? lower : MULTIPLY_ADD(f32_v, value_12, difference, ROUNDED_PRODUCT(f32_v, CAST(f32_v, chosen_6), across));
                     }
-                    chosen_7 = test_20 ? chosen_7 : upper * (1.0f - down) + lower * down;
+                    chosen_7 = test_20 ? chosen_7 : MULTIPLY_ADD(f32_v, upper, 1.0f - down, ROUNDED_PRODUCT(f32_v, lower, down));
                 }
-                value_9 = chosen_7;
+                value_13 = chosen_7;
             }
-            chosen_8 = value_9;
+            chosen_8 = value_13;
         }
         if (ANY(!test_21)) chosen_8 = test_21 ? chosen_8 : SPLAT(f32_v, SCALAR(f32, g->outside));
         REPORT_LANES(test_2 ? SPLAT(i32_v, 0) : SPLAT(i32_v, 1));
@@ -374,29 +374,29 @@ INLINE void crop_resize_general_at(
     const Point p
 ) {
     const f32 boxes_read = ELEMENT(f32, boxes, AT(g->boxes_at));
-    const f32 product = boxes_read * SCALAR(f32, g->my_H_minus_one);
+    const f32 value = ROUNDED_PRODUCT(f32, boxes_read, SCALAR(f32, g->my_H_minus_one));
     const f32 boxes_read_2 = ELEMENT(f32, boxes, AT(g->boxes_at_2));
-    const f32 product_2 = boxes_read_2 * SCALAR(f32, g->my_H_minus_one);
+    const f32 value_2 = ROUNDED_PRODUCT(f32, boxes_read_2, SCALAR(f32, g->my_H_minus_one));
     f32 row;
     if (g->host_3 != 0) {
-        row = 0.5f * (product + product_2);
+        row = ROUNDED_PRODUCT(f32, 0.5f, value + value_2);
     } else {
         const ix i = AT(g->i_at);
-        const f32 step = (product_2 - product) / SCALAR(f32, g->host);
-        const f32 chosen = 2 * i < g->size_0 ? product + CAST(f32, i) * step : product_2 - CAST(f32, g->size_0_minus_one - i) * step;
+        const f32 step = (value_2 - value) / SCALAR(f32, g->host);
+        const f32 chosen = 2 * i < g->size_0 ? MULTIPLY_ADD(f32, CAST(f32, i), step, value) : MULTIPLY_ADD(f32, -CAST(f32, g->size_0_minus_one - i), step, value_2);
         row = chosen;
     }
     const f32 boxes_read_3 = ELEMENT(f32, boxes, AT(g->boxes_at_3));
-    const f32 product_3 = boxes_read_3 * SCALAR(f32, g->my_W_minus_one);
+    const f32 value_3 = ROUNDED_PRODUCT(f32, boxes_read_3, SCALAR(f32, g->my_W_minus_one));
     const f32 boxes_read_4 = ELEMENT(f32, boxes, AT(g->boxes_at_4));
-    const f32 product_4 = boxes_read_4 * SCALAR(f32, g->my_W_minus_one);
+    const f32 value_4 = ROUNDED_PRODUCT(f32, boxes_read_4, SCALAR(f32, g->my_W_minus_one));
     f32 column;
     if (g->host_4 != 0) {
-        column = 0.5f * (product_3 + product_4);
+        column = ROUNDED_PRODUCT(f32, 0.5f, value_3 + value_4);
     } else {
         const ix j = AT(g->j_at);
-        const f32 step_2 = (product_4 - product_3) / SCALAR(f32, g->host_2);
-        const f32 chosen_2 = 2 * j < g->size_1 ? product_3 + CAST(f32, j) * step_2 : product_4 - CAST(f32, g->size_1_minus_one - j) * step_2;
+        const f32 step_2 = (value_4 - value_3) / SCALAR(f32, g->host_2);
+        const f32 chosen_2 = 2 * j < g->size_1 ? MULTIPLY_ADD(f32, CAST(f32, j), step_2, value_3) : MULTIPLY_ADD(f32, -CAST(f32, g->size_1_minus_one - j), step_2, value_4);
         column = chosen_2;
     }
     const truth test = 0.0f <= row && row <= SCALAR(f32, g->my_H_minus_one) && (0.0f <= column && column <= SCALAR(f32, g->my_W_minus_one));
@@ -410,12 +410,12 @@ INLINE void crop_resize_general_at(
         const i32 left = CONVERT(i32, f32, column, 1.0f, 0);
         const f32 across = column - CAST(f32, left);
         if (OPT_method == is_nearest) {
-            const ix value = CAST(ix, ADD(i32, top, CONVERT(i32, truth, 0.5f <= down, 1.0f, 0)));
-            const ix value_2 = CAST(ix, ADD(i32, left, CONVERT(i32, truth, 0.5f <= across, 1.0f, 0)));
-            const truth test_3 = test_2 && (0 <= value && value < g->H) && (0 <= value_2 && value_2 < g->W);
+            const ix value_5 = CAST(ix, ADD(i32, top, CONVERT(i32, truth, 0.5f <= down, 1.0f, 0)));
+            const ix value_6 = CAST(ix, ADD(i32, left, CONVERT(i32, truth, 0.5f <= across, 1.0f, 0)));
+            const truth test_3 = test_2 && (0 <= value_5 && value_5 < g->H) && (0 <= value_6 && value_6 < g->W);
             T_wide_t my_nearest;
             if (test_3) {
-                const T_t x_read = test_3 ? ELEMENT(T_t, x, AT(g->x_at) + n * g->x_per_n + value * g->x_per_step + value_2 * g->x_per_step_2) : FILLER((T_t)0);
+                const T_t x_read = test_3 ? ELEMENT(T_t, x, AT(g->x_at) + n * g->x_per_n + value_5 * g->x_per_step + value_6 * g->x_per_step_2) : FILLER((T_t)0);
                 my_nearest = WIDEN(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
             } else {
                 my_nearest = (T_wide_t)0;
@@ -423,65 +423,65 @@ INLINE void crop_resize_general_at(
             chosen_8 = CAST(f32, my_nearest);
         } else {
             const truth test_4 = across == 0.0f;
-            const ix value_3 = CAST(ix, top);
-            const truth test_5 = test_2 && (0 <= value_3 && value_3 < g->H);
-            const ix value_4 = CAST(ix, left);
-            const truth test_6 = 0 <= value_4 && value_4 < g->W;
+            const ix value_7 = CAST(ix, top);
+            const truth test_5 = test_2 && (0 <= value_7 && value_7 < g->H);
+            const ix value_8 = CAST(ix, left);
+            const truth test_6 = 0 <= value_8 && value_8 < g->W;
             const truth test_7 = test_5 && test_6;
             T_wide_t chosen_3;
             if (test_7) {
-                const T_t x_read_2 = test_7 ? ELEMENT(T_t, x, AT(g->x_at) + n * g->x_per_n + value_3 * g->x_per_step + value_4 * g->x_per_step_2) : FILLER((T_t)0);
+                const T_t x_read_2 = test_7 ? ELEMENT(T_t, x, AT(g->x_at) + n * g->x_per_n + value_7 * g->x_per_step + value_8 * g->x_per_step_2) : FILLER((T_t)0);
                 chosen_3 = WIDEN(T_t, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
             } else {
                 chosen_3 = (T_wide_t)0;
             }
-            const f32 value_5 = CAST(f32, chosen_3);
+            const f32 value_9 = CAST(f32, chosen_3);
             const f32 difference = 1.0f - across;
-            const ix value_6 = CAST(ix, ADD(i32, left, 1));
-            const truth test_8 = 0 <= value_6 && value_6 < g->W;
+            const ix value_10 = CAST(ix, ADD(i32, left, 1));
+            const truth test_8 = 0 <= value_10 && value_10 < g->W;
             f32 upper;
             if (test_4) {
-                upper = value_5;
+                upper = value_9;
             } else {
                 const truth test_9 = test_5 && test_8;
                 T_wide_t chosen_4;
                 if (test_9) {
-                    const T_t x_read_3 = test_9 ? ELEMENT(T_t, x, AT(g->x_at) + n * g->x_per_n + value_3 * g->x_per_step + value_6 * g->x_per_step_2) : FILLER((T_t)0);
+                    const T_t x_read_3 = test_9 ? ELEMENT(T_t, x, AT(g->x_at) + n * g->x_per_n + value_7 * g->x_per_step + value_10 * g->x_per_step_2) : FILLER((T_t)0);
                     chosen_4 = WIDEN(T_t, x_read_3, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
                 } else {
                     chosen_4 = (T_wide_t)0;
                 }
-                upper = value_5 * difference + CAST(f32, chosen_4) * across;
+                upper = MULTIPLY_ADD(f32, value_9, difference, ROUNDED_PRODUCT(f32, CAST(f32, chosen_4), across));
             }
             if (down == 0.0f) {
                 chosen_8 = upper;
             } else {
-                const ix value_7 = CAST(ix, ADD(i32, top, 1));
-                const truth test_10 = test_2 && (0 <= value_7 && value_7 < g->H);
+                const ix value_11 = CAST(ix, ADD(i32, top, 1));
+                const truth test_10 = test_2 && (0 <= value_11 && value_11 < g->H);
                 const truth test_11 = test_10 && test_6;
                 T_wide_t chosen_5;
                 if (test_11) {
-                    const T_t x_read_4 = test_11 ? ELEMENT(T_t, x, AT(g->x_at) + n * g->x_per_n + value_7 * g->x_per_step + value_4 * g->x_per_step_2) : FILLER((T_t)0);
+                    const T_t x_read_4 = test_11 ? ELEMENT(T_t, x, AT(g->x_at) + n * g->x_per_n + value_11 * g->x_per_step + value_8 * g->x_per_step_2) : FILLER((T_t)0);
                     chosen_5 = WIDEN(T_t, x_read_4, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
                 } else {
                     chosen_5 = (T_wide_t)0;
                 }
-                const f32 value_8 = CAST(f32, chosen_5);
+                const f32 value_12 = CAST(f32, chosen_5);
                 f32 lower;
                 if (test_4) {
-                    lower = value_8;
+                    lower = value_12;
                 } else {
                     const truth test_12 = test_10 && test_8;
                     T_wide_t chosen_6;
                     if (test_12) {
-                        const T_t x_read_5 = test_12 ? ELEMENT(T_t, x, AT(g->x_at) + n * g->x_per_n + value_7 * g->x_per_step + value_6 * g->x_per_step_2) : FILLER((T_t)0);
+                        const T_t x_read_5 = test_12 ? ELEMENT(T_t, x, AT(g->x_at) + n * g->x_per_n + value_11 * g->x_per_step + value_10 * g->x_per_step_2) : FILLER((T_t)0);
                         chosen_6 = WIDEN(T_t, x_read_5, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
                     } else {
                         chosen_6 = (T_wide_t)0;
                     }
-                    lower = value_8 * difference + CAST(f32, chosen_6) * across;
+                    lower = MULTIPLY_ADD(f32, value_12, difference, ROUNDED_PRODUCT(f32, CAST(f32, chosen_6), across));
                 }
-                chosen_8 = upper * (1.0f - down) + lower * down;
+                chosen_8 = MULTIPLY_ADD(f32, upper, 1.0f - down, ROUNDED_PRODUCT(f32, lower, down));
             }
         }
     } else {

@@ -10,6 +10,10 @@
 //   -DBUILD_<kernel>=1             which kernel to build
 //   -DTYPE_T                       i8 | i16 | i32 | i64 | u8 | u16 | u32 | u64 | f16 | bf16 | f32 | f64 | qu8 | qi8 | qi16
 //   -DTYPE_U                       i8 | i16 | i32 | i64 | u8 | u16 | u32 | u64 | f16 | bf16 | f32 | f64 | qu8 | qi8 | qi16
+//   -DTYPE_short_sum1              i32 | i64
+//   -DTYPE_short_sum2              i32 | i64
+//   -DTYPE_short_sum3              i32 | i64
+//   -DTYPE_short_sum4              i32 | i64
 //   -DOPT_exclusive                0 | 1
 // and with the options that the prelude lists.
 
@@ -18,6 +22,25 @@
 
 #define T_t TYPE_T
 #define T_t_v LANES(T_t)
+#if (IS(TYPE_U, i64) && IS(TYPE_short_sum1, i64))
+#define U_derived1_t i64
+#elif (IS(TYPE_U, u32) && IS_INTEGER(TYPE_short_sum1))
+#define U_derived1_t u32
+#elif (IS(TYPE_U, u64) && IS_INTEGER(TYPE_short_sum1))
+#define U_derived1_t u64
+#elif (IS(TYPE_U, f64) && IS_INTEGER(TYPE_short_sum1))
+#define U_derived1_t f64_t
+#elif (IS(TYPE_U, i8) && IS_INTEGER(TYPE_short_sum1)) || \
+    (IS(TYPE_U, i16) && IS_INTEGER(TYPE_short_sum1)) || \
+    (IS(TYPE_U, i32) && IS_INTEGER(TYPE_short_sum1)) || \
+    (IS(TYPE_U, i64) && IS(TYPE_short_sum1, i32)) || \
+    (IS(TYPE_U, u8) && IS_INTEGER(TYPE_short_sum1)) || \
+    (IS(TYPE_U, u16) && IS_INTEGER(TYPE_short_sum1))
+#define U_derived1_t i32
+#else
+#define U_derived1_t f32
+#endif
+#define U_derived1_t_v LANES(U_derived1_t)
 #define U_wide_t WIDE(TYPE_U)
 #define U_wide_t_v LANES(U_wide_t)
 #define T_wide_t WIDE(TYPE_T)
@@ -34,30 +57,30 @@ typedef struct __attribute__((aligned(8))) {
 
 #if BUILD_cumsum_1_stencil
 INLINE void cumsum_1_stencil_at(
-    const Geometry *g, __global const T_t *restrict x, __global U_wide_t *restrict totals,
+    const Geometry *g, __global const T_t *restrict x, __global U_derived1_t *restrict totals,
     Point p, const int live, const bool interior, const ix vectors_
 ) {
     const ix run = AT(g->run_at);
     const ix product = run * 8;
     const ix first_ = p.at[0];
     EACH_LAYER EACH_IN_RUN(first_, vectors_) {
-        LADDER(U_wide_t_v, sum_of_so_far);
+        LADDER(U_derived1_t_v, sum_of_so_far);
         UNROLL_SOME for (ix member = 0; member < 8; member++) {
             const ix sum = product + member;
             const ix difference = sum - CONVERT(ix, truth, OPT_exclusive, 1.0f, 0);
             const truth test = (interior || 0 <= difference) && (interior || difference < g->N);
             const T_t_v x_read = READ_WHEN(T_t_v, x, AT(g->x_at) + member * g->x_per_member, STEP_OF(g->x_at), test);
-            if (sum < g->N) CLIMB(U_wide_t_v, sum_of_so_far, CONVERT(U_wide_t_v, T_wide_t_v, test ? WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)) : SPLAT(T_wide_t_v, (T_wide_t)0), 1.0f, 0));
+            if (sum < g->N) CLIMB(U_derived1_t_v, sum_of_so_far, CONVERT(U_derived1_t_v, U_wide_t_v, CONVERT(U_wide_t_v, T_wide_t_v, test ? WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)) : SPLAT(T_wide_t_v, (T_wide_t)0), 1.0f, 0), 1.0f, 0));
         }
-        U_wide_t_v sum_of = TOTAL(U_wide_t_v, sum_of_so_far);
-        WRITE(U_wide_t_v, totals, AT(g->totals_at), STEP_OF(g->totals_at), sum_of);
+        U_derived1_t_v sum_of = TOTAL(U_derived1_t_v, sum_of_so_far);
+        WRITE(U_derived1_t_v, totals, AT(g->totals_at), STEP_OF(g->totals_at), sum_of);
     }
 }
 #endif
 
 #if BUILD_cumsum_1_stencil
 // Vectors along one axis, whose lanes share their subscripts.
-ENTRY(cumsum_1_stencil)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global U_wide_t *restrict totals) {
+ENTRY(cumsum_1_stencil)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global U_derived1_t *restrict totals) {
     LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
@@ -107,29 +130,29 @@ ENTRY(cumsum_1_stencil)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __gl
 
 #if BUILD_cumsum_1_stencil_masked
 INLINE void cumsum_1_stencil_masked_at(
-    const Geometry *g, __global const T_t *restrict x, __global U_wide_t *restrict totals,
+    const Geometry *g, __global const T_t *restrict x, __global U_derived1_t *restrict totals,
     Point p, const int live, const bool interior
 ) {
     const ix_v run = AT_LANES(g->run_at);
     const ix_v product = run * 8;
     EACH_LAYER {
-        LADDER(U_wide_t_v, sum_of_so_far);
+        LADDER(U_derived1_t_v, sum_of_so_far);
         UNROLL_SOME for (ix member = 0; member < 8; member++) {
             const ix_v sum = product + member;
             const ix_v difference = sum - CONVERT(ix, truth, OPT_exclusive, 1.0f, 0);
             const truth_v test = (SPLAT(truth_v, interior) | MASK(ix_v, 0 <= difference)) & (SPLAT(truth_v, interior) | MASK(ix_v, difference < g->N));
             const T_t_v x_read = READ_IF(T_t_v, x, AT(g->x_at) + member * g->x_per_member, STEP_OF(g->x_at), test);
-            CLIMB(U_wide_t_v, sum_of_so_far, SELECT(U_wide_t_v, MASK(ix_v, sum < g->N), CONVERT(U_wide_t_v, T_wide_t_v, SELECT(T_wide_t_v, test, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SPLAT(T_wide_t_v, (T_wide_t)0)), 1.0f, 0), SPLAT(U_wide_t_v, (U_wide_t)0)));
+            CLIMB(U_derived1_t_v, sum_of_so_far, SELECT(U_derived1_t_v, MASK(ix_v, sum < g->N), CONVERT(U_derived1_t_v, U_wide_t_v, CONVERT(U_wide_t_v, T_wide_t_v, SELECT(T_wide_t_v, test, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SPLAT(T_wide_t_v, (T_wide_t)0)), 1.0f, 0), 1.0f, 0), SPLAT(U_derived1_t_v, (U_derived1_t)0)));
         }
-        U_wide_t_v sum_of = TOTAL(U_wide_t_v, sum_of_so_far);
-        WRITE(U_wide_t_v, totals, AT(g->totals_at), STEP_OF(g->totals_at), sum_of);
+        U_derived1_t_v sum_of = TOTAL(U_derived1_t_v, sum_of_so_far);
+        WRITE(U_derived1_t_v, totals, AT(g->totals_at), STEP_OF(g->totals_at), sum_of);
     }
 }
 #endif
 
 #if BUILD_cumsum_1_stencil_masked
 // Vectors along one axis.
-ENTRY(cumsum_1_stencil_masked)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global U_wide_t *restrict totals) {
+ENTRY(cumsum_1_stencil_masked)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global U_derived1_t *restrict totals) {
     LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
@@ -183,10 +206,29 @@ ENTRY(cumsum_1_stencil_masked)(GEOMETRY_PARAMETER, __global const T_t *restrict 
 
 #define T_t TYPE_T
 #define T_t_v LANES(T_t)
-#define U_wide_t WIDE(TYPE_U)
-#define U_wide_t_v LANES(U_wide_t)
+#if (IS(TYPE_U, i64) && IS(TYPE_short_sum1, i64))
+#define U_derived1_t i64
+#elif (IS(TYPE_U, u32) && IS_INTEGER(TYPE_short_sum1))
+#define U_derived1_t u32
+#elif (IS(TYPE_U, u64) && IS_INTEGER(TYPE_short_sum1))
+#define U_derived1_t u64
+#elif (IS(TYPE_U, f64) && IS_INTEGER(TYPE_short_sum1))
+#define U_derived1_t f64_t
+#elif (IS(TYPE_U, i8) && IS_INTEGER(TYPE_short_sum1)) || \
+    (IS(TYPE_U, i16) && IS_INTEGER(TYPE_short_sum1)) || \
+    (IS(TYPE_U, i32) && IS_INTEGER(TYPE_short_sum1)) || \
+    (IS(TYPE_U, i64) && IS(TYPE_short_sum1, i32)) || \
+    (IS(TYPE_U, u8) && IS_INTEGER(TYPE_short_sum1)) || \
+    (IS(TYPE_U, u16) && IS_INTEGER(TYPE_short_sum1))
+#define U_derived1_t i32
+#else
+#define U_derived1_t f32
+#endif
+#define U_derived1_t_v LANES(U_derived1_t)
 #define T_wide_t WIDE(TYPE_T)
 #define T_wide_t_v LANES(T_wide_t)
+#define U_wide_t WIDE(TYPE_U)
+#define U_wide_t_v LANES(U_wide_t)
 
 typedef struct __attribute__((aligned(8))) {
     Slot x_scale, x_zero_point;
@@ -198,12 +240,12 @@ typedef struct __attribute__((aligned(8))) {
 
 #if BUILD_cumsum_1_general
 INLINE void cumsum_1_general_at(
-    const Geometry *g, __global const T_t *restrict x, __global U_wide_t *restrict totals,
+    const Geometry *g, __global const T_t *restrict x, __global U_derived1_t *restrict totals,
     const Point p
 ) {
     const ix run = AT(g->run_at);
     const ix product = run * 8;
-    LADDER(U_wide_t, sum_of_so_far);
+    LADDER(U_derived1_t, sum_of_so_far);
     UNROLL_SOME for (ix member = 0; member < 8; member++) {
         const ix sum = product + member;
         const ix difference = sum - CONVERT(ix, truth, OPT_exclusive, 1.0f, 0);
@@ -215,16 +257,16 @@ INLINE void cumsum_1_general_at(
         } else {
             chosen = (T_wide_t)0;
         }
-        if (sum < g->N) CLIMB(U_wide_t, sum_of_so_far, CONVERT(U_wide_t, T_wide_t, chosen, 1.0f, 0));
+        if (sum < g->N) CLIMB(U_derived1_t, sum_of_so_far, CONVERT(U_derived1_t, U_wide_t, CONVERT(U_wide_t, T_wide_t, chosen, 1.0f, 0), 1.0f, 0));
     }
-    U_wide_t sum_of = TOTAL(U_wide_t, sum_of_so_far);
-    SET(U_wide_t, totals, AT(g->totals_at), sum_of);
+    U_derived1_t sum_of = TOTAL(U_derived1_t, sum_of_so_far);
+    SET(U_derived1_t, totals, AT(g->totals_at), sum_of);
 }
 #endif
 
 #if BUILD_cumsum_1_general
 // Any strides, one element at a time.
-__kernel void cumsum_1_general(const Geometry geometry, __global const T_t *restrict x, __global U_wide_t *restrict totals) {
+__kernel void cumsum_1_general(const Geometry geometry, __global const T_t *restrict x, __global U_derived1_t *restrict totals) {
     const Geometry *g = &geometry;
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
@@ -241,8 +283,44 @@ __kernel void cumsum_1_general(const Geometry geometry, __global const T_t *rest
 // ======== Stage 2: totals_2, by the fast kernels ========
 #if BUILD_cumsum_2_stencil
 
-#define U_wide_t WIDE(TYPE_U)
-#define U_wide_t_v LANES(U_wide_t)
+#if (IS(TYPE_U, i64) && IS(TYPE_short_sum1, i64))
+#define U_derived0_t i64
+#elif (IS(TYPE_U, u32) && IS_INTEGER(TYPE_short_sum1))
+#define U_derived0_t u32
+#elif (IS(TYPE_U, u64) && IS_INTEGER(TYPE_short_sum1))
+#define U_derived0_t u64
+#elif (IS(TYPE_U, f64) && IS_INTEGER(TYPE_short_sum1))
+#define U_derived0_t f64_t
+#elif (IS(TYPE_U, i8) && IS_INTEGER(TYPE_short_sum1)) || \
+    (IS(TYPE_U, i16) && IS_INTEGER(TYPE_short_sum1)) || \
+    (IS(TYPE_U, i32) && IS_INTEGER(TYPE_short_sum1)) || \
+    (IS(TYPE_U, i64) && IS(TYPE_short_sum1, i32)) || \
+    (IS(TYPE_U, u8) && IS_INTEGER(TYPE_short_sum1)) || \
+    (IS(TYPE_U, u16) && IS_INTEGER(TYPE_short_sum1))
+#define U_derived0_t i32
+#else
+#define U_derived0_t f32
+#endif
+#define U_derived0_t_v LANES(U_derived0_t)
+#if (IS(TYPE_U, i64) && IS(TYPE_short_sum2, i64))
+#define U_derived1_t i64
+#elif (IS(TYPE_U, u32) && IS_INTEGER(TYPE_short_sum2))
+#define U_derived1_t u32
+#elif (IS(TYPE_U, u64) && IS_INTEGER(TYPE_short_sum2))
+#define U_derived1_t u64
+#elif (IS(TYPE_U, f64) && IS_INTEGER(TYPE_short_sum2))
+#define U_derived1_t f64_t
+#elif (IS(TYPE_U, i8) && IS_INTEGER(TYPE_short_sum2)) || \
+    (IS(TYPE_U, i16) && IS_INTEGER(TYPE_short_sum2)) || \
+    (IS(TYPE_U, i32) && IS_INTEGER(TYPE_short_sum2)) || \
+    (IS(TYPE_U, i64) && IS(TYPE_short_sum2, i32)) || \
+    (IS(TYPE_U, u8) && IS_INTEGER(TYPE_short_sum2)) || \
+    (IS(TYPE_U, u16) && IS_INTEGER(TYPE_short_sum2))
+#define U_derived1_t i32
+#else
+#define U_derived1_t f32
+#endif
+#define U_derived1_t_v LANES(U_derived1_t)
 
 typedef struct __attribute__((aligned(8))) {
     Nest nest;
@@ -253,26 +331,26 @@ typedef struct __attribute__((aligned(8))) {
 
 #if BUILD_cumsum_2_stencil
 INLINE void cumsum_2_stencil_at(
-    const Geometry *g, __global const U_wide_t *restrict totals, __global U_wide_t *restrict totals_2,
+    const Geometry *g, __global const U_derived0_t *restrict totals, __global U_derived1_t *restrict totals_2,
     Point p, const int live, const bool interior, const ix vectors_
 ) {
     const ix run = AT(g->run_at);
     const ix first_ = p.at[0];
     EACH_LAYER EACH_IN_RUN(first_, vectors_) {
-        LADDER(U_wide_t_v, sum_of_so_far);
+        LADDER(U_derived1_t_v, sum_of_so_far);
         for (ix member = 0; member < MAX(ix, MIN(ix, 16, g->host - run * 16), 0); member++) {
-            const U_wide_t_v totals_read = READ(U_wide_t_v, totals, AT(g->totals_at) + member * g->totals_per_member, STEP_OF(g->totals_at));
-            CLIMB(U_wide_t_v, sum_of_so_far, totals_read);
+            const U_derived0_t_v totals_read = READ(U_derived0_t_v, totals, AT(g->totals_at) + member * g->totals_per_member, STEP_OF(g->totals_at));
+            CLIMB(U_derived1_t_v, sum_of_so_far, CONVERT(U_derived1_t_v, U_derived0_t_v, totals_read, 1.0f, 0));
         }
-        U_wide_t_v sum_of = TOTAL(U_wide_t_v, sum_of_so_far);
-        WRITE(U_wide_t_v, totals_2, AT(g->totals_2_at), STEP_OF(g->totals_2_at), sum_of);
+        U_derived1_t_v sum_of = TOTAL(U_derived1_t_v, sum_of_so_far);
+        WRITE(U_derived1_t_v, totals_2, AT(g->totals_2_at), STEP_OF(g->totals_2_at), sum_of);
     }
 }
 #endif
 
 #if BUILD_cumsum_2_stencil
 // Vectors along one axis, whose lanes share their subscripts.
-ENTRY(cumsum_2_stencil)(GEOMETRY_PARAMETER, __global const U_wide_t *restrict totals, __global U_wide_t *restrict totals_2) {
+ENTRY(cumsum_2_stencil)(GEOMETRY_PARAMETER, __global const U_derived0_t *restrict totals, __global U_derived1_t *restrict totals_2) {
     LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
@@ -324,8 +402,44 @@ ENTRY(cumsum_2_stencil)(GEOMETRY_PARAMETER, __global const U_wide_t *restrict to
 // ======== Stage 2: totals_2, by the general kernel ========
 #if BUILD_cumsum_2_general
 
-#define U_wide_t WIDE(TYPE_U)
-#define U_wide_t_v LANES(U_wide_t)
+#if (IS(TYPE_U, i64) && IS(TYPE_short_sum1, i64))
+#define U_derived0_t i64
+#elif (IS(TYPE_U, u32) && IS_INTEGER(TYPE_short_sum1))
+#define U_derived0_t u32
+#elif (IS(TYPE_U, u64) && IS_INTEGER(TYPE_short_sum1))
+#define U_derived0_t u64
+#elif (IS(TYPE_U, f64) && IS_INTEGER(TYPE_short_sum1))
+#define U_derived0_t f64_t
+#elif (IS(TYPE_U, i8) && IS_INTEGER(TYPE_short_sum1)) || \
+    (IS(TYPE_U, i16) && IS_INTEGER(TYPE_short_sum1)) || \
+    (IS(TYPE_U, i32) && IS_INTEGER(TYPE_short_sum1)) || \
+    (IS(TYPE_U, i64) && IS(TYPE_short_sum1, i32)) || \
+    (IS(TYPE_U, u8) && IS_INTEGER(TYPE_short_sum1)) || \
+    (IS(TYPE_U, u16) && IS_INTEGER(TYPE_short_sum1))
+#define U_derived0_t i32
+#else
+#define U_derived0_t f32
+#endif
+#define U_derived0_t_v LANES(U_derived0_t)
+#if (IS(TYPE_U, i64) && IS(TYPE_short_sum2, i64))
+#define U_derived1_t i64
+#elif (IS(TYPE_U, u32) && IS_INTEGER(TYPE_short_sum2))
+#define U_derived1_t u32
+#elif (IS(TYPE_U, u64) && IS_INTEGER(TYPE_short_sum2))
+#define U_derived1_t u64
+#elif (IS(TYPE_U, f64) && IS_INTEGER(TYPE_short_sum2))
+#define U_derived1_t f64_t
+#elif (IS(TYPE_U, i8) && IS_INTEGER(TYPE_short_sum2)) || \
+    (IS(TYPE_U, i16) && IS_INTEGER(TYPE_short_sum2)) || \
+    (IS(TYPE_U, i32) && IS_INTEGER(TYPE_short_sum2)) || \
+    (IS(TYPE_U, i64) && IS(TYPE_short_sum2, i32)) || \
+    (IS(TYPE_U, u8) && IS_INTEGER(TYPE_short_sum2)) || \
+    (IS(TYPE_U, u16) && IS_INTEGER(TYPE_short_sum2))
+#define U_derived1_t i32
+#else
+#define U_derived1_t f32
+#endif
+#define U_derived1_t_v LANES(U_derived1_t)
 
 typedef struct __attribute__((aligned(8))) {
     Nest nest;
@@ -336,23 +450,23 @@ typedef struct __attribute__((aligned(8))) {
 
 #if BUILD_cumsum_2_general
 INLINE void cumsum_2_general_at(
-    const Geometry *g, __global const U_wide_t *restrict totals, __global U_wide_t *restrict totals_2,
+    const Geometry *g, __global const U_derived0_t *restrict totals, __global U_derived1_t *restrict totals_2,
     const Point p
 ) {
     const ix run = AT(g->run_at);
-    LADDER(U_wide_t, sum_of_so_far);
+    LADDER(U_derived1_t, sum_of_so_far);
     for (ix member = 0; member < MAX(ix, MIN(ix, 16, g->host - run * 16), 0); member++) {
-        const U_wide_t totals_read = ELEMENT(U_wide_t, totals, AT(g->totals_at) + member * g->totals_per_member);
-        CLIMB(U_wide_t, sum_of_so_far, totals_read);
+        const U_derived0_t totals_read = ELEMENT(U_derived0_t, totals, AT(g->totals_at) + member * g->totals_per_member);
+        CLIMB(U_derived1_t, sum_of_so_far, CONVERT(U_derived1_t, U_derived0_t, totals_read, 1.0f, 0));
     }
-    U_wide_t sum_of = TOTAL(U_wide_t, sum_of_so_far);
-    SET(U_wide_t, totals_2, AT(g->totals_2_at), sum_of);
+    U_derived1_t sum_of = TOTAL(U_derived1_t, sum_of_so_far);
+    SET(U_derived1_t, totals_2, AT(g->totals_2_at), sum_of);
 }
 #endif
 
 #if BUILD_cumsum_2_general
 // Any strides, one element at a time.
-__kernel void cumsum_2_general(const Geometry geometry, __global const U_wide_t *restrict totals, __global U_wide_t *restrict totals_2) {
+__kernel void cumsum_2_general(const Geometry geometry, __global const U_derived0_t *restrict totals, __global U_derived1_t *restrict totals_2) {
     const Geometry *g = &geometry;
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
@@ -369,8 +483,44 @@ __kernel void cumsum_2_general(const Geometry geometry, __global const U_wide_t 
 // ======== Stage 3: totals_3, by the fast kernels ========
 #if BUILD_cumsum_3_stencil
 
-#define U_wide_t WIDE(TYPE_U)
-#define U_wide_t_v LANES(U_wide_t)
+#if (IS(TYPE_U, i64) && IS(TYPE_short_sum2, i64))
+#define U_derived0_t i64
+#elif (IS(TYPE_U, u32) && IS_INTEGER(TYPE_short_sum2))
+#define U_derived0_t u32
+#elif (IS(TYPE_U, u64) && IS_INTEGER(TYPE_short_sum2))
+#define U_derived0_t u64
+#elif (IS(TYPE_U, f64) && IS_INTEGER(TYPE_short_sum2))
+#define U_derived0_t f64_t
+#elif (IS(TYPE_U, i8) && IS_INTEGER(TYPE_short_sum2)) || \
+    (IS(TYPE_U, i16) && IS_INTEGER(TYPE_short_sum2)) || \
+    (IS(TYPE_U, i32) && IS_INTEGER(TYPE_short_sum2)) || \
+    (IS(TYPE_U, i64) && IS(TYPE_short_sum2, i32)) || \
+    (IS(TYPE_U, u8) && IS_INTEGER(TYPE_short_sum2)) || \
+    (IS(TYPE_U, u16) && IS_INTEGER(TYPE_short_sum2))
+#define U_derived0_t i32
+#else
+#define U_derived0_t f32
+#endif
+#define U_derived0_t_v LANES(U_derived0_t)
+#if (IS(TYPE_U, i64) && IS(TYPE_short_sum3, i64))
+#define U_derived1_t i64
+#elif (IS(TYPE_U, u32) && IS_INTEGER(TYPE_short_sum3))
+#define U_derived1_t u32
+#elif (IS(TYPE_U, u64) && IS_INTEGER(TYPE_short_sum3))
+#define U_derived1_t u64
+#elif (IS(TYPE_U, f64) && IS_INTEGER(TYPE_short_sum3))
+#define U_derived1_t f64_t
+#elif (IS(TYPE_U, i8) && IS_INTEGER(TYPE_short_sum3)) || \
+    (IS(TYPE_U, i16) && IS_INTEGER(TYPE_short_sum3)) || \
+    (IS(TYPE_U, i32) && IS_INTEGER(TYPE_short_sum3)) || \
+    (IS(TYPE_U, i64) && IS(TYPE_short_sum3, i32)) || \
+    (IS(TYPE_U, u8) && IS_INTEGER(TYPE_short_sum3)) || \
+    (IS(TYPE_U, u16) && IS_INTEGER(TYPE_short_sum3))
+#define U_derived1_t i32
+#else
+#define U_derived1_t f32
+#endif
+#define U_derived1_t_v LANES(U_derived1_t)
 
 typedef struct __attribute__((aligned(8))) {
     Nest nest;
@@ -381,26 +531,26 @@ typedef struct __attribute__((aligned(8))) {
 
 #if BUILD_cumsum_3_stencil
 INLINE void cumsum_3_stencil_at(
-    const Geometry *g, __global const U_wide_t *restrict totals_2, __global U_wide_t *restrict totals_3,
+    const Geometry *g, __global const U_derived0_t *restrict totals_2, __global U_derived1_t *restrict totals_3,
     Point p, const int live, const bool interior, const ix vectors_
 ) {
     const ix run = AT(g->run_at);
     const ix first_ = p.at[0];
     EACH_LAYER EACH_IN_RUN(first_, vectors_) {
-        LADDER(U_wide_t_v, sum_of_so_far);
+        LADDER(U_derived1_t_v, sum_of_so_far);
         for (ix member = 0; member < MAX(ix, MIN(ix, 128, g->host - run * 128), 0); member++) {
-            const U_wide_t_v totals_2_read = READ(U_wide_t_v, totals_2, AT(g->totals_2_at) + member * g->totals_2_per_member, STEP_OF(g->totals_2_at));
-            CLIMB(U_wide_t_v, sum_of_so_far, totals_2_read);
+            const U_derived0_t_v totals_2_read = READ(U_derived0_t_v, totals_2, AT(g->totals_2_at) + member * g->totals_2_per_member, STEP_OF(g->totals_2_at));
+            CLIMB(U_derived1_t_v, sum_of_so_far, CONVERT(U_derived1_t_v, U_derived0_t_v, totals_2_read, 1.0f, 0));
         }
-        U_wide_t_v sum_of = TOTAL(U_wide_t_v, sum_of_so_far);
-        WRITE(U_wide_t_v, totals_3, AT(g->totals_3_at), STEP_OF(g->totals_3_at), sum_of);
+        U_derived1_t_v sum_of = TOTAL(U_derived1_t_v, sum_of_so_far);
+        WRITE(U_derived1_t_v, totals_3, AT(g->totals_3_at), STEP_OF(g->totals_3_at), sum_of);
     }
 }
 #endif
 
 #if BUILD_cumsum_3_stencil
 // Vectors along one axis, whose lanes share their subscripts.
-ENTRY(cumsum_3_stencil)(GEOMETRY_PARAMETER, __global const U_wide_t *restrict totals_2, __global U_wide_t *restrict totals_3) {
+ENTRY(cumsum_3_stencil)(GEOMETRY_PARAMETER, __global const U_derived0_t *restrict totals_2, __global U_derived1_t *restrict totals_3) {
     LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
@@ -452,8 +602,44 @@ ENTRY(cumsum_3_stencil)(GEOMETRY_PARAMETER, __global const U_wide_t *restrict to
 // ======== Stage 3: totals_3, by the general kernel ========
 #if BUILD_cumsum_3_general
 
-#define U_wide_t WIDE(TYPE_U)
-#define U_wide_t_v LANES(U_wide_t)
+#if (IS(TYPE_U, i64) && IS(TYPE_short_sum2, i64))
+#define U_derived0_t i64
+#elif (IS(TYPE_U, u32) && IS_INTEGER(TYPE_short_sum2))
+#define U_derived0_t u32
+#elif (IS(TYPE_U, u64) && IS_INTEGER(TYPE_short_sum2))
+#define U_derived0_t u64
+#elif (IS(TYPE_U, f64) && IS_INTEGER(TYPE_short_sum2))
+#define U_derived0_t f64_t
+#elif (IS(TYPE_U, i8) && IS_INTEGER(TYPE_short_sum2)) || \
+    (IS(TYPE_U, i16) && IS_INTEGER(TYPE_short_sum2)) || \
+    (IS(TYPE_U, i32) && IS_INTEGER(TYPE_short_sum2)) || \
+    (IS(TYPE_U, i64) && IS(TYPE_short_sum2, i32)) || \
+    (IS(TYPE_U, u8) && IS_INTEGER(TYPE_short_sum2)) || \
+    (IS(TYPE_U, u16) && IS_INTEGER(TYPE_short_sum2))
+#define U_derived0_t i32
+#else
+#define U_derived0_t f32
+#endif
+#define U_derived0_t_v LANES(U_derived0_t)
+#if (IS(TYPE_U, i64) && IS(TYPE_short_sum3, i64))
+#define U_derived1_t i64
+#elif (IS(TYPE_U, u32) && IS_INTEGER(TYPE_short_sum3))
+#define U_derived1_t u32
+#elif (IS(TYPE_U, u64) && IS_INTEGER(TYPE_short_sum3))
+#define U_derived1_t u64
+#elif (IS(TYPE_U, f64) && IS_INTEGER(TYPE_short_sum3))
+#define U_derived1_t f64_t
+#elif (IS(TYPE_U, i8) && IS_INTEGER(TYPE_short_sum3)) || \
+    (IS(TYPE_U, i16) && IS_INTEGER(TYPE_short_sum3)) || \
+    (IS(TYPE_U, i32) && IS_INTEGER(TYPE_short_sum3)) || \
+    (IS(TYPE_U, i64) && IS(TYPE_short_sum3, i32)) || \
+    (IS(TYPE_U, u8) && IS_INTEGER(TYPE_short_sum3)) || \
+    (IS(TYPE_U, u16) && IS_INTEGER(TYPE_short_sum3))
+#define U_derived1_t i32
+#else
+#define U_derived1_t f32
+#endif
+#define U_derived1_t_v LANES(U_derived1_t)
 
 typedef struct __attribute__((aligned(8))) {
     Nest nest;
@@ -464,23 +650,23 @@ typedef struct __attribute__((aligned(8))) {
 
 #if BUILD_cumsum_3_general
 INLINE void cumsum_3_general_at(
-    const Geometry *g, __global const U_wide_t *restrict totals_2, __global U_wide_t *restrict totals_3,
+    const Geometry *g, __global const U_derived0_t *restrict totals_2, __global U_derived1_t *restrict totals_3,
     const Point p
 ) {
     const ix run = AT(g->run_at);
-    LADDER(U_wide_t, sum_of_so_far);
+    LADDER(U_derived1_t, sum_of_so_far);
     for (ix member = 0; member < MAX(ix, MIN(ix, 128, g->host - run * 128), 0); member++) {
-        const U_wide_t totals_2_read = ELEMENT(U_wide_t, totals_2, AT(g->totals_2_at) + member * g->totals_2_per_member);
-        CLIMB(U_wide_t, sum_of_so_far, totals_2_read);
+        const U_derived0_t totals_2_read = ELEMENT(U_derived0_t, totals_2, AT(g->totals_2_at) + member * g->totals_2_per_member);
+        CLIMB(U_derived1_t, sum_of_so_far, CONVERT(U_derived1_t, U_derived0_t, totals_2_read, 1.0f, 0));
     }
-    U_wide_t sum_of = TOTAL(U_wide_t, sum_of_so_far);
-    SET(U_wide_t, totals_3, AT(g->totals_3_at), sum_of);
+    U_derived1_t sum_of = TOTAL(U_derived1_t, sum_of_so_far);
+    SET(U_derived1_t, totals_3, AT(g->totals_3_at), sum_of);
 }
 #endif
 
 #if BUILD_cumsum_3_general
 // Any strides, one element at a time.
-__kernel void cumsum_3_general(const Geometry geometry, __global const U_wide_t *restrict totals_2, __global U_wide_t *restrict totals_3) {
+__kernel void cumsum_3_general(const Geometry geometry, __global const U_derived0_t *restrict totals_2, __global U_derived1_t *restrict totals_3) {
     const Geometry *g = &geometry;
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
@@ -497,8 +683,44 @@ __kernel void cumsum_3_general(const Geometry geometry, __global const U_wide_t 
 // ======== Stage 4: carries, by the fast kernels ========
 #if BUILD_cumsum_4_stencil
 
-#define U_wide_t WIDE(TYPE_U)
-#define U_wide_t_v LANES(U_wide_t)
+#if (IS(TYPE_U, i64) && IS(TYPE_short_sum3, i64))
+#define U_derived0_t i64
+#elif (IS(TYPE_U, u32) && IS_INTEGER(TYPE_short_sum3))
+#define U_derived0_t u32
+#elif (IS(TYPE_U, u64) && IS_INTEGER(TYPE_short_sum3))
+#define U_derived0_t u64
+#elif (IS(TYPE_U, f64) && IS_INTEGER(TYPE_short_sum3))
+#define U_derived0_t f64_t
+#elif (IS(TYPE_U, i8) && IS_INTEGER(TYPE_short_sum3)) || \
+    (IS(TYPE_U, i16) && IS_INTEGER(TYPE_short_sum3)) || \
+    (IS(TYPE_U, i32) && IS_INTEGER(TYPE_short_sum3)) || \
+    (IS(TYPE_U, i64) && IS(TYPE_short_sum3, i32)) || \
+    (IS(TYPE_U, u8) && IS_INTEGER(TYPE_short_sum3)) || \
+    (IS(TYPE_U, u16) && IS_INTEGER(TYPE_short_sum3))
+#define U_derived0_t i32
+#else
+#define U_derived0_t f32
+#endif
+#define U_derived0_t_v LANES(U_derived0_t)
+#if (IS(TYPE_U, i64) && IS(TYPE_short_sum4, i64))
+#define U_derived1_t i64
+#elif (IS(TYPE_U, u32) && IS_INTEGER(TYPE_short_sum4))
+#define U_derived1_t u32
+#elif (IS(TYPE_U, u64) && IS_INTEGER(TYPE_short_sum4))
+#define U_derived1_t u64
+#elif (IS(TYPE_U, f64) && IS_INTEGER(TYPE_short_sum4))
+#define U_derived1_t f64_t
+#elif (IS(TYPE_U, i8) && IS_INTEGER(TYPE_short_sum4)) || \
+    (IS(TYPE_U, i16) && IS_INTEGER(TYPE_short_sum4)) || \
+    (IS(TYPE_U, i32) && IS_INTEGER(TYPE_short_sum4)) || \
+    (IS(TYPE_U, i64) && IS(TYPE_short_sum4, i32)) || \
+    (IS(TYPE_U, u8) && IS_INTEGER(TYPE_short_sum4)) || \
+    (IS(TYPE_U, u16) && IS_INTEGER(TYPE_short_sum4))
+#define U_derived1_t i32
+#else
+#define U_derived1_t f32
+#endif
+#define U_derived1_t_v LANES(U_derived1_t)
 
 typedef struct __attribute__((aligned(8))) {
     Nest nest;
@@ -509,26 +731,26 @@ typedef struct __attribute__((aligned(8))) {
 
 #if BUILD_cumsum_4_stencil
 INLINE void cumsum_4_stencil_at(
-    const Geometry *g, __global const U_wide_t *restrict totals_3, __global U_wide_t *restrict carries,
+    const Geometry *g, __global const U_derived0_t *restrict totals_3, __global U_derived1_t *restrict carries,
     Point p, const int live, const bool interior, const ix vectors_
 ) {
     const ix run = AT(g->run_at);
     const ix first_ = p.at[0];
     EACH_LAYER EACH_IN_RUN(first_, vectors_) {
-        LADDER(U_wide_t_v, sum_of_so_far);
+        LADDER(U_derived1_t_v, sum_of_so_far);
         for (ix member = 0; member < run; member++) {
-            const U_wide_t_v totals_3_read = READ(U_wide_t_v, totals_3, AT(g->totals_3_at) + member * g->totals_3_per_member, STEP_OF(g->totals_3_at));
-            CLIMB(U_wide_t_v, sum_of_so_far, totals_3_read);
+            const U_derived0_t_v totals_3_read = READ(U_derived0_t_v, totals_3, AT(g->totals_3_at) + member * g->totals_3_per_member, STEP_OF(g->totals_3_at));
+            CLIMB(U_derived1_t_v, sum_of_so_far, CONVERT(U_derived1_t_v, U_derived0_t_v, totals_3_read, 1.0f, 0));
         }
-        U_wide_t_v sum_of = TOTAL(U_wide_t_v, sum_of_so_far);
-        WRITE(U_wide_t_v, carries, AT(g->carries_at), STEP_OF(g->carries_at), sum_of);
+        U_derived1_t_v sum_of = TOTAL(U_derived1_t_v, sum_of_so_far);
+        WRITE(U_derived1_t_v, carries, AT(g->carries_at), STEP_OF(g->carries_at), sum_of);
     }
 }
 #endif
 
 #if BUILD_cumsum_4_stencil
 // Vectors along one axis, whose lanes share their subscripts.
-ENTRY(cumsum_4_stencil)(GEOMETRY_PARAMETER, __global const U_wide_t *restrict totals_3, __global U_wide_t *restrict carries) {
+ENTRY(cumsum_4_stencil)(GEOMETRY_PARAMETER, __global const U_derived0_t *restrict totals_3, __global U_derived1_t *restrict carries) {
     LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
@@ -580,8 +802,44 @@ ENTRY(cumsum_4_stencil)(GEOMETRY_PARAMETER, __global const U_wide_t *restrict to
 // ======== Stage 4: carries, by the general kernel ========
 #if BUILD_cumsum_4_general
 
-#define U_wide_t WIDE(TYPE_U)
-#define U_wide_t_v LANES(U_wide_t)
+#if (IS(TYPE_U, i64) && IS(TYPE_short_sum3, i64))
+#define U_derived0_t i64
+#elif (IS(TYPE_U, u32) && IS_INTEGER(TYPE_short_sum3))
+#define U_derived0_t u32
+#elif (IS(TYPE_U, u64) && IS_INTEGER(TYPE_short_sum3))
+#define U_derived0_t u64
+#elif (IS(TYPE_U, f64) && IS_INTEGER(TYPE_short_sum3))
+#define U_derived0_t f64_t
+#elif (IS(TYPE_U, i8) && IS_INTEGER(TYPE_short_sum3)) || \
+    (IS(TYPE_U, i16) && IS_INTEGER(TYPE_short_sum3)) || \
+    (IS(TYPE_U, i32) && IS_INTEGER(TYPE_short_sum3)) || \
+    (IS(TYPE_U, i64) && IS(TYPE_short_sum3, i32)) || \
+    (IS(TYPE_U, u8) && IS_INTEGER(TYPE_short_sum3)) || \
+    (IS(TYPE_U, u16) && IS_INTEGER(TYPE_short_sum3))
+#define U_derived0_t i32
+#else
+#define U_derived0_t f32
+#endif
+#define U_derived0_t_v LANES(U_derived0_t)
+#if (IS(TYPE_U, i64) && IS(TYPE_short_sum4, i64))
+#define U_derived1_t i64
+#elif (IS(TYPE_U, u32) && IS_INTEGER(TYPE_short_sum4))
+#define U_derived1_t u32
+#elif (IS(TYPE_U, u64) && IS_INTEGER(TYPE_short_sum4))
+#define U_derived1_t u64
+#elif (IS(TYPE_U, f64) && IS_INTEGER(TYPE_short_sum4))
+#define U_derived1_t f64_t
+#elif (IS(TYPE_U, i8) && IS_INTEGER(TYPE_short_sum4)) || \
+    (IS(TYPE_U, i16) && IS_INTEGER(TYPE_short_sum4)) || \
+    (IS(TYPE_U, i32) && IS_INTEGER(TYPE_short_sum4)) || \
+    (IS(TYPE_U, i64) && IS(TYPE_short_sum4, i32)) || \
+    (IS(TYPE_U, u8) && IS_INTEGER(TYPE_short_sum4)) || \
+    (IS(TYPE_U, u16) && IS_INTEGER(TYPE_short_sum4))
+#define U_derived1_t i32
+#else
+#define U_derived1_t f32
+#endif
+#define U_derived1_t_v LANES(U_derived1_t)
 
 typedef struct __attribute__((aligned(8))) {
     Nest nest;
@@ -592,23 +850,23 @@ typedef struct __attribute__((aligned(8))) {
 
 #if BUILD_cumsum_4_general
 INLINE void cumsum_4_general_at(
-    const Geometry *g, __global const U_wide_t *restrict totals_3, __global U_wide_t *restrict carries,
+    const Geometry *g, __global const U_derived0_t *restrict totals_3, __global U_derived1_t *restrict carries,
     const Point p
 ) {
     const ix run = AT(g->run_at);
-    LADDER(U_wide_t, sum_of_so_far);
+    LADDER(U_derived1_t, sum_of_so_far);
     for (ix member = 0; member < run; member++) {
-        const U_wide_t totals_3_read = ELEMENT(U_wide_t, totals_3, AT(g->totals_3_at) + member * g->totals_3_per_member);
-        CLIMB(U_wide_t, sum_of_so_far, totals_3_read);
+        const U_derived0_t totals_3_read = ELEMENT(U_derived0_t, totals_3, AT(g->totals_3_at) + member * g->totals_3_per_member);
+        CLIMB(U_derived1_t, sum_of_so_far, CONVERT(U_derived1_t, U_derived0_t, totals_3_read, 1.0f, 0));
     }
-    U_wide_t sum_of = TOTAL(U_wide_t, sum_of_so_far);
-    SET(U_wide_t, carries, AT(g->carries_at), sum_of);
+    U_derived1_t sum_of = TOTAL(U_derived1_t, sum_of_so_far);
+    SET(U_derived1_t, carries, AT(g->carries_at), sum_of);
 }
 #endif
 
 #if BUILD_cumsum_4_general
 // Any strides, one element at a time.
-__kernel void cumsum_4_general(const Geometry geometry, __global const U_wide_t *restrict totals_3, __global U_wide_t *restrict carries) {
+__kernel void cumsum_4_general(const Geometry geometry, __global const U_derived0_t *restrict totals_3, __global U_derived1_t *restrict carries) {
     const Geometry *g = &geometry;
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
@@ -625,6 +883,44 @@ __kernel void cumsum_4_general(const Geometry geometry, __global const U_wide_t 
 // ======== Stage 5: carries_2, by the fast kernels ========
 #if BUILD_cumsum_5_stencil
 
+#if (IS(TYPE_U, i64) && IS(TYPE_short_sum4, i64))
+#define U_derived0_t i64
+#elif (IS(TYPE_U, u32) && IS_INTEGER(TYPE_short_sum4))
+#define U_derived0_t u32
+#elif (IS(TYPE_U, u64) && IS_INTEGER(TYPE_short_sum4))
+#define U_derived0_t u64
+#elif (IS(TYPE_U, f64) && IS_INTEGER(TYPE_short_sum4))
+#define U_derived0_t f64_t
+#elif (IS(TYPE_U, i8) && IS_INTEGER(TYPE_short_sum4)) || \
+    (IS(TYPE_U, i16) && IS_INTEGER(TYPE_short_sum4)) || \
+    (IS(TYPE_U, i32) && IS_INTEGER(TYPE_short_sum4)) || \
+    (IS(TYPE_U, i64) && IS(TYPE_short_sum4, i32)) || \
+    (IS(TYPE_U, u8) && IS_INTEGER(TYPE_short_sum4)) || \
+    (IS(TYPE_U, u16) && IS_INTEGER(TYPE_short_sum4))
+#define U_derived0_t i32
+#else
+#define U_derived0_t f32
+#endif
+#define U_derived0_t_v LANES(U_derived0_t)
+#if (IS(TYPE_U, i64) && IS(TYPE_short_sum2, i64))
+#define U_derived1_t i64
+#elif (IS(TYPE_U, u32) && IS_INTEGER(TYPE_short_sum2))
+#define U_derived1_t u32
+#elif (IS(TYPE_U, u64) && IS_INTEGER(TYPE_short_sum2))
+#define U_derived1_t u64
+#elif (IS(TYPE_U, f64) && IS_INTEGER(TYPE_short_sum2))
+#define U_derived1_t f64_t
+#elif (IS(TYPE_U, i8) && IS_INTEGER(TYPE_short_sum2)) || \
+    (IS(TYPE_U, i16) && IS_INTEGER(TYPE_short_sum2)) || \
+    (IS(TYPE_U, i32) && IS_INTEGER(TYPE_short_sum2)) || \
+    (IS(TYPE_U, i64) && IS(TYPE_short_sum2, i32)) || \
+    (IS(TYPE_U, u8) && IS_INTEGER(TYPE_short_sum2)) || \
+    (IS(TYPE_U, u16) && IS_INTEGER(TYPE_short_sum2))
+#define U_derived1_t i32
+#else
+#define U_derived1_t f32
+#endif
+#define U_derived1_t_v LANES(U_derived1_t)
 #define U_wide_t WIDE(TYPE_U)
 #define U_wide_t_v LANES(U_wide_t)
 
@@ -637,7 +933,7 @@ typedef struct __attribute__((aligned(8))) {
 
 #if BUILD_cumsum_5_stencil
 INLINE void cumsum_5_stencil_at(
-    const Geometry *g, __global const U_wide_t *restrict carries, __global const U_wide_t *restrict totals_2, __global U_wide_t *restrict carries_2,
+    const Geometry *g, __global const U_derived0_t *restrict carries, __global const U_derived1_t *restrict totals_2, __global U_wide_t *restrict carries_2,
     Point p, const int live, const bool interior, const ix vectors_
 ) {
     const ix run = AT(g->run_at);
@@ -646,19 +942,19 @@ INLINE void cumsum_5_stencil_at(
     EACH_LAYER EACH_IN_RUN(first_, vectors_) {
         LADDER(U_wide_t_v, sum_of_so_far);
         for (ix member = 0; member < MOD(ix, run, 128); member++) {
-            const U_wide_t_v totals_2_read = READ(U_wide_t_v, totals_2, AT(g->totals_2_at) + floordiv_of * g->totals_2_per_step + member * g->totals_2_per_member, STEP_OF(g->totals_2_at));
-            CLIMB(U_wide_t_v, sum_of_so_far, totals_2_read);
+            const U_derived1_t_v totals_2_read = READ(U_derived1_t_v, totals_2, AT(g->totals_2_at) + floordiv_of * g->totals_2_per_step + member * g->totals_2_per_member, STEP_OF(g->totals_2_at));
+            CLIMB(U_wide_t_v, sum_of_so_far, CONVERT(U_wide_t_v, U_derived1_t_v, totals_2_read, 1.0f, 0));
         }
         U_wide_t_v sum_of = TOTAL(U_wide_t_v, sum_of_so_far);
-        const U_wide_t_v carries_read = READ_WHEN(U_wide_t_v, carries, AT(g->carries_at) + floordiv_of * g->carries_per_step, STEP_OF(g->carries_at), 0 <= floordiv_of && floordiv_of < g->host_2);
-        WRITE(U_wide_t_v, carries_2, AT(g->carries_2_at), STEP_OF(g->carries_2_at), g->host != 0 ? ADD(U_wide_t_v, carries_read, sum_of) : sum_of);
+        const U_derived0_t_v carries_read = READ_WHEN(U_derived0_t_v, carries, AT(g->carries_at) + floordiv_of * g->carries_per_step, STEP_OF(g->carries_at), 0 <= floordiv_of && floordiv_of < g->host_2);
+        WRITE(U_wide_t_v, carries_2, AT(g->carries_2_at), STEP_OF(g->carries_2_at), g->host != 0 ? ADD(U_wide_t_v, CONVERT(U_wide_t_v, U_derived0_t_v, carries_read, 1.0f, 0), sum_of) : sum_of);
     }
 }
 #endif
 
 #if BUILD_cumsum_5_stencil
 // Vectors along one axis, whose lanes share their subscripts.
-ENTRY(cumsum_5_stencil)(GEOMETRY_PARAMETER, __global const U_wide_t *restrict carries, __global const U_wide_t *restrict totals_2, __global U_wide_t *restrict carries_2) {
+ENTRY(cumsum_5_stencil)(GEOMETRY_PARAMETER, __global const U_derived0_t *restrict carries, __global const U_derived1_t *restrict totals_2, __global U_wide_t *restrict carries_2) {
     LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
@@ -710,6 +1006,44 @@ ENTRY(cumsum_5_stencil)(GEOMETRY_PARAMETER, __global const U_wide_t *restrict ca
 // ======== Stage 5: carries_2, by the general kernel ========
 #if BUILD_cumsum_5_general
 
+#if (IS(TYPE_U, i64) && IS(TYPE_short_sum4, i64))
+#define U_derived0_t i64
+#elif (IS(TYPE_U, u32) && IS_INTEGER(TYPE_short_sum4))
+#define U_derived0_t u32
+#elif (IS(TYPE_U, u64) && IS_INTEGER(TYPE_short_sum4))
+#define U_derived0_t u64
+#elif (IS(TYPE_U, f64) && IS_INTEGER(TYPE_short_sum4))
+#define U_derived0_t f64_t
+#elif (IS(TYPE_U, i8) && IS_INTEGER(TYPE_short_sum4)) || \
+    (IS(TYPE_U, i16) && IS_INTEGER(TYPE_short_sum4)) || \
+    (IS(TYPE_U, i32) && IS_INTEGER(TYPE_short_sum4)) || \
+    (IS(TYPE_U, i64) && IS(TYPE_short_sum4, i32)) || \
+    (IS(TYPE_U, u8) && IS_INTEGER(TYPE_short_sum4)) || \
+    (IS(TYPE_U, u16) && IS_INTEGER(TYPE_short_sum4))
+#define U_derived0_t i32
+#else
+#define U_derived0_t f32
+#endif
+#define U_derived0_t_v LANES(U_derived0_t)
+#if (IS(TYPE_U, i64) && IS(TYPE_short_sum2, i64))
+#define U_derived1_t i64
+#elif (IS(TYPE_U, u32) && IS_INTEGER(TYPE_short_sum2))
+#define U_derived1_t u32
+#elif (IS(TYPE_U, u64) && IS_INTEGER(TYPE_short_sum2))
+#define U_derived1_t u64
+#elif (IS(TYPE_U, f64) && IS_INTEGER(TYPE_short_sum2))
+#define U_derived1_t f64_t
+#elif (IS(TYPE_U, i8) && IS_INTEGER(TYPE_short_sum2)) || \
+    (IS(TYPE_U, i16) && IS_INTEGER(TYPE_short_sum2)) || \
+    (IS(TYPE_U, i32) && IS_INTEGER(TYPE_short_sum2)) || \
+    (IS(TYPE_U, i64) && IS(TYPE_short_sum2, i32)) || \
+    (IS(TYPE_U, u8) && IS_INTEGER(TYPE_short_sum2)) || \
+    (IS(TYPE_U, u16) && IS_INTEGER(TYPE_short_sum2))
+#define U_derived1_t i32
+#else
+#define U_derived1_t f32
+#endif
+#define U_derived1_t_v LANES(U_derived1_t)
 #define U_wide_t WIDE(TYPE_U)
 #define U_wide_t_v LANES(U_wide_t)
 
@@ -722,21 +1056,21 @@ typedef struct __attribute__((aligned(8))) {
 
 #if BUILD_cumsum_5_general
 INLINE void cumsum_5_general_at(
-    const Geometry *g, __global const U_wide_t *restrict carries, __global const U_wide_t *restrict totals_2, __global U_wide_t *restrict carries_2,
+    const Geometry *g, __global const U_derived0_t *restrict carries, __global const U_derived1_t *restrict totals_2, __global U_wide_t *restrict carries_2,
     const Point p
 ) {
     const ix run = AT(g->run_at);
     const ix floordiv_of = FLOORDIV(ix, run, 128);
     LADDER(U_wide_t, sum_of_so_far);
     for (ix member = 0; member < MOD(ix, run, 128); member++) {
-        const U_wide_t totals_2_read = ELEMENT(U_wide_t, totals_2, AT(g->totals_2_at) + floordiv_of * g->totals_2_per_step + member * g->totals_2_per_member);
-        CLIMB(U_wide_t, sum_of_so_far, totals_2_read);
+        const U_derived1_t totals_2_read = ELEMENT(U_derived1_t, totals_2, AT(g->totals_2_at) + floordiv_of * g->totals_2_per_step + member * g->totals_2_per_member);
+        CLIMB(U_wide_t, sum_of_so_far, CONVERT(U_wide_t, U_derived1_t, totals_2_read, 1.0f, 0));
     }
     U_wide_t sum_of = TOTAL(U_wide_t, sum_of_so_far);
     U_wide_t chosen;
     if (g->host != 0) {
-        const U_wide_t carries_read = 0 <= floordiv_of && floordiv_of < g->host_2 ? ELEMENT(U_wide_t, carries, AT(g->carries_at) + floordiv_of * g->carries_per_step) : FILLER((U_wide_t)0);
-        chosen = ADD(U_wide_t, carries_read, sum_of);
+        const U_derived0_t carries_read = 0 <= floordiv_of && floordiv_of < g->host_2 ? ELEMENT(U_derived0_t, carries, AT(g->carries_at) + floordiv_of * g->carries_per_step) : FILLER((U_derived0_t)0);
+        chosen = ADD(U_wide_t, CONVERT(U_wide_t, U_derived0_t, carries_read, 1.0f, 0), sum_of);
     } else {
         chosen = sum_of;
     }
@@ -746,7 +1080,7 @@ INLINE void cumsum_5_general_at(
 
 #if BUILD_cumsum_5_general
 // Any strides, one element at a time.
-__kernel void cumsum_5_general(const Geometry geometry, __global const U_wide_t *restrict carries, __global const U_wide_t *restrict totals_2, __global U_wide_t *restrict carries_2) {
+__kernel void cumsum_5_general(const Geometry geometry, __global const U_derived0_t *restrict carries, __global const U_derived1_t *restrict totals_2, __global U_wide_t *restrict carries_2) {
     const Geometry *g = &geometry;
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
@@ -765,6 +1099,25 @@ __kernel void cumsum_5_general(const Geometry geometry, __global const U_wide_t 
 
 #define U_wide_t WIDE(TYPE_U)
 #define U_wide_t_v LANES(U_wide_t)
+#if (IS(TYPE_U, i64) && IS(TYPE_short_sum1, i64))
+#define U_derived1_t i64
+#elif (IS(TYPE_U, u32) && IS_INTEGER(TYPE_short_sum1))
+#define U_derived1_t u32
+#elif (IS(TYPE_U, u64) && IS_INTEGER(TYPE_short_sum1))
+#define U_derived1_t u64
+#elif (IS(TYPE_U, f64) && IS_INTEGER(TYPE_short_sum1))
+#define U_derived1_t f64_t
+#elif (IS(TYPE_U, i8) && IS_INTEGER(TYPE_short_sum1)) || \
+    (IS(TYPE_U, i16) && IS_INTEGER(TYPE_short_sum1)) || \
+    (IS(TYPE_U, i32) && IS_INTEGER(TYPE_short_sum1)) || \
+    (IS(TYPE_U, i64) && IS(TYPE_short_sum1, i32)) || \
+    (IS(TYPE_U, u8) && IS_INTEGER(TYPE_short_sum1)) || \
+    (IS(TYPE_U, u16) && IS_INTEGER(TYPE_short_sum1))
+#define U_derived1_t i32
+#else
+#define U_derived1_t f32
+#endif
+#define U_derived1_t_v LANES(U_derived1_t)
 
 typedef struct __attribute__((aligned(8))) {
     Nest nest;
@@ -775,7 +1128,7 @@ typedef struct __attribute__((aligned(8))) {
 
 #if BUILD_cumsum_6_stencil
 INLINE void cumsum_6_stencil_at(
-    const Geometry *g, __global const U_wide_t *restrict carries_2, __global const U_wide_t *restrict totals, __global U_wide_t *restrict carries_3,
+    const Geometry *g, __global const U_wide_t *restrict carries_2, __global const U_derived1_t *restrict totals, __global U_wide_t *restrict carries_3,
     Point p, const int live, const bool interior, const ix vectors_
 ) {
     const ix run = AT(g->run_at);
@@ -784,8 +1137,8 @@ INLINE void cumsum_6_stencil_at(
     EACH_LAYER EACH_IN_RUN(first_, vectors_) {
         LADDER(U_wide_t_v, sum_of_so_far);
         for (ix member = 0; member < MOD(ix, run, 16); member++) {
-            const U_wide_t_v totals_read = READ(U_wide_t_v, totals, AT(g->totals_at) + floordiv_of * g->totals_per_step + member * g->totals_per_member, STEP_OF(g->totals_at));
-            CLIMB(U_wide_t_v, sum_of_so_far, totals_read);
+            const U_derived1_t_v totals_read = READ(U_derived1_t_v, totals, AT(g->totals_at) + floordiv_of * g->totals_per_step + member * g->totals_per_member, STEP_OF(g->totals_at));
+            CLIMB(U_wide_t_v, sum_of_so_far, CONVERT(U_wide_t_v, U_derived1_t_v, totals_read, 1.0f, 0));
         }
         U_wide_t_v sum_of = TOTAL(U_wide_t_v, sum_of_so_far);
         const U_wide_t_v carries_2_read = READ_WHEN(U_wide_t_v, carries_2, AT(g->carries_2_at) + floordiv_of * g->carries_2_per_step, STEP_OF(g->carries_2_at), 0 <= floordiv_of && floordiv_of < g->host_2);
@@ -796,7 +1149,7 @@ INLINE void cumsum_6_stencil_at(
 
 #if BUILD_cumsum_6_stencil
 // Vectors along one axis, whose lanes share their subscripts.
-ENTRY(cumsum_6_stencil)(GEOMETRY_PARAMETER, __global const U_wide_t *restrict carries_2, __global const U_wide_t *restrict totals, __global U_wide_t *restrict carries_3) {
+ENTRY(cumsum_6_stencil)(GEOMETRY_PARAMETER, __global const U_wide_t *restrict carries_2, __global const U_derived1_t *restrict totals, __global U_wide_t *restrict carries_3) {
     LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
@@ -850,6 +1203,25 @@ ENTRY(cumsum_6_stencil)(GEOMETRY_PARAMETER, __global const U_wide_t *restrict ca
 
 #define U_wide_t WIDE(TYPE_U)
 #define U_wide_t_v LANES(U_wide_t)
+#if (IS(TYPE_U, i64) && IS(TYPE_short_sum1, i64))
+#define U_derived1_t i64
+#elif (IS(TYPE_U, u32) && IS_INTEGER(TYPE_short_sum1))
+#define U_derived1_t u32
+#elif (IS(TYPE_U, u64) && IS_INTEGER(TYPE_short_sum1))
+#define U_derived1_t u64
+#elif (IS(TYPE_U, f64) && IS_INTEGER(TYPE_short_sum1))
+#define U_derived1_t f64_t
+#elif (IS(TYPE_U, i8) && IS_INTEGER(TYPE_short_sum1)) || \
+    (IS(TYPE_U, i16) && IS_INTEGER(TYPE_short_sum1)) || \
+    (IS(TYPE_U, i32) && IS_INTEGER(TYPE_short_sum1)) || \
+    (IS(TYPE_U, i64) && IS(TYPE_short_sum1, i32)) || \
+    (IS(TYPE_U, u8) && IS_INTEGER(TYPE_short_sum1)) || \
+    (IS(TYPE_U, u16) && IS_INTEGER(TYPE_short_sum1))
+#define U_derived1_t i32
+#else
+#define U_derived1_t f32
+#endif
+#define U_derived1_t_v LANES(U_derived1_t)
 
 typedef struct __attribute__((aligned(8))) {
     Nest nest;
@@ -860,15 +1232,15 @@ typedef struct __attribute__((aligned(8))) {
 
 #if BUILD_cumsum_6_general
 INLINE void cumsum_6_general_at(
-    const Geometry *g, __global const U_wide_t *restrict carries_2, __global const U_wide_t *restrict totals, __global U_wide_t *restrict carries_3,
+    const Geometry *g, __global const U_wide_t *restrict carries_2, __global const U_derived1_t *restrict totals, __global U_wide_t *restrict carries_3,
     const Point p
 ) {
     const ix run = AT(g->run_at);
     const ix floordiv_of = FLOORDIV(ix, run, 16);
     LADDER(U_wide_t, sum_of_so_far);
     for (ix member = 0; member < MOD(ix, run, 16); member++) {
-        const U_wide_t totals_read = ELEMENT(U_wide_t, totals, AT(g->totals_at) + floordiv_of * g->totals_per_step + member * g->totals_per_member);
-        CLIMB(U_wide_t, sum_of_so_far, totals_read);
+        const U_derived1_t totals_read = ELEMENT(U_derived1_t, totals, AT(g->totals_at) + floordiv_of * g->totals_per_step + member * g->totals_per_member);
+        CLIMB(U_wide_t, sum_of_so_far, CONVERT(U_wide_t, U_derived1_t, totals_read, 1.0f, 0));
     }
     U_wide_t sum_of = TOTAL(U_wide_t, sum_of_so_far);
     U_wide_t chosen;
@@ -884,7 +1256,7 @@ INLINE void cumsum_6_general_at(
 
 #if BUILD_cumsum_6_general
 // Any strides, one element at a time.
-__kernel void cumsum_6_general(const Geometry geometry, __global const U_wide_t *restrict carries_2, __global const U_wide_t *restrict totals, __global U_wide_t *restrict carries_3) {
+__kernel void cumsum_6_general(const Geometry geometry, __global const U_wide_t *restrict carries_2, __global const U_derived1_t *restrict totals, __global U_wide_t *restrict carries_3) {
     const Geometry *g = &geometry;
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
@@ -907,6 +1279,25 @@ __kernel void cumsum_6_general(const Geometry geometry, __global const U_wide_t 
 #define T_t_v LANES(T_t)
 #define U_t TYPE_U
 #define U_t_v LANES(U_t)
+#if (IS(TYPE_U, i64) && IS(TYPE_short_sum1, i64))
+#define U_derived3_t i64
+#elif (IS(TYPE_U, u32) && IS_INTEGER(TYPE_short_sum1))
+#define U_derived3_t u32
+#elif (IS(TYPE_U, u64) && IS_INTEGER(TYPE_short_sum1))
+#define U_derived3_t u64
+#elif (IS(TYPE_U, f64) && IS_INTEGER(TYPE_short_sum1))
+#define U_derived3_t f64_t
+#elif (IS(TYPE_U, i8) && IS_INTEGER(TYPE_short_sum1)) || \
+    (IS(TYPE_U, i16) && IS_INTEGER(TYPE_short_sum1)) || \
+    (IS(TYPE_U, i32) && IS_INTEGER(TYPE_short_sum1)) || \
+    (IS(TYPE_U, i64) && IS(TYPE_short_sum1, i32)) || \
+    (IS(TYPE_U, u8) && IS_INTEGER(TYPE_short_sum1)) || \
+    (IS(TYPE_U, u16) && IS_INTEGER(TYPE_short_sum1))
+#define U_derived3_t i32
+#else
+#define U_derived3_t f32
+#endif
+#define U_derived3_t_v LANES(U_derived3_t)
 #define T_wide_t WIDE(TYPE_T)
 #define T_wide_t_v LANES(T_wide_t)
 
@@ -928,21 +1319,22 @@ INLINE void cumsum_7_stencil_at(
     const ix mod_of = MOD(ix, n, 8);
     const ix first_ = p.at[0];
     EACH_LAYER EACH_IN_RUN(first_, vectors_) {
-        LADDER(U_wide_t_v, sum_of_so_far);
+        LADDER(U_derived3_t_v, sum_of_so_far);
         UNROLL_SOME for (ix back = 0; back < 8; back++) {
             const ix difference = n - back - CONVERT(ix, truth, OPT_exclusive, 1.0f, 0);
             const truth test = (interior || 0 <= difference) && (interior || difference < g->N);
             const T_t_v x_read = READ_WHEN(T_t_v, x, AT(g->x_at) + back * g->x_per_back, STEP_OF(g->x_at), test);
-            if (back <= mod_of) CLIMB(U_wide_t_v, sum_of_so_far, CONVERT(U_wide_t_v, T_wide_t_v, test ? WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)) : SPLAT(T_wide_t_v, (T_wide_t)0), 1.0f, 0));
+            if (back <= mod_of) CLIMB(U_derived3_t_v, sum_of_so_far, CONVERT(U_derived3_t_v, U_wide_t_v, CONVERT(U_wide_t_v, T_wide_t_v, test ? WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)) : SPLAT(T_wide_t_v, (T_wide_t)0), 1.0f, 0), 1.0f, 0));
         }
-        U_wide_t_v sum_of = TOTAL(U_wide_t_v, sum_of_so_far);
+        U_derived3_t_v sum_of = TOTAL(U_derived3_t_v, sum_of_so_far);
+        const U_wide_t_v value = CONVERT(U_wide_t_v, U_derived3_t_v, sum_of, 1.0f, 0);
         U_wide_t_v chosen;
         if (g->host != 0) {
             const ix floordiv_of = FLOORDIV(ix, n, 8);
             const U_wide_t_v carries_3_read = READ_WHEN(U_wide_t_v, carries_3, AT(g->carries_3_at) + floordiv_of * g->carries_3_per_step, STEP_OF(g->carries_3_at), 0 <= floordiv_of && floordiv_of < g->host_2);
-            chosen = ADD(U_wide_t_v, carries_3_read, sum_of);
+            chosen = ADD(U_wide_t_v, carries_3_read, value);
         } else {
-            chosen = sum_of;
+            chosen = value;
         }
         WRITE(U_t_v, y, AT(g->y_at), STEP_OF(g->y_at), CONVERT(U_t_v, U_wide_t_v, chosen, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
     }
@@ -1007,21 +1399,22 @@ INLINE void cumsum_7_stencil_masked_at(
     const ix_v n = AT_LANES(g->n_at);
     const ix_v mod_of = MOD(ix_v, n, SPLAT(ix_v, 8));
     EACH_LAYER {
-        LADDER(U_wide_t_v, sum_of_so_far);
+        LADDER(U_derived3_t_v, sum_of_so_far);
         UNROLL_SOME for (ix back = 0; back < 8; back++) {
             const ix_v difference = n - back - CONVERT(ix, truth, OPT_exclusive, 1.0f, 0);
             const truth_v test = (SPLAT(truth_v, interior) | MASK(ix_v, 0 <= difference)) & (SPLAT(truth_v, interior) | MASK(ix_v, difference < g->N));
             const T_t_v x_read = READ_IF(T_t_v, x, AT(g->x_at) + back * g->x_per_back, STEP_OF(g->x_at), test);
-            CLIMB(U_wide_t_v, sum_of_so_far, SELECT(U_wide_t_v, MASK(ix_v, back <= mod_of), CONVERT(U_wide_t_v, T_wide_t_v, SELECT(T_wide_t_v, test, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SPLAT(T_wide_t_v, (T_wide_t)0)), 1.0f, 0), SPLAT(U_wide_t_v, (U_wide_t)0)));
+            CLIMB(U_derived3_t_v, sum_of_so_far, SELECT(U_derived3_t_v, MASK(ix_v, back <= mod_of), CONVERT(U_derived3_t_v, U_wide_t_v, CONVERT(U_wide_t_v, T_wide_t_v, SELECT(T_wide_t_v, test, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SPLAT(T_wide_t_v, (T_wide_t)0)), 1.0f, 0), 1.0f, 0), SPLAT(U_derived3_t_v, (U_derived3_t)0)));
         }
-        U_wide_t_v sum_of = TOTAL(U_wide_t_v, sum_of_so_far);
+        U_derived3_t_v sum_of = TOTAL(U_derived3_t_v, sum_of_so_far);
+        const U_wide_t_v value = CONVERT(U_wide_t_v, U_derived3_t_v, sum_of, 1.0f, 0);
         U_wide_t_v chosen;
         if (g->host != 0) {
             const ix_v floordiv_of = FLOORDIV(ix_v, n, SPLAT(ix_v, 8));
             const U_wide_t_v carries_3_read = GATHER(U_wide_t_v, carries_3, AT_LANES(g->carries_3_at) + floordiv_of * g->carries_3_per_step, MASK(ix_v, 0 <= floordiv_of) & MASK(ix_v, floordiv_of < g->host_2));
-            chosen = ADD(U_wide_t_v, carries_3_read, sum_of);
+            chosen = ADD(U_wide_t_v, carries_3_read, value);
         } else {
-            chosen = sum_of;
+            chosen = value;
         }
         WRITE(U_t_v, y, AT(g->y_at), STEP_OF(g->y_at), CONVERT(U_t_v, U_wide_t_v, chosen, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
     }
@@ -1088,6 +1481,25 @@ ENTRY(cumsum_7_stencil_masked)(GEOMETRY_PARAMETER, __global const U_wide_t *rest
 #define T_t_v LANES(T_t)
 #define U_t TYPE_U
 #define U_t_v LANES(U_t)
+#if (IS(TYPE_U, i64) && IS(TYPE_short_sum1, i64))
+#define U_derived3_t i64
+#elif (IS(TYPE_U, u32) && IS_INTEGER(TYPE_short_sum1))
+#define U_derived3_t u32
+#elif (IS(TYPE_U, u64) && IS_INTEGER(TYPE_short_sum1))
+#define U_derived3_t u64
+#elif (IS(TYPE_U, f64) && IS_INTEGER(TYPE_short_sum1))
+#define U_derived3_t f64_t
+#elif (IS(TYPE_U, i8) && IS_INTEGER(TYPE_short_sum1)) || \
+    (IS(TYPE_U, i16) && IS_INTEGER(TYPE_short_sum1)) || \
+    (IS(TYPE_U, i32) && IS_INTEGER(TYPE_short_sum1)) || \
+    (IS(TYPE_U, i64) && IS(TYPE_short_sum1, i32)) || \
+    (IS(TYPE_U, u8) && IS_INTEGER(TYPE_short_sum1)) || \
+    (IS(TYPE_U, u16) && IS_INTEGER(TYPE_short_sum1))
+#define U_derived3_t i32
+#else
+#define U_derived3_t f32
+#endif
+#define U_derived3_t_v LANES(U_derived3_t)
 #define T_wide_t WIDE(TYPE_T)
 #define T_wide_t_v LANES(T_wide_t)
 
@@ -1106,7 +1518,7 @@ INLINE void cumsum_7_general_at(
 ) {
     const ix n = AT(g->n_at);
     const ix mod_of = MOD(ix, n, 8);
-    LADDER(U_wide_t, sum_of_so_far);
+    LADDER(U_derived3_t, sum_of_so_far);
     UNROLL_SOME for (ix back = 0; back < 8; back++) {
         const ix difference = n - back - CONVERT(ix, truth, OPT_exclusive, 1.0f, 0);
         const truth test = 0 <= difference && difference < g->N;
@@ -1117,16 +1529,17 @@ INLINE void cumsum_7_general_at(
         } else {
             chosen = (T_wide_t)0;
         }
-        if (back <= mod_of) CLIMB(U_wide_t, sum_of_so_far, CONVERT(U_wide_t, T_wide_t, chosen, 1.0f, 0));
+        if (back <= mod_of) CLIMB(U_derived3_t, sum_of_so_far, CONVERT(U_derived3_t, U_wide_t, CONVERT(U_wide_t, T_wide_t, chosen, 1.0f, 0), 1.0f, 0));
     }
-    U_wide_t sum_of = TOTAL(U_wide_t, sum_of_so_far);
+    U_derived3_t sum_of = TOTAL(U_derived3_t, sum_of_so_far);
+    const U_wide_t value = CONVERT(U_wide_t, U_derived3_t, sum_of, 1.0f, 0);
     U_wide_t chosen_2;
     if (g->host != 0) {
         const ix floordiv_of = FLOORDIV(ix, n, 8);
         const U_wide_t carries_3_read = 0 <= floordiv_of && floordiv_of < g->host_2 ? ELEMENT(U_wide_t, carries_3, AT(g->carries_3_at) + floordiv_of * g->carries_3_per_step) : FILLER((U_wide_t)0);
-        chosen_2 = ADD(U_wide_t, carries_3_read, sum_of);
+        chosen_2 = ADD(U_wide_t, carries_3_read, value);
     } else {
-        chosen_2 = sum_of;
+        chosen_2 = value;
     }
     SET(U_t, y, AT(g->y_at), CONVERT(U_t, U_wide_t, chosen_2, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
 }

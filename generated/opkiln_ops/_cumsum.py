@@ -29,30 +29,37 @@ def plan(call: Call) -> None:
     if exclusive is None:
         exclusive = False
     y = call.output("y", call.types["U"], (*A, N, *B), x.scale if call.types["T"] in ("qu8", "qi8", "qi16") else 0.0, x.zero_point if call.types["T"] in ("qu8", "qi8", "qi16") else 0)
+    short_sum1 = planning.WIDE[call.types["U"]] == "i64" and planning.fits_32_bits(planning.span_mul(planning.span_join((-32768, 32767) if call.types["T"] == "qi16" else (-128, 127) if call.types["T"] == "qi8" else (0, 255) if call.types["T"] == "qu8" else (0, 65535) if call.types["T"] == "u16" else (0, 255) if call.types["T"] == "u8" else (-32768, 32767) if call.types["T"] == "i16" else (-128, 127) if call.types["T"] == "i8" else planning.unbounded(), (0, 0)) if planning.WIDE[call.types["T"]] in ("i32", "i64") else planning.unbounded(), (0, 8)))
+    part = (N - 1) // 128 + 1 if N > 128 else 0
+    part_2 = (N - 1) // 8 + 1 if N > 8 else 0
+    short_sum2 = planning.WIDE[call.types["U"]] == "i64" and planning.fits_32_bits(planning.span_mul(planning.span_mul(planning.span_join((-32768, 32767) if call.types["T"] == "qi16" else (-128, 127) if call.types["T"] == "qi8" else (0, 255) if call.types["T"] == "qu8" else (0, 65535) if call.types["T"] == "u16" else (0, 255) if call.types["T"] == "u8" else (-32768, 32767) if call.types["T"] == "i16" else (-128, 127) if call.types["T"] == "i8" else planning.unbounded(), (0, 0)) if planning.WIDE[call.types["T"]] in ("i32", "i64") else planning.unbounded(), (0, 8)), (0, max(max(min(16, part_2), 0), max(min(16, part_2 - (part - 1) * 16), 0)) if part > 0 else 0)))
+    part_3 = (N - 1) // 16384 + 1 if N > 16384 else 0
+    short_sum3 = planning.WIDE[call.types["U"]] == "i64" and planning.fits_32_bits(planning.span_mul(planning.span_mul(planning.span_mul(planning.span_join((-32768, 32767) if call.types["T"] == "qi16" else (-128, 127) if call.types["T"] == "qi8" else (0, 255) if call.types["T"] == "qu8" else (0, 65535) if call.types["T"] == "u16" else (0, 255) if call.types["T"] == "u8" else (-32768, 32767) if call.types["T"] == "i16" else (-128, 127) if call.types["T"] == "i8" else planning.unbounded(), (0, 0)) if planning.WIDE[call.types["T"]] in ("i32", "i64") else planning.unbounded(), (0, 8)), (0, max(max(min(16, part_2), 0), max(min(16, part_2 - (part - 1) * 16), 0)) if part > 0 else 0)), (0, max(max(min(128, part), 0), max(min(128, part - (part_3 - 1) * 128), 0)) if part_3 > 0 else 0)))
+    short_sum4 = planning.WIDE[call.types["U"]] == "i64" and planning.fits_32_bits(planning.span_mul(planning.span_mul(planning.span_mul(planning.span_mul(planning.span_join((-32768, 32767) if call.types["T"] == "qi16" else (-128, 127) if call.types["T"] == "qi8" else (0, 255) if call.types["T"] == "qu8" else (0, 65535) if call.types["T"] == "u16" else (0, 255) if call.types["T"] == "u8" else (-32768, 32767) if call.types["T"] == "i16" else (-128, 127) if call.types["T"] == "i8" else planning.unbounded(), (0, 0)) if planning.WIDE[call.types["T"]] in ("i32", "i64") else planning.unbounded(), (0, 8)), (0, max(max(min(16, part_2), 0), max(min(16, part_2 - (part - 1) * 16), 0)) if part > 0 else 0)), (0, max(max(min(128, part), 0), max(min(128, part - (part_3 - 1) * 128), 0)) if part_3 > 0 else 0)), (0, max(0, part_3 - 1) if part_3 > 0 else 0)))
     target = call.target
     if target is None:
         return
     form_name = "gpu" if target.gpu else "cpu"
     window_start = call.window((*A, N, *B))[0]
     window_extent = call.window((*A, N, *B))[1]
-    part = max(math.prod(A) * ((N - 1) // 8 + 1 if N > 8 else 0) * math.prod(B), 0) * planning.BYTES[planning.WIDE[call.types["U"]]] if N > 8 else 0
-    part_2 = max(math.prod(A) * ((N - 1) // 128 + 1 if N > 128 else 0) * math.prod(B), 0) * planning.BYTES[planning.WIDE[call.types["U"]]] if N > 128 else 0
-    part_3 = max(math.prod(A) * ((N - 1) // 16384 + 1 if N > 16384 else 0) * math.prod(B), 0) * planning.BYTES[planning.WIDE[call.types["U"]]] if N > 16384 else 0
-    offsets = planning.pack_temps((part, part_2, part_3, part_3, part_2, part), (0, 1, 2, 3, 4, 5), (5, 4, 3, 4, 5, 6))
-    totals = planning.temp(planning.WIDE[call.types["U"]], (*A, (N - 1) // 8 + 1 if N > 8 else 0, *B), planning.at(offsets, 0))
-    totals_2 = planning.temp(planning.WIDE[call.types["U"]], (*A, (N - 1) // 128 + 1 if N > 128 else 0, *B), planning.at(offsets, 1))
-    totals_3 = planning.temp(planning.WIDE[call.types["U"]], (*A, (N - 1) // 16384 + 1 if N > 16384 else 0, *B), planning.at(offsets, 2))
-    carries = planning.temp(planning.WIDE[call.types["U"]], (*A, (N - 1) // 16384 + 1 if N > 16384 else 0, *B), planning.at(offsets, 3))
-    carries_2 = planning.temp(planning.WIDE[call.types["U"]], (*A, (N - 1) // 128 + 1 if N > 128 else 0, *B), planning.at(offsets, 4))
-    carries_3 = planning.temp(planning.WIDE[call.types["U"]], (*A, (N - 1) // 8 + 1 if N > 8 else 0, *B), planning.at(offsets, 5))
+    part_4 = max(math.prod(A) * part_2 * math.prod(B), 0)
+    part_5 = max(math.prod(A) * part * math.prod(B), 0)
+    part_6 = max(math.prod(A) * part_3 * math.prod(B), 0)
+    offsets = planning.pack_temps((part_4 * planning.BYTES[{"i8 i32": "i32", "i8 i64": "i32", "i16 i32": "i32", "i16 i64": "i32", "i32 i32": "i32", "i32 i64": "i32", "i64 i32": "i32", "i64 i64": "i64", "u8 i32": "i32", "u8 i64": "i32", "u16 i32": "i32", "u16 i64": "i32", "u32 i32": "u32", "u32 i64": "u32", "u64 i32": "u64", "u64 i64": "u64", "f64 i32": "f64", "f64 i64": "f64"}.get(call.types["U"] + " " + ("i32" if short_sum1 else "i64"), "f32")] if N > 8 else 0, part_5 * planning.BYTES[{"i8 i32": "i32", "i8 i64": "i32", "i16 i32": "i32", "i16 i64": "i32", "i32 i32": "i32", "i32 i64": "i32", "i64 i32": "i32", "i64 i64": "i64", "u8 i32": "i32", "u8 i64": "i32", "u16 i32": "i32", "u16 i64": "i32", "u32 i32": "u32", "u32 i64": "u32", "u64 i32": "u64", "u64 i64": "u64", "f64 i32": "f64", "f64 i64": "f64"}.get(call.types["U"] + " " + ("i32" if short_sum2 else "i64"), "f32")] if N > 128 else 0, part_6 * planning.BYTES[{"i8 i32": "i32", "i8 i64": "i32", "i16 i32": "i32", "i16 i64": "i32", "i32 i32": "i32", "i32 i64": "i32", "i64 i32": "i32", "i64 i64": "i64", "u8 i32": "i32", "u8 i64": "i32", "u16 i32": "i32", "u16 i64": "i32", "u32 i32": "u32", "u32 i64": "u32", "u64 i32": "u64", "u64 i64": "u64", "f64 i32": "f64", "f64 i64": "f64"}.get(call.types["U"] + " " + ("i32" if short_sum3 else "i64"), "f32")] if N > 16384 else 0, part_6 * planning.BYTES[{"i8 i32": "i32", "i8 i64": "i32", "i16 i32": "i32", "i16 i64": "i32", "i32 i32": "i32", "i32 i64": "i32", "i64 i32": "i32", "i64 i64": "i64", "u8 i32": "i32", "u8 i64": "i32", "u16 i32": "i32", "u16 i64": "i32", "u32 i32": "u32", "u32 i64": "u32", "u64 i32": "u64", "u64 i64": "u64", "f64 i32": "f64", "f64 i64": "f64"}.get(call.types["U"] + " " + ("i32" if short_sum4 else "i64"), "f32")] if N > 16384 else 0, part_5 * planning.BYTES[planning.WIDE[call.types["U"]]] if N > 128 else 0, part_4 * planning.BYTES[planning.WIDE[call.types["U"]]] if N > 8 else 0), (0, 1, 2, 3, 4, 5), (5, 4, 3, 4, 5, 6))
+    totals = planning.temp({"i8 i32": "i32", "i8 i64": "i32", "i16 i32": "i32", "i16 i64": "i32", "i32 i32": "i32", "i32 i64": "i32", "i64 i32": "i32", "i64 i64": "i64", "u8 i32": "i32", "u8 i64": "i32", "u16 i32": "i32", "u16 i64": "i32", "u32 i32": "u32", "u32 i64": "u32", "u64 i32": "u64", "u64 i64": "u64", "f64 i32": "f64", "f64 i64": "f64"}.get(call.types["U"] + " " + ("i32" if short_sum1 else "i64"), "f32"), (*A, part_2, *B), planning.at(offsets, 0))
+    totals_2 = planning.temp({"i8 i32": "i32", "i8 i64": "i32", "i16 i32": "i32", "i16 i64": "i32", "i32 i32": "i32", "i32 i64": "i32", "i64 i32": "i32", "i64 i64": "i64", "u8 i32": "i32", "u8 i64": "i32", "u16 i32": "i32", "u16 i64": "i32", "u32 i32": "u32", "u32 i64": "u32", "u64 i32": "u64", "u64 i64": "u64", "f64 i32": "f64", "f64 i64": "f64"}.get(call.types["U"] + " " + ("i32" if short_sum2 else "i64"), "f32"), (*A, part, *B), planning.at(offsets, 1))
+    totals_3 = planning.temp({"i8 i32": "i32", "i8 i64": "i32", "i16 i32": "i32", "i16 i64": "i32", "i32 i32": "i32", "i32 i64": "i32", "i64 i32": "i32", "i64 i64": "i64", "u8 i32": "i32", "u8 i64": "i32", "u16 i32": "i32", "u16 i64": "i32", "u32 i32": "u32", "u32 i64": "u32", "u64 i32": "u64", "u64 i64": "u64", "f64 i32": "f64", "f64 i64": "f64"}.get(call.types["U"] + " " + ("i32" if short_sum3 else "i64"), "f32"), (*A, part_3, *B), planning.at(offsets, 2))
+    carries = planning.temp({"i8 i32": "i32", "i8 i64": "i32", "i16 i32": "i32", "i16 i64": "i32", "i32 i32": "i32", "i32 i64": "i32", "i64 i32": "i32", "i64 i64": "i64", "u8 i32": "i32", "u8 i64": "i32", "u16 i32": "i32", "u16 i64": "i32", "u32 i32": "u32", "u32 i64": "u32", "u64 i32": "u64", "u64 i64": "u64", "f64 i32": "f64", "f64 i64": "f64"}.get(call.types["U"] + " " + ("i32" if short_sum4 else "i64"), "f32"), (*A, part_3, *B), planning.at(offsets, 3))
+    carries_2 = planning.temp(planning.WIDE[call.types["U"]], (*A, part, *B), planning.at(offsets, 4))
+    carries_3 = planning.temp(planning.WIDE[call.types["U"]], (*A, part_2, *B), planning.at(offsets, 5))
     call.reserve(planning.at(offsets, 6))
-    if N > 8 and math.prod(A) * ((N - 1) // 8 + 1 if N > 8 else 0) * math.prod(B) > 0:
+    if N > 8 and math.prod(A) * part_2 * math.prod(B) > 0:
 
         def stage_1() -> None:
             # Computes totals.
             choice = planning.Choice(call)
             start = (*((0,) * len(A)), 0, *((0,) * len(B)))
-            extent = (*A, (N - 1) // 8 + 1 if N > 8 else 0, *B)
+            extent = (*A, part_2, *B)
             totals_at = planning.form(totals.offset, (*totals.strides[:len(A)], planning.at(totals.strides, len(A)), *totals.strides[len(A) + 1:len(B) + (len(A) + 1)]), start)
             run_at = planning.form(0, (*((0,) * len(A)), 1, *((0,) * len(B))), start)
             x_at = planning.form(x.offset + planning.convert(exclusive, "int") * -planning.at(x.strides, len(A)), (*x.strides[:len(A)], planning.at(x.strides, len(A)) * 8, *x.strides[len(A) + 1:len(B) + (len(A) + 1)]), start)
@@ -65,13 +72,13 @@ def plan(call: Call) -> None:
                 call.refuse("an intermediate has more than 8 axes that do not merge")
             reaches = (*planning.reach((*A, N, *B), x.strides, x.offset), *planning.reach(extent, totals.strides, totals.offset))
             values = (N, planning.at(x.strides, len(A)))
-            part_4 = planning.span_add(planning.span_mul(planning.reach(extent, (*((0,) * len(A)), 1, *((0,) * len(B))), 0), (8, 8)), (0, 7))
-            narrow = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *values, 8, 8, 0, 0, *planning.span_sub(part_4, (planning.convert(exclusive, "int"), planning.convert(exclusive, "int"))), 0, 7, *part_4))
+            part_7 = planning.span_add(planning.span_mul(planning.reach(extent, (*((0,) * len(A)), 1, *((0,) * len(B))), 0), (8, 8)), (0, 7))
+            narrow = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *values, 8, 8, 0, 0, *planning.span_sub(part_7, (planning.convert(exclusive, "int"), planning.convert(exclusive, "int"))), 0, 7, *part_7))
             fields = (*planning.reach((*A, N, *B), x.strides, x.offset), 1, 0, *values)
-            widest = planning.floordiv(16, max(max(planning.BYTES[call.types["T"]], planning.BYTES[planning.WIDE[call.types["U"]]]), 1))
-            part_5 = planning.step(axes, x_at, 0) == 0
-            part_6 = planning.step(axes, totals_at, 0) == 0
-            in_words = widest <= planning.at(axes, 0) and planning.is_steady(axes, extent, run_at, 0) and ((part_5 or planning.step(axes, x_at, 0) == 1) and (part_6 or planning.step(axes, totals_at, 0) == 1)) and ((part_5 or planning.aligned(axes, x_at, 1, (planning.at(x.strides, len(A)),), widest)) and (part_6 or planning.aligned(axes, totals_at, 1, (), widest)))
+            widest = planning.floordiv(16, max(max(planning.BYTES[call.types["T"]], planning.BYTES[{"i8 i32": "i32", "i8 i64": "i32", "i16 i32": "i32", "i16 i64": "i32", "i32 i32": "i32", "i32 i64": "i32", "i64 i32": "i32", "i64 i64": "i64", "u8 i32": "i32", "u8 i64": "i32", "u16 i32": "i32", "u16 i64": "i32", "u32 i32": "u32", "u32 i64": "u32", "u64 i32": "u64", "u64 i64": "u64", "f64 i32": "f64", "f64 i64": "f64"}.get(call.types["U"] + " " + ("i32" if short_sum1 else "i64"), "f32")]), 1))
+            part_8 = planning.step(axes, x_at, 0) == 0
+            part_9 = planning.step(axes, totals_at, 0) == 0
+            in_words = widest <= planning.at(axes, 0) and planning.is_steady(axes, extent, run_at, 0) and ((part_8 or planning.step(axes, x_at, 0) == 1) and (part_9 or planning.step(axes, totals_at, 0) == 1)) and ((part_8 or planning.aligned(axes, x_at, 1, (planning.at(x.strides, len(A)),), widest)) and (part_9 or planning.aligned(axes, totals_at, 1, (), widest)))
             lane_axis = planning.steady_axis(axes, extent, run_at)
             across = call.knob(f"cumsum_1_stencil_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
             vec = call.knob(f"cumsum_1_stencil_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else min(widest, 8) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
@@ -90,20 +97,20 @@ def plan(call: Call) -> None:
                 tile = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
                 run = vec if target.gpu else planning.ceildiv(min(planning.at(axes_2, 0), tile), vec) * vec
                 ragged = call.knob(f"cumsum_1_stencil_{form_name}", "RAGGED", 0)
-                stream = call.knob(f"cumsum_1_stencil_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or planning.aligned(axes_2, totals_at, 1, (), vec)) and planning.BYTES[planning.WIDE[call.types["U"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["U"]]] >= 12582912 else 0)
+                stream = call.knob(f"cumsum_1_stencil_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or planning.aligned(axes_2, totals_at, 1, (), vec)) and planning.BYTES[{"i8 i32": "i32", "i8 i64": "i32", "i16 i32": "i32", "i16 i64": "i32", "i32 i32": "i32", "i32 i64": "i32", "i64 i32": "i32", "i64 i64": "i64", "u8 i32": "i32", "u8 i64": "i32", "u16 i32": "i32", "u16 i64": "i32", "u32 i32": "u32", "u32 i64": "u32", "u64 i32": "u64", "u64 i64": "u64", "f64 i32": "f64", "f64 i64": "f64"}.get(call.types["U"] + " " + ("i32" if short_sum1 else "i64"), "f32")] > 1 and math.prod(extent) * planning.BYTES[{"i8 i32": "i32", "i8 i64": "i32", "i16 i32": "i32", "i16 i64": "i32", "i32 i32": "i32", "i32 i64": "i32", "i64 i32": "i32", "i64 i64": "i64", "u8 i32": "i32", "u8 i64": "i32", "u16 i32": "i32", "u16 i64": "i32", "u32 i32": "u32", "u32 i64": "u32", "u64 i32": "u64", "u64 i64": "u64", "f64 i32": "f64", "f64 i64": "f64"}.get(call.types["U"] + " " + ("i32" if short_sum1 else "i64"), "f32")] >= 12582912 else 0)
                 layers = call.knob(f"cumsum_1_stencil_{form_name}", "LAYERS", 4 if widest == 16 else 1)
                 wanted = (layers if across == 0 else 1) if target.gpu else 8
                 three = axes_2 if planning.at(axes_2, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_2, 2), 1)
                 axes_3 = axes_2 if wanted == 1 or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
-                part_7 = 2 if planning.at(axes_3, 3) % 2 == 0 else 1
-                layers_2 = 1 if not planning.is_steady(axes_3, extent, run_at, 3) else (wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_7) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_7
+                part_10 = 2 if planning.at(axes_3, 3) % 2 == 0 else 1
+                layers_2 = 1 if not planning.is_steady(axes_3, extent, run_at, 3) else (wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_10) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_10
                 tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), layers_2), *axes_3[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile, run * layers_2), 1)
                 rank = call.knob(f"cumsum_1_stencil_{form_name}", "RANK", 1)
                 choice.launch(
                     f"cumsum_1_stencil_{form_name}",
                     "stencil",
-                    {"BUILD_cumsum_1_stencil": 1, "TYPE_T": planning.type_option(call.types["T"]), "TYPE_U": planning.type_option(call.types["U"]), "OPT_exclusive": planning.option(exclusive), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_3[4:8]) > 1 else rank if target.gpu and math.prod(axes_3[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
+                    {"BUILD_cumsum_1_stencil": 1, "TYPE_T": planning.type_option(call.types["T"]), "TYPE_U": planning.type_option(call.types["U"]), "TYPE_short_sum1": planning.type_option(("i32" if short_sum1 else "i64")), "OPT_exclusive": planning.option(exclusive), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_3[4:8]) > 1 else rank if target.gpu and math.prod(axes_3[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
                     geometry=planning.geometry(index, (("f32", x.scale), ("i32", x.zero_point),), (*planning.tiles(tiled, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, my_interior), *fields)),
@@ -111,7 +118,7 @@ def plan(call: Call) -> None:
                 )
                 return
 
-            in_words_2 = widest <= planning.at(axes, 0) and ((part_5 or planning.step(axes, x_at, 0) == 1) and (part_6 or planning.step(axes, totals_at, 0) == 1)) and ((part_5 or planning.aligned(axes, x_at, 1, (planning.at(x.strides, len(A)),), widest)) and (part_6 or planning.aligned(axes, totals_at, 1, (), widest)))
+            in_words_2 = widest <= planning.at(axes, 0) and ((part_8 or planning.step(axes, x_at, 0) == 1) and (part_9 or planning.step(axes, totals_at, 0) == 1)) and ((part_8 or planning.aligned(axes, x_at, 1, (planning.at(x.strides, len(A)),), widest)) and (part_9 or planning.aligned(axes, totals_at, 1, (), widest)))
             lane_axis_2 = planning.steady_axis(axes, extent, ())
             across_2 = call.knob(f"cumsum_1_stencil_masked_{form_name}", "ACROSS", 1 if target.gpu and lane_axis_2 > 0 and not in_words_2 else 0)
             vec_2 = call.knob(f"cumsum_1_stencil_masked_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis_2) >= 8 else 4) if across_2 == 1 else min(widest, 8) if in_words_2 else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
@@ -130,20 +137,20 @@ def plan(call: Call) -> None:
                 tile = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
                 run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_4, 0), tile), vec_2) * vec_2
                 ragged = call.knob(f"cumsum_1_stencil_masked_{form_name}", "RAGGED", 0)
-                stream = call.knob(f"cumsum_1_stencil_masked_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_4, 0) >= 1024 or planning.aligned(axes_4, totals_at, 1, (), vec_2)) and planning.BYTES[planning.WIDE[call.types["U"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["U"]]] >= 12582912 else 0)
+                stream = call.knob(f"cumsum_1_stencil_masked_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_4, 0) >= 1024 or planning.aligned(axes_4, totals_at, 1, (), vec_2)) and planning.BYTES[{"i8 i32": "i32", "i8 i64": "i32", "i16 i32": "i32", "i16 i64": "i32", "i32 i32": "i32", "i32 i64": "i32", "i64 i32": "i32", "i64 i64": "i64", "u8 i32": "i32", "u8 i64": "i32", "u16 i32": "i32", "u16 i64": "i32", "u32 i32": "u32", "u32 i64": "u32", "u64 i32": "u64", "u64 i64": "u64", "f64 i32": "f64", "f64 i64": "f64"}.get(call.types["U"] + " " + ("i32" if short_sum1 else "i64"), "f32")] > 1 and math.prod(extent) * planning.BYTES[{"i8 i32": "i32", "i8 i64": "i32", "i16 i32": "i32", "i16 i64": "i32", "i32 i32": "i32", "i32 i64": "i32", "i64 i32": "i32", "i64 i64": "i64", "u8 i32": "i32", "u8 i64": "i32", "u16 i32": "i32", "u16 i64": "i32", "u32 i32": "u32", "u32 i64": "u32", "u64 i32": "u64", "u64 i64": "u64", "f64 i32": "f64", "f64 i64": "f64"}.get(call.types["U"] + " " + ("i32" if short_sum1 else "i64"), "f32")] >= 12582912 else 0)
                 layers = call.knob(f"cumsum_1_stencil_masked_{form_name}", "LAYERS", 4 if widest == 16 else 1)
                 wanted = (layers if across_2 == 0 else 1) if target.gpu else 8
                 three_2 = axes_4 if planning.at(axes_4, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_4, 2), 1)
                 axes_5 = axes_4 if wanted == 1 or planning.at(axes_4, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)
-                part_7 = 2 if planning.at(axes_5, 3) % 2 == 0 else 1
-                layers_2 = 1 if not planning.is_steady(axes_5, extent, run_at, 3) else (wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else part_7) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else part_7
+                part_10 = 2 if planning.at(axes_5, 3) % 2 == 0 else 1
+                layers_2 = 1 if not planning.is_steady(axes_5, extent, run_at, 3) else (wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else part_10) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else part_10
                 tiled_2 = (*axes_5[:3], planning.floordiv(planning.at(axes_5, 3), layers_2), *axes_5[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile, run * layers_2), 1)
                 rank = call.knob(f"cumsum_1_stencil_masked_{form_name}", "RANK", 1)
                 choice.launch(
                     f"cumsum_1_stencil_masked_{form_name}",
                     "stencil",
-                    {"BUILD_cumsum_1_stencil_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "TYPE_U": planning.type_option(call.types["U"]), "OPT_exclusive": planning.option(exclusive), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_5[4:8]) > 1 else rank if target.gpu and math.prod(axes_5[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
+                    {"BUILD_cumsum_1_stencil_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "TYPE_U": planning.type_option(call.types["U"]), "TYPE_short_sum1": planning.type_option(("i32" if short_sum1 else "i64")), "OPT_exclusive": planning.option(exclusive), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_5[4:8]) > 1 else rank if target.gpu and math.prod(axes_5[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled_2, run, rows), group),
                     group_size=group,
                     geometry=planning.geometry(index_2, (("f32", x.scale), ("i32", x.zero_point),), (*planning.tiles(tiled_2, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_5, extent, forms), *planning.place_boxes(axes_5, extent, my_interior), *fields)),
@@ -160,7 +167,7 @@ def plan(call: Call) -> None:
             choice.launch(
                 "cumsum_1_general",
                 "general",
-                {"BUILD_cumsum_1_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "TYPE_U": planning.type_option(call.types["U"]), "OPT_exclusive": planning.option(exclusive), "INDEX": index_3, "GROUP": group},
+                {"BUILD_cumsum_1_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "TYPE_U": planning.type_option(call.types["U"]), "TYPE_short_sum1": planning.type_option(("i32" if short_sum1 else "i64")), "OPT_exclusive": planning.option(exclusive), "INDEX": index_3, "GROUP": group},
                 groups=planning.ceildiv(planning.tile_count(axes_6, run, 1), group),
                 group_size=group,
                 geometry=planning.geometry(index_3, (("f32", x.scale), ("i32", x.zero_point),), (*planning.tiles(axes_6, run, 1, (1, 0, 0)), *planning.place_forms(axes_6, extent, forms), *planning.place_boxes(axes_6, extent, ()), *fields)),
@@ -168,13 +175,13 @@ def plan(call: Call) -> None:
             )
 
         stage_1()
-    if N > 128 and math.prod(A) * ((N - 1) // 128 + 1 if N > 128 else 0) * math.prod(B) > 0:
+    if N > 128 and math.prod(A) * part * math.prod(B) > 0:
 
         def stage_2() -> None:
             # Computes totals_2.
             choice = planning.Choice(call)
             start = (*((0,) * len(A)), 0, *((0,) * len(B)))
-            extent = (*A, (N - 1) // 128 + 1 if N > 128 else 0, *B)
+            extent = (*A, part, *B)
             totals_2_at = planning.form(totals_2.offset, (*totals_2.strides[:len(A)], planning.at(totals_2.strides, len(A)), *totals_2.strides[len(A) + 1:len(B) + (len(A) + 1)]), start)
             run_at = planning.form(0, (*((0,) * len(A)), 1, *((0,) * len(B))), start)
             totals_at = planning.form(totals.offset, (*totals.strides[:len(A)], planning.at(totals.strides, len(A)) * 16, *totals.strides[len(A) + 1:len(B) + (len(A) + 1)]), start)
@@ -182,16 +189,15 @@ def plan(call: Call) -> None:
             axes = planning.collapse(extent, forms, ())
             if len(axes) != 24:
                 call.refuse("an intermediate has more than 8 axes that do not merge")
-            reaches = (*planning.reach((*A, (N - 1) // 8 + 1 if N > 8 else 0, *B), totals.strides, totals.offset), *planning.reach(extent, totals_2.strides, totals_2.offset))
-            values = ((N - 1) // 8 + 1 if N > 8 else 0, planning.at(totals.strides, len(A)))
-            part_4 = (N - 1) // 8 + 1 if N > 8 else 0
-            part_5 = planning.span_max(planning.span_min((16, 16), planning.span_sub((part_4, part_4), planning.span_mul(planning.reach(extent, (*((0,) * len(A)), 1, *((0,) * len(B))), 0), (16, 16)))), (0, 0))
-            narrow = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *values, *part_5, *planning.span_join((0, 0), part_5)))
-            fields = (*planning.reach((*A, part_4, *B), totals.strides, totals.offset), 1, 0, *values)
-            widest = planning.floordiv(16, max(planning.BYTES[planning.WIDE[call.types["U"]]], 1))
-            part_6 = planning.step(axes, totals_at, 0) == 0
-            part_7 = planning.step(axes, totals_2_at, 0) == 0
-            in_words = widest <= planning.at(axes, 0) and planning.is_steady(axes, extent, run_at, 0) and ((part_6 or planning.step(axes, totals_at, 0) == 1) and (part_7 or planning.step(axes, totals_2_at, 0) == 1)) and ((part_6 or planning.aligned(axes, totals_at, 1, (planning.at(totals.strides, len(A)),), widest)) and (part_7 or planning.aligned(axes, totals_2_at, 1, (), widest)))
+            reaches = (*planning.reach((*A, part_2, *B), totals.strides, totals.offset), *planning.reach(extent, totals_2.strides, totals_2.offset))
+            values = (part_2, planning.at(totals.strides, len(A)))
+            part_7 = planning.span_max(planning.span_min((16, 16), planning.span_sub((part_2, part_2), planning.span_mul(planning.reach(extent, (*((0,) * len(A)), 1, *((0,) * len(B))), 0), (16, 16)))), (0, 0))
+            narrow = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *values, *part_7, *planning.span_join((0, 0), part_7)))
+            fields = (*planning.reach((*A, part_2, *B), totals.strides, totals.offset), 1, 0, *values)
+            widest = planning.floordiv(16, max(max(planning.BYTES[{"i8 i32": "i32", "i8 i64": "i32", "i16 i32": "i32", "i16 i64": "i32", "i32 i32": "i32", "i32 i64": "i32", "i64 i32": "i32", "i64 i64": "i64", "u8 i32": "i32", "u8 i64": "i32", "u16 i32": "i32", "u16 i64": "i32", "u32 i32": "u32", "u32 i64": "u32", "u64 i32": "u64", "u64 i64": "u64", "f64 i32": "f64", "f64 i64": "f64"}.get(call.types["U"] + " " + ("i32" if short_sum1 else "i64"), "f32")], planning.BYTES[{"i8 i32": "i32", "i8 i64": "i32", "i16 i32": "i32", "i16 i64": "i32", "i32 i32": "i32", "i32 i64": "i32", "i64 i32": "i32", "i64 i64": "i64", "u8 i32": "i32", "u8 i64": "i32", "u16 i32": "i32", "u16 i64": "i32", "u32 i32": "u32", "u32 i64": "u32", "u64 i32": "u64", "u64 i64": "u64", "f64 i32": "f64", "f64 i64": "f64"}.get(call.types["U"] + " " + ("i32" if short_sum2 else "i64"), "f32")]), 1))
+            part_8 = planning.step(axes, totals_at, 0) == 0
+            part_9 = planning.step(axes, totals_2_at, 0) == 0
+            in_words = widest <= planning.at(axes, 0) and planning.is_steady(axes, extent, run_at, 0) and ((part_8 or planning.step(axes, totals_at, 0) == 1) and (part_9 or planning.step(axes, totals_2_at, 0) == 1)) and ((part_8 or planning.aligned(axes, totals_at, 1, (planning.at(totals.strides, len(A)),), widest)) and (part_9 or planning.aligned(axes, totals_2_at, 1, (), widest)))
             lane_axis = planning.steady_axis(axes, extent, run_at)
             across = call.knob(f"cumsum_2_stencil_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
             vec = call.knob(f"cumsum_2_stencil_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else min(widest, 8) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
@@ -210,20 +216,20 @@ def plan(call: Call) -> None:
                 tile = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
                 run = vec if target.gpu else planning.ceildiv(min(planning.at(axes_2, 0), tile), vec) * vec
                 ragged = call.knob(f"cumsum_2_stencil_{form_name}", "RAGGED", 0)
-                stream = call.knob(f"cumsum_2_stencil_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or planning.aligned(axes_2, totals_2_at, 1, (), vec)) and planning.BYTES[planning.WIDE[call.types["U"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["U"]]] >= 12582912 else 0)
+                stream = call.knob(f"cumsum_2_stencil_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or planning.aligned(axes_2, totals_2_at, 1, (), vec)) and planning.BYTES[{"i8 i32": "i32", "i8 i64": "i32", "i16 i32": "i32", "i16 i64": "i32", "i32 i32": "i32", "i32 i64": "i32", "i64 i32": "i32", "i64 i64": "i64", "u8 i32": "i32", "u8 i64": "i32", "u16 i32": "i32", "u16 i64": "i32", "u32 i32": "u32", "u32 i64": "u32", "u64 i32": "u64", "u64 i64": "u64", "f64 i32": "f64", "f64 i64": "f64"}.get(call.types["U"] + " " + ("i32" if short_sum2 else "i64"), "f32")] > 1 and math.prod(extent) * planning.BYTES[{"i8 i32": "i32", "i8 i64": "i32", "i16 i32": "i32", "i16 i64": "i32", "i32 i32": "i32", "i32 i64": "i32", "i64 i32": "i32", "i64 i64": "i64", "u8 i32": "i32", "u8 i64": "i32", "u16 i32": "i32", "u16 i64": "i32", "u32 i32": "u32", "u32 i64": "u32", "u64 i32": "u64", "u64 i64": "u64", "f64 i32": "f64", "f64 i64": "f64"}.get(call.types["U"] + " " + ("i32" if short_sum2 else "i64"), "f32")] >= 12582912 else 0)
                 layers = call.knob(f"cumsum_2_stencil_{form_name}", "LAYERS", 4 if widest == 16 else 1)
                 wanted = (layers if across == 0 else 1) if target.gpu else 8
                 three = axes_2 if planning.at(axes_2, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_2, 2), 1)
                 axes_3 = axes_2 if wanted == 1 or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
-                part_8 = 2 if planning.at(axes_3, 3) % 2 == 0 else 1
-                layers_2 = 1 if not planning.is_steady(axes_3, extent, run_at, 3) else (wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_8) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_8
+                part_10 = 2 if planning.at(axes_3, 3) % 2 == 0 else 1
+                layers_2 = 1 if not planning.is_steady(axes_3, extent, run_at, 3) else (wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_10) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_10
                 tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), layers_2), *axes_3[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile, run * layers_2), 1)
                 rank = call.knob(f"cumsum_2_stencil_{form_name}", "RANK", 1)
                 choice.launch(
                     f"cumsum_2_stencil_{form_name}",
                     "stencil",
-                    {"BUILD_cumsum_2_stencil": 1, "TYPE_U": planning.type_option(call.types["U"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_3[4:8]) > 1 else rank if target.gpu and math.prod(axes_3[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
+                    {"BUILD_cumsum_2_stencil": 1, "TYPE_U": planning.type_option(call.types["U"]), "TYPE_short_sum1": planning.type_option(("i32" if short_sum1 else "i64")), "TYPE_short_sum2": planning.type_option(("i32" if short_sum2 else "i64")), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_3[4:8]) > 1 else rank if target.gpu and math.prod(axes_3[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
                     geometry=planning.geometry(index, (), (*planning.tiles(tiled, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, ()), *fields)),
@@ -239,7 +245,7 @@ def plan(call: Call) -> None:
             choice.launch(
                 "cumsum_2_general",
                 "general",
-                {"BUILD_cumsum_2_general": 1, "TYPE_U": planning.type_option(call.types["U"]), "INDEX": index_2, "GROUP": group},
+                {"BUILD_cumsum_2_general": 1, "TYPE_U": planning.type_option(call.types["U"]), "TYPE_short_sum1": planning.type_option(("i32" if short_sum1 else "i64")), "TYPE_short_sum2": planning.type_option(("i32" if short_sum2 else "i64")), "INDEX": index_2, "GROUP": group},
                 groups=planning.ceildiv(planning.tile_count(axes, run, 1), group),
                 group_size=group,
                 geometry=planning.geometry(index_2, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
@@ -247,13 +253,13 @@ def plan(call: Call) -> None:
             )
 
         stage_2()
-    if N > 16384 and math.prod(A) * ((N - 1) // 16384 + 1 if N > 16384 else 0) * math.prod(B) > 0:
+    if N > 16384 and math.prod(A) * part_3 * math.prod(B) > 0:
 
         def stage_3() -> None:
             # Computes totals_3.
             choice = planning.Choice(call)
             start = (*((0,) * len(A)), 0, *((0,) * len(B)))
-            extent = (*A, (N - 1) // 16384 + 1 if N > 16384 else 0, *B)
+            extent = (*A, part_3, *B)
             totals_3_at = planning.form(totals_3.offset, (*totals_3.strides[:len(A)], planning.at(totals_3.strides, len(A)), *totals_3.strides[len(A) + 1:len(B) + (len(A) + 1)]), start)
             run_at = planning.form(0, (*((0,) * len(A)), 1, *((0,) * len(B))), start)
             totals_2_at = planning.form(totals_2.offset, (*totals_2.strides[:len(A)], planning.at(totals_2.strides, len(A)) * 128, *totals_2.strides[len(A) + 1:len(B) + (len(A) + 1)]), start)
@@ -261,16 +267,15 @@ def plan(call: Call) -> None:
             axes = planning.collapse(extent, forms, ())
             if len(axes) != 24:
                 call.refuse("an intermediate has more than 8 axes that do not merge")
-            reaches = (*planning.reach((*A, (N - 1) // 128 + 1 if N > 128 else 0, *B), totals_2.strides, totals_2.offset), *planning.reach(extent, totals_3.strides, totals_3.offset))
-            values = ((N - 1) // 128 + 1 if N > 128 else 0, planning.at(totals_2.strides, len(A)))
-            part_4 = (N - 1) // 128 + 1 if N > 128 else 0
-            part_5 = planning.span_max(planning.span_min((128, 128), planning.span_sub((part_4, part_4), planning.span_mul(planning.reach(extent, (*((0,) * len(A)), 1, *((0,) * len(B))), 0), (128, 128)))), (0, 0))
-            narrow = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *values, *part_5, *planning.span_join((0, 0), part_5)))
-            fields = (*planning.reach((*A, part_4, *B), totals_2.strides, totals_2.offset), 1, 0, *values)
-            widest = planning.floordiv(16, max(planning.BYTES[planning.WIDE[call.types["U"]]], 1))
-            part_6 = planning.step(axes, totals_2_at, 0) == 0
-            part_7 = planning.step(axes, totals_3_at, 0) == 0
-            in_words = widest <= planning.at(axes, 0) and planning.is_steady(axes, extent, run_at, 0) and ((part_6 or planning.step(axes, totals_2_at, 0) == 1) and (part_7 or planning.step(axes, totals_3_at, 0) == 1)) and ((part_6 or planning.aligned(axes, totals_2_at, 1, (planning.at(totals_2.strides, len(A)),), widest)) and (part_7 or planning.aligned(axes, totals_3_at, 1, (), widest)))
+            reaches = (*planning.reach((*A, part, *B), totals_2.strides, totals_2.offset), *planning.reach(extent, totals_3.strides, totals_3.offset))
+            values = (part, planning.at(totals_2.strides, len(A)))
+            part_7 = planning.span_max(planning.span_min((128, 128), planning.span_sub((part, part), planning.span_mul(planning.reach(extent, (*((0,) * len(A)), 1, *((0,) * len(B))), 0), (128, 128)))), (0, 0))
+            narrow = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *values, *part_7, *planning.span_join((0, 0), part_7)))
+            fields = (*planning.reach((*A, part, *B), totals_2.strides, totals_2.offset), 1, 0, *values)
+            widest = planning.floordiv(16, max(max(planning.BYTES[{"i8 i32": "i32", "i8 i64": "i32", "i16 i32": "i32", "i16 i64": "i32", "i32 i32": "i32", "i32 i64": "i32", "i64 i32": "i32", "i64 i64": "i64", "u8 i32": "i32", "u8 i64": "i32", "u16 i32": "i32", "u16 i64": "i32", "u32 i32": "u32", "u32 i64": "u32", "u64 i32": "u64", "u64 i64": "u64", "f64 i32": "f64", "f64 i64": "f64"}.get(call.types["U"] + " " + ("i32" if short_sum2 else "i64"), "f32")], planning.BYTES[{"i8 i32": "i32", "i8 i64": "i32", "i16 i32": "i32", "i16 i64": "i32", "i32 i32": "i32", "i32 i64": "i32", "i64 i32": "i32", "i64 i64": "i64", "u8 i32": "i32", "u8 i64": "i32", "u16 i32": "i32", "u16 i64": "i32", "u32 i32": "u32", "u32 i64": "u32", "u64 i32": "u64", "u64 i64": "u64", "f64 i32": "f64", "f64 i64": "f64"}.get(call.types["U"] + " " + ("i32" if short_sum3 else "i64"), "f32")]), 1))
+            part_8 = planning.step(axes, totals_2_at, 0) == 0
+            part_9 = planning.step(axes, totals_3_at, 0) == 0
+            in_words = widest <= planning.at(axes, 0) and planning.is_steady(axes, extent, run_at, 0) and ((part_8 or planning.step(axes, totals_2_at, 0) == 1) and (part_9 or planning.step(axes, totals_3_at, 0) == 1)) and ((part_8 or planning.aligned(axes, totals_2_at, 1, (planning.at(totals_2.strides, len(A)),), widest)) and (part_9 or planning.aligned(axes, totals_3_at, 1, (), widest)))
             lane_axis = planning.steady_axis(axes, extent, run_at)
             across = call.knob(f"cumsum_3_stencil_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
             vec = call.knob(f"cumsum_3_stencil_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else min(widest, 8) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
@@ -289,20 +294,20 @@ def plan(call: Call) -> None:
                 tile = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
                 run = vec if target.gpu else planning.ceildiv(min(planning.at(axes_2, 0), tile), vec) * vec
                 ragged = call.knob(f"cumsum_3_stencil_{form_name}", "RAGGED", 0)
-                stream = call.knob(f"cumsum_3_stencil_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or planning.aligned(axes_2, totals_3_at, 1, (), vec)) and planning.BYTES[planning.WIDE[call.types["U"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["U"]]] >= 12582912 else 0)
+                stream = call.knob(f"cumsum_3_stencil_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or planning.aligned(axes_2, totals_3_at, 1, (), vec)) and planning.BYTES[{"i8 i32": "i32", "i8 i64": "i32", "i16 i32": "i32", "i16 i64": "i32", "i32 i32": "i32", "i32 i64": "i32", "i64 i32": "i32", "i64 i64": "i64", "u8 i32": "i32", "u8 i64": "i32", "u16 i32": "i32", "u16 i64": "i32", "u32 i32": "u32", "u32 i64": "u32", "u64 i32": "u64", "u64 i64": "u64", "f64 i32": "f64", "f64 i64": "f64"}.get(call.types["U"] + " " + ("i32" if short_sum3 else "i64"), "f32")] > 1 and math.prod(extent) * planning.BYTES[{"i8 i32": "i32", "i8 i64": "i32", "i16 i32": "i32", "i16 i64": "i32", "i32 i32": "i32", "i32 i64": "i32", "i64 i32": "i32", "i64 i64": "i64", "u8 i32": "i32", "u8 i64": "i32", "u16 i32": "i32", "u16 i64": "i32", "u32 i32": "u32", "u32 i64": "u32", "u64 i32": "u64", "u64 i64": "u64", "f64 i32": "f64", "f64 i64": "f64"}.get(call.types["U"] + " " + ("i32" if short_sum3 else "i64"), "f32")] >= 12582912 else 0)
                 layers = call.knob(f"cumsum_3_stencil_{form_name}", "LAYERS", 4 if widest == 16 else 1)
                 wanted = (layers if across == 0 else 1) if target.gpu else 8
                 three = axes_2 if planning.at(axes_2, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_2, 2), 1)
                 axes_3 = axes_2 if wanted == 1 or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
-                part_8 = 2 if planning.at(axes_3, 3) % 2 == 0 else 1
-                layers_2 = 1 if not planning.is_steady(axes_3, extent, run_at, 3) else (wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_8) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_8
+                part_10 = 2 if planning.at(axes_3, 3) % 2 == 0 else 1
+                layers_2 = 1 if not planning.is_steady(axes_3, extent, run_at, 3) else (wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_10) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_10
                 tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), layers_2), *axes_3[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile, run * layers_2), 1)
                 rank = call.knob(f"cumsum_3_stencil_{form_name}", "RANK", 1)
                 choice.launch(
                     f"cumsum_3_stencil_{form_name}",
                     "stencil",
-                    {"BUILD_cumsum_3_stencil": 1, "TYPE_U": planning.type_option(call.types["U"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_3[4:8]) > 1 else rank if target.gpu and math.prod(axes_3[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
+                    {"BUILD_cumsum_3_stencil": 1, "TYPE_U": planning.type_option(call.types["U"]), "TYPE_short_sum2": planning.type_option(("i32" if short_sum2 else "i64")), "TYPE_short_sum3": planning.type_option(("i32" if short_sum3 else "i64")), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_3[4:8]) > 1 else rank if target.gpu and math.prod(axes_3[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
                     geometry=planning.geometry(index, (), (*planning.tiles(tiled, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, ()), *fields)),
@@ -318,7 +323,7 @@ def plan(call: Call) -> None:
             choice.launch(
                 "cumsum_3_general",
                 "general",
-                {"BUILD_cumsum_3_general": 1, "TYPE_U": planning.type_option(call.types["U"]), "INDEX": index_2, "GROUP": group},
+                {"BUILD_cumsum_3_general": 1, "TYPE_U": planning.type_option(call.types["U"]), "TYPE_short_sum2": planning.type_option(("i32" if short_sum2 else "i64")), "TYPE_short_sum3": planning.type_option(("i32" if short_sum3 else "i64")), "INDEX": index_2, "GROUP": group},
                 groups=planning.ceildiv(planning.tile_count(axes, run, 1), group),
                 group_size=group,
                 geometry=planning.geometry(index_2, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
@@ -326,13 +331,13 @@ def plan(call: Call) -> None:
             )
 
         stage_3()
-    if N > 16384 and math.prod(A) * ((N - 1) // 16384 + 1 if N > 16384 else 0) * math.prod(B) > 0:
+    if N > 16384 and math.prod(A) * part_3 * math.prod(B) > 0:
 
         def stage_4() -> None:
             # Computes carries.
             choice = planning.Choice(call)
             start = (*((0,) * len(A)), 0, *((0,) * len(B)))
-            extent = (*A, (N - 1) // 16384 + 1 if N > 16384 else 0, *B)
+            extent = (*A, part_3, *B)
             carries_at = planning.form(carries.offset, (*carries.strides[:len(A)], planning.at(carries.strides, len(A)), *carries.strides[len(A) + 1:len(B) + (len(A) + 1)]), start)
             run_at = planning.form(0, (*((0,) * len(A)), 1, *((0,) * len(B))), start)
             totals_3_at = planning.form(totals_3.offset, (*totals_3.strides[:len(A)], 0, *totals_3.strides[len(A) + 1:len(B) + (len(A) + 1)]), start)
@@ -342,13 +347,13 @@ def plan(call: Call) -> None:
                 call.refuse("an intermediate has more than 8 axes that do not merge")
             reaches = (*planning.reach(extent, totals_3.strides, totals_3.offset), *planning.reach(extent, carries.strides, carries.offset))
             values = (planning.at(totals_3.strides, len(A)),)
-            part_4 = planning.reach(extent, (*((0,) * len(A)), 1, *((0,) * len(B))), 0)
-            narrow = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *values, *part_4, *planning.span_join((0, 0), part_4)))
+            part_7 = planning.reach(extent, (*((0,) * len(A)), 1, *((0,) * len(B))), 0)
+            narrow = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *values, *part_7, *planning.span_join((0, 0), part_7)))
             fields = (*planning.reach(extent, totals_3.strides, totals_3.offset), 1, 0, *values)
-            widest = planning.floordiv(16, max(planning.BYTES[planning.WIDE[call.types["U"]]], 1))
-            part_5 = planning.step(axes, totals_3_at, 0) == 0
-            part_6 = planning.step(axes, carries_at, 0) == 0
-            in_words = widest <= planning.at(axes, 0) and planning.is_steady(axes, extent, run_at, 0) and ((part_5 or planning.step(axes, totals_3_at, 0) == 1) and (part_6 or planning.step(axes, carries_at, 0) == 1)) and ((part_5 or planning.aligned(axes, totals_3_at, 1, values, widest)) and (part_6 or planning.aligned(axes, carries_at, 1, (), widest)))
+            widest = planning.floordiv(16, max(max(planning.BYTES[{"i8 i32": "i32", "i8 i64": "i32", "i16 i32": "i32", "i16 i64": "i32", "i32 i32": "i32", "i32 i64": "i32", "i64 i32": "i32", "i64 i64": "i64", "u8 i32": "i32", "u8 i64": "i32", "u16 i32": "i32", "u16 i64": "i32", "u32 i32": "u32", "u32 i64": "u32", "u64 i32": "u64", "u64 i64": "u64", "f64 i32": "f64", "f64 i64": "f64"}.get(call.types["U"] + " " + ("i32" if short_sum3 else "i64"), "f32")], planning.BYTES[{"i8 i32": "i32", "i8 i64": "i32", "i16 i32": "i32", "i16 i64": "i32", "i32 i32": "i32", "i32 i64": "i32", "i64 i32": "i32", "i64 i64": "i64", "u8 i32": "i32", "u8 i64": "i32", "u16 i32": "i32", "u16 i64": "i32", "u32 i32": "u32", "u32 i64": "u32", "u64 i32": "u64", "u64 i64": "u64", "f64 i32": "f64", "f64 i64": "f64"}.get(call.types["U"] + " " + ("i32" if short_sum4 else "i64"), "f32")]), 1))
+            part_8 = planning.step(axes, totals_3_at, 0) == 0
+            part_9 = planning.step(axes, carries_at, 0) == 0
+            in_words = widest <= planning.at(axes, 0) and planning.is_steady(axes, extent, run_at, 0) and ((part_8 or planning.step(axes, totals_3_at, 0) == 1) and (part_9 or planning.step(axes, carries_at, 0) == 1)) and ((part_8 or planning.aligned(axes, totals_3_at, 1, values, widest)) and (part_9 or planning.aligned(axes, carries_at, 1, (), widest)))
             lane_axis = planning.steady_axis(axes, extent, run_at)
             across = call.knob(f"cumsum_4_stencil_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
             vec = call.knob(f"cumsum_4_stencil_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else min(widest, 8) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
@@ -367,20 +372,20 @@ def plan(call: Call) -> None:
                 tile = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
                 run = vec if target.gpu else planning.ceildiv(min(planning.at(axes_2, 0), tile), vec) * vec
                 ragged = call.knob(f"cumsum_4_stencil_{form_name}", "RAGGED", 0)
-                stream = call.knob(f"cumsum_4_stencil_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or planning.aligned(axes_2, carries_at, 1, (), vec)) and planning.BYTES[planning.WIDE[call.types["U"]]] > 1 and math.prod(extent) * planning.BYTES[planning.WIDE[call.types["U"]]] >= 12582912 else 0)
+                stream = call.knob(f"cumsum_4_stencil_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or planning.aligned(axes_2, carries_at, 1, (), vec)) and planning.BYTES[{"i8 i32": "i32", "i8 i64": "i32", "i16 i32": "i32", "i16 i64": "i32", "i32 i32": "i32", "i32 i64": "i32", "i64 i32": "i32", "i64 i64": "i64", "u8 i32": "i32", "u8 i64": "i32", "u16 i32": "i32", "u16 i64": "i32", "u32 i32": "u32", "u32 i64": "u32", "u64 i32": "u64", "u64 i64": "u64", "f64 i32": "f64", "f64 i64": "f64"}.get(call.types["U"] + " " + ("i32" if short_sum4 else "i64"), "f32")] > 1 and math.prod(extent) * planning.BYTES[{"i8 i32": "i32", "i8 i64": "i32", "i16 i32": "i32", "i16 i64": "i32", "i32 i32": "i32", "i32 i64": "i32", "i64 i32": "i32", "i64 i64": "i64", "u8 i32": "i32", "u8 i64": "i32", "u16 i32": "i32", "u16 i64": "i32", "u32 i32": "u32", "u32 i64": "u32", "u64 i32": "u64", "u64 i64": "u64", "f64 i32": "f64", "f64 i64": "f64"}.get(call.types["U"] + " " + ("i32" if short_sum4 else "i64"), "f32")] >= 12582912 else 0)
                 layers = call.knob(f"cumsum_4_stencil_{form_name}", "LAYERS", 4 if widest == 16 else 1)
                 wanted = (layers if across == 0 else 1) if target.gpu else 8
                 three = axes_2 if planning.at(axes_2, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_2, 2), 1)
                 axes_3 = axes_2 if wanted == 1 or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
-                part_7 = 2 if planning.at(axes_3, 3) % 2 == 0 else 1
-                layers_2 = 1 if not planning.is_steady(axes_3, extent, run_at, 3) else (wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_7) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_7
+                part_10 = 2 if planning.at(axes_3, 3) % 2 == 0 else 1
+                layers_2 = 1 if not planning.is_steady(axes_3, extent, run_at, 3) else (wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_10) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_10
                 tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), layers_2), *axes_3[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile, run * layers_2), 1)
                 rank = call.knob(f"cumsum_4_stencil_{form_name}", "RANK", 1)
                 choice.launch(
                     f"cumsum_4_stencil_{form_name}",
                     "stencil",
-                    {"BUILD_cumsum_4_stencil": 1, "TYPE_U": planning.type_option(call.types["U"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_3[4:8]) > 1 else rank if target.gpu and math.prod(axes_3[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
+                    {"BUILD_cumsum_4_stencil": 1, "TYPE_U": planning.type_option(call.types["U"]), "TYPE_short_sum3": planning.type_option(("i32" if short_sum3 else "i64")), "TYPE_short_sum4": planning.type_option(("i32" if short_sum4 else "i64")), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_3[4:8]) > 1 else rank if target.gpu and math.prod(axes_3[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
                     geometry=planning.geometry(index, (), (*planning.tiles(tiled, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, ()), *fields)),
@@ -396,7 +401,7 @@ def plan(call: Call) -> None:
             choice.launch(
                 "cumsum_4_general",
                 "general",
-                {"BUILD_cumsum_4_general": 1, "TYPE_U": planning.type_option(call.types["U"]), "INDEX": index_2, "GROUP": group},
+                {"BUILD_cumsum_4_general": 1, "TYPE_U": planning.type_option(call.types["U"]), "TYPE_short_sum3": planning.type_option(("i32" if short_sum3 else "i64")), "TYPE_short_sum4": planning.type_option(("i32" if short_sum4 else "i64")), "INDEX": index_2, "GROUP": group},
                 groups=planning.ceildiv(planning.tile_count(axes, run, 1), group),
                 group_size=group,
                 geometry=planning.geometry(index_2, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
@@ -404,13 +409,13 @@ def plan(call: Call) -> None:
             )
 
         stage_4()
-    if N > 128 and math.prod(A) * ((N - 1) // 128 + 1 if N > 128 else 0) * math.prod(B) > 0:
+    if N > 128 and math.prod(A) * part * math.prod(B) > 0:
 
         def stage_5() -> None:
             # Computes carries_2.
             choice = planning.Choice(call)
             start = (*((0,) * len(A)), 0, *((0,) * len(B)))
-            extent = (*A, (N - 1) // 128 + 1 if N > 128 else 0, *B)
+            extent = (*A, part, *B)
             carries_2_at = planning.form(carries_2.offset, (*carries_2.strides[:len(A)], planning.at(carries_2.strides, len(A)), *carries_2.strides[len(A) + 1:len(B) + (len(A) + 1)]), start)
             run_at = planning.form(0, (*((0,) * len(A)), 1, *((0,) * len(B))), start)
             carries_at = planning.form(carries.offset, (*carries.strides[:len(A)], 0, *carries.strides[len(A) + 1:len(B) + (len(A) + 1)]), start)
@@ -419,16 +424,16 @@ def plan(call: Call) -> None:
             axes = planning.collapse(extent, forms, ())
             if len(axes) != 24:
                 call.refuse("an intermediate has more than 8 axes that do not merge")
-            reaches = (*planning.reach((*A, (N - 1) // 16384 + 1 if N > 16384 else 0, *B), carries.strides, carries.offset), *planning.reach(extent, totals_2.strides, totals_2.offset), *planning.reach(extent, carries_2.strides, carries_2.offset))
-            values = (N > 16384, planning.at(carries.strides, len(A)), (N - 1) // 16384 + 1 if N > 16384 else 0, planning.at(totals_2.strides, len(A)) * 128, planning.at(totals_2.strides, len(A)))
-            part_4 = planning.reach(extent, (*((0,) * len(A)), 1, *((0,) * len(B))), 0)
-            narrow = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *values, 0, 0, *planning.span_div(part_4, (128, 128)), *planning.span_mod(part_4, (128, 128)), *planning.span_join((0, 0), planning.span_mod(part_4, (128, 128)))))
-            fields = (*planning.reach((*A, (N - 1) // 16384 + 1 if N > 16384 else 0, *B), carries.strides, carries.offset), *planning.reach(extent, totals_2.strides, totals_2.offset), 1, 0, *values)
-            widest = planning.floordiv(16, max(planning.BYTES[planning.WIDE[call.types["U"]]], 1))
-            part_5 = planning.step(axes, carries_at, 0) == 0
-            part_6 = planning.step(axes, totals_2_at, 0) == 0
-            part_7 = planning.step(axes, carries_2_at, 0) == 0
-            in_words = widest <= planning.at(axes, 0) and planning.is_steady(axes, extent, run_at, 0) and ((part_5 or planning.step(axes, carries_at, 0) == 1) and (part_6 or planning.step(axes, totals_2_at, 0) == 1) and (part_7 or planning.step(axes, carries_2_at, 0) == 1)) and ((part_5 or planning.aligned(axes, carries_at, 1, (planning.at(carries.strides, len(A)),), widest)) and (part_6 or planning.aligned(axes, totals_2_at, 1, (planning.at(totals_2.strides, len(A)) * 128, planning.at(totals_2.strides, len(A))), widest)) and (part_7 or planning.aligned(axes, carries_2_at, 1, (), widest)))
+            reaches = (*planning.reach((*A, part_3, *B), carries.strides, carries.offset), *planning.reach(extent, totals_2.strides, totals_2.offset), *planning.reach(extent, carries_2.strides, carries_2.offset))
+            values = (N > 16384, planning.at(carries.strides, len(A)), part_3, planning.at(totals_2.strides, len(A)) * 128, planning.at(totals_2.strides, len(A)))
+            part_7 = planning.reach(extent, (*((0,) * len(A)), 1, *((0,) * len(B))), 0)
+            narrow = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *values, 0, 0, *planning.span_div(part_7, (128, 128)), *planning.span_mod(part_7, (128, 128)), *planning.span_join((0, 0), planning.span_mod(part_7, (128, 128)))))
+            fields = (*planning.reach((*A, part_3, *B), carries.strides, carries.offset), *planning.reach(extent, totals_2.strides, totals_2.offset), 1, 0, *values)
+            widest = planning.floordiv(16, max(max(max(planning.BYTES[{"i8 i32": "i32", "i8 i64": "i32", "i16 i32": "i32", "i16 i64": "i32", "i32 i32": "i32", "i32 i64": "i32", "i64 i32": "i32", "i64 i64": "i64", "u8 i32": "i32", "u8 i64": "i32", "u16 i32": "i32", "u16 i64": "i32", "u32 i32": "u32", "u32 i64": "u32", "u64 i32": "u64", "u64 i64": "u64", "f64 i32": "f64", "f64 i64": "f64"}.get(call.types["U"] + " " + ("i32" if short_sum4 else "i64"), "f32")], planning.BYTES[{"i8 i32": "i32", "i8 i64": "i32", "i16 i32": "i32", "i16 i64": "i32", "i32 i32": "i32", "i32 i64": "i32", "i64 i32": "i32", "i64 i64": "i64", "u8 i32": "i32", "u8 i64": "i32", "u16 i32": "i32", "u16 i64": "i32", "u32 i32": "u32", "u32 i64": "u32", "u64 i32": "u64", "u64 i64": "u64", "f64 i32": "f64", "f64 i64": "f64"}.get(call.types["U"] + " " + ("i32" if short_sum2 else "i64"), "f32")]), planning.BYTES[planning.WIDE[call.types["U"]]]), 1))
+            part_8 = planning.step(axes, carries_at, 0) == 0
+            part_9 = planning.step(axes, totals_2_at, 0) == 0
+            part_10 = planning.step(axes, carries_2_at, 0) == 0
+            in_words = widest <= planning.at(axes, 0) and planning.is_steady(axes, extent, run_at, 0) and ((part_8 or planning.step(axes, carries_at, 0) == 1) and (part_9 or planning.step(axes, totals_2_at, 0) == 1) and (part_10 or planning.step(axes, carries_2_at, 0) == 1)) and ((part_8 or planning.aligned(axes, carries_at, 1, (planning.at(carries.strides, len(A)),), widest)) and (part_9 or planning.aligned(axes, totals_2_at, 1, (planning.at(totals_2.strides, len(A)) * 128, planning.at(totals_2.strides, len(A))), widest)) and (part_10 or planning.aligned(axes, carries_2_at, 1, (), widest)))
             lane_axis = planning.steady_axis(axes, extent, run_at)
             across = call.knob(f"cumsum_5_stencil_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
             vec = call.knob(f"cumsum_5_stencil_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else min(widest, 8) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
@@ -452,15 +457,15 @@ def plan(call: Call) -> None:
                 wanted = (layers if across == 0 else 1) if target.gpu else 8
                 three = axes_2 if planning.at(axes_2, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_2, 2), 1)
                 axes_3 = axes_2 if wanted == 1 or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
-                part_8 = 2 if planning.at(axes_3, 3) % 2 == 0 else 1
-                layers_2 = 1 if not planning.is_steady(axes_3, extent, run_at, 3) else (wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_8) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_8
+                part_11 = 2 if planning.at(axes_3, 3) % 2 == 0 else 1
+                layers_2 = 1 if not planning.is_steady(axes_3, extent, run_at, 3) else (wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_11) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_11
                 tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), layers_2), *axes_3[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile, run * layers_2), 1)
                 rank = call.knob(f"cumsum_5_stencil_{form_name}", "RANK", 1)
                 choice.launch(
                     f"cumsum_5_stencil_{form_name}",
                     "stencil",
-                    {"BUILD_cumsum_5_stencil": 1, "TYPE_U": planning.type_option(call.types["U"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_3[4:8]) > 1 else rank if target.gpu and math.prod(axes_3[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
+                    {"BUILD_cumsum_5_stencil": 1, "TYPE_U": planning.type_option(call.types["U"]), "TYPE_short_sum2": planning.type_option(("i32" if short_sum2 else "i64")), "TYPE_short_sum4": planning.type_option(("i32" if short_sum4 else "i64")), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_3[4:8]) > 1 else rank if target.gpu and math.prod(axes_3[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
                     geometry=planning.geometry(index, (), (*planning.tiles(tiled, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, ()), *fields)),
@@ -476,7 +481,7 @@ def plan(call: Call) -> None:
             choice.launch(
                 "cumsum_5_general",
                 "general",
-                {"BUILD_cumsum_5_general": 1, "TYPE_U": planning.type_option(call.types["U"]), "INDEX": index_2, "GROUP": group},
+                {"BUILD_cumsum_5_general": 1, "TYPE_U": planning.type_option(call.types["U"]), "TYPE_short_sum2": planning.type_option(("i32" if short_sum2 else "i64")), "TYPE_short_sum4": planning.type_option(("i32" if short_sum4 else "i64")), "INDEX": index_2, "GROUP": group},
                 groups=planning.ceildiv(planning.tile_count(axes, run, 1), group),
                 group_size=group,
                 geometry=planning.geometry(index_2, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
@@ -484,13 +489,13 @@ def plan(call: Call) -> None:
             )
 
         stage_5()
-    if N > 8 and math.prod(A) * ((N - 1) // 8 + 1 if N > 8 else 0) * math.prod(B) > 0:
+    if N > 8 and math.prod(A) * part_2 * math.prod(B) > 0:
 
         def stage_6() -> None:
             # Computes carries_3.
             choice = planning.Choice(call)
             start = (*((0,) * len(A)), 0, *((0,) * len(B)))
-            extent = (*A, (N - 1) // 8 + 1 if N > 8 else 0, *B)
+            extent = (*A, part_2, *B)
             carries_3_at = planning.form(carries_3.offset, (*carries_3.strides[:len(A)], planning.at(carries_3.strides, len(A)), *carries_3.strides[len(A) + 1:len(B) + (len(A) + 1)]), start)
             run_at = planning.form(0, (*((0,) * len(A)), 1, *((0,) * len(B))), start)
             carries_2_at = planning.form(carries_2.offset, (*carries_2.strides[:len(A)], 0, *carries_2.strides[len(A) + 1:len(B) + (len(A) + 1)]), start)
@@ -499,16 +504,16 @@ def plan(call: Call) -> None:
             axes = planning.collapse(extent, forms, ())
             if len(axes) != 24:
                 call.refuse("an intermediate has more than 8 axes that do not merge")
-            reaches = (*planning.reach((*A, (N - 1) // 128 + 1 if N > 128 else 0, *B), carries_2.strides, carries_2.offset), *planning.reach(extent, totals.strides, totals.offset), *planning.reach(extent, carries_3.strides, carries_3.offset))
-            values = (N > 128, planning.at(carries_2.strides, len(A)), (N - 1) // 128 + 1 if N > 128 else 0, planning.at(totals.strides, len(A)) * 16, planning.at(totals.strides, len(A)))
-            part_4 = planning.reach(extent, (*((0,) * len(A)), 1, *((0,) * len(B))), 0)
-            narrow = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *values, 0, 0, *planning.span_div(part_4, (16, 16)), *planning.span_mod(part_4, (16, 16)), *planning.span_join((0, 0), planning.span_mod(part_4, (16, 16)))))
-            fields = (*planning.reach((*A, (N - 1) // 128 + 1 if N > 128 else 0, *B), carries_2.strides, carries_2.offset), *planning.reach(extent, totals.strides, totals.offset), 1, 0, *values)
-            widest = planning.floordiv(16, max(planning.BYTES[planning.WIDE[call.types["U"]]], 1))
-            part_5 = planning.step(axes, carries_2_at, 0) == 0
-            part_6 = planning.step(axes, totals_at, 0) == 0
-            part_7 = planning.step(axes, carries_3_at, 0) == 0
-            in_words = widest <= planning.at(axes, 0) and planning.is_steady(axes, extent, run_at, 0) and ((part_5 or planning.step(axes, carries_2_at, 0) == 1) and (part_6 or planning.step(axes, totals_at, 0) == 1) and (part_7 or planning.step(axes, carries_3_at, 0) == 1)) and ((part_5 or planning.aligned(axes, carries_2_at, 1, (planning.at(carries_2.strides, len(A)),), widest)) and (part_6 or planning.aligned(axes, totals_at, 1, (planning.at(totals.strides, len(A)) * 16, planning.at(totals.strides, len(A))), widest)) and (part_7 or planning.aligned(axes, carries_3_at, 1, (), widest)))
+            reaches = (*planning.reach((*A, part, *B), carries_2.strides, carries_2.offset), *planning.reach(extent, totals.strides, totals.offset), *planning.reach(extent, carries_3.strides, carries_3.offset))
+            values = (N > 128, planning.at(carries_2.strides, len(A)), part, planning.at(totals.strides, len(A)) * 16, planning.at(totals.strides, len(A)))
+            part_7 = planning.reach(extent, (*((0,) * len(A)), 1, *((0,) * len(B))), 0)
+            narrow = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *values, 0, 0, *planning.span_div(part_7, (16, 16)), *planning.span_mod(part_7, (16, 16)), *planning.span_join((0, 0), planning.span_mod(part_7, (16, 16)))))
+            fields = (*planning.reach((*A, part, *B), carries_2.strides, carries_2.offset), *planning.reach(extent, totals.strides, totals.offset), 1, 0, *values)
+            widest = planning.floordiv(16, max(max(planning.BYTES[planning.WIDE[call.types["U"]]], planning.BYTES[{"i8 i32": "i32", "i8 i64": "i32", "i16 i32": "i32", "i16 i64": "i32", "i32 i32": "i32", "i32 i64": "i32", "i64 i32": "i32", "i64 i64": "i64", "u8 i32": "i32", "u8 i64": "i32", "u16 i32": "i32", "u16 i64": "i32", "u32 i32": "u32", "u32 i64": "u32", "u64 i32": "u64", "u64 i64": "u64", "f64 i32": "f64", "f64 i64": "f64"}.get(call.types["U"] + " " + ("i32" if short_sum1 else "i64"), "f32")]), 1))
+            part_8 = planning.step(axes, carries_2_at, 0) == 0
+            part_9 = planning.step(axes, totals_at, 0) == 0
+            part_10 = planning.step(axes, carries_3_at, 0) == 0
+            in_words = widest <= planning.at(axes, 0) and planning.is_steady(axes, extent, run_at, 0) and ((part_8 or planning.step(axes, carries_2_at, 0) == 1) and (part_9 or planning.step(axes, totals_at, 0) == 1) and (part_10 or planning.step(axes, carries_3_at, 0) == 1)) and ((part_8 or planning.aligned(axes, carries_2_at, 1, (planning.at(carries_2.strides, len(A)),), widest)) and (part_9 or planning.aligned(axes, totals_at, 1, (planning.at(totals.strides, len(A)) * 16, planning.at(totals.strides, len(A))), widest)) and (part_10 or planning.aligned(axes, carries_3_at, 1, (), widest)))
             lane_axis = planning.steady_axis(axes, extent, run_at)
             across = call.knob(f"cumsum_6_stencil_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
             vec = call.knob(f"cumsum_6_stencil_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else min(widest, 8) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
@@ -532,15 +537,15 @@ def plan(call: Call) -> None:
                 wanted = (layers if across == 0 else 1) if target.gpu else 8
                 three = axes_2 if planning.at(axes_2, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_2, 2), 1)
                 axes_3 = axes_2 if wanted == 1 or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
-                part_8 = 2 if planning.at(axes_3, 3) % 2 == 0 else 1
-                layers_2 = 1 if not planning.is_steady(axes_3, extent, run_at, 3) else (wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_8) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_8
+                part_11 = 2 if planning.at(axes_3, 3) % 2 == 0 else 1
+                layers_2 = 1 if not planning.is_steady(axes_3, extent, run_at, 3) else (wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_11) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_11
                 tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), layers_2), *axes_3[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile, run * layers_2), 1)
                 rank = call.knob(f"cumsum_6_stencil_{form_name}", "RANK", 1)
                 choice.launch(
                     f"cumsum_6_stencil_{form_name}",
                     "stencil",
-                    {"BUILD_cumsum_6_stencil": 1, "TYPE_U": planning.type_option(call.types["U"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_3[4:8]) > 1 else rank if target.gpu and math.prod(axes_3[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
+                    {"BUILD_cumsum_6_stencil": 1, "TYPE_U": planning.type_option(call.types["U"]), "TYPE_short_sum1": planning.type_option(("i32" if short_sum1 else "i64")), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_3[4:8]) > 1 else rank if target.gpu and math.prod(axes_3[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
                     geometry=planning.geometry(index, (), (*planning.tiles(tiled, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, ()), *fields)),
@@ -556,7 +561,7 @@ def plan(call: Call) -> None:
             choice.launch(
                 "cumsum_6_general",
                 "general",
-                {"BUILD_cumsum_6_general": 1, "TYPE_U": planning.type_option(call.types["U"]), "INDEX": index_2, "GROUP": group},
+                {"BUILD_cumsum_6_general": 1, "TYPE_U": planning.type_option(call.types["U"]), "TYPE_short_sum1": planning.type_option(("i32" if short_sum1 else "i64")), "INDEX": index_2, "GROUP": group},
                 groups=planning.ceildiv(planning.tile_count(axes, run, 1), group),
                 group_size=group,
                 geometry=planning.geometry(index_2, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
@@ -578,16 +583,16 @@ def plan(call: Call) -> None:
             my_interior = planning.limit(my_interior, planning.form(planning.convert(exclusive, "int") * -1 + -7, (*((0,) * len(A)), 1, *((0,) * len(B))), window_start))
             my_interior = planning.limit(my_interior, planning.form(-1 + N + planning.convert(exclusive, "int"), (*((0,) * len(A)), -1, *((0,) * len(B))), window_start))
             axes = planning.collapse(window_extent, forms, my_interior)
-            reaches = (*planning.reach((*A, (N - 1) // 8 + 1 if N > 8 else 0, *B), carries_3.strides, carries_3.offset), *planning.reach((*A, N, *B), x.strides, x.offset), *planning.reach((*A, N, *B), y.strides, y.offset))
-            values = (N > 8, planning.at(carries_3.strides, len(A)), (N - 1) // 8 + 1 if N > 8 else 0, N, -planning.at(x.strides, len(A)))
-            part_4 = planning.reach(window_extent, (*((0,) * len(A)), 1, *((0,) * len(B))), 0)
-            narrow = planning.fits_32_bits((math.prod(window_extent) + 1048576, *forms, *reaches, *values, 0, 0, *planning.span_div(part_4, (8, 8)), 8, 8, *planning.span_sub(planning.span_sub(part_4, (0, 7)), (planning.convert(exclusive, "int"), planning.convert(exclusive, "int"))), 0, 7, *planning.span_mod(part_4, (8, 8))))
-            fields = (*planning.reach((*A, (N - 1) // 8 + 1 if N > 8 else 0, *B), carries_3.strides, carries_3.offset), *planning.reach((*A, N, *B), x.strides, x.offset), 1, 0, *values)
+            reaches = (*planning.reach((*A, part_2, *B), carries_3.strides, carries_3.offset), *planning.reach((*A, N, *B), x.strides, x.offset), *planning.reach((*A, N, *B), y.strides, y.offset))
+            values = (N > 8, planning.at(carries_3.strides, len(A)), part_2, N, -planning.at(x.strides, len(A)))
+            part_7 = planning.reach(window_extent, (*((0,) * len(A)), 1, *((0,) * len(B))), 0)
+            narrow = planning.fits_32_bits((math.prod(window_extent) + 1048576, *forms, *reaches, *values, 0, 0, *planning.span_div(part_7, (8, 8)), 8, 8, *planning.span_sub(planning.span_sub(part_7, (0, 7)), (planning.convert(exclusive, "int"), planning.convert(exclusive, "int"))), 0, 7, *planning.span_mod(part_7, (8, 8))))
+            fields = (*planning.reach((*A, part_2, *B), carries_3.strides, carries_3.offset), *planning.reach((*A, N, *B), x.strides, x.offset), 1, 0, *values)
             widest = planning.floordiv(16, max(max(max(planning.BYTES[planning.WIDE[call.types["U"]]], planning.BYTES[call.types["T"]]), planning.BYTES[call.types["U"]]), 1))
-            part_5 = planning.step(axes, carries_3_at, 0) == 0
-            part_6 = planning.step(axes, x_at, 0) == 0
-            part_7 = planning.step(axes, y_at, 0) == 0
-            in_words = widest <= planning.at(axes, 0) and planning.is_steady(axes, window_extent, n_at, 0) and ((part_5 or planning.step(axes, carries_3_at, 0) == 1) and (part_6 or planning.step(axes, x_at, 0) == 1) and (part_7 or planning.step(axes, y_at, 0) == 1)) and ((part_5 or planning.aligned(axes, carries_3_at, 1, (planning.at(carries_3.strides, len(A)),), widest)) and (part_6 or planning.aligned(axes, x_at, 1, (-planning.at(x.strides, len(A)),), widest)) and (part_7 or planning.aligned(axes, y_at, 1, (), widest)))
+            part_8 = planning.step(axes, carries_3_at, 0) == 0
+            part_9 = planning.step(axes, x_at, 0) == 0
+            part_10 = planning.step(axes, y_at, 0) == 0
+            in_words = widest <= planning.at(axes, 0) and planning.is_steady(axes, window_extent, n_at, 0) and ((part_8 or planning.step(axes, carries_3_at, 0) == 1) and (part_9 or planning.step(axes, x_at, 0) == 1) and (part_10 or planning.step(axes, y_at, 0) == 1)) and ((part_8 or planning.aligned(axes, carries_3_at, 1, (planning.at(carries_3.strides, len(A)),), widest)) and (part_9 or planning.aligned(axes, x_at, 1, (-planning.at(x.strides, len(A)),), widest)) and (part_10 or planning.aligned(axes, y_at, 1, (), widest)))
             lane_axis = planning.steady_axis(axes, window_extent, n_at)
             across = call.knob(f"cumsum_7_stencil_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
             vec = call.knob(f"cumsum_7_stencil_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across == 1 else min(widest, 8) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
@@ -611,15 +616,15 @@ def plan(call: Call) -> None:
                 wanted = (layers if across == 0 else 1) if target.gpu else 8
                 three = axes_2 if planning.at(axes_2, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_2, 2), 1)
                 axes_3 = axes_2 if wanted == 1 or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
-                part_8 = 2 if planning.at(axes_3, 3) % 2 == 0 else 1
-                layers_2 = 1 if not planning.is_steady(axes_3, window_extent, n_at, 3) else (wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_8) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_8
+                part_11 = 2 if planning.at(axes_3, 3) % 2 == 0 else 1
+                layers_2 = 1 if not planning.is_steady(axes_3, window_extent, n_at, 3) else (wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_11) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_11
                 tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), layers_2), *axes_3[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile, run * layers_2), 1)
                 rank = call.knob(f"cumsum_7_stencil_{form_name}", "RANK", 1)
                 choice.launch(
                     f"cumsum_7_stencil_{form_name}",
                     "stencil",
-                    {"BUILD_cumsum_7_stencil": 1, "TYPE_T": planning.type_option(call.types["T"]), "TYPE_U": planning.type_option(call.types["U"]), "OPT_exclusive": planning.option(exclusive), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_3[4:8]) > 1 else rank if target.gpu and math.prod(axes_3[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
+                    {"BUILD_cumsum_7_stencil": 1, "TYPE_T": planning.type_option(call.types["T"]), "TYPE_U": planning.type_option(call.types["U"]), "TYPE_short_sum1": planning.type_option(("i32" if short_sum1 else "i64")), "OPT_exclusive": planning.option(exclusive), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_3[4:8]) > 1 else rank if target.gpu and math.prod(axes_3[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
                     geometry=planning.geometry(index, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(tiled, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_3, window_extent, forms), *planning.place_boxes(axes_3, window_extent, my_interior), *fields)),
@@ -628,7 +633,7 @@ def plan(call: Call) -> None:
                 return
 
             widest_2 = planning.floordiv(16, max(max(planning.BYTES[call.types["T"]], planning.BYTES[call.types["U"]]), 1))
-            in_words_2 = widest_2 <= planning.at(axes, 0) and ((part_6 or planning.step(axes, x_at, 0) == 1) and (part_7 or planning.step(axes, y_at, 0) == 1)) and ((part_6 or planning.aligned(axes, x_at, 1, (-planning.at(x.strides, len(A)),), widest_2)) and (part_7 or planning.aligned(axes, y_at, 1, (), widest_2)))
+            in_words_2 = widest_2 <= planning.at(axes, 0) and ((part_9 or planning.step(axes, x_at, 0) == 1) and (part_10 or planning.step(axes, y_at, 0) == 1)) and ((part_9 or planning.aligned(axes, x_at, 1, (-planning.at(x.strides, len(A)),), widest_2)) and (part_10 or planning.aligned(axes, y_at, 1, (), widest_2)))
             lane_axis_2 = planning.steady_axis(axes, window_extent, ())
             across_2 = call.knob(f"cumsum_7_stencil_masked_{form_name}", "ACROSS", 1 if target.gpu and lane_axis_2 > 0 and not in_words_2 else 0)
             vec_2 = call.knob(f"cumsum_7_stencil_masked_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis_2) >= 8 else 4) if across_2 == 1 else min(widest_2, 8) if in_words_2 else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
@@ -652,15 +657,15 @@ def plan(call: Call) -> None:
                 wanted = (layers if across_2 == 0 else 1) if target.gpu else 8
                 three_2 = axes_4 if planning.at(axes_4, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_4, 2), 1)
                 axes_5 = axes_4 if wanted == 1 or planning.at(axes_4, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)
-                part_8 = 2 if planning.at(axes_5, 3) % 2 == 0 else 1
-                layers_2 = 1 if not planning.is_steady(axes_5, window_extent, n_at, 3) else (wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else part_8) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else part_8
+                part_11 = 2 if planning.at(axes_5, 3) % 2 == 0 else 1
+                layers_2 = 1 if not planning.is_steady(axes_5, window_extent, n_at, 3) else (wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else part_11) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else part_11
                 tiled_2 = (*axes_5[:3], planning.floordiv(planning.at(axes_5, 3), layers_2), *axes_5[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile, run * layers_2), 1)
                 rank = call.knob(f"cumsum_7_stencil_masked_{form_name}", "RANK", 1)
                 choice.launch(
                     f"cumsum_7_stencil_masked_{form_name}",
                     "stencil",
-                    {"BUILD_cumsum_7_stencil_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "TYPE_U": planning.type_option(call.types["U"]), "OPT_exclusive": planning.option(exclusive), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_5[4:8]) > 1 else rank if target.gpu and math.prod(axes_5[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
+                    {"BUILD_cumsum_7_stencil_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "TYPE_U": planning.type_option(call.types["U"]), "TYPE_short_sum1": planning.type_option(("i32" if short_sum1 else "i64")), "OPT_exclusive": planning.option(exclusive), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_5[4:8]) > 1 else rank if target.gpu and math.prod(axes_5[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled_2, run, rows), group),
                     group_size=group,
                     geometry=planning.geometry(index_2, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(tiled_2, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_5, window_extent, forms), *planning.place_boxes(axes_5, window_extent, my_interior), *fields)),
@@ -675,7 +680,7 @@ def plan(call: Call) -> None:
             choice.launch(
                 "cumsum_7_general",
                 "general",
-                {"BUILD_cumsum_7_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "TYPE_U": planning.type_option(call.types["U"]), "OPT_exclusive": planning.option(exclusive), "INDEX": index_3, "GROUP": group},
+                {"BUILD_cumsum_7_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "TYPE_U": planning.type_option(call.types["U"]), "TYPE_short_sum1": planning.type_option(("i32" if short_sum1 else "i64")), "OPT_exclusive": planning.option(exclusive), "INDEX": index_3, "GROUP": group},
                 groups=planning.ceildiv(planning.tile_count(axes_6, run, 1), group),
                 group_size=group,
                 geometry=planning.geometry(index_3, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes_6, run, 1, (1, 0, 0)), *planning.place_forms(axes_6, window_extent, forms), *planning.place_boxes(axes_6, window_extent, ()), *fields)),
@@ -733,8 +738,8 @@ class CumsumOp(Op):
 OP = CumsumOp
 
 DIGESTS = {
-    "_cumsum.cl": "5d27c417e09e47cb908000dce6c1569c7f1751efbffc7dc614ef09d9ff23aab8",
-    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
+    "_cumsum.cl": "813e6552a70527c1d43d6b3f7c78483ce3cc6b50ffb6d3f48e247a858b7e802f",
+    "prelude.cl": "2fcee03d4340466234e1b537e4da934018a70c3b07468e98812bd90b37514754",
     "specs/reduction.op": "95cb7e7b8bfde6923bd1b51f7cd1638ded32948a501bd5e022a47fca90ad5a98",
     "specs/rescaling.op": "774947bebaa0069cf4df8a8853b563437b1b8fb72cc0d1da55299d508b929188",
     "specs/rounding.op": "e2ac52cbf3338d7147e5b1ed8159d9244de504c3d0d243006f0a125440bcd958",

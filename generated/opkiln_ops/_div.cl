@@ -42,9 +42,9 @@ INLINE T_t_v div_map_at(
         chosen_15 = max_of;
     } else {
         const truth_v test = MASK(T_wide_t_v, ratio < (T_wide_t)0.0f);
-        const T_wide_t_v product = SCALAR(T_wide_t, g->alpha) * ratio;
+        const T_wide_t_v value = ROUNDED_PRODUCT(T_wide_t_v, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->alpha)), ratio);
         if (OPT_activation == is_leaky_relu) {
-            chosen_15 = SELECT(T_wide_t_v, test, product, ratio);
+            chosen_15 = SELECT(T_wide_t_v, test, value, ratio);
         } else if (OPT_activation == is_elu) {
             chosen_15 = SELECT(T_wide_t_v, test, SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t_v, ratio), ratio);
         } else {
@@ -64,7 +64,7 @@ INLINE T_t_v div_map_at(
                 } else if (OPT_activation == is_gelu) {
                     chosen_15 = (T_wide_t)0.5f * ratio * ((T_wide_t)1.0f + ERF(T_wide_t_v, REAL(T_wide_t, 0.7071067811865476) * ratio));
                 } else if (OPT_activation == is_gelu_tanh) {
-                    chosen_15 = ratio * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -(REAL(T_wide_t, 1.5957691216057308) * (ratio + REAL(T_wide_t, 0.044715) * ratio * ratio * ratio)))));
+                    chosen_15 = ratio * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -(REAL(T_wide_t, 1.5957691216057308) * MULTIPLY_ADD(T_wide_t_v, REAL(T_wide_t, 0.044715) * ratio * ratio, ratio, ratio)))));
                 } else if (OPT_activation == is_hard_swish) {
                     chosen_15 = ratio * (MIN(T_wide_t_v, MAX(T_wide_t_v, ratio + (T_wide_t)3.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, (T_wide_t)6.0f)) * REAL(T_wide_t, 0.16666666666666666));
                 } else if (OPT_activation == is_abs) {
@@ -74,7 +74,7 @@ INLINE T_t_v div_map_at(
                 } else if (OPT_activation == is_sqrt) {
                     chosen_15 = SQRT(T_wide_t_v, ratio);
                 } else {
-                    const T_wide_t_v chosen = OPT_activation == is_exp ? EXP(T_wide_t_v, ratio) : OPT_activation == is_log ? LOG(T_wide_t_v, ratio) : OPT_activation == is_linear ? product + SCALAR(T_wide_t, g->beta) : ratio;
+                    const T_wide_t_v chosen = OPT_activation == is_exp ? EXP(T_wide_t_v, ratio) : OPT_activation == is_log ? LOG(T_wide_t_v, ratio) : OPT_activation == is_linear ? value + SCALAR(T_wide_t, g->beta) : ratio;
                     chosen_15 = chosen;
                 }
             }
@@ -252,9 +252,9 @@ INLINE void div_general_at(
         chosen_15 = max_of;
     } else {
         const truth test = ratio < (T_wide_t)0.0f;
-        const T_wide_t product = SCALAR(T_wide_t, g->alpha) * ratio;
+        const T_wide_t value = ROUNDED_PRODUCT(T_wide_t, SCALAR(T_wide_t, g->alpha), ratio);
         if (OPT_activation == is_leaky_relu) {
-            chosen_15 = test ? product : ratio;
+            chosen_15 = test ? value : ratio;
         } else if (OPT_activation == is_elu) {
             chosen_15 = test ? SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t, ratio) : ratio;
         } else {
@@ -274,7 +274,7 @@ INLINE void div_general_at(
                 } else if (OPT_activation == is_gelu) {
                     chosen_15 = (T_wide_t)0.5f * ratio * ((T_wide_t)1.0f + ERF(T_wide_t, REAL(T_wide_t, 0.7071067811865476) * ratio));
                 } else if (OPT_activation == is_gelu_tanh) {
-                    chosen_15 = ratio * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -(REAL(T_wide_t, 1.5957691216057308) * (ratio + REAL(T_wide_t, 0.044715) * ratio * ratio * ratio)))));
+                    chosen_15 = ratio * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -(REAL(T_wide_t, 1.5957691216057308) * MULTIPLY_ADD(T_wide_t, REAL(T_wide_t, 0.044715) * ratio * ratio, ratio, ratio)))));
                 } else if (OPT_activation == is_hard_swish) {
                     chosen_15 = ratio * (MIN(T_wide_t, MAX(T_wide_t, ratio + (T_wide_t)3.0f, (T_wide_t)0.0f), (T_wide_t)6.0f) * REAL(T_wide_t, 0.16666666666666666));
                 } else if (OPT_activation == is_abs) {
@@ -284,7 +284,7 @@ INLINE void div_general_at(
                 } else if (OPT_activation == is_sqrt) {
                     chosen_15 = SQRT(T_wide_t, ratio);
                 } else {
-                    const T_wide_t chosen = OPT_activation == is_exp ? EXP(T_wide_t, ratio) : OPT_activation == is_log ? LOG(T_wide_t, ratio) : OPT_activation == is_linear ? product + SCALAR(T_wide_t, g->beta) : ratio;
+                    const T_wide_t chosen = OPT_activation == is_exp ? EXP(T_wide_t, ratio) : OPT_activation == is_log ? LOG(T_wide_t, ratio) : OPT_activation == is_linear ? value + SCALAR(T_wide_t, g->beta) : ratio;
                     chosen_15 = chosen;
                 }
             }

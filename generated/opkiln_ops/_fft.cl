@@ -335,8 +335,8 @@ INLINE void fft_3_row_at(
             const T_wide_t_v q_pair_read = READ_IF(T_wide_t_v, q_pair, AT(g->q_pair_at) + chosen * g->q_pair_per_step + s * g->q_pair_per_s + j * STRIDE(g->q_pair_per_j), STRIDE(g->q_pair_per_j), test_2);
             const T_wide_t_v chosen_4 = SELECT(T_wide_t_v, test, q_pair_read, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
             const T_wide_t_v roots_read_2 = GATHER(T_wide_t_v, roots, AT(g->roots_at_2) + chosen_3 * g->roots_per_step, SPLAT(truth_v, 1));
-            CLIMB_SHARED(RUNNING(T_wide_t_v), sum_of_so_far, DUE_TERMS(T_wide_t_v, ADD, chosen_2 * roots_read - chosen_4 * roots_read_2, (T_wide_t)0.0f));
-            CLIMB_SHARED(RUNNING(T_wide_t_v), sum_of_2_so_far, DUE_TERMS(T_wide_t_v, ADD, chosen_2 * roots_read_2 + chosen_4 * roots_read, (T_wide_t)0.0f));
+            CLIMB_SHARED(RUNNING(T_wide_t_v), sum_of_so_far, DUE_TERMS(T_wide_t_v, ADD, MULTIPLY_ADD(T_wide_t_v, chosen_2, roots_read, -ROUNDED_PRODUCT(T_wide_t_v, chosen_4, roots_read_2)), (T_wide_t)0.0f));
+            CLIMB_SHARED(RUNNING(T_wide_t_v), sum_of_2_so_far, DUE_TERMS(T_wide_t_v, ADD, MULTIPLY_ADD(T_wide_t_v, chosen_2, roots_read_2, ROUNDED_PRODUCT(T_wide_t_v, chosen_4, roots_read)), (T_wide_t)0.0f));
         })
     }
     T_wide_t sum_of = ACROSS_LANES(RUNNING(T_wide_t_v), ADD, TOTAL(RUNNING(T_wide_t_v), sum_of_so_far));
@@ -414,8 +414,8 @@ INLINE void fft_3_column_at(
             const T_wide_t_v q_pair_read = READ_WHEN(T_wide_t_v, q_pair, AT(g->q_pair_at) + chosen * g->q_pair_per_step + s * g->q_pair_per_s + j * g->q_pair_per_j, STEP_OF(g->q_pair_at), test_2);
             const T_wide_t_v chosen_4 = test ? q_pair_read : SPLAT(T_wide_t_v, (T_wide_t)0.0f);
             const T_wide_t_v roots_read_2 = READ(T_wide_t_v, roots, AT(g->roots_at_2) + chosen_3 * g->roots_per_step, STEP_OF(g->roots_at_2));
-            CLIMB_SHARED(T_wide_t_v, sum_of_so_far, due ? chosen_2 * roots_read - chosen_4 * roots_read_2 : SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-            CLIMB_SHARED(T_wide_t_v, sum_of_2_so_far, due ? chosen_2 * roots_read_2 + chosen_4 * roots_read : SPLAT(T_wide_t_v, (T_wide_t)0.0f));
+            CLIMB_SHARED(T_wide_t_v, sum_of_so_far, due ? MULTIPLY_ADD(T_wide_t_v, chosen_2, roots_read, -ROUNDED_PRODUCT(T_wide_t_v, chosen_4, roots_read_2)) : SPLAT(T_wide_t_v, (T_wide_t)0.0f));
+            CLIMB_SHARED(T_wide_t_v, sum_of_2_so_far, due ? MULTIPLY_ADD(T_wide_t_v, chosen_2, roots_read_2, ROUNDED_PRODUCT(T_wide_t_v, chosen_4, roots_read)) : SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         })
     }
     T_wide_t_v sum_of = TOTAL(T_wide_t_v, sum_of_so_far);
@@ -503,8 +503,8 @@ INLINE void fft_3_column_masked_at(
             }
             if (ANY(!test_4)) chosen_4 = SELECT(T_wide_t_v, test_4, chosen_4, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
             const T_wide_t_v roots_read_2 = GATHER(T_wide_t_v, roots, AT_LANES(g->roots_at_2) + chosen_3 * g->roots_per_step, SPLAT(truth_v, 1));
-            CLIMB_SHARED(T_wide_t_v, sum_of_so_far, due ? chosen_2 * roots_read - chosen_4 * roots_read_2 : SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-            CLIMB_SHARED(T_wide_t_v, sum_of_2_so_far, due ? chosen_2 * roots_read_2 + chosen_4 * roots_read : SPLAT(T_wide_t_v, (T_wide_t)0.0f));
+            CLIMB_SHARED(T_wide_t_v, sum_of_so_far, due ? MULTIPLY_ADD(T_wide_t_v, chosen_2, roots_read, -ROUNDED_PRODUCT(T_wide_t_v, chosen_4, roots_read_2)) : SPLAT(T_wide_t_v, (T_wide_t)0.0f));
+            CLIMB_SHARED(T_wide_t_v, sum_of_2_so_far, due ? MULTIPLY_ADD(T_wide_t_v, chosen_2, roots_read_2, ROUNDED_PRODUCT(T_wide_t_v, chosen_4, roots_read)) : SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         })
     }
     T_wide_t_v sum_of = TOTAL(T_wide_t_v, sum_of_so_far);
@@ -604,7 +604,7 @@ INLINE void fft_3_general_at(
             chosen_4 = (T_wide_t)0.0f;
         }
         const T_wide_t roots_read_2 = ELEMENT(T_wide_t, roots, AT(g->roots_at_2) + chosen_3 * g->roots_per_step);
-        CLIMB(T_wide_t, sum_of_so_far, chosen_2 * roots_read - chosen_4 * roots_read_2);
+        CLIMB(T_wide_t, sum_of_so_far, MULTIPLY_ADD(T_wide_t, chosen_2, roots_read, -ROUNDED_PRODUCT(T_wide_t, chosen_4, roots_read_2)));
     }
     T_wide_t sum_of = TOTAL(T_wide_t, sum_of_so_far);
     LADDER(T_wide_t, sum_of_2_so_far);
@@ -635,7 +635,7 @@ INLINE void fft_3_general_at(
             chosen_7 = (T_wide_t)0.0f;
         }
         const T_wide_t roots_read_4 = ELEMENT(T_wide_t, roots, AT(g->roots_at) + chosen_6 * g->roots_per_step);
-        CLIMB(T_wide_t, sum_of_2_so_far, chosen_5 * roots_read_3 + chosen_7 * roots_read_4);
+        CLIMB(T_wide_t, sum_of_2_so_far, MULTIPLY_ADD(T_wide_t, chosen_5, roots_read_3, ROUNDED_PRODUCT(T_wide_t, chosen_7, roots_read_4)));
     }
     T_wide_t sum_of_2 = TOTAL(T_wide_t, sum_of_2_so_far);
     SET(T_wide_t, p_pair, AT(g->p_pair_at), sum_of);

@@ -480,8 +480,8 @@ class FftOp(Op):
 OP = FftOp
 
 DIGESTS = {
-    "_fft.cl": "f90ba1c8f59f4d6893c8c20496fbdfa15e1f54d0cebac813666e7f29968b79ed",
-    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
+    "_fft.cl": "93ccc442401fd7d1e67a558f9e81baeb729014cd40269e14c2ac052f9d421da8",
+    "prelude.cl": "2fcee03d4340466234e1b537e4da934018a70c3b07468e98812bd90b37514754",
     "specs/spectral.op": "a7f3e553ec1f4e8575b9a4ab94270ecf24a6639ac2acb730b94efbacaecfba93",
     "specs/contraction.op": "05983e9e1aa20319041ae6d43b1fcb97e5a076a08401c1e065e3135fbb3cb090",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",

@@ -440,8 +440,8 @@ INLINE void fft_conv2d_3_row_at(
             const f32_v fft_q_pair_read = READ_IF(f32_v, fft_q_pair, AT(g->fft_q_pair_at) + chosen * g->fft_q_pair_per_step + s * g->fft_q_pair_per_s + j * STRIDE(g->fft_q_pair_per_j), STRIDE(g->fft_q_pair_per_j), test_2);
             const f32_v chosen_4 = test ? fft_q_pair_read : SPLAT(f32_v, 0.0f);
             const f32_v fft_roots_read_2 = GATHER(f32_v, fft_roots, AT(g->fft_roots_at_2) + chosen_3 * g->fft_roots_per_step, SPLAT(truth_v, 1));
-            CLIMB_SHARED(RUNNING(f32_v), sum_of_so_far, DUE_TERMS(f32_v, ADD, chosen_2 * fft_roots_read - chosen_4 * fft_roots_read_2, 0.0f));
-            CLIMB_SHARED(RUNNING(f32_v), sum_of_2_so_far, DUE_TERMS(f32_v, ADD, chosen_2 * fft_roots_read_2 + chosen_4 * fft_roots_read, 0.0f));
+            CLIMB_SHARED(RUNNING(f32_v), sum_of_so_far, DUE_TERMS(f32_v, ADD, MULTIPLY_ADD(f32_v, chosen_2, fft_roots_read, -ROUNDED_PRODUCT(f32_v, chosen_4, fft_roots_read_2)), 0.0f));
+            CLIMB_SHARED(RUNNING(f32_v), sum_of_2_so_far, DUE_TERMS(f32_v, ADD, MULTIPLY_ADD(f32_v, chosen_2, fft_roots_read_2, ROUNDED_PRODUCT(f32_v, chosen_4, fft_roots_read)), 0.0f));
         })
     }
     f32 sum_of = ACROSS_LANES(RUNNING(f32_v), ADD, TOTAL(RUNNING(f32_v), sum_of_so_far));
@@ -519,8 +519,8 @@ INLINE void fft_conv2d_3_column_at(
             const f32_v fft_q_pair_read = READ_WHEN(f32_v, fft_q_pair, AT(g->fft_q_pair_at) + chosen * g->fft_q_pair_per_step + s * g->fft_q_pair_per_s + j * g->fft_q_pair_per_j, STEP_OF(g->fft_q_pair_at), test_2);
             const f32_v chosen_4 = test ? fft_q_pair_read : SPLAT(f32_v, 0.0f);
             const f32_v fft_roots_read_2 = READ(f32_v, fft_roots, AT(g->fft_roots_at_2) + chosen_3 * g->fft_roots_per_step, STEP_OF(g->fft_roots_at_2));
-            CLIMB_SHARED(f32_v, sum_of_so_far, due ? chosen_2 * fft_roots_read - chosen_4 * fft_roots_read_2 : SPLAT(f32_v, 0.0f));
-            CLIMB_SHARED(f32_v, sum_of_2_so_far, due ? chosen_2 * fft_roots_read_2 + chosen_4 * fft_roots_read : SPLAT(f32_v, 0.0f));
+            CLIMB_SHARED(f32_v, sum_of_so_far, due ? MULTIPLY_ADD(f32_v, chosen_2, fft_roots_read, -ROUNDED_PRODUCT(f32_v, chosen_4, fft_roots_read_2)) : SPLAT(f32_v, 0.0f));
+            CLIMB_SHARED(f32_v, sum_of_2_so_far, due ? MULTIPLY_ADD(f32_v, chosen_2, fft_roots_read_2, ROUNDED_PRODUCT(f32_v, chosen_4, fft_roots_read)) : SPLAT(f32_v, 0.0f));
         })
     }
     f32_v sum_of = TOTAL(f32_v, sum_of_so_far);
@@ -608,8 +608,8 @@ INLINE void fft_conv2d_3_column_masked_at(
             }
             if (ANY(!test_4)) chosen_4 = test_4 ? chosen_4 : SPLAT(f32_v, 0.0f);
             const f32_v fft_roots_read_2 = GATHER(f32_v, fft_roots, AT_LANES(g->fft_roots_at_2) + chosen_3 * g->fft_roots_per_step, SPLAT(truth_v, 1));
-            CLIMB_SHARED(f32_v, sum_of_so_far, due ? chosen_2 * fft_roots_read - chosen_4 * fft_roots_read_2 : SPLAT(f32_v, 0.0f));
-            CLIMB_SHARED(f32_v, sum_of_2_so_far, due ? chosen_2 * fft_roots_read_2 + chosen_4 * fft_roots_read : SPLAT(f32_v, 0.0f));
+            CLIMB_SHARED(f32_v, sum_of_so_far, due ? MULTIPLY_ADD(f32_v, chosen_2, fft_roots_read, -ROUNDED_PRODUCT(f32_v, chosen_4, fft_roots_read_2)) : SPLAT(f32_v, 0.0f));
+            CLIMB_SHARED(f32_v, sum_of_2_so_far, due ? MULTIPLY_ADD(f32_v, chosen_2, fft_roots_read_2, ROUNDED_PRODUCT(f32_v, chosen_4, fft_roots_read)) : SPLAT(f32_v, 0.0f));
         })
     }
     f32_v sum_of = TOTAL(f32_v, sum_of_so_far);
@@ -706,7 +706,7 @@ INLINE void fft_conv2d_3_general_at(
             chosen_4 = 0.0f;
         }
         const f32 fft_roots_read_2 = ELEMENT(f32, fft_roots, AT(g->fft_roots_at_2) + chosen_3 * g->fft_roots_per_step);
-        CLIMB(f32, sum_of_so_far, chosen_2 * fft_roots_read - chosen_4 * fft_roots_read_2);
+        CLIMB(f32, sum_of_so_far, MULTIPLY_ADD(f32, chosen_2, fft_roots_read, -ROUNDED_PRODUCT(f32, chosen_4, fft_roots_read_2)));
     }
     f32 sum_of = TOTAL(f32, sum_of_so_far);
     LADDER(f32, sum_of_2_so_far);
@@ -737,7 +737,7 @@ INLINE void fft_conv2d_3_general_at(
             chosen_7 = 0.0f;
         }
         const f32 fft_roots_read_4 = ELEMENT(f32, fft_roots, AT(g->fft_roots_at) + chosen_6 * g->fft_roots_per_step);
-        CLIMB(f32, sum_of_2_so_far, chosen_5 * fft_roots_read_3 + chosen_7 * fft_roots_read_4);
+        CLIMB(f32, sum_of_2_so_far, MULTIPLY_ADD(f32, chosen_5, fft_roots_read_3, ROUNDED_PRODUCT(f32, chosen_7, fft_roots_read_4)));
     }
     f32 sum_of_2 = TOTAL(f32, sum_of_2_so_far);
     SET(f32, fft_p_pair, AT(g->fft_p_pair_at), sum_of);
@@ -1108,8 +1108,8 @@ INLINE void fft_conv2d_6_row_at(
             const f32_v fft_q_2_pair_read = READ_IF(f32_v, fft_q_2_pair, AT(g->fft_q_2_pair_at) + chosen * g->fft_q_2_pair_per_step + s * g->fft_q_2_pair_per_s + j * STRIDE(g->fft_q_2_pair_per_j), STRIDE(g->fft_q_2_pair_per_j), test_2);
             const f32_v chosen_4 = test ? fft_q_2_pair_read : SPLAT(f32_v, 0.0f);
             const f32_v fft_roots_2_read_2 = GATHER(f32_v, fft_roots_2, AT(g->fft_roots_2_at_2) + chosen_3 * g->fft_roots_2_per_step, SPLAT(truth_v, 1));
-            CLIMB_SHARED(RUNNING(f32_v), sum_of_so_far, DUE_TERMS(f32_v, ADD, chosen_2 * fft_roots_2_read - chosen_4 * fft_roots_2_read_2, 0.0f));
-            CLIMB_SHARED(RUNNING(f32_v), sum_of_2_so_far, DUE_TERMS(f32_v, ADD, chosen_2 * fft_roots_2_read_2 + chosen_4 * fft_roots_2_read, 0.0f));
+            CLIMB_SHARED(RUNNING(f32_v), sum_of_so_far, DUE_TERMS(f32_v, ADD, MULTIPLY_ADD(f32_v, chosen_2, fft_roots_2_read, -ROUNDED_PRODUCT(f32_v, chosen_4, fft_roots_2_read_2)), 0.0f));
+            CLIMB_SHARED(RUNNING(f32_v), sum_of_2_so_far, DUE_TERMS(f32_v, ADD, MULTIPLY_ADD(f32_v, chosen_2, fft_roots_2_read_2, ROUNDED_PRODUCT(f32_v, chosen_4, fft_roots_2_read)), 0.0f));
         })
     }
     f32 sum_of = ACROSS_LANES(RUNNING(f32_v), ADD, TOTAL(RUNNING(f32_v), sum_of_so_far));
@@ -1187,8 +1187,8 @@ INLINE void fft_conv2d_6_column_at(
             const f32_v fft_q_2_pair_read = READ_WHEN(f32_v, fft_q_2_pair, AT(g->fft_q_2_pair_at) + chosen * g->fft_q_2_pair_per_step + s * g->fft_q_2_pair_per_s + j * g->fft_q_2_pair_per_j, STEP_OF(g->fft_q_2_pair_at), test_2);
             const f32_v chosen_4 = test ? fft_q_2_pair_read : SPLAT(f32_v, 0.0f);
             const f32_v fft_roots_2_read_2 = READ(f32_v, fft_roots_2, AT(g->fft_roots_2_at_2) + chosen_3 * g->fft_roots_2_per_step, STEP_OF(g->fft_roots_2_at_2));
-            CLIMB_SHARED(f32_v, sum_of_so_far, due ? chosen_2 * fft_roots_2_read - chosen_4 * fft_roots_2_read_2 : SPLAT(f32_v, 0.0f));
-            CLIMB_SHARED(f32_v, sum_of_2_so_far, due ? chosen_2 * fft_roots_2_read_2 + chosen_4 * fft_roots_2_read : SPLAT(f32_v, 0.0f));
+            CLIMB_SHARED(f32_v, sum_of_so_far, due ? MULTIPLY_ADD(f32_v, chosen_2, fft_roots_2_read, -ROUNDED_PRODUCT(f32_v, chosen_4, fft_roots_2_read_2)) : SPLAT(f32_v, 0.0f));
+            CLIMB_SHARED(f32_v, sum_of_2_so_far, due ? MULTIPLY_ADD(f32_v, chosen_2, fft_roots_2_read_2, ROUNDED_PRODUCT(f32_v, chosen_4, fft_roots_2_read)) : SPLAT(f32_v, 0.0f));
         })
     }
     f32_v sum_of = TOTAL(f32_v, sum_of_so_far);
@@ -1276,8 +1276,8 @@ INLINE void fft_conv2d_6_column_masked_at(
             }
             if (ANY(!test_4)) chosen_4 = test_4 ? chosen_4 : SPLAT(f32_v, 0.0f);
             const f32_v fft_roots_2_read_2 = GATHER(f32_v, fft_roots_2, AT_LANES(g->fft_roots_2_at_2) + chosen_3 * g->fft_roots_2_per_step, SPLAT(truth_v, 1));
-            CLIMB_SHARED(f32_v, sum_of_so_far, due ? chosen_2 * fft_roots_2_read - chosen_4 * fft_roots_2_read_2 : SPLAT(f32_v, 0.0f));
-            CLIMB_SHARED(f32_v, sum_of_2_so_far, due ? chosen_2 * fft_roots_2_read_2 + chosen_4 * fft_roots_2_read : SPLAT(f32_v, 0.0f));
+            CLIMB_SHARED(f32_v, sum_of_so_far, due ? MULTIPLY_ADD(f32_v, chosen_2, fft_roots_2_read, -ROUNDED_PRODUCT(f32_v, chosen_4, fft_roots_2_read_2)) : SPLAT(f32_v, 0.0f));
+            CLIMB_SHARED(f32_v, sum_of_2_so_far, due ? MULTIPLY_ADD(f32_v, chosen_2, fft_roots_2_read_2, ROUNDED_PRODUCT(f32_v, chosen_4, fft_roots_2_read)) : SPLAT(f32_v, 0.0f));
         })
     }
     f32_v sum_of = TOTAL(f32_v, sum_of_so_far);
@@ -1374,7 +1374,7 @@ INLINE void fft_conv2d_6_general_at(
             chosen_4 = 0.0f;
         }
         const f32 fft_roots_2_read_2 = ELEMENT(f32, fft_roots_2, AT(g->fft_roots_2_at_2) + chosen_3 * g->fft_roots_2_per_step);
-        CLIMB(f32, sum_of_so_far, chosen_2 * fft_roots_2_read - chosen_4 * fft_roots_2_read_2);
+        CLIMB(f32, sum_of_so_far, MULTIPLY_ADD(f32, chosen_2, fft_roots_2_read, -ROUNDED_PRODUCT(f32, chosen_4, fft_roots_2_read_2)));
     }
     f32 sum_of = TOTAL(f32, sum_of_so_far);
     LADDER(f32, sum_of_2_so_far);
@@ -1405,7 +1405,7 @@ INLINE void fft_conv2d_6_general_at(
             chosen_7 = 0.0f;
         }
         const f32 fft_roots_2_read_4 = ELEMENT(f32, fft_roots_2, AT(g->fft_roots_2_at) + chosen_6 * g->fft_roots_2_per_step);
-        CLIMB(f32, sum_of_2_so_far, chosen_5 * fft_roots_2_read_3 + chosen_7 * fft_roots_2_read_4);
+        CLIMB(f32, sum_of_2_so_far, MULTIPLY_ADD(f32, chosen_5, fft_roots_2_read_3, ROUNDED_PRODUCT(f32, chosen_7, fft_roots_2_read_4)));
     }
     f32 sum_of_2 = TOTAL(f32, sum_of_2_so_far);
     SET(f32, fft_p_2_pair, AT(g->fft_p_2_pair_at), sum_of);
@@ -3952,8 +3952,8 @@ INLINE void fft_conv2d_14_row_at(
             const f32_v fft_q_3_pair_read = READ_IF(f32_v, fft_q_3_pair, AT(g->fft_q_3_pair_at) + chosen * g->fft_q_3_pair_per_step + s * g->fft_q_3_pair_per_s + j * STRIDE(g->fft_q_3_pair_per_j), STRIDE(g->fft_q_3_pair_per_j), test_2);
             const f32_v chosen_4 = test ? fft_q_3_pair_read : SPLAT(f32_v, 0.0f);
             const f32_v fft_roots_3_read_2 = GATHER(f32_v, fft_roots_3, AT(g->fft_roots_3_at_2) + chosen_3 * g->fft_roots_3_per_step, SPLAT(truth_v, 1));
-            CLIMB_SHARED(RUNNING(f32_v), sum_of_so_far, DUE_TERMS(f32_v, ADD, chosen_2 * fft_roots_3_read - chosen_4 * fft_roots_3_read_2, 0.0f));
-            CLIMB_SHARED(RUNNING(f32_v), sum_of_2_so_far, DUE_TERMS(f32_v, ADD, chosen_2 * fft_roots_3_read_2 + chosen_4 * fft_roots_3_read, 0.0f));
+            CLIMB_SHARED(RUNNING(f32_v), sum_of_so_far, DUE_TERMS(f32_v, ADD, MULTIPLY_ADD(f32_v, chosen_2, fft_roots_3_read, -ROUNDED_PRODUCT(f32_v, chosen_4, fft_roots_3_read_2)), 0.0f));
+            CLIMB_SHARED(RUNNING(f32_v), sum_of_2_so_far, DUE_TERMS(f32_v, ADD, MULTIPLY_ADD(f32_v, chosen_2, fft_roots_3_read_2, ROUNDED_PRODUCT(f32_v, chosen_4, fft_roots_3_read)), 0.0f));
         })
     }
     f32 sum_of = ACROSS_LANES(RUNNING(f32_v), ADD, TOTAL(RUNNING(f32_v), sum_of_so_far));
@@ -4031,8 +4031,8 @@ INLINE void fft_conv2d_14_column_at(
             const f32_v fft_q_3_pair_read = READ_WHEN(f32_v, fft_q_3_pair, AT(g->fft_q_3_pair_at) + chosen * g->fft_q_3_pair_per_step + s * g->fft_q_3_pair_per_s + j * g->fft_q_3_pair_per_j, STEP_OF(g->fft_q_3_pair_at), test_2);
             const f32_v chosen_4 = test ? fft_q_3_pair_read : SPLAT(f32_v, 0.0f);
             const f32_v fft_roots_3_read_2 = READ(f32_v, fft_roots_3, AT(g->fft_roots_3_at_2) + chosen_3 * g->fft_roots_3_per_step, STEP_OF(g->fft_roots_3_at_2));
-            CLIMB_SHARED(f32_v, sum_of_so_far, due ? chosen_2 * fft_roots_3_read - chosen_4 * fft_roots_3_read_2 : SPLAT(f32_v, 0.0f));
-            CLIMB_SHARED(f32_v, sum_of_2_so_far, due ? chosen_2 * fft_roots_3_read_2 + chosen_4 * fft_roots_3_read : SPLAT(f32_v, 0.0f));
+            CLIMB_SHARED(f32_v, sum_of_so_far, due ? MULTIPLY_ADD(f32_v, chosen_2, fft_roots_3_read, -ROUNDED_PRODUCT(f32_v, chosen_4, fft_roots_3_read_2)) : SPLAT(f32_v, 0.0f));
+            CLIMB_SHARED(f32_v, sum_of_2_so_far, due ? MULTIPLY_ADD(f32_v, chosen_2, fft_roots_3_read_2, ROUNDED_PRODUCT(f32_v, chosen_4, fft_roots_3_read)) : SPLAT(f32_v, 0.0f));
         })
     }
     f32_v sum_of = TOTAL(f32_v, sum_of_so_far);
@@ -4120,8 +4120,8 @@ INLINE void fft_conv2d_14_column_masked_at(
             }
             if (ANY(!test_4)) chosen_4 = test_4 ? chosen_4 : SPLAT(f32_v, 0.0f);
             const f32_v fft_roots_3_read_2 = GATHER(f32_v, fft_roots_3, AT_LANES(g->fft_roots_3_at_2) + chosen_3 * g->fft_roots_3_per_step, SPLAT(truth_v, 1));
-            CLIMB_SHARED(f32_v, sum_of_so_far, due ? chosen_2 * fft_roots_3_read - chosen_4 * fft_roots_3_read_2 : SPLAT(f32_v, 0.0f));
-            CLIMB_SHARED(f32_v, sum_of_2_so_far, due ? chosen_2 * fft_roots_3_read_2 + chosen_4 * fft_roots_3_read : SPLAT(f32_v, 0.0f));
+            CLIMB_SHARED(f32_v, sum_of_so_far, due ? MULTIPLY_ADD(f32_v, chosen_2, fft_roots_3_read, -ROUNDED_PRODUCT(f32_v, chosen_4, fft_roots_3_read_2)) : SPLAT(f32_v, 0.0f));
+            CLIMB_SHARED(f32_v, sum_of_2_so_far, due ? MULTIPLY_ADD(f32_v, chosen_2, fft_roots_3_read_2, ROUNDED_PRODUCT(f32_v, chosen_4, fft_roots_3_read)) : SPLAT(f32_v, 0.0f));
         })
     }
     f32_v sum_of = TOTAL(f32_v, sum_of_so_far);
@@ -4218,7 +4218,7 @@ INLINE void fft_conv2d_14_general_at(
             chosen_4 = 0.0f;
         }
         const f32 fft_roots_3_read_2 = ELEMENT(f32, fft_roots_3, AT(g->fft_roots_3_at_2) + chosen_3 * g->fft_roots_3_per_step);
-        CLIMB(f32, sum_of_so_far, chosen_2 * fft_roots_3_read - chosen_4 * fft_roots_3_read_2);
+        CLIMB(f32, sum_of_so_far, MULTIPLY_ADD(f32, chosen_2, fft_roots_3_read, -ROUNDED_PRODUCT(f32, chosen_4, fft_roots_3_read_2)));
     }
     f32 sum_of = TOTAL(f32, sum_of_so_far);
     LADDER(f32, sum_of_2_so_far);
@@ -4249,7 +4249,7 @@ INLINE void fft_conv2d_14_general_at(
             chosen_7 = 0.0f;
         }
         const f32 fft_roots_3_read_4 = ELEMENT(f32, fft_roots_3, AT(g->fft_roots_3_at) + chosen_6 * g->fft_roots_3_per_step);
-        CLIMB(f32, sum_of_2_so_far, chosen_5 * fft_roots_3_read_3 + chosen_7 * fft_roots_3_read_4);
+        CLIMB(f32, sum_of_2_so_far, MULTIPLY_ADD(f32, chosen_5, fft_roots_3_read_3, ROUNDED_PRODUCT(f32, chosen_7, fft_roots_3_read_4)));
     }
     f32 sum_of_2 = TOTAL(f32, sum_of_2_so_far);
     SET(f32, fft_p_3_pair, AT(g->fft_p_3_pair_at), sum_of);
@@ -4569,8 +4569,8 @@ INLINE void fft_conv2d_16_row_at(
             const f32_v fft_q_4_pair_read = READ_IF(f32_v, fft_q_4_pair, AT(g->fft_q_4_pair_at) + chosen * g->fft_q_4_pair_per_step + s * g->fft_q_4_pair_per_s + j * STRIDE(g->fft_q_4_pair_per_j), STRIDE(g->fft_q_4_pair_per_j), test_2);
             const f32_v chosen_4 = test ? fft_q_4_pair_read : SPLAT(f32_v, 0.0f);
             const f32_v fft_roots_4_read_2 = GATHER(f32_v, fft_roots_4, AT(g->fft_roots_4_at_2) + chosen_3 * g->fft_roots_4_per_step, SPLAT(truth_v, 1));
-            CLIMB_SHARED(RUNNING(f32_v), sum_of_so_far, DUE_TERMS(f32_v, ADD, chosen_2 * fft_roots_4_read - chosen_4 * fft_roots_4_read_2, 0.0f));
-            CLIMB_SHARED(RUNNING(f32_v), sum_of_2_so_far, DUE_TERMS(f32_v, ADD, chosen_2 * fft_roots_4_read_2 + chosen_4 * fft_roots_4_read, 0.0f));
+            CLIMB_SHARED(RUNNING(f32_v), sum_of_so_far, DUE_TERMS(f32_v, ADD, MULTIPLY_ADD(f32_v, chosen_2, fft_roots_4_read, -ROUNDED_PRODUCT(f32_v, chosen_4, fft_roots_4_read_2)), 0.0f));
+            CLIMB_SHARED(RUNNING(f32_v), sum_of_2_so_far, DUE_TERMS(f32_v, ADD, MULTIPLY_ADD(f32_v, chosen_2, fft_roots_4_read_2, ROUNDED_PRODUCT(f32_v, chosen_4, fft_roots_4_read)), 0.0f));
         })
     }
     f32 sum_of = ACROSS_LANES(RUNNING(f32_v), ADD, TOTAL(RUNNING(f32_v), sum_of_so_far));
@@ -4648,8 +4648,8 @@ INLINE void fft_conv2d_16_column_at(
             const f32_v fft_q_4_pair_read = READ_WHEN(f32_v, fft_q_4_pair, AT(g->fft_q_4_pair_at) + chosen * g->fft_q_4_pair_per_step + s * g->fft_q_4_pair_per_s + j * g->fft_q_4_pair_per_j, STEP_OF(g->fft_q_4_pair_at), test_2);
             const f32_v chosen_4 = test ? fft_q_4_pair_read : SPLAT(f32_v, 0.0f);
             const f32_v fft_roots_4_read_2 = READ(f32_v, fft_roots_4, AT(g->fft_roots_4_at_2) + chosen_3 * g->fft_roots_4_per_step, STEP_OF(g->fft_roots_4_at_2));
-            CLIMB_SHARED(f32_v, sum_of_so_far, due ? chosen_2 * fft_roots_4_read - chosen_4 * fft_roots_4_read_2 : SPLAT(f32_v, 0.0f));
-            CLIMB_SHARED(f32_v, sum_of_2_so_far, due ? chosen_2 * fft_roots_4_read_2 + chosen_4 * fft_roots_4_read : SPLAT(f32_v, 0.0f));
+            CLIMB_SHARED(f32_v, sum_of_so_far, due ? MULTIPLY_ADD(f32_v, chosen_2, fft_roots_4_read, -ROUNDED_PRODUCT(f32_v, chosen_4, fft_roots_4_read_2)) : SPLAT(f32_v, 0.0f));
+            CLIMB_SHARED(f32_v, sum_of_2_so_far, due ? MULTIPLY_ADD(f32_v, chosen_2, fft_roots_4_read_2, ROUNDED_PRODUCT(f32_v, chosen_4, fft_roots_4_read)) : SPLAT(f32_v, 0.0f));
         })
     }
     f32_v sum_of = TOTAL(f32_v, sum_of_so_far);
@@ -4737,8 +4737,8 @@ INLINE void fft_conv2d_16_column_masked_at(
             }
             if (ANY(!test_4)) chosen_4 = test_4 ? chosen_4 : SPLAT(f32_v, 0.0f);
             const f32_v fft_roots_4_read_2 = GATHER(f32_v, fft_roots_4, AT_LANES(g->fft_roots_4_at_2) + chosen_3 * g->fft_roots_4_per_step, SPLAT(truth_v, 1));
-            CLIMB_SHARED(f32_v, sum_of_so_far, due ? chosen_2 * fft_roots_4_read - chosen_4 * fft_roots_4_read_2 : SPLAT(f32_v, 0.0f));
-            CLIMB_SHARED(f32_v, sum_of_2_so_far, due ? chosen_2 * fft_roots_4_read_2 + chosen_4 * fft_roots_4_read : SPLAT(f32_v, 0.0f));
+            CLIMB_SHARED(f32_v, sum_of_so_far, due ? MULTIPLY_ADD(f32_v, chosen_2, fft_roots_4_read, -ROUNDED_PRODUCT(f32_v, chosen_4, fft_roots_4_read_2)) : SPLAT(f32_v, 0.0f));
+            CLIMB_SHARED(f32_v, sum_of_2_so_far, due ? MULTIPLY_ADD(f32_v, chosen_2, fft_roots_4_read_2, ROUNDED_PRODUCT(f32_v, chosen_4, fft_roots_4_read)) : SPLAT(f32_v, 0.0f));
         })
     }
     f32_v sum_of = TOTAL(f32_v, sum_of_so_far);
@@ -4835,7 +4835,7 @@ INLINE void fft_conv2d_16_general_at(
             chosen_4 = 0.0f;
         }
         const f32 fft_roots_4_read_2 = ELEMENT(f32, fft_roots_4, AT(g->fft_roots_4_at_2) + chosen_3 * g->fft_roots_4_per_step);
-        CLIMB(f32, sum_of_so_far, chosen_2 * fft_roots_4_read - chosen_4 * fft_roots_4_read_2);
+        CLIMB(f32, sum_of_so_far, MULTIPLY_ADD(f32, chosen_2, fft_roots_4_read, -ROUNDED_PRODUCT(f32, chosen_4, fft_roots_4_read_2)));
     }
     f32 sum_of = TOTAL(f32, sum_of_so_far);
     LADDER(f32, sum_of_2_so_far);
@@ -4866,7 +4866,7 @@ INLINE void fft_conv2d_16_general_at(
             chosen_7 = 0.0f;
         }
         const f32 fft_roots_4_read_4 = ELEMENT(f32, fft_roots_4, AT(g->fft_roots_4_at) + chosen_6 * g->fft_roots_4_per_step);
-        CLIMB(f32, sum_of_2_so_far, chosen_5 * fft_roots_4_read_3 + chosen_7 * fft_roots_4_read_4);
+        CLIMB(f32, sum_of_2_so_far, MULTIPLY_ADD(f32, chosen_5, fft_roots_4_read_3, ROUNDED_PRODUCT(f32, chosen_7, fft_roots_4_read_4)));
     }
     f32 sum_of_2 = TOTAL(f32, sum_of_2_so_far);
     SET(f32, fft_p_4_pair, AT(g->fft_p_4_pair_at), sum_of);

@@ -2634,8 +2634,8 @@ class FftConv2dOp(Op):
 OP = FftConv2dOp
 
 DIGESTS = {
-    "_fft_conv2d.cl": "7f79477de5d6887fa13ebd3d3aeb0f821c039ce2d9014a6c576c87d53f455262",
-    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
+    "_fft_conv2d.cl": "9f9f36280dfc5c8585fb81b38ab6ce357fcc4a731f8fc92cf1fde5700979b740",
+    "prelude.cl": "2fcee03d4340466234e1b537e4da934018a70c3b07468e98812bd90b37514754",
     "specs/spectral.op": "a7f3e553ec1f4e8575b9a4ab94270ecf24a6639ac2acb730b94efbacaecfba93",
     "specs/contraction.op": "05983e9e1aa20319041ae6d43b1fcb97e5a076a08401c1e065e3135fbb3cb090",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",

@@ -32,7 +32,7 @@ INLINE T_t_v gelu_map_at(
 ) {
     const T_t_v x_read = READ(T_t_v, x, AT(g->x_at), STEP_OF(g->x_at));
     const T_wide_t_v x_value = WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-    const T_wide_t_v chosen = OPT_approximate ? x_value * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -(REAL(T_wide_t, 1.5957691216057308) * (x_value + REAL(T_wide_t, 0.044715) * x_value * x_value * x_value))))) : (T_wide_t)0.5f * x_value * ((T_wide_t)1.0f + ERF(T_wide_t_v, REAL(T_wide_t, 0.7071067811865476) * x_value));
+    const T_wide_t_v chosen = OPT_approximate ? x_value * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -(REAL(T_wide_t, 1.5957691216057308) * MULTIPLY_ADD(T_wide_t_v, REAL(T_wide_t, 0.044715) * x_value * x_value, x_value, x_value))))) : (T_wide_t)0.5f * x_value * ((T_wide_t)1.0f + ERF(T_wide_t_v, REAL(T_wide_t, 0.7071067811865476) * x_value));
     return CONVERT(T_t_v, T_wide_t_v, chosen, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
 }
 #endif
@@ -180,7 +180,7 @@ INLINE T_t gelu_lookup_at(
     const Point p, const T_t element_
 ) {
     const T_wide_t value = WIDEN(T_t, element_, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-    const T_wide_t chosen = OPT_approximate ? value * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -(REAL(T_wide_t, 1.5957691216057308) * (value + REAL(T_wide_t, 0.044715) * value * value * value))))) : (T_wide_t)0.5f * value * ((T_wide_t)1.0f + ERF(T_wide_t, REAL(T_wide_t, 0.7071067811865476) * value));
+    const T_wide_t chosen = OPT_approximate ? value * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -(REAL(T_wide_t, 1.5957691216057308) * MULTIPLY_ADD(T_wide_t, REAL(T_wide_t, 0.044715) * value * value, value, value))))) : (T_wide_t)0.5f * value * ((T_wide_t)1.0f + ERF(T_wide_t, REAL(T_wide_t, 0.7071067811865476) * value));
     return CONVERT(T_t, T_wide_t, chosen, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
 }
 #endif
@@ -244,7 +244,7 @@ INLINE void gelu_general_at(
 ) {
     const T_t x_read = ELEMENT(T_t, x, AT(g->x_at));
     const T_wide_t x_value = WIDEN(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-    const T_wide_t chosen = OPT_approximate ? x_value * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -(REAL(T_wide_t, 1.5957691216057308) * (x_value + REAL(T_wide_t, 0.044715) * x_value * x_value * x_value))))) : (T_wide_t)0.5f * x_value * ((T_wide_t)1.0f + ERF(T_wide_t, REAL(T_wide_t, 0.7071067811865476) * x_value));
+    const T_wide_t chosen = OPT_approximate ? x_value * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -(REAL(T_wide_t, 1.5957691216057308) * MULTIPLY_ADD(T_wide_t, REAL(T_wide_t, 0.044715) * x_value * x_value, x_value, x_value))))) : (T_wide_t)0.5f * x_value * ((T_wide_t)1.0f + ERF(T_wide_t, REAL(T_wide_t, 0.7071067811865476) * x_value));
     SET(T_t, y, AT(g->y_at), CONVERT(T_t, T_wide_t, chosen, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
 }
 #endif

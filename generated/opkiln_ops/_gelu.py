@@ -216,7 +216,7 @@ class GeluOp(Op):
 OP = GeluOp
 
 DIGESTS = {
-    "_gelu.cl": "e12e80599111608eeeecf5678647544b9fbba727cafe61e070941147c5ec716f",
-    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
+    "_gelu.cl": "b39af76c281c714c4464872a2de36ed009737c2a2971ba47b15b9a47275bc722",
+    "prelude.cl": "2fcee03d4340466234e1b537e4da934018a70c3b07468e98812bd90b37514754",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
 }

@@ -16,6 +16,7 @@
 // Build prelude.cl and then this file, with these options:
 //   -DBUILD_<kernel>=1             which kernel to build
 //   -DTYPE_T                       f16 | bf16 | f32 | f64
+//   -DTYPE_short_sum1              i32 | i64
 //   -DOPT_layout                   is_NCHW | is_NHWC
 //   -DOPT_correct_coords           0 | 1
 // and with the options that the prelude lists.
@@ -725,16 +726,16 @@ __kernel void generate_proposals_3_general(const Geometry geometry, __global T_t
 typedef struct __attribute__((aligned(8))) {
     Slot spatial_scale, image_size_0_minus_one, image_size_1_minus_one;
     Nest nest;
-    Form boxes_at, p_at, top_k_places_at, anchors_at, deltas_at, anchors_at_2, deltas_at_2, anchors_at_3, deltas_at_3, anchors_at_4, deltas_at_4;
+    Form boxes_at, p_at, top_k_places_at, deltas_at, anchors_at, anchors_at_2, deltas_at_2, deltas_at_3, anchors_at_3, anchors_at_4, deltas_at_4;
     Box my_interior, box;
-    Reach top_k_places_reach, anchors_reach, deltas_reach, boxes_reach;
-    Divisor by_A, by_W, by_width;
-    ix host, host_2, host_3, A, host_4, anchors_per_a, host_5, host_6, width, Q, host_7, deltas_per_a, deltas_per_step, deltas_per_step_2, host_8, W;
+    Reach top_k_places_reach, deltas_reach, anchors_reach, boxes_reach;
+    Divisor by_A, by_width, by_W;
+    ix host, host_2, host_3, A, host_4, host_5, width, Q, host_6, deltas_per_a, deltas_per_step, deltas_per_step_2, host_7, anchors_per_a, host_8, W;
 } Geometry;
 
 #if BUILD_generate_proposals_4_map
 INLINE void generate_proposals_4_map_at(
-    const Geometry *g, __global const i32 *restrict top_k_places, __global const T_t *restrict anchors, __global const T_t *restrict deltas, __global T_wide_t *restrict boxes, __global uint *status, const uint token,
+    const Geometry *g, __global const i32 *restrict top_k_places, __global const T_t *restrict deltas, __global const T_t *restrict anchors, __global T_wide_t *restrict boxes, __global uint *status, const uint token,
     Point p, const int live, const bool interior, const ix vectors_
 ) {
     const ix my_p = AT(g->p_at);
@@ -747,117 +748,117 @@ INLINE void generate_proposals_4_map_at(
         const ix_v value = CAST(ix_v, CAST(i32_v, CAST(i64_v, top_k_places_read)));
         const ix_v pixel = QUOTIENT(ix_v, value, g->by_A);
         const ix_v a = g->host != 0 ? SPLAT(ix_v, 0) : value - pixel * g->A;
-        const truth_v test_4 = MASK(ix_v, a < g->host_4);
-        const truth_v test_5 = MASK(ix_v, 0 <= a) & test_4;
-        const truth_v test_6 = test_4;
-        T_wide_t_v chosen = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-        if (ANY(test_6)) {
-            const T_t_v anchors_read = GATHER(T_t_v, anchors, AT_LANES(g->anchors_at) + a * g->anchors_per_a, test_5);
-            chosen = WIDEN(T_t_v, anchors_read, 1.0f, 0);
-        }
-        if (ANY(!test_6)) chosen = SELECT(T_wide_t_v, test_6, chosen, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-        const ix_v value_2 = QUOTIENT(ix_v, pixel, g->by_W);
-        const T_wide_t_v down = CAST(T_wide_t_v, value_2) / SCALAR(T_wide_t, g->spatial_scale);
-        const T_wide_t_v sum = chosen + down;
         const ix_v product = 4 * a;
-        const ix_v sum_2 = product + 1;
-        const ix_v value_3 = QUOTIENT(ix_v, pixel, g->by_width);
-        const ix_v chosen_2 = OPT_layout == is_NCHW ? sum_2 : value_3;
-        const truth_v test_7 = MASK(ix_v, 0 <= chosen_2);
-        const truth_v test_8 = test_7 & MASK(ix_v, chosen_2 < g->host_5);
-        const ix_v chosen_3 = g->host_6 != 0 ? SPLAT(ix_v, 0) : pixel - value_3 * g->width;
-        const ix_v chosen_4 = OPT_layout == is_NCHW ? value_3 : chosen_3;
-        const truth_v test_9 = MASK(ix_v, 0 <= chosen_4);
-        const truth_v test_10 = test_9 & MASK(ix_v, chosen_4 < g->Q);
-        const truth_v test_11 = test_8 & test_10;
-        const ix_v chosen_5 = OPT_layout == is_NCHW ? chosen_3 : sum_2;
-        const truth_v test_12 = MASK(ix_v, chosen_5 < g->host_7);
-        const truth_v test_13 = test_11 & test_12;
-        const truth_v test_14 = test_13;
+        const ix_v sum = product + 1;
+        const ix_v value_2 = QUOTIENT(ix_v, pixel, g->by_width);
+        const ix_v chosen = OPT_layout == is_NCHW ? sum : value_2;
+        const truth_v test_4 = MASK(ix_v, 0 <= chosen);
+        const truth_v test_5 = test_4 & MASK(ix_v, chosen < g->host_4);
+        const ix_v chosen_2 = g->host_5 != 0 ? SPLAT(ix_v, 0) : pixel - value_2 * g->width;
+        const ix_v chosen_3 = OPT_layout == is_NCHW ? value_2 : chosen_2;
+        const truth_v test_6 = MASK(ix_v, 0 <= chosen_3);
+        const truth_v test_7 = test_6 & MASK(ix_v, chosen_3 < g->Q);
+        const truth_v test_8 = test_5 & test_7;
+        const ix_v chosen_4 = OPT_layout == is_NCHW ? chosen_2 : sum;
+        const truth_v test_9 = MASK(ix_v, chosen_4 < g->host_6);
+        const truth_v test_10 = test_8 & test_9;
+        const truth_v test_11 = test_10;
+        T_wide_t_v chosen_5 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
+        if (ANY(test_11)) {
+            const T_t_v deltas_read = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at) + a * g->deltas_per_a + value_2 * g->deltas_per_step + chosen_2 * g->deltas_per_step_2, test_8 & (MASK(ix_v, 0 <= chosen_4) & test_9));
+            chosen_5 = WIDEN(T_t_v, deltas_read, 1.0f, 0);
+        }
+        if (ANY(!test_11)) chosen_5 = SELECT(T_wide_t_v, test_11, chosen_5, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
+        const truth_v test_12 = MASK(ix_v, a < g->host_7);
+        const truth_v test_13 = MASK(ix_v, 0 <= a) & test_12;
+        const truth_v test_14 = test_12;
         T_wide_t_v chosen_6 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         if (ANY(test_14)) {
-            const T_t_v deltas_read = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2, test_11 & (MASK(ix_v, 0 <= chosen_5) & test_12));
-            chosen_6 = WIDEN(T_t_v, deltas_read, 1.0f, 0);
+            const T_t_v anchors_read = GATHER(T_t_v, anchors, AT_LANES(g->anchors_at) + a * g->anchors_per_a, test_13);
+            chosen_6 = WIDEN(T_t_v, anchors_read, 1.0f, 0);
         }
         if (ANY(!test_14)) chosen_6 = SELECT(T_wide_t_v, test_14, chosen_6, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-        const truth_v test_15 = test_4;
+        const ix_v value_3 = QUOTIENT(ix_v, pixel, g->by_W);
+        const T_wide_t_v down = CAST(T_wide_t_v, value_3) / SCALAR(T_wide_t, g->spatial_scale);
+        const truth_v test_15 = test_12;
         T_wide_t_v chosen_7 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         if (ANY(test_15)) {
-            const T_t_v anchors_read_2 = GATHER(T_t_v, anchors, AT_LANES(g->anchors_at_2) + a * g->anchors_per_a, test_5);
+            const T_t_v anchors_read_2 = GATHER(T_t_v, anchors, AT_LANES(g->anchors_at_2) + a * g->anchors_per_a, test_13);
             chosen_7 = WIDEN(T_t_v, anchors_read_2, 1.0f, 0);
         }
         if (ANY(!test_15)) chosen_7 = SELECT(T_wide_t_v, test_15, chosen_7, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-        const T_wide_t_v length = chosen_7 + down - sum + (T_wide_t)1.0f;
-        const T_wide_t_v centre = sum + ((T_wide_t)0.5f + chosen_6) * length;
+        const T_wide_t_v sum_2 = chosen_7 + down;
+        const T_wide_t_v length = chosen_6 + down - sum_2 + (T_wide_t)1.0f;
+        const T_wide_t_v centre = MULTIPLY_ADD(T_wide_t_v, (T_wide_t)0.5f + chosen_5, length, sum_2);
         const ix_v sum_3 = product + 3;
-        const ix_v chosen_8 = OPT_layout == is_NCHW ? sum_3 : value_3;
+        const ix_v chosen_8 = OPT_layout == is_NCHW ? sum_3 : value_2;
         const truth_v test_16 = MASK(ix_v, 0 <= chosen_8);
-        const truth_v test_17 = test_16 & MASK(ix_v, chosen_8 < g->host_5);
-        const truth_v test_18 = test_17 & test_10;
-        const ix_v chosen_9 = OPT_layout == is_NCHW ? chosen_3 : sum_3;
-        const truth_v test_19 = MASK(ix_v, chosen_9 < g->host_7);
+        const truth_v test_17 = test_16 & MASK(ix_v, chosen_8 < g->host_4);
+        const truth_v test_18 = test_17 & test_7;
+        const ix_v chosen_9 = OPT_layout == is_NCHW ? chosen_2 : sum_3;
+        const truth_v test_19 = MASK(ix_v, chosen_9 < g->host_6);
         const truth_v test_20 = test_18 & test_19;
         const truth_v test_21 = test_20;
         T_wide_t_v chosen_10 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         if (ANY(test_21)) {
-            const T_t_v deltas_read_2 = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at_2) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2, test_18 & (MASK(ix_v, 0 <= chosen_9) & test_19));
+            const T_t_v deltas_read_2 = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at_2) + a * g->deltas_per_a + value_2 * g->deltas_per_step + chosen_2 * g->deltas_per_step_2, test_18 & (MASK(ix_v, 0 <= chosen_9) & test_19));
             chosen_10 = WIDEN(T_t_v, deltas_read_2, 1.0f, 0);
         }
         if (ANY(!test_21)) chosen_10 = SELECT(T_wide_t_v, test_21, chosen_10, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-        const T_wide_t_v reach = (T_wide_t)0.5f * length * EXP(T_wide_t_v, MIN(T_wide_t_v, chosen_10, SPLAT(T_wide_t_v, LOG(T_wide_t, (T_wide_t)62.5f))));
-        const ix_v chosen_11 = OPT_layout == is_NCHW ? product : value_3;
+        const T_wide_t_v reach = ROUNDED_PRODUCT(T_wide_t_v, (T_wide_t)0.5f * length, EXP(T_wide_t_v, MIN(T_wide_t_v, chosen_10, SPLAT(T_wide_t_v, LOG(T_wide_t, (T_wide_t)62.5f)))));
+        const ix_v chosen_11 = OPT_layout == is_NCHW ? product : value_2;
         const truth_v test_22 = MASK(ix_v, 0 <= chosen_11);
-        const truth_v test_23 = test_22 & MASK(ix_v, chosen_11 < g->host_5);
-        const truth_v test_24 = test_23 & test_10;
-        const ix_v chosen_12 = OPT_layout == is_NCHW ? chosen_3 : product;
-        const truth_v test_25 = MASK(ix_v, chosen_12 < g->host_7);
+        const truth_v test_23 = test_22 & MASK(ix_v, chosen_11 < g->host_4);
+        const truth_v test_24 = test_23 & test_7;
+        const ix_v chosen_12 = OPT_layout == is_NCHW ? chosen_2 : product;
+        const truth_v test_25 = MASK(ix_v, chosen_12 < g->host_6);
         const truth_v test_26 = test_24 & test_25;
         const ix_v sum_4 = product + 2;
-        const ix_v chosen_13 = OPT_layout == is_NCHW ? sum_4 : value_3;
+        const ix_v chosen_13 = OPT_layout == is_NCHW ? sum_4 : value_2;
         const truth_v test_27 = MASK(ix_v, 0 <= chosen_13);
-        const truth_v test_28 = test_27 & MASK(ix_v, chosen_13 < g->host_5);
-        const truth_v test_29 = test_28 & test_10;
-        const ix_v chosen_14 = OPT_layout == is_NCHW ? chosen_3 : sum_4;
-        const truth_v test_30 = MASK(ix_v, chosen_14 < g->host_7);
+        const truth_v test_28 = test_27 & MASK(ix_v, chosen_13 < g->host_4);
+        const truth_v test_29 = test_28 & test_7;
+        const ix_v chosen_14 = OPT_layout == is_NCHW ? chosen_2 : sum_4;
+        const truth_v test_30 = MASK(ix_v, chosen_14 < g->host_6);
         const truth_v test_31 = test_29 & test_30;
         T_wide_t_v chosen_21;
         if (test) {
             const T_wide_t_v y1 = MIN(T_wide_t_v, MAX(T_wide_t_v, centre + reach - CAST(T_wide_t, CONVERT(i32, truth, OPT_correct_coords, 1.0f, 0)), SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->image_size_0_minus_one)));
             chosen_21 = y1;
         } else {
-            const truth_v test_32 = test_4;
+            const truth_v test_32 = test_26;
             T_wide_t_v chosen_15 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
             if (ANY(test_32)) {
-                const T_t_v anchors_read_3 = GATHER(T_t_v, anchors, AT_LANES(g->anchors_at_3) + a * g->anchors_per_a, test_5);
-                chosen_15 = WIDEN(T_t_v, anchors_read_3, 1.0f, 0);
+                const T_t_v deltas_read_3 = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at_3) + a * g->deltas_per_a + value_2 * g->deltas_per_step + chosen_2 * g->deltas_per_step_2, test_24 & (MASK(ix_v, 0 <= chosen_12) & test_25));
+                chosen_15 = WIDEN(T_t_v, deltas_read_3, 1.0f, 0);
             }
             if (ANY(!test_32)) chosen_15 = SELECT(T_wide_t_v, test_32, chosen_15, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-            const T_wide_t_v across = CAST(T_wide_t_v, g->host_8 != 0 ? SPLAT(ix_v, 0) : pixel - value_2 * g->W) / SCALAR(T_wide_t, g->spatial_scale);
-            const T_wide_t_v sum_5 = chosen_15 + across;
-            const truth_v test_33 = test_26;
+            const truth_v test_33 = test_12;
             T_wide_t_v chosen_16 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
             if (ANY(test_33)) {
-                const T_t_v deltas_read_3 = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at_3) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2, test_24 & (MASK(ix_v, 0 <= chosen_12) & test_25));
-                chosen_16 = WIDEN(T_t_v, deltas_read_3, 1.0f, 0);
+                const T_t_v anchors_read_3 = GATHER(T_t_v, anchors, AT_LANES(g->anchors_at_3) + a * g->anchors_per_a, test_13);
+                chosen_16 = WIDEN(T_t_v, anchors_read_3, 1.0f, 0);
             }
             if (ANY(!test_33)) chosen_16 = SELECT(T_wide_t_v, test_33, chosen_16, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-            const truth_v test_34 = test_4;
+            const T_wide_t_v across = CAST(T_wide_t_v, g->host_8 != 0 ? SPLAT(ix_v, 0) : pixel - value_3 * g->W) / SCALAR(T_wide_t, g->spatial_scale);
+            const truth_v test_34 = test_12;
             T_wide_t_v chosen_17 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
             if (ANY(test_34)) {
-                const T_t_v anchors_read_4 = GATHER(T_t_v, anchors, AT_LANES(g->anchors_at_4) + a * g->anchors_per_a, test_5);
+                const T_t_v anchors_read_4 = GATHER(T_t_v, anchors, AT_LANES(g->anchors_at_4) + a * g->anchors_per_a, test_13);
                 chosen_17 = WIDEN(T_t_v, anchors_read_4, 1.0f, 0);
             }
             if (ANY(!test_34)) chosen_17 = SELECT(T_wide_t_v, test_34, chosen_17, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-            const T_wide_t_v length_2 = chosen_17 + across - sum_5 + (T_wide_t)1.0f;
-            const T_wide_t_v centre_2 = sum_5 + ((T_wide_t)0.5f + chosen_16) * length_2;
+            const T_wide_t_v sum_5 = chosen_17 + across;
+            const T_wide_t_v length_2 = chosen_16 + across - sum_5 + (T_wide_t)1.0f;
+            const T_wide_t_v centre_2 = MULTIPLY_ADD(T_wide_t_v, (T_wide_t)0.5f + chosen_15, length_2, sum_5);
             const truth_v test_35 = test_31;
             T_wide_t_v chosen_18 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
             if (ANY(test_35)) {
-                const T_t_v deltas_read_4 = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at_4) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2, test_29 & (MASK(ix_v, 0 <= chosen_14) & test_30));
+                const T_t_v deltas_read_4 = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at_4) + a * g->deltas_per_a + value_2 * g->deltas_per_step + chosen_2 * g->deltas_per_step_2, test_29 & (MASK(ix_v, 0 <= chosen_14) & test_30));
                 chosen_18 = WIDEN(T_t_v, deltas_read_4, 1.0f, 0);
             }
             if (ANY(!test_35)) chosen_18 = SELECT(T_wide_t_v, test_35, chosen_18, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-            const T_wide_t_v reach_2 = (T_wide_t)0.5f * length_2 * EXP(T_wide_t_v, MIN(T_wide_t_v, chosen_18, SPLAT(T_wide_t_v, LOG(T_wide_t, (T_wide_t)62.5f))));
+            const T_wide_t_v reach_2 = ROUNDED_PRODUCT(T_wide_t_v, (T_wide_t)0.5f * length_2, EXP(T_wide_t_v, MIN(T_wide_t_v, chosen_18, SPLAT(T_wide_t_v, LOG(T_wide_t, (T_wide_t)62.5f)))));
             if (test_2) {
                 const T_wide_t_v x1 = MIN(T_wide_t_v, MAX(T_wide_t_v, centre_2 + reach_2 - CAST(T_wide_t, CONVERT(i32, truth, OPT_correct_coords, 1.0f, 0)), SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->image_size_1_minus_one)));
                 chosen_21 = x1;
@@ -874,17 +875,17 @@ INLINE void generate_proposals_4_map_at(
             chosen_24 = SPLAT(i32_v, 0);
         } else {
             const i32 chosen_22 = g->host_3 != 0 ? 0 : 1;
-            const i32_v max_of = MAX(i32_v, MAX(i32_v, SPLAT(i32_v, chosen_22), test_4 ? SPLAT(i32_v, chosen_22) : SPLAT(i32_v, 0)), SPLAT(i32_v, chosen_22));
-            const i32_v max_of_2 = MAX(i32_v, SPLAT(i32_v, chosen_22), test_9 ? SPLAT(i32_v, chosen_22) : SPLAT(i32_v, 0));
-            const i32_v max_of_3 = MAX(i32_v, MAX(i32_v, MAX(i32_v, MAX(i32_v, SPLAT(i32_v, chosen_22), test_7 ? SPLAT(i32_v, chosen_22) : SPLAT(i32_v, 0)), test_8 ? max_of_2 : SPLAT(i32_v, 0)), test_11 ? SPLAT(i32_v, chosen_22) : SPLAT(i32_v, 0)), test_13 ? SPLAT(i32_v, chosen_22) : SPLAT(i32_v, 0));
-            const i32_v max_of_4 = MAX(i32_v, MAX(i32_v, MAX(i32_v, MAX(i32_v, SPLAT(i32_v, chosen_22), test_16 ? SPLAT(i32_v, chosen_22) : SPLAT(i32_v, 0)), test_17 ? max_of_2 : SPLAT(i32_v, 0)), test_18 ? SPLAT(i32_v, chosen_22) : SPLAT(i32_v, 0)), test_20 ? SPLAT(i32_v, chosen_22) : SPLAT(i32_v, 0));
-            const i32_v max_of_5 = MAX(i32_v, MAX(i32_v, max_of, MAX(i32_v, max_of_3, max_of)), MAX(i32_v, max_of, max_of_4));
+            const i32_v max_of = MAX(i32_v, SPLAT(i32_v, chosen_22), test_6 ? SPLAT(i32_v, chosen_22) : SPLAT(i32_v, 0));
+            const i32_v max_of_2 = MAX(i32_v, MAX(i32_v, MAX(i32_v, MAX(i32_v, SPLAT(i32_v, chosen_22), test_4 ? SPLAT(i32_v, chosen_22) : SPLAT(i32_v, 0)), test_5 ? max_of : SPLAT(i32_v, 0)), test_8 ? SPLAT(i32_v, chosen_22) : SPLAT(i32_v, 0)), test_10 ? SPLAT(i32_v, chosen_22) : SPLAT(i32_v, 0));
+            const i32_v max_of_3 = MAX(i32_v, MAX(i32_v, SPLAT(i32_v, chosen_22), test_12 ? SPLAT(i32_v, chosen_22) : SPLAT(i32_v, 0)), SPLAT(i32_v, chosen_22));
+            const i32_v max_of_4 = MAX(i32_v, MAX(i32_v, MAX(i32_v, MAX(i32_v, SPLAT(i32_v, chosen_22), test_16 ? SPLAT(i32_v, chosen_22) : SPLAT(i32_v, 0)), test_17 ? max_of : SPLAT(i32_v, 0)), test_18 ? SPLAT(i32_v, chosen_22) : SPLAT(i32_v, 0)), test_20 ? SPLAT(i32_v, chosen_22) : SPLAT(i32_v, 0));
+            const i32_v max_of_5 = MAX(i32_v, MAX(i32_v, max_of_2, max_of_3), MAX(i32_v, max_of_3, max_of_4));
             if (test) {
                 chosen_24 = max_of_5;
             } else {
-                const i32_v max_of_6 = MAX(i32_v, MAX(i32_v, MAX(i32_v, MAX(i32_v, SPLAT(i32_v, chosen_22), test_22 ? SPLAT(i32_v, chosen_22) : SPLAT(i32_v, 0)), test_23 ? max_of_2 : SPLAT(i32_v, 0)), test_24 ? SPLAT(i32_v, chosen_22) : SPLAT(i32_v, 0)), test_26 ? SPLAT(i32_v, chosen_22) : SPLAT(i32_v, 0));
-                const i32_v max_of_7 = MAX(i32_v, MAX(i32_v, MAX(i32_v, MAX(i32_v, SPLAT(i32_v, chosen_22), test_27 ? SPLAT(i32_v, chosen_22) : SPLAT(i32_v, 0)), test_28 ? max_of_2 : SPLAT(i32_v, 0)), test_29 ? SPLAT(i32_v, chosen_22) : SPLAT(i32_v, 0)), test_31 ? SPLAT(i32_v, chosen_22) : SPLAT(i32_v, 0));
-                const i32_v max_of_8 = MAX(i32_v, MAX(i32_v, max_of, MAX(i32_v, max_of_6, max_of)), MAX(i32_v, max_of, max_of_7));
+                const i32_v max_of_6 = MAX(i32_v, MAX(i32_v, MAX(i32_v, MAX(i32_v, SPLAT(i32_v, chosen_22), test_22 ? SPLAT(i32_v, chosen_22) : SPLAT(i32_v, 0)), test_23 ? max_of : SPLAT(i32_v, 0)), test_24 ? SPLAT(i32_v, chosen_22) : SPLAT(i32_v, 0)), test_26 ? SPLAT(i32_v, chosen_22) : SPLAT(i32_v, 0));
+                const i32_v max_of_7 = MAX(i32_v, MAX(i32_v, MAX(i32_v, MAX(i32_v, SPLAT(i32_v, chosen_22), test_27 ? SPLAT(i32_v, chosen_22) : SPLAT(i32_v, 0)), test_28 ? max_of : SPLAT(i32_v, 0)), test_29 ? SPLAT(i32_v, chosen_22) : SPLAT(i32_v, 0)), test_31 ? SPLAT(i32_v, chosen_22) : SPLAT(i32_v, 0));
+                const i32_v max_of_8 = MAX(i32_v, MAX(i32_v, max_of_6, max_of_3), MAX(i32_v, max_of_3, max_of_7));
                 chosen_24 = test_2 ? max_of_8 : test_3 ? max_of_5 : max_of_8;
             }
         }
@@ -896,7 +897,7 @@ INLINE void generate_proposals_4_map_at(
 
 #if BUILD_generate_proposals_4_map
 // Vectors along one axis, whose lanes share their subscripts.
-ENTRY(generate_proposals_4_map)(GEOMETRY_PARAMETER, __global const i32 *restrict top_k_places, __global const T_t *restrict anchors, __global const T_t *restrict deltas, __global T_wide_t *restrict boxes, __global uint *status, const uint token) {
+ENTRY(generate_proposals_4_map)(GEOMETRY_PARAMETER, __global const i32 *restrict top_k_places, __global const T_t *restrict deltas, __global const T_t *restrict anchors, __global T_wide_t *restrict boxes, __global uint *status, const uint token) {
     LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
@@ -914,10 +915,10 @@ ENTRY(generate_proposals_4_map)(GEOMETRY_PARAMETER, __global const i32 *restrict
     // Across, most warps reach a border, and would run both ways if there were two.
     if (left == VEC && (ACROSS || LAYERS_IN(g->my_interior))) {
         const int live = VEC;
-        generate_proposals_4_map_at(g, top_k_places, anchors, deltas, boxes, status, token, p, live, !ACROSS, 1);
+        generate_proposals_4_map_at(g, top_k_places, deltas, anchors, boxes, status, token, p, live, !ACROSS, 1);
     } else {
         const int live = left;
-        generate_proposals_4_map_at(g, top_k_places, anchors, deltas, boxes, status, token, p, live, false, 1);
+        generate_proposals_4_map_at(g, top_k_places, deltas, anchors, boxes, status, token, p, live, false, 1);
     }
 #else
     // A work-item has a tile of vectors.
@@ -930,11 +931,11 @@ ENTRY(generate_proposals_4_map)(GEOMETRY_PARAMETER, __global const i32 *restrict
             const ix whole = LAYERS_IN(g->my_interior) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
-                generate_proposals_4_map_at(g, top_k_places, anchors, deltas, boxes, status, token, p, live, true, whole / VEC);
+                generate_proposals_4_map_at(g, top_k_places, deltas, anchors, boxes, status, token, p, live, true, whole / VEC);
                 p.at[0] += whole / VEC * VEC;
             } else {
                 const int live = min((ix)VEC, stop - p.at[0]);
-                generate_proposals_4_map_at(g, top_k_places, anchors, deltas, boxes, status, token, p, live, false, 1);
+                generate_proposals_4_map_at(g, top_k_places, deltas, anchors, boxes, status, token, p, live, false, 1);
                 p.at[0] += VEC;
             }
         }
@@ -946,7 +947,7 @@ ENTRY(generate_proposals_4_map)(GEOMETRY_PARAMETER, __global const i32 *restrict
 
 #if BUILD_generate_proposals_4_map_masked
 INLINE void generate_proposals_4_map_masked_at(
-    const Geometry *g, __global const i32 *restrict top_k_places, __global const T_t *restrict anchors, __global const T_t *restrict deltas, __global T_wide_t *restrict boxes, __global uint *status, const uint token,
+    const Geometry *g, __global const i32 *restrict top_k_places, __global const T_t *restrict deltas, __global const T_t *restrict anchors, __global T_wide_t *restrict boxes, __global uint *status, const uint token,
     Point p, const int live, const bool interior
 ) {
     const ix_v my_p = AT_LANES(g->p_at);
@@ -958,78 +959,78 @@ INLINE void generate_proposals_4_map_masked_at(
         const ix_v value = CAST(ix_v, CAST(i32_v, CAST(i64_v, top_k_places_read)));
         const ix_v pixel = QUOTIENT(ix_v, value, g->by_A);
         const ix_v a = g->host != 0 ? SPLAT(ix_v, 0) : value - pixel * g->A;
-        const truth_v test_4 = MASK(ix_v, a < g->host_4);
-        const truth_v test_5 = MASK(ix_v, 0 <= a) & test_4;
-        const truth_v test_6 = test_4;
-        T_wide_t_v chosen = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-        if (ANY(test_6)) {
-            const T_t_v anchors_read = GATHER(T_t_v, anchors, AT_LANES(g->anchors_at) + a * g->anchors_per_a, test_5);
-            chosen = WIDEN(T_t_v, anchors_read, 1.0f, 0);
-        }
-        if (ANY(!test_6)) chosen = SELECT(T_wide_t_v, test_6, chosen, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-        const ix_v value_2 = QUOTIENT(ix_v, pixel, g->by_W);
-        const T_wide_t_v down = CAST(T_wide_t_v, value_2) / SCALAR(T_wide_t, g->spatial_scale);
-        const T_wide_t_v sum = chosen + down;
         const ix_v product = 4 * a;
-        const ix_v sum_2 = product + 1;
-        const ix_v value_3 = QUOTIENT(ix_v, pixel, g->by_width);
-        const ix_v chosen_2 = OPT_layout == is_NCHW ? sum_2 : value_3;
-        const truth_v test_7 = MASK(ix_v, 0 <= chosen_2);
-        const truth_v test_8 = test_7 & MASK(ix_v, chosen_2 < g->host_5);
-        const ix_v chosen_3 = g->host_6 != 0 ? SPLAT(ix_v, 0) : pixel - value_3 * g->width;
-        const ix_v chosen_4 = OPT_layout == is_NCHW ? value_3 : chosen_3;
-        const truth_v test_9 = MASK(ix_v, 0 <= chosen_4);
-        const truth_v test_10 = test_9 & MASK(ix_v, chosen_4 < g->Q);
-        const truth_v test_11 = test_8 & test_10;
-        const ix_v chosen_5 = OPT_layout == is_NCHW ? chosen_3 : sum_2;
-        const truth_v test_12 = MASK(ix_v, chosen_5 < g->host_7);
-        const truth_v test_13 = test_11 & test_12;
-        const truth_v test_14 = test_13;
+        const ix_v sum = product + 1;
+        const ix_v value_2 = QUOTIENT(ix_v, pixel, g->by_width);
+        const ix_v chosen = OPT_layout == is_NCHW ? sum : value_2;
+        const truth_v test_4 = MASK(ix_v, 0 <= chosen);
+        const truth_v test_5 = test_4 & MASK(ix_v, chosen < g->host_4);
+        const ix_v chosen_2 = g->host_5 != 0 ? SPLAT(ix_v, 0) : pixel - value_2 * g->width;
+        const ix_v chosen_3 = OPT_layout == is_NCHW ? value_2 : chosen_2;
+        const truth_v test_6 = MASK(ix_v, 0 <= chosen_3);
+        const truth_v test_7 = test_6 & MASK(ix_v, chosen_3 < g->Q);
+        const truth_v test_8 = test_5 & test_7;
+        const ix_v chosen_4 = OPT_layout == is_NCHW ? chosen_2 : sum;
+        const truth_v test_9 = MASK(ix_v, chosen_4 < g->host_6);
+        const truth_v test_10 = test_8 & test_9;
+        const truth_v test_11 = test_10;
+        T_wide_t_v chosen_5 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
+        if (ANY(test_11)) {
+            const T_t_v deltas_read = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at) + a * g->deltas_per_a + value_2 * g->deltas_per_step + chosen_2 * g->deltas_per_step_2, test_8 & (MASK(ix_v, 0 <= chosen_4) & test_9));
+            chosen_5 = WIDEN(T_t_v, deltas_read, 1.0f, 0);
+        }
+        if (ANY(!test_11)) chosen_5 = SELECT(T_wide_t_v, test_11, chosen_5, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
+        const truth_v test_12 = MASK(ix_v, a < g->host_7);
+        const truth_v test_13 = MASK(ix_v, 0 <= a) & test_12;
+        const truth_v test_14 = test_12;
         T_wide_t_v chosen_6 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         if (ANY(test_14)) {
-            const T_t_v deltas_read = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2, test_11 & (MASK(ix_v, 0 <= chosen_5) & test_12));
-            chosen_6 = WIDEN(T_t_v, deltas_read, 1.0f, 0);
+            const T_t_v anchors_read = GATHER(T_t_v, anchors, AT_LANES(g->anchors_at) + a * g->anchors_per_a, test_13);
+            chosen_6 = WIDEN(T_t_v, anchors_read, 1.0f, 0);
         }
         if (ANY(!test_14)) chosen_6 = SELECT(T_wide_t_v, test_14, chosen_6, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-        const truth_v test_15 = test_4;
+        const ix_v value_3 = QUOTIENT(ix_v, pixel, g->by_W);
+        const T_wide_t_v down = CAST(T_wide_t_v, value_3) / SCALAR(T_wide_t, g->spatial_scale);
+        const truth_v test_15 = test_12;
         T_wide_t_v chosen_7 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         if (ANY(test_15)) {
-            const T_t_v anchors_read_2 = GATHER(T_t_v, anchors, AT_LANES(g->anchors_at_2) + a * g->anchors_per_a, test_5);
+            const T_t_v anchors_read_2 = GATHER(T_t_v, anchors, AT_LANES(g->anchors_at_2) + a * g->anchors_per_a, test_13);
             chosen_7 = WIDEN(T_t_v, anchors_read_2, 1.0f, 0);
         }
         if (ANY(!test_15)) chosen_7 = SELECT(T_wide_t_v, test_15, chosen_7, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-        const T_wide_t_v length = chosen_7 + down - sum + (T_wide_t)1.0f;
-        const T_wide_t_v centre = sum + ((T_wide_t)0.5f + chosen_6) * length;
+        const T_wide_t_v sum_2 = chosen_7 + down;
+        const T_wide_t_v length = chosen_6 + down - sum_2 + (T_wide_t)1.0f;
+        const T_wide_t_v centre = MULTIPLY_ADD(T_wide_t_v, (T_wide_t)0.5f + chosen_5, length, sum_2);
         const ix_v sum_3 = product + 3;
-        const ix_v chosen_8 = OPT_layout == is_NCHW ? sum_3 : value_3;
+        const ix_v chosen_8 = OPT_layout == is_NCHW ? sum_3 : value_2;
         const truth_v test_16 = MASK(ix_v, 0 <= chosen_8);
-        const truth_v test_17 = test_16 & MASK(ix_v, chosen_8 < g->host_5);
-        const truth_v test_18 = test_17 & test_10;
-        const ix_v chosen_9 = OPT_layout == is_NCHW ? chosen_3 : sum_3;
-        const truth_v test_19 = MASK(ix_v, chosen_9 < g->host_7);
+        const truth_v test_17 = test_16 & MASK(ix_v, chosen_8 < g->host_4);
+        const truth_v test_18 = test_17 & test_7;
+        const ix_v chosen_9 = OPT_layout == is_NCHW ? chosen_2 : sum_3;
+        const truth_v test_19 = MASK(ix_v, chosen_9 < g->host_6);
         const truth_v test_20 = test_18 & test_19;
         const truth_v test_21 = test_20;
         T_wide_t_v chosen_10 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         if (ANY(test_21)) {
-            const T_t_v deltas_read_2 = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at_2) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2, test_18 & (MASK(ix_v, 0 <= chosen_9) & test_19));
+            const T_t_v deltas_read_2 = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at_2) + a * g->deltas_per_a + value_2 * g->deltas_per_step + chosen_2 * g->deltas_per_step_2, test_18 & (MASK(ix_v, 0 <= chosen_9) & test_19));
             chosen_10 = WIDEN(T_t_v, deltas_read_2, 1.0f, 0);
         }
         if (ANY(!test_21)) chosen_10 = SELECT(T_wide_t_v, test_21, chosen_10, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-        const T_wide_t_v reach = (T_wide_t)0.5f * length * EXP(T_wide_t_v, MIN(T_wide_t_v, chosen_10, SPLAT(T_wide_t_v, LOG(T_wide_t, (T_wide_t)62.5f))));
-        const ix_v chosen_11 = OPT_layout == is_NCHW ? product : value_3;
+        const T_wide_t_v reach = ROUNDED_PRODUCT(T_wide_t_v, (T_wide_t)0.5f * length, EXP(T_wide_t_v, MIN(T_wide_t_v, chosen_10, SPLAT(T_wide_t_v, LOG(T_wide_t, (T_wide_t)62.5f)))));
+        const ix_v chosen_11 = OPT_layout == is_NCHW ? product : value_2;
         const truth_v test_22 = MASK(ix_v, 0 <= chosen_11);
-        const truth_v test_23 = test_22 & MASK(ix_v, chosen_11 < g->host_5);
-        const truth_v test_24 = test_23 & test_10;
-        const ix_v chosen_12 = OPT_layout == is_NCHW ? chosen_3 : product;
-        const truth_v test_25 = MASK(ix_v, chosen_12 < g->host_7);
+        const truth_v test_23 = test_22 & MASK(ix_v, chosen_11 < g->host_4);
+        const truth_v test_24 = test_23 & test_7;
+        const ix_v chosen_12 = OPT_layout == is_NCHW ? chosen_2 : product;
+        const truth_v test_25 = MASK(ix_v, chosen_12 < g->host_6);
         const truth_v test_26 = test_24 & test_25;
         const ix_v sum_4 = product + 2;
-        const ix_v chosen_13 = OPT_layout == is_NCHW ? sum_4 : value_3;
+        const ix_v chosen_13 = OPT_layout == is_NCHW ? sum_4 : value_2;
         const truth_v test_27 = MASK(ix_v, 0 <= chosen_13);
-        const truth_v test_28 = test_27 & MASK(ix_v, chosen_13 < g->host_5);
-        const truth_v test_29 = test_28 & test_10;
-        const ix_v chosen_14 = OPT_layout == is_NCHW ? chosen_3 : sum_4;
-        const truth_v test_30 = MASK(ix_v, chosen_14 < g->host_7);
+        const truth_v test_28 = test_27 & MASK(ix_v, chosen_13 < g->host_4);
+        const truth_v test_29 = test_28 & test_7;
+        const ix_v chosen_14 = OPT_layout == is_NCHW ? chosen_2 : sum_4;
+        const truth_v test_30 = MASK(ix_v, chosen_14 < g->host_6);
         const truth_v test_31 = test_29 & test_30;
         const truth_v test_36 = test;
         T_wide_t_v chosen_19 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
@@ -1038,39 +1039,39 @@ INLINE void generate_proposals_4_map_masked_at(
             chosen_19 = y1;
         }
         if (ANY(!test_36)) {
-            const truth_v test_32 = test_4;
+            const truth_v test_32 = test_26;
             T_wide_t_v chosen_15 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
             if (ANY(test_32)) {
-                const T_t_v anchors_read_3 = GATHER(T_t_v, anchors, AT_LANES(g->anchors_at_3) + a * g->anchors_per_a, test_5);
-                chosen_15 = WIDEN(T_t_v, anchors_read_3, 1.0f, 0);
+                const T_t_v deltas_read_3 = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at_3) + a * g->deltas_per_a + value_2 * g->deltas_per_step + chosen_2 * g->deltas_per_step_2, test_24 & (MASK(ix_v, 0 <= chosen_12) & test_25));
+                chosen_15 = WIDEN(T_t_v, deltas_read_3, 1.0f, 0);
             }
             if (ANY(!test_32)) chosen_15 = SELECT(T_wide_t_v, test_32, chosen_15, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-            const T_wide_t_v across = CAST(T_wide_t_v, g->host_8 != 0 ? SPLAT(ix_v, 0) : pixel - value_2 * g->W) / SCALAR(T_wide_t, g->spatial_scale);
-            const T_wide_t_v sum_5 = chosen_15 + across;
-            const truth_v test_33 = test_26;
+            const truth_v test_33 = test_12;
             T_wide_t_v chosen_16 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
             if (ANY(test_33)) {
-                const T_t_v deltas_read_3 = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at_3) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2, test_24 & (MASK(ix_v, 0 <= chosen_12) & test_25));
-                chosen_16 = WIDEN(T_t_v, deltas_read_3, 1.0f, 0);
+                const T_t_v anchors_read_3 = GATHER(T_t_v, anchors, AT_LANES(g->anchors_at_3) + a * g->anchors_per_a, test_13);
+                chosen_16 = WIDEN(T_t_v, anchors_read_3, 1.0f, 0);
             }
             if (ANY(!test_33)) chosen_16 = SELECT(T_wide_t_v, test_33, chosen_16, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-            const truth_v test_34 = test_4;
+            const T_wide_t_v across = CAST(T_wide_t_v, g->host_8 != 0 ? SPLAT(ix_v, 0) : pixel - value_3 * g->W) / SCALAR(T_wide_t, g->spatial_scale);
+            const truth_v test_34 = test_12;
             T_wide_t_v chosen_17 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
             if (ANY(test_34)) {
-                const T_t_v anchors_read_4 = GATHER(T_t_v, anchors, AT_LANES(g->anchors_at_4) + a * g->anchors_per_a, test_5);
+                const T_t_v anchors_read_4 = GATHER(T_t_v, anchors, AT_LANES(g->anchors_at_4) + a * g->anchors_per_a, test_13);
                 chosen_17 = WIDEN(T_t_v, anchors_read_4, 1.0f, 0);
             }
             if (ANY(!test_34)) chosen_17 = SELECT(T_wide_t_v, test_34, chosen_17, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-            const T_wide_t_v length_2 = chosen_17 + across - sum_5 + (T_wide_t)1.0f;
-            const T_wide_t_v centre_2 = sum_5 + ((T_wide_t)0.5f + chosen_16) * length_2;
+            const T_wide_t_v sum_5 = chosen_17 + across;
+            const T_wide_t_v length_2 = chosen_16 + across - sum_5 + (T_wide_t)1.0f;
+            const T_wide_t_v centre_2 = MULTIPLY_ADD(T_wide_t_v, (T_wide_t)0.5f + chosen_15, length_2, sum_5);
             const truth_v test_35 = test_31;
             T_wide_t_v chosen_18 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
             if (ANY(test_35)) {
-                const T_t_v deltas_read_4 = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at_4) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2, test_29 & (MASK(ix_v, 0 <= chosen_14) & test_30));
+                const T_t_v deltas_read_4 = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at_4) + a * g->deltas_per_a + value_2 * g->deltas_per_step + chosen_2 * g->deltas_per_step_2, test_29 & (MASK(ix_v, 0 <= chosen_14) & test_30));
                 chosen_18 = WIDEN(T_t_v, deltas_read_4, 1.0f, 0);
             }
             if (ANY(!test_35)) chosen_18 = SELECT(T_wide_t_v, test_35, chosen_18, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-            const T_wide_t_v reach_2 = (T_wide_t)0.5f * length_2 * EXP(T_wide_t_v, MIN(T_wide_t_v, chosen_18, SPLAT(T_wide_t_v, LOG(T_wide_t, (T_wide_t)62.5f))));
+            const T_wide_t_v reach_2 = ROUNDED_PRODUCT(T_wide_t_v, (T_wide_t)0.5f * length_2, EXP(T_wide_t_v, MIN(T_wide_t_v, chosen_18, SPLAT(T_wide_t_v, LOG(T_wide_t, (T_wide_t)62.5f)))));
             const T_wide_t_v x1 = MIN(T_wide_t_v, MAX(T_wide_t_v, centre_2 + reach_2 - CAST(T_wide_t, CONVERT(i32, truth, OPT_correct_coords, 1.0f, 0)), SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->image_size_1_minus_one)));
             const T_wide_t_v y0 = MIN(T_wide_t_v, MAX(T_wide_t_v, centre - reach, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->image_size_0_minus_one)));
             const T_wide_t_v x0 = MIN(T_wide_t_v, MAX(T_wide_t_v, centre_2 - reach_2, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->image_size_1_minus_one)));
@@ -1081,14 +1082,14 @@ INLINE void generate_proposals_4_map_masked_at(
             chosen_21 = SPLAT(i32_v, 0);
         } else {
             const i32 chosen_20 = g->host_3 != 0 ? 0 : 1;
-            const i32_v max_of = MAX(i32_v, MAX(i32_v, SPLAT(i32_v, chosen_20), test_4 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), SPLAT(i32_v, chosen_20));
-            const i32_v max_of_2 = MAX(i32_v, SPLAT(i32_v, chosen_20), test_9 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0));
-            const i32_v max_of_3 = MAX(i32_v, MAX(i32_v, MAX(i32_v, MAX(i32_v, SPLAT(i32_v, chosen_20), test_7 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), test_8 ? max_of_2 : SPLAT(i32_v, 0)), test_11 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), test_13 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0));
-            const i32_v max_of_4 = MAX(i32_v, MAX(i32_v, MAX(i32_v, MAX(i32_v, SPLAT(i32_v, chosen_20), test_16 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), test_17 ? max_of_2 : SPLAT(i32_v, 0)), test_18 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), test_20 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0));
-            const i32_v max_of_5 = MAX(i32_v, MAX(i32_v, max_of, MAX(i32_v, max_of_3, max_of)), MAX(i32_v, max_of, max_of_4));
-            const i32_v max_of_6 = MAX(i32_v, MAX(i32_v, MAX(i32_v, MAX(i32_v, SPLAT(i32_v, chosen_20), test_22 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), test_23 ? max_of_2 : SPLAT(i32_v, 0)), test_24 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), test_26 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0));
-            const i32_v max_of_7 = MAX(i32_v, MAX(i32_v, MAX(i32_v, MAX(i32_v, SPLAT(i32_v, chosen_20), test_27 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), test_28 ? max_of_2 : SPLAT(i32_v, 0)), test_29 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), test_31 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0));
-            const i32_v max_of_8 = MAX(i32_v, MAX(i32_v, max_of, MAX(i32_v, max_of_6, max_of)), MAX(i32_v, max_of, max_of_7));
+            const i32_v max_of = MAX(i32_v, SPLAT(i32_v, chosen_20), test_6 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0));
+            const i32_v max_of_2 = MAX(i32_v, MAX(i32_v, MAX(i32_v, MAX(i32_v, SPLAT(i32_v, chosen_20), test_4 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), test_5 ? max_of : SPLAT(i32_v, 0)), test_8 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), test_10 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0));
+            const i32_v max_of_3 = MAX(i32_v, MAX(i32_v, SPLAT(i32_v, chosen_20), test_12 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), SPLAT(i32_v, chosen_20));
+            const i32_v max_of_4 = MAX(i32_v, MAX(i32_v, MAX(i32_v, MAX(i32_v, SPLAT(i32_v, chosen_20), test_16 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), test_17 ? max_of : SPLAT(i32_v, 0)), test_18 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), test_20 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0));
+            const i32_v max_of_5 = MAX(i32_v, MAX(i32_v, max_of_2, max_of_3), MAX(i32_v, max_of_3, max_of_4));
+            const i32_v max_of_6 = MAX(i32_v, MAX(i32_v, MAX(i32_v, MAX(i32_v, SPLAT(i32_v, chosen_20), test_22 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), test_23 ? max_of : SPLAT(i32_v, 0)), test_24 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), test_26 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0));
+            const i32_v max_of_7 = MAX(i32_v, MAX(i32_v, MAX(i32_v, MAX(i32_v, SPLAT(i32_v, chosen_20), test_27 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), test_28 ? max_of : SPLAT(i32_v, 0)), test_29 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), test_31 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0));
+            const i32_v max_of_8 = MAX(i32_v, MAX(i32_v, max_of_6, max_of_3), MAX(i32_v, max_of_3, max_of_7));
             chosen_21 = test ? max_of_5 : test_2 ? max_of_8 : test_3 ? max_of_5 : max_of_8;
         }
         REPORT_LANES(chosen_21);
@@ -1099,7 +1100,7 @@ INLINE void generate_proposals_4_map_masked_at(
 
 #if BUILD_generate_proposals_4_map_masked
 // Vectors along one axis.
-ENTRY(generate_proposals_4_map_masked)(GEOMETRY_PARAMETER, __global const i32 *restrict top_k_places, __global const T_t *restrict anchors, __global const T_t *restrict deltas, __global T_wide_t *restrict boxes, __global uint *status, const uint token) {
+ENTRY(generate_proposals_4_map_masked)(GEOMETRY_PARAMETER, __global const i32 *restrict top_k_places, __global const T_t *restrict deltas, __global const T_t *restrict anchors, __global T_wide_t *restrict boxes, __global uint *status, const uint token) {
     LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
@@ -1117,10 +1118,10 @@ ENTRY(generate_proposals_4_map_masked)(GEOMETRY_PARAMETER, __global const i32 *r
     // Across, most warps reach a border, and would run both ways if there were two.
     if (left == VEC && (ACROSS || LAYERS_IN(g->my_interior))) {
         const int live = VEC;
-        generate_proposals_4_map_masked_at(g, top_k_places, anchors, deltas, boxes, status, token, p, live, !ACROSS);
+        generate_proposals_4_map_masked_at(g, top_k_places, deltas, anchors, boxes, status, token, p, live, !ACROSS);
     } else {
         const int live = left;
-        generate_proposals_4_map_masked_at(g, top_k_places, anchors, deltas, boxes, status, token, p, live, false);
+        generate_proposals_4_map_masked_at(g, top_k_places, deltas, anchors, boxes, status, token, p, live, false);
     }
 #else
     // A work-item has a tile of vectors.
@@ -1133,10 +1134,10 @@ ENTRY(generate_proposals_4_map_masked)(GEOMETRY_PARAMETER, __global const i32 *r
             const ix whole = LAYERS_IN(g->my_interior) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
-                for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) generate_proposals_4_map_masked_at(g, top_k_places, anchors, deltas, boxes, status, token, p, live, true);
+                for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) generate_proposals_4_map_masked_at(g, top_k_places, deltas, anchors, boxes, status, token, p, live, true);
             } else {
                 const int live = min((ix)VEC, stop - p.at[0]);
-                generate_proposals_4_map_masked_at(g, top_k_places, anchors, deltas, boxes, status, token, p, live, false);
+                generate_proposals_4_map_masked_at(g, top_k_places, deltas, anchors, boxes, status, token, p, live, false);
                 p.at[0] += VEC;
             }
         }
@@ -1159,15 +1160,15 @@ ENTRY(generate_proposals_4_map_masked)(GEOMETRY_PARAMETER, __global const i32 *r
 typedef struct __attribute__((aligned(8))) {
     Slot spatial_scale, image_size_0_minus_one, image_size_1_minus_one;
     Nest nest;
-    Form boxes_at, p_at, n_at, top_k_places_at, anchors_at, deltas_at, anchors_at_2, deltas_at_2, anchors_at_3, deltas_at_3, anchors_at_4, deltas_at_4;
-    Reach top_k_places_reach, anchors_reach, deltas_reach, boxes_reach;
-    Divisor by_A, by_W, by_width;
-    ix host, host_2, my_P_times_Q_times_R, host_3, A, host_4, anchors_per_a, host_5, host_6, width, Q, host_7, deltas_per_a, deltas_per_step, deltas_per_step_2, host_8, W;
+    Form boxes_at, p_at, n_at, top_k_places_at, deltas_at, anchors_at, anchors_at_2, deltas_at_2, deltas_at_3, anchors_at_3, anchors_at_4, deltas_at_4;
+    Reach top_k_places_reach, deltas_reach, anchors_reach, boxes_reach;
+    Divisor by_A, by_width, by_W;
+    ix host, host_2, my_P_times_Q_times_R, host_3, A, host_4, host_5, width, Q, host_6, deltas_per_a, deltas_per_step, deltas_per_step_2, host_7, anchors_per_a, host_8, W;
 } Geometry;
 
 #if BUILD_generate_proposals_4_general
 INLINE void generate_proposals_4_general_at(
-    const Geometry *g, __global const i32 *restrict top_k_places, __global const T_t *restrict anchors, __global const T_t *restrict deltas, __global T_wide_t *restrict boxes, __global uint *status, const uint token,
+    const Geometry *g, __global const i32 *restrict top_k_places, __global const T_t *restrict deltas, __global const T_t *restrict anchors, __global T_wide_t *restrict boxes, __global uint *status, const uint token,
     const Point p
 ) {
     const ix my_p = AT(g->p_at);
@@ -1177,79 +1178,79 @@ INLINE void generate_proposals_4_general_at(
     const ix value = CAST(ix, CAST(i32, CAST(i64, top_k_places_read)));
     const ix pixel = QUOTIENT(ix, value, g->by_A);
     const ix a = g->host != 0 ? 0 : value - pixel * g->A;
-    const truth test_2 = a < g->host_4;
-    const truth test_3 = 0 <= a && test_2;
-    T_wide_t chosen;
-    if (test_2) {
-        const T_t anchors_read = test_3 ? ELEMENT(T_t, anchors, AT(g->anchors_at) + a * g->anchors_per_a) : FILLER((T_t)0);
-        chosen = WIDEN(T_t, anchors_read, 1.0f, 0);
-    } else {
-        chosen = (T_wide_t)0.0f;
-    }
-    const ix value_2 = QUOTIENT(ix, pixel, g->by_W);
-    const T_wide_t down = CAST(T_wide_t, value_2) / SCALAR(T_wide_t, g->spatial_scale);
-    const T_wide_t sum = chosen + down;
     const ix product = 4 * a;
-    const ix sum_2 = product + 1;
-    const ix value_3 = QUOTIENT(ix, pixel, g->by_width);
-    const ix chosen_2 = OPT_layout == is_NCHW ? sum_2 : value_3;
-    const truth test_4 = 0 <= chosen_2;
-    const truth test_5 = test_4 && chosen_2 < g->host_5;
-    const ix chosen_3 = g->host_6 != 0 ? 0 : pixel - value_3 * g->width;
-    const ix chosen_4 = OPT_layout == is_NCHW ? value_3 : chosen_3;
-    const truth test_6 = 0 <= chosen_4;
-    const truth test_7 = test_6 && chosen_4 < g->Q;
-    const truth test_8 = test_5 && test_7;
-    const ix chosen_5 = OPT_layout == is_NCHW ? chosen_3 : sum_2;
-    const truth test_9 = chosen_5 < g->host_7;
-    const truth test_10 = test_8 && test_9;
+    const ix sum = product + 1;
+    const ix value_2 = QUOTIENT(ix, pixel, g->by_width);
+    const ix chosen = OPT_layout == is_NCHW ? sum : value_2;
+    const truth test_2 = 0 <= chosen;
+    const truth test_3 = test_2 && chosen < g->host_4;
+    const ix chosen_2 = g->host_5 != 0 ? 0 : pixel - value_2 * g->width;
+    const ix chosen_3 = OPT_layout == is_NCHW ? value_2 : chosen_2;
+    const truth test_4 = 0 <= chosen_3;
+    const truth test_5 = test_4 && chosen_3 < g->Q;
+    const truth test_6 = test_3 && test_5;
+    const ix chosen_4 = OPT_layout == is_NCHW ? chosen_2 : sum;
+    const truth test_7 = chosen_4 < g->host_6;
+    const truth test_8 = test_6 && test_7;
+    T_wide_t chosen_5;
+    if (test_8) {
+        const T_t deltas_read = test_6 && (0 <= chosen_4 && test_7) ? ELEMENT(T_t, deltas, AT(g->deltas_at) + a * g->deltas_per_a + value_2 * g->deltas_per_step + chosen_2 * g->deltas_per_step_2) : FILLER((T_t)0);
+        chosen_5 = WIDEN(T_t, deltas_read, 1.0f, 0);
+    } else {
+        chosen_5 = (T_wide_t)0.0f;
+    }
+    const truth test_9 = a < g->host_7;
+    const truth test_10 = 0 <= a && test_9;
     T_wide_t chosen_6;
-    if (test_10) {
-        const T_t deltas_read = test_8 && (0 <= chosen_5 && test_9) ? ELEMENT(T_t, deltas, AT(g->deltas_at) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2) : FILLER((T_t)0);
-        chosen_6 = WIDEN(T_t, deltas_read, 1.0f, 0);
+    if (test_9) {
+        const T_t anchors_read = test_10 ? ELEMENT(T_t, anchors, AT(g->anchors_at) + a * g->anchors_per_a) : FILLER((T_t)0);
+        chosen_6 = WIDEN(T_t, anchors_read, 1.0f, 0);
     } else {
         chosen_6 = (T_wide_t)0.0f;
     }
+    const ix value_3 = QUOTIENT(ix, pixel, g->by_W);
+    const T_wide_t down = CAST(T_wide_t, value_3) / SCALAR(T_wide_t, g->spatial_scale);
     T_wide_t chosen_7;
-    if (test_2) {
-        const T_t anchors_read_2 = test_3 ? ELEMENT(T_t, anchors, AT(g->anchors_at_2) + a * g->anchors_per_a) : FILLER((T_t)0);
+    if (test_9) {
+        const T_t anchors_read_2 = test_10 ? ELEMENT(T_t, anchors, AT(g->anchors_at_2) + a * g->anchors_per_a) : FILLER((T_t)0);
         chosen_7 = WIDEN(T_t, anchors_read_2, 1.0f, 0);
     } else {
         chosen_7 = (T_wide_t)0.0f;
     }
-    const T_wide_t length = chosen_7 + down - sum + (T_wide_t)1.0f;
-    const T_wide_t centre = sum + ((T_wide_t)0.5f + chosen_6) * length;
+    const T_wide_t sum_2 = chosen_7 + down;
+    const T_wide_t length = chosen_6 + down - sum_2 + (T_wide_t)1.0f;
+    const T_wide_t centre = MULTIPLY_ADD(T_wide_t, (T_wide_t)0.5f + chosen_5, length, sum_2);
     const ix sum_3 = product + 3;
-    const ix chosen_8 = OPT_layout == is_NCHW ? sum_3 : value_3;
+    const ix chosen_8 = OPT_layout == is_NCHW ? sum_3 : value_2;
     const truth test_11 = 0 <= chosen_8;
-    const truth test_12 = test_11 && chosen_8 < g->host_5;
-    const truth test_13 = test_12 && test_7;
-    const ix chosen_9 = OPT_layout == is_NCHW ? chosen_3 : sum_3;
-    const truth test_14 = chosen_9 < g->host_7;
+    const truth test_12 = test_11 && chosen_8 < g->host_4;
+    const truth test_13 = test_12 && test_5;
+    const ix chosen_9 = OPT_layout == is_NCHW ? chosen_2 : sum_3;
+    const truth test_14 = chosen_9 < g->host_6;
     const truth test_15 = test_13 && test_14;
     T_wide_t chosen_10;
     if (test_15) {
-        const T_t deltas_read_2 = test_13 && (0 <= chosen_9 && test_14) ? ELEMENT(T_t, deltas, AT(g->deltas_at_2) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2) : FILLER((T_t)0);
+        const T_t deltas_read_2 = test_13 && (0 <= chosen_9 && test_14) ? ELEMENT(T_t, deltas, AT(g->deltas_at_2) + a * g->deltas_per_a + value_2 * g->deltas_per_step + chosen_2 * g->deltas_per_step_2) : FILLER((T_t)0);
         chosen_10 = WIDEN(T_t, deltas_read_2, 1.0f, 0);
     } else {
         chosen_10 = (T_wide_t)0.0f;
     }
-    const T_wide_t reach = (T_wide_t)0.5f * length * EXP(T_wide_t, MIN(T_wide_t, chosen_10, LOG(T_wide_t, (T_wide_t)62.5f)));
+    const T_wide_t reach = ROUNDED_PRODUCT(T_wide_t, (T_wide_t)0.5f * length, EXP(T_wide_t, MIN(T_wide_t, chosen_10, LOG(T_wide_t, (T_wide_t)62.5f))));
     const truth test_16 = my_p == 2;
-    const ix chosen_11 = OPT_layout == is_NCHW ? product : value_3;
+    const ix chosen_11 = OPT_layout == is_NCHW ? product : value_2;
     const truth test_17 = 0 <= chosen_11;
-    const truth test_18 = test_17 && chosen_11 < g->host_5;
-    const truth test_19 = test_18 && test_7;
-    const ix chosen_12 = OPT_layout == is_NCHW ? chosen_3 : product;
-    const truth test_20 = chosen_12 < g->host_7;
+    const truth test_18 = test_17 && chosen_11 < g->host_4;
+    const truth test_19 = test_18 && test_5;
+    const ix chosen_12 = OPT_layout == is_NCHW ? chosen_2 : product;
+    const truth test_20 = chosen_12 < g->host_6;
     const truth test_21 = test_19 && test_20;
     const ix sum_4 = product + 2;
-    const ix chosen_13 = OPT_layout == is_NCHW ? sum_4 : value_3;
+    const ix chosen_13 = OPT_layout == is_NCHW ? sum_4 : value_2;
     const truth test_22 = 0 <= chosen_13;
-    const truth test_23 = test_22 && chosen_13 < g->host_5;
-    const truth test_24 = test_23 && test_7;
-    const ix chosen_14 = OPT_layout == is_NCHW ? chosen_3 : sum_4;
-    const truth test_25 = chosen_14 < g->host_7;
+    const truth test_23 = test_22 && chosen_13 < g->host_4;
+    const truth test_24 = test_23 && test_5;
+    const ix chosen_14 = OPT_layout == is_NCHW ? chosen_2 : sum_4;
+    const truth test_25 = chosen_14 < g->host_6;
     const truth test_26 = test_24 && test_25;
     const truth test_27 = my_p == 1;
     T_wide_t chosen_21;
@@ -1258,38 +1259,38 @@ INLINE void generate_proposals_4_general_at(
         chosen_21 = y1;
     } else {
         T_wide_t chosen_15;
-        if (test_2) {
-            const T_t anchors_read_3 = test_3 ? ELEMENT(T_t, anchors, AT(g->anchors_at_3) + a * g->anchors_per_a) : FILLER((T_t)0);
-            chosen_15 = WIDEN(T_t, anchors_read_3, 1.0f, 0);
+        if (test_21) {
+            const T_t deltas_read_3 = test_19 && (0 <= chosen_12 && test_20) ? ELEMENT(T_t, deltas, AT(g->deltas_at_3) + a * g->deltas_per_a + value_2 * g->deltas_per_step + chosen_2 * g->deltas_per_step_2) : FILLER((T_t)0);
+            chosen_15 = WIDEN(T_t, deltas_read_3, 1.0f, 0);
         } else {
             chosen_15 = (T_wide_t)0.0f;
         }
-        const T_wide_t across = CAST(T_wide_t, g->host_8 != 0 ? 0 : pixel - value_2 * g->W) / SCALAR(T_wide_t, g->spatial_scale);
-        const T_wide_t sum_5 = chosen_15 + across;
         T_wide_t chosen_16;
-        if (test_21) {
-            const T_t deltas_read_3 = test_19 && (0 <= chosen_12 && test_20) ? ELEMENT(T_t, deltas, AT(g->deltas_at_3) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2) : FILLER((T_t)0);
-            chosen_16 = WIDEN(T_t, deltas_read_3, 1.0f, 0);
+        if (test_9) {
+            const T_t anchors_read_3 = test_10 ? ELEMENT(T_t, anchors, AT(g->anchors_at_3) + a * g->anchors_per_a) : FILLER((T_t)0);
+            chosen_16 = WIDEN(T_t, anchors_read_3, 1.0f, 0);
         } else {
             chosen_16 = (T_wide_t)0.0f;
         }
+        const T_wide_t across = CAST(T_wide_t, g->host_8 != 0 ? 0 : pixel - value_3 * g->W) / SCALAR(T_wide_t, g->spatial_scale);
         T_wide_t chosen_17;
-        if (test_2) {
-            const T_t anchors_read_4 = test_3 ? ELEMENT(T_t, anchors, AT(g->anchors_at_4) + a * g->anchors_per_a) : FILLER((T_t)0);
+        if (test_9) {
+            const T_t anchors_read_4 = test_10 ? ELEMENT(T_t, anchors, AT(g->anchors_at_4) + a * g->anchors_per_a) : FILLER((T_t)0);
             chosen_17 = WIDEN(T_t, anchors_read_4, 1.0f, 0);
         } else {
             chosen_17 = (T_wide_t)0.0f;
         }
-        const T_wide_t length_2 = chosen_17 + across - sum_5 + (T_wide_t)1.0f;
-        const T_wide_t centre_2 = sum_5 + ((T_wide_t)0.5f + chosen_16) * length_2;
+        const T_wide_t sum_5 = chosen_17 + across;
+        const T_wide_t length_2 = chosen_16 + across - sum_5 + (T_wide_t)1.0f;
+        const T_wide_t centre_2 = MULTIPLY_ADD(T_wide_t, (T_wide_t)0.5f + chosen_15, length_2, sum_5);
         T_wide_t chosen_18;
         if (test_26) {
-            const T_t deltas_read_4 = test_24 && (0 <= chosen_14 && test_25) ? ELEMENT(T_t, deltas, AT(g->deltas_at_4) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2) : FILLER((T_t)0);
+            const T_t deltas_read_4 = test_24 && (0 <= chosen_14 && test_25) ? ELEMENT(T_t, deltas, AT(g->deltas_at_4) + a * g->deltas_per_a + value_2 * g->deltas_per_step + chosen_2 * g->deltas_per_step_2) : FILLER((T_t)0);
             chosen_18 = WIDEN(T_t, deltas_read_4, 1.0f, 0);
         } else {
             chosen_18 = (T_wide_t)0.0f;
         }
-        const T_wide_t reach_2 = (T_wide_t)0.5f * length_2 * EXP(T_wide_t, MIN(T_wide_t, chosen_18, LOG(T_wide_t, (T_wide_t)62.5f)));
+        const T_wide_t reach_2 = ROUNDED_PRODUCT(T_wide_t, (T_wide_t)0.5f * length_2, EXP(T_wide_t, MIN(T_wide_t, chosen_18, LOG(T_wide_t, (T_wide_t)62.5f))));
         if (test_16) {
             const T_wide_t x1 = MIN(T_wide_t, MAX(T_wide_t, centre_2 + reach_2 - CAST(T_wide_t, CONVERT(i32, truth, OPT_correct_coords, 1.0f, 0)), (T_wide_t)0.0f), SCALAR(T_wide_t, g->image_size_1_minus_one));
             chosen_21 = x1;
@@ -1302,18 +1303,18 @@ INLINE void generate_proposals_4_general_at(
         }
     }
     const i32 chosen_22 = g->host_3 != 0 ? 0 : 1;
-    const i32 max_of = MAX(i32, MAX(i32, chosen_22, test_2 ? chosen_22 : 0), chosen_22);
-    const i32 max_of_2 = MAX(i32, chosen_22, test_6 ? chosen_22 : 0);
-    const i32 max_of_3 = MAX(i32, MAX(i32, MAX(i32, MAX(i32, chosen_22, test_4 ? chosen_22 : 0), test_5 ? max_of_2 : 0), test_8 ? chosen_22 : 0), test_10 ? chosen_22 : 0);
-    const i32 max_of_4 = MAX(i32, MAX(i32, MAX(i32, MAX(i32, chosen_22, test_11 ? chosen_22 : 0), test_12 ? max_of_2 : 0), test_13 ? chosen_22 : 0), test_15 ? chosen_22 : 0);
-    const i32 max_of_5 = MAX(i32, MAX(i32, max_of, MAX(i32, max_of_3, max_of)), MAX(i32, max_of, max_of_4));
+    const i32 max_of = MAX(i32, chosen_22, test_4 ? chosen_22 : 0);
+    const i32 max_of_2 = MAX(i32, MAX(i32, MAX(i32, MAX(i32, chosen_22, test_2 ? chosen_22 : 0), test_3 ? max_of : 0), test_6 ? chosen_22 : 0), test_8 ? chosen_22 : 0);
+    const i32 max_of_3 = MAX(i32, MAX(i32, chosen_22, test_9 ? chosen_22 : 0), chosen_22);
+    const i32 max_of_4 = MAX(i32, MAX(i32, MAX(i32, MAX(i32, chosen_22, test_11 ? chosen_22 : 0), test_12 ? max_of : 0), test_13 ? chosen_22 : 0), test_15 ? chosen_22 : 0);
+    const i32 max_of_5 = MAX(i32, MAX(i32, max_of_2, max_of_3), MAX(i32, max_of_3, max_of_4));
     i32 chosen_23;
     if (test) {
         chosen_23 = max_of_5;
     } else {
-        const i32 max_of_6 = MAX(i32, MAX(i32, MAX(i32, MAX(i32, chosen_22, test_17 ? chosen_22 : 0), test_18 ? max_of_2 : 0), test_19 ? chosen_22 : 0), test_21 ? chosen_22 : 0);
-        const i32 max_of_7 = MAX(i32, MAX(i32, MAX(i32, MAX(i32, chosen_22, test_22 ? chosen_22 : 0), test_23 ? max_of_2 : 0), test_24 ? chosen_22 : 0), test_26 ? chosen_22 : 0);
-        const i32 max_of_8 = MAX(i32, MAX(i32, max_of, MAX(i32, max_of_6, max_of)), MAX(i32, max_of, max_of_7));
+        const i32 max_of_6 = MAX(i32, MAX(i32, MAX(i32, MAX(i32, chosen_22, test_17 ? chosen_22 : 0), test_18 ? max_of : 0), test_19 ? chosen_22 : 0), test_21 ? chosen_22 : 0);
+        const i32 max_of_7 = MAX(i32, MAX(i32, MAX(i32, MAX(i32, chosen_22, test_22 ? chosen_22 : 0), test_23 ? max_of : 0), test_24 ? chosen_22 : 0), test_26 ? chosen_22 : 0);
+        const i32 max_of_8 = MAX(i32, MAX(i32, max_of_6, max_of_3), MAX(i32, max_of_3, max_of_7));
         chosen_23 = test_16 ? max_of_8 : test_27 ? max_of_5 : max_of_8;
     }
     REPORT(chosen_23);
@@ -1323,13 +1324,13 @@ INLINE void generate_proposals_4_general_at(
 
 #if BUILD_generate_proposals_4_general
 // Any strides, one element at a time.
-__kernel void generate_proposals_4_general(const Geometry geometry, __global const i32 *restrict top_k_places, __global const T_t *restrict anchors, __global const T_t *restrict deltas, __global T_wide_t *restrict boxes, __global uint *status, const uint token) {
+__kernel void generate_proposals_4_general(const Geometry geometry, __global const i32 *restrict top_k_places, __global const T_t *restrict deltas, __global const T_t *restrict anchors, __global T_wide_t *restrict boxes, __global uint *status, const uint token) {
     const Geometry *g = &geometry;
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
     for (const ix stop = min(p.at[0] + g->nest.run, g->nest.extent[0]); p.at[0] < stop;) {
-        generate_proposals_4_general_at(g, top_k_places, anchors, deltas, boxes, status, token, p);
+        generate_proposals_4_general_at(g, top_k_places, deltas, anchors, boxes, status, token, p);
         p.at[0]++;
     }
 }
@@ -1348,16 +1349,16 @@ __kernel void generate_proposals_4_general(const Geometry geometry, __global con
 typedef struct __attribute__((aligned(8))) {
     Slot min_size, spatial_scale, image_size_1_minus_one, image_size_0_minus_one;
     Nest nest;
-    Form nms_top_k_x_at, top_k_places_at, anchors_at, deltas_at, anchors_at_2, deltas_at_2, anchors_at_3, deltas_at_3, anchors_at_4, deltas_at_4, top_k_keys_at;
+    Form nms_top_k_x_at, top_k_places_at, deltas_at, anchors_at, anchors_at_2, deltas_at_2, deltas_at_3, anchors_at_3, anchors_at_4, deltas_at_4, top_k_keys_at;
     Box my_interior, box;
-    Reach top_k_places_reach, anchors_reach, deltas_reach, top_k_keys_reach, nms_top_k_x_reach;
-    Divisor by_A, by_W, by_width;
-    ix host, host_2, host_3, A, host_4, anchors_per_a, host_5, W, host_6, host_7, width, Q, host_8, deltas_per_a, deltas_per_step, deltas_per_step_2;
+    Reach top_k_places_reach, deltas_reach, anchors_reach, top_k_keys_reach, nms_top_k_x_reach;
+    Divisor by_A, by_width, by_W;
+    ix host, host_2, host_3, A, host_4, host_5, width, Q, host_6, deltas_per_a, deltas_per_step, deltas_per_step_2, host_7, anchors_per_a, host_8, W;
 } Geometry;
 
 #if BUILD_generate_proposals_5_map
 INLINE void generate_proposals_5_map_at(
-    const Geometry *g, __global const i32 *restrict top_k_places, __global const T_t *restrict anchors, __global const T_t *restrict deltas, __global const T_t *restrict top_k_keys, __global T_wide_t *restrict nms_top_k_x, __global uint *status, const uint token,
+    const Geometry *g, __global const i32 *restrict top_k_places, __global const T_t *restrict deltas, __global const T_t *restrict anchors, __global const T_t *restrict top_k_keys, __global T_wide_t *restrict nms_top_k_x, __global uint *status, const uint token,
     const Point p, const int live, const bool interior
 ) {
     const truth_v test = (SPLAT(truth_v, g->host_2 != 0) & (SPLAT(truth_v, interior) | LANES_IN(g->box))) & SPLAT(truth_v, g->host_3 != 0);
@@ -1365,114 +1366,114 @@ INLINE void generate_proposals_5_map_at(
     const ix_v value = CAST(ix_v, CAST(i32_v, CAST(i64_v, top_k_places_read)));
     const ix_v pixel = QUOTIENT(ix_v, value, g->by_A);
     const ix_v a = g->host != 0 ? SPLAT(ix_v, 0) : value - pixel * g->A;
-    const truth_v test_2 = MASK(ix_v, a < g->host_4);
-    const truth_v test_3 = MASK(ix_v, 0 <= a) & test_2;
-    const truth_v test_4 = test_2;
-    T_wide_t_v chosen = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-    if (ANY(test_4)) {
-        const T_t_v anchors_read = GATHER(T_t_v, anchors, AT_LANES(g->anchors_at) + a * g->anchors_per_a, test_3);
-        chosen = WIDEN(T_t_v, anchors_read, 1.0f, 0);
-    }
-    if (ANY(!test_4)) chosen = SELECT(T_wide_t_v, test_4, chosen, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-    const ix_v value_2 = QUOTIENT(ix_v, pixel, g->by_W);
-    const T_wide_t_v across = CAST(T_wide_t_v, g->host_5 != 0 ? SPLAT(ix_v, 0) : pixel - value_2 * g->W) / SCALAR(T_wide_t, g->spatial_scale);
-    const T_wide_t_v sum = chosen + across;
     const ix_v product = 4 * a;
-    const ix_v value_3 = QUOTIENT(ix_v, pixel, g->by_width);
-    const ix_v chosen_2 = OPT_layout == is_NCHW ? product : value_3;
-    const truth_v test_5 = MASK(ix_v, 0 <= chosen_2);
-    const truth_v test_6 = test_5 & MASK(ix_v, chosen_2 < g->host_6);
-    const ix_v chosen_3 = g->host_7 != 0 ? SPLAT(ix_v, 0) : pixel - value_3 * g->width;
-    const ix_v chosen_4 = OPT_layout == is_NCHW ? value_3 : chosen_3;
-    const truth_v test_7 = MASK(ix_v, 0 <= chosen_4);
-    const truth_v test_8 = test_7 & MASK(ix_v, chosen_4 < g->Q);
-    const truth_v test_9 = test_6 & test_8;
-    const ix_v chosen_5 = OPT_layout == is_NCHW ? chosen_3 : product;
-    const truth_v test_10 = MASK(ix_v, chosen_5 < g->host_8);
-    const truth_v test_11 = test_9 & test_10;
-    const truth_v test_12 = test_11;
+    const ix_v value_2 = QUOTIENT(ix_v, pixel, g->by_width);
+    const ix_v chosen = OPT_layout == is_NCHW ? product : value_2;
+    const truth_v test_2 = MASK(ix_v, 0 <= chosen);
+    const truth_v test_3 = test_2 & MASK(ix_v, chosen < g->host_4);
+    const ix_v chosen_2 = g->host_5 != 0 ? SPLAT(ix_v, 0) : pixel - value_2 * g->width;
+    const ix_v chosen_3 = OPT_layout == is_NCHW ? value_2 : chosen_2;
+    const truth_v test_4 = MASK(ix_v, 0 <= chosen_3);
+    const truth_v test_5 = test_4 & MASK(ix_v, chosen_3 < g->Q);
+    const truth_v test_6 = test_3 & test_5;
+    const ix_v chosen_4 = OPT_layout == is_NCHW ? chosen_2 : product;
+    const truth_v test_7 = MASK(ix_v, chosen_4 < g->host_6);
+    const truth_v test_8 = test_6 & test_7;
+    const truth_v test_9 = test_8;
+    T_wide_t_v chosen_5 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
+    if (ANY(test_9)) {
+        const T_t_v deltas_read = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at) + a * g->deltas_per_a + value_2 * g->deltas_per_step + chosen_2 * g->deltas_per_step_2, test_6 & (MASK(ix_v, 0 <= chosen_4) & test_7));
+        chosen_5 = WIDEN(T_t_v, deltas_read, 1.0f, 0);
+    }
+    if (ANY(!test_9)) chosen_5 = SELECT(T_wide_t_v, test_9, chosen_5, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
+    const truth_v test_10 = MASK(ix_v, a < g->host_7);
+    const truth_v test_11 = MASK(ix_v, 0 <= a) & test_10;
+    const truth_v test_12 = test_10;
     T_wide_t_v chosen_6 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
     if (ANY(test_12)) {
-        const T_t_v deltas_read = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2, test_9 & (MASK(ix_v, 0 <= chosen_5) & test_10));
-        chosen_6 = WIDEN(T_t_v, deltas_read, 1.0f, 0);
+        const T_t_v anchors_read = GATHER(T_t_v, anchors, AT_LANES(g->anchors_at) + a * g->anchors_per_a, test_11);
+        chosen_6 = WIDEN(T_t_v, anchors_read, 1.0f, 0);
     }
     if (ANY(!test_12)) chosen_6 = SELECT(T_wide_t_v, test_12, chosen_6, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-    const truth_v test_13 = test_2;
+    const ix_v value_3 = QUOTIENT(ix_v, pixel, g->by_W);
+    const T_wide_t_v across = CAST(T_wide_t_v, g->host_8 != 0 ? SPLAT(ix_v, 0) : pixel - value_3 * g->W) / SCALAR(T_wide_t, g->spatial_scale);
+    const truth_v test_13 = test_10;
     T_wide_t_v chosen_7 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
     if (ANY(test_13)) {
-        const T_t_v anchors_read_2 = GATHER(T_t_v, anchors, AT_LANES(g->anchors_at_2) + a * g->anchors_per_a, test_3);
+        const T_t_v anchors_read_2 = GATHER(T_t_v, anchors, AT_LANES(g->anchors_at_2) + a * g->anchors_per_a, test_11);
         chosen_7 = WIDEN(T_t_v, anchors_read_2, 1.0f, 0);
     }
     if (ANY(!test_13)) chosen_7 = SELECT(T_wide_t_v, test_13, chosen_7, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-    const T_wide_t_v length = chosen_7 + across - sum + (T_wide_t)1.0f;
-    const T_wide_t_v centre = sum + ((T_wide_t)0.5f + chosen_6) * length;
+    const T_wide_t_v sum = chosen_7 + across;
+    const T_wide_t_v length = chosen_6 + across - sum + (T_wide_t)1.0f;
+    const T_wide_t_v centre = MULTIPLY_ADD(T_wide_t_v, (T_wide_t)0.5f + chosen_5, length, sum);
     const ix_v sum_2 = product + 2;
-    const ix_v chosen_8 = OPT_layout == is_NCHW ? sum_2 : value_3;
+    const ix_v chosen_8 = OPT_layout == is_NCHW ? sum_2 : value_2;
     const truth_v test_14 = MASK(ix_v, 0 <= chosen_8);
-    const truth_v test_15 = test_14 & MASK(ix_v, chosen_8 < g->host_6);
-    const truth_v test_16 = test_15 & test_8;
-    const ix_v chosen_9 = OPT_layout == is_NCHW ? chosen_3 : sum_2;
-    const truth_v test_17 = MASK(ix_v, chosen_9 < g->host_8);
+    const truth_v test_15 = test_14 & MASK(ix_v, chosen_8 < g->host_4);
+    const truth_v test_16 = test_15 & test_5;
+    const ix_v chosen_9 = OPT_layout == is_NCHW ? chosen_2 : sum_2;
+    const truth_v test_17 = MASK(ix_v, chosen_9 < g->host_6);
     const truth_v test_18 = test_16 & test_17;
     const truth_v test_19 = test_18;
     T_wide_t_v chosen_10 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
     if (ANY(test_19)) {
-        const T_t_v deltas_read_2 = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at_2) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2, test_16 & (MASK(ix_v, 0 <= chosen_9) & test_17));
+        const T_t_v deltas_read_2 = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at_2) + a * g->deltas_per_a + value_2 * g->deltas_per_step + chosen_2 * g->deltas_per_step_2, test_16 & (MASK(ix_v, 0 <= chosen_9) & test_17));
         chosen_10 = WIDEN(T_t_v, deltas_read_2, 1.0f, 0);
     }
     if (ANY(!test_19)) chosen_10 = SELECT(T_wide_t_v, test_19, chosen_10, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-    const T_wide_t_v reach = (T_wide_t)0.5f * length * EXP(T_wide_t_v, MIN(T_wide_t_v, chosen_10, SPLAT(T_wide_t_v, LOG(T_wide_t, (T_wide_t)62.5f))));
+    const T_wide_t_v reach = ROUNDED_PRODUCT(T_wide_t_v, (T_wide_t)0.5f * length, EXP(T_wide_t_v, MIN(T_wide_t_v, chosen_10, SPLAT(T_wide_t_v, LOG(T_wide_t, (T_wide_t)62.5f)))));
     const T_wide_t_v x1 = MIN(T_wide_t_v, MAX(T_wide_t_v, centre + reach - CAST(T_wide_t, CONVERT(i32, truth, OPT_correct_coords, 1.0f, 0)), SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->image_size_1_minus_one)));
     const T_wide_t_v x0 = MIN(T_wide_t_v, MAX(T_wide_t_v, centre - reach, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->image_size_1_minus_one)));
-    const truth_v test_20 = test_2;
-    T_wide_t_v chosen_11 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-    if (ANY(test_20)) {
-        const T_t_v anchors_read_3 = GATHER(T_t_v, anchors, AT_LANES(g->anchors_at_3) + a * g->anchors_per_a, test_3);
-        chosen_11 = WIDEN(T_t_v, anchors_read_3, 1.0f, 0);
+    const ix_v sum_3 = product + 1;
+    const ix_v chosen_11 = OPT_layout == is_NCHW ? sum_3 : value_2;
+    const truth_v test_20 = MASK(ix_v, 0 <= chosen_11);
+    const truth_v test_21 = test_20 & MASK(ix_v, chosen_11 < g->host_4);
+    const truth_v test_22 = test_21 & test_5;
+    const ix_v chosen_12 = OPT_layout == is_NCHW ? chosen_2 : sum_3;
+    const truth_v test_23 = MASK(ix_v, chosen_12 < g->host_6);
+    const truth_v test_24 = test_22 & test_23;
+    const truth_v test_25 = test_24;
+    T_wide_t_v chosen_13 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
+    if (ANY(test_25)) {
+        const T_t_v deltas_read_3 = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at_3) + a * g->deltas_per_a + value_2 * g->deltas_per_step + chosen_2 * g->deltas_per_step_2, test_22 & (MASK(ix_v, 0 <= chosen_12) & test_23));
+        chosen_13 = WIDEN(T_t_v, deltas_read_3, 1.0f, 0);
     }
-    if (ANY(!test_20)) chosen_11 = SELECT(T_wide_t_v, test_20, chosen_11, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-    const T_wide_t_v down = CAST(T_wide_t_v, value_2) / SCALAR(T_wide_t, g->spatial_scale);
-    const T_wide_t_v sum_3 = chosen_11 + down;
-    const ix_v sum_4 = product + 1;
-    const ix_v chosen_12 = OPT_layout == is_NCHW ? sum_4 : value_3;
-    const truth_v test_21 = MASK(ix_v, 0 <= chosen_12);
-    const truth_v test_22 = test_21 & MASK(ix_v, chosen_12 < g->host_6);
-    const truth_v test_23 = test_22 & test_8;
-    const ix_v chosen_13 = OPT_layout == is_NCHW ? chosen_3 : sum_4;
-    const truth_v test_24 = MASK(ix_v, chosen_13 < g->host_8);
-    const truth_v test_25 = test_23 & test_24;
-    const truth_v test_26 = test_25;
+    if (ANY(!test_25)) chosen_13 = SELECT(T_wide_t_v, test_25, chosen_13, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
+    const truth_v test_26 = test_10;
     T_wide_t_v chosen_14 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
     if (ANY(test_26)) {
-        const T_t_v deltas_read_3 = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at_3) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2, test_23 & (MASK(ix_v, 0 <= chosen_13) & test_24));
-        chosen_14 = WIDEN(T_t_v, deltas_read_3, 1.0f, 0);
+        const T_t_v anchors_read_3 = GATHER(T_t_v, anchors, AT_LANES(g->anchors_at_3) + a * g->anchors_per_a, test_11);
+        chosen_14 = WIDEN(T_t_v, anchors_read_3, 1.0f, 0);
     }
     if (ANY(!test_26)) chosen_14 = SELECT(T_wide_t_v, test_26, chosen_14, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-    const truth_v test_27 = test_2;
+    const T_wide_t_v down = CAST(T_wide_t_v, value_3) / SCALAR(T_wide_t, g->spatial_scale);
+    const truth_v test_27 = test_10;
     T_wide_t_v chosen_15 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
     if (ANY(test_27)) {
-        const T_t_v anchors_read_4 = GATHER(T_t_v, anchors, AT_LANES(g->anchors_at_4) + a * g->anchors_per_a, test_3);
+        const T_t_v anchors_read_4 = GATHER(T_t_v, anchors, AT_LANES(g->anchors_at_4) + a * g->anchors_per_a, test_11);
         chosen_15 = WIDEN(T_t_v, anchors_read_4, 1.0f, 0);
     }
     if (ANY(!test_27)) chosen_15 = SELECT(T_wide_t_v, test_27, chosen_15, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-    const T_wide_t_v length_2 = chosen_15 + down - sum_3 + (T_wide_t)1.0f;
-    const T_wide_t_v centre_2 = sum_3 + ((T_wide_t)0.5f + chosen_14) * length_2;
+    const T_wide_t_v sum_4 = chosen_15 + down;
+    const T_wide_t_v length_2 = chosen_14 + down - sum_4 + (T_wide_t)1.0f;
+    const T_wide_t_v centre_2 = MULTIPLY_ADD(T_wide_t_v, (T_wide_t)0.5f + chosen_13, length_2, sum_4);
     const ix_v sum_5 = product + 3;
-    const ix_v chosen_16 = OPT_layout == is_NCHW ? sum_5 : value_3;
+    const ix_v chosen_16 = OPT_layout == is_NCHW ? sum_5 : value_2;
     const truth_v test_28 = MASK(ix_v, 0 <= chosen_16);
-    const truth_v test_29 = test_28 & MASK(ix_v, chosen_16 < g->host_6);
-    const truth_v test_30 = test_29 & test_8;
-    const ix_v chosen_17 = OPT_layout == is_NCHW ? chosen_3 : sum_5;
-    const truth_v test_31 = MASK(ix_v, chosen_17 < g->host_8);
+    const truth_v test_29 = test_28 & MASK(ix_v, chosen_16 < g->host_4);
+    const truth_v test_30 = test_29 & test_5;
+    const ix_v chosen_17 = OPT_layout == is_NCHW ? chosen_2 : sum_5;
+    const truth_v test_31 = MASK(ix_v, chosen_17 < g->host_6);
     const truth_v test_32 = test_30 & test_31;
     const truth_v test_33 = test_32;
     T_wide_t_v chosen_18 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
     if (ANY(test_33)) {
-        const T_t_v deltas_read_4 = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at_4) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2, test_30 & (MASK(ix_v, 0 <= chosen_17) & test_31));
+        const T_t_v deltas_read_4 = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at_4) + a * g->deltas_per_a + value_2 * g->deltas_per_step + chosen_2 * g->deltas_per_step_2, test_30 & (MASK(ix_v, 0 <= chosen_17) & test_31));
         chosen_18 = WIDEN(T_t_v, deltas_read_4, 1.0f, 0);
     }
     if (ANY(!test_33)) chosen_18 = SELECT(T_wide_t_v, test_33, chosen_18, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-    const T_wide_t_v reach_2 = (T_wide_t)0.5f * length_2 * EXP(T_wide_t_v, MIN(T_wide_t_v, chosen_18, SPLAT(T_wide_t_v, LOG(T_wide_t, (T_wide_t)62.5f))));
+    const T_wide_t_v reach_2 = ROUNDED_PRODUCT(T_wide_t_v, (T_wide_t)0.5f * length_2, EXP(T_wide_t_v, MIN(T_wide_t_v, chosen_18, SPLAT(T_wide_t_v, LOG(T_wide_t, (T_wide_t)62.5f)))));
     const T_wide_t_v y1 = MIN(T_wide_t_v, MAX(T_wide_t_v, centre_2 + reach_2 - CAST(T_wide_t, CONVERT(i32, truth, OPT_correct_coords, 1.0f, 0)), SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->image_size_0_minus_one)));
     const T_wide_t_v y0 = MIN(T_wide_t_v, MAX(T_wide_t_v, centre_2 - reach_2, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->image_size_0_minus_one)));
     const truth_v test_34 = MASK(T_wide_t_v, SCALAR(T_wide_t, g->min_size) <= MIN(T_wide_t_v, x1 - x0, y1 - y0) + (T_wide_t)1.0f);
@@ -1484,13 +1485,13 @@ INLINE void generate_proposals_5_map_at(
         chosen_21 = SPLAT(i32_v, 0);
     } else {
         const i32 chosen_20 = g->host_3 != 0 ? 0 : 2;
-        const i32_v max_of = MAX(i32_v, MAX(i32_v, SPLAT(i32_v, chosen_20), test_2 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), SPLAT(i32_v, chosen_20));
-        const i32_v max_of_2 = MAX(i32_v, SPLAT(i32_v, chosen_20), test_7 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0));
-        const i32_v max_of_3 = MAX(i32_v, MAX(i32_v, MAX(i32_v, MAX(i32_v, SPLAT(i32_v, chosen_20), test_5 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), test_6 ? max_of_2 : SPLAT(i32_v, 0)), test_9 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), test_11 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0));
-        const i32_v max_of_4 = MAX(i32_v, MAX(i32_v, MAX(i32_v, MAX(i32_v, SPLAT(i32_v, chosen_20), test_14 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), test_15 ? max_of_2 : SPLAT(i32_v, 0)), test_16 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), test_18 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0));
-        const i32_v max_of_5 = MAX(i32_v, MAX(i32_v, MAX(i32_v, MAX(i32_v, SPLAT(i32_v, chosen_20), test_21 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), test_22 ? max_of_2 : SPLAT(i32_v, 0)), test_23 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), test_25 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0));
-        const i32_v max_of_6 = MAX(i32_v, MAX(i32_v, MAX(i32_v, MAX(i32_v, SPLAT(i32_v, chosen_20), test_28 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), test_29 ? max_of_2 : SPLAT(i32_v, 0)), test_30 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), test_32 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0));
-        const i32_v max_of_7 = MAX(i32_v, MAX(i32_v, MAX(i32_v, MAX(i32_v, max_of, MAX(i32_v, max_of_3, max_of)), MAX(i32_v, max_of, max_of_4)), MAX(i32_v, MAX(i32_v, max_of, MAX(i32_v, max_of_5, max_of)), MAX(i32_v, max_of, max_of_6))), test_34 ? SPLAT(i32_v, g->host_3 != 0 ? 0 : 1) : SPLAT(i32_v, 0));
+        const i32_v max_of = MAX(i32_v, SPLAT(i32_v, chosen_20), test_4 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0));
+        const i32_v max_of_2 = MAX(i32_v, MAX(i32_v, MAX(i32_v, MAX(i32_v, SPLAT(i32_v, chosen_20), test_2 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), test_3 ? max_of : SPLAT(i32_v, 0)), test_6 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), test_8 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0));
+        const i32_v max_of_3 = MAX(i32_v, MAX(i32_v, SPLAT(i32_v, chosen_20), test_10 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), SPLAT(i32_v, chosen_20));
+        const i32_v max_of_4 = MAX(i32_v, MAX(i32_v, MAX(i32_v, MAX(i32_v, SPLAT(i32_v, chosen_20), test_14 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), test_15 ? max_of : SPLAT(i32_v, 0)), test_16 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), test_18 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0));
+        const i32_v max_of_5 = MAX(i32_v, MAX(i32_v, MAX(i32_v, MAX(i32_v, SPLAT(i32_v, chosen_20), test_20 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), test_21 ? max_of : SPLAT(i32_v, 0)), test_22 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), test_24 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0));
+        const i32_v max_of_6 = MAX(i32_v, MAX(i32_v, MAX(i32_v, MAX(i32_v, SPLAT(i32_v, chosen_20), test_28 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), test_29 ? max_of : SPLAT(i32_v, 0)), test_30 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), test_32 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0));
+        const i32_v max_of_7 = MAX(i32_v, MAX(i32_v, MAX(i32_v, MAX(i32_v, max_of_2, max_of_3), MAX(i32_v, max_of_3, max_of_4)), MAX(i32_v, MAX(i32_v, max_of_5, max_of_3), MAX(i32_v, max_of_3, max_of_6))), test_34 ? SPLAT(i32_v, g->host_3 != 0 ? 0 : 1) : SPLAT(i32_v, 0));
         chosen_21 = MAX(i32_v, max_of_7, isnan_of ? SPLAT(i32_v, 0) : max_of_7);
     }
     REPORT_LANES(chosen_21);
@@ -1500,7 +1501,7 @@ INLINE void generate_proposals_5_map_at(
 
 #if BUILD_generate_proposals_5_map
 // Vectors along one axis, whose lanes share their subscripts.
-ENTRY(generate_proposals_5_map)(GEOMETRY_PARAMETER, __global const i32 *restrict top_k_places, __global const T_t *restrict anchors, __global const T_t *restrict deltas, __global const T_t *restrict top_k_keys, __global T_wide_t *restrict nms_top_k_x, __global uint *status, const uint token) {
+ENTRY(generate_proposals_5_map)(GEOMETRY_PARAMETER, __global const i32 *restrict top_k_places, __global const T_t *restrict deltas, __global const T_t *restrict anchors, __global const T_t *restrict top_k_keys, __global T_wide_t *restrict nms_top_k_x, __global uint *status, const uint token) {
     LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
@@ -1517,10 +1518,10 @@ ENTRY(generate_proposals_5_map)(GEOMETRY_PARAMETER, __global const i32 *restrict
     // Across, most warps reach a border, and would run both ways if there were two.
     if (left == VEC && (ACROSS || LAYERS_IN(g->my_interior))) {
         const int live = VEC;
-        generate_proposals_5_map_at(g, top_k_places, anchors, deltas, top_k_keys, nms_top_k_x, status, token, p, live, !ACROSS);
+        generate_proposals_5_map_at(g, top_k_places, deltas, anchors, top_k_keys, nms_top_k_x, status, token, p, live, !ACROSS);
     } else {
         const int live = left;
-        generate_proposals_5_map_at(g, top_k_places, anchors, deltas, top_k_keys, nms_top_k_x, status, token, p, live, false);
+        generate_proposals_5_map_at(g, top_k_places, deltas, anchors, top_k_keys, nms_top_k_x, status, token, p, live, false);
     }
 #else
     // A work-item has a tile of vectors.
@@ -1533,10 +1534,10 @@ ENTRY(generate_proposals_5_map)(GEOMETRY_PARAMETER, __global const i32 *restrict
             const ix whole = LAYERS_IN(g->my_interior) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
-                for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) generate_proposals_5_map_at(g, top_k_places, anchors, deltas, top_k_keys, nms_top_k_x, status, token, p, live, true);
+                for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) generate_proposals_5_map_at(g, top_k_places, deltas, anchors, top_k_keys, nms_top_k_x, status, token, p, live, true);
             } else {
                 const int live = min((ix)VEC, stop - p.at[0]);
-                generate_proposals_5_map_at(g, top_k_places, anchors, deltas, top_k_keys, nms_top_k_x, status, token, p, live, false);
+                generate_proposals_5_map_at(g, top_k_places, deltas, anchors, top_k_keys, nms_top_k_x, status, token, p, live, false);
                 p.at[0] += VEC;
             }
         }
@@ -1548,7 +1549,7 @@ ENTRY(generate_proposals_5_map)(GEOMETRY_PARAMETER, __global const i32 *restrict
 
 #if BUILD_generate_proposals_5_map_masked
 INLINE void generate_proposals_5_map_masked_at(
-    const Geometry *g, __global const i32 *restrict top_k_places, __global const T_t *restrict anchors, __global const T_t *restrict deltas, __global const T_t *restrict top_k_keys, __global T_wide_t *restrict nms_top_k_x, __global uint *status, const uint token,
+    const Geometry *g, __global const i32 *restrict top_k_places, __global const T_t *restrict deltas, __global const T_t *restrict anchors, __global const T_t *restrict top_k_keys, __global T_wide_t *restrict nms_top_k_x, __global uint *status, const uint token,
     const Point p, const int live, const bool interior
 ) {
     const truth_v test = (SPLAT(truth_v, g->host_2 != 0) & (SPLAT(truth_v, interior) | LANES_IN(g->box))) & SPLAT(truth_v, g->host_3 != 0);
@@ -1556,114 +1557,114 @@ INLINE void generate_proposals_5_map_masked_at(
     const ix_v value = CAST(ix_v, CAST(i32_v, CAST(i64_v, top_k_places_read)));
     const ix_v pixel = QUOTIENT(ix_v, value, g->by_A);
     const ix_v a = g->host != 0 ? SPLAT(ix_v, 0) : value - pixel * g->A;
-    const truth_v test_2 = MASK(ix_v, a < g->host_4);
-    const truth_v test_3 = MASK(ix_v, 0 <= a) & test_2;
-    const truth_v test_4 = test_2;
-    T_wide_t_v chosen = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-    if (ANY(test_4)) {
-        const T_t_v anchors_read = GATHER(T_t_v, anchors, AT_LANES(g->anchors_at) + a * g->anchors_per_a, test_3);
-        chosen = WIDEN(T_t_v, anchors_read, 1.0f, 0);
-    }
-    if (ANY(!test_4)) chosen = SELECT(T_wide_t_v, test_4, chosen, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-    const ix_v value_2 = QUOTIENT(ix_v, pixel, g->by_W);
-    const T_wide_t_v across = CAST(T_wide_t_v, g->host_5 != 0 ? SPLAT(ix_v, 0) : pixel - value_2 * g->W) / SCALAR(T_wide_t, g->spatial_scale);
-    const T_wide_t_v sum = chosen + across;
     const ix_v product = 4 * a;
-    const ix_v value_3 = QUOTIENT(ix_v, pixel, g->by_width);
-    const ix_v chosen_2 = OPT_layout == is_NCHW ? product : value_3;
-    const truth_v test_5 = MASK(ix_v, 0 <= chosen_2);
-    const truth_v test_6 = test_5 & MASK(ix_v, chosen_2 < g->host_6);
-    const ix_v chosen_3 = g->host_7 != 0 ? SPLAT(ix_v, 0) : pixel - value_3 * g->width;
-    const ix_v chosen_4 = OPT_layout == is_NCHW ? value_3 : chosen_3;
-    const truth_v test_7 = MASK(ix_v, 0 <= chosen_4);
-    const truth_v test_8 = test_7 & MASK(ix_v, chosen_4 < g->Q);
-    const truth_v test_9 = test_6 & test_8;
-    const ix_v chosen_5 = OPT_layout == is_NCHW ? chosen_3 : product;
-    const truth_v test_10 = MASK(ix_v, chosen_5 < g->host_8);
-    const truth_v test_11 = test_9 & test_10;
-    const truth_v test_12 = test_11;
+    const ix_v value_2 = QUOTIENT(ix_v, pixel, g->by_width);
+    const ix_v chosen = OPT_layout == is_NCHW ? product : value_2;
+    const truth_v test_2 = MASK(ix_v, 0 <= chosen);
+    const truth_v test_3 = test_2 & MASK(ix_v, chosen < g->host_4);
+    const ix_v chosen_2 = g->host_5 != 0 ? SPLAT(ix_v, 0) : pixel - value_2 * g->width;
+    const ix_v chosen_3 = OPT_layout == is_NCHW ? value_2 : chosen_2;
+    const truth_v test_4 = MASK(ix_v, 0 <= chosen_3);
+    const truth_v test_5 = test_4 & MASK(ix_v, chosen_3 < g->Q);
+    const truth_v test_6 = test_3 & test_5;
+    const ix_v chosen_4 = OPT_layout == is_NCHW ? chosen_2 : product;
+    const truth_v test_7 = MASK(ix_v, chosen_4 < g->host_6);
+    const truth_v test_8 = test_6 & test_7;
+    const truth_v test_9 = test_8;
+    T_wide_t_v chosen_5 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
+    if (ANY(test_9)) {
+        const T_t_v deltas_read = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at) + a * g->deltas_per_a + value_2 * g->deltas_per_step + chosen_2 * g->deltas_per_step_2, test_6 & (MASK(ix_v, 0 <= chosen_4) & test_7));
+        chosen_5 = WIDEN(T_t_v, deltas_read, 1.0f, 0);
+    }
+    if (ANY(!test_9)) chosen_5 = SELECT(T_wide_t_v, test_9, chosen_5, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
+    const truth_v test_10 = MASK(ix_v, a < g->host_7);
+    const truth_v test_11 = MASK(ix_v, 0 <= a) & test_10;
+    const truth_v test_12 = test_10;
     T_wide_t_v chosen_6 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
     if (ANY(test_12)) {
-        const T_t_v deltas_read = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2, test_9 & (MASK(ix_v, 0 <= chosen_5) & test_10));
-        chosen_6 = WIDEN(T_t_v, deltas_read, 1.0f, 0);
+        const T_t_v anchors_read = GATHER(T_t_v, anchors, AT_LANES(g->anchors_at) + a * g->anchors_per_a, test_11);
+        chosen_6 = WIDEN(T_t_v, anchors_read, 1.0f, 0);
     }
     if (ANY(!test_12)) chosen_6 = SELECT(T_wide_t_v, test_12, chosen_6, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-    const truth_v test_13 = test_2;
+    const ix_v value_3 = QUOTIENT(ix_v, pixel, g->by_W);
+    const T_wide_t_v across = CAST(T_wide_t_v, g->host_8 != 0 ? SPLAT(ix_v, 0) : pixel - value_3 * g->W) / SCALAR(T_wide_t, g->spatial_scale);
+    const truth_v test_13 = test_10;
     T_wide_t_v chosen_7 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
     if (ANY(test_13)) {
-        const T_t_v anchors_read_2 = GATHER(T_t_v, anchors, AT_LANES(g->anchors_at_2) + a * g->anchors_per_a, test_3);
+        const T_t_v anchors_read_2 = GATHER(T_t_v, anchors, AT_LANES(g->anchors_at_2) + a * g->anchors_per_a, test_11);
         chosen_7 = WIDEN(T_t_v, anchors_read_2, 1.0f, 0);
     }
     if (ANY(!test_13)) chosen_7 = SELECT(T_wide_t_v, test_13, chosen_7, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-    const T_wide_t_v length = chosen_7 + across - sum + (T_wide_t)1.0f;
-    const T_wide_t_v centre = sum + ((T_wide_t)0.5f + chosen_6) * length;
+    const T_wide_t_v sum = chosen_7 + across;
+    const T_wide_t_v length = chosen_6 + across - sum + (T_wide_t)1.0f;
+    const T_wide_t_v centre = MULTIPLY_ADD(T_wide_t_v, (T_wide_t)0.5f + chosen_5, length, sum);
     const ix_v sum_2 = product + 2;
-    const ix_v chosen_8 = OPT_layout == is_NCHW ? sum_2 : value_3;
+    const ix_v chosen_8 = OPT_layout == is_NCHW ? sum_2 : value_2;
     const truth_v test_14 = MASK(ix_v, 0 <= chosen_8);
-    const truth_v test_15 = test_14 & MASK(ix_v, chosen_8 < g->host_6);
-    const truth_v test_16 = test_15 & test_8;
-    const ix_v chosen_9 = OPT_layout == is_NCHW ? chosen_3 : sum_2;
-    const truth_v test_17 = MASK(ix_v, chosen_9 < g->host_8);
+    const truth_v test_15 = test_14 & MASK(ix_v, chosen_8 < g->host_4);
+    const truth_v test_16 = test_15 & test_5;
+    const ix_v chosen_9 = OPT_layout == is_NCHW ? chosen_2 : sum_2;
+    const truth_v test_17 = MASK(ix_v, chosen_9 < g->host_6);
     const truth_v test_18 = test_16 & test_17;
     const truth_v test_19 = test_18;
     T_wide_t_v chosen_10 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
     if (ANY(test_19)) {
-        const T_t_v deltas_read_2 = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at_2) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2, test_16 & (MASK(ix_v, 0 <= chosen_9) & test_17));
+        const T_t_v deltas_read_2 = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at_2) + a * g->deltas_per_a + value_2 * g->deltas_per_step + chosen_2 * g->deltas_per_step_2, test_16 & (MASK(ix_v, 0 <= chosen_9) & test_17));
         chosen_10 = WIDEN(T_t_v, deltas_read_2, 1.0f, 0);
     }
     if (ANY(!test_19)) chosen_10 = SELECT(T_wide_t_v, test_19, chosen_10, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-    const T_wide_t_v reach = (T_wide_t)0.5f * length * EXP(T_wide_t_v, MIN(T_wide_t_v, chosen_10, SPLAT(T_wide_t_v, LOG(T_wide_t, (T_wide_t)62.5f))));
+    const T_wide_t_v reach = ROUNDED_PRODUCT(T_wide_t_v, (T_wide_t)0.5f * length, EXP(T_wide_t_v, MIN(T_wide_t_v, chosen_10, SPLAT(T_wide_t_v, LOG(T_wide_t, (T_wide_t)62.5f)))));
     const T_wide_t_v x1 = MIN(T_wide_t_v, MAX(T_wide_t_v, centre + reach - CAST(T_wide_t, CONVERT(i32, truth, OPT_correct_coords, 1.0f, 0)), SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->image_size_1_minus_one)));
     const T_wide_t_v x0 = MIN(T_wide_t_v, MAX(T_wide_t_v, centre - reach, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->image_size_1_minus_one)));
-    const truth_v test_20 = test_2;
-    T_wide_t_v chosen_11 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-    if (ANY(test_20)) {
-        const T_t_v anchors_read_3 = GATHER(T_t_v, anchors, AT_LANES(g->anchors_at_3) + a * g->anchors_per_a, test_3);
-        chosen_11 = WIDEN(T_t_v, anchors_read_3, 1.0f, 0);
+    const ix_v sum_3 = product + 1;
+    const ix_v chosen_11 = OPT_layout == is_NCHW ? sum_3 : value_2;
+    const truth_v test_20 = MASK(ix_v, 0 <= chosen_11);
+    const truth_v test_21 = test_20 & MASK(ix_v, chosen_11 < g->host_4);
+    const truth_v test_22 = test_21 & test_5;
+    const ix_v chosen_12 = OPT_layout == is_NCHW ? chosen_2 : sum_3;
+    const truth_v test_23 = MASK(ix_v, chosen_12 < g->host_6);
+    const truth_v test_24 = test_22 & test_23;
+    const truth_v test_25 = test_24;
+    T_wide_t_v chosen_13 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
+    if (ANY(test_25)) {
+        const T_t_v deltas_read_3 = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at_3) + a * g->deltas_per_a + value_2 * g->deltas_per_step + chosen_2 * g->deltas_per_step_2, test_22 & (MASK(ix_v, 0 <= chosen_12) & test_23));
+        chosen_13 = WIDEN(T_t_v, deltas_read_3, 1.0f, 0);
     }
-    if (ANY(!test_20)) chosen_11 = SELECT(T_wide_t_v, test_20, chosen_11, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-    const T_wide_t_v down = CAST(T_wide_t_v, value_2) / SCALAR(T_wide_t, g->spatial_scale);
-    const T_wide_t_v sum_3 = chosen_11 + down;
-    const ix_v sum_4 = product + 1;
-    const ix_v chosen_12 = OPT_layout == is_NCHW ? sum_4 : value_3;
-    const truth_v test_21 = MASK(ix_v, 0 <= chosen_12);
-    const truth_v test_22 = test_21 & MASK(ix_v, chosen_12 < g->host_6);
-    const truth_v test_23 = test_22 & test_8;
-    const ix_v chosen_13 = OPT_layout == is_NCHW ? chosen_3 : sum_4;
-    const truth_v test_24 = MASK(ix_v, chosen_13 < g->host_8);
-    const truth_v test_25 = test_23 & test_24;
-    const truth_v test_26 = test_25;
+    if (ANY(!test_25)) chosen_13 = SELECT(T_wide_t_v, test_25, chosen_13, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
+    const truth_v test_26 = test_10;
     T_wide_t_v chosen_14 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
     if (ANY(test_26)) {
-        const T_t_v deltas_read_3 = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at_3) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2, test_23 & (MASK(ix_v, 0 <= chosen_13) & test_24));
-        chosen_14 = WIDEN(T_t_v, deltas_read_3, 1.0f, 0);
+        const T_t_v anchors_read_3 = GATHER(T_t_v, anchors, AT_LANES(g->anchors_at_3) + a * g->anchors_per_a, test_11);
+        chosen_14 = WIDEN(T_t_v, anchors_read_3, 1.0f, 0);
     }
     if (ANY(!test_26)) chosen_14 = SELECT(T_wide_t_v, test_26, chosen_14, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-    const truth_v test_27 = test_2;
+    const T_wide_t_v down = CAST(T_wide_t_v, value_3) / SCALAR(T_wide_t, g->spatial_scale);
+    const truth_v test_27 = test_10;
     T_wide_t_v chosen_15 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
     if (ANY(test_27)) {
-        const T_t_v anchors_read_4 = GATHER(T_t_v, anchors, AT_LANES(g->anchors_at_4) + a * g->anchors_per_a, test_3);
+        const T_t_v anchors_read_4 = GATHER(T_t_v, anchors, AT_LANES(g->anchors_at_4) + a * g->anchors_per_a, test_11);
         chosen_15 = WIDEN(T_t_v, anchors_read_4, 1.0f, 0);
     }
     if (ANY(!test_27)) chosen_15 = SELECT(T_wide_t_v, test_27, chosen_15, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-    const T_wide_t_v length_2 = chosen_15 + down - sum_3 + (T_wide_t)1.0f;
-    const T_wide_t_v centre_2 = sum_3 + ((T_wide_t)0.5f + chosen_14) * length_2;
+    const T_wide_t_v sum_4 = chosen_15 + down;
+    const T_wide_t_v length_2 = chosen_14 + down - sum_4 + (T_wide_t)1.0f;
+    const T_wide_t_v centre_2 = MULTIPLY_ADD(T_wide_t_v, (T_wide_t)0.5f + chosen_13, length_2, sum_4);
     const ix_v sum_5 = product + 3;
-    const ix_v chosen_16 = OPT_layout == is_NCHW ? sum_5 : value_3;
+    const ix_v chosen_16 = OPT_layout == is_NCHW ? sum_5 : value_2;
     const truth_v test_28 = MASK(ix_v, 0 <= chosen_16);
-    const truth_v test_29 = test_28 & MASK(ix_v, chosen_16 < g->host_6);
-    const truth_v test_30 = test_29 & test_8;
-    const ix_v chosen_17 = OPT_layout == is_NCHW ? chosen_3 : sum_5;
-    const truth_v test_31 = MASK(ix_v, chosen_17 < g->host_8);
+    const truth_v test_29 = test_28 & MASK(ix_v, chosen_16 < g->host_4);
+    const truth_v test_30 = test_29 & test_5;
+    const ix_v chosen_17 = OPT_layout == is_NCHW ? chosen_2 : sum_5;
+    const truth_v test_31 = MASK(ix_v, chosen_17 < g->host_6);
     const truth_v test_32 = test_30 & test_31;
     const truth_v test_33 = test_32;
     T_wide_t_v chosen_18 = FILLER(SPLAT(T_wide_t_v, (T_wide_t)0.0f));
     if (ANY(test_33)) {
-        const T_t_v deltas_read_4 = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at_4) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2, test_30 & (MASK(ix_v, 0 <= chosen_17) & test_31));
+        const T_t_v deltas_read_4 = GATHER(T_t_v, deltas, AT_LANES(g->deltas_at_4) + a * g->deltas_per_a + value_2 * g->deltas_per_step + chosen_2 * g->deltas_per_step_2, test_30 & (MASK(ix_v, 0 <= chosen_17) & test_31));
         chosen_18 = WIDEN(T_t_v, deltas_read_4, 1.0f, 0);
     }
     if (ANY(!test_33)) chosen_18 = SELECT(T_wide_t_v, test_33, chosen_18, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-    const T_wide_t_v reach_2 = (T_wide_t)0.5f * length_2 * EXP(T_wide_t_v, MIN(T_wide_t_v, chosen_18, SPLAT(T_wide_t_v, LOG(T_wide_t, (T_wide_t)62.5f))));
+    const T_wide_t_v reach_2 = ROUNDED_PRODUCT(T_wide_t_v, (T_wide_t)0.5f * length_2, EXP(T_wide_t_v, MIN(T_wide_t_v, chosen_18, SPLAT(T_wide_t_v, LOG(T_wide_t, (T_wide_t)62.5f)))));
     const T_wide_t_v y1 = MIN(T_wide_t_v, MAX(T_wide_t_v, centre_2 + reach_2 - CAST(T_wide_t, CONVERT(i32, truth, OPT_correct_coords, 1.0f, 0)), SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->image_size_0_minus_one)));
     const T_wide_t_v y0 = MIN(T_wide_t_v, MAX(T_wide_t_v, centre_2 - reach_2, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->image_size_0_minus_one)));
     const truth_v test_34 = MASK(T_wide_t_v, SCALAR(T_wide_t, g->min_size) <= MIN(T_wide_t_v, x1 - x0, y1 - y0) + (T_wide_t)1.0f);
@@ -1675,13 +1676,13 @@ INLINE void generate_proposals_5_map_masked_at(
         chosen_21 = SPLAT(i32_v, 0);
     } else {
         const i32 chosen_20 = g->host_3 != 0 ? 0 : 2;
-        const i32_v max_of = MAX(i32_v, MAX(i32_v, SPLAT(i32_v, chosen_20), test_2 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), SPLAT(i32_v, chosen_20));
-        const i32_v max_of_2 = MAX(i32_v, SPLAT(i32_v, chosen_20), test_7 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0));
-        const i32_v max_of_3 = MAX(i32_v, MAX(i32_v, MAX(i32_v, MAX(i32_v, SPLAT(i32_v, chosen_20), test_5 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), test_6 ? max_of_2 : SPLAT(i32_v, 0)), test_9 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), test_11 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0));
-        const i32_v max_of_4 = MAX(i32_v, MAX(i32_v, MAX(i32_v, MAX(i32_v, SPLAT(i32_v, chosen_20), test_14 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), test_15 ? max_of_2 : SPLAT(i32_v, 0)), test_16 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), test_18 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0));
-        const i32_v max_of_5 = MAX(i32_v, MAX(i32_v, MAX(i32_v, MAX(i32_v, SPLAT(i32_v, chosen_20), test_21 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), test_22 ? max_of_2 : SPLAT(i32_v, 0)), test_23 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), test_25 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0));
-        const i32_v max_of_6 = MAX(i32_v, MAX(i32_v, MAX(i32_v, MAX(i32_v, SPLAT(i32_v, chosen_20), test_28 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), test_29 ? max_of_2 : SPLAT(i32_v, 0)), test_30 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), test_32 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0));
-        const i32_v max_of_7 = MAX(i32_v, MAX(i32_v, MAX(i32_v, MAX(i32_v, max_of, MAX(i32_v, max_of_3, max_of)), MAX(i32_v, max_of, max_of_4)), MAX(i32_v, MAX(i32_v, max_of, MAX(i32_v, max_of_5, max_of)), MAX(i32_v, max_of, max_of_6))), test_34 ? SPLAT(i32_v, g->host_3 != 0 ? 0 : 1) : SPLAT(i32_v, 0));
+        const i32_v max_of = MAX(i32_v, SPLAT(i32_v, chosen_20), test_4 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0));
+        const i32_v max_of_2 = MAX(i32_v, MAX(i32_v, MAX(i32_v, MAX(i32_v, SPLAT(i32_v, chosen_20), test_2 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), test_3 ? max_of : SPLAT(i32_v, 0)), test_6 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), test_8 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0));
+        const i32_v max_of_3 = MAX(i32_v, MAX(i32_v, SPLAT(i32_v, chosen_20), test_10 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), SPLAT(i32_v, chosen_20));
+        const i32_v max_of_4 = MAX(i32_v, MAX(i32_v, MAX(i32_v, MAX(i32_v, SPLAT(i32_v, chosen_20), test_14 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), test_15 ? max_of : SPLAT(i32_v, 0)), test_16 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), test_18 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0));
+        const i32_v max_of_5 = MAX(i32_v, MAX(i32_v, MAX(i32_v, MAX(i32_v, SPLAT(i32_v, chosen_20), test_20 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), test_21 ? max_of : SPLAT(i32_v, 0)), test_22 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), test_24 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0));
+        const i32_v max_of_6 = MAX(i32_v, MAX(i32_v, MAX(i32_v, MAX(i32_v, SPLAT(i32_v, chosen_20), test_28 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), test_29 ? max_of : SPLAT(i32_v, 0)), test_30 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0)), test_32 ? SPLAT(i32_v, chosen_20) : SPLAT(i32_v, 0));
+        const i32_v max_of_7 = MAX(i32_v, MAX(i32_v, MAX(i32_v, MAX(i32_v, max_of_2, max_of_3), MAX(i32_v, max_of_3, max_of_4)), MAX(i32_v, MAX(i32_v, max_of_5, max_of_3), MAX(i32_v, max_of_3, max_of_6))), test_34 ? SPLAT(i32_v, g->host_3 != 0 ? 0 : 1) : SPLAT(i32_v, 0));
         chosen_21 = MAX(i32_v, max_of_7, isnan_of ? SPLAT(i32_v, 0) : max_of_7);
     }
     REPORT_LANES(chosen_21);
@@ -1691,7 +1692,7 @@ INLINE void generate_proposals_5_map_masked_at(
 
 #if BUILD_generate_proposals_5_map_masked
 // Vectors along one axis.
-ENTRY(generate_proposals_5_map_masked)(GEOMETRY_PARAMETER, __global const i32 *restrict top_k_places, __global const T_t *restrict anchors, __global const T_t *restrict deltas, __global const T_t *restrict top_k_keys, __global T_wide_t *restrict nms_top_k_x, __global uint *status, const uint token) {
+ENTRY(generate_proposals_5_map_masked)(GEOMETRY_PARAMETER, __global const i32 *restrict top_k_places, __global const T_t *restrict deltas, __global const T_t *restrict anchors, __global const T_t *restrict top_k_keys, __global T_wide_t *restrict nms_top_k_x, __global uint *status, const uint token) {
     LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
@@ -1708,10 +1709,10 @@ ENTRY(generate_proposals_5_map_masked)(GEOMETRY_PARAMETER, __global const i32 *r
     // Across, most warps reach a border, and would run both ways if there were two.
     if (left == VEC && (ACROSS || LAYERS_IN(g->my_interior))) {
         const int live = VEC;
-        generate_proposals_5_map_masked_at(g, top_k_places, anchors, deltas, top_k_keys, nms_top_k_x, status, token, p, live, !ACROSS);
+        generate_proposals_5_map_masked_at(g, top_k_places, deltas, anchors, top_k_keys, nms_top_k_x, status, token, p, live, !ACROSS);
     } else {
         const int live = left;
-        generate_proposals_5_map_masked_at(g, top_k_places, anchors, deltas, top_k_keys, nms_top_k_x, status, token, p, live, false);
+        generate_proposals_5_map_masked_at(g, top_k_places, deltas, anchors, top_k_keys, nms_top_k_x, status, token, p, live, false);
     }
 #else
     // A work-item has a tile of vectors.
@@ -1724,10 +1725,10 @@ ENTRY(generate_proposals_5_map_masked)(GEOMETRY_PARAMETER, __global const i32 *r
             const ix whole = LAYERS_IN(g->my_interior) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
-                for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) generate_proposals_5_map_masked_at(g, top_k_places, anchors, deltas, top_k_keys, nms_top_k_x, status, token, p, live, true);
+                for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) generate_proposals_5_map_masked_at(g, top_k_places, deltas, anchors, top_k_keys, nms_top_k_x, status, token, p, live, true);
             } else {
                 const int live = min((ix)VEC, stop - p.at[0]);
-                generate_proposals_5_map_masked_at(g, top_k_places, anchors, deltas, top_k_keys, nms_top_k_x, status, token, p, live, false);
+                generate_proposals_5_map_masked_at(g, top_k_places, deltas, anchors, top_k_keys, nms_top_k_x, status, token, p, live, false);
                 p.at[0] += VEC;
             }
         }
@@ -1750,15 +1751,15 @@ ENTRY(generate_proposals_5_map_masked)(GEOMETRY_PARAMETER, __global const i32 *r
 typedef struct __attribute__((aligned(8))) {
     Slot min_size, spatial_scale, image_size_1_minus_one, image_size_0_minus_one;
     Nest nest;
-    Form nms_top_k_x_at, k_at, top_k_places_at, anchors_at, deltas_at, anchors_at_2, deltas_at_2, anchors_at_3, deltas_at_3, anchors_at_4, deltas_at_4, top_k_keys_at;
-    Reach top_k_places_reach, anchors_reach, deltas_reach, top_k_keys_reach, nms_top_k_x_reach;
-    Divisor by_A, by_W, by_width;
-    ix host, host_2, my_P_times_Q_times_R, host_3, A, host_4, anchors_per_a, host_5, W, host_6, host_7, width, Q, host_8, deltas_per_a, deltas_per_step, deltas_per_step_2;
+    Form nms_top_k_x_at, k_at, top_k_places_at, deltas_at, anchors_at, anchors_at_2, deltas_at_2, deltas_at_3, anchors_at_3, anchors_at_4, deltas_at_4, top_k_keys_at;
+    Reach top_k_places_reach, deltas_reach, anchors_reach, top_k_keys_reach, nms_top_k_x_reach;
+    Divisor by_A, by_width, by_W;
+    ix host, host_2, my_P_times_Q_times_R, host_3, A, host_4, host_5, width, Q, host_6, deltas_per_a, deltas_per_step, deltas_per_step_2, host_7, anchors_per_a, host_8, W;
 } Geometry;
 
 #if BUILD_generate_proposals_5_general
 INLINE void generate_proposals_5_general_at(
-    const Geometry *g, __global const i32 *restrict top_k_places, __global const T_t *restrict anchors, __global const T_t *restrict deltas, __global const T_t *restrict top_k_keys, __global T_wide_t *restrict nms_top_k_x, __global uint *status, const uint token,
+    const Geometry *g, __global const i32 *restrict top_k_places, __global const T_t *restrict deltas, __global const T_t *restrict anchors, __global const T_t *restrict top_k_keys, __global T_wide_t *restrict nms_top_k_x, __global uint *status, const uint token,
     const Point p
 ) {
     const ix k = AT(g->k_at);
@@ -1767,114 +1768,114 @@ INLINE void generate_proposals_5_general_at(
     const ix value = CAST(ix, CAST(i32, CAST(i64, top_k_places_read)));
     const ix pixel = QUOTIENT(ix, value, g->by_A);
     const ix a = g->host != 0 ? 0 : value - pixel * g->A;
-    const truth test_2 = a < g->host_4;
-    const truth test_3 = 0 <= a && test_2;
-    T_wide_t chosen;
-    if (test_2) {
-        const T_t anchors_read = test_3 ? ELEMENT(T_t, anchors, AT(g->anchors_at) + a * g->anchors_per_a) : FILLER((T_t)0);
-        chosen = WIDEN(T_t, anchors_read, 1.0f, 0);
-    } else {
-        chosen = (T_wide_t)0.0f;
-    }
-    const ix value_2 = QUOTIENT(ix, pixel, g->by_W);
-    const T_wide_t across = CAST(T_wide_t, g->host_5 != 0 ? 0 : pixel - value_2 * g->W) / SCALAR(T_wide_t, g->spatial_scale);
-    const T_wide_t sum = chosen + across;
     const ix product = 4 * a;
-    const ix value_3 = QUOTIENT(ix, pixel, g->by_width);
-    const ix chosen_2 = OPT_layout == is_NCHW ? product : value_3;
-    const truth test_4 = 0 <= chosen_2;
-    const truth test_5 = test_4 && chosen_2 < g->host_6;
-    const ix chosen_3 = g->host_7 != 0 ? 0 : pixel - value_3 * g->width;
-    const ix chosen_4 = OPT_layout == is_NCHW ? value_3 : chosen_3;
-    const truth test_6 = 0 <= chosen_4;
-    const truth test_7 = test_6 && chosen_4 < g->Q;
-    const truth test_8 = test_5 && test_7;
-    const ix chosen_5 = OPT_layout == is_NCHW ? chosen_3 : product;
-    const truth test_9 = chosen_5 < g->host_8;
-    const truth test_10 = test_8 && test_9;
+    const ix value_2 = QUOTIENT(ix, pixel, g->by_width);
+    const ix chosen = OPT_layout == is_NCHW ? product : value_2;
+    const truth test_2 = 0 <= chosen;
+    const truth test_3 = test_2 && chosen < g->host_4;
+    const ix chosen_2 = g->host_5 != 0 ? 0 : pixel - value_2 * g->width;
+    const ix chosen_3 = OPT_layout == is_NCHW ? value_2 : chosen_2;
+    const truth test_4 = 0 <= chosen_3;
+    const truth test_5 = test_4 && chosen_3 < g->Q;
+    const truth test_6 = test_3 && test_5;
+    const ix chosen_4 = OPT_layout == is_NCHW ? chosen_2 : product;
+    const truth test_7 = chosen_4 < g->host_6;
+    const truth test_8 = test_6 && test_7;
+    T_wide_t chosen_5;
+    if (test_8) {
+        const T_t deltas_read = test_6 && (0 <= chosen_4 && test_7) ? ELEMENT(T_t, deltas, AT(g->deltas_at) + a * g->deltas_per_a + value_2 * g->deltas_per_step + chosen_2 * g->deltas_per_step_2) : FILLER((T_t)0);
+        chosen_5 = WIDEN(T_t, deltas_read, 1.0f, 0);
+    } else {
+        chosen_5 = (T_wide_t)0.0f;
+    }
+    const truth test_9 = a < g->host_7;
+    const truth test_10 = 0 <= a && test_9;
     T_wide_t chosen_6;
-    if (test_10) {
-        const T_t deltas_read = test_8 && (0 <= chosen_5 && test_9) ? ELEMENT(T_t, deltas, AT(g->deltas_at) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2) : FILLER((T_t)0);
-        chosen_6 = WIDEN(T_t, deltas_read, 1.0f, 0);
+    if (test_9) {
+        const T_t anchors_read = test_10 ? ELEMENT(T_t, anchors, AT(g->anchors_at) + a * g->anchors_per_a) : FILLER((T_t)0);
+        chosen_6 = WIDEN(T_t, anchors_read, 1.0f, 0);
     } else {
         chosen_6 = (T_wide_t)0.0f;
     }
+    const ix value_3 = QUOTIENT(ix, pixel, g->by_W);
+    const T_wide_t across = CAST(T_wide_t, g->host_8 != 0 ? 0 : pixel - value_3 * g->W) / SCALAR(T_wide_t, g->spatial_scale);
     T_wide_t chosen_7;
-    if (test_2) {
-        const T_t anchors_read_2 = test_3 ? ELEMENT(T_t, anchors, AT(g->anchors_at_2) + a * g->anchors_per_a) : FILLER((T_t)0);
+    if (test_9) {
+        const T_t anchors_read_2 = test_10 ? ELEMENT(T_t, anchors, AT(g->anchors_at_2) + a * g->anchors_per_a) : FILLER((T_t)0);
         chosen_7 = WIDEN(T_t, anchors_read_2, 1.0f, 0);
     } else {
         chosen_7 = (T_wide_t)0.0f;
     }
-    const T_wide_t length = chosen_7 + across - sum + (T_wide_t)1.0f;
-    const T_wide_t centre = sum + ((T_wide_t)0.5f + chosen_6) * length;
+    const T_wide_t sum = chosen_7 + across;
+    const T_wide_t length = chosen_6 + across - sum + (T_wide_t)1.0f;
+    const T_wide_t centre = MULTIPLY_ADD(T_wide_t, (T_wide_t)0.5f + chosen_5, length, sum);
     const ix sum_2 = product + 2;
-    const ix chosen_8 = OPT_layout == is_NCHW ? sum_2 : value_3;
+    const ix chosen_8 = OPT_layout == is_NCHW ? sum_2 : value_2;
     const truth test_11 = 0 <= chosen_8;
-    const truth test_12 = test_11 && chosen_8 < g->host_6;
-    const truth test_13 = test_12 && test_7;
-    const ix chosen_9 = OPT_layout == is_NCHW ? chosen_3 : sum_2;
-    const truth test_14 = chosen_9 < g->host_8;
+    const truth test_12 = test_11 && chosen_8 < g->host_4;
+    const truth test_13 = test_12 && test_5;
+    const ix chosen_9 = OPT_layout == is_NCHW ? chosen_2 : sum_2;
+    const truth test_14 = chosen_9 < g->host_6;
     const truth test_15 = test_13 && test_14;
     T_wide_t chosen_10;
     if (test_15) {
-        const T_t deltas_read_2 = test_13 && (0 <= chosen_9 && test_14) ? ELEMENT(T_t, deltas, AT(g->deltas_at_2) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2) : FILLER((T_t)0);
+        const T_t deltas_read_2 = test_13 && (0 <= chosen_9 && test_14) ? ELEMENT(T_t, deltas, AT(g->deltas_at_2) + a * g->deltas_per_a + value_2 * g->deltas_per_step + chosen_2 * g->deltas_per_step_2) : FILLER((T_t)0);
         chosen_10 = WIDEN(T_t, deltas_read_2, 1.0f, 0);
     } else {
         chosen_10 = (T_wide_t)0.0f;
     }
-    const T_wide_t reach = (T_wide_t)0.5f * length * EXP(T_wide_t, MIN(T_wide_t, chosen_10, LOG(T_wide_t, (T_wide_t)62.5f)));
+    const T_wide_t reach = ROUNDED_PRODUCT(T_wide_t, (T_wide_t)0.5f * length, EXP(T_wide_t, MIN(T_wide_t, chosen_10, LOG(T_wide_t, (T_wide_t)62.5f))));
     const T_wide_t x1 = MIN(T_wide_t, MAX(T_wide_t, centre + reach - CAST(T_wide_t, CONVERT(i32, truth, OPT_correct_coords, 1.0f, 0)), (T_wide_t)0.0f), SCALAR(T_wide_t, g->image_size_1_minus_one));
     const T_wide_t x0 = MIN(T_wide_t, MAX(T_wide_t, centre - reach, (T_wide_t)0.0f), SCALAR(T_wide_t, g->image_size_1_minus_one));
-    T_wide_t chosen_11;
-    if (test_2) {
-        const T_t anchors_read_3 = test_3 ? ELEMENT(T_t, anchors, AT(g->anchors_at_3) + a * g->anchors_per_a) : FILLER((T_t)0);
-        chosen_11 = WIDEN(T_t, anchors_read_3, 1.0f, 0);
-    } else {
-        chosen_11 = (T_wide_t)0.0f;
-    }
-    const T_wide_t down = CAST(T_wide_t, value_2) / SCALAR(T_wide_t, g->spatial_scale);
-    const T_wide_t sum_3 = chosen_11 + down;
-    const ix sum_4 = product + 1;
-    const ix chosen_12 = OPT_layout == is_NCHW ? sum_4 : value_3;
-    const truth test_16 = 0 <= chosen_12;
-    const truth test_17 = test_16 && chosen_12 < g->host_6;
-    const truth test_18 = test_17 && test_7;
-    const ix chosen_13 = OPT_layout == is_NCHW ? chosen_3 : sum_4;
-    const truth test_19 = chosen_13 < g->host_8;
+    const ix sum_3 = product + 1;
+    const ix chosen_11 = OPT_layout == is_NCHW ? sum_3 : value_2;
+    const truth test_16 = 0 <= chosen_11;
+    const truth test_17 = test_16 && chosen_11 < g->host_4;
+    const truth test_18 = test_17 && test_5;
+    const ix chosen_12 = OPT_layout == is_NCHW ? chosen_2 : sum_3;
+    const truth test_19 = chosen_12 < g->host_6;
     const truth test_20 = test_18 && test_19;
-    T_wide_t chosen_14;
+    T_wide_t chosen_13;
     if (test_20) {
-        const T_t deltas_read_3 = test_18 && (0 <= chosen_13 && test_19) ? ELEMENT(T_t, deltas, AT(g->deltas_at_3) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2) : FILLER((T_t)0);
-        chosen_14 = WIDEN(T_t, deltas_read_3, 1.0f, 0);
+        const T_t deltas_read_3 = test_18 && (0 <= chosen_12 && test_19) ? ELEMENT(T_t, deltas, AT(g->deltas_at_3) + a * g->deltas_per_a + value_2 * g->deltas_per_step + chosen_2 * g->deltas_per_step_2) : FILLER((T_t)0);
+        chosen_13 = WIDEN(T_t, deltas_read_3, 1.0f, 0);
+    } else {
+        chosen_13 = (T_wide_t)0.0f;
+    }
+    T_wide_t chosen_14;
+    if (test_9) {
+        const T_t anchors_read_3 = test_10 ? ELEMENT(T_t, anchors, AT(g->anchors_at_3) + a * g->anchors_per_a) : FILLER((T_t)0);
+        chosen_14 = WIDEN(T_t, anchors_read_3, 1.0f, 0);
     } else {
         chosen_14 = (T_wide_t)0.0f;
     }
+    const T_wide_t down = CAST(T_wide_t, value_3) / SCALAR(T_wide_t, g->spatial_scale);
     T_wide_t chosen_15;
-    if (test_2) {
-        const T_t anchors_read_4 = test_3 ? ELEMENT(T_t, anchors, AT(g->anchors_at_4) + a * g->anchors_per_a) : FILLER((T_t)0);
+    if (test_9) {
+        const T_t anchors_read_4 = test_10 ? ELEMENT(T_t, anchors, AT(g->anchors_at_4) + a * g->anchors_per_a) : FILLER((T_t)0);
         chosen_15 = WIDEN(T_t, anchors_read_4, 1.0f, 0);
     } else {
         chosen_15 = (T_wide_t)0.0f;
     }
-    const T_wide_t length_2 = chosen_15 + down - sum_3 + (T_wide_t)1.0f;
-    const T_wide_t centre_2 = sum_3 + ((T_wide_t)0.5f + chosen_14) * length_2;
+    const T_wide_t sum_4 = chosen_15 + down;
+    const T_wide_t length_2 = chosen_14 + down - sum_4 + (T_wide_t)1.0f;
+    const T_wide_t centre_2 = MULTIPLY_ADD(T_wide_t, (T_wide_t)0.5f + chosen_13, length_2, sum_4);
     const ix sum_5 = product + 3;
-    const ix chosen_16 = OPT_layout == is_NCHW ? sum_5 : value_3;
+    const ix chosen_16 = OPT_layout == is_NCHW ? sum_5 : value_2;
     const truth test_21 = 0 <= chosen_16;
-    const truth test_22 = test_21 && chosen_16 < g->host_6;
-    const truth test_23 = test_22 && test_7;
-    const ix chosen_17 = OPT_layout == is_NCHW ? chosen_3 : sum_5;
-    const truth test_24 = chosen_17 < g->host_8;
+    const truth test_22 = test_21 && chosen_16 < g->host_4;
+    const truth test_23 = test_22 && test_5;
+    const ix chosen_17 = OPT_layout == is_NCHW ? chosen_2 : sum_5;
+    const truth test_24 = chosen_17 < g->host_6;
     const truth test_25 = test_23 && test_24;
     T_wide_t chosen_18;
     if (test_25) {
-        const T_t deltas_read_4 = test_23 && (0 <= chosen_17 && test_24) ? ELEMENT(T_t, deltas, AT(g->deltas_at_4) + a * g->deltas_per_a + value_3 * g->deltas_per_step + chosen_3 * g->deltas_per_step_2) : FILLER((T_t)0);
+        const T_t deltas_read_4 = test_23 && (0 <= chosen_17 && test_24) ? ELEMENT(T_t, deltas, AT(g->deltas_at_4) + a * g->deltas_per_a + value_2 * g->deltas_per_step + chosen_2 * g->deltas_per_step_2) : FILLER((T_t)0);
         chosen_18 = WIDEN(T_t, deltas_read_4, 1.0f, 0);
     } else {
         chosen_18 = (T_wide_t)0.0f;
     }
-    const T_wide_t reach_2 = (T_wide_t)0.5f * length_2 * EXP(T_wide_t, MIN(T_wide_t, chosen_18, LOG(T_wide_t, (T_wide_t)62.5f)));
+    const T_wide_t reach_2 = ROUNDED_PRODUCT(T_wide_t, (T_wide_t)0.5f * length_2, EXP(T_wide_t, MIN(T_wide_t, chosen_18, LOG(T_wide_t, (T_wide_t)62.5f))));
     const T_wide_t y1 = MIN(T_wide_t, MAX(T_wide_t, centre_2 + reach_2 - CAST(T_wide_t, CONVERT(i32, truth, OPT_correct_coords, 1.0f, 0)), (T_wide_t)0.0f), SCALAR(T_wide_t, g->image_size_0_minus_one));
     const T_wide_t y0 = MIN(T_wide_t, MAX(T_wide_t, centre_2 - reach_2, (T_wide_t)0.0f), SCALAR(T_wide_t, g->image_size_0_minus_one));
     const truth test_26 = SCALAR(T_wide_t, g->min_size) <= MIN(T_wide_t, x1 - x0, y1 - y0) + (T_wide_t)1.0f;
@@ -1887,13 +1888,13 @@ INLINE void generate_proposals_5_general_at(
     }
     const truth isnan_of = isnan(chosen_19);
     const i32 chosen_20 = g->host_3 != 0 ? 0 : 2;
-    const i32 max_of = MAX(i32, MAX(i32, chosen_20, test_2 ? chosen_20 : 0), chosen_20);
-    const i32 max_of_2 = MAX(i32, chosen_20, test_6 ? chosen_20 : 0);
-    const i32 max_of_3 = MAX(i32, MAX(i32, MAX(i32, MAX(i32, chosen_20, test_4 ? chosen_20 : 0), test_5 ? max_of_2 : 0), test_8 ? chosen_20 : 0), test_10 ? chosen_20 : 0);
-    const i32 max_of_4 = MAX(i32, MAX(i32, MAX(i32, MAX(i32, chosen_20, test_11 ? chosen_20 : 0), test_12 ? max_of_2 : 0), test_13 ? chosen_20 : 0), test_15 ? chosen_20 : 0);
-    const i32 max_of_5 = MAX(i32, MAX(i32, MAX(i32, MAX(i32, chosen_20, test_16 ? chosen_20 : 0), test_17 ? max_of_2 : 0), test_18 ? chosen_20 : 0), test_20 ? chosen_20 : 0);
-    const i32 max_of_6 = MAX(i32, MAX(i32, MAX(i32, MAX(i32, chosen_20, test_21 ? chosen_20 : 0), test_22 ? max_of_2 : 0), test_23 ? chosen_20 : 0), test_25 ? chosen_20 : 0);
-    const i32 max_of_7 = MAX(i32, MAX(i32, MAX(i32, MAX(i32, max_of, MAX(i32, max_of_3, max_of)), MAX(i32, max_of, max_of_4)), MAX(i32, MAX(i32, max_of, MAX(i32, max_of_5, max_of)), MAX(i32, max_of, max_of_6))), test_26 ? (g->host_3 != 0 ? 0 : 1) : 0);
+    const i32 max_of = MAX(i32, chosen_20, test_4 ? chosen_20 : 0);
+    const i32 max_of_2 = MAX(i32, MAX(i32, MAX(i32, MAX(i32, chosen_20, test_2 ? chosen_20 : 0), test_3 ? max_of : 0), test_6 ? chosen_20 : 0), test_8 ? chosen_20 : 0);
+    const i32 max_of_3 = MAX(i32, MAX(i32, chosen_20, test_9 ? chosen_20 : 0), chosen_20);
+    const i32 max_of_4 = MAX(i32, MAX(i32, MAX(i32, MAX(i32, chosen_20, test_11 ? chosen_20 : 0), test_12 ? max_of : 0), test_13 ? chosen_20 : 0), test_15 ? chosen_20 : 0);
+    const i32 max_of_5 = MAX(i32, MAX(i32, MAX(i32, MAX(i32, chosen_20, test_16 ? chosen_20 : 0), test_17 ? max_of : 0), test_18 ? chosen_20 : 0), test_20 ? chosen_20 : 0);
+    const i32 max_of_6 = MAX(i32, MAX(i32, MAX(i32, MAX(i32, chosen_20, test_21 ? chosen_20 : 0), test_22 ? max_of : 0), test_23 ? chosen_20 : 0), test_25 ? chosen_20 : 0);
+    const i32 max_of_7 = MAX(i32, MAX(i32, MAX(i32, MAX(i32, max_of_2, max_of_3), MAX(i32, max_of_3, max_of_4)), MAX(i32, MAX(i32, max_of_5, max_of_3), MAX(i32, max_of_3, max_of_6))), test_26 ? (g->host_3 != 0 ? 0 : 1) : 0);
     REPORT(MAX(i32, max_of_7, isnan_of ? 0 : max_of_7));
     SET(T_wide_t, nms_top_k_x, AT(g->nms_top_k_x_at), isnan_of ? (T_wide_t)-INFINITY : chosen_19);
 }
@@ -1901,13 +1902,13 @@ INLINE void generate_proposals_5_general_at(
 
 #if BUILD_generate_proposals_5_general
 // Any strides, one element at a time.
-__kernel void generate_proposals_5_general(const Geometry geometry, __global const i32 *restrict top_k_places, __global const T_t *restrict anchors, __global const T_t *restrict deltas, __global const T_t *restrict top_k_keys, __global T_wide_t *restrict nms_top_k_x, __global uint *status, const uint token) {
+__kernel void generate_proposals_5_general(const Geometry geometry, __global const i32 *restrict top_k_places, __global const T_t *restrict deltas, __global const T_t *restrict anchors, __global const T_t *restrict top_k_keys, __global T_wide_t *restrict nms_top_k_x, __global uint *status, const uint token) {
     const Geometry *g = &geometry;
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
     for (const ix stop = min(p.at[0] + g->nest.run, g->nest.extent[0]); p.at[0] < stop;) {
-        generate_proposals_5_general_at(g, top_k_places, anchors, deltas, top_k_keys, nms_top_k_x, status, token, p);
+        generate_proposals_5_general_at(g, top_k_places, deltas, anchors, top_k_keys, nms_top_k_x, status, token, p);
         p.at[0]++;
     }
 }
@@ -2876,7 +2877,7 @@ INLINE void generate_proposals_10_stencil_at(
     const T_wide_t_v nms_corners_read_3 = READ(T_wide_t_v, nms_corners, AT(g->nms_corners_at_3), STEP_OF(g->nms_corners_at_3));
     const T_wide_t_v nms_corners_read_4 = READ(T_wide_t_v, nms_corners, AT(g->nms_corners_at_4), STEP_OF(g->nms_corners_at_4));
     const T_wide_t_v difference_2 = nms_corners_read_3 - nms_corners_read_4;
-    const T_wide_t_v product = difference * (T_wide_t)1.0f * (difference_2 * (T_wide_t)1.0f);
+    const T_wide_t_v value = ROUNDED_PRODUCT(T_wide_t_v, difference * (T_wide_t)1.0f, difference_2 * (T_wide_t)1.0f);
     u64_v sum_of = SPLAT(u64_v, (u64)0);
     UNROLL_SOME for (ix e = 0; e < 64; e++) {
         const T_wide_t_v nms_corners_read_5 = READ(T_wide_t_v, nms_corners, AT(g->nms_corners_at_5) + e * g->nms_corners_per_e, STEP_OF(g->nms_corners_at_5));
@@ -2891,14 +2892,14 @@ INLINE void generate_proposals_10_stencil_at(
         const T_wide_t_v min_of_2 = MIN(T_wide_t_v, nms_corners_read_3, nms_corners_read_7);
         const T_wide_t_v max_of_2 = MAX(T_wide_t_v, nms_corners_read_4, nms_corners_read_8);
         const T_wide_t_v difference_6 = min_of_2 - max_of_2;
-        const T_wide_t_v common = MAX(T_wide_t_v, difference_5 * (T_wide_t)1.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)) * MAX(T_wide_t_v, difference_6 * (T_wide_t)1.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-        const T_wide_t_v my_union = product + difference_3 * (T_wide_t)1.0f * (difference_4 * (T_wide_t)1.0f) - common;
+        const T_wide_t_v common = ROUNDED_PRODUCT(T_wide_t_v, MAX(T_wide_t_v, difference_5 * (T_wide_t)1.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), MAX(T_wide_t_v, difference_6 * (T_wide_t)1.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)));
+        const T_wide_t_v my_union = value + ROUNDED_PRODUCT(T_wide_t_v, difference_3 * (T_wide_t)1.0f, difference_4 * (T_wide_t)1.0f) - common;
         const T_wide_t_v chosen = SELECT(T_wide_t_v, MASK(T_wide_t_v, my_union < (T_wide_t)1.0f), SPLAT(T_wide_t_v, IS(T_wide_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f), SPLAT(T_wide_t_v, IS(T_wide_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f));
         const truth_v test = MASK(T_wide_t_v, (T_wide_t)1.0f <= chosen);
-        const T_wide_t_v common_2 = MAX(T_wide_t_v, SELECT(T_wide_t_v, test, difference_5 * chosen, min_of * chosen - max_of * chosen), SPLAT(T_wide_t_v, (T_wide_t)0.0f)) * MAX(T_wide_t_v, SELECT(T_wide_t_v, test, difference_6 * chosen, min_of_2 * chosen - max_of_2 * chosen), SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-        const T_wide_t_v product_2 = SELECT(T_wide_t_v, test, difference * chosen, nms_corners_read * chosen - nms_corners_read_2 * chosen) * SELECT(T_wide_t_v, test, difference_2 * chosen, nms_corners_read_3 * chosen - nms_corners_read_4 * chosen);
-        const T_wide_t_v product_3 = SELECT(T_wide_t_v, test, difference_3 * chosen, nms_corners_read_5 * chosen - nms_corners_read_6 * chosen) * SELECT(T_wide_t_v, test, difference_4 * chosen, nms_corners_read_7 * chosen - nms_corners_read_8 * chosen);
-        const T_wide_t_v gained_union = product_2 + product_3 - common_2;
+        const T_wide_t_v common_2 = ROUNDED_PRODUCT(T_wide_t_v, MAX(T_wide_t_v, SELECT(T_wide_t_v, test, difference_5 * chosen, MULTIPLY_ADD(T_wide_t_v, min_of, chosen, -ROUNDED_PRODUCT(T_wide_t_v, max_of, chosen))), SPLAT(T_wide_t_v, (T_wide_t)0.0f)), MAX(T_wide_t_v, SELECT(T_wide_t_v, test, difference_6 * chosen, MULTIPLY_ADD(T_wide_t_v, min_of_2, chosen, -ROUNDED_PRODUCT(T_wide_t_v, max_of_2, chosen))), SPLAT(T_wide_t_v, (T_wide_t)0.0f)));
+        const T_wide_t_v value_2 = ROUNDED_PRODUCT(T_wide_t_v, SELECT(T_wide_t_v, test, difference * chosen, ROUNDED_PRODUCT(T_wide_t_v, nms_corners_read, chosen) - ROUNDED_PRODUCT(T_wide_t_v, nms_corners_read_2, chosen)), SELECT(T_wide_t_v, test, difference_2 * chosen, ROUNDED_PRODUCT(T_wide_t_v, nms_corners_read_3, chosen) - ROUNDED_PRODUCT(T_wide_t_v, nms_corners_read_4, chosen)));
+        const T_wide_t_v value_3 = ROUNDED_PRODUCT(T_wide_t_v, SELECT(T_wide_t_v, test, difference_3 * chosen, ROUNDED_PRODUCT(T_wide_t_v, nms_corners_read_5, chosen) - ROUNDED_PRODUCT(T_wide_t_v, nms_corners_read_6, chosen)), SELECT(T_wide_t_v, test, difference_4 * chosen, ROUNDED_PRODUCT(T_wide_t_v, nms_corners_read_7, chosen) - ROUNDED_PRODUCT(T_wide_t_v, nms_corners_read_8, chosen)));
+        const T_wide_t_v gained_union = value_2 + value_3 - common_2;
         const T_wide_t_v chosen_2 = SELECT(T_wide_t_v, (MASK(T_wide_t_v, my_union < (IS(T_wide_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30))) | MASK(T_wide_t_v, my_union == (T_wide_t)INFINITY)) | MASK(T_wide_t_v, isnan(my_union)), common_2 / gained_union, common / my_union);
         sum_of = ADD(u64_v, sum_of, SELECT(u64_v, MASK(T_wide_t_v, SCALAR(T_wide_t, g->threshold) < chosen_2), SPLAT(u64_v, SHL(u64, (u64)1, CAST(u64, e))), SPLAT(u64_v, (u64)0)));
     }
@@ -2980,7 +2981,7 @@ INLINE void generate_proposals_10_general_at(
     const T_wide_t nms_corners_read_3 = ELEMENT(T_wide_t, nms_corners, AT(g->nms_corners_at_3));
     const T_wide_t nms_corners_read_4 = ELEMENT(T_wide_t, nms_corners, AT(g->nms_corners_at_4));
     const T_wide_t difference_2 = nms_corners_read_3 - nms_corners_read_4;
-    const T_wide_t product = difference * (T_wide_t)1.0f * (difference_2 * (T_wide_t)1.0f);
+    const T_wide_t value = ROUNDED_PRODUCT(T_wide_t, difference * (T_wide_t)1.0f, difference_2 * (T_wide_t)1.0f);
     u64 sum_of = (u64)0;
     UNROLL_SOME for (ix e = 0; e < 64; e++) {
         const T_wide_t nms_corners_read_5 = ELEMENT(T_wide_t, nms_corners, AT(g->nms_corners_at_5) + e * g->nms_corners_per_e);
@@ -2995,16 +2996,16 @@ INLINE void generate_proposals_10_general_at(
         const T_wide_t min_of_2 = MIN(T_wide_t, nms_corners_read_3, nms_corners_read_7);
         const T_wide_t max_of_2 = MAX(T_wide_t, nms_corners_read_4, nms_corners_read_8);
         const T_wide_t difference_6 = min_of_2 - max_of_2;
-        const T_wide_t common = MAX(T_wide_t, difference_5 * (T_wide_t)1.0f, (T_wide_t)0.0f) * MAX(T_wide_t, difference_6 * (T_wide_t)1.0f, (T_wide_t)0.0f);
-        const T_wide_t my_union = product + difference_3 * (T_wide_t)1.0f * (difference_4 * (T_wide_t)1.0f) - common;
+        const T_wide_t common = ROUNDED_PRODUCT(T_wide_t, MAX(T_wide_t, difference_5 * (T_wide_t)1.0f, (T_wide_t)0.0f), MAX(T_wide_t, difference_6 * (T_wide_t)1.0f, (T_wide_t)0.0f));
+        const T_wide_t my_union = value + ROUNDED_PRODUCT(T_wide_t, difference_3 * (T_wide_t)1.0f, difference_4 * (T_wide_t)1.0f) - common;
         T_wide_t chosen_2;
         if (my_union < (IS(T_wide_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) || my_union == (T_wide_t)INFINITY || isnan(my_union)) {
             const T_wide_t chosen = my_union < (T_wide_t)1.0f ? (IS(T_wide_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f) : IS(T_wide_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f;
             const truth test = (T_wide_t)1.0f <= chosen;
-            const T_wide_t common_2 = MAX(T_wide_t, test ? difference_5 * chosen : min_of * chosen - max_of * chosen, (T_wide_t)0.0f) * MAX(T_wide_t, test ? difference_6 * chosen : min_of_2 * chosen - max_of_2 * chosen, (T_wide_t)0.0f);
-            const T_wide_t product_2 = (test ? difference * chosen : nms_corners_read * chosen - nms_corners_read_2 * chosen) * (test ? difference_2 * chosen : nms_corners_read_3 * chosen - nms_corners_read_4 * chosen);
-            const T_wide_t product_3 = (test ? difference_3 * chosen : nms_corners_read_5 * chosen - nms_corners_read_6 * chosen) * (test ? difference_4 * chosen : nms_corners_read_7 * chosen - nms_corners_read_8 * chosen);
-            const T_wide_t gained_union = product_2 + product_3 - common_2;
+            const T_wide_t common_2 = ROUNDED_PRODUCT(T_wide_t, MAX(T_wide_t, test ? difference_5 * chosen : MULTIPLY_ADD(T_wide_t, min_of, chosen, -ROUNDED_PRODUCT(T_wide_t, max_of, chosen)), (T_wide_t)0.0f), MAX(T_wide_t, test ? difference_6 * chosen : MULTIPLY_ADD(T_wide_t, min_of_2, chosen, -ROUNDED_PRODUCT(T_wide_t, max_of_2, chosen)), (T_wide_t)0.0f));
+            const T_wide_t value_2 = ROUNDED_PRODUCT(T_wide_t, test ? difference * chosen : ROUNDED_PRODUCT(T_wide_t, nms_corners_read, chosen) - ROUNDED_PRODUCT(T_wide_t, nms_corners_read_2, chosen), test ? difference_2 * chosen : ROUNDED_PRODUCT(T_wide_t, nms_corners_read_3, chosen) - ROUNDED_PRODUCT(T_wide_t, nms_corners_read_4, chosen));
+            const T_wide_t value_3 = ROUNDED_PRODUCT(T_wide_t, test ? difference_3 * chosen : ROUNDED_PRODUCT(T_wide_t, nms_corners_read_5, chosen) - ROUNDED_PRODUCT(T_wide_t, nms_corners_read_6, chosen), test ? difference_4 * chosen : ROUNDED_PRODUCT(T_wide_t, nms_corners_read_7, chosen) - ROUNDED_PRODUCT(T_wide_t, nms_corners_read_8, chosen));
+            const T_wide_t gained_union = value_2 + value_3 - common_2;
             chosen_2 = common_2 / gained_union;
         } else {
             chosen_2 = common / my_union;
@@ -3155,16 +3156,16 @@ __kernel void generate_proposals_11_general(const Geometry geometry, __global i3
 typedef struct __attribute__((aligned(8))) {
     Slot threshold;
     Nest nest;
-    Form nms_open_at, top_k_values_2_at, nms_corners_at, nms_corners_at_2, nms_corners_at_3, nms_corners_at_4, nms_kept_corners_at, nms_kept_corners_at_2, nms_kept_corners_at_3, nms_kept_corners_at_4;
+    Form nms_open_at, top_k_values_2_at, nms_kept_corners_at, nms_kept_corners_at_2, nms_kept_corners_at_3, nms_kept_corners_at_4, nms_corners_at, nms_corners_at_2, nms_corners_at_3, nms_corners_at_4;
     Box my_interior, box, box_2;
-    Reach top_k_values_2_reach, nms_corners_reach, nms_kept_corners_reach, nms_open_reach;
+    Reach top_k_values_2_reach, nms_kept_corners_reach, nms_corners_reach, nms_open_reach;
     ix host, nms_kept_corners_per_s;
 } Geometry;
 
 #if BUILD_generate_proposals_12_row
 #define HELD_READS (GPU && HELD)
 INLINE void generate_proposals_12_row_at(
-    const Geometry *g, __global const T_wide_t *restrict top_k_values_2, __global const T_wide_t *restrict nms_corners, __global const T_wide_t *restrict nms_kept_corners, __global b8 *restrict nms_open,
+    const Geometry *g, __global const T_wide_t *restrict top_k_values_2, __global const T_wide_t *restrict nms_kept_corners, __global const T_wide_t *restrict nms_corners, __global b8 *restrict nms_open,
     const Point p, const int live, const bool interior, const Team team
 ) {
     ALIGN_TO(g->nms_kept_corners_at);
@@ -3174,7 +3175,7 @@ INLINE void generate_proposals_12_row_at(
     const T_wide_t nms_corners_read_3 = ELEMENT(T_wide_t, nms_corners, AT(g->nms_corners_at_3));
     const T_wide_t nms_corners_read_4 = ELEMENT(T_wide_t, nms_corners, AT(g->nms_corners_at_4));
     const T_wide_t difference_2 = nms_corners_read_3 - nms_corners_read_4;
-    const T_wide_t product = difference * (T_wide_t)1.0f * (difference_2 * (T_wide_t)1.0f);
+    const T_wide_t value = ROUNDED_PRODUCT(T_wide_t, difference * (T_wide_t)1.0f, difference_2 * (T_wide_t)1.0f);
     // Pass 1: max_of.
     START(RUNNING(i32_v), max_of_so_far, LOWEST(i32));
     if (RUNS(0)) {
@@ -3191,14 +3192,14 @@ INLINE void generate_proposals_12_row_at(
             const T_wide_t_v min_of_2 = MIN(T_wide_t_v, SPLAT(T_wide_t_v, nms_corners_read_3), nms_kept_corners_read_3);
             const T_wide_t_v max_of_3 = MAX(T_wide_t_v, SPLAT(T_wide_t_v, nms_corners_read_4), nms_kept_corners_read_4);
             const T_wide_t_v difference_6 = min_of_2 - max_of_3;
-            const T_wide_t_v common = MAX(T_wide_t_v, difference_5 * (T_wide_t)1.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)) * MAX(T_wide_t_v, difference_6 * (T_wide_t)1.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-            const T_wide_t_v my_union = product + difference_3 * (T_wide_t)1.0f * (difference_4 * (T_wide_t)1.0f) - common;
+            const T_wide_t_v common = ROUNDED_PRODUCT(T_wide_t_v, MAX(T_wide_t_v, difference_5 * (T_wide_t)1.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), MAX(T_wide_t_v, difference_6 * (T_wide_t)1.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)));
+            const T_wide_t_v my_union = MULTIPLY_ADD(T_wide_t_v, difference_3 * (T_wide_t)1.0f, difference_4 * (T_wide_t)1.0f, SPLAT(T_wide_t_v, value)) - common;
             const T_wide_t_v chosen = SELECT(T_wide_t_v, MASK(T_wide_t_v, my_union < (T_wide_t)1.0f), SPLAT(T_wide_t_v, IS(T_wide_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f), SPLAT(T_wide_t_v, IS(T_wide_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f));
             const truth_v test = MASK(T_wide_t_v, (T_wide_t)1.0f <= chosen);
-            const T_wide_t_v common_2 = MAX(T_wide_t_v, SELECT(T_wide_t_v, test, difference_5 * chosen, min_of * chosen - max_of_2 * chosen), SPLAT(T_wide_t_v, (T_wide_t)0.0f)) * MAX(T_wide_t_v, SELECT(T_wide_t_v, test, difference_6 * chosen, min_of_2 * chosen - max_of_3 * chosen), SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-            const T_wide_t_v product_2 = SELECT(T_wide_t_v, test, difference * chosen, nms_corners_read * chosen - nms_corners_read_2 * chosen) * SELECT(T_wide_t_v, test, difference_2 * chosen, nms_corners_read_3 * chosen - nms_corners_read_4 * chosen);
-            const T_wide_t_v product_3 = SELECT(T_wide_t_v, test, difference_3 * chosen, nms_kept_corners_read * chosen - nms_kept_corners_read_2 * chosen) * SELECT(T_wide_t_v, test, difference_4 * chosen, nms_kept_corners_read_3 * chosen - nms_kept_corners_read_4 * chosen);
-            const T_wide_t_v gained_union = product_2 + product_3 - common_2;
+            const T_wide_t_v common_2 = ROUNDED_PRODUCT(T_wide_t_v, MAX(T_wide_t_v, SELECT(T_wide_t_v, test, difference_5 * chosen, MULTIPLY_ADD(T_wide_t_v, min_of, chosen, -ROUNDED_PRODUCT(T_wide_t_v, max_of_2, chosen))), SPLAT(T_wide_t_v, (T_wide_t)0.0f)), MAX(T_wide_t_v, SELECT(T_wide_t_v, test, difference_6 * chosen, MULTIPLY_ADD(T_wide_t_v, min_of_2, chosen, -ROUNDED_PRODUCT(T_wide_t_v, max_of_3, chosen))), SPLAT(T_wide_t_v, (T_wide_t)0.0f)));
+            const T_wide_t_v value_2 = ROUNDED_PRODUCT(T_wide_t_v, SELECT(T_wide_t_v, test, difference * chosen, ROUNDED_PRODUCT(T_wide_t_v, SPLAT(T_wide_t_v, nms_corners_read), chosen) - ROUNDED_PRODUCT(T_wide_t_v, SPLAT(T_wide_t_v, nms_corners_read_2), chosen)), SELECT(T_wide_t_v, test, difference_2 * chosen, ROUNDED_PRODUCT(T_wide_t_v, SPLAT(T_wide_t_v, nms_corners_read_3), chosen) - ROUNDED_PRODUCT(T_wide_t_v, SPLAT(T_wide_t_v, nms_corners_read_4), chosen)));
+            const T_wide_t_v value_3 = MULTIPLY_ADD(T_wide_t_v, SELECT(T_wide_t_v, test, difference_3 * chosen, ROUNDED_PRODUCT(T_wide_t_v, nms_kept_corners_read, chosen) - ROUNDED_PRODUCT(T_wide_t_v, nms_kept_corners_read_2, chosen)), SELECT(T_wide_t_v, test, difference_4 * chosen, ROUNDED_PRODUCT(T_wide_t_v, nms_kept_corners_read_3, chosen) - ROUNDED_PRODUCT(T_wide_t_v, nms_kept_corners_read_4, chosen)), value_2);
+            const T_wide_t_v gained_union = value_3 - common_2;
             const T_wide_t_v chosen_2 = SELECT(T_wide_t_v, (MASK(T_wide_t_v, my_union < (IS(T_wide_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30))) | MASK(T_wide_t_v, my_union == (T_wide_t)INFINITY)) | MASK(T_wide_t_v, isnan(my_union)), common_2 / gained_union, common / my_union);
             TAKE(RUNNING(i32_v), MAX, max_of_so_far, DUE_TERMS(i32_v, MAX, MASK(T_wide_t_v, SCALAR(T_wide_t, g->threshold) < chosen_2) ? SPLAT(i32_v, 1) : SPLAT(i32_v, 0), LOWEST(i32)));
         })
@@ -3216,7 +3217,7 @@ INLINE void generate_proposals_12_row_at(
 
 #if BUILD_generate_proposals_12_row
 // A team for each row, with vectors along it.
-ENTRY(generate_proposals_12_row)(GEOMETRY_PARAMETER, __global const T_wide_t *restrict top_k_values_2, __global const T_wide_t *restrict nms_corners, __global const T_wide_t *restrict nms_kept_corners, __global b8 *restrict nms_open) {
+ENTRY(generate_proposals_12_row)(GEOMETRY_PARAMETER, __global const T_wide_t *restrict top_k_values_2, __global const T_wide_t *restrict nms_kept_corners, __global const T_wide_t *restrict nms_corners, __global b8 *restrict nms_open) {
     LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
@@ -3233,13 +3234,13 @@ ENTRY(generate_proposals_12_row)(GEOMETRY_PARAMETER, __global const T_wide_t *re
     const ix tile = group * (ix)teams + number;
     const Team team = {member, TEAM, teams == 1 || tile < g->nest.count, scratch, first, stride, true};
     const Point p = locate(&g->nest, min(tile, g->nest.count - 1));
-    generate_proposals_12_row_at(g, top_k_values_2, nms_corners, nms_kept_corners, nms_open, p, VEC, RUN_IN(g->my_interior, 1), team);
+    generate_proposals_12_row_at(g, top_k_values_2, nms_kept_corners, nms_corners, nms_open, p, VEC, RUN_IN(g->my_interior, 1), team);
 #else
     const Team team = {0, 1, true};
     Point p = locate(&g->nest, group);
     for (const ix stop = min(p.at[0] + g->nest.run, g->nest.extent[0]); p.at[0] < stop; p.at[0] += 1) {
         const int live = VEC;
-        generate_proposals_12_row_at(g, top_k_values_2, nms_corners, nms_kept_corners, nms_open, p, live, RUN_IN(g->my_interior, 1), team);
+        generate_proposals_12_row_at(g, top_k_values_2, nms_kept_corners, nms_corners, nms_open, p, live, RUN_IN(g->my_interior, 1), team);
     }
     END_STREAM();
 #endif
@@ -3249,7 +3250,7 @@ ENTRY(generate_proposals_12_row)(GEOMETRY_PARAMETER, __global const T_wide_t *re
 #if BUILD_generate_proposals_12_column
 #define HELD_READS HELD
 INLINE void generate_proposals_12_column_at(
-    const Geometry *g, __global const T_wide_t *restrict top_k_values_2, __global const T_wide_t *restrict nms_corners, __global const T_wide_t *restrict nms_kept_corners, __global b8 *restrict nms_open,
+    const Geometry *g, __global const T_wide_t *restrict top_k_values_2, __global const T_wide_t *restrict nms_kept_corners, __global const T_wide_t *restrict nms_corners, __global b8 *restrict nms_open,
     const Point p, const int live, const bool interior, const Team team
 ) {
     const T_wide_t_v nms_corners_read = READ(T_wide_t_v, nms_corners, AT(g->nms_corners_at), STEP_OF(g->nms_corners_at));
@@ -3258,7 +3259,7 @@ INLINE void generate_proposals_12_column_at(
     const T_wide_t_v nms_corners_read_3 = READ(T_wide_t_v, nms_corners, AT(g->nms_corners_at_3), STEP_OF(g->nms_corners_at_3));
     const T_wide_t_v nms_corners_read_4 = READ(T_wide_t_v, nms_corners, AT(g->nms_corners_at_4), STEP_OF(g->nms_corners_at_4));
     const T_wide_t_v difference_2 = nms_corners_read_3 - nms_corners_read_4;
-    const T_wide_t_v product = difference * (T_wide_t)1.0f * (difference_2 * (T_wide_t)1.0f);
+    const T_wide_t_v value = ROUNDED_PRODUCT(T_wide_t_v, difference * (T_wide_t)1.0f, difference_2 * (T_wide_t)1.0f);
     // Pass 1: max_of.
     i32_v max_of = SPLAT(i32_v, LOWEST(i32));
     if (RUNS(0)) {
@@ -3275,14 +3276,14 @@ INLINE void generate_proposals_12_column_at(
             const T_wide_t_v min_of_2 = MIN(T_wide_t_v, nms_corners_read_3, nms_kept_corners_read_3);
             const T_wide_t_v max_of_3 = MAX(T_wide_t_v, nms_corners_read_4, nms_kept_corners_read_4);
             const T_wide_t_v difference_6 = min_of_2 - max_of_3;
-            const T_wide_t_v common = MAX(T_wide_t_v, difference_5 * (T_wide_t)1.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)) * MAX(T_wide_t_v, difference_6 * (T_wide_t)1.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-            const T_wide_t_v my_union = product + difference_3 * (T_wide_t)1.0f * (difference_4 * (T_wide_t)1.0f) - common;
+            const T_wide_t_v common = ROUNDED_PRODUCT(T_wide_t_v, MAX(T_wide_t_v, difference_5 * (T_wide_t)1.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), MAX(T_wide_t_v, difference_6 * (T_wide_t)1.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)));
+            const T_wide_t_v my_union = MULTIPLY_ADD(T_wide_t_v, difference_3 * (T_wide_t)1.0f, difference_4 * (T_wide_t)1.0f, value) - common;
             const T_wide_t_v chosen = SELECT(T_wide_t_v, MASK(T_wide_t_v, my_union < (T_wide_t)1.0f), SPLAT(T_wide_t_v, IS(T_wide_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f), SPLAT(T_wide_t_v, IS(T_wide_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f));
             const truth_v test = MASK(T_wide_t_v, (T_wide_t)1.0f <= chosen);
-            const T_wide_t_v common_2 = MAX(T_wide_t_v, SELECT(T_wide_t_v, test, difference_5 * chosen, min_of * chosen - max_of_2 * chosen), SPLAT(T_wide_t_v, (T_wide_t)0.0f)) * MAX(T_wide_t_v, SELECT(T_wide_t_v, test, difference_6 * chosen, min_of_2 * chosen - max_of_3 * chosen), SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-            const T_wide_t_v product_2 = SELECT(T_wide_t_v, test, difference * chosen, nms_corners_read * chosen - nms_corners_read_2 * chosen) * SELECT(T_wide_t_v, test, difference_2 * chosen, nms_corners_read_3 * chosen - nms_corners_read_4 * chosen);
-            const T_wide_t_v product_3 = SELECT(T_wide_t_v, test, difference_3 * chosen, nms_kept_corners_read * chosen - nms_kept_corners_read_2 * chosen) * SELECT(T_wide_t_v, test, difference_4 * chosen, nms_kept_corners_read_3 * chosen - nms_kept_corners_read_4 * chosen);
-            const T_wide_t_v gained_union = product_2 + product_3 - common_2;
+            const T_wide_t_v common_2 = ROUNDED_PRODUCT(T_wide_t_v, MAX(T_wide_t_v, SELECT(T_wide_t_v, test, difference_5 * chosen, MULTIPLY_ADD(T_wide_t_v, min_of, chosen, -ROUNDED_PRODUCT(T_wide_t_v, max_of_2, chosen))), SPLAT(T_wide_t_v, (T_wide_t)0.0f)), MAX(T_wide_t_v, SELECT(T_wide_t_v, test, difference_6 * chosen, MULTIPLY_ADD(T_wide_t_v, min_of_2, chosen, -ROUNDED_PRODUCT(T_wide_t_v, max_of_3, chosen))), SPLAT(T_wide_t_v, (T_wide_t)0.0f)));
+            const T_wide_t_v value_2 = ROUNDED_PRODUCT(T_wide_t_v, SELECT(T_wide_t_v, test, difference * chosen, ROUNDED_PRODUCT(T_wide_t_v, nms_corners_read, chosen) - ROUNDED_PRODUCT(T_wide_t_v, nms_corners_read_2, chosen)), SELECT(T_wide_t_v, test, difference_2 * chosen, ROUNDED_PRODUCT(T_wide_t_v, nms_corners_read_3, chosen) - ROUNDED_PRODUCT(T_wide_t_v, nms_corners_read_4, chosen)));
+            const T_wide_t_v value_3 = MULTIPLY_ADD(T_wide_t_v, SELECT(T_wide_t_v, test, difference_3 * chosen, ROUNDED_PRODUCT(T_wide_t_v, nms_kept_corners_read, chosen) - ROUNDED_PRODUCT(T_wide_t_v, nms_kept_corners_read_2, chosen)), SELECT(T_wide_t_v, test, difference_4 * chosen, ROUNDED_PRODUCT(T_wide_t_v, nms_kept_corners_read_3, chosen) - ROUNDED_PRODUCT(T_wide_t_v, nms_kept_corners_read_4, chosen)), value_2);
+            const T_wide_t_v gained_union = value_3 - common_2;
             const T_wide_t_v chosen_2 = SELECT(T_wide_t_v, (MASK(T_wide_t_v, my_union < (IS(T_wide_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30))) | MASK(T_wide_t_v, my_union == (T_wide_t)INFINITY)) | MASK(T_wide_t_v, isnan(my_union)), common_2 / gained_union, common / my_union);
             if (due) max_of = MAX(i32_v, max_of, MASK(T_wide_t_v, SCALAR(T_wide_t, g->threshold) < chosen_2) ? SPLAT(i32_v, 1) : SPLAT(i32_v, 0));
         })
@@ -3299,7 +3300,7 @@ INLINE void generate_proposals_12_column_at(
 
 #if BUILD_generate_proposals_12_column
 // A team for each few columns, with vectors across them.
-ENTRY(generate_proposals_12_column)(GEOMETRY_PARAMETER, __global const T_wide_t *restrict top_k_values_2, __global const T_wide_t *restrict nms_corners, __global const T_wide_t *restrict nms_kept_corners, __global b8 *restrict nms_open) {
+ENTRY(generate_proposals_12_column)(GEOMETRY_PARAMETER, __global const T_wide_t *restrict top_k_values_2, __global const T_wide_t *restrict nms_kept_corners, __global const T_wide_t *restrict nms_corners, __global b8 *restrict nms_open) {
     LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
@@ -3316,13 +3317,13 @@ ENTRY(generate_proposals_12_column)(GEOMETRY_PARAMETER, __global const T_wide_t 
     const ix tile = group * (ix)teams + number;
     const Team team = {member, TEAM, teams == 1 || tile < g->nest.count, scratch, first, stride, false};
     const Point p = locate(&g->nest, min(tile, g->nest.count - 1));
-    generate_proposals_12_column_at(g, top_k_values_2, nms_corners, nms_kept_corners, nms_open, p, VEC, RUN_IN(g->my_interior, VEC), team);
+    generate_proposals_12_column_at(g, top_k_values_2, nms_kept_corners, nms_corners, nms_open, p, VEC, RUN_IN(g->my_interior, VEC), team);
 #else
     const Team team = {0, 1, true};
     Point p = locate(&g->nest, group);
     for (const ix stop = min(p.at[0] + g->nest.run, g->nest.extent[0]); p.at[0] < stop; p.at[0] += VEC) {
         const int live = min((ix)VEC, stop - p.at[0]);
-        generate_proposals_12_column_at(g, top_k_values_2, nms_corners, nms_kept_corners, nms_open, p, live, RUN_IN(g->my_interior, live), team);
+        generate_proposals_12_column_at(g, top_k_values_2, nms_kept_corners, nms_corners, nms_open, p, live, RUN_IN(g->my_interior, live), team);
     }
     END_STREAM();
 #endif
@@ -3340,14 +3341,14 @@ ENTRY(generate_proposals_12_column)(GEOMETRY_PARAMETER, __global const T_wide_t 
 typedef struct __attribute__((aligned(8))) {
     Slot threshold;
     Nest nest;
-    Form nms_open_at, c_at, top_k_values_2_at, nms_corners_at, nms_corners_at_2, nms_corners_at_3, nms_corners_at_4, nms_kept_corners_at, nms_kept_corners_at_2, nms_kept_corners_at_3, nms_kept_corners_at_4;
-    Reach top_k_values_2_reach, nms_corners_reach, nms_kept_corners_reach, nms_open_reach;
+    Form nms_open_at, c_at, top_k_values_2_at, nms_kept_corners_at, nms_kept_corners_at_2, nms_kept_corners_at_3, nms_kept_corners_at_4, nms_corners_at, nms_corners_at_2, nms_corners_at_3, nms_corners_at_4;
+    Reach top_k_values_2_reach, nms_kept_corners_reach, nms_corners_reach, nms_open_reach;
     ix host, K, host_2, nms_kept_corners_per_s;
 } Geometry;
 
 #if BUILD_generate_proposals_12_general
 INLINE void generate_proposals_12_general_at(
-    const Geometry *g, __global const T_wide_t *restrict top_k_values_2, __global const T_wide_t *restrict nms_corners, __global const T_wide_t *restrict nms_kept_corners, __global b8 *restrict nms_open,
+    const Geometry *g, __global const T_wide_t *restrict top_k_values_2, __global const T_wide_t *restrict nms_kept_corners, __global const T_wide_t *restrict nms_corners, __global b8 *restrict nms_open,
     const Point p
 ) {
     const ix c = AT(g->c_at);
@@ -3366,7 +3367,7 @@ INLINE void generate_proposals_12_general_at(
     const T_wide_t nms_corners_read_3 = ELEMENT(T_wide_t, nms_corners, AT(g->nms_corners_at_3));
     const T_wide_t nms_corners_read_4 = ELEMENT(T_wide_t, nms_corners, AT(g->nms_corners_at_4));
     const T_wide_t difference_2 = nms_corners_read_3 - nms_corners_read_4;
-    const T_wide_t product = difference * (T_wide_t)1.0f * (difference_2 * (T_wide_t)1.0f);
+    const T_wide_t value = ROUNDED_PRODUCT(T_wide_t, difference * (T_wide_t)1.0f, difference_2 * (T_wide_t)1.0f);
     i32 max_of = LOWEST(i32);
     for (ix s = 0; s < g->host_2; s++) {
         const T_wide_t nms_kept_corners_read = ELEMENT(T_wide_t, nms_kept_corners, AT(g->nms_kept_corners_at) + s * g->nms_kept_corners_per_s);
@@ -3381,16 +3382,16 @@ INLINE void generate_proposals_12_general_at(
         const T_wide_t min_of_2 = MIN(T_wide_t, nms_corners_read_3, nms_kept_corners_read_3);
         const T_wide_t max_of_3 = MAX(T_wide_t, nms_corners_read_4, nms_kept_corners_read_4);
         const T_wide_t difference_6 = min_of_2 - max_of_3;
-        const T_wide_t common = MAX(T_wide_t, difference_5 * (T_wide_t)1.0f, (T_wide_t)0.0f) * MAX(T_wide_t, difference_6 * (T_wide_t)1.0f, (T_wide_t)0.0f);
-        const T_wide_t my_union = product + difference_3 * (T_wide_t)1.0f * (difference_4 * (T_wide_t)1.0f) - common;
+        const T_wide_t common = ROUNDED_PRODUCT(T_wide_t, MAX(T_wide_t, difference_5 * (T_wide_t)1.0f, (T_wide_t)0.0f), MAX(T_wide_t, difference_6 * (T_wide_t)1.0f, (T_wide_t)0.0f));
+        const T_wide_t my_union = MULTIPLY_ADD(T_wide_t, difference_3 * (T_wide_t)1.0f, difference_4 * (T_wide_t)1.0f, value) - common;
         T_wide_t chosen_3;
         if (my_union < (IS(T_wide_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) || my_union == (T_wide_t)INFINITY || isnan(my_union)) {
             const T_wide_t chosen_2 = my_union < (T_wide_t)1.0f ? (IS(T_wide_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f) : IS(T_wide_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f;
             const truth test_2 = (T_wide_t)1.0f <= chosen_2;
-            const T_wide_t common_2 = MAX(T_wide_t, test_2 ? difference_5 * chosen_2 : min_of * chosen_2 - max_of_2 * chosen_2, (T_wide_t)0.0f) * MAX(T_wide_t, test_2 ? difference_6 * chosen_2 : min_of_2 * chosen_2 - max_of_3 * chosen_2, (T_wide_t)0.0f);
-            const T_wide_t product_2 = (test_2 ? difference * chosen_2 : nms_corners_read * chosen_2 - nms_corners_read_2 * chosen_2) * (test_2 ? difference_2 * chosen_2 : nms_corners_read_3 * chosen_2 - nms_corners_read_4 * chosen_2);
-            const T_wide_t product_3 = (test_2 ? difference_3 * chosen_2 : nms_kept_corners_read * chosen_2 - nms_kept_corners_read_2 * chosen_2) * (test_2 ? difference_4 * chosen_2 : nms_kept_corners_read_3 * chosen_2 - nms_kept_corners_read_4 * chosen_2);
-            const T_wide_t gained_union = product_2 + product_3 - common_2;
+            const T_wide_t common_2 = ROUNDED_PRODUCT(T_wide_t, MAX(T_wide_t, test_2 ? difference_5 * chosen_2 : MULTIPLY_ADD(T_wide_t, min_of, chosen_2, -ROUNDED_PRODUCT(T_wide_t, max_of_2, chosen_2)), (T_wide_t)0.0f), MAX(T_wide_t, test_2 ? difference_6 * chosen_2 : MULTIPLY_ADD(T_wide_t, min_of_2, chosen_2, -ROUNDED_PRODUCT(T_wide_t, max_of_3, chosen_2)), (T_wide_t)0.0f));
+            const T_wide_t value_2 = ROUNDED_PRODUCT(T_wide_t, test_2 ? difference * chosen_2 : ROUNDED_PRODUCT(T_wide_t, nms_corners_read, chosen_2) - ROUNDED_PRODUCT(T_wide_t, nms_corners_read_2, chosen_2), test_2 ? difference_2 * chosen_2 : ROUNDED_PRODUCT(T_wide_t, nms_corners_read_3, chosen_2) - ROUNDED_PRODUCT(T_wide_t, nms_corners_read_4, chosen_2));
+            const T_wide_t value_3 = MULTIPLY_ADD(T_wide_t, test_2 ? difference_3 * chosen_2 : ROUNDED_PRODUCT(T_wide_t, nms_kept_corners_read, chosen_2) - ROUNDED_PRODUCT(T_wide_t, nms_kept_corners_read_2, chosen_2), test_2 ? difference_4 * chosen_2 : ROUNDED_PRODUCT(T_wide_t, nms_kept_corners_read_3, chosen_2) - ROUNDED_PRODUCT(T_wide_t, nms_kept_corners_read_4, chosen_2), value_2);
+            const T_wide_t gained_union = value_3 - common_2;
             chosen_3 = common_2 / gained_union;
         } else {
             chosen_3 = common / my_union;
@@ -3404,13 +3405,13 @@ INLINE void generate_proposals_12_general_at(
 
 #if BUILD_generate_proposals_12_general
 // Any strides, one element at a time.
-__kernel void generate_proposals_12_general(const Geometry geometry, __global const T_wide_t *restrict top_k_values_2, __global const T_wide_t *restrict nms_corners, __global const T_wide_t *restrict nms_kept_corners, __global b8 *restrict nms_open) {
+__kernel void generate_proposals_12_general(const Geometry geometry, __global const T_wide_t *restrict top_k_values_2, __global const T_wide_t *restrict nms_kept_corners, __global const T_wide_t *restrict nms_corners, __global b8 *restrict nms_open) {
     const Geometry *g = &geometry;
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
     for (const ix stop = min(p.at[0] + g->nest.run, g->nest.extent[0]); p.at[0] < stop;) {
-        generate_proposals_12_general_at(g, top_k_values_2, nms_corners, nms_kept_corners, nms_open, p);
+        generate_proposals_12_general_at(g, top_k_values_2, nms_kept_corners, nms_corners, nms_open, p);
         p.at[0]++;
     }
 }
@@ -3561,6 +3562,8 @@ __kernel void generate_proposals_13_general(const Geometry geometry, __global co
 
 #define T_wide_t WIDE(TYPE_T)
 #define T_wide_t_v LANES(T_wide_t)
+#define short_sum1_t TYPE_short_sum1
+#define short_sum1_t_v LANES(short_sum1_t)
 
 typedef struct __attribute__((aligned(8))) {
     Slot host;
@@ -3576,13 +3579,13 @@ INLINE void generate_proposals_14_stencil_masked_at(
     Point p, const int live, const bool interior
 ) {
     const ix_v s = AT_LANES(g->s_at);
-    i32_v sum_of = SPLAT(i32_v, 0);
+    short_sum1_t_v sum_of = SPLAT(short_sum1_t_v, (short_sum1_t)0);
     UNROLL_SOME for (ix c = 0; c < 64; c++) {
         const i32_v nms_totals_read = READ(i32_v, nms_totals, AT(g->nms_totals_at_2) + c * g->nms_totals_per_c, STEP_OF(g->nms_totals_at_2));
-        sum_of = ADD(i32_v, sum_of, CONVERT(i32_v, truth_v, MASK(ix_v, SATURATE(ix_v, i32_v, nms_totals_read, 1.0f, 0) <= s), 1.0f, 0));
+        sum_of = ADD(short_sum1_t_v, sum_of, CAST(short_sum1_t_v, CONVERT(i32_v, truth_v, MASK(ix_v, SATURATE(ix_v, i32_v, nms_totals_read, 1.0f, 0) <= s), 1.0f, 0)));
     }
-    const i32_v n = ADD(i32_v, SPLAT(i32_v, SCALAR(i32, g->host)), sum_of);
-    const ix_v value = CAST(ix_v, n);
+    const i64_v n = ADD(i64_v, SPLAT(i64_v, SCALAR(i64, g->host)), CAST(i64_v, sum_of));
+    const ix_v value = SATURATE(ix_v, i64_v, n, 1.0f, 0);
     const truth_v test = MASK(ix_v, 0 <= value) & MASK(ix_v, value < g->host_2);
     EACH_LAYER {
         const i32_v nms_kept_read = READ(i32_v, nms_kept, AT(g->nms_kept_at), STEP_OF(g->nms_kept_at));
@@ -3652,7 +3655,7 @@ INLINE void generate_proposals_14_stencil_masked_at(
             const T_wide_t_v nms_kept_corners_read_4 = READ(T_wide_t_v, nms_kept_corners, AT(g->nms_kept_corners_at_4), STEP_OF(g->nms_kept_corners_at_4));
             chosen_8 = SELECT(T_wide_t_v, test_9, chosen_8, nms_kept_corners_read_4);
         }
-        WRITE(i32_v, nms_kept, AT(g->nms_kept_at), STEP_OF(g->nms_kept_at), fills ? n : nms_kept_read);
+        WRITE(i32_v, nms_kept, AT(g->nms_kept_at), STEP_OF(g->nms_kept_at), CAST(i32_v, SELECT(i64_v, fills, n, CAST(i64_v, nms_kept_read))));
         WRITE(T_wide_t_v, nms_kept_corners, AT(g->nms_kept_corners_at), STEP_OF(g->nms_kept_corners_at), chosen_2);
         WRITE(T_wide_t_v, nms_kept_corners, AT(g->nms_kept_corners_at_2), STEP_OF(g->nms_kept_corners_at_2), chosen_4);
         WRITE(T_wide_t_v, nms_kept_corners, AT(g->nms_kept_corners_at_3), STEP_OF(g->nms_kept_corners_at_3), chosen_6);
@@ -3714,6 +3717,8 @@ ENTRY(generate_proposals_14_stencil_masked)(GEOMETRY_PARAMETER, __global const i
 
 #define T_wide_t WIDE(TYPE_T)
 #define T_wide_t_v LANES(T_wide_t)
+#define short_sum1_t TYPE_short_sum1
+#define short_sum1_t_v LANES(short_sum1_t)
 
 typedef struct __attribute__((aligned(8))) {
     Slot host;
@@ -3732,13 +3737,13 @@ INLINE void generate_proposals_14_general_at(
     const ix s = AT(g->s_at);
     const i32 nms_totals_read = ELEMENT(i32, nms_totals, AT(g->nms_totals_at));
     const truth fills = nms_kept_read < 0 && s < SATURATE(ix, i32, nms_totals_read, 1.0f, 0);
-    i32 sum_of = 0;
+    short_sum1_t sum_of = (short_sum1_t)0;
     UNROLL_SOME for (ix c = 0; c < 64; c++) {
         const i32 nms_totals_read_2 = ELEMENT(i32, nms_totals, AT(g->nms_totals_at_2) + c * g->nms_totals_per_c);
-        sum_of = ADD(i32, sum_of, CONVERT(i32, truth, SATURATE(ix, i32, nms_totals_read_2, 1.0f, 0) <= s, 1.0f, 0));
+        sum_of = ADD(short_sum1_t, sum_of, CAST(short_sum1_t, CONVERT(i32, truth, SATURATE(ix, i32, nms_totals_read_2, 1.0f, 0) <= s, 1.0f, 0)));
     }
-    const i32 n = ADD(i32, SCALAR(i32, g->host), sum_of);
-    const ix value = CAST(ix, n);
+    const i64 n = ADD(i64, SCALAR(i64, g->host), CAST(i64, sum_of));
+    const ix value = SATURATE(ix, i64, n, 1.0f, 0);
     const truth test = 0 <= value && value < g->host_2;
     T_wide_t chosen_2;
     if (fills) {
@@ -3788,7 +3793,7 @@ INLINE void generate_proposals_14_general_at(
         const T_wide_t nms_kept_corners_read_4 = ELEMENT(T_wide_t, nms_kept_corners, AT(g->nms_kept_corners_at_4));
         chosen_8 = nms_kept_corners_read_4;
     }
-    SET(i32, nms_kept, AT(g->nms_kept_at), fills ? n : nms_kept_read);
+    SET(i32, nms_kept, AT(g->nms_kept_at), CAST(i32, fills ? n : CAST(i64, nms_kept_read)));
     SET(T_wide_t, nms_kept_corners, AT(g->nms_kept_corners_at), chosen_2);
     SET(T_wide_t, nms_kept_corners, AT(g->nms_kept_corners_at_2), chosen_4);
     SET(T_wide_t, nms_kept_corners, AT(g->nms_kept_corners_at_3), chosen_6);

@@ -74,6 +74,7 @@ def plan(call: Call) -> None:
     proposals = call.output("proposals", call.types["T"], (M, 4))
     confidences = call.output("confidences", call.types["T"], (M,))
     count = call.output("count", "i64", ())
+    short_sum1 = planning.fits_32_bits(planning.span_mul((0, 1), (0, 64)))
     target = call.target
     if target is None:
         return
@@ -434,15 +435,15 @@ def plan(call: Call) -> None:
             boxes_at = planning.form(boxes.offset, (planning.at(boxes.strides, 0), planning.at(boxes.strides, 1)), start)
             p_at = planning.form(0, (0, 1), start)
             top_k_places_at = planning.form(top_k_places.offset + rounds % 2 * planning.at(top_k_places.strides, 0) + planning.ravel((), ()) * planning.at(top_k_places.strides, 1) + planning.ravel((), ()) * planning.at(top_k_places.strides, 3), (planning.at(top_k_places.strides, 2), 0), start)
-            anchors_at = planning.form(anchors.offset + planning.at(anchors.strides, 1), start, start)
             deltas_at = planning.form(deltas.offset + (planning.at(deltas.strides, 1) if layout == "NCHW" else 0) + (0 if layout == "NCHW" else planning.at(deltas.strides, 3)), start, start)
-            anchors_at_2 = planning.form(anchors.offset + 3 * planning.at(anchors.strides, 1), start, start)
+            anchors_at = planning.form(anchors.offset + 3 * planning.at(anchors.strides, 1), start, start)
+            anchors_at_2 = planning.form(anchors.offset + planning.at(anchors.strides, 1), start, start)
             deltas_at_2 = planning.form(deltas.offset + 3 * (planning.at(deltas.strides, 1) if layout == "NCHW" else 0) + 3 * (0 if layout == "NCHW" else planning.at(deltas.strides, 3)), start, start)
-            anchors_at_3 = planning.form(anchors.offset, start, start)
             deltas_at_3 = planning.form(deltas.offset, start, start)
-            anchors_at_4 = planning.form(anchors.offset + 2 * planning.at(anchors.strides, 1), start, start)
+            anchors_at_3 = planning.form(anchors.offset + 2 * planning.at(anchors.strides, 1), start, start)
+            anchors_at_4 = planning.form(anchors.offset, start, start)
             deltas_at_4 = planning.form(deltas.offset + 2 * (planning.at(deltas.strides, 1) if layout == "NCHW" else 0) + 2 * (0 if layout == "NCHW" else planning.at(deltas.strides, 3)), start, start)
-            forms = (*boxes_at, *p_at, *top_k_places_at, *anchors_at, *deltas_at, *anchors_at_2, *deltas_at_2, *anchors_at_3, *deltas_at_3, *anchors_at_4, *deltas_at_4)
+            forms = (*boxes_at, *p_at, *top_k_places_at, *deltas_at, *anchors_at, *anchors_at_2, *deltas_at_2, *deltas_at_3, *anchors_at_3, *anchors_at_4, *deltas_at_4)
             my_interior = planning.whole_box(extent)
             my_interior = planning.limit(my_interior, planning.form(-1 + P * Q * R, (-1, 0), start))
             my_interior = planning.limit(my_interior, planning.form(planning.ravel((), ()), start, start))
@@ -453,20 +454,20 @@ def plan(call: Call) -> None:
             axes = planning.collapse(extent, forms, boxes_2)
             if len(axes) != 24:
                 call.refuse("an intermediate has more than 8 axes that do not merge")
-            reaches = (*planning.reach((2, 1, P * Q * R, 1), top_k_places.strides, top_k_places.offset), *planning.reach((P if layout == "NCHW" else R, 4), anchors.strides, anchors.offset), *planning.reach((1, 4 * P if layout == "NCHW" else P, Q, R if layout == "NCHW" else 4 * R), deltas.strides, deltas.offset), *planning.reach(extent, boxes.strides, boxes.offset))
+            reaches = (*planning.reach((2, 1, P * Q * R, 1), top_k_places.strides, top_k_places.offset), *planning.reach((1, 4 * P if layout == "NCHW" else P, Q, R if layout == "NCHW" else 4 * R), deltas.strides, deltas.offset), *planning.reach((P if layout == "NCHW" else R, 4), anchors.strides, anchors.offset), *planning.reach(extent, boxes.strides, boxes.offset))
             part_2 = 0 <= planning.ravel((), ()) and planning.ravel((), ()) < 1
             part_3 = 4 * P if layout == "NCHW" else P
             part_4 = R if layout == "NCHW" else 4 * R
             part_5 = planning.at((1, part_3, Q, part_4), 4 + ((-3 if layout == "NHWC" else -2) + 1))
-            values = (A == 0, rounds % 2 >= 0 and rounds % 2 < 2 and part_2, part_2, A, P if layout == "NCHW" else R, planning.at(anchors.strides, 0), part_3, part_5 == 0, part_5, Q, part_4, (planning.at(deltas.strides, 1) if layout == "NCHW" else 0) * 4 + (0 if layout == "NCHW" else planning.at(deltas.strides, 3)) * 4, (0 if layout == "NCHW" else planning.at(deltas.strides, 1)) + (planning.at(deltas.strides, 2) if layout == "NCHW" else 0), (0 if layout == "NCHW" else planning.at(deltas.strides, 2)) + (planning.at(deltas.strides, 3) if layout == "NCHW" else 0), W == 0, W)
+            values = (A == 0, rounds % 2 >= 0 and rounds % 2 < 2 and part_2, part_2, A, part_3, part_5 == 0, part_5, Q, part_4, (planning.at(deltas.strides, 1) if layout == "NCHW" else 0) * 4 + (0 if layout == "NCHW" else planning.at(deltas.strides, 3)) * 4, (0 if layout == "NCHW" else planning.at(deltas.strides, 1)) + (planning.at(deltas.strides, 2) if layout == "NCHW" else 0), (0 if layout == "NCHW" else planning.at(deltas.strides, 2)) + (planning.at(deltas.strides, 3) if layout == "NCHW" else 0), P if layout == "NCHW" else R, planning.at(anchors.strides, 0), W == 0, W)
             part_6 = planning.span_div((-2147483648, 2147483647), (A, A))
             part_7 = planning.span_join(start, planning.span_sub((-2147483648, 2147483647), planning.span_mul(part_6, (A, A))))
             part_8 = planning.span_add(planning.span_mul((4, 4), part_7), (1, 1))
             part_9 = planning.span_join(start, planning.span_sub(part_6, planning.span_mul(planning.span_div(part_6, (part_5, part_5)), (part_5, part_5))))
             part_10 = planning.span_add(planning.span_mul((4, 4), part_7), (3, 3))
             part_11 = planning.span_add(planning.span_mul((4, 4), part_7), (2, 2))
-            narrow = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *values, A, W, part_5, *planning.reach(extent, (0, 1), 0), 3, 3, -2147483648, 2147483647, *part_7, *start, *part_6, *planning.span_div(part_6, (W, W)), *planning.span_join(part_8, planning.span_div(part_6, (part_5, part_5))), *planning.span_join(planning.span_div(part_6, (part_5, part_5)), part_9), *planning.span_join(part_9, part_8), *planning.span_div(part_6, (part_5, part_5)), *part_9, *planning.span_join(part_10, planning.span_div(part_6, (part_5, part_5))), *planning.span_join(part_9, part_10), 2, 2, *planning.span_join(start, planning.span_sub(part_6, planning.span_mul(planning.span_div(part_6, (W, W)), (W, W)))), *planning.span_join(planning.span_mul((4, 4), part_7), planning.span_div(part_6, (part_5, part_5))), *planning.span_join(part_9, planning.span_mul((4, 4), part_7)), *planning.span_join(part_11, planning.span_div(part_6, (part_5, part_5))), *planning.span_join(part_9, part_11), 1, 1))
-            fields = (*planning.reach((2, 1, P * Q * R, 1), top_k_places.strides, top_k_places.offset), *planning.reach((P if layout == "NCHW" else R, 4), anchors.strides, anchors.offset), *planning.reach((1, part_3, Q, part_4), deltas.strides, deltas.offset), 1, 0, *planning.divisor(A), *planning.divisor(W), *planning.divisor(part_5), *values)
+            narrow = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *values, A, part_5, W, *planning.reach(extent, (0, 1), 0), 3, 3, -2147483648, 2147483647, *part_6, *start, *planning.span_join(part_8, planning.span_div(part_6, (part_5, part_5))), *planning.span_join(planning.span_div(part_6, (part_5, part_5)), part_9), *planning.span_join(part_9, part_8), *part_7, *planning.span_div(part_6, (part_5, part_5)), *part_9, *planning.span_div(part_6, (W, W)), *planning.span_join(part_10, planning.span_div(part_6, (part_5, part_5))), *planning.span_join(part_9, part_10), 2, 2, *planning.span_join(planning.span_mul((4, 4), part_7), planning.span_div(part_6, (part_5, part_5))), *planning.span_join(part_9, planning.span_mul((4, 4), part_7)), *planning.span_join(start, planning.span_sub(part_6, planning.span_mul(planning.span_div(part_6, (W, W)), (W, W)))), *planning.span_join(part_11, planning.span_div(part_6, (part_5, part_5))), *planning.span_join(part_9, part_11), 1, 1))
+            fields = (*planning.reach((2, 1, P * Q * R, 1), top_k_places.strides, top_k_places.offset), *planning.reach((1, part_3, Q, part_4), deltas.strides, deltas.offset), *planning.reach((P if layout == "NCHW" else R, 4), anchors.strides, anchors.offset), 1, 0, *planning.divisor(A), *planning.divisor(part_5), *planning.divisor(W), *values)
             steady = (*p_at, *top_k_places_at)
             widest = planning.floordiv(16, max(planning.BYTES[planning.WIDE[call.types["T"]]], 1))
             part_12 = planning.step(axes, boxes_at, 0) == 0
@@ -507,7 +508,7 @@ def plan(call: Call) -> None:
                     groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
                     geometry=planning.geometry(index, ((planning.WIDE[call.types["T"]], planning.convert(spatial_scale, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(planning.at(image_size, 0) - 1, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(planning.at(image_size, 1) - 1, planning.WIDE[call.types["T"]])),), (*planning.tiles(tiled, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, boxes_2), *fields)),
-                    buffers=("$workspace", "anchors", "deltas", "$workspace"),
+                    buffers=("$workspace", "deltas", "anchors", "$workspace"),
                     faults=("detection.op:59: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places",),
                     may_fault=not planning.covers(my_interior, extent),
                 )
@@ -551,20 +552,20 @@ def plan(call: Call) -> None:
                     groups=planning.ceildiv(planning.tile_count(tiled_2, run, rows), group),
                     group_size=group,
                     geometry=planning.geometry(index_2, ((planning.WIDE[call.types["T"]], planning.convert(spatial_scale, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(planning.at(image_size, 0) - 1, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(planning.at(image_size, 1) - 1, planning.WIDE[call.types["T"]])),), (*planning.tiles(tiled_2, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_5, extent, forms), *planning.place_boxes(axes_5, extent, boxes_2), *fields)),
-                    buffers=("$workspace", "anchors", "deltas", "$workspace"),
+                    buffers=("$workspace", "deltas", "anchors", "$workspace"),
                     faults=("detection.op:59: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places",),
                     may_fault=not planning.covers(my_interior, extent),
                 )
                 return
 
             n_at = planning.form(0, (1, 0), start)
-            forms_2 = (*boxes_at, *p_at, *n_at, *top_k_places_at, *anchors_at, *deltas_at, *anchors_at_2, *deltas_at_2, *anchors_at_3, *deltas_at_3, *anchors_at_4, *deltas_at_4)
+            forms_2 = (*boxes_at, *p_at, *n_at, *top_k_places_at, *deltas_at, *anchors_at, *anchors_at_2, *deltas_at_2, *deltas_at_3, *anchors_at_3, *anchors_at_4, *deltas_at_4)
             axes_6 = planning.collapse(extent, forms_2, ())
             if len(axes_6) != 24:
                 call.refuse("an intermediate has more than 8 axes that do not merge")
-            values_2 = (A == 0, rounds % 2 >= 0 and rounds % 2 < 2 and part_2, P * Q * R, part_2, A, P if layout == "NCHW" else R, planning.at(anchors.strides, 0), part_3, part_5 == 0, part_5, Q, part_4, (planning.at(deltas.strides, 1) if layout == "NCHW" else 0) * 4 + (0 if layout == "NCHW" else planning.at(deltas.strides, 3)) * 4, (0 if layout == "NCHW" else planning.at(deltas.strides, 1)) + (planning.at(deltas.strides, 2) if layout == "NCHW" else 0), (0 if layout == "NCHW" else planning.at(deltas.strides, 2)) + (planning.at(deltas.strides, 3) if layout == "NCHW" else 0), W == 0, W)
-            narrow_2 = planning.fits_32_bits((math.prod(extent) + 1048576, *forms_2, *reaches, *values_2, A, W, part_5, *planning.reach(extent, (0, 1), 0), 3, 3, *planning.reach(extent, (1, 0), 0), -2147483648, 2147483647, *part_7, *start, *part_6, *planning.span_div(part_6, (W, W)), *planning.span_join(part_8, planning.span_div(part_6, (part_5, part_5))), *planning.span_join(planning.span_div(part_6, (part_5, part_5)), part_9), *planning.span_join(part_9, part_8), *planning.span_div(part_6, (part_5, part_5)), *part_9, *planning.span_join(part_10, planning.span_div(part_6, (part_5, part_5))), *planning.span_join(part_9, part_10), 2, 2, *planning.span_join(start, planning.span_sub(part_6, planning.span_mul(planning.span_div(part_6, (W, W)), (W, W)))), *planning.span_join(planning.span_mul((4, 4), part_7), planning.span_div(part_6, (part_5, part_5))), *planning.span_join(part_9, planning.span_mul((4, 4), part_7)), *planning.span_join(part_11, planning.span_div(part_6, (part_5, part_5))), *planning.span_join(part_9, part_11), 1, 1))
-            fields_2 = (*planning.reach((2, 1, P * Q * R, 1), top_k_places.strides, top_k_places.offset), *planning.reach((P if layout == "NCHW" else R, 4), anchors.strides, anchors.offset), *planning.reach((1, part_3, Q, part_4), deltas.strides, deltas.offset), 1, 0, *planning.divisor(A), *planning.divisor(W), *planning.divisor(part_5), *values_2)
+            values_2 = (A == 0, rounds % 2 >= 0 and rounds % 2 < 2 and part_2, P * Q * R, part_2, A, part_3, part_5 == 0, part_5, Q, part_4, (planning.at(deltas.strides, 1) if layout == "NCHW" else 0) * 4 + (0 if layout == "NCHW" else planning.at(deltas.strides, 3)) * 4, (0 if layout == "NCHW" else planning.at(deltas.strides, 1)) + (planning.at(deltas.strides, 2) if layout == "NCHW" else 0), (0 if layout == "NCHW" else planning.at(deltas.strides, 2)) + (planning.at(deltas.strides, 3) if layout == "NCHW" else 0), P if layout == "NCHW" else R, planning.at(anchors.strides, 0), W == 0, W)
+            narrow_2 = planning.fits_32_bits((math.prod(extent) + 1048576, *forms_2, *reaches, *values_2, A, part_5, W, *planning.reach(extent, (0, 1), 0), 3, 3, *planning.reach(extent, (1, 0), 0), -2147483648, 2147483647, *part_6, *start, *planning.span_join(part_8, planning.span_div(part_6, (part_5, part_5))), *planning.span_join(planning.span_div(part_6, (part_5, part_5)), part_9), *planning.span_join(part_9, part_8), *part_7, *planning.span_div(part_6, (part_5, part_5)), *part_9, *planning.span_div(part_6, (W, W)), *planning.span_join(part_10, planning.span_div(part_6, (part_5, part_5))), *planning.span_join(part_9, part_10), 2, 2, *planning.span_join(planning.span_mul((4, 4), part_7), planning.span_div(part_6, (part_5, part_5))), *planning.span_join(part_9, planning.span_mul((4, 4), part_7)), *planning.span_join(start, planning.span_sub(part_6, planning.span_mul(planning.span_div(part_6, (W, W)), (W, W)))), *planning.span_join(part_11, planning.span_div(part_6, (part_5, part_5))), *planning.span_join(part_9, part_11), 1, 1))
+            fields_2 = (*planning.reach((2, 1, P * Q * R, 1), top_k_places.strides, top_k_places.offset), *planning.reach((1, part_3, Q, part_4), deltas.strides, deltas.offset), *planning.reach((P if layout == "NCHW" else R, 4), anchors.strides, anchors.offset), 1, 0, *planning.divisor(A), *planning.divisor(part_5), *planning.divisor(W), *values_2)
             index_3 = call.knob("generate_proposals_4_general", "INDEX", 32) if narrow_2 else 64
             group = planning.power_of_two(min(128, target.largest_group)) if target.gpu else 1
             run = 1 if target.gpu else min(min(planning.at(axes_6, 0), 1024), planning.ceildiv(math.prod(extent), 4 * target.compute_units))
@@ -575,7 +576,7 @@ def plan(call: Call) -> None:
                 groups=planning.ceildiv(planning.tile_count(axes_6, run, 1), group),
                 group_size=group,
                 geometry=planning.geometry(index_3, ((planning.WIDE[call.types["T"]], planning.convert(spatial_scale, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(planning.at(image_size, 0) - 1, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(planning.at(image_size, 1) - 1, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes_6, run, 1, (1, 0, 0)), *planning.place_forms(axes_6, extent, forms_2), *planning.place_boxes(axes_6, extent, ()), *fields_2)),
-                buffers=("$workspace", "anchors", "deltas", "$workspace"),
+                buffers=("$workspace", "deltas", "anchors", "$workspace"),
                 faults=("detection.op:59: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places",),
                 may_fault=True,
             )
@@ -590,16 +591,16 @@ def plan(call: Call) -> None:
             extent = (K,)
             nms_top_k_x_at = planning.form(nms_top_k_x.offset, (planning.at(nms_top_k_x.strides, 0),), start)
             top_k_places_at = planning.form(top_k_places.offset + rounds % 2 * planning.at(top_k_places.strides, 0) + planning.ravel((), ()) * planning.at(top_k_places.strides, 1) + planning.ravel((), ()) * planning.at(top_k_places.strides, 3), (planning.at(top_k_places.strides, 2),), start)
-            anchors_at = planning.form(anchors.offset, start, start)
             deltas_at = planning.form(deltas.offset, start, start)
-            anchors_at_2 = planning.form(anchors.offset + 2 * planning.at(anchors.strides, 1), start, start)
+            anchors_at = planning.form(anchors.offset + 2 * planning.at(anchors.strides, 1), start, start)
+            anchors_at_2 = planning.form(anchors.offset, start, start)
             deltas_at_2 = planning.form(deltas.offset + 2 * (planning.at(deltas.strides, 1) if layout == "NCHW" else 0) + 2 * (0 if layout == "NCHW" else planning.at(deltas.strides, 3)), start, start)
-            anchors_at_3 = planning.form(anchors.offset + planning.at(anchors.strides, 1), start, start)
             deltas_at_3 = planning.form(deltas.offset + (planning.at(deltas.strides, 1) if layout == "NCHW" else 0) + (0 if layout == "NCHW" else planning.at(deltas.strides, 3)), start, start)
-            anchors_at_4 = planning.form(anchors.offset + 3 * planning.at(anchors.strides, 1), start, start)
+            anchors_at_3 = planning.form(anchors.offset + 3 * planning.at(anchors.strides, 1), start, start)
+            anchors_at_4 = planning.form(anchors.offset + planning.at(anchors.strides, 1), start, start)
             deltas_at_4 = planning.form(deltas.offset + 3 * (planning.at(deltas.strides, 1) if layout == "NCHW" else 0) + 3 * (0 if layout == "NCHW" else planning.at(deltas.strides, 3)), start, start)
             top_k_keys_at = planning.form(top_k_keys.offset + rounds % 2 * planning.at(top_k_keys.strides, 0) + planning.ravel((), ()) * planning.at(top_k_keys.strides, 1) + planning.ravel((), ()) * planning.at(top_k_keys.strides, 3), (planning.at(top_k_keys.strides, 2),), start)
-            forms = (*nms_top_k_x_at, *top_k_places_at, *anchors_at, *deltas_at, *anchors_at_2, *deltas_at_2, *anchors_at_3, *deltas_at_3, *anchors_at_4, *deltas_at_4, *top_k_keys_at)
+            forms = (*nms_top_k_x_at, *top_k_places_at, *deltas_at, *anchors_at, *anchors_at_2, *deltas_at_2, *deltas_at_3, *anchors_at_3, *anchors_at_4, *deltas_at_4, *top_k_keys_at)
             my_interior = planning.whole_box(extent)
             my_interior = planning.limit(my_interior, planning.form(-1 + P * Q * R, (-1,), start))
             my_interior = planning.limit(my_interior, planning.form(planning.ravel((), ()), start, start))
@@ -611,20 +612,20 @@ def plan(call: Call) -> None:
             if len(axes) != 24:
                 call.refuse("an intermediate has more than 8 axes that do not merge")
             part_2 = (2, 1, P * Q * R, 1)
-            reaches = (*planning.reach(part_2, top_k_places.strides, top_k_places.offset), *planning.reach((P if layout == "NCHW" else R, 4), anchors.strides, anchors.offset), *planning.reach((1, 4 * P if layout == "NCHW" else P, Q, R if layout == "NCHW" else 4 * R), deltas.strides, deltas.offset), *planning.reach(part_2, top_k_keys.strides, top_k_keys.offset), *planning.reach(extent, nms_top_k_x.strides, nms_top_k_x.offset))
+            reaches = (*planning.reach(part_2, top_k_places.strides, top_k_places.offset), *planning.reach((1, 4 * P if layout == "NCHW" else P, Q, R if layout == "NCHW" else 4 * R), deltas.strides, deltas.offset), *planning.reach((P if layout == "NCHW" else R, 4), anchors.strides, anchors.offset), *planning.reach(part_2, top_k_keys.strides, top_k_keys.offset), *planning.reach(extent, nms_top_k_x.strides, nms_top_k_x.offset))
             part_3 = 0 <= planning.ravel((), ()) and planning.ravel((), ()) < 1
             part_4 = 4 * P if layout == "NCHW" else P
             part_5 = R if layout == "NCHW" else 4 * R
             part_6 = planning.at((1, part_4, Q, part_5), 4 + ((-3 if layout == "NHWC" else -2) + 1))
-            values = (A == 0, rounds % 2 >= 0 and rounds % 2 < 2 and part_3, part_3, A, P if layout == "NCHW" else R, planning.at(anchors.strides, 0), W == 0, W, part_4, part_6 == 0, part_6, Q, part_5, (planning.at(deltas.strides, 1) if layout == "NCHW" else 0) * 4 + (0 if layout == "NCHW" else planning.at(deltas.strides, 3)) * 4, (0 if layout == "NCHW" else planning.at(deltas.strides, 1)) + (planning.at(deltas.strides, 2) if layout == "NCHW" else 0), (0 if layout == "NCHW" else planning.at(deltas.strides, 2)) + (planning.at(deltas.strides, 3) if layout == "NCHW" else 0))
+            values = (A == 0, rounds % 2 >= 0 and rounds % 2 < 2 and part_3, part_3, A, part_4, part_6 == 0, part_6, Q, part_5, (planning.at(deltas.strides, 1) if layout == "NCHW" else 0) * 4 + (0 if layout == "NCHW" else planning.at(deltas.strides, 3)) * 4, (0 if layout == "NCHW" else planning.at(deltas.strides, 1)) + (planning.at(deltas.strides, 2) if layout == "NCHW" else 0), (0 if layout == "NCHW" else planning.at(deltas.strides, 2)) + (planning.at(deltas.strides, 3) if layout == "NCHW" else 0), P if layout == "NCHW" else R, planning.at(anchors.strides, 0), W == 0, W)
             part_7 = planning.span_div((-2147483648, 2147483647), (A, A))
             part_8 = planning.span_join((0, 0), planning.span_sub((-2147483648, 2147483647), planning.span_mul(part_7, (A, A))))
             part_9 = planning.span_join((0, 0), planning.span_sub(part_7, planning.span_mul(planning.span_div(part_7, (part_6, part_6)), (part_6, part_6))))
             part_10 = planning.span_add(planning.span_mul((4, 4), part_8), (2, 2))
             part_11 = planning.span_add(planning.span_mul((4, 4), part_8), (1, 1))
             part_12 = planning.span_add(planning.span_mul((4, 4), part_8), (3, 3))
-            narrow = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *values, A, W, part_6, -2147483648, 2147483647, *part_8, 0, 0, *part_7, *planning.span_join((0, 0), planning.span_sub(part_7, planning.span_mul(planning.span_div(part_7, (W, W)), (W, W)))), *planning.span_join(planning.span_mul((4, 4), part_8), planning.span_div(part_7, (part_6, part_6))), *planning.span_join(planning.span_div(part_7, (part_6, part_6)), part_9), *planning.span_join(part_9, planning.span_mul((4, 4), part_8)), *planning.span_div(part_7, (part_6, part_6)), *part_9, *planning.span_join(part_10, planning.span_div(part_7, (part_6, part_6))), *planning.span_join(part_9, part_10), *planning.span_div(part_7, (W, W)), *planning.span_join(part_11, planning.span_div(part_7, (part_6, part_6))), *planning.span_join(part_9, part_11), *planning.span_join(part_12, planning.span_div(part_7, (part_6, part_6))), *planning.span_join(part_9, part_12)))
-            fields = (*planning.reach(part_2, top_k_places.strides, top_k_places.offset), *planning.reach((P if layout == "NCHW" else R, 4), anchors.strides, anchors.offset), *planning.reach((1, part_4, Q, part_5), deltas.strides, deltas.offset), *planning.reach(part_2, top_k_keys.strides, top_k_keys.offset), 1, 0, *planning.divisor(A), *planning.divisor(W), *planning.divisor(part_6), *values)
+            narrow = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *values, A, part_6, W, -2147483648, 2147483647, *part_7, 0, 0, *planning.span_join(planning.span_mul((4, 4), part_8), planning.span_div(part_7, (part_6, part_6))), *planning.span_join(planning.span_div(part_7, (part_6, part_6)), part_9), *planning.span_join(part_9, planning.span_mul((4, 4), part_8)), *part_8, *planning.span_div(part_7, (part_6, part_6)), *part_9, *planning.span_join((0, 0), planning.span_sub(part_7, planning.span_mul(planning.span_div(part_7, (W, W)), (W, W)))), *planning.span_join(part_10, planning.span_div(part_7, (part_6, part_6))), *planning.span_join(part_9, part_10), *planning.span_join(part_11, planning.span_div(part_7, (part_6, part_6))), *planning.span_join(part_9, part_11), *planning.span_div(part_7, (W, W)), *planning.span_join(part_12, planning.span_div(part_7, (part_6, part_6))), *planning.span_join(part_9, part_12)))
+            fields = (*planning.reach(part_2, top_k_places.strides, top_k_places.offset), *planning.reach((1, part_4, Q, part_5), deltas.strides, deltas.offset), *planning.reach((P if layout == "NCHW" else R, 4), anchors.strides, anchors.offset), *planning.reach(part_2, top_k_keys.strides, top_k_keys.offset), 1, 0, *planning.divisor(A), *planning.divisor(part_6), *planning.divisor(W), *values)
             widest = planning.floordiv(16, max(max(planning.BYTES[call.types["T"]], planning.BYTES[planning.WIDE[call.types["T"]]]), 1))
             part_13 = planning.step(axes, top_k_keys_at, 0) == 0
             part_14 = planning.step(axes, nms_top_k_x_at, 0) == 0
@@ -658,7 +659,7 @@ def plan(call: Call) -> None:
                     groups=planning.ceildiv(planning.tile_count(axes_2, run, rows), group),
                     group_size=group,
                     geometry=planning.geometry(index, ((planning.WIDE[call.types["T"]], planning.convert(min_size, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(spatial_scale, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(planning.at(image_size, 1) - 1, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(planning.at(image_size, 0) - 1, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes_2, run, rows, (1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, boxes_2), *fields)),
-                    buffers=("$workspace", "anchors", "deltas", "$workspace", "$workspace"),
+                    buffers=("$workspace", "deltas", "anchors", "$workspace", "$workspace"),
                     faults=("detection.op:58: keys[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside keys", "detection.op:59: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places"),
                     may_fault=not planning.covers(my_interior, extent),
                 )
@@ -695,20 +696,20 @@ def plan(call: Call) -> None:
                     groups=planning.ceildiv(planning.tile_count(axes_3, run, rows), group),
                     group_size=group,
                     geometry=planning.geometry(index_2, ((planning.WIDE[call.types["T"]], planning.convert(min_size, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(spatial_scale, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(planning.at(image_size, 1) - 1, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(planning.at(image_size, 0) - 1, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes_3, run, rows, (1, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, boxes_2), *fields)),
-                    buffers=("$workspace", "anchors", "deltas", "$workspace", "$workspace"),
+                    buffers=("$workspace", "deltas", "anchors", "$workspace", "$workspace"),
                     faults=("detection.op:58: keys[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside keys", "detection.op:59: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places"),
                     may_fault=not planning.covers(my_interior, extent),
                 )
                 return
 
             k_at = planning.form(0, (1,), start)
-            forms_2 = (*nms_top_k_x_at, *k_at, *top_k_places_at, *anchors_at, *deltas_at, *anchors_at_2, *deltas_at_2, *anchors_at_3, *deltas_at_3, *anchors_at_4, *deltas_at_4, *top_k_keys_at)
+            forms_2 = (*nms_top_k_x_at, *k_at, *top_k_places_at, *deltas_at, *anchors_at, *anchors_at_2, *deltas_at_2, *deltas_at_3, *anchors_at_3, *anchors_at_4, *deltas_at_4, *top_k_keys_at)
             axes_4 = planning.collapse(extent, forms_2, ())
             if len(axes_4) != 24:
                 call.refuse("an intermediate has more than 8 axes that do not merge")
-            values_2 = (A == 0, rounds % 2 >= 0 and rounds % 2 < 2 and part_3, P * Q * R, part_3, A, P if layout == "NCHW" else R, planning.at(anchors.strides, 0), W == 0, W, part_4, part_6 == 0, part_6, Q, part_5, (planning.at(deltas.strides, 1) if layout == "NCHW" else 0) * 4 + (0 if layout == "NCHW" else planning.at(deltas.strides, 3)) * 4, (0 if layout == "NCHW" else planning.at(deltas.strides, 1)) + (planning.at(deltas.strides, 2) if layout == "NCHW" else 0), (0 if layout == "NCHW" else planning.at(deltas.strides, 2)) + (planning.at(deltas.strides, 3) if layout == "NCHW" else 0))
-            narrow_2 = planning.fits_32_bits((math.prod(extent) + 1048576, *forms_2, *reaches, *values_2, A, W, part_6, *planning.reach(extent, (1,), 0), -2147483648, 2147483647, *part_8, 0, 0, *part_7, *planning.span_join((0, 0), planning.span_sub(part_7, planning.span_mul(planning.span_div(part_7, (W, W)), (W, W)))), *planning.span_join(planning.span_mul((4, 4), part_8), planning.span_div(part_7, (part_6, part_6))), *planning.span_join(planning.span_div(part_7, (part_6, part_6)), part_9), *planning.span_join(part_9, planning.span_mul((4, 4), part_8)), *planning.span_div(part_7, (part_6, part_6)), *part_9, *planning.span_join(part_10, planning.span_div(part_7, (part_6, part_6))), *planning.span_join(part_9, part_10), *planning.span_div(part_7, (W, W)), *planning.span_join(part_11, planning.span_div(part_7, (part_6, part_6))), *planning.span_join(part_9, part_11), *planning.span_join(part_12, planning.span_div(part_7, (part_6, part_6))), *planning.span_join(part_9, part_12)))
-            fields_2 = (*planning.reach(part_2, top_k_places.strides, top_k_places.offset), *planning.reach((P if layout == "NCHW" else R, 4), anchors.strides, anchors.offset), *planning.reach((1, part_4, Q, part_5), deltas.strides, deltas.offset), *planning.reach(part_2, top_k_keys.strides, top_k_keys.offset), 1, 0, *planning.divisor(A), *planning.divisor(W), *planning.divisor(part_6), *values_2)
+            values_2 = (A == 0, rounds % 2 >= 0 and rounds % 2 < 2 and part_3, P * Q * R, part_3, A, part_4, part_6 == 0, part_6, Q, part_5, (planning.at(deltas.strides, 1) if layout == "NCHW" else 0) * 4 + (0 if layout == "NCHW" else planning.at(deltas.strides, 3)) * 4, (0 if layout == "NCHW" else planning.at(deltas.strides, 1)) + (planning.at(deltas.strides, 2) if layout == "NCHW" else 0), (0 if layout == "NCHW" else planning.at(deltas.strides, 2)) + (planning.at(deltas.strides, 3) if layout == "NCHW" else 0), P if layout == "NCHW" else R, planning.at(anchors.strides, 0), W == 0, W)
+            narrow_2 = planning.fits_32_bits((math.prod(extent) + 1048576, *forms_2, *reaches, *values_2, A, part_6, W, *planning.reach(extent, (1,), 0), -2147483648, 2147483647, *part_7, 0, 0, *planning.span_join(planning.span_mul((4, 4), part_8), planning.span_div(part_7, (part_6, part_6))), *planning.span_join(planning.span_div(part_7, (part_6, part_6)), part_9), *planning.span_join(part_9, planning.span_mul((4, 4), part_8)), *part_8, *planning.span_div(part_7, (part_6, part_6)), *part_9, *planning.span_join((0, 0), planning.span_sub(part_7, planning.span_mul(planning.span_div(part_7, (W, W)), (W, W)))), *planning.span_join(part_10, planning.span_div(part_7, (part_6, part_6))), *planning.span_join(part_9, part_10), *planning.span_join(part_11, planning.span_div(part_7, (part_6, part_6))), *planning.span_join(part_9, part_11), *planning.span_div(part_7, (W, W)), *planning.span_join(part_12, planning.span_div(part_7, (part_6, part_6))), *planning.span_join(part_9, part_12)))
+            fields_2 = (*planning.reach(part_2, top_k_places.strides, top_k_places.offset), *planning.reach((1, part_4, Q, part_5), deltas.strides, deltas.offset), *planning.reach((P if layout == "NCHW" else R, 4), anchors.strides, anchors.offset), *planning.reach(part_2, top_k_keys.strides, top_k_keys.offset), 1, 0, *planning.divisor(A), *planning.divisor(part_6), *planning.divisor(W), *values_2)
             index_3 = call.knob("generate_proposals_5_general", "INDEX", 32) if narrow_2 else 64
             group = planning.power_of_two(min(128, target.largest_group)) if target.gpu else 1
             run = 1 if target.gpu else min(min(planning.at(axes_4, 0), 1024), planning.ceildiv(math.prod(extent), 4 * target.compute_units))
@@ -719,7 +720,7 @@ def plan(call: Call) -> None:
                 groups=planning.ceildiv(planning.tile_count(axes_4, run, 1), group),
                 group_size=group,
                 geometry=planning.geometry(index_3, ((planning.WIDE[call.types["T"]], planning.convert(min_size, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(spatial_scale, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(planning.at(image_size, 1) - 1, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(planning.at(image_size, 0) - 1, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes_4, run, 1, (1, 0, 0)), *planning.place_forms(axes_4, extent, forms_2), *planning.place_boxes(axes_4, extent, ()), *fields_2)),
-                buffers=("$workspace", "anchors", "deltas", "$workspace", "$workspace"),
+                buffers=("$workspace", "deltas", "anchors", "$workspace", "$workspace"),
                 faults=("detection.op:58: keys[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside keys", "detection.op:59: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places"),
                 may_fault=True,
             )
@@ -1368,15 +1369,15 @@ def plan(call: Call) -> None:
                 extent = (64,)
                 nms_open_at = planning.form(nms_open.offset, (planning.at(nms_open.strides, 0),), start)
                 top_k_values_2_at = planning.form(top_k_values_2.offset + nms_t * 64 * planning.at(top_k_values_2.strides, 0), (planning.at(top_k_values_2.strides, 0),), start)
-                nms_corners_at = planning.form(nms_corners.offset + 2 * planning.at(nms_corners.strides, 0) + nms_t * 64 * planning.at(nms_corners.strides, 1), (planning.at(nms_corners.strides, 1),), start)
-                nms_corners_at_2 = planning.form(nms_corners.offset + nms_t * 64 * planning.at(nms_corners.strides, 1), (planning.at(nms_corners.strides, 1),), start)
-                nms_corners_at_3 = planning.form(nms_corners.offset + 3 * planning.at(nms_corners.strides, 0) + nms_t * 64 * planning.at(nms_corners.strides, 1), (planning.at(nms_corners.strides, 1),), start)
-                nms_corners_at_4 = planning.form(nms_corners.offset + planning.at(nms_corners.strides, 0) + nms_t * 64 * planning.at(nms_corners.strides, 1), (planning.at(nms_corners.strides, 1),), start)
                 nms_kept_corners_at = planning.form(nms_kept_corners.offset + 2 * planning.at(nms_kept_corners.strides, 0), start, start)
                 nms_kept_corners_at_2 = planning.form(nms_kept_corners.offset, start, start)
                 nms_kept_corners_at_3 = planning.form(nms_kept_corners.offset + 3 * planning.at(nms_kept_corners.strides, 0), start, start)
                 nms_kept_corners_at_4 = planning.form(nms_kept_corners.offset + planning.at(nms_kept_corners.strides, 0), start, start)
-                forms = (*nms_open_at, *top_k_values_2_at, *nms_corners_at, *nms_corners_at_2, *nms_corners_at_3, *nms_corners_at_4, *nms_kept_corners_at, *nms_kept_corners_at_2, *nms_kept_corners_at_3, *nms_kept_corners_at_4)
+                nms_corners_at = planning.form(nms_corners.offset + 2 * planning.at(nms_corners.strides, 0) + nms_t * 64 * planning.at(nms_corners.strides, 1), (planning.at(nms_corners.strides, 1),), start)
+                nms_corners_at_2 = planning.form(nms_corners.offset + nms_t * 64 * planning.at(nms_corners.strides, 1), (planning.at(nms_corners.strides, 1),), start)
+                nms_corners_at_3 = planning.form(nms_corners.offset + 3 * planning.at(nms_corners.strides, 0) + nms_t * 64 * planning.at(nms_corners.strides, 1), (planning.at(nms_corners.strides, 1),), start)
+                nms_corners_at_4 = planning.form(nms_corners.offset + planning.at(nms_corners.strides, 0) + nms_t * 64 * planning.at(nms_corners.strides, 1), (planning.at(nms_corners.strides, 1),), start)
+                forms = (*nms_open_at, *top_k_values_2_at, *nms_kept_corners_at, *nms_kept_corners_at_2, *nms_kept_corners_at_3, *nms_kept_corners_at_4, *nms_corners_at, *nms_corners_at_2, *nms_corners_at_3, *nms_corners_at_4)
                 my_interior = planning.whole_box(extent)
                 my_interior = planning.limit(my_interior, planning.form(-1 + K + nms_t * 64 * -1, (-1,), start))
                 my_interior = planning.limit(my_interior, planning.form(nms_t * 64, (1,), start))
@@ -1388,11 +1389,11 @@ def plan(call: Call) -> None:
                 axes = planning.collapse(extent, forms, boxes_2)
                 if len(axes) != 24:
                     call.refuse("an intermediate has more than 8 axes that do not merge")
-                reaches = (*planning.reach((K,), top_k_values_2.strides, top_k_values_2.offset), *planning.reach((4, nms_Words * 64), nms_corners.strides, nms_corners.offset), *planning.reach((4, min(M, K)), nms_kept_corners.strides, nms_kept_corners.offset), *planning.reach(extent, nms_open.strides, nms_open.offset))
+                reaches = (*planning.reach((K,), top_k_values_2.strides, top_k_values_2.offset), *planning.reach((4, min(M, K)), nms_kept_corners.strides, nms_kept_corners.offset), *planning.reach((4, nms_Words * 64), nms_corners.strides, nms_corners.offset), *planning.reach(extent, nms_open.strides, nms_open.offset))
                 values = (min(nms_t * 64, min(M, K)), planning.at(nms_kept_corners.strides, 1))
                 part_2 = min(nms_t * 64, min(M, K))
                 narrow = planning.fits_32_bits((math.prod(extent) + 1048576, part_2 + 1048576, *forms, *reaches, *values, 0, part_2 - 1))
-                fields = (*planning.reach((K,), top_k_values_2.strides, top_k_values_2.offset), *planning.reach((4, nms_Words * 64), nms_corners.strides, nms_corners.offset), *planning.reach((4, min(M, K)), nms_kept_corners.strides, nms_kept_corners.offset), 1, 0, *values)
+                fields = (*planning.reach((K,), top_k_values_2.strides, top_k_values_2.offset), *planning.reach((4, min(M, K)), nms_kept_corners.strides, nms_kept_corners.offset), *planning.reach((4, nms_Words * 64), nms_corners.strides, nms_corners.offset), 1, 0, *values)
                 widest = planning.floordiv(16, max(planning.BYTES[planning.WIDE[call.types["T"]]], 1))
                 vec = call.knob(f"generate_proposals_12_row_{form_name}", "VEC", (1 if planning.at(nms_kept_corners.strides, 1) != 1 else widest if planning.mod(part_2, widest) == 0 and (planning.aligned(axes, nms_kept_corners_at, 0, (), widest) and planning.aligned(axes, nms_kept_corners_at_2, 0, (), widest) and planning.aligned(axes, nms_kept_corners_at_3, 0, (), widest) and planning.aligned(axes, nms_kept_corners_at_4, 0, (), widest)) else widest // 2 if part_2 % 8 == 0 and (planning.aligned(axes, nms_kept_corners_at, 0, (), 8) and planning.aligned(axes, nms_kept_corners_at_2, 0, (), 8) and planning.aligned(axes, nms_kept_corners_at_3, 0, (), 8) and planning.aligned(axes, nms_kept_corners_at_4, 0, (), 8)) and widest > 8 else widest if planning.aligned(axes, planning.sub(nms_kept_corners_at, nms_kept_corners_at), 0, (), widest) and planning.aligned(axes, planning.sub(nms_kept_corners_at_2, nms_kept_corners_at), 0, (), widest) and planning.aligned(axes, planning.sub(nms_kept_corners_at_3, nms_kept_corners_at), 0, (), widest) and planning.aligned(axes, planning.sub(nms_kept_corners_at_4, nms_kept_corners_at), 0, (), widest) and (part_2 if planning.BYTES[planning.WIDE[call.types["T"]]] >= 4 else 1024) < part_2 else 1) if target.gpu else 16 if part_2 > 8 else 8)
                 whole = planning.mod(part_2, vec) == 0 and (planning.aligned(axes, nms_kept_corners_at, 0, (), vec) and planning.aligned(axes, nms_kept_corners_at_2, 0, (), vec) and planning.aligned(axes, nms_kept_corners_at_3, 0, (), vec) and planning.aligned(axes, nms_kept_corners_at_4, 0, (), vec))
@@ -1433,9 +1434,9 @@ def plan(call: Call) -> None:
                     )
                     return
 
-                vec_2 = call.knob(f"generate_proposals_12_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, top_k_values_2_at, 0) == 1 and planning.step(axes, nms_corners_at, 0) == 1 and planning.step(axes, nms_corners_at_2, 0) == 1 and planning.step(axes, nms_corners_at_3, 0) == 1 and planning.step(axes, nms_corners_at_4, 0) == 1 and planning.step(axes, nms_kept_corners_at, 0) == 1 and planning.step(axes, nms_kept_corners_at_2, 0) == 1 and planning.step(axes, nms_kept_corners_at_3, 0) == 1 and planning.step(axes, nms_kept_corners_at_4, 0) == 1 and planning.step(axes, nms_open_at, 0) == 1) and (planning.aligned(axes, top_k_values_2_at, 1, (), 4) and planning.aligned(axes, nms_corners_at, 1, (), 4) and planning.aligned(axes, nms_corners_at_2, 1, (), 4) and planning.aligned(axes, nms_corners_at_3, 1, (), 4) and planning.aligned(axes, nms_corners_at_4, 1, (), 4) and planning.aligned(axes, nms_kept_corners_at, 1, (planning.at(nms_kept_corners.strides, 1),), 4) and planning.aligned(axes, nms_kept_corners_at_2, 1, (planning.at(nms_kept_corners.strides, 1),), 4) and planning.aligned(axes, nms_kept_corners_at_3, 1, (planning.at(nms_kept_corners.strides, 1),), 4) and planning.aligned(axes, nms_kept_corners_at_4, 1, (planning.at(nms_kept_corners.strides, 1),), 4) and planning.aligned(axes, nms_open_at, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+                vec_2 = call.knob(f"generate_proposals_12_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, top_k_values_2_at, 0) == 1 and planning.step(axes, nms_kept_corners_at, 0) == 1 and planning.step(axes, nms_kept_corners_at_2, 0) == 1 and planning.step(axes, nms_kept_corners_at_3, 0) == 1 and planning.step(axes, nms_kept_corners_at_4, 0) == 1 and planning.step(axes, nms_corners_at, 0) == 1 and planning.step(axes, nms_corners_at_2, 0) == 1 and planning.step(axes, nms_corners_at_3, 0) == 1 and planning.step(axes, nms_corners_at_4, 0) == 1 and planning.step(axes, nms_open_at, 0) == 1) and (planning.aligned(axes, top_k_values_2_at, 1, (), 4) and planning.aligned(axes, nms_kept_corners_at, 1, (planning.at(nms_kept_corners.strides, 1),), 4) and planning.aligned(axes, nms_kept_corners_at_2, 1, (planning.at(nms_kept_corners.strides, 1),), 4) and planning.aligned(axes, nms_kept_corners_at_3, 1, (planning.at(nms_kept_corners.strides, 1),), 4) and planning.aligned(axes, nms_kept_corners_at_4, 1, (planning.at(nms_kept_corners.strides, 1),), 4) and planning.aligned(axes, nms_corners_at, 1, (), 4) and planning.aligned(axes, nms_corners_at_2, 1, (), 4) and planning.aligned(axes, nms_corners_at_3, 1, (), 4) and planning.aligned(axes, nms_corners_at_4, 1, (), 4) and planning.aligned(axes, nms_open_at, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
                 group_2 = call.knob(f"generate_proposals_12_column_{form_name}", "GROUP", planning.power_of_two(min(128 if part_2 <= 64 else 256, target.largest_group)) if target.gpu else 1)
-                dense_2 = planning.step(axes, nms_open_at, 0) == 1 and (planning.step(axes, top_k_values_2_at, 0) == 1 and planning.step(axes, nms_corners_at, 0) == 1 and planning.step(axes, nms_corners_at_2, 0) == 1 and planning.step(axes, nms_corners_at_3, 0) == 1 and planning.step(axes, nms_corners_at_4, 0) == 1 and planning.step(axes, nms_kept_corners_at, 0) == 1 and planning.step(axes, nms_kept_corners_at_2, 0) == 1 and planning.step(axes, nms_kept_corners_at_3, 0) == 1 and planning.step(axes, nms_kept_corners_at_4, 0) == 1) and (not target.gpu or (planning.aligned(axes, top_k_values_2_at, 1, (), vec_2) and planning.aligned(axes, nms_corners_at, 1, (), vec_2) and planning.aligned(axes, nms_corners_at_2, 1, (), vec_2) and planning.aligned(axes, nms_corners_at_3, 1, (), vec_2) and planning.aligned(axes, nms_corners_at_4, 1, (), vec_2) and planning.aligned(axes, nms_kept_corners_at, 1, (planning.at(nms_kept_corners.strides, 1),), vec_2) and planning.aligned(axes, nms_kept_corners_at_2, 1, (planning.at(nms_kept_corners.strides, 1),), vec_2) and planning.aligned(axes, nms_kept_corners_at_3, 1, (planning.at(nms_kept_corners.strides, 1),), vec_2) and planning.aligned(axes, nms_kept_corners_at_4, 1, (planning.at(nms_kept_corners.strides, 1),), vec_2) and planning.aligned(axes, nms_open_at, 1, (), vec_2)))
+                dense_2 = planning.step(axes, nms_open_at, 0) == 1 and (planning.step(axes, top_k_values_2_at, 0) == 1 and planning.step(axes, nms_kept_corners_at, 0) == 1 and planning.step(axes, nms_kept_corners_at_2, 0) == 1 and planning.step(axes, nms_kept_corners_at_3, 0) == 1 and planning.step(axes, nms_kept_corners_at_4, 0) == 1 and planning.step(axes, nms_corners_at, 0) == 1 and planning.step(axes, nms_corners_at_2, 0) == 1 and planning.step(axes, nms_corners_at_3, 0) == 1 and planning.step(axes, nms_corners_at_4, 0) == 1) and (not target.gpu or (planning.aligned(axes, top_k_values_2_at, 1, (), vec_2) and planning.aligned(axes, nms_kept_corners_at, 1, (planning.at(nms_kept_corners.strides, 1),), vec_2) and planning.aligned(axes, nms_kept_corners_at_2, 1, (planning.at(nms_kept_corners.strides, 1),), vec_2) and planning.aligned(axes, nms_kept_corners_at_3, 1, (planning.at(nms_kept_corners.strides, 1),), vec_2) and planning.aligned(axes, nms_kept_corners_at_4, 1, (planning.at(nms_kept_corners.strides, 1),), vec_2) and planning.aligned(axes, nms_corners_at, 1, (), vec_2) and planning.aligned(axes, nms_corners_at_2, 1, (), vec_2) and planning.aligned(axes, nms_corners_at_3, 1, (), vec_2) and planning.aligned(axes, nms_corners_at_4, 1, (), vec_2) and planning.aligned(axes, nms_open_at, 1, (), vec_2)))
                 step_2 = call.knob(f"generate_proposals_12_column_{form_name}", "STEP", 1 if dense_2 else 0)
                 team_2 = call.knob(f"generate_proposals_12_column_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(part_2, 32) - 1), max(group_2 * vec_2 // 32, 1)), group_2) if target.gpu else 1)
                 index_2 = call.knob(f"generate_proposals_12_column_{form_name}", "INDEX", 32) if narrow else 64
@@ -1466,13 +1467,13 @@ def plan(call: Call) -> None:
                     return
 
                 c_at = planning.form(0, (1,), start)
-                forms_2 = (*nms_open_at, *c_at, *top_k_values_2_at, *nms_corners_at, *nms_corners_at_2, *nms_corners_at_3, *nms_corners_at_4, *nms_kept_corners_at, *nms_kept_corners_at_2, *nms_kept_corners_at_3, *nms_kept_corners_at_4)
+                forms_2 = (*nms_open_at, *c_at, *top_k_values_2_at, *nms_kept_corners_at, *nms_kept_corners_at_2, *nms_kept_corners_at_3, *nms_kept_corners_at_4, *nms_corners_at, *nms_corners_at_2, *nms_corners_at_3, *nms_corners_at_4)
                 axes_2 = planning.collapse(extent, forms_2, ())
                 if len(axes_2) != 24:
                     call.refuse("an intermediate has more than 8 axes that do not merge")
                 values_2 = (nms_t * 64, K, part_2, planning.at(nms_kept_corners.strides, 1))
                 narrow_2 = planning.fits_32_bits((math.prod(extent) + 1048576, *forms_2, *reaches, *values_2, *planning.span_add((nms_t * 64, nms_t * 64), planning.reach(extent, (1,), 0)), 0, 0, 0, part_2 - 1))
-                fields_2 = (*planning.reach((K,), top_k_values_2.strides, top_k_values_2.offset), *planning.reach((4, nms_Words * 64), nms_corners.strides, nms_corners.offset), *planning.reach((4, min(M, K)), nms_kept_corners.strides, nms_kept_corners.offset), 1, 0, *values_2)
+                fields_2 = (*planning.reach((K,), top_k_values_2.strides, top_k_values_2.offset), *planning.reach((4, min(M, K)), nms_kept_corners.strides, nms_kept_corners.offset), *planning.reach((4, nms_Words * 64), nms_corners.strides, nms_corners.offset), 1, 0, *values_2)
                 index_3 = call.knob("generate_proposals_12_general", "INDEX", 32) if narrow_2 else 64
                 group_3 = planning.power_of_two(min(128, target.largest_group)) if target.gpu else 1
                 run = 1 if target.gpu else min(min(planning.at(axes_2, 0), 1024), planning.ceildiv(math.prod(extent), 4 * target.compute_units))
@@ -1595,7 +1596,7 @@ def plan(call: Call) -> None:
                     call.refuse("an intermediate has more than 8 axes that do not merge")
                 reaches = (*planning.reach((nms_Words, 64), nms_totals.strides, nms_totals.offset), *planning.reach((4, nms_Words * 64), nms_corners.strides, nms_corners.offset), *planning.reach(extent, nms_kept.strides, nms_kept.offset), *planning.reach((4, min(M, K)), nms_kept_corners.strides, nms_kept_corners.offset))
                 values = (planning.at(nms_totals.strides, 1), nms_Words * 64, planning.at(nms_corners.strides, 1))
-                narrow = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *values, *planning.reach(extent, (1,), 0), -2147483648, 2147483647, 64, 64, 0, 63, 0, 0))
+                narrow = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *values, *planning.reach(extent, (1,), 0), -2147483648, 2147483647, 64, 64, 0, 63, 0, 0, *planning.unbounded()))
                 fields = (*planning.reach((nms_Words, 64), nms_totals.strides, nms_totals.offset), *planning.reach((4, nms_Words * 64), nms_corners.strides, nms_corners.offset), 1, 0, 1, 0, *values)
                 widest = planning.floordiv(16, max(max(4, planning.BYTES[planning.WIDE[call.types["T"]]]), 1))
                 part_2 = planning.step(axes, nms_kept_at, 0) == 0
@@ -1643,10 +1644,10 @@ def plan(call: Call) -> None:
                     choice.launch(
                         f"generate_proposals_14_stencil_masked_{form_name}",
                         "stencil",
-                        {"BUILD_generate_proposals_14_stencil_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_3[4:8]) > 1 else rank if target.gpu and math.prod(axes_3[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
+                        {"BUILD_generate_proposals_14_stencil_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "TYPE_short_sum1": planning.type_option(("i32" if short_sum1 else "i64")), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_3[4:8]) > 1 else rank if target.gpu and math.prod(axes_3[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
                         groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                         group_size=group,
-                        geometry=planning.geometry(index, (("i32", planning.convert(nms_t * 64, "i32")),), (*planning.tiles(tiled, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, ()), *fields)),
+                        geometry=planning.geometry(index, (("i64", planning.convert(nms_t * 64, "i64")),), (*planning.tiles(tiled, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, ()), *fields)),
                         buffers=("$workspace", "$workspace", "$workspace", "$workspace"),
                     )
                     return
@@ -1659,10 +1660,10 @@ def plan(call: Call) -> None:
                 choice.launch(
                     "generate_proposals_14_general",
                     "general",
-                    {"BUILD_generate_proposals_14_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "INDEX": index_2, "GROUP": group},
+                    {"BUILD_generate_proposals_14_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "TYPE_short_sum1": planning.type_option(("i32" if short_sum1 else "i64")), "INDEX": index_2, "GROUP": group},
                     groups=planning.ceildiv(planning.tile_count(axes, run, 1), group),
                     group_size=group,
-                    geometry=planning.geometry(index_2, (("i32", planning.convert(nms_t * 64, "i32")),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
+                    geometry=planning.geometry(index_2, (("i64", planning.convert(nms_t * 64, "i64")),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
                     buffers=("$workspace", "$workspace", "$workspace", "$workspace"),
                 )
 
@@ -2070,8 +2071,8 @@ class GenerateProposalsOp(Op):
 OP = GenerateProposalsOp
 
 DIGESTS = {
-    "_generate_proposals.cl": "767d0ce5b734077ddc2c7046ac428a4fa796baf9d2a1dc0bf69125b0ec4d46d7",
-    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
+    "_generate_proposals.cl": "6ea1b2941ce2cdcc4e9df286ecb2ae1aa3143635a43ad7870b1e5114a5e89439",
+    "prelude.cl": "2fcee03d4340466234e1b537e4da934018a70c3b07468e98812bd90b37514754",
     "specs/detection.op": "06e41628c5a656e79973e94da732499d2f9cc1a56d307cbf02fe7a4cd0216ec5",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",
     "specs/rescaling.op": "774947bebaa0069cf4df8a8853b563437b1b8fb72cc0d1da55299d508b929188",

@@ -29,6 +29,9 @@ def plan(call: Call) -> None:
     if not (H > 0 and W > 0):
         call.refuse("the image is empty")
     y = call.output("y", call.types["T"], (*A, 1, 1, *B), x.scale, x.zero_point)
+    part = (-32768, 32767) if call.types["T"] == "qi16" else (-128, 127) if call.types["T"] == "qi8" else (0, 255) if call.types["T"] == "qu8" else (0, 65535) if call.types["T"] == "u16" else (0, 255) if call.types["T"] == "u8" else (-32768, 32767) if call.types["T"] == "i16" else (-128, 127) if call.types["T"] == "i8" else planning.unbounded()
+    short_sum1 = {"u64": "u64", "f16": "f32", "bf16": "f32", "f32": "f32", "f64": "f64"}.get(call.types["T"], "i64") == "i64" and planning.fits_32_bits(planning.span_mul(planning.span_sub(part, (planning.convert(x.zero_point, "int", True), planning.convert(x.zero_point, "int", True))) if call.types["T"] in ("qu8", "qi8", "qi16") else (part if planning.WIDE[call.types["T"]] in ("i32", "i64") else planning.unbounded()) if {"u64": "u64", "f16": "f32", "bf16": "f32", "f32": "f32", "f64": "f64", "qu8": "f32", "qi8": "f32", "qi16": "f32"}.get(call.types["T"], "i64") == "i64" else planning.unbounded(), (0, H * W)))
+    short_sum2 = {"u32": "u64", "u64": "u64", "f16": "f32", "bf16": "f32", "f32": "f32", "f64": "f64", "qu8": "f32", "qi8": "f32", "qi16": "f32"}.get(call.types["T"], "i64") == "i64" and planning.fits_32_bits(planning.span_mul((planning.span_mul(part, (-1, 1)) if call.types["T"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64") else planning.unbounded()) if planning.WIDE[call.types["T"]] in ("i32", "i64") else planning.unbounded(), (0, H * W)))
     target = call.target
     if target is None:
         return
@@ -89,7 +92,7 @@ def plan(call: Call) -> None:
                         choice.launch(
                             f"global_avg_pool2d_split_row_{form_name}",
                             "split",
-                            {"BUILD_global_avg_pool2d_split_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "SPLIT": 1},
+                            {"BUILD_global_avg_pool2d_split_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "TYPE_short_sum1": planning.type_option(("i32" if short_sum1 else "i64")), "TYPE_short_sum2": planning.type_option(("i32" if short_sum2 else "i64")), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "SPLIT": 1},
                             groups=groups * (parts if phase < 2 else 1),
                             group_size=group,
                             geometry=planning.geometry(index, (({"u64": "u64", "f16": "f32", "bf16": "f32", "f32": "f32", "f64": "f64"}.get(call.types["T"], "i64"), planning.convert(length, {"u64": "u64", "f16": "f32", "bf16": "f32", "f32": "f32", "f64": "f64"}.get(call.types["T"], "i64"))), ("i32", x.zero_point), ("f32", x.scale), (planning.WIDE[call.types["T"]], planning.convert(length, planning.WIDE[call.types["T"]])), ({"u64": "u64"}.get(call.types["T"], "i64"), planning.convert(length, {"u64": "u64"}.get(call.types["T"], "i64"))), ("f32", y.scale), ("f32", planning.convert(length, "f32")), ({"f64": "f64"}.get(call.types["T"], "f32"), planning.convert(length, {"f64": "f64"}.get(call.types["T"], "f32"))), ("i32", y.zero_point),), (*planning.tiles(axes, 1, 1, (parts, phase, planning.at(offsets, 0) // 8)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, ()), *fields)),
@@ -133,7 +136,7 @@ def plan(call: Call) -> None:
                 choice.launch(
                     f"global_avg_pool2d_row_{form_name}",
                     "row",
-                    {"BUILD_global_avg_pool2d_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step_2, "TEAM": team_2, "HELD": held, "RAGGED": planning.option(ragged_2), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_global_avg_pool2d_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "TYPE_short_sum1": planning.type_option(("i32" if short_sum1 else "i64")), "TYPE_short_sum2": planning.type_option(("i32" if short_sum2 else "i64")), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step_2, "TEAM": team_2, "HELD": held, "RAGGED": planning.option(ragged_2), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                     groups=groups,
                     group_size=group_2,
                     geometry=planning.geometry(index_2, (({"u64": "u64", "f16": "f32", "bf16": "f32", "f32": "f32", "f64": "f64"}.get(call.types["T"], "i64"), planning.convert(length, {"u64": "u64", "f16": "f32", "bf16": "f32", "f32": "f32", "f64": "f64"}.get(call.types["T"], "i64"))), ("i32", x.zero_point), ("f32", x.scale), (planning.WIDE[call.types["T"]], planning.convert(length, planning.WIDE[call.types["T"]])), ({"u64": "u64"}.get(call.types["T"], "i64"), planning.convert(length, {"u64": "u64"}.get(call.types["T"], "i64"))), ("f32", y.scale), ("f32", planning.convert(length, "f32")), ({"f64": "f64"}.get(call.types["T"], "f32"), planning.convert(length, {"f64": "f64"}.get(call.types["T"], "f32"))), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, ()), *fields)),
@@ -141,13 +144,13 @@ def plan(call: Call) -> None:
                 )
                 return
 
-            part = planning.step(axes, x_at, 0) == 1
-            part_2 = not (call.types["T"] not in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64") and call.types["T"] not in ("qu8", "qi8", "qi16") and call.types["T"] != "f16")
-            part_3 = planning.aligned(axes, x_at, 1, (planning.flat_step((H, W), x.strides[len(A):2 + len(A)]),), 4)
-            vec_3 = call.knob(f"global_avg_pool2d_split_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (part and (part_2 or part) and planning.step(axes, y_at, 0) == 1) and (part_3 and (part_2 or part_3) and planning.aligned(axes, y_at, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            part_2 = planning.step(axes, x_at, 0) == 1
+            part_3 = not (call.types["T"] not in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64") and call.types["T"] not in ("qu8", "qi8", "qi16") and call.types["T"] != "f16")
+            part_4 = planning.aligned(axes, x_at, 1, (planning.flat_step((H, W), x.strides[len(A):2 + len(A)]),), 4)
+            vec_3 = call.knob(f"global_avg_pool2d_split_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (part_2 and (part_3 or part_2) and planning.step(axes, y_at, 0) == 1) and (part_4 and (part_3 or part_4) and planning.aligned(axes, y_at, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
             group_3 = call.knob(f"global_avg_pool2d_split_column_{form_name}", "GROUP", planning.power_of_two(min(128 if length <= 64 else 256, target.largest_group)) if target.gpu else 1)
-            part_4 = planning.aligned(axes, x_at, 1, (planning.flat_step((H, W), x.strides[len(A):2 + len(A)]),), vec_3)
-            dense_3 = planning.step(axes, y_at, 0) == 1 and (part and (part_2 or part)) and (not target.gpu or (part_4 and (part_2 or part_4) and planning.aligned(axes, y_at, 1, (), vec_3)))
+            part_5 = planning.aligned(axes, x_at, 1, (planning.flat_step((H, W), x.strides[len(A):2 + len(A)]),), vec_3)
+            dense_3 = planning.step(axes, y_at, 0) == 1 and (part_2 and (part_3 or part_2)) and (not target.gpu or (part_5 and (part_3 or part_5) and planning.aligned(axes, y_at, 1, (), vec_3)))
             step_3 = call.knob(f"global_avg_pool2d_split_column_{form_name}", "STEP", 1 if dense_3 else 0)
             team_3 = call.knob(f"global_avg_pool2d_split_column_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(length, 32) - 1), max(group_3 * vec_3 // 128, 1)), group_3) if target.gpu else 1)
             index_3 = call.knob(f"global_avg_pool2d_split_column_{form_name}", "INDEX", 32) if narrow else 64
@@ -175,7 +178,7 @@ def plan(call: Call) -> None:
                         choice.launch(
                             f"global_avg_pool2d_split_column_{form_name}",
                             "split",
-                            {"BUILD_global_avg_pool2d_split_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_3, "TEAM": team_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "SPLIT": 1},
+                            {"BUILD_global_avg_pool2d_split_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "TYPE_short_sum1": planning.type_option(("i32" if short_sum1 else "i64")), "TYPE_short_sum2": planning.type_option(("i32" if short_sum2 else "i64")), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_3, "TEAM": team_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "SPLIT": 1},
                             groups=groups * (parts if phase < 2 else 1),
                             group_size=group_3,
                             geometry=planning.geometry(index_3, (({"u64": "u64", "f16": "f32", "bf16": "f32", "f32": "f32", "f64": "f64"}.get(call.types["T"], "i64"), planning.convert(length, {"u64": "u64", "f16": "f32", "bf16": "f32", "f32": "f32", "f64": "f64"}.get(call.types["T"], "i64"))), ("i32", x.zero_point), ("f32", x.scale), (planning.WIDE[call.types["T"]], planning.convert(length, planning.WIDE[call.types["T"]])), ({"u64": "u64"}.get(call.types["T"], "i64"), planning.convert(length, {"u64": "u64"}.get(call.types["T"], "i64"))), ("f32", y.scale), ("f32", planning.convert(length, "f32")), ({"f64": "f64"}.get(call.types["T"], "f32"), planning.convert(length, {"f64": "f64"}.get(call.types["T"], "f32"))), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (parts, phase, planning.at(offsets, 0) // 8)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, ()), *fields)),
@@ -183,10 +186,10 @@ def plan(call: Call) -> None:
                         )
                 return
 
-            vec_4 = call.knob(f"global_avg_pool2d_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (part and (part_2 or part) and planning.step(axes, y_at, 0) == 1) and (part_3 and (part_2 or part_3) and planning.aligned(axes, y_at, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            vec_4 = call.knob(f"global_avg_pool2d_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (part_2 and (part_3 or part_2) and planning.step(axes, y_at, 0) == 1) and (part_4 and (part_3 or part_4) and planning.aligned(axes, y_at, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
             group_4 = call.knob(f"global_avg_pool2d_column_{form_name}", "GROUP", planning.power_of_two(min(128 if length <= 64 else 256, target.largest_group)) if target.gpu else 1)
-            part_5 = planning.aligned(axes, x_at, 1, (planning.flat_step((H, W), x.strides[len(A):2 + len(A)]),), vec_4)
-            dense_4 = planning.step(axes, y_at, 0) == 1 and (part and (part_2 or part)) and (not target.gpu or (part_5 and (part_2 or part_5) and planning.aligned(axes, y_at, 1, (), vec_4)))
+            part_6 = planning.aligned(axes, x_at, 1, (planning.flat_step((H, W), x.strides[len(A):2 + len(A)]),), vec_4)
+            dense_4 = planning.step(axes, y_at, 0) == 1 and (part_2 and (part_3 or part_2)) and (not target.gpu or (part_6 and (part_3 or part_6) and planning.aligned(axes, y_at, 1, (), vec_4)))
             step_4 = call.knob(f"global_avg_pool2d_column_{form_name}", "STEP", 1 if dense_4 else 0)
             team_4 = call.knob(f"global_avg_pool2d_column_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(length, 16) - 1), max(group_4 * vec_4 // 32, 1)), group_4) if target.gpu else 1)
             vectors_2 = planning.ceildiv(length, team_4)
@@ -212,7 +215,7 @@ def plan(call: Call) -> None:
                 choice.launch(
                     f"global_avg_pool2d_column_{form_name}",
                     "column",
-                    {"BUILD_global_avg_pool2d_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_4, "GROUP": group_4, "VEC": vec_4, "STEP": step_4, "TEAM": team_4, "HELD": held_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                    {"BUILD_global_avg_pool2d_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "TYPE_short_sum1": planning.type_option(("i32" if short_sum1 else "i64")), "TYPE_short_sum2": planning.type_option(("i32" if short_sum2 else "i64")), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_4, "GROUP": group_4, "VEC": vec_4, "STEP": step_4, "TEAM": team_4, "HELD": held_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                     groups=groups,
                     group_size=group_4,
                     geometry=planning.geometry(index_4, (({"u64": "u64", "f16": "f32", "bf16": "f32", "f32": "f32", "f64": "f64"}.get(call.types["T"], "i64"), planning.convert(length, {"u64": "u64", "f16": "f32", "bf16": "f32", "f32": "f32", "f64": "f64"}.get(call.types["T"], "i64"))), ("i32", x.zero_point), ("f32", x.scale), (planning.WIDE[call.types["T"]], planning.convert(length, planning.WIDE[call.types["T"]])), ({"u64": "u64"}.get(call.types["T"], "i64"), planning.convert(length, {"u64": "u64"}.get(call.types["T"], "i64"))), ("f32", y.scale), ("f32", planning.convert(length, "f32")), ({"f64": "f64"}.get(call.types["T"], "f32"), planning.convert(length, {"f64": "f64"}.get(call.types["T"], "f32"))), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, ()), *fields)),
@@ -220,21 +223,21 @@ def plan(call: Call) -> None:
                 )
                 return
 
-            part_6 = x.strides[len(A):2 + len(A)]
-            values_2 = (length, H == 0, H, W == 0, W, planning.at(part_6, 0), planning.at(part_6, 1))
-            part_7 = planning.at(planning.row_major((H, W)), 0)
-            part_8 = planning.at(planning.row_major((H, W)), 1)
-            part_9 = planning.span_div((0, length - 1), (part_7, part_7))
+            part_7 = x.strides[len(A):2 + len(A)]
+            values_2 = (length, H == 0, H, W == 0, W, planning.at(part_7, 0), planning.at(part_7, 1))
+            part_8 = planning.at(planning.row_major((H, W)), 0)
+            part_9 = planning.at(planning.row_major((H, W)), 1)
             part_10 = planning.span_div((0, length - 1), (part_8, part_8))
-            narrow_2 = planning.fits_32_bits((math.prod(window_extent) + 1048576, *forms, *reaches, *values_2, part_7, H, part_8, W, 0, length - 1, *part_9, *part_10, *planning.span_join((0, 0), planning.span_sub(part_9, planning.span_mul(planning.span_div(part_9, (H, H)), (H, H)))), *planning.span_join((0, 0), planning.span_sub(part_10, planning.span_mul(planning.span_div(part_10, (W, W)), (W, W))))))
-            fields_2 = (*planning.reach((*A, H, W, *B), x.strides, x.offset), 1, 0, *planning.divisor(part_7), *planning.divisor(H), *planning.divisor(part_8), *planning.divisor(W), *values_2)
+            part_11 = planning.span_div((0, length - 1), (part_9, part_9))
+            narrow_2 = planning.fits_32_bits((math.prod(window_extent) + 1048576, *forms, *reaches, *values_2, part_8, H, part_9, W, 0, length - 1, *part_10, *part_11, *planning.span_join((0, 0), planning.span_sub(part_10, planning.span_mul(planning.span_div(part_10, (H, H)), (H, H)))), *planning.span_join((0, 0), planning.span_sub(part_11, planning.span_mul(planning.span_div(part_11, (W, W)), (W, W))))))
+            fields_2 = (*planning.reach((*A, H, W, *B), x.strides, x.offset), 1, 0, *planning.divisor(part_8), *planning.divisor(H), *planning.divisor(part_9), *planning.divisor(W), *values_2)
             index_5 = call.knob("global_avg_pool2d_general", "INDEX", 32) if narrow_2 else 64
             group_5 = planning.power_of_two(min(128, target.largest_group)) if target.gpu else 1
             run = 1 if target.gpu else min(min(planning.at(axes, 0), 1024), planning.ceildiv(math.prod(window_extent), 4 * target.compute_units))
             choice.launch(
                 "global_avg_pool2d_general",
                 "general",
-                {"BUILD_global_avg_pool2d_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "INDEX": index_5, "GROUP": group_5},
+                {"BUILD_global_avg_pool2d_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "TYPE_short_sum1": planning.type_option(("i32" if short_sum1 else "i64")), "TYPE_short_sum2": planning.type_option(("i32" if short_sum2 else "i64")), "INDEX": index_5, "GROUP": group_5},
                 groups=planning.ceildiv(planning.tile_count(axes, run, 1), group_5),
                 group_size=group_5,
                 geometry=planning.geometry(index_5, (({"u64": "u64", "f16": "f32", "bf16": "f32", "f32": "f32", "f64": "f64"}.get(call.types["T"], "i64"), planning.convert(length, {"u64": "u64", "f16": "f32", "bf16": "f32", "f32": "f32", "f64": "f64"}.get(call.types["T"], "i64"))), ("i32", x.zero_point), ("f32", x.scale), (planning.WIDE[call.types["T"]], planning.convert(length, planning.WIDE[call.types["T"]])), ({"u64": "u64"}.get(call.types["T"], "i64"), planning.convert(length, {"u64": "u64"}.get(call.types["T"], "i64"))), ("f32", y.scale), ("f32", planning.convert(length, "f32")), ({"f64": "f64"}.get(call.types["T"], "f32"), planning.convert(length, {"f64": "f64"}.get(call.types["T"], "f32"))), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, ()), *fields_2)),
@@ -288,8 +291,8 @@ class GlobalAvgPool2dOp(Op):
 OP = GlobalAvgPool2dOp
 
 DIGESTS = {
-    "_global_avg_pool2d.cl": "013a158df75c0c4a336b79c1ebbff2844e21fff8e9bc9b5988afb3493a7c29cb",
-    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
+    "_global_avg_pool2d.cl": "f73116b96c747afdb89a68aa72595990c31ee9ef8eda78423b6c7f095ab4c908",
+    "prelude.cl": "2fcee03d4340466234e1b537e4da934018a70c3b07468e98812bd90b37514754",
     "specs/pooling.op": "5a0628685a2966c8c5dc6a97eaf0814efb33d17424668fdefc695b88d8ec444f",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",
     "specs/norms.op": "9960d79da11035c13909a43b8837ed75767ac0ffcef1bdd015889b338efefc7b",

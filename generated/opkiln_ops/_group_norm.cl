@@ -30,12 +30,12 @@
 #define T_derived2_t_v LANES(T_derived2_t)
 
 typedef struct __attribute__((aligned(8))) {
-    Slot my_M_times_size_of_S, eps;
+    Slot eps, my_M_times_size_of_S;
     Nest nest;
-    Form gains_at, g_at, x_at, x_at_2, centres_at, factors_at;
+    Form gains_at, x_at, g_at, x_at_2, centres_at, factors_at;
     Box my_interior, box, box_2;
     Reach x_reach, gains_reach, centres_reach, factors_reach;
-    ix size_of_S, M, x_per_m, x_per_s, C, zero_below_size_of_S, host;
+    ix host, size_of_S, M, x_per_m, x_per_s, C, zero_below_size_of_S;
 } Geometry;
 
 #if BUILD_group_norm_1_split_row || BUILD_group_norm_1_row
@@ -44,15 +44,15 @@ INLINE void group_norm_1_row_at(
     const Geometry *g, __global const T_t *restrict x, __global T_wide_t *restrict gains, __global T_wide_t *restrict centres, __global T_wide_t *restrict factors, __global uint *status, const uint token,
     const Point p, const int live, const bool interior, const Team team
 ) {
-    ALIGN_TO(g->x_at);
-    const ix my_g = AT(g->g_at);
-    const ix product = my_g * g->M;
+    ALIGN_TO(g->x_at_2);
     const truth test = interior || IN_BOX(g->box);
-    const T_t x_read = (interior || IN_BOX(g->box_2)) && test && g->host != 0 ? ELEMENT(T_t, x, AT(g->x_at_2)) : FILLER((T_t)0);
+    const T_t x_read = (interior || IN_BOX(g->box_2)) && test && g->host != 0 ? ELEMENT(T_t, x, AT(g->x_at)) : FILLER((T_t)0);
     const T_wide_t origin = test && g->host != 0 ? WIDEN(T_t, x_read, 1.0f, 0) : (T_wide_t)0.0f;
     const T_derived2_t chosen = !IS(T_t, f16) && (T_wide_t)1.0f / (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) < ABS(T_wide_t, origin) ? CONVERT(T_derived2_t, T_wide_t, (T_wide_t)0.5f, 1.0f, 0) : (T_derived2_t)1;
+    const ix my_g = AT(g->g_at);
+    const ix product = my_g * g->M;
     const T_wide_t value = CAST(T_wide_t, chosen);
-    const T_wide_t product_2 = origin * value;
+    const T_wide_t value_2 = ROUNDED_PRODUCT(T_wide_t, origin, value);
     // Pass 1: sum_of.
     LADDER(RUNNING(T_wide_t_v), sum_of_so_far);
     if (RUNS(0)) {
@@ -60,8 +60,8 @@ INLINE void group_norm_1_row_at(
             LADDER(T_wide_t_v, sum_of_2_so_far);
             for (ix m = 0; m < g->M; m++) {
                 const ix sum = product + m;
-                const T_t_v x_read_2 = READ_WHEN(T_t_v, x, AT(g->x_at) + m * g->x_per_m + s * STRIDE(g->x_per_s), STRIDE(g->x_per_s), (interior || 0 <= sum) && (interior || sum < g->C) && g->zero_below_size_of_S != 0);
-                CLIMB(T_wide_t_v, sum_of_2_so_far, (WIDEN(T_t_v, x_read_2, 1.0f, 0) * value - product_2) * (T_wide_t)1.0f);
+                const T_t_v x_read_2 = READ_WHEN(T_t_v, x, AT(g->x_at_2) + m * g->x_per_m + s * STRIDE(g->x_per_s), STRIDE(g->x_per_s), (interior || 0 <= sum) && (interior || sum < g->C) && g->zero_below_size_of_S != 0);
+                CLIMB(T_wide_t_v, sum_of_2_so_far, ROUNDED_PRODUCT(T_wide_t_v, ROUNDED_PRODUCT(T_wide_t_v, WIDEN(T_t_v, x_read_2, 1.0f, 0), SPLAT(T_wide_t_v, value)) - value_2, SPLAT(T_wide_t_v, (T_wide_t)1.0f)));
             }
             T_wide_t_v sum_of_2 = TOTAL(T_wide_t_v, sum_of_2_so_far);
             CLIMB_SHARED(RUNNING(T_wide_t_v), sum_of_so_far, DUE_TERMS(T_wide_t_v, ADD, sum_of_2, (T_wide_t)0.0f));
@@ -77,8 +77,8 @@ INLINE void group_norm_1_row_at(
             LADDER(T_wide_t_v, sum_of_4_so_far);
             for (ix m2 = 0; m2 < g->M; m2++) {
                 const ix sum_2 = product + m2;
-                const T_t_v x_read_3 = READ_WHEN(T_t_v, x, AT(g->x_at) + m2 * g->x_per_m + s * STRIDE(g->x_per_s), STRIDE(g->x_per_s), (interior || 0 <= sum_2) && (interior || sum_2 < g->C) && g->zero_below_size_of_S != 0);
-                const T_wide_t_v difference = (WIDEN(T_t_v, x_read_3, 1.0f, 0) * value - product_2) * (T_wide_t)1.0f - centre;
+                const T_t_v x_read_3 = READ_WHEN(T_t_v, x, AT(g->x_at_2) + m2 * g->x_per_m + s * STRIDE(g->x_per_s), STRIDE(g->x_per_s), (interior || 0 <= sum_2) && (interior || sum_2 < g->C) && g->zero_below_size_of_S != 0);
+                const T_wide_t_v difference = ROUNDED_PRODUCT(T_wide_t_v, ROUNDED_PRODUCT(T_wide_t_v, WIDEN(T_t_v, x_read_3, 1.0f, 0), SPLAT(T_wide_t_v, value)) - value_2, SPLAT(T_wide_t_v, (T_wide_t)1.0f)) - centre;
                 CLIMB(T_wide_t_v, sum_of_4_so_far, difference * difference);
             }
             T_wide_t_v sum_of_4 = TOTAL(T_wide_t_v, sum_of_4_so_far);
@@ -88,23 +88,23 @@ INLINE void group_norm_1_row_at(
     T_wide_t sum_of_3 = ACROSS_LANES(RUNNING(T_wide_t_v), ADD, TOTAL(RUNNING(T_wide_t_v), sum_of_3_so_far));
     COMBINE(T_wide_t, ADD, sum_of_3, 1, 1);
     if (RUNS(2) && LEADS) {
-        const T_wide_t variance = sum_of_3 / SCALAR(T_wide_t, g->my_M_times_size_of_S);
         const T_derived2_t unit = MUL(T_derived2_t, chosen, (T_derived2_t)1);
-        const T_wide_t value_2 = CAST(T_wide_t, unit);
-        const T_wide_t variance_2 = variance + SCALAR(T_wide_t, g->eps) * value_2 * value_2;
+        const T_wide_t value_3 = CAST(T_wide_t, unit);
+        const T_wide_t variance = sum_of_3 / SCALAR(T_wide_t, g->my_M_times_size_of_S);
+        const T_wide_t variance_2 = MULTIPLY_ADD(T_wide_t, SCALAR(T_wide_t, g->eps) * value_3, value_3, variance);
         const truth test_2 = variance_2 < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30));
         const truth test_3 = test_2 || variance_2 == (T_wide_t)INFINITY;
-        const truth value_3 = RUNS(2) && (!IS(T_t, f16) && (test_3 || isnan(variance_2)));
+        const truth value_4 = RUNS(2) && (!IS(T_t, f16) && (test_3 || isnan(variance_2)));
         const T_wide_t gain = variance_2 < (T_wide_t)1.0f ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f) : IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f;
         T_wide_t chosen_2;
-        if (value_3) {
+        if (value_4) {
             LADDER(T_wide_t, sum_of_5_so_far);
             for (ix s2 = 0; s2 < g->size_of_S; s2++) {
                 LADDER(T_wide_t, sum_of_6_so_far);
                 for (ix m3 = 0; m3 < g->M; m3++) {
                     const ix sum_3 = product + m3;
-                    const T_t x_read_4 = (interior || 0 <= sum_3) && (interior || sum_3 < g->C) && g->zero_below_size_of_S != 0 ? ELEMENT(T_t, x, AT(g->x_at) + m3 * g->x_per_m + s2 * g->x_per_s) : FILLER((T_t)0);
-                    CLIMB(T_wide_t, sum_of_6_so_far, (WIDEN(T_t, x_read_4, 1.0f, 0) * value - product_2) * gain);
+                    const T_t x_read_4 = (interior || 0 <= sum_3) && (interior || sum_3 < g->C) && g->zero_below_size_of_S != 0 ? ELEMENT(T_t, x, AT(g->x_at_2) + m3 * g->x_per_m + s2 * g->x_per_s) : FILLER((T_t)0);
+                    CLIMB(T_wide_t, sum_of_6_so_far, ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, WIDEN(T_t, x_read_4, 1.0f, 0), value) - value_2, gain));
                 }
                 T_wide_t sum_of_6 = TOTAL(T_wide_t, sum_of_6_so_far);
                 CLIMB(T_wide_t, sum_of_5_so_far, sum_of_6);
@@ -116,16 +116,17 @@ INLINE void group_norm_1_row_at(
         }
         const T_wide_t centre_2 = chosen_2 / SCALAR(T_wide_t, g->my_M_times_size_of_S);
         T_wide_t chosen_4;
-        if (value_3) {
+        if (value_4) {
+            const T_wide_t unit_2 = value * gain;
             T_wide_t chosen_3;
-            if (value_3) {
+            if (value_4) {
                 LADDER(T_wide_t, sum_of_7_so_far);
                 for (ix s2 = 0; s2 < g->size_of_S; s2++) {
                     LADDER(T_wide_t, sum_of_8_so_far);
                     for (ix m4 = 0; m4 < g->M; m4++) {
                         const ix sum_4 = product + m4;
-                        const T_t x_read_5 = (interior || 0 <= sum_4) && (interior || sum_4 < g->C) && g->zero_below_size_of_S != 0 ? ELEMENT(T_t, x, AT(g->x_at) + m4 * g->x_per_m + s2 * g->x_per_s) : FILLER((T_t)0);
-                        const T_wide_t difference_2 = (WIDEN(T_t, x_read_5, 1.0f, 0) * value - product_2) * gain - centre_2;
+                        const T_t x_read_5 = (interior || 0 <= sum_4) && (interior || sum_4 < g->C) && g->zero_below_size_of_S != 0 ? ELEMENT(T_t, x, AT(g->x_at_2) + m4 * g->x_per_m + s2 * g->x_per_s) : FILLER((T_t)0);
+                        const T_wide_t difference_2 = ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, WIDEN(T_t, x_read_5, 1.0f, 0), value) - value_2, gain) - centre_2;
                         CLIMB(T_wide_t, sum_of_8_so_far, difference_2 * difference_2);
                     }
                     T_wide_t sum_of_8 = TOTAL(T_wide_t, sum_of_8_so_far);
@@ -137,8 +138,7 @@ INLINE void group_norm_1_row_at(
                 chosen_3 = (T_wide_t)0.0f;
             }
             const T_wide_t variance_3 = chosen_3 / SCALAR(T_wide_t, g->my_M_times_size_of_S);
-            const T_wide_t unit_2 = value * gain;
-            const T_wide_t new_variance = variance_3 + SCALAR(T_wide_t, g->eps) * unit_2 * unit_2;
+            const T_wide_t new_variance = MULTIPLY_ADD(T_wide_t, SCALAR(T_wide_t, g->eps) * unit_2, unit_2, variance_3);
             chosen_4 = new_variance;
         } else {
             chosen_4 = variance_2;
@@ -169,9 +169,9 @@ INLINE void group_norm_1_row_at(
             const i32 max_of_7 = MAX(i32, max_of_4, 0);
             const i32 chosen_6 = !IS(T_t, f16) ? MAX(i32, MAX(i32, max_of_7, test_2 ? 0 : max_of_7), test_3 ? 0 : max_of_7) : 0;
             i32 chosen_9;
-            if (value_3) {
+            if (value_4) {
                 i32 chosen_8;
-                if (value_3) {
+                if (value_4) {
                     i32 max_of_8 = LOWEST(i32);
                     for (ix m7 = 0; m7 < g->M; m7++) {
                         const i32 chosen_7 = product + m7 < g->C ? 0 : 2;
@@ -201,7 +201,7 @@ INLINE void group_norm_1_row_at(
             }
             const i32 max_of_14 = MAX(i32, chosen_9, 0);
             i32 chosen_10;
-            if (value_3) {
+            if (value_4) {
                 i32 max_of_15 = LOWEST(i32);
                 for (ix m9 = 0; m9 < g->M; m9++) {
                     const i32 max_of_16 = MAX(i32, product + m9 < g->C ? 0 : 2, max_of_14);
@@ -217,9 +217,9 @@ INLINE void group_norm_1_row_at(
             }
             const i32 max_of_18 = MAX(i32, chosen_10, 0);
             i32 chosen_12;
-            if (value_3) {
+            if (value_4) {
                 i32 chosen_11;
-                if (value_3) {
+                if (value_4) {
                     i32 max_of_19 = LOWEST(i32);
                     for (ix m10 = 0; m10 < g->M; m10++) {
                         const i32 max_of_20 = MAX(i32, MAX(i32, product + m10 < g->C ? 0 : 1, max_of_14), max_of_18);
@@ -233,15 +233,15 @@ INLINE void group_norm_1_row_at(
                 } else {
                     chosen_11 = 0;
                 }
-                chosen_12 = MAX(i32, MAX(i32, chosen_11, 0), max_of_14);
+                chosen_12 = MAX(i32, max_of_14, MAX(i32, chosen_11, 0));
             } else {
                 chosen_12 = max_of_7;
             }
-            chosen_13 = MAX(i32, MAX(i32, MAX(i32, chosen_6, value_3 ? max_of_14 : 0), MAX(i32, chosen_6, value_3 ? max_of_18 : max_of_3)), MAX(i32, chosen_6, chosen_12));
+            chosen_13 = MAX(i32, MAX(i32, MAX(i32, chosen_6, value_4 ? max_of_14 : 0), MAX(i32, chosen_6, value_4 ? max_of_18 : max_of_3)), MAX(i32, chosen_6, chosen_12));
         }
         REPORT(chosen_13);
-        SET(T_wide_t, gains, AT(g->gains_at), CAST(T_wide_t, value_3 ? CONVERT(T_derived2_t, T_wide_t, gain, 1.0f, 0) : (T_derived2_t)1));
-        SET(T_wide_t, centres, AT(g->centres_at), value_3 ? centre_2 : centre);
+        SET(T_wide_t, gains, AT(g->gains_at), CAST(T_wide_t, value_4 ? CONVERT(T_derived2_t, T_wide_t, gain, 1.0f, 0) : (T_derived2_t)1));
+        SET(T_wide_t, centres, AT(g->centres_at), value_4 ? centre_2 : centre);
         SET(T_wide_t, factors, AT(g->factors_at), RSQRT(T_wide_t, chosen_4));
     }
 }
@@ -320,14 +320,14 @@ INLINE void group_norm_1_column_at(
     const Geometry *g, __global const T_t *restrict x, __global T_wide_t *restrict gains, __global T_wide_t *restrict centres, __global T_wide_t *restrict factors, __global uint *status, const uint token,
     const Point p, const int live, const bool interior, const Team team
 ) {
-    const ix my_g = AT(g->g_at);
-    const ix product = my_g * g->M;
     const truth_v test = SPLAT(truth_v, interior) | LANES_IN(g->box);
-    const T_t_v x_read = READ_IF(T_t_v, x, AT(g->x_at_2), STEP_OF(g->x_at_2), ((SPLAT(truth_v, interior) | LANES_IN(g->box_2)) & test) & SPLAT(truth_v, g->host != 0));
+    const T_t_v x_read = READ_IF(T_t_v, x, AT(g->x_at), STEP_OF(g->x_at), ((SPLAT(truth_v, interior) | LANES_IN(g->box_2)) & test) & SPLAT(truth_v, g->host != 0));
     const T_wide_t_v origin = SELECT(T_wide_t_v, test & SPLAT(truth_v, g->host != 0), WIDEN(T_t_v, x_read, 1.0f, 0), SPLAT(T_wide_t_v, (T_wide_t)0.0f));
     const T_derived2_t_v chosen = SELECT(T_derived2_t_v, SPLAT(truth_v, !IS(T_t, f16)) & MASK(T_wide_t_v, (T_wide_t)1.0f / (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) < ABS(T_wide_t_v, origin)), SPLAT(T_derived2_t_v, CONVERT(T_derived2_t, T_wide_t, (T_wide_t)0.5f, 1.0f, 0)), SPLAT(T_derived2_t_v, (T_derived2_t)1));
+    const ix my_g = AT(g->g_at);
+    const ix product = my_g * g->M;
     const T_wide_t_v value = CAST(T_wide_t_v, chosen);
-    const T_wide_t_v product_2 = origin * value;
+    const T_wide_t_v value_2 = ROUNDED_PRODUCT(T_wide_t_v, origin, value);
     // Pass 1: sum_of.
     LADDER(T_wide_t_v, sum_of_so_far);
     if (RUNS(0)) {
@@ -335,8 +335,8 @@ INLINE void group_norm_1_column_at(
             LADDER(T_wide_t_v, sum_of_2_so_far);
             for (ix m = 0; m < g->M; m++) {
                 const ix sum = product + m;
-                const T_t_v x_read_2 = READ_WHEN(T_t_v, x, AT(g->x_at) + m * g->x_per_m + s * g->x_per_s, STEP_OF(g->x_at), (interior || 0 <= sum) && (interior || sum < g->C) && g->zero_below_size_of_S != 0);
-                CLIMB(T_wide_t_v, sum_of_2_so_far, (WIDEN(T_t_v, x_read_2, 1.0f, 0) * value - product_2) * (T_wide_t)1.0f);
+                const T_t_v x_read_2 = READ_WHEN(T_t_v, x, AT(g->x_at_2) + m * g->x_per_m + s * g->x_per_s, STEP_OF(g->x_at_2), (interior || 0 <= sum) && (interior || sum < g->C) && g->zero_below_size_of_S != 0);
+                CLIMB(T_wide_t_v, sum_of_2_so_far, ROUNDED_PRODUCT(T_wide_t_v, ROUNDED_PRODUCT(T_wide_t_v, WIDEN(T_t_v, x_read_2, 1.0f, 0), value) - value_2, SPLAT(T_wide_t_v, (T_wide_t)1.0f)));
             }
             T_wide_t_v sum_of_2 = TOTAL(T_wide_t_v, sum_of_2_so_far);
             CLIMB_SHARED(T_wide_t_v, sum_of_so_far, due ? sum_of_2 : SPLAT(T_wide_t_v, (T_wide_t)0.0f));
@@ -352,8 +352,8 @@ INLINE void group_norm_1_column_at(
             LADDER(T_wide_t_v, sum_of_4_so_far);
             for (ix m2 = 0; m2 < g->M; m2++) {
                 const ix sum_2 = product + m2;
-                const T_t_v x_read_3 = READ_WHEN(T_t_v, x, AT(g->x_at) + m2 * g->x_per_m + s * g->x_per_s, STEP_OF(g->x_at), (interior || 0 <= sum_2) && (interior || sum_2 < g->C) && g->zero_below_size_of_S != 0);
-                const T_wide_t_v difference = (WIDEN(T_t_v, x_read_3, 1.0f, 0) * value - product_2) * (T_wide_t)1.0f - centre;
+                const T_t_v x_read_3 = READ_WHEN(T_t_v, x, AT(g->x_at_2) + m2 * g->x_per_m + s * g->x_per_s, STEP_OF(g->x_at_2), (interior || 0 <= sum_2) && (interior || sum_2 < g->C) && g->zero_below_size_of_S != 0);
+                const T_wide_t_v difference = ROUNDED_PRODUCT(T_wide_t_v, ROUNDED_PRODUCT(T_wide_t_v, WIDEN(T_t_v, x_read_3, 1.0f, 0), value) - value_2, SPLAT(T_wide_t_v, (T_wide_t)1.0f)) - centre;
                 CLIMB(T_wide_t_v, sum_of_4_so_far, difference * difference);
             }
             T_wide_t_v sum_of_4 = TOTAL(T_wide_t_v, sum_of_4_so_far);
@@ -363,58 +363,58 @@ INLINE void group_norm_1_column_at(
     T_wide_t_v sum_of_3 = TOTAL(T_wide_t_v, sum_of_3_so_far);
     COMBINE(T_wide_t_v, ADD, sum_of_3, 1, 1);
     if (RUNS(2) && LEADS) {
-        const T_wide_t_v variance = sum_of_3 / SCALAR(T_wide_t, g->my_M_times_size_of_S);
         const T_derived2_t_v unit = MUL(T_derived2_t_v, chosen, SPLAT(T_derived2_t_v, (T_derived2_t)1));
-        const T_wide_t_v value_2 = CAST(T_wide_t_v, unit);
-        const T_wide_t_v variance_2 = variance + SCALAR(T_wide_t, g->eps) * value_2 * value_2;
+        const T_wide_t_v value_3 = CAST(T_wide_t_v, unit);
+        const T_wide_t_v variance = sum_of_3 / SCALAR(T_wide_t, g->my_M_times_size_of_S);
+        const T_wide_t_v variance_2 = MULTIPLY_ADD(T_wide_t_v, SCALAR(T_wide_t, g->eps) * value_3, value_3, variance);
         const truth_v test_2 = MASK(T_wide_t_v, variance_2 < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)));
         const truth_v test_3 = test_2 | MASK(T_wide_t_v, variance_2 == (T_wide_t)INFINITY);
-        const truth_v value_3 = SPLAT(truth_v, RUNS(2)) & (SPLAT(truth_v, !IS(T_t, f16)) & (test_3 | MASK(T_wide_t_v, isnan(variance_2))));
+        const truth_v value_4 = SPLAT(truth_v, RUNS(2)) & (SPLAT(truth_v, !IS(T_t, f16)) & (test_3 | MASK(T_wide_t_v, isnan(variance_2))));
         const T_wide_t_v gain = SELECT(T_wide_t_v, MASK(T_wide_t_v, variance_2 < (T_wide_t)1.0f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f));
         T_derived2_t_v chosen_2 = SPLAT(T_derived2_t_v, (T_derived2_t)1);
-        if (ANY(value_3)) chosen_2 = SELECT(T_derived2_t_v, value_3, CONVERT(T_derived2_t_v, T_wide_t_v, gain, 1.0f, 0), chosen_2);
+        if (ANY(value_4)) chosen_2 = SELECT(T_derived2_t_v, value_4, CONVERT(T_derived2_t_v, T_wide_t_v, gain, 1.0f, 0), chosen_2);
         T_wide_t_v chosen_3 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
-        if (ANY(value_3)) {
+        if (ANY(value_4)) {
             LADDER(T_wide_t_v, sum_of_5_so_far);
             for (ix s2 = 0; s2 < g->size_of_S; s2++) {
                 LADDER(T_wide_t_v, sum_of_6_so_far);
                 for (ix m3 = 0; m3 < g->M; m3++) {
                     const ix sum_3 = product + m3;
-                    const T_t_v x_read_4 = READ_WHEN(T_t_v, x, AT(g->x_at) + m3 * g->x_per_m + s2 * g->x_per_s, STEP_OF(g->x_at), (interior || 0 <= sum_3) && (interior || sum_3 < g->C) && g->zero_below_size_of_S != 0);
-                    CLIMB(T_wide_t_v, sum_of_6_so_far, (WIDEN(T_t_v, x_read_4, 1.0f, 0) * value - product_2) * gain);
+                    const T_t_v x_read_4 = READ_WHEN(T_t_v, x, AT(g->x_at_2) + m3 * g->x_per_m + s2 * g->x_per_s, STEP_OF(g->x_at_2), (interior || 0 <= sum_3) && (interior || sum_3 < g->C) && g->zero_below_size_of_S != 0);
+                    CLIMB(T_wide_t_v, sum_of_6_so_far, ROUNDED_PRODUCT(T_wide_t_v, ROUNDED_PRODUCT(T_wide_t_v, WIDEN(T_t_v, x_read_4, 1.0f, 0), value) - value_2, gain));
                 }
                 T_wide_t_v sum_of_6 = TOTAL(T_wide_t_v, sum_of_6_so_far);
                 CLIMB(T_wide_t_v, sum_of_5_so_far, sum_of_6);
             }
             T_wide_t_v sum_of_5 = TOTAL(T_wide_t_v, sum_of_5_so_far);
-            chosen_3 = SELECT(T_wide_t_v, value_3, sum_of_5, chosen_3);
+            chosen_3 = SELECT(T_wide_t_v, value_4, sum_of_5, chosen_3);
         }
         const T_wide_t_v centre_2 = chosen_3 / SCALAR(T_wide_t, g->my_M_times_size_of_S);
         T_wide_t_v chosen_4 = centre;
-        if (ANY(value_3)) chosen_4 = SELECT(T_wide_t_v, value_3, centre_2, chosen_4);
+        if (ANY(value_4)) chosen_4 = SELECT(T_wide_t_v, value_4, centre_2, chosen_4);
         T_wide_t_v chosen_6 = variance_2;
-        if (ANY(value_3)) {
+        if (ANY(value_4)) {
+            const T_wide_t_v unit_2 = value * gain;
             T_wide_t_v chosen_5 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
-            if (ANY(value_3)) {
+            if (ANY(value_4)) {
                 LADDER(T_wide_t_v, sum_of_7_so_far);
                 for (ix s2 = 0; s2 < g->size_of_S; s2++) {
                     LADDER(T_wide_t_v, sum_of_8_so_far);
                     for (ix m4 = 0; m4 < g->M; m4++) {
                         const ix sum_4 = product + m4;
-                        const T_t_v x_read_5 = READ_WHEN(T_t_v, x, AT(g->x_at) + m4 * g->x_per_m + s2 * g->x_per_s, STEP_OF(g->x_at), (interior || 0 <= sum_4) && (interior || sum_4 < g->C) && g->zero_below_size_of_S != 0);
-                        const T_wide_t_v difference_2 = (WIDEN(T_t_v, x_read_5, 1.0f, 0) * value - product_2) * gain - centre_2;
+                        const T_t_v x_read_5 = READ_WHEN(T_t_v, x, AT(g->x_at_2) + m4 * g->x_per_m + s2 * g->x_per_s, STEP_OF(g->x_at_2), (interior || 0 <= sum_4) && (interior || sum_4 < g->C) && g->zero_below_size_of_S != 0);
+                        const T_wide_t_v difference_2 = ROUNDED_PRODUCT(T_wide_t_v, ROUNDED_PRODUCT(T_wide_t_v, WIDEN(T_t_v, x_read_5, 1.0f, 0), value) - value_2, gain) - centre_2;
                         CLIMB(T_wide_t_v, sum_of_8_so_far, difference_2 * difference_2);
                     }
                     T_wide_t_v sum_of_8 = TOTAL(T_wide_t_v, sum_of_8_so_far);
                     CLIMB(T_wide_t_v, sum_of_7_so_far, sum_of_8);
                 }
                 T_wide_t_v sum_of_7 = TOTAL(T_wide_t_v, sum_of_7_so_far);
-                chosen_5 = SELECT(T_wide_t_v, value_3, sum_of_7, chosen_5);
+                chosen_5 = SELECT(T_wide_t_v, value_4, sum_of_7, chosen_5);
             }
             const T_wide_t_v variance_3 = chosen_5 / SCALAR(T_wide_t, g->my_M_times_size_of_S);
-            const T_wide_t_v unit_2 = value * gain;
-            const T_wide_t_v new_variance = variance_3 + SCALAR(T_wide_t, g->eps) * unit_2 * unit_2;
-            chosen_6 = SELECT(T_wide_t_v, value_3, new_variance, chosen_6);
+            const T_wide_t_v new_variance = MULTIPLY_ADD(T_wide_t_v, SCALAR(T_wide_t, g->eps) * unit_2, unit_2, variance_3);
+            chosen_6 = SELECT(T_wide_t_v, value_4, new_variance, chosen_6);
         }
         i32_v chosen_17;
         if (interior) {
@@ -442,9 +442,9 @@ INLINE void group_norm_1_column_at(
             const i32 max_of_7 = MAX(i32, max_of_4, 0);
             const i32_v chosen_8 = !IS(T_t, f16) ? MAX(i32_v, MAX(i32_v, SPLAT(i32_v, max_of_7), test_2 ? SPLAT(i32_v, 0) : SPLAT(i32_v, max_of_7)), test_3 ? SPLAT(i32_v, 0) : SPLAT(i32_v, max_of_7)) : SPLAT(i32_v, 0);
             i32_v chosen_11 = SPLAT(i32_v, 0);
-            if (ANY(value_3)) {
+            if (ANY(value_4)) {
                 i32_v chosen_10 = SPLAT(i32_v, 0);
-                if (ANY(value_3)) {
+                if (ANY(value_4)) {
                     i32 max_of_8 = LOWEST(i32);
                     for (ix m7 = 0; m7 < g->M; m7++) {
                         const i32 chosen_9 = product + m7 < g->C ? 0 : 2;
@@ -454,7 +454,7 @@ INLINE void group_norm_1_column_at(
                         }
                         max_of_8 = MAX(i32, max_of_8, MAX(i32, max_of_9, 0));
                     }
-                    chosen_10 = value_3 ? SPLAT(i32_v, max_of_8) : chosen_10;
+                    chosen_10 = value_4 ? SPLAT(i32_v, max_of_8) : chosen_10;
                 }
                 const i32_v max_of_10 = MAX(i32_v, chosen_10, SPLAT(i32_v, 0));
                 i32_v max_of_11 = SPLAT(i32_v, LOWEST(i32));
@@ -466,13 +466,13 @@ INLINE void group_norm_1_column_at(
                     }
                     max_of_11 = MAX(i32_v, max_of_11, MAX(i32_v, max_of_13, SPLAT(i32_v, 0)));
                 }
-                chosen_11 = value_3 ? max_of_11 : chosen_11;
+                chosen_11 = value_4 ? max_of_11 : chosen_11;
             }
             const i32_v max_of_14 = MAX(i32_v, chosen_11, SPLAT(i32_v, 0));
             i32_v chosen_12 = SPLAT(i32_v, 0);
-            if (ANY(value_3)) chosen_12 = value_3 ? max_of_14 : chosen_12;
+            if (ANY(value_4)) chosen_12 = value_4 ? max_of_14 : chosen_12;
             i32_v chosen_13 = SPLAT(i32_v, 0);
-            if (ANY(value_3)) {
+            if (ANY(value_4)) {
                 i32_v max_of_15 = SPLAT(i32_v, LOWEST(i32));
                 for (ix m9 = 0; m9 < g->M; m9++) {
                     const i32_v max_of_16 = MAX(i32_v, SPLAT(i32_v, product + m9 < g->C ? 0 : 2), max_of_14);
@@ -482,15 +482,15 @@ INLINE void group_norm_1_column_at(
                     }
                     max_of_15 = MAX(i32_v, max_of_15, MAX(i32_v, max_of_17, SPLAT(i32_v, 0)));
                 }
-                chosen_13 = value_3 ? max_of_15 : chosen_13;
+                chosen_13 = value_4 ? max_of_15 : chosen_13;
             }
             const i32_v max_of_18 = MAX(i32_v, chosen_13, SPLAT(i32_v, 0));
             i32_v chosen_14 = SPLAT(i32_v, max_of_3);
-            if (ANY(value_3)) chosen_14 = value_3 ? max_of_18 : chosen_14;
+            if (ANY(value_4)) chosen_14 = value_4 ? max_of_18 : chosen_14;
             i32_v chosen_16 = SPLAT(i32_v, max_of_7);
-            if (ANY(value_3)) {
+            if (ANY(value_4)) {
                 i32_v chosen_15 = SPLAT(i32_v, 0);
-                if (ANY(value_3)) {
+                if (ANY(value_4)) {
                     i32_v max_of_19 = SPLAT(i32_v, LOWEST(i32));
                     for (ix m10 = 0; m10 < g->M; m10++) {
                         const i32_v max_of_20 = MAX(i32_v, MAX(i32_v, SPLAT(i32_v, product + m10 < g->C ? 0 : 1), max_of_14), max_of_18);
@@ -500,9 +500,9 @@ INLINE void group_norm_1_column_at(
                         }
                         max_of_19 = MAX(i32_v, max_of_19, MAX(i32_v, max_of_21, SPLAT(i32_v, 0)));
                     }
-                    chosen_15 = value_3 ? max_of_19 : chosen_15;
+                    chosen_15 = value_4 ? max_of_19 : chosen_15;
                 }
-                chosen_16 = value_3 ? MAX(i32_v, MAX(i32_v, chosen_15, SPLAT(i32_v, 0)), max_of_14) : chosen_16;
+                chosen_16 = value_4 ? MAX(i32_v, max_of_14, MAX(i32_v, chosen_15, SPLAT(i32_v, 0))) : chosen_16;
             }
             chosen_17 = MAX(i32_v, MAX(i32_v, MAX(i32_v, chosen_8, chosen_12), MAX(i32_v, chosen_8, chosen_14)), MAX(i32_v, chosen_8, chosen_16));
         }
@@ -587,14 +587,14 @@ INLINE void group_norm_1_column_masked_at(
     const Geometry *g, __global const T_t *restrict x, __global T_wide_t *restrict gains, __global T_wide_t *restrict centres, __global T_wide_t *restrict factors, __global uint *status, const uint token,
     const Point p, const int live, const bool interior, const Team team
 ) {
-    const ix_v my_g = AT_LANES(g->g_at);
-    const ix_v product = my_g * g->M;
     const truth_v test = SPLAT(truth_v, interior) | LANES_IN(g->box);
-    const T_t_v x_read = READ_IF(T_t_v, x, AT(g->x_at_2), STEP_OF(g->x_at_2), ((SPLAT(truth_v, interior) | LANES_IN(g->box_2)) & test) & SPLAT(truth_v, g->host != 0));
+    const T_t_v x_read = READ_IF(T_t_v, x, AT(g->x_at), STEP_OF(g->x_at), ((SPLAT(truth_v, interior) | LANES_IN(g->box_2)) & test) & SPLAT(truth_v, g->host != 0));
     const T_wide_t_v origin = SELECT(T_wide_t_v, test & SPLAT(truth_v, g->host != 0), WIDEN(T_t_v, x_read, 1.0f, 0), SPLAT(T_wide_t_v, (T_wide_t)0.0f));
     const T_derived2_t_v chosen = SELECT(T_derived2_t_v, SPLAT(truth_v, !IS(T_t, f16)) & MASK(T_wide_t_v, (T_wide_t)1.0f / (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) < ABS(T_wide_t_v, origin)), SPLAT(T_derived2_t_v, CONVERT(T_derived2_t, T_wide_t, (T_wide_t)0.5f, 1.0f, 0)), SPLAT(T_derived2_t_v, (T_derived2_t)1));
+    const ix_v my_g = AT_LANES(g->g_at);
+    const ix_v product = my_g * g->M;
     const T_wide_t_v value = CAST(T_wide_t_v, chosen);
-    const T_wide_t_v product_2 = origin * value;
+    const T_wide_t_v value_2 = ROUNDED_PRODUCT(T_wide_t_v, origin, value);
     // Pass 1: sum_of.
     LADDER(T_wide_t_v, sum_of_so_far);
     if (RUNS(0)) {
@@ -602,8 +602,8 @@ INLINE void group_norm_1_column_masked_at(
             LADDER(T_wide_t_v, sum_of_2_so_far);
             for (ix m = 0; m < g->M; m++) {
                 const ix_v sum = product + m;
-                const T_t_v x_read_2 = READ_IF(T_t_v, x, AT(g->x_at) + m * g->x_per_m + s * g->x_per_s, STEP_OF(g->x_at), ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum < g->C))) & SPLAT(truth_v, g->zero_below_size_of_S != 0));
-                CLIMB(T_wide_t_v, sum_of_2_so_far, (WIDEN(T_t_v, x_read_2, 1.0f, 0) * value - product_2) * (T_wide_t)1.0f);
+                const T_t_v x_read_2 = READ_IF(T_t_v, x, AT(g->x_at_2) + m * g->x_per_m + s * g->x_per_s, STEP_OF(g->x_at_2), ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum < g->C))) & SPLAT(truth_v, g->zero_below_size_of_S != 0));
+                CLIMB(T_wide_t_v, sum_of_2_so_far, ROUNDED_PRODUCT(T_wide_t_v, ROUNDED_PRODUCT(T_wide_t_v, WIDEN(T_t_v, x_read_2, 1.0f, 0), value) - value_2, SPLAT(T_wide_t_v, (T_wide_t)1.0f)));
             }
             T_wide_t_v sum_of_2 = TOTAL(T_wide_t_v, sum_of_2_so_far);
             CLIMB_SHARED(T_wide_t_v, sum_of_so_far, due ? sum_of_2 : SPLAT(T_wide_t_v, (T_wide_t)0.0f));
@@ -619,8 +619,8 @@ INLINE void group_norm_1_column_masked_at(
             LADDER(T_wide_t_v, sum_of_4_so_far);
             for (ix m2 = 0; m2 < g->M; m2++) {
                 const ix_v sum_2 = product + m2;
-                const T_t_v x_read_3 = READ_IF(T_t_v, x, AT(g->x_at) + m2 * g->x_per_m + s * g->x_per_s, STEP_OF(g->x_at), ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum_2)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum_2 < g->C))) & SPLAT(truth_v, g->zero_below_size_of_S != 0));
-                const T_wide_t_v difference = (WIDEN(T_t_v, x_read_3, 1.0f, 0) * value - product_2) * (T_wide_t)1.0f - centre;
+                const T_t_v x_read_3 = READ_IF(T_t_v, x, AT(g->x_at_2) + m2 * g->x_per_m + s * g->x_per_s, STEP_OF(g->x_at_2), ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum_2)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum_2 < g->C))) & SPLAT(truth_v, g->zero_below_size_of_S != 0));
+                const T_wide_t_v difference = ROUNDED_PRODUCT(T_wide_t_v, ROUNDED_PRODUCT(T_wide_t_v, WIDEN(T_t_v, x_read_3, 1.0f, 0), value) - value_2, SPLAT(T_wide_t_v, (T_wide_t)1.0f)) - centre;
                 CLIMB(T_wide_t_v, sum_of_4_so_far, difference * difference);
             }
             T_wide_t_v sum_of_4 = TOTAL(T_wide_t_v, sum_of_4_so_far);
@@ -630,58 +630,58 @@ INLINE void group_norm_1_column_masked_at(
     T_wide_t_v sum_of_3 = TOTAL(T_wide_t_v, sum_of_3_so_far);
     COMBINE(T_wide_t_v, ADD, sum_of_3, 1, 1);
     if (RUNS(2) && LEADS) {
-        const T_wide_t_v variance = sum_of_3 / SCALAR(T_wide_t, g->my_M_times_size_of_S);
         const T_derived2_t_v unit = MUL(T_derived2_t_v, chosen, SPLAT(T_derived2_t_v, (T_derived2_t)1));
-        const T_wide_t_v value_2 = CAST(T_wide_t_v, unit);
-        const T_wide_t_v variance_2 = variance + SCALAR(T_wide_t, g->eps) * value_2 * value_2;
+        const T_wide_t_v value_3 = CAST(T_wide_t_v, unit);
+        const T_wide_t_v variance = sum_of_3 / SCALAR(T_wide_t, g->my_M_times_size_of_S);
+        const T_wide_t_v variance_2 = MULTIPLY_ADD(T_wide_t_v, SCALAR(T_wide_t, g->eps) * value_3, value_3, variance);
         const truth_v test_2 = MASK(T_wide_t_v, variance_2 < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)));
         const truth_v test_3 = test_2 | MASK(T_wide_t_v, variance_2 == (T_wide_t)INFINITY);
-        const truth_v value_3 = SPLAT(truth_v, RUNS(2)) & (SPLAT(truth_v, !IS(T_t, f16)) & (test_3 | MASK(T_wide_t_v, isnan(variance_2))));
+        const truth_v value_4 = SPLAT(truth_v, RUNS(2)) & (SPLAT(truth_v, !IS(T_t, f16)) & (test_3 | MASK(T_wide_t_v, isnan(variance_2))));
         const T_wide_t_v gain = SELECT(T_wide_t_v, MASK(T_wide_t_v, variance_2 < (T_wide_t)1.0f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f));
         T_derived2_t_v chosen_2 = SPLAT(T_derived2_t_v, (T_derived2_t)1);
-        if (ANY(value_3)) chosen_2 = SELECT(T_derived2_t_v, value_3, CONVERT(T_derived2_t_v, T_wide_t_v, gain, 1.0f, 0), chosen_2);
+        if (ANY(value_4)) chosen_2 = SELECT(T_derived2_t_v, value_4, CONVERT(T_derived2_t_v, T_wide_t_v, gain, 1.0f, 0), chosen_2);
         T_wide_t_v chosen_3 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
-        if (ANY(value_3)) {
+        if (ANY(value_4)) {
             LADDER(T_wide_t_v, sum_of_5_so_far);
             for (ix s2 = 0; s2 < g->size_of_S; s2++) {
                 LADDER(T_wide_t_v, sum_of_6_so_far);
                 for (ix m3 = 0; m3 < g->M; m3++) {
                     const ix_v sum_3 = product + m3;
-                    const T_t_v x_read_4 = READ_IF(T_t_v, x, AT(g->x_at) + m3 * g->x_per_m + s2 * g->x_per_s, STEP_OF(g->x_at), ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum_3)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum_3 < g->C))) & SPLAT(truth_v, g->zero_below_size_of_S != 0));
-                    CLIMB(T_wide_t_v, sum_of_6_so_far, (WIDEN(T_t_v, x_read_4, 1.0f, 0) * value - product_2) * gain);
+                    const T_t_v x_read_4 = READ_IF(T_t_v, x, AT(g->x_at_2) + m3 * g->x_per_m + s2 * g->x_per_s, STEP_OF(g->x_at_2), ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum_3)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum_3 < g->C))) & SPLAT(truth_v, g->zero_below_size_of_S != 0));
+                    CLIMB(T_wide_t_v, sum_of_6_so_far, ROUNDED_PRODUCT(T_wide_t_v, ROUNDED_PRODUCT(T_wide_t_v, WIDEN(T_t_v, x_read_4, 1.0f, 0), value) - value_2, gain));
                 }
                 T_wide_t_v sum_of_6 = TOTAL(T_wide_t_v, sum_of_6_so_far);
                 CLIMB(T_wide_t_v, sum_of_5_so_far, sum_of_6);
             }
             T_wide_t_v sum_of_5 = TOTAL(T_wide_t_v, sum_of_5_so_far);
-            chosen_3 = SELECT(T_wide_t_v, value_3, sum_of_5, chosen_3);
+            chosen_3 = SELECT(T_wide_t_v, value_4, sum_of_5, chosen_3);
         }
         const T_wide_t_v centre_2 = chosen_3 / SCALAR(T_wide_t, g->my_M_times_size_of_S);
         T_wide_t_v chosen_4 = centre;
-        if (ANY(value_3)) chosen_4 = SELECT(T_wide_t_v, value_3, centre_2, chosen_4);
+        if (ANY(value_4)) chosen_4 = SELECT(T_wide_t_v, value_4, centre_2, chosen_4);
         T_wide_t_v chosen_6 = variance_2;
-        if (ANY(value_3)) {
+        if (ANY(value_4)) {
+            const T_wide_t_v unit_2 = value * gain;
             T_wide_t_v chosen_5 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
-            if (ANY(value_3)) {
+            if (ANY(value_4)) {
                 LADDER(T_wide_t_v, sum_of_7_so_far);
                 for (ix s2 = 0; s2 < g->size_of_S; s2++) {
                     LADDER(T_wide_t_v, sum_of_8_so_far);
                     for (ix m4 = 0; m4 < g->M; m4++) {
                         const ix_v sum_4 = product + m4;
-                        const T_t_v x_read_5 = READ_IF(T_t_v, x, AT(g->x_at) + m4 * g->x_per_m + s2 * g->x_per_s, STEP_OF(g->x_at), ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum_4)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum_4 < g->C))) & SPLAT(truth_v, g->zero_below_size_of_S != 0));
-                        const T_wide_t_v difference_2 = (WIDEN(T_t_v, x_read_5, 1.0f, 0) * value - product_2) * gain - centre_2;
+                        const T_t_v x_read_5 = READ_IF(T_t_v, x, AT(g->x_at_2) + m4 * g->x_per_m + s2 * g->x_per_s, STEP_OF(g->x_at_2), ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum_4)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum_4 < g->C))) & SPLAT(truth_v, g->zero_below_size_of_S != 0));
+                        const T_wide_t_v difference_2 = ROUNDED_PRODUCT(T_wide_t_v, ROUNDED_PRODUCT(T_wide_t_v, WIDEN(T_t_v, x_read_5, 1.0f, 0), value) - value_2, gain) - centre_2;
                         CLIMB(T_wide_t_v, sum_of_8_so_far, difference_2 * difference_2);
                     }
                     T_wide_t_v sum_of_8 = TOTAL(T_wide_t_v, sum_of_8_so_far);
                     CLIMB(T_wide_t_v, sum_of_7_so_far, sum_of_8);
                 }
                 T_wide_t_v sum_of_7 = TOTAL(T_wide_t_v, sum_of_7_so_far);
-                chosen_5 = SELECT(T_wide_t_v, value_3, sum_of_7, chosen_5);
+                chosen_5 = SELECT(T_wide_t_v, value_4, sum_of_7, chosen_5);
             }
             const T_wide_t_v variance_3 = chosen_5 / SCALAR(T_wide_t, g->my_M_times_size_of_S);
-            const T_wide_t_v unit_2 = value * gain;
-            const T_wide_t_v new_variance = variance_3 + SCALAR(T_wide_t, g->eps) * unit_2 * unit_2;
-            chosen_6 = SELECT(T_wide_t_v, value_3, new_variance, chosen_6);
+            const T_wide_t_v new_variance = MULTIPLY_ADD(T_wide_t_v, SCALAR(T_wide_t, g->eps) * unit_2, unit_2, variance_3);
+            chosen_6 = SELECT(T_wide_t_v, value_4, new_variance, chosen_6);
         }
         i32_v chosen_17;
         if (interior) {
@@ -709,9 +709,9 @@ INLINE void group_norm_1_column_masked_at(
             const i32_v max_of_7 = MAX(i32_v, max_of_4, SPLAT(i32_v, 0));
             const i32_v chosen_8 = !IS(T_t, f16) ? MAX(i32_v, MAX(i32_v, max_of_7, test_2 ? SPLAT(i32_v, 0) : max_of_7), test_3 ? SPLAT(i32_v, 0) : max_of_7) : SPLAT(i32_v, 0);
             i32_v chosen_11 = SPLAT(i32_v, 0);
-            if (ANY(value_3)) {
+            if (ANY(value_4)) {
                 i32_v chosen_10 = SPLAT(i32_v, 0);
-                if (ANY(value_3)) {
+                if (ANY(value_4)) {
                     i32_v max_of_8 = SPLAT(i32_v, LOWEST(i32));
                     for (ix m7 = 0; m7 < g->M; m7++) {
                         const i32_v chosen_9 = MASK(ix_v, product + m7 < g->C) ? SPLAT(i32_v, 0) : SPLAT(i32_v, 2);
@@ -721,7 +721,7 @@ INLINE void group_norm_1_column_masked_at(
                         }
                         max_of_8 = MAX(i32_v, max_of_8, MAX(i32_v, max_of_9, SPLAT(i32_v, 0)));
                     }
-                    chosen_10 = value_3 ? max_of_8 : chosen_10;
+                    chosen_10 = value_4 ? max_of_8 : chosen_10;
                 }
                 const i32_v max_of_10 = MAX(i32_v, chosen_10, SPLAT(i32_v, 0));
                 i32_v max_of_11 = SPLAT(i32_v, LOWEST(i32));
@@ -733,13 +733,13 @@ INLINE void group_norm_1_column_masked_at(
                     }
                     max_of_11 = MAX(i32_v, max_of_11, MAX(i32_v, max_of_13, SPLAT(i32_v, 0)));
                 }
-                chosen_11 = value_3 ? max_of_11 : chosen_11;
+                chosen_11 = value_4 ? max_of_11 : chosen_11;
             }
             const i32_v max_of_14 = MAX(i32_v, chosen_11, SPLAT(i32_v, 0));
             i32_v chosen_12 = SPLAT(i32_v, 0);
-            if (ANY(value_3)) chosen_12 = value_3 ? max_of_14 : chosen_12;
+            if (ANY(value_4)) chosen_12 = value_4 ? max_of_14 : chosen_12;
             i32_v chosen_13 = SPLAT(i32_v, 0);
-            if (ANY(value_3)) {
+            if (ANY(value_4)) {
                 i32_v max_of_15 = SPLAT(i32_v, LOWEST(i32));
                 for (ix m9 = 0; m9 < g->M; m9++) {
                     const i32_v max_of_16 = MAX(i32_v, MASK(ix_v, product + m9 < g->C) ? SPLAT(i32_v, 0) : SPLAT(i32_v, 2), max_of_14);
@@ -749,15 +749,15 @@ INLINE void group_norm_1_column_masked_at(
                     }
                     max_of_15 = MAX(i32_v, max_of_15, MAX(i32_v, max_of_17, SPLAT(i32_v, 0)));
                 }
-                chosen_13 = value_3 ? max_of_15 : chosen_13;
+                chosen_13 = value_4 ? max_of_15 : chosen_13;
             }
             const i32_v max_of_18 = MAX(i32_v, chosen_13, SPLAT(i32_v, 0));
             i32_v chosen_14 = max_of_3;
-            if (ANY(value_3)) chosen_14 = value_3 ? max_of_18 : chosen_14;
+            if (ANY(value_4)) chosen_14 = value_4 ? max_of_18 : chosen_14;
             i32_v chosen_16 = max_of_7;
-            if (ANY(value_3)) {
+            if (ANY(value_4)) {
                 i32_v chosen_15 = SPLAT(i32_v, 0);
-                if (ANY(value_3)) {
+                if (ANY(value_4)) {
                     i32_v max_of_19 = SPLAT(i32_v, LOWEST(i32));
                     for (ix m10 = 0; m10 < g->M; m10++) {
                         const i32_v max_of_20 = MAX(i32_v, MAX(i32_v, MASK(ix_v, product + m10 < g->C) ? SPLAT(i32_v, 0) : SPLAT(i32_v, 1), max_of_14), max_of_18);
@@ -767,9 +767,9 @@ INLINE void group_norm_1_column_masked_at(
                         }
                         max_of_19 = MAX(i32_v, max_of_19, MAX(i32_v, max_of_21, SPLAT(i32_v, 0)));
                     }
-                    chosen_15 = value_3 ? max_of_19 : chosen_15;
+                    chosen_15 = value_4 ? max_of_19 : chosen_15;
                 }
-                chosen_16 = value_3 ? MAX(i32_v, MAX(i32_v, chosen_15, SPLAT(i32_v, 0)), max_of_14) : chosen_16;
+                chosen_16 = value_4 ? MAX(i32_v, max_of_14, MAX(i32_v, chosen_15, SPLAT(i32_v, 0))) : chosen_16;
             }
             chosen_17 = MAX(i32_v, MAX(i32_v, MAX(i32_v, chosen_8, chosen_12), MAX(i32_v, chosen_8, chosen_14)), MAX(i32_v, chosen_8, chosen_16));
         }
@@ -832,12 +832,12 @@ ENTRY(group_norm_1_column_masked)(GEOMETRY_PARAMETER, __global const T_t *restri
 #define T_derived2_t_v LANES(T_derived2_t)
 
 typedef struct __attribute__((aligned(8))) {
-    Slot my_M_times_size_of_S, eps;
+    Slot eps, my_M_times_size_of_S;
     Nest nest;
     Form gains_at, g_at, x_at, x_at_2, centres_at, factors_at;
     Reach x_reach, gains_reach, centres_reach, factors_reach;
     ix table[8], S[8], table_2[8];
-    ix M, size_of_S, host, x_per_m, C, zero_below_size_of_S, host_2;
+    ix M, C, host, size_of_S, host_2, x_per_m, zero_below_size_of_S;
 } Geometry;
 
 INLINE ix pick_table(const Geometry *g, ix position) {
@@ -882,15 +882,17 @@ INLINE void group_norm_1_general_at(
     const ix product = my_g * g->M;
     const truth test = product < g->C;
     T_wide_t origin;
-    if (test && g->host_2 != 0) {
-        const T_t x_read = 0 <= product && test && g->host_2 != 0 ? ELEMENT(T_t, x, AT(g->x_at_2)) : FILLER((T_t)0);
+    if (test && g->host != 0) {
+        const T_t x_read = 0 <= product && test && g->host != 0 ? ELEMENT(T_t, x, AT(g->x_at)) : FILLER((T_t)0);
         origin = WIDEN(T_t, x_read, 1.0f, 0);
     } else {
         origin = (T_wide_t)0.0f;
     }
     const T_derived2_t chosen = !IS(T_t, f16) && (T_wide_t)1.0f / (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) < ABS(T_wide_t, origin) ? CONVERT(T_derived2_t, T_wide_t, (T_wide_t)0.5f, 1.0f, 0) : (T_derived2_t)1;
-    const T_wide_t value = CAST(T_wide_t, chosen);
-    const T_wide_t product_2 = origin * value;
+    const T_derived2_t unit = MUL(T_derived2_t, chosen, (T_derived2_t)1);
+    const T_wide_t value = CAST(T_wide_t, unit);
+    const T_wide_t value_2 = CAST(T_wide_t, chosen);
+    const T_wide_t value_3 = ROUNDED_PRODUCT(T_wide_t, origin, value_2);
     LADDER(T_wide_t, sum_of_so_far);
     for (ix m = 0; m < g->M; m++) {
         const ix sum = product + m;
@@ -898,11 +900,11 @@ INLINE void group_norm_1_general_at(
         LADDER(T_wide_t, sum_of_2_so_far);
         for (ix s = 0; s < g->size_of_S; s++) {
             ix sum_of_3 = 0;
-            for (ix axis = 0; axis < g->host; axis++) {
+            for (ix axis = 0; axis < g->host_2; axis++) {
                 sum_of_3 = sum_of_3 + MOD(ix, FLOORDIV(ix, s, pick_table(g, axis)), pick_S(g, axis)) * pick_table_2(g, axis);
             }
-            const T_t x_read_2 = test_2 ? ELEMENT(T_t, x, AT(g->x_at) + m * g->x_per_m + sum_of_3) : FILLER((T_t)0);
-            CLIMB(T_wide_t, sum_of_2_so_far, (WIDEN(T_t, x_read_2, 1.0f, 0) * value - product_2) * (T_wide_t)1.0f);
+            const T_t x_read_2 = test_2 ? ELEMENT(T_t, x, AT(g->x_at_2) + m * g->x_per_m + sum_of_3) : FILLER((T_t)0);
+            CLIMB(T_wide_t, sum_of_2_so_far, ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, WIDEN(T_t, x_read_2, 1.0f, 0), value_2) - value_3, (T_wide_t)1.0f));
         }
         T_wide_t sum_of_2 = TOTAL(T_wide_t, sum_of_2_so_far);
         CLIMB(T_wide_t, sum_of_so_far, sum_of_2);
@@ -916,11 +918,11 @@ INLINE void group_norm_1_general_at(
         LADDER(T_wide_t, sum_of_5_so_far);
         for (ix s2 = 0; s2 < g->size_of_S; s2++) {
             ix sum_of_6 = 0;
-            for (ix axis_2 = 0; axis_2 < g->host; axis_2++) {
+            for (ix axis_2 = 0; axis_2 < g->host_2; axis_2++) {
                 sum_of_6 = sum_of_6 + MOD(ix, FLOORDIV(ix, s2, pick_table(g, axis_2)), pick_S(g, axis_2)) * pick_table_2(g, axis_2);
             }
-            const T_t x_read_3 = test_3 ? ELEMENT(T_t, x, AT(g->x_at) + m2 * g->x_per_m + sum_of_6) : FILLER((T_t)0);
-            const T_wide_t difference = (WIDEN(T_t, x_read_3, 1.0f, 0) * value - product_2) * (T_wide_t)1.0f - centre;
+            const T_t x_read_3 = test_3 ? ELEMENT(T_t, x, AT(g->x_at_2) + m2 * g->x_per_m + sum_of_6) : FILLER((T_t)0);
+            const T_wide_t difference = ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, WIDEN(T_t, x_read_3, 1.0f, 0), value_2) - value_3, (T_wide_t)1.0f) - centre;
             CLIMB(T_wide_t, sum_of_5_so_far, difference * difference);
         }
         T_wide_t sum_of_5 = TOTAL(T_wide_t, sum_of_5_so_far);
@@ -928,15 +930,13 @@ INLINE void group_norm_1_general_at(
     }
     T_wide_t sum_of_4 = TOTAL(T_wide_t, sum_of_4_so_far);
     const T_wide_t variance = sum_of_4 / SCALAR(T_wide_t, g->my_M_times_size_of_S);
-    const T_derived2_t unit = MUL(T_derived2_t, chosen, (T_derived2_t)1);
-    const T_wide_t value_2 = CAST(T_wide_t, unit);
-    const T_wide_t variance_2 = variance + SCALAR(T_wide_t, g->eps) * value_2 * value_2;
+    const T_wide_t variance_2 = MULTIPLY_ADD(T_wide_t, SCALAR(T_wide_t, g->eps) * value, value, variance);
     const truth test_4 = variance_2 < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30));
     const truth test_5 = test_4 || variance_2 == (T_wide_t)INFINITY;
-    const truth value_3 = !IS(T_t, f16) && (test_5 || isnan(variance_2));
+    const truth value_4 = !IS(T_t, f16) && (test_5 || isnan(variance_2));
     const T_wide_t gain = variance_2 < (T_wide_t)1.0f ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f) : IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f;
     T_wide_t chosen_2;
-    if (value_3) {
+    if (value_4) {
         LADDER(T_wide_t, sum_of_7_so_far);
         for (ix m3 = 0; m3 < g->M; m3++) {
             const ix sum_3 = product + m3;
@@ -944,11 +944,11 @@ INLINE void group_norm_1_general_at(
             LADDER(T_wide_t, sum_of_8_so_far);
             for (ix s3 = 0; s3 < g->size_of_S; s3++) {
                 ix sum_of_9 = 0;
-                for (ix axis_3 = 0; axis_3 < g->host; axis_3++) {
+                for (ix axis_3 = 0; axis_3 < g->host_2; axis_3++) {
                     sum_of_9 = sum_of_9 + MOD(ix, FLOORDIV(ix, s3, pick_table(g, axis_3)), pick_S(g, axis_3)) * pick_table_2(g, axis_3);
                 }
-                const T_t x_read_4 = test_6 ? ELEMENT(T_t, x, AT(g->x_at) + m3 * g->x_per_m + sum_of_9) : FILLER((T_t)0);
-                CLIMB(T_wide_t, sum_of_8_so_far, (WIDEN(T_t, x_read_4, 1.0f, 0) * value - product_2) * gain);
+                const T_t x_read_4 = test_6 ? ELEMENT(T_t, x, AT(g->x_at_2) + m3 * g->x_per_m + sum_of_9) : FILLER((T_t)0);
+                CLIMB(T_wide_t, sum_of_8_so_far, ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, WIDEN(T_t, x_read_4, 1.0f, 0), value_2) - value_3, gain));
             }
             T_wide_t sum_of_8 = TOTAL(T_wide_t, sum_of_8_so_far);
             CLIMB(T_wide_t, sum_of_7_so_far, sum_of_8);
@@ -960,9 +960,10 @@ INLINE void group_norm_1_general_at(
     }
     const T_wide_t centre_2 = chosen_2 / SCALAR(T_wide_t, g->my_M_times_size_of_S);
     T_wide_t chosen_4;
-    if (value_3) {
+    if (value_4) {
+        const T_wide_t unit_2 = value_2 * gain;
         T_wide_t chosen_3;
-        if (value_3) {
+        if (value_4) {
             LADDER(T_wide_t, sum_of_10_so_far);
             for (ix m4 = 0; m4 < g->M; m4++) {
                 const ix sum_4 = product + m4;
@@ -970,11 +971,11 @@ INLINE void group_norm_1_general_at(
                 LADDER(T_wide_t, sum_of_11_so_far);
                 for (ix s4 = 0; s4 < g->size_of_S; s4++) {
                     ix sum_of_12 = 0;
-                    for (ix axis_4 = 0; axis_4 < g->host; axis_4++) {
+                    for (ix axis_4 = 0; axis_4 < g->host_2; axis_4++) {
                         sum_of_12 = sum_of_12 + MOD(ix, FLOORDIV(ix, s4, pick_table(g, axis_4)), pick_S(g, axis_4)) * pick_table_2(g, axis_4);
                     }
-                    const T_t x_read_5 = test_7 ? ELEMENT(T_t, x, AT(g->x_at) + m4 * g->x_per_m + sum_of_12) : FILLER((T_t)0);
-                    const T_wide_t difference_2 = (WIDEN(T_t, x_read_5, 1.0f, 0) * value - product_2) * gain - centre_2;
+                    const T_t x_read_5 = test_7 ? ELEMENT(T_t, x, AT(g->x_at_2) + m4 * g->x_per_m + sum_of_12) : FILLER((T_t)0);
+                    const T_wide_t difference_2 = ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, WIDEN(T_t, x_read_5, 1.0f, 0), value_2) - value_3, gain) - centre_2;
                     CLIMB(T_wide_t, sum_of_11_so_far, difference_2 * difference_2);
                 }
                 T_wide_t sum_of_11 = TOTAL(T_wide_t, sum_of_11_so_far);
@@ -986,8 +987,7 @@ INLINE void group_norm_1_general_at(
             chosen_3 = (T_wide_t)0.0f;
         }
         const T_wide_t variance_3 = chosen_3 / SCALAR(T_wide_t, g->my_M_times_size_of_S);
-        const T_wide_t unit_2 = value * gain;
-        const T_wide_t new_variance = variance_3 + SCALAR(T_wide_t, g->eps) * unit_2 * unit_2;
+        const T_wide_t new_variance = MULTIPLY_ADD(T_wide_t, SCALAR(T_wide_t, g->eps) * unit_2, unit_2, variance_3);
         chosen_4 = new_variance;
     } else {
         chosen_4 = variance_2;
@@ -1014,9 +1014,9 @@ INLINE void group_norm_1_general_at(
     const i32 max_of_7 = MAX(i32, max_of_4, 0);
     const i32 chosen_6 = !IS(T_t, f16) ? MAX(i32, MAX(i32, max_of_7, test_4 ? 0 : max_of_7), test_5 ? 0 : max_of_7) : 0;
     i32 chosen_9;
-    if (value_3) {
+    if (value_4) {
         i32 chosen_8;
-        if (value_3) {
+        if (value_4) {
             i32 max_of_8 = LOWEST(i32);
             for (ix m7 = 0; m7 < g->M; m7++) {
                 const i32 chosen_7 = product + m7 < g->C ? 0 : 2;
@@ -1046,7 +1046,7 @@ INLINE void group_norm_1_general_at(
     }
     const i32 max_of_14 = MAX(i32, chosen_9, 0);
     i32 chosen_10;
-    if (value_3) {
+    if (value_4) {
         i32 max_of_15 = LOWEST(i32);
         for (ix m9 = 0; m9 < g->M; m9++) {
             const i32 max_of_16 = MAX(i32, product + m9 < g->C ? 0 : 2, max_of_14);
@@ -1062,9 +1062,9 @@ INLINE void group_norm_1_general_at(
     }
     const i32 max_of_18 = MAX(i32, chosen_10, 0);
     i32 chosen_12;
-    if (value_3) {
+    if (value_4) {
         i32 chosen_11;
-        if (value_3) {
+        if (value_4) {
             i32 max_of_19 = LOWEST(i32);
             for (ix m10 = 0; m10 < g->M; m10++) {
                 const i32 max_of_20 = MAX(i32, MAX(i32, product + m10 < g->C ? 0 : 1, max_of_14), max_of_18);
@@ -1078,13 +1078,13 @@ INLINE void group_norm_1_general_at(
         } else {
             chosen_11 = 0;
         }
-        chosen_12 = MAX(i32, MAX(i32, chosen_11, 0), max_of_14);
+        chosen_12 = MAX(i32, max_of_14, MAX(i32, chosen_11, 0));
     } else {
         chosen_12 = max_of_7;
     }
-    REPORT(MAX(i32, MAX(i32, MAX(i32, chosen_6, value_3 ? max_of_14 : 0), MAX(i32, chosen_6, value_3 ? max_of_18 : max_of_3)), MAX(i32, chosen_6, chosen_12)));
-    SET(T_wide_t, gains, AT(g->gains_at), CAST(T_wide_t, value_3 ? CONVERT(T_derived2_t, T_wide_t, gain, 1.0f, 0) : (T_derived2_t)1));
-    SET(T_wide_t, centres, AT(g->centres_at), value_3 ? centre_2 : centre);
+    REPORT(MAX(i32, MAX(i32, MAX(i32, chosen_6, value_4 ? max_of_14 : 0), MAX(i32, chosen_6, value_4 ? max_of_18 : max_of_3)), MAX(i32, chosen_6, chosen_12)));
+    SET(T_wide_t, gains, AT(g->gains_at), CAST(T_wide_t, value_4 ? CONVERT(T_derived2_t, T_wide_t, gain, 1.0f, 0) : (T_derived2_t)1));
+    SET(T_wide_t, centres, AT(g->centres_at), value_4 ? centre_2 : centre);
     SET(T_wide_t, factors, AT(g->factors_at), RSQRT(T_wide_t, chosen_4));
 }
 #endif
@@ -1154,7 +1154,7 @@ INLINE T_t_v group_norm_2_transpose_at(
     const T_wide_t_v gains_read = GATHER(T_wide_t_v, gains, AT_LANES(g->gains_at) + my_g * g->gains_per_g, test_4);
     const T_wide_t_v centres_read = GATHER(T_wide_t_v, centres, AT_LANES(g->centres_at) + my_g * g->centres_per_g, test_4);
     const T_wide_t_v factors_read = GATHER(T_wide_t_v, factors, AT_LANES(g->factors_at) + my_g * g->factors_per_g, test_4);
-    const T_wide_t_v normal = ((WIDEN(T_t_v, x_read, 1.0f, 0) * value - origin * value) * gains_read - centres_read) * factors_read;
+    const T_wide_t_v normal = MULTIPLY_ADD(T_wide_t_v, ROUNDED_PRODUCT(T_wide_t_v, WIDEN(T_t_v, x_read, 1.0f, 0), value) - ROUNDED_PRODUCT(T_wide_t_v, origin, value), gains_read, -centres_read) * factors_read;
     T_wide_t_v chosen_2;
     if (OPT_has_weight) {
         const T_t_v weight_read = READ_WHEN(T_t_v, weight, AT(g->weight_at), STEP_OF(g->weight_at), OPT_has_weight);
@@ -1170,7 +1170,7 @@ INLINE T_t_v group_norm_2_transpose_at(
         chosen_3 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
     }
     REPORT_LANES(interior ? SPLAT(i32_v, 0) : MAX(i32_v, MAX(i32_v, test_3 ? SPLAT(i32_v, 0) : SPLAT(i32_v, 1), test_3 ? SPLAT(i32_v, 0) : SPLAT(i32_v, 2)), test_3 ? SPLAT(i32_v, 0) : SPLAT(i32_v, 3)));
-    return CONVERT(T_t_v, T_wide_t_v, normal * chosen_2 + chosen_3, 1.0f, 0);
+    return CONVERT(T_t_v, T_wide_t_v, MULTIPLY_ADD(T_wide_t_v, normal, chosen_2, chosen_3), 1.0f, 0);
 }
 #endif
 
@@ -1282,7 +1282,7 @@ INLINE void group_norm_2_map_at(
         const T_wide_t_v gains_read = READ_WHEN(T_wide_t_v, gains, AT(g->gains_at) + my_g * g->gains_per_g, STEP_OF(g->gains_at), test_3);
         const T_wide_t_v centres_read = READ_WHEN(T_wide_t_v, centres, AT(g->centres_at) + my_g * g->centres_per_g, STEP_OF(g->centres_at), test_3);
         const T_wide_t_v factors_read = READ_WHEN(T_wide_t_v, factors, AT(g->factors_at) + my_g * g->factors_per_g, STEP_OF(g->factors_at), test_3);
-        const T_wide_t_v normal = ((WIDEN(T_t_v, x_read, 1.0f, 0) * value - origin * value) * gains_read - centres_read) * factors_read;
+        const T_wide_t_v normal = MULTIPLY_ADD(T_wide_t_v, ROUNDED_PRODUCT(T_wide_t_v, WIDEN(T_t_v, x_read, 1.0f, 0), value) - ROUNDED_PRODUCT(T_wide_t_v, origin, value), gains_read, -centres_read) * factors_read;
         T_wide_t_v chosen_2;
         if (OPT_has_weight) {
             const T_t_v weight_read = READ_WHEN(T_t_v, weight, AT(g->weight_at), STEP_OF(g->weight_at), OPT_has_weight);
@@ -1298,7 +1298,7 @@ INLINE void group_norm_2_map_at(
             chosen_3 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
         }
         REPORT(interior ? 0 : MAX(i32, MAX(i32, test_2 ? 0 : 1, test_2 ? 0 : 2), test_2 ? 0 : 3));
-        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), CONVERT(T_t_v, T_wide_t_v, normal * chosen_2 + chosen_3, 1.0f, 0));
+        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), CONVERT(T_t_v, T_wide_t_v, MULTIPLY_ADD(T_wide_t_v, normal, chosen_2, chosen_3), 1.0f, 0));
     }
 }
 #endif
@@ -1378,7 +1378,7 @@ INLINE void group_norm_2_map_masked_at(
         const T_wide_t_v gains_read = GATHER(T_wide_t_v, gains, AT_LANES(g->gains_at) + my_g * g->gains_per_g, test_3);
         const T_wide_t_v centres_read = GATHER(T_wide_t_v, centres, AT_LANES(g->centres_at) + my_g * g->centres_per_g, test_3);
         const T_wide_t_v factors_read = GATHER(T_wide_t_v, factors, AT_LANES(g->factors_at) + my_g * g->factors_per_g, test_3);
-        const T_wide_t_v normal = ((WIDEN(T_t_v, x_read, 1.0f, 0) * value - origin * value) * gains_read - centres_read) * factors_read;
+        const T_wide_t_v normal = MULTIPLY_ADD(T_wide_t_v, ROUNDED_PRODUCT(T_wide_t_v, WIDEN(T_t_v, x_read, 1.0f, 0), value) - ROUNDED_PRODUCT(T_wide_t_v, origin, value), gains_read, -centres_read) * factors_read;
         T_wide_t_v chosen_2;
         if (OPT_has_weight) {
             const T_t_v weight_read = READ_WHEN(T_t_v, weight, AT(g->weight_at), STEP_OF(g->weight_at), OPT_has_weight);
@@ -1394,7 +1394,7 @@ INLINE void group_norm_2_map_masked_at(
             chosen_3 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
         }
         REPORT_LANES(interior ? SPLAT(i32_v, 0) : MAX(i32_v, MAX(i32_v, test_2 ? SPLAT(i32_v, 0) : SPLAT(i32_v, 1), test_2 ? SPLAT(i32_v, 0) : SPLAT(i32_v, 2)), test_2 ? SPLAT(i32_v, 0) : SPLAT(i32_v, 3)));
-        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), CONVERT(T_t_v, T_wide_t_v, normal * chosen_2 + chosen_3, 1.0f, 0));
+        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), CONVERT(T_t_v, T_wide_t_v, MULTIPLY_ADD(T_wide_t_v, normal, chosen_2, chosen_3), 1.0f, 0));
     }
 }
 #endif
@@ -1498,7 +1498,7 @@ INLINE void group_norm_2_general_at(
     const T_wide_t gains_read = test_3 ? ELEMENT(T_wide_t, gains, AT(g->gains_at) + my_g * g->gains_per_g) : FILLER((T_wide_t)0.0f);
     const T_wide_t centres_read = test_3 ? ELEMENT(T_wide_t, centres, AT(g->centres_at) + my_g * g->centres_per_g) : FILLER((T_wide_t)0.0f);
     const T_wide_t factors_read = test_3 ? ELEMENT(T_wide_t, factors, AT(g->factors_at) + my_g * g->factors_per_g) : FILLER((T_wide_t)0.0f);
-    const T_wide_t normal = ((WIDEN(T_t, x_read, 1.0f, 0) * value - origin * value) * gains_read - centres_read) * factors_read;
+    const T_wide_t normal = MULTIPLY_ADD(T_wide_t, ROUNDED_PRODUCT(T_wide_t, WIDEN(T_t, x_read, 1.0f, 0), value) - ROUNDED_PRODUCT(T_wide_t, origin, value), gains_read, -centres_read) * factors_read;
     T_wide_t chosen_2;
     if (OPT_has_weight) {
         const T_t weight_read = OPT_has_weight ? ELEMENT(T_t, weight, AT(g->weight_at)) : FILLER((T_t)0);
@@ -1514,7 +1514,7 @@ INLINE void group_norm_2_general_at(
         chosen_3 = (T_wide_t)0.0f;
     }
     REPORT(MAX(i32, MAX(i32, test_2 ? 0 : 1, test_2 ? 0 : 2), test_2 ? 0 : 3));
-    SET(T_t, y, AT(g->y_at), CONVERT(T_t, T_wide_t, normal * chosen_2 + chosen_3, 1.0f, 0));
+    SET(T_t, y, AT(g->y_at), CONVERT(T_t, T_wide_t, MULTIPLY_ADD(T_wide_t, normal, chosen_2, chosen_3), 1.0f, 0));
 }
 #endif
 

@@ -62,22 +62,22 @@ def plan(call: Call) -> None:
             start = (0, 0)
             extent = (N, groups)
             gains_at = planning.form(gains.offset, (planning.at(gains.strides, 0), planning.at(gains.strides, 1)), start)
+            x_at = planning.form(x.offset + planning.dot(planning.mul((0,) * len(S), S), x.strides[2:len(S) + 2]), (planning.at(x.strides, 0), planning.at(x.strides, 1) * M), start)
             g_at = planning.form(0, (0, 1), start)
-            x_at = planning.form(x.offset, (planning.at(x.strides, 0), planning.at(x.strides, 1) * M), start)
-            x_at_2 = planning.form(x.offset + planning.dot(planning.mul((0,) * len(S), S), x.strides[2:len(S) + 2]), (planning.at(x.strides, 0), planning.at(x.strides, 1) * M), start)
+            x_at_2 = planning.form(x.offset, (planning.at(x.strides, 0), planning.at(x.strides, 1) * M), start)
             centres_at = planning.form(centres.offset, (planning.at(centres.strides, 0), planning.at(centres.strides, 1)), start)
             factors_at = planning.form(factors.offset, (planning.at(factors.strides, 0), planning.at(factors.strides, 1)), start)
-            forms = (*gains_at, *g_at, *x_at, *x_at_2, *centres_at, *factors_at)
+            forms = (*gains_at, *x_at, *g_at, *x_at_2, *centres_at, *factors_at)
             my_interior = planning.whole_box(extent)
-            my_interior = planning.limit(my_interior, planning.form(min(0, M - 1), (0, M), start))
-            my_interior = planning.limit(my_interior, planning.form(-1 + C + min(0, -1 * (M - 1)), (0, -1 * M), start))
-            my_interior = planning.limit(my_interior, planning.form(-1 + math.prod(S), start, start))
             my_interior = planning.limit(my_interior, planning.form(-1 + C, (0, -1 * M), start))
             for axis in range(len(S)):
                 my_interior = planning.limit(my_interior, planning.form(planning.dot(planning.mul((0,) * len(S), S), planning.embed((1,), axis, len(S))), start, start))
             for axis_2 in range(len(S)):
                 my_interior = planning.limit(my_interior, planning.form(planning.at(S, axis_2) - 1 + planning.dot(planning.mul((0,) * len(S), S), planning.neg(planning.embed((1,), axis_2, len(S)))), start, start))
             my_interior = planning.limit(my_interior, planning.form(0, (0, M), start))
+            my_interior = planning.limit(my_interior, planning.form(min(0, M - 1), (0, M), start))
+            my_interior = planning.limit(my_interior, planning.form(-1 + C + min(0, -1 * (M - 1)), (0, -1 * M), start))
+            my_interior = planning.limit(my_interior, planning.form(-1 + math.prod(S), start, start))
             box = planning.whole_box(extent)
             box = planning.limit(box, planning.form(-1 + C, (0, -1 * M), start))
             box_2 = planning.whole_box(extent)
@@ -87,18 +87,18 @@ def plan(call: Call) -> None:
             if len(axes) != 24:
                 call.refuse("an intermediate has more than 8 axes that do not merge")
             reaches = (*planning.reach((N, C, *S), x.strides, x.offset), *planning.reach(extent, gains.strides, gains.offset), *planning.reach(extent, centres.strides, centres.offset), *planning.reach(extent, factors.strides, factors.offset))
-            values = (math.prod(S), M, planning.at(x.strides, 1), planning.flat_step(S, x.strides[2:len(S) + 2]), C, math.prod(S) > 0, planning.inside(planning.mul((0,) * len(S), S), S))
+            values = (planning.inside(planning.mul((0,) * len(S), S), S), math.prod(S), M, planning.at(x.strides, 1), planning.flat_step(S, x.strides[2:len(S) + 2]), C, math.prod(S) > 0)
             narrow = planning.fits_32_bits((math.prod(extent) + 1048576, math.prod(S) + 1048576, *forms, *reaches, *values, *start, *planning.span_add(planning.span_mul(planning.reach(extent, (0, 1), 0), (M, M)), (0, M - 1)), 0, M - 1, 0, math.prod(S) - 1))
             fields = (*planning.reach((N, C, *S), x.strides, x.offset), 1, 0, 1, 0, 1, 0, *values)
             length = math.prod(S)
             widest = planning.floordiv(16, max(planning.BYTES[call.types["T"]], 1))
-            vec = call.knob(f"group_norm_1_split_row_{form_name}", "VEC", (1 if planning.flat_step(S, x.strides[2:len(S) + 2]) != 1 else widest if planning.mod(length, widest) == 0 and planning.aligned(axes, x_at, 0, (planning.at(x.strides, 1),), widest) else widest // 2 if length % 8 == 0 and planning.aligned(axes, x_at, 0, (planning.at(x.strides, 1),), 8) and widest > 8 else widest if planning.aligned(axes, planning.sub(x_at, x_at), 0, (planning.at(x.strides, 1),), widest) and (length if planning.BYTES[call.types["T"]] >= 4 else 1024) < length else 1) if target.gpu else 16 if length > 8 else 8)
-            whole = planning.mod(length, vec) == 0 and planning.aligned(axes, x_at, 0, (planning.at(x.strides, 1),), vec)
+            vec = call.knob(f"group_norm_1_split_row_{form_name}", "VEC", (1 if planning.flat_step(S, x.strides[2:len(S) + 2]) != 1 else widest if planning.mod(length, widest) == 0 and planning.aligned(axes, x_at_2, 0, (planning.at(x.strides, 1),), widest) else widest // 2 if length % 8 == 0 and planning.aligned(axes, x_at_2, 0, (planning.at(x.strides, 1),), 8) and widest > 8 else widest if planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, (planning.at(x.strides, 1),), widest) and (length if planning.BYTES[call.types["T"]] >= 4 else 1024) < length else 1) if target.gpu else 16 if length > 8 else 8)
+            whole = planning.mod(length, vec) == 0 and planning.aligned(axes, x_at_2, 0, (planning.at(x.strides, 1),), vec)
             share = 4 if length <= 16 else 8 * vec
             group = call.knob(f"group_norm_1_split_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(length, share) - 1), 128), 256), target.largest_group)) if target.gpu else 1)
             team = call.knob(f"group_norm_1_split_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(length, share) - 1), group), group) if target.gpu else 1)
             ragged = target.gpu and not whole
-            dense = planning.flat_step(S, x.strides[2:len(S) + 2]) == 1 and (not target.gpu or (whole or (ragged and planning.aligned(axes, planning.sub(x_at, x_at), 0, (planning.at(x.strides, 1),), vec))))
+            dense = planning.flat_step(S, x.strides[2:len(S) + 2]) == 1 and (not target.gpu or (whole or (ragged and planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, (planning.at(x.strides, 1),), vec))))
             step = call.knob(f"group_norm_1_split_row_{form_name}", "STEP", 1 if dense else 0)
             index = call.knob(f"group_norm_1_split_row_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
@@ -130,20 +130,20 @@ def plan(call: Call) -> None:
                         {"BUILD_group_norm_1_split_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "SPLIT": 1},
                         groups=groups_2 * (parts if phase < 2 else 1),
                         group_size=group,
-                        geometry=planning.geometry(index, ((planning.WIDE[call.types["T"]], planning.convert(M * length, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, 1, 1, (parts, phase, planning.at(offsets, 3) // 8)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, boxes), *fields)),
+                        geometry=planning.geometry(index, ((planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(M * length, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, 1, 1, (parts, phase, planning.at(offsets, 3) // 8)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, boxes), *fields)),
                         buffers=("x", "$workspace", "$workspace", "$workspace", "$workspace"),
                         faults=("normalisation.op:89: x[n, first + m, *s] is outside x", "normalisation.op:88: x[n, first + m, *s] is outside x"),
                         may_fault=not planning.covers(my_interior, extent),
                     )
                 return
 
-            vec_2 = call.knob(f"group_norm_1_row_{form_name}", "VEC", (1 if planning.flat_step(S, x.strides[2:len(S) + 2]) != 1 else widest if planning.mod(length, widest) == 0 and planning.aligned(axes, x_at, 0, (planning.at(x.strides, 1),), widest) else widest // 2 if length % 8 == 0 and planning.aligned(axes, x_at, 0, (planning.at(x.strides, 1),), 8) and widest > 8 else widest if planning.aligned(axes, planning.sub(x_at, x_at), 0, (planning.at(x.strides, 1),), widest) and (length if planning.BYTES[call.types["T"]] >= 4 else 1024) < length else 1) if target.gpu else 16 if length > 8 else 8)
-            whole_2 = planning.mod(length, vec_2) == 0 and planning.aligned(axes, x_at, 0, (planning.at(x.strides, 1),), vec_2)
+            vec_2 = call.knob(f"group_norm_1_row_{form_name}", "VEC", (1 if planning.flat_step(S, x.strides[2:len(S) + 2]) != 1 else widest if planning.mod(length, widest) == 0 and planning.aligned(axes, x_at_2, 0, (planning.at(x.strides, 1),), widest) else widest // 2 if length % 8 == 0 and planning.aligned(axes, x_at_2, 0, (planning.at(x.strides, 1),), 8) and widest > 8 else widest if planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, (planning.at(x.strides, 1),), widest) and (length if planning.BYTES[call.types["T"]] >= 4 else 1024) < length else 1) if target.gpu else 16 if length > 8 else 8)
+            whole_2 = planning.mod(length, vec_2) == 0 and planning.aligned(axes, x_at_2, 0, (planning.at(x.strides, 1),), vec_2)
             share_2 = 4 if length <= 16 else 8 * vec_2
             group_2 = call.knob(f"group_norm_1_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(length, share_2) - 1), 128), 256 if length <= 8192 else 512 if planning.BYTES[call.types["T"]] < 4 else 1024), target.largest_group)) if target.gpu else 1)
             team_2 = call.knob(f"group_norm_1_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(length, share_2) - 1), group_2), group_2) if target.gpu else 1)
             ragged_2 = target.gpu and not whole_2
-            dense_2 = planning.flat_step(S, x.strides[2:len(S) + 2]) == 1 and (not target.gpu or (whole_2 or (ragged_2 and planning.aligned(axes, planning.sub(x_at, x_at), 0, (planning.at(x.strides, 1),), vec_2))))
+            dense_2 = planning.flat_step(S, x.strides[2:len(S) + 2]) == 1 and (not target.gpu or (whole_2 or (ragged_2 and planning.aligned(axes, planning.sub(x_at_2, x_at_2), 0, (planning.at(x.strides, 1),), vec_2))))
             step_2 = call.knob(f"group_norm_1_row_{form_name}", "STEP", 1 if dense_2 else 0)
             index_2 = call.knob(f"group_norm_1_row_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
@@ -172,19 +172,19 @@ def plan(call: Call) -> None:
                     {"BUILD_group_norm_1_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step_2, "TEAM": team_2, "HELD": 0, "RAGGED": planning.option(ragged_2), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                     groups=groups_2,
                     group_size=group_2,
-                    geometry=planning.geometry(index_2, ((planning.WIDE[call.types["T"]], planning.convert(M * length, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, boxes), *fields)),
+                    geometry=planning.geometry(index_2, ((planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(M * length, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, boxes), *fields)),
                     buffers=("x", "$workspace", "$workspace", "$workspace"),
                     faults=("normalisation.op:89: x[n, first + m, *s] is outside x", "normalisation.op:88: x[n, first + m, *s] is outside x"),
                     may_fault=not planning.covers(my_interior, extent),
                 )
                 return
 
-            part_2 = planning.step(axes, x_at, 0) == 1
-            part_3 = planning.aligned(axes, x_at, 1, (planning.at(x.strides, 1), planning.flat_step(S, x.strides[2:len(S) + 2])), 4)
-            vec_3 = call.knob(f"group_norm_1_split_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (part_2 and planning.step(axes, x_at_2, 0) == 1 and (call.types["T"] == "f16" or part_2) and planning.step(axes, gains_at, 0) == 1 and planning.step(axes, centres_at, 0) == 1 and planning.step(axes, factors_at, 0) == 1) and (part_3 and planning.aligned(axes, x_at_2, 1, (), 4) and (call.types["T"] == "f16" or part_3) and planning.aligned(axes, gains_at, 1, (), 4) and planning.aligned(axes, centres_at, 1, (), 4) and planning.aligned(axes, factors_at, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            part_2 = planning.step(axes, x_at_2, 0) == 1
+            part_3 = planning.aligned(axes, x_at_2, 1, (planning.at(x.strides, 1), planning.flat_step(S, x.strides[2:len(S) + 2])), 4)
+            vec_3 = call.knob(f"group_norm_1_split_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, x_at, 0) == 1 and part_2 and (call.types["T"] == "f16" or part_2) and planning.step(axes, gains_at, 0) == 1 and planning.step(axes, centres_at, 0) == 1 and planning.step(axes, factors_at, 0) == 1) and (planning.aligned(axes, x_at, 1, (), 4) and part_3 and (call.types["T"] == "f16" or part_3) and planning.aligned(axes, gains_at, 1, (), 4) and planning.aligned(axes, centres_at, 1, (), 4) and planning.aligned(axes, factors_at, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
             group_3 = call.knob(f"group_norm_1_split_column_{form_name}", "GROUP", planning.power_of_two(min(128 if length <= 64 else 256, target.largest_group)) if target.gpu else 1)
-            part_4 = planning.aligned(axes, x_at, 1, (planning.at(x.strides, 1), planning.flat_step(S, x.strides[2:len(S) + 2])), vec_3)
-            dense_3 = planning.step(axes, gains_at, 0) == 1 and planning.step(axes, centres_at, 0) == 1 and planning.step(axes, factors_at, 0) == 1 and (part_2 and planning.step(axes, x_at_2, 0) == 1 and (call.types["T"] == "f16" or part_2)) and (not target.gpu or (part_4 and planning.aligned(axes, x_at_2, 1, (), vec_3) and (call.types["T"] == "f16" or part_4) and planning.aligned(axes, gains_at, 1, (), vec_3) and planning.aligned(axes, centres_at, 1, (), vec_3) and planning.aligned(axes, factors_at, 1, (), vec_3)))
+            part_4 = planning.aligned(axes, x_at_2, 1, (planning.at(x.strides, 1), planning.flat_step(S, x.strides[2:len(S) + 2])), vec_3)
+            dense_3 = planning.step(axes, gains_at, 0) == 1 and planning.step(axes, centres_at, 0) == 1 and planning.step(axes, factors_at, 0) == 1 and (planning.step(axes, x_at, 0) == 1 and part_2 and (call.types["T"] == "f16" or part_2)) and (not target.gpu or (planning.aligned(axes, x_at, 1, (), vec_3) and part_4 and (call.types["T"] == "f16" or part_4) and planning.aligned(axes, gains_at, 1, (), vec_3) and planning.aligned(axes, centres_at, 1, (), vec_3) and planning.aligned(axes, factors_at, 1, (), vec_3)))
             step_3 = call.knob(f"group_norm_1_split_column_{form_name}", "STEP", 1 if dense_3 else 0)
             team_3 = call.knob(f"group_norm_1_split_column_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(length, 32) - 1), max(group_3 * vec_3 // 128, 1)), group_3) if target.gpu else 1)
             index_3 = call.knob(f"group_norm_1_split_column_{form_name}", "INDEX", 32) if narrow else 64
@@ -217,17 +217,17 @@ def plan(call: Call) -> None:
                         {"BUILD_group_norm_1_split_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_3, "TEAM": team_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "SPLIT": 1},
                         groups=groups_2 * (parts if phase < 2 else 1),
                         group_size=group_3,
-                        geometry=planning.geometry(index_3, ((planning.WIDE[call.types["T"]], planning.convert(M * length, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, 1, (parts, phase, planning.at(offsets, 3) // 8)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, boxes), *fields)),
+                        geometry=planning.geometry(index_3, ((planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(M * length, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, 1, (parts, phase, planning.at(offsets, 3) // 8)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, boxes), *fields)),
                         buffers=("x", "$workspace", "$workspace", "$workspace", "$workspace"),
                         faults=("normalisation.op:89: x[n, first + m, *s] is outside x", "normalisation.op:88: x[n, first + m, *s] is outside x"),
                         may_fault=not planning.covers(my_interior, extent),
                     )
                 return
 
-            vec_4 = call.knob(f"group_norm_1_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (part_2 and planning.step(axes, x_at_2, 0) == 1 and (call.types["T"] == "f16" or part_2) and planning.step(axes, gains_at, 0) == 1 and planning.step(axes, centres_at, 0) == 1 and planning.step(axes, factors_at, 0) == 1) and (part_3 and planning.aligned(axes, x_at_2, 1, (), 4) and (call.types["T"] == "f16" or part_3) and planning.aligned(axes, gains_at, 1, (), 4) and planning.aligned(axes, centres_at, 1, (), 4) and planning.aligned(axes, factors_at, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            vec_4 = call.knob(f"group_norm_1_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, x_at, 0) == 1 and part_2 and (call.types["T"] == "f16" or part_2) and planning.step(axes, gains_at, 0) == 1 and planning.step(axes, centres_at, 0) == 1 and planning.step(axes, factors_at, 0) == 1) and (planning.aligned(axes, x_at, 1, (), 4) and part_3 and (call.types["T"] == "f16" or part_3) and planning.aligned(axes, gains_at, 1, (), 4) and planning.aligned(axes, centres_at, 1, (), 4) and planning.aligned(axes, factors_at, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
             group_4 = call.knob(f"group_norm_1_column_{form_name}", "GROUP", planning.power_of_two(min(128 if length <= 64 else 256, target.largest_group)) if target.gpu else 1)
-            part_5 = planning.aligned(axes, x_at, 1, (planning.at(x.strides, 1), planning.flat_step(S, x.strides[2:len(S) + 2])), vec_4)
-            dense_4 = planning.step(axes, gains_at, 0) == 1 and planning.step(axes, centres_at, 0) == 1 and planning.step(axes, factors_at, 0) == 1 and (part_2 and planning.step(axes, x_at_2, 0) == 1 and (call.types["T"] == "f16" or part_2)) and (not target.gpu or (part_5 and planning.aligned(axes, x_at_2, 1, (), vec_4) and (call.types["T"] == "f16" or part_5) and planning.aligned(axes, gains_at, 1, (), vec_4) and planning.aligned(axes, centres_at, 1, (), vec_4) and planning.aligned(axes, factors_at, 1, (), vec_4)))
+            part_5 = planning.aligned(axes, x_at_2, 1, (planning.at(x.strides, 1), planning.flat_step(S, x.strides[2:len(S) + 2])), vec_4)
+            dense_4 = planning.step(axes, gains_at, 0) == 1 and planning.step(axes, centres_at, 0) == 1 and planning.step(axes, factors_at, 0) == 1 and (planning.step(axes, x_at, 0) == 1 and part_2 and (call.types["T"] == "f16" or part_2)) and (not target.gpu or (planning.aligned(axes, x_at, 1, (), vec_4) and part_5 and (call.types["T"] == "f16" or part_5) and planning.aligned(axes, gains_at, 1, (), vec_4) and planning.aligned(axes, centres_at, 1, (), vec_4) and planning.aligned(axes, factors_at, 1, (), vec_4)))
             step_4 = call.knob(f"group_norm_1_column_{form_name}", "STEP", 1 if dense_4 else 0)
             team_4 = call.knob(f"group_norm_1_column_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(length, 32) - 1), max(group_4 * vec_4 // 32, 1)), group_4) if target.gpu else 1)
             index_4 = call.knob(f"group_norm_1_column_{form_name}", "INDEX", 32) if narrow else 64
@@ -254,17 +254,17 @@ def plan(call: Call) -> None:
                     {"BUILD_group_norm_1_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_4, "GROUP": group_4, "VEC": vec_4, "STEP": step_4, "TEAM": team_4, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                     groups=groups_2,
                     group_size=group_4,
-                    geometry=planning.geometry(index_4, ((planning.WIDE[call.types["T"]], planning.convert(M * length, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, boxes), *fields)),
+                    geometry=planning.geometry(index_4, ((planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(M * length, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, boxes), *fields)),
                     buffers=("x", "$workspace", "$workspace", "$workspace"),
                     faults=("normalisation.op:89: x[n, first + m, *s] is outside x", "normalisation.op:88: x[n, first + m, *s] is outside x"),
                     may_fault=not planning.covers(my_interior, extent),
                 )
                 return
 
-            vec_5 = call.knob(f"group_norm_1_column_masked_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (part_2 and planning.step(axes, x_at_2, 0) == 1 and (call.types["T"] == "f16" or part_2) and planning.step(axes, gains_at, 0) == 1 and planning.step(axes, centres_at, 0) == 1 and planning.step(axes, factors_at, 0) == 1) and (part_3 and planning.aligned(axes, x_at_2, 1, (), 4) and (call.types["T"] == "f16" or part_3) and planning.aligned(axes, gains_at, 1, (), 4) and planning.aligned(axes, centres_at, 1, (), 4) and planning.aligned(axes, factors_at, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            vec_5 = call.knob(f"group_norm_1_column_masked_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, x_at, 0) == 1 and part_2 and (call.types["T"] == "f16" or part_2) and planning.step(axes, gains_at, 0) == 1 and planning.step(axes, centres_at, 0) == 1 and planning.step(axes, factors_at, 0) == 1) and (planning.aligned(axes, x_at, 1, (), 4) and part_3 and (call.types["T"] == "f16" or part_3) and planning.aligned(axes, gains_at, 1, (), 4) and planning.aligned(axes, centres_at, 1, (), 4) and planning.aligned(axes, factors_at, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
             group_5 = call.knob(f"group_norm_1_column_masked_{form_name}", "GROUP", planning.power_of_two(min(128 if length <= 64 else 256, target.largest_group)) if target.gpu else 1)
-            part_6 = planning.aligned(axes, x_at, 1, (planning.at(x.strides, 1), planning.flat_step(S, x.strides[2:len(S) + 2])), vec_5)
-            dense_5 = planning.step(axes, gains_at, 0) == 1 and planning.step(axes, centres_at, 0) == 1 and planning.step(axes, factors_at, 0) == 1 and (part_2 and planning.step(axes, x_at_2, 0) == 1 and (call.types["T"] == "f16" or part_2)) and (not target.gpu or (part_6 and planning.aligned(axes, x_at_2, 1, (), vec_5) and (call.types["T"] == "f16" or part_6) and planning.aligned(axes, gains_at, 1, (), vec_5) and planning.aligned(axes, centres_at, 1, (), vec_5) and planning.aligned(axes, factors_at, 1, (), vec_5)))
+            part_6 = planning.aligned(axes, x_at_2, 1, (planning.at(x.strides, 1), planning.flat_step(S, x.strides[2:len(S) + 2])), vec_5)
+            dense_5 = planning.step(axes, gains_at, 0) == 1 and planning.step(axes, centres_at, 0) == 1 and planning.step(axes, factors_at, 0) == 1 and (planning.step(axes, x_at, 0) == 1 and part_2 and (call.types["T"] == "f16" or part_2)) and (not target.gpu or (planning.aligned(axes, x_at, 1, (), vec_5) and part_6 and (call.types["T"] == "f16" or part_6) and planning.aligned(axes, gains_at, 1, (), vec_5) and planning.aligned(axes, centres_at, 1, (), vec_5) and planning.aligned(axes, factors_at, 1, (), vec_5)))
             step_5 = call.knob(f"group_norm_1_column_masked_{form_name}", "STEP", 1 if dense_5 else 0)
             team_5 = call.knob(f"group_norm_1_column_masked_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(length, 32) - 1), max(group_5 * vec_5 // 32, 1)), group_5) if target.gpu else 1)
             index_5 = call.knob(f"group_norm_1_column_masked_{form_name}", "INDEX", 32) if narrow else 64
@@ -290,14 +290,15 @@ def plan(call: Call) -> None:
                     {"BUILD_group_norm_1_column_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_5, "GROUP": group_5, "VEC": vec_5, "STEP": step_5, "TEAM": team_5, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                     groups=groups_2,
                     group_size=group_5,
-                    geometry=planning.geometry(index_5, ((planning.WIDE[call.types["T"]], planning.convert(M * length, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, boxes), *fields)),
+                    geometry=planning.geometry(index_5, ((planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(M * length, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, boxes), *fields)),
                     buffers=("x", "$workspace", "$workspace", "$workspace"),
                     faults=("normalisation.op:89: x[n, first + m, *s] is outside x", "normalisation.op:88: x[n, first + m, *s] is outside x"),
                     may_fault=not planning.covers(my_interior, extent),
                 )
                 return
 
-            axes_2 = planning.collapse(extent, forms, ())
+            forms_2 = (*gains_at, *g_at, *x_at, *x_at_2, *centres_at, *factors_at)
+            axes_2 = planning.collapse(extent, forms_2, ())
             if len(axes_2) != 24:
                 call.refuse("an intermediate has more than 8 axes that do not merge")
             if len(planning.row_major(S)) > 8:
@@ -306,11 +307,10 @@ def plan(call: Call) -> None:
                 call.refuse(planning.say("a kernel cannot index a vector of more than 8 elements: {}", S))
             if len(x.strides[2:len(S) + 2]) > 8:
                 call.refuse(planning.say("a kernel cannot index a vector of more than 8 elements: {}", x.strides[2:len(S) + 2]))
-            values_2 = (*planning.padded(planning.row_major(S), 8), *planning.padded(S, 8), *planning.padded(x.strides[2:len(S) + 2], 8), M, length, len(S), planning.at(x.strides, 1), C, length > 0, planning.inside(planning.mul((0,) * len(S), S), S))
-            part_7 = (0, len(S) - 1)
+            values_2 = (*planning.padded(planning.row_major(S), 8), *planning.padded(S, 8), *planning.padded(x.strides[2:len(S) + 2], 8), M, C, planning.inside(planning.mul((0,) * len(S), S), S), length, len(S), planning.at(x.strides, 1), length > 0)
+            part_7 = planning.span_mul(planning.reach(extent, (0, 1), 0), (M, M))
             part_8 = planning.span_mul(planning.span_mod(planning.span_div((0, length - 1), planning.span((0, *planning.row_major(S)))), planning.span((0, *S))), planning.span((0, *x.strides[2:len(S) + 2])))
-            part_9 = planning.span_mul(planning.reach(extent, (0, 1), 0), (M, M))
-            narrow_2 = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *values_2, *part_7, *part_8, *start, *planning.span_add(part_9, (0, M - 1)), 0, M - 1, *planning.span_mul(part_8, planning.span_add(part_7, (-1, 1))), *part_9, 0, length - 1))
+            narrow_2 = planning.fits_32_bits((math.prod(extent) + 1048576, *forms_2, *reaches, *values_2, *part_7, 0, 0, 0, len(S) - 1, *part_8, *planning.span_add(part_7, (0, M - 1)), 0, M - 1, *planning.span_mul(part_8, planning.span_add((0, len(S) - 1), (-1, 1))), 0, length - 1))
             fields_2 = (*planning.reach((N, C, *S), x.strides, x.offset), 1, 0, 1, 0, 1, 0, *values_2)
             index_6 = call.knob("group_norm_1_general", "INDEX", 32) if narrow_2 else 64
             group_6 = planning.power_of_two(min(128, target.largest_group)) if target.gpu else 1
@@ -321,7 +321,7 @@ def plan(call: Call) -> None:
                 {"BUILD_group_norm_1_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "INDEX": index_6, "GROUP": group_6},
                 groups=planning.ceildiv(planning.tile_count(axes_2, run, 1), group_6),
                 group_size=group_6,
-                geometry=planning.geometry(index_6, ((planning.WIDE[call.types["T"]], planning.convert(M * length, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes_2, run, 1, (1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, ()), *fields_2)),
+                geometry=planning.geometry(index_6, ((planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(M * length, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes_2, run, 1, (1, 0, 0)), *planning.place_forms(axes_2, extent, forms_2), *planning.place_boxes(axes_2, extent, ()), *fields_2)),
                 buffers=("x", "$workspace", "$workspace", "$workspace"),
                 faults=("normalisation.op:89: x[n, first + m, *s] is outside x", "normalisation.op:88: x[n, first + m, *s] is outside x"),
                 may_fault=True,
@@ -565,8 +565,8 @@ class GroupNormOp(Op):
 OP = GroupNormOp
 
 DIGESTS = {
-    "_group_norm.cl": "2ce8cfa220f3b3cf10017619501ad8bbe74e1b3da9592c28c16b3ea477dce965",
-    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
+    "_group_norm.cl": "c3b9596ea220757b954676e5905d3ee2b1b9ba24195562a074dd4bdac677a6f9",
+    "prelude.cl": "2fcee03d4340466234e1b537e4da934018a70c3b07468e98812bd90b37514754",
     "specs/normalisation.op": "99a511d800c854a9f9374ce2e82449608ad3a4773cacb5bd84a940978abeab01",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",

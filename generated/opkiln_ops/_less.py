@@ -190,6 +190,6 @@ OP = LessOp
 
 DIGESTS = {
     "_less.cl": "b0c431d1e9bc0b99bcfdf414788e7828d4152bce1a5649814296721ad5f6467a",
-    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
+    "prelude.cl": "2fcee03d4340466234e1b537e4da934018a70c3b07468e98812bd90b37514754",
     "specs/logic.op": "78ea6d855b67a10bd5711b9f20d518305f9d02a897d473059f049a8408a047df",
 }

@@ -30,8 +30,8 @@ INLINE T_t_v linear_map_at(
     const Point p, const int live, const bool interior
 ) {
     const T_t_v x_read = READ(T_t_v, x, AT(g->x_at), STEP_OF(g->x_at));
-    const T_wide_t_v sum = SCALAR(T_wide_t, g->a) * WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)) + SCALAR(T_wide_t, g->b);
-    return CONVERT(T_t_v, T_wide_t_v, sum, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
+    const T_t_v value = CONVERT(T_t_v, T_wide_t_v, MULTIPLY_ADD(T_wide_t_v, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->a)), WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->b))), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
+    return value;
 }
 #endif
 
@@ -195,8 +195,8 @@ INLINE void linear_general_at(
     const Point p
 ) {
     const T_t x_read = ELEMENT(T_t, x, AT(g->x_at));
-    const T_wide_t sum = SCALAR(T_wide_t, g->a) * WIDEN(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)) + SCALAR(T_wide_t, g->b);
-    SET(T_t, y, AT(g->y_at), CONVERT(T_t, T_wide_t, sum, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
+    const T_t value = CONVERT(T_t, T_wide_t, MULTIPLY_ADD(T_wide_t, SCALAR(T_wide_t, g->a), WIDEN(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SCALAR(T_wide_t, g->b)), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
+    SET(T_t, y, AT(g->y_at), value);
 }
 #endif
 

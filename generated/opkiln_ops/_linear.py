@@ -189,7 +189,7 @@ class LinearOp(Op):
 OP = LinearOp
 
 DIGESTS = {
-    "_linear.cl": "5ae52229c73abd79fb511b019f4f6c6e63bea5131d49d618ba94c21acb031aa4",
-    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
+    "_linear.cl": "cbab5c2c68e972128729da52c2c749f6de9114a2e9af23bbf915813b4b16f76b",
+    "prelude.cl": "2fcee03d4340466234e1b537e4da934018a70c3b07468e98812bd90b37514754",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
 }

@@ -64,7 +64,7 @@ INLINE void log_softmax_row_at(
     }
     const T_wide_t chosen_2 = part < (T_derived2_t)1 ? (T_wide_t)2.0f * SCALAR(T_wide_t, g->beta) : SCALAR(T_wide_t, g->beta);
     const T_wide_t value = CAST(T_wide_t, part);
-    const T_wide_t product = top * value;
+    const T_wide_t neg_of = -ROUNDED_PRODUCT(T_wide_t, top, value);
     // Pass 2: others, ties.
     LADDER(RUNNING(T_wide_t_v), others_so_far);
     LADDER(RUNNING(T_wide_t_v), ties_so_far);
@@ -107,6 +107,7 @@ INLINE void log_softmax_row_at(
     T_wide_t total = ACROSS_LANES(RUNNING(T_wide_t_v), ADD, TOTAL(RUNNING(T_wide_t_v), total_so_far));
     if (!IS_FLOAT(T_t)) COMBINE(T_wide_t, ADD, total, 2, 3);
     const T_wide_t offset = IS_FLOAT(T_t) ? LOG1P(T_wide_t, others + (ties - (T_wide_t)1.0f)) : LOG(T_wide_t, total);
+    const T_wide_t neg_of_2 = -offset;
     // The results.
     if (RUNS(3)) {
         EACH_VECTOR(n, g->N, {
@@ -117,8 +118,7 @@ INLINE void log_softmax_row_at(
                 const T_t_v x_read_4 = READ(T_t_v, x, AT(g->x_at) + n * STRIDE(g->x_per_n), STRIDE(g->x_per_n));
                 x_value_4 = WIDEN(T_t_v, x_read_4, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
             }
-            const T_t_v value_2 = CONVERT(T_t_v, T_wide_t_v, chosen_2 * (x_value_4 * value - product) - offset, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
-            if (due) WRITE(T_t_v, y, AT(g->y_at) + n * STRIDE(g->y_per_n), STRIDE(g->y_per_n), value_2);
+            if (due) WRITE(T_t_v, y, AT(g->y_at) + n * STRIDE(g->y_per_n), STRIDE(g->y_per_n), CONVERT(T_t_v, T_wide_t_v, MULTIPLY_ADD(T_wide_t_v, SPLAT(T_wide_t_v, chosen_2), MULTIPLY_ADD(T_wide_t_v, x_value_4, SPLAT(T_wide_t_v, value), SPLAT(T_wide_t_v, neg_of)), SPLAT(T_wide_t_v, neg_of_2)), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
         })
     }
 }
@@ -243,7 +243,7 @@ INLINE void log_softmax_column_at(
     }
     const T_wide_t_v chosen_2 = SELECT(T_wide_t_v, MASK(T_derived2_t_v, part < (T_derived2_t)1), SPLAT(T_wide_t_v, (T_wide_t)2.0f * SCALAR(T_wide_t, g->beta)), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->beta)));
     const T_wide_t_v value = CAST(T_wide_t_v, part);
-    const T_wide_t_v product = top * value;
+    const T_wide_t_v neg_of = -ROUNDED_PRODUCT(T_wide_t_v, top, value);
     // Pass 2: others, ties.
     LADDER(T_wide_t_v, others_so_far);
     LADDER(T_wide_t_v, ties_so_far);
@@ -285,6 +285,7 @@ INLINE void log_softmax_column_at(
     T_wide_t_v total = TOTAL(T_wide_t_v, total_so_far);
     if (!IS_FLOAT(T_t)) COMBINE(T_wide_t_v, ADD, total, 2, 3);
     const T_wide_t_v offset = IS_FLOAT(T_t) ? LOG1P(T_wide_t_v, others + (ties - (T_wide_t)1.0f)) : LOG(T_wide_t_v, total);
+    const T_wide_t_v neg_of_2 = -offset;
     // The results.
     if (RUNS(3)) {
         EACH_STEP(n, g->N, {
@@ -295,8 +296,7 @@ INLINE void log_softmax_column_at(
                 const T_t_v x_read_4 = READ(T_t_v, x, AT(g->x_at) + n * g->x_per_n, STEP_OF(g->x_at));
                 x_value_4 = WIDEN(T_t_v, x_read_4, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
             }
-            const T_t_v value_2 = CONVERT(T_t_v, T_wide_t_v, chosen_2 * (x_value_4 * value - product) - offset, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
-            if (due) WRITE(T_t_v, y, AT(g->y_at) + n * g->y_per_n, STEP_OF(g->y_at), value_2);
+            if (due) WRITE(T_t_v, y, AT(g->y_at) + n * g->y_per_n, STEP_OF(g->y_at), CONVERT(T_t_v, T_wide_t_v, MULTIPLY_ADD(T_wide_t_v, chosen_2, MULTIPLY_ADD(T_wide_t_v, x_value_4, value, neg_of), neg_of_2), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
         })
     }
 }
@@ -414,7 +414,7 @@ INLINE void log_softmax_general_at(
     }
     const T_wide_t chosen_2 = part < (T_derived2_t)1 ? (T_wide_t)2.0f * SCALAR(T_wide_t, g->beta) : SCALAR(T_wide_t, g->beta);
     const T_wide_t value = CAST(T_wide_t, part);
-    const T_wide_t product = top * value;
+    const T_wide_t neg_of = -ROUNDED_PRODUCT(T_wide_t, top, value);
     T_wide_t offset;
     if (IS_FLOAT(T_t)) {
         LADDER(T_wide_t, others_so_far);
@@ -442,10 +442,11 @@ INLINE void log_softmax_general_at(
         T_wide_t total = TOTAL(T_wide_t, total_so_far);
         offset = LOG(T_wide_t, total);
     }
+    const T_wide_t neg_of_2 = -offset;
     for (ix n = 0; n < g->window_extent_element; n++) {
         const T_t x_read_5 = ELEMENT(T_t, x, AT(g->x_at_2) + n * g->x_per_k);
-        const T_wide_t difference_2 = chosen_2 * (WIDEN(T_t, x_read_5, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)) * value - product) - offset;
-        SET(T_t, y, AT(g->y_at) + n * g->y_per_n, CONVERT(T_t, T_wide_t, difference_2, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
+        const T_t value_2 = CONVERT(T_t, T_wide_t, MULTIPLY_ADD(T_wide_t, chosen_2, MULTIPLY_ADD(T_wide_t, WIDEN(T_t, x_read_5, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), value, neg_of), neg_of_2), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
+        SET(T_t, y, AT(g->y_at) + n * g->y_per_n, value_2);
     }
 }
 #endif

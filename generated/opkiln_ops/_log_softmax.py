@@ -316,8 +316,8 @@ class LogSoftmaxOp(Op):
 OP = LogSoftmaxOp
 
 DIGESTS = {
-    "_log_softmax.cl": "e641d95fdcf87be79079901bac7486fea7822c1f3208d33a73b69b0166b634b6",
-    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
+    "_log_softmax.cl": "d0c72ea65c2a1e173a1c6e00e7c52a43cb9aff09906e04d3c6a9f78ee2468b83",
+    "prelude.cl": "2fcee03d4340466234e1b537e4da934018a70c3b07468e98812bd90b37514754",
     "specs/softmax.op": "6c2b054833488fa7a147fe6a3023a90a857ba296bdabcab8183ceff77d1b035d",
     "specs/rescaling.op": "774947bebaa0069cf4df8a8853b563437b1b8fb72cc0d1da55299d508b929188",
 }

@@ -187,6 +187,6 @@ OP = LogicalAndOp
 
 DIGESTS = {
     "_logical_and.cl": "d255a474af7ec527b10a359ddef45f80a1c933504b5407f1390b600242f666e0",
-    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
+    "prelude.cl": "2fcee03d4340466234e1b537e4da934018a70c3b07468e98812bd90b37514754",
     "specs/logic.op": "78ea6d855b67a10bd5711b9f20d518305f9d02a897d473059f049a8408a047df",
 }

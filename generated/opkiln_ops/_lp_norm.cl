@@ -119,7 +119,7 @@ INLINE void lp_norm_row_at(
         EACH_VECTOR(n, g->N, {
             const T_t_v x_read_5 = READ(T_t_v, x, AT(g->x_at) + n * STRIDE(g->x_per_n), STRIDE(g->x_per_n));
             const T_wide_t_v own_5 = WIDEN(T_t_v, x_read_5, 1.0f, 0);
-            const T_wide_t_v chosen_5 = (ix)OPT_p <= 2 ? own_5 * value_2 * chosen_3 * ratio : own_5 / unit * chosen_4 * ratio_3;
+            const T_wide_t_v chosen_5 = (ix)OPT_p <= 2 ? ROUNDED_PRODUCT(T_wide_t_v, own_5 * value_2 * chosen_3, SPLAT(T_wide_t_v, ratio)) : ROUNDED_PRODUCT(T_wide_t_v, own_5 / unit * chosen_4, SPLAT(T_wide_t_v, ratio_3));
             if (due) WRITE(T_t_v, y, AT(g->y_at) + n * STRIDE(g->y_per_n), STRIDE(g->y_per_n), CONVERT(T_t_v, T_wide_t_v, chosen_5, 1.0f, 0));
         })
     }
@@ -298,7 +298,7 @@ INLINE void lp_norm_column_at(
         EACH_STEP(n, g->N, {
             const T_t_v x_read_5 = READ(T_t_v, x, AT(g->x_at) + n * g->x_per_n, STEP_OF(g->x_at));
             const T_wide_t_v own_5 = WIDEN(T_t_v, x_read_5, 1.0f, 0);
-            const T_wide_t_v chosen_5 = (ix)OPT_p <= 2 ? own_5 * value_2 * chosen_3 * ratio : own_5 / unit * chosen_4 * ratio_3;
+            const T_wide_t_v chosen_5 = (ix)OPT_p <= 2 ? ROUNDED_PRODUCT(T_wide_t_v, own_5 * value_2 * chosen_3, ratio) : ROUNDED_PRODUCT(T_wide_t_v, own_5 / unit * chosen_4, ratio_3);
             if (due) WRITE(T_t_v, y, AT(g->y_at) + n * g->y_per_n, STEP_OF(g->y_at), CONVERT(T_t_v, T_wide_t_v, chosen_5, 1.0f, 0));
         })
     }

@@ -28,7 +28,7 @@ enum { is_channels, is_row, is_square, is_NCHW, is_NHWC };
 #define T_wide_t_v LANES(T_wide_t)
 
 typedef struct __attribute__((aligned(8))) {
-    Slot kappa, alpha, beta;
+    Slot alpha, kappa, beta;
     Nest nest;
     Form y_at, p_at, q_at, r_at, x_at, x_at_2;
     Box my_interior;
@@ -76,7 +76,7 @@ INLINE void lrn_stencil_at(
             CLIMB(T_wide_t_v, squares_so_far, sum_of);
         }
         T_wide_t_v squares = TOTAL(T_wide_t_v, squares_so_far);
-        const T_wide_t_v base = SCALAR(T_wide_t, g->kappa) + c * squares;
+        const T_wide_t_v base = MULTIPLY_ADD(T_wide_t_v, SPLAT(T_wide_t_v, c), squares, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->kappa)));
         const T_wide_t_v divisor = POW(T_wide_t_v, base, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->beta)));
         const T_wide_t_v min_of = MIN(T_wide_t_v, base, divisor);
         const truth_v test_4 = (MASK(T_wide_t_v, min_of < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30))) | MASK(T_wide_t_v, min_of == (T_wide_t)INFINITY)) | !MASK(T_wide_t_v, MAX(T_wide_t_v, base, divisor) < (T_wide_t)INFINITY);
@@ -113,7 +113,7 @@ INLINE void lrn_stencil_at(
                 T_wide_t_v sum_of_3 = TOTAL(T_wide_t_v, sum_of_3_so_far);
                 chosen = SELECT(T_wide_t_v, value, sum_of_3, chosen);
             }
-            const T_wide_t_v gained = SCALAR(T_wide_t, g->kappa) * gain * gain + c * chosen;
+            const T_wide_t_v gained = MULTIPLY_ADD(T_wide_t_v, SCALAR(T_wide_t, g->kappa) * gain, gain, ROUNDED_PRODUCT(T_wide_t_v, SPLAT(T_wide_t_v, c), chosen));
             const T_wide_t_v step = POW(T_wide_t_v, MAX(T_wide_t_v, SQRT(T_wide_t_v, SQRT(T_wide_t_v, gained)) / SQRT(T_wide_t_v, gain), SPLAT(T_wide_t_v, SQRT(T_wide_t, SQRT(T_wide_t, SCALAR(T_wide_t, g->kappa))))), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->beta)));
             chosen_2 = SELECT(T_wide_t_v, value, x_value / step / step / step / step, chosen_2);
         }
@@ -211,7 +211,7 @@ INLINE void lrn_stencil_masked_at(
             CLIMB(T_wide_t_v, squares_so_far, sum_of);
         }
         T_wide_t_v squares = TOTAL(T_wide_t_v, squares_so_far);
-        const T_wide_t_v base = SCALAR(T_wide_t, g->kappa) + c * squares;
+        const T_wide_t_v base = MULTIPLY_ADD(T_wide_t_v, SPLAT(T_wide_t_v, c), squares, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->kappa)));
         const T_wide_t_v divisor = POW(T_wide_t_v, base, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->beta)));
         const T_wide_t_v min_of = MIN(T_wide_t_v, base, divisor);
         const truth_v test_4 = (MASK(T_wide_t_v, min_of < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30))) | MASK(T_wide_t_v, min_of == (T_wide_t)INFINITY)) | !MASK(T_wide_t_v, MAX(T_wide_t_v, base, divisor) < (T_wide_t)INFINITY);
@@ -248,7 +248,7 @@ INLINE void lrn_stencil_masked_at(
                 T_wide_t_v sum_of_3 = TOTAL(T_wide_t_v, sum_of_3_so_far);
                 chosen = SELECT(T_wide_t_v, value, sum_of_3, chosen);
             }
-            const T_wide_t_v gained = SCALAR(T_wide_t, g->kappa) * gain * gain + c * chosen;
+            const T_wide_t_v gained = MULTIPLY_ADD(T_wide_t_v, SCALAR(T_wide_t, g->kappa) * gain, gain, ROUNDED_PRODUCT(T_wide_t_v, SPLAT(T_wide_t_v, c), chosen));
             const T_wide_t_v step = POW(T_wide_t_v, MAX(T_wide_t_v, SQRT(T_wide_t_v, SQRT(T_wide_t_v, gained)) / SQRT(T_wide_t_v, gain), SPLAT(T_wide_t_v, SQRT(T_wide_t, SQRT(T_wide_t, SCALAR(T_wide_t, g->kappa))))), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->beta)));
             chosen_2 = SELECT(T_wide_t_v, value, x_value / step / step / step / step, chosen_2);
         }
@@ -317,7 +317,7 @@ ENTRY(lrn_stencil_masked)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __
 #define T_wide_t_v LANES(T_wide_t)
 
 typedef struct __attribute__((aligned(8))) {
-    Slot kappa, alpha, beta;
+    Slot alpha, kappa, beta;
     Nest nest;
     Form y_at, p_at, q_at, r_at, x_at, x_at_2;
     Reach x_reach, y_reach;
@@ -368,7 +368,7 @@ INLINE void lrn_general_at(
         CLIMB(T_wide_t, squares_so_far, sum_of);
     }
     T_wide_t squares = TOTAL(T_wide_t, squares_so_far);
-    const T_wide_t base = SCALAR(T_wide_t, g->kappa) + c * squares;
+    const T_wide_t base = MULTIPLY_ADD(T_wide_t, c, squares, SCALAR(T_wide_t, g->kappa));
     const T_wide_t divisor = POW(T_wide_t, base, SCALAR(T_wide_t, g->beta));
     const T_wide_t min_of = MIN(T_wide_t, base, divisor);
     const truth test_4 = min_of < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) || min_of == (T_wide_t)INFINITY || !(MAX(T_wide_t, base, divisor) < (T_wide_t)INFINITY);
@@ -413,7 +413,7 @@ INLINE void lrn_general_at(
         } else {
             chosen_3 = (T_wide_t)0.0f;
         }
-        const T_wide_t gained = SCALAR(T_wide_t, g->kappa) * gain * gain + c * chosen_3;
+        const T_wide_t gained = MULTIPLY_ADD(T_wide_t, SCALAR(T_wide_t, g->kappa) * gain, gain, ROUNDED_PRODUCT(T_wide_t, c, chosen_3));
         const T_wide_t step = POW(T_wide_t, MAX(T_wide_t, SQRT(T_wide_t, SQRT(T_wide_t, gained)) / SQRT(T_wide_t, gain), SQRT(T_wide_t, SQRT(T_wide_t, SCALAR(T_wide_t, g->kappa)))), SCALAR(T_wide_t, g->beta));
         chosen_4 = x_value / step / step / step / step;
     } else {

@@ -131,7 +131,7 @@ def plan(call: Call) -> None:
                     {"BUILD_lrn_stencil": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_scaled": planning.option(scaled), "OPT_layout": planning.option(layout), "OPT_region": planning.option(region), "OPT_size": size, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_3[4:8]) > 1 else rank if target.gpu and math.prod(axes_3[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled, run, rows_2), group),
                     group_size=group,
-                    geometry=planning.geometry(index, ((planning.WIDE[call.types["T"]], planning.convert(kappa, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])),), (*planning.tiles(tiled, run, rows_2, (layers_2, 0, 0)), *planning.place_forms(axes_3, window_extent, forms), *planning.place_boxes(axes_3, window_extent, my_interior), *fields)),
+                    geometry=planning.geometry(index, ((planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(kappa, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])),), (*planning.tiles(tiled, run, rows_2, (layers_2, 0, 0)), *planning.place_forms(axes_3, window_extent, forms), *planning.place_boxes(axes_3, window_extent, my_interior), *fields)),
                     buffers=("x", "y"),
                 )
                 return
@@ -174,7 +174,7 @@ def plan(call: Call) -> None:
                     {"BUILD_lrn_stencil_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_scaled": planning.option(scaled), "OPT_layout": planning.option(layout), "OPT_region": planning.option(region), "OPT_size": size, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_5[4:8]) > 1 else rank if target.gpu and math.prod(axes_5[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled_2, run, rows_2), group),
                     group_size=group,
-                    geometry=planning.geometry(index_2, ((planning.WIDE[call.types["T"]], planning.convert(kappa, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])),), (*planning.tiles(tiled_2, run, rows_2, (layers_2, 0, 0)), *planning.place_forms(axes_5, window_extent, forms), *planning.place_boxes(axes_5, window_extent, my_interior), *fields)),
+                    geometry=planning.geometry(index_2, ((planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(kappa, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])),), (*planning.tiles(tiled_2, run, rows_2, (layers_2, 0, 0)), *planning.place_forms(axes_5, window_extent, forms), *planning.place_boxes(axes_5, window_extent, my_interior), *fields)),
                     buffers=("x", "y"),
                 )
                 return
@@ -189,7 +189,7 @@ def plan(call: Call) -> None:
                 {"BUILD_lrn_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_scaled": planning.option(scaled), "OPT_layout": planning.option(layout), "OPT_region": planning.option(region), "OPT_size": size, "INDEX": index_3, "GROUP": group},
                 groups=planning.ceildiv(planning.tile_count(axes_6, run, 1), group),
                 group_size=group,
-                geometry=planning.geometry(index_3, ((planning.WIDE[call.types["T"]], planning.convert(kappa, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes_6, run, 1, (1, 0, 0)), *planning.place_forms(axes_6, window_extent, forms), *planning.place_boxes(axes_6, window_extent, ()), *fields)),
+                geometry=planning.geometry(index_3, ((planning.WIDE[call.types["T"]], planning.convert(alpha, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(kappa, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(beta, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes_6, run, 1, (1, 0, 0)), *planning.place_forms(axes_6, window_extent, forms), *planning.place_boxes(axes_6, window_extent, ()), *fields)),
                 buffers=("x", "y"),
             )
 
@@ -260,8 +260,8 @@ class LrnOp(Op):
 OP = LrnOp
 
 DIGESTS = {
-    "_lrn.cl": "422e144c11b1a7ab89d912be5c1dfe7829ccb132b274ed48e0fec3fbea45c249",
-    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
+    "_lrn.cl": "11af4b31910dc0c33a82aa628471255da41dd473c50c5c8637b693eea64d321a",
+    "prelude.cl": "2fcee03d4340466234e1b537e4da934018a70c3b07468e98812bd90b37514754",
     "specs/normalisation.op": "99a511d800c854a9f9374ce2e82449608ad3a4773cacb5bd84a940978abeab01",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",

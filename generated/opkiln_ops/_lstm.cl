@@ -1656,36 +1656,36 @@ __kernel void lstm_4_general(const Geometry geometry, __global const T_wide_t *r
 // ======== Stage 5: cell, state, y, by the fast kernels ========
 #if BUILD_lstm_5_map
 
-#define T_wide_t WIDE(TYPE_T)
-#define T_wide_t_v LANES(T_wide_t)
 #define T_t TYPE_T
 #define T_t_v LANES(T_t)
+#define T_wide_t WIDE(TYPE_T)
+#define T_wide_t_v LANES(T_wide_t)
 
 typedef struct __attribute__((aligned(8))) {
     Slot cell_clip;
     Nest nest;
-    Form cell_at, summed_at, peephole_at, summed_at_2, peephole_at_2, summed_at_3, state_at, summed_at_4, peephole_at_3, y_at;
+    Form cell_at, peephole_at, summed_at, peephole_at_2, summed_at_2, summed_at_3, state_at, summed_at_4, peephole_at_3, y_at;
     Box my_interior, box, box_2, box_3, box_4, box_5, box_6, box_7, box_8, box_9, box_10, box_11;
-    Reach summed_reach, peephole_reach, cell_reach, state_reach, y_reach;
+    Reach peephole_reach, summed_reach, cell_reach, state_reach, y_reach;
     ix host;
 } Geometry;
 
 #if BUILD_lstm_5_map
 INLINE void lstm_5_map_at(
-    const Geometry *g, __global const T_wide_t *restrict summed, __global const T_t *restrict peephole, __global T_wide_t *restrict cell, __global T_wide_t *restrict state, __global T_t *restrict y, __global uint *status, const uint token,
+    const Geometry *g, __global const T_t *restrict peephole, __global const T_wide_t *restrict summed, __global T_wide_t *restrict cell, __global T_wide_t *restrict state, __global T_t *restrict y, __global uint *status, const uint token,
     const Point p, const int live, const bool interior
 ) {
     const truth test = OPT_has_peephole && 0 <= (OPT_coupled ? 3 : 4) - 3;
     const truth_v test_2 = SPLAT(truth_v, interior) | LANES_IN(g->box);
     const truth_v test_3 = SPLAT(truth_v, interior) | LANES_IN(g->box_2);
-    const T_wide_t_v own = READ_IF(T_wide_t_v, summed, AT(g->summed_at), STEP_OF(g->summed_at), test_2 & test_3);
     const truth_v test_4 = SPLAT(truth_v, interior) | LANES_IN(g->box_3);
+    const T_wide_t_v cell_read = READ_IF(T_wide_t_v, cell, AT(g->cell_at), STEP_OF(g->cell_at), test_4);
     const truth_v test_5 = SPLAT(truth_v, interior) | LANES_IN(g->box_4);
-    const T_wide_t_v cell_read = READ_IF(T_wide_t_v, cell, AT(g->cell_at), STEP_OF(g->cell_at), test_5);
+    const T_wide_t_v own = READ_IF(T_wide_t_v, summed, AT(g->summed_at), STEP_OF(g->summed_at), test_2 & test_5);
     T_wide_t_v forget;
     if (test) {
-        const T_t_v peephole_read = READ_IF(T_t_v, peephole, AT(g->peephole_at), STEP_OF(g->peephole_at), SPLAT(truth_v, OPT_has_peephole) & (test_2 & test_4));
-        forget = own + WIDEN(T_t_v, peephole_read, 1.0f, 0) * cell_read;
+        const T_t_v peephole_read = READ_IF(T_t_v, peephole, AT(g->peephole_at), STEP_OF(g->peephole_at), SPLAT(truth_v, OPT_has_peephole) & (test_2 & test_3));
+        forget = MULTIPLY_ADD(T_wide_t_v, WIDEN(T_t_v, peephole_read, 1.0f, 0), cell_read, own);
     } else {
         forget = own;
     }
@@ -1696,11 +1696,11 @@ INLINE void lstm_5_map_at(
     if (OPT_coupled) {
         admitted = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -neg_of));
     } else {
-        const T_wide_t_v own_2 = READ_IF(T_wide_t_v, summed, AT(g->summed_at_2), STEP_OF(g->summed_at_2), test_6);
+        const T_wide_t_v own_2 = READ_IF(T_wide_t_v, summed, AT(g->summed_at_2), STEP_OF(g->summed_at_2), test_7);
         T_wide_t_v input;
         if (OPT_has_peephole) {
-            const T_t_v peephole_read_2 = READ_IF(T_t_v, peephole, AT(g->peephole_at_2), STEP_OF(g->peephole_at_2), SPLAT(truth_v, OPT_has_peephole) & test_7);
-            input = own_2 + WIDEN(T_t_v, peephole_read_2, 1.0f, 0) * cell_read;
+            const T_t_v peephole_read_2 = READ_IF(T_t_v, peephole, AT(g->peephole_at_2), STEP_OF(g->peephole_at_2), SPLAT(truth_v, OPT_has_peephole) & test_6);
+            input = MULTIPLY_ADD(T_wide_t_v, WIDEN(T_t_v, peephole_read_2, 1.0f, 0), cell_read, own_2);
         } else {
             input = own_2;
         }
@@ -1709,15 +1709,15 @@ INLINE void lstm_5_map_at(
     const truth_v test_8 = SPLAT(truth_v, interior) | LANES_IN(g->box_7);
     const truth_v test_9 = SPLAT(truth_v, interior) | LANES_IN(g->box_8);
     const T_wide_t_v summed_read = READ_IF(T_wide_t_v, summed, AT(g->summed_at_3), STEP_OF(g->summed_at_3), test_8 & test_9);
-    const T_wide_t_v sum = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, neg_of)) * cell_read + admitted * TANH(T_wide_t_v, summed_read);
-    const T_wide_t_v next = g->host != 0 ? MIN(T_wide_t_v, MAX(T_wide_t_v, sum, SPLAT(T_wide_t_v, -SCALAR(T_wide_t, g->cell_clip))), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->cell_clip))) : sum;
+    const T_wide_t_v value = MULTIPLY_ADD(T_wide_t_v, (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, neg_of)), cell_read, ROUNDED_PRODUCT(T_wide_t_v, admitted, TANH(T_wide_t_v, summed_read)));
+    const T_wide_t_v next = g->host != 0 ? MIN(T_wide_t_v, MAX(T_wide_t_v, value, SPLAT(T_wide_t_v, -SCALAR(T_wide_t, g->cell_clip))), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->cell_clip))) : value;
     const truth_v test_10 = SPLAT(truth_v, interior) | LANES_IN(g->box_10);
     const T_wide_t_v summed_read_2 = READ_IF(T_wide_t_v, summed, AT(g->summed_at_4), STEP_OF(g->summed_at_4), (SPLAT(truth_v, interior) | LANES_IN(g->box_9)) & test_10);
     const truth_v test_11 = SPLAT(truth_v, interior) | LANES_IN(g->box_11);
     T_wide_t_v looked;
     if (OPT_has_peephole) {
         const T_t_v peephole_read_3 = READ_IF(T_t_v, peephole, AT(g->peephole_at_3), STEP_OF(g->peephole_at_3), SPLAT(truth_v, OPT_has_peephole) & (test_8 & test_11));
-        looked = WIDEN(T_t_v, peephole_read_3, 1.0f, 0) * next;
+        looked = ROUNDED_PRODUCT(T_wide_t_v, WIDEN(T_t_v, peephole_read_3, 1.0f, 0), next);
     } else {
         looked = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
     }
@@ -1726,17 +1726,17 @@ INLINE void lstm_5_map_at(
     if (interior) {
         chosen_6 = SPLAT(i32_v, 0);
     } else {
-        const i32_v chosen = test_3 ? SPLAT(i32_v, 0) : SPLAT(i32_v, 1);
+        const i32_v chosen = test_4 ? SPLAT(i32_v, 0) : SPLAT(i32_v, 2);
         const i32_v chosen_2 = test_5 ? SPLAT(i32_v, 0) : SPLAT(i32_v, 3);
-        const i32_v chosen_3 = test ? MAX(i32_v, chosen, MAX(i32_v, test_4 ? SPLAT(i32_v, 0) : SPLAT(i32_v, 2), chosen_2)) : chosen;
+        const i32_v chosen_3 = test ? MAX(i32_v, MAX(i32_v, test_3 ? SPLAT(i32_v, 0) : SPLAT(i32_v, 1), chosen), chosen_2) : chosen_2;
         i32_v chosen_5;
         if (OPT_coupled) {
             chosen_5 = chosen_3;
         } else {
-            const i32_v chosen_4 = test_6 ? SPLAT(i32_v, 0) : SPLAT(i32_v, 1);
-            chosen_5 = OPT_has_peephole ? MAX(i32_v, chosen_4, MAX(i32_v, test_7 ? SPLAT(i32_v, 0) : SPLAT(i32_v, 2), chosen_2)) : chosen_4;
+            const i32_v chosen_4 = test_7 ? SPLAT(i32_v, 0) : SPLAT(i32_v, 3);
+            chosen_5 = OPT_has_peephole ? MAX(i32_v, MAX(i32_v, test_6 ? SPLAT(i32_v, 0) : SPLAT(i32_v, 1), chosen), chosen_4) : chosen_4;
         }
-        const i32_v max_of = MAX(i32_v, MAX(i32_v, chosen_3, test_5 ? SPLAT(i32_v, 0) : SPLAT(i32_v, 4)), MAX(i32_v, chosen_5, test_9 ? SPLAT(i32_v, 0) : SPLAT(i32_v, 5)));
+        const i32_v max_of = MAX(i32_v, MAX(i32_v, chosen_3, test_4 ? SPLAT(i32_v, 0) : SPLAT(i32_v, 4)), MAX(i32_v, chosen_5, test_9 ? SPLAT(i32_v, 0) : SPLAT(i32_v, 5)));
         chosen_6 = MAX(i32_v, max_of, MAX(i32_v, MAX(i32_v, test_10 ? SPLAT(i32_v, 0) : SPLAT(i32_v, 6), OPT_has_peephole ? MAX(i32_v, test_11 ? SPLAT(i32_v, 0) : SPLAT(i32_v, 7), max_of) : SPLAT(i32_v, 0)), max_of));
     }
     REPORT_LANES(chosen_6);
@@ -1748,7 +1748,7 @@ INLINE void lstm_5_map_at(
 
 #if BUILD_lstm_5_map
 // Vectors along one axis.
-ENTRY(lstm_5_map)(GEOMETRY_PARAMETER, __global const T_wide_t *restrict summed, __global const T_t *restrict peephole, __global T_wide_t *restrict cell, __global T_wide_t *restrict state, __global T_t *restrict y, __global uint *status, const uint token) {
+ENTRY(lstm_5_map)(GEOMETRY_PARAMETER, __global const T_t *restrict peephole, __global const T_wide_t *restrict summed, __global T_wide_t *restrict cell, __global T_wide_t *restrict state, __global T_t *restrict y, __global uint *status, const uint token) {
     LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
@@ -1765,10 +1765,10 @@ ENTRY(lstm_5_map)(GEOMETRY_PARAMETER, __global const T_wide_t *restrict summed, 
     // Across, most warps reach a border, and would run both ways if there were two.
     if (left == VEC && (ACROSS || LAYERS_IN(g->my_interior))) {
         const int live = VEC;
-        lstm_5_map_at(g, summed, peephole, cell, state, y, status, token, p, live, !ACROSS);
+        lstm_5_map_at(g, peephole, summed, cell, state, y, status, token, p, live, !ACROSS);
     } else {
         const int live = left;
-        lstm_5_map_at(g, summed, peephole, cell, state, y, status, token, p, live, false);
+        lstm_5_map_at(g, peephole, summed, cell, state, y, status, token, p, live, false);
     }
 #else
     // A work-item has a tile of vectors.
@@ -1779,10 +1779,10 @@ ENTRY(lstm_5_map)(GEOMETRY_PARAMETER, __global const T_wide_t *restrict summed, 
             const ix whole = LAYERS_IN(g->my_interior) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
             if (whole >= VEC) {
                 const int live = VEC;
-                for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) lstm_5_map_at(g, summed, peephole, cell, state, y, status, token, p, live, true);
+                for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) lstm_5_map_at(g, peephole, summed, cell, state, y, status, token, p, live, true);
             } else {
                 const int live = min((ix)VEC, stop - p.at[0]);
-                lstm_5_map_at(g, summed, peephole, cell, state, y, status, token, p, live, false);
+                lstm_5_map_at(g, peephole, summed, cell, state, y, status, token, p, live, false);
                 p.at[0] += VEC;
             }
         }
@@ -1797,52 +1797,52 @@ ENTRY(lstm_5_map)(GEOMETRY_PARAMETER, __global const T_wide_t *restrict summed, 
 // ======== Stage 5: cell, state, y, by the general kernel ========
 #if BUILD_lstm_5_general
 
-#define T_wide_t WIDE(TYPE_T)
-#define T_wide_t_v LANES(T_wide_t)
 #define T_t TYPE_T
 #define T_t_v LANES(T_t)
+#define T_wide_t WIDE(TYPE_T)
+#define T_wide_t_v LANES(T_wide_t)
 
 typedef struct __attribute__((aligned(8))) {
     Slot cell_clip;
     Nest nest;
-    Form cell_at, j_at, summed_at, peephole_at, summed_at_2, peephole_at_2, summed_at_3, state_at, summed_at_4, peephole_at_3, y_at;
-    Reach summed_reach, peephole_reach, cell_reach, state_reach, y_reach;
-    ix host, f_times_H, G, host_2, H, f_plus_one_times_H, f_plus_two_times_H;
+    Form cell_at, j_at, peephole_at, summed_at, peephole_at_2, summed_at_2, summed_at_3, state_at, summed_at_4, peephole_at_3, y_at;
+    Reach peephole_reach, summed_reach, cell_reach, state_reach, y_reach;
+    ix host, f_times_H, host_2, H, G, f_plus_one_times_H, f_plus_two_times_H;
 } Geometry;
 
 #if BUILD_lstm_5_general
 INLINE void lstm_5_general_at(
-    const Geometry *g, __global const T_wide_t *restrict summed, __global const T_t *restrict peephole, __global T_wide_t *restrict cell, __global T_wide_t *restrict state, __global T_t *restrict y, __global uint *status, const uint token,
+    const Geometry *g, __global const T_t *restrict peephole, __global const T_wide_t *restrict summed, __global T_wide_t *restrict cell, __global T_wide_t *restrict state, __global T_t *restrict y, __global uint *status, const uint token,
     const Point p
 ) {
     const truth test = OPT_has_peephole && 0 <= (OPT_coupled ? 3 : 4) - 3;
     const ix j = AT(g->j_at);
     const ix sum = g->f_times_H + j;
     const truth test_2 = 0 <= sum;
-    const truth test_3 = sum < g->G;
-    const T_wide_t own = test_2 && test_3 ? ELEMENT(T_wide_t, summed, AT(g->summed_at)) : FILLER((T_wide_t)0.0f);
-    const truth test_4 = sum < g->host_2;
-    const truth test_5 = j < g->H;
-    const T_wide_t cell_read = test_5 ? ELEMENT(T_wide_t, cell, AT(g->cell_at)) : FILLER((T_wide_t)0.0f);
+    const truth test_3 = sum < g->host_2;
+    const truth test_4 = j < g->H;
+    const T_wide_t cell_read = test_4 ? ELEMENT(T_wide_t, cell, AT(g->cell_at)) : FILLER((T_wide_t)0.0f);
+    const truth test_5 = sum < g->G;
+    const T_wide_t own = test_2 && test_5 ? ELEMENT(T_wide_t, summed, AT(g->summed_at)) : FILLER((T_wide_t)0.0f);
     T_wide_t forget;
     if (test) {
-        const T_t peephole_read = OPT_has_peephole && (test_2 && test_4) ? ELEMENT(T_t, peephole, AT(g->peephole_at)) : FILLER((T_t)0);
-        forget = own + WIDEN(T_t, peephole_read, 1.0f, 0) * cell_read;
+        const T_t peephole_read = OPT_has_peephole && (test_2 && test_3) ? ELEMENT(T_t, peephole, AT(g->peephole_at)) : FILLER((T_t)0);
+        forget = MULTIPLY_ADD(T_wide_t, WIDEN(T_t, peephole_read, 1.0f, 0), cell_read, own);
     } else {
         forget = own;
     }
     const T_wide_t neg_of = -forget;
-    const truth test_6 = j < g->G;
-    const truth test_7 = j < g->host_2;
+    const truth test_6 = j < g->host_2;
+    const truth test_7 = j < g->G;
     T_wide_t admitted;
     if (OPT_coupled) {
         admitted = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -neg_of));
     } else {
-        const T_wide_t own_2 = test_6 ? ELEMENT(T_wide_t, summed, AT(g->summed_at_2)) : FILLER((T_wide_t)0.0f);
+        const T_wide_t own_2 = test_7 ? ELEMENT(T_wide_t, summed, AT(g->summed_at_2)) : FILLER((T_wide_t)0.0f);
         T_wide_t input;
         if (OPT_has_peephole) {
-            const T_t peephole_read_2 = OPT_has_peephole && test_7 ? ELEMENT(T_t, peephole, AT(g->peephole_at_2)) : FILLER((T_t)0);
-            input = own_2 + WIDEN(T_t, peephole_read_2, 1.0f, 0) * cell_read;
+            const T_t peephole_read_2 = OPT_has_peephole && test_6 ? ELEMENT(T_t, peephole, AT(g->peephole_at_2)) : FILLER((T_t)0);
+            input = MULTIPLY_ADD(T_wide_t, WIDEN(T_t, peephole_read_2, 1.0f, 0), cell_read, own_2);
         } else {
             input = own_2;
         }
@@ -1852,31 +1852,31 @@ INLINE void lstm_5_general_at(
     const truth test_8 = 0 <= sum_2;
     const truth test_9 = sum_2 < g->G;
     const T_wide_t summed_read = test_8 && test_9 ? ELEMENT(T_wide_t, summed, AT(g->summed_at_3)) : FILLER((T_wide_t)0.0f);
-    const T_wide_t sum_3 = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, neg_of)) * cell_read + admitted * TANH(T_wide_t, summed_read);
-    const T_wide_t next = g->host != 0 ? MIN(T_wide_t, MAX(T_wide_t, sum_3, -SCALAR(T_wide_t, g->cell_clip)), SCALAR(T_wide_t, g->cell_clip)) : sum_3;
-    const ix sum_4 = g->f_plus_two_times_H + j;
-    const truth test_10 = sum_4 < g->G;
-    const T_wide_t summed_read_2 = 0 <= sum_4 && test_10 ? ELEMENT(T_wide_t, summed, AT(g->summed_at_4)) : FILLER((T_wide_t)0.0f);
+    const T_wide_t value = MULTIPLY_ADD(T_wide_t, (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, neg_of)), cell_read, ROUNDED_PRODUCT(T_wide_t, admitted, TANH(T_wide_t, summed_read)));
+    const T_wide_t next = g->host != 0 ? MIN(T_wide_t, MAX(T_wide_t, value, -SCALAR(T_wide_t, g->cell_clip)), SCALAR(T_wide_t, g->cell_clip)) : value;
+    const ix sum_3 = g->f_plus_two_times_H + j;
+    const truth test_10 = sum_3 < g->G;
+    const T_wide_t summed_read_2 = 0 <= sum_3 && test_10 ? ELEMENT(T_wide_t, summed, AT(g->summed_at_4)) : FILLER((T_wide_t)0.0f);
     const truth test_11 = sum_2 < g->host_2;
     T_wide_t looked;
     if (OPT_has_peephole) {
         const T_t peephole_read_3 = OPT_has_peephole && (test_8 && test_11) ? ELEMENT(T_t, peephole, AT(g->peephole_at_3)) : FILLER((T_t)0);
-        looked = WIDEN(T_t, peephole_read_3, 1.0f, 0) * next;
+        looked = ROUNDED_PRODUCT(T_wide_t, WIDEN(T_t, peephole_read_3, 1.0f, 0), next);
     } else {
         looked = (T_wide_t)0.0f;
     }
     const T_wide_t output = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -(summed_read_2 + looked))) * TANH(T_wide_t, next);
-    const i32 chosen = test_3 ? 0 : 1;
+    const i32 chosen = test_4 ? 0 : 2;
     const i32 chosen_2 = test_5 ? 0 : 3;
-    const i32 chosen_3 = test ? MAX(i32, chosen, MAX(i32, test_4 ? 0 : 2, chosen_2)) : chosen;
+    const i32 chosen_3 = test ? MAX(i32, MAX(i32, test_3 ? 0 : 1, chosen), chosen_2) : chosen_2;
     i32 chosen_5;
     if (OPT_coupled) {
         chosen_5 = chosen_3;
     } else {
-        const i32 chosen_4 = test_6 ? 0 : 1;
-        chosen_5 = OPT_has_peephole ? MAX(i32, chosen_4, MAX(i32, test_7 ? 0 : 2, chosen_2)) : chosen_4;
+        const i32 chosen_4 = test_7 ? 0 : 3;
+        chosen_5 = OPT_has_peephole ? MAX(i32, MAX(i32, test_6 ? 0 : 1, chosen), chosen_4) : chosen_4;
     }
-    const i32 max_of = MAX(i32, MAX(i32, chosen_3, test_5 ? 0 : 4), MAX(i32, chosen_5, test_9 ? 0 : 5));
+    const i32 max_of = MAX(i32, MAX(i32, chosen_3, test_4 ? 0 : 4), MAX(i32, chosen_5, test_9 ? 0 : 5));
     REPORT(MAX(i32, max_of, MAX(i32, MAX(i32, test_10 ? 0 : 6, OPT_has_peephole ? MAX(i32, test_11 ? 0 : 7, max_of) : 0), max_of)));
     SET(T_wide_t, cell, AT(g->cell_at), next);
     SET(T_wide_t, state, AT(g->state_at), output);
@@ -1886,13 +1886,13 @@ INLINE void lstm_5_general_at(
 
 #if BUILD_lstm_5_general
 // Any strides, one element at a time.
-__kernel void lstm_5_general(const Geometry geometry, __global const T_wide_t *restrict summed, __global const T_t *restrict peephole, __global T_wide_t *restrict cell, __global T_wide_t *restrict state, __global T_t *restrict y, __global uint *status, const uint token) {
+__kernel void lstm_5_general(const Geometry geometry, __global const T_t *restrict peephole, __global const T_wide_t *restrict summed, __global T_wide_t *restrict cell, __global T_wide_t *restrict state, __global T_t *restrict y, __global uint *status, const uint token) {
     const Geometry *g = &geometry;
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
     for (const ix stop = min(p.at[0] + g->nest.run, g->nest.extent[0]); p.at[0] < stop;) {
-        lstm_5_general_at(g, summed, peephole, cell, state, y, status, token, p);
+        lstm_5_general_at(g, peephole, summed, cell, state, y, status, token, p);
         p.at[0]++;
     }
 }
@@ -1903,10 +1903,10 @@ __kernel void lstm_5_general(const Geometry geometry, __global const T_wide_t *r
 // ======== Stage 6: fresh, by the fast kernels ========
 #if BUILD_lstm_6_short_rows || BUILD_lstm_6_row || BUILD_lstm_6_column
 
-#define T_wide_t WIDE(TYPE_T)
-#define T_wide_t_v LANES(T_wide_t)
 #define T_t TYPE_T
 #define T_t_v LANES(T_t)
+#define T_wide_t WIDE(TYPE_T)
+#define T_wide_t_v LANES(T_wide_t)
 #if IS(TYPE_T, f16)
 #define T_derived2_t i64
 #elif IS(TYPE_T, f64)
@@ -1919,24 +1919,24 @@ __kernel void lstm_5_general(const Geometry geometry, __global const T_wide_t *r
 typedef struct __attribute__((aligned(8))) {
     Slot H, eps, cell_clip;
     Nest nest;
-    Form fresh_at, summed_at, peephole_at, cell_at, norm_at, bias_at, summed_at_2, peephole_at_2, norm_at_2, bias_at_2, summed_at_3, norm_at_3, bias_at_3;
+    Form fresh_at, peephole_at, cell_at, summed_at, norm_at, bias_at, peephole_at_2, summed_at_2, norm_at_2, bias_at_2, summed_at_3, norm_at_3, bias_at_3;
     Box my_interior;
-    Reach summed_reach, peephole_reach, cell_reach, norm_reach, bias_reach, fresh_reach;
-    ix H2, fresh_per_j, host, summed_per_j, peephole_per_j, f_times_H, host_2, cell_per_j, norm_per_j, bias_per_j, zero_below_H, host_3, host_4, host_5, host_6;
+    Reach peephole_reach, cell_reach, summed_reach, norm_reach, bias_reach, fresh_reach;
+    ix H2, fresh_per_j, host, peephole_per_j, f_times_H, host_2, cell_per_j, summed_per_j, norm_per_j, bias_per_j, zero_below_H, host_3, host_4, host_5, host_6;
 } Geometry;
 
 #if BUILD_lstm_6_short_rows || BUILD_lstm_6_row
 #define HELD_READS (GPU && HELD)
 INLINE void lstm_6_row_at(
-    const Geometry *g, __global const T_wide_t *restrict summed, __global const T_t *restrict peephole, __global const T_wide_t *restrict cell, __global const T_t *restrict norm, __global const T_t *restrict bias, __global T_wide_t *restrict fresh, __global uint *status, const uint token,
+    const Geometry *g, __global const T_t *restrict peephole, __global const T_wide_t *restrict cell, __global const T_wide_t *restrict summed, __global const T_t *restrict norm, __global const T_t *restrict bias, __global T_wide_t *restrict fresh, __global uint *status, const uint token,
     const Point p, const int live, const bool interior, const Team team
 ) {
-    HOLD(T_wide_t_v, product_2_held);
-    HOLD(T_wide_t_v, product_3_held);
-    HOLD(T_wide_t_v, product_4_held);
+    HOLD(T_wide_t_v, value_2_held);
+    HOLD(T_wide_t_v, value_3_held);
+    HOLD(T_wide_t_v, value_4_held);
     ALIGN_TO(g->fresh_at);
     const truth test = OPT_has_peephole && 0 <= (OPT_coupled ? 3 : 4) - 3;
-    const T_wide_t product = SCALAR(T_wide_t, g->eps) * (T_wide_t)1.0f * (T_wide_t)1.0f;
+    const T_wide_t value = ROUNDED_PRODUCT(T_wide_t, SCALAR(T_wide_t, g->eps) * (T_wide_t)1.0f, (T_wide_t)1.0f);
     const T_wide_t neg_of = -SCALAR(T_wide_t, g->cell_clip);
     const i32 chosen = test ? (g->host_3 != 0 ? 0 : 1) : 0;
     const i32 chosen_2 = test ? (g->host_4 != 0 ? 0 : 1) : 0;
@@ -1957,17 +1957,17 @@ INLINE void lstm_6_row_at(
                 const ix_v sum = g->f_times_H + LANES_FROM(j);
                 const T_t_v peephole_read = READ_IF(T_t_v, peephole, AT(g->peephole_at) + j * STRIDE(g->peephole_per_j), STRIDE(g->peephole_per_j), SPLAT(truth_v, OPT_has_peephole) & ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum < g->host_2))));
                 const T_wide_t_v cell_read = READ(T_wide_t_v, cell, AT(g->cell_at) + j * STRIDE(g->cell_per_j), STRIDE(g->cell_per_j));
-                own_2 = own + WIDEN(T_t_v, peephole_read, 1.0f, 0) * cell_read;
+                own_2 = MULTIPLY_ADD(T_wide_t_v, WIDEN(T_t_v, peephole_read, 1.0f, 0), cell_read, own);
             } else {
                 own_2 = own;
             }
-            const T_wide_t_v product_2 = own_2 * (T_wide_t)1.0f;
-            if (HELD_READS) KEEP(product_2_held, product_2);
+            const T_wide_t_v value_2 = ROUNDED_PRODUCT(T_wide_t_v, own_2, SPLAT(T_wide_t_v, (T_wide_t)1.0f));
+            if (HELD_READS) KEEP(value_2_held, value_2);
             const T_wide_t_v own_3 = READ(T_wide_t_v, summed, AT(g->summed_at_3) + j * STRIDE(g->summed_per_j), STRIDE(g->summed_per_j));
-            const T_wide_t_v product_3 = own_3 * (T_wide_t)1.0f;
-            if (HELD_READS) KEEP(product_3_held, product_3);
-            CLIMB_SHARED(RUNNING(T_wide_t_v), sum_of_so_far, DUE_TERMS(T_wide_t_v, ADD, product_2, (T_wide_t)0.0f));
-            CLIMB_SHARED(RUNNING(T_wide_t_v), sum_of_2_so_far, DUE_TERMS(T_wide_t_v, ADD, product_3, (T_wide_t)0.0f));
+            const T_wide_t_v value_3 = ROUNDED_PRODUCT(T_wide_t_v, own_3, SPLAT(T_wide_t_v, (T_wide_t)1.0f));
+            if (HELD_READS) KEEP(value_3_held, value_3);
+            CLIMB_SHARED(RUNNING(T_wide_t_v), sum_of_so_far, DUE_TERMS(T_wide_t_v, ADD, value_2, (T_wide_t)0.0f));
+            CLIMB_SHARED(RUNNING(T_wide_t_v), sum_of_2_so_far, DUE_TERMS(T_wide_t_v, ADD, value_3, (T_wide_t)0.0f));
         })
     }
     T_wide_t sum_of = ACROSS_LANES(RUNNING(T_wide_t_v), ADD, TOTAL(RUNNING(T_wide_t_v), sum_of_so_far));
@@ -1985,13 +1985,13 @@ INLINE void lstm_6_row_at(
             if (OPT_has_peephole) {
                 const T_wide_t_v cell_read_2 = READ(T_wide_t_v, cell, AT(g->cell_at) + j * STRIDE(g->cell_per_j), STRIDE(g->cell_per_j));
                 const T_t_v peephole_read_2 = READ_IF(T_t_v, peephole, AT(g->peephole_at_2) + j * STRIDE(g->peephole_per_j), STRIDE(g->peephole_per_j), SPLAT(truth_v, OPT_has_peephole) & (SPLAT(truth_v, interior) | MASK(ix_v, LANES_FROM(j) < g->host_2)));
-                own_5 = own_4 + WIDEN(T_t_v, peephole_read_2, 1.0f, 0) * cell_read_2;
+                own_5 = MULTIPLY_ADD(T_wide_t_v, WIDEN(T_t_v, peephole_read_2, 1.0f, 0), cell_read_2, own_4);
             } else {
                 own_5 = own_4;
             }
-            const T_wide_t_v product_4 = own_5 * (T_wide_t)1.0f;
-            if (HELD_READS) KEEP(product_4_held, product_4);
-            CLIMB_SHARED(RUNNING(T_wide_t_v), sum_of_3_so_far, DUE_TERMS(T_wide_t_v, ADD, product_4, (T_wide_t)0.0f));
+            const T_wide_t_v value_4 = ROUNDED_PRODUCT(T_wide_t_v, own_5, SPLAT(T_wide_t_v, (T_wide_t)1.0f));
+            if (HELD_READS) KEEP(value_4_held, value_4);
+            CLIMB_SHARED(RUNNING(T_wide_t_v), sum_of_3_so_far, DUE_TERMS(T_wide_t_v, ADD, value_4, (T_wide_t)0.0f));
         })
     }
     T_wide_t sum_of_3 = ACROSS_LANES(RUNNING(T_wide_t_v), ADD, TOTAL(RUNNING(T_wide_t_v), sum_of_3_so_far));
@@ -2004,21 +2004,21 @@ INLINE void lstm_6_row_at(
     LADDER(RUNNING(T_wide_t_v), sum_of_5_so_far);
     if (OPT_has_norm && RUNS(2)) {
         EACH_VECTOR(j, g->H2, {
-            FETCH_NEXT_ROW(summed, g->summed_at, j);
             FETCH_NEXT_ROW(peephole, g->peephole_at, j);
             FETCH_NEXT_ROW(cell, g->cell_at, j);
+            FETCH_NEXT_ROW(summed, g->summed_at, j);
             FETCH_NEXT_ROW(norm, g->norm_at, j);
             FETCH_NEXT_ROW(bias, g->bias_at, j);
-            FETCH_NEXT_ROW(summed, g->summed_at_2, j);
             FETCH_NEXT_ROW(peephole, g->peephole_at_2, j);
+            FETCH_NEXT_ROW(summed, g->summed_at_2, j);
             FETCH_NEXT_ROW(norm, g->norm_at_2, j);
             FETCH_NEXT_ROW(bias, g->bias_at_2, j);
             FETCH_NEXT_ROW(summed, g->summed_at_3, j);
             FETCH_NEXT_ROW(norm, g->norm_at_3, j);
             FETCH_NEXT_ROW(bias, g->bias_at_3, j);
-            T_wide_t_v product_5;
+            T_wide_t_v value_5;
             if (HELD_READS) {
-                product_5 = RECALL(product_2_held);
+                value_5 = RECALL(value_2_held);
             } else {
                 const T_wide_t_v own_6 = READ(T_wide_t_v, summed, AT(g->summed_at) + j * STRIDE(g->summed_per_j), STRIDE(g->summed_per_j));
                 T_wide_t_v own_7;
@@ -2026,21 +2026,21 @@ INLINE void lstm_6_row_at(
                     const ix_v sum_2 = g->f_times_H + LANES_FROM(j);
                     const T_t_v peephole_read_3 = READ_IF(T_t_v, peephole, AT(g->peephole_at) + j * STRIDE(g->peephole_per_j), STRIDE(g->peephole_per_j), SPLAT(truth_v, OPT_has_peephole) & ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum_2)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum_2 < g->host_2))));
                     const T_wide_t_v cell_read_3 = READ(T_wide_t_v, cell, AT(g->cell_at) + j * STRIDE(g->cell_per_j), STRIDE(g->cell_per_j));
-                    own_7 = own_6 + WIDEN(T_t_v, peephole_read_3, 1.0f, 0) * cell_read_3;
+                    own_7 = MULTIPLY_ADD(T_wide_t_v, WIDEN(T_t_v, peephole_read_3, 1.0f, 0), cell_read_3, own_6);
                 } else {
                     own_7 = own_6;
                 }
-                product_5 = own_7 * (T_wide_t)1.0f;
+                value_5 = ROUNDED_PRODUCT(T_wide_t_v, own_7, SPLAT(T_wide_t_v, (T_wide_t)1.0f));
             }
-            const T_wide_t_v difference = product_5 - centre;
-            T_wide_t_v product_6;
+            const T_wide_t_v difference = value_5 - centre;
+            T_wide_t_v value_6;
             if (HELD_READS) {
-                product_6 = RECALL(product_3_held);
+                value_6 = RECALL(value_3_held);
             } else {
                 const T_wide_t_v own_8 = READ(T_wide_t_v, summed, AT(g->summed_at_3) + j * STRIDE(g->summed_per_j), STRIDE(g->summed_per_j));
-                product_6 = own_8 * (T_wide_t)1.0f;
+                value_6 = ROUNDED_PRODUCT(T_wide_t_v, own_8, SPLAT(T_wide_t_v, (T_wide_t)1.0f));
             }
-            const T_wide_t_v difference_2 = product_6 - centre_3;
+            const T_wide_t_v difference_2 = value_6 - centre_3;
             CLIMB_SHARED(RUNNING(T_wide_t_v), sum_of_4_so_far, DUE_TERMS(T_wide_t_v, ADD, difference * difference, (T_wide_t)0.0f));
             CLIMB_SHARED(RUNNING(T_wide_t_v), sum_of_5_so_far, DUE_TERMS(T_wide_t_v, ADD, difference_2 * difference_2, (T_wide_t)0.0f));
         })
@@ -2055,36 +2055,36 @@ INLINE void lstm_6_row_at(
     LADDER(RUNNING(T_wide_t_v), sum_of_6_so_far);
     if (!OPT_coupled && OPT_has_norm && RUNS(3)) {
         EACH_VECTOR(j, g->H2, {
-            T_wide_t_v product_7;
+            T_wide_t_v value_7;
             if (HELD_READS) {
-                product_7 = RECALL(product_4_held);
+                value_7 = RECALL(value_4_held);
             } else {
                 const T_wide_t_v own_9 = READ(T_wide_t_v, summed, AT(g->summed_at_2) + j * STRIDE(g->summed_per_j), STRIDE(g->summed_per_j));
                 T_wide_t_v own_10;
                 if (OPT_has_peephole) {
                     const T_wide_t_v cell_read_4 = READ(T_wide_t_v, cell, AT(g->cell_at) + j * STRIDE(g->cell_per_j), STRIDE(g->cell_per_j));
                     const T_t_v peephole_read_4 = READ_IF(T_t_v, peephole, AT(g->peephole_at_2) + j * STRIDE(g->peephole_per_j), STRIDE(g->peephole_per_j), SPLAT(truth_v, OPT_has_peephole) & (SPLAT(truth_v, interior) | MASK(ix_v, LANES_FROM(j) < g->host_2)));
-                    own_10 = own_9 + WIDEN(T_t_v, peephole_read_4, 1.0f, 0) * cell_read_4;
+                    own_10 = MULTIPLY_ADD(T_wide_t_v, WIDEN(T_t_v, peephole_read_4, 1.0f, 0), cell_read_4, own_9);
                 } else {
                     own_10 = own_9;
                 }
-                product_7 = own_10 * (T_wide_t)1.0f;
+                value_7 = ROUNDED_PRODUCT(T_wide_t_v, own_10, SPLAT(T_wide_t_v, (T_wide_t)1.0f));
             }
-            const T_wide_t_v difference_3 = product_7 - centre_2;
+            const T_wide_t_v difference_3 = value_7 - centre_2;
             CLIMB_SHARED(RUNNING(T_wide_t_v), sum_of_6_so_far, DUE_TERMS(T_wide_t_v, ADD, difference_3 * difference_3, (T_wide_t)0.0f));
         })
     }
     T_wide_t sum_of_6 = ACROSS_LANES(RUNNING(T_wide_t_v), ADD, TOTAL(RUNNING(T_wide_t_v), sum_of_6_so_far));
     if (!OPT_coupled && OPT_has_norm) COMBINE(T_wide_t, ADD, sum_of_6, 3, 5);
     const T_wide_t variance = sum_of_4 / SCALAR(T_wide_t, g->H);
-    const T_wide_t variance_2 = variance + product;
+    const T_wide_t variance_2 = variance + value;
     const truth test_2 = variance_2 < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30));
     const truth test_3 = test_2 || variance_2 == (T_wide_t)INFINITY;
-    const truth value = RUNS(4) && (!IS(T_t, f16) && (test_3 || isnan(variance_2)));
-    const T_derived2_t gain = value ? CONVERT(T_derived2_t, T_wide_t, variance_2 < (T_wide_t)1.0f ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f) : IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f, 1.0f, 0) : (T_derived2_t)1;
-    const T_wide_t value_2 = CAST(T_wide_t, gain);
+    const truth value_8 = RUNS(4) && (!IS(T_t, f16) && (test_3 || isnan(variance_2)));
+    const T_derived2_t gain = value_8 ? CONVERT(T_derived2_t, T_wide_t, variance_2 < (T_wide_t)1.0f ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f) : IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f, 1.0f, 0) : (T_derived2_t)1;
+    const T_wide_t value_9 = CAST(T_wide_t, gain);
     T_wide_t chosen_9;
-    if (value) {
+    if (value_8) {
         LADDER(T_wide_t, sum_of_7_so_far);
         for (ix j2 = 0; j2 < g->H2; j2++) {
             const T_wide_t own_11 = ELEMENT(T_wide_t, summed, AT(g->summed_at) + j2 * g->summed_per_j);
@@ -2093,11 +2093,11 @@ INLINE void lstm_6_row_at(
                 const ix sum_3 = g->f_times_H + j2;
                 const T_t peephole_read_5 = OPT_has_peephole && ((interior || 0 <= sum_3) && (interior || sum_3 < g->host_2)) ? ELEMENT(T_t, peephole, AT(g->peephole_at) + j2 * g->peephole_per_j) : FILLER((T_t)0);
                 const T_wide_t cell_read_5 = ELEMENT(T_wide_t, cell, AT(g->cell_at) + j2 * g->cell_per_j);
-                own_12 = own_11 + WIDEN(T_t, peephole_read_5, 1.0f, 0) * cell_read_5;
+                own_12 = MULTIPLY_ADD(T_wide_t, WIDEN(T_t, peephole_read_5, 1.0f, 0), cell_read_5, own_11);
             } else {
                 own_12 = own_11;
             }
-            CLIMB(T_wide_t, sum_of_7_so_far, own_12 * value_2);
+            CLIMB(T_wide_t, sum_of_7_so_far, ROUNDED_PRODUCT(T_wide_t, own_12, value_9));
         }
         T_wide_t sum_of_7 = TOTAL(T_wide_t, sum_of_7_so_far);
         chosen_9 = sum_of_7;
@@ -2105,11 +2105,11 @@ INLINE void lstm_6_row_at(
         chosen_9 = (T_wide_t)0.0f;
     }
     const T_wide_t centre_4 = chosen_9 / SCALAR(T_wide_t, g->H);
-    const T_wide_t chosen_10 = value ? centre_4 : centre;
+    const T_wide_t chosen_10 = value_8 ? centre_4 : centre;
     T_wide_t chosen_12;
-    if (value) {
+    if (value_8) {
         T_wide_t chosen_11;
-        if (value) {
+        if (value_8) {
             LADDER(T_wide_t, sum_of_8_so_far);
             for (ix j2 = 0; j2 < g->H2; j2++) {
                 const T_wide_t own_13 = ELEMENT(T_wide_t, summed, AT(g->summed_at) + j2 * g->summed_per_j);
@@ -2118,11 +2118,11 @@ INLINE void lstm_6_row_at(
                     const ix sum_4 = g->f_times_H + j2;
                     const T_t peephole_read_6 = OPT_has_peephole && ((interior || 0 <= sum_4) && (interior || sum_4 < g->host_2)) ? ELEMENT(T_t, peephole, AT(g->peephole_at) + j2 * g->peephole_per_j) : FILLER((T_t)0);
                     const T_wide_t cell_read_6 = ELEMENT(T_wide_t, cell, AT(g->cell_at) + j2 * g->cell_per_j);
-                    own_14 = own_13 + WIDEN(T_t, peephole_read_6, 1.0f, 0) * cell_read_6;
+                    own_14 = MULTIPLY_ADD(T_wide_t, WIDEN(T_t, peephole_read_6, 1.0f, 0), cell_read_6, own_13);
                 } else {
                     own_14 = own_13;
                 }
-                const T_wide_t difference_4 = own_14 * value_2 - centre_4;
+                const T_wide_t difference_4 = ROUNDED_PRODUCT(T_wide_t, own_14, value_9) - centre_4;
                 CLIMB(T_wide_t, sum_of_8_so_far, difference_4 * difference_4);
             }
             T_wide_t sum_of_8 = TOTAL(T_wide_t, sum_of_8_so_far);
@@ -2131,21 +2131,21 @@ INLINE void lstm_6_row_at(
             chosen_11 = (T_wide_t)0.0f;
         }
         const T_wide_t variance_3 = chosen_11 / SCALAR(T_wide_t, g->H);
-        const T_wide_t new_variance = variance_3 + SCALAR(T_wide_t, g->eps) * value_2 * value_2;
+        const T_wide_t new_variance = variance_3 + ROUNDED_PRODUCT(T_wide_t, SCALAR(T_wide_t, g->eps) * value_9, value_9);
         chosen_12 = new_variance;
     } else {
         chosen_12 = variance_2;
     }
     const T_wide_t rsqrt_of = RSQRT(T_wide_t, chosen_12);
     const T_wide_t variance_4 = sum_of_6 / SCALAR(T_wide_t, g->H);
-    const T_wide_t variance_5 = variance_4 + product;
+    const T_wide_t variance_5 = variance_4 + value;
     const truth test_4 = variance_5 < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30));
     const truth test_5 = test_4 || variance_5 == (T_wide_t)INFINITY;
-    const truth value_3 = RUNS(4) && (!IS(T_t, f16) && (test_5 || isnan(variance_5)));
-    const T_derived2_t gain_2 = value_3 ? CONVERT(T_derived2_t, T_wide_t, variance_5 < (T_wide_t)1.0f ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f) : IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f, 1.0f, 0) : (T_derived2_t)1;
-    const T_wide_t value_4 = CAST(T_wide_t, gain_2);
+    const truth value_10 = RUNS(4) && (!IS(T_t, f16) && (test_5 || isnan(variance_5)));
+    const T_derived2_t gain_2 = value_10 ? CONVERT(T_derived2_t, T_wide_t, variance_5 < (T_wide_t)1.0f ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f) : IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f, 1.0f, 0) : (T_derived2_t)1;
+    const T_wide_t value_11 = CAST(T_wide_t, gain_2);
     T_wide_t chosen_13;
-    if (value_3) {
+    if (value_10) {
         LADDER(T_wide_t, sum_of_9_so_far);
         for (ix j2 = 0; j2 < g->H2; j2++) {
             const T_wide_t own_15 = ELEMENT(T_wide_t, summed, AT(g->summed_at_2) + j2 * g->summed_per_j);
@@ -2153,11 +2153,11 @@ INLINE void lstm_6_row_at(
             if (OPT_has_peephole) {
                 const T_wide_t cell_read_7 = ELEMENT(T_wide_t, cell, AT(g->cell_at) + j2 * g->cell_per_j);
                 const T_t peephole_read_7 = OPT_has_peephole && (interior || j2 < g->host_2) ? ELEMENT(T_t, peephole, AT(g->peephole_at_2) + j2 * g->peephole_per_j) : FILLER((T_t)0);
-                own_16 = own_15 + WIDEN(T_t, peephole_read_7, 1.0f, 0) * cell_read_7;
+                own_16 = MULTIPLY_ADD(T_wide_t, WIDEN(T_t, peephole_read_7, 1.0f, 0), cell_read_7, own_15);
             } else {
                 own_16 = own_15;
             }
-            CLIMB(T_wide_t, sum_of_9_so_far, own_16 * value_4);
+            CLIMB(T_wide_t, sum_of_9_so_far, ROUNDED_PRODUCT(T_wide_t, own_16, value_11));
         }
         T_wide_t sum_of_9 = TOTAL(T_wide_t, sum_of_9_so_far);
         chosen_13 = sum_of_9;
@@ -2165,11 +2165,11 @@ INLINE void lstm_6_row_at(
         chosen_13 = (T_wide_t)0.0f;
     }
     const T_wide_t centre_5 = chosen_13 / SCALAR(T_wide_t, g->H);
-    const T_wide_t chosen_14 = value_3 ? centre_5 : centre_2;
+    const T_wide_t chosen_14 = value_10 ? centre_5 : centre_2;
     T_wide_t chosen_16;
-    if (value_3) {
+    if (value_10) {
         T_wide_t chosen_15;
-        if (value_3) {
+        if (value_10) {
             LADDER(T_wide_t, sum_of_10_so_far);
             for (ix j2 = 0; j2 < g->H2; j2++) {
                 const T_wide_t own_17 = ELEMENT(T_wide_t, summed, AT(g->summed_at_2) + j2 * g->summed_per_j);
@@ -2177,11 +2177,11 @@ INLINE void lstm_6_row_at(
                 if (OPT_has_peephole) {
                     const T_wide_t cell_read_8 = ELEMENT(T_wide_t, cell, AT(g->cell_at) + j2 * g->cell_per_j);
                     const T_t peephole_read_8 = OPT_has_peephole && (interior || j2 < g->host_2) ? ELEMENT(T_t, peephole, AT(g->peephole_at_2) + j2 * g->peephole_per_j) : FILLER((T_t)0);
-                    own_18 = own_17 + WIDEN(T_t, peephole_read_8, 1.0f, 0) * cell_read_8;
+                    own_18 = MULTIPLY_ADD(T_wide_t, WIDEN(T_t, peephole_read_8, 1.0f, 0), cell_read_8, own_17);
                 } else {
                     own_18 = own_17;
                 }
-                const T_wide_t difference_5 = own_18 * value_4 - centre_5;
+                const T_wide_t difference_5 = ROUNDED_PRODUCT(T_wide_t, own_18, value_11) - centre_5;
                 CLIMB(T_wide_t, sum_of_10_so_far, difference_5 * difference_5);
             }
             T_wide_t sum_of_10 = TOTAL(T_wide_t, sum_of_10_so_far);
@@ -2190,23 +2190,23 @@ INLINE void lstm_6_row_at(
             chosen_15 = (T_wide_t)0.0f;
         }
         const T_wide_t variance_6 = chosen_15 / SCALAR(T_wide_t, g->H);
-        const T_wide_t new_variance_2 = variance_6 + SCALAR(T_wide_t, g->eps) * value_4 * value_4;
+        const T_wide_t new_variance_2 = variance_6 + ROUNDED_PRODUCT(T_wide_t, SCALAR(T_wide_t, g->eps) * value_11, value_11);
         chosen_16 = new_variance_2;
     } else {
         chosen_16 = variance_5;
     }
     const T_wide_t rsqrt_of_2 = RSQRT(T_wide_t, chosen_16);
     const T_wide_t variance_7 = sum_of_5 / SCALAR(T_wide_t, g->H);
-    const T_wide_t variance_8 = variance_7 + product;
-    const truth value_5 = RUNS(4) && (!IS(T_t, f16) && (variance_8 < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) || variance_8 == (T_wide_t)INFINITY || isnan(variance_8)));
-    const T_derived2_t gain_3 = value_5 ? CONVERT(T_derived2_t, T_wide_t, variance_8 < (T_wide_t)1.0f ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f) : IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f, 1.0f, 0) : (T_derived2_t)1;
-    const T_wide_t value_6 = CAST(T_wide_t, gain_3);
+    const T_wide_t variance_8 = variance_7 + value;
+    const truth value_12 = RUNS(4) && (!IS(T_t, f16) && (variance_8 < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) || variance_8 == (T_wide_t)INFINITY || isnan(variance_8)));
+    const T_derived2_t gain_3 = value_12 ? CONVERT(T_derived2_t, T_wide_t, variance_8 < (T_wide_t)1.0f ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f) : IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f, 1.0f, 0) : (T_derived2_t)1;
+    const T_wide_t value_13 = CAST(T_wide_t, gain_3);
     T_wide_t chosen_17;
-    if (value_5) {
+    if (value_12) {
         LADDER(T_wide_t, sum_of_11_so_far);
         for (ix j2 = 0; j2 < g->H2; j2++) {
             const T_wide_t own_19 = ELEMENT(T_wide_t, summed, AT(g->summed_at_3) + j2 * g->summed_per_j);
-            CLIMB(T_wide_t, sum_of_11_so_far, own_19 * value_6);
+            CLIMB(T_wide_t, sum_of_11_so_far, ROUNDED_PRODUCT(T_wide_t, own_19, value_13));
         }
         T_wide_t sum_of_11 = TOTAL(T_wide_t, sum_of_11_so_far);
         chosen_17 = sum_of_11;
@@ -2214,15 +2214,15 @@ INLINE void lstm_6_row_at(
         chosen_17 = (T_wide_t)0.0f;
     }
     const T_wide_t centre_6 = chosen_17 / SCALAR(T_wide_t, g->H);
-    const T_wide_t chosen_18 = value_5 ? centre_6 : centre_3;
+    const T_wide_t chosen_18 = value_12 ? centre_6 : centre_3;
     T_wide_t chosen_20;
-    if (value_5) {
+    if (value_12) {
         T_wide_t chosen_19;
-        if (value_5) {
+        if (value_12) {
             LADDER(T_wide_t, sum_of_12_so_far);
             for (ix j2 = 0; j2 < g->H2; j2++) {
                 const T_wide_t own_20 = ELEMENT(T_wide_t, summed, AT(g->summed_at_3) + j2 * g->summed_per_j);
-                const T_wide_t difference_6 = own_20 * value_6 - centre_6;
+                const T_wide_t difference_6 = ROUNDED_PRODUCT(T_wide_t, own_20, value_13) - centre_6;
                 CLIMB(T_wide_t, sum_of_12_so_far, difference_6 * difference_6);
             }
             T_wide_t sum_of_12 = TOTAL(T_wide_t, sum_of_12_so_far);
@@ -2231,16 +2231,16 @@ INLINE void lstm_6_row_at(
             chosen_19 = (T_wide_t)0.0f;
         }
         const T_wide_t variance_9 = chosen_19 / SCALAR(T_wide_t, g->H);
-        const T_wide_t new_variance_3 = variance_9 + SCALAR(T_wide_t, g->eps) * value_6 * value_6;
+        const T_wide_t new_variance_3 = variance_9 + ROUNDED_PRODUCT(T_wide_t, SCALAR(T_wide_t, g->eps) * value_13, value_13);
         chosen_20 = new_variance_3;
     } else {
         chosen_20 = variance_8;
     }
     const T_wide_t rsqrt_of_3 = RSQRT(T_wide_t, chosen_20);
     const i32 chosen_21 = !IS(T_t, f16) ? MAX(i32, MAX(i32, chosen_4, test_2 ? 0 : chosen_4), test_3 ? 0 : chosen_4) : 0;
-    const i32 max_of = MAX(i32, chosen_21, value ? chosen_4 : 0);
+    const i32 max_of = MAX(i32, chosen_21, value_8 ? chosen_4 : 0);
     i32 chosen_22;
-    if (value) {
+    if (value_8) {
         i32 max_of_2 = LOWEST(i32);
         for (ix j2 = 0; j2 < g->H2; j2++) {
             max_of_2 = MAX(i32, max_of_2, MAX(i32, test ? (interior || g->f_times_H + j2 < g->host_2 ? 0 : 1) : 0, max_of));
@@ -2250,11 +2250,11 @@ INLINE void lstm_6_row_at(
         chosen_22 = 0;
     }
     const i32 max_of_3 = MAX(i32, chosen_22, 0);
-    const i32 max_of_4 = MAX(i32, chosen_21, value ? max_of_3 : chosen_3);
+    const i32 max_of_4 = MAX(i32, chosen_21, value_8 ? max_of_3 : chosen_3);
     i32 chosen_24;
-    if (value) {
+    if (value_8) {
         i32 chosen_23;
-        if (value) {
+        if (value_8) {
             i32 max_of_5 = LOWEST(i32);
             for (ix j2 = 0; j2 < g->H2; j2++) {
                 const i32 max_of_6 = MAX(i32, MAX(i32, test ? (interior || g->f_times_H + j2 < g->host_2 ? 0 : 1) : 0, max_of), max_of_3);
@@ -2270,9 +2270,9 @@ INLINE void lstm_6_row_at(
     }
     const i32 max_of_7 = MAX(i32, chosen_21, chosen_24);
     const i32 chosen_25 = !IS(T_t, f16) ? MAX(i32, MAX(i32, chosen_8, test_4 ? 0 : chosen_8), test_5 ? 0 : chosen_8) : 0;
-    const i32 max_of_8 = MAX(i32, chosen_25, value_3 ? chosen_8 : 0);
+    const i32 max_of_8 = MAX(i32, chosen_25, value_10 ? chosen_8 : 0);
     i32 chosen_26;
-    if (value_3) {
+    if (value_10) {
         i32 max_of_9 = LOWEST(i32);
         for (ix j2 = 0; j2 < g->H2; j2++) {
             max_of_9 = MAX(i32, max_of_9, MAX(i32, OPT_has_peephole ? (interior || j2 < g->host_2 ? 0 : 1) : 0, max_of_8));
@@ -2282,11 +2282,11 @@ INLINE void lstm_6_row_at(
         chosen_26 = 0;
     }
     const i32 max_of_10 = MAX(i32, chosen_26, 0);
-    const i32 max_of_11 = MAX(i32, chosen_25, value_3 ? max_of_10 : chosen_7);
+    const i32 max_of_11 = MAX(i32, chosen_25, value_10 ? max_of_10 : chosen_7);
     i32 chosen_28;
-    if (value_3) {
+    if (value_10) {
         i32 chosen_27;
-        if (value_3) {
+        if (value_10) {
             i32 max_of_12 = LOWEST(i32);
             for (ix j2 = 0; j2 < g->H2; j2++) {
                 max_of_12 = MAX(i32, max_of_12, MAX(i32, MAX(i32, OPT_has_peephole ? (interior || j2 < g->host_2 ? 0 : 1) : 0, max_of_8), max_of_10));
@@ -2303,20 +2303,20 @@ INLINE void lstm_6_row_at(
     // The results.
     if (RUNS(4)) {
         EACH_VECTOR(j, g->H2, {
-            const T_wide_t_v own_21 = READ(T_wide_t_v, summed, AT(g->summed_at) + j * STRIDE(g->summed_per_j), STRIDE(g->summed_per_j));
             const ix_v sum_5 = g->f_times_H + LANES_FROM(j);
             const truth_v test_6 = SPLAT(truth_v, interior) | MASK(ix_v, sum_5 < g->host_2);
             const T_wide_t_v cell_read_9 = READ(T_wide_t_v, cell, AT(g->cell_at) + j * STRIDE(g->cell_per_j), STRIDE(g->cell_per_j));
+            const T_wide_t_v own_21 = READ(T_wide_t_v, summed, AT(g->summed_at) + j * STRIDE(g->summed_per_j), STRIDE(g->summed_per_j));
             T_wide_t_v own_22;
             if (test) {
                 const T_t_v peephole_read_9 = READ_IF(T_t_v, peephole, AT(g->peephole_at) + j * STRIDE(g->peephole_per_j), STRIDE(g->peephole_per_j), SPLAT(truth_v, OPT_has_peephole) & ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum_5)) & test_6));
-                own_22 = own_21 + WIDEN(T_t_v, peephole_read_9, 1.0f, 0) * cell_read_9;
+                own_22 = MULTIPLY_ADD(T_wide_t_v, WIDEN(T_t_v, peephole_read_9, 1.0f, 0), cell_read_9, own_21);
             } else {
                 own_22 = own_21;
             }
             T_wide_t_v forget;
             if (OPT_has_norm) {
-                const T_wide_t_v standard = (own_22 * value_2 - chosen_10) * rsqrt_of;
+                const T_wide_t_v standard = (ROUNDED_PRODUCT(T_wide_t_v, own_22, SPLAT(T_wide_t_v, value_9)) - chosen_10) * rsqrt_of;
                 const T_t_v norm_read = READ_WHEN(T_t_v, norm, AT(g->norm_at) + j * STRIDE(g->norm_per_j), STRIDE(g->norm_per_j), OPT_has_norm);
                 T_wide_t_v chosen_29;
                 if (OPT_has_bias) {
@@ -2325,7 +2325,7 @@ INLINE void lstm_6_row_at(
                 } else {
                     chosen_29 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
                 }
-                forget = standard * WIDEN(T_t_v, norm_read, 1.0f, 0) + chosen_29;
+                forget = MULTIPLY_ADD(T_wide_t_v, standard, WIDEN(T_t_v, norm_read, 1.0f, 0), chosen_29);
             } else {
                 forget = own_22;
             }
@@ -2339,13 +2339,13 @@ INLINE void lstm_6_row_at(
                 T_wide_t_v own_24;
                 if (OPT_has_peephole) {
                     const T_t_v peephole_read_10 = READ_IF(T_t_v, peephole, AT(g->peephole_at_2) + j * STRIDE(g->peephole_per_j), STRIDE(g->peephole_per_j), SPLAT(truth_v, OPT_has_peephole) & test_7);
-                    own_24 = own_23 + WIDEN(T_t_v, peephole_read_10, 1.0f, 0) * cell_read_9;
+                    own_24 = MULTIPLY_ADD(T_wide_t_v, WIDEN(T_t_v, peephole_read_10, 1.0f, 0), cell_read_9, own_23);
                 } else {
                     own_24 = own_23;
                 }
                 T_wide_t_v input;
                 if (OPT_has_norm) {
-                    const T_wide_t_v standard_2 = (own_24 * value_4 - chosen_14) * rsqrt_of_2;
+                    const T_wide_t_v standard_2 = (ROUNDED_PRODUCT(T_wide_t_v, own_24, SPLAT(T_wide_t_v, value_11)) - chosen_14) * rsqrt_of_2;
                     const T_t_v norm_read_2 = READ_WHEN(T_t_v, norm, AT(g->norm_at_2) + j * STRIDE(g->norm_per_j), STRIDE(g->norm_per_j), OPT_has_norm);
                     T_wide_t_v chosen_30;
                     if (OPT_has_bias) {
@@ -2354,7 +2354,7 @@ INLINE void lstm_6_row_at(
                     } else {
                         chosen_30 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
                     }
-                    input = standard_2 * WIDEN(T_t_v, norm_read_2, 1.0f, 0) + chosen_30;
+                    input = MULTIPLY_ADD(T_wide_t_v, standard_2, WIDEN(T_t_v, norm_read_2, 1.0f, 0), chosen_30);
                 } else {
                     input = own_24;
                 }
@@ -2363,7 +2363,7 @@ INLINE void lstm_6_row_at(
             const T_wide_t_v own_25 = READ(T_wide_t_v, summed, AT(g->summed_at_3) + j * STRIDE(g->summed_per_j), STRIDE(g->summed_per_j));
             T_wide_t_v candidate;
             if (OPT_has_norm) {
-                const T_wide_t_v standard_3 = (own_25 * value_6 - chosen_18) * rsqrt_of_3;
+                const T_wide_t_v standard_3 = (ROUNDED_PRODUCT(T_wide_t_v, own_25, SPLAT(T_wide_t_v, value_13)) - chosen_18) * rsqrt_of_3;
                 const T_t_v norm_read_3 = READ_WHEN(T_t_v, norm, AT(g->norm_at_3) + j * STRIDE(g->norm_per_j), STRIDE(g->norm_per_j), OPT_has_norm);
                 T_wide_t_v chosen_31;
                 if (OPT_has_bias) {
@@ -2372,11 +2372,11 @@ INLINE void lstm_6_row_at(
                 } else {
                     chosen_31 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
                 }
-                candidate = standard_3 * WIDEN(T_t_v, norm_read_3, 1.0f, 0) + chosen_31;
+                candidate = MULTIPLY_ADD(T_wide_t_v, standard_3, WIDEN(T_t_v, norm_read_3, 1.0f, 0), chosen_31);
             } else {
                 candidate = own_25;
             }
-            const T_wide_t_v sum_6 = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, neg_of_2)) * cell_read_9 + admitted * TANH(T_wide_t_v, candidate);
+            const T_wide_t_v value_14 = MULTIPLY_ADD(T_wide_t_v, (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, neg_of_2)), cell_read_9, ROUNDED_PRODUCT(T_wide_t_v, admitted, TANH(T_wide_t_v, candidate)));
             i32_v chosen_36;
             if (interior) {
                 chosen_36 = SPLAT(i32_v, 0);
@@ -2393,7 +2393,7 @@ INLINE void lstm_6_row_at(
                 chosen_36 = MAX(i32_v, chosen_33, chosen_35);
             }
             REPORT_LANES(chosen_36);
-            if (due) WRITE(T_wide_t_v, fresh, AT(g->fresh_at) + j * STRIDE(g->fresh_per_j), STRIDE(g->fresh_per_j), g->host != 0 ? MIN(T_wide_t_v, MAX(T_wide_t_v, sum_6, SPLAT(T_wide_t_v, neg_of)), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->cell_clip))) : sum_6);
+            if (due) WRITE(T_wide_t_v, fresh, AT(g->fresh_at) + j * STRIDE(g->fresh_per_j), STRIDE(g->fresh_per_j), g->host != 0 ? MIN(T_wide_t_v, MAX(T_wide_t_v, value_14, SPLAT(T_wide_t_v, neg_of)), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->cell_clip))) : value_14);
         })
     }
 }
@@ -2401,7 +2401,7 @@ INLINE void lstm_6_row_at(
 
 #if BUILD_lstm_6_short_rows
 // A work-item for each short row. A group writes its rows together.
-ENTRY(lstm_6_short_rows)(GEOMETRY_PARAMETER, __global const T_wide_t *restrict summed, __global const T_t *restrict peephole, __global const T_wide_t *restrict cell, __global const T_t *restrict norm, __global const T_t *restrict bias, __global T_wide_t *restrict fresh, __global uint *status, const uint token) {
+ENTRY(lstm_6_short_rows)(GEOMETRY_PARAMETER, __global const T_t *restrict peephole, __global const T_wide_t *restrict cell, __global const T_wide_t *restrict summed, __global const T_t *restrict norm, __global const T_t *restrict bias, __global T_wide_t *restrict fresh, __global uint *status, const uint token) {
     LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
@@ -2415,7 +2415,7 @@ ENTRY(lstm_6_short_rows)(GEOMETRY_PARAMETER, __global const T_wide_t *restrict s
     const ix start = g->fresh_at.base + first * length;
     const Team team = {0, 1, item < rows, (__local ulong *)staged, .staged_from = start};
     const Point p = {{first + min((ix)item, rows - 1)}};
-    lstm_6_row_at(g, summed, peephole, cell, norm, bias, fresh, status, token, p, 1, RUN_IN(g->my_interior, 1), team);
+    lstm_6_row_at(g, peephole, cell, summed, norm, bias, fresh, status, token, p, 1, RUN_IN(g->my_interior, 1), team);
     barrier(CLK_LOCAL_MEM_FENCE);
     UNROLL for (int round = 0; round < HELD; round++) {
         const int at = round * GROUP + item;
@@ -2426,7 +2426,7 @@ ENTRY(lstm_6_short_rows)(GEOMETRY_PARAMETER, __global const T_wide_t *restrict s
 
 #if BUILD_lstm_6_row
 // A team for each row, with vectors along it.
-ENTRY(lstm_6_row)(GEOMETRY_PARAMETER, __global const T_wide_t *restrict summed, __global const T_t *restrict peephole, __global const T_wide_t *restrict cell, __global const T_t *restrict norm, __global const T_t *restrict bias, __global T_wide_t *restrict fresh, __global uint *status, const uint token) {
+ENTRY(lstm_6_row)(GEOMETRY_PARAMETER, __global const T_t *restrict peephole, __global const T_wide_t *restrict cell, __global const T_wide_t *restrict summed, __global const T_t *restrict norm, __global const T_t *restrict bias, __global T_wide_t *restrict fresh, __global uint *status, const uint token) {
     LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
@@ -2443,13 +2443,13 @@ ENTRY(lstm_6_row)(GEOMETRY_PARAMETER, __global const T_wide_t *restrict summed, 
     const ix tile = group * (ix)teams + number;
     const Team team = {member, TEAM, teams == 1 || tile < g->nest.count, scratch, first, stride, true};
     const Point p = locate(&g->nest, min(tile, g->nest.count - 1));
-    lstm_6_row_at(g, summed, peephole, cell, norm, bias, fresh, status, token, p, VEC, RUN_IN(g->my_interior, 1), team);
+    lstm_6_row_at(g, peephole, cell, summed, norm, bias, fresh, status, token, p, VEC, RUN_IN(g->my_interior, 1), team);
 #else
     const Team team = {0, 1, true};
     Point p = locate(&g->nest, group);
     for (const ix stop = min(p.at[0] + g->nest.run, g->nest.extent[0]); p.at[0] < stop; p.at[0] += 1) {
         const int live = VEC;
-        lstm_6_row_at(g, summed, peephole, cell, norm, bias, fresh, status, token, p, live, RUN_IN(g->my_interior, 1), team);
+        lstm_6_row_at(g, peephole, cell, summed, norm, bias, fresh, status, token, p, live, RUN_IN(g->my_interior, 1), team);
     }
     END_STREAM();
 #endif
@@ -2459,14 +2459,14 @@ ENTRY(lstm_6_row)(GEOMETRY_PARAMETER, __global const T_wide_t *restrict summed, 
 #if BUILD_lstm_6_column
 #define HELD_READS HELD
 INLINE void lstm_6_column_at(
-    const Geometry *g, __global const T_wide_t *restrict summed, __global const T_t *restrict peephole, __global const T_wide_t *restrict cell, __global const T_t *restrict norm, __global const T_t *restrict bias, __global T_wide_t *restrict fresh, __global uint *status, const uint token,
+    const Geometry *g, __global const T_t *restrict peephole, __global const T_wide_t *restrict cell, __global const T_wide_t *restrict summed, __global const T_t *restrict norm, __global const T_t *restrict bias, __global T_wide_t *restrict fresh, __global uint *status, const uint token,
     const Point p, const int live, const bool interior, const Team team
 ) {
-    HOLD(T_wide_t_v, product_2_held);
-    HOLD(T_wide_t_v, product_3_held);
-    HOLD(T_wide_t_v, product_4_held);
+    HOLD(T_wide_t_v, value_2_held);
+    HOLD(T_wide_t_v, value_3_held);
+    HOLD(T_wide_t_v, value_4_held);
     const truth test = OPT_has_peephole && 0 <= (OPT_coupled ? 3 : 4) - 3;
-    const T_wide_t product = SCALAR(T_wide_t, g->eps) * (T_wide_t)1.0f * (T_wide_t)1.0f;
+    const T_wide_t value = ROUNDED_PRODUCT(T_wide_t, SCALAR(T_wide_t, g->eps) * (T_wide_t)1.0f, (T_wide_t)1.0f);
     const T_wide_t neg_of = -SCALAR(T_wide_t, g->cell_clip);
     const i32 chosen = test ? (g->host_3 != 0 ? 0 : 1) : 0;
     const i32 chosen_2 = test ? (g->host_4 != 0 ? 0 : 1) : 0;
@@ -2487,17 +2487,17 @@ INLINE void lstm_6_column_at(
                 const ix sum = g->f_times_H + j;
                 const T_t_v peephole_read = READ_WHEN(T_t_v, peephole, AT(g->peephole_at) + j * g->peephole_per_j, STEP_OF(g->peephole_at), OPT_has_peephole && ((interior || 0 <= sum) && (interior || sum < g->host_2)));
                 const T_wide_t_v cell_read = READ(T_wide_t_v, cell, AT(g->cell_at) + j * g->cell_per_j, STEP_OF(g->cell_at));
-                own_2 = own + WIDEN(T_t_v, peephole_read, 1.0f, 0) * cell_read;
+                own_2 = MULTIPLY_ADD(T_wide_t_v, WIDEN(T_t_v, peephole_read, 1.0f, 0), cell_read, own);
             } else {
                 own_2 = own;
             }
-            const T_wide_t_v product_2 = own_2 * (T_wide_t)1.0f;
-            if (HELD_READS) KEEP(product_2_held, product_2);
+            const T_wide_t_v value_2 = ROUNDED_PRODUCT(T_wide_t_v, own_2, SPLAT(T_wide_t_v, (T_wide_t)1.0f));
+            if (HELD_READS) KEEP(value_2_held, value_2);
             const T_wide_t_v own_3 = READ(T_wide_t_v, summed, AT(g->summed_at_3) + j * g->summed_per_j, STEP_OF(g->summed_at_3));
-            const T_wide_t_v product_3 = own_3 * (T_wide_t)1.0f;
-            if (HELD_READS) KEEP(product_3_held, product_3);
-            CLIMB_SHARED(T_wide_t_v, sum_of_so_far, due ? product_2 : SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-            CLIMB_SHARED(T_wide_t_v, sum_of_2_so_far, due ? product_3 : SPLAT(T_wide_t_v, (T_wide_t)0.0f));
+            const T_wide_t_v value_3 = ROUNDED_PRODUCT(T_wide_t_v, own_3, SPLAT(T_wide_t_v, (T_wide_t)1.0f));
+            if (HELD_READS) KEEP(value_3_held, value_3);
+            CLIMB_SHARED(T_wide_t_v, sum_of_so_far, due ? value_2 : SPLAT(T_wide_t_v, (T_wide_t)0.0f));
+            CLIMB_SHARED(T_wide_t_v, sum_of_2_so_far, due ? value_3 : SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         })
     }
     T_wide_t_v sum_of = TOTAL(T_wide_t_v, sum_of_so_far);
@@ -2515,13 +2515,13 @@ INLINE void lstm_6_column_at(
             if (OPT_has_peephole) {
                 const T_wide_t_v cell_read_2 = READ(T_wide_t_v, cell, AT(g->cell_at) + j * g->cell_per_j, STEP_OF(g->cell_at));
                 const T_t_v peephole_read_2 = READ_WHEN(T_t_v, peephole, AT(g->peephole_at_2) + j * g->peephole_per_j, STEP_OF(g->peephole_at_2), OPT_has_peephole && (interior || j < g->host_2));
-                own_5 = own_4 + WIDEN(T_t_v, peephole_read_2, 1.0f, 0) * cell_read_2;
+                own_5 = MULTIPLY_ADD(T_wide_t_v, WIDEN(T_t_v, peephole_read_2, 1.0f, 0), cell_read_2, own_4);
             } else {
                 own_5 = own_4;
             }
-            const T_wide_t_v product_4 = own_5 * (T_wide_t)1.0f;
-            if (HELD_READS) KEEP(product_4_held, product_4);
-            CLIMB_SHARED(T_wide_t_v, sum_of_3_so_far, due ? product_4 : SPLAT(T_wide_t_v, (T_wide_t)0.0f));
+            const T_wide_t_v value_4 = ROUNDED_PRODUCT(T_wide_t_v, own_5, SPLAT(T_wide_t_v, (T_wide_t)1.0f));
+            if (HELD_READS) KEEP(value_4_held, value_4);
+            CLIMB_SHARED(T_wide_t_v, sum_of_3_so_far, due ? value_4 : SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         })
     }
     T_wide_t_v sum_of_3 = TOTAL(T_wide_t_v, sum_of_3_so_far);
@@ -2534,9 +2534,9 @@ INLINE void lstm_6_column_at(
     LADDER(T_wide_t_v, sum_of_5_so_far);
     if (OPT_has_norm && RUNS(2)) {
         EACH_STEP(j, g->H2, {
-            T_wide_t_v product_5;
+            T_wide_t_v value_5;
             if (HELD_READS) {
-                product_5 = RECALL(product_2_held);
+                value_5 = RECALL(value_2_held);
             } else {
                 const T_wide_t_v own_6 = READ(T_wide_t_v, summed, AT(g->summed_at) + j * g->summed_per_j, STEP_OF(g->summed_at));
                 T_wide_t_v own_7;
@@ -2544,21 +2544,21 @@ INLINE void lstm_6_column_at(
                     const ix sum_2 = g->f_times_H + j;
                     const T_t_v peephole_read_3 = READ_WHEN(T_t_v, peephole, AT(g->peephole_at) + j * g->peephole_per_j, STEP_OF(g->peephole_at), OPT_has_peephole && ((interior || 0 <= sum_2) && (interior || sum_2 < g->host_2)));
                     const T_wide_t_v cell_read_3 = READ(T_wide_t_v, cell, AT(g->cell_at) + j * g->cell_per_j, STEP_OF(g->cell_at));
-                    own_7 = own_6 + WIDEN(T_t_v, peephole_read_3, 1.0f, 0) * cell_read_3;
+                    own_7 = MULTIPLY_ADD(T_wide_t_v, WIDEN(T_t_v, peephole_read_3, 1.0f, 0), cell_read_3, own_6);
                 } else {
                     own_7 = own_6;
                 }
-                product_5 = own_7 * (T_wide_t)1.0f;
+                value_5 = ROUNDED_PRODUCT(T_wide_t_v, own_7, SPLAT(T_wide_t_v, (T_wide_t)1.0f));
             }
-            const T_wide_t_v difference = product_5 - centre;
-            T_wide_t_v product_6;
+            const T_wide_t_v difference = value_5 - centre;
+            T_wide_t_v value_6;
             if (HELD_READS) {
-                product_6 = RECALL(product_3_held);
+                value_6 = RECALL(value_3_held);
             } else {
                 const T_wide_t_v own_8 = READ(T_wide_t_v, summed, AT(g->summed_at_3) + j * g->summed_per_j, STEP_OF(g->summed_at_3));
-                product_6 = own_8 * (T_wide_t)1.0f;
+                value_6 = ROUNDED_PRODUCT(T_wide_t_v, own_8, SPLAT(T_wide_t_v, (T_wide_t)1.0f));
             }
-            const T_wide_t_v difference_2 = product_6 - centre_3;
+            const T_wide_t_v difference_2 = value_6 - centre_3;
             CLIMB_SHARED(T_wide_t_v, sum_of_4_so_far, due ? difference * difference : SPLAT(T_wide_t_v, (T_wide_t)0.0f));
             CLIMB_SHARED(T_wide_t_v, sum_of_5_so_far, due ? difference_2 * difference_2 : SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         })
@@ -2573,37 +2573,37 @@ INLINE void lstm_6_column_at(
     LADDER(T_wide_t_v, sum_of_6_so_far);
     if (!OPT_coupled && OPT_has_norm && RUNS(3)) {
         EACH_STEP(j, g->H2, {
-            T_wide_t_v product_7;
+            T_wide_t_v value_7;
             if (HELD_READS) {
-                product_7 = RECALL(product_4_held);
+                value_7 = RECALL(value_4_held);
             } else {
                 const T_wide_t_v own_9 = READ(T_wide_t_v, summed, AT(g->summed_at_2) + j * g->summed_per_j, STEP_OF(g->summed_at_2));
                 T_wide_t_v own_10;
                 if (OPT_has_peephole) {
                     const T_wide_t_v cell_read_4 = READ(T_wide_t_v, cell, AT(g->cell_at) + j * g->cell_per_j, STEP_OF(g->cell_at));
                     const T_t_v peephole_read_4 = READ_WHEN(T_t_v, peephole, AT(g->peephole_at_2) + j * g->peephole_per_j, STEP_OF(g->peephole_at_2), OPT_has_peephole && (interior || j < g->host_2));
-                    own_10 = own_9 + WIDEN(T_t_v, peephole_read_4, 1.0f, 0) * cell_read_4;
+                    own_10 = MULTIPLY_ADD(T_wide_t_v, WIDEN(T_t_v, peephole_read_4, 1.0f, 0), cell_read_4, own_9);
                 } else {
                     own_10 = own_9;
                 }
-                product_7 = own_10 * (T_wide_t)1.0f;
+                value_7 = ROUNDED_PRODUCT(T_wide_t_v, own_10, SPLAT(T_wide_t_v, (T_wide_t)1.0f));
             }
-            const T_wide_t_v difference_3 = product_7 - centre_2;
+            const T_wide_t_v difference_3 = value_7 - centre_2;
             CLIMB_SHARED(T_wide_t_v, sum_of_6_so_far, due ? difference_3 * difference_3 : SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         })
     }
     T_wide_t_v sum_of_6 = TOTAL(T_wide_t_v, sum_of_6_so_far);
     if (!OPT_coupled && OPT_has_norm) COMBINE(T_wide_t_v, ADD, sum_of_6, 3, 5);
     const T_wide_t_v variance = sum_of_4 / SCALAR(T_wide_t, g->H);
-    const T_wide_t_v variance_2 = variance + product;
+    const T_wide_t_v variance_2 = variance + value;
     const truth_v test_2 = MASK(T_wide_t_v, variance_2 < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)));
     const truth_v test_3 = test_2 | MASK(T_wide_t_v, variance_2 == (T_wide_t)INFINITY);
-    const truth_v value = SPLAT(truth_v, RUNS(4)) & (SPLAT(truth_v, !IS(T_t, f16)) & (test_3 | MASK(T_wide_t_v, isnan(variance_2))));
+    const truth_v value_8 = SPLAT(truth_v, RUNS(4)) & (SPLAT(truth_v, !IS(T_t, f16)) & (test_3 | MASK(T_wide_t_v, isnan(variance_2))));
     T_derived2_t_v gain = SPLAT(T_derived2_t_v, (T_derived2_t)1);
-    if (ANY(value)) gain = SELECT(T_derived2_t_v, value, CONVERT(T_derived2_t_v, T_wide_t_v, SELECT(T_wide_t_v, MASK(T_wide_t_v, variance_2 < (T_wide_t)1.0f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f)), 1.0f, 0), gain);
-    const T_wide_t_v value_2 = CAST(T_wide_t_v, gain);
+    if (ANY(value_8)) gain = SELECT(T_derived2_t_v, value_8, CONVERT(T_derived2_t_v, T_wide_t_v, SELECT(T_wide_t_v, MASK(T_wide_t_v, variance_2 < (T_wide_t)1.0f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f)), 1.0f, 0), gain);
+    const T_wide_t_v value_9 = CAST(T_wide_t_v, gain);
     T_wide_t_v chosen_9 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
-    if (ANY(value)) {
+    if (ANY(value_8)) {
         LADDER(T_wide_t_v, sum_of_7_so_far);
         for (ix j2 = 0; j2 < g->H2; j2++) {
             const T_wide_t_v own_11 = READ(T_wide_t_v, summed, AT(g->summed_at) + j2 * g->summed_per_j, STEP_OF(g->summed_at));
@@ -2612,22 +2612,22 @@ INLINE void lstm_6_column_at(
                 const ix sum_3 = g->f_times_H + j2;
                 const T_t_v peephole_read_5 = READ_WHEN(T_t_v, peephole, AT(g->peephole_at) + j2 * g->peephole_per_j, STEP_OF(g->peephole_at), OPT_has_peephole && ((interior || 0 <= sum_3) && (interior || sum_3 < g->host_2)));
                 const T_wide_t_v cell_read_5 = READ(T_wide_t_v, cell, AT(g->cell_at) + j2 * g->cell_per_j, STEP_OF(g->cell_at));
-                own_12 = own_11 + WIDEN(T_t_v, peephole_read_5, 1.0f, 0) * cell_read_5;
+                own_12 = MULTIPLY_ADD(T_wide_t_v, WIDEN(T_t_v, peephole_read_5, 1.0f, 0), cell_read_5, own_11);
             } else {
                 own_12 = own_11;
             }
-            CLIMB(T_wide_t_v, sum_of_7_so_far, own_12 * value_2);
+            CLIMB(T_wide_t_v, sum_of_7_so_far, ROUNDED_PRODUCT(T_wide_t_v, own_12, value_9));
         }
         T_wide_t_v sum_of_7 = TOTAL(T_wide_t_v, sum_of_7_so_far);
-        chosen_9 = SELECT(T_wide_t_v, value, sum_of_7, chosen_9);
+        chosen_9 = SELECT(T_wide_t_v, value_8, sum_of_7, chosen_9);
     }
     const T_wide_t_v centre_4 = chosen_9 / SCALAR(T_wide_t, g->H);
     T_wide_t_v chosen_10 = centre;
-    if (ANY(value)) chosen_10 = SELECT(T_wide_t_v, value, centre_4, chosen_10);
+    if (ANY(value_8)) chosen_10 = SELECT(T_wide_t_v, value_8, centre_4, chosen_10);
     T_wide_t_v chosen_12 = variance_2;
-    if (ANY(value)) {
+    if (ANY(value_8)) {
         T_wide_t_v chosen_11 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
-        if (ANY(value)) {
+        if (ANY(value_8)) {
             LADDER(T_wide_t_v, sum_of_8_so_far);
             for (ix j2 = 0; j2 < g->H2; j2++) {
                 const T_wide_t_v own_13 = READ(T_wide_t_v, summed, AT(g->summed_at) + j2 * g->summed_per_j, STEP_OF(g->summed_at));
@@ -2636,31 +2636,31 @@ INLINE void lstm_6_column_at(
                     const ix sum_4 = g->f_times_H + j2;
                     const T_t_v peephole_read_6 = READ_WHEN(T_t_v, peephole, AT(g->peephole_at) + j2 * g->peephole_per_j, STEP_OF(g->peephole_at), OPT_has_peephole && ((interior || 0 <= sum_4) && (interior || sum_4 < g->host_2)));
                     const T_wide_t_v cell_read_6 = READ(T_wide_t_v, cell, AT(g->cell_at) + j2 * g->cell_per_j, STEP_OF(g->cell_at));
-                    own_14 = own_13 + WIDEN(T_t_v, peephole_read_6, 1.0f, 0) * cell_read_6;
+                    own_14 = MULTIPLY_ADD(T_wide_t_v, WIDEN(T_t_v, peephole_read_6, 1.0f, 0), cell_read_6, own_13);
                 } else {
                     own_14 = own_13;
                 }
-                const T_wide_t_v difference_4 = own_14 * value_2 - centre_4;
+                const T_wide_t_v difference_4 = ROUNDED_PRODUCT(T_wide_t_v, own_14, value_9) - centre_4;
                 CLIMB(T_wide_t_v, sum_of_8_so_far, difference_4 * difference_4);
             }
             T_wide_t_v sum_of_8 = TOTAL(T_wide_t_v, sum_of_8_so_far);
-            chosen_11 = SELECT(T_wide_t_v, value, sum_of_8, chosen_11);
+            chosen_11 = SELECT(T_wide_t_v, value_8, sum_of_8, chosen_11);
         }
         const T_wide_t_v variance_3 = chosen_11 / SCALAR(T_wide_t, g->H);
-        const T_wide_t_v new_variance = variance_3 + SCALAR(T_wide_t, g->eps) * value_2 * value_2;
-        chosen_12 = SELECT(T_wide_t_v, value, new_variance, chosen_12);
+        const T_wide_t_v new_variance = variance_3 + ROUNDED_PRODUCT(T_wide_t_v, SCALAR(T_wide_t, g->eps) * value_9, value_9);
+        chosen_12 = SELECT(T_wide_t_v, value_8, new_variance, chosen_12);
     }
     const T_wide_t_v rsqrt_of = RSQRT(T_wide_t_v, chosen_12);
     const T_wide_t_v variance_4 = sum_of_6 / SCALAR(T_wide_t, g->H);
-    const T_wide_t_v variance_5 = variance_4 + product;
+    const T_wide_t_v variance_5 = variance_4 + value;
     const truth_v test_4 = MASK(T_wide_t_v, variance_5 < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)));
     const truth_v test_5 = test_4 | MASK(T_wide_t_v, variance_5 == (T_wide_t)INFINITY);
-    const truth_v value_3 = SPLAT(truth_v, RUNS(4)) & (SPLAT(truth_v, !IS(T_t, f16)) & (test_5 | MASK(T_wide_t_v, isnan(variance_5))));
+    const truth_v value_10 = SPLAT(truth_v, RUNS(4)) & (SPLAT(truth_v, !IS(T_t, f16)) & (test_5 | MASK(T_wide_t_v, isnan(variance_5))));
     T_derived2_t_v gain_2 = SPLAT(T_derived2_t_v, (T_derived2_t)1);
-    if (ANY(value_3)) gain_2 = SELECT(T_derived2_t_v, value_3, CONVERT(T_derived2_t_v, T_wide_t_v, SELECT(T_wide_t_v, MASK(T_wide_t_v, variance_5 < (T_wide_t)1.0f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f)), 1.0f, 0), gain_2);
-    const T_wide_t_v value_4 = CAST(T_wide_t_v, gain_2);
+    if (ANY(value_10)) gain_2 = SELECT(T_derived2_t_v, value_10, CONVERT(T_derived2_t_v, T_wide_t_v, SELECT(T_wide_t_v, MASK(T_wide_t_v, variance_5 < (T_wide_t)1.0f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f)), 1.0f, 0), gain_2);
+    const T_wide_t_v value_11 = CAST(T_wide_t_v, gain_2);
     T_wide_t_v chosen_13 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
-    if (ANY(value_3)) {
+    if (ANY(value_10)) {
         LADDER(T_wide_t_v, sum_of_9_so_far);
         for (ix j2 = 0; j2 < g->H2; j2++) {
             const T_wide_t_v own_15 = READ(T_wide_t_v, summed, AT(g->summed_at_2) + j2 * g->summed_per_j, STEP_OF(g->summed_at_2));
@@ -2668,22 +2668,22 @@ INLINE void lstm_6_column_at(
             if (OPT_has_peephole) {
                 const T_wide_t_v cell_read_7 = READ(T_wide_t_v, cell, AT(g->cell_at) + j2 * g->cell_per_j, STEP_OF(g->cell_at));
                 const T_t_v peephole_read_7 = READ_WHEN(T_t_v, peephole, AT(g->peephole_at_2) + j2 * g->peephole_per_j, STEP_OF(g->peephole_at_2), OPT_has_peephole && (interior || j2 < g->host_2));
-                own_16 = own_15 + WIDEN(T_t_v, peephole_read_7, 1.0f, 0) * cell_read_7;
+                own_16 = MULTIPLY_ADD(T_wide_t_v, WIDEN(T_t_v, peephole_read_7, 1.0f, 0), cell_read_7, own_15);
             } else {
                 own_16 = own_15;
             }
-            CLIMB(T_wide_t_v, sum_of_9_so_far, own_16 * value_4);
+            CLIMB(T_wide_t_v, sum_of_9_so_far, ROUNDED_PRODUCT(T_wide_t_v, own_16, value_11));
         }
         T_wide_t_v sum_of_9 = TOTAL(T_wide_t_v, sum_of_9_so_far);
-        chosen_13 = SELECT(T_wide_t_v, value_3, sum_of_9, chosen_13);
+        chosen_13 = SELECT(T_wide_t_v, value_10, sum_of_9, chosen_13);
     }
     const T_wide_t_v centre_5 = chosen_13 / SCALAR(T_wide_t, g->H);
     T_wide_t_v chosen_14 = centre_2;
-    if (ANY(value_3)) chosen_14 = SELECT(T_wide_t_v, value_3, centre_5, chosen_14);
+    if (ANY(value_10)) chosen_14 = SELECT(T_wide_t_v, value_10, centre_5, chosen_14);
     T_wide_t_v chosen_16 = variance_5;
-    if (ANY(value_3)) {
+    if (ANY(value_10)) {
         T_wide_t_v chosen_15 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
-        if (ANY(value_3)) {
+        if (ANY(value_10)) {
             LADDER(T_wide_t_v, sum_of_10_so_far);
             for (ix j2 = 0; j2 < g->H2; j2++) {
                 const T_wide_t_v own_17 = READ(T_wide_t_v, summed, AT(g->summed_at_2) + j2 * g->summed_per_j, STEP_OF(g->summed_at_2));
@@ -2691,134 +2691,134 @@ INLINE void lstm_6_column_at(
                 if (OPT_has_peephole) {
                     const T_wide_t_v cell_read_8 = READ(T_wide_t_v, cell, AT(g->cell_at) + j2 * g->cell_per_j, STEP_OF(g->cell_at));
                     const T_t_v peephole_read_8 = READ_WHEN(T_t_v, peephole, AT(g->peephole_at_2) + j2 * g->peephole_per_j, STEP_OF(g->peephole_at_2), OPT_has_peephole && (interior || j2 < g->host_2));
-                    own_18 = own_17 + WIDEN(T_t_v, peephole_read_8, 1.0f, 0) * cell_read_8;
+                    own_18 = MULTIPLY_ADD(T_wide_t_v, WIDEN(T_t_v, peephole_read_8, 1.0f, 0), cell_read_8, own_17);
                 } else {
                     own_18 = own_17;
                 }
-                const T_wide_t_v difference_5 = own_18 * value_4 - centre_5;
+                const T_wide_t_v difference_5 = ROUNDED_PRODUCT(T_wide_t_v, own_18, value_11) - centre_5;
                 CLIMB(T_wide_t_v, sum_of_10_so_far, difference_5 * difference_5);
             }
             T_wide_t_v sum_of_10 = TOTAL(T_wide_t_v, sum_of_10_so_far);
-            chosen_15 = SELECT(T_wide_t_v, value_3, sum_of_10, chosen_15);
+            chosen_15 = SELECT(T_wide_t_v, value_10, sum_of_10, chosen_15);
         }
         const T_wide_t_v variance_6 = chosen_15 / SCALAR(T_wide_t, g->H);
-        const T_wide_t_v new_variance_2 = variance_6 + SCALAR(T_wide_t, g->eps) * value_4 * value_4;
-        chosen_16 = SELECT(T_wide_t_v, value_3, new_variance_2, chosen_16);
+        const T_wide_t_v new_variance_2 = variance_6 + ROUNDED_PRODUCT(T_wide_t_v, SCALAR(T_wide_t, g->eps) * value_11, value_11);
+        chosen_16 = SELECT(T_wide_t_v, value_10, new_variance_2, chosen_16);
     }
     const T_wide_t_v rsqrt_of_2 = RSQRT(T_wide_t_v, chosen_16);
     const T_wide_t_v variance_7 = sum_of_5 / SCALAR(T_wide_t, g->H);
-    const T_wide_t_v variance_8 = variance_7 + product;
-    const truth_v value_5 = SPLAT(truth_v, RUNS(4)) & (SPLAT(truth_v, !IS(T_t, f16)) & ((MASK(T_wide_t_v, variance_8 < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30))) | MASK(T_wide_t_v, variance_8 == (T_wide_t)INFINITY)) | MASK(T_wide_t_v, isnan(variance_8))));
+    const T_wide_t_v variance_8 = variance_7 + value;
+    const truth_v value_12 = SPLAT(truth_v, RUNS(4)) & (SPLAT(truth_v, !IS(T_t, f16)) & ((MASK(T_wide_t_v, variance_8 < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30))) | MASK(T_wide_t_v, variance_8 == (T_wide_t)INFINITY)) | MASK(T_wide_t_v, isnan(variance_8))));
     T_derived2_t_v gain_3 = SPLAT(T_derived2_t_v, (T_derived2_t)1);
-    if (ANY(value_5)) gain_3 = SELECT(T_derived2_t_v, value_5, CONVERT(T_derived2_t_v, T_wide_t_v, SELECT(T_wide_t_v, MASK(T_wide_t_v, variance_8 < (T_wide_t)1.0f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f)), 1.0f, 0), gain_3);
-    const T_wide_t_v value_6 = CAST(T_wide_t_v, gain_3);
+    if (ANY(value_12)) gain_3 = SELECT(T_derived2_t_v, value_12, CONVERT(T_derived2_t_v, T_wide_t_v, SELECT(T_wide_t_v, MASK(T_wide_t_v, variance_8 < (T_wide_t)1.0f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f)), 1.0f, 0), gain_3);
+    const T_wide_t_v value_13 = CAST(T_wide_t_v, gain_3);
     T_wide_t_v chosen_17 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
-    if (ANY(value_5)) {
+    if (ANY(value_12)) {
         LADDER(T_wide_t_v, sum_of_11_so_far);
         for (ix j2 = 0; j2 < g->H2; j2++) {
             const T_wide_t_v own_19 = READ(T_wide_t_v, summed, AT(g->summed_at_3) + j2 * g->summed_per_j, STEP_OF(g->summed_at_3));
-            CLIMB(T_wide_t_v, sum_of_11_so_far, own_19 * value_6);
+            CLIMB(T_wide_t_v, sum_of_11_so_far, ROUNDED_PRODUCT(T_wide_t_v, own_19, value_13));
         }
         T_wide_t_v sum_of_11 = TOTAL(T_wide_t_v, sum_of_11_so_far);
-        chosen_17 = SELECT(T_wide_t_v, value_5, sum_of_11, chosen_17);
+        chosen_17 = SELECT(T_wide_t_v, value_12, sum_of_11, chosen_17);
     }
     const T_wide_t_v centre_6 = chosen_17 / SCALAR(T_wide_t, g->H);
     T_wide_t_v chosen_18 = centre_3;
-    if (ANY(value_5)) chosen_18 = SELECT(T_wide_t_v, value_5, centre_6, chosen_18);
+    if (ANY(value_12)) chosen_18 = SELECT(T_wide_t_v, value_12, centre_6, chosen_18);
     T_wide_t_v chosen_20 = variance_8;
-    if (ANY(value_5)) {
+    if (ANY(value_12)) {
         T_wide_t_v chosen_19 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
-        if (ANY(value_5)) {
+        if (ANY(value_12)) {
             LADDER(T_wide_t_v, sum_of_12_so_far);
             for (ix j2 = 0; j2 < g->H2; j2++) {
                 const T_wide_t_v own_20 = READ(T_wide_t_v, summed, AT(g->summed_at_3) + j2 * g->summed_per_j, STEP_OF(g->summed_at_3));
-                const T_wide_t_v difference_6 = own_20 * value_6 - centre_6;
+                const T_wide_t_v difference_6 = ROUNDED_PRODUCT(T_wide_t_v, own_20, value_13) - centre_6;
                 CLIMB(T_wide_t_v, sum_of_12_so_far, difference_6 * difference_6);
             }
             T_wide_t_v sum_of_12 = TOTAL(T_wide_t_v, sum_of_12_so_far);
-            chosen_19 = SELECT(T_wide_t_v, value_5, sum_of_12, chosen_19);
+            chosen_19 = SELECT(T_wide_t_v, value_12, sum_of_12, chosen_19);
         }
         const T_wide_t_v variance_9 = chosen_19 / SCALAR(T_wide_t, g->H);
-        const T_wide_t_v new_variance_3 = variance_9 + SCALAR(T_wide_t, g->eps) * value_6 * value_6;
-        chosen_20 = SELECT(T_wide_t_v, value_5, new_variance_3, chosen_20);
+        const T_wide_t_v new_variance_3 = variance_9 + ROUNDED_PRODUCT(T_wide_t_v, SCALAR(T_wide_t, g->eps) * value_13, value_13);
+        chosen_20 = SELECT(T_wide_t_v, value_12, new_variance_3, chosen_20);
     }
     const T_wide_t_v rsqrt_of_3 = RSQRT(T_wide_t_v, chosen_20);
     const i32_v chosen_21 = !IS(T_t, f16) ? MAX(i32_v, MAX(i32_v, SPLAT(i32_v, chosen_4), test_2 ? SPLAT(i32_v, 0) : SPLAT(i32_v, chosen_4)), test_3 ? SPLAT(i32_v, 0) : SPLAT(i32_v, chosen_4)) : SPLAT(i32_v, 0);
     i32_v chosen_22 = SPLAT(i32_v, 0);
-    if (ANY(value)) chosen_22 = value ? SPLAT(i32_v, chosen_4) : chosen_22;
+    if (ANY(value_8)) chosen_22 = value_8 ? SPLAT(i32_v, chosen_4) : chosen_22;
     const i32_v max_of = MAX(i32_v, chosen_21, chosen_22);
     i32_v chosen_23 = SPLAT(i32_v, 0);
-    if (ANY(value)) {
+    if (ANY(value_8)) {
         i32_v max_of_2 = SPLAT(i32_v, LOWEST(i32));
         for (ix j2 = 0; j2 < g->H2; j2++) {
             max_of_2 = MAX(i32_v, max_of_2, MAX(i32_v, SPLAT(i32_v, test ? (interior || g->f_times_H + j2 < g->host_2 ? 0 : 1) : 0), max_of));
         }
-        chosen_23 = value ? max_of_2 : chosen_23;
+        chosen_23 = value_8 ? max_of_2 : chosen_23;
     }
     const i32_v max_of_3 = MAX(i32_v, chosen_23, SPLAT(i32_v, 0));
     i32_v chosen_24 = SPLAT(i32_v, chosen_3);
-    if (ANY(value)) chosen_24 = value ? max_of_3 : chosen_24;
+    if (ANY(value_8)) chosen_24 = value_8 ? max_of_3 : chosen_24;
     const i32_v max_of_4 = MAX(i32_v, chosen_21, chosen_24);
     i32_v chosen_26 = SPLAT(i32_v, chosen_4);
-    if (ANY(value)) {
+    if (ANY(value_8)) {
         i32_v chosen_25 = SPLAT(i32_v, 0);
-        if (ANY(value)) {
+        if (ANY(value_8)) {
             i32_v max_of_5 = SPLAT(i32_v, LOWEST(i32));
             for (ix j2 = 0; j2 < g->H2; j2++) {
                 const i32_v max_of_6 = MAX(i32_v, MAX(i32_v, SPLAT(i32_v, test ? (interior || g->f_times_H + j2 < g->host_2 ? 0 : 1) : 0), max_of), max_of_3);
                 max_of_5 = MAX(i32_v, max_of_5, max_of_6);
             }
-            chosen_25 = value ? max_of_5 : chosen_25;
+            chosen_25 = value_8 ? max_of_5 : chosen_25;
         }
-        chosen_26 = value ? MAX(i32_v, MAX(i32_v, chosen_25, SPLAT(i32_v, 0)), max_of) : chosen_26;
+        chosen_26 = value_8 ? MAX(i32_v, MAX(i32_v, chosen_25, SPLAT(i32_v, 0)), max_of) : chosen_26;
     }
     const i32_v max_of_7 = MAX(i32_v, chosen_21, chosen_26);
     const i32_v chosen_27 = !IS(T_t, f16) ? MAX(i32_v, MAX(i32_v, SPLAT(i32_v, chosen_8), test_4 ? SPLAT(i32_v, 0) : SPLAT(i32_v, chosen_8)), test_5 ? SPLAT(i32_v, 0) : SPLAT(i32_v, chosen_8)) : SPLAT(i32_v, 0);
     i32_v chosen_28 = SPLAT(i32_v, 0);
-    if (ANY(value_3)) chosen_28 = value_3 ? SPLAT(i32_v, chosen_8) : chosen_28;
+    if (ANY(value_10)) chosen_28 = value_10 ? SPLAT(i32_v, chosen_8) : chosen_28;
     const i32_v max_of_8 = MAX(i32_v, chosen_27, chosen_28);
     i32_v chosen_29 = SPLAT(i32_v, 0);
-    if (ANY(value_3)) {
+    if (ANY(value_10)) {
         i32_v max_of_9 = SPLAT(i32_v, LOWEST(i32));
         for (ix j2 = 0; j2 < g->H2; j2++) {
             max_of_9 = MAX(i32_v, max_of_9, MAX(i32_v, SPLAT(i32_v, OPT_has_peephole ? (interior || j2 < g->host_2 ? 0 : 1) : 0), max_of_8));
         }
-        chosen_29 = value_3 ? max_of_9 : chosen_29;
+        chosen_29 = value_10 ? max_of_9 : chosen_29;
     }
     const i32_v max_of_10 = MAX(i32_v, chosen_29, SPLAT(i32_v, 0));
     i32_v chosen_30 = SPLAT(i32_v, chosen_7);
-    if (ANY(value_3)) chosen_30 = value_3 ? max_of_10 : chosen_30;
+    if (ANY(value_10)) chosen_30 = value_10 ? max_of_10 : chosen_30;
     const i32_v max_of_11 = MAX(i32_v, chosen_27, chosen_30);
     i32_v chosen_32 = SPLAT(i32_v, chosen_8);
-    if (ANY(value_3)) {
+    if (ANY(value_10)) {
         i32_v chosen_31 = SPLAT(i32_v, 0);
-        if (ANY(value_3)) {
+        if (ANY(value_10)) {
             i32_v max_of_12 = SPLAT(i32_v, LOWEST(i32));
             for (ix j2 = 0; j2 < g->H2; j2++) {
                 max_of_12 = MAX(i32_v, max_of_12, MAX(i32_v, MAX(i32_v, SPLAT(i32_v, OPT_has_peephole ? (interior || j2 < g->host_2 ? 0 : 1) : 0), max_of_8), max_of_10));
             }
-            chosen_31 = value_3 ? max_of_12 : chosen_31;
+            chosen_31 = value_10 ? max_of_12 : chosen_31;
         }
-        chosen_32 = value_3 ? MAX(i32_v, MAX(i32_v, chosen_31, SPLAT(i32_v, 0)), max_of_8) : chosen_32;
+        chosen_32 = value_10 ? MAX(i32_v, MAX(i32_v, chosen_31, SPLAT(i32_v, 0)), max_of_8) : chosen_32;
     }
     const i32_v max_of_13 = MAX(i32_v, chosen_27, chosen_32);
     // The results.
     if (RUNS(4)) {
         EACH_STEP(j, g->H2, {
-            const T_wide_t_v own_21 = READ(T_wide_t_v, summed, AT(g->summed_at) + j * g->summed_per_j, STEP_OF(g->summed_at));
             const ix sum_5 = g->f_times_H + j;
             const truth test_6 = interior || sum_5 < g->host_2;
             const T_wide_t_v cell_read_9 = READ(T_wide_t_v, cell, AT(g->cell_at) + j * g->cell_per_j, STEP_OF(g->cell_at));
+            const T_wide_t_v own_21 = READ(T_wide_t_v, summed, AT(g->summed_at) + j * g->summed_per_j, STEP_OF(g->summed_at));
             T_wide_t_v own_22;
             if (test) {
                 const T_t_v peephole_read_9 = READ_WHEN(T_t_v, peephole, AT(g->peephole_at) + j * g->peephole_per_j, STEP_OF(g->peephole_at), OPT_has_peephole && ((interior || 0 <= sum_5) && test_6));
-                own_22 = own_21 + WIDEN(T_t_v, peephole_read_9, 1.0f, 0) * cell_read_9;
+                own_22 = MULTIPLY_ADD(T_wide_t_v, WIDEN(T_t_v, peephole_read_9, 1.0f, 0), cell_read_9, own_21);
             } else {
                 own_22 = own_21;
             }
             T_wide_t_v forget;
             if (OPT_has_norm) {
-                const T_wide_t_v standard = (own_22 * value_2 - chosen_10) * rsqrt_of;
+                const T_wide_t_v standard = (ROUNDED_PRODUCT(T_wide_t_v, own_22, value_9) - chosen_10) * rsqrt_of;
                 const T_t_v norm_read = READ_WHEN(T_t_v, norm, AT(g->norm_at) + j * g->norm_per_j, STEP_OF(g->norm_at), OPT_has_norm);
                 T_wide_t_v chosen_33;
                 if (OPT_has_bias) {
@@ -2827,7 +2827,7 @@ INLINE void lstm_6_column_at(
                 } else {
                     chosen_33 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
                 }
-                forget = standard * WIDEN(T_t_v, norm_read, 1.0f, 0) + chosen_33;
+                forget = MULTIPLY_ADD(T_wide_t_v, standard, WIDEN(T_t_v, norm_read, 1.0f, 0), chosen_33);
             } else {
                 forget = own_22;
             }
@@ -2841,13 +2841,13 @@ INLINE void lstm_6_column_at(
                 T_wide_t_v own_24;
                 if (OPT_has_peephole) {
                     const T_t_v peephole_read_10 = READ_WHEN(T_t_v, peephole, AT(g->peephole_at_2) + j * g->peephole_per_j, STEP_OF(g->peephole_at_2), OPT_has_peephole && test_7);
-                    own_24 = own_23 + WIDEN(T_t_v, peephole_read_10, 1.0f, 0) * cell_read_9;
+                    own_24 = MULTIPLY_ADD(T_wide_t_v, WIDEN(T_t_v, peephole_read_10, 1.0f, 0), cell_read_9, own_23);
                 } else {
                     own_24 = own_23;
                 }
                 T_wide_t_v input;
                 if (OPT_has_norm) {
-                    const T_wide_t_v standard_2 = (own_24 * value_4 - chosen_14) * rsqrt_of_2;
+                    const T_wide_t_v standard_2 = (ROUNDED_PRODUCT(T_wide_t_v, own_24, value_11) - chosen_14) * rsqrt_of_2;
                     const T_t_v norm_read_2 = READ_WHEN(T_t_v, norm, AT(g->norm_at_2) + j * g->norm_per_j, STEP_OF(g->norm_at_2), OPT_has_norm);
                     T_wide_t_v chosen_34;
                     if (OPT_has_bias) {
@@ -2856,7 +2856,7 @@ INLINE void lstm_6_column_at(
                     } else {
                         chosen_34 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
                     }
-                    input = standard_2 * WIDEN(T_t_v, norm_read_2, 1.0f, 0) + chosen_34;
+                    input = MULTIPLY_ADD(T_wide_t_v, standard_2, WIDEN(T_t_v, norm_read_2, 1.0f, 0), chosen_34);
                 } else {
                     input = own_24;
                 }
@@ -2865,7 +2865,7 @@ INLINE void lstm_6_column_at(
             const T_wide_t_v own_25 = READ(T_wide_t_v, summed, AT(g->summed_at_3) + j * g->summed_per_j, STEP_OF(g->summed_at_3));
             T_wide_t_v candidate;
             if (OPT_has_norm) {
-                const T_wide_t_v standard_3 = (own_25 * value_6 - chosen_18) * rsqrt_of_3;
+                const T_wide_t_v standard_3 = (ROUNDED_PRODUCT(T_wide_t_v, own_25, value_13) - chosen_18) * rsqrt_of_3;
                 const T_t_v norm_read_3 = READ_WHEN(T_t_v, norm, AT(g->norm_at_3) + j * g->norm_per_j, STEP_OF(g->norm_at_3), OPT_has_norm);
                 T_wide_t_v chosen_35;
                 if (OPT_has_bias) {
@@ -2874,11 +2874,11 @@ INLINE void lstm_6_column_at(
                 } else {
                     chosen_35 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
                 }
-                candidate = standard_3 * WIDEN(T_t_v, norm_read_3, 1.0f, 0) + chosen_35;
+                candidate = MULTIPLY_ADD(T_wide_t_v, standard_3, WIDEN(T_t_v, norm_read_3, 1.0f, 0), chosen_35);
             } else {
                 candidate = own_25;
             }
-            const T_wide_t_v sum_6 = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, neg_of_2)) * cell_read_9 + admitted * TANH(T_wide_t_v, candidate);
+            const T_wide_t_v value_14 = MULTIPLY_ADD(T_wide_t_v, (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, neg_of_2)), cell_read_9, ROUNDED_PRODUCT(T_wide_t_v, admitted, TANH(T_wide_t_v, candidate)));
             i32_v chosen_40;
             if (interior) {
                 chosen_40 = SPLAT(i32_v, 0);
@@ -2895,7 +2895,7 @@ INLINE void lstm_6_column_at(
                 chosen_40 = MAX(i32_v, chosen_37, chosen_39);
             }
             REPORT_LANES(chosen_40);
-            if (due) WRITE(T_wide_t_v, fresh, AT(g->fresh_at) + j * g->fresh_per_j, STEP_OF(g->fresh_at), g->host != 0 ? MIN(T_wide_t_v, MAX(T_wide_t_v, sum_6, SPLAT(T_wide_t_v, neg_of)), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->cell_clip))) : sum_6);
+            if (due) WRITE(T_wide_t_v, fresh, AT(g->fresh_at) + j * g->fresh_per_j, STEP_OF(g->fresh_at), g->host != 0 ? MIN(T_wide_t_v, MAX(T_wide_t_v, value_14, SPLAT(T_wide_t_v, neg_of)), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->cell_clip))) : value_14);
         })
     }
 }
@@ -2903,7 +2903,7 @@ INLINE void lstm_6_column_at(
 
 #if BUILD_lstm_6_column
 // A team for each few columns, with vectors across them.
-ENTRY(lstm_6_column)(GEOMETRY_PARAMETER, __global const T_wide_t *restrict summed, __global const T_t *restrict peephole, __global const T_wide_t *restrict cell, __global const T_t *restrict norm, __global const T_t *restrict bias, __global T_wide_t *restrict fresh, __global uint *status, const uint token) {
+ENTRY(lstm_6_column)(GEOMETRY_PARAMETER, __global const T_t *restrict peephole, __global const T_wide_t *restrict cell, __global const T_wide_t *restrict summed, __global const T_t *restrict norm, __global const T_t *restrict bias, __global T_wide_t *restrict fresh, __global uint *status, const uint token) {
     LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
@@ -2920,13 +2920,13 @@ ENTRY(lstm_6_column)(GEOMETRY_PARAMETER, __global const T_wide_t *restrict summe
     const ix tile = group * (ix)teams + number;
     const Team team = {member, TEAM, teams == 1 || tile < g->nest.count, scratch, first, stride, false};
     const Point p = locate(&g->nest, min(tile, g->nest.count - 1));
-    lstm_6_column_at(g, summed, peephole, cell, norm, bias, fresh, status, token, p, VEC, RUN_IN(g->my_interior, VEC), team);
+    lstm_6_column_at(g, peephole, cell, summed, norm, bias, fresh, status, token, p, VEC, RUN_IN(g->my_interior, VEC), team);
 #else
     const Team team = {0, 1, true};
     Point p = locate(&g->nest, group);
     for (const ix stop = min(p.at[0] + g->nest.run, g->nest.extent[0]); p.at[0] < stop; p.at[0] += VEC) {
         const int live = min((ix)VEC, stop - p.at[0]);
-        lstm_6_column_at(g, summed, peephole, cell, norm, bias, fresh, status, token, p, live, RUN_IN(g->my_interior, live), team);
+        lstm_6_column_at(g, peephole, cell, summed, norm, bias, fresh, status, token, p, live, RUN_IN(g->my_interior, live), team);
     }
     END_STREAM();
 #endif
@@ -2938,10 +2938,10 @@ ENTRY(lstm_6_column)(GEOMETRY_PARAMETER, __global const T_wide_t *restrict summe
 // ======== Stage 6: fresh, by the general kernel ========
 #if BUILD_lstm_6_general
 
-#define T_wide_t WIDE(TYPE_T)
-#define T_wide_t_v LANES(T_wide_t)
 #define T_t TYPE_T
 #define T_t_v LANES(T_t)
+#define T_wide_t WIDE(TYPE_T)
+#define T_wide_t_v LANES(T_wide_t)
 #if IS(TYPE_T, f16)
 #define T_derived2_t i64
 #elif IS(TYPE_T, f64)
@@ -2954,14 +2954,14 @@ ENTRY(lstm_6_column)(GEOMETRY_PARAMETER, __global const T_wide_t *restrict summe
 typedef struct __attribute__((aligned(8))) {
     Slot H, eps, cell_clip;
     Nest nest;
-    Form fresh_at, summed_at, peephole_at, cell_at, norm_at, bias_at, summed_at_2, peephole_at_2, norm_at_2, bias_at_2, summed_at_3, norm_at_3, bias_at_3;
-    Reach summed_reach, peephole_reach, cell_reach, norm_reach, bias_reach, fresh_reach;
-    ix H2, fresh_per_j, host, summed_per_j, peephole_per_j, f_times_H, host_2, cell_per_j, norm_per_j, bias_per_j, zero_below_H, host_3, host_4, host_5, host_6;
+    Form fresh_at, peephole_at, cell_at, summed_at, norm_at, bias_at, peephole_at_2, summed_at_2, norm_at_2, bias_at_2, summed_at_3, norm_at_3, bias_at_3;
+    Reach peephole_reach, cell_reach, summed_reach, norm_reach, bias_reach, fresh_reach;
+    ix H2, fresh_per_j, host, peephole_per_j, f_times_H, host_2, cell_per_j, summed_per_j, norm_per_j, bias_per_j, zero_below_H, host_3, host_4, host_5, host_6;
 } Geometry;
 
 #if BUILD_lstm_6_general
 INLINE void lstm_6_general_at(
-    const Geometry *g, __global const T_wide_t *restrict summed, __global const T_t *restrict peephole, __global const T_wide_t *restrict cell, __global const T_t *restrict norm, __global const T_t *restrict bias, __global T_wide_t *restrict fresh, __global uint *status, const uint token,
+    const Geometry *g, __global const T_t *restrict peephole, __global const T_wide_t *restrict cell, __global const T_wide_t *restrict summed, __global const T_t *restrict norm, __global const T_t *restrict bias, __global T_wide_t *restrict fresh, __global uint *status, const uint token,
     const Point p
 ) {
     const truth test = OPT_has_peephole && 0 <= (OPT_coupled ? 3 : 4) - 3;
@@ -2973,11 +2973,11 @@ INLINE void lstm_6_general_at(
             const ix sum = g->f_times_H + k;
             const T_t peephole_read = OPT_has_peephole && (0 <= sum && sum < g->host_2) ? ELEMENT(T_t, peephole, AT(g->peephole_at) + k * g->peephole_per_j) : FILLER((T_t)0);
             const T_wide_t cell_read = ELEMENT(T_wide_t, cell, AT(g->cell_at) + k * g->cell_per_j);
-            chosen = own + WIDEN(T_t, peephole_read, 1.0f, 0) * cell_read;
+            chosen = MULTIPLY_ADD(T_wide_t, WIDEN(T_t, peephole_read, 1.0f, 0), cell_read, own);
         } else {
             chosen = own;
         }
-        CLIMB(T_wide_t, sum_of_so_far, chosen * (T_wide_t)1.0f);
+        CLIMB(T_wide_t, sum_of_so_far, ROUNDED_PRODUCT(T_wide_t, chosen, (T_wide_t)1.0f));
     }
     T_wide_t sum_of = TOTAL(T_wide_t, sum_of_so_far);
     const T_wide_t centre = sum_of / SCALAR(T_wide_t, g->H);
@@ -2989,24 +2989,24 @@ INLINE void lstm_6_general_at(
             const ix sum_2 = g->f_times_H + k2;
             const T_t peephole_read_2 = OPT_has_peephole && (0 <= sum_2 && sum_2 < g->host_2) ? ELEMENT(T_t, peephole, AT(g->peephole_at) + k2 * g->peephole_per_j) : FILLER((T_t)0);
             const T_wide_t cell_read_2 = ELEMENT(T_wide_t, cell, AT(g->cell_at) + k2 * g->cell_per_j);
-            chosen_2 = own_2 + WIDEN(T_t, peephole_read_2, 1.0f, 0) * cell_read_2;
+            chosen_2 = MULTIPLY_ADD(T_wide_t, WIDEN(T_t, peephole_read_2, 1.0f, 0), cell_read_2, own_2);
         } else {
             chosen_2 = own_2;
         }
-        const T_wide_t difference = chosen_2 * (T_wide_t)1.0f - centre;
+        const T_wide_t difference = ROUNDED_PRODUCT(T_wide_t, chosen_2, (T_wide_t)1.0f) - centre;
         CLIMB(T_wide_t, sum_of_2_so_far, difference * difference);
     }
     T_wide_t sum_of_2 = TOTAL(T_wide_t, sum_of_2_so_far);
     const T_wide_t variance = sum_of_2 / SCALAR(T_wide_t, g->H);
-    const T_wide_t product = SCALAR(T_wide_t, g->eps) * (T_wide_t)1.0f * (T_wide_t)1.0f;
-    const T_wide_t variance_2 = variance + product;
+    const T_wide_t value = ROUNDED_PRODUCT(T_wide_t, SCALAR(T_wide_t, g->eps) * (T_wide_t)1.0f, (T_wide_t)1.0f);
+    const T_wide_t variance_2 = variance + value;
     const truth test_2 = variance_2 < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30));
     const truth test_3 = test_2 || variance_2 == (T_wide_t)INFINITY;
-    const truth value = !IS(T_t, f16) && (test_3 || isnan(variance_2));
-    const T_derived2_t gain = value ? CONVERT(T_derived2_t, T_wide_t, variance_2 < (T_wide_t)1.0f ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f) : IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f, 1.0f, 0) : (T_derived2_t)1;
-    const T_wide_t value_2 = CAST(T_wide_t, gain);
+    const truth value_2 = !IS(T_t, f16) && (test_3 || isnan(variance_2));
+    const T_derived2_t gain = value_2 ? CONVERT(T_derived2_t, T_wide_t, variance_2 < (T_wide_t)1.0f ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f) : IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f, 1.0f, 0) : (T_derived2_t)1;
+    const T_wide_t value_3 = CAST(T_wide_t, gain);
     T_wide_t chosen_4;
-    if (value) {
+    if (value_2) {
         LADDER(T_wide_t, sum_of_3_so_far);
         for (ix k3 = 0; k3 < g->H2; k3++) {
             const T_wide_t own_3 = ELEMENT(T_wide_t, summed, AT(g->summed_at) + k3 * g->summed_per_j);
@@ -3015,11 +3015,11 @@ INLINE void lstm_6_general_at(
                 const ix sum_3 = g->f_times_H + k3;
                 const T_t peephole_read_3 = OPT_has_peephole && (0 <= sum_3 && sum_3 < g->host_2) ? ELEMENT(T_t, peephole, AT(g->peephole_at) + k3 * g->peephole_per_j) : FILLER((T_t)0);
                 const T_wide_t cell_read_3 = ELEMENT(T_wide_t, cell, AT(g->cell_at) + k3 * g->cell_per_j);
-                chosen_3 = own_3 + WIDEN(T_t, peephole_read_3, 1.0f, 0) * cell_read_3;
+                chosen_3 = MULTIPLY_ADD(T_wide_t, WIDEN(T_t, peephole_read_3, 1.0f, 0), cell_read_3, own_3);
             } else {
                 chosen_3 = own_3;
             }
-            CLIMB(T_wide_t, sum_of_3_so_far, chosen_3 * value_2);
+            CLIMB(T_wide_t, sum_of_3_so_far, ROUNDED_PRODUCT(T_wide_t, chosen_3, value_3));
         }
         T_wide_t sum_of_3 = TOTAL(T_wide_t, sum_of_3_so_far);
         chosen_4 = sum_of_3;
@@ -3027,11 +3027,11 @@ INLINE void lstm_6_general_at(
         chosen_4 = (T_wide_t)0.0f;
     }
     const T_wide_t centre_2 = chosen_4 / SCALAR(T_wide_t, g->H);
-    const T_wide_t chosen_5 = value ? centre_2 : centre;
+    const T_wide_t chosen_5 = value_2 ? centre_2 : centre;
     T_wide_t chosen_8;
-    if (value) {
+    if (value_2) {
         T_wide_t chosen_7;
-        if (value) {
+        if (value_2) {
             LADDER(T_wide_t, sum_of_4_so_far);
             for (ix k4 = 0; k4 < g->H2; k4++) {
                 const T_wide_t own_4 = ELEMENT(T_wide_t, summed, AT(g->summed_at) + k4 * g->summed_per_j);
@@ -3040,11 +3040,11 @@ INLINE void lstm_6_general_at(
                     const ix sum_4 = g->f_times_H + k4;
                     const T_t peephole_read_4 = OPT_has_peephole && (0 <= sum_4 && sum_4 < g->host_2) ? ELEMENT(T_t, peephole, AT(g->peephole_at) + k4 * g->peephole_per_j) : FILLER((T_t)0);
                     const T_wide_t cell_read_4 = ELEMENT(T_wide_t, cell, AT(g->cell_at) + k4 * g->cell_per_j);
-                    chosen_6 = own_4 + WIDEN(T_t, peephole_read_4, 1.0f, 0) * cell_read_4;
+                    chosen_6 = MULTIPLY_ADD(T_wide_t, WIDEN(T_t, peephole_read_4, 1.0f, 0), cell_read_4, own_4);
                 } else {
                     chosen_6 = own_4;
                 }
-                const T_wide_t difference_2 = chosen_6 * value_2 - centre_2;
+                const T_wide_t difference_2 = ROUNDED_PRODUCT(T_wide_t, chosen_6, value_3) - centre_2;
                 CLIMB(T_wide_t, sum_of_4_so_far, difference_2 * difference_2);
             }
             T_wide_t sum_of_4 = TOTAL(T_wide_t, sum_of_4_so_far);
@@ -3053,7 +3053,7 @@ INLINE void lstm_6_general_at(
             chosen_7 = (T_wide_t)0.0f;
         }
         const T_wide_t variance_3 = chosen_7 / SCALAR(T_wide_t, g->H);
-        const T_wide_t new_variance = variance_3 + SCALAR(T_wide_t, g->eps) * value_2 * value_2;
+        const T_wide_t new_variance = variance_3 + ROUNDED_PRODUCT(T_wide_t, SCALAR(T_wide_t, g->eps) * value_3, value_3);
         chosen_8 = new_variance;
     } else {
         chosen_8 = variance_2;
@@ -3066,11 +3066,11 @@ INLINE void lstm_6_general_at(
         if (OPT_has_peephole) {
             const T_t peephole_read_5 = OPT_has_peephole && k5 < g->host_2 ? ELEMENT(T_t, peephole, AT(g->peephole_at_2) + k5 * g->peephole_per_j) : FILLER((T_t)0);
             const T_wide_t cell_read_5 = ELEMENT(T_wide_t, cell, AT(g->cell_at) + k5 * g->cell_per_j);
-            chosen_9 = own_5 + WIDEN(T_t, peephole_read_5, 1.0f, 0) * cell_read_5;
+            chosen_9 = MULTIPLY_ADD(T_wide_t, WIDEN(T_t, peephole_read_5, 1.0f, 0), cell_read_5, own_5);
         } else {
             chosen_9 = own_5;
         }
-        CLIMB(T_wide_t, sum_of_5_so_far, chosen_9 * (T_wide_t)1.0f);
+        CLIMB(T_wide_t, sum_of_5_so_far, ROUNDED_PRODUCT(T_wide_t, chosen_9, (T_wide_t)1.0f));
     }
     T_wide_t sum_of_5 = TOTAL(T_wide_t, sum_of_5_so_far);
     const T_wide_t centre_3 = sum_of_5 / SCALAR(T_wide_t, g->H);
@@ -3081,23 +3081,23 @@ INLINE void lstm_6_general_at(
         if (OPT_has_peephole) {
             const T_t peephole_read_6 = OPT_has_peephole && k6 < g->host_2 ? ELEMENT(T_t, peephole, AT(g->peephole_at_2) + k6 * g->peephole_per_j) : FILLER((T_t)0);
             const T_wide_t cell_read_6 = ELEMENT(T_wide_t, cell, AT(g->cell_at) + k6 * g->cell_per_j);
-            chosen_10 = own_6 + WIDEN(T_t, peephole_read_6, 1.0f, 0) * cell_read_6;
+            chosen_10 = MULTIPLY_ADD(T_wide_t, WIDEN(T_t, peephole_read_6, 1.0f, 0), cell_read_6, own_6);
         } else {
             chosen_10 = own_6;
         }
-        const T_wide_t difference_3 = chosen_10 * (T_wide_t)1.0f - centre_3;
+        const T_wide_t difference_3 = ROUNDED_PRODUCT(T_wide_t, chosen_10, (T_wide_t)1.0f) - centre_3;
         CLIMB(T_wide_t, sum_of_6_so_far, difference_3 * difference_3);
     }
     T_wide_t sum_of_6 = TOTAL(T_wide_t, sum_of_6_so_far);
     const T_wide_t variance_4 = sum_of_6 / SCALAR(T_wide_t, g->H);
-    const T_wide_t variance_5 = variance_4 + product;
+    const T_wide_t variance_5 = variance_4 + value;
     const truth test_4 = variance_5 < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30));
     const truth test_5 = test_4 || variance_5 == (T_wide_t)INFINITY;
-    const truth value_3 = !IS(T_t, f16) && (test_5 || isnan(variance_5));
-    const T_derived2_t gain_2 = value_3 ? CONVERT(T_derived2_t, T_wide_t, variance_5 < (T_wide_t)1.0f ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f) : IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f, 1.0f, 0) : (T_derived2_t)1;
-    const T_wide_t value_4 = CAST(T_wide_t, gain_2);
+    const truth value_4 = !IS(T_t, f16) && (test_5 || isnan(variance_5));
+    const T_derived2_t gain_2 = value_4 ? CONVERT(T_derived2_t, T_wide_t, variance_5 < (T_wide_t)1.0f ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f) : IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f, 1.0f, 0) : (T_derived2_t)1;
+    const T_wide_t value_5 = CAST(T_wide_t, gain_2);
     T_wide_t chosen_12;
-    if (value_3) {
+    if (value_4) {
         LADDER(T_wide_t, sum_of_7_so_far);
         for (ix k7 = 0; k7 < g->H2; k7++) {
             const T_wide_t own_7 = ELEMENT(T_wide_t, summed, AT(g->summed_at_2) + k7 * g->summed_per_j);
@@ -3105,11 +3105,11 @@ INLINE void lstm_6_general_at(
             if (OPT_has_peephole) {
                 const T_t peephole_read_7 = OPT_has_peephole && k7 < g->host_2 ? ELEMENT(T_t, peephole, AT(g->peephole_at_2) + k7 * g->peephole_per_j) : FILLER((T_t)0);
                 const T_wide_t cell_read_7 = ELEMENT(T_wide_t, cell, AT(g->cell_at) + k7 * g->cell_per_j);
-                chosen_11 = own_7 + WIDEN(T_t, peephole_read_7, 1.0f, 0) * cell_read_7;
+                chosen_11 = MULTIPLY_ADD(T_wide_t, WIDEN(T_t, peephole_read_7, 1.0f, 0), cell_read_7, own_7);
             } else {
                 chosen_11 = own_7;
             }
-            CLIMB(T_wide_t, sum_of_7_so_far, chosen_11 * value_4);
+            CLIMB(T_wide_t, sum_of_7_so_far, ROUNDED_PRODUCT(T_wide_t, chosen_11, value_5));
         }
         T_wide_t sum_of_7 = TOTAL(T_wide_t, sum_of_7_so_far);
         chosen_12 = sum_of_7;
@@ -3117,11 +3117,11 @@ INLINE void lstm_6_general_at(
         chosen_12 = (T_wide_t)0.0f;
     }
     const T_wide_t centre_4 = chosen_12 / SCALAR(T_wide_t, g->H);
-    const T_wide_t chosen_13 = value_3 ? centre_4 : centre_3;
+    const T_wide_t chosen_13 = value_4 ? centre_4 : centre_3;
     T_wide_t chosen_16;
-    if (value_3) {
+    if (value_4) {
         T_wide_t chosen_15;
-        if (value_3) {
+        if (value_4) {
             LADDER(T_wide_t, sum_of_8_so_far);
             for (ix k8 = 0; k8 < g->H2; k8++) {
                 const T_wide_t own_8 = ELEMENT(T_wide_t, summed, AT(g->summed_at_2) + k8 * g->summed_per_j);
@@ -3129,11 +3129,11 @@ INLINE void lstm_6_general_at(
                 if (OPT_has_peephole) {
                     const T_t peephole_read_8 = OPT_has_peephole && k8 < g->host_2 ? ELEMENT(T_t, peephole, AT(g->peephole_at_2) + k8 * g->peephole_per_j) : FILLER((T_t)0);
                     const T_wide_t cell_read_8 = ELEMENT(T_wide_t, cell, AT(g->cell_at) + k8 * g->cell_per_j);
-                    chosen_14 = own_8 + WIDEN(T_t, peephole_read_8, 1.0f, 0) * cell_read_8;
+                    chosen_14 = MULTIPLY_ADD(T_wide_t, WIDEN(T_t, peephole_read_8, 1.0f, 0), cell_read_8, own_8);
                 } else {
                     chosen_14 = own_8;
                 }
-                const T_wide_t difference_4 = chosen_14 * value_4 - centre_4;
+                const T_wide_t difference_4 = ROUNDED_PRODUCT(T_wide_t, chosen_14, value_5) - centre_4;
                 CLIMB(T_wide_t, sum_of_8_so_far, difference_4 * difference_4);
             }
             T_wide_t sum_of_8 = TOTAL(T_wide_t, sum_of_8_so_far);
@@ -3142,7 +3142,7 @@ INLINE void lstm_6_general_at(
             chosen_15 = (T_wide_t)0.0f;
         }
         const T_wide_t variance_6 = chosen_15 / SCALAR(T_wide_t, g->H);
-        const T_wide_t new_variance_2 = variance_6 + SCALAR(T_wide_t, g->eps) * value_4 * value_4;
+        const T_wide_t new_variance_2 = variance_6 + ROUNDED_PRODUCT(T_wide_t, SCALAR(T_wide_t, g->eps) * value_5, value_5);
         chosen_16 = new_variance_2;
     } else {
         chosen_16 = variance_5;
@@ -3151,28 +3151,28 @@ INLINE void lstm_6_general_at(
     LADDER(T_wide_t, sum_of_9_so_far);
     for (ix k9 = 0; k9 < g->H2; k9++) {
         const T_wide_t own_9 = ELEMENT(T_wide_t, summed, AT(g->summed_at_3) + k9 * g->summed_per_j);
-        CLIMB(T_wide_t, sum_of_9_so_far, own_9 * (T_wide_t)1.0f);
+        CLIMB(T_wide_t, sum_of_9_so_far, ROUNDED_PRODUCT(T_wide_t, own_9, (T_wide_t)1.0f));
     }
     T_wide_t sum_of_9 = TOTAL(T_wide_t, sum_of_9_so_far);
     const T_wide_t centre_5 = sum_of_9 / SCALAR(T_wide_t, g->H);
     LADDER(T_wide_t, sum_of_10_so_far);
     for (ix k10 = 0; k10 < g->H2; k10++) {
         const T_wide_t own_10 = ELEMENT(T_wide_t, summed, AT(g->summed_at_3) + k10 * g->summed_per_j);
-        const T_wide_t difference_5 = own_10 * (T_wide_t)1.0f - centre_5;
+        const T_wide_t difference_5 = ROUNDED_PRODUCT(T_wide_t, own_10, (T_wide_t)1.0f) - centre_5;
         CLIMB(T_wide_t, sum_of_10_so_far, difference_5 * difference_5);
     }
     T_wide_t sum_of_10 = TOTAL(T_wide_t, sum_of_10_so_far);
     const T_wide_t variance_7 = sum_of_10 / SCALAR(T_wide_t, g->H);
-    const T_wide_t variance_8 = variance_7 + product;
-    const truth value_5 = !IS(T_t, f16) && (variance_8 < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) || variance_8 == (T_wide_t)INFINITY || isnan(variance_8));
-    const T_derived2_t gain_3 = value_5 ? CONVERT(T_derived2_t, T_wide_t, variance_8 < (T_wide_t)1.0f ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f) : IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f, 1.0f, 0) : (T_derived2_t)1;
-    const T_wide_t value_6 = CAST(T_wide_t, gain_3);
+    const T_wide_t variance_8 = variance_7 + value;
+    const truth value_6 = !IS(T_t, f16) && (variance_8 < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) || variance_8 == (T_wide_t)INFINITY || isnan(variance_8));
+    const T_derived2_t gain_3 = value_6 ? CONVERT(T_derived2_t, T_wide_t, variance_8 < (T_wide_t)1.0f ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f) : IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f, 1.0f, 0) : (T_derived2_t)1;
+    const T_wide_t value_7 = CAST(T_wide_t, gain_3);
     T_wide_t chosen_17;
-    if (value_5) {
+    if (value_6) {
         LADDER(T_wide_t, sum_of_11_so_far);
         for (ix k11 = 0; k11 < g->H2; k11++) {
             const T_wide_t own_11 = ELEMENT(T_wide_t, summed, AT(g->summed_at_3) + k11 * g->summed_per_j);
-            CLIMB(T_wide_t, sum_of_11_so_far, own_11 * value_6);
+            CLIMB(T_wide_t, sum_of_11_so_far, ROUNDED_PRODUCT(T_wide_t, own_11, value_7));
         }
         T_wide_t sum_of_11 = TOTAL(T_wide_t, sum_of_11_so_far);
         chosen_17 = sum_of_11;
@@ -3180,15 +3180,15 @@ INLINE void lstm_6_general_at(
         chosen_17 = (T_wide_t)0.0f;
     }
     const T_wide_t centre_6 = chosen_17 / SCALAR(T_wide_t, g->H);
-    const T_wide_t chosen_18 = value_5 ? centre_6 : centre_5;
+    const T_wide_t chosen_18 = value_6 ? centre_6 : centre_5;
     T_wide_t chosen_20;
-    if (value_5) {
+    if (value_6) {
         T_wide_t chosen_19;
-        if (value_5) {
+        if (value_6) {
             LADDER(T_wide_t, sum_of_12_so_far);
             for (ix k12 = 0; k12 < g->H2; k12++) {
                 const T_wide_t own_12 = ELEMENT(T_wide_t, summed, AT(g->summed_at_3) + k12 * g->summed_per_j);
-                const T_wide_t difference_6 = own_12 * value_6 - centre_6;
+                const T_wide_t difference_6 = ROUNDED_PRODUCT(T_wide_t, own_12, value_7) - centre_6;
                 CLIMB(T_wide_t, sum_of_12_so_far, difference_6 * difference_6);
             }
             T_wide_t sum_of_12 = TOTAL(T_wide_t, sum_of_12_so_far);
@@ -3197,7 +3197,7 @@ INLINE void lstm_6_general_at(
             chosen_19 = (T_wide_t)0.0f;
         }
         const T_wide_t variance_9 = chosen_19 / SCALAR(T_wide_t, g->H);
-        const T_wide_t new_variance_3 = variance_9 + SCALAR(T_wide_t, g->eps) * value_6 * value_6;
+        const T_wide_t new_variance_3 = variance_9 + ROUNDED_PRODUCT(T_wide_t, SCALAR(T_wide_t, g->eps) * value_7, value_7);
         chosen_20 = new_variance_3;
     } else {
         chosen_20 = variance_8;
@@ -3209,9 +3209,9 @@ INLINE void lstm_6_general_at(
     const i32 chosen_23 = g->zero_below_H != 0 ? MAX(i32, chosen_21, chosen_22) : 0;
     const i32 chosen_24 = g->zero_below_H != 0 ? MAX(i32, MAX(i32, chosen_21, chosen_23), MAX(i32, chosen_22, chosen_23)) : 0;
     const i32 chosen_25 = !IS(T_t, f16) ? MAX(i32, MAX(i32, chosen_24, test_2 ? 0 : chosen_24), test_3 ? 0 : chosen_24) : 0;
-    const i32 max_of = MAX(i32, chosen_25, value ? chosen_24 : 0);
+    const i32 max_of = MAX(i32, chosen_25, value_2 ? chosen_24 : 0);
     i32 chosen_26;
-    if (value) {
+    if (value_2) {
         i32 max_of_2 = LOWEST(i32);
         for (ix k13 = 0; k13 < g->H2; k13++) {
             max_of_2 = MAX(i32, max_of_2, MAX(i32, test ? (g->f_times_H + k13 < g->host_2 ? 0 : 1) : 0, max_of));
@@ -3221,11 +3221,11 @@ INLINE void lstm_6_general_at(
         chosen_26 = 0;
     }
     const i32 max_of_3 = MAX(i32, chosen_26, 0);
-    const i32 max_of_4 = MAX(i32, chosen_25, value ? max_of_3 : chosen_23);
+    const i32 max_of_4 = MAX(i32, chosen_25, value_2 ? max_of_3 : chosen_23);
     i32 chosen_28;
-    if (value) {
+    if (value_2) {
         i32 chosen_27;
-        if (value) {
+        if (value_2) {
             i32 max_of_5 = LOWEST(i32);
             for (ix k14 = 0; k14 < g->H2; k14++) {
                 max_of_5 = MAX(i32, max_of_5, MAX(i32, MAX(i32, test ? (g->f_times_H + k14 < g->host_2 ? 0 : 1) : 0, max_of), max_of_3));
@@ -3244,9 +3244,9 @@ INLINE void lstm_6_general_at(
     const i32 chosen_31 = g->zero_below_H != 0 ? MAX(i32, chosen_29, chosen_30) : 0;
     const i32 chosen_32 = g->zero_below_H != 0 ? MAX(i32, MAX(i32, chosen_29, chosen_31), MAX(i32, chosen_30, chosen_31)) : 0;
     const i32 chosen_33 = !IS(T_t, f16) ? MAX(i32, MAX(i32, chosen_32, test_4 ? 0 : chosen_32), test_5 ? 0 : chosen_32) : 0;
-    const i32 max_of_7 = MAX(i32, chosen_33, value_3 ? chosen_32 : 0);
+    const i32 max_of_7 = MAX(i32, chosen_33, value_4 ? chosen_32 : 0);
     i32 chosen_34;
-    if (value_3) {
+    if (value_4) {
         i32 max_of_8 = LOWEST(i32);
         for (ix k15 = 0; k15 < g->H2; k15++) {
             max_of_8 = MAX(i32, max_of_8, MAX(i32, OPT_has_peephole ? (k15 < g->host_2 ? 0 : 1) : 0, max_of_7));
@@ -3256,11 +3256,11 @@ INLINE void lstm_6_general_at(
         chosen_34 = 0;
     }
     const i32 max_of_9 = MAX(i32, chosen_34, 0);
-    const i32 max_of_10 = MAX(i32, chosen_33, value_3 ? max_of_9 : chosen_31);
+    const i32 max_of_10 = MAX(i32, chosen_33, value_4 ? max_of_9 : chosen_31);
     i32 chosen_36;
-    if (value_3) {
+    if (value_4) {
         i32 chosen_35;
-        if (value_3) {
+        if (value_4) {
             i32 max_of_11 = LOWEST(i32);
             for (ix k16 = 0; k16 < g->H2; k16++) {
                 max_of_11 = MAX(i32, max_of_11, MAX(i32, MAX(i32, OPT_has_peephole ? (k16 < g->host_2 ? 0 : 1) : 0, max_of_7), max_of_9));
@@ -3275,20 +3275,20 @@ INLINE void lstm_6_general_at(
     }
     const i32 max_of_12 = MAX(i32, chosen_33, chosen_36);
     for (ix j = 0; j < g->H2; j++) {
-        const T_wide_t own_13 = ELEMENT(T_wide_t, summed, AT(g->summed_at) + j * g->summed_per_j);
         const ix sum_5 = g->f_times_H + j;
         const truth test_6 = sum_5 < g->host_2;
         const T_wide_t cell_read_9 = ELEMENT(T_wide_t, cell, AT(g->cell_at) + j * g->cell_per_j);
+        const T_wide_t own_13 = ELEMENT(T_wide_t, summed, AT(g->summed_at) + j * g->summed_per_j);
         T_wide_t own_14;
         if (test) {
             const T_t peephole_read_9 = OPT_has_peephole && (0 <= sum_5 && test_6) ? ELEMENT(T_t, peephole, AT(g->peephole_at) + j * g->peephole_per_j) : FILLER((T_t)0);
-            own_14 = own_13 + WIDEN(T_t, peephole_read_9, 1.0f, 0) * cell_read_9;
+            own_14 = MULTIPLY_ADD(T_wide_t, WIDEN(T_t, peephole_read_9, 1.0f, 0), cell_read_9, own_13);
         } else {
             own_14 = own_13;
         }
         T_wide_t forget;
         if (OPT_has_norm) {
-            const T_wide_t standard = (own_14 * value_2 - chosen_5) * rsqrt_of;
+            const T_wide_t standard = (ROUNDED_PRODUCT(T_wide_t, own_14, value_3) - chosen_5) * rsqrt_of;
             const T_t norm_read = OPT_has_norm ? ELEMENT(T_t, norm, AT(g->norm_at) + j * g->norm_per_j) : FILLER((T_t)0);
             T_wide_t chosen_37;
             if (OPT_has_bias) {
@@ -3297,7 +3297,7 @@ INLINE void lstm_6_general_at(
             } else {
                 chosen_37 = (T_wide_t)0.0f;
             }
-            forget = standard * WIDEN(T_t, norm_read, 1.0f, 0) + chosen_37;
+            forget = MULTIPLY_ADD(T_wide_t, standard, WIDEN(T_t, norm_read, 1.0f, 0), chosen_37);
         } else {
             forget = own_14;
         }
@@ -3311,13 +3311,13 @@ INLINE void lstm_6_general_at(
             T_wide_t own_16;
             if (OPT_has_peephole) {
                 const T_t peephole_read_10 = OPT_has_peephole && test_7 ? ELEMENT(T_t, peephole, AT(g->peephole_at_2) + j * g->peephole_per_j) : FILLER((T_t)0);
-                own_16 = own_15 + WIDEN(T_t, peephole_read_10, 1.0f, 0) * cell_read_9;
+                own_16 = MULTIPLY_ADD(T_wide_t, WIDEN(T_t, peephole_read_10, 1.0f, 0), cell_read_9, own_15);
             } else {
                 own_16 = own_15;
             }
             T_wide_t input;
             if (OPT_has_norm) {
-                const T_wide_t standard_2 = (own_16 * value_4 - chosen_13) * rsqrt_of_2;
+                const T_wide_t standard_2 = (ROUNDED_PRODUCT(T_wide_t, own_16, value_5) - chosen_13) * rsqrt_of_2;
                 const T_t norm_read_2 = OPT_has_norm ? ELEMENT(T_t, norm, AT(g->norm_at_2) + j * g->norm_per_j) : FILLER((T_t)0);
                 T_wide_t chosen_38;
                 if (OPT_has_bias) {
@@ -3326,7 +3326,7 @@ INLINE void lstm_6_general_at(
                 } else {
                     chosen_38 = (T_wide_t)0.0f;
                 }
-                input = standard_2 * WIDEN(T_t, norm_read_2, 1.0f, 0) + chosen_38;
+                input = MULTIPLY_ADD(T_wide_t, standard_2, WIDEN(T_t, norm_read_2, 1.0f, 0), chosen_38);
             } else {
                 input = own_16;
             }
@@ -3335,7 +3335,7 @@ INLINE void lstm_6_general_at(
         const T_wide_t own_17 = ELEMENT(T_wide_t, summed, AT(g->summed_at_3) + j * g->summed_per_j);
         T_wide_t candidate;
         if (OPT_has_norm) {
-            const T_wide_t standard_3 = (own_17 * value_6 - chosen_18) * rsqrt_of_3;
+            const T_wide_t standard_3 = (ROUNDED_PRODUCT(T_wide_t, own_17, value_7) - chosen_18) * rsqrt_of_3;
             const T_t norm_read_3 = OPT_has_norm ? ELEMENT(T_t, norm, AT(g->norm_at_3) + j * g->norm_per_j) : FILLER((T_t)0);
             T_wide_t chosen_39;
             if (OPT_has_bias) {
@@ -3344,11 +3344,11 @@ INLINE void lstm_6_general_at(
             } else {
                 chosen_39 = (T_wide_t)0.0f;
             }
-            candidate = standard_3 * WIDEN(T_t, norm_read_3, 1.0f, 0) + chosen_39;
+            candidate = MULTIPLY_ADD(T_wide_t, standard_3, WIDEN(T_t, norm_read_3, 1.0f, 0), chosen_39);
         } else {
             candidate = own_17;
         }
-        const T_wide_t sum_6 = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, neg_of_2)) * cell_read_9 + admitted * TANH(T_wide_t, candidate);
+        const T_wide_t value_8 = MULTIPLY_ADD(T_wide_t, (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, neg_of_2)), cell_read_9, ROUNDED_PRODUCT(T_wide_t, admitted, TANH(T_wide_t, candidate)));
         const i32 chosen_40 = test ? (test_6 ? 0 : 1) : 0;
         const i32 chosen_41 = OPT_has_norm ? MAX(i32, MAX(i32, MAX(i32, chosen_40, max_of), max_of_4), max_of_6) : chosen_40;
         i32 chosen_43;
@@ -3359,20 +3359,20 @@ INLINE void lstm_6_general_at(
             chosen_43 = OPT_has_norm ? MAX(i32, MAX(i32, MAX(i32, chosen_42, max_of_7), max_of_10), max_of_12) : chosen_42;
         }
         REPORT(MAX(i32, chosen_41, chosen_43));
-        SET(T_wide_t, fresh, AT(g->fresh_at) + j * g->fresh_per_j, g->host != 0 ? MIN(T_wide_t, MAX(T_wide_t, sum_6, neg_of), SCALAR(T_wide_t, g->cell_clip)) : sum_6);
+        SET(T_wide_t, fresh, AT(g->fresh_at) + j * g->fresh_per_j, g->host != 0 ? MIN(T_wide_t, MAX(T_wide_t, value_8, neg_of), SCALAR(T_wide_t, g->cell_clip)) : value_8);
     }
 }
 #endif
 
 #if BUILD_lstm_6_general
 // Any strides, one element at a time.
-__kernel void lstm_6_general(const Geometry geometry, __global const T_wide_t *restrict summed, __global const T_t *restrict peephole, __global const T_wide_t *restrict cell, __global const T_t *restrict norm, __global const T_t *restrict bias, __global T_wide_t *restrict fresh, __global uint *status, const uint token) {
+__kernel void lstm_6_general(const Geometry geometry, __global const T_t *restrict peephole, __global const T_wide_t *restrict cell, __global const T_wide_t *restrict summed, __global const T_t *restrict norm, __global const T_t *restrict bias, __global T_wide_t *restrict fresh, __global uint *status, const uint token) {
     const Geometry *g = &geometry;
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
     for (const ix stop = min(p.at[0] + g->nest.run, g->nest.extent[0]); p.at[0] < stop;) {
-        lstm_6_general_at(g, summed, peephole, cell, norm, bias, fresh, status, token, p);
+        lstm_6_general_at(g, peephole, cell, summed, norm, bias, fresh, status, token, p);
         p.at[0]++;
     }
 }
@@ -3383,10 +3383,10 @@ __kernel void lstm_6_general(const Geometry geometry, __global const T_wide_t *r
 // ======== Stage 7: hidden, cell, by the fast kernels ========
 #if BUILD_lstm_7_row || BUILD_lstm_7_column
 
-#define T_wide_t WIDE(TYPE_T)
-#define T_wide_t_v LANES(T_wide_t)
 #define T_t TYPE_T
 #define T_t_v LANES(T_t)
+#define T_wide_t WIDE(TYPE_T)
+#define T_wide_t_v LANES(T_wide_t)
 #if IS(TYPE_T, f16)
 #define T_derived2_t i64
 #elif IS(TYPE_T, f64)
@@ -3399,18 +3399,18 @@ __kernel void lstm_6_general(const Geometry geometry, __global const T_wide_t *r
 typedef struct __attribute__((aligned(8))) {
     Slot H, eps;
     Nest nest;
-    Form hidden_at, summed_at, peephole_at, fresh_at, norm_at, bias_at, cell_at;
-    Reach summed_reach, peephole_reach, fresh_reach, norm_reach, bias_reach, hidden_reach, cell_reach;
-    ix H2, hidden_per_j, summed_per_j, peephole_per_j, fresh_per_j, norm_per_j, bias_per_j, cell_per_j;
+    Form hidden_at, peephole_at, fresh_at, summed_at, norm_at, bias_at, cell_at;
+    Reach peephole_reach, fresh_reach, summed_reach, norm_reach, bias_reach, hidden_reach, cell_reach;
+    ix H2, hidden_per_j, peephole_per_j, fresh_per_j, summed_per_j, norm_per_j, bias_per_j, cell_per_j;
 } Geometry;
 
 #if BUILD_lstm_7_row
 #define HELD_READS (GPU && HELD)
 INLINE void lstm_7_row_at(
-    const Geometry *g, __global const T_wide_t *restrict summed, __global const T_t *restrict peephole, __global const T_wide_t *restrict fresh, __global const T_t *restrict norm, __global const T_t *restrict bias, __global T_wide_t *restrict hidden, __global T_wide_t *restrict cell,
+    const Geometry *g, __global const T_t *restrict peephole, __global const T_wide_t *restrict fresh, __global const T_wide_t *restrict summed, __global const T_t *restrict norm, __global const T_t *restrict bias, __global T_wide_t *restrict hidden, __global T_wide_t *restrict cell,
     const Point p, const int live, const bool interior, const Team team
 ) {
-    HOLD(T_wide_t_v, product_held);
+    HOLD(T_wide_t_v, value_held);
     ALIGN_TO(g->hidden_at);
     const truth test = OPT_has_peephole && 0 <= (OPT_coupled ? 3 : 4) - 3 + 1;
     // Pass 1: sum_of.
@@ -3422,13 +3422,13 @@ INLINE void lstm_7_row_at(
             if (test) {
                 const T_t_v peephole_read = READ_WHEN(T_t_v, peephole, AT(g->peephole_at) + j * STRIDE(g->peephole_per_j), STRIDE(g->peephole_per_j), OPT_has_peephole);
                 const T_wide_t_v fresh_read = READ(T_wide_t_v, fresh, AT(g->fresh_at) + j * STRIDE(g->fresh_per_j), STRIDE(g->fresh_per_j));
-                own_2 = own + WIDEN(T_t_v, peephole_read, 1.0f, 0) * fresh_read;
+                own_2 = MULTIPLY_ADD(T_wide_t_v, WIDEN(T_t_v, peephole_read, 1.0f, 0), fresh_read, own);
             } else {
                 own_2 = own;
             }
-            const T_wide_t_v product = own_2 * (T_wide_t)1.0f;
-            if (HELD_READS) KEEP(product_held, product);
-            CLIMB_SHARED(RUNNING(T_wide_t_v), sum_of_so_far, DUE_TERMS(T_wide_t_v, ADD, product, (T_wide_t)0.0f));
+            const T_wide_t_v value = ROUNDED_PRODUCT(T_wide_t_v, own_2, SPLAT(T_wide_t_v, (T_wide_t)1.0f));
+            if (HELD_READS) KEEP(value_held, value);
+            CLIMB_SHARED(RUNNING(T_wide_t_v), sum_of_so_far, DUE_TERMS(T_wide_t_v, ADD, value, (T_wide_t)0.0f));
         })
     }
     T_wide_t sum_of = ACROSS_LANES(RUNNING(T_wide_t_v), ADD, TOTAL(RUNNING(T_wide_t_v), sum_of_so_far));
@@ -3438,39 +3438,39 @@ INLINE void lstm_7_row_at(
     LADDER(RUNNING(T_wide_t_v), sum_of_2_so_far);
     if (OPT_has_norm && RUNS(1)) {
         EACH_VECTOR(j, g->H2, {
-            FETCH_NEXT_ROW(summed, g->summed_at, j);
             FETCH_NEXT_ROW(peephole, g->peephole_at, j);
             FETCH_NEXT_ROW(fresh, g->fresh_at, j);
+            FETCH_NEXT_ROW(summed, g->summed_at, j);
             FETCH_NEXT_ROW(norm, g->norm_at, j);
             FETCH_NEXT_ROW(bias, g->bias_at, j);
-            T_wide_t_v product_2;
+            T_wide_t_v value_2;
             if (HELD_READS) {
-                product_2 = RECALL(product_held);
+                value_2 = RECALL(value_held);
             } else {
                 const T_wide_t_v own_3 = READ(T_wide_t_v, summed, AT(g->summed_at) + j * STRIDE(g->summed_per_j), STRIDE(g->summed_per_j));
                 T_wide_t_v own_4;
                 if (test) {
                     const T_t_v peephole_read_2 = READ_WHEN(T_t_v, peephole, AT(g->peephole_at) + j * STRIDE(g->peephole_per_j), STRIDE(g->peephole_per_j), OPT_has_peephole);
                     const T_wide_t_v fresh_read_2 = READ(T_wide_t_v, fresh, AT(g->fresh_at) + j * STRIDE(g->fresh_per_j), STRIDE(g->fresh_per_j));
-                    own_4 = own_3 + WIDEN(T_t_v, peephole_read_2, 1.0f, 0) * fresh_read_2;
+                    own_4 = MULTIPLY_ADD(T_wide_t_v, WIDEN(T_t_v, peephole_read_2, 1.0f, 0), fresh_read_2, own_3);
                 } else {
                     own_4 = own_3;
                 }
-                product_2 = own_4 * (T_wide_t)1.0f;
+                value_2 = ROUNDED_PRODUCT(T_wide_t_v, own_4, SPLAT(T_wide_t_v, (T_wide_t)1.0f));
             }
-            const T_wide_t_v difference = product_2 - centre;
+            const T_wide_t_v difference = value_2 - centre;
             CLIMB_SHARED(RUNNING(T_wide_t_v), sum_of_2_so_far, DUE_TERMS(T_wide_t_v, ADD, difference * difference, (T_wide_t)0.0f));
         })
     }
     T_wide_t sum_of_2 = ACROSS_LANES(RUNNING(T_wide_t_v), ADD, TOTAL(RUNNING(T_wide_t_v), sum_of_2_so_far));
     if (OPT_has_norm) COMBINE(T_wide_t, ADD, sum_of_2, 1, 1);
     const T_wide_t variance = sum_of_2 / SCALAR(T_wide_t, g->H);
-    const T_wide_t variance_2 = variance + SCALAR(T_wide_t, g->eps) * (T_wide_t)1.0f * (T_wide_t)1.0f;
-    const truth value = RUNS(2) && (!IS(T_t, f16) && (variance_2 < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) || variance_2 == (T_wide_t)INFINITY || isnan(variance_2)));
-    const T_derived2_t gain = value ? CONVERT(T_derived2_t, T_wide_t, variance_2 < (T_wide_t)1.0f ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f) : IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f, 1.0f, 0) : (T_derived2_t)1;
-    const T_wide_t value_2 = CAST(T_wide_t, gain);
+    const T_wide_t variance_2 = variance + ROUNDED_PRODUCT(T_wide_t, SCALAR(T_wide_t, g->eps) * (T_wide_t)1.0f, (T_wide_t)1.0f);
+    const truth value_3 = RUNS(2) && (!IS(T_t, f16) && (variance_2 < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) || variance_2 == (T_wide_t)INFINITY || isnan(variance_2)));
+    const T_derived2_t gain = value_3 ? CONVERT(T_derived2_t, T_wide_t, variance_2 < (T_wide_t)1.0f ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f) : IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f, 1.0f, 0) : (T_derived2_t)1;
+    const T_wide_t value_4 = CAST(T_wide_t, gain);
     T_wide_t chosen;
-    if (value) {
+    if (value_3) {
         LADDER(T_wide_t, sum_of_3_so_far);
         for (ix j2 = 0; j2 < g->H2; j2++) {
             const T_wide_t own_5 = ELEMENT(T_wide_t, summed, AT(g->summed_at) + j2 * g->summed_per_j);
@@ -3478,11 +3478,11 @@ INLINE void lstm_7_row_at(
             if (test) {
                 const T_t peephole_read_3 = OPT_has_peephole ? ELEMENT(T_t, peephole, AT(g->peephole_at) + j2 * g->peephole_per_j) : FILLER((T_t)0);
                 const T_wide_t fresh_read_3 = ELEMENT(T_wide_t, fresh, AT(g->fresh_at) + j2 * g->fresh_per_j);
-                own_6 = own_5 + WIDEN(T_t, peephole_read_3, 1.0f, 0) * fresh_read_3;
+                own_6 = MULTIPLY_ADD(T_wide_t, WIDEN(T_t, peephole_read_3, 1.0f, 0), fresh_read_3, own_5);
             } else {
                 own_6 = own_5;
             }
-            CLIMB(T_wide_t, sum_of_3_so_far, own_6 * value_2);
+            CLIMB(T_wide_t, sum_of_3_so_far, ROUNDED_PRODUCT(T_wide_t, own_6, value_4));
         }
         T_wide_t sum_of_3 = TOTAL(T_wide_t, sum_of_3_so_far);
         chosen = sum_of_3;
@@ -3490,11 +3490,11 @@ INLINE void lstm_7_row_at(
         chosen = (T_wide_t)0.0f;
     }
     const T_wide_t centre_2 = chosen / SCALAR(T_wide_t, g->H);
-    const T_wide_t chosen_2 = value ? centre_2 : centre;
+    const T_wide_t chosen_2 = value_3 ? centre_2 : centre;
     T_wide_t chosen_4;
-    if (value) {
+    if (value_3) {
         T_wide_t chosen_3;
-        if (value) {
+        if (value_3) {
             LADDER(T_wide_t, sum_of_4_so_far);
             for (ix j2 = 0; j2 < g->H2; j2++) {
                 const T_wide_t own_7 = ELEMENT(T_wide_t, summed, AT(g->summed_at) + j2 * g->summed_per_j);
@@ -3502,11 +3502,11 @@ INLINE void lstm_7_row_at(
                 if (test) {
                     const T_t peephole_read_4 = OPT_has_peephole ? ELEMENT(T_t, peephole, AT(g->peephole_at) + j2 * g->peephole_per_j) : FILLER((T_t)0);
                     const T_wide_t fresh_read_4 = ELEMENT(T_wide_t, fresh, AT(g->fresh_at) + j2 * g->fresh_per_j);
-                    own_8 = own_7 + WIDEN(T_t, peephole_read_4, 1.0f, 0) * fresh_read_4;
+                    own_8 = MULTIPLY_ADD(T_wide_t, WIDEN(T_t, peephole_read_4, 1.0f, 0), fresh_read_4, own_7);
                 } else {
                     own_8 = own_7;
                 }
-                const T_wide_t difference_2 = own_8 * value_2 - centre_2;
+                const T_wide_t difference_2 = ROUNDED_PRODUCT(T_wide_t, own_8, value_4) - centre_2;
                 CLIMB(T_wide_t, sum_of_4_so_far, difference_2 * difference_2);
             }
             T_wide_t sum_of_4 = TOTAL(T_wide_t, sum_of_4_so_far);
@@ -3515,7 +3515,7 @@ INLINE void lstm_7_row_at(
             chosen_3 = (T_wide_t)0.0f;
         }
         const T_wide_t variance_3 = chosen_3 / SCALAR(T_wide_t, g->H);
-        const T_wide_t new_variance = variance_3 + SCALAR(T_wide_t, g->eps) * value_2 * value_2;
+        const T_wide_t new_variance = variance_3 + ROUNDED_PRODUCT(T_wide_t, SCALAR(T_wide_t, g->eps) * value_4, value_4);
         chosen_4 = new_variance;
     } else {
         chosen_4 = variance_2;
@@ -3524,18 +3524,18 @@ INLINE void lstm_7_row_at(
     // The results.
     if (RUNS(2)) {
         EACH_VECTOR(j, g->H2, {
-            const T_wide_t_v own_9 = READ(T_wide_t_v, summed, AT(g->summed_at) + j * STRIDE(g->summed_per_j), STRIDE(g->summed_per_j));
             const T_wide_t_v fresh_read_5 = READ(T_wide_t_v, fresh, AT(g->fresh_at) + j * STRIDE(g->fresh_per_j), STRIDE(g->fresh_per_j));
+            const T_wide_t_v own_9 = READ(T_wide_t_v, summed, AT(g->summed_at) + j * STRIDE(g->summed_per_j), STRIDE(g->summed_per_j));
             T_wide_t_v own_10;
             if (test) {
                 const T_t_v peephole_read_5 = READ_WHEN(T_t_v, peephole, AT(g->peephole_at) + j * STRIDE(g->peephole_per_j), STRIDE(g->peephole_per_j), OPT_has_peephole);
-                own_10 = own_9 + WIDEN(T_t_v, peephole_read_5, 1.0f, 0) * fresh_read_5;
+                own_10 = MULTIPLY_ADD(T_wide_t_v, WIDEN(T_t_v, peephole_read_5, 1.0f, 0), fresh_read_5, own_9);
             } else {
                 own_10 = own_9;
             }
             T_wide_t_v output;
             if (OPT_has_norm) {
-                const T_wide_t_v standard = (own_10 * value_2 - chosen_2) * rsqrt_of;
+                const T_wide_t_v standard = (ROUNDED_PRODUCT(T_wide_t_v, own_10, SPLAT(T_wide_t_v, value_4)) - chosen_2) * rsqrt_of;
                 const T_t_v norm_read = READ_WHEN(T_t_v, norm, AT(g->norm_at) + j * STRIDE(g->norm_per_j), STRIDE(g->norm_per_j), OPT_has_norm);
                 T_wide_t_v chosen_5;
                 if (OPT_has_bias) {
@@ -3544,7 +3544,7 @@ INLINE void lstm_7_row_at(
                 } else {
                     chosen_5 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
                 }
-                output = standard * WIDEN(T_t_v, norm_read, 1.0f, 0) + chosen_5;
+                output = MULTIPLY_ADD(T_wide_t_v, standard, WIDEN(T_t_v, norm_read, 1.0f, 0), chosen_5);
             } else {
                 output = own_10;
             }
@@ -3559,7 +3559,7 @@ INLINE void lstm_7_row_at(
 
 #if BUILD_lstm_7_row
 // A team for each row, with vectors along it.
-ENTRY(lstm_7_row)(GEOMETRY_PARAMETER, __global const T_wide_t *restrict summed, __global const T_t *restrict peephole, __global const T_wide_t *restrict fresh, __global const T_t *restrict norm, __global const T_t *restrict bias, __global T_wide_t *restrict hidden, __global T_wide_t *restrict cell) {
+ENTRY(lstm_7_row)(GEOMETRY_PARAMETER, __global const T_t *restrict peephole, __global const T_wide_t *restrict fresh, __global const T_wide_t *restrict summed, __global const T_t *restrict norm, __global const T_t *restrict bias, __global T_wide_t *restrict hidden, __global T_wide_t *restrict cell) {
     LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
@@ -3576,13 +3576,13 @@ ENTRY(lstm_7_row)(GEOMETRY_PARAMETER, __global const T_wide_t *restrict summed, 
     const ix tile = group * (ix)teams + number;
     const Team team = {member, TEAM, teams == 1 || tile < g->nest.count, scratch, first, stride, true};
     const Point p = locate(&g->nest, min(tile, g->nest.count - 1));
-    lstm_7_row_at(g, summed, peephole, fresh, norm, bias, hidden, cell, p, VEC, true, team);
+    lstm_7_row_at(g, peephole, fresh, summed, norm, bias, hidden, cell, p, VEC, true, team);
 #else
     const Team team = {0, 1, true};
     Point p = locate(&g->nest, group);
     for (const ix stop = min(p.at[0] + g->nest.run, g->nest.extent[0]); p.at[0] < stop; p.at[0] += 1) {
         const int live = VEC;
-        lstm_7_row_at(g, summed, peephole, fresh, norm, bias, hidden, cell, p, live, true, team);
+        lstm_7_row_at(g, peephole, fresh, summed, norm, bias, hidden, cell, p, live, true, team);
     }
     END_STREAM();
 #endif
@@ -3592,10 +3592,10 @@ ENTRY(lstm_7_row)(GEOMETRY_PARAMETER, __global const T_wide_t *restrict summed, 
 #if BUILD_lstm_7_column
 #define HELD_READS HELD
 INLINE void lstm_7_column_at(
-    const Geometry *g, __global const T_wide_t *restrict summed, __global const T_t *restrict peephole, __global const T_wide_t *restrict fresh, __global const T_t *restrict norm, __global const T_t *restrict bias, __global T_wide_t *restrict hidden, __global T_wide_t *restrict cell,
+    const Geometry *g, __global const T_t *restrict peephole, __global const T_wide_t *restrict fresh, __global const T_wide_t *restrict summed, __global const T_t *restrict norm, __global const T_t *restrict bias, __global T_wide_t *restrict hidden, __global T_wide_t *restrict cell,
     const Point p, const int live, const bool interior, const Team team
 ) {
-    HOLD(T_wide_t_v, product_held);
+    HOLD(T_wide_t_v, value_held);
     const truth test = OPT_has_peephole && 0 <= (OPT_coupled ? 3 : 4) - 3 + 1;
     // Pass 1: sum_of.
     LADDER(T_wide_t_v, sum_of_so_far);
@@ -3606,13 +3606,13 @@ INLINE void lstm_7_column_at(
             if (test) {
                 const T_t_v peephole_read = READ_WHEN(T_t_v, peephole, AT(g->peephole_at) + j * g->peephole_per_j, STEP_OF(g->peephole_at), OPT_has_peephole);
                 const T_wide_t_v fresh_read = READ(T_wide_t_v, fresh, AT(g->fresh_at) + j * g->fresh_per_j, STEP_OF(g->fresh_at));
-                own_2 = own + WIDEN(T_t_v, peephole_read, 1.0f, 0) * fresh_read;
+                own_2 = MULTIPLY_ADD(T_wide_t_v, WIDEN(T_t_v, peephole_read, 1.0f, 0), fresh_read, own);
             } else {
                 own_2 = own;
             }
-            const T_wide_t_v product = own_2 * (T_wide_t)1.0f;
-            if (HELD_READS) KEEP(product_held, product);
-            CLIMB_SHARED(T_wide_t_v, sum_of_so_far, due ? product : SPLAT(T_wide_t_v, (T_wide_t)0.0f));
+            const T_wide_t_v value = ROUNDED_PRODUCT(T_wide_t_v, own_2, SPLAT(T_wide_t_v, (T_wide_t)1.0f));
+            if (HELD_READS) KEEP(value_held, value);
+            CLIMB_SHARED(T_wide_t_v, sum_of_so_far, due ? value : SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         })
     }
     T_wide_t_v sum_of = TOTAL(T_wide_t_v, sum_of_so_far);
@@ -3622,35 +3622,35 @@ INLINE void lstm_7_column_at(
     LADDER(T_wide_t_v, sum_of_2_so_far);
     if (OPT_has_norm && RUNS(1)) {
         EACH_STEP(j, g->H2, {
-            T_wide_t_v product_2;
+            T_wide_t_v value_2;
             if (HELD_READS) {
-                product_2 = RECALL(product_held);
+                value_2 = RECALL(value_held);
             } else {
                 const T_wide_t_v own_3 = READ(T_wide_t_v, summed, AT(g->summed_at) + j * g->summed_per_j, STEP_OF(g->summed_at));
                 T_wide_t_v own_4;
                 if (test) {
                     const T_t_v peephole_read_2 = READ_WHEN(T_t_v, peephole, AT(g->peephole_at) + j * g->peephole_per_j, STEP_OF(g->peephole_at), OPT_has_peephole);
                     const T_wide_t_v fresh_read_2 = READ(T_wide_t_v, fresh, AT(g->fresh_at) + j * g->fresh_per_j, STEP_OF(g->fresh_at));
-                    own_4 = own_3 + WIDEN(T_t_v, peephole_read_2, 1.0f, 0) * fresh_read_2;
+                    own_4 = MULTIPLY_ADD(T_wide_t_v, WIDEN(T_t_v, peephole_read_2, 1.0f, 0), fresh_read_2, own_3);
                 } else {
                     own_4 = own_3;
                 }
-                product_2 = own_4 * (T_wide_t)1.0f;
+                value_2 = ROUNDED_PRODUCT(T_wide_t_v, own_4, SPLAT(T_wide_t_v, (T_wide_t)1.0f));
             }
-            const T_wide_t_v difference = product_2 - centre;
+            const T_wide_t_v difference = value_2 - centre;
             CLIMB_SHARED(T_wide_t_v, sum_of_2_so_far, due ? difference * difference : SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         })
     }
     T_wide_t_v sum_of_2 = TOTAL(T_wide_t_v, sum_of_2_so_far);
     if (OPT_has_norm) COMBINE(T_wide_t_v, ADD, sum_of_2, 1, 1);
     const T_wide_t_v variance = sum_of_2 / SCALAR(T_wide_t, g->H);
-    const T_wide_t_v variance_2 = variance + SCALAR(T_wide_t, g->eps) * (T_wide_t)1.0f * (T_wide_t)1.0f;
-    const truth_v value = SPLAT(truth_v, RUNS(2)) & (SPLAT(truth_v, !IS(T_t, f16)) & ((MASK(T_wide_t_v, variance_2 < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30))) | MASK(T_wide_t_v, variance_2 == (T_wide_t)INFINITY)) | MASK(T_wide_t_v, isnan(variance_2))));
+    const T_wide_t_v variance_2 = variance + ROUNDED_PRODUCT(T_wide_t, SCALAR(T_wide_t, g->eps) * (T_wide_t)1.0f, (T_wide_t)1.0f);
+    const truth_v value_3 = SPLAT(truth_v, RUNS(2)) & (SPLAT(truth_v, !IS(T_t, f16)) & ((MASK(T_wide_t_v, variance_2 < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30))) | MASK(T_wide_t_v, variance_2 == (T_wide_t)INFINITY)) | MASK(T_wide_t_v, isnan(variance_2))));
     T_derived2_t_v gain = SPLAT(T_derived2_t_v, (T_derived2_t)1);
-    if (ANY(value)) gain = SELECT(T_derived2_t_v, value, CONVERT(T_derived2_t_v, T_wide_t_v, SELECT(T_wide_t_v, MASK(T_wide_t_v, variance_2 < (T_wide_t)1.0f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f)), 1.0f, 0), gain);
-    const T_wide_t_v value_2 = CAST(T_wide_t_v, gain);
+    if (ANY(value_3)) gain = SELECT(T_derived2_t_v, value_3, CONVERT(T_derived2_t_v, T_wide_t_v, SELECT(T_wide_t_v, MASK(T_wide_t_v, variance_2 < (T_wide_t)1.0f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f)), 1.0f, 0), gain);
+    const T_wide_t_v value_4 = CAST(T_wide_t_v, gain);
     T_wide_t_v chosen = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
-    if (ANY(value)) {
+    if (ANY(value_3)) {
         LADDER(T_wide_t_v, sum_of_3_so_far);
         for (ix j2 = 0; j2 < g->H2; j2++) {
             const T_wide_t_v own_5 = READ(T_wide_t_v, summed, AT(g->summed_at) + j2 * g->summed_per_j, STEP_OF(g->summed_at));
@@ -3658,22 +3658,22 @@ INLINE void lstm_7_column_at(
             if (test) {
                 const T_t_v peephole_read_3 = READ_WHEN(T_t_v, peephole, AT(g->peephole_at) + j2 * g->peephole_per_j, STEP_OF(g->peephole_at), OPT_has_peephole);
                 const T_wide_t_v fresh_read_3 = READ(T_wide_t_v, fresh, AT(g->fresh_at) + j2 * g->fresh_per_j, STEP_OF(g->fresh_at));
-                own_6 = own_5 + WIDEN(T_t_v, peephole_read_3, 1.0f, 0) * fresh_read_3;
+                own_6 = MULTIPLY_ADD(T_wide_t_v, WIDEN(T_t_v, peephole_read_3, 1.0f, 0), fresh_read_3, own_5);
             } else {
                 own_6 = own_5;
             }
-            CLIMB(T_wide_t_v, sum_of_3_so_far, own_6 * value_2);
+            CLIMB(T_wide_t_v, sum_of_3_so_far, ROUNDED_PRODUCT(T_wide_t_v, own_6, value_4));
         }
         T_wide_t_v sum_of_3 = TOTAL(T_wide_t_v, sum_of_3_so_far);
-        chosen = SELECT(T_wide_t_v, value, sum_of_3, chosen);
+        chosen = SELECT(T_wide_t_v, value_3, sum_of_3, chosen);
     }
     const T_wide_t_v centre_2 = chosen / SCALAR(T_wide_t, g->H);
     T_wide_t_v chosen_2 = centre;
-    if (ANY(value)) chosen_2 = SELECT(T_wide_t_v, value, centre_2, chosen_2);
+    if (ANY(value_3)) chosen_2 = SELECT(T_wide_t_v, value_3, centre_2, chosen_2);
     T_wide_t_v chosen_4 = variance_2;
-    if (ANY(value)) {
+    if (ANY(value_3)) {
         T_wide_t_v chosen_3 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
-        if (ANY(value)) {
+        if (ANY(value_3)) {
             LADDER(T_wide_t_v, sum_of_4_so_far);
             for (ix j2 = 0; j2 < g->H2; j2++) {
                 const T_wide_t_v own_7 = READ(T_wide_t_v, summed, AT(g->summed_at) + j2 * g->summed_per_j, STEP_OF(g->summed_at));
@@ -3681,36 +3681,36 @@ INLINE void lstm_7_column_at(
                 if (test) {
                     const T_t_v peephole_read_4 = READ_WHEN(T_t_v, peephole, AT(g->peephole_at) + j2 * g->peephole_per_j, STEP_OF(g->peephole_at), OPT_has_peephole);
                     const T_wide_t_v fresh_read_4 = READ(T_wide_t_v, fresh, AT(g->fresh_at) + j2 * g->fresh_per_j, STEP_OF(g->fresh_at));
-                    own_8 = own_7 + WIDEN(T_t_v, peephole_read_4, 1.0f, 0) * fresh_read_4;
+                    own_8 = MULTIPLY_ADD(T_wide_t_v, WIDEN(T_t_v, peephole_read_4, 1.0f, 0), fresh_read_4, own_7);
                 } else {
                     own_8 = own_7;
                 }
-                const T_wide_t_v difference_2 = own_8 * value_2 - centre_2;
+                const T_wide_t_v difference_2 = ROUNDED_PRODUCT(T_wide_t_v, own_8, value_4) - centre_2;
                 CLIMB(T_wide_t_v, sum_of_4_so_far, difference_2 * difference_2);
             }
             T_wide_t_v sum_of_4 = TOTAL(T_wide_t_v, sum_of_4_so_far);
-            chosen_3 = SELECT(T_wide_t_v, value, sum_of_4, chosen_3);
+            chosen_3 = SELECT(T_wide_t_v, value_3, sum_of_4, chosen_3);
         }
         const T_wide_t_v variance_3 = chosen_3 / SCALAR(T_wide_t, g->H);
-        const T_wide_t_v new_variance = variance_3 + SCALAR(T_wide_t, g->eps) * value_2 * value_2;
-        chosen_4 = SELECT(T_wide_t_v, value, new_variance, chosen_4);
+        const T_wide_t_v new_variance = variance_3 + ROUNDED_PRODUCT(T_wide_t_v, SCALAR(T_wide_t, g->eps) * value_4, value_4);
+        chosen_4 = SELECT(T_wide_t_v, value_3, new_variance, chosen_4);
     }
     const T_wide_t_v rsqrt_of = RSQRT(T_wide_t_v, chosen_4);
     // The results.
     if (RUNS(2)) {
         EACH_STEP(j, g->H2, {
-            const T_wide_t_v own_9 = READ(T_wide_t_v, summed, AT(g->summed_at) + j * g->summed_per_j, STEP_OF(g->summed_at));
             const T_wide_t_v fresh_read_5 = READ(T_wide_t_v, fresh, AT(g->fresh_at) + j * g->fresh_per_j, STEP_OF(g->fresh_at));
+            const T_wide_t_v own_9 = READ(T_wide_t_v, summed, AT(g->summed_at) + j * g->summed_per_j, STEP_OF(g->summed_at));
             T_wide_t_v own_10;
             if (test) {
                 const T_t_v peephole_read_5 = READ_WHEN(T_t_v, peephole, AT(g->peephole_at) + j * g->peephole_per_j, STEP_OF(g->peephole_at), OPT_has_peephole);
-                own_10 = own_9 + WIDEN(T_t_v, peephole_read_5, 1.0f, 0) * fresh_read_5;
+                own_10 = MULTIPLY_ADD(T_wide_t_v, WIDEN(T_t_v, peephole_read_5, 1.0f, 0), fresh_read_5, own_9);
             } else {
                 own_10 = own_9;
             }
             T_wide_t_v output;
             if (OPT_has_norm) {
-                const T_wide_t_v standard = (own_10 * value_2 - chosen_2) * rsqrt_of;
+                const T_wide_t_v standard = (ROUNDED_PRODUCT(T_wide_t_v, own_10, value_4) - chosen_2) * rsqrt_of;
                 const T_t_v norm_read = READ_WHEN(T_t_v, norm, AT(g->norm_at) + j * g->norm_per_j, STEP_OF(g->norm_at), OPT_has_norm);
                 T_wide_t_v chosen_5;
                 if (OPT_has_bias) {
@@ -3719,7 +3719,7 @@ INLINE void lstm_7_column_at(
                 } else {
                     chosen_5 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
                 }
-                output = standard * WIDEN(T_t_v, norm_read, 1.0f, 0) + chosen_5;
+                output = MULTIPLY_ADD(T_wide_t_v, standard, WIDEN(T_t_v, norm_read, 1.0f, 0), chosen_5);
             } else {
                 output = own_10;
             }
@@ -3734,7 +3734,7 @@ INLINE void lstm_7_column_at(
 
 #if BUILD_lstm_7_column
 // A team for each few columns, with vectors across them.
-ENTRY(lstm_7_column)(GEOMETRY_PARAMETER, __global const T_wide_t *restrict summed, __global const T_t *restrict peephole, __global const T_wide_t *restrict fresh, __global const T_t *restrict norm, __global const T_t *restrict bias, __global T_wide_t *restrict hidden, __global T_wide_t *restrict cell) {
+ENTRY(lstm_7_column)(GEOMETRY_PARAMETER, __global const T_t *restrict peephole, __global const T_wide_t *restrict fresh, __global const T_wide_t *restrict summed, __global const T_t *restrict norm, __global const T_t *restrict bias, __global T_wide_t *restrict hidden, __global T_wide_t *restrict cell) {
     LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
@@ -3751,13 +3751,13 @@ ENTRY(lstm_7_column)(GEOMETRY_PARAMETER, __global const T_wide_t *restrict summe
     const ix tile = group * (ix)teams + number;
     const Team team = {member, TEAM, teams == 1 || tile < g->nest.count, scratch, first, stride, false};
     const Point p = locate(&g->nest, min(tile, g->nest.count - 1));
-    lstm_7_column_at(g, summed, peephole, fresh, norm, bias, hidden, cell, p, VEC, true, team);
+    lstm_7_column_at(g, peephole, fresh, summed, norm, bias, hidden, cell, p, VEC, true, team);
 #else
     const Team team = {0, 1, true};
     Point p = locate(&g->nest, group);
     for (const ix stop = min(p.at[0] + g->nest.run, g->nest.extent[0]); p.at[0] < stop; p.at[0] += VEC) {
         const int live = min((ix)VEC, stop - p.at[0]);
-        lstm_7_column_at(g, summed, peephole, fresh, norm, bias, hidden, cell, p, live, true, team);
+        lstm_7_column_at(g, peephole, fresh, summed, norm, bias, hidden, cell, p, live, true, team);
     }
     END_STREAM();
 #endif
@@ -3769,10 +3769,10 @@ ENTRY(lstm_7_column)(GEOMETRY_PARAMETER, __global const T_wide_t *restrict summe
 // ======== Stage 7: hidden, cell, by the general kernel ========
 #if BUILD_lstm_7_general
 
-#define T_wide_t WIDE(TYPE_T)
-#define T_wide_t_v LANES(T_wide_t)
 #define T_t TYPE_T
 #define T_t_v LANES(T_t)
+#define T_wide_t WIDE(TYPE_T)
+#define T_wide_t_v LANES(T_wide_t)
 #if IS(TYPE_T, f16)
 #define T_derived2_t i64
 #elif IS(TYPE_T, f64)
@@ -3785,14 +3785,14 @@ ENTRY(lstm_7_column)(GEOMETRY_PARAMETER, __global const T_wide_t *restrict summe
 typedef struct __attribute__((aligned(8))) {
     Slot H, eps;
     Nest nest;
-    Form hidden_at, summed_at, peephole_at, fresh_at, norm_at, bias_at, cell_at;
-    Reach summed_reach, peephole_reach, fresh_reach, norm_reach, bias_reach, hidden_reach, cell_reach;
-    ix H2, hidden_per_j, summed_per_j, peephole_per_j, fresh_per_j, norm_per_j, bias_per_j, cell_per_j;
+    Form hidden_at, peephole_at, fresh_at, summed_at, norm_at, bias_at, cell_at;
+    Reach peephole_reach, fresh_reach, summed_reach, norm_reach, bias_reach, hidden_reach, cell_reach;
+    ix H2, hidden_per_j, peephole_per_j, fresh_per_j, summed_per_j, norm_per_j, bias_per_j, cell_per_j;
 } Geometry;
 
 #if BUILD_lstm_7_general
 INLINE void lstm_7_general_at(
-    const Geometry *g, __global const T_wide_t *restrict summed, __global const T_t *restrict peephole, __global const T_wide_t *restrict fresh, __global const T_t *restrict norm, __global const T_t *restrict bias, __global T_wide_t *restrict hidden, __global T_wide_t *restrict cell,
+    const Geometry *g, __global const T_t *restrict peephole, __global const T_wide_t *restrict fresh, __global const T_wide_t *restrict summed, __global const T_t *restrict norm, __global const T_t *restrict bias, __global T_wide_t *restrict hidden, __global T_wide_t *restrict cell,
     const Point p
 ) {
     const truth test = OPT_has_peephole && 0 <= (OPT_coupled ? 3 : 4) - 3 + 1;
@@ -3803,11 +3803,11 @@ INLINE void lstm_7_general_at(
         if (test) {
             const T_t peephole_read = OPT_has_peephole ? ELEMENT(T_t, peephole, AT(g->peephole_at) + k * g->peephole_per_j) : FILLER((T_t)0);
             const T_wide_t fresh_read = ELEMENT(T_wide_t, fresh, AT(g->fresh_at) + k * g->fresh_per_j);
-            chosen = own + WIDEN(T_t, peephole_read, 1.0f, 0) * fresh_read;
+            chosen = MULTIPLY_ADD(T_wide_t, WIDEN(T_t, peephole_read, 1.0f, 0), fresh_read, own);
         } else {
             chosen = own;
         }
-        CLIMB(T_wide_t, sum_of_so_far, chosen * (T_wide_t)1.0f);
+        CLIMB(T_wide_t, sum_of_so_far, ROUNDED_PRODUCT(T_wide_t, chosen, (T_wide_t)1.0f));
     }
     T_wide_t sum_of = TOTAL(T_wide_t, sum_of_so_far);
     const T_wide_t centre = sum_of / SCALAR(T_wide_t, g->H);
@@ -3818,16 +3818,16 @@ INLINE void lstm_7_general_at(
         if (test) {
             const T_t peephole_read_2 = OPT_has_peephole ? ELEMENT(T_t, peephole, AT(g->peephole_at) + k2 * g->peephole_per_j) : FILLER((T_t)0);
             const T_wide_t fresh_read_2 = ELEMENT(T_wide_t, fresh, AT(g->fresh_at) + k2 * g->fresh_per_j);
-            chosen_2 = own_2 + WIDEN(T_t, peephole_read_2, 1.0f, 0) * fresh_read_2;
+            chosen_2 = MULTIPLY_ADD(T_wide_t, WIDEN(T_t, peephole_read_2, 1.0f, 0), fresh_read_2, own_2);
         } else {
             chosen_2 = own_2;
         }
-        const T_wide_t difference = chosen_2 * (T_wide_t)1.0f - centre;
+        const T_wide_t difference = ROUNDED_PRODUCT(T_wide_t, chosen_2, (T_wide_t)1.0f) - centre;
         CLIMB(T_wide_t, sum_of_2_so_far, difference * difference);
     }
     T_wide_t sum_of_2 = TOTAL(T_wide_t, sum_of_2_so_far);
     const T_wide_t variance = sum_of_2 / SCALAR(T_wide_t, g->H);
-    const T_wide_t variance_2 = variance + SCALAR(T_wide_t, g->eps) * (T_wide_t)1.0f * (T_wide_t)1.0f;
+    const T_wide_t variance_2 = variance + ROUNDED_PRODUCT(T_wide_t, SCALAR(T_wide_t, g->eps) * (T_wide_t)1.0f, (T_wide_t)1.0f);
     const truth value = !IS(T_t, f16) && (variance_2 < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) || variance_2 == (T_wide_t)INFINITY || isnan(variance_2));
     const T_derived2_t gain = value ? CONVERT(T_derived2_t, T_wide_t, variance_2 < (T_wide_t)1.0f ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f) : IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f, 1.0f, 0) : (T_derived2_t)1;
     const T_wide_t value_2 = CAST(T_wide_t, gain);
@@ -3840,11 +3840,11 @@ INLINE void lstm_7_general_at(
             if (test) {
                 const T_t peephole_read_3 = OPT_has_peephole ? ELEMENT(T_t, peephole, AT(g->peephole_at) + k3 * g->peephole_per_j) : FILLER((T_t)0);
                 const T_wide_t fresh_read_3 = ELEMENT(T_wide_t, fresh, AT(g->fresh_at) + k3 * g->fresh_per_j);
-                chosen_3 = own_3 + WIDEN(T_t, peephole_read_3, 1.0f, 0) * fresh_read_3;
+                chosen_3 = MULTIPLY_ADD(T_wide_t, WIDEN(T_t, peephole_read_3, 1.0f, 0), fresh_read_3, own_3);
             } else {
                 chosen_3 = own_3;
             }
-            CLIMB(T_wide_t, sum_of_3_so_far, chosen_3 * value_2);
+            CLIMB(T_wide_t, sum_of_3_so_far, ROUNDED_PRODUCT(T_wide_t, chosen_3, value_2));
         }
         T_wide_t sum_of_3 = TOTAL(T_wide_t, sum_of_3_so_far);
         chosen_4 = sum_of_3;
@@ -3864,11 +3864,11 @@ INLINE void lstm_7_general_at(
                 if (test) {
                     const T_t peephole_read_4 = OPT_has_peephole ? ELEMENT(T_t, peephole, AT(g->peephole_at) + k4 * g->peephole_per_j) : FILLER((T_t)0);
                     const T_wide_t fresh_read_4 = ELEMENT(T_wide_t, fresh, AT(g->fresh_at) + k4 * g->fresh_per_j);
-                    chosen_6 = own_4 + WIDEN(T_t, peephole_read_4, 1.0f, 0) * fresh_read_4;
+                    chosen_6 = MULTIPLY_ADD(T_wide_t, WIDEN(T_t, peephole_read_4, 1.0f, 0), fresh_read_4, own_4);
                 } else {
                     chosen_6 = own_4;
                 }
-                const T_wide_t difference_2 = chosen_6 * value_2 - centre_2;
+                const T_wide_t difference_2 = ROUNDED_PRODUCT(T_wide_t, chosen_6, value_2) - centre_2;
                 CLIMB(T_wide_t, sum_of_4_so_far, difference_2 * difference_2);
             }
             T_wide_t sum_of_4 = TOTAL(T_wide_t, sum_of_4_so_far);
@@ -3877,25 +3877,25 @@ INLINE void lstm_7_general_at(
             chosen_7 = (T_wide_t)0.0f;
         }
         const T_wide_t variance_3 = chosen_7 / SCALAR(T_wide_t, g->H);
-        const T_wide_t new_variance = variance_3 + SCALAR(T_wide_t, g->eps) * value_2 * value_2;
+        const T_wide_t new_variance = variance_3 + ROUNDED_PRODUCT(T_wide_t, SCALAR(T_wide_t, g->eps) * value_2, value_2);
         chosen_8 = new_variance;
     } else {
         chosen_8 = variance_2;
     }
     const T_wide_t rsqrt_of = RSQRT(T_wide_t, chosen_8);
     for (ix j = 0; j < g->H2; j++) {
-        const T_wide_t own_5 = ELEMENT(T_wide_t, summed, AT(g->summed_at) + j * g->summed_per_j);
         const T_wide_t fresh_read_5 = ELEMENT(T_wide_t, fresh, AT(g->fresh_at) + j * g->fresh_per_j);
+        const T_wide_t own_5 = ELEMENT(T_wide_t, summed, AT(g->summed_at) + j * g->summed_per_j);
         T_wide_t own_6;
         if (test) {
             const T_t peephole_read_5 = OPT_has_peephole ? ELEMENT(T_t, peephole, AT(g->peephole_at) + j * g->peephole_per_j) : FILLER((T_t)0);
-            own_6 = own_5 + WIDEN(T_t, peephole_read_5, 1.0f, 0) * fresh_read_5;
+            own_6 = MULTIPLY_ADD(T_wide_t, WIDEN(T_t, peephole_read_5, 1.0f, 0), fresh_read_5, own_5);
         } else {
             own_6 = own_5;
         }
         T_wide_t output;
         if (OPT_has_norm) {
-            const T_wide_t standard = (own_6 * value_2 - chosen_5) * rsqrt_of;
+            const T_wide_t standard = (ROUNDED_PRODUCT(T_wide_t, own_6, value_2) - chosen_5) * rsqrt_of;
             const T_t norm_read = OPT_has_norm ? ELEMENT(T_t, norm, AT(g->norm_at) + j * g->norm_per_j) : FILLER((T_t)0);
             T_wide_t chosen_9;
             if (OPT_has_bias) {
@@ -3904,7 +3904,7 @@ INLINE void lstm_7_general_at(
             } else {
                 chosen_9 = (T_wide_t)0.0f;
             }
-            output = standard * WIDEN(T_t, norm_read, 1.0f, 0) + chosen_9;
+            output = MULTIPLY_ADD(T_wide_t, standard, WIDEN(T_t, norm_read, 1.0f, 0), chosen_9);
         } else {
             output = own_6;
         }
@@ -3916,13 +3916,13 @@ INLINE void lstm_7_general_at(
 
 #if BUILD_lstm_7_general
 // Any strides, one element at a time.
-__kernel void lstm_7_general(const Geometry geometry, __global const T_wide_t *restrict summed, __global const T_t *restrict peephole, __global const T_wide_t *restrict fresh, __global const T_t *restrict norm, __global const T_t *restrict bias, __global T_wide_t *restrict hidden, __global T_wide_t *restrict cell) {
+__kernel void lstm_7_general(const Geometry geometry, __global const T_t *restrict peephole, __global const T_wide_t *restrict fresh, __global const T_wide_t *restrict summed, __global const T_t *restrict norm, __global const T_t *restrict bias, __global T_wide_t *restrict hidden, __global T_wide_t *restrict cell) {
     const Geometry *g = &geometry;
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
     for (const ix stop = min(p.at[0] + g->nest.run, g->nest.extent[0]); p.at[0] < stop;) {
-        lstm_7_general_at(g, summed, peephole, fresh, norm, bias, hidden, cell, p);
+        lstm_7_general_at(g, peephole, fresh, summed, norm, bias, hidden, cell, p);
         p.at[0]++;
     }
 }

@@ -51,18 +51,20 @@ def plan(call: Call) -> None:
     if not (call.types["T"] in ("qu8", "qi8", "qi16") or max(len(Batch) - (len(Batch) - part_3), 0) + len(Columns) + 1 == len(B)):
         call.refuse(planning.say("b has {} axes, but x[*at] gives {}", len(B), max(len(Batch) - (len(Batch) - len(B[:max(len(B) - 2, 0)])), 0) + len(Columns) + 1))
     y = call.output("y", call.types["T"], (*Batch, *Rows, *Columns), a.scale, a.zero_point)
+    part_4 = (-32768, 32767) if call.types["T"] == "qi16" else (-128, 127) if call.types["T"] == "qi8" else (0, 255) if call.types["T"] == "qu8" else planning.unbounded()
+    short_sum1 = {"f64": "f64", "qu8": "i64", "qi8": "i64", "qi16": "i64"}.get(call.types["T"], "f32") == "i64" and planning.fits_32_bits(planning.span_mul(planning.span_mul(planning.span_sub(part_4, (planning.convert(a.zero_point, "int", True), planning.convert(a.zero_point, "int", True))) if call.types["T"] in ("qu8", "qi8", "qi16") else planning.unbounded(), planning.span_sub(part_4, (planning.convert(b.zero_point, "int", True), planning.convert(b.zero_point, "int", True))) if call.types["T"] in ("qu8", "qi8", "qi16") else planning.unbounded()) if {"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32") in ("i32", "i64") else planning.unbounded(), (0, K)))
     target = call.target
     if target is None:
         return
     form_name = "gpu" if target.gpu else "cpu"
     window_start = call.window((*Batch, *Rows, *Columns))[0]
     window_extent = call.window((*Batch, *Rows, *Columns))[1]
-    part_4 = math.prod(Batch) * math.prod(Rows) * math.prod(Columns)
-    few_rows = K >= 32768 and part_4 < 2 * target.compute_units and not (K <= 442368 and (not target.gpu or part_4 >= 16384) and planning.floordiv(part_4 * K, 12 if target.gpu else 4) >= planning.at(planning.span((math.prod(A) * K, math.prod(B))), 1))
-    part_5 = not (K <= 442368 and (not target.gpu or part_4 >= 16384) and planning.floordiv(part_4 * K, 12 if target.gpu else 4) >= planning.at(planning.span((math.prod(A) * K, math.prod(B))), 1))
-    few_columns = few_rows or (K >= 1024 and (abs(planning.at(planning.row_major((*A, K)), len(Rows) + max(len(Batch) - (len(Batch) - part_2), 0))) > 1 or abs(planning.at(planning.row_major(B), max(len(Batch) - (len(Batch) - part_3), 0))) > 1) and part_5 and (part_4 * K >= 262144 and part_4 < 256 * target.compute_units if target.gpu else part_4 >= 1024 and min(min(K // 32, 64), planning.floordiv(math.prod(A) * K * planning.BYTES[call.types["T"]] + math.prod(B) * planning.BYTES[call.types["T"]], max(part_4 * 8, 1))) >= 3))
-    most_parts = max(min(min(K // 32, 64), planning.floordiv(math.prod(A) * K * planning.BYTES[call.types["T"]] + math.prod(B) * planning.BYTES[call.types["T"]], max(part_4 * 8, 1))) if not target.gpu and part_4 >= 1024 else min(min(planning.floordiv(K, 256 if target.gpu else 8192), planning.ceildiv(target.compute_units * (512 if target.gpu else 4), max(part_4, 1))), 1024), 3) if call.wants(f"matmul_split_row_{form_name}", few_rows) or call.wants(f"matmul_split_column_{form_name}", few_columns) else 0
-    offsets = planning.pack_temps((most_parts * (part_4 * 8),), (0,), (0,))
+    part_5 = math.prod(Batch) * math.prod(Rows) * math.prod(Columns)
+    few_rows = K >= 32768 and part_5 < 2 * target.compute_units and not (K <= 442368 and (not target.gpu or part_5 >= 16384) and planning.floordiv(part_5 * K, 12 if target.gpu else 4) >= planning.at(planning.span((math.prod(A) * K, math.prod(B))), 1))
+    part_6 = not (K <= 442368 and (not target.gpu or part_5 >= 16384) and planning.floordiv(part_5 * K, 12 if target.gpu else 4) >= planning.at(planning.span((math.prod(A) * K, math.prod(B))), 1))
+    few_columns = few_rows or (K >= 1024 and (abs(planning.at(planning.row_major((*A, K)), len(Rows) + max(len(Batch) - (len(Batch) - part_2), 0))) > 1 or abs(planning.at(planning.row_major(B), max(len(Batch) - (len(Batch) - part_3), 0))) > 1) and part_6 and (part_5 * K >= 262144 and part_5 < 256 * target.compute_units if target.gpu else part_5 >= 1024 and min(min(K // 32, 64), planning.floordiv(math.prod(A) * K * planning.BYTES[call.types["T"]] + math.prod(B) * planning.BYTES[call.types["T"]], max(part_5 * 8, 1))) >= 3))
+    most_parts = max(min(min(K // 32, 64), planning.floordiv(math.prod(A) * K * planning.BYTES[call.types["T"]] + math.prod(B) * planning.BYTES[call.types["T"]], max(part_5 * 8, 1))) if not target.gpu and part_5 >= 1024 else min(min(planning.floordiv(K, 256 if target.gpu else 8192), planning.ceildiv(target.compute_units * (512 if target.gpu else 4), max(part_5, 1))), 1024), 3) if call.wants(f"matmul_split_row_{form_name}", few_rows) or call.wants(f"matmul_split_column_{form_name}", few_columns) else 0
+    offsets = planning.pack_temps((most_parts * (part_5 * 8),), (0,), (0,))
     call.reserve(planning.at(offsets, 1))
     if math.prod(window_extent) > 0:
 
@@ -74,35 +76,35 @@ def plan(call: Call) -> None:
             outer = (*window_extent[:len(Batch)], *window_extent[len(Batch):len(Batch) + len(Rows)], *window_extent[len(Batch) + len(Rows):len(Batch) + len(Rows) + len(Columns)], 1)
             summed = (*((1,) * (len(window_extent[:len(Batch)]) + len(window_extent[len(Batch):len(Batch) + len(Rows)]) + len(window_extent[len(Batch) + len(Rows):len(Batch) + len(Rows) + len(Columns)]))), K)
             y_at = planning.form(y.offset, (*y.strides[:len(Batch)], *y.strides[len(Batch):len(Rows) + len(Batch)], *y.strides[len(Rows) + len(Batch):len(Columns) + (len(Rows) + len(Batch))]), start)
-            part_6 = max(len(Batch) - (len(Batch) - part_2), 0)
-            part_7 = A[:max(len(A) - 1, 0)]
-            a_at = planning.form(a.offset, (*planning.embed(planning.mul(a.strides[:part_6], planning.each(lambda a, b: min(a, b), planning.sub(part_7, (1,) * part_2), (1,) * part_2)), len(Batch) - part_2, len(Batch)), *a.strides[part_6:len(Rows) + part_6], *((0,) * len(Columns)), planning.at(a.strides, len(Rows) + part_6)), start)
-            part_8 = max(len(Batch) - (len(Batch) - part_3), 0)
-            part_9 = B[:max(len(B) - 2, 0)]
-            b_at = planning.form(b.offset, (*planning.embed(planning.mul(b.strides[:part_8], planning.each(lambda a, b: min(a, b), planning.sub(part_9, (1,) * part_3), (1,) * part_3)), len(Batch) - part_3, len(Batch)), *((0,) * len(Rows)), *b.strides[part_8 + 1:len(Columns) + (part_8 + 1)], planning.at(b.strides, part_8)), start)
+            part_7 = max(len(Batch) - (len(Batch) - part_2), 0)
+            part_8 = A[:max(len(A) - 1, 0)]
+            a_at = planning.form(a.offset, (*planning.embed(planning.mul(a.strides[:part_7], planning.each(lambda a, b: min(a, b), planning.sub(part_8, (1,) * part_2), (1,) * part_2)), len(Batch) - part_2, len(Batch)), *a.strides[part_7:len(Rows) + part_7], *((0,) * len(Columns)), planning.at(a.strides, len(Rows) + part_7)), start)
+            part_9 = max(len(Batch) - (len(Batch) - part_3), 0)
+            part_10 = B[:max(len(B) - 2, 0)]
+            b_at = planning.form(b.offset, (*planning.embed(planning.mul(b.strides[:part_9], planning.each(lambda a, b: min(a, b), planning.sub(part_10, (1,) * part_3), (1,) * part_3)), len(Batch) - part_3, len(Batch)), *((0,) * len(Rows)), *b.strides[part_9 + 1:len(Columns) + (part_9 + 1)], planning.at(b.strides, part_9)), start)
             forms = (*y_at, *a_at, *b_at)
             reaches = (*planning.reach((*A, K), a.strides, a.offset), *planning.reach(B, b.strides, b.offset), *planning.reach((*Batch, *Rows, *Columns), y.strides, y.offset))
             narrow = planning.fits_32_bits((max(math.prod(outer), math.prod(summed)) + 1048576, *forms, *reaches))
             fields = (*planning.reach((*A, K), a.strides, a.offset), *planning.reach(B, b.strides, b.offset), 1, 0)
             safe = planning.whole_box(extent)
-            for axis in range(part_6):
-                safe = planning.limit(safe, planning.form(0, (*planning.embed(planning.mul(planning.embed((1,), axis, part_6), planning.each(lambda a, b: min(a, b), planning.sub(part_7, (1,) * part_2), (1,) * part_2)), len(Batch) - part_2, len(Batch)), *((0,) * len(Rows)), *((0,) * len(Columns)), 0), start))
-            for axis_2 in range(part_6):
-                safe = planning.limit(safe, planning.form(planning.at((*A, K)[:part_6], axis_2) - 1, (*planning.embed(planning.mul(planning.neg(planning.embed((1,), axis_2, part_6)), planning.each(lambda a, b: min(a, b), planning.sub(part_7, (1,) * part_2), (1,) * part_2)), len(Batch) - part_2, len(Batch)), *((0,) * len(Rows)), *((0,) * len(Columns)), 0), start))
+            for axis in range(part_7):
+                safe = planning.limit(safe, planning.form(0, (*planning.embed(planning.mul(planning.embed((1,), axis, part_7), planning.each(lambda a, b: min(a, b), planning.sub(part_8, (1,) * part_2), (1,) * part_2)), len(Batch) - part_2, len(Batch)), *((0,) * len(Rows)), *((0,) * len(Columns)), 0), start))
+            for axis_2 in range(part_7):
+                safe = planning.limit(safe, planning.form(planning.at((*A, K)[:part_7], axis_2) - 1, (*planning.embed(planning.mul(planning.neg(planning.embed((1,), axis_2, part_7)), planning.each(lambda a, b: min(a, b), planning.sub(part_8, (1,) * part_2), (1,) * part_2)), len(Batch) - part_2, len(Batch)), *((0,) * len(Rows)), *((0,) * len(Columns)), 0), start))
             for axis_3 in range(len(Rows)):
                 safe = planning.limit(safe, planning.form(0, (*((0,) * len(Batch)), *planning.embed((1,), axis_3, len(Rows)), *((0,) * len(Columns)), 0), start))
             for axis_4 in range(len(Rows)):
-                safe = planning.limit(safe, planning.form(planning.at((*A, K)[part_6:part_6 + len(Rows)], axis_4) - 1, (*((0,) * len(Batch)), *planning.neg(planning.embed((1,), axis_4, len(Rows))), *((0,) * len(Columns)), 0), start))
-            safe = planning.limit(safe, planning.form(-1 + planning.at((*A, K), part_6 + len(Rows)), (*((0,) * len(Batch)), *((0,) * len(Rows)), *((0,) * len(Columns)), -1), start))
-            for axis_5 in range(part_8):
-                safe = planning.limit(safe, planning.form(0, (*planning.embed(planning.mul(planning.embed((1,), axis_5, part_8), planning.each(lambda a, b: min(a, b), planning.sub(part_9, (1,) * part_3), (1,) * part_3)), len(Batch) - part_3, len(Batch)), *((0,) * len(Rows)), *((0,) * len(Columns)), 0), start))
-            for axis_6 in range(part_8):
-                safe = planning.limit(safe, planning.form(planning.at(B[:part_8], axis_6) - 1, (*planning.embed(planning.mul(planning.neg(planning.embed((1,), axis_6, part_8)), planning.each(lambda a, b: min(a, b), planning.sub(part_9, (1,) * part_3), (1,) * part_3)), len(Batch) - part_3, len(Batch)), *((0,) * len(Rows)), *((0,) * len(Columns)), 0), start))
-            safe = planning.limit(safe, planning.form(-1 + planning.at(B, part_8), (*((0,) * len(Batch)), *((0,) * len(Rows)), *((0,) * len(Columns)), -1), start))
+                safe = planning.limit(safe, planning.form(planning.at((*A, K)[part_7:part_7 + len(Rows)], axis_4) - 1, (*((0,) * len(Batch)), *planning.neg(planning.embed((1,), axis_4, len(Rows))), *((0,) * len(Columns)), 0), start))
+            safe = planning.limit(safe, planning.form(-1 + planning.at((*A, K), part_7 + len(Rows)), (*((0,) * len(Batch)), *((0,) * len(Rows)), *((0,) * len(Columns)), -1), start))
+            for axis_5 in range(part_9):
+                safe = planning.limit(safe, planning.form(0, (*planning.embed(planning.mul(planning.embed((1,), axis_5, part_9), planning.each(lambda a, b: min(a, b), planning.sub(part_10, (1,) * part_3), (1,) * part_3)), len(Batch) - part_3, len(Batch)), *((0,) * len(Rows)), *((0,) * len(Columns)), 0), start))
+            for axis_6 in range(part_9):
+                safe = planning.limit(safe, planning.form(planning.at(B[:part_9], axis_6) - 1, (*planning.embed(planning.mul(planning.neg(planning.embed((1,), axis_6, part_9)), planning.each(lambda a, b: min(a, b), planning.sub(part_10, (1,) * part_3), (1,) * part_3)), len(Batch) - part_3, len(Batch)), *((0,) * len(Rows)), *((0,) * len(Columns)), 0), start))
+            safe = planning.limit(safe, planning.form(-1 + planning.at(B, part_9), (*((0,) * len(Batch)), *((0,) * len(Rows)), *((0,) * len(Columns)), -1), start))
             for axis_7 in range(len(Columns)):
                 safe = planning.limit(safe, planning.form(0, (*((0,) * len(Batch)), *((0,) * len(Rows)), *planning.embed((1,), axis_7, len(Columns)), 0), start))
             for axis_8 in range(len(Columns)):
-                safe = planning.limit(safe, planning.form(planning.at(B[part_8 + 1:part_8 + len(Columns) + 1], axis_8) - 1, (*((0,) * len(Batch)), *((0,) * len(Rows)), *planning.neg(planning.embed((1,), axis_8, len(Columns))), 0), start))
+                safe = planning.limit(safe, planning.form(planning.at(B[part_9 + 1:part_9 + len(Columns) + 1], axis_8) - 1, (*((0,) * len(Batch)), *((0,) * len(Rows)), *planning.neg(planning.embed((1,), axis_8, len(Columns))), 0), start))
             left_own = planning.still(outer, b_at)
             right_own = planning.still(planning.each(lambda a, b: planning.floordiv(a, b), outer, left_own), a_at)
             batch = planning.each(lambda a, b: planning.floordiv(a, b), planning.each(lambda a, b: planning.floordiv(a, b), outer, left_own), right_own)
@@ -120,23 +122,24 @@ def plan(call: Call) -> None:
             right_axes = planning.stack_axes(right_rows, planning.collapse(summed, (*order, *b_at), ()), planning.collapse(batch, (*y_at, *b_at), ()))
             output_forms = (*y_at, *y_at)
             output_axes = planning.stack_axes(planning.collapse(left_own if swap == 1 else right_own, output_forms, ()), planning.collapse(right_own if swap == 1 else left_own, output_forms, ()), planning.collapse(batch, output_forms, ()))
-            part_10 = math.prod(batch) * planning.ceildiv(rows, 128)
-            part_11 = math.prod(batch) * planning.ceildiv(rows, 64)
-            best = min(min(min(min(planning.ceildiv(part_10 * planning.ceildiv(columns, 128), 2 * target.compute_units) * 4150 if planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")] <= 4 else 4611686018427387904, planning.ceildiv(part_11 * planning.ceildiv(columns, 128), target.compute_units) * 1220 + 1 if planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")] <= 4 else 4611686018427387904), planning.ceildiv(part_10 * planning.ceildiv(columns, 64), target.compute_units) * 1230 + 2 if planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")] <= 4 else 4611686018427387904), planning.ceildiv(part_11 * planning.ceildiv(columns, 64), target.compute_units) * 650 + 3), planning.ceildiv(math.prod(batch) * planning.ceildiv(rows, 32) * planning.ceildiv(columns, 32), target.compute_units) * 280 + 4) % 10
+            part_11 = math.prod(batch) * planning.ceildiv(rows, 128)
+            part_12 = math.prod(batch) * planning.ceildiv(rows, 64)
+            best = min(min(min(min(planning.ceildiv(part_11 * planning.ceildiv(columns, 128), 2 * target.compute_units) * 4150 if planning.BYTES[{"f64 i32": "f64", "f64 i64": "f64", "qu8 i32": "i32", "qu8 i64": "i64", "qi8 i32": "i32", "qi8 i64": "i64", "qi16 i32": "i32", "qi16 i64": "i64"}.get(call.types["T"] + " " + ("i32" if short_sum1 else "i64"), "f32")] <= 4 else 4611686018427387904, planning.ceildiv(part_12 * planning.ceildiv(columns, 128), target.compute_units) * 1220 + 1 if planning.BYTES[{"f64 i32": "f64", "f64 i64": "f64", "qu8 i32": "i32", "qu8 i64": "i64", "qi8 i32": "i32", "qi8 i64": "i64", "qi16 i32": "i32", "qi16 i64": "i64"}.get(call.types["T"] + " " + ("i32" if short_sum1 else "i64"), "f32")] <= 4 else 4611686018427387904), planning.ceildiv(part_11 * planning.ceildiv(columns, 64), target.compute_units) * 1230 + 2 if planning.BYTES[{"f64 i32": "f64", "f64 i64": "f64", "qu8 i32": "i32", "qu8 i64": "i64", "qi8 i32": "i32", "qi8 i64": "i64", "qi16 i32": "i32", "qi16 i64": "i64"}.get(call.types["T"] + " " + ("i32" if short_sum1 else "i64"), "f32")] <= 4 else 4611686018427387904), planning.ceildiv(part_12 * planning.ceildiv(columns, 64), target.compute_units) * 650 + 3), planning.ceildiv(math.prod(batch) * planning.ceildiv(rows, 32) * planning.ceildiv(columns, 32), target.compute_units) * 280 + 4) % 10
             height = call.knob(f"matmul_contraction_{form_name}", "ROWS", planning.at((128, 64, 128, 64, 32), best) if target.gpu else 12 if target.lanes >= 16 else 6)
-            width = call.knob(f"matmul_contraction_{form_name}", "COLUMNS", planning.at((128, 128, 64, 64, 32), best) if target.gpu else 32 if target.lanes >= 16 and planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")] <= 4 and columns > 16 else 16)
-            slab = call.knob(f"matmul_contraction_{form_name}", "SLAB", max(planning.floordiv(planning.at((8, 16, 16, 16, 32), best) * 4, planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")]), 8))
+            width = call.knob(f"matmul_contraction_{form_name}", "COLUMNS", planning.at((128, 128, 64, 64, 32), best) if target.gpu else 32 if target.lanes >= 16 and planning.BYTES[{"f64 i32": "f64", "f64 i64": "f64", "qu8 i32": "i32", "qu8 i64": "i64", "qi8 i32": "i32", "qi8 i64": "i64", "qi16 i32": "i32", "qi16 i64": "i64"}.get(call.types["T"] + " " + ("i32" if short_sum1 else "i64"), "f32")] <= 4 and columns > 16 else 16)
+            slab = call.knob(f"matmul_contraction_{form_name}", "SLAB", max(planning.floordiv(planning.at((8, 16, 16, 16, 32), best) * 4, planning.BYTES[{"f64 i32": "f64", "f64 i64": "f64", "qu8 i32": "i32", "qu8 i64": "i64", "qi8 i32": "i32", "qi8 i64": "i64", "qi16 i32": "i32", "qi16 i64": "i64"}.get(call.types["T"] + " " + ("i32" if short_sum1 else "i64"), "f32")]), 8))
             group = call.knob(f"matmul_contraction_{form_name}", "GROUP", min(planning.at((128, 256, 256, 128, 256), best), max(planning.power_of_two(target.largest_group), 128)) if target.gpu else 1)
-            vec = call.knob(f"matmul_contraction_{form_name}", "VEC", 1 if target.gpu else 16 if planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")] <= 4 else 8)
+            vec = call.knob(f"matmul_contraction_{form_name}", "VEC", 1 if target.gpu else 16 if planning.BYTES[{"f64 i32": "f64", "f64 i64": "f64", "qu8 i32": "i32", "qu8 i64": "i64", "qi8 i32": "i32", "qi8 i64": "i64", "qi16 i32": "i32", "qi16 i64": "i64"}.get(call.types["T"] + " " + ("i32" if short_sum1 else "i64"), "f32")] <= 4 else 8)
             panel = call.knob(f"matmul_contraction_{form_name}", "PANEL", 0 if target.gpu else 264 if target.lanes > 1 else 24)
             index = call.knob(f"matmul_contraction_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
                 f"matmul_contraction_{form_name}",
                 legal=(
+                    ({"qu8 i64": "i64", "qi8 i64": "i64"}.get(call.types["T"] + " " + ("i32" if short_sum1 else "i64"), "i32") == "i32" or ({"f64 i32": "f64", "f64 i64": "f64", "qu8 i32": "i32", "qu8 i64": "i32", "qi8 i32": "i32", "qi8 i64": "i32", "qi16 i32": "i32", "qi16 i64": "i64"}.get(call.types["T"] + " " + ("i32" if short_sum1 else "i64"), "f32") == "i32" and planning.fits_32_bits(planning.span_mul(planning.span_sub(part_4, (planning.convert(a.zero_point, "int", True), planning.convert(a.zero_point, "int", True))) if call.types["T"] in ("qu8", "qi8", "qi16") else planning.unbounded(), planning.span_sub(part_4, (planning.convert(b.zero_point, "int", True), planning.convert(b.zero_point, "int", True))) if call.types["T"] in ("qu8", "qi8", "qi16") else planning.unbounded()))), "its products may wrap"),
                     (planning.covers(safe, extent), "a read may leave its tensor"),
                     (len(output_axes) + len(left_axes) + len(right_axes) == 72, "too many of its axes do not merge"),
                     (depth > 0 and depth <= 442368, "its sums are empty or very long"),
-                    (not target.gpu or (group <= target.largest_group and 2 * slab * (height + width + 8) * planning.BYTES[{"f64": "f64", "qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(call.types["T"], "f32")] <= target.local_bytes), "the device's work-groups are too small"),
+                    (not target.gpu or (group <= target.largest_group and 2 * slab * (height + width + 8) * planning.BYTES[{"f64 i32": "f64", "f64 i64": "f64", "qu8 i32": "i32", "qu8 i64": "i64", "qi8 i32": "i32", "qi8 i64": "i64", "qi16 i32": "i32", "qi16 i64": "i64"}.get(call.types["T"] + " " + ("i32" if short_sum1 else "i64"), "f32")] <= target.local_bytes), "the device's work-groups are too small"),
                     (target.lanes > 1 or panel <= 24, "the device's private memory is too small"),
                 ),
                 profitable=(
@@ -159,7 +162,7 @@ def plan(call: Call) -> None:
                 choice.launch(
                     f"matmul_contraction_{form_name}",
                     "contraction",
-                    {"BUILD_matmul_contraction": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8, "INDEX": index, "GROUP": group, "VEC": vec, "SWAP": swap, "ROWS": height, "COLUMNS": width, "SLAB": slab if target.gpu else 0, "PANEL": panel},
+                    {"BUILD_matmul_contraction": 1, "TYPE_T": planning.type_option(call.types["T"]), "TYPE_short_sum1": planning.type_option(("i32" if short_sum1 else "i64")), "GPU": planning.option(target.gpu), "RANK": 8, "INDEX": index, "GROUP": group, "VEC": vec, "SWAP": swap, "ROWS": height, "COLUMNS": width, "SLAB": slab if target.gpu else 0, "PANEL": panel},
                     groups=across_3 * down_3 * math.prod(batch),
                     group_size=group,
                     geometry=planning.geometry(index, (("f32", a.scale), ("f32", b.scale), ("f32", y.scale), ("i32", y.zero_point), ("i32", a.zero_point), ("i32", b.zero_point),), (rows, columns, depth, tile_rows, tile_columns, *planning.divisor(across_3), *planning.divisor(down_3), *planning.divisors(output_axes), 1 if left_step > 2 and abs(planning.step(left_axes, a_at, 3)) < left_step else 0, *planning.divisors(left_axes), 1 if right_step > 2 and abs(planning.step(right_axes, b_at, 3)) < right_step else 0, *planning.divisors(right_axes), *placed, *fields)),
@@ -168,61 +171,61 @@ def plan(call: Call) -> None:
                 return
 
             y_at_2 = planning.form(y.offset, (*y.strides[:len(Batch)], *y.strides[len(Batch):len(Rows) + len(Batch)], *y.strides[len(Rows) + len(Batch):len(Columns) + (len(Rows) + len(Batch))]), window_start)
-            a_at_2 = planning.form(a.offset, (*planning.embed(planning.mul(a.strides[:part_6], planning.each(lambda a, b: min(a, b), planning.sub(part_7, (1,) * part_2), (1,) * part_2)), len(Batch) - part_2, len(Batch)), *a.strides[part_6:len(Rows) + part_6], *((0,) * len(Columns))), window_start)
-            b_at_2 = planning.form(b.offset, (*planning.embed(planning.mul(b.strides[:part_8], planning.each(lambda a, b: min(a, b), planning.sub(part_9, (1,) * part_3), (1,) * part_3)), len(Batch) - part_3, len(Batch)), *((0,) * len(Rows)), *b.strides[part_8 + 1:len(Columns) + (part_8 + 1)]), window_start)
+            a_at_2 = planning.form(a.offset, (*planning.embed(planning.mul(a.strides[:part_7], planning.each(lambda a, b: min(a, b), planning.sub(part_8, (1,) * part_2), (1,) * part_2)), len(Batch) - part_2, len(Batch)), *a.strides[part_7:len(Rows) + part_7], *((0,) * len(Columns))), window_start)
+            b_at_2 = planning.form(b.offset, (*planning.embed(planning.mul(b.strides[:part_9], planning.each(lambda a, b: min(a, b), planning.sub(part_10, (1,) * part_3), (1,) * part_3)), len(Batch) - part_3, len(Batch)), *((0,) * len(Rows)), *b.strides[part_9 + 1:len(Columns) + (part_9 + 1)]), window_start)
             forms_2 = (*y_at_2, *a_at_2, *b_at_2)
             my_interior = planning.whole_box(window_extent)
-            for axis_9 in range(part_6):
-                my_interior = planning.limit(my_interior, planning.form(0, (*planning.embed(planning.mul(planning.embed((1,), axis_9, part_6), planning.each(lambda a, b: min(a, b), planning.sub(part_7, (1,) * part_2), (1,) * part_2)), len(Batch) - part_2, len(Batch)), *((0,) * len(Rows)), *((0,) * len(Columns))), window_start))
-            for axis_10 in range(part_6):
-                my_interior = planning.limit(my_interior, planning.form(planning.at((*A, K)[:part_6], axis_10) - 1, (*planning.embed(planning.mul(planning.neg(planning.embed((1,), axis_10, part_6)), planning.each(lambda a, b: min(a, b), planning.sub(part_7, (1,) * part_2), (1,) * part_2)), len(Batch) - part_2, len(Batch)), *((0,) * len(Rows)), *((0,) * len(Columns))), window_start))
+            for axis_9 in range(part_7):
+                my_interior = planning.limit(my_interior, planning.form(0, (*planning.embed(planning.mul(planning.embed((1,), axis_9, part_7), planning.each(lambda a, b: min(a, b), planning.sub(part_8, (1,) * part_2), (1,) * part_2)), len(Batch) - part_2, len(Batch)), *((0,) * len(Rows)), *((0,) * len(Columns))), window_start))
+            for axis_10 in range(part_7):
+                my_interior = planning.limit(my_interior, planning.form(planning.at((*A, K)[:part_7], axis_10) - 1, (*planning.embed(planning.mul(planning.neg(planning.embed((1,), axis_10, part_7)), planning.each(lambda a, b: min(a, b), planning.sub(part_8, (1,) * part_2), (1,) * part_2)), len(Batch) - part_2, len(Batch)), *((0,) * len(Rows)), *((0,) * len(Columns))), window_start))
             for axis_11 in range(len(Rows)):
                 my_interior = planning.limit(my_interior, planning.form(0, (*((0,) * len(Batch)), *planning.embed((1,), axis_11, len(Rows)), *((0,) * len(Columns))), window_start))
             for axis_12 in range(len(Rows)):
-                my_interior = planning.limit(my_interior, planning.form(planning.at((*A, K)[part_6:part_6 + len(Rows)], axis_12) - 1, (*((0,) * len(Batch)), *planning.neg(planning.embed((1,), axis_12, len(Rows))), *((0,) * len(Columns))), window_start))
-            my_interior = planning.limit(my_interior, planning.form(-1 + planning.at((*A, K), part_6 + len(Rows)) + min(0, -1 * (K - 1)), (*((0,) * len(Batch)), *((0,) * len(Rows)), *((0,) * len(Columns))), window_start))
-            for axis_13 in range(part_8):
-                my_interior = planning.limit(my_interior, planning.form(0, (*planning.embed(planning.mul(planning.embed((1,), axis_13, part_8), planning.each(lambda a, b: min(a, b), planning.sub(part_9, (1,) * part_3), (1,) * part_3)), len(Batch) - part_3, len(Batch)), *((0,) * len(Rows)), *((0,) * len(Columns))), window_start))
-            for axis_14 in range(part_8):
-                my_interior = planning.limit(my_interior, planning.form(planning.at(B[:part_8], axis_14) - 1, (*planning.embed(planning.mul(planning.neg(planning.embed((1,), axis_14, part_8)), planning.each(lambda a, b: min(a, b), planning.sub(part_9, (1,) * part_3), (1,) * part_3)), len(Batch) - part_3, len(Batch)), *((0,) * len(Rows)), *((0,) * len(Columns))), window_start))
-            my_interior = planning.limit(my_interior, planning.form(-1 + planning.at(B, part_8) + min(0, -1 * (K - 1)), (*((0,) * len(Batch)), *((0,) * len(Rows)), *((0,) * len(Columns))), window_start))
+                my_interior = planning.limit(my_interior, planning.form(planning.at((*A, K)[part_7:part_7 + len(Rows)], axis_12) - 1, (*((0,) * len(Batch)), *planning.neg(planning.embed((1,), axis_12, len(Rows))), *((0,) * len(Columns))), window_start))
+            my_interior = planning.limit(my_interior, planning.form(-1 + planning.at((*A, K), part_7 + len(Rows)) + min(0, -1 * (K - 1)), (*((0,) * len(Batch)), *((0,) * len(Rows)), *((0,) * len(Columns))), window_start))
+            for axis_13 in range(part_9):
+                my_interior = planning.limit(my_interior, planning.form(0, (*planning.embed(planning.mul(planning.embed((1,), axis_13, part_9), planning.each(lambda a, b: min(a, b), planning.sub(part_10, (1,) * part_3), (1,) * part_3)), len(Batch) - part_3, len(Batch)), *((0,) * len(Rows)), *((0,) * len(Columns))), window_start))
+            for axis_14 in range(part_9):
+                my_interior = planning.limit(my_interior, planning.form(planning.at(B[:part_9], axis_14) - 1, (*planning.embed(planning.mul(planning.neg(planning.embed((1,), axis_14, part_9)), planning.each(lambda a, b: min(a, b), planning.sub(part_10, (1,) * part_3), (1,) * part_3)), len(Batch) - part_3, len(Batch)), *((0,) * len(Rows)), *((0,) * len(Columns))), window_start))
+            my_interior = planning.limit(my_interior, planning.form(-1 + planning.at(B, part_9) + min(0, -1 * (K - 1)), (*((0,) * len(Batch)), *((0,) * len(Rows)), *((0,) * len(Columns))), window_start))
             for axis_15 in range(len(Columns)):
                 my_interior = planning.limit(my_interior, planning.form(0, (*((0,) * len(Batch)), *((0,) * len(Rows)), *planning.embed((1,), axis_15, len(Columns))), window_start))
             for axis_16 in range(len(Columns)):
-                my_interior = planning.limit(my_interior, planning.form(planning.at(B[part_8 + 1:part_8 + len(Columns) + 1], axis_16) - 1, (*((0,) * len(Batch)), *((0,) * len(Rows)), *planning.neg(planning.embed((1,), axis_16, len(Columns)))), window_start))
+                my_interior = planning.limit(my_interior, planning.form(planning.at(B[part_9 + 1:part_9 + len(Columns) + 1], axis_16) - 1, (*((0,) * len(Batch)), *((0,) * len(Rows)), *planning.neg(planning.embed((1,), axis_16, len(Columns)))), window_start))
             box = planning.whole_box(window_extent)
-            for axis_17 in range(part_6):
-                box = planning.limit(box, planning.form(0, (*planning.embed(planning.mul(planning.embed((1,), axis_17, part_6), planning.each(lambda a, b: min(a, b), planning.sub(part_7, (1,) * part_2), (1,) * part_2)), len(Batch) - part_2, len(Batch)), *((0,) * len(Rows)), *((0,) * len(Columns))), window_start))
-            for axis_18 in range(part_6):
-                box = planning.limit(box, planning.form(planning.at((*A, K)[:part_6], axis_18) - 1, (*planning.embed(planning.mul(planning.neg(planning.embed((1,), axis_18, part_6)), planning.each(lambda a, b: min(a, b), planning.sub(part_7, (1,) * part_2), (1,) * part_2)), len(Batch) - part_2, len(Batch)), *((0,) * len(Rows)), *((0,) * len(Columns))), window_start))
+            for axis_17 in range(part_7):
+                box = planning.limit(box, planning.form(0, (*planning.embed(planning.mul(planning.embed((1,), axis_17, part_7), planning.each(lambda a, b: min(a, b), planning.sub(part_8, (1,) * part_2), (1,) * part_2)), len(Batch) - part_2, len(Batch)), *((0,) * len(Rows)), *((0,) * len(Columns))), window_start))
+            for axis_18 in range(part_7):
+                box = planning.limit(box, planning.form(planning.at((*A, K)[:part_7], axis_18) - 1, (*planning.embed(planning.mul(planning.neg(planning.embed((1,), axis_18, part_7)), planning.each(lambda a, b: min(a, b), planning.sub(part_8, (1,) * part_2), (1,) * part_2)), len(Batch) - part_2, len(Batch)), *((0,) * len(Rows)), *((0,) * len(Columns))), window_start))
             box_2 = planning.whole_box(window_extent)
             for axis_19 in range(len(Rows)):
                 box_2 = planning.limit(box_2, planning.form(0, (*((0,) * len(Batch)), *planning.embed((1,), axis_19, len(Rows)), *((0,) * len(Columns))), window_start))
             for axis_20 in range(len(Rows)):
-                box_2 = planning.limit(box_2, planning.form(planning.at((*A, K)[part_6:part_6 + len(Rows)], axis_20) - 1, (*((0,) * len(Batch)), *planning.neg(planning.embed((1,), axis_20, len(Rows))), *((0,) * len(Columns))), window_start))
+                box_2 = planning.limit(box_2, planning.form(planning.at((*A, K)[part_7:part_7 + len(Rows)], axis_20) - 1, (*((0,) * len(Batch)), *planning.neg(planning.embed((1,), axis_20, len(Rows))), *((0,) * len(Columns))), window_start))
             box_3 = planning.whole_box(window_extent)
-            for axis_21 in range(part_8):
-                box_3 = planning.limit(box_3, planning.form(0, (*planning.embed(planning.mul(planning.embed((1,), axis_21, part_8), planning.each(lambda a, b: min(a, b), planning.sub(part_9, (1,) * part_3), (1,) * part_3)), len(Batch) - part_3, len(Batch)), *((0,) * len(Rows)), *((0,) * len(Columns))), window_start))
-            for axis_22 in range(part_8):
-                box_3 = planning.limit(box_3, planning.form(planning.at(B[:part_8], axis_22) - 1, (*planning.embed(planning.mul(planning.neg(planning.embed((1,), axis_22, part_8)), planning.each(lambda a, b: min(a, b), planning.sub(part_9, (1,) * part_3), (1,) * part_3)), len(Batch) - part_3, len(Batch)), *((0,) * len(Rows)), *((0,) * len(Columns))), window_start))
+            for axis_21 in range(part_9):
+                box_3 = planning.limit(box_3, planning.form(0, (*planning.embed(planning.mul(planning.embed((1,), axis_21, part_9), planning.each(lambda a, b: min(a, b), planning.sub(part_10, (1,) * part_3), (1,) * part_3)), len(Batch) - part_3, len(Batch)), *((0,) * len(Rows)), *((0,) * len(Columns))), window_start))
+            for axis_22 in range(part_9):
+                box_3 = planning.limit(box_3, planning.form(planning.at(B[:part_9], axis_22) - 1, (*planning.embed(planning.mul(planning.neg(planning.embed((1,), axis_22, part_9)), planning.each(lambda a, b: min(a, b), planning.sub(part_10, (1,) * part_3), (1,) * part_3)), len(Batch) - part_3, len(Batch)), *((0,) * len(Rows)), *((0,) * len(Columns))), window_start))
             box_4 = planning.whole_box(window_extent)
             for axis_23 in range(len(Columns)):
                 box_4 = planning.limit(box_4, planning.form(0, (*((0,) * len(Batch)), *((0,) * len(Rows)), *planning.embed((1,), axis_23, len(Columns))), window_start))
             for axis_24 in range(len(Columns)):
-                box_4 = planning.limit(box_4, planning.form(planning.at(B[part_8 + 1:part_8 + len(Columns) + 1], axis_24) - 1, (*((0,) * len(Batch)), *((0,) * len(Rows)), *planning.neg(planning.embed((1,), axis_24, len(Columns)))), window_start))
+                box_4 = planning.limit(box_4, planning.form(planning.at(B[part_9 + 1:part_9 + len(Columns) + 1], axis_24) - 1, (*((0,) * len(Batch)), *((0,) * len(Rows)), *planning.neg(planning.embed((1,), axis_24, len(Columns)))), window_start))
             boxes = (*my_interior, *box, *box_2, *box_3, *box_4)
             axes = planning.collapse(window_extent, forms_2, boxes)
-            values = (K, planning.at(a.strides, len(Rows) + part_6), planning.at((*A, K), part_6 + len(Rows)), planning.at(b.strides, part_8), planning.at(B, part_8))
+            values = (K, planning.at(a.strides, len(Rows) + part_7), planning.at((*A, K), part_7 + len(Rows)), planning.at(b.strides, part_9), planning.at(B, part_9))
             narrow_2 = planning.fits_32_bits((math.prod(window_extent) + 1048576, K + 1048576, *forms_2, *reaches, *values, 0, K - 1))
             fields_2 = (*planning.reach((*A, K), a.strides, a.offset), *planning.reach(B, b.strides, b.offset), 1, 0, *values)
             widest = planning.floordiv(16, max(planning.BYTES[call.types["T"]], 1))
-            vec_2 = call.knob(f"matmul_split_row_{form_name}", "VEC", (1 if not (planning.at(a.strides, len(Rows) + part_6) == 1 and planning.at(b.strides, part_8) == 1) else widest if planning.mod(K, widest) == 0 and (planning.aligned(axes, a_at_2, 0, (), widest) and planning.aligned(axes, b_at_2, 0, (), widest)) else widest // 2 if K % 8 == 0 and (planning.aligned(axes, a_at_2, 0, (), 8) and planning.aligned(axes, b_at_2, 0, (), 8)) and widest > 8 else widest if planning.aligned(axes, planning.sub(a_at_2, a_at_2), 0, (), widest) and planning.aligned(axes, planning.sub(b_at_2, a_at_2), 0, (), widest) and (K if planning.BYTES[call.types["T"]] >= 4 else 1024) < K else 1) if target.gpu else 16 if K > 8 else 8)
+            vec_2 = call.knob(f"matmul_split_row_{form_name}", "VEC", (1 if not (planning.at(a.strides, len(Rows) + part_7) == 1 and planning.at(b.strides, part_9) == 1) else widest if planning.mod(K, widest) == 0 and (planning.aligned(axes, a_at_2, 0, (), widest) and planning.aligned(axes, b_at_2, 0, (), widest)) else widest // 2 if K % 8 == 0 and (planning.aligned(axes, a_at_2, 0, (), 8) and planning.aligned(axes, b_at_2, 0, (), 8)) and widest > 8 else widest if planning.aligned(axes, planning.sub(a_at_2, a_at_2), 0, (), widest) and planning.aligned(axes, planning.sub(b_at_2, a_at_2), 0, (), widest) and (K if planning.BYTES[call.types["T"]] >= 4 else 1024) < K else 1) if target.gpu else 16 if K > 8 else 8)
             whole = planning.mod(K, vec_2) == 0 and (planning.aligned(axes, a_at_2, 0, (), vec_2) and planning.aligned(axes, b_at_2, 0, (), vec_2))
             share = 4 if K <= 16 else 8 * vec_2
             group_2 = call.knob(f"matmul_split_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(K, share) - 1), 128), 256), target.largest_group)) if target.gpu else 1)
             team = call.knob(f"matmul_split_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(K, share) - 1), group_2), group_2) if target.gpu else 1)
             ragged = target.gpu and not whole
-            dense = planning.at(a.strides, len(Rows) + part_6) == 1 and planning.at(b.strides, part_8) == 1 and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(a_at_2, a_at_2), 0, (), vec_2) and planning.aligned(axes, planning.sub(b_at_2, a_at_2), 0, (), vec_2)))))
+            dense = planning.at(a.strides, len(Rows) + part_7) == 1 and planning.at(b.strides, part_9) == 1 and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(a_at_2, a_at_2), 0, (), vec_2) and planning.aligned(axes, planning.sub(b_at_2, a_at_2), 0, (), vec_2)))))
             step = call.knob(f"matmul_split_row_{form_name}", "STEP", 1 if dense else 0)
             index_2 = call.knob(f"matmul_split_row_{form_name}", "INDEX", 32) if narrow_2 else 64
             if choice.takes(
@@ -239,7 +242,7 @@ def plan(call: Call) -> None:
                     (most_parts > 0, "its loops are short, or enough to fill the device"),
                 ),
                 profitable=(
-                    ((abs(planning.at(a.strides, len(Rows) + part_6)) <= 1 and abs(planning.at(b.strides, part_8)) <= 1) or planning.at(axes, 0) < (4 if target.gpu else 2), "it reduces along a strided axis"),
+                    ((abs(planning.at(a.strides, len(Rows) + part_7)) <= 1 and abs(planning.at(b.strides, part_9)) <= 1) or planning.at(axes, 0) < (4 if target.gpu else 2), "it reduces along a strided axis"),
                     (target.gpu or K >= 12 or planning.at(axes, 0) < 16, "its rows are shorter than a vector"),
                     (few_rows, "its loops are short, or enough to fill the device"),
                 ),
@@ -252,7 +255,7 @@ def plan(call: Call) -> None:
                     choice.launch(
                         f"matmul_split_row_{form_name}",
                         "split",
-                        {"BUILD_matmul_split_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "SPLIT": 1},
+                        {"BUILD_matmul_split_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "TYPE_short_sum1": planning.type_option(("i32" if short_sum1 else "i64")), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "SPLIT": 1},
                         groups=groups * (parts if phase < 1 else 1),
                         group_size=group_2,
                         geometry=planning.geometry(index_2, (("i32", a.zero_point), ("f32", a.scale), ("i32", b.zero_point), ("f32", b.scale), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, 1, 1, (parts, phase, planning.at(offsets, 0) // 8)), *planning.place_forms(axes, window_extent, forms_2), *planning.place_boxes(axes, window_extent, boxes), *fields_2)),
@@ -262,13 +265,13 @@ def plan(call: Call) -> None:
                     )
                 return
 
-            vec_3 = call.knob(f"matmul_row_{form_name}", "VEC", (1 if not (planning.at(a.strides, len(Rows) + part_6) == 1 and planning.at(b.strides, part_8) == 1) else widest if planning.mod(K, widest) == 0 and (planning.aligned(axes, a_at_2, 0, (), widest) and planning.aligned(axes, b_at_2, 0, (), widest)) else widest // 2 if K % 8 == 0 and (planning.aligned(axes, a_at_2, 0, (), 8) and planning.aligned(axes, b_at_2, 0, (), 8)) and widest > 8 else widest if planning.aligned(axes, planning.sub(a_at_2, a_at_2), 0, (), widest) and planning.aligned(axes, planning.sub(b_at_2, a_at_2), 0, (), widest) and (K if planning.BYTES[call.types["T"]] >= 4 else 1024) < K else 1) if target.gpu else 16 if K > 8 else 8)
+            vec_3 = call.knob(f"matmul_row_{form_name}", "VEC", (1 if not (planning.at(a.strides, len(Rows) + part_7) == 1 and planning.at(b.strides, part_9) == 1) else widest if planning.mod(K, widest) == 0 and (planning.aligned(axes, a_at_2, 0, (), widest) and planning.aligned(axes, b_at_2, 0, (), widest)) else widest // 2 if K % 8 == 0 and (planning.aligned(axes, a_at_2, 0, (), 8) and planning.aligned(axes, b_at_2, 0, (), 8)) and widest > 8 else widest if planning.aligned(axes, planning.sub(a_at_2, a_at_2), 0, (), widest) and planning.aligned(axes, planning.sub(b_at_2, a_at_2), 0, (), widest) and (K if planning.BYTES[call.types["T"]] >= 4 else 1024) < K else 1) if target.gpu else 16 if K > 8 else 8)
             whole_2 = planning.mod(K, vec_3) == 0 and (planning.aligned(axes, a_at_2, 0, (), vec_3) and planning.aligned(axes, b_at_2, 0, (), vec_3))
             share_2 = 4 if K <= 16 else 8 * vec_3
             group_3 = call.knob(f"matmul_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(K, share_2) - 1), 128), 256 if K <= 8192 else 512 if planning.BYTES[call.types["T"]] < 4 else 1024), target.largest_group)) if target.gpu else 1)
             team_2 = call.knob(f"matmul_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(K, share_2) - 1), group_3), group_3) if target.gpu else 1)
             ragged_2 = target.gpu and not whole_2
-            dense_2 = planning.at(a.strides, len(Rows) + part_6) == 1 and planning.at(b.strides, part_8) == 1 and (not target.gpu or (whole_2 or (ragged_2 and (planning.aligned(axes, planning.sub(a_at_2, a_at_2), 0, (), vec_3) and planning.aligned(axes, planning.sub(b_at_2, a_at_2), 0, (), vec_3)))))
+            dense_2 = planning.at(a.strides, len(Rows) + part_7) == 1 and planning.at(b.strides, part_9) == 1 and (not target.gpu or (whole_2 or (ragged_2 and (planning.aligned(axes, planning.sub(a_at_2, a_at_2), 0, (), vec_3) and planning.aligned(axes, planning.sub(b_at_2, a_at_2), 0, (), vec_3)))))
             step_2 = call.knob(f"matmul_row_{form_name}", "STEP", 1 if dense_2 else 0)
             index_3 = call.knob(f"matmul_row_{form_name}", "INDEX", 32) if narrow_2 else 64
             if choice.takes(
@@ -284,7 +287,7 @@ def plan(call: Call) -> None:
                     (not target.gpu or ragged_2 or planning.mod(K, vec_3) == 0, "a row is no multiple of the pinned VEC"),
                 ),
                 profitable=(
-                    ((abs(planning.at(a.strides, len(Rows) + part_6)) <= 1 and abs(planning.at(b.strides, part_8)) <= 1) or planning.at(axes, 0) < (4 if target.gpu else 2), "it reduces along a strided axis"),
+                    ((abs(planning.at(a.strides, len(Rows) + part_7)) <= 1 and abs(planning.at(b.strides, part_9)) <= 1) or planning.at(axes, 0) < (4 if target.gpu else 2), "it reduces along a strided axis"),
                     (target.gpu or K >= 12 or planning.at(axes, 0) < 16, "its rows are shorter than a vector"),
                 ),
             ):
@@ -295,7 +298,7 @@ def plan(call: Call) -> None:
                 choice.launch(
                     f"matmul_row_{form_name}",
                     "row",
-                    {"BUILD_matmul_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_2, "TEAM": team_2, "HELD": 0, "RAGGED": planning.option(ragged_2), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_matmul_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "TYPE_short_sum1": planning.type_option(("i32" if short_sum1 else "i64")), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_2, "TEAM": team_2, "HELD": 0, "RAGGED": planning.option(ragged_2), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                     groups=groups,
                     group_size=group_3,
                     geometry=planning.geometry(index_3, (("i32", a.zero_point), ("f32", a.scale), ("i32", b.zero_point), ("f32", b.scale), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, window_extent, forms_2), *planning.place_boxes(axes, window_extent, boxes), *fields_2)),
@@ -305,9 +308,9 @@ def plan(call: Call) -> None:
                 )
                 return
 
-            vec_4 = call.knob(f"matmul_split_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, a_at_2, 0) == 1 and planning.step(axes, b_at_2, 0) == 1 and planning.step(axes, y_at_2, 0) == 1) and (planning.aligned(axes, a_at_2, 1, (planning.at(a.strides, len(Rows) + part_6),), 4) and planning.aligned(axes, b_at_2, 1, (planning.at(b.strides, part_8),), 4) and planning.aligned(axes, y_at_2, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            vec_4 = call.knob(f"matmul_split_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, a_at_2, 0) == 1 and planning.step(axes, b_at_2, 0) == 1 and planning.step(axes, y_at_2, 0) == 1) and (planning.aligned(axes, a_at_2, 1, (planning.at(a.strides, len(Rows) + part_7),), 4) and planning.aligned(axes, b_at_2, 1, (planning.at(b.strides, part_9),), 4) and planning.aligned(axes, y_at_2, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
             group_4 = call.knob(f"matmul_split_column_{form_name}", "GROUP", planning.power_of_two(min(128 if K <= 64 else 256, target.largest_group)) if target.gpu else 1)
-            dense_3 = planning.step(axes, y_at_2, 0) == 1 and (planning.step(axes, a_at_2, 0) == 1 and planning.step(axes, b_at_2, 0) == 1) and (not target.gpu or (planning.aligned(axes, a_at_2, 1, (planning.at(a.strides, len(Rows) + part_6),), vec_4) and planning.aligned(axes, b_at_2, 1, (planning.at(b.strides, part_8),), vec_4) and planning.aligned(axes, y_at_2, 1, (), vec_4)))
+            dense_3 = planning.step(axes, y_at_2, 0) == 1 and (planning.step(axes, a_at_2, 0) == 1 and planning.step(axes, b_at_2, 0) == 1) and (not target.gpu or (planning.aligned(axes, a_at_2, 1, (planning.at(a.strides, len(Rows) + part_7),), vec_4) and planning.aligned(axes, b_at_2, 1, (planning.at(b.strides, part_9),), vec_4) and planning.aligned(axes, y_at_2, 1, (), vec_4)))
             step_3 = call.knob(f"matmul_split_column_{form_name}", "STEP", 1 if dense_3 else 0)
             team_3 = call.knob(f"matmul_split_column_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(K, 32) - 1), max(group_4 * vec_4 // 128, 1)), group_4) if target.gpu else 1)
             index_4 = call.knob(f"matmul_split_column_{form_name}", "INDEX", 32) if narrow_2 else 64
@@ -337,7 +340,7 @@ def plan(call: Call) -> None:
                     choice.launch(
                         f"matmul_split_column_{form_name}",
                         "split",
-                        {"BUILD_matmul_split_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_4, "GROUP": group_4, "VEC": vec_4, "STEP": step_3, "TEAM": team_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "SPLIT": 1},
+                        {"BUILD_matmul_split_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "TYPE_short_sum1": planning.type_option(("i32" if short_sum1 else "i64")), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_4, "GROUP": group_4, "VEC": vec_4, "STEP": step_3, "TEAM": team_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "SPLIT": 1},
                         groups=groups * (parts if phase < 1 else 1),
                         group_size=group_4,
                         geometry=planning.geometry(index_4, (("i32", a.zero_point), ("f32", a.scale), ("i32", b.zero_point), ("f32", b.scale), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (parts, phase, planning.at(offsets, 0) // 8)), *planning.place_forms(axes, window_extent, forms_2), *planning.place_boxes(axes, window_extent, boxes), *fields_2)),
@@ -347,9 +350,9 @@ def plan(call: Call) -> None:
                     )
                 return
 
-            vec_5 = call.knob(f"matmul_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, a_at_2, 0) == 1 and planning.step(axes, b_at_2, 0) == 1 and planning.step(axes, y_at_2, 0) == 1) and (planning.aligned(axes, a_at_2, 1, (planning.at(a.strides, len(Rows) + part_6),), 4) and planning.aligned(axes, b_at_2, 1, (planning.at(b.strides, part_8),), 4) and planning.aligned(axes, y_at_2, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            vec_5 = call.knob(f"matmul_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, a_at_2, 0) == 1 and planning.step(axes, b_at_2, 0) == 1 and planning.step(axes, y_at_2, 0) == 1) and (planning.aligned(axes, a_at_2, 1, (planning.at(a.strides, len(Rows) + part_7),), 4) and planning.aligned(axes, b_at_2, 1, (planning.at(b.strides, part_9),), 4) and planning.aligned(axes, y_at_2, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
             group_5 = call.knob(f"matmul_column_{form_name}", "GROUP", planning.power_of_two(min(128 if K <= 64 else 256, target.largest_group)) if target.gpu else 1)
-            dense_4 = planning.step(axes, y_at_2, 0) == 1 and (planning.step(axes, a_at_2, 0) == 1 and planning.step(axes, b_at_2, 0) == 1) and (not target.gpu or (planning.aligned(axes, a_at_2, 1, (planning.at(a.strides, len(Rows) + part_6),), vec_5) and planning.aligned(axes, b_at_2, 1, (planning.at(b.strides, part_8),), vec_5) and planning.aligned(axes, y_at_2, 1, (), vec_5)))
+            dense_4 = planning.step(axes, y_at_2, 0) == 1 and (planning.step(axes, a_at_2, 0) == 1 and planning.step(axes, b_at_2, 0) == 1) and (not target.gpu or (planning.aligned(axes, a_at_2, 1, (planning.at(a.strides, len(Rows) + part_7),), vec_5) and planning.aligned(axes, b_at_2, 1, (planning.at(b.strides, part_9),), vec_5) and planning.aligned(axes, y_at_2, 1, (), vec_5)))
             step_4 = call.knob(f"matmul_column_{form_name}", "STEP", 1 if dense_4 else 0)
             team_4 = call.knob(f"matmul_column_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(K, 32) - 1), max(group_5 * vec_5 // 32, 1)), group_5) if target.gpu else 1)
             index_5 = call.knob(f"matmul_column_{form_name}", "INDEX", 32) if narrow_2 else 64
@@ -373,7 +376,7 @@ def plan(call: Call) -> None:
                 choice.launch(
                     f"matmul_column_{form_name}",
                     "column",
-                    {"BUILD_matmul_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_5, "GROUP": group_5, "VEC": vec_5, "STEP": step_4, "TEAM": team_4, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                    {"BUILD_matmul_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "TYPE_short_sum1": planning.type_option(("i32" if short_sum1 else "i64")), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_5, "GROUP": group_5, "VEC": vec_5, "STEP": step_4, "TEAM": team_4, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                     groups=groups,
                     group_size=group_5,
                     geometry=planning.geometry(index_5, (("i32", a.zero_point), ("f32", a.scale), ("i32", b.zero_point), ("f32", b.scale), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, window_extent, forms_2), *planning.place_boxes(axes, window_extent, boxes), *fields_2)),
@@ -394,27 +397,27 @@ def plan(call: Call) -> None:
                 call.refuse(planning.say("a kernel cannot index a vector of more than 8 elements: {}", Batch))
             if part_2 > 8:
                 call.refuse(planning.say("a kernel cannot index a vector of more than 8 elements: {}", planning.each(lambda a, b: min(a, b), planning.sub(A[:max(len(A) - 1, 0)], (1,) * len(A[:max(len(A) - 1, 0)])), (1,) * len(A[:max(len(A) - 1, 0)]))))
-            if len((*A, K)[:part_6]) > 8:
+            if len((*A, K)[:part_7]) > 8:
                 call.refuse(planning.say("a kernel cannot index a vector of more than 8 elements: {}", (*A, K)[:max(len(Batch) - (len(Batch) - len(A[:max(len(A) - 1, 0)])), 0)]))
             if len(planning.row_major(Rows)) > 8:
                 call.refuse(planning.say("a kernel cannot index a vector of more than 8 elements: {}", planning.row_major(Rows)))
             if len(Rows) > 8:
                 call.refuse(planning.say("a kernel cannot index a vector of more than 8 elements: {}", Rows))
-            if len((*A, K)[part_6:part_6 + len(Rows)]) > 8:
+            if len((*A, K)[part_7:part_7 + len(Rows)]) > 8:
                 call.refuse(planning.say("a kernel cannot index a vector of more than 8 elements: {}", (*A, K)[max(len(Batch) - (len(Batch) - len(A[:max(len(A) - 1, 0)])), 0):max(len(Batch) - (len(Batch) - len(A[:max(len(A) - 1, 0)])), 0) + len(Rows)]))
             if part_3 > 8:
                 call.refuse(planning.say("a kernel cannot index a vector of more than 8 elements: {}", planning.each(lambda a, b: min(a, b), planning.sub(B[:max(len(B) - 2, 0)], (1,) * len(B[:max(len(B) - 2, 0)])), (1,) * len(B[:max(len(B) - 2, 0)]))))
-            if len(B[:part_8]) > 8:
+            if len(B[:part_9]) > 8:
                 call.refuse(planning.say("a kernel cannot index a vector of more than 8 elements: {}", B[:max(len(Batch) - (len(Batch) - len(B[:max(len(B) - 2, 0)])), 0)]))
             if len(planning.row_major(Columns)) > 8:
                 call.refuse(planning.say("a kernel cannot index a vector of more than 8 elements: {}", planning.row_major(Columns)))
             if len(Columns) > 8:
                 call.refuse(planning.say("a kernel cannot index a vector of more than 8 elements: {}", Columns))
-            if len(B[part_8 + 1:part_8 + len(Columns) + 1]) > 8:
+            if len(B[part_9 + 1:part_9 + len(Columns) + 1]) > 8:
                 call.refuse(planning.say("a kernel cannot index a vector of more than 8 elements: {}", B[max(len(Batch) - (len(Batch) - len(B[:max(len(B) - 2, 0)])), 0) + 1:max(len(Batch) - (len(Batch) - len(B[:max(len(B) - 2, 0)])), 0) + len(Columns) + 1]))
-            values_2 = (*planning.padded(planning.row_major(Batch), 8), *planning.padded(Batch, 8), *planning.padded(planning.each(lambda a, b: min(a, b), planning.sub(part_7, (1,) * part_2), (1,) * part_2), 8), *planning.padded((*A, K)[:part_6], 8), *planning.padded(planning.row_major(Rows), 8), *planning.padded(Rows, 8), *planning.padded((*A, K)[part_6:part_6 + len(Rows)], 8), *planning.padded(planning.each(lambda a, b: min(a, b), planning.sub(part_9, (1,) * part_3), (1,) * part_3), 8), *planning.padded(B[:part_8], 8), *planning.padded(planning.row_major(Columns), 8), *planning.padded(Columns, 8), *planning.padded(B[part_8 + 1:part_8 + len(Columns) + 1], 8), K, planning.at(a.strides, len(Rows) + part_6), part_6, len(Batch) - part_2, len(Rows), planning.at((*A, K), part_6 + len(Rows)), planning.at(b.strides, part_8), part_8, len(Batch) - part_3, planning.at(B, part_8), len(Columns))
-            part_12 = planning.span_mod(planning.span_div(planning.reach(window_extent, (*planning.mul(planning.row_major(Batch), (1,) * len(Batch)), *((0,) * len(Rows)), *((0,) * len(Columns))), 0), planning.span((0, *planning.row_major(Batch)))), planning.span((0, *Batch)))
-            narrow_3 = planning.fits_32_bits((math.prod(window_extent) + 1048576, *forms_3, *reaches, *values_2, *planning.span_add((0, part_6 - 1), (len(Batch) - part_2, len(Batch) - part_2)), 0, part_6 - 1, 0, 0, *planning.span_mul(part_12, planning.span((0, *planning.each(lambda a, b: min(a, b), planning.sub(part_7, (1,) * part_2), (1,) * part_2)))), *planning.span((0, *(*A, K)[:part_6])), 0, len(Rows) - 1, *planning.span_mod(planning.span_div(planning.reach(window_extent, (*((0,) * len(Batch)), *planning.mul(planning.row_major(Rows), (1,) * len(Rows)), *((0,) * len(Columns))), 0), planning.span((0, *planning.row_major(Rows)))), planning.span((0, *Rows))), *planning.span((0, *(*A, K)[part_6:part_6 + len(Rows)])), 0, K - 1, *planning.span_add((0, part_8 - 1), (len(Batch) - part_3, len(Batch) - part_3)), 0, part_8 - 1, *planning.span_mul(part_12, planning.span((0, *planning.each(lambda a, b: min(a, b), planning.sub(part_9, (1,) * part_3), (1,) * part_3)))), *planning.span((0, *B[:part_8])), 0, len(Columns) - 1, *planning.span_mod(planning.span_div(planning.reach(window_extent, (*((0,) * len(Batch)), *((0,) * len(Rows)), *planning.mul(planning.row_major(Columns), (1,) * len(Columns))), 0), planning.span((0, *planning.row_major(Columns)))), planning.span((0, *Columns))), *planning.span((0, *B[part_8 + 1:part_8 + len(Columns) + 1]))))
+            values_2 = (*planning.padded(planning.row_major(Batch), 8), *planning.padded(Batch, 8), *planning.padded(planning.each(lambda a, b: min(a, b), planning.sub(part_8, (1,) * part_2), (1,) * part_2), 8), *planning.padded((*A, K)[:part_7], 8), *planning.padded(planning.row_major(Rows), 8), *planning.padded(Rows, 8), *planning.padded((*A, K)[part_7:part_7 + len(Rows)], 8), *planning.padded(planning.each(lambda a, b: min(a, b), planning.sub(part_10, (1,) * part_3), (1,) * part_3), 8), *planning.padded(B[:part_9], 8), *planning.padded(planning.row_major(Columns), 8), *planning.padded(Columns, 8), *planning.padded(B[part_9 + 1:part_9 + len(Columns) + 1], 8), K, planning.at(a.strides, len(Rows) + part_7), part_7, len(Batch) - part_2, len(Rows), planning.at((*A, K), part_7 + len(Rows)), planning.at(b.strides, part_9), part_9, len(Batch) - part_3, planning.at(B, part_9), len(Columns))
+            part_13 = planning.span_mod(planning.span_div(planning.reach(window_extent, (*planning.mul(planning.row_major(Batch), (1,) * len(Batch)), *((0,) * len(Rows)), *((0,) * len(Columns))), 0), planning.span((0, *planning.row_major(Batch)))), planning.span((0, *Batch)))
+            narrow_3 = planning.fits_32_bits((math.prod(window_extent) + 1048576, *forms_3, *reaches, *values_2, *planning.span_add((0, part_7 - 1), (len(Batch) - part_2, len(Batch) - part_2)), 0, part_7 - 1, 0, 0, *planning.span_mul(part_13, planning.span((0, *planning.each(lambda a, b: min(a, b), planning.sub(part_8, (1,) * part_2), (1,) * part_2)))), *planning.span((0, *(*A, K)[:part_7])), 0, len(Rows) - 1, *planning.span_mod(planning.span_div(planning.reach(window_extent, (*((0,) * len(Batch)), *planning.mul(planning.row_major(Rows), (1,) * len(Rows)), *((0,) * len(Columns))), 0), planning.span((0, *planning.row_major(Rows)))), planning.span((0, *Rows))), *planning.span((0, *(*A, K)[part_7:part_7 + len(Rows)])), 0, K - 1, *planning.span_add((0, part_9 - 1), (len(Batch) - part_3, len(Batch) - part_3)), 0, part_9 - 1, *planning.span_mul(part_13, planning.span((0, *planning.each(lambda a, b: min(a, b), planning.sub(part_10, (1,) * part_3), (1,) * part_3)))), *planning.span((0, *B[:part_9])), 0, len(Columns) - 1, *planning.span_mod(planning.span_div(planning.reach(window_extent, (*((0,) * len(Batch)), *((0,) * len(Rows)), *planning.mul(planning.row_major(Columns), (1,) * len(Columns))), 0), planning.span((0, *planning.row_major(Columns)))), planning.span((0, *Columns))), *planning.span((0, *B[part_9 + 1:part_9 + len(Columns) + 1]))))
             fields_3 = (*planning.reach((*A, K), a.strides, a.offset), *planning.reach(B, b.strides, b.offset), 1, 0, *values_2)
             index_6 = call.knob("matmul_general", "INDEX", 32) if narrow_3 else 64
             group_6 = planning.power_of_two(min(128, target.largest_group)) if target.gpu else 1
@@ -422,7 +425,7 @@ def plan(call: Call) -> None:
             choice.launch(
                 "matmul_general",
                 "general",
-                {"BUILD_matmul_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "INDEX": index_6, "GROUP": group_6},
+                {"BUILD_matmul_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "TYPE_short_sum1": planning.type_option(("i32" if short_sum1 else "i64")), "INDEX": index_6, "GROUP": group_6},
                 groups=planning.ceildiv(planning.tile_count(axes_2, run, 1), group_6),
                 group_size=group_6,
                 geometry=planning.geometry(index_6, (("i32", a.zero_point), ("f32", a.scale), ("i32", b.zero_point), ("f32", b.scale), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes_2, run, 1, (1, 0, 0)), *planning.place_forms(axes_2, window_extent, forms_3), *planning.place_boxes(axes_2, window_extent, ()), *fields_3)),
@@ -479,8 +482,8 @@ class MatmulOp(Op):
 OP = MatmulOp
 
 DIGESTS = {
-    "_matmul.cl": "ad9efa202478a3cda5dc455dca247732e7aeb7d20155027994cf6f4a1ae8b34d",
-    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
+    "_matmul.cl": "a88887f73aaf1852da3937e4b66f0a108536e51936442a9508e00039078ac6fd",
+    "prelude.cl": "2fcee03d4340466234e1b537e4da934018a70c3b07468e98812bd90b37514754",
     "specs/contraction.op": "05983e9e1aa20319041ae6d43b1fcb97e5a076a08401c1e065e3135fbb3cb090",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",

@@ -109,9 +109,9 @@ INLINE T_t_v maximum_map_at(
         } else {
             const truth_v test = MASK(T_wide_t_v, max_of < (T_wide_t)0);
             const T_derived4_t_v value_3 = CAST(T_derived4_t_v, max_of);
-            const T_derived4_t_v product = SCALAR(T_derived4_t, g->alpha) * value_3;
+            const T_derived4_t_v value_4 = ROUNDED_PRODUCT(T_derived4_t_v, SPLAT(T_derived4_t_v, SCALAR(T_derived4_t, g->alpha)), value_3);
             if (OPT_activation == is_leaky_relu) {
-                chosen_17 = SELECT(T_derived4_t_v, test, product, value_3);
+                chosen_17 = SELECT(T_derived4_t_v, test, value_4, value_3);
             } else if (OPT_activation == is_elu) {
                 chosen_17 = SELECT(T_derived4_t_v, test, SCALAR(T_derived4_t, g->alpha) * EXPM1(T_derived4_t_v, value_3), value_3);
             } else {
@@ -131,7 +131,7 @@ INLINE T_t_v maximum_map_at(
                     } else if (OPT_activation == is_gelu) {
                         chosen_17 = (T_derived4_t)0.5f * value_3 * ((T_derived4_t)1.0f + ERF(T_derived4_t_v, REAL(T_derived4_t, 0.7071067811865476) * value_3));
                     } else if (OPT_activation == is_gelu_tanh) {
-                        chosen_17 = value_3 * ((T_derived4_t)1.0f / ((T_derived4_t)1.0f + EXP(T_derived4_t_v, -(REAL(T_derived4_t, 1.5957691216057308) * (value_3 + REAL(T_derived4_t, 0.044715) * value_3 * value_3 * value_3)))));
+                        chosen_17 = value_3 * ((T_derived4_t)1.0f / ((T_derived4_t)1.0f + EXP(T_derived4_t_v, -(REAL(T_derived4_t, 1.5957691216057308) * MULTIPLY_ADD(T_derived4_t_v, REAL(T_derived4_t, 0.044715) * value_3 * value_3, value_3, value_3)))));
                     } else if (OPT_activation == is_hard_swish) {
                         chosen_17 = value_3 * (CAST(T_derived4_t_v, MIN(T_wide_t_v, MAX(T_wide_t_v, ADD(T_wide_t_v, max_of, SPLAT(T_wide_t_v, (T_wide_t)3)), SPLAT(T_wide_t_v, (T_wide_t)0)), SPLAT(T_wide_t_v, (T_wide_t)6))) * REAL(T_derived4_t, 0.16666666666666666));
                     } else if (OPT_activation == is_abs) {
@@ -141,7 +141,7 @@ INLINE T_t_v maximum_map_at(
                     } else if (OPT_activation == is_sqrt) {
                         chosen_17 = SQRT(T_derived4_t_v, value_3);
                     } else {
-                        const T_derived4_t_v chosen_3 = OPT_activation == is_exp ? EXP(T_derived4_t_v, value_3) : OPT_activation == is_log ? LOG(T_derived4_t_v, value_3) : OPT_activation == is_linear ? product + SCALAR(T_derived4_t, g->beta) : value_3;
+                        const T_derived4_t_v chosen_3 = OPT_activation == is_exp ? EXP(T_derived4_t_v, value_3) : OPT_activation == is_log ? LOG(T_derived4_t_v, value_3) : OPT_activation == is_linear ? value_4 + SCALAR(T_derived4_t, g->beta) : value_3;
                         chosen_17 = chosen_3;
                     }
                 }
@@ -388,9 +388,9 @@ INLINE void maximum_general_at(
         } else {
             const truth test = max_of < (T_wide_t)0;
             const T_derived4_t value_3 = CAST(T_derived4_t, max_of);
-            const T_derived4_t product = SCALAR(T_derived4_t, g->alpha) * value_3;
+            const T_derived4_t value_4 = ROUNDED_PRODUCT(T_derived4_t, SCALAR(T_derived4_t, g->alpha), value_3);
             if (OPT_activation == is_leaky_relu) {
-                chosen_17 = test ? product : value_3;
+                chosen_17 = test ? value_4 : value_3;
             } else if (OPT_activation == is_elu) {
                 chosen_17 = test ? SCALAR(T_derived4_t, g->alpha) * EXPM1(T_derived4_t, value_3) : value_3;
             } else {
@@ -410,7 +410,7 @@ INLINE void maximum_general_at(
                     } else if (OPT_activation == is_gelu) {
                         chosen_17 = (T_derived4_t)0.5f * value_3 * ((T_derived4_t)1.0f + ERF(T_derived4_t, REAL(T_derived4_t, 0.7071067811865476) * value_3));
                     } else if (OPT_activation == is_gelu_tanh) {
-                        chosen_17 = value_3 * ((T_derived4_t)1.0f / ((T_derived4_t)1.0f + EXP(T_derived4_t, -(REAL(T_derived4_t, 1.5957691216057308) * (value_3 + REAL(T_derived4_t, 0.044715) * value_3 * value_3 * value_3)))));
+                        chosen_17 = value_3 * ((T_derived4_t)1.0f / ((T_derived4_t)1.0f + EXP(T_derived4_t, -(REAL(T_derived4_t, 1.5957691216057308) * MULTIPLY_ADD(T_derived4_t, REAL(T_derived4_t, 0.044715) * value_3 * value_3, value_3, value_3)))));
                     } else if (OPT_activation == is_hard_swish) {
                         chosen_17 = value_3 * (CAST(T_derived4_t, MIN(T_wide_t, MAX(T_wide_t, ADD(T_wide_t, max_of, (T_wide_t)3), (T_wide_t)0), (T_wide_t)6)) * REAL(T_derived4_t, 0.16666666666666666));
                     } else if (OPT_activation == is_abs) {
@@ -420,7 +420,7 @@ INLINE void maximum_general_at(
                     } else if (OPT_activation == is_sqrt) {
                         chosen_17 = SQRT(T_derived4_t, value_3);
                     } else {
-                        const T_derived4_t chosen_3 = OPT_activation == is_exp ? EXP(T_derived4_t, value_3) : OPT_activation == is_log ? LOG(T_derived4_t, value_3) : OPT_activation == is_linear ? product + SCALAR(T_derived4_t, g->beta) : value_3;
+                        const T_derived4_t chosen_3 = OPT_activation == is_exp ? EXP(T_derived4_t, value_3) : OPT_activation == is_log ? LOG(T_derived4_t, value_3) : OPT_activation == is_linear ? value_4 + SCALAR(T_derived4_t, g->beta) : value_3;
                         chosen_17 = chosen_3;
                     }
                 }

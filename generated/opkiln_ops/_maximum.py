@@ -218,8 +218,8 @@ class MaximumOp(Op):
 OP = MaximumOp
 
 DIGESTS = {
-    "_maximum.cl": "687c1f4983e15f37a3b66fc29efc9e79753a67d9d14af3046b4aa1a6779d4db2",
-    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
+    "_maximum.cl": "45aa57ea1389aae5841dfb3396311c56c5d653b375c95ca5bf4b77ced366d35d",
+    "prelude.cl": "2fcee03d4340466234e1b537e4da934018a70c3b07468e98812bd90b37514754",
     "specs/elementwise.op": "3cd78afa6fd17d9f89f022db7ebfdc9f8787a483b3f1f9d5f3c7fe02d10366ae",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
     "specs/products.op": "4134692b104d8893bdec429c3cee13b488cc3e512a99cc926f325cf62540b511",

@@ -26,7 +26,7 @@
 #define T_derived2_t_v LANES(T_derived2_t)
 
 typedef struct __attribute__((aligned(8))) {
-    Slot N, eps;
+    Slot eps, N;
     Nest nest;
     Form y_at, x_at;
     Box my_interior;
@@ -41,26 +41,26 @@ INLINE void mean_std_norm_row_at(
     const Point p, const int live, const bool interior, const Team team
 ) {
     HOLD(T_wide_t_v, difference_held);
-    HOLD(T_wide_t_v, product_2_held);
+    HOLD(T_wide_t_v, value_4_held);
     ALIGN_TO(g->y_at);
     const T_t x_read = g->zero_below_N != 0 ? ELEMENT(T_t, x, AT(g->x_at)) : FILLER((T_t)0);
     const T_wide_t origin = g->zero_below_N != 0 ? WIDEN(T_t, x_read, 1.0f, 0) : (T_wide_t)0.0f;
     const T_derived2_t chosen = !IS(T_t, f16) && (T_wide_t)1.0f / (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) < ABS(T_wide_t, origin) ? CONVERT(T_derived2_t, T_wide_t, (T_wide_t)0.5f, 1.0f, 0) : (T_derived2_t)1;
     const T_wide_t value = CAST(T_wide_t, chosen);
-    const T_wide_t product = origin * value;
+    const T_wide_t value_2 = ROUNDED_PRODUCT(T_wide_t, origin, value);
     const T_derived2_t unit = MUL(T_derived2_t, chosen, (T_derived2_t)1);
-    const T_wide_t value_2 = CAST(T_wide_t, unit);
+    const T_wide_t value_3 = CAST(T_wide_t, unit);
     // Pass 1: sum_of.
     LADDER(RUNNING(T_wide_t_v), sum_of_so_far);
     if (RUNS(0)) {
         EACH_VECTOR(n, g->N2, {
             FETCH_NEXT_ROW(x, g->x_at, n);
             const T_t_v x_read_2 = READ(T_t_v, x, AT(g->x_at) + n * STRIDE(g->x_per_n), STRIDE(g->x_per_n));
-            const T_wide_t_v difference = WIDEN(T_t_v, x_read_2, 1.0f, 0) * value - product;
+            const T_wide_t_v difference = ROUNDED_PRODUCT(T_wide_t_v, WIDEN(T_t_v, x_read_2, 1.0f, 0), SPLAT(T_wide_t_v, value)) - value_2;
             if (HELD) KEEP(difference_held, difference);
-            const T_wide_t_v product_2 = difference * (T_wide_t)1.0f;
-            if (HELD) KEEP(product_2_held, product_2);
-            CLIMB_SHARED(RUNNING(T_wide_t_v), sum_of_so_far, DUE_TERMS(T_wide_t_v, ADD, product_2, (T_wide_t)0.0f));
+            const T_wide_t_v value_4 = ROUNDED_PRODUCT(T_wide_t_v, difference, SPLAT(T_wide_t_v, (T_wide_t)1.0f));
+            if (HELD) KEEP(value_4_held, value_4);
+            CLIMB_SHARED(RUNNING(T_wide_t_v), sum_of_so_far, DUE_TERMS(T_wide_t_v, ADD, value_4, (T_wide_t)0.0f));
         })
     }
     T_wide_t sum_of = ACROSS_LANES(RUNNING(T_wide_t_v), ADD, TOTAL(RUNNING(T_wide_t_v), sum_of_so_far));
@@ -70,29 +70,29 @@ INLINE void mean_std_norm_row_at(
     LADDER(RUNNING(T_wide_t_v), sum_of_2_so_far);
     if (RUNS(1)) {
         EACH_VECTOR(n, g->N2, {
-            T_wide_t_v product_3;
+            T_wide_t_v value_5;
             if (HELD) {
-                product_3 = RECALL(product_2_held);
+                value_5 = RECALL(value_4_held);
             } else {
                 const T_t_v x_read_3 = READ(T_t_v, x, AT(g->x_at) + n * STRIDE(g->x_per_n), STRIDE(g->x_per_n));
-                product_3 = (WIDEN(T_t_v, x_read_3, 1.0f, 0) * value - product) * (T_wide_t)1.0f;
+                value_5 = ROUNDED_PRODUCT(T_wide_t_v, ROUNDED_PRODUCT(T_wide_t_v, WIDEN(T_t_v, x_read_3, 1.0f, 0), SPLAT(T_wide_t_v, value)) - value_2, SPLAT(T_wide_t_v, (T_wide_t)1.0f));
             }
-            const T_wide_t_v difference_2 = product_3 - centre;
+            const T_wide_t_v difference_2 = value_5 - centre;
             CLIMB_SHARED(RUNNING(T_wide_t_v), sum_of_2_so_far, DUE_TERMS(T_wide_t_v, ADD, difference_2 * difference_2, (T_wide_t)0.0f));
         })
     }
     T_wide_t sum_of_2 = ACROSS_LANES(RUNNING(T_wide_t_v), ADD, TOTAL(RUNNING(T_wide_t_v), sum_of_2_so_far));
     COMBINE(T_wide_t, ADD, sum_of_2, 1, 1);
-    const T_wide_t variance = sum_of_2 / SCALAR(T_wide_t, g->N) + SCALAR(T_wide_t, g->eps) * value_2 * value_2;
-    const truth value_3 = RUNS(2) && (!IS(T_t, f16) && (variance < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) || variance == (T_wide_t)INFINITY || isnan(variance)));
-    const T_derived2_t gain = value_3 ? CONVERT(T_derived2_t, T_wide_t, variance < (T_wide_t)1.0f ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f) : IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f, 1.0f, 0) : (T_derived2_t)1;
-    const T_wide_t value_4 = CAST(T_wide_t, gain);
+    const T_wide_t variance = MULTIPLY_ADD(T_wide_t, SCALAR(T_wide_t, g->eps) * value_3, value_3, sum_of_2 / SCALAR(T_wide_t, g->N));
+    const truth value_6 = RUNS(2) && (!IS(T_t, f16) && (variance < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) || variance == (T_wide_t)INFINITY || isnan(variance)));
+    const T_derived2_t gain = value_6 ? CONVERT(T_derived2_t, T_wide_t, variance < (T_wide_t)1.0f ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f) : IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f, 1.0f, 0) : (T_derived2_t)1;
+    const T_wide_t value_7 = CAST(T_wide_t, gain);
     T_wide_t chosen_2;
-    if (value_3) {
+    if (value_6) {
         LADDER(T_wide_t, sum_of_3_so_far);
         for (ix n2 = 0; n2 < g->N2; n2++) {
             const T_t x_read_4 = ELEMENT(T_t, x, AT(g->x_at) + n2 * g->x_per_n);
-            CLIMB(T_wide_t, sum_of_3_so_far, (WIDEN(T_t, x_read_4, 1.0f, 0) * value - product) * value_4);
+            CLIMB(T_wide_t, sum_of_3_so_far, ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, WIDEN(T_t, x_read_4, 1.0f, 0), value) - value_2, value_7));
         }
         T_wide_t sum_of_3 = TOTAL(T_wide_t, sum_of_3_so_far);
         chosen_2 = sum_of_3;
@@ -100,15 +100,17 @@ INLINE void mean_std_norm_row_at(
         chosen_2 = (T_wide_t)0.0f;
     }
     const T_wide_t centre_2 = chosen_2 / SCALAR(T_wide_t, g->N);
-    const T_wide_t centre_3 = value_3 ? centre_2 : centre;
+    const T_wide_t centre_3 = value_6 ? centre_2 : centre;
     T_wide_t variance_2;
-    if (value_3) {
+    if (value_6) {
+        const T_derived2_t unit_2 = MUL(T_derived2_t, chosen, gain);
+        const T_wide_t value_8 = CAST(T_wide_t, unit_2);
         T_wide_t chosen_3;
-        if (value_3) {
+        if (value_6) {
             LADDER(T_wide_t, sum_of_4_so_far);
             for (ix n2 = 0; n2 < g->N2; n2++) {
                 const T_t x_read_5 = ELEMENT(T_t, x, AT(g->x_at) + n2 * g->x_per_n);
-                const T_wide_t difference_3 = (WIDEN(T_t, x_read_5, 1.0f, 0) * value - product) * value_4 - centre_2;
+                const T_wide_t difference_3 = ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, WIDEN(T_t, x_read_5, 1.0f, 0), value) - value_2, value_7) - centre_2;
                 CLIMB(T_wide_t, sum_of_4_so_far, difference_3 * difference_3);
             }
             T_wide_t sum_of_4 = TOTAL(T_wide_t, sum_of_4_so_far);
@@ -116,9 +118,7 @@ INLINE void mean_std_norm_row_at(
         } else {
             chosen_3 = (T_wide_t)0.0f;
         }
-        const T_derived2_t unit_2 = MUL(T_derived2_t, chosen, gain);
-        const T_wide_t value_5 = CAST(T_wide_t, unit_2);
-        const T_wide_t new_variance = chosen_3 / SCALAR(T_wide_t, g->N) + SCALAR(T_wide_t, g->eps) * value_5 * value_5;
+        const T_wide_t new_variance = MULTIPLY_ADD(T_wide_t, SCALAR(T_wide_t, g->eps) * value_8, value_8, chosen_3 / SCALAR(T_wide_t, g->N));
         variance_2 = new_variance;
     } else {
         variance_2 = variance;
@@ -132,10 +132,10 @@ INLINE void mean_std_norm_row_at(
                 difference_4 = RECALL(difference_held);
             } else {
                 const T_t_v x_read_6 = READ(T_t_v, x, AT(g->x_at) + n * STRIDE(g->x_per_n), STRIDE(g->x_per_n));
-                difference_4 = WIDEN(T_t_v, x_read_6, 1.0f, 0) * value - product;
+                difference_4 = ROUNDED_PRODUCT(T_wide_t_v, WIDEN(T_t_v, x_read_6, 1.0f, 0), SPLAT(T_wide_t_v, value)) - value_2;
             }
-            const T_wide_t_v normal = (difference_4 * value_4 - centre_3) * rsqrt_of;
-            if (due) WRITE(T_t_v, y, AT(g->y_at) + n * STRIDE(g->y_per_n), STRIDE(g->y_per_n), CONVERT(T_t_v, T_wide_t_v, normal * (T_wide_t)1.0f + (T_wide_t)0.0f, 1.0f, 0));
+            const T_wide_t_v normal = (ROUNDED_PRODUCT(T_wide_t_v, difference_4, SPLAT(T_wide_t_v, value_7)) - centre_3) * rsqrt_of;
+            if (due) WRITE(T_t_v, y, AT(g->y_at) + n * STRIDE(g->y_per_n), STRIDE(g->y_per_n), CONVERT(T_t_v, T_wide_t_v, MULTIPLY_ADD(T_wide_t_v, normal, SPLAT(T_wide_t_v, (T_wide_t)1.0f), SPLAT(T_wide_t_v, (T_wide_t)0.0f)), 1.0f, 0));
         })
     }
 }
@@ -240,24 +240,24 @@ INLINE void mean_std_norm_column_at(
     const Point p, const int live, const bool interior, const Team team
 ) {
     HOLD(T_wide_t_v, difference_held);
-    HOLD(T_wide_t_v, product_2_held);
+    HOLD(T_wide_t_v, value_4_held);
     const T_t_v x_read = READ_WHEN(T_t_v, x, AT(g->x_at), STEP_OF(g->x_at), g->zero_below_N != 0);
     const T_wide_t_v origin = g->zero_below_N != 0 ? WIDEN(T_t_v, x_read, 1.0f, 0) : SPLAT(T_wide_t_v, (T_wide_t)0.0f);
     const T_derived2_t_v chosen = SELECT(T_derived2_t_v, SPLAT(truth_v, !IS(T_t, f16)) & MASK(T_wide_t_v, (T_wide_t)1.0f / (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) < ABS(T_wide_t_v, origin)), SPLAT(T_derived2_t_v, CONVERT(T_derived2_t, T_wide_t, (T_wide_t)0.5f, 1.0f, 0)), SPLAT(T_derived2_t_v, (T_derived2_t)1));
     const T_wide_t_v value = CAST(T_wide_t_v, chosen);
-    const T_wide_t_v product = origin * value;
+    const T_wide_t_v value_2 = ROUNDED_PRODUCT(T_wide_t_v, origin, value);
     const T_derived2_t_v unit = MUL(T_derived2_t_v, chosen, SPLAT(T_derived2_t_v, (T_derived2_t)1));
-    const T_wide_t_v value_2 = CAST(T_wide_t_v, unit);
+    const T_wide_t_v value_3 = CAST(T_wide_t_v, unit);
     // Pass 1: sum_of.
     LADDER(T_wide_t_v, sum_of_so_far);
     if (RUNS(0)) {
         EACH_STEP(n, g->N2, {
             const T_t_v x_read_2 = READ(T_t_v, x, AT(g->x_at) + n * g->x_per_n, STEP_OF(g->x_at));
-            const T_wide_t_v difference = WIDEN(T_t_v, x_read_2, 1.0f, 0) * value - product;
+            const T_wide_t_v difference = ROUNDED_PRODUCT(T_wide_t_v, WIDEN(T_t_v, x_read_2, 1.0f, 0), value) - value_2;
             if (HELD) KEEP(difference_held, difference);
-            const T_wide_t_v product_2 = difference * (T_wide_t)1.0f;
-            if (HELD) KEEP(product_2_held, product_2);
-            CLIMB_SHARED(T_wide_t_v, sum_of_so_far, due ? product_2 : SPLAT(T_wide_t_v, (T_wide_t)0.0f));
+            const T_wide_t_v value_4 = ROUNDED_PRODUCT(T_wide_t_v, difference, SPLAT(T_wide_t_v, (T_wide_t)1.0f));
+            if (HELD) KEEP(value_4_held, value_4);
+            CLIMB_SHARED(T_wide_t_v, sum_of_so_far, due ? value_4 : SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         })
     }
     T_wide_t_v sum_of = TOTAL(T_wide_t_v, sum_of_so_far);
@@ -267,54 +267,54 @@ INLINE void mean_std_norm_column_at(
     LADDER(T_wide_t_v, sum_of_2_so_far);
     if (RUNS(1)) {
         EACH_STEP(n, g->N2, {
-            T_wide_t_v product_3;
+            T_wide_t_v value_5;
             if (HELD) {
-                product_3 = RECALL(product_2_held);
+                value_5 = RECALL(value_4_held);
             } else {
                 const T_t_v x_read_3 = READ(T_t_v, x, AT(g->x_at) + n * g->x_per_n, STEP_OF(g->x_at));
-                product_3 = (WIDEN(T_t_v, x_read_3, 1.0f, 0) * value - product) * (T_wide_t)1.0f;
+                value_5 = ROUNDED_PRODUCT(T_wide_t_v, ROUNDED_PRODUCT(T_wide_t_v, WIDEN(T_t_v, x_read_3, 1.0f, 0), value) - value_2, SPLAT(T_wide_t_v, (T_wide_t)1.0f));
             }
-            const T_wide_t_v difference_2 = product_3 - centre;
+            const T_wide_t_v difference_2 = value_5 - centre;
             CLIMB_SHARED(T_wide_t_v, sum_of_2_so_far, due ? difference_2 * difference_2 : SPLAT(T_wide_t_v, (T_wide_t)0.0f));
         })
     }
     T_wide_t_v sum_of_2 = TOTAL(T_wide_t_v, sum_of_2_so_far);
     COMBINE(T_wide_t_v, ADD, sum_of_2, 1, 1);
-    const T_wide_t_v variance = sum_of_2 / SCALAR(T_wide_t, g->N) + SCALAR(T_wide_t, g->eps) * value_2 * value_2;
-    const truth_v value_3 = SPLAT(truth_v, RUNS(2)) & (SPLAT(truth_v, !IS(T_t, f16)) & ((MASK(T_wide_t_v, variance < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30))) | MASK(T_wide_t_v, variance == (T_wide_t)INFINITY)) | MASK(T_wide_t_v, isnan(variance))));
+    const T_wide_t_v variance = MULTIPLY_ADD(T_wide_t_v, SCALAR(T_wide_t, g->eps) * value_3, value_3, sum_of_2 / SCALAR(T_wide_t, g->N));
+    const truth_v value_6 = SPLAT(truth_v, RUNS(2)) & (SPLAT(truth_v, !IS(T_t, f16)) & ((MASK(T_wide_t_v, variance < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30))) | MASK(T_wide_t_v, variance == (T_wide_t)INFINITY)) | MASK(T_wide_t_v, isnan(variance))));
     T_derived2_t_v gain = SPLAT(T_derived2_t_v, (T_derived2_t)1);
-    if (ANY(value_3)) gain = SELECT(T_derived2_t_v, value_3, CONVERT(T_derived2_t_v, T_wide_t_v, SELECT(T_wide_t_v, MASK(T_wide_t_v, variance < (T_wide_t)1.0f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f)), 1.0f, 0), gain);
-    const T_wide_t_v value_4 = CAST(T_wide_t_v, gain);
+    if (ANY(value_6)) gain = SELECT(T_derived2_t_v, value_6, CONVERT(T_derived2_t_v, T_wide_t_v, SELECT(T_wide_t_v, MASK(T_wide_t_v, variance < (T_wide_t)1.0f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f)), 1.0f, 0), gain);
+    const T_wide_t_v value_7 = CAST(T_wide_t_v, gain);
     T_wide_t_v chosen_2 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
-    if (ANY(value_3)) {
+    if (ANY(value_6)) {
         LADDER(T_wide_t_v, sum_of_3_so_far);
         for (ix n2 = 0; n2 < g->N2; n2++) {
             const T_t_v x_read_4 = READ(T_t_v, x, AT(g->x_at) + n2 * g->x_per_n, STEP_OF(g->x_at));
-            CLIMB(T_wide_t_v, sum_of_3_so_far, (WIDEN(T_t_v, x_read_4, 1.0f, 0) * value - product) * value_4);
+            CLIMB(T_wide_t_v, sum_of_3_so_far, ROUNDED_PRODUCT(T_wide_t_v, ROUNDED_PRODUCT(T_wide_t_v, WIDEN(T_t_v, x_read_4, 1.0f, 0), value) - value_2, value_7));
         }
         T_wide_t_v sum_of_3 = TOTAL(T_wide_t_v, sum_of_3_so_far);
-        chosen_2 = SELECT(T_wide_t_v, value_3, sum_of_3, chosen_2);
+        chosen_2 = SELECT(T_wide_t_v, value_6, sum_of_3, chosen_2);
     }
     const T_wide_t_v centre_2 = chosen_2 / SCALAR(T_wide_t, g->N);
     T_wide_t_v centre_3 = centre;
-    if (ANY(value_3)) centre_3 = SELECT(T_wide_t_v, value_3, centre_2, centre_3);
+    if (ANY(value_6)) centre_3 = SELECT(T_wide_t_v, value_6, centre_2, centre_3);
     T_wide_t_v variance_2 = variance;
-    if (ANY(value_3)) {
+    if (ANY(value_6)) {
+        const T_derived2_t_v unit_2 = MUL(T_derived2_t_v, chosen, gain);
+        const T_wide_t_v value_8 = CAST(T_wide_t_v, unit_2);
         T_wide_t_v chosen_3 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
-        if (ANY(value_3)) {
+        if (ANY(value_6)) {
             LADDER(T_wide_t_v, sum_of_4_so_far);
             for (ix n2 = 0; n2 < g->N2; n2++) {
                 const T_t_v x_read_5 = READ(T_t_v, x, AT(g->x_at) + n2 * g->x_per_n, STEP_OF(g->x_at));
-                const T_wide_t_v difference_3 = (WIDEN(T_t_v, x_read_5, 1.0f, 0) * value - product) * value_4 - centre_2;
+                const T_wide_t_v difference_3 = ROUNDED_PRODUCT(T_wide_t_v, ROUNDED_PRODUCT(T_wide_t_v, WIDEN(T_t_v, x_read_5, 1.0f, 0), value) - value_2, value_7) - centre_2;
                 CLIMB(T_wide_t_v, sum_of_4_so_far, difference_3 * difference_3);
             }
             T_wide_t_v sum_of_4 = TOTAL(T_wide_t_v, sum_of_4_so_far);
-            chosen_3 = SELECT(T_wide_t_v, value_3, sum_of_4, chosen_3);
+            chosen_3 = SELECT(T_wide_t_v, value_6, sum_of_4, chosen_3);
         }
-        const T_derived2_t_v unit_2 = MUL(T_derived2_t_v, chosen, gain);
-        const T_wide_t_v value_5 = CAST(T_wide_t_v, unit_2);
-        const T_wide_t_v new_variance = chosen_3 / SCALAR(T_wide_t, g->N) + SCALAR(T_wide_t, g->eps) * value_5 * value_5;
-        variance_2 = SELECT(T_wide_t_v, value_3, new_variance, variance_2);
+        const T_wide_t_v new_variance = MULTIPLY_ADD(T_wide_t_v, SCALAR(T_wide_t, g->eps) * value_8, value_8, chosen_3 / SCALAR(T_wide_t, g->N));
+        variance_2 = SELECT(T_wide_t_v, value_6, new_variance, variance_2);
     }
     const T_wide_t_v rsqrt_of = RSQRT(T_wide_t_v, variance_2);
     // The results.
@@ -325,10 +325,10 @@ INLINE void mean_std_norm_column_at(
                 difference_4 = RECALL(difference_held);
             } else {
                 const T_t_v x_read_6 = READ(T_t_v, x, AT(g->x_at) + n * g->x_per_n, STEP_OF(g->x_at));
-                difference_4 = WIDEN(T_t_v, x_read_6, 1.0f, 0) * value - product;
+                difference_4 = ROUNDED_PRODUCT(T_wide_t_v, WIDEN(T_t_v, x_read_6, 1.0f, 0), value) - value_2;
             }
-            const T_wide_t_v normal = (difference_4 * value_4 - centre_3) * rsqrt_of;
-            if (due) WRITE(T_t_v, y, AT(g->y_at) + n * g->y_per_n, STEP_OF(g->y_at), CONVERT(T_t_v, T_wide_t_v, normal * (T_wide_t)1.0f + (T_wide_t)0.0f, 1.0f, 0));
+            const T_wide_t_v normal = (ROUNDED_PRODUCT(T_wide_t_v, difference_4, value_7) - centre_3) * rsqrt_of;
+            if (due) WRITE(T_t_v, y, AT(g->y_at) + n * g->y_per_n, STEP_OF(g->y_at), CONVERT(T_t_v, T_wide_t_v, MULTIPLY_ADD(T_wide_t_v, normal, SPLAT(T_wide_t_v, (T_wide_t)1.0f), SPLAT(T_wide_t_v, (T_wide_t)0.0f)), 1.0f, 0));
         })
     }
 }
@@ -420,7 +420,7 @@ ENTRY(mean_std_norm_column)(GEOMETRY_PARAMETER, __global const T_t *restrict x, 
 #define T_derived2_t_v LANES(T_derived2_t)
 
 typedef struct __attribute__((aligned(8))) {
-    Slot N, eps;
+    Slot eps, N;
     Nest nest;
     Form y_at, x_at, x_at_2;
     Reach x_reach, y_reach;
@@ -441,33 +441,33 @@ INLINE void mean_std_norm_general_at(
     }
     const T_derived2_t chosen = !IS(T_t, f16) && (T_wide_t)1.0f / (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) < ABS(T_wide_t, origin) ? CONVERT(T_derived2_t, T_wide_t, (T_wide_t)0.5f, 1.0f, 0) : (T_derived2_t)1;
     const T_wide_t value = CAST(T_wide_t, chosen);
-    const T_wide_t product = origin * value;
+    const T_wide_t value_2 = ROUNDED_PRODUCT(T_wide_t, origin, value);
+    const T_derived2_t unit = MUL(T_derived2_t, chosen, (T_derived2_t)1);
+    const T_wide_t value_3 = CAST(T_wide_t, unit);
     LADDER(T_wide_t, sum_of_so_far);
     for (ix k = 0; k < g->N2; k++) {
         const T_t x_read_2 = ELEMENT(T_t, x, AT(g->x_at_2) + k * g->x_per_n);
-        CLIMB(T_wide_t, sum_of_so_far, (WIDEN(T_t, x_read_2, 1.0f, 0) * value - product) * (T_wide_t)1.0f);
+        CLIMB(T_wide_t, sum_of_so_far, ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, WIDEN(T_t, x_read_2, 1.0f, 0), value) - value_2, (T_wide_t)1.0f));
     }
     T_wide_t sum_of = TOTAL(T_wide_t, sum_of_so_far);
     const T_wide_t centre = sum_of / SCALAR(T_wide_t, g->N);
     LADDER(T_wide_t, sum_of_2_so_far);
     for (ix k2 = 0; k2 < g->N2; k2++) {
         const T_t x_read_3 = ELEMENT(T_t, x, AT(g->x_at_2) + k2 * g->x_per_n);
-        const T_wide_t difference = (WIDEN(T_t, x_read_3, 1.0f, 0) * value - product) * (T_wide_t)1.0f - centre;
+        const T_wide_t difference = ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, WIDEN(T_t, x_read_3, 1.0f, 0), value) - value_2, (T_wide_t)1.0f) - centre;
         CLIMB(T_wide_t, sum_of_2_so_far, difference * difference);
     }
     T_wide_t sum_of_2 = TOTAL(T_wide_t, sum_of_2_so_far);
-    const T_derived2_t unit = MUL(T_derived2_t, chosen, (T_derived2_t)1);
-    const T_wide_t value_2 = CAST(T_wide_t, unit);
-    const T_wide_t variance = sum_of_2 / SCALAR(T_wide_t, g->N) + SCALAR(T_wide_t, g->eps) * value_2 * value_2;
-    const truth value_3 = !IS(T_t, f16) && (variance < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) || variance == (T_wide_t)INFINITY || isnan(variance));
-    const T_derived2_t gain = value_3 ? CONVERT(T_derived2_t, T_wide_t, variance < (T_wide_t)1.0f ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f) : IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f, 1.0f, 0) : (T_derived2_t)1;
-    const T_wide_t value_4 = CAST(T_wide_t, gain);
+    const T_wide_t variance = MULTIPLY_ADD(T_wide_t, SCALAR(T_wide_t, g->eps) * value_3, value_3, sum_of_2 / SCALAR(T_wide_t, g->N));
+    const truth value_4 = !IS(T_t, f16) && (variance < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) || variance == (T_wide_t)INFINITY || isnan(variance));
+    const T_derived2_t gain = value_4 ? CONVERT(T_derived2_t, T_wide_t, variance < (T_wide_t)1.0f ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f) : IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f, 1.0f, 0) : (T_derived2_t)1;
+    const T_wide_t value_5 = CAST(T_wide_t, gain);
     T_wide_t chosen_2;
-    if (value_3) {
+    if (value_4) {
         LADDER(T_wide_t, sum_of_3_so_far);
         for (ix k3 = 0; k3 < g->N2; k3++) {
             const T_t x_read_4 = ELEMENT(T_t, x, AT(g->x_at_2) + k3 * g->x_per_n);
-            CLIMB(T_wide_t, sum_of_3_so_far, (WIDEN(T_t, x_read_4, 1.0f, 0) * value - product) * value_4);
+            CLIMB(T_wide_t, sum_of_3_so_far, ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, WIDEN(T_t, x_read_4, 1.0f, 0), value) - value_2, value_5));
         }
         T_wide_t sum_of_3 = TOTAL(T_wide_t, sum_of_3_so_far);
         chosen_2 = sum_of_3;
@@ -475,15 +475,17 @@ INLINE void mean_std_norm_general_at(
         chosen_2 = (T_wide_t)0.0f;
     }
     const T_wide_t centre_2 = chosen_2 / SCALAR(T_wide_t, g->N);
-    const T_wide_t centre_3 = value_3 ? centre_2 : centre;
+    const T_wide_t centre_3 = value_4 ? centre_2 : centre;
     T_wide_t variance_2;
-    if (value_3) {
+    if (value_4) {
+        const T_derived2_t unit_2 = MUL(T_derived2_t, chosen, gain);
+        const T_wide_t value_6 = CAST(T_wide_t, unit_2);
         T_wide_t chosen_3;
-        if (value_3) {
+        if (value_4) {
             LADDER(T_wide_t, sum_of_4_so_far);
             for (ix k4 = 0; k4 < g->N2; k4++) {
                 const T_t x_read_5 = ELEMENT(T_t, x, AT(g->x_at_2) + k4 * g->x_per_n);
-                const T_wide_t difference_2 = (WIDEN(T_t, x_read_5, 1.0f, 0) * value - product) * value_4 - centre_2;
+                const T_wide_t difference_2 = ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, WIDEN(T_t, x_read_5, 1.0f, 0), value) - value_2, value_5) - centre_2;
                 CLIMB(T_wide_t, sum_of_4_so_far, difference_2 * difference_2);
             }
             T_wide_t sum_of_4 = TOTAL(T_wide_t, sum_of_4_so_far);
@@ -491,9 +493,7 @@ INLINE void mean_std_norm_general_at(
         } else {
             chosen_3 = (T_wide_t)0.0f;
         }
-        const T_derived2_t unit_2 = MUL(T_derived2_t, chosen, gain);
-        const T_wide_t value_5 = CAST(T_wide_t, unit_2);
-        const T_wide_t new_variance = chosen_3 / SCALAR(T_wide_t, g->N) + SCALAR(T_wide_t, g->eps) * value_5 * value_5;
+        const T_wide_t new_variance = MULTIPLY_ADD(T_wide_t, SCALAR(T_wide_t, g->eps) * value_6, value_6, chosen_3 / SCALAR(T_wide_t, g->N));
         variance_2 = new_variance;
     } else {
         variance_2 = variance;
@@ -501,8 +501,8 @@ INLINE void mean_std_norm_general_at(
     const T_wide_t rsqrt_of = RSQRT(T_wide_t, variance_2);
     for (ix n = 0; n < g->window_extent_element; n++) {
         const T_t x_read_6 = ELEMENT(T_t, x, AT(g->x_at) + n * g->x_per_n);
-        const T_wide_t normal = ((WIDEN(T_t, x_read_6, 1.0f, 0) * value - product) * value_4 - centre_3) * rsqrt_of;
-        SET(T_t, y, AT(g->y_at) + n * g->y_per_n, CONVERT(T_t, T_wide_t, normal * (T_wide_t)1.0f + (T_wide_t)0.0f, 1.0f, 0));
+        const T_wide_t normal = (ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, WIDEN(T_t, x_read_6, 1.0f, 0), value) - value_2, value_5) - centre_3) * rsqrt_of;
+        SET(T_t, y, AT(g->y_at) + n * g->y_per_n, CONVERT(T_t, T_wide_t, MULTIPLY_ADD(T_wide_t, normal, (T_wide_t)1.0f, (T_wide_t)0.0f), 1.0f, 0));
     }
 }
 #endif

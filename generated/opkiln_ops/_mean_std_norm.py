@@ -76,7 +76,7 @@ def plan(call: Call) -> None:
                     {"BUILD_mean_std_norm_short_rows": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index, "GROUP": 128, "STEP": step, "HELD": held, "STAGED": 1},
                     groups=groups,
                     group_size=128,
-                    geometry=planning.geometry(index, ((planning.WIDE[call.types["T"]], planning.convert(N, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, 1, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, my_interior), *fields)),
+                    geometry=planning.geometry(index, ((planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(N, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, 1, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, my_interior), *fields)),
                     buffers=("x", "y"),
                 )
                 return
@@ -118,7 +118,7 @@ def plan(call: Call) -> None:
                         {"BUILD_mean_std_norm_split_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec, "STEP": step_2, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "SPLIT": 1},
                         groups=groups * parts,
                         group_size=group,
-                        geometry=planning.geometry(index_2, ((planning.WIDE[call.types["T"]], planning.convert(N, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, 1, 1, (parts, phase, planning.at(offsets, 0) // 8)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, my_interior), *fields)),
+                        geometry=planning.geometry(index_2, ((planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(N, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, 1, 1, (parts, phase, planning.at(offsets, 0) // 8)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, my_interior), *fields)),
                         buffers=("x", "y", "$workspace"),
                     )
                 return
@@ -162,7 +162,7 @@ def plan(call: Call) -> None:
                     {"BUILD_mean_std_norm_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_3, "GROUP": group_2, "VEC": vec_2, "STEP": step_3, "TEAM": team_2, "HELD": held, "RAGGED": planning.option(ragged_2), "STREAM": stream, "AHEAD": 0},
                     groups=groups,
                     group_size=group_2,
-                    geometry=planning.geometry(index_3, ((planning.WIDE[call.types["T"]], planning.convert(N, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, my_interior), *fields)),
+                    geometry=planning.geometry(index_3, ((planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(N, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, my_interior), *fields)),
                     buffers=("x", "y"),
                 )
                 return
@@ -202,7 +202,7 @@ def plan(call: Call) -> None:
                         {"BUILD_mean_std_norm_split_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_4, "GROUP": group_3, "VEC": vec_3, "STEP": step_4, "TEAM": team_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "SPLIT": 1},
                         groups=groups * parts,
                         group_size=group_3,
-                        geometry=planning.geometry(index_4, ((planning.WIDE[call.types["T"]], planning.convert(N, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, 1, (parts, phase, planning.at(offsets, 0) // 8)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, my_interior), *fields)),
+                        geometry=planning.geometry(index_4, ((planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(N, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, 1, (parts, phase, planning.at(offsets, 0) // 8)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, my_interior), *fields)),
                         buffers=("x", "y", "$workspace"),
                     )
                 return
@@ -239,7 +239,7 @@ def plan(call: Call) -> None:
                     {"BUILD_mean_std_norm_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_5, "GROUP": group_4, "VEC": vec_4, "STEP": step_5, "TEAM": team_4, "HELD": held_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                     groups=groups,
                     group_size=group_4,
-                    geometry=planning.geometry(index_5, ((planning.WIDE[call.types["T"]], planning.convert(N, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, my_interior), *fields)),
+                    geometry=planning.geometry(index_5, ((planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(N, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, my_interior), *fields)),
                     buffers=("x", "y"),
                 )
                 return
@@ -260,7 +260,7 @@ def plan(call: Call) -> None:
                 {"BUILD_mean_std_norm_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "INDEX": index_6, "GROUP": group_5},
                 groups=planning.ceildiv(planning.tile_count(axes_2, run, 1), group_5),
                 group_size=group_5,
-                geometry=planning.geometry(index_6, ((planning.WIDE[call.types["T"]], planning.convert(N, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes_2, run, 1, (1, 0, 0)), *planning.place_forms(axes_2, extent, forms_2), *planning.place_boxes(axes_2, extent, ()), *fields_2)),
+                geometry=planning.geometry(index_6, ((planning.WIDE[call.types["T"]], planning.convert(eps, planning.WIDE[call.types["T"]])), (planning.WIDE[call.types["T"]], planning.convert(N, planning.WIDE[call.types["T"]])),), (*planning.tiles(axes_2, run, 1, (1, 0, 0)), *planning.place_forms(axes_2, extent, forms_2), *planning.place_boxes(axes_2, extent, ()), *fields_2)),
                 buffers=("x", "y"),
             )
 
@@ -311,8 +311,8 @@ class MeanStdNormOp(Op):
 OP = MeanStdNormOp
 
 DIGESTS = {
-    "_mean_std_norm.cl": "dc7962fd7ea374bb5d6f950c542e8d59813de4ce241e5b4bb15e534a4b04c15c",
-    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
+    "_mean_std_norm.cl": "d9f7ad73472811ac2daa1043cc11deea2559108c80b14eb4b830c934787453ab",
+    "prelude.cl": "2fcee03d4340466234e1b537e4da934018a70c3b07468e98812bd90b37514754",
     "specs/normalisation.op": "99a511d800c854a9f9374ce2e82449608ad3a4773cacb5bd84a940978abeab01",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",

@@ -54,10 +54,7 @@ enum { is_wrap, is_saturate, is_zero, is_half_up, is_half_even, is_identity, is_
 #define T_derived5_t u64
 #endif
 #define T_derived5_t_v LANES(T_derived5_t)
-#if (IS(TYPE_T, i8) && (IS_FLOAT(TYPE_U) || IS_INTEGER(TYPE_U) || IS_QUANTIZED(TYPE_U))) || \
-    (IS(TYPE_T, i16) && (IS_FLOAT(TYPE_U) || IS_INTEGER(TYPE_U) || IS_QUANTIZED(TYPE_U))) || \
-    (IS(TYPE_T, u8) && (IS_FLOAT(TYPE_U) || IS_INTEGER(TYPE_U) || IS_QUANTIZED(TYPE_U))) || \
-    (IS(TYPE_T, u16) && (IS_FLOAT(TYPE_U) || IS_QUANTIZED(TYPE_U)))
+#if (IS(TYPE_T, i8) || IS(TYPE_T, i16) || IS(TYPE_T, u8))
 #define T_derived6_t i32
 #else
 #define T_derived6_t i64
@@ -206,9 +203,9 @@ INLINE U_t_v mul_1_map_at(
         } else {
             const truth_v test_2 = MASK(U_wide_t_v, chosen_7 < (U_wide_t)0);
             const U_derived10_t_v value_7 = CAST(U_derived10_t_v, chosen_7);
-            const U_derived10_t_v product_3 = SCALAR(U_derived10_t, g->alpha) * value_7;
+            const U_derived10_t_v value_8 = ROUNDED_PRODUCT(U_derived10_t_v, SPLAT(U_derived10_t_v, SCALAR(U_derived10_t, g->alpha)), value_7);
             if (OPT_activation == is_leaky_relu) {
-                chosen_22 = SELECT(U_derived10_t_v, test_2, product_3, value_7);
+                chosen_22 = SELECT(U_derived10_t_v, test_2, value_8, value_7);
             } else if (OPT_activation == is_elu) {
                 chosen_22 = SELECT(U_derived10_t_v, test_2, SCALAR(U_derived10_t, g->alpha) * EXPM1(U_derived10_t_v, value_7), value_7);
             } else {
@@ -228,7 +225,7 @@ INLINE U_t_v mul_1_map_at(
                     } else if (OPT_activation == is_gelu) {
                         chosen_22 = (U_derived10_t)0.5f * value_7 * ((U_derived10_t)1.0f + ERF(U_derived10_t_v, REAL(U_derived10_t, 0.7071067811865476) * value_7));
                     } else if (OPT_activation == is_gelu_tanh) {
-                        chosen_22 = value_7 * ((U_derived10_t)1.0f / ((U_derived10_t)1.0f + EXP(U_derived10_t_v, -(REAL(U_derived10_t, 1.5957691216057308) * (value_7 + REAL(U_derived10_t, 0.044715) * value_7 * value_7 * value_7)))));
+                        chosen_22 = value_7 * ((U_derived10_t)1.0f / ((U_derived10_t)1.0f + EXP(U_derived10_t_v, -(REAL(U_derived10_t, 1.5957691216057308) * MULTIPLY_ADD(U_derived10_t_v, REAL(U_derived10_t, 0.044715) * value_7 * value_7, value_7, value_7)))));
                     } else if (OPT_activation == is_hard_swish) {
                         chosen_22 = value_7 * (CAST(U_derived10_t_v, MIN(U_wide_t_v, MAX(U_wide_t_v, ADD(U_wide_t_v, chosen_7, SPLAT(U_wide_t_v, (U_wide_t)3)), SPLAT(U_wide_t_v, (U_wide_t)0)), SPLAT(U_wide_t_v, (U_wide_t)6))) * REAL(U_derived10_t, 0.16666666666666666));
                     } else if (OPT_activation == is_abs) {
@@ -238,7 +235,7 @@ INLINE U_t_v mul_1_map_at(
                     } else if (OPT_activation == is_sqrt) {
                         chosen_22 = SQRT(U_derived10_t_v, value_7);
                     } else {
-                        const U_derived10_t_v chosen_8 = OPT_activation == is_exp ? EXP(U_derived10_t_v, value_7) : OPT_activation == is_log ? LOG(U_derived10_t_v, value_7) : OPT_activation == is_linear ? product_3 + SCALAR(U_derived10_t, g->beta) : value_7;
+                        const U_derived10_t_v chosen_8 = OPT_activation == is_exp ? EXP(U_derived10_t_v, value_7) : OPT_activation == is_log ? LOG(U_derived10_t_v, value_7) : OPT_activation == is_linear ? value_8 + SCALAR(U_derived10_t, g->beta) : value_7;
                         chosen_22 = chosen_8;
                     }
                 }
@@ -428,10 +425,7 @@ ENTRY(mul_1_map)(GEOMETRY_PARAMETER, __global const T_t *restrict a, __global co
 #define T_derived5_t_v LANES(T_derived5_t)
 #define U_wide_t WIDE(TYPE_U)
 #define U_wide_t_v LANES(U_wide_t)
-#if (IS(TYPE_T, i8) && (IS_FLOAT(TYPE_U) || IS_INTEGER(TYPE_U) || IS_QUANTIZED(TYPE_U))) || \
-    (IS(TYPE_T, i16) && (IS_FLOAT(TYPE_U) || IS_INTEGER(TYPE_U) || IS_QUANTIZED(TYPE_U))) || \
-    (IS(TYPE_T, u8) && (IS_FLOAT(TYPE_U) || IS_INTEGER(TYPE_U) || IS_QUANTIZED(TYPE_U))) || \
-    (IS(TYPE_T, u16) && (IS_FLOAT(TYPE_U) || IS_QUANTIZED(TYPE_U)))
+#if (IS(TYPE_T, i8) || IS(TYPE_T, i16) || IS(TYPE_T, u8))
 #define T_derived7_t i32
 #else
 #define T_derived7_t i64
@@ -588,9 +582,9 @@ INLINE void mul_1_general_at(
         } else {
             const truth test_2 = chosen_7 < (U_wide_t)0;
             const U_derived10_t value_7 = CAST(U_derived10_t, chosen_7);
-            const U_derived10_t product_3 = SCALAR(U_derived10_t, g->alpha) * value_7;
+            const U_derived10_t value_8 = ROUNDED_PRODUCT(U_derived10_t, SCALAR(U_derived10_t, g->alpha), value_7);
             if (OPT_activation == is_leaky_relu) {
-                chosen_22 = test_2 ? product_3 : value_7;
+                chosen_22 = test_2 ? value_8 : value_7;
             } else if (OPT_activation == is_elu) {
                 chosen_22 = test_2 ? SCALAR(U_derived10_t, g->alpha) * EXPM1(U_derived10_t, value_7) : value_7;
             } else {
@@ -610,7 +604,7 @@ INLINE void mul_1_general_at(
                     } else if (OPT_activation == is_gelu) {
                         chosen_22 = (U_derived10_t)0.5f * value_7 * ((U_derived10_t)1.0f + ERF(U_derived10_t, REAL(U_derived10_t, 0.7071067811865476) * value_7));
                     } else if (OPT_activation == is_gelu_tanh) {
-                        chosen_22 = value_7 * ((U_derived10_t)1.0f / ((U_derived10_t)1.0f + EXP(U_derived10_t, -(REAL(U_derived10_t, 1.5957691216057308) * (value_7 + REAL(U_derived10_t, 0.044715) * value_7 * value_7 * value_7)))));
+                        chosen_22 = value_7 * ((U_derived10_t)1.0f / ((U_derived10_t)1.0f + EXP(U_derived10_t, -(REAL(U_derived10_t, 1.5957691216057308) * MULTIPLY_ADD(U_derived10_t, REAL(U_derived10_t, 0.044715) * value_7 * value_7, value_7, value_7)))));
                     } else if (OPT_activation == is_hard_swish) {
                         chosen_22 = value_7 * (CAST(U_derived10_t, MIN(U_wide_t, MAX(U_wide_t, ADD(U_wide_t, chosen_7, (U_wide_t)3), (U_wide_t)0), (U_wide_t)6)) * REAL(U_derived10_t, 0.16666666666666666));
                     } else if (OPT_activation == is_abs) {
@@ -620,7 +614,7 @@ INLINE void mul_1_general_at(
                     } else if (OPT_activation == is_sqrt) {
                         chosen_22 = SQRT(U_derived10_t, value_7);
                     } else {
-                        const U_derived10_t chosen_8 = OPT_activation == is_exp ? EXP(U_derived10_t, value_7) : OPT_activation == is_log ? LOG(U_derived10_t, value_7) : OPT_activation == is_linear ? product_3 + SCALAR(U_derived10_t, g->beta) : value_7;
+                        const U_derived10_t chosen_8 = OPT_activation == is_exp ? EXP(U_derived10_t, value_7) : OPT_activation == is_log ? LOG(U_derived10_t, value_7) : OPT_activation == is_linear ? value_8 + SCALAR(U_derived10_t, g->beta) : value_7;
                         chosen_22 = chosen_8;
                     }
                 }
@@ -1151,24 +1145,24 @@ INLINE U_t_v mul_2_map_at(
     const T_wide_t_v b_value = WIDEN(T_t_v, b_read, SCALAR(f32, g->b_scale), SCALAR(i32, g->b_zero_point));
     T_derived3_t_v chosen_3;
     if (IS_INTEGER(U_t)) {
-        chosen_3 = CONVERT(T_derived3_t_v, U_wide_t_v, MUL(U_wide_t_v, WIDEN(U_derived5_t_v, CONVERT(U_derived5_t_v, T_wide_t_v, a_value, 1.0f, 0), 1.0f, 0), WIDEN(U_derived5_t_v, CONVERT(U_derived5_t_v, T_wide_t_v, b_value, 1.0f, 0), 1.0f, 0)), 1.0f, 0);
+        chosen_3 = CONVERT(T_derived3_t_v, U_wide_t_v, ROUNDED_PRODUCT(U_wide_t_v, WIDEN(U_derived5_t_v, CONVERT(U_derived5_t_v, T_wide_t_v, a_value, 1.0f, 0), 1.0f, 0), WIDEN(U_derived5_t_v, CONVERT(U_derived5_t_v, T_wide_t_v, b_value, 1.0f, 0), 1.0f, 0)), 1.0f, 0);
     } else {
         const T_derived6_t_v value = CONVERT(T_derived6_t_v, T_wide_t_v, a_value, 1.0f, 0);
         const T_derived6_t_v value_2 = CONVERT(T_derived6_t_v, T_wide_t_v, b_value, 1.0f, 0);
-        const T_derived6_t_v product = MUL(T_derived6_t_v, value, value_2);
-        const T_derived7_t_v value_3 = CAST(T_derived7_t_v, product);
+        const T_derived6_t_v value_3 = ROUNDED_PRODUCT(T_derived6_t_v, value, value_2);
+        const T_derived7_t_v value_4 = CAST(T_derived7_t_v, value_3);
         T_derived7_t_v chosen_2;
         if (g->host != 0) {
-            chosen_2 = value_3;
+            chosen_2 = value_4;
         } else {
-            const T_derived6_t_v abs_of = ABS(T_derived6_t_v, product);
+            const T_derived6_t_v abs_of = ABS(T_derived6_t_v, value_3);
             const truth_v test = SPLAT(truth_v, !IS(T_derived8_t, f16)) & (MASK(T_derived6_t_v, abs_of < (IS(T_derived8_t, f64) ? CONVERT(T_derived6_t, T_derived7_t, REAL(T_derived7_t, 1e-290), 1.0f, 0) : CONVERT(T_derived6_t, T_derived7_t, REAL(T_derived7_t, 1e-30), 1.0f, 0))) | MASK(T_derived7_t_v, CAST(T_derived7_t_v, abs_of) == (T_derived7_t)INFINITY));
-            T_derived7_t_v chosen = value_3 * SCALAR(T_derived7_t, g->scale);
+            T_derived7_t_v chosen = ROUNDED_PRODUCT(T_derived7_t_v, value_4, SPLAT(T_derived7_t_v, SCALAR(T_derived7_t, g->scale)));
             if (ANY(test)) {
                 const truth_v test_2 = MASK(T_derived6_t_v, ABS(T_derived6_t_v, value) < ABS(T_derived6_t_v, value_2));
                 const T_derived6_t_v small = SELECT(T_derived6_t_v, test_2, value, value_2);
                 const T_derived6_t_v large = SELECT(T_derived6_t_v, test_2, value_2, value);
-                chosen = SELECT(T_derived7_t_v, test, CAST(T_derived7_t_v, small) * SCALAR(T_derived7_t, g->scale) * CAST(T_derived7_t_v, large), chosen);
+                chosen = SELECT(T_derived7_t_v, test, ROUNDED_PRODUCT(T_derived7_t_v, CAST(T_derived7_t_v, small) * SCALAR(T_derived7_t, g->scale), CAST(T_derived7_t_v, large)), chosen);
             }
             chosen_2 = chosen;
         }
@@ -1176,56 +1170,56 @@ INLINE U_t_v mul_2_map_at(
     }
     T_derived3_t_v chosen_21;
     if (IS_INTEGER(U_t)) {
-        const T_derived3_t_v value_4 = CONVERT(T_derived3_t_v, U_wide_t_v, WIDEN(U_derived5_t_v, CONVERT(U_derived5_t_v, T_derived3_t_v, chosen_3, 1.0f, 0), 1.0f, 0), 1.0f, 0);
+        const T_derived3_t_v value_5 = CONVERT(T_derived3_t_v, U_wide_t_v, WIDEN(U_derived5_t_v, CONVERT(U_derived5_t_v, T_derived3_t_v, chosen_3, 1.0f, 0), 1.0f, 0), 1.0f, 0);
         if (OPT_activation == is_relu) {
-            chosen_21 = MAX(T_derived3_t_v, value_4, SPLAT(T_derived3_t_v, (T_derived3_t)0));
+            chosen_21 = MAX(T_derived3_t_v, value_5, SPLAT(T_derived3_t_v, (T_derived3_t)0));
         } else if (OPT_activation == is_clip) {
-            const T_derived3_t_v clipped = MIN(T_derived3_t_v, MAX(T_derived3_t_v, value_4, SPLAT(T_derived3_t_v, CONVERT(T_derived3_t, U_wide_t, WIDEN(U_derived9_t, SATURATE(U_derived9_t, U_derived10_t, SCALAR(U_derived10_t, g->alpha), 1.0f, 0), 1.0f, 0), 1.0f, 0))), SPLAT(T_derived3_t_v, CONVERT(T_derived3_t, U_wide_t, WIDEN(U_derived9_t, SATURATE(U_derived9_t, U_derived10_t, SCALAR(U_derived10_t, g->beta), 1.0f, 0), 1.0f, 0), 1.0f, 0)));
+            const T_derived3_t_v clipped = MIN(T_derived3_t_v, MAX(T_derived3_t_v, value_5, SPLAT(T_derived3_t_v, CONVERT(T_derived3_t, U_wide_t, WIDEN(U_derived9_t, SATURATE(U_derived9_t, U_derived10_t, SCALAR(U_derived10_t, g->alpha), 1.0f, 0), 1.0f, 0), 1.0f, 0))), SPLAT(T_derived3_t_v, CONVERT(T_derived3_t, U_wide_t, WIDEN(U_derived9_t, SATURATE(U_derived9_t, U_derived10_t, SCALAR(U_derived10_t, g->beta), 1.0f, 0), 1.0f, 0), 1.0f, 0)));
             chosen_21 = clipped;
         } else {
-            chosen_21 = value_4;
+            chosen_21 = value_5;
         }
     } else {
-        const T_derived11_t_v value_5 = CAST(T_derived11_t_v, MAX(T_derived3_t_v, chosen_3, SPLAT(T_derived3_t_v, (T_derived3_t)0)));
+        const T_derived11_t_v value_6 = CAST(T_derived11_t_v, MAX(T_derived3_t_v, chosen_3, SPLAT(T_derived3_t_v, (T_derived3_t)0)));
         T_derived11_t_v chosen_20;
         if (OPT_activation == is_relu) {
-            chosen_20 = value_5;
+            chosen_20 = value_6;
         } else {
             const truth_v test_3 = MASK(T_derived3_t_v, chosen_3 < (T_derived3_t)0);
-            const T_derived11_t_v value_6 = CAST(T_derived11_t_v, chosen_3);
-            const T_derived11_t_v product_2 = SCALAR(T_derived11_t, g->alpha_2) * value_6;
+            const T_derived11_t_v value_7 = CAST(T_derived11_t_v, chosen_3);
+            const T_derived11_t_v value_8 = ROUNDED_PRODUCT(T_derived11_t_v, SPLAT(T_derived11_t_v, SCALAR(T_derived11_t, g->alpha_2)), value_7);
             if (OPT_activation == is_leaky_relu) {
-                chosen_20 = SELECT(T_derived11_t_v, test_3, product_2, value_6);
+                chosen_20 = SELECT(T_derived11_t_v, test_3, value_8, value_7);
             } else if (OPT_activation == is_elu) {
-                chosen_20 = SELECT(T_derived11_t_v, test_3, SCALAR(T_derived11_t, g->alpha_2) * EXPM1(T_derived11_t_v, value_6), value_6);
+                chosen_20 = SELECT(T_derived11_t_v, test_3, SCALAR(T_derived11_t, g->alpha_2) * EXPM1(T_derived11_t_v, value_7), value_7);
             } else {
                 const T_derived3_t_v abs_of_2 = ABS(T_derived3_t_v, chosen_3);
                 if (OPT_activation == is_softplus) {
-                    chosen_20 = value_5 + LOG1P(T_derived11_t_v, EXP(T_derived11_t_v, CAST(T_derived11_t_v, NEG(T_derived3_t_v, abs_of_2))));
+                    chosen_20 = value_6 + LOG1P(T_derived11_t_v, EXP(T_derived11_t_v, CAST(T_derived11_t_v, NEG(T_derived3_t_v, abs_of_2))));
                 } else if (OPT_activation == is_clip) {
-                    chosen_20 = MIN(T_derived11_t_v, MAX(T_derived11_t_v, value_6, SPLAT(T_derived11_t_v, SCALAR(T_derived11_t, g->alpha_2))), SPLAT(T_derived11_t_v, SCALAR(T_derived11_t, g->beta_2)));
+                    chosen_20 = MIN(T_derived11_t_v, MAX(T_derived11_t_v, value_7, SPLAT(T_derived11_t_v, SCALAR(T_derived11_t, g->alpha_2))), SPLAT(T_derived11_t_v, SCALAR(T_derived11_t, g->beta_2)));
                 } else {
                     const T_derived11_t_v ratio = (T_derived11_t)1.0f / ((T_derived11_t)1.0f + EXP(T_derived11_t_v, CAST(T_derived11_t_v, NEG(T_derived3_t_v, chosen_3))));
                     if (OPT_activation == is_sigmoid) {
                         chosen_20 = ratio;
                     } else if (OPT_activation == is_tanh) {
-                        chosen_20 = TANH(T_derived11_t_v, value_6);
+                        chosen_20 = TANH(T_derived11_t_v, value_7);
                     } else if (OPT_activation == is_silu) {
-                        chosen_20 = value_6 * ratio;
+                        chosen_20 = value_7 * ratio;
                     } else if (OPT_activation == is_gelu) {
-                        chosen_20 = (T_derived11_t)0.5f * value_6 * ((T_derived11_t)1.0f + ERF(T_derived11_t_v, REAL(T_derived11_t, 0.7071067811865476) * value_6));
+                        chosen_20 = (T_derived11_t)0.5f * value_7 * ((T_derived11_t)1.0f + ERF(T_derived11_t_v, REAL(T_derived11_t, 0.7071067811865476) * value_7));
                     } else if (OPT_activation == is_gelu_tanh) {
-                        chosen_20 = value_6 * ((T_derived11_t)1.0f / ((T_derived11_t)1.0f + EXP(T_derived11_t_v, -(REAL(T_derived11_t, 1.5957691216057308) * (value_6 + REAL(T_derived11_t, 0.044715) * value_6 * value_6 * value_6)))));
+                        chosen_20 = value_7 * ((T_derived11_t)1.0f / ((T_derived11_t)1.0f + EXP(T_derived11_t_v, -(REAL(T_derived11_t, 1.5957691216057308) * MULTIPLY_ADD(T_derived11_t_v, REAL(T_derived11_t, 0.044715) * value_7 * value_7, value_7, value_7)))));
                     } else if (OPT_activation == is_hard_swish) {
-                        chosen_20 = value_6 * (CAST(T_derived11_t_v, MIN(T_derived3_t_v, MAX(T_derived3_t_v, ADD(T_derived3_t_v, chosen_3, SPLAT(T_derived3_t_v, (T_derived3_t)3)), SPLAT(T_derived3_t_v, (T_derived3_t)0)), SPLAT(T_derived3_t_v, (T_derived3_t)6))) * REAL(T_derived11_t, 0.16666666666666666));
+                        chosen_20 = value_7 * (CAST(T_derived11_t_v, MIN(T_derived3_t_v, MAX(T_derived3_t_v, ADD(T_derived3_t_v, chosen_3, SPLAT(T_derived3_t_v, (T_derived3_t)3)), SPLAT(T_derived3_t_v, (T_derived3_t)0)), SPLAT(T_derived3_t_v, (T_derived3_t)6))) * REAL(T_derived11_t, 0.16666666666666666));
                     } else if (OPT_activation == is_abs) {
                         chosen_20 = CAST(T_derived11_t_v, abs_of_2);
                     } else if (OPT_activation == is_square) {
                         chosen_20 = CAST(T_derived11_t_v, MUL(T_derived3_t_v, chosen_3, chosen_3));
                     } else if (OPT_activation == is_sqrt) {
-                        chosen_20 = SQRT(T_derived11_t_v, value_6);
+                        chosen_20 = SQRT(T_derived11_t_v, value_7);
                     } else {
-                        const T_derived11_t_v chosen_6 = OPT_activation == is_exp ? EXP(T_derived11_t_v, value_6) : OPT_activation == is_log ? LOG(T_derived11_t_v, value_6) : OPT_activation == is_linear ? product_2 + SCALAR(T_derived11_t, g->beta_2) : value_6;
+                        const T_derived11_t_v chosen_6 = OPT_activation == is_exp ? EXP(T_derived11_t_v, value_7) : OPT_activation == is_log ? LOG(T_derived11_t_v, value_7) : OPT_activation == is_linear ? value_8 + SCALAR(T_derived11_t, g->beta_2) : value_7;
                         chosen_20 = chosen_6;
                     }
                 }
@@ -1881,81 +1875,81 @@ INLINE void mul_2_general_at(
     const T_wide_t b_value = WIDEN(T_t, b_read, SCALAR(f32, g->b_scale), SCALAR(i32, g->b_zero_point));
     T_derived3_t chosen_3;
     if (IS_INTEGER(U_t)) {
-        chosen_3 = CONVERT(T_derived3_t, U_wide_t, MUL(U_wide_t, WIDEN(U_derived5_t, CONVERT(U_derived5_t, T_wide_t, a_value, 1.0f, 0), 1.0f, 0), WIDEN(U_derived5_t, CONVERT(U_derived5_t, T_wide_t, b_value, 1.0f, 0), 1.0f, 0)), 1.0f, 0);
+        chosen_3 = CONVERT(T_derived3_t, U_wide_t, ROUNDED_PRODUCT(U_wide_t, WIDEN(U_derived5_t, CONVERT(U_derived5_t, T_wide_t, a_value, 1.0f, 0), 1.0f, 0), WIDEN(U_derived5_t, CONVERT(U_derived5_t, T_wide_t, b_value, 1.0f, 0), 1.0f, 0)), 1.0f, 0);
     } else {
         const T_derived6_t value = CONVERT(T_derived6_t, T_wide_t, a_value, 1.0f, 0);
         const T_derived6_t value_2 = CONVERT(T_derived6_t, T_wide_t, b_value, 1.0f, 0);
-        const T_derived6_t product = MUL(T_derived6_t, value, value_2);
-        const T_derived7_t value_3 = CAST(T_derived7_t, product);
+        const T_derived6_t value_3 = ROUNDED_PRODUCT(T_derived6_t, value, value_2);
+        const T_derived7_t value_4 = CAST(T_derived7_t, value_3);
         T_derived7_t chosen_2;
         if (g->host != 0) {
-            chosen_2 = value_3;
+            chosen_2 = value_4;
         } else {
-            const T_derived6_t abs_of = ABS(T_derived6_t, product);
+            const T_derived6_t abs_of = ABS(T_derived6_t, value_3);
             const truth test = !IS(T_derived8_t, f16) && (abs_of < (IS(T_derived8_t, f64) ? CONVERT(T_derived6_t, T_derived7_t, REAL(T_derived7_t, 1e-290), 1.0f, 0) : CONVERT(T_derived6_t, T_derived7_t, REAL(T_derived7_t, 1e-30), 1.0f, 0)) || CAST(T_derived7_t, abs_of) == (T_derived7_t)INFINITY);
             if (test) {
                 const truth test_2 = ABS(T_derived6_t, value) < ABS(T_derived6_t, value_2);
                 const T_derived6_t small = test_2 ? value : value_2;
                 const T_derived6_t large = test_2 ? value_2 : value;
-                chosen_2 = CAST(T_derived7_t, small) * SCALAR(T_derived7_t, g->scale) * CAST(T_derived7_t, large);
+                chosen_2 = ROUNDED_PRODUCT(T_derived7_t, CAST(T_derived7_t, small) * SCALAR(T_derived7_t, g->scale), CAST(T_derived7_t, large));
             } else {
-                chosen_2 = value_3 * SCALAR(T_derived7_t, g->scale);
+                chosen_2 = ROUNDED_PRODUCT(T_derived7_t, value_4, SCALAR(T_derived7_t, g->scale));
             }
         }
         chosen_3 = CONVERT(T_derived3_t, T_derived7_t, chosen_2, 1.0f, 0);
     }
     T_derived3_t chosen_21;
     if (IS_INTEGER(U_t)) {
-        const T_derived3_t value_4 = CONVERT(T_derived3_t, U_wide_t, WIDEN(U_derived5_t, CONVERT(U_derived5_t, T_derived3_t, chosen_3, 1.0f, 0), 1.0f, 0), 1.0f, 0);
+        const T_derived3_t value_5 = CONVERT(T_derived3_t, U_wide_t, WIDEN(U_derived5_t, CONVERT(U_derived5_t, T_derived3_t, chosen_3, 1.0f, 0), 1.0f, 0), 1.0f, 0);
         if (OPT_activation == is_relu) {
-            chosen_21 = MAX(T_derived3_t, value_4, (T_derived3_t)0);
+            chosen_21 = MAX(T_derived3_t, value_5, (T_derived3_t)0);
         } else if (OPT_activation == is_clip) {
-            const T_derived3_t clipped = MIN(T_derived3_t, MAX(T_derived3_t, value_4, CONVERT(T_derived3_t, U_wide_t, WIDEN(U_derived9_t, SATURATE(U_derived9_t, U_derived10_t, SCALAR(U_derived10_t, g->alpha), 1.0f, 0), 1.0f, 0), 1.0f, 0)), CONVERT(T_derived3_t, U_wide_t, WIDEN(U_derived9_t, SATURATE(U_derived9_t, U_derived10_t, SCALAR(U_derived10_t, g->beta), 1.0f, 0), 1.0f, 0), 1.0f, 0));
+            const T_derived3_t clipped = MIN(T_derived3_t, MAX(T_derived3_t, value_5, CONVERT(T_derived3_t, U_wide_t, WIDEN(U_derived9_t, SATURATE(U_derived9_t, U_derived10_t, SCALAR(U_derived10_t, g->alpha), 1.0f, 0), 1.0f, 0), 1.0f, 0)), CONVERT(T_derived3_t, U_wide_t, WIDEN(U_derived9_t, SATURATE(U_derived9_t, U_derived10_t, SCALAR(U_derived10_t, g->beta), 1.0f, 0), 1.0f, 0), 1.0f, 0));
             chosen_21 = clipped;
         } else {
-            chosen_21 = value_4;
+            chosen_21 = value_5;
         }
     } else {
-        const T_derived11_t value_5 = CAST(T_derived11_t, MAX(T_derived3_t, chosen_3, (T_derived3_t)0));
+        const T_derived11_t value_6 = CAST(T_derived11_t, MAX(T_derived3_t, chosen_3, (T_derived3_t)0));
         T_derived11_t chosen_20;
         if (OPT_activation == is_relu) {
-            chosen_20 = value_5;
+            chosen_20 = value_6;
         } else {
             const truth test_3 = chosen_3 < (T_derived3_t)0;
-            const T_derived11_t value_6 = CAST(T_derived11_t, chosen_3);
-            const T_derived11_t product_2 = SCALAR(T_derived11_t, g->alpha_2) * value_6;
+            const T_derived11_t value_7 = CAST(T_derived11_t, chosen_3);
+            const T_derived11_t value_8 = ROUNDED_PRODUCT(T_derived11_t, SCALAR(T_derived11_t, g->alpha_2), value_7);
             if (OPT_activation == is_leaky_relu) {
-                chosen_20 = test_3 ? product_2 : value_6;
+                chosen_20 = test_3 ? value_8 : value_7;
             } else if (OPT_activation == is_elu) {
-                chosen_20 = test_3 ? SCALAR(T_derived11_t, g->alpha_2) * EXPM1(T_derived11_t, value_6) : value_6;
+                chosen_20 = test_3 ? SCALAR(T_derived11_t, g->alpha_2) * EXPM1(T_derived11_t, value_7) : value_7;
             } else {
                 const T_derived3_t abs_of_2 = ABS(T_derived3_t, chosen_3);
                 if (OPT_activation == is_softplus) {
-                    chosen_20 = value_5 + LOG1P(T_derived11_t, EXP(T_derived11_t, CAST(T_derived11_t, NEG(T_derived3_t, abs_of_2))));
+                    chosen_20 = value_6 + LOG1P(T_derived11_t, EXP(T_derived11_t, CAST(T_derived11_t, NEG(T_derived3_t, abs_of_2))));
                 } else if (OPT_activation == is_clip) {
-                    chosen_20 = MIN(T_derived11_t, MAX(T_derived11_t, value_6, SCALAR(T_derived11_t, g->alpha_2)), SCALAR(T_derived11_t, g->beta_2));
+                    chosen_20 = MIN(T_derived11_t, MAX(T_derived11_t, value_7, SCALAR(T_derived11_t, g->alpha_2)), SCALAR(T_derived11_t, g->beta_2));
                 } else {
                     const T_derived11_t ratio = (T_derived11_t)1.0f / ((T_derived11_t)1.0f + EXP(T_derived11_t, CAST(T_derived11_t, NEG(T_derived3_t, chosen_3))));
                     if (OPT_activation == is_sigmoid) {
                         chosen_20 = ratio;
                     } else if (OPT_activation == is_tanh) {
-                        chosen_20 = TANH(T_derived11_t, value_6);
+                        chosen_20 = TANH(T_derived11_t, value_7);
                     } else if (OPT_activation == is_silu) {
-                        chosen_20 = value_6 * ratio;
+                        chosen_20 = value_7 * ratio;
                     } else if (OPT_activation == is_gelu) {
-                        chosen_20 = (T_derived11_t)0.5f * value_6 * ((T_derived11_t)1.0f + ERF(T_derived11_t, REAL(T_derived11_t, 0.7071067811865476) * value_6));
+                        chosen_20 = (T_derived11_t)0.5f * value_7 * ((T_derived11_t)1.0f + ERF(T_derived11_t, REAL(T_derived11_t, 0.7071067811865476) * value_7));
                     } else if (OPT_activation == is_gelu_tanh) {
-                        chosen_20 = value_6 * ((T_derived11_t)1.0f / ((T_derived11_t)1.0f + EXP(T_derived11_t, -(REAL(T_derived11_t, 1.5957691216057308) * (value_6 + REAL(T_derived11_t, 0.044715) * value_6 * value_6 * value_6)))));
+                        chosen_20 = value_7 * ((T_derived11_t)1.0f / ((T_derived11_t)1.0f + EXP(T_derived11_t, -(REAL(T_derived11_t, 1.5957691216057308) * MULTIPLY_ADD(T_derived11_t, REAL(T_derived11_t, 0.044715) * value_7 * value_7, value_7, value_7)))));
                     } else if (OPT_activation == is_hard_swish) {
-                        chosen_20 = value_6 * (CAST(T_derived11_t, MIN(T_derived3_t, MAX(T_derived3_t, ADD(T_derived3_t, chosen_3, (T_derived3_t)3), (T_derived3_t)0), (T_derived3_t)6)) * REAL(T_derived11_t, 0.16666666666666666));
+                        chosen_20 = value_7 * (CAST(T_derived11_t, MIN(T_derived3_t, MAX(T_derived3_t, ADD(T_derived3_t, chosen_3, (T_derived3_t)3), (T_derived3_t)0), (T_derived3_t)6)) * REAL(T_derived11_t, 0.16666666666666666));
                     } else if (OPT_activation == is_abs) {
                         chosen_20 = CAST(T_derived11_t, abs_of_2);
                     } else if (OPT_activation == is_square) {
                         chosen_20 = CAST(T_derived11_t, MUL(T_derived3_t, chosen_3, chosen_3));
                     } else if (OPT_activation == is_sqrt) {
-                        chosen_20 = SQRT(T_derived11_t, value_6);
+                        chosen_20 = SQRT(T_derived11_t, value_7);
                     } else {
-                        const T_derived11_t chosen_6 = OPT_activation == is_exp ? EXP(T_derived11_t, value_6) : OPT_activation == is_log ? LOG(T_derived11_t, value_6) : OPT_activation == is_linear ? product_2 + SCALAR(T_derived11_t, g->beta_2) : value_6;
+                        const T_derived11_t chosen_6 = OPT_activation == is_exp ? EXP(T_derived11_t, value_7) : OPT_activation == is_log ? LOG(T_derived11_t, value_7) : OPT_activation == is_linear ? value_8 + SCALAR(T_derived11_t, g->beta_2) : value_7;
                         chosen_20 = chosen_6;
                     }
                 }

@@ -371,8 +371,8 @@ class MulOp(Op):
 OP = MulOp
 
 DIGESTS = {
-    "_mul.cl": "b6761205db8c83fda06ca4321aa5a51ae736932427a9d34dda65b56af8da2d0d",
-    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
+    "_mul.cl": "ec5d24006ed2d6e417f401f0ad9276f87067a72a3c5bd1ede8abe8df32995b81",
+    "prelude.cl": "2fcee03d4340466234e1b537e4da934018a70c3b07468e98812bd90b37514754",
     "specs/elementwise.op": "3cd78afa6fd17d9f89f022db7ebfdc9f8787a483b3f1f9d5f3c7fe02d10366ae",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
     "specs/products.op": "4134692b104d8893bdec429c3cee13b488cc3e512a99cc926f325cf62540b511",

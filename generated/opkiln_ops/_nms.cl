@@ -12,6 +12,7 @@
 // Build prelude.cl and then this file, with these options:
 //   -DBUILD_<kernel>=1             which kernel to build
 //   -DTYPE_T                       f16 | bf16 | f32 | f64
+//   -DTYPE_short_sum1              i32 | i64
 // and with the options that the prelude lists.
 
 // ======== Stage 1: top_k_keys, top_k_places, by the fast kernels ========
@@ -891,7 +892,7 @@ INLINE void nms_5_stencil_at(
     const T_wide_t_v corners_read_3 = READ(T_wide_t_v, corners, AT(g->corners_at_3), STEP_OF(g->corners_at_3));
     const T_wide_t_v corners_read_4 = READ(T_wide_t_v, corners, AT(g->corners_at_4), STEP_OF(g->corners_at_4));
     const T_wide_t_v difference_2 = corners_read_3 - corners_read_4;
-    const T_wide_t_v product = difference * (T_wide_t)1.0f * (difference_2 * (T_wide_t)1.0f);
+    const T_wide_t_v value = ROUNDED_PRODUCT(T_wide_t_v, difference * (T_wide_t)1.0f, difference_2 * (T_wide_t)1.0f);
     u64_v sum_of = SPLAT(u64_v, (u64)0);
     UNROLL_SOME for (ix e = 0; e < 64; e++) {
         const T_wide_t_v corners_read_5 = READ(T_wide_t_v, corners, AT(g->corners_at_5) + e * g->corners_per_e, STEP_OF(g->corners_at_5));
@@ -906,16 +907,16 @@ INLINE void nms_5_stencil_at(
         const T_wide_t_v min_of_2 = MIN(T_wide_t_v, corners_read_3, corners_read_7);
         const T_wide_t_v max_of_2 = MAX(T_wide_t_v, corners_read_4, corners_read_8);
         const T_wide_t_v difference_6 = min_of_2 - max_of_2;
-        const T_wide_t_v common = MAX(T_wide_t_v, difference_5 * (T_wide_t)1.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)) * MAX(T_wide_t_v, difference_6 * (T_wide_t)1.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-        const T_wide_t_v my_union = product + difference_3 * (T_wide_t)1.0f * (difference_4 * (T_wide_t)1.0f) - common;
+        const T_wide_t_v common = ROUNDED_PRODUCT(T_wide_t_v, MAX(T_wide_t_v, difference_5 * (T_wide_t)1.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), MAX(T_wide_t_v, difference_6 * (T_wide_t)1.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)));
+        const T_wide_t_v my_union = value + ROUNDED_PRODUCT(T_wide_t_v, difference_3 * (T_wide_t)1.0f, difference_4 * (T_wide_t)1.0f) - common;
         T_wide_t_v chosen_2 = common / my_union;
         if (ANY(SPLAT(truth_v, !IS(T_t, f16)) & ((MASK(T_wide_t_v, my_union < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30))) | MASK(T_wide_t_v, my_union == (T_wide_t)INFINITY)) | MASK(T_wide_t_v, isnan(my_union))))) {
             const T_wide_t_v chosen = SELECT(T_wide_t_v, MASK(T_wide_t_v, my_union < (T_wide_t)1.0f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f));
             const truth_v test = MASK(T_wide_t_v, (T_wide_t)1.0f <= chosen);
-            const T_wide_t_v common_2 = MAX(T_wide_t_v, SELECT(T_wide_t_v, test, difference_5 * chosen, min_of * chosen - max_of * chosen), SPLAT(T_wide_t_v, (T_wide_t)0.0f)) * MAX(T_wide_t_v, SELECT(T_wide_t_v, test, difference_6 * chosen, min_of_2 * chosen - max_of_2 * chosen), SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-            const T_wide_t_v product_2 = SELECT(T_wide_t_v, test, difference * chosen, corners_read * chosen - corners_read_2 * chosen) * SELECT(T_wide_t_v, test, difference_2 * chosen, corners_read_3 * chosen - corners_read_4 * chosen);
-            const T_wide_t_v product_3 = SELECT(T_wide_t_v, test, difference_3 * chosen, corners_read_5 * chosen - corners_read_6 * chosen) * SELECT(T_wide_t_v, test, difference_4 * chosen, corners_read_7 * chosen - corners_read_8 * chosen);
-            const T_wide_t_v gained_union = product_2 + product_3 - common_2;
+            const T_wide_t_v common_2 = ROUNDED_PRODUCT(T_wide_t_v, MAX(T_wide_t_v, SELECT(T_wide_t_v, test, difference_5 * chosen, MULTIPLY_ADD(T_wide_t_v, min_of, chosen, -ROUNDED_PRODUCT(T_wide_t_v, max_of, chosen))), SPLAT(T_wide_t_v, (T_wide_t)0.0f)), MAX(T_wide_t_v, SELECT(T_wide_t_v, test, difference_6 * chosen, MULTIPLY_ADD(T_wide_t_v, min_of_2, chosen, -ROUNDED_PRODUCT(T_wide_t_v, max_of_2, chosen))), SPLAT(T_wide_t_v, (T_wide_t)0.0f)));
+            const T_wide_t_v value_2 = ROUNDED_PRODUCT(T_wide_t_v, SELECT(T_wide_t_v, test, difference * chosen, ROUNDED_PRODUCT(T_wide_t_v, corners_read, chosen) - ROUNDED_PRODUCT(T_wide_t_v, corners_read_2, chosen)), SELECT(T_wide_t_v, test, difference_2 * chosen, ROUNDED_PRODUCT(T_wide_t_v, corners_read_3, chosen) - ROUNDED_PRODUCT(T_wide_t_v, corners_read_4, chosen)));
+            const T_wide_t_v value_3 = ROUNDED_PRODUCT(T_wide_t_v, SELECT(T_wide_t_v, test, difference_3 * chosen, ROUNDED_PRODUCT(T_wide_t_v, corners_read_5, chosen) - ROUNDED_PRODUCT(T_wide_t_v, corners_read_6, chosen)), SELECT(T_wide_t_v, test, difference_4 * chosen, ROUNDED_PRODUCT(T_wide_t_v, corners_read_7, chosen) - ROUNDED_PRODUCT(T_wide_t_v, corners_read_8, chosen)));
+            const T_wide_t_v gained_union = value_2 + value_3 - common_2;
             chosen_2 = SELECT(T_wide_t_v, SPLAT(truth_v, !IS(T_t, f16)) & ((MASK(T_wide_t_v, my_union < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30))) | MASK(T_wide_t_v, my_union == (T_wide_t)INFINITY)) | MASK(T_wide_t_v, isnan(my_union))), common_2 / gained_union, chosen_2);
         }
         sum_of = ADD(u64_v, sum_of, SELECT(u64_v, MASK(T_wide_t_v, SCALAR(T_wide_t, g->threshold) < chosen_2), SPLAT(u64_v, SHL(u64, (u64)1, CAST(u64, e))), SPLAT(u64_v, (u64)0)));
@@ -1000,7 +1001,7 @@ INLINE void nms_5_general_at(
     const T_wide_t corners_read_3 = ELEMENT(T_wide_t, corners, AT(g->corners_at_3));
     const T_wide_t corners_read_4 = ELEMENT(T_wide_t, corners, AT(g->corners_at_4));
     const T_wide_t difference_2 = corners_read_3 - corners_read_4;
-    const T_wide_t product = difference * (T_wide_t)1.0f * (difference_2 * (T_wide_t)1.0f);
+    const T_wide_t value = ROUNDED_PRODUCT(T_wide_t, difference * (T_wide_t)1.0f, difference_2 * (T_wide_t)1.0f);
     u64 sum_of = (u64)0;
     UNROLL_SOME for (ix e = 0; e < 64; e++) {
         const T_wide_t corners_read_5 = ELEMENT(T_wide_t, corners, AT(g->corners_at_5) + e * g->corners_per_e);
@@ -1015,16 +1016,16 @@ INLINE void nms_5_general_at(
         const T_wide_t min_of_2 = MIN(T_wide_t, corners_read_3, corners_read_7);
         const T_wide_t max_of_2 = MAX(T_wide_t, corners_read_4, corners_read_8);
         const T_wide_t difference_6 = min_of_2 - max_of_2;
-        const T_wide_t common = MAX(T_wide_t, difference_5 * (T_wide_t)1.0f, (T_wide_t)0.0f) * MAX(T_wide_t, difference_6 * (T_wide_t)1.0f, (T_wide_t)0.0f);
-        const T_wide_t my_union = product + difference_3 * (T_wide_t)1.0f * (difference_4 * (T_wide_t)1.0f) - common;
+        const T_wide_t common = ROUNDED_PRODUCT(T_wide_t, MAX(T_wide_t, difference_5 * (T_wide_t)1.0f, (T_wide_t)0.0f), MAX(T_wide_t, difference_6 * (T_wide_t)1.0f, (T_wide_t)0.0f));
+        const T_wide_t my_union = value + ROUNDED_PRODUCT(T_wide_t, difference_3 * (T_wide_t)1.0f, difference_4 * (T_wide_t)1.0f) - common;
         T_wide_t chosen_2;
         if (!IS(T_t, f16) && (my_union < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) || my_union == (T_wide_t)INFINITY || isnan(my_union))) {
             const T_wide_t chosen = my_union < (T_wide_t)1.0f ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f) : IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f;
             const truth test = (T_wide_t)1.0f <= chosen;
-            const T_wide_t common_2 = MAX(T_wide_t, test ? difference_5 * chosen : min_of * chosen - max_of * chosen, (T_wide_t)0.0f) * MAX(T_wide_t, test ? difference_6 * chosen : min_of_2 * chosen - max_of_2 * chosen, (T_wide_t)0.0f);
-            const T_wide_t product_2 = (test ? difference * chosen : corners_read * chosen - corners_read_2 * chosen) * (test ? difference_2 * chosen : corners_read_3 * chosen - corners_read_4 * chosen);
-            const T_wide_t product_3 = (test ? difference_3 * chosen : corners_read_5 * chosen - corners_read_6 * chosen) * (test ? difference_4 * chosen : corners_read_7 * chosen - corners_read_8 * chosen);
-            const T_wide_t gained_union = product_2 + product_3 - common_2;
+            const T_wide_t common_2 = ROUNDED_PRODUCT(T_wide_t, MAX(T_wide_t, test ? difference_5 * chosen : MULTIPLY_ADD(T_wide_t, min_of, chosen, -ROUNDED_PRODUCT(T_wide_t, max_of, chosen)), (T_wide_t)0.0f), MAX(T_wide_t, test ? difference_6 * chosen : MULTIPLY_ADD(T_wide_t, min_of_2, chosen, -ROUNDED_PRODUCT(T_wide_t, max_of_2, chosen)), (T_wide_t)0.0f));
+            const T_wide_t value_2 = ROUNDED_PRODUCT(T_wide_t, test ? difference * chosen : ROUNDED_PRODUCT(T_wide_t, corners_read, chosen) - ROUNDED_PRODUCT(T_wide_t, corners_read_2, chosen), test ? difference_2 * chosen : ROUNDED_PRODUCT(T_wide_t, corners_read_3, chosen) - ROUNDED_PRODUCT(T_wide_t, corners_read_4, chosen));
+            const T_wide_t value_3 = ROUNDED_PRODUCT(T_wide_t, test ? difference_3 * chosen : ROUNDED_PRODUCT(T_wide_t, corners_read_5, chosen) - ROUNDED_PRODUCT(T_wide_t, corners_read_6, chosen), test ? difference_4 * chosen : ROUNDED_PRODUCT(T_wide_t, corners_read_7, chosen) - ROUNDED_PRODUCT(T_wide_t, corners_read_8, chosen));
+            const T_wide_t gained_union = value_2 + value_3 - common_2;
             chosen_2 = common_2 / gained_union;
         } else {
             chosen_2 = common / my_union;
@@ -1177,16 +1178,16 @@ __kernel void nms_6_general(const Geometry geometry, __global i32 *restrict kept
 typedef struct __attribute__((aligned(8))) {
     Slot score_threshold, threshold;
     Nest nest;
-    Form open_at, top_k_values_at, corners_at, corners_at_2, corners_at_3, corners_at_4, kept_corners_at, kept_corners_at_2, kept_corners_at_3, kept_corners_at_4;
+    Form open_at, top_k_values_at, kept_corners_at, kept_corners_at_2, kept_corners_at_3, kept_corners_at_4, corners_at, corners_at_2, corners_at_3, corners_at_4;
     Box my_interior, box, box_2;
-    Reach top_k_values_reach, corners_reach, kept_corners_reach, open_reach;
+    Reach top_k_values_reach, kept_corners_reach, corners_reach, open_reach;
     ix host, kept_corners_per_s;
 } Geometry;
 
 #if BUILD_nms_7_row
 #define HELD_READS (GPU && HELD)
 INLINE void nms_7_row_at(
-    const Geometry *g, __global const T_wide_t *restrict top_k_values, __global const T_wide_t *restrict corners, __global const T_wide_t *restrict kept_corners, __global b8 *restrict open,
+    const Geometry *g, __global const T_wide_t *restrict top_k_values, __global const T_wide_t *restrict kept_corners, __global const T_wide_t *restrict corners, __global b8 *restrict open,
     const Point p, const int live, const bool interior, const Team team
 ) {
     ALIGN_TO(g->kept_corners_at);
@@ -1196,7 +1197,7 @@ INLINE void nms_7_row_at(
     const T_wide_t corners_read_3 = ELEMENT(T_wide_t, corners, AT(g->corners_at_3));
     const T_wide_t corners_read_4 = ELEMENT(T_wide_t, corners, AT(g->corners_at_4));
     const T_wide_t difference_2 = corners_read_3 - corners_read_4;
-    const T_wide_t product = difference * (T_wide_t)1.0f * (difference_2 * (T_wide_t)1.0f);
+    const T_wide_t value = ROUNDED_PRODUCT(T_wide_t, difference * (T_wide_t)1.0f, difference_2 * (T_wide_t)1.0f);
     // Pass 1: max_of.
     START(RUNNING(i32_v), max_of_so_far, LOWEST(i32));
     if (RUNS(0)) {
@@ -1213,16 +1214,16 @@ INLINE void nms_7_row_at(
             const T_wide_t_v min_of_2 = MIN(T_wide_t_v, SPLAT(T_wide_t_v, corners_read_3), kept_corners_read_3);
             const T_wide_t_v max_of_3 = MAX(T_wide_t_v, SPLAT(T_wide_t_v, corners_read_4), kept_corners_read_4);
             const T_wide_t_v difference_6 = min_of_2 - max_of_3;
-            const T_wide_t_v common = MAX(T_wide_t_v, difference_5 * (T_wide_t)1.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)) * MAX(T_wide_t_v, difference_6 * (T_wide_t)1.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-            const T_wide_t_v my_union = product + difference_3 * (T_wide_t)1.0f * (difference_4 * (T_wide_t)1.0f) - common;
+            const T_wide_t_v common = ROUNDED_PRODUCT(T_wide_t_v, MAX(T_wide_t_v, difference_5 * (T_wide_t)1.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), MAX(T_wide_t_v, difference_6 * (T_wide_t)1.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)));
+            const T_wide_t_v my_union = MULTIPLY_ADD(T_wide_t_v, difference_3 * (T_wide_t)1.0f, difference_4 * (T_wide_t)1.0f, SPLAT(T_wide_t_v, value)) - common;
             T_wide_t_v chosen_2 = common / my_union;
             if (ANY(SPLAT(truth_v, !IS(T_t, f16)) & ((MASK(T_wide_t_v, my_union < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30))) | MASK(T_wide_t_v, my_union == (T_wide_t)INFINITY)) | MASK(T_wide_t_v, isnan(my_union))))) {
                 const T_wide_t_v chosen = SELECT(T_wide_t_v, MASK(T_wide_t_v, my_union < (T_wide_t)1.0f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f));
                 const truth_v test = MASK(T_wide_t_v, (T_wide_t)1.0f <= chosen);
-                const T_wide_t_v common_2 = MAX(T_wide_t_v, SELECT(T_wide_t_v, test, difference_5 * chosen, min_of * chosen - max_of_2 * chosen), SPLAT(T_wide_t_v, (T_wide_t)0.0f)) * MAX(T_wide_t_v, SELECT(T_wide_t_v, test, difference_6 * chosen, min_of_2 * chosen - max_of_3 * chosen), SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-                const T_wide_t_v product_2 = SELECT(T_wide_t_v, test, difference * chosen, corners_read * chosen - corners_read_2 * chosen) * SELECT(T_wide_t_v, test, difference_2 * chosen, corners_read_3 * chosen - corners_read_4 * chosen);
-                const T_wide_t_v product_3 = SELECT(T_wide_t_v, test, difference_3 * chosen, kept_corners_read * chosen - kept_corners_read_2 * chosen) * SELECT(T_wide_t_v, test, difference_4 * chosen, kept_corners_read_3 * chosen - kept_corners_read_4 * chosen);
-                const T_wide_t_v gained_union = product_2 + product_3 - common_2;
+                const T_wide_t_v common_2 = ROUNDED_PRODUCT(T_wide_t_v, MAX(T_wide_t_v, SELECT(T_wide_t_v, test, difference_5 * chosen, MULTIPLY_ADD(T_wide_t_v, min_of, chosen, -ROUNDED_PRODUCT(T_wide_t_v, max_of_2, chosen))), SPLAT(T_wide_t_v, (T_wide_t)0.0f)), MAX(T_wide_t_v, SELECT(T_wide_t_v, test, difference_6 * chosen, MULTIPLY_ADD(T_wide_t_v, min_of_2, chosen, -ROUNDED_PRODUCT(T_wide_t_v, max_of_3, chosen))), SPLAT(T_wide_t_v, (T_wide_t)0.0f)));
+                const T_wide_t_v value_2 = ROUNDED_PRODUCT(T_wide_t_v, SELECT(T_wide_t_v, test, difference * chosen, ROUNDED_PRODUCT(T_wide_t_v, SPLAT(T_wide_t_v, corners_read), chosen) - ROUNDED_PRODUCT(T_wide_t_v, SPLAT(T_wide_t_v, corners_read_2), chosen)), SELECT(T_wide_t_v, test, difference_2 * chosen, ROUNDED_PRODUCT(T_wide_t_v, SPLAT(T_wide_t_v, corners_read_3), chosen) - ROUNDED_PRODUCT(T_wide_t_v, SPLAT(T_wide_t_v, corners_read_4), chosen)));
+                const T_wide_t_v value_3 = MULTIPLY_ADD(T_wide_t_v, SELECT(T_wide_t_v, test, difference_3 * chosen, ROUNDED_PRODUCT(T_wide_t_v, kept_corners_read, chosen) - ROUNDED_PRODUCT(T_wide_t_v, kept_corners_read_2, chosen)), SELECT(T_wide_t_v, test, difference_4 * chosen, ROUNDED_PRODUCT(T_wide_t_v, kept_corners_read_3, chosen) - ROUNDED_PRODUCT(T_wide_t_v, kept_corners_read_4, chosen)), value_2);
+                const T_wide_t_v gained_union = value_3 - common_2;
                 chosen_2 = SELECT(T_wide_t_v, SPLAT(truth_v, !IS(T_t, f16)) & ((MASK(T_wide_t_v, my_union < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30))) | MASK(T_wide_t_v, my_union == (T_wide_t)INFINITY)) | MASK(T_wide_t_v, isnan(my_union))), common_2 / gained_union, chosen_2);
             }
             TAKE(RUNNING(i32_v), MAX, max_of_so_far, DUE_TERMS(i32_v, MAX, MASK(T_wide_t_v, SCALAR(T_wide_t, g->threshold) < chosen_2) ? SPLAT(i32_v, 1) : SPLAT(i32_v, 0), LOWEST(i32)));
@@ -1241,7 +1242,7 @@ INLINE void nms_7_row_at(
 
 #if BUILD_nms_7_row
 // A team for each row, with vectors along it.
-ENTRY(nms_7_row)(GEOMETRY_PARAMETER, __global const T_wide_t *restrict top_k_values, __global const T_wide_t *restrict corners, __global const T_wide_t *restrict kept_corners, __global b8 *restrict open) {
+ENTRY(nms_7_row)(GEOMETRY_PARAMETER, __global const T_wide_t *restrict top_k_values, __global const T_wide_t *restrict kept_corners, __global const T_wide_t *restrict corners, __global b8 *restrict open) {
     LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
@@ -1258,13 +1259,13 @@ ENTRY(nms_7_row)(GEOMETRY_PARAMETER, __global const T_wide_t *restrict top_k_val
     const ix tile = group * (ix)teams + number;
     const Team team = {member, TEAM, teams == 1 || tile < g->nest.count, scratch, first, stride, true};
     const Point p = locate(&g->nest, min(tile, g->nest.count - 1));
-    nms_7_row_at(g, top_k_values, corners, kept_corners, open, p, VEC, RUN_IN(g->my_interior, 1), team);
+    nms_7_row_at(g, top_k_values, kept_corners, corners, open, p, VEC, RUN_IN(g->my_interior, 1), team);
 #else
     const Team team = {0, 1, true};
     Point p = locate(&g->nest, group);
     for (const ix stop = min(p.at[0] + g->nest.run, g->nest.extent[0]); p.at[0] < stop; p.at[0] += 1) {
         const int live = VEC;
-        nms_7_row_at(g, top_k_values, corners, kept_corners, open, p, live, RUN_IN(g->my_interior, 1), team);
+        nms_7_row_at(g, top_k_values, kept_corners, corners, open, p, live, RUN_IN(g->my_interior, 1), team);
     }
     END_STREAM();
 #endif
@@ -1274,7 +1275,7 @@ ENTRY(nms_7_row)(GEOMETRY_PARAMETER, __global const T_wide_t *restrict top_k_val
 #if BUILD_nms_7_column
 #define HELD_READS HELD
 INLINE void nms_7_column_at(
-    const Geometry *g, __global const T_wide_t *restrict top_k_values, __global const T_wide_t *restrict corners, __global const T_wide_t *restrict kept_corners, __global b8 *restrict open,
+    const Geometry *g, __global const T_wide_t *restrict top_k_values, __global const T_wide_t *restrict kept_corners, __global const T_wide_t *restrict corners, __global b8 *restrict open,
     const Point p, const int live, const bool interior, const Team team
 ) {
     const T_wide_t_v corners_read = READ(T_wide_t_v, corners, AT(g->corners_at), STEP_OF(g->corners_at));
@@ -1283,7 +1284,7 @@ INLINE void nms_7_column_at(
     const T_wide_t_v corners_read_3 = READ(T_wide_t_v, corners, AT(g->corners_at_3), STEP_OF(g->corners_at_3));
     const T_wide_t_v corners_read_4 = READ(T_wide_t_v, corners, AT(g->corners_at_4), STEP_OF(g->corners_at_4));
     const T_wide_t_v difference_2 = corners_read_3 - corners_read_4;
-    const T_wide_t_v product = difference * (T_wide_t)1.0f * (difference_2 * (T_wide_t)1.0f);
+    const T_wide_t_v value = ROUNDED_PRODUCT(T_wide_t_v, difference * (T_wide_t)1.0f, difference_2 * (T_wide_t)1.0f);
     // Pass 1: max_of.
     i32_v max_of = SPLAT(i32_v, LOWEST(i32));
     if (RUNS(0)) {
@@ -1300,16 +1301,16 @@ INLINE void nms_7_column_at(
             const T_wide_t_v min_of_2 = MIN(T_wide_t_v, corners_read_3, kept_corners_read_3);
             const T_wide_t_v max_of_3 = MAX(T_wide_t_v, corners_read_4, kept_corners_read_4);
             const T_wide_t_v difference_6 = min_of_2 - max_of_3;
-            const T_wide_t_v common = MAX(T_wide_t_v, difference_5 * (T_wide_t)1.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)) * MAX(T_wide_t_v, difference_6 * (T_wide_t)1.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-            const T_wide_t_v my_union = product + difference_3 * (T_wide_t)1.0f * (difference_4 * (T_wide_t)1.0f) - common;
+            const T_wide_t_v common = ROUNDED_PRODUCT(T_wide_t_v, MAX(T_wide_t_v, difference_5 * (T_wide_t)1.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), MAX(T_wide_t_v, difference_6 * (T_wide_t)1.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)));
+            const T_wide_t_v my_union = MULTIPLY_ADD(T_wide_t_v, difference_3 * (T_wide_t)1.0f, difference_4 * (T_wide_t)1.0f, value) - common;
             T_wide_t_v chosen_2 = common / my_union;
             if (ANY(SPLAT(truth_v, !IS(T_t, f16)) & ((MASK(T_wide_t_v, my_union < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30))) | MASK(T_wide_t_v, my_union == (T_wide_t)INFINITY)) | MASK(T_wide_t_v, isnan(my_union))))) {
                 const T_wide_t_v chosen = SELECT(T_wide_t_v, MASK(T_wide_t_v, my_union < (T_wide_t)1.0f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f));
                 const truth_v test = MASK(T_wide_t_v, (T_wide_t)1.0f <= chosen);
-                const T_wide_t_v common_2 = MAX(T_wide_t_v, SELECT(T_wide_t_v, test, difference_5 * chosen, min_of * chosen - max_of_2 * chosen), SPLAT(T_wide_t_v, (T_wide_t)0.0f)) * MAX(T_wide_t_v, SELECT(T_wide_t_v, test, difference_6 * chosen, min_of_2 * chosen - max_of_3 * chosen), SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-                const T_wide_t_v product_2 = SELECT(T_wide_t_v, test, difference * chosen, corners_read * chosen - corners_read_2 * chosen) * SELECT(T_wide_t_v, test, difference_2 * chosen, corners_read_3 * chosen - corners_read_4 * chosen);
-                const T_wide_t_v product_3 = SELECT(T_wide_t_v, test, difference_3 * chosen, kept_corners_read * chosen - kept_corners_read_2 * chosen) * SELECT(T_wide_t_v, test, difference_4 * chosen, kept_corners_read_3 * chosen - kept_corners_read_4 * chosen);
-                const T_wide_t_v gained_union = product_2 + product_3 - common_2;
+                const T_wide_t_v common_2 = ROUNDED_PRODUCT(T_wide_t_v, MAX(T_wide_t_v, SELECT(T_wide_t_v, test, difference_5 * chosen, MULTIPLY_ADD(T_wide_t_v, min_of, chosen, -ROUNDED_PRODUCT(T_wide_t_v, max_of_2, chosen))), SPLAT(T_wide_t_v, (T_wide_t)0.0f)), MAX(T_wide_t_v, SELECT(T_wide_t_v, test, difference_6 * chosen, MULTIPLY_ADD(T_wide_t_v, min_of_2, chosen, -ROUNDED_PRODUCT(T_wide_t_v, max_of_3, chosen))), SPLAT(T_wide_t_v, (T_wide_t)0.0f)));
+                const T_wide_t_v value_2 = ROUNDED_PRODUCT(T_wide_t_v, SELECT(T_wide_t_v, test, difference * chosen, ROUNDED_PRODUCT(T_wide_t_v, corners_read, chosen) - ROUNDED_PRODUCT(T_wide_t_v, corners_read_2, chosen)), SELECT(T_wide_t_v, test, difference_2 * chosen, ROUNDED_PRODUCT(T_wide_t_v, corners_read_3, chosen) - ROUNDED_PRODUCT(T_wide_t_v, corners_read_4, chosen)));
+                const T_wide_t_v value_3 = MULTIPLY_ADD(T_wide_t_v, SELECT(T_wide_t_v, test, difference_3 * chosen, ROUNDED_PRODUCT(T_wide_t_v, kept_corners_read, chosen) - ROUNDED_PRODUCT(T_wide_t_v, kept_corners_read_2, chosen)), SELECT(T_wide_t_v, test, difference_4 * chosen, ROUNDED_PRODUCT(T_wide_t_v, kept_corners_read_3, chosen) - ROUNDED_PRODUCT(T_wide_t_v, kept_corners_read_4, chosen)), value_2);
+                const T_wide_t_v gained_union = value_3 - common_2;
                 chosen_2 = SELECT(T_wide_t_v, SPLAT(truth_v, !IS(T_t, f16)) & ((MASK(T_wide_t_v, my_union < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30))) | MASK(T_wide_t_v, my_union == (T_wide_t)INFINITY)) | MASK(T_wide_t_v, isnan(my_union))), common_2 / gained_union, chosen_2);
             }
             if (due) max_of = MAX(i32_v, max_of, MASK(T_wide_t_v, SCALAR(T_wide_t, g->threshold) < chosen_2) ? SPLAT(i32_v, 1) : SPLAT(i32_v, 0));
@@ -1327,7 +1328,7 @@ INLINE void nms_7_column_at(
 
 #if BUILD_nms_7_column
 // A team for each few columns, with vectors across them.
-ENTRY(nms_7_column)(GEOMETRY_PARAMETER, __global const T_wide_t *restrict top_k_values, __global const T_wide_t *restrict corners, __global const T_wide_t *restrict kept_corners, __global b8 *restrict open) {
+ENTRY(nms_7_column)(GEOMETRY_PARAMETER, __global const T_wide_t *restrict top_k_values, __global const T_wide_t *restrict kept_corners, __global const T_wide_t *restrict corners, __global b8 *restrict open) {
     LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
@@ -1344,13 +1345,13 @@ ENTRY(nms_7_column)(GEOMETRY_PARAMETER, __global const T_wide_t *restrict top_k_
     const ix tile = group * (ix)teams + number;
     const Team team = {member, TEAM, teams == 1 || tile < g->nest.count, scratch, first, stride, false};
     const Point p = locate(&g->nest, min(tile, g->nest.count - 1));
-    nms_7_column_at(g, top_k_values, corners, kept_corners, open, p, VEC, RUN_IN(g->my_interior, VEC), team);
+    nms_7_column_at(g, top_k_values, kept_corners, corners, open, p, VEC, RUN_IN(g->my_interior, VEC), team);
 #else
     const Team team = {0, 1, true};
     Point p = locate(&g->nest, group);
     for (const ix stop = min(p.at[0] + g->nest.run, g->nest.extent[0]); p.at[0] < stop; p.at[0] += VEC) {
         const int live = min((ix)VEC, stop - p.at[0]);
-        nms_7_column_at(g, top_k_values, corners, kept_corners, open, p, live, RUN_IN(g->my_interior, live), team);
+        nms_7_column_at(g, top_k_values, kept_corners, corners, open, p, live, RUN_IN(g->my_interior, live), team);
     }
     END_STREAM();
 #endif
@@ -1370,14 +1371,14 @@ ENTRY(nms_7_column)(GEOMETRY_PARAMETER, __global const T_wide_t *restrict top_k_
 typedef struct __attribute__((aligned(8))) {
     Slot score_threshold, threshold;
     Nest nest;
-    Form open_at, c_at, top_k_values_at, corners_at, corners_at_2, corners_at_3, corners_at_4, kept_corners_at, kept_corners_at_2, kept_corners_at_3, kept_corners_at_4;
-    Reach top_k_values_reach, corners_reach, kept_corners_reach, open_reach;
+    Form open_at, c_at, top_k_values_at, kept_corners_at, kept_corners_at_2, kept_corners_at_3, kept_corners_at_4, corners_at, corners_at_2, corners_at_3, corners_at_4;
+    Reach top_k_values_reach, kept_corners_reach, corners_reach, open_reach;
     ix host, K, host_2, kept_corners_per_s;
 } Geometry;
 
 #if BUILD_nms_7_general
 INLINE void nms_7_general_at(
-    const Geometry *g, __global const T_wide_t *restrict top_k_values, __global const T_wide_t *restrict corners, __global const T_wide_t *restrict kept_corners, __global b8 *restrict open,
+    const Geometry *g, __global const T_wide_t *restrict top_k_values, __global const T_wide_t *restrict kept_corners, __global const T_wide_t *restrict corners, __global b8 *restrict open,
     const Point p
 ) {
     const ix c = AT(g->c_at);
@@ -1396,7 +1397,7 @@ INLINE void nms_7_general_at(
     const T_wide_t corners_read_3 = ELEMENT(T_wide_t, corners, AT(g->corners_at_3));
     const T_wide_t corners_read_4 = ELEMENT(T_wide_t, corners, AT(g->corners_at_4));
     const T_wide_t difference_2 = corners_read_3 - corners_read_4;
-    const T_wide_t product = difference * (T_wide_t)1.0f * (difference_2 * (T_wide_t)1.0f);
+    const T_wide_t value = ROUNDED_PRODUCT(T_wide_t, difference * (T_wide_t)1.0f, difference_2 * (T_wide_t)1.0f);
     i32 max_of = LOWEST(i32);
     for (ix s = 0; s < g->host_2; s++) {
         const T_wide_t kept_corners_read = ELEMENT(T_wide_t, kept_corners, AT(g->kept_corners_at) + s * g->kept_corners_per_s);
@@ -1411,16 +1412,16 @@ INLINE void nms_7_general_at(
         const T_wide_t min_of_2 = MIN(T_wide_t, corners_read_3, kept_corners_read_3);
         const T_wide_t max_of_3 = MAX(T_wide_t, corners_read_4, kept_corners_read_4);
         const T_wide_t difference_6 = min_of_2 - max_of_3;
-        const T_wide_t common = MAX(T_wide_t, difference_5 * (T_wide_t)1.0f, (T_wide_t)0.0f) * MAX(T_wide_t, difference_6 * (T_wide_t)1.0f, (T_wide_t)0.0f);
-        const T_wide_t my_union = product + difference_3 * (T_wide_t)1.0f * (difference_4 * (T_wide_t)1.0f) - common;
+        const T_wide_t common = ROUNDED_PRODUCT(T_wide_t, MAX(T_wide_t, difference_5 * (T_wide_t)1.0f, (T_wide_t)0.0f), MAX(T_wide_t, difference_6 * (T_wide_t)1.0f, (T_wide_t)0.0f));
+        const T_wide_t my_union = MULTIPLY_ADD(T_wide_t, difference_3 * (T_wide_t)1.0f, difference_4 * (T_wide_t)1.0f, value) - common;
         T_wide_t chosen_3;
         if (!IS(T_t, f16) && (my_union < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) || my_union == (T_wide_t)INFINITY || isnan(my_union))) {
             const T_wide_t chosen_2 = my_union < (T_wide_t)1.0f ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f) : IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f;
             const truth test_2 = (T_wide_t)1.0f <= chosen_2;
-            const T_wide_t common_2 = MAX(T_wide_t, test_2 ? difference_5 * chosen_2 : min_of * chosen_2 - max_of_2 * chosen_2, (T_wide_t)0.0f) * MAX(T_wide_t, test_2 ? difference_6 * chosen_2 : min_of_2 * chosen_2 - max_of_3 * chosen_2, (T_wide_t)0.0f);
-            const T_wide_t product_2 = (test_2 ? difference * chosen_2 : corners_read * chosen_2 - corners_read_2 * chosen_2) * (test_2 ? difference_2 * chosen_2 : corners_read_3 * chosen_2 - corners_read_4 * chosen_2);
-            const T_wide_t product_3 = (test_2 ? difference_3 * chosen_2 : kept_corners_read * chosen_2 - kept_corners_read_2 * chosen_2) * (test_2 ? difference_4 * chosen_2 : kept_corners_read_3 * chosen_2 - kept_corners_read_4 * chosen_2);
-            const T_wide_t gained_union = product_2 + product_3 - common_2;
+            const T_wide_t common_2 = ROUNDED_PRODUCT(T_wide_t, MAX(T_wide_t, test_2 ? difference_5 * chosen_2 : MULTIPLY_ADD(T_wide_t, min_of, chosen_2, -ROUNDED_PRODUCT(T_wide_t, max_of_2, chosen_2)), (T_wide_t)0.0f), MAX(T_wide_t, test_2 ? difference_6 * chosen_2 : MULTIPLY_ADD(T_wide_t, min_of_2, chosen_2, -ROUNDED_PRODUCT(T_wide_t, max_of_3, chosen_2)), (T_wide_t)0.0f));
+            const T_wide_t value_2 = ROUNDED_PRODUCT(T_wide_t, test_2 ? difference * chosen_2 : ROUNDED_PRODUCT(T_wide_t, corners_read, chosen_2) - ROUNDED_PRODUCT(T_wide_t, corners_read_2, chosen_2), test_2 ? difference_2 * chosen_2 : ROUNDED_PRODUCT(T_wide_t, corners_read_3, chosen_2) - ROUNDED_PRODUCT(T_wide_t, corners_read_4, chosen_2));
+            const T_wide_t value_3 = MULTIPLY_ADD(T_wide_t, test_2 ? difference_3 * chosen_2 : ROUNDED_PRODUCT(T_wide_t, kept_corners_read, chosen_2) - ROUNDED_PRODUCT(T_wide_t, kept_corners_read_2, chosen_2), test_2 ? difference_4 * chosen_2 : ROUNDED_PRODUCT(T_wide_t, kept_corners_read_3, chosen_2) - ROUNDED_PRODUCT(T_wide_t, kept_corners_read_4, chosen_2), value_2);
+            const T_wide_t gained_union = value_3 - common_2;
             chosen_3 = common_2 / gained_union;
         } else {
             chosen_3 = common / my_union;
@@ -1434,13 +1435,13 @@ INLINE void nms_7_general_at(
 
 #if BUILD_nms_7_general
 // Any strides, one element at a time.
-__kernel void nms_7_general(const Geometry geometry, __global const T_wide_t *restrict top_k_values, __global const T_wide_t *restrict corners, __global const T_wide_t *restrict kept_corners, __global b8 *restrict open) {
+__kernel void nms_7_general(const Geometry geometry, __global const T_wide_t *restrict top_k_values, __global const T_wide_t *restrict kept_corners, __global const T_wide_t *restrict corners, __global b8 *restrict open) {
     const Geometry *g = &geometry;
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
     for (const ix stop = min(p.at[0] + g->nest.run, g->nest.extent[0]); p.at[0] < stop;) {
-        nms_7_general_at(g, top_k_values, corners, kept_corners, open, p);
+        nms_7_general_at(g, top_k_values, kept_corners, corners, open, p);
         p.at[0]++;
     }
 }
@@ -1591,6 +1592,8 @@ __kernel void nms_8_general(const Geometry geometry, __global const b8 *restrict
 
 #define T_wide_t WIDE(TYPE_T)
 #define T_wide_t_v LANES(T_wide_t)
+#define short_sum1_t TYPE_short_sum1
+#define short_sum1_t_v LANES(short_sum1_t)
 
 typedef struct __attribute__((aligned(8))) {
     Slot host;
@@ -1606,13 +1609,13 @@ INLINE void nms_9_stencil_masked_at(
     Point p, const int live, const bool interior
 ) {
     const ix_v s = AT_LANES(g->s_at);
-    i32_v sum_of = SPLAT(i32_v, 0);
+    short_sum1_t_v sum_of = SPLAT(short_sum1_t_v, (short_sum1_t)0);
     UNROLL_SOME for (ix c = 0; c < 64; c++) {
         const i32_v totals_read = READ(i32_v, totals, AT(g->totals_at_2) + c * g->totals_per_c, STEP_OF(g->totals_at_2));
-        sum_of = ADD(i32_v, sum_of, CONVERT(i32_v, truth_v, MASK(ix_v, SATURATE(ix_v, i32_v, totals_read, 1.0f, 0) <= s), 1.0f, 0));
+        sum_of = ADD(short_sum1_t_v, sum_of, CAST(short_sum1_t_v, CONVERT(i32_v, truth_v, MASK(ix_v, SATURATE(ix_v, i32_v, totals_read, 1.0f, 0) <= s), 1.0f, 0)));
     }
-    const i32_v n = ADD(i32_v, SPLAT(i32_v, SCALAR(i32, g->host)), sum_of);
-    const ix_v value = CAST(ix_v, n);
+    const i64_v n = ADD(i64_v, SPLAT(i64_v, SCALAR(i64, g->host)), CAST(i64_v, sum_of));
+    const ix_v value = SATURATE(ix_v, i64_v, n, 1.0f, 0);
     const truth_v test = MASK(ix_v, 0 <= value) & MASK(ix_v, value < g->host_2);
     EACH_LAYER {
         const i32_v kept_read = READ(i32_v, kept, AT(g->kept_at), STEP_OF(g->kept_at));
@@ -1682,7 +1685,7 @@ INLINE void nms_9_stencil_masked_at(
             const T_wide_t_v kept_corners_read_4 = READ(T_wide_t_v, kept_corners, AT(g->kept_corners_at_4), STEP_OF(g->kept_corners_at_4));
             chosen_8 = SELECT(T_wide_t_v, test_9, chosen_8, kept_corners_read_4);
         }
-        WRITE(i32_v, kept, AT(g->kept_at), STEP_OF(g->kept_at), fills ? n : kept_read);
+        WRITE(i32_v, kept, AT(g->kept_at), STEP_OF(g->kept_at), CAST(i32_v, SELECT(i64_v, fills, n, CAST(i64_v, kept_read))));
         WRITE(T_wide_t_v, kept_corners, AT(g->kept_corners_at), STEP_OF(g->kept_corners_at), chosen_2);
         WRITE(T_wide_t_v, kept_corners, AT(g->kept_corners_at_2), STEP_OF(g->kept_corners_at_2), chosen_4);
         WRITE(T_wide_t_v, kept_corners, AT(g->kept_corners_at_3), STEP_OF(g->kept_corners_at_3), chosen_6);
@@ -1744,6 +1747,8 @@ ENTRY(nms_9_stencil_masked)(GEOMETRY_PARAMETER, __global const i32 *restrict tot
 
 #define T_wide_t WIDE(TYPE_T)
 #define T_wide_t_v LANES(T_wide_t)
+#define short_sum1_t TYPE_short_sum1
+#define short_sum1_t_v LANES(short_sum1_t)
 
 typedef struct __attribute__((aligned(8))) {
     Slot host;
@@ -1762,13 +1767,13 @@ INLINE void nms_9_general_at(
     const ix s = AT(g->s_at);
     const i32 totals_read = ELEMENT(i32, totals, AT(g->totals_at));
     const truth fills = kept_read < 0 && s < SATURATE(ix, i32, totals_read, 1.0f, 0);
-    i32 sum_of = 0;
+    short_sum1_t sum_of = (short_sum1_t)0;
     UNROLL_SOME for (ix c = 0; c < 64; c++) {
         const i32 totals_read_2 = ELEMENT(i32, totals, AT(g->totals_at_2) + c * g->totals_per_c);
-        sum_of = ADD(i32, sum_of, CONVERT(i32, truth, SATURATE(ix, i32, totals_read_2, 1.0f, 0) <= s, 1.0f, 0));
+        sum_of = ADD(short_sum1_t, sum_of, CAST(short_sum1_t, CONVERT(i32, truth, SATURATE(ix, i32, totals_read_2, 1.0f, 0) <= s, 1.0f, 0)));
     }
-    const i32 n = ADD(i32, SCALAR(i32, g->host), sum_of);
-    const ix value = CAST(ix, n);
+    const i64 n = ADD(i64, SCALAR(i64, g->host), CAST(i64, sum_of));
+    const ix value = SATURATE(ix, i64, n, 1.0f, 0);
     const truth test = 0 <= value && value < g->host_2;
     T_wide_t chosen_2;
     if (fills) {
@@ -1818,7 +1823,7 @@ INLINE void nms_9_general_at(
         const T_wide_t kept_corners_read_4 = ELEMENT(T_wide_t, kept_corners, AT(g->kept_corners_at_4));
         chosen_8 = kept_corners_read_4;
     }
-    SET(i32, kept, AT(g->kept_at), fills ? n : kept_read);
+    SET(i32, kept, AT(g->kept_at), CAST(i32, fills ? n : CAST(i64, kept_read)));
     SET(T_wide_t, kept_corners, AT(g->kept_corners_at), chosen_2);
     SET(T_wide_t, kept_corners, AT(g->kept_corners_at_2), chosen_4);
     SET(T_wide_t, kept_corners, AT(g->kept_corners_at_3), chosen_6);

@@ -45,6 +45,7 @@ def plan(call: Call) -> None:
         call.refuse(planning.say("Words would be {}, but a size cannot be negative", Words))
     indices = call.output("indices", "i64", (limit,))
     count = call.output("count", "i64", ())
+    short_sum1 = planning.fits_32_bits(planning.span_mul((0, 1), (0, 64)))
     target = call.target
     if target is None:
         return
@@ -667,15 +668,15 @@ def plan(call: Call) -> None:
                 extent = (64,)
                 open_at = planning.form(open.offset, (planning.at(open.strides, 0),), start)
                 top_k_values_at = planning.form(top_k_values.offset + t * 64 * planning.at(top_k_values.strides, 0), (planning.at(top_k_values.strides, 0),), start)
-                corners_at = planning.form(corners.offset + 2 * planning.at(corners.strides, 0) + t * 64 * planning.at(corners.strides, 1), (planning.at(corners.strides, 1),), start)
-                corners_at_2 = planning.form(corners.offset + t * 64 * planning.at(corners.strides, 1), (planning.at(corners.strides, 1),), start)
-                corners_at_3 = planning.form(corners.offset + 3 * planning.at(corners.strides, 0) + t * 64 * planning.at(corners.strides, 1), (planning.at(corners.strides, 1),), start)
-                corners_at_4 = planning.form(corners.offset + planning.at(corners.strides, 0) + t * 64 * planning.at(corners.strides, 1), (planning.at(corners.strides, 1),), start)
                 kept_corners_at = planning.form(kept_corners.offset + 2 * planning.at(kept_corners.strides, 0), start, start)
                 kept_corners_at_2 = planning.form(kept_corners.offset, start, start)
                 kept_corners_at_3 = planning.form(kept_corners.offset + 3 * planning.at(kept_corners.strides, 0), start, start)
                 kept_corners_at_4 = planning.form(kept_corners.offset + planning.at(kept_corners.strides, 0), start, start)
-                forms = (*open_at, *top_k_values_at, *corners_at, *corners_at_2, *corners_at_3, *corners_at_4, *kept_corners_at, *kept_corners_at_2, *kept_corners_at_3, *kept_corners_at_4)
+                corners_at = planning.form(corners.offset + 2 * planning.at(corners.strides, 0) + t * 64 * planning.at(corners.strides, 1), (planning.at(corners.strides, 1),), start)
+                corners_at_2 = planning.form(corners.offset + t * 64 * planning.at(corners.strides, 1), (planning.at(corners.strides, 1),), start)
+                corners_at_3 = planning.form(corners.offset + 3 * planning.at(corners.strides, 0) + t * 64 * planning.at(corners.strides, 1), (planning.at(corners.strides, 1),), start)
+                corners_at_4 = planning.form(corners.offset + planning.at(corners.strides, 0) + t * 64 * planning.at(corners.strides, 1), (planning.at(corners.strides, 1),), start)
+                forms = (*open_at, *top_k_values_at, *kept_corners_at, *kept_corners_at_2, *kept_corners_at_3, *kept_corners_at_4, *corners_at, *corners_at_2, *corners_at_3, *corners_at_4)
                 my_interior = planning.whole_box(extent)
                 my_interior = planning.limit(my_interior, planning.form(-1 + K + t * 64 * -1, (-1,), start))
                 my_interior = planning.limit(my_interior, planning.form(t * 64, (1,), start))
@@ -687,10 +688,10 @@ def plan(call: Call) -> None:
                 axes = planning.collapse(extent, forms, boxes_2)
                 if len(axes) != 24:
                     call.refuse("an intermediate has more than 8 axes that do not merge")
-                reaches = (*planning.reach((K,), top_k_values.strides, top_k_values.offset), *planning.reach((4, Words * 64), corners.strides, corners.offset), *planning.reach((4, Slots), kept_corners.strides, kept_corners.offset), *planning.reach(extent, open.strides, open.offset))
+                reaches = (*planning.reach((K,), top_k_values.strides, top_k_values.offset), *planning.reach((4, Slots), kept_corners.strides, kept_corners.offset), *planning.reach((4, Words * 64), corners.strides, corners.offset), *planning.reach(extent, open.strides, open.offset))
                 values = (min(t * 64, Slots), planning.at(kept_corners.strides, 1))
                 narrow = planning.fits_32_bits((math.prod(extent) + 1048576, min(t * 64, Slots) + 1048576, *forms, *reaches, *values, 0, min(t * 64, Slots) - 1))
-                fields = (*planning.reach((K,), top_k_values.strides, top_k_values.offset), *planning.reach((4, Words * 64), corners.strides, corners.offset), *planning.reach((4, Slots), kept_corners.strides, kept_corners.offset), 1, 0, *values)
+                fields = (*planning.reach((K,), top_k_values.strides, top_k_values.offset), *planning.reach((4, Slots), kept_corners.strides, kept_corners.offset), *planning.reach((4, Words * 64), corners.strides, corners.offset), 1, 0, *values)
                 length = min(t * 64, Slots)
                 widest = planning.floordiv(16, max(planning.BYTES[planning.WIDE[call.types["T"]]], 1))
                 vec = call.knob(f"nms_7_row_{form_name}", "VEC", (1 if planning.at(kept_corners.strides, 1) != 1 else widest if planning.mod(length, widest) == 0 and (planning.aligned(axes, kept_corners_at, 0, (), widest) and planning.aligned(axes, kept_corners_at_2, 0, (), widest) and planning.aligned(axes, kept_corners_at_3, 0, (), widest) and planning.aligned(axes, kept_corners_at_4, 0, (), widest)) else widest // 2 if length % 8 == 0 and (planning.aligned(axes, kept_corners_at, 0, (), 8) and planning.aligned(axes, kept_corners_at_2, 0, (), 8) and planning.aligned(axes, kept_corners_at_3, 0, (), 8) and planning.aligned(axes, kept_corners_at_4, 0, (), 8)) and widest > 8 else widest if planning.aligned(axes, planning.sub(kept_corners_at, kept_corners_at), 0, (), widest) and planning.aligned(axes, planning.sub(kept_corners_at_2, kept_corners_at), 0, (), widest) and planning.aligned(axes, planning.sub(kept_corners_at_3, kept_corners_at), 0, (), widest) and planning.aligned(axes, planning.sub(kept_corners_at_4, kept_corners_at), 0, (), widest) and (length if planning.BYTES[planning.WIDE[call.types["T"]]] >= 4 else 1024) < length else 1) if target.gpu else 16 if length > 8 else 8)
@@ -732,9 +733,9 @@ def plan(call: Call) -> None:
                     )
                     return
 
-                vec_2 = call.knob(f"nms_7_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, top_k_values_at, 0) == 1 and planning.step(axes, corners_at, 0) == 1 and planning.step(axes, corners_at_2, 0) == 1 and planning.step(axes, corners_at_3, 0) == 1 and planning.step(axes, corners_at_4, 0) == 1 and planning.step(axes, kept_corners_at, 0) == 1 and planning.step(axes, kept_corners_at_2, 0) == 1 and planning.step(axes, kept_corners_at_3, 0) == 1 and planning.step(axes, kept_corners_at_4, 0) == 1 and planning.step(axes, open_at, 0) == 1) and (planning.aligned(axes, top_k_values_at, 1, (), 4) and planning.aligned(axes, corners_at, 1, (), 4) and planning.aligned(axes, corners_at_2, 1, (), 4) and planning.aligned(axes, corners_at_3, 1, (), 4) and planning.aligned(axes, corners_at_4, 1, (), 4) and planning.aligned(axes, kept_corners_at, 1, (planning.at(kept_corners.strides, 1),), 4) and planning.aligned(axes, kept_corners_at_2, 1, (planning.at(kept_corners.strides, 1),), 4) and planning.aligned(axes, kept_corners_at_3, 1, (planning.at(kept_corners.strides, 1),), 4) and planning.aligned(axes, kept_corners_at_4, 1, (planning.at(kept_corners.strides, 1),), 4) and planning.aligned(axes, open_at, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+                vec_2 = call.knob(f"nms_7_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, top_k_values_at, 0) == 1 and planning.step(axes, kept_corners_at, 0) == 1 and planning.step(axes, kept_corners_at_2, 0) == 1 and planning.step(axes, kept_corners_at_3, 0) == 1 and planning.step(axes, kept_corners_at_4, 0) == 1 and planning.step(axes, corners_at, 0) == 1 and planning.step(axes, corners_at_2, 0) == 1 and planning.step(axes, corners_at_3, 0) == 1 and planning.step(axes, corners_at_4, 0) == 1 and planning.step(axes, open_at, 0) == 1) and (planning.aligned(axes, top_k_values_at, 1, (), 4) and planning.aligned(axes, kept_corners_at, 1, (planning.at(kept_corners.strides, 1),), 4) and planning.aligned(axes, kept_corners_at_2, 1, (planning.at(kept_corners.strides, 1),), 4) and planning.aligned(axes, kept_corners_at_3, 1, (planning.at(kept_corners.strides, 1),), 4) and planning.aligned(axes, kept_corners_at_4, 1, (planning.at(kept_corners.strides, 1),), 4) and planning.aligned(axes, corners_at, 1, (), 4) and planning.aligned(axes, corners_at_2, 1, (), 4) and planning.aligned(axes, corners_at_3, 1, (), 4) and planning.aligned(axes, corners_at_4, 1, (), 4) and planning.aligned(axes, open_at, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
                 group_2 = call.knob(f"nms_7_column_{form_name}", "GROUP", planning.power_of_two(min(128 if length <= 64 else 256, target.largest_group)) if target.gpu else 1)
-                dense_2 = planning.step(axes, open_at, 0) == 1 and (planning.step(axes, top_k_values_at, 0) == 1 and planning.step(axes, corners_at, 0) == 1 and planning.step(axes, corners_at_2, 0) == 1 and planning.step(axes, corners_at_3, 0) == 1 and planning.step(axes, corners_at_4, 0) == 1 and planning.step(axes, kept_corners_at, 0) == 1 and planning.step(axes, kept_corners_at_2, 0) == 1 and planning.step(axes, kept_corners_at_3, 0) == 1 and planning.step(axes, kept_corners_at_4, 0) == 1) and (not target.gpu or (planning.aligned(axes, top_k_values_at, 1, (), vec_2) and planning.aligned(axes, corners_at, 1, (), vec_2) and planning.aligned(axes, corners_at_2, 1, (), vec_2) and planning.aligned(axes, corners_at_3, 1, (), vec_2) and planning.aligned(axes, corners_at_4, 1, (), vec_2) and planning.aligned(axes, kept_corners_at, 1, (planning.at(kept_corners.strides, 1),), vec_2) and planning.aligned(axes, kept_corners_at_2, 1, (planning.at(kept_corners.strides, 1),), vec_2) and planning.aligned(axes, kept_corners_at_3, 1, (planning.at(kept_corners.strides, 1),), vec_2) and planning.aligned(axes, kept_corners_at_4, 1, (planning.at(kept_corners.strides, 1),), vec_2) and planning.aligned(axes, open_at, 1, (), vec_2)))
+                dense_2 = planning.step(axes, open_at, 0) == 1 and (planning.step(axes, top_k_values_at, 0) == 1 and planning.step(axes, kept_corners_at, 0) == 1 and planning.step(axes, kept_corners_at_2, 0) == 1 and planning.step(axes, kept_corners_at_3, 0) == 1 and planning.step(axes, kept_corners_at_4, 0) == 1 and planning.step(axes, corners_at, 0) == 1 and planning.step(axes, corners_at_2, 0) == 1 and planning.step(axes, corners_at_3, 0) == 1 and planning.step(axes, corners_at_4, 0) == 1) and (not target.gpu or (planning.aligned(axes, top_k_values_at, 1, (), vec_2) and planning.aligned(axes, kept_corners_at, 1, (planning.at(kept_corners.strides, 1),), vec_2) and planning.aligned(axes, kept_corners_at_2, 1, (planning.at(kept_corners.strides, 1),), vec_2) and planning.aligned(axes, kept_corners_at_3, 1, (planning.at(kept_corners.strides, 1),), vec_2) and planning.aligned(axes, kept_corners_at_4, 1, (planning.at(kept_corners.strides, 1),), vec_2) and planning.aligned(axes, corners_at, 1, (), vec_2) and planning.aligned(axes, corners_at_2, 1, (), vec_2) and planning.aligned(axes, corners_at_3, 1, (), vec_2) and planning.aligned(axes, corners_at_4, 1, (), vec_2) and planning.aligned(axes, open_at, 1, (), vec_2)))
                 step_2 = call.knob(f"nms_7_column_{form_name}", "STEP", 1 if dense_2 else 0)
                 team_2 = call.knob(f"nms_7_column_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(length, 32) - 1), max(group_2 * vec_2 // 32, 1)), group_2) if target.gpu else 1)
                 index_2 = call.knob(f"nms_7_column_{form_name}", "INDEX", 32) if narrow else 64
@@ -765,13 +766,13 @@ def plan(call: Call) -> None:
                     return
 
                 c_at = planning.form(0, (1,), start)
-                forms_2 = (*open_at, *c_at, *top_k_values_at, *corners_at, *corners_at_2, *corners_at_3, *corners_at_4, *kept_corners_at, *kept_corners_at_2, *kept_corners_at_3, *kept_corners_at_4)
+                forms_2 = (*open_at, *c_at, *top_k_values_at, *kept_corners_at, *kept_corners_at_2, *kept_corners_at_3, *kept_corners_at_4, *corners_at, *corners_at_2, *corners_at_3, *corners_at_4)
                 axes_2 = planning.collapse(extent, forms_2, ())
                 if len(axes_2) != 24:
                     call.refuse("an intermediate has more than 8 axes that do not merge")
                 values_2 = (t * 64, K, length, planning.at(kept_corners.strides, 1))
                 narrow_2 = planning.fits_32_bits((math.prod(extent) + 1048576, *forms_2, *reaches, *values_2, *planning.span_add((t * 64, t * 64), planning.reach(extent, (1,), 0)), 0, 0, 0, length - 1))
-                fields_2 = (*planning.reach((K,), top_k_values.strides, top_k_values.offset), *planning.reach((4, Words * 64), corners.strides, corners.offset), *planning.reach((4, Slots), kept_corners.strides, kept_corners.offset), 1, 0, *values_2)
+                fields_2 = (*planning.reach((K,), top_k_values.strides, top_k_values.offset), *planning.reach((4, Slots), kept_corners.strides, kept_corners.offset), *planning.reach((4, Words * 64), corners.strides, corners.offset), 1, 0, *values_2)
                 index_3 = call.knob("nms_7_general", "INDEX", 32) if narrow_2 else 64
                 group_3 = planning.power_of_two(min(128, target.largest_group)) if target.gpu else 1
                 run = 1 if target.gpu else min(min(planning.at(axes_2, 0), 1024), planning.ceildiv(math.prod(extent), 4 * target.compute_units))
@@ -894,7 +895,7 @@ def plan(call: Call) -> None:
                     call.refuse("an intermediate has more than 8 axes that do not merge")
                 reaches = (*planning.reach((Words, 64), totals.strides, totals.offset), *planning.reach((4, Words * 64), corners.strides, corners.offset), *planning.reach(extent, kept.strides, kept.offset), *planning.reach((4, Slots), kept_corners.strides, kept_corners.offset))
                 values = (planning.at(totals.strides, 1), Words * 64, planning.at(corners.strides, 1))
-                narrow = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *values, *planning.reach(extent, (1,), 0), -2147483648, 2147483647, 64, 64, 0, 63, 0, 0))
+                narrow = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *values, *planning.reach(extent, (1,), 0), -2147483648, 2147483647, 64, 64, 0, 63, 0, 0, *planning.unbounded()))
                 fields = (*planning.reach((Words, 64), totals.strides, totals.offset), *planning.reach((4, Words * 64), corners.strides, corners.offset), 1, 0, 1, 0, *values)
                 widest = planning.floordiv(16, max(max(4, planning.BYTES[planning.WIDE[call.types["T"]]]), 1))
                 part = planning.step(axes, kept_at, 0) == 0
@@ -942,10 +943,10 @@ def plan(call: Call) -> None:
                     choice.launch(
                         f"nms_9_stencil_masked_{form_name}",
                         "stencil",
-                        {"BUILD_nms_9_stencil_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_3[4:8]) > 1 else rank if target.gpu and math.prod(axes_3[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
+                        {"BUILD_nms_9_stencil_masked": 1, "TYPE_T": planning.type_option(call.types["T"]), "TYPE_short_sum1": planning.type_option(("i32" if short_sum1 else "i64")), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_3[4:8]) > 1 else rank if target.gpu and math.prod(axes_3[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
                         groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                         group_size=group,
-                        geometry=planning.geometry(index, (("i32", planning.convert(t * 64, "i32")),), (*planning.tiles(tiled, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, ()), *fields)),
+                        geometry=planning.geometry(index, (("i64", planning.convert(t * 64, "i64")),), (*planning.tiles(tiled, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, ()), *fields)),
                         buffers=("$workspace", "$workspace", "$workspace", "$workspace"),
                     )
                     return
@@ -958,10 +959,10 @@ def plan(call: Call) -> None:
                 choice.launch(
                     "nms_9_general",
                     "general",
-                    {"BUILD_nms_9_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "INDEX": index_2, "GROUP": group},
+                    {"BUILD_nms_9_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "TYPE_short_sum1": planning.type_option(("i32" if short_sum1 else "i64")), "INDEX": index_2, "GROUP": group},
                     groups=planning.ceildiv(planning.tile_count(axes, run, 1), group),
                     group_size=group,
-                    geometry=planning.geometry(index_2, (("i32", planning.convert(t * 64, "i32")),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
+                    geometry=planning.geometry(index_2, (("i64", planning.convert(t * 64, "i64")),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
                     buffers=("$workspace", "$workspace", "$workspace", "$workspace"),
                 )
 
@@ -1218,8 +1219,8 @@ class NmsOp(Op):
 OP = NmsOp
 
 DIGESTS = {
-    "_nms.cl": "9611c2ebfa25ffc8c500d141624dd6c43fa26ca3b1856fefb668be978431a00c",
-    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
+    "_nms.cl": "306b80cf0a0e70577f089ff313db350af8dd05d1826e4cd05b56319531a60ec6",
+    "prelude.cl": "2fcee03d4340466234e1b537e4da934018a70c3b07468e98812bd90b37514754",
     "specs/detection.op": "06e41628c5a656e79973e94da732499d2f9cc1a56d307cbf02fe7a4cd0216ec5",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",
     "specs/rescaling.op": "774947bebaa0069cf4df8a8853b563437b1b8fb72cc0d1da55299d508b929188",

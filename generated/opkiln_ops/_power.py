@@ -206,8 +206,8 @@ class PowerOp(Op):
 OP = PowerOp
 
 DIGESTS = {
-    "_power.cl": "75f55214e3efc6e56507d52de1afee2965c6c86a90cafc14d4ac3fcbbfcfe100",
-    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
+    "_power.cl": "b5798e697cd409d40b11094cfd1f13f40d7e8c26c90adb80b115c1b864f0f5fd",
+    "prelude.cl": "2fcee03d4340466234e1b537e4da934018a70c3b07468e98812bd90b37514754",
     "specs/elementwise.op": "3cd78afa6fd17d9f89f022db7ebfdc9f8787a483b3f1f9d5f3c7fe02d10366ae",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
     "specs/products.op": "4134692b104d8893bdec429c3cee13b488cc3e512a99cc926f325cf62540b511",

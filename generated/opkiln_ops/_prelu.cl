@@ -90,7 +90,7 @@ INLINE T_t_v prelu_map_at(
     const T_t_v x_read = READ(T_t_v, x, AT(g->x_at), STEP_OF(g->x_at));
     const T_wide_t_v x_value = WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
     const T_t_v slope_read = READ(T_t_v, slope, AT(g->slope_at), STEP_OF(g->slope_at));
-    const T_wide_t_v chosen = SELECT(T_wide_t_v, MASK(T_wide_t_v, x_value < (T_wide_t)0), MUL(T_wide_t_v, WIDEN(T_t_v, slope_read, SCALAR(f32, g->slope_scale), SCALAR(i32, g->slope_zero_point)), x_value), x_value);
+    const T_wide_t_v chosen = SELECT(T_wide_t_v, MASK(T_wide_t_v, x_value < (T_wide_t)0), ROUNDED_PRODUCT(T_wide_t_v, WIDEN(T_t_v, slope_read, SCALAR(f32, g->slope_scale), SCALAR(i32, g->slope_zero_point)), x_value), x_value);
     T_wide_t_v chosen_19;
     if (IS_INTEGER(T_t)) {
         const T_wide_t_v value = WIDEN(T_derived2_t_v, CONVERT(T_derived2_t_v, T_wide_t_v, chosen, 1.0f, 0), 1.0f, 0);
@@ -110,9 +110,9 @@ INLINE T_t_v prelu_map_at(
         } else {
             const truth_v test = MASK(T_wide_t_v, chosen < (T_wide_t)0);
             const T_derived4_t_v value_3 = CAST(T_derived4_t_v, chosen);
-            const T_derived4_t_v product = SCALAR(T_derived4_t, g->alpha) * value_3;
+            const T_derived4_t_v value_4 = ROUNDED_PRODUCT(T_derived4_t_v, SPLAT(T_derived4_t_v, SCALAR(T_derived4_t, g->alpha)), value_3);
             if (OPT_activation == is_leaky_relu) {
-                chosen_18 = SELECT(T_derived4_t_v, test, product, value_3);
+                chosen_18 = SELECT(T_derived4_t_v, test, value_4, value_3);
             } else if (OPT_activation == is_elu) {
                 chosen_18 = SELECT(T_derived4_t_v, test, SCALAR(T_derived4_t, g->alpha) * EXPM1(T_derived4_t_v, value_3), value_3);
             } else {
@@ -132,7 +132,7 @@ INLINE T_t_v prelu_map_at(
                     } else if (OPT_activation == is_gelu) {
                         chosen_18 = (T_derived4_t)0.5f * value_3 * ((T_derived4_t)1.0f + ERF(T_derived4_t_v, REAL(T_derived4_t, 0.7071067811865476) * value_3));
                     } else if (OPT_activation == is_gelu_tanh) {
-                        chosen_18 = value_3 * ((T_derived4_t)1.0f / ((T_derived4_t)1.0f + EXP(T_derived4_t_v, -(REAL(T_derived4_t, 1.5957691216057308) * (value_3 + REAL(T_derived4_t, 0.044715) * value_3 * value_3 * value_3)))));
+                        chosen_18 = value_3 * ((T_derived4_t)1.0f / ((T_derived4_t)1.0f + EXP(T_derived4_t_v, -(REAL(T_derived4_t, 1.5957691216057308) * MULTIPLY_ADD(T_derived4_t_v, REAL(T_derived4_t, 0.044715) * value_3 * value_3, value_3, value_3)))));
                     } else if (OPT_activation == is_hard_swish) {
                         chosen_18 = value_3 * (CAST(T_derived4_t_v, MIN(T_wide_t_v, MAX(T_wide_t_v, ADD(T_wide_t_v, chosen, SPLAT(T_wide_t_v, (T_wide_t)3)), SPLAT(T_wide_t_v, (T_wide_t)0)), SPLAT(T_wide_t_v, (T_wide_t)6))) * REAL(T_derived4_t, 0.16666666666666666));
                     } else if (OPT_activation == is_abs) {
@@ -142,7 +142,7 @@ INLINE T_t_v prelu_map_at(
                     } else if (OPT_activation == is_sqrt) {
                         chosen_18 = SQRT(T_derived4_t_v, value_3);
                     } else {
-                        const T_derived4_t_v chosen_4 = OPT_activation == is_exp ? EXP(T_derived4_t_v, value_3) : OPT_activation == is_log ? LOG(T_derived4_t_v, value_3) : OPT_activation == is_linear ? product + SCALAR(T_derived4_t, g->beta) : value_3;
+                        const T_derived4_t_v chosen_4 = OPT_activation == is_exp ? EXP(T_derived4_t_v, value_3) : OPT_activation == is_log ? LOG(T_derived4_t_v, value_3) : OPT_activation == is_linear ? value_4 + SCALAR(T_derived4_t, g->beta) : value_3;
                         chosen_18 = chosen_4;
                     }
                 }
@@ -372,7 +372,7 @@ INLINE void prelu_general_at(
     T_wide_t chosen;
     if (x_value < (T_wide_t)0) {
         const T_t slope_read = ELEMENT(T_t, slope, AT(g->slope_at));
-        chosen = MUL(T_wide_t, WIDEN(T_t, slope_read, SCALAR(f32, g->slope_scale), SCALAR(i32, g->slope_zero_point)), x_value);
+        chosen = ROUNDED_PRODUCT(T_wide_t, WIDEN(T_t, slope_read, SCALAR(f32, g->slope_scale), SCALAR(i32, g->slope_zero_point)), x_value);
     } else {
         chosen = x_value;
     }
@@ -395,9 +395,9 @@ INLINE void prelu_general_at(
         } else {
             const truth test = chosen < (T_wide_t)0;
             const T_derived4_t value_3 = CAST(T_derived4_t, chosen);
-            const T_derived4_t product = SCALAR(T_derived4_t, g->alpha) * value_3;
+            const T_derived4_t value_4 = ROUNDED_PRODUCT(T_derived4_t, SCALAR(T_derived4_t, g->alpha), value_3);
             if (OPT_activation == is_leaky_relu) {
-                chosen_18 = test ? product : value_3;
+                chosen_18 = test ? value_4 : value_3;
             } else if (OPT_activation == is_elu) {
                 chosen_18 = test ? SCALAR(T_derived4_t, g->alpha) * EXPM1(T_derived4_t, value_3) : value_3;
             } else {
@@ -417,7 +417,7 @@ INLINE void prelu_general_at(
                     } else if (OPT_activation == is_gelu) {
                         chosen_18 = (T_derived4_t)0.5f * value_3 * ((T_derived4_t)1.0f + ERF(T_derived4_t, REAL(T_derived4_t, 0.7071067811865476) * value_3));
                     } else if (OPT_activation == is_gelu_tanh) {
-                        chosen_18 = value_3 * ((T_derived4_t)1.0f / ((T_derived4_t)1.0f + EXP(T_derived4_t, -(REAL(T_derived4_t, 1.5957691216057308) * (value_3 + REAL(T_derived4_t, 0.044715) * value_3 * value_3 * value_3)))));
+                        chosen_18 = value_3 * ((T_derived4_t)1.0f / ((T_derived4_t)1.0f + EXP(T_derived4_t, -(REAL(T_derived4_t, 1.5957691216057308) * MULTIPLY_ADD(T_derived4_t, REAL(T_derived4_t, 0.044715) * value_3 * value_3, value_3, value_3)))));
                     } else if (OPT_activation == is_hard_swish) {
                         chosen_18 = value_3 * (CAST(T_derived4_t, MIN(T_wide_t, MAX(T_wide_t, ADD(T_wide_t, chosen, (T_wide_t)3), (T_wide_t)0), (T_wide_t)6)) * REAL(T_derived4_t, 0.16666666666666666));
                     } else if (OPT_activation == is_abs) {
@@ -427,7 +427,7 @@ INLINE void prelu_general_at(
                     } else if (OPT_activation == is_sqrt) {
                         chosen_18 = SQRT(T_derived4_t, value_3);
                     } else {
-                        const T_derived4_t chosen_4 = OPT_activation == is_exp ? EXP(T_derived4_t, value_3) : OPT_activation == is_log ? LOG(T_derived4_t, value_3) : OPT_activation == is_linear ? product + SCALAR(T_derived4_t, g->beta) : value_3;
+                        const T_derived4_t chosen_4 = OPT_activation == is_exp ? EXP(T_derived4_t, value_3) : OPT_activation == is_log ? LOG(T_derived4_t, value_3) : OPT_activation == is_linear ? value_4 + SCALAR(T_derived4_t, g->beta) : value_3;
                         chosen_18 = chosen_4;
                     }
                 }

@@ -16,6 +16,11 @@
 //
 // Build prelude.cl and then this file, with these options:
 //   -DBUILD_<kernel>=1             which kernel to build
+//   -DTYPE_short_sum1              i32 | i64
+//   -DTYPE_short_sum2              i32 | i64
+//   -DTYPE_short_sum3              i32 | i64
+//   -DTYPE_short_sum4              i32 | i64
+//   -DTYPE_short_sum5              i32 | i64
 //   -DOPT_has_norm                 0 | 1
 //   -DOPT_has_bias                 0 | 1
 //   -DOPT_has_peephole             0 | 1
@@ -28,6 +33,9 @@
 // ======== Stage 1: fed, by the contraction kernel ========
 #if BUILD_qlstm_1_contraction
 
+#define short_sum1_t TYPE_short_sum1
+#define short_sum1_t_v LANES(short_sum1_t)
+
 typedef struct __attribute__((aligned(8))) {
     Slot multiplier, host, host_2, multiplier_2, host_3, shift, x_zero_point, w_zero_point;
     Product nest;
@@ -39,7 +47,7 @@ typedef struct __attribute__((aligned(8))) {
 #if BUILD_qlstm_1_contraction
 INLINE void qlstm_1_contraction_at(
     const Geometry *g, __global const i32 *restrict bias, __global const qi8 *restrict x, __global const qi8 *restrict w, __global i16 *restrict fed,
-    const Point p, const int live, const bool interior, const i32_v sum_
+    const Point p, const int live, const bool interior, const short_sum1_t_v sum_
 ) {
     i32_v chosen_2;
     if (OPT_has_norm) {
@@ -50,7 +58,7 @@ INLINE void qlstm_1_contraction_at(
     } else {
         chosen_2 = SPLAT(i32_v, 0);
     }
-    const i32_v total = ADD(i32_v, sum_, chosen_2);
+    const i64_v total = ADD(i64_v, CAST(i64_v, sum_), CAST(i64_v, chosen_2));
     const i64_v value = CAST(i64_v, total);
     i64_v chosen_3;
     if (g->host_4 != 0) {
@@ -69,25 +77,25 @@ INLINE void qlstm_1_contraction_at(
 #if BUILD_qlstm_1_contraction
 // A sum of products, a tile at a time, from copies of its factors that lie close at hand.
 // Integers wrap, so they multiply and add as unsigned.
-#if IS(i32, f32) || IS(i32, f64)
-#define Sum i32
+#if IS(short_sum1_t, f32) || IS(short_sum1_t, f64)
+#define Sum short_sum1_t
 #else
-#define Sum UNSIGNED_OF(i32)
+#define Sum UNSIGNED_OF(short_sum1_t)
 #endif
 #define Sums LANES(Sum)
 
 typedef struct { Listed x_at; } left_t;
-INLINE i32_v qlstm_1_contraction_at_left(const Geometry *g, __global const i32 *restrict bias, __global const qi8 *restrict x, __global const qi8 *restrict w, __global i16 *restrict fed, const left_t p) {
+INLINE short_sum1_t_v qlstm_1_contraction_at_left(const Geometry *g, __global const i32 *restrict bias, __global const qi8 *restrict x, __global const qi8 *restrict w, __global i16 *restrict fed, const left_t p) {
     const int live = VEC;
     const qi8_v x_read = FETCH(qi8_v, x, x_at, SPLAT(truth_v, 1));
-    return CAST(i32_v, SUB(i32_v, CODE(qi8_v, x_read), SPLAT(i32_v, SCALAR(i32, g->x_zero_point))));
+    return CAST(short_sum1_t_v, CAST(i32_v, SUB(i32_v, CODE(qi8_v, x_read), SPLAT(i32_v, SCALAR(i32, g->x_zero_point)))));
 }
 
 typedef struct { Listed w_at; } right_t;
-INLINE i32_v qlstm_1_contraction_at_right(const Geometry *g, __global const i32 *restrict bias, __global const qi8 *restrict x, __global const qi8 *restrict w, __global i16 *restrict fed, const right_t p) {
+INLINE short_sum1_t_v qlstm_1_contraction_at_right(const Geometry *g, __global const i32 *restrict bias, __global const qi8 *restrict x, __global const qi8 *restrict w, __global i16 *restrict fed, const right_t p) {
     const int live = VEC;
     const qi8_v w_read = FETCH(qi8_v, w, w_at, SPLAT(truth_v, 1));
-    return CAST(i32_v, SUB(i32_v, CODE(qi8_v, w_read), SPLAT(i32_v, SCALAR(i32, g->w_zero_point))));
+    return CAST(short_sum1_t_v, CAST(i32_v, SUB(i32_v, CODE(qi8_v, w_read), SPLAT(i32_v, SCALAR(i32, g->w_zero_point)))));
 }
 
 #if GPU
@@ -128,7 +136,7 @@ INLINE
 void qlstm_1_contraction_at_sum(const Geometry *g, __global const i32 *restrict bias_, __global const qi8 *restrict x_, __global const qi8 *restrict w_, __global i16 *restrict fed_, ix column, ix row, ix batch, Sum total) {
     if (row >= g->nest.rows || column >= g->nest.columns) return;
     const Point p = unravel_axes(g->nest.axes, column, row, batch);
-    qlstm_1_contraction_at(g, bias_, x_, w_, fed_, p, 1, true, AS(i32, total));
+    qlstm_1_contraction_at(g, bias_, x_, w_, fed_, p, 1, true, AS(short_sum1_t, total));
 }
 
 ENTRY(qlstm_1_contraction)(GEOMETRY_PARAMETER, __global const i32 *restrict bias_, __global const qi8 *restrict x_, __global const qi8 *restrict w_, __global i16 *restrict fed_) {
@@ -401,7 +409,7 @@ ENTRY(qlstm_1_contraction)(GEOMETRY_PARAMETER, __global const i32 *restrict bias
             live = min((ix)min(VEC, width - column), nest->axes[0].value - p.at[0]);
             BY_LANE(Sum) total;
             UNROLL for (int lane = 0; lane < VEC; lane++) total.lane[lane] = sums[0][row].each[column + lane];
-            qlstm_1_contraction_at(g, bias_, x_, w_, fed_, p, live, true, AS(i32_v, total.all));
+            qlstm_1_contraction_at(g, bias_, x_, w_, fed_, p, live, true, AS(short_sum1_t_v, total.all));
         }
     }
 }
@@ -412,6 +420,9 @@ ENTRY(qlstm_1_contraction)(GEOMETRY_PARAMETER, __global const i32 *restrict bias
 
 // ======== Stage 1: fed, by the fast kernels ========
 #if BUILD_qlstm_1_split_row || BUILD_qlstm_1_row || BUILD_qlstm_1_split_column || BUILD_qlstm_1_column
+
+#define short_sum1_t TYPE_short_sum1
+#define short_sum1_t_v LANES(short_sum1_t)
 
 typedef struct __attribute__((aligned(8))) {
     Slot x_zero_point, w_zero_point, multiplier, host, host_2, multiplier_2, host_3, shift;
@@ -429,16 +440,17 @@ INLINE void qlstm_1_row_at(
 ) {
     ALIGN_TO(g->x_at);
     // Pass 1: sum_of.
-    START(RUNNING(i32_v), sum_of_so_far, 0);
+    START(RUNNING(short_sum1_t_v), sum_of_so_far, (short_sum1_t)0);
     if (RUNS(0)) {
         EACH_VECTOR(k, g->I, {
             const qi8_v x_read = READ(qi8_v, x, AT(g->x_at) + k * STRIDE(g->x_per_k), STRIDE(g->x_per_k));
             const qi8_v w_read = READ(qi8_v, w, AT(g->w_at) + k * STRIDE(g->w_per_k), STRIDE(g->w_per_k));
-            TAKE(RUNNING(i32_v), ADD, sum_of_so_far, DUE_TERMS(i32_v, ADD, MUL(i32_v, CAST(i32_v, SUB(i32_v, CODE(qi8_v, x_read), SPLAT(i32_v, SCALAR(i32, g->x_zero_point)))), CAST(i32_v, SUB(i32_v, CODE(qi8_v, w_read), SPLAT(i32_v, SCALAR(i32, g->w_zero_point))))), 0));
+            const short_sum1_t_v value = CAST(short_sum1_t_v, MUL(i32_v, CAST(i32_v, SUB(i32_v, CODE(qi8_v, x_read), SPLAT(i32_v, SCALAR(i32, g->x_zero_point)))), CAST(i32_v, SUB(i32_v, CODE(qi8_v, w_read), SPLAT(i32_v, SCALAR(i32, g->w_zero_point))))));
+            TAKE(RUNNING(short_sum1_t_v), ADD, sum_of_so_far, DUE_TERMS(short_sum1_t_v, ADD, value, (short_sum1_t)0));
         })
     }
-    i32 sum_of = ACROSS_LANES(RUNNING(i32_v), ADD, sum_of_so_far);
-    COMBINE(i32, ADD, sum_of, 0, 0);
+    short_sum1_t sum_of = ACROSS_LANES(RUNNING(short_sum1_t_v), ADD, sum_of_so_far);
+    COMBINE(short_sum1_t, ADD, sum_of, 0, 0);
     if (RUNS(1) && LEADS) {
         i32 chosen_2;
         if (OPT_has_norm) {
@@ -449,17 +461,17 @@ INLINE void qlstm_1_row_at(
         } else {
             chosen_2 = 0;
         }
-        const i32 total = ADD(i32, sum_of, chosen_2);
-        const i64 value = CAST(i64, total);
+        const i64 total = ADD(i64, CAST(i64, sum_of), CAST(i64, chosen_2));
+        const i64 value_2 = CAST(i64, total);
         i64 chosen_3;
         if (g->host_4 != 0) {
-            const i64 high = SHR(i64, value, (i64)31);
-            const i64 low = value & (i64)2147483647;
+            const i64 high = SHR(i64, value_2, (i64)31);
+            const i64 low = value_2 & (i64)2147483647;
             const i64 upper = ADD(i64, MUL(i64, high, SCALAR(i64, g->multiplier)), SHR(i64, ADD(i64, MUL(i64, low, SCALAR(i64, g->multiplier)), SCALAR(i64, g->host)), (i64)31));
             chosen_3 = SHR(i64, upper, SCALAR(i64, g->host_2));
         } else {
-            const i64 value_2 = CAST(i64, SHR(i64, ADD(i64, CAST(i64, MUL(i64, CAST(i64, SATURATE(i32, i64, value, 1.0f, 0)), SCALAR(i64, g->multiplier_2))), SCALAR(i64, g->host_3)), SCALAR(i64, g->shift)));
-            chosen_3 = value_2;
+            const i64 value_3 = CAST(i64, SHR(i64, ADD(i64, CAST(i64, MUL(i64, CAST(i64, SATURATE(i32, i64, value_2, 1.0f, 0)), SCALAR(i64, g->multiplier_2))), SCALAR(i64, g->host_3)), SCALAR(i64, g->shift)));
+            chosen_3 = value_3;
         }
         SET(i16, fed, AT(g->fed_at), SATURATE(i16, i64, CAST(i64, chosen_3), 1.0f, 0));
     }
@@ -540,15 +552,16 @@ INLINE void qlstm_1_column_at(
     const Point p, const int live, const bool interior, const Team team
 ) {
     // Pass 1: sum_of.
-    i32_v sum_of = SPLAT(i32_v, 0);
+    short_sum1_t_v sum_of = SPLAT(short_sum1_t_v, (short_sum1_t)0);
     if (RUNS(0)) {
         EACH_STEP(k, g->I, {
             const qi8_v x_read = READ(qi8_v, x, AT(g->x_at) + k * g->x_per_k, STEP_OF(g->x_at));
             const qi8_v w_read = READ(qi8_v, w, AT(g->w_at) + k * g->w_per_k, STEP_OF(g->w_at));
-            if (due) sum_of = ADD(i32_v, sum_of, MUL(i32_v, CAST(i32_v, SUB(i32_v, CODE(qi8_v, x_read), SPLAT(i32_v, SCALAR(i32, g->x_zero_point)))), CAST(i32_v, SUB(i32_v, CODE(qi8_v, w_read), SPLAT(i32_v, SCALAR(i32, g->w_zero_point))))));
+            const short_sum1_t_v value = CAST(short_sum1_t_v, MUL(i32_v, CAST(i32_v, SUB(i32_v, CODE(qi8_v, x_read), SPLAT(i32_v, SCALAR(i32, g->x_zero_point)))), CAST(i32_v, SUB(i32_v, CODE(qi8_v, w_read), SPLAT(i32_v, SCALAR(i32, g->w_zero_point))))));
+            if (due) sum_of = ADD(short_sum1_t_v, sum_of, value);
         })
     }
-    COMBINE(i32_v, ADD, sum_of, 0, 0);
+    COMBINE(short_sum1_t_v, ADD, sum_of, 0, 0);
     if (RUNS(1) && LEADS) {
         i32_v chosen_2;
         if (OPT_has_norm) {
@@ -559,17 +572,17 @@ INLINE void qlstm_1_column_at(
         } else {
             chosen_2 = SPLAT(i32_v, 0);
         }
-        const i32_v total = ADD(i32_v, sum_of, chosen_2);
-        const i64_v value = CAST(i64_v, total);
+        const i64_v total = ADD(i64_v, CAST(i64_v, sum_of), CAST(i64_v, chosen_2));
+        const i64_v value_2 = CAST(i64_v, total);
         i64_v chosen_3;
         if (g->host_4 != 0) {
-            const i64_v high = SHR(i64_v, value, SPLAT(i64_v, (i64)31));
-            const i64_v low = value & (i64)2147483647;
+            const i64_v high = SHR(i64_v, value_2, SPLAT(i64_v, (i64)31));
+            const i64_v low = value_2 & (i64)2147483647;
             const i64_v upper = ADD(i64_v, MUL(i64_v, high, SPLAT(i64_v, SCALAR(i64, g->multiplier))), SHR(i64_v, ADD(i64_v, MUL(i64_v, low, SPLAT(i64_v, SCALAR(i64, g->multiplier))), SPLAT(i64_v, SCALAR(i64, g->host))), SPLAT(i64_v, (i64)31)));
             chosen_3 = SHR(i64_v, upper, SPLAT(i64_v, SCALAR(i64, g->host_2)));
         } else {
-            const i64_v value_2 = CAST(i64_v, SHR(i64_v, ADD(i64_v, CAST(i64_v, MUL(i64_v, CAST(i64_v, SATURATE(i32_v, i64_v, value, 1.0f, 0)), SPLAT(i64_v, SCALAR(i64, g->multiplier_2)))), SPLAT(i64_v, SCALAR(i64, g->host_3))), SPLAT(i64_v, SCALAR(i64, g->shift))));
-            chosen_3 = value_2;
+            const i64_v value_3 = CAST(i64_v, SHR(i64_v, ADD(i64_v, CAST(i64_v, MUL(i64_v, CAST(i64_v, SATURATE(i32_v, i64_v, value_2, 1.0f, 0)), SPLAT(i64_v, SCALAR(i64, g->multiplier_2)))), SPLAT(i64_v, SCALAR(i64, g->host_3))), SPLAT(i64_v, SCALAR(i64, g->shift))));
+            chosen_3 = value_3;
         }
         WRITE(i16_v, fed, AT(g->fed_at), STEP_OF(g->fed_at), SATURATE(i16_v, i64_v, CAST(i64_v, chosen_3), 1.0f, 0));
     }
@@ -648,6 +661,9 @@ ENTRY(qlstm_1_column)(GEOMETRY_PARAMETER, __global const qi8 *restrict x, __glob
 // ======== Stage 1: fed, by the general kernel ========
 #if BUILD_qlstm_1_general
 
+#define short_sum1_t TYPE_short_sum1
+#define short_sum1_t_v LANES(short_sum1_t)
+
 typedef struct __attribute__((aligned(8))) {
     Slot x_zero_point, w_zero_point, multiplier, host, host_2, multiplier_2, host_3, shift;
     Nest nest;
@@ -661,11 +677,12 @@ INLINE void qlstm_1_general_at(
     const Geometry *g, __global const qi8 *restrict x, __global const qi8 *restrict w, __global const i32 *restrict bias, __global i16 *restrict fed,
     const Point p
 ) {
-    i32 sum_of = 0;
+    short_sum1_t sum_of = (short_sum1_t)0;
     for (ix k = 0; k < g->I; k++) {
         const qi8 x_read = ELEMENT(qi8, x, AT(g->x_at) + k * g->x_per_k);
         const qi8 w_read = ELEMENT(qi8, w, AT(g->w_at) + k * g->w_per_k);
-        sum_of = ADD(i32, sum_of, MUL(i32, CAST(i32, SUB(i32, CODE(qi8, x_read), SCALAR(i32, g->x_zero_point))), CAST(i32, SUB(i32, CODE(qi8, w_read), SCALAR(i32, g->w_zero_point)))));
+        const short_sum1_t value = CAST(short_sum1_t, MUL(i32, CAST(i32, SUB(i32, CODE(qi8, x_read), SCALAR(i32, g->x_zero_point))), CAST(i32, SUB(i32, CODE(qi8, w_read), SCALAR(i32, g->w_zero_point)))));
+        sum_of = ADD(short_sum1_t, sum_of, value);
     }
     i32 chosen_2;
     if (OPT_has_norm) {
@@ -676,17 +693,17 @@ INLINE void qlstm_1_general_at(
     } else {
         chosen_2 = 0;
     }
-    const i32 total = ADD(i32, sum_of, chosen_2);
-    const i64 value = CAST(i64, total);
+    const i64 total = ADD(i64, CAST(i64, sum_of), CAST(i64, chosen_2));
+    const i64 value_2 = CAST(i64, total);
     i64 chosen_3;
     if (g->host_4 != 0) {
-        const i64 high = SHR(i64, value, (i64)31);
-        const i64 low = value & (i64)2147483647;
+        const i64 high = SHR(i64, value_2, (i64)31);
+        const i64 low = value_2 & (i64)2147483647;
         const i64 upper = ADD(i64, MUL(i64, high, SCALAR(i64, g->multiplier)), SHR(i64, ADD(i64, MUL(i64, low, SCALAR(i64, g->multiplier)), SCALAR(i64, g->host)), (i64)31));
         chosen_3 = SHR(i64, upper, SCALAR(i64, g->host_2));
     } else {
-        const i64 value_2 = CAST(i64, SHR(i64, ADD(i64, CAST(i64, MUL(i64, CAST(i64, SATURATE(i32, i64, value, 1.0f, 0)), SCALAR(i64, g->multiplier_2))), SCALAR(i64, g->host_3)), SCALAR(i64, g->shift)));
-        chosen_3 = value_2;
+        const i64 value_3 = CAST(i64, SHR(i64, ADD(i64, CAST(i64, MUL(i64, CAST(i64, SATURATE(i32, i64, value_2, 1.0f, 0)), SCALAR(i64, g->multiplier_2))), SCALAR(i64, g->host_3)), SCALAR(i64, g->shift)));
+        chosen_3 = value_3;
     }
     SET(i16, fed, AT(g->fed_at), SATURATE(i16, i64, CAST(i64, chosen_3), 1.0f, 0));
 }
@@ -1101,6 +1118,9 @@ __kernel void qlstm_3_general(const Geometry geometry, __global const qi16 *rest
 // ======== Stage 4: summed, by the contraction kernel ========
 #if BUILD_qlstm_4_contraction
 
+#define short_sum2_t TYPE_short_sum2
+#define short_sum2_t_v LANES(short_sum2_t)
+
 typedef struct __attribute__((aligned(8))) {
     Slot multiplier, host, host_2, multiplier_2, host_3, shift, h0_zero_point, r_zero_point;
     Product nest;
@@ -1112,10 +1132,11 @@ typedef struct __attribute__((aligned(8))) {
 #if BUILD_qlstm_4_contraction
 INLINE void qlstm_4_contraction_at(
     const Geometry *g, __global const i16 *restrict fed, __global const qi8 *restrict states, __global const qi8 *restrict r, __global i16 *restrict summed,
-    const Point p, const int live, const bool interior, const i32_v sum_
+    const Point p, const int live, const bool interior, const short_sum2_t_v sum_
 ) {
     const i16_v fed_read = READ(i16_v, fed, AT(g->fed_at), STEP_OF(g->fed_at));
-    const i64_v value = CAST(i64_v, sum_);
+    const i64_v total = CAST(i64_v, sum_);
+    const i64_v value = CAST(i64_v, total);
     i64_v chosen;
     if (g->host_4 != 0) {
         const i64_v high = SHR(i64_v, value, SPLAT(i64_v, (i64)31));
@@ -1134,25 +1155,25 @@ INLINE void qlstm_4_contraction_at(
 #if BUILD_qlstm_4_contraction
 // A sum of products, a tile at a time, from copies of its factors that lie close at hand.
 // Integers wrap, so they multiply and add as unsigned.
-#if IS(i32, f32) || IS(i32, f64)
-#define Sum i32
+#if IS(short_sum2_t, f32) || IS(short_sum2_t, f64)
+#define Sum short_sum2_t
 #else
-#define Sum UNSIGNED_OF(i32)
+#define Sum UNSIGNED_OF(short_sum2_t)
 #endif
 #define Sums LANES(Sum)
 
 typedef struct { Listed states_at; } left_t;
-INLINE i32_v qlstm_4_contraction_at_left(const Geometry *g, __global const i16 *restrict fed, __global const qi8 *restrict states, __global const qi8 *restrict r, __global i16 *restrict summed, const left_t p) {
+INLINE short_sum2_t_v qlstm_4_contraction_at_left(const Geometry *g, __global const i16 *restrict fed, __global const qi8 *restrict states, __global const qi8 *restrict r, __global i16 *restrict summed, const left_t p) {
     const int live = VEC;
     const qi8_v states_read = FETCH(qi8_v, states, states_at, SPLAT(truth_v, 1));
-    return CAST(i32_v, SUB(i32_v, CODE(qi8_v, states_read), SPLAT(i32_v, SCALAR(i32, g->h0_zero_point))));
+    return CAST(short_sum2_t_v, CAST(i32_v, SUB(i32_v, CODE(qi8_v, states_read), SPLAT(i32_v, SCALAR(i32, g->h0_zero_point)))));
 }
 
 typedef struct { Listed r_at; } right_t;
-INLINE i32_v qlstm_4_contraction_at_right(const Geometry *g, __global const i16 *restrict fed, __global const qi8 *restrict states, __global const qi8 *restrict r, __global i16 *restrict summed, const right_t p) {
+INLINE short_sum2_t_v qlstm_4_contraction_at_right(const Geometry *g, __global const i16 *restrict fed, __global const qi8 *restrict states, __global const qi8 *restrict r, __global i16 *restrict summed, const right_t p) {
     const int live = VEC;
     const qi8_v r_read = FETCH(qi8_v, r, r_at, SPLAT(truth_v, 1));
-    return CAST(i32_v, SUB(i32_v, CODE(qi8_v, r_read), SPLAT(i32_v, SCALAR(i32, g->r_zero_point))));
+    return CAST(short_sum2_t_v, CAST(i32_v, SUB(i32_v, CODE(qi8_v, r_read), SPLAT(i32_v, SCALAR(i32, g->r_zero_point)))));
 }
 
 #if GPU
@@ -1193,7 +1214,7 @@ INLINE
 void qlstm_4_contraction_at_sum(const Geometry *g, __global const i16 *restrict fed_, __global const qi8 *restrict states_, __global const qi8 *restrict r_, __global i16 *restrict summed_, ix column, ix row, ix batch, Sum total) {
     if (row >= g->nest.rows || column >= g->nest.columns) return;
     const Point p = unravel_axes(g->nest.axes, column, row, batch);
-    qlstm_4_contraction_at(g, fed_, states_, r_, summed_, p, 1, true, AS(i32, total));
+    qlstm_4_contraction_at(g, fed_, states_, r_, summed_, p, 1, true, AS(short_sum2_t, total));
 }
 
 ENTRY(qlstm_4_contraction)(GEOMETRY_PARAMETER, __global const i16 *restrict fed_, __global const qi8 *restrict states_, __global const qi8 *restrict r_, __global i16 *restrict summed_) {
@@ -1466,7 +1487,7 @@ ENTRY(qlstm_4_contraction)(GEOMETRY_PARAMETER, __global const i16 *restrict fed_
             live = min((ix)min(VEC, width - column), nest->axes[0].value - p.at[0]);
             BY_LANE(Sum) total;
             UNROLL for (int lane = 0; lane < VEC; lane++) total.lane[lane] = sums[0][row].each[column + lane];
-            qlstm_4_contraction_at(g, fed_, states_, r_, summed_, p, live, true, AS(i32_v, total.all));
+            qlstm_4_contraction_at(g, fed_, states_, r_, summed_, p, live, true, AS(short_sum2_t_v, total.all));
         }
     }
 }
@@ -1477,6 +1498,9 @@ ENTRY(qlstm_4_contraction)(GEOMETRY_PARAMETER, __global const i16 *restrict fed_
 
 // ======== Stage 4: summed, by the fast kernels ========
 #if BUILD_qlstm_4_row || BUILD_qlstm_4_column
+
+#define short_sum2_t TYPE_short_sum2
+#define short_sum2_t_v LANES(short_sum2_t)
 
 typedef struct __attribute__((aligned(8))) {
     Slot h0_zero_point, r_zero_point, multiplier, host, host_2, multiplier_2, host_3, shift;
@@ -1493,29 +1517,31 @@ INLINE void qlstm_4_row_at(
     const Point p, const int live, const bool interior, const Team team
 ) {
     ALIGN_TO(g->states_at);
-    // Pass 1: total.
-    START(RUNNING(i32_v), total_so_far, 0);
+    // Pass 1: sum_of.
+    START(RUNNING(short_sum2_t_v), sum_of_so_far, (short_sum2_t)0);
     if (RUNS(0)) {
         EACH_VECTOR(k, g->P, {
             const qi8_v states_read = READ(qi8_v, states, AT(g->states_at) + k * STRIDE(g->states_per_k), STRIDE(g->states_per_k));
             const qi8_v r_read = READ(qi8_v, r, AT(g->r_at) + k * STRIDE(g->r_per_k), STRIDE(g->r_per_k));
-            TAKE(RUNNING(i32_v), ADD, total_so_far, DUE_TERMS(i32_v, ADD, MUL(i32_v, CAST(i32_v, SUB(i32_v, CODE(qi8_v, states_read), SPLAT(i32_v, SCALAR(i32, g->h0_zero_point)))), CAST(i32_v, SUB(i32_v, CODE(qi8_v, r_read), SPLAT(i32_v, SCALAR(i32, g->r_zero_point))))), 0));
+            const short_sum2_t_v value = CAST(short_sum2_t_v, MUL(i32_v, CAST(i32_v, SUB(i32_v, CODE(qi8_v, states_read), SPLAT(i32_v, SCALAR(i32, g->h0_zero_point)))), CAST(i32_v, SUB(i32_v, CODE(qi8_v, r_read), SPLAT(i32_v, SCALAR(i32, g->r_zero_point))))));
+            TAKE(RUNNING(short_sum2_t_v), ADD, sum_of_so_far, DUE_TERMS(short_sum2_t_v, ADD, value, (short_sum2_t)0));
         })
     }
-    i32 total = ACROSS_LANES(RUNNING(i32_v), ADD, total_so_far);
-    COMBINE(i32, ADD, total, 0, 0);
+    short_sum2_t sum_of = ACROSS_LANES(RUNNING(short_sum2_t_v), ADD, sum_of_so_far);
+    COMBINE(short_sum2_t, ADD, sum_of, 0, 0);
     if (RUNS(1) && LEADS) {
         const i16 fed_read = ELEMENT(i16, fed, AT(g->fed_at));
-        const i64 value = CAST(i64, total);
+        const i64 total = CAST(i64, sum_of);
+        const i64 value_2 = CAST(i64, total);
         i64 chosen;
         if (g->host_4 != 0) {
-            const i64 high = SHR(i64, value, (i64)31);
-            const i64 low = value & (i64)2147483647;
+            const i64 high = SHR(i64, value_2, (i64)31);
+            const i64 low = value_2 & (i64)2147483647;
             const i64 upper = ADD(i64, MUL(i64, high, SCALAR(i64, g->multiplier)), SHR(i64, ADD(i64, MUL(i64, low, SCALAR(i64, g->multiplier)), SCALAR(i64, g->host)), (i64)31));
             chosen = SHR(i64, upper, SCALAR(i64, g->host_2));
         } else {
-            const i64 value_2 = CAST(i64, SHR(i64, ADD(i64, CAST(i64, MUL(i64, CAST(i64, SATURATE(i32, i64, value, 1.0f, 0)), SCALAR(i64, g->multiplier_2))), SCALAR(i64, g->host_3)), SCALAR(i64, g->shift)));
-            chosen = value_2;
+            const i64 value_3 = CAST(i64, SHR(i64, ADD(i64, CAST(i64, MUL(i64, CAST(i64, SATURATE(i32, i64, value_2, 1.0f, 0)), SCALAR(i64, g->multiplier_2))), SCALAR(i64, g->host_3)), SCALAR(i64, g->shift)));
+            chosen = value_3;
         }
         const i32 steps = WIDEN(i16, SATURATE(i16, i64, CAST(i64, chosen), 1.0f, 0), 1.0f, 0);
         SET(i16, summed, AT(g->summed_at), SATURATE(i16, i32, ADD(i32, WIDEN(i16, fed_read, 1.0f, 0), steps), 1.0f, 0));
@@ -1561,28 +1587,30 @@ INLINE void qlstm_4_column_at(
     const Geometry *g, __global const i16 *restrict fed, __global const qi8 *restrict states, __global const qi8 *restrict r, __global i16 *restrict summed,
     const Point p, const int live, const bool interior, const Team team
 ) {
-    // Pass 1: total.
-    i32_v total = SPLAT(i32_v, 0);
+    // Pass 1: sum_of.
+    short_sum2_t_v sum_of = SPLAT(short_sum2_t_v, (short_sum2_t)0);
     if (RUNS(0)) {
         EACH_STEP(k, g->P, {
             const qi8_v states_read = READ(qi8_v, states, AT(g->states_at) + k * g->states_per_k, STEP_OF(g->states_at));
             const qi8_v r_read = READ(qi8_v, r, AT(g->r_at) + k * g->r_per_k, STEP_OF(g->r_at));
-            if (due) total = ADD(i32_v, total, MUL(i32_v, CAST(i32_v, SUB(i32_v, CODE(qi8_v, states_read), SPLAT(i32_v, SCALAR(i32, g->h0_zero_point)))), CAST(i32_v, SUB(i32_v, CODE(qi8_v, r_read), SPLAT(i32_v, SCALAR(i32, g->r_zero_point))))));
+            const short_sum2_t_v value = CAST(short_sum2_t_v, MUL(i32_v, CAST(i32_v, SUB(i32_v, CODE(qi8_v, states_read), SPLAT(i32_v, SCALAR(i32, g->h0_zero_point)))), CAST(i32_v, SUB(i32_v, CODE(qi8_v, r_read), SPLAT(i32_v, SCALAR(i32, g->r_zero_point))))));
+            if (due) sum_of = ADD(short_sum2_t_v, sum_of, value);
         })
     }
-    COMBINE(i32_v, ADD, total, 0, 0);
+    COMBINE(short_sum2_t_v, ADD, sum_of, 0, 0);
     if (RUNS(1) && LEADS) {
         const i16_v fed_read = READ(i16_v, fed, AT(g->fed_at), STEP_OF(g->fed_at));
-        const i64_v value = CAST(i64_v, total);
+        const i64_v total = CAST(i64_v, sum_of);
+        const i64_v value_2 = CAST(i64_v, total);
         i64_v chosen;
         if (g->host_4 != 0) {
-            const i64_v high = SHR(i64_v, value, SPLAT(i64_v, (i64)31));
-            const i64_v low = value & (i64)2147483647;
+            const i64_v high = SHR(i64_v, value_2, SPLAT(i64_v, (i64)31));
+            const i64_v low = value_2 & (i64)2147483647;
             const i64_v upper = ADD(i64_v, MUL(i64_v, high, SPLAT(i64_v, SCALAR(i64, g->multiplier))), SHR(i64_v, ADD(i64_v, MUL(i64_v, low, SPLAT(i64_v, SCALAR(i64, g->multiplier))), SPLAT(i64_v, SCALAR(i64, g->host))), SPLAT(i64_v, (i64)31)));
             chosen = SHR(i64_v, upper, SPLAT(i64_v, SCALAR(i64, g->host_2)));
         } else {
-            const i64_v value_2 = CAST(i64_v, SHR(i64_v, ADD(i64_v, CAST(i64_v, MUL(i64_v, CAST(i64_v, SATURATE(i32_v, i64_v, value, 1.0f, 0)), SPLAT(i64_v, SCALAR(i64, g->multiplier_2)))), SPLAT(i64_v, SCALAR(i64, g->host_3))), SPLAT(i64_v, SCALAR(i64, g->shift))));
-            chosen = value_2;
+            const i64_v value_3 = CAST(i64_v, SHR(i64_v, ADD(i64_v, CAST(i64_v, MUL(i64_v, CAST(i64_v, SATURATE(i32_v, i64_v, value_2, 1.0f, 0)), SPLAT(i64_v, SCALAR(i64, g->multiplier_2)))), SPLAT(i64_v, SCALAR(i64, g->host_3))), SPLAT(i64_v, SCALAR(i64, g->shift))));
+            chosen = value_3;
         }
         const i32_v steps = WIDEN(i16_v, SATURATE(i16_v, i64_v, CAST(i64_v, chosen), 1.0f, 0), 1.0f, 0);
         WRITE(i16_v, summed, AT(g->summed_at), STEP_OF(g->summed_at), SATURATE(i16_v, i32_v, ADD(i32_v, WIDEN(i16_v, fed_read, 1.0f, 0), steps), 1.0f, 0));
@@ -1627,6 +1655,9 @@ ENTRY(qlstm_4_column)(GEOMETRY_PARAMETER, __global const i16 *restrict fed, __gl
 // ======== Stage 4: summed, by the general kernel ========
 #if BUILD_qlstm_4_general
 
+#define short_sum2_t TYPE_short_sum2
+#define short_sum2_t_v LANES(short_sum2_t)
+
 typedef struct __attribute__((aligned(8))) {
     Slot h0_zero_point, r_zero_point, multiplier, host, host_2, multiplier_2, host_3, shift;
     Nest nest;
@@ -1641,22 +1672,24 @@ INLINE void qlstm_4_general_at(
     const Point p
 ) {
     const i16 fed_read = ELEMENT(i16, fed, AT(g->fed_at));
-    i32 total = 0;
+    short_sum2_t sum_of = (short_sum2_t)0;
     for (ix k = 0; k < g->P; k++) {
         const qi8 states_read = ELEMENT(qi8, states, AT(g->states_at) + k * g->states_per_k);
         const qi8 r_read = ELEMENT(qi8, r, AT(g->r_at) + k * g->r_per_k);
-        total = ADD(i32, total, MUL(i32, CAST(i32, SUB(i32, CODE(qi8, states_read), SCALAR(i32, g->h0_zero_point))), CAST(i32, SUB(i32, CODE(qi8, r_read), SCALAR(i32, g->r_zero_point)))));
+        const short_sum2_t value = CAST(short_sum2_t, MUL(i32, CAST(i32, SUB(i32, CODE(qi8, states_read), SCALAR(i32, g->h0_zero_point))), CAST(i32, SUB(i32, CODE(qi8, r_read), SCALAR(i32, g->r_zero_point)))));
+        sum_of = ADD(short_sum2_t, sum_of, value);
     }
-    const i64 value = CAST(i64, total);
+    const i64 total = CAST(i64, sum_of);
+    const i64 value_2 = CAST(i64, total);
     i64 chosen;
     if (g->host_4 != 0) {
-        const i64 high = SHR(i64, value, (i64)31);
-        const i64 low = value & (i64)2147483647;
+        const i64 high = SHR(i64, value_2, (i64)31);
+        const i64 low = value_2 & (i64)2147483647;
         const i64 upper = ADD(i64, MUL(i64, high, SCALAR(i64, g->multiplier)), SHR(i64, ADD(i64, MUL(i64, low, SCALAR(i64, g->multiplier)), SCALAR(i64, g->host)), (i64)31));
         chosen = SHR(i64, upper, SCALAR(i64, g->host_2));
     } else {
-        const i64 value_2 = CAST(i64, SHR(i64, ADD(i64, CAST(i64, MUL(i64, CAST(i64, SATURATE(i32, i64, value, 1.0f, 0)), SCALAR(i64, g->multiplier_2))), SCALAR(i64, g->host_3)), SCALAR(i64, g->shift)));
-        chosen = value_2;
+        const i64 value_3 = CAST(i64, SHR(i64, ADD(i64, CAST(i64, MUL(i64, CAST(i64, SATURATE(i32, i64, value_2, 1.0f, 0)), SCALAR(i64, g->multiplier_2))), SCALAR(i64, g->host_3)), SCALAR(i64, g->shift)));
+        chosen = value_3;
     }
     const i32 steps = WIDEN(i16, SATURATE(i16, i64, CAST(i64, chosen), 1.0f, 0), 1.0f, 0);
     SET(i16, summed, AT(g->summed_at), SATURATE(i16, i32, ADD(i32, WIDEN(i16, fed_read, 1.0f, 0), steps), 1.0f, 0));
@@ -1682,6 +1715,11 @@ __kernel void qlstm_4_general(const Geometry geometry, __global const i16 *restr
 // ======== Stage 5: fresh, by the fast kernels ========
 #if BUILD_qlstm_5_short_rows || BUILD_qlstm_5_row || BUILD_qlstm_5_column
 
+#define short_sum3_t TYPE_short_sum3
+#define short_sum3_t_v LANES(short_sum3_t)
+#define short_sum4_t TYPE_short_sum4
+#define short_sum4_t_v LANES(short_sum4_t)
+
 typedef struct __attribute__((aligned(8))) {
     Slot peephole_zero_point, c0_zero_point, multiplier, host, shift, H, my_H_times_H, norm_zero_point, multiplier_2, host_2, shift_2, multiplier_3, host_3, shift_3, host_4, steps;
     Nest nest;
@@ -1704,11 +1742,11 @@ INLINE void qlstm_5_row_at(
     const i64 value_3 = CAST(i64, SCALAR(i32, g->c0_zero_point));
     const i32 chosen = g->zero_below_H != 0 ? MAX(i32, test ? (g->host_7 != 0 ? 0 : 1) : 0, test ? (g->host_8 != 0 ? 0 : 1) : 0) : 0;
     const i32 chosen_2 = g->zero_below_H != 0 ? MAX(i32, OPT_has_peephole ? (g->host_9 != 0 ? 0 : 1) : 0, OPT_has_peephole ? (g->host_10 != 0 ? 0 : 1) : 0) : 0;
-    // Pass 1: total, squares, total_2, squares_2.
-    START(RUNNING(i64_v), total_so_far, (i64)0);
-    START(RUNNING(i64_v), squares_so_far, (i64)0);
-    START(RUNNING(i64_v), total_2_so_far, (i64)0);
-    START(RUNNING(i64_v), squares_2_so_far, (i64)0);
+    // Pass 1: sum_of, sum_of_2, sum_of_3, sum_of_4.
+    START(RUNNING(short_sum3_t_v), sum_of_so_far, (short_sum3_t)0);
+    START(RUNNING(short_sum4_t_v), sum_of_2_so_far, (short_sum4_t)0);
+    START(RUNNING(short_sum3_t_v), sum_of_3_so_far, (short_sum3_t)0);
+    START(RUNNING(short_sum4_t_v), sum_of_4_so_far, (short_sum4_t)0);
     if (OPT_has_norm && RUNS(0)) {
         EACH_VECTOR(j, g->H2, {
             const i16_v summed_read = READ(i16_v, summed, AT(g->summed_at) + j * STRIDE(g->summed_per_j), STRIDE(g->summed_per_j));
@@ -1724,30 +1762,30 @@ INLINE void qlstm_5_row_at(
             }
             const i16_v value_4 = SATURATE(i16_v, i64_v, CAST(i64_v, SHR(i64_v, ADD(i64_v, CAST(i64_v, MUL(i64_v, CAST(i64_v, product), SPLAT(i64_v, SCALAR(i64, g->multiplier)))), SPLAT(i64_v, SCALAR(i64, g->host))), SPLAT(i64_v, SCALAR(i64, g->shift)))), 1.0f, 0);
             const i32_v own_2 = WIDEN(i16_v, SATURATE(i16_v, i32_v, ADD(i32_v, own, WIDEN(i16_v, value_4, 1.0f, 0)), 1.0f, 0), 1.0f, 0);
-            const i64_v value_5 = CAST(i64_v, own_2);
+            const short_sum4_t_v value_5 = CAST(short_sum4_t_v, own_2);
             const i16_v summed_read_2 = READ(i16_v, summed, AT(g->summed_at_3) + j * STRIDE(g->summed_per_j), STRIDE(g->summed_per_j));
             const i32_v own_3 = WIDEN(i16_v, summed_read_2, 1.0f, 0);
             const i32_v own_4 = WIDEN(i16_v, SATURATE(i16_v, i32_v, ADD(i32_v, own_3, SPLAT(i32_v, value_2)), 1.0f, 0), 1.0f, 0);
-            const i64_v value_6 = CAST(i64_v, own_4);
-            TAKE(RUNNING(i64_v), ADD, total_so_far, DUE_TERMS(i64_v, ADD, value_5, (i64)0));
-            TAKE(RUNNING(i64_v), ADD, squares_so_far, DUE_TERMS(i64_v, ADD, MUL(i64_v, value_5, value_5), (i64)0));
-            TAKE(RUNNING(i64_v), ADD, total_2_so_far, DUE_TERMS(i64_v, ADD, value_6, (i64)0));
-            TAKE(RUNNING(i64_v), ADD, squares_2_so_far, DUE_TERMS(i64_v, ADD, MUL(i64_v, value_6, value_6), (i64)0));
+            const short_sum4_t_v value_6 = CAST(short_sum4_t_v, own_4);
+            TAKE(RUNNING(short_sum3_t_v), ADD, sum_of_so_far, DUE_TERMS(short_sum3_t_v, ADD, CAST(short_sum3_t_v, own_2), (short_sum3_t)0));
+            TAKE(RUNNING(short_sum4_t_v), ADD, sum_of_2_so_far, DUE_TERMS(short_sum4_t_v, ADD, MUL(short_sum4_t_v, value_5, value_5), (short_sum4_t)0));
+            TAKE(RUNNING(short_sum3_t_v), ADD, sum_of_3_so_far, DUE_TERMS(short_sum3_t_v, ADD, CAST(short_sum3_t_v, own_4), (short_sum3_t)0));
+            TAKE(RUNNING(short_sum4_t_v), ADD, sum_of_4_so_far, DUE_TERMS(short_sum4_t_v, ADD, MUL(short_sum4_t_v, value_6, value_6), (short_sum4_t)0));
         })
     }
-    i64 total = ACROSS_LANES(RUNNING(i64_v), ADD, total_so_far);
-    i64 squares = ACROSS_LANES(RUNNING(i64_v), ADD, squares_so_far);
-    i64 total_2 = ACROSS_LANES(RUNNING(i64_v), ADD, total_2_so_far);
-    i64 squares_2 = ACROSS_LANES(RUNNING(i64_v), ADD, squares_2_so_far);
+    short_sum3_t sum_of = ACROSS_LANES(RUNNING(short_sum3_t_v), ADD, sum_of_so_far);
+    short_sum4_t sum_of_2 = ACROSS_LANES(RUNNING(short_sum4_t_v), ADD, sum_of_2_so_far);
+    short_sum3_t sum_of_3 = ACROSS_LANES(RUNNING(short_sum3_t_v), ADD, sum_of_3_so_far);
+    short_sum4_t sum_of_4 = ACROSS_LANES(RUNNING(short_sum4_t_v), ADD, sum_of_4_so_far);
     if (OPT_has_norm) {
-        COMBINE(i64, ADD, total, 0, 0);
-        COMBINE(i64, ADD, squares, 0, 1);
-        COMBINE(i64, ADD, total_2, 0, 2);
-        COMBINE(i64, ADD, squares_2, 0, 3);
+        COMBINE(short_sum3_t, ADD, sum_of, 0, 0);
+        COMBINE(short_sum4_t, ADD, sum_of_2, 0, 1);
+        COMBINE(short_sum3_t, ADD, sum_of_3, 0, 2);
+        COMBINE(short_sum4_t, ADD, sum_of_4, 0, 3);
     }
-    // Pass 2: total_3, squares_3.
-    START(RUNNING(i64_v), total_3_so_far, (i64)0);
-    START(RUNNING(i64_v), squares_3_so_far, (i64)0);
+    // Pass 2: sum_of_5, sum_of_6.
+    START(RUNNING(short_sum3_t_v), sum_of_5_so_far, (short_sum3_t)0);
+    START(RUNNING(short_sum4_t_v), sum_of_6_so_far, (short_sum4_t)0);
     if (!OPT_coupled && OPT_has_norm && RUNS(1)) {
         EACH_VECTOR(j, g->H2, {
             const i16_v summed_read_3 = READ(i16_v, summed, AT(g->summed_at_2) + j * STRIDE(g->summed_per_j), STRIDE(g->summed_per_j));
@@ -1762,30 +1800,36 @@ INLINE void qlstm_5_row_at(
             }
             const i16_v value_7 = SATURATE(i16_v, i64_v, CAST(i64_v, SHR(i64_v, ADD(i64_v, CAST(i64_v, MUL(i64_v, CAST(i64_v, product_2), SPLAT(i64_v, SCALAR(i64, g->multiplier)))), SPLAT(i64_v, SCALAR(i64, g->host))), SPLAT(i64_v, SCALAR(i64, g->shift)))), 1.0f, 0);
             const i32_v own_6 = WIDEN(i16_v, SATURATE(i16_v, i32_v, ADD(i32_v, own_5, WIDEN(i16_v, value_7, 1.0f, 0)), 1.0f, 0), 1.0f, 0);
-            const i64_v value_8 = CAST(i64_v, own_6);
-            TAKE(RUNNING(i64_v), ADD, total_3_so_far, DUE_TERMS(i64_v, ADD, value_8, (i64)0));
-            TAKE(RUNNING(i64_v), ADD, squares_3_so_far, DUE_TERMS(i64_v, ADD, MUL(i64_v, value_8, value_8), (i64)0));
+            const short_sum4_t_v value_8 = CAST(short_sum4_t_v, own_6);
+            TAKE(RUNNING(short_sum3_t_v), ADD, sum_of_5_so_far, DUE_TERMS(short_sum3_t_v, ADD, CAST(short_sum3_t_v, own_6), (short_sum3_t)0));
+            TAKE(RUNNING(short_sum4_t_v), ADD, sum_of_6_so_far, DUE_TERMS(short_sum4_t_v, ADD, MUL(short_sum4_t_v, value_8, value_8), (short_sum4_t)0));
         })
     }
-    i64 total_3 = ACROSS_LANES(RUNNING(i64_v), ADD, total_3_so_far);
-    i64 squares_3 = ACROSS_LANES(RUNNING(i64_v), ADD, squares_3_so_far);
+    short_sum3_t sum_of_5 = ACROSS_LANES(RUNNING(short_sum3_t_v), ADD, sum_of_5_so_far);
+    short_sum4_t sum_of_6 = ACROSS_LANES(RUNNING(short_sum4_t_v), ADD, sum_of_6_so_far);
     if (!OPT_coupled && OPT_has_norm) {
-        COMBINE(i64, ADD, total_3, 1, 4);
-        COMBINE(i64, ADD, squares_3, 1, 5);
+        COMBINE(short_sum3_t, ADD, sum_of_5, 1, 4);
+        COMBINE(short_sum4_t, ADD, sum_of_6, 1, 5);
     }
+    const i64 total = CAST(i64, sum_of);
+    const i64 squares = CAST(i64, sum_of_2);
     const i64 sum_2 = ADD(i64, SUB(i64, MUL(i64, squares, SCALAR(i64, g->H)), MUL(i64, total, total)), SCALAR(i64, g->my_H_times_H));
     i64 root = (i64)0;
     for (ix n = 0; n < 31; n++) {
         const i64 sum_3 = ADD(i64, root, CAST(i64, SHL(ix, 1, 30 - n)));
         root = MUL(i64, sum_3, sum_3) <= sum_2 ? sum_3 : root;
     }
-    const i64 sum_4 = ADD(i64, SUB(i64, MUL(i64, squares_3, SCALAR(i64, g->H)), MUL(i64, total_3, total_3)), SCALAR(i64, g->my_H_times_H));
+    const i64 total_2 = CAST(i64, sum_of_5);
+    const i64 squares_2 = CAST(i64, sum_of_6);
+    const i64 sum_4 = ADD(i64, SUB(i64, MUL(i64, squares_2, SCALAR(i64, g->H)), MUL(i64, total_2, total_2)), SCALAR(i64, g->my_H_times_H));
     i64 root_2 = (i64)0;
     for (ix n2 = 0; n2 < 31; n2++) {
         const i64 sum_5 = ADD(i64, root_2, CAST(i64, SHL(ix, 1, 30 - n2)));
         root_2 = MUL(i64, sum_5, sum_5) <= sum_4 ? sum_5 : root_2;
     }
-    const i64 sum_6 = ADD(i64, SUB(i64, MUL(i64, squares_2, SCALAR(i64, g->H)), MUL(i64, total_2, total_2)), SCALAR(i64, g->my_H_times_H));
+    const i64 total_3 = CAST(i64, sum_of_3);
+    const i64 squares_3 = CAST(i64, sum_of_4);
+    const i64 sum_6 = ADD(i64, SUB(i64, MUL(i64, squares_3, SCALAR(i64, g->H)), MUL(i64, total_3, total_3)), SCALAR(i64, g->my_H_times_H));
     i64 root_3 = (i64)0;
     for (ix n3 = 0; n3 < 31; n3++) {
         const i64 sum_7 = ADD(i64, root_3, CAST(i64, SHL(ix, 1, 30 - n3)));
@@ -1883,7 +1927,7 @@ INLINE void qlstm_5_row_at(
             if (OPT_has_norm) {
                 i64_v weighted_2;
                 if (OPT_has_norm) {
-                    const i32_v standard_2 = CAST(i32_v, FLOORDIV(i64_v, MUL(i64_v, SUB(i64_v, MUL(i64_v, CAST(i64_v, own_10), SPLAT(i64_v, SCALAR(i64, g->H))), SPLAT(i64_v, total_3)), SPLAT(i64_v, (i64)1024)), SPLAT(i64_v, root_2)));
+                    const i32_v standard_2 = CAST(i32_v, FLOORDIV(i64_v, MUL(i64_v, SUB(i64_v, MUL(i64_v, CAST(i64_v, own_10), SPLAT(i64_v, SCALAR(i64, g->H))), SPLAT(i64_v, total_2)), SPLAT(i64_v, (i64)1024)), SPLAT(i64_v, root_2)));
                     const qi16_v norm_read_2 = READ_WHEN(qi16_v, norm, AT(g->norm_at_2) + j * STRIDE(g->norm_per_j), STRIDE(g->norm_per_j), OPT_has_norm);
                     i64_v chosen_5;
                     if (OPT_has_bias) {
@@ -1924,7 +1968,7 @@ INLINE void qlstm_5_row_at(
             if (OPT_has_norm) {
                 i64_v weighted_3;
                 if (OPT_has_norm) {
-                    const i32_v standard_3 = CAST(i32_v, FLOORDIV(i64_v, MUL(i64_v, SUB(i64_v, MUL(i64_v, CAST(i64_v, own_12), SPLAT(i64_v, SCALAR(i64, g->H))), SPLAT(i64_v, total_2)), SPLAT(i64_v, (i64)1024)), SPLAT(i64_v, root_3)));
+                    const i32_v standard_3 = CAST(i32_v, FLOORDIV(i64_v, MUL(i64_v, SUB(i64_v, MUL(i64_v, CAST(i64_v, own_12), SPLAT(i64_v, SCALAR(i64, g->H))), SPLAT(i64_v, total_3)), SPLAT(i64_v, (i64)1024)), SPLAT(i64_v, root_3)));
                     const qi16_v norm_read_3 = READ_WHEN(qi16_v, norm, AT(g->norm_at_3) + j * STRIDE(g->norm_per_j), STRIDE(g->norm_per_j), OPT_has_norm);
                     i64_v chosen_8;
                     if (OPT_has_bias) {
@@ -2060,11 +2104,11 @@ INLINE void qlstm_5_column_at(
     const i64 value_3 = CAST(i64, SCALAR(i32, g->c0_zero_point));
     const i32 chosen = g->zero_below_H != 0 ? MAX(i32, test ? (g->host_7 != 0 ? 0 : 1) : 0, test ? (g->host_8 != 0 ? 0 : 1) : 0) : 0;
     const i32 chosen_2 = g->zero_below_H != 0 ? MAX(i32, OPT_has_peephole ? (g->host_9 != 0 ? 0 : 1) : 0, OPT_has_peephole ? (g->host_10 != 0 ? 0 : 1) : 0) : 0;
-    // Pass 1: total, squares, total_2, squares_2.
-    i64_v total = SPLAT(i64_v, (i64)0);
-    i64_v squares = SPLAT(i64_v, (i64)0);
-    i64_v total_2 = SPLAT(i64_v, (i64)0);
-    i64_v squares_2 = SPLAT(i64_v, (i64)0);
+    // Pass 1: sum_of, sum_of_2, sum_of_3, sum_of_4.
+    short_sum3_t_v sum_of = SPLAT(short_sum3_t_v, (short_sum3_t)0);
+    short_sum4_t_v sum_of_2 = SPLAT(short_sum4_t_v, (short_sum4_t)0);
+    short_sum3_t_v sum_of_3 = SPLAT(short_sum3_t_v, (short_sum3_t)0);
+    short_sum4_t_v sum_of_4 = SPLAT(short_sum4_t_v, (short_sum4_t)0);
     if (OPT_has_norm && RUNS(0)) {
         EACH_STEP(j, g->H2, {
             const i16_v summed_read = READ(i16_v, summed, AT(g->summed_at) + j * g->summed_per_j, STEP_OF(g->summed_at));
@@ -2080,26 +2124,26 @@ INLINE void qlstm_5_column_at(
             }
             const i16_v value_4 = SATURATE(i16_v, i64_v, CAST(i64_v, SHR(i64_v, ADD(i64_v, CAST(i64_v, MUL(i64_v, CAST(i64_v, product), SPLAT(i64_v, SCALAR(i64, g->multiplier)))), SPLAT(i64_v, SCALAR(i64, g->host))), SPLAT(i64_v, SCALAR(i64, g->shift)))), 1.0f, 0);
             const i32_v own_2 = WIDEN(i16_v, SATURATE(i16_v, i32_v, ADD(i32_v, own, WIDEN(i16_v, value_4, 1.0f, 0)), 1.0f, 0), 1.0f, 0);
-            const i64_v value_5 = CAST(i64_v, own_2);
+            const short_sum4_t_v value_5 = CAST(short_sum4_t_v, own_2);
             const i16_v summed_read_2 = READ(i16_v, summed, AT(g->summed_at_3) + j * g->summed_per_j, STEP_OF(g->summed_at_3));
             const i32_v own_3 = WIDEN(i16_v, summed_read_2, 1.0f, 0);
             const i32_v own_4 = WIDEN(i16_v, SATURATE(i16_v, i32_v, ADD(i32_v, own_3, SPLAT(i32_v, value_2)), 1.0f, 0), 1.0f, 0);
-            const i64_v value_6 = CAST(i64_v, own_4);
-            if (due) total = ADD(i64_v, total, value_5);
-            if (due) squares = ADD(i64_v, squares, MUL(i64_v, value_5, value_5));
-            if (due) total_2 = ADD(i64_v, total_2, value_6);
-            if (due) squares_2 = ADD(i64_v, squares_2, MUL(i64_v, value_6, value_6));
+            const short_sum4_t_v value_6 = CAST(short_sum4_t_v, own_4);
+            if (due) sum_of = ADD(short_sum3_t_v, sum_of, CAST(short_sum3_t_v, own_2));
+            if (due) sum_of_2 = ADD(short_sum4_t_v, sum_of_2, MUL(short_sum4_t_v, value_5, value_5));
+            if (due) sum_of_3 = ADD(short_sum3_t_v, sum_of_3, CAST(short_sum3_t_v, own_4));
+            if (due) sum_of_4 = ADD(short_sum4_t_v, sum_of_4, MUL(short_sum4_t_v, value_6, value_6));
         })
     }
     if (OPT_has_norm) {
-        COMBINE(i64_v, ADD, total, 0, 0);
-        COMBINE(i64_v, ADD, squares, 0, 1);
-        COMBINE(i64_v, ADD, total_2, 0, 2);
-        COMBINE(i64_v, ADD, squares_2, 0, 3);
+        COMBINE(short_sum3_t_v, ADD, sum_of, 0, 0);
+        COMBINE(short_sum4_t_v, ADD, sum_of_2, 0, 1);
+        COMBINE(short_sum3_t_v, ADD, sum_of_3, 0, 2);
+        COMBINE(short_sum4_t_v, ADD, sum_of_4, 0, 3);
     }
-    // Pass 2: total_3, squares_3.
-    i64_v total_3 = SPLAT(i64_v, (i64)0);
-    i64_v squares_3 = SPLAT(i64_v, (i64)0);
+    // Pass 2: sum_of_5, sum_of_6.
+    short_sum3_t_v sum_of_5 = SPLAT(short_sum3_t_v, (short_sum3_t)0);
+    short_sum4_t_v sum_of_6 = SPLAT(short_sum4_t_v, (short_sum4_t)0);
     if (!OPT_coupled && OPT_has_norm && RUNS(1)) {
         EACH_STEP(j, g->H2, {
             const i16_v summed_read_3 = READ(i16_v, summed, AT(g->summed_at_2) + j * g->summed_per_j, STEP_OF(g->summed_at_2));
@@ -2114,28 +2158,34 @@ INLINE void qlstm_5_column_at(
             }
             const i16_v value_7 = SATURATE(i16_v, i64_v, CAST(i64_v, SHR(i64_v, ADD(i64_v, CAST(i64_v, MUL(i64_v, CAST(i64_v, product_2), SPLAT(i64_v, SCALAR(i64, g->multiplier)))), SPLAT(i64_v, SCALAR(i64, g->host))), SPLAT(i64_v, SCALAR(i64, g->shift)))), 1.0f, 0);
             const i32_v own_6 = WIDEN(i16_v, SATURATE(i16_v, i32_v, ADD(i32_v, own_5, WIDEN(i16_v, value_7, 1.0f, 0)), 1.0f, 0), 1.0f, 0);
-            const i64_v value_8 = CAST(i64_v, own_6);
-            if (due) total_3 = ADD(i64_v, total_3, value_8);
-            if (due) squares_3 = ADD(i64_v, squares_3, MUL(i64_v, value_8, value_8));
+            const short_sum4_t_v value_8 = CAST(short_sum4_t_v, own_6);
+            if (due) sum_of_5 = ADD(short_sum3_t_v, sum_of_5, CAST(short_sum3_t_v, own_6));
+            if (due) sum_of_6 = ADD(short_sum4_t_v, sum_of_6, MUL(short_sum4_t_v, value_8, value_8));
         })
     }
     if (!OPT_coupled && OPT_has_norm) {
-        COMBINE(i64_v, ADD, total_3, 1, 4);
-        COMBINE(i64_v, ADD, squares_3, 1, 5);
+        COMBINE(short_sum3_t_v, ADD, sum_of_5, 1, 4);
+        COMBINE(short_sum4_t_v, ADD, sum_of_6, 1, 5);
     }
+    const i64_v total = CAST(i64_v, sum_of);
+    const i64_v squares = CAST(i64_v, sum_of_2);
     const i64_v sum_2 = ADD(i64_v, SUB(i64_v, MUL(i64_v, squares, SPLAT(i64_v, SCALAR(i64, g->H))), MUL(i64_v, total, total)), SPLAT(i64_v, SCALAR(i64, g->my_H_times_H)));
     i64_v root = SPLAT(i64_v, (i64)0);
     for (ix n = 0; n < 31; n++) {
         const i64_v sum_3 = ADD(i64_v, root, SPLAT(i64_v, CAST(i64, SHL(ix, 1, 30 - n))));
         root = SELECT(i64_v, MASK(i64_v, MUL(i64_v, sum_3, sum_3) <= sum_2), sum_3, root);
     }
-    const i64_v sum_4 = ADD(i64_v, SUB(i64_v, MUL(i64_v, squares_3, SPLAT(i64_v, SCALAR(i64, g->H))), MUL(i64_v, total_3, total_3)), SPLAT(i64_v, SCALAR(i64, g->my_H_times_H)));
+    const i64_v total_2 = CAST(i64_v, sum_of_5);
+    const i64_v squares_2 = CAST(i64_v, sum_of_6);
+    const i64_v sum_4 = ADD(i64_v, SUB(i64_v, MUL(i64_v, squares_2, SPLAT(i64_v, SCALAR(i64, g->H))), MUL(i64_v, total_2, total_2)), SPLAT(i64_v, SCALAR(i64, g->my_H_times_H)));
     i64_v root_2 = SPLAT(i64_v, (i64)0);
     for (ix n2 = 0; n2 < 31; n2++) {
         const i64_v sum_5 = ADD(i64_v, root_2, SPLAT(i64_v, CAST(i64, SHL(ix, 1, 30 - n2))));
         root_2 = SELECT(i64_v, MASK(i64_v, MUL(i64_v, sum_5, sum_5) <= sum_4), sum_5, root_2);
     }
-    const i64_v sum_6 = ADD(i64_v, SUB(i64_v, MUL(i64_v, squares_2, SPLAT(i64_v, SCALAR(i64, g->H))), MUL(i64_v, total_2, total_2)), SPLAT(i64_v, SCALAR(i64, g->my_H_times_H)));
+    const i64_v total_3 = CAST(i64_v, sum_of_3);
+    const i64_v squares_3 = CAST(i64_v, sum_of_4);
+    const i64_v sum_6 = ADD(i64_v, SUB(i64_v, MUL(i64_v, squares_3, SPLAT(i64_v, SCALAR(i64, g->H))), MUL(i64_v, total_3, total_3)), SPLAT(i64_v, SCALAR(i64, g->my_H_times_H)));
     i64_v root_3 = SPLAT(i64_v, (i64)0);
     for (ix n3 = 0; n3 < 31; n3++) {
         const i64_v sum_7 = ADD(i64_v, root_3, SPLAT(i64_v, CAST(i64, SHL(ix, 1, 30 - n3))));
@@ -2221,7 +2271,7 @@ INLINE void qlstm_5_column_at(
             if (OPT_has_norm) {
                 i64_v weighted_2;
                 if (OPT_has_norm) {
-                    const i32_v standard_2 = CAST(i32_v, FLOORDIV(i64_v, MUL(i64_v, SUB(i64_v, MUL(i64_v, CAST(i64_v, own_10), SPLAT(i64_v, SCALAR(i64, g->H))), total_3), SPLAT(i64_v, (i64)1024)), root_2));
+                    const i32_v standard_2 = CAST(i32_v, FLOORDIV(i64_v, MUL(i64_v, SUB(i64_v, MUL(i64_v, CAST(i64_v, own_10), SPLAT(i64_v, SCALAR(i64, g->H))), total_2), SPLAT(i64_v, (i64)1024)), root_2));
                     const qi16_v norm_read_2 = READ_WHEN(qi16_v, norm, AT(g->norm_at_2) + j * g->norm_per_j, STEP_OF(g->norm_at_2), OPT_has_norm);
                     i64_v chosen_5;
                     if (OPT_has_bias) {
@@ -2262,7 +2312,7 @@ INLINE void qlstm_5_column_at(
             if (OPT_has_norm) {
                 i64_v weighted_3;
                 if (OPT_has_norm) {
-                    const i32_v standard_3 = CAST(i32_v, FLOORDIV(i64_v, MUL(i64_v, SUB(i64_v, MUL(i64_v, CAST(i64_v, own_12), SPLAT(i64_v, SCALAR(i64, g->H))), total_2), SPLAT(i64_v, (i64)1024)), root_3));
+                    const i32_v standard_3 = CAST(i32_v, FLOORDIV(i64_v, MUL(i64_v, SUB(i64_v, MUL(i64_v, CAST(i64_v, own_12), SPLAT(i64_v, SCALAR(i64, g->H))), total_3), SPLAT(i64_v, (i64)1024)), root_3));
                     const qi16_v norm_read_3 = READ_WHEN(qi16_v, norm, AT(g->norm_at_3) + j * g->norm_per_j, STEP_OF(g->norm_at_3), OPT_has_norm);
                     i64_v chosen_8;
                     if (OPT_has_bias) {
@@ -2366,6 +2416,11 @@ ENTRY(qlstm_5_column)(GEOMETRY_PARAMETER, __global const i16 *restrict summed, _
 // ======== Stage 5: fresh, by the general kernel ========
 #if BUILD_qlstm_5_general
 
+#define short_sum3_t TYPE_short_sum3
+#define short_sum3_t_v LANES(short_sum3_t)
+#define short_sum4_t TYPE_short_sum4
+#define short_sum4_t_v LANES(short_sum4_t)
+
 typedef struct __attribute__((aligned(8))) {
     Slot peephole_zero_point, c0_zero_point, multiplier, host, shift, H, my_H_times_H, norm_zero_point, multiplier_2, host_2, shift_2, multiplier_3, host_3, shift_3, host_4, steps;
     Nest nest;
@@ -2380,7 +2435,7 @@ INLINE void qlstm_5_general_at(
     const Point p
 ) {
     const truth test = OPT_has_peephole && 0 <= (OPT_coupled ? 3 : 4) - 3;
-    i64 total = (i64)0;
+    short_sum3_t sum_of = (short_sum3_t)0;
     for (ix k = 0; k < g->H2; k++) {
         const i16 summed_read = ELEMENT(i16, summed, AT(g->summed_at) + k * g->summed_per_j);
         const i32 own = WIDEN(i16, summed_read, 1.0f, 0);
@@ -2394,9 +2449,10 @@ INLINE void qlstm_5_general_at(
             product = 0;
         }
         const i16 value = SATURATE(i16, i64, CAST(i64, SHR(i64, ADD(i64, CAST(i64, MUL(i64, CAST(i64, product), SCALAR(i64, g->multiplier))), SCALAR(i64, g->host)), SCALAR(i64, g->shift))), 1.0f, 0);
-        total = ADD(i64, total, CAST(i64, WIDEN(i16, SATURATE(i16, i32, ADD(i32, own, WIDEN(i16, value, 1.0f, 0)), 1.0f, 0), 1.0f, 0)));
+        sum_of = ADD(short_sum3_t, sum_of, CAST(short_sum3_t, WIDEN(i16, SATURATE(i16, i32, ADD(i32, own, WIDEN(i16, value, 1.0f, 0)), 1.0f, 0), 1.0f, 0)));
     }
-    i64 squares = (i64)0;
+    const i64 total = CAST(i64, sum_of);
+    short_sum4_t sum_of_2 = (short_sum4_t)0;
     for (ix k2 = 0; k2 < g->H2; k2++) {
         const i16 summed_read_2 = ELEMENT(i16, summed, AT(g->summed_at) + k2 * g->summed_per_j);
         const i32 own_2 = WIDEN(i16, summed_read_2, 1.0f, 0);
@@ -2410,16 +2466,17 @@ INLINE void qlstm_5_general_at(
             product_2 = 0;
         }
         const i16 value_2 = SATURATE(i16, i64, CAST(i64, SHR(i64, ADD(i64, CAST(i64, MUL(i64, CAST(i64, product_2), SCALAR(i64, g->multiplier))), SCALAR(i64, g->host)), SCALAR(i64, g->shift))), 1.0f, 0);
-        const i64 value_3 = CAST(i64, WIDEN(i16, SATURATE(i16, i32, ADD(i32, own_2, WIDEN(i16, value_2, 1.0f, 0)), 1.0f, 0), 1.0f, 0));
-        squares = ADD(i64, squares, MUL(i64, value_3, value_3));
+        const short_sum4_t value_3 = CAST(short_sum4_t, WIDEN(i16, SATURATE(i16, i32, ADD(i32, own_2, WIDEN(i16, value_2, 1.0f, 0)), 1.0f, 0), 1.0f, 0));
+        sum_of_2 = ADD(short_sum4_t, sum_of_2, MUL(short_sum4_t, value_3, value_3));
     }
+    const i64 squares = CAST(i64, sum_of_2);
     const i64 sum_3 = ADD(i64, SUB(i64, MUL(i64, squares, SCALAR(i64, g->H)), MUL(i64, total, total)), SCALAR(i64, g->my_H_times_H));
     i64 root = (i64)0;
     for (ix n = 0; n < 31; n++) {
         const i64 sum_4 = ADD(i64, root, CAST(i64, SHL(ix, 1, 30 - n)));
         root = MUL(i64, sum_4, sum_4) <= sum_3 ? sum_4 : root;
     }
-    i64 total_2 = (i64)0;
+    short_sum3_t sum_of_3 = (short_sum3_t)0;
     for (ix k3 = 0; k3 < g->H2; k3++) {
         const i16 summed_read_3 = ELEMENT(i16, summed, AT(g->summed_at_2) + k3 * g->summed_per_j);
         const i32 own_3 = WIDEN(i16, summed_read_3, 1.0f, 0);
@@ -2432,9 +2489,10 @@ INLINE void qlstm_5_general_at(
             product_3 = 0;
         }
         const i16 value_4 = SATURATE(i16, i64, CAST(i64, SHR(i64, ADD(i64, CAST(i64, MUL(i64, CAST(i64, product_3), SCALAR(i64, g->multiplier))), SCALAR(i64, g->host)), SCALAR(i64, g->shift))), 1.0f, 0);
-        total_2 = ADD(i64, total_2, CAST(i64, WIDEN(i16, SATURATE(i16, i32, ADD(i32, own_3, WIDEN(i16, value_4, 1.0f, 0)), 1.0f, 0), 1.0f, 0)));
+        sum_of_3 = ADD(short_sum3_t, sum_of_3, CAST(short_sum3_t, WIDEN(i16, SATURATE(i16, i32, ADD(i32, own_3, WIDEN(i16, value_4, 1.0f, 0)), 1.0f, 0), 1.0f, 0)));
     }
-    i64 squares_2 = (i64)0;
+    const i64 total_2 = CAST(i64, sum_of_3);
+    short_sum4_t sum_of_4 = (short_sum4_t)0;
     for (ix k4 = 0; k4 < g->H2; k4++) {
         const i16 summed_read_4 = ELEMENT(i16, summed, AT(g->summed_at_2) + k4 * g->summed_per_j);
         const i32 own_4 = WIDEN(i16, summed_read_4, 1.0f, 0);
@@ -2447,9 +2505,10 @@ INLINE void qlstm_5_general_at(
             product_4 = 0;
         }
         const i16 value_5 = SATURATE(i16, i64, CAST(i64, SHR(i64, ADD(i64, CAST(i64, MUL(i64, CAST(i64, product_4), SCALAR(i64, g->multiplier))), SCALAR(i64, g->host)), SCALAR(i64, g->shift))), 1.0f, 0);
-        const i64 value_6 = CAST(i64, WIDEN(i16, SATURATE(i16, i32, ADD(i32, own_4, WIDEN(i16, value_5, 1.0f, 0)), 1.0f, 0), 1.0f, 0));
-        squares_2 = ADD(i64, squares_2, MUL(i64, value_6, value_6));
+        const short_sum4_t value_6 = CAST(short_sum4_t, WIDEN(i16, SATURATE(i16, i32, ADD(i32, own_4, WIDEN(i16, value_5, 1.0f, 0)), 1.0f, 0), 1.0f, 0));
+        sum_of_4 = ADD(short_sum4_t, sum_of_4, MUL(short_sum4_t, value_6, value_6));
     }
+    const i64 squares_2 = CAST(i64, sum_of_4);
     const i64 sum_5 = ADD(i64, SUB(i64, MUL(i64, squares_2, SCALAR(i64, g->H)), MUL(i64, total_2, total_2)), SCALAR(i64, g->my_H_times_H));
     i64 root_2 = (i64)0;
     for (ix n2 = 0; n2 < 31; n2++) {
@@ -2458,19 +2517,21 @@ INLINE void qlstm_5_general_at(
     }
     const i16 value_7 = SATURATE(i16, i64, CAST(i64, SHR(i64, ADD(i64, CAST(i64, MUL(i64, CAST(i64, 0), SCALAR(i64, g->multiplier))), SCALAR(i64, g->host)), SCALAR(i64, g->shift))), 1.0f, 0);
     const i32 value_8 = WIDEN(i16, value_7, 1.0f, 0);
-    i64 total_3 = (i64)0;
+    short_sum3_t sum_of_5 = (short_sum3_t)0;
     for (ix k5 = 0; k5 < g->H2; k5++) {
         const i16 summed_read_5 = ELEMENT(i16, summed, AT(g->summed_at_3) + k5 * g->summed_per_j);
         const i32 own_5 = WIDEN(i16, summed_read_5, 1.0f, 0);
-        total_3 = ADD(i64, total_3, CAST(i64, WIDEN(i16, SATURATE(i16, i32, ADD(i32, own_5, value_8), 1.0f, 0), 1.0f, 0)));
+        sum_of_5 = ADD(short_sum3_t, sum_of_5, CAST(short_sum3_t, WIDEN(i16, SATURATE(i16, i32, ADD(i32, own_5, value_8), 1.0f, 0), 1.0f, 0)));
     }
-    i64 squares_3 = (i64)0;
+    const i64 total_3 = CAST(i64, sum_of_5);
+    short_sum4_t sum_of_6 = (short_sum4_t)0;
     for (ix k6 = 0; k6 < g->H2; k6++) {
         const i16 summed_read_6 = ELEMENT(i16, summed, AT(g->summed_at_3) + k6 * g->summed_per_j);
         const i32 own_6 = WIDEN(i16, summed_read_6, 1.0f, 0);
-        const i64 value_9 = CAST(i64, WIDEN(i16, SATURATE(i16, i32, ADD(i32, own_6, value_8), 1.0f, 0), 1.0f, 0));
-        squares_3 = ADD(i64, squares_3, MUL(i64, value_9, value_9));
+        const short_sum4_t value_9 = CAST(short_sum4_t, WIDEN(i16, SATURATE(i16, i32, ADD(i32, own_6, value_8), 1.0f, 0), 1.0f, 0));
+        sum_of_6 = ADD(short_sum4_t, sum_of_6, MUL(short_sum4_t, value_9, value_9));
     }
+    const i64 squares_3 = CAST(i64, sum_of_6);
     const i64 sum_7 = ADD(i64, SUB(i64, MUL(i64, squares_3, SCALAR(i64, g->H)), MUL(i64, total_3, total_3)), SCALAR(i64, g->my_H_times_H));
     i64 root_3 = (i64)0;
     for (ix n3 = 0; n3 < 31; n3++) {
@@ -2678,6 +2739,11 @@ __kernel void qlstm_5_general(const Geometry geometry, __global const i16 *restr
 // ======== Stage 6: hidden, cell, by the fast kernels ========
 #if BUILD_qlstm_6_row || BUILD_qlstm_6_column
 
+#define short_sum3_t TYPE_short_sum3
+#define short_sum3_t_v LANES(short_sum3_t)
+#define short_sum4_t TYPE_short_sum4
+#define short_sum4_t_v LANES(short_sum4_t)
+
 typedef struct __attribute__((aligned(8))) {
     Slot peephole_zero_point, c0_zero_point, multiplier, host, shift, H, my_H_times_H, norm_zero_point, multiplier_2, host_2, shift_2, multiplier_3, host_3, shift_3, multiplier_4, host_4, shift_4, hidden_zero_point, h0_zero_point;
     Nest nest;
@@ -2696,9 +2762,9 @@ INLINE void qlstm_6_row_at(
     const truth test = OPT_has_peephole && 0 <= (OPT_coupled ? 3 : 4) - 3 + 1;
     const i32 out_zero_point = OPT_has_projection ? SCALAR(i32, g->hidden_zero_point) : SCALAR(i32, g->h0_zero_point);
     const i64 value = CAST(i64, out_zero_point);
-    // Pass 1: total, squares.
-    START(RUNNING(i64_v), total_so_far, (i64)0);
-    START(RUNNING(i64_v), squares_so_far, (i64)0);
+    // Pass 1: sum_of, sum_of_2.
+    START(RUNNING(short_sum3_t_v), sum_of_so_far, (short_sum3_t)0);
+    START(RUNNING(short_sum4_t_v), sum_of_2_so_far, (short_sum4_t)0);
     if (OPT_has_norm && RUNS(0)) {
         EACH_VECTOR(j, g->H2, {
             const i16_v summed_read = READ(i16_v, summed, AT(g->summed_at) + j * STRIDE(g->summed_per_j), STRIDE(g->summed_per_j));
@@ -2713,17 +2779,19 @@ INLINE void qlstm_6_row_at(
             }
             const i16_v value_2 = SATURATE(i16_v, i64_v, CAST(i64_v, SHR(i64_v, ADD(i64_v, CAST(i64_v, MUL(i64_v, CAST(i64_v, product), SPLAT(i64_v, SCALAR(i64, g->multiplier)))), SPLAT(i64_v, SCALAR(i64, g->host))), SPLAT(i64_v, SCALAR(i64, g->shift)))), 1.0f, 0);
             const i32_v own_2 = WIDEN(i16_v, SATURATE(i16_v, i32_v, ADD(i32_v, own, WIDEN(i16_v, value_2, 1.0f, 0)), 1.0f, 0), 1.0f, 0);
-            const i64_v value_3 = CAST(i64_v, own_2);
-            TAKE(RUNNING(i64_v), ADD, total_so_far, DUE_TERMS(i64_v, ADD, value_3, (i64)0));
-            TAKE(RUNNING(i64_v), ADD, squares_so_far, DUE_TERMS(i64_v, ADD, MUL(i64_v, value_3, value_3), (i64)0));
+            const short_sum4_t_v value_3 = CAST(short_sum4_t_v, own_2);
+            TAKE(RUNNING(short_sum3_t_v), ADD, sum_of_so_far, DUE_TERMS(short_sum3_t_v, ADD, CAST(short_sum3_t_v, own_2), (short_sum3_t)0));
+            TAKE(RUNNING(short_sum4_t_v), ADD, sum_of_2_so_far, DUE_TERMS(short_sum4_t_v, ADD, MUL(short_sum4_t_v, value_3, value_3), (short_sum4_t)0));
         })
     }
-    i64 total = ACROSS_LANES(RUNNING(i64_v), ADD, total_so_far);
-    i64 squares = ACROSS_LANES(RUNNING(i64_v), ADD, squares_so_far);
+    short_sum3_t sum_of = ACROSS_LANES(RUNNING(short_sum3_t_v), ADD, sum_of_so_far);
+    short_sum4_t sum_of_2 = ACROSS_LANES(RUNNING(short_sum4_t_v), ADD, sum_of_2_so_far);
     if (OPT_has_norm) {
-        COMBINE(i64, ADD, total, 0, 0);
-        COMBINE(i64, ADD, squares, 0, 1);
+        COMBINE(short_sum3_t, ADD, sum_of, 0, 0);
+        COMBINE(short_sum4_t, ADD, sum_of_2, 0, 1);
     }
+    const i64 total = CAST(i64, sum_of);
+    const i64 squares = CAST(i64, sum_of_2);
     const i64 sum = ADD(i64, SUB(i64, MUL(i64, squares, SCALAR(i64, g->H)), MUL(i64, total, total)), SCALAR(i64, g->my_H_times_H));
     i64 root = (i64)0;
     for (ix n = 0; n < 31; n++) {
@@ -2844,9 +2912,9 @@ INLINE void qlstm_6_column_at(
     const truth test = OPT_has_peephole && 0 <= (OPT_coupled ? 3 : 4) - 3 + 1;
     const i32 out_zero_point = OPT_has_projection ? SCALAR(i32, g->hidden_zero_point) : SCALAR(i32, g->h0_zero_point);
     const i64 value = CAST(i64, out_zero_point);
-    // Pass 1: total, squares.
-    i64_v total = SPLAT(i64_v, (i64)0);
-    i64_v squares = SPLAT(i64_v, (i64)0);
+    // Pass 1: sum_of, sum_of_2.
+    short_sum3_t_v sum_of = SPLAT(short_sum3_t_v, (short_sum3_t)0);
+    short_sum4_t_v sum_of_2 = SPLAT(short_sum4_t_v, (short_sum4_t)0);
     if (OPT_has_norm && RUNS(0)) {
         EACH_STEP(j, g->H2, {
             const i16_v summed_read = READ(i16_v, summed, AT(g->summed_at) + j * g->summed_per_j, STEP_OF(g->summed_at));
@@ -2861,15 +2929,17 @@ INLINE void qlstm_6_column_at(
             }
             const i16_v value_2 = SATURATE(i16_v, i64_v, CAST(i64_v, SHR(i64_v, ADD(i64_v, CAST(i64_v, MUL(i64_v, CAST(i64_v, product), SPLAT(i64_v, SCALAR(i64, g->multiplier)))), SPLAT(i64_v, SCALAR(i64, g->host))), SPLAT(i64_v, SCALAR(i64, g->shift)))), 1.0f, 0);
             const i32_v own_2 = WIDEN(i16_v, SATURATE(i16_v, i32_v, ADD(i32_v, own, WIDEN(i16_v, value_2, 1.0f, 0)), 1.0f, 0), 1.0f, 0);
-            const i64_v value_3 = CAST(i64_v, own_2);
-            if (due) total = ADD(i64_v, total, value_3);
-            if (due) squares = ADD(i64_v, squares, MUL(i64_v, value_3, value_3));
+            const short_sum4_t_v value_3 = CAST(short_sum4_t_v, own_2);
+            if (due) sum_of = ADD(short_sum3_t_v, sum_of, CAST(short_sum3_t_v, own_2));
+            if (due) sum_of_2 = ADD(short_sum4_t_v, sum_of_2, MUL(short_sum4_t_v, value_3, value_3));
         })
     }
     if (OPT_has_norm) {
-        COMBINE(i64_v, ADD, total, 0, 0);
-        COMBINE(i64_v, ADD, squares, 0, 1);
+        COMBINE(short_sum3_t_v, ADD, sum_of, 0, 0);
+        COMBINE(short_sum4_t_v, ADD, sum_of_2, 0, 1);
     }
+    const i64_v total = CAST(i64_v, sum_of);
+    const i64_v squares = CAST(i64_v, sum_of_2);
     const i64_v sum = ADD(i64_v, SUB(i64_v, MUL(i64_v, squares, SPLAT(i64_v, SCALAR(i64, g->H))), MUL(i64_v, total, total)), SPLAT(i64_v, SCALAR(i64, g->my_H_times_H)));
     i64_v root = SPLAT(i64_v, (i64)0);
     for (ix n = 0; n < 31; n++) {
@@ -2981,6 +3051,11 @@ ENTRY(qlstm_6_column)(GEOMETRY_PARAMETER, __global const i16 *restrict summed, _
 // ======== Stage 6: hidden, cell, by the general kernel ========
 #if BUILD_qlstm_6_general
 
+#define short_sum3_t TYPE_short_sum3
+#define short_sum3_t_v LANES(short_sum3_t)
+#define short_sum4_t TYPE_short_sum4
+#define short_sum4_t_v LANES(short_sum4_t)
+
 typedef struct __attribute__((aligned(8))) {
     Slot peephole_zero_point, c0_zero_point, multiplier, host, shift, H, my_H_times_H, norm_zero_point, multiplier_2, host_2, shift_2, multiplier_3, host_3, shift_3, multiplier_4, host_4, shift_4, hidden_zero_point, h0_zero_point;
     Nest nest;
@@ -2995,7 +3070,7 @@ INLINE void qlstm_6_general_at(
     const Point p
 ) {
     const truth test = OPT_has_peephole && 0 <= (OPT_coupled ? 3 : 4) - 3 + 1;
-    i64 total = (i64)0;
+    short_sum3_t sum_of = (short_sum3_t)0;
     for (ix k = 0; k < g->H2; k++) {
         const i16 summed_read = ELEMENT(i16, summed, AT(g->summed_at) + k * g->summed_per_j);
         const i32 own = WIDEN(i16, summed_read, 1.0f, 0);
@@ -3008,9 +3083,10 @@ INLINE void qlstm_6_general_at(
             product = 0;
         }
         const i16 value = SATURATE(i16, i64, CAST(i64, SHR(i64, ADD(i64, CAST(i64, MUL(i64, CAST(i64, product), SCALAR(i64, g->multiplier))), SCALAR(i64, g->host)), SCALAR(i64, g->shift))), 1.0f, 0);
-        total = ADD(i64, total, CAST(i64, WIDEN(i16, SATURATE(i16, i32, ADD(i32, own, WIDEN(i16, value, 1.0f, 0)), 1.0f, 0), 1.0f, 0)));
+        sum_of = ADD(short_sum3_t, sum_of, CAST(short_sum3_t, WIDEN(i16, SATURATE(i16, i32, ADD(i32, own, WIDEN(i16, value, 1.0f, 0)), 1.0f, 0), 1.0f, 0)));
     }
-    i64 squares = (i64)0;
+    const i64 total = CAST(i64, sum_of);
+    short_sum4_t sum_of_2 = (short_sum4_t)0;
     for (ix k2 = 0; k2 < g->H2; k2++) {
         const i16 summed_read_2 = ELEMENT(i16, summed, AT(g->summed_at) + k2 * g->summed_per_j);
         const i32 own_2 = WIDEN(i16, summed_read_2, 1.0f, 0);
@@ -3023,9 +3099,10 @@ INLINE void qlstm_6_general_at(
             product_2 = 0;
         }
         const i16 value_2 = SATURATE(i16, i64, CAST(i64, SHR(i64, ADD(i64, CAST(i64, MUL(i64, CAST(i64, product_2), SCALAR(i64, g->multiplier))), SCALAR(i64, g->host)), SCALAR(i64, g->shift))), 1.0f, 0);
-        const i64 value_3 = CAST(i64, WIDEN(i16, SATURATE(i16, i32, ADD(i32, own_2, WIDEN(i16, value_2, 1.0f, 0)), 1.0f, 0), 1.0f, 0));
-        squares = ADD(i64, squares, MUL(i64, value_3, value_3));
+        const short_sum4_t value_3 = CAST(short_sum4_t, WIDEN(i16, SATURATE(i16, i32, ADD(i32, own_2, WIDEN(i16, value_2, 1.0f, 0)), 1.0f, 0), 1.0f, 0));
+        sum_of_2 = ADD(short_sum4_t, sum_of_2, MUL(short_sum4_t, value_3, value_3));
     }
+    const i64 squares = CAST(i64, sum_of_2);
     const i64 sum = ADD(i64, SUB(i64, MUL(i64, squares, SCALAR(i64, g->H)), MUL(i64, total, total)), SCALAR(i64, g->my_H_times_H));
     i64 root = (i64)0;
     for (ix n = 0; n < 31; n++) {
@@ -3116,6 +3193,9 @@ __kernel void qlstm_6_general(const Geometry geometry, __global const i16 *restr
 // ======== Stage 7: states, by the contraction kernel ========
 #if BUILD_qlstm_7_contraction
 
+#define short_sum5_t TYPE_short_sum5
+#define short_sum5_t_v LANES(short_sum5_t)
+
 typedef struct __attribute__((aligned(8))) {
     Slot multiplier, host, host_2, multiplier_2, host_3, shift, host_4, steps, h0_zero_point, hidden_zero_point, projection_zero_point;
     Product nest;
@@ -3127,8 +3207,9 @@ typedef struct __attribute__((aligned(8))) {
 #if BUILD_qlstm_7_contraction
 INLINE void qlstm_7_contraction_at(
     const Geometry *g, __global const i32 *restrict projection_bias, __global const i8 *restrict hidden, __global const qi8 *restrict projection, __global qi8 *restrict states,
-    const Point p, const int live, const bool interior, const i32_v sum_
+    const Point p, const int live, const bool interior, const short_sum5_t_v sum_
 ) {
+    const i64_v total = CAST(i64_v, sum_);
     i32_v chosen;
     if (OPT_has_projection_bias) {
         const i32_v projection_bias_read = READ_WHEN(i32_v, projection_bias, AT(g->projection_bias_at), STEP_OF(g->projection_bias_at), OPT_has_projection_bias);
@@ -3136,7 +3217,7 @@ INLINE void qlstm_7_contraction_at(
     } else {
         chosen = SPLAT(i32_v, 0);
     }
-    const i64_v value = CAST(i64_v, ADD(i32_v, sum_, chosen));
+    const i64_v value = CAST(i64_v, ADD(i64_v, total, CAST(i64_v, chosen)));
     i64_v chosen_2;
     if (g->host_6 != 0) {
         const i64_v high = SHR(i64_v, value, SPLAT(i64_v, (i64)31));
@@ -3156,25 +3237,25 @@ INLINE void qlstm_7_contraction_at(
 #if BUILD_qlstm_7_contraction
 // A sum of products, a tile at a time, from copies of its factors that lie close at hand.
 // Integers wrap, so they multiply and add as unsigned.
-#if IS(i32, f32) || IS(i32, f64)
-#define Sum i32
+#if IS(short_sum5_t, f32) || IS(short_sum5_t, f64)
+#define Sum short_sum5_t
 #else
-#define Sum UNSIGNED_OF(i32)
+#define Sum UNSIGNED_OF(short_sum5_t)
 #endif
 #define Sums LANES(Sum)
 
 typedef struct { Listed hidden_at; } left_t;
-INLINE i32_v qlstm_7_contraction_at_left(const Geometry *g, __global const i32 *restrict projection_bias, __global const i8 *restrict hidden, __global const qi8 *restrict projection, __global qi8 *restrict states, const left_t p) {
+INLINE short_sum5_t_v qlstm_7_contraction_at_left(const Geometry *g, __global const i32 *restrict projection_bias, __global const i8 *restrict hidden, __global const qi8 *restrict projection, __global qi8 *restrict states, const left_t p) {
     const int live = VEC;
     const i8_v hidden_read = FETCH(i8_v, hidden, hidden_at, SPLAT(truth_v, 1));
-    return SUB(i32_v, WIDEN(i8_v, hidden_read, 1.0f, 0), SPLAT(i32_v, SCALAR(i32, g->hidden_zero_point)));
+    return CAST(short_sum5_t_v, SUB(i32_v, WIDEN(i8_v, hidden_read, 1.0f, 0), SPLAT(i32_v, SCALAR(i32, g->hidden_zero_point))));
 }
 
 typedef struct { Listed projection_at; } right_t;
-INLINE i32_v qlstm_7_contraction_at_right(const Geometry *g, __global const i32 *restrict projection_bias, __global const i8 *restrict hidden, __global const qi8 *restrict projection, __global qi8 *restrict states, const right_t p) {
+INLINE short_sum5_t_v qlstm_7_contraction_at_right(const Geometry *g, __global const i32 *restrict projection_bias, __global const i8 *restrict hidden, __global const qi8 *restrict projection, __global qi8 *restrict states, const right_t p) {
     const int live = VEC;
     const qi8_v projection_read = FETCH(qi8_v, projection, projection_at, SPLAT(truth_v, OPT_has_projection));
-    return CAST(i32_v, SUB(i32_v, CODE(qi8_v, projection_read), SPLAT(i32_v, SCALAR(i32, g->projection_zero_point))));
+    return CAST(short_sum5_t_v, CAST(i32_v, SUB(i32_v, CODE(qi8_v, projection_read), SPLAT(i32_v, SCALAR(i32, g->projection_zero_point)))));
 }
 
 #if GPU
@@ -3215,7 +3296,7 @@ INLINE
 void qlstm_7_contraction_at_sum(const Geometry *g, __global const i32 *restrict projection_bias_, __global const i8 *restrict hidden_, __global const qi8 *restrict projection_, __global qi8 *restrict states_, ix column, ix row, ix batch, Sum total) {
     if (row >= g->nest.rows || column >= g->nest.columns) return;
     const Point p = unravel_axes(g->nest.axes, column, row, batch);
-    qlstm_7_contraction_at(g, projection_bias_, hidden_, projection_, states_, p, 1, true, AS(i32, total));
+    qlstm_7_contraction_at(g, projection_bias_, hidden_, projection_, states_, p, 1, true, AS(short_sum5_t, total));
 }
 
 ENTRY(qlstm_7_contraction)(GEOMETRY_PARAMETER, __global const i32 *restrict projection_bias_, __global const i8 *restrict hidden_, __global const qi8 *restrict projection_, __global qi8 *restrict states_) {
@@ -3488,7 +3569,7 @@ ENTRY(qlstm_7_contraction)(GEOMETRY_PARAMETER, __global const i32 *restrict proj
             live = min((ix)min(VEC, width - column), nest->axes[0].value - p.at[0]);
             BY_LANE(Sum) total;
             UNROLL for (int lane = 0; lane < VEC; lane++) total.lane[lane] = sums[0][row].each[column + lane];
-            qlstm_7_contraction_at(g, projection_bias_, hidden_, projection_, states_, p, live, true, AS(i32_v, total.all));
+            qlstm_7_contraction_at(g, projection_bias_, hidden_, projection_, states_, p, live, true, AS(short_sum5_t_v, total.all));
         }
     }
 }
@@ -3499,6 +3580,9 @@ ENTRY(qlstm_7_contraction)(GEOMETRY_PARAMETER, __global const i32 *restrict proj
 
 // ======== Stage 7: states, by the fast kernels ========
 #if BUILD_qlstm_7_row || BUILD_qlstm_7_column
+
+#define short_sum5_t TYPE_short_sum5
+#define short_sum5_t_v LANES(short_sum5_t)
 
 typedef struct __attribute__((aligned(8))) {
     Slot hidden_zero_point, projection_zero_point, multiplier, host, host_2, multiplier_2, host_3, shift, host_4, steps, h0_zero_point;
@@ -3515,18 +3599,19 @@ INLINE void qlstm_7_row_at(
     const Point p, const int live, const bool interior, const Team team
 ) {
     ALIGN_TO(g->hidden_at);
-    // Pass 1: total.
-    START(RUNNING(i32_v), total_so_far, 0);
+    // Pass 1: sum_of.
+    START(RUNNING(short_sum5_t_v), sum_of_so_far, (short_sum5_t)0);
     if (RUNS(0)) {
         EACH_VECTOR(k, g->H, {
             const i8_v hidden_read = READ(i8_v, hidden, AT(g->hidden_at) + k * STRIDE(g->hidden_per_k), STRIDE(g->hidden_per_k));
             const qi8_v projection_read = READ_WHEN(qi8_v, projection, AT(g->projection_at) + k * STRIDE(g->projection_per_k), STRIDE(g->projection_per_k), OPT_has_projection);
-            TAKE(RUNNING(i32_v), ADD, total_so_far, DUE_TERMS(i32_v, ADD, MUL(i32_v, SUB(i32_v, WIDEN(i8_v, hidden_read, 1.0f, 0), SPLAT(i32_v, SCALAR(i32, g->hidden_zero_point))), CAST(i32_v, SUB(i32_v, CODE(qi8_v, projection_read), SPLAT(i32_v, SCALAR(i32, g->projection_zero_point))))), 0));
+            TAKE(RUNNING(short_sum5_t_v), ADD, sum_of_so_far, DUE_TERMS(short_sum5_t_v, ADD, CAST(short_sum5_t_v, MUL(i32_v, SUB(i32_v, WIDEN(i8_v, hidden_read, 1.0f, 0), SPLAT(i32_v, SCALAR(i32, g->hidden_zero_point))), CAST(i32_v, SUB(i32_v, CODE(qi8_v, projection_read), SPLAT(i32_v, SCALAR(i32, g->projection_zero_point)))))), (short_sum5_t)0));
         })
     }
-    i32 total = ACROSS_LANES(RUNNING(i32_v), ADD, total_so_far);
-    COMBINE(i32, ADD, total, 0, 0);
+    short_sum5_t sum_of = ACROSS_LANES(RUNNING(short_sum5_t_v), ADD, sum_of_so_far);
+    COMBINE(short_sum5_t, ADD, sum_of, 0, 0);
     if (RUNS(1) && LEADS) {
+        const i64 total = CAST(i64, sum_of);
         i32 chosen;
         if (OPT_has_projection_bias) {
             const i32 projection_bias_read = OPT_has_projection_bias ? ELEMENT(i32, projection_bias, AT(g->projection_bias_at)) : FILLER(0);
@@ -3534,7 +3619,7 @@ INLINE void qlstm_7_row_at(
         } else {
             chosen = 0;
         }
-        const i64 value = CAST(i64, ADD(i32, total, chosen));
+        const i64 value = CAST(i64, ADD(i64, total, CAST(i64, chosen)));
         i64 chosen_2;
         if (g->host_6 != 0) {
             const i64 high = SHR(i64, value, (i64)31);
@@ -3590,17 +3675,18 @@ INLINE void qlstm_7_column_at(
     const Geometry *g, __global const i8 *restrict hidden, __global const qi8 *restrict projection, __global const i32 *restrict projection_bias, __global qi8 *restrict states,
     const Point p, const int live, const bool interior, const Team team
 ) {
-    // Pass 1: total.
-    i32_v total = SPLAT(i32_v, 0);
+    // Pass 1: sum_of.
+    short_sum5_t_v sum_of = SPLAT(short_sum5_t_v, (short_sum5_t)0);
     if (RUNS(0)) {
         EACH_STEP(k, g->H, {
             const i8_v hidden_read = READ(i8_v, hidden, AT(g->hidden_at) + k * g->hidden_per_k, STEP_OF(g->hidden_at));
             const qi8_v projection_read = READ_WHEN(qi8_v, projection, AT(g->projection_at) + k * g->projection_per_k, STEP_OF(g->projection_at), OPT_has_projection);
-            if (due) total = ADD(i32_v, total, MUL(i32_v, SUB(i32_v, WIDEN(i8_v, hidden_read, 1.0f, 0), SPLAT(i32_v, SCALAR(i32, g->hidden_zero_point))), CAST(i32_v, SUB(i32_v, CODE(qi8_v, projection_read), SPLAT(i32_v, SCALAR(i32, g->projection_zero_point))))));
+            if (due) sum_of = ADD(short_sum5_t_v, sum_of, CAST(short_sum5_t_v, MUL(i32_v, SUB(i32_v, WIDEN(i8_v, hidden_read, 1.0f, 0), SPLAT(i32_v, SCALAR(i32, g->hidden_zero_point))), CAST(i32_v, SUB(i32_v, CODE(qi8_v, projection_read), SPLAT(i32_v, SCALAR(i32, g->projection_zero_point)))))));
         })
     }
-    COMBINE(i32_v, ADD, total, 0, 0);
+    COMBINE(short_sum5_t_v, ADD, sum_of, 0, 0);
     if (RUNS(1) && LEADS) {
+        const i64_v total = CAST(i64_v, sum_of);
         i32_v chosen;
         if (OPT_has_projection_bias) {
             const i32_v projection_bias_read = READ_WHEN(i32_v, projection_bias, AT(g->projection_bias_at), STEP_OF(g->projection_bias_at), OPT_has_projection_bias);
@@ -3608,7 +3694,7 @@ INLINE void qlstm_7_column_at(
         } else {
             chosen = SPLAT(i32_v, 0);
         }
-        const i64_v value = CAST(i64_v, ADD(i32_v, total, chosen));
+        const i64_v value = CAST(i64_v, ADD(i64_v, total, CAST(i64_v, chosen)));
         i64_v chosen_2;
         if (g->host_6 != 0) {
             const i64_v high = SHR(i64_v, value, SPLAT(i64_v, (i64)31));
@@ -3663,6 +3749,9 @@ ENTRY(qlstm_7_column)(GEOMETRY_PARAMETER, __global const i8 *restrict hidden, __
 // ======== Stage 7: states, by the general kernel ========
 #if BUILD_qlstm_7_general
 
+#define short_sum5_t TYPE_short_sum5
+#define short_sum5_t_v LANES(short_sum5_t)
+
 typedef struct __attribute__((aligned(8))) {
     Slot hidden_zero_point, projection_zero_point, multiplier, host, host_2, multiplier_2, host_3, shift, host_4, steps, h0_zero_point;
     Nest nest;
@@ -3676,12 +3765,13 @@ INLINE void qlstm_7_general_at(
     const Geometry *g, __global const i8 *restrict hidden, __global const qi8 *restrict projection, __global const i32 *restrict projection_bias, __global qi8 *restrict states,
     const Point p
 ) {
-    i32 total = 0;
+    short_sum5_t sum_of = (short_sum5_t)0;
     for (ix k = 0; k < g->H; k++) {
         const i8 hidden_read = ELEMENT(i8, hidden, AT(g->hidden_at) + k * g->hidden_per_k);
         const qi8 projection_read = OPT_has_projection ? ELEMENT(qi8, projection, AT(g->projection_at) + k * g->projection_per_k) : FILLER((qi8)0);
-        total = ADD(i32, total, MUL(i32, SUB(i32, WIDEN(i8, hidden_read, 1.0f, 0), SCALAR(i32, g->hidden_zero_point)), CAST(i32, SUB(i32, CODE(qi8, projection_read), SCALAR(i32, g->projection_zero_point)))));
+        sum_of = ADD(short_sum5_t, sum_of, CAST(short_sum5_t, MUL(i32, SUB(i32, WIDEN(i8, hidden_read, 1.0f, 0), SCALAR(i32, g->hidden_zero_point)), CAST(i32, SUB(i32, CODE(qi8, projection_read), SCALAR(i32, g->projection_zero_point))))));
     }
+    const i64 total = CAST(i64, sum_of);
     i32 chosen;
     if (OPT_has_projection_bias) {
         const i32 projection_bias_read = OPT_has_projection_bias ? ELEMENT(i32, projection_bias, AT(g->projection_bias_at)) : FILLER(0);
@@ -3689,7 +3779,7 @@ INLINE void qlstm_7_general_at(
     } else {
         chosen = 0;
     }
-    const i64 value = CAST(i64, ADD(i32, total, chosen));
+    const i64 value = CAST(i64, ADD(i64, total, CAST(i64, chosen)));
     i64 chosen_2;
     if (g->host_6 != 0) {
         const i64 high = SHR(i64, value, (i64)31);

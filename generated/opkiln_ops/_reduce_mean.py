@@ -37,6 +37,9 @@ def plan(call: Call) -> None:
     if not all(planning.each(lambda a, b: a <= b, (0,) * len(K), K)):
         call.refuse(planning.say("K would be {}, but a size cannot be negative", K))
     y = call.output("y", call.types["T"], (*A, *K, *B), x.scale, x.zero_point)
+    short_sum1 = {"u32": "u64", "u64": "u64", "f16": "f32", "bf16": "f32", "f32": "f32", "f64": "f64", "qu8": "f32", "qi8": "f32", "qi16": "f32"}.get(call.types["T"], "i64") == "i64" and planning.fits_32_bits(planning.span_mul((planning.span_mul((-32768, 32767) if call.types["T"] == "qi16" else (-128, 127) if call.types["T"] == "qi8" else (0, 255) if call.types["T"] == "qu8" else (0, 65535) if call.types["T"] == "u16" else (0, 255) if call.types["T"] == "u8" else (-32768, 32767) if call.types["T"] == "i16" else (-128, 127) if call.types["T"] == "i8" else planning.unbounded(), (-1, 1)) if call.types["T"] in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64") else planning.unbounded()) if planning.WIDE[call.types["T"]] in ("i32", "i64") else planning.unbounded(), (0, N)))
+    part = (-32768, 32767) if call.types["T"] == "qi16" else (-128, 127) if call.types["T"] == "qi8" else (0, 255) if call.types["T"] == "qu8" else (0, 65535) if call.types["T"] == "u16" else (0, 255) if call.types["T"] == "u8" else (-32768, 32767) if call.types["T"] == "i16" else (-128, 127) if call.types["T"] == "i8" else planning.unbounded()
+    short_sum2 = {"u64": "u64", "f16": "f32", "bf16": "f32", "f32": "f32", "f64": "f64"}.get(call.types["T"], "i64") == "i64" and planning.fits_32_bits(planning.span_mul(planning.span_sub(part, (planning.convert(x.zero_point, "int", True), planning.convert(x.zero_point, "int", True))) if call.types["T"] in ("qu8", "qi8", "qi16") else (part if planning.WIDE[call.types["T"]] in ("i32", "i64") else planning.unbounded()) if {"u64": "u64", "f16": "f32", "bf16": "f32", "f32": "f32", "f64": "f64", "qu8": "f32", "qi8": "f32", "qi16": "f32"}.get(call.types["T"], "i64") == "i64" else planning.unbounded(), (0, N)))
     target = call.target
     if target is None:
         return
@@ -44,10 +47,10 @@ def plan(call: Call) -> None:
     window_start = call.window((*A, *K, *B))[0]
     window_extent = call.window((*A, *K, *B))[1]
     few_rows = N >= 32768 and 2 * target.compute_units > math.prod(A) * math.prod(K) * math.prod(B)
-    part = math.prod(A) * math.prod(K) * math.prod(B)
-    few_columns = few_rows or (N >= 1024 and abs(planning.at(planning.row_major((*A, N, *B)), len(A))) > 1 and (part * N >= 262144 and part < 256 * target.compute_units if target.gpu else part >= 1024 and min(min(N // 32, 64), planning.floordiv(math.prod(A) * N * math.prod(B) * planning.BYTES[call.types["T"]], max(part * 16, 1))) >= 3))
-    most_parts = max(min(min(N // 32, 64), planning.floordiv(math.prod(A) * N * math.prod(B) * planning.BYTES[call.types["T"]], max(part * 16, 1))) if not target.gpu and part >= 1024 else min(min(planning.floordiv(N, 256 if target.gpu else 8192), planning.ceildiv(target.compute_units * (512 if target.gpu else 4), max(part, 1))), 1024), 3) if call.wants(f"reduce_mean_split_row_{form_name}", few_rows) or call.wants(f"reduce_mean_split_column_{form_name}", few_columns) else 0
-    offsets = planning.pack_temps((most_parts * (part * 16),), (0,), (0,))
+    part_2 = math.prod(A) * math.prod(K) * math.prod(B)
+    few_columns = few_rows or (N >= 1024 and abs(planning.at(planning.row_major((*A, N, *B)), len(A))) > 1 and (part_2 * N >= 262144 and part_2 < 256 * target.compute_units if target.gpu else part_2 >= 1024 and min(min(N // 32, 64), planning.floordiv(math.prod(A) * N * math.prod(B) * planning.BYTES[call.types["T"]], max(part_2 * 16, 1))) >= 3))
+    most_parts = max(min(min(N // 32, 64), planning.floordiv(math.prod(A) * N * math.prod(B) * planning.BYTES[call.types["T"]], max(part_2 * 16, 1))) if not target.gpu and part_2 >= 1024 else min(min(planning.floordiv(N, 256 if target.gpu else 8192), planning.ceildiv(target.compute_units * (512 if target.gpu else 4), max(part_2, 1))), 1024), 3) if call.wants(f"reduce_mean_split_row_{form_name}", few_rows) or call.wants(f"reduce_mean_split_column_{form_name}", few_columns) else 0
+    offsets = planning.pack_temps((most_parts * (part_2 * 16),), (0,), (0,))
     call.reserve(planning.at(offsets, 1))
     if math.prod(window_extent) > 0:
 
@@ -97,7 +100,7 @@ def plan(call: Call) -> None:
                         choice.launch(
                             f"reduce_mean_split_row_{form_name}",
                             "split",
-                            {"BUILD_reduce_mean_split_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_rounding": planning.option(rounding), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "SPLIT": 1},
+                            {"BUILD_reduce_mean_split_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "TYPE_short_sum1": planning.type_option(("i32" if short_sum1 else "i64")), "TYPE_short_sum2": planning.type_option(("i32" if short_sum2 else "i64")), "OPT_rounding": planning.option(rounding), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "SPLIT": 1},
                             groups=groups * (parts if phase < 2 else 1),
                             group_size=group,
                             geometry=planning.geometry(index, (("f32", x.scale), ("i32", x.zero_point), (planning.WIDE[call.types["T"]], planning.convert(count, planning.WIDE[call.types["T"]])), ({"u64": "u64"}.get(call.types["T"], "i64"), planning.convert(count, {"u64": "u64"}.get(call.types["T"], "i64"))), ({"u64": "u64", "f16": "f32", "bf16": "f32", "f32": "f32", "f64": "f64"}.get(call.types["T"], "i64"), planning.convert(count, {"u64": "u64", "f16": "f32", "bf16": "f32", "f32": "f32", "f64": "f64"}.get(call.types["T"], "i64"))), ("f32", y.scale), ("f32", planning.convert(count, "f32")), ({"f64": "f64"}.get(call.types["T"], "f32"), planning.convert(count, {"f64": "f64"}.get(call.types["T"], "f32"))), ("i32", y.zero_point),), (*planning.tiles(axes, 1, 1, (parts, phase, planning.at(offsets, 0) // 8)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, ()), *fields)),
@@ -135,7 +138,7 @@ def plan(call: Call) -> None:
                 choice.launch(
                     f"reduce_mean_row_{form_name}",
                     "row",
-                    {"BUILD_reduce_mean_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_rounding": planning.option(rounding), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step_2, "TEAM": team_2, "HELD": 0, "RAGGED": planning.option(ragged_2), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_reduce_mean_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "TYPE_short_sum1": planning.type_option(("i32" if short_sum1 else "i64")), "TYPE_short_sum2": planning.type_option(("i32" if short_sum2 else "i64")), "OPT_rounding": planning.option(rounding), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step_2, "TEAM": team_2, "HELD": 0, "RAGGED": planning.option(ragged_2), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                     groups=groups,
                     group_size=group_2,
                     geometry=planning.geometry(index_2, (("f32", x.scale), ("i32", x.zero_point), (planning.WIDE[call.types["T"]], planning.convert(count, planning.WIDE[call.types["T"]])), ({"u64": "u64"}.get(call.types["T"], "i64"), planning.convert(count, {"u64": "u64"}.get(call.types["T"], "i64"))), ({"u64": "u64", "f16": "f32", "bf16": "f32", "f32": "f32", "f64": "f64"}.get(call.types["T"], "i64"), planning.convert(count, {"u64": "u64", "f16": "f32", "bf16": "f32", "f32": "f32", "f64": "f64"}.get(call.types["T"], "i64"))), ("f32", y.scale), ("f32", planning.convert(count, "f32")), ({"f64": "f64"}.get(call.types["T"], "f32"), planning.convert(count, {"f64": "f64"}.get(call.types["T"], "f32"))), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, ()), *fields)),
@@ -143,13 +146,13 @@ def plan(call: Call) -> None:
                 )
                 return
 
-            part_2 = planning.step(axes, x_at, 0) == 1
-            part_3 = not (call.types["T"] not in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64") and call.types["T"] not in ("qu8", "qi8", "qi16") and call.types["T"] != "f16")
-            part_4 = planning.aligned(axes, x_at, 1, (planning.at(x.strides, len(A)),), 4)
-            vec_3 = call.knob(f"reduce_mean_split_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (part_2 and (part_3 or part_2) and planning.step(axes, y_at, 0) == 1) and (part_4 and (part_3 or part_4) and planning.aligned(axes, y_at, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            part_3 = planning.step(axes, x_at, 0) == 1
+            part_4 = not (call.types["T"] not in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64") and call.types["T"] not in ("qu8", "qi8", "qi16") and call.types["T"] != "f16")
+            part_5 = planning.aligned(axes, x_at, 1, (planning.at(x.strides, len(A)),), 4)
+            vec_3 = call.knob(f"reduce_mean_split_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (part_3 and (part_4 or part_3) and planning.step(axes, y_at, 0) == 1) and (part_5 and (part_4 or part_5) and planning.aligned(axes, y_at, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
             group_3 = call.knob(f"reduce_mean_split_column_{form_name}", "GROUP", planning.power_of_two(min(128 if N <= 64 else 256, target.largest_group)) if target.gpu else 1)
-            part_5 = planning.aligned(axes, x_at, 1, (planning.at(x.strides, len(A)),), vec_3)
-            dense_3 = planning.step(axes, y_at, 0) == 1 and (part_2 and (part_3 or part_2)) and (not target.gpu or (part_5 and (part_3 or part_5) and planning.aligned(axes, y_at, 1, (), vec_3)))
+            part_6 = planning.aligned(axes, x_at, 1, (planning.at(x.strides, len(A)),), vec_3)
+            dense_3 = planning.step(axes, y_at, 0) == 1 and (part_3 and (part_4 or part_3)) and (not target.gpu or (part_6 and (part_4 or part_6) and planning.aligned(axes, y_at, 1, (), vec_3)))
             step_3 = call.knob(f"reduce_mean_split_column_{form_name}", "STEP", 1 if dense_3 else 0)
             team_3 = call.knob(f"reduce_mean_split_column_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(N, 32) - 1), max(group_3 * vec_3 // 128, 1)), group_3) if target.gpu else 1)
             index_3 = call.knob(f"reduce_mean_split_column_{form_name}", "INDEX", 32) if narrow else 64
@@ -177,7 +180,7 @@ def plan(call: Call) -> None:
                         choice.launch(
                             f"reduce_mean_split_column_{form_name}",
                             "split",
-                            {"BUILD_reduce_mean_split_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_rounding": planning.option(rounding), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_3, "TEAM": team_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "SPLIT": 1},
+                            {"BUILD_reduce_mean_split_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "TYPE_short_sum1": planning.type_option(("i32" if short_sum1 else "i64")), "TYPE_short_sum2": planning.type_option(("i32" if short_sum2 else "i64")), "OPT_rounding": planning.option(rounding), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_3, "TEAM": team_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "SPLIT": 1},
                             groups=groups * (parts if phase < 2 else 1),
                             group_size=group_3,
                             geometry=planning.geometry(index_3, (("f32", x.scale), ("i32", x.zero_point), (planning.WIDE[call.types["T"]], planning.convert(count, planning.WIDE[call.types["T"]])), ({"u64": "u64"}.get(call.types["T"], "i64"), planning.convert(count, {"u64": "u64"}.get(call.types["T"], "i64"))), ({"u64": "u64", "f16": "f32", "bf16": "f32", "f32": "f32", "f64": "f64"}.get(call.types["T"], "i64"), planning.convert(count, {"u64": "u64", "f16": "f32", "bf16": "f32", "f32": "f32", "f64": "f64"}.get(call.types["T"], "i64"))), ("f32", y.scale), ("f32", planning.convert(count, "f32")), ({"f64": "f64"}.get(call.types["T"], "f32"), planning.convert(count, {"f64": "f64"}.get(call.types["T"], "f32"))), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (parts, phase, planning.at(offsets, 0) // 8)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, ()), *fields)),
@@ -185,10 +188,10 @@ def plan(call: Call) -> None:
                         )
                 return
 
-            vec_4 = call.knob(f"reduce_mean_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (part_2 and (part_3 or part_2) and planning.step(axes, y_at, 0) == 1) and (part_4 and (part_3 or part_4) and planning.aligned(axes, y_at, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            vec_4 = call.knob(f"reduce_mean_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (part_3 and (part_4 or part_3) and planning.step(axes, y_at, 0) == 1) and (part_5 and (part_4 or part_5) and planning.aligned(axes, y_at, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
             group_4 = call.knob(f"reduce_mean_column_{form_name}", "GROUP", planning.power_of_two(min(128 if N <= 64 else 256, target.largest_group)) if target.gpu else 1)
-            part_6 = planning.aligned(axes, x_at, 1, (planning.at(x.strides, len(A)),), vec_4)
-            dense_4 = planning.step(axes, y_at, 0) == 1 and (part_2 and (part_3 or part_2)) and (not target.gpu or (part_6 and (part_3 or part_6) and planning.aligned(axes, y_at, 1, (), vec_4)))
+            part_7 = planning.aligned(axes, x_at, 1, (planning.at(x.strides, len(A)),), vec_4)
+            dense_4 = planning.step(axes, y_at, 0) == 1 and (part_3 and (part_4 or part_3)) and (not target.gpu or (part_7 and (part_4 or part_7) and planning.aligned(axes, y_at, 1, (), vec_4)))
             step_4 = call.knob(f"reduce_mean_column_{form_name}", "STEP", 1 if dense_4 else 0)
             team_4 = call.knob(f"reduce_mean_column_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(N, 32) - 1), max(group_4 * vec_4 // 32, 1)), group_4) if target.gpu else 1)
             index_4 = call.knob(f"reduce_mean_column_{form_name}", "INDEX", 32) if narrow else 64
@@ -209,7 +212,7 @@ def plan(call: Call) -> None:
                 choice.launch(
                     f"reduce_mean_column_{form_name}",
                     "column",
-                    {"BUILD_reduce_mean_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_rounding": planning.option(rounding), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_4, "GROUP": group_4, "VEC": vec_4, "STEP": step_4, "TEAM": team_4, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                    {"BUILD_reduce_mean_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "TYPE_short_sum1": planning.type_option(("i32" if short_sum1 else "i64")), "TYPE_short_sum2": planning.type_option(("i32" if short_sum2 else "i64")), "OPT_rounding": planning.option(rounding), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_4, "GROUP": group_4, "VEC": vec_4, "STEP": step_4, "TEAM": team_4, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                     groups=groups,
                     group_size=group_4,
                     geometry=planning.geometry(index_4, (("f32", x.scale), ("i32", x.zero_point), (planning.WIDE[call.types["T"]], planning.convert(count, planning.WIDE[call.types["T"]])), ({"u64": "u64"}.get(call.types["T"], "i64"), planning.convert(count, {"u64": "u64"}.get(call.types["T"], "i64"))), ({"u64": "u64", "f16": "f32", "bf16": "f32", "f32": "f32", "f64": "f64"}.get(call.types["T"], "i64"), planning.convert(count, {"u64": "u64", "f16": "f32", "bf16": "f32", "f32": "f32", "f64": "f64"}.get(call.types["T"], "i64"))), ("f32", y.scale), ("f32", planning.convert(count, "f32")), ({"f64": "f64"}.get(call.types["T"], "f32"), planning.convert(count, {"f64": "f64"}.get(call.types["T"], "f32"))), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, ()), *fields)),
@@ -225,7 +228,7 @@ def plan(call: Call) -> None:
             choice.launch(
                 "reduce_mean_general",
                 "general",
-                {"BUILD_reduce_mean_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "OPT_rounding": planning.option(rounding), "INDEX": index_5, "GROUP": group_5},
+                {"BUILD_reduce_mean_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "TYPE_short_sum1": planning.type_option(("i32" if short_sum1 else "i64")), "TYPE_short_sum2": planning.type_option(("i32" if short_sum2 else "i64")), "OPT_rounding": planning.option(rounding), "INDEX": index_5, "GROUP": group_5},
                 groups=planning.ceildiv(planning.tile_count(axes, run, 1), group_5),
                 group_size=group_5,
                 geometry=planning.geometry(index_5, (("f32", x.scale), ("i32", x.zero_point), (planning.WIDE[call.types["T"]], planning.convert(count, planning.WIDE[call.types["T"]])), ({"u64": "u64"}.get(call.types["T"], "i64"), planning.convert(count, {"u64": "u64"}.get(call.types["T"], "i64"))), ({"u64": "u64", "f16": "f32", "bf16": "f32", "f32": "f32", "f64": "f64"}.get(call.types["T"], "i64"), planning.convert(count, {"u64": "u64", "f16": "f32", "bf16": "f32", "f32": "f32", "f64": "f64"}.get(call.types["T"], "i64"))), ("f32", y.scale), ("f32", planning.convert(count, "f32")), ({"f64": "f64"}.get(call.types["T"], "f32"), planning.convert(count, {"f64": "f64"}.get(call.types["T"], "f32"))), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, ()), *fields)),
@@ -286,8 +289,8 @@ class ReduceMeanOp(Op):
 OP = ReduceMeanOp
 
 DIGESTS = {
-    "_reduce_mean.cl": "e3b7d73c1260859d29b81e25fc25a8d88b82e87c7505c1adb6eaebbb7ed41109",
-    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
+    "_reduce_mean.cl": "930b5663d319e4f183cbffc03812fdd72b13d66b957d848c102508822d6b0512",
+    "prelude.cl": "2fcee03d4340466234e1b537e4da934018a70c3b07468e98812bd90b37514754",
     "specs/reduction.op": "95cb7e7b8bfde6923bd1b51f7cd1638ded32948a501bd5e022a47fca90ad5a98",
     "specs/rescaling.op": "774947bebaa0069cf4df8a8853b563437b1b8fb72cc0d1da55299d508b929188",
     "specs/rounding.op": "e2ac52cbf3338d7147e5b1ed8159d9244de504c3d0d243006f0a125440bcd958",

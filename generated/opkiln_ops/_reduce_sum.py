@@ -34,6 +34,7 @@ def plan(call: Call) -> None:
     if not all(planning.each(lambda a, b: a <= b, (0,) * len(K), K)):
         call.refuse(planning.say("K would be {}, but a size cannot be negative", K))
     y = call.output("y", call.types["U"], (*A, *K, *B), x.scale if call.types["T"] in ("qu8", "qi8", "qi16") else 0.0, x.zero_point if call.types["T"] in ("qu8", "qi8", "qi16") else 0)
+    short_sum1 = {"u32": "u64", "u64": "u64", "f16": "f32", "bf16": "f32", "f32": "f32", "f64": "f64", "qu8": "f32", "qi8": "f32", "qi16": "f32"}.get(call.types["U"], "i64") == "i64" and planning.fits_32_bits(planning.span_mul((((-32768, 32767) if call.types["T"] == "qi16" else (-128, 127) if call.types["T"] == "qi8" else (0, 255) if call.types["T"] == "qu8" else (0, 65535) if call.types["T"] == "u16" else (0, 255) if call.types["T"] == "u8" else (-32768, 32767) if call.types["T"] == "i16" else (-128, 127) if call.types["T"] == "i8" else planning.unbounded()) if planning.WIDE[call.types["T"]] in ("i32", "i64") else planning.unbounded()) if planning.WIDE[call.types["U"]] in ("i32", "i64") else planning.unbounded(), (0, N)))
     target = call.target
     if target is None:
         return
@@ -92,7 +93,7 @@ def plan(call: Call) -> None:
                     choice.launch(
                         f"reduce_sum_split_row_{form_name}",
                         "split",
-                        {"BUILD_reduce_sum_split_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "TYPE_U": planning.type_option(call.types["U"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "SPLIT": 1},
+                        {"BUILD_reduce_sum_split_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "TYPE_U": planning.type_option(call.types["U"]), "TYPE_short_sum1": planning.type_option(("i32" if short_sum1 else "i64")), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "SPLIT": 1},
                         groups=groups * (parts if phase < 1 else 1),
                         group_size=group,
                         geometry=planning.geometry(index, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, 1, 1, (parts, phase, planning.at(offsets, 0) // 8)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, ()), *fields)),
@@ -129,7 +130,7 @@ def plan(call: Call) -> None:
                 choice.launch(
                     f"reduce_sum_row_{form_name}",
                     "row",
-                    {"BUILD_reduce_sum_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "TYPE_U": planning.type_option(call.types["U"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step_2, "TEAM": team_2, "HELD": 0, "RAGGED": planning.option(ragged_2), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                    {"BUILD_reduce_sum_row": 1, "TYPE_T": planning.type_option(call.types["T"]), "TYPE_U": planning.type_option(call.types["U"]), "TYPE_short_sum1": planning.type_option(("i32" if short_sum1 else "i64")), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step_2, "TEAM": team_2, "HELD": 0, "RAGGED": planning.option(ragged_2), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
                     groups=groups,
                     group_size=group_2,
                     geometry=planning.geometry(index_2, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, ()), *fields)),
@@ -169,7 +170,7 @@ def plan(call: Call) -> None:
                     choice.launch(
                         f"reduce_sum_split_column_{form_name}",
                         "split",
-                        {"BUILD_reduce_sum_split_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "TYPE_U": planning.type_option(call.types["U"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_3, "TEAM": team_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "SPLIT": 1},
+                        {"BUILD_reduce_sum_split_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "TYPE_U": planning.type_option(call.types["U"]), "TYPE_short_sum1": planning.type_option(("i32" if short_sum1 else "i64")), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_3, "TEAM": team_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "SPLIT": 1},
                         groups=groups * (parts if phase < 1 else 1),
                         group_size=group_3,
                         geometry=planning.geometry(index_3, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (parts, phase, planning.at(offsets, 0) // 8)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, ()), *fields)),
@@ -200,7 +201,7 @@ def plan(call: Call) -> None:
                 choice.launch(
                     f"reduce_sum_column_{form_name}",
                     "column",
-                    {"BUILD_reduce_sum_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "TYPE_U": planning.type_option(call.types["U"]), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_4, "GROUP": group_4, "VEC": vec_4, "STEP": step_4, "TEAM": team_4, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                    {"BUILD_reduce_sum_column": 1, "TYPE_T": planning.type_option(call.types["T"]), "TYPE_U": planning.type_option(call.types["U"]), "TYPE_short_sum1": planning.type_option(("i32" if short_sum1 else "i64")), "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_4, "GROUP": group_4, "VEC": vec_4, "STEP": step_4, "TEAM": team_4, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
                     groups=groups,
                     group_size=group_4,
                     geometry=planning.geometry(index_4, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, ()), *fields)),
@@ -215,7 +216,7 @@ def plan(call: Call) -> None:
             choice.launch(
                 "reduce_sum_general",
                 "general",
-                {"BUILD_reduce_sum_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "TYPE_U": planning.type_option(call.types["U"]), "INDEX": index_5, "GROUP": group_5},
+                {"BUILD_reduce_sum_general": 1, "TYPE_T": planning.type_option(call.types["T"]), "TYPE_U": planning.type_option(call.types["U"]), "TYPE_short_sum1": planning.type_option(("i32" if short_sum1 else "i64")), "INDEX": index_5, "GROUP": group_5},
                 groups=planning.ceildiv(planning.tile_count(axes, run, 1), group_5),
                 group_size=group_5,
                 geometry=planning.geometry(index_5, (("f32", x.scale), ("i32", x.zero_point), ("f32", y.scale), ("i32", y.zero_point),), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, window_extent, forms), *planning.place_boxes(axes, window_extent, ()), *fields)),
@@ -272,8 +273,8 @@ class ReduceSumOp(Op):
 OP = ReduceSumOp
 
 DIGESTS = {
-    "_reduce_sum.cl": "ab545c736f66827372eb3ee64eb9f1ab97ca421ccc11ce7ef20cae3d35cd2cfe",
-    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
+    "_reduce_sum.cl": "c38906a87357a268f51481a740eebe631a12480412b3645d8b90c1d2587c5278",
+    "prelude.cl": "2fcee03d4340466234e1b537e4da934018a70c3b07468e98812bd90b37514754",
     "specs/reduction.op": "95cb7e7b8bfde6923bd1b51f7cd1638ded32948a501bd5e022a47fca90ad5a98",
     "specs/rescaling.op": "774947bebaa0069cf4df8a8853b563437b1b8fb72cc0d1da55299d508b929188",
     "specs/rounding.op": "e2ac52cbf3338d7147e5b1ed8159d9244de504c3d0d243006f0a125440bcd958",

@@ -349,7 +349,7 @@ INLINE void resize_2_map_at(
             upper = chosen_2;
         } else {
             const T_derived1_t_v chosen_4 = (IS(T_t, i64) || IS(T_t, u64)) ? CAST(T_derived1_t_v, SELECT(f64_t_v, test_11, CAST(f64_t_v, SUB(u64_v, chosen_3, origin)), -CAST(f64_t_v, SUB(u64_v, origin, chosen_3)))) : (IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t_v, CAST(f64_t_v, second)) : CAST(T_derived1_t_v, CAST(f32_v, second));
-            upper = chosen_2 * difference_3 + chosen_4 * across;
+            upper = MULTIPLY_ADD(T_derived1_t_v, chosen_2, SPLAT(T_derived1_t_v, difference_3), ROUNDED_PRODUCT(T_derived1_t_v, chosen_4, SPLAT(T_derived1_t_v, across)));
         }
         const T_t_v x_read_3 = READ_WHEN(T_t_v, x, AT(g->x_at) + bottom * g->x_per_first + first_2 * g->x_per_first_2, STEP_OF(g->x_at), test_10 && test_6);
         const T_wide_t_v third = WIDEN(T_t_v, x_read_3, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
@@ -371,9 +371,9 @@ INLINE void resize_2_map_at(
                 lower = chosen_7;
             } else {
                 const T_derived1_t_v chosen_8 = (IS(T_t, i64) || IS(T_t, u64)) ? CAST(T_derived1_t_v, SELECT(f64_t_v, test_13, CAST(f64_t_v, SUB(u64_v, chosen_6, origin)), -CAST(f64_t_v, SUB(u64_v, origin, chosen_6)))) : (IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t_v, CAST(f64_t_v, fourth)) : CAST(T_derived1_t_v, CAST(f32_v, fourth));
-                lower = chosen_7 * difference_3 + chosen_8 * across;
+                lower = MULTIPLY_ADD(T_derived1_t_v, chosen_7, SPLAT(T_derived1_t_v, difference_3), ROUNDED_PRODUCT(T_derived1_t_v, chosen_8, SPLAT(T_derived1_t_v, across)));
             }
-            value_5 = upper * ((T_derived1_t)1.0f - down) + lower * down;
+            value_5 = MULTIPLY_ADD(T_derived1_t_v, upper, SPLAT(T_derived1_t_v, (T_derived1_t)1.0f - down), ROUNDED_PRODUCT(T_derived1_t_v, lower, SPLAT(T_derived1_t_v, down)));
         }
         T_t_v chosen_9;
         if ((IS(T_t, i64) || IS(T_t, u64))) {
@@ -534,7 +534,7 @@ INLINE void resize_2_map_masked_at(
         const u64_v chosen_3 = IS(T_t, i64) ? value_2 ^ SHL(u64, (u64)1, (u64)63) : value_2;
         const truth_v test_11 = MASK(u64_v, origin <= chosen_3);
         const T_derived1_t_v chosen_4 = (IS(T_t, i64) || IS(T_t, u64)) ? CAST(T_derived1_t_v, SELECT(f64_t_v, test_11, CAST(f64_t_v, SUB(u64_v, chosen_3, origin)), -CAST(f64_t_v, SUB(u64_v, origin, chosen_3)))) : (IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t_v, CAST(f64_t_v, second)) : CAST(T_derived1_t_v, CAST(f32_v, second));
-        const T_derived1_t_v upper = SELECT(T_derived1_t_v, test_2, chosen_2, chosen_2 * difference_3 + chosen_4 * across);
+        const T_derived1_t_v upper = SELECT(T_derived1_t_v, test_2, chosen_2, MULTIPLY_ADD(T_derived1_t_v, chosen_2, difference_3, ROUNDED_PRODUCT(T_derived1_t_v, chosen_4, across)));
         const T_t_v x_read_3 = GATHER(T_t_v, x, AT_LANES(g->x_at) + bottom * g->x_per_first + first_2 * g->x_per_first_2, test_10 & test_6);
         const T_wide_t_v third = WIDEN(T_t_v, x_read_3, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
         const u64_v value_3 = CONVERT(u64_v, T_wide_t_v, third, 1.0f, 0);
@@ -547,8 +547,8 @@ INLINE void resize_2_map_masked_at(
         const truth_v test_13 = MASK(u64_v, origin <= chosen_6);
         const T_derived1_t_v chosen_7 = (IS(T_t, i64) || IS(T_t, u64)) ? CAST(T_derived1_t_v, SELECT(f64_t_v, test_12, CAST(f64_t_v, SUB(u64_v, chosen_5, origin)), -CAST(f64_t_v, SUB(u64_v, origin, chosen_5)))) : (IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t_v, CAST(f64_t_v, third)) : CAST(T_derived1_t_v, CAST(f32_v, third));
         const T_derived1_t_v chosen_8 = (IS(T_t, i64) || IS(T_t, u64)) ? CAST(T_derived1_t_v, SELECT(f64_t_v, test_13, CAST(f64_t_v, SUB(u64_v, chosen_6, origin)), -CAST(f64_t_v, SUB(u64_v, origin, chosen_6)))) : (IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t_v, CAST(f64_t_v, fourth)) : CAST(T_derived1_t_v, CAST(f32_v, fourth));
-        const T_derived1_t_v lower = SELECT(T_derived1_t_v, test_2, chosen_7, chosen_7 * difference_3 + chosen_8 * across);
-        const T_derived1_t_v value_5 = SELECT(T_derived1_t_v, test, upper, upper * ((T_derived1_t)1.0f - down) + lower * down);
+        const T_derived1_t_v lower = SELECT(T_derived1_t_v, test_2, chosen_7, MULTIPLY_ADD(T_derived1_t_v, chosen_7, difference_3, ROUNDED_PRODUCT(T_derived1_t_v, chosen_8, across)));
+        const T_derived1_t_v value_5 = SELECT(T_derived1_t_v, test, upper, MULTIPLY_ADD(T_derived1_t_v, upper, (T_derived1_t)1.0f - down, ROUNDED_PRODUCT(T_derived1_t_v, lower, down)));
         T_t_v chosen_9;
         if ((IS(T_t, i64) || IS(T_t, u64))) {
             const u64_v size = SATURATE(u64_v, T_derived1_t_v, ABS(T_derived1_t_v, value_5), 1.0f, 0);
@@ -742,7 +742,7 @@ INLINE void resize_2_general_at(
         upper = chosen_2;
     } else {
         const T_derived1_t chosen_4 = (IS(T_t, i64) || IS(T_t, u64)) ? CAST(T_derived1_t, test_9 ? CAST(f64_t, SUB(u64, chosen_3, origin)) : -CAST(f64_t, SUB(u64, origin, chosen_3))) : (IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t, CAST(f64_t, second)) : CAST(T_derived1_t, CAST(f32, second));
-        upper = chosen_2 * difference_3 + chosen_4 * across;
+        upper = MULTIPLY_ADD(T_derived1_t, chosen_2, difference_3, ROUNDED_PRODUCT(T_derived1_t, chosen_4, across));
     }
     const ix bottom = MIN(ix, first + 1, g->my_H_minus_one);
     const truth test_10 = 0 <= bottom;
@@ -767,9 +767,9 @@ INLINE void resize_2_general_at(
             lower = chosen_7;
         } else {
             const T_derived1_t chosen_8 = (IS(T_t, i64) || IS(T_t, u64)) ? CAST(T_derived1_t, test_13 ? CAST(f64_t, SUB(u64, chosen_6, origin)) : -CAST(f64_t, SUB(u64, origin, chosen_6))) : (IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t, CAST(f64_t, fourth)) : CAST(T_derived1_t, CAST(f32, fourth));
-            lower = chosen_7 * difference_3 + chosen_8 * across;
+            lower = MULTIPLY_ADD(T_derived1_t, chosen_7, difference_3, ROUNDED_PRODUCT(T_derived1_t, chosen_8, across));
         }
-        value_5 = upper * ((T_derived1_t)1.0f - down) + lower * down;
+        value_5 = MULTIPLY_ADD(T_derived1_t, upper, (T_derived1_t)1.0f - down, ROUNDED_PRODUCT(T_derived1_t, lower, down));
     }
     T_t chosen_9;
     if ((IS(T_t, i64) || IS(T_t, u64))) {

@@ -486,8 +486,8 @@ class ResizeOp(Op):
 OP = ResizeOp
 
 DIGESTS = {
-    "_resize.cl": "ba42f7b0816594b5ecd7251fb9465d64676348d7d02fa3d4a9a5d815a679d4f5",
-    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
+    "_resize.cl": "977115f1a1b12d06ab7241504942624fe4f68a39a84d93910ab93d7d9a307464",
+    "prelude.cl": "2fcee03d4340466234e1b537e4da934018a70c3b07468e98812bd90b37514754",
     "specs/image.op": "98bef0c404031a05279043f425682de0afcfcb9a6a06248267f13f6e2f738646",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",
     "specs/rescaling.op": "774947bebaa0069cf4df8a8853b563437b1b8fb72cc0d1da55299d508b929188",

@@ -73,7 +73,7 @@ INLINE void rms_norm_row_at(
         } else {
             chosen = (T_wide_t)0.0f;
         }
-        chosen_2 = chosen / SCALAR(T_wide_t, g->N) + SCALAR(T_wide_t, g->eps) * value_2 * value_2;
+        chosen_2 = MULTIPLY_ADD(T_wide_t, SCALAR(T_wide_t, g->eps) * value_2, value_2, chosen / SCALAR(T_wide_t, g->N));
     } else {
         chosen_2 = power;
     }
@@ -232,7 +232,7 @@ INLINE void rms_norm_column_at(
             T_wide_t_v sum_of_2 = TOTAL(T_wide_t_v, sum_of_2_so_far);
             chosen = SELECT(T_wide_t_v, value, sum_of_2, chosen);
         }
-        chosen_2 = SELECT(T_wide_t_v, value, chosen / SCALAR(T_wide_t, g->N) + SCALAR(T_wide_t, g->eps) * value_2 * value_2, chosen_2);
+        chosen_2 = SELECT(T_wide_t_v, value, MULTIPLY_ADD(T_wide_t_v, SCALAR(T_wide_t, g->eps) * value_2, value_2, chosen / SCALAR(T_wide_t, g->N)), chosen_2);
     }
     const T_wide_t_v factor = RSQRT(T_wide_t_v, chosen_2);
     // The results.
@@ -382,7 +382,7 @@ INLINE void rms_norm_general_at(
         } else {
             chosen = (T_wide_t)0.0f;
         }
-        chosen_2 = chosen / SCALAR(T_wide_t, g->N) + SCALAR(T_wide_t, g->eps) * value_2 * value_2;
+        chosen_2 = MULTIPLY_ADD(T_wide_t, SCALAR(T_wide_t, g->eps) * value_2, value_2, chosen / SCALAR(T_wide_t, g->N));
     } else {
         chosen_2 = power;
     }

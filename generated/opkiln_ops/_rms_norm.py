@@ -317,8 +317,8 @@ class RmsNormOp(Op):
 OP = RmsNormOp
 
 DIGESTS = {
-    "_rms_norm.cl": "cb85291c351de94a876a9bd7c41fd95f5e1a9a27a4dce772545401d78bb72c85",
-    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
+    "_rms_norm.cl": "6a3d3870ba165b26d135f76aed5169cbe771eba85b59d7769e09331ded68c1e6",
+    "prelude.cl": "2fcee03d4340466234e1b537e4da934018a70c3b07468e98812bd90b37514754",
     "specs/normalisation.op": "99a511d800c854a9f9374ce2e82449608ad3a4773cacb5bd84a940978abeab01",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",

@@ -902,9 +902,9 @@ INLINE void rnn_3_contraction_at(
         next = max_of;
     } else {
         const truth_v test = MASK(T_wide_t_v, sum < (T_wide_t)0.0f);
-        const T_wide_t_v product = SCALAR(T_wide_t, g->alpha) * sum;
+        const T_wide_t_v value = ROUNDED_PRODUCT(T_wide_t_v, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->alpha)), sum);
         if (OPT_activation == is_leaky_relu) {
-            next = SELECT(T_wide_t_v, test, product, sum);
+            next = SELECT(T_wide_t_v, test, value, sum);
         } else if (OPT_activation == is_elu) {
             next = SELECT(T_wide_t_v, test, SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t_v, sum), sum);
         } else {
@@ -924,7 +924,7 @@ INLINE void rnn_3_contraction_at(
                 } else if (OPT_activation == is_gelu) {
                     next = (T_wide_t)0.5f * sum * ((T_wide_t)1.0f + ERF(T_wide_t_v, REAL(T_wide_t, 0.7071067811865476) * sum));
                 } else if (OPT_activation == is_gelu_tanh) {
-                    next = sum * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -(REAL(T_wide_t, 1.5957691216057308) * (sum + REAL(T_wide_t, 0.044715) * sum * sum * sum)))));
+                    next = sum * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -(REAL(T_wide_t, 1.5957691216057308) * MULTIPLY_ADD(T_wide_t_v, REAL(T_wide_t, 0.044715) * sum * sum, sum, sum)))));
                 } else if (OPT_activation == is_hard_swish) {
                     next = sum * (MIN(T_wide_t_v, MAX(T_wide_t_v, sum + (T_wide_t)3.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, (T_wide_t)6.0f)) * REAL(T_wide_t, 0.16666666666666666));
                 } else if (OPT_activation == is_abs) {
@@ -934,15 +934,15 @@ INLINE void rnn_3_contraction_at(
                 } else if (OPT_activation == is_sqrt) {
                     next = SQRT(T_wide_t_v, sum);
                 } else {
-                    const T_wide_t_v chosen = OPT_activation == is_exp ? EXP(T_wide_t_v, sum) : OPT_activation == is_log ? LOG(T_wide_t_v, sum) : OPT_activation == is_linear ? product + SCALAR(T_wide_t, g->beta) : sum;
+                    const T_wide_t_v chosen = OPT_activation == is_exp ? EXP(T_wide_t_v, sum) : OPT_activation == is_log ? LOG(T_wide_t_v, sum) : OPT_activation == is_linear ? value + SCALAR(T_wide_t, g->beta) : sum;
                     next = chosen;
                 }
             }
         }
     }
-    const T_t_v value = CONVERT(T_t_v, T_wide_t_v, next, 1.0f, 0);
-    WRITE(T_t_v, state_pair, AT(g->state_pair_at), STEP_OF(g->state_pair_at), value);
-    WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), value);
+    const T_t_v value_2 = CONVERT(T_t_v, T_wide_t_v, next, 1.0f, 0);
+    WRITE(T_t_v, state_pair, AT(g->state_pair_at), STEP_OF(g->state_pair_at), value_2);
+    WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), value_2);
 }
 #endif
 
@@ -1333,9 +1333,9 @@ INLINE void rnn_3_row_at(
             next = max_of;
         } else {
             const truth test = sum < (T_wide_t)0.0f;
-            const T_wide_t product = SCALAR(T_wide_t, g->alpha) * sum;
+            const T_wide_t value = ROUNDED_PRODUCT(T_wide_t, SCALAR(T_wide_t, g->alpha), sum);
             if (OPT_activation == is_leaky_relu) {
-                next = test ? product : sum;
+                next = test ? value : sum;
             } else if (OPT_activation == is_elu) {
                 next = test ? SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t, sum) : sum;
             } else {
@@ -1355,7 +1355,7 @@ INLINE void rnn_3_row_at(
                     } else if (OPT_activation == is_gelu) {
                         next = (T_wide_t)0.5f * sum * ((T_wide_t)1.0f + ERF(T_wide_t, REAL(T_wide_t, 0.7071067811865476) * sum));
                     } else if (OPT_activation == is_gelu_tanh) {
-                        next = sum * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -(REAL(T_wide_t, 1.5957691216057308) * (sum + REAL(T_wide_t, 0.044715) * sum * sum * sum)))));
+                        next = sum * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -(REAL(T_wide_t, 1.5957691216057308) * MULTIPLY_ADD(T_wide_t, REAL(T_wide_t, 0.044715) * sum * sum, sum, sum)))));
                     } else if (OPT_activation == is_hard_swish) {
                         next = sum * (MIN(T_wide_t, MAX(T_wide_t, sum + (T_wide_t)3.0f, (T_wide_t)0.0f), (T_wide_t)6.0f) * REAL(T_wide_t, 0.16666666666666666));
                     } else if (OPT_activation == is_abs) {
@@ -1365,15 +1365,15 @@ INLINE void rnn_3_row_at(
                     } else if (OPT_activation == is_sqrt) {
                         next = SQRT(T_wide_t, sum);
                     } else {
-                        const T_wide_t chosen = OPT_activation == is_exp ? EXP(T_wide_t, sum) : OPT_activation == is_log ? LOG(T_wide_t, sum) : OPT_activation == is_linear ? product + SCALAR(T_wide_t, g->beta) : sum;
+                        const T_wide_t chosen = OPT_activation == is_exp ? EXP(T_wide_t, sum) : OPT_activation == is_log ? LOG(T_wide_t, sum) : OPT_activation == is_linear ? value + SCALAR(T_wide_t, g->beta) : sum;
                         next = chosen;
                     }
                 }
             }
         }
-        const T_t value = CONVERT(T_t, T_wide_t, next, 1.0f, 0);
-        SET(T_t, state_pair, AT(g->state_pair_at), value);
-        SET(T_t, y, AT(g->y_at), value);
+        const T_t value_2 = CONVERT(T_t, T_wide_t, next, 1.0f, 0);
+        SET(T_t, state_pair, AT(g->state_pair_at), value_2);
+        SET(T_t, y, AT(g->y_at), value_2);
     }
 }
 #endif
@@ -1436,9 +1436,9 @@ INLINE void rnn_3_column_at(
             next = max_of;
         } else {
             const truth_v test = MASK(T_wide_t_v, sum < (T_wide_t)0.0f);
-            const T_wide_t_v product = SCALAR(T_wide_t, g->alpha) * sum;
+            const T_wide_t_v value = ROUNDED_PRODUCT(T_wide_t_v, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->alpha)), sum);
             if (OPT_activation == is_leaky_relu) {
-                next = SELECT(T_wide_t_v, test, product, sum);
+                next = SELECT(T_wide_t_v, test, value, sum);
             } else if (OPT_activation == is_elu) {
                 next = SELECT(T_wide_t_v, test, SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t_v, sum), sum);
             } else {
@@ -1458,7 +1458,7 @@ INLINE void rnn_3_column_at(
                     } else if (OPT_activation == is_gelu) {
                         next = (T_wide_t)0.5f * sum * ((T_wide_t)1.0f + ERF(T_wide_t_v, REAL(T_wide_t, 0.7071067811865476) * sum));
                     } else if (OPT_activation == is_gelu_tanh) {
-                        next = sum * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -(REAL(T_wide_t, 1.5957691216057308) * (sum + REAL(T_wide_t, 0.044715) * sum * sum * sum)))));
+                        next = sum * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -(REAL(T_wide_t, 1.5957691216057308) * MULTIPLY_ADD(T_wide_t_v, REAL(T_wide_t, 0.044715) * sum * sum, sum, sum)))));
                     } else if (OPT_activation == is_hard_swish) {
                         next = sum * (MIN(T_wide_t_v, MAX(T_wide_t_v, sum + (T_wide_t)3.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), SPLAT(T_wide_t_v, (T_wide_t)6.0f)) * REAL(T_wide_t, 0.16666666666666666));
                     } else if (OPT_activation == is_abs) {
@@ -1468,15 +1468,15 @@ INLINE void rnn_3_column_at(
                     } else if (OPT_activation == is_sqrt) {
                         next = SQRT(T_wide_t_v, sum);
                     } else {
-                        const T_wide_t_v chosen = OPT_activation == is_exp ? EXP(T_wide_t_v, sum) : OPT_activation == is_log ? LOG(T_wide_t_v, sum) : OPT_activation == is_linear ? product + SCALAR(T_wide_t, g->beta) : sum;
+                        const T_wide_t_v chosen = OPT_activation == is_exp ? EXP(T_wide_t_v, sum) : OPT_activation == is_log ? LOG(T_wide_t_v, sum) : OPT_activation == is_linear ? value + SCALAR(T_wide_t, g->beta) : sum;
                         next = chosen;
                     }
                 }
             }
         }
-        const T_t_v value = CONVERT(T_t_v, T_wide_t_v, next, 1.0f, 0);
-        WRITE(T_t_v, state_pair, AT(g->state_pair_at), STEP_OF(g->state_pair_at), value);
-        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), value);
+        const T_t_v value_2 = CONVERT(T_t_v, T_wide_t_v, next, 1.0f, 0);
+        WRITE(T_t_v, state_pair, AT(g->state_pair_at), STEP_OF(g->state_pair_at), value_2);
+        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), value_2);
     }
 }
 #endif
@@ -1551,9 +1551,9 @@ INLINE void rnn_3_general_at(
         next = max_of;
     } else {
         const truth test = sum < (T_wide_t)0.0f;
-        const T_wide_t product = SCALAR(T_wide_t, g->alpha) * sum;
+        const T_wide_t value = ROUNDED_PRODUCT(T_wide_t, SCALAR(T_wide_t, g->alpha), sum);
         if (OPT_activation == is_leaky_relu) {
-            next = test ? product : sum;
+            next = test ? value : sum;
         } else if (OPT_activation == is_elu) {
             next = test ? SCALAR(T_wide_t, g->alpha) * EXPM1(T_wide_t, sum) : sum;
         } else {
@@ -1573,7 +1573,7 @@ INLINE void rnn_3_general_at(
                 } else if (OPT_activation == is_gelu) {
                     next = (T_wide_t)0.5f * sum * ((T_wide_t)1.0f + ERF(T_wide_t, REAL(T_wide_t, 0.7071067811865476) * sum));
                 } else if (OPT_activation == is_gelu_tanh) {
-                    next = sum * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -(REAL(T_wide_t, 1.5957691216057308) * (sum + REAL(T_wide_t, 0.044715) * sum * sum * sum)))));
+                    next = sum * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -(REAL(T_wide_t, 1.5957691216057308) * MULTIPLY_ADD(T_wide_t, REAL(T_wide_t, 0.044715) * sum * sum, sum, sum)))));
                 } else if (OPT_activation == is_hard_swish) {
                     next = sum * (MIN(T_wide_t, MAX(T_wide_t, sum + (T_wide_t)3.0f, (T_wide_t)0.0f), (T_wide_t)6.0f) * REAL(T_wide_t, 0.16666666666666666));
                 } else if (OPT_activation == is_abs) {
@@ -1583,15 +1583,15 @@ INLINE void rnn_3_general_at(
                 } else if (OPT_activation == is_sqrt) {
                     next = SQRT(T_wide_t, sum);
                 } else {
-                    const T_wide_t chosen = OPT_activation == is_exp ? EXP(T_wide_t, sum) : OPT_activation == is_log ? LOG(T_wide_t, sum) : OPT_activation == is_linear ? product + SCALAR(T_wide_t, g->beta) : sum;
+                    const T_wide_t chosen = OPT_activation == is_exp ? EXP(T_wide_t, sum) : OPT_activation == is_log ? LOG(T_wide_t, sum) : OPT_activation == is_linear ? value + SCALAR(T_wide_t, g->beta) : sum;
                     next = chosen;
                 }
             }
         }
     }
-    const T_t value = CONVERT(T_t, T_wide_t, next, 1.0f, 0);
-    SET(T_t, state_pair, AT(g->state_pair_at), value);
-    SET(T_t, y, AT(g->y_at), value);
+    const T_t value_2 = CONVERT(T_t, T_wide_t, next, 1.0f, 0);
+    SET(T_t, state_pair, AT(g->state_pair_at), value_2);
+    SET(T_t, y, AT(g->y_at), value_2);
 }
 #endif
 

@@ -80,7 +80,7 @@ INLINE void softmax_row_at(
                 const T_t_v x_read_3 = READ(T_t_v, x, AT(g->x_at) + n * STRIDE(g->x_per_n), STRIDE(g->x_per_n));
                 exp_of_2 = EXP(T_wide_t_v, SCALAR(T_wide_t, g->beta) * (WIDEN(T_t_v, x_read_3, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)) - top));
             }
-            if (due) WRITE(T_t_v, y, AT(g->y_at) + n * STRIDE(g->y_per_n), STRIDE(g->y_per_n), CONVERT(T_t_v, T_wide_t_v, exp_of_2 * chosen * ratio, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
+            if (due) WRITE(T_t_v, y, AT(g->y_at) + n * STRIDE(g->y_per_n), STRIDE(g->y_per_n), CONVERT(T_t_v, T_wide_t_v, ROUNDED_PRODUCT(T_wide_t_v, exp_of_2 * chosen, SPLAT(T_wide_t_v, ratio)), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
         })
     }
 }
@@ -228,7 +228,7 @@ INLINE void softmax_column_at(
                 const T_t_v x_read_3 = READ(T_t_v, x, AT(g->x_at) + n * g->x_per_n, STEP_OF(g->x_at));
                 exp_of_2 = EXP(T_wide_t_v, SCALAR(T_wide_t, g->beta) * (WIDEN(T_t_v, x_read_3, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)) - top));
             }
-            if (due) WRITE(T_t_v, y, AT(g->y_at) + n * g->y_per_n, STEP_OF(g->y_at), CONVERT(T_t_v, T_wide_t_v, exp_of_2 * chosen * ratio, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
+            if (due) WRITE(T_t_v, y, AT(g->y_at) + n * g->y_per_n, STEP_OF(g->y_at), CONVERT(T_t_v, T_wide_t_v, ROUNDED_PRODUCT(T_wide_t_v, exp_of_2 * chosen, ratio), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
         })
     }
 }

@@ -314,8 +314,8 @@ class SoftmaxOp(Op):
 OP = SoftmaxOp
 
 DIGESTS = {
-    "_softmax.cl": "d945cb3c16aaeed9ababd5c52f8c9617da2015686dfa4d276cbe393f2a38da42",
-    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
+    "_softmax.cl": "2cfee374d681f1d94675c303954b598c8fbad543b9d9bf2e87900b475b0c246b",
+    "prelude.cl": "2fcee03d4340466234e1b537e4da934018a70c3b07468e98812bd90b37514754",
     "specs/softmax.op": "6c2b054833488fa7a147fe6a3023a90a857ba296bdabcab8183ceff77d1b035d",
     "specs/rescaling.op": "774947bebaa0069cf4df8a8853b563437b1b8fb72cc0d1da55299d508b929188",
 }

@@ -90,59 +90,59 @@ INLINE T_t_v squared_diff_map_at(
     const T_t_v a_read = READ(T_t_v, a, AT(g->a_at), STEP_OF(g->a_at));
     const T_t_v b_read = READ(T_t_v, b, AT(g->b_at), STEP_OF(g->b_at));
     const T_wide_t_v difference = SUB(T_wide_t_v, WIDEN(T_t_v, a_read, SCALAR(f32, g->a_scale), SCALAR(i32, g->a_zero_point)), WIDEN(T_t_v, b_read, SCALAR(f32, g->b_scale), SCALAR(i32, g->b_zero_point)));
-    const T_wide_t_v product = MUL(T_wide_t_v, difference, difference);
+    const T_wide_t_v value = ROUNDED_PRODUCT(T_wide_t_v, difference, difference);
     T_wide_t_v chosen_18;
     if (IS_INTEGER(T_t)) {
-        const T_wide_t_v value = WIDEN(T_derived2_t_v, CONVERT(T_derived2_t_v, T_wide_t_v, product, 1.0f, 0), 1.0f, 0);
+        const T_wide_t_v value_2 = WIDEN(T_derived2_t_v, CONVERT(T_derived2_t_v, T_wide_t_v, value, 1.0f, 0), 1.0f, 0);
         if (OPT_activation == is_relu) {
-            chosen_18 = MAX(T_wide_t_v, value, SPLAT(T_wide_t_v, (T_wide_t)0));
+            chosen_18 = MAX(T_wide_t_v, value_2, SPLAT(T_wide_t_v, (T_wide_t)0));
         } else if (OPT_activation == is_clip) {
-            const T_wide_t_v clipped = MIN(T_wide_t_v, MAX(T_wide_t_v, value, SPLAT(T_wide_t_v, WIDEN(T_derived3_t, SATURATE(T_derived3_t, T_derived4_t, SCALAR(T_derived4_t, g->alpha), 1.0f, 0), 1.0f, 0))), SPLAT(T_wide_t_v, WIDEN(T_derived3_t, SATURATE(T_derived3_t, T_derived4_t, SCALAR(T_derived4_t, g->beta), 1.0f, 0), 1.0f, 0)));
+            const T_wide_t_v clipped = MIN(T_wide_t_v, MAX(T_wide_t_v, value_2, SPLAT(T_wide_t_v, WIDEN(T_derived3_t, SATURATE(T_derived3_t, T_derived4_t, SCALAR(T_derived4_t, g->alpha), 1.0f, 0), 1.0f, 0))), SPLAT(T_wide_t_v, WIDEN(T_derived3_t, SATURATE(T_derived3_t, T_derived4_t, SCALAR(T_derived4_t, g->beta), 1.0f, 0), 1.0f, 0)));
             chosen_18 = clipped;
         } else {
-            chosen_18 = value;
+            chosen_18 = value_2;
         }
     } else {
-        const T_derived4_t_v value_2 = CAST(T_derived4_t_v, MAX(T_wide_t_v, product, SPLAT(T_wide_t_v, (T_wide_t)0)));
+        const T_derived4_t_v value_3 = CAST(T_derived4_t_v, MAX(T_wide_t_v, value, SPLAT(T_wide_t_v, (T_wide_t)0)));
         T_derived4_t_v chosen_17;
         if (OPT_activation == is_relu) {
-            chosen_17 = value_2;
+            chosen_17 = value_3;
         } else {
-            const truth_v test = MASK(T_wide_t_v, product < (T_wide_t)0);
-            const T_derived4_t_v value_3 = CAST(T_derived4_t_v, product);
-            const T_derived4_t_v product_2 = SCALAR(T_derived4_t, g->alpha) * value_3;
+            const truth_v test = MASK(T_wide_t_v, value < (T_wide_t)0);
+            const T_derived4_t_v value_4 = CAST(T_derived4_t_v, value);
+            const T_derived4_t_v value_5 = ROUNDED_PRODUCT(T_derived4_t_v, SPLAT(T_derived4_t_v, SCALAR(T_derived4_t, g->alpha)), value_4);
             if (OPT_activation == is_leaky_relu) {
-                chosen_17 = SELECT(T_derived4_t_v, test, product_2, value_3);
+                chosen_17 = SELECT(T_derived4_t_v, test, value_5, value_4);
             } else if (OPT_activation == is_elu) {
-                chosen_17 = SELECT(T_derived4_t_v, test, SCALAR(T_derived4_t, g->alpha) * EXPM1(T_derived4_t_v, value_3), value_3);
+                chosen_17 = SELECT(T_derived4_t_v, test, SCALAR(T_derived4_t, g->alpha) * EXPM1(T_derived4_t_v, value_4), value_4);
             } else {
-                const T_wide_t_v abs_of = ABS(T_wide_t_v, product);
+                const T_wide_t_v abs_of = ABS(T_wide_t_v, value);
                 if (OPT_activation == is_softplus) {
-                    chosen_17 = value_2 + LOG1P(T_derived4_t_v, EXP(T_derived4_t_v, CAST(T_derived4_t_v, NEG(T_wide_t_v, abs_of))));
+                    chosen_17 = value_3 + LOG1P(T_derived4_t_v, EXP(T_derived4_t_v, CAST(T_derived4_t_v, NEG(T_wide_t_v, abs_of))));
                 } else if (OPT_activation == is_clip) {
-                    chosen_17 = MIN(T_derived4_t_v, MAX(T_derived4_t_v, value_3, SPLAT(T_derived4_t_v, SCALAR(T_derived4_t, g->alpha))), SPLAT(T_derived4_t_v, SCALAR(T_derived4_t, g->beta)));
+                    chosen_17 = MIN(T_derived4_t_v, MAX(T_derived4_t_v, value_4, SPLAT(T_derived4_t_v, SCALAR(T_derived4_t, g->alpha))), SPLAT(T_derived4_t_v, SCALAR(T_derived4_t, g->beta)));
                 } else {
-                    const T_derived4_t_v ratio = (T_derived4_t)1.0f / ((T_derived4_t)1.0f + EXP(T_derived4_t_v, CAST(T_derived4_t_v, NEG(T_wide_t_v, product))));
+                    const T_derived4_t_v ratio = (T_derived4_t)1.0f / ((T_derived4_t)1.0f + EXP(T_derived4_t_v, CAST(T_derived4_t_v, NEG(T_wide_t_v, value))));
                     if (OPT_activation == is_sigmoid) {
                         chosen_17 = ratio;
                     } else if (OPT_activation == is_tanh) {
-                        chosen_17 = TANH(T_derived4_t_v, value_3);
+                        chosen_17 = TANH(T_derived4_t_v, value_4);
                     } else if (OPT_activation == is_silu) {
-                        chosen_17 = value_3 * ratio;
+                        chosen_17 = value_4 * ratio;
                     } else if (OPT_activation == is_gelu) {
-                        chosen_17 = (T_derived4_t)0.5f * value_3 * ((T_derived4_t)1.0f + ERF(T_derived4_t_v, REAL(T_derived4_t, 0.7071067811865476) * value_3));
+                        chosen_17 = (T_derived4_t)0.5f * value_4 * ((T_derived4_t)1.0f + ERF(T_derived4_t_v, REAL(T_derived4_t, 0.7071067811865476) * value_4));
                     } else if (OPT_activation == is_gelu_tanh) {
-                        chosen_17 = value_3 * ((T_derived4_t)1.0f / ((T_derived4_t)1.0f + EXP(T_derived4_t_v, -(REAL(T_derived4_t, 1.5957691216057308) * (value_3 + REAL(T_derived4_t, 0.044715) * value_3 * value_3 * value_3)))));
+                        chosen_17 = value_4 * ((T_derived4_t)1.0f / ((T_derived4_t)1.0f + EXP(T_derived4_t_v, -(REAL(T_derived4_t, 1.5957691216057308) * MULTIPLY_ADD(T_derived4_t_v, REAL(T_derived4_t, 0.044715) * value_4 * value_4, value_4, value_4)))));
                     } else if (OPT_activation == is_hard_swish) {
-                        chosen_17 = value_3 * (CAST(T_derived4_t_v, MIN(T_wide_t_v, MAX(T_wide_t_v, ADD(T_wide_t_v, product, SPLAT(T_wide_t_v, (T_wide_t)3)), SPLAT(T_wide_t_v, (T_wide_t)0)), SPLAT(T_wide_t_v, (T_wide_t)6))) * REAL(T_derived4_t, 0.16666666666666666));
+                        chosen_17 = value_4 * (CAST(T_derived4_t_v, MIN(T_wide_t_v, MAX(T_wide_t_v, ADD(T_wide_t_v, value, SPLAT(T_wide_t_v, (T_wide_t)3)), SPLAT(T_wide_t_v, (T_wide_t)0)), SPLAT(T_wide_t_v, (T_wide_t)6))) * REAL(T_derived4_t, 0.16666666666666666));
                     } else if (OPT_activation == is_abs) {
                         chosen_17 = CAST(T_derived4_t_v, abs_of);
                     } else if (OPT_activation == is_square) {
-                        chosen_17 = CAST(T_derived4_t_v, MUL(T_wide_t_v, product, product));
+                        chosen_17 = CAST(T_derived4_t_v, MUL(T_wide_t_v, value, value));
                     } else if (OPT_activation == is_sqrt) {
-                        chosen_17 = SQRT(T_derived4_t_v, value_3);
+                        chosen_17 = SQRT(T_derived4_t_v, value_4);
                     } else {
-                        const T_derived4_t_v chosen_3 = OPT_activation == is_exp ? EXP(T_derived4_t_v, value_3) : OPT_activation == is_log ? LOG(T_derived4_t_v, value_3) : OPT_activation == is_linear ? product_2 + SCALAR(T_derived4_t, g->beta) : value_3;
+                        const T_derived4_t_v chosen_3 = OPT_activation == is_exp ? EXP(T_derived4_t_v, value_4) : OPT_activation == is_log ? LOG(T_derived4_t_v, value_4) : OPT_activation == is_linear ? value_5 + SCALAR(T_derived4_t, g->beta) : value_4;
                         chosen_17 = chosen_3;
                     }
                 }
@@ -370,59 +370,59 @@ INLINE void squared_diff_general_at(
     const T_t a_read = ELEMENT(T_t, a, AT(g->a_at));
     const T_t b_read = ELEMENT(T_t, b, AT(g->b_at));
     const T_wide_t difference = SUB(T_wide_t, WIDEN(T_t, a_read, SCALAR(f32, g->a_scale), SCALAR(i32, g->a_zero_point)), WIDEN(T_t, b_read, SCALAR(f32, g->b_scale), SCALAR(i32, g->b_zero_point)));
-    const T_wide_t product = MUL(T_wide_t, difference, difference);
+    const T_wide_t value = ROUNDED_PRODUCT(T_wide_t, difference, difference);
     T_wide_t chosen_18;
     if (IS_INTEGER(T_t)) {
-        const T_wide_t value = WIDEN(T_derived2_t, CONVERT(T_derived2_t, T_wide_t, product, 1.0f, 0), 1.0f, 0);
+        const T_wide_t value_2 = WIDEN(T_derived2_t, CONVERT(T_derived2_t, T_wide_t, value, 1.0f, 0), 1.0f, 0);
         if (OPT_activation == is_relu) {
-            chosen_18 = MAX(T_wide_t, value, (T_wide_t)0);
+            chosen_18 = MAX(T_wide_t, value_2, (T_wide_t)0);
         } else if (OPT_activation == is_clip) {
-            const T_wide_t clipped = MIN(T_wide_t, MAX(T_wide_t, value, WIDEN(T_derived3_t, SATURATE(T_derived3_t, T_derived4_t, SCALAR(T_derived4_t, g->alpha), 1.0f, 0), 1.0f, 0)), WIDEN(T_derived3_t, SATURATE(T_derived3_t, T_derived4_t, SCALAR(T_derived4_t, g->beta), 1.0f, 0), 1.0f, 0));
+            const T_wide_t clipped = MIN(T_wide_t, MAX(T_wide_t, value_2, WIDEN(T_derived3_t, SATURATE(T_derived3_t, T_derived4_t, SCALAR(T_derived4_t, g->alpha), 1.0f, 0), 1.0f, 0)), WIDEN(T_derived3_t, SATURATE(T_derived3_t, T_derived4_t, SCALAR(T_derived4_t, g->beta), 1.0f, 0), 1.0f, 0));
             chosen_18 = clipped;
         } else {
-            chosen_18 = value;
+            chosen_18 = value_2;
         }
     } else {
-        const T_derived4_t value_2 = CAST(T_derived4_t, MAX(T_wide_t, product, (T_wide_t)0));
+        const T_derived4_t value_3 = CAST(T_derived4_t, MAX(T_wide_t, value, (T_wide_t)0));
         T_derived4_t chosen_17;
         if (OPT_activation == is_relu) {
-            chosen_17 = value_2;
+            chosen_17 = value_3;
         } else {
-            const truth test = product < (T_wide_t)0;
-            const T_derived4_t value_3 = CAST(T_derived4_t, product);
-            const T_derived4_t product_2 = SCALAR(T_derived4_t, g->alpha) * value_3;
+            const truth test = value < (T_wide_t)0;
+            const T_derived4_t value_4 = CAST(T_derived4_t, value);
+            const T_derived4_t value_5 = ROUNDED_PRODUCT(T_derived4_t, SCALAR(T_derived4_t, g->alpha), value_4);
             if (OPT_activation == is_leaky_relu) {
-                chosen_17 = test ? product_2 : value_3;
+                chosen_17 = test ? value_5 : value_4;
             } else if (OPT_activation == is_elu) {
-                chosen_17 = test ? SCALAR(T_derived4_t, g->alpha) * EXPM1(T_derived4_t, value_3) : value_3;
+                chosen_17 = test ? SCALAR(T_derived4_t, g->alpha) * EXPM1(T_derived4_t, value_4) : value_4;
             } else {
-                const T_wide_t abs_of = ABS(T_wide_t, product);
+                const T_wide_t abs_of = ABS(T_wide_t, value);
                 if (OPT_activation == is_softplus) {
-                    chosen_17 = value_2 + LOG1P(T_derived4_t, EXP(T_derived4_t, CAST(T_derived4_t, NEG(T_wide_t, abs_of))));
+                    chosen_17 = value_3 + LOG1P(T_derived4_t, EXP(T_derived4_t, CAST(T_derived4_t, NEG(T_wide_t, abs_of))));
                 } else if (OPT_activation == is_clip) {
-                    chosen_17 = MIN(T_derived4_t, MAX(T_derived4_t, value_3, SCALAR(T_derived4_t, g->alpha)), SCALAR(T_derived4_t, g->beta));
+                    chosen_17 = MIN(T_derived4_t, MAX(T_derived4_t, value_4, SCALAR(T_derived4_t, g->alpha)), SCALAR(T_derived4_t, g->beta));
                 } else {
-                    const T_derived4_t ratio = (T_derived4_t)1.0f / ((T_derived4_t)1.0f + EXP(T_derived4_t, CAST(T_derived4_t, NEG(T_wide_t, product))));
+                    const T_derived4_t ratio = (T_derived4_t)1.0f / ((T_derived4_t)1.0f + EXP(T_derived4_t, CAST(T_derived4_t, NEG(T_wide_t, value))));
                     if (OPT_activation == is_sigmoid) {
                         chosen_17 = ratio;
                     } else if (OPT_activation == is_tanh) {
-                        chosen_17 = TANH(T_derived4_t, value_3);
+                        chosen_17 = TANH(T_derived4_t, value_4);
                     } else if (OPT_activation == is_silu) {
-                        chosen_17 = value_3 * ratio;
+                        chosen_17 = value_4 * ratio;
                     } else if (OPT_activation == is_gelu) {
-                        chosen_17 = (T_derived4_t)0.5f * value_3 * ((T_derived4_t)1.0f + ERF(T_derived4_t, REAL(T_derived4_t, 0.7071067811865476) * value_3));
+                        chosen_17 = (T_derived4_t)0.5f * value_4 * ((T_derived4_t)1.0f + ERF(T_derived4_t, REAL(T_derived4_t, 0.7071067811865476) * value_4));
                     } else if (OPT_activation == is_gelu_tanh) {
-                        chosen_17 = value_3 * ((T_derived4_t)1.0f / ((T_derived4_t)1.0f + EXP(T_derived4_t, -(REAL(T_derived4_t, 1.5957691216057308) * (value_3 + REAL(T_derived4_t, 0.044715) * value_3 * value_3 * value_3)))));
+                        chosen_17 = value_4 * ((T_derived4_t)1.0f / ((T_derived4_t)1.0f + EXP(T_derived4_t, -(REAL(T_derived4_t, 1.5957691216057308) * MULTIPLY_ADD(T_derived4_t, REAL(T_derived4_t, 0.044715) * value_4 * value_4, value_4, value_4)))));
                     } else if (OPT_activation == is_hard_swish) {
-                        chosen_17 = value_3 * (CAST(T_derived4_t, MIN(T_wide_t, MAX(T_wide_t, ADD(T_wide_t, product, (T_wide_t)3), (T_wide_t)0), (T_wide_t)6)) * REAL(T_derived4_t, 0.16666666666666666));
+                        chosen_17 = value_4 * (CAST(T_derived4_t, MIN(T_wide_t, MAX(T_wide_t, ADD(T_wide_t, value, (T_wide_t)3), (T_wide_t)0), (T_wide_t)6)) * REAL(T_derived4_t, 0.16666666666666666));
                     } else if (OPT_activation == is_abs) {
                         chosen_17 = CAST(T_derived4_t, abs_of);
                     } else if (OPT_activation == is_square) {
-                        chosen_17 = CAST(T_derived4_t, MUL(T_wide_t, product, product));
+                        chosen_17 = CAST(T_derived4_t, MUL(T_wide_t, value, value));
                     } else if (OPT_activation == is_sqrt) {
-                        chosen_17 = SQRT(T_derived4_t, value_3);
+                        chosen_17 = SQRT(T_derived4_t, value_4);
                     } else {
-                        const T_derived4_t chosen_3 = OPT_activation == is_exp ? EXP(T_derived4_t, value_3) : OPT_activation == is_log ? LOG(T_derived4_t, value_3) : OPT_activation == is_linear ? product_2 + SCALAR(T_derived4_t, g->beta) : value_3;
+                        const T_derived4_t chosen_3 = OPT_activation == is_exp ? EXP(T_derived4_t, value_4) : OPT_activation == is_log ? LOG(T_derived4_t, value_4) : OPT_activation == is_linear ? value_5 + SCALAR(T_derived4_t, g->beta) : value_4;
                         chosen_17 = chosen_3;
                     }
                 }

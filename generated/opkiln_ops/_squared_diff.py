@@ -218,8 +218,8 @@ class SquaredDiffOp(Op):
 OP = SquaredDiffOp
 
 DIGESTS = {
-    "_squared_diff.cl": "ba062bed904c5eaae4f9aaf5dd2e81e95c1a82a0ec1d9bf2ee322a7fa4f8f65b",
-    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
+    "_squared_diff.cl": "9d4eb87daaca16d049e79e12fd036ed8ecda3f345fe817ab4145b155ef290f6a",
+    "prelude.cl": "2fcee03d4340466234e1b537e4da934018a70c3b07468e98812bd90b37514754",
     "specs/elementwise.op": "3cd78afa6fd17d9f89f022db7ebfdc9f8787a483b3f1f9d5f3c7fe02d10366ae",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
     "specs/products.op": "4134692b104d8893bdec429c3cee13b488cc3e512a99cc926f325cf62540b511",

@@ -224,8 +224,8 @@ class SubOp(Op):
 OP = SubOp
 
 DIGESTS = {
-    "_sub.cl": "2d5fe130670ec03bba808cbb0d9d5464e46a81d91f9d4e21620cc537c3f5f356",
-    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
+    "_sub.cl": "ea45d85a2690d8ba3110f77106a43b563a6eee1c84fa84ad8c47b35e177bd3db",
+    "prelude.cl": "2fcee03d4340466234e1b537e4da934018a70c3b07468e98812bd90b37514754",
     "specs/elementwise.op": "3cd78afa6fd17d9f89f022db7ebfdc9f8787a483b3f1f9d5f3c7fe02d10366ae",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
     "specs/products.op": "4134692b104d8893bdec429c3cee13b488cc3e512a99cc926f325cf62540b511",

@@ -407,12 +407,17 @@ INLINE bool ANY(truth_v m) {
 #define ROUND(t, a) CAT(round_, t)(a)
 #define SHL(t, a, b) CAT(shl_, t)(a, b)
 #define SHR(t, a, b) CAT(shr_, t)(a, b)
+// These give the same bits wherever they stand, which a driver that contracts `*` and `+` as it sees fit does not.
+#define ROUNDED_PRODUCT(t, a, b) CAT(rounded_product_, t)(a, b)
+#define MULTIPLY_ADD(t, a, b, c) CAT(multiply_add_, t)(a, b, c)
 
 // Integers wrap, so they compute as unsigned; and no divisor can trap.
 #define DEFINE_INTEGER(t, u, bits) \
     INLINE t add_##t(t a, t b) { return AS(t, AS(u, a) + AS(u, b)); } \
     INLINE t sub_##t(t a, t b) { return AS(t, AS(u, a) - AS(u, b)); } \
     INLINE t mul_##t(t a, t b) { return AS(t, AS(u, a) * AS(u, b)); } \
+    INLINE t rounded_product_##t(t a, t b) { return mul_##t(a, b); } \
+    INLINE t multiply_add_##t(t a, t b, t c) { return add_##t(mul_##t(a, b), c); } \
     INLINE t neg_##t(t a) { return AS(t, -AS(u, a)); } \
     INLINE t abs_##t(t a) { return a < (t)0 ? neg_##t(a) : a; } \
     INLINE t sign_##t(t a) { return a < (t)0 ? ~(t)0 : a == (t)0 ? (t)0 : (t)1; } \
@@ -483,13 +488,36 @@ DEFINE_EXTREMES(f32)
 DEFINE_EXTREMES(f32_v)
 #endif
 
+// C contracts only within one expression. NVIDIA's compiler goes further, unless an instruction names its rounding.
+#if PTX
+#define CONTRACTED(a, b, c) fma(a, b, c)
+#define DEFINE_PRODUCTS(t, register_class) \
+    INLINE t rounded_product_##t(t a, t b) { \
+        t product; \
+        asm("mul.rn." #t " %0, %1, %2;" : "=" register_class(product) : register_class(a), register_class(b)); \
+        return product; \
+    } \
+    INLINE t##_v rounded_product_##t##_v(t##_v a, t##_v b) { \
+        BY_LANE(t) left = {a}, right = {b}; \
+        UNROLL for (int lane = 0; lane < VEC; lane++) left.lane[lane] = rounded_product_##t(left.lane[lane], right.lane[lane]); \
+        return left.all; \
+    }
+#else
+#define CONTRACTED(a, b, c) (a * b + c)
+#define DEFINE_PRODUCTS(t, register_class) \
+    INLINE t rounded_product_##t(t a, t b) { _Pragma("OPENCL FP_CONTRACT OFF") return a * b; } \
+    INLINE t##_v rounded_product_##t##_v(t##_v a, t##_v b) { _Pragma("OPENCL FP_CONTRACT OFF") return a * b; }
+#endif
+DEFINE_PRODUCTS(f32, "f")
+
 #define DEFINE_FLOAT(t) \
+    INLINE t multiply_add_##t(t a, t b, t c) { return CONTRACTED(a, b, c); } \
     INLINE t add_##t(t a, t b) { return a + b; } \
     INLINE t sub_##t(t a, t b) { return a - b; } \
     INLINE t mul_##t(t a, t b) { return a * b; } \
     INLINE t add_sat_##t(t a, t b) { return a + b; } \
     INLINE t sub_sat_##t(t a, t b) { return a - b; } \
-    INLINE t mul_sat_##t(t a, t b) { return a * b; } \
+    INLINE t mul_sat_##t(t a, t b) { return rounded_product_##t(a, b); } \
     INLINE t neg_##t(t a) { return -a; } \
     INLINE t abs_##t(t a) { return fabs(a); } \
     INLINE t sign_##t(t a) { return a > (t)0 ? (t)1 : a < (t)0 ? (t)-1 : a == (t)0 ? (t)0 : a; } \
@@ -518,6 +546,7 @@ DEFINE_INTEGER(i64_v, u64_v, 64)
 DEFINE_INTEGER(u64_v, u64_v, 64)
 DEFINE_FLOAT(f32_v)
 #ifdef cl_khr_fp64
+DEFINE_PRODUCTS(f64, "d")
 DEFINE_EXTREMES(f64)
 DEFINE_FLOAT(f64)
 DEFINE_EXTREMES(f64_v)
@@ -922,7 +951,7 @@ INLINE i32_v nearest_v(f32_v v) { return AS(i32_v, (v != v ? (f32_v)0 : v) + ROU
 #endif
 
 INLINE f32 dequantize(i32 code, f32 scale, i32 zero_point) {
-    return (AS(f32, code + ROUNDER_BITS) - (ROUNDER + zero_point)) * scale;
+    return rounded_product_f32(AS(f32, code + ROUNDER_BITS) - (ROUNDER + zero_point), (f32)scale);
 }
 
 INLINE i32 quantize_f32(f32 v, f32 scale, i32 zero_point, i32 low, i32 high) {
@@ -939,7 +968,7 @@ INLINE i32 quantize_f32(f32 v, f32 scale, i32 zero_point, i32 low, i32 high) {
 #endif
 }
 INLINE f32_v dequantize_v(i32_v code, f32 scale, i32 zero_point) {
-    return (AS(f32_v, code + ROUNDER_BITS) - (ROUNDER + zero_point)) * scale;
+    return rounded_product_f32_v(AS(f32_v, code + ROUNDER_BITS) - (ROUNDER + zero_point), (f32_v)scale);
 }
 
 INLINE i32_v quantize_f32_v(f32_v v, f32 scale, i32 zero_point, i32 low, i32 high) {
@@ -1034,7 +1063,7 @@ DEFINE_ODD(f64_v, f32_v)
 #define WIDEN_QUANTIZED(t, v, scale, zero_point) CAT(DEQUANTIZE_, WIDTH(t))(t, v, scale, zero_point)
 #define DEQUANTIZE_ONE(t, v, scale, zero_point) dequantize(CODE(t, v), scale, zero_point)
 #define DEQUANTIZE_MANY(t, v, scale, zero_point) \
-    (IN_BYTES(t) ? (AS(f32_v, BYTES_IN(t, ROUNDER_BITS, v)) - (ROUNDER + ((zero_point) + 128 * IS(t, qi8)))) * (scale) \
+    (IN_BYTES(t) ? rounded_product_f32_v(AS(f32_v, BYTES_IN(t, ROUNDER_BITS, v)) - (ROUNDER + ((zero_point) + 128 * IS(t, qi8))), (f32_v)(scale)) \
                  : dequantize_v(CAST(i32_v, v), scale, zero_point))
 #define IN_BYTES(t) (PTX && (IS(t, qu8) || IS(t, qi8)))
 #define BYTES_IN(t, high, v) bytes_in(high, CAST(u8_v, v), IS(t, qi8))

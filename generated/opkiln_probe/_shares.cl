@@ -52,7 +52,7 @@ INLINE void shares_row_at(
                 const f32_v x_read_2 = READ(f32_v, x, AT(g->x_at) + n * STRIDE(g->x_per_n), STRIDE(g->x_per_n));
                 exp_of_2 = EXP(f32_v, x_read_2);
             }
-            if (due) WRITE(f32_v, y, AT(g->y_at) + n * STRIDE(g->y_per_n), STRIDE(g->y_per_n), exp_of_2 * chosen * ratio);
+            if (due) WRITE(f32_v, y, AT(g->y_at) + n * STRIDE(g->y_per_n), STRIDE(g->y_per_n), ROUNDED_PRODUCT(f32_v, exp_of_2 * chosen, SPLAT(f32_v, ratio)));
         })
     }
 }
@@ -182,7 +182,7 @@ INLINE void shares_column_at(
                 const f32_v x_read_2 = READ(f32_v, x, AT(g->x_at) + n * g->x_per_n, STEP_OF(g->x_at));
                 exp_of_2 = EXP(f32_v, x_read_2);
             }
-            if (due) WRITE(f32_v, y, AT(g->y_at) + n * g->y_per_n, STEP_OF(g->y_at), exp_of_2 * chosen * ratio);
+            if (due) WRITE(f32_v, y, AT(g->y_at) + n * g->y_per_n, STEP_OF(g->y_at), ROUNDED_PRODUCT(f32_v, exp_of_2 * chosen, ratio));
         })
     }
 }

@@ -293,7 +293,7 @@ class SharesOp(Op):
 OP = SharesOp
 
 DIGESTS = {
-    "_shares.cl": "f0e2427be3fc91582ab59ce9214d5c83d98e1c6a2127f7bfcd9754cda7c9b80a",
-    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
+    "_shares.cl": "0537c4a4f54f57d515d64e70fd32f92395a553d167eb8f0319e4281f05359c2a",
+    "prelude.cl": "2fcee03d4340466234e1b537e4da934018a70c3b07468e98812bd90b37514754",
     "specs/probe.op": "ae9e4e44df181da61e2c19c3f8ec8aefd310766b8e406ba37903eced4b8d280a",
 }

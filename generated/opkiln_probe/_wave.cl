@@ -30,7 +30,7 @@ INLINE T_t_v wave_map_at(
 ) {
     const T_t_v gain_read = READ(T_t_v, gain, AT(g->gain_at), STEP_OF(g->gain_at));
     const T_t_v x_read = READ(T_t_v, x, AT(g->x_at), STEP_OF(g->x_at));
-    return gain_read * cos(x_read) + SCALAR(T_t, g->shift);
+    return MULTIPLY_ADD(T_t_v, gain_read, cos(x_read), SPLAT(T_t_v, SCALAR(T_t, g->shift)));
 }
 #endif
 
@@ -193,7 +193,7 @@ INLINE void wave_general_at(
 ) {
     const T_t gain_read = ELEMENT(T_t, gain, AT(g->gain_at));
     const T_t x_read = ELEMENT(T_t, x, AT(g->x_at));
-    SET(T_t, y, AT(g->y_at), gain_read * cos(x_read) + SCALAR(T_t, g->shift));
+    SET(T_t, y, AT(g->y_at), MULTIPLY_ADD(T_t, gain_read, cos(x_read), SCALAR(T_t, g->shift)));
 }
 #endif
 

@@ -190,7 +190,7 @@ class WaveOp(Op):
 OP = WaveOp
 
 DIGESTS = {
-    "_wave.cl": "5730dbe0906ca7d72c8df1f09df59260dc671ea8a121b61f45e64d0609b45834",
-    "prelude.cl": "d7ef114dbe133d2986d4bffb5da7310734cbc5f9a3797af9cf82de0d7d65a318",
+    "_wave.cl": "8a76e4eb851bb03f3c7b41a26e5f9e96d272f2edf237e74aefd8f4d5d44ffa9b",
+    "prelude.cl": "2fcee03d4340466234e1b537e4da934018a70c3b07468e98812bd90b37514754",
     "specs/probe.op": "ae9e4e44df181da61e2c19c3f8ec8aefd310766b8e406ba37903eced4b8d280a",
 }
