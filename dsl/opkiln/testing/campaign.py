@@ -1,7 +1,7 @@
 """An op's check, as tasks that can run in this process or in several.
 
 A `Survey` chooses the variants and does what needs no build. Each `Batch` that it sends back runs one
-variant's cases. Both report in `Tally`s.
+variant's cases. Both report in `Tally`s, and send back each call that fails as a `Failure`.
 """
 
 from __future__ import annotations
@@ -11,8 +11,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from random import Random
 
-from opkiln.testing import cases, examples, refusals, repro, solving
+from opkiln.testing import cases, examples, refusals, solving
 from opkiln.testing.cases import Case
+from opkiln.testing.causes import Asking, Failure
 from opkiln.testing.drafts import Draft
 from opkiln.testing.findings import Fault, Tally
 from opkiln.testing.repro import Origin
@@ -59,6 +60,9 @@ class Job:
         settings = self.settings
         return Chooser(self.subject, settings.device, settings.seed, self.limits, settings.types)
 
+    def failure(self, steering: Steering, case: Case, fault: Fault, place: str = "") -> Failure:
+        return Failure(self.op, self.origin, self.settings.device, steering, case, fault, place)
+
 
 @dataclass(frozen=True)
 class Running:
@@ -84,7 +88,7 @@ class Batch:
             outcome = rig.run(case, laws=number % LAW_EVERY == 0)
             tally.count(outcome)
             if outcome.fault:
-                tally.failures.append(self._shrunk(rig, case, outcome.fault))
+                send(self._shrunk(rig, case, outcome.fault))
                 break
             if outcome.inconclusive and stream.shorten(case):
                 tally.notes = ["error bounds grow too wide over long sequences, so short ones are used"]
@@ -96,7 +100,7 @@ class Batch:
     def stream(self, rig: Rig) -> Stream:
         return Stream(rig, self.variant, f"{self.job.settings.seed} {rig.subject.name} {self.number}", self.job.limits)
 
-    def _shrunk(self, rig: Rig, case: Case, fault: Fault) -> str:
+    def _shrunk(self, rig: Rig, case: Case, fault: Fault) -> Failure:
         def test(candidate: Case) -> Fault | None:
             try:
                 if not self.variant.accepts(rig.plan(candidate).kernels):
@@ -110,7 +114,7 @@ class Batch:
         # A program that does not build fails on any call, and each try would wait for the compiler again.
         if "could not build" not in fault.text:
             case, fault = Shrinker(rig.subject, self.variant.statics, test).shrink(case, fault)
-        return repro.report(rig.subject, self.job.origin, self.variant.steering, case, fault)
+        return self.job.failure(self.variant.steering, case, fault)
 
 
 @dataclass(frozen=True, eq=False)
@@ -136,7 +140,7 @@ class Survey:
         elif chooser.refusal:
             tally.failures.append(chooser.refusal)
         if chooser.unplannable:
-            tally.failures.append(self._unplannable(chooser.unplannable))
+            send(self._unplannable(chooser.unplannable))
         rng = Random(f"{settings.seed} {job.subject.name} refusals")
         for batch in found[: _REFUSAL_ROUNDS if settings.thorough else 1]:
             draft = solving.construct(job.subject.unknowns, batch.variant.statics, rng, job.limits, "small")
@@ -146,7 +150,7 @@ class Survey:
         tally.add(self._examples(rig, send))
         send(tally)
 
-    def _unplannable(self, variant: Variant) -> str:
+    def _unplannable(self, variant: Variant) -> Failure:
         job, rng = self.job, Random(0)
         batch = Batch(job, variant, 0, 0)
         rig = batch.rig()
@@ -167,8 +171,7 @@ class Survey:
                 case = case.placed(replace(case.placement, guard=rig.guard))
                 send(Running(Steering(), case, ()))
                 if fault := rig.run(case).fault:
-                    text = repro.report(job.subject, job.origin, Steering(), case, fault)
-                    tally.failures.append(f"{example.where}: in the example, {text}")
+                    send(job.failure(Steering(), case, fault, f"{example.where}: in the example, "))
                 else:
                     built |= builds_of(rig.plan(case).kernels)
         tally.builds = len(built)
@@ -197,6 +200,8 @@ def run_here(job: Job) -> Tally:
             tasks.append(message)
         elif isinstance(message, Tally):
             total.add(message)
+        elif isinstance(message, Failure):
+            total.add(message.tally())
 
     while tasks and not total.failures:
         tasks.pop(0)(receive)
@@ -219,28 +224,52 @@ class Progress:
 
 
 def run_in_children(jobs: Iterable[Job], processes: int, *, quiet: bool = False) -> Iterator[Progress]:
-    """Checks ops in child processes, and yields an op's progress whenever one of its tasks ends."""
-    pool = Pool[Survey | Batch](processes, quiet=quiet)
+    """Checks ops in child processes, and yields an op's progress whenever one of its tasks ends.
+
+    Each failure's report names its likely cause.
+    """
+    pool = Pool[Survey | Batch | Failure](processes, quiet=quiet)
     states: dict[Job, Progress] = {}
     running: dict[Survey | Batch, Running] = {}
+    failed: dict[Failure, Progress] = {}
+    asking: dict[Failure, Asking] = {}
+
+    def follow_up(state: Progress, failure: Failure) -> None:
+        state.tasks += 1
+        failed[failure] = state
+        pool.add(failure)
+
     for task, message in pool.run(map(Survey, jobs)):
-        state = states.setdefault(task.job, Progress(task.job))
-        if isinstance(message, Running):
-            running[task] = message
-        elif isinstance(message, Batch):
-            state.tasks += 1
-            pool.add(replace(message, job=task.job))
-        elif isinstance(message, Tally | Lost):
-            last = running.pop(task, None)
-            state.tally.add(message if isinstance(message, Tally) else _lost(task.job, last, message))
+        if isinstance(task, Failure):
+            state = failed[task]
+            if isinstance(message, Asking):
+                asking[task] = message
+            elif isinstance(message, Lost):
+                message = task.lost(asking.get(task), message)
+        else:
+            state = states.setdefault(task.job, Progress(task.job))
+            if isinstance(message, Running):
+                running[task] = message
+            elif isinstance(message, Batch):
+                state.tasks += 1
+                pool.add(replace(message, job=task.job))
+            elif isinstance(message, Failure):
+                follow_up(state, message)
+            elif isinstance(message, Tally):
+                running.pop(task, None)
+            elif isinstance(message, Lost) and task in running:
+                follow_up(state, _crash(task.job, running.pop(task), message))
+                message = Tally()
+            elif isinstance(message, Lost):
+                message = Tally(failures=[f"{message.reason}, before any case ran"])
+        if isinstance(message, Tally):
+            state.tally.add(message)
             state.finished += 1
             if state.done:
-                states.pop(task.job).tally.conclude()
+                states.pop(state.job).tally.conclude()
             yield state
 
 
-def _lost(job: Job, last: Running | None, lost: Lost) -> Tally:
-    if last is None:
-        return Tally(failures=[f"{lost.reason}, before any case ran"])
+def _crash(job: Job, last: Running, lost: Lost) -> Failure:
     fault = Fault("crash", f"{lost.reason} at or before this call, which is not shrunk", last.kernels)
-    return Tally(failures=[repro.report(job.subject, job.origin, last.steering, last.case, fault)])
+    return job.failure(last.steering, last.case, fault)

@@ -30,10 +30,13 @@ def builds_of(launches: tuple[Launch, ...]) -> frozenset[Build]:
 
 
 class Rig:
-    """One op, steered or mutated, on the device of a given name."""
+    """One op, steered or mutated, on the device of a given name.
 
-    def __init__(self, subject: Subject, op: Op, where: str | None) -> None:
-        self.subject, self.op = subject, op
+    Unless it `confirms`, a wrong result on Oclgrind is not held against a CPU driver's.
+    """
+
+    def __init__(self, subject: Subject, op: Op, where: str | None, *, confirms: bool = True) -> None:
+        self.subject, self.op, self._confirms = subject, op, confirms
         self._log = oclgrind.start() if where == oclgrind.NAME else None
         self.device = device(where)
         # Oclgrind sees where a buffer ends, and a guard would hide a read past the tensor from it.
@@ -100,7 +103,8 @@ class Rig:
             outcome = _checked_reads(case, evaluation, raised) or self._judge(case, memory, after, evaluation, False)
         else:
             outcome = self._judge(case, memory, after, evaluation, laws)
-        return self._second_opinion(case, evaluation, laws) if self._log and outcome.fault else outcome
+        in_doubt = self._log and self._confirms and outcome.fault
+        return self._second_opinion(case, evaluation, laws) if in_doubt else outcome
 
     def _second_opinion(self, case: Case, evaluation: reference.Evaluation, laws: bool) -> Outcome:
         """Oclgrind gets some vector comparisons wrong, so a wrong result counts only if a CPU driver gives one too."""
