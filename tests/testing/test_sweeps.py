@@ -99,7 +99,9 @@ def test_a_form_is_right_in_three_ops(schedule, form):
 @pytest.mark.parametrize("name", MANIFEST)
 def test_the_gpu_forms_compile_for_a_device_without_f64(name, monkeypatch):
     dev = opkiln.device("cpu")
-    monkeypatch.setattr(dev, "_traits", replace(dev._traits, kind="gpu", missing_types=frozenset({"f64"})))
+    lacking = replace(dev._traits, kind="gpu", missing_types=frozenset({"f64"}))
+    monkeypatch.setattr(dev, "_traits", lacking)
+    monkeypatch.setattr(dev._backend, "traits", lacking)
     job, compiled = job_of(name), set()
     for variant in job.chooser().variants(job.kernels, 0, every_kernel=True):
         rig = Rig(job.subject, steer(job.op, variant.steering), "cpu")
