@@ -85,3 +85,11 @@ def test_short_floats_widen_exactly_and_round_to_even(gles, short):
         x = np.concatenate([ties, np.nextafter(ties, np.float32(0)), np.nextafter(ties, np.float32(np.inf))])
         expected = x.astype(short).astype(np.float32)
     assert_array_equal(opkiln.ops.cast(x, dtype=short, device=gles).astype(np.float32), expected)
+
+
+def test_logarithms_and_powers_keep_their_digits_next_to_one(gles):
+    x = np.float32(1 + np.outer([-1, 1], 2.0 ** -np.arange(2, 24)).ravel())
+    y = np.float32(1 / np.abs(x - 1))
+    found = kernel("f32", ["f32: log(a)", "f32: log2(a)", "f32: a ** b"])(x, y, device=gles)
+    exact = x.astype(np.float64)
+    np.testing.assert_allclose(found, [np.log(exact), np.log2(exact), exact**y], rtol=1e-6)

@@ -154,8 +154,6 @@ def test_a_fused_multiply_add_that_breaks_a_tie_passes():
 
 
 def test_another_target_brings_its_own_limits():
-    loose = Precision({**OPENCL.ulp, "exp": lambda x: 3 + 2 * np.abs(x), "sin": 0.0}, absolute={"sin": 2.0**-11})
+    loose = Precision({**OPENCL.ulp, "exp": lambda x: 3 + 2 * np.abs(x)})
     exp = floats.apply("exp", Scalar.F32, Rules(loose), exactly(10.0))
-    sin = floats.apply("sin", Scalar.F32, Rules(loose), exactly(0.0))
     assert exp.high / exp.nominal - 1 == pytest.approx(23 * 2**-23, rel=0.05)
-    assert (sin.low, sin.high) == (-(2.0**-11), 2.0**-11)

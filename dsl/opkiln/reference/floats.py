@@ -90,9 +90,6 @@ def _computed(operation: str, scalar: Scalar, precision: Precision, operands: tu
     ulp = _at(precision.ulp[operation], operands)
     if own_ulp or np.any(ulp > 0.5):
         true = _widened(true, ulp, own_ulp, scalar, operands)
-    if operation in precision.absolute:
-        error = _at(precision.absolute[operation], operands)
-        true = Interval(true.low - error, true.high + error, true.nan)
     if operation == "floordiv":
         true = Interval(np.rint(true.low), np.rint(true.high), true.nan)
     return rounded(true, scalar, precision)

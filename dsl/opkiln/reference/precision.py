@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -27,8 +27,6 @@ class Precision:
 
     # By operation, in units in the last place. Half a unit means correctly rounded.
     ulp: Mapping[str, Limit]
-    # By operation: an absolute error that comes on top.
-    absolute: Mapping[str, Limit] = field(default_factory=dict)
     # The types whose subnormal numbers may become zero in any operation but a move.
     flushed: frozenset[Scalar] = frozenset({Scalar.F32, Scalar.BF16})
     sum_depth: Callable[[Array], Array] = blocked_depth
@@ -44,15 +42,16 @@ def _exponential(x: Array) -> Array:
     return 3 + 2 * np.fmin(np.abs(x), 160.0)
 
 
-def _near_one(x: Array) -> Array:
-    return np.where((x >= 0.5) & (x <= 2.0), 2.0**-21, 0.0)
+def _logarithm(x: Array) -> Array:
+    """Near 1 it is the series of `log1p`."""
+    return np.where((x >= 0.5) & (x <= 2.0), 8.0, 3.0)
 
 
 def _power(x: Array, y: Array) -> Array:
     """That of `exp2(y * log2(x))`: the logarithm's errors, times `y`, move the exponent."""
     x, y = np.abs(x), np.abs(y)
     exponent = np.nan_to_num(y * np.abs(np.log2(x)), nan=0.0).clip(0.0, 160.0)
-    shift = (3.5 * exponent * 2.0**-23 + np.nan_to_num(y) * _near_one(x)).clip(0.0, 320.0)
+    shift = np.where((x >= 0.5) & (x <= 2.0), 6.0, 3.5) * exponent * 2.0**-23
     return _exponential(exponent) + np.expm1(shift * np.log(2.0)) * 2.0**23
 
 
@@ -63,8 +62,6 @@ _GLSL_BUILT_INS: dict[str, Limit] = {
     "sqrt": 2 + 2.5,
     "exp": _exponential,
     "exp2": _exponential,
-    "log": 3,
-    "log2": 3,
     "pow": _power,
 }
 # What follows from those for the functions that the shaders' prelude makes of them and of series.
@@ -72,12 +69,14 @@ _GLSL_DERIVED: dict[str, Limit] = {
     "floordiv": 3.5,
     "expm1": lambda x: 8 + _exponential(np.fmax(x, 0.0)),
     "tanh": 15,
+    "log": _logarithm,
+    "log2": _logarithm,
     "log1p": 8,
     "atan": 8,
     "erf": 8,
     "erfc": lambda x: 40 + 3 * np.fmin(np.fmax(x, 0.0), 11.0) ** 2,
 }
-GLES = Precision({**OPENCL.ulp, **_GLSL_BUILT_INS, **_GLSL_DERIVED}, {"log": _near_one, "log2": _near_one})
+GLES = Precision({**OPENCL.ulp, **_GLSL_BUILT_INS, **_GLSL_DERIVED})
 
 BY_LANGUAGE = {"opencl": OPENCL, "gles": GLES}
 
