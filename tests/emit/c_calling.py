@@ -31,6 +31,7 @@ Tensor = struct(
     offset=ct.c_int64,
     scale=ct.c_float,
     zero_point=ct.c_int32,
+    inferred=struct(type=ct.c_int, scale=ct.c_float, zero_point=ct.c_int32),
 )
 Ints = struct(values=ct.POINTER(ct.c_int64), count=ct.c_size_t)
 Number = struct(real=ct.c_double, integer=ct.c_int64, unsigned_integer=ct.c_uint64)

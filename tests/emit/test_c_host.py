@@ -20,7 +20,7 @@ from opkiln.emit import generate
 from opkiln.testing import check
 from opkiln_runtime.opencl import drivers
 from tests.emit.c_building import LIBRARY, SANITIZERS, WARNINGS, compile_c, needs_c, run, write_host
-from tests.emit.c_calling import CError, Host, Number, tensor
+from tests.emit.c_calling import TYPES, CError, Host, Number, tensor
 
 ROOT = Path(__file__).parents[2]
 EXAMPLE = ROOT / "examples" / "c_host"
@@ -78,6 +78,23 @@ def test_strides_offsets_and_a_window(host):
     for start, extent in [((2, 0), (2, 4)), ((-1, 0), (1, 1)), ((0,), (1,)), ((2**63 - 1, 0), (2**63 - 1, 1))]:
         with pytest.raises(CError, match=r"argument \| twice: window has start .* but the output has shape \(3, 4\)"):
             host.enqueue("twice", host.args("twice", x=x, y=y), start=start, extent=extent)
+
+
+@needs_c
+def test_inferring_again_keeps_only_what_the_caller_chose(host):
+    args = host.args("add")
+
+    def inferred(dtype, scale=0, zero_point=0):
+        args.a = args.b = tensor(None, dtype, (3,), scale=scale, zero_point=zero_point)
+        host.call("add_infer", ct.byref(args))
+        return TYPES[args.y.type], args.y.scale, args.y.zero_point
+
+    assert inferred("qu8", 0.5, 3) == ("qu8", 0.5, 3)
+    assert inferred("qu8", 8, 100) == ("qu8", 8, 100)
+    assert inferred("f16") == ("f16", 0, 0)
+    assert inferred("qi8", 2, -1) == ("qi8", 2, -1)
+    args.y.scale = 4
+    assert inferred("qi8", 2, -1) == inferred("qi8", 1, 9) == ("qi8", 4, -1)
 
 
 @needs_c
