@@ -18,6 +18,8 @@ A package is a folder:
 A kernel takes its geometry (one struct, by value), then its buffers, then, if its launch lists
 `faults`, a `__global uint *` status word and a `uint` token. On fault number n it writes token + n
 to the word, unless the word is already set. Tokens are not 0. All launches are one-dimensional.
+If those arguments are too large for the device, the host adds `-DGEOMETRY_IN_BUFFER=1` and passes the geometry in a
+buffer. A launch that has the option `-DUSES_F64=1` needs `f64`, whatever the call's types are.
 
 A package for GLES has `.glsl` files in place of `.cl`, and its options go after the prelude's first line as
 `#define`s. A shader takes its geometry as uniform block 0, and at uniform location 0 an `ivec2`: the number of its

@@ -62,3 +62,17 @@ def test_fewer_bands_give_the_same_sums():
     plan = planned(own.distances, False, a, b)
     assert 0 < plan.workspace_bytes <= a.nbytes + b.nbytes
     np.testing.assert_array_equal(plan.run(a, b), np.abs(a[:, :, None] - b).sum(1))
+
+
+@pytest.mark.parametrize(("channels", "side", "kernel"), [(64, 224, 9), (256, 56, 7)])
+def test_fft_conv2d_does_not_hold_every_filters_whole_spectrum(channels, side, kernel):
+    x, w = dense(1, channels, side, side), dense(channels, channels, kernel, kernel)
+    tensors = 4 * (2 * math.prod(x.shape) + math.prod(w.shape))
+    assert ops.fft_conv2d.plan(x, w, pad=(kernel // 2,) * 4).workspace_bytes < 10 * tensors
+
+
+def test_fft_conv2d_is_right_in_several_bands_of_which_the_last_is_short():
+    rng = np.random.default_rng(0)
+    x, w = (rng.integers(-3, 4, shape).astype(np.float32) for shape in ((1, 24, 3, 20), (24, 24, 2, 3)))
+    windows = np.lib.stride_tricks.sliding_window_view(x, (2, 3), (2, 3))
+    np.testing.assert_allclose(ops.fft_conv2d(x, w), np.einsum("ncijuv,ocuv->noij", windows, w), atol=1e-3)
