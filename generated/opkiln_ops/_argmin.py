@@ -293,7 +293,7 @@ OP = ArgminOp
 
 DIGESTS = {
     "_argmin.cl": "807206ba06d6e1013def960ebc00029272302d2bcbcc33c22a55d44213a9734a",
-    "prelude.cl": "2fcee03d4340466234e1b537e4da934018a70c3b07468e98812bd90b37514754",
+    "prelude.cl": "1879d21ef43eefbb68118dccf586c3bdd8e05847a2c3aa57b8e6e8553a49e047",
     "specs/reduction.op": "95cb7e7b8bfde6923bd1b51f7cd1638ded32948a501bd5e022a47fca90ad5a98",
     "specs/rescaling.op": "774947bebaa0069cf4df8a8853b563437b1b8fb72cc0d1da55299d508b929188",
     "specs/rounding.op": "e2ac52cbf3338d7147e5b1ed8159d9244de504c3d0d243006f0a125440bcd958",

@@ -247,13 +247,7 @@ INLINE void load_own(Sum *to, __local const Sum *line, int place, const int plac
     }
 }
 
-// Where PoCL inlines this between barriers, it can give all work-items the last one's address.
-#if defined(__x86_64__) || defined(__aarch64__)
-static __attribute__((noinline))
-#else
-INLINE
-#endif
-void conv2d_1_contraction_at_sum(const Geometry *g, __global const B_t *restrict bias_, __global const T_t *restrict x_, __global const T_t *restrict w_, __global T_t *restrict y_, ix column, ix row, ix batch, Sum total) {
+INLINE void conv2d_1_contraction_at_sum(const Geometry *g, __global const B_t *restrict bias_, __global const T_t *restrict x_, __global const T_t *restrict w_, __global T_t *restrict y_, ix column, ix row, ix batch, Sum total) {
     if (row >= g->nest.rows || column >= g->nest.columns) return;
     const Point p = unravel_axes(g->nest.axes, column, row, batch);
     conv2d_1_contraction_at(g, bias_, x_, w_, y_, p, 1, true, AS(T_derived3_t, total));
@@ -1593,13 +1587,7 @@ INLINE void load_own(Sum *to, __local const Sum *line, int place, const int plac
     }
 }
 
-// Where PoCL inlines this between barriers, it can give all work-items the last one's address.
-#if defined(__x86_64__) || defined(__aarch64__)
-static __attribute__((noinline))
-#else
-INLINE
-#endif
-void conv2d_2_contraction_at_sum(const Geometry *g, __global const B_t *restrict bias_, __global const T_t *restrict x_, __global const T_t *restrict w_, __global T_t *restrict y_, ix column, ix row, ix batch, Sum total) {
+INLINE void conv2d_2_contraction_at_sum(const Geometry *g, __global const B_t *restrict bias_, __global const T_t *restrict x_, __global const T_t *restrict w_, __global T_t *restrict y_, ix column, ix row, ix batch, Sum total) {
     if (row >= g->nest.rows || column >= g->nest.columns) return;
     const Point p = unravel_axes(g->nest.axes, column, row, batch);
     conv2d_2_contraction_at(g, bias_, x_, w_, y_, p, 1, true, AS(T_derived3_t, total));
@@ -2952,13 +2940,7 @@ INLINE void load_own(Sum *to, __local const Sum *line, int place, const int plac
     }
 }
 
-// Where PoCL inlines this between barriers, it can give all work-items the last one's address.
-#if defined(__x86_64__) || defined(__aarch64__)
-static __attribute__((noinline))
-#else
-INLINE
-#endif
-void conv2d_3_contraction_at_sum(const Geometry *g, __global const B_t *restrict bias_, __global const T_t *restrict x_, __global const T_t *restrict w_, __global T_t *restrict y_, __global uint *status_, const uint token_, ix column, ix row, ix batch, Sum total) {
+INLINE void conv2d_3_contraction_at_sum(const Geometry *g, __global const B_t *restrict bias_, __global const T_t *restrict x_, __global const T_t *restrict w_, __global T_t *restrict y_, __global uint *status_, const uint token_, ix column, ix row, ix batch, Sum total) {
     if (row >= g->nest.rows || column >= g->nest.columns) return;
     const Point p = unravel_axes(g->nest.axes, column, row, batch);
     conv2d_3_contraction_at(g, bias_, x_, w_, y_, status_, token_, p, 1, true, AS(T_derived3_t, total));

@@ -164,13 +164,7 @@ INLINE void load_own(Sum *to, __local const Sum *line, int place, const int plac
     }
 }
 
-// Where PoCL inlines this between barriers, it can give all work-items the last one's address.
-#if defined(__x86_64__) || defined(__aarch64__)
-static __attribute__((noinline))
-#else
-INLINE
-#endif
-void conv_transpose2d_1_contraction_at_sum(const Geometry *g, __global const T_t *restrict x_, __global const T_t *restrict w_, __global T_derived1_t *restrict stamps_, ix column, ix row, ix batch, Sum total) {
+INLINE void conv_transpose2d_1_contraction_at_sum(const Geometry *g, __global const T_t *restrict x_, __global const T_t *restrict w_, __global T_derived1_t *restrict stamps_, ix column, ix row, ix batch, Sum total) {
     if (row >= g->nest.rows || column >= g->nest.columns) return;
     const Point p = unravel_axes(g->nest.axes, column, row, batch);
     conv_transpose2d_1_contraction_at(g, x_, w_, stamps_, p, 1, true, AS(T_derived1_t, total));

@@ -365,8 +365,8 @@ class DenseOp(Op):
 OP = DenseOp
 
 DIGESTS = {
-    "_dense.cl": "c315ec72a14a4441c8add161c094776d37ac16def52859ad40f15443c2a3dff1",
-    "prelude.cl": "2fcee03d4340466234e1b537e4da934018a70c3b07468e98812bd90b37514754",
+    "_dense.cl": "4c06c29ae74a232173f71e4deb0a42eebd55cf146f8870bce22153820310086f",
+    "prelude.cl": "1879d21ef43eefbb68118dccf586c3bdd8e05847a2c3aa57b8e6e8553a49e047",
     "specs/contraction.op": "05983e9e1aa20319041ae6d43b1fcb97e5a076a08401c1e065e3135fbb3cb090",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",

@@ -481,8 +481,8 @@ OP = FftOp
 
 DIGESTS = {
     "_fft.cl": "93ccc442401fd7d1e67a558f9e81baeb729014cd40269e14c2ac052f9d421da8",
-    "prelude.cl": "2fcee03d4340466234e1b537e4da934018a70c3b07468e98812bd90b37514754",
-    "specs/spectral.op": "a7f3e553ec1f4e8575b9a4ab94270ecf24a6639ac2acb730b94efbacaecfba93",
+    "prelude.cl": "1879d21ef43eefbb68118dccf586c3bdd8e05847a2c3aa57b8e6e8553a49e047",
+    "specs/spectral.op": "3a0297024941ceee1db907f85dddc86d89233d8941213f53919b8ec50f4952c0",
     "specs/contraction.op": "05983e9e1aa20319041ae6d43b1fcb97e5a076a08401c1e065e3135fbb3cb090",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",

@@ -1435,10 +1435,10 @@ __kernel void fft_conv2d_6_general(const Geometry geometry, __global const f32 *
 typedef struct __attribute__((aligned(8))) {
     Slot FW;
     Nest nest;
-    Form across_at, part_at, j_at, v_at;
+    Form across_at, part_at, band_at, j_at, v_at;
     Reach across_reach;
     Divisor by_FW;
-    ix host, my_FW_over_two, FW_2;
+    ix host, Band, my_FW_over_two, FW_2;
 } Geometry;
 
 #if BUILD_fft_conv2d_7_map_masked
@@ -1451,9 +1451,10 @@ INLINE void fft_conv2d_7_map_masked_at(
     if (g->host != 0) {
         chosen = SPLAT(ix_v, 0);
     } else {
+        const ix_v band = AT_LANES(g->band_at);
         const ix_v j = AT_LANES(g->j_at);
         const ix_v v = AT_LANES(g->v_at);
-        const ix_v sum = j * v + g->my_FW_over_two;
+        const ix_v sum = (band * g->Band + j) * v + g->my_FW_over_two;
         chosen = sum - QUOTIENT(ix_v, sum, g->by_FW) * g->FW_2;
     }
     const f32_v halves = CAST(f32_v, 2 * (chosen - g->my_FW_over_two)) / SCALAR(f32, g->FW);
@@ -1521,10 +1522,10 @@ ENTRY(fft_conv2d_7_map_masked)(GEOMETRY_PARAMETER, __global f32 *restrict across
 typedef struct __attribute__((aligned(8))) {
     Slot FW;
     Nest nest;
-    Form across_at, part_at, j_at, v_at;
+    Form across_at, part_at, band_at, j_at, v_at;
     Reach across_reach;
     Divisor by_FW;
-    ix host, my_FW_over_two, FW_2;
+    ix host, Band, my_FW_over_two, FW_2;
 } Geometry;
 
 #if BUILD_fft_conv2d_7_general
@@ -1537,9 +1538,10 @@ INLINE void fft_conv2d_7_general_at(
     if (g->host != 0) {
         chosen = 0;
     } else {
+        const ix band = AT(g->band_at);
         const ix j = AT(g->j_at);
         const ix v = AT(g->v_at);
-        const ix sum = j * v + g->my_FW_over_two;
+        const ix sum = (band * g->Band + j) * v + g->my_FW_over_two;
         chosen = sum - QUOTIENT(ix, sum, g->by_FW) * g->FW_2;
     }
     const f32 halves = CAST(f32, 2 * (chosen - g->my_FW_over_two)) / SCALAR(f32, g->FW);
@@ -1715,8 +1717,332 @@ __kernel void fft_conv2d_8_general(const Geometry geometry, __global f32 *restri
 
 #endif
 
-// ======== Stage 9: filter_rows, by the contraction kernel ========
-#if BUILD_fft_conv2d_9_contraction
+// ======== Stage 9: spectra, by the fast kernels ========
+#if BUILD_fft_conv2d_9_transpose || BUILD_fft_conv2d_9_map || BUILD_fft_conv2d_9_map_masked
+
+typedef struct __attribute__((aligned(8))) {
+    Nest nest;
+    Form spectra_at, part_at, source_at, band_at, j_at, fft_p_2_pair_at, fft_q_2_pair_at;
+    Box my_interior;
+    Reach fft_p_2_pair_reach, fft_q_2_pair_reach, spectra_reach;
+    ix Band, Half, host;
+} Geometry;
+
+#if BUILD_fft_conv2d_9_transpose
+INLINE f32_v fft_conv2d_9_transpose_at(
+    const Geometry *g, __global const f32 *restrict fft_p_2_pair, __global const f32 *restrict fft_q_2_pair, __global f32 *restrict spectra,
+    const Point p, const int live, const bool interior
+) {
+    const ix_v part = AT_LANES(g->part_at);
+    const ix_v source = AT_LANES(g->source_at);
+    const ix_v band = AT_LANES(g->band_at);
+    const ix_v j = AT_LANES(g->j_at);
+    const ix_v bin = band * g->Band + j;
+    const truth_v test = SPLAT(truth_v, interior) | MASK(ix_v, bin < g->Half);
+    const truth_v test_2 = SPLAT(truth_v, g->host != 0) & ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= bin)) & test);
+    const f32_v fft_p_2_pair_read = READ_IF(f32_v, fft_p_2_pair, AT(g->fft_p_2_pair_at), STEP_OF(g->fft_p_2_pair_at), test_2);
+    const f32_v re = test ? fft_p_2_pair_read : SPLAT(f32_v, 0.0f);
+    const f32_v fft_q_2_pair_read = READ_IF(f32_v, fft_q_2_pair, AT(g->fft_q_2_pair_at), STEP_OF(g->fft_q_2_pair_at), test_2);
+    const f32_v im = test ? fft_q_2_pair_read : SPLAT(f32_v, 0.0f);
+    return MASK(ix_v, part == source) ? re : MASK(ix_v, source < part) ? im : -im;
+}
+#endif
+
+#if BUILD_fft_conv2d_9_transpose
+// Reads along one axis and writes along another, a square tile at a time.
+ENTRY(fft_conv2d_9_transpose)(GEOMETRY_PARAMETER, __global const f32 *restrict fft_p_2_pair, __global const f32 *restrict fft_q_2_pair, __global f32 *restrict spectra) {
+    LOAD_GEOMETRY
+#if GPU
+    const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
+    const Point corner = locate(&g->nest, get_group_id(0));
+    const int width = min(WOVEN ? g->nest.run : (ix)TILE, g->nest.extent[0] - corner.at[0]), height = min((ix)TILE, g->nest.extent[1] - corner.at[1]);
+    Point p = corner;
+#if GPU
+    // Short elements go through local memory as words, each from STACKED rows. The odd length spreads a row over the banks.
+    typedef union { WORD_OF(f32_v) all; SCALAR_OF(f32_v) row[STACKED]; } Stack;
+    __local WORD_OF(f32_v) tile[TILE][TILE / STACKED + 1];
+    const int along = get_local_id(0) % (TILE / VEC) * VEC, first = get_local_id(0) / (TILE / VEC);
+    BY_LANE(SCALAR_OF(f32_v)) values[TILE * TILE / VEC / GROUP];
+    // All reads go first, so that they are in flight together. One past the tile's edge repeats the last.
+    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
+        const int left = min(along, (width - 1) / VEC * VEC), live = LIVE_OF(width - left);
+        p.at[0] = corner.at[0] + left;
+        p.at[1] = corner.at[1] + min((first + round / STACKED * (GROUP * VEC / TILE)) * STACKED + round % STACKED, height - 1);
+        values[round].all = fft_conv2d_9_transpose_at(g, fft_p_2_pair, fft_q_2_pair, spectra, p, live, false);
+    }
+    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP / STACKED; round++) {
+        UNROLL for (int lane = 0; lane < VEC; lane++) {
+            Stack next = {0};
+            UNROLL for (int row = 0; row < STACKED; row++) next.row[row] = values[round * STACKED + row].lane[lane];
+            tile[along + lane][first + round * (GROUP * VEC / TILE)] = next.all;
+        }
+    }
+    barrier(CLK_LOCAL_MEM_FENCE);
+    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
+        const int column = first + round * (GROUP * VEC / TILE), live = LIVE_OF(height - along);
+        UNROLL for (int lane = 0; lane < VEC; lane++) {
+            const Stack next = {tile[column][along / STACKED + lane / STACKED]};
+            values[round].lane[lane] = next.row[lane % STACKED];
+        }
+        p.at[0] = corner.at[0] + column;
+        p.at[1] = corner.at[1] + along;
+        if (column < width && along < height) WRITE(f32_v, spectra, AT(g->spectra_at), g->spectra_at.step[1], values[round].all);
+    }
+#elif WOVEN
+    // The tile has WOVEN rows, and its columns lie end to end in the output.
+    for (int left = 0; left < width; left += VEC) {
+        BY_LANE(SCALAR_OF(f32_v)) block[WOVEN], next;
+        const int columns = min(width - left, VEC);
+        p.at[0] = corner.at[0] + left;
+        UNROLL for (int row = 0, live = columns; row < WOVEN; row++) {
+            p.at[1] = row;
+            block[row].all = fft_conv2d_9_transpose_at(g, fft_p_2_pair, fft_q_2_pair, spectra, p, live, false);
+        }
+        p.at[1] = 0;
+        UNROLL for (int row = 0; row < WOVEN; row++) {
+            const int first = row * VEC, live = min(columns * WOVEN - first, VEC);
+            UNROLL for (int lane = 0; lane < VEC; lane++) next.lane[lane] = block[(first + lane) % WOVEN].lane[(first + lane) / WOVEN];
+            if (live > 0) WRITE(f32_v, spectra, AT(g->spectra_at) + first, 1, next.all);
+        }
+    }
+    END_STREAM();
+#else
+    for (int left = 0; left < width; left += VEC) {
+        for (int top = 0; top < height; top += VEC) {
+            const int columns = min(width - left, VEC), rows = min(height - top, VEC);
+            f32_v block[VEC];
+            p.at[0] = corner.at[0] + left;
+            p.at[1] = corner.at[1] + top;
+            const ix at = AT(g->spectra_at);
+            if (columns == VEC && rows == VEC) {
+                const int live = VEC;
+                for (int row = 0; row < VEC; row++, p.at[1]++) block[row] = fft_conv2d_9_transpose_at(g, fft_p_2_pair, fft_q_2_pair, spectra, p, live, false);
+                TRANSPOSE(f32_v, block);
+                UNROLL for (int column = 0; column < VEC; column++) WRITE(f32_v, spectra, at + column * STEP_OF(g->spectra_at), g->spectra_at.step[1], block[column]);
+            } else {
+                for (int row = 0, live = columns; row < VEC; row++, p.at[1]++) block[row] = row < rows ? fft_conv2d_9_transpose_at(g, fft_p_2_pair, fft_q_2_pair, spectra, p, live, false) : FILLER((f32_v)0);
+                TRANSPOSE(f32_v, block);
+                for (int column = 0, live = rows; column < columns; column++) WRITE(f32_v, spectra, at + column * STEP_OF(g->spectra_at), g->spectra_at.step[1], block[column]);
+            }
+        }
+    }
+    END_STREAM();
+#endif
+}
+#endif
+
+#if BUILD_fft_conv2d_9_map
+INLINE void fft_conv2d_9_map_at(
+    const Geometry *g, __global const f32 *restrict fft_p_2_pair, __global const f32 *restrict fft_q_2_pair, __global f32 *restrict spectra,
+    Point p, const int live, const bool interior, const ix vectors_
+) {
+    const ix part = AT(g->part_at);
+    const ix source = AT(g->source_at);
+    const ix band = AT(g->band_at);
+    const ix j = AT(g->j_at);
+    const ix bin = band * g->Band + j;
+    const truth test = interior || bin < g->Half;
+    const truth test_2 = g->host != 0 && ((interior || 0 <= bin) && test);
+    const ix first_ = p.at[0];
+    EACH_LAYER EACH_IN_RUN(first_, vectors_) {
+        const f32_v fft_p_2_pair_read = READ_WHEN(f32_v, fft_p_2_pair, AT(g->fft_p_2_pair_at), STEP_OF(g->fft_p_2_pair_at), test_2);
+        const f32_v re = test ? fft_p_2_pair_read : SPLAT(f32_v, 0.0f);
+        const f32_v fft_q_2_pair_read = READ_WHEN(f32_v, fft_q_2_pair, AT(g->fft_q_2_pair_at), STEP_OF(g->fft_q_2_pair_at), test_2);
+        const f32_v im = test ? fft_q_2_pair_read : SPLAT(f32_v, 0.0f);
+        WRITE(f32_v, spectra, AT(g->spectra_at), STEP_OF(g->spectra_at), part == source ? re : source < part ? im : -im);
+    }
+}
+#endif
+
+#if BUILD_fft_conv2d_9_map
+// Vectors along one axis, whose lanes share their subscripts.
+ENTRY(fft_conv2d_9_map)(GEOMETRY_PARAMETER, __global const f32 *restrict fft_p_2_pair, __global const f32 *restrict fft_q_2_pair, __global f32 *restrict spectra) {
+    LOAD_GEOMETRY
+#if GPU
+    const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
+    const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
+    if (tile >= g->nest.count) return;
+    Point p = locate(&g->nest, tile);
+    p.at[3] *= LAYER_COUNT;
+#if GPU
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
+    // Across, most warps reach a border, and would run both ways if there were two.
+    if (left == VEC && (ACROSS || LAYERS_IN(g->my_interior))) {
+        const int live = VEC;
+        fft_conv2d_9_map_at(g, fft_p_2_pair, fft_q_2_pair, spectra, p, live, !ACROSS, 1);
+    } else {
+        const int live = left;
+        fft_conv2d_9_map_at(g, fft_p_2_pair, fft_q_2_pair, spectra, p, live, false, 1);
+    }
+#else
+    // A work-item has a tile of vectors.
+    const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
+    const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
+    for (ix row = 0; row < rows; row++, p.at[1]++) {
+        for (p.at[0] = start; p.at[0] < stop;) {
+            // The last vector steps back to be a whole one, and writes some elements again.
+            if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
+            const ix whole = LAYERS_IN(g->my_interior) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            if (whole >= VEC) {
+                const int live = VEC;
+                fft_conv2d_9_map_at(g, fft_p_2_pair, fft_q_2_pair, spectra, p, live, true, whole / VEC);
+                p.at[0] += whole / VEC * VEC;
+            } else {
+                const int live = min((ix)VEC, stop - p.at[0]);
+                fft_conv2d_9_map_at(g, fft_p_2_pair, fft_q_2_pair, spectra, p, live, false, 1);
+                p.at[0] += VEC;
+            }
+        }
+    }
+    END_STREAM();
+#endif
+}
+#endif
+
+#if BUILD_fft_conv2d_9_map_masked
+INLINE void fft_conv2d_9_map_masked_at(
+    const Geometry *g, __global const f32 *restrict fft_p_2_pair, __global const f32 *restrict fft_q_2_pair, __global f32 *restrict spectra,
+    Point p, const int live, const bool interior
+) {
+    const ix_v part = AT_LANES(g->part_at);
+    const ix_v source = AT_LANES(g->source_at);
+    const ix_v band = AT_LANES(g->band_at);
+    const ix_v j = AT_LANES(g->j_at);
+    const ix_v bin = band * g->Band + j;
+    const truth_v test = SPLAT(truth_v, interior) | MASK(ix_v, bin < g->Half);
+    const truth_v test_2 = SPLAT(truth_v, g->host != 0) & ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= bin)) & test);
+    EACH_LAYER {
+        const f32_v fft_p_2_pair_read = READ_IF(f32_v, fft_p_2_pair, AT(g->fft_p_2_pair_at), STEP_OF(g->fft_p_2_pair_at), test_2);
+        const f32_v re = test ? fft_p_2_pair_read : SPLAT(f32_v, 0.0f);
+        const f32_v fft_q_2_pair_read = READ_IF(f32_v, fft_q_2_pair, AT(g->fft_q_2_pair_at), STEP_OF(g->fft_q_2_pair_at), test_2);
+        const f32_v im = test ? fft_q_2_pair_read : SPLAT(f32_v, 0.0f);
+        WRITE(f32_v, spectra, AT(g->spectra_at), STEP_OF(g->spectra_at), MASK(ix_v, part == source) ? re : MASK(ix_v, source < part) ? im : -im);
+    }
+}
+#endif
+
+#if BUILD_fft_conv2d_9_map_masked
+// Vectors along one axis.
+ENTRY(fft_conv2d_9_map_masked)(GEOMETRY_PARAMETER, __global const f32 *restrict fft_p_2_pair, __global const f32 *restrict fft_q_2_pair, __global f32 *restrict spectra) {
+    LOAD_GEOMETRY
+#if GPU
+    const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
+    const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
+    if (tile >= g->nest.count) return;
+    Point p = locate(&g->nest, tile);
+    p.at[3] *= LAYER_COUNT;
+#if GPU
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
+    // Across, most warps reach a border, and would run both ways if there were two.
+    if (left == VEC && (ACROSS || LAYERS_IN(g->my_interior))) {
+        const int live = VEC;
+        fft_conv2d_9_map_masked_at(g, fft_p_2_pair, fft_q_2_pair, spectra, p, live, !ACROSS);
+    } else {
+        const int live = left;
+        fft_conv2d_9_map_masked_at(g, fft_p_2_pair, fft_q_2_pair, spectra, p, live, false);
+    }
+#else
+    // A work-item has a tile of vectors.
+    const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
+    const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
+    for (ix row = 0; row < rows; row++, p.at[1]++) {
+        for (p.at[0] = start; p.at[0] < stop;) {
+            // The last vector steps back to be a whole one, and writes some elements again.
+            if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
+            const ix whole = LAYERS_IN(g->my_interior) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
+            if (whole >= VEC) {
+                const int live = VEC;
+                for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) fft_conv2d_9_map_masked_at(g, fft_p_2_pair, fft_q_2_pair, spectra, p, live, true);
+            } else {
+                const int live = min((ix)VEC, stop - p.at[0]);
+                fft_conv2d_9_map_masked_at(g, fft_p_2_pair, fft_q_2_pair, spectra, p, live, false);
+                p.at[0] += VEC;
+            }
+        }
+    }
+    END_STREAM();
+#endif
+}
+#endif
+
+#endif
+
+// ======== Stage 9: spectra, by the general kernel ========
+#if BUILD_fft_conv2d_9_general
+
+typedef struct __attribute__((aligned(8))) {
+    Nest nest;
+    Form spectra_at, part_at, source_at, band_at, j_at, fft_p_2_pair_at, fft_q_2_pair_at;
+    Reach fft_p_2_pair_reach, fft_q_2_pair_reach, spectra_reach;
+    ix Band, Half, host;
+} Geometry;
+
+#if BUILD_fft_conv2d_9_general
+INLINE void fft_conv2d_9_general_at(
+    const Geometry *g, __global const f32 *restrict fft_p_2_pair, __global const f32 *restrict fft_q_2_pair, __global f32 *restrict spectra,
+    const Point p
+) {
+    const ix part = AT(g->part_at);
+    const ix source = AT(g->source_at);
+    const ix band = AT(g->band_at);
+    const ix j = AT(g->j_at);
+    const ix bin = band * g->Band + j;
+    const truth test = bin < g->Half;
+    const truth test_2 = g->host != 0 && (0 <= bin && test);
+    f32 chosen;
+    if (part == source) {
+        if (test) {
+            const f32 fft_p_2_pair_read = test_2 ? ELEMENT(f32, fft_p_2_pair, AT(g->fft_p_2_pair_at)) : FILLER(0.0f);
+            chosen = fft_p_2_pair_read;
+        } else {
+            chosen = 0.0f;
+        }
+    } else {
+        f32 im;
+        if (test) {
+            const f32 fft_q_2_pair_read = test_2 ? ELEMENT(f32, fft_q_2_pair, AT(g->fft_q_2_pair_at)) : FILLER(0.0f);
+            im = fft_q_2_pair_read;
+        } else {
+            im = 0.0f;
+        }
+        chosen = source < part ? im : -im;
+    }
+    SET(f32, spectra, AT(g->spectra_at), chosen);
+}
+#endif
+
+#if BUILD_fft_conv2d_9_general
+// Any strides, one element at a time.
+__kernel void fft_conv2d_9_general(const Geometry geometry, __global const f32 *restrict fft_p_2_pair, __global const f32 *restrict fft_q_2_pair, __global f32 *restrict spectra) {
+    const Geometry *g = &geometry;
+    const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
+    if (tile >= g->nest.count) return;
+    Point p = locate(&g->nest, tile);
+    for (const ix stop = min(p.at[0] + g->nest.run, g->nest.extent[0]); p.at[0] < stop;) {
+        fft_conv2d_9_general_at(g, fft_p_2_pair, fft_q_2_pair, spectra, p);
+        p.at[0]++;
+    }
+}
+#endif
+
+#endif
+
+// ======== Stage 10: filter_rows, by the contraction kernel ========
+#if BUILD_fft_conv2d_10_contraction
 
 typedef struct __attribute__((aligned(8))) {
     Product nest;
@@ -1724,8 +2050,8 @@ typedef struct __attribute__((aligned(8))) {
     Reach across_reach, w_reach, filter_rows_reach;
 } Geometry;
 
-#if BUILD_fft_conv2d_9_contraction
-INLINE void fft_conv2d_9_contraction_at(
+#if BUILD_fft_conv2d_10_contraction
+INLINE void fft_conv2d_10_contraction_at(
     const Geometry *g, __global const f32 *restrict across, __global const f32 *restrict w, __global f32 *restrict filter_rows,
     const Point p, const int live, const bool interior, const f32_v sum_
 ) {
@@ -1733,7 +2059,7 @@ INLINE void fft_conv2d_9_contraction_at(
 }
 #endif
 
-#if BUILD_fft_conv2d_9_contraction
+#if BUILD_fft_conv2d_10_contraction
 // A sum of products, a tile at a time, from copies of its factors that lie close at hand.
 // Integers wrap, so they multiply and add as unsigned.
 #if IS(f32, f32) || IS(f32, f64)
@@ -1744,14 +2070,14 @@ INLINE void fft_conv2d_9_contraction_at(
 #define Sums LANES(Sum)
 
 typedef struct { Listed across_at; } left_t;
-INLINE f32_v fft_conv2d_9_contraction_at_left(const Geometry *g, __global const f32 *restrict across, __global const f32 *restrict w, __global f32 *restrict filter_rows, const left_t p) {
+INLINE f32_v fft_conv2d_10_contraction_at_left(const Geometry *g, __global const f32 *restrict across, __global const f32 *restrict w, __global f32 *restrict filter_rows, const left_t p) {
     const int live = VEC;
     const f32_v across_read = FETCH(f32_v, across, across_at, SPLAT(truth_v, 1));
     return across_read;
 }
 
 typedef struct { Listed w_at; } right_t;
-INLINE f32_v fft_conv2d_9_contraction_at_right(const Geometry *g, __global const f32 *restrict across, __global const f32 *restrict w, __global f32 *restrict filter_rows, const right_t p) {
+INLINE f32_v fft_conv2d_10_contraction_at_right(const Geometry *g, __global const f32 *restrict across, __global const f32 *restrict w, __global f32 *restrict filter_rows, const right_t p) {
     const int live = VEC;
     const f32_v w_read = FETCH(f32_v, w, w_at, SPLAT(truth_v, 1));
     return w_read;
@@ -1786,19 +2112,13 @@ INLINE void load_own(Sum *to, __local const Sum *line, int place, const int plac
     }
 }
 
-// Where PoCL inlines this between barriers, it can give all work-items the last one's address.
-#if defined(__x86_64__) || defined(__aarch64__)
-static __attribute__((noinline))
-#else
-INLINE
-#endif
-void fft_conv2d_9_contraction_at_sum(const Geometry *g, __global const f32 *restrict across_, __global const f32 *restrict w_, __global f32 *restrict filter_rows_, ix column, ix row, ix batch, Sum total) {
+INLINE void fft_conv2d_10_contraction_at_sum(const Geometry *g, __global const f32 *restrict across_, __global const f32 *restrict w_, __global f32 *restrict filter_rows_, ix column, ix row, ix batch, Sum total) {
     if (row >= g->nest.rows || column >= g->nest.columns) return;
     const Point p = unravel_axes(g->nest.axes, column, row, batch);
-    fft_conv2d_9_contraction_at(g, across_, w_, filter_rows_, p, 1, true, AS(f32, total));
+    fft_conv2d_10_contraction_at(g, across_, w_, filter_rows_, p, 1, true, AS(f32, total));
 }
 
-ENTRY(fft_conv2d_9_contraction)(GEOMETRY_PARAMETER, __global const f32 *restrict across_, __global const f32 *restrict w_, __global f32 *restrict filter_rows_) {
+ENTRY(fft_conv2d_10_contraction)(GEOMETRY_PARAMETER, __global const f32 *restrict across_, __global const f32 *restrict w_, __global f32 *restrict filter_rows_) {
     // Two of each, so that one can be filled while the other is read.
     __local Sum left_tile[2 * SLAB * (SIZE_left + 4)] __attribute__((aligned(32)));
     __local Sum right_tile[2 * SLAB * (SIZE_right + 4)] __attribute__((aligned(32)));
@@ -1826,7 +2146,7 @@ ENTRY(fft_conv2d_9_contraction)(GEOMETRY_PARAMETER, __global const f32 *restrict
             const left_t at = {
                 listed(left_rows[n][0] + TERM_PART(g->across_at)),
             };
-            left_next[n] = AS(Sum, fft_conv2d_9_contraction_at_left(g, across_, w_, filter_rows_, at));
+            left_next[n] = AS(Sum, fft_conv2d_10_contraction_at_left(g, across_, w_, filter_rows_, at));
         }
     }
 
@@ -1845,7 +2165,7 @@ ENTRY(fft_conv2d_9_contraction)(GEOMETRY_PARAMETER, __global const f32 *restrict
             const right_t at = {
                 listed(right_rows[n][0] + TERM_PART(g->w_at)),
             };
-            right_next[n] = AS(Sum, fft_conv2d_9_contraction_at_right(g, across_, w_, filter_rows_, at));
+            right_next[n] = AS(Sum, fft_conv2d_10_contraction_at_right(g, across_, w_, filter_rows_, at));
         }
     }
 
@@ -1868,7 +2188,7 @@ ENTRY(fft_conv2d_9_contraction)(GEOMETRY_PARAMETER, __global const f32 *restrict
                     const left_t at = {
                         listed(left_rows[n][0] + TERM_PART(g->across_at)),
                     };
-                    left_next[n] = AS(Sum, fft_conv2d_9_contraction_at_left(g, across_, w_, filter_rows_, at));
+                    left_next[n] = AS(Sum, fft_conv2d_10_contraction_at_left(g, across_, w_, filter_rows_, at));
                 }
             }
             {
@@ -1877,7 +2197,7 @@ ENTRY(fft_conv2d_9_contraction)(GEOMETRY_PARAMETER, __global const f32 *restrict
                     const right_t at = {
                         listed(right_rows[n][0] + TERM_PART(g->w_at)),
                     };
-                    right_next[n] = AS(Sum, fft_conv2d_9_contraction_at_right(g, across_, w_, filter_rows_, at));
+                    right_next[n] = AS(Sum, fft_conv2d_10_contraction_at_right(g, across_, w_, filter_rows_, at));
                 }
             }
             UNROLL for (int term = 0; term < SLAB; term++) {
@@ -1906,7 +2226,7 @@ ENTRY(fft_conv2d_9_contraction)(GEOMETRY_PARAMETER, __global const f32 *restrict
         barrier(CLK_LOCAL_MEM_FENCE);
         for (int line = item / COLUMNS; line < DOWN; line += GROUP / COLUMNS) {
             const ix row = top + NTH(round, line, DOWN, OWN_ROWS);
-            fft_conv2d_9_contraction_at_sum(g, across_, w_, filter_rows_, left + column, row, batch, lines[line * (COLUMNS + 4) + column]);
+            fft_conv2d_10_contraction_at_sum(g, across_, w_, filter_rows_, left + column, row, batch, lines[line * (COLUMNS + 4) + column]);
         }
     }
 }
@@ -1937,7 +2257,7 @@ RARE void copy_left(
             Sums block[VEC], next[VEC], *line = turned ? block : to + first * stride + vector;
             for (int n = from + first; n < from + first + VEC; n++, line += turned ? 1 : stride) {
                 const left_t p = { listed_plus(along.across_at, others[0].each[n]) };
-                *line = AS(Sums, fft_conv2d_9_contraction_at_left(g, across_, w_, filter_rows_, p));
+                *line = AS(Sums, fft_conv2d_10_contraction_at_left(g, across_, w_, filter_rows_, p));
             }
             if (!turned) continue;
             // Each round moves one bit of an element's column number into its row number.
@@ -1979,7 +2299,7 @@ RARE void copy_right(
             Sums block[VEC], next[VEC], *line = turned ? block : to + first * stride + vector;
             for (int n = from + first; n < from + first + VEC; n++, line += turned ? 1 : stride) {
                 const right_t p = { listed_plus(along.w_at, others[0].each[n]) };
-                *line = AS(Sums, fft_conv2d_9_contraction_at_right(g, across_, w_, filter_rows_, p));
+                *line = AS(Sums, fft_conv2d_10_contraction_at_right(g, across_, w_, filter_rows_, p));
             }
             if (!turned) continue;
             // Each round moves one bit of an element's column number into its row number.
@@ -2010,7 +2330,7 @@ RARE void copy_right(
 #define EACH_SUM UNROLL for (int i = 0; i < ROWS; i++) UNROLL for (int j = 0; j < VECTORS; j++)
 typedef Sum __attribute__((may_alias)) Aliased;
 
-ENTRY(fft_conv2d_9_contraction)(GEOMETRY_PARAMETER, __global const f32 *restrict across_, __global const f32 *restrict w_, __global f32 *restrict filter_rows_) {
+ENTRY(fft_conv2d_10_contraction)(GEOMETRY_PARAMETER, __global const f32 *restrict across_, __global const f32 *restrict w_, __global f32 *restrict filter_rows_) {
     LOAD_GEOMETRY
     const Geometry *g = &geometry;
     const Product *nest = &g->nest;
@@ -2068,7 +2388,7 @@ ENTRY(fft_conv2d_9_contraction)(GEOMETRY_PARAMETER, __global const f32 *restrict
             live = min((ix)min(VEC, width - column), nest->axes[0].value - p.at[0]);
             BY_LANE(Sum) total;
             UNROLL for (int lane = 0; lane < VEC; lane++) total.lane[lane] = sums[0][row].each[column + lane];
-            fft_conv2d_9_contraction_at(g, across_, w_, filter_rows_, p, live, true, AS(f32_v, total.all));
+            fft_conv2d_10_contraction_at(g, across_, w_, filter_rows_, p, live, true, AS(f32_v, total.all));
         }
     }
 }
@@ -2077,8 +2397,8 @@ ENTRY(fft_conv2d_9_contraction)(GEOMETRY_PARAMETER, __global const f32 *restrict
 
 #endif
 
-// ======== Stage 9: filter_rows, by the fast kernels ========
-#if BUILD_fft_conv2d_9_split_row || BUILD_fft_conv2d_9_row || BUILD_fft_conv2d_9_split_column || BUILD_fft_conv2d_9_column
+// ======== Stage 10: filter_rows, by the fast kernels ========
+#if BUILD_fft_conv2d_10_row || BUILD_fft_conv2d_10_column
 
 typedef struct __attribute__((aligned(8))) {
     Nest nest;
@@ -2087,9 +2407,9 @@ typedef struct __attribute__((aligned(8))) {
     ix KW, my_across_per_v0, my_w_per_v0;
 } Geometry;
 
-#if BUILD_fft_conv2d_9_split_row || BUILD_fft_conv2d_9_row
+#if BUILD_fft_conv2d_10_row
 #define HELD_READS (GPU && HELD)
-INLINE void fft_conv2d_9_row_at(
+INLINE void fft_conv2d_10_row_at(
     const Geometry *g, __global const f32 *restrict across, __global const f32 *restrict w, __global f32 *restrict filter_rows,
     const Point p, const int live, const bool interior, const Team team
 ) {
@@ -2109,44 +2429,9 @@ INLINE void fft_conv2d_9_row_at(
 }
 #endif
 
-#if BUILD_fft_conv2d_9_split_row
-// Few long rows, each cut into parts.
-ENTRY(fft_conv2d_9_split_row)(GEOMETRY_PARAMETER, __global const f32 *restrict across, __global const f32 *restrict w, __global f32 *restrict filter_rows, __global ulong *workspace) {
-    LOAD_GEOMETRY
-#if GPU
-    const Geometry *g = &geometry;
-#else
-    // No store can change a copy, so its members can stay in registers.
-    const Geometry own = geometry, *g = &own;
-#endif
-    const ix parts = g->nest.phase < 1 ? g->nest.parts : 1;
-    // Every other launch starts at the end, which the one before has left in the cache.
-    const ix turn = g->nest.phase % 2 ? get_num_groups(0) - 1 - get_group_id(0) : get_group_id(0);
-    const ix group = turn / parts, part = turn % parts;
-#if GPU
-    __local ulong scratch[GROUP * 1] __attribute__((aligned(32)));
-    const uint teams = GROUP / TEAM, item = get_local_id(0);
-    // A team's members are neighbours, as the elements of its row are.
-    const int member = item % TEAM, number = item / TEAM, first = item - member, stride = 1;
-    const ix tile = group * (ix)teams + number;
-    const Team team = {member, TEAM, teams == 1 || tile < g->nest.count, scratch, first, stride, true};
-    const Point p = locate(&g->nest, min(tile, g->nest.count - 1));
-    fft_conv2d_9_row_at(g, across, w, filter_rows, p, VEC, true, split_team(team, &g->nest, p, part, workspace));
-#else
-    const Team team = {0, 1, true};
-    Point p = locate(&g->nest, group);
-    for (const ix stop = min(p.at[0] + g->nest.run, g->nest.extent[0]); p.at[0] < stop; p.at[0] += 1) {
-        const int live = VEC;
-        fft_conv2d_9_row_at(g, across, w, filter_rows, p, live, true, split_team(team, &g->nest, p, part, workspace));
-    }
-    END_STREAM();
-#endif
-}
-#endif
-
-#if BUILD_fft_conv2d_9_row
+#if BUILD_fft_conv2d_10_row
 // A team for each row, with vectors along it.
-ENTRY(fft_conv2d_9_row)(GEOMETRY_PARAMETER, __global const f32 *restrict across, __global const f32 *restrict w, __global f32 *restrict filter_rows) {
+ENTRY(fft_conv2d_10_row)(GEOMETRY_PARAMETER, __global const f32 *restrict across, __global const f32 *restrict w, __global f32 *restrict filter_rows) {
     LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
@@ -2163,22 +2448,22 @@ ENTRY(fft_conv2d_9_row)(GEOMETRY_PARAMETER, __global const f32 *restrict across,
     const ix tile = group * (ix)teams + number;
     const Team team = {member, TEAM, teams == 1 || tile < g->nest.count, scratch, first, stride, true};
     const Point p = locate(&g->nest, min(tile, g->nest.count - 1));
-    fft_conv2d_9_row_at(g, across, w, filter_rows, p, VEC, true, team);
+    fft_conv2d_10_row_at(g, across, w, filter_rows, p, VEC, true, team);
 #else
     const Team team = {0, 1, true};
     Point p = locate(&g->nest, group);
     for (const ix stop = min(p.at[0] + g->nest.run, g->nest.extent[0]); p.at[0] < stop; p.at[0] += 1) {
         const int live = VEC;
-        fft_conv2d_9_row_at(g, across, w, filter_rows, p, live, true, team);
+        fft_conv2d_10_row_at(g, across, w, filter_rows, p, live, true, team);
     }
     END_STREAM();
 #endif
 }
 #endif
 
-#if BUILD_fft_conv2d_9_split_column || BUILD_fft_conv2d_9_column
+#if BUILD_fft_conv2d_10_column
 #define HELD_READS HELD
-INLINE void fft_conv2d_9_column_at(
+INLINE void fft_conv2d_10_column_at(
     const Geometry *g, __global const f32 *restrict across, __global const f32 *restrict w, __global f32 *restrict filter_rows,
     const Point p, const int live, const bool interior, const Team team
 ) {
@@ -2197,44 +2482,9 @@ INLINE void fft_conv2d_9_column_at(
 }
 #endif
 
-#if BUILD_fft_conv2d_9_split_column
-// Few long columns, each cut into parts.
-ENTRY(fft_conv2d_9_split_column)(GEOMETRY_PARAMETER, __global const f32 *restrict across, __global const f32 *restrict w, __global f32 *restrict filter_rows, __global ulong *workspace) {
-    LOAD_GEOMETRY
-#if GPU
-    const Geometry *g = &geometry;
-#else
-    // No store can change a copy, so its members can stay in registers.
-    const Geometry own = geometry, *g = &own;
-#endif
-    const ix parts = g->nest.phase < 1 ? g->nest.parts : 1;
-    // Every other launch starts at the end, which the one before has left in the cache.
-    const ix turn = g->nest.phase % 2 ? get_num_groups(0) - 1 - get_group_id(0) : get_group_id(0);
-    const ix group = turn / parts, part = turn % parts;
-#if GPU
-    __local ulong scratch[GROUP * VEC] __attribute__((aligned(32)));
-    const uint teams = GROUP / TEAM, item = get_local_id(0);
-    // Neighbours belong to different teams, and read neighbouring columns.
-    const int number = item % teams, member = item / teams, first = number, stride = teams;
-    const ix tile = group * (ix)teams + number;
-    const Team team = {member, TEAM, teams == 1 || tile < g->nest.count, scratch, first, stride, false};
-    const Point p = locate(&g->nest, min(tile, g->nest.count - 1));
-    fft_conv2d_9_column_at(g, across, w, filter_rows, p, VEC, true, split_team(team, &g->nest, p, part, workspace));
-#else
-    const Team team = {0, 1, true};
-    Point p = locate(&g->nest, group);
-    for (const ix stop = min(p.at[0] + g->nest.run, g->nest.extent[0]); p.at[0] < stop; p.at[0] += VEC) {
-        const int live = min((ix)VEC, stop - p.at[0]);
-        fft_conv2d_9_column_at(g, across, w, filter_rows, p, live, true, split_team(team, &g->nest, p, part, workspace));
-    }
-    END_STREAM();
-#endif
-}
-#endif
-
-#if BUILD_fft_conv2d_9_column
+#if BUILD_fft_conv2d_10_column
 // A team for each few columns, with vectors across them.
-ENTRY(fft_conv2d_9_column)(GEOMETRY_PARAMETER, __global const f32 *restrict across, __global const f32 *restrict w, __global f32 *restrict filter_rows) {
+ENTRY(fft_conv2d_10_column)(GEOMETRY_PARAMETER, __global const f32 *restrict across, __global const f32 *restrict w, __global f32 *restrict filter_rows) {
     LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
@@ -2251,13 +2501,13 @@ ENTRY(fft_conv2d_9_column)(GEOMETRY_PARAMETER, __global const f32 *restrict acro
     const ix tile = group * (ix)teams + number;
     const Team team = {member, TEAM, teams == 1 || tile < g->nest.count, scratch, first, stride, false};
     const Point p = locate(&g->nest, min(tile, g->nest.count - 1));
-    fft_conv2d_9_column_at(g, across, w, filter_rows, p, VEC, true, team);
+    fft_conv2d_10_column_at(g, across, w, filter_rows, p, VEC, true, team);
 #else
     const Team team = {0, 1, true};
     Point p = locate(&g->nest, group);
     for (const ix stop = min(p.at[0] + g->nest.run, g->nest.extent[0]); p.at[0] < stop; p.at[0] += VEC) {
         const int live = min((ix)VEC, stop - p.at[0]);
-        fft_conv2d_9_column_at(g, across, w, filter_rows, p, live, true, team);
+        fft_conv2d_10_column_at(g, across, w, filter_rows, p, live, true, team);
     }
     END_STREAM();
 #endif
@@ -2266,8 +2516,8 @@ ENTRY(fft_conv2d_9_column)(GEOMETRY_PARAMETER, __global const f32 *restrict acro
 
 #endif
 
-// ======== Stage 9: filter_rows, by the general kernel ========
-#if BUILD_fft_conv2d_9_general
+// ======== Stage 10: filter_rows, by the general kernel ========
+#if BUILD_fft_conv2d_10_general
 
 typedef struct __attribute__((aligned(8))) {
     Nest nest;
@@ -2276,8 +2526,8 @@ typedef struct __attribute__((aligned(8))) {
     ix KW, my_across_per_v0, my_w_per_v0;
 } Geometry;
 
-#if BUILD_fft_conv2d_9_general
-INLINE void fft_conv2d_9_general_at(
+#if BUILD_fft_conv2d_10_general
+INLINE void fft_conv2d_10_general_at(
     const Geometry *g, __global const f32 *restrict across, __global const f32 *restrict w, __global f32 *restrict filter_rows,
     const Point p
 ) {
@@ -2292,15 +2542,15 @@ INLINE void fft_conv2d_9_general_at(
 }
 #endif
 
-#if BUILD_fft_conv2d_9_general
+#if BUILD_fft_conv2d_10_general
 // Any strides, one element at a time.
-__kernel void fft_conv2d_9_general(const Geometry geometry, __global const f32 *restrict across, __global const f32 *restrict w, __global f32 *restrict filter_rows) {
+__kernel void fft_conv2d_10_general(const Geometry geometry, __global const f32 *restrict across, __global const f32 *restrict w, __global f32 *restrict filter_rows) {
     const Geometry *g = &geometry;
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
     for (const ix stop = min(p.at[0] + g->nest.run, g->nest.extent[0]); p.at[0] < stop;) {
-        fft_conv2d_9_general_at(g, across, w, filter_rows, p);
+        fft_conv2d_10_general_at(g, across, w, filter_rows, p);
         p.at[0]++;
     }
 }
@@ -2308,8 +2558,8 @@ __kernel void fft_conv2d_9_general(const Geometry geometry, __global const f32 *
 
 #endif
 
-// ======== Stage 10: filters, by the contraction kernel ========
-#if BUILD_fft_conv2d_10_contraction
+// ======== Stage 11: filters, by the contraction kernel ========
+#if BUILD_fft_conv2d_11_contraction
 
 typedef struct __attribute__((aligned(8))) {
     Product nest;
@@ -2317,8 +2567,8 @@ typedef struct __attribute__((aligned(8))) {
     Reach down_reach, filter_rows_reach, filters_reach;
 } Geometry;
 
-#if BUILD_fft_conv2d_10_contraction
-INLINE void fft_conv2d_10_contraction_at(
+#if BUILD_fft_conv2d_11_contraction
+INLINE void fft_conv2d_11_contraction_at(
     const Geometry *g, __global const f32 *restrict down, __global const f32 *restrict filter_rows, __global f32 *restrict filters,
     const Point p, const int live, const bool interior, const f32_v sum_
 ) {
@@ -2326,7 +2576,7 @@ INLINE void fft_conv2d_10_contraction_at(
 }
 #endif
 
-#if BUILD_fft_conv2d_10_contraction
+#if BUILD_fft_conv2d_11_contraction
 // A sum of products, a tile at a time, from copies of its factors that lie close at hand.
 // Integers wrap, so they multiply and add as unsigned.
 #if IS(f32, f32) || IS(f32, f64)
@@ -2337,14 +2587,14 @@ INLINE void fft_conv2d_10_contraction_at(
 #define Sums LANES(Sum)
 
 typedef struct { Listed down_at; } left_t;
-INLINE f32_v fft_conv2d_10_contraction_at_left(const Geometry *g, __global const f32 *restrict down, __global const f32 *restrict filter_rows, __global f32 *restrict filters, const left_t p) {
+INLINE f32_v fft_conv2d_11_contraction_at_left(const Geometry *g, __global const f32 *restrict down, __global const f32 *restrict filter_rows, __global f32 *restrict filters, const left_t p) {
     const int live = VEC;
     const f32_v down_read = FETCH(f32_v, down, down_at, SPLAT(truth_v, 1));
     return down_read;
 }
 
 typedef struct { Listed filter_rows_at; } right_t;
-INLINE f32_v fft_conv2d_10_contraction_at_right(const Geometry *g, __global const f32 *restrict down, __global const f32 *restrict filter_rows, __global f32 *restrict filters, const right_t p) {
+INLINE f32_v fft_conv2d_11_contraction_at_right(const Geometry *g, __global const f32 *restrict down, __global const f32 *restrict filter_rows, __global f32 *restrict filters, const right_t p) {
     const int live = VEC;
     const f32_v filter_rows_read = FETCH(f32_v, filter_rows, filter_rows_at, SPLAT(truth_v, 1));
     return filter_rows_read;
@@ -2379,19 +2629,13 @@ INLINE void load_own(Sum *to, __local const Sum *line, int place, const int plac
     }
 }
 
-// Where PoCL inlines this between barriers, it can give all work-items the last one's address.
-#if defined(__x86_64__) || defined(__aarch64__)
-static __attribute__((noinline))
-#else
-INLINE
-#endif
-void fft_conv2d_10_contraction_at_sum(const Geometry *g, __global const f32 *restrict down_, __global const f32 *restrict filter_rows_, __global f32 *restrict filters_, ix column, ix row, ix batch, Sum total) {
+INLINE void fft_conv2d_11_contraction_at_sum(const Geometry *g, __global const f32 *restrict down_, __global const f32 *restrict filter_rows_, __global f32 *restrict filters_, ix column, ix row, ix batch, Sum total) {
     if (row >= g->nest.rows || column >= g->nest.columns) return;
     const Point p = unravel_axes(g->nest.axes, column, row, batch);
-    fft_conv2d_10_contraction_at(g, down_, filter_rows_, filters_, p, 1, true, AS(f32, total));
+    fft_conv2d_11_contraction_at(g, down_, filter_rows_, filters_, p, 1, true, AS(f32, total));
 }
 
-ENTRY(fft_conv2d_10_contraction)(GEOMETRY_PARAMETER, __global const f32 *restrict down_, __global const f32 *restrict filter_rows_, __global f32 *restrict filters_) {
+ENTRY(fft_conv2d_11_contraction)(GEOMETRY_PARAMETER, __global const f32 *restrict down_, __global const f32 *restrict filter_rows_, __global f32 *restrict filters_) {
     // Two of each, so that one can be filled while the other is read.
     __local Sum left_tile[2 * SLAB * (SIZE_left + 4)] __attribute__((aligned(32)));
     __local Sum right_tile[2 * SLAB * (SIZE_right + 4)] __attribute__((aligned(32)));
@@ -2419,7 +2663,7 @@ ENTRY(fft_conv2d_10_contraction)(GEOMETRY_PARAMETER, __global const f32 *restric
             const left_t at = {
                 listed(left_rows[n][0] + TERM_PART(g->down_at)),
             };
-            left_next[n] = AS(Sum, fft_conv2d_10_contraction_at_left(g, down_, filter_rows_, filters_, at));
+            left_next[n] = AS(Sum, fft_conv2d_11_contraction_at_left(g, down_, filter_rows_, filters_, at));
         }
     }
 
@@ -2438,7 +2682,7 @@ ENTRY(fft_conv2d_10_contraction)(GEOMETRY_PARAMETER, __global const f32 *restric
             const right_t at = {
                 listed(right_rows[n][0] + TERM_PART(g->filter_rows_at)),
             };
-            right_next[n] = AS(Sum, fft_conv2d_10_contraction_at_right(g, down_, filter_rows_, filters_, at));
+            right_next[n] = AS(Sum, fft_conv2d_11_contraction_at_right(g, down_, filter_rows_, filters_, at));
         }
     }
 
@@ -2461,7 +2705,7 @@ ENTRY(fft_conv2d_10_contraction)(GEOMETRY_PARAMETER, __global const f32 *restric
                     const left_t at = {
                         listed(left_rows[n][0] + TERM_PART(g->down_at)),
                     };
-                    left_next[n] = AS(Sum, fft_conv2d_10_contraction_at_left(g, down_, filter_rows_, filters_, at));
+                    left_next[n] = AS(Sum, fft_conv2d_11_contraction_at_left(g, down_, filter_rows_, filters_, at));
                 }
             }
             {
@@ -2470,7 +2714,7 @@ ENTRY(fft_conv2d_10_contraction)(GEOMETRY_PARAMETER, __global const f32 *restric
                     const right_t at = {
                         listed(right_rows[n][0] + TERM_PART(g->filter_rows_at)),
                     };
-                    right_next[n] = AS(Sum, fft_conv2d_10_contraction_at_right(g, down_, filter_rows_, filters_, at));
+                    right_next[n] = AS(Sum, fft_conv2d_11_contraction_at_right(g, down_, filter_rows_, filters_, at));
                 }
             }
             UNROLL for (int term = 0; term < SLAB; term++) {
@@ -2499,7 +2743,7 @@ ENTRY(fft_conv2d_10_contraction)(GEOMETRY_PARAMETER, __global const f32 *restric
         barrier(CLK_LOCAL_MEM_FENCE);
         for (int line = item / COLUMNS; line < DOWN; line += GROUP / COLUMNS) {
             const ix row = top + NTH(round, line, DOWN, OWN_ROWS);
-            fft_conv2d_10_contraction_at_sum(g, down_, filter_rows_, filters_, left + column, row, batch, lines[line * (COLUMNS + 4) + column]);
+            fft_conv2d_11_contraction_at_sum(g, down_, filter_rows_, filters_, left + column, row, batch, lines[line * (COLUMNS + 4) + column]);
         }
     }
 }
@@ -2530,7 +2774,7 @@ RARE void copy_left(
             Sums block[VEC], next[VEC], *line = turned ? block : to + first * stride + vector;
             for (int n = from + first; n < from + first + VEC; n++, line += turned ? 1 : stride) {
                 const left_t p = { listed_plus(along.down_at, others[0].each[n]) };
-                *line = AS(Sums, fft_conv2d_10_contraction_at_left(g, down_, filter_rows_, filters_, p));
+                *line = AS(Sums, fft_conv2d_11_contraction_at_left(g, down_, filter_rows_, filters_, p));
             }
             if (!turned) continue;
             // Each round moves one bit of an element's column number into its row number.
@@ -2572,7 +2816,7 @@ RARE void copy_right(
             Sums block[VEC], next[VEC], *line = turned ? block : to + first * stride + vector;
             for (int n = from + first; n < from + first + VEC; n++, line += turned ? 1 : stride) {
                 const right_t p = { listed_plus(along.filter_rows_at, others[0].each[n]) };
-                *line = AS(Sums, fft_conv2d_10_contraction_at_right(g, down_, filter_rows_, filters_, p));
+                *line = AS(Sums, fft_conv2d_11_contraction_at_right(g, down_, filter_rows_, filters_, p));
             }
             if (!turned) continue;
             // Each round moves one bit of an element's column number into its row number.
@@ -2603,7 +2847,7 @@ RARE void copy_right(
 #define EACH_SUM UNROLL for (int i = 0; i < ROWS; i++) UNROLL for (int j = 0; j < VECTORS; j++)
 typedef Sum __attribute__((may_alias)) Aliased;
 
-ENTRY(fft_conv2d_10_contraction)(GEOMETRY_PARAMETER, __global const f32 *restrict down_, __global const f32 *restrict filter_rows_, __global f32 *restrict filters_) {
+ENTRY(fft_conv2d_11_contraction)(GEOMETRY_PARAMETER, __global const f32 *restrict down_, __global const f32 *restrict filter_rows_, __global f32 *restrict filters_) {
     LOAD_GEOMETRY
     const Geometry *g = &geometry;
     const Product *nest = &g->nest;
@@ -2661,7 +2905,7 @@ ENTRY(fft_conv2d_10_contraction)(GEOMETRY_PARAMETER, __global const f32 *restric
             live = min((ix)min(VEC, width - column), nest->axes[0].value - p.at[0]);
             BY_LANE(Sum) total;
             UNROLL for (int lane = 0; lane < VEC; lane++) total.lane[lane] = sums[0][row].each[column + lane];
-            fft_conv2d_10_contraction_at(g, down_, filter_rows_, filters_, p, live, true, AS(f32_v, total.all));
+            fft_conv2d_11_contraction_at(g, down_, filter_rows_, filters_, p, live, true, AS(f32_v, total.all));
         }
     }
 }
@@ -2670,8 +2914,8 @@ ENTRY(fft_conv2d_10_contraction)(GEOMETRY_PARAMETER, __global const f32 *restric
 
 #endif
 
-// ======== Stage 10: filters, by the fast kernels ========
-#if BUILD_fft_conv2d_10_split_row || BUILD_fft_conv2d_10_row || BUILD_fft_conv2d_10_split_column || BUILD_fft_conv2d_10_column
+// ======== Stage 11: filters, by the fast kernels ========
+#if BUILD_fft_conv2d_11_row || BUILD_fft_conv2d_11_column
 
 typedef struct __attribute__((aligned(8))) {
     Nest nest;
@@ -2680,9 +2924,9 @@ typedef struct __attribute__((aligned(8))) {
     ix two_times_KH, down_per_su, filter_rows_per_su;
 } Geometry;
 
-#if BUILD_fft_conv2d_10_split_row || BUILD_fft_conv2d_10_row
+#if BUILD_fft_conv2d_11_row
 #define HELD_READS (GPU && HELD)
-INLINE void fft_conv2d_10_row_at(
+INLINE void fft_conv2d_11_row_at(
     const Geometry *g, __global const f32 *restrict down, __global const f32 *restrict filter_rows, __global f32 *restrict filters,
     const Point p, const int live, const bool interior, const Team team
 ) {
@@ -2702,44 +2946,9 @@ INLINE void fft_conv2d_10_row_at(
 }
 #endif
 
-#if BUILD_fft_conv2d_10_split_row
-// Few long rows, each cut into parts.
-ENTRY(fft_conv2d_10_split_row)(GEOMETRY_PARAMETER, __global const f32 *restrict down, __global const f32 *restrict filter_rows, __global f32 *restrict filters, __global ulong *workspace) {
-    LOAD_GEOMETRY
-#if GPU
-    const Geometry *g = &geometry;
-#else
-    // No store can change a copy, so its members can stay in registers.
-    const Geometry own = geometry, *g = &own;
-#endif
-    const ix parts = g->nest.phase < 1 ? g->nest.parts : 1;
-    // Every other launch starts at the end, which the one before has left in the cache.
-    const ix turn = g->nest.phase % 2 ? get_num_groups(0) - 1 - get_group_id(0) : get_group_id(0);
-    const ix group = turn / parts, part = turn % parts;
-#if GPU
-    __local ulong scratch[GROUP * 1] __attribute__((aligned(32)));
-    const uint teams = GROUP / TEAM, item = get_local_id(0);
-    // A team's members are neighbours, as the elements of its row are.
-    const int member = item % TEAM, number = item / TEAM, first = item - member, stride = 1;
-    const ix tile = group * (ix)teams + number;
-    const Team team = {member, TEAM, teams == 1 || tile < g->nest.count, scratch, first, stride, true};
-    const Point p = locate(&g->nest, min(tile, g->nest.count - 1));
-    fft_conv2d_10_row_at(g, down, filter_rows, filters, p, VEC, true, split_team(team, &g->nest, p, part, workspace));
-#else
-    const Team team = {0, 1, true};
-    Point p = locate(&g->nest, group);
-    for (const ix stop = min(p.at[0] + g->nest.run, g->nest.extent[0]); p.at[0] < stop; p.at[0] += 1) {
-        const int live = VEC;
-        fft_conv2d_10_row_at(g, down, filter_rows, filters, p, live, true, split_team(team, &g->nest, p, part, workspace));
-    }
-    END_STREAM();
-#endif
-}
-#endif
-
-#if BUILD_fft_conv2d_10_row
+#if BUILD_fft_conv2d_11_row
 // A team for each row, with vectors along it.
-ENTRY(fft_conv2d_10_row)(GEOMETRY_PARAMETER, __global const f32 *restrict down, __global const f32 *restrict filter_rows, __global f32 *restrict filters) {
+ENTRY(fft_conv2d_11_row)(GEOMETRY_PARAMETER, __global const f32 *restrict down, __global const f32 *restrict filter_rows, __global f32 *restrict filters) {
     LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
@@ -2756,22 +2965,22 @@ ENTRY(fft_conv2d_10_row)(GEOMETRY_PARAMETER, __global const f32 *restrict down, 
     const ix tile = group * (ix)teams + number;
     const Team team = {member, TEAM, teams == 1 || tile < g->nest.count, scratch, first, stride, true};
     const Point p = locate(&g->nest, min(tile, g->nest.count - 1));
-    fft_conv2d_10_row_at(g, down, filter_rows, filters, p, VEC, true, team);
+    fft_conv2d_11_row_at(g, down, filter_rows, filters, p, VEC, true, team);
 #else
     const Team team = {0, 1, true};
     Point p = locate(&g->nest, group);
     for (const ix stop = min(p.at[0] + g->nest.run, g->nest.extent[0]); p.at[0] < stop; p.at[0] += 1) {
         const int live = VEC;
-        fft_conv2d_10_row_at(g, down, filter_rows, filters, p, live, true, team);
+        fft_conv2d_11_row_at(g, down, filter_rows, filters, p, live, true, team);
     }
     END_STREAM();
 #endif
 }
 #endif
 
-#if BUILD_fft_conv2d_10_split_column || BUILD_fft_conv2d_10_column
+#if BUILD_fft_conv2d_11_column
 #define HELD_READS HELD
-INLINE void fft_conv2d_10_column_at(
+INLINE void fft_conv2d_11_column_at(
     const Geometry *g, __global const f32 *restrict down, __global const f32 *restrict filter_rows, __global f32 *restrict filters,
     const Point p, const int live, const bool interior, const Team team
 ) {
@@ -2790,44 +2999,9 @@ INLINE void fft_conv2d_10_column_at(
 }
 #endif
 
-#if BUILD_fft_conv2d_10_split_column
-// Few long columns, each cut into parts.
-ENTRY(fft_conv2d_10_split_column)(GEOMETRY_PARAMETER, __global const f32 *restrict down, __global const f32 *restrict filter_rows, __global f32 *restrict filters, __global ulong *workspace) {
-    LOAD_GEOMETRY
-#if GPU
-    const Geometry *g = &geometry;
-#else
-    // No store can change a copy, so its members can stay in registers.
-    const Geometry own = geometry, *g = &own;
-#endif
-    const ix parts = g->nest.phase < 1 ? g->nest.parts : 1;
-    // Every other launch starts at the end, which the one before has left in the cache.
-    const ix turn = g->nest.phase % 2 ? get_num_groups(0) - 1 - get_group_id(0) : get_group_id(0);
-    const ix group = turn / parts, part = turn % parts;
-#if GPU
-    __local ulong scratch[GROUP * VEC] __attribute__((aligned(32)));
-    const uint teams = GROUP / TEAM, item = get_local_id(0);
-    // Neighbours belong to different teams, and read neighbouring columns.
-    const int number = item % teams, member = item / teams, first = number, stride = teams;
-    const ix tile = group * (ix)teams + number;
-    const Team team = {member, TEAM, teams == 1 || tile < g->nest.count, scratch, first, stride, false};
-    const Point p = locate(&g->nest, min(tile, g->nest.count - 1));
-    fft_conv2d_10_column_at(g, down, filter_rows, filters, p, VEC, true, split_team(team, &g->nest, p, part, workspace));
-#else
-    const Team team = {0, 1, true};
-    Point p = locate(&g->nest, group);
-    for (const ix stop = min(p.at[0] + g->nest.run, g->nest.extent[0]); p.at[0] < stop; p.at[0] += VEC) {
-        const int live = min((ix)VEC, stop - p.at[0]);
-        fft_conv2d_10_column_at(g, down, filter_rows, filters, p, live, true, split_team(team, &g->nest, p, part, workspace));
-    }
-    END_STREAM();
-#endif
-}
-#endif
-
-#if BUILD_fft_conv2d_10_column
+#if BUILD_fft_conv2d_11_column
 // A team for each few columns, with vectors across them.
-ENTRY(fft_conv2d_10_column)(GEOMETRY_PARAMETER, __global const f32 *restrict down, __global const f32 *restrict filter_rows, __global f32 *restrict filters) {
+ENTRY(fft_conv2d_11_column)(GEOMETRY_PARAMETER, __global const f32 *restrict down, __global const f32 *restrict filter_rows, __global f32 *restrict filters) {
     LOAD_GEOMETRY
 #if GPU
     const Geometry *g = &geometry;
@@ -2844,13 +3018,13 @@ ENTRY(fft_conv2d_10_column)(GEOMETRY_PARAMETER, __global const f32 *restrict dow
     const ix tile = group * (ix)teams + number;
     const Team team = {member, TEAM, teams == 1 || tile < g->nest.count, scratch, first, stride, false};
     const Point p = locate(&g->nest, min(tile, g->nest.count - 1));
-    fft_conv2d_10_column_at(g, down, filter_rows, filters, p, VEC, true, team);
+    fft_conv2d_11_column_at(g, down, filter_rows, filters, p, VEC, true, team);
 #else
     const Team team = {0, 1, true};
     Point p = locate(&g->nest, group);
     for (const ix stop = min(p.at[0] + g->nest.run, g->nest.extent[0]); p.at[0] < stop; p.at[0] += VEC) {
         const int live = min((ix)VEC, stop - p.at[0]);
-        fft_conv2d_10_column_at(g, down, filter_rows, filters, p, live, true, team);
+        fft_conv2d_11_column_at(g, down, filter_rows, filters, p, live, true, team);
     }
     END_STREAM();
 #endif
@@ -2859,8 +3033,8 @@ ENTRY(fft_conv2d_10_column)(GEOMETRY_PARAMETER, __global const f32 *restrict dow
 
 #endif
 
-// ======== Stage 10: filters, by the general kernel ========
-#if BUILD_fft_conv2d_10_general
+// ======== Stage 11: filters, by the general kernel ========
+#if BUILD_fft_conv2d_11_general
 
 typedef struct __attribute__((aligned(8))) {
     Nest nest;
@@ -2870,8 +3044,8 @@ typedef struct __attribute__((aligned(8))) {
     ix two_times_KH, host, KH, down_per_step, down_per_step_2, filter_rows_per_step, filter_rows_per_step_2;
 } Geometry;
 
-#if BUILD_fft_conv2d_10_general
-INLINE void fft_conv2d_10_general_at(
+#if BUILD_fft_conv2d_11_general
+INLINE void fft_conv2d_11_general_at(
     const Geometry *g, __global const f32 *restrict down, __global const f32 *restrict filter_rows, __global f32 *restrict filters,
     const Point p
 ) {
@@ -2894,298 +3068,15 @@ INLINE void fft_conv2d_10_general_at(
 }
 #endif
 
-#if BUILD_fft_conv2d_10_general
+#if BUILD_fft_conv2d_11_general
 // Any strides, one element at a time.
-__kernel void fft_conv2d_10_general(const Geometry geometry, __global const f32 *restrict down, __global const f32 *restrict filter_rows, __global f32 *restrict filters) {
+__kernel void fft_conv2d_11_general(const Geometry geometry, __global const f32 *restrict down, __global const f32 *restrict filter_rows, __global f32 *restrict filters) {
     const Geometry *g = &geometry;
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
     for (const ix stop = min(p.at[0] + g->nest.run, g->nest.extent[0]); p.at[0] < stop;) {
-        fft_conv2d_10_general_at(g, down, filter_rows, filters, p);
-        p.at[0]++;
-    }
-}
-#endif
-
-#endif
-
-// ======== Stage 11: spectra, by the fast kernels ========
-#if BUILD_fft_conv2d_11_transpose || BUILD_fft_conv2d_11_map || BUILD_fft_conv2d_11_map_masked
-
-typedef struct __attribute__((aligned(8))) {
-    Nest nest;
-    Form spectra_at, part_at, source_at, fft_p_2_pair_at, fft_q_2_pair_at;
-    Reach fft_p_2_pair_reach, fft_q_2_pair_reach, spectra_reach;
-} Geometry;
-
-#if BUILD_fft_conv2d_11_transpose
-INLINE f32_v fft_conv2d_11_transpose_at(
-    const Geometry *g, __global const f32 *restrict fft_p_2_pair, __global const f32 *restrict fft_q_2_pair, __global f32 *restrict spectra,
-    const Point p, const int live, const bool interior
-) {
-    const ix_v part = AT_LANES(g->part_at);
-    const ix_v source = AT_LANES(g->source_at);
-    const f32_v fft_p_2_pair_read = READ(f32_v, fft_p_2_pair, AT(g->fft_p_2_pair_at), STEP_OF(g->fft_p_2_pair_at));
-    const f32_v fft_q_2_pair_read = READ(f32_v, fft_q_2_pair, AT(g->fft_q_2_pair_at), STEP_OF(g->fft_q_2_pair_at));
-    return MASK(ix_v, part == source) ? fft_p_2_pair_read : MASK(ix_v, source < part) ? fft_q_2_pair_read : -fft_q_2_pair_read;
-}
-#endif
-
-#if BUILD_fft_conv2d_11_transpose
-// Reads along one axis and writes along another, a square tile at a time.
-ENTRY(fft_conv2d_11_transpose)(GEOMETRY_PARAMETER, __global const f32 *restrict fft_p_2_pair, __global const f32 *restrict fft_q_2_pair, __global f32 *restrict spectra) {
-    LOAD_GEOMETRY
-#if GPU
-    const Geometry *g = &geometry;
-#else
-    // No store can change a copy, so its members can stay in registers.
-    const Geometry own = geometry, *g = &own;
-#endif
-    const Point corner = locate(&g->nest, get_group_id(0));
-    const int width = min(WOVEN ? g->nest.run : (ix)TILE, g->nest.extent[0] - corner.at[0]), height = min((ix)TILE, g->nest.extent[1] - corner.at[1]);
-    Point p = corner;
-#if GPU
-    // Short elements go through local memory as words, each from STACKED rows. The odd length spreads a row over the banks.
-    typedef union { WORD_OF(f32_v) all; SCALAR_OF(f32_v) row[STACKED]; } Stack;
-    __local WORD_OF(f32_v) tile[TILE][TILE / STACKED + 1];
-    const int along = get_local_id(0) % (TILE / VEC) * VEC, first = get_local_id(0) / (TILE / VEC);
-    BY_LANE(SCALAR_OF(f32_v)) values[TILE * TILE / VEC / GROUP];
-    // All reads go first, so that they are in flight together. One past the tile's edge repeats the last.
-    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int left = min(along, (width - 1) / VEC * VEC), live = LIVE_OF(width - left);
-        p.at[0] = corner.at[0] + left;
-        p.at[1] = corner.at[1] + min((first + round / STACKED * (GROUP * VEC / TILE)) * STACKED + round % STACKED, height - 1);
-        values[round].all = fft_conv2d_11_transpose_at(g, fft_p_2_pair, fft_q_2_pair, spectra, p, live, true);
-    }
-    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP / STACKED; round++) {
-        UNROLL for (int lane = 0; lane < VEC; lane++) {
-            Stack next = {0};
-            UNROLL for (int row = 0; row < STACKED; row++) next.row[row] = values[round * STACKED + row].lane[lane];
-            tile[along + lane][first + round * (GROUP * VEC / TILE)] = next.all;
-        }
-    }
-    barrier(CLK_LOCAL_MEM_FENCE);
-    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int column = first + round * (GROUP * VEC / TILE), live = LIVE_OF(height - along);
-        UNROLL for (int lane = 0; lane < VEC; lane++) {
-            const Stack next = {tile[column][along / STACKED + lane / STACKED]};
-            values[round].lane[lane] = next.row[lane % STACKED];
-        }
-        p.at[0] = corner.at[0] + column;
-        p.at[1] = corner.at[1] + along;
-        if (column < width && along < height) WRITE(f32_v, spectra, AT(g->spectra_at), g->spectra_at.step[1], values[round].all);
-    }
-#elif WOVEN
-    // The tile has WOVEN rows, and its columns lie end to end in the output.
-    for (int left = 0; left < width; left += VEC) {
-        BY_LANE(SCALAR_OF(f32_v)) block[WOVEN], next;
-        const int columns = min(width - left, VEC);
-        p.at[0] = corner.at[0] + left;
-        UNROLL for (int row = 0, live = columns; row < WOVEN; row++) {
-            p.at[1] = row;
-            block[row].all = fft_conv2d_11_transpose_at(g, fft_p_2_pair, fft_q_2_pair, spectra, p, live, true);
-        }
-        p.at[1] = 0;
-        UNROLL for (int row = 0; row < WOVEN; row++) {
-            const int first = row * VEC, live = min(columns * WOVEN - first, VEC);
-            UNROLL for (int lane = 0; lane < VEC; lane++) next.lane[lane] = block[(first + lane) % WOVEN].lane[(first + lane) / WOVEN];
-            if (live > 0) WRITE(f32_v, spectra, AT(g->spectra_at) + first, 1, next.all);
-        }
-    }
-    END_STREAM();
-#else
-    for (int left = 0; left < width; left += VEC) {
-        for (int top = 0; top < height; top += VEC) {
-            const int columns = min(width - left, VEC), rows = min(height - top, VEC);
-            f32_v block[VEC];
-            p.at[0] = corner.at[0] + left;
-            p.at[1] = corner.at[1] + top;
-            const ix at = AT(g->spectra_at);
-            if (columns == VEC && rows == VEC) {
-                const int live = VEC;
-                for (int row = 0; row < VEC; row++, p.at[1]++) block[row] = fft_conv2d_11_transpose_at(g, fft_p_2_pair, fft_q_2_pair, spectra, p, live, true);
-                TRANSPOSE(f32_v, block);
-                UNROLL for (int column = 0; column < VEC; column++) WRITE(f32_v, spectra, at + column * STEP_OF(g->spectra_at), g->spectra_at.step[1], block[column]);
-            } else {
-                for (int row = 0, live = columns; row < VEC; row++, p.at[1]++) block[row] = row < rows ? fft_conv2d_11_transpose_at(g, fft_p_2_pair, fft_q_2_pair, spectra, p, live, true) : FILLER((f32_v)0);
-                TRANSPOSE(f32_v, block);
-                for (int column = 0, live = rows; column < columns; column++) WRITE(f32_v, spectra, at + column * STEP_OF(g->spectra_at), g->spectra_at.step[1], block[column]);
-            }
-        }
-    }
-    END_STREAM();
-#endif
-}
-#endif
-
-#if BUILD_fft_conv2d_11_map
-INLINE void fft_conv2d_11_map_at(
-    const Geometry *g, __global const f32 *restrict fft_p_2_pair, __global const f32 *restrict fft_q_2_pair, __global f32 *restrict spectra,
-    Point p, const int live, const bool interior, const ix vectors_
-) {
-    const ix part = AT(g->part_at);
-    const ix source = AT(g->source_at);
-    const ix first_ = p.at[0];
-    EACH_LAYER EACH_IN_RUN(first_, vectors_) {
-        const f32_v fft_p_2_pair_read = READ(f32_v, fft_p_2_pair, AT(g->fft_p_2_pair_at), STEP_OF(g->fft_p_2_pair_at));
-        const f32_v fft_q_2_pair_read = READ(f32_v, fft_q_2_pair, AT(g->fft_q_2_pair_at), STEP_OF(g->fft_q_2_pair_at));
-        WRITE(f32_v, spectra, AT(g->spectra_at), STEP_OF(g->spectra_at), part == source ? fft_p_2_pair_read : source < part ? fft_q_2_pair_read : -fft_q_2_pair_read);
-    }
-}
-#endif
-
-#if BUILD_fft_conv2d_11_map
-// Vectors along one axis, whose lanes share their subscripts.
-ENTRY(fft_conv2d_11_map)(GEOMETRY_PARAMETER, __global const f32 *restrict fft_p_2_pair, __global const f32 *restrict fft_q_2_pair, __global f32 *restrict spectra) {
-    LOAD_GEOMETRY
-#if GPU
-    const Geometry *g = &geometry;
-#else
-    // No store can change a copy, so its members can stay in registers.
-    const Geometry own = geometry, *g = &own;
-#endif
-    const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
-    if (tile >= g->nest.count) return;
-    Point p = locate(&g->nest, tile);
-    p.at[3] *= LAYER_COUNT;
-#if GPU
-    // A work-item has one vector in each layer.
-    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
-    if (left == VEC) {
-        const int live = VEC;
-        fft_conv2d_11_map_at(g, fft_p_2_pair, fft_q_2_pair, spectra, p, live, true, 1);
-    } else {
-        const int live = left;
-        fft_conv2d_11_map_at(g, fft_p_2_pair, fft_q_2_pair, spectra, p, live, true, 1);
-    }
-#else
-    // A work-item has a tile of vectors.
-    const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
-    const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    for (ix row = 0; row < rows; row++, p.at[1]++) {
-        for (p.at[0] = start; p.at[0] < stop;) {
-            // The last vector steps back to be a whole one, and writes some elements again.
-            if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = stop - p.at[0];
-            if (whole >= VEC) {
-                const int live = VEC;
-                fft_conv2d_11_map_at(g, fft_p_2_pair, fft_q_2_pair, spectra, p, live, true, whole / VEC);
-                p.at[0] += whole / VEC * VEC;
-            } else {
-                const int live = min((ix)VEC, stop - p.at[0]);
-                fft_conv2d_11_map_at(g, fft_p_2_pair, fft_q_2_pair, spectra, p, live, true, 1);
-                p.at[0] += VEC;
-            }
-        }
-    }
-    END_STREAM();
-#endif
-}
-#endif
-
-#if BUILD_fft_conv2d_11_map_masked
-INLINE void fft_conv2d_11_map_masked_at(
-    const Geometry *g, __global const f32 *restrict fft_p_2_pair, __global const f32 *restrict fft_q_2_pair, __global f32 *restrict spectra,
-    Point p, const int live, const bool interior
-) {
-    const ix_v part = AT_LANES(g->part_at);
-    const ix_v source = AT_LANES(g->source_at);
-    EACH_LAYER {
-        const f32_v fft_p_2_pair_read = READ(f32_v, fft_p_2_pair, AT(g->fft_p_2_pair_at), STEP_OF(g->fft_p_2_pair_at));
-        const f32_v fft_q_2_pair_read = READ(f32_v, fft_q_2_pair, AT(g->fft_q_2_pair_at), STEP_OF(g->fft_q_2_pair_at));
-        WRITE(f32_v, spectra, AT(g->spectra_at), STEP_OF(g->spectra_at), MASK(ix_v, part == source) ? fft_p_2_pair_read : MASK(ix_v, source < part) ? fft_q_2_pair_read : -fft_q_2_pair_read);
-    }
-}
-#endif
-
-#if BUILD_fft_conv2d_11_map_masked
-// Vectors along one axis.
-ENTRY(fft_conv2d_11_map_masked)(GEOMETRY_PARAMETER, __global const f32 *restrict fft_p_2_pair, __global const f32 *restrict fft_q_2_pair, __global f32 *restrict spectra) {
-    LOAD_GEOMETRY
-#if GPU
-    const Geometry *g = &geometry;
-#else
-    // No store can change a copy, so its members can stay in registers.
-    const Geometry own = geometry, *g = &own;
-#endif
-    const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
-    if (tile >= g->nest.count) return;
-    Point p = locate(&g->nest, tile);
-    p.at[3] *= LAYER_COUNT;
-#if GPU
-    // A work-item has one vector in each layer.
-    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
-    if (left == VEC) {
-        const int live = VEC;
-        fft_conv2d_11_map_masked_at(g, fft_p_2_pair, fft_q_2_pair, spectra, p, live, true);
-    } else {
-        const int live = left;
-        fft_conv2d_11_map_masked_at(g, fft_p_2_pair, fft_q_2_pair, spectra, p, live, true);
-    }
-#else
-    // A work-item has a tile of vectors.
-    const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
-    const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    for (ix row = 0; row < rows; row++, p.at[1]++) {
-        for (p.at[0] = start; p.at[0] < stop;) {
-            // The last vector steps back to be a whole one, and writes some elements again.
-            if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = stop - p.at[0];
-            if (whole >= VEC) {
-                const int live = VEC;
-                for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) fft_conv2d_11_map_masked_at(g, fft_p_2_pair, fft_q_2_pair, spectra, p, live, true);
-            } else {
-                const int live = min((ix)VEC, stop - p.at[0]);
-                fft_conv2d_11_map_masked_at(g, fft_p_2_pair, fft_q_2_pair, spectra, p, live, true);
-                p.at[0] += VEC;
-            }
-        }
-    }
-    END_STREAM();
-#endif
-}
-#endif
-
-#endif
-
-// ======== Stage 11: spectra, by the general kernel ========
-#if BUILD_fft_conv2d_11_general
-
-typedef struct __attribute__((aligned(8))) {
-    Nest nest;
-    Form spectra_at, part_at, source_at, fft_p_2_pair_at, fft_q_2_pair_at;
-    Reach fft_p_2_pair_reach, fft_q_2_pair_reach, spectra_reach;
-} Geometry;
-
-#if BUILD_fft_conv2d_11_general
-INLINE void fft_conv2d_11_general_at(
-    const Geometry *g, __global const f32 *restrict fft_p_2_pair, __global const f32 *restrict fft_q_2_pair, __global f32 *restrict spectra,
-    const Point p
-) {
-    const ix part = AT(g->part_at);
-    const ix source = AT(g->source_at);
-    f32 chosen;
-    if (part == source) {
-        const f32 fft_p_2_pair_read = ELEMENT(f32, fft_p_2_pair, AT(g->fft_p_2_pair_at));
-        chosen = fft_p_2_pair_read;
-    } else {
-        const f32 fft_q_2_pair_read = ELEMENT(f32, fft_q_2_pair, AT(g->fft_q_2_pair_at));
-        chosen = source < part ? fft_q_2_pair_read : -fft_q_2_pair_read;
-    }
-    SET(f32, spectra, AT(g->spectra_at), chosen);
-}
-#endif
-
-#if BUILD_fft_conv2d_11_general
-// Any strides, one element at a time.
-__kernel void fft_conv2d_11_general(const Geometry geometry, __global const f32 *restrict fft_p_2_pair, __global const f32 *restrict fft_q_2_pair, __global f32 *restrict spectra) {
-    const Geometry *g = &geometry;
-    const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
-    if (tile >= g->nest.count) return;
-    Point p = locate(&g->nest, tile);
-    for (const ix stop = min(p.at[0] + g->nest.run, g->nest.extent[0]); p.at[0] < stop;) {
-        fft_conv2d_11_general_at(g, fft_p_2_pair, fft_q_2_pair, spectra, p);
+        fft_conv2d_11_general_at(g, down, filter_rows, filters, p);
         p.at[0]++;
     }
 }
@@ -3264,13 +3155,7 @@ INLINE void load_own(Sum *to, __local const Sum *line, int place, const int plac
     }
 }
 
-// Where PoCL inlines this between barriers, it can give all work-items the last one's address.
-#if defined(__x86_64__) || defined(__aarch64__)
-static __attribute__((noinline))
-#else
-INLINE
-#endif
-void fft_conv2d_12_contraction_at_sum(const Geometry *g, __global const f32 *restrict spectra_, __global const f32 *restrict filters_, __global f32 *restrict mixed_, ix column, ix row, ix batch, Sum total) {
+INLINE void fft_conv2d_12_contraction_at_sum(const Geometry *g, __global const f32 *restrict spectra_, __global const f32 *restrict filters_, __global f32 *restrict mixed_, ix column, ix row, ix batch, Sum total) {
     if (row >= g->nest.rows || column >= g->nest.columns) return;
     const Point p = unravel_axes(g->nest.axes, column, row, batch);
     fft_conv2d_12_contraction_at(g, spectra_, filters_, mixed_, p, 1, true, AS(f32, total));
@@ -3556,7 +3441,7 @@ ENTRY(fft_conv2d_12_contraction)(GEOMETRY_PARAMETER, __global const f32 *restric
 #endif
 
 // ======== Stage 12: mixed, by the fast kernels ========
-#if BUILD_fft_conv2d_12_split_row || BUILD_fft_conv2d_12_row || BUILD_fft_conv2d_12_split_column || BUILD_fft_conv2d_12_column
+#if BUILD_fft_conv2d_12_row || BUILD_fft_conv2d_12_column
 
 typedef struct __attribute__((aligned(8))) {
     Nest nest;
@@ -3565,7 +3450,7 @@ typedef struct __attribute__((aligned(8))) {
     ix C, spectra_per_s, spectra_per_c, filters_per_s, filters_per_c;
 } Geometry;
 
-#if BUILD_fft_conv2d_12_split_row || BUILD_fft_conv2d_12_row
+#if BUILD_fft_conv2d_12_row
 #define HELD_READS (GPU && HELD)
 INLINE void fft_conv2d_12_row_at(
     const Geometry *g, __global const f32 *restrict spectra, __global const f32 *restrict filters, __global f32 *restrict mixed,
@@ -3589,41 +3474,6 @@ INLINE void fft_conv2d_12_row_at(
     f32 sum_of = ACROSS_LANES(RUNNING(f32_v), ADD, TOTAL(RUNNING(f32_v), sum_of_so_far));
     COMBINE(f32, ADD, sum_of, 0, 0);
     if (RUNS(1) && LEADS) SET(f32, mixed, AT(g->mixed_at), sum_of);
-}
-#endif
-
-#if BUILD_fft_conv2d_12_split_row
-// Few long rows, each cut into parts.
-ENTRY(fft_conv2d_12_split_row)(GEOMETRY_PARAMETER, __global const f32 *restrict spectra, __global const f32 *restrict filters, __global f32 *restrict mixed, __global ulong *workspace) {
-    LOAD_GEOMETRY
-#if GPU
-    const Geometry *g = &geometry;
-#else
-    // No store can change a copy, so its members can stay in registers.
-    const Geometry own = geometry, *g = &own;
-#endif
-    const ix parts = g->nest.phase < 1 ? g->nest.parts : 1;
-    // Every other launch starts at the end, which the one before has left in the cache.
-    const ix turn = g->nest.phase % 2 ? get_num_groups(0) - 1 - get_group_id(0) : get_group_id(0);
-    const ix group = turn / parts, part = turn % parts;
-#if GPU
-    __local ulong scratch[GROUP * 1] __attribute__((aligned(32)));
-    const uint teams = GROUP / TEAM, item = get_local_id(0);
-    // A team's members are neighbours, as the elements of its row are.
-    const int member = item % TEAM, number = item / TEAM, first = item - member, stride = 1;
-    const ix tile = group * (ix)teams + number;
-    const Team team = {member, TEAM, teams == 1 || tile < g->nest.count, scratch, first, stride, true};
-    const Point p = locate(&g->nest, min(tile, g->nest.count - 1));
-    fft_conv2d_12_row_at(g, spectra, filters, mixed, p, VEC, true, split_team(team, &g->nest, p, part, workspace));
-#else
-    const Team team = {0, 1, true};
-    Point p = locate(&g->nest, group);
-    for (const ix stop = min(p.at[0] + g->nest.run, g->nest.extent[0]); p.at[0] < stop; p.at[0] += 1) {
-        const int live = VEC;
-        fft_conv2d_12_row_at(g, spectra, filters, mixed, p, live, true, split_team(team, &g->nest, p, part, workspace));
-    }
-    END_STREAM();
-#endif
 }
 #endif
 
@@ -3659,7 +3509,7 @@ ENTRY(fft_conv2d_12_row)(GEOMETRY_PARAMETER, __global const f32 *restrict spectr
 }
 #endif
 
-#if BUILD_fft_conv2d_12_split_column || BUILD_fft_conv2d_12_column
+#if BUILD_fft_conv2d_12_column
 #define HELD_READS HELD
 INLINE void fft_conv2d_12_column_at(
     const Geometry *g, __global const f32 *restrict spectra, __global const f32 *restrict filters, __global f32 *restrict mixed,
@@ -3682,41 +3532,6 @@ INLINE void fft_conv2d_12_column_at(
     f32_v sum_of = TOTAL(f32_v, sum_of_so_far);
     COMBINE(f32_v, ADD, sum_of, 0, 0);
     if (RUNS(1) && LEADS) WRITE(f32_v, mixed, AT(g->mixed_at), STEP_OF(g->mixed_at), sum_of);
-}
-#endif
-
-#if BUILD_fft_conv2d_12_split_column
-// Few long columns, each cut into parts.
-ENTRY(fft_conv2d_12_split_column)(GEOMETRY_PARAMETER, __global const f32 *restrict spectra, __global const f32 *restrict filters, __global f32 *restrict mixed, __global ulong *workspace) {
-    LOAD_GEOMETRY
-#if GPU
-    const Geometry *g = &geometry;
-#else
-    // No store can change a copy, so its members can stay in registers.
-    const Geometry own = geometry, *g = &own;
-#endif
-    const ix parts = g->nest.phase < 1 ? g->nest.parts : 1;
-    // Every other launch starts at the end, which the one before has left in the cache.
-    const ix turn = g->nest.phase % 2 ? get_num_groups(0) - 1 - get_group_id(0) : get_group_id(0);
-    const ix group = turn / parts, part = turn % parts;
-#if GPU
-    __local ulong scratch[GROUP * VEC] __attribute__((aligned(32)));
-    const uint teams = GROUP / TEAM, item = get_local_id(0);
-    // Neighbours belong to different teams, and read neighbouring columns.
-    const int number = item % teams, member = item / teams, first = number, stride = teams;
-    const ix tile = group * (ix)teams + number;
-    const Team team = {member, TEAM, teams == 1 || tile < g->nest.count, scratch, first, stride, false};
-    const Point p = locate(&g->nest, min(tile, g->nest.count - 1));
-    fft_conv2d_12_column_at(g, spectra, filters, mixed, p, VEC, true, split_team(team, &g->nest, p, part, workspace));
-#else
-    const Team team = {0, 1, true};
-    Point p = locate(&g->nest, group);
-    for (const ix stop = min(p.at[0] + g->nest.run, g->nest.extent[0]); p.at[0] < stop; p.at[0] += VEC) {
-        const int live = min((ix)VEC, stop - p.at[0]);
-        fft_conv2d_12_column_at(g, spectra, filters, mixed, p, live, true, split_team(team, &g->nest, p, part, workspace));
-    }
-    END_STREAM();
-#endif
 }
 #endif
 
@@ -3802,28 +3617,38 @@ __kernel void fft_conv2d_12_general(const Geometry geometry, __global const f32 
 #endif
 
 // ======== Stage 13: fft_p_3_pair, fft_q_3_pair, by the fast kernels ========
-#if BUILD_fft_conv2d_13_map
+#if BUILD_fft_conv2d_13_map || BUILD_fft_conv2d_13_map_masked
 
 typedef struct __attribute__((aligned(8))) {
     Nest nest;
-    Form fft_p_3_pair_at, mixed_at, fft_q_3_pair_at, mixed_at_2;
+    Form fft_p_3_pair_at, b0_at, mixed_at, fft_q_3_pair_at, mixed_at_2;
     Reach mixed_reach, fft_p_3_pair_reach, fft_q_3_pair_reach;
+    Divisor by_Band;
+    ix Bands, host, Band, mixed_per_step, mixed_per_step_2;
 } Geometry;
 
 #if BUILD_fft_conv2d_13_map
 INLINE void fft_conv2d_13_map_at(
     const Geometry *g, __global const f32 *restrict mixed, __global f32 *restrict fft_p_3_pair, __global f32 *restrict fft_q_3_pair,
-    const Point p, const int live, const bool interior
+    Point p, const int live, const bool interior, const ix vectors_
 ) {
-    const f32_v mixed_read = READ(f32_v, mixed, AT(g->mixed_at), STEP_OF(g->mixed_at));
-    const f32_v mixed_read_2 = READ(f32_v, mixed, AT(g->mixed_at_2), STEP_OF(g->mixed_at_2));
-    WRITE(f32_v, fft_p_3_pair, AT(g->fft_p_3_pair_at), STEP_OF(g->fft_p_3_pair_at), mixed_read);
-    WRITE(f32_v, fft_q_3_pair, AT(g->fft_q_3_pair_at), STEP_OF(g->fft_q_3_pair_at), mixed_read_2);
+    const ix b0 = AT(g->b0_at);
+    const ix value = QUOTIENT(ix, b0, g->by_Band);
+    const truth test = value < g->Bands;
+    const ix chosen = g->host != 0 ? 0 : b0 - value * g->Band;
+    const truth test_2 = 0 <= value && test && (0 <= chosen && chosen < g->Band);
+    const ix first_ = p.at[0];
+    EACH_LAYER EACH_IN_RUN(first_, vectors_) {
+        const f32_v mixed_read = READ_WHEN(f32_v, mixed, AT(g->mixed_at) + value * g->mixed_per_step + chosen * g->mixed_per_step_2, STEP_OF(g->mixed_at), test_2);
+        const f32_v mixed_read_2 = READ_WHEN(f32_v, mixed, AT(g->mixed_at_2) + value * g->mixed_per_step + chosen * g->mixed_per_step_2, STEP_OF(g->mixed_at_2), test_2);
+        WRITE(f32_v, fft_p_3_pair, AT(g->fft_p_3_pair_at), STEP_OF(g->fft_p_3_pair_at), test ? mixed_read : SPLAT(f32_v, 0.0f));
+        WRITE(f32_v, fft_q_3_pair, AT(g->fft_q_3_pair_at), STEP_OF(g->fft_q_3_pair_at), test ? mixed_read_2 : SPLAT(f32_v, 0.0f));
+    }
 }
 #endif
 
 #if BUILD_fft_conv2d_13_map
-// Vectors along one axis.
+// Vectors along one axis, whose lanes share their subscripts.
 ENTRY(fft_conv2d_13_map)(GEOMETRY_PARAMETER, __global const f32 *restrict mixed, __global f32 *restrict fft_p_3_pair, __global f32 *restrict fft_q_3_pair) {
     LOAD_GEOMETRY
 #if GPU
@@ -3835,15 +3660,16 @@ ENTRY(fft_conv2d_13_map)(GEOMETRY_PARAMETER, __global const f32 *restrict mixed,
     const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
     if (tile >= g->nest.count) return;
     Point p = locate(&g->nest, tile);
+    p.at[3] *= LAYER_COUNT;
 #if GPU
     // A work-item has one vector in each layer.
     const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
     if (left == VEC) {
         const int live = VEC;
-        fft_conv2d_13_map_at(g, mixed, fft_p_3_pair, fft_q_3_pair, p, live, true);
+        fft_conv2d_13_map_at(g, mixed, fft_p_3_pair, fft_q_3_pair, p, live, true, 1);
     } else {
         const int live = left;
-        fft_conv2d_13_map_at(g, mixed, fft_p_3_pair, fft_q_3_pair, p, live, true);
+        fft_conv2d_13_map_at(g, mixed, fft_p_3_pair, fft_q_3_pair, p, live, true, 1);
     }
 #else
     // A work-item has a tile of vectors.
@@ -3856,10 +3682,90 @@ ENTRY(fft_conv2d_13_map)(GEOMETRY_PARAMETER, __global const f32 *restrict mixed,
             const ix whole = stop - p.at[0];
             if (whole >= VEC) {
                 const int live = VEC;
-                for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) fft_conv2d_13_map_at(g, mixed, fft_p_3_pair, fft_q_3_pair, p, live, true);
+                fft_conv2d_13_map_at(g, mixed, fft_p_3_pair, fft_q_3_pair, p, live, true, whole / VEC);
+                p.at[0] += whole / VEC * VEC;
             } else {
                 const int live = min((ix)VEC, stop - p.at[0]);
-                fft_conv2d_13_map_at(g, mixed, fft_p_3_pair, fft_q_3_pair, p, live, true);
+                fft_conv2d_13_map_at(g, mixed, fft_p_3_pair, fft_q_3_pair, p, live, true, 1);
+                p.at[0] += VEC;
+            }
+        }
+    }
+    END_STREAM();
+#endif
+}
+#endif
+
+#if BUILD_fft_conv2d_13_map_masked
+INLINE void fft_conv2d_13_map_masked_at(
+    const Geometry *g, __global const f32 *restrict mixed, __global f32 *restrict fft_p_3_pair, __global f32 *restrict fft_q_3_pair,
+    Point p, const int live, const bool interior
+) {
+    const ix_v b0 = AT_LANES(g->b0_at);
+    const ix_v value = QUOTIENT(ix_v, b0, g->by_Band);
+    const truth_v test = MASK(ix_v, value < g->Bands);
+    const ix_v chosen = g->host != 0 ? SPLAT(ix_v, 0) : b0 - value * g->Band;
+    const truth_v test_2 = (MASK(ix_v, 0 <= value) & test) & (MASK(ix_v, 0 <= chosen) & MASK(ix_v, chosen < g->Band));
+    EACH_LAYER {
+        const truth_v test_3 = test;
+        f32_v chosen_2 = FILLER(SPLAT(f32_v, 0.0f));
+        if (ANY(test_3)) {
+            const f32_v mixed_read = GATHER(f32_v, mixed, AT_LANES(g->mixed_at) + value * g->mixed_per_step + chosen * g->mixed_per_step_2, test_2);
+            chosen_2 = mixed_read;
+        }
+        if (ANY(!test_3)) chosen_2 = test_3 ? chosen_2 : SPLAT(f32_v, 0.0f);
+        const truth_v test_4 = test;
+        f32_v chosen_3 = FILLER(SPLAT(f32_v, 0.0f));
+        if (ANY(test_4)) {
+            const f32_v mixed_read_2 = GATHER(f32_v, mixed, AT_LANES(g->mixed_at_2) + value * g->mixed_per_step + chosen * g->mixed_per_step_2, test_2);
+            chosen_3 = mixed_read_2;
+        }
+        if (ANY(!test_4)) chosen_3 = test_4 ? chosen_3 : SPLAT(f32_v, 0.0f);
+        WRITE(f32_v, fft_p_3_pair, AT(g->fft_p_3_pair_at), STEP_OF(g->fft_p_3_pair_at), chosen_2);
+        WRITE(f32_v, fft_q_3_pair, AT(g->fft_q_3_pair_at), STEP_OF(g->fft_q_3_pair_at), chosen_3);
+    }
+}
+#endif
+
+#if BUILD_fft_conv2d_13_map_masked
+// Vectors along one axis.
+ENTRY(fft_conv2d_13_map_masked)(GEOMETRY_PARAMETER, __global const f32 *restrict mixed, __global f32 *restrict fft_p_3_pair, __global f32 *restrict fft_q_3_pair) {
+    LOAD_GEOMETRY
+#if GPU
+    const Geometry *g = &geometry;
+#else
+    // No store can change a copy, so its members can stay in registers.
+    const Geometry own = geometry, *g = &own;
+#endif
+    const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
+    if (tile >= g->nest.count) return;
+    Point p = locate(&g->nest, tile);
+    p.at[3] *= LAYER_COUNT;
+#if GPU
+    // A work-item has one vector in each layer.
+    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
+    if (left == VEC) {
+        const int live = VEC;
+        fft_conv2d_13_map_masked_at(g, mixed, fft_p_3_pair, fft_q_3_pair, p, live, true);
+    } else {
+        const int live = left;
+        fft_conv2d_13_map_masked_at(g, mixed, fft_p_3_pair, fft_q_3_pair, p, live, true);
+    }
+#else
+    // A work-item has a tile of vectors.
+    const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
+    const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
+    for (ix row = 0; row < rows; row++, p.at[1]++) {
+        for (p.at[0] = start; p.at[0] < stop;) {
+            // The last vector steps back to be a whole one, and writes some elements again.
+            if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
+            const ix whole = stop - p.at[0];
+            if (whole >= VEC) {
+                const int live = VEC;
+                for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) fft_conv2d_13_map_masked_at(g, mixed, fft_p_3_pair, fft_q_3_pair, p, live, true);
+            } else {
+                const int live = min((ix)VEC, stop - p.at[0]);
+                fft_conv2d_13_map_masked_at(g, mixed, fft_p_3_pair, fft_q_3_pair, p, live, true);
                 p.at[0] += VEC;
             }
         }
@@ -3876,8 +3782,10 @@ ENTRY(fft_conv2d_13_map)(GEOMETRY_PARAMETER, __global const f32 *restrict mixed,
 
 typedef struct __attribute__((aligned(8))) {
     Nest nest;
-    Form fft_p_3_pair_at, mixed_at, fft_q_3_pair_at, mixed_at_2;
+    Form fft_p_3_pair_at, b0_at, mixed_at, fft_q_3_pair_at, mixed_at_2;
     Reach mixed_reach, fft_p_3_pair_reach, fft_q_3_pair_reach;
+    Divisor by_Band;
+    ix Bands, host, Band, mixed_per_step, mixed_per_step_2;
 } Geometry;
 
 #if BUILD_fft_conv2d_13_general
@@ -3885,10 +3793,27 @@ INLINE void fft_conv2d_13_general_at(
     const Geometry *g, __global const f32 *restrict mixed, __global f32 *restrict fft_p_3_pair, __global f32 *restrict fft_q_3_pair,
     const Point p
 ) {
-    const f32 mixed_read = ELEMENT(f32, mixed, AT(g->mixed_at));
-    const f32 mixed_read_2 = ELEMENT(f32, mixed, AT(g->mixed_at_2));
-    SET(f32, fft_p_3_pair, AT(g->fft_p_3_pair_at), mixed_read);
-    SET(f32, fft_q_3_pair, AT(g->fft_q_3_pair_at), mixed_read_2);
+    const ix b0 = AT(g->b0_at);
+    const ix value = QUOTIENT(ix, b0, g->by_Band);
+    const truth test = value < g->Bands;
+    const ix chosen = g->host != 0 ? 0 : b0 - value * g->Band;
+    const truth test_2 = 0 <= value && test && (0 <= chosen && chosen < g->Band);
+    f32 chosen_2;
+    if (test) {
+        const f32 mixed_read = test_2 ? ELEMENT(f32, mixed, AT(g->mixed_at) + value * g->mixed_per_step + chosen * g->mixed_per_step_2) : FILLER(0.0f);
+        chosen_2 = mixed_read;
+    } else {
+        chosen_2 = 0.0f;
+    }
+    f32 chosen_3;
+    if (test) {
+        const f32 mixed_read_2 = test_2 ? ELEMENT(f32, mixed, AT(g->mixed_at_2) + value * g->mixed_per_step + chosen * g->mixed_per_step_2) : FILLER(0.0f);
+        chosen_3 = mixed_read_2;
+    } else {
+        chosen_3 = 0.0f;
+    }
+    SET(f32, fft_p_3_pair, AT(g->fft_p_3_pair_at), chosen_2);
+    SET(f32, fft_q_3_pair, AT(g->fft_q_3_pair_at), chosen_3);
 }
 #endif
 

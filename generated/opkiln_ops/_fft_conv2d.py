@@ -84,6 +84,8 @@ def plan(call: Call) -> None:
     fft_Rounds_2 = fft_Passes_6 + fft_Passes_7 + fft_Passes_8 + fft_Passes_9 + fft_Passes_10
     if planning.reduce("prod", "int", (4 if t_ < fft_Passes_6 else 2 if t_ < fft_Passes_6 + fft_Passes_7 else 3 if t_ < fft_Passes_6 + fft_Passes_7 + fft_Passes_8 else 5 if t_ < fft_Passes_6 + fft_Passes_7 + fft_Passes_8 + fft_Passes_9 else 7 for t_ in range(fft_Rounds_2))) != FH:
         call.refuse("fft: the length may have no prime factors but 2, 3, 5 and 7")
+    Band = min(max(planning.floordiv(2 * Half * N * (C + O_), max(C * O_, 1)), 4), Half)
+    Bands = -planning.floordiv(-Half, Band)
     twos_3 = sum(1 for e________ in range(40) if planning.mod(FH, planning.compute("pow", "int", 2, 1 + e________)) == 0)
     fft_Passes_11 = twos_3 // 2
     fft_Passes_12 = twos_3 % 2
@@ -110,6 +112,8 @@ def plan(call: Call) -> None:
         call.refuse(planning.say("fft: Passes would be {}, but a size cannot be negative", (fft_Passes, fft_Passes_2, fft_Passes_3, fft_Passes_4, fft_Passes_5)))
     if not (fft_Passes_6 >= 0 and fft_Passes_8 >= 0 and fft_Passes_9 >= 0 and fft_Passes_10 >= 0):
         call.refuse(planning.say("fft: Passes would be {}, but a size cannot be negative", (fft_Passes_6, fft_Passes_7, fft_Passes_8, fft_Passes_9, fft_Passes_10)))
+    if Bands < 0:
+        call.refuse(planning.say("Bands would be {}, but a size cannot be negative", Bands))
     if not (fft_Passes_11 >= 0 and fft_Passes_13 >= 0 and fft_Passes_14 >= 0 and fft_Passes_15 >= 0):
         call.refuse(planning.say("fft: Passes would be {}, but a size cannot be negative", (fft_Passes_11, fft_Passes_12, fft_Passes_13, fft_Passes_14, fft_Passes_15)))
     if not (fft_Passes_16 >= 0 and fft_Passes_18 >= 0 and fft_Passes_19 >= 0 and fft_Passes_20 >= 0):
@@ -119,31 +123,15 @@ def plan(call: Call) -> None:
     if target is None:
         return
     form_name = "gpu" if target.gpu else "cpu"
-    part = 2 * KH * Half * C * O_
-    few_rows = KW >= 32768 and part < 2 * target.compute_units and not (KW <= 442368 and (not target.gpu or part >= 16384) and planning.at(planning.span((2 * Half * KW, O_ * C * KH * KW)), 1) <= planning.floordiv(part * KW, 12 if target.gpu else 4))
-    part_2 = O_ * C * KH * KW
-    part_3 = not (KW <= 442368 and (not target.gpu or part >= 16384) and planning.at(planning.span((2 * Half * KW, part_2)), 1) <= planning.floordiv(part * KW, 12 if target.gpu else 4))
-    few_columns = few_rows or (KW >= 1024 and (abs(planning.at(planning.row_major((2, Half, KW)), 2)) > 1 or abs(planning.at(planning.row_major((O_, C, KH, KW)), 3)) > 1) and part_3 and (part * KW >= 262144 and part < 256 * target.compute_units if target.gpu else part >= 1024 and min(min(KW // 32, 64), planning.floordiv(2 * Half * KW * 4 + part_2 * 4, max(part * 8, 1))) >= 3))
-    most_parts = max(min(min(KW // 32, 64), planning.floordiv(2 * Half * KW * 4 + part_2 * 4, max(part * 8, 1))) if not target.gpu and part >= 1024 else min(min(planning.floordiv(KW, 256 if target.gpu else 8192), planning.ceildiv(target.compute_units * (512 if target.gpu else 4), max(part, 1))), 1024), 3) if call.wants(f"fft_conv2d_9_split_row_{form_name}", few_rows) or call.wants(f"fft_conv2d_9_split_column_{form_name}", few_columns) else 0
-    part_4 = 2 * FH * Half * C * O_
-    few_rows_2 = 2 * KH >= 32768 and part_4 < 2 * target.compute_units and not (2 * KH <= 442368 and (not target.gpu or part_4 >= 16384) and planning.at(planning.span((2 * FH * 2 * KH, part)), 1) <= planning.floordiv(part_4 * (2 * KH), 12 if target.gpu else 4))
-    part_5 = 2 * FH * 2 * KH
-    part_6 = not (2 * KH <= 442368 and (not target.gpu or part_4 >= 16384) and planning.at(planning.span((part_5, part)), 1) <= planning.floordiv(part_4 * (2 * KH), 12 if target.gpu else 4))
-    few_columns_2 = few_rows_2 or (2 * KH >= 1024 and (abs(planning.flat_step((2, KH), planning.row_major((2, FH, 2, KH))[2:4])) > 1 or abs(planning.flat_step((2, KH), planning.row_major((2, KH, Half, C, O_))[:2])) > 1) and part_6 and (part_4 * (2 * KH) >= 262144 and part_4 < 256 * target.compute_units if target.gpu else part_4 >= 1024 and min(min(2 * KH // 32, 64), planning.floordiv(part_5 * 4 + part * 4, max(part_4 * 8, 1))) >= 3))
-    most_parts_2 = max(min(min(2 * KH // 32, 64), planning.floordiv(part_5 * 4 + part * 4, max(part_4 * 8, 1))) if not target.gpu and part_4 >= 1024 else min(min(planning.floordiv(2 * KH, 256 if target.gpu else 8192), planning.ceildiv(target.compute_units * (512 if target.gpu else 4), max(part_4, 1))), 1024), 3) if call.wants(f"fft_conv2d_10_split_row_{form_name}", few_rows_2) or call.wants(f"fft_conv2d_10_split_column_{form_name}", few_columns_2) else 0
-    part_7 = FH * Half * N * 2
-    few_rows_3 = C >= 32768 and part_7 * O_ < 2 * target.compute_units and not (C <= 442368 and (not target.gpu or part_7 * O_ >= 16384) and planning.at(planning.span((part_7 * 2 * C, part_4)), 1) <= planning.floordiv(part_7 * O_ * C, 12 if target.gpu else 4))
-    part_8 = not (C <= 442368 and (not target.gpu or part_7 * O_ >= 16384) and planning.at(planning.span((part_7 * 2 * C, part_4)), 1) <= planning.floordiv(part_7 * O_ * C, 12 if target.gpu else 4))
-    few_columns_3 = few_rows_3 or (C >= 1024 and (abs(planning.at(planning.row_major((FH, Half, N, 2, 2, C)), 5)) > 1 or abs(planning.at(planning.row_major((2, FH, Half, C, O_)), 3)) > 1) and part_8 and (part_7 * O_ * C >= 262144 and part_7 * O_ < 256 * target.compute_units if target.gpu else part_7 * O_ >= 1024 and min(min(C // 32, 64), planning.floordiv(part_7 * 2 * C * 4 + part_4 * 4, max(part_7 * O_ * 8, 1))) >= 3))
-    most_parts_3 = max(min(min(C // 32, 64), planning.floordiv(part_7 * 2 * C * 4 + part_4 * 4, max(part_7 * O_ * 8, 1))) if not target.gpu and part_7 * O_ >= 1024 else min(min(planning.floordiv(C, 256 if target.gpu else 8192), planning.ceildiv(target.compute_units * (512 if target.gpu else 4), max(part_7 * O_, 1))), 1024), 3) if call.wants(f"fft_conv2d_12_split_row_{form_name}", few_rows_3) or call.wants(f"fft_conv2d_12_split_column_{form_name}", few_columns_3) else 0
-    part_9 = max(2 * FW, 0) * 4
-    part_10 = max(2 * H * FW * N * C, 0) * 4
-    part_11 = max(2 * FH, 0) * 4
-    part_12 = 2 * FH * Half * N
-    part_13 = max(part_12 * C, 0) * 4
-    part_14 = max(part_12 * O_, 0) * 4
-    part_15 = max(2 * OH * FW * N * O_, 0) * 4
-    offsets = planning.pack_temps((part_9, part_9, part_10, part_10, part_11, part_11, part_13, part_13, max(2 * Half * KW, 0) * 4, max(part_5, 0) * 4, max(part, 0) * 4, max(part_4, 0) * 4, max(part_7 * 2 * C, 0) * 4, max(part_7 * O_, 0) * 4, part_14, part_14, part_15, part_15, most_parts * (part * 8), most_parts_2 * (part_4 * 8), most_parts_3 * (part_7 * O_ * 8)), (0, 0, 1, 1, 3, 3, 4, 4, 6, 7, 8, 9, 10, 11, 12, 12, 14, 14, 8, 9, 11), (2, 15, 4, 4, 5, 13, 10, 10, 8, 9, 9, 11, 11, 12, 14, 14, 16, 15, 8, 9, 11))
+    part = max(2 * FW, 0) * 4
+    part_2 = max(2 * H * FW * N * C, 0) * 4
+    part_3 = max(2 * FH, 0) * 4
+    part_4 = 2 * FH * Half * N
+    part_5 = max(part_4 * C, 0) * 4
+    part_6 = FH * Bands * Band * N * 2
+    part_7 = max(part_4 * O_, 0) * 4
+    part_8 = max(2 * OH * FW * N * O_, 0) * 4
+    offsets = planning.pack_temps((part, part, part_2, part_2, part_3, part_3, part_5, part_5, max(Bands * 2 * Band * KW, 0) * 4, max(2 * FH * 2 * KH, 0) * 4, max(part_6 * 2 * C, 0) * 4, max(2 * KH * Band * C * O_, 0) * 4, max(2 * FH * Band * C * O_, 0) * 4, max(part_6 * O_, 0) * 4, part_7, part_7, part_8, part_8), (0, 0, 1, 1, 3, 3, 4, 4, 6, 7, 8, 9, 9, 9, 12, 12, 14, 14), (2, 15, 4, 4, 5, 13, 8, 8, 11, 11, 11, 11, 11, 12, 14, 14, 16, 15))
     fft_roots = planning.temp("f32", (2, FW), planning.at(offsets, 0))
     fft_roots_4 = planning.temp("f32", (2, FW), planning.at(offsets, 1))
     fft_p_pair = planning.temp("f32", (2, H, FW, N, C), planning.at(offsets, 2))
@@ -152,17 +140,17 @@ def plan(call: Call) -> None:
     fft_roots_3 = planning.temp("f32", (2, FH), planning.at(offsets, 5))
     fft_p_2_pair = planning.temp("f32", (2, FH, Half, N, C), planning.at(offsets, 6))
     fft_q_2_pair = planning.temp("f32", (2, FH, Half, N, C), planning.at(offsets, 7))
-    across = planning.temp("f32", (2, Half, KW), planning.at(offsets, 8))
+    across = planning.temp("f32", (Bands, 2, Band, KW), planning.at(offsets, 8))
     down = planning.temp("f32", (2, FH, 2, KH), planning.at(offsets, 9))
-    filter_rows = planning.temp("f32", (2, KH, Half, C, O_), planning.at(offsets, 10))
-    filters = planning.temp("f32", (2, FH, Half, C, O_), planning.at(offsets, 11))
-    spectra = planning.temp("f32", (FH, Half, N, 2, 2, C), planning.at(offsets, 12))
-    mixed = planning.temp("f32", (FH, Half, N, 2, O_), planning.at(offsets, 13))
+    spectra = planning.temp("f32", (FH, Bands, Band, N, 2, 2, C), planning.at(offsets, 10))
+    filter_rows = planning.temp("f32", (2, KH, Band, C, O_), planning.at(offsets, 11))
+    filters = planning.temp("f32", (2, FH, Band, C, O_), planning.at(offsets, 12))
+    mixed = planning.temp("f32", (FH, Bands, Band, N, 2, O_), planning.at(offsets, 13))
     fft_p_3_pair = planning.temp("f32", (2, FH, Half, N, O_), planning.at(offsets, 14))
     fft_q_3_pair = planning.temp("f32", (2, FH, Half, N, O_), planning.at(offsets, 15))
     fft_p_4_pair = planning.temp("f32", (2, OH, FW, N, O_), planning.at(offsets, 16))
     fft_q_4_pair = planning.temp("f32", (2, OH, FW, N, O_), planning.at(offsets, 17))
-    call.reserve(planning.at(offsets, 21))
+    call.reserve(planning.at(offsets, 18))
     if 2 * FW > 0:
 
         def stage_1() -> None:
@@ -180,14 +168,14 @@ def plan(call: Call) -> None:
                 call.refuse("an intermediate has more than 8 axes that do not merge")
             reaches = (*planning.reach(extent, fft_roots.strides, fft_roots.offset), *planning.reach(extent, fft_roots_4.strides, fft_roots_4.offset))
             values = (FW == 0, FW // 2, FW)
-            part_16 = planning.reach(extent, (0, 1), 0)
-            part_17 = (FW // 2, FW // 2)
-            part_18 = planning.span_add(planning.span_mul(part_16, (-1, 1)), part_17)
-            narrow = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *values, FW, *planning.reach(extent, (1, 0), 0), 1, 1, *part_18, *planning.span_mul((2, 2), planning.span_sub(planning.span_join(start, planning.span_sub(part_18, planning.span_mul(planning.span_div(part_18, (FW, FW)), (FW, FW)))), part_17)), *planning.span_add(part_16, part_17), *planning.span_mul((2, 2), planning.span_sub(planning.span_join(start, planning.span_sub(planning.span_add(part_16, part_17), planning.span_mul(planning.span_div(planning.span_add(part_16, part_17), (FW, FW)), (FW, FW)))), part_17))))
+            part_9 = planning.reach(extent, (0, 1), 0)
+            part_10 = (FW // 2, FW // 2)
+            part_11 = planning.span_add(planning.span_mul(part_9, (-1, 1)), part_10)
+            narrow = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *values, FW, *planning.reach(extent, (1, 0), 0), 1, 1, *part_11, *planning.span_mul((2, 2), planning.span_sub(planning.span_join(start, planning.span_sub(part_11, planning.span_mul(planning.span_div(part_11, (FW, FW)), (FW, FW)))), part_10)), *planning.span_add(part_9, part_10), *planning.span_mul((2, 2), planning.span_sub(planning.span_join(start, planning.span_sub(planning.span_add(part_9, part_10), planning.span_mul(planning.span_div(planning.span_add(part_9, part_10), (FW, FW)), (FW, FW)))), part_10))))
             fields = (1, 0, 1, 0, *planning.divisor(FW), *values)
-            part_19 = planning.step(axes, fft_roots_at, 0) == 0
-            part_20 = planning.step(axes, fft_roots_4_at, 0) == 0
-            in_words = planning.at(axes, 0) >= 4 and ((part_19 or planning.step(axes, fft_roots_at, 0) == 1) and (part_20 or planning.step(axes, fft_roots_4_at, 0) == 1)) and ((part_19 or planning.aligned(axes, fft_roots_at, 1, (), 4)) and (part_20 or planning.aligned(axes, fft_roots_4_at, 1, (), 4)))
+            part_12 = planning.step(axes, fft_roots_at, 0) == 0
+            part_13 = planning.step(axes, fft_roots_4_at, 0) == 0
+            in_words = planning.at(axes, 0) >= 4 and ((part_12 or planning.step(axes, fft_roots_at, 0) == 1) and (part_13 or planning.step(axes, fft_roots_4_at, 0) == 1)) and ((part_12 or planning.aligned(axes, fft_roots_at, 1, (), 4)) and (part_13 or planning.aligned(axes, fft_roots_4_at, 1, (), 4)))
             lane_axis = planning.steady_axis(axes, extent, ())
             across_2 = call.knob(f"fft_conv2d_1_map_masked_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
             vec = call.knob(f"fft_conv2d_1_map_masked_{form_name}", "VEC", ((16 if planning.at(axes, lane_axis) >= 64 else 8 if planning.at(axes, lane_axis) >= 8 else 4) if across_2 == 1 else 4 if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
@@ -211,8 +199,8 @@ def plan(call: Call) -> None:
                 three = axes_2 if planning.at(axes_2, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_2, 2), 1)
                 axes_3 = axes_2 if wanted == 1 or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
                 steady = (*p_at, *n_at)
-                part_21 = 2 if planning.at(axes_3, 3) % 2 == 0 else 1
-                layers_2 = 1 if not planning.is_steady(axes_3, extent, steady, 3) else (wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_21) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_21
+                part_14 = 2 if planning.at(axes_3, 3) % 2 == 0 else 1
+                layers_2 = 1 if not planning.is_steady(axes_3, extent, steady, 3) else (wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_14) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_14
                 tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), layers_2), *axes_3[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile, run * layers_2), 1)
                 rank = call.knob(f"fft_conv2d_1_map_masked_{form_name}", "RANK", 1)
@@ -267,19 +255,19 @@ def plan(call: Call) -> None:
             axes = planning.collapse(extent, forms, my_interior)
             if len(axes) != 24:
                 call.refuse("an intermediate has more than 8 axes that do not merge")
-            part_16 = (2, H, FW, N, C)
-            reaches = (*planning.reach((N, P, Q, R), x.strides, x.offset), *planning.reach(part_16, fft_p_pair.strides, fft_p_pair.offset), *planning.reach(part_16, fft_q_pair.strides, fft_q_pair.offset))
+            part_9 = (2, H, FW, N, C)
+            reaches = (*planning.reach((N, P, Q, R), x.strides, x.offset), *planning.reach(part_9, fft_p_pair.strides, fft_p_pair.offset), *planning.reach(part_9, fft_q_pair.strides, fft_q_pair.offset))
             values = (P, Q, R)
-            part_17 = planning.reach(extent, (0, 0, 0, 1), 0)
-            part_18 = planning.reach(extent, (1, 0, 0, 0), 0)
-            part_19 = planning.reach(extent, (0, 1, 0, 0), 0)
-            narrow = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *values, *planning.span_join(part_17, part_18), *planning.span_join(part_18, part_19), *planning.span_join(part_19, part_17), 0, 0))
+            part_10 = planning.reach(extent, (0, 0, 0, 1), 0)
+            part_11 = planning.reach(extent, (1, 0, 0, 0), 0)
+            part_12 = planning.reach(extent, (0, 1, 0, 0), 0)
+            narrow = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *values, *planning.span_join(part_10, part_11), *planning.span_join(part_11, part_12), *planning.span_join(part_12, part_10), 0, 0))
             fields = (*planning.reach((N, P, Q, R), x.strides, x.offset), 1, 0, 1, 0, *values)
             steady = (*b1_at, *a_at, *n_at)
-            part_20 = planning.step(axes, x_at, 0) == 0
-            part_21 = planning.step(axes, fft_p_pair_at, 0) == 0
-            part_22 = planning.step(axes, fft_q_pair_at, 0) == 0
-            in_words = planning.at(axes, 0) >= 4 and planning.is_steady(axes, extent, steady, 0) and ((part_20 or planning.step(axes, x_at, 0) == 1) and (part_21 or planning.step(axes, fft_p_pair_at, 0) == 1) and (part_22 or planning.step(axes, fft_q_pair_at, 0) == 1)) and ((part_20 or planning.aligned(axes, x_at, 1, (), 4)) and (part_21 or planning.aligned(axes, fft_p_pair_at, 1, (), 4)) and (part_22 or planning.aligned(axes, fft_q_pair_at, 1, (), 4)))
+            part_13 = planning.step(axes, x_at, 0) == 0
+            part_14 = planning.step(axes, fft_p_pair_at, 0) == 0
+            part_15 = planning.step(axes, fft_q_pair_at, 0) == 0
+            in_words = planning.at(axes, 0) >= 4 and planning.is_steady(axes, extent, steady, 0) and ((part_13 or planning.step(axes, x_at, 0) == 1) and (part_14 or planning.step(axes, fft_p_pair_at, 0) == 1) and (part_15 or planning.step(axes, fft_q_pair_at, 0) == 1)) and ((part_13 or planning.aligned(axes, x_at, 1, (), 4)) and (part_14 or planning.aligned(axes, fft_p_pair_at, 1, (), 4)) and (part_15 or planning.aligned(axes, fft_q_pair_at, 1, (), 4)))
             lane_axis = planning.steady_axis(axes, extent, steady)
             across_2 = call.knob(f"fft_conv2d_2_map_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
             vec = call.knob(f"fft_conv2d_2_map_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across_2 == 1 else (8 if lane_axis == 0 and planning.at(axes, 0) % 8 == 0 else 4) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
@@ -303,8 +291,8 @@ def plan(call: Call) -> None:
                 wanted = (layers if across_2 == 0 else 1) if target.gpu else 8
                 three = axes_2 if planning.at(axes_2, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_2, 2), 1)
                 axes_3 = axes_2 if wanted == 1 or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
-                part_23 = 2 if planning.at(axes_3, 3) % 2 == 0 else 1
-                layers_2 = 1 if not planning.is_steady(axes_3, extent, steady, 3) else (wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_23) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_23
+                part_16 = 2 if planning.at(axes_3, 3) % 2 == 0 else 1
+                layers_2 = 1 if not planning.is_steady(axes_3, extent, steady, 3) else (wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_16) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_16
                 tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), layers_2), *axes_3[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile, run * layers_2), 1)
                 rank = call.knob(f"fft_conv2d_2_map_{form_name}", "RANK", 1)
@@ -319,7 +307,7 @@ def plan(call: Call) -> None:
                 )
                 return
 
-            in_words_2 = planning.at(axes, 0) >= 4 and ((part_20 or planning.step(axes, x_at, 0) == 1) and (part_21 or planning.step(axes, fft_p_pair_at, 0) == 1) and (part_22 or planning.step(axes, fft_q_pair_at, 0) == 1)) and ((part_20 or planning.aligned(axes, x_at, 1, (), 4)) and (part_21 or planning.aligned(axes, fft_p_pair_at, 1, (), 4)) and (part_22 or planning.aligned(axes, fft_q_pair_at, 1, (), 4)))
+            in_words_2 = planning.at(axes, 0) >= 4 and ((part_13 or planning.step(axes, x_at, 0) == 1) and (part_14 or planning.step(axes, fft_p_pair_at, 0) == 1) and (part_15 or planning.step(axes, fft_q_pair_at, 0) == 1)) and ((part_13 or planning.aligned(axes, x_at, 1, (), 4)) and (part_14 or planning.aligned(axes, fft_p_pair_at, 1, (), 4)) and (part_15 or planning.aligned(axes, fft_q_pair_at, 1, (), 4)))
             lane_axis_2 = planning.steady_axis(axes, extent, ())
             across_3 = call.knob(f"fft_conv2d_2_map_masked_{form_name}", "ACROSS", 1 if target.gpu and lane_axis_2 > 0 and not in_words_2 else 0)
             vec_2 = call.knob(f"fft_conv2d_2_map_masked_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis_2) >= 8 else 4) if across_3 == 1 else 4 if in_words_2 else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
@@ -342,8 +330,8 @@ def plan(call: Call) -> None:
                 wanted = (layers if across_3 == 0 else 1) if target.gpu else 8
                 three_2 = axes_4 if planning.at(axes_4, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_4, 2), 1)
                 axes_5 = axes_4 if wanted == 1 or planning.at(axes_4, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)
-                part_23 = 2 if planning.at(axes_5, 3) % 2 == 0 else 1
-                layers_2 = 1 if not planning.is_steady(axes_5, extent, steady, 3) else (wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else part_23) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else part_23
+                part_16 = 2 if planning.at(axes_5, 3) % 2 == 0 else 1
+                layers_2 = 1 if not planning.is_steady(axes_5, extent, steady, 3) else (wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else part_16) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else part_16
                 tiled_2 = (*axes_5[:3], planning.floordiv(planning.at(axes_5, 3), layers_2), *axes_5[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile, run * layers_2), 1)
                 rank = call.knob(f"fft_conv2d_2_map_masked_{form_name}", "RANK", 1)
@@ -394,26 +382,26 @@ def plan(call: Call) -> None:
                 axes = planning.collapse(extent, forms, ())
                 if len(axes) != 24:
                     call.refuse("an intermediate has more than 8 axes that do not merge")
-                part_16 = (2, H, FW, N, C)
-                reaches = (*planning.reach((2, FW), fft_roots.strides, fft_roots.offset), *planning.reach(part_16, fft_p_pair.strides, fft_p_pair.offset), *planning.reach(part_16, fft_q_pair.strides, fft_q_pair.offset))
-                part_17 = fft_Passes + fft_Passes_2 + fft_Passes_3 + fft_Passes_4
-                part_18 = 4 if fft_t < fft_Passes else 2 if fft_t < fft_Passes + fft_Passes_2 else 3 if fft_t < fft_Passes + fft_Passes_2 + fft_Passes_3 else 5 if fft_t < part_17 else 7
-                part_19 = planning.reduce("prod", "int", (4 if earlier < fft_Passes else 2 if earlier < fft_Passes + fft_Passes_2 else 3 if earlier < fft_Passes + fft_Passes_2 + fft_Passes_3 else 5 if earlier < part_17 else 7 for earlier in range(fft_t)))
-                runs = planning.floordiv(FW, part_19 * part_18)
-                values = (part_18, part_19 == 0, part_19, planning.floordiv(FW, part_19 * part_18), runs == 0, FW, planning.at(fft_p_pair.strides, 2) * runs * part_18, planning.at(fft_p_pair.strides, 2), planning.at(fft_p_pair.strides, 2) * runs, fft_t % 2 >= 0 and fft_t % 2 < 2, FW == 0, planning.at(fft_roots.strides, 1), planning.at(fft_q_pair.strides, 2) * runs * part_18, planning.at(fft_q_pair.strides, 2), planning.at(fft_q_pair.strides, 2) * runs)
-                part_20 = planning.reach(extent, (0, 1, 0, 0), 0)
-                part_21 = planning.span_join((0, 0), planning.span_sub(planning.span_div(part_20, (runs, runs)), planning.span_mul(planning.span_div(planning.span_div(part_20, (runs, runs)), (part_19, part_19)), (part_19, part_19))))
-                part_22 = planning.span_join((0, 0), planning.span_sub(part_20, planning.span_mul(planning.span_div(part_20, (runs, runs)), (runs, runs))))
-                part_23 = planning.span_mul(planning.span_mul((0, part_18 - 1), planning.span_div(part_20, (runs, runs))), (runs, runs))
-                narrow = planning.fits_32_bits((math.prod(extent) + 1048576, part_18 + 1048576, *forms, *reaches, *values, runs, part_19, FW, *part_20, *planning.span_div(part_20, (runs, runs)), 0, 0, *planning.span_add(planning.span_add(planning.span_mul(planning.span_mul(part_21, (part_18, part_18)), (runs, runs)), part_22), planning.span_mul((0, part_18 - 1), (runs, runs))), *part_21, *part_22, 0, part_18 - 1, *part_23, *planning.span_join((0, 0), planning.span_sub(part_23, planning.span_mul(planning.span_div(part_23, (FW, FW)), (FW, FW))))))
-                fields = (*planning.reach((2, FW), fft_roots.strides, fft_roots.offset), 1, 0, 1, 0, *planning.divisor(runs), *planning.divisor(part_19), *planning.divisor(FW), *values)
-                vec = call.knob(f"fft_conv2d_3_row_{form_name}", "VEC", (1 if not (planning.at(fft_p_pair.strides, 2) * runs == 1 and planning.at(fft_q_pair.strides, 2) * runs == 1) else 4 if part_18 % 4 == 0 and (planning.aligned(axes, fft_p_pair_at_2, 0, (planning.at(fft_p_pair.strides, 2) * runs * part_18, planning.at(fft_p_pair.strides, 2)), 4) and planning.aligned(axes, fft_q_pair_at, 0, (planning.at(fft_q_pair.strides, 2) * runs * part_18, planning.at(fft_q_pair.strides, 2)), 4)) else 1) if target.gpu else 16 if part_18 > 8 else 8)
-                whole = planning.mod(part_18, vec) == 0 and (planning.aligned(axes, fft_p_pair_at_2, 0, (planning.at(fft_p_pair.strides, 2) * runs * part_18, planning.at(fft_p_pair.strides, 2)), vec) and planning.aligned(axes, fft_q_pair_at, 0, (planning.at(fft_q_pair.strides, 2) * runs * part_18, planning.at(fft_q_pair.strides, 2)), vec))
-                share = 4 if part_18 <= 16 else 8 * vec
-                group = call.knob(f"fft_conv2d_3_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(part_18, share) - 1), 128), 256 if part_18 <= 8192 else 1024), target.largest_group)) if target.gpu else 1)
-                team = call.knob(f"fft_conv2d_3_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(part_18, share) - 1), group), group) if target.gpu else 1)
+                part_9 = (2, H, FW, N, C)
+                reaches = (*planning.reach((2, FW), fft_roots.strides, fft_roots.offset), *planning.reach(part_9, fft_p_pair.strides, fft_p_pair.offset), *planning.reach(part_9, fft_q_pair.strides, fft_q_pair.offset))
+                part_10 = fft_Passes + fft_Passes_2 + fft_Passes_3 + fft_Passes_4
+                part_11 = 4 if fft_t < fft_Passes else 2 if fft_t < fft_Passes + fft_Passes_2 else 3 if fft_t < fft_Passes + fft_Passes_2 + fft_Passes_3 else 5 if fft_t < part_10 else 7
+                part_12 = planning.reduce("prod", "int", (4 if earlier < fft_Passes else 2 if earlier < fft_Passes + fft_Passes_2 else 3 if earlier < fft_Passes + fft_Passes_2 + fft_Passes_3 else 5 if earlier < part_10 else 7 for earlier in range(fft_t)))
+                runs = planning.floordiv(FW, part_12 * part_11)
+                values = (part_11, part_12 == 0, part_12, planning.floordiv(FW, part_12 * part_11), runs == 0, FW, planning.at(fft_p_pair.strides, 2) * runs * part_11, planning.at(fft_p_pair.strides, 2), planning.at(fft_p_pair.strides, 2) * runs, fft_t % 2 >= 0 and fft_t % 2 < 2, FW == 0, planning.at(fft_roots.strides, 1), planning.at(fft_q_pair.strides, 2) * runs * part_11, planning.at(fft_q_pair.strides, 2), planning.at(fft_q_pair.strides, 2) * runs)
+                part_13 = planning.reach(extent, (0, 1, 0, 0), 0)
+                part_14 = planning.span_join((0, 0), planning.span_sub(planning.span_div(part_13, (runs, runs)), planning.span_mul(planning.span_div(planning.span_div(part_13, (runs, runs)), (part_12, part_12)), (part_12, part_12))))
+                part_15 = planning.span_join((0, 0), planning.span_sub(part_13, planning.span_mul(planning.span_div(part_13, (runs, runs)), (runs, runs))))
+                part_16 = planning.span_mul(planning.span_mul((0, part_11 - 1), planning.span_div(part_13, (runs, runs))), (runs, runs))
+                narrow = planning.fits_32_bits((math.prod(extent) + 1048576, part_11 + 1048576, *forms, *reaches, *values, runs, part_12, FW, *part_13, *planning.span_div(part_13, (runs, runs)), 0, 0, *planning.span_add(planning.span_add(planning.span_mul(planning.span_mul(part_14, (part_11, part_11)), (runs, runs)), part_15), planning.span_mul((0, part_11 - 1), (runs, runs))), *part_14, *part_15, 0, part_11 - 1, *part_16, *planning.span_join((0, 0), planning.span_sub(part_16, planning.span_mul(planning.span_div(part_16, (FW, FW)), (FW, FW))))))
+                fields = (*planning.reach((2, FW), fft_roots.strides, fft_roots.offset), 1, 0, 1, 0, *planning.divisor(runs), *planning.divisor(part_12), *planning.divisor(FW), *values)
+                vec = call.knob(f"fft_conv2d_3_row_{form_name}", "VEC", (1 if not (planning.at(fft_p_pair.strides, 2) * runs == 1 and planning.at(fft_q_pair.strides, 2) * runs == 1) else 4 if part_11 % 4 == 0 and (planning.aligned(axes, fft_p_pair_at_2, 0, (planning.at(fft_p_pair.strides, 2) * runs * part_11, planning.at(fft_p_pair.strides, 2)), 4) and planning.aligned(axes, fft_q_pair_at, 0, (planning.at(fft_q_pair.strides, 2) * runs * part_11, planning.at(fft_q_pair.strides, 2)), 4)) else 1) if target.gpu else 16 if part_11 > 8 else 8)
+                whole = planning.mod(part_11, vec) == 0 and (planning.aligned(axes, fft_p_pair_at_2, 0, (planning.at(fft_p_pair.strides, 2) * runs * part_11, planning.at(fft_p_pair.strides, 2)), vec) and planning.aligned(axes, fft_q_pair_at, 0, (planning.at(fft_q_pair.strides, 2) * runs * part_11, planning.at(fft_q_pair.strides, 2)), vec))
+                share = 4 if part_11 <= 16 else 8 * vec
+                group = call.knob(f"fft_conv2d_3_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(part_11, share) - 1), 128), 256 if part_11 <= 8192 else 1024), target.largest_group)) if target.gpu else 1)
+                team = call.knob(f"fft_conv2d_3_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(part_11, share) - 1), group), group) if target.gpu else 1)
                 ragged = target.gpu and not whole
-                dense = planning.at(fft_p_pair.strides, 2) * runs == 1 and planning.at(fft_q_pair.strides, 2) * runs == 1 and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(fft_p_pair_at_2, fft_p_pair_at_2), 0, (planning.at(fft_p_pair.strides, 2) * runs * part_18, planning.at(fft_p_pair.strides, 2)), vec) and planning.aligned(axes, planning.sub(fft_q_pair_at, fft_p_pair_at_2), 0, (planning.at(fft_q_pair.strides, 2) * runs * part_18, planning.at(fft_q_pair.strides, 2)), vec)))))
+                dense = planning.at(fft_p_pair.strides, 2) * runs == 1 and planning.at(fft_q_pair.strides, 2) * runs == 1 and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(fft_p_pair_at_2, fft_p_pair_at_2), 0, (planning.at(fft_p_pair.strides, 2) * runs * part_11, planning.at(fft_p_pair.strides, 2)), vec) and planning.aligned(axes, planning.sub(fft_q_pair_at, fft_p_pair_at_2), 0, (planning.at(fft_q_pair.strides, 2) * runs * part_11, planning.at(fft_q_pair.strides, 2)), vec)))))
                 step = call.knob(f"fft_conv2d_3_row_{form_name}", "STEP", 1 if dense else 0)
                 index = call.knob(f"fft_conv2d_3_row_{form_name}", "INDEX", 32) if narrow else 64
                 if choice.takes(
@@ -422,14 +410,14 @@ def plan(call: Call) -> None:
                         (group <= target.largest_group, "the device's work-groups are too small"),
                         (team <= group, "the pinned TEAM is larger than the work-group"),
                         (step == 0 or (step == 1 and dense), "the strides do not have the pinned STEP"),
-                        (not target.gpu or ragged or planning.mod(part_18, vec) == 0, "a row is no multiple of the pinned VEC"),
+                        (not target.gpu or ragged or planning.mod(part_11, vec) == 0, "a row is no multiple of the pinned VEC"),
                     ),
                     profitable=(
                         ((abs(planning.at(fft_p_pair.strides, 2) * runs) <= 1 and abs(planning.at(fft_q_pair.strides, 2) * runs) <= 1) or planning.at(axes, 0) < (4 if target.gpu else 2), "it reduces along a strided axis"),
-                        (target.gpu or part_18 >= 12 or planning.at(axes, 0) < 16, "its rows are shorter than a vector"),
+                        (target.gpu or part_11 >= 12 or planning.at(axes, 0) < 16, "its rows are shorter than a vector"),
                     ),
                 ):
-                    run = 1 if target.gpu else max(min(planning.floordiv(16384, max(part_18, 1)), planning.floordiv(math.prod(extent), 4 * target.compute_units)), 1)
+                    run = 1 if target.gpu else max(min(planning.floordiv(16384, max(part_11, 1)), planning.floordiv(math.prod(extent), 4 * target.compute_units)), 1)
                     stream = call.knob(f"fft_conv2d_3_row_{form_name}", "STREAM", 0)
                     groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group, team))
                     rank = call.knob(f"fft_conv2d_3_row_{form_name}", "RANK", 1)
@@ -444,11 +432,11 @@ def plan(call: Call) -> None:
                     )
                     return
 
-                vec_2 = call.knob(f"fft_conv2d_3_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, fft_p_pair_at_2, 0) == 1 and planning.step(axes, fft_roots_at, 0) == 1 and planning.step(axes, fft_q_pair_at, 0) == 1 and planning.step(axes, fft_roots_at_2, 0) == 1 and planning.step(axes, fft_p_pair_at, 0) == 1 and planning.step(axes, fft_q_pair_at_2, 0) == 1) and (planning.aligned(axes, fft_p_pair_at_2, 1, (planning.at(fft_p_pair.strides, 2) * runs * part_18, planning.at(fft_p_pair.strides, 2), planning.at(fft_p_pair.strides, 2) * runs), 4) and planning.aligned(axes, fft_roots_at, 1, (planning.at(fft_roots.strides, 1),), 4) and planning.aligned(axes, fft_q_pair_at, 1, (planning.at(fft_q_pair.strides, 2) * runs * part_18, planning.at(fft_q_pair.strides, 2), planning.at(fft_q_pair.strides, 2) * runs), 4) and planning.aligned(axes, fft_roots_at_2, 1, (planning.at(fft_roots.strides, 1),), 4) and planning.aligned(axes, fft_p_pair_at, 1, (), 4) and planning.aligned(axes, fft_q_pair_at_2, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
-                group_2 = call.knob(f"fft_conv2d_3_column_{form_name}", "GROUP", planning.power_of_two(min(128 if part_18 <= 64 else 256, target.largest_group)) if target.gpu else 1)
-                dense_2 = planning.step(axes, fft_p_pair_at, 0) == 1 and planning.step(axes, fft_q_pair_at_2, 0) == 1 and (planning.step(axes, fft_p_pair_at_2, 0) == 1 and planning.step(axes, fft_roots_at, 0) == 1 and planning.step(axes, fft_q_pair_at, 0) == 1 and planning.step(axes, fft_roots_at_2, 0) == 1) and (not target.gpu or (planning.aligned(axes, fft_p_pair_at_2, 1, (planning.at(fft_p_pair.strides, 2) * runs * part_18, planning.at(fft_p_pair.strides, 2), planning.at(fft_p_pair.strides, 2) * runs), vec_2) and planning.aligned(axes, fft_roots_at, 1, (planning.at(fft_roots.strides, 1),), vec_2) and planning.aligned(axes, fft_q_pair_at, 1, (planning.at(fft_q_pair.strides, 2) * runs * part_18, planning.at(fft_q_pair.strides, 2), planning.at(fft_q_pair.strides, 2) * runs), vec_2) and planning.aligned(axes, fft_roots_at_2, 1, (planning.at(fft_roots.strides, 1),), vec_2) and planning.aligned(axes, fft_p_pair_at, 1, (), vec_2) and planning.aligned(axes, fft_q_pair_at_2, 1, (), vec_2)))
+                vec_2 = call.knob(f"fft_conv2d_3_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, fft_p_pair_at_2, 0) == 1 and planning.step(axes, fft_roots_at, 0) == 1 and planning.step(axes, fft_q_pair_at, 0) == 1 and planning.step(axes, fft_roots_at_2, 0) == 1 and planning.step(axes, fft_p_pair_at, 0) == 1 and planning.step(axes, fft_q_pair_at_2, 0) == 1) and (planning.aligned(axes, fft_p_pair_at_2, 1, (planning.at(fft_p_pair.strides, 2) * runs * part_11, planning.at(fft_p_pair.strides, 2), planning.at(fft_p_pair.strides, 2) * runs), 4) and planning.aligned(axes, fft_roots_at, 1, (planning.at(fft_roots.strides, 1),), 4) and planning.aligned(axes, fft_q_pair_at, 1, (planning.at(fft_q_pair.strides, 2) * runs * part_11, planning.at(fft_q_pair.strides, 2), planning.at(fft_q_pair.strides, 2) * runs), 4) and planning.aligned(axes, fft_roots_at_2, 1, (planning.at(fft_roots.strides, 1),), 4) and planning.aligned(axes, fft_p_pair_at, 1, (), 4) and planning.aligned(axes, fft_q_pair_at_2, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+                group_2 = call.knob(f"fft_conv2d_3_column_{form_name}", "GROUP", planning.power_of_two(min(128 if part_11 <= 64 else 256, target.largest_group)) if target.gpu else 1)
+                dense_2 = planning.step(axes, fft_p_pair_at, 0) == 1 and planning.step(axes, fft_q_pair_at_2, 0) == 1 and (planning.step(axes, fft_p_pair_at_2, 0) == 1 and planning.step(axes, fft_roots_at, 0) == 1 and planning.step(axes, fft_q_pair_at, 0) == 1 and planning.step(axes, fft_roots_at_2, 0) == 1) and (not target.gpu or (planning.aligned(axes, fft_p_pair_at_2, 1, (planning.at(fft_p_pair.strides, 2) * runs * part_11, planning.at(fft_p_pair.strides, 2), planning.at(fft_p_pair.strides, 2) * runs), vec_2) and planning.aligned(axes, fft_roots_at, 1, (planning.at(fft_roots.strides, 1),), vec_2) and planning.aligned(axes, fft_q_pair_at, 1, (planning.at(fft_q_pair.strides, 2) * runs * part_11, planning.at(fft_q_pair.strides, 2), planning.at(fft_q_pair.strides, 2) * runs), vec_2) and planning.aligned(axes, fft_roots_at_2, 1, (planning.at(fft_roots.strides, 1),), vec_2) and planning.aligned(axes, fft_p_pair_at, 1, (), vec_2) and planning.aligned(axes, fft_q_pair_at_2, 1, (), vec_2)))
                 step_2 = call.knob(f"fft_conv2d_3_column_{form_name}", "STEP", 1 if dense_2 else 0)
-                team_2 = call.knob(f"fft_conv2d_3_column_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(part_18, 32) - 1), max(group_2 * vec_2 // 32, 1)), group_2) if target.gpu else 1)
+                team_2 = call.knob(f"fft_conv2d_3_column_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(part_11, 32) - 1), max(group_2 * vec_2 // 32, 1)), group_2) if target.gpu else 1)
                 index_2 = call.knob(f"fft_conv2d_3_column_{form_name}", "INDEX", 32) if narrow else 64
                 if choice.takes(
                     f"fft_conv2d_3_column_{form_name}",
@@ -460,7 +448,7 @@ def plan(call: Call) -> None:
                         (team_2 <= group_2, "the pinned TEAM is larger than the work-group"),
                     ),
                 ):
-                    run = vec_2 if target.gpu else vec_2 * max(min(planning.floordiv(1024, max(part_18, 1)), planning.floordiv(math.prod(extent), 4 * vec_2 * target.compute_units)), 1)
+                    run = vec_2 if target.gpu else vec_2 * max(min(planning.floordiv(1024, max(part_11, 1)), planning.floordiv(math.prod(extent), 4 * vec_2 * target.compute_units)), 1)
                     stream = call.knob(f"fft_conv2d_3_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_2 == 16 and (planning.aligned(axes, fft_p_pair_at, 1, (), vec_2) and planning.aligned(axes, fft_q_pair_at_2, 1, (), vec_2))) and math.prod(extent) * 4 >= 12582912 else 0)
                     groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_2, team_2))
                     rank = call.knob(f"fft_conv2d_3_column_{form_name}", "RANK", 1)
@@ -476,10 +464,10 @@ def plan(call: Call) -> None:
                     return
 
                 vec_3 = call.knob(f"fft_conv2d_3_column_masked_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, fft_p_pair_at, 0) == 1 and planning.step(axes, fft_q_pair_at_2, 0) == 1) and (planning.aligned(axes, fft_p_pair_at, 1, (), 4) and planning.aligned(axes, fft_q_pair_at_2, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
-                group_3 = call.knob(f"fft_conv2d_3_column_masked_{form_name}", "GROUP", planning.power_of_two(min(128 if part_18 <= 64 else 256, target.largest_group)) if target.gpu else 1)
+                group_3 = call.knob(f"fft_conv2d_3_column_masked_{form_name}", "GROUP", planning.power_of_two(min(128 if part_11 <= 64 else 256, target.largest_group)) if target.gpu else 1)
                 dense_3 = planning.step(axes, fft_p_pair_at, 0) == 1 and planning.step(axes, fft_q_pair_at_2, 0) == 1 and (not target.gpu or (planning.aligned(axes, fft_p_pair_at, 1, (), vec_3) and planning.aligned(axes, fft_q_pair_at_2, 1, (), vec_3)))
                 step_3 = call.knob(f"fft_conv2d_3_column_masked_{form_name}", "STEP", 1 if dense_3 else 0)
-                team_3 = call.knob(f"fft_conv2d_3_column_masked_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(part_18, 32) - 1), max(group_3 * vec_3 // 32, 1)), group_3) if target.gpu else 1)
+                team_3 = call.knob(f"fft_conv2d_3_column_masked_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(part_11, 32) - 1), max(group_3 * vec_3 // 32, 1)), group_3) if target.gpu else 1)
                 index_3 = call.knob(f"fft_conv2d_3_column_masked_{form_name}", "INDEX", 32) if narrow else 64
                 if choice.takes(
                     f"fft_conv2d_3_column_masked_{form_name}",
@@ -490,7 +478,7 @@ def plan(call: Call) -> None:
                         (team_3 <= group_3, "the pinned TEAM is larger than the work-group"),
                     ),
                 ):
-                    run = vec_3 if target.gpu else vec_3 * max(min(planning.floordiv(1024, max(part_18, 1)), planning.floordiv(math.prod(extent), 4 * vec_3 * target.compute_units)), 1)
+                    run = vec_3 if target.gpu else vec_3 * max(min(planning.floordiv(1024, max(part_11, 1)), planning.floordiv(math.prod(extent), 4 * vec_3 * target.compute_units)), 1)
                     stream = call.knob(f"fft_conv2d_3_column_masked_{form_name}", "STREAM", 1 if not target.gpu and (vec_3 == 16 and (planning.aligned(axes, fft_p_pair_at, 1, (), vec_3) and planning.aligned(axes, fft_q_pair_at_2, 1, (), vec_3))) and math.prod(extent) * 4 >= 12582912 else 0)
                     groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_3, team_3))
                     rank = call.knob(f"fft_conv2d_3_column_masked_{form_name}", "RANK", 1)
@@ -507,7 +495,7 @@ def plan(call: Call) -> None:
 
                 if len(axes) != 24:
                     call.refuse("an intermediate has more than 8 axes that do not merge")
-                narrow_2 = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *values, runs, part_19, FW, *part_20, *planning.span_div(part_20, (runs, runs)), 0, 0, *planning.span_add(planning.span_add(planning.span_mul(planning.span_mul(part_21, (part_18, part_18)), (runs, runs)), part_22), planning.span_mul((0, part_18 - 1), (runs, runs))), *part_21, *part_22, 0, part_18 - 1, *part_23, *planning.span_join((0, 0), planning.span_sub(part_23, planning.span_mul(planning.span_div(part_23, (FW, FW)), (FW, FW))))))
+                narrow_2 = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *values, runs, part_12, FW, *part_13, *planning.span_div(part_13, (runs, runs)), 0, 0, *planning.span_add(planning.span_add(planning.span_mul(planning.span_mul(part_14, (part_11, part_11)), (runs, runs)), part_15), planning.span_mul((0, part_11 - 1), (runs, runs))), *part_14, *part_15, 0, part_11 - 1, *part_16, *planning.span_join((0, 0), planning.span_sub(part_16, planning.span_mul(planning.span_div(part_16, (FW, FW)), (FW, FW))))))
                 index_4 = call.knob("fft_conv2d_3_general", "INDEX", 32) if narrow_2 else 64
                 group_4 = planning.power_of_two(min(128, target.largest_group)) if target.gpu else 1
                 run = 1 if target.gpu else min(min(planning.at(axes, 0), 1024), planning.ceildiv(math.prod(extent), 4 * target.compute_units))
@@ -539,14 +527,14 @@ def plan(call: Call) -> None:
                 call.refuse("an intermediate has more than 8 axes that do not merge")
             reaches = (*planning.reach(extent, fft_roots_2.strides, fft_roots_2.offset), *planning.reach(extent, fft_roots_3.strides, fft_roots_3.offset))
             values = (FH == 0, FH // 2, FH)
-            part_16 = planning.reach(extent, (0, 1), 0)
-            part_17 = (FH // 2, FH // 2)
-            part_18 = planning.span_add(planning.span_mul(part_16, (-1, 1)), part_17)
-            narrow = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *values, FH, *planning.reach(extent, (1, 0), 0), 1, 1, *part_18, *planning.span_mul((2, 2), planning.span_sub(planning.span_join(start, planning.span_sub(part_18, planning.span_mul(planning.span_div(part_18, (FH, FH)), (FH, FH)))), part_17)), *planning.span_add(part_16, part_17), *planning.span_mul((2, 2), planning.span_sub(planning.span_join(start, planning.span_sub(planning.span_add(part_16, part_17), planning.span_mul(planning.span_div(planning.span_add(part_16, part_17), (FH, FH)), (FH, FH)))), part_17))))
+            part_9 = planning.reach(extent, (0, 1), 0)
+            part_10 = (FH // 2, FH // 2)
+            part_11 = planning.span_add(planning.span_mul(part_9, (-1, 1)), part_10)
+            narrow = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *values, FH, *planning.reach(extent, (1, 0), 0), 1, 1, *part_11, *planning.span_mul((2, 2), planning.span_sub(planning.span_join(start, planning.span_sub(part_11, planning.span_mul(planning.span_div(part_11, (FH, FH)), (FH, FH)))), part_10)), *planning.span_add(part_9, part_10), *planning.span_mul((2, 2), planning.span_sub(planning.span_join(start, planning.span_sub(planning.span_add(part_9, part_10), planning.span_mul(planning.span_div(planning.span_add(part_9, part_10), (FH, FH)), (FH, FH)))), part_10))))
             fields = (1, 0, 1, 0, *planning.divisor(FH), *values)
-            part_19 = planning.step(axes, fft_roots_2_at, 0) == 0
-            part_20 = planning.step(axes, fft_roots_3_at, 0) == 0
-            in_words = planning.at(axes, 0) >= 4 and ((part_19 or planning.step(axes, fft_roots_2_at, 0) == 1) and (part_20 or planning.step(axes, fft_roots_3_at, 0) == 1)) and ((part_19 or planning.aligned(axes, fft_roots_2_at, 1, (), 4)) and (part_20 or planning.aligned(axes, fft_roots_3_at, 1, (), 4)))
+            part_12 = planning.step(axes, fft_roots_2_at, 0) == 0
+            part_13 = planning.step(axes, fft_roots_3_at, 0) == 0
+            in_words = planning.at(axes, 0) >= 4 and ((part_12 or planning.step(axes, fft_roots_2_at, 0) == 1) and (part_13 or planning.step(axes, fft_roots_3_at, 0) == 1)) and ((part_12 or planning.aligned(axes, fft_roots_2_at, 1, (), 4)) and (part_13 or planning.aligned(axes, fft_roots_3_at, 1, (), 4)))
             lane_axis = planning.steady_axis(axes, extent, ())
             across_2 = call.knob(f"fft_conv2d_4_map_masked_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
             vec = call.knob(f"fft_conv2d_4_map_masked_{form_name}", "VEC", ((16 if planning.at(axes, lane_axis) >= 64 else 8 if planning.at(axes, lane_axis) >= 8 else 4) if across_2 == 1 else 4 if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
@@ -570,8 +558,8 @@ def plan(call: Call) -> None:
                 three = axes_2 if planning.at(axes_2, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_2, 2), 1)
                 axes_3 = axes_2 if wanted == 1 or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
                 steady = (*p_at, *n_at)
-                part_21 = 2 if planning.at(axes_3, 3) % 2 == 0 else 1
-                layers_2 = 1 if not planning.is_steady(axes_3, extent, steady, 3) else (wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_21) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_21
+                part_14 = 2 if planning.at(axes_3, 3) % 2 == 0 else 1
+                layers_2 = 1 if not planning.is_steady(axes_3, extent, steady, 3) else (wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_14) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_14
                 tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), layers_2), *axes_3[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile, run * layers_2), 1)
                 rank = call.knob(f"fft_conv2d_4_map_masked_{form_name}", "RANK", 1)
@@ -625,17 +613,17 @@ def plan(call: Call) -> None:
             axes = planning.collapse(extent, forms, boxes)
             if len(axes) != 24:
                 call.refuse("an intermediate has more than 8 axes that do not merge")
-            part_16 = (2, H, FW, N, C)
-            part_17 = (2, FH, Half, N, C)
-            reaches = (*planning.reach(part_16, fft_p_pair.strides, fft_p_pair.offset), *planning.reach(part_16, fft_q_pair.strides, fft_q_pair.offset), *planning.reach(part_17, fft_p_2_pair.strides, fft_p_2_pair.offset), *planning.reach(part_17, fft_q_2_pair.strides, fft_q_2_pair.offset))
+            part_9 = (2, H, FW, N, C)
+            part_10 = (2, FH, Half, N, C)
+            reaches = (*planning.reach(part_9, fft_p_pair.strides, fft_p_pair.offset), *planning.reach(part_9, fft_q_pair.strides, fft_q_pair.offset), *planning.reach(part_10, fft_p_2_pair.strides, fft_p_2_pair.offset), *planning.reach(part_10, fft_q_2_pair.strides, fft_q_2_pair.offset))
             values = (max(fft_Rounds, 0) % 2 >= 0 and max(fft_Rounds, 0) % 2 < 2,)
             narrow = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *values))
-            fields = (*planning.reach(part_16, fft_p_pair.strides, fft_p_pair.offset), *planning.reach(part_16, fft_q_pair.strides, fft_q_pair.offset), 1, 0, 1, 0, *values)
-            part_18 = planning.step(axes, fft_p_pair_at, 0) == 0
-            part_19 = planning.step(axes, fft_q_pair_at, 0) == 0
-            part_20 = planning.step(axes, fft_p_2_pair_at, 0) == 0
-            part_21 = planning.step(axes, fft_q_2_pair_at, 0) == 0
-            in_words = planning.at(axes, 0) >= 4 and ((part_18 or planning.step(axes, fft_p_pair_at, 0) == 1) and (part_19 or planning.step(axes, fft_q_pair_at, 0) == 1) and (part_20 or planning.step(axes, fft_p_2_pair_at, 0) == 1) and (part_21 or planning.step(axes, fft_q_2_pair_at, 0) == 1)) and ((part_18 or planning.aligned(axes, fft_p_pair_at, 1, (), 4)) and (part_19 or planning.aligned(axes, fft_q_pair_at, 1, (), 4)) and (part_20 or planning.aligned(axes, fft_p_2_pair_at, 1, (), 4)) and (part_21 or planning.aligned(axes, fft_q_2_pair_at, 1, (), 4)))
+            fields = (*planning.reach(part_9, fft_p_pair.strides, fft_p_pair.offset), *planning.reach(part_9, fft_q_pair.strides, fft_q_pair.offset), 1, 0, 1, 0, *values)
+            part_11 = planning.step(axes, fft_p_pair_at, 0) == 0
+            part_12 = planning.step(axes, fft_q_pair_at, 0) == 0
+            part_13 = planning.step(axes, fft_p_2_pair_at, 0) == 0
+            part_14 = planning.step(axes, fft_q_2_pair_at, 0) == 0
+            in_words = planning.at(axes, 0) >= 4 and ((part_11 or planning.step(axes, fft_p_pair_at, 0) == 1) and (part_12 or planning.step(axes, fft_q_pair_at, 0) == 1) and (part_13 or planning.step(axes, fft_p_2_pair_at, 0) == 1) and (part_14 or planning.step(axes, fft_q_2_pair_at, 0) == 1)) and ((part_11 or planning.aligned(axes, fft_p_pair_at, 1, (), 4)) and (part_12 or planning.aligned(axes, fft_q_pair_at, 1, (), 4)) and (part_13 or planning.aligned(axes, fft_p_2_pair_at, 1, (), 4)) and (part_14 or planning.aligned(axes, fft_q_2_pair_at, 1, (), 4)))
             lane_axis = planning.steady_axis(axes, extent, ())
             across_2 = call.knob(f"fft_conv2d_5_map_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
             vec = call.knob(f"fft_conv2d_5_map_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across_2 == 1 else 4 if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
@@ -677,7 +665,7 @@ def plan(call: Call) -> None:
                 call.refuse("an intermediate has more than 8 axes that do not merge")
             values_2 = (H, FW, max(fft_Rounds, 0) % 2 >= 0 and max(fft_Rounds, 0) % 2 < 2)
             narrow_2 = planning.fits_32_bits((math.prod(extent) + 1048576, *forms_2, *reaches, *values_2, *planning.reach(extent, (1, 0, 0, 0), 0), *planning.reach(extent, (0, 1, 0, 0), 0)))
-            fields_2 = (*planning.reach(part_16, fft_p_pair.strides, fft_p_pair.offset), *planning.reach(part_16, fft_q_pair.strides, fft_q_pair.offset), 1, 0, 1, 0, *values_2)
+            fields_2 = (*planning.reach(part_9, fft_p_pair.strides, fft_p_pair.offset), *planning.reach(part_9, fft_q_pair.strides, fft_q_pair.offset), 1, 0, 1, 0, *values_2)
             index_2 = call.knob("fft_conv2d_5_general", "INDEX", 32) if narrow_2 else 64
             group = planning.power_of_two(min(128, target.largest_group)) if target.gpu else 1
             run = 1 if target.gpu else min(min(planning.at(axes_3, 0), 1024), planning.ceildiv(math.prod(extent), 4 * target.compute_units))
@@ -711,26 +699,26 @@ def plan(call: Call) -> None:
                 axes = planning.collapse(extent, forms, ())
                 if len(axes) != 24:
                     call.refuse("an intermediate has more than 8 axes that do not merge")
-                part_16 = (2, FH, Half, N, C)
-                reaches = (*planning.reach((2, FH), fft_roots_2.strides, fft_roots_2.offset), *planning.reach(part_16, fft_p_2_pair.strides, fft_p_2_pair.offset), *planning.reach(part_16, fft_q_2_pair.strides, fft_q_2_pair.offset))
-                part_17 = fft_Passes_6 + fft_Passes_7 + fft_Passes_8 + fft_Passes_9
-                part_18 = 4 if fft_t_2 < fft_Passes_6 else 2 if fft_t_2 < fft_Passes_6 + fft_Passes_7 else 3 if fft_t_2 < fft_Passes_6 + fft_Passes_7 + fft_Passes_8 else 5 if fft_t_2 < part_17 else 7
-                part_19 = planning.reduce("prod", "int", (4 if earlier_ < fft_Passes_6 else 2 if earlier_ < fft_Passes_6 + fft_Passes_7 else 3 if earlier_ < fft_Passes_6 + fft_Passes_7 + fft_Passes_8 else 5 if earlier_ < part_17 else 7 for earlier_ in range(fft_t_2)))
-                runs = planning.floordiv(FH, part_19 * part_18)
-                values = (part_18, part_19 == 0, part_19, planning.floordiv(FH, part_19 * part_18), runs == 0, FH, planning.at(fft_p_2_pair.strides, 1) * runs * part_18, planning.at(fft_p_2_pair.strides, 1), planning.at(fft_p_2_pair.strides, 1) * runs, fft_t_2 % 2 >= 0 and fft_t_2 % 2 < 2, FH == 0, planning.at(fft_roots_2.strides, 1), planning.at(fft_q_2_pair.strides, 1) * runs * part_18, planning.at(fft_q_2_pair.strides, 1), planning.at(fft_q_2_pair.strides, 1) * runs)
-                part_20 = planning.reach(extent, (1, 0, 0, 0), 0)
-                part_21 = planning.span_join((0, 0), planning.span_sub(planning.span_div(part_20, (runs, runs)), planning.span_mul(planning.span_div(planning.span_div(part_20, (runs, runs)), (part_19, part_19)), (part_19, part_19))))
-                part_22 = planning.span_join((0, 0), planning.span_sub(part_20, planning.span_mul(planning.span_div(part_20, (runs, runs)), (runs, runs))))
-                part_23 = planning.span_mul(planning.span_mul((0, part_18 - 1), planning.span_div(part_20, (runs, runs))), (runs, runs))
-                narrow = planning.fits_32_bits((math.prod(extent) + 1048576, part_18 + 1048576, *forms, *reaches, *values, runs, part_19, FH, *part_20, *planning.span_div(part_20, (runs, runs)), 0, 0, *planning.span_add(planning.span_add(planning.span_mul(planning.span_mul(part_21, (part_18, part_18)), (runs, runs)), part_22), planning.span_mul((0, part_18 - 1), (runs, runs))), *part_21, *part_22, 0, part_18 - 1, *part_23, *planning.span_join((0, 0), planning.span_sub(part_23, planning.span_mul(planning.span_div(part_23, (FH, FH)), (FH, FH))))))
-                fields = (*planning.reach((2, FH), fft_roots_2.strides, fft_roots_2.offset), 1, 0, 1, 0, *planning.divisor(runs), *planning.divisor(part_19), *planning.divisor(FH), *values)
-                vec = call.knob(f"fft_conv2d_6_row_{form_name}", "VEC", (1 if not (planning.at(fft_p_2_pair.strides, 1) * runs == 1 and planning.at(fft_q_2_pair.strides, 1) * runs == 1) else 4 if part_18 % 4 == 0 and (planning.aligned(axes, fft_p_2_pair_at_2, 0, (planning.at(fft_p_2_pair.strides, 1) * runs * part_18, planning.at(fft_p_2_pair.strides, 1)), 4) and planning.aligned(axes, fft_q_2_pair_at, 0, (planning.at(fft_q_2_pair.strides, 1) * runs * part_18, planning.at(fft_q_2_pair.strides, 1)), 4)) else 1) if target.gpu else 16 if part_18 > 8 else 8)
-                whole = planning.mod(part_18, vec) == 0 and (planning.aligned(axes, fft_p_2_pair_at_2, 0, (planning.at(fft_p_2_pair.strides, 1) * runs * part_18, planning.at(fft_p_2_pair.strides, 1)), vec) and planning.aligned(axes, fft_q_2_pair_at, 0, (planning.at(fft_q_2_pair.strides, 1) * runs * part_18, planning.at(fft_q_2_pair.strides, 1)), vec))
-                share = 4 if part_18 <= 16 else 8 * vec
-                group = call.knob(f"fft_conv2d_6_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(part_18, share) - 1), 128), 256 if part_18 <= 8192 else 1024), target.largest_group)) if target.gpu else 1)
-                team = call.knob(f"fft_conv2d_6_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(part_18, share) - 1), group), group) if target.gpu else 1)
+                part_9 = (2, FH, Half, N, C)
+                reaches = (*planning.reach((2, FH), fft_roots_2.strides, fft_roots_2.offset), *planning.reach(part_9, fft_p_2_pair.strides, fft_p_2_pair.offset), *planning.reach(part_9, fft_q_2_pair.strides, fft_q_2_pair.offset))
+                part_10 = fft_Passes_6 + fft_Passes_7 + fft_Passes_8 + fft_Passes_9
+                part_11 = 4 if fft_t_2 < fft_Passes_6 else 2 if fft_t_2 < fft_Passes_6 + fft_Passes_7 else 3 if fft_t_2 < fft_Passes_6 + fft_Passes_7 + fft_Passes_8 else 5 if fft_t_2 < part_10 else 7
+                part_12 = planning.reduce("prod", "int", (4 if earlier_ < fft_Passes_6 else 2 if earlier_ < fft_Passes_6 + fft_Passes_7 else 3 if earlier_ < fft_Passes_6 + fft_Passes_7 + fft_Passes_8 else 5 if earlier_ < part_10 else 7 for earlier_ in range(fft_t_2)))
+                runs = planning.floordiv(FH, part_12 * part_11)
+                values = (part_11, part_12 == 0, part_12, planning.floordiv(FH, part_12 * part_11), runs == 0, FH, planning.at(fft_p_2_pair.strides, 1) * runs * part_11, planning.at(fft_p_2_pair.strides, 1), planning.at(fft_p_2_pair.strides, 1) * runs, fft_t_2 % 2 >= 0 and fft_t_2 % 2 < 2, FH == 0, planning.at(fft_roots_2.strides, 1), planning.at(fft_q_2_pair.strides, 1) * runs * part_11, planning.at(fft_q_2_pair.strides, 1), planning.at(fft_q_2_pair.strides, 1) * runs)
+                part_13 = planning.reach(extent, (1, 0, 0, 0), 0)
+                part_14 = planning.span_join((0, 0), planning.span_sub(planning.span_div(part_13, (runs, runs)), planning.span_mul(planning.span_div(planning.span_div(part_13, (runs, runs)), (part_12, part_12)), (part_12, part_12))))
+                part_15 = planning.span_join((0, 0), planning.span_sub(part_13, planning.span_mul(planning.span_div(part_13, (runs, runs)), (runs, runs))))
+                part_16 = planning.span_mul(planning.span_mul((0, part_11 - 1), planning.span_div(part_13, (runs, runs))), (runs, runs))
+                narrow = planning.fits_32_bits((math.prod(extent) + 1048576, part_11 + 1048576, *forms, *reaches, *values, runs, part_12, FH, *part_13, *planning.span_div(part_13, (runs, runs)), 0, 0, *planning.span_add(planning.span_add(planning.span_mul(planning.span_mul(part_14, (part_11, part_11)), (runs, runs)), part_15), planning.span_mul((0, part_11 - 1), (runs, runs))), *part_14, *part_15, 0, part_11 - 1, *part_16, *planning.span_join((0, 0), planning.span_sub(part_16, planning.span_mul(planning.span_div(part_16, (FH, FH)), (FH, FH))))))
+                fields = (*planning.reach((2, FH), fft_roots_2.strides, fft_roots_2.offset), 1, 0, 1, 0, *planning.divisor(runs), *planning.divisor(part_12), *planning.divisor(FH), *values)
+                vec = call.knob(f"fft_conv2d_6_row_{form_name}", "VEC", (1 if not (planning.at(fft_p_2_pair.strides, 1) * runs == 1 and planning.at(fft_q_2_pair.strides, 1) * runs == 1) else 4 if part_11 % 4 == 0 and (planning.aligned(axes, fft_p_2_pair_at_2, 0, (planning.at(fft_p_2_pair.strides, 1) * runs * part_11, planning.at(fft_p_2_pair.strides, 1)), 4) and planning.aligned(axes, fft_q_2_pair_at, 0, (planning.at(fft_q_2_pair.strides, 1) * runs * part_11, planning.at(fft_q_2_pair.strides, 1)), 4)) else 1) if target.gpu else 16 if part_11 > 8 else 8)
+                whole = planning.mod(part_11, vec) == 0 and (planning.aligned(axes, fft_p_2_pair_at_2, 0, (planning.at(fft_p_2_pair.strides, 1) * runs * part_11, planning.at(fft_p_2_pair.strides, 1)), vec) and planning.aligned(axes, fft_q_2_pair_at, 0, (planning.at(fft_q_2_pair.strides, 1) * runs * part_11, planning.at(fft_q_2_pair.strides, 1)), vec))
+                share = 4 if part_11 <= 16 else 8 * vec
+                group = call.knob(f"fft_conv2d_6_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(part_11, share) - 1), 128), 256 if part_11 <= 8192 else 1024), target.largest_group)) if target.gpu else 1)
+                team = call.knob(f"fft_conv2d_6_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(part_11, share) - 1), group), group) if target.gpu else 1)
                 ragged = target.gpu and not whole
-                dense = planning.at(fft_p_2_pair.strides, 1) * runs == 1 and planning.at(fft_q_2_pair.strides, 1) * runs == 1 and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(fft_p_2_pair_at_2, fft_p_2_pair_at_2), 0, (planning.at(fft_p_2_pair.strides, 1) * runs * part_18, planning.at(fft_p_2_pair.strides, 1)), vec) and planning.aligned(axes, planning.sub(fft_q_2_pair_at, fft_p_2_pair_at_2), 0, (planning.at(fft_q_2_pair.strides, 1) * runs * part_18, planning.at(fft_q_2_pair.strides, 1)), vec)))))
+                dense = planning.at(fft_p_2_pair.strides, 1) * runs == 1 and planning.at(fft_q_2_pair.strides, 1) * runs == 1 and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(fft_p_2_pair_at_2, fft_p_2_pair_at_2), 0, (planning.at(fft_p_2_pair.strides, 1) * runs * part_11, planning.at(fft_p_2_pair.strides, 1)), vec) and planning.aligned(axes, planning.sub(fft_q_2_pair_at, fft_p_2_pair_at_2), 0, (planning.at(fft_q_2_pair.strides, 1) * runs * part_11, planning.at(fft_q_2_pair.strides, 1)), vec)))))
                 step = call.knob(f"fft_conv2d_6_row_{form_name}", "STEP", 1 if dense else 0)
                 index = call.knob(f"fft_conv2d_6_row_{form_name}", "INDEX", 32) if narrow else 64
                 if choice.takes(
@@ -739,14 +727,14 @@ def plan(call: Call) -> None:
                         (group <= target.largest_group, "the device's work-groups are too small"),
                         (team <= group, "the pinned TEAM is larger than the work-group"),
                         (step == 0 or (step == 1 and dense), "the strides do not have the pinned STEP"),
-                        (not target.gpu or ragged or planning.mod(part_18, vec) == 0, "a row is no multiple of the pinned VEC"),
+                        (not target.gpu or ragged or planning.mod(part_11, vec) == 0, "a row is no multiple of the pinned VEC"),
                     ),
                     profitable=(
                         ((abs(planning.at(fft_p_2_pair.strides, 1) * runs) <= 1 and abs(planning.at(fft_q_2_pair.strides, 1) * runs) <= 1) or planning.at(axes, 0) < (4 if target.gpu else 2), "it reduces along a strided axis"),
-                        (target.gpu or part_18 >= 12 or planning.at(axes, 0) < 16, "its rows are shorter than a vector"),
+                        (target.gpu or part_11 >= 12 or planning.at(axes, 0) < 16, "its rows are shorter than a vector"),
                     ),
                 ):
-                    run = 1 if target.gpu else max(min(planning.floordiv(16384, max(part_18, 1)), planning.floordiv(math.prod(extent), 4 * target.compute_units)), 1)
+                    run = 1 if target.gpu else max(min(planning.floordiv(16384, max(part_11, 1)), planning.floordiv(math.prod(extent), 4 * target.compute_units)), 1)
                     stream = call.knob(f"fft_conv2d_6_row_{form_name}", "STREAM", 0)
                     groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group, team))
                     rank = call.knob(f"fft_conv2d_6_row_{form_name}", "RANK", 1)
@@ -761,11 +749,11 @@ def plan(call: Call) -> None:
                     )
                     return
 
-                vec_2 = call.knob(f"fft_conv2d_6_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, fft_p_2_pair_at_2, 0) == 1 and planning.step(axes, fft_roots_2_at, 0) == 1 and planning.step(axes, fft_q_2_pair_at, 0) == 1 and planning.step(axes, fft_roots_2_at_2, 0) == 1 and planning.step(axes, fft_p_2_pair_at, 0) == 1 and planning.step(axes, fft_q_2_pair_at_2, 0) == 1) and (planning.aligned(axes, fft_p_2_pair_at_2, 1, (planning.at(fft_p_2_pair.strides, 1) * runs * part_18, planning.at(fft_p_2_pair.strides, 1), planning.at(fft_p_2_pair.strides, 1) * runs), 4) and planning.aligned(axes, fft_roots_2_at, 1, (planning.at(fft_roots_2.strides, 1),), 4) and planning.aligned(axes, fft_q_2_pair_at, 1, (planning.at(fft_q_2_pair.strides, 1) * runs * part_18, planning.at(fft_q_2_pair.strides, 1), planning.at(fft_q_2_pair.strides, 1) * runs), 4) and planning.aligned(axes, fft_roots_2_at_2, 1, (planning.at(fft_roots_2.strides, 1),), 4) and planning.aligned(axes, fft_p_2_pair_at, 1, (), 4) and planning.aligned(axes, fft_q_2_pair_at_2, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
-                group_2 = call.knob(f"fft_conv2d_6_column_{form_name}", "GROUP", planning.power_of_two(min(128 if part_18 <= 64 else 256, target.largest_group)) if target.gpu else 1)
-                dense_2 = planning.step(axes, fft_p_2_pair_at, 0) == 1 and planning.step(axes, fft_q_2_pair_at_2, 0) == 1 and (planning.step(axes, fft_p_2_pair_at_2, 0) == 1 and planning.step(axes, fft_roots_2_at, 0) == 1 and planning.step(axes, fft_q_2_pair_at, 0) == 1 and planning.step(axes, fft_roots_2_at_2, 0) == 1) and (not target.gpu or (planning.aligned(axes, fft_p_2_pair_at_2, 1, (planning.at(fft_p_2_pair.strides, 1) * runs * part_18, planning.at(fft_p_2_pair.strides, 1), planning.at(fft_p_2_pair.strides, 1) * runs), vec_2) and planning.aligned(axes, fft_roots_2_at, 1, (planning.at(fft_roots_2.strides, 1),), vec_2) and planning.aligned(axes, fft_q_2_pair_at, 1, (planning.at(fft_q_2_pair.strides, 1) * runs * part_18, planning.at(fft_q_2_pair.strides, 1), planning.at(fft_q_2_pair.strides, 1) * runs), vec_2) and planning.aligned(axes, fft_roots_2_at_2, 1, (planning.at(fft_roots_2.strides, 1),), vec_2) and planning.aligned(axes, fft_p_2_pair_at, 1, (), vec_2) and planning.aligned(axes, fft_q_2_pair_at_2, 1, (), vec_2)))
+                vec_2 = call.knob(f"fft_conv2d_6_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, fft_p_2_pair_at_2, 0) == 1 and planning.step(axes, fft_roots_2_at, 0) == 1 and planning.step(axes, fft_q_2_pair_at, 0) == 1 and planning.step(axes, fft_roots_2_at_2, 0) == 1 and planning.step(axes, fft_p_2_pair_at, 0) == 1 and planning.step(axes, fft_q_2_pair_at_2, 0) == 1) and (planning.aligned(axes, fft_p_2_pair_at_2, 1, (planning.at(fft_p_2_pair.strides, 1) * runs * part_11, planning.at(fft_p_2_pair.strides, 1), planning.at(fft_p_2_pair.strides, 1) * runs), 4) and planning.aligned(axes, fft_roots_2_at, 1, (planning.at(fft_roots_2.strides, 1),), 4) and planning.aligned(axes, fft_q_2_pair_at, 1, (planning.at(fft_q_2_pair.strides, 1) * runs * part_11, planning.at(fft_q_2_pair.strides, 1), planning.at(fft_q_2_pair.strides, 1) * runs), 4) and planning.aligned(axes, fft_roots_2_at_2, 1, (planning.at(fft_roots_2.strides, 1),), 4) and planning.aligned(axes, fft_p_2_pair_at, 1, (), 4) and planning.aligned(axes, fft_q_2_pair_at_2, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+                group_2 = call.knob(f"fft_conv2d_6_column_{form_name}", "GROUP", planning.power_of_two(min(128 if part_11 <= 64 else 256, target.largest_group)) if target.gpu else 1)
+                dense_2 = planning.step(axes, fft_p_2_pair_at, 0) == 1 and planning.step(axes, fft_q_2_pair_at_2, 0) == 1 and (planning.step(axes, fft_p_2_pair_at_2, 0) == 1 and planning.step(axes, fft_roots_2_at, 0) == 1 and planning.step(axes, fft_q_2_pair_at, 0) == 1 and planning.step(axes, fft_roots_2_at_2, 0) == 1) and (not target.gpu or (planning.aligned(axes, fft_p_2_pair_at_2, 1, (planning.at(fft_p_2_pair.strides, 1) * runs * part_11, planning.at(fft_p_2_pair.strides, 1), planning.at(fft_p_2_pair.strides, 1) * runs), vec_2) and planning.aligned(axes, fft_roots_2_at, 1, (planning.at(fft_roots_2.strides, 1),), vec_2) and planning.aligned(axes, fft_q_2_pair_at, 1, (planning.at(fft_q_2_pair.strides, 1) * runs * part_11, planning.at(fft_q_2_pair.strides, 1), planning.at(fft_q_2_pair.strides, 1) * runs), vec_2) and planning.aligned(axes, fft_roots_2_at_2, 1, (planning.at(fft_roots_2.strides, 1),), vec_2) and planning.aligned(axes, fft_p_2_pair_at, 1, (), vec_2) and planning.aligned(axes, fft_q_2_pair_at_2, 1, (), vec_2)))
                 step_2 = call.knob(f"fft_conv2d_6_column_{form_name}", "STEP", 1 if dense_2 else 0)
-                team_2 = call.knob(f"fft_conv2d_6_column_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(part_18, 32) - 1), max(group_2 * vec_2 // 32, 1)), group_2) if target.gpu else 1)
+                team_2 = call.knob(f"fft_conv2d_6_column_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(part_11, 32) - 1), max(group_2 * vec_2 // 32, 1)), group_2) if target.gpu else 1)
                 index_2 = call.knob(f"fft_conv2d_6_column_{form_name}", "INDEX", 32) if narrow else 64
                 if choice.takes(
                     f"fft_conv2d_6_column_{form_name}",
@@ -777,7 +765,7 @@ def plan(call: Call) -> None:
                         (team_2 <= group_2, "the pinned TEAM is larger than the work-group"),
                     ),
                 ):
-                    run = vec_2 if target.gpu else vec_2 * max(min(planning.floordiv(1024, max(part_18, 1)), planning.floordiv(math.prod(extent), 4 * vec_2 * target.compute_units)), 1)
+                    run = vec_2 if target.gpu else vec_2 * max(min(planning.floordiv(1024, max(part_11, 1)), planning.floordiv(math.prod(extent), 4 * vec_2 * target.compute_units)), 1)
                     stream = call.knob(f"fft_conv2d_6_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_2 == 16 and (planning.aligned(axes, fft_p_2_pair_at, 1, (), vec_2) and planning.aligned(axes, fft_q_2_pair_at_2, 1, (), vec_2))) and math.prod(extent) * 4 >= 12582912 else 0)
                     groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_2, team_2))
                     rank = call.knob(f"fft_conv2d_6_column_{form_name}", "RANK", 1)
@@ -793,10 +781,10 @@ def plan(call: Call) -> None:
                     return
 
                 vec_3 = call.knob(f"fft_conv2d_6_column_masked_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, fft_p_2_pair_at, 0) == 1 and planning.step(axes, fft_q_2_pair_at_2, 0) == 1) and (planning.aligned(axes, fft_p_2_pair_at, 1, (), 4) and planning.aligned(axes, fft_q_2_pair_at_2, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
-                group_3 = call.knob(f"fft_conv2d_6_column_masked_{form_name}", "GROUP", planning.power_of_two(min(128 if part_18 <= 64 else 256, target.largest_group)) if target.gpu else 1)
+                group_3 = call.knob(f"fft_conv2d_6_column_masked_{form_name}", "GROUP", planning.power_of_two(min(128 if part_11 <= 64 else 256, target.largest_group)) if target.gpu else 1)
                 dense_3 = planning.step(axes, fft_p_2_pair_at, 0) == 1 and planning.step(axes, fft_q_2_pair_at_2, 0) == 1 and (not target.gpu or (planning.aligned(axes, fft_p_2_pair_at, 1, (), vec_3) and planning.aligned(axes, fft_q_2_pair_at_2, 1, (), vec_3)))
                 step_3 = call.knob(f"fft_conv2d_6_column_masked_{form_name}", "STEP", 1 if dense_3 else 0)
-                team_3 = call.knob(f"fft_conv2d_6_column_masked_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(part_18, 32) - 1), max(group_3 * vec_3 // 32, 1)), group_3) if target.gpu else 1)
+                team_3 = call.knob(f"fft_conv2d_6_column_masked_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(part_11, 32) - 1), max(group_3 * vec_3 // 32, 1)), group_3) if target.gpu else 1)
                 index_3 = call.knob(f"fft_conv2d_6_column_masked_{form_name}", "INDEX", 32) if narrow else 64
                 if choice.takes(
                     f"fft_conv2d_6_column_masked_{form_name}",
@@ -807,7 +795,7 @@ def plan(call: Call) -> None:
                         (team_3 <= group_3, "the pinned TEAM is larger than the work-group"),
                     ),
                 ):
-                    run = vec_3 if target.gpu else vec_3 * max(min(planning.floordiv(1024, max(part_18, 1)), planning.floordiv(math.prod(extent), 4 * vec_3 * target.compute_units)), 1)
+                    run = vec_3 if target.gpu else vec_3 * max(min(planning.floordiv(1024, max(part_11, 1)), planning.floordiv(math.prod(extent), 4 * vec_3 * target.compute_units)), 1)
                     stream = call.knob(f"fft_conv2d_6_column_masked_{form_name}", "STREAM", 1 if not target.gpu and (vec_3 == 16 and (planning.aligned(axes, fft_p_2_pair_at, 1, (), vec_3) and planning.aligned(axes, fft_q_2_pair_at_2, 1, (), vec_3))) and math.prod(extent) * 4 >= 12582912 else 0)
                     groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_3, team_3))
                     rank = call.knob(f"fft_conv2d_6_column_masked_{form_name}", "RANK", 1)
@@ -824,7 +812,7 @@ def plan(call: Call) -> None:
 
                 if len(axes) != 24:
                     call.refuse("an intermediate has more than 8 axes that do not merge")
-                narrow_2 = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *values, runs, part_19, FH, *part_20, *planning.span_div(part_20, (runs, runs)), 0, 0, *planning.span_add(planning.span_add(planning.span_mul(planning.span_mul(part_21, (part_18, part_18)), (runs, runs)), part_22), planning.span_mul((0, part_18 - 1), (runs, runs))), *part_21, *part_22, 0, part_18 - 1, *part_23, *planning.span_join((0, 0), planning.span_sub(part_23, planning.span_mul(planning.span_div(part_23, (FH, FH)), (FH, FH))))))
+                narrow_2 = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *values, runs, part_12, FH, *part_13, *planning.span_div(part_13, (runs, runs)), 0, 0, *planning.span_add(planning.span_add(planning.span_mul(planning.span_mul(part_14, (part_11, part_11)), (runs, runs)), part_15), planning.span_mul((0, part_11 - 1), (runs, runs))), *part_14, *part_15, 0, part_11 - 1, *part_16, *planning.span_join((0, 0), planning.span_sub(part_16, planning.span_mul(planning.span_div(part_16, (FH, FH)), (FH, FH))))))
                 index_4 = call.knob("fft_conv2d_6_general", "INDEX", 32) if narrow_2 else 64
                 group_4 = planning.power_of_two(min(128, target.largest_group)) if target.gpu else 1
                 run = 1 if target.gpu else min(min(planning.at(axes, 0), 1024), planning.ceildiv(math.prod(extent), 4 * target.compute_units))
@@ -839,29 +827,30 @@ def plan(call: Call) -> None:
                 )
 
             stage_6()
-    if 2 * Half * KW > 0:
+    if Bands * 2 * Band * KW > 0:
 
         def stage_7() -> None:
             # Computes across.
             choice = planning.Choice(call)
-            start = (0, 0, 0)
-            extent = (2, Half, KW)
-            across_at = planning.form(across.offset, (planning.at(across.strides, 0), planning.at(across.strides, 1), planning.at(across.strides, 2)), start)
-            part_at = planning.form(0, (1, 0, 0), start)
-            j_at = planning.form(0, (0, 1, 0), start)
-            v_at = planning.form(0, (0, 0, 1), start)
-            forms = (*across_at, *part_at, *j_at, *v_at)
+            start = (0, 0, 0, 0)
+            extent = (Bands, 2, Band, KW)
+            across_at = planning.form(across.offset, (planning.at(across.strides, 0), planning.at(across.strides, 1), planning.at(across.strides, 2), planning.at(across.strides, 3)), start)
+            part_at = planning.form(0, (0, 1, 0, 0), start)
+            band_at = planning.form(0, (1, 0, 0, 0), start)
+            j_at = planning.form(0, (0, 0, 1, 0), start)
+            v_at = planning.form(0, (0, 0, 0, 1), start)
+            forms = (*across_at, *part_at, *band_at, *j_at, *v_at)
             axes = planning.collapse(extent, forms, ())
             if len(axes) != 24:
                 call.refuse("an intermediate has more than 8 axes that do not merge")
             reaches = planning.reach(extent, across.strides, across.offset)
-            values = (FW == 0, FW // 2, FW)
-            part_16 = (FW // 2, FW // 2)
-            part_17 = planning.span_add(planning.span_mul(planning.reach(extent, (0, 1, 0), 0), planning.reach(extent, (0, 0, 1), 0)), part_16)
-            narrow = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *values, FW, *planning.reach(extent, (1, 0, 0), 0), 0, 0, *part_17, *planning.span_mul((2, 2), planning.span_sub(planning.span_join((0, 0), planning.span_sub(part_17, planning.span_mul(planning.span_div(part_17, (FW, FW)), (FW, FW)))), part_16))))
+            values = (FW == 0, Band, FW // 2, FW)
+            part_9 = (FW // 2, FW // 2)
+            part_10 = planning.span_add(planning.span_mul(planning.span_add(planning.span_mul(planning.reach(extent, (1, 0, 0, 0), 0), (Band, Band)), planning.reach(extent, (0, 0, 1, 0), 0)), planning.reach(extent, (0, 0, 0, 1), 0)), part_9)
+            narrow = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *values, FW, *planning.reach(extent, (0, 1, 0, 0), 0), 0, 0, *part_10, *planning.span_mul((2, 2), planning.span_sub(planning.span_join((0, 0), planning.span_sub(part_10, planning.span_mul(planning.span_div(part_10, (FW, FW)), (FW, FW)))), part_9))))
             fields = (1, 0, *planning.divisor(FW), *values)
-            part_18 = planning.step(axes, across_at, 0) == 0
-            in_words = planning.at(axes, 0) >= 4 and (part_18 or planning.step(axes, across_at, 0) == 1) and (part_18 or planning.aligned(axes, across_at, 1, (), 4))
+            part_11 = planning.step(axes, across_at, 0) == 0
+            in_words = planning.at(axes, 0) >= 4 and (part_11 or planning.step(axes, across_at, 0) == 1) and (part_11 or planning.aligned(axes, across_at, 1, (), 4))
             lane_axis = planning.steady_axis(axes, extent, ())
             across_2 = call.knob(f"fft_conv2d_7_map_masked_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
             vec = call.knob(f"fft_conv2d_7_map_masked_{form_name}", "VEC", ((16 if planning.at(axes, lane_axis) >= 64 else 8 if planning.at(axes, lane_axis) >= 8 else 4) if across_2 == 1 else 4 if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
@@ -884,9 +873,9 @@ def plan(call: Call) -> None:
                 wanted = (layers if across_2 == 0 else 1) if target.gpu else 8
                 three = axes_2 if planning.at(axes_2, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_2, 2), 1)
                 axes_3 = axes_2 if wanted == 1 or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
-                steady = (*part_at, *j_at, *v_at)
-                part_19 = 2 if planning.at(axes_3, 3) % 2 == 0 else 1
-                layers_2 = 1 if not planning.is_steady(axes_3, extent, steady, 3) else (wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_19) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_19
+                steady = (*part_at, *band_at, *j_at, *v_at)
+                part_12 = 2 if planning.at(axes_3, 3) % 2 == 0 else 1
+                layers_2 = 1 if not planning.is_steady(axes_3, extent, steady, 3) else (wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_12) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_12
                 tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), layers_2), *axes_3[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile, run * layers_2), 1)
                 rank = call.knob(f"fft_conv2d_7_map_masked_{form_name}", "RANK", 1)
@@ -917,7 +906,7 @@ def plan(call: Call) -> None:
             )
 
         stage_7()
-    if part_5 > 0:
+    if 2 * FH * 2 * KH > 0:
 
         def stage_8() -> None:
             # Computes down.
@@ -935,12 +924,12 @@ def plan(call: Call) -> None:
                 call.refuse("an intermediate has more than 8 axes that do not merge")
             reaches = planning.reach(extent, down.strides, down.offset)
             values = (FH == 0, FH // 2, FH)
-            part_16 = (FH // 2, FH // 2)
-            part_17 = planning.span_add(planning.span_mul(planning.reach(extent, (0, 1, 0, 0), 0), planning.reach(extent, (0, 0, 0, 1), 0)), part_16)
-            narrow = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *values, FH, *planning.reach(extent, (1, 0, 0, 0), 0), *planning.reach(extent, (0, 0, 1, 0), 0), *part_17, *planning.span_mul((2, 2), planning.span_sub(planning.span_join((0, 0), planning.span_sub(part_17, planning.span_mul(planning.span_div(part_17, (FH, FH)), (FH, FH)))), part_16))))
+            part_9 = (FH // 2, FH // 2)
+            part_10 = planning.span_add(planning.span_mul(planning.reach(extent, (0, 1, 0, 0), 0), planning.reach(extent, (0, 0, 0, 1), 0)), part_9)
+            narrow = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *values, FH, *planning.reach(extent, (1, 0, 0, 0), 0), *planning.reach(extent, (0, 0, 1, 0), 0), *part_10, *planning.span_mul((2, 2), planning.span_sub(planning.span_join((0, 0), planning.span_sub(part_10, planning.span_mul(planning.span_div(part_10, (FH, FH)), (FH, FH)))), part_9))))
             fields = (1, 0, *planning.divisor(FH), *values)
-            part_18 = planning.step(axes, down_at, 0) == 0
-            in_words = planning.at(axes, 0) >= 4 and (part_18 or planning.step(axes, down_at, 0) == 1) and (part_18 or planning.aligned(axes, down_at, 1, (), 4))
+            part_11 = planning.step(axes, down_at, 0) == 0
+            in_words = planning.at(axes, 0) >= 4 and (part_11 or planning.step(axes, down_at, 0) == 1) and (part_11 or planning.aligned(axes, down_at, 1, (), 4))
             lane_axis = planning.steady_axis(axes, extent, ())
             across_2 = call.knob(f"fft_conv2d_8_map_masked_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
             vec = call.knob(f"fft_conv2d_8_map_masked_{form_name}", "VEC", ((16 if planning.at(axes, lane_axis) >= 64 else 8 if planning.at(axes, lane_axis) >= 8 else 4) if across_2 == 1 else 4 if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
@@ -964,8 +953,8 @@ def plan(call: Call) -> None:
                 three = axes_2 if planning.at(axes_2, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_2, 2), 1)
                 axes_3 = axes_2 if wanted == 1 or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
                 steady = (*part_at, *source_at, *i_at, *u_at)
-                part_19 = 2 if planning.at(axes_3, 3) % 2 == 0 else 1
-                layers_2 = 1 if not planning.is_steady(axes_3, extent, steady, 3) else (wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_19) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_19
+                part_12 = 2 if planning.at(axes_3, 3) % 2 == 0 else 1
+                layers_2 = 1 if not planning.is_steady(axes_3, extent, steady, 3) else (wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_12) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_12
                 tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), layers_2), *axes_3[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile, run * layers_2), 1)
                 rank = call.knob(f"fft_conv2d_8_map_masked_{form_name}", "RANK", 1)
@@ -996,555 +985,45 @@ def plan(call: Call) -> None:
             )
 
         stage_8()
-    if part > 0:
+    if part_6 * 2 * C > 0:
 
         def stage_9() -> None:
-            # Computes filter_rows.
-            choice = planning.Choice(call)
-            start = (0, 0, 0, 0, 0)
-            extent = (2, KH, Half, C, O_)
-            start_2 = (0, 0, 0, 0, 0, 0)
-            extent_2 = (2, KH, Half, C, O_, KW)
-            outer = (2, KH, Half, C, O_, 1)
-            summed = (1, 1, 1, 1, 1, KW)
-            filter_rows_at = planning.form(filter_rows.offset, (planning.at(filter_rows.strides, 0), planning.at(filter_rows.strides, 1), planning.at(filter_rows.strides, 2), planning.at(filter_rows.strides, 3), planning.at(filter_rows.strides, 4)), start_2)
-            across_at = planning.form(across.offset, (planning.at(across.strides, 0), 0, planning.at(across.strides, 1), 0, 0, planning.at(across.strides, 2)), start_2)
-            w_at = planning.form(w.offset, (0, planning.at(w.strides, 2), 0, planning.at(w.strides, 1), planning.at(w.strides, 0), planning.at(w.strides, 3)), start_2)
-            forms = (*filter_rows_at, *across_at, *w_at)
-            reaches = (*planning.reach((2, Half, KW), across.strides, across.offset), *planning.reach((O_, C, KH, KW), w.strides, w.offset), *planning.reach(extent, filter_rows.strides, filter_rows.offset))
-            narrow = planning.fits_32_bits((max(math.prod(outer), math.prod(summed)) + 1048576, *forms, *reaches))
-            fields = (*planning.reach((2, Half, KW), across.strides, across.offset), *planning.reach((O_, C, KH, KW), w.strides, w.offset), 1, 0)
-            left_own = planning.still(outer, w_at)
-            right_own = planning.still(planning.each(lambda a__, b__: planning.floordiv(a__, b__), outer, left_own), across_at)
-            batch = planning.each(lambda a__, b__: planning.floordiv(a__, b__), planning.each(lambda a__, b__: planning.floordiv(a__, b__), outer, left_own), right_own)
-            innermost = planning.at(planning.collapse(outer, filter_rows_at, ()), 8)
-            swap = call.knob(f"fft_conv2d_9_contraction_{form_name}", "SWAP", 1 if (planning.at(left_own, innermost) > 1 if min(math.prod(left_own), math.prod(right_own)) >= 12 else math.prod(right_own) < math.prod(left_own)) else 0)
-            rows = math.prod(right_own if swap == 1 else left_own)
-            columns = math.prod(left_own if swap == 1 else right_own)
-            depth = math.prod(summed)
-            left_rows = planning.collapse(left_own, (*filter_rows_at, *across_at), ())
-            left_step = abs(planning.step(left_rows, across_at, 0))
-            right_rows = planning.collapse(right_own, (*filter_rows_at, *w_at), ())
-            right_step = abs(planning.step(right_rows, w_at, 0))
-            order = across_at if left_step > 2 and (right_step <= 2 or math.prod(right_own) <= math.prod(left_own)) else w_at
-            left_axes = planning.stack_axes(left_rows, planning.collapse(summed, (*order, *across_at), ()), planning.collapse(batch, (*filter_rows_at, *across_at), ()))
-            right_axes = planning.stack_axes(right_rows, planning.collapse(summed, (*order, *w_at), ()), planning.collapse(batch, (*filter_rows_at, *w_at), ()))
-            output_forms = (*filter_rows_at, *filter_rows_at)
-            output_axes = planning.stack_axes(planning.collapse(left_own if swap == 1 else right_own, output_forms, ()), planning.collapse(right_own if swap == 1 else left_own, output_forms, ()), planning.collapse(batch, output_forms, ()))
-            part_16 = math.prod(batch) * planning.ceildiv(rows, 128)
-            part_17 = math.prod(batch) * planning.ceildiv(rows, 64)
-            best = min(min(min(min(planning.ceildiv(part_16 * planning.ceildiv(columns, 128), 2 * target.compute_units) * 4150, planning.ceildiv(part_17 * planning.ceildiv(columns, 128), target.compute_units) * 1220 + 1), planning.ceildiv(part_16 * planning.ceildiv(columns, 64), target.compute_units) * 1230 + 2), planning.ceildiv(part_17 * planning.ceildiv(columns, 64), target.compute_units) * 650 + 3), planning.ceildiv(math.prod(batch) * planning.ceildiv(rows, 32) * planning.ceildiv(columns, 32), target.compute_units) * 280 + 4) % 10
-            height = call.knob(f"fft_conv2d_9_contraction_{form_name}", "ROWS", planning.at((128, 64, 128, 64, 32), best) if target.gpu else 12 if target.lanes >= 16 else 6)
-            width = call.knob(f"fft_conv2d_9_contraction_{form_name}", "COLUMNS", planning.at((128, 128, 64, 64, 32), best) if target.gpu else 32 if target.lanes >= 16 and columns > 16 else 16)
-            slab = call.knob(f"fft_conv2d_9_contraction_{form_name}", "SLAB", max(planning.at((8, 16, 16, 16, 32), best) * 4 // 4, 8))
-            group = call.knob(f"fft_conv2d_9_contraction_{form_name}", "GROUP", min(planning.at((128, 256, 256, 128, 256), best), max(planning.power_of_two(target.largest_group), 128)) if target.gpu else 1)
-            vec = call.knob(f"fft_conv2d_9_contraction_{form_name}", "VEC", 1 if target.gpu else 16)
-            panel = call.knob(f"fft_conv2d_9_contraction_{form_name}", "PANEL", 0 if target.gpu else 264 if target.lanes > 1 else 24)
-            index = call.knob(f"fft_conv2d_9_contraction_{form_name}", "INDEX", 32) if narrow else 64
-            if choice.takes(
-                f"fft_conv2d_9_contraction_{form_name}",
-                legal=(
-                    (len(output_axes) + len(left_axes) + len(right_axes) == 72, "too many of its axes do not merge"),
-                    (depth > 0 and depth <= 442368, "its sums are empty or very long"),
-                    (not target.gpu or (group <= target.largest_group and 2 * slab * (height + width + 8) * 4 <= target.local_bytes), "the device's work-groups are too small"),
-                    (target.lanes > 1 or panel <= 24, "the device's private memory is too small"),
-                ),
-                profitable=(
-                    ((12 if target.gpu else 4) <= min(rows, columns) and depth >= 4, "its matrices are too narrow"),
-                    (not target.gpu or math.prod(outer) >= 16384 or depth <= 512, "its sums are few and long"),
-                ),
-            ):
-                down_2 = planning.ceildiv(rows, height if target.gpu else panel)
-                across_2 = planning.ceildiv(columns, width if target.gpu else 16 * vec)
-                count = math.prod(batch) * down_2 * across_2
-                wanted = count if target.gpu or 8 * target.compute_units <= count else planning.ceildiv(count, target.compute_units) * target.compute_units
-                across_3 = max(across_2, min(planning.ceildiv(wanted, math.prod(batch) * down_2), planning.ceildiv(columns, 2 * width)))
-                down_3 = max(down_2, min(planning.ceildiv(wanted, math.prod(batch) * across_3), planning.ceildiv(rows, 4 * height)))
-                tile_rows = planning.ceildiv(rows, down_3 * height) * height
-                tile_columns = planning.ceildiv(columns, across_3 * width) * width
-                down_4 = planning.ceildiv(rows, tile_rows)
-                across_4 = planning.ceildiv(columns, tile_columns)
-                placed = (*planning.place_forms(output_axes, extent_2, filter_rows_at), *planning.place_forms(left_axes, extent_2, across_at), *planning.place_forms(right_axes, extent_2, w_at))
-                rank = call.knob(f"fft_conv2d_9_contraction_{form_name}", "RANK", 1)
-                choice.launch(
-                    f"fft_conv2d_9_contraction_{form_name}",
-                    "contraction",
-                    {"BUILD_fft_conv2d_9_contraction": 1, "GPU": planning.option(target.gpu), "RANK": 8, "INDEX": index, "GROUP": group, "VEC": vec, "SWAP": swap, "ROWS": height, "COLUMNS": width, "SLAB": slab if target.gpu else 0, "PANEL": panel},
-                    groups=across_4 * down_4 * math.prod(batch),
-                    group_size=group,
-                    geometry=planning.geometry(index, (), (rows, columns, depth, tile_rows, tile_columns, *planning.divisor(across_4), *planning.divisor(down_4), *planning.divisors(output_axes), 1 if left_step > 2 and abs(planning.step(left_axes, across_at, 3)) < left_step else 0, *planning.divisors(left_axes), 1 if right_step > 2 and abs(planning.step(right_axes, w_at, 3)) < right_step else 0, *planning.divisors(right_axes), *placed, *fields)),
-                    buffers=("$workspace", "w", "$workspace"),
-                )
-                return
-
-            filter_rows_at_2 = planning.form(filter_rows.offset, (planning.at(filter_rows.strides, 0), planning.at(filter_rows.strides, 1), planning.at(filter_rows.strides, 2), planning.at(filter_rows.strides, 3), planning.at(filter_rows.strides, 4)), start)
-            across_at_2 = planning.form(across.offset, (planning.at(across.strides, 0), 0, planning.at(across.strides, 1), 0, 0), start)
-            w_at_2 = planning.form(w.offset, (0, planning.at(w.strides, 2), 0, planning.at(w.strides, 1), planning.at(w.strides, 0)), start)
-            forms_2 = (*filter_rows_at_2, *across_at_2, *w_at_2)
-            axes = planning.collapse(extent, forms_2, ())
-            if len(axes) != 24:
-                call.refuse("an intermediate has more than 8 axes that do not merge")
-            values = (KW, planning.at(across.strides, 2), planning.at(w.strides, 3))
-            narrow_2 = planning.fits_32_bits((math.prod(extent) + 1048576, KW + 1048576, *forms_2, *reaches, *values, 0, KW - 1))
-            fields_2 = (*planning.reach((2, Half, KW), across.strides, across.offset), *planning.reach((O_, C, KH, KW), w.strides, w.offset), 1, 0, *values)
-            vec_2 = call.knob(f"fft_conv2d_9_split_row_{form_name}", "VEC", (1 if not (planning.at(across.strides, 2) == 1 and planning.at(w.strides, 3) == 1) else 4 if KW % 4 == 0 and (planning.aligned(axes, across_at_2, 0, (), 4) and planning.aligned(axes, w_at_2, 0, (), 4)) else 1) if target.gpu else 16 if KW > 8 else 8)
-            whole = planning.mod(KW, vec_2) == 0 and (planning.aligned(axes, across_at_2, 0, (), vec_2) and planning.aligned(axes, w_at_2, 0, (), vec_2))
-            share = 4 if KW <= 16 else 8 * vec_2
-            group_2 = call.knob(f"fft_conv2d_9_split_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(KW, share) - 1), 128), 256), target.largest_group)) if target.gpu else 1)
-            team = call.knob(f"fft_conv2d_9_split_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(KW, share) - 1), group_2), group_2) if target.gpu else 1)
-            ragged = target.gpu and not whole
-            dense = planning.at(across.strides, 2) == 1 and planning.at(w.strides, 3) == 1 and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(across_at_2, across_at_2), 0, (), vec_2) and planning.aligned(axes, planning.sub(w_at_2, across_at_2), 0, (), vec_2)))))
-            step = call.knob(f"fft_conv2d_9_split_row_{form_name}", "STEP", 1 if dense else 0)
-            index_2 = call.knob(f"fft_conv2d_9_split_row_{form_name}", "INDEX", 32) if narrow_2 else 64
-            if choice.takes(
-                f"fft_conv2d_9_split_row_{form_name}",
-                legal=(
-                    (group_2 <= target.largest_group, "the device's work-groups are too small"),
-                    (team <= group_2, "the pinned TEAM is larger than the work-group"),
-                    (step == 0 or (step == 1 and dense), "the strides do not have the pinned STEP"),
-                    (not target.gpu or ragged or planning.mod(KW, vec_2) == 0, "a row is no multiple of the pinned VEC"),
-                    (most_parts > 0, "its loops are short, or enough to fill the device"),
-                ),
-                profitable=(
-                    ((abs(planning.at(across.strides, 2)) <= 1 and abs(planning.at(w.strides, 3)) <= 1) or planning.at(axes, 0) < (4 if target.gpu else 2), "it reduces along a strided axis"),
-                    (target.gpu or KW >= 12 or planning.at(axes, 0) < 16, "its rows are shorter than a vector"),
-                    (few_rows, "its loops are short, or enough to fill the device"),
-                ),
-            ):
-                parts = min(most_parts, max(KW // 4096, 3))
-                stream = call.knob(f"fft_conv2d_9_split_row_{form_name}", "STREAM", 0)
-                groups = planning.ceildiv(planning.tile_count(axes, 1, 1), planning.floordiv(group_2, team))
-                for phase in range(2):
-                    rank = call.knob(f"fft_conv2d_9_split_row_{form_name}", "RANK", 1)
-                    choice.launch(
-                        f"fft_conv2d_9_split_row_{form_name}",
-                        "split",
-                        {"BUILD_fft_conv2d_9_split_row": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "SPLIT": 1},
-                        groups=groups * (parts if phase < 1 else 1),
-                        group_size=group_2,
-                        geometry=planning.geometry(index_2, (), (*planning.tiles(axes, 1, 1, (parts, phase, planning.at(offsets, 18) // 8)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
-                        buffers=("$workspace", "w", "$workspace", "$workspace"),
-                    )
-                return
-
-            vec_3 = call.knob(f"fft_conv2d_9_row_{form_name}", "VEC", (1 if not (planning.at(across.strides, 2) == 1 and planning.at(w.strides, 3) == 1) else 4 if KW % 4 == 0 and (planning.aligned(axes, across_at_2, 0, (), 4) and planning.aligned(axes, w_at_2, 0, (), 4)) else 1) if target.gpu else 16 if KW > 8 else 8)
-            whole_2 = planning.mod(KW, vec_3) == 0 and (planning.aligned(axes, across_at_2, 0, (), vec_3) and planning.aligned(axes, w_at_2, 0, (), vec_3))
-            share_2 = 4 if KW <= 16 else 8 * vec_3
-            group_3 = call.knob(f"fft_conv2d_9_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(KW, share_2) - 1), 128), 256 if KW <= 8192 else 1024), target.largest_group)) if target.gpu else 1)
-            team_2 = call.knob(f"fft_conv2d_9_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(KW, share_2) - 1), group_3), group_3) if target.gpu else 1)
-            ragged_2 = target.gpu and not whole_2
-            dense_2 = planning.at(across.strides, 2) == 1 and planning.at(w.strides, 3) == 1 and (not target.gpu or (whole_2 or (ragged_2 and (planning.aligned(axes, planning.sub(across_at_2, across_at_2), 0, (), vec_3) and planning.aligned(axes, planning.sub(w_at_2, across_at_2), 0, (), vec_3)))))
-            step_2 = call.knob(f"fft_conv2d_9_row_{form_name}", "STEP", 1 if dense_2 else 0)
-            index_3 = call.knob(f"fft_conv2d_9_row_{form_name}", "INDEX", 32) if narrow_2 else 64
-            if choice.takes(
-                f"fft_conv2d_9_row_{form_name}",
-                legal=(
-                    (group_3 <= target.largest_group, "the device's work-groups are too small"),
-                    (team_2 <= group_3, "the pinned TEAM is larger than the work-group"),
-                    (step_2 == 0 or (step_2 == 1 and dense_2), "the strides do not have the pinned STEP"),
-                    (not target.gpu or ragged_2 or planning.mod(KW, vec_3) == 0, "a row is no multiple of the pinned VEC"),
-                ),
-                profitable=(
-                    ((abs(planning.at(across.strides, 2)) <= 1 and abs(planning.at(w.strides, 3)) <= 1) or planning.at(axes, 0) < (4 if target.gpu else 2), "it reduces along a strided axis"),
-                    (target.gpu or KW >= 12 or planning.at(axes, 0) < 16, "its rows are shorter than a vector"),
-                ),
-            ):
-                run = 1 if target.gpu else max(min(planning.floordiv(16384, max(KW, 1)), planning.floordiv(math.prod(extent), 4 * target.compute_units)), 1)
-                stream = call.knob(f"fft_conv2d_9_row_{form_name}", "STREAM", 0)
-                groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_3, team_2))
-                rank = call.knob(f"fft_conv2d_9_row_{form_name}", "RANK", 1)
-                choice.launch(
-                    f"fft_conv2d_9_row_{form_name}",
-                    "row",
-                    {"BUILD_fft_conv2d_9_row": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_2, "TEAM": team_2, "HELD": 0, "RAGGED": planning.option(ragged_2), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
-                    groups=groups,
-                    group_size=group_3,
-                    geometry=planning.geometry(index_3, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
-                    buffers=("$workspace", "w", "$workspace"),
-                )
-                return
-
-            vec_4 = call.knob(f"fft_conv2d_9_split_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, across_at_2, 0) == 1 and planning.step(axes, w_at_2, 0) == 1 and planning.step(axes, filter_rows_at_2, 0) == 1) and (planning.aligned(axes, across_at_2, 1, (planning.at(across.strides, 2),), 4) and planning.aligned(axes, w_at_2, 1, (planning.at(w.strides, 3),), 4) and planning.aligned(axes, filter_rows_at_2, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
-            group_4 = call.knob(f"fft_conv2d_9_split_column_{form_name}", "GROUP", planning.power_of_two(min(128 if KW <= 64 else 256, target.largest_group)) if target.gpu else 1)
-            dense_3 = planning.step(axes, filter_rows_at_2, 0) == 1 and (planning.step(axes, across_at_2, 0) == 1 and planning.step(axes, w_at_2, 0) == 1) and (not target.gpu or (planning.aligned(axes, across_at_2, 1, (planning.at(across.strides, 2),), vec_4) and planning.aligned(axes, w_at_2, 1, (planning.at(w.strides, 3),), vec_4) and planning.aligned(axes, filter_rows_at_2, 1, (), vec_4)))
-            step_3 = call.knob(f"fft_conv2d_9_split_column_{form_name}", "STEP", 1 if dense_3 else 0)
-            team_3 = call.knob(f"fft_conv2d_9_split_column_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(KW, 32) - 1), max(group_4 * vec_4 // 128, 1)), group_4) if target.gpu else 1)
-            index_4 = call.knob(f"fft_conv2d_9_split_column_{form_name}", "INDEX", 32) if narrow_2 else 64
-            if choice.takes(
-                f"fft_conv2d_9_split_column_{form_name}",
-                legal=(
-                    (step_3 == 0 or (step_3 == 1 and dense_3), "the strides do not have the pinned STEP"),
-                    (not target.gpu or planning.mod(planning.at(axes, 0), vec_4) == 0, "the innermost axis is no multiple of the pinned VEC"),
-                    (group_4 <= target.largest_group, "the device's work-groups are too small"),
-                    (team_3 <= group_4, "the pinned TEAM is larger than the work-group"),
-                    (most_parts > 0, "its loops are short, or enough to fill the device"),
-                ),
-                profitable=(
-                    (few_columns, "its loops are short, or enough to fill the device"),
-                ),
-            ):
-                parts = min(most_parts, 32 * team_3 if target.gpu else 64)
-                run = vec_4 if target.gpu else 64 * vec_4
-                stream = call.knob(f"fft_conv2d_9_split_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_4 == 16 and planning.aligned(axes, filter_rows_at_2, 1, (), vec_4)) and math.prod(extent) * 4 >= 12582912 else 0)
-                groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_4, team_3))
-                for phase in range(2):
-                    rank = call.knob(f"fft_conv2d_9_split_column_{form_name}", "RANK", 1)
-                    choice.launch(
-                        f"fft_conv2d_9_split_column_{form_name}",
-                        "split",
-                        {"BUILD_fft_conv2d_9_split_column": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_4, "GROUP": group_4, "VEC": vec_4, "STEP": step_3, "TEAM": team_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "SPLIT": 1},
-                        groups=groups * (parts if phase < 1 else 1),
-                        group_size=group_4,
-                        geometry=planning.geometry(index_4, (), (*planning.tiles(axes, run, 1, (parts, phase, planning.at(offsets, 18) // 8)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
-                        buffers=("$workspace", "w", "$workspace", "$workspace"),
-                    )
-                return
-
-            vec_5 = call.knob(f"fft_conv2d_9_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, across_at_2, 0) == 1 and planning.step(axes, w_at_2, 0) == 1 and planning.step(axes, filter_rows_at_2, 0) == 1) and (planning.aligned(axes, across_at_2, 1, (planning.at(across.strides, 2),), 4) and planning.aligned(axes, w_at_2, 1, (planning.at(w.strides, 3),), 4) and planning.aligned(axes, filter_rows_at_2, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
-            group_5 = call.knob(f"fft_conv2d_9_column_{form_name}", "GROUP", planning.power_of_two(min(128 if KW <= 64 else 256, target.largest_group)) if target.gpu else 1)
-            dense_4 = planning.step(axes, filter_rows_at_2, 0) == 1 and (planning.step(axes, across_at_2, 0) == 1 and planning.step(axes, w_at_2, 0) == 1) and (not target.gpu or (planning.aligned(axes, across_at_2, 1, (planning.at(across.strides, 2),), vec_5) and planning.aligned(axes, w_at_2, 1, (planning.at(w.strides, 3),), vec_5) and planning.aligned(axes, filter_rows_at_2, 1, (), vec_5)))
-            step_4 = call.knob(f"fft_conv2d_9_column_{form_name}", "STEP", 1 if dense_4 else 0)
-            team_4 = call.knob(f"fft_conv2d_9_column_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(KW, 32) - 1), max(group_5 * vec_5 // 32, 1)), group_5) if target.gpu else 1)
-            index_5 = call.knob(f"fft_conv2d_9_column_{form_name}", "INDEX", 32) if narrow_2 else 64
-            if choice.takes(
-                f"fft_conv2d_9_column_{form_name}",
-                legal=(
-                    (step_4 == 0 or (step_4 == 1 and dense_4), "the strides do not have the pinned STEP"),
-                    (not target.gpu or planning.mod(planning.at(axes, 0), vec_5) == 0, "the innermost axis is no multiple of the pinned VEC"),
-                    (group_5 <= target.largest_group, "the device's work-groups are too small"),
-                    (team_4 <= group_5, "the pinned TEAM is larger than the work-group"),
-                ),
-            ):
-                run = vec_5 if target.gpu else vec_5 * max(min(planning.floordiv(1024, max(KW, 1)), planning.floordiv(math.prod(extent), 4 * vec_5 * target.compute_units)), 1)
-                stream = call.knob(f"fft_conv2d_9_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_5 == 16 and planning.aligned(axes, filter_rows_at_2, 1, (), vec_5)) and math.prod(extent) * 4 >= 12582912 else 0)
-                groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_5, team_4))
-                rank = call.knob(f"fft_conv2d_9_column_{form_name}", "RANK", 1)
-                choice.launch(
-                    f"fft_conv2d_9_column_{form_name}",
-                    "column",
-                    {"BUILD_fft_conv2d_9_column": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_5, "GROUP": group_5, "VEC": vec_5, "STEP": step_4, "TEAM": team_4, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
-                    groups=groups,
-                    group_size=group_5,
-                    geometry=planning.geometry(index_5, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
-                    buffers=("$workspace", "w", "$workspace"),
-                )
-                return
-
-            if len(axes) != 24:
-                call.refuse("an intermediate has more than 8 axes that do not merge")
-            narrow_3 = planning.fits_32_bits((math.prod(extent) + 1048576, *forms_2, *reaches, *values, 0, KW - 1))
-            index_6 = call.knob("fft_conv2d_9_general", "INDEX", 32) if narrow_3 else 64
-            group_6 = planning.power_of_two(min(128, target.largest_group)) if target.gpu else 1
-            run = 1 if target.gpu else min(min(planning.at(axes, 0), 1024), planning.ceildiv(math.prod(extent), 4 * target.compute_units))
-            choice.launch(
-                "fft_conv2d_9_general",
-                "general",
-                {"BUILD_fft_conv2d_9_general": 1, "INDEX": index_6, "GROUP": group_6},
-                groups=planning.ceildiv(planning.tile_count(axes, run, 1), group_6),
-                group_size=group_6,
-                geometry=planning.geometry(index_6, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
-                buffers=("$workspace", "w", "$workspace"),
-            )
-
-        stage_9()
-    if part_4 > 0:
-
-        def stage_10() -> None:
-            # Computes filters.
-            choice = planning.Choice(call)
-            start = (0, 0, 0, 0, 0)
-            extent = (2, FH, Half, C, O_)
-            start_2 = (0, 0, 0, 0, 0, 0, 0)
-            extent_2 = (2, FH, Half, C, O_, 2, KH)
-            outer = (2, FH, Half, C, O_, 1, 1)
-            summed = (1, 1, 1, 1, 1, 2, KH)
-            filters_at = planning.form(filters.offset, (planning.at(filters.strides, 0), planning.at(filters.strides, 1), planning.at(filters.strides, 2), planning.at(filters.strides, 3), planning.at(filters.strides, 4)), start_2)
-            down_at = planning.form(down.offset, (planning.at(down.strides, 0), planning.at(down.strides, 1), 0, 0, 0, *down.strides[2:4]), start_2)
-            filter_rows_at = planning.form(filter_rows.offset, (0, 0, planning.at(filter_rows.strides, 2), planning.at(filter_rows.strides, 3), planning.at(filter_rows.strides, 4), *filter_rows.strides[:2]), start_2)
-            forms = (*filters_at, *down_at, *filter_rows_at)
-            reaches = (*planning.reach((2, FH, 2, KH), down.strides, down.offset), *planning.reach((2, KH, Half, C, O_), filter_rows.strides, filter_rows.offset), *planning.reach(extent, filters.strides, filters.offset))
-            narrow = planning.fits_32_bits((max(math.prod(outer), math.prod(summed)) + 1048576, *forms, *reaches))
-            fields = (*planning.reach((2, FH, 2, KH), down.strides, down.offset), *planning.reach((2, KH, Half, C, O_), filter_rows.strides, filter_rows.offset), 1, 0)
-            left_own = planning.still(outer, filter_rows_at)
-            right_own = planning.still(planning.each(lambda a__, b__: planning.floordiv(a__, b__), outer, left_own), down_at)
-            batch = planning.each(lambda a__, b__: planning.floordiv(a__, b__), planning.each(lambda a__, b__: planning.floordiv(a__, b__), outer, left_own), right_own)
-            innermost = planning.at(planning.collapse(outer, filters_at, ()), 8)
-            swap = call.knob(f"fft_conv2d_10_contraction_{form_name}", "SWAP", 1 if (planning.at(left_own, innermost) > 1 if min(math.prod(left_own), math.prod(right_own)) >= 12 else math.prod(right_own) < math.prod(left_own)) else 0)
-            rows = math.prod(right_own if swap == 1 else left_own)
-            columns = math.prod(left_own if swap == 1 else right_own)
-            depth = math.prod(summed)
-            left_rows = planning.collapse(left_own, (*filters_at, *down_at), ())
-            left_step = abs(planning.step(left_rows, down_at, 0))
-            right_rows = planning.collapse(right_own, (*filters_at, *filter_rows_at), ())
-            right_step = abs(planning.step(right_rows, filter_rows_at, 0))
-            order = down_at if left_step > 2 and (right_step <= 2 or math.prod(right_own) <= math.prod(left_own)) else filter_rows_at
-            left_axes = planning.stack_axes(left_rows, planning.collapse(summed, (*order, *down_at), ()), planning.collapse(batch, (*filters_at, *down_at), ()))
-            right_axes = planning.stack_axes(right_rows, planning.collapse(summed, (*order, *filter_rows_at), ()), planning.collapse(batch, (*filters_at, *filter_rows_at), ()))
-            output_forms = (*filters_at, *filters_at)
-            output_axes = planning.stack_axes(planning.collapse(left_own if swap == 1 else right_own, output_forms, ()), planning.collapse(right_own if swap == 1 else left_own, output_forms, ()), planning.collapse(batch, output_forms, ()))
-            part_16 = math.prod(batch) * planning.ceildiv(rows, 128)
-            part_17 = math.prod(batch) * planning.ceildiv(rows, 64)
-            best = min(min(min(min(planning.ceildiv(part_16 * planning.ceildiv(columns, 128), 2 * target.compute_units) * 4150, planning.ceildiv(part_17 * planning.ceildiv(columns, 128), target.compute_units) * 1220 + 1), planning.ceildiv(part_16 * planning.ceildiv(columns, 64), target.compute_units) * 1230 + 2), planning.ceildiv(part_17 * planning.ceildiv(columns, 64), target.compute_units) * 650 + 3), planning.ceildiv(math.prod(batch) * planning.ceildiv(rows, 32) * planning.ceildiv(columns, 32), target.compute_units) * 280 + 4) % 10
-            height = call.knob(f"fft_conv2d_10_contraction_{form_name}", "ROWS", planning.at((128, 64, 128, 64, 32), best) if target.gpu else 12 if target.lanes >= 16 else 6)
-            width = call.knob(f"fft_conv2d_10_contraction_{form_name}", "COLUMNS", planning.at((128, 128, 64, 64, 32), best) if target.gpu else 32 if target.lanes >= 16 and columns > 16 else 16)
-            slab = call.knob(f"fft_conv2d_10_contraction_{form_name}", "SLAB", max(planning.at((8, 16, 16, 16, 32), best) * 4 // 4, 8))
-            group = call.knob(f"fft_conv2d_10_contraction_{form_name}", "GROUP", min(planning.at((128, 256, 256, 128, 256), best), max(planning.power_of_two(target.largest_group), 128)) if target.gpu else 1)
-            vec = call.knob(f"fft_conv2d_10_contraction_{form_name}", "VEC", 1 if target.gpu else 16)
-            panel = call.knob(f"fft_conv2d_10_contraction_{form_name}", "PANEL", 0 if target.gpu else 264 if target.lanes > 1 else 24)
-            index = call.knob(f"fft_conv2d_10_contraction_{form_name}", "INDEX", 32) if narrow else 64
-            if choice.takes(
-                f"fft_conv2d_10_contraction_{form_name}",
-                legal=(
-                    (len(output_axes) + len(left_axes) + len(right_axes) == 72, "too many of its axes do not merge"),
-                    (depth > 0 and depth <= 442368, "its sums are empty or very long"),
-                    (not target.gpu or (group <= target.largest_group and 2 * slab * (height + width + 8) * 4 <= target.local_bytes), "the device's work-groups are too small"),
-                    (target.lanes > 1 or panel <= 24, "the device's private memory is too small"),
-                ),
-                profitable=(
-                    ((12 if target.gpu else 4) <= min(rows, columns) and depth >= 4, "its matrices are too narrow"),
-                    (not target.gpu or math.prod(outer) >= 16384 or depth <= 512, "its sums are few and long"),
-                ),
-            ):
-                down_2 = planning.ceildiv(rows, height if target.gpu else panel)
-                across_2 = planning.ceildiv(columns, width if target.gpu else 16 * vec)
-                count = math.prod(batch) * down_2 * across_2
-                wanted = count if target.gpu or 8 * target.compute_units <= count else planning.ceildiv(count, target.compute_units) * target.compute_units
-                across_3 = max(across_2, min(planning.ceildiv(wanted, math.prod(batch) * down_2), planning.ceildiv(columns, 2 * width)))
-                down_3 = max(down_2, min(planning.ceildiv(wanted, math.prod(batch) * across_3), planning.ceildiv(rows, 4 * height)))
-                tile_rows = planning.ceildiv(rows, down_3 * height) * height
-                tile_columns = planning.ceildiv(columns, across_3 * width) * width
-                down_4 = planning.ceildiv(rows, tile_rows)
-                across_4 = planning.ceildiv(columns, tile_columns)
-                placed = (*planning.place_forms(output_axes, extent_2, filters_at), *planning.place_forms(left_axes, extent_2, down_at), *planning.place_forms(right_axes, extent_2, filter_rows_at))
-                rank = call.knob(f"fft_conv2d_10_contraction_{form_name}", "RANK", 1)
-                choice.launch(
-                    f"fft_conv2d_10_contraction_{form_name}",
-                    "contraction",
-                    {"BUILD_fft_conv2d_10_contraction": 1, "GPU": planning.option(target.gpu), "RANK": 8, "INDEX": index, "GROUP": group, "VEC": vec, "SWAP": swap, "ROWS": height, "COLUMNS": width, "SLAB": slab if target.gpu else 0, "PANEL": panel},
-                    groups=across_4 * down_4 * math.prod(batch),
-                    group_size=group,
-                    geometry=planning.geometry(index, (), (rows, columns, depth, tile_rows, tile_columns, *planning.divisor(across_4), *planning.divisor(down_4), *planning.divisors(output_axes), 1 if left_step > 2 and abs(planning.step(left_axes, down_at, 3)) < left_step else 0, *planning.divisors(left_axes), 1 if right_step > 2 and abs(planning.step(right_axes, filter_rows_at, 3)) < right_step else 0, *planning.divisors(right_axes), *placed, *fields)),
-                    buffers=("$workspace", "$workspace", "$workspace"),
-                )
-                return
-
-            filters_at_2 = planning.form(filters.offset, (planning.at(filters.strides, 0), planning.at(filters.strides, 1), planning.at(filters.strides, 2), planning.at(filters.strides, 3), planning.at(filters.strides, 4)), start)
-            down_at_2 = planning.form(down.offset, (planning.at(down.strides, 0), planning.at(down.strides, 1), 0, 0, 0), start)
-            filter_rows_at_2 = planning.form(filter_rows.offset, (0, 0, planning.at(filter_rows.strides, 2), planning.at(filter_rows.strides, 3), planning.at(filter_rows.strides, 4)), start)
-            forms_2 = (*filters_at_2, *down_at_2, *filter_rows_at_2)
-            axes = planning.collapse(extent, forms_2, ())
-            if len(axes) != 24:
-                call.refuse("an intermediate has more than 8 axes that do not merge")
-            values = (2 * KH, planning.flat_step((2, KH), down.strides[2:4]), planning.flat_step((2, KH), filter_rows.strides[:2]))
-            narrow_2 = planning.fits_32_bits((math.prod(extent) + 1048576, 2 * KH + 1048576, *forms_2, *reaches, *values, 0, 2 * KH - 1))
-            fields_2 = (*planning.reach((2, FH, 2, KH), down.strides, down.offset), *planning.reach((2, KH, Half, C, O_), filter_rows.strides, filter_rows.offset), 1, 0, *values)
-            length = 2 * KH
-            vec_2 = call.knob(f"fft_conv2d_10_split_row_{form_name}", "VEC", (1 if not (planning.flat_step((2, KH), down.strides[2:4]) == 1 and planning.flat_step((2, KH), filter_rows.strides[:2]) == 1) else 4 if length % 4 == 0 and (planning.aligned(axes, down_at_2, 0, (), 4) and planning.aligned(axes, filter_rows_at_2, 0, (), 4)) else 1) if target.gpu else 16 if length > 8 else 8)
-            whole = planning.mod(length, vec_2) == 0 and (planning.aligned(axes, down_at_2, 0, (), vec_2) and planning.aligned(axes, filter_rows_at_2, 0, (), vec_2))
-            share = 4 if length <= 16 else 8 * vec_2
-            group_2 = call.knob(f"fft_conv2d_10_split_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(length, share) - 1), 128), 256), target.largest_group)) if target.gpu else 1)
-            team = call.knob(f"fft_conv2d_10_split_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(length, share) - 1), group_2), group_2) if target.gpu else 1)
-            ragged = target.gpu and not whole
-            dense = planning.flat_step((2, KH), down.strides[2:4]) == 1 and planning.flat_step((2, KH), filter_rows.strides[:2]) == 1 and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(down_at_2, down_at_2), 0, (), vec_2) and planning.aligned(axes, planning.sub(filter_rows_at_2, down_at_2), 0, (), vec_2)))))
-            step = call.knob(f"fft_conv2d_10_split_row_{form_name}", "STEP", 1 if dense else 0)
-            index_2 = call.knob(f"fft_conv2d_10_split_row_{form_name}", "INDEX", 32) if narrow_2 else 64
-            if choice.takes(
-                f"fft_conv2d_10_split_row_{form_name}",
-                legal=(
-                    (planning.is_flat((2, KH), down.strides[2:4]), "the axes of down that it runs through do not merge"),
-                    (planning.is_flat((2, KH), filter_rows.strides[:2]), "the axes of filter_rows that it runs through do not merge"),
-                    (group_2 <= target.largest_group, "the device's work-groups are too small"),
-                    (team <= group_2, "the pinned TEAM is larger than the work-group"),
-                    (step == 0 or (step == 1 and dense), "the strides do not have the pinned STEP"),
-                    (not target.gpu or ragged or planning.mod(length, vec_2) == 0, "a row is no multiple of the pinned VEC"),
-                    (most_parts_2 > 0, "its loops are short, or enough to fill the device"),
-                ),
-                profitable=(
-                    ((abs(planning.flat_step((2, KH), down.strides[2:4])) <= 1 and abs(planning.flat_step((2, KH), filter_rows.strides[:2])) <= 1) or planning.at(axes, 0) < (4 if target.gpu else 2), "it reduces along a strided axis"),
-                    (target.gpu or length >= 12 or planning.at(axes, 0) < 16, "its rows are shorter than a vector"),
-                    (few_rows_2, "its loops are short, or enough to fill the device"),
-                ),
-            ):
-                parts = min(most_parts_2, max(length // 4096, 3))
-                stream = call.knob(f"fft_conv2d_10_split_row_{form_name}", "STREAM", 0)
-                groups = planning.ceildiv(planning.tile_count(axes, 1, 1), planning.floordiv(group_2, team))
-                for phase in range(2):
-                    rank = call.knob(f"fft_conv2d_10_split_row_{form_name}", "RANK", 1)
-                    choice.launch(
-                        f"fft_conv2d_10_split_row_{form_name}",
-                        "split",
-                        {"BUILD_fft_conv2d_10_split_row": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "SPLIT": 1},
-                        groups=groups * (parts if phase < 1 else 1),
-                        group_size=group_2,
-                        geometry=planning.geometry(index_2, (), (*planning.tiles(axes, 1, 1, (parts, phase, planning.at(offsets, 19) // 8)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
-                        buffers=("$workspace", "$workspace", "$workspace", "$workspace"),
-                    )
-                return
-
-            vec_3 = call.knob(f"fft_conv2d_10_row_{form_name}", "VEC", (1 if not (planning.flat_step((2, KH), down.strides[2:4]) == 1 and planning.flat_step((2, KH), filter_rows.strides[:2]) == 1) else 4 if length % 4 == 0 and (planning.aligned(axes, down_at_2, 0, (), 4) and planning.aligned(axes, filter_rows_at_2, 0, (), 4)) else 1) if target.gpu else 16 if length > 8 else 8)
-            whole_2 = planning.mod(length, vec_3) == 0 and (planning.aligned(axes, down_at_2, 0, (), vec_3) and planning.aligned(axes, filter_rows_at_2, 0, (), vec_3))
-            share_2 = 4 if length <= 16 else 8 * vec_3
-            group_3 = call.knob(f"fft_conv2d_10_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(length, share_2) - 1), 128), 256 if length <= 8192 else 1024), target.largest_group)) if target.gpu else 1)
-            team_2 = call.knob(f"fft_conv2d_10_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(length, share_2) - 1), group_3), group_3) if target.gpu else 1)
-            ragged_2 = target.gpu and not whole_2
-            dense_2 = planning.flat_step((2, KH), down.strides[2:4]) == 1 and planning.flat_step((2, KH), filter_rows.strides[:2]) == 1 and (not target.gpu or (whole_2 or (ragged_2 and (planning.aligned(axes, planning.sub(down_at_2, down_at_2), 0, (), vec_3) and planning.aligned(axes, planning.sub(filter_rows_at_2, down_at_2), 0, (), vec_3)))))
-            step_2 = call.knob(f"fft_conv2d_10_row_{form_name}", "STEP", 1 if dense_2 else 0)
-            index_3 = call.knob(f"fft_conv2d_10_row_{form_name}", "INDEX", 32) if narrow_2 else 64
-            if choice.takes(
-                f"fft_conv2d_10_row_{form_name}",
-                legal=(
-                    (planning.is_flat((2, KH), down.strides[2:4]), "the axes of down that it runs through do not merge"),
-                    (planning.is_flat((2, KH), filter_rows.strides[:2]), "the axes of filter_rows that it runs through do not merge"),
-                    (group_3 <= target.largest_group, "the device's work-groups are too small"),
-                    (team_2 <= group_3, "the pinned TEAM is larger than the work-group"),
-                    (step_2 == 0 or (step_2 == 1 and dense_2), "the strides do not have the pinned STEP"),
-                    (not target.gpu or ragged_2 or planning.mod(length, vec_3) == 0, "a row is no multiple of the pinned VEC"),
-                ),
-                profitable=(
-                    ((abs(planning.flat_step((2, KH), down.strides[2:4])) <= 1 and abs(planning.flat_step((2, KH), filter_rows.strides[:2])) <= 1) or planning.at(axes, 0) < (4 if target.gpu else 2), "it reduces along a strided axis"),
-                    (target.gpu or length >= 12 or planning.at(axes, 0) < 16, "its rows are shorter than a vector"),
-                ),
-            ):
-                run = 1 if target.gpu else max(min(planning.floordiv(16384, max(length, 1)), planning.floordiv(math.prod(extent), 4 * target.compute_units)), 1)
-                stream = call.knob(f"fft_conv2d_10_row_{form_name}", "STREAM", 0)
-                groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_3, team_2))
-                rank = call.knob(f"fft_conv2d_10_row_{form_name}", "RANK", 1)
-                choice.launch(
-                    f"fft_conv2d_10_row_{form_name}",
-                    "row",
-                    {"BUILD_fft_conv2d_10_row": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_2, "TEAM": team_2, "HELD": 0, "RAGGED": planning.option(ragged_2), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
-                    groups=groups,
-                    group_size=group_3,
-                    geometry=planning.geometry(index_3, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
-                    buffers=("$workspace", "$workspace", "$workspace"),
-                )
-                return
-
-            vec_4 = call.knob(f"fft_conv2d_10_split_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, down_at_2, 0) == 1 and planning.step(axes, filter_rows_at_2, 0) == 1 and planning.step(axes, filters_at_2, 0) == 1) and (planning.aligned(axes, down_at_2, 1, (planning.flat_step((2, KH), down.strides[2:4]),), 4) and planning.aligned(axes, filter_rows_at_2, 1, (planning.flat_step((2, KH), filter_rows.strides[:2]),), 4) and planning.aligned(axes, filters_at_2, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
-            group_4 = call.knob(f"fft_conv2d_10_split_column_{form_name}", "GROUP", planning.power_of_two(min(128 if length <= 64 else 256, target.largest_group)) if target.gpu else 1)
-            dense_3 = planning.step(axes, filters_at_2, 0) == 1 and (planning.step(axes, down_at_2, 0) == 1 and planning.step(axes, filter_rows_at_2, 0) == 1) and (not target.gpu or (planning.aligned(axes, down_at_2, 1, (planning.flat_step((2, KH), down.strides[2:4]),), vec_4) and planning.aligned(axes, filter_rows_at_2, 1, (planning.flat_step((2, KH), filter_rows.strides[:2]),), vec_4) and planning.aligned(axes, filters_at_2, 1, (), vec_4)))
-            step_3 = call.knob(f"fft_conv2d_10_split_column_{form_name}", "STEP", 1 if dense_3 else 0)
-            team_3 = call.knob(f"fft_conv2d_10_split_column_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(length, 32) - 1), max(group_4 * vec_4 // 128, 1)), group_4) if target.gpu else 1)
-            index_4 = call.knob(f"fft_conv2d_10_split_column_{form_name}", "INDEX", 32) if narrow_2 else 64
-            if choice.takes(
-                f"fft_conv2d_10_split_column_{form_name}",
-                legal=(
-                    (planning.is_flat((2, KH), down.strides[2:4]), "the axes of down that it runs through do not merge"),
-                    (planning.is_flat((2, KH), filter_rows.strides[:2]), "the axes of filter_rows that it runs through do not merge"),
-                    (step_3 == 0 or (step_3 == 1 and dense_3), "the strides do not have the pinned STEP"),
-                    (not target.gpu or planning.mod(planning.at(axes, 0), vec_4) == 0, "the innermost axis is no multiple of the pinned VEC"),
-                    (group_4 <= target.largest_group, "the device's work-groups are too small"),
-                    (team_3 <= group_4, "the pinned TEAM is larger than the work-group"),
-                    (most_parts_2 > 0, "its loops are short, or enough to fill the device"),
-                ),
-                profitable=(
-                    (few_columns_2, "its loops are short, or enough to fill the device"),
-                ),
-            ):
-                parts = min(most_parts_2, 32 * team_3 if target.gpu else 64)
-                run = vec_4 if target.gpu else 64 * vec_4
-                stream = call.knob(f"fft_conv2d_10_split_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_4 == 16 and planning.aligned(axes, filters_at_2, 1, (), vec_4)) and math.prod(extent) * 4 >= 12582912 else 0)
-                groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_4, team_3))
-                for phase in range(2):
-                    rank = call.knob(f"fft_conv2d_10_split_column_{form_name}", "RANK", 1)
-                    choice.launch(
-                        f"fft_conv2d_10_split_column_{form_name}",
-                        "split",
-                        {"BUILD_fft_conv2d_10_split_column": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_4, "GROUP": group_4, "VEC": vec_4, "STEP": step_3, "TEAM": team_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "SPLIT": 1},
-                        groups=groups * (parts if phase < 1 else 1),
-                        group_size=group_4,
-                        geometry=planning.geometry(index_4, (), (*planning.tiles(axes, run, 1, (parts, phase, planning.at(offsets, 19) // 8)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
-                        buffers=("$workspace", "$workspace", "$workspace", "$workspace"),
-                    )
-                return
-
-            vec_5 = call.knob(f"fft_conv2d_10_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, down_at_2, 0) == 1 and planning.step(axes, filter_rows_at_2, 0) == 1 and planning.step(axes, filters_at_2, 0) == 1) and (planning.aligned(axes, down_at_2, 1, (planning.flat_step((2, KH), down.strides[2:4]),), 4) and planning.aligned(axes, filter_rows_at_2, 1, (planning.flat_step((2, KH), filter_rows.strides[:2]),), 4) and planning.aligned(axes, filters_at_2, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
-            group_5 = call.knob(f"fft_conv2d_10_column_{form_name}", "GROUP", planning.power_of_two(min(128 if length <= 64 else 256, target.largest_group)) if target.gpu else 1)
-            dense_4 = planning.step(axes, filters_at_2, 0) == 1 and (planning.step(axes, down_at_2, 0) == 1 and planning.step(axes, filter_rows_at_2, 0) == 1) and (not target.gpu or (planning.aligned(axes, down_at_2, 1, (planning.flat_step((2, KH), down.strides[2:4]),), vec_5) and planning.aligned(axes, filter_rows_at_2, 1, (planning.flat_step((2, KH), filter_rows.strides[:2]),), vec_5) and planning.aligned(axes, filters_at_2, 1, (), vec_5)))
-            step_4 = call.knob(f"fft_conv2d_10_column_{form_name}", "STEP", 1 if dense_4 else 0)
-            team_4 = call.knob(f"fft_conv2d_10_column_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(length, 32) - 1), max(group_5 * vec_5 // 32, 1)), group_5) if target.gpu else 1)
-            index_5 = call.knob(f"fft_conv2d_10_column_{form_name}", "INDEX", 32) if narrow_2 else 64
-            if choice.takes(
-                f"fft_conv2d_10_column_{form_name}",
-                legal=(
-                    (planning.is_flat((2, KH), down.strides[2:4]), "the axes of down that it runs through do not merge"),
-                    (planning.is_flat((2, KH), filter_rows.strides[:2]), "the axes of filter_rows that it runs through do not merge"),
-                    (step_4 == 0 or (step_4 == 1 and dense_4), "the strides do not have the pinned STEP"),
-                    (not target.gpu or planning.mod(planning.at(axes, 0), vec_5) == 0, "the innermost axis is no multiple of the pinned VEC"),
-                    (group_5 <= target.largest_group, "the device's work-groups are too small"),
-                    (team_4 <= group_5, "the pinned TEAM is larger than the work-group"),
-                ),
-            ):
-                run = vec_5 if target.gpu else vec_5 * max(min(planning.floordiv(1024, max(length, 1)), planning.floordiv(math.prod(extent), 4 * vec_5 * target.compute_units)), 1)
-                stream = call.knob(f"fft_conv2d_10_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_5 == 16 and planning.aligned(axes, filters_at_2, 1, (), vec_5)) and math.prod(extent) * 4 >= 12582912 else 0)
-                groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_5, team_4))
-                rank = call.knob(f"fft_conv2d_10_column_{form_name}", "RANK", 1)
-                choice.launch(
-                    f"fft_conv2d_10_column_{form_name}",
-                    "column",
-                    {"BUILD_fft_conv2d_10_column": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_5, "GROUP": group_5, "VEC": vec_5, "STEP": step_4, "TEAM": team_4, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
-                    groups=groups,
-                    group_size=group_5,
-                    geometry=planning.geometry(index_5, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
-                    buffers=("$workspace", "$workspace", "$workspace"),
-                )
-                return
-
-            if len(axes) != 24:
-                call.refuse("an intermediate has more than 8 axes that do not merge")
-            values_2 = (length, KH == 0, KH, planning.at(down.strides[2:4], 0), planning.at(down.strides[2:4], 1), planning.at(filter_rows.strides[:2], 0), planning.at(filter_rows.strides[:2], 1))
-            part_18 = planning.at(planning.row_major((2, KH)), 0)
-            part_19 = planning.at(planning.row_major((2, KH)), 1)
-            part_20 = planning.span_div((0, length - 1), (part_19, part_19))
-            narrow_3 = planning.fits_32_bits((math.prod(extent) + 1048576, *forms_2, *reaches, *values_2, part_18, part_19, KH, 0, length - 1, *part_20, *planning.span_mod(planning.span_div((0, length - 1), (part_18, part_18)), (2, 2)), *planning.span_join((0, 0), planning.span_sub(part_20, planning.span_mul(planning.span_div(part_20, (KH, KH)), (KH, KH))))))
-            fields_3 = (*planning.reach((2, FH, 2, KH), down.strides, down.offset), *planning.reach((2, KH, Half, C, O_), filter_rows.strides, filter_rows.offset), 1, 0, *planning.divisor(part_18), *planning.divisor(part_19), *planning.divisor(KH), *values_2)
-            index_6 = call.knob("fft_conv2d_10_general", "INDEX", 32) if narrow_3 else 64
-            group_6 = planning.power_of_two(min(128, target.largest_group)) if target.gpu else 1
-            run = 1 if target.gpu else min(min(planning.at(axes, 0), 1024), planning.ceildiv(math.prod(extent), 4 * target.compute_units))
-            choice.launch(
-                "fft_conv2d_10_general",
-                "general",
-                {"BUILD_fft_conv2d_10_general": 1, "INDEX": index_6, "GROUP": group_6},
-                groups=planning.ceildiv(planning.tile_count(axes, run, 1), group_6),
-                group_size=group_6,
-                geometry=planning.geometry(index_6, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_3)),
-                buffers=("$workspace", "$workspace", "$workspace"),
-            )
-
-        stage_10()
-    if part_7 * 2 * C > 0:
-
-        def stage_11() -> None:
             # Computes spectra.
             choice = planning.Choice(call)
-            start = (0, 0, 0, 0, 0, 0)
-            extent = (FH, Half, N, 2, 2, C)
-            spectra_at = planning.form(spectra.offset, (planning.at(spectra.strides, 0), planning.at(spectra.strides, 1), planning.at(spectra.strides, 2), planning.at(spectra.strides, 3), planning.at(spectra.strides, 4), planning.at(spectra.strides, 5)), start)
-            part_at = planning.form(0, (0, 0, 0, 1, 0, 0), start)
-            source_at = planning.form(0, (0, 0, 0, 0, 1, 0), start)
-            fft_p_2_pair_at = planning.form(fft_p_2_pair.offset + max(fft_Rounds_2, 0) % 2 * planning.at(fft_p_2_pair.strides, 0), (planning.at(fft_p_2_pair.strides, 1), planning.at(fft_p_2_pair.strides, 2), planning.at(fft_p_2_pair.strides, 3), 0, 0, planning.at(fft_p_2_pair.strides, 4)), start)
-            fft_q_2_pair_at = planning.form(fft_q_2_pair.offset + max(fft_Rounds_2, 0) % 2 * planning.at(fft_q_2_pair.strides, 0), (planning.at(fft_q_2_pair.strides, 1), planning.at(fft_q_2_pair.strides, 2), planning.at(fft_q_2_pair.strides, 3), 0, 0, planning.at(fft_q_2_pair.strides, 4)), start)
-            forms = (*spectra_at, *part_at, *source_at, *fft_p_2_pair_at, *fft_q_2_pair_at)
-            axes = planning.collapse(extent, forms, ())
+            start = (0, 0, 0, 0, 0, 0, 0)
+            extent = (FH, Bands, Band, N, 2, 2, C)
+            spectra_at = planning.form(spectra.offset, (planning.at(spectra.strides, 0), planning.at(spectra.strides, 1), planning.at(spectra.strides, 2), planning.at(spectra.strides, 3), planning.at(spectra.strides, 4), planning.at(spectra.strides, 5), planning.at(spectra.strides, 6)), start)
+            part_at = planning.form(0, (0, 0, 0, 0, 1, 0, 0), start)
+            source_at = planning.form(0, (0, 0, 0, 0, 0, 1, 0), start)
+            band_at = planning.form(0, (0, 1, 0, 0, 0, 0, 0), start)
+            j_at = planning.form(0, (0, 0, 1, 0, 0, 0, 0), start)
+            fft_p_2_pair_at = planning.form(fft_p_2_pair.offset + max(fft_Rounds_2, 0) % 2 * planning.at(fft_p_2_pair.strides, 0), (planning.at(fft_p_2_pair.strides, 1), planning.at(fft_p_2_pair.strides, 2) * Band, planning.at(fft_p_2_pair.strides, 2), planning.at(fft_p_2_pair.strides, 3), 0, 0, planning.at(fft_p_2_pair.strides, 4)), start)
+            fft_q_2_pair_at = planning.form(fft_q_2_pair.offset + max(fft_Rounds_2, 0) % 2 * planning.at(fft_q_2_pair.strides, 0), (planning.at(fft_q_2_pair.strides, 1), planning.at(fft_q_2_pair.strides, 2) * Band, planning.at(fft_q_2_pair.strides, 2), planning.at(fft_q_2_pair.strides, 3), 0, 0, planning.at(fft_q_2_pair.strides, 4)), start)
+            forms = (*spectra_at, *part_at, *source_at, *band_at, *j_at, *fft_p_2_pair_at, *fft_q_2_pair_at)
+            my_interior = planning.whole_box(extent)
+            my_interior = planning.limit(my_interior, planning.form(-1 + Half, (0, -1 * Band, -1, 0, 0, 0, 0), start))
+            my_interior = planning.limit(my_interior, planning.form(0, (0, Band, 1, 0, 0, 0, 0), start))
+            axes = planning.collapse(extent, forms, my_interior)
             if len(axes) != 24:
                 call.refuse("an intermediate has more than 8 axes that do not merge")
-            part_16 = (2, FH, Half, N, C)
-            reaches = (*planning.reach(part_16, fft_p_2_pair.strides, fft_p_2_pair.offset), *planning.reach(part_16, fft_q_2_pair.strides, fft_q_2_pair.offset), *planning.reach(extent, spectra.strides, spectra.offset))
-            narrow = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *planning.reach(extent, (0, 0, 0, 1, 0, 0), 0), *planning.reach(extent, (0, 0, 0, 0, 1, 0), 0)))
-            fields = (*planning.reach(part_16, fft_p_2_pair.strides, fft_p_2_pair.offset), *planning.reach(part_16, fft_q_2_pair.strides, fft_q_2_pair.offset), 1, 0)
+            part_9 = (2, FH, Half, N, C)
+            reaches = (*planning.reach(part_9, fft_p_2_pair.strides, fft_p_2_pair.offset), *planning.reach(part_9, fft_q_2_pair.strides, fft_q_2_pair.offset), *planning.reach(extent, spectra.strides, spectra.offset))
+            values = (Band, Half, max(fft_Rounds_2, 0) % 2 >= 0 and max(fft_Rounds_2, 0) % 2 < 2)
+            narrow = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *values, *planning.reach(extent, (0, 0, 0, 0, 1, 0, 0), 0), *planning.reach(extent, (0, 0, 0, 0, 0, 1, 0), 0), *planning.span_add(planning.span_mul(planning.reach(extent, (0, 1, 0, 0, 0, 0, 0), 0), (Band, Band)), planning.reach(extent, (0, 0, 1, 0, 0, 0, 0), 0)), 0, 0))
+            fields = (*planning.reach(part_9, fft_p_2_pair.strides, fft_p_2_pair.offset), *planning.reach(part_9, fft_q_2_pair.strides, fft_q_2_pair.offset), 1, 0, *values)
             read_axis = planning.unit_axis(axes, extent, (*fft_p_2_pair_at, *fft_q_2_pair_at))
             axes_2 = planning.lead_with(axes, read_axis)
             unit_steps = planning.step(axes_2, fft_p_2_pair_at, 0) == 1 and planning.step(axes_2, fft_q_2_pair_at, 0) == 1 and planning.step(axes, spectra_at, 0) == 1
-            part_17 = unit_steps and planning.aligned(axes, spectra_at, 1, (), 4) and (planning.aligned(axes_2, fft_p_2_pair_at, 1, (), 4) and planning.aligned(axes_2, fft_q_2_pair_at, 1, (), 4))
-            vec = call.knob(f"fft_conv2d_11_transpose_{form_name}", "VEC", (4 if part_17 and min(planning.at(axes_2, 0), planning.at(axes_2, 1)) > 32 else 4 if part_17 else 1) if target.gpu else 16)
+            part_10 = unit_steps and planning.aligned(axes, spectra_at, 1, (), 4) and (planning.aligned(axes_2, fft_p_2_pair_at, 1, (), 4) and planning.aligned(axes_2, fft_q_2_pair_at, 1, (), 4))
+            vec = call.knob(f"fft_conv2d_9_transpose_{form_name}", "VEC", (4 if part_10 and min(planning.at(axes_2, 0), planning.at(axes_2, 1)) > 32 else 4 if part_10 else 1) if target.gpu else 16)
             dense = unit_steps and (not target.gpu or (unit_steps and planning.aligned(axes, spectra_at, 1, (), vec) and (planning.aligned(axes_2, fft_p_2_pair_at, 1, (), vec) and planning.aligned(axes_2, fft_q_2_pair_at, 1, (), vec))))
-            step = call.knob(f"fft_conv2d_11_transpose_{form_name}", "STEP", 1 if dense else 0)
-            tile = call.knob(f"fft_conv2d_11_transpose_{form_name}", "TILE", 64 if not target.gpu else 64 if min(planning.at(axes_2, 0), planning.at(axes_2, 1)) > 32 and target.local_bytes * 3 // 4 >= 17408 else 32)
+            step = call.knob(f"fft_conv2d_9_transpose_{form_name}", "STEP", 1 if dense else 0)
+            tile = call.knob(f"fft_conv2d_9_transpose_{form_name}", "TILE", 64 if not target.gpu else 64 if min(planning.at(axes_2, 0), planning.at(axes_2, 1)) > 32 and target.local_bytes * 3 // 4 >= 17408 else 32)
             weaves = not target.gpu and planning.step(axes, spectra_at, 0) == 1 and planning.step(axes_2, spectra_at, 0) == planning.at(axes_2, 1)
-            woven = call.knob(f"fft_conv2d_11_transpose_{form_name}", "WOVEN", planning.at(axes_2, 1) if weaves and planning.at(axes_2, 1) <= 4 else 0)
-            index = call.knob(f"fft_conv2d_11_transpose_{form_name}", "INDEX", 32) if narrow else 64
+            woven = call.knob(f"fft_conv2d_9_transpose_{form_name}", "WOVEN", planning.at(axes_2, 1) if weaves and planning.at(axes_2, 1) <= 4 else 0)
+            index = call.knob(f"fft_conv2d_9_transpose_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
-                f"fft_conv2d_11_transpose_{form_name}",
+                f"fft_conv2d_9_transpose_{form_name}",
                 legal=(
                     (read_axis > 0, "its reads and its write are contiguous along the same axis"),
                     (woven == 0 or (weaves and woven == planning.at(axes_2, 1)), "the output does not interleave WOVEN rows"),
@@ -1557,35 +1036,35 @@ def plan(call: Call) -> None:
                     (min(planning.at(axes_2, 0), planning.at(axes_2, 1)) >= 12 if target.gpu else planning.at(axes_2, 0) > 4 and planning.at(axes_2, 1) > 1, "an axis is too short for a tile"),
                 ),
             ):
-                ragged = call.knob(f"fft_conv2d_11_transpose_{form_name}", "RAGGED", 0)
-                stream = call.knob(f"fft_conv2d_11_transpose_{form_name}", "STREAM", 1 if not target.gpu and (woven > 0 or (vec * 4 >= 64 and planning.aligned(axes, spectra_at, 1, (), vec))) and math.prod(extent) * 4 >= 12582912 else 0)
+                ragged = call.knob(f"fft_conv2d_9_transpose_{form_name}", "RAGGED", 0)
+                stream = call.knob(f"fft_conv2d_9_transpose_{form_name}", "STREAM", 1 if not target.gpu and (woven > 0 or (vec * 4 >= 64 and planning.aligned(axes, spectra_at, 1, (), vec))) and math.prod(extent) * 4 >= 12582912 else 0)
                 run = 4096 if woven > 0 else tile
-                rank = call.knob(f"fft_conv2d_11_transpose_{form_name}", "RANK", 1)
+                rank = call.knob(f"fft_conv2d_9_transpose_{form_name}", "RANK", 1)
                 choice.launch(
-                    f"fft_conv2d_11_transpose_{form_name}",
+                    f"fft_conv2d_9_transpose_{form_name}",
                     "transpose",
-                    {"BUILD_fft_conv2d_11_transpose": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_2[4:8]) > 1 else rank if target.gpu and math.prod(axes_2[1:4]) == 1 else 4, "INDEX": index, "GROUP": min(planning.floordiv(tile * tile, vec), 256) if target.gpu else 1, "VEC": vec, "STEP": step, "TILE": tile, "WOVEN": woven, "RAGGED": 1 if target.gpu and (planning.mod(planning.at(axes_2, 0), vec) != 0 or planning.mod(planning.at(axes_2, 1), vec) != 0) else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "STACKED": 1},
+                    {"BUILD_fft_conv2d_9_transpose": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_2[4:8]) > 1 else rank if target.gpu and math.prod(axes_2[1:4]) == 1 else 4, "INDEX": index, "GROUP": min(planning.floordiv(tile * tile, vec), 256) if target.gpu else 1, "VEC": vec, "STEP": step, "TILE": tile, "WOVEN": woven, "RAGGED": 1 if target.gpu and (planning.mod(planning.at(axes_2, 0), vec) != 0 or planning.mod(planning.at(axes_2, 1), vec) != 0) else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "STACKED": 1},
                     groups=planning.tile_count(axes_2, run, tile),
                     group_size=min(planning.floordiv(tile * tile, vec), 256) if target.gpu else 1,
-                    geometry=planning.geometry(index, (), (*planning.tiles(axes_2, run, tile, (1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, ()), *fields)),
+                    geometry=planning.geometry(index, (), (*planning.tiles(axes_2, run, tile, (1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, my_interior), *fields)),
                     buffers=("$workspace", "$workspace", "$workspace"),
                 )
                 return
 
-            steady = (*part_at, *source_at)
-            part_18 = planning.step(axes, fft_p_2_pair_at, 0) == 0
-            part_19 = planning.step(axes, fft_q_2_pair_at, 0) == 0
-            part_20 = planning.step(axes, spectra_at, 0) == 0
-            in_words = planning.at(axes, 0) >= 4 and planning.is_steady(axes, extent, steady, 0) and ((part_18 or planning.step(axes, fft_p_2_pair_at, 0) == 1) and (part_19 or planning.step(axes, fft_q_2_pair_at, 0) == 1) and (part_20 or planning.step(axes, spectra_at, 0) == 1)) and ((part_18 or planning.aligned(axes, fft_p_2_pair_at, 1, (), 4)) and (part_19 or planning.aligned(axes, fft_q_2_pair_at, 1, (), 4)) and (part_20 or planning.aligned(axes, spectra_at, 1, (), 4)))
+            steady = (*part_at, *source_at, *band_at, *j_at)
+            part_11 = planning.step(axes, fft_p_2_pair_at, 0) == 0
+            part_12 = planning.step(axes, fft_q_2_pair_at, 0) == 0
+            part_13 = planning.step(axes, spectra_at, 0) == 0
+            in_words = planning.at(axes, 0) >= 4 and planning.is_steady(axes, extent, steady, 0) and ((part_11 or planning.step(axes, fft_p_2_pair_at, 0) == 1) and (part_12 or planning.step(axes, fft_q_2_pair_at, 0) == 1) and (part_13 or planning.step(axes, spectra_at, 0) == 1)) and ((part_11 or planning.aligned(axes, fft_p_2_pair_at, 1, (), 4)) and (part_12 or planning.aligned(axes, fft_q_2_pair_at, 1, (), 4)) and (part_13 or planning.aligned(axes, spectra_at, 1, (), 4)))
             lane_axis = planning.steady_axis(axes, extent, steady)
-            across_2 = call.knob(f"fft_conv2d_11_map_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
-            vec_2 = call.knob(f"fft_conv2d_11_map_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across_2 == 1 else (8 if lane_axis == 0 and planning.at(axes, 0) % 8 == 0 else 4) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            across_2 = call.knob(f"fft_conv2d_9_map_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
+            vec_2 = call.knob(f"fft_conv2d_9_map_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across_2 == 1 else (8 if lane_axis == 0 and planning.at(axes, 0) % 8 == 0 else 4) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
             axes_3 = planning.lead_with(axes, lane_axis) if across_2 == 1 else axes
             dense_2 = planning.step(axes_3, spectra_at, 0) == 1 and (planning.step(axes_3, fft_p_2_pair_at, 0) == 1 and planning.step(axes_3, fft_q_2_pair_at, 0) == 1) and (not target.gpu or (planning.aligned(axes_3, fft_p_2_pair_at, 1, (), vec_2) and planning.aligned(axes_3, fft_q_2_pair_at, 1, (), vec_2) and planning.aligned(axes_3, spectra_at, 1, (), vec_2)))
-            step_2 = call.knob(f"fft_conv2d_11_map_{form_name}", "STEP", 1 if dense_2 else 0)
-            index_2 = call.knob(f"fft_conv2d_11_map_{form_name}", "INDEX", 32) if narrow else 64
+            step_2 = call.knob(f"fft_conv2d_9_map_{form_name}", "STEP", 1 if dense_2 else 0)
+            index_2 = call.knob(f"fft_conv2d_9_map_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
-                f"fft_conv2d_11_map_{form_name}",
+                f"fft_conv2d_9_map_{form_name}",
                 legal=(
                     (planning.is_steady(axes_3, extent, steady, 0), "its subscripts change along the innermost axis"),
                     (step_2 == 0 or (step_2 == 1 and dense_2), "the strides do not have the pinned STEP"),
@@ -1594,38 +1073,38 @@ def plan(call: Call) -> None:
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile_2 = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
                 run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_3, 0), tile_2), vec_2) * vec_2
-                ragged = call.knob(f"fft_conv2d_11_map_{form_name}", "RAGGED", 0)
-                stream = call.knob(f"fft_conv2d_11_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_3, 0) >= 1024 or planning.aligned(axes_3, spectra_at, 1, (), vec_2)) and math.prod(extent) * 4 >= 12582912 else 0)
-                layers = call.knob(f"fft_conv2d_11_map_{form_name}", "LAYERS", 2)
+                ragged = call.knob(f"fft_conv2d_9_map_{form_name}", "RAGGED", 0)
+                stream = call.knob(f"fft_conv2d_9_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_3, 0) >= 1024 or planning.aligned(axes_3, spectra_at, 1, (), vec_2)) and math.prod(extent) * 4 >= 12582912 else 0)
+                layers = call.knob(f"fft_conv2d_9_map_{form_name}", "LAYERS", 2)
                 wanted = (layers if across_2 == 0 else 1) if target.gpu else 8
                 three = axes_3 if planning.at(axes_3, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_3, 2), 1)
                 axes_4 = axes_3 if wanted == 1 or planning.at(axes_3, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
-                part_21 = 2 if planning.at(axes_4, 3) % 2 == 0 else 1
-                layers_2 = 1 if not planning.is_steady(axes_4, extent, steady, 3) else (wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else part_21) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else part_21
+                part_14 = 2 if planning.at(axes_4, 3) % 2 == 0 else 1
+                layers_2 = 1 if not planning.is_steady(axes_4, extent, steady, 3) else (wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else part_14) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else part_14
                 tiled = (*axes_4[:3], planning.floordiv(planning.at(axes_4, 3), layers_2), *axes_4[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * layers_2), 1)
-                rank = call.knob(f"fft_conv2d_11_map_{form_name}", "RANK", 1)
+                rank = call.knob(f"fft_conv2d_9_map_{form_name}", "RANK", 1)
                 choice.launch(
-                    f"fft_conv2d_11_map_{form_name}",
+                    f"fft_conv2d_9_map_{form_name}",
                     "map",
-                    {"BUILD_fft_conv2d_11_map": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_4[4:8]) > 1 else rank if target.gpu and math.prod(axes_4[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
+                    {"BUILD_fft_conv2d_9_map": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_4[4:8]) > 1 else rank if target.gpu and math.prod(axes_4[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_4, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_2, (), (*planning.tiles(tiled, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_4, extent, forms), *planning.place_boxes(axes_4, extent, ()), *fields)),
+                    geometry=planning.geometry(index_2, (), (*planning.tiles(tiled, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_4, extent, forms), *planning.place_boxes(axes_4, extent, my_interior), *fields)),
                     buffers=("$workspace", "$workspace", "$workspace"),
                 )
                 return
 
-            in_words_2 = planning.at(axes, 0) >= 4 and ((part_18 or planning.step(axes, fft_p_2_pair_at, 0) == 1) and (part_19 or planning.step(axes, fft_q_2_pair_at, 0) == 1) and (part_20 or planning.step(axes, spectra_at, 0) == 1)) and ((part_18 or planning.aligned(axes, fft_p_2_pair_at, 1, (), 4)) and (part_19 or planning.aligned(axes, fft_q_2_pair_at, 1, (), 4)) and (part_20 or planning.aligned(axes, spectra_at, 1, (), 4)))
+            in_words_2 = planning.at(axes, 0) >= 4 and ((part_11 or planning.step(axes, fft_p_2_pair_at, 0) == 1) and (part_12 or planning.step(axes, fft_q_2_pair_at, 0) == 1) and (part_13 or planning.step(axes, spectra_at, 0) == 1)) and ((part_11 or planning.aligned(axes, fft_p_2_pair_at, 1, (), 4)) and (part_12 or planning.aligned(axes, fft_q_2_pair_at, 1, (), 4)) and (part_13 or planning.aligned(axes, spectra_at, 1, (), 4)))
             lane_axis_2 = planning.steady_axis(axes, extent, ())
-            across_3 = call.knob(f"fft_conv2d_11_map_masked_{form_name}", "ACROSS", 1 if target.gpu and lane_axis_2 > 0 and not in_words_2 else 0)
-            vec_3 = call.knob(f"fft_conv2d_11_map_masked_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis_2) >= 8 else 4) if across_3 == 1 else 4 if in_words_2 else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            across_3 = call.knob(f"fft_conv2d_9_map_masked_{form_name}", "ACROSS", 1 if target.gpu and lane_axis_2 > 0 and not in_words_2 else 0)
+            vec_3 = call.knob(f"fft_conv2d_9_map_masked_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis_2) >= 8 else 4) if across_3 == 1 else 4 if in_words_2 else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
             axes_5 = planning.lead_with(axes, lane_axis_2) if across_3 == 1 else axes
             dense_3 = planning.step(axes_5, spectra_at, 0) == 1 and (planning.step(axes_5, fft_p_2_pair_at, 0) == 1 and planning.step(axes_5, fft_q_2_pair_at, 0) == 1) and (not target.gpu or (planning.aligned(axes_5, fft_p_2_pair_at, 1, (), vec_3) and planning.aligned(axes_5, fft_q_2_pair_at, 1, (), vec_3) and planning.aligned(axes_5, spectra_at, 1, (), vec_3)))
-            step_3 = call.knob(f"fft_conv2d_11_map_masked_{form_name}", "STEP", 1 if dense_3 else 0)
-            index_3 = call.knob(f"fft_conv2d_11_map_masked_{form_name}", "INDEX", 32) if narrow else 64
+            step_3 = call.knob(f"fft_conv2d_9_map_masked_{form_name}", "STEP", 1 if dense_3 else 0)
+            index_3 = call.knob(f"fft_conv2d_9_map_masked_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
-                f"fft_conv2d_11_map_masked_{form_name}",
+                f"fft_conv2d_9_map_masked_{form_name}",
                 legal=(
                     (step_3 == 0 or (step_3 == 1 and dense_3), "the strides do not have the pinned STEP"),
                 ),
@@ -1633,295 +1112,581 @@ def plan(call: Call) -> None:
                 group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
                 tile_2 = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
                 run = vec_3 if target.gpu else planning.ceildiv(min(planning.at(axes_5, 0), tile_2), vec_3) * vec_3
-                ragged = call.knob(f"fft_conv2d_11_map_masked_{form_name}", "RAGGED", 0)
-                stream = call.knob(f"fft_conv2d_11_map_masked_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_5, 0) >= 1024 or planning.aligned(axes_5, spectra_at, 1, (), vec_3)) and math.prod(extent) * 4 >= 12582912 else 0)
-                layers = call.knob(f"fft_conv2d_11_map_masked_{form_name}", "LAYERS", 2)
+                ragged = call.knob(f"fft_conv2d_9_map_masked_{form_name}", "RAGGED", 0)
+                stream = call.knob(f"fft_conv2d_9_map_masked_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_5, 0) >= 1024 or planning.aligned(axes_5, spectra_at, 1, (), vec_3)) and math.prod(extent) * 4 >= 12582912 else 0)
+                layers = call.knob(f"fft_conv2d_9_map_masked_{form_name}", "LAYERS", 2)
                 wanted = (layers if across_3 == 0 else 1) if target.gpu else 8
                 three_2 = axes_5 if planning.at(axes_5, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_5, 2), 1)
                 axes_6 = axes_5 if wanted == 1 or planning.at(axes_5, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)
-                part_21 = 2 if planning.at(axes_6, 3) % 2 == 0 else 1
-                layers_2 = 1 if not planning.is_steady(axes_6, extent, steady, 3) else (wanted if planning.mod(planning.at(axes_6, 3), wanted) == 0 else part_21) if target.gpu or wanted == 1 else 8 if planning.at(axes_6, 3) % 8 == 0 else 7 if planning.at(axes_6, 3) % 7 == 0 else 6 if planning.at(axes_6, 3) % 6 == 0 else 5 if planning.at(axes_6, 3) % 5 == 0 else 4 if planning.at(axes_6, 3) % 4 == 0 else 3 if planning.at(axes_6, 3) % 3 == 0 else part_21
+                part_14 = 2 if planning.at(axes_6, 3) % 2 == 0 else 1
+                layers_2 = 1 if not planning.is_steady(axes_6, extent, steady, 3) else (wanted if planning.mod(planning.at(axes_6, 3), wanted) == 0 else part_14) if target.gpu or wanted == 1 else 8 if planning.at(axes_6, 3) % 8 == 0 else 7 if planning.at(axes_6, 3) % 7 == 0 else 6 if planning.at(axes_6, 3) % 6 == 0 else 5 if planning.at(axes_6, 3) % 5 == 0 else 4 if planning.at(axes_6, 3) % 4 == 0 else 3 if planning.at(axes_6, 3) % 3 == 0 else part_14
                 tiled_2 = (*axes_6[:3], planning.floordiv(planning.at(axes_6, 3), layers_2), *axes_6[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * layers_2), 1)
-                rank = call.knob(f"fft_conv2d_11_map_masked_{form_name}", "RANK", 1)
+                rank = call.knob(f"fft_conv2d_9_map_masked_{form_name}", "RANK", 1)
                 choice.launch(
-                    f"fft_conv2d_11_map_masked_{form_name}",
+                    f"fft_conv2d_9_map_masked_{form_name}",
                     "map",
-                    {"BUILD_fft_conv2d_11_map_masked": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_6[4:8]) > 1 else rank if target.gpu and math.prod(axes_6[1:4]) == 1 else 4, "INDEX": index_3, "GROUP": group, "VEC": vec_3, "STEP": step_3, "ACROSS": across_3, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_6, 0), vec_3) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
+                    {"BUILD_fft_conv2d_9_map_masked": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_6[4:8]) > 1 else rank if target.gpu and math.prod(axes_6[1:4]) == 1 else 4, "INDEX": index_3, "GROUP": group, "VEC": vec_3, "STEP": step_3, "ACROSS": across_3, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_6, 0), vec_3) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
                     groups=planning.ceildiv(planning.tile_count(tiled_2, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index_3, (), (*planning.tiles(tiled_2, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_6, extent, forms), *planning.place_boxes(axes_6, extent, ()), *fields)),
+                    geometry=planning.geometry(index_3, (), (*planning.tiles(tiled_2, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_6, extent, forms), *planning.place_boxes(axes_6, extent, my_interior), *fields)),
                     buffers=("$workspace", "$workspace", "$workspace"),
                 )
                 return
 
-            if len(axes) != 24:
+            axes_7 = planning.collapse(extent, forms, ())
+            if len(axes_7) != 24:
                 call.refuse("an intermediate has more than 8 axes that do not merge")
-            index_4 = call.knob("fft_conv2d_11_general", "INDEX", 32) if narrow else 64
+            index_4 = call.knob("fft_conv2d_9_general", "INDEX", 32) if narrow else 64
             group = planning.power_of_two(min(128, target.largest_group)) if target.gpu else 1
-            run = 1 if target.gpu else min(min(planning.at(axes, 0), 1024), planning.ceildiv(math.prod(extent), 4 * target.compute_units))
+            run = 1 if target.gpu else min(min(planning.at(axes_7, 0), 1024), planning.ceildiv(math.prod(extent), 4 * target.compute_units))
             choice.launch(
-                "fft_conv2d_11_general",
+                "fft_conv2d_9_general",
                 "general",
-                {"BUILD_fft_conv2d_11_general": 1, "INDEX": index_4, "GROUP": group},
-                groups=planning.ceildiv(planning.tile_count(axes, run, 1), group),
+                {"BUILD_fft_conv2d_9_general": 1, "INDEX": index_4, "GROUP": group},
+                groups=planning.ceildiv(planning.tile_count(axes_7, run, 1), group),
                 group_size=group,
-                geometry=planning.geometry(index_4, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
+                geometry=planning.geometry(index_4, (), (*planning.tiles(axes_7, run, 1, (1, 0, 0)), *planning.place_forms(axes_7, extent, forms), *planning.place_boxes(axes_7, extent, ()), *fields)),
                 buffers=("$workspace", "$workspace", "$workspace"),
             )
 
-        stage_11()
-    if part_7 * O_ > 0:
+        stage_9()
+    for band in range(Bands):
+        if 2 * KH * Band * C * O_ > 0:
 
-        def stage_12() -> None:
-            # Computes mixed.
-            choice = planning.Choice(call)
-            start = (0, 0, 0, 0, 0)
-            extent = (FH, Half, N, 2, O_)
-            start_2 = (0, 0, 0, 0, 0, 0, 0)
-            extent_2 = (FH, Half, N, 2, O_, 2, C)
-            outer = (FH, Half, N, 2, O_, 1, 1)
-            summed = (1, 1, 1, 1, 1, 2, C)
-            mixed_at = planning.form(mixed.offset, (planning.at(mixed.strides, 0), planning.at(mixed.strides, 1), planning.at(mixed.strides, 2), planning.at(mixed.strides, 3), planning.at(mixed.strides, 4)), start_2)
-            spectra_at = planning.form(spectra.offset, (planning.at(spectra.strides, 0), planning.at(spectra.strides, 1), planning.at(spectra.strides, 2), planning.at(spectra.strides, 3), 0, planning.at(spectra.strides, 4), planning.at(spectra.strides, 5)), start_2)
-            filters_at = planning.form(filters.offset, (planning.at(filters.strides, 1), planning.at(filters.strides, 2), 0, 0, planning.at(filters.strides, 4), planning.at(filters.strides, 0), planning.at(filters.strides, 3)), start_2)
-            forms = (*mixed_at, *spectra_at, *filters_at)
-            reaches = (*planning.reach((FH, Half, N, 2, 2, C), spectra.strides, spectra.offset), *planning.reach((2, FH, Half, C, O_), filters.strides, filters.offset), *planning.reach(extent, mixed.strides, mixed.offset))
-            narrow = planning.fits_32_bits((max(math.prod(outer), math.prod(summed)) + 1048576, *forms, *reaches))
-            fields = (*planning.reach((FH, Half, N, 2, 2, C), spectra.strides, spectra.offset), *planning.reach((2, FH, Half, C, O_), filters.strides, filters.offset), 1, 0)
-            left_own = planning.still(outer, filters_at)
-            right_own = planning.still(planning.each(lambda a__, b__: planning.floordiv(a__, b__), outer, left_own), spectra_at)
-            batch = planning.each(lambda a__, b__: planning.floordiv(a__, b__), planning.each(lambda a__, b__: planning.floordiv(a__, b__), outer, left_own), right_own)
-            innermost = planning.at(planning.collapse(outer, mixed_at, ()), 8)
-            swap = call.knob(f"fft_conv2d_12_contraction_{form_name}", "SWAP", 1 if (planning.at(left_own, innermost) > 1 if min(math.prod(left_own), math.prod(right_own)) >= 12 else math.prod(right_own) < math.prod(left_own)) else 0)
-            rows = math.prod(right_own if swap == 1 else left_own)
-            columns = math.prod(left_own if swap == 1 else right_own)
-            depth = math.prod(summed)
-            left_rows = planning.collapse(left_own, (*mixed_at, *spectra_at), ())
-            left_step = abs(planning.step(left_rows, spectra_at, 0))
-            right_rows = planning.collapse(right_own, (*mixed_at, *filters_at), ())
-            right_step = abs(planning.step(right_rows, filters_at, 0))
-            order = spectra_at if left_step > 2 and (right_step <= 2 or math.prod(right_own) <= math.prod(left_own)) else filters_at
-            left_axes = planning.stack_axes(left_rows, planning.collapse(summed, (*order, *spectra_at), ()), planning.collapse(batch, (*mixed_at, *spectra_at), ()))
-            right_axes = planning.stack_axes(right_rows, planning.collapse(summed, (*order, *filters_at), ()), planning.collapse(batch, (*mixed_at, *filters_at), ()))
-            output_forms = (*mixed_at, *mixed_at)
-            output_axes = planning.stack_axes(planning.collapse(left_own if swap == 1 else right_own, output_forms, ()), planning.collapse(right_own if swap == 1 else left_own, output_forms, ()), planning.collapse(batch, output_forms, ()))
-            part_16 = math.prod(batch) * planning.ceildiv(rows, 128)
-            part_17 = math.prod(batch) * planning.ceildiv(rows, 64)
-            best = min(min(min(min(planning.ceildiv(part_16 * planning.ceildiv(columns, 128), 2 * target.compute_units) * 4150, planning.ceildiv(part_17 * planning.ceildiv(columns, 128), target.compute_units) * 1220 + 1), planning.ceildiv(part_16 * planning.ceildiv(columns, 64), target.compute_units) * 1230 + 2), planning.ceildiv(part_17 * planning.ceildiv(columns, 64), target.compute_units) * 650 + 3), planning.ceildiv(math.prod(batch) * planning.ceildiv(rows, 32) * planning.ceildiv(columns, 32), target.compute_units) * 280 + 4) % 10
-            height = call.knob(f"fft_conv2d_12_contraction_{form_name}", "ROWS", planning.at((128, 64, 128, 64, 32), best) if target.gpu else 12 if target.lanes >= 16 else 6)
-            width = call.knob(f"fft_conv2d_12_contraction_{form_name}", "COLUMNS", planning.at((128, 128, 64, 64, 32), best) if target.gpu else 32 if target.lanes >= 16 and columns > 16 else 16)
-            slab = call.knob(f"fft_conv2d_12_contraction_{form_name}", "SLAB", max(planning.at((8, 16, 16, 16, 32), best) * 4 // 4, 8))
-            group = call.knob(f"fft_conv2d_12_contraction_{form_name}", "GROUP", min(planning.at((128, 256, 256, 128, 256), best), max(planning.power_of_two(target.largest_group), 128)) if target.gpu else 1)
-            vec = call.knob(f"fft_conv2d_12_contraction_{form_name}", "VEC", 1 if target.gpu else 16)
-            panel = call.knob(f"fft_conv2d_12_contraction_{form_name}", "PANEL", 0 if target.gpu else 264 if target.lanes > 1 else 24)
-            index = call.knob(f"fft_conv2d_12_contraction_{form_name}", "INDEX", 32) if narrow else 64
-            if choice.takes(
-                f"fft_conv2d_12_contraction_{form_name}",
-                legal=(
-                    (len(output_axes) + len(left_axes) + len(right_axes) == 72, "too many of its axes do not merge"),
-                    (depth > 0 and depth <= 442368, "its sums are empty or very long"),
-                    (not target.gpu or (group <= target.largest_group and 2 * slab * (height + width + 8) * 4 <= target.local_bytes), "the device's work-groups are too small"),
-                    (target.lanes > 1 or panel <= 24, "the device's private memory is too small"),
-                ),
-                profitable=(
-                    ((12 if target.gpu else 4) <= min(rows, columns) and depth >= 4, "its matrices are too narrow"),
-                    (not target.gpu or math.prod(outer) >= 16384 or depth <= 512, "its sums are few and long"),
-                ),
-            ):
-                down_2 = planning.ceildiv(rows, height if target.gpu else panel)
-                across_2 = planning.ceildiv(columns, width if target.gpu else 16 * vec)
-                count = math.prod(batch) * down_2 * across_2
-                wanted = count if target.gpu or 8 * target.compute_units <= count else planning.ceildiv(count, target.compute_units) * target.compute_units
-                across_3 = max(across_2, min(planning.ceildiv(wanted, math.prod(batch) * down_2), planning.ceildiv(columns, 2 * width)))
-                down_3 = max(down_2, min(planning.ceildiv(wanted, math.prod(batch) * across_3), planning.ceildiv(rows, 4 * height)))
-                tile_rows = planning.ceildiv(rows, down_3 * height) * height
-                tile_columns = planning.ceildiv(columns, across_3 * width) * width
-                down_4 = planning.ceildiv(rows, tile_rows)
-                across_4 = planning.ceildiv(columns, tile_columns)
-                placed = (*planning.place_forms(output_axes, extent_2, mixed_at), *planning.place_forms(left_axes, extent_2, spectra_at), *planning.place_forms(right_axes, extent_2, filters_at))
-                rank = call.knob(f"fft_conv2d_12_contraction_{form_name}", "RANK", 1)
-                choice.launch(
-                    f"fft_conv2d_12_contraction_{form_name}",
-                    "contraction",
-                    {"BUILD_fft_conv2d_12_contraction": 1, "GPU": planning.option(target.gpu), "RANK": 8, "INDEX": index, "GROUP": group, "VEC": vec, "SWAP": swap, "ROWS": height, "COLUMNS": width, "SLAB": slab if target.gpu else 0, "PANEL": panel},
-                    groups=across_4 * down_4 * math.prod(batch),
-                    group_size=group,
-                    geometry=planning.geometry(index, (), (rows, columns, depth, tile_rows, tile_columns, *planning.divisor(across_4), *planning.divisor(down_4), *planning.divisors(output_axes), 1 if left_step > 2 and abs(planning.step(left_axes, spectra_at, 3)) < left_step else 0, *planning.divisors(left_axes), 1 if right_step > 2 and abs(planning.step(right_axes, filters_at, 3)) < right_step else 0, *planning.divisors(right_axes), *placed, *fields)),
-                    buffers=("$workspace", "$workspace", "$workspace"),
-                )
-                return
-
-            mixed_at_2 = planning.form(mixed.offset, (planning.at(mixed.strides, 0), planning.at(mixed.strides, 1), planning.at(mixed.strides, 2), planning.at(mixed.strides, 3), planning.at(mixed.strides, 4)), start)
-            spectra_at_2 = planning.form(spectra.offset, (planning.at(spectra.strides, 0), planning.at(spectra.strides, 1), planning.at(spectra.strides, 2), planning.at(spectra.strides, 3), 0), start)
-            filters_at_2 = planning.form(filters.offset, (planning.at(filters.strides, 1), planning.at(filters.strides, 2), 0, 0, planning.at(filters.strides, 4)), start)
-            forms_2 = (*mixed_at_2, *spectra_at_2, *filters_at_2)
-            axes = planning.collapse(extent, forms_2, ())
-            if len(axes) != 24:
-                call.refuse("an intermediate has more than 8 axes that do not merge")
-            values = (C, planning.at(spectra.strides, 4), planning.at(spectra.strides, 5), planning.at(filters.strides, 0), planning.at(filters.strides, 3))
-            narrow_2 = planning.fits_32_bits((math.prod(extent) + 1048576, C + 1048576, *forms_2, *reaches, *values, 2, 2, 0, 1, 0, C - 1))
-            fields_2 = (*planning.reach((FH, Half, N, 2, 2, C), spectra.strides, spectra.offset), *planning.reach((2, FH, Half, C, O_), filters.strides, filters.offset), 1, 0, *values)
-            vec_2 = call.knob(f"fft_conv2d_12_split_row_{form_name}", "VEC", (1 if not (planning.at(spectra.strides, 5) == 1 and planning.at(filters.strides, 3) == 1) else 4 if C % 4 == 0 and (planning.aligned(axes, spectra_at_2, 0, (planning.at(spectra.strides, 4),), 4) and planning.aligned(axes, filters_at_2, 0, (planning.at(filters.strides, 0),), 4)) else 1) if target.gpu else 16 if C > 8 else 8)
-            whole = planning.mod(C, vec_2) == 0 and (planning.aligned(axes, spectra_at_2, 0, (planning.at(spectra.strides, 4),), vec_2) and planning.aligned(axes, filters_at_2, 0, (planning.at(filters.strides, 0),), vec_2))
-            share = 4 if C <= 16 else 8 * vec_2
-            group_2 = call.knob(f"fft_conv2d_12_split_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(C, share) - 1), 128), 256), target.largest_group)) if target.gpu else 1)
-            team = call.knob(f"fft_conv2d_12_split_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(C, share) - 1), group_2), group_2) if target.gpu else 1)
-            ragged = target.gpu and not whole
-            dense = planning.at(spectra.strides, 5) == 1 and planning.at(filters.strides, 3) == 1 and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(spectra_at_2, spectra_at_2), 0, (planning.at(spectra.strides, 4),), vec_2) and planning.aligned(axes, planning.sub(filters_at_2, spectra_at_2), 0, (planning.at(filters.strides, 0),), vec_2)))))
-            step = call.knob(f"fft_conv2d_12_split_row_{form_name}", "STEP", 1 if dense else 0)
-            index_2 = call.knob(f"fft_conv2d_12_split_row_{form_name}", "INDEX", 32) if narrow_2 else 64
-            if choice.takes(
-                f"fft_conv2d_12_split_row_{form_name}",
-                legal=(
-                    (group_2 <= target.largest_group, "the device's work-groups are too small"),
-                    (team <= group_2, "the pinned TEAM is larger than the work-group"),
-                    (step == 0 or (step == 1 and dense), "the strides do not have the pinned STEP"),
-                    (not target.gpu or ragged or planning.mod(C, vec_2) == 0, "a row is no multiple of the pinned VEC"),
-                    (most_parts_3 > 0, "its loops are short, or enough to fill the device"),
-                ),
-                profitable=(
-                    ((abs(planning.at(spectra.strides, 5)) <= 1 and abs(planning.at(filters.strides, 3)) <= 1) or planning.at(axes, 0) < (4 if target.gpu else 2), "it reduces along a strided axis"),
-                    (target.gpu or C >= 12 or planning.at(axes, 0) < 16, "its rows are shorter than a vector"),
-                    (few_rows_3, "its loops are short, or enough to fill the device"),
-                ),
-            ):
-                parts = min(most_parts_3, max(C // 4096, 3))
-                stream = call.knob(f"fft_conv2d_12_split_row_{form_name}", "STREAM", 0)
-                groups = planning.ceildiv(planning.tile_count(axes, 1, 1), planning.floordiv(group_2, team))
-                for phase in range(2):
-                    rank = call.knob(f"fft_conv2d_12_split_row_{form_name}", "RANK", 1)
+            def stage_10() -> None:
+                # Computes filter_rows.
+                choice = planning.Choice(call)
+                start = (0, 0, 0, 0, 0)
+                extent = (2, KH, Band, C, O_)
+                start_2 = (0, 0, 0, 0, 0, 0)
+                extent_2 = (2, KH, Band, C, O_, KW)
+                outer = (2, KH, Band, C, O_, 1)
+                summed = (1, 1, 1, 1, 1, KW)
+                filter_rows_at = planning.form(filter_rows.offset, (planning.at(filter_rows.strides, 0), planning.at(filter_rows.strides, 1), planning.at(filter_rows.strides, 2), planning.at(filter_rows.strides, 3), planning.at(filter_rows.strides, 4)), start_2)
+                across_at = planning.form(across.offset + band * planning.at(across.strides, 0), (planning.at(across.strides, 1), 0, planning.at(across.strides, 2), 0, 0, planning.at(across.strides, 3)), start_2)
+                w_at = planning.form(w.offset, (0, planning.at(w.strides, 2), 0, planning.at(w.strides, 1), planning.at(w.strides, 0), planning.at(w.strides, 3)), start_2)
+                forms = (*filter_rows_at, *across_at, *w_at)
+                reaches = (*planning.reach((Bands, 2, Band, KW), across.strides, across.offset), *planning.reach((O_, C, KH, KW), w.strides, w.offset), *planning.reach(extent, filter_rows.strides, filter_rows.offset))
+                narrow = planning.fits_32_bits((max(math.prod(outer), math.prod(summed)) + 1048576, *forms, *reaches))
+                fields = (*planning.reach((Bands, 2, Band, KW), across.strides, across.offset), *planning.reach((O_, C, KH, KW), w.strides, w.offset), 1, 0)
+                left_own = planning.still(outer, w_at)
+                right_own = planning.still(planning.each(lambda a__, b__: planning.floordiv(a__, b__), outer, left_own), across_at)
+                batch = planning.each(lambda a__, b__: planning.floordiv(a__, b__), planning.each(lambda a__, b__: planning.floordiv(a__, b__), outer, left_own), right_own)
+                innermost = planning.at(planning.collapse(outer, filter_rows_at, ()), 8)
+                swap = call.knob(f"fft_conv2d_10_contraction_{form_name}", "SWAP", 1 if (planning.at(left_own, innermost) > 1 if min(math.prod(left_own), math.prod(right_own)) >= 12 else math.prod(right_own) < math.prod(left_own)) else 0)
+                rows = math.prod(right_own if swap == 1 else left_own)
+                columns = math.prod(left_own if swap == 1 else right_own)
+                depth = math.prod(summed)
+                left_rows = planning.collapse(left_own, (*filter_rows_at, *across_at), ())
+                left_step = abs(planning.step(left_rows, across_at, 0))
+                right_rows = planning.collapse(right_own, (*filter_rows_at, *w_at), ())
+                right_step = abs(planning.step(right_rows, w_at, 0))
+                order = across_at if left_step > 2 and (right_step <= 2 or math.prod(right_own) <= math.prod(left_own)) else w_at
+                left_axes = planning.stack_axes(left_rows, planning.collapse(summed, (*order, *across_at), ()), planning.collapse(batch, (*filter_rows_at, *across_at), ()))
+                right_axes = planning.stack_axes(right_rows, planning.collapse(summed, (*order, *w_at), ()), planning.collapse(batch, (*filter_rows_at, *w_at), ()))
+                output_forms = (*filter_rows_at, *filter_rows_at)
+                output_axes = planning.stack_axes(planning.collapse(left_own if swap == 1 else right_own, output_forms, ()), planning.collapse(right_own if swap == 1 else left_own, output_forms, ()), planning.collapse(batch, output_forms, ()))
+                part_9 = math.prod(batch) * planning.ceildiv(rows, 128)
+                part_10 = math.prod(batch) * planning.ceildiv(rows, 64)
+                best = min(min(min(min(planning.ceildiv(part_9 * planning.ceildiv(columns, 128), 2 * target.compute_units) * 4150, planning.ceildiv(part_10 * planning.ceildiv(columns, 128), target.compute_units) * 1220 + 1), planning.ceildiv(part_9 * planning.ceildiv(columns, 64), target.compute_units) * 1230 + 2), planning.ceildiv(part_10 * planning.ceildiv(columns, 64), target.compute_units) * 650 + 3), planning.ceildiv(math.prod(batch) * planning.ceildiv(rows, 32) * planning.ceildiv(columns, 32), target.compute_units) * 280 + 4) % 10
+                height = call.knob(f"fft_conv2d_10_contraction_{form_name}", "ROWS", planning.at((128, 64, 128, 64, 32), best) if target.gpu else 12 if target.lanes >= 16 else 6)
+                width = call.knob(f"fft_conv2d_10_contraction_{form_name}", "COLUMNS", planning.at((128, 128, 64, 64, 32), best) if target.gpu else 32 if target.lanes >= 16 and columns > 16 else 16)
+                slab = call.knob(f"fft_conv2d_10_contraction_{form_name}", "SLAB", max(planning.at((8, 16, 16, 16, 32), best) * 4 // 4, 8))
+                group = call.knob(f"fft_conv2d_10_contraction_{form_name}", "GROUP", min(planning.at((128, 256, 256, 128, 256), best), max(planning.power_of_two(target.largest_group), 128)) if target.gpu else 1)
+                vec = call.knob(f"fft_conv2d_10_contraction_{form_name}", "VEC", 1 if target.gpu else 16)
+                panel = call.knob(f"fft_conv2d_10_contraction_{form_name}", "PANEL", 0 if target.gpu else 264 if target.lanes > 1 else 24)
+                index = call.knob(f"fft_conv2d_10_contraction_{form_name}", "INDEX", 32) if narrow else 64
+                if choice.takes(
+                    f"fft_conv2d_10_contraction_{form_name}",
+                    legal=(
+                        (len(output_axes) + len(left_axes) + len(right_axes) == 72, "too many of its axes do not merge"),
+                        (depth > 0 and depth <= 442368, "its sums are empty or very long"),
+                        (not target.gpu or (group <= target.largest_group and 2 * slab * (height + width + 8) * 4 <= target.local_bytes), "the device's work-groups are too small"),
+                        (target.lanes > 1 or panel <= 24, "the device's private memory is too small"),
+                    ),
+                    profitable=(
+                        ((12 if target.gpu else 4) <= min(rows, columns) and depth >= 4, "its matrices are too narrow"),
+                        (not target.gpu or math.prod(outer) >= 16384 or depth <= 512, "its sums are few and long"),
+                    ),
+                ):
+                    down_2 = planning.ceildiv(rows, height if target.gpu else panel)
+                    across_2 = planning.ceildiv(columns, width if target.gpu else 16 * vec)
+                    count = math.prod(batch) * down_2 * across_2
+                    wanted = count if target.gpu or 8 * target.compute_units <= count else planning.ceildiv(count, target.compute_units) * target.compute_units
+                    across_3 = max(across_2, min(planning.ceildiv(wanted, math.prod(batch) * down_2), planning.ceildiv(columns, 2 * width)))
+                    down_3 = max(down_2, min(planning.ceildiv(wanted, math.prod(batch) * across_3), planning.ceildiv(rows, 4 * height)))
+                    tile_rows = planning.ceildiv(rows, down_3 * height) * height
+                    tile_columns = planning.ceildiv(columns, across_3 * width) * width
+                    down_4 = planning.ceildiv(rows, tile_rows)
+                    across_4 = planning.ceildiv(columns, tile_columns)
+                    placed = (*planning.place_forms(output_axes, extent_2, filter_rows_at), *planning.place_forms(left_axes, extent_2, across_at), *planning.place_forms(right_axes, extent_2, w_at))
+                    rank = call.knob(f"fft_conv2d_10_contraction_{form_name}", "RANK", 1)
                     choice.launch(
-                        f"fft_conv2d_12_split_row_{form_name}",
-                        "split",
-                        {"BUILD_fft_conv2d_12_split_row": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "SPLIT": 1},
-                        groups=groups * (parts if phase < 1 else 1),
+                        f"fft_conv2d_10_contraction_{form_name}",
+                        "contraction",
+                        {"BUILD_fft_conv2d_10_contraction": 1, "GPU": planning.option(target.gpu), "RANK": 8, "INDEX": index, "GROUP": group, "VEC": vec, "SWAP": swap, "ROWS": height, "COLUMNS": width, "SLAB": slab if target.gpu else 0, "PANEL": panel},
+                        groups=across_4 * down_4 * math.prod(batch),
+                        group_size=group,
+                        geometry=planning.geometry(index, (), (rows, columns, depth, tile_rows, tile_columns, *planning.divisor(across_4), *planning.divisor(down_4), *planning.divisors(output_axes), 1 if left_step > 2 and abs(planning.step(left_axes, across_at, 3)) < left_step else 0, *planning.divisors(left_axes), 1 if right_step > 2 and abs(planning.step(right_axes, w_at, 3)) < right_step else 0, *planning.divisors(right_axes), *placed, *fields)),
+                        buffers=("$workspace", "w", "$workspace"),
+                    )
+                    return
+
+                filter_rows_at_2 = planning.form(filter_rows.offset, (planning.at(filter_rows.strides, 0), planning.at(filter_rows.strides, 1), planning.at(filter_rows.strides, 2), planning.at(filter_rows.strides, 3), planning.at(filter_rows.strides, 4)), start)
+                across_at_2 = planning.form(across.offset + band * planning.at(across.strides, 0), (planning.at(across.strides, 1), 0, planning.at(across.strides, 2), 0, 0), start)
+                w_at_2 = planning.form(w.offset, (0, planning.at(w.strides, 2), 0, planning.at(w.strides, 1), planning.at(w.strides, 0)), start)
+                forms_2 = (*filter_rows_at_2, *across_at_2, *w_at_2)
+                axes = planning.collapse(extent, forms_2, ())
+                if len(axes) != 24:
+                    call.refuse("an intermediate has more than 8 axes that do not merge")
+                values = (KW, planning.at(across.strides, 3), planning.at(w.strides, 3))
+                narrow_2 = planning.fits_32_bits((math.prod(extent) + 1048576, KW + 1048576, *forms_2, *reaches, *values, 0, KW - 1))
+                fields_2 = (*planning.reach((Bands, 2, Band, KW), across.strides, across.offset), *planning.reach((O_, C, KH, KW), w.strides, w.offset), 1, 0, *values)
+                vec_2 = call.knob(f"fft_conv2d_10_row_{form_name}", "VEC", (1 if not (planning.at(across.strides, 3) == 1 and planning.at(w.strides, 3) == 1) else 4 if KW % 4 == 0 and (planning.aligned(axes, across_at_2, 0, (), 4) and planning.aligned(axes, w_at_2, 0, (), 4)) else 1) if target.gpu else 16 if KW > 8 else 8)
+                whole = planning.mod(KW, vec_2) == 0 and (planning.aligned(axes, across_at_2, 0, (), vec_2) and planning.aligned(axes, w_at_2, 0, (), vec_2))
+                share = 4 if KW <= 16 else 8 * vec_2
+                group_2 = call.knob(f"fft_conv2d_10_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(KW, share) - 1), 128), 256 if KW <= 8192 else 1024), target.largest_group)) if target.gpu else 1)
+                team = call.knob(f"fft_conv2d_10_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(KW, share) - 1), group_2), group_2) if target.gpu else 1)
+                ragged = target.gpu and not whole
+                dense = planning.at(across.strides, 3) == 1 and planning.at(w.strides, 3) == 1 and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(across_at_2, across_at_2), 0, (), vec_2) and planning.aligned(axes, planning.sub(w_at_2, across_at_2), 0, (), vec_2)))))
+                step = call.knob(f"fft_conv2d_10_row_{form_name}", "STEP", 1 if dense else 0)
+                index_2 = call.knob(f"fft_conv2d_10_row_{form_name}", "INDEX", 32) if narrow_2 else 64
+                if choice.takes(
+                    f"fft_conv2d_10_row_{form_name}",
+                    legal=(
+                        (group_2 <= target.largest_group, "the device's work-groups are too small"),
+                        (team <= group_2, "the pinned TEAM is larger than the work-group"),
+                        (step == 0 or (step == 1 and dense), "the strides do not have the pinned STEP"),
+                        (not target.gpu or ragged or planning.mod(KW, vec_2) == 0, "a row is no multiple of the pinned VEC"),
+                    ),
+                    profitable=(
+                        ((abs(planning.at(across.strides, 3)) <= 1 and abs(planning.at(w.strides, 3)) <= 1) or planning.at(axes, 0) < (4 if target.gpu else 2), "it reduces along a strided axis"),
+                        (target.gpu or KW >= 12 or planning.at(axes, 0) < 16, "its rows are shorter than a vector"),
+                    ),
+                ):
+                    run = 1 if target.gpu else max(min(planning.floordiv(16384, max(KW, 1)), planning.floordiv(math.prod(extent), 4 * target.compute_units)), 1)
+                    stream = call.knob(f"fft_conv2d_10_row_{form_name}", "STREAM", 0)
+                    groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_2, team))
+                    rank = call.knob(f"fft_conv2d_10_row_{form_name}", "RANK", 1)
+                    choice.launch(
+                        f"fft_conv2d_10_row_{form_name}",
+                        "row",
+                        {"BUILD_fft_conv2d_10_row": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                        groups=groups,
                         group_size=group_2,
-                        geometry=planning.geometry(index_2, (), (*planning.tiles(axes, 1, 1, (parts, phase, planning.at(offsets, 20) // 8)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
-                        buffers=("$workspace", "$workspace", "$workspace", "$workspace"),
+                        geometry=planning.geometry(index_2, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
+                        buffers=("$workspace", "w", "$workspace"),
                     )
-                return
+                    return
 
-            vec_3 = call.knob(f"fft_conv2d_12_row_{form_name}", "VEC", (1 if not (planning.at(spectra.strides, 5) == 1 and planning.at(filters.strides, 3) == 1) else 4 if C % 4 == 0 and (planning.aligned(axes, spectra_at_2, 0, (planning.at(spectra.strides, 4),), 4) and planning.aligned(axes, filters_at_2, 0, (planning.at(filters.strides, 0),), 4)) else 1) if target.gpu else 16 if C > 8 else 8)
-            whole_2 = planning.mod(C, vec_3) == 0 and (planning.aligned(axes, spectra_at_2, 0, (planning.at(spectra.strides, 4),), vec_3) and planning.aligned(axes, filters_at_2, 0, (planning.at(filters.strides, 0),), vec_3))
-            share_2 = 4 if C <= 16 else 8 * vec_3
-            group_3 = call.knob(f"fft_conv2d_12_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(C, share_2) - 1), 128), 256 if C <= 8192 else 1024), target.largest_group)) if target.gpu else 1)
-            team_2 = call.knob(f"fft_conv2d_12_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(C, share_2) - 1), group_3), group_3) if target.gpu else 1)
-            ragged_2 = target.gpu and not whole_2
-            dense_2 = planning.at(spectra.strides, 5) == 1 and planning.at(filters.strides, 3) == 1 and (not target.gpu or (whole_2 or (ragged_2 and (planning.aligned(axes, planning.sub(spectra_at_2, spectra_at_2), 0, (planning.at(spectra.strides, 4),), vec_3) and planning.aligned(axes, planning.sub(filters_at_2, spectra_at_2), 0, (planning.at(filters.strides, 0),), vec_3)))))
-            step_2 = call.knob(f"fft_conv2d_12_row_{form_name}", "STEP", 1 if dense_2 else 0)
-            index_3 = call.knob(f"fft_conv2d_12_row_{form_name}", "INDEX", 32) if narrow_2 else 64
-            if choice.takes(
-                f"fft_conv2d_12_row_{form_name}",
-                legal=(
-                    (group_3 <= target.largest_group, "the device's work-groups are too small"),
-                    (team_2 <= group_3, "the pinned TEAM is larger than the work-group"),
-                    (step_2 == 0 or (step_2 == 1 and dense_2), "the strides do not have the pinned STEP"),
-                    (not target.gpu or ragged_2 or planning.mod(C, vec_3) == 0, "a row is no multiple of the pinned VEC"),
-                ),
-                profitable=(
-                    ((abs(planning.at(spectra.strides, 5)) <= 1 and abs(planning.at(filters.strides, 3)) <= 1) or planning.at(axes, 0) < (4 if target.gpu else 2), "it reduces along a strided axis"),
-                    (target.gpu or C >= 12 or planning.at(axes, 0) < 16, "its rows are shorter than a vector"),
-                ),
-            ):
-                run = 1 if target.gpu else max(min(planning.floordiv(16384, max(C, 1)), planning.floordiv(math.prod(extent), 4 * target.compute_units)), 1)
-                stream = call.knob(f"fft_conv2d_12_row_{form_name}", "STREAM", 0)
-                groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_3, team_2))
-                rank = call.knob(f"fft_conv2d_12_row_{form_name}", "RANK", 1)
-                choice.launch(
-                    f"fft_conv2d_12_row_{form_name}",
-                    "row",
-                    {"BUILD_fft_conv2d_12_row": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_2, "TEAM": team_2, "HELD": 0, "RAGGED": planning.option(ragged_2), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
-                    groups=groups,
-                    group_size=group_3,
-                    geometry=planning.geometry(index_3, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
-                    buffers=("$workspace", "$workspace", "$workspace"),
-                )
-                return
-
-            vec_4 = call.knob(f"fft_conv2d_12_split_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, spectra_at_2, 0) == 1 and planning.step(axes, filters_at_2, 0) == 1 and planning.step(axes, mixed_at_2, 0) == 1) and (planning.aligned(axes, spectra_at_2, 1, (planning.at(spectra.strides, 4), planning.at(spectra.strides, 5)), 4) and planning.aligned(axes, filters_at_2, 1, (planning.at(filters.strides, 0), planning.at(filters.strides, 3)), 4) and planning.aligned(axes, mixed_at_2, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
-            group_4 = call.knob(f"fft_conv2d_12_split_column_{form_name}", "GROUP", planning.power_of_two(min(128 if C <= 64 else 256, target.largest_group)) if target.gpu else 1)
-            dense_3 = planning.step(axes, mixed_at_2, 0) == 1 and (planning.step(axes, spectra_at_2, 0) == 1 and planning.step(axes, filters_at_2, 0) == 1) and (not target.gpu or (planning.aligned(axes, spectra_at_2, 1, (planning.at(spectra.strides, 4), planning.at(spectra.strides, 5)), vec_4) and planning.aligned(axes, filters_at_2, 1, (planning.at(filters.strides, 0), planning.at(filters.strides, 3)), vec_4) and planning.aligned(axes, mixed_at_2, 1, (), vec_4)))
-            step_3 = call.knob(f"fft_conv2d_12_split_column_{form_name}", "STEP", 1 if dense_3 else 0)
-            team_3 = call.knob(f"fft_conv2d_12_split_column_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(C, 32) - 1), max(group_4 * vec_4 // 128, 1)), group_4) if target.gpu else 1)
-            index_4 = call.knob(f"fft_conv2d_12_split_column_{form_name}", "INDEX", 32) if narrow_2 else 64
-            if choice.takes(
-                f"fft_conv2d_12_split_column_{form_name}",
-                legal=(
-                    (step_3 == 0 or (step_3 == 1 and dense_3), "the strides do not have the pinned STEP"),
-                    (not target.gpu or planning.mod(planning.at(axes, 0), vec_4) == 0, "the innermost axis is no multiple of the pinned VEC"),
-                    (group_4 <= target.largest_group, "the device's work-groups are too small"),
-                    (team_3 <= group_4, "the pinned TEAM is larger than the work-group"),
-                    (most_parts_3 > 0, "its loops are short, or enough to fill the device"),
-                ),
-                profitable=(
-                    (few_columns_3, "its loops are short, or enough to fill the device"),
-                ),
-            ):
-                parts = min(most_parts_3, 32 * team_3 if target.gpu else 64)
-                run = vec_4 if target.gpu else 64 * vec_4
-                stream = call.knob(f"fft_conv2d_12_split_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_4 == 16 and planning.aligned(axes, mixed_at_2, 1, (), vec_4)) and math.prod(extent) * 4 >= 12582912 else 0)
-                groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_4, team_3))
-                for phase in range(2):
-                    rank = call.knob(f"fft_conv2d_12_split_column_{form_name}", "RANK", 1)
+                vec_3 = call.knob(f"fft_conv2d_10_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, across_at_2, 0) == 1 and planning.step(axes, w_at_2, 0) == 1 and planning.step(axes, filter_rows_at_2, 0) == 1) and (planning.aligned(axes, across_at_2, 1, (planning.at(across.strides, 3),), 4) and planning.aligned(axes, w_at_2, 1, (planning.at(w.strides, 3),), 4) and planning.aligned(axes, filter_rows_at_2, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+                group_3 = call.knob(f"fft_conv2d_10_column_{form_name}", "GROUP", planning.power_of_two(min(128 if KW <= 64 else 256, target.largest_group)) if target.gpu else 1)
+                dense_2 = planning.step(axes, filter_rows_at_2, 0) == 1 and (planning.step(axes, across_at_2, 0) == 1 and planning.step(axes, w_at_2, 0) == 1) and (not target.gpu or (planning.aligned(axes, across_at_2, 1, (planning.at(across.strides, 3),), vec_3) and planning.aligned(axes, w_at_2, 1, (planning.at(w.strides, 3),), vec_3) and planning.aligned(axes, filter_rows_at_2, 1, (), vec_3)))
+                step_2 = call.knob(f"fft_conv2d_10_column_{form_name}", "STEP", 1 if dense_2 else 0)
+                team_2 = call.knob(f"fft_conv2d_10_column_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(KW, 32) - 1), max(group_3 * vec_3 // 32, 1)), group_3) if target.gpu else 1)
+                index_3 = call.knob(f"fft_conv2d_10_column_{form_name}", "INDEX", 32) if narrow_2 else 64
+                if choice.takes(
+                    f"fft_conv2d_10_column_{form_name}",
+                    legal=(
+                        (step_2 == 0 or (step_2 == 1 and dense_2), "the strides do not have the pinned STEP"),
+                        (not target.gpu or planning.mod(planning.at(axes, 0), vec_3) == 0, "the innermost axis is no multiple of the pinned VEC"),
+                        (group_3 <= target.largest_group, "the device's work-groups are too small"),
+                        (team_2 <= group_3, "the pinned TEAM is larger than the work-group"),
+                    ),
+                ):
+                    run = vec_3 if target.gpu else vec_3 * max(min(planning.floordiv(1024, max(KW, 1)), planning.floordiv(math.prod(extent), 4 * vec_3 * target.compute_units)), 1)
+                    stream = call.knob(f"fft_conv2d_10_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_3 == 16 and planning.aligned(axes, filter_rows_at_2, 1, (), vec_3)) and math.prod(extent) * 4 >= 12582912 else 0)
+                    groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_3, team_2))
+                    rank = call.knob(f"fft_conv2d_10_column_{form_name}", "RANK", 1)
                     choice.launch(
-                        f"fft_conv2d_12_split_column_{form_name}",
-                        "split",
-                        {"BUILD_fft_conv2d_12_split_column": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_4, "GROUP": group_4, "VEC": vec_4, "STEP": step_3, "TEAM": team_3, "STREAM": stream, "AHEAD": 0 if target.gpu else 256, "SPLIT": 1},
-                        groups=groups * (parts if phase < 1 else 1),
-                        group_size=group_4,
-                        geometry=planning.geometry(index_4, (), (*planning.tiles(axes, run, 1, (parts, phase, planning.at(offsets, 20) // 8)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
-                        buffers=("$workspace", "$workspace", "$workspace", "$workspace"),
+                        f"fft_conv2d_10_column_{form_name}",
+                        "column",
+                        {"BUILD_fft_conv2d_10_column": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_2, "TEAM": team_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                        groups=groups,
+                        group_size=group_3,
+                        geometry=planning.geometry(index_3, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
+                        buffers=("$workspace", "w", "$workspace"),
                     )
-                return
+                    return
 
-            vec_5 = call.knob(f"fft_conv2d_12_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, spectra_at_2, 0) == 1 and planning.step(axes, filters_at_2, 0) == 1 and planning.step(axes, mixed_at_2, 0) == 1) and (planning.aligned(axes, spectra_at_2, 1, (planning.at(spectra.strides, 4), planning.at(spectra.strides, 5)), 4) and planning.aligned(axes, filters_at_2, 1, (planning.at(filters.strides, 0), planning.at(filters.strides, 3)), 4) and planning.aligned(axes, mixed_at_2, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
-            group_5 = call.knob(f"fft_conv2d_12_column_{form_name}", "GROUP", planning.power_of_two(min(128 if C <= 64 else 256, target.largest_group)) if target.gpu else 1)
-            dense_4 = planning.step(axes, mixed_at_2, 0) == 1 and (planning.step(axes, spectra_at_2, 0) == 1 and planning.step(axes, filters_at_2, 0) == 1) and (not target.gpu or (planning.aligned(axes, spectra_at_2, 1, (planning.at(spectra.strides, 4), planning.at(spectra.strides, 5)), vec_5) and planning.aligned(axes, filters_at_2, 1, (planning.at(filters.strides, 0), planning.at(filters.strides, 3)), vec_5) and planning.aligned(axes, mixed_at_2, 1, (), vec_5)))
-            step_4 = call.knob(f"fft_conv2d_12_column_{form_name}", "STEP", 1 if dense_4 else 0)
-            team_4 = call.knob(f"fft_conv2d_12_column_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(C, 32) - 1), max(group_5 * vec_5 // 32, 1)), group_5) if target.gpu else 1)
-            index_5 = call.knob(f"fft_conv2d_12_column_{form_name}", "INDEX", 32) if narrow_2 else 64
-            if choice.takes(
-                f"fft_conv2d_12_column_{form_name}",
-                legal=(
-                    (step_4 == 0 or (step_4 == 1 and dense_4), "the strides do not have the pinned STEP"),
-                    (not target.gpu or planning.mod(planning.at(axes, 0), vec_5) == 0, "the innermost axis is no multiple of the pinned VEC"),
-                    (group_5 <= target.largest_group, "the device's work-groups are too small"),
-                    (team_4 <= group_5, "the pinned TEAM is larger than the work-group"),
-                ),
-            ):
-                run = vec_5 if target.gpu else vec_5 * max(min(planning.floordiv(1024, max(C, 1)), planning.floordiv(math.prod(extent), 4 * vec_5 * target.compute_units)), 1)
-                stream = call.knob(f"fft_conv2d_12_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_5 == 16 and planning.aligned(axes, mixed_at_2, 1, (), vec_5)) and math.prod(extent) * 4 >= 12582912 else 0)
-                groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_5, team_4))
-                rank = call.knob(f"fft_conv2d_12_column_{form_name}", "RANK", 1)
+                if len(axes) != 24:
+                    call.refuse("an intermediate has more than 8 axes that do not merge")
+                narrow_3 = planning.fits_32_bits((math.prod(extent) + 1048576, *forms_2, *reaches, *values, 0, KW - 1))
+                index_4 = call.knob("fft_conv2d_10_general", "INDEX", 32) if narrow_3 else 64
+                group_4 = planning.power_of_two(min(128, target.largest_group)) if target.gpu else 1
+                run = 1 if target.gpu else min(min(planning.at(axes, 0), 1024), planning.ceildiv(math.prod(extent), 4 * target.compute_units))
                 choice.launch(
-                    f"fft_conv2d_12_column_{form_name}",
-                    "column",
-                    {"BUILD_fft_conv2d_12_column": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_5, "GROUP": group_5, "VEC": vec_5, "STEP": step_4, "TEAM": team_4, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
-                    groups=groups,
-                    group_size=group_5,
-                    geometry=planning.geometry(index_5, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
+                    "fft_conv2d_10_general",
+                    "general",
+                    {"BUILD_fft_conv2d_10_general": 1, "INDEX": index_4, "GROUP": group_4},
+                    groups=planning.ceildiv(planning.tile_count(axes, run, 1), group_4),
+                    group_size=group_4,
+                    geometry=planning.geometry(index_4, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
+                    buffers=("$workspace", "w", "$workspace"),
+                )
+
+            stage_10()
+        if 2 * FH * Band * C * O_ > 0:
+
+            def stage_11() -> None:
+                # Computes filters.
+                choice = planning.Choice(call)
+                start = (0, 0, 0, 0, 0)
+                extent = (2, FH, Band, C, O_)
+                start_2 = (0, 0, 0, 0, 0, 0, 0)
+                extent_2 = (2, FH, Band, C, O_, 2, KH)
+                outer = (2, FH, Band, C, O_, 1, 1)
+                summed = (1, 1, 1, 1, 1, 2, KH)
+                filters_at = planning.form(filters.offset, (planning.at(filters.strides, 0), planning.at(filters.strides, 1), planning.at(filters.strides, 2), planning.at(filters.strides, 3), planning.at(filters.strides, 4)), start_2)
+                down_at = planning.form(down.offset, (planning.at(down.strides, 0), planning.at(down.strides, 1), 0, 0, 0, *down.strides[2:4]), start_2)
+                filter_rows_at = planning.form(filter_rows.offset, (0, 0, planning.at(filter_rows.strides, 2), planning.at(filter_rows.strides, 3), planning.at(filter_rows.strides, 4), *filter_rows.strides[:2]), start_2)
+                forms = (*filters_at, *down_at, *filter_rows_at)
+                reaches = (*planning.reach((2, FH, 2, KH), down.strides, down.offset), *planning.reach((2, KH, Band, C, O_), filter_rows.strides, filter_rows.offset), *planning.reach(extent, filters.strides, filters.offset))
+                narrow = planning.fits_32_bits((max(math.prod(outer), math.prod(summed)) + 1048576, *forms, *reaches))
+                fields = (*planning.reach((2, FH, 2, KH), down.strides, down.offset), *planning.reach((2, KH, Band, C, O_), filter_rows.strides, filter_rows.offset), 1, 0)
+                left_own = planning.still(outer, filter_rows_at)
+                right_own = planning.still(planning.each(lambda a__, b__: planning.floordiv(a__, b__), outer, left_own), down_at)
+                batch = planning.each(lambda a__, b__: planning.floordiv(a__, b__), planning.each(lambda a__, b__: planning.floordiv(a__, b__), outer, left_own), right_own)
+                innermost = planning.at(planning.collapse(outer, filters_at, ()), 8)
+                swap = call.knob(f"fft_conv2d_11_contraction_{form_name}", "SWAP", 1 if (planning.at(left_own, innermost) > 1 if min(math.prod(left_own), math.prod(right_own)) >= 12 else math.prod(right_own) < math.prod(left_own)) else 0)
+                rows = math.prod(right_own if swap == 1 else left_own)
+                columns = math.prod(left_own if swap == 1 else right_own)
+                depth = math.prod(summed)
+                left_rows = planning.collapse(left_own, (*filters_at, *down_at), ())
+                left_step = abs(planning.step(left_rows, down_at, 0))
+                right_rows = planning.collapse(right_own, (*filters_at, *filter_rows_at), ())
+                right_step = abs(planning.step(right_rows, filter_rows_at, 0))
+                order = down_at if left_step > 2 and (right_step <= 2 or math.prod(right_own) <= math.prod(left_own)) else filter_rows_at
+                left_axes = planning.stack_axes(left_rows, planning.collapse(summed, (*order, *down_at), ()), planning.collapse(batch, (*filters_at, *down_at), ()))
+                right_axes = planning.stack_axes(right_rows, planning.collapse(summed, (*order, *filter_rows_at), ()), planning.collapse(batch, (*filters_at, *filter_rows_at), ()))
+                output_forms = (*filters_at, *filters_at)
+                output_axes = planning.stack_axes(planning.collapse(left_own if swap == 1 else right_own, output_forms, ()), planning.collapse(right_own if swap == 1 else left_own, output_forms, ()), planning.collapse(batch, output_forms, ()))
+                part_9 = math.prod(batch) * planning.ceildiv(rows, 128)
+                part_10 = math.prod(batch) * planning.ceildiv(rows, 64)
+                best = min(min(min(min(planning.ceildiv(part_9 * planning.ceildiv(columns, 128), 2 * target.compute_units) * 4150, planning.ceildiv(part_10 * planning.ceildiv(columns, 128), target.compute_units) * 1220 + 1), planning.ceildiv(part_9 * planning.ceildiv(columns, 64), target.compute_units) * 1230 + 2), planning.ceildiv(part_10 * planning.ceildiv(columns, 64), target.compute_units) * 650 + 3), planning.ceildiv(math.prod(batch) * planning.ceildiv(rows, 32) * planning.ceildiv(columns, 32), target.compute_units) * 280 + 4) % 10
+                height = call.knob(f"fft_conv2d_11_contraction_{form_name}", "ROWS", planning.at((128, 64, 128, 64, 32), best) if target.gpu else 12 if target.lanes >= 16 else 6)
+                width = call.knob(f"fft_conv2d_11_contraction_{form_name}", "COLUMNS", planning.at((128, 128, 64, 64, 32), best) if target.gpu else 32 if target.lanes >= 16 and columns > 16 else 16)
+                slab = call.knob(f"fft_conv2d_11_contraction_{form_name}", "SLAB", max(planning.at((8, 16, 16, 16, 32), best) * 4 // 4, 8))
+                group = call.knob(f"fft_conv2d_11_contraction_{form_name}", "GROUP", min(planning.at((128, 256, 256, 128, 256), best), max(planning.power_of_two(target.largest_group), 128)) if target.gpu else 1)
+                vec = call.knob(f"fft_conv2d_11_contraction_{form_name}", "VEC", 1 if target.gpu else 16)
+                panel = call.knob(f"fft_conv2d_11_contraction_{form_name}", "PANEL", 0 if target.gpu else 264 if target.lanes > 1 else 24)
+                index = call.knob(f"fft_conv2d_11_contraction_{form_name}", "INDEX", 32) if narrow else 64
+                if choice.takes(
+                    f"fft_conv2d_11_contraction_{form_name}",
+                    legal=(
+                        (len(output_axes) + len(left_axes) + len(right_axes) == 72, "too many of its axes do not merge"),
+                        (depth > 0 and depth <= 442368, "its sums are empty or very long"),
+                        (not target.gpu or (group <= target.largest_group and 2 * slab * (height + width + 8) * 4 <= target.local_bytes), "the device's work-groups are too small"),
+                        (target.lanes > 1 or panel <= 24, "the device's private memory is too small"),
+                    ),
+                    profitable=(
+                        ((12 if target.gpu else 4) <= min(rows, columns) and depth >= 4, "its matrices are too narrow"),
+                        (not target.gpu or math.prod(outer) >= 16384 or depth <= 512, "its sums are few and long"),
+                    ),
+                ):
+                    down_2 = planning.ceildiv(rows, height if target.gpu else panel)
+                    across_2 = planning.ceildiv(columns, width if target.gpu else 16 * vec)
+                    count = math.prod(batch) * down_2 * across_2
+                    wanted = count if target.gpu or 8 * target.compute_units <= count else planning.ceildiv(count, target.compute_units) * target.compute_units
+                    across_3 = max(across_2, min(planning.ceildiv(wanted, math.prod(batch) * down_2), planning.ceildiv(columns, 2 * width)))
+                    down_3 = max(down_2, min(planning.ceildiv(wanted, math.prod(batch) * across_3), planning.ceildiv(rows, 4 * height)))
+                    tile_rows = planning.ceildiv(rows, down_3 * height) * height
+                    tile_columns = planning.ceildiv(columns, across_3 * width) * width
+                    down_4 = planning.ceildiv(rows, tile_rows)
+                    across_4 = planning.ceildiv(columns, tile_columns)
+                    placed = (*planning.place_forms(output_axes, extent_2, filters_at), *planning.place_forms(left_axes, extent_2, down_at), *planning.place_forms(right_axes, extent_2, filter_rows_at))
+                    rank = call.knob(f"fft_conv2d_11_contraction_{form_name}", "RANK", 1)
+                    choice.launch(
+                        f"fft_conv2d_11_contraction_{form_name}",
+                        "contraction",
+                        {"BUILD_fft_conv2d_11_contraction": 1, "GPU": planning.option(target.gpu), "RANK": 8, "INDEX": index, "GROUP": group, "VEC": vec, "SWAP": swap, "ROWS": height, "COLUMNS": width, "SLAB": slab if target.gpu else 0, "PANEL": panel},
+                        groups=across_4 * down_4 * math.prod(batch),
+                        group_size=group,
+                        geometry=planning.geometry(index, (), (rows, columns, depth, tile_rows, tile_columns, *planning.divisor(across_4), *planning.divisor(down_4), *planning.divisors(output_axes), 1 if left_step > 2 and abs(planning.step(left_axes, down_at, 3)) < left_step else 0, *planning.divisors(left_axes), 1 if right_step > 2 and abs(planning.step(right_axes, filter_rows_at, 3)) < right_step else 0, *planning.divisors(right_axes), *placed, *fields)),
+                        buffers=("$workspace", "$workspace", "$workspace"),
+                    )
+                    return
+
+                filters_at_2 = planning.form(filters.offset, (planning.at(filters.strides, 0), planning.at(filters.strides, 1), planning.at(filters.strides, 2), planning.at(filters.strides, 3), planning.at(filters.strides, 4)), start)
+                down_at_2 = planning.form(down.offset, (planning.at(down.strides, 0), planning.at(down.strides, 1), 0, 0, 0), start)
+                filter_rows_at_2 = planning.form(filter_rows.offset, (0, 0, planning.at(filter_rows.strides, 2), planning.at(filter_rows.strides, 3), planning.at(filter_rows.strides, 4)), start)
+                forms_2 = (*filters_at_2, *down_at_2, *filter_rows_at_2)
+                axes = planning.collapse(extent, forms_2, ())
+                if len(axes) != 24:
+                    call.refuse("an intermediate has more than 8 axes that do not merge")
+                values = (2 * KH, planning.flat_step((2, KH), down.strides[2:4]), planning.flat_step((2, KH), filter_rows.strides[:2]))
+                narrow_2 = planning.fits_32_bits((math.prod(extent) + 1048576, 2 * KH + 1048576, *forms_2, *reaches, *values, 0, 2 * KH - 1))
+                fields_2 = (*planning.reach((2, FH, 2, KH), down.strides, down.offset), *planning.reach((2, KH, Band, C, O_), filter_rows.strides, filter_rows.offset), 1, 0, *values)
+                length = 2 * KH
+                vec_2 = call.knob(f"fft_conv2d_11_row_{form_name}", "VEC", (1 if not (planning.flat_step((2, KH), down.strides[2:4]) == 1 and planning.flat_step((2, KH), filter_rows.strides[:2]) == 1) else 4 if length % 4 == 0 and (planning.aligned(axes, down_at_2, 0, (), 4) and planning.aligned(axes, filter_rows_at_2, 0, (), 4)) else 1) if target.gpu else 16 if length > 8 else 8)
+                whole = planning.mod(length, vec_2) == 0 and (planning.aligned(axes, down_at_2, 0, (), vec_2) and planning.aligned(axes, filter_rows_at_2, 0, (), vec_2))
+                share = 4 if length <= 16 else 8 * vec_2
+                group_2 = call.knob(f"fft_conv2d_11_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(length, share) - 1), 128), 256 if length <= 8192 else 1024), target.largest_group)) if target.gpu else 1)
+                team = call.knob(f"fft_conv2d_11_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(length, share) - 1), group_2), group_2) if target.gpu else 1)
+                ragged = target.gpu and not whole
+                dense = planning.flat_step((2, KH), down.strides[2:4]) == 1 and planning.flat_step((2, KH), filter_rows.strides[:2]) == 1 and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(down_at_2, down_at_2), 0, (), vec_2) and planning.aligned(axes, planning.sub(filter_rows_at_2, down_at_2), 0, (), vec_2)))))
+                step = call.knob(f"fft_conv2d_11_row_{form_name}", "STEP", 1 if dense else 0)
+                index_2 = call.knob(f"fft_conv2d_11_row_{form_name}", "INDEX", 32) if narrow_2 else 64
+                if choice.takes(
+                    f"fft_conv2d_11_row_{form_name}",
+                    legal=(
+                        (planning.is_flat((2, KH), down.strides[2:4]), "the axes of down that it runs through do not merge"),
+                        (planning.is_flat((2, KH), filter_rows.strides[:2]), "the axes of filter_rows that it runs through do not merge"),
+                        (group_2 <= target.largest_group, "the device's work-groups are too small"),
+                        (team <= group_2, "the pinned TEAM is larger than the work-group"),
+                        (step == 0 or (step == 1 and dense), "the strides do not have the pinned STEP"),
+                        (not target.gpu or ragged or planning.mod(length, vec_2) == 0, "a row is no multiple of the pinned VEC"),
+                    ),
+                    profitable=(
+                        ((abs(planning.flat_step((2, KH), down.strides[2:4])) <= 1 and abs(planning.flat_step((2, KH), filter_rows.strides[:2])) <= 1) or planning.at(axes, 0) < (4 if target.gpu else 2), "it reduces along a strided axis"),
+                        (target.gpu or length >= 12 or planning.at(axes, 0) < 16, "its rows are shorter than a vector"),
+                    ),
+                ):
+                    run = 1 if target.gpu else max(min(planning.floordiv(16384, max(length, 1)), planning.floordiv(math.prod(extent), 4 * target.compute_units)), 1)
+                    stream = call.knob(f"fft_conv2d_11_row_{form_name}", "STREAM", 0)
+                    groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_2, team))
+                    rank = call.knob(f"fft_conv2d_11_row_{form_name}", "RANK", 1)
+                    choice.launch(
+                        f"fft_conv2d_11_row_{form_name}",
+                        "row",
+                        {"BUILD_fft_conv2d_11_row": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                        groups=groups,
+                        group_size=group_2,
+                        geometry=planning.geometry(index_2, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
+                        buffers=("$workspace", "$workspace", "$workspace"),
+                    )
+                    return
+
+                vec_3 = call.knob(f"fft_conv2d_11_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, down_at_2, 0) == 1 and planning.step(axes, filter_rows_at_2, 0) == 1 and planning.step(axes, filters_at_2, 0) == 1) and (planning.aligned(axes, down_at_2, 1, (planning.flat_step((2, KH), down.strides[2:4]),), 4) and planning.aligned(axes, filter_rows_at_2, 1, (planning.flat_step((2, KH), filter_rows.strides[:2]),), 4) and planning.aligned(axes, filters_at_2, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+                group_3 = call.knob(f"fft_conv2d_11_column_{form_name}", "GROUP", planning.power_of_two(min(128 if length <= 64 else 256, target.largest_group)) if target.gpu else 1)
+                dense_2 = planning.step(axes, filters_at_2, 0) == 1 and (planning.step(axes, down_at_2, 0) == 1 and planning.step(axes, filter_rows_at_2, 0) == 1) and (not target.gpu or (planning.aligned(axes, down_at_2, 1, (planning.flat_step((2, KH), down.strides[2:4]),), vec_3) and planning.aligned(axes, filter_rows_at_2, 1, (planning.flat_step((2, KH), filter_rows.strides[:2]),), vec_3) and planning.aligned(axes, filters_at_2, 1, (), vec_3)))
+                step_2 = call.knob(f"fft_conv2d_11_column_{form_name}", "STEP", 1 if dense_2 else 0)
+                team_2 = call.knob(f"fft_conv2d_11_column_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(length, 32) - 1), max(group_3 * vec_3 // 32, 1)), group_3) if target.gpu else 1)
+                index_3 = call.knob(f"fft_conv2d_11_column_{form_name}", "INDEX", 32) if narrow_2 else 64
+                if choice.takes(
+                    f"fft_conv2d_11_column_{form_name}",
+                    legal=(
+                        (planning.is_flat((2, KH), down.strides[2:4]), "the axes of down that it runs through do not merge"),
+                        (planning.is_flat((2, KH), filter_rows.strides[:2]), "the axes of filter_rows that it runs through do not merge"),
+                        (step_2 == 0 or (step_2 == 1 and dense_2), "the strides do not have the pinned STEP"),
+                        (not target.gpu or planning.mod(planning.at(axes, 0), vec_3) == 0, "the innermost axis is no multiple of the pinned VEC"),
+                        (group_3 <= target.largest_group, "the device's work-groups are too small"),
+                        (team_2 <= group_3, "the pinned TEAM is larger than the work-group"),
+                    ),
+                ):
+                    run = vec_3 if target.gpu else vec_3 * max(min(planning.floordiv(1024, max(length, 1)), planning.floordiv(math.prod(extent), 4 * vec_3 * target.compute_units)), 1)
+                    stream = call.knob(f"fft_conv2d_11_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_3 == 16 and planning.aligned(axes, filters_at_2, 1, (), vec_3)) and math.prod(extent) * 4 >= 12582912 else 0)
+                    groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_3, team_2))
+                    rank = call.knob(f"fft_conv2d_11_column_{form_name}", "RANK", 1)
+                    choice.launch(
+                        f"fft_conv2d_11_column_{form_name}",
+                        "column",
+                        {"BUILD_fft_conv2d_11_column": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_2, "TEAM": team_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                        groups=groups,
+                        group_size=group_3,
+                        geometry=planning.geometry(index_3, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
+                        buffers=("$workspace", "$workspace", "$workspace"),
+                    )
+                    return
+
+                if len(axes) != 24:
+                    call.refuse("an intermediate has more than 8 axes that do not merge")
+                values_2 = (length, KH == 0, KH, planning.at(down.strides[2:4], 0), planning.at(down.strides[2:4], 1), planning.at(filter_rows.strides[:2], 0), planning.at(filter_rows.strides[:2], 1))
+                part_11 = planning.at(planning.row_major((2, KH)), 0)
+                part_12 = planning.at(planning.row_major((2, KH)), 1)
+                part_13 = planning.span_div((0, length - 1), (part_12, part_12))
+                narrow_3 = planning.fits_32_bits((math.prod(extent) + 1048576, *forms_2, *reaches, *values_2, part_11, part_12, KH, 0, length - 1, *part_13, *planning.span_mod(planning.span_div((0, length - 1), (part_11, part_11)), (2, 2)), *planning.span_join((0, 0), planning.span_sub(part_13, planning.span_mul(planning.span_div(part_13, (KH, KH)), (KH, KH))))))
+                fields_3 = (*planning.reach((2, FH, 2, KH), down.strides, down.offset), *planning.reach((2, KH, Band, C, O_), filter_rows.strides, filter_rows.offset), 1, 0, *planning.divisor(part_11), *planning.divisor(part_12), *planning.divisor(KH), *values_2)
+                index_4 = call.knob("fft_conv2d_11_general", "INDEX", 32) if narrow_3 else 64
+                group_4 = planning.power_of_two(min(128, target.largest_group)) if target.gpu else 1
+                run = 1 if target.gpu else min(min(planning.at(axes, 0), 1024), planning.ceildiv(math.prod(extent), 4 * target.compute_units))
+                choice.launch(
+                    "fft_conv2d_11_general",
+                    "general",
+                    {"BUILD_fft_conv2d_11_general": 1, "INDEX": index_4, "GROUP": group_4},
+                    groups=planning.ceildiv(planning.tile_count(axes, run, 1), group_4),
+                    group_size=group_4,
+                    geometry=planning.geometry(index_4, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_3)),
                     buffers=("$workspace", "$workspace", "$workspace"),
                 )
-                return
 
-            if len(axes) != 24:
-                call.refuse("an intermediate has more than 8 axes that do not merge")
-            narrow_3 = planning.fits_32_bits((math.prod(extent) + 1048576, *forms_2, *reaches, *values, 2, 2, 0, 1, 0, C - 1))
-            index_6 = call.knob("fft_conv2d_12_general", "INDEX", 32) if narrow_3 else 64
-            group_6 = planning.power_of_two(min(128, target.largest_group)) if target.gpu else 1
-            run = 1 if target.gpu else min(min(planning.at(axes, 0), 1024), planning.ceildiv(math.prod(extent), 4 * target.compute_units))
-            choice.launch(
-                "fft_conv2d_12_general",
-                "general",
-                {"BUILD_fft_conv2d_12_general": 1, "INDEX": index_6, "GROUP": group_6},
-                groups=planning.ceildiv(planning.tile_count(axes, run, 1), group_6),
-                group_size=group_6,
-                geometry=planning.geometry(index_6, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
-                buffers=("$workspace", "$workspace", "$workspace"),
-            )
+            stage_11()
+        if FH * Band * N * 2 * O_ > 0:
 
-        stage_12()
+            def stage_12() -> None:
+                # Computes mixed.
+                choice = planning.Choice(call)
+                start = (0, 0, 0, 0, 0)
+                extent = (FH, Band, N, 2, O_)
+                start_2 = (0, 0, 0, 0, 0, 0, 0)
+                extent_2 = (FH, Band, N, 2, O_, 2, C)
+                outer = (FH, Band, N, 2, O_, 1, 1)
+                summed = (1, 1, 1, 1, 1, 2, C)
+                mixed_at = planning.form(mixed.offset + band * planning.at(mixed.strides, 1), (planning.at(mixed.strides, 0), planning.at(mixed.strides, 2), planning.at(mixed.strides, 3), planning.at(mixed.strides, 4), planning.at(mixed.strides, 5)), start_2)
+                spectra_at = planning.form(spectra.offset + band * planning.at(spectra.strides, 1), (planning.at(spectra.strides, 0), planning.at(spectra.strides, 2), planning.at(spectra.strides, 3), planning.at(spectra.strides, 4), 0, planning.at(spectra.strides, 5), planning.at(spectra.strides, 6)), start_2)
+                filters_at = planning.form(filters.offset, (planning.at(filters.strides, 1), planning.at(filters.strides, 2), 0, 0, planning.at(filters.strides, 4), planning.at(filters.strides, 0), planning.at(filters.strides, 3)), start_2)
+                forms = (*mixed_at, *spectra_at, *filters_at)
+                reaches = (*planning.reach((FH, Bands, Band, N, 2, 2, C), spectra.strides, spectra.offset), *planning.reach((2, FH, Band, C, O_), filters.strides, filters.offset), *planning.reach((FH, Bands, Band, N, 2, O_), mixed.strides, mixed.offset))
+                narrow = planning.fits_32_bits((max(math.prod(outer), math.prod(summed)) + 1048576, *forms, *reaches))
+                fields = (*planning.reach((FH, Bands, Band, N, 2, 2, C), spectra.strides, spectra.offset), *planning.reach((2, FH, Band, C, O_), filters.strides, filters.offset), 1, 0)
+                left_own = planning.still(outer, filters_at)
+                right_own = planning.still(planning.each(lambda a__, b__: planning.floordiv(a__, b__), outer, left_own), spectra_at)
+                batch = planning.each(lambda a__, b__: planning.floordiv(a__, b__), planning.each(lambda a__, b__: planning.floordiv(a__, b__), outer, left_own), right_own)
+                innermost = planning.at(planning.collapse(outer, mixed_at, ()), 8)
+                swap = call.knob(f"fft_conv2d_12_contraction_{form_name}", "SWAP", 1 if (planning.at(left_own, innermost) > 1 if min(math.prod(left_own), math.prod(right_own)) >= 12 else math.prod(right_own) < math.prod(left_own)) else 0)
+                rows = math.prod(right_own if swap == 1 else left_own)
+                columns = math.prod(left_own if swap == 1 else right_own)
+                depth = math.prod(summed)
+                left_rows = planning.collapse(left_own, (*mixed_at, *spectra_at), ())
+                left_step = abs(planning.step(left_rows, spectra_at, 0))
+                right_rows = planning.collapse(right_own, (*mixed_at, *filters_at), ())
+                right_step = abs(planning.step(right_rows, filters_at, 0))
+                order = spectra_at if left_step > 2 and (right_step <= 2 or math.prod(right_own) <= math.prod(left_own)) else filters_at
+                left_axes = planning.stack_axes(left_rows, planning.collapse(summed, (*order, *spectra_at), ()), planning.collapse(batch, (*mixed_at, *spectra_at), ()))
+                right_axes = planning.stack_axes(right_rows, planning.collapse(summed, (*order, *filters_at), ()), planning.collapse(batch, (*mixed_at, *filters_at), ()))
+                output_forms = (*mixed_at, *mixed_at)
+                output_axes = planning.stack_axes(planning.collapse(left_own if swap == 1 else right_own, output_forms, ()), planning.collapse(right_own if swap == 1 else left_own, output_forms, ()), planning.collapse(batch, output_forms, ()))
+                part_9 = math.prod(batch) * planning.ceildiv(rows, 128)
+                part_10 = math.prod(batch) * planning.ceildiv(rows, 64)
+                best = min(min(min(min(planning.ceildiv(part_9 * planning.ceildiv(columns, 128), 2 * target.compute_units) * 4150, planning.ceildiv(part_10 * planning.ceildiv(columns, 128), target.compute_units) * 1220 + 1), planning.ceildiv(part_9 * planning.ceildiv(columns, 64), target.compute_units) * 1230 + 2), planning.ceildiv(part_10 * planning.ceildiv(columns, 64), target.compute_units) * 650 + 3), planning.ceildiv(math.prod(batch) * planning.ceildiv(rows, 32) * planning.ceildiv(columns, 32), target.compute_units) * 280 + 4) % 10
+                height = call.knob(f"fft_conv2d_12_contraction_{form_name}", "ROWS", planning.at((128, 64, 128, 64, 32), best) if target.gpu else 12 if target.lanes >= 16 else 6)
+                width = call.knob(f"fft_conv2d_12_contraction_{form_name}", "COLUMNS", planning.at((128, 128, 64, 64, 32), best) if target.gpu else 32 if target.lanes >= 16 and columns > 16 else 16)
+                slab = call.knob(f"fft_conv2d_12_contraction_{form_name}", "SLAB", max(planning.at((8, 16, 16, 16, 32), best) * 4 // 4, 8))
+                group = call.knob(f"fft_conv2d_12_contraction_{form_name}", "GROUP", min(planning.at((128, 256, 256, 128, 256), best), max(planning.power_of_two(target.largest_group), 128)) if target.gpu else 1)
+                vec = call.knob(f"fft_conv2d_12_contraction_{form_name}", "VEC", 1 if target.gpu else 16)
+                panel = call.knob(f"fft_conv2d_12_contraction_{form_name}", "PANEL", 0 if target.gpu else 264 if target.lanes > 1 else 24)
+                index = call.knob(f"fft_conv2d_12_contraction_{form_name}", "INDEX", 32) if narrow else 64
+                if choice.takes(
+                    f"fft_conv2d_12_contraction_{form_name}",
+                    legal=(
+                        (len(output_axes) + len(left_axes) + len(right_axes) == 72, "too many of its axes do not merge"),
+                        (depth > 0 and depth <= 442368, "its sums are empty or very long"),
+                        (not target.gpu or (group <= target.largest_group and 2 * slab * (height + width + 8) * 4 <= target.local_bytes), "the device's work-groups are too small"),
+                        (target.lanes > 1 or panel <= 24, "the device's private memory is too small"),
+                    ),
+                    profitable=(
+                        ((12 if target.gpu else 4) <= min(rows, columns) and depth >= 4, "its matrices are too narrow"),
+                        (not target.gpu or math.prod(outer) >= 16384 or depth <= 512, "its sums are few and long"),
+                    ),
+                ):
+                    down_2 = planning.ceildiv(rows, height if target.gpu else panel)
+                    across_2 = planning.ceildiv(columns, width if target.gpu else 16 * vec)
+                    count = math.prod(batch) * down_2 * across_2
+                    wanted = count if target.gpu or 8 * target.compute_units <= count else planning.ceildiv(count, target.compute_units) * target.compute_units
+                    across_3 = max(across_2, min(planning.ceildiv(wanted, math.prod(batch) * down_2), planning.ceildiv(columns, 2 * width)))
+                    down_3 = max(down_2, min(planning.ceildiv(wanted, math.prod(batch) * across_3), planning.ceildiv(rows, 4 * height)))
+                    tile_rows = planning.ceildiv(rows, down_3 * height) * height
+                    tile_columns = planning.ceildiv(columns, across_3 * width) * width
+                    down_4 = planning.ceildiv(rows, tile_rows)
+                    across_4 = planning.ceildiv(columns, tile_columns)
+                    placed = (*planning.place_forms(output_axes, extent_2, mixed_at), *planning.place_forms(left_axes, extent_2, spectra_at), *planning.place_forms(right_axes, extent_2, filters_at))
+                    rank = call.knob(f"fft_conv2d_12_contraction_{form_name}", "RANK", 1)
+                    choice.launch(
+                        f"fft_conv2d_12_contraction_{form_name}",
+                        "contraction",
+                        {"BUILD_fft_conv2d_12_contraction": 1, "GPU": planning.option(target.gpu), "RANK": 8, "INDEX": index, "GROUP": group, "VEC": vec, "SWAP": swap, "ROWS": height, "COLUMNS": width, "SLAB": slab if target.gpu else 0, "PANEL": panel},
+                        groups=across_4 * down_4 * math.prod(batch),
+                        group_size=group,
+                        geometry=planning.geometry(index, (), (rows, columns, depth, tile_rows, tile_columns, *planning.divisor(across_4), *planning.divisor(down_4), *planning.divisors(output_axes), 1 if left_step > 2 and abs(planning.step(left_axes, spectra_at, 3)) < left_step else 0, *planning.divisors(left_axes), 1 if right_step > 2 and abs(planning.step(right_axes, filters_at, 3)) < right_step else 0, *planning.divisors(right_axes), *placed, *fields)),
+                        buffers=("$workspace", "$workspace", "$workspace"),
+                    )
+                    return
+
+                mixed_at_2 = planning.form(mixed.offset + band * planning.at(mixed.strides, 1), (planning.at(mixed.strides, 0), planning.at(mixed.strides, 2), planning.at(mixed.strides, 3), planning.at(mixed.strides, 4), planning.at(mixed.strides, 5)), start)
+                spectra_at_2 = planning.form(spectra.offset + band * planning.at(spectra.strides, 1), (planning.at(spectra.strides, 0), planning.at(spectra.strides, 2), planning.at(spectra.strides, 3), planning.at(spectra.strides, 4), 0), start)
+                filters_at_2 = planning.form(filters.offset, (planning.at(filters.strides, 1), planning.at(filters.strides, 2), 0, 0, planning.at(filters.strides, 4)), start)
+                forms_2 = (*mixed_at_2, *spectra_at_2, *filters_at_2)
+                axes = planning.collapse(extent, forms_2, ())
+                if len(axes) != 24:
+                    call.refuse("an intermediate has more than 8 axes that do not merge")
+                values = (C, planning.at(spectra.strides, 5), planning.at(spectra.strides, 6), planning.at(filters.strides, 0), planning.at(filters.strides, 3))
+                narrow_2 = planning.fits_32_bits((math.prod(extent) + 1048576, C + 1048576, *forms_2, *reaches, *values, 2, 2, 0, 1, 0, C - 1))
+                fields_2 = (*planning.reach((FH, Bands, Band, N, 2, 2, C), spectra.strides, spectra.offset), *planning.reach((2, FH, Band, C, O_), filters.strides, filters.offset), 1, 0, *values)
+                vec_2 = call.knob(f"fft_conv2d_12_row_{form_name}", "VEC", (1 if not (planning.at(spectra.strides, 6) == 1 and planning.at(filters.strides, 3) == 1) else 4 if C % 4 == 0 and (planning.aligned(axes, spectra_at_2, 0, (planning.at(spectra.strides, 5),), 4) and planning.aligned(axes, filters_at_2, 0, (planning.at(filters.strides, 0),), 4)) else 1) if target.gpu else 16 if C > 8 else 8)
+                whole = planning.mod(C, vec_2) == 0 and (planning.aligned(axes, spectra_at_2, 0, (planning.at(spectra.strides, 5),), vec_2) and planning.aligned(axes, filters_at_2, 0, (planning.at(filters.strides, 0),), vec_2))
+                share = 4 if C <= 16 else 8 * vec_2
+                group_2 = call.knob(f"fft_conv2d_12_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(C, share) - 1), 128), 256 if C <= 8192 else 1024), target.largest_group)) if target.gpu else 1)
+                team = call.knob(f"fft_conv2d_12_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(C, share) - 1), group_2), group_2) if target.gpu else 1)
+                ragged = target.gpu and not whole
+                dense = planning.at(spectra.strides, 6) == 1 and planning.at(filters.strides, 3) == 1 and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(spectra_at_2, spectra_at_2), 0, (planning.at(spectra.strides, 5),), vec_2) and planning.aligned(axes, planning.sub(filters_at_2, spectra_at_2), 0, (planning.at(filters.strides, 0),), vec_2)))))
+                step = call.knob(f"fft_conv2d_12_row_{form_name}", "STEP", 1 if dense else 0)
+                index_2 = call.knob(f"fft_conv2d_12_row_{form_name}", "INDEX", 32) if narrow_2 else 64
+                if choice.takes(
+                    f"fft_conv2d_12_row_{form_name}",
+                    legal=(
+                        (group_2 <= target.largest_group, "the device's work-groups are too small"),
+                        (team <= group_2, "the pinned TEAM is larger than the work-group"),
+                        (step == 0 or (step == 1 and dense), "the strides do not have the pinned STEP"),
+                        (not target.gpu or ragged or planning.mod(C, vec_2) == 0, "a row is no multiple of the pinned VEC"),
+                    ),
+                    profitable=(
+                        ((abs(planning.at(spectra.strides, 6)) <= 1 and abs(planning.at(filters.strides, 3)) <= 1) or planning.at(axes, 0) < (4 if target.gpu else 2), "it reduces along a strided axis"),
+                        (target.gpu or C >= 12 or planning.at(axes, 0) < 16, "its rows are shorter than a vector"),
+                    ),
+                ):
+                    run = 1 if target.gpu else max(min(planning.floordiv(16384, max(C, 1)), planning.floordiv(math.prod(extent), 4 * target.compute_units)), 1)
+                    stream = call.knob(f"fft_conv2d_12_row_{form_name}", "STREAM", 0)
+                    groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_2, team))
+                    rank = call.knob(f"fft_conv2d_12_row_{form_name}", "RANK", 1)
+                    choice.launch(
+                        f"fft_conv2d_12_row_{form_name}",
+                        "row",
+                        {"BUILD_fft_conv2d_12_row": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group_2, "VEC": vec_2, "STEP": step, "TEAM": team, "HELD": 0, "RAGGED": planning.option(ragged), "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
+                        groups=groups,
+                        group_size=group_2,
+                        geometry=planning.geometry(index_2, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
+                        buffers=("$workspace", "$workspace", "$workspace"),
+                    )
+                    return
+
+                vec_3 = call.knob(f"fft_conv2d_12_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, spectra_at_2, 0) == 1 and planning.step(axes, filters_at_2, 0) == 1 and planning.step(axes, mixed_at_2, 0) == 1) and (planning.aligned(axes, spectra_at_2, 1, (planning.at(spectra.strides, 5), planning.at(spectra.strides, 6)), 4) and planning.aligned(axes, filters_at_2, 1, (planning.at(filters.strides, 0), planning.at(filters.strides, 3)), 4) and planning.aligned(axes, mixed_at_2, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+                group_3 = call.knob(f"fft_conv2d_12_column_{form_name}", "GROUP", planning.power_of_two(min(128 if C <= 64 else 256, target.largest_group)) if target.gpu else 1)
+                dense_2 = planning.step(axes, mixed_at_2, 0) == 1 and (planning.step(axes, spectra_at_2, 0) == 1 and planning.step(axes, filters_at_2, 0) == 1) and (not target.gpu or (planning.aligned(axes, spectra_at_2, 1, (planning.at(spectra.strides, 5), planning.at(spectra.strides, 6)), vec_3) and planning.aligned(axes, filters_at_2, 1, (planning.at(filters.strides, 0), planning.at(filters.strides, 3)), vec_3) and planning.aligned(axes, mixed_at_2, 1, (), vec_3)))
+                step_2 = call.knob(f"fft_conv2d_12_column_{form_name}", "STEP", 1 if dense_2 else 0)
+                team_2 = call.knob(f"fft_conv2d_12_column_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(C, 32) - 1), max(group_3 * vec_3 // 32, 1)), group_3) if target.gpu else 1)
+                index_3 = call.knob(f"fft_conv2d_12_column_{form_name}", "INDEX", 32) if narrow_2 else 64
+                if choice.takes(
+                    f"fft_conv2d_12_column_{form_name}",
+                    legal=(
+                        (step_2 == 0 or (step_2 == 1 and dense_2), "the strides do not have the pinned STEP"),
+                        (not target.gpu or planning.mod(planning.at(axes, 0), vec_3) == 0, "the innermost axis is no multiple of the pinned VEC"),
+                        (group_3 <= target.largest_group, "the device's work-groups are too small"),
+                        (team_2 <= group_3, "the pinned TEAM is larger than the work-group"),
+                    ),
+                ):
+                    run = vec_3 if target.gpu else vec_3 * max(min(planning.floordiv(1024, max(C, 1)), planning.floordiv(math.prod(extent), 4 * vec_3 * target.compute_units)), 1)
+                    stream = call.knob(f"fft_conv2d_12_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_3 == 16 and planning.aligned(axes, mixed_at_2, 1, (), vec_3)) and math.prod(extent) * 4 >= 12582912 else 0)
+                    groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_3, team_2))
+                    rank = call.knob(f"fft_conv2d_12_column_{form_name}", "RANK", 1)
+                    choice.launch(
+                        f"fft_conv2d_12_column_{form_name}",
+                        "column",
+                        {"BUILD_fft_conv2d_12_column": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes[4:8]) > 1 else rank if target.gpu and math.prod(axes[1:4]) == 1 else 4, "INDEX": index_3, "GROUP": group_3, "VEC": vec_3, "STEP": step_2, "TEAM": team_2, "STREAM": stream, "AHEAD": 0 if target.gpu else 256},
+                        groups=groups,
+                        group_size=group_3,
+                        geometry=planning.geometry(index_3, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
+                        buffers=("$workspace", "$workspace", "$workspace"),
+                    )
+                    return
+
+                if len(axes) != 24:
+                    call.refuse("an intermediate has more than 8 axes that do not merge")
+                narrow_3 = planning.fits_32_bits((math.prod(extent) + 1048576, *forms_2, *reaches, *values, 2, 2, 0, 1, 0, C - 1))
+                index_4 = call.knob("fft_conv2d_12_general", "INDEX", 32) if narrow_3 else 64
+                group_4 = planning.power_of_two(min(128, target.largest_group)) if target.gpu else 1
+                run = 1 if target.gpu else min(min(planning.at(axes, 0), 1024), planning.ceildiv(math.prod(extent), 4 * target.compute_units))
+                choice.launch(
+                    "fft_conv2d_12_general",
+                    "general",
+                    {"BUILD_fft_conv2d_12_general": 1, "INDEX": index_4, "GROUP": group_4},
+                    groups=planning.ceildiv(planning.tile_count(axes, run, 1), group_4),
+                    group_size=group_4,
+                    geometry=planning.geometry(index_4, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms_2), *planning.place_boxes(axes, extent, ()), *fields_2)),
+                    buffers=("$workspace", "$workspace", "$workspace"),
+                )
+
+            stage_12()
     if FH * Half * N * O_ > 0:
 
         def stage_13() -> None:
@@ -1930,32 +1695,37 @@ def plan(call: Call) -> None:
             start = (0, 0, 0, 0)
             extent = (FH, Half, N, O_)
             fft_p_3_pair_at = planning.form(fft_p_3_pair.offset, (planning.at(fft_p_3_pair.strides, 1), planning.at(fft_p_3_pair.strides, 2), planning.at(fft_p_3_pair.strides, 3), planning.at(fft_p_3_pair.strides, 4)), start)
-            mixed_at = planning.form(mixed.offset, (planning.at(mixed.strides, 0), planning.at(mixed.strides, 1), planning.at(mixed.strides, 2), planning.at(mixed.strides, 4)), start)
+            b0_at = planning.form(0, (0, 1, 0, 0), start)
+            mixed_at = planning.form(mixed.offset, (planning.at(mixed.strides, 0), 0, planning.at(mixed.strides, 3), planning.at(mixed.strides, 5)), start)
             fft_q_3_pair_at = planning.form(fft_q_3_pair.offset, (planning.at(fft_q_3_pair.strides, 1), planning.at(fft_q_3_pair.strides, 2), planning.at(fft_q_3_pair.strides, 3), planning.at(fft_q_3_pair.strides, 4)), start)
-            mixed_at_2 = planning.form(mixed.offset + planning.at(mixed.strides, 3), (planning.at(mixed.strides, 0), planning.at(mixed.strides, 1), planning.at(mixed.strides, 2), planning.at(mixed.strides, 4)), start)
-            forms = (*fft_p_3_pair_at, *mixed_at, *fft_q_3_pair_at, *mixed_at_2)
+            mixed_at_2 = planning.form(mixed.offset + planning.at(mixed.strides, 4), (planning.at(mixed.strides, 0), 0, planning.at(mixed.strides, 3), planning.at(mixed.strides, 5)), start)
+            forms = (*fft_p_3_pair_at, *b0_at, *mixed_at, *fft_q_3_pair_at, *mixed_at_2)
             axes = planning.collapse(extent, forms, ())
             if len(axes) != 24:
                 call.refuse("an intermediate has more than 8 axes that do not merge")
-            part_16 = (2, FH, Half, N, O_)
-            reaches = (*planning.reach((FH, Half, N, 2, O_), mixed.strides, mixed.offset), *planning.reach(part_16, fft_p_3_pair.strides, fft_p_3_pair.offset), *planning.reach(part_16, fft_q_3_pair.strides, fft_q_3_pair.offset))
-            narrow = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches))
-            fields = (*planning.reach((FH, Half, N, 2, O_), mixed.strides, mixed.offset), 1, 0, 1, 0)
-            part_17 = planning.step(axes, mixed_at, 0) == 0
-            part_18 = planning.step(axes, mixed_at_2, 0) == 0
-            part_19 = planning.step(axes, fft_p_3_pair_at, 0) == 0
-            part_20 = planning.step(axes, fft_q_3_pair_at, 0) == 0
-            in_words = planning.at(axes, 0) >= 4 and ((part_17 or planning.step(axes, mixed_at, 0) == 1) and (part_18 or planning.step(axes, mixed_at_2, 0) == 1) and (part_19 or planning.step(axes, fft_p_3_pair_at, 0) == 1) and (part_20 or planning.step(axes, fft_q_3_pair_at, 0) == 1)) and ((part_17 or planning.aligned(axes, mixed_at, 1, (), 4)) and (part_18 or planning.aligned(axes, mixed_at_2, 1, (), 4)) and (part_19 or planning.aligned(axes, fft_p_3_pair_at, 1, (), 4)) and (part_20 or planning.aligned(axes, fft_q_3_pair_at, 1, (), 4)))
-            lane_axis = planning.steady_axis(axes, extent, ())
+            part_9 = (2, FH, Half, N, O_)
+            reaches = (*planning.reach((FH, Bands, Band, N, 2, O_), mixed.strides, mixed.offset), *planning.reach(part_9, fft_p_3_pair.strides, fft_p_3_pair.offset), *planning.reach(part_9, fft_q_3_pair.strides, fft_q_3_pair.offset))
+            values = (Bands, Band == 0, Band, planning.at(mixed.strides, 1), planning.at(mixed.strides, 2))
+            part_10 = planning.reach(extent, (0, 1, 0, 0), 0)
+            narrow = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *values, Band, *part_10, *planning.span_div(part_10, (Band, Band)), 0, 0, *planning.span_join((0, 0), planning.span_sub(part_10, planning.span_mul(planning.span_div(part_10, (Band, Band)), (Band, Band))))))
+            fields = (*planning.reach((FH, Bands, Band, N, 2, O_), mixed.strides, mixed.offset), 1, 0, 1, 0, *planning.divisor(Band), *values)
+            part_11 = planning.step(axes, mixed_at, 0) == 0
+            part_12 = planning.step(axes, mixed_at_2, 0) == 0
+            part_13 = planning.step(axes, fft_p_3_pair_at, 0) == 0
+            part_14 = planning.step(axes, fft_q_3_pair_at, 0) == 0
+            part_15 = (planning.at(mixed.strides, 1), planning.at(mixed.strides, 2))
+            in_words = planning.at(axes, 0) >= 4 and planning.is_steady(axes, extent, b0_at, 0) and ((part_11 or planning.step(axes, mixed_at, 0) == 1) and (part_12 or planning.step(axes, mixed_at_2, 0) == 1) and (part_13 or planning.step(axes, fft_p_3_pair_at, 0) == 1) and (part_14 or planning.step(axes, fft_q_3_pair_at, 0) == 1)) and ((part_11 or planning.aligned(axes, mixed_at, 1, part_15, 4)) and (part_12 or planning.aligned(axes, mixed_at_2, 1, part_15, 4)) and (part_13 or planning.aligned(axes, fft_p_3_pair_at, 1, (), 4)) and (part_14 or planning.aligned(axes, fft_q_3_pair_at, 1, (), 4)))
+            lane_axis = planning.steady_axis(axes, extent, b0_at)
             across_2 = call.knob(f"fft_conv2d_13_map_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
-            vec = call.knob(f"fft_conv2d_13_map_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across_2 == 1 else 4 if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            vec = call.knob(f"fft_conv2d_13_map_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across_2 == 1 else (8 if lane_axis == 0 and planning.at(axes, 0) % 8 == 0 else 4) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
             axes_2 = planning.lead_with(axes, lane_axis) if across_2 == 1 else axes
-            dense = planning.step(axes_2, fft_p_3_pair_at, 0) == 1 and planning.step(axes_2, fft_q_3_pair_at, 0) == 1 and (planning.step(axes_2, mixed_at, 0) == 1 and planning.step(axes_2, mixed_at_2, 0) == 1) and (not target.gpu or (planning.aligned(axes_2, mixed_at, 1, (), vec) and planning.aligned(axes_2, mixed_at_2, 1, (), vec) and planning.aligned(axes_2, fft_p_3_pair_at, 1, (), vec) and planning.aligned(axes_2, fft_q_3_pair_at, 1, (), vec)))
+            dense = planning.step(axes_2, fft_p_3_pair_at, 0) == 1 and planning.step(axes_2, fft_q_3_pair_at, 0) == 1 and (planning.step(axes_2, mixed_at, 0) == 1 and planning.step(axes_2, mixed_at_2, 0) == 1) and (not target.gpu or (planning.aligned(axes_2, mixed_at, 1, part_15, vec) and planning.aligned(axes_2, mixed_at_2, 1, part_15, vec) and planning.aligned(axes_2, fft_p_3_pair_at, 1, (), vec) and planning.aligned(axes_2, fft_q_3_pair_at, 1, (), vec)))
             step = call.knob(f"fft_conv2d_13_map_{form_name}", "STEP", 1 if dense else 0)
             index = call.knob(f"fft_conv2d_13_map_{form_name}", "INDEX", 32) if narrow else 64
             if choice.takes(
                 f"fft_conv2d_13_map_{form_name}",
                 legal=(
+                    (planning.is_steady(axes_2, extent, b0_at, 0), "its subscripts change along the innermost axis"),
                     (step == 0 or (step == 1 and dense), "the strides do not have the pinned STEP"),
                 ),
             ):
@@ -1964,31 +1734,77 @@ def plan(call: Call) -> None:
                 run = vec if target.gpu else planning.ceildiv(min(planning.at(axes_2, 0), tile), vec) * vec
                 ragged = call.knob(f"fft_conv2d_13_map_{form_name}", "RAGGED", 0)
                 stream = call.knob(f"fft_conv2d_13_map_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_2, 0) >= 1024 or (planning.aligned(axes_2, fft_p_3_pair_at, 1, (), vec) and planning.aligned(axes_2, fft_q_3_pair_at, 1, (), vec))) and math.prod(extent) * 4 >= 12582912 else 0)
-                rows = 1 if target.gpu else max(planning.floordiv(tile, run), 1)
+                layers = call.knob(f"fft_conv2d_13_map_{form_name}", "LAYERS", 2)
+                wanted = (layers if across_2 == 0 else 1) if target.gpu else 8
+                three = axes_2 if planning.at(axes_2, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_2, 2), 1)
+                axes_3 = axes_2 if wanted == 1 or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
+                part_16 = 2 if planning.at(axes_3, 3) % 2 == 0 else 1
+                layers_2 = 1 if not planning.is_steady(axes_3, extent, b0_at, 3) else (wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_16) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_16
+                tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), layers_2), *axes_3[4:24])
+                rows = 1 if target.gpu else max(planning.floordiv(tile, run * layers_2), 1)
                 rank = call.knob(f"fft_conv2d_13_map_{form_name}", "RANK", 1)
                 choice.launch(
                     f"fft_conv2d_13_map_{form_name}",
                     "map",
-                    {"BUILD_fft_conv2d_13_map": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_2[4:8]) > 1 else rank if target.gpu and math.prod(axes_2[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_2, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048},
-                    groups=planning.ceildiv(planning.tile_count(axes_2, run, rows), group),
+                    {"BUILD_fft_conv2d_13_map": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_3[4:8]) > 1 else rank if target.gpu and math.prod(axes_3[1:4]) == 1 else 4, "INDEX": index, "GROUP": group, "VEC": vec, "STEP": step, "ACROSS": across_2, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_3, 0), vec) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
+                    groups=planning.ceildiv(planning.tile_count(tiled, run, rows), group),
                     group_size=group,
-                    geometry=planning.geometry(index, (), (*planning.tiles(axes_2, run, rows, (1, 0, 0)), *planning.place_forms(axes_2, extent, forms), *planning.place_boxes(axes_2, extent, ()), *fields)),
+                    geometry=planning.geometry(index, (), (*planning.tiles(tiled, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_3, extent, forms), *planning.place_boxes(axes_3, extent, ()), *fields)),
+                    buffers=("$workspace", "$workspace", "$workspace"),
+                )
+                return
+
+            in_words_2 = planning.at(axes, 0) >= 4 and ((part_13 or planning.step(axes, fft_p_3_pair_at, 0) == 1) and (part_14 or planning.step(axes, fft_q_3_pair_at, 0) == 1)) and ((part_13 or planning.aligned(axes, fft_p_3_pair_at, 1, (), 4)) and (part_14 or planning.aligned(axes, fft_q_3_pair_at, 1, (), 4)))
+            lane_axis_2 = planning.steady_axis(axes, extent, ())
+            across_3 = call.knob(f"fft_conv2d_13_map_masked_{form_name}", "ACROSS", 1 if target.gpu and lane_axis_2 > 0 and not in_words_2 else 0)
+            vec_2 = call.knob(f"fft_conv2d_13_map_masked_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis_2) >= 8 else 4) if across_3 == 1 else 4 if in_words_2 else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+            axes_4 = planning.lead_with(axes, lane_axis_2) if across_3 == 1 else axes
+            dense_2 = planning.step(axes_4, fft_p_3_pair_at, 0) == 1 and planning.step(axes_4, fft_q_3_pair_at, 0) == 1 and (not target.gpu or (planning.aligned(axes_4, fft_p_3_pair_at, 1, (), vec_2) and planning.aligned(axes_4, fft_q_3_pair_at, 1, (), vec_2)))
+            step_2 = call.knob(f"fft_conv2d_13_map_masked_{form_name}", "STEP", 1 if dense_2 else 0)
+            index_2 = call.knob(f"fft_conv2d_13_map_masked_{form_name}", "INDEX", 32) if narrow else 64
+            if choice.takes(
+                f"fft_conv2d_13_map_masked_{form_name}",
+                legal=(
+                    (step_2 == 0 or (step_2 == 1 and dense_2), "the strides do not have the pinned STEP"),
+                ),
+            ):
+                group = planning.power_of_two(min(256, target.largest_group)) if target.gpu else 1
+                tile = max(min(planning.floordiv(math.prod(extent), 4 * target.compute_units), 16384), 1024)
+                run = vec_2 if target.gpu else planning.ceildiv(min(planning.at(axes_4, 0), tile), vec_2) * vec_2
+                ragged = call.knob(f"fft_conv2d_13_map_masked_{form_name}", "RAGGED", 0)
+                stream = call.knob(f"fft_conv2d_13_map_masked_{form_name}", "STREAM", 1 if not target.gpu and (planning.at(axes_4, 0) >= 1024 or (planning.aligned(axes_4, fft_p_3_pair_at, 1, (), vec_2) and planning.aligned(axes_4, fft_q_3_pair_at, 1, (), vec_2))) and math.prod(extent) * 4 >= 12582912 else 0)
+                layers = call.knob(f"fft_conv2d_13_map_masked_{form_name}", "LAYERS", 2)
+                wanted = (layers if across_3 == 0 else 1) if target.gpu else 8
+                three_2 = axes_4 if planning.at(axes_4, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_4, 2), 1)
+                axes_5 = axes_4 if wanted == 1 or planning.at(axes_4, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)
+                part_16 = 2 if planning.at(axes_5, 3) % 2 == 0 else 1
+                layers_2 = 1 if not planning.is_steady(axes_5, extent, b0_at, 3) else (wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else part_16) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else part_16
+                tiled_2 = (*axes_5[:3], planning.floordiv(planning.at(axes_5, 3), layers_2), *axes_5[4:24])
+                rows = 1 if target.gpu else max(planning.floordiv(tile, run * layers_2), 1)
+                rank = call.knob(f"fft_conv2d_13_map_masked_{form_name}", "RANK", 1)
+                choice.launch(
+                    f"fft_conv2d_13_map_masked_{form_name}",
+                    "map",
+                    {"BUILD_fft_conv2d_13_map_masked": 1, "GPU": planning.option(target.gpu), "RANK": 8 if math.prod(axes_5[4:8]) > 1 else rank if target.gpu and math.prod(axes_5[1:4]) == 1 else 4, "INDEX": index_2, "GROUP": group, "VEC": vec_2, "STEP": step_2, "ACROSS": across_3, "RAGGED": 1 if target.gpu and planning.mod(planning.at(axes_5, 0), vec_2) != 0 else ragged, "STREAM": stream, "AHEAD": 0 if target.gpu else 2048, "LAYERS": layers_2 if target.gpu else 1},
+                    groups=planning.ceildiv(planning.tile_count(tiled_2, run, rows), group),
+                    group_size=group,
+                    geometry=planning.geometry(index_2, (), (*planning.tiles(tiled_2, run, rows, (layers_2, 0, 0)), *planning.place_forms(axes_5, extent, forms), *planning.place_boxes(axes_5, extent, ()), *fields)),
                     buffers=("$workspace", "$workspace", "$workspace"),
                 )
                 return
 
             if len(axes) != 24:
                 call.refuse("an intermediate has more than 8 axes that do not merge")
-            index_2 = call.knob("fft_conv2d_13_general", "INDEX", 32) if narrow else 64
+            index_3 = call.knob("fft_conv2d_13_general", "INDEX", 32) if narrow else 64
             group = planning.power_of_two(min(128, target.largest_group)) if target.gpu else 1
             run = 1 if target.gpu else min(min(planning.at(axes, 0), 1024), planning.ceildiv(math.prod(extent), 4 * target.compute_units))
             choice.launch(
                 "fft_conv2d_13_general",
                 "general",
-                {"BUILD_fft_conv2d_13_general": 1, "INDEX": index_2, "GROUP": group},
+                {"BUILD_fft_conv2d_13_general": 1, "INDEX": index_3, "GROUP": group},
                 groups=planning.ceildiv(planning.tile_count(axes, run, 1), group),
                 group_size=group,
-                geometry=planning.geometry(index_2, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
+                geometry=planning.geometry(index_3, (), (*planning.tiles(axes, run, 1, (1, 0, 0)), *planning.place_forms(axes, extent, forms), *planning.place_boxes(axes, extent, ()), *fields)),
                 buffers=("$workspace", "$workspace", "$workspace"),
             )
 
@@ -2012,26 +1828,26 @@ def plan(call: Call) -> None:
                 axes = planning.collapse(extent, forms, ())
                 if len(axes) != 24:
                     call.refuse("an intermediate has more than 8 axes that do not merge")
-                part_16 = (2, FH, Half, N, O_)
-                reaches = (*planning.reach((2, FH), fft_roots_3.strides, fft_roots_3.offset), *planning.reach(part_16, fft_p_3_pair.strides, fft_p_3_pair.offset), *planning.reach(part_16, fft_q_3_pair.strides, fft_q_3_pair.offset))
-                part_17 = fft_Passes_11 + fft_Passes_12 + fft_Passes_13 + fft_Passes_14
-                part_18 = 4 if fft_t_3 < fft_Passes_11 else 2 if fft_t_3 < fft_Passes_11 + fft_Passes_12 else 3 if fft_t_3 < fft_Passes_11 + fft_Passes_12 + fft_Passes_13 else 5 if fft_t_3 < part_17 else 7
-                part_19 = planning.reduce("prod", "int", (4 if earlier__ < fft_Passes_11 else 2 if earlier__ < fft_Passes_11 + fft_Passes_12 else 3 if earlier__ < fft_Passes_11 + fft_Passes_12 + fft_Passes_13 else 5 if earlier__ < part_17 else 7 for earlier__ in range(fft_t_3)))
-                runs = planning.floordiv(FH, part_19 * part_18)
-                values = (part_18, part_19 == 0, part_19, planning.floordiv(FH, part_19 * part_18), runs == 0, FH, planning.at(fft_p_3_pair.strides, 1) * runs * part_18, planning.at(fft_p_3_pair.strides, 1), planning.at(fft_p_3_pair.strides, 1) * runs, fft_t_3 % 2 >= 0 and fft_t_3 % 2 < 2, FH == 0, planning.at(fft_roots_3.strides, 1), planning.at(fft_q_3_pair.strides, 1) * runs * part_18, planning.at(fft_q_3_pair.strides, 1), planning.at(fft_q_3_pair.strides, 1) * runs)
-                part_20 = planning.reach(extent, (1, 0, 0, 0), 0)
-                part_21 = planning.span_join((0, 0), planning.span_sub(planning.span_div(part_20, (runs, runs)), planning.span_mul(planning.span_div(planning.span_div(part_20, (runs, runs)), (part_19, part_19)), (part_19, part_19))))
-                part_22 = planning.span_join((0, 0), planning.span_sub(part_20, planning.span_mul(planning.span_div(part_20, (runs, runs)), (runs, runs))))
-                part_23 = planning.span_mul(planning.span_mul((0, part_18 - 1), planning.span_div(part_20, (runs, runs))), (runs, runs))
-                narrow = planning.fits_32_bits((math.prod(extent) + 1048576, part_18 + 1048576, *forms, *reaches, *values, runs, part_19, FH, *part_20, *planning.span_div(part_20, (runs, runs)), 0, 0, *planning.span_add(planning.span_add(planning.span_mul(planning.span_mul(part_21, (part_18, part_18)), (runs, runs)), part_22), planning.span_mul((0, part_18 - 1), (runs, runs))), *part_21, *part_22, 0, part_18 - 1, *part_23, *planning.span_join((0, 0), planning.span_sub(part_23, planning.span_mul(planning.span_div(part_23, (FH, FH)), (FH, FH))))))
-                fields = (*planning.reach((2, FH), fft_roots_3.strides, fft_roots_3.offset), 1, 0, 1, 0, *planning.divisor(runs), *planning.divisor(part_19), *planning.divisor(FH), *values)
-                vec = call.knob(f"fft_conv2d_14_row_{form_name}", "VEC", (1 if not (planning.at(fft_p_3_pair.strides, 1) * runs == 1 and planning.at(fft_q_3_pair.strides, 1) * runs == 1) else 4 if part_18 % 4 == 0 and (planning.aligned(axes, fft_p_3_pair_at_2, 0, (planning.at(fft_p_3_pair.strides, 1) * runs * part_18, planning.at(fft_p_3_pair.strides, 1)), 4) and planning.aligned(axes, fft_q_3_pair_at, 0, (planning.at(fft_q_3_pair.strides, 1) * runs * part_18, planning.at(fft_q_3_pair.strides, 1)), 4)) else 1) if target.gpu else 16 if part_18 > 8 else 8)
-                whole = planning.mod(part_18, vec) == 0 and (planning.aligned(axes, fft_p_3_pair_at_2, 0, (planning.at(fft_p_3_pair.strides, 1) * runs * part_18, planning.at(fft_p_3_pair.strides, 1)), vec) and planning.aligned(axes, fft_q_3_pair_at, 0, (planning.at(fft_q_3_pair.strides, 1) * runs * part_18, planning.at(fft_q_3_pair.strides, 1)), vec))
-                share = 4 if part_18 <= 16 else 8 * vec
-                group = call.knob(f"fft_conv2d_14_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(part_18, share) - 1), 128), 256 if part_18 <= 8192 else 1024), target.largest_group)) if target.gpu else 1)
-                team = call.knob(f"fft_conv2d_14_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(part_18, share) - 1), group), group) if target.gpu else 1)
+                part_9 = (2, FH, Half, N, O_)
+                reaches = (*planning.reach((2, FH), fft_roots_3.strides, fft_roots_3.offset), *planning.reach(part_9, fft_p_3_pair.strides, fft_p_3_pair.offset), *planning.reach(part_9, fft_q_3_pair.strides, fft_q_3_pair.offset))
+                part_10 = fft_Passes_11 + fft_Passes_12 + fft_Passes_13 + fft_Passes_14
+                part_11 = 4 if fft_t_3 < fft_Passes_11 else 2 if fft_t_3 < fft_Passes_11 + fft_Passes_12 else 3 if fft_t_3 < fft_Passes_11 + fft_Passes_12 + fft_Passes_13 else 5 if fft_t_3 < part_10 else 7
+                part_12 = planning.reduce("prod", "int", (4 if earlier__ < fft_Passes_11 else 2 if earlier__ < fft_Passes_11 + fft_Passes_12 else 3 if earlier__ < fft_Passes_11 + fft_Passes_12 + fft_Passes_13 else 5 if earlier__ < part_10 else 7 for earlier__ in range(fft_t_3)))
+                runs = planning.floordiv(FH, part_12 * part_11)
+                values = (part_11, part_12 == 0, part_12, planning.floordiv(FH, part_12 * part_11), runs == 0, FH, planning.at(fft_p_3_pair.strides, 1) * runs * part_11, planning.at(fft_p_3_pair.strides, 1), planning.at(fft_p_3_pair.strides, 1) * runs, fft_t_3 % 2 >= 0 and fft_t_3 % 2 < 2, FH == 0, planning.at(fft_roots_3.strides, 1), planning.at(fft_q_3_pair.strides, 1) * runs * part_11, planning.at(fft_q_3_pair.strides, 1), planning.at(fft_q_3_pair.strides, 1) * runs)
+                part_13 = planning.reach(extent, (1, 0, 0, 0), 0)
+                part_14 = planning.span_join((0, 0), planning.span_sub(planning.span_div(part_13, (runs, runs)), planning.span_mul(planning.span_div(planning.span_div(part_13, (runs, runs)), (part_12, part_12)), (part_12, part_12))))
+                part_15 = planning.span_join((0, 0), planning.span_sub(part_13, planning.span_mul(planning.span_div(part_13, (runs, runs)), (runs, runs))))
+                part_16 = planning.span_mul(planning.span_mul((0, part_11 - 1), planning.span_div(part_13, (runs, runs))), (runs, runs))
+                narrow = planning.fits_32_bits((math.prod(extent) + 1048576, part_11 + 1048576, *forms, *reaches, *values, runs, part_12, FH, *part_13, *planning.span_div(part_13, (runs, runs)), 0, 0, *planning.span_add(planning.span_add(planning.span_mul(planning.span_mul(part_14, (part_11, part_11)), (runs, runs)), part_15), planning.span_mul((0, part_11 - 1), (runs, runs))), *part_14, *part_15, 0, part_11 - 1, *part_16, *planning.span_join((0, 0), planning.span_sub(part_16, planning.span_mul(planning.span_div(part_16, (FH, FH)), (FH, FH))))))
+                fields = (*planning.reach((2, FH), fft_roots_3.strides, fft_roots_3.offset), 1, 0, 1, 0, *planning.divisor(runs), *planning.divisor(part_12), *planning.divisor(FH), *values)
+                vec = call.knob(f"fft_conv2d_14_row_{form_name}", "VEC", (1 if not (planning.at(fft_p_3_pair.strides, 1) * runs == 1 and planning.at(fft_q_3_pair.strides, 1) * runs == 1) else 4 if part_11 % 4 == 0 and (planning.aligned(axes, fft_p_3_pair_at_2, 0, (planning.at(fft_p_3_pair.strides, 1) * runs * part_11, planning.at(fft_p_3_pair.strides, 1)), 4) and planning.aligned(axes, fft_q_3_pair_at, 0, (planning.at(fft_q_3_pair.strides, 1) * runs * part_11, planning.at(fft_q_3_pair.strides, 1)), 4)) else 1) if target.gpu else 16 if part_11 > 8 else 8)
+                whole = planning.mod(part_11, vec) == 0 and (planning.aligned(axes, fft_p_3_pair_at_2, 0, (planning.at(fft_p_3_pair.strides, 1) * runs * part_11, planning.at(fft_p_3_pair.strides, 1)), vec) and planning.aligned(axes, fft_q_3_pair_at, 0, (planning.at(fft_q_3_pair.strides, 1) * runs * part_11, planning.at(fft_q_3_pair.strides, 1)), vec))
+                share = 4 if part_11 <= 16 else 8 * vec
+                group = call.knob(f"fft_conv2d_14_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(part_11, share) - 1), 128), 256 if part_11 <= 8192 else 1024), target.largest_group)) if target.gpu else 1)
+                team = call.knob(f"fft_conv2d_14_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(part_11, share) - 1), group), group) if target.gpu else 1)
                 ragged = target.gpu and not whole
-                dense = planning.at(fft_p_3_pair.strides, 1) * runs == 1 and planning.at(fft_q_3_pair.strides, 1) * runs == 1 and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(fft_p_3_pair_at_2, fft_p_3_pair_at_2), 0, (planning.at(fft_p_3_pair.strides, 1) * runs * part_18, planning.at(fft_p_3_pair.strides, 1)), vec) and planning.aligned(axes, planning.sub(fft_q_3_pair_at, fft_p_3_pair_at_2), 0, (planning.at(fft_q_3_pair.strides, 1) * runs * part_18, planning.at(fft_q_3_pair.strides, 1)), vec)))))
+                dense = planning.at(fft_p_3_pair.strides, 1) * runs == 1 and planning.at(fft_q_3_pair.strides, 1) * runs == 1 and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(fft_p_3_pair_at_2, fft_p_3_pair_at_2), 0, (planning.at(fft_p_3_pair.strides, 1) * runs * part_11, planning.at(fft_p_3_pair.strides, 1)), vec) and planning.aligned(axes, planning.sub(fft_q_3_pair_at, fft_p_3_pair_at_2), 0, (planning.at(fft_q_3_pair.strides, 1) * runs * part_11, planning.at(fft_q_3_pair.strides, 1)), vec)))))
                 step = call.knob(f"fft_conv2d_14_row_{form_name}", "STEP", 1 if dense else 0)
                 index = call.knob(f"fft_conv2d_14_row_{form_name}", "INDEX", 32) if narrow else 64
                 if choice.takes(
@@ -2040,14 +1856,14 @@ def plan(call: Call) -> None:
                         (group <= target.largest_group, "the device's work-groups are too small"),
                         (team <= group, "the pinned TEAM is larger than the work-group"),
                         (step == 0 or (step == 1 and dense), "the strides do not have the pinned STEP"),
-                        (not target.gpu or ragged or planning.mod(part_18, vec) == 0, "a row is no multiple of the pinned VEC"),
+                        (not target.gpu or ragged or planning.mod(part_11, vec) == 0, "a row is no multiple of the pinned VEC"),
                     ),
                     profitable=(
                         ((abs(planning.at(fft_p_3_pair.strides, 1) * runs) <= 1 and abs(planning.at(fft_q_3_pair.strides, 1) * runs) <= 1) or planning.at(axes, 0) < (4 if target.gpu else 2), "it reduces along a strided axis"),
-                        (target.gpu or part_18 >= 12 or planning.at(axes, 0) < 16, "its rows are shorter than a vector"),
+                        (target.gpu or part_11 >= 12 or planning.at(axes, 0) < 16, "its rows are shorter than a vector"),
                     ),
                 ):
-                    run = 1 if target.gpu else max(min(planning.floordiv(16384, max(part_18, 1)), planning.floordiv(math.prod(extent), 4 * target.compute_units)), 1)
+                    run = 1 if target.gpu else max(min(planning.floordiv(16384, max(part_11, 1)), planning.floordiv(math.prod(extent), 4 * target.compute_units)), 1)
                     stream = call.knob(f"fft_conv2d_14_row_{form_name}", "STREAM", 0)
                     groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group, team))
                     rank = call.knob(f"fft_conv2d_14_row_{form_name}", "RANK", 1)
@@ -2062,11 +1878,11 @@ def plan(call: Call) -> None:
                     )
                     return
 
-                vec_2 = call.knob(f"fft_conv2d_14_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, fft_p_3_pair_at_2, 0) == 1 and planning.step(axes, fft_roots_3_at, 0) == 1 and planning.step(axes, fft_q_3_pair_at, 0) == 1 and planning.step(axes, fft_roots_3_at_2, 0) == 1 and planning.step(axes, fft_p_3_pair_at, 0) == 1 and planning.step(axes, fft_q_3_pair_at_2, 0) == 1) and (planning.aligned(axes, fft_p_3_pair_at_2, 1, (planning.at(fft_p_3_pair.strides, 1) * runs * part_18, planning.at(fft_p_3_pair.strides, 1), planning.at(fft_p_3_pair.strides, 1) * runs), 4) and planning.aligned(axes, fft_roots_3_at, 1, (planning.at(fft_roots_3.strides, 1),), 4) and planning.aligned(axes, fft_q_3_pair_at, 1, (planning.at(fft_q_3_pair.strides, 1) * runs * part_18, planning.at(fft_q_3_pair.strides, 1), planning.at(fft_q_3_pair.strides, 1) * runs), 4) and planning.aligned(axes, fft_roots_3_at_2, 1, (planning.at(fft_roots_3.strides, 1),), 4) and planning.aligned(axes, fft_p_3_pair_at, 1, (), 4) and planning.aligned(axes, fft_q_3_pair_at_2, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
-                group_2 = call.knob(f"fft_conv2d_14_column_{form_name}", "GROUP", planning.power_of_two(min(128 if part_18 <= 64 else 256, target.largest_group)) if target.gpu else 1)
-                dense_2 = planning.step(axes, fft_p_3_pair_at, 0) == 1 and planning.step(axes, fft_q_3_pair_at_2, 0) == 1 and (planning.step(axes, fft_p_3_pair_at_2, 0) == 1 and planning.step(axes, fft_roots_3_at, 0) == 1 and planning.step(axes, fft_q_3_pair_at, 0) == 1 and planning.step(axes, fft_roots_3_at_2, 0) == 1) and (not target.gpu or (planning.aligned(axes, fft_p_3_pair_at_2, 1, (planning.at(fft_p_3_pair.strides, 1) * runs * part_18, planning.at(fft_p_3_pair.strides, 1), planning.at(fft_p_3_pair.strides, 1) * runs), vec_2) and planning.aligned(axes, fft_roots_3_at, 1, (planning.at(fft_roots_3.strides, 1),), vec_2) and planning.aligned(axes, fft_q_3_pair_at, 1, (planning.at(fft_q_3_pair.strides, 1) * runs * part_18, planning.at(fft_q_3_pair.strides, 1), planning.at(fft_q_3_pair.strides, 1) * runs), vec_2) and planning.aligned(axes, fft_roots_3_at_2, 1, (planning.at(fft_roots_3.strides, 1),), vec_2) and planning.aligned(axes, fft_p_3_pair_at, 1, (), vec_2) and planning.aligned(axes, fft_q_3_pair_at_2, 1, (), vec_2)))
+                vec_2 = call.knob(f"fft_conv2d_14_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, fft_p_3_pair_at_2, 0) == 1 and planning.step(axes, fft_roots_3_at, 0) == 1 and planning.step(axes, fft_q_3_pair_at, 0) == 1 and planning.step(axes, fft_roots_3_at_2, 0) == 1 and planning.step(axes, fft_p_3_pair_at, 0) == 1 and planning.step(axes, fft_q_3_pair_at_2, 0) == 1) and (planning.aligned(axes, fft_p_3_pair_at_2, 1, (planning.at(fft_p_3_pair.strides, 1) * runs * part_11, planning.at(fft_p_3_pair.strides, 1), planning.at(fft_p_3_pair.strides, 1) * runs), 4) and planning.aligned(axes, fft_roots_3_at, 1, (planning.at(fft_roots_3.strides, 1),), 4) and planning.aligned(axes, fft_q_3_pair_at, 1, (planning.at(fft_q_3_pair.strides, 1) * runs * part_11, planning.at(fft_q_3_pair.strides, 1), planning.at(fft_q_3_pair.strides, 1) * runs), 4) and planning.aligned(axes, fft_roots_3_at_2, 1, (planning.at(fft_roots_3.strides, 1),), 4) and planning.aligned(axes, fft_p_3_pair_at, 1, (), 4) and planning.aligned(axes, fft_q_3_pair_at_2, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+                group_2 = call.knob(f"fft_conv2d_14_column_{form_name}", "GROUP", planning.power_of_two(min(128 if part_11 <= 64 else 256, target.largest_group)) if target.gpu else 1)
+                dense_2 = planning.step(axes, fft_p_3_pair_at, 0) == 1 and planning.step(axes, fft_q_3_pair_at_2, 0) == 1 and (planning.step(axes, fft_p_3_pair_at_2, 0) == 1 and planning.step(axes, fft_roots_3_at, 0) == 1 and planning.step(axes, fft_q_3_pair_at, 0) == 1 and planning.step(axes, fft_roots_3_at_2, 0) == 1) and (not target.gpu or (planning.aligned(axes, fft_p_3_pair_at_2, 1, (planning.at(fft_p_3_pair.strides, 1) * runs * part_11, planning.at(fft_p_3_pair.strides, 1), planning.at(fft_p_3_pair.strides, 1) * runs), vec_2) and planning.aligned(axes, fft_roots_3_at, 1, (planning.at(fft_roots_3.strides, 1),), vec_2) and planning.aligned(axes, fft_q_3_pair_at, 1, (planning.at(fft_q_3_pair.strides, 1) * runs * part_11, planning.at(fft_q_3_pair.strides, 1), planning.at(fft_q_3_pair.strides, 1) * runs), vec_2) and planning.aligned(axes, fft_roots_3_at_2, 1, (planning.at(fft_roots_3.strides, 1),), vec_2) and planning.aligned(axes, fft_p_3_pair_at, 1, (), vec_2) and planning.aligned(axes, fft_q_3_pair_at_2, 1, (), vec_2)))
                 step_2 = call.knob(f"fft_conv2d_14_column_{form_name}", "STEP", 1 if dense_2 else 0)
-                team_2 = call.knob(f"fft_conv2d_14_column_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(part_18, 32) - 1), max(group_2 * vec_2 // 32, 1)), group_2) if target.gpu else 1)
+                team_2 = call.knob(f"fft_conv2d_14_column_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(part_11, 32) - 1), max(group_2 * vec_2 // 32, 1)), group_2) if target.gpu else 1)
                 index_2 = call.knob(f"fft_conv2d_14_column_{form_name}", "INDEX", 32) if narrow else 64
                 if choice.takes(
                     f"fft_conv2d_14_column_{form_name}",
@@ -2078,7 +1894,7 @@ def plan(call: Call) -> None:
                         (team_2 <= group_2, "the pinned TEAM is larger than the work-group"),
                     ),
                 ):
-                    run = vec_2 if target.gpu else vec_2 * max(min(planning.floordiv(1024, max(part_18, 1)), planning.floordiv(math.prod(extent), 4 * vec_2 * target.compute_units)), 1)
+                    run = vec_2 if target.gpu else vec_2 * max(min(planning.floordiv(1024, max(part_11, 1)), planning.floordiv(math.prod(extent), 4 * vec_2 * target.compute_units)), 1)
                     stream = call.knob(f"fft_conv2d_14_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_2 == 16 and (planning.aligned(axes, fft_p_3_pair_at, 1, (), vec_2) and planning.aligned(axes, fft_q_3_pair_at_2, 1, (), vec_2))) and math.prod(extent) * 4 >= 12582912 else 0)
                     groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_2, team_2))
                     rank = call.knob(f"fft_conv2d_14_column_{form_name}", "RANK", 1)
@@ -2094,10 +1910,10 @@ def plan(call: Call) -> None:
                     return
 
                 vec_3 = call.knob(f"fft_conv2d_14_column_masked_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, fft_p_3_pair_at, 0) == 1 and planning.step(axes, fft_q_3_pair_at_2, 0) == 1) and (planning.aligned(axes, fft_p_3_pair_at, 1, (), 4) and planning.aligned(axes, fft_q_3_pair_at_2, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
-                group_3 = call.knob(f"fft_conv2d_14_column_masked_{form_name}", "GROUP", planning.power_of_two(min(128 if part_18 <= 64 else 256, target.largest_group)) if target.gpu else 1)
+                group_3 = call.knob(f"fft_conv2d_14_column_masked_{form_name}", "GROUP", planning.power_of_two(min(128 if part_11 <= 64 else 256, target.largest_group)) if target.gpu else 1)
                 dense_3 = planning.step(axes, fft_p_3_pair_at, 0) == 1 and planning.step(axes, fft_q_3_pair_at_2, 0) == 1 and (not target.gpu or (planning.aligned(axes, fft_p_3_pair_at, 1, (), vec_3) and planning.aligned(axes, fft_q_3_pair_at_2, 1, (), vec_3)))
                 step_3 = call.knob(f"fft_conv2d_14_column_masked_{form_name}", "STEP", 1 if dense_3 else 0)
-                team_3 = call.knob(f"fft_conv2d_14_column_masked_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(part_18, 32) - 1), max(group_3 * vec_3 // 32, 1)), group_3) if target.gpu else 1)
+                team_3 = call.knob(f"fft_conv2d_14_column_masked_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(part_11, 32) - 1), max(group_3 * vec_3 // 32, 1)), group_3) if target.gpu else 1)
                 index_3 = call.knob(f"fft_conv2d_14_column_masked_{form_name}", "INDEX", 32) if narrow else 64
                 if choice.takes(
                     f"fft_conv2d_14_column_masked_{form_name}",
@@ -2108,7 +1924,7 @@ def plan(call: Call) -> None:
                         (team_3 <= group_3, "the pinned TEAM is larger than the work-group"),
                     ),
                 ):
-                    run = vec_3 if target.gpu else vec_3 * max(min(planning.floordiv(1024, max(part_18, 1)), planning.floordiv(math.prod(extent), 4 * vec_3 * target.compute_units)), 1)
+                    run = vec_3 if target.gpu else vec_3 * max(min(planning.floordiv(1024, max(part_11, 1)), planning.floordiv(math.prod(extent), 4 * vec_3 * target.compute_units)), 1)
                     stream = call.knob(f"fft_conv2d_14_column_masked_{form_name}", "STREAM", 1 if not target.gpu and (vec_3 == 16 and (planning.aligned(axes, fft_p_3_pair_at, 1, (), vec_3) and planning.aligned(axes, fft_q_3_pair_at_2, 1, (), vec_3))) and math.prod(extent) * 4 >= 12582912 else 0)
                     groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_3, team_3))
                     rank = call.knob(f"fft_conv2d_14_column_masked_{form_name}", "RANK", 1)
@@ -2125,7 +1941,7 @@ def plan(call: Call) -> None:
 
                 if len(axes) != 24:
                     call.refuse("an intermediate has more than 8 axes that do not merge")
-                narrow_2 = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *values, runs, part_19, FH, *part_20, *planning.span_div(part_20, (runs, runs)), 0, 0, *planning.span_add(planning.span_add(planning.span_mul(planning.span_mul(part_21, (part_18, part_18)), (runs, runs)), part_22), planning.span_mul((0, part_18 - 1), (runs, runs))), *part_21, *part_22, 0, part_18 - 1, *part_23, *planning.span_join((0, 0), planning.span_sub(part_23, planning.span_mul(planning.span_div(part_23, (FH, FH)), (FH, FH))))))
+                narrow_2 = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *values, runs, part_12, FH, *part_13, *planning.span_div(part_13, (runs, runs)), 0, 0, *planning.span_add(planning.span_add(planning.span_mul(planning.span_mul(part_14, (part_11, part_11)), (runs, runs)), part_15), planning.span_mul((0, part_11 - 1), (runs, runs))), *part_14, *part_15, 0, part_11 - 1, *part_16, *planning.span_join((0, 0), planning.span_sub(part_16, planning.span_mul(planning.span_div(part_16, (FH, FH)), (FH, FH))))))
                 index_4 = call.knob("fft_conv2d_14_general", "INDEX", 32) if narrow_2 else 64
                 group_4 = planning.power_of_two(min(128, target.largest_group)) if target.gpu else 1
                 run = 1 if target.gpu else min(min(planning.at(axes, 0), 1024), planning.ceildiv(math.prod(extent), 4 * target.compute_units))
@@ -2157,20 +1973,20 @@ def plan(call: Call) -> None:
             axes = planning.collapse(extent, forms, ())
             if len(axes) != 24:
                 call.refuse("an intermediate has more than 8 axes that do not merge")
-            part_16 = (2, FH, Half, N, O_)
-            part_17 = (2, OH, FW, N, O_)
-            reaches = (*planning.reach(part_16, fft_p_3_pair.strides, fft_p_3_pair.offset), *planning.reach(part_16, fft_q_3_pair.strides, fft_q_3_pair.offset), *planning.reach(part_17, fft_p_4_pair.strides, fft_p_4_pair.offset), *planning.reach(part_17, fft_q_4_pair.strides, fft_q_4_pair.offset))
+            part_9 = (2, FH, Half, N, O_)
+            part_10 = (2, OH, FW, N, O_)
+            reaches = (*planning.reach(part_9, fft_p_3_pair.strides, fft_p_3_pair.offset), *planning.reach(part_9, fft_q_3_pair.strides, fft_q_3_pair.offset), *planning.reach(part_10, fft_p_4_pair.strides, fft_p_4_pair.offset), *planning.reach(part_10, fft_q_4_pair.strides, fft_q_4_pair.offset))
             values = (FW, Half, FH == 0, planning.at(pad, 0), FH, planning.at(fft_p_3_pair.strides, 1), planning.at(fft_p_3_pair.strides, 2), max(fft_Rounds_3, 0) % 2 >= 0 and max(fft_Rounds_3, 0) % 2 < 2, planning.at(fft_q_3_pair.strides, 1), planning.at(fft_q_3_pair.strides, 2))
-            part_18 = planning.reach(extent, (0, 1, 0, 0), 0)
-            part_19 = planning.span_sub(planning.reach(extent, (1, 0, 0, 0), 0), (planning.at(pad, 0), planning.at(pad, 0)))
-            narrow = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *values, FH, *planning.span_min(part_18, planning.span_sub((FW, FW), part_18)), *part_19, 0, 0, *planning.span_join((0, 0), planning.span_sub(part_19, planning.span_mul(planning.span_div(part_19, (FH, FH)), (FH, FH)))), *part_18, *planning.span_join((1, 1), (-1, -1))))
-            fields = (*planning.reach(part_16, fft_p_3_pair.strides, fft_p_3_pair.offset), *planning.reach(part_16, fft_q_3_pair.strides, fft_q_3_pair.offset), 1, 0, 1, 0, *planning.divisor(FH), *values)
+            part_11 = planning.reach(extent, (0, 1, 0, 0), 0)
+            part_12 = planning.span_sub(planning.reach(extent, (1, 0, 0, 0), 0), (planning.at(pad, 0), planning.at(pad, 0)))
+            narrow = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *values, FH, *planning.span_min(part_11, planning.span_sub((FW, FW), part_11)), *part_12, 0, 0, *planning.span_join((0, 0), planning.span_sub(part_12, planning.span_mul(planning.span_div(part_12, (FH, FH)), (FH, FH)))), *part_11, *planning.span_join((1, 1), (-1, -1))))
+            fields = (*planning.reach(part_9, fft_p_3_pair.strides, fft_p_3_pair.offset), *planning.reach(part_9, fft_q_3_pair.strides, fft_q_3_pair.offset), 1, 0, 1, 0, *planning.divisor(FH), *values)
             steady = (*n_at, *a_at)
-            part_20 = planning.step(axes, fft_p_3_pair_at, 0) == 0
-            part_21 = planning.step(axes, fft_q_3_pair_at, 0) == 0
-            part_22 = planning.step(axes, fft_p_4_pair_at, 0) == 0
-            part_23 = planning.step(axes, fft_q_4_pair_at, 0) == 0
-            in_words = planning.at(axes, 0) >= 4 and planning.is_steady(axes, extent, steady, 0) and ((part_20 or planning.step(axes, fft_p_3_pair_at, 0) == 1) and (part_21 or planning.step(axes, fft_q_3_pair_at, 0) == 1) and (part_22 or planning.step(axes, fft_p_4_pair_at, 0) == 1) and (part_23 or planning.step(axes, fft_q_4_pair_at, 0) == 1)) and ((part_20 or planning.aligned(axes, fft_p_3_pair_at, 1, (planning.at(fft_p_3_pair.strides, 1), planning.at(fft_p_3_pair.strides, 2)), 4)) and (part_21 or planning.aligned(axes, fft_q_3_pair_at, 1, (planning.at(fft_q_3_pair.strides, 1), planning.at(fft_q_3_pair.strides, 2)), 4)) and (part_22 or planning.aligned(axes, fft_p_4_pair_at, 1, (), 4)) and (part_23 or planning.aligned(axes, fft_q_4_pair_at, 1, (), 4)))
+            part_13 = planning.step(axes, fft_p_3_pair_at, 0) == 0
+            part_14 = planning.step(axes, fft_q_3_pair_at, 0) == 0
+            part_15 = planning.step(axes, fft_p_4_pair_at, 0) == 0
+            part_16 = planning.step(axes, fft_q_4_pair_at, 0) == 0
+            in_words = planning.at(axes, 0) >= 4 and planning.is_steady(axes, extent, steady, 0) and ((part_13 or planning.step(axes, fft_p_3_pair_at, 0) == 1) and (part_14 or planning.step(axes, fft_q_3_pair_at, 0) == 1) and (part_15 or planning.step(axes, fft_p_4_pair_at, 0) == 1) and (part_16 or planning.step(axes, fft_q_4_pair_at, 0) == 1)) and ((part_13 or planning.aligned(axes, fft_p_3_pair_at, 1, (planning.at(fft_p_3_pair.strides, 1), planning.at(fft_p_3_pair.strides, 2)), 4)) and (part_14 or planning.aligned(axes, fft_q_3_pair_at, 1, (planning.at(fft_q_3_pair.strides, 1), planning.at(fft_q_3_pair.strides, 2)), 4)) and (part_15 or planning.aligned(axes, fft_p_4_pair_at, 1, (), 4)) and (part_16 or planning.aligned(axes, fft_q_4_pair_at, 1, (), 4)))
             lane_axis = planning.steady_axis(axes, extent, steady)
             across_2 = call.knob(f"fft_conv2d_15_map_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
             vec = call.knob(f"fft_conv2d_15_map_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across_2 == 1 else (8 if lane_axis == 0 and planning.at(axes, 0) % 8 == 0 else 4) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
@@ -2194,8 +2010,8 @@ def plan(call: Call) -> None:
                 wanted = (layers if across_2 == 0 else 1) if target.gpu else 8
                 three = axes_2 if planning.at(axes_2, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_2, 2), 1)
                 axes_3 = axes_2 if wanted == 1 or planning.at(axes_2, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
-                part_24 = 2 if planning.at(axes_3, 3) % 2 == 0 else 1
-                layers_2 = 1 if not planning.is_steady(axes_3, extent, steady, 3) else (wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_24) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_24
+                part_17 = 2 if planning.at(axes_3, 3) % 2 == 0 else 1
+                layers_2 = 1 if not planning.is_steady(axes_3, extent, steady, 3) else (wanted if planning.mod(planning.at(axes_3, 3), wanted) == 0 else part_17) if target.gpu or wanted == 1 else 8 if planning.at(axes_3, 3) % 8 == 0 else 7 if planning.at(axes_3, 3) % 7 == 0 else 6 if planning.at(axes_3, 3) % 6 == 0 else 5 if planning.at(axes_3, 3) % 5 == 0 else 4 if planning.at(axes_3, 3) % 4 == 0 else 3 if planning.at(axes_3, 3) % 3 == 0 else part_17
                 tiled = (*axes_3[:3], planning.floordiv(planning.at(axes_3, 3), layers_2), *axes_3[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile, run * layers_2), 1)
                 rank = call.knob(f"fft_conv2d_15_map_{form_name}", "RANK", 1)
@@ -2210,7 +2026,7 @@ def plan(call: Call) -> None:
                 )
                 return
 
-            in_words_2 = planning.at(axes, 0) >= 4 and ((part_22 or planning.step(axes, fft_p_4_pair_at, 0) == 1) and (part_23 or planning.step(axes, fft_q_4_pair_at, 0) == 1)) and ((part_22 or planning.aligned(axes, fft_p_4_pair_at, 1, (), 4)) and (part_23 or planning.aligned(axes, fft_q_4_pair_at, 1, (), 4)))
+            in_words_2 = planning.at(axes, 0) >= 4 and ((part_15 or planning.step(axes, fft_p_4_pair_at, 0) == 1) and (part_16 or planning.step(axes, fft_q_4_pair_at, 0) == 1)) and ((part_15 or planning.aligned(axes, fft_p_4_pair_at, 1, (), 4)) and (part_16 or planning.aligned(axes, fft_q_4_pair_at, 1, (), 4)))
             lane_axis_2 = planning.steady_axis(axes, extent, ())
             across_3 = call.knob(f"fft_conv2d_15_map_masked_{form_name}", "ACROSS", 1 if target.gpu and lane_axis_2 > 0 and not in_words_2 else 0)
             vec_2 = call.knob(f"fft_conv2d_15_map_masked_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis_2) >= 8 else 4) if across_3 == 1 else 4 if in_words_2 else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
@@ -2233,8 +2049,8 @@ def plan(call: Call) -> None:
                 wanted = (layers if across_3 == 0 else 1) if target.gpu else 8
                 three_2 = axes_4 if planning.at(axes_4, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_4, 2), 1)
                 axes_5 = axes_4 if wanted == 1 or planning.at(axes_4, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)
-                part_24 = 2 if planning.at(axes_5, 3) % 2 == 0 else 1
-                layers_2 = 1 if not planning.is_steady(axes_5, extent, steady, 3) else (wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else part_24) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else part_24
+                part_17 = 2 if planning.at(axes_5, 3) % 2 == 0 else 1
+                layers_2 = 1 if not planning.is_steady(axes_5, extent, steady, 3) else (wanted if planning.mod(planning.at(axes_5, 3), wanted) == 0 else part_17) if target.gpu or wanted == 1 else 8 if planning.at(axes_5, 3) % 8 == 0 else 7 if planning.at(axes_5, 3) % 7 == 0 else 6 if planning.at(axes_5, 3) % 6 == 0 else 5 if planning.at(axes_5, 3) % 5 == 0 else 4 if planning.at(axes_5, 3) % 4 == 0 else 3 if planning.at(axes_5, 3) % 3 == 0 else part_17
                 tiled_2 = (*axes_5[:3], planning.floordiv(planning.at(axes_5, 3), layers_2), *axes_5[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile, run * layers_2), 1)
                 rank = call.knob(f"fft_conv2d_15_map_masked_{form_name}", "RANK", 1)
@@ -2284,26 +2100,26 @@ def plan(call: Call) -> None:
                 axes = planning.collapse(extent, forms, ())
                 if len(axes) != 24:
                     call.refuse("an intermediate has more than 8 axes that do not merge")
-                part_16 = (2, OH, FW, N, O_)
-                reaches = (*planning.reach((2, FW), fft_roots_4.strides, fft_roots_4.offset), *planning.reach(part_16, fft_p_4_pair.strides, fft_p_4_pair.offset), *planning.reach(part_16, fft_q_4_pair.strides, fft_q_4_pair.offset))
-                part_17 = fft_Passes_16 + fft_Passes_17 + fft_Passes_18 + fft_Passes_19
-                part_18 = 4 if fft_t_4 < fft_Passes_16 else 2 if fft_t_4 < fft_Passes_16 + fft_Passes_17 else 3 if fft_t_4 < fft_Passes_16 + fft_Passes_17 + fft_Passes_18 else 5 if fft_t_4 < part_17 else 7
-                part_19 = planning.reduce("prod", "int", (4 if earlier___ < fft_Passes_16 else 2 if earlier___ < fft_Passes_16 + fft_Passes_17 else 3 if earlier___ < fft_Passes_16 + fft_Passes_17 + fft_Passes_18 else 5 if earlier___ < part_17 else 7 for earlier___ in range(fft_t_4)))
-                runs = planning.floordiv(FW, part_19 * part_18)
-                values = (part_18, part_19 == 0, part_19, planning.floordiv(FW, part_19 * part_18), runs == 0, FW, planning.at(fft_p_4_pair.strides, 2) * runs * part_18, planning.at(fft_p_4_pair.strides, 2), planning.at(fft_p_4_pair.strides, 2) * runs, fft_t_4 % 2 >= 0 and fft_t_4 % 2 < 2, FW == 0, planning.at(fft_roots_4.strides, 1), planning.at(fft_q_4_pair.strides, 2) * runs * part_18, planning.at(fft_q_4_pair.strides, 2), planning.at(fft_q_4_pair.strides, 2) * runs)
-                part_20 = planning.reach(extent, (0, 1, 0, 0), 0)
-                part_21 = planning.span_join((0, 0), planning.span_sub(planning.span_div(part_20, (runs, runs)), planning.span_mul(planning.span_div(planning.span_div(part_20, (runs, runs)), (part_19, part_19)), (part_19, part_19))))
-                part_22 = planning.span_join((0, 0), planning.span_sub(part_20, planning.span_mul(planning.span_div(part_20, (runs, runs)), (runs, runs))))
-                part_23 = planning.span_mul(planning.span_mul((0, part_18 - 1), planning.span_div(part_20, (runs, runs))), (runs, runs))
-                narrow = planning.fits_32_bits((math.prod(extent) + 1048576, part_18 + 1048576, *forms, *reaches, *values, runs, part_19, FW, *part_20, *planning.span_div(part_20, (runs, runs)), 0, 0, *planning.span_add(planning.span_add(planning.span_mul(planning.span_mul(part_21, (part_18, part_18)), (runs, runs)), part_22), planning.span_mul((0, part_18 - 1), (runs, runs))), *part_21, *part_22, 0, part_18 - 1, *part_23, *planning.span_join((0, 0), planning.span_sub(part_23, planning.span_mul(planning.span_div(part_23, (FW, FW)), (FW, FW))))))
-                fields = (*planning.reach((2, FW), fft_roots_4.strides, fft_roots_4.offset), 1, 0, 1, 0, *planning.divisor(runs), *planning.divisor(part_19), *planning.divisor(FW), *values)
-                vec = call.knob(f"fft_conv2d_16_row_{form_name}", "VEC", (1 if not (planning.at(fft_p_4_pair.strides, 2) * runs == 1 and planning.at(fft_q_4_pair.strides, 2) * runs == 1) else 4 if part_18 % 4 == 0 and (planning.aligned(axes, fft_p_4_pair_at_2, 0, (planning.at(fft_p_4_pair.strides, 2) * runs * part_18, planning.at(fft_p_4_pair.strides, 2)), 4) and planning.aligned(axes, fft_q_4_pair_at, 0, (planning.at(fft_q_4_pair.strides, 2) * runs * part_18, planning.at(fft_q_4_pair.strides, 2)), 4)) else 1) if target.gpu else 16 if part_18 > 8 else 8)
-                whole = planning.mod(part_18, vec) == 0 and (planning.aligned(axes, fft_p_4_pair_at_2, 0, (planning.at(fft_p_4_pair.strides, 2) * runs * part_18, planning.at(fft_p_4_pair.strides, 2)), vec) and planning.aligned(axes, fft_q_4_pair_at, 0, (planning.at(fft_q_4_pair.strides, 2) * runs * part_18, planning.at(fft_q_4_pair.strides, 2)), vec))
-                share = 4 if part_18 <= 16 else 8 * vec
-                group = call.knob(f"fft_conv2d_16_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(part_18, share) - 1), 128), 256 if part_18 <= 8192 else 1024), target.largest_group)) if target.gpu else 1)
-                team = call.knob(f"fft_conv2d_16_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(part_18, share) - 1), group), group) if target.gpu else 1)
+                part_9 = (2, OH, FW, N, O_)
+                reaches = (*planning.reach((2, FW), fft_roots_4.strides, fft_roots_4.offset), *planning.reach(part_9, fft_p_4_pair.strides, fft_p_4_pair.offset), *planning.reach(part_9, fft_q_4_pair.strides, fft_q_4_pair.offset))
+                part_10 = fft_Passes_16 + fft_Passes_17 + fft_Passes_18 + fft_Passes_19
+                part_11 = 4 if fft_t_4 < fft_Passes_16 else 2 if fft_t_4 < fft_Passes_16 + fft_Passes_17 else 3 if fft_t_4 < fft_Passes_16 + fft_Passes_17 + fft_Passes_18 else 5 if fft_t_4 < part_10 else 7
+                part_12 = planning.reduce("prod", "int", (4 if earlier___ < fft_Passes_16 else 2 if earlier___ < fft_Passes_16 + fft_Passes_17 else 3 if earlier___ < fft_Passes_16 + fft_Passes_17 + fft_Passes_18 else 5 if earlier___ < part_10 else 7 for earlier___ in range(fft_t_4)))
+                runs = planning.floordiv(FW, part_12 * part_11)
+                values = (part_11, part_12 == 0, part_12, planning.floordiv(FW, part_12 * part_11), runs == 0, FW, planning.at(fft_p_4_pair.strides, 2) * runs * part_11, planning.at(fft_p_4_pair.strides, 2), planning.at(fft_p_4_pair.strides, 2) * runs, fft_t_4 % 2 >= 0 and fft_t_4 % 2 < 2, FW == 0, planning.at(fft_roots_4.strides, 1), planning.at(fft_q_4_pair.strides, 2) * runs * part_11, planning.at(fft_q_4_pair.strides, 2), planning.at(fft_q_4_pair.strides, 2) * runs)
+                part_13 = planning.reach(extent, (0, 1, 0, 0), 0)
+                part_14 = planning.span_join((0, 0), planning.span_sub(planning.span_div(part_13, (runs, runs)), planning.span_mul(planning.span_div(planning.span_div(part_13, (runs, runs)), (part_12, part_12)), (part_12, part_12))))
+                part_15 = planning.span_join((0, 0), planning.span_sub(part_13, planning.span_mul(planning.span_div(part_13, (runs, runs)), (runs, runs))))
+                part_16 = planning.span_mul(planning.span_mul((0, part_11 - 1), planning.span_div(part_13, (runs, runs))), (runs, runs))
+                narrow = planning.fits_32_bits((math.prod(extent) + 1048576, part_11 + 1048576, *forms, *reaches, *values, runs, part_12, FW, *part_13, *planning.span_div(part_13, (runs, runs)), 0, 0, *planning.span_add(planning.span_add(planning.span_mul(planning.span_mul(part_14, (part_11, part_11)), (runs, runs)), part_15), planning.span_mul((0, part_11 - 1), (runs, runs))), *part_14, *part_15, 0, part_11 - 1, *part_16, *planning.span_join((0, 0), planning.span_sub(part_16, planning.span_mul(planning.span_div(part_16, (FW, FW)), (FW, FW))))))
+                fields = (*planning.reach((2, FW), fft_roots_4.strides, fft_roots_4.offset), 1, 0, 1, 0, *planning.divisor(runs), *planning.divisor(part_12), *planning.divisor(FW), *values)
+                vec = call.knob(f"fft_conv2d_16_row_{form_name}", "VEC", (1 if not (planning.at(fft_p_4_pair.strides, 2) * runs == 1 and planning.at(fft_q_4_pair.strides, 2) * runs == 1) else 4 if part_11 % 4 == 0 and (planning.aligned(axes, fft_p_4_pair_at_2, 0, (planning.at(fft_p_4_pair.strides, 2) * runs * part_11, planning.at(fft_p_4_pair.strides, 2)), 4) and planning.aligned(axes, fft_q_4_pair_at, 0, (planning.at(fft_q_4_pair.strides, 2) * runs * part_11, planning.at(fft_q_4_pair.strides, 2)), 4)) else 1) if target.gpu else 16 if part_11 > 8 else 8)
+                whole = planning.mod(part_11, vec) == 0 and (planning.aligned(axes, fft_p_4_pair_at_2, 0, (planning.at(fft_p_4_pair.strides, 2) * runs * part_11, planning.at(fft_p_4_pair.strides, 2)), vec) and planning.aligned(axes, fft_q_4_pair_at, 0, (planning.at(fft_q_4_pair.strides, 2) * runs * part_11, planning.at(fft_q_4_pair.strides, 2)), vec))
+                share = 4 if part_11 <= 16 else 8 * vec
+                group = call.knob(f"fft_conv2d_16_row_{form_name}", "GROUP", planning.power_of_two(min(min(max(planning.power_of_two(2 * planning.ceildiv(part_11, share) - 1), 128), 256 if part_11 <= 8192 else 1024), target.largest_group)) if target.gpu else 1)
+                team = call.knob(f"fft_conv2d_16_row_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(part_11, share) - 1), group), group) if target.gpu else 1)
                 ragged = target.gpu and not whole
-                dense = planning.at(fft_p_4_pair.strides, 2) * runs == 1 and planning.at(fft_q_4_pair.strides, 2) * runs == 1 and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(fft_p_4_pair_at_2, fft_p_4_pair_at_2), 0, (planning.at(fft_p_4_pair.strides, 2) * runs * part_18, planning.at(fft_p_4_pair.strides, 2)), vec) and planning.aligned(axes, planning.sub(fft_q_4_pair_at, fft_p_4_pair_at_2), 0, (planning.at(fft_q_4_pair.strides, 2) * runs * part_18, planning.at(fft_q_4_pair.strides, 2)), vec)))))
+                dense = planning.at(fft_p_4_pair.strides, 2) * runs == 1 and planning.at(fft_q_4_pair.strides, 2) * runs == 1 and (not target.gpu or (whole or (ragged and (planning.aligned(axes, planning.sub(fft_p_4_pair_at_2, fft_p_4_pair_at_2), 0, (planning.at(fft_p_4_pair.strides, 2) * runs * part_11, planning.at(fft_p_4_pair.strides, 2)), vec) and planning.aligned(axes, planning.sub(fft_q_4_pair_at, fft_p_4_pair_at_2), 0, (planning.at(fft_q_4_pair.strides, 2) * runs * part_11, planning.at(fft_q_4_pair.strides, 2)), vec)))))
                 step = call.knob(f"fft_conv2d_16_row_{form_name}", "STEP", 1 if dense else 0)
                 index = call.knob(f"fft_conv2d_16_row_{form_name}", "INDEX", 32) if narrow else 64
                 if choice.takes(
@@ -2312,14 +2128,14 @@ def plan(call: Call) -> None:
                         (group <= target.largest_group, "the device's work-groups are too small"),
                         (team <= group, "the pinned TEAM is larger than the work-group"),
                         (step == 0 or (step == 1 and dense), "the strides do not have the pinned STEP"),
-                        (not target.gpu or ragged or planning.mod(part_18, vec) == 0, "a row is no multiple of the pinned VEC"),
+                        (not target.gpu or ragged or planning.mod(part_11, vec) == 0, "a row is no multiple of the pinned VEC"),
                     ),
                     profitable=(
                         ((abs(planning.at(fft_p_4_pair.strides, 2) * runs) <= 1 and abs(planning.at(fft_q_4_pair.strides, 2) * runs) <= 1) or planning.at(axes, 0) < (4 if target.gpu else 2), "it reduces along a strided axis"),
-                        (target.gpu or part_18 >= 12 or planning.at(axes, 0) < 16, "its rows are shorter than a vector"),
+                        (target.gpu or part_11 >= 12 or planning.at(axes, 0) < 16, "its rows are shorter than a vector"),
                     ),
                 ):
-                    run = 1 if target.gpu else max(min(planning.floordiv(16384, max(part_18, 1)), planning.floordiv(math.prod(extent), 4 * target.compute_units)), 1)
+                    run = 1 if target.gpu else max(min(planning.floordiv(16384, max(part_11, 1)), planning.floordiv(math.prod(extent), 4 * target.compute_units)), 1)
                     stream = call.knob(f"fft_conv2d_16_row_{form_name}", "STREAM", 0)
                     groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group, team))
                     rank = call.knob(f"fft_conv2d_16_row_{form_name}", "RANK", 1)
@@ -2334,11 +2150,11 @@ def plan(call: Call) -> None:
                     )
                     return
 
-                vec_2 = call.knob(f"fft_conv2d_16_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, fft_p_4_pair_at_2, 0) == 1 and planning.step(axes, fft_roots_4_at, 0) == 1 and planning.step(axes, fft_q_4_pair_at, 0) == 1 and planning.step(axes, fft_roots_4_at_2, 0) == 1 and planning.step(axes, fft_p_4_pair_at, 0) == 1 and planning.step(axes, fft_q_4_pair_at_2, 0) == 1) and (planning.aligned(axes, fft_p_4_pair_at_2, 1, (planning.at(fft_p_4_pair.strides, 2) * runs * part_18, planning.at(fft_p_4_pair.strides, 2), planning.at(fft_p_4_pair.strides, 2) * runs), 4) and planning.aligned(axes, fft_roots_4_at, 1, (planning.at(fft_roots_4.strides, 1),), 4) and planning.aligned(axes, fft_q_4_pair_at, 1, (planning.at(fft_q_4_pair.strides, 2) * runs * part_18, planning.at(fft_q_4_pair.strides, 2), planning.at(fft_q_4_pair.strides, 2) * runs), 4) and planning.aligned(axes, fft_roots_4_at_2, 1, (planning.at(fft_roots_4.strides, 1),), 4) and planning.aligned(axes, fft_p_4_pair_at, 1, (), 4) and planning.aligned(axes, fft_q_4_pair_at_2, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
-                group_2 = call.knob(f"fft_conv2d_16_column_{form_name}", "GROUP", planning.power_of_two(min(128 if part_18 <= 64 else 256, target.largest_group)) if target.gpu else 1)
-                dense_2 = planning.step(axes, fft_p_4_pair_at, 0) == 1 and planning.step(axes, fft_q_4_pair_at_2, 0) == 1 and (planning.step(axes, fft_p_4_pair_at_2, 0) == 1 and planning.step(axes, fft_roots_4_at, 0) == 1 and planning.step(axes, fft_q_4_pair_at, 0) == 1 and planning.step(axes, fft_roots_4_at_2, 0) == 1) and (not target.gpu or (planning.aligned(axes, fft_p_4_pair_at_2, 1, (planning.at(fft_p_4_pair.strides, 2) * runs * part_18, planning.at(fft_p_4_pair.strides, 2), planning.at(fft_p_4_pair.strides, 2) * runs), vec_2) and planning.aligned(axes, fft_roots_4_at, 1, (planning.at(fft_roots_4.strides, 1),), vec_2) and planning.aligned(axes, fft_q_4_pair_at, 1, (planning.at(fft_q_4_pair.strides, 2) * runs * part_18, planning.at(fft_q_4_pair.strides, 2), planning.at(fft_q_4_pair.strides, 2) * runs), vec_2) and planning.aligned(axes, fft_roots_4_at_2, 1, (planning.at(fft_roots_4.strides, 1),), vec_2) and planning.aligned(axes, fft_p_4_pair_at, 1, (), vec_2) and planning.aligned(axes, fft_q_4_pair_at_2, 1, (), vec_2)))
+                vec_2 = call.knob(f"fft_conv2d_16_column_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, fft_p_4_pair_at_2, 0) == 1 and planning.step(axes, fft_roots_4_at, 0) == 1 and planning.step(axes, fft_q_4_pair_at, 0) == 1 and planning.step(axes, fft_roots_4_at_2, 0) == 1 and planning.step(axes, fft_p_4_pair_at, 0) == 1 and planning.step(axes, fft_q_4_pair_at_2, 0) == 1) and (planning.aligned(axes, fft_p_4_pair_at_2, 1, (planning.at(fft_p_4_pair.strides, 2) * runs * part_11, planning.at(fft_p_4_pair.strides, 2), planning.at(fft_p_4_pair.strides, 2) * runs), 4) and planning.aligned(axes, fft_roots_4_at, 1, (planning.at(fft_roots_4.strides, 1),), 4) and planning.aligned(axes, fft_q_4_pair_at, 1, (planning.at(fft_q_4_pair.strides, 2) * runs * part_11, planning.at(fft_q_4_pair.strides, 2), planning.at(fft_q_4_pair.strides, 2) * runs), 4) and planning.aligned(axes, fft_roots_4_at_2, 1, (planning.at(fft_roots_4.strides, 1),), 4) and planning.aligned(axes, fft_p_4_pair_at, 1, (), 4) and planning.aligned(axes, fft_q_4_pair_at_2, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
+                group_2 = call.knob(f"fft_conv2d_16_column_{form_name}", "GROUP", planning.power_of_two(min(128 if part_11 <= 64 else 256, target.largest_group)) if target.gpu else 1)
+                dense_2 = planning.step(axes, fft_p_4_pair_at, 0) == 1 and planning.step(axes, fft_q_4_pair_at_2, 0) == 1 and (planning.step(axes, fft_p_4_pair_at_2, 0) == 1 and planning.step(axes, fft_roots_4_at, 0) == 1 and planning.step(axes, fft_q_4_pair_at, 0) == 1 and planning.step(axes, fft_roots_4_at_2, 0) == 1) and (not target.gpu or (planning.aligned(axes, fft_p_4_pair_at_2, 1, (planning.at(fft_p_4_pair.strides, 2) * runs * part_11, planning.at(fft_p_4_pair.strides, 2), planning.at(fft_p_4_pair.strides, 2) * runs), vec_2) and planning.aligned(axes, fft_roots_4_at, 1, (planning.at(fft_roots_4.strides, 1),), vec_2) and planning.aligned(axes, fft_q_4_pair_at, 1, (planning.at(fft_q_4_pair.strides, 2) * runs * part_11, planning.at(fft_q_4_pair.strides, 2), planning.at(fft_q_4_pair.strides, 2) * runs), vec_2) and planning.aligned(axes, fft_roots_4_at_2, 1, (planning.at(fft_roots_4.strides, 1),), vec_2) and planning.aligned(axes, fft_p_4_pair_at, 1, (), vec_2) and planning.aligned(axes, fft_q_4_pair_at_2, 1, (), vec_2)))
                 step_2 = call.knob(f"fft_conv2d_16_column_{form_name}", "STEP", 1 if dense_2 else 0)
-                team_2 = call.knob(f"fft_conv2d_16_column_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(part_18, 32) - 1), max(group_2 * vec_2 // 32, 1)), group_2) if target.gpu else 1)
+                team_2 = call.knob(f"fft_conv2d_16_column_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(part_11, 32) - 1), max(group_2 * vec_2 // 32, 1)), group_2) if target.gpu else 1)
                 index_2 = call.knob(f"fft_conv2d_16_column_{form_name}", "INDEX", 32) if narrow else 64
                 if choice.takes(
                     f"fft_conv2d_16_column_{form_name}",
@@ -2350,7 +2166,7 @@ def plan(call: Call) -> None:
                         (team_2 <= group_2, "the pinned TEAM is larger than the work-group"),
                     ),
                 ):
-                    run = vec_2 if target.gpu else vec_2 * max(min(planning.floordiv(1024, max(part_18, 1)), planning.floordiv(math.prod(extent), 4 * vec_2 * target.compute_units)), 1)
+                    run = vec_2 if target.gpu else vec_2 * max(min(planning.floordiv(1024, max(part_11, 1)), planning.floordiv(math.prod(extent), 4 * vec_2 * target.compute_units)), 1)
                     stream = call.knob(f"fft_conv2d_16_column_{form_name}", "STREAM", 1 if not target.gpu and (vec_2 == 16 and (planning.aligned(axes, fft_p_4_pair_at, 1, (), vec_2) and planning.aligned(axes, fft_q_4_pair_at_2, 1, (), vec_2))) and math.prod(extent) * 4 >= 12582912 else 0)
                     groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_2, team_2))
                     rank = call.knob(f"fft_conv2d_16_column_{form_name}", "RANK", 1)
@@ -2366,10 +2182,10 @@ def plan(call: Call) -> None:
                     return
 
                 vec_3 = call.knob(f"fft_conv2d_16_column_masked_{form_name}", "VEC", (4 if planning.at(axes, 0) % 4 == 0 and (planning.step(axes, fft_p_4_pair_at, 0) == 1 and planning.step(axes, fft_q_4_pair_at_2, 0) == 1) and (planning.aligned(axes, fft_p_4_pair_at, 1, (), 4) and planning.aligned(axes, fft_q_4_pair_at_2, 1, (), 4)) else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
-                group_3 = call.knob(f"fft_conv2d_16_column_masked_{form_name}", "GROUP", planning.power_of_two(min(128 if part_18 <= 64 else 256, target.largest_group)) if target.gpu else 1)
+                group_3 = call.knob(f"fft_conv2d_16_column_masked_{form_name}", "GROUP", planning.power_of_two(min(128 if part_11 <= 64 else 256, target.largest_group)) if target.gpu else 1)
                 dense_3 = planning.step(axes, fft_p_4_pair_at, 0) == 1 and planning.step(axes, fft_q_4_pair_at_2, 0) == 1 and (not target.gpu or (planning.aligned(axes, fft_p_4_pair_at, 1, (), vec_3) and planning.aligned(axes, fft_q_4_pair_at_2, 1, (), vec_3)))
                 step_3 = call.knob(f"fft_conv2d_16_column_masked_{form_name}", "STEP", 1 if dense_3 else 0)
-                team_3 = call.knob(f"fft_conv2d_16_column_masked_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(part_18, 32) - 1), max(group_3 * vec_3 // 32, 1)), group_3) if target.gpu else 1)
+                team_3 = call.knob(f"fft_conv2d_16_column_masked_{form_name}", "TEAM", min(min(planning.power_of_two(2 * planning.ceildiv(part_11, 32) - 1), max(group_3 * vec_3 // 32, 1)), group_3) if target.gpu else 1)
                 index_3 = call.knob(f"fft_conv2d_16_column_masked_{form_name}", "INDEX", 32) if narrow else 64
                 if choice.takes(
                     f"fft_conv2d_16_column_masked_{form_name}",
@@ -2380,7 +2196,7 @@ def plan(call: Call) -> None:
                         (team_3 <= group_3, "the pinned TEAM is larger than the work-group"),
                     ),
                 ):
-                    run = vec_3 if target.gpu else vec_3 * max(min(planning.floordiv(1024, max(part_18, 1)), planning.floordiv(math.prod(extent), 4 * vec_3 * target.compute_units)), 1)
+                    run = vec_3 if target.gpu else vec_3 * max(min(planning.floordiv(1024, max(part_11, 1)), planning.floordiv(math.prod(extent), 4 * vec_3 * target.compute_units)), 1)
                     stream = call.knob(f"fft_conv2d_16_column_masked_{form_name}", "STREAM", 1 if not target.gpu and (vec_3 == 16 and (planning.aligned(axes, fft_p_4_pair_at, 1, (), vec_3) and planning.aligned(axes, fft_q_4_pair_at_2, 1, (), vec_3))) and math.prod(extent) * 4 >= 12582912 else 0)
                     groups = planning.ceildiv(planning.tile_count(axes, run, 1), planning.floordiv(group_3, team_3))
                     rank = call.knob(f"fft_conv2d_16_column_masked_{form_name}", "RANK", 1)
@@ -2397,7 +2213,7 @@ def plan(call: Call) -> None:
 
                 if len(axes) != 24:
                     call.refuse("an intermediate has more than 8 axes that do not merge")
-                narrow_2 = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *values, runs, part_19, FW, *part_20, *planning.span_div(part_20, (runs, runs)), 0, 0, *planning.span_add(planning.span_add(planning.span_mul(planning.span_mul(part_21, (part_18, part_18)), (runs, runs)), part_22), planning.span_mul((0, part_18 - 1), (runs, runs))), *part_21, *part_22, 0, part_18 - 1, *part_23, *planning.span_join((0, 0), planning.span_sub(part_23, planning.span_mul(planning.span_div(part_23, (FW, FW)), (FW, FW))))))
+                narrow_2 = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *values, runs, part_12, FW, *part_13, *planning.span_div(part_13, (runs, runs)), 0, 0, *planning.span_add(planning.span_add(planning.span_mul(planning.span_mul(part_14, (part_11, part_11)), (runs, runs)), part_15), planning.span_mul((0, part_11 - 1), (runs, runs))), *part_14, *part_15, 0, part_11 - 1, *part_16, *planning.span_join((0, 0), planning.span_sub(part_16, planning.span_mul(planning.span_div(part_16, (FW, FW)), (FW, FW))))))
                 index_4 = call.knob("fft_conv2d_16_general", "INDEX", 32) if narrow_2 else 64
                 group_4 = planning.power_of_two(min(128, target.largest_group)) if target.gpu else 1
                 run = 1 if target.gpu else min(min(planning.at(axes, 0), 1024), planning.ceildiv(math.prod(extent), 4 * target.compute_units))
@@ -2434,17 +2250,17 @@ def plan(call: Call) -> None:
             axes = planning.collapse(extent, forms, my_interior)
             reaches = (*planning.reach((2, OH, FW, N, O_), fft_p_4_pair.strides, fft_p_4_pair.offset), *planning.reach((O_,), bias.strides, bias.offset), *planning.reach(extent, y.strides, y.offset))
             values = (OH, O_, FW == 0, planning.at(pad, 1), FW, planning.at(fft_p_4_pair.strides, 2), max(fft_Rounds_4, 0) % 2 >= 0 and max(fft_Rounds_4, 0) % 2 < 2)
-            part_16 = planning.reach(extent, (0, 0, 1, 0), 0)
-            part_17 = planning.reach(extent, (0, 1, 0, 0), 0)
-            part_18 = planning.reach(extent, (0, 0, 0, 1), 0)
-            part_19 = planning.span_sub(planning.span_join(part_18, part_16), (planning.at(pad, 1), planning.at(pad, 1)))
-            narrow = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *values, FW, *planning.span_join(part_16, part_17), *planning.span_join(part_17, part_18), *part_19, 0, 0, *planning.span_join((0, 0), planning.span_sub(part_19, planning.span_mul(planning.span_div(part_19, (FW, FW)), (FW, FW))))))
+            part_9 = planning.reach(extent, (0, 0, 1, 0), 0)
+            part_10 = planning.reach(extent, (0, 1, 0, 0), 0)
+            part_11 = planning.reach(extent, (0, 0, 0, 1), 0)
+            part_12 = planning.span_sub(planning.span_join(part_11, part_9), (planning.at(pad, 1), planning.at(pad, 1)))
+            narrow = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *values, FW, *planning.span_join(part_9, part_10), *planning.span_join(part_10, part_11), *part_12, 0, 0, *planning.span_join((0, 0), planning.span_sub(part_12, planning.span_mul(planning.span_div(part_12, (FW, FW)), (FW, FW))))))
             fields = (*planning.reach((2, OH, FW, N, O_), fft_p_4_pair.strides, fft_p_4_pair.offset), *planning.reach((O_,), bias.strides, bias.offset), 1, 0, *planning.divisor(FW), *values)
             read_axis = planning.unit_axis(axes, extent, bias_at)
             axes_2 = planning.lead_with(axes, read_axis)
             unit_steps = (bias is planning.ABSENT or planning.step(axes_2, bias_at, 0) == 1) and planning.step(axes, y_at, 0) == 1
-            part_20 = unit_steps and planning.aligned(axes, y_at, 1, (), 4) and (bias is planning.ABSENT or planning.aligned(axes_2, bias_at, 1, (), 4))
-            vec = call.knob(f"fft_conv2d_17_transpose_{form_name}", "VEC", (4 if part_20 and min(planning.at(axes_2, 0), planning.at(axes_2, 1)) > 32 else 4 if part_20 else 1) if target.gpu else 16)
+            part_13 = unit_steps and planning.aligned(axes, y_at, 1, (), 4) and (bias is planning.ABSENT or planning.aligned(axes_2, bias_at, 1, (), 4))
+            vec = call.knob(f"fft_conv2d_17_transpose_{form_name}", "VEC", (4 if part_13 and min(planning.at(axes_2, 0), planning.at(axes_2, 1)) > 32 else 4 if part_13 else 1) if target.gpu else 16)
             dense = unit_steps and (not target.gpu or (unit_steps and planning.aligned(axes, y_at, 1, (), vec) and (bias is planning.ABSENT or planning.aligned(axes_2, bias_at, 1, (), vec))))
             step = call.knob(f"fft_conv2d_17_transpose_{form_name}", "STEP", 1 if dense else 0)
             tile = call.knob(f"fft_conv2d_17_transpose_{form_name}", "TILE", 64 if not target.gpu else 64 if min(planning.at(axes_2, 0), planning.at(axes_2, 1)) > 32 and target.local_bytes * 3 // 4 >= 17408 else 32)
@@ -2481,10 +2297,10 @@ def plan(call: Call) -> None:
                 return
 
             steady = (*q_at, *p_at, *r_at)
-            part_21 = planning.step(axes, fft_p_4_pair_at, 0) == 0
-            part_22 = planning.step(axes, bias_at, 0) == 0
-            part_23 = planning.step(axes, y_at, 0) == 0
-            in_words = planning.at(axes, 0) >= 4 and planning.is_steady(axes, extent, steady, 0) and ((part_21 or planning.step(axes, fft_p_4_pair_at, 0) == 1) and (bias is planning.ABSENT or (part_22 or planning.step(axes, bias_at, 0) == 1)) and (part_23 or planning.step(axes, y_at, 0) == 1)) and ((part_21 or planning.aligned(axes, fft_p_4_pair_at, 1, (planning.at(fft_p_4_pair.strides, 2),), 4)) and (bias is planning.ABSENT or (part_22 or planning.aligned(axes, bias_at, 1, (), 4))) and (part_23 or planning.aligned(axes, y_at, 1, (), 4)))
+            part_14 = planning.step(axes, fft_p_4_pair_at, 0) == 0
+            part_15 = planning.step(axes, bias_at, 0) == 0
+            part_16 = planning.step(axes, y_at, 0) == 0
+            in_words = planning.at(axes, 0) >= 4 and planning.is_steady(axes, extent, steady, 0) and ((part_14 or planning.step(axes, fft_p_4_pair_at, 0) == 1) and (bias is planning.ABSENT or (part_15 or planning.step(axes, bias_at, 0) == 1)) and (part_16 or planning.step(axes, y_at, 0) == 1)) and ((part_14 or planning.aligned(axes, fft_p_4_pair_at, 1, (planning.at(fft_p_4_pair.strides, 2),), 4)) and (bias is planning.ABSENT or (part_15 or planning.aligned(axes, bias_at, 1, (), 4))) and (part_16 or planning.aligned(axes, y_at, 1, (), 4)))
             lane_axis = planning.steady_axis(axes, extent, steady)
             across_2 = call.knob(f"fft_conv2d_17_map_{form_name}", "ACROSS", 1 if target.gpu and lane_axis > 0 and not in_words else 0)
             vec_2 = call.knob(f"fft_conv2d_17_map_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis) >= 8 else 4) if across_2 == 1 else (8 if lane_axis == 0 and planning.at(axes, 0) % 8 == 0 else 4) if in_words else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
@@ -2508,8 +2324,8 @@ def plan(call: Call) -> None:
                 wanted = (layers if across_2 == 0 else 1) if target.gpu else 8
                 three = axes_3 if planning.at(axes_3, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_3, 2), 1)
                 axes_4 = axes_3 if wanted == 1 or planning.at(axes_3, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three, 3), 2), 2)
-                part_24 = 2 if planning.at(axes_4, 3) % 2 == 0 else 1
-                layers_2 = 1 if not planning.is_steady(axes_4, extent, steady, 3) else (wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else part_24) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else part_24
+                part_17 = 2 if planning.at(axes_4, 3) % 2 == 0 else 1
+                layers_2 = 1 if not planning.is_steady(axes_4, extent, steady, 3) else (wanted if planning.mod(planning.at(axes_4, 3), wanted) == 0 else part_17) if target.gpu or wanted == 1 else 8 if planning.at(axes_4, 3) % 8 == 0 else 7 if planning.at(axes_4, 3) % 7 == 0 else 6 if planning.at(axes_4, 3) % 6 == 0 else 5 if planning.at(axes_4, 3) % 5 == 0 else 4 if planning.at(axes_4, 3) % 4 == 0 else 3 if planning.at(axes_4, 3) % 3 == 0 else part_17
                 tiled = (*axes_4[:3], planning.floordiv(planning.at(axes_4, 3), layers_2), *axes_4[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * layers_2), 1)
                 rank = call.knob(f"fft_conv2d_17_map_{form_name}", "RANK", 1)
@@ -2524,7 +2340,7 @@ def plan(call: Call) -> None:
                 )
                 return
 
-            in_words_2 = planning.at(axes, 0) >= 4 and ((bias is planning.ABSENT or (part_22 or planning.step(axes, bias_at, 0) == 1)) and (part_23 or planning.step(axes, y_at, 0) == 1)) and ((bias is planning.ABSENT or (part_22 or planning.aligned(axes, bias_at, 1, (), 4))) and (part_23 or planning.aligned(axes, y_at, 1, (), 4)))
+            in_words_2 = planning.at(axes, 0) >= 4 and ((bias is planning.ABSENT or (part_15 or planning.step(axes, bias_at, 0) == 1)) and (part_16 or planning.step(axes, y_at, 0) == 1)) and ((bias is planning.ABSENT or (part_15 or planning.aligned(axes, bias_at, 1, (), 4))) and (part_16 or planning.aligned(axes, y_at, 1, (), 4)))
             lane_axis_2 = planning.steady_axis(axes, extent, ())
             across_3 = call.knob(f"fft_conv2d_17_map_masked_{form_name}", "ACROSS", 1 if target.gpu and lane_axis_2 > 0 and not in_words_2 else 0)
             vec_3 = call.knob(f"fft_conv2d_17_map_masked_{form_name}", "VEC", ((8 if planning.at(axes, lane_axis_2) >= 8 else 4) if across_3 == 1 else 4 if in_words_2 else 4 if planning.at(axes, 0) > 2 else 1) if target.gpu else 16 if planning.at(axes, 0) > 8 else 4)
@@ -2547,8 +2363,8 @@ def plan(call: Call) -> None:
                 wanted = (layers if across_3 == 0 else 1) if target.gpu else 8
                 three_2 = axes_5 if planning.at(axes_5, 2) > 1 or not target.gpu else planning.lead_with(planning.lead_with(axes_5, 2), 1)
                 axes_6 = axes_5 if wanted == 1 or planning.at(axes_5, 3) > 1 else planning.lead_with(planning.lead_with(planning.lead_with(three_2, 3), 2), 2)
-                part_24 = 2 if planning.at(axes_6, 3) % 2 == 0 else 1
-                layers_2 = 1 if not planning.is_steady(axes_6, extent, steady, 3) else (wanted if planning.mod(planning.at(axes_6, 3), wanted) == 0 else part_24) if target.gpu or wanted == 1 else 8 if planning.at(axes_6, 3) % 8 == 0 else 7 if planning.at(axes_6, 3) % 7 == 0 else 6 if planning.at(axes_6, 3) % 6 == 0 else 5 if planning.at(axes_6, 3) % 5 == 0 else 4 if planning.at(axes_6, 3) % 4 == 0 else 3 if planning.at(axes_6, 3) % 3 == 0 else part_24
+                part_17 = 2 if planning.at(axes_6, 3) % 2 == 0 else 1
+                layers_2 = 1 if not planning.is_steady(axes_6, extent, steady, 3) else (wanted if planning.mod(planning.at(axes_6, 3), wanted) == 0 else part_17) if target.gpu or wanted == 1 else 8 if planning.at(axes_6, 3) % 8 == 0 else 7 if planning.at(axes_6, 3) % 7 == 0 else 6 if planning.at(axes_6, 3) % 6 == 0 else 5 if planning.at(axes_6, 3) % 5 == 0 else 4 if planning.at(axes_6, 3) % 4 == 0 else 3 if planning.at(axes_6, 3) % 3 == 0 else part_17
                 tiled_2 = (*axes_6[:3], planning.floordiv(planning.at(axes_6, 3), layers_2), *axes_6[4:24])
                 rows = 1 if target.gpu else max(planning.floordiv(tile_2, run * layers_2), 1)
                 rank = call.knob(f"fft_conv2d_17_map_masked_{form_name}", "RANK", 1)
@@ -2634,9 +2450,9 @@ class FftConv2dOp(Op):
 OP = FftConv2dOp
 
 DIGESTS = {
-    "_fft_conv2d.cl": "9f9f36280dfc5c8585fb81b38ab6ce357fcc4a731f8fc92cf1fde5700979b740",
-    "prelude.cl": "2fcee03d4340466234e1b537e4da934018a70c3b07468e98812bd90b37514754",
-    "specs/spectral.op": "a7f3e553ec1f4e8575b9a4ab94270ecf24a6639ac2acb730b94efbacaecfba93",
+    "_fft_conv2d.cl": "62f78c5ef58d49dfc8cc9e5402361b3f8f432eb082346e76960d4685595f30cd",
+    "prelude.cl": "1879d21ef43eefbb68118dccf586c3bdd8e05847a2c3aa57b8e6e8553a49e047",
+    "specs/spectral.op": "3a0297024941ceee1db907f85dddc86d89233d8941213f53919b8ec50f4952c0",
     "specs/contraction.op": "05983e9e1aa20319041ae6d43b1fcb97e5a076a08401c1e065e3135fbb3cb090",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",

@@ -110,13 +110,7 @@ INLINE void load_own(Sum *to, __local const Sum *line, int place, const int plac
     }
 }
 
-// Where PoCL inlines this between barriers, it can give all work-items the last one's address.
-#if defined(__x86_64__) || defined(__aarch64__)
-static __attribute__((noinline))
-#else
-INLINE
-#endif
-void lstm_1_contraction_at_sum(const Geometry *g, __global const T_t *restrict bias_, __global const T_t *restrict x_, __global const T_t *restrict w_, __global T_wide_t *restrict fed_, ix column, ix row, ix batch, Sum total) {
+INLINE void lstm_1_contraction_at_sum(const Geometry *g, __global const T_t *restrict bias_, __global const T_t *restrict x_, __global const T_t *restrict w_, __global T_wide_t *restrict fed_, ix column, ix row, ix batch, Sum total) {
     if (row >= g->nest.rows || column >= g->nest.columns) return;
     const Point p = unravel_axes(g->nest.axes, column, row, batch);
     lstm_1_contraction_at(g, bias_, x_, w_, fed_, p, 1, true, AS(T_wide_t, total));
@@ -1184,13 +1178,7 @@ INLINE void load_own(Sum *to, __local const Sum *line, int place, const int plac
     }
 }
 
-// Where PoCL inlines this between barriers, it can give all work-items the last one's address.
-#if defined(__x86_64__) || defined(__aarch64__)
-static __attribute__((noinline))
-#else
-INLINE
-#endif
-void lstm_4_contraction_at_sum(const Geometry *g, __global const T_wide_t *restrict fed_, __global const T_wide_t *restrict state_, __global const T_t *restrict r_, __global T_wide_t *restrict summed_, ix column, ix row, ix batch, Sum total) {
+INLINE void lstm_4_contraction_at_sum(const Geometry *g, __global const T_wide_t *restrict fed_, __global const T_wide_t *restrict state_, __global const T_t *restrict r_, __global T_wide_t *restrict summed_, ix column, ix row, ix batch, Sum total) {
     if (row >= g->nest.rows || column >= g->nest.columns) return;
     const Point p = unravel_axes(g->nest.axes, column, row, batch);
     lstm_4_contraction_at(g, fed_, state_, r_, summed_, p, 1, true, AS(T_wide_t, total));
@@ -4018,13 +4006,7 @@ INLINE void load_own(Sum *to, __local const Sum *line, int place, const int plac
     }
 }
 
-// Where PoCL inlines this between barriers, it can give all work-items the last one's address.
-#if defined(__x86_64__) || defined(__aarch64__)
-static __attribute__((noinline))
-#else
-INLINE
-#endif
-void lstm_8_contraction_at_sum(const Geometry *g, __global const T_t *restrict projection_bias_, __global const T_wide_t *restrict hidden_, __global const T_t *restrict projection_, __global T_wide_t *restrict state_, __global T_t *restrict y_, ix column, ix row, ix batch, Sum total) {
+INLINE void lstm_8_contraction_at_sum(const Geometry *g, __global const T_t *restrict projection_bias_, __global const T_wide_t *restrict hidden_, __global const T_t *restrict projection_, __global T_wide_t *restrict state_, __global T_t *restrict y_, ix column, ix row, ix batch, Sum total) {
     if (row >= g->nest.rows || column >= g->nest.columns) return;
     const Point p = unravel_axes(g->nest.axes, column, row, batch);
     lstm_8_contraction_at(g, projection_bias_, hidden_, projection_, state_, y_, p, 1, true, AS(T_wide_t, total));

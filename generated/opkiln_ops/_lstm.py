@@ -1821,8 +1821,8 @@ class LstmOp(Op):
 OP = LstmOp
 
 DIGESTS = {
-    "_lstm.cl": "dc800994c79ccda599e73660bbe051a5c5d5158f0ba5a0ce0fbb9dc50e94c47c",
-    "prelude.cl": "2fcee03d4340466234e1b537e4da934018a70c3b07468e98812bd90b37514754",
+    "_lstm.cl": "b4e2bd9d22a1ab1fd102ba1b01f983bbac79312561613bfc3e6583100c12749f",
+    "prelude.cl": "1879d21ef43eefbb68118dccf586c3bdd8e05847a2c3aa57b8e6e8553a49e047",
     "specs/recurrent.op": "c4593ab40ff932daa62e717ee875d2b9c616b1fe153b881dc5c9a4f7f54486d0",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
     "specs/rescaling.op": "774947bebaa0069cf4df8a8853b563437b1b8fb72cc0d1da55299d508b929188",

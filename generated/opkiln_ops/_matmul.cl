@@ -154,13 +154,7 @@ INLINE void load_own(Sum *to, __local const Sum *line, int place, const int plac
     }
 }
 
-// Where PoCL inlines this between barriers, it can give all work-items the last one's address.
-#if defined(__x86_64__) || defined(__aarch64__)
-static __attribute__((noinline))
-#else
-INLINE
-#endif
-void matmul_contraction_at_sum(const Geometry *g, __global const T_t *restrict a_, __global const T_t *restrict b_, __global T_t *restrict y_, ix column, ix row, ix batch, Sum total) {
+INLINE void matmul_contraction_at_sum(const Geometry *g, __global const T_t *restrict a_, __global const T_t *restrict b_, __global T_t *restrict y_, ix column, ix row, ix batch, Sum total) {
     if (row >= g->nest.rows || column >= g->nest.columns) return;
     const Point p = unravel_axes(g->nest.axes, column, row, batch);
     matmul_contraction_at(g, a_, b_, y_, p, 1, true, AS(T_derived2_t, total));

@@ -312,7 +312,7 @@ OP = MeanStdNormOp
 
 DIGESTS = {
     "_mean_std_norm.cl": "d9f7ad73472811ac2daa1043cc11deea2559108c80b14eb4b830c934787453ab",
-    "prelude.cl": "2fcee03d4340466234e1b537e4da934018a70c3b07468e98812bd90b37514754",
+    "prelude.cl": "1879d21ef43eefbb68118dccf586c3bdd8e05847a2c3aa57b8e6e8553a49e047",
     "specs/normalisation.op": "99a511d800c854a9f9374ce2e82449608ad3a4773cacb5bd84a940978abeab01",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",

@@ -127,13 +127,7 @@ INLINE void load_own(Sum *to, __local const Sum *line, int place, const int plac
     }
 }
 
-// Where PoCL inlines this between barriers, it can give all work-items the last one's address.
-#if defined(__x86_64__) || defined(__aarch64__)
-static __attribute__((noinline))
-#else
-INLINE
-#endif
-void qlstm_1_contraction_at_sum(const Geometry *g, __global const i32 *restrict bias_, __global const qi8 *restrict x_, __global const qi8 *restrict w_, __global i16 *restrict fed_, ix column, ix row, ix batch, Sum total) {
+INLINE void qlstm_1_contraction_at_sum(const Geometry *g, __global const i32 *restrict bias_, __global const qi8 *restrict x_, __global const qi8 *restrict w_, __global i16 *restrict fed_, ix column, ix row, ix batch, Sum total) {
     if (row >= g->nest.rows || column >= g->nest.columns) return;
     const Point p = unravel_axes(g->nest.axes, column, row, batch);
     qlstm_1_contraction_at(g, bias_, x_, w_, fed_, p, 1, true, AS(short_sum1_t, total));
@@ -1205,13 +1199,7 @@ INLINE void load_own(Sum *to, __local const Sum *line, int place, const int plac
     }
 }
 
-// Where PoCL inlines this between barriers, it can give all work-items the last one's address.
-#if defined(__x86_64__) || defined(__aarch64__)
-static __attribute__((noinline))
-#else
-INLINE
-#endif
-void qlstm_4_contraction_at_sum(const Geometry *g, __global const i16 *restrict fed_, __global const qi8 *restrict states_, __global const qi8 *restrict r_, __global i16 *restrict summed_, ix column, ix row, ix batch, Sum total) {
+INLINE void qlstm_4_contraction_at_sum(const Geometry *g, __global const i16 *restrict fed_, __global const qi8 *restrict states_, __global const qi8 *restrict r_, __global i16 *restrict summed_, ix column, ix row, ix batch, Sum total) {
     if (row >= g->nest.rows || column >= g->nest.columns) return;
     const Point p = unravel_axes(g->nest.axes, column, row, batch);
     qlstm_4_contraction_at(g, fed_, states_, r_, summed_, p, 1, true, AS(short_sum2_t, total));
@@ -3287,13 +3275,7 @@ INLINE void load_own(Sum *to, __local const Sum *line, int place, const int plac
     }
 }
 
-// Where PoCL inlines this between barriers, it can give all work-items the last one's address.
-#if defined(__x86_64__) || defined(__aarch64__)
-static __attribute__((noinline))
-#else
-INLINE
-#endif
-void qlstm_7_contraction_at_sum(const Geometry *g, __global const i32 *restrict projection_bias_, __global const i8 *restrict hidden_, __global const qi8 *restrict projection_, __global qi8 *restrict states_, ix column, ix row, ix batch, Sum total) {
+INLINE void qlstm_7_contraction_at_sum(const Geometry *g, __global const i32 *restrict projection_bias_, __global const i8 *restrict hidden_, __global const qi8 *restrict projection_, __global qi8 *restrict states_, ix column, ix row, ix batch, Sum total) {
     if (row >= g->nest.rows || column >= g->nest.columns) return;
     const Point p = unravel_axes(g->nest.axes, column, row, batch);
     qlstm_7_contraction_at(g, projection_bias_, hidden_, projection_, states_, p, 1, true, AS(short_sum5_t, total));

@@ -1923,8 +1923,8 @@ class QlstmOp(Op):
 OP = QlstmOp
 
 DIGESTS = {
-    "_qlstm.cl": "a34c4eb6e4aaad3037f8225490f11734be82456e88d95a0ab2e405260dae0ab7",
-    "prelude.cl": "2fcee03d4340466234e1b537e4da934018a70c3b07468e98812bd90b37514754",
+    "_qlstm.cl": "7110db01b333df0b12d00029698a9b404ba49c5bb5bfe3bfe7dd37d85c1fc6cf",
+    "prelude.cl": "1879d21ef43eefbb68118dccf586c3bdd8e05847a2c3aa57b8e6e8553a49e047",
     "specs/quantized_recurrent.op": "1c5d98c1e1792dd72f79ecd4e41cb4ecd15f8575ca55d5aed6204063e33c979a",
     "specs/fixed_point.op": "f0dd9e9296600c312f6dc871a6e485fdae266a1128310f6b3317aa80d4e3105f",
     "specs/recurrent.op": "c4593ab40ff932daa62e717ee875d2b9c616b1fe153b881dc5c9a4f7f54486d0",

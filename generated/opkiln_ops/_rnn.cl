@@ -100,13 +100,7 @@ INLINE void load_own(Sum *to, __local const Sum *line, int place, const int plac
     }
 }
 
-// Where PoCL inlines this between barriers, it can give all work-items the last one's address.
-#if defined(__x86_64__) || defined(__aarch64__)
-static __attribute__((noinline))
-#else
-INLINE
-#endif
-void rnn_1_contraction_at_sum(const Geometry *g, __global const T_t *restrict bias_, __global const T_t *restrict x_, __global const T_t *restrict w_, __global T_wide_t *restrict fed_, ix column, ix row, ix batch, Sum total) {
+INLINE void rnn_1_contraction_at_sum(const Geometry *g, __global const T_t *restrict bias_, __global const T_t *restrict x_, __global const T_t *restrict w_, __global T_wide_t *restrict fed_, ix column, ix row, ix batch, Sum total) {
     if (row >= g->nest.rows || column >= g->nest.columns) return;
     const Point p = unravel_axes(g->nest.axes, column, row, batch);
     rnn_1_contraction_at(g, bias_, x_, w_, fed_, p, 1, true, AS(T_wide_t, total));
@@ -999,13 +993,7 @@ INLINE void load_own(Sum *to, __local const Sum *line, int place, const int plac
     }
 }
 
-// Where PoCL inlines this between barriers, it can give all work-items the last one's address.
-#if defined(__x86_64__) || defined(__aarch64__)
-static __attribute__((noinline))
-#else
-INLINE
-#endif
-void rnn_3_contraction_at_sum(const Geometry *g, __global const T_wide_t *restrict fed_, __global const T_t *restrict r_, __global T_t *restrict state_pair_, __global T_t *restrict y_, ix column, ix row, ix batch, Sum total) {
+INLINE void rnn_3_contraction_at_sum(const Geometry *g, __global const T_wide_t *restrict fed_, __global const T_t *restrict r_, __global T_t *restrict state_pair_, __global T_t *restrict y_, ix column, ix row, ix batch, Sum total) {
     if (row >= g->nest.rows || column >= g->nest.columns) return;
     const Point p = unravel_axes(g->nest.axes, column, row, batch);
     rnn_3_contraction_at(g, fed_, r_, state_pair_, y_, p, 1, true, AS(T_wide_t, total));

@@ -793,8 +793,8 @@ class RnnOp(Op):
 OP = RnnOp
 
 DIGESTS = {
-    "_rnn.cl": "675c5623b35d02dbc74556f95f616e6fec3fcf4eb80b89529d2f5bf34fedefc0",
-    "prelude.cl": "2fcee03d4340466234e1b537e4da934018a70c3b07468e98812bd90b37514754",
+    "_rnn.cl": "3d358b22c6b3de89886d8a470d005c5b861aeafa2d6fe8a9d1106e2d829c2c2a",
+    "prelude.cl": "1879d21ef43eefbb68118dccf586c3bdd8e05847a2c3aa57b8e6e8553a49e047",
     "specs/recurrent.op": "c4593ab40ff932daa62e717ee875d2b9c616b1fe153b881dc5c9a4f7f54486d0",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
     "specs/rescaling.op": "774947bebaa0069cf4df8a8853b563437b1b8fb72cc0d1da55299d508b929188",

@@ -767,8 +767,8 @@ class TanhRnnOp(Op):
 OP = TanhRnnOp
 
 DIGESTS = {
-    "_tanh_rnn.cl": "f281a5973c2aaf9d1a386ba1cb8f6111a8df69128742ebfeb63b75e88cbb796f",
-    "prelude.cl": "2fcee03d4340466234e1b537e4da934018a70c3b07468e98812bd90b37514754",
+    "_tanh_rnn.cl": "34d03d67876320aa127080bd20a1f93188b2f8b3ee3503b309b35f5a7ef62bb4",
+    "prelude.cl": "1879d21ef43eefbb68118dccf586c3bdd8e05847a2c3aa57b8e6e8553a49e047",
     "specs/recurrent.op": "c4593ab40ff932daa62e717ee875d2b9c616b1fe153b881dc5c9a4f7f54486d0",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
     "specs/rescaling.op": "774947bebaa0069cf4df8a8853b563437b1b8fb72cc0d1da55299d508b929188",

@@ -323,8 +323,8 @@ typedef ulong Slot;
 
 // ---- Built-in functions as single instructions ----
 //
-// PoCL calls each built-in out of line, even `min`, and passes vectors to it through memory. Where the compiler is
-// clang and it targets a recent x86, these stand in.
+// With PoCL's own, a kernel that rounds and tests its values takes three times as long. Where the compiler is clang and
+// it targets a recent x86, these stand in.
 
 #if !GPU && defined(__clang__) && defined(__AVX2__) && defined(__F16C__)
 #define X86 1
@@ -819,21 +819,10 @@ INLINE f32_v log1p_f32_v(f32_v x) {
     return sum == 1.0f ? x : logarithm_v(sum, n * LN_2_HIGH + ((n * LN_2_LOW + (rest + lost)) + r));
 }
 
-#if X86
-#define sqrt_f32 __builtin_sqrtf
-INLINE f32_v sqrt_f32_v(f32_v x) {
-    BY_LANE(f32) roots = {x};
-    UNROLL for (int lane = 0; lane < VEC; lane++) roots.lane[lane] = __builtin_sqrtf(roots.lane[lane]);
-    return roots.all;
-}
-#define rsqrt_f32(x) (1.0f / sqrt_f32(x))
-#define rsqrt_f32_v(x) (1.0f / sqrt_f32_v(x))
-#else
 #define sqrt_f32 sqrt
 #define sqrt_f32_v sqrt
 #define rsqrt_f32 rsqrt
 #define rsqrt_f32_v rsqrt
-#endif
 #endif
 
 // ---- Between stored and wide types ----
@@ -1177,11 +1166,9 @@ INLINE Point locate(const Nest *nest, ix number) {
 }
 
 // The terms that change least come first, so that a compiler can lift them out of loops.
-// PoCL would unroll a loop over the axes too late for that.
-#define ADD_AXIS(d) if (RANK > d) value += p.at[d] * form->step[d];
 INLINE ix form_at(const Form *form, const Point p) {
     ix value = form->base;
-    ADD_AXIS(7) ADD_AXIS(6) ADD_AXIS(5) ADD_AXIS(4) ADD_AXIS(3) ADD_AXIS(2) ADD_AXIS(1) ADD_AXIS(0)
+    UNROLL for (int d = RANK - 1; d >= 0; d--) value += p.at[d] * form->step[d];
 #if INDEX == 32 && RANK > 1
     SEAL(value);
 #endif
@@ -2170,7 +2157,7 @@ INLINE u64_v fetch_64(__global const u64 *buffer, const Listed at, truth_v mask,
 #define RUN 32
 #define RUNG (2 * RUNG_SIZE)
 #endif
-// The loop has no `break`: with one, PoCL 3.0 can lose the upper digit in a GPU form.
+// The loop has no `break`: with one, PoCL 7 can lose the upper digit in a GPU form.
 #define CARRY(runs, last, level, add_level) \
     do { \
         const int runs_ = (runs), levels_ = (last) || (runs_ + 1) % RUNG == 0 ? 2 : 1; \

@@ -294,6 +294,6 @@ OP = SharesOp
 
 DIGESTS = {
     "_shares.cl": "0537c4a4f54f57d515d64e70fd32f92395a553d167eb8f0319e4281f05359c2a",
-    "prelude.cl": "2fcee03d4340466234e1b537e4da934018a70c3b07468e98812bd90b37514754",
+    "prelude.cl": "1879d21ef43eefbb68118dccf586c3bdd8e05847a2c3aa57b8e6e8553a49e047",
     "specs/probe.op": "ae9e4e44df181da61e2c19c3f8ec8aefd310766b8e406ba37903eced4b8d280a",
 }
