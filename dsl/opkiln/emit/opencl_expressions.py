@@ -33,7 +33,8 @@ class Printer(CLikePrinter):
     def _loop(self, loop: Loop) -> list[str]:
         if loop.shared:
             return self._block(f"{self._shared_loop}({loop.counter.name}, {self(loop.extent)}, {{", loop.body, "})")
-        return self._block("UNROLL_SOME " * loop.unrolled + self._counting(loop, "ix"), loop.body)
+        hint = "ROLLED " if loop.rolled else "UNROLL_SOME " * loop.unrolled
+        return self._block(hint + self._counting(loop, "ix"), loop.body)
 
     def _text(self, node: Expr) -> Text:
         match node:

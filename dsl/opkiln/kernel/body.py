@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from opkiln.ir import build
 from opkiln.ir.expressions import TRUE, Accumulator, Apply, Const, Expr, Fold, Index, Reduce, TypeTest, Widen, walk
@@ -263,11 +263,12 @@ class _Builder:
         condition = self._value(node.operands[0], scope)
         first, second = self._statements(taken), self._statements(untaken)
         a, b = self._value(node.operands[1], taken), self._value(node.operands[2], untaken)
-        if isinstance(node.operands[0], Rarely) and varies(condition):
-            result = self._variable(node)
-            mend = Assign(result, Apply(node.type, "select", (condition, splat(a), result)))
-            rare = Branch(Helper(TRUTH, "ANY", (condition,)), (*first, mend))
-            return [*second, Define(result, splat(b), False), rare], result
+        if isinstance(node.operands[0], Rarely) and first:
+            result, in_lanes = self._variable(node), varies(condition)
+            a, b = splat(a, result.varying), splat(b, result.varying)
+            mend = Assign(result, Apply(node.type, "select", (condition, a, result)) if in_lanes else a)
+            test = Helper(TRUTH, "RARELY", (Helper(TRUTH, "ANY", (condition,)) if in_lanes else condition,))
+            return [*second, Define(result, b, False), Branch(test, (*_rolled(first), mend))], result
         if not (first or second) or self._takes_both(node, condition, taken, untaken):
             return [*first, *second], Apply(node.type, "select", (condition, a, b))
         result = self._variable(node)
@@ -292,8 +293,6 @@ class _Builder:
 
     def _takes_both(self, select: Apply, condition: Expr, taken: Scope, untaken: Scope) -> bool:
         """Whether a choice had better compute both its sides than branch."""
-        if isinstance(select.operands[0], Rarely):
-            return False
         if varies(condition):
             # Lanes that disagree need both sides, so only a costly side is worth a test.
             return not any(map(self._is_costly, _inside(taken) + _inside(untaken)))
@@ -383,6 +382,17 @@ def _runs(phase: int) -> Expr:
 
 def _is_leaf(node: Expr) -> bool:
     return isinstance(node, Const | Option | TypeTest | Field | Index | Accumulator | Given | Interior)
+
+
+def _rolled(body: Sequence[Statement]) -> tuple[Statement, ...]:
+    def rolled(statement: Statement) -> Statement:
+        if isinstance(statement, Loop):
+            return replace(statement, body=_rolled(statement.body), unrolled=False, rolled=True)
+        if isinstance(statement, Branch):
+            return Branch(statement.condition, _rolled(statement.then), _rolled(statement.otherwise))
+        return statement
+
+    return tuple(map(rolled, body))
 
 
 def _unrolled_levels(body: Sequence[Statement]) -> int:

@@ -96,6 +96,8 @@ class Loop:
     body: tuple[Statement, ...]
     shared: bool = False
     unrolled: bool = False
+    # Whether it is on the rare side of a choice, and so should stay small.
+    rolled: bool = False
 
 
 @dataclass(frozen=True)
