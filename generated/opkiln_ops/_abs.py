@@ -178,6 +178,6 @@ OP = AbsOp
 
 DIGESTS = {
     "_abs.cl": "3dbe34c6e6093c8d0d872e3db62449a85b854c16ab329ef7182fd86c850963d1",
-    "prelude.cl": "1879d21ef43eefbb68118dccf586c3bdd8e05847a2c3aa57b8e6e8553a49e047",
+    "prelude.cl": "5d7b1a1d8a00041cec29d54fefc4ef180d4c02e30f314c0119dc30e8db0a591a",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
 }

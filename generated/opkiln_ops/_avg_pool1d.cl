@@ -215,11 +215,11 @@ INLINE void avg_pool1d_stencil_at(
                 const truth_v value_5 = SPLAT(truth_v, !IS(T_t, f16)) & !MASK(T_derived3_t_v, CAST(T_derived3_t_v, ABS(T_derived5_t_v, total)) < (T_derived3_t)INFINITY);
                 const T_derived3_t value_6 = CAST(T_derived3_t, count);
                 T_derived3_t_v chosen_5 = CAST(T_derived3_t_v, total) / value_6;
-                if (ANY(value_5)) {
+                if (RARELY(ANY(value_5))) {
                     T_derived8_t_v chosen_4 = SPLAT(T_derived8_t_v, (T_derived8_t)0);
-                    if (ANY(value_5)) {
+                    if (RARELY(ANY(value_5))) {
                         LADDER(T_derived8_t_v, sum_of_3_so_far);
-                        UNROLL_SOME for (ix v3 = 0; v3 < (ix)OPT_kernel_0; v3++) {
+                        ROLLED for (ix v3 = 0; v3 < (ix)OPT_kernel_0; v3++) {
                             const ix sum_4 = left + v3 * (ix)OPT_dilation_0;
                             const truth test_3 = (interior || 0 <= sum_4) && (interior || sum_4 < g->W);
                             const T_t_v x_read_3 = READ_WHEN(T_t_v, x, AT(g->x_at) + v3 * g->my_x_per_v0, STEP_OF(g->x_at), test_3);
@@ -357,11 +357,11 @@ INLINE void avg_pool1d_stencil_masked_at(
                 const truth_v value_5 = SPLAT(truth_v, !IS(T_t, f16)) & !MASK(T_derived3_t_v, CAST(T_derived3_t_v, ABS(T_derived5_t_v, total)) < (T_derived3_t)INFINITY);
                 const T_derived3_t_v value_6 = CAST(T_derived3_t_v, count);
                 T_derived3_t_v chosen_5 = CAST(T_derived3_t_v, total) / value_6;
-                if (ANY(value_5)) {
+                if (RARELY(ANY(value_5))) {
                     T_derived8_t_v chosen_4 = SPLAT(T_derived8_t_v, (T_derived8_t)0);
-                    if (ANY(value_5)) {
+                    if (RARELY(ANY(value_5))) {
                         LADDER(T_derived8_t_v, sum_of_3_so_far);
-                        UNROLL_SOME for (ix v3 = 0; v3 < (ix)OPT_kernel_0; v3++) {
+                        ROLLED for (ix v3 = 0; v3 < (ix)OPT_kernel_0; v3++) {
                             const ix_v sum_4 = left + v3 * (ix)OPT_dilation_0;
                             const truth_v test_3 = (SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum_4)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum_4 < g->W));
                             const T_t_v x_read_3 = READ_IF(T_t_v, x, AT(g->x_at) + v3 * g->my_x_per_v0, STEP_OF(g->x_at), test_3);
@@ -629,11 +629,12 @@ INLINE void avg_pool1d_general_at(
         } else {
             const truth value_5 = !IS(T_t, f16) && !(CAST(T_derived6_t, ABS(T_derived3_t, total)) < (T_derived6_t)INFINITY);
             const T_derived6_t value_6 = CAST(T_derived6_t, count);
-            if (value_5) {
-                T_derived8_t chosen_4;
-                if (value_5) {
+            T_derived6_t chosen_6 = CAST(T_derived6_t, total) / value_6;
+            if (RARELY(value_5)) {
+                T_derived8_t chosen_4 = (T_derived8_t)0;
+                if (RARELY(value_5)) {
                     LADDER(T_derived8_t, sum_of_3_so_far);
-                    UNROLL_SOME for (ix v3 = 0; v3 < (ix)OPT_kernel_0; v3++) {
+                    ROLLED for (ix v3 = 0; v3 < (ix)OPT_kernel_0; v3++) {
                         const ix sum_4 = left + v3 * (ix)OPT_dilation_0;
                         const truth test_3 = 0 <= sum_4 && sum_4 < g->W;
                         const T_t x_read_3 = test_3 ? ELEMENT(T_t, x, AT(g->x_at) + v3 * g->my_x_per_v0) : FILLER((T_t)0);
@@ -643,20 +644,19 @@ INLINE void avg_pool1d_general_at(
                     }
                     T_derived8_t sum_of_3 = TOTAL(T_derived8_t, sum_of_3_so_far);
                     chosen_4 = sum_of_3;
-                } else {
-                    chosen_4 = (T_derived8_t)0;
                 }
                 const T_derived9_t shares_2 = CONVERT(T_derived9_t, T_derived8_t, chosen_4, 1.0f, 0);
                 const T_derived6_t ratio = CAST(T_derived6_t, shares_2) / value_6;
+                T_derived6_t chosen_5;
                 if (isinf(ratio)) {
-                    chosen_7 = ratio;
+                    chosen_5 = ratio;
                 } else {
                     const T_derived6_t max_of = MAX(T_derived6_t, ratio / CAST(T_derived6_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_derived6_t, REAL(T_derived6_t, 6.441148769597133e-232), 1.0f, 0) : CONVERT(T_wide_t, T_derived6_t, (T_derived6_t)1.2621775e-29f, 1.0f, 0)), CAST(T_derived6_t, NEG(T_wide_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_derived6_t, REAL(T_derived6_t, 1.7976931348623157e+308), 1.0f, 0) : CONVERT(T_wide_t, T_derived6_t, (T_derived6_t)3.4028235e+38f, 1.0f, 0))));
-                    chosen_7 = MIN(T_derived6_t, max_of, CAST(T_derived6_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_derived6_t, REAL(T_derived6_t, 1.7976931348623157e+308), 1.0f, 0) : CONVERT(T_wide_t, T_derived6_t, (T_derived6_t)3.4028235e+38f, 1.0f, 0)));
+                    chosen_5 = MIN(T_derived6_t, max_of, CAST(T_derived6_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_derived6_t, REAL(T_derived6_t, 1.7976931348623157e+308), 1.0f, 0) : CONVERT(T_wide_t, T_derived6_t, (T_derived6_t)3.4028235e+38f, 1.0f, 0)));
                 }
-            } else {
-                chosen_7 = CAST(T_derived6_t, total) / value_6;
+                chosen_6 = chosen_5;
             }
+            chosen_7 = chosen_6;
         }
         chosen_8 = CONVERT(T_derived4_t, T_derived6_t, chosen_7, 1.0f, 0);
     }

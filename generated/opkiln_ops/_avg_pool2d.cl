@@ -238,15 +238,15 @@ INLINE void avg_pool2d_stencil_at(
                 const truth_v value_5 = SPLAT(truth_v, !IS(T_t, f16)) & !MASK(T_derived3_t_v, CAST(T_derived3_t_v, ABS(T_derived5_t_v, total)) < (T_derived3_t)INFINITY);
                 const T_derived3_t value_6 = CAST(T_derived3_t, product);
                 T_derived3_t_v chosen_5 = CAST(T_derived3_t_v, total) / value_6;
-                if (ANY(value_5)) {
+                if (RARELY(ANY(value_5))) {
                     T_derived8_t_v chosen_4 = SPLAT(T_derived8_t_v, (T_derived8_t)0);
-                    if (ANY(value_5)) {
+                    if (RARELY(ANY(value_5))) {
                         LADDER(T_derived8_t_v, sum_of_5_so_far);
-                        UNROLL_SOME for (ix u3 = 0; u3 < (ix)OPT_kernel_0; u3++) {
+                        ROLLED for (ix u3 = 0; u3 < (ix)OPT_kernel_0; u3++) {
                             const ix sum_6 = top + u3 * (ix)OPT_dilation_0;
                             const truth test_5 = (interior || 0 <= sum_6) && (interior || sum_6 < g->H);
                             LADDER(T_derived8_t_v, sum_of_6_so_far);
-                            UNROLL_SOME for (ix v2 = 0; v2 < (ix)OPT_kernel_1; v2++) {
+                            ROLLED for (ix v2 = 0; v2 < (ix)OPT_kernel_1; v2++) {
                                 const ix sum_7 = left + v2 * (ix)OPT_dilation_1;
                                 const truth test_6 = test_5 && ((interior || 0 <= sum_7) && (interior || sum_7 < g->W));
                                 const T_t_v x_read_3 = READ_WHEN(T_t_v, x, AT(g->x_at) + u3 * g->x_per_u + v2 * g->my_x_per_v0, STEP_OF(g->x_at), test_6);
@@ -406,15 +406,15 @@ INLINE void avg_pool2d_stencil_masked_at(
                 const truth_v value_5 = SPLAT(truth_v, !IS(T_t, f16)) & !MASK(T_derived3_t_v, CAST(T_derived3_t_v, ABS(T_derived5_t_v, total)) < (T_derived3_t)INFINITY);
                 const T_derived3_t_v value_6 = CAST(T_derived3_t_v, product);
                 T_derived3_t_v chosen_5 = CAST(T_derived3_t_v, total) / value_6;
-                if (ANY(value_5)) {
+                if (RARELY(ANY(value_5))) {
                     T_derived8_t_v chosen_4 = SPLAT(T_derived8_t_v, (T_derived8_t)0);
-                    if (ANY(value_5)) {
+                    if (RARELY(ANY(value_5))) {
                         LADDER(T_derived8_t_v, sum_of_5_so_far);
-                        UNROLL_SOME for (ix u3 = 0; u3 < (ix)OPT_kernel_0; u3++) {
+                        ROLLED for (ix u3 = 0; u3 < (ix)OPT_kernel_0; u3++) {
                             const ix_v sum_6 = top + u3 * (ix)OPT_dilation_0;
                             const truth_v test_5 = (SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum_6)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum_6 < g->H));
                             LADDER(T_derived8_t_v, sum_of_6_so_far);
-                            UNROLL_SOME for (ix v2 = 0; v2 < (ix)OPT_kernel_1; v2++) {
+                            ROLLED for (ix v2 = 0; v2 < (ix)OPT_kernel_1; v2++) {
                                 const ix_v sum_7 = left + v2 * (ix)OPT_dilation_1;
                                 const truth_v test_6 = test_5 & ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum_7)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum_7 < g->W)));
                                 const T_t_v x_read_3 = READ_IF(T_t_v, x, AT(g->x_at) + u3 * g->x_per_u + v2 * g->my_x_per_v0, STEP_OF(g->x_at), test_6);
@@ -704,15 +704,16 @@ INLINE void avg_pool2d_general_at(
         } else {
             const truth value_5 = !IS(T_t, f16) && !(CAST(T_derived6_t, ABS(T_derived3_t, total)) < (T_derived6_t)INFINITY);
             const T_derived6_t value_6 = CAST(T_derived6_t, product);
-            if (value_5) {
-                T_derived8_t chosen_4;
-                if (value_5) {
+            T_derived6_t chosen_6 = CAST(T_derived6_t, total) / value_6;
+            if (RARELY(value_5)) {
+                T_derived8_t chosen_4 = (T_derived8_t)0;
+                if (RARELY(value_5)) {
                     LADDER(T_derived8_t, sum_of_5_so_far);
-                    UNROLL_SOME for (ix u3 = 0; u3 < (ix)OPT_kernel_0; u3++) {
+                    ROLLED for (ix u3 = 0; u3 < (ix)OPT_kernel_0; u3++) {
                         const ix sum_6 = top + u3 * (ix)OPT_dilation_0;
                         const truth test_5 = 0 <= sum_6 && sum_6 < g->H;
                         LADDER(T_derived8_t, sum_of_6_so_far);
-                        UNROLL_SOME for (ix v2 = 0; v2 < (ix)OPT_kernel_1; v2++) {
+                        ROLLED for (ix v2 = 0; v2 < (ix)OPT_kernel_1; v2++) {
                             const ix sum_7 = left + v2 * (ix)OPT_dilation_1;
                             const truth test_6 = test_5 && (0 <= sum_7 && sum_7 < g->W);
                             const T_t x_read_3 = test_6 ? ELEMENT(T_t, x, AT(g->x_at) + u3 * g->x_per_u + v2 * g->my_x_per_v0) : FILLER((T_t)0);
@@ -725,20 +726,19 @@ INLINE void avg_pool2d_general_at(
                     }
                     T_derived8_t sum_of_5 = TOTAL(T_derived8_t, sum_of_5_so_far);
                     chosen_4 = sum_of_5;
-                } else {
-                    chosen_4 = (T_derived8_t)0;
                 }
                 const T_derived9_t shares_2 = CONVERT(T_derived9_t, T_derived8_t, chosen_4, 1.0f, 0);
                 const T_derived6_t ratio = CAST(T_derived6_t, shares_2) / value_6;
+                T_derived6_t chosen_5;
                 if (isinf(ratio)) {
-                    chosen_7 = ratio;
+                    chosen_5 = ratio;
                 } else {
                     const T_derived6_t max_of = MAX(T_derived6_t, ratio / CAST(T_derived6_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_derived6_t, REAL(T_derived6_t, 6.441148769597133e-232), 1.0f, 0) : CONVERT(T_wide_t, T_derived6_t, (T_derived6_t)1.2621775e-29f, 1.0f, 0)), CAST(T_derived6_t, NEG(T_wide_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_derived6_t, REAL(T_derived6_t, 1.7976931348623157e+308), 1.0f, 0) : CONVERT(T_wide_t, T_derived6_t, (T_derived6_t)3.4028235e+38f, 1.0f, 0))));
-                    chosen_7 = MIN(T_derived6_t, max_of, CAST(T_derived6_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_derived6_t, REAL(T_derived6_t, 1.7976931348623157e+308), 1.0f, 0) : CONVERT(T_wide_t, T_derived6_t, (T_derived6_t)3.4028235e+38f, 1.0f, 0)));
+                    chosen_5 = MIN(T_derived6_t, max_of, CAST(T_derived6_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_derived6_t, REAL(T_derived6_t, 1.7976931348623157e+308), 1.0f, 0) : CONVERT(T_wide_t, T_derived6_t, (T_derived6_t)3.4028235e+38f, 1.0f, 0)));
                 }
-            } else {
-                chosen_7 = CAST(T_derived6_t, total) / value_6;
+                chosen_6 = chosen_5;
             }
+            chosen_7 = chosen_6;
         }
         chosen_8 = CONVERT(T_derived4_t, T_derived6_t, chosen_7, 1.0f, 0);
     }

@@ -257,19 +257,19 @@ INLINE void avg_pool3d_stencil_at(
                 const truth_v value_5 = SPLAT(truth_v, !IS(T_t, f16)) & !MASK(T_derived3_t_v, CAST(T_derived3_t_v, ABS(T_derived5_t_v, total)) < (T_derived3_t)INFINITY);
                 const T_derived3_t value_6 = CAST(T_derived3_t, count);
                 T_derived3_t_v chosen_5 = CAST(T_derived3_t_v, total) / value_6;
-                if (ANY(value_5)) {
+                if (RARELY(ANY(value_5))) {
                     T_derived8_t_v chosen_4 = SPLAT(T_derived8_t_v, (T_derived8_t)0);
-                    if (ANY(value_5)) {
+                    if (RARELY(ANY(value_5))) {
                         LADDER(T_derived8_t_v, sum_of_7_so_far);
-                        for (ix my_t_3 = 0; my_t_3 < (ix)OPT_kernel_0; my_t_3++) {
+                        ROLLED for (ix my_t_3 = 0; my_t_3 < (ix)OPT_kernel_0; my_t_3++) {
                             const ix sum_8 = front + my_t_3 * (ix)OPT_dilation_0;
                             const truth test_7 = (interior || 0 <= sum_8) && (interior || sum_8 < g->D);
                             LADDER(T_derived8_t_v, sum_of_8_so_far);
-                            UNROLL_SOME for (ix u2 = 0; u2 < (ix)OPT_kernel_1; u2++) {
+                            ROLLED for (ix u2 = 0; u2 < (ix)OPT_kernel_1; u2++) {
                                 const ix sum_9 = top + u2 * (ix)OPT_dilation_1;
                                 const truth test_8 = test_7 && ((interior || 0 <= sum_9) && (interior || sum_9 < g->H));
                                 LADDER(T_derived8_t_v, sum_of_9_so_far);
-                                UNROLL_SOME for (ix v2 = 0; v2 < (ix)OPT_kernel_2; v2++) {
+                                ROLLED for (ix v2 = 0; v2 < (ix)OPT_kernel_2; v2++) {
                                     const ix sum_10 = left + v2 * (ix)OPT_dilation_2;
                                     const truth test_9 = test_8 && ((interior || 0 <= sum_10) && (interior || sum_10 < g->W));
                                     const T_t_v x_read_3 = READ_WHEN(T_t_v, x, AT(g->x_at) + my_t_3 * g->my_x_per_t0 + u2 * g->x_per_u + v2 * g->my_x_per_v0, STEP_OF(g->x_at), test_9);
@@ -448,19 +448,19 @@ INLINE void avg_pool3d_stencil_masked_at(
                 const truth_v value_5 = SPLAT(truth_v, !IS(T_t, f16)) & !MASK(T_derived3_t_v, CAST(T_derived3_t_v, ABS(T_derived5_t_v, total)) < (T_derived3_t)INFINITY);
                 const T_derived3_t_v value_6 = CAST(T_derived3_t_v, count);
                 T_derived3_t_v chosen_5 = CAST(T_derived3_t_v, total) / value_6;
-                if (ANY(value_5)) {
+                if (RARELY(ANY(value_5))) {
                     T_derived8_t_v chosen_4 = SPLAT(T_derived8_t_v, (T_derived8_t)0);
-                    if (ANY(value_5)) {
+                    if (RARELY(ANY(value_5))) {
                         LADDER(T_derived8_t_v, sum_of_7_so_far);
-                        for (ix my_t_3 = 0; my_t_3 < (ix)OPT_kernel_0; my_t_3++) {
+                        ROLLED for (ix my_t_3 = 0; my_t_3 < (ix)OPT_kernel_0; my_t_3++) {
                             const ix_v sum_8 = front + my_t_3 * (ix)OPT_dilation_0;
                             const truth_v test_7 = (SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum_8)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum_8 < g->D));
                             LADDER(T_derived8_t_v, sum_of_8_so_far);
-                            UNROLL_SOME for (ix u2 = 0; u2 < (ix)OPT_kernel_1; u2++) {
+                            ROLLED for (ix u2 = 0; u2 < (ix)OPT_kernel_1; u2++) {
                                 const ix_v sum_9 = top + u2 * (ix)OPT_dilation_1;
                                 const truth_v test_8 = test_7 & ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum_9)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum_9 < g->H)));
                                 LADDER(T_derived8_t_v, sum_of_9_so_far);
-                                UNROLL_SOME for (ix v2 = 0; v2 < (ix)OPT_kernel_2; v2++) {
+                                ROLLED for (ix v2 = 0; v2 < (ix)OPT_kernel_2; v2++) {
                                     const ix_v sum_10 = left + v2 * (ix)OPT_dilation_2;
                                     const truth_v test_9 = test_8 & ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum_10)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum_10 < g->W)));
                                     const T_t_v x_read_3 = READ_IF(T_t_v, x, AT(g->x_at) + my_t_3 * g->my_x_per_t0 + u2 * g->x_per_u + v2 * g->my_x_per_v0, STEP_OF(g->x_at), test_9);
@@ -769,19 +769,20 @@ INLINE void avg_pool3d_general_at(
         } else {
             const truth value_5 = !IS(T_t, f16) && !(CAST(T_derived6_t, ABS(T_derived3_t, total)) < (T_derived6_t)INFINITY);
             const T_derived6_t value_6 = CAST(T_derived6_t, count);
-            if (value_5) {
-                T_derived8_t chosen_4;
-                if (value_5) {
+            T_derived6_t chosen_6 = CAST(T_derived6_t, total) / value_6;
+            if (RARELY(value_5)) {
+                T_derived8_t chosen_4 = (T_derived8_t)0;
+                if (RARELY(value_5)) {
                     LADDER(T_derived8_t, sum_of_7_so_far);
-                    for (ix my_t_3 = 0; my_t_3 < (ix)OPT_kernel_0; my_t_3++) {
+                    ROLLED for (ix my_t_3 = 0; my_t_3 < (ix)OPT_kernel_0; my_t_3++) {
                         const ix sum_8 = front + my_t_3 * (ix)OPT_dilation_0;
                         const truth test_7 = 0 <= sum_8 && sum_8 < g->D;
                         LADDER(T_derived8_t, sum_of_8_so_far);
-                        UNROLL_SOME for (ix u2 = 0; u2 < (ix)OPT_kernel_1; u2++) {
+                        ROLLED for (ix u2 = 0; u2 < (ix)OPT_kernel_1; u2++) {
                             const ix sum_9 = top + u2 * (ix)OPT_dilation_1;
                             const truth test_8 = test_7 && (0 <= sum_9 && sum_9 < g->H);
                             LADDER(T_derived8_t, sum_of_9_so_far);
-                            UNROLL_SOME for (ix v2 = 0; v2 < (ix)OPT_kernel_2; v2++) {
+                            ROLLED for (ix v2 = 0; v2 < (ix)OPT_kernel_2; v2++) {
                                 const ix sum_10 = left + v2 * (ix)OPT_dilation_2;
                                 const truth test_9 = test_8 && (0 <= sum_10 && sum_10 < g->W);
                                 const T_t x_read_3 = test_9 ? ELEMENT(T_t, x, AT(g->x_at) + my_t_3 * g->my_x_per_t0 + u2 * g->x_per_u + v2 * g->my_x_per_v0) : FILLER((T_t)0);
@@ -797,20 +798,19 @@ INLINE void avg_pool3d_general_at(
                     }
                     T_derived8_t sum_of_7 = TOTAL(T_derived8_t, sum_of_7_so_far);
                     chosen_4 = sum_of_7;
-                } else {
-                    chosen_4 = (T_derived8_t)0;
                 }
                 const T_derived9_t shares_2 = CONVERT(T_derived9_t, T_derived8_t, chosen_4, 1.0f, 0);
                 const T_derived6_t ratio = CAST(T_derived6_t, shares_2) / value_6;
+                T_derived6_t chosen_5;
                 if (isinf(ratio)) {
-                    chosen_7 = ratio;
+                    chosen_5 = ratio;
                 } else {
                     const T_derived6_t max_of = MAX(T_derived6_t, ratio / CAST(T_derived6_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_derived6_t, REAL(T_derived6_t, 6.441148769597133e-232), 1.0f, 0) : CONVERT(T_wide_t, T_derived6_t, (T_derived6_t)1.2621775e-29f, 1.0f, 0)), CAST(T_derived6_t, NEG(T_wide_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_derived6_t, REAL(T_derived6_t, 1.7976931348623157e+308), 1.0f, 0) : CONVERT(T_wide_t, T_derived6_t, (T_derived6_t)3.4028235e+38f, 1.0f, 0))));
-                    chosen_7 = MIN(T_derived6_t, max_of, CAST(T_derived6_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_derived6_t, REAL(T_derived6_t, 1.7976931348623157e+308), 1.0f, 0) : CONVERT(T_wide_t, T_derived6_t, (T_derived6_t)3.4028235e+38f, 1.0f, 0)));
+                    chosen_5 = MIN(T_derived6_t, max_of, CAST(T_derived6_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_derived6_t, REAL(T_derived6_t, 1.7976931348623157e+308), 1.0f, 0) : CONVERT(T_wide_t, T_derived6_t, (T_derived6_t)3.4028235e+38f, 1.0f, 0)));
                 }
-            } else {
-                chosen_7 = CAST(T_derived6_t, total) / value_6;
+                chosen_6 = chosen_5;
             }
+            chosen_7 = chosen_6;
         }
         chosen_8 = CONVERT(T_derived4_t, T_derived6_t, chosen_7, 1.0f, 0);
     }

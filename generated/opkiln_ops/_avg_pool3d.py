@@ -311,8 +311,8 @@ class AvgPool3dOp(Op):
 OP = AvgPool3dOp
 
 DIGESTS = {
-    "_avg_pool3d.cl": "a8a8cc905db29ec828735f9007eee8b2250956e06faf737936df2aadbe334835",
-    "prelude.cl": "1879d21ef43eefbb68118dccf586c3bdd8e05847a2c3aa57b8e6e8553a49e047",
+    "_avg_pool3d.cl": "1f7c82a02afd3c4117726751be80810a9816c785ac5fe9ed86e717ba90d6df49",
+    "prelude.cl": "5d7b1a1d8a00041cec29d54fefc4ef180d4c02e30f314c0119dc30e8db0a591a",
     "specs/pooling.op": "5a0628685a2966c8c5dc6a97eaf0814efb33d17424668fdefc695b88d8ec444f",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",
     "specs/norms.op": "9960d79da11035c13909a43b8837ed75767ac0ffcef1bdd015889b338efefc7b",

@@ -190,6 +190,6 @@ OP = ClipOp
 
 DIGESTS = {
     "_clip.cl": "d55dda70a482da40cd7f7c1759053046ca3b297132b97394eb44ddd5eff9f68d",
-    "prelude.cl": "1879d21ef43eefbb68118dccf586c3bdd8e05847a2c3aa57b8e6e8553a49e047",
+    "prelude.cl": "5d7b1a1d8a00041cec29d54fefc4ef180d4c02e30f314c0119dc30e8db0a591a",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
 }

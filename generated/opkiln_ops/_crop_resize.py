@@ -244,7 +244,7 @@ OP = CropResizeOp
 
 DIGESTS = {
     "_crop_resize.cl": "9b1046a70782e3fa4e35c5f5bc22508366406d919a974e1db5e520af75931e44",
-    "prelude.cl": "1879d21ef43eefbb68118dccf586c3bdd8e05847a2c3aa57b8e6e8553a49e047",
+    "prelude.cl": "5d7b1a1d8a00041cec29d54fefc4ef180d4c02e30f314c0119dc30e8db0a591a",
     "specs/image.op": "98bef0c404031a05279043f425682de0afcfcb9a6a06248267f13f6e2f738646",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",
     "specs/rescaling.op": "774947bebaa0069cf4df8a8853b563437b1b8fb72cc0d1da55299d508b929188",

@@ -179,7 +179,7 @@ OP = DequantizeOp
 
 DIGESTS = {
     "_dequantize.cl": "bef477f54427898c0c6c34ec8c16a104eca07edc0303af2a49fd6bf5562892bf",
-    "prelude.cl": "1879d21ef43eefbb68118dccf586c3bdd8e05847a2c3aa57b8e6e8553a49e047",
+    "prelude.cl": "5d7b1a1d8a00041cec29d54fefc4ef180d4c02e30f314c0119dc30e8db0a591a",
     "specs/conversion.op": "552e9ecfb538339e5cd0a87ee09a9087d4463eaaf67f2922d96ae670354b0536",
     "specs/products.op": "4134692b104d8893bdec429c3cee13b488cc3e512a99cc926f325cf62540b511",
     "specs/rounding.op": "e2ac52cbf3338d7147e5b1ed8159d9244de504c3d0d243006f0a125440bcd958",

@@ -217,6 +217,6 @@ OP = EluOp
 
 DIGESTS = {
     "_elu.cl": "ef0f79c23c93b1ded400eef833243bda01a28c2d1dc52e06a1983c1df15abd10",
-    "prelude.cl": "1879d21ef43eefbb68118dccf586c3bdd8e05847a2c3aa57b8e6e8553a49e047",
+    "prelude.cl": "5d7b1a1d8a00041cec29d54fefc4ef180d4c02e30f314c0119dc30e8db0a591a",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
 }

@@ -481,7 +481,7 @@ OP = FftOp
 
 DIGESTS = {
     "_fft.cl": "93ccc442401fd7d1e67a558f9e81baeb729014cd40269e14c2ac052f9d421da8",
-    "prelude.cl": "1879d21ef43eefbb68118dccf586c3bdd8e05847a2c3aa57b8e6e8553a49e047",
+    "prelude.cl": "5d7b1a1d8a00041cec29d54fefc4ef180d4c02e30f314c0119dc30e8db0a591a",
     "specs/spectral.op": "3a0297024941ceee1db907f85dddc86d89233d8941213f53919b8ec50f4952c0",
     "specs/contraction.op": "05983e9e1aa20319041ae6d43b1fcb97e5a076a08401c1e065e3135fbb3cb090",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",

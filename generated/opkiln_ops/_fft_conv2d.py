@@ -2451,7 +2451,7 @@ OP = FftConv2dOp
 
 DIGESTS = {
     "_fft_conv2d.cl": "62f78c5ef58d49dfc8cc9e5402361b3f8f432eb082346e76960d4685595f30cd",
-    "prelude.cl": "1879d21ef43eefbb68118dccf586c3bdd8e05847a2c3aa57b8e6e8553a49e047",
+    "prelude.cl": "5d7b1a1d8a00041cec29d54fefc4ef180d4c02e30f314c0119dc30e8db0a591a",
     "specs/spectral.op": "3a0297024941ceee1db907f85dddc86d89233d8941213f53919b8ec50f4952c0",
     "specs/contraction.op": "05983e9e1aa20319041ae6d43b1fcb97e5a076a08401c1e065e3135fbb3cb090",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",

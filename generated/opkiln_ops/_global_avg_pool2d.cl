@@ -207,31 +207,31 @@ INLINE void global_avg_pool2d_row_at(
                 chosen_6 = value;
             } else {
                 const truth value_2 = RUNS(2) && (!IS(T_t, f16) && !(CAST(T_derived3_t, ABS(T_derived5_t, total)) < (T_derived3_t)INFINITY));
-                if (value_2) {
-                    T_derived7_t chosen_3;
-                    if (value_2) {
+                T_derived3_t chosen_5 = CAST(T_derived3_t, total) / SCALAR(T_derived3_t, g->my_H_times_W_5);
+                if (RARELY(value_2)) {
+                    T_derived7_t chosen_3 = (T_derived7_t)0;
+                    if (RARELY(value_2)) {
                         LADDER(T_derived7_t, sum_of_3_so_far);
-                        for (ix uv_2 = 0; uv_2 < g->my_H_times_W_6; uv_2++) {
+                        ROLLED for (ix uv_2 = 0; uv_2 < g->my_H_times_W_6; uv_2++) {
                             const T_t x_read_3 = ELEMENT(T_t, x, AT(g->x_at) + uv_2 * g->x_per_uv);
                             const T_wide_t x_value_3 = WIDEN(T_t, x_read_3, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
                             CLIMB(T_derived7_t, sum_of_3_so_far, CONVERT(T_derived7_t, T_derived2_t, IS_INTEGER(T_t) ? CONVERT(T_derived2_t, T_wide_t, FLOORDIV(T_wide_t, x_value_3, SCALAR(T_wide_t, g->my_H_times_W_2)), 1.0f, 0) : MUL(T_derived2_t, CONVERT(T_derived2_t, T_wide_t, x_value_3, 1.0f, 0), chosen), 1.0f, 0));
                         }
                         T_derived7_t sum_of_3 = TOTAL(T_derived7_t, sum_of_3_so_far);
                         chosen_3 = sum_of_3;
-                    } else {
-                        chosen_3 = (T_derived7_t)0;
                     }
                     const T_derived9_t shares_2 = CONVERT(T_derived9_t, T_derived7_t, chosen_3, 1.0f, 0);
                     const T_derived3_t ratio = CAST(T_derived3_t, shares_2) / SCALAR(T_derived3_t, g->my_H_times_W_5);
+                    T_derived3_t chosen_4;
                     if (isinf(ratio)) {
-                        chosen_6 = ratio;
+                        chosen_4 = ratio;
                     } else {
                         const T_derived3_t max_of = MAX(T_derived3_t, ratio / CAST(T_derived3_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_derived3_t, REAL(T_derived3_t, 6.441148769597133e-232), 1.0f, 0) : CONVERT(T_wide_t, T_derived3_t, (T_derived3_t)1.2621775e-29f, 1.0f, 0)), CAST(T_derived3_t, NEG(T_wide_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_derived3_t, REAL(T_derived3_t, 1.7976931348623157e+308), 1.0f, 0) : CONVERT(T_wide_t, T_derived3_t, (T_derived3_t)3.4028235e+38f, 1.0f, 0))));
-                        chosen_6 = MIN(T_derived3_t, max_of, CAST(T_derived3_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_derived3_t, REAL(T_derived3_t, 1.7976931348623157e+308), 1.0f, 0) : CONVERT(T_wide_t, T_derived3_t, (T_derived3_t)3.4028235e+38f, 1.0f, 0)));
+                        chosen_4 = MIN(T_derived3_t, max_of, CAST(T_derived3_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_derived3_t, REAL(T_derived3_t, 1.7976931348623157e+308), 1.0f, 0) : CONVERT(T_wide_t, T_derived3_t, (T_derived3_t)3.4028235e+38f, 1.0f, 0)));
                     }
-                } else {
-                    chosen_6 = CAST(T_derived3_t, total) / SCALAR(T_derived3_t, g->my_H_times_W_5);
+                    chosen_5 = chosen_4;
                 }
+                chosen_6 = chosen_5;
             }
             chosen_7 = CONVERT(T_derived6_t, T_derived3_t, chosen_6, 1.0f, 0);
         }
@@ -369,11 +369,11 @@ INLINE void global_avg_pool2d_column_at(
             } else {
                 const truth_v value_2 = SPLAT(truth_v, RUNS(2)) & (SPLAT(truth_v, !IS(T_t, f16)) & !MASK(T_derived3_t_v, CAST(T_derived3_t_v, ABS(T_derived5_t_v, total)) < (T_derived3_t)INFINITY));
                 T_derived3_t_v chosen_4 = CAST(T_derived3_t_v, total) / SCALAR(T_derived3_t, g->my_H_times_W_5);
-                if (ANY(value_2)) {
+                if (RARELY(ANY(value_2))) {
                     T_derived7_t_v chosen_3 = SPLAT(T_derived7_t_v, (T_derived7_t)0);
-                    if (ANY(value_2)) {
+                    if (RARELY(ANY(value_2))) {
                         LADDER(T_derived7_t_v, sum_of_3_so_far);
-                        for (ix uv_2 = 0; uv_2 < g->my_H_times_W_6; uv_2++) {
+                        ROLLED for (ix uv_2 = 0; uv_2 < g->my_H_times_W_6; uv_2++) {
                             const T_t_v x_read_3 = READ(T_t_v, x, AT(g->x_at) + uv_2 * g->x_per_uv, STEP_OF(g->x_at));
                             const T_wide_t_v x_value_3 = WIDEN(T_t_v, x_read_3, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
                             CLIMB(T_derived7_t_v, sum_of_3_so_far, CONVERT(T_derived7_t_v, T_derived2_t_v, IS_INTEGER(T_t) ? CONVERT(T_derived2_t_v, T_wide_t_v, FLOORDIV(T_wide_t_v, x_value_3, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->my_H_times_W_2))), 1.0f, 0) : MUL(T_derived2_t_v, CONVERT(T_derived2_t_v, T_wide_t_v, x_value_3, 1.0f, 0), SPLAT(T_derived2_t_v, chosen)), 1.0f, 0));
@@ -673,11 +673,12 @@ INLINE void global_avg_pool2d_general_at(
             chosen_12 = value_5;
         } else {
             const truth value_6 = !IS(T_t, f16) && !(CAST(T_derived6_t, ABS(T_derived3_t, total)) < (T_derived6_t)INFINITY);
-            if (value_6) {
-                T_derived8_t chosen_9;
-                if (value_6) {
+            T_derived6_t chosen_11 = CAST(T_derived6_t, total) / SCALAR(T_derived6_t, g->my_H_times_W_5);
+            if (RARELY(value_6)) {
+                T_derived8_t chosen_9 = (T_derived8_t)0;
+                if (RARELY(value_6)) {
                     LADDER(T_derived8_t, sum_of_3_so_far);
-                    for (ix uv_3 = 0; uv_3 < g->my_H_times_W_6; uv_3++) {
+                    ROLLED for (ix uv_3 = 0; uv_3 < g->my_H_times_W_6; uv_3++) {
                         ix chosen_7;
                         if (g->host != 0) {
                             chosen_7 = 0;
@@ -698,20 +699,19 @@ INLINE void global_avg_pool2d_general_at(
                     }
                     T_derived8_t sum_of_3 = TOTAL(T_derived8_t, sum_of_3_so_far);
                     chosen_9 = sum_of_3;
-                } else {
-                    chosen_9 = (T_derived8_t)0;
                 }
                 const T_derived9_t shares_2 = CONVERT(T_derived9_t, T_derived8_t, chosen_9, 1.0f, 0);
                 const T_derived6_t ratio = CAST(T_derived6_t, shares_2) / SCALAR(T_derived6_t, g->my_H_times_W_5);
+                T_derived6_t chosen_10;
                 if (isinf(ratio)) {
-                    chosen_12 = ratio;
+                    chosen_10 = ratio;
                 } else {
                     const T_derived6_t max_of = MAX(T_derived6_t, ratio / CAST(T_derived6_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_derived6_t, REAL(T_derived6_t, 6.441148769597133e-232), 1.0f, 0) : CONVERT(T_wide_t, T_derived6_t, (T_derived6_t)1.2621775e-29f, 1.0f, 0)), CAST(T_derived6_t, NEG(T_wide_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_derived6_t, REAL(T_derived6_t, 1.7976931348623157e+308), 1.0f, 0) : CONVERT(T_wide_t, T_derived6_t, (T_derived6_t)3.4028235e+38f, 1.0f, 0))));
-                    chosen_12 = MIN(T_derived6_t, max_of, CAST(T_derived6_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_derived6_t, REAL(T_derived6_t, 1.7976931348623157e+308), 1.0f, 0) : CONVERT(T_wide_t, T_derived6_t, (T_derived6_t)3.4028235e+38f, 1.0f, 0)));
+                    chosen_10 = MIN(T_derived6_t, max_of, CAST(T_derived6_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_derived6_t, REAL(T_derived6_t, 1.7976931348623157e+308), 1.0f, 0) : CONVERT(T_wide_t, T_derived6_t, (T_derived6_t)3.4028235e+38f, 1.0f, 0)));
                 }
-            } else {
-                chosen_12 = CAST(T_derived6_t, total) / SCALAR(T_derived6_t, g->my_H_times_W_5);
+                chosen_11 = chosen_10;
             }
+            chosen_12 = chosen_11;
         }
         chosen_13 = CONVERT(T_derived4_t, T_derived6_t, chosen_12, 1.0f, 0);
     }

@@ -291,8 +291,8 @@ class GlobalAvgPool2dOp(Op):
 OP = GlobalAvgPool2dOp
 
 DIGESTS = {
-    "_global_avg_pool2d.cl": "f73116b96c747afdb89a68aa72595990c31ee9ef8eda78423b6c7f095ab4c908",
-    "prelude.cl": "1879d21ef43eefbb68118dccf586c3bdd8e05847a2c3aa57b8e6e8553a49e047",
+    "_global_avg_pool2d.cl": "526871f7283c72bf95baf281de9b06a82f5cc625947f180af3428892c57f91f4",
+    "prelude.cl": "5d7b1a1d8a00041cec29d54fefc4ef180d4c02e30f314c0119dc30e8db0a591a",
     "specs/pooling.op": "5a0628685a2966c8c5dc6a97eaf0814efb33d17424668fdefc695b88d8ec444f",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",
     "specs/norms.op": "9960d79da11035c13909a43b8837ed75767ac0ffcef1bdd015889b338efefc7b",

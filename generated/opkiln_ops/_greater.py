@@ -190,6 +190,6 @@ OP = GreaterOp
 
 DIGESTS = {
     "_greater.cl": "f502e0c8559c1722d1bb3403dd57464846836abc554dc10554f19e0c0aab6021",
-    "prelude.cl": "1879d21ef43eefbb68118dccf586c3bdd8e05847a2c3aa57b8e6e8553a49e047",
+    "prelude.cl": "5d7b1a1d8a00041cec29d54fefc4ef180d4c02e30f314c0119dc30e8db0a591a",
     "specs/logic.op": "78ea6d855b67a10bd5711b9f20d518305f9d02a897d473059f049a8408a047df",
 }

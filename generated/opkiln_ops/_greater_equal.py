@@ -190,6 +190,6 @@ OP = GreaterEqualOp
 
 DIGESTS = {
     "_greater_equal.cl": "b853d7d8d1bb1ea1815571a5b50fb3bf51fe0e6c665ba71b9cf53b0dc4504e25",
-    "prelude.cl": "1879d21ef43eefbb68118dccf586c3bdd8e05847a2c3aa57b8e6e8553a49e047",
+    "prelude.cl": "5d7b1a1d8a00041cec29d54fefc4ef180d4c02e30f314c0119dc30e8db0a591a",
     "specs/logic.op": "78ea6d855b67a10bd5711b9f20d518305f9d02a897d473059f049a8408a047df",
 }

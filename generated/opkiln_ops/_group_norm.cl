@@ -96,12 +96,12 @@ INLINE void group_norm_1_row_at(
         const truth test_3 = test_2 || variance_2 == (T_wide_t)INFINITY;
         const truth value_4 = RUNS(2) && (!IS(T_t, f16) && (test_3 || isnan(variance_2)));
         const T_wide_t gain = variance_2 < (T_wide_t)1.0f ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f) : IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f;
-        T_wide_t chosen_2;
-        if (value_4) {
+        T_wide_t chosen_2 = (T_wide_t)0.0f;
+        if (RARELY(value_4)) {
             LADDER(T_wide_t, sum_of_5_so_far);
-            for (ix s2 = 0; s2 < g->size_of_S; s2++) {
+            ROLLED for (ix s2 = 0; s2 < g->size_of_S; s2++) {
                 LADDER(T_wide_t, sum_of_6_so_far);
-                for (ix m3 = 0; m3 < g->M; m3++) {
+                ROLLED for (ix m3 = 0; m3 < g->M; m3++) {
                     const ix sum_3 = product + m3;
                     const T_t x_read_4 = (interior || 0 <= sum_3) && (interior || sum_3 < g->C) && g->zero_below_size_of_S != 0 ? ELEMENT(T_t, x, AT(g->x_at_2) + m3 * g->x_per_m + s2 * g->x_per_s) : FILLER((T_t)0);
                     CLIMB(T_wide_t, sum_of_6_so_far, ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, WIDEN(T_t, x_read_4, 1.0f, 0), value) - value_2, gain));
@@ -111,19 +111,17 @@ INLINE void group_norm_1_row_at(
             }
             T_wide_t sum_of_5 = TOTAL(T_wide_t, sum_of_5_so_far);
             chosen_2 = sum_of_5;
-        } else {
-            chosen_2 = (T_wide_t)0.0f;
         }
         const T_wide_t centre_2 = chosen_2 / SCALAR(T_wide_t, g->my_M_times_size_of_S);
-        T_wide_t chosen_4;
-        if (value_4) {
+        T_wide_t chosen_4 = variance_2;
+        if (RARELY(value_4)) {
             const T_wide_t unit_2 = value * gain;
-            T_wide_t chosen_3;
-            if (value_4) {
+            T_wide_t chosen_3 = (T_wide_t)0.0f;
+            if (RARELY(value_4)) {
                 LADDER(T_wide_t, sum_of_7_so_far);
-                for (ix s2 = 0; s2 < g->size_of_S; s2++) {
+                ROLLED for (ix s2 = 0; s2 < g->size_of_S; s2++) {
                     LADDER(T_wide_t, sum_of_8_so_far);
-                    for (ix m4 = 0; m4 < g->M; m4++) {
+                    ROLLED for (ix m4 = 0; m4 < g->M; m4++) {
                         const ix sum_4 = product + m4;
                         const T_t x_read_5 = (interior || 0 <= sum_4) && (interior || sum_4 < g->C) && g->zero_below_size_of_S != 0 ? ELEMENT(T_t, x, AT(g->x_at_2) + m4 * g->x_per_m + s2 * g->x_per_s) : FILLER((T_t)0);
                         const T_wide_t difference_2 = ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, WIDEN(T_t, x_read_5, 1.0f, 0), value) - value_2, gain) - centre_2;
@@ -134,14 +132,10 @@ INLINE void group_norm_1_row_at(
                 }
                 T_wide_t sum_of_7 = TOTAL(T_wide_t, sum_of_7_so_far);
                 chosen_3 = sum_of_7;
-            } else {
-                chosen_3 = (T_wide_t)0.0f;
             }
             const T_wide_t variance_3 = chosen_3 / SCALAR(T_wide_t, g->my_M_times_size_of_S);
             const T_wide_t new_variance = MULTIPLY_ADD(T_wide_t, SCALAR(T_wide_t, g->eps) * unit_2, unit_2, variance_3);
             chosen_4 = new_variance;
-        } else {
-            chosen_4 = variance_2;
         }
         i32 chosen_13;
         if (interior) {
@@ -168,74 +162,64 @@ INLINE void group_norm_1_row_at(
             }
             const i32 max_of_7 = MAX(i32, max_of_4, 0);
             const i32 chosen_6 = !IS(T_t, f16) ? MAX(i32, MAX(i32, max_of_7, test_2 ? 0 : max_of_7), test_3 ? 0 : max_of_7) : 0;
-            i32 chosen_9;
-            if (value_4) {
-                i32 chosen_8;
-                if (value_4) {
+            i32 chosen_9 = 0;
+            if (RARELY(value_4)) {
+                i32 chosen_8 = 0;
+                if (RARELY(value_4)) {
                     i32 max_of_8 = LOWEST(i32);
-                    for (ix m7 = 0; m7 < g->M; m7++) {
+                    ROLLED for (ix m7 = 0; m7 < g->M; m7++) {
                         const i32 chosen_7 = product + m7 < g->C ? 0 : 2;
                         i32 max_of_9 = LOWEST(i32);
-                        for (ix s3 = 0; s3 < g->size_of_S; s3++) {
+                        ROLLED for (ix s3 = 0; s3 < g->size_of_S; s3++) {
                             max_of_9 = MAX(i32, max_of_9, chosen_7);
                         }
                         max_of_8 = MAX(i32, max_of_8, MAX(i32, max_of_9, 0));
                     }
                     chosen_8 = max_of_8;
-                } else {
-                    chosen_8 = 0;
                 }
                 const i32 max_of_10 = MAX(i32, chosen_8, 0);
                 i32 max_of_11 = LOWEST(i32);
-                for (ix m8 = 0; m8 < g->M; m8++) {
+                ROLLED for (ix m8 = 0; m8 < g->M; m8++) {
                     const i32 max_of_12 = MAX(i32, product + m8 < g->C ? 0 : 1, max_of_10);
                     i32 max_of_13 = LOWEST(i32);
-                    for (ix s4 = 0; s4 < g->size_of_S; s4++) {
+                    ROLLED for (ix s4 = 0; s4 < g->size_of_S; s4++) {
                         max_of_13 = MAX(i32, max_of_13, max_of_12);
                     }
                     max_of_11 = MAX(i32, max_of_11, MAX(i32, max_of_13, 0));
                 }
                 chosen_9 = max_of_11;
-            } else {
-                chosen_9 = 0;
             }
             const i32 max_of_14 = MAX(i32, chosen_9, 0);
-            i32 chosen_10;
-            if (value_4) {
+            i32 chosen_10 = 0;
+            if (RARELY(value_4)) {
                 i32 max_of_15 = LOWEST(i32);
-                for (ix m9 = 0; m9 < g->M; m9++) {
+                ROLLED for (ix m9 = 0; m9 < g->M; m9++) {
                     const i32 max_of_16 = MAX(i32, product + m9 < g->C ? 0 : 2, max_of_14);
                     i32 max_of_17 = LOWEST(i32);
-                    for (ix s5 = 0; s5 < g->size_of_S; s5++) {
+                    ROLLED for (ix s5 = 0; s5 < g->size_of_S; s5++) {
                         max_of_17 = MAX(i32, max_of_17, max_of_16);
                     }
                     max_of_15 = MAX(i32, max_of_15, MAX(i32, max_of_17, 0));
                 }
                 chosen_10 = max_of_15;
-            } else {
-                chosen_10 = 0;
             }
             const i32 max_of_18 = MAX(i32, chosen_10, 0);
-            i32 chosen_12;
-            if (value_4) {
-                i32 chosen_11;
-                if (value_4) {
+            i32 chosen_12 = max_of_7;
+            if (RARELY(value_4)) {
+                i32 chosen_11 = 0;
+                if (RARELY(value_4)) {
                     i32 max_of_19 = LOWEST(i32);
-                    for (ix m10 = 0; m10 < g->M; m10++) {
+                    ROLLED for (ix m10 = 0; m10 < g->M; m10++) {
                         const i32 max_of_20 = MAX(i32, MAX(i32, product + m10 < g->C ? 0 : 1, max_of_14), max_of_18);
                         i32 max_of_21 = LOWEST(i32);
-                        for (ix s6 = 0; s6 < g->size_of_S; s6++) {
+                        ROLLED for (ix s6 = 0; s6 < g->size_of_S; s6++) {
                             max_of_21 = MAX(i32, max_of_21, max_of_20);
                         }
                         max_of_19 = MAX(i32, max_of_19, MAX(i32, max_of_21, 0));
                     }
                     chosen_11 = max_of_19;
-                } else {
-                    chosen_11 = 0;
                 }
                 chosen_12 = MAX(i32, max_of_14, MAX(i32, chosen_11, 0));
-            } else {
-                chosen_12 = max_of_7;
             }
             chosen_13 = MAX(i32, MAX(i32, MAX(i32, chosen_6, value_4 ? max_of_14 : 0), MAX(i32, chosen_6, value_4 ? max_of_18 : max_of_3)), MAX(i32, chosen_6, chosen_12));
         }
@@ -371,14 +355,12 @@ INLINE void group_norm_1_column_at(
         const truth_v test_3 = test_2 | MASK(T_wide_t_v, variance_2 == (T_wide_t)INFINITY);
         const truth_v value_4 = SPLAT(truth_v, RUNS(2)) & (SPLAT(truth_v, !IS(T_t, f16)) & (test_3 | MASK(T_wide_t_v, isnan(variance_2))));
         const T_wide_t_v gain = SELECT(T_wide_t_v, MASK(T_wide_t_v, variance_2 < (T_wide_t)1.0f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f));
-        T_derived2_t_v chosen_2 = SPLAT(T_derived2_t_v, (T_derived2_t)1);
-        if (ANY(value_4)) chosen_2 = SELECT(T_derived2_t_v, value_4, CONVERT(T_derived2_t_v, T_wide_t_v, gain, 1.0f, 0), chosen_2);
-        T_wide_t_v chosen_3 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
-        if (ANY(value_4)) {
+        T_wide_t_v chosen_2 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+        if (RARELY(ANY(value_4))) {
             LADDER(T_wide_t_v, sum_of_5_so_far);
-            for (ix s2 = 0; s2 < g->size_of_S; s2++) {
+            ROLLED for (ix s2 = 0; s2 < g->size_of_S; s2++) {
                 LADDER(T_wide_t_v, sum_of_6_so_far);
-                for (ix m3 = 0; m3 < g->M; m3++) {
+                ROLLED for (ix m3 = 0; m3 < g->M; m3++) {
                     const ix sum_3 = product + m3;
                     const T_t_v x_read_4 = READ_WHEN(T_t_v, x, AT(g->x_at_2) + m3 * g->x_per_m + s2 * g->x_per_s, STEP_OF(g->x_at_2), (interior || 0 <= sum_3) && (interior || sum_3 < g->C) && g->zero_below_size_of_S != 0);
                     CLIMB(T_wide_t_v, sum_of_6_so_far, ROUNDED_PRODUCT(T_wide_t_v, ROUNDED_PRODUCT(T_wide_t_v, WIDEN(T_t_v, x_read_4, 1.0f, 0), value) - value_2, gain));
@@ -387,20 +369,18 @@ INLINE void group_norm_1_column_at(
                 CLIMB(T_wide_t_v, sum_of_5_so_far, sum_of_6);
             }
             T_wide_t_v sum_of_5 = TOTAL(T_wide_t_v, sum_of_5_so_far);
-            chosen_3 = SELECT(T_wide_t_v, value_4, sum_of_5, chosen_3);
+            chosen_2 = SELECT(T_wide_t_v, value_4, sum_of_5, chosen_2);
         }
-        const T_wide_t_v centre_2 = chosen_3 / SCALAR(T_wide_t, g->my_M_times_size_of_S);
-        T_wide_t_v chosen_4 = centre;
-        if (ANY(value_4)) chosen_4 = SELECT(T_wide_t_v, value_4, centre_2, chosen_4);
-        T_wide_t_v chosen_6 = variance_2;
-        if (ANY(value_4)) {
+        const T_wide_t_v centre_2 = chosen_2 / SCALAR(T_wide_t, g->my_M_times_size_of_S);
+        T_wide_t_v chosen_4 = variance_2;
+        if (RARELY(ANY(value_4))) {
             const T_wide_t_v unit_2 = value * gain;
-            T_wide_t_v chosen_5 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
-            if (ANY(value_4)) {
+            T_wide_t_v chosen_3 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+            if (RARELY(ANY(value_4))) {
                 LADDER(T_wide_t_v, sum_of_7_so_far);
-                for (ix s2 = 0; s2 < g->size_of_S; s2++) {
+                ROLLED for (ix s2 = 0; s2 < g->size_of_S; s2++) {
                     LADDER(T_wide_t_v, sum_of_8_so_far);
-                    for (ix m4 = 0; m4 < g->M; m4++) {
+                    ROLLED for (ix m4 = 0; m4 < g->M; m4++) {
                         const ix sum_4 = product + m4;
                         const T_t_v x_read_5 = READ_WHEN(T_t_v, x, AT(g->x_at_2) + m4 * g->x_per_m + s2 * g->x_per_s, STEP_OF(g->x_at_2), (interior || 0 <= sum_4) && (interior || sum_4 < g->C) && g->zero_below_size_of_S != 0);
                         const T_wide_t_v difference_2 = ROUNDED_PRODUCT(T_wide_t_v, ROUNDED_PRODUCT(T_wide_t_v, WIDEN(T_t_v, x_read_5, 1.0f, 0), value) - value_2, gain) - centre_2;
@@ -410,22 +390,22 @@ INLINE void group_norm_1_column_at(
                     CLIMB(T_wide_t_v, sum_of_7_so_far, sum_of_8);
                 }
                 T_wide_t_v sum_of_7 = TOTAL(T_wide_t_v, sum_of_7_so_far);
-                chosen_5 = SELECT(T_wide_t_v, value_4, sum_of_7, chosen_5);
+                chosen_3 = SELECT(T_wide_t_v, value_4, sum_of_7, chosen_3);
             }
-            const T_wide_t_v variance_3 = chosen_5 / SCALAR(T_wide_t, g->my_M_times_size_of_S);
+            const T_wide_t_v variance_3 = chosen_3 / SCALAR(T_wide_t, g->my_M_times_size_of_S);
             const T_wide_t_v new_variance = MULTIPLY_ADD(T_wide_t_v, SCALAR(T_wide_t, g->eps) * unit_2, unit_2, variance_3);
-            chosen_6 = SELECT(T_wide_t_v, value_4, new_variance, chosen_6);
+            chosen_4 = SELECT(T_wide_t_v, value_4, new_variance, chosen_4);
         }
-        i32_v chosen_17;
+        i32_v chosen_13;
         if (interior) {
-            chosen_17 = SPLAT(i32_v, 0);
+            chosen_13 = SPLAT(i32_v, 0);
         } else {
             i32 max_of = LOWEST(i32);
             for (ix m5 = 0; m5 < g->M; m5++) {
-                const i32 chosen_7 = product + m5 < g->C ? 0 : 2;
+                const i32 chosen_5 = product + m5 < g->C ? 0 : 2;
                 i32 max_of_2 = LOWEST(i32);
                 for (ix s3 = 0; s3 < g->size_of_S; s3++) {
-                    max_of_2 = MAX(i32, max_of_2, chosen_7);
+                    max_of_2 = MAX(i32, max_of_2, chosen_5);
                 }
                 max_of = MAX(i32, max_of, MAX(i32, max_of_2, 0));
             }
@@ -440,76 +420,72 @@ INLINE void group_norm_1_column_at(
                 max_of_4 = MAX(i32, max_of_4, MAX(i32, max_of_6, 0));
             }
             const i32 max_of_7 = MAX(i32, max_of_4, 0);
-            const i32_v chosen_8 = !IS(T_t, f16) ? MAX(i32_v, MAX(i32_v, SPLAT(i32_v, max_of_7), test_2 ? SPLAT(i32_v, 0) : SPLAT(i32_v, max_of_7)), test_3 ? SPLAT(i32_v, 0) : SPLAT(i32_v, max_of_7)) : SPLAT(i32_v, 0);
-            i32_v chosen_11 = SPLAT(i32_v, 0);
-            if (ANY(value_4)) {
-                i32_v chosen_10 = SPLAT(i32_v, 0);
-                if (ANY(value_4)) {
+            const i32_v chosen_6 = !IS(T_t, f16) ? MAX(i32_v, MAX(i32_v, SPLAT(i32_v, max_of_7), test_2 ? SPLAT(i32_v, 0) : SPLAT(i32_v, max_of_7)), test_3 ? SPLAT(i32_v, 0) : SPLAT(i32_v, max_of_7)) : SPLAT(i32_v, 0);
+            i32_v chosen_9 = SPLAT(i32_v, 0);
+            if (RARELY(ANY(value_4))) {
+                i32_v chosen_8 = SPLAT(i32_v, 0);
+                if (RARELY(ANY(value_4))) {
                     i32 max_of_8 = LOWEST(i32);
-                    for (ix m7 = 0; m7 < g->M; m7++) {
-                        const i32 chosen_9 = product + m7 < g->C ? 0 : 2;
+                    ROLLED for (ix m7 = 0; m7 < g->M; m7++) {
+                        const i32 chosen_7 = product + m7 < g->C ? 0 : 2;
                         i32 max_of_9 = LOWEST(i32);
-                        for (ix s3 = 0; s3 < g->size_of_S; s3++) {
-                            max_of_9 = MAX(i32, max_of_9, chosen_9);
+                        ROLLED for (ix s3 = 0; s3 < g->size_of_S; s3++) {
+                            max_of_9 = MAX(i32, max_of_9, chosen_7);
                         }
                         max_of_8 = MAX(i32, max_of_8, MAX(i32, max_of_9, 0));
                     }
-                    chosen_10 = value_4 ? SPLAT(i32_v, max_of_8) : chosen_10;
+                    chosen_8 = value_4 ? SPLAT(i32_v, max_of_8) : chosen_8;
                 }
-                const i32_v max_of_10 = MAX(i32_v, chosen_10, SPLAT(i32_v, 0));
+                const i32_v max_of_10 = MAX(i32_v, chosen_8, SPLAT(i32_v, 0));
                 i32_v max_of_11 = SPLAT(i32_v, LOWEST(i32));
-                for (ix m8 = 0; m8 < g->M; m8++) {
+                ROLLED for (ix m8 = 0; m8 < g->M; m8++) {
                     const i32_v max_of_12 = MAX(i32_v, SPLAT(i32_v, product + m8 < g->C ? 0 : 1), max_of_10);
                     i32_v max_of_13 = SPLAT(i32_v, LOWEST(i32));
-                    for (ix s4 = 0; s4 < g->size_of_S; s4++) {
+                    ROLLED for (ix s4 = 0; s4 < g->size_of_S; s4++) {
                         max_of_13 = MAX(i32_v, max_of_13, max_of_12);
                     }
                     max_of_11 = MAX(i32_v, max_of_11, MAX(i32_v, max_of_13, SPLAT(i32_v, 0)));
                 }
-                chosen_11 = value_4 ? max_of_11 : chosen_11;
+                chosen_9 = value_4 ? max_of_11 : chosen_9;
             }
-            const i32_v max_of_14 = MAX(i32_v, chosen_11, SPLAT(i32_v, 0));
-            i32_v chosen_12 = SPLAT(i32_v, 0);
-            if (ANY(value_4)) chosen_12 = value_4 ? max_of_14 : chosen_12;
-            i32_v chosen_13 = SPLAT(i32_v, 0);
-            if (ANY(value_4)) {
+            const i32_v max_of_14 = MAX(i32_v, chosen_9, SPLAT(i32_v, 0));
+            i32_v chosen_10 = SPLAT(i32_v, 0);
+            if (RARELY(ANY(value_4))) {
                 i32_v max_of_15 = SPLAT(i32_v, LOWEST(i32));
-                for (ix m9 = 0; m9 < g->M; m9++) {
+                ROLLED for (ix m9 = 0; m9 < g->M; m9++) {
                     const i32_v max_of_16 = MAX(i32_v, SPLAT(i32_v, product + m9 < g->C ? 0 : 2), max_of_14);
                     i32_v max_of_17 = SPLAT(i32_v, LOWEST(i32));
-                    for (ix s5 = 0; s5 < g->size_of_S; s5++) {
+                    ROLLED for (ix s5 = 0; s5 < g->size_of_S; s5++) {
                         max_of_17 = MAX(i32_v, max_of_17, max_of_16);
                     }
                     max_of_15 = MAX(i32_v, max_of_15, MAX(i32_v, max_of_17, SPLAT(i32_v, 0)));
                 }
-                chosen_13 = value_4 ? max_of_15 : chosen_13;
+                chosen_10 = value_4 ? max_of_15 : chosen_10;
             }
-            const i32_v max_of_18 = MAX(i32_v, chosen_13, SPLAT(i32_v, 0));
-            i32_v chosen_14 = SPLAT(i32_v, max_of_3);
-            if (ANY(value_4)) chosen_14 = value_4 ? max_of_18 : chosen_14;
-            i32_v chosen_16 = SPLAT(i32_v, max_of_7);
-            if (ANY(value_4)) {
-                i32_v chosen_15 = SPLAT(i32_v, 0);
-                if (ANY(value_4)) {
+            const i32_v max_of_18 = MAX(i32_v, chosen_10, SPLAT(i32_v, 0));
+            i32_v chosen_12 = SPLAT(i32_v, max_of_7);
+            if (RARELY(ANY(value_4))) {
+                i32_v chosen_11 = SPLAT(i32_v, 0);
+                if (RARELY(ANY(value_4))) {
                     i32_v max_of_19 = SPLAT(i32_v, LOWEST(i32));
-                    for (ix m10 = 0; m10 < g->M; m10++) {
+                    ROLLED for (ix m10 = 0; m10 < g->M; m10++) {
                         const i32_v max_of_20 = MAX(i32_v, MAX(i32_v, SPLAT(i32_v, product + m10 < g->C ? 0 : 1), max_of_14), max_of_18);
                         i32_v max_of_21 = SPLAT(i32_v, LOWEST(i32));
-                        for (ix s6 = 0; s6 < g->size_of_S; s6++) {
+                        ROLLED for (ix s6 = 0; s6 < g->size_of_S; s6++) {
                             max_of_21 = MAX(i32_v, max_of_21, max_of_20);
                         }
                         max_of_19 = MAX(i32_v, max_of_19, MAX(i32_v, max_of_21, SPLAT(i32_v, 0)));
                     }
-                    chosen_15 = value_4 ? max_of_19 : chosen_15;
+                    chosen_11 = value_4 ? max_of_19 : chosen_11;
                 }
-                chosen_16 = value_4 ? MAX(i32_v, max_of_14, MAX(i32_v, chosen_15, SPLAT(i32_v, 0))) : chosen_16;
+                chosen_12 = value_4 ? MAX(i32_v, max_of_14, MAX(i32_v, chosen_11, SPLAT(i32_v, 0))) : chosen_12;
             }
-            chosen_17 = MAX(i32_v, MAX(i32_v, MAX(i32_v, chosen_8, chosen_12), MAX(i32_v, chosen_8, chosen_14)), MAX(i32_v, chosen_8, chosen_16));
+            chosen_13 = MAX(i32_v, MAX(i32_v, MAX(i32_v, chosen_6, value_4 ? max_of_14 : SPLAT(i32_v, 0)), MAX(i32_v, chosen_6, value_4 ? max_of_18 : SPLAT(i32_v, max_of_3))), MAX(i32_v, chosen_6, chosen_12));
         }
-        REPORT_LANES(chosen_17);
-        WRITE(T_wide_t_v, gains, AT(g->gains_at), STEP_OF(g->gains_at), CAST(T_wide_t_v, chosen_2));
-        WRITE(T_wide_t_v, centres, AT(g->centres_at), STEP_OF(g->centres_at), chosen_4);
-        WRITE(T_wide_t_v, factors, AT(g->factors_at), STEP_OF(g->factors_at), RSQRT(T_wide_t_v, chosen_6));
+        REPORT_LANES(chosen_13);
+        WRITE(T_wide_t_v, gains, AT(g->gains_at), STEP_OF(g->gains_at), CAST(T_wide_t_v, SELECT(T_derived2_t_v, value_4, CONVERT(T_derived2_t_v, T_wide_t_v, gain, 1.0f, 0), SPLAT(T_derived2_t_v, (T_derived2_t)1))));
+        WRITE(T_wide_t_v, centres, AT(g->centres_at), STEP_OF(g->centres_at), SELECT(T_wide_t_v, value_4, centre_2, centre));
+        WRITE(T_wide_t_v, factors, AT(g->factors_at), STEP_OF(g->factors_at), RSQRT(T_wide_t_v, chosen_4));
     }
 }
 #endif
@@ -638,14 +614,12 @@ INLINE void group_norm_1_column_masked_at(
         const truth_v test_3 = test_2 | MASK(T_wide_t_v, variance_2 == (T_wide_t)INFINITY);
         const truth_v value_4 = SPLAT(truth_v, RUNS(2)) & (SPLAT(truth_v, !IS(T_t, f16)) & (test_3 | MASK(T_wide_t_v, isnan(variance_2))));
         const T_wide_t_v gain = SELECT(T_wide_t_v, MASK(T_wide_t_v, variance_2 < (T_wide_t)1.0f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f));
-        T_derived2_t_v chosen_2 = SPLAT(T_derived2_t_v, (T_derived2_t)1);
-        if (ANY(value_4)) chosen_2 = SELECT(T_derived2_t_v, value_4, CONVERT(T_derived2_t_v, T_wide_t_v, gain, 1.0f, 0), chosen_2);
-        T_wide_t_v chosen_3 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
-        if (ANY(value_4)) {
+        T_wide_t_v chosen_2 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+        if (RARELY(ANY(value_4))) {
             LADDER(T_wide_t_v, sum_of_5_so_far);
-            for (ix s2 = 0; s2 < g->size_of_S; s2++) {
+            ROLLED for (ix s2 = 0; s2 < g->size_of_S; s2++) {
                 LADDER(T_wide_t_v, sum_of_6_so_far);
-                for (ix m3 = 0; m3 < g->M; m3++) {
+                ROLLED for (ix m3 = 0; m3 < g->M; m3++) {
                     const ix_v sum_3 = product + m3;
                     const T_t_v x_read_4 = READ_IF(T_t_v, x, AT(g->x_at_2) + m3 * g->x_per_m + s2 * g->x_per_s, STEP_OF(g->x_at_2), ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum_3)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum_3 < g->C))) & SPLAT(truth_v, g->zero_below_size_of_S != 0));
                     CLIMB(T_wide_t_v, sum_of_6_so_far, ROUNDED_PRODUCT(T_wide_t_v, ROUNDED_PRODUCT(T_wide_t_v, WIDEN(T_t_v, x_read_4, 1.0f, 0), value) - value_2, gain));
@@ -654,20 +628,18 @@ INLINE void group_norm_1_column_masked_at(
                 CLIMB(T_wide_t_v, sum_of_5_so_far, sum_of_6);
             }
             T_wide_t_v sum_of_5 = TOTAL(T_wide_t_v, sum_of_5_so_far);
-            chosen_3 = SELECT(T_wide_t_v, value_4, sum_of_5, chosen_3);
+            chosen_2 = SELECT(T_wide_t_v, value_4, sum_of_5, chosen_2);
         }
-        const T_wide_t_v centre_2 = chosen_3 / SCALAR(T_wide_t, g->my_M_times_size_of_S);
-        T_wide_t_v chosen_4 = centre;
-        if (ANY(value_4)) chosen_4 = SELECT(T_wide_t_v, value_4, centre_2, chosen_4);
-        T_wide_t_v chosen_6 = variance_2;
-        if (ANY(value_4)) {
+        const T_wide_t_v centre_2 = chosen_2 / SCALAR(T_wide_t, g->my_M_times_size_of_S);
+        T_wide_t_v chosen_4 = variance_2;
+        if (RARELY(ANY(value_4))) {
             const T_wide_t_v unit_2 = value * gain;
-            T_wide_t_v chosen_5 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
-            if (ANY(value_4)) {
+            T_wide_t_v chosen_3 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+            if (RARELY(ANY(value_4))) {
                 LADDER(T_wide_t_v, sum_of_7_so_far);
-                for (ix s2 = 0; s2 < g->size_of_S; s2++) {
+                ROLLED for (ix s2 = 0; s2 < g->size_of_S; s2++) {
                     LADDER(T_wide_t_v, sum_of_8_so_far);
-                    for (ix m4 = 0; m4 < g->M; m4++) {
+                    ROLLED for (ix m4 = 0; m4 < g->M; m4++) {
                         const ix_v sum_4 = product + m4;
                         const T_t_v x_read_5 = READ_IF(T_t_v, x, AT(g->x_at_2) + m4 * g->x_per_m + s2 * g->x_per_s, STEP_OF(g->x_at_2), ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum_4)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum_4 < g->C))) & SPLAT(truth_v, g->zero_below_size_of_S != 0));
                         const T_wide_t_v difference_2 = ROUNDED_PRODUCT(T_wide_t_v, ROUNDED_PRODUCT(T_wide_t_v, WIDEN(T_t_v, x_read_5, 1.0f, 0), value) - value_2, gain) - centre_2;
@@ -677,22 +649,22 @@ INLINE void group_norm_1_column_masked_at(
                     CLIMB(T_wide_t_v, sum_of_7_so_far, sum_of_8);
                 }
                 T_wide_t_v sum_of_7 = TOTAL(T_wide_t_v, sum_of_7_so_far);
-                chosen_5 = SELECT(T_wide_t_v, value_4, sum_of_7, chosen_5);
+                chosen_3 = SELECT(T_wide_t_v, value_4, sum_of_7, chosen_3);
             }
-            const T_wide_t_v variance_3 = chosen_5 / SCALAR(T_wide_t, g->my_M_times_size_of_S);
+            const T_wide_t_v variance_3 = chosen_3 / SCALAR(T_wide_t, g->my_M_times_size_of_S);
             const T_wide_t_v new_variance = MULTIPLY_ADD(T_wide_t_v, SCALAR(T_wide_t, g->eps) * unit_2, unit_2, variance_3);
-            chosen_6 = SELECT(T_wide_t_v, value_4, new_variance, chosen_6);
+            chosen_4 = SELECT(T_wide_t_v, value_4, new_variance, chosen_4);
         }
-        i32_v chosen_17;
+        i32_v chosen_13;
         if (interior) {
-            chosen_17 = SPLAT(i32_v, 0);
+            chosen_13 = SPLAT(i32_v, 0);
         } else {
             i32_v max_of = SPLAT(i32_v, LOWEST(i32));
             for (ix m5 = 0; m5 < g->M; m5++) {
-                const i32_v chosen_7 = MASK(ix_v, product + m5 < g->C) ? SPLAT(i32_v, 0) : SPLAT(i32_v, 2);
+                const i32_v chosen_5 = MASK(ix_v, product + m5 < g->C) ? SPLAT(i32_v, 0) : SPLAT(i32_v, 2);
                 i32_v max_of_2 = SPLAT(i32_v, LOWEST(i32));
                 for (ix s3 = 0; s3 < g->size_of_S; s3++) {
-                    max_of_2 = MAX(i32_v, max_of_2, chosen_7);
+                    max_of_2 = MAX(i32_v, max_of_2, chosen_5);
                 }
                 max_of = MAX(i32_v, max_of, MAX(i32_v, max_of_2, SPLAT(i32_v, 0)));
             }
@@ -707,76 +679,72 @@ INLINE void group_norm_1_column_masked_at(
                 max_of_4 = MAX(i32_v, max_of_4, MAX(i32_v, max_of_6, SPLAT(i32_v, 0)));
             }
             const i32_v max_of_7 = MAX(i32_v, max_of_4, SPLAT(i32_v, 0));
-            const i32_v chosen_8 = !IS(T_t, f16) ? MAX(i32_v, MAX(i32_v, max_of_7, test_2 ? SPLAT(i32_v, 0) : max_of_7), test_3 ? SPLAT(i32_v, 0) : max_of_7) : SPLAT(i32_v, 0);
-            i32_v chosen_11 = SPLAT(i32_v, 0);
-            if (ANY(value_4)) {
-                i32_v chosen_10 = SPLAT(i32_v, 0);
-                if (ANY(value_4)) {
+            const i32_v chosen_6 = !IS(T_t, f16) ? MAX(i32_v, MAX(i32_v, max_of_7, test_2 ? SPLAT(i32_v, 0) : max_of_7), test_3 ? SPLAT(i32_v, 0) : max_of_7) : SPLAT(i32_v, 0);
+            i32_v chosen_9 = SPLAT(i32_v, 0);
+            if (RARELY(ANY(value_4))) {
+                i32_v chosen_8 = SPLAT(i32_v, 0);
+                if (RARELY(ANY(value_4))) {
                     i32_v max_of_8 = SPLAT(i32_v, LOWEST(i32));
-                    for (ix m7 = 0; m7 < g->M; m7++) {
-                        const i32_v chosen_9 = MASK(ix_v, product + m7 < g->C) ? SPLAT(i32_v, 0) : SPLAT(i32_v, 2);
+                    ROLLED for (ix m7 = 0; m7 < g->M; m7++) {
+                        const i32_v chosen_7 = MASK(ix_v, product + m7 < g->C) ? SPLAT(i32_v, 0) : SPLAT(i32_v, 2);
                         i32_v max_of_9 = SPLAT(i32_v, LOWEST(i32));
-                        for (ix s3 = 0; s3 < g->size_of_S; s3++) {
-                            max_of_9 = MAX(i32_v, max_of_9, chosen_9);
+                        ROLLED for (ix s3 = 0; s3 < g->size_of_S; s3++) {
+                            max_of_9 = MAX(i32_v, max_of_9, chosen_7);
                         }
                         max_of_8 = MAX(i32_v, max_of_8, MAX(i32_v, max_of_9, SPLAT(i32_v, 0)));
                     }
-                    chosen_10 = value_4 ? max_of_8 : chosen_10;
+                    chosen_8 = value_4 ? max_of_8 : chosen_8;
                 }
-                const i32_v max_of_10 = MAX(i32_v, chosen_10, SPLAT(i32_v, 0));
+                const i32_v max_of_10 = MAX(i32_v, chosen_8, SPLAT(i32_v, 0));
                 i32_v max_of_11 = SPLAT(i32_v, LOWEST(i32));
-                for (ix m8 = 0; m8 < g->M; m8++) {
+                ROLLED for (ix m8 = 0; m8 < g->M; m8++) {
                     const i32_v max_of_12 = MAX(i32_v, MASK(ix_v, product + m8 < g->C) ? SPLAT(i32_v, 0) : SPLAT(i32_v, 1), max_of_10);
                     i32_v max_of_13 = SPLAT(i32_v, LOWEST(i32));
-                    for (ix s4 = 0; s4 < g->size_of_S; s4++) {
+                    ROLLED for (ix s4 = 0; s4 < g->size_of_S; s4++) {
                         max_of_13 = MAX(i32_v, max_of_13, max_of_12);
                     }
                     max_of_11 = MAX(i32_v, max_of_11, MAX(i32_v, max_of_13, SPLAT(i32_v, 0)));
                 }
-                chosen_11 = value_4 ? max_of_11 : chosen_11;
+                chosen_9 = value_4 ? max_of_11 : chosen_9;
             }
-            const i32_v max_of_14 = MAX(i32_v, chosen_11, SPLAT(i32_v, 0));
-            i32_v chosen_12 = SPLAT(i32_v, 0);
-            if (ANY(value_4)) chosen_12 = value_4 ? max_of_14 : chosen_12;
-            i32_v chosen_13 = SPLAT(i32_v, 0);
-            if (ANY(value_4)) {
+            const i32_v max_of_14 = MAX(i32_v, chosen_9, SPLAT(i32_v, 0));
+            i32_v chosen_10 = SPLAT(i32_v, 0);
+            if (RARELY(ANY(value_4))) {
                 i32_v max_of_15 = SPLAT(i32_v, LOWEST(i32));
-                for (ix m9 = 0; m9 < g->M; m9++) {
+                ROLLED for (ix m9 = 0; m9 < g->M; m9++) {
                     const i32_v max_of_16 = MAX(i32_v, MASK(ix_v, product + m9 < g->C) ? SPLAT(i32_v, 0) : SPLAT(i32_v, 2), max_of_14);
                     i32_v max_of_17 = SPLAT(i32_v, LOWEST(i32));
-                    for (ix s5 = 0; s5 < g->size_of_S; s5++) {
+                    ROLLED for (ix s5 = 0; s5 < g->size_of_S; s5++) {
                         max_of_17 = MAX(i32_v, max_of_17, max_of_16);
                     }
                     max_of_15 = MAX(i32_v, max_of_15, MAX(i32_v, max_of_17, SPLAT(i32_v, 0)));
                 }
-                chosen_13 = value_4 ? max_of_15 : chosen_13;
+                chosen_10 = value_4 ? max_of_15 : chosen_10;
             }
-            const i32_v max_of_18 = MAX(i32_v, chosen_13, SPLAT(i32_v, 0));
-            i32_v chosen_14 = max_of_3;
-            if (ANY(value_4)) chosen_14 = value_4 ? max_of_18 : chosen_14;
-            i32_v chosen_16 = max_of_7;
-            if (ANY(value_4)) {
-                i32_v chosen_15 = SPLAT(i32_v, 0);
-                if (ANY(value_4)) {
+            const i32_v max_of_18 = MAX(i32_v, chosen_10, SPLAT(i32_v, 0));
+            i32_v chosen_12 = max_of_7;
+            if (RARELY(ANY(value_4))) {
+                i32_v chosen_11 = SPLAT(i32_v, 0);
+                if (RARELY(ANY(value_4))) {
                     i32_v max_of_19 = SPLAT(i32_v, LOWEST(i32));
-                    for (ix m10 = 0; m10 < g->M; m10++) {
+                    ROLLED for (ix m10 = 0; m10 < g->M; m10++) {
                         const i32_v max_of_20 = MAX(i32_v, MAX(i32_v, MASK(ix_v, product + m10 < g->C) ? SPLAT(i32_v, 0) : SPLAT(i32_v, 1), max_of_14), max_of_18);
                         i32_v max_of_21 = SPLAT(i32_v, LOWEST(i32));
-                        for (ix s6 = 0; s6 < g->size_of_S; s6++) {
+                        ROLLED for (ix s6 = 0; s6 < g->size_of_S; s6++) {
                             max_of_21 = MAX(i32_v, max_of_21, max_of_20);
                         }
                         max_of_19 = MAX(i32_v, max_of_19, MAX(i32_v, max_of_21, SPLAT(i32_v, 0)));
                     }
-                    chosen_15 = value_4 ? max_of_19 : chosen_15;
+                    chosen_11 = value_4 ? max_of_19 : chosen_11;
                 }
-                chosen_16 = value_4 ? MAX(i32_v, max_of_14, MAX(i32_v, chosen_15, SPLAT(i32_v, 0))) : chosen_16;
+                chosen_12 = value_4 ? MAX(i32_v, max_of_14, MAX(i32_v, chosen_11, SPLAT(i32_v, 0))) : chosen_12;
             }
-            chosen_17 = MAX(i32_v, MAX(i32_v, MAX(i32_v, chosen_8, chosen_12), MAX(i32_v, chosen_8, chosen_14)), MAX(i32_v, chosen_8, chosen_16));
+            chosen_13 = MAX(i32_v, MAX(i32_v, MAX(i32_v, chosen_6, value_4 ? max_of_14 : SPLAT(i32_v, 0)), MAX(i32_v, chosen_6, value_4 ? max_of_18 : max_of_3)), MAX(i32_v, chosen_6, chosen_12));
         }
-        REPORT_LANES(chosen_17);
-        WRITE(T_wide_t_v, gains, AT(g->gains_at), STEP_OF(g->gains_at), CAST(T_wide_t_v, chosen_2));
-        WRITE(T_wide_t_v, centres, AT(g->centres_at), STEP_OF(g->centres_at), chosen_4);
-        WRITE(T_wide_t_v, factors, AT(g->factors_at), STEP_OF(g->factors_at), RSQRT(T_wide_t_v, chosen_6));
+        REPORT_LANES(chosen_13);
+        WRITE(T_wide_t_v, gains, AT(g->gains_at), STEP_OF(g->gains_at), CAST(T_wide_t_v, SELECT(T_derived2_t_v, value_4, CONVERT(T_derived2_t_v, T_wide_t_v, gain, 1.0f, 0), SPLAT(T_derived2_t_v, (T_derived2_t)1))));
+        WRITE(T_wide_t_v, centres, AT(g->centres_at), STEP_OF(g->centres_at), SELECT(T_wide_t_v, value_4, centre_2, centre));
+        WRITE(T_wide_t_v, factors, AT(g->factors_at), STEP_OF(g->factors_at), RSQRT(T_wide_t_v, chosen_4));
     }
 }
 #endif
@@ -935,16 +903,16 @@ INLINE void group_norm_1_general_at(
     const truth test_5 = test_4 || variance_2 == (T_wide_t)INFINITY;
     const truth value_4 = !IS(T_t, f16) && (test_5 || isnan(variance_2));
     const T_wide_t gain = variance_2 < (T_wide_t)1.0f ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f) : IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f;
-    T_wide_t chosen_2;
-    if (value_4) {
+    T_wide_t chosen_2 = (T_wide_t)0.0f;
+    if (RARELY(value_4)) {
         LADDER(T_wide_t, sum_of_7_so_far);
-        for (ix m3 = 0; m3 < g->M; m3++) {
+        ROLLED for (ix m3 = 0; m3 < g->M; m3++) {
             const ix sum_3 = product + m3;
             const truth test_6 = 0 <= sum_3 && sum_3 < g->C && g->zero_below_size_of_S != 0;
             LADDER(T_wide_t, sum_of_8_so_far);
-            for (ix s3 = 0; s3 < g->size_of_S; s3++) {
+            ROLLED for (ix s3 = 0; s3 < g->size_of_S; s3++) {
                 ix sum_of_9 = 0;
-                for (ix axis_3 = 0; axis_3 < g->host_2; axis_3++) {
+                ROLLED for (ix axis_3 = 0; axis_3 < g->host_2; axis_3++) {
                     sum_of_9 = sum_of_9 + MOD(ix, FLOORDIV(ix, s3, pick_table(g, axis_3)), pick_S(g, axis_3)) * pick_table_2(g, axis_3);
                 }
                 const T_t x_read_4 = test_6 ? ELEMENT(T_t, x, AT(g->x_at_2) + m3 * g->x_per_m + sum_of_9) : FILLER((T_t)0);
@@ -955,23 +923,21 @@ INLINE void group_norm_1_general_at(
         }
         T_wide_t sum_of_7 = TOTAL(T_wide_t, sum_of_7_so_far);
         chosen_2 = sum_of_7;
-    } else {
-        chosen_2 = (T_wide_t)0.0f;
     }
     const T_wide_t centre_2 = chosen_2 / SCALAR(T_wide_t, g->my_M_times_size_of_S);
-    T_wide_t chosen_4;
-    if (value_4) {
+    T_wide_t chosen_4 = variance_2;
+    if (RARELY(value_4)) {
         const T_wide_t unit_2 = value_2 * gain;
-        T_wide_t chosen_3;
-        if (value_4) {
+        T_wide_t chosen_3 = (T_wide_t)0.0f;
+        if (RARELY(value_4)) {
             LADDER(T_wide_t, sum_of_10_so_far);
-            for (ix m4 = 0; m4 < g->M; m4++) {
+            ROLLED for (ix m4 = 0; m4 < g->M; m4++) {
                 const ix sum_4 = product + m4;
                 const truth test_7 = 0 <= sum_4 && sum_4 < g->C && g->zero_below_size_of_S != 0;
                 LADDER(T_wide_t, sum_of_11_so_far);
-                for (ix s4 = 0; s4 < g->size_of_S; s4++) {
+                ROLLED for (ix s4 = 0; s4 < g->size_of_S; s4++) {
                     ix sum_of_12 = 0;
-                    for (ix axis_4 = 0; axis_4 < g->host_2; axis_4++) {
+                    ROLLED for (ix axis_4 = 0; axis_4 < g->host_2; axis_4++) {
                         sum_of_12 = sum_of_12 + MOD(ix, FLOORDIV(ix, s4, pick_table(g, axis_4)), pick_S(g, axis_4)) * pick_table_2(g, axis_4);
                     }
                     const T_t x_read_5 = test_7 ? ELEMENT(T_t, x, AT(g->x_at_2) + m4 * g->x_per_m + sum_of_12) : FILLER((T_t)0);
@@ -983,14 +949,10 @@ INLINE void group_norm_1_general_at(
             }
             T_wide_t sum_of_10 = TOTAL(T_wide_t, sum_of_10_so_far);
             chosen_3 = sum_of_10;
-        } else {
-            chosen_3 = (T_wide_t)0.0f;
         }
         const T_wide_t variance_3 = chosen_3 / SCALAR(T_wide_t, g->my_M_times_size_of_S);
         const T_wide_t new_variance = MULTIPLY_ADD(T_wide_t, SCALAR(T_wide_t, g->eps) * unit_2, unit_2, variance_3);
         chosen_4 = new_variance;
-    } else {
-        chosen_4 = variance_2;
     }
     i32 max_of = LOWEST(i32);
     for (ix m5 = 0; m5 < g->M; m5++) {
@@ -1013,74 +975,64 @@ INLINE void group_norm_1_general_at(
     }
     const i32 max_of_7 = MAX(i32, max_of_4, 0);
     const i32 chosen_6 = !IS(T_t, f16) ? MAX(i32, MAX(i32, max_of_7, test_4 ? 0 : max_of_7), test_5 ? 0 : max_of_7) : 0;
-    i32 chosen_9;
-    if (value_4) {
-        i32 chosen_8;
-        if (value_4) {
+    i32 chosen_9 = 0;
+    if (RARELY(value_4)) {
+        i32 chosen_8 = 0;
+        if (RARELY(value_4)) {
             i32 max_of_8 = LOWEST(i32);
-            for (ix m7 = 0; m7 < g->M; m7++) {
+            ROLLED for (ix m7 = 0; m7 < g->M; m7++) {
                 const i32 chosen_7 = product + m7 < g->C ? 0 : 2;
                 i32 max_of_9 = LOWEST(i32);
-                for (ix s5 = 0; s5 < g->size_of_S; s5++) {
+                ROLLED for (ix s5 = 0; s5 < g->size_of_S; s5++) {
                     max_of_9 = MAX(i32, max_of_9, chosen_7);
                 }
                 max_of_8 = MAX(i32, max_of_8, MAX(i32, max_of_9, 0));
             }
             chosen_8 = max_of_8;
-        } else {
-            chosen_8 = 0;
         }
         const i32 max_of_10 = MAX(i32, chosen_8, 0);
         i32 max_of_11 = LOWEST(i32);
-        for (ix m8 = 0; m8 < g->M; m8++) {
+        ROLLED for (ix m8 = 0; m8 < g->M; m8++) {
             const i32 max_of_12 = MAX(i32, product + m8 < g->C ? 0 : 1, max_of_10);
             i32 max_of_13 = LOWEST(i32);
-            for (ix s6 = 0; s6 < g->size_of_S; s6++) {
+            ROLLED for (ix s6 = 0; s6 < g->size_of_S; s6++) {
                 max_of_13 = MAX(i32, max_of_13, max_of_12);
             }
             max_of_11 = MAX(i32, max_of_11, MAX(i32, max_of_13, 0));
         }
         chosen_9 = max_of_11;
-    } else {
-        chosen_9 = 0;
     }
     const i32 max_of_14 = MAX(i32, chosen_9, 0);
-    i32 chosen_10;
-    if (value_4) {
+    i32 chosen_10 = 0;
+    if (RARELY(value_4)) {
         i32 max_of_15 = LOWEST(i32);
-        for (ix m9 = 0; m9 < g->M; m9++) {
+        ROLLED for (ix m9 = 0; m9 < g->M; m9++) {
             const i32 max_of_16 = MAX(i32, product + m9 < g->C ? 0 : 2, max_of_14);
             i32 max_of_17 = LOWEST(i32);
-            for (ix s7 = 0; s7 < g->size_of_S; s7++) {
+            ROLLED for (ix s7 = 0; s7 < g->size_of_S; s7++) {
                 max_of_17 = MAX(i32, max_of_17, max_of_16);
             }
             max_of_15 = MAX(i32, max_of_15, MAX(i32, max_of_17, 0));
         }
         chosen_10 = max_of_15;
-    } else {
-        chosen_10 = 0;
     }
     const i32 max_of_18 = MAX(i32, chosen_10, 0);
-    i32 chosen_12;
-    if (value_4) {
-        i32 chosen_11;
-        if (value_4) {
+    i32 chosen_12 = max_of_7;
+    if (RARELY(value_4)) {
+        i32 chosen_11 = 0;
+        if (RARELY(value_4)) {
             i32 max_of_19 = LOWEST(i32);
-            for (ix m10 = 0; m10 < g->M; m10++) {
+            ROLLED for (ix m10 = 0; m10 < g->M; m10++) {
                 const i32 max_of_20 = MAX(i32, MAX(i32, product + m10 < g->C ? 0 : 1, max_of_14), max_of_18);
                 i32 max_of_21 = LOWEST(i32);
-                for (ix s8 = 0; s8 < g->size_of_S; s8++) {
+                ROLLED for (ix s8 = 0; s8 < g->size_of_S; s8++) {
                     max_of_21 = MAX(i32, max_of_21, max_of_20);
                 }
                 max_of_19 = MAX(i32, max_of_19, MAX(i32, max_of_21, 0));
             }
             chosen_11 = max_of_19;
-        } else {
-            chosen_11 = 0;
         }
         chosen_12 = MAX(i32, max_of_14, MAX(i32, chosen_11, 0));
-    } else {
-        chosen_12 = max_of_7;
     }
     REPORT(MAX(i32, MAX(i32, MAX(i32, chosen_6, value_4 ? max_of_14 : 0), MAX(i32, chosen_6, value_4 ? max_of_18 : max_of_3)), MAX(i32, chosen_6, chosen_12)));
     SET(T_wide_t, gains, AT(g->gains_at), CAST(T_wide_t, value_4 ? CONVERT(T_derived2_t, T_wide_t, gain, 1.0f, 0) : (T_derived2_t)1));

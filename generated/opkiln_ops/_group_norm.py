@@ -565,8 +565,8 @@ class GroupNormOp(Op):
 OP = GroupNormOp
 
 DIGESTS = {
-    "_group_norm.cl": "c3b9596ea220757b954676e5905d3ee2b1b9ba24195562a074dd4bdac677a6f9",
-    "prelude.cl": "1879d21ef43eefbb68118dccf586c3bdd8e05847a2c3aa57b8e6e8553a49e047",
+    "_group_norm.cl": "436469d1e3f028d44bf653957601bece1182e3d0ed1e0824dbaa86b484457f7b",
+    "prelude.cl": "5d7b1a1d8a00041cec29d54fefc4ef180d4c02e30f314c0119dc30e8db0a591a",
     "specs/normalisation.op": "99a511d800c854a9f9374ce2e82449608ad3a4773cacb5bd84a940978abeab01",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",

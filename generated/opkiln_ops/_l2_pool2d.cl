@@ -70,16 +70,16 @@ INLINE void l2_pool2d_stencil_at(
         T_wide_t_v total = TOTAL(T_wide_t_v, total_so_far);
         const truth_v value_2 = SPLAT(truth_v, !IS(T_t, f16)) & (MASK(T_wide_t_v, total < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30))) | MASK(T_wide_t_v, total == (T_wide_t)INFINITY));
         T_wide_t_v chosen_2 = SQRT(T_wide_t_v, total / value);
-        if (ANY(value_2)) {
+        if (RARELY(ANY(value_2))) {
             const T_wide_t_v gain = SELECT(T_wide_t_v, MASK(T_wide_t_v, total < (T_wide_t)1.0f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f));
             T_wide_t_v chosen = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
-            if (ANY(value_2)) {
+            if (RARELY(ANY(value_2))) {
                 LADDER(T_wide_t_v, sum_of_2_so_far);
-                UNROLL_SOME for (ix u2 = 0; u2 < (ix)OPT_kernel_0; u2++) {
+                ROLLED for (ix u2 = 0; u2 < (ix)OPT_kernel_0; u2++) {
                     const ix sum_3 = top + u2 * (ix)OPT_dilation_0;
                     const truth test_3 = (interior || 0 <= sum_3) && (interior || sum_3 < g->H);
                     LADDER(T_wide_t_v, sum_of_3_so_far);
-                    UNROLL_SOME for (ix v2 = 0; v2 < (ix)OPT_kernel_1; v2++) {
+                    ROLLED for (ix v2 = 0; v2 < (ix)OPT_kernel_1; v2++) {
                         const ix sum_4 = left + v2 * (ix)OPT_dilation_1;
                         const truth test_4 = test_3 && ((interior || 0 <= sum_4) && (interior || sum_4 < g->W));
                         const T_t_v x_read_2 = READ_WHEN(T_t_v, x, AT(g->x_at) + u2 * g->x_per_u + v2 * g->my_x_per_v0, STEP_OF(g->x_at), test_4);
@@ -183,16 +183,16 @@ INLINE void l2_pool2d_stencil_masked_at(
         T_wide_t_v total = TOTAL(T_wide_t_v, total_so_far);
         const truth_v value_2 = SPLAT(truth_v, !IS(T_t, f16)) & (MASK(T_wide_t_v, total < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30))) | MASK(T_wide_t_v, total == (T_wide_t)INFINITY));
         T_wide_t_v chosen_2 = SQRT(T_wide_t_v, total / value);
-        if (ANY(value_2)) {
+        if (RARELY(ANY(value_2))) {
             const T_wide_t_v gain = SELECT(T_wide_t_v, MASK(T_wide_t_v, total < (T_wide_t)1.0f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f));
             T_wide_t_v chosen = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
-            if (ANY(value_2)) {
+            if (RARELY(ANY(value_2))) {
                 LADDER(T_wide_t_v, sum_of_2_so_far);
-                UNROLL_SOME for (ix u2 = 0; u2 < (ix)OPT_kernel_0; u2++) {
+                ROLLED for (ix u2 = 0; u2 < (ix)OPT_kernel_0; u2++) {
                     const ix_v sum_3 = top + u2 * (ix)OPT_dilation_0;
                     const truth_v test_3 = (SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum_3)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum_3 < g->H));
                     LADDER(T_wide_t_v, sum_of_3_so_far);
-                    UNROLL_SOME for (ix v2 = 0; v2 < (ix)OPT_kernel_1; v2++) {
+                    ROLLED for (ix v2 = 0; v2 < (ix)OPT_kernel_1; v2++) {
                         const ix_v sum_4 = left + v2 * (ix)OPT_dilation_1;
                         const truth_v test_4 = test_3 & ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum_4)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum_4 < g->W)));
                         const T_t_v x_read_2 = READ_IF(T_t_v, x, AT(g->x_at) + u2 * g->x_per_u + v2 * g->my_x_per_v0, STEP_OF(g->x_at), test_4);
@@ -316,17 +316,17 @@ INLINE void l2_pool2d_general_at(
     const ix first_2 = OPT_count_pad ? 0 : MAX(ix, -FLOORDIV(ix, -(-left), (ix)OPT_dilation_1), 0);
     const ix columns = MAX(ix, MIN(ix, -FLOORDIV(ix, -(g->end_2 - left), (ix)OPT_dilation_1), (ix)OPT_kernel_1) - first_2, 1);
     const T_wide_t value_2 = CAST(T_wide_t, rows * columns);
-    T_wide_t chosen_4;
-    if (value) {
+    T_wide_t chosen_4 = SQRT(T_wide_t, total / value_2);
+    if (RARELY(value)) {
         const T_wide_t gain = total < (T_wide_t)1.0f ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f) : IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f;
-        T_wide_t chosen_3;
-        if (value) {
+        T_wide_t chosen_3 = (T_wide_t)0.0f;
+        if (RARELY(value)) {
             LADDER(T_wide_t, sum_of_2_so_far);
-            UNROLL_SOME for (ix u2 = 0; u2 < (ix)OPT_kernel_0; u2++) {
+            ROLLED for (ix u2 = 0; u2 < (ix)OPT_kernel_0; u2++) {
                 const ix sum_3 = top + u2 * (ix)OPT_dilation_0;
                 const truth test_3 = 0 <= sum_3 && sum_3 < g->H;
                 LADDER(T_wide_t, sum_of_3_so_far);
-                UNROLL_SOME for (ix v2 = 0; v2 < (ix)OPT_kernel_1; v2++) {
+                ROLLED for (ix v2 = 0; v2 < (ix)OPT_kernel_1; v2++) {
                     const ix sum_4 = left + v2 * (ix)OPT_dilation_1;
                     const truth test_4 = test_3 && (0 <= sum_4 && sum_4 < g->W);
                     T_wide_t chosen_2;
@@ -344,13 +344,9 @@ INLINE void l2_pool2d_general_at(
             }
             T_wide_t sum_of_2 = TOTAL(T_wide_t, sum_of_2_so_far);
             chosen_3 = sum_of_2;
-        } else {
-            chosen_3 = (T_wide_t)0.0f;
         }
         const T_wide_t gained = SQRT(T_wide_t, chosen_3 / value_2);
         chosen_4 = isinf(gained) ? gained : MIN(T_wide_t, MAX(T_wide_t, gained / gain, -(IS(T_t, f64) ? REAL(T_wide_t, 1.7976931348623157e+308) : (T_wide_t)3.4028235e+38f)), IS(T_t, f64) ? REAL(T_wide_t, 1.7976931348623157e+308) : (T_wide_t)3.4028235e+38f);
-    } else {
-        chosen_4 = SQRT(T_wide_t, total / value_2);
     }
     SET(T_t, y, AT(g->y_at), CONVERT(T_t, T_wide_t, chosen_4, 1.0f, 0));
 }

@@ -287,8 +287,8 @@ class L2Pool2dOp(Op):
 OP = L2Pool2dOp
 
 DIGESTS = {
-    "_l2_pool2d.cl": "fae4b4e25bad51b26f4bd019c85bb213d0fec7083e5122653a3c03e1e320b57d",
-    "prelude.cl": "1879d21ef43eefbb68118dccf586c3bdd8e05847a2c3aa57b8e6e8553a49e047",
+    "_l2_pool2d.cl": "eea016145f44b019bb9b93b310b8cf9f5062fc930c7f8ac2d3fab6e4c01e01fc",
+    "prelude.cl": "5d7b1a1d8a00041cec29d54fefc4ef180d4c02e30f314c0119dc30e8db0a591a",
     "specs/pooling.op": "5a0628685a2966c8c5dc6a97eaf0814efb33d17424668fdefc695b88d8ec444f",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",
     "specs/norms.op": "9960d79da11035c13909a43b8837ed75767ac0ffcef1bdd015889b338efefc7b",

@@ -91,41 +91,35 @@ INLINE void layer_norm_row_at(
     const truth value_6 = RUNS(2) && (!IS(T_t, f16) && (variance < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) || variance == (T_wide_t)INFINITY || isnan(variance)));
     const T_derived2_t gain = value_6 ? CONVERT(T_derived2_t, T_wide_t, variance < (T_wide_t)1.0f ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f) : IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f, 1.0f, 0) : (T_derived2_t)1;
     const T_wide_t value_7 = CAST(T_wide_t, gain);
-    T_wide_t chosen_2;
-    if (value_6) {
+    T_wide_t chosen_2 = (T_wide_t)0.0f;
+    if (RARELY(value_6)) {
         LADDER(T_wide_t, sum_of_3_so_far);
-        for (ix n2 = 0; n2 < g->N2; n2++) {
+        ROLLED for (ix n2 = 0; n2 < g->N2; n2++) {
             const T_t x_read_4 = ELEMENT(T_t, x, AT(g->x_at) + n2 * g->x_per_n);
             CLIMB(T_wide_t, sum_of_3_so_far, ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, WIDEN(T_t, x_read_4, 1.0f, 0), value) - value_2, value_7));
         }
         T_wide_t sum_of_3 = TOTAL(T_wide_t, sum_of_3_so_far);
         chosen_2 = sum_of_3;
-    } else {
-        chosen_2 = (T_wide_t)0.0f;
     }
     const T_wide_t centre_2 = chosen_2 / SCALAR(T_wide_t, g->N);
     const T_wide_t centre_3 = value_6 ? centre_2 : centre;
-    T_wide_t variance_2;
-    if (value_6) {
+    T_wide_t variance_2 = variance;
+    if (RARELY(value_6)) {
         const T_derived2_t unit_2 = MUL(T_derived2_t, chosen, gain);
         const T_wide_t value_8 = CAST(T_wide_t, unit_2);
-        T_wide_t chosen_3;
-        if (value_6) {
+        T_wide_t chosen_3 = (T_wide_t)0.0f;
+        if (RARELY(value_6)) {
             LADDER(T_wide_t, sum_of_4_so_far);
-            for (ix n2 = 0; n2 < g->N2; n2++) {
+            ROLLED for (ix n2 = 0; n2 < g->N2; n2++) {
                 const T_t x_read_5 = ELEMENT(T_t, x, AT(g->x_at) + n2 * g->x_per_n);
                 const T_wide_t difference_3 = ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, WIDEN(T_t, x_read_5, 1.0f, 0), value) - value_2, value_7) - centre_2;
                 CLIMB(T_wide_t, sum_of_4_so_far, difference_3 * difference_3);
             }
             T_wide_t sum_of_4 = TOTAL(T_wide_t, sum_of_4_so_far);
             chosen_3 = sum_of_4;
-        } else {
-            chosen_3 = (T_wide_t)0.0f;
         }
         const T_wide_t new_variance = MULTIPLY_ADD(T_wide_t, SCALAR(T_wide_t, g->eps) * value_8, value_8, chosen_3 / SCALAR(T_wide_t, g->N));
         variance_2 = new_variance;
-    } else {
-        variance_2 = variance;
     }
     const T_wide_t rsqrt_of = RSQRT(T_wide_t, variance_2);
     // The results.
@@ -300,13 +294,12 @@ INLINE void layer_norm_column_at(
     COMBINE(T_wide_t_v, ADD, sum_of_2, 1, 1);
     const T_wide_t_v variance = MULTIPLY_ADD(T_wide_t_v, SCALAR(T_wide_t, g->eps) * value_3, value_3, sum_of_2 / SCALAR(T_wide_t, g->N));
     const truth_v value_6 = SPLAT(truth_v, RUNS(2)) & (SPLAT(truth_v, !IS(T_t, f16)) & ((MASK(T_wide_t_v, variance < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30))) | MASK(T_wide_t_v, variance == (T_wide_t)INFINITY)) | MASK(T_wide_t_v, isnan(variance))));
-    T_derived2_t_v gain = SPLAT(T_derived2_t_v, (T_derived2_t)1);
-    if (ANY(value_6)) gain = SELECT(T_derived2_t_v, value_6, CONVERT(T_derived2_t_v, T_wide_t_v, SELECT(T_wide_t_v, MASK(T_wide_t_v, variance < (T_wide_t)1.0f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f)), 1.0f, 0), gain);
+    const T_derived2_t_v gain = SELECT(T_derived2_t_v, value_6, CONVERT(T_derived2_t_v, T_wide_t_v, SELECT(T_wide_t_v, MASK(T_wide_t_v, variance < (T_wide_t)1.0f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f)), 1.0f, 0), SPLAT(T_derived2_t_v, (T_derived2_t)1));
     const T_wide_t_v value_7 = CAST(T_wide_t_v, gain);
     T_wide_t_v chosen_2 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
-    if (ANY(value_6)) {
+    if (RARELY(ANY(value_6))) {
         LADDER(T_wide_t_v, sum_of_3_so_far);
-        for (ix n2 = 0; n2 < g->N2; n2++) {
+        ROLLED for (ix n2 = 0; n2 < g->N2; n2++) {
             const T_t_v x_read_4 = READ(T_t_v, x, AT(g->x_at) + n2 * g->x_per_n, STEP_OF(g->x_at));
             CLIMB(T_wide_t_v, sum_of_3_so_far, ROUNDED_PRODUCT(T_wide_t_v, ROUNDED_PRODUCT(T_wide_t_v, WIDEN(T_t_v, x_read_4, 1.0f, 0), value) - value_2, value_7));
         }
@@ -314,16 +307,15 @@ INLINE void layer_norm_column_at(
         chosen_2 = SELECT(T_wide_t_v, value_6, sum_of_3, chosen_2);
     }
     const T_wide_t_v centre_2 = chosen_2 / SCALAR(T_wide_t, g->N);
-    T_wide_t_v centre_3 = centre;
-    if (ANY(value_6)) centre_3 = SELECT(T_wide_t_v, value_6, centre_2, centre_3);
+    const T_wide_t_v centre_3 = SELECT(T_wide_t_v, value_6, centre_2, centre);
     T_wide_t_v variance_2 = variance;
-    if (ANY(value_6)) {
+    if (RARELY(ANY(value_6))) {
         const T_derived2_t_v unit_2 = MUL(T_derived2_t_v, chosen, gain);
         const T_wide_t_v value_8 = CAST(T_wide_t_v, unit_2);
         T_wide_t_v chosen_3 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
-        if (ANY(value_6)) {
+        if (RARELY(ANY(value_6))) {
             LADDER(T_wide_t_v, sum_of_4_so_far);
-            for (ix n2 = 0; n2 < g->N2; n2++) {
+            ROLLED for (ix n2 = 0; n2 < g->N2; n2++) {
                 const T_t_v x_read_5 = READ(T_t_v, x, AT(g->x_at) + n2 * g->x_per_n, STEP_OF(g->x_at));
                 const T_wide_t_v difference_3 = ROUNDED_PRODUCT(T_wide_t_v, ROUNDED_PRODUCT(T_wide_t_v, WIDEN(T_t_v, x_read_5, 1.0f, 0), value) - value_2, value_7) - centre_2;
                 CLIMB(T_wide_t_v, sum_of_4_so_far, difference_3 * difference_3);
@@ -494,41 +486,35 @@ INLINE void layer_norm_general_at(
     const truth value_4 = !IS(T_t, f16) && (variance < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) || variance == (T_wide_t)INFINITY || isnan(variance));
     const T_derived2_t gain = value_4 ? CONVERT(T_derived2_t, T_wide_t, variance < (T_wide_t)1.0f ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f) : IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f, 1.0f, 0) : (T_derived2_t)1;
     const T_wide_t value_5 = CAST(T_wide_t, gain);
-    T_wide_t chosen_2;
-    if (value_4) {
+    T_wide_t chosen_2 = (T_wide_t)0.0f;
+    if (RARELY(value_4)) {
         LADDER(T_wide_t, sum_of_3_so_far);
-        for (ix k3 = 0; k3 < g->N2; k3++) {
+        ROLLED for (ix k3 = 0; k3 < g->N2; k3++) {
             const T_t x_read_4 = ELEMENT(T_t, x, AT(g->x_at_2) + k3 * g->x_per_n);
             CLIMB(T_wide_t, sum_of_3_so_far, ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, WIDEN(T_t, x_read_4, 1.0f, 0), value) - value_2, value_5));
         }
         T_wide_t sum_of_3 = TOTAL(T_wide_t, sum_of_3_so_far);
         chosen_2 = sum_of_3;
-    } else {
-        chosen_2 = (T_wide_t)0.0f;
     }
     const T_wide_t centre_2 = chosen_2 / SCALAR(T_wide_t, g->N);
     const T_wide_t centre_3 = value_4 ? centre_2 : centre;
-    T_wide_t variance_2;
-    if (value_4) {
+    T_wide_t variance_2 = variance;
+    if (RARELY(value_4)) {
         const T_derived2_t unit_2 = MUL(T_derived2_t, chosen, gain);
         const T_wide_t value_6 = CAST(T_wide_t, unit_2);
-        T_wide_t chosen_3;
-        if (value_4) {
+        T_wide_t chosen_3 = (T_wide_t)0.0f;
+        if (RARELY(value_4)) {
             LADDER(T_wide_t, sum_of_4_so_far);
-            for (ix k4 = 0; k4 < g->N2; k4++) {
+            ROLLED for (ix k4 = 0; k4 < g->N2; k4++) {
                 const T_t x_read_5 = ELEMENT(T_t, x, AT(g->x_at_2) + k4 * g->x_per_n);
                 const T_wide_t difference_2 = ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, WIDEN(T_t, x_read_5, 1.0f, 0), value) - value_2, value_5) - centre_2;
                 CLIMB(T_wide_t, sum_of_4_so_far, difference_2 * difference_2);
             }
             T_wide_t sum_of_4 = TOTAL(T_wide_t, sum_of_4_so_far);
             chosen_3 = sum_of_4;
-        } else {
-            chosen_3 = (T_wide_t)0.0f;
         }
         const T_wide_t new_variance = MULTIPLY_ADD(T_wide_t, SCALAR(T_wide_t, g->eps) * value_6, value_6, chosen_3 / SCALAR(T_wide_t, g->N));
         variance_2 = new_variance;
-    } else {
-        variance_2 = variance;
     }
     const T_wide_t rsqrt_of = RSQRT(T_wide_t, variance_2);
     for (ix n = 0; n < g->window_extent_element; n++) {

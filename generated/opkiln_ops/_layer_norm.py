@@ -328,8 +328,8 @@ class LayerNormOp(Op):
 OP = LayerNormOp
 
 DIGESTS = {
-    "_layer_norm.cl": "bbfeaa31233794952ebe3f7b4bb0548a9afcde69ecc96025944660abca07c29b",
-    "prelude.cl": "1879d21ef43eefbb68118dccf586c3bdd8e05847a2c3aa57b8e6e8553a49e047",
+    "_layer_norm.cl": "ce3eb606751aa60e609672afe669646749b6b100ef9cd056f683ab7abfa5467d",
+    "prelude.cl": "5d7b1a1d8a00041cec29d54fefc4ef180d4c02e30f314c0119dc30e8db0a591a",
     "specs/normalisation.op": "99a511d800c854a9f9374ce2e82449608ad3a4773cacb5bd84a940978abeab01",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",

@@ -86,17 +86,15 @@ INLINE void layer_norm_stats_row_at(
         const T_derived2_t unit_2 = MUL(T_derived2_t, chosen, gain);
         const T_wide_t value_7 = CAST(T_wide_t, unit_2);
         const T_wide_t value_8 = CAST(T_wide_t, gain);
-        T_wide_t chosen_2;
-        if (value_6) {
+        T_wide_t chosen_2 = (T_wide_t)0.0f;
+        if (RARELY(value_6)) {
             LADDER(T_wide_t, sum_of_3_so_far);
-            for (ix k2 = 0; k2 < g->N2; k2++) {
+            ROLLED for (ix k2 = 0; k2 < g->N2; k2++) {
                 const T_t x_read_4 = ELEMENT(T_t, x, AT(g->x_at) + k2 * g->x_per_k);
                 CLIMB(T_wide_t, sum_of_3_so_far, ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, WIDEN(T_t, x_read_4, 1.0f, 0), value) - value_2, value_8));
             }
             T_wide_t sum_of_3 = TOTAL(T_wide_t, sum_of_3_so_far);
             chosen_2 = sum_of_3;
-        } else {
-            chosen_2 = (T_wide_t)0.0f;
         }
         const T_wide_t centre_2 = chosen_2 / SCALAR(T_wide_t, g->N);
         const T_wide_t centre_3 = value_6 ? centre_2 : centre;
@@ -107,25 +105,21 @@ INLINE void layer_norm_stats_row_at(
         } else {
             chosen_3 = origin + centre_3 / value_7;
         }
-        T_wide_t variance_2;
-        if (value_6) {
-            T_wide_t chosen_4;
-            if (value_6) {
+        T_wide_t variance_2 = variance;
+        if (RARELY(value_6)) {
+            T_wide_t chosen_4 = (T_wide_t)0.0f;
+            if (RARELY(value_6)) {
                 LADDER(T_wide_t, sum_of_4_so_far);
-                for (ix k2 = 0; k2 < g->N2; k2++) {
+                ROLLED for (ix k2 = 0; k2 < g->N2; k2++) {
                     const T_t x_read_5 = ELEMENT(T_t, x, AT(g->x_at) + k2 * g->x_per_k);
                     const T_wide_t difference_2 = ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, WIDEN(T_t, x_read_5, 1.0f, 0), value) - value_2, value_8) - centre_2;
                     CLIMB(T_wide_t, sum_of_4_so_far, difference_2 * difference_2);
                 }
                 T_wide_t sum_of_4 = TOTAL(T_wide_t, sum_of_4_so_far);
                 chosen_4 = sum_of_4;
-            } else {
-                chosen_4 = (T_wide_t)0.0f;
             }
             const T_wide_t new_variance = MULTIPLY_ADD(T_wide_t, SCALAR(T_wide_t, g->eps) * value_7, value_7, chosen_4 / SCALAR(T_wide_t, g->N));
             variance_2 = new_variance;
-        } else {
-            variance_2 = variance;
         }
         SET(T_t, average, AT(g->average_at), CONVERT(T_t, T_wide_t, chosen_3, 1.0f, 0));
         SET(T_t, inv_std, AT(g->inv_std_at), CONVERT(T_t, T_wide_t, RSQRT(T_wide_t, variance_2) * value_7, 1.0f, 0));
@@ -247,15 +241,14 @@ INLINE void layer_norm_stats_column_at(
         const T_wide_t_v value_5 = CAST(T_wide_t_v, unit);
         const T_wide_t_v variance = MULTIPLY_ADD(T_wide_t_v, SCALAR(T_wide_t, g->eps) * value_5, value_5, sum_of_2 / SCALAR(T_wide_t, g->N));
         const truth_v value_6 = SPLAT(truth_v, RUNS(2)) & (SPLAT(truth_v, !IS(T_t, f16)) & ((MASK(T_wide_t_v, variance < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30))) | MASK(T_wide_t_v, variance == (T_wide_t)INFINITY)) | MASK(T_wide_t_v, isnan(variance))));
-        T_derived2_t_v gain = SPLAT(T_derived2_t_v, (T_derived2_t)1);
-        if (ANY(value_6)) gain = SELECT(T_derived2_t_v, value_6, CONVERT(T_derived2_t_v, T_wide_t_v, SELECT(T_wide_t_v, MASK(T_wide_t_v, variance < (T_wide_t)1.0f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f)), 1.0f, 0), gain);
+        const T_derived2_t_v gain = SELECT(T_derived2_t_v, value_6, CONVERT(T_derived2_t_v, T_wide_t_v, SELECT(T_wide_t_v, MASK(T_wide_t_v, variance < (T_wide_t)1.0f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f)), 1.0f, 0), SPLAT(T_derived2_t_v, (T_derived2_t)1));
         const T_derived2_t_v unit_2 = MUL(T_derived2_t_v, chosen, gain);
         const T_wide_t_v value_7 = CAST(T_wide_t_v, unit_2);
         const T_wide_t_v value_8 = CAST(T_wide_t_v, gain);
         T_wide_t_v chosen_2 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
-        if (ANY(value_6)) {
+        if (RARELY(ANY(value_6))) {
             LADDER(T_wide_t_v, sum_of_3_so_far);
-            for (ix k2 = 0; k2 < g->N2; k2++) {
+            ROLLED for (ix k2 = 0; k2 < g->N2; k2++) {
                 const T_t_v x_read_4 = READ(T_t_v, x, AT(g->x_at) + k2 * g->x_per_k, STEP_OF(g->x_at));
                 CLIMB(T_wide_t_v, sum_of_3_so_far, ROUNDED_PRODUCT(T_wide_t_v, ROUNDED_PRODUCT(T_wide_t_v, WIDEN(T_t_v, x_read_4, 1.0f, 0), value) - value_2, value_8));
             }
@@ -263,16 +256,15 @@ INLINE void layer_norm_stats_column_at(
             chosen_2 = SELECT(T_wide_t_v, value_6, sum_of_3, chosen_2);
         }
         const T_wide_t_v centre_2 = chosen_2 / SCALAR(T_wide_t, g->N);
-        T_wide_t_v centre_3 = centre;
-        if (ANY(value_6)) centre_3 = SELECT(T_wide_t_v, value_6, centre_2, centre_3);
+        const T_wide_t_v centre_3 = SELECT(T_wide_t_v, value_6, centre_2, centre);
         const T_wide_t_v value_9 = MULTIPLY_ADD(T_wide_t_v, origin, value_7, centre_3);
         const T_wide_t_v chosen_3 = SELECT(T_wide_t_v, MASK(T_derived2_t_v, unit_2 < (T_derived2_t)1), SELECT(T_wide_t_v, MASK(T_wide_t_v, isinf(value_9)), value_9, MIN(T_wide_t_v, MAX(T_wide_t_v, value_9 / value_7, SPLAT(T_wide_t_v, -(IS(T_t, f64) ? REAL(T_wide_t, 1.7976931348623157e+308) : (T_wide_t)3.4028235e+38f))), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 1.7976931348623157e+308) : (T_wide_t)3.4028235e+38f))), origin + centre_3 / value_7);
         T_wide_t_v variance_2 = variance;
-        if (ANY(value_6)) {
+        if (RARELY(ANY(value_6))) {
             T_wide_t_v chosen_4 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
-            if (ANY(value_6)) {
+            if (RARELY(ANY(value_6))) {
                 LADDER(T_wide_t_v, sum_of_4_so_far);
-                for (ix k2 = 0; k2 < g->N2; k2++) {
+                ROLLED for (ix k2 = 0; k2 < g->N2; k2++) {
                     const T_t_v x_read_5 = READ(T_t_v, x, AT(g->x_at) + k2 * g->x_per_k, STEP_OF(g->x_at));
                     const T_wide_t_v difference_2 = ROUNDED_PRODUCT(T_wide_t_v, ROUNDED_PRODUCT(T_wide_t_v, WIDEN(T_t_v, x_read_5, 1.0f, 0), value) - value_2, value_8) - centre_2;
                     CLIMB(T_wide_t_v, sum_of_4_so_far, difference_2 * difference_2);
@@ -419,17 +411,15 @@ INLINE void layer_norm_stats_general_at(
     const T_derived2_t unit_2 = MUL(T_derived2_t, chosen, gain);
     const T_wide_t value_5 = CAST(T_wide_t, unit_2);
     const T_wide_t value_6 = CAST(T_wide_t, gain);
-    T_wide_t chosen_2;
-    if (value_4) {
+    T_wide_t chosen_2 = (T_wide_t)0.0f;
+    if (RARELY(value_4)) {
         LADDER(T_wide_t, sum_of_3_so_far);
-        for (ix k3 = 0; k3 < g->N2; k3++) {
+        ROLLED for (ix k3 = 0; k3 < g->N2; k3++) {
             const T_t x_read_4 = ELEMENT(T_t, x, AT(g->x_at) + k3 * g->x_per_k);
             CLIMB(T_wide_t, sum_of_3_so_far, ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, WIDEN(T_t, x_read_4, 1.0f, 0), value_2) - value_3, value_6));
         }
         T_wide_t sum_of_3 = TOTAL(T_wide_t, sum_of_3_so_far);
         chosen_2 = sum_of_3;
-    } else {
-        chosen_2 = (T_wide_t)0.0f;
     }
     const T_wide_t centre_2 = chosen_2 / SCALAR(T_wide_t, g->N);
     const T_wide_t centre_3 = value_4 ? centre_2 : centre;
@@ -440,25 +430,21 @@ INLINE void layer_norm_stats_general_at(
     } else {
         chosen_3 = origin + centre_3 / value_5;
     }
-    T_wide_t variance_2;
-    if (value_4) {
-        T_wide_t chosen_4;
-        if (value_4) {
+    T_wide_t variance_2 = variance;
+    if (RARELY(value_4)) {
+        T_wide_t chosen_4 = (T_wide_t)0.0f;
+        if (RARELY(value_4)) {
             LADDER(T_wide_t, sum_of_4_so_far);
-            for (ix k4 = 0; k4 < g->N2; k4++) {
+            ROLLED for (ix k4 = 0; k4 < g->N2; k4++) {
                 const T_t x_read_5 = ELEMENT(T_t, x, AT(g->x_at) + k4 * g->x_per_k);
                 const T_wide_t difference_2 = ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, WIDEN(T_t, x_read_5, 1.0f, 0), value_2) - value_3, value_6) - centre_2;
                 CLIMB(T_wide_t, sum_of_4_so_far, difference_2 * difference_2);
             }
             T_wide_t sum_of_4 = TOTAL(T_wide_t, sum_of_4_so_far);
             chosen_4 = sum_of_4;
-        } else {
-            chosen_4 = (T_wide_t)0.0f;
         }
         const T_wide_t new_variance = MULTIPLY_ADD(T_wide_t, SCALAR(T_wide_t, g->eps) * value_5, value_5, chosen_4 / SCALAR(T_wide_t, g->N));
         variance_2 = new_variance;
-    } else {
-        variance_2 = variance;
     }
     SET(T_t, average, AT(g->average_at), CONVERT(T_t, T_wide_t, chosen_3, 1.0f, 0));
     SET(T_t, inv_std, AT(g->inv_std_at), CONVERT(T_t, T_wide_t, RSQRT(T_wide_t, variance_2) * value_5, 1.0f, 0));

@@ -275,8 +275,8 @@ class LayerNormStatsOp(Op):
 OP = LayerNormStatsOp
 
 DIGESTS = {
-    "_layer_norm_stats.cl": "4ba057775f7a0688930a3fcb9d51c35b126c127afe9146096416d5744baefd65",
-    "prelude.cl": "1879d21ef43eefbb68118dccf586c3bdd8e05847a2c3aa57b8e6e8553a49e047",
+    "_layer_norm_stats.cl": "33a489b0982fffb87fc787ddbfa0a5fcfe78616ee5d2163c82b4d0c93d1d9eab",
+    "prelude.cl": "5d7b1a1d8a00041cec29d54fefc4ef180d4c02e30f314c0119dc30e8db0a591a",
     "specs/normalisation.op": "99a511d800c854a9f9374ce2e82449608ad3a4773cacb5bd84a940978abeab01",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",

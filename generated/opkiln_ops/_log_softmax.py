@@ -317,7 +317,7 @@ OP = LogSoftmaxOp
 
 DIGESTS = {
     "_log_softmax.cl": "d0c72ea65c2a1e173a1c6e00e7c52a43cb9aff09906e04d3c6a9f78ee2468b83",
-    "prelude.cl": "1879d21ef43eefbb68118dccf586c3bdd8e05847a2c3aa57b8e6e8553a49e047",
+    "prelude.cl": "5d7b1a1d8a00041cec29d54fefc4ef180d4c02e30f314c0119dc30e8db0a591a",
     "specs/softmax.op": "6c2b054833488fa7a147fe6a3023a90a857ba296bdabcab8183ceff77d1b035d",
     "specs/rescaling.op": "774947bebaa0069cf4df8a8853b563437b1b8fb72cc0d1da55299d508b929188",
 }

@@ -187,6 +187,6 @@ OP = LogicalAndOp
 
 DIGESTS = {
     "_logical_and.cl": "d255a474af7ec527b10a359ddef45f80a1c933504b5407f1390b600242f666e0",
-    "prelude.cl": "1879d21ef43eefbb68118dccf586c3bdd8e05847a2c3aa57b8e6e8553a49e047",
+    "prelude.cl": "5d7b1a1d8a00041cec29d54fefc4ef180d4c02e30f314c0119dc30e8db0a591a",
     "specs/logic.op": "78ea6d855b67a10bd5711b9f20d518305f9d02a897d473059f049a8408a047df",
 }

@@ -176,6 +176,6 @@ OP = LogicalNotOp
 
 DIGESTS = {
     "_logical_not.cl": "5c18ada585a10f17db51fec39451df23cd483ae20ab3943026739d992c4fcf8d",
-    "prelude.cl": "1879d21ef43eefbb68118dccf586c3bdd8e05847a2c3aa57b8e6e8553a49e047",
+    "prelude.cl": "5d7b1a1d8a00041cec29d54fefc4ef180d4c02e30f314c0119dc30e8db0a591a",
     "specs/logic.op": "78ea6d855b67a10bd5711b9f20d518305f9d02a897d473059f049a8408a047df",
 }

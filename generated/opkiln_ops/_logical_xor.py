@@ -187,6 +187,6 @@ OP = LogicalXorOp
 
 DIGESTS = {
     "_logical_xor.cl": "a58f1ad680a3999eb61cbc9d87d48f8944c4add773ba7db7b495160cd9b967e3",
-    "prelude.cl": "1879d21ef43eefbb68118dccf586c3bdd8e05847a2c3aa57b8e6e8553a49e047",
+    "prelude.cl": "5d7b1a1d8a00041cec29d54fefc4ef180d4c02e30f314c0119dc30e8db0a591a",
     "specs/logic.op": "78ea6d855b67a10bd5711b9f20d518305f9d02a897d473059f049a8408a047df",
 }

@@ -71,11 +71,12 @@ INLINE void lp_norm_row_at(
     const truth value = (RUNS(2) || RUNS(3)) && (!IS(T_t, f16) && (power < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) || power == (T_wide_t)INFINITY));
     const T_derived2_t gain = value ? CONVERT(T_derived2_t, T_wide_t, power < (T_wide_t)1.0f ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f) : IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f, 1.0f, 0) : (T_derived2_t)1;
     const T_wide_t value_2 = CAST(T_wide_t, gain);
-    T_wide_t chosen_2;
-    if (value) {
-        if (value) {
+    T_wide_t chosen_2 = total;
+    if (RARELY(value)) {
+        T_wide_t chosen = (T_wide_t)0.0f;
+        if (RARELY(value)) {
             LADDER(T_wide_t, sum_of_so_far);
-            for (ix n2 = 0; n2 < g->N; n2++) {
+            ROLLED for (ix n2 = 0; n2 < g->N; n2++) {
                 const T_t x_read_3 = ELEMENT(T_t, x, AT(g->x_at) + n2 * g->x_per_n);
                 const T_wide_t own_3 = WIDEN(T_t, x_read_3, 1.0f, 0);
                 const T_wide_t product = own_3 * value_2;
@@ -83,12 +84,9 @@ INLINE void lp_norm_row_at(
                 CLIMB(T_wide_t, sum_of_so_far, (ix)OPT_p == 1 ? abs_of_3 : (ix)OPT_p == 2 ? product * product : POW(T_wide_t, abs_of_3, CAST(T_wide_t, (ix)OPT_p)));
             }
             T_wide_t sum_of = TOTAL(T_wide_t, sum_of_so_far);
-            chosen_2 = sum_of;
-        } else {
-            chosen_2 = (T_wide_t)0.0f;
+            chosen = sum_of;
         }
-    } else {
-        chosen_2 = total;
+        chosen_2 = chosen;
     }
     const T_wide_t gained = (ix)OPT_p == 1 ? chosen_2 : (ix)OPT_p == 2 ? SQRT(T_wide_t, chosen_2) : POW(T_wide_t, chosen_2, (T_wide_t)1.0f / CAST(T_wide_t, (ix)OPT_p));
     const T_wide_t max_of_2 = MAX(T_wide_t, gained, SCALAR(T_wide_t, g->eps) * value_2);
@@ -249,15 +247,14 @@ INLINE void lp_norm_column_at(
     if (!((ix)OPT_p <= 2)) COMBINE(T_wide_t_v, MAX, max_of, 1, 1);
     const T_wide_t_v power = MAX(T_wide_t_v, total, SPLAT(T_wide_t_v, (ix)OPT_p == 1 ? abs_of : (ix)OPT_p == 2 ? SCALAR(T_wide_t, g->eps) * SCALAR(T_wide_t, g->eps) : POW(T_wide_t, abs_of, CAST(T_wide_t, (ix)OPT_p))));
     const truth_v value = SPLAT(truth_v, RUNS(2) || RUNS(3)) & (SPLAT(truth_v, !IS(T_t, f16)) & (MASK(T_wide_t_v, power < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30))) | MASK(T_wide_t_v, power == (T_wide_t)INFINITY)));
-    T_derived2_t_v gain = SPLAT(T_derived2_t_v, (T_derived2_t)1);
-    if (ANY(value)) gain = SELECT(T_derived2_t_v, value, CONVERT(T_derived2_t_v, T_wide_t_v, SELECT(T_wide_t_v, MASK(T_wide_t_v, power < (T_wide_t)1.0f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f)), 1.0f, 0), gain);
+    const T_derived2_t_v gain = SELECT(T_derived2_t_v, value, CONVERT(T_derived2_t_v, T_wide_t_v, SELECT(T_wide_t_v, MASK(T_wide_t_v, power < (T_wide_t)1.0f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f)), 1.0f, 0), SPLAT(T_derived2_t_v, (T_derived2_t)1));
     const T_wide_t_v value_2 = CAST(T_wide_t_v, gain);
     T_wide_t_v chosen_2 = total;
-    if (ANY(value)) {
+    if (RARELY(ANY(value))) {
         T_wide_t_v chosen = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
-        if (ANY(value)) {
+        if (RARELY(ANY(value))) {
             LADDER(T_wide_t_v, sum_of_so_far);
-            for (ix n2 = 0; n2 < g->N; n2++) {
+            ROLLED for (ix n2 = 0; n2 < g->N; n2++) {
                 const T_t_v x_read_3 = READ(T_t_v, x, AT(g->x_at) + n2 * g->x_per_n, STEP_OF(g->x_at));
                 const T_wide_t_v own_3 = WIDEN(T_t_v, x_read_3, 1.0f, 0);
                 const T_wide_t_v product = own_3 * value_2;
@@ -416,23 +413,21 @@ INLINE void lp_norm_general_at(
     const truth value = !IS(T_t, f16) && (power < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) || power == (T_wide_t)INFINITY);
     const T_derived2_t gain = value ? CONVERT(T_derived2_t, T_wide_t, power < (T_wide_t)1.0f ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f) : IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f, 1.0f, 0) : (T_derived2_t)1;
     const T_wide_t value_2 = CAST(T_wide_t, gain);
-    T_wide_t chosen_2;
-    if (value) {
-        if (value) {
+    T_wide_t chosen_2 = total;
+    if (RARELY(value)) {
+        T_wide_t chosen = (T_wide_t)0.0f;
+        if (RARELY(value)) {
             LADDER(T_wide_t, sum_of_so_far);
-            for (ix k2 = 0; k2 < g->N; k2++) {
+            ROLLED for (ix k2 = 0; k2 < g->N; k2++) {
                 const T_t x_read_2 = ELEMENT(T_t, x, AT(g->x_at_2) + k2 * g->x_per_n);
                 const T_wide_t product = WIDEN(T_t, x_read_2, 1.0f, 0) * value_2;
                 const T_wide_t abs_of_3 = ABS(T_wide_t, product);
                 CLIMB(T_wide_t, sum_of_so_far, (ix)OPT_p == 1 ? abs_of_3 : (ix)OPT_p == 2 ? product * product : POW(T_wide_t, abs_of_3, CAST(T_wide_t, (ix)OPT_p)));
             }
             T_wide_t sum_of = TOTAL(T_wide_t, sum_of_so_far);
-            chosen_2 = sum_of;
-        } else {
-            chosen_2 = (T_wide_t)0.0f;
+            chosen = sum_of;
         }
-    } else {
-        chosen_2 = total;
+        chosen_2 = chosen;
     }
     const T_wide_t gained = (ix)OPT_p == 1 ? chosen_2 : (ix)OPT_p == 2 ? SQRT(T_wide_t, chosen_2) : POW(T_wide_t, chosen_2, (T_wide_t)1.0f / CAST(T_wide_t, (ix)OPT_p));
     const T_wide_t max_of = MAX(T_wide_t, gained, SCALAR(T_wide_t, g->eps) * value_2);

@@ -317,8 +317,8 @@ class LpNormOp(Op):
 OP = LpNormOp
 
 DIGESTS = {
-    "_lp_norm.cl": "7a57a352869ba47fd34a20e003b2ad7a3bce20e0e067c6390fa27a08d08f3b2a",
-    "prelude.cl": "1879d21ef43eefbb68118dccf586c3bdd8e05847a2c3aa57b8e6e8553a49e047",
+    "_lp_norm.cl": "1d9828372601e6b46d562c65c147a12ed7b6122284213625369b24088ac8b999",
+    "prelude.cl": "5d7b1a1d8a00041cec29d54fefc4ef180d4c02e30f314c0119dc30e8db0a591a",
     "specs/normalisation.op": "99a511d800c854a9f9374ce2e82449608ad3a4773cacb5bd84a940978abeab01",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",

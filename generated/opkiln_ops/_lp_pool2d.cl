@@ -104,16 +104,16 @@ INLINE void lp_pool2d_stencil_at(
         } else {
             const truth_v value = SPLAT(truth_v, !IS(T_t, f16)) & (MASK(T_wide_t_v, total < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30))) | MASK(T_wide_t_v, total == (T_wide_t)INFINITY));
             T_wide_t_v chosen_2 = SQRT(T_wide_t_v, total);
-            if (ANY(value)) {
+            if (RARELY(ANY(value))) {
                 const T_wide_t_v gain = SELECT(T_wide_t_v, MASK(T_wide_t_v, total < (T_wide_t)1.0f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f));
                 T_wide_t_v chosen = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
-                if (ANY(value)) {
+                if (RARELY(ANY(value))) {
                     LADDER(T_wide_t_v, sum_of_3_so_far);
-                    UNROLL_SOME for (ix u4 = 0; u4 < (ix)OPT_kernel_0; u4++) {
+                    ROLLED for (ix u4 = 0; u4 < (ix)OPT_kernel_0; u4++) {
                         const ix sum_7 = top + u4 * (ix)OPT_dilation_0;
                         const truth test_7 = (interior || 0 <= sum_7) && (interior || sum_7 < g->H);
                         LADDER(T_wide_t_v, sum_of_4_so_far);
-                        UNROLL_SOME for (ix v4 = 0; v4 < (ix)OPT_kernel_1; v4++) {
+                        ROLLED for (ix v4 = 0; v4 < (ix)OPT_kernel_1; v4++) {
                             const ix sum_8 = left + v4 * (ix)OPT_dilation_1;
                             const truth test_8 = test_7 && ((interior || 0 <= sum_8) && (interior || sum_8 < g->W));
                             const T_t_v x_read_4 = READ_WHEN(T_t_v, x, AT(g->x_at) + u4 * g->x_per_u + v4 * g->my_x_per_v0, STEP_OF(g->x_at), test_8);
@@ -253,16 +253,16 @@ INLINE void lp_pool2d_stencil_masked_at(
         } else {
             const truth_v value = SPLAT(truth_v, !IS(T_t, f16)) & (MASK(T_wide_t_v, total < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30))) | MASK(T_wide_t_v, total == (T_wide_t)INFINITY));
             T_wide_t_v chosen_2 = SQRT(T_wide_t_v, total);
-            if (ANY(value)) {
+            if (RARELY(ANY(value))) {
                 const T_wide_t_v gain = SELECT(T_wide_t_v, MASK(T_wide_t_v, total < (T_wide_t)1.0f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f));
                 T_wide_t_v chosen = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
-                if (ANY(value)) {
+                if (RARELY(ANY(value))) {
                     LADDER(T_wide_t_v, sum_of_3_so_far);
-                    UNROLL_SOME for (ix u4 = 0; u4 < (ix)OPT_kernel_0; u4++) {
+                    ROLLED for (ix u4 = 0; u4 < (ix)OPT_kernel_0; u4++) {
                         const ix_v sum_7 = top + u4 * (ix)OPT_dilation_0;
                         const truth_v test_7 = (SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum_7)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum_7 < g->H));
                         LADDER(T_wide_t_v, sum_of_4_so_far);
-                        UNROLL_SOME for (ix v4 = 0; v4 < (ix)OPT_kernel_1; v4++) {
+                        ROLLED for (ix v4 = 0; v4 < (ix)OPT_kernel_1; v4++) {
                             const ix_v sum_8 = left + v4 * (ix)OPT_dilation_1;
                             const truth_v test_8 = test_7 & ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum_8)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum_8 < g->W)));
                             const T_t_v x_read_4 = READ_IF(T_t_v, x, AT(g->x_at) + u4 * g->x_per_u + v4 * g->my_x_per_v0, STEP_OF(g->x_at), test_8);
@@ -434,16 +434,17 @@ INLINE void lp_pool2d_general_at(
         chosen_8 = product_2;
     } else {
         const truth value = !IS(T_t, f16) && (total < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) || total == (T_wide_t)INFINITY);
-        if (value) {
+        T_wide_t chosen_6 = SQRT(T_wide_t, total);
+        if (RARELY(value)) {
             const T_wide_t gain = total < (T_wide_t)1.0f ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f) : IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f;
-            T_wide_t chosen_5;
-            if (value) {
+            T_wide_t chosen_5 = (T_wide_t)0.0f;
+            if (RARELY(value)) {
                 LADDER(T_wide_t, sum_of_3_so_far);
-                UNROLL_SOME for (ix u4 = 0; u4 < (ix)OPT_kernel_0; u4++) {
+                ROLLED for (ix u4 = 0; u4 < (ix)OPT_kernel_0; u4++) {
                     const ix sum_7 = top + u4 * (ix)OPT_dilation_0;
                     const truth test_7 = 0 <= sum_7 && sum_7 < g->H;
                     LADDER(T_wide_t, sum_of_4_so_far);
-                    UNROLL_SOME for (ix v4 = 0; v4 < (ix)OPT_kernel_1; v4++) {
+                    ROLLED for (ix v4 = 0; v4 < (ix)OPT_kernel_1; v4++) {
                         const ix sum_8 = left + v4 * (ix)OPT_dilation_1;
                         const truth test_8 = test_7 && (0 <= sum_8 && sum_8 < g->W);
                         T_wide_t chosen_4;
@@ -461,14 +462,11 @@ INLINE void lp_pool2d_general_at(
                 }
                 T_wide_t sum_of_3 = TOTAL(T_wide_t, sum_of_3_so_far);
                 chosen_5 = sum_of_3;
-            } else {
-                chosen_5 = (T_wide_t)0.0f;
             }
             const T_wide_t gained = SQRT(T_wide_t, chosen_5);
-            chosen_8 = gained / gain;
-        } else {
-            chosen_8 = SQRT(T_wide_t, total);
+            chosen_6 = gained / gain;
         }
+        chosen_8 = chosen_6;
     }
     SET(T_t, y, AT(g->y_at), CONVERT(T_t, T_wide_t, chosen_8, 1.0f, 0));
 }

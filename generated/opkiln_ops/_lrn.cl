@@ -84,20 +84,20 @@ INLINE void lrn_stencil_at(
         const T_t_v x_read_2 = READ(T_t_v, x, AT(g->x_at_2), STEP_OF(g->x_at_2));
         const T_wide_t_v x_value = WIDEN(T_t_v, x_read_2, 1.0f, 0);
         T_wide_t_v chosen_2 = x_value / divisor;
-        if (ANY(value)) {
+        if (RARELY(ANY(value))) {
             const T_wide_t_v gain = SELECT(T_wide_t_v, MASK(T_wide_t_v, MAX(T_wide_t_v, base, squares) < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30))), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f), SELECT(T_wide_t_v, MASK(T_wide_t_v, base < (T_wide_t)INFINITY), SPLAT(T_wide_t_v, (T_wide_t)1.0f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f)));
             T_wide_t_v chosen = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
-            if (ANY(value)) {
+            if (RARELY(ANY(value))) {
                 LADDER(T_wide_t_v, sum_of_3_so_far);
-                for (ix my_t_2 = 0; my_t_2 < window; my_t_2++) {
+                ROLLED for (ix my_t_2 = 0; my_t_2 < window; my_t_2++) {
                     const ix sum_4 = difference + my_t_2;
                     const truth test_5 = (interior || 0 <= sum_4) && (interior || sum_4 < g->P);
                     LADDER(T_wide_t_v, sum_of_4_so_far);
-                    UNROLL_SOME for (ix u2 = 0; u2 < window_2; u2++) {
+                    ROLLED for (ix u2 = 0; u2 < window_2; u2++) {
                         const ix sum_5 = difference_2 + u2;
                         const truth test_6 = test_5 && ((interior || 0 <= sum_5) && (interior || sum_5 < g->Q));
                         LADDER(T_wide_t_v, sum_of_5_so_far);
-                        UNROLL_SOME for (ix v2 = 0; v2 < window_3; v2++) {
+                        ROLLED for (ix v2 = 0; v2 < window_3; v2++) {
                             const ix sum_6 = difference_3 + v2;
                             const truth test_7 = test_6 && ((interior || 0 <= sum_6) && (interior || sum_6 < g->R));
                             const T_t_v x_read_3 = READ_WHEN(T_t_v, x, AT(g->x_at) + my_t_2 * g->my_x_per_t0 + u2 * g->x_per_u + v2 * g->my_x_per_v0, STEP_OF(g->x_at), test_7);
@@ -219,20 +219,20 @@ INLINE void lrn_stencil_masked_at(
         const T_t_v x_read_2 = READ(T_t_v, x, AT(g->x_at_2), STEP_OF(g->x_at_2));
         const T_wide_t_v x_value = WIDEN(T_t_v, x_read_2, 1.0f, 0);
         T_wide_t_v chosen_2 = x_value / divisor;
-        if (ANY(value)) {
+        if (RARELY(ANY(value))) {
             const T_wide_t_v gain = SELECT(T_wide_t_v, MASK(T_wide_t_v, MAX(T_wide_t_v, base, squares) < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30))), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f), SELECT(T_wide_t_v, MASK(T_wide_t_v, base < (T_wide_t)INFINITY), SPLAT(T_wide_t_v, (T_wide_t)1.0f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f)));
             T_wide_t_v chosen = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
-            if (ANY(value)) {
+            if (RARELY(ANY(value))) {
                 LADDER(T_wide_t_v, sum_of_3_so_far);
-                for (ix my_t_2 = 0; my_t_2 < window; my_t_2++) {
+                ROLLED for (ix my_t_2 = 0; my_t_2 < window; my_t_2++) {
                     const ix_v sum_4 = difference + my_t_2;
                     const truth_v test_5 = (SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum_4)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum_4 < g->P));
                     LADDER(T_wide_t_v, sum_of_4_so_far);
-                    UNROLL_SOME for (ix u2 = 0; u2 < window_2; u2++) {
+                    ROLLED for (ix u2 = 0; u2 < window_2; u2++) {
                         const ix_v sum_5 = difference_2 + u2;
                         const truth_v test_6 = test_5 & ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum_5)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum_5 < g->Q)));
                         LADDER(T_wide_t_v, sum_of_5_so_far);
-                        UNROLL_SOME for (ix v2 = 0; v2 < window_3; v2++) {
+                        ROLLED for (ix v2 = 0; v2 < window_3; v2++) {
                             const ix_v sum_6 = difference_3 + v2;
                             const truth_v test_7 = test_6 & ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum_6)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum_6 < g->R)));
                             const T_t_v x_read_3 = READ_IF(T_t_v, x, AT(g->x_at) + my_t_2 * g->my_x_per_t0 + u2 * g->x_per_u + v2 * g->my_x_per_v0, STEP_OF(g->x_at), test_7);
@@ -375,21 +375,21 @@ INLINE void lrn_general_at(
     const truth value = !IS(T_t, f16) && test_4;
     const T_t x_read_2 = ELEMENT(T_t, x, AT(g->x_at_2));
     const T_wide_t x_value = WIDEN(T_t, x_read_2, 1.0f, 0);
-    T_wide_t chosen_4;
-    if (value) {
+    T_wide_t chosen_4 = x_value / divisor;
+    if (RARELY(value)) {
         const T_wide_t gain = MAX(T_wide_t, base, squares) < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f) : base < (T_wide_t)INFINITY ? (T_wide_t)1.0f : IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f;
-        T_wide_t chosen_3;
-        if (value) {
+        T_wide_t chosen_3 = (T_wide_t)0.0f;
+        if (RARELY(value)) {
             LADDER(T_wide_t, sum_of_3_so_far);
-            for (ix my_t_2 = 0; my_t_2 < window; my_t_2++) {
+            ROLLED for (ix my_t_2 = 0; my_t_2 < window; my_t_2++) {
                 const ix sum_4 = difference + my_t_2;
                 const truth test_5 = 0 <= sum_4 && sum_4 < g->P;
                 LADDER(T_wide_t, sum_of_4_so_far);
-                UNROLL_SOME for (ix u2 = 0; u2 < window_2; u2++) {
+                ROLLED for (ix u2 = 0; u2 < window_2; u2++) {
                     const ix sum_5 = difference_2 + u2;
                     const truth test_6 = test_5 && (0 <= sum_5 && sum_5 < g->Q);
                     LADDER(T_wide_t, sum_of_5_so_far);
-                    UNROLL_SOME for (ix v2 = 0; v2 < window_3; v2++) {
+                    ROLLED for (ix v2 = 0; v2 < window_3; v2++) {
                         const ix sum_6 = difference_3 + v2;
                         const truth test_7 = test_6 && (0 <= sum_6 && sum_6 < g->R);
                         T_wide_t chosen_2;
@@ -410,14 +410,10 @@ INLINE void lrn_general_at(
             }
             T_wide_t sum_of_3 = TOTAL(T_wide_t, sum_of_3_so_far);
             chosen_3 = sum_of_3;
-        } else {
-            chosen_3 = (T_wide_t)0.0f;
         }
         const T_wide_t gained = MULTIPLY_ADD(T_wide_t, SCALAR(T_wide_t, g->kappa) * gain, gain, ROUNDED_PRODUCT(T_wide_t, c, chosen_3));
         const T_wide_t step = POW(T_wide_t, MAX(T_wide_t, SQRT(T_wide_t, SQRT(T_wide_t, gained)) / SQRT(T_wide_t, gain), SQRT(T_wide_t, SQRT(T_wide_t, SCALAR(T_wide_t, g->kappa)))), SCALAR(T_wide_t, g->beta));
         chosen_4 = x_value / step / step / step / step;
-    } else {
-        chosen_4 = x_value / divisor;
     }
     SET(T_t, y, AT(g->y_at), CONVERT(T_t, T_wide_t, chosen_4, 1.0f, 0));
 }

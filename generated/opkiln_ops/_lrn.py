@@ -260,8 +260,8 @@ class LrnOp(Op):
 OP = LrnOp
 
 DIGESTS = {
-    "_lrn.cl": "11af4b31910dc0c33a82aa628471255da41dd473c50c5c8637b693eea64d321a",
-    "prelude.cl": "1879d21ef43eefbb68118dccf586c3bdd8e05847a2c3aa57b8e6e8553a49e047",
+    "_lrn.cl": "ce77b69be72f9423f058f1bdfd3517b598cdb48cb04e0f110ae2b8e3ec8676c2",
+    "prelude.cl": "5d7b1a1d8a00041cec29d54fefc4ef180d4c02e30f314c0119dc30e8db0a591a",
     "specs/normalisation.op": "99a511d800c854a9f9374ce2e82449608ad3a4773cacb5bd84a940978abeab01",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",

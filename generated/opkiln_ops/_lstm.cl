@@ -2071,10 +2071,10 @@ INLINE void lstm_6_row_at(
     const truth value_8 = RUNS(4) && (!IS(T_t, f16) && (test_3 || isnan(variance_2)));
     const T_derived2_t gain = value_8 ? CONVERT(T_derived2_t, T_wide_t, variance_2 < (T_wide_t)1.0f ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f) : IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f, 1.0f, 0) : (T_derived2_t)1;
     const T_wide_t value_9 = CAST(T_wide_t, gain);
-    T_wide_t chosen_9;
-    if (value_8) {
+    T_wide_t chosen_9 = (T_wide_t)0.0f;
+    if (RARELY(value_8)) {
         LADDER(T_wide_t, sum_of_7_so_far);
-        for (ix j2 = 0; j2 < g->H2; j2++) {
+        ROLLED for (ix j2 = 0; j2 < g->H2; j2++) {
             const T_wide_t own_11 = ELEMENT(T_wide_t, summed, AT(g->summed_at) + j2 * g->summed_per_j);
             T_wide_t own_12;
             if (test) {
@@ -2089,17 +2089,15 @@ INLINE void lstm_6_row_at(
         }
         T_wide_t sum_of_7 = TOTAL(T_wide_t, sum_of_7_so_far);
         chosen_9 = sum_of_7;
-    } else {
-        chosen_9 = (T_wide_t)0.0f;
     }
     const T_wide_t centre_4 = chosen_9 / SCALAR(T_wide_t, g->H);
     const T_wide_t chosen_10 = value_8 ? centre_4 : centre;
-    T_wide_t chosen_12;
-    if (value_8) {
-        T_wide_t chosen_11;
-        if (value_8) {
+    T_wide_t chosen_12 = variance_2;
+    if (RARELY(value_8)) {
+        T_wide_t chosen_11 = (T_wide_t)0.0f;
+        if (RARELY(value_8)) {
             LADDER(T_wide_t, sum_of_8_so_far);
-            for (ix j2 = 0; j2 < g->H2; j2++) {
+            ROLLED for (ix j2 = 0; j2 < g->H2; j2++) {
                 const T_wide_t own_13 = ELEMENT(T_wide_t, summed, AT(g->summed_at) + j2 * g->summed_per_j);
                 T_wide_t own_14;
                 if (test) {
@@ -2115,14 +2113,10 @@ INLINE void lstm_6_row_at(
             }
             T_wide_t sum_of_8 = TOTAL(T_wide_t, sum_of_8_so_far);
             chosen_11 = sum_of_8;
-        } else {
-            chosen_11 = (T_wide_t)0.0f;
         }
         const T_wide_t variance_3 = chosen_11 / SCALAR(T_wide_t, g->H);
         const T_wide_t new_variance = variance_3 + ROUNDED_PRODUCT(T_wide_t, SCALAR(T_wide_t, g->eps) * value_9, value_9);
         chosen_12 = new_variance;
-    } else {
-        chosen_12 = variance_2;
     }
     const T_wide_t rsqrt_of = RSQRT(T_wide_t, chosen_12);
     const T_wide_t variance_4 = sum_of_6 / SCALAR(T_wide_t, g->H);
@@ -2132,10 +2126,10 @@ INLINE void lstm_6_row_at(
     const truth value_10 = RUNS(4) && (!IS(T_t, f16) && (test_5 || isnan(variance_5)));
     const T_derived2_t gain_2 = value_10 ? CONVERT(T_derived2_t, T_wide_t, variance_5 < (T_wide_t)1.0f ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f) : IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f, 1.0f, 0) : (T_derived2_t)1;
     const T_wide_t value_11 = CAST(T_wide_t, gain_2);
-    T_wide_t chosen_13;
-    if (value_10) {
+    T_wide_t chosen_13 = (T_wide_t)0.0f;
+    if (RARELY(value_10)) {
         LADDER(T_wide_t, sum_of_9_so_far);
-        for (ix j2 = 0; j2 < g->H2; j2++) {
+        ROLLED for (ix j2 = 0; j2 < g->H2; j2++) {
             const T_wide_t own_15 = ELEMENT(T_wide_t, summed, AT(g->summed_at_2) + j2 * g->summed_per_j);
             T_wide_t own_16;
             if (OPT_has_peephole) {
@@ -2149,17 +2143,15 @@ INLINE void lstm_6_row_at(
         }
         T_wide_t sum_of_9 = TOTAL(T_wide_t, sum_of_9_so_far);
         chosen_13 = sum_of_9;
-    } else {
-        chosen_13 = (T_wide_t)0.0f;
     }
     const T_wide_t centre_5 = chosen_13 / SCALAR(T_wide_t, g->H);
     const T_wide_t chosen_14 = value_10 ? centre_5 : centre_2;
-    T_wide_t chosen_16;
-    if (value_10) {
-        T_wide_t chosen_15;
-        if (value_10) {
+    T_wide_t chosen_16 = variance_5;
+    if (RARELY(value_10)) {
+        T_wide_t chosen_15 = (T_wide_t)0.0f;
+        if (RARELY(value_10)) {
             LADDER(T_wide_t, sum_of_10_so_far);
-            for (ix j2 = 0; j2 < g->H2; j2++) {
+            ROLLED for (ix j2 = 0; j2 < g->H2; j2++) {
                 const T_wide_t own_17 = ELEMENT(T_wide_t, summed, AT(g->summed_at_2) + j2 * g->summed_per_j);
                 T_wide_t own_18;
                 if (OPT_has_peephole) {
@@ -2174,14 +2166,10 @@ INLINE void lstm_6_row_at(
             }
             T_wide_t sum_of_10 = TOTAL(T_wide_t, sum_of_10_so_far);
             chosen_15 = sum_of_10;
-        } else {
-            chosen_15 = (T_wide_t)0.0f;
         }
         const T_wide_t variance_6 = chosen_15 / SCALAR(T_wide_t, g->H);
         const T_wide_t new_variance_2 = variance_6 + ROUNDED_PRODUCT(T_wide_t, SCALAR(T_wide_t, g->eps) * value_11, value_11);
         chosen_16 = new_variance_2;
-    } else {
-        chosen_16 = variance_5;
     }
     const T_wide_t rsqrt_of_2 = RSQRT(T_wide_t, chosen_16);
     const T_wide_t variance_7 = sum_of_5 / SCALAR(T_wide_t, g->H);
@@ -2189,103 +2177,85 @@ INLINE void lstm_6_row_at(
     const truth value_12 = RUNS(4) && (!IS(T_t, f16) && (variance_8 < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) || variance_8 == (T_wide_t)INFINITY || isnan(variance_8)));
     const T_derived2_t gain_3 = value_12 ? CONVERT(T_derived2_t, T_wide_t, variance_8 < (T_wide_t)1.0f ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f) : IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f, 1.0f, 0) : (T_derived2_t)1;
     const T_wide_t value_13 = CAST(T_wide_t, gain_3);
-    T_wide_t chosen_17;
-    if (value_12) {
+    T_wide_t chosen_17 = (T_wide_t)0.0f;
+    if (RARELY(value_12)) {
         LADDER(T_wide_t, sum_of_11_so_far);
-        for (ix j2 = 0; j2 < g->H2; j2++) {
+        ROLLED for (ix j2 = 0; j2 < g->H2; j2++) {
             const T_wide_t own_19 = ELEMENT(T_wide_t, summed, AT(g->summed_at_3) + j2 * g->summed_per_j);
             CLIMB(T_wide_t, sum_of_11_so_far, ROUNDED_PRODUCT(T_wide_t, own_19, value_13));
         }
         T_wide_t sum_of_11 = TOTAL(T_wide_t, sum_of_11_so_far);
         chosen_17 = sum_of_11;
-    } else {
-        chosen_17 = (T_wide_t)0.0f;
     }
     const T_wide_t centre_6 = chosen_17 / SCALAR(T_wide_t, g->H);
     const T_wide_t chosen_18 = value_12 ? centre_6 : centre_3;
-    T_wide_t chosen_20;
-    if (value_12) {
-        T_wide_t chosen_19;
-        if (value_12) {
+    T_wide_t chosen_20 = variance_8;
+    if (RARELY(value_12)) {
+        T_wide_t chosen_19 = (T_wide_t)0.0f;
+        if (RARELY(value_12)) {
             LADDER(T_wide_t, sum_of_12_so_far);
-            for (ix j2 = 0; j2 < g->H2; j2++) {
+            ROLLED for (ix j2 = 0; j2 < g->H2; j2++) {
                 const T_wide_t own_20 = ELEMENT(T_wide_t, summed, AT(g->summed_at_3) + j2 * g->summed_per_j);
                 const T_wide_t difference_6 = ROUNDED_PRODUCT(T_wide_t, own_20, value_13) - centre_6;
                 CLIMB(T_wide_t, sum_of_12_so_far, difference_6 * difference_6);
             }
             T_wide_t sum_of_12 = TOTAL(T_wide_t, sum_of_12_so_far);
             chosen_19 = sum_of_12;
-        } else {
-            chosen_19 = (T_wide_t)0.0f;
         }
         const T_wide_t variance_9 = chosen_19 / SCALAR(T_wide_t, g->H);
         const T_wide_t new_variance_3 = variance_9 + ROUNDED_PRODUCT(T_wide_t, SCALAR(T_wide_t, g->eps) * value_13, value_13);
         chosen_20 = new_variance_3;
-    } else {
-        chosen_20 = variance_8;
     }
     const T_wide_t rsqrt_of_3 = RSQRT(T_wide_t, chosen_20);
     const i32 chosen_21 = !IS(T_t, f16) ? MAX(i32, MAX(i32, chosen_4, test_2 ? 0 : chosen_4), test_3 ? 0 : chosen_4) : 0;
     const i32 max_of = MAX(i32, chosen_21, value_8 ? chosen_4 : 0);
-    i32 chosen_22;
-    if (value_8) {
+    i32 chosen_22 = 0;
+    if (RARELY(value_8)) {
         i32 max_of_2 = LOWEST(i32);
-        for (ix j2 = 0; j2 < g->H2; j2++) {
+        ROLLED for (ix j2 = 0; j2 < g->H2; j2++) {
             max_of_2 = MAX(i32, max_of_2, MAX(i32, test ? (interior || g->f_times_H + j2 < g->host_2 ? 0 : 1) : 0, max_of));
         }
         chosen_22 = max_of_2;
-    } else {
-        chosen_22 = 0;
     }
     const i32 max_of_3 = MAX(i32, chosen_22, 0);
     const i32 max_of_4 = MAX(i32, chosen_21, value_8 ? max_of_3 : chosen_3);
-    i32 chosen_24;
-    if (value_8) {
-        i32 chosen_23;
-        if (value_8) {
+    i32 chosen_24 = chosen_4;
+    if (RARELY(value_8)) {
+        i32 chosen_23 = 0;
+        if (RARELY(value_8)) {
             i32 max_of_5 = LOWEST(i32);
-            for (ix j2 = 0; j2 < g->H2; j2++) {
+            ROLLED for (ix j2 = 0; j2 < g->H2; j2++) {
                 const i32 max_of_6 = MAX(i32, MAX(i32, test ? (interior || g->f_times_H + j2 < g->host_2 ? 0 : 1) : 0, max_of), max_of_3);
                 max_of_5 = MAX(i32, max_of_5, max_of_6);
             }
             chosen_23 = max_of_5;
-        } else {
-            chosen_23 = 0;
         }
         chosen_24 = MAX(i32, MAX(i32, chosen_23, 0), max_of);
-    } else {
-        chosen_24 = chosen_4;
     }
     const i32 max_of_7 = MAX(i32, chosen_21, chosen_24);
     const i32 chosen_25 = !IS(T_t, f16) ? MAX(i32, MAX(i32, chosen_8, test_4 ? 0 : chosen_8), test_5 ? 0 : chosen_8) : 0;
     const i32 max_of_8 = MAX(i32, chosen_25, value_10 ? chosen_8 : 0);
-    i32 chosen_26;
-    if (value_10) {
+    i32 chosen_26 = 0;
+    if (RARELY(value_10)) {
         i32 max_of_9 = LOWEST(i32);
-        for (ix j2 = 0; j2 < g->H2; j2++) {
+        ROLLED for (ix j2 = 0; j2 < g->H2; j2++) {
             max_of_9 = MAX(i32, max_of_9, MAX(i32, OPT_has_peephole ? (interior || j2 < g->host_2 ? 0 : 1) : 0, max_of_8));
         }
         chosen_26 = max_of_9;
-    } else {
-        chosen_26 = 0;
     }
     const i32 max_of_10 = MAX(i32, chosen_26, 0);
     const i32 max_of_11 = MAX(i32, chosen_25, value_10 ? max_of_10 : chosen_7);
-    i32 chosen_28;
-    if (value_10) {
-        i32 chosen_27;
-        if (value_10) {
+    i32 chosen_28 = chosen_8;
+    if (RARELY(value_10)) {
+        i32 chosen_27 = 0;
+        if (RARELY(value_10)) {
             i32 max_of_12 = LOWEST(i32);
-            for (ix j2 = 0; j2 < g->H2; j2++) {
+            ROLLED for (ix j2 = 0; j2 < g->H2; j2++) {
                 max_of_12 = MAX(i32, max_of_12, MAX(i32, MAX(i32, OPT_has_peephole ? (interior || j2 < g->host_2 ? 0 : 1) : 0, max_of_8), max_of_10));
             }
             chosen_27 = max_of_12;
-        } else {
-            chosen_27 = 0;
         }
         chosen_28 = MAX(i32, MAX(i32, chosen_27, 0), max_of_8);
-    } else {
-        chosen_28 = chosen_8;
     }
     const i32 max_of_13 = MAX(i32, chosen_25, chosen_28);
     // The results.
@@ -2587,13 +2557,12 @@ INLINE void lstm_6_column_at(
     const truth_v test_2 = MASK(T_wide_t_v, variance_2 < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)));
     const truth_v test_3 = test_2 | MASK(T_wide_t_v, variance_2 == (T_wide_t)INFINITY);
     const truth_v value_8 = SPLAT(truth_v, RUNS(4)) & (SPLAT(truth_v, !IS(T_t, f16)) & (test_3 | MASK(T_wide_t_v, isnan(variance_2))));
-    T_derived2_t_v gain = SPLAT(T_derived2_t_v, (T_derived2_t)1);
-    if (ANY(value_8)) gain = SELECT(T_derived2_t_v, value_8, CONVERT(T_derived2_t_v, T_wide_t_v, SELECT(T_wide_t_v, MASK(T_wide_t_v, variance_2 < (T_wide_t)1.0f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f)), 1.0f, 0), gain);
+    const T_derived2_t_v gain = SELECT(T_derived2_t_v, value_8, CONVERT(T_derived2_t_v, T_wide_t_v, SELECT(T_wide_t_v, MASK(T_wide_t_v, variance_2 < (T_wide_t)1.0f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f)), 1.0f, 0), SPLAT(T_derived2_t_v, (T_derived2_t)1));
     const T_wide_t_v value_9 = CAST(T_wide_t_v, gain);
     T_wide_t_v chosen_9 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
-    if (ANY(value_8)) {
+    if (RARELY(ANY(value_8))) {
         LADDER(T_wide_t_v, sum_of_7_so_far);
-        for (ix j2 = 0; j2 < g->H2; j2++) {
+        ROLLED for (ix j2 = 0; j2 < g->H2; j2++) {
             const T_wide_t_v own_11 = READ(T_wide_t_v, summed, AT(g->summed_at) + j2 * g->summed_per_j, STEP_OF(g->summed_at));
             T_wide_t_v own_12;
             if (test) {
@@ -2610,14 +2579,13 @@ INLINE void lstm_6_column_at(
         chosen_9 = SELECT(T_wide_t_v, value_8, sum_of_7, chosen_9);
     }
     const T_wide_t_v centre_4 = chosen_9 / SCALAR(T_wide_t, g->H);
-    T_wide_t_v chosen_10 = centre;
-    if (ANY(value_8)) chosen_10 = SELECT(T_wide_t_v, value_8, centre_4, chosen_10);
+    const T_wide_t_v chosen_10 = SELECT(T_wide_t_v, value_8, centre_4, centre);
     T_wide_t_v chosen_12 = variance_2;
-    if (ANY(value_8)) {
+    if (RARELY(ANY(value_8))) {
         T_wide_t_v chosen_11 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
-        if (ANY(value_8)) {
+        if (RARELY(ANY(value_8))) {
             LADDER(T_wide_t_v, sum_of_8_so_far);
-            for (ix j2 = 0; j2 < g->H2; j2++) {
+            ROLLED for (ix j2 = 0; j2 < g->H2; j2++) {
                 const T_wide_t_v own_13 = READ(T_wide_t_v, summed, AT(g->summed_at) + j2 * g->summed_per_j, STEP_OF(g->summed_at));
                 T_wide_t_v own_14;
                 if (test) {
@@ -2644,13 +2612,12 @@ INLINE void lstm_6_column_at(
     const truth_v test_4 = MASK(T_wide_t_v, variance_5 < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)));
     const truth_v test_5 = test_4 | MASK(T_wide_t_v, variance_5 == (T_wide_t)INFINITY);
     const truth_v value_10 = SPLAT(truth_v, RUNS(4)) & (SPLAT(truth_v, !IS(T_t, f16)) & (test_5 | MASK(T_wide_t_v, isnan(variance_5))));
-    T_derived2_t_v gain_2 = SPLAT(T_derived2_t_v, (T_derived2_t)1);
-    if (ANY(value_10)) gain_2 = SELECT(T_derived2_t_v, value_10, CONVERT(T_derived2_t_v, T_wide_t_v, SELECT(T_wide_t_v, MASK(T_wide_t_v, variance_5 < (T_wide_t)1.0f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f)), 1.0f, 0), gain_2);
+    const T_derived2_t_v gain_2 = SELECT(T_derived2_t_v, value_10, CONVERT(T_derived2_t_v, T_wide_t_v, SELECT(T_wide_t_v, MASK(T_wide_t_v, variance_5 < (T_wide_t)1.0f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f)), 1.0f, 0), SPLAT(T_derived2_t_v, (T_derived2_t)1));
     const T_wide_t_v value_11 = CAST(T_wide_t_v, gain_2);
     T_wide_t_v chosen_13 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
-    if (ANY(value_10)) {
+    if (RARELY(ANY(value_10))) {
         LADDER(T_wide_t_v, sum_of_9_so_far);
-        for (ix j2 = 0; j2 < g->H2; j2++) {
+        ROLLED for (ix j2 = 0; j2 < g->H2; j2++) {
             const T_wide_t_v own_15 = READ(T_wide_t_v, summed, AT(g->summed_at_2) + j2 * g->summed_per_j, STEP_OF(g->summed_at_2));
             T_wide_t_v own_16;
             if (OPT_has_peephole) {
@@ -2666,14 +2633,13 @@ INLINE void lstm_6_column_at(
         chosen_13 = SELECT(T_wide_t_v, value_10, sum_of_9, chosen_13);
     }
     const T_wide_t_v centre_5 = chosen_13 / SCALAR(T_wide_t, g->H);
-    T_wide_t_v chosen_14 = centre_2;
-    if (ANY(value_10)) chosen_14 = SELECT(T_wide_t_v, value_10, centre_5, chosen_14);
+    const T_wide_t_v chosen_14 = SELECT(T_wide_t_v, value_10, centre_5, centre_2);
     T_wide_t_v chosen_16 = variance_5;
-    if (ANY(value_10)) {
+    if (RARELY(ANY(value_10))) {
         T_wide_t_v chosen_15 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
-        if (ANY(value_10)) {
+        if (RARELY(ANY(value_10))) {
             LADDER(T_wide_t_v, sum_of_10_so_far);
-            for (ix j2 = 0; j2 < g->H2; j2++) {
+            ROLLED for (ix j2 = 0; j2 < g->H2; j2++) {
                 const T_wide_t_v own_17 = READ(T_wide_t_v, summed, AT(g->summed_at_2) + j2 * g->summed_per_j, STEP_OF(g->summed_at_2));
                 T_wide_t_v own_18;
                 if (OPT_has_peephole) {
@@ -2697,13 +2663,12 @@ INLINE void lstm_6_column_at(
     const T_wide_t_v variance_7 = sum_of_5 / SCALAR(T_wide_t, g->H);
     const T_wide_t_v variance_8 = variance_7 + value;
     const truth_v value_12 = SPLAT(truth_v, RUNS(4)) & (SPLAT(truth_v, !IS(T_t, f16)) & ((MASK(T_wide_t_v, variance_8 < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30))) | MASK(T_wide_t_v, variance_8 == (T_wide_t)INFINITY)) | MASK(T_wide_t_v, isnan(variance_8))));
-    T_derived2_t_v gain_3 = SPLAT(T_derived2_t_v, (T_derived2_t)1);
-    if (ANY(value_12)) gain_3 = SELECT(T_derived2_t_v, value_12, CONVERT(T_derived2_t_v, T_wide_t_v, SELECT(T_wide_t_v, MASK(T_wide_t_v, variance_8 < (T_wide_t)1.0f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f)), 1.0f, 0), gain_3);
+    const T_derived2_t_v gain_3 = SELECT(T_derived2_t_v, value_12, CONVERT(T_derived2_t_v, T_wide_t_v, SELECT(T_wide_t_v, MASK(T_wide_t_v, variance_8 < (T_wide_t)1.0f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f)), 1.0f, 0), SPLAT(T_derived2_t_v, (T_derived2_t)1));
     const T_wide_t_v value_13 = CAST(T_wide_t_v, gain_3);
     T_wide_t_v chosen_17 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
-    if (ANY(value_12)) {
+    if (RARELY(ANY(value_12))) {
         LADDER(T_wide_t_v, sum_of_11_so_far);
-        for (ix j2 = 0; j2 < g->H2; j2++) {
+        ROLLED for (ix j2 = 0; j2 < g->H2; j2++) {
             const T_wide_t_v own_19 = READ(T_wide_t_v, summed, AT(g->summed_at_3) + j2 * g->summed_per_j, STEP_OF(g->summed_at_3));
             CLIMB(T_wide_t_v, sum_of_11_so_far, ROUNDED_PRODUCT(T_wide_t_v, own_19, value_13));
         }
@@ -2711,14 +2676,13 @@ INLINE void lstm_6_column_at(
         chosen_17 = SELECT(T_wide_t_v, value_12, sum_of_11, chosen_17);
     }
     const T_wide_t_v centre_6 = chosen_17 / SCALAR(T_wide_t, g->H);
-    T_wide_t_v chosen_18 = centre_3;
-    if (ANY(value_12)) chosen_18 = SELECT(T_wide_t_v, value_12, centre_6, chosen_18);
+    const T_wide_t_v chosen_18 = SELECT(T_wide_t_v, value_12, centre_6, centre_3);
     T_wide_t_v chosen_20 = variance_8;
-    if (ANY(value_12)) {
+    if (RARELY(ANY(value_12))) {
         T_wide_t_v chosen_19 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
-        if (ANY(value_12)) {
+        if (RARELY(ANY(value_12))) {
             LADDER(T_wide_t_v, sum_of_12_so_far);
-            for (ix j2 = 0; j2 < g->H2; j2++) {
+            ROLLED for (ix j2 = 0; j2 < g->H2; j2++) {
                 const T_wide_t_v own_20 = READ(T_wide_t_v, summed, AT(g->summed_at_3) + j2 * g->summed_per_j, STEP_OF(g->summed_at_3));
                 const T_wide_t_v difference_6 = ROUNDED_PRODUCT(T_wide_t_v, own_20, value_13) - centre_6;
                 CLIMB(T_wide_t_v, sum_of_12_so_far, difference_6 * difference_6);
@@ -2732,64 +2696,56 @@ INLINE void lstm_6_column_at(
     }
     const T_wide_t_v rsqrt_of_3 = RSQRT(T_wide_t_v, chosen_20);
     const i32_v chosen_21 = !IS(T_t, f16) ? MAX(i32_v, MAX(i32_v, SPLAT(i32_v, chosen_4), test_2 ? SPLAT(i32_v, 0) : SPLAT(i32_v, chosen_4)), test_3 ? SPLAT(i32_v, 0) : SPLAT(i32_v, chosen_4)) : SPLAT(i32_v, 0);
+    const i32_v max_of = MAX(i32_v, chosen_21, value_8 ? SPLAT(i32_v, chosen_4) : SPLAT(i32_v, 0));
     i32_v chosen_22 = SPLAT(i32_v, 0);
-    if (ANY(value_8)) chosen_22 = value_8 ? SPLAT(i32_v, chosen_4) : chosen_22;
-    const i32_v max_of = MAX(i32_v, chosen_21, chosen_22);
-    i32_v chosen_23 = SPLAT(i32_v, 0);
-    if (ANY(value_8)) {
+    if (RARELY(ANY(value_8))) {
         i32_v max_of_2 = SPLAT(i32_v, LOWEST(i32));
-        for (ix j2 = 0; j2 < g->H2; j2++) {
+        ROLLED for (ix j2 = 0; j2 < g->H2; j2++) {
             max_of_2 = MAX(i32_v, max_of_2, MAX(i32_v, SPLAT(i32_v, test ? (interior || g->f_times_H + j2 < g->host_2 ? 0 : 1) : 0), max_of));
         }
-        chosen_23 = value_8 ? max_of_2 : chosen_23;
+        chosen_22 = value_8 ? max_of_2 : chosen_22;
     }
-    const i32_v max_of_3 = MAX(i32_v, chosen_23, SPLAT(i32_v, 0));
-    i32_v chosen_24 = SPLAT(i32_v, chosen_3);
-    if (ANY(value_8)) chosen_24 = value_8 ? max_of_3 : chosen_24;
-    const i32_v max_of_4 = MAX(i32_v, chosen_21, chosen_24);
-    i32_v chosen_26 = SPLAT(i32_v, chosen_4);
-    if (ANY(value_8)) {
-        i32_v chosen_25 = SPLAT(i32_v, 0);
-        if (ANY(value_8)) {
+    const i32_v max_of_3 = MAX(i32_v, chosen_22, SPLAT(i32_v, 0));
+    const i32_v max_of_4 = MAX(i32_v, chosen_21, value_8 ? max_of_3 : SPLAT(i32_v, chosen_3));
+    i32_v chosen_24 = SPLAT(i32_v, chosen_4);
+    if (RARELY(ANY(value_8))) {
+        i32_v chosen_23 = SPLAT(i32_v, 0);
+        if (RARELY(ANY(value_8))) {
             i32_v max_of_5 = SPLAT(i32_v, LOWEST(i32));
-            for (ix j2 = 0; j2 < g->H2; j2++) {
+            ROLLED for (ix j2 = 0; j2 < g->H2; j2++) {
                 const i32_v max_of_6 = MAX(i32_v, MAX(i32_v, SPLAT(i32_v, test ? (interior || g->f_times_H + j2 < g->host_2 ? 0 : 1) : 0), max_of), max_of_3);
                 max_of_5 = MAX(i32_v, max_of_5, max_of_6);
             }
-            chosen_25 = value_8 ? max_of_5 : chosen_25;
+            chosen_23 = value_8 ? max_of_5 : chosen_23;
         }
-        chosen_26 = value_8 ? MAX(i32_v, MAX(i32_v, chosen_25, SPLAT(i32_v, 0)), max_of) : chosen_26;
+        chosen_24 = value_8 ? MAX(i32_v, MAX(i32_v, chosen_23, SPLAT(i32_v, 0)), max_of) : chosen_24;
     }
-    const i32_v max_of_7 = MAX(i32_v, chosen_21, chosen_26);
-    const i32_v chosen_27 = !IS(T_t, f16) ? MAX(i32_v, MAX(i32_v, SPLAT(i32_v, chosen_8), test_4 ? SPLAT(i32_v, 0) : SPLAT(i32_v, chosen_8)), test_5 ? SPLAT(i32_v, 0) : SPLAT(i32_v, chosen_8)) : SPLAT(i32_v, 0);
-    i32_v chosen_28 = SPLAT(i32_v, 0);
-    if (ANY(value_10)) chosen_28 = value_10 ? SPLAT(i32_v, chosen_8) : chosen_28;
-    const i32_v max_of_8 = MAX(i32_v, chosen_27, chosen_28);
-    i32_v chosen_29 = SPLAT(i32_v, 0);
-    if (ANY(value_10)) {
+    const i32_v max_of_7 = MAX(i32_v, chosen_21, chosen_24);
+    const i32_v chosen_25 = !IS(T_t, f16) ? MAX(i32_v, MAX(i32_v, SPLAT(i32_v, chosen_8), test_4 ? SPLAT(i32_v, 0) : SPLAT(i32_v, chosen_8)), test_5 ? SPLAT(i32_v, 0) : SPLAT(i32_v, chosen_8)) : SPLAT(i32_v, 0);
+    const i32_v max_of_8 = MAX(i32_v, chosen_25, value_10 ? SPLAT(i32_v, chosen_8) : SPLAT(i32_v, 0));
+    i32_v chosen_26 = SPLAT(i32_v, 0);
+    if (RARELY(ANY(value_10))) {
         i32_v max_of_9 = SPLAT(i32_v, LOWEST(i32));
-        for (ix j2 = 0; j2 < g->H2; j2++) {
+        ROLLED for (ix j2 = 0; j2 < g->H2; j2++) {
             max_of_9 = MAX(i32_v, max_of_9, MAX(i32_v, SPLAT(i32_v, OPT_has_peephole ? (interior || j2 < g->host_2 ? 0 : 1) : 0), max_of_8));
         }
-        chosen_29 = value_10 ? max_of_9 : chosen_29;
+        chosen_26 = value_10 ? max_of_9 : chosen_26;
     }
-    const i32_v max_of_10 = MAX(i32_v, chosen_29, SPLAT(i32_v, 0));
-    i32_v chosen_30 = SPLAT(i32_v, chosen_7);
-    if (ANY(value_10)) chosen_30 = value_10 ? max_of_10 : chosen_30;
-    const i32_v max_of_11 = MAX(i32_v, chosen_27, chosen_30);
-    i32_v chosen_32 = SPLAT(i32_v, chosen_8);
-    if (ANY(value_10)) {
-        i32_v chosen_31 = SPLAT(i32_v, 0);
-        if (ANY(value_10)) {
+    const i32_v max_of_10 = MAX(i32_v, chosen_26, SPLAT(i32_v, 0));
+    const i32_v max_of_11 = MAX(i32_v, chosen_25, value_10 ? max_of_10 : SPLAT(i32_v, chosen_7));
+    i32_v chosen_28 = SPLAT(i32_v, chosen_8);
+    if (RARELY(ANY(value_10))) {
+        i32_v chosen_27 = SPLAT(i32_v, 0);
+        if (RARELY(ANY(value_10))) {
             i32_v max_of_12 = SPLAT(i32_v, LOWEST(i32));
-            for (ix j2 = 0; j2 < g->H2; j2++) {
+            ROLLED for (ix j2 = 0; j2 < g->H2; j2++) {
                 max_of_12 = MAX(i32_v, max_of_12, MAX(i32_v, MAX(i32_v, SPLAT(i32_v, OPT_has_peephole ? (interior || j2 < g->host_2 ? 0 : 1) : 0), max_of_8), max_of_10));
             }
-            chosen_31 = value_10 ? max_of_12 : chosen_31;
+            chosen_27 = value_10 ? max_of_12 : chosen_27;
         }
-        chosen_32 = value_10 ? MAX(i32_v, MAX(i32_v, chosen_31, SPLAT(i32_v, 0)), max_of_8) : chosen_32;
+        chosen_28 = value_10 ? MAX(i32_v, MAX(i32_v, chosen_27, SPLAT(i32_v, 0)), max_of_8) : chosen_28;
     }
-    const i32_v max_of_13 = MAX(i32_v, chosen_27, chosen_32);
+    const i32_v max_of_13 = MAX(i32_v, chosen_25, chosen_28);
     // The results.
     if (RUNS(4)) {
         EACH_STEP(j, g->H2, {
@@ -2808,14 +2764,14 @@ INLINE void lstm_6_column_at(
             if (OPT_has_norm) {
                 const T_wide_t_v standard = (ROUNDED_PRODUCT(T_wide_t_v, own_22, value_9) - chosen_10) * rsqrt_of;
                 const T_t_v norm_read = READ_WHEN(T_t_v, norm, AT(g->norm_at) + j * g->norm_per_j, STEP_OF(g->norm_at), OPT_has_norm);
-                T_wide_t_v chosen_33;
+                T_wide_t_v chosen_29;
                 if (OPT_has_bias) {
                     const T_t_v bias_read = READ_WHEN(T_t_v, bias, AT(g->bias_at) + j * g->bias_per_j, STEP_OF(g->bias_at), OPT_has_bias);
-                    chosen_33 = WIDEN(T_t_v, bias_read, 1.0f, 0);
+                    chosen_29 = WIDEN(T_t_v, bias_read, 1.0f, 0);
                 } else {
-                    chosen_33 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+                    chosen_29 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
                 }
-                forget = MULTIPLY_ADD(T_wide_t_v, standard, WIDEN(T_t_v, norm_read, 1.0f, 0), chosen_33);
+                forget = MULTIPLY_ADD(T_wide_t_v, standard, WIDEN(T_t_v, norm_read, 1.0f, 0), chosen_29);
             } else {
                 forget = own_22;
             }
@@ -2837,14 +2793,14 @@ INLINE void lstm_6_column_at(
                 if (OPT_has_norm) {
                     const T_wide_t_v standard_2 = (ROUNDED_PRODUCT(T_wide_t_v, own_24, value_11) - chosen_14) * rsqrt_of_2;
                     const T_t_v norm_read_2 = READ_WHEN(T_t_v, norm, AT(g->norm_at_2) + j * g->norm_per_j, STEP_OF(g->norm_at_2), OPT_has_norm);
-                    T_wide_t_v chosen_34;
+                    T_wide_t_v chosen_30;
                     if (OPT_has_bias) {
                         const T_t_v bias_read_2 = READ_WHEN(T_t_v, bias, AT(g->bias_at_2) + j * g->bias_per_j, STEP_OF(g->bias_at_2), OPT_has_bias);
-                        chosen_34 = WIDEN(T_t_v, bias_read_2, 1.0f, 0);
+                        chosen_30 = WIDEN(T_t_v, bias_read_2, 1.0f, 0);
                     } else {
-                        chosen_34 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+                        chosen_30 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
                     }
-                    input = MULTIPLY_ADD(T_wide_t_v, standard_2, WIDEN(T_t_v, norm_read_2, 1.0f, 0), chosen_34);
+                    input = MULTIPLY_ADD(T_wide_t_v, standard_2, WIDEN(T_t_v, norm_read_2, 1.0f, 0), chosen_30);
                 } else {
                     input = own_24;
                 }
@@ -2855,34 +2811,34 @@ INLINE void lstm_6_column_at(
             if (OPT_has_norm) {
                 const T_wide_t_v standard_3 = (ROUNDED_PRODUCT(T_wide_t_v, own_25, value_13) - chosen_18) * rsqrt_of_3;
                 const T_t_v norm_read_3 = READ_WHEN(T_t_v, norm, AT(g->norm_at_3) + j * g->norm_per_j, STEP_OF(g->norm_at_3), OPT_has_norm);
-                T_wide_t_v chosen_35;
+                T_wide_t_v chosen_31;
                 if (OPT_has_bias) {
                     const T_t_v bias_read_3 = READ_WHEN(T_t_v, bias, AT(g->bias_at_3) + j * g->bias_per_j, STEP_OF(g->bias_at_3), OPT_has_bias);
-                    chosen_35 = WIDEN(T_t_v, bias_read_3, 1.0f, 0);
+                    chosen_31 = WIDEN(T_t_v, bias_read_3, 1.0f, 0);
                 } else {
-                    chosen_35 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+                    chosen_31 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
                 }
-                candidate = MULTIPLY_ADD(T_wide_t_v, standard_3, WIDEN(T_t_v, norm_read_3, 1.0f, 0), chosen_35);
+                candidate = MULTIPLY_ADD(T_wide_t_v, standard_3, WIDEN(T_t_v, norm_read_3, 1.0f, 0), chosen_31);
             } else {
                 candidate = own_25;
             }
             const T_wide_t_v value_14 = MULTIPLY_ADD(T_wide_t_v, (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, neg_of_2)), cell_read_9, ROUNDED_PRODUCT(T_wide_t_v, admitted, TANH(T_wide_t_v, candidate)));
-            i32_v chosen_40;
+            i32_v chosen_36;
             if (interior) {
-                chosen_40 = SPLAT(i32_v, 0);
+                chosen_36 = SPLAT(i32_v, 0);
             } else {
-                const i32 chosen_36 = test ? (test_6 ? 0 : 1) : 0;
-                const i32_v chosen_37 = OPT_has_norm ? MAX(i32_v, MAX(i32_v, MAX(i32_v, SPLAT(i32_v, chosen_36), max_of), max_of_4), max_of_7) : SPLAT(i32_v, chosen_36);
-                i32_v chosen_39;
+                const i32 chosen_32 = test ? (test_6 ? 0 : 1) : 0;
+                const i32_v chosen_33 = OPT_has_norm ? MAX(i32_v, MAX(i32_v, MAX(i32_v, SPLAT(i32_v, chosen_32), max_of), max_of_4), max_of_7) : SPLAT(i32_v, chosen_32);
+                i32_v chosen_35;
                 if (OPT_coupled) {
-                    chosen_39 = chosen_37;
+                    chosen_35 = chosen_33;
                 } else {
-                    const i32 chosen_38 = OPT_has_peephole ? (test_7 ? 0 : 1) : 0;
-                    chosen_39 = OPT_has_norm ? MAX(i32_v, MAX(i32_v, MAX(i32_v, SPLAT(i32_v, chosen_38), max_of_8), max_of_11), max_of_13) : SPLAT(i32_v, chosen_38);
+                    const i32 chosen_34 = OPT_has_peephole ? (test_7 ? 0 : 1) : 0;
+                    chosen_35 = OPT_has_norm ? MAX(i32_v, MAX(i32_v, MAX(i32_v, SPLAT(i32_v, chosen_34), max_of_8), max_of_11), max_of_13) : SPLAT(i32_v, chosen_34);
                 }
-                chosen_40 = MAX(i32_v, chosen_37, chosen_39);
+                chosen_36 = MAX(i32_v, chosen_33, chosen_35);
             }
-            REPORT_LANES(chosen_40);
+            REPORT_LANES(chosen_36);
             if (due) WRITE(T_wide_t_v, fresh, AT(g->fresh_at) + j * g->fresh_per_j, STEP_OF(g->fresh_at), g->host != 0 ? MIN(T_wide_t_v, MAX(T_wide_t_v, value_14, SPLAT(T_wide_t_v, neg_of)), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->cell_clip))) : value_14);
         })
     }
@@ -2993,10 +2949,10 @@ INLINE void lstm_6_general_at(
     const truth value_2 = !IS(T_t, f16) && (test_3 || isnan(variance_2));
     const T_derived2_t gain = value_2 ? CONVERT(T_derived2_t, T_wide_t, variance_2 < (T_wide_t)1.0f ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f) : IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f, 1.0f, 0) : (T_derived2_t)1;
     const T_wide_t value_3 = CAST(T_wide_t, gain);
-    T_wide_t chosen_4;
-    if (value_2) {
+    T_wide_t chosen_4 = (T_wide_t)0.0f;
+    if (RARELY(value_2)) {
         LADDER(T_wide_t, sum_of_3_so_far);
-        for (ix k3 = 0; k3 < g->H2; k3++) {
+        ROLLED for (ix k3 = 0; k3 < g->H2; k3++) {
             const T_wide_t own_3 = ELEMENT(T_wide_t, summed, AT(g->summed_at) + k3 * g->summed_per_j);
             T_wide_t chosen_3;
             if (test) {
@@ -3011,17 +2967,15 @@ INLINE void lstm_6_general_at(
         }
         T_wide_t sum_of_3 = TOTAL(T_wide_t, sum_of_3_so_far);
         chosen_4 = sum_of_3;
-    } else {
-        chosen_4 = (T_wide_t)0.0f;
     }
     const T_wide_t centre_2 = chosen_4 / SCALAR(T_wide_t, g->H);
     const T_wide_t chosen_5 = value_2 ? centre_2 : centre;
-    T_wide_t chosen_8;
-    if (value_2) {
-        T_wide_t chosen_7;
-        if (value_2) {
+    T_wide_t chosen_8 = variance_2;
+    if (RARELY(value_2)) {
+        T_wide_t chosen_7 = (T_wide_t)0.0f;
+        if (RARELY(value_2)) {
             LADDER(T_wide_t, sum_of_4_so_far);
-            for (ix k4 = 0; k4 < g->H2; k4++) {
+            ROLLED for (ix k4 = 0; k4 < g->H2; k4++) {
                 const T_wide_t own_4 = ELEMENT(T_wide_t, summed, AT(g->summed_at) + k4 * g->summed_per_j);
                 T_wide_t chosen_6;
                 if (test) {
@@ -3037,14 +2991,10 @@ INLINE void lstm_6_general_at(
             }
             T_wide_t sum_of_4 = TOTAL(T_wide_t, sum_of_4_so_far);
             chosen_7 = sum_of_4;
-        } else {
-            chosen_7 = (T_wide_t)0.0f;
         }
         const T_wide_t variance_3 = chosen_7 / SCALAR(T_wide_t, g->H);
         const T_wide_t new_variance = variance_3 + ROUNDED_PRODUCT(T_wide_t, SCALAR(T_wide_t, g->eps) * value_3, value_3);
         chosen_8 = new_variance;
-    } else {
-        chosen_8 = variance_2;
     }
     const T_wide_t rsqrt_of = RSQRT(T_wide_t, chosen_8);
     LADDER(T_wide_t, sum_of_5_so_far);
@@ -3084,10 +3034,10 @@ INLINE void lstm_6_general_at(
     const truth value_4 = !IS(T_t, f16) && (test_5 || isnan(variance_5));
     const T_derived2_t gain_2 = value_4 ? CONVERT(T_derived2_t, T_wide_t, variance_5 < (T_wide_t)1.0f ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f) : IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f, 1.0f, 0) : (T_derived2_t)1;
     const T_wide_t value_5 = CAST(T_wide_t, gain_2);
-    T_wide_t chosen_12;
-    if (value_4) {
+    T_wide_t chosen_12 = (T_wide_t)0.0f;
+    if (RARELY(value_4)) {
         LADDER(T_wide_t, sum_of_7_so_far);
-        for (ix k7 = 0; k7 < g->H2; k7++) {
+        ROLLED for (ix k7 = 0; k7 < g->H2; k7++) {
             const T_wide_t own_7 = ELEMENT(T_wide_t, summed, AT(g->summed_at_2) + k7 * g->summed_per_j);
             T_wide_t chosen_11;
             if (OPT_has_peephole) {
@@ -3101,17 +3051,15 @@ INLINE void lstm_6_general_at(
         }
         T_wide_t sum_of_7 = TOTAL(T_wide_t, sum_of_7_so_far);
         chosen_12 = sum_of_7;
-    } else {
-        chosen_12 = (T_wide_t)0.0f;
     }
     const T_wide_t centre_4 = chosen_12 / SCALAR(T_wide_t, g->H);
     const T_wide_t chosen_13 = value_4 ? centre_4 : centre_3;
-    T_wide_t chosen_16;
-    if (value_4) {
-        T_wide_t chosen_15;
-        if (value_4) {
+    T_wide_t chosen_16 = variance_5;
+    if (RARELY(value_4)) {
+        T_wide_t chosen_15 = (T_wide_t)0.0f;
+        if (RARELY(value_4)) {
             LADDER(T_wide_t, sum_of_8_so_far);
-            for (ix k8 = 0; k8 < g->H2; k8++) {
+            ROLLED for (ix k8 = 0; k8 < g->H2; k8++) {
                 const T_wide_t own_8 = ELEMENT(T_wide_t, summed, AT(g->summed_at_2) + k8 * g->summed_per_j);
                 T_wide_t chosen_14;
                 if (OPT_has_peephole) {
@@ -3126,14 +3074,10 @@ INLINE void lstm_6_general_at(
             }
             T_wide_t sum_of_8 = TOTAL(T_wide_t, sum_of_8_so_far);
             chosen_15 = sum_of_8;
-        } else {
-            chosen_15 = (T_wide_t)0.0f;
         }
         const T_wide_t variance_6 = chosen_15 / SCALAR(T_wide_t, g->H);
         const T_wide_t new_variance_2 = variance_6 + ROUNDED_PRODUCT(T_wide_t, SCALAR(T_wide_t, g->eps) * value_5, value_5);
         chosen_16 = new_variance_2;
-    } else {
-        chosen_16 = variance_5;
     }
     const T_wide_t rsqrt_of_2 = RSQRT(T_wide_t, chosen_16);
     LADDER(T_wide_t, sum_of_9_so_far);
@@ -3155,40 +3099,34 @@ INLINE void lstm_6_general_at(
     const truth value_6 = !IS(T_t, f16) && (variance_8 < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) || variance_8 == (T_wide_t)INFINITY || isnan(variance_8));
     const T_derived2_t gain_3 = value_6 ? CONVERT(T_derived2_t, T_wide_t, variance_8 < (T_wide_t)1.0f ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f) : IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f, 1.0f, 0) : (T_derived2_t)1;
     const T_wide_t value_7 = CAST(T_wide_t, gain_3);
-    T_wide_t chosen_17;
-    if (value_6) {
+    T_wide_t chosen_17 = (T_wide_t)0.0f;
+    if (RARELY(value_6)) {
         LADDER(T_wide_t, sum_of_11_so_far);
-        for (ix k11 = 0; k11 < g->H2; k11++) {
+        ROLLED for (ix k11 = 0; k11 < g->H2; k11++) {
             const T_wide_t own_11 = ELEMENT(T_wide_t, summed, AT(g->summed_at_3) + k11 * g->summed_per_j);
             CLIMB(T_wide_t, sum_of_11_so_far, ROUNDED_PRODUCT(T_wide_t, own_11, value_7));
         }
         T_wide_t sum_of_11 = TOTAL(T_wide_t, sum_of_11_so_far);
         chosen_17 = sum_of_11;
-    } else {
-        chosen_17 = (T_wide_t)0.0f;
     }
     const T_wide_t centre_6 = chosen_17 / SCALAR(T_wide_t, g->H);
     const T_wide_t chosen_18 = value_6 ? centre_6 : centre_5;
-    T_wide_t chosen_20;
-    if (value_6) {
-        T_wide_t chosen_19;
-        if (value_6) {
+    T_wide_t chosen_20 = variance_8;
+    if (RARELY(value_6)) {
+        T_wide_t chosen_19 = (T_wide_t)0.0f;
+        if (RARELY(value_6)) {
             LADDER(T_wide_t, sum_of_12_so_far);
-            for (ix k12 = 0; k12 < g->H2; k12++) {
+            ROLLED for (ix k12 = 0; k12 < g->H2; k12++) {
                 const T_wide_t own_12 = ELEMENT(T_wide_t, summed, AT(g->summed_at_3) + k12 * g->summed_per_j);
                 const T_wide_t difference_6 = ROUNDED_PRODUCT(T_wide_t, own_12, value_7) - centre_6;
                 CLIMB(T_wide_t, sum_of_12_so_far, difference_6 * difference_6);
             }
             T_wide_t sum_of_12 = TOTAL(T_wide_t, sum_of_12_so_far);
             chosen_19 = sum_of_12;
-        } else {
-            chosen_19 = (T_wide_t)0.0f;
         }
         const T_wide_t variance_9 = chosen_19 / SCALAR(T_wide_t, g->H);
         const T_wide_t new_variance_3 = variance_9 + ROUNDED_PRODUCT(T_wide_t, SCALAR(T_wide_t, g->eps) * value_7, value_7);
         chosen_20 = new_variance_3;
-    } else {
-        chosen_20 = variance_8;
     }
     const T_wide_t rsqrt_of_3 = RSQRT(T_wide_t, chosen_20);
     const T_wide_t neg_of = -SCALAR(T_wide_t, g->cell_clip);
@@ -3198,33 +3136,27 @@ INLINE void lstm_6_general_at(
     const i32 chosen_24 = g->zero_below_H != 0 ? MAX(i32, MAX(i32, chosen_21, chosen_23), MAX(i32, chosen_22, chosen_23)) : 0;
     const i32 chosen_25 = !IS(T_t, f16) ? MAX(i32, MAX(i32, chosen_24, test_2 ? 0 : chosen_24), test_3 ? 0 : chosen_24) : 0;
     const i32 max_of = MAX(i32, chosen_25, value_2 ? chosen_24 : 0);
-    i32 chosen_26;
-    if (value_2) {
+    i32 chosen_26 = 0;
+    if (RARELY(value_2)) {
         i32 max_of_2 = LOWEST(i32);
-        for (ix k13 = 0; k13 < g->H2; k13++) {
+        ROLLED for (ix k13 = 0; k13 < g->H2; k13++) {
             max_of_2 = MAX(i32, max_of_2, MAX(i32, test ? (g->f_times_H + k13 < g->host_2 ? 0 : 1) : 0, max_of));
         }
         chosen_26 = max_of_2;
-    } else {
-        chosen_26 = 0;
     }
     const i32 max_of_3 = MAX(i32, chosen_26, 0);
     const i32 max_of_4 = MAX(i32, chosen_25, value_2 ? max_of_3 : chosen_23);
-    i32 chosen_28;
-    if (value_2) {
-        i32 chosen_27;
-        if (value_2) {
+    i32 chosen_28 = chosen_24;
+    if (RARELY(value_2)) {
+        i32 chosen_27 = 0;
+        if (RARELY(value_2)) {
             i32 max_of_5 = LOWEST(i32);
-            for (ix k14 = 0; k14 < g->H2; k14++) {
+            ROLLED for (ix k14 = 0; k14 < g->H2; k14++) {
                 max_of_5 = MAX(i32, max_of_5, MAX(i32, MAX(i32, test ? (g->f_times_H + k14 < g->host_2 ? 0 : 1) : 0, max_of), max_of_3));
             }
             chosen_27 = max_of_5;
-        } else {
-            chosen_27 = 0;
         }
         chosen_28 = MAX(i32, MAX(i32, chosen_27, 0), max_of);
-    } else {
-        chosen_28 = chosen_24;
     }
     const i32 max_of_6 = MAX(i32, chosen_25, chosen_28);
     const i32 chosen_29 = OPT_has_peephole ? (g->host_5 != 0 ? 0 : 1) : 0;
@@ -3233,33 +3165,27 @@ INLINE void lstm_6_general_at(
     const i32 chosen_32 = g->zero_below_H != 0 ? MAX(i32, MAX(i32, chosen_29, chosen_31), MAX(i32, chosen_30, chosen_31)) : 0;
     const i32 chosen_33 = !IS(T_t, f16) ? MAX(i32, MAX(i32, chosen_32, test_4 ? 0 : chosen_32), test_5 ? 0 : chosen_32) : 0;
     const i32 max_of_7 = MAX(i32, chosen_33, value_4 ? chosen_32 : 0);
-    i32 chosen_34;
-    if (value_4) {
+    i32 chosen_34 = 0;
+    if (RARELY(value_4)) {
         i32 max_of_8 = LOWEST(i32);
-        for (ix k15 = 0; k15 < g->H2; k15++) {
+        ROLLED for (ix k15 = 0; k15 < g->H2; k15++) {
             max_of_8 = MAX(i32, max_of_8, MAX(i32, OPT_has_peephole ? (k15 < g->host_2 ? 0 : 1) : 0, max_of_7));
         }
         chosen_34 = max_of_8;
-    } else {
-        chosen_34 = 0;
     }
     const i32 max_of_9 = MAX(i32, chosen_34, 0);
     const i32 max_of_10 = MAX(i32, chosen_33, value_4 ? max_of_9 : chosen_31);
-    i32 chosen_36;
-    if (value_4) {
-        i32 chosen_35;
-        if (value_4) {
+    i32 chosen_36 = chosen_32;
+    if (RARELY(value_4)) {
+        i32 chosen_35 = 0;
+        if (RARELY(value_4)) {
             i32 max_of_11 = LOWEST(i32);
-            for (ix k16 = 0; k16 < g->H2; k16++) {
+            ROLLED for (ix k16 = 0; k16 < g->H2; k16++) {
                 max_of_11 = MAX(i32, max_of_11, MAX(i32, MAX(i32, OPT_has_peephole ? (k16 < g->host_2 ? 0 : 1) : 0, max_of_7), max_of_9));
             }
             chosen_35 = max_of_11;
-        } else {
-            chosen_35 = 0;
         }
         chosen_36 = MAX(i32, MAX(i32, chosen_35, 0), max_of_7);
-    } else {
-        chosen_36 = chosen_32;
     }
     const i32 max_of_12 = MAX(i32, chosen_33, chosen_36);
     for (ix j = 0; j < g->H2; j++) {
@@ -3457,10 +3383,10 @@ INLINE void lstm_7_row_at(
     const truth value_3 = RUNS(2) && (!IS(T_t, f16) && (variance_2 < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) || variance_2 == (T_wide_t)INFINITY || isnan(variance_2)));
     const T_derived2_t gain = value_3 ? CONVERT(T_derived2_t, T_wide_t, variance_2 < (T_wide_t)1.0f ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f) : IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f, 1.0f, 0) : (T_derived2_t)1;
     const T_wide_t value_4 = CAST(T_wide_t, gain);
-    T_wide_t chosen;
-    if (value_3) {
+    T_wide_t chosen = (T_wide_t)0.0f;
+    if (RARELY(value_3)) {
         LADDER(T_wide_t, sum_of_3_so_far);
-        for (ix j2 = 0; j2 < g->H2; j2++) {
+        ROLLED for (ix j2 = 0; j2 < g->H2; j2++) {
             const T_wide_t own_5 = ELEMENT(T_wide_t, summed, AT(g->summed_at) + j2 * g->summed_per_j);
             T_wide_t own_6;
             if (test) {
@@ -3474,17 +3400,15 @@ INLINE void lstm_7_row_at(
         }
         T_wide_t sum_of_3 = TOTAL(T_wide_t, sum_of_3_so_far);
         chosen = sum_of_3;
-    } else {
-        chosen = (T_wide_t)0.0f;
     }
     const T_wide_t centre_2 = chosen / SCALAR(T_wide_t, g->H);
     const T_wide_t chosen_2 = value_3 ? centre_2 : centre;
-    T_wide_t chosen_4;
-    if (value_3) {
-        T_wide_t chosen_3;
-        if (value_3) {
+    T_wide_t chosen_4 = variance_2;
+    if (RARELY(value_3)) {
+        T_wide_t chosen_3 = (T_wide_t)0.0f;
+        if (RARELY(value_3)) {
             LADDER(T_wide_t, sum_of_4_so_far);
-            for (ix j2 = 0; j2 < g->H2; j2++) {
+            ROLLED for (ix j2 = 0; j2 < g->H2; j2++) {
                 const T_wide_t own_7 = ELEMENT(T_wide_t, summed, AT(g->summed_at) + j2 * g->summed_per_j);
                 T_wide_t own_8;
                 if (test) {
@@ -3499,14 +3423,10 @@ INLINE void lstm_7_row_at(
             }
             T_wide_t sum_of_4 = TOTAL(T_wide_t, sum_of_4_so_far);
             chosen_3 = sum_of_4;
-        } else {
-            chosen_3 = (T_wide_t)0.0f;
         }
         const T_wide_t variance_3 = chosen_3 / SCALAR(T_wide_t, g->H);
         const T_wide_t new_variance = variance_3 + ROUNDED_PRODUCT(T_wide_t, SCALAR(T_wide_t, g->eps) * value_4, value_4);
         chosen_4 = new_variance;
-    } else {
-        chosen_4 = variance_2;
     }
     const T_wide_t rsqrt_of = RSQRT(T_wide_t, chosen_4);
     // The results.
@@ -3634,13 +3554,12 @@ INLINE void lstm_7_column_at(
     const T_wide_t_v variance = sum_of_2 / SCALAR(T_wide_t, g->H);
     const T_wide_t_v variance_2 = variance + ROUNDED_PRODUCT(T_wide_t, SCALAR(T_wide_t, g->eps) * (T_wide_t)1.0f, (T_wide_t)1.0f);
     const truth_v value_3 = SPLAT(truth_v, RUNS(2)) & (SPLAT(truth_v, !IS(T_t, f16)) & ((MASK(T_wide_t_v, variance_2 < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30))) | MASK(T_wide_t_v, variance_2 == (T_wide_t)INFINITY)) | MASK(T_wide_t_v, isnan(variance_2))));
-    T_derived2_t_v gain = SPLAT(T_derived2_t_v, (T_derived2_t)1);
-    if (ANY(value_3)) gain = SELECT(T_derived2_t_v, value_3, CONVERT(T_derived2_t_v, T_wide_t_v, SELECT(T_wide_t_v, MASK(T_wide_t_v, variance_2 < (T_wide_t)1.0f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f)), 1.0f, 0), gain);
+    const T_derived2_t_v gain = SELECT(T_derived2_t_v, value_3, CONVERT(T_derived2_t_v, T_wide_t_v, SELECT(T_wide_t_v, MASK(T_wide_t_v, variance_2 < (T_wide_t)1.0f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f)), 1.0f, 0), SPLAT(T_derived2_t_v, (T_derived2_t)1));
     const T_wide_t_v value_4 = CAST(T_wide_t_v, gain);
     T_wide_t_v chosen = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
-    if (ANY(value_3)) {
+    if (RARELY(ANY(value_3))) {
         LADDER(T_wide_t_v, sum_of_3_so_far);
-        for (ix j2 = 0; j2 < g->H2; j2++) {
+        ROLLED for (ix j2 = 0; j2 < g->H2; j2++) {
             const T_wide_t_v own_5 = READ(T_wide_t_v, summed, AT(g->summed_at) + j2 * g->summed_per_j, STEP_OF(g->summed_at));
             T_wide_t_v own_6;
             if (test) {
@@ -3656,14 +3575,13 @@ INLINE void lstm_7_column_at(
         chosen = SELECT(T_wide_t_v, value_3, sum_of_3, chosen);
     }
     const T_wide_t_v centre_2 = chosen / SCALAR(T_wide_t, g->H);
-    T_wide_t_v chosen_2 = centre;
-    if (ANY(value_3)) chosen_2 = SELECT(T_wide_t_v, value_3, centre_2, chosen_2);
+    const T_wide_t_v chosen_2 = SELECT(T_wide_t_v, value_3, centre_2, centre);
     T_wide_t_v chosen_4 = variance_2;
-    if (ANY(value_3)) {
+    if (RARELY(ANY(value_3))) {
         T_wide_t_v chosen_3 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
-        if (ANY(value_3)) {
+        if (RARELY(ANY(value_3))) {
             LADDER(T_wide_t_v, sum_of_4_so_far);
-            for (ix j2 = 0; j2 < g->H2; j2++) {
+            ROLLED for (ix j2 = 0; j2 < g->H2; j2++) {
                 const T_wide_t_v own_7 = READ(T_wide_t_v, summed, AT(g->summed_at) + j2 * g->summed_per_j, STEP_OF(g->summed_at));
                 T_wide_t_v own_8;
                 if (test) {
@@ -3819,10 +3737,10 @@ INLINE void lstm_7_general_at(
     const truth value = !IS(T_t, f16) && (variance_2 < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) || variance_2 == (T_wide_t)INFINITY || isnan(variance_2));
     const T_derived2_t gain = value ? CONVERT(T_derived2_t, T_wide_t, variance_2 < (T_wide_t)1.0f ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f) : IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f, 1.0f, 0) : (T_derived2_t)1;
     const T_wide_t value_2 = CAST(T_wide_t, gain);
-    T_wide_t chosen_4;
-    if (value) {
+    T_wide_t chosen_4 = (T_wide_t)0.0f;
+    if (RARELY(value)) {
         LADDER(T_wide_t, sum_of_3_so_far);
-        for (ix k3 = 0; k3 < g->H2; k3++) {
+        ROLLED for (ix k3 = 0; k3 < g->H2; k3++) {
             const T_wide_t own_3 = ELEMENT(T_wide_t, summed, AT(g->summed_at) + k3 * g->summed_per_j);
             T_wide_t chosen_3;
             if (test) {
@@ -3836,17 +3754,15 @@ INLINE void lstm_7_general_at(
         }
         T_wide_t sum_of_3 = TOTAL(T_wide_t, sum_of_3_so_far);
         chosen_4 = sum_of_3;
-    } else {
-        chosen_4 = (T_wide_t)0.0f;
     }
     const T_wide_t centre_2 = chosen_4 / SCALAR(T_wide_t, g->H);
     const T_wide_t chosen_5 = value ? centre_2 : centre;
-    T_wide_t chosen_8;
-    if (value) {
-        T_wide_t chosen_7;
-        if (value) {
+    T_wide_t chosen_8 = variance_2;
+    if (RARELY(value)) {
+        T_wide_t chosen_7 = (T_wide_t)0.0f;
+        if (RARELY(value)) {
             LADDER(T_wide_t, sum_of_4_so_far);
-            for (ix k4 = 0; k4 < g->H2; k4++) {
+            ROLLED for (ix k4 = 0; k4 < g->H2; k4++) {
                 const T_wide_t own_4 = ELEMENT(T_wide_t, summed, AT(g->summed_at) + k4 * g->summed_per_j);
                 T_wide_t chosen_6;
                 if (test) {
@@ -3861,14 +3777,10 @@ INLINE void lstm_7_general_at(
             }
             T_wide_t sum_of_4 = TOTAL(T_wide_t, sum_of_4_so_far);
             chosen_7 = sum_of_4;
-        } else {
-            chosen_7 = (T_wide_t)0.0f;
         }
         const T_wide_t variance_3 = chosen_7 / SCALAR(T_wide_t, g->H);
         const T_wide_t new_variance = variance_3 + ROUNDED_PRODUCT(T_wide_t, SCALAR(T_wide_t, g->eps) * value_2, value_2);
         chosen_8 = new_variance;
-    } else {
-        chosen_8 = variance_2;
     }
     const T_wide_t rsqrt_of = RSQRT(T_wide_t, chosen_8);
     for (ix j = 0; j < g->H2; j++) {

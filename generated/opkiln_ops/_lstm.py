@@ -1821,8 +1821,8 @@ class LstmOp(Op):
 OP = LstmOp
 
 DIGESTS = {
-    "_lstm.cl": "b4e2bd9d22a1ab1fd102ba1b01f983bbac79312561613bfc3e6583100c12749f",
-    "prelude.cl": "1879d21ef43eefbb68118dccf586c3bdd8e05847a2c3aa57b8e6e8553a49e047",
+    "_lstm.cl": "7c83b44a9dc7eb4aab06e983a6b0b637ed197600ed273c8159b88023b1030516",
+    "prelude.cl": "5d7b1a1d8a00041cec29d54fefc4ef180d4c02e30f314c0119dc30e8db0a591a",
     "specs/recurrent.op": "c4593ab40ff932daa62e717ee875d2b9c616b1fe153b881dc5c9a4f7f54486d0",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
     "specs/rescaling.op": "774947bebaa0069cf4df8a8853b563437b1b8fb72cc0d1da55299d508b929188",

@@ -278,7 +278,7 @@ OP = MaxPool2dWithIndicesOp
 
 DIGESTS = {
     "_max_pool2d_with_indices.cl": "3a7d1e58dd841236f31f2c72a0fcc7893ef8cfd71d0c300051b78b9a0c8677b4",
-    "prelude.cl": "1879d21ef43eefbb68118dccf586c3bdd8e05847a2c3aa57b8e6e8553a49e047",
+    "prelude.cl": "5d7b1a1d8a00041cec29d54fefc4ef180d4c02e30f314c0119dc30e8db0a591a",
     "specs/pooling.op": "5a0628685a2966c8c5dc6a97eaf0814efb33d17424668fdefc695b88d8ec444f",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",
     "specs/norms.op": "9960d79da11035c13909a43b8837ed75767ac0ffcef1bdd015889b338efefc7b",

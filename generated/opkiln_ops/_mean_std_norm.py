@@ -311,8 +311,8 @@ class MeanStdNormOp(Op):
 OP = MeanStdNormOp
 
 DIGESTS = {
-    "_mean_std_norm.cl": "d9f7ad73472811ac2daa1043cc11deea2559108c80b14eb4b830c934787453ab",
-    "prelude.cl": "1879d21ef43eefbb68118dccf586c3bdd8e05847a2c3aa57b8e6e8553a49e047",
+    "_mean_std_norm.cl": "d20d65bfd96d09b1172900447637fa3eaf743a9f96469a86b372417b6f86a525",
+    "prelude.cl": "5d7b1a1d8a00041cec29d54fefc4ef180d4c02e30f314c0119dc30e8db0a591a",
     "specs/normalisation.op": "99a511d800c854a9f9374ce2e82449608ad3a4773cacb5bd84a940978abeab01",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",

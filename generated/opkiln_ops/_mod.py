@@ -219,7 +219,7 @@ OP = ModOp
 
 DIGESTS = {
     "_mod.cl": "9f78638b28b0e672c9871cac0109b04bc380bc88c568a6dfd3a92c028490639e",
-    "prelude.cl": "1879d21ef43eefbb68118dccf586c3bdd8e05847a2c3aa57b8e6e8553a49e047",
+    "prelude.cl": "5d7b1a1d8a00041cec29d54fefc4ef180d4c02e30f314c0119dc30e8db0a591a",
     "specs/elementwise.op": "3cd78afa6fd17d9f89f022db7ebfdc9f8787a483b3f1f9d5f3c7fe02d10366ae",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
     "specs/products.op": "4134692b104d8893bdec429c3cee13b488cc3e512a99cc926f325cf62540b511",

@@ -1158,7 +1158,7 @@ INLINE U_t_v mul_2_map_at(
             const T_derived6_t_v abs_of = ABS(T_derived6_t_v, value_3);
             const truth_v test = SPLAT(truth_v, !IS(T_derived8_t, f16)) & (MASK(T_derived6_t_v, abs_of < (IS(T_derived8_t, f64) ? CONVERT(T_derived6_t, T_derived7_t, REAL(T_derived7_t, 1e-290), 1.0f, 0) : CONVERT(T_derived6_t, T_derived7_t, REAL(T_derived7_t, 1e-30), 1.0f, 0))) | MASK(T_derived7_t_v, CAST(T_derived7_t_v, abs_of) == (T_derived7_t)INFINITY));
             T_derived7_t_v chosen = ROUNDED_PRODUCT(T_derived7_t_v, value_4, SPLAT(T_derived7_t_v, SCALAR(T_derived7_t, g->scale)));
-            if (ANY(test)) {
+            if (RARELY(ANY(test))) {
                 const truth_v test_2 = MASK(T_derived6_t_v, ABS(T_derived6_t_v, value) < ABS(T_derived6_t_v, value_2));
                 const T_derived6_t_v small = SELECT(T_derived6_t_v, test_2, value, value_2);
                 const T_derived6_t_v large = SELECT(T_derived6_t_v, test_2, value_2, value);
@@ -1887,14 +1887,14 @@ INLINE void mul_2_general_at(
         } else {
             const T_derived6_t abs_of = ABS(T_derived6_t, value_3);
             const truth test = !IS(T_derived8_t, f16) && (abs_of < (IS(T_derived8_t, f64) ? CONVERT(T_derived6_t, T_derived7_t, REAL(T_derived7_t, 1e-290), 1.0f, 0) : CONVERT(T_derived6_t, T_derived7_t, REAL(T_derived7_t, 1e-30), 1.0f, 0)) || CAST(T_derived7_t, abs_of) == (T_derived7_t)INFINITY);
-            if (test) {
+            T_derived7_t chosen = ROUNDED_PRODUCT(T_derived7_t, value_4, SCALAR(T_derived7_t, g->scale));
+            if (RARELY(test)) {
                 const truth test_2 = ABS(T_derived6_t, value) < ABS(T_derived6_t, value_2);
                 const T_derived6_t small = test_2 ? value : value_2;
                 const T_derived6_t large = test_2 ? value_2 : value;
-                chosen_2 = ROUNDED_PRODUCT(T_derived7_t, CAST(T_derived7_t, small) * SCALAR(T_derived7_t, g->scale), CAST(T_derived7_t, large));
-            } else {
-                chosen_2 = ROUNDED_PRODUCT(T_derived7_t, value_4, SCALAR(T_derived7_t, g->scale));
+                chosen = ROUNDED_PRODUCT(T_derived7_t, CAST(T_derived7_t, small) * SCALAR(T_derived7_t, g->scale), CAST(T_derived7_t, large));
             }
+            chosen_2 = chosen;
         }
         chosen_3 = CONVERT(T_derived3_t, T_derived7_t, chosen_2, 1.0f, 0);
     }

@@ -910,7 +910,7 @@ INLINE void nms_5_stencil_at(
         const T_wide_t_v common = ROUNDED_PRODUCT(T_wide_t_v, MAX(T_wide_t_v, difference_5 * (T_wide_t)1.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), MAX(T_wide_t_v, difference_6 * (T_wide_t)1.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)));
         const T_wide_t_v my_union = value + ROUNDED_PRODUCT(T_wide_t_v, difference_3 * (T_wide_t)1.0f, difference_4 * (T_wide_t)1.0f) - common;
         T_wide_t_v chosen_2 = common / my_union;
-        if (ANY(SPLAT(truth_v, !IS(T_t, f16)) & ((MASK(T_wide_t_v, my_union < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30))) | MASK(T_wide_t_v, my_union == (T_wide_t)INFINITY)) | MASK(T_wide_t_v, isnan(my_union))))) {
+        if (RARELY(ANY(SPLAT(truth_v, !IS(T_t, f16)) & ((MASK(T_wide_t_v, my_union < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30))) | MASK(T_wide_t_v, my_union == (T_wide_t)INFINITY)) | MASK(T_wide_t_v, isnan(my_union)))))) {
             const T_wide_t_v chosen = SELECT(T_wide_t_v, MASK(T_wide_t_v, my_union < (T_wide_t)1.0f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f));
             const truth_v test = MASK(T_wide_t_v, (T_wide_t)1.0f <= chosen);
             const T_wide_t_v common_2 = ROUNDED_PRODUCT(T_wide_t_v, MAX(T_wide_t_v, SELECT(T_wide_t_v, test, difference_5 * chosen, MULTIPLY_ADD(T_wide_t_v, min_of, chosen, -ROUNDED_PRODUCT(T_wide_t_v, max_of, chosen))), SPLAT(T_wide_t_v, (T_wide_t)0.0f)), MAX(T_wide_t_v, SELECT(T_wide_t_v, test, difference_6 * chosen, MULTIPLY_ADD(T_wide_t_v, min_of_2, chosen, -ROUNDED_PRODUCT(T_wide_t_v, max_of_2, chosen))), SPLAT(T_wide_t_v, (T_wide_t)0.0f)));
@@ -1018,8 +1018,8 @@ INLINE void nms_5_general_at(
         const T_wide_t difference_6 = min_of_2 - max_of_2;
         const T_wide_t common = ROUNDED_PRODUCT(T_wide_t, MAX(T_wide_t, difference_5 * (T_wide_t)1.0f, (T_wide_t)0.0f), MAX(T_wide_t, difference_6 * (T_wide_t)1.0f, (T_wide_t)0.0f));
         const T_wide_t my_union = value + ROUNDED_PRODUCT(T_wide_t, difference_3 * (T_wide_t)1.0f, difference_4 * (T_wide_t)1.0f) - common;
-        T_wide_t chosen_2;
-        if (!IS(T_t, f16) && (my_union < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) || my_union == (T_wide_t)INFINITY || isnan(my_union))) {
+        T_wide_t chosen_2 = common / my_union;
+        if (RARELY(!IS(T_t, f16) && (my_union < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) || my_union == (T_wide_t)INFINITY || isnan(my_union)))) {
             const T_wide_t chosen = my_union < (T_wide_t)1.0f ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f) : IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f;
             const truth test = (T_wide_t)1.0f <= chosen;
             const T_wide_t common_2 = ROUNDED_PRODUCT(T_wide_t, MAX(T_wide_t, test ? difference_5 * chosen : MULTIPLY_ADD(T_wide_t, min_of, chosen, -ROUNDED_PRODUCT(T_wide_t, max_of, chosen)), (T_wide_t)0.0f), MAX(T_wide_t, test ? difference_6 * chosen : MULTIPLY_ADD(T_wide_t, min_of_2, chosen, -ROUNDED_PRODUCT(T_wide_t, max_of_2, chosen)), (T_wide_t)0.0f));
@@ -1027,8 +1027,6 @@ INLINE void nms_5_general_at(
             const T_wide_t value_3 = ROUNDED_PRODUCT(T_wide_t, test ? difference_3 * chosen : ROUNDED_PRODUCT(T_wide_t, corners_read_5, chosen) - ROUNDED_PRODUCT(T_wide_t, corners_read_6, chosen), test ? difference_4 * chosen : ROUNDED_PRODUCT(T_wide_t, corners_read_7, chosen) - ROUNDED_PRODUCT(T_wide_t, corners_read_8, chosen));
             const T_wide_t gained_union = value_2 + value_3 - common_2;
             chosen_2 = common_2 / gained_union;
-        } else {
-            chosen_2 = common / my_union;
         }
         sum_of = ADD(u64, sum_of, SCALAR(T_wide_t, g->threshold) < chosen_2 ? SHL(u64, (u64)1, CAST(u64, e)) : (u64)0);
     }
@@ -1217,7 +1215,7 @@ INLINE void nms_7_row_at(
             const T_wide_t_v common = ROUNDED_PRODUCT(T_wide_t_v, MAX(T_wide_t_v, difference_5 * (T_wide_t)1.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), MAX(T_wide_t_v, difference_6 * (T_wide_t)1.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)));
             const T_wide_t_v my_union = MULTIPLY_ADD(T_wide_t_v, difference_3 * (T_wide_t)1.0f, difference_4 * (T_wide_t)1.0f, SPLAT(T_wide_t_v, value)) - common;
             T_wide_t_v chosen_2 = common / my_union;
-            if (ANY(SPLAT(truth_v, !IS(T_t, f16)) & ((MASK(T_wide_t_v, my_union < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30))) | MASK(T_wide_t_v, my_union == (T_wide_t)INFINITY)) | MASK(T_wide_t_v, isnan(my_union))))) {
+            if (RARELY(ANY(SPLAT(truth_v, !IS(T_t, f16)) & ((MASK(T_wide_t_v, my_union < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30))) | MASK(T_wide_t_v, my_union == (T_wide_t)INFINITY)) | MASK(T_wide_t_v, isnan(my_union)))))) {
                 const T_wide_t_v chosen = SELECT(T_wide_t_v, MASK(T_wide_t_v, my_union < (T_wide_t)1.0f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f));
                 const truth_v test = MASK(T_wide_t_v, (T_wide_t)1.0f <= chosen);
                 const T_wide_t_v common_2 = ROUNDED_PRODUCT(T_wide_t_v, MAX(T_wide_t_v, SELECT(T_wide_t_v, test, difference_5 * chosen, MULTIPLY_ADD(T_wide_t_v, min_of, chosen, -ROUNDED_PRODUCT(T_wide_t_v, max_of_2, chosen))), SPLAT(T_wide_t_v, (T_wide_t)0.0f)), MAX(T_wide_t_v, SELECT(T_wide_t_v, test, difference_6 * chosen, MULTIPLY_ADD(T_wide_t_v, min_of_2, chosen, -ROUNDED_PRODUCT(T_wide_t_v, max_of_3, chosen))), SPLAT(T_wide_t_v, (T_wide_t)0.0f)));
@@ -1304,7 +1302,7 @@ INLINE void nms_7_column_at(
             const T_wide_t_v common = ROUNDED_PRODUCT(T_wide_t_v, MAX(T_wide_t_v, difference_5 * (T_wide_t)1.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)), MAX(T_wide_t_v, difference_6 * (T_wide_t)1.0f, SPLAT(T_wide_t_v, (T_wide_t)0.0f)));
             const T_wide_t_v my_union = MULTIPLY_ADD(T_wide_t_v, difference_3 * (T_wide_t)1.0f, difference_4 * (T_wide_t)1.0f, value) - common;
             T_wide_t_v chosen_2 = common / my_union;
-            if (ANY(SPLAT(truth_v, !IS(T_t, f16)) & ((MASK(T_wide_t_v, my_union < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30))) | MASK(T_wide_t_v, my_union == (T_wide_t)INFINITY)) | MASK(T_wide_t_v, isnan(my_union))))) {
+            if (RARELY(ANY(SPLAT(truth_v, !IS(T_t, f16)) & ((MASK(T_wide_t_v, my_union < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30))) | MASK(T_wide_t_v, my_union == (T_wide_t)INFINITY)) | MASK(T_wide_t_v, isnan(my_union)))))) {
                 const T_wide_t_v chosen = SELECT(T_wide_t_v, MASK(T_wide_t_v, my_union < (T_wide_t)1.0f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f));
                 const truth_v test = MASK(T_wide_t_v, (T_wide_t)1.0f <= chosen);
                 const T_wide_t_v common_2 = ROUNDED_PRODUCT(T_wide_t_v, MAX(T_wide_t_v, SELECT(T_wide_t_v, test, difference_5 * chosen, MULTIPLY_ADD(T_wide_t_v, min_of, chosen, -ROUNDED_PRODUCT(T_wide_t_v, max_of_2, chosen))), SPLAT(T_wide_t_v, (T_wide_t)0.0f)), MAX(T_wide_t_v, SELECT(T_wide_t_v, test, difference_6 * chosen, MULTIPLY_ADD(T_wide_t_v, min_of_2, chosen, -ROUNDED_PRODUCT(T_wide_t_v, max_of_3, chosen))), SPLAT(T_wide_t_v, (T_wide_t)0.0f)));
@@ -1414,8 +1412,8 @@ INLINE void nms_7_general_at(
         const T_wide_t difference_6 = min_of_2 - max_of_3;
         const T_wide_t common = ROUNDED_PRODUCT(T_wide_t, MAX(T_wide_t, difference_5 * (T_wide_t)1.0f, (T_wide_t)0.0f), MAX(T_wide_t, difference_6 * (T_wide_t)1.0f, (T_wide_t)0.0f));
         const T_wide_t my_union = MULTIPLY_ADD(T_wide_t, difference_3 * (T_wide_t)1.0f, difference_4 * (T_wide_t)1.0f, value) - common;
-        T_wide_t chosen_3;
-        if (!IS(T_t, f16) && (my_union < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) || my_union == (T_wide_t)INFINITY || isnan(my_union))) {
+        T_wide_t chosen_3 = common / my_union;
+        if (RARELY(!IS(T_t, f16) && (my_union < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) || my_union == (T_wide_t)INFINITY || isnan(my_union)))) {
             const T_wide_t chosen_2 = my_union < (T_wide_t)1.0f ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f) : IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f;
             const truth test_2 = (T_wide_t)1.0f <= chosen_2;
             const T_wide_t common_2 = ROUNDED_PRODUCT(T_wide_t, MAX(T_wide_t, test_2 ? difference_5 * chosen_2 : MULTIPLY_ADD(T_wide_t, min_of, chosen_2, -ROUNDED_PRODUCT(T_wide_t, max_of_2, chosen_2)), (T_wide_t)0.0f), MAX(T_wide_t, test_2 ? difference_6 * chosen_2 : MULTIPLY_ADD(T_wide_t, min_of_2, chosen_2, -ROUNDED_PRODUCT(T_wide_t, max_of_3, chosen_2)), (T_wide_t)0.0f));
@@ -1423,8 +1421,6 @@ INLINE void nms_7_general_at(
             const T_wide_t value_3 = MULTIPLY_ADD(T_wide_t, test_2 ? difference_3 * chosen_2 : ROUNDED_PRODUCT(T_wide_t, kept_corners_read, chosen_2) - ROUNDED_PRODUCT(T_wide_t, kept_corners_read_2, chosen_2), test_2 ? difference_4 * chosen_2 : ROUNDED_PRODUCT(T_wide_t, kept_corners_read_3, chosen_2) - ROUNDED_PRODUCT(T_wide_t, kept_corners_read_4, chosen_2), value_2);
             const T_wide_t gained_union = value_3 - common_2;
             chosen_3 = common_2 / gained_union;
-        } else {
-            chosen_3 = common / my_union;
         }
         max_of = MAX(i32, max_of, SCALAR(T_wide_t, g->threshold) < chosen_3 ? 1 : 0);
     }

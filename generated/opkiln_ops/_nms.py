@@ -1219,8 +1219,8 @@ class NmsOp(Op):
 OP = NmsOp
 
 DIGESTS = {
-    "_nms.cl": "306b80cf0a0e70577f089ff313db350af8dd05d1826e4cd05b56319531a60ec6",
-    "prelude.cl": "1879d21ef43eefbb68118dccf586c3bdd8e05847a2c3aa57b8e6e8553a49e047",
+    "_nms.cl": "137eaa2817e71bc7a16186842cb1226cf1b6a62e814b9b7220ddcf0e30305f33",
+    "prelude.cl": "5d7b1a1d8a00041cec29d54fefc4ef180d4c02e30f314c0119dc30e8db0a591a",
     "specs/detection.op": "06e41628c5a656e79973e94da732499d2f9cc1a56d307cbf02fe7a4cd0216ec5",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",
     "specs/rescaling.op": "774947bebaa0069cf4df8a8853b563437b1b8fb72cc0d1da55299d508b929188",

@@ -188,7 +188,7 @@ OP = PermuteOp
 
 DIGESTS = {
     "_permute.cl": "27f48b30be4db58fdd02b5978f3f8bee5b941970d1a4531f28a1f842b1984451",
-    "prelude.cl": "1879d21ef43eefbb68118dccf586c3bdd8e05847a2c3aa57b8e6e8553a49e047",
+    "prelude.cl": "5d7b1a1d8a00041cec29d54fefc4ef180d4c02e30f314c0119dc30e8db0a591a",
     "specs/movement.op": "e1319c9f33f22d62b17d3dcbce5baceb0ff014be12cd727e097d527f7e433858",
     "specs/image.op": "98bef0c404031a05279043f425682de0afcfcb9a6a06248267f13f6e2f738646",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",

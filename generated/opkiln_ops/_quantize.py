@@ -179,7 +179,7 @@ OP = QuantizeOp
 
 DIGESTS = {
     "_quantize.cl": "dd6d3a5e9856c9aecc7648b5f4cc2d609508ec63b3feab7c4dedd27662b97159",
-    "prelude.cl": "1879d21ef43eefbb68118dccf586c3bdd8e05847a2c3aa57b8e6e8553a49e047",
+    "prelude.cl": "5d7b1a1d8a00041cec29d54fefc4ef180d4c02e30f314c0119dc30e8db0a591a",
     "specs/conversion.op": "552e9ecfb538339e5cd0a87ee09a9087d4463eaaf67f2922d96ae670354b0536",
     "specs/products.op": "4134692b104d8893bdec429c3cee13b488cc3e512a99cc926f325cf62540b511",
     "specs/rounding.op": "e2ac52cbf3338d7147e5b1ed8159d9244de504c3d0d243006f0a125440bcd958",

@@ -213,31 +213,31 @@ INLINE void reduce_mean_row_at(
                 chosen_7 = value;
             } else {
                 const truth value_2 = RUNS(2) && (!IS(T_t, f16) && !(CAST(T_derived3_t, ABS(T_derived6_t, total)) < (T_derived3_t)INFINITY));
-                if (value_2) {
-                    T_derived4_t chosen_4;
-                    if (value_2) {
+                T_derived3_t chosen_6 = CAST(T_derived3_t, total) / SCALAR(T_derived3_t, g->count_5);
+                if (RARELY(value_2)) {
+                    T_derived4_t chosen_4 = (T_derived4_t)0;
+                    if (RARELY(value_2)) {
                         LADDER(T_derived4_t, sum_of_3_so_far);
-                        for (ix k2 = 0; k2 < g->N; k2++) {
+                        ROLLED for (ix k2 = 0; k2 < g->N; k2++) {
                             const T_t x_read_3 = ELEMENT(T_t, x, AT(g->x_at) + k2 * g->x_per_k);
                             const T_wide_t x_value_3 = WIDEN(T_t, x_read_3, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
                             CLIMB(T_derived4_t, sum_of_3_so_far, CONVERT(T_derived4_t, T_derived1_t, IS_INTEGER(T_t) ? CONVERT(T_derived1_t, T_wide_t, FLOORDIV(T_wide_t, x_value_3, SCALAR(T_wide_t, g->count)), 1.0f, 0) : MUL(T_derived1_t, CONVERT(T_derived1_t, T_wide_t, x_value_3, 1.0f, 0), chosen), 1.0f, 0));
                         }
                         T_derived4_t sum_of_3 = TOTAL(T_derived4_t, sum_of_3_so_far);
                         chosen_4 = sum_of_3;
-                    } else {
-                        chosen_4 = (T_derived4_t)0;
                     }
                     const T_derived9_t shares_2 = CONVERT(T_derived9_t, T_derived4_t, chosen_4, 1.0f, 0);
                     const T_derived3_t ratio = CAST(T_derived3_t, shares_2) / SCALAR(T_derived3_t, g->count_5);
+                    T_derived3_t chosen_5;
                     if (isinf(ratio)) {
-                        chosen_7 = ratio;
+                        chosen_5 = ratio;
                     } else {
                         const T_derived3_t max_of = MAX(T_derived3_t, ratio / CAST(T_derived3_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_derived3_t, REAL(T_derived3_t, 6.441148769597133e-232), 1.0f, 0) : CONVERT(T_wide_t, T_derived3_t, (T_derived3_t)1.2621775e-29f, 1.0f, 0)), CAST(T_derived3_t, NEG(T_wide_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_derived3_t, REAL(T_derived3_t, 1.7976931348623157e+308), 1.0f, 0) : CONVERT(T_wide_t, T_derived3_t, (T_derived3_t)3.4028235e+38f, 1.0f, 0))));
-                        chosen_7 = MIN(T_derived3_t, max_of, CAST(T_derived3_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_derived3_t, REAL(T_derived3_t, 1.7976931348623157e+308), 1.0f, 0) : CONVERT(T_wide_t, T_derived3_t, (T_derived3_t)3.4028235e+38f, 1.0f, 0)));
+                        chosen_5 = MIN(T_derived3_t, max_of, CAST(T_derived3_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_derived3_t, REAL(T_derived3_t, 1.7976931348623157e+308), 1.0f, 0) : CONVERT(T_wide_t, T_derived3_t, (T_derived3_t)3.4028235e+38f, 1.0f, 0)));
                     }
-                } else {
-                    chosen_7 = CAST(T_derived3_t, total) / SCALAR(T_derived3_t, g->count_5);
+                    chosen_6 = chosen_5;
                 }
+                chosen_7 = chosen_6;
             }
             chosen_8 = CONVERT(T_derived7_t, T_derived3_t, chosen_7, 1.0f, 0);
         }
@@ -379,11 +379,11 @@ INLINE void reduce_mean_column_at(
             } else {
                 const truth_v value_2 = SPLAT(truth_v, RUNS(2)) & (SPLAT(truth_v, !IS(T_t, f16)) & !MASK(T_derived3_t_v, CAST(T_derived3_t_v, ABS(T_derived6_t_v, total)) < (T_derived3_t)INFINITY));
                 T_derived3_t_v chosen_5 = CAST(T_derived3_t_v, total) / SCALAR(T_derived3_t, g->count_5);
-                if (ANY(value_2)) {
+                if (RARELY(ANY(value_2))) {
                     T_derived4_t_v chosen_4 = SPLAT(T_derived4_t_v, (T_derived4_t)0);
-                    if (ANY(value_2)) {
+                    if (RARELY(ANY(value_2))) {
                         LADDER(T_derived4_t_v, sum_of_3_so_far);
-                        for (ix k2 = 0; k2 < g->N; k2++) {
+                        ROLLED for (ix k2 = 0; k2 < g->N; k2++) {
                             const T_t_v x_read_3 = READ(T_t_v, x, AT(g->x_at) + k2 * g->x_per_k, STEP_OF(g->x_at));
                             const T_wide_t_v x_value_3 = WIDEN(T_t_v, x_read_3, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
                             CLIMB(T_derived4_t_v, sum_of_3_so_far, CONVERT(T_derived4_t_v, T_derived1_t_v, IS_INTEGER(T_t) ? CONVERT(T_derived1_t_v, T_wide_t_v, FLOORDIV(T_wide_t_v, x_value_3, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->count))), 1.0f, 0) : MUL(T_derived1_t_v, CONVERT(T_derived1_t_v, T_wide_t_v, x_value_3, 1.0f, 0), SPLAT(T_derived1_t_v, chosen)), 1.0f, 0));
@@ -660,31 +660,31 @@ INLINE void reduce_mean_general_at(
             chosen_7 = value;
         } else {
             const truth value_2 = !IS(T_t, f16) && !(CAST(T_derived3_t, ABS(T_derived5_t, total)) < (T_derived3_t)INFINITY);
-            if (value_2) {
-                T_derived8_t chosen_4;
-                if (value_2) {
+            T_derived3_t chosen_6 = CAST(T_derived3_t, total) / SCALAR(T_derived3_t, g->count_5);
+            if (RARELY(value_2)) {
+                T_derived8_t chosen_4 = (T_derived8_t)0;
+                if (RARELY(value_2)) {
                     LADDER(T_derived8_t, sum_of_3_so_far);
-                    for (ix k3 = 0; k3 < g->N; k3++) {
+                    ROLLED for (ix k3 = 0; k3 < g->N; k3++) {
                         const T_t x_read_3 = ELEMENT(T_t, x, AT(g->x_at) + k3 * g->x_per_k);
                         const T_wide_t x_value_3 = WIDEN(T_t, x_read_3, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
                         CLIMB(T_derived8_t, sum_of_3_so_far, CONVERT(T_derived8_t, T_derived1_t, IS_INTEGER(T_t) ? CONVERT(T_derived1_t, T_wide_t, FLOORDIV(T_wide_t, x_value_3, SCALAR(T_wide_t, g->count)), 1.0f, 0) : MUL(T_derived1_t, CONVERT(T_derived1_t, T_wide_t, x_value_3, 1.0f, 0), chosen), 1.0f, 0));
                     }
                     T_derived8_t sum_of_3 = TOTAL(T_derived8_t, sum_of_3_so_far);
                     chosen_4 = sum_of_3;
-                } else {
-                    chosen_4 = (T_derived8_t)0;
                 }
                 const T_derived9_t shares_2 = CONVERT(T_derived9_t, T_derived8_t, chosen_4, 1.0f, 0);
                 const T_derived3_t ratio = CAST(T_derived3_t, shares_2) / SCALAR(T_derived3_t, g->count_5);
+                T_derived3_t chosen_5;
                 if (isinf(ratio)) {
-                    chosen_7 = ratio;
+                    chosen_5 = ratio;
                 } else {
                     const T_derived3_t max_of = MAX(T_derived3_t, ratio / CAST(T_derived3_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_derived3_t, REAL(T_derived3_t, 6.441148769597133e-232), 1.0f, 0) : CONVERT(T_wide_t, T_derived3_t, (T_derived3_t)1.2621775e-29f, 1.0f, 0)), CAST(T_derived3_t, NEG(T_wide_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_derived3_t, REAL(T_derived3_t, 1.7976931348623157e+308), 1.0f, 0) : CONVERT(T_wide_t, T_derived3_t, (T_derived3_t)3.4028235e+38f, 1.0f, 0))));
-                    chosen_7 = MIN(T_derived3_t, max_of, CAST(T_derived3_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_derived3_t, REAL(T_derived3_t, 1.7976931348623157e+308), 1.0f, 0) : CONVERT(T_wide_t, T_derived3_t, (T_derived3_t)3.4028235e+38f, 1.0f, 0)));
+                    chosen_5 = MIN(T_derived3_t, max_of, CAST(T_derived3_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_derived3_t, REAL(T_derived3_t, 1.7976931348623157e+308), 1.0f, 0) : CONVERT(T_wide_t, T_derived3_t, (T_derived3_t)3.4028235e+38f, 1.0f, 0)));
                 }
-            } else {
-                chosen_7 = CAST(T_derived3_t, total) / SCALAR(T_derived3_t, g->count_5);
+                chosen_6 = chosen_5;
             }
+            chosen_7 = chosen_6;
         }
         chosen_8 = CONVERT(T_derived6_t, T_derived3_t, chosen_7, 1.0f, 0);
     }

@@ -270,7 +270,7 @@ OP = ReduceMinOp
 
 DIGESTS = {
     "_reduce_min.cl": "22b642de1dcd25b8cecf300c5d1c3965bb256e7a4007edc3ad5e2f7e17a3c316",
-    "prelude.cl": "1879d21ef43eefbb68118dccf586c3bdd8e05847a2c3aa57b8e6e8553a49e047",
+    "prelude.cl": "5d7b1a1d8a00041cec29d54fefc4ef180d4c02e30f314c0119dc30e8db0a591a",
     "specs/reduction.op": "95cb7e7b8bfde6923bd1b51f7cd1638ded32948a501bd5e022a47fca90ad5a98",
     "specs/rescaling.op": "774947bebaa0069cf4df8a8853b563437b1b8fb72cc0d1da55299d508b929188",
     "specs/rounding.op": "e2ac52cbf3338d7147e5b1ed8159d9244de504c3d0d243006f0a125440bcd958",

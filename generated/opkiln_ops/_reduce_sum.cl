@@ -96,24 +96,22 @@ INLINE void reduce_sum_row_at(
             chosen_3 = total_2;
         } else {
             const truth value = RUNS(1) && (!IS(T_t, f16) && !(CAST(U_derived6_t, ABS(U_derived5_t, total)) < (U_derived6_t)INFINITY));
-            if (value) {
-                U_wide_t chosen;
-                if (value) {
+            U_wide_t chosen_2 = total_2;
+            if (RARELY(value)) {
+                U_wide_t chosen = (U_wide_t)0;
+                if (RARELY(value)) {
                     LADDER(U_wide_t, sum_of_2_so_far);
-                    for (ix k2 = 0; k2 < g->N; k2++) {
+                    ROLLED for (ix k2 = 0; k2 < g->N; k2++) {
                         const T_t x_read_2 = ELEMENT(T_t, x, AT(g->x_at) + k2 * g->x_per_k);
                         const U_wide_t product = MUL(U_wide_t, CONVERT(U_wide_t, T_wide_t, WIDEN(T_t, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), 1.0f, 0), IS(U_t, f64) ? CONVERT(U_wide_t, U_derived6_t, REAL(U_derived6_t, 6.441148769597133e-232), 1.0f, 0) : CONVERT(U_wide_t, U_derived6_t, (U_derived6_t)1.2621775e-29f, 1.0f, 0));
                         CLIMB(U_wide_t, sum_of_2_so_far, product);
                     }
                     U_wide_t sum_of_2 = TOTAL(U_wide_t, sum_of_2_so_far);
                     chosen = sum_of_2;
-                } else {
-                    chosen = (U_wide_t)0;
                 }
-                chosen_3 = MUL(U_wide_t, chosen, IS(U_t, f64) ? CONVERT(U_wide_t, U_derived6_t, REAL(U_derived6_t, 1.552518092300709e+231), 1.0f, 0) : CONVERT(U_wide_t, U_derived6_t, (U_derived6_t)7.9228163e+28f, 1.0f, 0));
-            } else {
-                chosen_3 = total_2;
+                chosen_2 = MUL(U_wide_t, chosen, IS(U_t, f64) ? CONVERT(U_wide_t, U_derived6_t, REAL(U_derived6_t, 1.552518092300709e+231), 1.0f, 0) : CONVERT(U_wide_t, U_derived6_t, (U_derived6_t)7.9228163e+28f, 1.0f, 0));
             }
+            chosen_3 = chosen_2;
         }
         SET(U_t, y, AT(g->y_at), CONVERT(U_t, U_wide_t, chosen_3, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
     }
@@ -212,11 +210,11 @@ INLINE void reduce_sum_column_at(
         } else {
             const truth_v value = SPLAT(truth_v, RUNS(1)) & (SPLAT(truth_v, !IS(T_t, f16)) & !MASK(U_derived6_t_v, CAST(U_derived6_t_v, ABS(U_derived5_t_v, total)) < (U_derived6_t)INFINITY));
             U_wide_t_v chosen_2 = total_2;
-            if (ANY(value)) {
+            if (RARELY(ANY(value))) {
                 U_wide_t_v chosen = SPLAT(U_wide_t_v, (U_wide_t)0);
-                if (ANY(value)) {
+                if (RARELY(ANY(value))) {
                     LADDER(U_wide_t_v, sum_of_2_so_far);
-                    for (ix k2 = 0; k2 < g->N; k2++) {
+                    ROLLED for (ix k2 = 0; k2 < g->N; k2++) {
                         const T_t_v x_read_2 = READ(T_t_v, x, AT(g->x_at) + k2 * g->x_per_k, STEP_OF(g->x_at));
                         const U_wide_t_v product = MUL(U_wide_t_v, CONVERT(U_wide_t_v, T_wide_t_v, WIDEN(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), 1.0f, 0), SPLAT(U_wide_t_v, IS(U_t, f64) ? CONVERT(U_wide_t, U_derived6_t, REAL(U_derived6_t, 6.441148769597133e-232), 1.0f, 0) : CONVERT(U_wide_t, U_derived6_t, (U_derived6_t)1.2621775e-29f, 1.0f, 0)));
                         CLIMB(U_wide_t_v, sum_of_2_so_far, product);
@@ -379,24 +377,22 @@ INLINE void reduce_sum_general_at(
         chosen_3 = total_2;
     } else {
         const truth value = !IS(T_t, f16) && !(CAST(U_derived6_t, ABS(U_derived5_t, total)) < (U_derived6_t)INFINITY);
-        if (value) {
-            U_wide_t chosen;
-            if (value) {
+        U_wide_t chosen_2 = total_2;
+        if (RARELY(value)) {
+            U_wide_t chosen = (U_wide_t)0;
+            if (RARELY(value)) {
                 LADDER(U_wide_t, sum_of_2_so_far);
-                for (ix k2 = 0; k2 < g->N; k2++) {
+                ROLLED for (ix k2 = 0; k2 < g->N; k2++) {
                     const T_t x_read_2 = ELEMENT(T_t, x, AT(g->x_at) + k2 * g->x_per_k);
                     const U_wide_t product = MUL(U_wide_t, CONVERT(U_wide_t, T_wide_t, WIDEN(T_t, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), 1.0f, 0), IS(U_t, f64) ? CONVERT(U_wide_t, U_derived6_t, REAL(U_derived6_t, 6.441148769597133e-232), 1.0f, 0) : CONVERT(U_wide_t, U_derived6_t, (U_derived6_t)1.2621775e-29f, 1.0f, 0));
                     CLIMB(U_wide_t, sum_of_2_so_far, product);
                 }
                 U_wide_t sum_of_2 = TOTAL(U_wide_t, sum_of_2_so_far);
                 chosen = sum_of_2;
-            } else {
-                chosen = (U_wide_t)0;
             }
-            chosen_3 = MUL(U_wide_t, chosen, IS(U_t, f64) ? CONVERT(U_wide_t, U_derived6_t, REAL(U_derived6_t, 1.552518092300709e+231), 1.0f, 0) : CONVERT(U_wide_t, U_derived6_t, (U_derived6_t)7.9228163e+28f, 1.0f, 0));
-        } else {
-            chosen_3 = total_2;
+            chosen_2 = MUL(U_wide_t, chosen, IS(U_t, f64) ? CONVERT(U_wide_t, U_derived6_t, REAL(U_derived6_t, 1.552518092300709e+231), 1.0f, 0) : CONVERT(U_wide_t, U_derived6_t, (U_derived6_t)7.9228163e+28f, 1.0f, 0));
         }
+        chosen_3 = chosen_2;
     }
     SET(U_t, y, AT(g->y_at), CONVERT(U_t, U_wide_t, chosen_3, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
 }

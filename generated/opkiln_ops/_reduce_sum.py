@@ -273,8 +273,8 @@ class ReduceSumOp(Op):
 OP = ReduceSumOp
 
 DIGESTS = {
-    "_reduce_sum.cl": "c38906a87357a268f51481a740eebe631a12480412b3645d8b90c1d2587c5278",
-    "prelude.cl": "1879d21ef43eefbb68118dccf586c3bdd8e05847a2c3aa57b8e6e8553a49e047",
+    "_reduce_sum.cl": "7a56e420b9e1b0c60806b9e435015ee724de9ac5e14565fabd9b8da517469657",
+    "prelude.cl": "5d7b1a1d8a00041cec29d54fefc4ef180d4c02e30f314c0119dc30e8db0a591a",
     "specs/reduction.op": "95cb7e7b8bfde6923bd1b51f7cd1638ded32948a501bd5e022a47fca90ad5a98",
     "specs/rescaling.op": "774947bebaa0069cf4df8a8853b563437b1b8fb72cc0d1da55299d508b929188",
     "specs/rounding.op": "e2ac52cbf3338d7147e5b1ed8159d9244de504c3d0d243006f0a125440bcd958",

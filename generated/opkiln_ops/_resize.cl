@@ -967,17 +967,17 @@ INLINE void resize_3_stencil_at(
             value_7 = ratio_2;
         } else {
             T_derived1_t_v chosen_6 = ratio_2;
-            if (ANY(value_5)) {
+            if (RARELY(ANY(value_5))) {
                 T_derived1_t_v chosen_5 = SPLAT(T_derived1_t_v, (T_derived1_t)0.0f);
-                if (ANY(value_5)) {
+                if (RARELY(ANY(value_5))) {
                     LADDER(T_derived1_t_v, sum_of_2_so_far);
-                    for (ix u3 = 0; u3 < max_of; u3++) {
+                    ROLLED for (ix u3 = 0; u3 < max_of; u3++) {
                         const ix sum_3 = value + u3;
                         const truth test_5 = 0 <= sum_3 && sum_3 < g->H;
                         const ix overlap_3 = MIN(ix, (sum_3 + 1) * g->OH_2, product) - MAX(ix, sum_3 * g->OH_2, product_2);
                         const T_derived1_t ratio_3 = ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived1_t, CAST(f64_t, overlap_3)) : CAST(T_derived1_t, CAST(f32, overlap_3))) / SCALAR(T_derived1_t, g->OH);
                         LADDER(T_derived1_t_v, sum_of_3_so_far);
-                        for (ix v3 = 0; v3 < max_of_2; v3++) {
+                        ROLLED for (ix v3 = 0; v3 < max_of_2; v3++) {
                             const ix sum_4 = value_2 + v3;
                             const T_t_v x_read_3 = READ_WHEN(T_t_v, x, AT(g->x_at) + value * g->x_per_step + u3 * g->x_per_step + value_2 * g->x_per_step_2 + v3 * g->x_per_step_2, STEP_OF(g->x_at), test_5 && (0 <= sum_4 && sum_4 < g->W));
                             const T_wide_t_v x_value_2 = WIDEN(T_t_v, x_read_3, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
@@ -1019,14 +1019,14 @@ INLINE void resize_3_stencil_at(
             chosen_10 = SPLAT(i32_v, max_of_5);
         } else {
             i32_v chosen_9 = SPLAT(i32_v, max_of_5);
-            if (ANY(value_5)) {
+            if (RARELY(ANY(value_5))) {
                 i32_v chosen_8 = SPLAT(i32_v, 0);
-                if (ANY(value_5)) {
+                if (RARELY(ANY(value_5))) {
                     i32 max_of_7 = LOWEST(i32);
-                    for (ix u4 = 0; u4 < max_of; u4++) {
+                    ROLLED for (ix u4 = 0; u4 < max_of; u4++) {
                         const truth test_6 = value + u4 < g->H;
                         i32 max_of_8 = LOWEST(i32);
-                        for (ix v4 = 0; v4 < max_of_2; v4++) {
+                        ROLLED for (ix v4 = 0; v4 < max_of_2; v4++) {
                             max_of_8 = MAX(i32, max_of_8, test_6 && value_2 + v4 < g->W ? 0 : 1);
                         }
                         max_of_7 = MAX(i32, max_of_7, MAX(i32, max_of_8, 0));
@@ -1208,49 +1208,51 @@ INLINE void resize_3_general_at(
     T_derived2_t value_7;
     if (IS_INTEGER(T_t)) {
         value_7 = ratio_2;
-    } else if (value_5) {
-        T_derived2_t chosen_5;
-        if (value_5) {
-            LADDER(T_derived2_t, sum_of_2_so_far);
-            for (ix u2 = 0; u2 < max_of; u2++) {
-                const ix sum_3 = value + u2;
-                const truth test_4 = 0 <= sum_3 && sum_3 < g->H;
-                const ix overlap_3 = MIN(ix, (sum_3 + 1) * g->OH_2, product) - MAX(ix, sum_3 * g->OH_2, product_2);
-                const T_derived2_t ratio_3 = ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived2_t, CAST(f64_t, overlap_3)) : CAST(T_derived2_t, CAST(f32, overlap_3))) / SCALAR(T_derived2_t, g->OH);
-                LADDER(T_derived2_t, sum_of_3_so_far);
-                for (ix v2 = 0; v2 < max_of_2; v2++) {
-                    const ix sum_4 = value_2 + v2;
-                    const T_t x_read_3 = test_4 && (0 <= sum_4 && sum_4 < g->W) ? ELEMENT(T_t, x, AT(g->x_at) + value * g->x_per_step + u2 * g->x_per_step + value_2 * g->x_per_step_2 + v2 * g->x_per_step_2) : FILLER((T_t)0);
-                    const T_wide_t x_value_2 = WIDEN(T_t, x_read_3, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-                    T_derived2_t chosen_4;
-                    if ((IS(T_t, i64) || IS(T_t, u64))) {
-                        const u64 value_6 = CONVERT(u64, T_wide_t, x_value_2, 1.0f, 0);
-                        const u64 chosen_3 = IS(T_t, i64) ? value_6 ^ SHL(u64, (u64)1, (u64)63) : value_6;
-                        chosen_4 = CAST(T_derived2_t, origin <= chosen_3 ? CAST(f64_t, SUB(u64, chosen_3, origin)) : -CAST(f64_t, SUB(u64, origin, chosen_3)));
-                    } else {
-                        chosen_4 = (IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived2_t, CAST(f64_t, x_value_2)) : CAST(T_derived2_t, CAST(f32, x_value_2));
-                    }
-                    const ix overlap_4 = MIN(ix, (sum_4 + 1) * g->OW_2, product_3) - MAX(ix, sum_4 * g->OW_2, product_4);
-                    const T_derived2_t product_6 = chosen_4 * CAST(T_derived2_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_derived3_t, REAL(T_derived3_t, 6.441148769597133e-232), 1.0f, 0) : CONVERT(T_wide_t, T_derived3_t, (T_derived3_t)1.2621775e-29f, 1.0f, 0)) * (ratio_3 * (((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived2_t, CAST(f64_t, overlap_4)) : CAST(T_derived2_t, CAST(f32, overlap_4))) / SCALAR(T_derived2_t, g->OW)));
-                    CLIMB(T_derived2_t, sum_of_3_so_far, product_6);
-                }
-                T_derived2_t sum_of_3 = TOTAL(T_derived2_t, sum_of_3_so_far);
-                CLIMB(T_derived2_t, sum_of_2_so_far, sum_of_3);
-            }
-            T_derived2_t sum_of_2 = TOTAL(T_derived2_t, sum_of_2_so_far);
-            chosen_5 = sum_of_2;
-        } else {
-            chosen_5 = (T_derived2_t)0.0f;
-        }
-        const T_derived2_t ratio_4 = chosen_5 / pixels;
-        if (isinf(ratio_4)) {
-            value_7 = ratio_4;
-        } else {
-            const T_derived2_t max_of_3 = MAX(T_derived2_t, ratio_4 / CAST(T_derived2_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_derived3_t, REAL(T_derived3_t, 6.441148769597133e-232), 1.0f, 0) : CONVERT(T_wide_t, T_derived3_t, (T_derived3_t)1.2621775e-29f, 1.0f, 0)), CAST(T_derived2_t, NEG(T_wide_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_derived3_t, REAL(T_derived3_t, 1.7976931348623157e+308), 1.0f, 0) : CONVERT(T_wide_t, T_derived3_t, (T_derived3_t)3.4028235e+38f, 1.0f, 0))));
-            value_7 = MIN(T_derived2_t, max_of_3, CAST(T_derived2_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_derived3_t, REAL(T_derived3_t, 1.7976931348623157e+308), 1.0f, 0) : CONVERT(T_wide_t, T_derived3_t, (T_derived3_t)3.4028235e+38f, 1.0f, 0)));
-        }
     } else {
-        value_7 = ratio_2;
+        T_derived2_t chosen_7 = ratio_2;
+        if (RARELY(value_5)) {
+            T_derived2_t chosen_5 = (T_derived2_t)0.0f;
+            if (RARELY(value_5)) {
+                LADDER(T_derived2_t, sum_of_2_so_far);
+                ROLLED for (ix u2 = 0; u2 < max_of; u2++) {
+                    const ix sum_3 = value + u2;
+                    const truth test_4 = 0 <= sum_3 && sum_3 < g->H;
+                    const ix overlap_3 = MIN(ix, (sum_3 + 1) * g->OH_2, product) - MAX(ix, sum_3 * g->OH_2, product_2);
+                    const T_derived2_t ratio_3 = ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived2_t, CAST(f64_t, overlap_3)) : CAST(T_derived2_t, CAST(f32, overlap_3))) / SCALAR(T_derived2_t, g->OH);
+                    LADDER(T_derived2_t, sum_of_3_so_far);
+                    ROLLED for (ix v2 = 0; v2 < max_of_2; v2++) {
+                        const ix sum_4 = value_2 + v2;
+                        const T_t x_read_3 = test_4 && (0 <= sum_4 && sum_4 < g->W) ? ELEMENT(T_t, x, AT(g->x_at) + value * g->x_per_step + u2 * g->x_per_step + value_2 * g->x_per_step_2 + v2 * g->x_per_step_2) : FILLER((T_t)0);
+                        const T_wide_t x_value_2 = WIDEN(T_t, x_read_3, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
+                        T_derived2_t chosen_4;
+                        if ((IS(T_t, i64) || IS(T_t, u64))) {
+                            const u64 value_6 = CONVERT(u64, T_wide_t, x_value_2, 1.0f, 0);
+                            const u64 chosen_3 = IS(T_t, i64) ? value_6 ^ SHL(u64, (u64)1, (u64)63) : value_6;
+                            chosen_4 = CAST(T_derived2_t, origin <= chosen_3 ? CAST(f64_t, SUB(u64, chosen_3, origin)) : -CAST(f64_t, SUB(u64, origin, chosen_3)));
+                        } else {
+                            chosen_4 = (IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived2_t, CAST(f64_t, x_value_2)) : CAST(T_derived2_t, CAST(f32, x_value_2));
+                        }
+                        const ix overlap_4 = MIN(ix, (sum_4 + 1) * g->OW_2, product_3) - MAX(ix, sum_4 * g->OW_2, product_4);
+                        const T_derived2_t product_6 = chosen_4 * CAST(T_derived2_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_derived3_t, REAL(T_derived3_t, 6.441148769597133e-232), 1.0f, 0) : CONVERT(T_wide_t, T_derived3_t, (T_derived3_t)1.2621775e-29f, 1.0f, 0)) * (ratio_3 * (((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? CAST(T_derived2_t, CAST(f64_t, overlap_4)) : CAST(T_derived2_t, CAST(f32, overlap_4))) / SCALAR(T_derived2_t, g->OW)));
+                        CLIMB(T_derived2_t, sum_of_3_so_far, product_6);
+                    }
+                    T_derived2_t sum_of_3 = TOTAL(T_derived2_t, sum_of_3_so_far);
+                    CLIMB(T_derived2_t, sum_of_2_so_far, sum_of_3);
+                }
+                T_derived2_t sum_of_2 = TOTAL(T_derived2_t, sum_of_2_so_far);
+                chosen_5 = sum_of_2;
+            }
+            const T_derived2_t ratio_4 = chosen_5 / pixels;
+            T_derived2_t chosen_6;
+            if (isinf(ratio_4)) {
+                chosen_6 = ratio_4;
+            } else {
+                const T_derived2_t max_of_3 = MAX(T_derived2_t, ratio_4 / CAST(T_derived2_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_derived3_t, REAL(T_derived3_t, 6.441148769597133e-232), 1.0f, 0) : CONVERT(T_wide_t, T_derived3_t, (T_derived3_t)1.2621775e-29f, 1.0f, 0)), CAST(T_derived2_t, NEG(T_wide_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_derived3_t, REAL(T_derived3_t, 1.7976931348623157e+308), 1.0f, 0) : CONVERT(T_wide_t, T_derived3_t, (T_derived3_t)3.4028235e+38f, 1.0f, 0))));
+                chosen_6 = MIN(T_derived2_t, max_of_3, CAST(T_derived2_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_derived3_t, REAL(T_derived3_t, 1.7976931348623157e+308), 1.0f, 0) : CONVERT(T_wide_t, T_derived3_t, (T_derived3_t)3.4028235e+38f, 1.0f, 0)));
+            }
+            chosen_7 = chosen_6;
+        }
+        value_7 = chosen_7;
     }
     T_t chosen_8;
     if ((IS(T_t, i64) || IS(T_t, u64))) {
@@ -1275,26 +1277,22 @@ INLINE void resize_3_general_at(
     if (IS_INTEGER(T_t)) {
         chosen_11 = max_of_6;
     } else {
-        i32 chosen_10;
-        if (value_5) {
-            i32 chosen_9;
-            if (value_5) {
+        i32 chosen_10 = max_of_6;
+        if (RARELY(value_5)) {
+            i32 chosen_9 = 0;
+            if (RARELY(value_5)) {
                 i32 max_of_7 = LOWEST(i32);
-                for (ix u4 = 0; u4 < max_of; u4++) {
+                ROLLED for (ix u4 = 0; u4 < max_of; u4++) {
                     const truth test_6 = value + u4 < g->H;
                     i32 max_of_8 = LOWEST(i32);
-                    for (ix v4 = 0; v4 < max_of_2; v4++) {
+                    ROLLED for (ix v4 = 0; v4 < max_of_2; v4++) {
                         max_of_8 = MAX(i32, max_of_8, test_6 && value_2 + v4 < g->W ? 0 : 1);
                     }
                     max_of_7 = MAX(i32, max_of_7, MAX(i32, max_of_8, 0));
                 }
                 chosen_9 = max_of_7;
-            } else {
-                chosen_9 = 0;
             }
             chosen_10 = MAX(i32, chosen_9, 0);
-        } else {
-            chosen_10 = max_of_6;
         }
         chosen_11 = MAX(i32, !IS(T_t, f16) ? max_of_6 : 0, chosen_10);
     }

@@ -486,8 +486,8 @@ class ResizeOp(Op):
 OP = ResizeOp
 
 DIGESTS = {
-    "_resize.cl": "977115f1a1b12d06ab7241504942624fe4f68a39a84d93910ab93d7d9a307464",
-    "prelude.cl": "1879d21ef43eefbb68118dccf586c3bdd8e05847a2c3aa57b8e6e8553a49e047",
+    "_resize.cl": "9bda081bdfcd2b1307e0bed5e469db8ebd1543dbdf65de3aaefce4a5269b5343",
+    "prelude.cl": "5d7b1a1d8a00041cec29d54fefc4ef180d4c02e30f314c0119dc30e8db0a591a",
     "specs/image.op": "98bef0c404031a05279043f425682de0afcfcb9a6a06248267f13f6e2f738646",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",
     "specs/rescaling.op": "774947bebaa0069cf4df8a8853b563437b1b8fb72cc0d1da55299d508b929188",

@@ -58,24 +58,20 @@ INLINE void rms_norm_row_at(
     const truth value = RUNS(1) && (!IS(T_t, f16) && (power < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) || power == (T_wide_t)INFINITY));
     const T_derived2_t gain = value ? CONVERT(T_derived2_t, T_wide_t, power < (T_wide_t)1.0f ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f) : IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f, 1.0f, 0) : (T_derived2_t)1;
     const T_wide_t value_2 = CAST(T_wide_t, gain);
-    T_wide_t chosen_2;
-    if (value) {
-        T_wide_t chosen;
-        if (value) {
+    T_wide_t chosen_2 = power;
+    if (RARELY(value)) {
+        T_wide_t chosen = (T_wide_t)0.0f;
+        if (RARELY(value)) {
             LADDER(T_wide_t, sum_of_2_so_far);
-            for (ix n2 = 0; n2 < g->N2; n2++) {
+            ROLLED for (ix n2 = 0; n2 < g->N2; n2++) {
                 const T_t x_read_2 = ELEMENT(T_t, x, AT(g->x_at) + n2 * g->x_per_n);
                 const T_wide_t product = WIDEN(T_t, x_read_2, 1.0f, 0) * value_2;
                 CLIMB(T_wide_t, sum_of_2_so_far, product * product);
             }
             T_wide_t sum_of_2 = TOTAL(T_wide_t, sum_of_2_so_far);
             chosen = sum_of_2;
-        } else {
-            chosen = (T_wide_t)0.0f;
         }
         chosen_2 = MULTIPLY_ADD(T_wide_t, SCALAR(T_wide_t, g->eps) * value_2, value_2, chosen / SCALAR(T_wide_t, g->N));
-    } else {
-        chosen_2 = power;
     }
     const T_wide_t factor = RSQRT(T_wide_t, chosen_2);
     // The results.
@@ -216,15 +212,14 @@ INLINE void rms_norm_column_at(
     COMBINE(T_wide_t_v, ADD, sum_of, 0, 0);
     const T_wide_t_v power = sum_of / SCALAR(T_wide_t, g->N) + SCALAR(T_wide_t, g->eps);
     const truth_v value = SPLAT(truth_v, RUNS(1)) & (SPLAT(truth_v, !IS(T_t, f16)) & (MASK(T_wide_t_v, power < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30))) | MASK(T_wide_t_v, power == (T_wide_t)INFINITY)));
-    T_derived2_t_v gain = SPLAT(T_derived2_t_v, (T_derived2_t)1);
-    if (ANY(value)) gain = SELECT(T_derived2_t_v, value, CONVERT(T_derived2_t_v, T_wide_t_v, SELECT(T_wide_t_v, MASK(T_wide_t_v, power < (T_wide_t)1.0f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f)), 1.0f, 0), gain);
+    const T_derived2_t_v gain = SELECT(T_derived2_t_v, value, CONVERT(T_derived2_t_v, T_wide_t_v, SELECT(T_wide_t_v, MASK(T_wide_t_v, power < (T_wide_t)1.0f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f)), 1.0f, 0), SPLAT(T_derived2_t_v, (T_derived2_t)1));
     const T_wide_t_v value_2 = CAST(T_wide_t_v, gain);
     T_wide_t_v chosen_2 = power;
-    if (ANY(value)) {
+    if (RARELY(ANY(value))) {
         T_wide_t_v chosen = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
-        if (ANY(value)) {
+        if (RARELY(ANY(value))) {
             LADDER(T_wide_t_v, sum_of_2_so_far);
-            for (ix n2 = 0; n2 < g->N2; n2++) {
+            ROLLED for (ix n2 = 0; n2 < g->N2; n2++) {
                 const T_t_v x_read_2 = READ(T_t_v, x, AT(g->x_at) + n2 * g->x_per_n, STEP_OF(g->x_at));
                 const T_wide_t_v product = WIDEN(T_t_v, x_read_2, 1.0f, 0) * value_2;
                 CLIMB(T_wide_t_v, sum_of_2_so_far, product * product);
@@ -367,24 +362,20 @@ INLINE void rms_norm_general_at(
     const truth value = !IS(T_t, f16) && (power < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) || power == (T_wide_t)INFINITY);
     const T_derived2_t gain = value ? CONVERT(T_derived2_t, T_wide_t, power < (T_wide_t)1.0f ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f) : IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f, 1.0f, 0) : (T_derived2_t)1;
     const T_wide_t value_2 = CAST(T_wide_t, gain);
-    T_wide_t chosen_2;
-    if (value) {
-        T_wide_t chosen;
-        if (value) {
+    T_wide_t chosen_2 = power;
+    if (RARELY(value)) {
+        T_wide_t chosen = (T_wide_t)0.0f;
+        if (RARELY(value)) {
             LADDER(T_wide_t, sum_of_2_so_far);
-            for (ix k2 = 0; k2 < g->N2; k2++) {
+            ROLLED for (ix k2 = 0; k2 < g->N2; k2++) {
                 const T_t x_read_2 = ELEMENT(T_t, x, AT(g->x_at_2) + k2 * g->x_per_n);
                 const T_wide_t product = WIDEN(T_t, x_read_2, 1.0f, 0) * value_2;
                 CLIMB(T_wide_t, sum_of_2_so_far, product * product);
             }
             T_wide_t sum_of_2 = TOTAL(T_wide_t, sum_of_2_so_far);
             chosen = sum_of_2;
-        } else {
-            chosen = (T_wide_t)0.0f;
         }
         chosen_2 = MULTIPLY_ADD(T_wide_t, SCALAR(T_wide_t, g->eps) * value_2, value_2, chosen / SCALAR(T_wide_t, g->N));
-    } else {
-        chosen_2 = power;
     }
     const T_wide_t factor = RSQRT(T_wide_t, chosen_2);
     for (ix n = 0; n < g->window_extent_element; n++) {

@@ -317,8 +317,8 @@ class RmsNormOp(Op):
 OP = RmsNormOp
 
 DIGESTS = {
-    "_rms_norm.cl": "6a3d3870ba165b26d135f76aed5169cbe771eba85b59d7769e09331ded68c1e6",
-    "prelude.cl": "1879d21ef43eefbb68118dccf586c3bdd8e05847a2c3aa57b8e6e8553a49e047",
+    "_rms_norm.cl": "8980fbe3d83553172514d2d260281e978ad490b6d2180e534aa99ce3da1ffe04",
+    "prelude.cl": "5d7b1a1d8a00041cec29d54fefc4ef180d4c02e30f314c0119dc30e8db0a591a",
     "specs/normalisation.op": "99a511d800c854a9f9374ce2e82449608ad3a4773cacb5bd84a940978abeab01",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",

@@ -315,7 +315,7 @@ OP = SoftmaxOp
 
 DIGESTS = {
     "_softmax.cl": "2cfee374d681f1d94675c303954b598c8fbad543b9d9bf2e87900b475b0c246b",
-    "prelude.cl": "1879d21ef43eefbb68118dccf586c3bdd8e05847a2c3aa57b8e6e8553a49e047",
+    "prelude.cl": "5d7b1a1d8a00041cec29d54fefc4ef180d4c02e30f314c0119dc30e8db0a591a",
     "specs/softmax.op": "6c2b054833488fa7a147fe6a3023a90a857ba296bdabcab8183ceff77d1b035d",
     "specs/rescaling.op": "774947bebaa0069cf4df8a8853b563437b1b8fb72cc0d1da55299d508b929188",
 }

@@ -211,6 +211,6 @@ OP = SoftplusOp
 
 DIGESTS = {
     "_softplus.cl": "75dc2ef9506065a9bf3aaa58ed3a8fb75b90e18a03570d70b5bc8050de6196e6",
-    "prelude.cl": "1879d21ef43eefbb68118dccf586c3bdd8e05847a2c3aa57b8e6e8553a49e047",
+    "prelude.cl": "5d7b1a1d8a00041cec29d54fefc4ef180d4c02e30f314c0119dc30e8db0a591a",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
 }

@@ -550,7 +550,7 @@ OP = TopKOp
 
 DIGESTS = {
     "_top_k.cl": "f641dfc5e3176716681f9e79e1fdf00a2406c2f9a1588f1f6e534bb367d07ef8",
-    "prelude.cl": "1879d21ef43eefbb68118dccf586c3bdd8e05847a2c3aa57b8e6e8553a49e047",
+    "prelude.cl": "5d7b1a1d8a00041cec29d54fefc4ef180d4c02e30f314c0119dc30e8db0a591a",
     "specs/detection.op": "06e41628c5a656e79973e94da732499d2f9cc1a56d307cbf02fe7a4cd0216ec5",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",
     "specs/rescaling.op": "774947bebaa0069cf4df8a8853b563437b1b8fb72cc0d1da55299d508b929188",

@@ -201,6 +201,6 @@ OP = WhereOp
 
 DIGESTS = {
     "_where.cl": "9667a50b1729ca2ab80bc1b416745bf166bfb7878e7236c05eb21a1a99f8ac76",
-    "prelude.cl": "1879d21ef43eefbb68118dccf586c3bdd8e05847a2c3aa57b8e6e8553a49e047",
+    "prelude.cl": "5d7b1a1d8a00041cec29d54fefc4ef180d4c02e30f314c0119dc30e8db0a591a",
     "specs/logic.op": "78ea6d855b67a10bd5711b9f20d518305f9d02a897d473059f049a8408a047df",
 }

@@ -294,6 +294,6 @@ OP = SharesOp
 
 DIGESTS = {
     "_shares.cl": "0537c4a4f54f57d515d64e70fd32f92395a553d167eb8f0319e4281f05359c2a",
-    "prelude.cl": "1879d21ef43eefbb68118dccf586c3bdd8e05847a2c3aa57b8e6e8553a49e047",
+    "prelude.cl": "5d7b1a1d8a00041cec29d54fefc4ef180d4c02e30f314c0119dc30e8db0a591a",
     "specs/probe.op": "ae9e4e44df181da61e2c19c3f8ec8aefd310766b8e406ba37903eced4b8d280a",
 }

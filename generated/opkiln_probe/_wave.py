@@ -191,6 +191,6 @@ OP = WaveOp
 
 DIGESTS = {
     "_wave.cl": "8a76e4eb851bb03f3c7b41a26e5f9e96d272f2edf237e74aefd8f4d5d44ffa9b",
-    "prelude.cl": "1879d21ef43eefbb68118dccf586c3bdd8e05847a2c3aa57b8e6e8553a49e047",
+    "prelude.cl": "5d7b1a1d8a00041cec29d54fefc4ef180d4c02e30f314c0119dc30e8db0a591a",
     "specs/probe.op": "ae9e4e44df181da61e2c19c3f8ec8aefd310766b8e406ba37903eced4b8d280a",
 }

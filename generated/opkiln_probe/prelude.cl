@@ -1792,6 +1792,14 @@ INLINE void write_64(__global u64 *buffer, Offset at, ix step, int live, u64_v v
 #define TOTAL(t, sum) (sum.count < RUNG_SIZE ? sum.rung[0] : ADD(t, ADD(t, ADD(t, sum.rung[0], sum.rung[1]), sum.rung[2]), sum.rung[3]))
 #endif
 
+// A loop under RARELY stays ROLLED: unrolled, it would keep the usual way's reads in registers, to share them.
+#if X86
+#define RARELY(test) __builtin_expect((test) != 0, 0)
+#else
+#define RARELY(test) (test)
+#endif
+#define ROLLED _Pragma("unroll 1")
+
 // ACROSS_LANES(t, OP, v) reduces a vector's lanes, by halves, to one scalar.
 #define ACROSS_LANES(t, OP, v) CAT(across_##OP##_, t)(v)
 #if VEC == 1
