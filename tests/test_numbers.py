@@ -79,6 +79,21 @@ def test_a_count_keeps_its_64_bits_beside_a_shorter_integer(name, dtype):
     assert compiled(spec, "opencl").reference(np.full(3, 2**31 - 1, dtype)) == 4 * (2**31 - 1)
 
 
+@pytest.mark.parametrize(
+    "call", ["plus(t, x)", "plus(x, t)", "plus(x - sum(x), x)", "short(t) + x", "short(x - sum(x)) + x"]
+)
+def test_a_sum_goes_to_an_op_that_needs_32_bits(call):
+    spec = f"""
+    op plus<T: integer>(a: T[N], b: T[N]) -> (y: T[N]) {{ y = a + b }}
+    op short<T: i32 | f32>(a: T[N]) -> (y: T[N]) {{ y = a }}
+    op f(x: i32[N]) -> (y: i32[N]) {{
+        let t = x - sum(x)
+        y = {call}
+    }}"""
+    found = evaluate(check_text(spec).ops[-1], {}, {"x": np.array([1, 5], np.int32)})
+    assert found.outputs["y"].array.tolist() == [-4, 4]
+
+
 def test_saturate_is_exact_for_a_float_target_too():
     op = compiled("op f(x: i32[N]) -> (y: f64[N]) { y = saturate(x * x) }", "opencl")
     assert op.reference(np.array([100_000], np.int32)) == 1e10

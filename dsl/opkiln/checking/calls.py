@@ -17,13 +17,18 @@ from opkiln.checking.signature import Argument, Signature, coerced
 from opkiln.checking.values import POISON, Branches, Definition, Loose, Saturate, Scope, Value, View
 from opkiln.diagnostics import Span
 from opkiln.ir import build
-from opkiln.ir.expressions import TRUE, Checked, Expr
-from opkiln.ir.types import F32, I32, INT, Scalar, Type, fixed
+from opkiln.ir.expressions import TRUE, Checked, Expr, Reduce, walk
+from opkiln.ir.program import blocks
+from opkiln.ir.types import F32, I32, INT, Scalar, Type, derive, fixed
 from opkiln.syntax import tree
 
 RUN_OPTIONS = ("dtype", "out_scale", "out_zero_point")
 # What expanding an op costs, counted in expressions.
 _OP_WORK = 50
+
+
+def _halved(scalar: Scalar) -> Scalar:
+    return {Scalar.I64: Scalar.I32, Scalar.U64: Scalar.U32}.get(scalar, scalar)
 
 
 def matched(
@@ -216,9 +221,9 @@ class _Inlining:
             for name, node in self.tensors.items()
             if name in self.arguments
         ]
-        for variable, argument in given:
+        for variable, argument in sorted(given, key=lambda pair: self._holds_sum(pair[1].value)):
             if variable and isinstance(argument.value, View):
-                self._fix(variable, argument.value.tensor.type, argument.span)
+                self._fix(variable, self._offered(variable, argument.value, argument.value.tensor.type), argument.span)
         # Other values take the type that the tensors have fixed, and literals have the last word.
         numbers = [(variable, each) for variable, each in given if isinstance(each.value, Expr | Loose)]
         for variable, argument in sorted(numbers, key=lambda pair: not firm(pair[1].value).loads):  # type: ignore[arg-type]
@@ -228,7 +233,7 @@ class _Inlining:
                 own = number.at(self._precision(variable, others)).type if isinstance(number, Loose) else number.type
                 usable = [each for each in (Scalar.I32, Scalar.F32) if each in self.domains[variable]]
                 own = fixed([*usable, self.domains[variable][0]][0]) if own == INT else declarations.stored(own)
-                self._fix(variable, own, argument.span)
+                self._fix(variable, self._offered(variable, number, own), argument.span)
         open_ = [each for each in self.node.type_variables if each.name.text not in self.types]
         if (dtype := self.options.get("dtype")) and not open_:
             raise Fault(
@@ -236,6 +241,19 @@ class _Inlining:
             )
         for each in open_:
             self._fix(each.name.text, self._open_type(each), dtype.span if dtype else self.span)
+
+    def _holds_sum(self, value: Value) -> bool:
+        """Whether an expression or a `let` may owe its 64 bits to a sum. It then gives way to a 32-bit type."""
+        if isinstance(value, View) and not value.writable and value.tensor.role == "temp":
+            stores = (store for block in blocks(tuple(self.cx.body)) for store in block.stores)
+            return any(self._holds_sum(store.value) for store in stores if store.tensor is value.tensor)
+        if not isinstance(value, Expr) or not any(each.kind == "integer" for each in value.type.scalars):
+            return False
+        return any(isinstance(node, Reduce) and node.kind in ("sum", "prod") for node in walk(value))
+
+    def _offered(self, variable: str, value: Value, own: Type) -> Type:
+        refused = self.cx.offender(self.domains[variable].__contains__, own)
+        return derive(_halved, own) if refused and self._holds_sum(value) else own
 
     def _precision(self, variable: str, arguments: list[Value]) -> Type:
         """What a loose argument meets: the others of its type variable, and the targets of the outputs that have it."""
@@ -278,7 +296,9 @@ class _Inlining:
         cx, view, node = self.cx, argument.value, self.tensors[name]
         with self._callee():
             wanted = declarations.element_type(cx, node)
-        if not isinstance(view, View):
+        if not isinstance(view, View) or (
+            self._holds_sum(view) and view.tensor.type != wanted == derive(_halved, view.tensor.type)
+        ):
             number = operands.scalar(cx, view, argument.span)
             view = tensors.materialized(cx, f"{self.definition.name}_{name}", number, wanted, argument.span)
         if found := cx.offender(operator.is_, wanted, view.tensor.type):

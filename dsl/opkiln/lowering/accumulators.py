@@ -33,6 +33,7 @@ from opkiln.ir.program import Block, Define, Op
 from opkiln.ir.types import INT, TRUTH, Planned, Scalar, Type, derive, variable
 from opkiln.passes.analysis.access import counters, mentions, roots, writers
 from opkiln.passes.analysis.arithmetic import largest
+from opkiln.passes.analysis.conditions import bare
 from opkiln.passes.editing import each_block, rewrite
 from opkiln.passes.low_bits import low_bits
 
@@ -71,18 +72,26 @@ class _Chooser:
         if not any(_is_long_sum(node) or getattr(node, "tensor", None) in self._temps for node in walk(*roots(block))):
             return block
         spans = Ranges(self._held, self._counters)
+        # The sums, each as it is converted from its accumulator's type.
+        totals: set[Expr] = set()
 
         @cache
         def visit(node: Expr) -> Expr:
             if isinstance(node, Load) and node.tensor in self._temps:
                 temp = self._temps[node.tensor]
                 return Convert(node.type, Load(temp.type, temp, visit(node.subscript), node.proved))
+            if isinstance(node, Convert) and (total := bare(visit(node.value))) in totals:
+                # A driver may not see that the way through 64 bits changes nothing, and it is slow for a float.
+                short = total.children[0]
+                return replace(node, value=Named(short.type, getattr(node.value, "name", "total"), short))
             if not _is_long_sum(node) or spans.of(node) is _UNBOUNDED:
                 return node.rebuilt(visit)
             fits = apply("and", build.type_test(node.type, [Scalar.I64]), intrinsic("fits_32_bits", spans.of(node)))
             if fits not in self._variables:
                 self._variables[fits] = Planned(next(self._names), (Scalar.I32, Scalar.I64))
-            return Convert(node.type, summed(node, derive(_accumulator, node.type, variable(self._variables[fits]))))
+            total = Convert(node.type, summed(node, derive(_accumulator, node.type, variable(self._variables[fits]))))
+            totals.add(total)
+            return total
 
         def summed(node: Expr, type_: Type) -> Expr:
             """Sums directly inside one another count as one, and share a type."""

@@ -85,7 +85,8 @@ def low_bits(value: Expr, type_: Type, sums: Container[Expr] = ()) -> Expr:
             case Convert(value=inner, saturate=False) if inner.type != node.type or not to.ever("float"):
                 source = derive(_source, inner.type, node.type, to)
                 if not source.ever("string"):
-                    return convert(low(inner, source) if isinstance(bare(inner), Apply | Reduce) else inner, to)
+                    computed = isinstance(bare(inner), Apply | Convert | Reduce)
+                    return convert(low(inner, source) if computed else inner, to)
         return convert(node, to)
 
     return low(value, type_)
