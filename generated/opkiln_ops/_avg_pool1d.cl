@@ -74,12 +74,17 @@ enum { is_NCHW, is_NHWC };
 #define T_derived4_t i64
 #endif
 #define T_derived4_t_v LANES(T_derived4_t)
-#if IS(TYPE_T, u64)
-#define T_derived5_t u64
-#elif IS(TYPE_T, f64)
-#define T_derived5_t f64_t
-#elif (IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32))
-#define T_derived5_t f32
+#if (IS(TYPE_T, i8) && IS(TYPE_short_sum1, i32)) || \
+    (IS(TYPE_T, i16) && IS(TYPE_short_sum1, i32)) || \
+    (IS(TYPE_T, i32) && IS(TYPE_short_sum1, i32)) || \
+    (IS(TYPE_T, i64) && IS(TYPE_short_sum1, i32)) || \
+    (IS(TYPE_T, u8) && IS(TYPE_short_sum1, i32)) || \
+    (IS(TYPE_T, u16) && IS(TYPE_short_sum1, i32)) || \
+    (IS(TYPE_T, u32) && IS(TYPE_short_sum1, i32)) || \
+    (IS(TYPE_T, qu8) && IS(TYPE_short_sum1, i32)) || \
+    (IS(TYPE_T, qi8) && IS(TYPE_short_sum1, i32)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i32))
+#define T_derived5_t i32
 #else
 #define T_derived5_t i64
 #endif
@@ -88,7 +93,7 @@ enum { is_NCHW, is_NHWC };
 #define T_derived6_t u64
 #elif IS(TYPE_T, f64)
 #define T_derived6_t f64_t
-#elif (IS_QUANTIZED(TYPE_T) || IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32))
+#elif (IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32))
 #define T_derived6_t f32
 #else
 #define T_derived6_t i64
@@ -96,38 +101,38 @@ enum { is_NCHW, is_NHWC };
 #define T_derived6_t_v LANES(T_derived6_t)
 #if IS(TYPE_T, u64)
 #define T_derived7_t u64
+#elif IS(TYPE_T, f64)
+#define T_derived7_t f64_t
+#elif (IS_QUANTIZED(TYPE_T) || IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32))
+#define T_derived7_t f32
 #else
 #define T_derived7_t i64
 #endif
 #define T_derived7_t_v LANES(T_derived7_t)
+#if IS(TYPE_T, u64)
+#define T_derived8_t u64
+#else
+#define T_derived8_t i64
+#endif
+#define T_derived8_t_v LANES(T_derived8_t)
 #if (IS(TYPE_T, f64) && IS_INTEGER(TYPE_short_sum2))
-#define T_derived8_t f64_t
+#define T_derived9_t f64_t
 #elif (IS(TYPE_T, u32) && IS_INTEGER(TYPE_short_sum2)) || \
     (IS(TYPE_T, u64) && IS_INTEGER(TYPE_short_sum2))
-#define T_derived8_t u64
+#define T_derived9_t u64
 #elif (IS(TYPE_T, i8) && IS(TYPE_short_sum2, i32)) || \
     (IS(TYPE_T, i16) && IS(TYPE_short_sum2, i32)) || \
     (IS(TYPE_T, i32) && IS(TYPE_short_sum2, i32)) || \
     (IS(TYPE_T, i64) && IS(TYPE_short_sum2, i32)) || \
     (IS(TYPE_T, u8) && IS(TYPE_short_sum2, i32)) || \
     (IS(TYPE_T, u16) && IS(TYPE_short_sum2, i32))
-#define T_derived8_t i32
+#define T_derived9_t i32
 #elif (IS(TYPE_T, i8) && IS(TYPE_short_sum2, i64)) || \
     (IS(TYPE_T, i16) && IS(TYPE_short_sum2, i64)) || \
     (IS(TYPE_T, i32) && IS(TYPE_short_sum2, i64)) || \
     (IS(TYPE_T, i64) && IS(TYPE_short_sum2, i64)) || \
     (IS(TYPE_T, u8) && IS(TYPE_short_sum2, i64)) || \
     (IS(TYPE_T, u16) && IS(TYPE_short_sum2, i64))
-#define T_derived8_t i64
-#else
-#define T_derived8_t f32
-#endif
-#define T_derived8_t_v LANES(T_derived8_t)
-#if IS(TYPE_T, f64)
-#define T_derived9_t f64_t
-#elif (IS(TYPE_T, u32) || IS(TYPE_T, u64))
-#define T_derived9_t u64
-#elif (IS(TYPE_T, i8) || IS(TYPE_T, i16) || IS(TYPE_T, i32) || IS(TYPE_T, i64) || IS(TYPE_T, u8) || IS(TYPE_T, u16))
 #define T_derived9_t i64
 #else
 #define T_derived9_t f32
@@ -164,82 +169,80 @@ INLINE void avg_pool1d_stencil_at(
     const T_derived2_t chosen = IS(T_t, f64) ? CONVERT(T_derived2_t, T_wide_t, CONVERT(T_wide_t, T_derived3_t, REAL(T_derived3_t, 6.441148769597133e-232), 1.0f, 0), 1.0f, 0) : CONVERT(T_derived2_t, T_wide_t, CONVERT(T_wide_t, T_derived3_t, (T_derived3_t)1.2621775e-29f, 1.0f, 0), 1.0f, 0);
     const ix first_ = p.at[0];
     EACH_LAYER EACH_IN_RUN(first_, vectors_) {
-        LADDER(T_derived4_t_v, sum_of_so_far);
+        LADDER(T_derived4_t_v, total_so_far);
         UNROLL_SOME for (ix v = 0; v < (ix)OPT_kernel_0; v++) {
             const ix sum = left + v * (ix)OPT_dilation_0;
             const truth test = (interior || 0 <= sum) && (interior || sum < g->W);
             const T_t_v x_read = READ_WHEN(T_t_v, x, AT(g->x_at) + v * g->my_x_per_v0, STEP_OF(g->x_at), test);
             T_derived4_t_v chosen_3;
             if (IS_QUANTIZED(T_t)) {
-                chosen_3 = CONVERT(T_derived4_t_v, i64_v, CAST(i64_v, SUB(i32_v, test ? CODE(T_t_v, x_read) : SPLAT(i32_v, SCALAR(i32, g->x_zero_point)), SPLAT(i32_v, SCALAR(i32, g->x_zero_point)))), 1.0f, 0);
+                chosen_3 = CONVERT(T_derived4_t_v, T_derived5_t_v, CAST(T_derived5_t_v, SUB(i32_v, test ? CODE(T_t_v, x_read) : SPLAT(i32_v, SCALAR(i32, g->x_zero_point)), SPLAT(i32_v, SCALAR(i32, g->x_zero_point)))), 1.0f, 0);
             } else {
                 const T_wide_t_v chosen_2 = test ? WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)) : SPLAT(T_wide_t_v, (T_wide_t)0);
-                chosen_3 = CONVERT(T_derived4_t_v, T_derived5_t_v, CONVERT(T_derived5_t_v, T_derived6_t_v, (IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32)) ? CONVERT(T_derived6_t_v, i64_v, CONVERT(i64_v, T_wide_t_v, chosen_2, 1.0f, 0), 1.0f, 0) : CONVERT(T_derived6_t_v, T_wide_t_v, chosen_2, 1.0f, 0), 1.0f, 0), 1.0f, 0);
+                chosen_3 = CONVERT(T_derived4_t_v, T_derived6_t_v, CONVERT(T_derived6_t_v, T_derived7_t_v, (IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32)) ? CONVERT(T_derived7_t_v, i64_v, CONVERT(i64_v, T_wide_t_v, chosen_2, 1.0f, 0), 1.0f, 0) : CONVERT(T_derived7_t_v, T_wide_t_v, chosen_2, 1.0f, 0), 1.0f, 0), 1.0f, 0);
             }
-            CLIMB(T_derived4_t_v, sum_of_so_far, chosen_3);
+            CLIMB(T_derived4_t_v, total_so_far, chosen_3);
         }
-        T_derived4_t_v sum_of = TOTAL(T_derived4_t_v, sum_of_so_far);
-        const T_derived5_t_v total = CONVERT(T_derived5_t_v, T_derived4_t_v, sum_of, 1.0f, 0);
-        T_derived6_t_v chosen_7;
+        T_derived4_t_v total = TOTAL(T_derived4_t_v, total_so_far);
+        const T_derived6_t_v total_2 = CONVERT(T_derived6_t_v, T_derived4_t_v, total, 1.0f, 0);
+        T_derived7_t_v chosen_6;
         if (IS_INTEGER(T_t)) {
-            const T_derived5_t value_2 = CONVERT(T_derived5_t, ix, count, 1.0f, 0);
-            T_derived7_t_v base;
+            const T_derived6_t value_2 = CONVERT(T_derived6_t, ix, count, 1.0f, 0);
+            T_derived8_t_v base;
             if ((IS(T_t, i64) || IS(T_t, u64))) {
-                LADDER(T_derived8_t_v, sum_of_2_so_far);
+                LADDER(T_derived9_t_v, shares_so_far);
                 UNROLL_SOME for (ix v2 = 0; v2 < (ix)OPT_kernel_0; v2++) {
                     const ix sum_2 = left + v2 * (ix)OPT_dilation_0;
                     const truth test_2 = (interior || 0 <= sum_2) && (interior || sum_2 < g->W);
                     const T_t_v x_read_2 = READ_WHEN(T_t_v, x, AT(g->x_at) + v2 * g->my_x_per_v0, STEP_OF(g->x_at), test_2);
                     const T_wide_t_v x_value = WIDEN(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-                    const T_derived8_t_v value_3 = CONVERT(T_derived8_t_v, T_derived2_t_v, IS_INTEGER(T_t) ? CONVERT(T_derived2_t_v, T_wide_t_v, FLOORDIV(T_wide_t_v, test_2 ? x_value : SPLAT(T_wide_t_v, (T_wide_t)0), SPLAT(T_wide_t_v, value)), 1.0f, 0) : MUL(T_derived2_t_v, test_2 ? CONVERT(T_derived2_t_v, T_wide_t_v, x_value, 1.0f, 0) : SPLAT(T_derived2_t_v, (T_derived2_t)0), SPLAT(T_derived2_t_v, chosen)), 1.0f, 0);
-                    CLIMB(T_derived8_t_v, sum_of_2_so_far, value_3);
+                    const T_derived9_t_v value_3 = CONVERT(T_derived9_t_v, T_derived2_t_v, IS_INTEGER(T_t) ? CONVERT(T_derived2_t_v, T_wide_t_v, FLOORDIV(T_wide_t_v, test_2 ? x_value : SPLAT(T_wide_t_v, (T_wide_t)0), SPLAT(T_wide_t_v, value)), 1.0f, 0) : MUL(T_derived2_t_v, test_2 ? CONVERT(T_derived2_t_v, T_wide_t_v, x_value, 1.0f, 0) : SPLAT(T_derived2_t_v, (T_derived2_t)0), SPLAT(T_derived2_t_v, chosen)), 1.0f, 0);
+                    CLIMB(T_derived9_t_v, shares_so_far, value_3);
                 }
-                T_derived8_t_v sum_of_2 = TOTAL(T_derived8_t_v, sum_of_2_so_far);
-                const T_derived9_t_v shares = CONVERT(T_derived9_t_v, T_derived8_t_v, sum_of_2, 1.0f, 0);
-                base = CONVERT(T_derived7_t_v, T_derived9_t_v, shares, 1.0f, 0);
+                T_derived9_t_v shares = TOTAL(T_derived9_t_v, shares_so_far);
+                base = CONVERT(T_derived8_t_v, T_derived9_t_v, shares, 1.0f, 0);
             } else {
-                base = SPLAT(T_derived7_t_v, CAST(T_derived7_t, (i64)0));
+                base = SPLAT(T_derived8_t_v, CAST(T_derived8_t, (i64)0));
             }
-            const T_derived5_t_v rest = SUB(T_derived5_t_v, total, CONVERT(T_derived5_t_v, T_derived7_t_v, MUL(T_derived7_t_v, base, SPLAT(T_derived7_t_v, CAST(T_derived7_t, count))), 1.0f, 0));
-            const T_derived5_t_v mod_of = MOD(T_derived5_t_v, rest, SPLAT(T_derived5_t_v, value_2));
-            const T_derived5_t_v lacking = SUB(T_derived5_t_v, SPLAT(T_derived5_t_v, value_2), mod_of);
-            const T_derived5_t_v sum_3 = ADD(T_derived5_t_v, CONVERT(T_derived5_t_v, T_derived7_t_v, base, 1.0f, 0), FLOORDIV(T_derived5_t_v, rest, SPLAT(T_derived5_t_v, value_2)));
-            const truth_v up = MASK(T_derived5_t_v, lacking < mod_of) | (MASK(T_derived5_t_v, mod_of == lacking) & MASK(T_derived10_t_v, (CONVERT(T_derived10_t_v, T_derived5_t_v, sum_3, 1.0f, 0) & (T_derived10_t)1) == (T_derived10_t)1));
-            chosen_7 = CONVERT(T_derived6_t_v, T_derived5_t_v, SELECT(T_derived5_t_v, up, ADD(T_derived5_t_v, sum_3, SPLAT(T_derived5_t_v, (T_derived5_t)1)), sum_3), 1.0f, 0);
+            const T_derived6_t_v rest = SUB(T_derived6_t_v, total_2, CONVERT(T_derived6_t_v, T_derived8_t_v, MUL(T_derived8_t_v, base, SPLAT(T_derived8_t_v, CAST(T_derived8_t, count))), 1.0f, 0));
+            const T_derived6_t_v mod_of = MOD(T_derived6_t_v, rest, SPLAT(T_derived6_t_v, value_2));
+            const T_derived6_t_v lacking = SUB(T_derived6_t_v, SPLAT(T_derived6_t_v, value_2), mod_of);
+            const T_derived6_t_v sum_3 = ADD(T_derived6_t_v, CONVERT(T_derived6_t_v, T_derived8_t_v, base, 1.0f, 0), FLOORDIV(T_derived6_t_v, rest, SPLAT(T_derived6_t_v, value_2)));
+            const truth_v up = MASK(T_derived6_t_v, lacking < mod_of) | (MASK(T_derived6_t_v, mod_of == lacking) & MASK(T_derived10_t_v, (CONVERT(T_derived10_t_v, T_derived6_t_v, sum_3, 1.0f, 0) & (T_derived10_t)1) == (T_derived10_t)1));
+            chosen_6 = CONVERT(T_derived7_t_v, T_derived6_t_v, SELECT(T_derived6_t_v, up, ADD(T_derived6_t_v, sum_3, SPLAT(T_derived6_t_v, (T_derived6_t)1)), sum_3), 1.0f, 0);
         } else {
-            T_derived3_t_v chosen_6;
+            T_derived3_t_v chosen_5;
             if (IS_QUANTIZED(T_t)) {
                 const T_derived3_t_v value_4 = CAST(T_derived3_t_v, ROUND(f32_v, CAST(f32_v, total) * (SCALAR(f32, g->x_scale) / SCALAR(f32, g->y_scale)) / CAST(f32, count)) * SCALAR(f32, g->y_scale));
-                chosen_6 = value_4;
+                chosen_5 = value_4;
             } else {
-                const truth_v value_5 = SPLAT(truth_v, !IS(T_t, f16)) & !MASK(T_derived3_t_v, CAST(T_derived3_t_v, ABS(T_derived5_t_v, total)) < (T_derived3_t)INFINITY);
+                const truth_v value_5 = SPLAT(truth_v, !IS(T_t, f16)) & !MASK(T_derived3_t_v, CAST(T_derived3_t_v, ABS(T_derived6_t_v, total_2)) < (T_derived3_t)INFINITY);
                 const T_derived3_t value_6 = CAST(T_derived3_t, count);
-                T_derived3_t_v chosen_5 = CAST(T_derived3_t_v, total) / value_6;
+                T_derived3_t_v chosen_4 = CAST(T_derived3_t_v, total) / value_6;
                 if (RARELY(ANY(value_5))) {
-                    T_derived8_t_v chosen_4 = SPLAT(T_derived8_t_v, (T_derived8_t)0);
+                    T_derived9_t_v shares_2 = SPLAT(T_derived9_t_v, (T_derived9_t)0);
                     if (RARELY(ANY(value_5))) {
-                        LADDER(T_derived8_t_v, sum_of_3_so_far);
+                        LADDER(T_derived9_t_v, sum_of_so_far);
                         ROLLED for (ix v3 = 0; v3 < (ix)OPT_kernel_0; v3++) {
                             const ix sum_4 = left + v3 * (ix)OPT_dilation_0;
                             const truth test_3 = (interior || 0 <= sum_4) && (interior || sum_4 < g->W);
                             const T_t_v x_read_3 = READ_WHEN(T_t_v, x, AT(g->x_at) + v3 * g->my_x_per_v0, STEP_OF(g->x_at), test_3);
                             const T_wide_t_v x_value_2 = WIDEN(T_t_v, x_read_3, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-                            const T_derived8_t_v value_7 = CONVERT(T_derived8_t_v, T_derived2_t_v, IS_INTEGER(T_t) ? CONVERT(T_derived2_t_v, T_wide_t_v, FLOORDIV(T_wide_t_v, test_3 ? x_value_2 : SPLAT(T_wide_t_v, (T_wide_t)0), SPLAT(T_wide_t_v, value)), 1.0f, 0) : MUL(T_derived2_t_v, test_3 ? CONVERT(T_derived2_t_v, T_wide_t_v, x_value_2, 1.0f, 0) : SPLAT(T_derived2_t_v, (T_derived2_t)0), SPLAT(T_derived2_t_v, chosen)), 1.0f, 0);
-                            CLIMB(T_derived8_t_v, sum_of_3_so_far, value_7);
+                            const T_derived9_t_v value_7 = CONVERT(T_derived9_t_v, T_derived2_t_v, IS_INTEGER(T_t) ? CONVERT(T_derived2_t_v, T_wide_t_v, FLOORDIV(T_wide_t_v, test_3 ? x_value_2 : SPLAT(T_wide_t_v, (T_wide_t)0), SPLAT(T_wide_t_v, value)), 1.0f, 0) : MUL(T_derived2_t_v, test_3 ? CONVERT(T_derived2_t_v, T_wide_t_v, x_value_2, 1.0f, 0) : SPLAT(T_derived2_t_v, (T_derived2_t)0), SPLAT(T_derived2_t_v, chosen)), 1.0f, 0);
+                            CLIMB(T_derived9_t_v, sum_of_so_far, value_7);
                         }
-                        T_derived8_t_v sum_of_3 = TOTAL(T_derived8_t_v, sum_of_3_so_far);
-                        chosen_4 = SELECT(T_derived8_t_v, value_5, sum_of_3, chosen_4);
+                        T_derived9_t_v sum_of = TOTAL(T_derived9_t_v, sum_of_so_far);
+                        shares_2 = SELECT(T_derived9_t_v, value_5, sum_of, shares_2);
                     }
-                    const T_derived9_t_v shares_2 = CONVERT(T_derived9_t_v, T_derived8_t_v, chosen_4, 1.0f, 0);
                     const T_derived3_t_v ratio = CAST(T_derived3_t_v, shares_2) / value_6;
                     const T_derived3_t_v max_of = MAX(T_derived3_t_v, ratio / CAST(T_derived3_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_derived3_t, REAL(T_derived3_t, 6.441148769597133e-232), 1.0f, 0) : CONVERT(T_wide_t, T_derived3_t, (T_derived3_t)1.2621775e-29f, 1.0f, 0)), SPLAT(T_derived3_t_v, CAST(T_derived3_t, NEG(T_wide_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_derived3_t, REAL(T_derived3_t, 1.7976931348623157e+308), 1.0f, 0) : CONVERT(T_wide_t, T_derived3_t, (T_derived3_t)3.4028235e+38f, 1.0f, 0)))));
-                    chosen_5 = SELECT(T_derived3_t_v, value_5, SELECT(T_derived3_t_v, MASK(T_derived3_t_v, isinf(ratio)), ratio, MIN(T_derived3_t_v, max_of, SPLAT(T_derived3_t_v, CAST(T_derived3_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_derived3_t, REAL(T_derived3_t, 1.7976931348623157e+308), 1.0f, 0) : CONVERT(T_wide_t, T_derived3_t, (T_derived3_t)3.4028235e+38f, 1.0f, 0))))), chosen_5);
+                    chosen_4 = SELECT(T_derived3_t_v, value_5, SELECT(T_derived3_t_v, MASK(T_derived3_t_v, isinf(ratio)), ratio, MIN(T_derived3_t_v, max_of, SPLAT(T_derived3_t_v, CAST(T_derived3_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_derived3_t, REAL(T_derived3_t, 1.7976931348623157e+308), 1.0f, 0) : CONVERT(T_wide_t, T_derived3_t, (T_derived3_t)3.4028235e+38f, 1.0f, 0))))), chosen_4);
                 }
-                chosen_6 = chosen_5;
+                chosen_5 = chosen_4;
             }
-            chosen_7 = CONVERT(T_derived6_t_v, T_derived3_t_v, chosen_6, 1.0f, 0);
+            chosen_6 = CONVERT(T_derived7_t_v, T_derived3_t_v, chosen_5, 1.0f, 0);
         }
-        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), CONVERT(T_t_v, T_derived6_t_v, chosen_7, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
+        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), CONVERT(T_t_v, T_derived7_t_v, chosen_6, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
     }
 }
 #endif
@@ -306,82 +309,80 @@ INLINE void avg_pool1d_stencil_masked_at(
     const T_wide_t_v value = CONVERT(T_wide_t_v, ix_v, count, 1.0f, 0);
     const T_derived2_t chosen = IS(T_t, f64) ? CONVERT(T_derived2_t, T_wide_t, CONVERT(T_wide_t, T_derived3_t, REAL(T_derived3_t, 6.441148769597133e-232), 1.0f, 0), 1.0f, 0) : CONVERT(T_derived2_t, T_wide_t, CONVERT(T_wide_t, T_derived3_t, (T_derived3_t)1.2621775e-29f, 1.0f, 0), 1.0f, 0);
     EACH_LAYER {
-        LADDER(T_derived4_t_v, sum_of_so_far);
+        LADDER(T_derived4_t_v, total_so_far);
         UNROLL_SOME for (ix v = 0; v < (ix)OPT_kernel_0; v++) {
             const ix_v sum = left + v * (ix)OPT_dilation_0;
             const truth_v test = (SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum < g->W));
             const T_t_v x_read = READ_IF(T_t_v, x, AT(g->x_at) + v * g->my_x_per_v0, STEP_OF(g->x_at), test);
             T_derived4_t_v chosen_3;
             if (IS_QUANTIZED(T_t)) {
-                chosen_3 = CONVERT(T_derived4_t_v, i64_v, CAST(i64_v, SUB(i32_v, test ? CODE(T_t_v, x_read) : SPLAT(i32_v, SCALAR(i32, g->x_zero_point)), SPLAT(i32_v, SCALAR(i32, g->x_zero_point)))), 1.0f, 0);
+                chosen_3 = CONVERT(T_derived4_t_v, T_derived5_t_v, CAST(T_derived5_t_v, SUB(i32_v, test ? CODE(T_t_v, x_read) : SPLAT(i32_v, SCALAR(i32, g->x_zero_point)), SPLAT(i32_v, SCALAR(i32, g->x_zero_point)))), 1.0f, 0);
             } else {
                 const T_wide_t_v chosen_2 = SELECT(T_wide_t_v, test, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SPLAT(T_wide_t_v, (T_wide_t)0));
-                chosen_3 = CONVERT(T_derived4_t_v, T_derived5_t_v, CONVERT(T_derived5_t_v, T_derived6_t_v, (IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32)) ? CONVERT(T_derived6_t_v, i64_v, CONVERT(i64_v, T_wide_t_v, chosen_2, 1.0f, 0), 1.0f, 0) : CONVERT(T_derived6_t_v, T_wide_t_v, chosen_2, 1.0f, 0), 1.0f, 0), 1.0f, 0);
+                chosen_3 = CONVERT(T_derived4_t_v, T_derived6_t_v, CONVERT(T_derived6_t_v, T_derived7_t_v, (IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32)) ? CONVERT(T_derived7_t_v, i64_v, CONVERT(i64_v, T_wide_t_v, chosen_2, 1.0f, 0), 1.0f, 0) : CONVERT(T_derived7_t_v, T_wide_t_v, chosen_2, 1.0f, 0), 1.0f, 0), 1.0f, 0);
             }
-            CLIMB(T_derived4_t_v, sum_of_so_far, chosen_3);
+            CLIMB(T_derived4_t_v, total_so_far, chosen_3);
         }
-        T_derived4_t_v sum_of = TOTAL(T_derived4_t_v, sum_of_so_far);
-        const T_derived5_t_v total = CONVERT(T_derived5_t_v, T_derived4_t_v, sum_of, 1.0f, 0);
-        T_derived6_t_v chosen_7;
+        T_derived4_t_v total = TOTAL(T_derived4_t_v, total_so_far);
+        const T_derived6_t_v total_2 = CONVERT(T_derived6_t_v, T_derived4_t_v, total, 1.0f, 0);
+        T_derived7_t_v chosen_6;
         if (IS_INTEGER(T_t)) {
-            const T_derived5_t_v value_2 = CONVERT(T_derived5_t_v, ix_v, count, 1.0f, 0);
-            T_derived7_t_v base;
+            const T_derived6_t_v value_2 = CONVERT(T_derived6_t_v, ix_v, count, 1.0f, 0);
+            T_derived8_t_v base;
             if ((IS(T_t, i64) || IS(T_t, u64))) {
-                LADDER(T_derived8_t_v, sum_of_2_so_far);
+                LADDER(T_derived9_t_v, shares_so_far);
                 UNROLL_SOME for (ix v2 = 0; v2 < (ix)OPT_kernel_0; v2++) {
                     const ix_v sum_2 = left + v2 * (ix)OPT_dilation_0;
                     const truth_v test_2 = (SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum_2)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum_2 < g->W));
                     const T_t_v x_read_2 = READ_IF(T_t_v, x, AT(g->x_at) + v2 * g->my_x_per_v0, STEP_OF(g->x_at), test_2);
                     const T_wide_t_v x_value = WIDEN(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-                    const T_derived8_t_v value_3 = CONVERT(T_derived8_t_v, T_derived2_t_v, IS_INTEGER(T_t) ? CONVERT(T_derived2_t_v, T_wide_t_v, FLOORDIV(T_wide_t_v, SELECT(T_wide_t_v, test_2, x_value, SPLAT(T_wide_t_v, (T_wide_t)0)), value), 1.0f, 0) : MUL(T_derived2_t_v, SELECT(T_derived2_t_v, test_2, CONVERT(T_derived2_t_v, T_wide_t_v, x_value, 1.0f, 0), SPLAT(T_derived2_t_v, (T_derived2_t)0)), SPLAT(T_derived2_t_v, chosen)), 1.0f, 0);
-                    CLIMB(T_derived8_t_v, sum_of_2_so_far, value_3);
+                    const T_derived9_t_v value_3 = CONVERT(T_derived9_t_v, T_derived2_t_v, IS_INTEGER(T_t) ? CONVERT(T_derived2_t_v, T_wide_t_v, FLOORDIV(T_wide_t_v, SELECT(T_wide_t_v, test_2, x_value, SPLAT(T_wide_t_v, (T_wide_t)0)), value), 1.0f, 0) : MUL(T_derived2_t_v, SELECT(T_derived2_t_v, test_2, CONVERT(T_derived2_t_v, T_wide_t_v, x_value, 1.0f, 0), SPLAT(T_derived2_t_v, (T_derived2_t)0)), SPLAT(T_derived2_t_v, chosen)), 1.0f, 0);
+                    CLIMB(T_derived9_t_v, shares_so_far, value_3);
                 }
-                T_derived8_t_v sum_of_2 = TOTAL(T_derived8_t_v, sum_of_2_so_far);
-                const T_derived9_t_v shares = CONVERT(T_derived9_t_v, T_derived8_t_v, sum_of_2, 1.0f, 0);
-                base = CONVERT(T_derived7_t_v, T_derived9_t_v, shares, 1.0f, 0);
+                T_derived9_t_v shares = TOTAL(T_derived9_t_v, shares_so_far);
+                base = CONVERT(T_derived8_t_v, T_derived9_t_v, shares, 1.0f, 0);
             } else {
-                base = SPLAT(T_derived7_t_v, CAST(T_derived7_t, (i64)0));
+                base = SPLAT(T_derived8_t_v, CAST(T_derived8_t, (i64)0));
             }
-            const T_derived5_t_v rest = SUB(T_derived5_t_v, total, CONVERT(T_derived5_t_v, T_derived7_t_v, MUL(T_derived7_t_v, base, CAST(T_derived7_t_v, count)), 1.0f, 0));
-            const T_derived5_t_v mod_of = MOD(T_derived5_t_v, rest, value_2);
-            const T_derived5_t_v lacking = SUB(T_derived5_t_v, value_2, mod_of);
-            const T_derived5_t_v sum_3 = ADD(T_derived5_t_v, CONVERT(T_derived5_t_v, T_derived7_t_v, base, 1.0f, 0), FLOORDIV(T_derived5_t_v, rest, value_2));
-            const truth_v up = MASK(T_derived5_t_v, lacking < mod_of) | (MASK(T_derived5_t_v, mod_of == lacking) & MASK(T_derived10_t_v, (CONVERT(T_derived10_t_v, T_derived5_t_v, sum_3, 1.0f, 0) & (T_derived10_t)1) == (T_derived10_t)1));
-            chosen_7 = CONVERT(T_derived6_t_v, T_derived5_t_v, SELECT(T_derived5_t_v, up, ADD(T_derived5_t_v, sum_3, SPLAT(T_derived5_t_v, (T_derived5_t)1)), sum_3), 1.0f, 0);
+            const T_derived6_t_v rest = SUB(T_derived6_t_v, total_2, CONVERT(T_derived6_t_v, T_derived8_t_v, MUL(T_derived8_t_v, base, CAST(T_derived8_t_v, count)), 1.0f, 0));
+            const T_derived6_t_v mod_of = MOD(T_derived6_t_v, rest, value_2);
+            const T_derived6_t_v lacking = SUB(T_derived6_t_v, value_2, mod_of);
+            const T_derived6_t_v sum_3 = ADD(T_derived6_t_v, CONVERT(T_derived6_t_v, T_derived8_t_v, base, 1.0f, 0), FLOORDIV(T_derived6_t_v, rest, value_2));
+            const truth_v up = MASK(T_derived6_t_v, lacking < mod_of) | (MASK(T_derived6_t_v, mod_of == lacking) & MASK(T_derived10_t_v, (CONVERT(T_derived10_t_v, T_derived6_t_v, sum_3, 1.0f, 0) & (T_derived10_t)1) == (T_derived10_t)1));
+            chosen_6 = CONVERT(T_derived7_t_v, T_derived6_t_v, SELECT(T_derived6_t_v, up, ADD(T_derived6_t_v, sum_3, SPLAT(T_derived6_t_v, (T_derived6_t)1)), sum_3), 1.0f, 0);
         } else {
-            T_derived3_t_v chosen_6;
+            T_derived3_t_v chosen_5;
             if (IS_QUANTIZED(T_t)) {
                 const T_derived3_t_v value_4 = CAST(T_derived3_t_v, ROUND(f32_v, CAST(f32_v, total) * (SCALAR(f32, g->x_scale) / SCALAR(f32, g->y_scale)) / CAST(f32_v, count)) * SCALAR(f32, g->y_scale));
-                chosen_6 = value_4;
+                chosen_5 = value_4;
             } else {
-                const truth_v value_5 = SPLAT(truth_v, !IS(T_t, f16)) & !MASK(T_derived3_t_v, CAST(T_derived3_t_v, ABS(T_derived5_t_v, total)) < (T_derived3_t)INFINITY);
+                const truth_v value_5 = SPLAT(truth_v, !IS(T_t, f16)) & !MASK(T_derived3_t_v, CAST(T_derived3_t_v, ABS(T_derived6_t_v, total_2)) < (T_derived3_t)INFINITY);
                 const T_derived3_t_v value_6 = CAST(T_derived3_t_v, count);
-                T_derived3_t_v chosen_5 = CAST(T_derived3_t_v, total) / value_6;
+                T_derived3_t_v chosen_4 = CAST(T_derived3_t_v, total) / value_6;
                 if (RARELY(ANY(value_5))) {
-                    T_derived8_t_v chosen_4 = SPLAT(T_derived8_t_v, (T_derived8_t)0);
+                    T_derived9_t_v shares_2 = SPLAT(T_derived9_t_v, (T_derived9_t)0);
                     if (RARELY(ANY(value_5))) {
-                        LADDER(T_derived8_t_v, sum_of_3_so_far);
+                        LADDER(T_derived9_t_v, sum_of_so_far);
                         ROLLED for (ix v3 = 0; v3 < (ix)OPT_kernel_0; v3++) {
                             const ix_v sum_4 = left + v3 * (ix)OPT_dilation_0;
                             const truth_v test_3 = (SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum_4)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum_4 < g->W));
                             const T_t_v x_read_3 = READ_IF(T_t_v, x, AT(g->x_at) + v3 * g->my_x_per_v0, STEP_OF(g->x_at), test_3);
                             const T_wide_t_v x_value_2 = WIDEN(T_t_v, x_read_3, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-                            const T_derived8_t_v value_7 = CONVERT(T_derived8_t_v, T_derived2_t_v, IS_INTEGER(T_t) ? CONVERT(T_derived2_t_v, T_wide_t_v, FLOORDIV(T_wide_t_v, SELECT(T_wide_t_v, test_3, x_value_2, SPLAT(T_wide_t_v, (T_wide_t)0)), value), 1.0f, 0) : MUL(T_derived2_t_v, SELECT(T_derived2_t_v, test_3, CONVERT(T_derived2_t_v, T_wide_t_v, x_value_2, 1.0f, 0), SPLAT(T_derived2_t_v, (T_derived2_t)0)), SPLAT(T_derived2_t_v, chosen)), 1.0f, 0);
-                            CLIMB(T_derived8_t_v, sum_of_3_so_far, value_7);
+                            const T_derived9_t_v value_7 = CONVERT(T_derived9_t_v, T_derived2_t_v, IS_INTEGER(T_t) ? CONVERT(T_derived2_t_v, T_wide_t_v, FLOORDIV(T_wide_t_v, SELECT(T_wide_t_v, test_3, x_value_2, SPLAT(T_wide_t_v, (T_wide_t)0)), value), 1.0f, 0) : MUL(T_derived2_t_v, SELECT(T_derived2_t_v, test_3, CONVERT(T_derived2_t_v, T_wide_t_v, x_value_2, 1.0f, 0), SPLAT(T_derived2_t_v, (T_derived2_t)0)), SPLAT(T_derived2_t_v, chosen)), 1.0f, 0);
+                            CLIMB(T_derived9_t_v, sum_of_so_far, value_7);
                         }
-                        T_derived8_t_v sum_of_3 = TOTAL(T_derived8_t_v, sum_of_3_so_far);
-                        chosen_4 = SELECT(T_derived8_t_v, value_5, sum_of_3, chosen_4);
+                        T_derived9_t_v sum_of = TOTAL(T_derived9_t_v, sum_of_so_far);
+                        shares_2 = SELECT(T_derived9_t_v, value_5, sum_of, shares_2);
                     }
-                    const T_derived9_t_v shares_2 = CONVERT(T_derived9_t_v, T_derived8_t_v, chosen_4, 1.0f, 0);
                     const T_derived3_t_v ratio = CAST(T_derived3_t_v, shares_2) / value_6;
                     const T_derived3_t_v max_of = MAX(T_derived3_t_v, ratio / CAST(T_derived3_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_derived3_t, REAL(T_derived3_t, 6.441148769597133e-232), 1.0f, 0) : CONVERT(T_wide_t, T_derived3_t, (T_derived3_t)1.2621775e-29f, 1.0f, 0)), SPLAT(T_derived3_t_v, CAST(T_derived3_t, NEG(T_wide_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_derived3_t, REAL(T_derived3_t, 1.7976931348623157e+308), 1.0f, 0) : CONVERT(T_wide_t, T_derived3_t, (T_derived3_t)3.4028235e+38f, 1.0f, 0)))));
-                    chosen_5 = SELECT(T_derived3_t_v, value_5, SELECT(T_derived3_t_v, MASK(T_derived3_t_v, isinf(ratio)), ratio, MIN(T_derived3_t_v, max_of, SPLAT(T_derived3_t_v, CAST(T_derived3_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_derived3_t, REAL(T_derived3_t, 1.7976931348623157e+308), 1.0f, 0) : CONVERT(T_wide_t, T_derived3_t, (T_derived3_t)3.4028235e+38f, 1.0f, 0))))), chosen_5);
+                    chosen_4 = SELECT(T_derived3_t_v, value_5, SELECT(T_derived3_t_v, MASK(T_derived3_t_v, isinf(ratio)), ratio, MIN(T_derived3_t_v, max_of, SPLAT(T_derived3_t_v, CAST(T_derived3_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_derived3_t, REAL(T_derived3_t, 1.7976931348623157e+308), 1.0f, 0) : CONVERT(T_wide_t, T_derived3_t, (T_derived3_t)3.4028235e+38f, 1.0f, 0))))), chosen_4);
                 }
-                chosen_6 = chosen_5;
+                chosen_5 = chosen_4;
             }
-            chosen_7 = CONVERT(T_derived6_t_v, T_derived3_t_v, chosen_6, 1.0f, 0);
+            chosen_6 = CONVERT(T_derived7_t_v, T_derived3_t_v, chosen_5, 1.0f, 0);
         }
-        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), CONVERT(T_t_v, T_derived6_t_v, chosen_7, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
+        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), CONVERT(T_t_v, T_derived7_t_v, chosen_6, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
     }
 }
 #endif
@@ -465,87 +466,92 @@ ENTRY(avg_pool1d_stencil_masked)(GEOMETRY_PARAMETER, __global const T_t *restric
 #define T_derived1_t i64
 #endif
 #define T_derived1_t_v LANES(T_derived1_t)
+#if (IS(TYPE_T, i8) && IS(TYPE_short_sum1, i32)) || \
+    (IS(TYPE_T, i16) && IS(TYPE_short_sum1, i32)) || \
+    (IS(TYPE_T, i32) && IS(TYPE_short_sum1, i32)) || \
+    (IS(TYPE_T, i64) && IS(TYPE_short_sum1, i32)) || \
+    (IS(TYPE_T, u8) && IS(TYPE_short_sum1, i32)) || \
+    (IS(TYPE_T, u16) && IS(TYPE_short_sum1, i32)) || \
+    (IS(TYPE_T, u32) && IS(TYPE_short_sum1, i32)) || \
+    (IS(TYPE_T, qu8) && IS(TYPE_short_sum1, i32)) || \
+    (IS(TYPE_T, qi8) && IS(TYPE_short_sum1, i32)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i32))
+#define T_derived2_t i32
+#else
+#define T_derived2_t i64
+#endif
+#define T_derived2_t_v LANES(T_derived2_t)
 #define T_wide_t WIDE(TYPE_T)
 #define T_wide_t_v LANES(T_wide_t)
-#if IS(TYPE_T, u64)
-#define T_derived3_t u64
-#elif IS(TYPE_T, f64)
-#define T_derived3_t f64_t
-#elif (IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32))
-#define T_derived3_t f32
-#else
-#define T_derived3_t i64
-#endif
-#define T_derived3_t_v LANES(T_derived3_t)
 #if IS(TYPE_T, u64)
 #define T_derived4_t u64
 #elif IS(TYPE_T, f64)
 #define T_derived4_t f64_t
-#elif (IS_QUANTIZED(TYPE_T) || IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32))
+#elif (IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32))
 #define T_derived4_t f32
 #else
 #define T_derived4_t i64
 #endif
 #define T_derived4_t_v LANES(T_derived4_t)
-#if (IS(TYPE_T, i64) && IS(TYPE_short_sum2, i64))
-#define T_derived5_t i64
-#elif (IS(TYPE_T, u32) && IS_INTEGER(TYPE_short_sum2))
-#define T_derived5_t u32
-#elif (IS(TYPE_T, u64) && IS_INTEGER(TYPE_short_sum2))
+#if IS(TYPE_T, u64)
 #define T_derived5_t u64
-#elif (IS(TYPE_T, f64) && IS_INTEGER(TYPE_short_sum2))
+#elif IS(TYPE_T, f64)
 #define T_derived5_t f64_t
+#elif (IS_QUANTIZED(TYPE_T) || IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32))
+#define T_derived5_t f32
+#else
+#define T_derived5_t i64
+#endif
+#define T_derived5_t_v LANES(T_derived5_t)
+#if (IS(TYPE_T, i64) && IS(TYPE_short_sum2, i64))
+#define T_derived6_t i64
+#elif (IS(TYPE_T, u32) && IS_INTEGER(TYPE_short_sum2))
+#define T_derived6_t u32
+#elif (IS(TYPE_T, u64) && IS_INTEGER(TYPE_short_sum2))
+#define T_derived6_t u64
+#elif (IS(TYPE_T, f64) && IS_INTEGER(TYPE_short_sum2))
+#define T_derived6_t f64_t
 #elif (IS(TYPE_T, i8) && IS_INTEGER(TYPE_short_sum2)) || \
     (IS(TYPE_T, i16) && IS_INTEGER(TYPE_short_sum2)) || \
     (IS(TYPE_T, i32) && IS_INTEGER(TYPE_short_sum2)) || \
     (IS(TYPE_T, i64) && IS(TYPE_short_sum2, i32)) || \
     (IS(TYPE_T, u8) && IS_INTEGER(TYPE_short_sum2)) || \
     (IS(TYPE_T, u16) && IS_INTEGER(TYPE_short_sum2))
-#define T_derived5_t i32
-#else
-#define T_derived5_t f32
-#endif
-#define T_derived5_t_v LANES(T_derived5_t)
-#if IS(TYPE_T, f64)
-#define T_derived6_t f64_t
+#define T_derived6_t i32
 #else
 #define T_derived6_t f32
 #endif
 #define T_derived6_t_v LANES(T_derived6_t)
-#if IS(TYPE_T, u64)
-#define T_derived7_t u64
+#if IS(TYPE_T, f64)
+#define T_derived7_t f64_t
 #else
-#define T_derived7_t i64
+#define T_derived7_t f32
 #endif
 #define T_derived7_t_v LANES(T_derived7_t)
+#if IS(TYPE_T, u64)
+#define T_derived8_t u64
+#else
+#define T_derived8_t i64
+#endif
+#define T_derived8_t_v LANES(T_derived8_t)
 #if (IS(TYPE_T, f64) && IS_INTEGER(TYPE_short_sum2))
-#define T_derived8_t f64_t
+#define T_derived9_t f64_t
 #elif (IS(TYPE_T, u32) && IS_INTEGER(TYPE_short_sum2)) || \
     (IS(TYPE_T, u64) && IS_INTEGER(TYPE_short_sum2))
-#define T_derived8_t u64
+#define T_derived9_t u64
 #elif (IS(TYPE_T, i8) && IS(TYPE_short_sum2, i32)) || \
     (IS(TYPE_T, i16) && IS(TYPE_short_sum2, i32)) || \
     (IS(TYPE_T, i32) && IS(TYPE_short_sum2, i32)) || \
     (IS(TYPE_T, i64) && IS(TYPE_short_sum2, i32)) || \
     (IS(TYPE_T, u8) && IS(TYPE_short_sum2, i32)) || \
     (IS(TYPE_T, u16) && IS(TYPE_short_sum2, i32))
-#define T_derived8_t i32
+#define T_derived9_t i32
 #elif (IS(TYPE_T, i8) && IS(TYPE_short_sum2, i64)) || \
     (IS(TYPE_T, i16) && IS(TYPE_short_sum2, i64)) || \
     (IS(TYPE_T, i32) && IS(TYPE_short_sum2, i64)) || \
     (IS(TYPE_T, i64) && IS(TYPE_short_sum2, i64)) || \
     (IS(TYPE_T, u8) && IS(TYPE_short_sum2, i64)) || \
     (IS(TYPE_T, u16) && IS(TYPE_short_sum2, i64))
-#define T_derived8_t i64
-#else
-#define T_derived8_t f32
-#endif
-#define T_derived8_t_v LANES(T_derived8_t)
-#if IS(TYPE_T, f64)
-#define T_derived9_t f64_t
-#elif (IS(TYPE_T, u32) || IS(TYPE_T, u64))
-#define T_derived9_t u64
-#elif (IS(TYPE_T, i8) || IS(TYPE_T, i16) || IS(TYPE_T, i32) || IS(TYPE_T, i64) || IS(TYPE_T, u8) || IS(TYPE_T, u16))
 #define T_derived9_t i64
 #else
 #define T_derived9_t f32
@@ -577,90 +583,88 @@ INLINE void avg_pool1d_general_at(
     const ix left = j * (ix)OPT_stride_0 - g->pad_0;
     const ix first = OPT_count_pad ? 0 : MAX(ix, -FLOORDIV(ix, -(-left), (ix)OPT_dilation_0), 0);
     const ix count = MAX(ix, MIN(ix, -FLOORDIV(ix, -(g->end - left), (ix)OPT_dilation_0), (ix)OPT_kernel_0) - first, 1);
-    LADDER(T_derived1_t, sum_of_so_far);
+    LADDER(T_derived1_t, total_so_far);
     UNROLL_SOME for (ix v = 0; v < (ix)OPT_kernel_0; v++) {
         const ix sum = left + v * (ix)OPT_dilation_0;
         const truth test = 0 <= sum && sum < g->W;
         const T_t x_read = test ? ELEMENT(T_t, x, AT(g->x_at) + v * g->my_x_per_v0) : FILLER((T_t)0);
         T_derived1_t chosen_2;
         if (IS_QUANTIZED(T_t)) {
-            chosen_2 = CONVERT(T_derived1_t, i64, CAST(i64, SUB(i32, test ? CODE(T_t, x_read) : SCALAR(i32, g->x_zero_point), SCALAR(i32, g->x_zero_point))), 1.0f, 0);
+            chosen_2 = CONVERT(T_derived1_t, T_derived2_t, CAST(T_derived2_t, SUB(i32, test ? CODE(T_t, x_read) : SCALAR(i32, g->x_zero_point), SCALAR(i32, g->x_zero_point))), 1.0f, 0);
         } else {
             const T_wide_t chosen = test ? WIDEN(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)) : (T_wide_t)0;
-            chosen_2 = CONVERT(T_derived1_t, T_derived3_t, CONVERT(T_derived3_t, T_derived4_t, (IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32)) ? CONVERT(T_derived4_t, i64, CONVERT(i64, T_wide_t, chosen, 1.0f, 0), 1.0f, 0) : CONVERT(T_derived4_t, T_wide_t, chosen, 1.0f, 0), 1.0f, 0), 1.0f, 0);
+            chosen_2 = CONVERT(T_derived1_t, T_derived4_t, CONVERT(T_derived4_t, T_derived5_t, (IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32)) ? CONVERT(T_derived5_t, i64, CONVERT(i64, T_wide_t, chosen, 1.0f, 0), 1.0f, 0) : CONVERT(T_derived5_t, T_wide_t, chosen, 1.0f, 0), 1.0f, 0), 1.0f, 0);
         }
-        CLIMB(T_derived1_t, sum_of_so_far, chosen_2);
+        CLIMB(T_derived1_t, total_so_far, chosen_2);
     }
-    T_derived1_t sum_of = TOTAL(T_derived1_t, sum_of_so_far);
-    const T_derived3_t total = CONVERT(T_derived3_t, T_derived1_t, sum_of, 1.0f, 0);
+    T_derived1_t total = TOTAL(T_derived1_t, total_so_far);
+    const T_derived4_t total_2 = CONVERT(T_derived4_t, T_derived1_t, total, 1.0f, 0);
     const T_wide_t value = CONVERT(T_wide_t, ix, count, 1.0f, 0);
-    const T_derived5_t chosen_3 = IS(T_t, f64) ? CONVERT(T_derived5_t, T_wide_t, CONVERT(T_wide_t, T_derived6_t, REAL(T_derived6_t, 6.441148769597133e-232), 1.0f, 0), 1.0f, 0) : CONVERT(T_derived5_t, T_wide_t, CONVERT(T_wide_t, T_derived6_t, (T_derived6_t)1.2621775e-29f, 1.0f, 0), 1.0f, 0);
-    T_derived4_t chosen_8;
+    const T_derived6_t chosen_3 = IS(T_t, f64) ? CONVERT(T_derived6_t, T_wide_t, CONVERT(T_wide_t, T_derived7_t, REAL(T_derived7_t, 6.441148769597133e-232), 1.0f, 0), 1.0f, 0) : CONVERT(T_derived6_t, T_wide_t, CONVERT(T_wide_t, T_derived7_t, (T_derived7_t)1.2621775e-29f, 1.0f, 0), 1.0f, 0);
+    T_derived5_t chosen_7;
     if (IS_INTEGER(T_t)) {
-        const T_derived3_t value_2 = CONVERT(T_derived3_t, ix, count, 1.0f, 0);
-        T_derived7_t base;
+        const T_derived4_t value_2 = CONVERT(T_derived4_t, ix, count, 1.0f, 0);
+        T_derived8_t base;
         if ((IS(T_t, i64) || IS(T_t, u64))) {
-            LADDER(T_derived8_t, sum_of_2_so_far);
+            LADDER(T_derived9_t, shares_so_far);
             UNROLL_SOME for (ix v2 = 0; v2 < (ix)OPT_kernel_0; v2++) {
                 const ix sum_2 = left + v2 * (ix)OPT_dilation_0;
                 const truth test_2 = 0 <= sum_2 && sum_2 < g->W;
                 const T_t x_read_2 = test_2 ? ELEMENT(T_t, x, AT(g->x_at) + v2 * g->my_x_per_v0) : FILLER((T_t)0);
                 const T_wide_t x_value = WIDEN(T_t, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-                const T_derived8_t value_3 = CONVERT(T_derived8_t, T_derived5_t, IS_INTEGER(T_t) ? CONVERT(T_derived5_t, T_wide_t, FLOORDIV(T_wide_t, test_2 ? x_value : (T_wide_t)0, value), 1.0f, 0) : MUL(T_derived5_t, test_2 ? CONVERT(T_derived5_t, T_wide_t, x_value, 1.0f, 0) : (T_derived5_t)0, chosen_3), 1.0f, 0);
-                CLIMB(T_derived8_t, sum_of_2_so_far, value_3);
+                const T_derived9_t value_3 = CONVERT(T_derived9_t, T_derived6_t, IS_INTEGER(T_t) ? CONVERT(T_derived6_t, T_wide_t, FLOORDIV(T_wide_t, test_2 ? x_value : (T_wide_t)0, value), 1.0f, 0) : MUL(T_derived6_t, test_2 ? CONVERT(T_derived6_t, T_wide_t, x_value, 1.0f, 0) : (T_derived6_t)0, chosen_3), 1.0f, 0);
+                CLIMB(T_derived9_t, shares_so_far, value_3);
             }
-            T_derived8_t sum_of_2 = TOTAL(T_derived8_t, sum_of_2_so_far);
-            const T_derived9_t shares = CONVERT(T_derived9_t, T_derived8_t, sum_of_2, 1.0f, 0);
-            base = CONVERT(T_derived7_t, T_derived9_t, shares, 1.0f, 0);
+            T_derived9_t shares = TOTAL(T_derived9_t, shares_so_far);
+            base = CONVERT(T_derived8_t, T_derived9_t, shares, 1.0f, 0);
         } else {
-            base = CAST(T_derived7_t, (i64)0);
+            base = CAST(T_derived8_t, (i64)0);
         }
-        const T_derived3_t rest = SUB(T_derived3_t, total, CONVERT(T_derived3_t, T_derived7_t, MUL(T_derived7_t, base, CAST(T_derived7_t, count)), 1.0f, 0));
-        const T_derived3_t mod_of = MOD(T_derived3_t, rest, value_2);
-        const T_derived3_t lacking = SUB(T_derived3_t, value_2, mod_of);
-        const T_derived3_t sum_3 = ADD(T_derived3_t, CONVERT(T_derived3_t, T_derived7_t, base, 1.0f, 0), FLOORDIV(T_derived3_t, rest, value_2));
-        const truth up = lacking < mod_of || (mod_of == lacking && (CONVERT(T_derived10_t, T_derived3_t, sum_3, 1.0f, 0) & (T_derived10_t)1) == (T_derived10_t)1);
-        chosen_8 = CONVERT(T_derived4_t, T_derived3_t, up ? ADD(T_derived3_t, sum_3, (T_derived3_t)1) : sum_3, 1.0f, 0);
+        const T_derived4_t rest = SUB(T_derived4_t, total_2, CONVERT(T_derived4_t, T_derived8_t, MUL(T_derived8_t, base, CAST(T_derived8_t, count)), 1.0f, 0));
+        const T_derived4_t mod_of = MOD(T_derived4_t, rest, value_2);
+        const T_derived4_t lacking = SUB(T_derived4_t, value_2, mod_of);
+        const T_derived4_t sum_3 = ADD(T_derived4_t, CONVERT(T_derived4_t, T_derived8_t, base, 1.0f, 0), FLOORDIV(T_derived4_t, rest, value_2));
+        const truth up = lacking < mod_of || (mod_of == lacking && (CONVERT(T_derived10_t, T_derived4_t, sum_3, 1.0f, 0) & (T_derived10_t)1) == (T_derived10_t)1);
+        chosen_7 = CONVERT(T_derived5_t, T_derived4_t, up ? ADD(T_derived4_t, sum_3, (T_derived4_t)1) : sum_3, 1.0f, 0);
     } else {
-        T_derived6_t chosen_7;
+        T_derived7_t chosen_6;
         if (IS_QUANTIZED(T_t)) {
-            const T_derived6_t value_4 = CAST(T_derived6_t, ROUND(f32, CAST(f32, total) * (SCALAR(f32, g->x_scale) / SCALAR(f32, g->y_scale)) / CAST(f32, count)) * SCALAR(f32, g->y_scale));
-            chosen_7 = value_4;
+            const T_derived7_t value_4 = CAST(T_derived7_t, ROUND(f32, CAST(f32, total) * (SCALAR(f32, g->x_scale) / SCALAR(f32, g->y_scale)) / CAST(f32, count)) * SCALAR(f32, g->y_scale));
+            chosen_6 = value_4;
         } else {
-            const truth value_5 = !IS(T_t, f16) && !(CAST(T_derived6_t, ABS(T_derived3_t, total)) < (T_derived6_t)INFINITY);
-            const T_derived6_t value_6 = CAST(T_derived6_t, count);
-            T_derived6_t chosen_6 = CAST(T_derived6_t, total) / value_6;
+            const truth value_5 = !IS(T_t, f16) && !(CAST(T_derived7_t, ABS(T_derived4_t, total_2)) < (T_derived7_t)INFINITY);
+            const T_derived7_t value_6 = CAST(T_derived7_t, count);
+            T_derived7_t chosen_5 = CAST(T_derived7_t, total) / value_6;
             if (RARELY(value_5)) {
-                T_derived8_t chosen_4 = (T_derived8_t)0;
+                T_derived9_t shares_2 = (T_derived9_t)0;
                 if (RARELY(value_5)) {
-                    LADDER(T_derived8_t, sum_of_3_so_far);
+                    LADDER(T_derived9_t, sum_of_so_far);
                     ROLLED for (ix v3 = 0; v3 < (ix)OPT_kernel_0; v3++) {
                         const ix sum_4 = left + v3 * (ix)OPT_dilation_0;
                         const truth test_3 = 0 <= sum_4 && sum_4 < g->W;
                         const T_t x_read_3 = test_3 ? ELEMENT(T_t, x, AT(g->x_at) + v3 * g->my_x_per_v0) : FILLER((T_t)0);
                         const T_wide_t x_value_2 = WIDEN(T_t, x_read_3, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-                        const T_derived8_t value_7 = CONVERT(T_derived8_t, T_derived5_t, IS_INTEGER(T_t) ? CONVERT(T_derived5_t, T_wide_t, FLOORDIV(T_wide_t, test_3 ? x_value_2 : (T_wide_t)0, value), 1.0f, 0) : MUL(T_derived5_t, test_3 ? CONVERT(T_derived5_t, T_wide_t, x_value_2, 1.0f, 0) : (T_derived5_t)0, chosen_3), 1.0f, 0);
-                        CLIMB(T_derived8_t, sum_of_3_so_far, value_7);
+                        const T_derived9_t value_7 = CONVERT(T_derived9_t, T_derived6_t, IS_INTEGER(T_t) ? CONVERT(T_derived6_t, T_wide_t, FLOORDIV(T_wide_t, test_3 ? x_value_2 : (T_wide_t)0, value), 1.0f, 0) : MUL(T_derived6_t, test_3 ? CONVERT(T_derived6_t, T_wide_t, x_value_2, 1.0f, 0) : (T_derived6_t)0, chosen_3), 1.0f, 0);
+                        CLIMB(T_derived9_t, sum_of_so_far, value_7);
                     }
-                    T_derived8_t sum_of_3 = TOTAL(T_derived8_t, sum_of_3_so_far);
-                    chosen_4 = sum_of_3;
+                    T_derived9_t sum_of = TOTAL(T_derived9_t, sum_of_so_far);
+                    shares_2 = sum_of;
                 }
-                const T_derived9_t shares_2 = CONVERT(T_derived9_t, T_derived8_t, chosen_4, 1.0f, 0);
-                const T_derived6_t ratio = CAST(T_derived6_t, shares_2) / value_6;
-                T_derived6_t chosen_5;
+                const T_derived7_t ratio = CAST(T_derived7_t, shares_2) / value_6;
+                T_derived7_t chosen_4;
                 if (isinf(ratio)) {
-                    chosen_5 = ratio;
+                    chosen_4 = ratio;
                 } else {
-                    const T_derived6_t max_of = MAX(T_derived6_t, ratio / CAST(T_derived6_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_derived6_t, REAL(T_derived6_t, 6.441148769597133e-232), 1.0f, 0) : CONVERT(T_wide_t, T_derived6_t, (T_derived6_t)1.2621775e-29f, 1.0f, 0)), CAST(T_derived6_t, NEG(T_wide_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_derived6_t, REAL(T_derived6_t, 1.7976931348623157e+308), 1.0f, 0) : CONVERT(T_wide_t, T_derived6_t, (T_derived6_t)3.4028235e+38f, 1.0f, 0))));
-                    chosen_5 = MIN(T_derived6_t, max_of, CAST(T_derived6_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_derived6_t, REAL(T_derived6_t, 1.7976931348623157e+308), 1.0f, 0) : CONVERT(T_wide_t, T_derived6_t, (T_derived6_t)3.4028235e+38f, 1.0f, 0)));
+                    const T_derived7_t max_of = MAX(T_derived7_t, ratio / CAST(T_derived7_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_derived7_t, REAL(T_derived7_t, 6.441148769597133e-232), 1.0f, 0) : CONVERT(T_wide_t, T_derived7_t, (T_derived7_t)1.2621775e-29f, 1.0f, 0)), CAST(T_derived7_t, NEG(T_wide_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_derived7_t, REAL(T_derived7_t, 1.7976931348623157e+308), 1.0f, 0) : CONVERT(T_wide_t, T_derived7_t, (T_derived7_t)3.4028235e+38f, 1.0f, 0))));
+                    chosen_4 = MIN(T_derived7_t, max_of, CAST(T_derived7_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_derived7_t, REAL(T_derived7_t, 1.7976931348623157e+308), 1.0f, 0) : CONVERT(T_wide_t, T_derived7_t, (T_derived7_t)3.4028235e+38f, 1.0f, 0)));
                 }
-                chosen_6 = chosen_5;
+                chosen_5 = chosen_4;
             }
-            chosen_7 = chosen_6;
+            chosen_6 = chosen_5;
         }
-        chosen_8 = CONVERT(T_derived4_t, T_derived6_t, chosen_7, 1.0f, 0);
+        chosen_7 = CONVERT(T_derived5_t, T_derived7_t, chosen_6, 1.0f, 0);
     }
-    SET(T_t, y, AT(g->y_at), CONVERT(T_t, T_derived4_t, chosen_8, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
+    SET(T_t, y, AT(g->y_at), CONVERT(T_t, T_derived5_t, chosen_7, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
 }
 #endif
 

@@ -271,7 +271,7 @@ class AvgPool1dOp(Op):
 OP = AvgPool1dOp
 
 DIGESTS = {
-    "_avg_pool1d.cl": "1e58e870e63e8850c615a6a2662806ea464d7f31b579a706f82200075bc4f7e5",
+    "_avg_pool1d.cl": "d95349796d760c45ccf371238f6040036200990179a1bf55897f5414eded1a20",
     "prelude.cl": "5d7b1a1d8a00041cec29d54fefc4ef180d4c02e30f314c0119dc30e8db0a591a",
     "specs/pooling.op": "5a0628685a2966c8c5dc6a97eaf0814efb33d17424668fdefc695b88d8ec444f",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",

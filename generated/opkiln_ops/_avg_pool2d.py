@@ -292,7 +292,7 @@ class AvgPool2dOp(Op):
 OP = AvgPool2dOp
 
 DIGESTS = {
-    "_avg_pool2d.cl": "ba32522fafc8ac70daf6c36265b8646c00244b586dfb6f3ecdc4ae28f28875a2",
+    "_avg_pool2d.cl": "841a2ed61b9aacc748d39e6383b03b51416517158152523b86b44be7cfaefebb",
     "prelude.cl": "5d7b1a1d8a00041cec29d54fefc4ef180d4c02e30f314c0119dc30e8db0a591a",
     "specs/pooling.op": "5a0628685a2966c8c5dc6a97eaf0814efb33d17424668fdefc695b88d8ec444f",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",

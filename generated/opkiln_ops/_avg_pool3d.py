@@ -311,7 +311,7 @@ class AvgPool3dOp(Op):
 OP = AvgPool3dOp
 
 DIGESTS = {
-    "_avg_pool3d.cl": "1f7c82a02afd3c4117726751be80810a9816c785ac5fe9ed86e717ba90d6df49",
+    "_avg_pool3d.cl": "3df021378b530234dae45dd982178039057b1a6c835f09d3c53a670cac6e51a5",
     "prelude.cl": "5d7b1a1d8a00041cec29d54fefc4ef180d4c02e30f314c0119dc30e8db0a591a",
     "specs/pooling.op": "5a0628685a2966c8c5dc6a97eaf0814efb33d17424668fdefc695b88d8ec444f",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",

@@ -28,64 +28,62 @@ enum { is_NCHW, is_NHWC, is_identity, is_relu, is_leaky_relu, is_elu, is_softplu
 #define B_t_v LANES(B_t)
 #define T_t TYPE_T
 #define T_t_v LANES(T_t)
-#if IS(TYPE_T, f64)
-#define T_derived2_t f64_t
-#elif (IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32))
-#define T_derived2_t f32
-#else
-#define T_derived2_t i64
-#endif
-#define T_derived2_t_v LANES(T_derived2_t)
-#if (IS(TYPE_T, f64) && IS_INTEGER(TYPE_short_sum1))
-#define T_derived3_t f64_t
-#elif (IS(TYPE_T, qu8) && IS(TYPE_short_sum1, i32)) || \
-    (IS(TYPE_T, qi8) && IS(TYPE_short_sum1, i32)) || \
-    (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i32))
-#define T_derived3_t i32
-#elif (IS(TYPE_T, qu8) && IS(TYPE_short_sum1, i64)) || \
-    (IS(TYPE_T, qi8) && IS(TYPE_short_sum1, i64)) || \
-    (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i64))
-#define T_derived3_t i64
-#else
-#define T_derived3_t f32
-#endif
-#define T_derived3_t_v LANES(T_derived3_t)
 #define T_wide_t WIDE(TYPE_T)
 #define T_wide_t_v LANES(T_wide_t)
 #define B_wide_t WIDE(TYPE_B)
 #define B_wide_t_v LANES(B_wide_t)
 #if IS(TYPE_B, i32)
-#define B_derived6_t i64
+#define B_derived4_t i64
 #elif IS(TYPE_B, f64)
+#define B_derived4_t f64_t
+#else
+#define B_derived4_t f32
+#endif
+#define B_derived4_t_v LANES(B_derived4_t)
+#if (IS(TYPE_T, f64) && IS_INTEGER(TYPE_short_sum1))
+#define T_derived5_t f64_t
+#elif (IS(TYPE_T, qu8) && IS(TYPE_short_sum1, i32)) || \
+    (IS(TYPE_T, qi8) && IS(TYPE_short_sum1, i32)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i32))
+#define T_derived5_t i32
+#elif (IS(TYPE_T, qu8) && IS(TYPE_short_sum1, i64)) || \
+    (IS(TYPE_T, qi8) && IS(TYPE_short_sum1, i64)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i64))
+#define T_derived5_t i64
+#else
+#define T_derived5_t f32
+#endif
+#define T_derived5_t_v LANES(T_derived5_t)
+#if (IS(TYPE_B, i32) && IS_FLOAT(TYPE_T))
+#define B_derived6_t i64
+#elif (IS(TYPE_B, f64) && IS_FLOAT(TYPE_T))
 #define B_derived6_t f64_t
 #else
 #define B_derived6_t f32
 #endif
 #define B_derived6_t_v LANES(B_derived6_t)
-#if (IS(TYPE_B, i32) && IS_FLOAT(TYPE_T))
-#define B_derived7_t i64
-#elif (IS(TYPE_B, f64) && IS_FLOAT(TYPE_T))
-#define B_derived7_t f64_t
-#else
-#define B_derived7_t f32
-#endif
-#define B_derived7_t_v LANES(B_derived7_t)
 #if (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i64))
-#define T_derived8_t i64
+#define T_derived7_t i64
 #elif (IS(TYPE_T, f64) && IS_INTEGER(TYPE_short_sum1))
-#define T_derived8_t f64_t
+#define T_derived7_t f64_t
 #elif (IS(TYPE_T, qu8) && IS_INTEGER(TYPE_short_sum1)) || \
     (IS(TYPE_T, qi8) && IS_INTEGER(TYPE_short_sum1)) || \
     (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i32))
-#define T_derived8_t i32
+#define T_derived7_t i32
 #else
-#define T_derived8_t f32
+#define T_derived7_t f32
+#endif
+#define T_derived7_t_v LANES(T_derived7_t)
+#if (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i64))
+#define T_derived8_t i64
+#else
+#define T_derived8_t i32
 #endif
 #define T_derived8_t_v LANES(T_derived8_t)
-#if (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i64))
-#define T_derived9_t i64
-#else
+#if (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i32))
 #define T_derived9_t i32
+#else
+#define T_derived9_t i64
 #endif
 #define T_derived9_t_v LANES(T_derived9_t)
 #if IS(TYPE_T, f64)
@@ -110,11 +108,10 @@ typedef struct __attribute__((aligned(8))) {
 #if BUILD_conv2d_1_contraction
 INLINE void conv2d_1_contraction_at(
     const Geometry *g, __global const B_t *restrict bias, __global const T_t *restrict x, __global const T_t *restrict w, __global T_t *restrict y,
-    const Point p, const int live, const bool interior, const T_derived3_t_v sum_
+    const Point p, const int live, const bool interior, const T_derived5_t_v sum_
 ) {
-    const T_derived2_t_v total = CONVERT(T_derived2_t_v, T_derived3_t_v, sum_, 1.0f, 0);
     const f32 product = SCALAR(f32, g->x_scale) * SCALAR(f32, g->w_scale);
-    const T_wide_t_v chosen = IS_QUANTIZED(T_t) ? CAST(T_wide_t_v, ROUNDED_PRODUCT(f32_v, CAST(f32_v, total), SPLAT(f32_v, product))) : CAST(T_wide_t_v, total);
+    const T_wide_t_v chosen = IS_QUANTIZED(T_t) ? CAST(T_wide_t_v, ROUNDED_PRODUCT(f32_v, CAST(f32_v, sum_), SPLAT(f32_v, product))) : CAST(T_wide_t_v, sum_);
     T_wide_t_v chosen_3;
     if (!OPT_has_bias) {
         chosen_3 = chosen;
@@ -122,8 +119,8 @@ INLINE void conv2d_1_contraction_at(
         const B_t_v bias_read = READ_WHEN(B_t_v, bias, AT(g->bias_at), STEP_OF(g->bias_at), OPT_has_bias);
         const B_wide_t_v bias_value = WIDEN(B_t_v, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
         if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
-            const B_derived6_t_v sum = ADD(B_derived6_t_v, CONVERT(B_derived6_t_v, i64_v, CONVERT(i64_v, T_derived2_t_v, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived6_t_v, B_wide_t_v, bias_value, 1.0f, 0));
-            chosen_3 = CAST(T_wide_t_v, IS_QUANTIZED(T_t) ? CONVERT(B_derived7_t_v, f32_v, ROUNDED_PRODUCT(f32_v, CAST(f32_v, sum), SPLAT(f32_v, product)), 1.0f, 0) : CONVERT(B_derived7_t_v, B_derived6_t_v, sum, 1.0f, 0));
+            const B_derived4_t_v sum = ADD(B_derived4_t_v, CONVERT(B_derived4_t_v, i64_v, CONVERT(i64_v, T_derived5_t_v, sum_, 1.0f, 0), 1.0f, 0), CONVERT(B_derived4_t_v, B_wide_t_v, bias_value, 1.0f, 0));
+            chosen_3 = CAST(T_wide_t_v, IS_QUANTIZED(T_t) ? CONVERT(B_derived6_t_v, f32_v, ROUNDED_PRODUCT(f32_v, CAST(f32_v, sum), SPLAT(f32_v, product)), 1.0f, 0) : CONVERT(B_derived6_t_v, B_derived4_t_v, sum, 1.0f, 0));
         } else {
             chosen_3 = chosen + CAST(T_wide_t_v, bias_value);
         }
@@ -179,43 +176,43 @@ INLINE void conv2d_1_contraction_at(
 #if BUILD_conv2d_1_contraction
 // A sum of products, a tile at a time, from copies of its factors that lie close at hand.
 // Integers wrap, so they multiply and add as unsigned.
-#if IS(T_derived3_t, f32) || IS(T_derived3_t, f64)
-#define Sum T_derived3_t
+#if IS(T_derived5_t, f32) || IS(T_derived5_t, f64)
+#define Sum T_derived5_t
 #else
-#define Sum UNSIGNED_OF(T_derived3_t)
+#define Sum UNSIGNED_OF(T_derived5_t)
 #endif
 #define Sums LANES(Sum)
 
 typedef struct { Listed c_at, subscript_at, subscript_at_2, x_at; } left_t;
-INLINE T_derived3_t_v conv2d_1_contraction_at_left(const Geometry *g, __global const B_t *restrict bias, __global const T_t *restrict x, __global const T_t *restrict w, __global T_t *restrict y, const left_t p) {
+INLINE T_derived5_t_v conv2d_1_contraction_at_left(const Geometry *g, __global const B_t *restrict bias, __global const T_t *restrict x, __global const T_t *restrict w, __global T_t *restrict y, const left_t p) {
     const int live = VEC;
     const ix_v c = LISTED(c_at);
     const ix_v subscript = LISTED(subscript_at);
     const ix_v subscript_2 = LISTED(subscript_at_2);
     const truth_v test = (MASK(ix_v, c < g->P) & (MASK(ix_v, 0 <= subscript) & MASK(ix_v, subscript < g->Q))) & (MASK(ix_v, 0 <= subscript_2) & MASK(ix_v, subscript_2 < g->R));
     const T_t_v x_read = FETCH(T_t_v, x, x_at, test);
-    T_derived8_t_v chosen;
+    T_derived7_t_v chosen;
     if (IS_QUANTIZED(T_t)) {
         const i32_v difference = SUB(i32_v, test ? CODE(T_t_v, x_read) : SPLAT(i32_v, SCALAR(i32, g->x_zero_point)), SPLAT(i32_v, SCALAR(i32, g->x_zero_point)));
-        chosen = CONVERT(T_derived8_t_v, T_derived9_t_v, IS(T_t, qi16) ? CAST(T_derived9_t_v, CAST(i64_v, difference)) : CAST(T_derived9_t_v, CAST(i32_v, difference)), 1.0f, 0);
+        chosen = CONVERT(T_derived7_t_v, T_derived8_t_v, IS(T_t, qi16) ? CAST(T_derived8_t_v, CAST(T_derived9_t_v, difference)) : CAST(T_derived8_t_v, CAST(i32_v, difference)), 1.0f, 0);
     } else {
-        chosen = CONVERT(T_derived8_t_v, T_derived10_t_v, CONVERT(T_derived10_t_v, T_wide_t_v, SELECT(T_wide_t_v, test, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SPLAT(T_wide_t_v, (T_wide_t)0.0f)), 1.0f, 0), 1.0f, 0);
+        chosen = CONVERT(T_derived7_t_v, T_derived10_t_v, CONVERT(T_derived10_t_v, T_wide_t_v, SELECT(T_wide_t_v, test, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SPLAT(T_wide_t_v, (T_wide_t)0.0f)), 1.0f, 0), 1.0f, 0);
     }
-    return CONVERT(T_derived3_t_v, T_derived8_t_v, chosen, 1.0f, 0);
+    return CONVERT(T_derived5_t_v, T_derived7_t_v, chosen, 1.0f, 0);
 }
 
 typedef struct { Listed w_at; } right_t;
-INLINE T_derived3_t_v conv2d_1_contraction_at_right(const Geometry *g, __global const B_t *restrict bias, __global const T_t *restrict x, __global const T_t *restrict w, __global T_t *restrict y, const right_t p) {
+INLINE T_derived5_t_v conv2d_1_contraction_at_right(const Geometry *g, __global const B_t *restrict bias, __global const T_t *restrict x, __global const T_t *restrict w, __global T_t *restrict y, const right_t p) {
     const int live = VEC;
     const T_t_v w_read = FETCH(T_t_v, w, w_at, SPLAT(truth_v, 1));
-    T_derived8_t_v chosen;
+    T_derived7_t_v chosen;
     if (IS_QUANTIZED(T_t)) {
         const i32_v difference = SUB(i32_v, CODE(T_t_v, w_read), SPLAT(i32_v, SCALAR(i32, g->w_zero_point)));
-        chosen = CONVERT(T_derived8_t_v, T_derived9_t_v, IS(T_t, qi16) ? CAST(T_derived9_t_v, CAST(i64_v, difference)) : CAST(T_derived9_t_v, CAST(i32_v, difference)), 1.0f, 0);
+        chosen = CONVERT(T_derived7_t_v, T_derived8_t_v, IS(T_t, qi16) ? CAST(T_derived8_t_v, CAST(T_derived9_t_v, difference)) : CAST(T_derived8_t_v, CAST(i32_v, difference)), 1.0f, 0);
     } else {
-        chosen = CONVERT(T_derived8_t_v, T_derived10_t_v, CONVERT(T_derived10_t_v, T_wide_t_v, WIDEN(T_t_v, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0), 1.0f, 0);
+        chosen = CONVERT(T_derived7_t_v, T_derived10_t_v, CONVERT(T_derived10_t_v, T_wide_t_v, WIDEN(T_t_v, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0), 1.0f, 0);
     }
-    return CONVERT(T_derived3_t_v, T_derived8_t_v, chosen, 1.0f, 0);
+    return CONVERT(T_derived5_t_v, T_derived7_t_v, chosen, 1.0f, 0);
 }
 
 #if GPU
@@ -250,7 +247,7 @@ INLINE void load_own(Sum *to, __local const Sum *line, int place, const int plac
 INLINE void conv2d_1_contraction_at_sum(const Geometry *g, __global const B_t *restrict bias_, __global const T_t *restrict x_, __global const T_t *restrict w_, __global T_t *restrict y_, ix column, ix row, ix batch, Sum total) {
     if (row >= g->nest.rows || column >= g->nest.columns) return;
     const Point p = unravel_axes(g->nest.axes, column, row, batch);
-    conv2d_1_contraction_at(g, bias_, x_, w_, y_, p, 1, true, AS(T_derived3_t, total));
+    conv2d_1_contraction_at(g, bias_, x_, w_, y_, p, 1, true, AS(T_derived5_t, total));
 }
 
 ENTRY(conv2d_1_contraction)(GEOMETRY_PARAMETER, __global const B_t *restrict bias_, __global const T_t *restrict x_, __global const T_t *restrict w_, __global T_t *restrict y_) {
@@ -537,7 +534,7 @@ ENTRY(conv2d_1_contraction)(GEOMETRY_PARAMETER, __global const B_t *restrict bia
             live = min((ix)min(VEC, width - column), nest->axes[0].value - p.at[0]);
             BY_LANE(Sum) total;
             UNROLL for (int lane = 0; lane < VEC; lane++) total.lane[lane] = sums[0][row].each[column + lane];
-            conv2d_1_contraction_at(g, bias_, x_, w_, y_, p, live, true, AS(T_derived3_t_v, total.all));
+            conv2d_1_contraction_at(g, bias_, x_, w_, y_, p, live, true, AS(T_derived5_t_v, total.all));
         }
     }
 }
@@ -585,26 +582,24 @@ ENTRY(conv2d_1_contraction)(GEOMETRY_PARAMETER, __global const B_t *restrict bia
 #define T_derived4_t i32
 #endif
 #define T_derived4_t_v LANES(T_derived4_t)
-#if IS(TYPE_T, f64)
-#define T_derived5_t f64_t
-#elif IS(TYPE_T, qi16)
-#define T_derived5_t i64
-#elif (IS(TYPE_T, qu8) || IS(TYPE_T, qi8))
+#if (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i32))
 #define T_derived5_t i32
 #else
-#define T_derived5_t f32
+#define T_derived5_t i64
 #endif
 #define T_derived5_t_v LANES(T_derived5_t)
+#if IS(TYPE_T, f64)
+#define T_derived6_t f64_t
+#elif IS(TYPE_T, qi16)
+#define T_derived6_t i64
+#elif (IS(TYPE_T, qu8) || IS(TYPE_T, qi8))
+#define T_derived6_t i32
+#else
+#define T_derived6_t f32
+#endif
+#define T_derived6_t_v LANES(T_derived6_t)
 #define T_wide_t WIDE(TYPE_T)
 #define T_wide_t_v LANES(T_wide_t)
-#if IS(TYPE_T, f64)
-#define T_derived7_t f64_t
-#elif (IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32))
-#define T_derived7_t f32
-#else
-#define T_derived7_t i64
-#endif
-#define T_derived7_t_v LANES(T_derived7_t)
 #define B_wide_t WIDE(TYPE_B)
 #define B_wide_t_v LANES(B_wide_t)
 #if IS(TYPE_B, i32)
@@ -644,16 +639,16 @@ INLINE void conv2d_1_row_at(
     const ix top = i * g->stride_0 - g->pad_0;
     const ix j = AT(g->j_at);
     const ix left = j * g->stride_1 - g->pad_1;
-    // Pass 1: sum_of.
-    LADDER(RUNNING(T_derived2_t_v), sum_of_so_far);
+    // Pass 1: total.
+    LADDER(RUNNING(T_derived2_t_v), total_so_far);
     if (RUNS(0)) {
         EACH_VECTOR(v, g->KW, {
             const ix_v sum = left + LANES_FROM(v) * g->dilation_1;
             const truth_v test = (SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum < g->R));
-            LADDER(T_derived2_t_v, sum_of_2_so_far);
+            LADDER(T_derived2_t_v, sum_of_so_far);
             for (ix c = 0; c < g->C; c++) {
                 const truth test_2 = interior || c < g->P;
-                LADDER(T_derived2_t_v, sum_of_3_so_far);
+                LADDER(T_derived2_t_v, sum_of_2_so_far);
                 for (ix u = 0; u < g->KH; u++) {
                     const ix sum_2 = top + u * g->dilation_0;
                     const truth_v test_3 = SPLAT(truth_v, test_2 && ((interior || 0 <= sum_2) && (interior || sum_2 < g->Q))) & test;
@@ -661,31 +656,30 @@ INLINE void conv2d_1_row_at(
                     T_derived3_t_v chosen;
                     if (IS_QUANTIZED(T_t)) {
                         const i32_v difference = SUB(i32_v, test_3 ? CODE(T_t_v, x_read) : SPLAT(i32_v, SCALAR(i32, g->x_zero_point)), SPLAT(i32_v, SCALAR(i32, g->x_zero_point)));
-                        chosen = CONVERT(T_derived3_t_v, T_derived4_t_v, IS(T_t, qi16) ? CAST(T_derived4_t_v, CAST(i64_v, difference)) : CAST(T_derived4_t_v, CAST(i32_v, difference)), 1.0f, 0);
+                        chosen = CONVERT(T_derived3_t_v, T_derived4_t_v, IS(T_t, qi16) ? CAST(T_derived4_t_v, CAST(T_derived5_t_v, difference)) : CAST(T_derived4_t_v, CAST(i32_v, difference)), 1.0f, 0);
                     } else {
-                        chosen = CONVERT(T_derived3_t_v, T_derived5_t_v, CONVERT(T_derived5_t_v, T_wide_t_v, SELECT(T_wide_t_v, test_3, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SPLAT(T_wide_t_v, (T_wide_t)0.0f)), 1.0f, 0), 1.0f, 0);
+                        chosen = CONVERT(T_derived3_t_v, T_derived6_t_v, CONVERT(T_derived6_t_v, T_wide_t_v, SELECT(T_wide_t_v, test_3, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SPLAT(T_wide_t_v, (T_wide_t)0.0f)), 1.0f, 0), 1.0f, 0);
                     }
                     const T_t_v w_read = READ(T_t_v, w, AT(g->w_at) + c * g->w_per_c + u * g->w_per_u + v * STRIDE(g->my_w_per_v0), STRIDE(g->my_w_per_v0));
                     T_derived3_t_v chosen_2;
                     if (IS_QUANTIZED(T_t)) {
                         const i32_v difference_2 = SUB(i32_v, CODE(T_t_v, w_read), SPLAT(i32_v, SCALAR(i32, g->w_zero_point)));
-                        chosen_2 = CONVERT(T_derived3_t_v, T_derived4_t_v, IS(T_t, qi16) ? CAST(T_derived4_t_v, CAST(i64_v, difference_2)) : CAST(T_derived4_t_v, CAST(i32_v, difference_2)), 1.0f, 0);
+                        chosen_2 = CONVERT(T_derived3_t_v, T_derived4_t_v, IS(T_t, qi16) ? CAST(T_derived4_t_v, CAST(T_derived5_t_v, difference_2)) : CAST(T_derived4_t_v, CAST(i32_v, difference_2)), 1.0f, 0);
                     } else {
-                        chosen_2 = CONVERT(T_derived3_t_v, T_derived5_t_v, CONVERT(T_derived5_t_v, T_wide_t_v, WIDEN(T_t_v, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0), 1.0f, 0);
+                        chosen_2 = CONVERT(T_derived3_t_v, T_derived6_t_v, CONVERT(T_derived6_t_v, T_wide_t_v, WIDEN(T_t_v, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0), 1.0f, 0);
                     }
-                    CLIMB(T_derived2_t_v, sum_of_3_so_far, CONVERT(T_derived2_t_v, T_derived3_t_v, MUL(T_derived3_t_v, chosen, chosen_2), 1.0f, 0));
+                    CLIMB(T_derived2_t_v, sum_of_2_so_far, CONVERT(T_derived2_t_v, T_derived3_t_v, MUL(T_derived3_t_v, chosen, chosen_2), 1.0f, 0));
                 }
-                T_derived2_t_v sum_of_3 = TOTAL(T_derived2_t_v, sum_of_3_so_far);
-                CLIMB(T_derived2_t_v, sum_of_2_so_far, sum_of_3);
+                T_derived2_t_v sum_of_2 = TOTAL(T_derived2_t_v, sum_of_2_so_far);
+                CLIMB(T_derived2_t_v, sum_of_so_far, sum_of_2);
             }
-            T_derived2_t_v sum_of_2 = TOTAL(T_derived2_t_v, sum_of_2_so_far);
-            CLIMB_SHARED(RUNNING(T_derived2_t_v), sum_of_so_far, DUE_TERMS(T_derived2_t_v, ADD, sum_of_2, (T_derived2_t)0));
+            T_derived2_t_v sum_of = TOTAL(T_derived2_t_v, sum_of_so_far);
+            CLIMB_SHARED(RUNNING(T_derived2_t_v), total_so_far, DUE_TERMS(T_derived2_t_v, ADD, sum_of, (T_derived2_t)0));
         })
     }
-    T_derived2_t sum_of = ACROSS_LANES(RUNNING(T_derived2_t_v), ADD, TOTAL(RUNNING(T_derived2_t_v), sum_of_so_far));
-    COMBINE(T_derived2_t, ADD, sum_of, 0, 0);
+    T_derived2_t total = ACROSS_LANES(RUNNING(T_derived2_t_v), ADD, TOTAL(RUNNING(T_derived2_t_v), total_so_far));
+    COMBINE(T_derived2_t, ADD, total, 0, 0);
     if (RUNS(1) && LEADS) {
-        const T_derived7_t total = CONVERT(T_derived7_t, T_derived2_t, sum_of, 1.0f, 0);
         const f32 product = SCALAR(f32, g->x_scale) * SCALAR(f32, g->w_scale);
         const T_wide_t chosen_3 = IS_QUANTIZED(T_t) ? CAST(T_wide_t, ROUNDED_PRODUCT(f32, CAST(f32, total), product)) : CAST(T_wide_t, total);
         T_wide_t chosen_5;
@@ -695,7 +689,7 @@ INLINE void conv2d_1_row_at(
             const B_t bias_read = OPT_has_bias ? ELEMENT(B_t, bias, AT(g->bias_at)) : FILLER((B_t)0);
             const B_wide_t bias_value = WIDEN(B_t, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
             if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
-                const B_derived9_t sum_3 = ADD(B_derived9_t, CONVERT(B_derived9_t, i64, CONVERT(i64, T_derived7_t, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived9_t, B_wide_t, bias_value, 1.0f, 0));
+                const B_derived9_t sum_3 = ADD(B_derived9_t, CONVERT(B_derived9_t, i64, CONVERT(i64, T_derived2_t, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived9_t, B_wide_t, bias_value, 1.0f, 0));
                 chosen_5 = CAST(T_wide_t, IS_QUANTIZED(T_t) ? CONVERT(B_derived10_t, f32, ROUNDED_PRODUCT(f32, CAST(f32, sum_3), product), 1.0f, 0) : CONVERT(B_derived10_t, B_derived9_t, sum_3, 1.0f, 0));
             } else {
                 chosen_5 = chosen_3 + CAST(T_wide_t, bias_value);
@@ -827,16 +821,16 @@ INLINE void conv2d_1_column_at(
     const ix top = i * g->stride_0 - g->pad_0;
     const ix j = AT(g->j_at);
     const ix left = j * g->stride_1 - g->pad_1;
-    // Pass 1: sum_of.
-    LADDER(T_derived2_t_v, sum_of_so_far);
+    // Pass 1: total.
+    LADDER(T_derived2_t_v, total_so_far);
     if (RUNS(0)) {
         EACH_STEP(v, g->KW, {
             const ix sum = left + v * g->dilation_1;
             const truth test = (interior || 0 <= sum) && (interior || sum < g->R);
-            LADDER(T_derived2_t_v, sum_of_2_so_far);
+            LADDER(T_derived2_t_v, sum_of_so_far);
             for (ix c = 0; c < g->C; c++) {
                 const truth test_2 = interior || c < g->P;
-                LADDER(T_derived2_t_v, sum_of_3_so_far);
+                LADDER(T_derived2_t_v, sum_of_2_so_far);
                 for (ix u = 0; u < g->KH; u++) {
                     const ix sum_2 = top + u * g->dilation_0;
                     const truth test_3 = test_2 && ((interior || 0 <= sum_2) && (interior || sum_2 < g->Q)) && test;
@@ -844,31 +838,30 @@ INLINE void conv2d_1_column_at(
                     T_derived3_t_v chosen;
                     if (IS_QUANTIZED(T_t)) {
                         const i32_v difference = SUB(i32_v, test_3 ? CODE(T_t_v, x_read) : SPLAT(i32_v, SCALAR(i32, g->x_zero_point)), SPLAT(i32_v, SCALAR(i32, g->x_zero_point)));
-                        chosen = CONVERT(T_derived3_t_v, T_derived4_t_v, IS(T_t, qi16) ? CAST(T_derived4_t_v, CAST(i64_v, difference)) : CAST(T_derived4_t_v, CAST(i32_v, difference)), 1.0f, 0);
+                        chosen = CONVERT(T_derived3_t_v, T_derived4_t_v, IS(T_t, qi16) ? CAST(T_derived4_t_v, CAST(T_derived5_t_v, difference)) : CAST(T_derived4_t_v, CAST(i32_v, difference)), 1.0f, 0);
                     } else {
-                        chosen = CONVERT(T_derived3_t_v, T_derived5_t_v, CONVERT(T_derived5_t_v, T_wide_t_v, test_3 ? WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)) : SPLAT(T_wide_t_v, (T_wide_t)0.0f), 1.0f, 0), 1.0f, 0);
+                        chosen = CONVERT(T_derived3_t_v, T_derived6_t_v, CONVERT(T_derived6_t_v, T_wide_t_v, test_3 ? WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)) : SPLAT(T_wide_t_v, (T_wide_t)0.0f), 1.0f, 0), 1.0f, 0);
                     }
                     const T_t_v w_read = READ(T_t_v, w, AT(g->w_at) + c * g->w_per_c + u * g->w_per_u + v * g->my_w_per_v0, STEP_OF(g->w_at));
                     T_derived3_t_v chosen_2;
                     if (IS_QUANTIZED(T_t)) {
                         const i32_v difference_2 = SUB(i32_v, CODE(T_t_v, w_read), SPLAT(i32_v, SCALAR(i32, g->w_zero_point)));
-                        chosen_2 = CONVERT(T_derived3_t_v, T_derived4_t_v, IS(T_t, qi16) ? CAST(T_derived4_t_v, CAST(i64_v, difference_2)) : CAST(T_derived4_t_v, CAST(i32_v, difference_2)), 1.0f, 0);
+                        chosen_2 = CONVERT(T_derived3_t_v, T_derived4_t_v, IS(T_t, qi16) ? CAST(T_derived4_t_v, CAST(T_derived5_t_v, difference_2)) : CAST(T_derived4_t_v, CAST(i32_v, difference_2)), 1.0f, 0);
                     } else {
-                        chosen_2 = CONVERT(T_derived3_t_v, T_derived5_t_v, CONVERT(T_derived5_t_v, T_wide_t_v, WIDEN(T_t_v, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0), 1.0f, 0);
+                        chosen_2 = CONVERT(T_derived3_t_v, T_derived6_t_v, CONVERT(T_derived6_t_v, T_wide_t_v, WIDEN(T_t_v, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0), 1.0f, 0);
                     }
-                    CLIMB(T_derived2_t_v, sum_of_3_so_far, CONVERT(T_derived2_t_v, T_derived3_t_v, MUL(T_derived3_t_v, chosen, chosen_2), 1.0f, 0));
+                    CLIMB(T_derived2_t_v, sum_of_2_so_far, CONVERT(T_derived2_t_v, T_derived3_t_v, MUL(T_derived3_t_v, chosen, chosen_2), 1.0f, 0));
                 }
-                T_derived2_t_v sum_of_3 = TOTAL(T_derived2_t_v, sum_of_3_so_far);
-                CLIMB(T_derived2_t_v, sum_of_2_so_far, sum_of_3);
+                T_derived2_t_v sum_of_2 = TOTAL(T_derived2_t_v, sum_of_2_so_far);
+                CLIMB(T_derived2_t_v, sum_of_so_far, sum_of_2);
             }
-            T_derived2_t_v sum_of_2 = TOTAL(T_derived2_t_v, sum_of_2_so_far);
-            CLIMB_SHARED(T_derived2_t_v, sum_of_so_far, due ? sum_of_2 : SPLAT(T_derived2_t_v, (T_derived2_t)0));
+            T_derived2_t_v sum_of = TOTAL(T_derived2_t_v, sum_of_so_far);
+            CLIMB_SHARED(T_derived2_t_v, total_so_far, due ? sum_of : SPLAT(T_derived2_t_v, (T_derived2_t)0));
         })
     }
-    T_derived2_t_v sum_of = TOTAL(T_derived2_t_v, sum_of_so_far);
-    COMBINE(T_derived2_t_v, ADD, sum_of, 0, 0);
+    T_derived2_t_v total = TOTAL(T_derived2_t_v, total_so_far);
+    COMBINE(T_derived2_t_v, ADD, total, 0, 0);
     if (RUNS(1) && LEADS) {
-        const T_derived7_t_v total = CONVERT(T_derived7_t_v, T_derived2_t_v, sum_of, 1.0f, 0);
         const f32 product = SCALAR(f32, g->x_scale) * SCALAR(f32, g->w_scale);
         const T_wide_t_v chosen_3 = IS_QUANTIZED(T_t) ? CAST(T_wide_t_v, ROUNDED_PRODUCT(f32_v, CAST(f32_v, total), SPLAT(f32_v, product))) : CAST(T_wide_t_v, total);
         T_wide_t_v chosen_5;
@@ -878,7 +871,7 @@ INLINE void conv2d_1_column_at(
             const B_t_v bias_read = READ_WHEN(B_t_v, bias, AT(g->bias_at), STEP_OF(g->bias_at), OPT_has_bias);
             const B_wide_t_v bias_value = WIDEN(B_t_v, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
             if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
-                const B_derived9_t_v sum_3 = ADD(B_derived9_t_v, CONVERT(B_derived9_t_v, i64_v, CONVERT(i64_v, T_derived7_t_v, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived9_t_v, B_wide_t_v, bias_value, 1.0f, 0));
+                const B_derived9_t_v sum_3 = ADD(B_derived9_t_v, CONVERT(B_derived9_t_v, i64_v, CONVERT(i64_v, T_derived2_t_v, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived9_t_v, B_wide_t_v, bias_value, 1.0f, 0));
                 chosen_5 = CAST(T_wide_t_v, IS_QUANTIZED(T_t) ? CONVERT(B_derived10_t_v, f32_v, ROUNDED_PRODUCT(f32_v, CAST(f32_v, sum_3), SPLAT(f32_v, product)), 1.0f, 0) : CONVERT(B_derived10_t_v, B_derived9_t_v, sum_3, 1.0f, 0));
             } else {
                 chosen_5 = chosen_3 + CAST(T_wide_t_v, bias_value);
@@ -1010,16 +1003,16 @@ INLINE void conv2d_1_column_masked_at(
     const ix_v top = i * g->stride_0 - g->pad_0;
     const ix_v j = AT_LANES(g->j_at);
     const ix_v left = j * g->stride_1 - g->pad_1;
-    // Pass 1: sum_of.
-    LADDER(T_derived2_t_v, sum_of_so_far);
+    // Pass 1: total.
+    LADDER(T_derived2_t_v, total_so_far);
     if (RUNS(0)) {
         EACH_STEP(v, g->KW, {
             const ix_v sum = left + v * g->dilation_1;
             const truth_v test = (SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum < g->R));
-            LADDER(T_derived2_t_v, sum_of_2_so_far);
+            LADDER(T_derived2_t_v, sum_of_so_far);
             for (ix c = 0; c < g->C; c++) {
                 const truth test_2 = interior || c < g->P;
-                LADDER(T_derived2_t_v, sum_of_3_so_far);
+                LADDER(T_derived2_t_v, sum_of_2_so_far);
                 for (ix u = 0; u < g->KH; u++) {
                     const ix_v sum_2 = top + u * g->dilation_0;
                     const truth_v test_3 = (SPLAT(truth_v, test_2) & ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum_2)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum_2 < g->Q)))) & test;
@@ -1027,31 +1020,30 @@ INLINE void conv2d_1_column_masked_at(
                     T_derived3_t_v chosen;
                     if (IS_QUANTIZED(T_t)) {
                         const i32_v difference = SUB(i32_v, test_3 ? CODE(T_t_v, x_read) : SPLAT(i32_v, SCALAR(i32, g->x_zero_point)), SPLAT(i32_v, SCALAR(i32, g->x_zero_point)));
-                        chosen = CONVERT(T_derived3_t_v, T_derived4_t_v, IS(T_t, qi16) ? CAST(T_derived4_t_v, CAST(i64_v, difference)) : CAST(T_derived4_t_v, CAST(i32_v, difference)), 1.0f, 0);
+                        chosen = CONVERT(T_derived3_t_v, T_derived4_t_v, IS(T_t, qi16) ? CAST(T_derived4_t_v, CAST(T_derived5_t_v, difference)) : CAST(T_derived4_t_v, CAST(i32_v, difference)), 1.0f, 0);
                     } else {
-                        chosen = CONVERT(T_derived3_t_v, T_derived5_t_v, CONVERT(T_derived5_t_v, T_wide_t_v, SELECT(T_wide_t_v, test_3, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SPLAT(T_wide_t_v, (T_wide_t)0.0f)), 1.0f, 0), 1.0f, 0);
+                        chosen = CONVERT(T_derived3_t_v, T_derived6_t_v, CONVERT(T_derived6_t_v, T_wide_t_v, SELECT(T_wide_t_v, test_3, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SPLAT(T_wide_t_v, (T_wide_t)0.0f)), 1.0f, 0), 1.0f, 0);
                     }
                     const T_t_v w_read = READ(T_t_v, w, AT(g->w_at) + c * g->w_per_c + u * g->w_per_u + v * g->my_w_per_v0, STEP_OF(g->w_at));
                     T_derived3_t_v chosen_2;
                     if (IS_QUANTIZED(T_t)) {
                         const i32_v difference_2 = SUB(i32_v, CODE(T_t_v, w_read), SPLAT(i32_v, SCALAR(i32, g->w_zero_point)));
-                        chosen_2 = CONVERT(T_derived3_t_v, T_derived4_t_v, IS(T_t, qi16) ? CAST(T_derived4_t_v, CAST(i64_v, difference_2)) : CAST(T_derived4_t_v, CAST(i32_v, difference_2)), 1.0f, 0);
+                        chosen_2 = CONVERT(T_derived3_t_v, T_derived4_t_v, IS(T_t, qi16) ? CAST(T_derived4_t_v, CAST(T_derived5_t_v, difference_2)) : CAST(T_derived4_t_v, CAST(i32_v, difference_2)), 1.0f, 0);
                     } else {
-                        chosen_2 = CONVERT(T_derived3_t_v, T_derived5_t_v, CONVERT(T_derived5_t_v, T_wide_t_v, WIDEN(T_t_v, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0), 1.0f, 0);
+                        chosen_2 = CONVERT(T_derived3_t_v, T_derived6_t_v, CONVERT(T_derived6_t_v, T_wide_t_v, WIDEN(T_t_v, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0), 1.0f, 0);
                     }
-                    CLIMB(T_derived2_t_v, sum_of_3_so_far, CONVERT(T_derived2_t_v, T_derived3_t_v, MUL(T_derived3_t_v, chosen, chosen_2), 1.0f, 0));
+                    CLIMB(T_derived2_t_v, sum_of_2_so_far, CONVERT(T_derived2_t_v, T_derived3_t_v, MUL(T_derived3_t_v, chosen, chosen_2), 1.0f, 0));
                 }
-                T_derived2_t_v sum_of_3 = TOTAL(T_derived2_t_v, sum_of_3_so_far);
-                CLIMB(T_derived2_t_v, sum_of_2_so_far, sum_of_3);
+                T_derived2_t_v sum_of_2 = TOTAL(T_derived2_t_v, sum_of_2_so_far);
+                CLIMB(T_derived2_t_v, sum_of_so_far, sum_of_2);
             }
-            T_derived2_t_v sum_of_2 = TOTAL(T_derived2_t_v, sum_of_2_so_far);
-            CLIMB_SHARED(T_derived2_t_v, sum_of_so_far, due ? sum_of_2 : SPLAT(T_derived2_t_v, (T_derived2_t)0));
+            T_derived2_t_v sum_of = TOTAL(T_derived2_t_v, sum_of_so_far);
+            CLIMB_SHARED(T_derived2_t_v, total_so_far, due ? sum_of : SPLAT(T_derived2_t_v, (T_derived2_t)0));
         })
     }
-    T_derived2_t_v sum_of = TOTAL(T_derived2_t_v, sum_of_so_far);
-    COMBINE(T_derived2_t_v, ADD, sum_of, 0, 0);
+    T_derived2_t_v total = TOTAL(T_derived2_t_v, total_so_far);
+    COMBINE(T_derived2_t_v, ADD, total, 0, 0);
     if (RUNS(1) && LEADS) {
-        const T_derived7_t_v total = CONVERT(T_derived7_t_v, T_derived2_t_v, sum_of, 1.0f, 0);
         const f32 product = SCALAR(f32, g->x_scale) * SCALAR(f32, g->w_scale);
         const T_wide_t_v chosen_3 = IS_QUANTIZED(T_t) ? CAST(T_wide_t_v, ROUNDED_PRODUCT(f32_v, CAST(f32_v, total), SPLAT(f32_v, product))) : CAST(T_wide_t_v, total);
         T_wide_t_v chosen_5;
@@ -1061,7 +1053,7 @@ INLINE void conv2d_1_column_masked_at(
             const B_t_v bias_read = READ_WHEN(B_t_v, bias, AT(g->bias_at), STEP_OF(g->bias_at), OPT_has_bias);
             const B_wide_t_v bias_value = WIDEN(B_t_v, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
             if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
-                const B_derived9_t_v sum_3 = ADD(B_derived9_t_v, CONVERT(B_derived9_t_v, i64_v, CONVERT(i64_v, T_derived7_t_v, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived9_t_v, B_wide_t_v, bias_value, 1.0f, 0));
+                const B_derived9_t_v sum_3 = ADD(B_derived9_t_v, CONVERT(B_derived9_t_v, i64_v, CONVERT(i64_v, T_derived2_t_v, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived9_t_v, B_wide_t_v, bias_value, 1.0f, 0));
                 chosen_5 = CAST(T_wide_t_v, IS_QUANTIZED(T_t) ? CONVERT(B_derived10_t_v, f32_v, ROUNDED_PRODUCT(f32_v, CAST(f32_v, sum_3), SPLAT(f32_v, product)), 1.0f, 0) : CONVERT(B_derived10_t_v, B_derived9_t_v, sum_3, 1.0f, 0));
             } else {
                 chosen_5 = chosen_3 + CAST(T_wide_t_v, bias_value);
@@ -1189,26 +1181,24 @@ ENTRY(conv2d_1_column_masked)(GEOMETRY_PARAMETER, __global const T_t *restrict x
 #define T_derived4_t i32
 #endif
 #define T_derived4_t_v LANES(T_derived4_t)
-#if IS(TYPE_T, f64)
-#define T_derived5_t f64_t
-#elif IS(TYPE_T, qi16)
-#define T_derived5_t i64
-#elif (IS(TYPE_T, qu8) || IS(TYPE_T, qi8))
+#if (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i32))
 #define T_derived5_t i32
 #else
-#define T_derived5_t f32
+#define T_derived5_t i64
 #endif
 #define T_derived5_t_v LANES(T_derived5_t)
+#if IS(TYPE_T, f64)
+#define T_derived6_t f64_t
+#elif IS(TYPE_T, qi16)
+#define T_derived6_t i64
+#elif (IS(TYPE_T, qu8) || IS(TYPE_T, qi8))
+#define T_derived6_t i32
+#else
+#define T_derived6_t f32
+#endif
+#define T_derived6_t_v LANES(T_derived6_t)
 #define T_wide_t WIDE(TYPE_T)
 #define T_wide_t_v LANES(T_wide_t)
-#if IS(TYPE_T, f64)
-#define T_derived7_t f64_t
-#elif (IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32))
-#define T_derived7_t f32
-#else
-#define T_derived7_t i64
-#endif
-#define T_derived7_t_v LANES(T_derived7_t)
 #define B_wide_t WIDE(TYPE_B)
 #define B_wide_t_v LANES(B_wide_t)
 #if IS(TYPE_B, i32)
@@ -1245,14 +1235,14 @@ INLINE void conv2d_1_general_at(
     const ix top = i * g->stride_0 - g->pad_0;
     const ix j = AT(g->j_at);
     const ix left = j * g->stride_1 - g->pad_1;
-    LADDER(T_derived2_t, sum_of_so_far);
+    LADDER(T_derived2_t, total_so_far);
     for (ix c = 0; c < g->C; c++) {
         const truth test = c < g->P;
-        LADDER(T_derived2_t, sum_of_2_so_far);
+        LADDER(T_derived2_t, sum_of_so_far);
         for (ix u = 0; u < g->KH; u++) {
             const ix sum = top + u * g->dilation_0;
             const truth test_2 = test && (0 <= sum && sum < g->Q);
-            LADDER(T_derived2_t, sum_of_3_so_far);
+            LADDER(T_derived2_t, sum_of_2_so_far);
             for (ix v = 0; v < g->KW; v++) {
                 const ix sum_2 = left + v * g->dilation_1;
                 const truth test_3 = test_2 && (0 <= sum_2 && sum_2 < g->R);
@@ -1260,28 +1250,27 @@ INLINE void conv2d_1_general_at(
                 T_derived3_t chosen;
                 if (IS_QUANTIZED(T_t)) {
                     const i32 difference = SUB(i32, test_3 ? CODE(T_t, x_read) : SCALAR(i32, g->x_zero_point), SCALAR(i32, g->x_zero_point));
-                    chosen = CONVERT(T_derived3_t, T_derived4_t, IS(T_t, qi16) ? CAST(T_derived4_t, CAST(i64, difference)) : CAST(T_derived4_t, CAST(i32, difference)), 1.0f, 0);
+                    chosen = CONVERT(T_derived3_t, T_derived4_t, IS(T_t, qi16) ? CAST(T_derived4_t, CAST(T_derived5_t, difference)) : CAST(T_derived4_t, CAST(i32, difference)), 1.0f, 0);
                 } else {
-                    chosen = CONVERT(T_derived3_t, T_derived5_t, CONVERT(T_derived5_t, T_wide_t, test_3 ? WIDEN(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)) : (T_wide_t)0.0f, 1.0f, 0), 1.0f, 0);
+                    chosen = CONVERT(T_derived3_t, T_derived6_t, CONVERT(T_derived6_t, T_wide_t, test_3 ? WIDEN(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)) : (T_wide_t)0.0f, 1.0f, 0), 1.0f, 0);
                 }
                 const T_t w_read = ELEMENT(T_t, w, AT(g->w_at) + c * g->w_per_c + u * g->w_per_u + v * g->my_w_per_v0);
                 T_derived3_t chosen_2;
                 if (IS_QUANTIZED(T_t)) {
                     const i32 difference_2 = SUB(i32, CODE(T_t, w_read), SCALAR(i32, g->w_zero_point));
-                    chosen_2 = CONVERT(T_derived3_t, T_derived4_t, IS(T_t, qi16) ? CAST(T_derived4_t, CAST(i64, difference_2)) : CAST(T_derived4_t, CAST(i32, difference_2)), 1.0f, 0);
+                    chosen_2 = CONVERT(T_derived3_t, T_derived4_t, IS(T_t, qi16) ? CAST(T_derived4_t, CAST(T_derived5_t, difference_2)) : CAST(T_derived4_t, CAST(i32, difference_2)), 1.0f, 0);
                 } else {
-                    chosen_2 = CONVERT(T_derived3_t, T_derived5_t, CONVERT(T_derived5_t, T_wide_t, WIDEN(T_t, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0), 1.0f, 0);
+                    chosen_2 = CONVERT(T_derived3_t, T_derived6_t, CONVERT(T_derived6_t, T_wide_t, WIDEN(T_t, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0), 1.0f, 0);
                 }
-                CLIMB(T_derived2_t, sum_of_3_so_far, CONVERT(T_derived2_t, T_derived3_t, MUL(T_derived3_t, chosen, chosen_2), 1.0f, 0));
+                CLIMB(T_derived2_t, sum_of_2_so_far, CONVERT(T_derived2_t, T_derived3_t, MUL(T_derived3_t, chosen, chosen_2), 1.0f, 0));
             }
-            T_derived2_t sum_of_3 = TOTAL(T_derived2_t, sum_of_3_so_far);
-            CLIMB(T_derived2_t, sum_of_2_so_far, sum_of_3);
+            T_derived2_t sum_of_2 = TOTAL(T_derived2_t, sum_of_2_so_far);
+            CLIMB(T_derived2_t, sum_of_so_far, sum_of_2);
         }
-        T_derived2_t sum_of_2 = TOTAL(T_derived2_t, sum_of_2_so_far);
-        CLIMB(T_derived2_t, sum_of_so_far, sum_of_2);
+        T_derived2_t sum_of = TOTAL(T_derived2_t, sum_of_so_far);
+        CLIMB(T_derived2_t, total_so_far, sum_of);
     }
-    T_derived2_t sum_of = TOTAL(T_derived2_t, sum_of_so_far);
-    const T_derived7_t total = CONVERT(T_derived7_t, T_derived2_t, sum_of, 1.0f, 0);
+    T_derived2_t total = TOTAL(T_derived2_t, total_so_far);
     const f32 product = SCALAR(f32, g->x_scale) * SCALAR(f32, g->w_scale);
     const T_wide_t chosen_3 = IS_QUANTIZED(T_t) ? CAST(T_wide_t, ROUNDED_PRODUCT(f32, CAST(f32, total), product)) : CAST(T_wide_t, total);
     T_wide_t chosen_5;
@@ -1291,7 +1280,7 @@ INLINE void conv2d_1_general_at(
         const B_t bias_read = OPT_has_bias ? ELEMENT(B_t, bias, AT(g->bias_at)) : FILLER((B_t)0);
         const B_wide_t bias_value = WIDEN(B_t, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
         if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
-            const B_derived9_t sum_3 = ADD(B_derived9_t, CONVERT(B_derived9_t, i64, CONVERT(i64, T_derived7_t, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived9_t, B_wide_t, bias_value, 1.0f, 0));
+            const B_derived9_t sum_3 = ADD(B_derived9_t, CONVERT(B_derived9_t, i64, CONVERT(i64, T_derived2_t, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived9_t, B_wide_t, bias_value, 1.0f, 0));
             chosen_5 = CAST(T_wide_t, IS_QUANTIZED(T_t) ? CONVERT(B_derived10_t, f32, ROUNDED_PRODUCT(f32, CAST(f32, sum_3), product), 1.0f, 0) : CONVERT(B_derived10_t, B_derived9_t, sum_3, 1.0f, 0));
         } else {
             chosen_5 = chosen_3 + CAST(T_wide_t, bias_value);
@@ -1368,64 +1357,62 @@ __kernel void conv2d_1_general(const Geometry geometry, __global const T_t *rest
 #define B_t_v LANES(B_t)
 #define T_t TYPE_T
 #define T_t_v LANES(T_t)
-#if IS(TYPE_T, f64)
-#define T_derived2_t f64_t
-#elif (IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32))
-#define T_derived2_t f32
-#else
-#define T_derived2_t i64
-#endif
-#define T_derived2_t_v LANES(T_derived2_t)
-#if (IS(TYPE_T, f64) && IS_INTEGER(TYPE_short_sum1))
-#define T_derived3_t f64_t
-#elif (IS(TYPE_T, qu8) && IS(TYPE_short_sum1, i32)) || \
-    (IS(TYPE_T, qi8) && IS(TYPE_short_sum1, i32)) || \
-    (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i32))
-#define T_derived3_t i32
-#elif (IS(TYPE_T, qu8) && IS(TYPE_short_sum1, i64)) || \
-    (IS(TYPE_T, qi8) && IS(TYPE_short_sum1, i64)) || \
-    (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i64))
-#define T_derived3_t i64
-#else
-#define T_derived3_t f32
-#endif
-#define T_derived3_t_v LANES(T_derived3_t)
 #define T_wide_t WIDE(TYPE_T)
 #define T_wide_t_v LANES(T_wide_t)
 #define B_wide_t WIDE(TYPE_B)
 #define B_wide_t_v LANES(B_wide_t)
 #if IS(TYPE_B, i32)
-#define B_derived6_t i64
+#define B_derived4_t i64
 #elif IS(TYPE_B, f64)
+#define B_derived4_t f64_t
+#else
+#define B_derived4_t f32
+#endif
+#define B_derived4_t_v LANES(B_derived4_t)
+#if (IS(TYPE_T, f64) && IS_INTEGER(TYPE_short_sum1))
+#define T_derived5_t f64_t
+#elif (IS(TYPE_T, qu8) && IS(TYPE_short_sum1, i32)) || \
+    (IS(TYPE_T, qi8) && IS(TYPE_short_sum1, i32)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i32))
+#define T_derived5_t i32
+#elif (IS(TYPE_T, qu8) && IS(TYPE_short_sum1, i64)) || \
+    (IS(TYPE_T, qi8) && IS(TYPE_short_sum1, i64)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i64))
+#define T_derived5_t i64
+#else
+#define T_derived5_t f32
+#endif
+#define T_derived5_t_v LANES(T_derived5_t)
+#if (IS(TYPE_B, i32) && IS_FLOAT(TYPE_T))
+#define B_derived6_t i64
+#elif (IS(TYPE_B, f64) && IS_FLOAT(TYPE_T))
 #define B_derived6_t f64_t
 #else
 #define B_derived6_t f32
 #endif
 #define B_derived6_t_v LANES(B_derived6_t)
-#if (IS(TYPE_B, i32) && IS_FLOAT(TYPE_T))
-#define B_derived7_t i64
-#elif (IS(TYPE_B, f64) && IS_FLOAT(TYPE_T))
-#define B_derived7_t f64_t
-#else
-#define B_derived7_t f32
-#endif
-#define B_derived7_t_v LANES(B_derived7_t)
 #if (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i64))
-#define T_derived8_t i64
+#define T_derived7_t i64
 #elif (IS(TYPE_T, f64) && IS_INTEGER(TYPE_short_sum1))
-#define T_derived8_t f64_t
+#define T_derived7_t f64_t
 #elif (IS(TYPE_T, qu8) && IS_INTEGER(TYPE_short_sum1)) || \
     (IS(TYPE_T, qi8) && IS_INTEGER(TYPE_short_sum1)) || \
     (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i32))
-#define T_derived8_t i32
+#define T_derived7_t i32
 #else
-#define T_derived8_t f32
+#define T_derived7_t f32
+#endif
+#define T_derived7_t_v LANES(T_derived7_t)
+#if (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i64))
+#define T_derived8_t i64
+#else
+#define T_derived8_t i32
 #endif
 #define T_derived8_t_v LANES(T_derived8_t)
-#if (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i64))
-#define T_derived9_t i64
-#else
+#if (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i32))
 #define T_derived9_t i32
+#else
+#define T_derived9_t i64
 #endif
 #define T_derived9_t_v LANES(T_derived9_t)
 #if IS(TYPE_T, f64)
@@ -1450,11 +1437,10 @@ typedef struct __attribute__((aligned(8))) {
 #if BUILD_conv2d_2_contraction
 INLINE void conv2d_2_contraction_at(
     const Geometry *g, __global const B_t *restrict bias, __global const T_t *restrict x, __global const T_t *restrict w, __global T_t *restrict y,
-    const Point p, const int live, const bool interior, const T_derived3_t_v sum_
+    const Point p, const int live, const bool interior, const T_derived5_t_v sum_
 ) {
-    const T_derived2_t_v total = CONVERT(T_derived2_t_v, T_derived3_t_v, sum_, 1.0f, 0);
     const f32 product = SCALAR(f32, g->x_scale) * SCALAR(f32, g->w_scale);
-    const T_wide_t_v chosen = IS_QUANTIZED(T_t) ? CAST(T_wide_t_v, ROUNDED_PRODUCT(f32_v, CAST(f32_v, total), SPLAT(f32_v, product))) : CAST(T_wide_t_v, total);
+    const T_wide_t_v chosen = IS_QUANTIZED(T_t) ? CAST(T_wide_t_v, ROUNDED_PRODUCT(f32_v, CAST(f32_v, sum_), SPLAT(f32_v, product))) : CAST(T_wide_t_v, sum_);
     T_wide_t_v chosen_3;
     if (!OPT_has_bias) {
         chosen_3 = chosen;
@@ -1462,8 +1448,8 @@ INLINE void conv2d_2_contraction_at(
         const B_t_v bias_read = READ_WHEN(B_t_v, bias, AT(g->bias_at), STEP_OF(g->bias_at), OPT_has_bias);
         const B_wide_t_v bias_value = WIDEN(B_t_v, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
         if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
-            const B_derived6_t_v sum = ADD(B_derived6_t_v, CONVERT(B_derived6_t_v, i64_v, CONVERT(i64_v, T_derived2_t_v, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived6_t_v, B_wide_t_v, bias_value, 1.0f, 0));
-            chosen_3 = CAST(T_wide_t_v, IS_QUANTIZED(T_t) ? CONVERT(B_derived7_t_v, f32_v, ROUNDED_PRODUCT(f32_v, CAST(f32_v, sum), SPLAT(f32_v, product)), 1.0f, 0) : CONVERT(B_derived7_t_v, B_derived6_t_v, sum, 1.0f, 0));
+            const B_derived4_t_v sum = ADD(B_derived4_t_v, CONVERT(B_derived4_t_v, i64_v, CONVERT(i64_v, T_derived5_t_v, sum_, 1.0f, 0), 1.0f, 0), CONVERT(B_derived4_t_v, B_wide_t_v, bias_value, 1.0f, 0));
+            chosen_3 = CAST(T_wide_t_v, IS_QUANTIZED(T_t) ? CONVERT(B_derived6_t_v, f32_v, ROUNDED_PRODUCT(f32_v, CAST(f32_v, sum), SPLAT(f32_v, product)), 1.0f, 0) : CONVERT(B_derived6_t_v, B_derived4_t_v, sum, 1.0f, 0));
         } else {
             chosen_3 = chosen + CAST(T_wide_t_v, bias_value);
         }
@@ -1519,43 +1505,43 @@ INLINE void conv2d_2_contraction_at(
 #if BUILD_conv2d_2_contraction
 // A sum of products, a tile at a time, from copies of its factors that lie close at hand.
 // Integers wrap, so they multiply and add as unsigned.
-#if IS(T_derived3_t, f32) || IS(T_derived3_t, f64)
-#define Sum T_derived3_t
+#if IS(T_derived5_t, f32) || IS(T_derived5_t, f64)
+#define Sum T_derived5_t
 #else
-#define Sum UNSIGNED_OF(T_derived3_t)
+#define Sum UNSIGNED_OF(T_derived5_t)
 #endif
 #define Sums LANES(Sum)
 
 typedef struct { Listed subscript_at, subscript_at_2, c_at, x_at; } left_t;
-INLINE T_derived3_t_v conv2d_2_contraction_at_left(const Geometry *g, __global const B_t *restrict bias, __global const T_t *restrict x, __global const T_t *restrict w, __global T_t *restrict y, const left_t p) {
+INLINE T_derived5_t_v conv2d_2_contraction_at_left(const Geometry *g, __global const B_t *restrict bias, __global const T_t *restrict x, __global const T_t *restrict w, __global T_t *restrict y, const left_t p) {
     const int live = VEC;
     const ix_v subscript = LISTED(subscript_at);
     const ix_v subscript_2 = LISTED(subscript_at_2);
     const ix_v c = LISTED(c_at);
     const truth_v test = ((MASK(ix_v, 0 <= subscript) & MASK(ix_v, subscript < g->P)) & (MASK(ix_v, 0 <= subscript_2) & MASK(ix_v, subscript_2 < g->Q))) & MASK(ix_v, c < g->R);
     const T_t_v x_read = FETCH(T_t_v, x, x_at, test);
-    T_derived8_t_v chosen;
+    T_derived7_t_v chosen;
     if (IS_QUANTIZED(T_t)) {
         const i32_v difference = SUB(i32_v, test ? CODE(T_t_v, x_read) : SPLAT(i32_v, SCALAR(i32, g->x_zero_point)), SPLAT(i32_v, SCALAR(i32, g->x_zero_point)));
-        chosen = CONVERT(T_derived8_t_v, T_derived9_t_v, IS(T_t, qi16) ? CAST(T_derived9_t_v, CAST(i64_v, difference)) : CAST(T_derived9_t_v, CAST(i32_v, difference)), 1.0f, 0);
+        chosen = CONVERT(T_derived7_t_v, T_derived8_t_v, IS(T_t, qi16) ? CAST(T_derived8_t_v, CAST(T_derived9_t_v, difference)) : CAST(T_derived8_t_v, CAST(i32_v, difference)), 1.0f, 0);
     } else {
-        chosen = CONVERT(T_derived8_t_v, T_derived10_t_v, CONVERT(T_derived10_t_v, T_wide_t_v, SELECT(T_wide_t_v, test, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SPLAT(T_wide_t_v, (T_wide_t)0.0f)), 1.0f, 0), 1.0f, 0);
+        chosen = CONVERT(T_derived7_t_v, T_derived10_t_v, CONVERT(T_derived10_t_v, T_wide_t_v, SELECT(T_wide_t_v, test, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SPLAT(T_wide_t_v, (T_wide_t)0.0f)), 1.0f, 0), 1.0f, 0);
     }
-    return CONVERT(T_derived3_t_v, T_derived8_t_v, chosen, 1.0f, 0);
+    return CONVERT(T_derived5_t_v, T_derived7_t_v, chosen, 1.0f, 0);
 }
 
 typedef struct { Listed w_at; } right_t;
-INLINE T_derived3_t_v conv2d_2_contraction_at_right(const Geometry *g, __global const B_t *restrict bias, __global const T_t *restrict x, __global const T_t *restrict w, __global T_t *restrict y, const right_t p) {
+INLINE T_derived5_t_v conv2d_2_contraction_at_right(const Geometry *g, __global const B_t *restrict bias, __global const T_t *restrict x, __global const T_t *restrict w, __global T_t *restrict y, const right_t p) {
     const int live = VEC;
     const T_t_v w_read = FETCH(T_t_v, w, w_at, SPLAT(truth_v, 1));
-    T_derived8_t_v chosen;
+    T_derived7_t_v chosen;
     if (IS_QUANTIZED(T_t)) {
         const i32_v difference = SUB(i32_v, CODE(T_t_v, w_read), SPLAT(i32_v, SCALAR(i32, g->w_zero_point)));
-        chosen = CONVERT(T_derived8_t_v, T_derived9_t_v, IS(T_t, qi16) ? CAST(T_derived9_t_v, CAST(i64_v, difference)) : CAST(T_derived9_t_v, CAST(i32_v, difference)), 1.0f, 0);
+        chosen = CONVERT(T_derived7_t_v, T_derived8_t_v, IS(T_t, qi16) ? CAST(T_derived8_t_v, CAST(T_derived9_t_v, difference)) : CAST(T_derived8_t_v, CAST(i32_v, difference)), 1.0f, 0);
     } else {
-        chosen = CONVERT(T_derived8_t_v, T_derived10_t_v, CONVERT(T_derived10_t_v, T_wide_t_v, WIDEN(T_t_v, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0), 1.0f, 0);
+        chosen = CONVERT(T_derived7_t_v, T_derived10_t_v, CONVERT(T_derived10_t_v, T_wide_t_v, WIDEN(T_t_v, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0), 1.0f, 0);
     }
-    return CONVERT(T_derived3_t_v, T_derived8_t_v, chosen, 1.0f, 0);
+    return CONVERT(T_derived5_t_v, T_derived7_t_v, chosen, 1.0f, 0);
 }
 
 #if GPU
@@ -1590,7 +1576,7 @@ INLINE void load_own(Sum *to, __local const Sum *line, int place, const int plac
 INLINE void conv2d_2_contraction_at_sum(const Geometry *g, __global const B_t *restrict bias_, __global const T_t *restrict x_, __global const T_t *restrict w_, __global T_t *restrict y_, ix column, ix row, ix batch, Sum total) {
     if (row >= g->nest.rows || column >= g->nest.columns) return;
     const Point p = unravel_axes(g->nest.axes, column, row, batch);
-    conv2d_2_contraction_at(g, bias_, x_, w_, y_, p, 1, true, AS(T_derived3_t, total));
+    conv2d_2_contraction_at(g, bias_, x_, w_, y_, p, 1, true, AS(T_derived5_t, total));
 }
 
 ENTRY(conv2d_2_contraction)(GEOMETRY_PARAMETER, __global const B_t *restrict bias_, __global const T_t *restrict x_, __global const T_t *restrict w_, __global T_t *restrict y_) {
@@ -1877,7 +1863,7 @@ ENTRY(conv2d_2_contraction)(GEOMETRY_PARAMETER, __global const B_t *restrict bia
             live = min((ix)min(VEC, width - column), nest->axes[0].value - p.at[0]);
             BY_LANE(Sum) total;
             UNROLL for (int lane = 0; lane < VEC; lane++) total.lane[lane] = sums[0][row].each[column + lane];
-            conv2d_2_contraction_at(g, bias_, x_, w_, y_, p, live, true, AS(T_derived3_t_v, total.all));
+            conv2d_2_contraction_at(g, bias_, x_, w_, y_, p, live, true, AS(T_derived5_t_v, total.all));
         }
     }
 }
@@ -1925,26 +1911,24 @@ ENTRY(conv2d_2_contraction)(GEOMETRY_PARAMETER, __global const B_t *restrict bia
 #define T_derived4_t i32
 #endif
 #define T_derived4_t_v LANES(T_derived4_t)
-#if IS(TYPE_T, f64)
-#define T_derived5_t f64_t
-#elif IS(TYPE_T, qi16)
-#define T_derived5_t i64
-#elif (IS(TYPE_T, qu8) || IS(TYPE_T, qi8))
+#if (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i32))
 #define T_derived5_t i32
 #else
-#define T_derived5_t f32
+#define T_derived5_t i64
 #endif
 #define T_derived5_t_v LANES(T_derived5_t)
+#if IS(TYPE_T, f64)
+#define T_derived6_t f64_t
+#elif IS(TYPE_T, qi16)
+#define T_derived6_t i64
+#elif (IS(TYPE_T, qu8) || IS(TYPE_T, qi8))
+#define T_derived6_t i32
+#else
+#define T_derived6_t f32
+#endif
+#define T_derived6_t_v LANES(T_derived6_t)
 #define T_wide_t WIDE(TYPE_T)
 #define T_wide_t_v LANES(T_wide_t)
-#if IS(TYPE_T, f64)
-#define T_derived7_t f64_t
-#elif (IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32))
-#define T_derived7_t f32
-#else
-#define T_derived7_t i64
-#endif
-#define T_derived7_t_v LANES(T_derived7_t)
 #define B_wide_t WIDE(TYPE_B)
 #define B_wide_t_v LANES(B_wide_t)
 #if IS(TYPE_B, i32)
@@ -1984,16 +1968,16 @@ INLINE void conv2d_2_row_at(
     const ix top = i * g->stride_0 - g->pad_0;
     const ix j = AT(g->j_at);
     const ix left = j * g->stride_1 - g->pad_1;
-    // Pass 1: sum_of.
-    LADDER(RUNNING(T_derived2_t_v), sum_of_so_far);
+    // Pass 1: total.
+    LADDER(RUNNING(T_derived2_t_v), total_so_far);
     if (RUNS(0)) {
         EACH_VECTOR(v, g->KW, {
             const ix_v sum = left + LANES_FROM(v) * g->dilation_1;
             const truth_v test = (SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum < g->Q));
-            LADDER(T_derived2_t_v, sum_of_2_so_far);
+            LADDER(T_derived2_t_v, sum_of_so_far);
             for (ix c = 0; c < g->C; c++) {
                 const truth test_2 = interior || c < g->R;
-                LADDER(T_derived2_t_v, sum_of_3_so_far);
+                LADDER(T_derived2_t_v, sum_of_2_so_far);
                 for (ix u = 0; u < g->KH; u++) {
                     const ix sum_2 = top + u * g->dilation_0;
                     const truth_v test_3 = (SPLAT(truth_v, (interior || 0 <= sum_2) && (interior || sum_2 < g->P)) & test) & SPLAT(truth_v, test_2);
@@ -2001,31 +1985,30 @@ INLINE void conv2d_2_row_at(
                     T_derived3_t_v chosen;
                     if (IS_QUANTIZED(T_t)) {
                         const i32_v difference = SUB(i32_v, test_3 ? CODE(T_t_v, x_read) : SPLAT(i32_v, SCALAR(i32, g->x_zero_point)), SPLAT(i32_v, SCALAR(i32, g->x_zero_point)));
-                        chosen = CONVERT(T_derived3_t_v, T_derived4_t_v, IS(T_t, qi16) ? CAST(T_derived4_t_v, CAST(i64_v, difference)) : CAST(T_derived4_t_v, CAST(i32_v, difference)), 1.0f, 0);
+                        chosen = CONVERT(T_derived3_t_v, T_derived4_t_v, IS(T_t, qi16) ? CAST(T_derived4_t_v, CAST(T_derived5_t_v, difference)) : CAST(T_derived4_t_v, CAST(i32_v, difference)), 1.0f, 0);
                     } else {
-                        chosen = CONVERT(T_derived3_t_v, T_derived5_t_v, CONVERT(T_derived5_t_v, T_wide_t_v, SELECT(T_wide_t_v, test_3, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SPLAT(T_wide_t_v, (T_wide_t)0.0f)), 1.0f, 0), 1.0f, 0);
+                        chosen = CONVERT(T_derived3_t_v, T_derived6_t_v, CONVERT(T_derived6_t_v, T_wide_t_v, SELECT(T_wide_t_v, test_3, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SPLAT(T_wide_t_v, (T_wide_t)0.0f)), 1.0f, 0), 1.0f, 0);
                     }
                     const T_t_v w_read = READ(T_t_v, w, AT(g->w_at) + c * g->w_per_c + u * g->w_per_u + v * STRIDE(g->my_w_per_v0), STRIDE(g->my_w_per_v0));
                     T_derived3_t_v chosen_2;
                     if (IS_QUANTIZED(T_t)) {
                         const i32_v difference_2 = SUB(i32_v, CODE(T_t_v, w_read), SPLAT(i32_v, SCALAR(i32, g->w_zero_point)));
-                        chosen_2 = CONVERT(T_derived3_t_v, T_derived4_t_v, IS(T_t, qi16) ? CAST(T_derived4_t_v, CAST(i64_v, difference_2)) : CAST(T_derived4_t_v, CAST(i32_v, difference_2)), 1.0f, 0);
+                        chosen_2 = CONVERT(T_derived3_t_v, T_derived4_t_v, IS(T_t, qi16) ? CAST(T_derived4_t_v, CAST(T_derived5_t_v, difference_2)) : CAST(T_derived4_t_v, CAST(i32_v, difference_2)), 1.0f, 0);
                     } else {
-                        chosen_2 = CONVERT(T_derived3_t_v, T_derived5_t_v, CONVERT(T_derived5_t_v, T_wide_t_v, WIDEN(T_t_v, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0), 1.0f, 0);
+                        chosen_2 = CONVERT(T_derived3_t_v, T_derived6_t_v, CONVERT(T_derived6_t_v, T_wide_t_v, WIDEN(T_t_v, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0), 1.0f, 0);
                     }
-                    CLIMB(T_derived2_t_v, sum_of_3_so_far, CONVERT(T_derived2_t_v, T_derived3_t_v, MUL(T_derived3_t_v, chosen, chosen_2), 1.0f, 0));
+                    CLIMB(T_derived2_t_v, sum_of_2_so_far, CONVERT(T_derived2_t_v, T_derived3_t_v, MUL(T_derived3_t_v, chosen, chosen_2), 1.0f, 0));
                 }
-                T_derived2_t_v sum_of_3 = TOTAL(T_derived2_t_v, sum_of_3_so_far);
-                CLIMB(T_derived2_t_v, sum_of_2_so_far, sum_of_3);
+                T_derived2_t_v sum_of_2 = TOTAL(T_derived2_t_v, sum_of_2_so_far);
+                CLIMB(T_derived2_t_v, sum_of_so_far, sum_of_2);
             }
-            T_derived2_t_v sum_of_2 = TOTAL(T_derived2_t_v, sum_of_2_so_far);
-            CLIMB_SHARED(RUNNING(T_derived2_t_v), sum_of_so_far, DUE_TERMS(T_derived2_t_v, ADD, sum_of_2, (T_derived2_t)0));
+            T_derived2_t_v sum_of = TOTAL(T_derived2_t_v, sum_of_so_far);
+            CLIMB_SHARED(RUNNING(T_derived2_t_v), total_so_far, DUE_TERMS(T_derived2_t_v, ADD, sum_of, (T_derived2_t)0));
         })
     }
-    T_derived2_t sum_of = ACROSS_LANES(RUNNING(T_derived2_t_v), ADD, TOTAL(RUNNING(T_derived2_t_v), sum_of_so_far));
-    COMBINE(T_derived2_t, ADD, sum_of, 0, 0);
+    T_derived2_t total = ACROSS_LANES(RUNNING(T_derived2_t_v), ADD, TOTAL(RUNNING(T_derived2_t_v), total_so_far));
+    COMBINE(T_derived2_t, ADD, total, 0, 0);
     if (RUNS(1) && LEADS) {
-        const T_derived7_t total = CONVERT(T_derived7_t, T_derived2_t, sum_of, 1.0f, 0);
         const f32 product = SCALAR(f32, g->x_scale) * SCALAR(f32, g->w_scale);
         const T_wide_t chosen_3 = IS_QUANTIZED(T_t) ? CAST(T_wide_t, ROUNDED_PRODUCT(f32, CAST(f32, total), product)) : CAST(T_wide_t, total);
         T_wide_t chosen_5;
@@ -2035,7 +2018,7 @@ INLINE void conv2d_2_row_at(
             const B_t bias_read = OPT_has_bias ? ELEMENT(B_t, bias, AT(g->bias_at)) : FILLER((B_t)0);
             const B_wide_t bias_value = WIDEN(B_t, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
             if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
-                const B_derived9_t sum_3 = ADD(B_derived9_t, CONVERT(B_derived9_t, i64, CONVERT(i64, T_derived7_t, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived9_t, B_wide_t, bias_value, 1.0f, 0));
+                const B_derived9_t sum_3 = ADD(B_derived9_t, CONVERT(B_derived9_t, i64, CONVERT(i64, T_derived2_t, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived9_t, B_wide_t, bias_value, 1.0f, 0));
                 chosen_5 = CAST(T_wide_t, IS_QUANTIZED(T_t) ? CONVERT(B_derived10_t, f32, ROUNDED_PRODUCT(f32, CAST(f32, sum_3), product), 1.0f, 0) : CONVERT(B_derived10_t, B_derived9_t, sum_3, 1.0f, 0));
             } else {
                 chosen_5 = chosen_3 + CAST(T_wide_t, bias_value);
@@ -2167,16 +2150,16 @@ INLINE void conv2d_2_column_at(
     const ix top = i * g->stride_0 - g->pad_0;
     const ix j = AT(g->j_at);
     const ix left = j * g->stride_1 - g->pad_1;
-    // Pass 1: sum_of.
-    LADDER(T_derived2_t_v, sum_of_so_far);
+    // Pass 1: total.
+    LADDER(T_derived2_t_v, total_so_far);
     if (RUNS(0)) {
         EACH_STEP(v, g->KW, {
             const ix sum = left + v * g->dilation_1;
             const truth test = (interior || 0 <= sum) && (interior || sum < g->Q);
-            LADDER(T_derived2_t_v, sum_of_2_so_far);
+            LADDER(T_derived2_t_v, sum_of_so_far);
             for (ix c = 0; c < g->C; c++) {
                 const truth test_2 = interior || c < g->R;
-                LADDER(T_derived2_t_v, sum_of_3_so_far);
+                LADDER(T_derived2_t_v, sum_of_2_so_far);
                 for (ix u = 0; u < g->KH; u++) {
                     const ix sum_2 = top + u * g->dilation_0;
                     const truth test_3 = (interior || 0 <= sum_2) && (interior || sum_2 < g->P) && test && test_2;
@@ -2184,31 +2167,30 @@ INLINE void conv2d_2_column_at(
                     T_derived3_t_v chosen;
                     if (IS_QUANTIZED(T_t)) {
                         const i32_v difference = SUB(i32_v, test_3 ? CODE(T_t_v, x_read) : SPLAT(i32_v, SCALAR(i32, g->x_zero_point)), SPLAT(i32_v, SCALAR(i32, g->x_zero_point)));
-                        chosen = CONVERT(T_derived3_t_v, T_derived4_t_v, IS(T_t, qi16) ? CAST(T_derived4_t_v, CAST(i64_v, difference)) : CAST(T_derived4_t_v, CAST(i32_v, difference)), 1.0f, 0);
+                        chosen = CONVERT(T_derived3_t_v, T_derived4_t_v, IS(T_t, qi16) ? CAST(T_derived4_t_v, CAST(T_derived5_t_v, difference)) : CAST(T_derived4_t_v, CAST(i32_v, difference)), 1.0f, 0);
                     } else {
-                        chosen = CONVERT(T_derived3_t_v, T_derived5_t_v, CONVERT(T_derived5_t_v, T_wide_t_v, test_3 ? WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)) : SPLAT(T_wide_t_v, (T_wide_t)0.0f), 1.0f, 0), 1.0f, 0);
+                        chosen = CONVERT(T_derived3_t_v, T_derived6_t_v, CONVERT(T_derived6_t_v, T_wide_t_v, test_3 ? WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)) : SPLAT(T_wide_t_v, (T_wide_t)0.0f), 1.0f, 0), 1.0f, 0);
                     }
                     const T_t_v w_read = READ(T_t_v, w, AT(g->w_at) + c * g->w_per_c + u * g->w_per_u + v * g->my_w_per_v0, STEP_OF(g->w_at));
                     T_derived3_t_v chosen_2;
                     if (IS_QUANTIZED(T_t)) {
                         const i32_v difference_2 = SUB(i32_v, CODE(T_t_v, w_read), SPLAT(i32_v, SCALAR(i32, g->w_zero_point)));
-                        chosen_2 = CONVERT(T_derived3_t_v, T_derived4_t_v, IS(T_t, qi16) ? CAST(T_derived4_t_v, CAST(i64_v, difference_2)) : CAST(T_derived4_t_v, CAST(i32_v, difference_2)), 1.0f, 0);
+                        chosen_2 = CONVERT(T_derived3_t_v, T_derived4_t_v, IS(T_t, qi16) ? CAST(T_derived4_t_v, CAST(T_derived5_t_v, difference_2)) : CAST(T_derived4_t_v, CAST(i32_v, difference_2)), 1.0f, 0);
                     } else {
-                        chosen_2 = CONVERT(T_derived3_t_v, T_derived5_t_v, CONVERT(T_derived5_t_v, T_wide_t_v, WIDEN(T_t_v, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0), 1.0f, 0);
+                        chosen_2 = CONVERT(T_derived3_t_v, T_derived6_t_v, CONVERT(T_derived6_t_v, T_wide_t_v, WIDEN(T_t_v, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0), 1.0f, 0);
                     }
-                    CLIMB(T_derived2_t_v, sum_of_3_so_far, CONVERT(T_derived2_t_v, T_derived3_t_v, MUL(T_derived3_t_v, chosen, chosen_2), 1.0f, 0));
+                    CLIMB(T_derived2_t_v, sum_of_2_so_far, CONVERT(T_derived2_t_v, T_derived3_t_v, MUL(T_derived3_t_v, chosen, chosen_2), 1.0f, 0));
                 }
-                T_derived2_t_v sum_of_3 = TOTAL(T_derived2_t_v, sum_of_3_so_far);
-                CLIMB(T_derived2_t_v, sum_of_2_so_far, sum_of_3);
+                T_derived2_t_v sum_of_2 = TOTAL(T_derived2_t_v, sum_of_2_so_far);
+                CLIMB(T_derived2_t_v, sum_of_so_far, sum_of_2);
             }
-            T_derived2_t_v sum_of_2 = TOTAL(T_derived2_t_v, sum_of_2_so_far);
-            CLIMB_SHARED(T_derived2_t_v, sum_of_so_far, due ? sum_of_2 : SPLAT(T_derived2_t_v, (T_derived2_t)0));
+            T_derived2_t_v sum_of = TOTAL(T_derived2_t_v, sum_of_so_far);
+            CLIMB_SHARED(T_derived2_t_v, total_so_far, due ? sum_of : SPLAT(T_derived2_t_v, (T_derived2_t)0));
         })
     }
-    T_derived2_t_v sum_of = TOTAL(T_derived2_t_v, sum_of_so_far);
-    COMBINE(T_derived2_t_v, ADD, sum_of, 0, 0);
+    T_derived2_t_v total = TOTAL(T_derived2_t_v, total_so_far);
+    COMBINE(T_derived2_t_v, ADD, total, 0, 0);
     if (RUNS(1) && LEADS) {
-        const T_derived7_t_v total = CONVERT(T_derived7_t_v, T_derived2_t_v, sum_of, 1.0f, 0);
         const f32 product = SCALAR(f32, g->x_scale) * SCALAR(f32, g->w_scale);
         const T_wide_t_v chosen_3 = IS_QUANTIZED(T_t) ? CAST(T_wide_t_v, ROUNDED_PRODUCT(f32_v, CAST(f32_v, total), SPLAT(f32_v, product))) : CAST(T_wide_t_v, total);
         T_wide_t_v chosen_5;
@@ -2218,7 +2200,7 @@ INLINE void conv2d_2_column_at(
             const B_t_v bias_read = READ_WHEN(B_t_v, bias, AT(g->bias_at), STEP_OF(g->bias_at), OPT_has_bias);
             const B_wide_t_v bias_value = WIDEN(B_t_v, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
             if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
-                const B_derived9_t_v sum_3 = ADD(B_derived9_t_v, CONVERT(B_derived9_t_v, i64_v, CONVERT(i64_v, T_derived7_t_v, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived9_t_v, B_wide_t_v, bias_value, 1.0f, 0));
+                const B_derived9_t_v sum_3 = ADD(B_derived9_t_v, CONVERT(B_derived9_t_v, i64_v, CONVERT(i64_v, T_derived2_t_v, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived9_t_v, B_wide_t_v, bias_value, 1.0f, 0));
                 chosen_5 = CAST(T_wide_t_v, IS_QUANTIZED(T_t) ? CONVERT(B_derived10_t_v, f32_v, ROUNDED_PRODUCT(f32_v, CAST(f32_v, sum_3), SPLAT(f32_v, product)), 1.0f, 0) : CONVERT(B_derived10_t_v, B_derived9_t_v, sum_3, 1.0f, 0));
             } else {
                 chosen_5 = chosen_3 + CAST(T_wide_t_v, bias_value);
@@ -2350,16 +2332,16 @@ INLINE void conv2d_2_column_masked_at(
     const ix_v top = i * g->stride_0 - g->pad_0;
     const ix_v j = AT_LANES(g->j_at);
     const ix_v left = j * g->stride_1 - g->pad_1;
-    // Pass 1: sum_of.
-    LADDER(T_derived2_t_v, sum_of_so_far);
+    // Pass 1: total.
+    LADDER(T_derived2_t_v, total_so_far);
     if (RUNS(0)) {
         EACH_STEP(v, g->KW, {
             const ix_v sum = left + v * g->dilation_1;
             const truth_v test = (SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum < g->Q));
-            LADDER(T_derived2_t_v, sum_of_2_so_far);
+            LADDER(T_derived2_t_v, sum_of_so_far);
             for (ix c = 0; c < g->C; c++) {
                 const truth test_2 = interior || c < g->R;
-                LADDER(T_derived2_t_v, sum_of_3_so_far);
+                LADDER(T_derived2_t_v, sum_of_2_so_far);
                 for (ix u = 0; u < g->KH; u++) {
                     const ix_v sum_2 = top + u * g->dilation_0;
                     const truth_v test_3 = (((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum_2)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum_2 < g->P))) & test) & SPLAT(truth_v, test_2);
@@ -2367,31 +2349,30 @@ INLINE void conv2d_2_column_masked_at(
                     T_derived3_t_v chosen;
                     if (IS_QUANTIZED(T_t)) {
                         const i32_v difference = SUB(i32_v, test_3 ? CODE(T_t_v, x_read) : SPLAT(i32_v, SCALAR(i32, g->x_zero_point)), SPLAT(i32_v, SCALAR(i32, g->x_zero_point)));
-                        chosen = CONVERT(T_derived3_t_v, T_derived4_t_v, IS(T_t, qi16) ? CAST(T_derived4_t_v, CAST(i64_v, difference)) : CAST(T_derived4_t_v, CAST(i32_v, difference)), 1.0f, 0);
+                        chosen = CONVERT(T_derived3_t_v, T_derived4_t_v, IS(T_t, qi16) ? CAST(T_derived4_t_v, CAST(T_derived5_t_v, difference)) : CAST(T_derived4_t_v, CAST(i32_v, difference)), 1.0f, 0);
                     } else {
-                        chosen = CONVERT(T_derived3_t_v, T_derived5_t_v, CONVERT(T_derived5_t_v, T_wide_t_v, SELECT(T_wide_t_v, test_3, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SPLAT(T_wide_t_v, (T_wide_t)0.0f)), 1.0f, 0), 1.0f, 0);
+                        chosen = CONVERT(T_derived3_t_v, T_derived6_t_v, CONVERT(T_derived6_t_v, T_wide_t_v, SELECT(T_wide_t_v, test_3, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SPLAT(T_wide_t_v, (T_wide_t)0.0f)), 1.0f, 0), 1.0f, 0);
                     }
                     const T_t_v w_read = READ(T_t_v, w, AT(g->w_at) + c * g->w_per_c + u * g->w_per_u + v * g->my_w_per_v0, STEP_OF(g->w_at));
                     T_derived3_t_v chosen_2;
                     if (IS_QUANTIZED(T_t)) {
                         const i32_v difference_2 = SUB(i32_v, CODE(T_t_v, w_read), SPLAT(i32_v, SCALAR(i32, g->w_zero_point)));
-                        chosen_2 = CONVERT(T_derived3_t_v, T_derived4_t_v, IS(T_t, qi16) ? CAST(T_derived4_t_v, CAST(i64_v, difference_2)) : CAST(T_derived4_t_v, CAST(i32_v, difference_2)), 1.0f, 0);
+                        chosen_2 = CONVERT(T_derived3_t_v, T_derived4_t_v, IS(T_t, qi16) ? CAST(T_derived4_t_v, CAST(T_derived5_t_v, difference_2)) : CAST(T_derived4_t_v, CAST(i32_v, difference_2)), 1.0f, 0);
                     } else {
-                        chosen_2 = CONVERT(T_derived3_t_v, T_derived5_t_v, CONVERT(T_derived5_t_v, T_wide_t_v, WIDEN(T_t_v, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0), 1.0f, 0);
+                        chosen_2 = CONVERT(T_derived3_t_v, T_derived6_t_v, CONVERT(T_derived6_t_v, T_wide_t_v, WIDEN(T_t_v, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0), 1.0f, 0);
                     }
-                    CLIMB(T_derived2_t_v, sum_of_3_so_far, CONVERT(T_derived2_t_v, T_derived3_t_v, MUL(T_derived3_t_v, chosen, chosen_2), 1.0f, 0));
+                    CLIMB(T_derived2_t_v, sum_of_2_so_far, CONVERT(T_derived2_t_v, T_derived3_t_v, MUL(T_derived3_t_v, chosen, chosen_2), 1.0f, 0));
                 }
-                T_derived2_t_v sum_of_3 = TOTAL(T_derived2_t_v, sum_of_3_so_far);
-                CLIMB(T_derived2_t_v, sum_of_2_so_far, sum_of_3);
+                T_derived2_t_v sum_of_2 = TOTAL(T_derived2_t_v, sum_of_2_so_far);
+                CLIMB(T_derived2_t_v, sum_of_so_far, sum_of_2);
             }
-            T_derived2_t_v sum_of_2 = TOTAL(T_derived2_t_v, sum_of_2_so_far);
-            CLIMB_SHARED(T_derived2_t_v, sum_of_so_far, due ? sum_of_2 : SPLAT(T_derived2_t_v, (T_derived2_t)0));
+            T_derived2_t_v sum_of = TOTAL(T_derived2_t_v, sum_of_so_far);
+            CLIMB_SHARED(T_derived2_t_v, total_so_far, due ? sum_of : SPLAT(T_derived2_t_v, (T_derived2_t)0));
         })
     }
-    T_derived2_t_v sum_of = TOTAL(T_derived2_t_v, sum_of_so_far);
-    COMBINE(T_derived2_t_v, ADD, sum_of, 0, 0);
+    T_derived2_t_v total = TOTAL(T_derived2_t_v, total_so_far);
+    COMBINE(T_derived2_t_v, ADD, total, 0, 0);
     if (RUNS(1) && LEADS) {
-        const T_derived7_t_v total = CONVERT(T_derived7_t_v, T_derived2_t_v, sum_of, 1.0f, 0);
         const f32 product = SCALAR(f32, g->x_scale) * SCALAR(f32, g->w_scale);
         const T_wide_t_v chosen_3 = IS_QUANTIZED(T_t) ? CAST(T_wide_t_v, ROUNDED_PRODUCT(f32_v, CAST(f32_v, total), SPLAT(f32_v, product))) : CAST(T_wide_t_v, total);
         T_wide_t_v chosen_5;
@@ -2401,7 +2382,7 @@ INLINE void conv2d_2_column_masked_at(
             const B_t_v bias_read = READ_WHEN(B_t_v, bias, AT(g->bias_at), STEP_OF(g->bias_at), OPT_has_bias);
             const B_wide_t_v bias_value = WIDEN(B_t_v, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
             if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
-                const B_derived9_t_v sum_3 = ADD(B_derived9_t_v, CONVERT(B_derived9_t_v, i64_v, CONVERT(i64_v, T_derived7_t_v, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived9_t_v, B_wide_t_v, bias_value, 1.0f, 0));
+                const B_derived9_t_v sum_3 = ADD(B_derived9_t_v, CONVERT(B_derived9_t_v, i64_v, CONVERT(i64_v, T_derived2_t_v, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived9_t_v, B_wide_t_v, bias_value, 1.0f, 0));
                 chosen_5 = CAST(T_wide_t_v, IS_QUANTIZED(T_t) ? CONVERT(B_derived10_t_v, f32_v, ROUNDED_PRODUCT(f32_v, CAST(f32_v, sum_3), SPLAT(f32_v, product)), 1.0f, 0) : CONVERT(B_derived10_t_v, B_derived9_t_v, sum_3, 1.0f, 0));
             } else {
                 chosen_5 = chosen_3 + CAST(T_wide_t_v, bias_value);
@@ -2529,26 +2510,24 @@ ENTRY(conv2d_2_column_masked)(GEOMETRY_PARAMETER, __global const T_t *restrict x
 #define T_derived4_t i32
 #endif
 #define T_derived4_t_v LANES(T_derived4_t)
-#if IS(TYPE_T, f64)
-#define T_derived5_t f64_t
-#elif IS(TYPE_T, qi16)
-#define T_derived5_t i64
-#elif (IS(TYPE_T, qu8) || IS(TYPE_T, qi8))
+#if (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i32))
 #define T_derived5_t i32
 #else
-#define T_derived5_t f32
+#define T_derived5_t i64
 #endif
 #define T_derived5_t_v LANES(T_derived5_t)
+#if IS(TYPE_T, f64)
+#define T_derived6_t f64_t
+#elif IS(TYPE_T, qi16)
+#define T_derived6_t i64
+#elif (IS(TYPE_T, qu8) || IS(TYPE_T, qi8))
+#define T_derived6_t i32
+#else
+#define T_derived6_t f32
+#endif
+#define T_derived6_t_v LANES(T_derived6_t)
 #define T_wide_t WIDE(TYPE_T)
 #define T_wide_t_v LANES(T_wide_t)
-#if IS(TYPE_T, f64)
-#define T_derived7_t f64_t
-#elif (IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32))
-#define T_derived7_t f32
-#else
-#define T_derived7_t i64
-#endif
-#define T_derived7_t_v LANES(T_derived7_t)
 #define B_wide_t WIDE(TYPE_B)
 #define B_wide_t_v LANES(B_wide_t)
 #if IS(TYPE_B, i32)
@@ -2585,14 +2564,14 @@ INLINE void conv2d_2_general_at(
     const ix top = i * g->stride_0 - g->pad_0;
     const ix j = AT(g->j_at);
     const ix left = j * g->stride_1 - g->pad_1;
-    LADDER(T_derived2_t, sum_of_so_far);
+    LADDER(T_derived2_t, total_so_far);
     for (ix c = 0; c < g->C; c++) {
         const truth test = c < g->R;
-        LADDER(T_derived2_t, sum_of_2_so_far);
+        LADDER(T_derived2_t, sum_of_so_far);
         for (ix u = 0; u < g->KH; u++) {
             const ix sum = top + u * g->dilation_0;
             const truth test_2 = 0 <= sum && sum < g->P;
-            LADDER(T_derived2_t, sum_of_3_so_far);
+            LADDER(T_derived2_t, sum_of_2_so_far);
             for (ix v = 0; v < g->KW; v++) {
                 const ix sum_2 = left + v * g->dilation_1;
                 const truth test_3 = test_2 && (0 <= sum_2 && sum_2 < g->Q) && test;
@@ -2600,28 +2579,27 @@ INLINE void conv2d_2_general_at(
                 T_derived3_t chosen;
                 if (IS_QUANTIZED(T_t)) {
                     const i32 difference = SUB(i32, test_3 ? CODE(T_t, x_read) : SCALAR(i32, g->x_zero_point), SCALAR(i32, g->x_zero_point));
-                    chosen = CONVERT(T_derived3_t, T_derived4_t, IS(T_t, qi16) ? CAST(T_derived4_t, CAST(i64, difference)) : CAST(T_derived4_t, CAST(i32, difference)), 1.0f, 0);
+                    chosen = CONVERT(T_derived3_t, T_derived4_t, IS(T_t, qi16) ? CAST(T_derived4_t, CAST(T_derived5_t, difference)) : CAST(T_derived4_t, CAST(i32, difference)), 1.0f, 0);
                 } else {
-                    chosen = CONVERT(T_derived3_t, T_derived5_t, CONVERT(T_derived5_t, T_wide_t, test_3 ? WIDEN(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)) : (T_wide_t)0.0f, 1.0f, 0), 1.0f, 0);
+                    chosen = CONVERT(T_derived3_t, T_derived6_t, CONVERT(T_derived6_t, T_wide_t, test_3 ? WIDEN(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)) : (T_wide_t)0.0f, 1.0f, 0), 1.0f, 0);
                 }
                 const T_t w_read = ELEMENT(T_t, w, AT(g->w_at) + c * g->w_per_c + u * g->w_per_u + v * g->my_w_per_v0);
                 T_derived3_t chosen_2;
                 if (IS_QUANTIZED(T_t)) {
                     const i32 difference_2 = SUB(i32, CODE(T_t, w_read), SCALAR(i32, g->w_zero_point));
-                    chosen_2 = CONVERT(T_derived3_t, T_derived4_t, IS(T_t, qi16) ? CAST(T_derived4_t, CAST(i64, difference_2)) : CAST(T_derived4_t, CAST(i32, difference_2)), 1.0f, 0);
+                    chosen_2 = CONVERT(T_derived3_t, T_derived4_t, IS(T_t, qi16) ? CAST(T_derived4_t, CAST(T_derived5_t, difference_2)) : CAST(T_derived4_t, CAST(i32, difference_2)), 1.0f, 0);
                 } else {
-                    chosen_2 = CONVERT(T_derived3_t, T_derived5_t, CONVERT(T_derived5_t, T_wide_t, WIDEN(T_t, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0), 1.0f, 0);
+                    chosen_2 = CONVERT(T_derived3_t, T_derived6_t, CONVERT(T_derived6_t, T_wide_t, WIDEN(T_t, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0), 1.0f, 0);
                 }
-                CLIMB(T_derived2_t, sum_of_3_so_far, CONVERT(T_derived2_t, T_derived3_t, MUL(T_derived3_t, chosen, chosen_2), 1.0f, 0));
+                CLIMB(T_derived2_t, sum_of_2_so_far, CONVERT(T_derived2_t, T_derived3_t, MUL(T_derived3_t, chosen, chosen_2), 1.0f, 0));
             }
-            T_derived2_t sum_of_3 = TOTAL(T_derived2_t, sum_of_3_so_far);
-            CLIMB(T_derived2_t, sum_of_2_so_far, sum_of_3);
+            T_derived2_t sum_of_2 = TOTAL(T_derived2_t, sum_of_2_so_far);
+            CLIMB(T_derived2_t, sum_of_so_far, sum_of_2);
         }
-        T_derived2_t sum_of_2 = TOTAL(T_derived2_t, sum_of_2_so_far);
-        CLIMB(T_derived2_t, sum_of_so_far, sum_of_2);
+        T_derived2_t sum_of = TOTAL(T_derived2_t, sum_of_so_far);
+        CLIMB(T_derived2_t, total_so_far, sum_of);
     }
-    T_derived2_t sum_of = TOTAL(T_derived2_t, sum_of_so_far);
-    const T_derived7_t total = CONVERT(T_derived7_t, T_derived2_t, sum_of, 1.0f, 0);
+    T_derived2_t total = TOTAL(T_derived2_t, total_so_far);
     const f32 product = SCALAR(f32, g->x_scale) * SCALAR(f32, g->w_scale);
     const T_wide_t chosen_3 = IS_QUANTIZED(T_t) ? CAST(T_wide_t, ROUNDED_PRODUCT(f32, CAST(f32, total), product)) : CAST(T_wide_t, total);
     T_wide_t chosen_5;
@@ -2631,7 +2609,7 @@ INLINE void conv2d_2_general_at(
         const B_t bias_read = OPT_has_bias ? ELEMENT(B_t, bias, AT(g->bias_at)) : FILLER((B_t)0);
         const B_wide_t bias_value = WIDEN(B_t, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
         if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
-            const B_derived9_t sum_3 = ADD(B_derived9_t, CONVERT(B_derived9_t, i64, CONVERT(i64, T_derived7_t, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived9_t, B_wide_t, bias_value, 1.0f, 0));
+            const B_derived9_t sum_3 = ADD(B_derived9_t, CONVERT(B_derived9_t, i64, CONVERT(i64, T_derived2_t, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived9_t, B_wide_t, bias_value, 1.0f, 0));
             chosen_5 = CAST(T_wide_t, IS_QUANTIZED(T_t) ? CONVERT(B_derived10_t, f32, ROUNDED_PRODUCT(f32, CAST(f32, sum_3), product), 1.0f, 0) : CONVERT(B_derived10_t, B_derived9_t, sum_3, 1.0f, 0));
         } else {
             chosen_5 = chosen_3 + CAST(T_wide_t, bias_value);
@@ -2708,64 +2686,62 @@ __kernel void conv2d_2_general(const Geometry geometry, __global const T_t *rest
 #define B_t_v LANES(B_t)
 #define T_t TYPE_T
 #define T_t_v LANES(T_t)
-#if IS(TYPE_T, f64)
-#define T_derived2_t f64_t
-#elif (IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32))
-#define T_derived2_t f32
-#else
-#define T_derived2_t i64
-#endif
-#define T_derived2_t_v LANES(T_derived2_t)
-#if (IS(TYPE_T, f64) && IS_INTEGER(TYPE_short_sum1))
-#define T_derived3_t f64_t
-#elif (IS(TYPE_T, qu8) && IS(TYPE_short_sum1, i32)) || \
-    (IS(TYPE_T, qi8) && IS(TYPE_short_sum1, i32)) || \
-    (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i32))
-#define T_derived3_t i32
-#elif (IS(TYPE_T, qu8) && IS(TYPE_short_sum1, i64)) || \
-    (IS(TYPE_T, qi8) && IS(TYPE_short_sum1, i64)) || \
-    (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i64))
-#define T_derived3_t i64
-#else
-#define T_derived3_t f32
-#endif
-#define T_derived3_t_v LANES(T_derived3_t)
 #define T_wide_t WIDE(TYPE_T)
 #define T_wide_t_v LANES(T_wide_t)
 #define B_wide_t WIDE(TYPE_B)
 #define B_wide_t_v LANES(B_wide_t)
 #if IS(TYPE_B, i32)
-#define B_derived6_t i64
+#define B_derived4_t i64
 #elif IS(TYPE_B, f64)
+#define B_derived4_t f64_t
+#else
+#define B_derived4_t f32
+#endif
+#define B_derived4_t_v LANES(B_derived4_t)
+#if (IS(TYPE_T, f64) && IS_INTEGER(TYPE_short_sum1))
+#define T_derived5_t f64_t
+#elif (IS(TYPE_T, qu8) && IS(TYPE_short_sum1, i32)) || \
+    (IS(TYPE_T, qi8) && IS(TYPE_short_sum1, i32)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i32))
+#define T_derived5_t i32
+#elif (IS(TYPE_T, qu8) && IS(TYPE_short_sum1, i64)) || \
+    (IS(TYPE_T, qi8) && IS(TYPE_short_sum1, i64)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i64))
+#define T_derived5_t i64
+#else
+#define T_derived5_t f32
+#endif
+#define T_derived5_t_v LANES(T_derived5_t)
+#if (IS(TYPE_B, i32) && IS_FLOAT(TYPE_T))
+#define B_derived6_t i64
+#elif (IS(TYPE_B, f64) && IS_FLOAT(TYPE_T))
 #define B_derived6_t f64_t
 #else
 #define B_derived6_t f32
 #endif
 #define B_derived6_t_v LANES(B_derived6_t)
-#if (IS(TYPE_B, i32) && IS_FLOAT(TYPE_T))
-#define B_derived7_t i64
-#elif (IS(TYPE_B, f64) && IS_FLOAT(TYPE_T))
-#define B_derived7_t f64_t
-#else
-#define B_derived7_t f32
-#endif
-#define B_derived7_t_v LANES(B_derived7_t)
 #if (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i64))
-#define T_derived8_t i64
+#define T_derived7_t i64
 #elif (IS(TYPE_T, f64) && IS_INTEGER(TYPE_short_sum1))
-#define T_derived8_t f64_t
+#define T_derived7_t f64_t
 #elif (IS(TYPE_T, qu8) && IS_INTEGER(TYPE_short_sum1)) || \
     (IS(TYPE_T, qi8) && IS_INTEGER(TYPE_short_sum1)) || \
     (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i32))
-#define T_derived8_t i32
+#define T_derived7_t i32
 #else
-#define T_derived8_t f32
+#define T_derived7_t f32
+#endif
+#define T_derived7_t_v LANES(T_derived7_t)
+#if (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i64))
+#define T_derived8_t i64
+#else
+#define T_derived8_t i32
 #endif
 #define T_derived8_t_v LANES(T_derived8_t)
-#if (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i64))
-#define T_derived9_t i64
-#else
+#if (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i32))
 #define T_derived9_t i32
+#else
+#define T_derived9_t i64
 #endif
 #define T_derived9_t_v LANES(T_derived9_t)
 #if IS(TYPE_T, f64)
@@ -2790,11 +2766,10 @@ typedef struct __attribute__((aligned(8))) {
 #if BUILD_conv2d_3_contraction
 INLINE void conv2d_3_contraction_at(
     const Geometry *g, __global const B_t *restrict bias, __global const T_t *restrict x, __global const T_t *restrict w, __global T_t *restrict y, __global uint *status, const uint token,
-    const Point p, const int live, const bool interior, const T_derived3_t_v sum_
+    const Point p, const int live, const bool interior, const T_derived5_t_v sum_
 ) {
-    const T_derived2_t_v total = CONVERT(T_derived2_t_v, T_derived3_t_v, sum_, 1.0f, 0);
     const f32 product = SCALAR(f32, g->x_scale) * SCALAR(f32, g->w_scale);
-    const T_wide_t_v chosen = IS_QUANTIZED(T_t) ? CAST(T_wide_t_v, ROUNDED_PRODUCT(f32_v, CAST(f32_v, total), SPLAT(f32_v, product))) : CAST(T_wide_t_v, total);
+    const T_wide_t_v chosen = IS_QUANTIZED(T_t) ? CAST(T_wide_t_v, ROUNDED_PRODUCT(f32_v, CAST(f32_v, sum_), SPLAT(f32_v, product))) : CAST(T_wide_t_v, sum_);
     ix_v o;
     if (OPT_layout == is_NCHW) {
         const ix_v p_high = AT_LANES(g->p_high_at);
@@ -2813,8 +2788,8 @@ INLINE void conv2d_3_contraction_at(
         const B_t_v bias_read = READ_IF(B_t_v, bias, AT(g->bias_at), STEP_OF(g->bias_at), SPLAT(truth_v, OPT_has_bias) & (MASK(ix_v, 0 <= o) & test));
         const B_wide_t_v bias_value = WIDEN(B_t_v, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
         if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
-            const B_derived6_t_v sum = ADD(B_derived6_t_v, CONVERT(B_derived6_t_v, i64_v, CONVERT(i64_v, T_derived2_t_v, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived6_t_v, B_wide_t_v, bias_value, 1.0f, 0));
-            chosen_3 = CAST(T_wide_t_v, IS_QUANTIZED(T_t) ? CONVERT(B_derived7_t_v, f32_v, ROUNDED_PRODUCT(f32_v, CAST(f32_v, sum), SPLAT(f32_v, product)), 1.0f, 0) : CONVERT(B_derived7_t_v, B_derived6_t_v, sum, 1.0f, 0));
+            const B_derived4_t_v sum = ADD(B_derived4_t_v, CONVERT(B_derived4_t_v, i64_v, CONVERT(i64_v, T_derived5_t_v, sum_, 1.0f, 0), 1.0f, 0), CONVERT(B_derived4_t_v, B_wide_t_v, bias_value, 1.0f, 0));
+            chosen_3 = CAST(T_wide_t_v, IS_QUANTIZED(T_t) ? CONVERT(B_derived6_t_v, f32_v, ROUNDED_PRODUCT(f32_v, CAST(f32_v, sum), SPLAT(f32_v, product)), 1.0f, 0) : CONVERT(B_derived6_t_v, B_derived4_t_v, sum, 1.0f, 0));
         } else {
             chosen_3 = chosen + CAST(T_wide_t_v, bias_value);
         }
@@ -2871,44 +2846,44 @@ INLINE void conv2d_3_contraction_at(
 #if BUILD_conv2d_3_contraction
 // A sum of products, a tile at a time, from copies of its factors that lie close at hand.
 // Integers wrap, so they multiply and add as unsigned.
-#if IS(T_derived3_t, f32) || IS(T_derived3_t, f64)
-#define Sum T_derived3_t
+#if IS(T_derived5_t, f32) || IS(T_derived5_t, f64)
+#define Sum T_derived5_t
 #else
-#define Sum UNSIGNED_OF(T_derived3_t)
+#define Sum UNSIGNED_OF(T_derived5_t)
 #endif
 #define Sums LANES(Sum)
 
 typedef struct { Listed subscript_at, subscript_at_2, subscript_at_3, x_at; } left_t;
-INLINE T_derived3_t_v conv2d_3_contraction_at_left(const Geometry *g, __global const B_t *restrict bias, __global const T_t *restrict x, __global const T_t *restrict w, __global T_t *restrict y, __global uint *status, const uint token, const left_t p) {
+INLINE T_derived5_t_v conv2d_3_contraction_at_left(const Geometry *g, __global const B_t *restrict bias, __global const T_t *restrict x, __global const T_t *restrict w, __global T_t *restrict y, __global uint *status, const uint token, const left_t p) {
     const int live = VEC;
     const ix_v subscript = LISTED(subscript_at);
     const ix_v subscript_2 = LISTED(subscript_at_2);
     const ix_v subscript_3 = LISTED(subscript_at_3);
     const truth_v test = ((MASK(ix_v, 0 <= subscript) & MASK(ix_v, subscript < g->P)) & (MASK(ix_v, 0 <= subscript_2) & MASK(ix_v, subscript_2 < g->Q))) & (MASK(ix_v, 0 <= subscript_3) & MASK(ix_v, subscript_3 < g->R));
     const T_t_v x_read = FETCH(T_t_v, x, x_at, test);
-    T_derived8_t_v chosen;
+    T_derived7_t_v chosen;
     if (IS_QUANTIZED(T_t)) {
         const i32_v difference = SUB(i32_v, test ? CODE(T_t_v, x_read) : SPLAT(i32_v, SCALAR(i32, g->x_zero_point)), SPLAT(i32_v, SCALAR(i32, g->x_zero_point)));
-        chosen = CONVERT(T_derived8_t_v, T_derived9_t_v, IS(T_t, qi16) ? CAST(T_derived9_t_v, CAST(i64_v, difference)) : CAST(T_derived9_t_v, CAST(i32_v, difference)), 1.0f, 0);
+        chosen = CONVERT(T_derived7_t_v, T_derived8_t_v, IS(T_t, qi16) ? CAST(T_derived8_t_v, CAST(T_derived9_t_v, difference)) : CAST(T_derived8_t_v, CAST(i32_v, difference)), 1.0f, 0);
     } else {
-        chosen = CONVERT(T_derived8_t_v, T_derived10_t_v, CONVERT(T_derived10_t_v, T_wide_t_v, SELECT(T_wide_t_v, test, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SPLAT(T_wide_t_v, (T_wide_t)0.0f)), 1.0f, 0), 1.0f, 0);
+        chosen = CONVERT(T_derived7_t_v, T_derived10_t_v, CONVERT(T_derived10_t_v, T_wide_t_v, SELECT(T_wide_t_v, test, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SPLAT(T_wide_t_v, (T_wide_t)0.0f)), 1.0f, 0), 1.0f, 0);
     }
-    return CONVERT(T_derived3_t_v, T_derived8_t_v, chosen, 1.0f, 0);
+    return CONVERT(T_derived5_t_v, T_derived7_t_v, chosen, 1.0f, 0);
 }
 
 typedef struct { Listed subscript_at_4, w_at; } right_t;
-INLINE T_derived3_t_v conv2d_3_contraction_at_right(const Geometry *g, __global const B_t *restrict bias, __global const T_t *restrict x, __global const T_t *restrict w, __global T_t *restrict y, __global uint *status, const uint token, const right_t p) {
+INLINE T_derived5_t_v conv2d_3_contraction_at_right(const Geometry *g, __global const B_t *restrict bias, __global const T_t *restrict x, __global const T_t *restrict w, __global T_t *restrict y, __global uint *status, const uint token, const right_t p) {
     const int live = VEC;
     const ix_v subscript = LISTED(subscript_at_4);
     const T_t_v w_read = FETCH(T_t_v, w, w_at, MASK(ix_v, 0 <= subscript));
-    T_derived8_t_v chosen;
+    T_derived7_t_v chosen;
     if (IS_QUANTIZED(T_t)) {
         const i32_v difference = SUB(i32_v, CODE(T_t_v, w_read), SPLAT(i32_v, SCALAR(i32, g->w_zero_point)));
-        chosen = CONVERT(T_derived8_t_v, T_derived9_t_v, IS(T_t, qi16) ? CAST(T_derived9_t_v, CAST(i64_v, difference)) : CAST(T_derived9_t_v, CAST(i32_v, difference)), 1.0f, 0);
+        chosen = CONVERT(T_derived7_t_v, T_derived8_t_v, IS(T_t, qi16) ? CAST(T_derived8_t_v, CAST(T_derived9_t_v, difference)) : CAST(T_derived8_t_v, CAST(i32_v, difference)), 1.0f, 0);
     } else {
-        chosen = CONVERT(T_derived8_t_v, T_derived10_t_v, CONVERT(T_derived10_t_v, T_wide_t_v, WIDEN(T_t_v, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0), 1.0f, 0);
+        chosen = CONVERT(T_derived7_t_v, T_derived10_t_v, CONVERT(T_derived10_t_v, T_wide_t_v, WIDEN(T_t_v, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0), 1.0f, 0);
     }
-    return CONVERT(T_derived3_t_v, T_derived8_t_v, chosen, 1.0f, 0);
+    return CONVERT(T_derived5_t_v, T_derived7_t_v, chosen, 1.0f, 0);
 }
 
 #if GPU
@@ -2943,7 +2918,7 @@ INLINE void load_own(Sum *to, __local const Sum *line, int place, const int plac
 INLINE void conv2d_3_contraction_at_sum(const Geometry *g, __global const B_t *restrict bias_, __global const T_t *restrict x_, __global const T_t *restrict w_, __global T_t *restrict y_, __global uint *status_, const uint token_, ix column, ix row, ix batch, Sum total) {
     if (row >= g->nest.rows || column >= g->nest.columns) return;
     const Point p = unravel_axes(g->nest.axes, column, row, batch);
-    conv2d_3_contraction_at(g, bias_, x_, w_, y_, status_, token_, p, 1, true, AS(T_derived3_t, total));
+    conv2d_3_contraction_at(g, bias_, x_, w_, y_, status_, token_, p, 1, true, AS(T_derived5_t, total));
 }
 
 ENTRY(conv2d_3_contraction)(GEOMETRY_PARAMETER, __global const B_t *restrict bias_, __global const T_t *restrict x_, __global const T_t *restrict w_, __global T_t *restrict y_, __global uint *status_, const uint token_) {
@@ -3236,7 +3211,7 @@ ENTRY(conv2d_3_contraction)(GEOMETRY_PARAMETER, __global const B_t *restrict bia
             live = min((ix)min(VEC, width - column), nest->axes[0].value - p.at[0]);
             BY_LANE(Sum) total;
             UNROLL for (int lane = 0; lane < VEC; lane++) total.lane[lane] = sums[0][row].each[column + lane];
-            conv2d_3_contraction_at(g, bias_, x_, w_, y_, status_, token_, p, live, true, AS(T_derived3_t_v, total.all));
+            conv2d_3_contraction_at(g, bias_, x_, w_, y_, status_, token_, p, live, true, AS(T_derived5_t_v, total.all));
         }
     }
 }
@@ -3284,26 +3259,24 @@ ENTRY(conv2d_3_contraction)(GEOMETRY_PARAMETER, __global const B_t *restrict bia
 #define T_derived4_t i32
 #endif
 #define T_derived4_t_v LANES(T_derived4_t)
-#if IS(TYPE_T, f64)
-#define T_derived5_t f64_t
-#elif IS(TYPE_T, qi16)
-#define T_derived5_t i64
-#elif (IS(TYPE_T, qu8) || IS(TYPE_T, qi8))
+#if (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i32))
 #define T_derived5_t i32
 #else
-#define T_derived5_t f32
+#define T_derived5_t i64
 #endif
 #define T_derived5_t_v LANES(T_derived5_t)
+#if IS(TYPE_T, f64)
+#define T_derived6_t f64_t
+#elif IS(TYPE_T, qi16)
+#define T_derived6_t i64
+#elif (IS(TYPE_T, qu8) || IS(TYPE_T, qi8))
+#define T_derived6_t i32
+#else
+#define T_derived6_t f32
+#endif
+#define T_derived6_t_v LANES(T_derived6_t)
 #define T_wide_t WIDE(TYPE_T)
 #define T_wide_t_v LANES(T_wide_t)
-#if IS(TYPE_T, f64)
-#define T_derived7_t f64_t
-#elif (IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32))
-#define T_derived7_t f32
-#else
-#define T_derived7_t i64
-#endif
-#define T_derived7_t_v LANES(T_derived7_t)
 #define B_wide_t WIDE(TYPE_B)
 #define B_wide_t_v LANES(B_wide_t)
 #if IS(TYPE_B, i32)
@@ -3352,17 +3325,17 @@ INLINE void conv2d_3_row_at(
     const ix left = j * g->stride_1 - g->pad_1;
     const truth test = interior || o < g->O;
     const truth test_2 = (interior || 0 <= o) && test;
-    // Pass 1: sum_of.
-    LADDER(RUNNING(T_derived2_t_v), sum_of_so_far);
+    // Pass 1: total.
+    LADDER(RUNNING(T_derived2_t_v), total_so_far);
     if (RUNS(0)) {
         EACH_VECTOR(v, g->KW, {
             const ix_v sum = left + LANES_FROM(v) * g->dilation_1;
-            LADDER(T_derived2_t_v, sum_of_2_so_far);
+            LADDER(T_derived2_t_v, sum_of_so_far);
             for (ix c = 0; c < g->C; c++) {
                 const ix sum_2 = product + c;
                 const ix_v chosen = OPT_layout == is_NCHW ? sum : SPLAT(ix_v, sum_2);
                 const truth_v test_3 = MASK(ix_v, 0 <= chosen) & MASK(ix_v, chosen < g->R);
-                LADDER(T_derived2_t_v, sum_of_3_so_far);
+                LADDER(T_derived2_t_v, sum_of_2_so_far);
                 for (ix u = 0; u < g->KH; u++) {
                     const ix sum_3 = top + u * g->dilation_0;
                     const ix chosen_2 = OPT_layout == is_NCHW ? sum_2 : sum_3;
@@ -3373,31 +3346,30 @@ INLINE void conv2d_3_row_at(
                     T_derived3_t_v chosen_4;
                     if (IS_QUANTIZED(T_t)) {
                         const i32_v difference = SUB(i32_v, test_5 ? CODE(T_t_v, x_read) : SPLAT(i32_v, SCALAR(i32, g->x_zero_point)), SPLAT(i32_v, SCALAR(i32, g->x_zero_point)));
-                        chosen_4 = CONVERT(T_derived3_t_v, T_derived4_t_v, IS(T_t, qi16) ? CAST(T_derived4_t_v, CAST(i64_v, difference)) : CAST(T_derived4_t_v, CAST(i32_v, difference)), 1.0f, 0);
+                        chosen_4 = CONVERT(T_derived3_t_v, T_derived4_t_v, IS(T_t, qi16) ? CAST(T_derived4_t_v, CAST(T_derived5_t_v, difference)) : CAST(T_derived4_t_v, CAST(i32_v, difference)), 1.0f, 0);
                     } else {
-                        chosen_4 = CONVERT(T_derived3_t_v, T_derived5_t_v, CONVERT(T_derived5_t_v, T_wide_t_v, SELECT(T_wide_t_v, test_5, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SPLAT(T_wide_t_v, (T_wide_t)0.0f)), 1.0f, 0), 1.0f, 0);
+                        chosen_4 = CONVERT(T_derived3_t_v, T_derived6_t_v, CONVERT(T_derived6_t_v, T_wide_t_v, SELECT(T_wide_t_v, test_5, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SPLAT(T_wide_t_v, (T_wide_t)0.0f)), 1.0f, 0), 1.0f, 0);
                     }
                     const T_t_v w_read = READ_WHEN(T_t_v, w, AT(g->w_at) + c * g->w_per_c + u * g->w_per_u + v * STRIDE(g->my_w_per_v0), STRIDE(g->my_w_per_v0), test_2);
                     T_derived3_t_v chosen_5;
                     if (IS_QUANTIZED(T_t)) {
                         const i32_v difference_2 = SUB(i32_v, CODE(T_t_v, w_read), SPLAT(i32_v, SCALAR(i32, g->w_zero_point)));
-                        chosen_5 = CONVERT(T_derived3_t_v, T_derived4_t_v, IS(T_t, qi16) ? CAST(T_derived4_t_v, CAST(i64_v, difference_2)) : CAST(T_derived4_t_v, CAST(i32_v, difference_2)), 1.0f, 0);
+                        chosen_5 = CONVERT(T_derived3_t_v, T_derived4_t_v, IS(T_t, qi16) ? CAST(T_derived4_t_v, CAST(T_derived5_t_v, difference_2)) : CAST(T_derived4_t_v, CAST(i32_v, difference_2)), 1.0f, 0);
                     } else {
-                        chosen_5 = CONVERT(T_derived3_t_v, T_derived5_t_v, CONVERT(T_derived5_t_v, T_wide_t_v, WIDEN(T_t_v, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0), 1.0f, 0);
+                        chosen_5 = CONVERT(T_derived3_t_v, T_derived6_t_v, CONVERT(T_derived6_t_v, T_wide_t_v, WIDEN(T_t_v, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0), 1.0f, 0);
                     }
-                    CLIMB(T_derived2_t_v, sum_of_3_so_far, CONVERT(T_derived2_t_v, T_derived3_t_v, MUL(T_derived3_t_v, chosen_4, chosen_5), 1.0f, 0));
+                    CLIMB(T_derived2_t_v, sum_of_2_so_far, CONVERT(T_derived2_t_v, T_derived3_t_v, MUL(T_derived3_t_v, chosen_4, chosen_5), 1.0f, 0));
                 }
-                T_derived2_t_v sum_of_3 = TOTAL(T_derived2_t_v, sum_of_3_so_far);
-                CLIMB(T_derived2_t_v, sum_of_2_so_far, sum_of_3);
+                T_derived2_t_v sum_of_2 = TOTAL(T_derived2_t_v, sum_of_2_so_far);
+                CLIMB(T_derived2_t_v, sum_of_so_far, sum_of_2);
             }
-            T_derived2_t_v sum_of_2 = TOTAL(T_derived2_t_v, sum_of_2_so_far);
-            CLIMB_SHARED(RUNNING(T_derived2_t_v), sum_of_so_far, DUE_TERMS(T_derived2_t_v, ADD, sum_of_2, (T_derived2_t)0));
+            T_derived2_t_v sum_of = TOTAL(T_derived2_t_v, sum_of_so_far);
+            CLIMB_SHARED(RUNNING(T_derived2_t_v), total_so_far, DUE_TERMS(T_derived2_t_v, ADD, sum_of, (T_derived2_t)0));
         })
     }
-    T_derived2_t sum_of = ACROSS_LANES(RUNNING(T_derived2_t_v), ADD, TOTAL(RUNNING(T_derived2_t_v), sum_of_so_far));
-    COMBINE(T_derived2_t, ADD, sum_of, 0, 0);
+    T_derived2_t total = ACROSS_LANES(RUNNING(T_derived2_t_v), ADD, TOTAL(RUNNING(T_derived2_t_v), total_so_far));
+    COMBINE(T_derived2_t, ADD, total, 0, 0);
     if (RUNS(1) && LEADS) {
-        const T_derived7_t total = CONVERT(T_derived7_t, T_derived2_t, sum_of, 1.0f, 0);
         const f32 product_2 = SCALAR(f32, g->x_scale) * SCALAR(f32, g->w_scale);
         const T_wide_t chosen_6 = IS_QUANTIZED(T_t) ? CAST(T_wide_t, ROUNDED_PRODUCT(f32, CAST(f32, total), product_2)) : CAST(T_wide_t, total);
         T_wide_t chosen_8;
@@ -3407,7 +3379,7 @@ INLINE void conv2d_3_row_at(
             const B_t bias_read = OPT_has_bias && test_2 ? ELEMENT(B_t, bias, AT(g->bias_at)) : FILLER((B_t)0);
             const B_wide_t bias_value = WIDEN(B_t, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
             if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
-                const B_derived9_t sum_4 = ADD(B_derived9_t, CONVERT(B_derived9_t, i64, CONVERT(i64, T_derived7_t, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived9_t, B_wide_t, bias_value, 1.0f, 0));
+                const B_derived9_t sum_4 = ADD(B_derived9_t, CONVERT(B_derived9_t, i64, CONVERT(i64, T_derived2_t, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived9_t, B_wide_t, bias_value, 1.0f, 0));
                 chosen_8 = CAST(T_wide_t, IS_QUANTIZED(T_t) ? CONVERT(B_derived10_t, f32, ROUNDED_PRODUCT(f32, CAST(f32, sum_4), product_2), 1.0f, 0) : CONVERT(B_derived10_t, B_derived9_t, sum_4, 1.0f, 0));
             } else {
                 chosen_8 = chosen_6 + CAST(T_wide_t, bias_value);
@@ -3571,17 +3543,17 @@ INLINE void conv2d_3_column_at(
     const ix left = j * g->stride_1 - g->pad_1;
     const truth test = interior || o < g->O;
     const truth test_2 = (interior || 0 <= o) && test;
-    // Pass 1: sum_of.
-    LADDER(T_derived2_t_v, sum_of_so_far);
+    // Pass 1: total.
+    LADDER(T_derived2_t_v, total_so_far);
     if (RUNS(0)) {
         EACH_STEP(v, g->KW, {
             const ix sum = left + v * g->dilation_1;
-            LADDER(T_derived2_t_v, sum_of_2_so_far);
+            LADDER(T_derived2_t_v, sum_of_so_far);
             for (ix c = 0; c < g->C; c++) {
                 const ix sum_2 = product + c;
                 const ix chosen = OPT_layout == is_NCHW ? sum : sum_2;
                 const truth test_3 = 0 <= chosen && chosen < g->R;
-                LADDER(T_derived2_t_v, sum_of_3_so_far);
+                LADDER(T_derived2_t_v, sum_of_2_so_far);
                 for (ix u = 0; u < g->KH; u++) {
                     const ix sum_3 = top + u * g->dilation_0;
                     const ix chosen_2 = OPT_layout == is_NCHW ? sum_2 : sum_3;
@@ -3592,31 +3564,30 @@ INLINE void conv2d_3_column_at(
                     T_derived3_t_v chosen_4;
                     if (IS_QUANTIZED(T_t)) {
                         const i32_v difference = SUB(i32_v, test_5 ? CODE(T_t_v, x_read) : SPLAT(i32_v, SCALAR(i32, g->x_zero_point)), SPLAT(i32_v, SCALAR(i32, g->x_zero_point)));
-                        chosen_4 = CONVERT(T_derived3_t_v, T_derived4_t_v, IS(T_t, qi16) ? CAST(T_derived4_t_v, CAST(i64_v, difference)) : CAST(T_derived4_t_v, CAST(i32_v, difference)), 1.0f, 0);
+                        chosen_4 = CONVERT(T_derived3_t_v, T_derived4_t_v, IS(T_t, qi16) ? CAST(T_derived4_t_v, CAST(T_derived5_t_v, difference)) : CAST(T_derived4_t_v, CAST(i32_v, difference)), 1.0f, 0);
                     } else {
-                        chosen_4 = CONVERT(T_derived3_t_v, T_derived5_t_v, CONVERT(T_derived5_t_v, T_wide_t_v, test_5 ? WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)) : SPLAT(T_wide_t_v, (T_wide_t)0.0f), 1.0f, 0), 1.0f, 0);
+                        chosen_4 = CONVERT(T_derived3_t_v, T_derived6_t_v, CONVERT(T_derived6_t_v, T_wide_t_v, test_5 ? WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)) : SPLAT(T_wide_t_v, (T_wide_t)0.0f), 1.0f, 0), 1.0f, 0);
                     }
                     const T_t_v w_read = READ_WHEN(T_t_v, w, AT(g->w_at) + c * g->w_per_c + u * g->w_per_u + v * g->my_w_per_v0, STEP_OF(g->w_at), test_2);
                     T_derived3_t_v chosen_5;
                     if (IS_QUANTIZED(T_t)) {
                         const i32_v difference_2 = SUB(i32_v, CODE(T_t_v, w_read), SPLAT(i32_v, SCALAR(i32, g->w_zero_point)));
-                        chosen_5 = CONVERT(T_derived3_t_v, T_derived4_t_v, IS(T_t, qi16) ? CAST(T_derived4_t_v, CAST(i64_v, difference_2)) : CAST(T_derived4_t_v, CAST(i32_v, difference_2)), 1.0f, 0);
+                        chosen_5 = CONVERT(T_derived3_t_v, T_derived4_t_v, IS(T_t, qi16) ? CAST(T_derived4_t_v, CAST(T_derived5_t_v, difference_2)) : CAST(T_derived4_t_v, CAST(i32_v, difference_2)), 1.0f, 0);
                     } else {
-                        chosen_5 = CONVERT(T_derived3_t_v, T_derived5_t_v, CONVERT(T_derived5_t_v, T_wide_t_v, WIDEN(T_t_v, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0), 1.0f, 0);
+                        chosen_5 = CONVERT(T_derived3_t_v, T_derived6_t_v, CONVERT(T_derived6_t_v, T_wide_t_v, WIDEN(T_t_v, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0), 1.0f, 0);
                     }
-                    CLIMB(T_derived2_t_v, sum_of_3_so_far, CONVERT(T_derived2_t_v, T_derived3_t_v, MUL(T_derived3_t_v, chosen_4, chosen_5), 1.0f, 0));
+                    CLIMB(T_derived2_t_v, sum_of_2_so_far, CONVERT(T_derived2_t_v, T_derived3_t_v, MUL(T_derived3_t_v, chosen_4, chosen_5), 1.0f, 0));
                 }
-                T_derived2_t_v sum_of_3 = TOTAL(T_derived2_t_v, sum_of_3_so_far);
-                CLIMB(T_derived2_t_v, sum_of_2_so_far, sum_of_3);
+                T_derived2_t_v sum_of_2 = TOTAL(T_derived2_t_v, sum_of_2_so_far);
+                CLIMB(T_derived2_t_v, sum_of_so_far, sum_of_2);
             }
-            T_derived2_t_v sum_of_2 = TOTAL(T_derived2_t_v, sum_of_2_so_far);
-            CLIMB_SHARED(T_derived2_t_v, sum_of_so_far, due ? sum_of_2 : SPLAT(T_derived2_t_v, (T_derived2_t)0));
+            T_derived2_t_v sum_of = TOTAL(T_derived2_t_v, sum_of_so_far);
+            CLIMB_SHARED(T_derived2_t_v, total_so_far, due ? sum_of : SPLAT(T_derived2_t_v, (T_derived2_t)0));
         })
     }
-    T_derived2_t_v sum_of = TOTAL(T_derived2_t_v, sum_of_so_far);
-    COMBINE(T_derived2_t_v, ADD, sum_of, 0, 0);
+    T_derived2_t_v total = TOTAL(T_derived2_t_v, total_so_far);
+    COMBINE(T_derived2_t_v, ADD, total, 0, 0);
     if (RUNS(1) && LEADS) {
-        const T_derived7_t_v total = CONVERT(T_derived7_t_v, T_derived2_t_v, sum_of, 1.0f, 0);
         const f32 product_2 = SCALAR(f32, g->x_scale) * SCALAR(f32, g->w_scale);
         const T_wide_t_v chosen_6 = IS_QUANTIZED(T_t) ? CAST(T_wide_t_v, ROUNDED_PRODUCT(f32_v, CAST(f32_v, total), SPLAT(f32_v, product_2))) : CAST(T_wide_t_v, total);
         T_wide_t_v chosen_8;
@@ -3626,7 +3597,7 @@ INLINE void conv2d_3_column_at(
             const B_t_v bias_read = READ_WHEN(B_t_v, bias, AT(g->bias_at), STEP_OF(g->bias_at), OPT_has_bias && test_2);
             const B_wide_t_v bias_value = WIDEN(B_t_v, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
             if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
-                const B_derived9_t_v sum_4 = ADD(B_derived9_t_v, CONVERT(B_derived9_t_v, i64_v, CONVERT(i64_v, T_derived7_t_v, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived9_t_v, B_wide_t_v, bias_value, 1.0f, 0));
+                const B_derived9_t_v sum_4 = ADD(B_derived9_t_v, CONVERT(B_derived9_t_v, i64_v, CONVERT(i64_v, T_derived2_t_v, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived9_t_v, B_wide_t_v, bias_value, 1.0f, 0));
                 chosen_8 = CAST(T_wide_t_v, IS_QUANTIZED(T_t) ? CONVERT(B_derived10_t_v, f32_v, ROUNDED_PRODUCT(f32_v, CAST(f32_v, sum_4), SPLAT(f32_v, product_2)), 1.0f, 0) : CONVERT(B_derived10_t_v, B_derived9_t_v, sum_4, 1.0f, 0));
             } else {
                 chosen_8 = chosen_6 + CAST(T_wide_t_v, bias_value);
@@ -3790,17 +3761,17 @@ INLINE void conv2d_3_column_masked_at(
     const ix_v left = j * g->stride_1 - g->pad_1;
     const truth_v test = SPLAT(truth_v, interior) | MASK(ix_v, o < g->O);
     const truth_v test_2 = (SPLAT(truth_v, interior) | MASK(ix_v, 0 <= o)) & test;
-    // Pass 1: sum_of.
-    LADDER(T_derived2_t_v, sum_of_so_far);
+    // Pass 1: total.
+    LADDER(T_derived2_t_v, total_so_far);
     if (RUNS(0)) {
         EACH_STEP(v, g->KW, {
             const ix_v sum = left + v * g->dilation_1;
-            LADDER(T_derived2_t_v, sum_of_2_so_far);
+            LADDER(T_derived2_t_v, sum_of_so_far);
             for (ix c = 0; c < g->C; c++) {
                 const ix_v sum_2 = product + c;
                 const ix_v chosen = OPT_layout == is_NCHW ? sum : sum_2;
                 const truth_v test_3 = MASK(ix_v, 0 <= chosen) & MASK(ix_v, chosen < g->R);
-                LADDER(T_derived2_t_v, sum_of_3_so_far);
+                LADDER(T_derived2_t_v, sum_of_2_so_far);
                 for (ix u = 0; u < g->KH; u++) {
                     const ix_v sum_3 = top + u * g->dilation_0;
                     const ix_v chosen_2 = OPT_layout == is_NCHW ? sum_2 : sum_3;
@@ -3811,31 +3782,30 @@ INLINE void conv2d_3_column_masked_at(
                     T_derived3_t_v chosen_4;
                     if (IS_QUANTIZED(T_t)) {
                         const i32_v difference = SUB(i32_v, test_5 ? CODE(T_t_v, x_read) : SPLAT(i32_v, SCALAR(i32, g->x_zero_point)), SPLAT(i32_v, SCALAR(i32, g->x_zero_point)));
-                        chosen_4 = CONVERT(T_derived3_t_v, T_derived4_t_v, IS(T_t, qi16) ? CAST(T_derived4_t_v, CAST(i64_v, difference)) : CAST(T_derived4_t_v, CAST(i32_v, difference)), 1.0f, 0);
+                        chosen_4 = CONVERT(T_derived3_t_v, T_derived4_t_v, IS(T_t, qi16) ? CAST(T_derived4_t_v, CAST(T_derived5_t_v, difference)) : CAST(T_derived4_t_v, CAST(i32_v, difference)), 1.0f, 0);
                     } else {
-                        chosen_4 = CONVERT(T_derived3_t_v, T_derived5_t_v, CONVERT(T_derived5_t_v, T_wide_t_v, SELECT(T_wide_t_v, test_5, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SPLAT(T_wide_t_v, (T_wide_t)0.0f)), 1.0f, 0), 1.0f, 0);
+                        chosen_4 = CONVERT(T_derived3_t_v, T_derived6_t_v, CONVERT(T_derived6_t_v, T_wide_t_v, SELECT(T_wide_t_v, test_5, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SPLAT(T_wide_t_v, (T_wide_t)0.0f)), 1.0f, 0), 1.0f, 0);
                     }
                     const T_t_v w_read = READ_IF(T_t_v, w, AT(g->w_at) + c * g->w_per_c + u * g->w_per_u + v * g->my_w_per_v0, STEP_OF(g->w_at), test_2);
                     T_derived3_t_v chosen_5;
                     if (IS_QUANTIZED(T_t)) {
                         const i32_v difference_2 = SUB(i32_v, CODE(T_t_v, w_read), SPLAT(i32_v, SCALAR(i32, g->w_zero_point)));
-                        chosen_5 = CONVERT(T_derived3_t_v, T_derived4_t_v, IS(T_t, qi16) ? CAST(T_derived4_t_v, CAST(i64_v, difference_2)) : CAST(T_derived4_t_v, CAST(i32_v, difference_2)), 1.0f, 0);
+                        chosen_5 = CONVERT(T_derived3_t_v, T_derived4_t_v, IS(T_t, qi16) ? CAST(T_derived4_t_v, CAST(T_derived5_t_v, difference_2)) : CAST(T_derived4_t_v, CAST(i32_v, difference_2)), 1.0f, 0);
                     } else {
-                        chosen_5 = CONVERT(T_derived3_t_v, T_derived5_t_v, CONVERT(T_derived5_t_v, T_wide_t_v, WIDEN(T_t_v, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0), 1.0f, 0);
+                        chosen_5 = CONVERT(T_derived3_t_v, T_derived6_t_v, CONVERT(T_derived6_t_v, T_wide_t_v, WIDEN(T_t_v, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0), 1.0f, 0);
                     }
-                    CLIMB(T_derived2_t_v, sum_of_3_so_far, CONVERT(T_derived2_t_v, T_derived3_t_v, MUL(T_derived3_t_v, chosen_4, chosen_5), 1.0f, 0));
+                    CLIMB(T_derived2_t_v, sum_of_2_so_far, CONVERT(T_derived2_t_v, T_derived3_t_v, MUL(T_derived3_t_v, chosen_4, chosen_5), 1.0f, 0));
                 }
-                T_derived2_t_v sum_of_3 = TOTAL(T_derived2_t_v, sum_of_3_so_far);
-                CLIMB(T_derived2_t_v, sum_of_2_so_far, sum_of_3);
+                T_derived2_t_v sum_of_2 = TOTAL(T_derived2_t_v, sum_of_2_so_far);
+                CLIMB(T_derived2_t_v, sum_of_so_far, sum_of_2);
             }
-            T_derived2_t_v sum_of_2 = TOTAL(T_derived2_t_v, sum_of_2_so_far);
-            CLIMB_SHARED(T_derived2_t_v, sum_of_so_far, due ? sum_of_2 : SPLAT(T_derived2_t_v, (T_derived2_t)0));
+            T_derived2_t_v sum_of = TOTAL(T_derived2_t_v, sum_of_so_far);
+            CLIMB_SHARED(T_derived2_t_v, total_so_far, due ? sum_of : SPLAT(T_derived2_t_v, (T_derived2_t)0));
         })
     }
-    T_derived2_t_v sum_of = TOTAL(T_derived2_t_v, sum_of_so_far);
-    COMBINE(T_derived2_t_v, ADD, sum_of, 0, 0);
+    T_derived2_t_v total = TOTAL(T_derived2_t_v, total_so_far);
+    COMBINE(T_derived2_t_v, ADD, total, 0, 0);
     if (RUNS(1) && LEADS) {
-        const T_derived7_t_v total = CONVERT(T_derived7_t_v, T_derived2_t_v, sum_of, 1.0f, 0);
         const f32 product_2 = SCALAR(f32, g->x_scale) * SCALAR(f32, g->w_scale);
         const T_wide_t_v chosen_6 = IS_QUANTIZED(T_t) ? CAST(T_wide_t_v, ROUNDED_PRODUCT(f32_v, CAST(f32_v, total), SPLAT(f32_v, product_2))) : CAST(T_wide_t_v, total);
         T_wide_t_v chosen_8;
@@ -3845,7 +3815,7 @@ INLINE void conv2d_3_column_masked_at(
             const B_t_v bias_read = READ_IF(B_t_v, bias, AT(g->bias_at), STEP_OF(g->bias_at), SPLAT(truth_v, OPT_has_bias) & test_2);
             const B_wide_t_v bias_value = WIDEN(B_t_v, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
             if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
-                const B_derived9_t_v sum_4 = ADD(B_derived9_t_v, CONVERT(B_derived9_t_v, i64_v, CONVERT(i64_v, T_derived7_t_v, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived9_t_v, B_wide_t_v, bias_value, 1.0f, 0));
+                const B_derived9_t_v sum_4 = ADD(B_derived9_t_v, CONVERT(B_derived9_t_v, i64_v, CONVERT(i64_v, T_derived2_t_v, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived9_t_v, B_wide_t_v, bias_value, 1.0f, 0));
                 chosen_8 = CAST(T_wide_t_v, IS_QUANTIZED(T_t) ? CONVERT(B_derived10_t_v, f32_v, ROUNDED_PRODUCT(f32_v, CAST(f32_v, sum_4), SPLAT(f32_v, product_2)), 1.0f, 0) : CONVERT(B_derived10_t_v, B_derived9_t_v, sum_4, 1.0f, 0));
             } else {
                 chosen_8 = chosen_6 + CAST(T_wide_t_v, bias_value);
@@ -3997,26 +3967,24 @@ ENTRY(conv2d_3_column_masked)(GEOMETRY_PARAMETER, __global const T_t *restrict x
 #define T_derived4_t i32
 #endif
 #define T_derived4_t_v LANES(T_derived4_t)
-#if IS(TYPE_T, f64)
-#define T_derived5_t f64_t
-#elif IS(TYPE_T, qi16)
-#define T_derived5_t i64
-#elif (IS(TYPE_T, qu8) || IS(TYPE_T, qi8))
+#if (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i32))
 #define T_derived5_t i32
 #else
-#define T_derived5_t f32
+#define T_derived5_t i64
 #endif
 #define T_derived5_t_v LANES(T_derived5_t)
+#if IS(TYPE_T, f64)
+#define T_derived6_t f64_t
+#elif IS(TYPE_T, qi16)
+#define T_derived6_t i64
+#elif (IS(TYPE_T, qu8) || IS(TYPE_T, qi8))
+#define T_derived6_t i32
+#else
+#define T_derived6_t f32
+#endif
+#define T_derived6_t_v LANES(T_derived6_t)
 #define T_wide_t WIDE(TYPE_T)
 #define T_wide_t_v LANES(T_wide_t)
-#if IS(TYPE_T, f64)
-#define T_derived7_t f64_t
-#elif (IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32))
-#define T_derived7_t f32
-#else
-#define T_derived7_t i64
-#endif
-#define T_derived7_t_v LANES(T_derived7_t)
 #define B_wide_t WIDE(TYPE_B)
 #define B_wide_t_v LANES(B_wide_t)
 #if IS(TYPE_B, i32)
@@ -4062,15 +4030,15 @@ INLINE void conv2d_3_general_at(
     const ix left = j * g->stride_1 - g->pad_1;
     const truth test = o < g->O;
     const truth test_2 = 0 <= o && test;
-    LADDER(T_derived2_t, sum_of_so_far);
+    LADDER(T_derived2_t, total_so_far);
     for (ix c = 0; c < g->C; c++) {
         const ix sum = product + c;
-        LADDER(T_derived2_t, sum_of_2_so_far);
+        LADDER(T_derived2_t, sum_of_so_far);
         for (ix u = 0; u < g->KH; u++) {
             const ix sum_2 = top + u * g->dilation_0;
             const ix chosen = OPT_layout == is_NCHW ? sum : sum_2;
             const truth test_3 = 0 <= chosen && chosen < g->P;
-            LADDER(T_derived2_t, sum_of_3_so_far);
+            LADDER(T_derived2_t, sum_of_2_so_far);
             for (ix v = 0; v < g->KW; v++) {
                 const ix sum_3 = left + v * g->dilation_1;
                 const ix chosen_2 = OPT_layout == is_NCHW ? sum_2 : sum_3;
@@ -4080,28 +4048,27 @@ INLINE void conv2d_3_general_at(
                 T_derived3_t chosen_4;
                 if (IS_QUANTIZED(T_t)) {
                     const i32 difference = SUB(i32, test_4 ? CODE(T_t, x_read) : SCALAR(i32, g->x_zero_point), SCALAR(i32, g->x_zero_point));
-                    chosen_4 = CONVERT(T_derived3_t, T_derived4_t, IS(T_t, qi16) ? CAST(T_derived4_t, CAST(i64, difference)) : CAST(T_derived4_t, CAST(i32, difference)), 1.0f, 0);
+                    chosen_4 = CONVERT(T_derived3_t, T_derived4_t, IS(T_t, qi16) ? CAST(T_derived4_t, CAST(T_derived5_t, difference)) : CAST(T_derived4_t, CAST(i32, difference)), 1.0f, 0);
                 } else {
-                    chosen_4 = CONVERT(T_derived3_t, T_derived5_t, CONVERT(T_derived5_t, T_wide_t, test_4 ? WIDEN(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)) : (T_wide_t)0.0f, 1.0f, 0), 1.0f, 0);
+                    chosen_4 = CONVERT(T_derived3_t, T_derived6_t, CONVERT(T_derived6_t, T_wide_t, test_4 ? WIDEN(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)) : (T_wide_t)0.0f, 1.0f, 0), 1.0f, 0);
                 }
                 const T_t w_read = test_2 ? ELEMENT(T_t, w, AT(g->w_at) + c * g->w_per_c + u * g->w_per_u + v * g->my_w_per_v0) : FILLER((T_t)0);
                 T_derived3_t chosen_5;
                 if (IS_QUANTIZED(T_t)) {
                     const i32 difference_2 = SUB(i32, CODE(T_t, w_read), SCALAR(i32, g->w_zero_point));
-                    chosen_5 = CONVERT(T_derived3_t, T_derived4_t, IS(T_t, qi16) ? CAST(T_derived4_t, CAST(i64, difference_2)) : CAST(T_derived4_t, CAST(i32, difference_2)), 1.0f, 0);
+                    chosen_5 = CONVERT(T_derived3_t, T_derived4_t, IS(T_t, qi16) ? CAST(T_derived4_t, CAST(T_derived5_t, difference_2)) : CAST(T_derived4_t, CAST(i32, difference_2)), 1.0f, 0);
                 } else {
-                    chosen_5 = CONVERT(T_derived3_t, T_derived5_t, CONVERT(T_derived5_t, T_wide_t, WIDEN(T_t, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0), 1.0f, 0);
+                    chosen_5 = CONVERT(T_derived3_t, T_derived6_t, CONVERT(T_derived6_t, T_wide_t, WIDEN(T_t, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0), 1.0f, 0);
                 }
-                CLIMB(T_derived2_t, sum_of_3_so_far, CONVERT(T_derived2_t, T_derived3_t, MUL(T_derived3_t, chosen_4, chosen_5), 1.0f, 0));
+                CLIMB(T_derived2_t, sum_of_2_so_far, CONVERT(T_derived2_t, T_derived3_t, MUL(T_derived3_t, chosen_4, chosen_5), 1.0f, 0));
             }
-            T_derived2_t sum_of_3 = TOTAL(T_derived2_t, sum_of_3_so_far);
-            CLIMB(T_derived2_t, sum_of_2_so_far, sum_of_3);
+            T_derived2_t sum_of_2 = TOTAL(T_derived2_t, sum_of_2_so_far);
+            CLIMB(T_derived2_t, sum_of_so_far, sum_of_2);
         }
-        T_derived2_t sum_of_2 = TOTAL(T_derived2_t, sum_of_2_so_far);
-        CLIMB(T_derived2_t, sum_of_so_far, sum_of_2);
+        T_derived2_t sum_of = TOTAL(T_derived2_t, sum_of_so_far);
+        CLIMB(T_derived2_t, total_so_far, sum_of);
     }
-    T_derived2_t sum_of = TOTAL(T_derived2_t, sum_of_so_far);
-    const T_derived7_t total = CONVERT(T_derived7_t, T_derived2_t, sum_of, 1.0f, 0);
+    T_derived2_t total = TOTAL(T_derived2_t, total_so_far);
     const f32 product_2 = SCALAR(f32, g->x_scale) * SCALAR(f32, g->w_scale);
     const T_wide_t chosen_6 = IS_QUANTIZED(T_t) ? CAST(T_wide_t, ROUNDED_PRODUCT(f32, CAST(f32, total), product_2)) : CAST(T_wide_t, total);
     T_wide_t chosen_8;
@@ -4111,7 +4078,7 @@ INLINE void conv2d_3_general_at(
         const B_t bias_read = OPT_has_bias && test_2 ? ELEMENT(B_t, bias, AT(g->bias_at)) : FILLER((B_t)0);
         const B_wide_t bias_value = WIDEN(B_t, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
         if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
-            const B_derived9_t sum_4 = ADD(B_derived9_t, CONVERT(B_derived9_t, i64, CONVERT(i64, T_derived7_t, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived9_t, B_wide_t, bias_value, 1.0f, 0));
+            const B_derived9_t sum_4 = ADD(B_derived9_t, CONVERT(B_derived9_t, i64, CONVERT(i64, T_derived2_t, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived9_t, B_wide_t, bias_value, 1.0f, 0));
             chosen_8 = CAST(T_wide_t, IS_QUANTIZED(T_t) ? CONVERT(B_derived10_t, f32, ROUNDED_PRODUCT(f32, CAST(f32, sum_4), product_2), 1.0f, 0) : CONVERT(B_derived10_t, B_derived9_t, sum_4, 1.0f, 0));
         } else {
             chosen_8 = chosen_6 + CAST(T_wide_t, bias_value);

@@ -1157,7 +1157,7 @@ class Conv2dOp(Op):
 OP = Conv2dOp
 
 DIGESTS = {
-    "_conv2d.cl": "aef344f1b7e952347229b784c7c6f6c301e2ae67fb8a95a5513c1bdce730358f",
+    "_conv2d.cl": "a400906ed5bc4b88f4cf32df607368d01815a0be8c7a5c3ebc1ccb3e1228b45a",
     "prelude.cl": "5d7b1a1d8a00041cec29d54fefc4ef180d4c02e30f314c0119dc30e8db0a591a",
     "specs/contraction.op": "05983e9e1aa20319041ae6d43b1fcb97e5a076a08401c1e065e3135fbb3cb090",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",

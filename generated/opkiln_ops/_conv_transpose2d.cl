@@ -64,16 +64,22 @@ enum { is_NCHW, is_NHWC, is_identity, is_relu, is_leaky_relu, is_elu, is_softplu
 #define T_derived3_t i32
 #endif
 #define T_derived3_t_v LANES(T_derived3_t)
-#if IS(TYPE_T, f64)
-#define T_derived4_t f64_t
-#elif IS(TYPE_T, qi16)
-#define T_derived4_t i64
-#elif (IS(TYPE_T, qu8) || IS(TYPE_T, qi8))
+#if (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i32))
 #define T_derived4_t i32
 #else
-#define T_derived4_t f32
+#define T_derived4_t i64
 #endif
 #define T_derived4_t_v LANES(T_derived4_t)
+#if IS(TYPE_T, f64)
+#define T_derived5_t f64_t
+#elif IS(TYPE_T, qi16)
+#define T_derived5_t i64
+#elif (IS(TYPE_T, qu8) || IS(TYPE_T, qi8))
+#define T_derived5_t i32
+#else
+#define T_derived5_t f32
+#endif
+#define T_derived5_t_v LANES(T_derived5_t)
 #define T_wide_t WIDE(TYPE_T)
 #define T_wide_t_v LANES(T_wide_t)
 
@@ -113,9 +119,9 @@ INLINE T_derived1_t_v conv_transpose2d_1_contraction_at_left(const Geometry *g, 
     T_derived2_t_v chosen;
     if (IS_QUANTIZED(T_t)) {
         const i32_v difference = SUB(i32_v, CODE(T_t_v, x_read), SPLAT(i32_v, SCALAR(i32, g->x_zero_point)));
-        chosen = CONVERT(T_derived2_t_v, T_derived3_t_v, IS(T_t, qi16) ? CAST(T_derived3_t_v, CAST(i64_v, difference)) : CAST(T_derived3_t_v, CAST(i32_v, difference)), 1.0f, 0);
+        chosen = CONVERT(T_derived2_t_v, T_derived3_t_v, IS(T_t, qi16) ? CAST(T_derived3_t_v, CAST(T_derived4_t_v, difference)) : CAST(T_derived3_t_v, CAST(i32_v, difference)), 1.0f, 0);
     } else {
-        chosen = CONVERT(T_derived2_t_v, T_derived4_t_v, CONVERT(T_derived4_t_v, T_wide_t_v, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), 1.0f, 0), 1.0f, 0);
+        chosen = CONVERT(T_derived2_t_v, T_derived5_t_v, CONVERT(T_derived5_t_v, T_wide_t_v, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), 1.0f, 0), 1.0f, 0);
     }
     return CONVERT(T_derived1_t_v, T_derived2_t_v, chosen, 1.0f, 0);
 }
@@ -128,9 +134,9 @@ INLINE T_derived1_t_v conv_transpose2d_1_contraction_at_right(const Geometry *g,
     T_derived2_t_v chosen;
     if (IS_QUANTIZED(T_t)) {
         const i32_v difference = SUB(i32_v, CODE(T_t_v, w_read), SPLAT(i32_v, SCALAR(i32, g->w_zero_point)));
-        chosen = CONVERT(T_derived2_t_v, T_derived3_t_v, IS(T_t, qi16) ? CAST(T_derived3_t_v, CAST(i64_v, difference)) : CAST(T_derived3_t_v, CAST(i32_v, difference)), 1.0f, 0);
+        chosen = CONVERT(T_derived2_t_v, T_derived3_t_v, IS(T_t, qi16) ? CAST(T_derived3_t_v, CAST(T_derived4_t_v, difference)) : CAST(T_derived3_t_v, CAST(i32_v, difference)), 1.0f, 0);
     } else {
-        chosen = CONVERT(T_derived2_t_v, T_derived4_t_v, CONVERT(T_derived4_t_v, T_wide_t_v, WIDEN(T_t_v, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0), 1.0f, 0);
+        chosen = CONVERT(T_derived2_t_v, T_derived5_t_v, CONVERT(T_derived5_t_v, T_wide_t_v, WIDEN(T_t_v, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0), 1.0f, 0);
     }
     return CONVERT(T_derived1_t_v, T_derived2_t_v, chosen, 1.0f, 0);
 }
@@ -506,16 +512,22 @@ ENTRY(conv_transpose2d_1_contraction)(GEOMETRY_PARAMETER, __global const T_t *re
 #define T_derived3_t i32
 #endif
 #define T_derived3_t_v LANES(T_derived3_t)
-#if IS(TYPE_T, f64)
-#define T_derived4_t f64_t
-#elif IS(TYPE_T, qi16)
-#define T_derived4_t i64
-#elif (IS(TYPE_T, qu8) || IS(TYPE_T, qi8))
+#if (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i32))
 #define T_derived4_t i32
 #else
-#define T_derived4_t f32
+#define T_derived4_t i64
 #endif
 #define T_derived4_t_v LANES(T_derived4_t)
+#if IS(TYPE_T, f64)
+#define T_derived5_t f64_t
+#elif IS(TYPE_T, qi16)
+#define T_derived5_t i64
+#elif (IS(TYPE_T, qu8) || IS(TYPE_T, qi8))
+#define T_derived5_t i32
+#else
+#define T_derived5_t f32
+#endif
+#define T_derived5_t_v LANES(T_derived5_t)
 #define T_wide_t WIDE(TYPE_T)
 #define T_wide_t_v LANES(T_wide_t)
 
@@ -554,17 +566,17 @@ INLINE void conv_transpose2d_1_row_at(
             T_derived2_t_v chosen_4;
             if (IS_QUANTIZED(T_t)) {
                 const i32_v difference = SUB(i32_v, CODE(T_t_v, x_read), SPLAT(i32_v, SCALAR(i32, g->x_zero_point)));
-                chosen_4 = CONVERT(T_derived2_t_v, T_derived3_t_v, IS(T_t, qi16) ? CAST(T_derived3_t_v, CAST(i64_v, difference)) : CAST(T_derived3_t_v, CAST(i32_v, difference)), 1.0f, 0);
+                chosen_4 = CONVERT(T_derived2_t_v, T_derived3_t_v, IS(T_t, qi16) ? CAST(T_derived3_t_v, CAST(T_derived4_t_v, difference)) : CAST(T_derived3_t_v, CAST(i32_v, difference)), 1.0f, 0);
             } else {
-                chosen_4 = CONVERT(T_derived2_t_v, T_derived4_t_v, CONVERT(T_derived4_t_v, T_wide_t_v, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), 1.0f, 0), 1.0f, 0);
+                chosen_4 = CONVERT(T_derived2_t_v, T_derived5_t_v, CONVERT(T_derived5_t_v, T_wide_t_v, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), 1.0f, 0), 1.0f, 0);
             }
             const T_t_v w_read = READ_IF(T_t_v, w, AT(g->w_at) + c * STRIDE(g->w_per_c), STRIDE(g->w_per_c), (SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum < g->I)));
             T_derived2_t_v chosen_5;
             if (IS_QUANTIZED(T_t)) {
                 const i32_v difference_2 = SUB(i32_v, CODE(T_t_v, w_read), SPLAT(i32_v, SCALAR(i32, g->w_zero_point)));
-                chosen_5 = CONVERT(T_derived2_t_v, T_derived3_t_v, IS(T_t, qi16) ? CAST(T_derived3_t_v, CAST(i64_v, difference_2)) : CAST(T_derived3_t_v, CAST(i32_v, difference_2)), 1.0f, 0);
+                chosen_5 = CONVERT(T_derived2_t_v, T_derived3_t_v, IS(T_t, qi16) ? CAST(T_derived3_t_v, CAST(T_derived4_t_v, difference_2)) : CAST(T_derived3_t_v, CAST(i32_v, difference_2)), 1.0f, 0);
             } else {
-                chosen_5 = CONVERT(T_derived2_t_v, T_derived4_t_v, CONVERT(T_derived4_t_v, T_wide_t_v, WIDEN(T_t_v, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0), 1.0f, 0);
+                chosen_5 = CONVERT(T_derived2_t_v, T_derived5_t_v, CONVERT(T_derived5_t_v, T_wide_t_v, WIDEN(T_t_v, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0), 1.0f, 0);
             }
             CLIMB_SHARED(RUNNING(T_derived1_t_v), sum_of_so_far, DUE_TERMS(T_derived1_t_v, ADD, CONVERT(T_derived1_t_v, T_derived2_t_v, MUL(T_derived2_t_v, chosen_4, chosen_5), 1.0f, 0), (T_derived1_t)0));
         })
@@ -682,17 +694,17 @@ INLINE void conv_transpose2d_1_column_at(
             T_derived2_t_v chosen_4;
             if (IS_QUANTIZED(T_t)) {
                 const i32_v difference = SUB(i32_v, CODE(T_t_v, x_read), SPLAT(i32_v, SCALAR(i32, g->x_zero_point)));
-                chosen_4 = CONVERT(T_derived2_t_v, T_derived3_t_v, IS(T_t, qi16) ? CAST(T_derived3_t_v, CAST(i64_v, difference)) : CAST(T_derived3_t_v, CAST(i32_v, difference)), 1.0f, 0);
+                chosen_4 = CONVERT(T_derived2_t_v, T_derived3_t_v, IS(T_t, qi16) ? CAST(T_derived3_t_v, CAST(T_derived4_t_v, difference)) : CAST(T_derived3_t_v, CAST(i32_v, difference)), 1.0f, 0);
             } else {
-                chosen_4 = CONVERT(T_derived2_t_v, T_derived4_t_v, CONVERT(T_derived4_t_v, T_wide_t_v, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), 1.0f, 0), 1.0f, 0);
+                chosen_4 = CONVERT(T_derived2_t_v, T_derived5_t_v, CONVERT(T_derived5_t_v, T_wide_t_v, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), 1.0f, 0), 1.0f, 0);
             }
             const T_t_v w_read = READ_WHEN(T_t_v, w, AT(g->w_at) + c * g->w_per_c, STEP_OF(g->w_at), (interior || 0 <= sum) && (interior || sum < g->I));
             T_derived2_t_v chosen_5;
             if (IS_QUANTIZED(T_t)) {
                 const i32_v difference_2 = SUB(i32_v, CODE(T_t_v, w_read), SPLAT(i32_v, SCALAR(i32, g->w_zero_point)));
-                chosen_5 = CONVERT(T_derived2_t_v, T_derived3_t_v, IS(T_t, qi16) ? CAST(T_derived3_t_v, CAST(i64_v, difference_2)) : CAST(T_derived3_t_v, CAST(i32_v, difference_2)), 1.0f, 0);
+                chosen_5 = CONVERT(T_derived2_t_v, T_derived3_t_v, IS(T_t, qi16) ? CAST(T_derived3_t_v, CAST(T_derived4_t_v, difference_2)) : CAST(T_derived3_t_v, CAST(i32_v, difference_2)), 1.0f, 0);
             } else {
-                chosen_5 = CONVERT(T_derived2_t_v, T_derived4_t_v, CONVERT(T_derived4_t_v, T_wide_t_v, WIDEN(T_t_v, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0), 1.0f, 0);
+                chosen_5 = CONVERT(T_derived2_t_v, T_derived5_t_v, CONVERT(T_derived5_t_v, T_wide_t_v, WIDEN(T_t_v, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0), 1.0f, 0);
             }
             CLIMB_SHARED(T_derived1_t_v, sum_of_so_far, due ? CONVERT(T_derived1_t_v, T_derived2_t_v, MUL(T_derived2_t_v, chosen_4, chosen_5), 1.0f, 0) : SPLAT(T_derived1_t_v, (T_derived1_t)0));
         })
@@ -810,17 +822,17 @@ INLINE void conv_transpose2d_1_column_masked_at(
             T_derived2_t_v chosen_4;
             if (IS_QUANTIZED(T_t)) {
                 const i32_v difference = SUB(i32_v, CODE(T_t_v, x_read), SPLAT(i32_v, SCALAR(i32, g->x_zero_point)));
-                chosen_4 = CONVERT(T_derived2_t_v, T_derived3_t_v, IS(T_t, qi16) ? CAST(T_derived3_t_v, CAST(i64_v, difference)) : CAST(T_derived3_t_v, CAST(i32_v, difference)), 1.0f, 0);
+                chosen_4 = CONVERT(T_derived2_t_v, T_derived3_t_v, IS(T_t, qi16) ? CAST(T_derived3_t_v, CAST(T_derived4_t_v, difference)) : CAST(T_derived3_t_v, CAST(i32_v, difference)), 1.0f, 0);
             } else {
-                chosen_4 = CONVERT(T_derived2_t_v, T_derived4_t_v, CONVERT(T_derived4_t_v, T_wide_t_v, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), 1.0f, 0), 1.0f, 0);
+                chosen_4 = CONVERT(T_derived2_t_v, T_derived5_t_v, CONVERT(T_derived5_t_v, T_wide_t_v, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), 1.0f, 0), 1.0f, 0);
             }
             const T_t_v w_read = READ_IF(T_t_v, w, AT(g->w_at) + c * g->w_per_c, STEP_OF(g->w_at), (SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum < g->I)));
             T_derived2_t_v chosen_5;
             if (IS_QUANTIZED(T_t)) {
                 const i32_v difference_2 = SUB(i32_v, CODE(T_t_v, w_read), SPLAT(i32_v, SCALAR(i32, g->w_zero_point)));
-                chosen_5 = CONVERT(T_derived2_t_v, T_derived3_t_v, IS(T_t, qi16) ? CAST(T_derived3_t_v, CAST(i64_v, difference_2)) : CAST(T_derived3_t_v, CAST(i32_v, difference_2)), 1.0f, 0);
+                chosen_5 = CONVERT(T_derived2_t_v, T_derived3_t_v, IS(T_t, qi16) ? CAST(T_derived3_t_v, CAST(T_derived4_t_v, difference_2)) : CAST(T_derived3_t_v, CAST(i32_v, difference_2)), 1.0f, 0);
             } else {
-                chosen_5 = CONVERT(T_derived2_t_v, T_derived4_t_v, CONVERT(T_derived4_t_v, T_wide_t_v, WIDEN(T_t_v, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0), 1.0f, 0);
+                chosen_5 = CONVERT(T_derived2_t_v, T_derived5_t_v, CONVERT(T_derived5_t_v, T_wide_t_v, WIDEN(T_t_v, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0), 1.0f, 0);
             }
             CLIMB_SHARED(T_derived1_t_v, sum_of_so_far, due ? CONVERT(T_derived1_t_v, T_derived2_t_v, MUL(T_derived2_t_v, chosen_4, chosen_5), 1.0f, 0) : SPLAT(T_derived1_t_v, (T_derived1_t)0));
         })
@@ -917,16 +929,22 @@ ENTRY(conv_transpose2d_1_column_masked)(GEOMETRY_PARAMETER, __global const T_t *
 #define T_derived3_t i32
 #endif
 #define T_derived3_t_v LANES(T_derived3_t)
-#if IS(TYPE_T, f64)
-#define T_derived4_t f64_t
-#elif IS(TYPE_T, qi16)
-#define T_derived4_t i64
-#elif (IS(TYPE_T, qu8) || IS(TYPE_T, qi8))
+#if (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i32))
 #define T_derived4_t i32
 #else
-#define T_derived4_t f32
+#define T_derived4_t i64
 #endif
 #define T_derived4_t_v LANES(T_derived4_t)
+#if IS(TYPE_T, f64)
+#define T_derived5_t f64_t
+#elif IS(TYPE_T, qi16)
+#define T_derived5_t i64
+#elif (IS(TYPE_T, qu8) || IS(TYPE_T, qi8))
+#define T_derived5_t i32
+#else
+#define T_derived5_t f32
+#endif
+#define T_derived5_t_v LANES(T_derived5_t)
 #define T_wide_t WIDE(TYPE_T)
 #define T_wide_t_v LANES(T_wide_t)
 
@@ -959,17 +977,17 @@ INLINE void conv_transpose2d_1_general_at(
         T_derived2_t chosen_4;
         if (IS_QUANTIZED(T_t)) {
             const i32 difference = SUB(i32, CODE(T_t, x_read), SCALAR(i32, g->x_zero_point));
-            chosen_4 = CONVERT(T_derived2_t, T_derived3_t, IS(T_t, qi16) ? CAST(T_derived3_t, CAST(i64, difference)) : CAST(T_derived3_t, CAST(i32, difference)), 1.0f, 0);
+            chosen_4 = CONVERT(T_derived2_t, T_derived3_t, IS(T_t, qi16) ? CAST(T_derived3_t, CAST(T_derived4_t, difference)) : CAST(T_derived3_t, CAST(i32, difference)), 1.0f, 0);
         } else {
-            chosen_4 = CONVERT(T_derived2_t, T_derived4_t, CONVERT(T_derived4_t, T_wide_t, WIDEN(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), 1.0f, 0), 1.0f, 0);
+            chosen_4 = CONVERT(T_derived2_t, T_derived5_t, CONVERT(T_derived5_t, T_wide_t, WIDEN(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), 1.0f, 0), 1.0f, 0);
         }
         const T_t w_read = 0 <= sum && sum < g->I ? ELEMENT(T_t, w, AT(g->w_at) + c * g->w_per_c) : FILLER((T_t)0);
         T_derived2_t chosen_5;
         if (IS_QUANTIZED(T_t)) {
             const i32 difference_2 = SUB(i32, CODE(T_t, w_read), SCALAR(i32, g->w_zero_point));
-            chosen_5 = CONVERT(T_derived2_t, T_derived3_t, IS(T_t, qi16) ? CAST(T_derived3_t, CAST(i64, difference_2)) : CAST(T_derived3_t, CAST(i32, difference_2)), 1.0f, 0);
+            chosen_5 = CONVERT(T_derived2_t, T_derived3_t, IS(T_t, qi16) ? CAST(T_derived3_t, CAST(T_derived4_t, difference_2)) : CAST(T_derived3_t, CAST(i32, difference_2)), 1.0f, 0);
         } else {
-            chosen_5 = CONVERT(T_derived2_t, T_derived4_t, CONVERT(T_derived4_t, T_wide_t, WIDEN(T_t, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0), 1.0f, 0);
+            chosen_5 = CONVERT(T_derived2_t, T_derived5_t, CONVERT(T_derived5_t, T_wide_t, WIDEN(T_t, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0), 1.0f, 0);
         }
         CLIMB(T_derived1_t, sum_of_so_far, CONVERT(T_derived1_t, T_derived2_t, MUL(T_derived2_t, chosen_4, chosen_5), 1.0f, 0));
     }
@@ -1036,34 +1054,26 @@ __kernel void conv_transpose2d_1_general(const Geometry geometry, __global const
 #define T_derived3_t f32
 #endif
 #define T_derived3_t_v LANES(T_derived3_t)
-#if IS(TYPE_T, f64)
-#define T_derived4_t f64_t
-#elif (IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32))
-#define T_derived4_t f32
-#else
-#define T_derived4_t i64
-#endif
-#define T_derived4_t_v LANES(T_derived4_t)
 #define T_wide_t WIDE(TYPE_T)
 #define T_wide_t_v LANES(T_wide_t)
 #define B_wide_t WIDE(TYPE_B)
 #define B_wide_t_v LANES(B_wide_t)
 #if IS(TYPE_B, i32)
-#define B_derived7_t i64
+#define B_derived6_t i64
 #elif IS(TYPE_B, f64)
+#define B_derived6_t f64_t
+#else
+#define B_derived6_t f32
+#endif
+#define B_derived6_t_v LANES(B_derived6_t)
+#if (IS(TYPE_B, i32) && IS_FLOAT(TYPE_T))
+#define B_derived7_t i64
+#elif (IS(TYPE_B, f64) && IS_FLOAT(TYPE_T))
 #define B_derived7_t f64_t
 #else
 #define B_derived7_t f32
 #endif
 #define B_derived7_t_v LANES(B_derived7_t)
-#if (IS(TYPE_B, i32) && IS_FLOAT(TYPE_T))
-#define B_derived8_t i64
-#elif (IS(TYPE_B, f64) && IS_FLOAT(TYPE_T))
-#define B_derived8_t f64_t
-#else
-#define B_derived8_t f32
-#endif
-#define B_derived8_t_v LANES(B_derived8_t)
 
 typedef struct __attribute__((aligned(8))) {
     Slot x_scale, w_scale, bias_scale, bias_zero_point, alpha, beta, y_scale, y_zero_point;
@@ -1097,8 +1107,8 @@ INLINE void conv_transpose2d_2_row_at(
     const ix i = FLOORDIV(ix, row, (ix)OPT_stride_0);
     const ix j = FLOORDIV(ix, column, (ix)OPT_stride_1);
     const truth test_4 = 0 <= value && test && (0 <= chosen && test_2);
-    // Pass 1: sum_of.
-    LADDER(RUNNING(T_derived3_t_v), sum_of_so_far);
+    // Pass 1: total.
+    LADDER(RUNNING(T_derived3_t_v), total_so_far);
     if (RUNS(0)) {
         EACH_VECTOR(my_t, g->host, {
             const ix_v sum = v + LANES_FROM(my_t) * (ix)OPT_stride_1;
@@ -1108,7 +1118,7 @@ INLINE void conv_transpose2d_2_row_at(
             const truth_v test_6 = MASK(ix_v, 0 <= difference) & MASK(ix_v, difference < g->W);
             const truth_v test_7 = MASK(ix_v, 0 <= floordiv_of) & test_5;
             const truth_v test_8 = MASK(ix_v, MOD(ix_v, sum, SPLAT(ix_v, (ix)OPT_dilation_1)) == 0);
-            LADDER(T_derived3_t_v, sum_of_2_so_far);
+            LADDER(T_derived3_t_v, sum_of_so_far);
             for (ix s = 0; s < g->host_2; s++) {
                 const ix sum_2 = u + s * (ix)OPT_stride_0;
                 const ix floordiv_of_2 = FLOORDIV(ix, sum_2, (ix)OPT_dilation_0);
@@ -1122,16 +1132,15 @@ INLINE void conv_transpose2d_2_row_at(
                     chosen_2 = CONVERT(T_derived3_t_v, T_derived0_t_v, stamps_read, 1.0f, 0);
                 }
                 if (ANY(!test_11)) chosen_2 = SELECT(T_derived3_t_v, test_11, chosen_2, SPLAT(T_derived3_t_v, (T_derived3_t)0));
-                CLIMB(T_derived3_t_v, sum_of_2_so_far, SELECT(T_derived3_t_v, SPLAT(truth_v, MOD(ix, sum_2, (ix)OPT_dilation_0) == 0) & test_8, chosen_2, SPLAT(T_derived3_t_v, (T_derived3_t)0)));
+                CLIMB(T_derived3_t_v, sum_of_so_far, SELECT(T_derived3_t_v, SPLAT(truth_v, MOD(ix, sum_2, (ix)OPT_dilation_0) == 0) & test_8, chosen_2, SPLAT(T_derived3_t_v, (T_derived3_t)0)));
             }
-            T_derived3_t_v sum_of_2 = TOTAL(T_derived3_t_v, sum_of_2_so_far);
-            CLIMB_SHARED(RUNNING(T_derived3_t_v), sum_of_so_far, DUE_TERMS(T_derived3_t_v, ADD, sum_of_2, (T_derived3_t)0));
+            T_derived3_t_v sum_of = TOTAL(T_derived3_t_v, sum_of_so_far);
+            CLIMB_SHARED(RUNNING(T_derived3_t_v), total_so_far, DUE_TERMS(T_derived3_t_v, ADD, sum_of, (T_derived3_t)0));
         })
     }
-    T_derived3_t sum_of = ACROSS_LANES(RUNNING(T_derived3_t_v), ADD, TOTAL(RUNNING(T_derived3_t_v), sum_of_so_far));
-    COMBINE(T_derived3_t, ADD, sum_of, 0, 0);
+    T_derived3_t total = ACROSS_LANES(RUNNING(T_derived3_t_v), ADD, TOTAL(RUNNING(T_derived3_t_v), total_so_far));
+    COMBINE(T_derived3_t, ADD, total, 0, 0);
     if (RUNS(1) && LEADS) {
-        const T_derived4_t total = CONVERT(T_derived4_t, T_derived3_t, sum_of, 1.0f, 0);
         const f32 product = SCALAR(f32, g->x_scale) * SCALAR(f32, g->w_scale);
         const T_wide_t chosen_3 = IS_QUANTIZED(T_t) ? CAST(T_wide_t, ROUNDED_PRODUCT(f32, CAST(f32, total), product)) : CAST(T_wide_t, total);
         const truth test_12 = interior || o < g->my_M_times_groups;
@@ -1142,8 +1151,8 @@ INLINE void conv_transpose2d_2_row_at(
             const B_t bias_read = OPT_has_bias && ((interior || 0 <= o) && test_12) ? ELEMENT(B_t, bias, AT(g->bias_at)) : FILLER((B_t)0);
             const B_wide_t bias_value = WIDEN(B_t, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
             if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
-                const B_derived7_t sum_3 = ADD(B_derived7_t, CONVERT(B_derived7_t, i64, CONVERT(i64, T_derived4_t, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived7_t, B_wide_t, bias_value, 1.0f, 0));
-                chosen_5 = CAST(T_wide_t, IS_QUANTIZED(T_t) ? CONVERT(B_derived8_t, f32, ROUNDED_PRODUCT(f32, CAST(f32, sum_3), product), 1.0f, 0) : CONVERT(B_derived8_t, B_derived7_t, sum_3, 1.0f, 0));
+                const B_derived6_t sum_3 = ADD(B_derived6_t, CONVERT(B_derived6_t, i64, CONVERT(i64, T_derived3_t, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived6_t, B_wide_t, bias_value, 1.0f, 0));
+                chosen_5 = CAST(T_wide_t, IS_QUANTIZED(T_t) ? CONVERT(B_derived7_t, f32, ROUNDED_PRODUCT(f32, CAST(f32, sum_3), product), 1.0f, 0) : CONVERT(B_derived7_t, B_derived6_t, sum_3, 1.0f, 0));
             } else {
                 chosen_5 = chosen_3 + CAST(T_wide_t, bias_value);
             }
@@ -1288,8 +1297,8 @@ INLINE void conv_transpose2d_2_column_at(
     const ix i = FLOORDIV(ix, row, (ix)OPT_stride_0);
     const ix j = FLOORDIV(ix, column, (ix)OPT_stride_1);
     const truth test_4 = 0 <= value && test && (0 <= chosen && test_2);
-    // Pass 1: sum_of.
-    LADDER(T_derived3_t_v, sum_of_so_far);
+    // Pass 1: total.
+    LADDER(T_derived3_t_v, total_so_far);
     if (RUNS(0)) {
         EACH_STEP(my_t, g->host, {
             const ix sum = v + my_t * (ix)OPT_stride_1;
@@ -1299,7 +1308,7 @@ INLINE void conv_transpose2d_2_column_at(
             const truth test_6 = 0 <= difference && difference < g->W;
             const truth test_7 = 0 <= floordiv_of && test_5;
             const truth test_8 = MOD(ix, sum, (ix)OPT_dilation_1) == 0;
-            LADDER(T_derived3_t_v, sum_of_2_so_far);
+            LADDER(T_derived3_t_v, sum_of_so_far);
             for (ix s = 0; s < g->host_2; s++) {
                 const ix sum_2 = u + s * (ix)OPT_stride_0;
                 const ix floordiv_of_2 = FLOORDIV(ix, sum_2, (ix)OPT_dilation_0);
@@ -1307,16 +1316,15 @@ INLINE void conv_transpose2d_2_column_at(
                 const ix difference_2 = i - s;
                 const truth test_10 = 0 <= difference_2 && difference_2 < g->H;
                 const T_derived0_t_v stamps_read = READ_WHEN(T_derived0_t_v, stamps, AT(g->stamps_at) + value * g->stamps_per_step + chosen * g->stamps_per_step_2 + floordiv_of_2 * g->stamps_per_step_3 + floordiv_of * g->stamps_per_step_4 + i * g->stamps_per_i + s * g->stamps_per_s + j * g->stamps_per_j + my_t * g->my_stamps_per_t0, STEP_OF(g->stamps_at), test_4 && (0 <= floordiv_of_2 && test_9) && test_7 && test_10 && test_6);
-                if (MOD(ix, sum_2, (ix)OPT_dilation_0) == 0 && test_8) CLIMB(T_derived3_t_v, sum_of_2_so_far, test_3 && test_9 && test_5 && test_10 && test_6 ? CONVERT(T_derived3_t_v, T_derived0_t_v, stamps_read, 1.0f, 0) : SPLAT(T_derived3_t_v, (T_derived3_t)0));
+                if (MOD(ix, sum_2, (ix)OPT_dilation_0) == 0 && test_8) CLIMB(T_derived3_t_v, sum_of_so_far, test_3 && test_9 && test_5 && test_10 && test_6 ? CONVERT(T_derived3_t_v, T_derived0_t_v, stamps_read, 1.0f, 0) : SPLAT(T_derived3_t_v, (T_derived3_t)0));
             }
-            T_derived3_t_v sum_of_2 = TOTAL(T_derived3_t_v, sum_of_2_so_far);
-            CLIMB_SHARED(T_derived3_t_v, sum_of_so_far, due ? sum_of_2 : SPLAT(T_derived3_t_v, (T_derived3_t)0));
+            T_derived3_t_v sum_of = TOTAL(T_derived3_t_v, sum_of_so_far);
+            CLIMB_SHARED(T_derived3_t_v, total_so_far, due ? sum_of : SPLAT(T_derived3_t_v, (T_derived3_t)0));
         })
     }
-    T_derived3_t_v sum_of = TOTAL(T_derived3_t_v, sum_of_so_far);
-    COMBINE(T_derived3_t_v, ADD, sum_of, 0, 0);
+    T_derived3_t_v total = TOTAL(T_derived3_t_v, total_so_far);
+    COMBINE(T_derived3_t_v, ADD, total, 0, 0);
     if (RUNS(1) && LEADS) {
-        const T_derived4_t_v total = CONVERT(T_derived4_t_v, T_derived3_t_v, sum_of, 1.0f, 0);
         const f32 product = SCALAR(f32, g->x_scale) * SCALAR(f32, g->w_scale);
         const T_wide_t_v chosen_2 = IS_QUANTIZED(T_t) ? CAST(T_wide_t_v, ROUNDED_PRODUCT(f32_v, CAST(f32_v, total), SPLAT(f32_v, product))) : CAST(T_wide_t_v, total);
         const truth test_11 = interior || o < g->my_M_times_groups;
@@ -1327,8 +1335,8 @@ INLINE void conv_transpose2d_2_column_at(
             const B_t_v bias_read = READ_WHEN(B_t_v, bias, AT(g->bias_at), STEP_OF(g->bias_at), OPT_has_bias && ((interior || 0 <= o) && test_11));
             const B_wide_t_v bias_value = WIDEN(B_t_v, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
             if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
-                const B_derived7_t_v sum_3 = ADD(B_derived7_t_v, CONVERT(B_derived7_t_v, i64_v, CONVERT(i64_v, T_derived4_t_v, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived7_t_v, B_wide_t_v, bias_value, 1.0f, 0));
-                chosen_4 = CAST(T_wide_t_v, IS_QUANTIZED(T_t) ? CONVERT(B_derived8_t_v, f32_v, ROUNDED_PRODUCT(f32_v, CAST(f32_v, sum_3), SPLAT(f32_v, product)), 1.0f, 0) : CONVERT(B_derived8_t_v, B_derived7_t_v, sum_3, 1.0f, 0));
+                const B_derived6_t_v sum_3 = ADD(B_derived6_t_v, CONVERT(B_derived6_t_v, i64_v, CONVERT(i64_v, T_derived3_t_v, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived6_t_v, B_wide_t_v, bias_value, 1.0f, 0));
+                chosen_4 = CAST(T_wide_t_v, IS_QUANTIZED(T_t) ? CONVERT(B_derived7_t_v, f32_v, ROUNDED_PRODUCT(f32_v, CAST(f32_v, sum_3), SPLAT(f32_v, product)), 1.0f, 0) : CONVERT(B_derived7_t_v, B_derived6_t_v, sum_3, 1.0f, 0));
             } else {
                 chosen_4 = chosen_2 + CAST(T_wide_t_v, bias_value);
             }
@@ -1473,8 +1481,8 @@ INLINE void conv_transpose2d_2_column_masked_at(
     const ix_v i = FLOORDIV(ix_v, row, SPLAT(ix_v, (ix)OPT_stride_0));
     const ix_v j = FLOORDIV(ix_v, column, SPLAT(ix_v, (ix)OPT_stride_1));
     const truth_v test_4 = (MASK(ix_v, 0 <= value) & test) & (MASK(ix_v, 0 <= chosen) & test_2);
-    // Pass 1: sum_of.
-    LADDER(T_derived3_t_v, sum_of_so_far);
+    // Pass 1: total.
+    LADDER(T_derived3_t_v, total_so_far);
     if (RUNS(0)) {
         EACH_STEP(my_t, g->host, {
             const ix_v sum = v + my_t * (ix)OPT_stride_1;
@@ -1484,7 +1492,7 @@ INLINE void conv_transpose2d_2_column_masked_at(
             const truth_v test_6 = MASK(ix_v, 0 <= difference) & MASK(ix_v, difference < g->W);
             const truth_v test_7 = MASK(ix_v, 0 <= floordiv_of) & test_5;
             const truth_v test_8 = MASK(ix_v, MOD(ix_v, sum, SPLAT(ix_v, (ix)OPT_dilation_1)) == 0);
-            LADDER(T_derived3_t_v, sum_of_2_so_far);
+            LADDER(T_derived3_t_v, sum_of_so_far);
             for (ix s = 0; s < g->host_2; s++) {
                 const ix_v sum_2 = u + s * (ix)OPT_stride_0;
                 const ix_v floordiv_of_2 = FLOORDIV(ix_v, sum_2, SPLAT(ix_v, (ix)OPT_dilation_0));
@@ -1498,16 +1506,15 @@ INLINE void conv_transpose2d_2_column_masked_at(
                     chosen_2 = CONVERT(T_derived3_t_v, T_derived0_t_v, stamps_read, 1.0f, 0);
                 }
                 if (ANY(!test_11)) chosen_2 = SELECT(T_derived3_t_v, test_11, chosen_2, SPLAT(T_derived3_t_v, (T_derived3_t)0));
-                CLIMB(T_derived3_t_v, sum_of_2_so_far, SELECT(T_derived3_t_v, MASK(ix_v, MOD(ix_v, sum_2, SPLAT(ix_v, (ix)OPT_dilation_0)) == 0) & test_8, chosen_2, SPLAT(T_derived3_t_v, (T_derived3_t)0)));
+                CLIMB(T_derived3_t_v, sum_of_so_far, SELECT(T_derived3_t_v, MASK(ix_v, MOD(ix_v, sum_2, SPLAT(ix_v, (ix)OPT_dilation_0)) == 0) & test_8, chosen_2, SPLAT(T_derived3_t_v, (T_derived3_t)0)));
             }
-            T_derived3_t_v sum_of_2 = TOTAL(T_derived3_t_v, sum_of_2_so_far);
-            CLIMB_SHARED(T_derived3_t_v, sum_of_so_far, due ? sum_of_2 : SPLAT(T_derived3_t_v, (T_derived3_t)0));
+            T_derived3_t_v sum_of = TOTAL(T_derived3_t_v, sum_of_so_far);
+            CLIMB_SHARED(T_derived3_t_v, total_so_far, due ? sum_of : SPLAT(T_derived3_t_v, (T_derived3_t)0));
         })
     }
-    T_derived3_t_v sum_of = TOTAL(T_derived3_t_v, sum_of_so_far);
-    COMBINE(T_derived3_t_v, ADD, sum_of, 0, 0);
+    T_derived3_t_v total = TOTAL(T_derived3_t_v, total_so_far);
+    COMBINE(T_derived3_t_v, ADD, total, 0, 0);
     if (RUNS(1) && LEADS) {
-        const T_derived4_t_v total = CONVERT(T_derived4_t_v, T_derived3_t_v, sum_of, 1.0f, 0);
         const f32 product = SCALAR(f32, g->x_scale) * SCALAR(f32, g->w_scale);
         const T_wide_t_v chosen_3 = IS_QUANTIZED(T_t) ? CAST(T_wide_t_v, ROUNDED_PRODUCT(f32_v, CAST(f32_v, total), SPLAT(f32_v, product))) : CAST(T_wide_t_v, total);
         const truth_v test_12 = SPLAT(truth_v, interior) | MASK(ix_v, o < g->my_M_times_groups);
@@ -1518,8 +1525,8 @@ INLINE void conv_transpose2d_2_column_masked_at(
             const B_t_v bias_read = READ_IF(B_t_v, bias, AT(g->bias_at), STEP_OF(g->bias_at), SPLAT(truth_v, OPT_has_bias) & ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= o)) & test_12));
             const B_wide_t_v bias_value = WIDEN(B_t_v, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
             if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
-                const B_derived7_t_v sum_3 = ADD(B_derived7_t_v, CONVERT(B_derived7_t_v, i64_v, CONVERT(i64_v, T_derived4_t_v, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived7_t_v, B_wide_t_v, bias_value, 1.0f, 0));
-                chosen_5 = CAST(T_wide_t_v, IS_QUANTIZED(T_t) ? CONVERT(B_derived8_t_v, f32_v, ROUNDED_PRODUCT(f32_v, CAST(f32_v, sum_3), SPLAT(f32_v, product)), 1.0f, 0) : CONVERT(B_derived8_t_v, B_derived7_t_v, sum_3, 1.0f, 0));
+                const B_derived6_t_v sum_3 = ADD(B_derived6_t_v, CONVERT(B_derived6_t_v, i64_v, CONVERT(i64_v, T_derived3_t_v, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived6_t_v, B_wide_t_v, bias_value, 1.0f, 0));
+                chosen_5 = CAST(T_wide_t_v, IS_QUANTIZED(T_t) ? CONVERT(B_derived7_t_v, f32_v, ROUNDED_PRODUCT(f32_v, CAST(f32_v, sum_3), SPLAT(f32_v, product)), 1.0f, 0) : CONVERT(B_derived7_t_v, B_derived6_t_v, sum_3, 1.0f, 0));
             } else {
                 chosen_5 = chosen_3 + CAST(T_wide_t_v, bias_value);
             }
@@ -1644,34 +1651,26 @@ ENTRY(conv_transpose2d_2_column_masked)(GEOMETRY_PARAMETER, __global const T_der
 #define T_derived3_t f32
 #endif
 #define T_derived3_t_v LANES(T_derived3_t)
-#if IS(TYPE_T, f64)
-#define T_derived4_t f64_t
-#elif (IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32))
-#define T_derived4_t f32
-#else
-#define T_derived4_t i64
-#endif
-#define T_derived4_t_v LANES(T_derived4_t)
 #define T_wide_t WIDE(TYPE_T)
 #define T_wide_t_v LANES(T_wide_t)
 #define B_wide_t WIDE(TYPE_B)
 #define B_wide_t_v LANES(B_wide_t)
 #if IS(TYPE_B, i32)
-#define B_derived7_t i64
+#define B_derived6_t i64
 #elif IS(TYPE_B, f64)
+#define B_derived6_t f64_t
+#else
+#define B_derived6_t f32
+#endif
+#define B_derived6_t_v LANES(B_derived6_t)
+#if (IS(TYPE_B, i32) && IS_FLOAT(TYPE_T))
+#define B_derived7_t i64
+#elif (IS(TYPE_B, f64) && IS_FLOAT(TYPE_T))
 #define B_derived7_t f64_t
 #else
 #define B_derived7_t f32
 #endif
 #define B_derived7_t_v LANES(B_derived7_t)
-#if (IS(TYPE_B, i32) && IS_FLOAT(TYPE_T))
-#define B_derived8_t i64
-#elif (IS(TYPE_B, f64) && IS_FLOAT(TYPE_T))
-#define B_derived8_t f64_t
-#else
-#define B_derived8_t f32
-#endif
-#define B_derived8_t_v LANES(B_derived8_t)
 
 typedef struct __attribute__((aligned(8))) {
     Slot x_scale, w_scale, bias_scale, bias_zero_point, alpha, beta, y_scale, y_zero_point;
@@ -1703,7 +1702,7 @@ INLINE void conv_transpose2d_2_general_at(
     const ix i = FLOORDIV(ix, row, (ix)OPT_stride_0);
     const ix j = FLOORDIV(ix, column, (ix)OPT_stride_1);
     const truth test_4 = 0 <= value && test && (0 <= chosen && test_2);
-    LADDER(T_derived3_t, sum_of_so_far);
+    LADDER(T_derived3_t, total_so_far);
     for (ix s = 0; s < g->host; s++) {
         const ix sum = u + s * (ix)OPT_stride_0;
         const ix floordiv_of = FLOORDIV(ix, sum, (ix)OPT_dilation_0);
@@ -1713,7 +1712,7 @@ INLINE void conv_transpose2d_2_general_at(
         const truth test_7 = 0 <= difference && difference < g->H;
         const truth test_8 = test_4 && (0 <= floordiv_of && test_5);
         const truth test_9 = MOD(ix, sum, (ix)OPT_dilation_0) == 0;
-        LADDER(T_derived3_t, sum_of_2_so_far);
+        LADDER(T_derived3_t, sum_of_so_far);
         for (ix my_t = 0; my_t < g->host_2; my_t++) {
             const ix sum_2 = v + my_t * (ix)OPT_stride_1;
             const ix floordiv_of_2 = FLOORDIV(ix, sum_2, (ix)OPT_dilation_1);
@@ -1727,13 +1726,12 @@ INLINE void conv_transpose2d_2_general_at(
             } else {
                 chosen_2 = (T_derived3_t)0;
             }
-            if (test_9 && MOD(ix, sum_2, (ix)OPT_dilation_1) == 0) CLIMB(T_derived3_t, sum_of_2_so_far, chosen_2);
+            if (test_9 && MOD(ix, sum_2, (ix)OPT_dilation_1) == 0) CLIMB(T_derived3_t, sum_of_so_far, chosen_2);
         }
-        T_derived3_t sum_of_2 = TOTAL(T_derived3_t, sum_of_2_so_far);
-        CLIMB(T_derived3_t, sum_of_so_far, sum_of_2);
+        T_derived3_t sum_of = TOTAL(T_derived3_t, sum_of_so_far);
+        CLIMB(T_derived3_t, total_so_far, sum_of);
     }
-    T_derived3_t sum_of = TOTAL(T_derived3_t, sum_of_so_far);
-    const T_derived4_t total = CONVERT(T_derived4_t, T_derived3_t, sum_of, 1.0f, 0);
+    T_derived3_t total = TOTAL(T_derived3_t, total_so_far);
     const f32 product = SCALAR(f32, g->x_scale) * SCALAR(f32, g->w_scale);
     const T_wide_t chosen_3 = IS_QUANTIZED(T_t) ? CAST(T_wide_t, ROUNDED_PRODUCT(f32, CAST(f32, total), product)) : CAST(T_wide_t, total);
     const truth test_12 = o < g->my_M_times_groups;
@@ -1744,8 +1742,8 @@ INLINE void conv_transpose2d_2_general_at(
         const B_t bias_read = OPT_has_bias && (0 <= o && test_12) ? ELEMENT(B_t, bias, AT(g->bias_at)) : FILLER((B_t)0);
         const B_wide_t bias_value = WIDEN(B_t, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
         if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
-            const B_derived7_t sum_3 = ADD(B_derived7_t, CONVERT(B_derived7_t, i64, CONVERT(i64, T_derived4_t, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived7_t, B_wide_t, bias_value, 1.0f, 0));
-            chosen_5 = CAST(T_wide_t, IS_QUANTIZED(T_t) ? CONVERT(B_derived8_t, f32, ROUNDED_PRODUCT(f32, CAST(f32, sum_3), product), 1.0f, 0) : CONVERT(B_derived8_t, B_derived7_t, sum_3, 1.0f, 0));
+            const B_derived6_t sum_3 = ADD(B_derived6_t, CONVERT(B_derived6_t, i64, CONVERT(i64, T_derived3_t, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived6_t, B_wide_t, bias_value, 1.0f, 0));
+            chosen_5 = CAST(T_wide_t, IS_QUANTIZED(T_t) ? CONVERT(B_derived7_t, f32, ROUNDED_PRODUCT(f32, CAST(f32, sum_3), product), 1.0f, 0) : CONVERT(B_derived7_t, B_derived6_t, sum_3, 1.0f, 0));
         } else {
             chosen_5 = chosen_3 + CAST(T_wide_t, bias_value);
         }

@@ -774,7 +774,7 @@ class ConvTranspose2dOp(Op):
 OP = ConvTranspose2dOp
 
 DIGESTS = {
-    "_conv_transpose2d.cl": "98a56f861fea409349078fb2138aafb8734d21ef2d3dd2611549c7e561cdaed4",
+    "_conv_transpose2d.cl": "3f2b8365c7e956eac9e1050d60e76b1ac6435f1d36fa3d20de0579207e39b6c6",
     "prelude.cl": "5d7b1a1d8a00041cec29d54fefc4ef180d4c02e30f314c0119dc30e8db0a591a",
     "specs/contraction.op": "05983e9e1aa20319041ae6d43b1fcb97e5a076a08401c1e065e3135fbb3cb090",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",

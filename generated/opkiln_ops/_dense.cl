@@ -25,64 +25,62 @@ enum { is_identity, is_relu, is_leaky_relu, is_elu, is_softplus, is_clip, is_sig
 #define B_t_v LANES(B_t)
 #define T_t TYPE_T
 #define T_t_v LANES(T_t)
-#if IS(TYPE_T, f64)
-#define T_derived2_t f64_t
-#elif (IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32))
-#define T_derived2_t f32
-#else
-#define T_derived2_t i64
-#endif
-#define T_derived2_t_v LANES(T_derived2_t)
-#if (IS(TYPE_T, f64) && IS_INTEGER(TYPE_short_sum1))
-#define T_derived3_t f64_t
-#elif (IS(TYPE_T, qu8) && IS(TYPE_short_sum1, i32)) || \
-    (IS(TYPE_T, qi8) && IS(TYPE_short_sum1, i32)) || \
-    (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i32))
-#define T_derived3_t i32
-#elif (IS(TYPE_T, qu8) && IS(TYPE_short_sum1, i64)) || \
-    (IS(TYPE_T, qi8) && IS(TYPE_short_sum1, i64)) || \
-    (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i64))
-#define T_derived3_t i64
-#else
-#define T_derived3_t f32
-#endif
-#define T_derived3_t_v LANES(T_derived3_t)
 #define T_wide_t WIDE(TYPE_T)
 #define T_wide_t_v LANES(T_wide_t)
 #define B_wide_t WIDE(TYPE_B)
 #define B_wide_t_v LANES(B_wide_t)
 #if IS(TYPE_B, i32)
-#define B_derived6_t i64
+#define B_derived4_t i64
 #elif IS(TYPE_B, f64)
+#define B_derived4_t f64_t
+#else
+#define B_derived4_t f32
+#endif
+#define B_derived4_t_v LANES(B_derived4_t)
+#if (IS(TYPE_T, f64) && IS_INTEGER(TYPE_short_sum1))
+#define T_derived5_t f64_t
+#elif (IS(TYPE_T, qu8) && IS(TYPE_short_sum1, i32)) || \
+    (IS(TYPE_T, qi8) && IS(TYPE_short_sum1, i32)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i32))
+#define T_derived5_t i32
+#elif (IS(TYPE_T, qu8) && IS(TYPE_short_sum1, i64)) || \
+    (IS(TYPE_T, qi8) && IS(TYPE_short_sum1, i64)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i64))
+#define T_derived5_t i64
+#else
+#define T_derived5_t f32
+#endif
+#define T_derived5_t_v LANES(T_derived5_t)
+#if (IS(TYPE_B, i32) && IS_FLOAT(TYPE_T))
+#define B_derived6_t i64
+#elif (IS(TYPE_B, f64) && IS_FLOAT(TYPE_T))
 #define B_derived6_t f64_t
 #else
 #define B_derived6_t f32
 #endif
 #define B_derived6_t_v LANES(B_derived6_t)
-#if (IS(TYPE_B, i32) && IS_FLOAT(TYPE_T))
-#define B_derived7_t i64
-#elif (IS(TYPE_B, f64) && IS_FLOAT(TYPE_T))
-#define B_derived7_t f64_t
-#else
-#define B_derived7_t f32
-#endif
-#define B_derived7_t_v LANES(B_derived7_t)
 #if (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i64))
-#define T_derived8_t i64
+#define T_derived7_t i64
 #elif (IS(TYPE_T, f64) && IS_INTEGER(TYPE_short_sum1))
-#define T_derived8_t f64_t
+#define T_derived7_t f64_t
 #elif (IS(TYPE_T, qu8) && IS_INTEGER(TYPE_short_sum1)) || \
     (IS(TYPE_T, qi8) && IS_INTEGER(TYPE_short_sum1)) || \
     (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i32))
-#define T_derived8_t i32
+#define T_derived7_t i32
 #else
-#define T_derived8_t f32
+#define T_derived7_t f32
+#endif
+#define T_derived7_t_v LANES(T_derived7_t)
+#if (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i64))
+#define T_derived8_t i64
+#else
+#define T_derived8_t i32
 #endif
 #define T_derived8_t_v LANES(T_derived8_t)
-#if (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i64))
-#define T_derived9_t i64
-#else
+#if (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i32))
 #define T_derived9_t i32
+#else
+#define T_derived9_t i64
 #endif
 #define T_derived9_t_v LANES(T_derived9_t)
 #if IS(TYPE_T, f64)
@@ -106,11 +104,10 @@ typedef struct __attribute__((aligned(8))) {
 #if BUILD_dense_contraction
 INLINE void dense_contraction_at(
     const Geometry *g, __global const B_t *restrict bias, __global const T_t *restrict x, __global const T_t *restrict w, __global T_t *restrict y,
-    const Point p, const int live, const bool interior, const T_derived3_t_v sum_
+    const Point p, const int live, const bool interior, const T_derived5_t_v sum_
 ) {
-    const T_derived2_t_v total = CONVERT(T_derived2_t_v, T_derived3_t_v, sum_, 1.0f, 0);
     const f32 product = SCALAR(f32, g->x_scale) * SCALAR(f32, g->w_scale);
-    const T_wide_t_v chosen = IS_QUANTIZED(T_t) ? CAST(T_wide_t_v, ROUNDED_PRODUCT(f32_v, CAST(f32_v, total), SPLAT(f32_v, product))) : CAST(T_wide_t_v, total);
+    const T_wide_t_v chosen = IS_QUANTIZED(T_t) ? CAST(T_wide_t_v, ROUNDED_PRODUCT(f32_v, CAST(f32_v, sum_), SPLAT(f32_v, product))) : CAST(T_wide_t_v, sum_);
     T_wide_t_v chosen_3;
     if (!OPT_has_bias) {
         chosen_3 = chosen;
@@ -118,8 +115,8 @@ INLINE void dense_contraction_at(
         const B_t_v bias_read = READ_WHEN(B_t_v, bias, AT(g->bias_at), STEP_OF(g->bias_at), OPT_has_bias);
         const B_wide_t_v bias_value = WIDEN(B_t_v, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
         if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
-            const B_derived6_t_v sum = ADD(B_derived6_t_v, CONVERT(B_derived6_t_v, i64_v, CONVERT(i64_v, T_derived2_t_v, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived6_t_v, B_wide_t_v, bias_value, 1.0f, 0));
-            chosen_3 = CAST(T_wide_t_v, IS_QUANTIZED(T_t) ? CONVERT(B_derived7_t_v, f32_v, ROUNDED_PRODUCT(f32_v, CAST(f32_v, sum), SPLAT(f32_v, product)), 1.0f, 0) : CONVERT(B_derived7_t_v, B_derived6_t_v, sum, 1.0f, 0));
+            const B_derived4_t_v sum = ADD(B_derived4_t_v, CONVERT(B_derived4_t_v, i64_v, CONVERT(i64_v, T_derived5_t_v, sum_, 1.0f, 0), 1.0f, 0), CONVERT(B_derived4_t_v, B_wide_t_v, bias_value, 1.0f, 0));
+            chosen_3 = CAST(T_wide_t_v, IS_QUANTIZED(T_t) ? CONVERT(B_derived6_t_v, f32_v, ROUNDED_PRODUCT(f32_v, CAST(f32_v, sum), SPLAT(f32_v, product)), 1.0f, 0) : CONVERT(B_derived6_t_v, B_derived4_t_v, sum, 1.0f, 0));
         } else {
             chosen_3 = chosen + CAST(T_wide_t_v, bias_value);
         }
@@ -175,39 +172,39 @@ INLINE void dense_contraction_at(
 #if BUILD_dense_contraction
 // A sum of products, a tile at a time, from copies of its factors that lie close at hand.
 // Integers wrap, so they multiply and add as unsigned.
-#if IS(T_derived3_t, f32) || IS(T_derived3_t, f64)
-#define Sum T_derived3_t
+#if IS(T_derived5_t, f32) || IS(T_derived5_t, f64)
+#define Sum T_derived5_t
 #else
-#define Sum UNSIGNED_OF(T_derived3_t)
+#define Sum UNSIGNED_OF(T_derived5_t)
 #endif
 #define Sums LANES(Sum)
 
 typedef struct { Listed x_at; } left_t;
-INLINE T_derived3_t_v dense_contraction_at_left(const Geometry *g, __global const B_t *restrict bias, __global const T_t *restrict x, __global const T_t *restrict w, __global T_t *restrict y, const left_t p) {
+INLINE T_derived5_t_v dense_contraction_at_left(const Geometry *g, __global const B_t *restrict bias, __global const T_t *restrict x, __global const T_t *restrict w, __global T_t *restrict y, const left_t p) {
     const int live = VEC;
     const T_t_v x_read = FETCH(T_t_v, x, x_at, SPLAT(truth_v, 1));
-    T_derived8_t_v chosen;
+    T_derived7_t_v chosen;
     if (IS_QUANTIZED(T_t)) {
         const i32_v difference = SUB(i32_v, CODE(T_t_v, x_read), SPLAT(i32_v, SCALAR(i32, g->x_zero_point)));
-        chosen = CONVERT(T_derived8_t_v, T_derived9_t_v, IS(T_t, qi16) ? CAST(T_derived9_t_v, CAST(i64_v, difference)) : CAST(T_derived9_t_v, CAST(i32_v, difference)), 1.0f, 0);
+        chosen = CONVERT(T_derived7_t_v, T_derived8_t_v, IS(T_t, qi16) ? CAST(T_derived8_t_v, CAST(T_derived9_t_v, difference)) : CAST(T_derived8_t_v, CAST(i32_v, difference)), 1.0f, 0);
     } else {
-        chosen = CONVERT(T_derived8_t_v, T_derived10_t_v, CONVERT(T_derived10_t_v, T_wide_t_v, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), 1.0f, 0), 1.0f, 0);
+        chosen = CONVERT(T_derived7_t_v, T_derived10_t_v, CONVERT(T_derived10_t_v, T_wide_t_v, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), 1.0f, 0), 1.0f, 0);
     }
-    return CONVERT(T_derived3_t_v, T_derived8_t_v, chosen, 1.0f, 0);
+    return CONVERT(T_derived5_t_v, T_derived7_t_v, chosen, 1.0f, 0);
 }
 
 typedef struct { Listed w_at; } right_t;
-INLINE T_derived3_t_v dense_contraction_at_right(const Geometry *g, __global const B_t *restrict bias, __global const T_t *restrict x, __global const T_t *restrict w, __global T_t *restrict y, const right_t p) {
+INLINE T_derived5_t_v dense_contraction_at_right(const Geometry *g, __global const B_t *restrict bias, __global const T_t *restrict x, __global const T_t *restrict w, __global T_t *restrict y, const right_t p) {
     const int live = VEC;
     const T_t_v w_read = FETCH(T_t_v, w, w_at, SPLAT(truth_v, 1));
-    T_derived8_t_v chosen;
+    T_derived7_t_v chosen;
     if (IS_QUANTIZED(T_t)) {
         const i32_v difference = SUB(i32_v, CODE(T_t_v, w_read), SPLAT(i32_v, SCALAR(i32, g->w_zero_point)));
-        chosen = CONVERT(T_derived8_t_v, T_derived9_t_v, IS(T_t, qi16) ? CAST(T_derived9_t_v, CAST(i64_v, difference)) : CAST(T_derived9_t_v, CAST(i32_v, difference)), 1.0f, 0);
+        chosen = CONVERT(T_derived7_t_v, T_derived8_t_v, IS(T_t, qi16) ? CAST(T_derived8_t_v, CAST(T_derived9_t_v, difference)) : CAST(T_derived8_t_v, CAST(i32_v, difference)), 1.0f, 0);
     } else {
-        chosen = CONVERT(T_derived8_t_v, T_derived10_t_v, CONVERT(T_derived10_t_v, T_wide_t_v, WIDEN(T_t_v, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0), 1.0f, 0);
+        chosen = CONVERT(T_derived7_t_v, T_derived10_t_v, CONVERT(T_derived10_t_v, T_wide_t_v, WIDEN(T_t_v, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0), 1.0f, 0);
     }
-    return CONVERT(T_derived3_t_v, T_derived8_t_v, chosen, 1.0f, 0);
+    return CONVERT(T_derived5_t_v, T_derived7_t_v, chosen, 1.0f, 0);
 }
 
 #if GPU
@@ -242,7 +239,7 @@ INLINE void load_own(Sum *to, __local const Sum *line, int place, const int plac
 INLINE void dense_contraction_at_sum(const Geometry *g, __global const B_t *restrict bias_, __global const T_t *restrict x_, __global const T_t *restrict w_, __global T_t *restrict y_, ix column, ix row, ix batch, Sum total) {
     if (row >= g->nest.rows || column >= g->nest.columns) return;
     const Point p = unravel_axes(g->nest.axes, column, row, batch);
-    dense_contraction_at(g, bias_, x_, w_, y_, p, 1, true, AS(T_derived3_t, total));
+    dense_contraction_at(g, bias_, x_, w_, y_, p, 1, true, AS(T_derived5_t, total));
 }
 
 ENTRY(dense_contraction)(GEOMETRY_PARAMETER, __global const B_t *restrict bias_, __global const T_t *restrict x_, __global const T_t *restrict w_, __global T_t *restrict y_) {
@@ -515,7 +512,7 @@ ENTRY(dense_contraction)(GEOMETRY_PARAMETER, __global const B_t *restrict bias_,
             live = min((ix)min(VEC, width - column), nest->axes[0].value - p.at[0]);
             BY_LANE(Sum) total;
             UNROLL for (int lane = 0; lane < VEC; lane++) total.lane[lane] = sums[0][row].each[column + lane];
-            dense_contraction_at(g, bias_, x_, w_, y_, p, live, true, AS(T_derived3_t_v, total.all));
+            dense_contraction_at(g, bias_, x_, w_, y_, p, live, true, AS(T_derived5_t_v, total.all));
         }
     }
 }
@@ -563,26 +560,24 @@ ENTRY(dense_contraction)(GEOMETRY_PARAMETER, __global const B_t *restrict bias_,
 #define T_derived4_t i32
 #endif
 #define T_derived4_t_v LANES(T_derived4_t)
-#if IS(TYPE_T, f64)
-#define T_derived5_t f64_t
-#elif IS(TYPE_T, qi16)
-#define T_derived5_t i64
-#elif (IS(TYPE_T, qu8) || IS(TYPE_T, qi8))
+#if (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i32))
 #define T_derived5_t i32
 #else
-#define T_derived5_t f32
+#define T_derived5_t i64
 #endif
 #define T_derived5_t_v LANES(T_derived5_t)
+#if IS(TYPE_T, f64)
+#define T_derived6_t f64_t
+#elif IS(TYPE_T, qi16)
+#define T_derived6_t i64
+#elif (IS(TYPE_T, qu8) || IS(TYPE_T, qi8))
+#define T_derived6_t i32
+#else
+#define T_derived6_t f32
+#endif
+#define T_derived6_t_v LANES(T_derived6_t)
 #define T_wide_t WIDE(TYPE_T)
 #define T_wide_t_v LANES(T_wide_t)
-#if IS(TYPE_T, f64)
-#define T_derived7_t f64_t
-#elif (IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32))
-#define T_derived7_t f32
-#else
-#define T_derived7_t i64
-#endif
-#define T_derived7_t_v LANES(T_derived7_t)
 #define B_wide_t WIDE(TYPE_B)
 #define B_wide_t_v LANES(B_wide_t)
 #if IS(TYPE_B, i32)
@@ -617,33 +612,32 @@ INLINE void dense_row_at(
     const Point p, const int live, const bool interior, const Team team
 ) {
     ALIGN_TO(g->x_at);
-    // Pass 1: sum_of.
-    LADDER(RUNNING(T_derived2_t_v), sum_of_so_far);
+    // Pass 1: total.
+    LADDER(RUNNING(T_derived2_t_v), total_so_far);
     if (RUNS(0)) {
         EACH_VECTOR(k, g->I, {
             const T_t_v x_read = READ(T_t_v, x, AT(g->x_at) + k * STRIDE(g->x_per_k), STRIDE(g->x_per_k));
             T_derived3_t_v chosen;
             if (IS_QUANTIZED(T_t)) {
                 const i32_v difference = SUB(i32_v, CODE(T_t_v, x_read), SPLAT(i32_v, SCALAR(i32, g->x_zero_point)));
-                chosen = CONVERT(T_derived3_t_v, T_derived4_t_v, IS(T_t, qi16) ? CAST(T_derived4_t_v, CAST(i64_v, difference)) : CAST(T_derived4_t_v, CAST(i32_v, difference)), 1.0f, 0);
+                chosen = CONVERT(T_derived3_t_v, T_derived4_t_v, IS(T_t, qi16) ? CAST(T_derived4_t_v, CAST(T_derived5_t_v, difference)) : CAST(T_derived4_t_v, CAST(i32_v, difference)), 1.0f, 0);
             } else {
-                chosen = CONVERT(T_derived3_t_v, T_derived5_t_v, CONVERT(T_derived5_t_v, T_wide_t_v, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), 1.0f, 0), 1.0f, 0);
+                chosen = CONVERT(T_derived3_t_v, T_derived6_t_v, CONVERT(T_derived6_t_v, T_wide_t_v, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), 1.0f, 0), 1.0f, 0);
             }
             const T_t_v w_read = READ(T_t_v, w, AT(g->w_at) + k * STRIDE(g->w_per_k), STRIDE(g->w_per_k));
             T_derived3_t_v chosen_2;
             if (IS_QUANTIZED(T_t)) {
                 const i32_v difference_2 = SUB(i32_v, CODE(T_t_v, w_read), SPLAT(i32_v, SCALAR(i32, g->w_zero_point)));
-                chosen_2 = CONVERT(T_derived3_t_v, T_derived4_t_v, IS(T_t, qi16) ? CAST(T_derived4_t_v, CAST(i64_v, difference_2)) : CAST(T_derived4_t_v, CAST(i32_v, difference_2)), 1.0f, 0);
+                chosen_2 = CONVERT(T_derived3_t_v, T_derived4_t_v, IS(T_t, qi16) ? CAST(T_derived4_t_v, CAST(T_derived5_t_v, difference_2)) : CAST(T_derived4_t_v, CAST(i32_v, difference_2)), 1.0f, 0);
             } else {
-                chosen_2 = CONVERT(T_derived3_t_v, T_derived5_t_v, CONVERT(T_derived5_t_v, T_wide_t_v, WIDEN(T_t_v, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0), 1.0f, 0);
+                chosen_2 = CONVERT(T_derived3_t_v, T_derived6_t_v, CONVERT(T_derived6_t_v, T_wide_t_v, WIDEN(T_t_v, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0), 1.0f, 0);
             }
-            CLIMB_SHARED(RUNNING(T_derived2_t_v), sum_of_so_far, DUE_TERMS(T_derived2_t_v, ADD, CONVERT(T_derived2_t_v, T_derived3_t_v, MUL(T_derived3_t_v, chosen, chosen_2), 1.0f, 0), (T_derived2_t)0));
+            CLIMB_SHARED(RUNNING(T_derived2_t_v), total_so_far, DUE_TERMS(T_derived2_t_v, ADD, CONVERT(T_derived2_t_v, T_derived3_t_v, MUL(T_derived3_t_v, chosen, chosen_2), 1.0f, 0), (T_derived2_t)0));
         })
     }
-    T_derived2_t sum_of = ACROSS_LANES(RUNNING(T_derived2_t_v), ADD, TOTAL(RUNNING(T_derived2_t_v), sum_of_so_far));
-    COMBINE(T_derived2_t, ADD, sum_of, 0, 0);
+    T_derived2_t total = ACROSS_LANES(RUNNING(T_derived2_t_v), ADD, TOTAL(RUNNING(T_derived2_t_v), total_so_far));
+    COMBINE(T_derived2_t, ADD, total, 0, 0);
     if (RUNS(1) && LEADS) {
-        const T_derived7_t total = CONVERT(T_derived7_t, T_derived2_t, sum_of, 1.0f, 0);
         const f32 product = SCALAR(f32, g->x_scale) * SCALAR(f32, g->w_scale);
         const T_wide_t chosen_3 = IS_QUANTIZED(T_t) ? CAST(T_wide_t, ROUNDED_PRODUCT(f32, CAST(f32, total), product)) : CAST(T_wide_t, total);
         T_wide_t chosen_5;
@@ -653,7 +647,7 @@ INLINE void dense_row_at(
             const B_t bias_read = OPT_has_bias ? ELEMENT(B_t, bias, AT(g->bias_at)) : FILLER((B_t)0);
             const B_wide_t bias_value = WIDEN(B_t, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
             if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
-                const B_derived9_t sum = ADD(B_derived9_t, CONVERT(B_derived9_t, i64, CONVERT(i64, T_derived7_t, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived9_t, B_wide_t, bias_value, 1.0f, 0));
+                const B_derived9_t sum = ADD(B_derived9_t, CONVERT(B_derived9_t, i64, CONVERT(i64, T_derived2_t, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived9_t, B_wide_t, bias_value, 1.0f, 0));
                 chosen_5 = CAST(T_wide_t, IS_QUANTIZED(T_t) ? CONVERT(B_derived10_t, f32, ROUNDED_PRODUCT(f32, CAST(f32, sum), product), 1.0f, 0) : CONVERT(B_derived10_t, B_derived9_t, sum, 1.0f, 0));
             } else {
                 chosen_5 = chosen_3 + CAST(T_wide_t, bias_value);
@@ -781,33 +775,32 @@ INLINE void dense_column_at(
     const Geometry *g, __global const T_t *restrict x, __global const T_t *restrict w, __global const B_t *restrict bias, __global T_t *restrict y,
     const Point p, const int live, const bool interior, const Team team
 ) {
-    // Pass 1: sum_of.
-    LADDER(T_derived2_t_v, sum_of_so_far);
+    // Pass 1: total.
+    LADDER(T_derived2_t_v, total_so_far);
     if (RUNS(0)) {
         EACH_STEP(k, g->I, {
             const T_t_v x_read = READ(T_t_v, x, AT(g->x_at) + k * g->x_per_k, STEP_OF(g->x_at));
             T_derived3_t_v chosen;
             if (IS_QUANTIZED(T_t)) {
                 const i32_v difference = SUB(i32_v, CODE(T_t_v, x_read), SPLAT(i32_v, SCALAR(i32, g->x_zero_point)));
-                chosen = CONVERT(T_derived3_t_v, T_derived4_t_v, IS(T_t, qi16) ? CAST(T_derived4_t_v, CAST(i64_v, difference)) : CAST(T_derived4_t_v, CAST(i32_v, difference)), 1.0f, 0);
+                chosen = CONVERT(T_derived3_t_v, T_derived4_t_v, IS(T_t, qi16) ? CAST(T_derived4_t_v, CAST(T_derived5_t_v, difference)) : CAST(T_derived4_t_v, CAST(i32_v, difference)), 1.0f, 0);
             } else {
-                chosen = CONVERT(T_derived3_t_v, T_derived5_t_v, CONVERT(T_derived5_t_v, T_wide_t_v, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), 1.0f, 0), 1.0f, 0);
+                chosen = CONVERT(T_derived3_t_v, T_derived6_t_v, CONVERT(T_derived6_t_v, T_wide_t_v, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), 1.0f, 0), 1.0f, 0);
             }
             const T_t_v w_read = READ(T_t_v, w, AT(g->w_at) + k * g->w_per_k, STEP_OF(g->w_at));
             T_derived3_t_v chosen_2;
             if (IS_QUANTIZED(T_t)) {
                 const i32_v difference_2 = SUB(i32_v, CODE(T_t_v, w_read), SPLAT(i32_v, SCALAR(i32, g->w_zero_point)));
-                chosen_2 = CONVERT(T_derived3_t_v, T_derived4_t_v, IS(T_t, qi16) ? CAST(T_derived4_t_v, CAST(i64_v, difference_2)) : CAST(T_derived4_t_v, CAST(i32_v, difference_2)), 1.0f, 0);
+                chosen_2 = CONVERT(T_derived3_t_v, T_derived4_t_v, IS(T_t, qi16) ? CAST(T_derived4_t_v, CAST(T_derived5_t_v, difference_2)) : CAST(T_derived4_t_v, CAST(i32_v, difference_2)), 1.0f, 0);
             } else {
-                chosen_2 = CONVERT(T_derived3_t_v, T_derived5_t_v, CONVERT(T_derived5_t_v, T_wide_t_v, WIDEN(T_t_v, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0), 1.0f, 0);
+                chosen_2 = CONVERT(T_derived3_t_v, T_derived6_t_v, CONVERT(T_derived6_t_v, T_wide_t_v, WIDEN(T_t_v, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0), 1.0f, 0);
             }
-            CLIMB_SHARED(T_derived2_t_v, sum_of_so_far, due ? CONVERT(T_derived2_t_v, T_derived3_t_v, MUL(T_derived3_t_v, chosen, chosen_2), 1.0f, 0) : SPLAT(T_derived2_t_v, (T_derived2_t)0));
+            CLIMB_SHARED(T_derived2_t_v, total_so_far, due ? CONVERT(T_derived2_t_v, T_derived3_t_v, MUL(T_derived3_t_v, chosen, chosen_2), 1.0f, 0) : SPLAT(T_derived2_t_v, (T_derived2_t)0));
         })
     }
-    T_derived2_t_v sum_of = TOTAL(T_derived2_t_v, sum_of_so_far);
-    COMBINE(T_derived2_t_v, ADD, sum_of, 0, 0);
+    T_derived2_t_v total = TOTAL(T_derived2_t_v, total_so_far);
+    COMBINE(T_derived2_t_v, ADD, total, 0, 0);
     if (RUNS(1) && LEADS) {
-        const T_derived7_t_v total = CONVERT(T_derived7_t_v, T_derived2_t_v, sum_of, 1.0f, 0);
         const f32 product = SCALAR(f32, g->x_scale) * SCALAR(f32, g->w_scale);
         const T_wide_t_v chosen_3 = IS_QUANTIZED(T_t) ? CAST(T_wide_t_v, ROUNDED_PRODUCT(f32_v, CAST(f32_v, total), SPLAT(f32_v, product))) : CAST(T_wide_t_v, total);
         T_wide_t_v chosen_5;
@@ -817,7 +810,7 @@ INLINE void dense_column_at(
             const B_t_v bias_read = READ_WHEN(B_t_v, bias, AT(g->bias_at), STEP_OF(g->bias_at), OPT_has_bias);
             const B_wide_t_v bias_value = WIDEN(B_t_v, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
             if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
-                const B_derived9_t_v sum = ADD(B_derived9_t_v, CONVERT(B_derived9_t_v, i64_v, CONVERT(i64_v, T_derived7_t_v, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived9_t_v, B_wide_t_v, bias_value, 1.0f, 0));
+                const B_derived9_t_v sum = ADD(B_derived9_t_v, CONVERT(B_derived9_t_v, i64_v, CONVERT(i64_v, T_derived2_t_v, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived9_t_v, B_wide_t_v, bias_value, 1.0f, 0));
                 chosen_5 = CAST(T_wide_t_v, IS_QUANTIZED(T_t) ? CONVERT(B_derived10_t_v, f32_v, ROUNDED_PRODUCT(f32_v, CAST(f32_v, sum), SPLAT(f32_v, product)), 1.0f, 0) : CONVERT(B_derived10_t_v, B_derived9_t_v, sum, 1.0f, 0));
             } else {
                 chosen_5 = chosen_3 + CAST(T_wide_t_v, bias_value);
@@ -980,26 +973,24 @@ ENTRY(dense_column)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global
 #define T_derived4_t i32
 #endif
 #define T_derived4_t_v LANES(T_derived4_t)
-#if IS(TYPE_T, f64)
-#define T_derived5_t f64_t
-#elif IS(TYPE_T, qi16)
-#define T_derived5_t i64
-#elif (IS(TYPE_T, qu8) || IS(TYPE_T, qi8))
+#if (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i32))
 #define T_derived5_t i32
 #else
-#define T_derived5_t f32
+#define T_derived5_t i64
 #endif
 #define T_derived5_t_v LANES(T_derived5_t)
+#if IS(TYPE_T, f64)
+#define T_derived6_t f64_t
+#elif IS(TYPE_T, qi16)
+#define T_derived6_t i64
+#elif (IS(TYPE_T, qu8) || IS(TYPE_T, qi8))
+#define T_derived6_t i32
+#else
+#define T_derived6_t f32
+#endif
+#define T_derived6_t_v LANES(T_derived6_t)
 #define T_wide_t WIDE(TYPE_T)
 #define T_wide_t_v LANES(T_wide_t)
-#if IS(TYPE_T, f64)
-#define T_derived7_t f64_t
-#elif (IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32))
-#define T_derived7_t f32
-#else
-#define T_derived7_t i64
-#endif
-#define T_derived7_t_v LANES(T_derived7_t)
 #define B_wide_t WIDE(TYPE_B)
 #define B_wide_t_v LANES(B_wide_t)
 #if IS(TYPE_B, i32)
@@ -1032,28 +1023,27 @@ INLINE void dense_general_at(
     const Geometry *g, __global const T_t *restrict x, __global const T_t *restrict w, __global const B_t *restrict bias, __global T_t *restrict y,
     const Point p
 ) {
-    LADDER(T_derived2_t, sum_of_so_far);
+    LADDER(T_derived2_t, total_so_far);
     for (ix k = 0; k < g->I; k++) {
         const T_t x_read = ELEMENT(T_t, x, AT(g->x_at) + k * g->x_per_k);
         T_derived3_t chosen;
         if (IS_QUANTIZED(T_t)) {
             const i32 difference = SUB(i32, CODE(T_t, x_read), SCALAR(i32, g->x_zero_point));
-            chosen = CONVERT(T_derived3_t, T_derived4_t, IS(T_t, qi16) ? CAST(T_derived4_t, CAST(i64, difference)) : CAST(T_derived4_t, CAST(i32, difference)), 1.0f, 0);
+            chosen = CONVERT(T_derived3_t, T_derived4_t, IS(T_t, qi16) ? CAST(T_derived4_t, CAST(T_derived5_t, difference)) : CAST(T_derived4_t, CAST(i32, difference)), 1.0f, 0);
         } else {
-            chosen = CONVERT(T_derived3_t, T_derived5_t, CONVERT(T_derived5_t, T_wide_t, WIDEN(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), 1.0f, 0), 1.0f, 0);
+            chosen = CONVERT(T_derived3_t, T_derived6_t, CONVERT(T_derived6_t, T_wide_t, WIDEN(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), 1.0f, 0), 1.0f, 0);
         }
         const T_t w_read = ELEMENT(T_t, w, AT(g->w_at) + k * g->w_per_k);
         T_derived3_t chosen_2;
         if (IS_QUANTIZED(T_t)) {
             const i32 difference_2 = SUB(i32, CODE(T_t, w_read), SCALAR(i32, g->w_zero_point));
-            chosen_2 = CONVERT(T_derived3_t, T_derived4_t, IS(T_t, qi16) ? CAST(T_derived4_t, CAST(i64, difference_2)) : CAST(T_derived4_t, CAST(i32, difference_2)), 1.0f, 0);
+            chosen_2 = CONVERT(T_derived3_t, T_derived4_t, IS(T_t, qi16) ? CAST(T_derived4_t, CAST(T_derived5_t, difference_2)) : CAST(T_derived4_t, CAST(i32, difference_2)), 1.0f, 0);
         } else {
-            chosen_2 = CONVERT(T_derived3_t, T_derived5_t, CONVERT(T_derived5_t, T_wide_t, WIDEN(T_t, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0), 1.0f, 0);
+            chosen_2 = CONVERT(T_derived3_t, T_derived6_t, CONVERT(T_derived6_t, T_wide_t, WIDEN(T_t, w_read, SCALAR(f32, g->w_scale), SCALAR(i32, g->w_zero_point)), 1.0f, 0), 1.0f, 0);
         }
-        CLIMB(T_derived2_t, sum_of_so_far, CONVERT(T_derived2_t, T_derived3_t, MUL(T_derived3_t, chosen, chosen_2), 1.0f, 0));
+        CLIMB(T_derived2_t, total_so_far, CONVERT(T_derived2_t, T_derived3_t, MUL(T_derived3_t, chosen, chosen_2), 1.0f, 0));
     }
-    T_derived2_t sum_of = TOTAL(T_derived2_t, sum_of_so_far);
-    const T_derived7_t total = CONVERT(T_derived7_t, T_derived2_t, sum_of, 1.0f, 0);
+    T_derived2_t total = TOTAL(T_derived2_t, total_so_far);
     const f32 product = SCALAR(f32, g->x_scale) * SCALAR(f32, g->w_scale);
     const T_wide_t chosen_3 = IS_QUANTIZED(T_t) ? CAST(T_wide_t, ROUNDED_PRODUCT(f32, CAST(f32, total), product)) : CAST(T_wide_t, total);
     T_wide_t chosen_5;
@@ -1063,7 +1053,7 @@ INLINE void dense_general_at(
         const B_t bias_read = OPT_has_bias ? ELEMENT(B_t, bias, AT(g->bias_at)) : FILLER((B_t)0);
         const B_wide_t bias_value = WIDEN(B_t, bias_read, SCALAR(f32, g->bias_scale), SCALAR(i32, g->bias_zero_point));
         if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
-            const B_derived9_t sum = ADD(B_derived9_t, CONVERT(B_derived9_t, i64, CONVERT(i64, T_derived7_t, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived9_t, B_wide_t, bias_value, 1.0f, 0));
+            const B_derived9_t sum = ADD(B_derived9_t, CONVERT(B_derived9_t, i64, CONVERT(i64, T_derived2_t, total, 1.0f, 0), 1.0f, 0), CONVERT(B_derived9_t, B_wide_t, bias_value, 1.0f, 0));
             chosen_5 = CAST(T_wide_t, IS_QUANTIZED(T_t) ? CONVERT(B_derived10_t, f32, ROUNDED_PRODUCT(f32, CAST(f32, sum), product), 1.0f, 0) : CONVERT(B_derived10_t, B_derived9_t, sum, 1.0f, 0));
         } else {
             chosen_5 = chosen_3 + CAST(T_wide_t, bias_value);

@@ -365,7 +365,7 @@ class DenseOp(Op):
 OP = DenseOp
 
 DIGESTS = {
-    "_dense.cl": "4c06c29ae74a232173f71e4deb0a42eebd55cf146f8870bce22153820310086f",
+    "_dense.cl": "639118cf3acbe4e01d4c6f385b177b805a12225d3026ac91d0853445a625ee8c",
     "prelude.cl": "5d7b1a1d8a00041cec29d54fefc4ef180d4c02e30f314c0119dc30e8db0a591a",
     "specs/contraction.op": "05983e9e1aa20319041ae6d43b1fcb97e5a076a08401c1e065e3135fbb3cb090",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",

@@ -69,12 +69,17 @@ enum { is_NCHW, is_NHWC };
 #define T_derived4_t i64
 #endif
 #define T_derived4_t_v LANES(T_derived4_t)
-#if IS(TYPE_T, u64)
-#define T_derived5_t u64
-#elif IS(TYPE_T, f64)
-#define T_derived5_t f64_t
-#elif (IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32))
-#define T_derived5_t f32
+#if (IS(TYPE_T, i8) && IS(TYPE_short_sum1, i32)) || \
+    (IS(TYPE_T, i16) && IS(TYPE_short_sum1, i32)) || \
+    (IS(TYPE_T, i32) && IS(TYPE_short_sum1, i32)) || \
+    (IS(TYPE_T, i64) && IS(TYPE_short_sum1, i32)) || \
+    (IS(TYPE_T, u8) && IS(TYPE_short_sum1, i32)) || \
+    (IS(TYPE_T, u16) && IS(TYPE_short_sum1, i32)) || \
+    (IS(TYPE_T, u32) && IS(TYPE_short_sum1, i32)) || \
+    (IS(TYPE_T, qu8) && IS(TYPE_short_sum1, i32)) || \
+    (IS(TYPE_T, qi8) && IS(TYPE_short_sum1, i32)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i32))
+#define T_derived5_t i32
 #else
 #define T_derived5_t i64
 #endif
@@ -83,49 +88,49 @@ enum { is_NCHW, is_NHWC };
 #define T_derived6_t u64
 #elif IS(TYPE_T, f64)
 #define T_derived6_t f64_t
-#elif (IS_QUANTIZED(TYPE_T) || IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32))
+#elif (IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32))
 #define T_derived6_t f32
 #else
 #define T_derived6_t i64
 #endif
 #define T_derived6_t_v LANES(T_derived6_t)
-#if (IS(TYPE_T, f64) && IS_INTEGER(TYPE_short_sum2))
+#if IS(TYPE_T, u64)
+#define T_derived7_t u64
+#elif IS(TYPE_T, f64)
 #define T_derived7_t f64_t
+#elif (IS_QUANTIZED(TYPE_T) || IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32))
+#define T_derived7_t f32
+#else
+#define T_derived7_t i64
+#endif
+#define T_derived7_t_v LANES(T_derived7_t)
+#if (IS(TYPE_T, f64) && IS_INTEGER(TYPE_short_sum2))
+#define T_derived8_t f64_t
 #elif (IS(TYPE_T, u32) && IS_INTEGER(TYPE_short_sum2)) || \
     (IS(TYPE_T, u64) && IS_INTEGER(TYPE_short_sum2))
-#define T_derived7_t u64
+#define T_derived8_t u64
 #elif (IS(TYPE_T, i8) && IS(TYPE_short_sum2, i32)) || \
     (IS(TYPE_T, i16) && IS(TYPE_short_sum2, i32)) || \
     (IS(TYPE_T, i32) && IS(TYPE_short_sum2, i32)) || \
     (IS(TYPE_T, i64) && IS(TYPE_short_sum2, i32)) || \
     (IS(TYPE_T, u8) && IS(TYPE_short_sum2, i32)) || \
     (IS(TYPE_T, u16) && IS(TYPE_short_sum2, i32))
-#define T_derived7_t i32
+#define T_derived8_t i32
 #elif (IS(TYPE_T, i8) && IS(TYPE_short_sum2, i64)) || \
     (IS(TYPE_T, i16) && IS(TYPE_short_sum2, i64)) || \
     (IS(TYPE_T, i32) && IS(TYPE_short_sum2, i64)) || \
     (IS(TYPE_T, i64) && IS(TYPE_short_sum2, i64)) || \
     (IS(TYPE_T, u8) && IS(TYPE_short_sum2, i64)) || \
     (IS(TYPE_T, u16) && IS(TYPE_short_sum2, i64))
-#define T_derived7_t i64
-#else
-#define T_derived7_t f32
-#endif
-#define T_derived7_t_v LANES(T_derived7_t)
-#if IS(TYPE_T, u64)
-#define T_derived8_t u64
-#else
 #define T_derived8_t i64
+#else
+#define T_derived8_t f32
 #endif
 #define T_derived8_t_v LANES(T_derived8_t)
-#if IS(TYPE_T, f64)
-#define T_derived9_t f64_t
-#elif (IS(TYPE_T, u32) || IS(TYPE_T, u64))
+#if IS(TYPE_T, u64)
 #define T_derived9_t u64
-#elif (IS(TYPE_T, i8) || IS(TYPE_T, i16) || IS(TYPE_T, i32) || IS(TYPE_T, i64) || IS(TYPE_T, u8) || IS(TYPE_T, u16))
-#define T_derived9_t i64
 #else
-#define T_derived9_t f32
+#define T_derived9_t i64
 #endif
 #define T_derived9_t_v LANES(T_derived9_t)
 #if IS(TYPE_T, u64)
@@ -154,21 +159,21 @@ INLINE void global_avg_pool2d_row_at(
     HOLD(T_wide_t_v, x_value_held);
     ALIGN_TO(g->x_at);
     const T_derived2_t chosen = IS(T_t, f64) ? CONVERT(T_derived2_t, T_wide_t, CONVERT(T_wide_t, T_derived3_t, REAL(T_derived3_t, 6.441148769597133e-232), 1.0f, 0), 1.0f, 0) : CONVERT(T_derived2_t, T_wide_t, CONVERT(T_wide_t, T_derived3_t, (T_derived3_t)1.2621775e-29f, 1.0f, 0), 1.0f, 0);
-    // Pass 1: sum_of.
-    LADDER(RUNNING(T_derived4_t_v), sum_of_so_far);
+    // Pass 1: total.
+    LADDER(RUNNING(T_derived4_t_v), total_so_far);
     if (RUNS(0)) {
         EACH_VECTOR(uv, g->my_H_times_W_6, {
             const T_t_v x_read = READ(T_t_v, x, AT(g->x_at) + uv * STRIDE(g->x_per_uv), STRIDE(g->x_per_uv));
             const T_wide_t_v x_value = WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
             if (HELD_READS) KEEP(x_value_held, x_value);
-            const T_derived4_t_v chosen_2 = IS_QUANTIZED(T_t) ? CONVERT(T_derived4_t_v, i64_v, CAST(i64_v, SUB(i32_v, CODE(T_t_v, x_read), SPLAT(i32_v, SCALAR(i32, g->x_zero_point)))), 1.0f, 0) : CONVERT(T_derived4_t_v, T_derived5_t_v, CONVERT(T_derived5_t_v, T_derived6_t_v, (IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32)) ? CONVERT(T_derived6_t_v, i64_v, CONVERT(i64_v, T_wide_t_v, x_value, 1.0f, 0), 1.0f, 0) : CONVERT(T_derived6_t_v, T_wide_t_v, x_value, 1.0f, 0), 1.0f, 0), 1.0f, 0);
-            CLIMB_SHARED(RUNNING(T_derived4_t_v), sum_of_so_far, DUE_TERMS(T_derived4_t_v, ADD, chosen_2, (T_derived4_t)0));
+            const T_derived4_t_v chosen_2 = IS_QUANTIZED(T_t) ? CONVERT(T_derived4_t_v, T_derived5_t_v, CAST(T_derived5_t_v, SUB(i32_v, CODE(T_t_v, x_read), SPLAT(i32_v, SCALAR(i32, g->x_zero_point)))), 1.0f, 0) : CONVERT(T_derived4_t_v, T_derived6_t_v, CONVERT(T_derived6_t_v, T_derived7_t_v, (IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32)) ? CONVERT(T_derived7_t_v, i64_v, CONVERT(i64_v, T_wide_t_v, x_value, 1.0f, 0), 1.0f, 0) : CONVERT(T_derived7_t_v, T_wide_t_v, x_value, 1.0f, 0), 1.0f, 0), 1.0f, 0);
+            CLIMB_SHARED(RUNNING(T_derived4_t_v), total_so_far, DUE_TERMS(T_derived4_t_v, ADD, chosen_2, (T_derived4_t)0));
         })
     }
-    T_derived4_t sum_of = ACROSS_LANES(RUNNING(T_derived4_t_v), ADD, TOTAL(RUNNING(T_derived4_t_v), sum_of_so_far));
-    COMBINE(T_derived4_t, ADD, sum_of, 0, 0);
-    // Pass 2: sum_of_2.
-    LADDER(RUNNING(T_derived7_t_v), sum_of_2_so_far);
+    T_derived4_t total = ACROSS_LANES(RUNNING(T_derived4_t_v), ADD, TOTAL(RUNNING(T_derived4_t_v), total_so_far));
+    COMBINE(T_derived4_t, ADD, total, 0, 0);
+    // Pass 2: shares.
+    LADDER(RUNNING(T_derived8_t_v), shares_so_far);
     if (IS_INTEGER(T_t) && (IS(T_t, i64) || IS(T_t, u64)) && RUNS(1)) {
         EACH_VECTOR(uv, g->my_H_times_W_6, {
             T_wide_t_v x_value_2;
@@ -178,64 +183,57 @@ INLINE void global_avg_pool2d_row_at(
                 const T_t_v x_read_2 = READ(T_t_v, x, AT(g->x_at) + uv * STRIDE(g->x_per_uv), STRIDE(g->x_per_uv));
                 x_value_2 = WIDEN(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
             }
-            CLIMB_SHARED(RUNNING(T_derived7_t_v), sum_of_2_so_far, DUE_TERMS(T_derived7_t_v, ADD, CONVERT(T_derived7_t_v, T_derived2_t_v, IS_INTEGER(T_t) ? CONVERT(T_derived2_t_v, T_wide_t_v, FLOORDIV(T_wide_t_v, x_value_2, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->my_H_times_W_2))), 1.0f, 0) : MUL(T_derived2_t_v, CONVERT(T_derived2_t_v, T_wide_t_v, x_value_2, 1.0f, 0), SPLAT(T_derived2_t_v, chosen)), 1.0f, 0), (T_derived7_t)0));
+            CLIMB_SHARED(RUNNING(T_derived8_t_v), shares_so_far, DUE_TERMS(T_derived8_t_v, ADD, CONVERT(T_derived8_t_v, T_derived2_t_v, IS_INTEGER(T_t) ? CONVERT(T_derived2_t_v, T_wide_t_v, FLOORDIV(T_wide_t_v, x_value_2, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->my_H_times_W_2))), 1.0f, 0) : MUL(T_derived2_t_v, CONVERT(T_derived2_t_v, T_wide_t_v, x_value_2, 1.0f, 0), SPLAT(T_derived2_t_v, chosen)), 1.0f, 0), (T_derived8_t)0));
         })
     }
-    T_derived7_t sum_of_2 = ACROSS_LANES(RUNNING(T_derived7_t_v), ADD, TOTAL(RUNNING(T_derived7_t_v), sum_of_2_so_far));
-    if (IS_INTEGER(T_t) && (IS(T_t, i64) || IS(T_t, u64))) COMBINE(T_derived7_t, ADD, sum_of_2, 1, 1);
+    T_derived8_t shares = ACROSS_LANES(RUNNING(T_derived8_t_v), ADD, TOTAL(RUNNING(T_derived8_t_v), shares_so_far));
+    if (IS_INTEGER(T_t) && (IS(T_t, i64) || IS(T_t, u64))) COMBINE(T_derived8_t, ADD, shares, 1, 1);
     if (RUNS(2) && LEADS) {
-        const T_derived5_t total = CONVERT(T_derived5_t, T_derived4_t, sum_of, 1.0f, 0);
-        T_derived6_t chosen_7;
+        const T_derived6_t total_2 = CONVERT(T_derived6_t, T_derived4_t, total, 1.0f, 0);
+        T_derived7_t chosen_6;
         if (IS_INTEGER(T_t)) {
-            T_derived8_t base;
-            if ((IS(T_t, i64) || IS(T_t, u64))) {
-                const T_derived9_t shares = CONVERT(T_derived9_t, T_derived7_t, sum_of_2, 1.0f, 0);
-                base = CONVERT(T_derived8_t, T_derived9_t, shares, 1.0f, 0);
-            } else {
-                base = CAST(T_derived8_t, (i64)0);
-            }
-            const T_derived5_t rest = SUB(T_derived5_t, total, CONVERT(T_derived5_t, T_derived8_t, MUL(T_derived8_t, base, SCALAR(T_derived8_t, g->my_H_times_W_3)), 1.0f, 0));
-            const T_derived5_t mod_of = MOD(T_derived5_t, rest, SCALAR(T_derived5_t, g->my_H_times_W));
-            const T_derived5_t lacking = SUB(T_derived5_t, SCALAR(T_derived5_t, g->my_H_times_W), mod_of);
-            const T_derived5_t sum = ADD(T_derived5_t, CONVERT(T_derived5_t, T_derived8_t, base, 1.0f, 0), FLOORDIV(T_derived5_t, rest, SCALAR(T_derived5_t, g->my_H_times_W)));
-            const truth up = lacking < mod_of || (mod_of == lacking && (CONVERT(T_derived10_t, T_derived5_t, sum, 1.0f, 0) & (T_derived10_t)1) == (T_derived10_t)1);
-            chosen_7 = CONVERT(T_derived6_t, T_derived5_t, up ? ADD(T_derived5_t, sum, (T_derived5_t)1) : sum, 1.0f, 0);
+            const T_derived9_t base = (IS(T_t, i64) || IS(T_t, u64)) ? CONVERT(T_derived9_t, T_derived8_t, shares, 1.0f, 0) : CAST(T_derived9_t, (i64)0);
+            const T_derived6_t rest = SUB(T_derived6_t, total_2, CONVERT(T_derived6_t, T_derived9_t, MUL(T_derived9_t, base, SCALAR(T_derived9_t, g->my_H_times_W_3)), 1.0f, 0));
+            const T_derived6_t mod_of = MOD(T_derived6_t, rest, SCALAR(T_derived6_t, g->my_H_times_W));
+            const T_derived6_t lacking = SUB(T_derived6_t, SCALAR(T_derived6_t, g->my_H_times_W), mod_of);
+            const T_derived6_t sum = ADD(T_derived6_t, CONVERT(T_derived6_t, T_derived9_t, base, 1.0f, 0), FLOORDIV(T_derived6_t, rest, SCALAR(T_derived6_t, g->my_H_times_W)));
+            const truth up = lacking < mod_of || (mod_of == lacking && (CONVERT(T_derived10_t, T_derived6_t, sum, 1.0f, 0) & (T_derived10_t)1) == (T_derived10_t)1);
+            chosen_6 = CONVERT(T_derived7_t, T_derived6_t, up ? ADD(T_derived6_t, sum, (T_derived6_t)1) : sum, 1.0f, 0);
         } else {
-            T_derived3_t chosen_6;
+            T_derived3_t chosen_5;
             if (IS_QUANTIZED(T_t)) {
                 const T_derived3_t value = CAST(T_derived3_t, ROUND(f32, CAST(f32, total) * (SCALAR(f32, g->x_scale) / SCALAR(f32, g->y_scale)) / SCALAR(f32, g->my_H_times_W_4)) * SCALAR(f32, g->y_scale));
-                chosen_6 = value;
+                chosen_5 = value;
             } else {
-                const truth value_2 = RUNS(2) && (!IS(T_t, f16) && !(CAST(T_derived3_t, ABS(T_derived5_t, total)) < (T_derived3_t)INFINITY));
-                T_derived3_t chosen_5 = CAST(T_derived3_t, total) / SCALAR(T_derived3_t, g->my_H_times_W_5);
+                const truth value_2 = RUNS(2) && (!IS(T_t, f16) && !(CAST(T_derived3_t, ABS(T_derived6_t, total_2)) < (T_derived3_t)INFINITY));
+                T_derived3_t chosen_4 = CAST(T_derived3_t, total) / SCALAR(T_derived3_t, g->my_H_times_W_5);
                 if (RARELY(value_2)) {
-                    T_derived7_t chosen_3 = (T_derived7_t)0;
+                    T_derived8_t shares_2 = (T_derived8_t)0;
                     if (RARELY(value_2)) {
-                        LADDER(T_derived7_t, sum_of_3_so_far);
+                        LADDER(T_derived8_t, sum_of_so_far);
                         ROLLED for (ix uv_2 = 0; uv_2 < g->my_H_times_W_6; uv_2++) {
                             const T_t x_read_3 = ELEMENT(T_t, x, AT(g->x_at) + uv_2 * g->x_per_uv);
                             const T_wide_t x_value_3 = WIDEN(T_t, x_read_3, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-                            CLIMB(T_derived7_t, sum_of_3_so_far, CONVERT(T_derived7_t, T_derived2_t, IS_INTEGER(T_t) ? CONVERT(T_derived2_t, T_wide_t, FLOORDIV(T_wide_t, x_value_3, SCALAR(T_wide_t, g->my_H_times_W_2)), 1.0f, 0) : MUL(T_derived2_t, CONVERT(T_derived2_t, T_wide_t, x_value_3, 1.0f, 0), chosen), 1.0f, 0));
+                            CLIMB(T_derived8_t, sum_of_so_far, CONVERT(T_derived8_t, T_derived2_t, IS_INTEGER(T_t) ? CONVERT(T_derived2_t, T_wide_t, FLOORDIV(T_wide_t, x_value_3, SCALAR(T_wide_t, g->my_H_times_W_2)), 1.0f, 0) : MUL(T_derived2_t, CONVERT(T_derived2_t, T_wide_t, x_value_3, 1.0f, 0), chosen), 1.0f, 0));
                         }
-                        T_derived7_t sum_of_3 = TOTAL(T_derived7_t, sum_of_3_so_far);
-                        chosen_3 = sum_of_3;
+                        T_derived8_t sum_of = TOTAL(T_derived8_t, sum_of_so_far);
+                        shares_2 = sum_of;
                     }
-                    const T_derived9_t shares_2 = CONVERT(T_derived9_t, T_derived7_t, chosen_3, 1.0f, 0);
                     const T_derived3_t ratio = CAST(T_derived3_t, shares_2) / SCALAR(T_derived3_t, g->my_H_times_W_5);
-                    T_derived3_t chosen_4;
+                    T_derived3_t chosen_3;
                     if (isinf(ratio)) {
-                        chosen_4 = ratio;
+                        chosen_3 = ratio;
                     } else {
                         const T_derived3_t max_of = MAX(T_derived3_t, ratio / CAST(T_derived3_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_derived3_t, REAL(T_derived3_t, 6.441148769597133e-232), 1.0f, 0) : CONVERT(T_wide_t, T_derived3_t, (T_derived3_t)1.2621775e-29f, 1.0f, 0)), CAST(T_derived3_t, NEG(T_wide_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_derived3_t, REAL(T_derived3_t, 1.7976931348623157e+308), 1.0f, 0) : CONVERT(T_wide_t, T_derived3_t, (T_derived3_t)3.4028235e+38f, 1.0f, 0))));
-                        chosen_4 = MIN(T_derived3_t, max_of, CAST(T_derived3_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_derived3_t, REAL(T_derived3_t, 1.7976931348623157e+308), 1.0f, 0) : CONVERT(T_wide_t, T_derived3_t, (T_derived3_t)3.4028235e+38f, 1.0f, 0)));
+                        chosen_3 = MIN(T_derived3_t, max_of, CAST(T_derived3_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_derived3_t, REAL(T_derived3_t, 1.7976931348623157e+308), 1.0f, 0) : CONVERT(T_wide_t, T_derived3_t, (T_derived3_t)3.4028235e+38f, 1.0f, 0)));
                     }
-                    chosen_5 = chosen_4;
+                    chosen_4 = chosen_3;
                 }
-                chosen_6 = chosen_5;
+                chosen_5 = chosen_4;
             }
-            chosen_7 = CONVERT(T_derived6_t, T_derived3_t, chosen_6, 1.0f, 0);
+            chosen_6 = CONVERT(T_derived7_t, T_derived3_t, chosen_5, 1.0f, 0);
         }
-        SET(T_t, y, AT(g->y_at), CONVERT(T_t, T_derived6_t, chosen_7, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
+        SET(T_t, y, AT(g->y_at), CONVERT(T_t, T_derived7_t, chosen_6, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
     }
 }
 #endif
@@ -315,21 +313,21 @@ INLINE void global_avg_pool2d_column_at(
 ) {
     HOLD(T_wide_t_v, x_value_held);
     const T_derived2_t chosen = IS(T_t, f64) ? CONVERT(T_derived2_t, T_wide_t, CONVERT(T_wide_t, T_derived3_t, REAL(T_derived3_t, 6.441148769597133e-232), 1.0f, 0), 1.0f, 0) : CONVERT(T_derived2_t, T_wide_t, CONVERT(T_wide_t, T_derived3_t, (T_derived3_t)1.2621775e-29f, 1.0f, 0), 1.0f, 0);
-    // Pass 1: sum_of.
-    LADDER(T_derived4_t_v, sum_of_so_far);
+    // Pass 1: total.
+    LADDER(T_derived4_t_v, total_so_far);
     if (RUNS(0)) {
         EACH_STEP(uv, g->my_H_times_W_6, {
             const T_t_v x_read = READ(T_t_v, x, AT(g->x_at) + uv * g->x_per_uv, STEP_OF(g->x_at));
             const T_wide_t_v x_value = WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
             if (HELD_READS) KEEP(x_value_held, x_value);
-            const T_derived4_t_v chosen_2 = IS_QUANTIZED(T_t) ? CONVERT(T_derived4_t_v, i64_v, CAST(i64_v, SUB(i32_v, CODE(T_t_v, x_read), SPLAT(i32_v, SCALAR(i32, g->x_zero_point)))), 1.0f, 0) : CONVERT(T_derived4_t_v, T_derived5_t_v, CONVERT(T_derived5_t_v, T_derived6_t_v, (IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32)) ? CONVERT(T_derived6_t_v, i64_v, CONVERT(i64_v, T_wide_t_v, x_value, 1.0f, 0), 1.0f, 0) : CONVERT(T_derived6_t_v, T_wide_t_v, x_value, 1.0f, 0), 1.0f, 0), 1.0f, 0);
-            CLIMB_SHARED(T_derived4_t_v, sum_of_so_far, due ? chosen_2 : SPLAT(T_derived4_t_v, (T_derived4_t)0));
+            const T_derived4_t_v chosen_2 = IS_QUANTIZED(T_t) ? CONVERT(T_derived4_t_v, T_derived5_t_v, CAST(T_derived5_t_v, SUB(i32_v, CODE(T_t_v, x_read), SPLAT(i32_v, SCALAR(i32, g->x_zero_point)))), 1.0f, 0) : CONVERT(T_derived4_t_v, T_derived6_t_v, CONVERT(T_derived6_t_v, T_derived7_t_v, (IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32)) ? CONVERT(T_derived7_t_v, i64_v, CONVERT(i64_v, T_wide_t_v, x_value, 1.0f, 0), 1.0f, 0) : CONVERT(T_derived7_t_v, T_wide_t_v, x_value, 1.0f, 0), 1.0f, 0), 1.0f, 0);
+            CLIMB_SHARED(T_derived4_t_v, total_so_far, due ? chosen_2 : SPLAT(T_derived4_t_v, (T_derived4_t)0));
         })
     }
-    T_derived4_t_v sum_of = TOTAL(T_derived4_t_v, sum_of_so_far);
-    COMBINE(T_derived4_t_v, ADD, sum_of, 0, 0);
-    // Pass 2: sum_of_2.
-    LADDER(T_derived7_t_v, sum_of_2_so_far);
+    T_derived4_t_v total = TOTAL(T_derived4_t_v, total_so_far);
+    COMBINE(T_derived4_t_v, ADD, total, 0, 0);
+    // Pass 2: shares.
+    LADDER(T_derived8_t_v, shares_so_far);
     if (IS_INTEGER(T_t) && (IS(T_t, i64) || IS(T_t, u64)) && RUNS(1)) {
         EACH_STEP(uv, g->my_H_times_W_6, {
             T_wide_t_v x_value_2;
@@ -339,58 +337,51 @@ INLINE void global_avg_pool2d_column_at(
                 const T_t_v x_read_2 = READ(T_t_v, x, AT(g->x_at) + uv * g->x_per_uv, STEP_OF(g->x_at));
                 x_value_2 = WIDEN(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
             }
-            CLIMB_SHARED(T_derived7_t_v, sum_of_2_so_far, due ? CONVERT(T_derived7_t_v, T_derived2_t_v, IS_INTEGER(T_t) ? CONVERT(T_derived2_t_v, T_wide_t_v, FLOORDIV(T_wide_t_v, x_value_2, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->my_H_times_W_2))), 1.0f, 0) : MUL(T_derived2_t_v, CONVERT(T_derived2_t_v, T_wide_t_v, x_value_2, 1.0f, 0), SPLAT(T_derived2_t_v, chosen)), 1.0f, 0) : SPLAT(T_derived7_t_v, (T_derived7_t)0));
+            CLIMB_SHARED(T_derived8_t_v, shares_so_far, due ? CONVERT(T_derived8_t_v, T_derived2_t_v, IS_INTEGER(T_t) ? CONVERT(T_derived2_t_v, T_wide_t_v, FLOORDIV(T_wide_t_v, x_value_2, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->my_H_times_W_2))), 1.0f, 0) : MUL(T_derived2_t_v, CONVERT(T_derived2_t_v, T_wide_t_v, x_value_2, 1.0f, 0), SPLAT(T_derived2_t_v, chosen)), 1.0f, 0) : SPLAT(T_derived8_t_v, (T_derived8_t)0));
         })
     }
-    T_derived7_t_v sum_of_2 = TOTAL(T_derived7_t_v, sum_of_2_so_far);
-    if (IS_INTEGER(T_t) && (IS(T_t, i64) || IS(T_t, u64))) COMBINE(T_derived7_t_v, ADD, sum_of_2, 1, 1);
+    T_derived8_t_v shares = TOTAL(T_derived8_t_v, shares_so_far);
+    if (IS_INTEGER(T_t) && (IS(T_t, i64) || IS(T_t, u64))) COMBINE(T_derived8_t_v, ADD, shares, 1, 1);
     if (RUNS(2) && LEADS) {
-        const T_derived5_t_v total = CONVERT(T_derived5_t_v, T_derived4_t_v, sum_of, 1.0f, 0);
-        T_derived6_t_v chosen_6;
+        const T_derived6_t_v total_2 = CONVERT(T_derived6_t_v, T_derived4_t_v, total, 1.0f, 0);
+        T_derived7_t_v chosen_5;
         if (IS_INTEGER(T_t)) {
-            T_derived8_t_v base;
-            if ((IS(T_t, i64) || IS(T_t, u64))) {
-                const T_derived9_t_v shares = CONVERT(T_derived9_t_v, T_derived7_t_v, sum_of_2, 1.0f, 0);
-                base = CONVERT(T_derived8_t_v, T_derived9_t_v, shares, 1.0f, 0);
-            } else {
-                base = SPLAT(T_derived8_t_v, CAST(T_derived8_t, (i64)0));
-            }
-            const T_derived5_t_v rest = SUB(T_derived5_t_v, total, CONVERT(T_derived5_t_v, T_derived8_t_v, MUL(T_derived8_t_v, base, SPLAT(T_derived8_t_v, SCALAR(T_derived8_t, g->my_H_times_W_3))), 1.0f, 0));
-            const T_derived5_t_v mod_of = MOD(T_derived5_t_v, rest, SPLAT(T_derived5_t_v, SCALAR(T_derived5_t, g->my_H_times_W)));
-            const T_derived5_t_v lacking = SUB(T_derived5_t_v, SPLAT(T_derived5_t_v, SCALAR(T_derived5_t, g->my_H_times_W)), mod_of);
-            const T_derived5_t_v sum = ADD(T_derived5_t_v, CONVERT(T_derived5_t_v, T_derived8_t_v, base, 1.0f, 0), FLOORDIV(T_derived5_t_v, rest, SPLAT(T_derived5_t_v, SCALAR(T_derived5_t, g->my_H_times_W))));
-            const truth_v up = MASK(T_derived5_t_v, lacking < mod_of) | (MASK(T_derived5_t_v, mod_of == lacking) & MASK(T_derived10_t_v, (CONVERT(T_derived10_t_v, T_derived5_t_v, sum, 1.0f, 0) & (T_derived10_t)1) == (T_derived10_t)1));
-            chosen_6 = CONVERT(T_derived6_t_v, T_derived5_t_v, SELECT(T_derived5_t_v, up, ADD(T_derived5_t_v, sum, SPLAT(T_derived5_t_v, (T_derived5_t)1)), sum), 1.0f, 0);
+            const T_derived9_t_v base = (IS(T_t, i64) || IS(T_t, u64)) ? CONVERT(T_derived9_t_v, T_derived8_t_v, shares, 1.0f, 0) : SPLAT(T_derived9_t_v, CAST(T_derived9_t, (i64)0));
+            const T_derived6_t_v rest = SUB(T_derived6_t_v, total_2, CONVERT(T_derived6_t_v, T_derived9_t_v, MUL(T_derived9_t_v, base, SPLAT(T_derived9_t_v, SCALAR(T_derived9_t, g->my_H_times_W_3))), 1.0f, 0));
+            const T_derived6_t_v mod_of = MOD(T_derived6_t_v, rest, SPLAT(T_derived6_t_v, SCALAR(T_derived6_t, g->my_H_times_W)));
+            const T_derived6_t_v lacking = SUB(T_derived6_t_v, SPLAT(T_derived6_t_v, SCALAR(T_derived6_t, g->my_H_times_W)), mod_of);
+            const T_derived6_t_v sum = ADD(T_derived6_t_v, CONVERT(T_derived6_t_v, T_derived9_t_v, base, 1.0f, 0), FLOORDIV(T_derived6_t_v, rest, SPLAT(T_derived6_t_v, SCALAR(T_derived6_t, g->my_H_times_W))));
+            const truth_v up = MASK(T_derived6_t_v, lacking < mod_of) | (MASK(T_derived6_t_v, mod_of == lacking) & MASK(T_derived10_t_v, (CONVERT(T_derived10_t_v, T_derived6_t_v, sum, 1.0f, 0) & (T_derived10_t)1) == (T_derived10_t)1));
+            chosen_5 = CONVERT(T_derived7_t_v, T_derived6_t_v, SELECT(T_derived6_t_v, up, ADD(T_derived6_t_v, sum, SPLAT(T_derived6_t_v, (T_derived6_t)1)), sum), 1.0f, 0);
         } else {
-            T_derived3_t_v chosen_5;
+            T_derived3_t_v chosen_4;
             if (IS_QUANTIZED(T_t)) {
                 const T_derived3_t_v value = CAST(T_derived3_t_v, ROUND(f32_v, CAST(f32_v, total) * (SCALAR(f32, g->x_scale) / SCALAR(f32, g->y_scale)) / SCALAR(f32, g->my_H_times_W_4)) * SCALAR(f32, g->y_scale));
-                chosen_5 = value;
+                chosen_4 = value;
             } else {
-                const truth_v value_2 = SPLAT(truth_v, RUNS(2)) & (SPLAT(truth_v, !IS(T_t, f16)) & !MASK(T_derived3_t_v, CAST(T_derived3_t_v, ABS(T_derived5_t_v, total)) < (T_derived3_t)INFINITY));
-                T_derived3_t_v chosen_4 = CAST(T_derived3_t_v, total) / SCALAR(T_derived3_t, g->my_H_times_W_5);
+                const truth_v value_2 = SPLAT(truth_v, RUNS(2)) & (SPLAT(truth_v, !IS(T_t, f16)) & !MASK(T_derived3_t_v, CAST(T_derived3_t_v, ABS(T_derived6_t_v, total_2)) < (T_derived3_t)INFINITY));
+                T_derived3_t_v chosen_3 = CAST(T_derived3_t_v, total) / SCALAR(T_derived3_t, g->my_H_times_W_5);
                 if (RARELY(ANY(value_2))) {
-                    T_derived7_t_v chosen_3 = SPLAT(T_derived7_t_v, (T_derived7_t)0);
+                    T_derived8_t_v shares_2 = SPLAT(T_derived8_t_v, (T_derived8_t)0);
                     if (RARELY(ANY(value_2))) {
-                        LADDER(T_derived7_t_v, sum_of_3_so_far);
+                        LADDER(T_derived8_t_v, sum_of_so_far);
                         ROLLED for (ix uv_2 = 0; uv_2 < g->my_H_times_W_6; uv_2++) {
                             const T_t_v x_read_3 = READ(T_t_v, x, AT(g->x_at) + uv_2 * g->x_per_uv, STEP_OF(g->x_at));
                             const T_wide_t_v x_value_3 = WIDEN(T_t_v, x_read_3, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-                            CLIMB(T_derived7_t_v, sum_of_3_so_far, CONVERT(T_derived7_t_v, T_derived2_t_v, IS_INTEGER(T_t) ? CONVERT(T_derived2_t_v, T_wide_t_v, FLOORDIV(T_wide_t_v, x_value_3, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->my_H_times_W_2))), 1.0f, 0) : MUL(T_derived2_t_v, CONVERT(T_derived2_t_v, T_wide_t_v, x_value_3, 1.0f, 0), SPLAT(T_derived2_t_v, chosen)), 1.0f, 0));
+                            CLIMB(T_derived8_t_v, sum_of_so_far, CONVERT(T_derived8_t_v, T_derived2_t_v, IS_INTEGER(T_t) ? CONVERT(T_derived2_t_v, T_wide_t_v, FLOORDIV(T_wide_t_v, x_value_3, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->my_H_times_W_2))), 1.0f, 0) : MUL(T_derived2_t_v, CONVERT(T_derived2_t_v, T_wide_t_v, x_value_3, 1.0f, 0), SPLAT(T_derived2_t_v, chosen)), 1.0f, 0));
                         }
-                        T_derived7_t_v sum_of_3 = TOTAL(T_derived7_t_v, sum_of_3_so_far);
-                        chosen_3 = SELECT(T_derived7_t_v, value_2, sum_of_3, chosen_3);
+                        T_derived8_t_v sum_of = TOTAL(T_derived8_t_v, sum_of_so_far);
+                        shares_2 = SELECT(T_derived8_t_v, value_2, sum_of, shares_2);
                     }
-                    const T_derived9_t_v shares_2 = CONVERT(T_derived9_t_v, T_derived7_t_v, chosen_3, 1.0f, 0);
                     const T_derived3_t_v ratio = CAST(T_derived3_t_v, shares_2) / SCALAR(T_derived3_t, g->my_H_times_W_5);
                     const T_derived3_t_v max_of = MAX(T_derived3_t_v, ratio / CAST(T_derived3_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_derived3_t, REAL(T_derived3_t, 6.441148769597133e-232), 1.0f, 0) : CONVERT(T_wide_t, T_derived3_t, (T_derived3_t)1.2621775e-29f, 1.0f, 0)), SPLAT(T_derived3_t_v, CAST(T_derived3_t, NEG(T_wide_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_derived3_t, REAL(T_derived3_t, 1.7976931348623157e+308), 1.0f, 0) : CONVERT(T_wide_t, T_derived3_t, (T_derived3_t)3.4028235e+38f, 1.0f, 0)))));
-                    chosen_4 = SELECT(T_derived3_t_v, value_2, SELECT(T_derived3_t_v, MASK(T_derived3_t_v, isinf(ratio)), ratio, MIN(T_derived3_t_v, max_of, SPLAT(T_derived3_t_v, CAST(T_derived3_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_derived3_t, REAL(T_derived3_t, 1.7976931348623157e+308), 1.0f, 0) : CONVERT(T_wide_t, T_derived3_t, (T_derived3_t)3.4028235e+38f, 1.0f, 0))))), chosen_4);
+                    chosen_3 = SELECT(T_derived3_t_v, value_2, SELECT(T_derived3_t_v, MASK(T_derived3_t_v, isinf(ratio)), ratio, MIN(T_derived3_t_v, max_of, SPLAT(T_derived3_t_v, CAST(T_derived3_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_derived3_t, REAL(T_derived3_t, 1.7976931348623157e+308), 1.0f, 0) : CONVERT(T_wide_t, T_derived3_t, (T_derived3_t)3.4028235e+38f, 1.0f, 0))))), chosen_3);
                 }
-                chosen_5 = chosen_4;
+                chosen_4 = chosen_3;
             }
-            chosen_6 = CONVERT(T_derived6_t_v, T_derived3_t_v, chosen_5, 1.0f, 0);
+            chosen_5 = CONVERT(T_derived7_t_v, T_derived3_t_v, chosen_4, 1.0f, 0);
         }
-        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), CONVERT(T_t_v, T_derived6_t_v, chosen_6, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
+        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), CONVERT(T_t_v, T_derived7_t_v, chosen_5, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
     }
 }
 #endif
@@ -492,87 +483,92 @@ ENTRY(global_avg_pool2d_column)(GEOMETRY_PARAMETER, __global const T_t *restrict
 #define T_derived1_t i64
 #endif
 #define T_derived1_t_v LANES(T_derived1_t)
+#if (IS(TYPE_T, i8) && IS(TYPE_short_sum1, i32)) || \
+    (IS(TYPE_T, i16) && IS(TYPE_short_sum1, i32)) || \
+    (IS(TYPE_T, i32) && IS(TYPE_short_sum1, i32)) || \
+    (IS(TYPE_T, i64) && IS(TYPE_short_sum1, i32)) || \
+    (IS(TYPE_T, u8) && IS(TYPE_short_sum1, i32)) || \
+    (IS(TYPE_T, u16) && IS(TYPE_short_sum1, i32)) || \
+    (IS(TYPE_T, u32) && IS(TYPE_short_sum1, i32)) || \
+    (IS(TYPE_T, qu8) && IS(TYPE_short_sum1, i32)) || \
+    (IS(TYPE_T, qi8) && IS(TYPE_short_sum1, i32)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i32))
+#define T_derived2_t i32
+#else
+#define T_derived2_t i64
+#endif
+#define T_derived2_t_v LANES(T_derived2_t)
 #define T_wide_t WIDE(TYPE_T)
 #define T_wide_t_v LANES(T_wide_t)
-#if IS(TYPE_T, u64)
-#define T_derived3_t u64
-#elif IS(TYPE_T, f64)
-#define T_derived3_t f64_t
-#elif (IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32))
-#define T_derived3_t f32
-#else
-#define T_derived3_t i64
-#endif
-#define T_derived3_t_v LANES(T_derived3_t)
 #if IS(TYPE_T, u64)
 #define T_derived4_t u64
 #elif IS(TYPE_T, f64)
 #define T_derived4_t f64_t
-#elif (IS_QUANTIZED(TYPE_T) || IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32))
+#elif (IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32))
 #define T_derived4_t f32
 #else
 #define T_derived4_t i64
 #endif
 #define T_derived4_t_v LANES(T_derived4_t)
-#if (IS(TYPE_T, i64) && IS(TYPE_short_sum2, i64))
-#define T_derived5_t i64
-#elif (IS(TYPE_T, u32) && IS_INTEGER(TYPE_short_sum2))
-#define T_derived5_t u32
-#elif (IS(TYPE_T, u64) && IS_INTEGER(TYPE_short_sum2))
+#if IS(TYPE_T, u64)
 #define T_derived5_t u64
-#elif (IS(TYPE_T, f64) && IS_INTEGER(TYPE_short_sum2))
+#elif IS(TYPE_T, f64)
 #define T_derived5_t f64_t
+#elif (IS_QUANTIZED(TYPE_T) || IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32))
+#define T_derived5_t f32
+#else
+#define T_derived5_t i64
+#endif
+#define T_derived5_t_v LANES(T_derived5_t)
+#if (IS(TYPE_T, i64) && IS(TYPE_short_sum2, i64))
+#define T_derived6_t i64
+#elif (IS(TYPE_T, u32) && IS_INTEGER(TYPE_short_sum2))
+#define T_derived6_t u32
+#elif (IS(TYPE_T, u64) && IS_INTEGER(TYPE_short_sum2))
+#define T_derived6_t u64
+#elif (IS(TYPE_T, f64) && IS_INTEGER(TYPE_short_sum2))
+#define T_derived6_t f64_t
 #elif (IS(TYPE_T, i8) && IS_INTEGER(TYPE_short_sum2)) || \
     (IS(TYPE_T, i16) && IS_INTEGER(TYPE_short_sum2)) || \
     (IS(TYPE_T, i32) && IS_INTEGER(TYPE_short_sum2)) || \
     (IS(TYPE_T, i64) && IS(TYPE_short_sum2, i32)) || \
     (IS(TYPE_T, u8) && IS_INTEGER(TYPE_short_sum2)) || \
     (IS(TYPE_T, u16) && IS_INTEGER(TYPE_short_sum2))
-#define T_derived5_t i32
-#else
-#define T_derived5_t f32
-#endif
-#define T_derived5_t_v LANES(T_derived5_t)
-#if IS(TYPE_T, f64)
-#define T_derived6_t f64_t
+#define T_derived6_t i32
 #else
 #define T_derived6_t f32
 #endif
 #define T_derived6_t_v LANES(T_derived6_t)
-#if IS(TYPE_T, u64)
-#define T_derived7_t u64
+#if IS(TYPE_T, f64)
+#define T_derived7_t f64_t
 #else
-#define T_derived7_t i64
+#define T_derived7_t f32
 #endif
 #define T_derived7_t_v LANES(T_derived7_t)
+#if IS(TYPE_T, u64)
+#define T_derived8_t u64
+#else
+#define T_derived8_t i64
+#endif
+#define T_derived8_t_v LANES(T_derived8_t)
 #if (IS(TYPE_T, f64) && IS_INTEGER(TYPE_short_sum2))
-#define T_derived8_t f64_t
+#define T_derived9_t f64_t
 #elif (IS(TYPE_T, u32) && IS_INTEGER(TYPE_short_sum2)) || \
     (IS(TYPE_T, u64) && IS_INTEGER(TYPE_short_sum2))
-#define T_derived8_t u64
+#define T_derived9_t u64
 #elif (IS(TYPE_T, i8) && IS(TYPE_short_sum2, i32)) || \
     (IS(TYPE_T, i16) && IS(TYPE_short_sum2, i32)) || \
     (IS(TYPE_T, i32) && IS(TYPE_short_sum2, i32)) || \
     (IS(TYPE_T, i64) && IS(TYPE_short_sum2, i32)) || \
     (IS(TYPE_T, u8) && IS(TYPE_short_sum2, i32)) || \
     (IS(TYPE_T, u16) && IS(TYPE_short_sum2, i32))
-#define T_derived8_t i32
+#define T_derived9_t i32
 #elif (IS(TYPE_T, i8) && IS(TYPE_short_sum2, i64)) || \
     (IS(TYPE_T, i16) && IS(TYPE_short_sum2, i64)) || \
     (IS(TYPE_T, i32) && IS(TYPE_short_sum2, i64)) || \
     (IS(TYPE_T, i64) && IS(TYPE_short_sum2, i64)) || \
     (IS(TYPE_T, u8) && IS(TYPE_short_sum2, i64)) || \
     (IS(TYPE_T, u16) && IS(TYPE_short_sum2, i64))
-#define T_derived8_t i64
-#else
-#define T_derived8_t f32
-#endif
-#define T_derived8_t_v LANES(T_derived8_t)
-#if IS(TYPE_T, f64)
-#define T_derived9_t f64_t
-#elif (IS(TYPE_T, u32) || IS(TYPE_T, u64))
-#define T_derived9_t u64
-#elif (IS(TYPE_T, i8) || IS(TYPE_T, i16) || IS(TYPE_T, i32) || IS(TYPE_T, i64) || IS(TYPE_T, u8) || IS(TYPE_T, u16))
 #define T_derived9_t i64
 #else
 #define T_derived9_t f32
@@ -601,7 +597,7 @@ INLINE void global_avg_pool2d_general_at(
     const Geometry *g, __global const T_t *restrict x, __global T_t *restrict y,
     const Point p
 ) {
-    LADDER(T_derived1_t, sum_of_so_far);
+    LADDER(T_derived1_t, total_so_far);
     for (ix uv = 0; uv < g->my_H_times_W_6; uv++) {
         ix chosen;
         if (g->host != 0) {
@@ -620,21 +616,21 @@ INLINE void global_avg_pool2d_general_at(
         const T_t x_read = ELEMENT(T_t, x, AT(g->x_at) + chosen * g->x_per_step + chosen_2 * g->x_per_step_2);
         T_derived1_t chosen_3;
         if (IS_QUANTIZED(T_t)) {
-            chosen_3 = CONVERT(T_derived1_t, i64, CAST(i64, SUB(i32, CODE(T_t, x_read), SCALAR(i32, g->x_zero_point))), 1.0f, 0);
+            chosen_3 = CONVERT(T_derived1_t, T_derived2_t, CAST(T_derived2_t, SUB(i32, CODE(T_t, x_read), SCALAR(i32, g->x_zero_point))), 1.0f, 0);
         } else {
             const T_wide_t x_value = WIDEN(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-            chosen_3 = CONVERT(T_derived1_t, T_derived3_t, CONVERT(T_derived3_t, T_derived4_t, (IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32)) ? CONVERT(T_derived4_t, i64, CONVERT(i64, T_wide_t, x_value, 1.0f, 0), 1.0f, 0) : CONVERT(T_derived4_t, T_wide_t, x_value, 1.0f, 0), 1.0f, 0), 1.0f, 0);
+            chosen_3 = CONVERT(T_derived1_t, T_derived4_t, CONVERT(T_derived4_t, T_derived5_t, (IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32)) ? CONVERT(T_derived5_t, i64, CONVERT(i64, T_wide_t, x_value, 1.0f, 0), 1.0f, 0) : CONVERT(T_derived5_t, T_wide_t, x_value, 1.0f, 0), 1.0f, 0), 1.0f, 0);
         }
-        CLIMB(T_derived1_t, sum_of_so_far, chosen_3);
+        CLIMB(T_derived1_t, total_so_far, chosen_3);
     }
-    T_derived1_t sum_of = TOTAL(T_derived1_t, sum_of_so_far);
-    const T_derived3_t total = CONVERT(T_derived3_t, T_derived1_t, sum_of, 1.0f, 0);
-    const T_derived5_t chosen_4 = IS(T_t, f64) ? CONVERT(T_derived5_t, T_wide_t, CONVERT(T_wide_t, T_derived6_t, REAL(T_derived6_t, 6.441148769597133e-232), 1.0f, 0), 1.0f, 0) : CONVERT(T_derived5_t, T_wide_t, CONVERT(T_wide_t, T_derived6_t, (T_derived6_t)1.2621775e-29f, 1.0f, 0), 1.0f, 0);
-    T_derived4_t chosen_13;
+    T_derived1_t total = TOTAL(T_derived1_t, total_so_far);
+    const T_derived4_t total_2 = CONVERT(T_derived4_t, T_derived1_t, total, 1.0f, 0);
+    const T_derived6_t chosen_4 = IS(T_t, f64) ? CONVERT(T_derived6_t, T_wide_t, CONVERT(T_wide_t, T_derived7_t, REAL(T_derived7_t, 6.441148769597133e-232), 1.0f, 0), 1.0f, 0) : CONVERT(T_derived6_t, T_wide_t, CONVERT(T_wide_t, T_derived7_t, (T_derived7_t)1.2621775e-29f, 1.0f, 0), 1.0f, 0);
+    T_derived5_t chosen_12;
     if (IS_INTEGER(T_t)) {
-        T_derived7_t base;
+        T_derived8_t base;
         if ((IS(T_t, i64) || IS(T_t, u64))) {
-            LADDER(T_derived8_t, sum_of_2_so_far);
+            LADDER(T_derived9_t, shares_so_far);
             for (ix uv_2 = 0; uv_2 < g->my_H_times_W_6; uv_2++) {
                 ix chosen_5;
                 if (g->host != 0) {
@@ -652,32 +648,31 @@ INLINE void global_avg_pool2d_general_at(
                 }
                 const T_t x_read_2 = ELEMENT(T_t, x, AT(g->x_at) + chosen_5 * g->x_per_step + chosen_6 * g->x_per_step_2);
                 const T_wide_t x_value_2 = WIDEN(T_t, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-                CLIMB(T_derived8_t, sum_of_2_so_far, CONVERT(T_derived8_t, T_derived5_t, IS_INTEGER(T_t) ? CONVERT(T_derived5_t, T_wide_t, FLOORDIV(T_wide_t, x_value_2, SCALAR(T_wide_t, g->my_H_times_W_2)), 1.0f, 0) : MUL(T_derived5_t, CONVERT(T_derived5_t, T_wide_t, x_value_2, 1.0f, 0), chosen_4), 1.0f, 0));
+                CLIMB(T_derived9_t, shares_so_far, CONVERT(T_derived9_t, T_derived6_t, IS_INTEGER(T_t) ? CONVERT(T_derived6_t, T_wide_t, FLOORDIV(T_wide_t, x_value_2, SCALAR(T_wide_t, g->my_H_times_W_2)), 1.0f, 0) : MUL(T_derived6_t, CONVERT(T_derived6_t, T_wide_t, x_value_2, 1.0f, 0), chosen_4), 1.0f, 0));
             }
-            T_derived8_t sum_of_2 = TOTAL(T_derived8_t, sum_of_2_so_far);
-            const T_derived9_t shares = CONVERT(T_derived9_t, T_derived8_t, sum_of_2, 1.0f, 0);
-            base = CONVERT(T_derived7_t, T_derived9_t, shares, 1.0f, 0);
+            T_derived9_t shares = TOTAL(T_derived9_t, shares_so_far);
+            base = CONVERT(T_derived8_t, T_derived9_t, shares, 1.0f, 0);
         } else {
-            base = CAST(T_derived7_t, (i64)0);
+            base = CAST(T_derived8_t, (i64)0);
         }
-        const T_derived3_t rest = SUB(T_derived3_t, total, CONVERT(T_derived3_t, T_derived7_t, MUL(T_derived7_t, base, SCALAR(T_derived7_t, g->my_H_times_W_3)), 1.0f, 0));
-        const T_derived3_t mod_of = MOD(T_derived3_t, rest, SCALAR(T_derived3_t, g->my_H_times_W));
-        const T_derived3_t lacking = SUB(T_derived3_t, SCALAR(T_derived3_t, g->my_H_times_W), mod_of);
-        const T_derived3_t sum = ADD(T_derived3_t, CONVERT(T_derived3_t, T_derived7_t, base, 1.0f, 0), FLOORDIV(T_derived3_t, rest, SCALAR(T_derived3_t, g->my_H_times_W)));
-        const truth up = lacking < mod_of || (mod_of == lacking && (CONVERT(T_derived10_t, T_derived3_t, sum, 1.0f, 0) & (T_derived10_t)1) == (T_derived10_t)1);
-        chosen_13 = CONVERT(T_derived4_t, T_derived3_t, up ? ADD(T_derived3_t, sum, (T_derived3_t)1) : sum, 1.0f, 0);
+        const T_derived4_t rest = SUB(T_derived4_t, total_2, CONVERT(T_derived4_t, T_derived8_t, MUL(T_derived8_t, base, SCALAR(T_derived8_t, g->my_H_times_W_3)), 1.0f, 0));
+        const T_derived4_t mod_of = MOD(T_derived4_t, rest, SCALAR(T_derived4_t, g->my_H_times_W));
+        const T_derived4_t lacking = SUB(T_derived4_t, SCALAR(T_derived4_t, g->my_H_times_W), mod_of);
+        const T_derived4_t sum = ADD(T_derived4_t, CONVERT(T_derived4_t, T_derived8_t, base, 1.0f, 0), FLOORDIV(T_derived4_t, rest, SCALAR(T_derived4_t, g->my_H_times_W)));
+        const truth up = lacking < mod_of || (mod_of == lacking && (CONVERT(T_derived10_t, T_derived4_t, sum, 1.0f, 0) & (T_derived10_t)1) == (T_derived10_t)1);
+        chosen_12 = CONVERT(T_derived5_t, T_derived4_t, up ? ADD(T_derived4_t, sum, (T_derived4_t)1) : sum, 1.0f, 0);
     } else {
-        T_derived6_t chosen_12;
+        T_derived7_t chosen_11;
         if (IS_QUANTIZED(T_t)) {
-            const T_derived6_t value_5 = CAST(T_derived6_t, ROUND(f32, CAST(f32, total) * (SCALAR(f32, g->x_scale) / SCALAR(f32, g->y_scale)) / SCALAR(f32, g->my_H_times_W_4)) * SCALAR(f32, g->y_scale));
-            chosen_12 = value_5;
+            const T_derived7_t value_5 = CAST(T_derived7_t, ROUND(f32, CAST(f32, total) * (SCALAR(f32, g->x_scale) / SCALAR(f32, g->y_scale)) / SCALAR(f32, g->my_H_times_W_4)) * SCALAR(f32, g->y_scale));
+            chosen_11 = value_5;
         } else {
-            const truth value_6 = !IS(T_t, f16) && !(CAST(T_derived6_t, ABS(T_derived3_t, total)) < (T_derived6_t)INFINITY);
-            T_derived6_t chosen_11 = CAST(T_derived6_t, total) / SCALAR(T_derived6_t, g->my_H_times_W_5);
+            const truth value_6 = !IS(T_t, f16) && !(CAST(T_derived7_t, ABS(T_derived4_t, total_2)) < (T_derived7_t)INFINITY);
+            T_derived7_t chosen_10 = CAST(T_derived7_t, total) / SCALAR(T_derived7_t, g->my_H_times_W_5);
             if (RARELY(value_6)) {
-                T_derived8_t chosen_9 = (T_derived8_t)0;
+                T_derived9_t shares_2 = (T_derived9_t)0;
                 if (RARELY(value_6)) {
-                    LADDER(T_derived8_t, sum_of_3_so_far);
+                    LADDER(T_derived9_t, sum_of_so_far);
                     ROLLED for (ix uv_3 = 0; uv_3 < g->my_H_times_W_6; uv_3++) {
                         ix chosen_7;
                         if (g->host != 0) {
@@ -695,27 +690,26 @@ INLINE void global_avg_pool2d_general_at(
                         }
                         const T_t x_read_3 = ELEMENT(T_t, x, AT(g->x_at) + chosen_7 * g->x_per_step + chosen_8 * g->x_per_step_2);
                         const T_wide_t x_value_3 = WIDEN(T_t, x_read_3, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-                        CLIMB(T_derived8_t, sum_of_3_so_far, CONVERT(T_derived8_t, T_derived5_t, IS_INTEGER(T_t) ? CONVERT(T_derived5_t, T_wide_t, FLOORDIV(T_wide_t, x_value_3, SCALAR(T_wide_t, g->my_H_times_W_2)), 1.0f, 0) : MUL(T_derived5_t, CONVERT(T_derived5_t, T_wide_t, x_value_3, 1.0f, 0), chosen_4), 1.0f, 0));
+                        CLIMB(T_derived9_t, sum_of_so_far, CONVERT(T_derived9_t, T_derived6_t, IS_INTEGER(T_t) ? CONVERT(T_derived6_t, T_wide_t, FLOORDIV(T_wide_t, x_value_3, SCALAR(T_wide_t, g->my_H_times_W_2)), 1.0f, 0) : MUL(T_derived6_t, CONVERT(T_derived6_t, T_wide_t, x_value_3, 1.0f, 0), chosen_4), 1.0f, 0));
                     }
-                    T_derived8_t sum_of_3 = TOTAL(T_derived8_t, sum_of_3_so_far);
-                    chosen_9 = sum_of_3;
+                    T_derived9_t sum_of = TOTAL(T_derived9_t, sum_of_so_far);
+                    shares_2 = sum_of;
                 }
-                const T_derived9_t shares_2 = CONVERT(T_derived9_t, T_derived8_t, chosen_9, 1.0f, 0);
-                const T_derived6_t ratio = CAST(T_derived6_t, shares_2) / SCALAR(T_derived6_t, g->my_H_times_W_5);
-                T_derived6_t chosen_10;
+                const T_derived7_t ratio = CAST(T_derived7_t, shares_2) / SCALAR(T_derived7_t, g->my_H_times_W_5);
+                T_derived7_t chosen_9;
                 if (isinf(ratio)) {
-                    chosen_10 = ratio;
+                    chosen_9 = ratio;
                 } else {
-                    const T_derived6_t max_of = MAX(T_derived6_t, ratio / CAST(T_derived6_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_derived6_t, REAL(T_derived6_t, 6.441148769597133e-232), 1.0f, 0) : CONVERT(T_wide_t, T_derived6_t, (T_derived6_t)1.2621775e-29f, 1.0f, 0)), CAST(T_derived6_t, NEG(T_wide_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_derived6_t, REAL(T_derived6_t, 1.7976931348623157e+308), 1.0f, 0) : CONVERT(T_wide_t, T_derived6_t, (T_derived6_t)3.4028235e+38f, 1.0f, 0))));
-                    chosen_10 = MIN(T_derived6_t, max_of, CAST(T_derived6_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_derived6_t, REAL(T_derived6_t, 1.7976931348623157e+308), 1.0f, 0) : CONVERT(T_wide_t, T_derived6_t, (T_derived6_t)3.4028235e+38f, 1.0f, 0)));
+                    const T_derived7_t max_of = MAX(T_derived7_t, ratio / CAST(T_derived7_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_derived7_t, REAL(T_derived7_t, 6.441148769597133e-232), 1.0f, 0) : CONVERT(T_wide_t, T_derived7_t, (T_derived7_t)1.2621775e-29f, 1.0f, 0)), CAST(T_derived7_t, NEG(T_wide_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_derived7_t, REAL(T_derived7_t, 1.7976931348623157e+308), 1.0f, 0) : CONVERT(T_wide_t, T_derived7_t, (T_derived7_t)3.4028235e+38f, 1.0f, 0))));
+                    chosen_9 = MIN(T_derived7_t, max_of, CAST(T_derived7_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_derived7_t, REAL(T_derived7_t, 1.7976931348623157e+308), 1.0f, 0) : CONVERT(T_wide_t, T_derived7_t, (T_derived7_t)3.4028235e+38f, 1.0f, 0)));
                 }
-                chosen_11 = chosen_10;
+                chosen_10 = chosen_9;
             }
-            chosen_12 = chosen_11;
+            chosen_11 = chosen_10;
         }
-        chosen_13 = CONVERT(T_derived4_t, T_derived6_t, chosen_12, 1.0f, 0);
+        chosen_12 = CONVERT(T_derived5_t, T_derived7_t, chosen_11, 1.0f, 0);
     }
-    SET(T_t, y, AT(g->y_at), CONVERT(T_t, T_derived4_t, chosen_13, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
+    SET(T_t, y, AT(g->y_at), CONVERT(T_t, T_derived5_t, chosen_12, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
 }
 #endif
 

@@ -291,7 +291,7 @@ class GlobalAvgPool2dOp(Op):
 OP = GlobalAvgPool2dOp
 
 DIGESTS = {
-    "_global_avg_pool2d.cl": "526871f7283c72bf95baf281de9b06a82f5cc625947f180af3428892c57f91f4",
+    "_global_avg_pool2d.cl": "9397c81d7fbf7c3fce41910def0ae6353f9aba205966f0352c8bf81879134fa5",
     "prelude.cl": "5d7b1a1d8a00041cec29d54fefc4ef180d4c02e30f314c0119dc30e8db0a591a",
     "specs/pooling.op": "5a0628685a2966c8c5dc6a97eaf0814efb33d17424668fdefc695b88d8ec444f",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",

@@ -16,14 +16,8 @@
 
 #define T_t TYPE_T
 #define T_t_v LANES(T_t)
-#if IS(TYPE_T, f64)
-#define T_derived1_t f64_t
-#elif (IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32))
-#define T_derived1_t f32
-#else
-#define T_derived1_t i64
-#endif
-#define T_derived1_t_v LANES(T_derived1_t)
+#define T_wide_t WIDE(TYPE_T)
+#define T_wide_t_v LANES(T_wide_t)
 #if (IS(TYPE_T, f64) && IS_INTEGER(TYPE_short_sum1))
 #define T_derived2_t f64_t
 #elif (IS(TYPE_T, qu8) && IS(TYPE_short_sum1, i32)) || \
@@ -38,24 +32,28 @@
 #define T_derived2_t f32
 #endif
 #define T_derived2_t_v LANES(T_derived2_t)
-#define T_wide_t WIDE(TYPE_T)
-#define T_wide_t_v LANES(T_wide_t)
 #if (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i64))
-#define T_derived4_t i64
+#define T_derived3_t i64
 #elif (IS(TYPE_T, f64) && IS_INTEGER(TYPE_short_sum1))
-#define T_derived4_t f64_t
+#define T_derived3_t f64_t
 #elif (IS(TYPE_T, qu8) && IS_INTEGER(TYPE_short_sum1)) || \
     (IS(TYPE_T, qi8) && IS_INTEGER(TYPE_short_sum1)) || \
     (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i32))
-#define T_derived4_t i32
+#define T_derived3_t i32
 #else
-#define T_derived4_t f32
+#define T_derived3_t f32
+#endif
+#define T_derived3_t_v LANES(T_derived3_t)
+#if (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i64))
+#define T_derived4_t i64
+#else
+#define T_derived4_t i32
 #endif
 #define T_derived4_t_v LANES(T_derived4_t)
-#if (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i64))
-#define T_derived5_t i64
-#else
+#if (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i32))
 #define T_derived5_t i32
+#else
+#define T_derived5_t i64
 #endif
 #define T_derived5_t_v LANES(T_derived5_t)
 #if IS(TYPE_T, f64)
@@ -81,8 +79,7 @@ INLINE void matmul_contraction_at(
     const Geometry *g, __global const T_t *restrict a, __global const T_t *restrict b, __global T_t *restrict y,
     const Point p, const int live, const bool interior, const T_derived2_t_v sum_
 ) {
-    const T_derived1_t_v total = CONVERT(T_derived1_t_v, T_derived2_t_v, sum_, 1.0f, 0);
-    const T_t_v value = CONVERT(T_t_v, T_wide_t_v, IS_QUANTIZED(T_t) ? CAST(T_wide_t_v, CAST(f32_v, total) * (SCALAR(f32, g->a_scale) * SCALAR(f32, g->b_scale))) : CAST(T_wide_t_v, total), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
+    const T_t_v value = CONVERT(T_t_v, T_wide_t_v, IS_QUANTIZED(T_t) ? CAST(T_wide_t_v, CAST(f32_v, sum_) * (SCALAR(f32, g->a_scale) * SCALAR(f32, g->b_scale))) : CAST(T_wide_t_v, sum_), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
     WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), value);
 }
 #endif
@@ -101,28 +98,28 @@ typedef struct { Listed a_at; } left_t;
 INLINE T_derived2_t_v matmul_contraction_at_left(const Geometry *g, __global const T_t *restrict a, __global const T_t *restrict b, __global T_t *restrict y, const left_t p) {
     const int live = VEC;
     const T_t_v a_read = FETCH(T_t_v, a, a_at, SPLAT(truth_v, 1));
-    T_derived4_t_v chosen;
+    T_derived3_t_v chosen;
     if (IS_QUANTIZED(T_t)) {
         const i32_v difference = SUB(i32_v, CODE(T_t_v, a_read), SPLAT(i32_v, SCALAR(i32, g->a_zero_point)));
-        chosen = CONVERT(T_derived4_t_v, T_derived5_t_v, IS(T_t, qi16) ? CAST(T_derived5_t_v, CAST(i64_v, difference)) : CAST(T_derived5_t_v, CAST(i32_v, difference)), 1.0f, 0);
+        chosen = CONVERT(T_derived3_t_v, T_derived4_t_v, IS(T_t, qi16) ? CAST(T_derived4_t_v, CAST(T_derived5_t_v, difference)) : CAST(T_derived4_t_v, CAST(i32_v, difference)), 1.0f, 0);
     } else {
-        chosen = CONVERT(T_derived4_t_v, T_derived6_t_v, CONVERT(T_derived6_t_v, T_wide_t_v, WIDEN(T_t_v, a_read, SCALAR(f32, g->a_scale), SCALAR(i32, g->a_zero_point)), 1.0f, 0), 1.0f, 0);
+        chosen = CONVERT(T_derived3_t_v, T_derived6_t_v, CONVERT(T_derived6_t_v, T_wide_t_v, WIDEN(T_t_v, a_read, SCALAR(f32, g->a_scale), SCALAR(i32, g->a_zero_point)), 1.0f, 0), 1.0f, 0);
     }
-    return CONVERT(T_derived2_t_v, T_derived4_t_v, chosen, 1.0f, 0);
+    return CONVERT(T_derived2_t_v, T_derived3_t_v, chosen, 1.0f, 0);
 }
 
 typedef struct { Listed b_at; } right_t;
 INLINE T_derived2_t_v matmul_contraction_at_right(const Geometry *g, __global const T_t *restrict a, __global const T_t *restrict b, __global T_t *restrict y, const right_t p) {
     const int live = VEC;
     const T_t_v b_read = FETCH(T_t_v, b, b_at, SPLAT(truth_v, 1));
-    T_derived4_t_v chosen;
+    T_derived3_t_v chosen;
     if (IS_QUANTIZED(T_t)) {
         const i32_v difference = SUB(i32_v, CODE(T_t_v, b_read), SPLAT(i32_v, SCALAR(i32, g->b_zero_point)));
-        chosen = CONVERT(T_derived4_t_v, T_derived5_t_v, IS(T_t, qi16) ? CAST(T_derived5_t_v, CAST(i64_v, difference)) : CAST(T_derived5_t_v, CAST(i32_v, difference)), 1.0f, 0);
+        chosen = CONVERT(T_derived3_t_v, T_derived4_t_v, IS(T_t, qi16) ? CAST(T_derived4_t_v, CAST(T_derived5_t_v, difference)) : CAST(T_derived4_t_v, CAST(i32_v, difference)), 1.0f, 0);
     } else {
-        chosen = CONVERT(T_derived4_t_v, T_derived6_t_v, CONVERT(T_derived6_t_v, T_wide_t_v, WIDEN(T_t_v, b_read, SCALAR(f32, g->b_scale), SCALAR(i32, g->b_zero_point)), 1.0f, 0), 1.0f, 0);
+        chosen = CONVERT(T_derived3_t_v, T_derived6_t_v, CONVERT(T_derived6_t_v, T_wide_t_v, WIDEN(T_t_v, b_read, SCALAR(f32, g->b_scale), SCALAR(i32, g->b_zero_point)), 1.0f, 0), 1.0f, 0);
     }
-    return CONVERT(T_derived2_t_v, T_derived4_t_v, chosen, 1.0f, 0);
+    return CONVERT(T_derived2_t_v, T_derived3_t_v, chosen, 1.0f, 0);
 }
 
 #if GPU
@@ -476,26 +473,24 @@ ENTRY(matmul_contraction)(GEOMETRY_PARAMETER, __global const T_t *restrict a_, _
 #define T_derived3_t i32
 #endif
 #define T_derived3_t_v LANES(T_derived3_t)
-#if IS(TYPE_T, f64)
-#define T_derived4_t f64_t
-#elif IS(TYPE_T, qi16)
-#define T_derived4_t i64
-#elif (IS(TYPE_T, qu8) || IS(TYPE_T, qi8))
+#if (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i32))
 #define T_derived4_t i32
 #else
-#define T_derived4_t f32
+#define T_derived4_t i64
 #endif
 #define T_derived4_t_v LANES(T_derived4_t)
+#if IS(TYPE_T, f64)
+#define T_derived5_t f64_t
+#elif IS(TYPE_T, qi16)
+#define T_derived5_t i64
+#elif (IS(TYPE_T, qu8) || IS(TYPE_T, qi8))
+#define T_derived5_t i32
+#else
+#define T_derived5_t f32
+#endif
+#define T_derived5_t_v LANES(T_derived5_t)
 #define T_wide_t WIDE(TYPE_T)
 #define T_wide_t_v LANES(T_wide_t)
-#if IS(TYPE_T, f64)
-#define T_derived6_t f64_t
-#elif (IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32))
-#define T_derived6_t f32
-#else
-#define T_derived6_t i64
-#endif
-#define T_derived6_t_v LANES(T_derived6_t)
 
 typedef struct __attribute__((aligned(8))) {
     Slot a_zero_point, a_scale, b_zero_point, b_scale, y_scale, y_zero_point;
@@ -516,33 +511,32 @@ INLINE void matmul_row_at(
     const truth test = (interior || IN_BOX(g->box)) && (interior || IN_BOX(g->box_2));
     const truth test_2 = interior || IN_BOX(g->box_3);
     const truth test_3 = interior || IN_BOX(g->box_4);
-    // Pass 1: sum_of.
-    LADDER(RUNNING(T_derived1_t_v), sum_of_so_far);
+    // Pass 1: total.
+    LADDER(RUNNING(T_derived1_t_v), total_so_far);
     if (RUNS(0)) {
         EACH_VECTOR(k, g->K, {
             const T_t_v a_read = READ_IF(T_t_v, a, AT(g->a_at) + k * STRIDE(g->a_per_k), STRIDE(g->a_per_k), SPLAT(truth_v, test) & (SPLAT(truth_v, interior) | MASK(ix_v, LANES_FROM(k) < g->host)));
             T_derived2_t_v chosen;
             if (IS_QUANTIZED(T_t)) {
                 const i32_v difference = SUB(i32_v, CODE(T_t_v, a_read), SPLAT(i32_v, SCALAR(i32, g->a_zero_point)));
-                chosen = CONVERT(T_derived2_t_v, T_derived3_t_v, IS(T_t, qi16) ? CAST(T_derived3_t_v, CAST(i64_v, difference)) : CAST(T_derived3_t_v, CAST(i32_v, difference)), 1.0f, 0);
+                chosen = CONVERT(T_derived2_t_v, T_derived3_t_v, IS(T_t, qi16) ? CAST(T_derived3_t_v, CAST(T_derived4_t_v, difference)) : CAST(T_derived3_t_v, CAST(i32_v, difference)), 1.0f, 0);
             } else {
-                chosen = CONVERT(T_derived2_t_v, T_derived4_t_v, CONVERT(T_derived4_t_v, T_wide_t_v, WIDEN(T_t_v, a_read, SCALAR(f32, g->a_scale), SCALAR(i32, g->a_zero_point)), 1.0f, 0), 1.0f, 0);
+                chosen = CONVERT(T_derived2_t_v, T_derived5_t_v, CONVERT(T_derived5_t_v, T_wide_t_v, WIDEN(T_t_v, a_read, SCALAR(f32, g->a_scale), SCALAR(i32, g->a_zero_point)), 1.0f, 0), 1.0f, 0);
             }
             const T_t_v b_read = READ_IF(T_t_v, b, AT(g->b_at) + k * STRIDE(g->b_per_k), STRIDE(g->b_per_k), (SPLAT(truth_v, test_2) & (SPLAT(truth_v, interior) | MASK(ix_v, LANES_FROM(k) < g->my_B_element))) & SPLAT(truth_v, test_3));
             T_derived2_t_v chosen_2;
             if (IS_QUANTIZED(T_t)) {
                 const i32_v difference_2 = SUB(i32_v, CODE(T_t_v, b_read), SPLAT(i32_v, SCALAR(i32, g->b_zero_point)));
-                chosen_2 = CONVERT(T_derived2_t_v, T_derived3_t_v, IS(T_t, qi16) ? CAST(T_derived3_t_v, CAST(i64_v, difference_2)) : CAST(T_derived3_t_v, CAST(i32_v, difference_2)), 1.0f, 0);
+                chosen_2 = CONVERT(T_derived2_t_v, T_derived3_t_v, IS(T_t, qi16) ? CAST(T_derived3_t_v, CAST(T_derived4_t_v, difference_2)) : CAST(T_derived3_t_v, CAST(i32_v, difference_2)), 1.0f, 0);
             } else {
-                chosen_2 = CONVERT(T_derived2_t_v, T_derived4_t_v, CONVERT(T_derived4_t_v, T_wide_t_v, WIDEN(T_t_v, b_read, SCALAR(f32, g->b_scale), SCALAR(i32, g->b_zero_point)), 1.0f, 0), 1.0f, 0);
+                chosen_2 = CONVERT(T_derived2_t_v, T_derived5_t_v, CONVERT(T_derived5_t_v, T_wide_t_v, WIDEN(T_t_v, b_read, SCALAR(f32, g->b_scale), SCALAR(i32, g->b_zero_point)), 1.0f, 0), 1.0f, 0);
             }
-            CLIMB_SHARED(RUNNING(T_derived1_t_v), sum_of_so_far, DUE_TERMS(T_derived1_t_v, ADD, CONVERT(T_derived1_t_v, T_derived2_t_v, MUL(T_derived2_t_v, chosen, chosen_2), 1.0f, 0), (T_derived1_t)0));
+            CLIMB_SHARED(RUNNING(T_derived1_t_v), total_so_far, DUE_TERMS(T_derived1_t_v, ADD, CONVERT(T_derived1_t_v, T_derived2_t_v, MUL(T_derived2_t_v, chosen, chosen_2), 1.0f, 0), (T_derived1_t)0));
         })
     }
-    T_derived1_t sum_of = ACROSS_LANES(RUNNING(T_derived1_t_v), ADD, TOTAL(RUNNING(T_derived1_t_v), sum_of_so_far));
-    COMBINE(T_derived1_t, ADD, sum_of, 0, 0);
+    T_derived1_t total = ACROSS_LANES(RUNNING(T_derived1_t_v), ADD, TOTAL(RUNNING(T_derived1_t_v), total_so_far));
+    COMBINE(T_derived1_t, ADD, total, 0, 0);
     if (RUNS(1) && LEADS) {
-        const T_derived6_t total = CONVERT(T_derived6_t, T_derived1_t, sum_of, 1.0f, 0);
         const T_t value = CONVERT(T_t, T_wide_t, IS_QUANTIZED(T_t) ? CAST(T_wide_t, CAST(f32, total) * (SCALAR(f32, g->a_scale) * SCALAR(f32, g->b_scale))) : CAST(T_wide_t, total), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
         i32 chosen_3;
         if (interior) {
@@ -637,33 +631,32 @@ INLINE void matmul_column_at(
     const truth_v test = (SPLAT(truth_v, interior) | LANES_IN(g->box)) & (SPLAT(truth_v, interior) | LANES_IN(g->box_2));
     const truth_v test_2 = SPLAT(truth_v, interior) | LANES_IN(g->box_3);
     const truth_v test_3 = SPLAT(truth_v, interior) | LANES_IN(g->box_4);
-    // Pass 1: sum_of.
-    LADDER(T_derived1_t_v, sum_of_so_far);
+    // Pass 1: total.
+    LADDER(T_derived1_t_v, total_so_far);
     if (RUNS(0)) {
         EACH_STEP(k, g->K, {
             const T_t_v a_read = READ_IF(T_t_v, a, AT(g->a_at) + k * g->a_per_k, STEP_OF(g->a_at), test & SPLAT(truth_v, interior || k < g->host));
             T_derived2_t_v chosen;
             if (IS_QUANTIZED(T_t)) {
                 const i32_v difference = SUB(i32_v, CODE(T_t_v, a_read), SPLAT(i32_v, SCALAR(i32, g->a_zero_point)));
-                chosen = CONVERT(T_derived2_t_v, T_derived3_t_v, IS(T_t, qi16) ? CAST(T_derived3_t_v, CAST(i64_v, difference)) : CAST(T_derived3_t_v, CAST(i32_v, difference)), 1.0f, 0);
+                chosen = CONVERT(T_derived2_t_v, T_derived3_t_v, IS(T_t, qi16) ? CAST(T_derived3_t_v, CAST(T_derived4_t_v, difference)) : CAST(T_derived3_t_v, CAST(i32_v, difference)), 1.0f, 0);
             } else {
-                chosen = CONVERT(T_derived2_t_v, T_derived4_t_v, CONVERT(T_derived4_t_v, T_wide_t_v, WIDEN(T_t_v, a_read, SCALAR(f32, g->a_scale), SCALAR(i32, g->a_zero_point)), 1.0f, 0), 1.0f, 0);
+                chosen = CONVERT(T_derived2_t_v, T_derived5_t_v, CONVERT(T_derived5_t_v, T_wide_t_v, WIDEN(T_t_v, a_read, SCALAR(f32, g->a_scale), SCALAR(i32, g->a_zero_point)), 1.0f, 0), 1.0f, 0);
             }
             const T_t_v b_read = READ_IF(T_t_v, b, AT(g->b_at) + k * g->b_per_k, STEP_OF(g->b_at), (test_2 & SPLAT(truth_v, interior || k < g->my_B_element)) & test_3);
             T_derived2_t_v chosen_2;
             if (IS_QUANTIZED(T_t)) {
                 const i32_v difference_2 = SUB(i32_v, CODE(T_t_v, b_read), SPLAT(i32_v, SCALAR(i32, g->b_zero_point)));
-                chosen_2 = CONVERT(T_derived2_t_v, T_derived3_t_v, IS(T_t, qi16) ? CAST(T_derived3_t_v, CAST(i64_v, difference_2)) : CAST(T_derived3_t_v, CAST(i32_v, difference_2)), 1.0f, 0);
+                chosen_2 = CONVERT(T_derived2_t_v, T_derived3_t_v, IS(T_t, qi16) ? CAST(T_derived3_t_v, CAST(T_derived4_t_v, difference_2)) : CAST(T_derived3_t_v, CAST(i32_v, difference_2)), 1.0f, 0);
             } else {
-                chosen_2 = CONVERT(T_derived2_t_v, T_derived4_t_v, CONVERT(T_derived4_t_v, T_wide_t_v, WIDEN(T_t_v, b_read, SCALAR(f32, g->b_scale), SCALAR(i32, g->b_zero_point)), 1.0f, 0), 1.0f, 0);
+                chosen_2 = CONVERT(T_derived2_t_v, T_derived5_t_v, CONVERT(T_derived5_t_v, T_wide_t_v, WIDEN(T_t_v, b_read, SCALAR(f32, g->b_scale), SCALAR(i32, g->b_zero_point)), 1.0f, 0), 1.0f, 0);
             }
-            CLIMB_SHARED(T_derived1_t_v, sum_of_so_far, due ? CONVERT(T_derived1_t_v, T_derived2_t_v, MUL(T_derived2_t_v, chosen, chosen_2), 1.0f, 0) : SPLAT(T_derived1_t_v, (T_derived1_t)0));
+            CLIMB_SHARED(T_derived1_t_v, total_so_far, due ? CONVERT(T_derived1_t_v, T_derived2_t_v, MUL(T_derived2_t_v, chosen, chosen_2), 1.0f, 0) : SPLAT(T_derived1_t_v, (T_derived1_t)0));
         })
     }
-    T_derived1_t_v sum_of = TOTAL(T_derived1_t_v, sum_of_so_far);
-    COMBINE(T_derived1_t_v, ADD, sum_of, 0, 0);
+    T_derived1_t_v total = TOTAL(T_derived1_t_v, total_so_far);
+    COMBINE(T_derived1_t_v, ADD, total, 0, 0);
     if (RUNS(1) && LEADS) {
-        const T_derived6_t_v total = CONVERT(T_derived6_t_v, T_derived1_t_v, sum_of, 1.0f, 0);
         const T_t_v value = CONVERT(T_t_v, T_wide_t_v, IS_QUANTIZED(T_t) ? CAST(T_wide_t_v, CAST(f32_v, total) * (SCALAR(f32, g->a_scale) * SCALAR(f32, g->b_scale))) : CAST(T_wide_t_v, total), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
         i32_v chosen_3;
         if (interior) {
@@ -788,26 +781,24 @@ ENTRY(matmul_column)(GEOMETRY_PARAMETER, __global const T_t *restrict a, __globa
 #define T_derived3_t i32
 #endif
 #define T_derived3_t_v LANES(T_derived3_t)
-#if IS(TYPE_T, f64)
-#define T_derived4_t f64_t
-#elif IS(TYPE_T, qi16)
-#define T_derived4_t i64
-#elif (IS(TYPE_T, qu8) || IS(TYPE_T, qi8))
+#if (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i32))
 #define T_derived4_t i32
 #else
-#define T_derived4_t f32
+#define T_derived4_t i64
 #endif
 #define T_derived4_t_v LANES(T_derived4_t)
+#if IS(TYPE_T, f64)
+#define T_derived5_t f64_t
+#elif IS(TYPE_T, qi16)
+#define T_derived5_t i64
+#elif (IS(TYPE_T, qu8) || IS(TYPE_T, qi8))
+#define T_derived5_t i32
+#else
+#define T_derived5_t f32
+#endif
+#define T_derived5_t_v LANES(T_derived5_t)
 #define T_wide_t WIDE(TYPE_T)
 #define T_wide_t_v LANES(T_wide_t)
-#if IS(TYPE_T, f64)
-#define T_derived6_t f64_t
-#elif (IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32))
-#define T_derived6_t f32
-#else
-#define T_derived6_t i64
-#endif
-#define T_derived6_t_v LANES(T_derived6_t)
 
 typedef struct __attribute__((aligned(8))) {
     Slot a_zero_point, a_scale, b_zero_point, b_scale, y_scale, y_zero_point;
@@ -983,28 +974,27 @@ INLINE void matmul_general_at(
         min_of_4 = MIN(i32, min_of_4, 0 <= mod_of_2 && mod_of_2 < pick_table_9(g, axis_4) ? 1 : 0);
     }
     const truth test_3 = 0 < min_of_4;
-    LADDER(T_derived1_t, sum_of_so_far);
+    LADDER(T_derived1_t, total_so_far);
     for (ix k = 0; k < g->K; k++) {
         const T_t a_read = test && k < g->host_4 ? ELEMENT(T_t, a, AT(g->a_at) + k * g->a_per_k) : FILLER((T_t)0);
         T_derived2_t chosen;
         if (IS_QUANTIZED(T_t)) {
             const i32 difference = SUB(i32, CODE(T_t, a_read), SCALAR(i32, g->a_zero_point));
-            chosen = CONVERT(T_derived2_t, T_derived3_t, IS(T_t, qi16) ? CAST(T_derived3_t, CAST(i64, difference)) : CAST(T_derived3_t, CAST(i32, difference)), 1.0f, 0);
+            chosen = CONVERT(T_derived2_t, T_derived3_t, IS(T_t, qi16) ? CAST(T_derived3_t, CAST(T_derived4_t, difference)) : CAST(T_derived3_t, CAST(i32, difference)), 1.0f, 0);
         } else {
-            chosen = CONVERT(T_derived2_t, T_derived4_t, CONVERT(T_derived4_t, T_wide_t, WIDEN(T_t, a_read, SCALAR(f32, g->a_scale), SCALAR(i32, g->a_zero_point)), 1.0f, 0), 1.0f, 0);
+            chosen = CONVERT(T_derived2_t, T_derived5_t, CONVERT(T_derived5_t, T_wide_t, WIDEN(T_t, a_read, SCALAR(f32, g->a_scale), SCALAR(i32, g->a_zero_point)), 1.0f, 0), 1.0f, 0);
         }
         const T_t b_read = test_2 && k < g->my_B_element && test_3 ? ELEMENT(T_t, b, AT(g->b_at) + k * g->b_per_k) : FILLER((T_t)0);
         T_derived2_t chosen_2;
         if (IS_QUANTIZED(T_t)) {
             const i32 difference_2 = SUB(i32, CODE(T_t, b_read), SCALAR(i32, g->b_zero_point));
-            chosen_2 = CONVERT(T_derived2_t, T_derived3_t, IS(T_t, qi16) ? CAST(T_derived3_t, CAST(i64, difference_2)) : CAST(T_derived3_t, CAST(i32, difference_2)), 1.0f, 0);
+            chosen_2 = CONVERT(T_derived2_t, T_derived3_t, IS(T_t, qi16) ? CAST(T_derived3_t, CAST(T_derived4_t, difference_2)) : CAST(T_derived3_t, CAST(i32, difference_2)), 1.0f, 0);
         } else {
-            chosen_2 = CONVERT(T_derived2_t, T_derived4_t, CONVERT(T_derived4_t, T_wide_t, WIDEN(T_t, b_read, SCALAR(f32, g->b_scale), SCALAR(i32, g->b_zero_point)), 1.0f, 0), 1.0f, 0);
+            chosen_2 = CONVERT(T_derived2_t, T_derived5_t, CONVERT(T_derived5_t, T_wide_t, WIDEN(T_t, b_read, SCALAR(f32, g->b_scale), SCALAR(i32, g->b_zero_point)), 1.0f, 0), 1.0f, 0);
         }
-        CLIMB(T_derived1_t, sum_of_so_far, CONVERT(T_derived1_t, T_derived2_t, MUL(T_derived2_t, chosen, chosen_2), 1.0f, 0));
+        CLIMB(T_derived1_t, total_so_far, CONVERT(T_derived1_t, T_derived2_t, MUL(T_derived2_t, chosen, chosen_2), 1.0f, 0));
     }
-    T_derived1_t sum_of = TOTAL(T_derived1_t, sum_of_so_far);
-    const T_derived6_t total = CONVERT(T_derived6_t, T_derived1_t, sum_of, 1.0f, 0);
+    T_derived1_t total = TOTAL(T_derived1_t, total_so_far);
     const T_t value = CONVERT(T_t, T_wide_t, IS_QUANTIZED(T_t) ? CAST(T_wide_t, CAST(f32, total) * (SCALAR(f32, g->a_scale) * SCALAR(f32, g->b_scale))) : CAST(T_wide_t, total), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
     i32 max_of = LOWEST(i32);
     for (ix k2 = 0; k2 < g->K; k2++) {

@@ -482,7 +482,7 @@ class MatmulOp(Op):
 OP = MatmulOp
 
 DIGESTS = {
-    "_matmul.cl": "7241e86a9f04483a7730a8f6151b86c01685aa8359a9df363a7a7bc83b59f81d",
+    "_matmul.cl": "eed21304936936e664a64a0632e10d81d93fd4978633fe6d7326e5295ce1a762",
     "prelude.cl": "5d7b1a1d8a00041cec29d54fefc4ef180d4c02e30f314c0119dc30e8db0a591a",
     "specs/contraction.op": "05983e9e1aa20319041ae6d43b1fcb97e5a076a08401c1e065e3135fbb3cb090",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",

@@ -1129,8 +1129,7 @@ INLINE void qlstm_4_contraction_at(
     const Point p, const int live, const bool interior, const short_sum2_t_v sum_
 ) {
     const i16_v fed_read = READ(i16_v, fed, AT(g->fed_at), STEP_OF(g->fed_at));
-    const i64_v total = CAST(i64_v, sum_);
-    const i64_v value = CAST(i64_v, total);
+    const i64_v value = CAST(i64_v, sum_);
     i64_v chosen;
     if (g->host_4 != 0) {
         const i64_v high = SHR(i64_v, value, SPLAT(i64_v, (i64)31));
@@ -1505,21 +1504,20 @@ INLINE void qlstm_4_row_at(
     const Point p, const int live, const bool interior, const Team team
 ) {
     ALIGN_TO(g->states_at);
-    // Pass 1: sum_of.
-    START(RUNNING(short_sum2_t_v), sum_of_so_far, (short_sum2_t)0);
+    // Pass 1: total.
+    START(RUNNING(short_sum2_t_v), total_so_far, (short_sum2_t)0);
     if (RUNS(0)) {
         EACH_VECTOR(k, g->P, {
             const qi8_v states_read = READ(qi8_v, states, AT(g->states_at) + k * STRIDE(g->states_per_k), STRIDE(g->states_per_k));
             const qi8_v r_read = READ(qi8_v, r, AT(g->r_at) + k * STRIDE(g->r_per_k), STRIDE(g->r_per_k));
             const short_sum2_t_v value = CAST(short_sum2_t_v, MUL(i32_v, CAST(i32_v, SUB(i32_v, CODE(qi8_v, states_read), SPLAT(i32_v, SCALAR(i32, g->h0_zero_point)))), CAST(i32_v, SUB(i32_v, CODE(qi8_v, r_read), SPLAT(i32_v, SCALAR(i32, g->r_zero_point))))));
-            TAKE(RUNNING(short_sum2_t_v), ADD, sum_of_so_far, DUE_TERMS(short_sum2_t_v, ADD, value, (short_sum2_t)0));
+            TAKE(RUNNING(short_sum2_t_v), ADD, total_so_far, DUE_TERMS(short_sum2_t_v, ADD, value, (short_sum2_t)0));
         })
     }
-    short_sum2_t sum_of = ACROSS_LANES(RUNNING(short_sum2_t_v), ADD, sum_of_so_far);
-    COMBINE(short_sum2_t, ADD, sum_of, 0, 0);
+    short_sum2_t total = ACROSS_LANES(RUNNING(short_sum2_t_v), ADD, total_so_far);
+    COMBINE(short_sum2_t, ADD, total, 0, 0);
     if (RUNS(1) && LEADS) {
         const i16 fed_read = ELEMENT(i16, fed, AT(g->fed_at));
-        const i64 total = CAST(i64, sum_of);
         const i64 value_2 = CAST(i64, total);
         i64 chosen;
         if (g->host_4 != 0) {
@@ -1575,20 +1573,19 @@ INLINE void qlstm_4_column_at(
     const Geometry *g, __global const i16 *restrict fed, __global const qi8 *restrict states, __global const qi8 *restrict r, __global i16 *restrict summed,
     const Point p, const int live, const bool interior, const Team team
 ) {
-    // Pass 1: sum_of.
-    short_sum2_t_v sum_of = SPLAT(short_sum2_t_v, (short_sum2_t)0);
+    // Pass 1: total.
+    short_sum2_t_v total = SPLAT(short_sum2_t_v, (short_sum2_t)0);
     if (RUNS(0)) {
         EACH_STEP(k, g->P, {
             const qi8_v states_read = READ(qi8_v, states, AT(g->states_at) + k * g->states_per_k, STEP_OF(g->states_at));
             const qi8_v r_read = READ(qi8_v, r, AT(g->r_at) + k * g->r_per_k, STEP_OF(g->r_at));
             const short_sum2_t_v value = CAST(short_sum2_t_v, MUL(i32_v, CAST(i32_v, SUB(i32_v, CODE(qi8_v, states_read), SPLAT(i32_v, SCALAR(i32, g->h0_zero_point)))), CAST(i32_v, SUB(i32_v, CODE(qi8_v, r_read), SPLAT(i32_v, SCALAR(i32, g->r_zero_point))))));
-            if (due) sum_of = ADD(short_sum2_t_v, sum_of, value);
+            if (due) total = ADD(short_sum2_t_v, total, value);
         })
     }
-    COMBINE(short_sum2_t_v, ADD, sum_of, 0, 0);
+    COMBINE(short_sum2_t_v, ADD, total, 0, 0);
     if (RUNS(1) && LEADS) {
         const i16_v fed_read = READ(i16_v, fed, AT(g->fed_at), STEP_OF(g->fed_at));
-        const i64_v total = CAST(i64_v, sum_of);
         const i64_v value_2 = CAST(i64_v, total);
         i64_v chosen;
         if (g->host_4 != 0) {
@@ -1660,14 +1657,13 @@ INLINE void qlstm_4_general_at(
     const Point p
 ) {
     const i16 fed_read = ELEMENT(i16, fed, AT(g->fed_at));
-    short_sum2_t sum_of = (short_sum2_t)0;
+    short_sum2_t total = (short_sum2_t)0;
     for (ix k = 0; k < g->P; k++) {
         const qi8 states_read = ELEMENT(qi8, states, AT(g->states_at) + k * g->states_per_k);
         const qi8 r_read = ELEMENT(qi8, r, AT(g->r_at) + k * g->r_per_k);
         const short_sum2_t value = CAST(short_sum2_t, MUL(i32, CAST(i32, SUB(i32, CODE(qi8, states_read), SCALAR(i32, g->h0_zero_point))), CAST(i32, SUB(i32, CODE(qi8, r_read), SCALAR(i32, g->r_zero_point)))));
-        sum_of = ADD(short_sum2_t, sum_of, value);
+        total = ADD(short_sum2_t, total, value);
     }
-    const i64 total = CAST(i64, sum_of);
     const i64 value_2 = CAST(i64, total);
     i64 chosen;
     if (g->host_4 != 0) {

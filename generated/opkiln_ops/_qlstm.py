@@ -1923,7 +1923,7 @@ class QlstmOp(Op):
 OP = QlstmOp
 
 DIGESTS = {
-    "_qlstm.cl": "7110db01b333df0b12d00029698a9b404ba49c5bb5bfe3bfe7dd37d85c1fc6cf",
+    "_qlstm.cl": "3dd7d381fb52c41e622ab65638fd4db0625229bcbde3ec52323b4da5436a37ea",
     "prelude.cl": "5d7b1a1d8a00041cec29d54fefc4ef180d4c02e30f314c0119dc30e8db0a591a",
     "specs/quantized_recurrent.op": "1c5d98c1e1792dd72f79ecd4e41cb4ecd15f8575ca55d5aed6204063e33c979a",
     "specs/fixed_point.op": "f0dd9e9296600c312f6dc871a6e485fdae266a1128310f6b3317aa80d4e3105f",

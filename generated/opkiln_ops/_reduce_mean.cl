@@ -94,12 +94,17 @@ enum { is_zero, is_half_up, is_half_even };
 #define T_derived5_t i64
 #endif
 #define T_derived5_t_v LANES(T_derived5_t)
-#if IS(TYPE_T, u64)
-#define T_derived6_t u64
-#elif IS(TYPE_T, f64)
-#define T_derived6_t f64_t
-#elif (IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32))
-#define T_derived6_t f32
+#if (IS(TYPE_T, i8) && IS(TYPE_short_sum2, i32)) || \
+    (IS(TYPE_T, i16) && IS(TYPE_short_sum2, i32)) || \
+    (IS(TYPE_T, i32) && IS(TYPE_short_sum2, i32)) || \
+    (IS(TYPE_T, i64) && IS(TYPE_short_sum2, i32)) || \
+    (IS(TYPE_T, u8) && IS(TYPE_short_sum2, i32)) || \
+    (IS(TYPE_T, u16) && IS(TYPE_short_sum2, i32)) || \
+    (IS(TYPE_T, u32) && IS(TYPE_short_sum2, i32)) || \
+    (IS(TYPE_T, qu8) && IS(TYPE_short_sum2, i32)) || \
+    (IS(TYPE_T, qi8) && IS(TYPE_short_sum2, i32)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_short_sum2, i32))
+#define T_derived6_t i32
 #else
 #define T_derived6_t i64
 #endif
@@ -108,7 +113,7 @@ enum { is_zero, is_half_up, is_half_even };
 #define T_derived7_t u64
 #elif IS(TYPE_T, f64)
 #define T_derived7_t f64_t
-#elif (IS_QUANTIZED(TYPE_T) || IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32))
+#elif (IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32))
 #define T_derived7_t f32
 #else
 #define T_derived7_t i64
@@ -116,18 +121,18 @@ enum { is_zero, is_half_up, is_half_even };
 #define T_derived7_t_v LANES(T_derived7_t)
 #if IS(TYPE_T, u64)
 #define T_derived8_t u64
+#elif IS(TYPE_T, f64)
+#define T_derived8_t f64_t
+#elif (IS_QUANTIZED(TYPE_T) || IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32))
+#define T_derived8_t f32
 #else
 #define T_derived8_t i64
 #endif
 #define T_derived8_t_v LANES(T_derived8_t)
-#if IS(TYPE_T, f64)
-#define T_derived9_t f64_t
-#elif (IS(TYPE_T, u32) || IS(TYPE_T, u64))
+#if IS(TYPE_T, u64)
 #define T_derived9_t u64
-#elif (IS(TYPE_T, i8) || IS(TYPE_T, i16) || IS(TYPE_T, i32) || IS(TYPE_T, i64) || IS(TYPE_T, u8) || IS(TYPE_T, u16))
-#define T_derived9_t i64
 #else
-#define T_derived9_t f32
+#define T_derived9_t i64
 #endif
 #define T_derived9_t_v LANES(T_derived9_t)
 #if IS(TYPE_T, u64)
@@ -155,93 +160,86 @@ INLINE void reduce_mean_row_at(
 ) {
     ALIGN_TO(g->x_at);
     const T_derived1_t chosen = IS(T_t, f64) ? CONVERT(T_derived1_t, T_wide_t, CONVERT(T_wide_t, T_derived3_t, REAL(T_derived3_t, 6.441148769597133e-232), 1.0f, 0), 1.0f, 0) : CONVERT(T_derived1_t, T_wide_t, CONVERT(T_wide_t, T_derived3_t, (T_derived3_t)1.2621775e-29f, 1.0f, 0), 1.0f, 0);
-    // Pass 1: sum_of.
-    LADDER(RUNNING(T_derived4_t_v), sum_of_so_far);
+    // Pass 1: shares.
+    LADDER(RUNNING(T_derived4_t_v), shares_so_far);
     if (IS_INTEGER(T_t) && (IS(T_t, i64) || IS(T_t, u64)) && RUNS(0)) {
         EACH_VECTOR(k, g->N, {
             const T_t_v x_read = READ(T_t_v, x, AT(g->x_at) + k * STRIDE(g->x_per_k), STRIDE(g->x_per_k));
             const T_wide_t_v x_value = WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-            CLIMB_SHARED(RUNNING(T_derived4_t_v), sum_of_so_far, DUE_TERMS(T_derived4_t_v, ADD, CONVERT(T_derived4_t_v, T_derived1_t_v, IS_INTEGER(T_t) ? CONVERT(T_derived1_t_v, T_wide_t_v, FLOORDIV(T_wide_t_v, x_value, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->count))), 1.0f, 0) : MUL(T_derived1_t_v, CONVERT(T_derived1_t_v, T_wide_t_v, x_value, 1.0f, 0), SPLAT(T_derived1_t_v, chosen)), 1.0f, 0), (T_derived4_t)0));
+            CLIMB_SHARED(RUNNING(T_derived4_t_v), shares_so_far, DUE_TERMS(T_derived4_t_v, ADD, CONVERT(T_derived4_t_v, T_derived1_t_v, IS_INTEGER(T_t) ? CONVERT(T_derived1_t_v, T_wide_t_v, FLOORDIV(T_wide_t_v, x_value, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->count))), 1.0f, 0) : MUL(T_derived1_t_v, CONVERT(T_derived1_t_v, T_wide_t_v, x_value, 1.0f, 0), SPLAT(T_derived1_t_v, chosen)), 1.0f, 0), (T_derived4_t)0));
         })
     }
-    T_derived4_t sum_of = ACROSS_LANES(RUNNING(T_derived4_t_v), ADD, TOTAL(RUNNING(T_derived4_t_v), sum_of_so_far));
-    if (IS_INTEGER(T_t) && (IS(T_t, i64) || IS(T_t, u64))) COMBINE(T_derived4_t, ADD, sum_of, 0, 0);
-    // Pass 2: sum_of_2.
-    LADDER(RUNNING(T_derived5_t_v), sum_of_2_so_far);
+    T_derived4_t shares = ACROSS_LANES(RUNNING(T_derived4_t_v), ADD, TOTAL(RUNNING(T_derived4_t_v), shares_so_far));
+    if (IS_INTEGER(T_t) && (IS(T_t, i64) || IS(T_t, u64))) COMBINE(T_derived4_t, ADD, shares, 0, 0);
+    // Pass 2: total.
+    LADDER(RUNNING(T_derived5_t_v), total_so_far);
     if (RUNS(1)) {
         EACH_VECTOR(k, g->N, {
             const T_t_v x_read_2 = READ(T_t_v, x, AT(g->x_at) + k * STRIDE(g->x_per_k), STRIDE(g->x_per_k));
             T_derived5_t_v chosen_2;
             if (IS_QUANTIZED(T_t)) {
-                chosen_2 = CONVERT(T_derived5_t_v, i64_v, CAST(i64_v, SUB(i32_v, CODE(T_t_v, x_read_2), SPLAT(i32_v, SCALAR(i32, g->x_zero_point)))), 1.0f, 0);
+                chosen_2 = CONVERT(T_derived5_t_v, T_derived6_t_v, CAST(T_derived6_t_v, SUB(i32_v, CODE(T_t_v, x_read_2), SPLAT(i32_v, SCALAR(i32, g->x_zero_point)))), 1.0f, 0);
             } else {
                 const T_wide_t_v x_value_2 = WIDEN(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-                chosen_2 = CONVERT(T_derived5_t_v, T_derived6_t_v, CONVERT(T_derived6_t_v, T_derived7_t_v, (IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32)) ? CONVERT(T_derived7_t_v, i64_v, CONVERT(i64_v, T_wide_t_v, x_value_2, 1.0f, 0), 1.0f, 0) : CONVERT(T_derived7_t_v, T_wide_t_v, x_value_2, 1.0f, 0), 1.0f, 0), 1.0f, 0);
+                chosen_2 = CONVERT(T_derived5_t_v, T_derived7_t_v, CONVERT(T_derived7_t_v, T_derived8_t_v, (IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32)) ? CONVERT(T_derived8_t_v, i64_v, CONVERT(i64_v, T_wide_t_v, x_value_2, 1.0f, 0), 1.0f, 0) : CONVERT(T_derived8_t_v, T_wide_t_v, x_value_2, 1.0f, 0), 1.0f, 0), 1.0f, 0);
             }
-            CLIMB_SHARED(RUNNING(T_derived5_t_v), sum_of_2_so_far, DUE_TERMS(T_derived5_t_v, ADD, chosen_2, (T_derived5_t)0));
+            CLIMB_SHARED(RUNNING(T_derived5_t_v), total_so_far, DUE_TERMS(T_derived5_t_v, ADD, chosen_2, (T_derived5_t)0));
         })
     }
-    T_derived5_t sum_of_2 = ACROSS_LANES(RUNNING(T_derived5_t_v), ADD, TOTAL(RUNNING(T_derived5_t_v), sum_of_2_so_far));
-    COMBINE(T_derived5_t, ADD, sum_of_2, 1, 1);
+    T_derived5_t total = ACROSS_LANES(RUNNING(T_derived5_t_v), ADD, TOTAL(RUNNING(T_derived5_t_v), total_so_far));
+    COMBINE(T_derived5_t, ADD, total, 1, 1);
     if (RUNS(2) && LEADS) {
-        const T_derived6_t total = CONVERT(T_derived6_t, T_derived5_t, sum_of_2, 1.0f, 0);
-        T_derived7_t chosen_8;
+        const T_derived7_t total_2 = CONVERT(T_derived7_t, T_derived5_t, total, 1.0f, 0);
+        T_derived8_t chosen_7;
         if (IS_INTEGER(T_t)) {
-            T_derived8_t base;
-            if ((IS(T_t, i64) || IS(T_t, u64))) {
-                const T_derived9_t shares = CONVERT(T_derived9_t, T_derived4_t, sum_of, 1.0f, 0);
-                base = CONVERT(T_derived8_t, T_derived9_t, shares, 1.0f, 0);
-            } else {
-                base = CAST(T_derived8_t, (i64)0);
-            }
-            const T_derived6_t rest = SUB(T_derived6_t, total, CONVERT(T_derived6_t, T_derived8_t, MUL(T_derived8_t, base, SCALAR(T_derived8_t, g->count_2)), 1.0f, 0));
-            const T_derived6_t sum = ADD(T_derived6_t, CONVERT(T_derived6_t, T_derived8_t, base, 1.0f, 0), FLOORDIV(T_derived6_t, rest, SCALAR(T_derived6_t, g->count_3)));
-            const T_derived6_t mod_of = MOD(T_derived6_t, rest, SCALAR(T_derived6_t, g->count_3));
+            const T_derived9_t base = (IS(T_t, i64) || IS(T_t, u64)) ? CONVERT(T_derived9_t, T_derived4_t, shares, 1.0f, 0) : CAST(T_derived9_t, (i64)0);
+            const T_derived7_t rest = SUB(T_derived7_t, total_2, CONVERT(T_derived7_t, T_derived9_t, MUL(T_derived9_t, base, SCALAR(T_derived9_t, g->count_2)), 1.0f, 0));
+            const T_derived7_t sum = ADD(T_derived7_t, CONVERT(T_derived7_t, T_derived9_t, base, 1.0f, 0), FLOORDIV(T_derived7_t, rest, SCALAR(T_derived7_t, g->count_3)));
+            const T_derived7_t mod_of = MOD(T_derived7_t, rest, SCALAR(T_derived7_t, g->count_3));
             truth up;
             if (OPT_rounding == is_zero) {
-                up = sum < (T_derived6_t)0 && (T_derived6_t)0 < mod_of;
+                up = sum < (T_derived7_t)0 && (T_derived7_t)0 < mod_of;
             } else {
-                const T_derived6_t lacking = SUB(T_derived6_t, SCALAR(T_derived6_t, g->count_3), mod_of);
-                const truth chosen_3 = OPT_rounding == is_half_up ? lacking <= mod_of : lacking < mod_of || (mod_of == lacking && (CONVERT(T_derived10_t, T_derived6_t, sum, 1.0f, 0) & (T_derived10_t)1) == (T_derived10_t)1);
+                const T_derived7_t lacking = SUB(T_derived7_t, SCALAR(T_derived7_t, g->count_3), mod_of);
+                const truth chosen_3 = OPT_rounding == is_half_up ? lacking <= mod_of : lacking < mod_of || (mod_of == lacking && (CONVERT(T_derived10_t, T_derived7_t, sum, 1.0f, 0) & (T_derived10_t)1) == (T_derived10_t)1);
                 up = chosen_3;
             }
-            chosen_8 = CONVERT(T_derived7_t, T_derived6_t, up ? ADD(T_derived6_t, sum, (T_derived6_t)1) : sum, 1.0f, 0);
+            chosen_7 = CONVERT(T_derived8_t, T_derived7_t, up ? ADD(T_derived7_t, sum, (T_derived7_t)1) : sum, 1.0f, 0);
         } else {
-            T_derived3_t chosen_7;
+            T_derived3_t chosen_6;
             if (IS_QUANTIZED(T_t)) {
                 const T_derived3_t value = CAST(T_derived3_t, ROUND(f32, CAST(f32, total) * (SCALAR(f32, g->x_scale) / SCALAR(f32, g->y_scale)) / SCALAR(f32, g->count_4)) * SCALAR(f32, g->y_scale));
-                chosen_7 = value;
+                chosen_6 = value;
             } else {
-                const truth value_2 = RUNS(2) && (!IS(T_t, f16) && !(CAST(T_derived3_t, ABS(T_derived6_t, total)) < (T_derived3_t)INFINITY));
-                T_derived3_t chosen_6 = CAST(T_derived3_t, total) / SCALAR(T_derived3_t, g->count_5);
+                const truth value_2 = RUNS(2) && (!IS(T_t, f16) && !(CAST(T_derived3_t, ABS(T_derived7_t, total_2)) < (T_derived3_t)INFINITY));
+                T_derived3_t chosen_5 = CAST(T_derived3_t, total) / SCALAR(T_derived3_t, g->count_5);
                 if (RARELY(value_2)) {
-                    T_derived4_t chosen_4 = (T_derived4_t)0;
+                    T_derived4_t shares_2 = (T_derived4_t)0;
                     if (RARELY(value_2)) {
-                        LADDER(T_derived4_t, sum_of_3_so_far);
+                        LADDER(T_derived4_t, sum_of_so_far);
                         ROLLED for (ix k2 = 0; k2 < g->N; k2++) {
                             const T_t x_read_3 = ELEMENT(T_t, x, AT(g->x_at) + k2 * g->x_per_k);
                             const T_wide_t x_value_3 = WIDEN(T_t, x_read_3, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-                            CLIMB(T_derived4_t, sum_of_3_so_far, CONVERT(T_derived4_t, T_derived1_t, IS_INTEGER(T_t) ? CONVERT(T_derived1_t, T_wide_t, FLOORDIV(T_wide_t, x_value_3, SCALAR(T_wide_t, g->count)), 1.0f, 0) : MUL(T_derived1_t, CONVERT(T_derived1_t, T_wide_t, x_value_3, 1.0f, 0), chosen), 1.0f, 0));
+                            CLIMB(T_derived4_t, sum_of_so_far, CONVERT(T_derived4_t, T_derived1_t, IS_INTEGER(T_t) ? CONVERT(T_derived1_t, T_wide_t, FLOORDIV(T_wide_t, x_value_3, SCALAR(T_wide_t, g->count)), 1.0f, 0) : MUL(T_derived1_t, CONVERT(T_derived1_t, T_wide_t, x_value_3, 1.0f, 0), chosen), 1.0f, 0));
                         }
-                        T_derived4_t sum_of_3 = TOTAL(T_derived4_t, sum_of_3_so_far);
-                        chosen_4 = sum_of_3;
+                        T_derived4_t sum_of = TOTAL(T_derived4_t, sum_of_so_far);
+                        shares_2 = sum_of;
                     }
-                    const T_derived9_t shares_2 = CONVERT(T_derived9_t, T_derived4_t, chosen_4, 1.0f, 0);
                     const T_derived3_t ratio = CAST(T_derived3_t, shares_2) / SCALAR(T_derived3_t, g->count_5);
-                    T_derived3_t chosen_5;
+                    T_derived3_t chosen_4;
                     if (isinf(ratio)) {
-                        chosen_5 = ratio;
+                        chosen_4 = ratio;
                     } else {
                         const T_derived3_t max_of = MAX(T_derived3_t, ratio / CAST(T_derived3_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_derived3_t, REAL(T_derived3_t, 6.441148769597133e-232), 1.0f, 0) : CONVERT(T_wide_t, T_derived3_t, (T_derived3_t)1.2621775e-29f, 1.0f, 0)), CAST(T_derived3_t, NEG(T_wide_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_derived3_t, REAL(T_derived3_t, 1.7976931348623157e+308), 1.0f, 0) : CONVERT(T_wide_t, T_derived3_t, (T_derived3_t)3.4028235e+38f, 1.0f, 0))));
-                        chosen_5 = MIN(T_derived3_t, max_of, CAST(T_derived3_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_derived3_t, REAL(T_derived3_t, 1.7976931348623157e+308), 1.0f, 0) : CONVERT(T_wide_t, T_derived3_t, (T_derived3_t)3.4028235e+38f, 1.0f, 0)));
+                        chosen_4 = MIN(T_derived3_t, max_of, CAST(T_derived3_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_derived3_t, REAL(T_derived3_t, 1.7976931348623157e+308), 1.0f, 0) : CONVERT(T_wide_t, T_derived3_t, (T_derived3_t)3.4028235e+38f, 1.0f, 0)));
                     }
-                    chosen_6 = chosen_5;
+                    chosen_5 = chosen_4;
                 }
-                chosen_7 = chosen_6;
+                chosen_6 = chosen_5;
             }
-            chosen_8 = CONVERT(T_derived7_t, T_derived3_t, chosen_7, 1.0f, 0);
+            chosen_7 = CONVERT(T_derived8_t, T_derived3_t, chosen_6, 1.0f, 0);
         }
-        SET(T_t, y, AT(g->y_at), CONVERT(T_t, T_derived7_t, chosen_8, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
+        SET(T_t, y, AT(g->y_at), CONVERT(T_t, T_derived8_t, chosen_7, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
     }
 }
 #endif
@@ -320,87 +318,80 @@ INLINE void reduce_mean_column_at(
     const Point p, const int live, const bool interior, const Team team
 ) {
     const T_derived1_t chosen = IS(T_t, f64) ? CONVERT(T_derived1_t, T_wide_t, CONVERT(T_wide_t, T_derived3_t, REAL(T_derived3_t, 6.441148769597133e-232), 1.0f, 0), 1.0f, 0) : CONVERT(T_derived1_t, T_wide_t, CONVERT(T_wide_t, T_derived3_t, (T_derived3_t)1.2621775e-29f, 1.0f, 0), 1.0f, 0);
-    // Pass 1: sum_of.
-    LADDER(T_derived4_t_v, sum_of_so_far);
+    // Pass 1: shares.
+    LADDER(T_derived4_t_v, shares_so_far);
     if (IS_INTEGER(T_t) && (IS(T_t, i64) || IS(T_t, u64)) && RUNS(0)) {
         EACH_STEP(k, g->N, {
             const T_t_v x_read = READ(T_t_v, x, AT(g->x_at) + k * g->x_per_k, STEP_OF(g->x_at));
             const T_wide_t_v x_value = WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-            CLIMB_SHARED(T_derived4_t_v, sum_of_so_far, due ? CONVERT(T_derived4_t_v, T_derived1_t_v, IS_INTEGER(T_t) ? CONVERT(T_derived1_t_v, T_wide_t_v, FLOORDIV(T_wide_t_v, x_value, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->count))), 1.0f, 0) : MUL(T_derived1_t_v, CONVERT(T_derived1_t_v, T_wide_t_v, x_value, 1.0f, 0), SPLAT(T_derived1_t_v, chosen)), 1.0f, 0) : SPLAT(T_derived4_t_v, (T_derived4_t)0));
+            CLIMB_SHARED(T_derived4_t_v, shares_so_far, due ? CONVERT(T_derived4_t_v, T_derived1_t_v, IS_INTEGER(T_t) ? CONVERT(T_derived1_t_v, T_wide_t_v, FLOORDIV(T_wide_t_v, x_value, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->count))), 1.0f, 0) : MUL(T_derived1_t_v, CONVERT(T_derived1_t_v, T_wide_t_v, x_value, 1.0f, 0), SPLAT(T_derived1_t_v, chosen)), 1.0f, 0) : SPLAT(T_derived4_t_v, (T_derived4_t)0));
         })
     }
-    T_derived4_t_v sum_of = TOTAL(T_derived4_t_v, sum_of_so_far);
-    if (IS_INTEGER(T_t) && (IS(T_t, i64) || IS(T_t, u64))) COMBINE(T_derived4_t_v, ADD, sum_of, 0, 0);
-    // Pass 2: sum_of_2.
-    LADDER(T_derived5_t_v, sum_of_2_so_far);
+    T_derived4_t_v shares = TOTAL(T_derived4_t_v, shares_so_far);
+    if (IS_INTEGER(T_t) && (IS(T_t, i64) || IS(T_t, u64))) COMBINE(T_derived4_t_v, ADD, shares, 0, 0);
+    // Pass 2: total.
+    LADDER(T_derived5_t_v, total_so_far);
     if (RUNS(1)) {
         EACH_STEP(k, g->N, {
             const T_t_v x_read_2 = READ(T_t_v, x, AT(g->x_at) + k * g->x_per_k, STEP_OF(g->x_at));
             T_derived5_t_v chosen_2;
             if (IS_QUANTIZED(T_t)) {
-                chosen_2 = CONVERT(T_derived5_t_v, i64_v, CAST(i64_v, SUB(i32_v, CODE(T_t_v, x_read_2), SPLAT(i32_v, SCALAR(i32, g->x_zero_point)))), 1.0f, 0);
+                chosen_2 = CONVERT(T_derived5_t_v, T_derived6_t_v, CAST(T_derived6_t_v, SUB(i32_v, CODE(T_t_v, x_read_2), SPLAT(i32_v, SCALAR(i32, g->x_zero_point)))), 1.0f, 0);
             } else {
                 const T_wide_t_v x_value_2 = WIDEN(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-                chosen_2 = CONVERT(T_derived5_t_v, T_derived6_t_v, CONVERT(T_derived6_t_v, T_derived7_t_v, (IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32)) ? CONVERT(T_derived7_t_v, i64_v, CONVERT(i64_v, T_wide_t_v, x_value_2, 1.0f, 0), 1.0f, 0) : CONVERT(T_derived7_t_v, T_wide_t_v, x_value_2, 1.0f, 0), 1.0f, 0), 1.0f, 0);
+                chosen_2 = CONVERT(T_derived5_t_v, T_derived7_t_v, CONVERT(T_derived7_t_v, T_derived8_t_v, (IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32)) ? CONVERT(T_derived8_t_v, i64_v, CONVERT(i64_v, T_wide_t_v, x_value_2, 1.0f, 0), 1.0f, 0) : CONVERT(T_derived8_t_v, T_wide_t_v, x_value_2, 1.0f, 0), 1.0f, 0), 1.0f, 0);
             }
-            CLIMB_SHARED(T_derived5_t_v, sum_of_2_so_far, due ? chosen_2 : SPLAT(T_derived5_t_v, (T_derived5_t)0));
+            CLIMB_SHARED(T_derived5_t_v, total_so_far, due ? chosen_2 : SPLAT(T_derived5_t_v, (T_derived5_t)0));
         })
     }
-    T_derived5_t_v sum_of_2 = TOTAL(T_derived5_t_v, sum_of_2_so_far);
-    COMBINE(T_derived5_t_v, ADD, sum_of_2, 1, 1);
+    T_derived5_t_v total = TOTAL(T_derived5_t_v, total_so_far);
+    COMBINE(T_derived5_t_v, ADD, total, 1, 1);
     if (RUNS(2) && LEADS) {
-        const T_derived6_t_v total = CONVERT(T_derived6_t_v, T_derived5_t_v, sum_of_2, 1.0f, 0);
-        T_derived7_t_v chosen_7;
+        const T_derived7_t_v total_2 = CONVERT(T_derived7_t_v, T_derived5_t_v, total, 1.0f, 0);
+        T_derived8_t_v chosen_6;
         if (IS_INTEGER(T_t)) {
-            T_derived8_t_v base;
-            if ((IS(T_t, i64) || IS(T_t, u64))) {
-                const T_derived9_t_v shares = CONVERT(T_derived9_t_v, T_derived4_t_v, sum_of, 1.0f, 0);
-                base = CONVERT(T_derived8_t_v, T_derived9_t_v, shares, 1.0f, 0);
-            } else {
-                base = SPLAT(T_derived8_t_v, CAST(T_derived8_t, (i64)0));
-            }
-            const T_derived6_t_v rest = SUB(T_derived6_t_v, total, CONVERT(T_derived6_t_v, T_derived8_t_v, MUL(T_derived8_t_v, base, SPLAT(T_derived8_t_v, SCALAR(T_derived8_t, g->count_2))), 1.0f, 0));
-            const T_derived6_t_v sum = ADD(T_derived6_t_v, CONVERT(T_derived6_t_v, T_derived8_t_v, base, 1.0f, 0), FLOORDIV(T_derived6_t_v, rest, SPLAT(T_derived6_t_v, SCALAR(T_derived6_t, g->count_3))));
-            const T_derived6_t_v mod_of = MOD(T_derived6_t_v, rest, SPLAT(T_derived6_t_v, SCALAR(T_derived6_t, g->count_3)));
+            const T_derived9_t_v base = (IS(T_t, i64) || IS(T_t, u64)) ? CONVERT(T_derived9_t_v, T_derived4_t_v, shares, 1.0f, 0) : SPLAT(T_derived9_t_v, CAST(T_derived9_t, (i64)0));
+            const T_derived7_t_v rest = SUB(T_derived7_t_v, total_2, CONVERT(T_derived7_t_v, T_derived9_t_v, MUL(T_derived9_t_v, base, SPLAT(T_derived9_t_v, SCALAR(T_derived9_t, g->count_2))), 1.0f, 0));
+            const T_derived7_t_v sum = ADD(T_derived7_t_v, CONVERT(T_derived7_t_v, T_derived9_t_v, base, 1.0f, 0), FLOORDIV(T_derived7_t_v, rest, SPLAT(T_derived7_t_v, SCALAR(T_derived7_t, g->count_3))));
+            const T_derived7_t_v mod_of = MOD(T_derived7_t_v, rest, SPLAT(T_derived7_t_v, SCALAR(T_derived7_t, g->count_3)));
             truth_v up;
             if (OPT_rounding == is_zero) {
-                up = MASK(T_derived6_t_v, sum < (T_derived6_t)0) & MASK(T_derived6_t_v, (T_derived6_t)0 < mod_of);
+                up = MASK(T_derived7_t_v, sum < (T_derived7_t)0) & MASK(T_derived7_t_v, (T_derived7_t)0 < mod_of);
             } else {
-                const T_derived6_t_v lacking = SUB(T_derived6_t_v, SPLAT(T_derived6_t_v, SCALAR(T_derived6_t, g->count_3)), mod_of);
-                const truth_v chosen_3 = OPT_rounding == is_half_up ? MASK(T_derived6_t_v, lacking <= mod_of) : MASK(T_derived6_t_v, lacking < mod_of) | (MASK(T_derived6_t_v, mod_of == lacking) & MASK(T_derived10_t_v, (CONVERT(T_derived10_t_v, T_derived6_t_v, sum, 1.0f, 0) & (T_derived10_t)1) == (T_derived10_t)1));
+                const T_derived7_t_v lacking = SUB(T_derived7_t_v, SPLAT(T_derived7_t_v, SCALAR(T_derived7_t, g->count_3)), mod_of);
+                const truth_v chosen_3 = OPT_rounding == is_half_up ? MASK(T_derived7_t_v, lacking <= mod_of) : MASK(T_derived7_t_v, lacking < mod_of) | (MASK(T_derived7_t_v, mod_of == lacking) & MASK(T_derived10_t_v, (CONVERT(T_derived10_t_v, T_derived7_t_v, sum, 1.0f, 0) & (T_derived10_t)1) == (T_derived10_t)1));
                 up = chosen_3;
             }
-            chosen_7 = CONVERT(T_derived7_t_v, T_derived6_t_v, SELECT(T_derived6_t_v, up, ADD(T_derived6_t_v, sum, SPLAT(T_derived6_t_v, (T_derived6_t)1)), sum), 1.0f, 0);
+            chosen_6 = CONVERT(T_derived8_t_v, T_derived7_t_v, SELECT(T_derived7_t_v, up, ADD(T_derived7_t_v, sum, SPLAT(T_derived7_t_v, (T_derived7_t)1)), sum), 1.0f, 0);
         } else {
-            T_derived3_t_v chosen_6;
+            T_derived3_t_v chosen_5;
             if (IS_QUANTIZED(T_t)) {
                 const T_derived3_t_v value = CAST(T_derived3_t_v, ROUND(f32_v, CAST(f32_v, total) * (SCALAR(f32, g->x_scale) / SCALAR(f32, g->y_scale)) / SCALAR(f32, g->count_4)) * SCALAR(f32, g->y_scale));
-                chosen_6 = value;
+                chosen_5 = value;
             } else {
-                const truth_v value_2 = SPLAT(truth_v, RUNS(2)) & (SPLAT(truth_v, !IS(T_t, f16)) & !MASK(T_derived3_t_v, CAST(T_derived3_t_v, ABS(T_derived6_t_v, total)) < (T_derived3_t)INFINITY));
-                T_derived3_t_v chosen_5 = CAST(T_derived3_t_v, total) / SCALAR(T_derived3_t, g->count_5);
+                const truth_v value_2 = SPLAT(truth_v, RUNS(2)) & (SPLAT(truth_v, !IS(T_t, f16)) & !MASK(T_derived3_t_v, CAST(T_derived3_t_v, ABS(T_derived7_t_v, total_2)) < (T_derived3_t)INFINITY));
+                T_derived3_t_v chosen_4 = CAST(T_derived3_t_v, total) / SCALAR(T_derived3_t, g->count_5);
                 if (RARELY(ANY(value_2))) {
-                    T_derived4_t_v chosen_4 = SPLAT(T_derived4_t_v, (T_derived4_t)0);
+                    T_derived4_t_v shares_2 = SPLAT(T_derived4_t_v, (T_derived4_t)0);
                     if (RARELY(ANY(value_2))) {
-                        LADDER(T_derived4_t_v, sum_of_3_so_far);
+                        LADDER(T_derived4_t_v, sum_of_so_far);
                         ROLLED for (ix k2 = 0; k2 < g->N; k2++) {
                             const T_t_v x_read_3 = READ(T_t_v, x, AT(g->x_at) + k2 * g->x_per_k, STEP_OF(g->x_at));
                             const T_wide_t_v x_value_3 = WIDEN(T_t_v, x_read_3, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-                            CLIMB(T_derived4_t_v, sum_of_3_so_far, CONVERT(T_derived4_t_v, T_derived1_t_v, IS_INTEGER(T_t) ? CONVERT(T_derived1_t_v, T_wide_t_v, FLOORDIV(T_wide_t_v, x_value_3, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->count))), 1.0f, 0) : MUL(T_derived1_t_v, CONVERT(T_derived1_t_v, T_wide_t_v, x_value_3, 1.0f, 0), SPLAT(T_derived1_t_v, chosen)), 1.0f, 0));
+                            CLIMB(T_derived4_t_v, sum_of_so_far, CONVERT(T_derived4_t_v, T_derived1_t_v, IS_INTEGER(T_t) ? CONVERT(T_derived1_t_v, T_wide_t_v, FLOORDIV(T_wide_t_v, x_value_3, SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->count))), 1.0f, 0) : MUL(T_derived1_t_v, CONVERT(T_derived1_t_v, T_wide_t_v, x_value_3, 1.0f, 0), SPLAT(T_derived1_t_v, chosen)), 1.0f, 0));
                         }
-                        T_derived4_t_v sum_of_3 = TOTAL(T_derived4_t_v, sum_of_3_so_far);
-                        chosen_4 = SELECT(T_derived4_t_v, value_2, sum_of_3, chosen_4);
+                        T_derived4_t_v sum_of = TOTAL(T_derived4_t_v, sum_of_so_far);
+                        shares_2 = SELECT(T_derived4_t_v, value_2, sum_of, shares_2);
                     }
-                    const T_derived9_t_v shares_2 = CONVERT(T_derived9_t_v, T_derived4_t_v, chosen_4, 1.0f, 0);
                     const T_derived3_t_v ratio = CAST(T_derived3_t_v, shares_2) / SCALAR(T_derived3_t, g->count_5);
                     const T_derived3_t_v max_of = MAX(T_derived3_t_v, ratio / CAST(T_derived3_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_derived3_t, REAL(T_derived3_t, 6.441148769597133e-232), 1.0f, 0) : CONVERT(T_wide_t, T_derived3_t, (T_derived3_t)1.2621775e-29f, 1.0f, 0)), SPLAT(T_derived3_t_v, CAST(T_derived3_t, NEG(T_wide_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_derived3_t, REAL(T_derived3_t, 1.7976931348623157e+308), 1.0f, 0) : CONVERT(T_wide_t, T_derived3_t, (T_derived3_t)3.4028235e+38f, 1.0f, 0)))));
-                    chosen_5 = SELECT(T_derived3_t_v, value_2, SELECT(T_derived3_t_v, MASK(T_derived3_t_v, isinf(ratio)), ratio, MIN(T_derived3_t_v, max_of, SPLAT(T_derived3_t_v, CAST(T_derived3_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_derived3_t, REAL(T_derived3_t, 1.7976931348623157e+308), 1.0f, 0) : CONVERT(T_wide_t, T_derived3_t, (T_derived3_t)3.4028235e+38f, 1.0f, 0))))), chosen_5);
+                    chosen_4 = SELECT(T_derived3_t_v, value_2, SELECT(T_derived3_t_v, MASK(T_derived3_t_v, isinf(ratio)), ratio, MIN(T_derived3_t_v, max_of, SPLAT(T_derived3_t_v, CAST(T_derived3_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_derived3_t, REAL(T_derived3_t, 1.7976931348623157e+308), 1.0f, 0) : CONVERT(T_wide_t, T_derived3_t, (T_derived3_t)3.4028235e+38f, 1.0f, 0))))), chosen_4);
                 }
-                chosen_6 = chosen_5;
+                chosen_5 = chosen_4;
             }
-            chosen_7 = CONVERT(T_derived7_t_v, T_derived3_t_v, chosen_6, 1.0f, 0);
+            chosen_6 = CONVERT(T_derived8_t_v, T_derived3_t_v, chosen_5, 1.0f, 0);
         }
-        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), CONVERT(T_t_v, T_derived7_t_v, chosen_7, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
+        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), CONVERT(T_t_v, T_derived8_t_v, chosen_6, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
     }
 }
 #endif
@@ -529,12 +520,17 @@ ENTRY(reduce_mean_column)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __
 #define T_derived4_t i64
 #endif
 #define T_derived4_t_v LANES(T_derived4_t)
-#if IS(TYPE_T, u64)
-#define T_derived5_t u64
-#elif IS(TYPE_T, f64)
-#define T_derived5_t f64_t
-#elif (IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32))
-#define T_derived5_t f32
+#if (IS(TYPE_T, i8) && IS(TYPE_short_sum2, i32)) || \
+    (IS(TYPE_T, i16) && IS(TYPE_short_sum2, i32)) || \
+    (IS(TYPE_T, i32) && IS(TYPE_short_sum2, i32)) || \
+    (IS(TYPE_T, i64) && IS(TYPE_short_sum2, i32)) || \
+    (IS(TYPE_T, u8) && IS(TYPE_short_sum2, i32)) || \
+    (IS(TYPE_T, u16) && IS(TYPE_short_sum2, i32)) || \
+    (IS(TYPE_T, u32) && IS(TYPE_short_sum2, i32)) || \
+    (IS(TYPE_T, qu8) && IS(TYPE_short_sum2, i32)) || \
+    (IS(TYPE_T, qi8) && IS(TYPE_short_sum2, i32)) || \
+    (IS(TYPE_T, qi16) && IS(TYPE_short_sum2, i32))
+#define T_derived5_t i32
 #else
 #define T_derived5_t i64
 #endif
@@ -543,7 +539,7 @@ ENTRY(reduce_mean_column)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __
 #define T_derived6_t u64
 #elif IS(TYPE_T, f64)
 #define T_derived6_t f64_t
-#elif (IS_QUANTIZED(TYPE_T) || IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32))
+#elif (IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32))
 #define T_derived6_t f32
 #else
 #define T_derived6_t i64
@@ -551,38 +547,38 @@ ENTRY(reduce_mean_column)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __
 #define T_derived6_t_v LANES(T_derived6_t)
 #if IS(TYPE_T, u64)
 #define T_derived7_t u64
+#elif IS(TYPE_T, f64)
+#define T_derived7_t f64_t
+#elif (IS_QUANTIZED(TYPE_T) || IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32))
+#define T_derived7_t f32
 #else
 #define T_derived7_t i64
 #endif
 #define T_derived7_t_v LANES(T_derived7_t)
+#if IS(TYPE_T, u64)
+#define T_derived8_t u64
+#else
+#define T_derived8_t i64
+#endif
+#define T_derived8_t_v LANES(T_derived8_t)
 #if (IS(TYPE_T, f64) && IS_INTEGER(TYPE_short_sum1))
-#define T_derived8_t f64_t
+#define T_derived9_t f64_t
 #elif (IS(TYPE_T, u32) && IS_INTEGER(TYPE_short_sum1)) || \
     (IS(TYPE_T, u64) && IS_INTEGER(TYPE_short_sum1))
-#define T_derived8_t u64
+#define T_derived9_t u64
 #elif (IS(TYPE_T, i8) && IS(TYPE_short_sum1, i32)) || \
     (IS(TYPE_T, i16) && IS(TYPE_short_sum1, i32)) || \
     (IS(TYPE_T, i32) && IS(TYPE_short_sum1, i32)) || \
     (IS(TYPE_T, i64) && IS(TYPE_short_sum1, i32)) || \
     (IS(TYPE_T, u8) && IS(TYPE_short_sum1, i32)) || \
     (IS(TYPE_T, u16) && IS(TYPE_short_sum1, i32))
-#define T_derived8_t i32
+#define T_derived9_t i32
 #elif (IS(TYPE_T, i8) && IS(TYPE_short_sum1, i64)) || \
     (IS(TYPE_T, i16) && IS(TYPE_short_sum1, i64)) || \
     (IS(TYPE_T, i32) && IS(TYPE_short_sum1, i64)) || \
     (IS(TYPE_T, i64) && IS(TYPE_short_sum1, i64)) || \
     (IS(TYPE_T, u8) && IS(TYPE_short_sum1, i64)) || \
     (IS(TYPE_T, u16) && IS(TYPE_short_sum1, i64))
-#define T_derived8_t i64
-#else
-#define T_derived8_t f32
-#endif
-#define T_derived8_t_v LANES(T_derived8_t)
-#if IS(TYPE_T, f64)
-#define T_derived9_t f64_t
-#elif (IS(TYPE_T, u32) || IS(TYPE_T, u64))
-#define T_derived9_t u64
-#elif (IS(TYPE_T, i8) || IS(TYPE_T, i16) || IS(TYPE_T, i32) || IS(TYPE_T, i64) || IS(TYPE_T, u8) || IS(TYPE_T, u16))
 #define T_derived9_t i64
 #else
 #define T_derived9_t f32
@@ -611,84 +607,82 @@ INLINE void reduce_mean_general_at(
     const Point p
 ) {
     const T_derived1_t chosen = IS(T_t, f64) ? CONVERT(T_derived1_t, T_wide_t, CONVERT(T_wide_t, T_derived3_t, REAL(T_derived3_t, 6.441148769597133e-232), 1.0f, 0), 1.0f, 0) : CONVERT(T_derived1_t, T_wide_t, CONVERT(T_wide_t, T_derived3_t, (T_derived3_t)1.2621775e-29f, 1.0f, 0), 1.0f, 0);
-    LADDER(T_derived4_t, sum_of_so_far);
+    LADDER(T_derived4_t, total_so_far);
     for (ix k = 0; k < g->N; k++) {
         const T_t x_read = ELEMENT(T_t, x, AT(g->x_at) + k * g->x_per_k);
         T_derived4_t chosen_2;
         if (IS_QUANTIZED(T_t)) {
-            chosen_2 = CONVERT(T_derived4_t, i64, CAST(i64, SUB(i32, CODE(T_t, x_read), SCALAR(i32, g->x_zero_point))), 1.0f, 0);
+            chosen_2 = CONVERT(T_derived4_t, T_derived5_t, CAST(T_derived5_t, SUB(i32, CODE(T_t, x_read), SCALAR(i32, g->x_zero_point))), 1.0f, 0);
         } else {
             const T_wide_t x_value = WIDEN(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-            chosen_2 = CONVERT(T_derived4_t, T_derived5_t, CONVERT(T_derived5_t, T_derived6_t, (IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32)) ? CONVERT(T_derived6_t, i64, CONVERT(i64, T_wide_t, x_value, 1.0f, 0), 1.0f, 0) : CONVERT(T_derived6_t, T_wide_t, x_value, 1.0f, 0), 1.0f, 0), 1.0f, 0);
+            chosen_2 = CONVERT(T_derived4_t, T_derived6_t, CONVERT(T_derived6_t, T_derived7_t, (IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32)) ? CONVERT(T_derived7_t, i64, CONVERT(i64, T_wide_t, x_value, 1.0f, 0), 1.0f, 0) : CONVERT(T_derived7_t, T_wide_t, x_value, 1.0f, 0), 1.0f, 0), 1.0f, 0);
         }
-        CLIMB(T_derived4_t, sum_of_so_far, chosen_2);
+        CLIMB(T_derived4_t, total_so_far, chosen_2);
     }
-    T_derived4_t sum_of = TOTAL(T_derived4_t, sum_of_so_far);
-    const T_derived5_t total = CONVERT(T_derived5_t, T_derived4_t, sum_of, 1.0f, 0);
-    T_derived6_t chosen_8;
+    T_derived4_t total = TOTAL(T_derived4_t, total_so_far);
+    const T_derived6_t total_2 = CONVERT(T_derived6_t, T_derived4_t, total, 1.0f, 0);
+    T_derived7_t chosen_7;
     if (IS_INTEGER(T_t)) {
-        T_derived7_t base;
+        T_derived8_t base;
         if ((IS(T_t, i64) || IS(T_t, u64))) {
-            LADDER(T_derived8_t, sum_of_2_so_far);
+            LADDER(T_derived9_t, shares_so_far);
             for (ix k2 = 0; k2 < g->N; k2++) {
                 const T_t x_read_2 = ELEMENT(T_t, x, AT(g->x_at) + k2 * g->x_per_k);
                 const T_wide_t x_value_2 = WIDEN(T_t, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-                CLIMB(T_derived8_t, sum_of_2_so_far, CONVERT(T_derived8_t, T_derived1_t, IS_INTEGER(T_t) ? CONVERT(T_derived1_t, T_wide_t, FLOORDIV(T_wide_t, x_value_2, SCALAR(T_wide_t, g->count)), 1.0f, 0) : MUL(T_derived1_t, CONVERT(T_derived1_t, T_wide_t, x_value_2, 1.0f, 0), chosen), 1.0f, 0));
+                CLIMB(T_derived9_t, shares_so_far, CONVERT(T_derived9_t, T_derived1_t, IS_INTEGER(T_t) ? CONVERT(T_derived1_t, T_wide_t, FLOORDIV(T_wide_t, x_value_2, SCALAR(T_wide_t, g->count)), 1.0f, 0) : MUL(T_derived1_t, CONVERT(T_derived1_t, T_wide_t, x_value_2, 1.0f, 0), chosen), 1.0f, 0));
             }
-            T_derived8_t sum_of_2 = TOTAL(T_derived8_t, sum_of_2_so_far);
-            const T_derived9_t shares = CONVERT(T_derived9_t, T_derived8_t, sum_of_2, 1.0f, 0);
-            base = CONVERT(T_derived7_t, T_derived9_t, shares, 1.0f, 0);
+            T_derived9_t shares = TOTAL(T_derived9_t, shares_so_far);
+            base = CONVERT(T_derived8_t, T_derived9_t, shares, 1.0f, 0);
         } else {
-            base = CAST(T_derived7_t, (i64)0);
+            base = CAST(T_derived8_t, (i64)0);
         }
-        const T_derived5_t rest = SUB(T_derived5_t, total, CONVERT(T_derived5_t, T_derived7_t, MUL(T_derived7_t, base, SCALAR(T_derived7_t, g->count_2)), 1.0f, 0));
-        const T_derived5_t sum = ADD(T_derived5_t, CONVERT(T_derived5_t, T_derived7_t, base, 1.0f, 0), FLOORDIV(T_derived5_t, rest, SCALAR(T_derived5_t, g->count_3)));
-        const T_derived5_t mod_of = MOD(T_derived5_t, rest, SCALAR(T_derived5_t, g->count_3));
+        const T_derived6_t rest = SUB(T_derived6_t, total_2, CONVERT(T_derived6_t, T_derived8_t, MUL(T_derived8_t, base, SCALAR(T_derived8_t, g->count_2)), 1.0f, 0));
+        const T_derived6_t sum = ADD(T_derived6_t, CONVERT(T_derived6_t, T_derived8_t, base, 1.0f, 0), FLOORDIV(T_derived6_t, rest, SCALAR(T_derived6_t, g->count_3)));
+        const T_derived6_t mod_of = MOD(T_derived6_t, rest, SCALAR(T_derived6_t, g->count_3));
         truth up;
         if (OPT_rounding == is_zero) {
-            up = sum < (T_derived5_t)0 && (T_derived5_t)0 < mod_of;
+            up = sum < (T_derived6_t)0 && (T_derived6_t)0 < mod_of;
         } else {
-            const T_derived5_t lacking = SUB(T_derived5_t, SCALAR(T_derived5_t, g->count_3), mod_of);
-            const truth chosen_3 = OPT_rounding == is_half_up ? lacking <= mod_of : lacking < mod_of || (mod_of == lacking && (CONVERT(T_derived10_t, T_derived5_t, sum, 1.0f, 0) & (T_derived10_t)1) == (T_derived10_t)1);
+            const T_derived6_t lacking = SUB(T_derived6_t, SCALAR(T_derived6_t, g->count_3), mod_of);
+            const truth chosen_3 = OPT_rounding == is_half_up ? lacking <= mod_of : lacking < mod_of || (mod_of == lacking && (CONVERT(T_derived10_t, T_derived6_t, sum, 1.0f, 0) & (T_derived10_t)1) == (T_derived10_t)1);
             up = chosen_3;
         }
-        chosen_8 = CONVERT(T_derived6_t, T_derived5_t, up ? ADD(T_derived5_t, sum, (T_derived5_t)1) : sum, 1.0f, 0);
+        chosen_7 = CONVERT(T_derived7_t, T_derived6_t, up ? ADD(T_derived6_t, sum, (T_derived6_t)1) : sum, 1.0f, 0);
     } else {
-        T_derived3_t chosen_7;
+        T_derived3_t chosen_6;
         if (IS_QUANTIZED(T_t)) {
             const T_derived3_t value = CAST(T_derived3_t, ROUND(f32, CAST(f32, total) * (SCALAR(f32, g->x_scale) / SCALAR(f32, g->y_scale)) / SCALAR(f32, g->count_4)) * SCALAR(f32, g->y_scale));
-            chosen_7 = value;
+            chosen_6 = value;
         } else {
-            const truth value_2 = !IS(T_t, f16) && !(CAST(T_derived3_t, ABS(T_derived5_t, total)) < (T_derived3_t)INFINITY);
-            T_derived3_t chosen_6 = CAST(T_derived3_t, total) / SCALAR(T_derived3_t, g->count_5);
+            const truth value_2 = !IS(T_t, f16) && !(CAST(T_derived3_t, ABS(T_derived6_t, total_2)) < (T_derived3_t)INFINITY);
+            T_derived3_t chosen_5 = CAST(T_derived3_t, total) / SCALAR(T_derived3_t, g->count_5);
             if (RARELY(value_2)) {
-                T_derived8_t chosen_4 = (T_derived8_t)0;
+                T_derived9_t shares_2 = (T_derived9_t)0;
                 if (RARELY(value_2)) {
-                    LADDER(T_derived8_t, sum_of_3_so_far);
+                    LADDER(T_derived9_t, sum_of_so_far);
                     ROLLED for (ix k3 = 0; k3 < g->N; k3++) {
                         const T_t x_read_3 = ELEMENT(T_t, x, AT(g->x_at) + k3 * g->x_per_k);
                         const T_wide_t x_value_3 = WIDEN(T_t, x_read_3, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-                        CLIMB(T_derived8_t, sum_of_3_so_far, CONVERT(T_derived8_t, T_derived1_t, IS_INTEGER(T_t) ? CONVERT(T_derived1_t, T_wide_t, FLOORDIV(T_wide_t, x_value_3, SCALAR(T_wide_t, g->count)), 1.0f, 0) : MUL(T_derived1_t, CONVERT(T_derived1_t, T_wide_t, x_value_3, 1.0f, 0), chosen), 1.0f, 0));
+                        CLIMB(T_derived9_t, sum_of_so_far, CONVERT(T_derived9_t, T_derived1_t, IS_INTEGER(T_t) ? CONVERT(T_derived1_t, T_wide_t, FLOORDIV(T_wide_t, x_value_3, SCALAR(T_wide_t, g->count)), 1.0f, 0) : MUL(T_derived1_t, CONVERT(T_derived1_t, T_wide_t, x_value_3, 1.0f, 0), chosen), 1.0f, 0));
                     }
-                    T_derived8_t sum_of_3 = TOTAL(T_derived8_t, sum_of_3_so_far);
-                    chosen_4 = sum_of_3;
+                    T_derived9_t sum_of = TOTAL(T_derived9_t, sum_of_so_far);
+                    shares_2 = sum_of;
                 }
-                const T_derived9_t shares_2 = CONVERT(T_derived9_t, T_derived8_t, chosen_4, 1.0f, 0);
                 const T_derived3_t ratio = CAST(T_derived3_t, shares_2) / SCALAR(T_derived3_t, g->count_5);
-                T_derived3_t chosen_5;
+                T_derived3_t chosen_4;
                 if (isinf(ratio)) {
-                    chosen_5 = ratio;
+                    chosen_4 = ratio;
                 } else {
                     const T_derived3_t max_of = MAX(T_derived3_t, ratio / CAST(T_derived3_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_derived3_t, REAL(T_derived3_t, 6.441148769597133e-232), 1.0f, 0) : CONVERT(T_wide_t, T_derived3_t, (T_derived3_t)1.2621775e-29f, 1.0f, 0)), CAST(T_derived3_t, NEG(T_wide_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_derived3_t, REAL(T_derived3_t, 1.7976931348623157e+308), 1.0f, 0) : CONVERT(T_wide_t, T_derived3_t, (T_derived3_t)3.4028235e+38f, 1.0f, 0))));
-                    chosen_5 = MIN(T_derived3_t, max_of, CAST(T_derived3_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_derived3_t, REAL(T_derived3_t, 1.7976931348623157e+308), 1.0f, 0) : CONVERT(T_wide_t, T_derived3_t, (T_derived3_t)3.4028235e+38f, 1.0f, 0)));
+                    chosen_4 = MIN(T_derived3_t, max_of, CAST(T_derived3_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_derived3_t, REAL(T_derived3_t, 1.7976931348623157e+308), 1.0f, 0) : CONVERT(T_wide_t, T_derived3_t, (T_derived3_t)3.4028235e+38f, 1.0f, 0)));
                 }
-                chosen_6 = chosen_5;
+                chosen_5 = chosen_4;
             }
-            chosen_7 = chosen_6;
+            chosen_6 = chosen_5;
         }
-        chosen_8 = CONVERT(T_derived6_t, T_derived3_t, chosen_7, 1.0f, 0);
+        chosen_7 = CONVERT(T_derived7_t, T_derived3_t, chosen_6, 1.0f, 0);
     }
-    SET(T_t, y, AT(g->y_at), CONVERT(T_t, T_derived6_t, chosen_8, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
+    SET(T_t, y, AT(g->y_at), CONVERT(T_t, T_derived7_t, chosen_7, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
 }
 #endif
 

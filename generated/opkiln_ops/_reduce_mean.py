@@ -289,7 +289,7 @@ class ReduceMeanOp(Op):
 OP = ReduceMeanOp
 
 DIGESTS = {
-    "_reduce_mean.cl": "7f2f2c3aebfee52fcc03b2a6aa424f1bcbe1b34beacb0e74b5130dd45222010d",
+    "_reduce_mean.cl": "5536940c7f75d2872308c4e424196abc4621c9d65b78641290f3f8511176e035",
     "prelude.cl": "5d7b1a1d8a00041cec29d54fefc4ef180d4c02e30f314c0119dc30e8db0a591a",
     "specs/reduction.op": "95cb7e7b8bfde6923bd1b51f7cd1638ded32948a501bd5e022a47fca90ad5a98",
     "specs/rescaling.op": "774947bebaa0069cf4df8a8853b563437b1b8fb72cc0d1da55299d508b929188",

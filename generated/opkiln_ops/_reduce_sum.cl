@@ -42,26 +42,45 @@
 #define U_derived2_t f32
 #endif
 #define U_derived2_t_v LANES(U_derived2_t)
+#if (IS(TYPE_U, i64) && IS(TYPE_short_sum1, i64))
+#define U_derived3_t i64
+#elif (IS(TYPE_U, u32) && IS_INTEGER(TYPE_short_sum1))
+#define U_derived3_t u32
+#elif (IS(TYPE_U, u64) && IS_INTEGER(TYPE_short_sum1))
+#define U_derived3_t u64
+#elif (IS(TYPE_U, f64) && IS_INTEGER(TYPE_short_sum1))
+#define U_derived3_t f64_t
+#elif (IS(TYPE_U, i8) && IS_INTEGER(TYPE_short_sum1)) || \
+    (IS(TYPE_U, i16) && IS_INTEGER(TYPE_short_sum1)) || \
+    (IS(TYPE_U, i32) && IS_INTEGER(TYPE_short_sum1)) || \
+    (IS(TYPE_U, i64) && IS(TYPE_short_sum1, i32)) || \
+    (IS(TYPE_U, u8) && IS_INTEGER(TYPE_short_sum1)) || \
+    (IS(TYPE_U, u16) && IS_INTEGER(TYPE_short_sum1))
+#define U_derived3_t i32
+#else
+#define U_derived3_t f32
+#endif
+#define U_derived3_t_v LANES(U_derived3_t)
 #define U_wide_t WIDE(TYPE_U)
 #define U_wide_t_v LANES(U_wide_t)
 #define T_wide_t WIDE(TYPE_T)
 #define T_wide_t_v LANES(T_wide_t)
 #if IS(TYPE_U, f64)
-#define U_derived5_t f64_t
-#elif (IS(TYPE_U, u32) || IS(TYPE_U, u64))
-#define U_derived5_t u64
-#elif (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, i64) || IS(TYPE_U, u8) || IS(TYPE_U, u16))
-#define U_derived5_t i64
-#else
-#define U_derived5_t f32
-#endif
-#define U_derived5_t_v LANES(U_derived5_t)
-#if IS(TYPE_U, f64)
 #define U_derived6_t f64_t
+#elif (IS(TYPE_U, u32) || IS(TYPE_U, u64))
+#define U_derived6_t u64
+#elif (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, i64) || IS(TYPE_U, u8) || IS(TYPE_U, u16))
+#define U_derived6_t i64
 #else
 #define U_derived6_t f32
 #endif
 #define U_derived6_t_v LANES(U_derived6_t)
+#if IS(TYPE_U, f64)
+#define U_derived7_t f64_t
+#else
+#define U_derived7_t f32
+#endif
+#define U_derived7_t_v LANES(U_derived7_t)
 
 typedef struct __attribute__((aligned(8))) {
     Slot x_scale, x_zero_point, y_scale, y_zero_point;
@@ -78,38 +97,38 @@ INLINE void reduce_sum_row_at(
     const Point p, const int live, const bool interior, const Team team
 ) {
     ALIGN_TO(g->x_at);
-    // Pass 1: sum_of.
-    LADDER(RUNNING(U_derived2_t_v), sum_of_so_far);
+    // Pass 1: total.
+    LADDER(RUNNING(U_derived2_t_v), total_so_far);
     if (RUNS(0)) {
         EACH_VECTOR(k, g->N, {
             const T_t_v x_read = READ(T_t_v, x, AT(g->x_at) + k * STRIDE(g->x_per_k), STRIDE(g->x_per_k));
-            CLIMB_SHARED(RUNNING(U_derived2_t_v), sum_of_so_far, DUE_TERMS(U_derived2_t_v, ADD, CONVERT(U_derived2_t_v, U_wide_t_v, CONVERT(U_wide_t_v, T_wide_t_v, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), 1.0f, 0), 1.0f, 0), (U_derived2_t)0));
+            CLIMB_SHARED(RUNNING(U_derived2_t_v), total_so_far, DUE_TERMS(U_derived2_t_v, ADD, CONVERT(U_derived2_t_v, U_derived3_t_v, CONVERT(U_derived3_t_v, U_wide_t_v, CONVERT(U_wide_t_v, T_wide_t_v, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), 1.0f, 0), 1.0f, 0), 1.0f, 0), (U_derived2_t)0));
         })
     }
-    U_derived2_t sum_of = ACROSS_LANES(RUNNING(U_derived2_t_v), ADD, TOTAL(RUNNING(U_derived2_t_v), sum_of_so_far));
-    COMBINE(U_derived2_t, ADD, sum_of, 0, 0);
+    U_derived2_t total = ACROSS_LANES(RUNNING(U_derived2_t_v), ADD, TOTAL(RUNNING(U_derived2_t_v), total_so_far));
+    COMBINE(U_derived2_t, ADD, total, 0, 0);
     if (RUNS(1) && LEADS) {
-        const U_derived5_t total = CONVERT(U_derived5_t, U_derived2_t, sum_of, 1.0f, 0);
-        const U_wide_t total_2 = CONVERT(U_wide_t, U_derived5_t, total, 1.0f, 0);
+        const U_wide_t total_2 = CONVERT(U_wide_t, U_derived2_t, total, 1.0f, 0);
         U_wide_t chosen_3;
         if (IS_INTEGER(U_t) || IS_INTEGER(T_t)) {
             chosen_3 = total_2;
         } else {
-            const truth value = RUNS(1) && (!IS(T_t, f16) && !(CAST(U_derived6_t, ABS(U_derived5_t, total)) < (U_derived6_t)INFINITY));
+            const U_derived6_t total_3 = CONVERT(U_derived6_t, U_derived2_t, total, 1.0f, 0);
+            const truth value = RUNS(1) && (!IS(T_t, f16) && !(CAST(U_derived7_t, ABS(U_derived6_t, total_3)) < (U_derived7_t)INFINITY));
             U_wide_t chosen_2 = total_2;
             if (RARELY(value)) {
                 U_wide_t chosen = (U_wide_t)0;
                 if (RARELY(value)) {
-                    LADDER(U_wide_t, sum_of_2_so_far);
+                    LADDER(U_wide_t, sum_of_so_far);
                     ROLLED for (ix k2 = 0; k2 < g->N; k2++) {
                         const T_t x_read_2 = ELEMENT(T_t, x, AT(g->x_at) + k2 * g->x_per_k);
-                        const U_wide_t product = MUL(U_wide_t, CONVERT(U_wide_t, T_wide_t, WIDEN(T_t, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), 1.0f, 0), IS(U_t, f64) ? CONVERT(U_wide_t, U_derived6_t, REAL(U_derived6_t, 6.441148769597133e-232), 1.0f, 0) : CONVERT(U_wide_t, U_derived6_t, (U_derived6_t)1.2621775e-29f, 1.0f, 0));
-                        CLIMB(U_wide_t, sum_of_2_so_far, product);
+                        const U_wide_t product = MUL(U_wide_t, CONVERT(U_wide_t, T_wide_t, WIDEN(T_t, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), 1.0f, 0), IS(U_t, f64) ? CONVERT(U_wide_t, U_derived7_t, REAL(U_derived7_t, 6.441148769597133e-232), 1.0f, 0) : CONVERT(U_wide_t, U_derived7_t, (U_derived7_t)1.2621775e-29f, 1.0f, 0));
+                        CLIMB(U_wide_t, sum_of_so_far, product);
                     }
-                    U_wide_t sum_of_2 = TOTAL(U_wide_t, sum_of_2_so_far);
-                    chosen = sum_of_2;
+                    U_wide_t sum_of = TOTAL(U_wide_t, sum_of_so_far);
+                    chosen = sum_of;
                 }
-                chosen_2 = MUL(U_wide_t, chosen, IS(U_t, f64) ? CONVERT(U_wide_t, U_derived6_t, REAL(U_derived6_t, 1.552518092300709e+231), 1.0f, 0) : CONVERT(U_wide_t, U_derived6_t, (U_derived6_t)7.9228163e+28f, 1.0f, 0));
+                chosen_2 = MUL(U_wide_t, chosen, IS(U_t, f64) ? CONVERT(U_wide_t, U_derived7_t, REAL(U_derived7_t, 1.552518092300709e+231), 1.0f, 0) : CONVERT(U_wide_t, U_derived7_t, (U_derived7_t)7.9228163e+28f, 1.0f, 0));
             }
             chosen_3 = chosen_2;
         }
@@ -191,38 +210,38 @@ INLINE void reduce_sum_column_at(
     const Geometry *g, __global const T_t *restrict x, __global U_t *restrict y,
     const Point p, const int live, const bool interior, const Team team
 ) {
-    // Pass 1: sum_of.
-    LADDER(U_derived2_t_v, sum_of_so_far);
+    // Pass 1: total.
+    LADDER(U_derived2_t_v, total_so_far);
     if (RUNS(0)) {
         EACH_STEP(k, g->N, {
             const T_t_v x_read = READ(T_t_v, x, AT(g->x_at) + k * g->x_per_k, STEP_OF(g->x_at));
-            CLIMB_SHARED(U_derived2_t_v, sum_of_so_far, due ? CONVERT(U_derived2_t_v, U_wide_t_v, CONVERT(U_wide_t_v, T_wide_t_v, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), 1.0f, 0), 1.0f, 0) : SPLAT(U_derived2_t_v, (U_derived2_t)0));
+            CLIMB_SHARED(U_derived2_t_v, total_so_far, due ? CONVERT(U_derived2_t_v, U_derived3_t_v, CONVERT(U_derived3_t_v, U_wide_t_v, CONVERT(U_wide_t_v, T_wide_t_v, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), 1.0f, 0), 1.0f, 0), 1.0f, 0) : SPLAT(U_derived2_t_v, (U_derived2_t)0));
         })
     }
-    U_derived2_t_v sum_of = TOTAL(U_derived2_t_v, sum_of_so_far);
-    COMBINE(U_derived2_t_v, ADD, sum_of, 0, 0);
+    U_derived2_t_v total = TOTAL(U_derived2_t_v, total_so_far);
+    COMBINE(U_derived2_t_v, ADD, total, 0, 0);
     if (RUNS(1) && LEADS) {
-        const U_derived5_t_v total = CONVERT(U_derived5_t_v, U_derived2_t_v, sum_of, 1.0f, 0);
-        const U_wide_t_v total_2 = CONVERT(U_wide_t_v, U_derived5_t_v, total, 1.0f, 0);
+        const U_wide_t_v total_2 = CONVERT(U_wide_t_v, U_derived2_t_v, total, 1.0f, 0);
         U_wide_t_v chosen_3;
         if (IS_INTEGER(U_t) || IS_INTEGER(T_t)) {
             chosen_3 = total_2;
         } else {
-            const truth_v value = SPLAT(truth_v, RUNS(1)) & (SPLAT(truth_v, !IS(T_t, f16)) & !MASK(U_derived6_t_v, CAST(U_derived6_t_v, ABS(U_derived5_t_v, total)) < (U_derived6_t)INFINITY));
+            const U_derived6_t_v total_3 = CONVERT(U_derived6_t_v, U_derived2_t_v, total, 1.0f, 0);
+            const truth_v value = SPLAT(truth_v, RUNS(1)) & (SPLAT(truth_v, !IS(T_t, f16)) & !MASK(U_derived7_t_v, CAST(U_derived7_t_v, ABS(U_derived6_t_v, total_3)) < (U_derived7_t)INFINITY));
             U_wide_t_v chosen_2 = total_2;
             if (RARELY(ANY(value))) {
                 U_wide_t_v chosen = SPLAT(U_wide_t_v, (U_wide_t)0);
                 if (RARELY(ANY(value))) {
-                    LADDER(U_wide_t_v, sum_of_2_so_far);
+                    LADDER(U_wide_t_v, sum_of_so_far);
                     ROLLED for (ix k2 = 0; k2 < g->N; k2++) {
                         const T_t_v x_read_2 = READ(T_t_v, x, AT(g->x_at) + k2 * g->x_per_k, STEP_OF(g->x_at));
-                        const U_wide_t_v product = MUL(U_wide_t_v, CONVERT(U_wide_t_v, T_wide_t_v, WIDEN(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), 1.0f, 0), SPLAT(U_wide_t_v, IS(U_t, f64) ? CONVERT(U_wide_t, U_derived6_t, REAL(U_derived6_t, 6.441148769597133e-232), 1.0f, 0) : CONVERT(U_wide_t, U_derived6_t, (U_derived6_t)1.2621775e-29f, 1.0f, 0)));
-                        CLIMB(U_wide_t_v, sum_of_2_so_far, product);
+                        const U_wide_t_v product = MUL(U_wide_t_v, CONVERT(U_wide_t_v, T_wide_t_v, WIDEN(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), 1.0f, 0), SPLAT(U_wide_t_v, IS(U_t, f64) ? CONVERT(U_wide_t, U_derived7_t, REAL(U_derived7_t, 6.441148769597133e-232), 1.0f, 0) : CONVERT(U_wide_t, U_derived7_t, (U_derived7_t)1.2621775e-29f, 1.0f, 0)));
+                        CLIMB(U_wide_t_v, sum_of_so_far, product);
                     }
-                    U_wide_t_v sum_of_2 = TOTAL(U_wide_t_v, sum_of_2_so_far);
-                    chosen = SELECT(U_wide_t_v, value, sum_of_2, chosen);
+                    U_wide_t_v sum_of = TOTAL(U_wide_t_v, sum_of_so_far);
+                    chosen = SELECT(U_wide_t_v, value, sum_of, chosen);
                 }
-                chosen_2 = SELECT(U_wide_t_v, value, MUL(U_wide_t_v, chosen, SPLAT(U_wide_t_v, IS(U_t, f64) ? CONVERT(U_wide_t, U_derived6_t, REAL(U_derived6_t, 1.552518092300709e+231), 1.0f, 0) : CONVERT(U_wide_t, U_derived6_t, (U_derived6_t)7.9228163e+28f, 1.0f, 0))), chosen_2);
+                chosen_2 = SELECT(U_wide_t_v, value, MUL(U_wide_t_v, chosen, SPLAT(U_wide_t_v, IS(U_t, f64) ? CONVERT(U_wide_t, U_derived7_t, REAL(U_derived7_t, 1.552518092300709e+231), 1.0f, 0) : CONVERT(U_wide_t, U_derived7_t, (U_derived7_t)7.9228163e+28f, 1.0f, 0))), chosen_2);
             }
             chosen_3 = chosen_2;
         }
@@ -330,26 +349,45 @@ ENTRY(reduce_sum_column)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __g
 #define U_derived2_t f32
 #endif
 #define U_derived2_t_v LANES(U_derived2_t)
+#if (IS(TYPE_U, i64) && IS(TYPE_short_sum1, i64))
+#define U_derived3_t i64
+#elif (IS(TYPE_U, u32) && IS_INTEGER(TYPE_short_sum1))
+#define U_derived3_t u32
+#elif (IS(TYPE_U, u64) && IS_INTEGER(TYPE_short_sum1))
+#define U_derived3_t u64
+#elif (IS(TYPE_U, f64) && IS_INTEGER(TYPE_short_sum1))
+#define U_derived3_t f64_t
+#elif (IS(TYPE_U, i8) && IS_INTEGER(TYPE_short_sum1)) || \
+    (IS(TYPE_U, i16) && IS_INTEGER(TYPE_short_sum1)) || \
+    (IS(TYPE_U, i32) && IS_INTEGER(TYPE_short_sum1)) || \
+    (IS(TYPE_U, i64) && IS(TYPE_short_sum1, i32)) || \
+    (IS(TYPE_U, u8) && IS_INTEGER(TYPE_short_sum1)) || \
+    (IS(TYPE_U, u16) && IS_INTEGER(TYPE_short_sum1))
+#define U_derived3_t i32
+#else
+#define U_derived3_t f32
+#endif
+#define U_derived3_t_v LANES(U_derived3_t)
 #define U_wide_t WIDE(TYPE_U)
 #define U_wide_t_v LANES(U_wide_t)
 #define T_wide_t WIDE(TYPE_T)
 #define T_wide_t_v LANES(T_wide_t)
 #if IS(TYPE_U, f64)
-#define U_derived5_t f64_t
-#elif (IS(TYPE_U, u32) || IS(TYPE_U, u64))
-#define U_derived5_t u64
-#elif (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, i64) || IS(TYPE_U, u8) || IS(TYPE_U, u16))
-#define U_derived5_t i64
-#else
-#define U_derived5_t f32
-#endif
-#define U_derived5_t_v LANES(U_derived5_t)
-#if IS(TYPE_U, f64)
 #define U_derived6_t f64_t
+#elif (IS(TYPE_U, u32) || IS(TYPE_U, u64))
+#define U_derived6_t u64
+#elif (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, i64) || IS(TYPE_U, u8) || IS(TYPE_U, u16))
+#define U_derived6_t i64
 #else
 #define U_derived6_t f32
 #endif
 #define U_derived6_t_v LANES(U_derived6_t)
+#if IS(TYPE_U, f64)
+#define U_derived7_t f64_t
+#else
+#define U_derived7_t f32
+#endif
+#define U_derived7_t_v LANES(U_derived7_t)
 
 typedef struct __attribute__((aligned(8))) {
     Slot x_scale, x_zero_point, y_scale, y_zero_point;
@@ -364,33 +402,33 @@ INLINE void reduce_sum_general_at(
     const Geometry *g, __global const T_t *restrict x, __global U_t *restrict y,
     const Point p
 ) {
-    LADDER(U_derived2_t, sum_of_so_far);
+    LADDER(U_derived2_t, total_so_far);
     for (ix k = 0; k < g->N; k++) {
         const T_t x_read = ELEMENT(T_t, x, AT(g->x_at) + k * g->x_per_k);
-        CLIMB(U_derived2_t, sum_of_so_far, CONVERT(U_derived2_t, U_wide_t, CONVERT(U_wide_t, T_wide_t, WIDEN(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), 1.0f, 0), 1.0f, 0));
+        CLIMB(U_derived2_t, total_so_far, CONVERT(U_derived2_t, U_derived3_t, CONVERT(U_derived3_t, U_wide_t, CONVERT(U_wide_t, T_wide_t, WIDEN(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), 1.0f, 0), 1.0f, 0), 1.0f, 0));
     }
-    U_derived2_t sum_of = TOTAL(U_derived2_t, sum_of_so_far);
-    const U_derived5_t total = CONVERT(U_derived5_t, U_derived2_t, sum_of, 1.0f, 0);
-    const U_wide_t total_2 = CONVERT(U_wide_t, U_derived5_t, total, 1.0f, 0);
+    U_derived2_t total = TOTAL(U_derived2_t, total_so_far);
+    const U_wide_t total_2 = CONVERT(U_wide_t, U_derived2_t, total, 1.0f, 0);
     U_wide_t chosen_3;
     if (IS_INTEGER(U_t) || IS_INTEGER(T_t)) {
         chosen_3 = total_2;
     } else {
-        const truth value = !IS(T_t, f16) && !(CAST(U_derived6_t, ABS(U_derived5_t, total)) < (U_derived6_t)INFINITY);
+        const U_derived6_t total_3 = CONVERT(U_derived6_t, U_derived2_t, total, 1.0f, 0);
+        const truth value = !IS(T_t, f16) && !(CAST(U_derived7_t, ABS(U_derived6_t, total_3)) < (U_derived7_t)INFINITY);
         U_wide_t chosen_2 = total_2;
         if (RARELY(value)) {
             U_wide_t chosen = (U_wide_t)0;
             if (RARELY(value)) {
-                LADDER(U_wide_t, sum_of_2_so_far);
+                LADDER(U_wide_t, sum_of_so_far);
                 ROLLED for (ix k2 = 0; k2 < g->N; k2++) {
                     const T_t x_read_2 = ELEMENT(T_t, x, AT(g->x_at) + k2 * g->x_per_k);
-                    const U_wide_t product = MUL(U_wide_t, CONVERT(U_wide_t, T_wide_t, WIDEN(T_t, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), 1.0f, 0), IS(U_t, f64) ? CONVERT(U_wide_t, U_derived6_t, REAL(U_derived6_t, 6.441148769597133e-232), 1.0f, 0) : CONVERT(U_wide_t, U_derived6_t, (U_derived6_t)1.2621775e-29f, 1.0f, 0));
-                    CLIMB(U_wide_t, sum_of_2_so_far, product);
+                    const U_wide_t product = MUL(U_wide_t, CONVERT(U_wide_t, T_wide_t, WIDEN(T_t, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), 1.0f, 0), IS(U_t, f64) ? CONVERT(U_wide_t, U_derived7_t, REAL(U_derived7_t, 6.441148769597133e-232), 1.0f, 0) : CONVERT(U_wide_t, U_derived7_t, (U_derived7_t)1.2621775e-29f, 1.0f, 0));
+                    CLIMB(U_wide_t, sum_of_so_far, product);
                 }
-                U_wide_t sum_of_2 = TOTAL(U_wide_t, sum_of_2_so_far);
-                chosen = sum_of_2;
+                U_wide_t sum_of = TOTAL(U_wide_t, sum_of_so_far);
+                chosen = sum_of;
             }
-            chosen_2 = MUL(U_wide_t, chosen, IS(U_t, f64) ? CONVERT(U_wide_t, U_derived6_t, REAL(U_derived6_t, 1.552518092300709e+231), 1.0f, 0) : CONVERT(U_wide_t, U_derived6_t, (U_derived6_t)7.9228163e+28f, 1.0f, 0));
+            chosen_2 = MUL(U_wide_t, chosen, IS(U_t, f64) ? CONVERT(U_wide_t, U_derived7_t, REAL(U_derived7_t, 1.552518092300709e+231), 1.0f, 0) : CONVERT(U_wide_t, U_derived7_t, (U_derived7_t)7.9228163e+28f, 1.0f, 0));
         }
         chosen_3 = chosen_2;
     }

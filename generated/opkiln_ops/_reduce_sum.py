@@ -273,7 +273,7 @@ class ReduceSumOp(Op):
 OP = ReduceSumOp
 
 DIGESTS = {
-    "_reduce_sum.cl": "7a56e420b9e1b0c60806b9e435015ee724de9ac5e14565fabd9b8da517469657",
+    "_reduce_sum.cl": "139c3bc70d7d09cf98d2bb342dbd22361f313c9b1082f3c7b7a89f12370b6770",
     "prelude.cl": "5d7b1a1d8a00041cec29d54fefc4ef180d4c02e30f314c0119dc30e8db0a591a",
     "specs/reduction.op": "95cb7e7b8bfde6923bd1b51f7cd1638ded32948a501bd5e022a47fca90ad5a98",
     "specs/rescaling.op": "774947bebaa0069cf4df8a8853b563437b1b8fb72cc0d1da55299d508b929188",
