@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Iterable, Mapping
-from functools import reduce
+from functools import lru_cache, reduce
 
 from opkiln.ir.expressions import (
     FALSE,
@@ -30,7 +30,7 @@ from opkiln.ir.expressions import (
     integer,
 )
 from opkiln.ir.operations import ELEMENTWISE, STRUCTURAL
-from opkiln.ir.types import F32, I32, INT, TRUTH, Scalar, Type
+from opkiln.ir.types import F32, I32, INT, STRING, TRUTH, Scalar, Type
 
 ZERO, ONE = integer(0), integer(1)
 EMPTY = Apply(INT, "pack", (), True)
@@ -64,6 +64,11 @@ _TESTS = ("is_permutation", "broadcastable", "same", "every", "inside")
 
 def apply(operation: str, *operands: Expr, type_: Type | None = None) -> Expr:
     """`operation` on operands that already have the types it needs. Only `from_code` needs `type_`."""
+    return _applied(operation, operands, type_)
+
+
+@lru_cache(maxsize=1 << 14)
+def _applied(operation: str, operands: tuple[Expr, ...], type_: Type | None) -> Expr:
     if operation in ELEMENTWISE:
         return _elementwise(operation, operands)
     if operation == "select":
@@ -88,7 +93,7 @@ def _elementwise(operation: str, operands: tuple[Expr, ...]) -> Expr:
     simpler = None
     if operands[0].type == TRUTH:
         simpler = _logic(operation, *operands)
-    elif operands[0].type.table in ((Scalar.INT,), (Scalar.STRING,)):
+    elif operands[0].type in (INT, STRING):
         simpler = _arithmetic(operation, type_, operands)
     return simpler or Apply(type_, operation, operands)
 

@@ -15,6 +15,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields
+from functools import lru_cache
 from typing import Any, ClassVar, Literal, dataclass_transform
 
 from opkiln.ir.types import INT, STRING, TRUTH, Scalar, Type
@@ -330,6 +331,7 @@ TRUE: Expr = Const(TRUTH, True)
 FALSE: Expr = Const(TRUTH, False)
 
 
+@lru_cache(maxsize=256, typed=True)
 def integer(value: int) -> Const:
     return Const(INT, value)
 
@@ -348,6 +350,12 @@ def new_accumulator(name: str, type_: Type) -> Accumulator:
 
 def walk(*roots: Expr) -> Iterator[Expr]:
     """Every node below the roots once, children before their parents."""
+    return iter(_walked(roots))
+
+
+# A pass asks many questions of one block.
+@lru_cache(maxsize=256)
+def _walked(roots: tuple[Expr, ...]) -> list[Expr]:
     seen: set[Expr] = set()
     order: list[Expr] = []
     stack: list[tuple[Expr | None, Iterator[Expr]]] = [(None, iter(roots))]
@@ -362,4 +370,4 @@ def walk(*roots: Expr) -> Iterator[Expr]:
         else:
             if (finished := stack.pop()[0]) is not None:
                 order.append(finished)
-    return iter(order)
+    return order
