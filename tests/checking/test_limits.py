@@ -8,9 +8,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from opkiln.checking import check_file, check_text, imports
+from opkiln.checking import check_file, check_text, session
+from opkiln.checking.faults import did_you_mean
 from opkiln.diagnostics import SpecError
-from opkiln.syntax import parse
+from opkiln.syntax import automaton, limits
 from tests.checking.specs import codes, f32, result
 from tests.checking.test_operators import assert_sound
 
@@ -51,34 +52,69 @@ def test_calls_that_are_too_deep_are_refused_whatever_their_order():
     assert check_text("\n".join(lines[:30]) + "\n" + MAP.format("g29(x)")).ops
 
 
-PADDING = "".join(MAP.replace("op f", f"op pad{n}").format("2 * x + exp(x)") for n in range(700))
 PAST_A_LIMIT = {
-    **{name: (text, "E024") for name, text in TOO_LARGE.items()},
     "long name": (MAP.format("a" * 101), "E006"),
-    "brackets": (MAP.format("(" * 101 + "x" + ")" * 101), "E010"),
     "operators": (MAP.format("x" + " + x" * 101), "E010"),
-    "tokens": (MAP.format("[" + "1," * 11_000 + "]"), "E002"),
     "cycle": ("fn a(v) = b(v)\nfn b(v) = a(v)\n", "E023"),
     "types": ("op f<A: any, B: any, C: any, D: any>(a: A[N]) -> (y: A[N]) { y = a }", "E024"),
 }
 
 
+def ops(count, value="x"):
+    return "".join(MAP.replace("op f", f"op f{n}").format(value) for n in range(count))
+
+
 @pytest.mark.parametrize("name", PAST_A_LIMIT)
-def test_a_limit_in_a_large_spec_is_found_before_the_rest_is_parsed(name, monkeypatch):
-    (text, code), parsed = PAST_A_LIMIT[name], []
-    monkeypatch.setattr(imports, "_parse", lambda text, path: parsed.append(text.count("op pad")) or parse(text, path))
-    with pytest.raises(SpecError) as refusal:
-        check_text(PADDING + text)
-    assert sum(parsed) < 10
-    (found,) = refusal.value.diagnostics
-    assert found.code == code
-    assert found.span.source.line_text(found.span.line) == text.splitlines()[found.span.line - 701]
+def test_each_limit_has_its_code(name):
+    text, code = PAST_A_LIMIT[name]
+    assert codes(ops(2) + text) == [code]
 
 
-def test_a_large_spec_within_the_limits_is_checked_whole():
-    text = "".join(f"# {'word ' * 400}\n" + MAP.replace("op f", f"op f{n}").format("x") for n in range(20))
-    assert len(check_text(text).ops) == 20
-    assert codes(text.replace("= x", "= z")) == ["E020"] * 20
+@pytest.mark.parametrize(
+    ("text", "code"),
+    [
+        pytest.param(ops(limits.FILE_TOKENS // 20), "E002", id="file"),
+        pytest.param(ops(20) + MAP.format("[" + "1," * 11_000 + "]"), "E002", id="item"),
+        pytest.param(ops(20) + MAP.format("(" * 101 + "x" + ")" * 101), "E010", id="brackets"),
+    ],
+)
+def test_what_the_tokens_show_is_refused_before_anything_is_parsed(text, code, monkeypatch):
+    monkeypatch.delattr(automaton, "run")
+    assert codes(text) == [code]
+
+
+def test_the_ops_of_a_file_share_a_budget(monkeypatch):
+    monkeypatch.setattr(session, "MAX_FILE_EXPRESSIONS", 1000)
+    doubling = chain("fn g0(v) = v + 1", "fn g{this}(v) = g{last}(g{last}(v))", 5)
+    assert len(check_text(doubling + ops(2, "g5(x)")).ops) == 2
+    with pytest.raises(SpecError, match="this file's ops have more than 1000 expressions") as refusal:
+        check_text(doubling + ops(20, "g5(x)"))
+    assert len(refusal.value.diagnostics) == 1
+
+
+@pytest.mark.parametrize("line", ["fn f{this}(v) = w", "fn f(v) = v", "import missing{this}"])
+def test_checking_stops_after_a_hundred_errors(line):
+    found = codes(chain("fn f(v) = v", line, 300))
+    assert limits.ERRORS < len(found) <= limits.ERRORS + 3
+    assert "E024" in found
+
+
+def test_a_hint_is_found_among_very_many_names():
+    assert did_you_mean("weigth", [*(f"{c}{n}" for c in "az" for n in range(2000)), "weight"]) == "did you mean weight?"
+
+
+def test_a_table_may_be_written_an_element_at_a_time():
+    cells = [f"y[{n * 7 % 20}, {m}] = 1" for m in range(20) for n in range(20)]
+    table = "op f() -> (y: f32[20, 20]) {{\n{}\n}}"
+    assert check_text(table.format("\n".join(cells))).ops
+    assert codes(table.format("\n".join(cells[:150] + cells[151:]))) == ["E052"]
+
+
+@pytest.mark.parametrize(("last", "races"), [("n, 3, 1", True), ("n, 3, k", True), ("n, 3, 2", False)])
+def test_a_race_is_found_among_stores_at_constants(last, races):
+    stores = "".join(f"t[{at}] = 1\n" for at in [*(f"n, {a}, {b}" for a in range(5) for b in range(2)), last])
+    text = f"op f(x: f32[N], k: int) -> (y: f32[N]) {{ temp t: f32[N, 5, 3]\n for n in N {{ {stores} }}\n y = x }}"
+    assert codes(text) == ["E051"] if races else check_text(text).ops
 
 
 @pytest.mark.parametrize(

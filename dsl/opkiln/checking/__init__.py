@@ -10,9 +10,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from opkiln.checking import screening
 from opkiln.checking.context import Meaning
-from opkiln.checking.faults import Code
 from opkiln.checking.imports import Importer
 from opkiln.checking.session import Session
 from opkiln.diagnostics import Diagnostic, Span, SpecError
@@ -20,9 +18,6 @@ from opkiln.ir.program import Module
 from opkiln.syntax import read_source
 
 __all__ = ["Analysis", "Meaning", "analyse", "check_file", "check_sources", "check_text"]
-
-# Too long, too large a literal, too deep; and what the checker finds. None can come of leaving items out.
-_LIMIT_CODES = ("E002", "E006", "E010", Code.CYCLE.value, Code.LIMIT.value)
 
 
 @dataclass(frozen=True)
@@ -58,11 +53,6 @@ def analyse(text: str, path: Path, read: Callable[[Path], str] = read_source) ->
 
 
 def _module(importer: Importer, name: str, path: str, text: str) -> Module:
-    for extract in screening.extracts(text):
-        trial = Importer([], importer.folder, importer.read, importer.sources)
-        Session(trial.diagnostics).check(trial.load(name, path, extract))
-        if refusals := [each for each in trial.diagnostics if each.code in _LIMIT_CODES]:
-            raise SpecError(refusals)
     session = Session(importer.diagnostics)
     ops = session.check(importer.load(name, path, text))
     if session.diagnostics:

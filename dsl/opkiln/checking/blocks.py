@@ -7,7 +7,7 @@ from functools import reduce
 
 from opkiln.checking import operands, reach, tensors
 from opkiln.checking.context import Context, place
-from opkiln.checking.coverage import disjoint
+from opkiln.checking.coverage import first_race
 from opkiln.checking.faults import Cascade, Code, Fault
 from opkiln.checking.lets import let, requirement
 from opkiln.checking.loops import bind_loops
@@ -58,16 +58,14 @@ def block(cx: Context, node: tree.For | tree.Assign) -> None:
                 resolved(binding, name)
     with cx.changed(parallel=()):
         pending = _statements(cx, (node,))
-    for at, each in enumerate(pending):
+    for each in pending:
         if each.indices != pending[0].indices:
             hint = "give each loop nest a statement of its own"
             raise Fault(Code.RACE, "the stores of one block must all be inside the same loops", hint, each.span)
-        for earlier in pending[:at]:
-            tensor = each.store.tensor
-            shared = earlier.store.tensor is tensor and not cx.inlined
-            if shared and not disjoint(tensor, earlier.store.subscript, each.store.subscript, cx.facts):
-                message = f"this store and the one on line {earlier.span.line} may write the same element"
-                raise Fault(Code.RACE, message, "put them in blocks of their own, which run in turn", each.span)
+    if not cx.inlined and (race := first_race([each.store for each in pending], cx.facts)):
+        earlier, later = (pending[at].span for at in race)
+        message = f"this store and the one on line {earlier.line} may write the same element"
+        raise Fault(Code.RACE, message, "put them in blocks of their own, which run in turn", later)
     if pending:
         tensors.emit(cx, pending[0].indices, (each.store for each in pending), node.span)
 

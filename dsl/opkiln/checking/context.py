@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -40,6 +40,9 @@ class Session(Protocol):
 
     def evaluate(self, cx: Context, node: tree.Expr) -> Value:
         """The value of an expression. Raises its own error, after reporting those of its operands."""
+
+    def spend(self, work: int) -> None:
+        """Counts expressions. Raises `Exhausted` once the file has had too many of them, or too many errors."""
 
     def vet(self, definition: Definition) -> None:
         """Checks a definition on its own, once. Raises `Cascade` if it has errors."""
@@ -93,6 +96,8 @@ class Context:
     steps: list[Step] = field(default_factory=list)
     # These follow all other steps, so that a spec's own `require` has the first word.
     last_steps: list[Step] = field(default_factory=list)
+    # The condition of each `Require`, and whether it is among the last.
+    tested: set[tuple[Expr, bool]] = field(default_factory=set)
     body: list[Statement] = field(default_factory=list)
     events: list[Event] = field(default_factory=list)
     # For each scale and zero point of an output or temp: its value, and the depth of the frame that chose it.
@@ -131,23 +136,17 @@ class Context:
         finally:
             vars(self).update(before)
 
-    @contextmanager
-    def nested(self) -> Iterator[None]:
-        with self.changed(scope=Scope(self.scope)):
-            yield
+    def nested(self) -> AbstractContextManager[None]:
+        return self.changed(scope=Scope(self.scope))
 
-    @contextmanager
-    def assuming(self, condition: Expr) -> Iterator[None]:
+    def assuming(self, condition: Expr) -> AbstractContextManager[None]:
         test = reach.settled(condition)
-        with self.changed(path=self.path if test is TRUE else (*self.path, test)):
-            yield
+        return self.changed(path=self.path if test is TRUE else (*self.path, test))
 
-    @contextmanager
-    def guarding(self, condition: Expr) -> Iterator[None]:
+    def guarding(self, condition: Expr) -> AbstractContextManager[None]:
         """For statements that run only if a host condition, and every enclosing one, holds."""
         path = tuple(each for each in (*self.path, reach.settled(condition)) if each.on_host and each is not TRUE)
-        with self.changed(path=path, guarded=len(path), facts=self.facts.assuming(path) if path else self.facts):
-            yield
+        return self.changed(path=path, guarded=len(path), facts=self.facts.assuming(path) if path else self.facts)
 
     # Errors
 
@@ -194,6 +193,7 @@ class Context:
                 f"with its calls expanded, this op has more than {MAX_EXPRESSIONS} expressions",
                 "split it into several ops",
             )
+        self.session.spend(work)
 
     def limit_depth(self, expr: Expr) -> int:
         if expr not in self._depths:
@@ -273,9 +273,9 @@ class Context:
         if self.inlined:
             message = (f"{self.frame.name}: ", *message)
         step = Require(build.apply("or", build.apply("not", when), condition), _tidy(message), written)
-        steps = self.last_steps if last else self.steps
-        if not any(isinstance(each, Require) and each.condition is step.condition for each in steps):
-            steps.append(step)
+        if (step.condition, last) not in self.tested:
+            self.tested.add((step.condition, last))
+            (self.last_steps if last else self.steps).append(step)
         if len(self.path) == self.guarded:
             self.facts.learn(condition)
         if not self.path:

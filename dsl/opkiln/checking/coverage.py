@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from opkiln.checking.facts import Facts
 from opkiln.checking.faults import Code, Fault
@@ -11,7 +13,8 @@ from opkiln.checking.values import conjuncts
 from opkiln.diagnostics import Span
 from opkiln.ir import build
 from opkiln.ir.build import ONE, ZERO
-from opkiln.ir.expressions import FALSE, TRUE, Apply, Expr, Index, Tensor, walk
+from opkiln.ir.expressions import FALSE, TRUE, Apply, Const, Expr, Index, Tensor, integer, walk
+from opkiln.ir.program import Store
 
 # From low up to high, for each item of a tensor's shape. A group counts as an axis of size 1, all or nothing.
 Box = tuple[tuple[Expr, Expr], ...]
@@ -42,8 +45,7 @@ class Iteration:
 Event = Access | Iteration
 
 
-@dataclass(frozen=True)
-class _Region:
+class _Region(NamedTuple):
     tensor: Tensor
     box: Box
     conditions: Conditions
@@ -62,10 +64,24 @@ def check_coverage(events: Sequence[Event], outputs: dict[Tensor, Span], facts: 
                 yield Fault(Code.UNWRITTEN, f"output {tensor.name} is never written", span=span)
 
 
-def disjoint(tensor: Tensor, first: Expr, second: Expr, facts: Facts) -> bool:
-    """Whether two stores' subscripts never meet."""
-    a, b = _touched(tensor, first, facts), _touched(tensor, second, facts)
-    return any(facts.at_most(p[1], q[0]) or facts.at_most(q[1], p[0]) for p, q in zip(a, b, strict=True))
+def first_race(stores: Sequence[Store], facts: Facts) -> tuple[int, int] | None:
+    """The places of the first two stores that may write the same element."""
+    boxes = [_touched(store.tensor, store.subscript, facts) for store in stores]
+    # The stores so far to a tensor, those at some constant on an axis, and those at one constant.
+    seen: defaultdict[object, set[int]] = defaultdict(set)
+    for later, (store, box) in enumerate(zip(stores, boxes, strict=True)):
+        points = [
+            ((store.tensor, axis), low)
+            for axis, (low, high) in enumerate(box)
+            if isinstance(low, Const) and high is build.add(low, ONE)
+        ]
+        for earlier in sorted(seen[store.tensor].difference(*(seen[axis] - seen[axis, low] for axis, low in points))):
+            pairs = zip(boxes[earlier], box, strict=True)
+            if not any(facts.at_most(p[1], q[0]) or facts.at_most(q[1], p[0]) for p, q in pairs):
+                return earlier, later
+        for key in (store.tensor, *points, *(axis for axis, _ in points)):
+            seen[key].add(later)
+    return None
 
 
 def _writes(events: Sequence[Event]) -> Iterator[Access]:
@@ -112,12 +128,12 @@ def _add(regions: list[_Region], new: _Region) -> None:
     """Adds a region, and joins it with the same one from the other arm of an `if`."""
     while new.conditions:
         *shared, (last, holds) = new.conditions
-        if (other := replace(new, conditions=(*shared, (last, not holds)))) not in regions:
+        if (other := new._replace(conditions=(*shared, (last, not holds)))) not in regions:
             break
         regions.remove(other)
-        new = replace(new, conditions=tuple(shared))
+        new = new._replace(conditions=tuple(shared))
     # One that holds whatever the conditions leaves nothing to add, however many `if`s write the same box again.
-    if new not in regions and replace(new, conditions=()) not in regions:
+    if new not in regions and new._replace(conditions=()) not in regions:
         regions.append(new)
 
 
@@ -153,7 +169,7 @@ def _swept(region: _Region, counter: Expr, count: Expr, facts: Facts) -> list[_R
         return [swept for case in cases for swept in _swept(case, counter, count, facts)]
     moving = [axis for axis, bounds in enumerate(region.box) if varies(*bounds)]
     if not moving:
-        return [replace(region, conditions=(*region.conditions, (build.apply("lt", ZERO, count), True)))]
+        return [region._replace(conditions=(*region.conditions, (build.apply("lt", ZERO, count), True)))]
     axis, following = moving[0], build.add(counter, ONE)
     low, high = region.box[axis]
     if len(moving) == 1 and facts.equal(at(low, following), high):
@@ -162,7 +178,7 @@ def _swept(region: _Region, counter: Expr, count: Expr, facts: Facts) -> list[_R
         bounds = at(high, count), at(high, ZERO)
     else:
         return []
-    return [replace(region, box=(*region.box[:axis], bounds, *region.box[axis + 1 :]))]
+    return [region._replace(box=(*region.box[:axis], bounds, *region.box[axis + 1 :]))]
 
 
 def _given(box: Box, conditions: Iterable[tuple[Expr, bool]]) -> Box:
@@ -219,6 +235,26 @@ def _span(position: Expr, facts: Facts) -> tuple[Expr, Expr] | None:
     return low, build.add(high, ONE)
 
 
+def _joined(boxes: list[Box]) -> list[Box]:
+    """Makes one box of neighbours with constant ends, since a table may be written an element at a time."""
+    for axis in reversed(range(len(boxes[0]) if len(boxes) > 1 else 0)):
+        others: list[Box] = []
+        runs: list[tuple[int, int, Box]] = []
+        for box in boxes:
+            match box[axis]:
+                case Const(value=int(low)), Const(value=int(high)) if low <= high:
+                    runs.append((low, high, box[:axis] + box[axis + 1 :]))
+                case _:
+                    others.append(box)
+        starts: dict[tuple[int, Box], int] = {}
+        for low, high, rest in sorted(runs, key=lambda run: run[:2]):
+            start = starts.pop((low, rest), low)
+            starts[high, rest] = min(start, starts.get((high, rest), start))
+        joined = ((*rest[:axis], (integer(low), integer(high)), *rest[axis:]) for (high, rest), low in starts.items())
+        boxes = [*others, *joined]
+    return boxes
+
+
 class _Search:
     """Looks for regions that tile a box."""
 
@@ -239,7 +275,8 @@ class _Search:
 
         possible = [each for each in regions if not any(decided(c, not holds) for c, holds in each.conditions)]
         pending = [[c for c, holds in each.conditions if not decided(c, holds)] for each in possible]
-        if self._tiled([each.box for each, left in zip(possible, pending, strict=True) if not left], box, 0, facts):
+        certain = [each.box for each, left in zip(possible, pending, strict=True) if not left]
+        if self._tiled(_joined(certain), box, 0, facts):
             return True
         split = next((left[0] for left in pending if left), None)
         if split is None or splits == _MOST_CASE_SPLITS:
@@ -261,8 +298,7 @@ class _Search:
             if facts.at_most(stop, cursor) or facts.at_most(size, cursor):
                 return True
             begun = [each for each in boxes if facts.at_most(each[axis][0], cursor) or each[axis][0] is ZERO]
-            for end in ends:
-                spanning = [each for each in begun if facts.at_most(end, each[axis][1])]
-                if end not in reached and self.steps_left > 0 and self._tiled(spanning, box, axis + 1, facts):
+            for end in (end for end in ends if end not in reached and self.steps_left > 0):
+                if self._tiled([each for each in begun if facts.at_most(end, each[axis][1])], box, axis + 1, facts):
                     reached.append(end)
         return False

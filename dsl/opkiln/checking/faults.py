@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect
 from collections.abc import Iterable
 from difflib import get_close_matches
 from enum import Enum
@@ -16,6 +17,10 @@ MAX_INSTANTIATIONS = 4096
 # Of one op, with all its calls expanded.
 MAX_EXPRESSIONS = 20_000
 MAX_EXPRESSION_DEPTH = 150
+# Of all the ops of a file, and those that they call. It bounds the wait for a refusal of the last.
+MAX_FILE_EXPRESSIONS = 200_000
+# Comparing names is slow, so of very many, only those that are near in the alphabet are compared.
+_MOST_COMPARED = 400
 
 
 class Code(Enum):
@@ -69,7 +74,8 @@ class Exhausted(Exception):
 
 def did_you_mean(name: str, known: Iterable[str]) -> str | None:
     names = sorted(set(known))
-    close = [each for each in names if each.lower() == name.lower()] or get_close_matches(name, names, n=1)
+    near = names[max(min(bisect(names, name) - _MOST_COMPARED // 2, len(names) - _MOST_COMPARED), 0) :][:_MOST_COMPARED]
+    close = [each for each in names if each.lower() == name.lower()] or get_close_matches(name, near, n=1)
     return f"did you mean {close[0]}?" if close else None
 
 

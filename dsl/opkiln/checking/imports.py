@@ -12,7 +12,7 @@ from pathlib import Path
 from opkiln.checking.faults import MAX_IMPORT_DEPTH, Code, did_you_mean
 from opkiln.checking.values import POISON, Definition, Namespace, Poison
 from opkiln.diagnostics import Diagnostic, SpecError
-from opkiln.syntax import parse, read_source, tree
+from opkiln.syntax import limits, parse, read_source, tree
 from opkiln.syntax.reading import spec_named, specs_in
 
 # In `Module.sources`, this goes before the names of the standard library's files, since a user's may have the same.
@@ -77,10 +77,13 @@ class Importer:
         return namespace
 
     def _report(self, code: Code, message: str, name: tree.Name, hint: str | None = None) -> Poison:
-        self.diagnostics.append(Diagnostic(code.value, message, name.span, hint))
+        if len(self.diagnostics) <= limits.ERRORS:
+            self.diagnostics.append(Diagnostic(code.value, message, name.span, hint))
         return POISON
 
     def _import(self, name: tree.Name, importer: Namespace) -> Namespace | Poison:
+        if len(self.diagnostics) > limits.ERRORS:
+            return POISON
         found = self._find(name.text, importer)
         if found is None:
             hint = did_you_mean(name.text, self._available() - {importer.name})

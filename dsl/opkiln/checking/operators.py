@@ -103,7 +103,7 @@ def _type_defaults(cx: Context, node: tree.OpDef, variables: dict[str, TypeVaria
 
 def _law(cx: Context, node: tree.Law) -> Law:
     fresh: dict[str, object] = {"steps": [], "last_steps": [], "body": [], "events": [], "quantized_temps": []}
-    with cx.changed(**fresh, facts=cx.facts.assuming(()), required=list(cx.required), in_law=True):
+    with cx.changed(**fresh, tested=set(), facts=cx.facts.assuming(()), required=list(cx.required), in_law=True):
         when = TRUE
         if node.condition is not None:
             with cx.recovering(node.condition.span):

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 
 from opkiln.checking import calls, declarations, expressions, names, operators
 from opkiln.checking.context import Context, Frame, Meaning
-from opkiln.checking.faults import MAX_CALL_DEPTH, Cascade, Code, Exhausted, Fault
+from opkiln.checking.faults import MAX_CALL_DEPTH, MAX_FILE_EXPRESSIONS, Cascade, Code, Exhausted, Fault
 from opkiln.checking.values import POISON, Definition, Namespace, Value
 from opkiln.diagnostics import Diagnostic, Span
 from opkiln.ir.program import Op
-from opkiln.syntax import tree
+from opkiln.syntax import limits, tree
 
 
 @dataclass
@@ -22,6 +22,15 @@ class Session:
     _excused: list[Diagnostic] = field(default_factory=list)
     _active: list[Definition] = field(default_factory=list)
     _depths: dict[Definition, int] = field(default_factory=dict)
+    _work: int = 0
+
+    def spend(self, work: int) -> None:
+        self._work += work
+        if self._work > MAX_FILE_EXPRESSIONS:
+            message = f"with their calls expanded, this file's ops have more than {MAX_FILE_EXPRESSIONS} expressions"
+            raise Exhausted(message, "split it into several files")
+        if len(self.diagnostics) > limits.ERRORS:
+            raise Exhausted("there are too many errors; the rest are not shown")
 
     def evaluate(self, cx: Context, node: tree.Expr) -> Value:
         return expressions.evaluate(cx, node)
@@ -37,6 +46,7 @@ class Session:
                 continue
             node = definition.node
             try:
+                self.spend(0)
                 self._check(definition)
                 if isinstance(node, tree.OpDef) and definition in self._ops:
                     cx, op = self._ops.pop(definition)

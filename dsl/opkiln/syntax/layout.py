@@ -81,7 +81,7 @@ def _item_start(token: Token) -> re.Match[str] | None:
 def _stretches(source: Source) -> Iterator[list[list[Token]]]:
     """The rows (physical lines) from one sure beginning of an item to the next. Their limit bounds all later work."""
     rows: list[list[Token]] = []
-    length = 0
+    length = total = 0
     begins_row = True
     for token in tokenize(source):
         if token.kind in ("NEWLINE", "COMMENT"):
@@ -94,7 +94,10 @@ def _stretches(source: Source) -> Iterator[list[list[Token]]]:
             rows.append([])
             begins_row = False
         rows[-1].append(token)
-        length += 1
+        length, total = length + 1, total + 1
+        if total > limits.FILE_TOKENS:
+            message = f"this spec is longer than the limit of {limits.FILE_TOKENS} tokens"
+            raise refusal("E002", message, token.span, "split it into several files, and import them")
         if length > limits.ITEM_TOKENS:
             message = f"this item is longer than the limit of {limits.ITEM_TOKENS} tokens"
             raise refusal("E002", message, rows[0][0].span, "split it into fns and ops, or pass long data as a tensor")

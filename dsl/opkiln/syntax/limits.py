@@ -1,6 +1,7 @@
 """How large a spec may be. The limits keep a refusal quick, and the recursion of later stages safe."""
 
 FILE_BYTES = 1 << 20
+FILE_TOKENS = 100_000
 ITEM_TOKENS = 20_000
 DEPTH = 100
 NAME_LENGTH = 100

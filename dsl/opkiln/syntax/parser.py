@@ -28,7 +28,8 @@ def _file(source: Source) -> tree.File:
     broken: set[str] = set()
     errors: list[Diagnostic] = []
     is_dangling = False  # The line before broke off in mid-expression, so an indented one is the rest of it.
-    for lines in layout.items(source):
+    # Layout is quick and finds most breaches of a limit, so all of it comes before any parsing.
+    for lines in list(layout.items(source)):
         name, first = lines[0].item_name, lines[0].tokens[0]
         # After a mistake with braces, the rest of a body turns up outside any item.
         is_leftover = bool(errors) and not name and (first.kind == "}" or layout.indentation(first) > 0)

@@ -6,7 +6,7 @@ Nodes compare by structure and ignore their spans. Parentheses that only group l
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from opkiln.diagnostics import Diagnostic, Source, Span
@@ -397,8 +397,8 @@ class File:
 
 def children(node: Node) -> Iterator[Node]:
     """The nodes directly inside `node`."""
-    for slot in fields(node):
-        value = getattr(node, slot.name)
+    for name in node.__match_args__[1:]:
+        value = getattr(node, name)
         for part in value if isinstance(value, tuple) else (value,):
             if isinstance(part, Node):
                 yield part
