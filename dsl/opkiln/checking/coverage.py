@@ -259,7 +259,7 @@ class _Search:
     """Looks for regions that tile a box."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self.sizes = [high for _, high in _everything(tensor)]
+        self.whole = _everything(tensor)
         self.steps_left = _MOST_SEARCH_STEPS
 
     def covered(self, regions: list[_Region], box: Box, known: Conditions, facts: Facts, splits: int = 0) -> bool:
@@ -276,7 +276,7 @@ class _Search:
         possible = [each for each in regions if not any(decided(c, not holds) for c, holds in each.conditions)]
         pending = [[c for c, holds in each.conditions if not decided(c, holds)] for each in possible]
         certain = [each.box for each, left in zip(possible, pending, strict=True) if not left]
-        if self._tiled(_joined(certain), box, 0, facts):
+        if self.whole in certain or self._tiled(_joined(certain), box, 0, facts):
             return True
         split = next((left[0] for left in pending if left), None)
         if split is None or splits == _MOST_CASE_SPLITS:
@@ -290,7 +290,7 @@ class _Search:
     def _tiled(self, boxes: list[Box], box: Box, axis: int, facts: Facts) -> bool:
         if axis == len(box):
             return bool(boxes)
-        (start, stop), size = box[axis], self.sizes[axis]
+        (start, stop), (_, size) = box[axis], self.whole[axis]
         ends = list(dict.fromkeys(each[axis][1] for each in boxes))
         reached = [start]
         for cursor in reached:
