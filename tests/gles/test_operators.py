@@ -110,3 +110,12 @@ def test_check_passes(gles, spec, name, capsys):
     printed = capsys.readouterr().out
     assert "OpenGL ES" in printed
     assert f"{name}: ok" in printed
+
+
+@pytest.mark.parametrize("shape", [(5, 333), (1, 70_001)])
+def test_rows_whose_sums_overflow_are_summed_again(gles, shape):
+    x = np.random.default_rng(0).uniform(1, 3, shape)
+    huge = gles.tensor((x * 1e38).astype("f4"))
+    standard = (x - x.mean(1, keepdims=True)) / x.std(1, keepdims=True)
+    np.testing.assert_allclose(ops.layer_norm(huge).numpy(), standard, atol=1e-5)
+    np.testing.assert_allclose(ops.reduce_mean(huge).numpy(), x.mean(1) * 1e38, rtol=1e-5)
