@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
+from opkiln.ir.conditions import bare
 from opkiln.ir.expressions import Apply, Checked, Convert, Load, Widen
-from opkiln.passes.analysis.conditions import bare
 from opkiln.reference import Operand
 from tests.passes.specs import AS_WRITTEN, USER, Optimized
 

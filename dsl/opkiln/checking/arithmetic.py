@@ -22,9 +22,10 @@ from opkiln.checking.promotion import (
     operand_type,
     typed,
 )
-from opkiln.checking.values import OPEN, Loose, Number, bare, closed
+from opkiln.checking.values import OPEN, Loose, Number, closed
 from opkiln.ir import build
 from opkiln.ir.build import ZERO, apply
+from opkiln.ir.conditions import bare
 from opkiln.ir.expressions import FALSE, TRUE, Apply, Const, Convert, Expr, Index, Reduce, integer
 from opkiln.ir.operations import ELEMENTWISE
 from opkiln.ir.types import CLASSES, F32, F64, INT, STRING, TRUTH, Scalar, Type, derive

@@ -14,10 +14,11 @@ from opkiln.checking.loops import bind_loops
 from opkiln.checking.names import one_line, resolved
 from opkiln.checking.narrowing import stored_code, stored_value
 from opkiln.checking.reads import subscript_of
-from opkiln.checking.values import POISON, Poison, View, bare, describe
+from opkiln.checking.values import POISON, Poison, View, describe
 from opkiln.diagnostics import Span
 from opkiln.ir import build
 from opkiln.ir.build import ONE, ZERO, apply
+from opkiln.ir.conditions import bare
 from opkiln.ir.expressions import FALSE, TRUE, Apply, Checked, Const, Expr, Index, Reduce, new_index, walk
 from opkiln.ir.program import Store
 from opkiln.ir.types import TRUTH

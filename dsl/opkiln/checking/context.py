@@ -9,15 +9,16 @@ from typing import Protocol
 
 from opkiln.checking import reach
 from opkiln.checking.coverage import Event
-from opkiln.checking.facts import Facts
 from opkiln.checking.faults import MAX_EXPRESSION_DEPTH, MAX_EXPRESSIONS, Cascade, Code, Exhausted, Fault
 from opkiln.checking.folding import folded
-from opkiln.checking.values import POISON, Binding, Definition, Namespace, Scope, Value, View, conjuncts
+from opkiln.checking.values import POISON, Binding, Definition, Namespace, Scope, Value, View
 from opkiln.diagnostics import Diagnostic, Span
 from opkiln.ir import build
+from opkiln.ir.conditions import conjuncts
 from opkiln.ir.expressions import FALSE, TRUE, Apply, Attribute, Const, Expr, Index, Reduce, Symbol, Tensor, walk
 from opkiln.ir.program import Define, Require, Statement, Step
-from opkiln.ir.types import INT, Scalar, Type
+from opkiln.ir.prover import Prover
+from opkiln.ir.types import Scalar, Type
 from opkiln.syntax import tree
 
 Message = Sequence[str | Expr]
@@ -78,7 +79,7 @@ class Context:
     namespace: Namespace
     frame: Frame
     scope: Scope = field(default_factory=Scope)
-    facts: Facts = field(default_factory=Facts)
+    facts: Prover = field(default_factory=Prover)
     # The enclosing conditions. The first `guarded` of them decide whether the current block runs at all.
     path: tuple[Expr, ...] = ()
     guarded: int = 0
@@ -248,12 +249,7 @@ class Context:
         symbol = Symbol(value.type, self.fresh(name), value.vector, length=length)
         self.steps.append(Define(symbol, value))
         self.definitions[symbol] = value
-        if value.type == INT and self.facts.natural(value):
-            self.facts.floors[symbol] = 0
-        if value.vector:
-            self.facts.learn_rank(symbol, build.rank(value))
-        elif value.type == INT:
-            self.facts.known += [build.sub(symbol, value), build.sub(value, symbol)]
+        self.facts.learn_definition(symbol, value)
         return symbol
 
     def require(self, condition: Expr, *message: str | Expr, written: bool = False, last: bool = False) -> None:

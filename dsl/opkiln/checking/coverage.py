@@ -7,14 +7,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from opkiln.checking.facts import Facts
 from opkiln.checking.faults import Code, Fault
-from opkiln.checking.values import conjuncts
 from opkiln.diagnostics import Span
 from opkiln.ir import build
 from opkiln.ir.build import ONE, ZERO
+from opkiln.ir.conditions import conjuncts
 from opkiln.ir.expressions import FALSE, TRUE, Apply, Const, Expr, Index, Tensor, integer, walk
 from opkiln.ir.program import Store
+from opkiln.ir.prover import Prover
 
 # From low up to high, for each item of a tensor's shape. A group counts as an axis of size 1, all or nothing.
 Box = tuple[tuple[Expr, Expr], ...]
@@ -51,7 +51,7 @@ class _Region(NamedTuple):
     conditions: Conditions
 
 
-def check_coverage(events: Sequence[Event], outputs: dict[Tensor, Span], facts: Facts) -> Iterator[Fault]:
+def check_coverage(events: Sequence[Event], outputs: dict[Tensor, Span], facts: Prover) -> Iterator[Fault]:
     regions: list[_Region] = []
     yield from _check_reads(events, regions, facts)
     for tensor, span in outputs.items():
@@ -64,7 +64,7 @@ def check_coverage(events: Sequence[Event], outputs: dict[Tensor, Span], facts: 
                 yield Fault(Code.UNWRITTEN, f"output {tensor.name} is never written", span=span)
 
 
-def first_race(stores: Sequence[Store], facts: Facts) -> tuple[int, int] | None:
+def first_race(stores: Sequence[Store], facts: Prover) -> tuple[int, int] | None:
     """The places of the first two stores that may write the same element."""
     boxes = [_touched(store.tensor, store.subscript, facts) for store in stores]
     # The stores so far to a tensor, those at some constant on an axis, and those at one constant.
@@ -92,7 +92,7 @@ def _writes(events: Sequence[Event]) -> Iterator[Access]:
             yield event
 
 
-def _check_reads(events: Sequence[Event], regions: list[_Region], facts: Facts) -> Iterator[Fault]:
+def _check_reads(events: Sequence[Event], regions: list[_Region], facts: Prover) -> Iterator[Fault]:
     """Checks the reads in order, and adds to `regions` what is written."""
     for event in events:
         if isinstance(event, Iteration):
@@ -113,7 +113,7 @@ def _check_reads(events: Sequence[Event], regions: list[_Region], facts: Facts) 
             _add(regions, region)
 
 
-def _written(events: Sequence[Event], facts: Facts) -> list[_Region]:
+def _written(events: Sequence[Event], facts: Prover) -> list[_Region]:
     regions: list[_Region] = []
     for event in events:
         if isinstance(event, Iteration):
@@ -146,7 +146,7 @@ def _conditions(path: Sequence[Expr]) -> Conditions:
     return tuple(found)
 
 
-def _swept(region: _Region, counter: Expr, count: Expr, facts: Facts) -> list[_Region]:
+def _swept(region: _Region, counter: Expr, count: Expr, facts: Prover) -> list[_Region]:
     """What the first `count` rounds of a `repeat` write, if each writes `region`."""
 
     def varies(*exprs: Expr) -> bool:
@@ -198,7 +198,7 @@ def _parts(tensor: Tensor, subscript: Expr | None) -> list[tuple[Expr, Expr]] | 
     return list(zip(parts, sizes, strict=True))
 
 
-def _filled(tensor: Tensor, subscript: Expr | None, facts: Facts) -> Box | None:
+def _filled(tensor: Tensor, subscript: Expr | None, facts: Prover) -> Box | None:
     """The box that a store writes all of."""
     if subscript is None or build.extents(subscript) is tensor.shape:
         return _everything(tensor)
@@ -208,31 +208,16 @@ def _filled(tensor: Tensor, subscript: Expr | None, facts: Facts) -> Box | None:
     return _touched(tensor, subscript, facts)
 
 
-def _touched(tensor: Tensor, subscript: Expr | None, facts: Facts) -> Box:
+def _touched(tensor: Tensor, subscript: Expr | None, facts: Prover) -> Box:
     """A box that holds every element that a subscript reaches."""
     parts = _parts(tensor, subscript)
     if parts is None:
         return _everything(tensor)
-    return tuple((ZERO, ONE) if part.vector else _span(part, facts) or (ZERO, size) for part, size in parts)
-
-
-def _span(position: Expr, facts: Facts) -> tuple[Expr, Expr] | None:
-    low = high = position
-    if position.loads:
-        return None
-    # Inner indices go first, since their extents may depend on outer ones.
-    for index in sorted(position.free, key=lambda each: -getattr(each, "serial", 0)):
-        if not isinstance(index, Index) or index.vector:
-            return None
-        ends = []
-        for end, upper in ((low, False), (high, True)):
-            slope = facts.simplified(build.sub(build.substitute(end, {index: build.add(index, ONE)}), end))
-            rising = facts.at_most(ZERO, slope)
-            if index in slope.free or not (rising or facts.at_most(slope, ZERO)):
-                return None
-            ends.append(build.substitute(end, {index: build.sub(index.extent, ONE) if rising == upper else ZERO}))
-        low, high = ends
-    return low, build.add(high, ONE)
+    spans = ((ZERO, ZERO) if part.vector else facts.span(part) for part, _ in parts)
+    return tuple(
+        (span[0], build.add(span[1], ONE)) if span else (ZERO, size)
+        for span, (_, size) in zip(spans, parts, strict=True)
+    )
 
 
 def _joined(boxes: list[Box]) -> list[Box]:
@@ -262,7 +247,7 @@ class _Search:
         self.whole = _everything(tensor)
         self.steps_left = _MOST_SEARCH_STEPS
 
-    def covered(self, regions: list[_Region], box: Box, known: Conditions, facts: Facts, splits: int = 0) -> bool:
+    def covered(self, regions: list[_Region], box: Box, known: Conditions, facts: Prover, splits: int = 0) -> bool:
         given = set(known) | {part for each, holds in known for part in conjuncts(each, holds)}
 
         if any((condition, not holds) in given for condition, holds in given):
@@ -287,7 +272,7 @@ class _Search:
             for holds, case in cases
         )
 
-    def _tiled(self, boxes: list[Box], box: Box, axis: int, facts: Facts) -> bool:
+    def _tiled(self, boxes: list[Box], box: Box, axis: int, facts: Prover) -> bool:
         if axis == len(box):
             return bool(boxes)
         (start, stop), (_, size) = box[axis], self.whole[axis]

@@ -7,16 +7,16 @@ from __future__ import annotations
 
 from functools import reduce
 
-from opkiln.checking.facts import Facts
 from opkiln.ir import build
 from opkiln.ir.build import ZERO, apply
 from opkiln.ir.expressions import FALSE, TRUE, Apply, Const, Expr, Named, Reduce, integer
+from opkiln.ir.prover import Prover
 from opkiln.ir.types import INT
 
 _MOST_UNROLLED = 8
 
 
-def folded(expr: Expr, facts: Facts) -> Expr:
+def folded(expr: Expr, facts: Prover) -> Expr:
     def rule(node: Expr) -> Expr:
         match node:
             case Named(value=Const() as value):
@@ -34,11 +34,11 @@ def folded(expr: Expr, facts: Facts) -> Expr:
     return fold(expr)
 
 
-def _compared(node: Apply, a: Expr, b: Expr, facts: Facts) -> Expr:
+def _compared(node: Apply, a: Expr, b: Expr, facts: Prover) -> Expr:
     if node.operation in ("lt", "le"):
         opposite = apply("le" if node.operation == "lt" else "lt", b, a)
         return TRUE if facts.holds(node) else FALSE if facts.holds(opposite) else node
-    equal = TRUE if facts.equal(a, b) else FALSE if facts.below(a, b) or facts.below(b, a) else None
+    equal = TRUE if facts.equal(a, b) else FALSE if facts.differ(a, b) else None
     return node if equal is None else equal if node.operation == "eq" else apply("not", equal)
 
 

@@ -9,9 +9,10 @@ from opkiln.checking.context import Context
 from opkiln.checking.coverage import Access
 from opkiln.checking.faults import MAX_VECTOR, Cascade, Code, Exhausted, Fault
 from opkiln.checking.promotion import adapt, as_int, expect, firm, floating, is_truth, typed
-from opkiln.checking.values import POISON, WHOLE, Loose, Number, Value, View, conjuncts, unexpected
+from opkiln.checking.values import POISON, WHOLE, Loose, Number, Value, View, unexpected
 from opkiln.diagnostics import Span
 from opkiln.ir import build
+from opkiln.ir.conditions import conjuncts
 from opkiln.ir.expressions import FALSE, TRUE, Expr
 from opkiln.ir.types import INT, TRUTH
 from opkiln.syntax import tree

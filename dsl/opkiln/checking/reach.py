@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
 
-from opkiln.checking.values import bare
 from opkiln.ir import build
+from opkiln.ir.conditions import bare
 from opkiln.ir.expressions import FALSE, Apply, Expr, TypeTest
 from opkiln.ir.types import STRING, TRUTH, Scalar, Type, derive, instantiations
 

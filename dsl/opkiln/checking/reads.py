@@ -8,9 +8,10 @@ from opkiln.checking.context import Context, place, spell
 from opkiln.checking.faults import Cascade, Code, Fault, counted
 from opkiln.checking.names import one_line
 from opkiln.checking.promotion import adapt, expect, firm, is_quantized
-from opkiln.checking.values import POISON, Number, Poison, Value, View, bare, unexpected
+from opkiln.checking.values import POISON, Number, Poison, Value, View, unexpected
 from opkiln.ir import build
 from opkiln.ir.build import ZERO, apply
+from opkiln.ir.conditions import bare
 from opkiln.ir.expressions import FALSE, TRUE, Apply, Checked, Const, Expr, Load, Symbol, Widen, integer, walk
 from opkiln.ir.types import I32, INT
 from opkiln.syntax import tree

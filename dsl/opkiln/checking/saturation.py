@@ -7,9 +7,9 @@ from functools import cache, cached_property
 from opkiln.checking.context import Context
 from opkiln.checking.faults import Code, Fault
 from opkiln.checking.promotion import adapt, lengthened
-from opkiln.checking.values import bare
 from opkiln.ir import build
 from opkiln.ir.build import ZERO, apply
+from opkiln.ir.conditions import bare
 from opkiln.ir.expressions import Apply, Const, Convert, Expr, Named, Reduce, TypeTest, Widen, walk
 from opkiln.ir.types import CLASSES, INT, Instantiation, Scalar, Type, TypeVariable, derive, variable
 

@@ -12,7 +12,7 @@ from opkiln.checking.context import Context
 from opkiln.checking.faults import MAX_RANK, Cascade, Code, Fault, counted
 from opkiln.checking.names import one_line
 from opkiln.checking.reads import from_end
-from opkiln.checking.values import Binding, bare
+from opkiln.checking.values import Binding
 from opkiln.ir import build
 from opkiln.ir.build import ONE, ZERO, apply
 from opkiln.ir.expressions import TRUE, Apply, Const, Expr, integer
@@ -82,7 +82,7 @@ def require_natural(cx: Context, size: Expr, *message: str | Expr) -> None:
         holds = apply("le", zero, size)
         cx.require(apply("every", holds) if size.vector else holds, *message, last=True)
         if size.vector:
-            cx.facts.floors[bare(size)] = 0
+            cx.facts.learn_floor(size)
 
 
 def limit_rank(cx: Context, shape: Expr, subject: str) -> None:
@@ -183,9 +183,8 @@ class Match:
         if cx.inlined and not _cuts(value):
             return value
         symbol = cx.define(item.size.span.text, value, always=True)
-        cx.facts.floors[symbol] = 0
-        if item.group and self.present is TRUE and not isinstance(build.rank(symbol), Const):
-            cx.facts.ranks.pop(build.rank(symbol), None)
+        cx.facts.learn_floor(symbol)
+        if item.group and self.present is TRUE:
             cx.facts.learn_rank(symbol, build.sub(stop, start))
         return symbol
 

@@ -15,10 +15,11 @@ from opkiln.checking.context import Context
 from opkiln.checking.declarations import Annotation
 from opkiln.checking.faults import MAX_VECTOR, Cascade, Code, Fault
 from opkiln.checking.promotion import adapt, check_literals, expect, firm, is_number, spelled
-from opkiln.checking.values import POISON, Binding, Loose, Number, Value, View, bare, unexpected
+from opkiln.checking.values import POISON, Binding, Loose, Number, Value, View, unexpected
 from opkiln.diagnostics import Span
 from opkiln.ir import build
 from opkiln.ir.build import apply
+from opkiln.ir.conditions import bare
 from opkiln.ir.expressions import FALSE, TRUE, Apply, Attribute, Const, Expr, Symbol, Tensor, integer, string
 from opkiln.ir.program import Axes, Default, Parameter, Range, TensorParameter, ValueParameter
 from opkiln.ir.types import F64, INT, STRING, TRUTH, Scalar, Type, derive

@@ -42,7 +42,8 @@ def op_body(cx: Context, node: tree.OpDef, make: MakeOutput) -> list[Value]:
         with cx.changed(**surroundings, facts=facts), cx.recovering(output.span):
             binding.value = _tensor(cx, output.name, output.type, partial(make, output))
         if isinstance(binding.value, View) and cx.facts is not facts:
-            cx.facts.floors.update((size, 0) for size in build.items(binding.value.shape) if not cx.facts.natural(size))
+            for size in build.items(binding.value.shape):
+                cx.facts.learn_floor(size)
 
     bindings = [cx.bind(output.name, one_line(output.span)) for output in node.outputs]
     for output, binding in zip(node.outputs, bindings, strict=True):

@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 from opkiln.checking.faults import Cascade, Code, Fault
 from opkiln.diagnostics import Span
-from opkiln.ir.expressions import TRUE, Apply, Const, Expr, Named, Symbol, Tensor, new_index
+from opkiln.ir.expressions import TRUE, Const, Expr, Symbol, Tensor, new_index
 from opkiln.ir.types import F32, INT, STRING, TRUTH, Scalar, Type, derive, fixed
 from opkiln.syntax import tree
 
@@ -183,27 +183,3 @@ def unexpected(value: Value, wanted: str, span: Span | None = None) -> Exception
         message = "saturate(e) without a type can only be stored"
         return Fault(Code.SATURATE, message, "name the type to clamp to, as in saturate(e, i16)", span)
     return Fault(Code.WRONG_KIND, f"expected {wanted}, but this is {describe(value)}", span=span)
-
-
-def bare(expr: Expr) -> Expr:
-    """An expression without the `let`s that name it."""
-    while isinstance(expr, Named):
-        expr = expr.value
-    return expr
-
-
-def conjuncts(condition: Expr, holds: bool = True) -> Iterator[tuple[Expr, bool]]:
-    """The simple conditions whose truth follows from that of `condition`."""
-    pending, seen = [(condition, holds)], set()
-    while pending:
-        each, holds = pending.pop()
-        each = bare(each)
-        if (each, holds) in seen:
-            continue
-        seen.add((each, holds))
-        if isinstance(each, Apply) and each.operation == "not":
-            pending.append((each.operands[0], not holds))
-        elif isinstance(each, Apply) and each.operation == ("and" if holds else "or"):
-            pending += [(operand, holds) for operand in reversed(each.operands)]
-        else:
-            yield each, holds

@@ -13,6 +13,7 @@ from itertools import count
 from opkiln.host.intrinsics import intrinsic
 from opkiln.ir import build
 from opkiln.ir.build import ONE, ZERO, apply
+from opkiln.ir.conditions import bare
 from opkiln.ir.expressions import (
     Apply,
     Checked,
@@ -30,10 +31,9 @@ from opkiln.ir.expressions import (
     walk,
 )
 from opkiln.ir.program import Block, Define, Op
+from opkiln.ir.prover import largest
 from opkiln.ir.types import INT, TRUTH, Planned, Scalar, Type, derive, variable
 from opkiln.passes.analysis.access import counters, mentions, roots, writers
-from opkiln.passes.analysis.arithmetic import largest
-from opkiln.passes.analysis.conditions import bare
 from opkiln.passes.editing import each_block, rewrite
 from opkiln.passes.low_bits import low_bits
 

@@ -7,11 +7,11 @@ from collections import Counter
 from dataclasses import replace
 
 from opkiln.ir import build
+from opkiln.ir.conditions import bare
 from opkiln.ir.expressions import Apply, Const, Convert, Expr, Load, Named, Reduce, Tensor, TypeTest, Widen, walk
 from opkiln.ir.program import Block, Op
 from opkiln.ir.types import F32, I32, Scalar, Type
 from opkiln.passes.analysis.access import roots
-from opkiln.passes.analysis.conditions import bare
 from opkiln.passes.editing import each_block, rewrite
 
 # By kind of reduction: what it gives for no terms, as a value and as an i32.

@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 
 from opkiln.ir.build import convert, items, join, rebuild, select, substitute, type_test
+from opkiln.ir.conditions import bare
 from opkiln.ir.expressions import Apply, Checked, Convert, Expr, Load, Named, Widen, new_index
 from opkiln.ir.program import Block
 from opkiln.ir.types import CLASSES
 from opkiln.passes.analysis.access import loads, roots, stored
-from opkiln.passes.analysis.conditions import bare, implies
+from opkiln.passes.analysis.conditions import implies
 from opkiln.passes.analysis.cost import reductions
 from opkiln.passes.analysis.shapes import Shapes, domain
 from opkiln.passes.editing import Draft, replacing, rewrite, unproved

@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from opkiln.ir.build import items, join, rewriter
+from opkiln.ir.conditions import bare
 from opkiln.ir.expressions import Apply, Expr, Index, Reduce, new_index
 from opkiln.ir.program import Block, Op
 from opkiln.passes.analysis.access import roots
-from opkiln.passes.analysis.conditions import bare
 from opkiln.passes.analysis.cost import is_heavy
 from opkiln.passes.analysis.placement import misplaced_nested, misplaced_outermost, outermost, unused_indices
 from opkiln.passes.editing import each_block, rewrite

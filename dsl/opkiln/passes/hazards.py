@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import replace
 
 from opkiln.ir.build import items, join, rank
+from opkiln.ir.conditions import bare
 from opkiln.ir.expressions import Expr, Load, Tensor
 from opkiln.ir.program import Block, Op
+from opkiln.ir.prover import Prover
 from opkiln.passes.analysis.access import counters, loaded, loads, mentions, stored
-from opkiln.passes.analysis.arithmetic import differ
-from opkiln.passes.analysis.conditions import bare
 from opkiln.passes.analysis.shapes import domain
 from opkiln.passes.editing import Temps, each_block
 
@@ -57,6 +57,6 @@ def _safe(read: Expr, written: Expr) -> bool:
         for p, q in zip(a, b, strict=False):
             if p.vector != q.vector or rank(join(p)) is not rank(join(q)):
                 break
-            if not p.vector and p.on_host and q.on_host and differ(p, q):
+            if not p.vector and p.on_host and q.on_host and Prover().differ(p, q):
                 return True
     return False

@@ -7,9 +7,9 @@ from dataclasses import replace
 from opkiln.ir.build import all_of, apply, items, join, select, substitute
 from opkiln.ir.expressions import TRUE, Accumulator, Expr, Index, Reduce, Tensor, new_index
 from opkiln.ir.program import Block, Op, Store
+from opkiln.ir.prover import largest
 from opkiln.ir.types import TRUTH
 from opkiln.passes.analysis.access import can_raise, counters, mentions, roots
-from opkiln.passes.analysis.arithmetic import largest
 from opkiln.passes.analysis.conditions import both, needed
 from opkiln.passes.analysis.cost import reductions
 from opkiln.passes.analysis.equivalence import pattern

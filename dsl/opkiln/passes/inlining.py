@@ -6,11 +6,12 @@ from dataclasses import dataclass, replace
 from itertools import islice
 
 from opkiln.ir.build import ONE, apply, items, join, substitute
+from opkiln.ir.conditions import bare
 from opkiln.ir.expressions import TRUE, Apply, Convert, Expr, Index, Load, Tensor, walk
+from opkiln.ir.polynomials import collected
 from opkiln.ir.program import Block, Op, Repeat, Statement
 from opkiln.passes.analysis.access import checks_data, counters, loaded, loads, mentions, roots, stored, writers
-from opkiln.passes.analysis.arithmetic import linear
-from opkiln.passes.analysis.conditions import bare, both, exclusive, implies, needed
+from opkiln.passes.analysis.conditions import both, exclusive, implies, needed
 from opkiln.passes.analysis.cost import contractions, fits, is_heavy, loop_indices, reductions, work
 from opkiln.passes.analysis.placement import outermost, sweep_index
 from opkiln.passes.analysis.shapes import Shapes
@@ -220,7 +221,7 @@ def _reused(load: Load, reader: Block) -> bool:
     for item in map(bare, items(load.subscript)):
         if item.free & reduced and len(item.free) > 1:
             return True
-        if not item.vector and any(_enlarges(term) for term, _ in linear(item)):
+        if not item.vector and _enlarges(collected(item)):
             return True
     return False
 

@@ -7,11 +7,11 @@ from dataclasses import replace
 from functools import cache
 
 from opkiln.ir.build import apply, convert, rewriter, select
+from opkiln.ir.conditions import bare
 from opkiln.ir.expressions import Apply, Checked, Const, Convert, Expr, Named, Reduce, walk
 from opkiln.ir.program import Block, Op
 from opkiln.ir.types import Scalar, Type, derive
 from opkiln.passes.analysis.access import roots
-from opkiln.passes.analysis.conditions import bare
 from opkiln.passes.editing import each_block, rewrite
 
 # The low bits of these operations' results follow from those of their operands.

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 from opkiln.ir.build import ZERO, all_of, apply, convert, items, join, rank, select, sub, substitute
 from opkiln.ir.expressions import TRUE, Const, Expr, Index, Tensor, new_index
+from opkiln.ir.polynomials import collected
 from opkiln.ir.program import Block, Op, Statement, Store
 from opkiln.ir.types import F32, I32
 from opkiln.passes.analysis.access import can_raise, checks_data, loaded, roots, stored, writers
-from opkiln.passes.analysis.arithmetic import collected
 from opkiln.passes.analysis.conditions import exclusive
 from opkiln.passes.analysis.cost import fits, is_heavy, reductions
 from opkiln.passes.analysis.shapes import Shapes

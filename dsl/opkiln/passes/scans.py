@@ -11,12 +11,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from opkiln.ir.build import ONE, ZERO, add, all_of, apply, join, mul, rewriter, select, sub, substitute
+from opkiln.ir.conditions import bare
 from opkiln.ir.expressions import TRUE, Apply, Expr, Index, Reduce, Tensor, integer, new_index
+from opkiln.ir.polynomials import collected
 from opkiln.ir.program import Block, Op
+from opkiln.ir.prover import largest
 from opkiln.ir.types import INT
 from opkiln.passes.analysis.access import counters, mentions
-from opkiln.passes.analysis.arithmetic import collected, largest, linear
-from opkiln.passes.analysis.conditions import bare, conjuncts
+from opkiln.passes.analysis.conditions import conjuncts
 from opkiln.passes.analysis.cost import is_heavy, reductions, work
 from opkiln.passes.analysis.shapes import domain
 from opkiln.passes.editing import Temps, each_block, recall, unproved
@@ -105,7 +107,7 @@ def _cancelled(expr: Expr, index: Index) -> Expr:
 
     def cancel(node: Expr) -> Expr:
         if index in node.free and node.type == INT and not node.vector and not isinstance(node, Index):
-            return node if any(index in term.free for term, _ in linear(node)) else collected(node)
+            return node if index in (total := collected(node)).free else total
         return node
 
     return rewriter(cancel)(expr)

@@ -9,11 +9,12 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from opkiln.ir.build import all_of, apply, convert, join, mul, select
+from opkiln.ir.conditions import bare
 from opkiln.ir.expressions import Apply, Const, Convert, Expr, Index, Load, Reduce, integer, new_index
 from opkiln.ir.program import Block, Op, Require, Store
 from opkiln.ir.types import I32, INT, Scalar
 from opkiln.passes.analysis.access import can_raise, counters, mentions
-from opkiln.passes.analysis.conditions import bare, conjuncts, negate
+from opkiln.passes.analysis.conditions import conjuncts, negate
 from opkiln.passes.analysis.cost import is_heavy
 from opkiln.passes.analysis.shapes import Shapes, domain
 from opkiln.passes.editing import Temps, each_block

@@ -9,10 +9,11 @@ from __future__ import annotations
 from dataclasses import replace
 
 from opkiln.ir.build import ONE, apply, items, join
+from opkiln.ir.conditions import bare
 from opkiln.ir.expressions import Apply, Load
 from opkiln.ir.program import Block, Op, Statement
 from opkiln.passes.analysis.access import commutes, loaded, loads, roots, stored
-from opkiln.passes.analysis.conditions import bare, both, negate
+from opkiln.passes.analysis.conditions import both, negate
 from opkiln.passes.analysis.cost import fits, reductions
 from opkiln.passes.analysis.shapes import Shapes, domain
 from opkiln.passes.editing import replacing, rewrite

@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 
 from opkiln.ir.build import ONE, ZERO, items, join
+from opkiln.ir.conditions import bare
 from opkiln.ir.expressions import Expr, Index, new_index
 from opkiln.ir.program import Block, Op, Store
 from opkiln.passes.analysis.access import loaded, stored
-from opkiln.passes.analysis.conditions import bare
 from opkiln.passes.analysis.cost import reductions
 from opkiln.passes.analysis.shapes import Shapes
 from opkiln.passes.editing import each_block

@@ -397,7 +397,7 @@ class File:
 
 def children(node: Node) -> Iterator[Node]:
     """The nodes directly inside `node`."""
-    for name in node.__match_args__[1:]:
+    for name in node.__dataclass_fields__:
         value = getattr(node, name)
         for part in value if isinstance(value, tuple) else (value,):
             if isinstance(part, Node):

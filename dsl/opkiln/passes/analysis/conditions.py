@@ -7,17 +7,11 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache, reduce
 
 from opkiln.ir.build import all_of, apply, rewriter, substitute
-from opkiln.ir.expressions import FALSE, TRUE, Apply, Const, Expr, Named, Reduce, walk
+from opkiln.ir.conditions import bare
+from opkiln.ir.expressions import FALSE, TRUE, Apply, Const, Expr, Reduce, walk
 
 # Beyond this many cases, a condition is taken to be one that can hold.
 _MOST_CASES = 256
-
-
-def bare(expr: Expr) -> Expr:
-    """A value without the names that `let` gave it."""
-    while isinstance(expr, Named):
-        expr = expr.value
-    return expr
 
 
 def negate(condition: Expr) -> Expr:

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from opkiln.ir.build import EMPTY, ONE, ZERO, add, apply, elements, extents, items, join, rank, rebuild
+from opkiln.ir.conditions import bare
 from opkiln.ir.expressions import Apply, Attribute, Comprehension, Const, Convert, Expr, Named
 from opkiln.ir.program import Block, Define, Op, Store, TensorParameter
+from opkiln.ir.prover import Prover
 from opkiln.ir.types import INT
-from opkiln.passes.analysis.arithmetic import difference
-from opkiln.passes.analysis.conditions import bare
 
 
 class Shapes:
@@ -18,6 +18,7 @@ class Shapes:
     def __init__(self, op: Op) -> None:
         self._meanings: dict[Expr, Expr] = {step.symbol: step.value for step in op.steps if isinstance(step, Define)}
         self._resolved: dict[Expr, Expr] = {}
+        self._prover = Prover()
         for parameter in op.parameters:
             if isinstance(parameter, TensorParameter):
                 # The signature's own names say more than the slices of a shape that define them.
@@ -41,15 +42,8 @@ class Shapes:
         return self._resolved[expr]
 
     def same(self, a: Expr, b: Expr) -> bool:
-        if a is b or self.resolve(a) is self.resolve(b):
-            return True
         a, b = self.resolve(a), self.resolve(b)
-        if not a.vector and not b.vector:
-            return not difference(a, b)
-        left, right = items(a), items(b)
-        return len(left) == len(right) and all(
-            p is q or not (p.vector or q.vector or difference(p, q)) for p, q in zip(left, right, strict=True)
-        )
+        return a is b or self._prover.same_shape(a, b)
 
     def spans(self, subscript: Expr, shape: Expr) -> bool:
         """Whether a subscript is made of distinct indices that run over all of `shape`."""
@@ -115,9 +109,9 @@ def _normal(expr: Expr) -> Expr:
 
 
 def _sliced(vector: Expr, start: Expr, stop: Expr) -> Expr | None:
-    if not difference(start, stop):
+    if Prover().equal(start, stop):
         return EMPTY
-    return vector if start is ZERO and not difference(stop, rank(vector)) else None
+    return vector if start is ZERO and Prover().equal(stop, rank(vector)) else None
 
 
 def _piece(item: Expr) -> tuple[Expr, Expr, Expr] | None:
@@ -137,10 +131,10 @@ def _rejoined(parts: list[Expr]) -> Expr:
         source = None
         for last in range(first, len(parts)):
             piece = _piece(parts[last])
-            if piece is None or piece[0] is not (source or piece[0]) or difference(piece[1], reached):
+            if piece is None or piece[0] is not (source or piece[0]) or not Prover().equal(piece[1], reached):
                 break
             source, _, reached = piece
-            if not difference(reached, rank(source)):
+            if Prover().equal(reached, rank(source)):
                 return _rejoined([*parts[:first], *items(source), *parts[last + 1 :]])
     return join(*parts)
 
