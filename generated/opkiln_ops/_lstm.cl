@@ -1910,7 +1910,7 @@ typedef struct __attribute__((aligned(8))) {
     Form fresh_at, peephole_at, cell_at, summed_at, norm_at, bias_at, peephole_at_2, summed_at_2, norm_at_2, bias_at_2, summed_at_3, norm_at_3, bias_at_3;
     Box my_interior;
     Reach peephole_reach, cell_reach, summed_reach, norm_reach, bias_reach, fresh_reach;
-    ix H2, fresh_per_j, host, peephole_per_j, f_times_H, host_2, cell_per_j, summed_per_j, norm_per_j, bias_per_j, zero_below_H, host_3, host_4, host_5, host_6;
+    ix H2, fresh_per_j, host, peephole_per_j, cell_per_j, summed_per_j, norm_per_j, bias_per_j, host_2, zero_below_H, host_3, host_4;
 } Geometry;
 
 #if BUILD_lstm_6_short_rows || BUILD_lstm_6_row
@@ -1926,14 +1926,10 @@ INLINE void lstm_6_row_at(
     const truth test = OPT_has_peephole && 0 <= (OPT_coupled ? 3 : 4) - 3;
     const T_wide_t value = ROUNDED_PRODUCT(T_wide_t, SCALAR(T_wide_t, g->eps) * (T_wide_t)1.0f, (T_wide_t)1.0f);
     const T_wide_t neg_of = -SCALAR(T_wide_t, g->cell_clip);
-    const i32 chosen = test ? (g->host_3 != 0 ? 0 : 1) : 0;
-    const i32 chosen_2 = test ? (g->host_4 != 0 ? 0 : 1) : 0;
+    const i32 chosen = OPT_has_peephole ? (g->host_3 != 0 ? 0 : 1) : 0;
+    const i32 chosen_2 = OPT_has_peephole ? (g->host_4 != 0 ? 0 : 1) : 0;
     const i32 chosen_3 = g->zero_below_H != 0 ? MAX(i32, chosen, chosen_2) : 0;
     const i32 chosen_4 = g->zero_below_H != 0 ? MAX(i32, MAX(i32, chosen, chosen_3), MAX(i32, chosen_2, chosen_3)) : 0;
-    const i32 chosen_5 = OPT_has_peephole ? (g->host_5 != 0 ? 0 : 1) : 0;
-    const i32 chosen_6 = OPT_has_peephole ? (g->host_6 != 0 ? 0 : 1) : 0;
-    const i32 chosen_7 = g->zero_below_H != 0 ? MAX(i32, chosen_5, chosen_6) : 0;
-    const i32 chosen_8 = g->zero_below_H != 0 ? MAX(i32, MAX(i32, chosen_5, chosen_7), MAX(i32, chosen_6, chosen_7)) : 0;
     // Pass 1: sum_of, sum_of_2.
     LADDER(RUNNING(T_wide_t_v), sum_of_so_far);
     LADDER(RUNNING(T_wide_t_v), sum_of_2_so_far);
@@ -1942,8 +1938,7 @@ INLINE void lstm_6_row_at(
             const T_wide_t_v own = READ(T_wide_t_v, summed, AT(g->summed_at) + j * STRIDE(g->summed_per_j), STRIDE(g->summed_per_j));
             T_wide_t_v own_2;
             if (test) {
-                const ix_v sum = g->f_times_H + LANES_FROM(j);
-                const T_t_v peephole_read = READ_IF(T_t_v, peephole, AT(g->peephole_at) + j * STRIDE(g->peephole_per_j), STRIDE(g->peephole_per_j), SPLAT(truth_v, OPT_has_peephole) & ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum < g->host_2))));
+                const T_t_v peephole_read = READ_WHEN(T_t_v, peephole, AT(g->peephole_at) + j * STRIDE(g->peephole_per_j), STRIDE(g->peephole_per_j), OPT_has_peephole);
                 const T_wide_t_v cell_read = READ(T_wide_t_v, cell, AT(g->cell_at) + j * STRIDE(g->cell_per_j), STRIDE(g->cell_per_j));
                 own_2 = MULTIPLY_ADD(T_wide_t_v, WIDEN(T_t_v, peephole_read, 1.0f, 0), cell_read, own);
             } else {
@@ -2011,8 +2006,7 @@ INLINE void lstm_6_row_at(
                 const T_wide_t_v own_6 = READ(T_wide_t_v, summed, AT(g->summed_at) + j * STRIDE(g->summed_per_j), STRIDE(g->summed_per_j));
                 T_wide_t_v own_7;
                 if (test) {
-                    const ix_v sum_2 = g->f_times_H + LANES_FROM(j);
-                    const T_t_v peephole_read_3 = READ_IF(T_t_v, peephole, AT(g->peephole_at) + j * STRIDE(g->peephole_per_j), STRIDE(g->peephole_per_j), SPLAT(truth_v, OPT_has_peephole) & ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum_2)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum_2 < g->host_2))));
+                    const T_t_v peephole_read_3 = READ_WHEN(T_t_v, peephole, AT(g->peephole_at) + j * STRIDE(g->peephole_per_j), STRIDE(g->peephole_per_j), OPT_has_peephole);
                     const T_wide_t_v cell_read_3 = READ(T_wide_t_v, cell, AT(g->cell_at) + j * STRIDE(g->cell_per_j), STRIDE(g->cell_per_j));
                     own_7 = MULTIPLY_ADD(T_wide_t_v, WIDEN(T_t_v, peephole_read_3, 1.0f, 0), cell_read_3, own_6);
                 } else {
@@ -2066,20 +2060,17 @@ INLINE void lstm_6_row_at(
     if (!OPT_coupled && OPT_has_norm) COMBINE(T_wide_t, ADD, sum_of_6, 3, 5);
     const T_wide_t variance = sum_of_4 / SCALAR(T_wide_t, g->H);
     const T_wide_t variance_2 = variance + value;
-    const truth test_2 = variance_2 < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30));
-    const truth test_3 = test_2 || variance_2 == (T_wide_t)INFINITY;
-    const truth value_8 = RUNS(4) && (!IS(T_t, f16) && (test_3 || isnan(variance_2)));
+    const truth value_8 = RUNS(4) && (!IS(T_t, f16) && (variance_2 < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) || variance_2 == (T_wide_t)INFINITY || isnan(variance_2)));
     const T_derived2_t gain = value_8 ? CONVERT(T_derived2_t, T_wide_t, variance_2 < (T_wide_t)1.0f ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f) : IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f, 1.0f, 0) : (T_derived2_t)1;
     const T_wide_t value_9 = CAST(T_wide_t, gain);
-    T_wide_t chosen_9 = (T_wide_t)0.0f;
+    T_wide_t chosen_5 = (T_wide_t)0.0f;
     if (RARELY(value_8)) {
         LADDER(T_wide_t, sum_of_7_so_far);
         ROLLED for (ix j2 = 0; j2 < g->H2; j2++) {
             const T_wide_t own_11 = ELEMENT(T_wide_t, summed, AT(g->summed_at) + j2 * g->summed_per_j);
             T_wide_t own_12;
             if (test) {
-                const ix sum_3 = g->f_times_H + j2;
-                const T_t peephole_read_5 = OPT_has_peephole && ((interior || 0 <= sum_3) && (interior || sum_3 < g->host_2)) ? ELEMENT(T_t, peephole, AT(g->peephole_at) + j2 * g->peephole_per_j) : FILLER((T_t)0);
+                const T_t peephole_read_5 = OPT_has_peephole ? ELEMENT(T_t, peephole, AT(g->peephole_at) + j2 * g->peephole_per_j) : FILLER((T_t)0);
                 const T_wide_t cell_read_5 = ELEMENT(T_wide_t, cell, AT(g->cell_at) + j2 * g->cell_per_j);
                 own_12 = MULTIPLY_ADD(T_wide_t, WIDEN(T_t, peephole_read_5, 1.0f, 0), cell_read_5, own_11);
             } else {
@@ -2088,21 +2079,20 @@ INLINE void lstm_6_row_at(
             CLIMB(T_wide_t, sum_of_7_so_far, ROUNDED_PRODUCT(T_wide_t, own_12, value_9));
         }
         T_wide_t sum_of_7 = TOTAL(T_wide_t, sum_of_7_so_far);
-        chosen_9 = sum_of_7;
+        chosen_5 = sum_of_7;
     }
-    const T_wide_t centre_4 = chosen_9 / SCALAR(T_wide_t, g->H);
-    const T_wide_t chosen_10 = value_8 ? centre_4 : centre;
-    T_wide_t chosen_12 = variance_2;
+    const T_wide_t centre_4 = chosen_5 / SCALAR(T_wide_t, g->H);
+    const T_wide_t chosen_6 = value_8 ? centre_4 : centre;
+    T_wide_t chosen_8 = variance_2;
     if (RARELY(value_8)) {
-        T_wide_t chosen_11 = (T_wide_t)0.0f;
+        T_wide_t chosen_7 = (T_wide_t)0.0f;
         if (RARELY(value_8)) {
             LADDER(T_wide_t, sum_of_8_so_far);
             ROLLED for (ix j2 = 0; j2 < g->H2; j2++) {
                 const T_wide_t own_13 = ELEMENT(T_wide_t, summed, AT(g->summed_at) + j2 * g->summed_per_j);
                 T_wide_t own_14;
                 if (test) {
-                    const ix sum_4 = g->f_times_H + j2;
-                    const T_t peephole_read_6 = OPT_has_peephole && ((interior || 0 <= sum_4) && (interior || sum_4 < g->host_2)) ? ELEMENT(T_t, peephole, AT(g->peephole_at) + j2 * g->peephole_per_j) : FILLER((T_t)0);
+                    const T_t peephole_read_6 = OPT_has_peephole ? ELEMENT(T_t, peephole, AT(g->peephole_at) + j2 * g->peephole_per_j) : FILLER((T_t)0);
                     const T_wide_t cell_read_6 = ELEMENT(T_wide_t, cell, AT(g->cell_at) + j2 * g->cell_per_j);
                     own_14 = MULTIPLY_ADD(T_wide_t, WIDEN(T_t, peephole_read_6, 1.0f, 0), cell_read_6, own_13);
                 } else {
@@ -2112,21 +2102,21 @@ INLINE void lstm_6_row_at(
                 CLIMB(T_wide_t, sum_of_8_so_far, difference_4 * difference_4);
             }
             T_wide_t sum_of_8 = TOTAL(T_wide_t, sum_of_8_so_far);
-            chosen_11 = sum_of_8;
+            chosen_7 = sum_of_8;
         }
-        const T_wide_t variance_3 = chosen_11 / SCALAR(T_wide_t, g->H);
+        const T_wide_t variance_3 = chosen_7 / SCALAR(T_wide_t, g->H);
         const T_wide_t new_variance = variance_3 + ROUNDED_PRODUCT(T_wide_t, SCALAR(T_wide_t, g->eps) * value_9, value_9);
-        chosen_12 = new_variance;
+        chosen_8 = new_variance;
     }
-    const T_wide_t rsqrt_of = RSQRT(T_wide_t, chosen_12);
+    const T_wide_t rsqrt_of = RSQRT(T_wide_t, chosen_8);
     const T_wide_t variance_4 = sum_of_6 / SCALAR(T_wide_t, g->H);
     const T_wide_t variance_5 = variance_4 + value;
-    const truth test_4 = variance_5 < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30));
-    const truth test_5 = test_4 || variance_5 == (T_wide_t)INFINITY;
-    const truth value_10 = RUNS(4) && (!IS(T_t, f16) && (test_5 || isnan(variance_5)));
+    const truth test_2 = variance_5 < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30));
+    const truth test_3 = test_2 || variance_5 == (T_wide_t)INFINITY;
+    const truth value_10 = RUNS(4) && (!IS(T_t, f16) && (test_3 || isnan(variance_5)));
     const T_derived2_t gain_2 = value_10 ? CONVERT(T_derived2_t, T_wide_t, variance_5 < (T_wide_t)1.0f ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f) : IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f, 1.0f, 0) : (T_derived2_t)1;
     const T_wide_t value_11 = CAST(T_wide_t, gain_2);
-    T_wide_t chosen_13 = (T_wide_t)0.0f;
+    T_wide_t chosen_9 = (T_wide_t)0.0f;
     if (RARELY(value_10)) {
         LADDER(T_wide_t, sum_of_9_so_far);
         ROLLED for (ix j2 = 0; j2 < g->H2; j2++) {
@@ -2142,13 +2132,13 @@ INLINE void lstm_6_row_at(
             CLIMB(T_wide_t, sum_of_9_so_far, ROUNDED_PRODUCT(T_wide_t, own_16, value_11));
         }
         T_wide_t sum_of_9 = TOTAL(T_wide_t, sum_of_9_so_far);
-        chosen_13 = sum_of_9;
+        chosen_9 = sum_of_9;
     }
-    const T_wide_t centre_5 = chosen_13 / SCALAR(T_wide_t, g->H);
-    const T_wide_t chosen_14 = value_10 ? centre_5 : centre_2;
-    T_wide_t chosen_16 = variance_5;
+    const T_wide_t centre_5 = chosen_9 / SCALAR(T_wide_t, g->H);
+    const T_wide_t chosen_10 = value_10 ? centre_5 : centre_2;
+    T_wide_t chosen_12 = variance_5;
     if (RARELY(value_10)) {
-        T_wide_t chosen_15 = (T_wide_t)0.0f;
+        T_wide_t chosen_11 = (T_wide_t)0.0f;
         if (RARELY(value_10)) {
             LADDER(T_wide_t, sum_of_10_so_far);
             ROLLED for (ix j2 = 0; j2 < g->H2; j2++) {
@@ -2165,19 +2155,19 @@ INLINE void lstm_6_row_at(
                 CLIMB(T_wide_t, sum_of_10_so_far, difference_5 * difference_5);
             }
             T_wide_t sum_of_10 = TOTAL(T_wide_t, sum_of_10_so_far);
-            chosen_15 = sum_of_10;
+            chosen_11 = sum_of_10;
         }
-        const T_wide_t variance_6 = chosen_15 / SCALAR(T_wide_t, g->H);
+        const T_wide_t variance_6 = chosen_11 / SCALAR(T_wide_t, g->H);
         const T_wide_t new_variance_2 = variance_6 + ROUNDED_PRODUCT(T_wide_t, SCALAR(T_wide_t, g->eps) * value_11, value_11);
-        chosen_16 = new_variance_2;
+        chosen_12 = new_variance_2;
     }
-    const T_wide_t rsqrt_of_2 = RSQRT(T_wide_t, chosen_16);
+    const T_wide_t rsqrt_of_2 = RSQRT(T_wide_t, chosen_12);
     const T_wide_t variance_7 = sum_of_5 / SCALAR(T_wide_t, g->H);
     const T_wide_t variance_8 = variance_7 + value;
     const truth value_12 = RUNS(4) && (!IS(T_t, f16) && (variance_8 < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) || variance_8 == (T_wide_t)INFINITY || isnan(variance_8)));
     const T_derived2_t gain_3 = value_12 ? CONVERT(T_derived2_t, T_wide_t, variance_8 < (T_wide_t)1.0f ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f) : IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f, 1.0f, 0) : (T_derived2_t)1;
     const T_wide_t value_13 = CAST(T_wide_t, gain_3);
-    T_wide_t chosen_17 = (T_wide_t)0.0f;
+    T_wide_t chosen_13 = (T_wide_t)0.0f;
     if (RARELY(value_12)) {
         LADDER(T_wide_t, sum_of_11_so_far);
         ROLLED for (ix j2 = 0; j2 < g->H2; j2++) {
@@ -2185,13 +2175,13 @@ INLINE void lstm_6_row_at(
             CLIMB(T_wide_t, sum_of_11_so_far, ROUNDED_PRODUCT(T_wide_t, own_19, value_13));
         }
         T_wide_t sum_of_11 = TOTAL(T_wide_t, sum_of_11_so_far);
-        chosen_17 = sum_of_11;
+        chosen_13 = sum_of_11;
     }
-    const T_wide_t centre_6 = chosen_17 / SCALAR(T_wide_t, g->H);
-    const T_wide_t chosen_18 = value_12 ? centre_6 : centre_3;
-    T_wide_t chosen_20 = variance_8;
+    const T_wide_t centre_6 = chosen_13 / SCALAR(T_wide_t, g->H);
+    const T_wide_t chosen_14 = value_12 ? centre_6 : centre_3;
+    T_wide_t chosen_16 = variance_8;
     if (RARELY(value_12)) {
-        T_wide_t chosen_19 = (T_wide_t)0.0f;
+        T_wide_t chosen_15 = (T_wide_t)0.0f;
         if (RARELY(value_12)) {
             LADDER(T_wide_t, sum_of_12_so_far);
             ROLLED for (ix j2 = 0; j2 < g->H2; j2++) {
@@ -2200,95 +2190,67 @@ INLINE void lstm_6_row_at(
                 CLIMB(T_wide_t, sum_of_12_so_far, difference_6 * difference_6);
             }
             T_wide_t sum_of_12 = TOTAL(T_wide_t, sum_of_12_so_far);
-            chosen_19 = sum_of_12;
+            chosen_15 = sum_of_12;
         }
-        const T_wide_t variance_9 = chosen_19 / SCALAR(T_wide_t, g->H);
+        const T_wide_t variance_9 = chosen_15 / SCALAR(T_wide_t, g->H);
         const T_wide_t new_variance_3 = variance_9 + ROUNDED_PRODUCT(T_wide_t, SCALAR(T_wide_t, g->eps) * value_13, value_13);
-        chosen_20 = new_variance_3;
+        chosen_16 = new_variance_3;
     }
-    const T_wide_t rsqrt_of_3 = RSQRT(T_wide_t, chosen_20);
-    const i32 chosen_21 = !IS(T_t, f16) ? MAX(i32, MAX(i32, chosen_4, test_2 ? 0 : chosen_4), test_3 ? 0 : chosen_4) : 0;
-    const i32 max_of = MAX(i32, chosen_21, value_8 ? chosen_4 : 0);
-    i32 chosen_22 = 0;
-    if (RARELY(value_8)) {
+    const T_wide_t rsqrt_of_3 = RSQRT(T_wide_t, chosen_16);
+    const i32 chosen_17 = !IS(T_t, f16) ? MAX(i32, MAX(i32, chosen_4, test_2 ? 0 : chosen_4), test_3 ? 0 : chosen_4) : 0;
+    const i32 max_of = MAX(i32, chosen_17, value_10 ? chosen_4 : 0);
+    i32 chosen_18 = 0;
+    if (RARELY(value_10)) {
         i32 max_of_2 = LOWEST(i32);
         ROLLED for (ix j2 = 0; j2 < g->H2; j2++) {
-            max_of_2 = MAX(i32, max_of_2, MAX(i32, test ? (interior || g->f_times_H + j2 < g->host_2 ? 0 : 1) : 0, max_of));
+            max_of_2 = MAX(i32, max_of_2, MAX(i32, OPT_has_peephole ? (interior || j2 < g->host_2 ? 0 : 1) : 0, max_of));
         }
-        chosen_22 = max_of_2;
+        chosen_18 = max_of_2;
     }
-    const i32 max_of_3 = MAX(i32, chosen_22, 0);
-    const i32 max_of_4 = MAX(i32, chosen_21, value_8 ? max_of_3 : chosen_3);
-    i32 chosen_24 = chosen_4;
-    if (RARELY(value_8)) {
-        i32 chosen_23 = 0;
-        if (RARELY(value_8)) {
+    const i32 max_of_3 = MAX(i32, chosen_18, 0);
+    const i32 max_of_4 = MAX(i32, chosen_17, value_10 ? max_of_3 : chosen_3);
+    i32 chosen_20 = chosen_4;
+    if (RARELY(value_10)) {
+        i32 chosen_19 = 0;
+        if (RARELY(value_10)) {
             i32 max_of_5 = LOWEST(i32);
             ROLLED for (ix j2 = 0; j2 < g->H2; j2++) {
-                const i32 max_of_6 = MAX(i32, MAX(i32, test ? (interior || g->f_times_H + j2 < g->host_2 ? 0 : 1) : 0, max_of), max_of_3);
-                max_of_5 = MAX(i32, max_of_5, max_of_6);
+                max_of_5 = MAX(i32, max_of_5, MAX(i32, MAX(i32, OPT_has_peephole ? (interior || j2 < g->host_2 ? 0 : 1) : 0, max_of), max_of_3));
             }
-            chosen_23 = max_of_5;
+            chosen_19 = max_of_5;
         }
-        chosen_24 = MAX(i32, MAX(i32, chosen_23, 0), max_of);
+        chosen_20 = MAX(i32, MAX(i32, chosen_19, 0), max_of);
     }
-    const i32 max_of_7 = MAX(i32, chosen_21, chosen_24);
-    const i32 chosen_25 = !IS(T_t, f16) ? MAX(i32, MAX(i32, chosen_8, test_4 ? 0 : chosen_8), test_5 ? 0 : chosen_8) : 0;
-    const i32 max_of_8 = MAX(i32, chosen_25, value_10 ? chosen_8 : 0);
-    i32 chosen_26 = 0;
-    if (RARELY(value_10)) {
-        i32 max_of_9 = LOWEST(i32);
-        ROLLED for (ix j2 = 0; j2 < g->H2; j2++) {
-            max_of_9 = MAX(i32, max_of_9, MAX(i32, OPT_has_peephole ? (interior || j2 < g->host_2 ? 0 : 1) : 0, max_of_8));
-        }
-        chosen_26 = max_of_9;
-    }
-    const i32 max_of_10 = MAX(i32, chosen_26, 0);
-    const i32 max_of_11 = MAX(i32, chosen_25, value_10 ? max_of_10 : chosen_7);
-    i32 chosen_28 = chosen_8;
-    if (RARELY(value_10)) {
-        i32 chosen_27 = 0;
-        if (RARELY(value_10)) {
-            i32 max_of_12 = LOWEST(i32);
-            ROLLED for (ix j2 = 0; j2 < g->H2; j2++) {
-                max_of_12 = MAX(i32, max_of_12, MAX(i32, MAX(i32, OPT_has_peephole ? (interior || j2 < g->host_2 ? 0 : 1) : 0, max_of_8), max_of_10));
-            }
-            chosen_27 = max_of_12;
-        }
-        chosen_28 = MAX(i32, MAX(i32, chosen_27, 0), max_of_8);
-    }
-    const i32 max_of_13 = MAX(i32, chosen_25, chosen_28);
+    const i32 max_of_6 = MAX(i32, chosen_17, chosen_20);
     // The results.
     if (RUNS(4)) {
         EACH_VECTOR(j, g->H2, {
-            const ix_v sum_5 = g->f_times_H + LANES_FROM(j);
-            const truth_v test_6 = SPLAT(truth_v, interior) | MASK(ix_v, sum_5 < g->host_2);
             const T_wide_t_v cell_read_9 = READ(T_wide_t_v, cell, AT(g->cell_at) + j * STRIDE(g->cell_per_j), STRIDE(g->cell_per_j));
             const T_wide_t_v own_21 = READ(T_wide_t_v, summed, AT(g->summed_at) + j * STRIDE(g->summed_per_j), STRIDE(g->summed_per_j));
             T_wide_t_v own_22;
             if (test) {
-                const T_t_v peephole_read_9 = READ_IF(T_t_v, peephole, AT(g->peephole_at) + j * STRIDE(g->peephole_per_j), STRIDE(g->peephole_per_j), SPLAT(truth_v, OPT_has_peephole) & ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum_5)) & test_6));
+                const T_t_v peephole_read_9 = READ_WHEN(T_t_v, peephole, AT(g->peephole_at) + j * STRIDE(g->peephole_per_j), STRIDE(g->peephole_per_j), OPT_has_peephole);
                 own_22 = MULTIPLY_ADD(T_wide_t_v, WIDEN(T_t_v, peephole_read_9, 1.0f, 0), cell_read_9, own_21);
             } else {
                 own_22 = own_21;
             }
             T_wide_t_v forget;
             if (OPT_has_norm) {
-                const T_wide_t_v standard = (ROUNDED_PRODUCT(T_wide_t_v, own_22, SPLAT(T_wide_t_v, value_9)) - chosen_10) * rsqrt_of;
+                const T_wide_t_v standard = (ROUNDED_PRODUCT(T_wide_t_v, own_22, SPLAT(T_wide_t_v, value_9)) - chosen_6) * rsqrt_of;
                 const T_t_v norm_read = READ_WHEN(T_t_v, norm, AT(g->norm_at) + j * STRIDE(g->norm_per_j), STRIDE(g->norm_per_j), OPT_has_norm);
-                T_wide_t_v chosen_29;
+                T_wide_t_v chosen_21;
                 if (OPT_has_bias) {
                     const T_t_v bias_read = READ_WHEN(T_t_v, bias, AT(g->bias_at) + j * STRIDE(g->bias_per_j), STRIDE(g->bias_per_j), OPT_has_bias);
-                    chosen_29 = WIDEN(T_t_v, bias_read, 1.0f, 0);
+                    chosen_21 = WIDEN(T_t_v, bias_read, 1.0f, 0);
                 } else {
-                    chosen_29 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+                    chosen_21 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
                 }
-                forget = MULTIPLY_ADD(T_wide_t_v, standard, WIDEN(T_t_v, norm_read, 1.0f, 0), chosen_29);
+                forget = MULTIPLY_ADD(T_wide_t_v, standard, WIDEN(T_t_v, norm_read, 1.0f, 0), chosen_21);
             } else {
                 forget = own_22;
             }
             const T_wide_t_v neg_of_2 = -forget;
-            const truth_v test_7 = SPLAT(truth_v, interior) | MASK(ix_v, LANES_FROM(j) < g->host_2);
+            const truth_v test_4 = SPLAT(truth_v, interior) | MASK(ix_v, LANES_FROM(j) < g->host_2);
             T_wide_t_v admitted;
             if (OPT_coupled) {
                 admitted = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -neg_of_2));
@@ -2296,23 +2258,23 @@ INLINE void lstm_6_row_at(
                 const T_wide_t_v own_23 = READ(T_wide_t_v, summed, AT(g->summed_at_2) + j * STRIDE(g->summed_per_j), STRIDE(g->summed_per_j));
                 T_wide_t_v own_24;
                 if (OPT_has_peephole) {
-                    const T_t_v peephole_read_10 = READ_IF(T_t_v, peephole, AT(g->peephole_at_2) + j * STRIDE(g->peephole_per_j), STRIDE(g->peephole_per_j), SPLAT(truth_v, OPT_has_peephole) & test_7);
+                    const T_t_v peephole_read_10 = READ_IF(T_t_v, peephole, AT(g->peephole_at_2) + j * STRIDE(g->peephole_per_j), STRIDE(g->peephole_per_j), SPLAT(truth_v, OPT_has_peephole) & test_4);
                     own_24 = MULTIPLY_ADD(T_wide_t_v, WIDEN(T_t_v, peephole_read_10, 1.0f, 0), cell_read_9, own_23);
                 } else {
                     own_24 = own_23;
                 }
                 T_wide_t_v input;
                 if (OPT_has_norm) {
-                    const T_wide_t_v standard_2 = (ROUNDED_PRODUCT(T_wide_t_v, own_24, SPLAT(T_wide_t_v, value_11)) - chosen_14) * rsqrt_of_2;
+                    const T_wide_t_v standard_2 = (ROUNDED_PRODUCT(T_wide_t_v, own_24, SPLAT(T_wide_t_v, value_11)) - chosen_10) * rsqrt_of_2;
                     const T_t_v norm_read_2 = READ_WHEN(T_t_v, norm, AT(g->norm_at_2) + j * STRIDE(g->norm_per_j), STRIDE(g->norm_per_j), OPT_has_norm);
-                    T_wide_t_v chosen_30;
+                    T_wide_t_v chosen_22;
                     if (OPT_has_bias) {
                         const T_t_v bias_read_2 = READ_WHEN(T_t_v, bias, AT(g->bias_at_2) + j * STRIDE(g->bias_per_j), STRIDE(g->bias_per_j), OPT_has_bias);
-                        chosen_30 = WIDEN(T_t_v, bias_read_2, 1.0f, 0);
+                        chosen_22 = WIDEN(T_t_v, bias_read_2, 1.0f, 0);
                     } else {
-                        chosen_30 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+                        chosen_22 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
                     }
-                    input = MULTIPLY_ADD(T_wide_t_v, standard_2, WIDEN(T_t_v, norm_read_2, 1.0f, 0), chosen_30);
+                    input = MULTIPLY_ADD(T_wide_t_v, standard_2, WIDEN(T_t_v, norm_read_2, 1.0f, 0), chosen_22);
                 } else {
                     input = own_24;
                 }
@@ -2321,36 +2283,30 @@ INLINE void lstm_6_row_at(
             const T_wide_t_v own_25 = READ(T_wide_t_v, summed, AT(g->summed_at_3) + j * STRIDE(g->summed_per_j), STRIDE(g->summed_per_j));
             T_wide_t_v candidate;
             if (OPT_has_norm) {
-                const T_wide_t_v standard_3 = (ROUNDED_PRODUCT(T_wide_t_v, own_25, SPLAT(T_wide_t_v, value_13)) - chosen_18) * rsqrt_of_3;
+                const T_wide_t_v standard_3 = (ROUNDED_PRODUCT(T_wide_t_v, own_25, SPLAT(T_wide_t_v, value_13)) - chosen_14) * rsqrt_of_3;
                 const T_t_v norm_read_3 = READ_WHEN(T_t_v, norm, AT(g->norm_at_3) + j * STRIDE(g->norm_per_j), STRIDE(g->norm_per_j), OPT_has_norm);
-                T_wide_t_v chosen_31;
+                T_wide_t_v chosen_23;
                 if (OPT_has_bias) {
                     const T_t_v bias_read_3 = READ_WHEN(T_t_v, bias, AT(g->bias_at_3) + j * STRIDE(g->bias_per_j), STRIDE(g->bias_per_j), OPT_has_bias);
-                    chosen_31 = WIDEN(T_t_v, bias_read_3, 1.0f, 0);
+                    chosen_23 = WIDEN(T_t_v, bias_read_3, 1.0f, 0);
                 } else {
-                    chosen_31 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+                    chosen_23 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
                 }
-                candidate = MULTIPLY_ADD(T_wide_t_v, standard_3, WIDEN(T_t_v, norm_read_3, 1.0f, 0), chosen_31);
+                candidate = MULTIPLY_ADD(T_wide_t_v, standard_3, WIDEN(T_t_v, norm_read_3, 1.0f, 0), chosen_23);
             } else {
                 candidate = own_25;
             }
             const T_wide_t_v value_14 = MULTIPLY_ADD(T_wide_t_v, (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, neg_of_2)), cell_read_9, ROUNDED_PRODUCT(T_wide_t_v, admitted, TANH(T_wide_t_v, candidate)));
-            i32_v chosen_36;
+            i32_v chosen_26;
             if (interior) {
-                chosen_36 = SPLAT(i32_v, 0);
+                chosen_26 = SPLAT(i32_v, 0);
+            } else if (OPT_coupled) {
+                chosen_26 = SPLAT(i32_v, 0);
             } else {
-                const i32_v chosen_32 = test ? (test_6 ? SPLAT(i32_v, 0) : SPLAT(i32_v, 1)) : SPLAT(i32_v, 0);
-                const i32_v chosen_33 = OPT_has_norm ? MAX(i32_v, MAX(i32_v, MAX(i32_v, chosen_32, SPLAT(i32_v, max_of)), SPLAT(i32_v, max_of_4)), SPLAT(i32_v, max_of_7)) : chosen_32;
-                i32_v chosen_35;
-                if (OPT_coupled) {
-                    chosen_35 = chosen_33;
-                } else {
-                    const i32_v chosen_34 = OPT_has_peephole ? (test_7 ? SPLAT(i32_v, 0) : SPLAT(i32_v, 1)) : SPLAT(i32_v, 0);
-                    chosen_35 = OPT_has_norm ? MAX(i32_v, MAX(i32_v, MAX(i32_v, chosen_34, SPLAT(i32_v, max_of_8)), SPLAT(i32_v, max_of_11)), SPLAT(i32_v, max_of_13)) : chosen_34;
-                }
-                chosen_36 = MAX(i32_v, chosen_33, chosen_35);
+                const i32_v chosen_24 = OPT_has_peephole ? (test_4 ? SPLAT(i32_v, 0) : SPLAT(i32_v, 1)) : SPLAT(i32_v, 0);
+                chosen_26 = OPT_has_norm ? MAX(i32_v, MAX(i32_v, MAX(i32_v, chosen_24, SPLAT(i32_v, max_of)), SPLAT(i32_v, max_of_4)), SPLAT(i32_v, max_of_6)) : chosen_24;
             }
-            REPORT_LANES(chosen_36);
+            REPORT_LANES(chosen_26);
             if (due) WRITE(T_wide_t_v, fresh, AT(g->fresh_at) + j * STRIDE(g->fresh_per_j), STRIDE(g->fresh_per_j), g->host != 0 ? MIN(T_wide_t_v, MAX(T_wide_t_v, value_14, SPLAT(T_wide_t_v, neg_of)), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->cell_clip))) : value_14);
         })
     }
@@ -2426,14 +2382,10 @@ INLINE void lstm_6_column_at(
     const truth test = OPT_has_peephole && 0 <= (OPT_coupled ? 3 : 4) - 3;
     const T_wide_t value = ROUNDED_PRODUCT(T_wide_t, SCALAR(T_wide_t, g->eps) * (T_wide_t)1.0f, (T_wide_t)1.0f);
     const T_wide_t neg_of = -SCALAR(T_wide_t, g->cell_clip);
-    const i32 chosen = test ? (g->host_3 != 0 ? 0 : 1) : 0;
-    const i32 chosen_2 = test ? (g->host_4 != 0 ? 0 : 1) : 0;
+    const i32 chosen = OPT_has_peephole ? (g->host_3 != 0 ? 0 : 1) : 0;
+    const i32 chosen_2 = OPT_has_peephole ? (g->host_4 != 0 ? 0 : 1) : 0;
     const i32 chosen_3 = g->zero_below_H != 0 ? MAX(i32, chosen, chosen_2) : 0;
     const i32 chosen_4 = g->zero_below_H != 0 ? MAX(i32, MAX(i32, chosen, chosen_3), MAX(i32, chosen_2, chosen_3)) : 0;
-    const i32 chosen_5 = OPT_has_peephole ? (g->host_5 != 0 ? 0 : 1) : 0;
-    const i32 chosen_6 = OPT_has_peephole ? (g->host_6 != 0 ? 0 : 1) : 0;
-    const i32 chosen_7 = g->zero_below_H != 0 ? MAX(i32, chosen_5, chosen_6) : 0;
-    const i32 chosen_8 = g->zero_below_H != 0 ? MAX(i32, MAX(i32, chosen_5, chosen_7), MAX(i32, chosen_6, chosen_7)) : 0;
     // Pass 1: sum_of, sum_of_2.
     LADDER(T_wide_t_v, sum_of_so_far);
     LADDER(T_wide_t_v, sum_of_2_so_far);
@@ -2442,8 +2394,7 @@ INLINE void lstm_6_column_at(
             const T_wide_t_v own = READ(T_wide_t_v, summed, AT(g->summed_at) + j * g->summed_per_j, STEP_OF(g->summed_at));
             T_wide_t_v own_2;
             if (test) {
-                const ix sum = g->f_times_H + j;
-                const T_t_v peephole_read = READ_WHEN(T_t_v, peephole, AT(g->peephole_at) + j * g->peephole_per_j, STEP_OF(g->peephole_at), OPT_has_peephole && ((interior || 0 <= sum) && (interior || sum < g->host_2)));
+                const T_t_v peephole_read = READ_WHEN(T_t_v, peephole, AT(g->peephole_at) + j * g->peephole_per_j, STEP_OF(g->peephole_at), OPT_has_peephole);
                 const T_wide_t_v cell_read = READ(T_wide_t_v, cell, AT(g->cell_at) + j * g->cell_per_j, STEP_OF(g->cell_at));
                 own_2 = MULTIPLY_ADD(T_wide_t_v, WIDEN(T_t_v, peephole_read, 1.0f, 0), cell_read, own);
             } else {
@@ -2499,8 +2450,7 @@ INLINE void lstm_6_column_at(
                 const T_wide_t_v own_6 = READ(T_wide_t_v, summed, AT(g->summed_at) + j * g->summed_per_j, STEP_OF(g->summed_at));
                 T_wide_t_v own_7;
                 if (test) {
-                    const ix sum_2 = g->f_times_H + j;
-                    const T_t_v peephole_read_3 = READ_WHEN(T_t_v, peephole, AT(g->peephole_at) + j * g->peephole_per_j, STEP_OF(g->peephole_at), OPT_has_peephole && ((interior || 0 <= sum_2) && (interior || sum_2 < g->host_2)));
+                    const T_t_v peephole_read_3 = READ_WHEN(T_t_v, peephole, AT(g->peephole_at) + j * g->peephole_per_j, STEP_OF(g->peephole_at), OPT_has_peephole);
                     const T_wide_t_v cell_read_3 = READ(T_wide_t_v, cell, AT(g->cell_at) + j * g->cell_per_j, STEP_OF(g->cell_at));
                     own_7 = MULTIPLY_ADD(T_wide_t_v, WIDEN(T_t_v, peephole_read_3, 1.0f, 0), cell_read_3, own_6);
                 } else {
@@ -2554,20 +2504,17 @@ INLINE void lstm_6_column_at(
     if (!OPT_coupled && OPT_has_norm) COMBINE(T_wide_t_v, ADD, sum_of_6, 3, 5);
     const T_wide_t_v variance = sum_of_4 / SCALAR(T_wide_t, g->H);
     const T_wide_t_v variance_2 = variance + value;
-    const truth_v test_2 = MASK(T_wide_t_v, variance_2 < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)));
-    const truth_v test_3 = test_2 | MASK(T_wide_t_v, variance_2 == (T_wide_t)INFINITY);
-    const truth_v value_8 = SPLAT(truth_v, RUNS(4)) & (SPLAT(truth_v, !IS(T_t, f16)) & (test_3 | MASK(T_wide_t_v, isnan(variance_2))));
+    const truth_v value_8 = SPLAT(truth_v, RUNS(4)) & (SPLAT(truth_v, !IS(T_t, f16)) & ((MASK(T_wide_t_v, variance_2 < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30))) | MASK(T_wide_t_v, variance_2 == (T_wide_t)INFINITY)) | MASK(T_wide_t_v, isnan(variance_2))));
     const T_derived2_t_v gain = SELECT(T_derived2_t_v, value_8, CONVERT(T_derived2_t_v, T_wide_t_v, SELECT(T_wide_t_v, MASK(T_wide_t_v, variance_2 < (T_wide_t)1.0f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f)), 1.0f, 0), SPLAT(T_derived2_t_v, (T_derived2_t)1));
     const T_wide_t_v value_9 = CAST(T_wide_t_v, gain);
-    T_wide_t_v chosen_9 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+    T_wide_t_v chosen_5 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
     if (RARELY(ANY(value_8))) {
         LADDER(T_wide_t_v, sum_of_7_so_far);
         ROLLED for (ix j2 = 0; j2 < g->H2; j2++) {
             const T_wide_t_v own_11 = READ(T_wide_t_v, summed, AT(g->summed_at) + j2 * g->summed_per_j, STEP_OF(g->summed_at));
             T_wide_t_v own_12;
             if (test) {
-                const ix sum_3 = g->f_times_H + j2;
-                const T_t_v peephole_read_5 = READ_WHEN(T_t_v, peephole, AT(g->peephole_at) + j2 * g->peephole_per_j, STEP_OF(g->peephole_at), OPT_has_peephole && ((interior || 0 <= sum_3) && (interior || sum_3 < g->host_2)));
+                const T_t_v peephole_read_5 = READ_WHEN(T_t_v, peephole, AT(g->peephole_at) + j2 * g->peephole_per_j, STEP_OF(g->peephole_at), OPT_has_peephole);
                 const T_wide_t_v cell_read_5 = READ(T_wide_t_v, cell, AT(g->cell_at) + j2 * g->cell_per_j, STEP_OF(g->cell_at));
                 own_12 = MULTIPLY_ADD(T_wide_t_v, WIDEN(T_t_v, peephole_read_5, 1.0f, 0), cell_read_5, own_11);
             } else {
@@ -2576,21 +2523,20 @@ INLINE void lstm_6_column_at(
             CLIMB(T_wide_t_v, sum_of_7_so_far, ROUNDED_PRODUCT(T_wide_t_v, own_12, value_9));
         }
         T_wide_t_v sum_of_7 = TOTAL(T_wide_t_v, sum_of_7_so_far);
-        chosen_9 = SELECT(T_wide_t_v, value_8, sum_of_7, chosen_9);
+        chosen_5 = SELECT(T_wide_t_v, value_8, sum_of_7, chosen_5);
     }
-    const T_wide_t_v centre_4 = chosen_9 / SCALAR(T_wide_t, g->H);
-    const T_wide_t_v chosen_10 = SELECT(T_wide_t_v, value_8, centre_4, centre);
-    T_wide_t_v chosen_12 = variance_2;
+    const T_wide_t_v centre_4 = chosen_5 / SCALAR(T_wide_t, g->H);
+    const T_wide_t_v chosen_6 = SELECT(T_wide_t_v, value_8, centre_4, centre);
+    T_wide_t_v chosen_8 = variance_2;
     if (RARELY(ANY(value_8))) {
-        T_wide_t_v chosen_11 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+        T_wide_t_v chosen_7 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
         if (RARELY(ANY(value_8))) {
             LADDER(T_wide_t_v, sum_of_8_so_far);
             ROLLED for (ix j2 = 0; j2 < g->H2; j2++) {
                 const T_wide_t_v own_13 = READ(T_wide_t_v, summed, AT(g->summed_at) + j2 * g->summed_per_j, STEP_OF(g->summed_at));
                 T_wide_t_v own_14;
                 if (test) {
-                    const ix sum_4 = g->f_times_H + j2;
-                    const T_t_v peephole_read_6 = READ_WHEN(T_t_v, peephole, AT(g->peephole_at) + j2 * g->peephole_per_j, STEP_OF(g->peephole_at), OPT_has_peephole && ((interior || 0 <= sum_4) && (interior || sum_4 < g->host_2)));
+                    const T_t_v peephole_read_6 = READ_WHEN(T_t_v, peephole, AT(g->peephole_at) + j2 * g->peephole_per_j, STEP_OF(g->peephole_at), OPT_has_peephole);
                     const T_wide_t_v cell_read_6 = READ(T_wide_t_v, cell, AT(g->cell_at) + j2 * g->cell_per_j, STEP_OF(g->cell_at));
                     own_14 = MULTIPLY_ADD(T_wide_t_v, WIDEN(T_t_v, peephole_read_6, 1.0f, 0), cell_read_6, own_13);
                 } else {
@@ -2600,21 +2546,21 @@ INLINE void lstm_6_column_at(
                 CLIMB(T_wide_t_v, sum_of_8_so_far, difference_4 * difference_4);
             }
             T_wide_t_v sum_of_8 = TOTAL(T_wide_t_v, sum_of_8_so_far);
-            chosen_11 = SELECT(T_wide_t_v, value_8, sum_of_8, chosen_11);
+            chosen_7 = SELECT(T_wide_t_v, value_8, sum_of_8, chosen_7);
         }
-        const T_wide_t_v variance_3 = chosen_11 / SCALAR(T_wide_t, g->H);
+        const T_wide_t_v variance_3 = chosen_7 / SCALAR(T_wide_t, g->H);
         const T_wide_t_v new_variance = variance_3 + ROUNDED_PRODUCT(T_wide_t_v, SCALAR(T_wide_t, g->eps) * value_9, value_9);
-        chosen_12 = SELECT(T_wide_t_v, value_8, new_variance, chosen_12);
+        chosen_8 = SELECT(T_wide_t_v, value_8, new_variance, chosen_8);
     }
-    const T_wide_t_v rsqrt_of = RSQRT(T_wide_t_v, chosen_12);
+    const T_wide_t_v rsqrt_of = RSQRT(T_wide_t_v, chosen_8);
     const T_wide_t_v variance_4 = sum_of_6 / SCALAR(T_wide_t, g->H);
     const T_wide_t_v variance_5 = variance_4 + value;
-    const truth_v test_4 = MASK(T_wide_t_v, variance_5 < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)));
-    const truth_v test_5 = test_4 | MASK(T_wide_t_v, variance_5 == (T_wide_t)INFINITY);
-    const truth_v value_10 = SPLAT(truth_v, RUNS(4)) & (SPLAT(truth_v, !IS(T_t, f16)) & (test_5 | MASK(T_wide_t_v, isnan(variance_5))));
+    const truth_v test_2 = MASK(T_wide_t_v, variance_5 < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)));
+    const truth_v test_3 = test_2 | MASK(T_wide_t_v, variance_5 == (T_wide_t)INFINITY);
+    const truth_v value_10 = SPLAT(truth_v, RUNS(4)) & (SPLAT(truth_v, !IS(T_t, f16)) & (test_3 | MASK(T_wide_t_v, isnan(variance_5))));
     const T_derived2_t_v gain_2 = SELECT(T_derived2_t_v, value_10, CONVERT(T_derived2_t_v, T_wide_t_v, SELECT(T_wide_t_v, MASK(T_wide_t_v, variance_5 < (T_wide_t)1.0f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f)), 1.0f, 0), SPLAT(T_derived2_t_v, (T_derived2_t)1));
     const T_wide_t_v value_11 = CAST(T_wide_t_v, gain_2);
-    T_wide_t_v chosen_13 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+    T_wide_t_v chosen_9 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
     if (RARELY(ANY(value_10))) {
         LADDER(T_wide_t_v, sum_of_9_so_far);
         ROLLED for (ix j2 = 0; j2 < g->H2; j2++) {
@@ -2630,13 +2576,13 @@ INLINE void lstm_6_column_at(
             CLIMB(T_wide_t_v, sum_of_9_so_far, ROUNDED_PRODUCT(T_wide_t_v, own_16, value_11));
         }
         T_wide_t_v sum_of_9 = TOTAL(T_wide_t_v, sum_of_9_so_far);
-        chosen_13 = SELECT(T_wide_t_v, value_10, sum_of_9, chosen_13);
+        chosen_9 = SELECT(T_wide_t_v, value_10, sum_of_9, chosen_9);
     }
-    const T_wide_t_v centre_5 = chosen_13 / SCALAR(T_wide_t, g->H);
-    const T_wide_t_v chosen_14 = SELECT(T_wide_t_v, value_10, centre_5, centre_2);
-    T_wide_t_v chosen_16 = variance_5;
+    const T_wide_t_v centre_5 = chosen_9 / SCALAR(T_wide_t, g->H);
+    const T_wide_t_v chosen_10 = SELECT(T_wide_t_v, value_10, centre_5, centre_2);
+    T_wide_t_v chosen_12 = variance_5;
     if (RARELY(ANY(value_10))) {
-        T_wide_t_v chosen_15 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+        T_wide_t_v chosen_11 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
         if (RARELY(ANY(value_10))) {
             LADDER(T_wide_t_v, sum_of_10_so_far);
             ROLLED for (ix j2 = 0; j2 < g->H2; j2++) {
@@ -2653,19 +2599,19 @@ INLINE void lstm_6_column_at(
                 CLIMB(T_wide_t_v, sum_of_10_so_far, difference_5 * difference_5);
             }
             T_wide_t_v sum_of_10 = TOTAL(T_wide_t_v, sum_of_10_so_far);
-            chosen_15 = SELECT(T_wide_t_v, value_10, sum_of_10, chosen_15);
+            chosen_11 = SELECT(T_wide_t_v, value_10, sum_of_10, chosen_11);
         }
-        const T_wide_t_v variance_6 = chosen_15 / SCALAR(T_wide_t, g->H);
+        const T_wide_t_v variance_6 = chosen_11 / SCALAR(T_wide_t, g->H);
         const T_wide_t_v new_variance_2 = variance_6 + ROUNDED_PRODUCT(T_wide_t_v, SCALAR(T_wide_t, g->eps) * value_11, value_11);
-        chosen_16 = SELECT(T_wide_t_v, value_10, new_variance_2, chosen_16);
+        chosen_12 = SELECT(T_wide_t_v, value_10, new_variance_2, chosen_12);
     }
-    const T_wide_t_v rsqrt_of_2 = RSQRT(T_wide_t_v, chosen_16);
+    const T_wide_t_v rsqrt_of_2 = RSQRT(T_wide_t_v, chosen_12);
     const T_wide_t_v variance_7 = sum_of_5 / SCALAR(T_wide_t, g->H);
     const T_wide_t_v variance_8 = variance_7 + value;
     const truth_v value_12 = SPLAT(truth_v, RUNS(4)) & (SPLAT(truth_v, !IS(T_t, f16)) & ((MASK(T_wide_t_v, variance_8 < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30))) | MASK(T_wide_t_v, variance_8 == (T_wide_t)INFINITY)) | MASK(T_wide_t_v, isnan(variance_8))));
     const T_derived2_t_v gain_3 = SELECT(T_derived2_t_v, value_12, CONVERT(T_derived2_t_v, T_wide_t_v, SELECT(T_wide_t_v, MASK(T_wide_t_v, variance_8 < (T_wide_t)1.0f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f)), 1.0f, 0), SPLAT(T_derived2_t_v, (T_derived2_t)1));
     const T_wide_t_v value_13 = CAST(T_wide_t_v, gain_3);
-    T_wide_t_v chosen_17 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+    T_wide_t_v chosen_13 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
     if (RARELY(ANY(value_12))) {
         LADDER(T_wide_t_v, sum_of_11_so_far);
         ROLLED for (ix j2 = 0; j2 < g->H2; j2++) {
@@ -2673,13 +2619,13 @@ INLINE void lstm_6_column_at(
             CLIMB(T_wide_t_v, sum_of_11_so_far, ROUNDED_PRODUCT(T_wide_t_v, own_19, value_13));
         }
         T_wide_t_v sum_of_11 = TOTAL(T_wide_t_v, sum_of_11_so_far);
-        chosen_17 = SELECT(T_wide_t_v, value_12, sum_of_11, chosen_17);
+        chosen_13 = SELECT(T_wide_t_v, value_12, sum_of_11, chosen_13);
     }
-    const T_wide_t_v centre_6 = chosen_17 / SCALAR(T_wide_t, g->H);
-    const T_wide_t_v chosen_18 = SELECT(T_wide_t_v, value_12, centre_6, centre_3);
-    T_wide_t_v chosen_20 = variance_8;
+    const T_wide_t_v centre_6 = chosen_13 / SCALAR(T_wide_t, g->H);
+    const T_wide_t_v chosen_14 = SELECT(T_wide_t_v, value_12, centre_6, centre_3);
+    T_wide_t_v chosen_16 = variance_8;
     if (RARELY(ANY(value_12))) {
-        T_wide_t_v chosen_19 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+        T_wide_t_v chosen_15 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
         if (RARELY(ANY(value_12))) {
             LADDER(T_wide_t_v, sum_of_12_so_far);
             ROLLED for (ix j2 = 0; j2 < g->H2; j2++) {
@@ -2688,95 +2634,67 @@ INLINE void lstm_6_column_at(
                 CLIMB(T_wide_t_v, sum_of_12_so_far, difference_6 * difference_6);
             }
             T_wide_t_v sum_of_12 = TOTAL(T_wide_t_v, sum_of_12_so_far);
-            chosen_19 = SELECT(T_wide_t_v, value_12, sum_of_12, chosen_19);
+            chosen_15 = SELECT(T_wide_t_v, value_12, sum_of_12, chosen_15);
         }
-        const T_wide_t_v variance_9 = chosen_19 / SCALAR(T_wide_t, g->H);
+        const T_wide_t_v variance_9 = chosen_15 / SCALAR(T_wide_t, g->H);
         const T_wide_t_v new_variance_3 = variance_9 + ROUNDED_PRODUCT(T_wide_t_v, SCALAR(T_wide_t, g->eps) * value_13, value_13);
-        chosen_20 = SELECT(T_wide_t_v, value_12, new_variance_3, chosen_20);
+        chosen_16 = SELECT(T_wide_t_v, value_12, new_variance_3, chosen_16);
     }
-    const T_wide_t_v rsqrt_of_3 = RSQRT(T_wide_t_v, chosen_20);
-    const i32_v chosen_21 = !IS(T_t, f16) ? MAX(i32_v, MAX(i32_v, SPLAT(i32_v, chosen_4), test_2 ? SPLAT(i32_v, 0) : SPLAT(i32_v, chosen_4)), test_3 ? SPLAT(i32_v, 0) : SPLAT(i32_v, chosen_4)) : SPLAT(i32_v, 0);
-    const i32_v max_of = MAX(i32_v, chosen_21, value_8 ? SPLAT(i32_v, chosen_4) : SPLAT(i32_v, 0));
-    i32_v chosen_22 = SPLAT(i32_v, 0);
-    if (RARELY(ANY(value_8))) {
+    const T_wide_t_v rsqrt_of_3 = RSQRT(T_wide_t_v, chosen_16);
+    const i32_v chosen_17 = !IS(T_t, f16) ? MAX(i32_v, MAX(i32_v, SPLAT(i32_v, chosen_4), test_2 ? SPLAT(i32_v, 0) : SPLAT(i32_v, chosen_4)), test_3 ? SPLAT(i32_v, 0) : SPLAT(i32_v, chosen_4)) : SPLAT(i32_v, 0);
+    const i32_v max_of = MAX(i32_v, chosen_17, value_10 ? SPLAT(i32_v, chosen_4) : SPLAT(i32_v, 0));
+    i32_v chosen_18 = SPLAT(i32_v, 0);
+    if (RARELY(ANY(value_10))) {
         i32_v max_of_2 = SPLAT(i32_v, LOWEST(i32));
         ROLLED for (ix j2 = 0; j2 < g->H2; j2++) {
-            max_of_2 = MAX(i32_v, max_of_2, MAX(i32_v, SPLAT(i32_v, test ? (interior || g->f_times_H + j2 < g->host_2 ? 0 : 1) : 0), max_of));
+            max_of_2 = MAX(i32_v, max_of_2, MAX(i32_v, SPLAT(i32_v, OPT_has_peephole ? (interior || j2 < g->host_2 ? 0 : 1) : 0), max_of));
         }
-        chosen_22 = value_8 ? max_of_2 : chosen_22;
+        chosen_18 = value_10 ? max_of_2 : chosen_18;
     }
-    const i32_v max_of_3 = MAX(i32_v, chosen_22, SPLAT(i32_v, 0));
-    const i32_v max_of_4 = MAX(i32_v, chosen_21, value_8 ? max_of_3 : SPLAT(i32_v, chosen_3));
-    i32_v chosen_24 = SPLAT(i32_v, chosen_4);
-    if (RARELY(ANY(value_8))) {
-        i32_v chosen_23 = SPLAT(i32_v, 0);
-        if (RARELY(ANY(value_8))) {
+    const i32_v max_of_3 = MAX(i32_v, chosen_18, SPLAT(i32_v, 0));
+    const i32_v max_of_4 = MAX(i32_v, chosen_17, value_10 ? max_of_3 : SPLAT(i32_v, chosen_3));
+    i32_v chosen_20 = SPLAT(i32_v, chosen_4);
+    if (RARELY(ANY(value_10))) {
+        i32_v chosen_19 = SPLAT(i32_v, 0);
+        if (RARELY(ANY(value_10))) {
             i32_v max_of_5 = SPLAT(i32_v, LOWEST(i32));
             ROLLED for (ix j2 = 0; j2 < g->H2; j2++) {
-                const i32_v max_of_6 = MAX(i32_v, MAX(i32_v, SPLAT(i32_v, test ? (interior || g->f_times_H + j2 < g->host_2 ? 0 : 1) : 0), max_of), max_of_3);
-                max_of_5 = MAX(i32_v, max_of_5, max_of_6);
+                max_of_5 = MAX(i32_v, max_of_5, MAX(i32_v, MAX(i32_v, SPLAT(i32_v, OPT_has_peephole ? (interior || j2 < g->host_2 ? 0 : 1) : 0), max_of), max_of_3));
             }
-            chosen_23 = value_8 ? max_of_5 : chosen_23;
+            chosen_19 = value_10 ? max_of_5 : chosen_19;
         }
-        chosen_24 = value_8 ? MAX(i32_v, MAX(i32_v, chosen_23, SPLAT(i32_v, 0)), max_of) : chosen_24;
+        chosen_20 = value_10 ? MAX(i32_v, MAX(i32_v, chosen_19, SPLAT(i32_v, 0)), max_of) : chosen_20;
     }
-    const i32_v max_of_7 = MAX(i32_v, chosen_21, chosen_24);
-    const i32_v chosen_25 = !IS(T_t, f16) ? MAX(i32_v, MAX(i32_v, SPLAT(i32_v, chosen_8), test_4 ? SPLAT(i32_v, 0) : SPLAT(i32_v, chosen_8)), test_5 ? SPLAT(i32_v, 0) : SPLAT(i32_v, chosen_8)) : SPLAT(i32_v, 0);
-    const i32_v max_of_8 = MAX(i32_v, chosen_25, value_10 ? SPLAT(i32_v, chosen_8) : SPLAT(i32_v, 0));
-    i32_v chosen_26 = SPLAT(i32_v, 0);
-    if (RARELY(ANY(value_10))) {
-        i32_v max_of_9 = SPLAT(i32_v, LOWEST(i32));
-        ROLLED for (ix j2 = 0; j2 < g->H2; j2++) {
-            max_of_9 = MAX(i32_v, max_of_9, MAX(i32_v, SPLAT(i32_v, OPT_has_peephole ? (interior || j2 < g->host_2 ? 0 : 1) : 0), max_of_8));
-        }
-        chosen_26 = value_10 ? max_of_9 : chosen_26;
-    }
-    const i32_v max_of_10 = MAX(i32_v, chosen_26, SPLAT(i32_v, 0));
-    const i32_v max_of_11 = MAX(i32_v, chosen_25, value_10 ? max_of_10 : SPLAT(i32_v, chosen_7));
-    i32_v chosen_28 = SPLAT(i32_v, chosen_8);
-    if (RARELY(ANY(value_10))) {
-        i32_v chosen_27 = SPLAT(i32_v, 0);
-        if (RARELY(ANY(value_10))) {
-            i32_v max_of_12 = SPLAT(i32_v, LOWEST(i32));
-            ROLLED for (ix j2 = 0; j2 < g->H2; j2++) {
-                max_of_12 = MAX(i32_v, max_of_12, MAX(i32_v, MAX(i32_v, SPLAT(i32_v, OPT_has_peephole ? (interior || j2 < g->host_2 ? 0 : 1) : 0), max_of_8), max_of_10));
-            }
-            chosen_27 = value_10 ? max_of_12 : chosen_27;
-        }
-        chosen_28 = value_10 ? MAX(i32_v, MAX(i32_v, chosen_27, SPLAT(i32_v, 0)), max_of_8) : chosen_28;
-    }
-    const i32_v max_of_13 = MAX(i32_v, chosen_25, chosen_28);
+    const i32_v max_of_6 = MAX(i32_v, chosen_17, chosen_20);
     // The results.
     if (RUNS(4)) {
         EACH_STEP(j, g->H2, {
-            const ix sum_5 = g->f_times_H + j;
-            const truth test_6 = interior || sum_5 < g->host_2;
             const T_wide_t_v cell_read_9 = READ(T_wide_t_v, cell, AT(g->cell_at) + j * g->cell_per_j, STEP_OF(g->cell_at));
             const T_wide_t_v own_21 = READ(T_wide_t_v, summed, AT(g->summed_at) + j * g->summed_per_j, STEP_OF(g->summed_at));
             T_wide_t_v own_22;
             if (test) {
-                const T_t_v peephole_read_9 = READ_WHEN(T_t_v, peephole, AT(g->peephole_at) + j * g->peephole_per_j, STEP_OF(g->peephole_at), OPT_has_peephole && ((interior || 0 <= sum_5) && test_6));
+                const T_t_v peephole_read_9 = READ_WHEN(T_t_v, peephole, AT(g->peephole_at) + j * g->peephole_per_j, STEP_OF(g->peephole_at), OPT_has_peephole);
                 own_22 = MULTIPLY_ADD(T_wide_t_v, WIDEN(T_t_v, peephole_read_9, 1.0f, 0), cell_read_9, own_21);
             } else {
                 own_22 = own_21;
             }
             T_wide_t_v forget;
             if (OPT_has_norm) {
-                const T_wide_t_v standard = (ROUNDED_PRODUCT(T_wide_t_v, own_22, value_9) - chosen_10) * rsqrt_of;
+                const T_wide_t_v standard = (ROUNDED_PRODUCT(T_wide_t_v, own_22, value_9) - chosen_6) * rsqrt_of;
                 const T_t_v norm_read = READ_WHEN(T_t_v, norm, AT(g->norm_at) + j * g->norm_per_j, STEP_OF(g->norm_at), OPT_has_norm);
-                T_wide_t_v chosen_29;
+                T_wide_t_v chosen_21;
                 if (OPT_has_bias) {
                     const T_t_v bias_read = READ_WHEN(T_t_v, bias, AT(g->bias_at) + j * g->bias_per_j, STEP_OF(g->bias_at), OPT_has_bias);
-                    chosen_29 = WIDEN(T_t_v, bias_read, 1.0f, 0);
+                    chosen_21 = WIDEN(T_t_v, bias_read, 1.0f, 0);
                 } else {
-                    chosen_29 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+                    chosen_21 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
                 }
-                forget = MULTIPLY_ADD(T_wide_t_v, standard, WIDEN(T_t_v, norm_read, 1.0f, 0), chosen_29);
+                forget = MULTIPLY_ADD(T_wide_t_v, standard, WIDEN(T_t_v, norm_read, 1.0f, 0), chosen_21);
             } else {
                 forget = own_22;
             }
             const T_wide_t_v neg_of_2 = -forget;
-            const truth test_7 = interior || j < g->host_2;
+            const truth test_4 = interior || j < g->host_2;
             T_wide_t_v admitted;
             if (OPT_coupled) {
                 admitted = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, -neg_of_2));
@@ -2784,23 +2702,23 @@ INLINE void lstm_6_column_at(
                 const T_wide_t_v own_23 = READ(T_wide_t_v, summed, AT(g->summed_at_2) + j * g->summed_per_j, STEP_OF(g->summed_at_2));
                 T_wide_t_v own_24;
                 if (OPT_has_peephole) {
-                    const T_t_v peephole_read_10 = READ_WHEN(T_t_v, peephole, AT(g->peephole_at_2) + j * g->peephole_per_j, STEP_OF(g->peephole_at_2), OPT_has_peephole && test_7);
+                    const T_t_v peephole_read_10 = READ_WHEN(T_t_v, peephole, AT(g->peephole_at_2) + j * g->peephole_per_j, STEP_OF(g->peephole_at_2), OPT_has_peephole && test_4);
                     own_24 = MULTIPLY_ADD(T_wide_t_v, WIDEN(T_t_v, peephole_read_10, 1.0f, 0), cell_read_9, own_23);
                 } else {
                     own_24 = own_23;
                 }
                 T_wide_t_v input;
                 if (OPT_has_norm) {
-                    const T_wide_t_v standard_2 = (ROUNDED_PRODUCT(T_wide_t_v, own_24, value_11) - chosen_14) * rsqrt_of_2;
+                    const T_wide_t_v standard_2 = (ROUNDED_PRODUCT(T_wide_t_v, own_24, value_11) - chosen_10) * rsqrt_of_2;
                     const T_t_v norm_read_2 = READ_WHEN(T_t_v, norm, AT(g->norm_at_2) + j * g->norm_per_j, STEP_OF(g->norm_at_2), OPT_has_norm);
-                    T_wide_t_v chosen_30;
+                    T_wide_t_v chosen_22;
                     if (OPT_has_bias) {
                         const T_t_v bias_read_2 = READ_WHEN(T_t_v, bias, AT(g->bias_at_2) + j * g->bias_per_j, STEP_OF(g->bias_at_2), OPT_has_bias);
-                        chosen_30 = WIDEN(T_t_v, bias_read_2, 1.0f, 0);
+                        chosen_22 = WIDEN(T_t_v, bias_read_2, 1.0f, 0);
                     } else {
-                        chosen_30 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+                        chosen_22 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
                     }
-                    input = MULTIPLY_ADD(T_wide_t_v, standard_2, WIDEN(T_t_v, norm_read_2, 1.0f, 0), chosen_30);
+                    input = MULTIPLY_ADD(T_wide_t_v, standard_2, WIDEN(T_t_v, norm_read_2, 1.0f, 0), chosen_22);
                 } else {
                     input = own_24;
                 }
@@ -2809,36 +2727,30 @@ INLINE void lstm_6_column_at(
             const T_wide_t_v own_25 = READ(T_wide_t_v, summed, AT(g->summed_at_3) + j * g->summed_per_j, STEP_OF(g->summed_at_3));
             T_wide_t_v candidate;
             if (OPT_has_norm) {
-                const T_wide_t_v standard_3 = (ROUNDED_PRODUCT(T_wide_t_v, own_25, value_13) - chosen_18) * rsqrt_of_3;
+                const T_wide_t_v standard_3 = (ROUNDED_PRODUCT(T_wide_t_v, own_25, value_13) - chosen_14) * rsqrt_of_3;
                 const T_t_v norm_read_3 = READ_WHEN(T_t_v, norm, AT(g->norm_at_3) + j * g->norm_per_j, STEP_OF(g->norm_at_3), OPT_has_norm);
-                T_wide_t_v chosen_31;
+                T_wide_t_v chosen_23;
                 if (OPT_has_bias) {
                     const T_t_v bias_read_3 = READ_WHEN(T_t_v, bias, AT(g->bias_at_3) + j * g->bias_per_j, STEP_OF(g->bias_at_3), OPT_has_bias);
-                    chosen_31 = WIDEN(T_t_v, bias_read_3, 1.0f, 0);
+                    chosen_23 = WIDEN(T_t_v, bias_read_3, 1.0f, 0);
                 } else {
-                    chosen_31 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
+                    chosen_23 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
                 }
-                candidate = MULTIPLY_ADD(T_wide_t_v, standard_3, WIDEN(T_t_v, norm_read_3, 1.0f, 0), chosen_31);
+                candidate = MULTIPLY_ADD(T_wide_t_v, standard_3, WIDEN(T_t_v, norm_read_3, 1.0f, 0), chosen_23);
             } else {
                 candidate = own_25;
             }
             const T_wide_t_v value_14 = MULTIPLY_ADD(T_wide_t_v, (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t_v, neg_of_2)), cell_read_9, ROUNDED_PRODUCT(T_wide_t_v, admitted, TANH(T_wide_t_v, candidate)));
-            i32_v chosen_36;
+            i32_v chosen_26;
             if (interior) {
-                chosen_36 = SPLAT(i32_v, 0);
+                chosen_26 = SPLAT(i32_v, 0);
+            } else if (OPT_coupled) {
+                chosen_26 = SPLAT(i32_v, 0);
             } else {
-                const i32 chosen_32 = test ? (test_6 ? 0 : 1) : 0;
-                const i32_v chosen_33 = OPT_has_norm ? MAX(i32_v, MAX(i32_v, MAX(i32_v, SPLAT(i32_v, chosen_32), max_of), max_of_4), max_of_7) : SPLAT(i32_v, chosen_32);
-                i32_v chosen_35;
-                if (OPT_coupled) {
-                    chosen_35 = chosen_33;
-                } else {
-                    const i32 chosen_34 = OPT_has_peephole ? (test_7 ? 0 : 1) : 0;
-                    chosen_35 = OPT_has_norm ? MAX(i32_v, MAX(i32_v, MAX(i32_v, SPLAT(i32_v, chosen_34), max_of_8), max_of_11), max_of_13) : SPLAT(i32_v, chosen_34);
-                }
-                chosen_36 = MAX(i32_v, chosen_33, chosen_35);
+                const i32 chosen_24 = OPT_has_peephole ? (test_4 ? 0 : 1) : 0;
+                chosen_26 = OPT_has_norm ? MAX(i32_v, MAX(i32_v, MAX(i32_v, SPLAT(i32_v, chosen_24), max_of), max_of_4), max_of_6) : SPLAT(i32_v, chosen_24);
             }
-            REPORT_LANES(chosen_36);
+            REPORT_LANES(chosen_26);
             if (due) WRITE(T_wide_t_v, fresh, AT(g->fresh_at) + j * g->fresh_per_j, STEP_OF(g->fresh_at), g->host != 0 ? MIN(T_wide_t_v, MAX(T_wide_t_v, value_14, SPLAT(T_wide_t_v, neg_of)), SPLAT(T_wide_t_v, SCALAR(T_wide_t, g->cell_clip))) : value_14);
         })
     }
@@ -2900,7 +2812,7 @@ typedef struct __attribute__((aligned(8))) {
     Nest nest;
     Form fresh_at, peephole_at, cell_at, summed_at, norm_at, bias_at, peephole_at_2, summed_at_2, norm_at_2, bias_at_2, summed_at_3, norm_at_3, bias_at_3;
     Reach peephole_reach, cell_reach, summed_reach, norm_reach, bias_reach, fresh_reach;
-    ix H2, fresh_per_j, host, peephole_per_j, f_times_H, host_2, cell_per_j, summed_per_j, norm_per_j, bias_per_j, zero_below_H, host_3, host_4, host_5, host_6;
+    ix H2, fresh_per_j, host, peephole_per_j, cell_per_j, summed_per_j, norm_per_j, bias_per_j, host_2, zero_below_H, host_3, host_4;
 } Geometry;
 
 #if BUILD_lstm_6_general
@@ -2914,8 +2826,7 @@ INLINE void lstm_6_general_at(
         const T_wide_t own = ELEMENT(T_wide_t, summed, AT(g->summed_at) + k * g->summed_per_j);
         T_wide_t chosen;
         if (test) {
-            const ix sum = g->f_times_H + k;
-            const T_t peephole_read = OPT_has_peephole && (0 <= sum && sum < g->host_2) ? ELEMENT(T_t, peephole, AT(g->peephole_at) + k * g->peephole_per_j) : FILLER((T_t)0);
+            const T_t peephole_read = OPT_has_peephole ? ELEMENT(T_t, peephole, AT(g->peephole_at) + k * g->peephole_per_j) : FILLER((T_t)0);
             const T_wide_t cell_read = ELEMENT(T_wide_t, cell, AT(g->cell_at) + k * g->cell_per_j);
             chosen = MULTIPLY_ADD(T_wide_t, WIDEN(T_t, peephole_read, 1.0f, 0), cell_read, own);
         } else {
@@ -2930,8 +2841,7 @@ INLINE void lstm_6_general_at(
         const T_wide_t own_2 = ELEMENT(T_wide_t, summed, AT(g->summed_at) + k2 * g->summed_per_j);
         T_wide_t chosen_2;
         if (test) {
-            const ix sum_2 = g->f_times_H + k2;
-            const T_t peephole_read_2 = OPT_has_peephole && (0 <= sum_2 && sum_2 < g->host_2) ? ELEMENT(T_t, peephole, AT(g->peephole_at) + k2 * g->peephole_per_j) : FILLER((T_t)0);
+            const T_t peephole_read_2 = OPT_has_peephole ? ELEMENT(T_t, peephole, AT(g->peephole_at) + k2 * g->peephole_per_j) : FILLER((T_t)0);
             const T_wide_t cell_read_2 = ELEMENT(T_wide_t, cell, AT(g->cell_at) + k2 * g->cell_per_j);
             chosen_2 = MULTIPLY_ADD(T_wide_t, WIDEN(T_t, peephole_read_2, 1.0f, 0), cell_read_2, own_2);
         } else {
@@ -2944,9 +2854,7 @@ INLINE void lstm_6_general_at(
     const T_wide_t variance = sum_of_2 / SCALAR(T_wide_t, g->H);
     const T_wide_t value = ROUNDED_PRODUCT(T_wide_t, SCALAR(T_wide_t, g->eps) * (T_wide_t)1.0f, (T_wide_t)1.0f);
     const T_wide_t variance_2 = variance + value;
-    const truth test_2 = variance_2 < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30));
-    const truth test_3 = test_2 || variance_2 == (T_wide_t)INFINITY;
-    const truth value_2 = !IS(T_t, f16) && (test_3 || isnan(variance_2));
+    const truth value_2 = !IS(T_t, f16) && (variance_2 < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) || variance_2 == (T_wide_t)INFINITY || isnan(variance_2));
     const T_derived2_t gain = value_2 ? CONVERT(T_derived2_t, T_wide_t, variance_2 < (T_wide_t)1.0f ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f) : IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f, 1.0f, 0) : (T_derived2_t)1;
     const T_wide_t value_3 = CAST(T_wide_t, gain);
     T_wide_t chosen_4 = (T_wide_t)0.0f;
@@ -2956,8 +2864,7 @@ INLINE void lstm_6_general_at(
             const T_wide_t own_3 = ELEMENT(T_wide_t, summed, AT(g->summed_at) + k3 * g->summed_per_j);
             T_wide_t chosen_3;
             if (test) {
-                const ix sum_3 = g->f_times_H + k3;
-                const T_t peephole_read_3 = OPT_has_peephole && (0 <= sum_3 && sum_3 < g->host_2) ? ELEMENT(T_t, peephole, AT(g->peephole_at) + k3 * g->peephole_per_j) : FILLER((T_t)0);
+                const T_t peephole_read_3 = OPT_has_peephole ? ELEMENT(T_t, peephole, AT(g->peephole_at) + k3 * g->peephole_per_j) : FILLER((T_t)0);
                 const T_wide_t cell_read_3 = ELEMENT(T_wide_t, cell, AT(g->cell_at) + k3 * g->cell_per_j);
                 chosen_3 = MULTIPLY_ADD(T_wide_t, WIDEN(T_t, peephole_read_3, 1.0f, 0), cell_read_3, own_3);
             } else {
@@ -2979,8 +2886,7 @@ INLINE void lstm_6_general_at(
                 const T_wide_t own_4 = ELEMENT(T_wide_t, summed, AT(g->summed_at) + k4 * g->summed_per_j);
                 T_wide_t chosen_6;
                 if (test) {
-                    const ix sum_4 = g->f_times_H + k4;
-                    const T_t peephole_read_4 = OPT_has_peephole && (0 <= sum_4 && sum_4 < g->host_2) ? ELEMENT(T_t, peephole, AT(g->peephole_at) + k4 * g->peephole_per_j) : FILLER((T_t)0);
+                    const T_t peephole_read_4 = OPT_has_peephole ? ELEMENT(T_t, peephole, AT(g->peephole_at) + k4 * g->peephole_per_j) : FILLER((T_t)0);
                     const T_wide_t cell_read_4 = ELEMENT(T_wide_t, cell, AT(g->cell_at) + k4 * g->cell_per_j);
                     chosen_6 = MULTIPLY_ADD(T_wide_t, WIDEN(T_t, peephole_read_4, 1.0f, 0), cell_read_4, own_4);
                 } else {
@@ -3029,9 +2935,9 @@ INLINE void lstm_6_general_at(
     T_wide_t sum_of_6 = TOTAL(T_wide_t, sum_of_6_so_far);
     const T_wide_t variance_4 = sum_of_6 / SCALAR(T_wide_t, g->H);
     const T_wide_t variance_5 = variance_4 + value;
-    const truth test_4 = variance_5 < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30));
-    const truth test_5 = test_4 || variance_5 == (T_wide_t)INFINITY;
-    const truth value_4 = !IS(T_t, f16) && (test_5 || isnan(variance_5));
+    const truth test_2 = variance_5 < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30));
+    const truth test_3 = test_2 || variance_5 == (T_wide_t)INFINITY;
+    const truth value_4 = !IS(T_t, f16) && (test_3 || isnan(variance_5));
     const T_derived2_t gain_2 = value_4 ? CONVERT(T_derived2_t, T_wide_t, variance_5 < (T_wide_t)1.0f ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f) : IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f, 1.0f, 0) : (T_derived2_t)1;
     const T_wide_t value_5 = CAST(T_wide_t, gain_2);
     T_wide_t chosen_12 = (T_wide_t)0.0f;
@@ -3130,72 +3036,41 @@ INLINE void lstm_6_general_at(
     }
     const T_wide_t rsqrt_of_3 = RSQRT(T_wide_t, chosen_20);
     const T_wide_t neg_of = -SCALAR(T_wide_t, g->cell_clip);
-    const i32 chosen_21 = test ? (g->host_3 != 0 ? 0 : 1) : 0;
-    const i32 chosen_22 = test ? (g->host_4 != 0 ? 0 : 1) : 0;
+    const i32 chosen_21 = OPT_has_peephole ? (g->host_3 != 0 ? 0 : 1) : 0;
+    const i32 chosen_22 = OPT_has_peephole ? (g->host_4 != 0 ? 0 : 1) : 0;
     const i32 chosen_23 = g->zero_below_H != 0 ? MAX(i32, chosen_21, chosen_22) : 0;
     const i32 chosen_24 = g->zero_below_H != 0 ? MAX(i32, MAX(i32, chosen_21, chosen_23), MAX(i32, chosen_22, chosen_23)) : 0;
     const i32 chosen_25 = !IS(T_t, f16) ? MAX(i32, MAX(i32, chosen_24, test_2 ? 0 : chosen_24), test_3 ? 0 : chosen_24) : 0;
-    const i32 max_of = MAX(i32, chosen_25, value_2 ? chosen_24 : 0);
+    const i32 max_of = MAX(i32, chosen_25, value_4 ? chosen_24 : 0);
     i32 chosen_26 = 0;
-    if (RARELY(value_2)) {
+    if (RARELY(value_4)) {
         i32 max_of_2 = LOWEST(i32);
         ROLLED for (ix k13 = 0; k13 < g->H2; k13++) {
-            max_of_2 = MAX(i32, max_of_2, MAX(i32, test ? (g->f_times_H + k13 < g->host_2 ? 0 : 1) : 0, max_of));
+            max_of_2 = MAX(i32, max_of_2, MAX(i32, OPT_has_peephole ? (k13 < g->host_2 ? 0 : 1) : 0, max_of));
         }
         chosen_26 = max_of_2;
     }
     const i32 max_of_3 = MAX(i32, chosen_26, 0);
-    const i32 max_of_4 = MAX(i32, chosen_25, value_2 ? max_of_3 : chosen_23);
+    const i32 max_of_4 = MAX(i32, chosen_25, value_4 ? max_of_3 : chosen_23);
     i32 chosen_28 = chosen_24;
-    if (RARELY(value_2)) {
+    if (RARELY(value_4)) {
         i32 chosen_27 = 0;
-        if (RARELY(value_2)) {
+        if (RARELY(value_4)) {
             i32 max_of_5 = LOWEST(i32);
             ROLLED for (ix k14 = 0; k14 < g->H2; k14++) {
-                max_of_5 = MAX(i32, max_of_5, MAX(i32, MAX(i32, test ? (g->f_times_H + k14 < g->host_2 ? 0 : 1) : 0, max_of), max_of_3));
+                max_of_5 = MAX(i32, max_of_5, MAX(i32, MAX(i32, OPT_has_peephole ? (k14 < g->host_2 ? 0 : 1) : 0, max_of), max_of_3));
             }
             chosen_27 = max_of_5;
         }
         chosen_28 = MAX(i32, MAX(i32, chosen_27, 0), max_of);
     }
     const i32 max_of_6 = MAX(i32, chosen_25, chosen_28);
-    const i32 chosen_29 = OPT_has_peephole ? (g->host_5 != 0 ? 0 : 1) : 0;
-    const i32 chosen_30 = OPT_has_peephole ? (g->host_6 != 0 ? 0 : 1) : 0;
-    const i32 chosen_31 = g->zero_below_H != 0 ? MAX(i32, chosen_29, chosen_30) : 0;
-    const i32 chosen_32 = g->zero_below_H != 0 ? MAX(i32, MAX(i32, chosen_29, chosen_31), MAX(i32, chosen_30, chosen_31)) : 0;
-    const i32 chosen_33 = !IS(T_t, f16) ? MAX(i32, MAX(i32, chosen_32, test_4 ? 0 : chosen_32), test_5 ? 0 : chosen_32) : 0;
-    const i32 max_of_7 = MAX(i32, chosen_33, value_4 ? chosen_32 : 0);
-    i32 chosen_34 = 0;
-    if (RARELY(value_4)) {
-        i32 max_of_8 = LOWEST(i32);
-        ROLLED for (ix k15 = 0; k15 < g->H2; k15++) {
-            max_of_8 = MAX(i32, max_of_8, MAX(i32, OPT_has_peephole ? (k15 < g->host_2 ? 0 : 1) : 0, max_of_7));
-        }
-        chosen_34 = max_of_8;
-    }
-    const i32 max_of_9 = MAX(i32, chosen_34, 0);
-    const i32 max_of_10 = MAX(i32, chosen_33, value_4 ? max_of_9 : chosen_31);
-    i32 chosen_36 = chosen_32;
-    if (RARELY(value_4)) {
-        i32 chosen_35 = 0;
-        if (RARELY(value_4)) {
-            i32 max_of_11 = LOWEST(i32);
-            ROLLED for (ix k16 = 0; k16 < g->H2; k16++) {
-                max_of_11 = MAX(i32, max_of_11, MAX(i32, MAX(i32, OPT_has_peephole ? (k16 < g->host_2 ? 0 : 1) : 0, max_of_7), max_of_9));
-            }
-            chosen_35 = max_of_11;
-        }
-        chosen_36 = MAX(i32, MAX(i32, chosen_35, 0), max_of_7);
-    }
-    const i32 max_of_12 = MAX(i32, chosen_33, chosen_36);
     for (ix j = 0; j < g->H2; j++) {
-        const ix sum_5 = g->f_times_H + j;
-        const truth test_6 = sum_5 < g->host_2;
         const T_wide_t cell_read_9 = ELEMENT(T_wide_t, cell, AT(g->cell_at) + j * g->cell_per_j);
         const T_wide_t own_13 = ELEMENT(T_wide_t, summed, AT(g->summed_at) + j * g->summed_per_j);
         T_wide_t own_14;
         if (test) {
-            const T_t peephole_read_9 = OPT_has_peephole && (0 <= sum_5 && test_6) ? ELEMENT(T_t, peephole, AT(g->peephole_at) + j * g->peephole_per_j) : FILLER((T_t)0);
+            const T_t peephole_read_9 = OPT_has_peephole ? ELEMENT(T_t, peephole, AT(g->peephole_at) + j * g->peephole_per_j) : FILLER((T_t)0);
             own_14 = MULTIPLY_ADD(T_wide_t, WIDEN(T_t, peephole_read_9, 1.0f, 0), cell_read_9, own_13);
         } else {
             own_14 = own_13;
@@ -3204,19 +3079,19 @@ INLINE void lstm_6_general_at(
         if (OPT_has_norm) {
             const T_wide_t standard = (ROUNDED_PRODUCT(T_wide_t, own_14, value_3) - chosen_5) * rsqrt_of;
             const T_t norm_read = OPT_has_norm ? ELEMENT(T_t, norm, AT(g->norm_at) + j * g->norm_per_j) : FILLER((T_t)0);
-            T_wide_t chosen_37;
+            T_wide_t chosen_29;
             if (OPT_has_bias) {
                 const T_t bias_read = OPT_has_bias ? ELEMENT(T_t, bias, AT(g->bias_at) + j * g->bias_per_j) : FILLER((T_t)0);
-                chosen_37 = WIDEN(T_t, bias_read, 1.0f, 0);
+                chosen_29 = WIDEN(T_t, bias_read, 1.0f, 0);
             } else {
-                chosen_37 = (T_wide_t)0.0f;
+                chosen_29 = (T_wide_t)0.0f;
             }
-            forget = MULTIPLY_ADD(T_wide_t, standard, WIDEN(T_t, norm_read, 1.0f, 0), chosen_37);
+            forget = MULTIPLY_ADD(T_wide_t, standard, WIDEN(T_t, norm_read, 1.0f, 0), chosen_29);
         } else {
             forget = own_14;
         }
         const T_wide_t neg_of_2 = -forget;
-        const truth test_7 = j < g->host_2;
+        const truth test_4 = j < g->host_2;
         T_wide_t admitted;
         if (OPT_coupled) {
             admitted = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -neg_of_2));
@@ -3224,7 +3099,7 @@ INLINE void lstm_6_general_at(
             const T_wide_t own_15 = ELEMENT(T_wide_t, summed, AT(g->summed_at_2) + j * g->summed_per_j);
             T_wide_t own_16;
             if (OPT_has_peephole) {
-                const T_t peephole_read_10 = OPT_has_peephole && test_7 ? ELEMENT(T_t, peephole, AT(g->peephole_at_2) + j * g->peephole_per_j) : FILLER((T_t)0);
+                const T_t peephole_read_10 = OPT_has_peephole && test_4 ? ELEMENT(T_t, peephole, AT(g->peephole_at_2) + j * g->peephole_per_j) : FILLER((T_t)0);
                 own_16 = MULTIPLY_ADD(T_wide_t, WIDEN(T_t, peephole_read_10, 1.0f, 0), cell_read_9, own_15);
             } else {
                 own_16 = own_15;
@@ -3233,14 +3108,14 @@ INLINE void lstm_6_general_at(
             if (OPT_has_norm) {
                 const T_wide_t standard_2 = (ROUNDED_PRODUCT(T_wide_t, own_16, value_5) - chosen_13) * rsqrt_of_2;
                 const T_t norm_read_2 = OPT_has_norm ? ELEMENT(T_t, norm, AT(g->norm_at_2) + j * g->norm_per_j) : FILLER((T_t)0);
-                T_wide_t chosen_38;
+                T_wide_t chosen_30;
                 if (OPT_has_bias) {
                     const T_t bias_read_2 = OPT_has_bias ? ELEMENT(T_t, bias, AT(g->bias_at_2) + j * g->bias_per_j) : FILLER((T_t)0);
-                    chosen_38 = WIDEN(T_t, bias_read_2, 1.0f, 0);
+                    chosen_30 = WIDEN(T_t, bias_read_2, 1.0f, 0);
                 } else {
-                    chosen_38 = (T_wide_t)0.0f;
+                    chosen_30 = (T_wide_t)0.0f;
                 }
-                input = MULTIPLY_ADD(T_wide_t, standard_2, WIDEN(T_t, norm_read_2, 1.0f, 0), chosen_38);
+                input = MULTIPLY_ADD(T_wide_t, standard_2, WIDEN(T_t, norm_read_2, 1.0f, 0), chosen_30);
             } else {
                 input = own_16;
             }
@@ -3251,28 +3126,26 @@ INLINE void lstm_6_general_at(
         if (OPT_has_norm) {
             const T_wide_t standard_3 = (ROUNDED_PRODUCT(T_wide_t, own_17, value_7) - chosen_18) * rsqrt_of_3;
             const T_t norm_read_3 = OPT_has_norm ? ELEMENT(T_t, norm, AT(g->norm_at_3) + j * g->norm_per_j) : FILLER((T_t)0);
-            T_wide_t chosen_39;
+            T_wide_t chosen_31;
             if (OPT_has_bias) {
                 const T_t bias_read_3 = OPT_has_bias ? ELEMENT(T_t, bias, AT(g->bias_at_3) + j * g->bias_per_j) : FILLER((T_t)0);
-                chosen_39 = WIDEN(T_t, bias_read_3, 1.0f, 0);
+                chosen_31 = WIDEN(T_t, bias_read_3, 1.0f, 0);
             } else {
-                chosen_39 = (T_wide_t)0.0f;
+                chosen_31 = (T_wide_t)0.0f;
             }
-            candidate = MULTIPLY_ADD(T_wide_t, standard_3, WIDEN(T_t, norm_read_3, 1.0f, 0), chosen_39);
+            candidate = MULTIPLY_ADD(T_wide_t, standard_3, WIDEN(T_t, norm_read_3, 1.0f, 0), chosen_31);
         } else {
             candidate = own_17;
         }
         const T_wide_t value_8 = MULTIPLY_ADD(T_wide_t, (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, neg_of_2)), cell_read_9, ROUNDED_PRODUCT(T_wide_t, admitted, TANH(T_wide_t, candidate)));
-        const i32 chosen_40 = test ? (test_6 ? 0 : 1) : 0;
-        const i32 chosen_41 = OPT_has_norm ? MAX(i32, MAX(i32, MAX(i32, chosen_40, max_of), max_of_4), max_of_6) : chosen_40;
-        i32 chosen_43;
+        i32 chosen_33;
         if (OPT_coupled) {
-            chosen_43 = chosen_41;
+            chosen_33 = 0;
         } else {
-            const i32 chosen_42 = OPT_has_peephole ? (test_7 ? 0 : 1) : 0;
-            chosen_43 = OPT_has_norm ? MAX(i32, MAX(i32, MAX(i32, chosen_42, max_of_7), max_of_10), max_of_12) : chosen_42;
+            const i32 chosen_32 = OPT_has_peephole ? (test_4 ? 0 : 1) : 0;
+            chosen_33 = OPT_has_norm ? MAX(i32, MAX(i32, MAX(i32, chosen_32, max_of), max_of_4), max_of_6) : chosen_32;
         }
-        REPORT(MAX(i32, chosen_41, chosen_43));
+        REPORT(chosen_33);
         SET(T_wide_t, fresh, AT(g->fresh_at) + j * g->fresh_per_j, g->host != 0 ? MIN(T_wide_t, MAX(T_wide_t, value_8, neg_of), SCALAR(T_wide_t, g->cell_clip)) : value_8);
     }
 }

@@ -941,16 +941,14 @@ def plan(call: Call) -> None:
                 bias_at_3 = planning.form(bias.offset + (f + 1) * H * planning.at(bias.strides, 0), start, start)
                 forms = (*fresh_at, *peephole_at, *cell_at, *summed_at, *norm_at, *bias_at, *peephole_at_2, *summed_at_2, *norm_at_2, *bias_at_2, *summed_at_3, *norm_at_3, *bias_at_3)
                 my_interior = planning.whole_box(extent)
-                my_interior = planning.limit(my_interior, planning.form(f * H + min(0, H - 1), start, start))
-                my_interior = planning.limit(my_interior, planning.form(-1 + (G - planning.floordiv(G, 3 if coupled else 4)) + f * H * -1 + min(0, -1 * (H - 1)), start, start))
                 my_interior = planning.limit(my_interior, planning.form(-1 + (G - planning.floordiv(G, 3 if coupled else 4)) + min(0, -1 * (H - 1)), start, start))
                 axes = planning.collapse(extent, forms, my_interior)
                 if len(axes) != 24:
                     call.refuse("an intermediate has more than 8 axes that do not merge")
                 reaches = (*planning.reach((G - planning.floordiv(G, 3 if coupled else 4),), peephole.strides, peephole.offset), *planning.reach((B, H), cell.strides, cell.offset), *planning.reach((B, G), summed.strides, summed.offset), *planning.reach((G,), norm.strides, norm.offset), *planning.reach((G,), bias.strides, bias.offset), *planning.reach((B, H), fresh.strides, fresh.offset))
                 part_5 = G - planning.floordiv(G, 3 if coupled else 4)
-                values = (H, planning.at(fresh.strides, 1), planning.convert(cell_clip, "f32") > 0.0, planning.at(peephole.strides, 0), f * H, part_5, planning.at(cell.strides, 1), planning.at(summed.strides, 1), planning.at(norm.strides, 0), planning.at(bias.strides, 0), H > 0, f * H < part_5, f * H + (H - 1) < part_5, part_5 > 0, part_5 > H - 1)
-                narrow = planning.fits_32_bits((math.prod(extent) + 1048576, H + 1048576, *forms, *reaches, *values, 0, H - 1, 0, 0, f, f, *planning.span_add((f * H, f * H), (0, H - 1))))
+                values = (H, planning.at(fresh.strides, 1), planning.convert(cell_clip, "f32") > 0.0, planning.at(peephole.strides, 0), planning.at(cell.strides, 1), planning.at(summed.strides, 1), planning.at(norm.strides, 0), planning.at(bias.strides, 0), part_5, H > 0, part_5 > 0, part_5 > H - 1)
+                narrow = planning.fits_32_bits((math.prod(extent) + 1048576, H + 1048576, *forms, *reaches, *values, 0, H - 1, 0, 0, f, f))
                 fields = (*planning.reach((part_5,), peephole.strides, peephole.offset), *planning.reach((B, H), cell.strides, cell.offset), *planning.reach((B, G), summed.strides, summed.offset), *planning.reach((G,), norm.strides, norm.offset), *planning.reach((G,), bias.strides, bias.offset), 1, 0, *values)
                 part_6 = not (peephole is not planning.ABSENT and f >= 0)
                 part_7 = not (not coupled and norm is not planning.ABSENT and bias is not planning.ABSENT)
@@ -1093,7 +1091,7 @@ def plan(call: Call) -> None:
                 axes_2 = planning.collapse(extent, forms, ())
                 if len(axes_2) != 24:
                     call.refuse("an intermediate has more than 8 axes that do not merge")
-                narrow_2 = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *values, 0, H - 1, 0, 0, f, f, *planning.span_add((f * H, f * H), (0, H - 1))))
+                narrow_2 = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *values, 0, H - 1, 0, 0, f, f))
                 index_4 = call.knob("lstm_6_general", "INDEX", 32) if narrow_2 else 64
                 group_3 = planning.power_of_two(min(128, target.largest_group)) if target.gpu else 1
                 run = 1 if target.gpu else min(min(planning.at(axes_2, 0), 1024), planning.ceildiv(math.prod(extent), 4 * target.compute_units))
@@ -1821,7 +1819,7 @@ class LstmOp(Op):
 OP = LstmOp
 
 DIGESTS = {
-    "_lstm.cl": "7c83b44a9dc7eb4aab06e983a6b0b637ed197600ed273c8159b88023b1030516",
+    "_lstm.cl": "b61a53e1c41af3ba545d78f209faf5940c53a4112723fa676c3045914b1f5e6d",
     "prelude.cl": "5d7b1a1d8a00041cec29d54fefc4ef180d4c02e30f314c0119dc30e8db0a591a",
     "specs/recurrent.op": "c4593ab40ff932daa62e717ee875d2b9c616b1fe153b881dc5c9a4f7f54486d0",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",

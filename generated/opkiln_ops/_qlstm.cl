@@ -1710,7 +1710,7 @@ typedef struct __attribute__((aligned(8))) {
     Form fresh_at, summed_at, peephole_at, cell_at, norm_at, bias_at, summed_at_2, peephole_at_2, norm_at_2, bias_at_2, summed_at_3, norm_at_3, bias_at_3;
     Box my_interior;
     Reach summed_reach, peephole_reach, cell_reach, norm_reach, bias_reach, fresh_reach;
-    ix H2, fresh_per_j, host_5, summed_per_j, peephole_per_j, f_times_H, host_6, cell_per_j, norm_per_j, bias_per_j, zero_below_H, host_7, host_8, host_9, host_10;
+    ix H2, fresh_per_j, host_5, summed_per_j, peephole_per_j, cell_per_j, norm_per_j, bias_per_j, host_6, zero_below_H, host_7, host_8;
 } Geometry;
 
 #if BUILD_qlstm_5_short_rows || BUILD_qlstm_5_row
@@ -1724,8 +1724,7 @@ INLINE void qlstm_5_row_at(
     const i16 value = SATURATE(i16, i64, CAST(i64, SHR(i64, ADD(i64, CAST(i64, MUL(i64, CAST(i64, 0), SCALAR(i64, g->multiplier))), SCALAR(i64, g->host)), SCALAR(i64, g->shift))), 1.0f, 0);
     const i32 value_2 = WIDEN(i16, value, 1.0f, 0);
     const i64 value_3 = CAST(i64, SCALAR(i32, g->c0_zero_point));
-    const i32 chosen = g->zero_below_H != 0 ? MAX(i32, test ? (g->host_7 != 0 ? 0 : 1) : 0, test ? (g->host_8 != 0 ? 0 : 1) : 0) : 0;
-    const i32 chosen_2 = g->zero_below_H != 0 ? MAX(i32, OPT_has_peephole ? (g->host_9 != 0 ? 0 : 1) : 0, OPT_has_peephole ? (g->host_10 != 0 ? 0 : 1) : 0) : 0;
+    const i32 chosen = g->zero_below_H != 0 ? MAX(i32, OPT_has_peephole ? (g->host_7 != 0 ? 0 : 1) : 0, OPT_has_peephole ? (g->host_8 != 0 ? 0 : 1) : 0) : 0;
     // Pass 1: sum_of, sum_of_2, sum_of_3, sum_of_4.
     START(RUNNING(short_sum3_t_v), sum_of_so_far, (short_sum3_t)0);
     START(RUNNING(short_sum4_t_v), sum_of_2_so_far, (short_sum4_t)0);
@@ -1737,8 +1736,7 @@ INLINE void qlstm_5_row_at(
             const i32_v own = WIDEN(i16_v, summed_read, 1.0f, 0);
             i32_v product;
             if (test) {
-                const ix_v sum = g->f_times_H + LANES_FROM(j);
-                const qi16_v peephole_read = READ_IF(qi16_v, peephole, AT(g->peephole_at) + j * STRIDE(g->peephole_per_j), STRIDE(g->peephole_per_j), SPLAT(truth_v, OPT_has_peephole) & ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum)) & (SPLAT(truth_v, interior) | MASK(ix_v, sum < g->host_6))));
+                const qi16_v peephole_read = READ_WHEN(qi16_v, peephole, AT(g->peephole_at) + j * STRIDE(g->peephole_per_j), STRIDE(g->peephole_per_j), OPT_has_peephole);
                 const qi16_v cell_read = READ(qi16_v, cell, AT(g->cell_at) + j * STRIDE(g->cell_per_j), STRIDE(g->cell_per_j));
                 product = MUL(i32_v, CAST(i32_v, SUB(i32_v, CODE(qi16_v, peephole_read), SPLAT(i32_v, SCALAR(i32, g->peephole_zero_point)))), CAST(i32_v, SUB(i32_v, CODE(qi16_v, cell_read), SPLAT(i32_v, SCALAR(i32, g->c0_zero_point)))));
             } else {
@@ -1797,41 +1795,34 @@ INLINE void qlstm_5_row_at(
     }
     const i64 total = CAST(i64, sum_of);
     const i64 squares = CAST(i64, sum_of_2);
-    const i64 sum_2 = ADD(i64, SUB(i64, MUL(i64, squares, SCALAR(i64, g->H)), MUL(i64, total, total)), SCALAR(i64, g->my_H_times_H));
+    const i64 sum = ADD(i64, SUB(i64, MUL(i64, squares, SCALAR(i64, g->H)), MUL(i64, total, total)), SCALAR(i64, g->my_H_times_H));
     i64 root = (i64)0;
     for (ix n = 0; n < 31; n++) {
-        const i64 sum_3 = ADD(i64, root, CAST(i64, SHL(ix, 1, 30 - n)));
-        root = MUL(i64, sum_3, sum_3) <= sum_2 ? sum_3 : root;
+        const i64 sum_2 = ADD(i64, root, CAST(i64, SHL(ix, 1, 30 - n)));
+        root = MUL(i64, sum_2, sum_2) <= sum ? sum_2 : root;
     }
     const i64 total_2 = CAST(i64, sum_of_5);
     const i64 squares_2 = CAST(i64, sum_of_6);
-    const i64 sum_4 = ADD(i64, SUB(i64, MUL(i64, squares_2, SCALAR(i64, g->H)), MUL(i64, total_2, total_2)), SCALAR(i64, g->my_H_times_H));
+    const i64 sum_3 = ADD(i64, SUB(i64, MUL(i64, squares_2, SCALAR(i64, g->H)), MUL(i64, total_2, total_2)), SCALAR(i64, g->my_H_times_H));
     i64 root_2 = (i64)0;
     for (ix n2 = 0; n2 < 31; n2++) {
-        const i64 sum_5 = ADD(i64, root_2, CAST(i64, SHL(ix, 1, 30 - n2)));
-        root_2 = MUL(i64, sum_5, sum_5) <= sum_4 ? sum_5 : root_2;
+        const i64 sum_4 = ADD(i64, root_2, CAST(i64, SHL(ix, 1, 30 - n2)));
+        root_2 = MUL(i64, sum_4, sum_4) <= sum_3 ? sum_4 : root_2;
     }
     const i64 total_3 = CAST(i64, sum_of_3);
     const i64 squares_3 = CAST(i64, sum_of_4);
-    const i64 sum_6 = ADD(i64, SUB(i64, MUL(i64, squares_3, SCALAR(i64, g->H)), MUL(i64, total_3, total_3)), SCALAR(i64, g->my_H_times_H));
+    const i64 sum_5 = ADD(i64, SUB(i64, MUL(i64, squares_3, SCALAR(i64, g->H)), MUL(i64, total_3, total_3)), SCALAR(i64, g->my_H_times_H));
     i64 root_3 = (i64)0;
     for (ix n3 = 0; n3 < 31; n3++) {
-        const i64 sum_7 = ADD(i64, root_3, CAST(i64, SHL(ix, 1, 30 - n3)));
-        root_3 = MUL(i64, sum_7, sum_7) <= sum_6 ? sum_7 : root_3;
+        const i64 sum_6 = ADD(i64, root_3, CAST(i64, SHL(ix, 1, 30 - n3)));
+        root_3 = MUL(i64, sum_6, sum_6) <= sum_5 ? sum_6 : root_3;
     }
     i64 root_4 = (i64)0;
     i32 value_9 = 0;
-    for (ix n = 0; n < 31; n++) {
-        const i64 sum_8 = ADD(i64, root_4, CAST(i64, SHL(ix, 1, 30 - n)));
-        value_9 = MAX(i32, value_9, chosen);
-        root_4 = MUL(i64, sum_8, sum_8) <= sum_2 ? sum_8 : root_4;
-    }
-    i64 root_5 = (i64)0;
-    i32 value_10 = 0;
     for (ix n2 = 0; n2 < 31; n2++) {
-        const i64 sum_9 = ADD(i64, root_5, CAST(i64, SHL(ix, 1, 30 - n2)));
-        value_10 = MAX(i32, value_10, chosen_2);
-        root_5 = MUL(i64, sum_9, sum_9) <= sum_4 ? sum_9 : root_5;
+        const i64 sum_7 = ADD(i64, root_4, CAST(i64, SHL(ix, 1, 30 - n2)));
+        value_9 = MAX(i32, value_9, chosen);
+        root_4 = MUL(i64, sum_7, sum_7) <= sum_3 ? sum_7 : root_4;
     }
     // The results.
     if (RUNS(2)) {
@@ -1850,42 +1841,40 @@ INLINE void qlstm_5_row_at(
             FETCH_NEXT_ROW(bias, g->bias_at_3, j);
             const i16_v summed_read_4 = READ(i16_v, summed, AT(g->summed_at) + j * STRIDE(g->summed_per_j), STRIDE(g->summed_per_j));
             const i32_v own_7 = WIDEN(i16_v, summed_read_4, 1.0f, 0);
-            const ix_v sum_10 = g->f_times_H + LANES_FROM(j);
-            const truth_v test_2 = SPLAT(truth_v, interior) | MASK(ix_v, sum_10 < g->host_6);
             const qi16_v cell_read_3 = READ(qi16_v, cell, AT(g->cell_at) + j * STRIDE(g->cell_per_j), STRIDE(g->cell_per_j));
-            const i32_v value_11 = CAST(i32_v, SUB(i32_v, CODE(qi16_v, cell_read_3), SPLAT(i32_v, SCALAR(i32, g->c0_zero_point))));
+            const i32_v value_10 = CAST(i32_v, SUB(i32_v, CODE(qi16_v, cell_read_3), SPLAT(i32_v, SCALAR(i32, g->c0_zero_point))));
             i32_v product_3;
             if (test) {
-                const qi16_v peephole_read_3 = READ_IF(qi16_v, peephole, AT(g->peephole_at) + j * STRIDE(g->peephole_per_j), STRIDE(g->peephole_per_j), SPLAT(truth_v, OPT_has_peephole) & ((SPLAT(truth_v, interior) | MASK(ix_v, 0 <= sum_10)) & test_2));
-                product_3 = MUL(i32_v, CAST(i32_v, SUB(i32_v, CODE(qi16_v, peephole_read_3), SPLAT(i32_v, SCALAR(i32, g->peephole_zero_point)))), value_11);
+                const qi16_v peephole_read_3 = READ_WHEN(qi16_v, peephole, AT(g->peephole_at) + j * STRIDE(g->peephole_per_j), STRIDE(g->peephole_per_j), OPT_has_peephole);
+                product_3 = MUL(i32_v, CAST(i32_v, SUB(i32_v, CODE(qi16_v, peephole_read_3), SPLAT(i32_v, SCALAR(i32, g->peephole_zero_point)))), value_10);
             } else {
                 product_3 = SPLAT(i32_v, 0);
             }
-            const i16_v value_12 = SATURATE(i16_v, i64_v, CAST(i64_v, SHR(i64_v, ADD(i64_v, CAST(i64_v, MUL(i64_v, CAST(i64_v, product_3), SPLAT(i64_v, SCALAR(i64, g->multiplier)))), SPLAT(i64_v, SCALAR(i64, g->host))), SPLAT(i64_v, SCALAR(i64, g->shift)))), 1.0f, 0);
-            const i32_v own_8 = WIDEN(i16_v, SATURATE(i16_v, i32_v, ADD(i32_v, own_7, WIDEN(i16_v, value_12, 1.0f, 0)), 1.0f, 0), 1.0f, 0);
-            i32_v chosen_4;
+            const i16_v value_11 = SATURATE(i16_v, i64_v, CAST(i64_v, SHR(i64_v, ADD(i64_v, CAST(i64_v, MUL(i64_v, CAST(i64_v, product_3), SPLAT(i64_v, SCALAR(i64, g->multiplier)))), SPLAT(i64_v, SCALAR(i64, g->host))), SPLAT(i64_v, SCALAR(i64, g->shift)))), 1.0f, 0);
+            const i32_v own_8 = WIDEN(i16_v, SATURATE(i16_v, i32_v, ADD(i32_v, own_7, WIDEN(i16_v, value_11, 1.0f, 0)), 1.0f, 0), 1.0f, 0);
+            i32_v chosen_3;
             if (OPT_has_norm) {
                 i64_v weighted;
                 if (OPT_has_norm) {
                     const i32_v standard = CAST(i32_v, FLOORDIV(i64_v, MUL(i64_v, SUB(i64_v, MUL(i64_v, CAST(i64_v, own_8), SPLAT(i64_v, SCALAR(i64, g->H))), SPLAT(i64_v, total)), SPLAT(i64_v, (i64)1024)), SPLAT(i64_v, root)));
                     const qi16_v norm_read = READ_WHEN(qi16_v, norm, AT(g->norm_at) + j * STRIDE(g->norm_per_j), STRIDE(g->norm_per_j), OPT_has_norm);
-                    i64_v chosen_3;
+                    i64_v chosen_2;
                     if (OPT_has_bias) {
                         const i32_v bias_read = READ_WHEN(i32_v, bias, AT(g->bias_at) + j * STRIDE(g->bias_per_j), STRIDE(g->bias_per_j), OPT_has_bias);
-                        chosen_3 = CAST(i64_v, bias_read);
+                        chosen_2 = CAST(i64_v, bias_read);
                     } else {
-                        chosen_3 = SPLAT(i64_v, CAST(i64, 0));
+                        chosen_2 = SPLAT(i64_v, CAST(i64, 0));
                     }
-                    weighted = ADD(i64_v, MUL(i64_v, CAST(i64_v, standard), CAST(i64_v, CAST(i32_v, SUB(i32_v, CODE(qi16_v, norm_read), SPLAT(i32_v, SCALAR(i32, g->norm_zero_point)))))), chosen_3);
+                    weighted = ADD(i64_v, MUL(i64_v, CAST(i64_v, standard), CAST(i64_v, CAST(i32_v, SUB(i32_v, CODE(qi16_v, norm_read), SPLAT(i32_v, SCALAR(i32, g->norm_zero_point)))))), chosen_2);
                 } else {
                     weighted = SPLAT(i64_v, (i64)0);
                 }
-                const i64_v value_13 = CAST(i64_v, SHR(i64_v, ADD(i64_v, CAST(i64_v, MUL(i64_v, CAST(i64_v, SATURATE(i32_v, i64_v, weighted, 1.0f, 0)), SPLAT(i64_v, SCALAR(i64, g->multiplier_2)))), SPLAT(i64_v, SCALAR(i64, g->host_2))), SPLAT(i64_v, SCALAR(i64, g->shift_2))));
-                chosen_4 = WIDEN(i16_v, SATURATE(i16_v, i64_v, value_13, 1.0f, 0), 1.0f, 0);
+                const i64_v value_12 = CAST(i64_v, SHR(i64_v, ADD(i64_v, CAST(i64_v, MUL(i64_v, CAST(i64_v, SATURATE(i32_v, i64_v, weighted, 1.0f, 0)), SPLAT(i64_v, SCALAR(i64, g->multiplier_2)))), SPLAT(i64_v, SCALAR(i64, g->host_2))), SPLAT(i64_v, SCALAR(i64, g->shift_2))));
+                chosen_3 = WIDEN(i16_v, SATURATE(i16_v, i64_v, value_12, 1.0f, 0), 1.0f, 0);
             } else {
-                chosen_4 = own_8;
+                chosen_3 = own_8;
             }
-            const i32_v product_4 = MUL(i32_v, SPLAT(i32_v, 16), chosen_4);
+            const i32_v product_4 = MUL(i32_v, SPLAT(i32_v, 16), chosen_3);
             const i64_v exponent = SHL(i64_v, MIN(i64_v, CAST(i64_v, ABS(i32_v, product_4)), SPLAT(i64_v, (i64)2097152)), SPLAT(i64_v, (i64)14));
             const i64_v rest = MOD(i64_v, exponent, SPLAT(i64_v, (i64)744261118));
             i64_v series = SPLAT(i64_v, (i64)1073741824);
@@ -1897,44 +1886,44 @@ INLINE void qlstm_5_row_at(
             const i32_v forget = MIN(i32_v, product_4 < 0 ? SUB(i32_v, SPLAT(i32_v, 32768), upper) : upper, SPLAT(i32_v, 32767));
             const i16_v summed_read_5 = READ(i16_v, summed, AT(g->summed_at_2) + j * STRIDE(g->summed_per_j), STRIDE(g->summed_per_j));
             const i32_v own_9 = WIDEN(i16_v, summed_read_5, 1.0f, 0);
-            const truth_v test_3 = SPLAT(truth_v, interior) | MASK(ix_v, LANES_FROM(j) < g->host_6);
+            const truth_v test_2 = SPLAT(truth_v, interior) | MASK(ix_v, LANES_FROM(j) < g->host_6);
             i32_v product_5;
             if (OPT_has_peephole) {
-                const qi16_v peephole_read_4 = READ_IF(qi16_v, peephole, AT(g->peephole_at_2) + j * STRIDE(g->peephole_per_j), STRIDE(g->peephole_per_j), SPLAT(truth_v, OPT_has_peephole) & test_3);
-                product_5 = MUL(i32_v, CAST(i32_v, SUB(i32_v, CODE(qi16_v, peephole_read_4), SPLAT(i32_v, SCALAR(i32, g->peephole_zero_point)))), value_11);
+                const qi16_v peephole_read_4 = READ_IF(qi16_v, peephole, AT(g->peephole_at_2) + j * STRIDE(g->peephole_per_j), STRIDE(g->peephole_per_j), SPLAT(truth_v, OPT_has_peephole) & test_2);
+                product_5 = MUL(i32_v, CAST(i32_v, SUB(i32_v, CODE(qi16_v, peephole_read_4), SPLAT(i32_v, SCALAR(i32, g->peephole_zero_point)))), value_10);
             } else {
                 product_5 = SPLAT(i32_v, 0);
             }
-            const i16_v value_14 = SATURATE(i16_v, i64_v, CAST(i64_v, SHR(i64_v, ADD(i64_v, CAST(i64_v, MUL(i64_v, CAST(i64_v, product_5), SPLAT(i64_v, SCALAR(i64, g->multiplier)))), SPLAT(i64_v, SCALAR(i64, g->host))), SPLAT(i64_v, SCALAR(i64, g->shift)))), 1.0f, 0);
-            const i32_v own_10 = WIDEN(i16_v, SATURATE(i16_v, i32_v, ADD(i32_v, own_9, WIDEN(i16_v, value_14, 1.0f, 0)), 1.0f, 0), 1.0f, 0);
-            i32_v chosen_6;
+            const i16_v value_13 = SATURATE(i16_v, i64_v, CAST(i64_v, SHR(i64_v, ADD(i64_v, CAST(i64_v, MUL(i64_v, CAST(i64_v, product_5), SPLAT(i64_v, SCALAR(i64, g->multiplier)))), SPLAT(i64_v, SCALAR(i64, g->host))), SPLAT(i64_v, SCALAR(i64, g->shift)))), 1.0f, 0);
+            const i32_v own_10 = WIDEN(i16_v, SATURATE(i16_v, i32_v, ADD(i32_v, own_9, WIDEN(i16_v, value_13, 1.0f, 0)), 1.0f, 0), 1.0f, 0);
+            i32_v chosen_5;
             if (OPT_has_norm) {
                 i64_v weighted_2;
                 if (OPT_has_norm) {
                     const i32_v standard_2 = CAST(i32_v, FLOORDIV(i64_v, MUL(i64_v, SUB(i64_v, MUL(i64_v, CAST(i64_v, own_10), SPLAT(i64_v, SCALAR(i64, g->H))), SPLAT(i64_v, total_2)), SPLAT(i64_v, (i64)1024)), SPLAT(i64_v, root_2)));
                     const qi16_v norm_read_2 = READ_WHEN(qi16_v, norm, AT(g->norm_at_2) + j * STRIDE(g->norm_per_j), STRIDE(g->norm_per_j), OPT_has_norm);
-                    i64_v chosen_5;
+                    i64_v chosen_4;
                     if (OPT_has_bias) {
                         const i32_v bias_read_2 = READ_WHEN(i32_v, bias, AT(g->bias_at_2) + j * STRIDE(g->bias_per_j), STRIDE(g->bias_per_j), OPT_has_bias);
-                        chosen_5 = CAST(i64_v, bias_read_2);
+                        chosen_4 = CAST(i64_v, bias_read_2);
                     } else {
-                        chosen_5 = SPLAT(i64_v, CAST(i64, 0));
+                        chosen_4 = SPLAT(i64_v, CAST(i64, 0));
                     }
-                    weighted_2 = ADD(i64_v, MUL(i64_v, CAST(i64_v, standard_2), CAST(i64_v, CAST(i32_v, SUB(i32_v, CODE(qi16_v, norm_read_2), SPLAT(i32_v, SCALAR(i32, g->norm_zero_point)))))), chosen_5);
+                    weighted_2 = ADD(i64_v, MUL(i64_v, CAST(i64_v, standard_2), CAST(i64_v, CAST(i32_v, SUB(i32_v, CODE(qi16_v, norm_read_2), SPLAT(i32_v, SCALAR(i32, g->norm_zero_point)))))), chosen_4);
                 } else {
                     weighted_2 = SPLAT(i64_v, (i64)0);
                 }
-                const i64_v value_15 = CAST(i64_v, SHR(i64_v, ADD(i64_v, CAST(i64_v, MUL(i64_v, CAST(i64_v, SATURATE(i32_v, i64_v, weighted_2, 1.0f, 0)), SPLAT(i64_v, SCALAR(i64, g->multiplier_2)))), SPLAT(i64_v, SCALAR(i64, g->host_2))), SPLAT(i64_v, SCALAR(i64, g->shift_2))));
-                chosen_6 = WIDEN(i16_v, SATURATE(i16_v, i64_v, value_15, 1.0f, 0), 1.0f, 0);
+                const i64_v value_14 = CAST(i64_v, SHR(i64_v, ADD(i64_v, CAST(i64_v, MUL(i64_v, CAST(i64_v, SATURATE(i32_v, i64_v, weighted_2, 1.0f, 0)), SPLAT(i64_v, SCALAR(i64, g->multiplier_2)))), SPLAT(i64_v, SCALAR(i64, g->host_2))), SPLAT(i64_v, SCALAR(i64, g->shift_2))));
+                chosen_5 = WIDEN(i16_v, SATURATE(i16_v, i64_v, value_14, 1.0f, 0), 1.0f, 0);
             } else {
-                chosen_6 = own_10;
+                chosen_5 = own_10;
             }
-            const i32_v product_6 = MUL(i32_v, SPLAT(i32_v, 16), chosen_6);
+            const i32_v product_6 = MUL(i32_v, SPLAT(i32_v, 16), chosen_5);
             const i64_v exponent_2 = SHL(i64_v, MIN(i64_v, CAST(i64_v, ABS(i32_v, product_6)), SPLAT(i64_v, (i64)2097152)), SPLAT(i64_v, (i64)14));
             const i64_v rest_2 = MOD(i64_v, exponent_2, SPLAT(i64_v, (i64)744261118));
-            i32_v chosen_7;
+            i32_v chosen_6;
             if (OPT_coupled) {
-                chosen_7 = SUB(i32_v, SPLAT(i32_v, 32767), forget);
+                chosen_6 = SUB(i32_v, SPLAT(i32_v, 32767), forget);
             } else {
                 i64_v series_2 = SPLAT(i64_v, (i64)1073741824);
                 for (ix n5 = 0; n5 < 7; n5++) {
@@ -1943,34 +1932,34 @@ INLINE void qlstm_5_row_at(
                 const i64_v shr_of_2 = SHR(i64_v, ADD(i64_v, FLOORDIV(i64_v, SPLAT(i64_v, SHL(i64, SUB(i64, (i64)1073741824, (i64)0), (i64)16)), ADD(i64_v, SPLAT(i64_v, (i64)1073741824), SHR(i64_v, series_2, FLOORDIV(i64_v, exponent_2, SPLAT(i64_v, (i64)744261118))))), SPLAT(i64_v, (i64)1)), SPLAT(i64_v, (i64)1));
                 const i32_v upper_2 = CAST(i32_v, shr_of_2);
                 const i32_v input = MIN(i32_v, product_6 < 0 ? SUB(i32_v, SPLAT(i32_v, 32768), upper_2) : upper_2, SPLAT(i32_v, 32767));
-                chosen_7 = input;
+                chosen_6 = input;
             }
             const i16_v summed_read_6 = READ(i16_v, summed, AT(g->summed_at_3) + j * STRIDE(g->summed_per_j), STRIDE(g->summed_per_j));
             const i32_v own_11 = WIDEN(i16_v, summed_read_6, 1.0f, 0);
             const i32_v own_12 = WIDEN(i16_v, SATURATE(i16_v, i32_v, ADD(i32_v, own_11, SPLAT(i32_v, value_2)), 1.0f, 0), 1.0f, 0);
-            i32_v chosen_9;
+            i32_v chosen_8;
             if (OPT_has_norm) {
                 i64_v weighted_3;
                 if (OPT_has_norm) {
                     const i32_v standard_3 = CAST(i32_v, FLOORDIV(i64_v, MUL(i64_v, SUB(i64_v, MUL(i64_v, CAST(i64_v, own_12), SPLAT(i64_v, SCALAR(i64, g->H))), SPLAT(i64_v, total_3)), SPLAT(i64_v, (i64)1024)), SPLAT(i64_v, root_3)));
                     const qi16_v norm_read_3 = READ_WHEN(qi16_v, norm, AT(g->norm_at_3) + j * STRIDE(g->norm_per_j), STRIDE(g->norm_per_j), OPT_has_norm);
-                    i64_v chosen_8;
+                    i64_v chosen_7;
                     if (OPT_has_bias) {
                         const i32_v bias_read_3 = READ_WHEN(i32_v, bias, AT(g->bias_at_3) + j * STRIDE(g->bias_per_j), STRIDE(g->bias_per_j), OPT_has_bias);
-                        chosen_8 = CAST(i64_v, bias_read_3);
+                        chosen_7 = CAST(i64_v, bias_read_3);
                     } else {
-                        chosen_8 = SPLAT(i64_v, CAST(i64, 0));
+                        chosen_7 = SPLAT(i64_v, CAST(i64, 0));
                     }
-                    weighted_3 = ADD(i64_v, MUL(i64_v, CAST(i64_v, standard_3), CAST(i64_v, CAST(i32_v, SUB(i32_v, CODE(qi16_v, norm_read_3), SPLAT(i32_v, SCALAR(i32, g->norm_zero_point)))))), chosen_8);
+                    weighted_3 = ADD(i64_v, MUL(i64_v, CAST(i64_v, standard_3), CAST(i64_v, CAST(i32_v, SUB(i32_v, CODE(qi16_v, norm_read_3), SPLAT(i32_v, SCALAR(i32, g->norm_zero_point)))))), chosen_7);
                 } else {
                     weighted_3 = SPLAT(i64_v, (i64)0);
                 }
-                const i64_v value_16 = CAST(i64_v, SHR(i64_v, ADD(i64_v, CAST(i64_v, MUL(i64_v, CAST(i64_v, SATURATE(i32_v, i64_v, weighted_3, 1.0f, 0)), SPLAT(i64_v, SCALAR(i64, g->multiplier_2)))), SPLAT(i64_v, SCALAR(i64, g->host_2))), SPLAT(i64_v, SCALAR(i64, g->shift_2))));
-                chosen_9 = WIDEN(i16_v, SATURATE(i16_v, i64_v, value_16, 1.0f, 0), 1.0f, 0);
+                const i64_v value_15 = CAST(i64_v, SHR(i64_v, ADD(i64_v, CAST(i64_v, MUL(i64_v, CAST(i64_v, SATURATE(i32_v, i64_v, weighted_3, 1.0f, 0)), SPLAT(i64_v, SCALAR(i64, g->multiplier_2)))), SPLAT(i64_v, SCALAR(i64, g->host_2))), SPLAT(i64_v, SCALAR(i64, g->shift_2))));
+                chosen_8 = WIDEN(i16_v, SATURATE(i16_v, i64_v, value_15, 1.0f, 0), 1.0f, 0);
             } else {
-                chosen_9 = own_12;
+                chosen_8 = own_12;
             }
-            const i32_v product_7 = MUL(i32_v, SPLAT(i32_v, 16), chosen_9);
+            const i32_v product_7 = MUL(i32_v, SPLAT(i32_v, 16), chosen_8);
             const i64_v exponent_3 = SHL(i64_v, MIN(i64_v, CAST(i64_v, MUL(i32_v, SPLAT(i32_v, 2), MIN(i32_v, ABS(i32_v, product_7), SPLAT(i32_v, 2097152)))), SPLAT(i64_v, (i64)2097152)), SPLAT(i64_v, (i64)14));
             const i64_v rest_3 = MOD(i64_v, exponent_3, SPLAT(i64_v, (i64)744261118));
             i64_v series_3 = SPLAT(i64_v, (i64)1073741824);
@@ -1978,42 +1967,29 @@ INLINE void qlstm_5_row_at(
                 series_3 = SUB(i64_v, SPLAT(i64_v, (i64)1073741824), FLOORDIV(i64_v, SHR(i64_v, MUL(i64_v, rest_3, series_3), SPLAT(i64_v, (i64)30)), SPLAT(i64_v, CAST(i64, 7 - n6))));
             }
             const i64_v tail = SHR(i64_v, series_3, FLOORDIV(i64_v, exponent_3, SPLAT(i64_v, (i64)744261118)));
-            const i32_v value_17 = CAST(i32_v, SHR(i64_v, ADD(i64_v, FLOORDIV(i64_v, SHL(i64_v, SUB(i64_v, SPLAT(i64_v, (i64)1073741824), tail), SPLAT(i64_v, (i64)16)), ADD(i64_v, SPLAT(i64_v, (i64)1073741824), tail)), SPLAT(i64_v, (i64)1)), SPLAT(i64_v, (i64)1)));
-            const i32_v candidate = MIN(i32_v, product_7 < 0 ? NEG(i32_v, value_17) : value_17, SPLAT(i32_v, 32767));
-            const i32_v admitted = MUL(i32_v, chosen_7, candidate);
-            const i64_v next = ADD(i64_v, CAST(i64_v, SHR(i64_v, ADD(i64_v, CAST(i64_v, MUL(i32_v, forget, value_11)), SPLAT(i64_v, (i64)16384)), SPLAT(i64_v, (i64)15))), CAST(i64_v, SHR(i64_v, ADD(i64_v, CAST(i64_v, MUL(i64_v, CAST(i64_v, admitted), SPLAT(i64_v, SCALAR(i64, g->multiplier_3)))), SPLAT(i64_v, SCALAR(i64, g->host_3))), SPLAT(i64_v, SCALAR(i64, g->shift_3)))));
-            const i32_v value_18 = SATURATE(i32_v, i64_v, ADD(i64_v, g->host_5 != 0 ? MIN(i64_v, MAX(i64_v, next, SPLAT(i64_v, SCALAR(i64, g->host_4))), SPLAT(i64_v, SCALAR(i64, g->steps))) : next, SPLAT(i64_v, value_3)), 1.0f, 0);
-            i32_v chosen_15;
+            const i32_v value_16 = CAST(i32_v, SHR(i64_v, ADD(i64_v, FLOORDIV(i64_v, SHL(i64_v, SUB(i64_v, SPLAT(i64_v, (i64)1073741824), tail), SPLAT(i64_v, (i64)16)), ADD(i64_v, SPLAT(i64_v, (i64)1073741824), tail)), SPLAT(i64_v, (i64)1)), SPLAT(i64_v, (i64)1)));
+            const i32_v candidate = MIN(i32_v, product_7 < 0 ? NEG(i32_v, value_16) : value_16, SPLAT(i32_v, 32767));
+            const i32_v admitted = MUL(i32_v, chosen_6, candidate);
+            const i64_v next = ADD(i64_v, CAST(i64_v, SHR(i64_v, ADD(i64_v, CAST(i64_v, MUL(i32_v, forget, value_10)), SPLAT(i64_v, (i64)16384)), SPLAT(i64_v, (i64)15))), CAST(i64_v, SHR(i64_v, ADD(i64_v, CAST(i64_v, MUL(i64_v, CAST(i64_v, admitted), SPLAT(i64_v, SCALAR(i64, g->multiplier_3)))), SPLAT(i64_v, SCALAR(i64, g->host_3))), SPLAT(i64_v, SCALAR(i64, g->shift_3)))));
+            const i32_v value_17 = SATURATE(i32_v, i64_v, ADD(i64_v, g->host_5 != 0 ? MIN(i64_v, MAX(i64_v, next, SPLAT(i64_v, SCALAR(i64, g->host_4))), SPLAT(i64_v, SCALAR(i64, g->steps))) : next, SPLAT(i64_v, value_3)), 1.0f, 0);
+            i32_v chosen_12;
             if (interior) {
-                chosen_15 = SPLAT(i32_v, 0);
+                chosen_12 = SPLAT(i32_v, 0);
+            } else if (OPT_coupled) {
+                chosen_12 = SPLAT(i32_v, 0);
             } else {
-                const i32_v chosen_10 = test ? (test_2 ? SPLAT(i32_v, 0) : SPLAT(i32_v, 1)) : SPLAT(i32_v, 0);
-                const i32_v chosen_11 = OPT_has_norm ? (OPT_has_norm ? MAX(i32_v, MAX(i32_v, chosen_10, SPLAT(i32_v, chosen)), SPLAT(i32_v, value_9)) : SPLAT(i32_v, 0)) : chosen_10;
+                const i32_v chosen_9 = OPT_has_peephole ? (test_2 ? SPLAT(i32_v, 0) : SPLAT(i32_v, 1)) : SPLAT(i32_v, 0);
+                const i32_v chosen_10 = OPT_has_norm ? (OPT_has_norm ? MAX(i32_v, MAX(i32_v, chosen_9, SPLAT(i32_v, chosen)), SPLAT(i32_v, value_9)) : SPLAT(i32_v, 0)) : chosen_9;
                 i64_v series_4 = SPLAT(i64_v, (i64)1073741824);
-                i32_v value_19 = SPLAT(i32_v, 0);
-                for (ix n4 = 0; n4 < 7; n4++) {
-                    value_19 = MAX(i32_v, value_19, chosen_11);
-                    series_4 = SUB(i64_v, SPLAT(i64_v, (i64)1073741824), FLOORDIV(i64_v, SHR(i64_v, MUL(i64_v, rest, series_4), SPLAT(i64_v, (i64)30)), SPLAT(i64_v, CAST(i64, 7 - n4))));
+                i32_v value_18 = SPLAT(i32_v, 0);
+                for (ix n5 = 0; n5 < 7; n5++) {
+                    value_18 = MAX(i32_v, value_18, chosen_10);
+                    series_4 = SUB(i64_v, SPLAT(i64_v, (i64)1073741824), FLOORDIV(i64_v, SHR(i64_v, MUL(i64_v, rest_2, series_4), SPLAT(i64_v, (i64)30)), SPLAT(i64_v, CAST(i64, 7 - n5))));
                 }
-                const i32_v max_of = MAX(i32_v, chosen_11, MAX(i32_v, value_19, chosen_11));
-                i32_v chosen_14;
-                if (OPT_coupled) {
-                    chosen_14 = max_of;
-                } else {
-                    const i32_v chosen_12 = OPT_has_peephole ? (test_3 ? SPLAT(i32_v, 0) : SPLAT(i32_v, 1)) : SPLAT(i32_v, 0);
-                    const i32_v chosen_13 = OPT_has_norm ? (OPT_has_norm ? MAX(i32_v, MAX(i32_v, chosen_12, SPLAT(i32_v, chosen_2)), SPLAT(i32_v, value_10)) : SPLAT(i32_v, 0)) : chosen_12;
-                    i64_v series_5 = SPLAT(i64_v, (i64)1073741824);
-                    i32_v value_20 = SPLAT(i32_v, 0);
-                    for (ix n5 = 0; n5 < 7; n5++) {
-                        value_20 = MAX(i32_v, value_20, chosen_13);
-                        series_5 = SUB(i64_v, SPLAT(i64_v, (i64)1073741824), FLOORDIV(i64_v, SHR(i64_v, MUL(i64_v, rest_2, series_5), SPLAT(i64_v, (i64)30)), SPLAT(i64_v, CAST(i64, 7 - n5))));
-                    }
-                    chosen_14 = MAX(i32_v, chosen_13, MAX(i32_v, value_20, chosen_13));
-                }
-                chosen_15 = MAX(i32_v, max_of, chosen_14);
+                chosen_12 = MAX(i32_v, chosen_10, MAX(i32_v, value_18, chosen_10));
             }
-            REPORT_LANES(chosen_15);
-            if (due) WRITE(qi16_v, fresh, AT(g->fresh_at) + j * STRIDE(g->fresh_per_j), STRIDE(g->fresh_per_j), FROM_CODE(qi16_v, value_18));
+            REPORT_LANES(chosen_12);
+            if (due) WRITE(qi16_v, fresh, AT(g->fresh_at) + j * STRIDE(g->fresh_per_j), STRIDE(g->fresh_per_j), FROM_CODE(qi16_v, value_17));
         })
     }
 }
@@ -2086,8 +2062,7 @@ INLINE void qlstm_5_column_at(
     const i16 value = SATURATE(i16, i64, CAST(i64, SHR(i64, ADD(i64, CAST(i64, MUL(i64, CAST(i64, 0), SCALAR(i64, g->multiplier))), SCALAR(i64, g->host)), SCALAR(i64, g->shift))), 1.0f, 0);
     const i32 value_2 = WIDEN(i16, value, 1.0f, 0);
     const i64 value_3 = CAST(i64, SCALAR(i32, g->c0_zero_point));
-    const i32 chosen = g->zero_below_H != 0 ? MAX(i32, test ? (g->host_7 != 0 ? 0 : 1) : 0, test ? (g->host_8 != 0 ? 0 : 1) : 0) : 0;
-    const i32 chosen_2 = g->zero_below_H != 0 ? MAX(i32, OPT_has_peephole ? (g->host_9 != 0 ? 0 : 1) : 0, OPT_has_peephole ? (g->host_10 != 0 ? 0 : 1) : 0) : 0;
+    const i32 chosen = g->zero_below_H != 0 ? MAX(i32, OPT_has_peephole ? (g->host_7 != 0 ? 0 : 1) : 0, OPT_has_peephole ? (g->host_8 != 0 ? 0 : 1) : 0) : 0;
     // Pass 1: sum_of, sum_of_2, sum_of_3, sum_of_4.
     short_sum3_t_v sum_of = SPLAT(short_sum3_t_v, (short_sum3_t)0);
     short_sum4_t_v sum_of_2 = SPLAT(short_sum4_t_v, (short_sum4_t)0);
@@ -2099,8 +2074,7 @@ INLINE void qlstm_5_column_at(
             const i32_v own = WIDEN(i16_v, summed_read, 1.0f, 0);
             i32_v product;
             if (test) {
-                const ix sum = g->f_times_H + j;
-                const qi16_v peephole_read = READ_WHEN(qi16_v, peephole, AT(g->peephole_at) + j * g->peephole_per_j, STEP_OF(g->peephole_at), OPT_has_peephole && ((interior || 0 <= sum) && (interior || sum < g->host_6)));
+                const qi16_v peephole_read = READ_WHEN(qi16_v, peephole, AT(g->peephole_at) + j * g->peephole_per_j, STEP_OF(g->peephole_at), OPT_has_peephole);
                 const qi16_v cell_read = READ(qi16_v, cell, AT(g->cell_at) + j * g->cell_per_j, STEP_OF(g->cell_at));
                 product = MUL(i32_v, CAST(i32_v, SUB(i32_v, CODE(qi16_v, peephole_read), SPLAT(i32_v, SCALAR(i32, g->peephole_zero_point)))), CAST(i32_v, SUB(i32_v, CODE(qi16_v, cell_read), SPLAT(i32_v, SCALAR(i32, g->c0_zero_point)))));
             } else {
@@ -2153,83 +2127,74 @@ INLINE void qlstm_5_column_at(
     }
     const i64_v total = CAST(i64_v, sum_of);
     const i64_v squares = CAST(i64_v, sum_of_2);
-    const i64_v sum_2 = ADD(i64_v, SUB(i64_v, MUL(i64_v, squares, SPLAT(i64_v, SCALAR(i64, g->H))), MUL(i64_v, total, total)), SPLAT(i64_v, SCALAR(i64, g->my_H_times_H)));
+    const i64_v sum = ADD(i64_v, SUB(i64_v, MUL(i64_v, squares, SPLAT(i64_v, SCALAR(i64, g->H))), MUL(i64_v, total, total)), SPLAT(i64_v, SCALAR(i64, g->my_H_times_H)));
     i64_v root = SPLAT(i64_v, (i64)0);
     for (ix n = 0; n < 31; n++) {
-        const i64_v sum_3 = ADD(i64_v, root, SPLAT(i64_v, CAST(i64, SHL(ix, 1, 30 - n))));
-        root = SELECT(i64_v, MASK(i64_v, MUL(i64_v, sum_3, sum_3) <= sum_2), sum_3, root);
+        const i64_v sum_2 = ADD(i64_v, root, SPLAT(i64_v, CAST(i64, SHL(ix, 1, 30 - n))));
+        root = SELECT(i64_v, MASK(i64_v, MUL(i64_v, sum_2, sum_2) <= sum), sum_2, root);
     }
     const i64_v total_2 = CAST(i64_v, sum_of_5);
     const i64_v squares_2 = CAST(i64_v, sum_of_6);
-    const i64_v sum_4 = ADD(i64_v, SUB(i64_v, MUL(i64_v, squares_2, SPLAT(i64_v, SCALAR(i64, g->H))), MUL(i64_v, total_2, total_2)), SPLAT(i64_v, SCALAR(i64, g->my_H_times_H)));
+    const i64_v sum_3 = ADD(i64_v, SUB(i64_v, MUL(i64_v, squares_2, SPLAT(i64_v, SCALAR(i64, g->H))), MUL(i64_v, total_2, total_2)), SPLAT(i64_v, SCALAR(i64, g->my_H_times_H)));
     i64_v root_2 = SPLAT(i64_v, (i64)0);
     for (ix n2 = 0; n2 < 31; n2++) {
-        const i64_v sum_5 = ADD(i64_v, root_2, SPLAT(i64_v, CAST(i64, SHL(ix, 1, 30 - n2))));
-        root_2 = SELECT(i64_v, MASK(i64_v, MUL(i64_v, sum_5, sum_5) <= sum_4), sum_5, root_2);
+        const i64_v sum_4 = ADD(i64_v, root_2, SPLAT(i64_v, CAST(i64, SHL(ix, 1, 30 - n2))));
+        root_2 = SELECT(i64_v, MASK(i64_v, MUL(i64_v, sum_4, sum_4) <= sum_3), sum_4, root_2);
     }
     const i64_v total_3 = CAST(i64_v, sum_of_3);
     const i64_v squares_3 = CAST(i64_v, sum_of_4);
-    const i64_v sum_6 = ADD(i64_v, SUB(i64_v, MUL(i64_v, squares_3, SPLAT(i64_v, SCALAR(i64, g->H))), MUL(i64_v, total_3, total_3)), SPLAT(i64_v, SCALAR(i64, g->my_H_times_H)));
+    const i64_v sum_5 = ADD(i64_v, SUB(i64_v, MUL(i64_v, squares_3, SPLAT(i64_v, SCALAR(i64, g->H))), MUL(i64_v, total_3, total_3)), SPLAT(i64_v, SCALAR(i64, g->my_H_times_H)));
     i64_v root_3 = SPLAT(i64_v, (i64)0);
     for (ix n3 = 0; n3 < 31; n3++) {
-        const i64_v sum_7 = ADD(i64_v, root_3, SPLAT(i64_v, CAST(i64, SHL(ix, 1, 30 - n3))));
-        root_3 = SELECT(i64_v, MASK(i64_v, MUL(i64_v, sum_7, sum_7) <= sum_6), sum_7, root_3);
+        const i64_v sum_6 = ADD(i64_v, root_3, SPLAT(i64_v, CAST(i64, SHL(ix, 1, 30 - n3))));
+        root_3 = SELECT(i64_v, MASK(i64_v, MUL(i64_v, sum_6, sum_6) <= sum_5), sum_6, root_3);
     }
     i64_v root_4 = SPLAT(i64_v, (i64)0);
     i32_v value_9 = SPLAT(i32_v, 0);
-    for (ix n = 0; n < 31; n++) {
-        const i64_v sum_8 = ADD(i64_v, root_4, SPLAT(i64_v, CAST(i64, SHL(ix, 1, 30 - n))));
-        value_9 = MAX(i32_v, value_9, SPLAT(i32_v, chosen));
-        root_4 = SELECT(i64_v, MASK(i64_v, MUL(i64_v, sum_8, sum_8) <= sum_2), sum_8, root_4);
-    }
-    i64_v root_5 = SPLAT(i64_v, (i64)0);
-    i32_v value_10 = SPLAT(i32_v, 0);
     for (ix n2 = 0; n2 < 31; n2++) {
-        const i64_v sum_9 = ADD(i64_v, root_5, SPLAT(i64_v, CAST(i64, SHL(ix, 1, 30 - n2))));
-        value_10 = MAX(i32_v, value_10, SPLAT(i32_v, chosen_2));
-        root_5 = SELECT(i64_v, MASK(i64_v, MUL(i64_v, sum_9, sum_9) <= sum_4), sum_9, root_5);
+        const i64_v sum_7 = ADD(i64_v, root_4, SPLAT(i64_v, CAST(i64, SHL(ix, 1, 30 - n2))));
+        value_9 = MAX(i32_v, value_9, SPLAT(i32_v, chosen));
+        root_4 = SELECT(i64_v, MASK(i64_v, MUL(i64_v, sum_7, sum_7) <= sum_3), sum_7, root_4);
     }
     // The results.
     if (RUNS(2)) {
         EACH_STEP(j, g->H2, {
             const i16_v summed_read_4 = READ(i16_v, summed, AT(g->summed_at) + j * g->summed_per_j, STEP_OF(g->summed_at));
             const i32_v own_7 = WIDEN(i16_v, summed_read_4, 1.0f, 0);
-            const ix sum_10 = g->f_times_H + j;
-            const truth test_2 = interior || sum_10 < g->host_6;
             const qi16_v cell_read_3 = READ(qi16_v, cell, AT(g->cell_at) + j * g->cell_per_j, STEP_OF(g->cell_at));
-            const i32_v value_11 = CAST(i32_v, SUB(i32_v, CODE(qi16_v, cell_read_3), SPLAT(i32_v, SCALAR(i32, g->c0_zero_point))));
+            const i32_v value_10 = CAST(i32_v, SUB(i32_v, CODE(qi16_v, cell_read_3), SPLAT(i32_v, SCALAR(i32, g->c0_zero_point))));
             i32_v product_3;
             if (test) {
-                const qi16_v peephole_read_3 = READ_WHEN(qi16_v, peephole, AT(g->peephole_at) + j * g->peephole_per_j, STEP_OF(g->peephole_at), OPT_has_peephole && ((interior || 0 <= sum_10) && test_2));
-                product_3 = MUL(i32_v, CAST(i32_v, SUB(i32_v, CODE(qi16_v, peephole_read_3), SPLAT(i32_v, SCALAR(i32, g->peephole_zero_point)))), value_11);
+                const qi16_v peephole_read_3 = READ_WHEN(qi16_v, peephole, AT(g->peephole_at) + j * g->peephole_per_j, STEP_OF(g->peephole_at), OPT_has_peephole);
+                product_3 = MUL(i32_v, CAST(i32_v, SUB(i32_v, CODE(qi16_v, peephole_read_3), SPLAT(i32_v, SCALAR(i32, g->peephole_zero_point)))), value_10);
             } else {
                 product_3 = SPLAT(i32_v, 0);
             }
-            const i16_v value_12 = SATURATE(i16_v, i64_v, CAST(i64_v, SHR(i64_v, ADD(i64_v, CAST(i64_v, MUL(i64_v, CAST(i64_v, product_3), SPLAT(i64_v, SCALAR(i64, g->multiplier)))), SPLAT(i64_v, SCALAR(i64, g->host))), SPLAT(i64_v, SCALAR(i64, g->shift)))), 1.0f, 0);
-            const i32_v own_8 = WIDEN(i16_v, SATURATE(i16_v, i32_v, ADD(i32_v, own_7, WIDEN(i16_v, value_12, 1.0f, 0)), 1.0f, 0), 1.0f, 0);
-            i32_v chosen_4;
+            const i16_v value_11 = SATURATE(i16_v, i64_v, CAST(i64_v, SHR(i64_v, ADD(i64_v, CAST(i64_v, MUL(i64_v, CAST(i64_v, product_3), SPLAT(i64_v, SCALAR(i64, g->multiplier)))), SPLAT(i64_v, SCALAR(i64, g->host))), SPLAT(i64_v, SCALAR(i64, g->shift)))), 1.0f, 0);
+            const i32_v own_8 = WIDEN(i16_v, SATURATE(i16_v, i32_v, ADD(i32_v, own_7, WIDEN(i16_v, value_11, 1.0f, 0)), 1.0f, 0), 1.0f, 0);
+            i32_v chosen_3;
             if (OPT_has_norm) {
                 i64_v weighted;
                 if (OPT_has_norm) {
                     const i32_v standard = CAST(i32_v, FLOORDIV(i64_v, MUL(i64_v, SUB(i64_v, MUL(i64_v, CAST(i64_v, own_8), SPLAT(i64_v, SCALAR(i64, g->H))), total), SPLAT(i64_v, (i64)1024)), root));
                     const qi16_v norm_read = READ_WHEN(qi16_v, norm, AT(g->norm_at) + j * g->norm_per_j, STEP_OF(g->norm_at), OPT_has_norm);
-                    i64_v chosen_3;
+                    i64_v chosen_2;
                     if (OPT_has_bias) {
                         const i32_v bias_read = READ_WHEN(i32_v, bias, AT(g->bias_at) + j * g->bias_per_j, STEP_OF(g->bias_at), OPT_has_bias);
-                        chosen_3 = CAST(i64_v, bias_read);
+                        chosen_2 = CAST(i64_v, bias_read);
                     } else {
-                        chosen_3 = SPLAT(i64_v, CAST(i64, 0));
+                        chosen_2 = SPLAT(i64_v, CAST(i64, 0));
                     }
-                    weighted = ADD(i64_v, MUL(i64_v, CAST(i64_v, standard), CAST(i64_v, CAST(i32_v, SUB(i32_v, CODE(qi16_v, norm_read), SPLAT(i32_v, SCALAR(i32, g->norm_zero_point)))))), chosen_3);
+                    weighted = ADD(i64_v, MUL(i64_v, CAST(i64_v, standard), CAST(i64_v, CAST(i32_v, SUB(i32_v, CODE(qi16_v, norm_read), SPLAT(i32_v, SCALAR(i32, g->norm_zero_point)))))), chosen_2);
                 } else {
                     weighted = SPLAT(i64_v, (i64)0);
                 }
-                const i64_v value_13 = CAST(i64_v, SHR(i64_v, ADD(i64_v, CAST(i64_v, MUL(i64_v, CAST(i64_v, SATURATE(i32_v, i64_v, weighted, 1.0f, 0)), SPLAT(i64_v, SCALAR(i64, g->multiplier_2)))), SPLAT(i64_v, SCALAR(i64, g->host_2))), SPLAT(i64_v, SCALAR(i64, g->shift_2))));
-                chosen_4 = WIDEN(i16_v, SATURATE(i16_v, i64_v, value_13, 1.0f, 0), 1.0f, 0);
+                const i64_v value_12 = CAST(i64_v, SHR(i64_v, ADD(i64_v, CAST(i64_v, MUL(i64_v, CAST(i64_v, SATURATE(i32_v, i64_v, weighted, 1.0f, 0)), SPLAT(i64_v, SCALAR(i64, g->multiplier_2)))), SPLAT(i64_v, SCALAR(i64, g->host_2))), SPLAT(i64_v, SCALAR(i64, g->shift_2))));
+                chosen_3 = WIDEN(i16_v, SATURATE(i16_v, i64_v, value_12, 1.0f, 0), 1.0f, 0);
             } else {
-                chosen_4 = own_8;
+                chosen_3 = own_8;
             }
-            const i32_v product_4 = MUL(i32_v, SPLAT(i32_v, 16), chosen_4);
+            const i32_v product_4 = MUL(i32_v, SPLAT(i32_v, 16), chosen_3);
             const i64_v exponent = SHL(i64_v, MIN(i64_v, CAST(i64_v, ABS(i32_v, product_4)), SPLAT(i64_v, (i64)2097152)), SPLAT(i64_v, (i64)14));
             const i64_v rest = MOD(i64_v, exponent, SPLAT(i64_v, (i64)744261118));
             i64_v series = SPLAT(i64_v, (i64)1073741824);
@@ -2241,44 +2206,44 @@ INLINE void qlstm_5_column_at(
             const i32_v forget = MIN(i32_v, product_4 < 0 ? SUB(i32_v, SPLAT(i32_v, 32768), upper) : upper, SPLAT(i32_v, 32767));
             const i16_v summed_read_5 = READ(i16_v, summed, AT(g->summed_at_2) + j * g->summed_per_j, STEP_OF(g->summed_at_2));
             const i32_v own_9 = WIDEN(i16_v, summed_read_5, 1.0f, 0);
-            const truth test_3 = interior || j < g->host_6;
+            const truth test_2 = interior || j < g->host_6;
             i32_v product_5;
             if (OPT_has_peephole) {
-                const qi16_v peephole_read_4 = READ_WHEN(qi16_v, peephole, AT(g->peephole_at_2) + j * g->peephole_per_j, STEP_OF(g->peephole_at_2), OPT_has_peephole && test_3);
-                product_5 = MUL(i32_v, CAST(i32_v, SUB(i32_v, CODE(qi16_v, peephole_read_4), SPLAT(i32_v, SCALAR(i32, g->peephole_zero_point)))), value_11);
+                const qi16_v peephole_read_4 = READ_WHEN(qi16_v, peephole, AT(g->peephole_at_2) + j * g->peephole_per_j, STEP_OF(g->peephole_at_2), OPT_has_peephole && test_2);
+                product_5 = MUL(i32_v, CAST(i32_v, SUB(i32_v, CODE(qi16_v, peephole_read_4), SPLAT(i32_v, SCALAR(i32, g->peephole_zero_point)))), value_10);
             } else {
                 product_5 = SPLAT(i32_v, 0);
             }
-            const i16_v value_14 = SATURATE(i16_v, i64_v, CAST(i64_v, SHR(i64_v, ADD(i64_v, CAST(i64_v, MUL(i64_v, CAST(i64_v, product_5), SPLAT(i64_v, SCALAR(i64, g->multiplier)))), SPLAT(i64_v, SCALAR(i64, g->host))), SPLAT(i64_v, SCALAR(i64, g->shift)))), 1.0f, 0);
-            const i32_v own_10 = WIDEN(i16_v, SATURATE(i16_v, i32_v, ADD(i32_v, own_9, WIDEN(i16_v, value_14, 1.0f, 0)), 1.0f, 0), 1.0f, 0);
-            i32_v chosen_6;
+            const i16_v value_13 = SATURATE(i16_v, i64_v, CAST(i64_v, SHR(i64_v, ADD(i64_v, CAST(i64_v, MUL(i64_v, CAST(i64_v, product_5), SPLAT(i64_v, SCALAR(i64, g->multiplier)))), SPLAT(i64_v, SCALAR(i64, g->host))), SPLAT(i64_v, SCALAR(i64, g->shift)))), 1.0f, 0);
+            const i32_v own_10 = WIDEN(i16_v, SATURATE(i16_v, i32_v, ADD(i32_v, own_9, WIDEN(i16_v, value_13, 1.0f, 0)), 1.0f, 0), 1.0f, 0);
+            i32_v chosen_5;
             if (OPT_has_norm) {
                 i64_v weighted_2;
                 if (OPT_has_norm) {
                     const i32_v standard_2 = CAST(i32_v, FLOORDIV(i64_v, MUL(i64_v, SUB(i64_v, MUL(i64_v, CAST(i64_v, own_10), SPLAT(i64_v, SCALAR(i64, g->H))), total_2), SPLAT(i64_v, (i64)1024)), root_2));
                     const qi16_v norm_read_2 = READ_WHEN(qi16_v, norm, AT(g->norm_at_2) + j * g->norm_per_j, STEP_OF(g->norm_at_2), OPT_has_norm);
-                    i64_v chosen_5;
+                    i64_v chosen_4;
                     if (OPT_has_bias) {
                         const i32_v bias_read_2 = READ_WHEN(i32_v, bias, AT(g->bias_at_2) + j * g->bias_per_j, STEP_OF(g->bias_at_2), OPT_has_bias);
-                        chosen_5 = CAST(i64_v, bias_read_2);
+                        chosen_4 = CAST(i64_v, bias_read_2);
                     } else {
-                        chosen_5 = SPLAT(i64_v, CAST(i64, 0));
+                        chosen_4 = SPLAT(i64_v, CAST(i64, 0));
                     }
-                    weighted_2 = ADD(i64_v, MUL(i64_v, CAST(i64_v, standard_2), CAST(i64_v, CAST(i32_v, SUB(i32_v, CODE(qi16_v, norm_read_2), SPLAT(i32_v, SCALAR(i32, g->norm_zero_point)))))), chosen_5);
+                    weighted_2 = ADD(i64_v, MUL(i64_v, CAST(i64_v, standard_2), CAST(i64_v, CAST(i32_v, SUB(i32_v, CODE(qi16_v, norm_read_2), SPLAT(i32_v, SCALAR(i32, g->norm_zero_point)))))), chosen_4);
                 } else {
                     weighted_2 = SPLAT(i64_v, (i64)0);
                 }
-                const i64_v value_15 = CAST(i64_v, SHR(i64_v, ADD(i64_v, CAST(i64_v, MUL(i64_v, CAST(i64_v, SATURATE(i32_v, i64_v, weighted_2, 1.0f, 0)), SPLAT(i64_v, SCALAR(i64, g->multiplier_2)))), SPLAT(i64_v, SCALAR(i64, g->host_2))), SPLAT(i64_v, SCALAR(i64, g->shift_2))));
-                chosen_6 = WIDEN(i16_v, SATURATE(i16_v, i64_v, value_15, 1.0f, 0), 1.0f, 0);
+                const i64_v value_14 = CAST(i64_v, SHR(i64_v, ADD(i64_v, CAST(i64_v, MUL(i64_v, CAST(i64_v, SATURATE(i32_v, i64_v, weighted_2, 1.0f, 0)), SPLAT(i64_v, SCALAR(i64, g->multiplier_2)))), SPLAT(i64_v, SCALAR(i64, g->host_2))), SPLAT(i64_v, SCALAR(i64, g->shift_2))));
+                chosen_5 = WIDEN(i16_v, SATURATE(i16_v, i64_v, value_14, 1.0f, 0), 1.0f, 0);
             } else {
-                chosen_6 = own_10;
+                chosen_5 = own_10;
             }
-            const i32_v product_6 = MUL(i32_v, SPLAT(i32_v, 16), chosen_6);
+            const i32_v product_6 = MUL(i32_v, SPLAT(i32_v, 16), chosen_5);
             const i64_v exponent_2 = SHL(i64_v, MIN(i64_v, CAST(i64_v, ABS(i32_v, product_6)), SPLAT(i64_v, (i64)2097152)), SPLAT(i64_v, (i64)14));
             const i64_v rest_2 = MOD(i64_v, exponent_2, SPLAT(i64_v, (i64)744261118));
-            i32_v chosen_7;
+            i32_v chosen_6;
             if (OPT_coupled) {
-                chosen_7 = SUB(i32_v, SPLAT(i32_v, 32767), forget);
+                chosen_6 = SUB(i32_v, SPLAT(i32_v, 32767), forget);
             } else {
                 i64_v series_2 = SPLAT(i64_v, (i64)1073741824);
                 for (ix n5 = 0; n5 < 7; n5++) {
@@ -2287,34 +2252,34 @@ INLINE void qlstm_5_column_at(
                 const i64_v shr_of_2 = SHR(i64_v, ADD(i64_v, FLOORDIV(i64_v, SPLAT(i64_v, SHL(i64, SUB(i64, (i64)1073741824, (i64)0), (i64)16)), ADD(i64_v, SPLAT(i64_v, (i64)1073741824), SHR(i64_v, series_2, FLOORDIV(i64_v, exponent_2, SPLAT(i64_v, (i64)744261118))))), SPLAT(i64_v, (i64)1)), SPLAT(i64_v, (i64)1));
                 const i32_v upper_2 = CAST(i32_v, shr_of_2);
                 const i32_v input = MIN(i32_v, product_6 < 0 ? SUB(i32_v, SPLAT(i32_v, 32768), upper_2) : upper_2, SPLAT(i32_v, 32767));
-                chosen_7 = input;
+                chosen_6 = input;
             }
             const i16_v summed_read_6 = READ(i16_v, summed, AT(g->summed_at_3) + j * g->summed_per_j, STEP_OF(g->summed_at_3));
             const i32_v own_11 = WIDEN(i16_v, summed_read_6, 1.0f, 0);
             const i32_v own_12 = WIDEN(i16_v, SATURATE(i16_v, i32_v, ADD(i32_v, own_11, SPLAT(i32_v, value_2)), 1.0f, 0), 1.0f, 0);
-            i32_v chosen_9;
+            i32_v chosen_8;
             if (OPT_has_norm) {
                 i64_v weighted_3;
                 if (OPT_has_norm) {
                     const i32_v standard_3 = CAST(i32_v, FLOORDIV(i64_v, MUL(i64_v, SUB(i64_v, MUL(i64_v, CAST(i64_v, own_12), SPLAT(i64_v, SCALAR(i64, g->H))), total_3), SPLAT(i64_v, (i64)1024)), root_3));
                     const qi16_v norm_read_3 = READ_WHEN(qi16_v, norm, AT(g->norm_at_3) + j * g->norm_per_j, STEP_OF(g->norm_at_3), OPT_has_norm);
-                    i64_v chosen_8;
+                    i64_v chosen_7;
                     if (OPT_has_bias) {
                         const i32_v bias_read_3 = READ_WHEN(i32_v, bias, AT(g->bias_at_3) + j * g->bias_per_j, STEP_OF(g->bias_at_3), OPT_has_bias);
-                        chosen_8 = CAST(i64_v, bias_read_3);
+                        chosen_7 = CAST(i64_v, bias_read_3);
                     } else {
-                        chosen_8 = SPLAT(i64_v, CAST(i64, 0));
+                        chosen_7 = SPLAT(i64_v, CAST(i64, 0));
                     }
-                    weighted_3 = ADD(i64_v, MUL(i64_v, CAST(i64_v, standard_3), CAST(i64_v, CAST(i32_v, SUB(i32_v, CODE(qi16_v, norm_read_3), SPLAT(i32_v, SCALAR(i32, g->norm_zero_point)))))), chosen_8);
+                    weighted_3 = ADD(i64_v, MUL(i64_v, CAST(i64_v, standard_3), CAST(i64_v, CAST(i32_v, SUB(i32_v, CODE(qi16_v, norm_read_3), SPLAT(i32_v, SCALAR(i32, g->norm_zero_point)))))), chosen_7);
                 } else {
                     weighted_3 = SPLAT(i64_v, (i64)0);
                 }
-                const i64_v value_16 = CAST(i64_v, SHR(i64_v, ADD(i64_v, CAST(i64_v, MUL(i64_v, CAST(i64_v, SATURATE(i32_v, i64_v, weighted_3, 1.0f, 0)), SPLAT(i64_v, SCALAR(i64, g->multiplier_2)))), SPLAT(i64_v, SCALAR(i64, g->host_2))), SPLAT(i64_v, SCALAR(i64, g->shift_2))));
-                chosen_9 = WIDEN(i16_v, SATURATE(i16_v, i64_v, value_16, 1.0f, 0), 1.0f, 0);
+                const i64_v value_15 = CAST(i64_v, SHR(i64_v, ADD(i64_v, CAST(i64_v, MUL(i64_v, CAST(i64_v, SATURATE(i32_v, i64_v, weighted_3, 1.0f, 0)), SPLAT(i64_v, SCALAR(i64, g->multiplier_2)))), SPLAT(i64_v, SCALAR(i64, g->host_2))), SPLAT(i64_v, SCALAR(i64, g->shift_2))));
+                chosen_8 = WIDEN(i16_v, SATURATE(i16_v, i64_v, value_15, 1.0f, 0), 1.0f, 0);
             } else {
-                chosen_9 = own_12;
+                chosen_8 = own_12;
             }
-            const i32_v product_7 = MUL(i32_v, SPLAT(i32_v, 16), chosen_9);
+            const i32_v product_7 = MUL(i32_v, SPLAT(i32_v, 16), chosen_8);
             const i64_v exponent_3 = SHL(i64_v, MIN(i64_v, CAST(i64_v, MUL(i32_v, SPLAT(i32_v, 2), MIN(i32_v, ABS(i32_v, product_7), SPLAT(i32_v, 2097152)))), SPLAT(i64_v, (i64)2097152)), SPLAT(i64_v, (i64)14));
             const i64_v rest_3 = MOD(i64_v, exponent_3, SPLAT(i64_v, (i64)744261118));
             i64_v series_3 = SPLAT(i64_v, (i64)1073741824);
@@ -2322,42 +2287,29 @@ INLINE void qlstm_5_column_at(
                 series_3 = SUB(i64_v, SPLAT(i64_v, (i64)1073741824), FLOORDIV(i64_v, SHR(i64_v, MUL(i64_v, rest_3, series_3), SPLAT(i64_v, (i64)30)), SPLAT(i64_v, CAST(i64, 7 - n6))));
             }
             const i64_v tail = SHR(i64_v, series_3, FLOORDIV(i64_v, exponent_3, SPLAT(i64_v, (i64)744261118)));
-            const i32_v value_17 = CAST(i32_v, SHR(i64_v, ADD(i64_v, FLOORDIV(i64_v, SHL(i64_v, SUB(i64_v, SPLAT(i64_v, (i64)1073741824), tail), SPLAT(i64_v, (i64)16)), ADD(i64_v, SPLAT(i64_v, (i64)1073741824), tail)), SPLAT(i64_v, (i64)1)), SPLAT(i64_v, (i64)1)));
-            const i32_v candidate = MIN(i32_v, product_7 < 0 ? NEG(i32_v, value_17) : value_17, SPLAT(i32_v, 32767));
-            const i32_v admitted = MUL(i32_v, chosen_7, candidate);
-            const i64_v next = ADD(i64_v, CAST(i64_v, SHR(i64_v, ADD(i64_v, CAST(i64_v, MUL(i32_v, forget, value_11)), SPLAT(i64_v, (i64)16384)), SPLAT(i64_v, (i64)15))), CAST(i64_v, SHR(i64_v, ADD(i64_v, CAST(i64_v, MUL(i64_v, CAST(i64_v, admitted), SPLAT(i64_v, SCALAR(i64, g->multiplier_3)))), SPLAT(i64_v, SCALAR(i64, g->host_3))), SPLAT(i64_v, SCALAR(i64, g->shift_3)))));
-            const i32_v value_18 = SATURATE(i32_v, i64_v, ADD(i64_v, g->host_5 != 0 ? MIN(i64_v, MAX(i64_v, next, SPLAT(i64_v, SCALAR(i64, g->host_4))), SPLAT(i64_v, SCALAR(i64, g->steps))) : next, SPLAT(i64_v, value_3)), 1.0f, 0);
-            i32_v chosen_15;
+            const i32_v value_16 = CAST(i32_v, SHR(i64_v, ADD(i64_v, FLOORDIV(i64_v, SHL(i64_v, SUB(i64_v, SPLAT(i64_v, (i64)1073741824), tail), SPLAT(i64_v, (i64)16)), ADD(i64_v, SPLAT(i64_v, (i64)1073741824), tail)), SPLAT(i64_v, (i64)1)), SPLAT(i64_v, (i64)1)));
+            const i32_v candidate = MIN(i32_v, product_7 < 0 ? NEG(i32_v, value_16) : value_16, SPLAT(i32_v, 32767));
+            const i32_v admitted = MUL(i32_v, chosen_6, candidate);
+            const i64_v next = ADD(i64_v, CAST(i64_v, SHR(i64_v, ADD(i64_v, CAST(i64_v, MUL(i32_v, forget, value_10)), SPLAT(i64_v, (i64)16384)), SPLAT(i64_v, (i64)15))), CAST(i64_v, SHR(i64_v, ADD(i64_v, CAST(i64_v, MUL(i64_v, CAST(i64_v, admitted), SPLAT(i64_v, SCALAR(i64, g->multiplier_3)))), SPLAT(i64_v, SCALAR(i64, g->host_3))), SPLAT(i64_v, SCALAR(i64, g->shift_3)))));
+            const i32_v value_17 = SATURATE(i32_v, i64_v, ADD(i64_v, g->host_5 != 0 ? MIN(i64_v, MAX(i64_v, next, SPLAT(i64_v, SCALAR(i64, g->host_4))), SPLAT(i64_v, SCALAR(i64, g->steps))) : next, SPLAT(i64_v, value_3)), 1.0f, 0);
+            i32_v chosen_12;
             if (interior) {
-                chosen_15 = SPLAT(i32_v, 0);
+                chosen_12 = SPLAT(i32_v, 0);
+            } else if (OPT_coupled) {
+                chosen_12 = SPLAT(i32_v, 0);
             } else {
-                const i32 chosen_10 = test ? (test_2 ? 0 : 1) : 0;
-                const i32_v chosen_11 = OPT_has_norm ? (OPT_has_norm ? MAX(i32_v, SPLAT(i32_v, MAX(i32, chosen_10, chosen)), value_9) : SPLAT(i32_v, 0)) : SPLAT(i32_v, chosen_10);
+                const i32 chosen_9 = OPT_has_peephole ? (test_2 ? 0 : 1) : 0;
+                const i32_v chosen_10 = OPT_has_norm ? (OPT_has_norm ? MAX(i32_v, SPLAT(i32_v, MAX(i32, chosen_9, chosen)), value_9) : SPLAT(i32_v, 0)) : SPLAT(i32_v, chosen_9);
                 i64_v series_4 = SPLAT(i64_v, (i64)1073741824);
-                i32_v value_19 = SPLAT(i32_v, 0);
-                for (ix n4 = 0; n4 < 7; n4++) {
-                    value_19 = MAX(i32_v, value_19, chosen_11);
-                    series_4 = SUB(i64_v, SPLAT(i64_v, (i64)1073741824), FLOORDIV(i64_v, SHR(i64_v, MUL(i64_v, rest, series_4), SPLAT(i64_v, (i64)30)), SPLAT(i64_v, CAST(i64, 7 - n4))));
+                i32_v value_18 = SPLAT(i32_v, 0);
+                for (ix n5 = 0; n5 < 7; n5++) {
+                    value_18 = MAX(i32_v, value_18, chosen_10);
+                    series_4 = SUB(i64_v, SPLAT(i64_v, (i64)1073741824), FLOORDIV(i64_v, SHR(i64_v, MUL(i64_v, rest_2, series_4), SPLAT(i64_v, (i64)30)), SPLAT(i64_v, CAST(i64, 7 - n5))));
                 }
-                const i32_v max_of = MAX(i32_v, chosen_11, MAX(i32_v, value_19, chosen_11));
-                i32_v chosen_14;
-                if (OPT_coupled) {
-                    chosen_14 = max_of;
-                } else {
-                    const i32 chosen_12 = OPT_has_peephole ? (test_3 ? 0 : 1) : 0;
-                    const i32_v chosen_13 = OPT_has_norm ? (OPT_has_norm ? MAX(i32_v, SPLAT(i32_v, MAX(i32, chosen_12, chosen_2)), value_10) : SPLAT(i32_v, 0)) : SPLAT(i32_v, chosen_12);
-                    i64_v series_5 = SPLAT(i64_v, (i64)1073741824);
-                    i32_v value_20 = SPLAT(i32_v, 0);
-                    for (ix n5 = 0; n5 < 7; n5++) {
-                        value_20 = MAX(i32_v, value_20, chosen_13);
-                        series_5 = SUB(i64_v, SPLAT(i64_v, (i64)1073741824), FLOORDIV(i64_v, SHR(i64_v, MUL(i64_v, rest_2, series_5), SPLAT(i64_v, (i64)30)), SPLAT(i64_v, CAST(i64, 7 - n5))));
-                    }
-                    chosen_14 = MAX(i32_v, chosen_13, MAX(i32_v, value_20, chosen_13));
-                }
-                chosen_15 = MAX(i32_v, max_of, chosen_14);
+                chosen_12 = MAX(i32_v, chosen_10, MAX(i32_v, value_18, chosen_10));
             }
-            REPORT_LANES(chosen_15);
-            if (due) WRITE(qi16_v, fresh, AT(g->fresh_at) + j * g->fresh_per_j, STEP_OF(g->fresh_at), FROM_CODE(qi16_v, value_18));
+            REPORT_LANES(chosen_12);
+            if (due) WRITE(qi16_v, fresh, AT(g->fresh_at) + j * g->fresh_per_j, STEP_OF(g->fresh_at), FROM_CODE(qi16_v, value_17));
         })
     }
 }
@@ -2410,7 +2362,7 @@ typedef struct __attribute__((aligned(8))) {
     Nest nest;
     Form fresh_at, summed_at, peephole_at, cell_at, norm_at, bias_at, summed_at_2, peephole_at_2, norm_at_2, bias_at_2, summed_at_3, norm_at_3, bias_at_3;
     Reach summed_reach, peephole_reach, cell_reach, norm_reach, bias_reach, fresh_reach;
-    ix H2, fresh_per_j, host_5, summed_per_j, peephole_per_j, f_times_H, host_6, cell_per_j, norm_per_j, bias_per_j, zero_below_H, host_7, host_8, host_9, host_10;
+    ix H2, fresh_per_j, host_5, summed_per_j, peephole_per_j, cell_per_j, norm_per_j, bias_per_j, host_6, zero_below_H, host_7, host_8;
 } Geometry;
 
 #if BUILD_qlstm_5_general
@@ -2425,8 +2377,7 @@ INLINE void qlstm_5_general_at(
         const i32 own = WIDEN(i16, summed_read, 1.0f, 0);
         i32 product;
         if (test) {
-            const ix sum = g->f_times_H + k;
-            const qi16 peephole_read = OPT_has_peephole && (0 <= sum && sum < g->host_6) ? ELEMENT(qi16, peephole, AT(g->peephole_at) + k * g->peephole_per_j) : FILLER((qi16)0);
+            const qi16 peephole_read = OPT_has_peephole ? ELEMENT(qi16, peephole, AT(g->peephole_at) + k * g->peephole_per_j) : FILLER((qi16)0);
             const qi16 cell_read = ELEMENT(qi16, cell, AT(g->cell_at) + k * g->cell_per_j);
             product = MUL(i32, CAST(i32, SUB(i32, CODE(qi16, peephole_read), SCALAR(i32, g->peephole_zero_point))), CAST(i32, SUB(i32, CODE(qi16, cell_read), SCALAR(i32, g->c0_zero_point))));
         } else {
@@ -2442,8 +2393,7 @@ INLINE void qlstm_5_general_at(
         const i32 own_2 = WIDEN(i16, summed_read_2, 1.0f, 0);
         i32 product_2;
         if (test) {
-            const ix sum_2 = g->f_times_H + k2;
-            const qi16 peephole_read_2 = OPT_has_peephole && (0 <= sum_2 && sum_2 < g->host_6) ? ELEMENT(qi16, peephole, AT(g->peephole_at) + k2 * g->peephole_per_j) : FILLER((qi16)0);
+            const qi16 peephole_read_2 = OPT_has_peephole ? ELEMENT(qi16, peephole, AT(g->peephole_at) + k2 * g->peephole_per_j) : FILLER((qi16)0);
             const qi16 cell_read_2 = ELEMENT(qi16, cell, AT(g->cell_at) + k2 * g->cell_per_j);
             product_2 = MUL(i32, CAST(i32, SUB(i32, CODE(qi16, peephole_read_2), SCALAR(i32, g->peephole_zero_point))), CAST(i32, SUB(i32, CODE(qi16, cell_read_2), SCALAR(i32, g->c0_zero_point))));
         } else {
@@ -2454,11 +2404,11 @@ INLINE void qlstm_5_general_at(
         sum_of_2 = ADD(short_sum4_t, sum_of_2, MUL(short_sum4_t, value_3, value_3));
     }
     const i64 squares = CAST(i64, sum_of_2);
-    const i64 sum_3 = ADD(i64, SUB(i64, MUL(i64, squares, SCALAR(i64, g->H)), MUL(i64, total, total)), SCALAR(i64, g->my_H_times_H));
+    const i64 sum = ADD(i64, SUB(i64, MUL(i64, squares, SCALAR(i64, g->H)), MUL(i64, total, total)), SCALAR(i64, g->my_H_times_H));
     i64 root = (i64)0;
     for (ix n = 0; n < 31; n++) {
-        const i64 sum_4 = ADD(i64, root, CAST(i64, SHL(ix, 1, 30 - n)));
-        root = MUL(i64, sum_4, sum_4) <= sum_3 ? sum_4 : root;
+        const i64 sum_2 = ADD(i64, root, CAST(i64, SHL(ix, 1, 30 - n)));
+        root = MUL(i64, sum_2, sum_2) <= sum ? sum_2 : root;
     }
     short_sum3_t sum_of_3 = (short_sum3_t)0;
     for (ix k3 = 0; k3 < g->H2; k3++) {
@@ -2493,11 +2443,11 @@ INLINE void qlstm_5_general_at(
         sum_of_4 = ADD(short_sum4_t, sum_of_4, MUL(short_sum4_t, value_6, value_6));
     }
     const i64 squares_2 = CAST(i64, sum_of_4);
-    const i64 sum_5 = ADD(i64, SUB(i64, MUL(i64, squares_2, SCALAR(i64, g->H)), MUL(i64, total_2, total_2)), SCALAR(i64, g->my_H_times_H));
+    const i64 sum_3 = ADD(i64, SUB(i64, MUL(i64, squares_2, SCALAR(i64, g->H)), MUL(i64, total_2, total_2)), SCALAR(i64, g->my_H_times_H));
     i64 root_2 = (i64)0;
     for (ix n2 = 0; n2 < 31; n2++) {
-        const i64 sum_6 = ADD(i64, root_2, CAST(i64, SHL(ix, 1, 30 - n2)));
-        root_2 = MUL(i64, sum_6, sum_6) <= sum_5 ? sum_6 : root_2;
+        const i64 sum_4 = ADD(i64, root_2, CAST(i64, SHL(ix, 1, 30 - n2)));
+        root_2 = MUL(i64, sum_4, sum_4) <= sum_3 ? sum_4 : root_2;
     }
     const i16 value_7 = SATURATE(i16, i64, CAST(i64, SHR(i64, ADD(i64, CAST(i64, MUL(i64, CAST(i64, 0), SCALAR(i64, g->multiplier))), SCALAR(i64, g->host)), SCALAR(i64, g->shift))), 1.0f, 0);
     const i32 value_8 = WIDEN(i16, value_7, 1.0f, 0);
@@ -2516,68 +2466,58 @@ INLINE void qlstm_5_general_at(
         sum_of_6 = ADD(short_sum4_t, sum_of_6, MUL(short_sum4_t, value_9, value_9));
     }
     const i64 squares_3 = CAST(i64, sum_of_6);
-    const i64 sum_7 = ADD(i64, SUB(i64, MUL(i64, squares_3, SCALAR(i64, g->H)), MUL(i64, total_3, total_3)), SCALAR(i64, g->my_H_times_H));
+    const i64 sum_5 = ADD(i64, SUB(i64, MUL(i64, squares_3, SCALAR(i64, g->H)), MUL(i64, total_3, total_3)), SCALAR(i64, g->my_H_times_H));
     i64 root_3 = (i64)0;
     for (ix n3 = 0; n3 < 31; n3++) {
-        const i64 sum_8 = ADD(i64, root_3, CAST(i64, SHL(ix, 1, 30 - n3)));
-        root_3 = MUL(i64, sum_8, sum_8) <= sum_7 ? sum_8 : root_3;
+        const i64 sum_6 = ADD(i64, root_3, CAST(i64, SHL(ix, 1, 30 - n3)));
+        root_3 = MUL(i64, sum_6, sum_6) <= sum_5 ? sum_6 : root_3;
     }
     const i64 value_10 = CAST(i64, SCALAR(i32, g->c0_zero_point));
-    const i32 chosen = g->zero_below_H != 0 ? MAX(i32, test ? (g->host_7 != 0 ? 0 : 1) : 0, test ? (g->host_8 != 0 ? 0 : 1) : 0) : 0;
+    const i32 chosen = g->zero_below_H != 0 ? MAX(i32, OPT_has_peephole ? (g->host_7 != 0 ? 0 : 1) : 0, OPT_has_peephole ? (g->host_8 != 0 ? 0 : 1) : 0) : 0;
     i64 root_4 = (i64)0;
     i32 value_11 = 0;
-    for (ix n = 0; n < 31; n++) {
-        const i64 sum_9 = ADD(i64, root_4, CAST(i64, SHL(ix, 1, 30 - n)));
-        value_11 = MAX(i32, value_11, chosen);
-        root_4 = MUL(i64, sum_9, sum_9) <= sum_3 ? sum_9 : root_4;
-    }
-    const i32 chosen_2 = g->zero_below_H != 0 ? MAX(i32, OPT_has_peephole ? (g->host_9 != 0 ? 0 : 1) : 0, OPT_has_peephole ? (g->host_10 != 0 ? 0 : 1) : 0) : 0;
-    i64 root_5 = (i64)0;
-    i32 value_12 = 0;
     for (ix n2 = 0; n2 < 31; n2++) {
-        const i64 sum_10 = ADD(i64, root_5, CAST(i64, SHL(ix, 1, 30 - n2)));
-        value_12 = MAX(i32, value_12, chosen_2);
-        root_5 = MUL(i64, sum_10, sum_10) <= sum_5 ? sum_10 : root_5;
+        const i64 sum_7 = ADD(i64, root_4, CAST(i64, SHL(ix, 1, 30 - n2)));
+        value_11 = MAX(i32, value_11, chosen);
+        root_4 = MUL(i64, sum_7, sum_7) <= sum_3 ? sum_7 : root_4;
     }
     for (ix j = 0; j < g->H2; j++) {
         const i16 summed_read_7 = ELEMENT(i16, summed, AT(g->summed_at) + j * g->summed_per_j);
         const i32 own_7 = WIDEN(i16, summed_read_7, 1.0f, 0);
-        const ix sum_11 = g->f_times_H + j;
-        const truth test_2 = sum_11 < g->host_6;
         const qi16 cell_read_5 = ELEMENT(qi16, cell, AT(g->cell_at) + j * g->cell_per_j);
-        const i32 value_13 = CAST(i32, SUB(i32, CODE(qi16, cell_read_5), SCALAR(i32, g->c0_zero_point)));
+        const i32 value_12 = CAST(i32, SUB(i32, CODE(qi16, cell_read_5), SCALAR(i32, g->c0_zero_point)));
         i32 product_5;
         if (test) {
-            const qi16 peephole_read_5 = OPT_has_peephole && (0 <= sum_11 && test_2) ? ELEMENT(qi16, peephole, AT(g->peephole_at) + j * g->peephole_per_j) : FILLER((qi16)0);
-            product_5 = MUL(i32, CAST(i32, SUB(i32, CODE(qi16, peephole_read_5), SCALAR(i32, g->peephole_zero_point))), value_13);
+            const qi16 peephole_read_5 = OPT_has_peephole ? ELEMENT(qi16, peephole, AT(g->peephole_at) + j * g->peephole_per_j) : FILLER((qi16)0);
+            product_5 = MUL(i32, CAST(i32, SUB(i32, CODE(qi16, peephole_read_5), SCALAR(i32, g->peephole_zero_point))), value_12);
         } else {
             product_5 = 0;
         }
-        const i16 value_14 = SATURATE(i16, i64, CAST(i64, SHR(i64, ADD(i64, CAST(i64, MUL(i64, CAST(i64, product_5), SCALAR(i64, g->multiplier))), SCALAR(i64, g->host)), SCALAR(i64, g->shift))), 1.0f, 0);
-        const i32 own_8 = WIDEN(i16, SATURATE(i16, i32, ADD(i32, own_7, WIDEN(i16, value_14, 1.0f, 0)), 1.0f, 0), 1.0f, 0);
-        i32 chosen_4;
+        const i16 value_13 = SATURATE(i16, i64, CAST(i64, SHR(i64, ADD(i64, CAST(i64, MUL(i64, CAST(i64, product_5), SCALAR(i64, g->multiplier))), SCALAR(i64, g->host)), SCALAR(i64, g->shift))), 1.0f, 0);
+        const i32 own_8 = WIDEN(i16, SATURATE(i16, i32, ADD(i32, own_7, WIDEN(i16, value_13, 1.0f, 0)), 1.0f, 0), 1.0f, 0);
+        i32 chosen_3;
         if (OPT_has_norm) {
             i64 weighted;
             if (OPT_has_norm) {
                 const i32 standard = CAST(i32, FLOORDIV(i64, MUL(i64, SUB(i64, MUL(i64, CAST(i64, own_8), SCALAR(i64, g->H)), total), (i64)1024), root));
                 const qi16 norm_read = OPT_has_norm ? ELEMENT(qi16, norm, AT(g->norm_at) + j * g->norm_per_j) : FILLER((qi16)0);
-                i64 chosen_3;
+                i64 chosen_2;
                 if (OPT_has_bias) {
                     const i32 bias_read = OPT_has_bias ? ELEMENT(i32, bias, AT(g->bias_at) + j * g->bias_per_j) : FILLER(0);
-                    chosen_3 = CAST(i64, bias_read);
+                    chosen_2 = CAST(i64, bias_read);
                 } else {
-                    chosen_3 = CAST(i64, 0);
+                    chosen_2 = CAST(i64, 0);
                 }
-                weighted = ADD(i64, MUL(i64, CAST(i64, standard), CAST(i64, CAST(i32, SUB(i32, CODE(qi16, norm_read), SCALAR(i32, g->norm_zero_point))))), chosen_3);
+                weighted = ADD(i64, MUL(i64, CAST(i64, standard), CAST(i64, CAST(i32, SUB(i32, CODE(qi16, norm_read), SCALAR(i32, g->norm_zero_point))))), chosen_2);
             } else {
                 weighted = (i64)0;
             }
-            const i64 value_15 = CAST(i64, SHR(i64, ADD(i64, CAST(i64, MUL(i64, CAST(i64, SATURATE(i32, i64, weighted, 1.0f, 0)), SCALAR(i64, g->multiplier_2))), SCALAR(i64, g->host_2)), SCALAR(i64, g->shift_2)));
-            chosen_4 = WIDEN(i16, SATURATE(i16, i64, value_15, 1.0f, 0), 1.0f, 0);
+            const i64 value_14 = CAST(i64, SHR(i64, ADD(i64, CAST(i64, MUL(i64, CAST(i64, SATURATE(i32, i64, weighted, 1.0f, 0)), SCALAR(i64, g->multiplier_2))), SCALAR(i64, g->host_2)), SCALAR(i64, g->shift_2)));
+            chosen_3 = WIDEN(i16, SATURATE(i16, i64, value_14, 1.0f, 0), 1.0f, 0);
         } else {
-            chosen_4 = own_8;
+            chosen_3 = own_8;
         }
-        const i32 product_6 = MUL(i32, 16, chosen_4);
+        const i32 product_6 = MUL(i32, 16, chosen_3);
         const i64 exponent = SHL(i64, MIN(i64, CAST(i64, ABS(i32, product_6)), (i64)2097152), (i64)14);
         const i64 rest = MOD(i64, exponent, (i64)744261118);
         i64 series = (i64)1073741824;
@@ -2589,44 +2529,44 @@ INLINE void qlstm_5_general_at(
         const i32 forget = MIN(i32, product_6 < 0 ? SUB(i32, 32768, upper) : upper, 32767);
         const i16 summed_read_8 = ELEMENT(i16, summed, AT(g->summed_at_2) + j * g->summed_per_j);
         const i32 own_9 = WIDEN(i16, summed_read_8, 1.0f, 0);
-        const truth test_3 = j < g->host_6;
+        const truth test_2 = j < g->host_6;
         i32 product_7;
         if (OPT_has_peephole) {
-            const qi16 peephole_read_6 = OPT_has_peephole && test_3 ? ELEMENT(qi16, peephole, AT(g->peephole_at_2) + j * g->peephole_per_j) : FILLER((qi16)0);
-            product_7 = MUL(i32, CAST(i32, SUB(i32, CODE(qi16, peephole_read_6), SCALAR(i32, g->peephole_zero_point))), value_13);
+            const qi16 peephole_read_6 = OPT_has_peephole && test_2 ? ELEMENT(qi16, peephole, AT(g->peephole_at_2) + j * g->peephole_per_j) : FILLER((qi16)0);
+            product_7 = MUL(i32, CAST(i32, SUB(i32, CODE(qi16, peephole_read_6), SCALAR(i32, g->peephole_zero_point))), value_12);
         } else {
             product_7 = 0;
         }
-        const i16 value_16 = SATURATE(i16, i64, CAST(i64, SHR(i64, ADD(i64, CAST(i64, MUL(i64, CAST(i64, product_7), SCALAR(i64, g->multiplier))), SCALAR(i64, g->host)), SCALAR(i64, g->shift))), 1.0f, 0);
-        const i32 own_10 = WIDEN(i16, SATURATE(i16, i32, ADD(i32, own_9, WIDEN(i16, value_16, 1.0f, 0)), 1.0f, 0), 1.0f, 0);
-        i32 chosen_6;
+        const i16 value_15 = SATURATE(i16, i64, CAST(i64, SHR(i64, ADD(i64, CAST(i64, MUL(i64, CAST(i64, product_7), SCALAR(i64, g->multiplier))), SCALAR(i64, g->host)), SCALAR(i64, g->shift))), 1.0f, 0);
+        const i32 own_10 = WIDEN(i16, SATURATE(i16, i32, ADD(i32, own_9, WIDEN(i16, value_15, 1.0f, 0)), 1.0f, 0), 1.0f, 0);
+        i32 chosen_5;
         if (OPT_has_norm) {
             i64 weighted_2;
             if (OPT_has_norm) {
                 const i32 standard_2 = CAST(i32, FLOORDIV(i64, MUL(i64, SUB(i64, MUL(i64, CAST(i64, own_10), SCALAR(i64, g->H)), total_2), (i64)1024), root_2));
                 const qi16 norm_read_2 = OPT_has_norm ? ELEMENT(qi16, norm, AT(g->norm_at_2) + j * g->norm_per_j) : FILLER((qi16)0);
-                i64 chosen_5;
+                i64 chosen_4;
                 if (OPT_has_bias) {
                     const i32 bias_read_2 = OPT_has_bias ? ELEMENT(i32, bias, AT(g->bias_at_2) + j * g->bias_per_j) : FILLER(0);
-                    chosen_5 = CAST(i64, bias_read_2);
+                    chosen_4 = CAST(i64, bias_read_2);
                 } else {
-                    chosen_5 = CAST(i64, 0);
+                    chosen_4 = CAST(i64, 0);
                 }
-                weighted_2 = ADD(i64, MUL(i64, CAST(i64, standard_2), CAST(i64, CAST(i32, SUB(i32, CODE(qi16, norm_read_2), SCALAR(i32, g->norm_zero_point))))), chosen_5);
+                weighted_2 = ADD(i64, MUL(i64, CAST(i64, standard_2), CAST(i64, CAST(i32, SUB(i32, CODE(qi16, norm_read_2), SCALAR(i32, g->norm_zero_point))))), chosen_4);
             } else {
                 weighted_2 = (i64)0;
             }
-            const i64 value_17 = CAST(i64, SHR(i64, ADD(i64, CAST(i64, MUL(i64, CAST(i64, SATURATE(i32, i64, weighted_2, 1.0f, 0)), SCALAR(i64, g->multiplier_2))), SCALAR(i64, g->host_2)), SCALAR(i64, g->shift_2)));
-            chosen_6 = WIDEN(i16, SATURATE(i16, i64, value_17, 1.0f, 0), 1.0f, 0);
+            const i64 value_16 = CAST(i64, SHR(i64, ADD(i64, CAST(i64, MUL(i64, CAST(i64, SATURATE(i32, i64, weighted_2, 1.0f, 0)), SCALAR(i64, g->multiplier_2))), SCALAR(i64, g->host_2)), SCALAR(i64, g->shift_2)));
+            chosen_5 = WIDEN(i16, SATURATE(i16, i64, value_16, 1.0f, 0), 1.0f, 0);
         } else {
-            chosen_6 = own_10;
+            chosen_5 = own_10;
         }
-        const i32 product_8 = MUL(i32, 16, chosen_6);
+        const i32 product_8 = MUL(i32, 16, chosen_5);
         const i64 exponent_2 = SHL(i64, MIN(i64, CAST(i64, ABS(i32, product_8)), (i64)2097152), (i64)14);
         const i64 rest_2 = MOD(i64, exponent_2, (i64)744261118);
-        i32 chosen_7;
+        i32 chosen_6;
         if (OPT_coupled) {
-            chosen_7 = SUB(i32, 32767, forget);
+            chosen_6 = SUB(i32, 32767, forget);
         } else {
             i64 series_2 = (i64)1073741824;
             for (ix n5 = 0; n5 < 7; n5++) {
@@ -2635,34 +2575,34 @@ INLINE void qlstm_5_general_at(
             const i64 shr_of_2 = SHR(i64, ADD(i64, FLOORDIV(i64, SHL(i64, SUB(i64, (i64)1073741824, (i64)0), (i64)16), ADD(i64, (i64)1073741824, SHR(i64, series_2, FLOORDIV(i64, exponent_2, (i64)744261118)))), (i64)1), (i64)1);
             const i32 upper_2 = CAST(i32, shr_of_2);
             const i32 input = MIN(i32, product_8 < 0 ? SUB(i32, 32768, upper_2) : upper_2, 32767);
-            chosen_7 = input;
+            chosen_6 = input;
         }
         const i16 summed_read_9 = ELEMENT(i16, summed, AT(g->summed_at_3) + j * g->summed_per_j);
         const i32 own_11 = WIDEN(i16, summed_read_9, 1.0f, 0);
         const i32 own_12 = WIDEN(i16, SATURATE(i16, i32, ADD(i32, own_11, value_8), 1.0f, 0), 1.0f, 0);
-        i32 chosen_9;
+        i32 chosen_8;
         if (OPT_has_norm) {
             i64 weighted_3;
             if (OPT_has_norm) {
                 const i32 standard_3 = CAST(i32, FLOORDIV(i64, MUL(i64, SUB(i64, MUL(i64, CAST(i64, own_12), SCALAR(i64, g->H)), total_3), (i64)1024), root_3));
                 const qi16 norm_read_3 = OPT_has_norm ? ELEMENT(qi16, norm, AT(g->norm_at_3) + j * g->norm_per_j) : FILLER((qi16)0);
-                i64 chosen_8;
+                i64 chosen_7;
                 if (OPT_has_bias) {
                     const i32 bias_read_3 = OPT_has_bias ? ELEMENT(i32, bias, AT(g->bias_at_3) + j * g->bias_per_j) : FILLER(0);
-                    chosen_8 = CAST(i64, bias_read_3);
+                    chosen_7 = CAST(i64, bias_read_3);
                 } else {
-                    chosen_8 = CAST(i64, 0);
+                    chosen_7 = CAST(i64, 0);
                 }
-                weighted_3 = ADD(i64, MUL(i64, CAST(i64, standard_3), CAST(i64, CAST(i32, SUB(i32, CODE(qi16, norm_read_3), SCALAR(i32, g->norm_zero_point))))), chosen_8);
+                weighted_3 = ADD(i64, MUL(i64, CAST(i64, standard_3), CAST(i64, CAST(i32, SUB(i32, CODE(qi16, norm_read_3), SCALAR(i32, g->norm_zero_point))))), chosen_7);
             } else {
                 weighted_3 = (i64)0;
             }
-            const i64 value_18 = CAST(i64, SHR(i64, ADD(i64, CAST(i64, MUL(i64, CAST(i64, SATURATE(i32, i64, weighted_3, 1.0f, 0)), SCALAR(i64, g->multiplier_2))), SCALAR(i64, g->host_2)), SCALAR(i64, g->shift_2)));
-            chosen_9 = WIDEN(i16, SATURATE(i16, i64, value_18, 1.0f, 0), 1.0f, 0);
+            const i64 value_17 = CAST(i64, SHR(i64, ADD(i64, CAST(i64, MUL(i64, CAST(i64, SATURATE(i32, i64, weighted_3, 1.0f, 0)), SCALAR(i64, g->multiplier_2))), SCALAR(i64, g->host_2)), SCALAR(i64, g->shift_2)));
+            chosen_8 = WIDEN(i16, SATURATE(i16, i64, value_17, 1.0f, 0), 1.0f, 0);
         } else {
-            chosen_9 = own_12;
+            chosen_8 = own_12;
         }
-        const i32 product_9 = MUL(i32, 16, chosen_9);
+        const i32 product_9 = MUL(i32, 16, chosen_8);
         const i64 exponent_3 = SHL(i64, MIN(i64, CAST(i64, MUL(i32, 2, MIN(i32, ABS(i32, product_9), 2097152))), (i64)2097152), (i64)14);
         const i64 rest_3 = MOD(i64, exponent_3, (i64)744261118);
         i64 series_3 = (i64)1073741824;
@@ -2670,36 +2610,27 @@ INLINE void qlstm_5_general_at(
             series_3 = SUB(i64, (i64)1073741824, FLOORDIV(i64, SHR(i64, MUL(i64, rest_3, series_3), (i64)30), CAST(i64, 7 - n6)));
         }
         const i64 tail = SHR(i64, series_3, FLOORDIV(i64, exponent_3, (i64)744261118));
-        const i32 value_19 = CAST(i32, SHR(i64, ADD(i64, FLOORDIV(i64, SHL(i64, SUB(i64, (i64)1073741824, tail), (i64)16), ADD(i64, (i64)1073741824, tail)), (i64)1), (i64)1));
-        const i32 candidate = MIN(i32, product_9 < 0 ? NEG(i32, value_19) : value_19, 32767);
-        const i32 admitted = MUL(i32, chosen_7, candidate);
-        const i64 next = ADD(i64, CAST(i64, SHR(i64, ADD(i64, CAST(i64, MUL(i32, forget, value_13)), (i64)16384), (i64)15)), CAST(i64, SHR(i64, ADD(i64, CAST(i64, MUL(i64, CAST(i64, admitted), SCALAR(i64, g->multiplier_3))), SCALAR(i64, g->host_3)), SCALAR(i64, g->shift_3))));
-        const i32 value_20 = SATURATE(i32, i64, ADD(i64, g->host_5 != 0 ? MIN(i64, MAX(i64, next, SCALAR(i64, g->host_4)), SCALAR(i64, g->steps)) : next, value_10), 1.0f, 0);
-        const i32 chosen_10 = test ? (test_2 ? 0 : 1) : 0;
-        const i32 chosen_11 = OPT_has_norm ? (OPT_has_norm ? MAX(i32, MAX(i32, chosen_10, chosen), value_11) : 0) : chosen_10;
-        i64 series_4 = (i64)1073741824;
-        i32 value_21 = 0;
-        for (ix n4 = 0; n4 < 7; n4++) {
-            value_21 = MAX(i32, value_21, chosen_11);
-            series_4 = SUB(i64, (i64)1073741824, FLOORDIV(i64, SHR(i64, MUL(i64, rest, series_4), (i64)30), CAST(i64, 7 - n4)));
-        }
-        const i32 max_of = MAX(i32, chosen_11, MAX(i32, value_21, chosen_11));
-        i32 chosen_14;
+        const i32 value_18 = CAST(i32, SHR(i64, ADD(i64, FLOORDIV(i64, SHL(i64, SUB(i64, (i64)1073741824, tail), (i64)16), ADD(i64, (i64)1073741824, tail)), (i64)1), (i64)1));
+        const i32 candidate = MIN(i32, product_9 < 0 ? NEG(i32, value_18) : value_18, 32767);
+        const i32 admitted = MUL(i32, chosen_6, candidate);
+        const i64 next = ADD(i64, CAST(i64, SHR(i64, ADD(i64, CAST(i64, MUL(i32, forget, value_12)), (i64)16384), (i64)15)), CAST(i64, SHR(i64, ADD(i64, CAST(i64, MUL(i64, CAST(i64, admitted), SCALAR(i64, g->multiplier_3))), SCALAR(i64, g->host_3)), SCALAR(i64, g->shift_3))));
+        const i32 value_19 = SATURATE(i32, i64, ADD(i64, g->host_5 != 0 ? MIN(i64, MAX(i64, next, SCALAR(i64, g->host_4)), SCALAR(i64, g->steps)) : next, value_10), 1.0f, 0);
+        i32 chosen_11;
         if (OPT_coupled) {
-            chosen_14 = max_of;
+            chosen_11 = 0;
         } else {
-            const i32 chosen_12 = OPT_has_peephole ? (test_3 ? 0 : 1) : 0;
-            const i32 chosen_13 = OPT_has_norm ? (OPT_has_norm ? MAX(i32, MAX(i32, chosen_12, chosen_2), value_12) : 0) : chosen_12;
-            i64 series_5 = (i64)1073741824;
-            i32 value_22 = 0;
+            const i32 chosen_9 = OPT_has_peephole ? (test_2 ? 0 : 1) : 0;
+            const i32 chosen_10 = OPT_has_norm ? (OPT_has_norm ? MAX(i32, MAX(i32, chosen_9, chosen), value_11) : 0) : chosen_9;
+            i64 series_4 = (i64)1073741824;
+            i32 value_20 = 0;
             for (ix n5 = 0; n5 < 7; n5++) {
-                value_22 = MAX(i32, value_22, chosen_13);
-                series_5 = SUB(i64, (i64)1073741824, FLOORDIV(i64, SHR(i64, MUL(i64, rest_2, series_5), (i64)30), CAST(i64, 7 - n5)));
+                value_20 = MAX(i32, value_20, chosen_10);
+                series_4 = SUB(i64, (i64)1073741824, FLOORDIV(i64, SHR(i64, MUL(i64, rest_2, series_4), (i64)30), CAST(i64, 7 - n5)));
             }
-            chosen_14 = MAX(i32, chosen_13, MAX(i32, value_22, chosen_13));
+            chosen_11 = MAX(i32, chosen_10, MAX(i32, value_20, chosen_10));
         }
-        REPORT(MAX(i32, max_of, chosen_14));
-        SET(qi16, fresh, AT(g->fresh_at) + j * g->fresh_per_j, FROM_CODE(qi16, value_20));
+        REPORT(chosen_11);
+        SET(qi16, fresh, AT(g->fresh_at) + j * g->fresh_per_j, FROM_CODE(qi16, value_19));
     }
 }
 #endif

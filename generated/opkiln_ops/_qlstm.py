@@ -853,16 +853,14 @@ def plan(call: Call) -> None:
                 bias_at_3 = planning.form(bias.offset + (f + 1) * H * planning.at(bias.strides, 0), start, start)
                 forms = (*fresh_at, *summed_at, *peephole_at, *cell_at, *norm_at, *bias_at, *summed_at_2, *peephole_at_2, *norm_at_2, *bias_at_2, *summed_at_3, *norm_at_3, *bias_at_3)
                 my_interior = planning.whole_box(extent)
-                my_interior = planning.limit(my_interior, planning.form(f * H + min(0, H - 1), start, start))
-                my_interior = planning.limit(my_interior, planning.form(-1 + (G - planning.floordiv(G, 3 if coupled else 4)) + f * H * -1 + min(0, -1 * (H - 1)), start, start))
                 my_interior = planning.limit(my_interior, planning.form(-1 + (G - planning.floordiv(G, 3 if coupled else 4)) + min(0, -1 * (H - 1)), start, start))
                 axes = planning.collapse(extent, forms, my_interior)
                 if len(axes) != 24:
                     call.refuse("an intermediate has more than 8 axes that do not merge")
                 reaches = (*planning.reach((B, G), summed.strides, summed.offset), *planning.reach((G - planning.floordiv(G, 3 if coupled else 4),), peephole.strides, peephole.offset), *planning.reach((B, H), cell.strides, cell.offset), *planning.reach((G,), norm.strides, norm.offset), *planning.reach((G,), bias.strides, bias.offset), *planning.reach((B, H), fresh.strides, fresh.offset))
                 part_5 = G - planning.floordiv(G, 3 if coupled else 4)
-                values = (H, planning.at(fresh.strides, 1), planning.convert(cell_clip, "f32") > 0.0, planning.at(summed.strides, 1), planning.at(peephole.strides, 0), f * H, part_5, planning.at(cell.strides, 1), planning.at(norm.strides, 0), planning.at(bias.strides, 0), H > 0, f * H < part_5, f * H + (H - 1) < part_5, part_5 > 0, part_5 > H - 1)
-                narrow = planning.fits_32_bits((math.prod(extent) + 1048576, H + 1048576, *forms, *reaches, *values, 0, H - 1, 0, 0, f, f, *planning.span_add((f * H, f * H), (0, H - 1)), 31, 31, *planning.span_shl((1, 1), planning.span_sub((30, 30), (0, 30))), 0, 30, 7, 7, *planning.span_sub((7, 7), (0, 6)), 0, 6))
+                values = (H, planning.at(fresh.strides, 1), planning.convert(cell_clip, "f32") > 0.0, planning.at(summed.strides, 1), planning.at(peephole.strides, 0), planning.at(cell.strides, 1), planning.at(norm.strides, 0), planning.at(bias.strides, 0), part_5, H > 0, part_5 > 0, part_5 > H - 1)
+                narrow = planning.fits_32_bits((math.prod(extent) + 1048576, H + 1048576, *forms, *reaches, *values, 0, H - 1, 0, 0, f, f, 31, 31, *planning.span_shl((1, 1), planning.span_sub((30, 30), (0, 30))), 0, 30, 7, 7, *planning.span_sub((7, 7), (0, 6)), 0, 6))
                 fields = (*planning.reach((B, G), summed.strides, summed.offset), *planning.reach((part_5,), peephole.strides, peephole.offset), *planning.reach((B, H), cell.strides, cell.offset), *planning.reach((G,), norm.strides, norm.offset), *planning.reach((G,), bias.strides, bias.offset), 1, 0, *values)
                 part_6 = not (peephole is not planning.ABSENT and f >= 0)
                 part_7 = not (not coupled and norm is not planning.ABSENT and bias is not planning.ABSENT)
@@ -999,7 +997,7 @@ def plan(call: Call) -> None:
                 axes_2 = planning.collapse(extent, forms, ())
                 if len(axes_2) != 24:
                     call.refuse("an intermediate has more than 8 axes that do not merge")
-                narrow_2 = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *values, 0, H - 1, 0, 0, f, f, *planning.span_add((f * H, f * H), (0, H - 1)), 31, 31, *planning.span_shl((1, 1), planning.span_sub((30, 30), (0, 30))), 0, 30, 7, 7, *planning.span_sub((7, 7), (0, 6)), 0, 6))
+                narrow_2 = planning.fits_32_bits((math.prod(extent) + 1048576, *forms, *reaches, *values, 0, H - 1, 0, 0, f, f, 31, 31, *planning.span_shl((1, 1), planning.span_sub((30, 30), (0, 30))), 0, 30, 7, 7, *planning.span_sub((7, 7), (0, 6)), 0, 6))
                 index_4 = call.knob("qlstm_5_general", "INDEX", 32) if narrow_2 else 64
                 group_3 = planning.power_of_two(min(128, target.largest_group)) if target.gpu else 1
                 run = 1 if target.gpu else min(min(planning.at(axes_2, 0), 1024), planning.ceildiv(math.prod(extent), 4 * target.compute_units))
@@ -1923,7 +1921,7 @@ class QlstmOp(Op):
 OP = QlstmOp
 
 DIGESTS = {
-    "_qlstm.cl": "3dd7d381fb52c41e622ab65638fd4db0625229bcbde3ec52323b4da5436a37ea",
+    "_qlstm.cl": "24c157c4ff25129d40e6bd6c8fbc27bcbe8fecb045f35eda5822cefd5939d26d",
     "prelude.cl": "5d7b1a1d8a00041cec29d54fefc4ef180d4c02e30f314c0119dc30e8db0a591a",
     "specs/quantized_recurrent.op": "1c5d98c1e1792dd72f79ecd4e41cb4ecd15f8575ca55d5aed6204063e33c979a",
     "specs/fixed_point.op": "f0dd9e9296600c312f6dc871a6e485fdae266a1128310f6b3317aa80d4e3105f",
