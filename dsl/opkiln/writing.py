@@ -12,6 +12,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 
+from opkiln.emit.wrapping import wrap_json
 from opkiln_runtime import Error
 from opkiln_runtime.abi import FORMAT
 from opkiln_runtime.package import digest
@@ -177,7 +178,7 @@ def _is_taken(folder: Path, name: str) -> bool:
 def _ledger(files: Mapping[str, list[str]]) -> bytes:
     digests = {name: " ".join(files[name]) for name in sorted(files)}
     content = {"format": _LEDGER_FORMAT, "written by opkiln gen": list(digests), "sha256": digests}
-    return (json.dumps(content, indent=2) + "\n").encode()
+    return (wrap_json(json.dumps(content, indent=2)) + "\n").encode()
 
 
 def _read_ledger(folder: Path) -> dict[str, list[str]]:

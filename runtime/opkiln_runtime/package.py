@@ -25,8 +25,8 @@ _PREFIX = "_opkiln_package_"
 _in_memory: dict[str, Mapping[str, str]] = {}
 # Each package as it was last imported.
 _imported: dict[str, Files] = {}
-# All of a package's ops rely on these. The second is there if its kernels are for GLES.
-_SHARED = ("_planning.py", "prelude.glsl")
+# All of a package's ops rely on these. The second may be missing, and the third is there for GLES.
+_SHARED = ("_planning.py", "_schedules.py", "prelude.glsl")
 
 
 def digest(data: bytes) -> str:
@@ -124,9 +124,9 @@ def exports(name: str, ops: Mapping[str, str]) -> tuple[Callable[[str], Any], Ca
     check_format(found, f"the package {name}")
     namespace = vars(sys.modules[name])
     # After `importlib.reload`, nothing of the earlier version may be left to meet the new files.
-    for stale in ("_planning", *ops, *ops.values()):
+    for stale in ("_planning", "_schedules", *ops, *ops.values()):
         namespace.pop(stale, None)
-    for stale in ("_planning", *ops.values()):
+    for stale in ("_planning", "_schedules", *ops.values()):
         sys.modules.pop(f"{name}.{stale}", None)
 
     def load(attribute: str) -> Any:

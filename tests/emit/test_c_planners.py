@@ -9,7 +9,8 @@ from random import Random
 import pytest
 
 from opkiln.checking import check_file, check_text
-from opkiln.emit import generate
+from opkiln.emit import c_host
+from opkiln.emit.text import environment
 from opkiln.host.intrinsics import INTRINSICS
 from opkiln.ir.expressions import FALSE, Named, Symbol, walk
 from opkiln.ir.operations import ELEMENTWISE, STRUCTURAL
@@ -220,7 +221,7 @@ def test_under_sanitizers_host_arithmetic_is_pythons_and_what_overflows_is_refus
 
 
 def test_every_intrinsic_and_operation_has_a_c_definition():
-    source = generate([], hosts=("c",))["opkiln.c"]
+    source = c_host.helpers(environment(None), ())
     defined = set(re.findall(r"^OK_HELPER \w+ ok_(\w+)\(", source, re.MULTILINE))
     with_call = set(re.findall(r"^OK_HELPER \w+ ok_(\w+)\(\s*ok_call \*c", source, re.MULTILINE))
     assert set(INTRINSICS) - with_call == set()

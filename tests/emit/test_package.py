@@ -45,7 +45,11 @@ def test_every_python_keyword_gives_a_valid_module():
     names = [name for name in keyword.kwlist if name not in "and else for if not or return in is with"]
     for name in names:
         files = generate([check_text(f"op {name}(x: f32[N], {name}: int = 1) -> (y: f32[N]) {{ y = x + {name} }}")])
-        modules = {path: text for path, text in files.items() if path.endswith(".py") and path != "_planning.py"}
+        modules = {
+            path: text
+            for path, text in files.items()
+            if path.endswith(".py") and path not in ("_planning.py", "_schedules.py")
+        }
         assert [compile(text, path, "exec") for path, text in modules.items()]
 
 

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from jinja2 import Environment
 
+from opkiln.emit.c_host_functions import Translator
 from opkiln.emit.c_host_planner import Planner
+from opkiln.emit.c_host_pruning import pruned
 from opkiln.emit.c_host_text import distinct, field_name, literal, pieces, type_constant
-from opkiln.emit.text import comment
+from opkiln.emit.text import comment, shared_functions
+from opkiln.emit.wrapping import wrap_c
 from opkiln.ir.expressions import Tensor
 from opkiln.ir.operations import ELEMENTWISE
 from opkiln.ir.program import Op, Parameter, TensorParameter, ValueParameter
@@ -44,18 +48,30 @@ class _Field:
 def files(templates: Environment, prelude: str, ops: Sequence[tuple[Scheduled, str]]) -> dict[str, str]:
     """`ops` come with the text of their kernel files."""
     stems: set[str] = set()
-    described = [_describe(each, distinct(spelled(each.op.name), stems), kernels) for each, kernels in ops]
-    functions = [name for name, each in ELEMENTWISE.items() if each.accepts == "float" and each.callable]
+    shared = Translator(shared_functions(templates))
+    described = [_describe(each, shared, distinct(spelled(each.op.name), stems), kernels) for each, kernels in ops]
+    own = "".join(templates.get_template("c/op.c.j2").render(op=each) for each in described)
     source = templates.get_template("c/source.c.j2").render(
-        ops=described,
-        prelude=pieces(prelude + "\n"),
+        helpers=pruned(helpers(templates, re.findall(r"\b(?:plan_|OK_NEW\(ok_|OK_)(\w+)", own)), own),
+        prelude=pieces(prelude + "\n") if ops else [],
+        ops=own,
+    )
+    header = templates.get_template("c/header.h.j2").render(ops=described, types=STORABLE)
+    return {"opkiln.h": wrap_c(header), "opkiln.c": wrap_c(source)}
+
+
+def helpers(templates: Environment, called: Iterable[str]) -> str:
+    """All that any op may need, and of the planners' shared functions those that are `called`."""
+    records, schedules = Translator(shared_functions(templates)).definitions(called)
+    functions = [name for name, each in ELEMENTWISE.items() if each.accepts == "float" and each.callable]
+    return templates.get_template("c/helpers.c.j2").render(
+        records=records,
+        schedules=schedules,
         types=STORABLE,
         type_rows=[_type_row(each) for each in (*STORABLE, Scalar.INT, Scalar.TRUTH)],
         operations=ELEMENTWISE,
         library_functions=["floor", "ceil", "trunc", *(name for name in functions if name not in _NOT_IN_MATH_H)],
     )
-    header = templates.get_template("c/header.h.j2").render(ops=described, types=STORABLE)
-    return {"opkiln.h": header, "opkiln.c": source}
 
 
 def _type_row(scalar: Scalar) -> str:
@@ -63,8 +79,8 @@ def _type_row(scalar: Scalar) -> str:
     return f'{{"{scalar}", {_KINDS[scalar.kind]}, {size}, {str(scalar.signed).lower()}, {type_constant(scalar.wide)}}}'
 
 
-def _describe(scheduled: Scheduled, stem: str, kernels: str) -> dict[str, object]:
-    op, planner = scheduled.op, Planner(scheduled)
+def _describe(scheduled: Scheduled, shared: Translator, stem: str, kernels: str) -> dict[str, object]:
+    op, planner = scheduled.op, Planner(scheduled, shared)
     members: tuple[Parameter | Tensor, ...] = (*op.parameters, *op.outputs)
     # A name that needs no change keeps its spelling, whatever the others become.
     taken = {each.name for each in members if field_name(each.name) == each.name}

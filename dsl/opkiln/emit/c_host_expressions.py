@@ -9,10 +9,12 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import groupby
 
+from opkiln.emit.c_host_functions import Translator, bare, joined
 from opkiln.emit.c_host_text import distinct, literal, type_constant
-from opkiln.host.intrinsics import Intrinsic, ItemSize, Knob, TargetFact, TypeName, Wanted, Window
+from opkiln.emit.wrapping import LONGEST_LOCAL
+from opkiln.host.descriptions import CALL, Invoke, Item, Listing, Member, Shared
+from opkiln.host.intrinsics import Intrinsic, ItemSize, TargetFact, TypeName, Window
 from opkiln.ir import build
 from opkiln.ir.expressions import (
     FALSE,
@@ -34,8 +36,10 @@ from opkiln.ir.expressions import (
     Widen,
 )
 from opkiln.ir.operations import ELEMENTWISE
+from opkiln.ir.program import Op
 from opkiln.ir.types import INT, STRING, TRUTH, Planned, Scalar, Type, TypeVariable, variable
 from opkiln.kernel.names import spelled
+from opkiln_runtime.abi import WORKSPACE
 
 _C_TYPES = {INT: "int64_t", TRUTH: "bool", STRING: "const char *"}
 _SIGNS = {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
@@ -48,11 +52,15 @@ _LOWEST, _HIGHEST = Scalar.INT.limits
 class Printer:
     """Gives an expression's text. C has no loops in expressions, so those are first added to `lines`."""
 
-    def __init__(self, variables: tuple[TypeVariable, ...]) -> None:
+    def __init__(self, op: Op, shared: Translator) -> None:
         self.lines: list[str] = []
         # The declarations of the tables of types that the text refers to.
         self.tables: list[str] = []
-        self._variables = [each.name for each in variables]
+        # The messages that launches refer to by position, and the number of each field of the argument struct.
+        self.faults: list[str] = []
+        self.fields = {each.name: number for number, each in enumerate((*op.parameters, *op.outputs))}
+        self._fault_positions: dict[tuple[str, ...], int] = {(): 0}
+        self._variables, self._shared = [each.name for each in op.type_variables], shared
         self._table_names: dict[Type, str] = {}
         self._names: dict[object, str] = {}
         self._taken: set[str] = set()
@@ -61,11 +69,13 @@ class Printer:
         """The identifier for a symbol or tensor; or, with a `key`, for something else that has this name."""
         key = key or name
         if key not in self._names:
-            self._names[key] = distinct(f"{spelled(name).strip('_') or 'unnamed'}_", self._taken)
+            self._names[key] = distinct(f"{spelled(name)[:LONGEST_LOCAL].strip('_') or 'unnamed'}_", self._taken)
         return self._names[key]
 
     def declare(self, like: Expr, name: str, value: str | None = None) -> str:
         c_type = "ok_vector" if like.vector else _C_TYPES.get(like.type, "ok_number")
+        if isinstance(like, Invoke):
+            c_type = str(self._shared.c_type(self._shared.result(like.function)))
         self.lines.append(f"{c_type}{' ' * (c_type[-1] != '*')}{name}{f' = {value}' if value else ''};")
         return name
 
@@ -104,8 +114,7 @@ class Printer:
 
     def __call__(self, node: Expr) -> str:
         """Text that needs brackets before it is an operand."""
-        text = self.operand(node)
-        return text[1:-1] if text[0] == "(" else text
+        return bare(self.operand(node))
 
     def number(self, node: Expr) -> str:
         """A scalar as an `ok_number`."""
@@ -148,19 +157,59 @@ class Printer:
     def _of_schedule(self, node: Expr) -> str:
         match node:
             case Intrinsic(name=name, operands=operands):
-                return self._call(name, "c", *operands)
+                return self._call(name, "c", *(each for each in operands if each is not CALL))
             case TargetFact(name=name):
                 return f"c->target.{name}"
             case ItemSize(subject=subject):
                 return f"ok_types[{self.type(subject)}].bytes"
             case TypeName(subject=subject):
                 return self._call("type_option", self.type(subject))
-            # A call from C is neither steered nor tuned.
-            case Knob(default=value) | Wanted(profitable=value):
-                return self.operand(value)
-            case Window(shape=shape, part=part):
-                return self._call(f"window_{part}", "c", shape)
+            case Invoke(function=function, operands=operands, keywords=keywords):
+                texts, count = list(map(self.operand, operands)), len(operands) - len(keywords)
+                return self._shared.call(function, texts[:count], dict(zip(keywords, texts[count:], strict=True)))
+            case Member(record=record, name=name):
+                return f"{self(record)}->{name}"
+            case Item(source=source, position=position):
+                return f"{self.operand(source)}.at[{self(position)}]"
+            case Shared(name=name):
+                return f"OK_{name}" if name.isupper() else f"&c->{name}"
+            case Listing():
+                return self._listing(node)
+            case Window(tensor=tensor, part=part):
+                return self.name(f"{tensor}_{part}", node)
         raise TypeError(f"{type(node).__name__} is no host expression")
+
+    def _listing(self, node: Listing) -> str:
+        values, texts = node.operands, node.texts
+        match node.kind:
+            case "BufferName":
+                return "OK_WORKSPACE" if texts[0] == WORKSPACE else str(self.fields[texts[0]])
+            case "Faults":
+                if texts not in self._fault_positions:
+                    self._fault_positions[texts] = len(self.faults) + 1
+                    self.faults += texts
+                return str(self._fault_positions[texts])
+            case "Guards":
+                return self.operand(build.apply("not", build.all_of(values)))
+            case "Scalars":
+                return joined([(f"ok_slot({self.number(each)})", False) for each in values])
+            case "Options":
+                parts = [f"{literal(f' -D{name}=')}, {self._option(values[n])}" for n, name in enumerate(texts)]
+                return f"OK_TEXT({', '.join(parts)})" if parts else '""'
+        return f"OK_LIST(ok_{node.kind}, {', '.join([*map(self, values), 'NULL'])})"
+
+    def _option(self, value: Expr) -> str:
+        if isinstance(value, TypeName):
+            return self(value)
+        if value.type == STRING:
+            return self._call("string_option", "c", value)
+        return self._call("show_int", "c", value) if value.type in (INT, TRUTH) else self.shown(value)
+
+    def shown(self, value: Expr) -> str:
+        """A value as text."""
+        if value.vector:
+            return f"ok_show_vector(c, {self(value)}, {self.type(value.type)})"
+        return self(value) if value.type == STRING else f"ok_show(c, {self.number(value)})"
 
     def _temporary(self, name: str) -> str:
         return distinct(name, self._taken)
@@ -192,7 +241,7 @@ class Printer:
             return self._on_each(node)
         match name, operands:
             case "pack" | "concat", _:
-                return self._joined(build.items(node))
+                return joined([(self.operand(item), item.vector) for item in build.items(node)])
             case "select", (condition, a, b):
                 return self._choice(node, condition, a, b)
             case "and", (a, b):
@@ -219,15 +268,6 @@ class Printer:
         if ELEMENTWISE[name].gives_truth:
             return self._call("test", *arguments)
         return unboxed(node.type, self._call("compute", "c", *arguments))
-
-    def _joined(self, items: tuple[Expr, ...]) -> str:
-        parts: list[str] = []
-        for are_vectors, run in groupby(items, lambda item: item.vector):
-            texts = [self(item) for item in run]
-            parts += texts if are_vectors else [f"OK_PACK({len(texts)}, {', '.join(texts)})"]
-        if len(parts) > 1:
-            return f"OK_CONCAT({len(parts)}, {', '.join(parts)})"
-        return self.operand(items[0]) if len(items) == 1 and items[0].vector else parts[0] if parts else "OK_EMPTY"
 
     def _apart(self, node: Expr) -> tuple[list[str], str]:
         """An operand's text, and the lines that must come before it."""

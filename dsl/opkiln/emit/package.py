@@ -11,12 +11,13 @@ from pathlib import Path
 
 from opkiln.emit import c_host, kernels, python_module
 from opkiln.emit.dialects import DIALECTS
+from opkiln.emit.manifest import manifest
 from opkiln.emit.text import environment
+from opkiln.emit.wrapping import wrap_python
 from opkiln.ir.program import Module
 from opkiln.kernel.names import spelled
 from opkiln.passes import optimize
-from opkiln.schedules.planner import Scheduled, schedule
-from opkiln_runtime.abi import FORMAT
+from opkiln.schedules.planner import Scheduled, schedule, shortened
 from opkiln_runtime.errors import Error
 from opkiln_runtime.package import digest
 
@@ -90,10 +91,12 @@ class Generator:
             for path, text in part.files.items():
                 if files.setdefault(path, text) != text:
                     raise Error(f"two different specs are both named {Path(path).name}; one package cannot hold both")
+        planners = [files[f"{each['module']}.py"] for each in ops.values()]
+        files["_schedules.py"] = python_module.schedules_module(jinja, planners, dialect.abilities.pinned)
         if self.hosts:
             files |= c_host.files(jinja, prelude, [each for part in parts for each in part.for_c])
-        files["__init__.py"] = jinja.get_template("python/init.py.j2").render(ops=list(map(_entry, ops)))
-        files["manifest.json"] = _manifest({"format": FORMAT, "target": self.target, "ops": ops})
+        files["__init__.py"] = wrap_python(jinja.get_template("python/init.py.j2").render(ops=list(map(_entry, ops))))
+        files["manifest.json"] = manifest(self.target, ops)
         files["py.typed"] = ""
         return files
 
@@ -104,15 +107,15 @@ def _digests(files: dict[str, str]) -> str:
         f"    {json.dumps(path, ensure_ascii=False)}: {json.dumps(digest(text.encode()))},\n"
         for path, text in files.items()
     ]
-    return f"\nDIGESTS = {{\n{''.join(lines)}}}\n"
+    return wrap_python(f"\nDIGESTS = {{\n{''.join(lines)}}}\n")
 
 
 def _entry(name: str) -> _Entry:
     """A module starts with an underscore, or importing it would replace the op as its package's attribute."""
-    stem = spelled(name).strip("_").lower()
+    stem = shortened(spelled(name).strip("_")).lower()
     class_name = "".join(part.capitalize() for part in stem.split("_")) + "Op"
     # Names that differ only in case, say, still need files that differ on any file system.
-    if stem != name or stem in ("planning", "package", "typing"):
+    if stem != name or stem in ("planning", "schedules", "package", "typing"):
         stem = f"{stem or 'op'}__{zlib.crc32(name.encode()):08x}"
     class_name = class_name if class_name.isidentifier() and class_name != "Op" else f"The{class_name}"
     return _Entry(name, name + "_" * keyword.iskeyword(name), f"_{stem}", class_name)
@@ -135,15 +138,3 @@ def _describe(scheduled: Scheduled) -> dict[str, object]:
         for form, knobs in kernel.knobs.items()
     ]
     return {"signature": scheduled.op.signature, "options": options, "kernels": described}
-
-
-def _manifest(value: object, depth: int = 0) -> str:
-    """JSON with one line for each option and kernel."""
-    if depth == 4 or not value or not isinstance(value, dict | list):
-        return json.dumps(value)
-    if isinstance(value, dict):
-        items, brackets = [f"{json.dumps(key)}: {_manifest(item, depth + 1)}" for key, item in value.items()], "{}"
-    else:
-        items, brackets = [_manifest(item, depth + 1) for item in value], "[]"
-    inside = ",\n".join("  " * (depth + 1) + item for item in items)
-    return f"{brackets[0]}\n{inside}\n{'  ' * depth}{brackets[1]}" + "\n" * (depth == 0)

@@ -10,6 +10,9 @@ from pathlib import Path
 
 from jinja2 import BaseLoader, ChoiceLoader, Environment, FileSystemLoader, StrictUndefined
 
+from opkiln.emit.wrapping import WIDTH, cut
+from opkiln.host import functions
+
 
 def environment(overrides: Path | None) -> Environment:
     """The built-in templates, after those in `overrides`, which are read anew each time."""
@@ -38,6 +41,12 @@ def _environment(loader: BaseLoader) -> Environment:
     return found
 
 
+def shared_functions(templates: Environment) -> functions.Functions:
+    """Their templates are Python as they stand."""
+    loader = templates.loader or _loader()
+    return functions.read(lambda path: loader.get_source(templates, path)[0])
+
+
 def python_literal(value: object) -> str:
     match value:
         case str():
@@ -54,6 +63,8 @@ def python_literal(value: object) -> str:
 def docstring(text: str) -> str:
     escaped = "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text.replace("\\", "\\\\"))
     escaped = escaped.replace('"""', '\\"\\"\\"')
+    lines = [piece.rstrip(" ") for line in escaped.split("\n") for piece in cut(line, WIDTH - len('    """"""'))]
+    escaped = "\n".join(lines)
     return f'"""{escaped}\n"""' if "\n" in escaped or escaped.endswith('"') else f'"""{escaped}"""'
 
 
@@ -65,5 +76,5 @@ def comment(text: str) -> str:
 
 
 def string_name(value: str) -> str:
-    """The C identifier for a string. The planners' `option` spells it the same way."""
+    """The C identifier for a string. The planners' `flag` spells it the same way."""
     return "is_" + re.sub("(?!_[A-Za-z])[^A-Za-z0-9]", lambda odd: f"_0{ord(odd[0]):x}_", value)

@@ -6,11 +6,14 @@ each intrinsic, and says what its vectors mean.
 
 from __future__ import annotations
 
+from functools import reduce
+
+from opkiln.ir import build
 from opkiln.ir.expressions import Attribute, Expr, Tensor, integer
-from opkiln.ir.types import INT, STRING, TRUTH, Type
+from opkiln.ir.types import INT, STRING, TRUTH, Scalar, Type, derive
 
 _VECTORS = (
-    "row_major embed spread unalign padded form whole_box limit collapse lead_with tiles place_forms place_boxes "
+    "row_major embed spread unalign padded table form whole_box limit collapse lead_with tiles place_forms place_boxes "
     "reach divisor divisors still stack_axes pack_temps "
     "span span_add span_sub span_mul span_div span_mod span_min span_max span_join span_bits span_shl unbounded"
 )
@@ -48,25 +51,10 @@ class TypeName(Expr):
     subject: Type
 
 
-class Knob(Expr):
-    """`default`, unless the call is steered or tuned. `kernel` is the kernel's name without its form."""
-
-    kernel: str
-    name: str
-    default: Expr
-
-
-class Wanted(Expr):
-    """Whether the call wants a kernel: `profitable`, unless it is steered."""
-
-    kernel: str
-    profitable: Expr
-
-
 class Window(Expr):
-    """The start or the extent of the box that the call writes in an output."""
+    """The start or the extent of the box that the call writes in an output, once `ReadWindow` has run."""
 
-    shape: Expr
+    tensor: str
     part: str
 
     @property
@@ -74,19 +62,26 @@ class Window(Expr):
         return True
 
 
-TARGET = {
-    "gpu": TargetFact(TRUTH, "gpu"),
-    **{name: TargetFact(INT, name) for name in ("compute_units", "largest_group", "local_bytes", "lanes")},
-}
-
-
 def intrinsic(name: str, *operands: Expr) -> Expr:
     return Intrinsic(INTRINSICS[name][0], name, operands)
 
 
-def item_size(subject: Type) -> Expr:
-    sizes = {max(scalar.bits // 8, 4 if str(scalar) == "truth" else 1) for scalar in subject.scalars}
-    return integer(sizes.pop()) if len(sizes) == 1 else ItemSize(INT, subject)
+def _bytes(scalar: Scalar) -> int:
+    return 4 if scalar is Scalar.TRUTH else scalar.bits // 8
+
+
+def _largest(*scalars: Scalar) -> Scalar:
+    return max(scalars, key=lambda scalar: (_bytes(scalar), scalar is scalar.wide))
+
+
+def item_size(*subjects: Type) -> Expr:
+    """That of the largest."""
+    sizes: list[Expr] = []
+    for variables in dict.fromkeys(each.variables for each in subjects):
+        subject = derive(_largest, *dict.fromkeys(each for each in subjects if each.variables == variables))
+        found = set(map(_bytes, subject.scalars))
+        sizes.append(integer(found.pop()) if len(found) == 1 else ItemSize(INT, subject))
+    return reduce(lambda a, b: build.apply("max", a, b), sizes)
 
 
 def type_name(subject: Type) -> Expr:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
 
 from opkiln.ir.expressions import Expr, Symbol, Tensor
 from opkiln.ir.program import Declare, Default, Require
@@ -15,9 +17,24 @@ class Assign:
 
 
 @dataclass(frozen=True)
+class SetMember:
+    record: Expr
+    name: str
+    value: Expr
+
+
+@dataclass(frozen=True)
+class Do:
+    """Calls a shared function."""
+
+    value: Expr
+
+
+@dataclass(frozen=True)
 class If:
     condition: Expr
     body: tuple[Statement, ...]
+    otherwise: tuple[Statement, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -30,6 +47,11 @@ class For:
 @dataclass(frozen=True)
 class StopIfInferring:
     """Ends the planner of a call that has no target."""
+
+
+@dataclass(frozen=True)
+class ReadWindow:
+    tensor: str
 
 
 @dataclass(frozen=True)
@@ -56,48 +78,48 @@ class Guard:
 
 @dataclass(frozen=True)
 class Stage:
-    """The planning of one block. It ends at the first `Attempt` that succeeds."""
+    """The planning of one block, which computes `purpose`, if `condition` holds."""
 
-    number: int
     purpose: str
+    condition: Expr
     body: tuple[Statement, ...]
-
-
-@dataclass(frozen=True)
-class Attempt:
-    """Runs `body` and ends the stage, if a kernel is `legal` and either `profitable` or steered to.
-
-    The `general` kernel is the last resort, so it is taken whatever its guards and the steering say.
-    """
-
-    kernel: str
-    general: bool
-    legal: tuple[Guard, ...]
-    profitable: tuple[Guard, ...]
-    body: tuple[Statement, ...]
-
-
-@dataclass(frozen=True)
-class Enqueue:
-    """A launch. `kernel` is its name, to which `_cpu` or `_gpu` is added if it has `forms`.
-
-    Its geometry is `scalars`, 8 bytes each in their own type, and then `words` of `index_bits` each.
-    """
-
-    kernel: str
-    forms: bool
-    schedule: str
-    options: tuple[tuple[str, Expr], ...]
-    groups: Expr
-    group_size: Expr
-    index_bits: Expr
-    scalars: tuple[Expr, ...]
-    words: Expr
-    buffers: tuple[str, ...]
-    faults: tuple[str, ...]
-    may_fault: Expr
 
 
 Statement = (
-    Assign | If | For | StopIfInferring | Place | Reserve | Stage | Attempt | Enqueue | Default | Require | Declare
+    Assign
+    | SetMember
+    | Do
+    | If
+    | For
+    | StopIfInferring
+    | ReadWindow
+    | Place
+    | Reserve
+    | Stage
+    | Default
+    | Require
+    | Declare
 )
+
+# The fields that hold a statement's expressions, and those that hold other statements.
+EXPRESSIONS: dict[type, tuple[str, ...]] = {
+    Assign: ("value",), SetMember: ("value",), Do: ("value",), If: ("condition",), For: ("count",),
+    Place: ("shape", "byte_offset"), Reserve: ("workspace_bytes",), Stage: ("condition",),
+    Default: ("value",), Require: ("condition",),
+}  # fmt: skip
+BODIES: dict[type, tuple[str, ...]] = {If: ("body", "otherwise"), For: ("body",), Stage: ("body",)}
+
+
+def inside(statement: Statement) -> list[Statement]:
+    """The statement and all below it."""
+    bodies = [getattr(statement, name) for name in BODIES.get(type(statement), ())]
+    return [statement, *(each for body in bodies for inner in body for each in inside(inner))]
+
+
+def rewritten(statement: Statement, change: Callable[[Expr], Expr]) -> Statement:
+    changes: dict[str, Any] = {name: change(getattr(statement, name)) for name in EXPRESSIONS.get(type(statement), ())}
+    for name in BODIES.get(type(statement), ()):
+        changes[name] = tuple(rewritten(inner, change) for inner in getattr(statement, name))
+    if isinstance(statement, Require):
+        changes["message"] = tuple(part if isinstance(part, str) else change(part) for part in statement.message)
+    return replace(statement, **changes)

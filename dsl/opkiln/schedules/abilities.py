@@ -17,6 +17,8 @@ class Abilities:
     # The schedules that it has a skeleton for; None stands for all.
     schedules: frozenset[str] | None = None
     cpu_forms: bool = True
+    # "cpu" or "gpu", if the package is to have no other, and to refuse a device that wants the other.
+    only_form: str | None = None
     # The knobs that have only one value.
     pinned: Mapping[str, int] = field(default_factory=dict)
     missing_types: frozenset[Scalar] = frozenset()
@@ -31,5 +33,5 @@ class Abilities:
         return {
             form: {name: (self.pinned[name],) if name in self.pinned else values for name, values in each.items()}
             for form, each in knobs.items()
-            if self.cpu_forms or form != "cpu"
+            if (self.cpu_forms or form != "cpu") and (self.only_form is None or form in (self.only_form, "any"))
         }

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import reduce
 
-from opkiln.host.builder import Builder
+from opkiln.host.descriptions import Member, invoke, label
 from opkiln.host.intrinsics import TargetFact, intrinsic
 from opkiln.ir import build
 from opkiln.ir.build import ONE, ZERO
@@ -29,25 +29,27 @@ _OPERATION_ROUNDS = 66
 _COMBINING_ROUNDS = 300
 
 
-def require_within(abilities: Abilities, host: Builder, lowered: Lowered, team: Expr, parts: Expr) -> None:
-    """For the kernel that is about to be launched. Each long loop is cut into `parts`, which a `team` shares."""
-
-    def require(condition: Expr, *message: str | Expr) -> None:
-        if (holds := host(condition)) is not TRUE:
-            host.add(Require(holds, message))
-
-    for scalar in sorted(abilities.missing_types, key=str):
-        require(build.apply("not", uses(lowered, scalar)), f"it computes in {scalar}, which the target does not have")
+def require_within(abilities: Abilities, lowered: Lowered, block: Expr, extent: Expr) -> list[Require]:
+    """For the planner's `block`, once a kernel of this lowering has taken it."""
+    found = [
+        Require(
+            build.apply("not", uses(lowered, scalar)), (f"it computes in {scalar}, which the target does not have",)
+        )
+        for scalar in sorted(abilities.missing_types, key=str)
+    ]
     if abilities.pinned.get("INDEX") == 32:
         options = [node for node in walk(*lowered.roots) if isinstance(node, Option) and node.type.always("integer")]
         values = build.pack(*(each.host.value for each in options))
-        narrow = build.all_of([host("narrow"), intrinsic("fits_32_bits", values) if options else TRUE])
-        require(narrow, "its indices or `int` values may need 64 bits, and the target has 32")
+        narrow = build.all_of([invoke("is_narrow", block), intrinsic("fits_32_bits", values) if options else TRUE])
+        found.append(Require(narrow, ("its indices or `int` values may need 64 bits, and the target has 32",)))
     if abilities.counts_rounds:
-        rounds, most = host.let("rounds", _Rounds(host, lowered, team, parts).total()), TargetFact(INT, "loop_rounds")
+        team, parts = (Member(INT, block, name) if lowered.shared else ONE for name in ("team", "parts"))
+        rounds, most = label("rounds", _Rounds(extent, lowered, team, parts).total()), TargetFact(INT, "loop_rounds")
         if rounds is not ZERO:
-            fits = host("most == 0 or rounds <= most", most=most)
-            require(fits, "a work-item may loop ", rounds, " times, and the driver stops it after ", most)
+            fits = build.any_of([build.apply("eq", most, ZERO), build.apply("le", rounds, most)])
+            message = "a work-item may loop ", rounds, " times, and the driver stops it after ", most
+            found.append(Require(fits, message))
+    return [each for each in found if each.condition is not TRUE]
 
 
 def has_own(lowered: Lowered, scalar: Scalar) -> bool:
@@ -69,9 +71,9 @@ def uses(lowered: Lowered, scalar: Scalar) -> Expr:
 class _Rounds:
     """An upper bound on how often one work-item reaches the end of a loop. Even a branch not taken counts."""
 
-    def __init__(self, host: Builder, lowered: Lowered, team: Expr, parts: Expr) -> None:
+    def __init__(self, extent: Expr, lowered: Lowered, team: Expr, parts: Expr) -> None:
         self._lowered, self._team, self._parts = lowered, team, parts
-        self._placement, self._spans = Placement(lowered), Spans(host("extent"))
+        self._placement, self._spans = Placement(lowered), Spans(extent)
 
     def total(self) -> Expr:
         placement, sweep = self._placement, self._lowered.sweep
@@ -84,11 +86,13 @@ class _Rounds:
         else:
             counts.append(self._within(placement.ending))
         rounds = [self._loop(*each) for each in loops]
+        total = reduce(build.add, [ZERO, *rounds])
         if self._parts is not ONE:
             # A split kernel's launch runs one long loop, and passes once through each of the others.
             longest = reduce(lambda a, b: build.apply("max", a, b), rounds)
-            rounds = [longest, *(build.add(ONE, self._within(body)) for _, body in loops)]
-        return reduce(build.add, [*counts, *rounds])
+            in_part = reduce(build.add, [longest, *(build.add(ONE, self._within(body)) for _, body in loops)])
+            total = build.select(build.apply("lt", ONE, self._parts), in_part, total)
+        return reduce(build.add, [*counts, total])
 
     def _loop(self, index: Index, body: Scope) -> Expr:
         length = build.apply("max", build.apply("element", self._spans.of(index), ONE), ZERO)

@@ -2,25 +2,33 @@
 
 from __future__ import annotations
 
+import zlib
 from dataclasses import dataclass, replace
 from functools import partial
 
 from opkiln.host import statements as host_ir
-from opkiln.host.builder import Builder
-from opkiln.host.intrinsics import Window, intrinsic, item_size
+from opkiln.host.descriptions import Member, label
+from opkiln.host.intrinsics import TargetFact, Window, intrinsic, item_size
+from opkiln.host.naming import with_names
+from opkiln.host.tidying import tidier
 from opkiln.ir import build
 from opkiln.ir.build import ONE, ZERO
 from opkiln.ir.expressions import TRUE, Apply, Const, Expr, Load, Symbol, Tensor, integer, walk
-from opkiln.ir.program import Block, Declare, Default, Define, Op, Repeat, Require, Statement, Store, blocks
-from opkiln.ir.types import INT
+from opkiln.ir.program import Block, Define, Op, Repeat, Require, Statement, Store, TensorParameter, blocks
+from opkiln.ir.types import INT, TRUTH
+from opkiln.kernel.lanes import NO_LANES
 from opkiln.kernel.names import Reserved, spelled
 from opkiln.lowering.accumulators import choose_accumulators
 from opkiln.lowering.multiply_adds import settle_products
 from opkiln.lowering.static import Statics
-from opkiln.schedules import column, contraction, general, row, teams
+from opkiln.schedules import column, contraction, row, teams
 from opkiln.schedules import map as map_
 from opkiln.schedules.abilities import Abilities
-from opkiln.schedules.stage import Stage
+from opkiln.schedules.description import BLOCK, Description
+from opkiln.schedules.limits import require_within
+from opkiln.schedules.stage import Kernel, Stage
+
+_LONGEST_STEM = 48
 
 
 @dataclass(frozen=True)
@@ -38,122 +46,110 @@ def schedule(op: Op, reserved: Reserved, abilities: Abilities) -> Scheduled:
     return _Planner(op, reserved, abilities).run()
 
 
+def shortened(name: str) -> str:
+    """An op's name as part of longer ones, which must fit a line."""
+    return name if len(name) <= _LONGEST_STEM else f"{name[: _LONGEST_STEM - 8]}{zlib.crc32(name.encode()):08x}"
+
+
 class _Planner:
     def __init__(self, op: Op, reserved: Reserved, abilities: Abilities) -> None:
         self._op, self._reserved, self._abilities = op, reserved, abilities
         self._blocks = blocks(op.body)
         self._windows = not any(isinstance(statement, Repeat) for statement in op.body)
         self._lifetimes = _lifetimes(op.body)
-        defined = [step.symbol.name for step in op.steps if isinstance(step, Define)]
-        tensors = [tensor.name for tensor in (*op.outputs, *self._lifetimes)]
-        self._host = Builder([*(each.name for each in op.parameters), *defined, *tensors, *_counters(op.body)])
-        if not abilities.cpu_forms:
-            self._host.bind(gpu=TRUE)
-        self._stages: list[Stage] = []
-        self._splits: dict[int, teams.Split] = {}
+        self._stages = [self._stage(block, number) for number, block in enumerate(self._blocks)]
 
     def run(self) -> Scheduled:
-        host = self._host
-        for step in self._op.steps:
-            host.add(self._step(step))
-        host.add(host_ir.StopIfInferring())
-        self._stages = [self._stage(block, number) for number, block in enumerate(self._blocks)]
-        self._lay_out_workspace()
-        self._statements(self._op.body, 0)
-        return Scheduled(self._op, tuple(host.statements), tuple(self._stages), self._windows)
+        op = self._op
+        steps = [host_ir.Assign(step.symbol, step.value) if isinstance(step, Define) else step for step in op.steps]
+        windows = map(
+            host_ir.ReadWindow, dict.fromkeys(each.block.stores[0].tensor.name for each in self._stages if each.window)
+        )
+        launching = [*self._require_form(), *self._lay_out_workspace(), *windows, *self._statements(op.body, 0)]
+        inputs = [each.tensor for each in op.parameters if isinstance(each, TensorParameter)]
+        tidy = tidier([*inputs, *op.outputs, *self._lifetimes])
+        planner = [*steps, host_ir.StopIfInferring(), *(host_ir.rewritten(each, tidy) for each in launching)]
+        return Scheduled(op, with_names(planner), tuple(self._stages), self._windows)
 
-    def _step(self, step: Define | Default | Require | Declare) -> host_ir.Statement:
-        host = self._host
-        match step:
-            case Define(symbol=symbol, value=value):
-                return host_ir.Assign(symbol, host(value))
-            case Default(value=value):
-                return replace(step, value=host(value))
-            case Require(condition=condition):
-                return replace(step, condition=host(condition))
-        return step
+    def _require_form(self) -> list[Require]:
+        if (form := self._abilities.only_form) is None:
+            return []
+        gpu, other = TargetFact(TRUTH, "gpu"), "cpu" if form == "gpu" else "gpu"
+        message = f"the device needs {other} kernels, which the package lacks: generate it with --form {other} too"
+        return [Require(gpu if form == "gpu" else build.apply("not", gpu), (message,))]
 
     def _stage(self, block: Block, number: int) -> Stage:
         tensor, window = block.stores[0].tensor, None
         if self._windows and tensor.role == "output":
-            start, extent = (
-                self._host.define(f"window_{part}", Window(INT, tensor.shape, part)) for part in ("start", "extent")
-            )
-            window = start, extent
-        name = spelled(self._op.name).strip("_") or "op"
+            window = Window(INT, tensor.name, "start"), Window(INT, tensor.name, "extent")
+        name = shortened(spelled(self._op.name).strip("_") or "op")
         prefix = name if len(self._blocks) == 1 else f"{name}_{number + 1}"
         in_repeat = not any(block is statement for statement in self._op.body)
-        return Stage(self._op, block, prefix, self._host, self._reserved, self._abilities, window, in_repeat)
+        return Stage(self._op, block, prefix, self._reserved, self._abilities, window, in_repeat)
 
-    def _lay_out_workspace(self) -> None:
+    def _lay_out_workspace(self) -> list[host_ir.Statement]:
         """Gives every temp, and every split stage's partial results, bytes that nothing else needs meanwhile."""
-        host = self._host
         sizes: list[Expr] = []
-        spans: list[tuple[int, int]] = []
-        for tensor, span in self._lifetimes.items():
+        for tensor in self._lifetimes:
             writers = [block for block in self._blocks if any(store.tensor is tensor for store in block.stores)]
             conditions = [block.when for block in writers]
             in_use = TRUE if self._depends_on_counter(*conditions) else build.any_of(conditions)
-            sizes.append(
-                host(
-                    "max(size(shape), 0) * item if in_use else 0",
-                    shape=tensor.shape,
-                    item=item_size(tensor.type),
-                    in_use=in_use,
-                )
-            )
-            spans.append(span)
-        for number, stage in enumerate(self._stages):
-            if teams.may_split(stage):
-                self._splits[number] = teams.Split(stage)
-                sizes.append(build.select(stage.block.when, self._splits[number].workspace_bytes, ZERO))
-                spans.append((number, number))
+            size = build.mul(build.apply("max", build.apply("size", tensor.shape), ZERO), item_size(tensor.type))
+            sizes.append(build.select(in_use, size, ZERO))
+        splits = {number: split for number, stage in enumerate(self._stages) if (split := teams.split(stage))}
+        for number, split in splits.items():
+            sizes.append(build.select(self._blocks[number].when, Member(INT, split, "workspace_bytes"), ZERO))
         if not sizes:
-            return
+            return []
+        spans = [*self._lifetimes.values(), *((number, number) for number in splits)]
         first, last = (build.pack(*(integer(span[end]) for span in spans)) for end in (0, 1))
-        offsets = host.let("offsets", intrinsic("pack_temps", build.pack(*sizes), first, last))
+        offsets = label("offsets", intrinsic("pack_temps", build.pack(*sizes), first, last))
         places = iter(build.apply("element", offsets, integer(number)) for number in range(len(sizes) + 1))
-        for tensor in self._lifetimes:
-            host.add(host_ir.Place(tensor, host(tensor.shape), next(places)))
-        for number in self._splits:
-            self._stages[number].partials_at = next(places)
-        host.add(host_ir.Reserve(next(places)))
+        temps = [host_ir.Place(tensor, tensor.shape, next(places)) for tensor in self._lifetimes]
+        for number, split in splits.items():
+            self._stages[number].split = split, next(places)
+        return [*temps, host_ir.Reserve(next(places))]
 
     def _depends_on_counter(self, *values: Expr) -> bool:
         counters = _counters(self._op.body)
         return any(isinstance(node, Symbol) and node.name in counters for node in walk(*values))
 
-    def _statements(self, body: tuple[Statement, ...], number: int) -> None:
-        host = self._host
+    def _statements(self, body: tuple[Statement, ...], number: int) -> tuple[host_ir.Statement, ...]:
+        found: list[host_ir.Statement] = []
         for statement in body:
             if isinstance(statement, Repeat):
-                with host.scope(partial(host_ir.For, statement.counter, host(statement.count))):
-                    self._statements(statement.body, number)
+                found.append(host_ir.For(statement.counter, statement.count, self._statements(statement.body, number)))
             else:
-                self._block(self._stages[number], number)
+                found.append(_plan(self._stages[number]))
             number += len(blocks((statement,)))
+        return tuple(found)
 
-    def _block(self, stage: Stage, number: int) -> None:
-        host = self._host
-        boxes = [stage.boxes[index] for index in stage.block.indices]
-        has_work = build.apply("lt", ZERO, build.apply("size", build.join(ONE, *(extent for _, extent in boxes))))
-        if stage.window and not stage.sweep:
-            has_work = build.apply("lt", ZERO, build.apply("size", stage.window[1]))
-        purpose = ", ".join(dict.fromkeys(store.tensor.name for store in stage.block.stores))
-        with (
-            host.scope(partial(host_ir.If, host(build.apply("and", stage.block.when, has_work)))),
-            host.scope(partial(host_ir.Stage, number + 1, purpose)),
-        ):
-            for position, part in enumerate(("start", "extent")):
-                whole = stage.window[position] if stage.window and not stage.sweep else None
-                host.let(part, whole or build.join(*(stage.boxes[index][position] for index in stage.outer)))
-            contraction.schedule(stage)
-            stage.prepare(stage.fast)
-            split = self._splits.get(number)
-            map_.schedule(stage)
-            row.schedule(stage, split)
-            column.schedule(stage, split)
-            general.schedule(stage)
+
+def _plan(stage: Stage) -> host_ir.Statement:
+    """Offers a block to its kernels, fastest first. The general one is always there, and always last."""
+    product, fast = contraction.schedule(stage), Description(stage, stage.fast)
+    fast.assume_fast()
+    map_.schedule(fast)
+    row.schedule(fast)
+    column.schedule(fast)
+    general, routine = Description(stage, stage.exact), stage.routine("general", stage.exact, NO_LANES)
+    kernel = Kernel(stage.name("general"), "general", "Any strides, one element at a time.", routine, {"any": {}})
+    general.offer(kernel, "general")
+
+    extents = stage.window[1] if stage.window else build.join(*(index.extent for index in stage.block.indices))
+    has_work = build.apply("lt", ZERO, build.apply("size", build.join(ONE, extents)))
+    purpose = ", ".join(dict.fromkeys(store.tensor.name for store in stage.block.stores))
+    body = _in_turn([each for each in (product, fast, general) if each and each.offers], {})
+    return host_ir.Stage(purpose, build.apply("and", stage.block.when, has_work), body)
+
+
+def _in_turn(descriptions: list[Description], known: dict[str, Expr]) -> tuple[host_ir.Statement, ...]:
+    block, *others = descriptions
+    statements = block.statements(known)
+    limits = tuple(require_within(block.stage.abilities, block.lowering.lowered, BLOCK, block.extent))
+    if not others:
+        return *statements, *map(host_ir.Do, block.offers), *limits
+    return *statements, host_ir.If(build.apply("not", build.any_of(block.offers)), _in_turn(others, known), limits)
 
 
 def _counters(body: tuple[Statement, ...]) -> list[str]:

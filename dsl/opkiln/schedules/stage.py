@@ -1,55 +1,32 @@
-"""What every schedule starts from: one block, its lowerings, and the planner under construction."""
+"""What every schedule starts from: one block and its lowerings."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property
 
-from opkiln.host import intrinsics
-from opkiln.host.builder import Builder
-from opkiln.host.intrinsics import Knob, intrinsic
-from opkiln.host.statements import Assign, Attempt, Enqueue, For, Guard
+from opkiln.host.descriptions import label
+from opkiln.host.tidying import factored
 from opkiln.ir import build
 from opkiln.ir.build import ONE, ZERO
-from opkiln.ir.expressions import (
-    FALSE,
-    TRUE,
-    Comprehension,
-    Expr,
-    Index,
-    Named,
-    Symbol,
-    Tensor,
-    TypeTest,
-    integer,
-    walk,
-)
-from opkiln.ir.program import Block, Define, Op, Require
-from opkiln.ir.types import INT, Scalar, Type, TypeVariable, variable
+from opkiln.ir.expressions import Comprehension, Expr, Index, Named, Symbol, Tensor, TypeTest, walk
+from opkiln.ir.program import Block, Define, Op
+from opkiln.ir.types import Type, TypeVariable
 from opkiln.kernel.body import Body, build_body
 from opkiln.kernel.geometry import Geometry, lay_out
 from opkiln.kernel.lanes import Lanes
-from opkiln.kernel.names import Reserved, spelled
+from opkiln.kernel.names import Reserved
 from opkiln.kernel.placement import Pass, Placement
-from opkiln.lowering.blocks import AXIS, lower_exactly, lower_fast
-from opkiln.lowering.nodes import Access, Form, Limit, Lowered, Position
+from opkiln.lowering.blocks import lower_exactly, lower_fast
+from opkiln.lowering.nodes import Access, Form, Lowered, Position
 from opkiln.lowering.products import Product, lower_product
 from opkiln.lowering.rarity import deferred
-from opkiln.lowering.spans import Spans
 from opkiln.lowering.static import is_function, needs, to_host
 from opkiln.lowering.widening import widened
 from opkiln.passes import sweep_index
 from opkiln.schedules.abilities import Abilities
 from opkiln.schedules.aliasing import in_place_inputs
-from opkiln.schedules.limits import has_own, require_within, uses
-from opkiln_runtime.abi import WORKSPACE
-
-# The words of the forms and boxes, for a kernel that runs over `axes`.
-_PLACED = "place_forms(axes, extent, forms), place_boxes(axes, extent, boxes)"
-# By form, the knobs that every kernel has. Each is as small as the call allows, unless it is pinned higher.
-_PROVED = {"any": {"INDEX": (32, 64)}, "cpu": {"INDEX": (32, 64)}, "gpu": {"INDEX": (32, 64), "RANK": (1, 4)}}
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,7 +58,7 @@ class Lowering:
     def has_form(self, form: Form) -> Expr:
         """The host condition under which a build uses a form."""
         users = [node for node in self._conditions if isinstance(node, Access | Position) and node.form == form]
-        return to_host(build.any_of(self._conditions[node] for node in users))
+        return factored(to_host(build.any_of(self._conditions[node] for node in users)))
 
     @cached_property
     def passes(self) -> list[Pass]:
@@ -91,7 +68,7 @@ class Lowering:
     def is_costly(self) -> Expr:
         """The host condition under which a build calls a function such as `exp`."""
         found = self._conditions.items()
-        return to_host(build.any_of(dict.fromkeys(need for node, need in found if is_function(node))))
+        return factored(to_host(build.any_of(dict.fromkeys(need for node, need in found if is_function(node)))))
 
     @cached_property
     def type_variables(self) -> tuple[TypeVariable, ...]:
@@ -145,24 +122,20 @@ class Kernel:
 
 @dataclass
 class Stage:
-    """One block. Schedules add their kernels here, and their attempts to `host`, fastest first.
-
-    In formulas, `start` and `extent` are the box of the outer indices that the call covers.
-    """
+    """One block. Schedules add their kernels here, fastest first."""
 
     op: Op
     block: Block
     # Goes before the names of its kernels.
     prefix: str
-    host: Builder
     reserved: Reserved
     abilities: Abilities
     # The start and extent of the call's window, if the block is limited to it.
     window: tuple[Expr, Expr] | None
     in_repeat: bool
     kernels: list[Kernel] = field(default_factory=list)
-    # Where in the workspace a split kernel may leave its partial results.
-    partials_at: Expr = ZERO
+    # The planner's `Split`, and where in the workspace a split kernel may leave its partial results.
+    split: tuple[Expr, Expr] | None = None
 
     @cached_property
     def sweep(self) -> Index | None:
@@ -200,6 +173,14 @@ class Stage:
         return found
 
     @cached_property
+    def box(self) -> tuple[Expr, Expr]:
+        """The start and extent of the outer indices."""
+        if self.window and not self.sweep:
+            return self.window
+        start, extent = (build.join(*(self.boxes[index][part] for index in self.outer)) for part in (0, 1))
+        return label("start", start, always=False), label("extent", extent, always=False)
+
+    @cached_property
     def fast(self) -> Lowering:
         return self._lowering(lower_fast(self.block, self.sweep))
 
@@ -230,157 +211,10 @@ class Stage:
         body = build_body(lowering.lowered, lowering.geometry, lanes, self.reserved, returns, moving)
         return Routine(self.name(f"{suffix}_at"), lowering, lanes, body, returns)
 
-    def knob(self, kernel: str, name: str, default: str, **names: Expr) -> Expr:
-        """Names a knob's value in lower case."""
-        if name in self.abilities.pinned:
-            return self.host.let(name.lower(), integer(self.abilities.pinned[name]))
-        return self.host.let(name.lower(), Knob(INT, kernel, name, self.host(default, **names)))
-
-    def form(self, lowering: Lowering, form: Form) -> Expr:
-        """A form as a host vector, counted from the start of the box."""
-        return self.host.define(lowering.geometry.forms[form], self._shifted(form))
-
-    def _shifted(self, form: Form) -> Expr:
-        return self.host("form(base, steps, start)", base=form.base, steps=form.steps)
-
-    def prepare(self, lowering: Lowering) -> None:
-        """Names `forms`, `boxes`, the merged `axes`, `fields`, and `narrow`: whether 32 bits are enough."""
-        host, geometry = self.host, lowering.geometry
-        self._name_forms(lowering)
-        boxes = [self.box(limits, name) for limits, name in geometry.boxes.items()]
-        host.let("boxes", build.join(*boxes))
-        host.bind(**{f"box_{number}": box for number, box in enumerate(boxes)})
-        host.let("axes", "collapse(extent, forms, boxes)")
-        if any(tensor.role == "temp" for tensor in geometry.written):
-            host.add(Require(host("rank(axes) == 24"), ("an intermediate has more than 8 axes that do not merge",)))
-        self.name_fields(lowering, "size(extent)", Spans(host("extent")).computed_in(*lowering.lowered.roots))
-
-    def _name_forms(self, lowering: Lowering) -> None:
-        self.host.let("forms", build.join(*(self.form(lowering, form) for form in lowering.geometry.forms)))
-
-    def name_fields(self, lowering: Lowering, count: str, spans: list[Expr]) -> None:
-        """Names `forms`, `fields` and `narrow`, for a kernel that counts up to `count` and computes in `spans`."""
-        host, geometry = self.host, lowering.geometry
-        self._name_forms(lowering)
-        reaches = host.let("reaches", build.join(*map(_reach, geometry.reaches)))
-        tables = [intrinsic("padded", table, integer(length)) for table, length in geometry.tables]
-        for table, length in geometry.tables:
-            if (fits := host("rank(table) <= n", table=table, n=integer(length))) is not TRUE:
-                host.add(Require(fits, (f"a kernel cannot index a vector of more than {length} elements: ", table)))
-        values = host.let("values", build.join(*tables, *(each.host.value for each in geometry.integers)))
-        # Kernels step a little past the end of an axis or a loop.
-        ends = [host(count), *(to_host(index.extent) for index in lowering.lowered.shared)]
-        ends = [build.add(end, integer(1 << 20)) for end in ends]
-        sizes = build.join(*ends, host("forms"), reaches, values, *geometry.divisors, *spans)
-        host.let("narrow", intrinsic("fits_32_bits", sizes))
-        # A kernel that may write over its input reads no element that is not its own.
-        guarded = build.join(
-            *(
-                build.pack(ONE, ZERO) if self._is_rewritten(tensor, geometry) else _reach(tensor)
-                for tensor in geometry.reaches
-            )
-        )
-        host.let("fields", build.join(guarded, *(intrinsic("divisor", each) for each in geometry.divisors), values))
-
     @property
     def repeatable(self) -> bool:
         """Whether computing a point again gives the same: the block reads nothing that it may write over."""
-        return not any(self._is_rewritten(access.tensor, self.fast.geometry) for access in self.fast.reads)
+        return not any(self.is_rewritten(access.tensor, self.fast.geometry) for access in self.fast.reads)
 
-    def _is_rewritten(self, tensor: Tensor, geometry: Geometry) -> bool:
+    def is_rewritten(self, tensor: Tensor, geometry: Geometry) -> bool:
         return tensor in geometry.written or tensor.name in in_place_inputs(self.op)
-
-    def box(self, limits: tuple[Limit, ...], name: str) -> Expr:
-        """Names the part of the call's box in which the limits hold."""
-        host = self.host
-        box = host.variable(name, host("whole_box(extent)"))
-        for limit in limits:
-            if limit.count is None:
-                host.add(Assign(box, intrinsic("limit", box, self._shifted(limit.form))))
-                continue
-            axis, count = host.symbol("axis"), host(limit.count)
-            with host.scope(partial(For, axis, count)):
-                form = Form(*(build.substitute(part, {AXIS: axis}) for part in (limit.form.base, limit.form.steps)))
-                host.add(Assign(box, intrinsic("limit", box, self._shifted(form))))
-        return box
-
-    def assumptions(self) -> list[Guard]:
-        """What all kernels on the fast lowering need."""
-        lowered = self.fast.lowered
-        guards = [self.host.guard(guard.condition, guard.otherwise) for guard in lowered.guards]
-        tested = {getattr(node, "limits", None) for node in walk(*lowered.roots)}
-        for number, limits in enumerate(self.fast.geometry.boxes):
-            if limits in tested:
-                guards.append(self.host.guard(f"is_exact(box_{number})", "a subscript mixes several axes"))
-        if self.sweep and self.window:
-            whole = build.apply("same", build.join(self.boxes[self.sweep][1]), build.join(self.sweep.extent))
-            guards.append(self.host.guard(whole, f"the window cuts axis {self.sweep.name}"))
-        return guards
-
-    @contextmanager
-    def attempt(self, kernel: Kernel, legal: list[Guard], profitable: list[Guard]) -> Iterator[None]:
-        """Adds a kernel. Inside, launch it."""
-        general = kernel.schedule == "general"
-        if "INDEX" in self.abilities.pinned:
-            self.host.bind(index=integer(self.abilities.pinned["INDEX"]))
-            if not general:
-                legal = [*legal, self.host.guard("index == 64 or narrow", "its indices may need 64 bits")]
-        else:
-            self.host.let("index", "index if narrow else 64", index=Knob(INT, kernel.name, "INDEX", integer(32)))
-        legal, profitable = (
-            [guard for guard in guards if guard.condition is not TRUE] for guards in (legal, profitable)
-        )
-        reasons = "; ".join(dict.fromkeys(guard.otherwise for guard in (*legal, *profitable)))
-        knobs = self.abilities.narrowed({form: {**each, **_PROVED[form]} for form, each in kernel.knobs.items()})
-        guard = f"unless {reasons}" if reasons else kernel.guard
-        self.kernels.append(Kernel(kernel.name, kernel.schedule, kernel.purpose, kernel.routine, knobs, guard))
-        with self.host.scope(partial(Attempt, kernel.name, general, tuple(legal), tuple(profitable))):
-            yield
-
-    def launch(
-        self, kernel: Kernel, groups: str, group_size: str, options: Mapping[str, str], nest: str, placed: str = _PLACED
-    ) -> None:
-        """Launches a kernel over `axes`. All values are formulas; `nest` gives the words of its `Nest`."""
-        host, lowering = self.host, kernel.routine.lowering
-        geometry, lowered = lowering.geometry, lowering.lowered
-        team, parts = host(options.get("TEAM", "1")), host("parts" if "SPLIT" in options else "1")
-        require_within(self.abilities, host, lowered, team, parts)
-        settings = {}
-        if kernel.forms:
-            self.knob(kernel.name, "RANK", "1")
-            fewest = "8 if size(slice(axes, 4, 8)) > 1 else rank if gpu and size(slice(axes, 1, 4)) == 1 else 4"
-            settings = {"GPU": "gpu", "RANK": fewest}
-        settings |= {"INDEX": "index", "GROUP": group_size, **options}
-        chosen = [
-            (f"BUILD_{kernel.name}", ONE),
-            *((f"TYPE_{spelled(each.name)}", intrinsics.type_name(variable(each))) for each in lowering.type_variables),
-            *((f"OPT_{spelled(each.name)}", each.host.value) for each in geometry.options),
-            *((name, host(value)) for name, value in settings.items()),
-        ]
-        if Scalar.F64 not in self.abilities.missing_types and has_own(lowered, Scalar.F64):
-            chosen.append(("USES_F64", host(uses(lowered, Scalar.F64))))
-        words = f"({nest}, {placed}, fields)"
-        partials = (WORKSPACE,) if "SPLIT" in options else ()
-        may_fault = (
-            TRUE if not lowered.interior_is_safe else host("not covers(box_0, extent)") if lowered.limits else FALSE
-        )
-        host.add(
-            Enqueue(
-                kernel.name,
-                kernel.forms,
-                kernel.schedule,
-                tuple(chosen),
-                host(groups),
-                host(group_size),
-                host("index"),
-                tuple(host(each.host.value) for each in geometry.scalars),
-                host(words),
-                (*(WORKSPACE if tensor.role == "temp" else tensor.name for tensor in geometry.buffers), *partials),
-                lowered.fault_messages,
-                may_fault if lowered.fault_messages else FALSE,
-            )
-        )
-
-
-def _reach(tensor: Tensor) -> Expr:
-    return intrinsic("reach", tensor.shape, intrinsics.strides(tensor), intrinsics.offset(tensor))

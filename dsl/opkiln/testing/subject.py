@@ -39,7 +39,12 @@ class Subject:
 
 
 def kernels_of(op: Op) -> tuple[Kernel, ...]:
-    entries = json.loads(op.files("manifest.json"))["ops"][op.definition.name]["kernels"]
+    manifest = json.loads(op.files("manifest.json"))
+    guards = {key: "".join(pieces) for key, pieces in manifest.get("guards", {}).items()}
+    entries = [
+        each | {"guard": guards.get(each["guard"], each["guard"])}
+        for each in manifest["ops"][op.definition.name]["kernels"]
+    ]
     return tuple(Kernel(*(each[key] for key in Kernel.__match_args__)) for each in entries)
 
 

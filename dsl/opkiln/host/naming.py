@@ -1,0 +1,138 @@
+"""Gives variables to a planner's labelled values, and to those that it would otherwise spell out twice."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from opkiln.host import statements as host
+from opkiln.host.descriptions import Invoke, Label, Listing
+from opkiln.host.intrinsics import Intrinsic, ItemSize, Window
+from opkiln.ir import build
+from opkiln.ir.expressions import Apply, Attribute, Convert, Expr, Named, Reduce, Symbol, Widen, walk
+from opkiln.ir.program import Declare, Require
+from opkiln.ir.types import TRUTH
+
+# A value that is needed twice gets a variable from this many nodes up.
+_WORTH_A_NAME = 12
+_NOUNS = {
+    "add": "sum", "sub": "difference", "mul": "product", "floordiv": "quotient", "div": "ratio", "mod": "remainder",
+    "select": "choice", "concat": "joined", "pack": "packed",
+}  # fmt: skip
+
+
+def own_symbol(name: str, like: Expr) -> Symbol:
+    """No name in a spec ends in a space, so printers keep the two apart."""
+    return Symbol(like.type, f"{name} ", like.vector)
+
+
+def with_names(planner: Iterable[host.Statement]) -> tuple[host.Statement, ...]:
+    """Each variable is set before the first statement that needs it, and serves until that statement's scope ends."""
+    return _Scope({}, set(), {}, None).named(planner)
+
+
+@dataclass
+class _Scope:
+    known: dict[Expr, Expr]
+    taken: set[str]
+    # What each name has stood for anywhere. A type checker wants that to stay the same.
+    kinds: dict[str, object]
+    # How often the whole stage uses each node, if this scope is part of one.
+    uses: Counter[Expr] | None
+
+    def named(self, body: Iterable[host.Statement]) -> tuple[host.Statement, ...]:
+        done: list[host.Statement] = []
+        for statement in body:
+            uses = _uses(statement) if self.uses is None else self.uses
+            shortener = _Shortener(self, uses, done)
+            changes: dict[str, object] = {
+                name: shortener.whole(getattr(statement, name)) for name in host.EXPRESSIONS.get(type(statement), ())
+            }
+            if isinstance(statement, Declare):
+                changes["quantization"] = tuple(map(shortener.whole, statement.quantization))
+            if isinstance(statement, Require):
+                changes["message"] = tuple(shortener.whole(n) if isinstance(n, Label) else n for n in statement.message)
+            if isinstance(statement, host.Assign):
+                self.taken.add(statement.symbol.name)
+                if not statement.symbol.name.endswith(" ") and statement.value.children:
+                    self.known[statement.value] = statement.symbol
+            for part in host.BODIES.get(type(statement), ()):
+                if inner := getattr(statement, part):
+                    within = uses if isinstance(statement, host.Stage) else self.uses
+                    changes[part] = _Scope(dict(self.known), set(self.taken), self.kinds, within).named(inner)
+            done.append(replace(statement, **changes))  # type: ignore[arg-type]
+        return tuple(done)
+
+    def variable(self, name: str, value: Expr) -> Symbol:
+        kind = value.function if isinstance(value, Invoke) else (value.type, value.vector)
+        for number in itertools.count(1):
+            symbol = own_symbol(name if number == 1 else f"{name}_{number}", value)
+            if symbol.name not in self.taken and self.kinds.setdefault(symbol.name, kind) == kind:
+                break
+        self.taken.add(symbol.name)
+        return symbol
+
+
+def _uses(statement: host.Statement) -> Counter[Expr]:
+    statements = host.inside(statement) if isinstance(statement, host.Stage) else [statement]
+    roots = [getattr(each, name) for each in statements for name in host.EXPRESSIONS.get(type(each), ())]
+    roots += getattr(statement, "quantization", ())
+    return Counter([*roots, *(child for node in walk(*roots) for child in node.children)])
+
+
+class _Shortener:
+    def __init__(self, scope: _Scope, uses: Counter[Expr], statements: list[host.Statement]) -> None:
+        self._scope, self._uses, self._statements = scope, uses, statements
+        self._done: dict[Expr, Expr] = {}
+        self._hints: dict[Expr, str] = {}
+        self._sizes: dict[Expr, int] = {}
+
+    def whole(self, node: Expr) -> Expr:
+        if not node.children:
+            return node
+        if node not in self._done:
+            self._done[node] = self._scope.known.get(node) or self._shortened(node)
+        return self._done[node]
+
+    def _shortened(self, node: Expr) -> Expr:
+        if isinstance(node, Label) and isinstance(node.value, Intrinsic) and node.value.name == "form":
+            stem = node.name.removeprefix("product_").replace("_at", "")
+            self._hints |= dict(zip(node.value.operands, (f"{stem}_base", f"{stem}_steps"), strict=False))
+        short = self.whole(node.value) if isinstance(node, Named | Label) else build.rebuild(node, self.whole)
+        self._sizes[short] = size = 1 + sum(self._sizes.get(child, 1) for child in short.children)
+        if node.free or not short.children or isinstance(node, Listing | Invoke):
+            return short
+        is_repeated = self._uses[node] > 1
+        if isinstance(node, Named | Label):
+            name = node.name if is_repeated or getattr(node, "always", True) else None
+        else:
+            name = (self._hints.get(node) or _likely_name(short)) if is_repeated and size >= _WORTH_A_NAME else None
+        if name is None:
+            return short
+        self._scope.known[node] = symbol = self._scope.variable(name, short)
+        self._statements.append(host.Assign(symbol, short))
+        return symbol
+
+
+def _likely_name(value: Expr) -> str:
+    """What a value is mostly about, and what was last done to that."""
+    subject = next(filter(None, map(_subject, walk(value))), "constant")
+    while isinstance(value, Convert | Widen):
+        value = value.value
+    if value.type == TRUTH:
+        return f"{subject}_holds"
+    if isinstance(value, Intrinsic):
+        return f"{subject}_{'span' if value.name.startswith('span') else value.name}"
+    noun = value.operation if isinstance(value, Apply) else value.kind if isinstance(value, Reduce) else "value"
+    return f"{subject}_{_NOUNS.get(noun, noun)}"
+
+
+def _subject(node: Expr) -> str | None:
+    if isinstance(node, Symbol):
+        # That of a value which itself has only a likely name.
+        return node.name.partition("_")[0].strip() if node.name.endswith(" ") else node.name
+    if isinstance(node, Attribute):
+        return node.tensor if node.name in ("shape", "present") else f"{node.tensor}_{node.name}"
+    return node.tensor if isinstance(node, Window) else "item" if isinstance(node, ItemSize) else None
