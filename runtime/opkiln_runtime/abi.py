@@ -6,8 +6,10 @@ this module, generated code uses only `Op`, `Plan`, `RunOptions` and `package.ex
 A package is a folder:
 
     __init__.py        loads an op's module on first use
-    manifest.json      format, ops, kernels and build options
+    manifest.json      format, ops, kernels and build options; a kernel's `guard` may be a key of `guards`,
+                       and a long text may be a list of its pieces
     _planning.py       the integer helpers that planners call
+    _schedules.py      optionally, the schedules' choices of kernels and knobs, which planners share
     prelude.cl         goes before every kernel file
     <module>.py        one per op: its `Definition`, and an `Op` subclass with typed signatures;
                        optionally `DIGESTS`, the `package.digest` of each file that it was generated with
@@ -159,3 +161,5 @@ class Definition:
     in_place: Sequence[str] = ()
     # The type or variable that a variable is when neither a tensor nor `dtype=` fixes it.
     type_defaults: Sequence[tuple[str, str]] = ()
+    # By input or output, the types that its spec allows and `opkiln gen --type` has left out.
+    left_out: Sequence[tuple[str, Sequence[str]]] = ()

@@ -127,6 +127,8 @@ def bind_matched(
             if isinstance(written := tensors.get(name), HostTensor):
                 host.check_writable(value, written.array)
 
+    if definition.left_out:
+        _require_held(definition, {**arguments, **out}, options.get("dtype"))
     fixed = _types_of_tensors(definition, arguments)
     settled = {**types, **fixed} if types is not None else _settle(definition, fixed, given, out)
     for parameter in definition.parameters:
@@ -210,6 +212,16 @@ def _outputs_given(definition: Definition, out: Any) -> dict[str, Any]:
         wanted = f"one tensor for each output ({', '.join(definition.outputs)})"
         raise ArgumentError(f"{definition.name}: out must hold {wanted}, but holds {len(values)}")
     return {name: value for name, value in zip(definition.outputs, values, strict=True) if value is not None}
+
+
+def _require_held(definition: Definition, layouts: Mapping[str, Any], dtype: object) -> None:
+    with about(f"{definition.name}: dtype"):
+        asked = None if dtype is None else type_name(dtype)
+    for name, missing in definition.left_out:
+        found = layouts[name].dtype if layouts.get(name) else asked if name in definition.outputs else None
+        if found in missing:
+            remedy = f"generate it with --type {found} too"
+            raise ArgumentError(f"{definition.name}: {name} has type {found}, which the package lacks: {remedy}")
 
 
 def _types_of_tensors(definition: Definition, arguments: Mapping[str, Any]) -> dict[str, str]:

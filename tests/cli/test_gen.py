@@ -31,6 +31,19 @@ def test_files_folders_and_families_are_all_specs(command):
     assert {"first", "second", "softmax"} <= set(ops_in("out"))
 
 
+def test_types_and_forms_are_chosen_and_cached_apart(command):
+    Path("a.op").write_text("op f<T: float>(x: T[N]) -> (y: T[N]) { y = -x }")
+    for options, types, forms in (
+        ((), ["f16", "bf16", "f32", "f64"], {"cpu", "gpu", "any"}),
+        (("--type", "f32", "--type", "f16"), ["f16", "f32"], {"cpu", "gpu", "any"}),
+        (("--type", "f32", "--type", "f16", "--form", "gpu"), ["f16", "f32"], {"gpu", "any"}),
+    ):
+        assert command("gen", "a.op", "-o", "out", *options).status == 0
+        described = json.loads(Path("out/manifest.json").read_text())["ops"]["f"]
+        assert described["options"]["T"] == types
+        assert {kernel["form"] for kernel in described["kernels"]} == forms
+
+
 def test_check_reports_drift_and_writes_nothing(command):
     Path("a.op").write_text(spec("first"))
     assert command("gen", "a.op", "-o", "out", "--check").status == 1

@@ -8,7 +8,7 @@ from pathlib import Path
 import pyopencl as cl
 import pytest
 
-from opkiln.emit import generate
+from opkiln.emit import Generator
 from opkiln_runtime.package import from_files
 
 LIBRARY = Path(str(resources.files("opkiln.specs")))
@@ -36,9 +36,10 @@ def run(*command, **settings):
     return ended.stdout
 
 
-def write_host(folder, modules):
+def write_host(folder, modules, **selection):
     """Writes opkiln.h and opkiln.c, and gives the Python package that was generated with them."""
-    files = generate(modules, hosts=("c",))
+    generator = Generator(hosts=("c",), **selection)
+    files = generator.assemble(list(map(generator.part, modules)))
     for name in ("opkiln.h", "opkiln.c"):
         (folder / name).write_text(files[name])
     return from_files(files)

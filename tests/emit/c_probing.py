@@ -26,8 +26,8 @@ class Call:
 
 
 class Probe:
-    def __init__(self, folder, modules, *flags):
-        self.package = write_host(folder, modules)
+    def __init__(self, folder, modules, *flags, **selection):
+        self.package = write_host(folder, modules, **selection)
         self.names = [op.name for module in modules for op in module.ops]
         listed = ", ".join(f"&op_{name}_definition" for name in self.names)
         (folder / "ops.h").write_text(f"static const ok_op *const ops[] = {{{listed}}};\n")

@@ -13,6 +13,7 @@ from opkiln.cli.failures import CommandError, UsageError, describe
 from opkiln.cli.parts import parts_of
 from opkiln.cli.sources import SPECS_HELP, own_specs, spec_paths
 from opkiln.emit import Generator
+from opkiln.ir.types import BY_NAME
 from opkiln.syntax.reading import specs_in
 from opkiln_runtime import Error
 
@@ -25,6 +26,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--target", choices=("opencl", "gles"), default="opencl", help="the kernels' language")
     parser.add_argument(
         "--host", choices=("python", "c"), action="append", default=[], help="also write launch code in this language"
+    )
+    parser.add_argument(
+        "--type", choices=BY_NAME, action="append", default=[], metavar="TYPE", help="hold only this type; repeatable"
+    )
+    parser.add_argument(
+        "--form", choices=("cpu", "gpu"), action="append", default=[], help="hold only the kernels for such a device"
     )
     parser.add_argument("--templates", type=Path, metavar="DIR", help="templates that override the built-in ones")
     parser.add_argument("--check", action="store_true", help="write nothing, and fail if DIR is out of date")
@@ -62,7 +69,10 @@ def _place_in(templates: Path, error: Exception) -> str | None:
 
 
 def _changes(arguments: argparse.Namespace) -> writing.Changes:
-    generator = Generator(arguments.target, tuple(sorted(set(arguments.host) - {"python"})), arguments.templates)
+    hosts, types, forms = (
+        tuple(sorted(each)) for each in ({*arguments.host} - {"python"}, {*arguments.type}, {*arguments.form})
+    )
+    generator = Generator(arguments.target, hosts, arguments.templates, types, forms)
     paths = spec_paths(arguments.specs)
     try:
         parts = parts_of(generator, paths)

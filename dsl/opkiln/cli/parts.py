@@ -61,8 +61,8 @@ def _part(generator: Generator, path: Path) -> Part:
 
 
 def _entry(generator: Generator, path: Path) -> str:
-    """Each spec has one entry, so the cache does not grow with its edits."""
-    return f"specs/{storage.digest(generator.target, ascii(path.absolute()))}"
+    """Each spec has one entry for each kind of package, so the cache does not grow with its edits."""
+    return f"specs/{storage.digest(generator.target, *generator.types, *generator.forms, ascii(path.absolute()))}"
 
 
 def _stored(generator: Generator, path: Path, key: str) -> Part | None:

@@ -146,6 +146,8 @@ def _field(op: Op, struct: str, member: Parameter | Tensor, name: str) -> _Field
         facts += [".in_place = true"] * in_place
     else:
         kind, type_, optional, remark = "OK_TENSOR", member.type, False, "output"
+    if left_out := dict(op.left_out).get(member.name):
+        facts.append(f".left_out = {' | '.join(f'OK_BIT({type_constant(BY_NAME[each])})' for each in left_out)}")
     declaration = f"{_C_TYPES[kind]}{name}"
     if optional and kind not in ("OK_TENSOR", "OK_INTS", "OK_CHOICE"):
         declaration = f"struct {{ {_C_TYPES[kind]}value; bool given; }} {name}"

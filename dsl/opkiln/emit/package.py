@@ -6,7 +6,7 @@ import json
 import keyword
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from opkiln.emit import c_host, kernels, python_module
@@ -14,9 +14,11 @@ from opkiln.emit.dialects import DIALECTS
 from opkiln.emit.manifest import manifest
 from opkiln.emit.text import environment
 from opkiln.emit.wrapping import wrap_python
-from opkiln.ir.program import Module
-from opkiln.kernel.names import spelled
+from opkiln.ir.program import Module, Op
+from opkiln.ir.types import BY_NAME
+from opkiln.kernel.names import Reserved, spelled
 from opkiln.passes import optimize
+from opkiln.passes.narrowing import narrow_types
 from opkiln.schedules.planner import Scheduled, schedule, shortened
 from opkiln_runtime.errors import Error
 from opkiln_runtime.package import digest
@@ -55,10 +57,24 @@ class Generator:
     target: str = "opencl"
     hosts: tuple[str, ...] = ()
     templates: Path | None = None
+    # The names of the types, and the forms, that the package is to hold. If none is named, it holds all.
+    types: tuple[str, ...] = ()
+    forms: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if self.target not in DIALECTS or any((self.target, host) != ("opencl", "c") for host in self.hosts):
             raise Error(f"there is no generator for {' and '.join([self.target, *self.hosts])}")
+        if unknown := sorted({*self.types} - {*BY_NAME}) + sorted({*self.forms} - {"cpu", "gpu"}):
+            raise Error(f"there is no type or form named {unknown[0]}")
+        if "cpu" in self.forms and not DIALECTS[self.target].abilities.cpu_forms:
+            raise Error(f"{self.target} kernels have no cpu form")
+
+    def _scheduled(self, op: Op, reserved: Reserved) -> Scheduled:
+        abilities = DIALECTS[self.target].abilities
+        if len({*self.forms}) == 1 and abilities.cpu_forms:
+            abilities = replace(abilities, only_form=self.forms[0])
+        op = narrow_types(op, [BY_NAME[name] for name in self.types]) if self.types else op
+        return schedule(optimize(op), reserved, abilities)
 
     def part(self, module: Module) -> Part:
         jinja, dialect = environment(self.templates), DIALECTS[self.target]
@@ -67,7 +83,7 @@ class Generator:
         part = Part(module.name, {f"specs/{name}.op": text for name, text in module.sources}, {}, [])
         shared = {f"prelude{dialect.suffix}": prelude, **part.files}
         for op in module.ops:
-            entry, scheduled = _entry(op.name), schedule(optimize(op), reserved, dialect.abilities)
+            entry, scheduled = _entry(op.name), self._scheduled(op, reserved)
             source = kernels.kernel_file(jinja, dialect, scheduled, module.name)
             part.files[f"{entry.module}{dialect.suffix}"] = source
             part.files[f"{entry.module}.py"] = python_module.op_module(

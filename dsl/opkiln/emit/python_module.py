@@ -17,7 +17,7 @@ from opkiln.emit.wrapping import LONGEST_LOCAL, STRING, wrap_python
 from opkiln.host import statements as host
 from opkiln.host.intrinsics import Intrinsic, Window
 from opkiln.ir import build
-from opkiln.ir.expressions import TRUE, Apply, Const, Expr, Symbol
+from opkiln.ir.expressions import FALSE, TRUE, Apply, Const, Expr, Symbol
 from opkiln.ir.operations import ELEMENTWISE
 from opkiln.ir.program import Declare, Default, Op, Parameter, Require, TensorParameter
 from opkiln.ir.types import CLASSES, INT, STORABLE, Scalar
@@ -225,8 +225,11 @@ class _PlannerText:
             case Default(symbol=symbol, value=value):
                 return self._block(f"if {text(symbol)} is None:", [f"{text(symbol)} = {text(value)}"])
             case Require(condition=condition, message=message):
-                return self._block(
-                    f"if {text(build.apply('not', condition))}:", [f"call.refuse({self._message(message)})"]
+                refusal = [f"call.refuse({self._message(message)})"]
+                return (
+                    refusal
+                    if condition is FALSE
+                    else self._block(f"if {text(build.apply('not', condition))}:", refusal)
                 )
             case Declare(tensor=tensor, quantization=quantization):
                 facts = [python_literal(tensor.name), text.type(tensor.type), *map(text, (tensor.shape, *quantization))]

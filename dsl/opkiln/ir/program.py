@@ -211,6 +211,8 @@ class Op:
     examples: tuple[Example, ...] = ()
     # For `<U: number = T>`: the type or variable that U is when neither a tensor nor `dtype=` fixes it.
     type_defaults: tuple[tuple[str, str], ...] = ()
+    # By input or output, the types that its spec allows and its package is not to hold.
+    left_out: tuple[tuple[str, tuple[str, ...]], ...] = ()
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from functools import cached_property, lru_cache
 
 from opkiln.reference.hook import checked_spec
 from opkiln.testing.unknowns import Unknowns
-from opkiln_runtime import Op
+from opkiln_runtime import Error, Op
 from opkiln_runtime.binding import spellings
 
 
@@ -28,6 +28,8 @@ class Kernel:
 class Subject:
     def __init__(self, op: Op) -> None:
         self.op, self.name = op, op.definition.name
+        if op.definition.left_out:
+            raise Error(f"{self.name}: a check draws all types that the spec allows; generate it without --type")
         self.checked = next(each for each in checked_spec(op.files, op.definition.spec).ops if each.name == self.name)
         self.unknowns = Unknowns(self.checked)
         # A parameter of the spec may have taken a run option's name.
