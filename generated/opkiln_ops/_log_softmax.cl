@@ -392,7 +392,7 @@ typedef struct __attribute__((aligned(8))) {
     Nest nest;
     Form y_at, x_at, x_at_2;
     Reach x_reach, y_reach;
-    ix window_extent_element, y_per_n, host, N, x_per_k;
+    ix host, y_per_n, host_2, N, x_per_k;
 } Geometry;
 
 #if BUILD_log_softmax_general
@@ -406,7 +406,7 @@ INLINE void log_softmax_general_at(
         top = MAX(T_wide_t, top, WIDEN(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)));
     }
     T_derived2_t part;
-    if (g->host != 0) {
+    if (g->host_2 != 0) {
         const T_derived2_t chosen = !IS(T_t, f16) && (T_wide_t)1.0f / (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) < ABS(T_wide_t, top) ? CONVERT(T_derived2_t, T_wide_t, (T_wide_t)0.5f, 1.0f, 0) : (T_derived2_t)1;
         part = chosen;
     } else {
@@ -443,7 +443,7 @@ INLINE void log_softmax_general_at(
         offset = LOG(T_wide_t, total);
     }
     const T_wide_t neg_of_2 = -offset;
-    for (ix n = 0; n < g->window_extent_element; n++) {
+    for (ix n = 0; n < g->host; n++) {
         const T_t x_read_5 = ELEMENT(T_t, x, AT(g->x_at_2) + n * g->x_per_k);
         const T_t value_2 = CONVERT(T_t, T_wide_t, MULTIPLY_ADD(T_wide_t, chosen_2, MULTIPLY_ADD(T_wide_t, WIDEN(T_t, x_read_5, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), value, neg_of), neg_of_2), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
         SET(T_t, y, AT(g->y_at) + n * g->y_per_n, value_2);

@@ -392,7 +392,7 @@ typedef struct __attribute__((aligned(8))) {
     Nest nest;
     Form y_at, x_at, x_at_2;
     Reach x_reach, y_reach;
-    ix window_extent_element, y_per_n, x_per_n, N;
+    ix host, y_per_n, x_per_n, N;
 } Geometry;
 
 #if BUILD_lp_norm_general
@@ -447,7 +447,7 @@ INLINE void lp_norm_general_at(
     T_wide_t sum_of_2 = TOTAL(T_wide_t, sum_of_2_so_far);
     const T_wide_t units = (ix)OPT_p == 1 ? sum_of_2 : (ix)OPT_p == 2 ? SQRT(T_wide_t, sum_of_2) : POW(T_wide_t, sum_of_2, (T_wide_t)1.0f / CAST(T_wide_t, (ix)OPT_p));
     const T_wide_t max_of_3 = MAX(T_wide_t, units, SCALAR(T_wide_t, g->eps) / unit);
-    for (ix n = 0; n < g->window_extent_element; n++) {
+    for (ix n = 0; n < g->host; n++) {
         const T_t x_read_5 = ELEMENT(T_t, x, AT(g->x_at) + n * g->x_per_n);
         const T_wide_t own = WIDEN(T_t, x_read_5, 1.0f, 0);
         SET(T_t, y, AT(g->y_at) + n * g->y_per_n, CONVERT(T_t, T_wide_t, (ix)OPT_p <= 2 ? own * value_2 / max_of : own / unit / max_of_3, 1.0f, 0));

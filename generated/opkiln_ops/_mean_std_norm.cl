@@ -416,7 +416,7 @@ typedef struct __attribute__((aligned(8))) {
     Nest nest;
     Form y_at, x_at, x_at_2;
     Reach x_reach, y_reach;
-    ix window_extent_element, y_per_n, x_per_n, zero_below_N, N2;
+    ix host, y_per_n, x_per_n, zero_below_N, N2;
 } Geometry;
 
 #if BUILD_mean_std_norm_general
@@ -485,7 +485,7 @@ INLINE void mean_std_norm_general_at(
         variance_2 = new_variance;
     }
     const T_wide_t rsqrt_of = RSQRT(T_wide_t, variance_2);
-    for (ix n = 0; n < g->window_extent_element; n++) {
+    for (ix n = 0; n < g->host; n++) {
         const T_t x_read_6 = ELEMENT(T_t, x, AT(g->x_at) + n * g->x_per_n);
         const T_wide_t normal = (ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, WIDEN(T_t, x_read_6, 1.0f, 0), value) - value_2, value_5) - centre_3) * rsqrt_of;
         SET(T_t, y, AT(g->y_at) + n * g->y_per_n, CONVERT(T_t, T_wide_t, MULTIPLY_ADD(T_wide_t, normal, (T_wide_t)1.0f, (T_wide_t)0.0f), 1.0f, 0));

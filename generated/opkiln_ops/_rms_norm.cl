@@ -343,7 +343,7 @@ typedef struct __attribute__((aligned(8))) {
     Nest nest;
     Form y_at, x_at, x_at_2, weight_at;
     Reach x_reach, weight_reach, y_reach;
-    ix window_extent_element, y_per_n, x_per_n, N2, weight_per_n;
+    ix host, y_per_n, x_per_n, N2, weight_per_n;
 } Geometry;
 
 #if BUILD_rms_norm_general
@@ -378,7 +378,7 @@ INLINE void rms_norm_general_at(
         chosen_2 = MULTIPLY_ADD(T_wide_t, SCALAR(T_wide_t, g->eps) * value_2, value_2, chosen / SCALAR(T_wide_t, g->N));
     }
     const T_wide_t factor = RSQRT(T_wide_t, chosen_2);
-    for (ix n = 0; n < g->window_extent_element; n++) {
+    for (ix n = 0; n < g->host; n++) {
         const T_t x_read_3 = ELEMENT(T_t, x, AT(g->x_at) + n * g->x_per_n);
         T_wide_t chosen_3;
         if (OPT_has_weight) {

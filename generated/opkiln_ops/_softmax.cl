@@ -316,7 +316,7 @@ typedef struct __attribute__((aligned(8))) {
     Nest nest;
     Form y_at, x_at, x_at_2;
     Reach x_reach, y_reach;
-    ix window_extent_element, y_per_n, x_per_n, N;
+    ix host, y_per_n, x_per_n, N;
 } Geometry;
 
 #if BUILD_softmax_general
@@ -336,7 +336,7 @@ INLINE void softmax_general_at(
         CLIMB(T_wide_t, total_so_far, exp_of);
     }
     T_wide_t total = TOTAL(T_wide_t, total_so_far);
-    for (ix n = 0; n < g->window_extent_element; n++) {
+    for (ix n = 0; n < g->host; n++) {
         const T_t x_read_3 = ELEMENT(T_t, x, AT(g->x_at) + n * g->x_per_n);
         const T_wide_t exp_of_2 = EXP(T_wide_t, SCALAR(T_wide_t, g->beta) * (WIDEN(T_t, x_read_3, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)) - top));
         SET(T_t, y, AT(g->y_at) + n * g->y_per_n, CONVERT(T_t, T_wide_t, exp_of_2 / total, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));

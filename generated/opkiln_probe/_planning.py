@@ -23,16 +23,35 @@ from typing import Any
 
 import numpy as np
 
-from opkiln_runtime.abi import Call, Launch, Layout
+from opkiln_runtime.abi import Call, Layout
 
 Ints = tuple[int, ...]
 
 AXES = 8
 ABSENT = Layout("u8", (), ())
-BYTES = {"bool": 1, "i8": 1, "i16": 2, "i32": 4, "i64": 8, "u8": 1, "u16": 2, "u32": 4, "u64": 8, "f16": 2, "bf16": 2, "f32": 4, "f64": 8, "qu8": 1, "qi8": 1, "qi16": 2, "int": 8, "truth": 4}
-WIDE = {"bool": "truth", "i8": "i32", "i16": "i32", "i32": "i32", "i64": "i64", "u8": "i32", "u16": "i32", "u32": "u32", "u64": "u64", "f16": "f32", "bf16": "f32", "f32": "f32", "f64": "f64", "qu8": "f32", "qi8": "f32", "qi16": "f32"}
-_LIMITS = {"i8": (-128, 127), "i16": (-32768, 32767), "i32": (-2147483648, 2147483647), "i64": (-9223372036854775808, 9223372036854775807), "u8": (0, 255), "u16": (0, 65535), "u32": (0, 4294967295), "u64": (0, 18446744073709551615), "qu8": (0, 255), "qi8": (-128, 127), "qi16": (-32768, 32767), "int": (-9223372036854775808, 9223372036854775807)}
-_UFUNCS = {"add": "add", "sub": "subtract", "mul": "multiply", "add_sat": "add", "sub_sat": "subtract", "mul_sat": "multiply", "div": "divide", "floordiv": "floor_divide", "mod": "remainder", "pow": "power", "neg": "negative", "abs": "absolute", "sign": "sign", "min": "minimum", "max": "maximum", "floor": "floor", "ceil": "ceil", "trunc": "trunc", "round": "rint", "sqrt": "sqrt", "exp": "exp", "exp2": "exp2", "expm1": "expm1", "log": "log", "log2": "log2", "log1p": "log1p", "tanh": "tanh", "erf": "erf", "erfc": "erfc", "sin": "sin", "cos": "cos", "atan": "arctan", "isnan": "isnan", "isinf": "isinf", "bit_and": "bitwise_and", "bit_or": "bitwise_or", "bit_xor": "bitwise_xor", "bit_not": "invert", "lt": "less", "le": "less_equal", "eq": "equal", "ne": "not_equal", "close": "equal", "and": "logical_and", "or": "logical_or", "not": "logical_not"}
+BYTES = {
+    "bool": 1, "i8": 1, "i16": 2, "i32": 4, "i64": 8, "u8": 1, "u16": 2, "u32": 4, "u64": 8, "f16": 2, "bf16": 2, "f32": 4, "f64": 8,
+    "qu8": 1, "qi8": 1, "qi16": 2, "int": 8, "truth": 4}
+WIDE = {
+    "bool": "truth", "i8": "i32", "i16": "i32", "i32": "i32", "i64": "i64", "u8": "i32", "u16": "i32", "u32": "u32", "u64": "u64",
+    "f16": "f32", "bf16": "f32", "f32": "f32", "f64": "f64", "qu8": "f32", "qi8": "f32", "qi16": "f32"}
+FLOAT = ("f16", "bf16", "f32", "f64")
+INTEGER = ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64")
+QUANTIZED = ("qu8", "qi8", "qi16")
+NUMBER = ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64", "f16", "bf16", "f32", "f64", "qu8", "qi8", "qi16")
+ANY = ("bool", "i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64", "f16", "bf16", "f32", "f64", "qu8", "qi8", "qi16")
+_LIMITS = {
+    "i8": (-128, 127), "i16": (-32768, 32767), "i32": (-2147483648, 2147483647), "i64": (-9223372036854775808, 9223372036854775807),
+    "u8": (0, 255), "u16": (0, 65535), "u32": (0, 4294967295), "u64": (0, 18446744073709551615), "qu8": (0, 255), "qi8": (-128, 127),
+    "qi16": (-32768, 32767), "int": (-9223372036854775808, 9223372036854775807)}
+_UFUNCS = {
+    "add": "add", "sub": "subtract", "mul": "multiply", "add_sat": "add", "sub_sat": "subtract", "mul_sat": "multiply", "div": "divide",
+    "floordiv": "floor_divide", "mod": "remainder", "pow": "power", "neg": "negative", "abs": "absolute", "sign": "sign",
+    "min": "minimum", "max": "maximum", "floor": "floor", "ceil": "ceil", "trunc": "trunc", "round": "rint", "sqrt": "sqrt",
+    "exp": "exp", "exp2": "exp2", "expm1": "expm1", "log": "log", "log2": "log2", "log1p": "log1p", "tanh": "tanh", "erf": "erf",
+    "erfc": "erfc", "sin": "sin", "cos": "cos", "atan": "arctan", "isnan": "isnan", "isinf": "isinf", "bit_and": "bitwise_and",
+    "bit_or": "bitwise_or", "bit_xor": "bitwise_xor", "bit_not": "invert", "lt": "less", "le": "less_equal", "eq": "equal",
+    "ne": "not_equal", "close": "equal", "and": "logical_and", "or": "logical_or", "not": "logical_not"}
 _HUGE = 1 << 62
 
 
@@ -73,6 +92,14 @@ def mul(a: Ints, b: Ints) -> Ints:
 
 def neg(a: Ints) -> Ints:
     return tuple(-x for x in a)
+
+
+def quotients(a: Ints, b: Ints) -> Ints:
+    return each(floordiv, a, b)
+
+
+def ones(count: int) -> Ints:
+    return (1,) * count
 
 
 def take(vector: Ints, positions: Ints) -> Ints:
@@ -227,6 +254,13 @@ def dot(a: Ints, b: Ints) -> int:
 
 def padded(vector: Ints, length: int) -> Ints:
     return (*vector, *(0,) * length)[:length]
+
+
+def table(call: Call, vector: Ints, length: int) -> Ints:
+    """A vector that a kernel can index. This alone refuses a call."""
+    if len(vector) > length:
+        call.refuse(f"a kernel cannot index a vector of more than {length} elements: {vector}")
+    return padded(vector, length)
 
 
 def embed(weights: Ints, start: int, length: int) -> Ints:
@@ -467,8 +501,14 @@ def span(values: Ints) -> Ints:
     return min(values), max(values)
 
 
-def _on_spans(rule: Callable[[int, int, int, int], Ints]) -> Callable[[Ints, Ints], Ints]:
-    return lambda a, b: span(rule(a[0], a[1], b[0], b[1])) if fits_32_bits(a + b) else unbounded()
+def _on_spans(rule: Callable[[int, int, int, int], Ints]) -> Callable[[Ints | int, Ints | int], Ints]:
+    """A lone integer is the span of that value."""
+
+    def on_spans(a: Ints | int, b: Ints | int) -> Ints:
+        ends = (*((a, a) if isinstance(a, int) else a), *((b, b) if isinstance(b, int) else b))
+        return span(rule(*ends)) if fits_32_bits(ends) else unbounded()
+
+    return on_spans
 
 
 span_add = _on_spans(lambda a, b, c, d: (a + c, b + d))
@@ -483,39 +523,26 @@ span_bits = _on_spans(lambda a, b, c, d: (-(top := 1 << max(-a, b, -c, d, 0).bit
 span_shl = _on_spans(lambda a, b, c, d: (0, a << min(max(d, 0), 31), b << min(max(d, 0), 31), _HUGE * (d > 31)))
 
 
-# ---- Choosing and launching ----
+# ---- Arguments, messages and build options ----
+
+
+def argument(call: Call, name: str, default: Any) -> Any:
+    return default if call.arguments[name] is None else call.arguments[name]
+
+
+def typed(type_: str, value: Any) -> tuple[str, Any]:
+    """A value as a scalar of a geometry."""
+    return type_, convert(value, type_)
 
 
 def say(pattern: str, *values: object) -> str:
     return pattern.format(*values)
 
 
-def type_option(type_: str) -> str:
-    return "b8" if type_ == "bool" else type_
-
-
-def option(value: object) -> str:
-    """A string or a truth as the value of a build option."""
-    if isinstance(value, str):
-        return "is_" + re.sub("(?!_[A-Za-z])[^A-Za-z0-9]", lambda odd: f"_0{ord(odd[0]):x}_", value)
-    return str(int(value) if isinstance(value, bool) else value)
-
-
-class Choice:
-    """Picks the first kernel that can do one block's job, and remembers why the others did not."""
-
-    def __init__(self, call: Call) -> None:
-        self._call = call
-        self._passed_over: list[tuple[str, str]] = []
-
-    def takes(self, kernel: str, legal: Sequence[tuple[bool, str]], profitable: Sequence[tuple[bool, str]] = ()) -> bool:
-        reasons = [reason for holds, reason in legal if not holds]
-        doubts = [reason for holds, reason in profitable if not holds]
-        if not reasons and self._call.wants(kernel, not doubts):
-            return True
-        self._passed_over.append((kernel, (*reasons, *doubts, "the call is steered elsewhere")[0]))
-        return False
-
-    def launch(self, name: str, schedule: str, options: dict[str, object], **rest: Any) -> None:
-        flags = tuple(f"-D{option}={value}" for option, value in options.items())
-        self._call.launch(Launch(name, schedule, flags, passed_over=tuple(self._passed_over), **rest))
+def flag(name: str, value: object) -> str:
+    """A build option, whose value may be a type's name, a string or a truth."""
+    if name.startswith("TYPE_"):
+        value = "b8" if value == "bool" else value
+    elif isinstance(value, str):
+        value = "is_" + re.sub("(?!_[A-Za-z])[^A-Za-z0-9]", lambda odd: f"_0{ord(odd[0]):x}_", value)
+    return f"-D{name}={int(value) if isinstance(value, bool) else value}"

@@ -264,7 +264,7 @@ typedef struct __attribute__((aligned(8))) {
     Nest nest;
     Form y_at, x_at, x_at_2;
     Reach x_reach, y_reach;
-    ix window_extent_1, y_per_n, x_per_n, N;
+    ix host, y_per_n, x_per_n, N;
 } Geometry;
 
 #if BUILD_shares_general
@@ -278,7 +278,7 @@ INLINE void shares_general_at(
         CLIMB(f32, sum_of_so_far, EXP(f32, x_read));
     }
     f32 sum_of = TOTAL(f32, sum_of_so_far);
-    for (ix n = 0; n < g->window_extent_1; n++) {
+    for (ix n = 0; n < g->host; n++) {
         const f32 x_read_2 = ELEMENT(f32, x, AT(g->x_at) + n * g->x_per_n);
         SET(f32, y, AT(g->y_at) + n * g->y_per_n, EXP(f32, x_read_2) / sum_of);
     }
