@@ -25,7 +25,7 @@ MEMBERS = {
     opkiln.Workspace: "device nbytes",
 }
 FLAGS = {
-    "gen": "-o --output --target --host --templates --check --watch",
+    "gen": "-o --output --target --host --type --form --templates --check --watch",
     "check": "--op --kernel --type --profile --examples --builds --seed --jobs --device --oclgrind --mutate --sample",
     "run": "-o --output --device",
     "explain": "--device --form",

@@ -49,6 +49,11 @@ def test_each_variable_keeps_the_chosen_types_its_default_or_else_all(halves):
     np.testing.assert_array_equal(halves.plain(np.uint8([3])), [3])
 
 
+def test_an_index_keeps_its_types_when_one_of_them_is_chosen():
+    variables = from_files(files_for(types=("i32",))).pick.definition.type_variables
+    assert variables == {"T": ("i32",), "I": ("i32", "i64")}
+
+
 def test_a_quantized_type_alone_keeps_its_scales():
     device, package = opkiln.device(), from_files(files_for(types=("qu8",)))
     x = device.tensor(np.uint8([[10, 11], [12, 13]]), scale=0.5, zero_point=10)

@@ -11,7 +11,7 @@ from jinja2 import Environment
 from opkiln.emit.c_host_functions import Translator
 from opkiln.emit.c_host_planner import Planner
 from opkiln.emit.c_host_pruning import pruned
-from opkiln.emit.c_host_text import distinct, field_name, literal, pieces, type_constant
+from opkiln.emit.c_host_text import distinct, field_name, for_the_driver, literal, pieces, type_constant
 from opkiln.emit.text import comment, shared_functions
 from opkiln.emit.wrapping import wrap_c
 from opkiln.ir.expressions import Tensor
@@ -53,7 +53,7 @@ def files(templates: Environment, prelude: str, ops: Sequence[tuple[Scheduled, s
     own = "".join(templates.get_template("c/op.c.j2").render(op=each) for each in described)
     source = templates.get_template("c/source.c.j2").render(
         helpers=pruned(helpers(templates, re.findall(r"\b(?:plan_|OK_NEW\(ok_|OK_)(\w+)", own)), own),
-        prelude=pieces(prelude + "\n") if ops else [],
+        prelude=pieces(for_the_driver(prelude)) if ops else [],
         ops=own,
     )
     header = templates.get_template("c/header.h.j2").render(ops=described, types=STORABLE)
@@ -104,7 +104,7 @@ def _describe(scheduled: Scheduled, shared: Translator, stem: str, kernels: str)
         "fields": [_field(op, f"opkiln_{stem}_args", each, name) for each, name in zip(members, names, strict=True)],
         "faults": [literal(message) for message in planner.faults],
         "planner": planner.lines,
-        "kernels": pieces(kernels),
+        "kernels": pieces(for_the_driver(kernels)),
     }
 
 

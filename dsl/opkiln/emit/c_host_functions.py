@@ -8,6 +8,7 @@ set in a block that encloses all its uses. Methods are not translated: `_METHODS
 from __future__ import annotations
 
 import ast
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from functools import reduce
 from itertools import groupby
@@ -218,7 +219,8 @@ class Translator:
     def _operation(self, node: ast.expr) -> Typed:
         match node:
             case ast.UnaryOp(op=ast.Not(), operand=operand):
-                return f"(!{self._expression(operand)[0]})", "bool"
+                text = self._expression(operand)[0]
+                return text[2:-1] if re.fullmatch(r"\(![\w>-]+\)", text) else f"(!{text})", "bool"
             case ast.UnaryOp(op=ast.USub(), operand=ast.Constant(value=int(value))):
                 return str(-value), "int"
             case ast.BinOp(left=a, op=operator, right=b) if type(operator) in _ARITHMETIC:

@@ -57,6 +57,18 @@ def literal(text: str) -> str:
     return "((const char[]){" + "".join(f"'\\{byte:o}', " for byte in data) + "0})"
 
 
+def for_the_driver(source: str) -> str:
+    """Kernel text without its indentation, blank lines and lines of comment. A line that continues another stays."""
+    lines: list[str] = []
+    for line in source.split("\n"):
+        text = line.strip(" ")
+        if lines and lines[-1].endswith("\\"):
+            lines.append(" " * line.startswith(" ") + text)
+        elif text and not (text.startswith("//") and "*/" not in text and not text.endswith("\\")):
+            lines.append(text)
+    return "".join(f"{line}\n" for line in lines)
+
+
 def pieces(text: str) -> list[str]:
     """The lines of an initializer list whose strings, joined, are the text."""
     lines: list[str] = []

@@ -14,16 +14,20 @@ from opkiln.ir.types import BY_NAME, Scalar, Type, TypeVariable, derive, variabl
 
 
 def narrow_types(op: Op, wanted: Collection[Scalar]) -> Op:
-    """A variable that can be none of the `wanted` types, such as that of an index, keeps all of its own.
+    """A variable that can be none of the `wanted` types keeps all of its own, and so does that of an index.
 
-    An op whose variables are all like that keeps only its signature, and refuses every call.
+    An op whose variables can all be none of them keeps only its signature, and refuses every call.
     """
     domains = {each.name: {*each.domain} & {*wanted} for each in op.type_variables}
     if domains and not any(domains.values()):
         names = " or ".join(map(str, op.type_variables[0].domain))
         refusal = Require(FALSE, (f"the package holds it for no type: generate it with a --type of {names} too",))
         return replace(op, steps=(refusal,), body=())
-    domains = {each.name: domains[each.name] or {*each.domain} for each in op.type_variables}
+    for each in op.type_variables:
+        is_written = any(each in tensor.type.variables for tensor in op.outputs)
+        is_index = len(domains) > 1 and not is_written and variable(each).always("integer")
+        if is_index or not domains[each.name]:
+            domains[each.name] = {*each.domain}
     # A call that leaves a variable to its default must still work.
     for name, default in op.type_defaults * len(op.type_defaults):
         domains[name] |= domains[default] if default in domains else {BY_NAME[default]}
