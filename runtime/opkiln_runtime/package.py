@@ -10,6 +10,7 @@ import importlib.resources
 import json
 import keyword
 import pkgutil
+import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from importlib.machinery import ModuleSpec
@@ -27,6 +28,8 @@ _in_memory: dict[str, Mapping[str, str]] = {}
 _imported: dict[str, Files] = {}
 # All of a package's ops rely on these. The second may be missing, and the third is there for GLES.
 _SHARED = ("_planning.py", "_schedules.py", "prelude.glsl")
+# A line of a kernel file that stands for another file of the package.
+INCLUDE = re.compile(r'^#include "([^"\n]+)"(?=\r?$)', re.MULTILINE)
 
 
 def digest(data: bytes) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 
-from opkiln_runtime import discovery, planning, translation, tuning
+from opkiln_runtime import discovery, package, planning, translation, tuning
 from opkiln_runtime.abi import Definition, Launch, Layout
 from opkiln_runtime.backend import GroupTooLargeError, Traits
 from opkiln_runtime.binding import Bound
@@ -57,7 +57,8 @@ class Planner:
         if traits.suffix not in self._texts:
             definition, files = self._generated_for(traits)
             try:
-                self._texts[traits.suffix] = files(definition.module + traits.suffix)
+                text = files(definition.module + traits.suffix)
+                self._texts[traits.suffix] = package.INCLUDE.sub(lambda line: files(line[1]), text)
             except FileNotFoundError as error:
                 raise DeviceError(
                     f"{definition.name}: cannot run on {traits.name}: its package is incomplete ({error}); "

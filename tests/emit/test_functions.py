@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 import opkiln
-from opkiln.emit.opencl_expressions import OWN_FUNCTIONS
 from opkiln.ir.operations import ELEMENTWISE
 from opkiln_runtime.steering import Steering, steer
 
 EXACT = {"erf": np.vectorize(math.erf), "rsqrt": lambda x: 1 / np.sqrt(x)}
 EDGES = [0.0, 1.0, 2.0, np.inf, np.nan, 1e-45, 2.0**-126, 3.4028235e38, 88.72283, 88.72284, 103.97, 128.0, 149.0, 176.0]
+OWN_FUNCTIONS = ("exp", "exp2", "expm1", "log", "log2", "log1p", "tanh", "erf", "sqrt", "rsqrt")
 NAMES = (*OWN_FUNCTIONS, "floor", "ceil", "trunc", "round", "abs")
 
 

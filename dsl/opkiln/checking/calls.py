@@ -12,6 +12,7 @@ from opkiln.checking.context import Context, Destination, Frame
 from opkiln.checking.coverage import Access
 from opkiln.checking.faults import MAX_CALL_DEPTH, Cascade, Code, Exhausted, Fault, counted, did_you_mean
 from opkiln.checking.lets import let, requirement
+from opkiln.checking.marks import marked
 from opkiln.checking.promotion import adapt, common_type, firm, floating
 from opkiln.checking.signature import Argument, Signature, coerced
 from opkiln.checking.values import POISON, Branches, Definition, Loose, Saturate, Scope, Value, View
@@ -68,6 +69,7 @@ def _inside(cx: Context, definition: Definition, span: Span) -> Iterator[None]:
 def call_fn(cx: Context, definition: Definition, arguments: dict[str, Argument], span: Span) -> Value:
     node = definition.node
     assert isinstance(node, tree.FnDef)
+    values: dict[str, Value] = {}
     with _inside(cx, definition, span):
         for parameter in node.parameters:
             argument = arguments.get(parameter.name.text)
@@ -78,7 +80,8 @@ def call_fn(cx: Context, definition: Definition, arguments: dict[str, Argument],
             with cx.recovering(argument.span):
                 value = _annotated(cx, argument, parameter.type)
             cx.bind(parameter.name, "", value)
-        return fn_body(cx, node)
+            values[parameter.name.text] = value
+        return marked(node.name.text, values, fn_body(cx, node))
 
 
 def _annotated(cx: Context, argument: Argument, node: tree.Type | None) -> Value:

@@ -5,6 +5,7 @@ import argparse
 from opkiln.calling import options
 from opkiln.cli import values
 from opkiln.cli.sources import find_op
+from opkiln.source import source_of
 from opkiln_runtime import device
 from opkiln_runtime.abi import Launch
 from opkiln_runtime.steering import Steering, steer
@@ -16,6 +17,9 @@ _MOST_LAUNCHES_SHOWN = 12
 def configure(parser: argparse.ArgumentParser) -> None:
     values.add_call(parser, "a literal, a .npy file, or a type and shape such as f32[8,128]")
     parser.add_argument("--form", choices=("cpu", "gpu"), help="show these kernels, whatever the device")
+    parser.add_argument(
+        "--source", action="store_true", help="print the call's kernels as plain OpenCL C, and nothing else"
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -24,6 +28,9 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.form:
         op = steer(op, Steering(gpu=arguments.form == "gpu"))
     plan = op.plan(**values.read(op, texts), **options(op, device=device(arguments.device)))
+    if arguments.source:
+        print(source_of(op, plan).source, end="")
+        return 0
     print(op.definition.signature)
     print(f"device: {plan.device.name} ({plan.device.kind})")
     for name, output in zip(op.definition.outputs, plan.outputs, strict=True):

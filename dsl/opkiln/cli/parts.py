@@ -15,6 +15,7 @@ from opkiln.checking.imports import possible_sources
 from opkiln.cli.sources import check_all
 from opkiln.diagnostics import SpecError
 from opkiln.emit import Generator, Part
+from opkiln.targets.files import Piece
 from opkiln_runtime import storage
 
 # A worker takes about a second to start, in which one could compile this much.
@@ -36,7 +37,8 @@ def parts_of(generator: Generator, paths: list[Path]) -> list[Part]:
         for path, part in made.items():
             if _key(compiler, path) == keys[path]:
                 storage.store(
-                    _entry(generator, path), json.dumps([keys[path], part.spec, part.files, part.ops]).encode()
+                    _entry(generator, path),
+                    json.dumps([keys[path], part.spec, part.files, part.ops, sorted(part.pieces)]).encode(),
                 )
     parts |= made
     return [parts[path] for path in paths]
@@ -67,8 +69,8 @@ def _entry(generator: Generator, path: Path) -> str:
 
 def _stored(generator: Generator, path: Path, key: str) -> Part | None:
     match json.loads(storage.load(_entry(generator, path)) or "null"):
-        case [found, spec, files, ops] if found == key:
-            return Part(spec, files, ops, [])
+        case [found, spec, files, ops, pieces] if found == key:
+            return Part(spec, files, ops, {Piece(tuple(rank), *rest) for rank, *rest in pieces}, [])
     return None
 
 

@@ -7,9 +7,10 @@ import keyword
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 
-from opkiln.emit import c_host, kernels, python_module
+from opkiln.emit import c_host, python_module
 from opkiln.emit.dialects import DIALECTS
 from opkiln.emit.manifest import manifest
 from opkiln.emit.text import environment
@@ -20,8 +21,10 @@ from opkiln.kernel.names import Reserved, spelled
 from opkiln.passes import optimize
 from opkiln.passes.narrowing import narrow_types
 from opkiln.schedules.planner import Scheduled, schedule, shortened
+from opkiln.targets import headings
+from opkiln.targets.files import Packager, Piece
 from opkiln_runtime.errors import Error
-from opkiln_runtime.package import digest
+from opkiln_runtime.package import INCLUDE, digest
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,8 @@ class Part:
     files: dict[str, str]
     # What the manifest says of each op, by name.
     ops: dict[str, dict[str, object]]
+    # What its kernels need of the prelude.
+    pieces: set[Piece]
     # Each op with its kernels' text, if a C host is wanted.
     for_c: list[tuple[Scheduled, str]]
 
@@ -69,34 +74,39 @@ class Generator:
         if "cpu" in self.forms and not DIALECTS[self.target].abilities.cpu_forms:
             raise Error(f"{self.target} kernels have no cpu form")
 
-    def _scheduled(self, op: Op, reserved: Reserved) -> Scheduled:
+    def scheduled(self, op: Op) -> Scheduled:
         abilities = DIALECTS[self.target].abilities
         if len({*self.forms}) == 1 and abilities.cpu_forms:
             abilities = replace(abilities, only_form=self.forms[0])
         op = narrow_types(op, [BY_NAME[name] for name in self.types]) if self.types else op
-        return schedule(optimize(op), reserved, abilities)
+        reserved = self._packager.reserved
+        return schedule(optimize(op), Reserved(reserved, reserved), abilities)
+
+    @property
+    def _packager(self) -> Packager:
+        build = _built_in_packager if self.templates is None else _packager
+        return build(self.target, self.templates, self.forms[0] if len({*self.forms}) == 1 else None)
 
     def part(self, module: Module) -> Part:
-        jinja, dialect = environment(self.templates), DIALECTS[self.target]
-        prelude = kernels.prelude(jinja, dialect)
-        reserved = kernels.reserved_names(prelude, dialect.keywords)
-        part = Part(module.name, {f"specs/{name}.op": text for name, text in module.sources}, {}, [])
-        shared = {f"prelude{dialect.suffix}": prelude, **part.files}
+        jinja, dialect, packager = environment(self.templates), DIALECTS[self.target], self._packager
+        part = Part(module.name, {f"specs/{name}.op": text for name, text in module.sources}, {}, set(), [])
         for op in module.ops:
-            entry, scheduled = _entry(op.name), self._scheduled(op, reserved)
-            source = kernels.kernel_file(jinja, dialect, scheduled, module.name)
-            part.files[f"{entry.module}{dialect.suffix}"] = source
+            entry = _entry(op.name)
+            scheduled = self.scheduled(op)
+            kernels = packager.files(scheduled, module.name)
+            part.files.update({f"{entry.module}{dialect.suffix}": kernels.source, **kernels.shared})
+            part.pieces.update(kernels.pieces)
             part.files[f"{entry.module}.py"] = python_module.op_module(
                 jinja, scheduled, entry.module, entry.class_name, module.name
-            ) + _digests({f"{entry.module}{dialect.suffix}": source, **shared})
+            )
             part.ops[op.name] = {"module": entry.module, "spec": module.name, **_describe(scheduled)}
             if self.hosts:
-                part.for_c.append((scheduled, source))
+                part.for_c.append((scheduled, kernels.source))
         return part
 
     def assemble(self, parts: Sequence[Part]) -> dict[str, str]:
         jinja, dialect = environment(self.templates), DIALECTS[self.target]
-        prelude = kernels.prelude(jinja, dialect)
+        prelude = self._packager.prelude({piece for part in parts for piece in part.pieces})
         files = {f"prelude{dialect.suffix}": prelude, "_planning.py": python_module.planning_module(jinja)}
         parts = sorted(parts, key=lambda part: part.spec)
         ops: dict[str, dict[str, object]] = {}
@@ -107,14 +117,30 @@ class Generator:
             for path, text in part.files.items():
                 if files.setdefault(path, text) != text:
                     raise Error(f"two different specs are both named {Path(path).name}; one package cannot hold both")
+            specs = [path for path in part.files if path.startswith("specs/")]
+            for module in (str(each["module"]) for each in part.ops.values()):
+                own = f"{module}{dialect.suffix}"
+                needed = (own, *INCLUDE.findall(files[own]), f"prelude{dialect.suffix}", *specs)
+                files[f"{module}.py"] += _digests({path: files[path] for path in needed})
         planners = [files[f"{each['module']}.py"] for each in ops.values()]
         files["_schedules.py"] = python_module.schedules_module(jinja, planners, dialect.abilities.pinned)
         if self.hosts:
-            files |= c_host.files(jinja, prelude, [each for part in parts for each in part.for_c])
+            files |= c_host.files(
+                jinja,
+                prelude,
+                [(op, INCLUDE.sub(lambda line: files[line[1]], text)) for part in parts for op, text in part.for_c],
+            )
         files["__init__.py"] = wrap_python(jinja.get_template("python/init.py.j2").render(ops=list(map(_entry, ops))))
         files["manifest.json"] = manifest(self.target, ops)
         files["py.typed"] = ""
         return files
+
+
+def _packager(target: str, templates: Path | None, form: str | None) -> Packager:
+    return DIALECTS[target].packager(environment(templates), form)
+
+
+_built_in_packager = cache(_packager)
 
 
 def _digests(files: dict[str, str]) -> str:
@@ -139,7 +165,7 @@ def _entry(name: str) -> _Entry:
 
 def _describe(scheduled: Scheduled) -> dict[str, object]:
     options: dict[str, object] = {each.name: list(map(str, each.domain)) for each in scheduled.op.type_variables}
-    options |= {name: list(values) or "int" for name, values in kernels.option_values(scheduled).items()}
+    options |= {name: list(values) or "int" for name, values in headings.option_values(scheduled).items()}
     described = [
         {
             "name": kernel.name if form == "any" else f"{kernel.name}_{form}",

@@ -38,6 +38,8 @@ def _environment(loader: BaseLoader) -> Environment:
         auto_reload=False,
     )
     found.filters.update(python=python_literal, docstring=docstring)
+    found.filters["replace_word"] = lambda text, word, new: re.sub(rf"\b{word}\b", new, text)
+    found.filters["xor_digit"] = lambda number, other: f"{number ^ other:x}"
     return found
 
 

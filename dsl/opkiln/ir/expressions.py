@@ -224,6 +224,22 @@ class Rare(Named):
     """`rarely(value)`. Like a name, it changes no value: it tells the schedules that the condition seldom holds."""
 
 
+class Returned(Named):
+    """What the `fn` of this name gave, where it was expanded.
+
+    The `arguments` are parts of the value, by the names of their `parameters`. The first pass makes them `Passed`.
+    """
+
+    parameters: tuple[str, ...] = ()
+    arguments: tuple[Expr, ...] = ()
+
+
+class Passed(Named):
+    """What a `fn` got for its parameter of this name."""
+
+    fn: str
+
+
 class Apply(Expr):
     """An operation from `opkiln.ir.operations`. Build it with `opkiln.ir.build.apply`."""
 

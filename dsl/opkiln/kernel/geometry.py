@@ -36,7 +36,10 @@ class Geometry:
 
 def lay_out(lowered: Lowered, reserved: Reserved) -> Geometry:
     nodes = list(walk(*lowered.roots))
-    members, parameters = Names(reserved.variables), Names(reserved.buffers)
+    members, parameters = (
+        Names({*reserved.variables, "nest", "interior"}),
+        Names({*reserved.buffers, "status", "token"}),
+    )
 
     def named(keys: Iterable[tuple[_Key, str]]) -> dict[_Key, str]:
         found: dict[_Key, str] = {}
@@ -55,11 +58,12 @@ def lay_out(lowered: Lowered, reserved: Reserved) -> Geometry:
     reaches = {tensor: members.claim(f"{name}_reach") for tensor, name in buffers.items()}
     # The first write's form leads: the host orders the axes by its steps.
     forms = [lowered.writes[0].place.form, *(node.form for node in nodes if isinstance(node, Access | Position))]
-    interior = [(lowered.limits, "interior")] if lowered.limits else []
+    interior = {lowered.limits: "interior"} if lowered.limits else {}
     return Geometry(
         scalars=named(each for each in fields if each[0].type not in (INT, TRUTH)),
         forms=named((form, lowered.names[form]) for form in forms),
-        boxes=named([*interior, *((node.limits, "box") for node in nodes if isinstance(node, InBox))]),
+        boxes=interior
+        | named((node.limits, "box") for node in nodes if isinstance(node, InBox) and node.limits not in interior),
         reaches=reaches,
         divisors=named(
             (node.divisor.value, f"by_{_name(node.divisor.value) or 'size'}")

@@ -1,98 +1,82 @@
-"""Reads and writes, as the prelude's helpers."""
+"""Reads and writes."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import reduce
 
-from opkiln.ir.expressions import TRUE, Apply, Const, Expr, Index, walk
-from opkiln.ir.types import INT
-from opkiln.kernel.geometry import Geometry
+from opkiln.ir import expressions as ir
 from opkiln.kernel.lanes import Lanes
-from opkiln.kernel.statements import Branch, Do, Helper, Member, Statement, TypeOperand, splat, varies, word
-from opkiln.lowering.nodes import Access, Lowered, Write
-from opkiln.lowering.static import to_host
+from opkiln.kernel.records import Records
+from opkiln.kernel.strides import is_strided
+from opkiln.kernel.values import zero
+from opkiln.lowering.nodes import Access, Form, Write
+from opkiln.tile import build
+from opkiln.tile.nodes import Assign, Block, Do, Expr
+from opkiln.tile.reading import Module
+from opkiln.tile.types import Value
 
 
-def lane_factor(access: Access, lanes: Lanes) -> Expr | None:
-    """The host value by which the address moves from lane to lane of a shared loop, if it moves evenly."""
-    moving = [(term, factor) for term, factor in zip(access.terms, access.factors, strict=True) if lanes.vary(term)]
-    if lanes.along == "shared" and len(moving) == 1 and isinstance(moving[0][0], Index):
-        return to_host(moving[0][1])
-    return None
-
-
-def is_strided(access: Access, lanes: Lanes) -> bool:
-    """Whether the lanes' addresses are evenly spaced, so that no gather is needed."""
-    if lanes.along == "shared":
-        return lane_factor(access, lanes) is not None
-    return access.position in lanes.sources and not any(map(lanes.vary, access.terms))
-
-
-def leading_access(lowered: Lowered, lanes: Lanes) -> Access | None:
-    """The access whose addresses decide where a row's whole vectors start."""
-    accesses = [node for node in walk(*lowered.roots) if isinstance(node, Access)] if lanes.along == "shared" else []
-    return next((each for each in accesses if is_strided(each, lanes) and not each.tensor.optional), None)
-
-
+@dataclass(frozen=True)
 class Memory:
-    """`value` gives a lowered node's expression, and `counter` the first lane of a loop's index."""
+    """At one place in a routine. `value` gives a node's value, and `counter` the first lane of a loop's index."""
 
-    def __init__(
-        self, geometry: Geometry, lanes: Lanes, value: Callable[[Expr], Expr], counter: Callable[[Index], Expr]
-    ) -> None:
-        self._geometry, self._lanes, self._value, self._counter = geometry, lanes, value, counter
+    library: Module
+    records: Records
+    lanes: Lanes
+    # Where the work-item is; or, with listed lanes, each form's values.
+    point: Expr | dict[Form, Expr]
+    live: Expr
+    value: Callable[[ir.Expr], Expr]
+    counter: Callable[[ir.Index], Expr]
 
-    def read(self, access: Access) -> Expr:
-        type_, buffer, mask = access.type, self._buffer(access), self._value(access.mask)
-        if self._lanes.along == "listed":
-            return self._read_listed(access, mask)
-        at, step = self._address(access)
-        if not self._lanes.vary(access):
-            found = Helper(type_, "ELEMENT", (TypeOperand(type_), buffer, at))
-            filler = Helper(type_, "FILLER", (Const(type_, 0),))
-            return found if mask is TRUE else Apply(type_, "select", (mask, found, filler))
-        typed = TypeOperand(type_, True)
-        if step is None:
-            return Helper(type_, "GATHER", (typed, buffer, splat(at), splat(mask)), True)
-        if mask is TRUE:
-            return Helper(type_, "READ", (typed, buffer, at, step), True)
-        return Helper(type_, "READ_IF" if varies(mask) else "READ_WHEN", (typed, buffer, at, step, mask), True)
+    def position(self, form: Form, varying: bool) -> Expr:
+        if isinstance(self.point, dict):
+            return build.member(self.point[form], "all")
+        return self.library.call("at_lanes" if varying else "form_at", self.records.form(form), self.point)
 
-    def _read_listed(self, access: Access, mask: Expr) -> Expr:
-        typed, form = TypeOperand(access.type, True), word(self._geometry.forms[access.form])
-        if not access.terms:
-            return Helper(access.type, "FETCH", (typed, self._buffer(access), form, splat(mask)), True)
-        at: Expr = Helper(INT, "LISTED", (form,), True)
-        for term, factor in zip(access.terms, access.factors, strict=True):
-            at = Apply(INT, "add", (at, Apply(INT, "mul", (self._value(term), self._value(factor)))))
-        return Helper(access.type, "GATHER", (typed, self._buffer(access), at, splat(mask)), True)
+    def read(self, access: Access, mask: Expr) -> Expr:
+        call, buffer, reach = self.library.call, self.records.buffer(access.tensor), self.records.reach(access.tensor)
+        if isinstance(self.point, dict) and not access.terms:
+            return call("fetch", buffer, self.point[access.form], reach, mask)
+        place = self._place(access)
+        if not self.lanes.vary(access):
+            element = build.item(buffer, place)
+            return build.select(mask, element, zero(build.value_type(element).scalar))
+        if isinstance(place.type, Value):
+            return call("gather", buffer, place, build.all_of(mask, self._live_lanes()))
+        if mask == build.TRUE:
+            return call("read", buffer, place, self.live, reach)
+        return call("read_if" if build.varies(mask) else "read_when", buffer, place, self.live, reach, mask)
 
-    def write(self, write: Write) -> Statement:
-        place, value = write.place, self._value(write.value)
-        at, step = self._address(place)
+    def write(self, write: Write, team: Expr | None) -> Block:
+        """With a `team`, the kernel may gather the results of its rows."""
+        call, value = self.library.call, self.value(write.value)
+        buffer, place = self.records.buffer(write.place.tensor), self._place(write.place)
         if write.scatter:
-            return Branch(self._value(place.mask), (Do("RAISE_TO", (self._buffer(place), at, value)),))
-        if step is None:
-            return Do("SET", (TypeOperand(place.type), self._buffer(place), at, value))
-        return Do("WRITE", (TypeOperand(place.type, True), self._buffer(place), at, step, splat(value)))
+            return build.branch(self.value(write.place.mask), [Do(call("raise_to", buffer, place, value))])
+        if isinstance(place.type, Value):
+            return (Assign(build.item(buffer, place), value),)
+        operands = (buffer, place, self.live, value)
+        return (Do(call("write_row", team, *operands) if team else call("write", *operands)),)
 
-    def _buffer(self, access: Access) -> Expr:
-        return word(self._geometry.buffers[access.tensor])
+    def _live_lanes(self) -> Expr:
+        return build.TRUE if self.live == self.library.value("VEC") else self.library.call("live_lanes", self.live)
 
-    def _address(self, access: Access) -> tuple[Expr, Expr | None]:
-        """The first lane's address and the step to the next; or all lanes' addresses, and None."""
-        form = Member(INT, self._geometry.forms[access.form])
-        strided = is_strided(access, self._lanes)
-        spread = access.position in self._lanes.sources and not strided
-        parts: list[Expr] = [Helper(INT, "AT_LANES" if spread else "AT", (form,), spread)]
-        step: Expr | None = Helper(INT, "STEP_OF", (form,)) if strided else None
+    def _place(self, access: Access) -> Expr:
+        """Where evenly spaced lanes lie; or else each lane's address."""
+        strided = is_strided(access, self.lanes) and self.lanes.along != "listed"
+        parts = [] if strided else [self.position(access.form, access.position in self.lanes.sources)]
+        along_row: list[Expr] = []
         for term, factor in zip(access.terms, access.factors, strict=True):
-            scale = self._value(factor)
-            if strided and isinstance(term, Index) and self._lanes.vary(term):
-                count = self._counter(term)
-                step = scale = Helper(INT, "STRIDE", (scale,))
+            if strided and isinstance(term, ir.Index) and self.lanes.vary(term):
+                along_row = [self.counter(term), self.value(factor)]
             else:
-                count = self._value(term)
-            parts.append(count if factor is Const(INT, 1) else Apply(INT, "mul", (count, scale)))
-        return reduce(lambda a, b: Apply(INT, "add", (a, b)), parts), step
+                parts.append(build.binary("mul", self.value(term), self.value(factor)))
+        total = reduce(lambda a, b: build.binary("add", a, b), parts or [build.index(0)])
+        if not strided or isinstance(self.point, dict):
+            return total
+        return self.library.call(
+            "along_row" if along_row else "across", self.records.form(access.form), self.point, *along_row, total
+        )

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 # Spellings that a C-like language keeps for itself, or that a driver may have made a macro: long names in
 # capitals, vector types, and whatever starts like an implementation's names or ends like a prelude's.
 _SUSPECT = re.compile(
     r"[A-Z][A-Z0-9]*_\w*|[A-Z]{3,}\d*|(_|cl_|gl_|is_|as_|convert_|image\d|vload|vstore|get_|atomic_)\w*|\w*_[vt]?"
+    r"|\w*_(q?[iu]|b?f|b)(8|16|32|64)|\w*_truth"
     r"|(u?(char|short|int|long)|half|float|double|bool|quad|[biud]?vec|d?mat)(\d+(x\d+)?)?"
 )
 
@@ -36,9 +37,7 @@ class Names:
         self._reserved = frozenset(self._taken)
 
     def fresh(self, name: str) -> str:
-        name = spelled(name)
-        if name in self._reserved or _SUSPECT.fullmatch(name):
-            name = f"my_{name.strip('_')}" + ("0" if name.endswith(("_v", "_t", "_")) else "")
+        name = identifier(name, self._reserved)
         unique, number = name, 1
         while unique in self._taken:
             number += 1
@@ -48,3 +47,12 @@ class Names:
     def claim(self, name: str) -> str:
         self._taken.add(name)
         return name
+
+
+def identifier(name: str, reserved: Collection[str]) -> str:
+    """`name`, or something like it if a language or a prelude may have taken that."""
+    name = spelled(name)
+    if name in reserved or _SUSPECT.fullmatch(name):
+        name = f"my_{name.strip('_')}"
+        return name + "0" * bool(_SUSPECT.fullmatch(name))
+    return name

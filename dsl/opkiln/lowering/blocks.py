@@ -24,8 +24,10 @@ from opkiln.ir.expressions import (
     Index,
     Load,
     Named,
+    Passed,
     Rare,
     Reduce,
+    Returned,
     Symbol,
     Tensor,
     Widen,
@@ -163,7 +165,7 @@ class BlockLowering:
         if isinstance(node, Named | Checked):
             lowered = self.lower(node.value)
             if isinstance(node, Named):
-                self._names.setdefault(lowered, node.name)
+                self._names.setdefault(_name_key(node, lowered), node.name)
             return lowered
         if node.on_host and node not in self._for_kernel:
             return self._host(node)
@@ -369,6 +371,12 @@ class BlockLowering:
         after = Linear(self._outer, constant=last).add(position, apply("neg", axis))
         low, high = _least(before), _least(after)
         return (Limit(low, AXIS, count), Limit(high, AXIS, count)) if low and high else ()
+
+
+def _name_key(node: Named, lowered: Expr) -> object:
+    if isinstance(node, Passed):
+        return "passed", node.fn, lowered
+    return ("returned", lowered) if isinstance(node, Returned) else lowered
 
 
 def _least(margin: Linear) -> Form | None:

@@ -165,6 +165,8 @@ class Lowered:
     limits: tuple[Limit, ...]
     # What the lowering took for granted.
     guards: tuple[Guard, ...]
+    # What the spec calls a node or a form. ("returned", node) has the name of the fn that gave it, and
+    # ("passed", fn, node) that of the parameter that took it.
     names: Mapping[object, str]
     # The forms of the reads that do not depend on the last outer index, as one of a channel's scale does not.
     broadcast: frozenset[Form] = frozenset()

@@ -15,6 +15,7 @@ from opkiln.ir.program import Op
 from opkiln.passes.alternation import alternate_buffers
 from opkiln.passes.analysis.cost import is_heavy
 from opkiln.passes.analysis.placement import sweep_index
+from opkiln.passes.arguments import mark_arguments
 from opkiln.passes.codes import compare_codes
 from opkiln.passes.grouping import group_indices
 from opkiln.passes.hazards import remove_hazards
@@ -49,6 +50,7 @@ def _fuse(op: Op) -> Op:
 
 
 PIPELINE = (
+    mark_arguments,
     drop_dead_stores,
     simplify_subscripts,
     share_reductions,

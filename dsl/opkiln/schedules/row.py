@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from opkiln.ir.expressions import integer
 from opkiln.kernel.lanes import along_shared_loops
-from opkiln.kernel.memory import leading_access
+from opkiln.kernel.strides import leading_access
 from opkiln.schedules import teams
 from opkiln.schedules.abilities import Knobs
 from opkiln.schedules.description import Description, truth

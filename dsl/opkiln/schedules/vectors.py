@@ -9,7 +9,7 @@ from opkiln.ir import build
 from opkiln.ir.expressions import TRUE, Const, Expr
 from opkiln.ir.types import I32, INT
 from opkiln.kernel.lanes import Lanes
-from opkiln.kernel.memory import is_strided
+from opkiln.kernel.strides import is_strided
 from opkiln.lowering.nodes import Access, Form
 from opkiln.lowering.static import to_host
 from opkiln.schedules.description import Description

@@ -1,0 +1,276 @@
+"""Builds a stage's kernels in the tile IR: each is an op's routines, inside the frame of its schedule."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import reduce
+
+from opkiln.ir.expressions import walk
+from opkiln.ir.types import Scalar, Type, derive, fixed
+from opkiln.kernel.records import Records
+from opkiln.kernel.routines import Fns, RoutineBuilder
+from opkiln.lowering.nodes import Access, Form, Position
+from opkiln.schedules import stage as planned
+from opkiln.schedules.stage import Lowering, Routine, Stage
+from opkiln.tile import build, types
+from opkiln.tile.library import Library
+from opkiln.tile.nodes import Do, Expr, Function, Kernel, Let, Variable
+from opkiln.tile.reading import Module
+from opkiln.tile.types import Array, Buffer, Record, Value, of_spec
+from opkiln_runtime.abi import WORKSPACE
+
+_SLOT = Value(fixed(Scalar.U64))
+
+
+@dataclass(frozen=True)
+class _Built:
+    """A routine's functions, by the names that frames know them by."""
+
+    hooks: dict[str, Function]
+    # The size of each state of two parts that a team shares.
+    pair_bytes: list[Expr]
+
+
+def build_kernels(stages: Iterable[Stage], library: Library) -> list[list[Kernel]]:
+    """Those of each of an op's stages."""
+    fns: Fns = {}
+    return [list(map(_Builder(stage, library, fns).kernel, stage.kernels)) for stage in stages]
+
+
+class _Builder:
+    def __init__(self, stage: Stage, library: Library, fns: Fns) -> None:
+        self._stage, self._library, self._shared, self._fns = stage, library, library.shared, fns
+        self._records: dict[Lowering, Records] = {}
+        self._routines: dict[Routine, _Built] = {}
+
+    def kernel(self, kernel: planned.Kernel) -> Kernel:
+        routine = self._stand_in(kernel.routine) if kernel.schedule == "general" else kernel.routine
+        lowering = routine.lowering
+        if lowering not in self._records:
+            nest = "Product" if routine.factors else "Nest"
+            self._records[lowering] = Records(self._shared, lowering.lowered, lowering.geometry, nest)
+        if routine not in self._routines:
+            self._routines[routine] = self._routine(routine, self._records[lowering])
+        entry = _Entry(kernel, routine, self._records[lowering], self._routines[routine], self._library)
+        match kernel.schedule:
+            case "general":
+                return entry.general()
+            case "map" | "stencil":
+                return entry.map(self._stage.repeatable)
+            case "transpose":
+                return entry.transpose()
+            case "lookup":
+                return entry.lookup()
+            case "short_rows":
+                return entry.short_rows()
+            case "contraction":
+                return entry.contraction()
+        return entry.teams()
+
+    def _stand_in(self, general: Routine) -> Routine:
+        """Where nothing was taken for granted, a map's routine with vectors of one lane is the general one."""
+        stage = self._stage
+        if stage.fast.lowered.roots != stage.exact.lowered.roots or stage.fast.lowered.limits:
+            return general
+        maps = (each.routine for each in stage.kernels if each.schedule == "map" and not each.routine.lanes.steady)
+        return next(maps, general)
+
+    def _routine(self, routine: Routine, records: Records) -> _Built:
+        lowered, along, body = routine.lowering.lowered, routine.lanes.along, routine.body
+        stages_rows = any(each.routine is routine and each.schedule == "short_rows" for each in self._stage.kernels)
+        builder, hooks = RoutineBuilder(self._shared, records, body, self._fns, stages_rows), {}
+        parameters = [builder.p, *[builder.live] * (along == "outer")]
+        if routine.looked_up:
+            parameters = [Variable("element", Value(of_spec(routine.looked_up.type)))]
+            builder.given["element_"] = parameters[0]
+        elif routine.factors:
+            parameters.append(Variable("sum", Value(of_spec(routine.factors[0].type), "many")))
+            builder.given["sum_"] = parameters[-1]
+        elif lowered.limits:
+            parameters.append(builder.interior)
+        for factor in routine.factors:
+            own = RoutineBuilder(self._shared, records, factor.body, self._fns)
+            listed = {
+                form: Variable(records.geometry.forms[form], self._shared.record("Listed")) for form in _forms(factor)
+            }
+            own.listed.update(listed)
+            name = f"{factor.side}_factor"
+            hooks[name] = own.function(name, list(listed.values()), f"The {factor.side} factor of the sum's terms.")
+        if lowered.shared:
+            parameters.append(builder.team)
+        if body.steady:
+            parameters += [builder.layers, *[builder.vectors] * bool(routine.lanes.steady)]
+        hooks["compute"] = builder.function("compute", parameters, _purpose(routine))
+        return _Built(hooks, builder.pair_bytes)
+
+
+def _forms(factor: planned.Factor) -> list[Form]:
+    nodes = walk(factor.body.lowered.writes[0].value)
+    return list(dict.fromkeys(node.form for node in nodes if isinstance(node, Access | Position)))
+
+
+def _purpose(routine: Routine) -> str:
+    written = ", ".join(dict.fromkeys(write.place.tensor.name for write in routine.lowering.lowered.writes))
+    if routine.looked_up:
+        return f"What {written} is for one element of {routine.looked_up.tensor.name}."
+    if routine.factors:
+        return f"Writes {written}, given the sums for `live` points from p on."
+    verb = "Gives" if routine.returns else "Writes"
+    if routine.lanes.along == "outer":
+        return (
+            f"{verb} {written} for `live` points from p on"
+            + ", which share their subscripts" * bool(routine.lanes.steady)
+            + "."
+        )
+    return (
+        f"{verb} {written} at the point p"
+        + ", with vectors along its long loops" * (routine.lanes.along == "shared")
+        + "."
+    )
+
+
+class _Entry:
+    """Calls a frame's `run`, with what that takes beyond the geometry and the buffers."""
+
+    def __init__(
+        self, kernel: planned.Kernel, routine: Routine, records: Records, built: _Built, library: Library
+    ) -> None:
+        self._kernel, self._routine, self._records, self._built, self._library = (
+            kernel,
+            routine,
+            records,
+            built,
+            library,
+        )
+        lowered = routine.lowering.lowered
+        self._interior, place = bool(lowered.limits), lowered.writes[0].place
+        self._result = of_spec(place.type)
+        self._types = {"Result": self._result}
+        self._buffers = {name: Variable(name, type_) for name, type_ in _record(records.data).members.items()}
+        self._output = [self._buffers[records.geometry.buffers[place.tensor]], records.form(place.form)]
+        self._opening: list[Let] = []
+        self._name = ""
+
+    def general(self) -> Kernel:
+        routine = self._routine
+        frame = self._frame(
+            "general", lanes=routine.lanes.along != "none", returns=routine.returns, layered=routine.body.steady
+        )
+        return self._calling(frame, *self._output * routine.returns, VEC=1, GPU=0)
+
+    def map(self, repeatable: bool) -> Kernel:
+        routine, layered = self._routine, self._routine.body.steady
+        runs = layered and bool(routine.lanes.steady)
+        frame = self._frame(
+            "map", returns=routine.returns, layered=layered, runs=runs, interior=self._interior, repeatable=repeatable
+        )
+        return self._calling(frame, *self._output * routine.returns)
+
+    def transpose(self) -> Kernel:
+        frame = self._frame("transpose", interior=self._interior)
+        return self._calling(frame, *self._output, self._local("tile", self._result, frame.value("TILE_LENGTH")))
+
+    def lookup(self) -> Kernel:
+        frame, records, read = self._frame("lookup"), self._records, self._routine.looked_up
+        assert read is not None
+        self._types["Element"] = of_spec(read.type)
+        source = (
+            self._buffers[records.geometry.buffers[read.tensor]],
+            records.form(read.form),
+            records.reach(read.tensor),
+        )
+        return self._calling(
+            frame, *self._output, *source, self._local("table", self._result, frame.value("TABLE_LENGTH"))
+        )
+
+    def short_rows(self) -> Kernel:
+        frame = self._frame("short_rows", interior=self._interior)
+        staged = self._local("staged", self._result, frame.value("STAGED_LENGTH"))
+        return self._calling(frame, *self._output, staged, STAGED=1)
+
+    def teams(self) -> Kernel:
+        shared, routine, split = self._library.shared, self._routine, self._kernel.schedule == "split"
+        columns = routine.lanes.along != "shared"
+        frame = self._frame("teams", columns=columns, split=split, interior=self._interior)
+        # A slot holds any one number, and most pairs.
+        wide = build.any_of(
+            *(build.binary("gt", each, build.integer(8)) for each in dict.fromkeys(self._built.pair_bytes))
+        )
+        factors = [
+            shared.value("GROUP"),
+            *[shared.value("VEC")] * columns,
+            build.select(wide, build.integer(2), build.integer(1)),
+        ]
+        scratch = self._local("scratch", _SLOT.scalar, reduce(lambda a, b: build.binary("mul", a, b), factors))
+        if not split:
+            return self._calling(frame, scratch)
+        nest = build.member(self._records.g, "nest")
+        parts = build.member(nest, "parts")
+        if routine.lowering.lowered.sweep is None:
+            # The last launch only has to combine the parts and write.
+            early = build.binary("lt", build.member(nest, "phase"), build.integer(routine.body.passes))
+            parts = build.select(early, parts, build.integer(1))
+        return self._calling(frame, scratch, Variable("workspace", Buffer(_SLOT)), parts, SPLIT=1)
+
+    def contraction(self) -> Kernel:
+        factors, records = self._routine.factors, self._records
+        sides = {each.side: tuple(each.forms.values()) for each in factors}
+        self._name = "contraction_" + "_by_".join(
+            "".join("m" if moves else "s" for moves in each) for each in sides.values()
+        )
+        frame = self._library.frame(self._name, "contraction", sides=sides)
+        factor = of_spec(factors[0].type)
+        self._types |= {"Factor": factor, "Sum": derive(_summed, factor)}
+        forms = Variable("forms", frame.record("Forms"))
+        listed = [records.form(form) for each in factors for form in _forms(each)]
+        self._opening.append(Let(forms, build.make(frame.record("Forms"), listed)))
+        tiles = (
+            self._local(f"{side}_tile", self._types["Sum"], frame.value(f"{side.upper()}_LENGTH")) for side in sides
+        )
+        return self._calling(frame, forms, *tiles)
+
+    def _frame(self, template: str, **flags: bool) -> Module:
+        self._name = "_".join([template, *(name for name, holds in flags.items() if holds)])
+        return self._library.frame(self._name, template, **flags)
+
+    def _local(self, name: str, item: Type, length: Expr) -> Variable:
+        self._opening.append(Let(Variable(name, Array(Value(item), length, "local"), mutable=True)))
+        return self._opening[-1].variable
+
+    def _calling(self, frame: Module, *operands: Expr, **fixed_options: int) -> Kernel:
+        records, buffers = self._records, list(self._buffers.values())
+        named = {
+            name: type_
+            for name, type_ in self._types.items()
+            if frame.owner(name) and (name != "Result" or self._output[0] in operands)
+        }
+        binding = types.bind(tuple(map(types.placeholder, named)), tuple(named.values()))
+        data = build.make(_record(records.data), buffers)
+        call = build.call(frame.function("run"), records.g, data, *operands, binding=binding)
+        # A split kernel's last buffer is the workspace.
+        count = len(records.geometry.buffers)
+        extra = [
+            each
+            for each in operands
+            if isinstance(each, Variable) and isinstance(each.type, Buffer) and each not in buffers
+        ]
+        parameters = (records.g, *buffers[:count], *extra, *buffers[count:])
+        entry = Function(
+            self._kernel.name, "part", parameters, None, (*self._opening, Do(call)), comments=(self._kernel.purpose,)
+        )
+        options = {"SPLIT": 0, "STAGED": 0, **fixed_options}
+        names = (WORKSPACE if each.role == "temp" else each.name for each in records.geometry.buffers)
+        tensors = dict(zip(buffers, names, strict=False)) | dict.fromkeys(extra, WORKSPACE)
+        return Kernel(
+            entry, _record(records.data), tensors, self._kernel.forms, self._name, self._built.hooks, binding, options
+        )
+
+
+def _record(variable: Variable) -> Record:
+    assert isinstance(variable.type, Record)
+    return variable.type
+
+
+def _summed(scalar: Scalar) -> Scalar:
+    return scalar if scalar.kind == "float" else types.unsigned(scalar)

@@ -1,0 +1,1 @@
+"""GLSL ES 3.10 compute shaders."""

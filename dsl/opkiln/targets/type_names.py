@@ -1,0 +1,120 @@
+"""How a package's kernels name the types that depend on build options."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from opkiln.ir.types import CLASSES, Scalar, Type, TypeVariable, fixed, instantiations, variable
+from opkiln.kernel.names import spelled
+
+# The prelude's tests for several types, widest first.
+KINDS = {
+    "IS_FLOAT": CLASSES["float"],
+    "IS_INTEGER": CLASSES["integer"],
+    "IS_UNSIGNED": tuple(each for each in CLASSES["integer"] if not each.signed),
+    "IS_QUANTIZED": CLASSES["quantized"],
+}
+
+
+def tag(scalar: Scalar) -> str:
+    """What a prelude calls a type. A string is one of an enumeration."""
+    return {Scalar.BOOL: "b8", Scalar.STRING: "i32"}.get(scalar, str(scalar))
+
+
+def option_of(each: TypeVariable) -> str:
+    return f"TYPE_{spelled(each.name)}"
+
+
+class TypeNames:
+    """Names the types of one file, and gathers their definitions. A name ends in `_t`, and its vector's in `_v`."""
+
+    def __init__(self) -> None:
+        self._stems: dict[Type, str] = {}
+        self.definitions: list[str] = []
+
+    def __call__(self, type_: Type, many: bool = False) -> str:
+        if not type_.variables:
+            return self.fixed(type_.table[0], many)
+        if type_ not in self._stems:
+            self._define(type_)
+        return self._stems[type_] + ("_v" if many else "_t")
+
+    def fixed(self, scalar: Scalar, many: bool) -> str:
+        return ("f64_t" if scalar is Scalar.F64 else tag(scalar)) + "_v" * many
+
+    def _own(self, each: TypeVariable, wide: bool) -> str:
+        return f"WIDE({option_of(each)})" if wide else option_of(each)
+
+    def _define(self, type_: Type) -> None:
+        ways = self._ways(type_)
+        stem = ways[0][0]
+        if len(ways) > 1:
+            kind = next((each for each in ("float", "integer") if type_.always(each)), "mixed")
+            stem = "_".join([*(spelled(each.name).strip("_") or "T" for each in type_.variables), kind])
+        taken = sum(each == stem or each.rpartition("_")[0] == stem for each in self._stems.values())
+        self._stems[type_] = stem = f"{stem}_{taken + 1}" if stem in self._stems.values() else stem
+        if len(ways) == 1:
+            self.definitions += [f"#define {stem}_t {ways[0][1]}", *self._derived(stem)]
+            return
+        # A build gets only the types that its kernel needs.
+        self.definitions.append(f"#if {' || '.join(f'!defined({option_of(each)})' for each in type_.variables)}")
+        for _, spelling, cases in ways[:-1]:
+            self.definitions += [
+                f"#elif {' || '.join(tests_for(type_.variables, cases))}",
+                f"#define {stem}_t {spelling}",
+            ]
+        self.definitions += ["#else", f"#define {stem}_t {ways[-1][1]}", "#endif", *self._derived(stem)]
+
+    def _derived(self, stem: str) -> list[str]:
+        return [f"#define {stem}_v LANES({stem}_t)"]
+
+    def _ways(self, type_: Type) -> list[tuple[str, str, list[dict[str, Scalar]]]]:
+        """A few simpler types that make it up: a word for each, its spelling, and the cases that it covers."""
+        simple: dict[Type, tuple[str, str]] = {}
+        for each in type_.variables:
+            for wide, own in enumerate((variable(each), variable(each).wide)):
+                simple.setdefault(
+                    own, ((spelled(each.name).strip("_") or "T") + "_wide" * wide, self._own(each, bool(wide)))
+                )
+        for scalar in type_.scalars:
+            simple[fixed(scalar)] = tag(scalar), self.fixed(scalar, False)
+        left, ways = list(instantiations(type_.variables)), []
+        while left:
+            covers = {each: [case for case in left if each.at(case) is type_.at(case)] for each in simple}
+            best = max(covers, key=lambda each: len(covers[each]))
+            ways.append((*simple[best], covers[best]))
+            left = [case for case in left if best.at(case) is not type_.at(case)]
+        # The way with the most cases needs no test, so it goes last.
+        return ways[::-1]
+
+
+def tests_for(variables: tuple[TypeVariable, ...], cases: Collection[dict[str, Scalar]]) -> list[str]:
+    """Tests on the build options, of which one holds in each of these cases and none in any other."""
+    first, *rest = variables
+    if not rest:
+        return [is_among(option_of(first), [case[first.name] for case in cases], first.domain)]
+    # The first variable's types, by what they ask of the others.
+    groups: dict[str, list[Scalar]] = {}
+    for scalar in first.domain:
+        if own := [case for case in cases if case[first.name] is scalar]:
+            groups.setdefault(" || ".join(tests_for(tuple(rest), own)), []).append(scalar)
+    return [
+        f"({is_among(option_of(first), scalars, first.domain)} && ({others}))" for others, scalars in groups.items()
+    ]
+
+
+def is_among(name: str, scalars: Collection[Scalar], possible: Collection[Scalar] = ()) -> str:
+    """A test on the type of this name. If its `possible` types are given, whole kinds of them are tested at once."""
+    tests, left = [], [each for each in Scalar if each in scalars]
+    for macro, members in KINDS.items():
+        covered = [each for each in members if each in possible]
+        if len(covered) > 1 and set(covered) <= set(left):
+            tests.append(f"{macro}({name})")
+            left = [each for each in left if each not in covered]
+    tests += [f"IS({name}, {tag(each)})" for each in left]
+    return tests[0] if len(tests) == 1 else f"({' || '.join(tests)})"
+
+
+def kind_tests() -> dict[str, str]:
+    """The body of each of the `KINDS`' macros, for a type `t`."""
+    return {macro: is_among("t", members) for macro, members in KINDS.items()}

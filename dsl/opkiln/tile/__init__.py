@@ -1,0 +1,1 @@
+"""The tile IR: a whole kernel as typed data. Schedules build it, and targets print it."""
