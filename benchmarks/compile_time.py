@@ -8,9 +8,9 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from opkiln.checking import check_file
-from opkiln.emit import generate
+from opkiln.frontend.semantics import check_file
 from opkiln.ir.program import Module
+from opkiln.targets.package import generate
 
 LIBRARY = Path(__file__).resolve().parent.parent / "dsl" / "ops"
 COPIES = 10

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from opkiln.checking import check_file
+from opkiln.frontend.semantics import check_file
 from opkiln.ir.program import Op, ValueParameter
 from opkiln.ir.types import CLASSES, TypeVariable
 

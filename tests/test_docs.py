@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import pytest
 
-from opkiln.checking import check_text
 from opkiln.cli import main
-from opkiln.emit import generate
+from opkiln.frontend.semantics import check_text
+from opkiln.targets.package import generate
 from opkiln_runtime import storage
 
 ROOT = Path(__file__).resolve().parent.parent

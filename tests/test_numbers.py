@@ -8,9 +8,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import opkiln
 from opkiln import ops
-from opkiln.checking import check_text
-from opkiln.emit import generate
+from opkiln.frontend.semantics import check_text
 from opkiln.reference import evaluate
+from opkiln.targets.package import generate
 from opkiln_runtime.package import from_files
 
 

@@ -4,8 +4,8 @@ import os
 from pathlib import Path
 from types import ModuleType
 
-from opkiln.checking import check_file, check_text
-from opkiln.emit import generate
+from opkiln.frontend.semantics import check_file, check_text
+from opkiln.targets.package import generate
 from opkiln_runtime.package import from_files
 
 

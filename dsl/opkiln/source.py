@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from opkiln.emit.package import Generator
-from opkiln.emit.text import environment
 from opkiln.reference.hook import checked_spec
 from opkiln.targets.opencl.plain import Plain, plain_source
+from opkiln.targets.package import Generator
+from opkiln.targets.text import environment
 from opkiln_runtime import Error, Op, Plan
 
 

@@ -12,7 +12,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 
-from opkiln.emit.wrapping import wrap_json
+from opkiln.targets.brackets import wrap_json
 from opkiln_runtime import Error
 from opkiln_runtime.abi import FORMAT
 from opkiln_runtime.package import digest

@@ -5,9 +5,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from opkiln.checking import check_file
 from opkiln.cli import gen, parts
-from opkiln.emit import Generator, generate
+from opkiln.frontend.semantics import check_file
+from opkiln.targets.package import Generator, generate
 
 
 def spec(name, factor=2):

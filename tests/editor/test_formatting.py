@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from opkiln.cli import main
 from opkiln.diagnostics import SpecError
 from opkiln.editor.formatting import format_text
-from opkiln.syntax import parse
-from opkiln.syntax.tokens import tokenize
-from tests.syntax.specs import EVERY_FORM, damaged, respaced
+from opkiln.frontend.syntax import parse
+from opkiln.frontend.syntax.tokens import tokenize
+from tests.frontend.syntax.specs import EVERY_FORM, damaged, respaced
 
 MESSY, TIDY = "fn  f( a,b )=a*-b # é\n", "fn f(a, b) = a * -b  # é\n"
 

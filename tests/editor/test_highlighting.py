@@ -5,9 +5,9 @@ import pytest
 from pygments.token import Comment, Error, Keyword, Number, String
 
 from opkiln.editor.highlighting import OpkilnLexer
-from opkiln.syntax import parse, tree
-from opkiln.syntax.tokens import tokenize
-from tests.syntax.specs import EVERY_FORM, ROOT
+from opkiln.frontend.syntax import parse, tree
+from opkiln.frontend.syntax.tokens import tokenize
+from tests.frontend.syntax.specs import EVERY_FORM, ROOT
 
 EXTENSION = ROOT / "editors" / "vscode"
 TEXT = EVERY_FORM.replace("v * by", "(v * by)") + "fn g(dim, type, in) = (dim * law[in], type if const else temp)\n"

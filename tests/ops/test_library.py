@@ -6,7 +6,7 @@ from importlib.resources import files
 
 import pytest
 
-from opkiln.checking import check_file
+from opkiln.frontend.semantics import check_file
 from scripts import operators_page
 
 SPECS = sorted(path for path in files("opkiln.specs").iterdir() if path.name.endswith(".op"))

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from opkiln import ops
-from opkiln.checking import check_file
+from opkiln.frontend.semantics import check_file
 from tests.ops.drawing import DTYPES, QUANTIZED, by_kernel, by_reference
 from tests.ops.exact import EXACT, LONG
 from tests.ops.expecting import quantization

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from opkiln.checking import check_text
+from opkiln.frontend.semantics import check_text
 from opkiln.ir.build import join
 from opkiln.ir.expressions import walk
 from opkiln.ir.program import blocks

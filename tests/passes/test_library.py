@@ -2,7 +2,7 @@ from importlib.resources import files
 
 import pytest
 
-from opkiln.checking import check_file
+from opkiln.frontend.semantics import check_file
 from opkiln.passes import optimize
 from tests.passes.specs import assert_guarantees
 

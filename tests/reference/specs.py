@@ -4,7 +4,7 @@ from functools import cache
 
 import numpy as np
 
-from opkiln.checking import check_text
+from opkiln.frontend.semantics import check_text
 from opkiln.reference import evaluate
 
 SOFTMAX = """

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from opkiln.checking import check_text
+from opkiln.frontend.semantics import check_text
 from opkiln.ir.program import TensorParameter
 from opkiln.reference import Operand, evaluate, host_value
 from opkiln.reference.formats import dtype_of, encode

@@ -9,7 +9,7 @@ import opkiln
 import opkiln_probe
 from opkiln_runtime import storage
 from opkiln_runtime.opencl import drivers, probe, programs
-from tests.emit.clang import compile_launch, needs_clang
+from tests.targets.opencl.clang import compile_launch, needs_clang
 
 
 @pytest.fixture

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import opkiln
-from opkiln.checking import check_text
-from opkiln.emit import generate
+from opkiln.frontend.semantics import check_text
+from opkiln.targets.package import generate
 from opkiln_runtime.steering import Steering, steer
 
 SPECS = """

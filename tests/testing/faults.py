@@ -1,8 +1,8 @@
 """Packages with a fault written into them."""
 
 import opkiln
-from opkiln.checking import check_text
-from opkiln.emit import generate
+from opkiln.frontend.semantics import check_text
+from opkiln.targets.package import generate
 from opkiln_runtime.package import from_files
 
 DOUBLE = "op double(x: f32[*S]) -> (y: f32[*S]) {\n    y = x * 2\n}\n"

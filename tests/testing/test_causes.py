@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from opkiln.checking import check_text
-from opkiln.emit import generate
+from opkiln.frontend.semantics import check_text
+from opkiln.targets.package import generate
 from opkiln.testing import campaign, causes, oclgrind
 from opkiln.testing.repro import Origin
 from opkiln.testing.settings import PROFILES

@@ -7,8 +7,8 @@ from dataclasses import replace
 import pytest
 
 import opkiln
-from opkiln.checking import check_text
 from opkiln.cli import main
+from opkiln.frontend.semantics import check_text
 from opkiln.testing import campaign, harm, mutation, oclgrind
 from opkiln.testing.mutants import mutants_of
 from opkiln.testing.repro import Origin

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 import opkiln
-from opkiln.checking import check_text
+from opkiln.frontend.semantics import check_text
 from opkiln.testing import campaign, repro
 from opkiln.testing.random_specs import random_spec
 from opkiln.testing.random_text import shrink

@@ -6,7 +6,7 @@ from random import Random
 import pytest
 
 from opkiln import ops, reference
-from opkiln.checking import check_text
+from opkiln.frontend.semantics import check_text
 from opkiln.ir.types import STORABLE
 from opkiln.testing import solving
 from opkiln.testing.drafts import Draft

@@ -16,7 +16,7 @@ from opkiln.testing.rig import Rig
 from opkiln.testing.settings import PROFILES
 from opkiln.testing.statics import Coverage, valid_statics
 from opkiln_runtime.steering import Steering, steer
-from tests.emit.clang import compile_launch, needs_clang
+from tests.targets.opencl.clang import compile_launch, needs_clang
 
 pytestmark = pytest.mark.sweep
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from opkiln.emit.text import environment
+from opkiln.targets.text import environment
 from opkiln.tile import build, nodes
 from opkiln.tile.build import TileError
 from opkiln.tile.library import Library

@@ -3,10 +3,10 @@
 import pytest
 
 from opkiln import ops
-from opkiln.emit.package import Generator
-from opkiln.emit.text import environment
 from opkiln.reference.hook import checked_spec
 from opkiln.schedules.kernels import build_kernels
+from opkiln.targets.package import Generator
+from opkiln.targets.text import environment
 from opkiln.tile import build, nodes
 from opkiln.tile.build import TileError
 from opkiln.tile.folding import Facts, fold

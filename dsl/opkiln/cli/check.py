@@ -15,9 +15,9 @@ from tqdm import tqdm
 
 from opkiln.cli.failures import CommandError, UsageError
 from opkiln.cli.sources import SPECS_HELP, check_all, spec_paths, suggestion
-from opkiln.emit import generate
 from opkiln.ir.program import Module
 from opkiln.ir.types import BY_NAME
+from opkiln.targets.package import generate
 from opkiln.testing import campaign, mutation, oclgrind, sites
 from opkiln.testing.campaign import Job
 from opkiln.testing.findings import Tally

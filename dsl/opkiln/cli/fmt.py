@@ -10,7 +10,7 @@ from opkiln.cli.saving import replacing
 from opkiln.cli.sources import spec_paths
 from opkiln.diagnostics import SpecError
 from opkiln.editor.formatting import format_text
-from opkiln.syntax import limits, reading
+from opkiln.frontend.syntax import limits, reading
 
 _STANDARD_INPUT = "-"
 

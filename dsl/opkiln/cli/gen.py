@@ -12,9 +12,9 @@ from opkiln import writing
 from opkiln.cli.failures import CommandError, UsageError, describe
 from opkiln.cli.parts import parts_of
 from opkiln.cli.sources import SPECS_HELP, own_specs, spec_paths
-from opkiln.emit import Generator
+from opkiln.frontend.syntax.reading import specs_in
 from opkiln.ir.types import BY_NAME
-from opkiln.syntax.reading import specs_in
+from opkiln.targets.package import Generator
 from opkiln_runtime import Error
 
 _POLL_SECONDS = 0.2

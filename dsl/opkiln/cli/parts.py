@@ -11,11 +11,11 @@ from concurrent.futures import ProcessPoolExecutor
 from importlib import metadata, resources
 from pathlib import Path
 
-from opkiln.checking.imports import possible_sources
 from opkiln.cli.sources import check_all
 from opkiln.diagnostics import SpecError
-from opkiln.emit import Generator, Part
+from opkiln.frontend.semantics.imports import possible_sources
 from opkiln.targets.files import Piece
+from opkiln.targets.package import Generator, Part
 from opkiln_runtime import storage
 
 # A worker takes about a second to start, in which one could compile this much.

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from opkiln.cli.failures import CommandError
 from opkiln.diagnostics import Diagnostic, SpecError
+from opkiln.frontend.syntax.reading import is_spec, specs_in
 from opkiln.ir.program import Module
-from opkiln.syntax.reading import is_spec, specs_in
 from opkiln_runtime import Op
 
 SPECS_HELP = "a .op file, a folder of them, or a family of the standard library"
@@ -32,7 +32,7 @@ def own_specs(folder: Path) -> list[Path]:
 def check_all(paths: Iterable[Path]) -> list[Module]:
     """Checks every file. The `SpecError` holds the errors of them all."""
     # `opkiln fmt` uses this module too, and should not wait for the checker to load.
-    from opkiln.checking import check_file
+    from opkiln.frontend.semantics import check_file
 
     modules: list[Module] = []
     diagnostics: list[Diagnostic] = []
@@ -48,7 +48,7 @@ def check_all(paths: Iterable[Path]) -> list[Module]:
 
 def find_op(spec: str, name: str) -> Op:
     """Compiles the op of this name, from a file, a folder or a library family."""
-    from opkiln.emit import generate
+    from opkiln.targets.package import generate
     from opkiln_runtime.package import from_files
 
     modules = check_all(spec_paths([spec]))

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from opkiln.diagnostics import SpecError
-from opkiln.syntax import parse, tree
-from opkiln.syntax.tokens import Token, tokenize
+from opkiln.frontend.syntax import parse, tree
+from opkiln.frontend.syntax.tokens import Token, tokenize
 
 _INDENT = "    "
 _MARK = "\N{BYTE ORDER MARK}"

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from pygments.lexer import RegexLexer, bygroups, words
 from pygments.token import Comment, Keyword, Name, Number, Operator, Punctuation, String, Whitespace
 
-from opkiln.syntax.tokens import INFIX_WORDS, RESERVED
+from opkiln.frontend.syntax.tokens import INFIX_WORDS, RESERVED
 
 _TYPES = r"\b(?:bool|int|perm|[iu](?:8|16|32|64)|f(?:16|32|64)|bf16|q(?:u8|i8|i16)|float|integer|quantized|number)\b"
 _ANY = r"\bany\b(?![ \t]*\()"

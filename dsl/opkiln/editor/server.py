@@ -10,10 +10,10 @@ from lsprotocol import types
 from pygls import uris
 from pygls.lsp.server import LanguageServer
 
-from opkiln.checking import Analysis, analyse
 from opkiln.diagnostics import Diagnostic, Source, Span, SpecError
 from opkiln.editor.formatting import format_text
-from opkiln.syntax import read_source
+from opkiln.frontend.semantics import Analysis, analyse
+from opkiln.frontend.syntax import read_source
 
 # Keystrokes that come closer together than this are checked once.
 _QUIET_SECONDS = 0.15

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
-from opkiln.checking import check_sources
+from opkiln.frontend.semantics import check_sources
 from opkiln.ir.program import Module
 from opkiln.reference.outputs import evaluate
 

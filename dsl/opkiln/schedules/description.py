@@ -18,12 +18,12 @@ from opkiln.ir import build
 from opkiln.ir.build import ONE
 from opkiln.ir.expressions import FALSE, TRUE, Const, Expr, Symbol, Tensor, integer, string, walk
 from opkiln.ir.types import INT, TRUTH, Scalar, variable
-from opkiln.kernel.names import spelled
-from opkiln.lowering.blocks import AXIS
-from opkiln.lowering.nodes import Form, Limit
-from opkiln.lowering.spans import Spans
-from opkiln.lowering.static import to_host
 from opkiln.schedules.limits import has_own, uses
+from opkiln.schedules.lowering.blocks import AXIS
+from opkiln.schedules.lowering.nodes import Form, Limit
+from opkiln.schedules.lowering.spans import Spans
+from opkiln.schedules.lowering.static import to_host
+from opkiln.schedules.routines.names import spelled
 from opkiln.schedules.stage import Kernel, Lowering, Stage
 from opkiln_runtime.abi import WORKSPACE
 

@@ -8,10 +8,10 @@ from functools import reduce
 
 from opkiln.ir.expressions import walk
 from opkiln.ir.types import Scalar, Type, derive, fixed
-from opkiln.kernel.records import Records
-from opkiln.kernel.routines import Fns, RoutineBuilder
-from opkiln.lowering.nodes import Access, Form, Position
 from opkiln.schedules import stage as planned
+from opkiln.schedules.lowering.nodes import Access, Form, Position
+from opkiln.schedules.routines.functions import Fns, RoutineBuilder
+from opkiln.schedules.routines.records import Records
 from opkiln.schedules.stage import Lowering, Routine, Stage
 from opkiln.tile import build, types
 from opkiln.tile.library import Library

@@ -11,11 +11,11 @@ from opkiln.ir.build import ONE, ZERO
 from opkiln.ir.expressions import TRUE, Apply, Expr, Fold, Index, Reduce, integer, walk
 from opkiln.ir.program import Require
 from opkiln.ir.types import INT, Scalar, instantiations
-from opkiln.kernel.placement import Placement, Scope
-from opkiln.lowering.nodes import Lowered, Option, Watch
-from opkiln.lowering.spans import Spans
-from opkiln.lowering.static import needs, to_host
 from opkiln.schedules.abilities import Abilities
+from opkiln.schedules.lowering.nodes import Lowered, Option, Watch
+from opkiln.schedules.lowering.spans import Spans
+from opkiln.schedules.lowering.static import needs, to_host
+from opkiln.schedules.routines.placement import Placement, Scope
 
 _LONG = (Scalar.I64, Scalar.U64, Scalar.INT)
 # The types in which a prelude may loop for an operation, and the most rounds that this takes.

@@ -16,16 +16,17 @@ from opkiln.ir.build import ONE, ZERO
 from opkiln.ir.expressions import TRUE, Apply, Const, Expr, Load, Symbol, Tensor, integer, walk
 from opkiln.ir.program import Block, Define, Op, Repeat, Require, Statement, Store, TensorParameter, blocks
 from opkiln.ir.types import INT, TRUTH
-from opkiln.kernel.lanes import NO_LANES
-from opkiln.kernel.names import Reserved, spelled
-from opkiln.lowering.accumulators import choose_accumulators
-from opkiln.lowering.multiply_adds import settle_products
-from opkiln.lowering.static import Statics
-from opkiln.schedules import column, contraction, row, teams
-from opkiln.schedules import map as map_
+from opkiln.schedules import contractions
 from opkiln.schedules.abilities import Abilities
 from opkiln.schedules.description import BLOCK, Description
 from opkiln.schedules.limits import require_within
+from opkiln.schedules.lowering.accumulators import choose_accumulators
+from opkiln.schedules.lowering.multiply_adds import settle_products
+from opkiln.schedules.lowering.static import Statics
+from opkiln.schedules.maps import map as map_
+from opkiln.schedules.reductions import column, row, teams
+from opkiln.schedules.routines.lanes import NO_LANES
+from opkiln.schedules.routines.names import Reserved, spelled
 from opkiln.schedules.stage import Kernel, Stage
 
 _LONGEST_STEM = 48
@@ -127,7 +128,7 @@ class _Planner:
 
 def _plan(stage: Stage) -> host_ir.Statement:
     """Offers a block to its kernels, fastest first. The general one is always there, and always last."""
-    product, fast = contraction.schedule(stage), Description(stage, stage.fast)
+    product, fast = contractions.schedule(stage), Description(stage, stage.fast)
     fast.assume_fast()
     map_.schedule(fast)
     row.schedule(fast)

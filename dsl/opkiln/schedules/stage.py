@@ -13,20 +13,20 @@ from opkiln.ir.build import ONE, ZERO
 from opkiln.ir.expressions import Comprehension, Expr, Index, Named, Symbol, Tensor, TypeTest, walk
 from opkiln.ir.program import Block, Define, Op
 from opkiln.ir.types import Type, TypeVariable
-from opkiln.kernel.body import Body, build_body
-from opkiln.kernel.geometry import Geometry, lay_out
-from opkiln.kernel.lanes import Lanes
-from opkiln.kernel.names import Reserved
-from opkiln.kernel.placement import Pass, Placement
-from opkiln.lowering.blocks import lower_exactly, lower_fast
-from opkiln.lowering.nodes import Access, Form, Lowered, Position
-from opkiln.lowering.products import Product, lower_product
-from opkiln.lowering.rarity import deferred
-from opkiln.lowering.static import is_function, needs, to_host
-from opkiln.lowering.widening import widened
 from opkiln.passes import sweep_index
 from opkiln.schedules.abilities import Abilities
 from opkiln.schedules.aliasing import in_place_inputs
+from opkiln.schedules.lowering.blocks import lower_exactly, lower_fast
+from opkiln.schedules.lowering.nodes import Access, Form, Lowered, Position
+from opkiln.schedules.lowering.products import Product, lower_product
+from opkiln.schedules.lowering.rarity import deferred
+from opkiln.schedules.lowering.static import is_function, needs, to_host
+from opkiln.schedules.lowering.widening import widened
+from opkiln.schedules.routines.body import Body, build_body
+from opkiln.schedules.routines.geometry import Geometry, lay_out
+from opkiln.schedules.routines.lanes import Lanes
+from opkiln.schedules.routines.names import Reserved
+from opkiln.schedules.routines.placement import Pass, Placement
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,11 +8,11 @@ from opkiln.host.tidying import factored
 from opkiln.ir import build
 from opkiln.ir.expressions import TRUE, Const, Expr
 from opkiln.ir.types import I32, INT
-from opkiln.kernel.lanes import Lanes
-from opkiln.kernel.strides import is_strided
-from opkiln.lowering.nodes import Access, Form
-from opkiln.lowering.static import to_host
 from opkiln.schedules.description import Description
+from opkiln.schedules.lowering.nodes import Access, Form
+from opkiln.schedules.lowering.static import to_host
+from opkiln.schedules.routines.lanes import Lanes
+from opkiln.schedules.routines.strides import is_strided
 
 CPU_WIDTHS = (4, 8, 16)
 GPU_WIDTHS = (1, 2, 4, 8, 16)

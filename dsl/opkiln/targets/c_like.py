@@ -6,8 +6,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 
-from opkiln.emit.text import comment
-from opkiln.kernel.names import identifier
+from opkiln.schedules.routines.names import identifier
+from opkiln.targets.text import comment
 from opkiln.tile import build, nodes
 from opkiln.tile.nodes import Apply, Block, Call, Expr, Literal, Option, Statement, TypeTest, Variable
 from opkiln.tile.types import TileType

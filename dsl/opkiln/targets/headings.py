@@ -5,11 +5,11 @@ from __future__ import annotations
 import textwrap
 from collections.abc import Collection
 
-from opkiln.emit.text import comment, string_name
 from opkiln.ir.program import ValueParameter
 from opkiln.ir.types import TRUTH, TypeVariable
-from opkiln.kernel.names import spelled
 from opkiln.schedules.planner import Scheduled
+from opkiln.schedules.routines.names import spelled
+from opkiln.targets.text import comment, string_name
 from opkiln.targets.type_names import option_of
 from opkiln.tile import nodes
 from opkiln.tile.nodes import Function, Literal

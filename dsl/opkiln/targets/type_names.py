@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from opkiln.ir.types import CLASSES, Scalar, Type, TypeVariable, fixed, instantiations, variable
-from opkiln.kernel.names import spelled
+from opkiln.schedules.routines.names import spelled
 
 # The prelude's tests for several types, widest first.
 KINDS = {

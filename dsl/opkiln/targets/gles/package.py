@@ -8,7 +8,6 @@ from functools import cached_property
 
 from jinja2 import Environment
 
-from opkiln.emit.text import comment, string_name
 from opkiln.ir import types as ir
 from opkiln.schedules.kernels import build_kernels
 from opkiln.schedules.planner import Scheduled
@@ -16,6 +15,7 @@ from opkiln.targets import headings
 from opkiln.targets.files import KernelFiles, Piece
 from opkiln.targets.gles.printer import Printer
 from opkiln.targets.gles.types import GlslTypeNames, rows
+from opkiln.targets.text import comment, string_name
 from opkiln.targets.type_names import kind_tests
 from opkiln.targets.wrapping import wrapped
 from opkiln.tile import build, nodes

@@ -7,11 +7,11 @@ from collections.abc import Collection, Mapping
 
 import numpy as np
 
-from opkiln.emit.text import string_name
 from opkiln.ir import types as ir
 from opkiln.targets import c_like
 from opkiln.targets.c_like import ATOM, PREFIX, UNARY, Text
 from opkiln.targets.gles.types import GlslTypeNames, glsl_name
+from opkiln.targets.text import string_name
 from opkiln.targets.type_names import tests_for
 from opkiln.tile import build, nodes
 from opkiln.tile.nodes import Apply, Call, Expr, Function, Literal, Option, TypeTest, Variable

@@ -8,7 +8,6 @@ from functools import cache
 
 from jinja2 import Environment
 
-from opkiln.emit.text import comment, string_name
 from opkiln.schedules.kernels import build_kernels
 from opkiln.schedules.planner import Scheduled
 from opkiln.targets import headings
@@ -18,6 +17,7 @@ from opkiln.targets.opencl.prelude import Prelude, declaration
 from opkiln.targets.opencl.primitives import Primitives
 from opkiln.targets.opencl.printer import KEYWORDS
 from opkiln.targets.opencl.spelling import ALL
+from opkiln.targets.text import comment, string_name
 from opkiln.targets.type_names import TypeNames, tag
 from opkiln.targets.wrapping import wrapped
 from opkiln.tile import nodes

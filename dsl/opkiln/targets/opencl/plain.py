@@ -8,13 +8,13 @@ from dataclasses import dataclass
 
 from jinja2 import Environment
 
-from opkiln.emit.text import comment, string_name
 from opkiln.ir import types as ir
 from opkiln.ir.types import Scalar
 from opkiln.schedules.kernels import build_kernels
 from opkiln.schedules.planner import Scheduled
 from opkiln.targets import headings
 from opkiln.targets.opencl.folded import Definitions, FoldedPrinter
+from opkiln.targets.text import comment, string_name
 from opkiln.targets.type_names import option_of, tag
 from opkiln.tile import build, nodes, shortcuts
 from opkiln.tile.folding import Facts, fold

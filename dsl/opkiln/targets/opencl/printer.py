@@ -8,12 +8,12 @@ from collections.abc import Collection
 
 import numpy as np
 
-from opkiln.emit.text import string_name
 from opkiln.ir import types as ir
 from opkiln.ir.types import Scalar
 from opkiln.targets import c_like
 from opkiln.targets.c_like import ATOM, PREFIX, UNARY, Text
 from opkiln.targets.opencl.spelling import integer_literal
+from opkiln.targets.text import string_name
 from opkiln.tile import build, nodes
 from opkiln.tile.nodes import Apply, Call, Expr, Function, Literal, Variable
 from opkiln.tile.types import IX, OFFSET, Array, Buffer, Record, TileType, Value

@@ -1,0 +1,254 @@
+"""Loop headers, and the expressions that have them: reductions, folds and comprehensions."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial, reduce
+
+from opkiln.diagnostics import Span
+from opkiln.frontend.semantics import operands
+from opkiln.frontend.semantics.arithmetic import choose, compute
+from opkiln.frontend.semantics.context import Context, Meaning
+from opkiln.frontend.semantics.faults import Cascade, Code, Fault, did_you_mean
+from opkiln.frontend.semantics.promotion import adapt, common_type, firm, lengthened, operand_type, typed
+from opkiln.frontend.semantics.values import OPEN, POISON, WHOLE, Number, Scope, Value, closed
+from opkiln.frontend.syntax import tree
+from opkiln.ir import build
+from opkiln.ir.build import ONE, ZERO, apply
+from opkiln.ir.expressions import (
+    TRUE,
+    Accumulator,
+    Comprehension,
+    Const,
+    Expr,
+    Fold,
+    Index,
+    Reduce,
+    integer,
+    new_accumulator,
+    new_index,
+)
+from opkiln.ir.types import INT, TRUTH, Scalar, Type, derive
+
+REDUCTIONS = ("sum", "prod", "mean", "max", "min", "argmax", "argmin", "any", "all", "count", "fold")
+
+
+def progression(cx: Context, domain: tree.Expr | tree.Range) -> tuple[Expr, Expr, Expr]:
+    """The start, step and count of `N` or `lo..hi by s`."""
+    ends = [domain.low, domain.high, domain.step] if isinstance(domain, tree.Range) else [None, domain, None]
+    given = [end for end in ends if end is not None]
+    values = dict(zip(map(id, given), operands.evaluate_all(cx, given), strict=True))
+    if isinstance(value := values.get(id(domain)), Expr) and value.vector:
+        message = "this is a group of axes, so its index needs a star"
+        raise Fault(Code.WRONG_KIND, message, f"write *i in {domain.span.text}", domain.span)
+    low, high, step = (
+        operands.integer(cx, values[id(end)], end.span, "a loop's bound") if end else default
+        for end, default in zip(ends, (ZERO, ZERO, ONE), strict=True)
+    )
+    backwards = isinstance(step, Const) and int(step.value) < 0
+    distance = cx.facts.simplified(build.sub(low, high) if backwards else build.sub(high, low))
+    stride = apply("neg", step) if backwards else step
+    if cx.planned(stride):
+        cx.require(apply("lt", ZERO, stride), f"the step of {domain.span.text} is ", step, ", but must be positive")
+    count = distance if stride is ONE else ceildiv(distance, stride)
+    return low, step, count if cx.facts.natural(count) else apply("max", count, ZERO)
+
+
+def ceildiv(a: Expr, b: Expr) -> Expr:
+    return apply("neg", apply("floordiv", apply("neg", a), b))
+
+
+def bind_loops(cx: Context, loops: Sequence[tree.Loop]) -> tuple[list[Index], list[Value]]:
+    """Brings loop variables into the current scope. Gives their indices, and each one's value or poison."""
+    indices: list[Index] = []
+    values: list[Value] = []
+    for loop in loops:
+        name = loop.index.text
+        value: Value = POISON
+        with cx.recovering(loop.domain.span):
+            if loop.starred:
+                group = _group(cx, loop)
+                indices += group
+                value = build.join(*group)
+            else:
+                start, step, count = progression(cx, loop.domain)
+                indices.append(new_index(name, count))
+                value = build.add(start, build.mul(indices[-1], step))
+        cx.bind(loop.index, f"{'*' if loop.starred else ''}{name} in {loop.domain.span.text}", value)
+        values.append(value)
+    return indices, values
+
+
+def _group(cx: Context, loop: tree.Loop) -> list[Index]:
+    span = loop.domain.span
+    if isinstance(loop.domain, tree.Range):
+        raise Fault(Code.WRONG_KIND, "a starred index runs over a shape, not a range", "drop the star")
+    shape = operands.vector(cx, cx.evaluate(loop.domain), span)
+    sizes = []
+    for size in build.items(operands.spread(shape)):
+        if size.vector:
+            operands.on_host(cx, size, span, "a group's shape")
+        zero = apply("splat", ZERO, build.rank(size)) if size.vector else ZERO
+        sizes.append(size if cx.facts.natural(size) else apply("max", size, zero))
+    stem = loop.index.text
+    return [new_index(stem if len(sizes) == 1 else f"{stem}{axis}", size) for axis, size in enumerate(sizes)]
+
+
+def _filter(cx: Context, node: tree.Expr | None) -> Expr | None:
+    if node is None:
+        return TRUE
+    with cx.recovering(node.span):
+        return operands.condition(cx, cx.evaluate(node), node.span)
+    return None
+
+
+def reduction(cx: Context, node: tree.Reduction) -> Value:
+    kind = node.function.text
+    if kind not in REDUCTIONS:
+        hint = did_you_mean(kind, REDUCTIONS) or f"the reductions are {', '.join(REDUCTIONS)}"
+        cx.report(Fault(Code.UNKNOWN_NAME, f"{kind} is not a reduction", hint), node.function.span)
+    elif (kind == "fold") != (node.state is not None):
+        hint = "write fold(step for k in N with acc = start)"
+        raise Fault(Code.ARGUMENTS, "a fold, and no other reduction, has a state after `with`", hint)
+    cx.note(node.function, Meaning(None, f"built-in reduction {kind}"))
+    start = cx.evaluate(node.state.value) if node.state else None
+    with cx.nested():
+        indices, values = bind_loops(cx, node.loops)
+        if node.state and start is not None:
+            return _fold(cx, node, node.state, start, indices, POISON in values)
+        condition = _filter(cx, node.condition)
+        with cx.assuming(condition or TRUE):
+            element = cx.evaluate(node.element)
+            if condition is None or POISON in values or kind not in REDUCTIONS:
+                raise Cascade
+            term = operands.scalar(cx, element, node.element.span)
+    if kind in ("argmax", "argmin"):
+        return _position(cx, kind, indices, [each for each in values if isinstance(each, Expr)], term, condition)
+    return reduced(cx, kind, indices, term, condition, node.element.span)
+
+
+def reduced(cx: Context, kind: str, indices: Sequence[Index], term: Number, condition: Expr, span: Span) -> Number:
+    """Any reduction but `argmax`, `argmin` and `fold`."""
+    # A called op's group can turn out to have no axes, and then has one term.
+    over = tuple(indices) or (new_index("once", ONE),)
+    if kind in ("any", "all", "count"):
+        truth = operands.condition(cx, term, span)
+        if kind == "count":
+            return _count(over, apply("and", condition, truth))
+        return Reduce(TRUTH, "any" if kind == "any" else "all", over, truth, condition)
+    with operands.at(span):
+        type_ = operand_type(cx, kind, "number", term)
+    if kind == "mean":
+        total = typed(derive(_averaged, type_), lambda to: Reduce(to, "sum", over, adapt(term, to), condition))
+        return compute(cx, "div", total, _count(over, condition))
+    type_ = derive(lengthened, type_) if kind in ("sum", "prod") else type_
+    return typed(type_, lambda to: Reduce(to, kind, over, adapt(term, to), condition))  # type: ignore[arg-type]
+
+
+def _averaged(term: Scalar) -> Scalar:
+    """Integers add up exactly, but for those of 64 bits, whose sum could wrap."""
+    return OPEN if term.kind == "integer" and term.bits == 64 else lengthened(term)
+
+
+def _size(index: Index) -> Expr:
+    return apply("size", index.extent) if index.vector else index.extent
+
+
+def _independent(indices: Sequence[Index]) -> bool:
+    return not any(index.extent.free.intersection(indices) for index in indices)
+
+
+def _count(indices: tuple[Index, ...], condition: Expr) -> Expr:
+    if condition is TRUE and _independent(indices):
+        return reduce(build.mul, map(_size, indices))
+    return Reduce(INT, "sum", indices, ONE, condition)
+
+
+def _flattened(indices: Sequence[Index]) -> tuple[Index, dict[Expr, Expr]]:
+    """One scalar index that runs through all the others in order, and their values in terms of it."""
+    if len(indices) == 1 and not indices[0].vector:
+        return indices[0], {}
+    if not _independent(indices):
+        hint = "loop over the full range, and filter with `if`"
+        raise Fault(Code.SHAPE, "these loops run as one, so no range may depend on another's index", hint)
+    flat = new_index("".join(index.name for index in indices) or "once", reduce(build.mul, [ONE, *map(_size, indices)]))
+    values: dict[Expr, Expr] = {}
+    rest: Expr = flat
+    for index in reversed(indices):
+        ordinal = rest if index is indices[0] else apply("mod", rest, _size(index))
+        values[index] = apply("unravel", ordinal, index.extent) if index.vector else ordinal
+        rest = apply("floordiv", rest, _size(index))
+    return flat, values
+
+
+def _position(cx: Context, kind: str, indices: list[Index], values: list[Expr], term: Number, test: Expr) -> Value:
+    flat, parts = _flattened(indices)
+    compared = adapt(term, closed(operand_type(cx, kind, "number", term)))
+    compared, test = build.substitute(compared, parts), build.substitute(test, parts)
+    found = Reduce(INT, "argmax" if kind == "argmax" else "argmin", (flat,), compared, test)
+
+    def result(value: Expr) -> Expr:
+        if value is flat:
+            return found
+        nothing = apply("splat", integer(-1), build.rank(value)) if value.vector else integer(-1)
+        chosen = build.substitute(build.substitute(value, parts), {flat: found})
+        return build.select(apply("lt", found, ZERO), nothing, chosen)
+
+    return result(values[0]) if len(values) == 1 else tuple(map(result, values))
+
+
+def _fold(
+    cx: Context, node: tree.Reduction, state: tree.Keyword, start: Value, indices: list[Index], broken: bool
+) -> Number:
+    if broken or start is POISON:
+        cx.bind(state.name, state.name.text, POISON)
+        cx.evaluate(node.element)
+        raise Cascade
+    first = operands.scalar(cx, start, state.value.span)
+    type_ = first.type
+    # The state has the type in which the start and the step meet, which in turn depends on the state's.
+    for _ in range(4):
+        accumulator = new_accumulator(state.name.text, type_)
+        running = typed(type_, partial(_retyped, accumulator))
+        with cx.changed(scope=Scope(cx.scope)):
+            cx.bind(state.name, f"{state.name.text}: {closed(type_)}", running)
+            condition = _filter(cx, node.condition)
+            with cx.assuming(condition or TRUE):
+                step = operands.scalar(cx, cx.evaluate(node.element), node.element.span)
+        if condition is None:
+            raise Cascade
+        type_ = common_type(cx, running, step)
+        if type_ == accumulator.type:
+            break
+    flat, parts = _flattened(indices)
+    taken = choose(cx, condition or TRUE, step, running)
+
+    def fold(to: Type) -> Expr:
+        own, value = _retyped(accumulator, to), adapt(taken, to)
+        # A comparison in the step may have taken an open state in another precision.
+        others = [each for each in value.free if isinstance(each, Accumulator) and each.serial == own.serial]
+        value = build.substitute(value, parts | {each: build.convert(own, each.type) for each in others})
+        return Fold(to, flat, own, adapt(first, to), value)
+
+    return typed(accumulator.type, fold)
+
+
+def _retyped(accumulator: Accumulator, to: Type) -> Accumulator:
+    return Accumulator(to, accumulator.name, accumulator.serial)
+
+
+def comprehension(cx: Context, node: tree.Comprehension) -> Expr:
+    if len(node.loops) != 1 or node.loops[0].starred or node.condition is not None:
+        raise Fault(Code.SHAPE, "a comprehension has one plain index and no `if`", "write [e for d in n]")
+    with cx.nested():
+        indices, values = bind_loops(cx, node.loops)
+        value = cx.evaluate(node.element)
+        if POISON in values:
+            raise Cascade
+        element = firm(operands.scalar(cx, value, node.element.span))
+    if element.type != TRUTH or WHOLE in element.free:
+        element = operands.integer(cx, element, node.element.span, "an element of a vector")
+    operands.on_host(cx, indices[0].extent, node.loops[0].domain.span, "a vector's length")
+    found = Comprehension(element.type, indices[0], element)
+    scalars = build.elements(found)
+    return build.pack(*scalars) if scalars or (scalars is not None and element.type == INT) else found

@@ -1,1 +1,0 @@
-"""The kernel IR: the statements that one work-item runs, for any dialect to print."""

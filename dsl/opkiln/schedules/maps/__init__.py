@@ -1,0 +1,1 @@
+"""Schedules for blocks with no long loop."""

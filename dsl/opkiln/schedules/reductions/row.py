@@ -1,0 +1,44 @@
+"""The row schedules: lanes and team run along the long loops, which the reads are contiguous in."""
+
+from __future__ import annotations
+
+from opkiln.ir.expressions import integer
+from opkiln.schedules.abilities import Knobs
+from opkiln.schedules.description import Description, truth
+from opkiln.schedules.reductions import teams
+from opkiln.schedules.routines.lanes import along_shared_loops
+from opkiln.schedules.routines.strides import leading_access
+from opkiln.schedules.stage import Kernel
+from opkiln.schedules.vectors import CPU_WIDTHS, GPU_WIDTHS, STREAM, Strides
+
+
+def schedule(block: Description) -> None:
+    stage, lowered = block.stage, block.lowering.lowered
+    lanes = along_shared_loops(lowered) if lowered.shared else None
+    if lanes is None or any(write.scatter for write in lowered.writes):
+        return
+    routine, strides = stage.routine("row", stage.fast, lanes), Strides(block, lanes)
+    record, holds = strides.record(), bool(routine.body.held)
+    if leader := leading_access(lowered, lanes):
+        block.facts["leader"] = block.form(leader.form)
+    has_one_row = lowered.sweep and len(lowered.writes) == 1 and len(lowered.shared) == 1 and strides.writes
+    if has_one_row and stage.abilities.has("short_rows"):
+        purpose = "A work-item for each short row. A group writes its rows together."
+        kernel = Kernel(stage.name("short_rows"), "short_rows", purpose, routine, {"gpu": {"STEP": (0, 1)}})
+        block.offer(kernel, "short_rows", record)
+    if stage.split:
+        purpose = "Few long rows, each cut into parts."
+        kernel = Kernel(stage.name("split_row"), "split", purpose, routine, _knobs(False, 0))
+        block.offer(kernel, "split_row", record, *stage.split, false=["holds"])
+    costly = routine.body.held_costly
+    purpose = "A team for each row, with vectors along it."
+    kernel = Kernel(stage.name("row"), "row", purpose, routine, _knobs(holds, costly))
+    block.offer(kernel, "row", record, false=["holds"] * (not holds), holds=truth(holds), costly_values=integer(costly))
+
+
+def _knobs(holds: bool, cpu_values: int) -> Knobs:
+    held = teams.held_knobs(holds, cpu_values)
+    return {
+        "cpu": {"VEC": CPU_WIDTHS, "STEP": (0, 1), **held["cpu"], **STREAM},
+        "gpu": {"VEC": GPU_WIDTHS, "STEP": (0, 1), "GROUP": teams.GROUP_SIZES, "TEAM": teams.SIZES, **held["gpu"]},
+    }

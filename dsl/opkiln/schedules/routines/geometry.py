@@ -1,0 +1,112 @@
+"""The struct of host values that a lowered block's kernels take."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import TypeVar
+
+from opkiln.ir.expressions import Attribute, Const, Convert, Expr, Named, Symbol, Tensor, integer, walk
+from opkiln.ir.types import INT, TRUTH
+from opkiln.schedules.lowering.nodes import (
+    Access,
+    Field,
+    Form,
+    InBox,
+    Limit,
+    Lookup,
+    Lowered,
+    Option,
+    Position,
+    Quotient,
+)
+from opkiln.schedules.routines.names import Names, Reserved
+
+_Key = TypeVar("_Key")
+# A short host expression is named after what it says.
+_WORDS = {"add": "plus", "sub": "minus", "mul": "times", "floordiv": "over", "lt": "below", "le": "up_to"}
+_COUNTS: dict[Expr, str] = {integer(value): name for value, name in enumerate(("zero", "one", "two"))}
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """Member names by what they hold, in the struct's order. The nest comes between `scalars` and `forms`."""
+
+    scalars: dict[Field, str]
+    forms: dict[Form, str]
+    boxes: dict[tuple[Limit, ...], str]
+    # The range of addresses that a tensor's view covers, within which a whole vector may be read.
+    reaches: dict[Tensor, str]
+    divisors: dict[Expr, str]
+    tables: dict[tuple[Expr, int], str]
+    integers: dict[Field, str]
+    buffers: dict[Tensor, str]
+    written: frozenset[Tensor]
+    options: tuple[Option, ...]
+
+
+def lay_out(lowered: Lowered, reserved: Reserved) -> Geometry:
+    nodes = list(walk(*lowered.roots))
+    members, parameters = (
+        Names({*reserved.variables, "nest", "interior"}),
+        Names({*reserved.buffers, "status", "token"}),
+    )
+
+    def named(keys: Iterable[tuple[_Key, str]]) -> dict[_Key, str]:
+        found: dict[_Key, str] = {}
+        for key, name in keys:
+            if key not in found:
+                found[key] = members.fresh(name)
+        return found
+
+    fields = [
+        (node, _name(node.host.value) or lowered.names.get(node, "host")) for node in nodes if isinstance(node, Field)
+    ]
+    accesses = [node for node in nodes if isinstance(node, Access)]
+    written = frozenset(write.place.tensor for write in lowered.writes)
+    tensors = sorted(dict.fromkeys(access.tensor for access in accesses), key=lambda tensor: tensor in written)
+    buffers = {tensor: parameters.fresh(tensor.name) for tensor in tensors}
+    reaches = {tensor: members.claim(f"{name}_reach") for tensor, name in buffers.items()}
+    # The first write's form leads: the host orders the axes by its steps.
+    forms = [lowered.writes[0].place.form, *(node.form for node in nodes if isinstance(node, Access | Position))]
+    interior = {lowered.limits: "interior"} if lowered.limits else {}
+    return Geometry(
+        scalars=named(each for each in fields if each[0].type not in (INT, TRUTH)),
+        forms=named((form, lowered.names[form]) for form in forms),
+        boxes=interior
+        | named((node.limits, "box") for node in nodes if isinstance(node, InBox) and node.limits not in interior),
+        reaches=reaches,
+        divisors=named(
+            (node.divisor.value, f"by_{_name(node.divisor.value) or 'size'}")
+            for node in nodes
+            if isinstance(node, Quotient)
+        ),
+        tables=named(
+            ((node.table.value, node.length), _name(node.table.value) or "table")
+            for node in nodes
+            if isinstance(node, Lookup)
+        ),
+        integers=named(each for each in fields if each[0].type in (INT, TRUTH)),
+        buffers=buffers,
+        written=written,
+        options=tuple(node for node in nodes if isinstance(node, Option)),
+    )
+
+
+def _name(value: Expr, depth: int = 2) -> str | None:
+    if isinstance(value, Symbol | Named):
+        return value.name
+    if isinstance(value, Convert):
+        return _name(value.value, depth)
+    if isinstance(value, Attribute):
+        return f"{value.tensor}_{value.name}"
+    match getattr(value, "operation", None), value.children:
+        case "element", (Symbol(name=name), position):
+            return f"{name}_{position.value}" if isinstance(position, Const) else f"{name}_element"
+        case "size", (Symbol(name=name),):
+            return f"size_of_{name}"
+        case operation, (a, b) if depth and operation in _WORDS and not value.vector:
+            left, right = (_COUNTS.get(each) or _name(each, depth - 1) for each in (a, b))
+            if left and right:
+                return f"{left}_{_WORDS[operation]}_{right}"
+    return None

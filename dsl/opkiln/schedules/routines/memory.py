@@ -1,0 +1,82 @@
+"""Reads and writes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import reduce
+
+from opkiln.ir import expressions as ir
+from opkiln.schedules.lowering.nodes import Access, Form, Write
+from opkiln.schedules.routines.lanes import Lanes
+from opkiln.schedules.routines.records import Records
+from opkiln.schedules.routines.strides import is_strided
+from opkiln.schedules.routines.values import zero
+from opkiln.tile import build
+from opkiln.tile.nodes import Assign, Block, Do, Expr
+from opkiln.tile.reading import Module
+from opkiln.tile.types import Value
+
+
+@dataclass(frozen=True)
+class Memory:
+    """At one place in a routine. `value` gives a node's value, and `counter` the first lane of a loop's index."""
+
+    library: Module
+    records: Records
+    lanes: Lanes
+    # Where the work-item is; or, with listed lanes, each form's values.
+    point: Expr | dict[Form, Expr]
+    live: Expr
+    value: Callable[[ir.Expr], Expr]
+    counter: Callable[[ir.Index], Expr]
+
+    def position(self, form: Form, varying: bool) -> Expr:
+        if isinstance(self.point, dict):
+            return build.member(self.point[form], "all")
+        return self.library.call("at_lanes" if varying else "form_at", self.records.form(form), self.point)
+
+    def read(self, access: Access, mask: Expr) -> Expr:
+        call, buffer, reach = self.library.call, self.records.buffer(access.tensor), self.records.reach(access.tensor)
+        if isinstance(self.point, dict) and not access.terms:
+            return call("fetch", buffer, self.point[access.form], reach, mask)
+        place = self._place(access)
+        if not self.lanes.vary(access):
+            element = build.item(buffer, place)
+            return build.select(mask, element, zero(build.value_type(element).scalar))
+        if isinstance(place.type, Value):
+            return call("gather", buffer, place, build.all_of(mask, self._live_lanes()))
+        if mask == build.TRUE:
+            return call("read", buffer, place, self.live, reach)
+        return call("read_if" if build.varies(mask) else "read_when", buffer, place, self.live, reach, mask)
+
+    def write(self, write: Write, team: Expr | None) -> Block:
+        """With a `team`, the kernel may gather the results of its rows."""
+        call, value = self.library.call, self.value(write.value)
+        buffer, place = self.records.buffer(write.place.tensor), self._place(write.place)
+        if write.scatter:
+            return build.branch(self.value(write.place.mask), [Do(call("raise_to", buffer, place, value))])
+        if isinstance(place.type, Value):
+            return (Assign(build.item(buffer, place), value),)
+        operands = (buffer, place, self.live, value)
+        return (Do(call("write_row", team, *operands) if team else call("write", *operands)),)
+
+    def _live_lanes(self) -> Expr:
+        return build.TRUE if self.live == self.library.value("VEC") else self.library.call("live_lanes", self.live)
+
+    def _place(self, access: Access) -> Expr:
+        """Where evenly spaced lanes lie; or else each lane's address."""
+        strided = is_strided(access, self.lanes) and self.lanes.along != "listed"
+        parts = [] if strided else [self.position(access.form, access.position in self.lanes.sources)]
+        along_row: list[Expr] = []
+        for term, factor in zip(access.terms, access.factors, strict=True):
+            if strided and isinstance(term, ir.Index) and self.lanes.vary(term):
+                along_row = [self.counter(term), self.value(factor)]
+            else:
+                parts.append(build.binary("mul", self.value(term), self.value(factor)))
+        total = reduce(lambda a, b: build.binary("add", a, b), parts or [build.index(0)])
+        if not strided or isinstance(self.point, dict):
+            return total
+        return self.library.call(
+            "along_row" if along_row else "across", self.records.form(access.form), self.point, *along_row, total
+        )

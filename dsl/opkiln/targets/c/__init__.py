@@ -1,0 +1,1 @@
+"""Prints planners and kernels as a C host."""

@@ -1,0 +1,183 @@
+"""Assembles the files of a generated package."""
+
+from __future__ import annotations
+
+import json
+import keyword
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+
+from opkiln.ir.program import Module, Op
+from opkiln.ir.types import BY_NAME
+from opkiln.passes import optimize
+from opkiln.passes.narrowing import narrow_types
+from opkiln.schedules.planner import Scheduled, schedule, shortened
+from opkiln.schedules.routines.names import Reserved, spelled
+from opkiln.targets import headings
+from opkiln.targets.brackets import wrap_python
+from opkiln.targets.c import host as c_host
+from opkiln.targets.dialects import DIALECTS
+from opkiln.targets.files import Packager, Piece
+from opkiln.targets.manifest import manifest
+from opkiln.targets.python import modules as python_modules
+from opkiln.targets.text import environment
+from opkiln_runtime.errors import Error
+from opkiln_runtime.package import INCLUDE, digest
+
+
+@dataclass(frozen=True)
+class _Entry:
+    name: str
+    attribute: str
+    module: str
+    class_name: str
+
+
+@dataclass(frozen=True)
+class Part:
+    """What one spec adds to a package. It depends on no other part, so parts can be made side by side."""
+
+    spec: str
+    files: dict[str, str]
+    # What the manifest says of each op, by name.
+    ops: dict[str, dict[str, object]]
+    # What its kernels need of the prelude.
+    pieces: set[Piece]
+    # Each op with its kernels' text, if a C host is wanted.
+    for_c: list[tuple[Scheduled, str]]
+
+
+def generate(
+    modules: Sequence[Module], *, target: str = "opencl", hosts: Sequence[str] = (), templates: Path | None = None
+) -> dict[str, str]:
+    """The text of each file, by its path in the package. `templates` holds any that replace the built-in ones."""
+    generator = Generator(target, tuple(hosts), templates)
+    return generator.assemble([generator.part(module) for module in modules])
+
+
+@dataclass(frozen=True)
+class Generator:
+    target: str = "opencl"
+    hosts: tuple[str, ...] = ()
+    templates: Path | None = None
+    # The names of the types, and the forms, that the package is to hold. If none is named, it holds all.
+    types: tuple[str, ...] = ()
+    forms: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.target not in DIALECTS or any((self.target, host) != ("opencl", "c") for host in self.hosts):
+            raise Error(f"there is no generator for {' and '.join([self.target, *self.hosts])}")
+        if unknown := sorted({*self.types} - {*BY_NAME}) + sorted({*self.forms} - {"cpu", "gpu"}):
+            raise Error(f"there is no type or form named {unknown[0]}")
+        if "cpu" in self.forms and not DIALECTS[self.target].abilities.cpu_forms:
+            raise Error(f"{self.target} kernels have no cpu form")
+
+    def scheduled(self, op: Op) -> Scheduled:
+        abilities = DIALECTS[self.target].abilities
+        if len({*self.forms}) == 1 and abilities.cpu_forms:
+            abilities = replace(abilities, only_form=self.forms[0])
+        op = narrow_types(op, [BY_NAME[name] for name in self.types]) if self.types else op
+        reserved = self._packager.reserved
+        return schedule(optimize(op), Reserved(reserved, reserved), abilities)
+
+    @property
+    def _packager(self) -> Packager:
+        build = _built_in_packager if self.templates is None else _packager
+        return build(self.target, self.templates, self.forms[0] if len({*self.forms}) == 1 else None)
+
+    def part(self, module: Module) -> Part:
+        jinja, dialect, packager = environment(self.templates), DIALECTS[self.target], self._packager
+        part = Part(module.name, {f"specs/{name}.op": text for name, text in module.sources}, {}, set(), [])
+        for op in module.ops:
+            entry = _entry(op.name)
+            scheduled = self.scheduled(op)
+            kernels = packager.files(scheduled, module.name)
+            part.files.update({f"{entry.module}{dialect.suffix}": kernels.source, **kernels.shared})
+            part.pieces.update(kernels.pieces)
+            part.files[f"{entry.module}.py"] = python_modules.op_module(
+                jinja, scheduled, entry.module, entry.class_name, module.name
+            )
+            part.ops[op.name] = {"module": entry.module, "spec": module.name, **_describe(scheduled)}
+            if self.hosts:
+                part.for_c.append((scheduled, kernels.source))
+        return part
+
+    def assemble(self, parts: Sequence[Part]) -> dict[str, str]:
+        jinja, dialect = environment(self.templates), DIALECTS[self.target]
+        prelude = self._packager.prelude({piece for part in parts for piece in part.pieces})
+        files = {f"prelude{dialect.suffix}": prelude, "_planning.py": python_modules.planning_module(jinja)}
+        parts = sorted(parts, key=lambda part: part.spec)
+        ops: dict[str, dict[str, object]] = {}
+        for part in parts:
+            if twice := next((name for name in part.ops if name in ops), None):
+                raise Error(f"op {twice} is defined in both {ops[twice]['spec']}.op and {part.spec}.op")
+            ops |= part.ops
+            for path, text in part.files.items():
+                if files.setdefault(path, text) != text:
+                    raise Error(f"two different specs are both named {Path(path).name}; one package cannot hold both")
+            specs = [path for path in part.files if path.startswith("specs/")]
+            for module in (str(each["module"]) for each in part.ops.values()):
+                own = f"{module}{dialect.suffix}"
+                needed = (own, *INCLUDE.findall(files[own]), f"prelude{dialect.suffix}", *specs)
+                files[f"{module}.py"] += _digests({path: files[path] for path in needed})
+        planners = [files[f"{each['module']}.py"] for each in ops.values()]
+        files["_schedules.py"] = python_modules.schedules_module(jinja, planners, dialect.abilities.pinned)
+        if self.hosts:
+            files |= c_host.files(
+                jinja,
+                prelude,
+                [(op, INCLUDE.sub(lambda line: files[line[1]], text)) for part in parts for op, text in part.for_c],
+            )
+        files["__init__.py"] = wrap_python(jinja.get_template("python/init.py.j2").render(ops=list(map(_entry, ops))))
+        files["manifest.json"] = manifest(self.target, ops)
+        files["py.typed"] = ""
+        return files
+
+
+def _packager(target: str, templates: Path | None, form: str | None) -> Packager:
+    return DIALECTS[target].packager(environment(templates), form)
+
+
+_built_in_packager = cache(_packager)
+
+
+def _digests(files: dict[str, str]) -> str:
+    """The end of an op's module, by which the runtime knows the files that its planner was made with."""
+    lines = [
+        f"    {json.dumps(path, ensure_ascii=False)}: {json.dumps(digest(text.encode()))},\n"
+        for path, text in files.items()
+    ]
+    return wrap_python(f"\nDIGESTS = {{\n{''.join(lines)}}}\n")
+
+
+def _entry(name: str) -> _Entry:
+    """A module starts with an underscore, or importing it would replace the op as its package's attribute."""
+    stem = shortened(spelled(name).strip("_")).lower()
+    class_name = "".join(part.capitalize() for part in stem.split("_")) + "Op"
+    # Names that differ only in case, say, still need files that differ on any file system.
+    if stem != name or stem in ("planning", "schedules", "package", "typing"):
+        stem = f"{stem or 'op'}__{zlib.crc32(name.encode()):08x}"
+    class_name = class_name if class_name.isidentifier() and class_name != "Op" else f"The{class_name}"
+    return _Entry(name, name + "_" * keyword.iskeyword(name), f"_{stem}", class_name)
+
+
+def _describe(scheduled: Scheduled) -> dict[str, object]:
+    options: dict[str, object] = {each.name: list(map(str, each.domain)) for each in scheduled.op.type_variables}
+    options |= {name: list(values) or "int" for name, values in headings.option_values(scheduled).items()}
+    described = [
+        {
+            "name": kernel.name if form == "any" else f"{kernel.name}_{form}",
+            "stage": number,
+            "schedule": kernel.schedule,
+            "form": form,
+            "guard": kernel.guard,
+            "knobs": knobs,
+        }
+        for number, stage in enumerate(scheduled.stages, start=1)
+        for kernel in stage.kernels
+        for form, knobs in kernel.knobs.items()
+    ]
+    return {"signature": scheduled.op.signature, "options": options, "kernels": described}

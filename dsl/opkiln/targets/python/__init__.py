@@ -1,0 +1,1 @@
+"""Prints planners and wrappers as Python."""
