@@ -89,7 +89,7 @@ def test_layers_meet_the_border(planes):
     x = numbers(planes, 5, 6, 8, dtype=np.int32)
     expected = np.concatenate([x[1:], np.full_like(x[:1], 7)])
     expected[:, :, 1:] -= x[:, np.arange(5) // 2, :-1]
-    np.testing.assert_array_equal(pinned(specs.neighbours, "map", LAYERS=4, ACROSS=0)(x), expected)
+    np.testing.assert_array_equal(pinned(specs.neighbours, "map", COARSENING=4, ACROSS=0)(x), expected)
 
 
 def test_lanes_may_run_across_the_only_axis():

@@ -136,7 +136,7 @@ def test_a_kernel_that_no_call_reaches_is_named_with_its_guard():
 
 def test_a_fault_at_the_top_of_a_sums_ladder_is_caught_and_can_be_run_again():
     spec = "op total(x: f32[N]) -> (y: f32[]) {\n y = sum(x[k] for k in N)\n}\n"
-    top = "if (IS_FULL(sum, RUNG_SIZE * RUNG_SIZE))"
+    top = "if (IS_FULL(sum, LEVEL_SIZE * LEVEL_SIZE))"
     op = edited(spec, {"prelude.cl": (top, f"{top} sum.count = 0; {top}")})
     (failure,) = run(op, kernels=("total_row_cpu",), builds=4, examples=80).failures
     assert "options={" in failure

@@ -155,15 +155,20 @@ class _Entry:
     def general(self) -> Kernel:
         routine = self._routine
         frame = self._frame(
-            "general", lanes=routine.lanes.along != "none", returns=routine.returns, layered=routine.body.steady
+            "general", lanes=routine.lanes.along != "none", returns=routine.returns, coarsened=routine.body.steady
         )
         return self._calling(frame, *self._output * routine.returns, VEC=1, GPU=0)
 
     def map(self, repeatable: bool) -> Kernel:
-        routine, layered = self._routine, self._routine.body.steady
-        runs = layered and bool(routine.lanes.steady)
+        routine, coarsened = self._routine, self._routine.body.steady
+        runs = coarsened and bool(routine.lanes.steady)
         frame = self._frame(
-            "map", returns=routine.returns, layered=layered, runs=runs, interior=self._interior, repeatable=repeatable
+            "map",
+            returns=routine.returns,
+            coarsened=coarsened,
+            runs=runs,
+            interior=self._interior,
+            repeatable=repeatable,
         )
         return self._calling(frame, *self._output * routine.returns)
 

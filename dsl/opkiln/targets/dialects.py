@@ -31,7 +31,7 @@ GLES = Dialect(
     Abilities(
         schedules=frozenset({"general", "map", "stencil", "transpose", "row", "column", "split"}),
         cpu_forms=False,
-        pinned={"VEC": 1, "STEP": 0, "ACROSS": 0, "LAYERS": 1, "RAGGED": 0, "RANK": 4, "TILE": 32, "INDEX": 32},
+        pinned={"VEC": 1, "STEP": 0, "ACROSS": 0, "COARSENING": 1, "RAGGED": 0, "RANK": 4, "TILE": 32, "INDEX": 32},
         missing_types=frozenset({Scalar.F64}),
         counts_rounds=True,
     ),

@@ -14,7 +14,7 @@ from opkiln_runtime.steering import Steering
 
 # Each size of element has reads and writes of its own, so covering those counts as much as this many pairs of knobs.
 _SIZE_WEIGHT = 3
-# A sum's ladder has four rungs, and the error bound allows for this many additions on the way up.
+# A blocked sum has four levels, and the error bound allows for this many additions on the way up.
 _MOST_ADDITIONS = 256
 
 
@@ -46,12 +46,12 @@ class Pins:
         return Steering(gpu, frozenset(names), knobs, options=self._options(kernel))
 
     def _options(self, kernel: Kernel) -> dict[str, int]:
-        """By turns: room for any number of axes, and a ladder so short that these calls climb to its top."""
+        """By turns: room for any number of axes, and levels so short that these calls fill a blocked sum's last."""
         if self._work is None:
             return {}
         turn = self._first_turn + self._kernels.index(kernel) + self._coverage.uses["variant", kernel.name]
         short = [size for size in (2, 4, 8, 16, 32) if 3 * size + self._work // size**3 <= _MOST_ADDITIONS]
-        return ({"RANK": 8} if turn % 3 == 0 else {}) | ({"RUNG_SIZE": short[0]} if short and turn % 4 < 2 else {})
+        return ({"RANK": 8} if turn % 3 == 0 else {}) | ({"LEVEL_SIZE": short[0]} if short and turn % 4 < 2 else {})
 
     def grafted(self, base: Steering, own: Steering, kernel: Kernel) -> Steering:
         """`base`, but for a kernel's stage."""

@@ -19,7 +19,7 @@ from opkiln.schedules.stage import Kernel, Routine
 from opkiln.schedules.vectors import CPU_WIDTHS, GPU_WIDTHS, RAGGED, STREAM, Strides, describe_sharing
 
 _TRANSPOSE_KNOBS: Knobs = {
-    "cpu": {"VEC": (4, 8, 16), "STEP": (0, 1), "WOVEN": (0, 2, 3, 4), **STREAM},
+    "cpu": {"VEC": (4, 8, 16), "STEP": (0, 1), "INTERLEAVED": (0, 2, 3, 4), **STREAM},
     "gpu": {"VEC": (1, 4, 8, 16), "STEP": (0, 1), "TILE": (32, 64, 128), **RAGGED},
 }
 
@@ -64,7 +64,7 @@ def _offer(block: Description, schedule: str, suffix: str, routine: Routine, coa
         "gpu": {"VEC": GPU_WIDTHS, "STEP": (0, 1), "ACROSS": (0, 1), **RAGGED},
     }
     if coarsens:
-        knobs["gpu"]["LAYERS"] = (1, 2, 4)
+        knobs["gpu"]["COARSENING"] = (1, 2, 4)
     purpose = f"Vectors along one axis{', whose lanes share their subscripts' * shares}."
     block.offer(
         Kernel(block.stage.name(suffix), schedule, purpose, routine, knobs),

@@ -28,8 +28,18 @@ from opkiln.tile.verifier import verify
 from opkiln_runtime.abi import WORKSPACE
 
 # What holds for every shader.
-_FIXED = {"GPU": 1, "SHADER": 1, "INDEX": 32, "TUNED": 0, "PTX": 0, "STREAM": 0, "AHEAD": 0, "WOVEN": 0, "STACKED": 1}
-_FIXED["RUNG_SIZE"] = DEFAULTS["RUNG_SIZE"]
+_FIXED = {
+    "GPU": 1,
+    "SHADER": 1,
+    "INDEX": 32,
+    "TUNED": 0,
+    "PTX": 0,
+    "STREAM": 0,
+    "AHEAD": 0,
+    "INTERLEAVED": 0,
+    "STACKED": 1,
+}
+_FIXED["LEVEL_SIZE"] = DEFAULTS["LEVEL_SIZE"]
 _INDICES = bind((IX, OFFSET), (ir.I32, ir.I32))
 _KEYWORDS = """
     asm break case const continue default do double else enum extern float for goto if inline int long return short
@@ -142,7 +152,9 @@ class Packager:
 def _pinned(knobs: Mapping[str, Mapping[str, tuple[int, ...]]]) -> dict[str, int]:
     """A knob of one value, or a build option that the kernel has no knob for, is known."""
     (own,) = knobs.values()
-    known = {name: DEFAULTS[name] for name in ("VEC", "STEP", "ACROSS", "LAYERS", "RAGGED", "HELD") if name not in own}
+    known = {
+        name: DEFAULTS[name] for name in ("VEC", "STEP", "ACROSS", "COARSENING", "RAGGED", "HELD") if name not in own
+    }
     return known | {name: values[0] for name, values in own.items() if len(values) == 1 and name != "RANK"}
 
 
