@@ -111,8 +111,13 @@ class ArgminOp(Op):
 OP = ArgminOp
 
 DIGESTS = {
-    "_argmin.cl": "807206ba06d6e1013def960ebc00029272302d2bcbcc33c22a55d44213a9734a",
-    "prelude.cl": "5d7b1a1d8a00041cec29d54fefc4ef180d4c02e30f314c0119dc30e8db0a591a",
+    "_argmin.cl": "9918676b05e4bae9cbc81748fab7f077329bc380571b283ab796de6909ef3235",
+    "frames/teams_split_interior.cl": "69a41216726a9813e7e2ab596db0bf63920a2f740a7024c6350916e54fc6b1ef",
+    "frames/teams_interior.cl": "8e28abd3a4da5af57a2a62bfd0cc25db54e9bcd52596bfc3ee5cd91a1a1e2bf8",
+    "frames/teams_columns_split_interior.cl": "339c7d7212553144a75d43a42586dbda60eaeafca4ad210993b7222ad1fef044",
+    "frames/teams_columns_interior.cl": "da0c4c7aa4e1f2f8dbd9992248ad4b5c3d5dec9819ca50fbad0260a9c651fa8d",
+    "frames/general.cl": "5f33cda7f44c3eca8c6c10ae69faab376f02e50ea46b666a7c80695c4a6d32bd",
+    "prelude.cl": "7b25dc2502622290e24a1745e402362086eb862e17acb5ce3a744daf218ca9e8",
     "specs/reduction.op": "95cb7e7b8bfde6923bd1b51f7cd1638ded32948a501bd5e022a47fca90ad5a98",
     "specs/rescaling.op": "774947bebaa0069cf4df8a8853b563437b1b8fb72cc0d1da55299d508b929188",
     "specs/rounding.op": "e2ac52cbf3338d7147e5b1ed8159d9244de504c3d0d243006f0a125440bcd958",

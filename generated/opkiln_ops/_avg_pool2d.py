@@ -225,8 +225,11 @@ class AvgPool2dOp(Op):
 OP = AvgPool2dOp
 
 DIGESTS = {
-    "_avg_pool2d.cl": "841a2ed61b9aacc748d39e6383b03b51416517158152523b86b44be7cfaefebb",
-    "prelude.cl": "5d7b1a1d8a00041cec29d54fefc4ef180d4c02e30f314c0119dc30e8db0a591a",
+    "_avg_pool2d.cl": "2dde22a9be7b0bfd32f4130ce5f608533424dd69f4a8593ac054ed7c96f460b9",
+    "frames/map_coarsened_runs_interior_repeatable.cl": "5f847404688a9730e4d30589cd623066465c681efbab181e783d39a1e29b19a9",
+    "frames/map_coarsened_interior_repeatable.cl": "ac51eab3867bce02f131cea1c69ae8c0e329abcf31f411679373f44f4e8ef33f",
+    "frames/general.cl": "5f33cda7f44c3eca8c6c10ae69faab376f02e50ea46b666a7c80695c4a6d32bd",
+    "prelude.cl": "7b25dc2502622290e24a1745e402362086eb862e17acb5ce3a744daf218ca9e8",
     "specs/pooling.op": "5a0628685a2966c8c5dc6a97eaf0814efb33d17424668fdefc695b88d8ec444f",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",
     "specs/norms.op": "9960d79da11035c13909a43b8837ed75767ac0ffcef1bdd015889b338efefc7b",

@@ -275,8 +275,11 @@ class AvgPool3dOp(Op):
 OP = AvgPool3dOp
 
 DIGESTS = {
-    "_avg_pool3d.cl": "3df021378b530234dae45dd982178039057b1a6c835f09d3c53a670cac6e51a5",
-    "prelude.cl": "5d7b1a1d8a00041cec29d54fefc4ef180d4c02e30f314c0119dc30e8db0a591a",
+    "_avg_pool3d.cl": "2871d518cb6917286a9d67829030ea92bda95d8689b9698bc1d0c9e58a94ae9d",
+    "frames/map_coarsened_runs_interior_repeatable.cl": "5f847404688a9730e4d30589cd623066465c681efbab181e783d39a1e29b19a9",
+    "frames/map_coarsened_interior_repeatable.cl": "ac51eab3867bce02f131cea1c69ae8c0e329abcf31f411679373f44f4e8ef33f",
+    "frames/general.cl": "5f33cda7f44c3eca8c6c10ae69faab376f02e50ea46b666a7c80695c4a6d32bd",
+    "prelude.cl": "7b25dc2502622290e24a1745e402362086eb862e17acb5ce3a744daf218ca9e8",
     "specs/pooling.op": "5a0628685a2966c8c5dc6a97eaf0814efb33d17424668fdefc695b88d8ec444f",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",
     "specs/norms.op": "9960d79da11035c13909a43b8837ed75767ac0ffcef1bdd015889b338efefc7b",

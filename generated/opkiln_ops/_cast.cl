@@ -5,820 +5,90 @@
 // Converts x to the type that `dtype=` names. A float becomes an integer by rounding toward zero and clamping, with 0
 // for NaN. An integer that does not fit a narrower one wraps or saturates. Anything but 0 becomes true.
 //
-// Build prelude.cl and then this file, with these options:
-//   -DBUILD_<kernel>=1             which kernel to build
-//   -DTYPE_T                       bool | i8 | i16 | i32 | i64 | u8 | u16 | u32 | u64 | f16 | bf16 | f32 | f64 | qu8 | qi8 | qi16
-//   -DTYPE_U                       bool | i8 | i16 | i32 | i64 | u8 | u16 | u32 | u64 | f16 | bf16 | f32 | f64 | qu8 | qi8 | qi16
-//   -DOPT_overflow                 is_wrap | is_saturate
-// and with the options that the prelude lists.
+// Build prelude.cl and then this file, with the options that the prelude lists, and these:
+//   BUILD_<kernel>       1, for the kernel to build
+//   TYPE_T               bool | i8 | i16 | i32 | i64 | u8 | u16 | u32 | u64 | f16 | bf16 | f32 | f64 | qu8 | qi8 | qi16
+//   TYPE_U               bool | i8 | i16 | i32 | i64 | u8 | u16 | u32 | u64 | f16 | bf16 | f32 | f64 | qu8 | qi8 | qi16
+//   OPT_overflow         is_wrap | is_saturate
 
 enum { is_wrap, is_saturate };
-
-// ======== y, by the fast kernels ========
-#if BUILD_cast_transpose || BUILD_cast_map
-
-#define T_t TYPE_T
-#define T_t_v LANES(T_t)
 #define U_t TYPE_U
-#define U_t_v LANES(U_t)
+#define U_v LANES(U_t)
+#define T_t TYPE_T
+#define T_v LANES(T_t)
 #define T_wide_t WIDE(TYPE_T)
-#define T_wide_t_v LANES(T_wide_t)
+#define T_wide_v LANES(T_wide_t)
 #define U_wide_t WIDE(TYPE_U)
-#define U_wide_t_v LANES(U_wide_t)
-#if (IS(TYPE_T, b8) && IS(TYPE_U, b8)) || \
-    (IS(TYPE_T, i8) && IS(TYPE_U, b8)) || \
-    (IS(TYPE_T, i16) && IS(TYPE_U, b8)) || \
-    (IS(TYPE_T, i32) && IS(TYPE_U, b8)) || \
-    (IS(TYPE_T, i64) && IS(TYPE_U, b8)) || \
-    (IS(TYPE_T, u8) && IS(TYPE_U, b8)) || \
-    (IS(TYPE_T, u16) && IS(TYPE_U, b8)) || \
-    (IS(TYPE_T, u32) && IS(TYPE_U, b8)) || \
-    (IS(TYPE_T, u64) && IS(TYPE_U, b8)) || \
-    (IS(TYPE_T, f16) && IS(TYPE_U, b8)) || \
-    (IS(TYPE_T, bf16) && IS(TYPE_U, b8)) || \
-    (IS(TYPE_T, f32) && IS(TYPE_U, b8)) || \
-    (IS(TYPE_T, f64) && IS(TYPE_U, b8)) || \
-    (IS(TYPE_T, qu8) && IS(TYPE_U, b8)) || \
-    (IS(TYPE_T, qi8) && IS(TYPE_U, b8)) || \
-    (IS(TYPE_T, qi16) && IS(TYPE_U, b8))
-#define T_derived4_t truth
-#elif (IS(TYPE_T, b8) && IS(TYPE_U, i64)) || \
-    (IS(TYPE_T, i8) && IS(TYPE_U, i64)) || \
-    (IS(TYPE_T, i16) && IS(TYPE_U, i64)) || \
-    (IS(TYPE_T, i32) && IS(TYPE_U, i64)) || \
-    (IS(TYPE_T, i64) && IS(TYPE_U, i64)) || \
-    (IS(TYPE_T, u8) && IS(TYPE_U, i64)) || \
-    (IS(TYPE_T, u16) && IS(TYPE_U, i64)) || \
-    (IS(TYPE_T, u32) && IS(TYPE_U, i64)) || \
-    (IS(TYPE_T, u64) && IS(TYPE_U, i64)) || \
-    (IS(TYPE_T, f16) && IS(TYPE_U, i64)) || \
-    (IS(TYPE_T, bf16) && IS(TYPE_U, i64)) || \
-    (IS(TYPE_T, f32) && IS(TYPE_U, i64)) || \
-    (IS(TYPE_T, f64) && IS(TYPE_U, i64)) || \
-    (IS(TYPE_T, qu8) && IS(TYPE_U, i64)) || \
-    (IS(TYPE_T, qi8) && IS(TYPE_U, i64)) || \
-    (IS(TYPE_T, qi16) && IS(TYPE_U, i64))
-#define T_derived4_t i64
-#elif (IS(TYPE_T, b8) && IS(TYPE_U, u32)) || \
-    (IS(TYPE_T, i8) && IS(TYPE_U, u32)) || \
-    (IS(TYPE_T, i16) && IS(TYPE_U, u32)) || \
-    (IS(TYPE_T, i32) && IS(TYPE_U, u32)) || \
-    (IS(TYPE_T, i64) && IS(TYPE_U, u32)) || \
-    (IS(TYPE_T, u8) && IS(TYPE_U, u32)) || \
-    (IS(TYPE_T, u16) && IS(TYPE_U, u32)) || \
-    (IS(TYPE_T, u32) && IS(TYPE_U, u32)) || \
-    (IS(TYPE_T, u64) && IS(TYPE_U, u32)) || \
-    (IS(TYPE_T, f16) && IS(TYPE_U, u32)) || \
-    (IS(TYPE_T, bf16) && IS(TYPE_U, u32)) || \
-    (IS(TYPE_T, f32) && IS(TYPE_U, u32)) || \
-    (IS(TYPE_T, f64) && IS(TYPE_U, u32)) || \
-    (IS(TYPE_T, qu8) && IS(TYPE_U, u32)) || \
-    (IS(TYPE_T, qi8) && IS(TYPE_U, u32)) || \
-    (IS(TYPE_T, qi16) && IS(TYPE_U, u32))
-#define T_derived4_t u32
-#elif (IS(TYPE_T, b8) && IS(TYPE_U, u64)) || \
-    (IS(TYPE_T, i8) && IS(TYPE_U, u64)) || \
-    (IS(TYPE_T, i16) && IS(TYPE_U, u64)) || \
-    (IS(TYPE_T, i32) && IS(TYPE_U, u64)) || \
-    (IS(TYPE_T, i64) && IS(TYPE_U, u64)) || \
-    (IS(TYPE_T, u8) && IS(TYPE_U, u64)) || \
-    (IS(TYPE_T, u16) && IS(TYPE_U, u64)) || \
-    (IS(TYPE_T, u32) && IS(TYPE_U, u64)) || \
-    (IS(TYPE_T, u64) && IS(TYPE_U, u64)) || \
-    (IS(TYPE_T, f16) && IS(TYPE_U, u64)) || \
-    (IS(TYPE_T, bf16) && IS(TYPE_U, u64)) || \
-    (IS(TYPE_T, f32) && IS(TYPE_U, u64)) || \
-    (IS(TYPE_T, f64) && IS(TYPE_U, u64)) || \
-    (IS(TYPE_T, qu8) && IS(TYPE_U, u64)) || \
-    (IS(TYPE_T, qi8) && IS(TYPE_U, u64)) || \
-    (IS(TYPE_T, qi16) && IS(TYPE_U, u64))
-#define T_derived4_t u64
-#elif (IS(TYPE_T, b8) && IS(TYPE_U, f64)) || \
-    (IS(TYPE_T, i8) && IS(TYPE_U, f64)) || \
-    (IS(TYPE_T, i16) && IS(TYPE_U, f64)) || \
-    (IS(TYPE_T, i32) && IS(TYPE_U, f64)) || \
-    (IS(TYPE_T, i64) && IS(TYPE_U, f64)) || \
-    (IS(TYPE_T, u8) && IS(TYPE_U, f64)) || \
-    (IS(TYPE_T, u16) && IS(TYPE_U, f64)) || \
-    (IS(TYPE_T, u32) && IS(TYPE_U, f64)) || \
-    (IS(TYPE_T, u64) && IS(TYPE_U, f64)) || \
-    (IS(TYPE_T, f64) && (IS_FLOAT(TYPE_U) || IS_QUANTIZED(TYPE_U)))
-#define T_derived4_t f64_t
-#elif (IS(TYPE_T, b8) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
-    (IS(TYPE_T, i8) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
-    (IS(TYPE_T, i16) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
-    (IS(TYPE_T, i32) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
-    (IS(TYPE_T, i64) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
-    (IS(TYPE_T, u8) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
-    (IS(TYPE_T, u16) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
-    (IS(TYPE_T, u32) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
-    (IS(TYPE_T, u64) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
-    (IS(TYPE_T, f16) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
-    (IS(TYPE_T, bf16) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
-    (IS(TYPE_T, f32) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
-    (IS(TYPE_T, f64) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
-    (IS(TYPE_T, qu8) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
-    (IS(TYPE_T, qi8) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
-    (IS(TYPE_T, qi16) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16)))
-#define T_derived4_t i32
+#define U_wide_v LANES(U_wide_t)
+#if !defined(TYPE_T) || !defined(TYPE_U)
+#elif ((IS_QUANTIZED(TYPE_T) || IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32)) && (IS(TYPE_U, f64))) \
+    || (IS(TYPE_T, f64) && ((IS_QUANTIZED(TYPE_U) || IS(TYPE_U, f16) || IS(TYPE_U, bf16) || IS(TYPE_U, f32))))
+#define T_U_mixed_t WIDE(TYPE_T)
 #else
-#define T_derived4_t f32
+#define T_U_mixed_t WIDE(TYPE_U)
 #endif
-#define T_derived4_t_v LANES(T_derived4_t)
-#if (IS(TYPE_T, b8) && IS(TYPE_U, b8)) || \
-    (IS(TYPE_T, i8) && IS(TYPE_U, b8)) || \
-    (IS(TYPE_T, i16) && IS(TYPE_U, b8)) || \
-    (IS(TYPE_T, i32) && IS(TYPE_U, b8)) || \
-    (IS(TYPE_T, i64) && IS(TYPE_U, b8)) || \
-    (IS(TYPE_T, u8) && IS(TYPE_U, b8)) || \
-    (IS(TYPE_T, u16) && IS(TYPE_U, b8)) || \
-    (IS(TYPE_T, u32) && IS(TYPE_U, b8)) || \
-    (IS(TYPE_T, u64) && IS(TYPE_U, b8)) || \
-    (IS(TYPE_T, f16) && IS(TYPE_U, b8)) || \
-    (IS(TYPE_T, bf16) && IS(TYPE_U, b8)) || \
-    (IS(TYPE_T, f32) && IS(TYPE_U, b8)) || \
-    (IS(TYPE_T, f64) && IS(TYPE_U, b8)) || \
-    (IS(TYPE_T, qu8) && IS(TYPE_U, b8)) || \
-    (IS(TYPE_T, qi8) && IS(TYPE_U, b8)) || \
-    (IS(TYPE_T, qi16) && IS(TYPE_U, b8))
-#define T_derived5_t truth
-#elif (IS(TYPE_T, b8) && IS(TYPE_U, i8)) || \
-    (IS(TYPE_T, i8) && IS(TYPE_U, i8)) || \
-    (IS(TYPE_T, i16) && IS(TYPE_U, i8)) || \
-    (IS(TYPE_T, i32) && IS(TYPE_U, i8)) || \
-    (IS(TYPE_T, i64) && IS(TYPE_U, i8)) || \
-    (IS(TYPE_T, u8) && IS(TYPE_U, i8)) || \
-    (IS(TYPE_T, u16) && IS(TYPE_U, i8)) || \
-    (IS(TYPE_T, u32) && IS(TYPE_U, i8)) || \
-    (IS(TYPE_T, u64) && IS(TYPE_U, i8)) || \
-    (IS(TYPE_T, f16) && IS(TYPE_U, i8)) || \
-    (IS(TYPE_T, bf16) && IS(TYPE_U, i8)) || \
-    (IS(TYPE_T, f32) && IS(TYPE_U, i8)) || \
-    (IS(TYPE_T, f64) && IS(TYPE_U, i8)) || \
-    (IS(TYPE_T, qu8) && IS(TYPE_U, i8)) || \
-    (IS(TYPE_T, qi8) && IS(TYPE_U, i8)) || \
-    (IS(TYPE_T, qi16) && IS(TYPE_U, i8))
-#define T_derived5_t i8
-#elif (IS(TYPE_T, b8) && IS(TYPE_U, i16)) || \
-    (IS(TYPE_T, i8) && IS(TYPE_U, i16)) || \
-    (IS(TYPE_T, i16) && IS(TYPE_U, i16)) || \
-    (IS(TYPE_T, i32) && IS(TYPE_U, i16)) || \
-    (IS(TYPE_T, i64) && IS(TYPE_U, i16)) || \
-    (IS(TYPE_T, u8) && IS(TYPE_U, i16)) || \
-    (IS(TYPE_T, u16) && IS(TYPE_U, i16)) || \
-    (IS(TYPE_T, u32) && IS(TYPE_U, i16)) || \
-    (IS(TYPE_T, u64) && IS(TYPE_U, i16)) || \
-    (IS(TYPE_T, f16) && IS(TYPE_U, i16)) || \
-    (IS(TYPE_T, bf16) && IS(TYPE_U, i16)) || \
-    (IS(TYPE_T, f32) && IS(TYPE_U, i16)) || \
-    (IS(TYPE_T, f64) && IS(TYPE_U, i16)) || \
-    (IS(TYPE_T, qu8) && IS(TYPE_U, i16)) || \
-    (IS(TYPE_T, qi8) && IS(TYPE_U, i16)) || \
-    (IS(TYPE_T, qi16) && IS(TYPE_U, i16))
-#define T_derived5_t i16
-#elif (IS(TYPE_T, b8) && IS(TYPE_U, i32)) || \
-    (IS(TYPE_T, i8) && IS(TYPE_U, i32)) || \
-    (IS(TYPE_T, i16) && IS(TYPE_U, i32)) || \
-    (IS(TYPE_T, i32) && IS(TYPE_U, i32)) || \
-    (IS(TYPE_T, i64) && IS(TYPE_U, i32)) || \
-    (IS(TYPE_T, u8) && IS(TYPE_U, i32)) || \
-    (IS(TYPE_T, u16) && IS(TYPE_U, i32)) || \
-    (IS(TYPE_T, u32) && IS(TYPE_U, i32)) || \
-    (IS(TYPE_T, u64) && IS(TYPE_U, i32)) || \
-    (IS(TYPE_T, f16) && IS(TYPE_U, i32)) || \
-    (IS(TYPE_T, bf16) && IS(TYPE_U, i32)) || \
-    (IS(TYPE_T, f32) && IS(TYPE_U, i32)) || \
-    (IS(TYPE_T, f64) && IS(TYPE_U, i32)) || \
-    (IS(TYPE_T, qu8) && IS(TYPE_U, i32)) || \
-    (IS(TYPE_T, qi8) && IS(TYPE_U, i32)) || \
-    (IS(TYPE_T, qi16) && IS(TYPE_U, i32))
-#define T_derived5_t i32
-#elif (IS(TYPE_T, b8) && IS(TYPE_U, i64)) || \
-    (IS(TYPE_T, i8) && IS(TYPE_U, i64)) || \
-    (IS(TYPE_T, i16) && IS(TYPE_U, i64)) || \
-    (IS(TYPE_T, i32) && IS(TYPE_U, i64)) || \
-    (IS(TYPE_T, i64) && IS(TYPE_U, i64)) || \
-    (IS(TYPE_T, u8) && IS(TYPE_U, i64)) || \
-    (IS(TYPE_T, u16) && IS(TYPE_U, i64)) || \
-    (IS(TYPE_T, u32) && IS(TYPE_U, i64)) || \
-    (IS(TYPE_T, u64) && IS(TYPE_U, i64)) || \
-    (IS(TYPE_T, f16) && IS(TYPE_U, i64)) || \
-    (IS(TYPE_T, bf16) && IS(TYPE_U, i64)) || \
-    (IS(TYPE_T, f32) && IS(TYPE_U, i64)) || \
-    (IS(TYPE_T, f64) && IS(TYPE_U, i64)) || \
-    (IS(TYPE_T, qu8) && IS(TYPE_U, i64)) || \
-    (IS(TYPE_T, qi8) && IS(TYPE_U, i64)) || \
-    (IS(TYPE_T, qi16) && IS(TYPE_U, i64))
-#define T_derived5_t i64
-#elif (IS(TYPE_T, b8) && IS(TYPE_U, u8)) || \
-    (IS(TYPE_T, i8) && IS(TYPE_U, u8)) || \
-    (IS(TYPE_T, i16) && IS(TYPE_U, u8)) || \
-    (IS(TYPE_T, i32) && IS(TYPE_U, u8)) || \
-    (IS(TYPE_T, i64) && IS(TYPE_U, u8)) || \
-    (IS(TYPE_T, u8) && IS(TYPE_U, u8)) || \
-    (IS(TYPE_T, u16) && IS(TYPE_U, u8)) || \
-    (IS(TYPE_T, u32) && IS(TYPE_U, u8)) || \
-    (IS(TYPE_T, u64) && IS(TYPE_U, u8)) || \
-    (IS(TYPE_T, f16) && IS(TYPE_U, u8)) || \
-    (IS(TYPE_T, bf16) && IS(TYPE_U, u8)) || \
-    (IS(TYPE_T, f32) && IS(TYPE_U, u8)) || \
-    (IS(TYPE_T, f64) && IS(TYPE_U, u8)) || \
-    (IS(TYPE_T, qu8) && IS(TYPE_U, u8)) || \
-    (IS(TYPE_T, qi8) && IS(TYPE_U, u8)) || \
-    (IS(TYPE_T, qi16) && IS(TYPE_U, u8))
-#define T_derived5_t u8
-#elif (IS(TYPE_T, b8) && IS(TYPE_U, u16)) || \
-    (IS(TYPE_T, i8) && IS(TYPE_U, u16)) || \
-    (IS(TYPE_T, i16) && IS(TYPE_U, u16)) || \
-    (IS(TYPE_T, i32) && IS(TYPE_U, u16)) || \
-    (IS(TYPE_T, i64) && IS(TYPE_U, u16)) || \
-    (IS(TYPE_T, u8) && IS(TYPE_U, u16)) || \
-    (IS(TYPE_T, u16) && IS(TYPE_U, u16)) || \
-    (IS(TYPE_T, u32) && IS(TYPE_U, u16)) || \
-    (IS(TYPE_T, u64) && IS(TYPE_U, u16)) || \
-    (IS(TYPE_T, f16) && IS(TYPE_U, u16)) || \
-    (IS(TYPE_T, bf16) && IS(TYPE_U, u16)) || \
-    (IS(TYPE_T, f32) && IS(TYPE_U, u16)) || \
-    (IS(TYPE_T, f64) && IS(TYPE_U, u16)) || \
-    (IS(TYPE_T, qu8) && IS(TYPE_U, u16)) || \
-    (IS(TYPE_T, qi8) && IS(TYPE_U, u16)) || \
-    (IS(TYPE_T, qi16) && IS(TYPE_U, u16))
-#define T_derived5_t u16
-#elif (IS(TYPE_T, b8) && IS(TYPE_U, u32)) || \
-    (IS(TYPE_T, i8) && IS(TYPE_U, u32)) || \
-    (IS(TYPE_T, i16) && IS(TYPE_U, u32)) || \
-    (IS(TYPE_T, i32) && IS(TYPE_U, u32)) || \
-    (IS(TYPE_T, i64) && IS(TYPE_U, u32)) || \
-    (IS(TYPE_T, u8) && IS(TYPE_U, u32)) || \
-    (IS(TYPE_T, u16) && IS(TYPE_U, u32)) || \
-    (IS(TYPE_T, u32) && IS(TYPE_U, u32)) || \
-    (IS(TYPE_T, u64) && IS(TYPE_U, u32)) || \
-    (IS(TYPE_T, f16) && IS(TYPE_U, u32)) || \
-    (IS(TYPE_T, bf16) && IS(TYPE_U, u32)) || \
-    (IS(TYPE_T, f32) && IS(TYPE_U, u32)) || \
-    (IS(TYPE_T, f64) && IS(TYPE_U, u32)) || \
-    (IS(TYPE_T, qu8) && IS(TYPE_U, u32)) || \
-    (IS(TYPE_T, qi8) && IS(TYPE_U, u32)) || \
-    (IS(TYPE_T, qi16) && IS(TYPE_U, u32))
-#define T_derived5_t u32
-#elif (IS(TYPE_T, b8) && IS(TYPE_U, u64)) || \
-    (IS(TYPE_T, i8) && IS(TYPE_U, u64)) || \
-    (IS(TYPE_T, i16) && IS(TYPE_U, u64)) || \
-    (IS(TYPE_T, i32) && IS(TYPE_U, u64)) || \
-    (IS(TYPE_T, i64) && IS(TYPE_U, u64)) || \
-    (IS(TYPE_T, u8) && IS(TYPE_U, u64)) || \
-    (IS(TYPE_T, u16) && IS(TYPE_U, u64)) || \
-    (IS(TYPE_T, u32) && IS(TYPE_U, u64)) || \
-    (IS(TYPE_T, u64) && IS(TYPE_U, u64)) || \
-    (IS(TYPE_T, f16) && IS(TYPE_U, u64)) || \
-    (IS(TYPE_T, bf16) && IS(TYPE_U, u64)) || \
-    (IS(TYPE_T, f32) && IS(TYPE_U, u64)) || \
-    (IS(TYPE_T, f64) && IS(TYPE_U, u64)) || \
-    (IS(TYPE_T, qu8) && IS(TYPE_U, u64)) || \
-    (IS(TYPE_T, qi8) && IS(TYPE_U, u64)) || \
-    (IS(TYPE_T, qi16) && IS(TYPE_U, u64))
-#define T_derived5_t u64
-#elif (IS(TYPE_T, b8) && IS(TYPE_U, f64)) || \
-    (IS(TYPE_T, i8) && IS(TYPE_U, f64)) || \
-    (IS(TYPE_T, i16) && IS(TYPE_U, f64)) || \
-    (IS(TYPE_T, i32) && IS(TYPE_U, f64)) || \
-    (IS(TYPE_T, i64) && IS(TYPE_U, f64)) || \
-    (IS(TYPE_T, u8) && IS(TYPE_U, f64)) || \
-    (IS(TYPE_T, u16) && IS(TYPE_U, f64)) || \
-    (IS(TYPE_T, u32) && IS(TYPE_U, f64)) || \
-    (IS(TYPE_T, u64) && IS(TYPE_U, f64)) || \
-    (IS(TYPE_T, f64) && (IS_FLOAT(TYPE_U) || IS_QUANTIZED(TYPE_U)))
-#define T_derived5_t f64_t
+#define T_U_mixed_v LANES(T_U_mixed_t)
+#if !defined(TYPE_T) || !defined(TYPE_U)
+#elif ((IS_QUANTIZED(TYPE_T) || IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32)) && (IS(TYPE_U, f64))) \
+    || (IS(TYPE_T, f64) && ((IS_QUANTIZED(TYPE_U) || IS(TYPE_U, f16) || IS(TYPE_U, bf16) || IS(TYPE_U, f32))))
+#define T_U_mixed_2_t WIDE(TYPE_T)
+#elif ((IS_FLOAT(TYPE_T) || IS_INTEGER(TYPE_T) || IS_QUANTIZED(TYPE_T) || IS(TYPE_T, b8)) \
+    && ((IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, u8) || IS(TYPE_U, u16))))
+#define T_U_mixed_2_t TYPE_U
 #else
-#define T_derived5_t f32
+#define T_U_mixed_2_t WIDE(TYPE_U)
 #endif
-#define T_derived5_t_v LANES(T_derived5_t)
-#if IS(TYPE_U, b8)
-#define U_derived6_t truth
-#elif IS(TYPE_U, i8)
-#define U_derived6_t i8
-#elif IS(TYPE_U, i16)
-#define U_derived6_t i16
-#elif IS(TYPE_U, i32)
-#define U_derived6_t i32
-#elif IS(TYPE_U, i64)
-#define U_derived6_t i64
-#elif IS(TYPE_U, u8)
-#define U_derived6_t u8
-#elif IS(TYPE_U, u16)
-#define U_derived6_t u16
-#elif IS(TYPE_U, u32)
-#define U_derived6_t u32
-#elif IS(TYPE_U, u64)
-#define U_derived6_t u64
-#elif IS(TYPE_U, f16)
-#define U_derived6_t f16
-#elif IS(TYPE_U, bf16)
-#define U_derived6_t bf16
-#elif IS(TYPE_U, f64)
-#define U_derived6_t f64_t
+#define T_U_mixed_2_v LANES(T_U_mixed_2_t)
+#if !defined(TYPE_U)
+#elif (IS_QUANTIZED(TYPE_U) || IS(TYPE_U, b8))
+#define U_mixed_t WIDE(TYPE_U)
 #else
-#define U_derived6_t f32
+#define U_mixed_t TYPE_U
 #endif
-#define U_derived6_t_v LANES(U_derived6_t)
+#define U_mixed_v LANES(U_mixed_t)
 
-typedef struct __attribute__((aligned(8))) {
-    Slot x_scale, x_zero_point, y_scale, y_zero_point;
-    Nest nest;
+// ======== y ========
+#if BUILD_cast_transpose || BUILD_cast_map || BUILD_cast_general
+typedef struct SLOT {
+    SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest;
     Form y_at, x_at;
     Reach x_reach, y_reach;
 } Geometry;
+typedef struct { __global const T_t *x; __global U_t *y; } Buffers;
 
-#if BUILD_cast_transpose || BUILD_cast_map
-INLINE U_t_v cast_map_at(
-    const Geometry *g, __global const T_t *restrict x, __global U_t *restrict y,
-    const Point p, const int live, const bool interior
-) {
-    const T_t_v x_read = READ(T_t_v, x, AT(g->x_at), STEP_OF(g->x_at));
-    const T_wide_t_v x_value = WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-    const U_wide_t_v chosen = IS_QUANTIZED(U_t) ? CONVERT(U_wide_t_v, f32_v, CONVERT(f32_v, T_wide_t_v, x_value, 1.0f, 0), 1.0f, 0) : IS_INTEGER(T_t) && IS_INTEGER(U_t) && OPT_overflow == is_saturate ? CONVERT(U_wide_t_v, T_derived4_t_v, WIDEN(T_derived5_t_v, SATURATE(T_derived5_t_v, T_wide_t_v, x_value, 1.0f, 0), 1.0f, 0), 1.0f, 0) : WIDEN(U_derived6_t_v, CONVERT(U_derived6_t_v, T_wide_t_v, x_value, 1.0f, 0), 1.0f, 0);
-    return CONVERT(U_t_v, U_wide_t_v, chosen, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
-}
-#endif
-
-#if BUILD_cast_transpose
-// Reads along one axis and writes along another, a square tile at a time.
-ENTRY(cast_transpose)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global U_t *restrict y) {
-    LOAD_GEOMETRY
-#if GPU
-    const Geometry *g = &geometry;
-#else
-    // No store can change a copy, so its members can stay in registers.
-    const Geometry own = geometry, *g = &own;
-#endif
-    const Point corner = locate(&g->nest, get_group_id(0));
-    const int width = min(WOVEN ? g->nest.run : (ix)TILE, g->nest.extent[0] - corner.at[0]), height = min((ix)TILE, g->nest.extent[1] - corner.at[1]);
-    Point p = corner;
-#if GPU
-    // Short elements go through local memory as words, each from STACKED rows. The odd length spreads a row over the banks.
-    typedef union { WORD_OF(U_t_v) all; SCALAR_OF(U_t_v) row[STACKED]; } Stack;
-    __local WORD_OF(U_t_v) tile[TILE][TILE / STACKED + 1];
-    const int along = get_local_id(0) % (TILE / VEC) * VEC, first = get_local_id(0) / (TILE / VEC);
-    BY_LANE(SCALAR_OF(U_t_v)) values[TILE * TILE / VEC / GROUP];
-    // All reads go first, so that they are in flight together. One past the tile's edge repeats the last.
-    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int left = min(along, (width - 1) / VEC * VEC), live = LIVE_OF(width - left);
-        p.at[0] = corner.at[0] + left;
-        p.at[1] = corner.at[1] + min((first + round / STACKED * (GROUP * VEC / TILE)) * STACKED + round % STACKED, height - 1);
-        values[round].all = cast_map_at(g, x, y, p, live, true);
-    }
-    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP / STACKED; round++) {
-        UNROLL for (int lane = 0; lane < VEC; lane++) {
-            Stack next = {0};
-            UNROLL for (int row = 0; row < STACKED; row++) next.row[row] = values[round * STACKED + row].lane[lane];
-            tile[along + lane][first + round * (GROUP * VEC / TILE)] = next.all;
-        }
-    }
-    barrier(CLK_LOCAL_MEM_FENCE);
-    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int column = first + round * (GROUP * VEC / TILE), live = LIVE_OF(height - along);
-        UNROLL for (int lane = 0; lane < VEC; lane++) {
-            const Stack next = {tile[column][along / STACKED + lane / STACKED]};
-            values[round].lane[lane] = next.row[lane % STACKED];
-        }
-        p.at[0] = corner.at[0] + column;
-        p.at[1] = corner.at[1] + along;
-        if (column < width && along < height) WRITE(U_t_v, y, AT(g->y_at), g->y_at.step[1], values[round].all);
-    }
-#elif WOVEN
-    // The tile has WOVEN rows, and its columns lie end to end in the output.
-    for (int left = 0; left < width; left += VEC) {
-        BY_LANE(SCALAR_OF(U_t_v)) block[WOVEN], next;
-        const int columns = min(width - left, VEC);
-        p.at[0] = corner.at[0] + left;
-        UNROLL for (int row = 0, live = columns; row < WOVEN; row++) {
-            p.at[1] = row;
-            block[row].all = cast_map_at(g, x, y, p, live, true);
-        }
-        p.at[1] = 0;
-        UNROLL for (int row = 0; row < WOVEN; row++) {
-            const int first = row * VEC, live = min(columns * WOVEN - first, VEC);
-            UNROLL for (int lane = 0; lane < VEC; lane++) next.lane[lane] = block[(first + lane) % WOVEN].lane[(first + lane) / WOVEN];
-            if (live > 0) WRITE(U_t_v, y, AT(g->y_at) + first, 1, next.all);
-        }
-    }
-    END_STREAM();
-#else
-    for (int left = 0; left < width; left += VEC) {
-        for (int top = 0; top < height; top += VEC) {
-            const int columns = min(width - left, VEC), rows = min(height - top, VEC);
-            U_t_v block[VEC];
-            p.at[0] = corner.at[0] + left;
-            p.at[1] = corner.at[1] + top;
-            const ix at = AT(g->y_at);
-            if (columns == VEC && rows == VEC) {
-                const int live = VEC;
-                for (int row = 0; row < VEC; row++, p.at[1]++) block[row] = cast_map_at(g, x, y, p, live, true);
-                TRANSPOSE(U_t_v, block);
-                UNROLL for (int column = 0; column < VEC; column++) WRITE(U_t_v, y, at + column * STEP_OF(g->y_at), g->y_at.step[1], block[column]);
-            } else {
-                for (int row = 0, live = columns; row < VEC; row++, p.at[1]++) block[row] = row < rows ? cast_map_at(g, x, y, p, live, true) : FILLER((U_t_v)0);
-                TRANSPOSE(U_t_v, block);
-                for (int column = 0, live = rows; column < columns; column++) WRITE(U_t_v, y, at + column * STEP_OF(g->y_at), g->y_at.step[1], block[column]);
-            }
-        }
-    }
-    END_STREAM();
-#endif
-}
-#endif
-
-#if BUILD_cast_map
-// Vectors along one axis.
-ENTRY(cast_map)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global U_t *restrict y) {
-    LOAD_GEOMETRY
-#if GPU
-    const Geometry *g = &geometry;
-#else
-    // No store can change a copy, so its members can stay in registers.
-    const Geometry own = geometry, *g = &own;
-#endif
-    const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
-    if (tile >= g->nest.count) return;
-    Point p = locate(&g->nest, tile);
-    p.at[3] *= LAYER_COUNT;
-#if GPU
-    // A work-item has one vector in each layer.
-    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
-    if (left == VEC) {
-        const int live = VEC;
-        // All reads go first, so that they are in flight together.
-        U_t_v values[LAYERS];
-        UNROLL for (int layer = 0; layer < LAYERS; layer++, p.at[3]++) values[layer] = cast_map_at(g, x, y, p, live, true);
-        p.at[3] -= LAYERS;
-        UNROLL for (int layer = 0; layer < LAYERS; layer++, p.at[3]++) WRITE(U_t_v, y, AT(g->y_at), STEP_OF(g->y_at), values[layer]);
+// Gives y for `live` points from p on.
+INLINE U_v compute(const Geometry *g, Buffers data, Point p, i32 live) {
+    const T_wide_v x_value = DEQUANTIZE(T_v, READ(T_t, data.x, across(&g->x_at, p, 0), live, g->x_reach), g->x_scale, g->x_zero_point);
+    U_wide_v y_choice;
+    if (IS_QUANTIZED(U_t)) {
+        y_choice = CONVERT(U_wide_v, f32_v, CONVERT(f32_v, T_wide_v, x_value));
     } else {
-        const int live = left;
-        EACH_LAYER WRITE(U_t_v, y, AT(g->y_at), STEP_OF(g->y_at), cast_map_at(g, x, y, p, live, true));
+        const truth clamps = IS_INTEGER(T_t) && IS_INTEGER(U_t) && OPT_overflow == is_saturate;
+        y_choice = clamps ? CONVERT(U_wide_v, T_U_mixed_v, WIDEN(T_U_mixed_2_v, SATURATE(T_U_mixed_2_v, T_wide_v, x_value)))
+            : WIDEN(U_mixed_v, CONVERT(U_mixed_v, T_wide_v, x_value));
     }
-#else
-    // A work-item has a tile of vectors.
-    const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
-    const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    for (ix row = 0; row < rows; row++, p.at[1]++) {
-        for (p.at[0] = start; p.at[0] < stop;) {
-            const ix whole = stop - p.at[0];
-            if (whole >= VEC) {
-                const int live = VEC;
-                for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) WRITE(U_t_v, y, AT(g->y_at), STEP_OF(g->y_at), cast_map_at(g, x, y, p, live, true));
-            } else {
-                const int live = min((ix)VEC, stop - p.at[0]);
-                WRITE(U_t_v, y, AT(g->y_at), STEP_OF(g->y_at), cast_map_at(g, x, y, p, live, true));
-                p.at[0] += VEC;
-            }
-        }
-    }
-    END_STREAM();
-#endif
+    return CONVERT_SCALED(U_v, U_wide_v, y_choice, g->y_scale, g->y_zero_point);
+}
+
+#define Result U_t
+#if BUILD_cast_transpose
+#include "frames/transpose.cl"
+KERNEL(cast_transpose)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global U_t *restrict y) {
+    OPEN_GEOMETRY(g, given);
+    __local U_t tile[TILE_LENGTH] ALIGNED(32);
+    run(g, (Buffers){x, y}, y, &g->y_at, tile);
+}
+#elif BUILD_cast_map
+#include "frames/map_returns.cl"
+KERNEL(cast_map)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global U_t *restrict y) {
+    OPEN_GEOMETRY(g, given);
+    run(g, (Buffers){x, y}, y, &g->y_at);
+}
+#elif BUILD_cast_general
+#include "frames/general_lanes_returns.cl"
+__kernel void cast_general(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global U_t *restrict y) {
+    OPEN_GEOMETRY(g, given);
+    run(g, (Buffers){x, y}, y, &g->y_at);
 }
 #endif
-
-#endif
-
-// ======== y, by the general kernel ========
-#if BUILD_cast_general
-
-#define T_t TYPE_T
-#define T_t_v LANES(T_t)
-#define U_t TYPE_U
-#define U_t_v LANES(U_t)
-#define T_wide_t WIDE(TYPE_T)
-#define T_wide_t_v LANES(T_wide_t)
-#define U_wide_t WIDE(TYPE_U)
-#define U_wide_t_v LANES(U_wide_t)
-#if (IS(TYPE_T, b8) && IS(TYPE_U, b8)) || \
-    (IS(TYPE_T, i8) && IS(TYPE_U, b8)) || \
-    (IS(TYPE_T, i16) && IS(TYPE_U, b8)) || \
-    (IS(TYPE_T, i32) && IS(TYPE_U, b8)) || \
-    (IS(TYPE_T, i64) && IS(TYPE_U, b8)) || \
-    (IS(TYPE_T, u8) && IS(TYPE_U, b8)) || \
-    (IS(TYPE_T, u16) && IS(TYPE_U, b8)) || \
-    (IS(TYPE_T, u32) && IS(TYPE_U, b8)) || \
-    (IS(TYPE_T, u64) && IS(TYPE_U, b8)) || \
-    (IS(TYPE_T, f16) && IS(TYPE_U, b8)) || \
-    (IS(TYPE_T, bf16) && IS(TYPE_U, b8)) || \
-    (IS(TYPE_T, f32) && IS(TYPE_U, b8)) || \
-    (IS(TYPE_T, f64) && IS(TYPE_U, b8)) || \
-    (IS(TYPE_T, qu8) && IS(TYPE_U, b8)) || \
-    (IS(TYPE_T, qi8) && IS(TYPE_U, b8)) || \
-    (IS(TYPE_T, qi16) && IS(TYPE_U, b8))
-#define T_derived4_t truth
-#elif (IS(TYPE_T, b8) && IS(TYPE_U, i64)) || \
-    (IS(TYPE_T, i8) && IS(TYPE_U, i64)) || \
-    (IS(TYPE_T, i16) && IS(TYPE_U, i64)) || \
-    (IS(TYPE_T, i32) && IS(TYPE_U, i64)) || \
-    (IS(TYPE_T, i64) && IS(TYPE_U, i64)) || \
-    (IS(TYPE_T, u8) && IS(TYPE_U, i64)) || \
-    (IS(TYPE_T, u16) && IS(TYPE_U, i64)) || \
-    (IS(TYPE_T, u32) && IS(TYPE_U, i64)) || \
-    (IS(TYPE_T, u64) && IS(TYPE_U, i64)) || \
-    (IS(TYPE_T, f16) && IS(TYPE_U, i64)) || \
-    (IS(TYPE_T, bf16) && IS(TYPE_U, i64)) || \
-    (IS(TYPE_T, f32) && IS(TYPE_U, i64)) || \
-    (IS(TYPE_T, f64) && IS(TYPE_U, i64)) || \
-    (IS(TYPE_T, qu8) && IS(TYPE_U, i64)) || \
-    (IS(TYPE_T, qi8) && IS(TYPE_U, i64)) || \
-    (IS(TYPE_T, qi16) && IS(TYPE_U, i64))
-#define T_derived4_t i64
-#elif (IS(TYPE_T, b8) && IS(TYPE_U, u32)) || \
-    (IS(TYPE_T, i8) && IS(TYPE_U, u32)) || \
-    (IS(TYPE_T, i16) && IS(TYPE_U, u32)) || \
-    (IS(TYPE_T, i32) && IS(TYPE_U, u32)) || \
-    (IS(TYPE_T, i64) && IS(TYPE_U, u32)) || \
-    (IS(TYPE_T, u8) && IS(TYPE_U, u32)) || \
-    (IS(TYPE_T, u16) && IS(TYPE_U, u32)) || \
-    (IS(TYPE_T, u32) && IS(TYPE_U, u32)) || \
-    (IS(TYPE_T, u64) && IS(TYPE_U, u32)) || \
-    (IS(TYPE_T, f16) && IS(TYPE_U, u32)) || \
-    (IS(TYPE_T, bf16) && IS(TYPE_U, u32)) || \
-    (IS(TYPE_T, f32) && IS(TYPE_U, u32)) || \
-    (IS(TYPE_T, f64) && IS(TYPE_U, u32)) || \
-    (IS(TYPE_T, qu8) && IS(TYPE_U, u32)) || \
-    (IS(TYPE_T, qi8) && IS(TYPE_U, u32)) || \
-    (IS(TYPE_T, qi16) && IS(TYPE_U, u32))
-#define T_derived4_t u32
-#elif (IS(TYPE_T, b8) && IS(TYPE_U, u64)) || \
-    (IS(TYPE_T, i8) && IS(TYPE_U, u64)) || \
-    (IS(TYPE_T, i16) && IS(TYPE_U, u64)) || \
-    (IS(TYPE_T, i32) && IS(TYPE_U, u64)) || \
-    (IS(TYPE_T, i64) && IS(TYPE_U, u64)) || \
-    (IS(TYPE_T, u8) && IS(TYPE_U, u64)) || \
-    (IS(TYPE_T, u16) && IS(TYPE_U, u64)) || \
-    (IS(TYPE_T, u32) && IS(TYPE_U, u64)) || \
-    (IS(TYPE_T, u64) && IS(TYPE_U, u64)) || \
-    (IS(TYPE_T, f16) && IS(TYPE_U, u64)) || \
-    (IS(TYPE_T, bf16) && IS(TYPE_U, u64)) || \
-    (IS(TYPE_T, f32) && IS(TYPE_U, u64)) || \
-    (IS(TYPE_T, f64) && IS(TYPE_U, u64)) || \
-    (IS(TYPE_T, qu8) && IS(TYPE_U, u64)) || \
-    (IS(TYPE_T, qi8) && IS(TYPE_U, u64)) || \
-    (IS(TYPE_T, qi16) && IS(TYPE_U, u64))
-#define T_derived4_t u64
-#elif (IS(TYPE_T, b8) && IS(TYPE_U, f64)) || \
-    (IS(TYPE_T, i8) && IS(TYPE_U, f64)) || \
-    (IS(TYPE_T, i16) && IS(TYPE_U, f64)) || \
-    (IS(TYPE_T, i32) && IS(TYPE_U, f64)) || \
-    (IS(TYPE_T, i64) && IS(TYPE_U, f64)) || \
-    (IS(TYPE_T, u8) && IS(TYPE_U, f64)) || \
-    (IS(TYPE_T, u16) && IS(TYPE_U, f64)) || \
-    (IS(TYPE_T, u32) && IS(TYPE_U, f64)) || \
-    (IS(TYPE_T, u64) && IS(TYPE_U, f64)) || \
-    (IS(TYPE_T, f64) && (IS_FLOAT(TYPE_U) || IS_QUANTIZED(TYPE_U)))
-#define T_derived4_t f64_t
-#elif (IS(TYPE_T, b8) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
-    (IS(TYPE_T, i8) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
-    (IS(TYPE_T, i16) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
-    (IS(TYPE_T, i32) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
-    (IS(TYPE_T, i64) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
-    (IS(TYPE_T, u8) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
-    (IS(TYPE_T, u16) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
-    (IS(TYPE_T, u32) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
-    (IS(TYPE_T, u64) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
-    (IS(TYPE_T, f16) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
-    (IS(TYPE_T, bf16) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
-    (IS(TYPE_T, f32) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
-    (IS(TYPE_T, f64) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
-    (IS(TYPE_T, qu8) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
-    (IS(TYPE_T, qi8) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))) || \
-    (IS(TYPE_T, qi16) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16)))
-#define T_derived4_t i32
-#else
-#define T_derived4_t f32
-#endif
-#define T_derived4_t_v LANES(T_derived4_t)
-#if (IS(TYPE_T, b8) && IS(TYPE_U, b8)) || \
-    (IS(TYPE_T, i8) && IS(TYPE_U, b8)) || \
-    (IS(TYPE_T, i16) && IS(TYPE_U, b8)) || \
-    (IS(TYPE_T, i32) && IS(TYPE_U, b8)) || \
-    (IS(TYPE_T, i64) && IS(TYPE_U, b8)) || \
-    (IS(TYPE_T, u8) && IS(TYPE_U, b8)) || \
-    (IS(TYPE_T, u16) && IS(TYPE_U, b8)) || \
-    (IS(TYPE_T, u32) && IS(TYPE_U, b8)) || \
-    (IS(TYPE_T, u64) && IS(TYPE_U, b8)) || \
-    (IS(TYPE_T, f16) && IS(TYPE_U, b8)) || \
-    (IS(TYPE_T, bf16) && IS(TYPE_U, b8)) || \
-    (IS(TYPE_T, f32) && IS(TYPE_U, b8)) || \
-    (IS(TYPE_T, f64) && IS(TYPE_U, b8)) || \
-    (IS(TYPE_T, qu8) && IS(TYPE_U, b8)) || \
-    (IS(TYPE_T, qi8) && IS(TYPE_U, b8)) || \
-    (IS(TYPE_T, qi16) && IS(TYPE_U, b8))
-#define T_derived5_t truth
-#elif (IS(TYPE_T, b8) && IS(TYPE_U, i8)) || \
-    (IS(TYPE_T, i8) && IS(TYPE_U, i8)) || \
-    (IS(TYPE_T, i16) && IS(TYPE_U, i8)) || \
-    (IS(TYPE_T, i32) && IS(TYPE_U, i8)) || \
-    (IS(TYPE_T, i64) && IS(TYPE_U, i8)) || \
-    (IS(TYPE_T, u8) && IS(TYPE_U, i8)) || \
-    (IS(TYPE_T, u16) && IS(TYPE_U, i8)) || \
-    (IS(TYPE_T, u32) && IS(TYPE_U, i8)) || \
-    (IS(TYPE_T, u64) && IS(TYPE_U, i8)) || \
-    (IS(TYPE_T, f16) && IS(TYPE_U, i8)) || \
-    (IS(TYPE_T, bf16) && IS(TYPE_U, i8)) || \
-    (IS(TYPE_T, f32) && IS(TYPE_U, i8)) || \
-    (IS(TYPE_T, f64) && IS(TYPE_U, i8)) || \
-    (IS(TYPE_T, qu8) && IS(TYPE_U, i8)) || \
-    (IS(TYPE_T, qi8) && IS(TYPE_U, i8)) || \
-    (IS(TYPE_T, qi16) && IS(TYPE_U, i8))
-#define T_derived5_t i8
-#elif (IS(TYPE_T, b8) && IS(TYPE_U, i16)) || \
-    (IS(TYPE_T, i8) && IS(TYPE_U, i16)) || \
-    (IS(TYPE_T, i16) && IS(TYPE_U, i16)) || \
-    (IS(TYPE_T, i32) && IS(TYPE_U, i16)) || \
-    (IS(TYPE_T, i64) && IS(TYPE_U, i16)) || \
-    (IS(TYPE_T, u8) && IS(TYPE_U, i16)) || \
-    (IS(TYPE_T, u16) && IS(TYPE_U, i16)) || \
-    (IS(TYPE_T, u32) && IS(TYPE_U, i16)) || \
-    (IS(TYPE_T, u64) && IS(TYPE_U, i16)) || \
-    (IS(TYPE_T, f16) && IS(TYPE_U, i16)) || \
-    (IS(TYPE_T, bf16) && IS(TYPE_U, i16)) || \
-    (IS(TYPE_T, f32) && IS(TYPE_U, i16)) || \
-    (IS(TYPE_T, f64) && IS(TYPE_U, i16)) || \
-    (IS(TYPE_T, qu8) && IS(TYPE_U, i16)) || \
-    (IS(TYPE_T, qi8) && IS(TYPE_U, i16)) || \
-    (IS(TYPE_T, qi16) && IS(TYPE_U, i16))
-#define T_derived5_t i16
-#elif (IS(TYPE_T, b8) && IS(TYPE_U, i32)) || \
-    (IS(TYPE_T, i8) && IS(TYPE_U, i32)) || \
-    (IS(TYPE_T, i16) && IS(TYPE_U, i32)) || \
-    (IS(TYPE_T, i32) && IS(TYPE_U, i32)) || \
-    (IS(TYPE_T, i64) && IS(TYPE_U, i32)) || \
-    (IS(TYPE_T, u8) && IS(TYPE_U, i32)) || \
-    (IS(TYPE_T, u16) && IS(TYPE_U, i32)) || \
-    (IS(TYPE_T, u32) && IS(TYPE_U, i32)) || \
-    (IS(TYPE_T, u64) && IS(TYPE_U, i32)) || \
-    (IS(TYPE_T, f16) && IS(TYPE_U, i32)) || \
-    (IS(TYPE_T, bf16) && IS(TYPE_U, i32)) || \
-    (IS(TYPE_T, f32) && IS(TYPE_U, i32)) || \
-    (IS(TYPE_T, f64) && IS(TYPE_U, i32)) || \
-    (IS(TYPE_T, qu8) && IS(TYPE_U, i32)) || \
-    (IS(TYPE_T, qi8) && IS(TYPE_U, i32)) || \
-    (IS(TYPE_T, qi16) && IS(TYPE_U, i32))
-#define T_derived5_t i32
-#elif (IS(TYPE_T, b8) && IS(TYPE_U, i64)) || \
-    (IS(TYPE_T, i8) && IS(TYPE_U, i64)) || \
-    (IS(TYPE_T, i16) && IS(TYPE_U, i64)) || \
-    (IS(TYPE_T, i32) && IS(TYPE_U, i64)) || \
-    (IS(TYPE_T, i64) && IS(TYPE_U, i64)) || \
-    (IS(TYPE_T, u8) && IS(TYPE_U, i64)) || \
-    (IS(TYPE_T, u16) && IS(TYPE_U, i64)) || \
-    (IS(TYPE_T, u32) && IS(TYPE_U, i64)) || \
-    (IS(TYPE_T, u64) && IS(TYPE_U, i64)) || \
-    (IS(TYPE_T, f16) && IS(TYPE_U, i64)) || \
-    (IS(TYPE_T, bf16) && IS(TYPE_U, i64)) || \
-    (IS(TYPE_T, f32) && IS(TYPE_U, i64)) || \
-    (IS(TYPE_T, f64) && IS(TYPE_U, i64)) || \
-    (IS(TYPE_T, qu8) && IS(TYPE_U, i64)) || \
-    (IS(TYPE_T, qi8) && IS(TYPE_U, i64)) || \
-    (IS(TYPE_T, qi16) && IS(TYPE_U, i64))
-#define T_derived5_t i64
-#elif (IS(TYPE_T, b8) && IS(TYPE_U, u8)) || \
-    (IS(TYPE_T, i8) && IS(TYPE_U, u8)) || \
-    (IS(TYPE_T, i16) && IS(TYPE_U, u8)) || \
-    (IS(TYPE_T, i32) && IS(TYPE_U, u8)) || \
-    (IS(TYPE_T, i64) && IS(TYPE_U, u8)) || \
-    (IS(TYPE_T, u8) && IS(TYPE_U, u8)) || \
-    (IS(TYPE_T, u16) && IS(TYPE_U, u8)) || \
-    (IS(TYPE_T, u32) && IS(TYPE_U, u8)) || \
-    (IS(TYPE_T, u64) && IS(TYPE_U, u8)) || \
-    (IS(TYPE_T, f16) && IS(TYPE_U, u8)) || \
-    (IS(TYPE_T, bf16) && IS(TYPE_U, u8)) || \
-    (IS(TYPE_T, f32) && IS(TYPE_U, u8)) || \
-    (IS(TYPE_T, f64) && IS(TYPE_U, u8)) || \
-    (IS(TYPE_T, qu8) && IS(TYPE_U, u8)) || \
-    (IS(TYPE_T, qi8) && IS(TYPE_U, u8)) || \
-    (IS(TYPE_T, qi16) && IS(TYPE_U, u8))
-#define T_derived5_t u8
-#elif (IS(TYPE_T, b8) && IS(TYPE_U, u16)) || \
-    (IS(TYPE_T, i8) && IS(TYPE_U, u16)) || \
-    (IS(TYPE_T, i16) && IS(TYPE_U, u16)) || \
-    (IS(TYPE_T, i32) && IS(TYPE_U, u16)) || \
-    (IS(TYPE_T, i64) && IS(TYPE_U, u16)) || \
-    (IS(TYPE_T, u8) && IS(TYPE_U, u16)) || \
-    (IS(TYPE_T, u16) && IS(TYPE_U, u16)) || \
-    (IS(TYPE_T, u32) && IS(TYPE_U, u16)) || \
-    (IS(TYPE_T, u64) && IS(TYPE_U, u16)) || \
-    (IS(TYPE_T, f16) && IS(TYPE_U, u16)) || \
-    (IS(TYPE_T, bf16) && IS(TYPE_U, u16)) || \
-    (IS(TYPE_T, f32) && IS(TYPE_U, u16)) || \
-    (IS(TYPE_T, f64) && IS(TYPE_U, u16)) || \
-    (IS(TYPE_T, qu8) && IS(TYPE_U, u16)) || \
-    (IS(TYPE_T, qi8) && IS(TYPE_U, u16)) || \
-    (IS(TYPE_T, qi16) && IS(TYPE_U, u16))
-#define T_derived5_t u16
-#elif (IS(TYPE_T, b8) && IS(TYPE_U, u32)) || \
-    (IS(TYPE_T, i8) && IS(TYPE_U, u32)) || \
-    (IS(TYPE_T, i16) && IS(TYPE_U, u32)) || \
-    (IS(TYPE_T, i32) && IS(TYPE_U, u32)) || \
-    (IS(TYPE_T, i64) && IS(TYPE_U, u32)) || \
-    (IS(TYPE_T, u8) && IS(TYPE_U, u32)) || \
-    (IS(TYPE_T, u16) && IS(TYPE_U, u32)) || \
-    (IS(TYPE_T, u32) && IS(TYPE_U, u32)) || \
-    (IS(TYPE_T, u64) && IS(TYPE_U, u32)) || \
-    (IS(TYPE_T, f16) && IS(TYPE_U, u32)) || \
-    (IS(TYPE_T, bf16) && IS(TYPE_U, u32)) || \
-    (IS(TYPE_T, f32) && IS(TYPE_U, u32)) || \
-    (IS(TYPE_T, f64) && IS(TYPE_U, u32)) || \
-    (IS(TYPE_T, qu8) && IS(TYPE_U, u32)) || \
-    (IS(TYPE_T, qi8) && IS(TYPE_U, u32)) || \
-    (IS(TYPE_T, qi16) && IS(TYPE_U, u32))
-#define T_derived5_t u32
-#elif (IS(TYPE_T, b8) && IS(TYPE_U, u64)) || \
-    (IS(TYPE_T, i8) && IS(TYPE_U, u64)) || \
-    (IS(TYPE_T, i16) && IS(TYPE_U, u64)) || \
-    (IS(TYPE_T, i32) && IS(TYPE_U, u64)) || \
-    (IS(TYPE_T, i64) && IS(TYPE_U, u64)) || \
-    (IS(TYPE_T, u8) && IS(TYPE_U, u64)) || \
-    (IS(TYPE_T, u16) && IS(TYPE_U, u64)) || \
-    (IS(TYPE_T, u32) && IS(TYPE_U, u64)) || \
-    (IS(TYPE_T, u64) && IS(TYPE_U, u64)) || \
-    (IS(TYPE_T, f16) && IS(TYPE_U, u64)) || \
-    (IS(TYPE_T, bf16) && IS(TYPE_U, u64)) || \
-    (IS(TYPE_T, f32) && IS(TYPE_U, u64)) || \
-    (IS(TYPE_T, f64) && IS(TYPE_U, u64)) || \
-    (IS(TYPE_T, qu8) && IS(TYPE_U, u64)) || \
-    (IS(TYPE_T, qi8) && IS(TYPE_U, u64)) || \
-    (IS(TYPE_T, qi16) && IS(TYPE_U, u64))
-#define T_derived5_t u64
-#elif (IS(TYPE_T, b8) && IS(TYPE_U, f64)) || \
-    (IS(TYPE_T, i8) && IS(TYPE_U, f64)) || \
-    (IS(TYPE_T, i16) && IS(TYPE_U, f64)) || \
-    (IS(TYPE_T, i32) && IS(TYPE_U, f64)) || \
-    (IS(TYPE_T, i64) && IS(TYPE_U, f64)) || \
-    (IS(TYPE_T, u8) && IS(TYPE_U, f64)) || \
-    (IS(TYPE_T, u16) && IS(TYPE_U, f64)) || \
-    (IS(TYPE_T, u32) && IS(TYPE_U, f64)) || \
-    (IS(TYPE_T, u64) && IS(TYPE_U, f64)) || \
-    (IS(TYPE_T, f64) && (IS_FLOAT(TYPE_U) || IS_QUANTIZED(TYPE_U)))
-#define T_derived5_t f64_t
-#else
-#define T_derived5_t f32
-#endif
-#define T_derived5_t_v LANES(T_derived5_t)
-#if IS(TYPE_U, b8)
-#define U_derived6_t truth
-#elif IS(TYPE_U, i8)
-#define U_derived6_t i8
-#elif IS(TYPE_U, i16)
-#define U_derived6_t i16
-#elif IS(TYPE_U, i32)
-#define U_derived6_t i32
-#elif IS(TYPE_U, i64)
-#define U_derived6_t i64
-#elif IS(TYPE_U, u8)
-#define U_derived6_t u8
-#elif IS(TYPE_U, u16)
-#define U_derived6_t u16
-#elif IS(TYPE_U, u32)
-#define U_derived6_t u32
-#elif IS(TYPE_U, u64)
-#define U_derived6_t u64
-#elif IS(TYPE_U, f16)
-#define U_derived6_t f16
-#elif IS(TYPE_U, bf16)
-#define U_derived6_t bf16
-#elif IS(TYPE_U, f64)
-#define U_derived6_t f64_t
-#else
-#define U_derived6_t f32
-#endif
-#define U_derived6_t_v LANES(U_derived6_t)
-
-typedef struct __attribute__((aligned(8))) {
-    Slot x_scale, x_zero_point, y_scale, y_zero_point;
-    Nest nest;
-    Form y_at, x_at;
-    Reach x_reach, y_reach;
-} Geometry;
-
-#if BUILD_cast_general
-INLINE void cast_general_at(
-    const Geometry *g, __global const T_t *restrict x, __global U_t *restrict y,
-    const Point p
-) {
-    const T_t x_read = ELEMENT(T_t, x, AT(g->x_at));
-    const T_wide_t x_value = WIDEN(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point));
-    const U_wide_t chosen = IS_QUANTIZED(U_t) ? CONVERT(U_wide_t, f32, CONVERT(f32, T_wide_t, x_value, 1.0f, 0), 1.0f, 0) : IS_INTEGER(T_t) && IS_INTEGER(U_t) && OPT_overflow == is_saturate ? CONVERT(U_wide_t, T_derived4_t, WIDEN(T_derived5_t, SATURATE(T_derived5_t, T_wide_t, x_value, 1.0f, 0), 1.0f, 0), 1.0f, 0) : WIDEN(U_derived6_t, CONVERT(U_derived6_t, T_wide_t, x_value, 1.0f, 0), 1.0f, 0);
-    SET(U_t, y, AT(g->y_at), CONVERT(U_t, U_wide_t, chosen, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
-}
-#endif
-
-#if BUILD_cast_general
-// Any strides, one element at a time.
-__kernel void cast_general(const Geometry geometry, __global const T_t *restrict x, __global U_t *restrict y) {
-    const Geometry *g = &geometry;
-    const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
-    if (tile >= g->nest.count) return;
-    Point p = locate(&g->nest, tile);
-    for (const ix stop = min(p.at[0] + g->nest.run, g->nest.extent[0]); p.at[0] < stop;) {
-        cast_general_at(g, x, y, p);
-        p.at[0]++;
-    }
-}
-#endif
-
 #endif

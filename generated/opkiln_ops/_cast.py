@@ -66,8 +66,11 @@ class CastOp(Op):
 OP = CastOp
 
 DIGESTS = {
-    "_cast.cl": "ba7f55c1f2f84b064f5f7f5f9055c3888cf10ef81aac5bda724e5237943e78e5",
-    "prelude.cl": "5d7b1a1d8a00041cec29d54fefc4ef180d4c02e30f314c0119dc30e8db0a591a",
+    "_cast.cl": "d5f8b1b33637b727b0da5795bf9bde6f8a47c06de59319dc8b083e5d6e86744b",
+    "frames/transpose.cl": "eb4d48e90d95965cba571b5e7c1cc33e3a87abc150f314fdb1ef6068a2fcea4c",
+    "frames/map_returns.cl": "0b74836467bc44fa521ee6a20395477ab93f1ffd72155462b7ccd031947a76bf",
+    "frames/general_lanes_returns.cl": "3b88a6afd2916cddf74583eaeead370bcd7db8e2b82b3f31db082a5dbdddf820",
+    "prelude.cl": "7b25dc2502622290e24a1745e402362086eb862e17acb5ce3a744daf218ca9e8",
     "specs/conversion.op": "552e9ecfb538339e5cd0a87ee09a9087d4463eaaf67f2922d96ae670354b0536",
     "specs/products.op": "4134692b104d8893bdec429c3cee13b488cc3e512a99cc926f325cf62540b511",
     "specs/rounding.op": "e2ac52cbf3338d7147e5b1ed8159d9244de504c3d0d243006f0a125440bcd958",

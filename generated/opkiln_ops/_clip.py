@@ -67,7 +67,10 @@ class ClipOp(Op):
 OP = ClipOp
 
 DIGESTS = {
-    "_clip.cl": "d55dda70a482da40cd7f7c1759053046ca3b297132b97394eb44ddd5eff9f68d",
-    "prelude.cl": "5d7b1a1d8a00041cec29d54fefc4ef180d4c02e30f314c0119dc30e8db0a591a",
+    "_clip.cl": "022c6af07cef8d5824a8ac0db14f715a648da62023e48177b855bc04c7b4ab22",
+    "frames/transpose.cl": "eb4d48e90d95965cba571b5e7c1cc33e3a87abc150f314fdb1ef6068a2fcea4c",
+    "frames/map_returns.cl": "0b74836467bc44fa521ee6a20395477ab93f1ffd72155462b7ccd031947a76bf",
+    "frames/general_lanes_returns.cl": "3b88a6afd2916cddf74583eaeead370bcd7db8e2b82b3f31db082a5dbdddf820",
+    "prelude.cl": "7b25dc2502622290e24a1745e402362086eb862e17acb5ce3a744daf218ca9e8",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
 }

@@ -622,8 +622,16 @@ class Conv2dOp(Op):
 OP = Conv2dOp
 
 DIGESTS = {
-    "_conv2d.cl": "a400906ed5bc4b88f4cf32df607368d01815a0be8c7a5c3ebc1ccb3e1228b45a",
-    "prelude.cl": "5d7b1a1d8a00041cec29d54fefc4ef180d4c02e30f314c0119dc30e8db0a591a",
+    "_conv2d.cl": "1f8e05d4940e0bd5a91c86d3bef0fff1cde043bd527b48358ad0f88705f1f586",
+    "frames/contraction_smmm_by_m.cl": "745e60b4cd3b8d105b8b513263992c6ec3a8fb5c7391bddcedfda85903e93da5",
+    "frames/teams_split_interior.cl": "69a41216726a9813e7e2ab596db0bf63920a2f740a7024c6350916e54fc6b1ef",
+    "frames/teams_interior.cl": "8e28abd3a4da5af57a2a62bfd0cc25db54e9bcd52596bfc3ee5cd91a1a1e2bf8",
+    "frames/teams_columns_split_interior.cl": "339c7d7212553144a75d43a42586dbda60eaeafca4ad210993b7222ad1fef044",
+    "frames/teams_columns_interior.cl": "da0c4c7aa4e1f2f8dbd9992248ad4b5c3d5dec9819ca50fbad0260a9c651fa8d",
+    "frames/general.cl": "5f33cda7f44c3eca8c6c10ae69faab376f02e50ea46b666a7c80695c4a6d32bd",
+    "frames/contraction_mmsm_by_m.cl": "88b098f87bdea9c0da30920e03ca7b9b5b1fbc7222fd4201c19e02a4449a0527",
+    "frames/contraction_mmmm_by_mm.cl": "32411f602d60a6513e404d290fdcbb5e9dfd31841e95cdb7a4d0302e768559bc",
+    "prelude.cl": "7b25dc2502622290e24a1745e402362086eb862e17acb5ce3a744daf218ca9e8",
     "specs/contraction.op": "05983e9e1aa20319041ae6d43b1fcb97e5a076a08401c1e065e3135fbb3cb090",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",

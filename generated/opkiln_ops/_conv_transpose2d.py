@@ -391,8 +391,14 @@ class ConvTranspose2dOp(Op):
 OP = ConvTranspose2dOp
 
 DIGESTS = {
-    "_conv_transpose2d.cl": "3f2b8365c7e956eac9e1050d60e76b1ac6435f1d36fa3d20de0579207e39b6c6",
-    "prelude.cl": "5d7b1a1d8a00041cec29d54fefc4ef180d4c02e30f314c0119dc30e8db0a591a",
+    "_conv_transpose2d.cl": "9ae38d042104ebbce8618427d68044e228437d1026eca07531c13f21ef444b8e",
+    "frames/contraction_mmmm_by_mm.cl": "32411f602d60a6513e404d290fdcbb5e9dfd31841e95cdb7a4d0302e768559bc",
+    "frames/teams_split_interior.cl": "69a41216726a9813e7e2ab596db0bf63920a2f740a7024c6350916e54fc6b1ef",
+    "frames/teams_interior.cl": "8e28abd3a4da5af57a2a62bfd0cc25db54e9bcd52596bfc3ee5cd91a1a1e2bf8",
+    "frames/teams_columns_split_interior.cl": "339c7d7212553144a75d43a42586dbda60eaeafca4ad210993b7222ad1fef044",
+    "frames/teams_columns_interior.cl": "da0c4c7aa4e1f2f8dbd9992248ad4b5c3d5dec9819ca50fbad0260a9c651fa8d",
+    "frames/general.cl": "5f33cda7f44c3eca8c6c10ae69faab376f02e50ea46b666a7c80695c4a6d32bd",
+    "prelude.cl": "7b25dc2502622290e24a1745e402362086eb862e17acb5ce3a744daf218ca9e8",
     "specs/contraction.op": "05983e9e1aa20319041ae6d43b1fcb97e5a076a08401c1e065e3135fbb3cb090",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",

@@ -329,8 +329,12 @@ class CumsumOp(Op):
 OP = CumsumOp
 
 DIGESTS = {
-    "_cumsum.cl": "813e6552a70527c1d43d6b3f7c78483ce3cc6b50ffb6d3f48e247a858b7e802f",
-    "prelude.cl": "5d7b1a1d8a00041cec29d54fefc4ef180d4c02e30f314c0119dc30e8db0a591a",
+    "_cumsum.cl": "28ee6429ab5fcffdb068ec45fb9f9a0bc5ddbbb51d3f591926c8825be4f60480",
+    "frames/map_coarsened_runs_interior_repeatable.cl": "5f847404688a9730e4d30589cd623066465c681efbab181e783d39a1e29b19a9",
+    "frames/map_coarsened_interior_repeatable.cl": "ac51eab3867bce02f131cea1c69ae8c0e329abcf31f411679373f44f4e8ef33f",
+    "frames/general.cl": "5f33cda7f44c3eca8c6c10ae69faab376f02e50ea46b666a7c80695c4a6d32bd",
+    "frames/map_coarsened_runs_repeatable.cl": "16c71116e902412fe974d846b8166e868bc66ab3c2d830d7329380c51e3a22b2",
+    "prelude.cl": "7b25dc2502622290e24a1745e402362086eb862e17acb5ce3a744daf218ca9e8",
     "specs/reduction.op": "95cb7e7b8bfde6923bd1b51f7cd1638ded32948a501bd5e022a47fca90ad5a98",
     "specs/rescaling.op": "774947bebaa0069cf4df8a8853b563437b1b8fb72cc0d1da55299d508b929188",
     "specs/rounding.op": "e2ac52cbf3338d7147e5b1ed8159d9244de504c3d0d243006f0a125440bcd958",

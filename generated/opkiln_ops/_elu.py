@@ -65,7 +65,11 @@ class EluOp(Op):
 OP = EluOp
 
 DIGESTS = {
-    "_elu.cl": "ef0f79c23c93b1ded400eef833243bda01a28c2d1dc52e06a1983c1df15abd10",
-    "prelude.cl": "5d7b1a1d8a00041cec29d54fefc4ef180d4c02e30f314c0119dc30e8db0a591a",
+    "_elu.cl": "4c2f38b339cb8d1abfd5fda9cebbb1c68aa3a053e39bf6e6da9cd47bbc41140c",
+    "frames/transpose.cl": "eb4d48e90d95965cba571b5e7c1cc33e3a87abc150f314fdb1ef6068a2fcea4c",
+    "frames/map_returns.cl": "0b74836467bc44fa521ee6a20395477ab93f1ffd72155462b7ccd031947a76bf",
+    "frames/general_lanes_returns.cl": "3b88a6afd2916cddf74583eaeead370bcd7db8e2b82b3f31db082a5dbdddf820",
+    "frames/lookup.cl": "8ff843f7875501fd2d56c9a01415ed85234093bdd28a5ca9af3450139549e2e9",
+    "prelude.cl": "7b25dc2502622290e24a1745e402362086eb862e17acb5ce3a744daf218ca9e8",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
 }

@@ -4,120 +4,36 @@
 //
 // A tensor that holds one value everywhere.
 //
-// Build prelude.cl and then this file, with these options:
-//   -DBUILD_<kernel>=1             which kernel to build
-//   -DTYPE_T                       bool | i8 | i16 | i32 | i64 | u8 | u16 | u32 | u64 | f16 | bf16 | f32 | f64 | qu8 | qi8 | qi16
-// and with the options that the prelude lists.
-
-// ======== y, by the fast kernels ========
-#if BUILD_fill_map
+// Build prelude.cl and then this file, with the options that the prelude lists, and these:
+//   BUILD_<kernel>       1, for the kernel to build
+//   TYPE_T               bool | i8 | i16 | i32 | i64 | u8 | u16 | u32 | u64 | f16 | bf16 | f32 | f64 | qu8 | qi8 | qi16
 
 #define T_t TYPE_T
-#define T_t_v LANES(T_t)
+#define T_v LANES(T_t)
 #define T_wide_t WIDE(TYPE_T)
-#define T_wide_t_v LANES(T_wide_t)
+#define T_wide_v LANES(T_wide_t)
 
-typedef struct __attribute__((aligned(8))) {
-    Slot value, y_scale, y_zero_point;
-    Nest nest;
-    Form y_at;
-    Reach y_reach;
-} Geometry;
+// ======== y ========
+#if BUILD_fill_map || BUILD_fill_general
+typedef struct SLOT { SLOT T_wide_t value; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest; Form y_at; Reach y_reach; } Geometry;
+typedef struct { __global T_t *y; } Buffers;
+
+// Writes y for `live` points from p on.
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live) {
+    WRITE(T_t, data.y, across(&g->y_at, p, 0), live, (T_v)(CONVERT_SCALED(T_t, T_wide_t, g->value, g->y_scale, g->y_zero_point)));
+}
 
 #if BUILD_fill_map
-INLINE void fill_map_at(
-    const Geometry *g, __global T_t *restrict y,
-    const Point p, const int live, const bool interior
-) {
-    WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), SPLAT(T_t_v, CONVERT(T_t, T_wide_t, SCALAR(T_wide_t, g->value), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point))));
+#include "frames/map_repeatable.cl"
+KERNEL(fill_map)(GIVEN_GEOMETRY given, __global T_t *restrict y) {
+    OPEN_GEOMETRY(g, given);
+    run(g, (Buffers){y});
+}
+#elif BUILD_fill_general
+#include "frames/general_lanes.cl"
+__kernel void fill_general(GIVEN_GEOMETRY given, __global T_t *restrict y) {
+    OPEN_GEOMETRY(g, given);
+    run(g, (Buffers){y});
 }
 #endif
-
-#if BUILD_fill_map
-// Vectors along one axis.
-ENTRY(fill_map)(GEOMETRY_PARAMETER, __global T_t *restrict y) {
-    LOAD_GEOMETRY
-#if GPU
-    const Geometry *g = &geometry;
-#else
-    // No store can change a copy, so its members can stay in registers.
-    const Geometry own = geometry, *g = &own;
-#endif
-    const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
-    if (tile >= g->nest.count) return;
-    Point p = locate(&g->nest, tile);
-#if GPU
-    // A work-item has one vector in each layer.
-    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
-    if (left == VEC) {
-        const int live = VEC;
-        fill_map_at(g, y, p, live, true);
-    } else {
-        const int live = left;
-        fill_map_at(g, y, p, live, true);
-    }
-#else
-    // A work-item has a tile of vectors.
-    const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
-    const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    for (ix row = 0; row < rows; row++, p.at[1]++) {
-        for (p.at[0] = start; p.at[0] < stop;) {
-            // The last vector steps back to be a whole one, and writes some elements again.
-            if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = stop - p.at[0];
-            if (whole >= VEC) {
-                const int live = VEC;
-                for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) fill_map_at(g, y, p, live, true);
-            } else {
-                const int live = min((ix)VEC, stop - p.at[0]);
-                fill_map_at(g, y, p, live, true);
-                p.at[0] += VEC;
-            }
-        }
-    }
-    END_STREAM();
-#endif
-}
-#endif
-
-#endif
-
-// ======== y, by the general kernel ========
-#if BUILD_fill_general
-
-#define T_t TYPE_T
-#define T_t_v LANES(T_t)
-#define T_wide_t WIDE(TYPE_T)
-#define T_wide_t_v LANES(T_wide_t)
-
-typedef struct __attribute__((aligned(8))) {
-    Slot value, y_scale, y_zero_point;
-    Nest nest;
-    Form y_at;
-    Reach y_reach;
-} Geometry;
-
-#if BUILD_fill_general
-INLINE void fill_general_at(
-    const Geometry *g, __global T_t *restrict y,
-    const Point p
-) {
-    SET(T_t, y, AT(g->y_at), CONVERT(T_t, T_wide_t, SCALAR(T_wide_t, g->value), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)));
-}
-#endif
-
-#if BUILD_fill_general
-// Any strides, one element at a time.
-__kernel void fill_general(const Geometry geometry, __global T_t *restrict y) {
-    const Geometry *g = &geometry;
-    const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
-    if (tile >= g->nest.count) return;
-    Point p = locate(&g->nest, tile);
-    for (const ix stop = min(p.at[0] + g->nest.run, g->nest.extent[0]); p.at[0] < stop;) {
-        fill_general_at(g, y, p);
-        p.at[0]++;
-    }
-}
-#endif
-
 #endif

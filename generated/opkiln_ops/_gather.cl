@@ -4,344 +4,138 @@
 //
 // Picks positions along one axis. A negative index counts from the end, and one out of range is an IndexError.
 //
-// Build prelude.cl and then this file, with these options:
-//   -DBUILD_<kernel>=1             which kernel to build
-//   -DTYPE_T                       bool | i8 | i16 | i32 | i64 | u8 | u16 | u32 | u64 | f16 | bf16 | f32 | f64 | qu8 | qi8 | qi16
-//   -DTYPE_I                       i8 | i16 | i32 | i64 | u8 | u16 | u32 | u64
-//   -DOPT_rescales_1               0 | 1
-// and with the options that the prelude lists.
+// Build prelude.cl and then this file, with the options that the prelude lists, and these:
+//   BUILD_<kernel>       1, for the kernel to build
+//   TYPE_T               bool | i8 | i16 | i32 | i64 | u8 | u16 | u32 | u64 | f16 | bf16 | f32 | f64 | qu8 | qi8 | qi16
+//   TYPE_I               i8 | i16 | i32 | i64 | u8 | u16 | u32 | u64
+//   OPT_rescales_1       0 | 1
 
-// ======== y, by the fast kernels ========
-#if BUILD_gather_transpose || BUILD_gather_map || BUILD_gather_map_masked
-
-#define I_t TYPE_I
-#define I_t_v LANES(I_t)
 #define T_t TYPE_T
-#define T_t_v LANES(T_t)
+#define T_v LANES(T_t)
+#define I_t TYPE_I
+#define I_v LANES(I_t)
 #define I_wide_t WIDE(TYPE_I)
-#define I_wide_t_v LANES(I_wide_t)
-#if IS(TYPE_I, u32)
-#define I_derived3_t u32
-#elif IS(TYPE_I, u64)
-#define I_derived3_t u64
-#elif (IS(TYPE_I, u8) || IS(TYPE_I, u16))
-#define I_derived3_t i32
+#define I_wide_v LANES(I_wide_t)
+#if !defined(TYPE_I)
+#elif (IS(TYPE_I, i8) || IS(TYPE_I, i16) || IS(TYPE_I, i32))
+#define I_integer_t i64
 #else
-#define I_derived3_t i64
+#define I_integer_t WIDE(TYPE_I)
 #endif
-#define I_derived3_t_v LANES(I_derived3_t)
+#define I_integer_v LANES(I_integer_t)
 #define T_wide_t WIDE(TYPE_T)
-#define T_wide_t_v LANES(T_wide_t)
+#define T_wide_v LANES(T_wide_t)
 
-typedef struct __attribute__((aligned(8))) {
-    Slot x_scale, x_zero_point, y_scale, y_zero_point;
-    Nest nest;
+// ======== y ========
+#if BUILD_gather_transpose || BUILD_gather_map || BUILD_gather_map_masked || BUILD_gather_general
+typedef struct SLOT {
+    SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest;
     Form y_at, indices_at, x_at;
     Reach indices_reach, x_reach, y_reach;
     ix N, x_per_step;
 } Geometry;
+typedef struct { __global const I_t *indices; __global const T_t *x; __global T_t *y; __global u32 *status; u32 token; } Buffers;
 
 #if BUILD_gather_transpose
-INLINE T_t_v gather_transpose_at(
-    const Geometry *g, __global const I_t *restrict indices, __global const T_t *restrict x, __global T_t *restrict y, __global uint *status, const uint token,
-    const Point p, const int live, const bool interior
-) {
-    const I_t_v indices_read = READ(I_t_v, indices, AT(g->indices_at), STEP_OF(g->indices_at));
-    const I_wide_t_v index = WIDEN(I_t_v, indices_read, 1.0f, 0);
-    const I_derived3_t_v position = IS_UNSIGNED(I_t) ? CAST(I_derived3_t_v, index) : CAST(I_derived3_t_v, ADD(i64_v, CAST(i64_v, index), CAST(i64_v, SELECT(ix_v, MASK(I_wide_t_v, index < (I_wide_t)0), SPLAT(ix_v, g->N), SPLAT(ix_v, 0)))));
-    const ix_v value = SATURATE(ix_v, I_derived3_t_v, position, 1.0f, 0);
-    const truth_v test = MASK(ix_v, 0 <= value) & MASK(ix_v, value < g->N);
-    const T_t_v x_read = GATHER(T_t_v, x, AT_LANES(g->x_at) + value * g->x_per_step, test);
-    const T_t_v chosen = OPT_rescales_1 ? CONVERT(T_t_v, T_wide_t_v, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : x_read;
-    REPORT_LANES(test ? SPLAT(i32_v, 0) : SPLAT(i32_v, 1));
-    return chosen;
+// Gives y for `live` points from p on.
+INLINE T_v compute(const Geometry *g, Buffers data, Point p, i32 live) {
+    const I_wide_v index = WIDEN(I_v, READ(I_t, data.indices, across(&g->indices_at, p, 0), live, g->indices_reach));
+    const I_integer_v position = IS_UNSIGNED(I_t) ? CAST(I_integer_v, index) : CAST(I_integer_v, add_i64_v(CAST(i64_v, index),
+        CAST(i64_v, SELECT(ix_v, MASK(index < (I_wide_t)0), (ix_v)(g->N), (ix_v)0))));
+    const ix_v x_converted = SATURATE(ix_v, I_integer_v, position);
+    const truth_v fault_test = MASK(0 <= x_converted) & MASK(x_converted < g->N);
+    const T_v x_read = GATHER(T_t, data.x, at_lanes(&g->x_at, p) + x_converted * g->x_per_step, fault_test & live_lanes(live));
+    T_v y_choice;
+    if (OPT_rescales_1) {
+        const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
+        y_choice = CONVERT_SCALED(T_v, T_wide_v, x_value, g->y_scale, g->y_zero_point);
+    } else {
+        y_choice = x_read;
+    }
+    report_lanes(data.status, data.token, fault_test ? (i32_v)0 : (i32_v)1, live);
+    return y_choice;
 }
-#endif
 
-#if BUILD_gather_transpose
-// Reads along one axis and writes along another, a square tile at a time.
-ENTRY(gather_transpose)(GEOMETRY_PARAMETER, __global const I_t *restrict indices, __global const T_t *restrict x, __global T_t *restrict y, __global uint *status, const uint token) {
-    LOAD_GEOMETRY
-#if GPU
-    const Geometry *g = &geometry;
-#else
-    // No store can change a copy, so its members can stay in registers.
-    const Geometry own = geometry, *g = &own;
-#endif
-    const Point corner = locate(&g->nest, get_group_id(0));
-    const int width = min(WOVEN ? g->nest.run : (ix)TILE, g->nest.extent[0] - corner.at[0]), height = min((ix)TILE, g->nest.extent[1] - corner.at[1]);
-    Point p = corner;
-#if GPU
-    // Short elements go through local memory as words, each from STACKED rows. The odd length spreads a row over the banks.
-    typedef union { WORD_OF(T_t_v) all; SCALAR_OF(T_t_v) row[STACKED]; } Stack;
-    __local WORD_OF(T_t_v) tile[TILE][TILE / STACKED + 1];
-    const int along = get_local_id(0) % (TILE / VEC) * VEC, first = get_local_id(0) / (TILE / VEC);
-    BY_LANE(SCALAR_OF(T_t_v)) values[TILE * TILE / VEC / GROUP];
-    // All reads go first, so that they are in flight together. One past the tile's edge repeats the last.
-    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int left = min(along, (width - 1) / VEC * VEC), live = LIVE_OF(width - left);
-        p.at[0] = corner.at[0] + left;
-        p.at[1] = corner.at[1] + min((first + round / STACKED * (GROUP * VEC / TILE)) * STACKED + round % STACKED, height - 1);
-        values[round].all = gather_transpose_at(g, indices, x, y, status, token, p, live, true);
-    }
-    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP / STACKED; round++) {
-        UNROLL for (int lane = 0; lane < VEC; lane++) {
-            Stack next = {0};
-            UNROLL for (int row = 0; row < STACKED; row++) next.row[row] = values[round * STACKED + row].lane[lane];
-            tile[along + lane][first + round * (GROUP * VEC / TILE)] = next.all;
-        }
-    }
-    barrier(CLK_LOCAL_MEM_FENCE);
-    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int column = first + round * (GROUP * VEC / TILE), live = LIVE_OF(height - along);
-        UNROLL for (int lane = 0; lane < VEC; lane++) {
-            const Stack next = {tile[column][along / STACKED + lane / STACKED]};
-            values[round].lane[lane] = next.row[lane % STACKED];
-        }
-        p.at[0] = corner.at[0] + column;
-        p.at[1] = corner.at[1] + along;
-        if (column < width && along < height) WRITE(T_t_v, y, AT(g->y_at), g->y_at.step[1], values[round].all);
-    }
-#elif WOVEN
-    // The tile has WOVEN rows, and its columns lie end to end in the output.
-    for (int left = 0; left < width; left += VEC) {
-        BY_LANE(SCALAR_OF(T_t_v)) block[WOVEN], next;
-        const int columns = min(width - left, VEC);
-        p.at[0] = corner.at[0] + left;
-        UNROLL for (int row = 0, live = columns; row < WOVEN; row++) {
-            p.at[1] = row;
-            block[row].all = gather_transpose_at(g, indices, x, y, status, token, p, live, true);
-        }
-        p.at[1] = 0;
-        UNROLL for (int row = 0; row < WOVEN; row++) {
-            const int first = row * VEC, live = min(columns * WOVEN - first, VEC);
-            UNROLL for (int lane = 0; lane < VEC; lane++) next.lane[lane] = block[(first + lane) % WOVEN].lane[(first + lane) / WOVEN];
-            if (live > 0) WRITE(T_t_v, y, AT(g->y_at) + first, 1, next.all);
-        }
-    }
-    END_STREAM();
-#else
-    for (int left = 0; left < width; left += VEC) {
-        for (int top = 0; top < height; top += VEC) {
-            const int columns = min(width - left, VEC), rows = min(height - top, VEC);
-            T_t_v block[VEC];
-            p.at[0] = corner.at[0] + left;
-            p.at[1] = corner.at[1] + top;
-            const ix at = AT(g->y_at);
-            if (columns == VEC && rows == VEC) {
-                const int live = VEC;
-                for (int row = 0; row < VEC; row++, p.at[1]++) block[row] = gather_transpose_at(g, indices, x, y, status, token, p, live, true);
-                TRANSPOSE(T_t_v, block);
-                UNROLL for (int column = 0; column < VEC; column++) WRITE(T_t_v, y, at + column * STEP_OF(g->y_at), g->y_at.step[1], block[column]);
-            } else {
-                for (int row = 0, live = columns; row < VEC; row++, p.at[1]++) block[row] = row < rows ? gather_transpose_at(g, indices, x, y, status, token, p, live, true) : FILLER((T_t_v)0);
-                TRANSPOSE(T_t_v, block);
-                for (int column = 0, live = rows; column < columns; column++) WRITE(T_t_v, y, at + column * STEP_OF(g->y_at), g->y_at.step[1], block[column]);
-            }
-        }
-    }
-    END_STREAM();
-#endif
+#define Result T_t
+#include "frames/transpose.cl"
+KERNEL(gather_transpose)(GIVEN_GEOMETRY given, __global const I_t *restrict indices, __global const T_t *restrict x,
+    __global T_t *restrict y, __global u32 *restrict status, u32 token) {
+    OPEN_GEOMETRY(g, given);
+    __local T_t tile[TILE_LENGTH] ALIGNED(32);
+    run(g, (Buffers){indices, x, y, status, token}, y, &g->y_at, tile);
 }
 #endif
 
 #if BUILD_gather_map
-INLINE void gather_map_at(
-    const Geometry *g, __global const I_t *restrict indices, __global const T_t *restrict x, __global T_t *restrict y, __global uint *status, const uint token,
-    Point p, const int live, const bool interior, const ix vectors_
-) {
-    const I_t indices_read = ELEMENT(I_t, indices, AT(g->indices_at));
-    const I_wide_t index = WIDEN(I_t, indices_read, 1.0f, 0);
-    const I_derived3_t position = IS_UNSIGNED(I_t) ? CAST(I_derived3_t, index) : CAST(I_derived3_t, ADD(i64, CAST(i64, index), CAST(i64, index < (I_wide_t)0 ? g->N : 0)));
-    const ix value = SATURATE(ix, I_derived3_t, position, 1.0f, 0);
-    const truth test = 0 <= value && value < g->N;
-    const ix first_ = p.at[0];
-    EACH_LAYER EACH_IN_RUN(first_, vectors_) {
-        const T_t_v x_read = READ_WHEN(T_t_v, x, AT(g->x_at) + value * g->x_per_step, STEP_OF(g->x_at), test);
-        const T_t_v chosen = OPT_rescales_1 ? CONVERT(T_t_v, T_wide_t_v, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : x_read;
-        REPORT(test ? 0 : 1);
-        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), chosen);
-    }
-}
-#endif
-
-#if BUILD_gather_map
-// Vectors along one axis, whose lanes share their subscripts.
-ENTRY(gather_map)(GEOMETRY_PARAMETER, __global const I_t *restrict indices, __global const T_t *restrict x, __global T_t *restrict y, __global uint *status, const uint token) {
-    LOAD_GEOMETRY
-#if GPU
-    const Geometry *g = &geometry;
-#else
-    // No store can change a copy, so its members can stay in registers.
-    const Geometry own = geometry, *g = &own;
-#endif
-    const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
-    if (tile >= g->nest.count) return;
-    Point p = locate(&g->nest, tile);
-    p.at[3] *= LAYER_COUNT;
-#if GPU
-    // A work-item has one vector in each layer.
-    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
-    if (left == VEC) {
-        const int live = VEC;
-        gather_map_at(g, indices, x, y, status, token, p, live, true, 1);
-    } else {
-        const int live = left;
-        gather_map_at(g, indices, x, y, status, token, p, live, true, 1);
-    }
-#else
-    // A work-item has a tile of vectors.
-    const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
-    const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    for (ix row = 0; row < rows; row++, p.at[1]++) {
-        for (p.at[0] = start; p.at[0] < stop;) {
-            // The last vector steps back to be a whole one, and writes some elements again.
-            if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = stop - p.at[0];
-            if (whole >= VEC) {
-                const int live = VEC;
-                gather_map_at(g, indices, x, y, status, token, p, live, true, whole / VEC);
-                p.at[0] += whole / VEC * VEC;
+// Writes y for `live` points from p on, which share their subscripts.
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layers, ix vectors) {
+    const I_wide_t index = WIDEN(I_t, data.indices[form_at(&g->indices_at, p)]);
+    const I_integer_t position = IS_UNSIGNED(I_t) ? (I_integer_t)index : (I_integer_t)add_i64((i64)index, (i64)(index < (I_wide_t)0 ? g->N
+        : 0));
+    const ix x_converted = SATURATE(ix, I_integer_t, position);
+    const truth fault_test = 0 <= x_converted && x_converted < g->N;
+    UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
+        for (ix vector = 0; vector < vectors; vector++) {
+            const Point here = moved(p, vector * VEC, 0, layer);
+            const T_v x_read = READ_WHEN(T_t, data.x, across(&g->x_at, here, x_converted * g->x_per_step), live, g->x_reach, fault_test);
+            T_v y_choice;
+            if (OPT_rescales_1) {
+                const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
+                y_choice = CONVERT_SCALED(T_v, T_wide_v, x_value, g->y_scale, g->y_zero_point);
             } else {
-                const int live = min((ix)VEC, stop - p.at[0]);
-                gather_map_at(g, indices, x, y, status, token, p, live, true, 1);
-                p.at[0] += VEC;
+                y_choice = x_read;
             }
+            report(data.status, data.token, fault_test ? 0 : 1);
+            WRITE(T_t, data.y, across(&g->y_at, here, 0), live, y_choice);
         }
     }
-    END_STREAM();
-#endif
+}
+
+#include "frames/map_coarsened_runs_repeatable.cl"
+KERNEL(gather_map)(GIVEN_GEOMETRY given, __global const I_t *restrict indices, __global const T_t *restrict x, __global T_t *restrict y,
+    __global u32 *restrict status, u32 token) {
+    OPEN_GEOMETRY(g, given);
+    run(g, (Buffers){indices, x, y, status, token});
 }
 #endif
 
-#if BUILD_gather_map_masked
-INLINE void gather_map_masked_at(
-    const Geometry *g, __global const I_t *restrict indices, __global const T_t *restrict x, __global T_t *restrict y, __global uint *status, const uint token,
-    Point p, const int live, const bool interior
-) {
-    const I_t_v indices_read = READ(I_t_v, indices, AT(g->indices_at), STEP_OF(g->indices_at));
-    const I_wide_t_v index = WIDEN(I_t_v, indices_read, 1.0f, 0);
-    const I_derived3_t_v position = IS_UNSIGNED(I_t) ? CAST(I_derived3_t_v, index) : CAST(I_derived3_t_v, ADD(i64_v, CAST(i64_v, index), CAST(i64_v, SELECT(ix_v, MASK(I_wide_t_v, index < (I_wide_t)0), SPLAT(ix_v, g->N), SPLAT(ix_v, 0)))));
-    const ix_v value = SATURATE(ix_v, I_derived3_t_v, position, 1.0f, 0);
-    const truth_v test = MASK(ix_v, 0 <= value) & MASK(ix_v, value < g->N);
-    EACH_LAYER {
-        const T_t_v x_read = GATHER(T_t_v, x, AT_LANES(g->x_at) + value * g->x_per_step, test);
-        const T_t_v chosen = OPT_rescales_1 ? CONVERT(T_t_v, T_wide_t_v, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : x_read;
-        REPORT_LANES(test ? SPLAT(i32_v, 0) : SPLAT(i32_v, 1));
-        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), chosen);
-    }
-}
-#endif
-
-#if BUILD_gather_map_masked
-// Vectors along one axis.
-ENTRY(gather_map_masked)(GEOMETRY_PARAMETER, __global const I_t *restrict indices, __global const T_t *restrict x, __global T_t *restrict y, __global uint *status, const uint token) {
-    LOAD_GEOMETRY
-#if GPU
-    const Geometry *g = &geometry;
-#else
-    // No store can change a copy, so its members can stay in registers.
-    const Geometry own = geometry, *g = &own;
-#endif
-    const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
-    if (tile >= g->nest.count) return;
-    Point p = locate(&g->nest, tile);
-    p.at[3] *= LAYER_COUNT;
-#if GPU
-    // A work-item has one vector in each layer.
-    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
-    if (left == VEC) {
-        const int live = VEC;
-        gather_map_masked_at(g, indices, x, y, status, token, p, live, true);
-    } else {
-        const int live = left;
-        gather_map_masked_at(g, indices, x, y, status, token, p, live, true);
-    }
-#else
-    // A work-item has a tile of vectors.
-    const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
-    const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    for (ix row = 0; row < rows; row++, p.at[1]++) {
-        for (p.at[0] = start; p.at[0] < stop;) {
-            // The last vector steps back to be a whole one, and writes some elements again.
-            if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = stop - p.at[0];
-            if (whole >= VEC) {
-                const int live = VEC;
-                for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) gather_map_masked_at(g, indices, x, y, status, token, p, live, true);
-            } else {
-                const int live = min((ix)VEC, stop - p.at[0]);
-                gather_map_masked_at(g, indices, x, y, status, token, p, live, true);
-                p.at[0] += VEC;
-            }
+#if BUILD_gather_map_masked || BUILD_gather_general
+// Writes y for `live` points from p on.
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layers) {
+    const I_wide_v index = WIDEN(I_v, READ(I_t, data.indices, across(&g->indices_at, p, 0), live, g->indices_reach));
+    const I_integer_v position = IS_UNSIGNED(I_t) ? CAST(I_integer_v, index) : CAST(I_integer_v, add_i64_v(CAST(i64_v, index),
+        CAST(i64_v, SELECT(ix_v, MASK(index < (I_wide_t)0), (ix_v)(g->N), (ix_v)0))));
+    const ix_v x_converted = SATURATE(ix_v, I_integer_v, position);
+    const truth_v fault_test = MASK(0 <= x_converted) & MASK(x_converted < g->N);
+    UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
+        const Point here = moved(p, 0, 0, layer);
+        const T_v x_read = GATHER(T_t, data.x, at_lanes(&g->x_at, here) + x_converted * g->x_per_step, fault_test & live_lanes(live));
+        T_v y_choice;
+        if (OPT_rescales_1) {
+            const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
+            y_choice = CONVERT_SCALED(T_v, T_wide_v, x_value, g->y_scale, g->y_zero_point);
+        } else {
+            y_choice = x_read;
         }
-    }
-    END_STREAM();
-#endif
-}
-#endif
-
-#endif
-
-// ======== y, by the general kernel ========
-#if BUILD_gather_general
-
-#define I_t TYPE_I
-#define I_t_v LANES(I_t)
-#define T_t TYPE_T
-#define T_t_v LANES(T_t)
-#define I_wide_t WIDE(TYPE_I)
-#define I_wide_t_v LANES(I_wide_t)
-#if IS(TYPE_I, u32)
-#define I_derived3_t u32
-#elif IS(TYPE_I, u64)
-#define I_derived3_t u64
-#elif (IS(TYPE_I, u8) || IS(TYPE_I, u16))
-#define I_derived3_t i32
-#else
-#define I_derived3_t i64
-#endif
-#define I_derived3_t_v LANES(I_derived3_t)
-#define T_wide_t WIDE(TYPE_T)
-#define T_wide_t_v LANES(T_wide_t)
-
-typedef struct __attribute__((aligned(8))) {
-    Slot x_scale, x_zero_point, y_scale, y_zero_point;
-    Nest nest;
-    Form y_at, indices_at, x_at;
-    Reach indices_reach, x_reach, y_reach;
-    ix N, x_per_step;
-} Geometry;
-
-#if BUILD_gather_general
-INLINE void gather_general_at(
-    const Geometry *g, __global const I_t *restrict indices, __global const T_t *restrict x, __global T_t *restrict y, __global uint *status, const uint token,
-    const Point p
-) {
-    const I_t indices_read = ELEMENT(I_t, indices, AT(g->indices_at));
-    const I_wide_t index = WIDEN(I_t, indices_read, 1.0f, 0);
-    const I_derived3_t position = IS_UNSIGNED(I_t) ? CAST(I_derived3_t, index) : CAST(I_derived3_t, ADD(i64, CAST(i64, index), CAST(i64, index < (I_wide_t)0 ? g->N : 0)));
-    const ix value = SATURATE(ix, I_derived3_t, position, 1.0f, 0);
-    const truth test = 0 <= value && value < g->N;
-    const T_t x_read = test ? ELEMENT(T_t, x, AT(g->x_at) + value * g->x_per_step) : FILLER((T_t)0);
-    const T_t chosen = OPT_rescales_1 ? CONVERT(T_t, T_wide_t, WIDEN(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : x_read;
-    REPORT(test ? 0 : 1);
-    SET(T_t, y, AT(g->y_at), chosen);
-}
-#endif
-
-#if BUILD_gather_general
-// Any strides, one element at a time.
-__kernel void gather_general(const Geometry geometry, __global const I_t *restrict indices, __global const T_t *restrict x, __global T_t *restrict y, __global uint *status, const uint token) {
-    const Geometry *g = &geometry;
-    const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
-    if (tile >= g->nest.count) return;
-    Point p = locate(&g->nest, tile);
-    for (const ix stop = min(p.at[0] + g->nest.run, g->nest.extent[0]); p.at[0] < stop;) {
-        gather_general_at(g, indices, x, y, status, token, p);
-        p.at[0]++;
+        report_lanes(data.status, data.token, fault_test ? (i32_v)0 : (i32_v)1, live);
+        WRITE(T_t, data.y, across(&g->y_at, here, 0), live, y_choice);
     }
 }
-#endif
 
+#if BUILD_gather_map_masked
+#include "frames/map_coarsened_repeatable.cl"
+KERNEL(gather_map_masked)(GIVEN_GEOMETRY given, __global const I_t *restrict indices, __global const T_t *restrict x,
+    __global T_t *restrict y, __global u32 *restrict status, u32 token) {
+    OPEN_GEOMETRY(g, given);
+    run(g, (Buffers){indices, x, y, status, token});
+}
+#elif BUILD_gather_general
+#include "frames/general_lanes_coarsened.cl"
+__kernel void gather_general(GIVEN_GEOMETRY given, __global const I_t *restrict indices, __global const T_t *restrict x,
+    __global T_t *restrict y, __global u32 *restrict status, u32 token) {
+    OPEN_GEOMETRY(g, given);
+    run(g, (Buffers){indices, x, y, status, token});
+}
+#endif
+#endif
 #endif

@@ -4,214 +4,52 @@
 //
 // Whether a is at least b.
 //
-// Build prelude.cl and then this file, with these options:
-//   -DBUILD_<kernel>=1             which kernel to build
-//   -DTYPE_T                       i8 | i16 | i32 | i64 | u8 | u16 | u32 | u64 | f16 | bf16 | f32 | f64 | qu8 | qi8 | qi16
-// and with the options that the prelude lists.
-
-// ======== y, by the fast kernels ========
-#if BUILD_greater_equal_transpose || BUILD_greater_equal_map
+// Build prelude.cl and then this file, with the options that the prelude lists, and these:
+//   BUILD_<kernel>       1, for the kernel to build
+//   TYPE_T               i8 | i16 | i32 | i64 | u8 | u16 | u32 | u64 | f16 | bf16 | f32 | f64 | qu8 | qi8 | qi16
 
 #define T_t TYPE_T
-#define T_t_v LANES(T_t)
+#define T_v LANES(T_t)
 #define T_wide_t WIDE(TYPE_T)
-#define T_wide_t_v LANES(T_wide_t)
+#define T_wide_v LANES(T_wide_t)
 
-typedef struct __attribute__((aligned(8))) {
-    Slot b_scale, b_zero_point, a_scale, a_zero_point;
-    Nest nest;
+// ======== y ========
+#if BUILD_greater_equal_transpose || BUILD_greater_equal_map || BUILD_greater_equal_general
+typedef struct SLOT {
+    SLOT f32 b_scale; SLOT i32 b_zero_point; SLOT f32 a_scale; SLOT i32 a_zero_point; SLOT Nest nest;
     Form y_at, b_at, a_at;
     Reach b_reach, a_reach, y_reach;
 } Geometry;
+typedef struct { __global const T_t *b; __global const T_t *a; __global b8 *y; } Buffers;
 
-#if BUILD_greater_equal_transpose || BUILD_greater_equal_map
-INLINE b8_v greater_equal_map_at(
-    const Geometry *g, __global const T_t *restrict b, __global const T_t *restrict a, __global b8 *restrict y,
-    const Point p, const int live, const bool interior
-) {
-    const T_t_v b_read = READ(T_t_v, b, AT(g->b_at), STEP_OF(g->b_at));
-    const T_t_v a_read = READ(T_t_v, a, AT(g->a_at), STEP_OF(g->a_at));
-    const truth_v test = MASK(T_wide_t_v, WIDEN(T_t_v, b_read, SCALAR(f32, g->b_scale), SCALAR(i32, g->b_zero_point)) <= WIDEN(T_t_v, a_read, SCALAR(f32, g->a_scale), SCALAR(i32, g->a_zero_point)));
-    return CONVERT(b8_v, truth_v, test, 1.0f, 0);
+// Gives y for `live` points from p on.
+INLINE b8_v compute(const Geometry *g, Buffers data, Point p, i32 live) {
+    const T_wide_v b_value = DEQUANTIZE(T_v, READ(T_t, data.b, across(&g->b_at, p, 0), live, g->b_reach), g->b_scale, g->b_zero_point);
+    const T_wide_v a_value = DEQUANTIZE(T_v, READ(T_t, data.a, across(&g->a_at, p, 0), live, g->a_reach), g->a_scale, g->a_zero_point);
+    return convert_truth_b8_v(MASK(b_value <= a_value));
 }
-#endif
 
+#define Result b8
 #if BUILD_greater_equal_transpose
-// Reads along one axis and writes along another, a square tile at a time.
-ENTRY(greater_equal_transpose)(GEOMETRY_PARAMETER, __global const T_t *restrict b, __global const T_t *restrict a, __global b8 *restrict y) {
-    LOAD_GEOMETRY
-#if GPU
-    const Geometry *g = &geometry;
-#else
-    // No store can change a copy, so its members can stay in registers.
-    const Geometry own = geometry, *g = &own;
-#endif
-    const Point corner = locate(&g->nest, get_group_id(0));
-    const int width = min(WOVEN ? g->nest.run : (ix)TILE, g->nest.extent[0] - corner.at[0]), height = min((ix)TILE, g->nest.extent[1] - corner.at[1]);
-    Point p = corner;
-#if GPU
-    // Short elements go through local memory as words, each from STACKED rows. The odd length spreads a row over the banks.
-    typedef union { WORD_OF(b8_v) all; SCALAR_OF(b8_v) row[STACKED]; } Stack;
-    __local WORD_OF(b8_v) tile[TILE][TILE / STACKED + 1];
-    const int along = get_local_id(0) % (TILE / VEC) * VEC, first = get_local_id(0) / (TILE / VEC);
-    BY_LANE(SCALAR_OF(b8_v)) values[TILE * TILE / VEC / GROUP];
-    // All reads go first, so that they are in flight together. One past the tile's edge repeats the last.
-    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int left = min(along, (width - 1) / VEC * VEC), live = LIVE_OF(width - left);
-        p.at[0] = corner.at[0] + left;
-        p.at[1] = corner.at[1] + min((first + round / STACKED * (GROUP * VEC / TILE)) * STACKED + round % STACKED, height - 1);
-        values[round].all = greater_equal_map_at(g, b, a, y, p, live, true);
-    }
-    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP / STACKED; round++) {
-        UNROLL for (int lane = 0; lane < VEC; lane++) {
-            Stack next = {0};
-            UNROLL for (int row = 0; row < STACKED; row++) next.row[row] = values[round * STACKED + row].lane[lane];
-            tile[along + lane][first + round * (GROUP * VEC / TILE)] = next.all;
-        }
-    }
-    barrier(CLK_LOCAL_MEM_FENCE);
-    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int column = first + round * (GROUP * VEC / TILE), live = LIVE_OF(height - along);
-        UNROLL for (int lane = 0; lane < VEC; lane++) {
-            const Stack next = {tile[column][along / STACKED + lane / STACKED]};
-            values[round].lane[lane] = next.row[lane % STACKED];
-        }
-        p.at[0] = corner.at[0] + column;
-        p.at[1] = corner.at[1] + along;
-        if (column < width && along < height) WRITE(b8_v, y, AT(g->y_at), g->y_at.step[1], values[round].all);
-    }
-#elif WOVEN
-    // The tile has WOVEN rows, and its columns lie end to end in the output.
-    for (int left = 0; left < width; left += VEC) {
-        BY_LANE(SCALAR_OF(b8_v)) block[WOVEN], next;
-        const int columns = min(width - left, VEC);
-        p.at[0] = corner.at[0] + left;
-        UNROLL for (int row = 0, live = columns; row < WOVEN; row++) {
-            p.at[1] = row;
-            block[row].all = greater_equal_map_at(g, b, a, y, p, live, true);
-        }
-        p.at[1] = 0;
-        UNROLL for (int row = 0; row < WOVEN; row++) {
-            const int first = row * VEC, live = min(columns * WOVEN - first, VEC);
-            UNROLL for (int lane = 0; lane < VEC; lane++) next.lane[lane] = block[(first + lane) % WOVEN].lane[(first + lane) / WOVEN];
-            if (live > 0) WRITE(b8_v, y, AT(g->y_at) + first, 1, next.all);
-        }
-    }
-    END_STREAM();
-#else
-    for (int left = 0; left < width; left += VEC) {
-        for (int top = 0; top < height; top += VEC) {
-            const int columns = min(width - left, VEC), rows = min(height - top, VEC);
-            b8_v block[VEC];
-            p.at[0] = corner.at[0] + left;
-            p.at[1] = corner.at[1] + top;
-            const ix at = AT(g->y_at);
-            if (columns == VEC && rows == VEC) {
-                const int live = VEC;
-                for (int row = 0; row < VEC; row++, p.at[1]++) block[row] = greater_equal_map_at(g, b, a, y, p, live, true);
-                TRANSPOSE(b8_v, block);
-                UNROLL for (int column = 0; column < VEC; column++) WRITE(b8_v, y, at + column * STEP_OF(g->y_at), g->y_at.step[1], block[column]);
-            } else {
-                for (int row = 0, live = columns; row < VEC; row++, p.at[1]++) block[row] = row < rows ? greater_equal_map_at(g, b, a, y, p, live, true) : FILLER((b8_v)0);
-                TRANSPOSE(b8_v, block);
-                for (int column = 0, live = rows; column < columns; column++) WRITE(b8_v, y, at + column * STEP_OF(g->y_at), g->y_at.step[1], block[column]);
-            }
-        }
-    }
-    END_STREAM();
-#endif
+#include "frames/transpose.cl"
+KERNEL(greater_equal_transpose)(GIVEN_GEOMETRY given, __global const T_t *restrict b, __global const T_t *restrict a,
+    __global b8 *restrict y) {
+    OPEN_GEOMETRY(g, given);
+    __local b8 tile[TILE_LENGTH] ALIGNED(32);
+    run(g, (Buffers){b, a, y}, y, &g->y_at, tile);
+}
+#elif BUILD_greater_equal_map
+#include "frames/map_returns.cl"
+KERNEL(greater_equal_map)(GIVEN_GEOMETRY given, __global const T_t *restrict b, __global const T_t *restrict a, __global b8 *restrict y) {
+    OPEN_GEOMETRY(g, given);
+    run(g, (Buffers){b, a, y}, y, &g->y_at);
+}
+#elif BUILD_greater_equal_general
+#include "frames/general_lanes_returns.cl"
+__kernel void greater_equal_general(GIVEN_GEOMETRY given, __global const T_t *restrict b, __global const T_t *restrict a,
+    __global b8 *restrict y) {
+    OPEN_GEOMETRY(g, given);
+    run(g, (Buffers){b, a, y}, y, &g->y_at);
 }
 #endif
-
-#if BUILD_greater_equal_map
-// Vectors along one axis.
-ENTRY(greater_equal_map)(GEOMETRY_PARAMETER, __global const T_t *restrict b, __global const T_t *restrict a, __global b8 *restrict y) {
-    LOAD_GEOMETRY
-#if GPU
-    const Geometry *g = &geometry;
-#else
-    // No store can change a copy, so its members can stay in registers.
-    const Geometry own = geometry, *g = &own;
-#endif
-    const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
-    if (tile >= g->nest.count) return;
-    Point p = locate(&g->nest, tile);
-    p.at[3] *= LAYER_COUNT;
-#if GPU
-    // A work-item has one vector in each layer.
-    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
-    if (left == VEC) {
-        const int live = VEC;
-        // All reads go first, so that they are in flight together.
-        b8_v values[LAYERS];
-        UNROLL for (int layer = 0; layer < LAYERS; layer++, p.at[3]++) values[layer] = greater_equal_map_at(g, b, a, y, p, live, true);
-        p.at[3] -= LAYERS;
-        UNROLL for (int layer = 0; layer < LAYERS; layer++, p.at[3]++) WRITE(b8_v, y, AT(g->y_at), STEP_OF(g->y_at), values[layer]);
-    } else {
-        const int live = left;
-        EACH_LAYER WRITE(b8_v, y, AT(g->y_at), STEP_OF(g->y_at), greater_equal_map_at(g, b, a, y, p, live, true));
-    }
-#else
-    // A work-item has a tile of vectors.
-    const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
-    const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    for (ix row = 0; row < rows; row++, p.at[1]++) {
-        for (p.at[0] = start; p.at[0] < stop;) {
-            const ix whole = stop - p.at[0];
-            if (whole >= VEC) {
-                const int live = VEC;
-                for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) WRITE(b8_v, y, AT(g->y_at), STEP_OF(g->y_at), greater_equal_map_at(g, b, a, y, p, live, true));
-            } else {
-                const int live = min((ix)VEC, stop - p.at[0]);
-                WRITE(b8_v, y, AT(g->y_at), STEP_OF(g->y_at), greater_equal_map_at(g, b, a, y, p, live, true));
-                p.at[0] += VEC;
-            }
-        }
-    }
-    END_STREAM();
-#endif
-}
-#endif
-
-#endif
-
-// ======== y, by the general kernel ========
-#if BUILD_greater_equal_general
-
-#define T_t TYPE_T
-#define T_t_v LANES(T_t)
-
-typedef struct __attribute__((aligned(8))) {
-    Slot b_scale, b_zero_point, a_scale, a_zero_point;
-    Nest nest;
-    Form y_at, b_at, a_at;
-    Reach b_reach, a_reach, y_reach;
-} Geometry;
-
-#if BUILD_greater_equal_general
-INLINE void greater_equal_general_at(
-    const Geometry *g, __global const T_t *restrict b, __global const T_t *restrict a, __global b8 *restrict y,
-    const Point p
-) {
-    const T_t b_read = ELEMENT(T_t, b, AT(g->b_at));
-    const T_t a_read = ELEMENT(T_t, a, AT(g->a_at));
-    const truth test = WIDEN(T_t, b_read, SCALAR(f32, g->b_scale), SCALAR(i32, g->b_zero_point)) <= WIDEN(T_t, a_read, SCALAR(f32, g->a_scale), SCALAR(i32, g->a_zero_point));
-    SET(b8, y, AT(g->y_at), CONVERT(b8, truth, test, 1.0f, 0));
-}
-#endif
-
-#if BUILD_greater_equal_general
-// Any strides, one element at a time.
-__kernel void greater_equal_general(const Geometry geometry, __global const T_t *restrict b, __global const T_t *restrict a, __global b8 *restrict y) {
-    const Geometry *g = &geometry;
-    const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
-    if (tile >= g->nest.count) return;
-    Point p = locate(&g->nest, tile);
-    for (const ix stop = min(p.at[0] + g->nest.run, g->nest.extent[0]); p.at[0] < stop;) {
-        greater_equal_general_at(g, b, a, y, p);
-        p.at[0]++;
-    }
-}
-#endif
-
 #endif

@@ -201,8 +201,16 @@ class GroupNormOp(Op):
 OP = GroupNormOp
 
 DIGESTS = {
-    "_group_norm.cl": "436469d1e3f028d44bf653957601bece1182e3d0ed1e0824dbaa86b484457f7b",
-    "prelude.cl": "5d7b1a1d8a00041cec29d54fefc4ef180d4c02e30f314c0119dc30e8db0a591a",
+    "_group_norm.cl": "57db6b9f6e8f13485aa940b2abd2d822f81df441efbc3031b7c54121459d4138",
+    "frames/teams_split_interior.cl": "69a41216726a9813e7e2ab596db0bf63920a2f740a7024c6350916e54fc6b1ef",
+    "frames/teams_interior.cl": "8e28abd3a4da5af57a2a62bfd0cc25db54e9bcd52596bfc3ee5cd91a1a1e2bf8",
+    "frames/teams_columns_split_interior.cl": "339c7d7212553144a75d43a42586dbda60eaeafca4ad210993b7222ad1fef044",
+    "frames/teams_columns_interior.cl": "da0c4c7aa4e1f2f8dbd9992248ad4b5c3d5dec9819ca50fbad0260a9c651fa8d",
+    "frames/general.cl": "5f33cda7f44c3eca8c6c10ae69faab376f02e50ea46b666a7c80695c4a6d32bd",
+    "frames/transpose_interior.cl": "d9ec85f4617b807a873fd8e06de7c04860b96accee9fcd76a7c9cbcde9ea7001",
+    "frames/map_coarsened_runs_interior_repeatable.cl": "5f847404688a9730e4d30589cd623066465c681efbab181e783d39a1e29b19a9",
+    "frames/map_coarsened_interior_repeatable.cl": "ac51eab3867bce02f131cea1c69ae8c0e329abcf31f411679373f44f4e8ef33f",
+    "prelude.cl": "7b25dc2502622290e24a1745e402362086eb862e17acb5ce3a744daf218ca9e8",
     "specs/normalisation.op": "99a511d800c854a9f9374ce2e82449608ad3a4773cacb5bd84a940978abeab01",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",

@@ -4,553 +4,430 @@
 //
 // Gives each row mean 0 and variance 1, then applies `weight` and `bias`. It stays accurate when the mean is large.
 //
-// Build prelude.cl and then this file, with these options:
-//   -DBUILD_<kernel>=1             which kernel to build
-//   -DTYPE_T                       f16 | bf16 | f32 | f64
-//   -DOPT_has_weight               0 | 1
-//   -DOPT_has_bias                 0 | 1
-// and with the options that the prelude lists.
+// Build prelude.cl and then this file, with the options that the prelude lists, and these:
+//   BUILD_<kernel>       1, for the kernel to build
+//   TYPE_T               f16 | bf16 | f32 | f64
+//   OPT_has_weight       0 | 1
+//   OPT_has_bias         0 | 1
+
+#define T_wide_t WIDE(TYPE_T)
+#define T_wide_v LANES(T_wide_t)
+#define T_t TYPE_T
+#define T_v LANES(T_t)
+#if !defined(TYPE_T)
+#elif IS(TYPE_T, f16)
+#define T_mixed_t i64
+#else
+#define T_mixed_t WIDE(TYPE_T)
+#endif
+#define T_mixed_v LANES(T_mixed_t)
 
 // ======== y, by the fast kernels ========
-#if BUILD_layer_norm_short_rows || BUILD_layer_norm_split_row || BUILD_layer_norm_row || BUILD_layer_norm_split_column || BUILD_layer_norm_column
-
-#define T_t TYPE_T
-#define T_t_v LANES(T_t)
-#define T_wide_t WIDE(TYPE_T)
-#define T_wide_t_v LANES(T_wide_t)
-#if IS(TYPE_T, f16)
-#define T_derived2_t i64
-#elif IS(TYPE_T, f64)
-#define T_derived2_t f64_t
-#else
-#define T_derived2_t f32
-#endif
-#define T_derived2_t_v LANES(T_derived2_t)
-
-typedef struct __attribute__((aligned(8))) {
-    Slot eps, N;
-    Nest nest;
+#if BUILD_layer_norm_short_rows || BUILD_layer_norm_split_row || BUILD_layer_norm_row || BUILD_layer_norm_split_column \
+    || BUILD_layer_norm_column
+typedef struct SLOT {
+    SLOT T_wide_t eps, N; SLOT Nest nest;
     Form y_at, x_at, weight_at, bias_at;
-    Box my_interior;
+    Box interior;
     Reach x_reach, weight_reach, bias_reach, y_reach;
     ix N2, y_per_n, x_per_n, zero_below_N, weight_per_n, bias_per_n;
 } Geometry;
+typedef struct { __global const T_t *x; __global const T_t *weight; __global const T_t *bias; __global T_t *y; } Buffers;
 
 #if BUILD_layer_norm_short_rows || BUILD_layer_norm_split_row || BUILD_layer_norm_row
-#define HELD_READS (GPU && HELD)
-INLINE void layer_norm_row_at(
-    const Geometry *g, __global const T_t *restrict x, __global const T_t *restrict weight, __global const T_t *restrict bias, __global T_t *restrict y,
-    const Point p, const int live, const bool interior, const Team team
-) {
-    HOLD(T_wide_t_v, difference_held);
-    HOLD(T_wide_t_v, value_4_held);
-    ALIGN_TO(g->y_at);
-    const T_t x_read = g->zero_below_N != 0 ? ELEMENT(T_t, x, AT(g->x_at)) : FILLER((T_t)0);
-    const T_wide_t origin = g->zero_below_N != 0 ? WIDEN(T_t, x_read, 1.0f, 0) : (T_wide_t)0.0f;
-    const T_derived2_t chosen = !IS(T_t, f16) && (T_wide_t)1.0f / (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) < ABS(T_wide_t, origin) ? CONVERT(T_derived2_t, T_wide_t, (T_wide_t)0.5f, 1.0f, 0) : (T_derived2_t)1;
-    const T_wide_t value = CAST(T_wide_t, chosen);
-    const T_wide_t value_2 = ROUNDED_PRODUCT(T_wide_t, origin, value);
-    const T_derived2_t unit = MUL(T_derived2_t, chosen, (T_derived2_t)1);
-    const T_wide_t value_3 = CAST(T_wide_t, unit);
-    // Pass 1: sum_of.
-    LADDER(RUNNING(T_wide_t_v), sum_of_so_far);
-    if (RUNS(0)) {
-        EACH_VECTOR(n, g->N2, {
-            FETCH_NEXT_ROW(x, g->x_at, n);
-            FETCH_NEXT_ROW(weight, g->weight_at, n);
-            FETCH_NEXT_ROW(bias, g->bias_at, n);
-            const T_t_v x_read_2 = READ(T_t_v, x, AT(g->x_at) + n * STRIDE(g->x_per_n), STRIDE(g->x_per_n));
-            const T_wide_t_v difference = ROUNDED_PRODUCT(T_wide_t_v, WIDEN(T_t_v, x_read_2, 1.0f, 0), SPLAT(T_wide_t_v, value)) - value_2;
-            if (HELD) KEEP(difference_held, difference);
-            const T_wide_t_v value_4 = ROUNDED_PRODUCT(T_wide_t_v, difference, SPLAT(T_wide_t_v, (T_wide_t)1.0f));
-            if (HELD) KEEP(value_4_held, value_4);
-            CLIMB_SHARED(RUNNING(T_wide_t_v), sum_of_so_far, DUE_TERMS(T_wide_t_v, ADD, value_4, (T_wide_t)0.0f));
-        })
+// Writes y at the point p, with vectors along its long loops.
+INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Team team) {
+    T_wide_v normal_difference_held[HELD_LENGTH];
+    T_wide_v variance_value_held[HELD_LENGTH];
+    const ix skew = skew_of(&g->y_at, p);
+    const T_wide_t x_value = WIDEN(T_t, g->zero_below_N != 0 ? data.x[form_at(&g->x_at, p)] : (T_t)0);
+    const T_wide_t origin = g->zero_below_N != 0 ? x_value : (T_wide_t)0.0f;
+    const T_mixed_t unit_choice = !IS(T_t, f16) && (T_wide_t)1.0f / (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30))
+        < ABS(T_wide_t, origin) ? CONVERT(T_mixed_t, T_wide_t, (T_wide_t)0.5f) : (T_mixed_t)1;
+    const T_wide_t new_variance_converted = (T_wide_t)unit_choice;
+    const T_wide_t new_variance_value = ROUNDED_PRODUCT(T_wide_t, origin, new_variance_converted);
+    const T_mixed_t unit = MUL(T_mixed_t, unit_choice, (T_mixed_t)1);
+    const T_wide_t variance_converted = (T_wide_t)unit;
+    // Pass 1: centre_sum.
+    RUNNING(T_wide_t) centre_sum_so_far = (RUNNING(T_wide_t))0.0f;
+    RUNNING(T_wide_t) centre_sum_levels[3] = {(RUNNING(T_wide_t))0};
+    if (runs(team, 0)) {
+        EACH_VECTOR(team, g->N2, skew, n, live, slot, due, count, {
+            FETCH_NEXT_ROW(T_t, data.x, &g->x_at, p, n);
+            FETCH_NEXT_ROW(T_t, data.weight, &g->weight_at, p, n);
+            FETCH_NEXT_ROW(T_t, data.bias, &g->bias_at, p, n);
+            const T_wide_v x_value_2 = WIDEN(T_v, READ(T_t, data.x, along_row(&g->x_at, p, n, g->x_per_n, 0), live, g->x_reach));
+            const T_wide_v normal_difference = ROUNDED_PRODUCT(T_wide_v, x_value_2, (T_wide_v)new_variance_converted) - new_variance_value;
+            if (HELD) normal_difference_held[slot] = normal_difference;
+            const T_wide_v variance_value = ROUNDED_PRODUCT(T_wide_v, normal_difference, (T_wide_v)1.0f);
+            if (HELD) variance_value_held[slot] = variance_value;
+            TAKE_SUM(T_wide_t, centre_sum_so_far, variance_value, live, due);
+            CARRY(RUNNING(T_wide_t), centre_sum_so_far, centre_sum_levels, count);
+        });
     }
-    T_wide_t sum_of = ACROSS_LANES(RUNNING(T_wide_t_v), ADD, TOTAL(RUNNING(T_wide_t_v), sum_of_so_far));
-    COMBINE(T_wide_t, ADD, sum_of, 0, 0);
-    const T_wide_t centre = sum_of / SCALAR(T_wide_t, g->N);
-    // Pass 2: sum_of_2.
-    LADDER(RUNNING(T_wide_t_v), sum_of_2_so_far);
-    if (RUNS(1)) {
-        EACH_VECTOR(n, g->N2, {
-            T_wide_t_v value_5;
+    ADD_LEVELS(RUNNING(T_wide_t), centre_sum_so_far, centre_sum_levels, most_count(g->N2, VEC));
+    T_wide_t centre_sum;
+    FINISH_SUM(T_wide_t, centre_sum, centre_sum_so_far);
+    COMBINE_ROW_SUM(T_wide_t, team, 0, 0, centre_sum);
+    const T_wide_t centre = centre_sum / g->N;
+    // Pass 2: variance_sum.
+    RUNNING(T_wide_t) variance_sum_so_far = (RUNNING(T_wide_t))0.0f;
+    RUNNING(T_wide_t) variance_sum_levels[3] = {(RUNNING(T_wide_t))0};
+    if (runs(team, 1)) {
+        EACH_VECTOR(team, g->N2, skew, n, live, slot, due, count, {
+            T_wide_v variance_value;
             if (HELD) {
-                value_5 = RECALL(value_4_held);
+                variance_value = variance_value_held[slot];
             } else {
-                const T_t_v x_read_3 = READ(T_t_v, x, AT(g->x_at) + n * STRIDE(g->x_per_n), STRIDE(g->x_per_n));
-                value_5 = ROUNDED_PRODUCT(T_wide_t_v, ROUNDED_PRODUCT(T_wide_t_v, WIDEN(T_t_v, x_read_3, 1.0f, 0), SPLAT(T_wide_t_v, value)) - value_2, SPLAT(T_wide_t_v, (T_wide_t)1.0f));
+                const T_wide_v x_value_2 = WIDEN(T_v, READ(T_t, data.x, along_row(&g->x_at, p, n, g->x_per_n, 0), live, g->x_reach));
+                variance_value = ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_2, (T_wide_v)new_variance_converted)
+                    - new_variance_value, (T_wide_v)1.0f);
             }
-            const T_wide_t_v difference_2 = value_5 - centre;
-            CLIMB_SHARED(RUNNING(T_wide_t_v), sum_of_2_so_far, DUE_TERMS(T_wide_t_v, ADD, difference_2 * difference_2, (T_wide_t)0.0f));
-        })
+            const T_wide_v variance_difference = variance_value - centre;
+            TAKE_SUM(T_wide_t, variance_sum_so_far, (variance_difference * variance_difference), live, due);
+            CARRY(RUNNING(T_wide_t), variance_sum_so_far, variance_sum_levels, count);
+        });
     }
-    T_wide_t sum_of_2 = ACROSS_LANES(RUNNING(T_wide_t_v), ADD, TOTAL(RUNNING(T_wide_t_v), sum_of_2_so_far));
-    COMBINE(T_wide_t, ADD, sum_of_2, 1, 1);
-    const T_wide_t variance = MULTIPLY_ADD(T_wide_t, SCALAR(T_wide_t, g->eps) * value_3, value_3, sum_of_2 / SCALAR(T_wide_t, g->N));
-    const truth value_6 = RUNS(2) && (!IS(T_t, f16) && (variance < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) || variance == (T_wide_t)INFINITY || isnan(variance)));
-    const T_derived2_t gain = value_6 ? CONVERT(T_derived2_t, T_wide_t, variance < (T_wide_t)1.0f ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f) : IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f, 1.0f, 0) : (T_derived2_t)1;
-    const T_wide_t value_7 = CAST(T_wide_t, gain);
-    T_wide_t chosen_2 = (T_wide_t)0.0f;
-    if (RARELY(value_6)) {
-        LADDER(T_wide_t, sum_of_3_so_far);
-        ROLLED for (ix n2 = 0; n2 < g->N2; n2++) {
-            const T_t x_read_4 = ELEMENT(T_t, x, AT(g->x_at) + n2 * g->x_per_n);
-            CLIMB(T_wide_t, sum_of_3_so_far, ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, WIDEN(T_t, x_read_4, 1.0f, 0), value) - value_2, value_7));
+    ADD_LEVELS(RUNNING(T_wide_t), variance_sum_so_far, variance_sum_levels, most_count(g->N2, VEC));
+    T_wide_t variance_sum;
+    FINISH_SUM(T_wide_t, variance_sum, variance_sum_so_far);
+    COMBINE_ROW_SUM(T_wide_t, team, 1, 1, variance_sum);
+    const T_wide_t variance = MULTIPLY_ADD(T_wide_t, g->eps * variance_converted, variance_converted, variance_sum / g->N);
+    const truth variance_test = has_run(team, 2) && (!IS(T_t, f16) && (variance < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290)
+        : REAL(T_wide_t, 1e-30)) || variance == (T_wide_t)INFINITY || ISNAN(T_wide_t, variance)));
+    const T_mixed_t gain = variance_test ? CONVERT(T_mixed_t, T_wide_t, variance < (T_wide_t)1.0f
+        ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f) : IS(T_t, f64)
+        ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f) : (T_mixed_t)1;
+    const T_wide_t new_variance_converted_2 = (T_wide_t)gain;
+    T_wide_t centre_choice = (T_wide_t)0.0f;
+    if (seldom(variance_test)) {
+        T_wide_t centre_sum_2 = (T_wide_t)0.0f;
+        T_wide_t centre_sum_levels_2[3] = {(T_wide_t)0};
+        NO_UNROLL for (ix n = 0; n < g->N2; n++) {
+            const T_wide_t x_value_2 = WIDEN(T_t, data.x[form_at(&g->x_at, p) + n * g->x_per_n]);
+            centre_sum_2 += ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value_2, new_variance_converted) - new_variance_value,
+                new_variance_converted_2);
+            CARRY(T_wide_t, centre_sum_2, centre_sum_levels_2, (n + 1));
         }
-        T_wide_t sum_of_3 = TOTAL(T_wide_t, sum_of_3_so_far);
-        chosen_2 = sum_of_3;
+        ADD_LEVELS(T_wide_t, centre_sum_2, centre_sum_levels_2, g->N2);
+        centre_choice = centre_sum_2;
     }
-    const T_wide_t centre_2 = chosen_2 / SCALAR(T_wide_t, g->N);
-    const T_wide_t centre_3 = value_6 ? centre_2 : centre;
+    const T_wide_t centre_2 = centre_choice / g->N;
+    const T_wide_t centre_3 = variance_test ? centre_2 : centre;
     T_wide_t variance_2 = variance;
-    if (RARELY(value_6)) {
-        const T_derived2_t unit_2 = MUL(T_derived2_t, chosen, gain);
-        const T_wide_t value_8 = CAST(T_wide_t, unit_2);
-        T_wide_t chosen_3 = (T_wide_t)0.0f;
-        if (RARELY(value_6)) {
-            LADDER(T_wide_t, sum_of_4_so_far);
-            ROLLED for (ix n2 = 0; n2 < g->N2; n2++) {
-                const T_t x_read_5 = ELEMENT(T_t, x, AT(g->x_at) + n2 * g->x_per_n);
-                const T_wide_t difference_3 = ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, WIDEN(T_t, x_read_5, 1.0f, 0), value) - value_2, value_7) - centre_2;
-                CLIMB(T_wide_t, sum_of_4_so_far, difference_3 * difference_3);
+    if (seldom(variance_test)) {
+        const T_mixed_t unit_2 = MUL(T_mixed_t, unit_choice, gain);
+        const T_wide_t new_variance_converted_3 = (T_wide_t)unit_2;
+        T_wide_t new_variance_choice = (T_wide_t)0.0f;
+        if (seldom(variance_test)) {
+            T_wide_t new_variance_sum = (T_wide_t)0.0f;
+            T_wide_t new_variance_sum_levels[3] = {(T_wide_t)0};
+            NO_UNROLL for (ix n = 0; n < g->N2; n++) {
+                const T_wide_t x_value_2 = WIDEN(T_t, data.x[form_at(&g->x_at, p) + n * g->x_per_n]);
+                const T_wide_t new_variance_difference = ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value_2,
+                    new_variance_converted) - new_variance_value, new_variance_converted_2) - centre_2;
+                new_variance_sum += new_variance_difference * new_variance_difference;
+                CARRY(T_wide_t, new_variance_sum, new_variance_sum_levels, (n + 1));
             }
-            T_wide_t sum_of_4 = TOTAL(T_wide_t, sum_of_4_so_far);
-            chosen_3 = sum_of_4;
+            ADD_LEVELS(T_wide_t, new_variance_sum, new_variance_sum_levels, g->N2);
+            new_variance_choice = new_variance_sum;
         }
-        const T_wide_t new_variance = MULTIPLY_ADD(T_wide_t, SCALAR(T_wide_t, g->eps) * value_8, value_8, chosen_3 / SCALAR(T_wide_t, g->N));
+        const T_wide_t new_variance = MULTIPLY_ADD(T_wide_t, g->eps * new_variance_converted_3, new_variance_converted_3,
+            new_variance_choice / g->N);
         variance_2 = new_variance;
     }
-    const T_wide_t rsqrt_of = RSQRT(T_wide_t, variance_2);
+    const T_wide_t normal_rsqrt = RSQRT(T_wide_t, variance_2);
     // The results.
-    if (RUNS(2)) {
-        EACH_VECTOR(n, g->N2, {
-            T_wide_t_v difference_4;
+    if (runs(team, 2)) {
+        EACH_VECTOR(team, g->N2, skew, n, live, slot, due, count, {
+            T_wide_v normal_difference;
             if (HELD) {
-                difference_4 = RECALL(difference_held);
+                normal_difference = normal_difference_held[slot];
             } else {
-                const T_t_v x_read_6 = READ(T_t_v, x, AT(g->x_at) + n * STRIDE(g->x_per_n), STRIDE(g->x_per_n));
-                difference_4 = ROUNDED_PRODUCT(T_wide_t_v, WIDEN(T_t_v, x_read_6, 1.0f, 0), SPLAT(T_wide_t_v, value)) - value_2;
+                const T_wide_v x_value_2 = WIDEN(T_v, READ(T_t, data.x, along_row(&g->x_at, p, n, g->x_per_n, 0), live, g->x_reach));
+                normal_difference = ROUNDED_PRODUCT(T_wide_v, x_value_2, (T_wide_v)new_variance_converted) - new_variance_value;
             }
-            const T_wide_t_v normal = (ROUNDED_PRODUCT(T_wide_t_v, difference_4, SPLAT(T_wide_t_v, value_7)) - centre_3) * rsqrt_of;
-            T_wide_t_v chosen_4;
-            if (OPT_has_weight) {
-                const T_t_v weight_read = READ_WHEN(T_t_v, weight, AT(g->weight_at) + n * STRIDE(g->weight_per_n), STRIDE(g->weight_per_n), OPT_has_weight);
-                chosen_4 = WIDEN(T_t_v, weight_read, 1.0f, 0);
-            } else {
-                chosen_4 = SPLAT(T_wide_t_v, (T_wide_t)1.0f);
+            const T_wide_v normal = (ROUNDED_PRODUCT(T_wide_v, normal_difference, (T_wide_v)new_variance_converted_2) - centre_3)
+                * normal_rsqrt;
+            const T_wide_v y_choice = OPT_has_weight ? WIDEN(T_v, READ(T_t, data.weight, along_row(&g->weight_at, p, n, g->weight_per_n, 0),
+                live, g->weight_reach)) : (T_wide_v)1.0f;
+            const T_wide_v y_choice_2 = OPT_has_bias ? WIDEN(T_v, READ(T_t, data.bias, along_row(&g->bias_at, p, n, g->bias_per_n, 0), live,
+                g->bias_reach)) : (T_wide_v)0.0f;
+            if (due) {
+                WRITE_ROW(T_t, team, data.y, along_row(&g->y_at, p, n, g->y_per_n, 0), live,
+                    CONVERT(T_v, T_wide_v, MULTIPLY_ADD(T_wide_v, normal, y_choice, y_choice_2)));
             }
-            T_wide_t_v chosen_5;
-            if (OPT_has_bias) {
-                const T_t_v bias_read = READ_WHEN(T_t_v, bias, AT(g->bias_at) + n * STRIDE(g->bias_per_n), STRIDE(g->bias_per_n), OPT_has_bias);
-                chosen_5 = WIDEN(T_t_v, bias_read, 1.0f, 0);
-            } else {
-                chosen_5 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
-            }
-            if (due) WRITE(T_t_v, y, AT(g->y_at) + n * STRIDE(g->y_per_n), STRIDE(g->y_per_n), CONVERT(T_t_v, T_wide_t_v, MULTIPLY_ADD(T_wide_t_v, normal, chosen_4, chosen_5), 1.0f, 0));
-        })
+        });
     }
 }
-#endif
 
+#define Result T_t
 #if BUILD_layer_norm_short_rows
-// A work-item for each short row. A group writes its rows together.
-ENTRY(layer_norm_short_rows)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global const T_t *restrict weight, __global const T_t *restrict bias, __global T_t *restrict y) {
-    LOAD_GEOMETRY
-#if GPU
-    const Geometry *g = &geometry;
-#else
-    // No store can change a copy, so its members can stay in registers.
-    const Geometry own = geometry, *g = &own;
-#endif
-    __local T_t staged[GROUP * HELD] __attribute__((aligned(8)));
-    const int item = get_local_id(0), length = STEP_OF(g->y_at);
-    const ix first = (ix)get_group_id(0) * GROUP, rows = min(g->nest.count - first, (ix)GROUP);
-    const ix start = g->y_at.base + first * length;
-    const Team team = {0, 1, item < rows, (__local ulong *)staged, .staged_from = start};
-    const Point p = {{first + min((ix)item, rows - 1)}};
-    layer_norm_row_at(g, x, weight, bias, y, p, 1, RUN_IN(g->my_interior, 1), team);
-    barrier(CLK_LOCAL_MEM_FENCE);
-    UNROLL for (int round = 0; round < HELD; round++) {
-        const int at = round * GROUP + item;
-        if (at < rows * length) SET(T_t, y, start + at, staged[at]);
-    }
+#include "frames/short_rows_interior.cl"
+KERNEL(layer_norm_short_rows)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global const T_t *restrict weight,
+    __global const T_t *restrict bias, __global T_t *restrict y) {
+    OPEN_GEOMETRY(g, given);
+    __local T_t staged[STAGED_LENGTH] ALIGNED(32);
+    run(g, (Buffers){x, weight, bias, y}, y, &g->y_at, staged);
+}
+#elif BUILD_layer_norm_split_row
+#include "frames/teams_split_interior.cl"
+KERNEL(layer_norm_split_row)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global const T_t *restrict weight,
+    __global const T_t *restrict bias, __global T_t *restrict y, __global u64 *restrict workspace) {
+    OPEN_GEOMETRY(g, given);
+    __local u64 scratch[GROUP] ALIGNED(32);
+    run(g, (Buffers){x, weight, bias, y}, scratch, workspace, g->nest.parts);
+}
+#elif BUILD_layer_norm_row
+#include "frames/teams_interior.cl"
+KERNEL(layer_norm_row)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global const T_t *restrict weight,
+    __global const T_t *restrict bias, __global T_t *restrict y) {
+    OPEN_GEOMETRY(g, given);
+    __local u64 scratch[GROUP] ALIGNED(32);
+    run(g, (Buffers){x, weight, bias, y}, scratch);
 }
 #endif
-
-#if BUILD_layer_norm_split_row
-// Few long rows, each cut into parts.
-ENTRY(layer_norm_split_row)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global const T_t *restrict weight, __global const T_t *restrict bias, __global T_t *restrict y, __global ulong *workspace) {
-    LOAD_GEOMETRY
-#if GPU
-    const Geometry *g = &geometry;
-#else
-    // No store can change a copy, so its members can stay in registers.
-    const Geometry own = geometry, *g = &own;
-#endif
-    const ix parts = g->nest.parts;
-    // Every other launch starts at the end, which the one before has left in the cache.
-    const ix turn = g->nest.phase % 2 ? get_num_groups(0) - 1 - get_group_id(0) : get_group_id(0);
-    const ix group = turn / parts, part = turn % parts;
-#if GPU
-    __local ulong scratch[GROUP * 1] __attribute__((aligned(32)));
-    const uint teams = GROUP / TEAM, item = get_local_id(0);
-    // A team's members are neighbours, as the elements of its row are.
-    const int member = item % TEAM, number = item / TEAM, first = item - member, stride = 1;
-    const ix tile = group * (ix)teams + number;
-    const Team team = {member, TEAM, teams == 1 || tile < g->nest.count, scratch, first, stride, true};
-    const Point p = locate(&g->nest, min(tile, g->nest.count - 1));
-    layer_norm_row_at(g, x, weight, bias, y, p, VEC, RUN_IN(g->my_interior, 1), split_team(team, &g->nest, p, part, workspace));
-#else
-    const Team team = {0, 1, true};
-    Point p = locate(&g->nest, group);
-    for (const ix stop = min(p.at[0] + g->nest.run, g->nest.extent[0]); p.at[0] < stop; p.at[0] += 1) {
-        const int live = VEC;
-        layer_norm_row_at(g, x, weight, bias, y, p, live, RUN_IN(g->my_interior, 1), split_team(team, &g->nest, p, part, workspace));
-    }
-    END_STREAM();
-#endif
-}
-#endif
-
-#if BUILD_layer_norm_row
-// A team for each row, with vectors along it.
-ENTRY(layer_norm_row)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global const T_t *restrict weight, __global const T_t *restrict bias, __global T_t *restrict y) {
-    LOAD_GEOMETRY
-#if GPU
-    const Geometry *g = &geometry;
-#else
-    // No store can change a copy, so its members can stay in registers.
-    const Geometry own = geometry, *g = &own;
-#endif
-    const ix group = get_group_id(0);
-#if GPU
-    __local ulong scratch[GROUP * 1] __attribute__((aligned(32)));
-    const uint teams = GROUP / TEAM, item = get_local_id(0);
-    // A team's members are neighbours, as the elements of its row are.
-    const int member = item % TEAM, number = item / TEAM, first = item - member, stride = 1;
-    const ix tile = group * (ix)teams + number;
-    const Team team = {member, TEAM, teams == 1 || tile < g->nest.count, scratch, first, stride, true};
-    const Point p = locate(&g->nest, min(tile, g->nest.count - 1));
-    layer_norm_row_at(g, x, weight, bias, y, p, VEC, RUN_IN(g->my_interior, 1), team);
-#else
-    const Team team = {0, 1, true};
-    Point p = locate(&g->nest, group);
-    for (const ix stop = min(p.at[0] + g->nest.run, g->nest.extent[0]); p.at[0] < stop; p.at[0] += 1) {
-        const int live = VEC;
-        layer_norm_row_at(g, x, weight, bias, y, p, live, RUN_IN(g->my_interior, 1), team);
-    }
-    END_STREAM();
-#endif
-}
 #endif
 
 #if BUILD_layer_norm_split_column || BUILD_layer_norm_column
-#define HELD_READS HELD
-INLINE void layer_norm_column_at(
-    const Geometry *g, __global const T_t *restrict x, __global const T_t *restrict weight, __global const T_t *restrict bias, __global T_t *restrict y,
-    const Point p, const int live, const bool interior, const Team team
-) {
-    HOLD(T_wide_t_v, difference_held);
-    HOLD(T_wide_t_v, value_4_held);
-    const T_t_v x_read = READ_WHEN(T_t_v, x, AT(g->x_at), STEP_OF(g->x_at), g->zero_below_N != 0);
-    const T_wide_t_v origin = g->zero_below_N != 0 ? WIDEN(T_t_v, x_read, 1.0f, 0) : SPLAT(T_wide_t_v, (T_wide_t)0.0f);
-    const T_derived2_t_v chosen = SELECT(T_derived2_t_v, SPLAT(truth_v, !IS(T_t, f16)) & MASK(T_wide_t_v, (T_wide_t)1.0f / (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) < ABS(T_wide_t_v, origin)), SPLAT(T_derived2_t_v, CONVERT(T_derived2_t, T_wide_t, (T_wide_t)0.5f, 1.0f, 0)), SPLAT(T_derived2_t_v, (T_derived2_t)1));
-    const T_wide_t_v value = CAST(T_wide_t_v, chosen);
-    const T_wide_t_v value_2 = ROUNDED_PRODUCT(T_wide_t_v, origin, value);
-    const T_derived2_t_v unit = MUL(T_derived2_t_v, chosen, SPLAT(T_derived2_t_v, (T_derived2_t)1));
-    const T_wide_t_v value_3 = CAST(T_wide_t_v, unit);
-    // Pass 1: sum_of.
-    LADDER(T_wide_t_v, sum_of_so_far);
-    if (RUNS(0)) {
-        EACH_STEP(n, g->N2, {
-            const T_t_v x_read_2 = READ(T_t_v, x, AT(g->x_at) + n * g->x_per_n, STEP_OF(g->x_at));
-            const T_wide_t_v difference = ROUNDED_PRODUCT(T_wide_t_v, WIDEN(T_t_v, x_read_2, 1.0f, 0), value) - value_2;
-            if (HELD) KEEP(difference_held, difference);
-            const T_wide_t_v value_4 = ROUNDED_PRODUCT(T_wide_t_v, difference, SPLAT(T_wide_t_v, (T_wide_t)1.0f));
-            if (HELD) KEEP(value_4_held, value_4);
-            CLIMB_SHARED(T_wide_t_v, sum_of_so_far, due ? value_4 : SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-        })
+// Writes y for `live` points from p on.
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, Team team) {
+    T_wide_v normal_difference_held[HELD_LENGTH];
+    T_wide_v variance_value_held[HELD_LENGTH];
+    const T_wide_v x_value = WIDEN(T_v, READ_WHEN(T_t, data.x, across(&g->x_at, p, 0), live, g->x_reach, g->zero_below_N != 0));
+    const T_wide_v origin = g->zero_below_N != 0 ? x_value : (T_wide_v)0.0f;
+    const T_mixed_v unit_choice = SELECT(T_mixed_v, EVERY(!IS(T_t, f16)) & MASK((T_wide_t)1.0f / (IS(T_t, f64) ? REAL(T_wide_t, 1e-290)
+        : REAL(T_wide_t, 1e-30)) < ABS(T_wide_v, origin)), (T_mixed_v)(CONVERT(T_mixed_t, T_wide_t, (T_wide_t)0.5f)), (T_mixed_v)1);
+    const T_wide_v new_variance_converted = CAST(T_wide_v, unit_choice);
+    const T_wide_v new_variance_value = ROUNDED_PRODUCT(T_wide_v, origin, new_variance_converted);
+    const T_mixed_v unit = MUL(T_mixed_v, unit_choice, (T_mixed_v)1);
+    const T_wide_v variance_converted = CAST(T_wide_v, unit);
+    // Pass 1: centre_sum.
+    T_wide_v centre_sum = (T_wide_v)0.0f;
+    T_wide_v centre_sum_levels[3] = {(T_wide_v)0};
+    if (runs(team, 0)) {
+        EACH_STEP(team, g->N2, n, slot, due, count, {
+            const T_wide_v x_value_2 = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at, p, n * g->x_per_n), live, g->x_reach));
+            const T_wide_v normal_difference = ROUNDED_PRODUCT(T_wide_v, x_value_2, new_variance_converted) - new_variance_value;
+            if (HELD) normal_difference_held[slot] = normal_difference;
+            const T_wide_v variance_value = ROUNDED_PRODUCT(T_wide_v, normal_difference, (T_wide_v)1.0f);
+            if (HELD) variance_value_held[slot] = variance_value;
+            centre_sum += due ? variance_value : (T_wide_v)0.0f;
+            CARRY(T_wide_v, centre_sum, centre_sum_levels, count);
+        });
     }
-    T_wide_t_v sum_of = TOTAL(T_wide_t_v, sum_of_so_far);
-    COMBINE(T_wide_t_v, ADD, sum_of, 0, 0);
-    const T_wide_t_v centre = sum_of / SCALAR(T_wide_t, g->N);
-    // Pass 2: sum_of_2.
-    LADDER(T_wide_t_v, sum_of_2_so_far);
-    if (RUNS(1)) {
-        EACH_STEP(n, g->N2, {
-            T_wide_t_v value_5;
+    ADD_LEVELS(T_wide_v, centre_sum, centre_sum_levels, most_count(g->N2, 1));
+    COMBINE_COLUMNS_SUM(T_wide_t, team, live, 0, 0, centre_sum);
+    const T_wide_v centre = centre_sum / g->N;
+    // Pass 2: variance_sum.
+    T_wide_v variance_sum = (T_wide_v)0.0f;
+    T_wide_v variance_sum_levels[3] = {(T_wide_v)0};
+    if (runs(team, 1)) {
+        EACH_STEP(team, g->N2, n, slot, due, count, {
+            T_wide_v variance_value;
             if (HELD) {
-                value_5 = RECALL(value_4_held);
+                variance_value = variance_value_held[slot];
             } else {
-                const T_t_v x_read_3 = READ(T_t_v, x, AT(g->x_at) + n * g->x_per_n, STEP_OF(g->x_at));
-                value_5 = ROUNDED_PRODUCT(T_wide_t_v, ROUNDED_PRODUCT(T_wide_t_v, WIDEN(T_t_v, x_read_3, 1.0f, 0), value) - value_2, SPLAT(T_wide_t_v, (T_wide_t)1.0f));
+                const T_wide_v x_value_2 = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at, p, n * g->x_per_n), live, g->x_reach));
+                variance_value = ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_2, new_variance_converted)
+                    - new_variance_value, (T_wide_v)1.0f);
             }
-            const T_wide_t_v difference_2 = value_5 - centre;
-            CLIMB_SHARED(T_wide_t_v, sum_of_2_so_far, due ? difference_2 * difference_2 : SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-        })
+            const T_wide_v variance_difference = variance_value - centre;
+            variance_sum += due ? variance_difference * variance_difference : (T_wide_v)0.0f;
+            CARRY(T_wide_v, variance_sum, variance_sum_levels, count);
+        });
     }
-    T_wide_t_v sum_of_2 = TOTAL(T_wide_t_v, sum_of_2_so_far);
-    COMBINE(T_wide_t_v, ADD, sum_of_2, 1, 1);
-    const T_wide_t_v variance = MULTIPLY_ADD(T_wide_t_v, SCALAR(T_wide_t, g->eps) * value_3, value_3, sum_of_2 / SCALAR(T_wide_t, g->N));
-    const truth_v value_6 = SPLAT(truth_v, RUNS(2)) & (SPLAT(truth_v, !IS(T_t, f16)) & ((MASK(T_wide_t_v, variance < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30))) | MASK(T_wide_t_v, variance == (T_wide_t)INFINITY)) | MASK(T_wide_t_v, isnan(variance))));
-    const T_derived2_t_v gain = SELECT(T_derived2_t_v, value_6, CONVERT(T_derived2_t_v, T_wide_t_v, SELECT(T_wide_t_v, MASK(T_wide_t_v, variance < (T_wide_t)1.0f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f)), 1.0f, 0), SPLAT(T_derived2_t_v, (T_derived2_t)1));
-    const T_wide_t_v value_7 = CAST(T_wide_t_v, gain);
-    T_wide_t_v chosen_2 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
-    if (RARELY(ANY(value_6))) {
-        LADDER(T_wide_t_v, sum_of_3_so_far);
-        ROLLED for (ix n2 = 0; n2 < g->N2; n2++) {
-            const T_t_v x_read_4 = READ(T_t_v, x, AT(g->x_at) + n2 * g->x_per_n, STEP_OF(g->x_at));
-            CLIMB(T_wide_t_v, sum_of_3_so_far, ROUNDED_PRODUCT(T_wide_t_v, ROUNDED_PRODUCT(T_wide_t_v, WIDEN(T_t_v, x_read_4, 1.0f, 0), value) - value_2, value_7));
+    ADD_LEVELS(T_wide_v, variance_sum, variance_sum_levels, most_count(g->N2, 1));
+    COMBINE_COLUMNS_SUM(T_wide_t, team, live, 1, 1, variance_sum);
+    const T_wide_v variance = MULTIPLY_ADD(T_wide_v, g->eps * variance_converted, variance_converted, variance_sum / g->N);
+    const truth_v variance_test = EVERY(has_run(team, 2))
+        & (EVERY(!IS(T_t, f16)) & (MASK(variance < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)))
+        | MASK(variance == (T_wide_t)INFINITY) | ISNAN(T_wide_v, variance)));
+    const T_mixed_v gain = SELECT(T_mixed_v, variance_test, CONVERT(T_mixed_v, T_wide_v, SELECT(T_wide_v, MASK(variance < (T_wide_t)1.0f),
+        (T_wide_v)(IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f),
+        (T_wide_v)(IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f))), (T_mixed_v)1);
+    const T_wide_v new_variance_converted_2 = CAST(T_wide_v, gain);
+    T_wide_v centre_choice = (T_wide_v)0.0f;
+    if (seldom(any_lane(variance_test))) {
+        T_wide_v centre_sum_2 = (T_wide_v)0.0f;
+        T_wide_v centre_sum_levels_2[3] = {(T_wide_v)0};
+        NO_UNROLL for (ix n = 0; n < g->N2; n++) {
+            const T_wide_v x_value_2 = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at, p, n * g->x_per_n), live, g->x_reach));
+            centre_sum_2 += ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_2, new_variance_converted) - new_variance_value,
+                new_variance_converted_2);
+            CARRY(T_wide_v, centre_sum_2, centre_sum_levels_2, (n + 1));
         }
-        T_wide_t_v sum_of_3 = TOTAL(T_wide_t_v, sum_of_3_so_far);
-        chosen_2 = SELECT(T_wide_t_v, value_6, sum_of_3, chosen_2);
+        ADD_LEVELS(T_wide_v, centre_sum_2, centre_sum_levels_2, g->N2);
+        centre_choice = SELECT(T_wide_v, variance_test, centre_sum_2, centre_choice);
     }
-    const T_wide_t_v centre_2 = chosen_2 / SCALAR(T_wide_t, g->N);
-    const T_wide_t_v centre_3 = SELECT(T_wide_t_v, value_6, centre_2, centre);
-    T_wide_t_v variance_2 = variance;
-    if (RARELY(ANY(value_6))) {
-        const T_derived2_t_v unit_2 = MUL(T_derived2_t_v, chosen, gain);
-        const T_wide_t_v value_8 = CAST(T_wide_t_v, unit_2);
-        T_wide_t_v chosen_3 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
-        if (RARELY(ANY(value_6))) {
-            LADDER(T_wide_t_v, sum_of_4_so_far);
-            ROLLED for (ix n2 = 0; n2 < g->N2; n2++) {
-                const T_t_v x_read_5 = READ(T_t_v, x, AT(g->x_at) + n2 * g->x_per_n, STEP_OF(g->x_at));
-                const T_wide_t_v difference_3 = ROUNDED_PRODUCT(T_wide_t_v, ROUNDED_PRODUCT(T_wide_t_v, WIDEN(T_t_v, x_read_5, 1.0f, 0), value) - value_2, value_7) - centre_2;
-                CLIMB(T_wide_t_v, sum_of_4_so_far, difference_3 * difference_3);
+    const T_wide_v centre_2 = centre_choice / g->N;
+    const T_wide_v centre_3 = SELECT(T_wide_v, variance_test, centre_2, centre);
+    T_wide_v variance_2 = variance;
+    if (seldom(any_lane(variance_test))) {
+        const T_mixed_v unit_2 = MUL(T_mixed_v, unit_choice, gain);
+        const T_wide_v new_variance_converted_3 = CAST(T_wide_v, unit_2);
+        T_wide_v new_variance_choice = (T_wide_v)0.0f;
+        if (seldom(any_lane(variance_test))) {
+            T_wide_v new_variance_sum = (T_wide_v)0.0f;
+            T_wide_v new_variance_sum_levels[3] = {(T_wide_v)0};
+            NO_UNROLL for (ix n = 0; n < g->N2; n++) {
+                const T_wide_v x_value_2 = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at, p, n * g->x_per_n), live, g->x_reach));
+                const T_wide_v new_variance_difference = ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_2,
+                    new_variance_converted) - new_variance_value, new_variance_converted_2) - centre_2;
+                new_variance_sum += new_variance_difference * new_variance_difference;
+                CARRY(T_wide_v, new_variance_sum, new_variance_sum_levels, (n + 1));
             }
-            T_wide_t_v sum_of_4 = TOTAL(T_wide_t_v, sum_of_4_so_far);
-            chosen_3 = SELECT(T_wide_t_v, value_6, sum_of_4, chosen_3);
+            ADD_LEVELS(T_wide_v, new_variance_sum, new_variance_sum_levels, g->N2);
+            new_variance_choice = SELECT(T_wide_v, variance_test, new_variance_sum, new_variance_choice);
         }
-        const T_wide_t_v new_variance = MULTIPLY_ADD(T_wide_t_v, SCALAR(T_wide_t, g->eps) * value_8, value_8, chosen_3 / SCALAR(T_wide_t, g->N));
-        variance_2 = SELECT(T_wide_t_v, value_6, new_variance, variance_2);
+        const T_wide_v new_variance = MULTIPLY_ADD(T_wide_v, g->eps * new_variance_converted_3, new_variance_converted_3,
+            new_variance_choice / g->N);
+        variance_2 = SELECT(T_wide_v, variance_test, new_variance, variance_2);
     }
-    const T_wide_t_v rsqrt_of = RSQRT(T_wide_t_v, variance_2);
+    const T_wide_v normal_rsqrt = RSQRT(T_wide_v, variance_2);
     // The results.
-    if (RUNS(2)) {
-        EACH_STEP(n, g->N2, {
-            T_wide_t_v difference_4;
+    if (runs(team, 2)) {
+        EACH_STEP(team, g->N2, n, slot, due, count, {
+            T_wide_v normal_difference;
             if (HELD) {
-                difference_4 = RECALL(difference_held);
+                normal_difference = normal_difference_held[slot];
             } else {
-                const T_t_v x_read_6 = READ(T_t_v, x, AT(g->x_at) + n * g->x_per_n, STEP_OF(g->x_at));
-                difference_4 = ROUNDED_PRODUCT(T_wide_t_v, WIDEN(T_t_v, x_read_6, 1.0f, 0), value) - value_2;
+                const T_wide_v x_value_2 = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at, p, n * g->x_per_n), live, g->x_reach));
+                normal_difference = ROUNDED_PRODUCT(T_wide_v, x_value_2, new_variance_converted) - new_variance_value;
             }
-            const T_wide_t_v normal = (ROUNDED_PRODUCT(T_wide_t_v, difference_4, value_7) - centre_3) * rsqrt_of;
-            T_wide_t_v chosen_4;
-            if (OPT_has_weight) {
-                const T_t_v weight_read = READ_WHEN(T_t_v, weight, AT(g->weight_at) + n * g->weight_per_n, STEP_OF(g->weight_at), OPT_has_weight);
-                chosen_4 = WIDEN(T_t_v, weight_read, 1.0f, 0);
-            } else {
-                chosen_4 = SPLAT(T_wide_t_v, (T_wide_t)1.0f);
+            const T_wide_v normal = (ROUNDED_PRODUCT(T_wide_v, normal_difference, new_variance_converted_2) - centre_3) * normal_rsqrt;
+            const T_wide_v y_choice = OPT_has_weight ? WIDEN(T_v, READ(T_t, data.weight, across(&g->weight_at, p, n * g->weight_per_n),
+                live, g->weight_reach)) : (T_wide_v)1.0f;
+            const T_wide_v y_choice_2 = OPT_has_bias ? WIDEN(T_v, READ(T_t, data.bias, across(&g->bias_at, p, n * g->bias_per_n), live,
+                g->bias_reach)) : (T_wide_v)0.0f;
+            if (due) {
+                WRITE(T_t, data.y, across(&g->y_at, p, n * g->y_per_n), live, CONVERT(T_v, T_wide_v, MULTIPLY_ADD(T_wide_v, normal,
+                    y_choice, y_choice_2)));
             }
-            T_wide_t_v chosen_5;
-            if (OPT_has_bias) {
-                const T_t_v bias_read = READ_WHEN(T_t_v, bias, AT(g->bias_at) + n * g->bias_per_n, STEP_OF(g->bias_at), OPT_has_bias);
-                chosen_5 = WIDEN(T_t_v, bias_read, 1.0f, 0);
-            } else {
-                chosen_5 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
-            }
-            if (due) WRITE(T_t_v, y, AT(g->y_at) + n * g->y_per_n, STEP_OF(g->y_at), CONVERT(T_t_v, T_wide_t_v, MULTIPLY_ADD(T_wide_t_v, normal, chosen_4, chosen_5), 1.0f, 0));
-        })
+        });
     }
 }
-#endif
 
 #if BUILD_layer_norm_split_column
-// Few long columns, each cut into parts.
-ENTRY(layer_norm_split_column)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global const T_t *restrict weight, __global const T_t *restrict bias, __global T_t *restrict y, __global ulong *workspace) {
-    LOAD_GEOMETRY
-#if GPU
-    const Geometry *g = &geometry;
-#else
-    // No store can change a copy, so its members can stay in registers.
-    const Geometry own = geometry, *g = &own;
-#endif
-    const ix parts = g->nest.parts;
-    // Every other launch starts at the end, which the one before has left in the cache.
-    const ix turn = g->nest.phase % 2 ? get_num_groups(0) - 1 - get_group_id(0) : get_group_id(0);
-    const ix group = turn / parts, part = turn % parts;
-#if GPU
-    __local ulong scratch[GROUP * VEC] __attribute__((aligned(32)));
-    const uint teams = GROUP / TEAM, item = get_local_id(0);
-    // Neighbours belong to different teams, and read neighbouring columns.
-    const int number = item % teams, member = item / teams, first = number, stride = teams;
-    const ix tile = group * (ix)teams + number;
-    const Team team = {member, TEAM, teams == 1 || tile < g->nest.count, scratch, first, stride, false};
-    const Point p = locate(&g->nest, min(tile, g->nest.count - 1));
-    layer_norm_column_at(g, x, weight, bias, y, p, VEC, RUN_IN(g->my_interior, VEC), split_team(team, &g->nest, p, part, workspace));
-#else
-    const Team team = {0, 1, true};
-    Point p = locate(&g->nest, group);
-    for (const ix stop = min(p.at[0] + g->nest.run, g->nest.extent[0]); p.at[0] < stop; p.at[0] += VEC) {
-        const int live = min((ix)VEC, stop - p.at[0]);
-        layer_norm_column_at(g, x, weight, bias, y, p, live, RUN_IN(g->my_interior, live), split_team(team, &g->nest, p, part, workspace));
-    }
-    END_STREAM();
-#endif
+#include "frames/teams_columns_split_interior.cl"
+KERNEL(layer_norm_split_column)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global const T_t *restrict weight,
+    __global const T_t *restrict bias, __global T_t *restrict y, __global u64 *restrict workspace) {
+    OPEN_GEOMETRY(g, given);
+    __local u64 scratch[GROUP * VEC] ALIGNED(32);
+    run(g, (Buffers){x, weight, bias, y}, scratch, workspace, g->nest.parts);
+}
+#elif BUILD_layer_norm_column
+#include "frames/teams_columns_interior.cl"
+KERNEL(layer_norm_column)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global const T_t *restrict weight,
+    __global const T_t *restrict bias, __global T_t *restrict y) {
+    OPEN_GEOMETRY(g, given);
+    __local u64 scratch[GROUP * VEC] ALIGNED(32);
+    run(g, (Buffers){x, weight, bias, y}, scratch);
 }
 #endif
-
-#if BUILD_layer_norm_column
-// A team for each few columns, with vectors across them.
-ENTRY(layer_norm_column)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global const T_t *restrict weight, __global const T_t *restrict bias, __global T_t *restrict y) {
-    LOAD_GEOMETRY
-#if GPU
-    const Geometry *g = &geometry;
-#else
-    // No store can change a copy, so its members can stay in registers.
-    const Geometry own = geometry, *g = &own;
 #endif
-    const ix group = get_group_id(0);
-#if GPU
-    __local ulong scratch[GROUP * VEC] __attribute__((aligned(32)));
-    const uint teams = GROUP / TEAM, item = get_local_id(0);
-    // Neighbours belong to different teams, and read neighbouring columns.
-    const int number = item % teams, member = item / teams, first = number, stride = teams;
-    const ix tile = group * (ix)teams + number;
-    const Team team = {member, TEAM, teams == 1 || tile < g->nest.count, scratch, first, stride, false};
-    const Point p = locate(&g->nest, min(tile, g->nest.count - 1));
-    layer_norm_column_at(g, x, weight, bias, y, p, VEC, RUN_IN(g->my_interior, VEC), team);
-#else
-    const Team team = {0, 1, true};
-    Point p = locate(&g->nest, group);
-    for (const ix stop = min(p.at[0] + g->nest.run, g->nest.extent[0]); p.at[0] < stop; p.at[0] += VEC) {
-        const int live = min((ix)VEC, stop - p.at[0]);
-        layer_norm_column_at(g, x, weight, bias, y, p, live, RUN_IN(g->my_interior, live), team);
-    }
-    END_STREAM();
-#endif
-}
 #endif
 
-#endif
-
-// ======== y, by the general kernel ========
+// ======== y, by layer_norm_general ========
 #if BUILD_layer_norm_general
-
-#define T_t TYPE_T
-#define T_t_v LANES(T_t)
-#define T_wide_t WIDE(TYPE_T)
-#define T_wide_t_v LANES(T_wide_t)
-#if IS(TYPE_T, f16)
-#define T_derived2_t i64
-#elif IS(TYPE_T, f64)
-#define T_derived2_t f64_t
-#else
-#define T_derived2_t f32
-#endif
-#define T_derived2_t_v LANES(T_derived2_t)
-
-typedef struct __attribute__((aligned(8))) {
-    Slot eps, N;
-    Nest nest;
+typedef struct SLOT {
+    SLOT T_wide_t eps, N; SLOT Nest nest;
     Form y_at, x_at, x_at_2, weight_at, bias_at;
     Reach x_reach, weight_reach, bias_reach, y_reach;
     ix host, y_per_n, x_per_n, zero_below_N, N2, weight_per_n, bias_per_n;
 } Geometry;
+typedef struct { __global const T_t *x; __global const T_t *weight; __global const T_t *bias; __global T_t *y; } Buffers;
 
-#if BUILD_layer_norm_general
-INLINE void layer_norm_general_at(
-    const Geometry *g, __global const T_t *restrict x, __global const T_t *restrict weight, __global const T_t *restrict bias, __global T_t *restrict y,
-    const Point p
-) {
-    T_wide_t origin;
-    if (g->zero_below_N != 0) {
-        const T_t x_read = g->zero_below_N != 0 ? ELEMENT(T_t, x, AT(g->x_at_2)) : FILLER((T_t)0);
-        origin = WIDEN(T_t, x_read, 1.0f, 0);
-    } else {
-        origin = (T_wide_t)0.0f;
-    }
-    const T_derived2_t chosen = !IS(T_t, f16) && (T_wide_t)1.0f / (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) < ABS(T_wide_t, origin) ? CONVERT(T_derived2_t, T_wide_t, (T_wide_t)0.5f, 1.0f, 0) : (T_derived2_t)1;
-    const T_wide_t value = CAST(T_wide_t, chosen);
-    const T_wide_t value_2 = ROUNDED_PRODUCT(T_wide_t, origin, value);
-    const T_derived2_t unit = MUL(T_derived2_t, chosen, (T_derived2_t)1);
-    const T_wide_t value_3 = CAST(T_wide_t, unit);
-    LADDER(T_wide_t, sum_of_so_far);
+// Writes y at the point p.
+INLINE void compute(const Geometry *g, Buffers data, Point p) {
+    const T_wide_t origin = g->zero_below_N != 0 ? WIDEN(T_t, g->zero_below_N != 0 ? data.x[form_at(&g->x_at_2, p)] : (T_t)0)
+        : (T_wide_t)0.0f;
+    const T_mixed_t unit_choice = !IS(T_t, f16) && (T_wide_t)1.0f / (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30))
+        < ABS(T_wide_t, origin) ? CONVERT(T_mixed_t, T_wide_t, (T_wide_t)0.5f) : (T_mixed_t)1;
+    const T_wide_t new_variance_converted = (T_wide_t)unit_choice;
+    const T_wide_t new_variance_value = ROUNDED_PRODUCT(T_wide_t, origin, new_variance_converted);
+    const T_mixed_t unit = MUL(T_mixed_t, unit_choice, (T_mixed_t)1);
+    const T_wide_t variance_converted = (T_wide_t)unit;
+    T_wide_t centre_sum = (T_wide_t)0.0f;
+    T_wide_t centre_sum_levels[3] = {(T_wide_t)0};
     for (ix k = 0; k < g->N2; k++) {
-        const T_t x_read_2 = ELEMENT(T_t, x, AT(g->x_at_2) + k * g->x_per_n);
-        CLIMB(T_wide_t, sum_of_so_far, ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, WIDEN(T_t, x_read_2, 1.0f, 0), value) - value_2, (T_wide_t)1.0f));
+        const T_wide_t x_value = WIDEN(T_t, data.x[form_at(&g->x_at_2, p) + k * g->x_per_n]);
+        centre_sum += ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value, new_variance_converted) - new_variance_value,
+            (T_wide_t)1.0f);
+        CARRY(T_wide_t, centre_sum, centre_sum_levels, (k + 1));
     }
-    T_wide_t sum_of = TOTAL(T_wide_t, sum_of_so_far);
-    const T_wide_t centre = sum_of / SCALAR(T_wide_t, g->N);
-    LADDER(T_wide_t, sum_of_2_so_far);
-    for (ix k2 = 0; k2 < g->N2; k2++) {
-        const T_t x_read_3 = ELEMENT(T_t, x, AT(g->x_at_2) + k2 * g->x_per_n);
-        const T_wide_t difference = ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, WIDEN(T_t, x_read_3, 1.0f, 0), value) - value_2, (T_wide_t)1.0f) - centre;
-        CLIMB(T_wide_t, sum_of_2_so_far, difference * difference);
+    ADD_LEVELS(T_wide_t, centre_sum, centre_sum_levels, g->N2);
+    const T_wide_t centre = centre_sum / g->N;
+    T_wide_t variance_sum = (T_wide_t)0.0f;
+    T_wide_t variance_sum_levels[3] = {(T_wide_t)0};
+    for (ix k = 0; k < g->N2; k++) {
+        const T_wide_t x_value = WIDEN(T_t, data.x[form_at(&g->x_at_2, p) + k * g->x_per_n]);
+        const T_wide_t variance_difference = ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value, new_variance_converted)
+            - new_variance_value, (T_wide_t)1.0f) - centre;
+        variance_sum += variance_difference * variance_difference;
+        CARRY(T_wide_t, variance_sum, variance_sum_levels, (k + 1));
     }
-    T_wide_t sum_of_2 = TOTAL(T_wide_t, sum_of_2_so_far);
-    const T_wide_t variance = MULTIPLY_ADD(T_wide_t, SCALAR(T_wide_t, g->eps) * value_3, value_3, sum_of_2 / SCALAR(T_wide_t, g->N));
-    const truth value_4 = !IS(T_t, f16) && (variance < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) || variance == (T_wide_t)INFINITY || isnan(variance));
-    const T_derived2_t gain = value_4 ? CONVERT(T_derived2_t, T_wide_t, variance < (T_wide_t)1.0f ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f) : IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f, 1.0f, 0) : (T_derived2_t)1;
-    const T_wide_t value_5 = CAST(T_wide_t, gain);
-    T_wide_t chosen_2 = (T_wide_t)0.0f;
-    if (RARELY(value_4)) {
-        LADDER(T_wide_t, sum_of_3_so_far);
-        ROLLED for (ix k3 = 0; k3 < g->N2; k3++) {
-            const T_t x_read_4 = ELEMENT(T_t, x, AT(g->x_at_2) + k3 * g->x_per_n);
-            CLIMB(T_wide_t, sum_of_3_so_far, ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, WIDEN(T_t, x_read_4, 1.0f, 0), value) - value_2, value_5));
+    ADD_LEVELS(T_wide_t, variance_sum, variance_sum_levels, g->N2);
+    const T_wide_t variance = MULTIPLY_ADD(T_wide_t, g->eps * variance_converted, variance_converted, variance_sum / g->N);
+    const truth variance_test = !IS(T_t, f16) && (variance < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) || variance
+        == (T_wide_t)INFINITY || ISNAN(T_wide_t, variance));
+    const T_mixed_t gain = variance_test ? CONVERT(T_mixed_t, T_wide_t, variance < (T_wide_t)1.0f
+        ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f) : IS(T_t, f64)
+        ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f) : (T_mixed_t)1;
+    const T_wide_t new_variance_converted_2 = (T_wide_t)gain;
+    T_wide_t centre_choice = (T_wide_t)0.0f;
+    if (seldom(variance_test)) {
+        T_wide_t centre_sum_2 = (T_wide_t)0.0f;
+        T_wide_t centre_sum_levels_2[3] = {(T_wide_t)0};
+        NO_UNROLL for (ix k = 0; k < g->N2; k++) {
+            const T_wide_t x_value = WIDEN(T_t, data.x[form_at(&g->x_at_2, p) + k * g->x_per_n]);
+            centre_sum_2 += ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value, new_variance_converted) - new_variance_value,
+                new_variance_converted_2);
+            CARRY(T_wide_t, centre_sum_2, centre_sum_levels_2, (k + 1));
         }
-        T_wide_t sum_of_3 = TOTAL(T_wide_t, sum_of_3_so_far);
-        chosen_2 = sum_of_3;
+        ADD_LEVELS(T_wide_t, centre_sum_2, centre_sum_levels_2, g->N2);
+        centre_choice = centre_sum_2;
     }
-    const T_wide_t centre_2 = chosen_2 / SCALAR(T_wide_t, g->N);
-    const T_wide_t centre_3 = value_4 ? centre_2 : centre;
+    const T_wide_t centre_2 = centre_choice / g->N;
+    const T_wide_t centre_3 = variance_test ? centre_2 : centre;
     T_wide_t variance_2 = variance;
-    if (RARELY(value_4)) {
-        const T_derived2_t unit_2 = MUL(T_derived2_t, chosen, gain);
-        const T_wide_t value_6 = CAST(T_wide_t, unit_2);
-        T_wide_t chosen_3 = (T_wide_t)0.0f;
-        if (RARELY(value_4)) {
-            LADDER(T_wide_t, sum_of_4_so_far);
-            ROLLED for (ix k4 = 0; k4 < g->N2; k4++) {
-                const T_t x_read_5 = ELEMENT(T_t, x, AT(g->x_at_2) + k4 * g->x_per_n);
-                const T_wide_t difference_2 = ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, WIDEN(T_t, x_read_5, 1.0f, 0), value) - value_2, value_5) - centre_2;
-                CLIMB(T_wide_t, sum_of_4_so_far, difference_2 * difference_2);
+    if (seldom(variance_test)) {
+        const T_mixed_t unit_2 = MUL(T_mixed_t, unit_choice, gain);
+        const T_wide_t new_variance_converted_3 = (T_wide_t)unit_2;
+        T_wide_t new_variance_choice = (T_wide_t)0.0f;
+        if (seldom(variance_test)) {
+            T_wide_t new_variance_sum = (T_wide_t)0.0f;
+            T_wide_t new_variance_sum_levels[3] = {(T_wide_t)0};
+            NO_UNROLL for (ix k = 0; k < g->N2; k++) {
+                const T_wide_t x_value = WIDEN(T_t, data.x[form_at(&g->x_at_2, p) + k * g->x_per_n]);
+                const T_wide_t new_variance_difference = ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value,
+                    new_variance_converted) - new_variance_value, new_variance_converted_2) - centre_2;
+                new_variance_sum += new_variance_difference * new_variance_difference;
+                CARRY(T_wide_t, new_variance_sum, new_variance_sum_levels, (k + 1));
             }
-            T_wide_t sum_of_4 = TOTAL(T_wide_t, sum_of_4_so_far);
-            chosen_3 = sum_of_4;
+            ADD_LEVELS(T_wide_t, new_variance_sum, new_variance_sum_levels, g->N2);
+            new_variance_choice = new_variance_sum;
         }
-        const T_wide_t new_variance = MULTIPLY_ADD(T_wide_t, SCALAR(T_wide_t, g->eps) * value_6, value_6, chosen_3 / SCALAR(T_wide_t, g->N));
+        const T_wide_t new_variance = MULTIPLY_ADD(T_wide_t, g->eps * new_variance_converted_3, new_variance_converted_3,
+            new_variance_choice / g->N);
         variance_2 = new_variance;
     }
-    const T_wide_t rsqrt_of = RSQRT(T_wide_t, variance_2);
+    const T_wide_t normal_rsqrt = RSQRT(T_wide_t, variance_2);
     for (ix n = 0; n < g->host; n++) {
-        const T_t x_read_6 = ELEMENT(T_t, x, AT(g->x_at) + n * g->x_per_n);
-        const T_wide_t normal = (ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, WIDEN(T_t, x_read_6, 1.0f, 0), value) - value_2, value_5) - centre_3) * rsqrt_of;
-        T_wide_t chosen_4;
-        if (OPT_has_weight) {
-            const T_t weight_read = OPT_has_weight ? ELEMENT(T_t, weight, AT(g->weight_at) + n * g->weight_per_n) : FILLER((T_t)0);
-            chosen_4 = WIDEN(T_t, weight_read, 1.0f, 0);
-        } else {
-            chosen_4 = (T_wide_t)1.0f;
-        }
-        T_wide_t chosen_5;
-        if (OPT_has_bias) {
-            const T_t bias_read = OPT_has_bias ? ELEMENT(T_t, bias, AT(g->bias_at) + n * g->bias_per_n) : FILLER((T_t)0);
-            chosen_5 = WIDEN(T_t, bias_read, 1.0f, 0);
-        } else {
-            chosen_5 = (T_wide_t)0.0f;
-        }
-        SET(T_t, y, AT(g->y_at) + n * g->y_per_n, CONVERT(T_t, T_wide_t, MULTIPLY_ADD(T_wide_t, normal, chosen_4, chosen_5), 1.0f, 0));
+        const T_wide_t x_value = WIDEN(T_t, data.x[form_at(&g->x_at, p) + n * g->x_per_n]);
+        const T_wide_t normal = (ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value, new_variance_converted) - new_variance_value,
+            new_variance_converted_2) - centre_3) * normal_rsqrt;
+        const T_wide_t y_choice = OPT_has_weight ? WIDEN(T_t, data.weight[form_at(&g->weight_at, p) + n * g->weight_per_n])
+            : (T_wide_t)1.0f;
+        const T_wide_t y_choice_2 = OPT_has_bias ? WIDEN(T_t, data.bias[form_at(&g->bias_at, p) + n * g->bias_per_n]) : (T_wide_t)0.0f;
+        data.y[form_at(&g->y_at, p) + n * g->y_per_n] = CONVERT(T_t, T_wide_t, MULTIPLY_ADD(T_wide_t, normal, y_choice, y_choice_2));
     }
 }
-#endif
 
-#if BUILD_layer_norm_general
-// Any strides, one element at a time.
-__kernel void layer_norm_general(const Geometry geometry, __global const T_t *restrict x, __global const T_t *restrict weight, __global const T_t *restrict bias, __global T_t *restrict y) {
-    const Geometry *g = &geometry;
-    const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
-    if (tile >= g->nest.count) return;
-    Point p = locate(&g->nest, tile);
-    for (const ix stop = min(p.at[0] + g->nest.run, g->nest.extent[0]); p.at[0] < stop;) {
-        layer_norm_general_at(g, x, weight, bias, y, p);
-        p.at[0]++;
-    }
+#include "frames/general.cl"
+__kernel void layer_norm_general(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global const T_t *restrict weight,
+    __global const T_t *restrict bias, __global T_t *restrict y) {
+    OPEN_GEOMETRY(g, given);
+    run(g, (Buffers){x, weight, bias, y});
 }
-#endif
-
 #endif

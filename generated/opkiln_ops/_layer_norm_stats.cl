@@ -4,465 +4,388 @@
 //
 // What `layer_norm` works out for each row: its mean, and `1 / sqrt(variance + eps)`.
 //
-// Build prelude.cl and then this file, with these options:
-//   -DBUILD_<kernel>=1             which kernel to build
-//   -DTYPE_T                       f16 | bf16 | f32 | f64
-// and with the options that the prelude lists.
+// Build prelude.cl and then this file, with the options that the prelude lists, and these:
+//   BUILD_<kernel>       1, for the kernel to build
+//   TYPE_T               f16 | bf16 | f32 | f64
+
+#define T_wide_t WIDE(TYPE_T)
+#define T_wide_v LANES(T_wide_t)
+#define T_t TYPE_T
+#define T_v LANES(T_t)
+#if !defined(TYPE_T)
+#elif IS(TYPE_T, f16)
+#define T_mixed_t i64
+#else
+#define T_mixed_t WIDE(TYPE_T)
+#endif
+#define T_mixed_v LANES(T_mixed_t)
 
 // ======== average, inv_std, by the fast kernels ========
 #if BUILD_layer_norm_stats_split_row || BUILD_layer_norm_stats_row || BUILD_layer_norm_stats_split_column || BUILD_layer_norm_stats_column
-
-#define T_t TYPE_T
-#define T_t_v LANES(T_t)
-#define T_wide_t WIDE(TYPE_T)
-#define T_wide_t_v LANES(T_wide_t)
-#if IS(TYPE_T, f16)
-#define T_derived2_t i64
-#elif IS(TYPE_T, f64)
-#define T_derived2_t f64_t
-#else
-#define T_derived2_t f32
-#endif
-#define T_derived2_t_v LANES(T_derived2_t)
-
-typedef struct __attribute__((aligned(8))) {
-    Slot eps, N;
-    Nest nest;
+typedef struct SLOT {
+    SLOT T_wide_t eps, N; SLOT Nest nest;
     Form average_at, x_at, inv_std_at;
-    Box my_interior;
+    Box interior;
     Reach x_reach, average_reach, inv_std_reach;
     ix zero_below_N, N2, x_per_k;
 } Geometry;
+typedef struct { __global const T_t *x; __global T_t *average; __global T_t *inv_std; } Buffers;
 
 #if BUILD_layer_norm_stats_split_row || BUILD_layer_norm_stats_row
-#define HELD_READS (GPU && HELD)
-INLINE void layer_norm_stats_row_at(
-    const Geometry *g, __global const T_t *restrict x, __global T_t *restrict average, __global T_t *restrict inv_std,
-    const Point p, const int live, const bool interior, const Team team
-) {
-    HOLD(T_wide_t_v, value_3_held);
-    ALIGN_TO(g->x_at);
-    const T_t x_read = g->zero_below_N != 0 ? ELEMENT(T_t, x, AT(g->x_at)) : FILLER((T_t)0);
-    const T_wide_t origin = g->zero_below_N != 0 ? WIDEN(T_t, x_read, 1.0f, 0) : (T_wide_t)0.0f;
-    const T_derived2_t chosen = !IS(T_t, f16) && (T_wide_t)1.0f / (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) < ABS(T_wide_t, origin) ? CONVERT(T_derived2_t, T_wide_t, (T_wide_t)0.5f, 1.0f, 0) : (T_derived2_t)1;
-    const T_wide_t value = CAST(T_wide_t, chosen);
-    const T_wide_t value_2 = ROUNDED_PRODUCT(T_wide_t, origin, value);
-    // Pass 1: sum_of.
-    LADDER(RUNNING(T_wide_t_v), sum_of_so_far);
-    if (RUNS(0)) {
-        EACH_VECTOR(k, g->N2, {
-            const T_t_v x_read_2 = READ(T_t_v, x, AT(g->x_at) + k * STRIDE(g->x_per_k), STRIDE(g->x_per_k));
-            const T_wide_t_v value_3 = ROUNDED_PRODUCT(T_wide_t_v, ROUNDED_PRODUCT(T_wide_t_v, WIDEN(T_t_v, x_read_2, 1.0f, 0), SPLAT(T_wide_t_v, value)) - value_2, SPLAT(T_wide_t_v, (T_wide_t)1.0f));
-            if (HELD) KEEP(value_3_held, value_3);
-            CLIMB_SHARED(RUNNING(T_wide_t_v), sum_of_so_far, DUE_TERMS(T_wide_t_v, ADD, value_3, (T_wide_t)0.0f));
-        })
+// Writes average, inv_std at the point p, with vectors along its long loops.
+INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Team team) {
+    T_wide_v variance_value_held[HELD_LENGTH];
+    const ix skew = skew_of(&g->x_at, p);
+    const T_wide_t x_value = WIDEN(T_t, g->zero_below_N != 0 ? data.x[form_at(&g->x_at, p)] : (T_t)0);
+    const T_wide_t origin = g->zero_below_N != 0 ? x_value : (T_wide_t)0.0f;
+    const T_mixed_t unit_choice = !IS(T_t, f16) && (T_wide_t)1.0f / (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30))
+        < ABS(T_wide_t, origin) ? CONVERT(T_mixed_t, T_wide_t, (T_wide_t)0.5f) : (T_mixed_t)1;
+    const T_wide_t new_variance_converted = (T_wide_t)unit_choice;
+    const T_wide_t new_variance_value = ROUNDED_PRODUCT(T_wide_t, origin, new_variance_converted);
+    // Pass 1: centre_sum.
+    RUNNING(T_wide_t) centre_sum_so_far = (RUNNING(T_wide_t))0.0f;
+    RUNNING(T_wide_t) centre_sum_levels[3] = {(RUNNING(T_wide_t))0};
+    if (runs(team, 0)) {
+        EACH_VECTOR(team, g->N2, skew, k, live, slot, due, count, {
+            const T_wide_v x_value_2 = WIDEN(T_v, READ(T_t, data.x, along_row(&g->x_at, p, k, g->x_per_k, 0), live, g->x_reach));
+            const T_wide_v variance_value = ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_2, (T_wide_v)new_variance_converted)
+                - new_variance_value, (T_wide_v)1.0f);
+            if (HELD) variance_value_held[slot] = variance_value;
+            TAKE_SUM(T_wide_t, centre_sum_so_far, variance_value, live, due);
+            CARRY(RUNNING(T_wide_t), centre_sum_so_far, centre_sum_levels, count);
+        });
     }
-    T_wide_t sum_of = ACROSS_LANES(RUNNING(T_wide_t_v), ADD, TOTAL(RUNNING(T_wide_t_v), sum_of_so_far));
-    COMBINE(T_wide_t, ADD, sum_of, 0, 0);
-    const T_wide_t centre = sum_of / SCALAR(T_wide_t, g->N);
-    // Pass 2: sum_of_2.
-    LADDER(RUNNING(T_wide_t_v), sum_of_2_so_far);
-    if (RUNS(1)) {
-        EACH_VECTOR(k, g->N2, {
-            T_wide_t_v value_4;
+    ADD_LEVELS(RUNNING(T_wide_t), centre_sum_so_far, centre_sum_levels, most_count(g->N2, VEC));
+    T_wide_t centre_sum;
+    FINISH_SUM(T_wide_t, centre_sum, centre_sum_so_far);
+    COMBINE_ROW_SUM(T_wide_t, team, 0, 0, centre_sum);
+    const T_wide_t centre = centre_sum / g->N;
+    // Pass 2: variance_sum.
+    RUNNING(T_wide_t) variance_sum_so_far = (RUNNING(T_wide_t))0.0f;
+    RUNNING(T_wide_t) variance_sum_levels[3] = {(RUNNING(T_wide_t))0};
+    if (runs(team, 1)) {
+        EACH_VECTOR(team, g->N2, skew, k, live, slot, due, count, {
+            T_wide_v variance_value;
             if (HELD) {
-                value_4 = RECALL(value_3_held);
+                variance_value = variance_value_held[slot];
             } else {
-                const T_t_v x_read_3 = READ(T_t_v, x, AT(g->x_at) + k * STRIDE(g->x_per_k), STRIDE(g->x_per_k));
-                value_4 = ROUNDED_PRODUCT(T_wide_t_v, ROUNDED_PRODUCT(T_wide_t_v, WIDEN(T_t_v, x_read_3, 1.0f, 0), SPLAT(T_wide_t_v, value)) - value_2, SPLAT(T_wide_t_v, (T_wide_t)1.0f));
+                const T_wide_v x_value_2 = WIDEN(T_v, READ(T_t, data.x, along_row(&g->x_at, p, k, g->x_per_k, 0), live, g->x_reach));
+                variance_value = ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_2, (T_wide_v)new_variance_converted)
+                    - new_variance_value, (T_wide_v)1.0f);
             }
-            const T_wide_t_v difference = value_4 - centre;
-            CLIMB_SHARED(RUNNING(T_wide_t_v), sum_of_2_so_far, DUE_TERMS(T_wide_t_v, ADD, difference * difference, (T_wide_t)0.0f));
-        })
+            const T_wide_v variance_difference = variance_value - centre;
+            TAKE_SUM(T_wide_t, variance_sum_so_far, (variance_difference * variance_difference), live, due);
+            CARRY(RUNNING(T_wide_t), variance_sum_so_far, variance_sum_levels, count);
+        });
     }
-    T_wide_t sum_of_2 = ACROSS_LANES(RUNNING(T_wide_t_v), ADD, TOTAL(RUNNING(T_wide_t_v), sum_of_2_so_far));
-    COMBINE(T_wide_t, ADD, sum_of_2, 1, 1);
-    if (RUNS(2) && LEADS) {
-        const T_derived2_t unit = MUL(T_derived2_t, chosen, (T_derived2_t)1);
-        const T_wide_t value_5 = CAST(T_wide_t, unit);
-        const T_wide_t variance = MULTIPLY_ADD(T_wide_t, SCALAR(T_wide_t, g->eps) * value_5, value_5, sum_of_2 / SCALAR(T_wide_t, g->N));
-        const truth value_6 = RUNS(2) && (!IS(T_t, f16) && (variance < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) || variance == (T_wide_t)INFINITY || isnan(variance)));
-        const T_derived2_t gain = value_6 ? CONVERT(T_derived2_t, T_wide_t, variance < (T_wide_t)1.0f ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f) : IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f, 1.0f, 0) : (T_derived2_t)1;
-        const T_derived2_t unit_2 = MUL(T_derived2_t, chosen, gain);
-        const T_wide_t value_7 = CAST(T_wide_t, unit_2);
-        const T_wide_t value_8 = CAST(T_wide_t, gain);
-        T_wide_t chosen_2 = (T_wide_t)0.0f;
-        if (RARELY(value_6)) {
-            LADDER(T_wide_t, sum_of_3_so_far);
-            ROLLED for (ix k2 = 0; k2 < g->N2; k2++) {
-                const T_t x_read_4 = ELEMENT(T_t, x, AT(g->x_at) + k2 * g->x_per_k);
-                CLIMB(T_wide_t, sum_of_3_so_far, ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, WIDEN(T_t, x_read_4, 1.0f, 0), value) - value_2, value_8));
+    ADD_LEVELS(RUNNING(T_wide_t), variance_sum_so_far, variance_sum_levels, most_count(g->N2, VEC));
+    T_wide_t variance_sum;
+    FINISH_SUM(T_wide_t, variance_sum, variance_sum_so_far);
+    COMBINE_ROW_SUM(T_wide_t, team, 1, 1, variance_sum);
+    if (runs(team, 2) && leads(team)) {
+        const T_mixed_t unit = MUL(T_mixed_t, unit_choice, (T_mixed_t)1);
+        const T_wide_t variance_converted = (T_wide_t)unit;
+        const T_wide_t variance = MULTIPLY_ADD(T_wide_t, g->eps * variance_converted, variance_converted, variance_sum / g->N);
+        const truth variance_test = has_run(team, 2) && (!IS(T_t, f16) && (variance < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290)
+            : REAL(T_wide_t, 1e-30)) || variance == (T_wide_t)INFINITY || ISNAN(T_wide_t, variance)));
+        const T_mixed_t gain = variance_test ? CONVERT(T_mixed_t, T_wide_t, variance < (T_wide_t)1.0f
+            ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f) : IS(T_t, f64)
+            ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f) : (T_mixed_t)1;
+        const T_mixed_t unit_2 = MUL(T_mixed_t, unit_choice, gain);
+        const T_wide_t inv_std_converted = (T_wide_t)unit_2;
+        const T_wide_t new_variance_converted_2 = (T_wide_t)gain;
+        T_wide_t centre_choice = (T_wide_t)0.0f;
+        if (seldom(variance_test)) {
+            T_wide_t centre_sum_2 = (T_wide_t)0.0f;
+            T_wide_t centre_sum_levels_2[3] = {(T_wide_t)0};
+            NO_UNROLL for (ix k = 0; k < g->N2; k++) {
+                const T_wide_t x_value_2 = WIDEN(T_t, data.x[form_at(&g->x_at, p) + k * g->x_per_k]);
+                centre_sum_2 += ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value_2, new_variance_converted) - new_variance_value,
+                    new_variance_converted_2);
+                CARRY(T_wide_t, centre_sum_2, centre_sum_levels_2, (k + 1));
             }
-            T_wide_t sum_of_3 = TOTAL(T_wide_t, sum_of_3_so_far);
-            chosen_2 = sum_of_3;
+            ADD_LEVELS(T_wide_t, centre_sum_2, centre_sum_levels_2, g->N2);
+            centre_choice = centre_sum_2;
         }
-        const T_wide_t centre_2 = chosen_2 / SCALAR(T_wide_t, g->N);
-        const T_wide_t centre_3 = value_6 ? centre_2 : centre;
-        T_wide_t chosen_3;
-        if (unit_2 < (T_derived2_t)1) {
-            const T_wide_t value_9 = MULTIPLY_ADD(T_wide_t, origin, value_7, centre_3);
-            chosen_3 = isinf(value_9) ? value_9 : MIN(T_wide_t, MAX(T_wide_t, value_9 / value_7, -(IS(T_t, f64) ? REAL(T_wide_t, 1.7976931348623157e+308) : (T_wide_t)3.4028235e+38f)), IS(T_t, f64) ? REAL(T_wide_t, 1.7976931348623157e+308) : (T_wide_t)3.4028235e+38f);
+        const T_wide_t centre_2 = centre_choice / g->N;
+        const T_wide_t centre_3 = variance_test ? centre_2 : centre;
+        T_wide_t average_choice;
+        if (unit_2 < (T_mixed_t)1) {
+            const T_wide_t average_value = MULTIPLY_ADD(T_wide_t, origin, inv_std_converted, centre_3);
+            average_choice = ISINF(T_wide_t, average_value) ? average_value : MIN(T_wide_t, MAX(T_wide_t, average_value / inv_std_converted,
+                -(IS(T_t, f64) ? REAL(T_wide_t, 1.7976931348623157e+308) : (T_wide_t)3.4028235e+38f)), IS(T_t, f64)
+                ? REAL(T_wide_t, 1.7976931348623157e+308) : (T_wide_t)3.4028235e+38f);
         } else {
-            chosen_3 = origin + centre_3 / value_7;
+            average_choice = origin + centre_3 / inv_std_converted;
         }
         T_wide_t variance_2 = variance;
-        if (RARELY(value_6)) {
-            T_wide_t chosen_4 = (T_wide_t)0.0f;
-            if (RARELY(value_6)) {
-                LADDER(T_wide_t, sum_of_4_so_far);
-                ROLLED for (ix k2 = 0; k2 < g->N2; k2++) {
-                    const T_t x_read_5 = ELEMENT(T_t, x, AT(g->x_at) + k2 * g->x_per_k);
-                    const T_wide_t difference_2 = ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, WIDEN(T_t, x_read_5, 1.0f, 0), value) - value_2, value_8) - centre_2;
-                    CLIMB(T_wide_t, sum_of_4_so_far, difference_2 * difference_2);
+        if (seldom(variance_test)) {
+            T_wide_t new_variance_choice = (T_wide_t)0.0f;
+            if (seldom(variance_test)) {
+                T_wide_t new_variance_sum = (T_wide_t)0.0f;
+                T_wide_t new_variance_sum_levels[3] = {(T_wide_t)0};
+                NO_UNROLL for (ix k = 0; k < g->N2; k++) {
+                    const T_wide_t x_value_2 = WIDEN(T_t, data.x[form_at(&g->x_at, p) + k * g->x_per_k]);
+                    const T_wide_t new_variance_difference = ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value_2,
+                        new_variance_converted) - new_variance_value, new_variance_converted_2) - centre_2;
+                    new_variance_sum += new_variance_difference * new_variance_difference;
+                    CARRY(T_wide_t, new_variance_sum, new_variance_sum_levels, (k + 1));
                 }
-                T_wide_t sum_of_4 = TOTAL(T_wide_t, sum_of_4_so_far);
-                chosen_4 = sum_of_4;
+                ADD_LEVELS(T_wide_t, new_variance_sum, new_variance_sum_levels, g->N2);
+                new_variance_choice = new_variance_sum;
             }
-            const T_wide_t new_variance = MULTIPLY_ADD(T_wide_t, SCALAR(T_wide_t, g->eps) * value_7, value_7, chosen_4 / SCALAR(T_wide_t, g->N));
+            const T_wide_t new_variance = MULTIPLY_ADD(T_wide_t, g->eps * inv_std_converted, inv_std_converted, new_variance_choice / g->N);
             variance_2 = new_variance;
         }
-        SET(T_t, average, AT(g->average_at), CONVERT(T_t, T_wide_t, chosen_3, 1.0f, 0));
-        SET(T_t, inv_std, AT(g->inv_std_at), CONVERT(T_t, T_wide_t, RSQRT(T_wide_t, variance_2) * value_7, 1.0f, 0));
+        data.average[form_at(&g->average_at, p)] = CONVERT(T_t, T_wide_t, average_choice);
+        data.inv_std[form_at(&g->inv_std_at, p)] = CONVERT(T_t, T_wide_t, RSQRT(T_wide_t, variance_2) * inv_std_converted);
     }
 }
-#endif
 
 #if BUILD_layer_norm_stats_split_row
-// Few long rows, each cut into parts.
-ENTRY(layer_norm_stats_split_row)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict average, __global T_t *restrict inv_std, __global ulong *workspace) {
-    LOAD_GEOMETRY
-#if GPU
-    const Geometry *g = &geometry;
-#else
-    // No store can change a copy, so its members can stay in registers.
-    const Geometry own = geometry, *g = &own;
-#endif
-    const ix parts = g->nest.phase < 2 ? g->nest.parts : 1;
-    // Every other launch starts at the end, which the one before has left in the cache.
-    const ix turn = g->nest.phase % 2 ? get_num_groups(0) - 1 - get_group_id(0) : get_group_id(0);
-    const ix group = turn / parts, part = turn % parts;
-#if GPU
-    __local ulong scratch[GROUP * 1] __attribute__((aligned(32)));
-    const uint teams = GROUP / TEAM, item = get_local_id(0);
-    // A team's members are neighbours, as the elements of its row are.
-    const int member = item % TEAM, number = item / TEAM, first = item - member, stride = 1;
-    const ix tile = group * (ix)teams + number;
-    const Team team = {member, TEAM, teams == 1 || tile < g->nest.count, scratch, first, stride, true};
-    const Point p = locate(&g->nest, min(tile, g->nest.count - 1));
-    layer_norm_stats_row_at(g, x, average, inv_std, p, VEC, RUN_IN(g->my_interior, 1), split_team(team, &g->nest, p, part, workspace));
-#else
-    const Team team = {0, 1, true};
-    Point p = locate(&g->nest, group);
-    for (const ix stop = min(p.at[0] + g->nest.run, g->nest.extent[0]); p.at[0] < stop; p.at[0] += 1) {
-        const int live = VEC;
-        layer_norm_stats_row_at(g, x, average, inv_std, p, live, RUN_IN(g->my_interior, 1), split_team(team, &g->nest, p, part, workspace));
-    }
-    END_STREAM();
-#endif
+#include "frames/teams_split_interior.cl"
+KERNEL(layer_norm_stats_split_row)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict average,
+    __global T_t *restrict inv_std, __global u64 *restrict workspace) {
+    OPEN_GEOMETRY(g, given);
+    __local u64 scratch[GROUP] ALIGNED(32);
+    run(g, (Buffers){x, average, inv_std}, scratch, workspace, g->nest.phase < 2 ? g->nest.parts : 1);
+}
+#elif BUILD_layer_norm_stats_row
+#include "frames/teams_interior.cl"
+KERNEL(layer_norm_stats_row)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict average,
+    __global T_t *restrict inv_std) {
+    OPEN_GEOMETRY(g, given);
+    __local u64 scratch[GROUP] ALIGNED(32);
+    run(g, (Buffers){x, average, inv_std}, scratch);
 }
 #endif
-
-#if BUILD_layer_norm_stats_row
-// A team for each row, with vectors along it.
-ENTRY(layer_norm_stats_row)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict average, __global T_t *restrict inv_std) {
-    LOAD_GEOMETRY
-#if GPU
-    const Geometry *g = &geometry;
-#else
-    // No store can change a copy, so its members can stay in registers.
-    const Geometry own = geometry, *g = &own;
-#endif
-    const ix group = get_group_id(0);
-#if GPU
-    __local ulong scratch[GROUP * 1] __attribute__((aligned(32)));
-    const uint teams = GROUP / TEAM, item = get_local_id(0);
-    // A team's members are neighbours, as the elements of its row are.
-    const int member = item % TEAM, number = item / TEAM, first = item - member, stride = 1;
-    const ix tile = group * (ix)teams + number;
-    const Team team = {member, TEAM, teams == 1 || tile < g->nest.count, scratch, first, stride, true};
-    const Point p = locate(&g->nest, min(tile, g->nest.count - 1));
-    layer_norm_stats_row_at(g, x, average, inv_std, p, VEC, RUN_IN(g->my_interior, 1), team);
-#else
-    const Team team = {0, 1, true};
-    Point p = locate(&g->nest, group);
-    for (const ix stop = min(p.at[0] + g->nest.run, g->nest.extent[0]); p.at[0] < stop; p.at[0] += 1) {
-        const int live = VEC;
-        layer_norm_stats_row_at(g, x, average, inv_std, p, live, RUN_IN(g->my_interior, 1), team);
-    }
-    END_STREAM();
-#endif
-}
 #endif
 
 #if BUILD_layer_norm_stats_split_column || BUILD_layer_norm_stats_column
-#define HELD_READS HELD
-INLINE void layer_norm_stats_column_at(
-    const Geometry *g, __global const T_t *restrict x, __global T_t *restrict average, __global T_t *restrict inv_std,
-    const Point p, const int live, const bool interior, const Team team
-) {
-    HOLD(T_wide_t_v, value_3_held);
-    const T_t_v x_read = READ_WHEN(T_t_v, x, AT(g->x_at), STEP_OF(g->x_at), g->zero_below_N != 0);
-    const T_wide_t_v origin = g->zero_below_N != 0 ? WIDEN(T_t_v, x_read, 1.0f, 0) : SPLAT(T_wide_t_v, (T_wide_t)0.0f);
-    const T_derived2_t_v chosen = SELECT(T_derived2_t_v, SPLAT(truth_v, !IS(T_t, f16)) & MASK(T_wide_t_v, (T_wide_t)1.0f / (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) < ABS(T_wide_t_v, origin)), SPLAT(T_derived2_t_v, CONVERT(T_derived2_t, T_wide_t, (T_wide_t)0.5f, 1.0f, 0)), SPLAT(T_derived2_t_v, (T_derived2_t)1));
-    const T_wide_t_v value = CAST(T_wide_t_v, chosen);
-    const T_wide_t_v value_2 = ROUNDED_PRODUCT(T_wide_t_v, origin, value);
-    // Pass 1: sum_of.
-    LADDER(T_wide_t_v, sum_of_so_far);
-    if (RUNS(0)) {
-        EACH_STEP(k, g->N2, {
-            const T_t_v x_read_2 = READ(T_t_v, x, AT(g->x_at) + k * g->x_per_k, STEP_OF(g->x_at));
-            const T_wide_t_v value_3 = ROUNDED_PRODUCT(T_wide_t_v, ROUNDED_PRODUCT(T_wide_t_v, WIDEN(T_t_v, x_read_2, 1.0f, 0), value) - value_2, SPLAT(T_wide_t_v, (T_wide_t)1.0f));
-            if (HELD) KEEP(value_3_held, value_3);
-            CLIMB_SHARED(T_wide_t_v, sum_of_so_far, due ? value_3 : SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-        })
+// Writes average, inv_std for `live` points from p on.
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, Team team) {
+    T_wide_v variance_value_held[HELD_LENGTH];
+    const T_wide_v x_value = WIDEN(T_v, READ_WHEN(T_t, data.x, across(&g->x_at, p, 0), live, g->x_reach, g->zero_below_N != 0));
+    const T_wide_v origin = g->zero_below_N != 0 ? x_value : (T_wide_v)0.0f;
+    const T_mixed_v unit_choice = SELECT(T_mixed_v, EVERY(!IS(T_t, f16)) & MASK((T_wide_t)1.0f / (IS(T_t, f64) ? REAL(T_wide_t, 1e-290)
+        : REAL(T_wide_t, 1e-30)) < ABS(T_wide_v, origin)), (T_mixed_v)(CONVERT(T_mixed_t, T_wide_t, (T_wide_t)0.5f)), (T_mixed_v)1);
+    const T_wide_v new_variance_converted = CAST(T_wide_v, unit_choice);
+    const T_wide_v new_variance_value = ROUNDED_PRODUCT(T_wide_v, origin, new_variance_converted);
+    // Pass 1: centre_sum.
+    T_wide_v centre_sum = (T_wide_v)0.0f;
+    T_wide_v centre_sum_levels[3] = {(T_wide_v)0};
+    if (runs(team, 0)) {
+        EACH_STEP(team, g->N2, k, slot, due, count, {
+            const T_wide_v x_value_2 = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at, p, k * g->x_per_k), live, g->x_reach));
+            const T_wide_v variance_value = ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_2, new_variance_converted)
+                - new_variance_value, (T_wide_v)1.0f);
+            if (HELD) variance_value_held[slot] = variance_value;
+            centre_sum += due ? variance_value : (T_wide_v)0.0f;
+            CARRY(T_wide_v, centre_sum, centre_sum_levels, count);
+        });
     }
-    T_wide_t_v sum_of = TOTAL(T_wide_t_v, sum_of_so_far);
-    COMBINE(T_wide_t_v, ADD, sum_of, 0, 0);
-    const T_wide_t_v centre = sum_of / SCALAR(T_wide_t, g->N);
-    // Pass 2: sum_of_2.
-    LADDER(T_wide_t_v, sum_of_2_so_far);
-    if (RUNS(1)) {
-        EACH_STEP(k, g->N2, {
-            T_wide_t_v value_4;
+    ADD_LEVELS(T_wide_v, centre_sum, centre_sum_levels, most_count(g->N2, 1));
+    COMBINE_COLUMNS_SUM(T_wide_t, team, live, 0, 0, centre_sum);
+    const T_wide_v centre = centre_sum / g->N;
+    // Pass 2: variance_sum.
+    T_wide_v variance_sum = (T_wide_v)0.0f;
+    T_wide_v variance_sum_levels[3] = {(T_wide_v)0};
+    if (runs(team, 1)) {
+        EACH_STEP(team, g->N2, k, slot, due, count, {
+            T_wide_v variance_value;
             if (HELD) {
-                value_4 = RECALL(value_3_held);
+                variance_value = variance_value_held[slot];
             } else {
-                const T_t_v x_read_3 = READ(T_t_v, x, AT(g->x_at) + k * g->x_per_k, STEP_OF(g->x_at));
-                value_4 = ROUNDED_PRODUCT(T_wide_t_v, ROUNDED_PRODUCT(T_wide_t_v, WIDEN(T_t_v, x_read_3, 1.0f, 0), value) - value_2, SPLAT(T_wide_t_v, (T_wide_t)1.0f));
+                const T_wide_v x_value_2 = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at, p, k * g->x_per_k), live, g->x_reach));
+                variance_value = ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_2, new_variance_converted)
+                    - new_variance_value, (T_wide_v)1.0f);
             }
-            const T_wide_t_v difference = value_4 - centre;
-            CLIMB_SHARED(T_wide_t_v, sum_of_2_so_far, due ? difference * difference : SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-        })
+            const T_wide_v variance_difference = variance_value - centre;
+            variance_sum += due ? variance_difference * variance_difference : (T_wide_v)0.0f;
+            CARRY(T_wide_v, variance_sum, variance_sum_levels, count);
+        });
     }
-    T_wide_t_v sum_of_2 = TOTAL(T_wide_t_v, sum_of_2_so_far);
-    COMBINE(T_wide_t_v, ADD, sum_of_2, 1, 1);
-    if (RUNS(2) && LEADS) {
-        const T_derived2_t_v unit = MUL(T_derived2_t_v, chosen, SPLAT(T_derived2_t_v, (T_derived2_t)1));
-        const T_wide_t_v value_5 = CAST(T_wide_t_v, unit);
-        const T_wide_t_v variance = MULTIPLY_ADD(T_wide_t_v, SCALAR(T_wide_t, g->eps) * value_5, value_5, sum_of_2 / SCALAR(T_wide_t, g->N));
-        const truth_v value_6 = SPLAT(truth_v, RUNS(2)) & (SPLAT(truth_v, !IS(T_t, f16)) & ((MASK(T_wide_t_v, variance < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30))) | MASK(T_wide_t_v, variance == (T_wide_t)INFINITY)) | MASK(T_wide_t_v, isnan(variance))));
-        const T_derived2_t_v gain = SELECT(T_derived2_t_v, value_6, CONVERT(T_derived2_t_v, T_wide_t_v, SELECT(T_wide_t_v, MASK(T_wide_t_v, variance < (T_wide_t)1.0f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f)), 1.0f, 0), SPLAT(T_derived2_t_v, (T_derived2_t)1));
-        const T_derived2_t_v unit_2 = MUL(T_derived2_t_v, chosen, gain);
-        const T_wide_t_v value_7 = CAST(T_wide_t_v, unit_2);
-        const T_wide_t_v value_8 = CAST(T_wide_t_v, gain);
-        T_wide_t_v chosen_2 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
-        if (RARELY(ANY(value_6))) {
-            LADDER(T_wide_t_v, sum_of_3_so_far);
-            ROLLED for (ix k2 = 0; k2 < g->N2; k2++) {
-                const T_t_v x_read_4 = READ(T_t_v, x, AT(g->x_at) + k2 * g->x_per_k, STEP_OF(g->x_at));
-                CLIMB(T_wide_t_v, sum_of_3_so_far, ROUNDED_PRODUCT(T_wide_t_v, ROUNDED_PRODUCT(T_wide_t_v, WIDEN(T_t_v, x_read_4, 1.0f, 0), value) - value_2, value_8));
+    ADD_LEVELS(T_wide_v, variance_sum, variance_sum_levels, most_count(g->N2, 1));
+    COMBINE_COLUMNS_SUM(T_wide_t, team, live, 1, 1, variance_sum);
+    if (runs(team, 2) && leads(team)) {
+        const T_mixed_v unit = MUL(T_mixed_v, unit_choice, (T_mixed_v)1);
+        const T_wide_v variance_converted = CAST(T_wide_v, unit);
+        const T_wide_v variance = MULTIPLY_ADD(T_wide_v, g->eps * variance_converted, variance_converted, variance_sum / g->N);
+        const truth_v variance_test = EVERY(has_run(team, 2))
+            & (EVERY(!IS(T_t, f16)) & (MASK(variance < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)))
+            | MASK(variance == (T_wide_t)INFINITY) | ISNAN(T_wide_v, variance)));
+        const T_mixed_v gain = SELECT(T_mixed_v, variance_test, CONVERT(T_mixed_v, T_wide_v,
+            SELECT(T_wide_v, MASK(variance < (T_wide_t)1.0f), (T_wide_v)(IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231)
+            : (T_wide_t)0x1p96f), (T_wide_v)(IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f))), (T_mixed_v)1);
+        const T_mixed_v unit_2 = MUL(T_mixed_v, unit_choice, gain);
+        const T_wide_v inv_std_converted = CAST(T_wide_v, unit_2);
+        const T_wide_v new_variance_converted_2 = CAST(T_wide_v, gain);
+        T_wide_v centre_choice = (T_wide_v)0.0f;
+        if (seldom(any_lane(variance_test))) {
+            T_wide_v centre_sum_2 = (T_wide_v)0.0f;
+            T_wide_v centre_sum_levels_2[3] = {(T_wide_v)0};
+            NO_UNROLL for (ix k = 0; k < g->N2; k++) {
+                const T_wide_v x_value_2 = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at, p, k * g->x_per_k), live, g->x_reach));
+                centre_sum_2 += ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_2, new_variance_converted) - new_variance_value,
+                    new_variance_converted_2);
+                CARRY(T_wide_v, centre_sum_2, centre_sum_levels_2, (k + 1));
             }
-            T_wide_t_v sum_of_3 = TOTAL(T_wide_t_v, sum_of_3_so_far);
-            chosen_2 = SELECT(T_wide_t_v, value_6, sum_of_3, chosen_2);
+            ADD_LEVELS(T_wide_v, centre_sum_2, centre_sum_levels_2, g->N2);
+            centre_choice = SELECT(T_wide_v, variance_test, centre_sum_2, centre_choice);
         }
-        const T_wide_t_v centre_2 = chosen_2 / SCALAR(T_wide_t, g->N);
-        const T_wide_t_v centre_3 = SELECT(T_wide_t_v, value_6, centre_2, centre);
-        const T_wide_t_v value_9 = MULTIPLY_ADD(T_wide_t_v, origin, value_7, centre_3);
-        const T_wide_t_v chosen_3 = SELECT(T_wide_t_v, MASK(T_derived2_t_v, unit_2 < (T_derived2_t)1), SELECT(T_wide_t_v, MASK(T_wide_t_v, isinf(value_9)), value_9, MIN(T_wide_t_v, MAX(T_wide_t_v, value_9 / value_7, SPLAT(T_wide_t_v, -(IS(T_t, f64) ? REAL(T_wide_t, 1.7976931348623157e+308) : (T_wide_t)3.4028235e+38f))), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 1.7976931348623157e+308) : (T_wide_t)3.4028235e+38f))), origin + centre_3 / value_7);
-        T_wide_t_v variance_2 = variance;
-        if (RARELY(ANY(value_6))) {
-            T_wide_t_v chosen_4 = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
-            if (RARELY(ANY(value_6))) {
-                LADDER(T_wide_t_v, sum_of_4_so_far);
-                ROLLED for (ix k2 = 0; k2 < g->N2; k2++) {
-                    const T_t_v x_read_5 = READ(T_t_v, x, AT(g->x_at) + k2 * g->x_per_k, STEP_OF(g->x_at));
-                    const T_wide_t_v difference_2 = ROUNDED_PRODUCT(T_wide_t_v, ROUNDED_PRODUCT(T_wide_t_v, WIDEN(T_t_v, x_read_5, 1.0f, 0), value) - value_2, value_8) - centre_2;
-                    CLIMB(T_wide_t_v, sum_of_4_so_far, difference_2 * difference_2);
+        const T_wide_v centre_2 = centre_choice / g->N;
+        const T_wide_v centre_3 = SELECT(T_wide_v, variance_test, centre_2, centre);
+        const T_wide_v average_value = MULTIPLY_ADD(T_wide_v, origin, inv_std_converted, centre_3);
+        const T_wide_v average_choice = SELECT(T_wide_v, MASK(unit_2 < (T_mixed_t)1), SELECT(T_wide_v, ISINF(T_wide_v, average_value),
+            average_value, MIN(T_wide_v, MAX(T_wide_v, average_value / inv_std_converted,
+            (T_wide_v)(-(IS(T_t, f64) ? REAL(T_wide_t, 1.7976931348623157e+308) : (T_wide_t)3.4028235e+38f))),
+            (T_wide_v)(IS(T_t, f64) ? REAL(T_wide_t, 1.7976931348623157e+308) : (T_wide_t)3.4028235e+38f))), origin + centre_3
+            / inv_std_converted);
+        T_wide_v variance_2 = variance;
+        if (seldom(any_lane(variance_test))) {
+            T_wide_v new_variance_choice = (T_wide_v)0.0f;
+            if (seldom(any_lane(variance_test))) {
+                T_wide_v new_variance_sum = (T_wide_v)0.0f;
+                T_wide_v new_variance_sum_levels[3] = {(T_wide_v)0};
+                NO_UNROLL for (ix k = 0; k < g->N2; k++) {
+                    const T_wide_v x_value_2 = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at, p, k * g->x_per_k), live, g->x_reach));
+                    const T_wide_v new_variance_difference = ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_2,
+                        new_variance_converted) - new_variance_value, new_variance_converted_2) - centre_2;
+                    new_variance_sum += new_variance_difference * new_variance_difference;
+                    CARRY(T_wide_v, new_variance_sum, new_variance_sum_levels, (k + 1));
                 }
-                T_wide_t_v sum_of_4 = TOTAL(T_wide_t_v, sum_of_4_so_far);
-                chosen_4 = SELECT(T_wide_t_v, value_6, sum_of_4, chosen_4);
+                ADD_LEVELS(T_wide_v, new_variance_sum, new_variance_sum_levels, g->N2);
+                new_variance_choice = SELECT(T_wide_v, variance_test, new_variance_sum, new_variance_choice);
             }
-            const T_wide_t_v new_variance = MULTIPLY_ADD(T_wide_t_v, SCALAR(T_wide_t, g->eps) * value_7, value_7, chosen_4 / SCALAR(T_wide_t, g->N));
-            variance_2 = SELECT(T_wide_t_v, value_6, new_variance, variance_2);
+            const T_wide_v new_variance = MULTIPLY_ADD(T_wide_v, g->eps * inv_std_converted, inv_std_converted, new_variance_choice / g->N);
+            variance_2 = SELECT(T_wide_v, variance_test, new_variance, variance_2);
         }
-        WRITE(T_t_v, average, AT(g->average_at), STEP_OF(g->average_at), CONVERT(T_t_v, T_wide_t_v, chosen_3, 1.0f, 0));
-        WRITE(T_t_v, inv_std, AT(g->inv_std_at), STEP_OF(g->inv_std_at), CONVERT(T_t_v, T_wide_t_v, RSQRT(T_wide_t_v, variance_2) * value_7, 1.0f, 0));
+        WRITE(T_t, data.average, across(&g->average_at, p, 0), live, CONVERT(T_v, T_wide_v, average_choice));
+        WRITE(T_t, data.inv_std, across(&g->inv_std_at, p, 0), live, CONVERT(T_v, T_wide_v, RSQRT(T_wide_v, variance_2)
+            * inv_std_converted));
     }
 }
-#endif
 
 #if BUILD_layer_norm_stats_split_column
-// Few long columns, each cut into parts.
-ENTRY(layer_norm_stats_split_column)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict average, __global T_t *restrict inv_std, __global ulong *workspace) {
-    LOAD_GEOMETRY
-#if GPU
-    const Geometry *g = &geometry;
-#else
-    // No store can change a copy, so its members can stay in registers.
-    const Geometry own = geometry, *g = &own;
-#endif
-    const ix parts = g->nest.phase < 2 ? g->nest.parts : 1;
-    // Every other launch starts at the end, which the one before has left in the cache.
-    const ix turn = g->nest.phase % 2 ? get_num_groups(0) - 1 - get_group_id(0) : get_group_id(0);
-    const ix group = turn / parts, part = turn % parts;
-#if GPU
-    __local ulong scratch[GROUP * VEC] __attribute__((aligned(32)));
-    const uint teams = GROUP / TEAM, item = get_local_id(0);
-    // Neighbours belong to different teams, and read neighbouring columns.
-    const int number = item % teams, member = item / teams, first = number, stride = teams;
-    const ix tile = group * (ix)teams + number;
-    const Team team = {member, TEAM, teams == 1 || tile < g->nest.count, scratch, first, stride, false};
-    const Point p = locate(&g->nest, min(tile, g->nest.count - 1));
-    layer_norm_stats_column_at(g, x, average, inv_std, p, VEC, RUN_IN(g->my_interior, VEC), split_team(team, &g->nest, p, part, workspace));
-#else
-    const Team team = {0, 1, true};
-    Point p = locate(&g->nest, group);
-    for (const ix stop = min(p.at[0] + g->nest.run, g->nest.extent[0]); p.at[0] < stop; p.at[0] += VEC) {
-        const int live = min((ix)VEC, stop - p.at[0]);
-        layer_norm_stats_column_at(g, x, average, inv_std, p, live, RUN_IN(g->my_interior, live), split_team(team, &g->nest, p, part, workspace));
-    }
-    END_STREAM();
-#endif
+#include "frames/teams_columns_split_interior.cl"
+KERNEL(layer_norm_stats_split_column)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict average,
+    __global T_t *restrict inv_std, __global u64 *restrict workspace) {
+    OPEN_GEOMETRY(g, given);
+    __local u64 scratch[GROUP * VEC] ALIGNED(32);
+    run(g, (Buffers){x, average, inv_std}, scratch, workspace, g->nest.phase < 2 ? g->nest.parts : 1);
+}
+#elif BUILD_layer_norm_stats_column
+#include "frames/teams_columns_interior.cl"
+KERNEL(layer_norm_stats_column)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict average,
+    __global T_t *restrict inv_std) {
+    OPEN_GEOMETRY(g, given);
+    __local u64 scratch[GROUP * VEC] ALIGNED(32);
+    run(g, (Buffers){x, average, inv_std}, scratch);
 }
 #endif
-
-#if BUILD_layer_norm_stats_column
-// A team for each few columns, with vectors across them.
-ENTRY(layer_norm_stats_column)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict average, __global T_t *restrict inv_std) {
-    LOAD_GEOMETRY
-#if GPU
-    const Geometry *g = &geometry;
-#else
-    // No store can change a copy, so its members can stay in registers.
-    const Geometry own = geometry, *g = &own;
 #endif
-    const ix group = get_group_id(0);
-#if GPU
-    __local ulong scratch[GROUP * VEC] __attribute__((aligned(32)));
-    const uint teams = GROUP / TEAM, item = get_local_id(0);
-    // Neighbours belong to different teams, and read neighbouring columns.
-    const int number = item % teams, member = item / teams, first = number, stride = teams;
-    const ix tile = group * (ix)teams + number;
-    const Team team = {member, TEAM, teams == 1 || tile < g->nest.count, scratch, first, stride, false};
-    const Point p = locate(&g->nest, min(tile, g->nest.count - 1));
-    layer_norm_stats_column_at(g, x, average, inv_std, p, VEC, RUN_IN(g->my_interior, VEC), team);
-#else
-    const Team team = {0, 1, true};
-    Point p = locate(&g->nest, group);
-    for (const ix stop = min(p.at[0] + g->nest.run, g->nest.extent[0]); p.at[0] < stop; p.at[0] += VEC) {
-        const int live = min((ix)VEC, stop - p.at[0]);
-        layer_norm_stats_column_at(g, x, average, inv_std, p, live, RUN_IN(g->my_interior, live), team);
-    }
-    END_STREAM();
-#endif
-}
 #endif
 
-#endif
-
-// ======== average, inv_std, by the general kernel ========
+// ======== average, inv_std, by layer_norm_stats_general ========
 #if BUILD_layer_norm_stats_general
-
-#define T_t TYPE_T
-#define T_t_v LANES(T_t)
-#define T_wide_t WIDE(TYPE_T)
-#define T_wide_t_v LANES(T_wide_t)
-#if IS(TYPE_T, f16)
-#define T_derived2_t i64
-#elif IS(TYPE_T, f64)
-#define T_derived2_t f64_t
-#else
-#define T_derived2_t f32
-#endif
-#define T_derived2_t_v LANES(T_derived2_t)
-
-typedef struct __attribute__((aligned(8))) {
-    Slot eps, N;
-    Nest nest;
+typedef struct SLOT {
+    SLOT T_wide_t eps, N; SLOT Nest nest;
     Form average_at, x_at, inv_std_at;
     Reach x_reach, average_reach, inv_std_reach;
     ix zero_below_N, N2, x_per_k;
 } Geometry;
+typedef struct { __global const T_t *x; __global T_t *average; __global T_t *inv_std; } Buffers;
 
-#if BUILD_layer_norm_stats_general
-INLINE void layer_norm_stats_general_at(
-    const Geometry *g, __global const T_t *restrict x, __global T_t *restrict average, __global T_t *restrict inv_std,
-    const Point p
-) {
-    T_wide_t origin;
-    if (g->zero_below_N != 0) {
-        const T_t x_read = g->zero_below_N != 0 ? ELEMENT(T_t, x, AT(g->x_at)) : FILLER((T_t)0);
-        origin = WIDEN(T_t, x_read, 1.0f, 0);
-    } else {
-        origin = (T_wide_t)0.0f;
-    }
-    const T_derived2_t chosen = !IS(T_t, f16) && (T_wide_t)1.0f / (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) < ABS(T_wide_t, origin) ? CONVERT(T_derived2_t, T_wide_t, (T_wide_t)0.5f, 1.0f, 0) : (T_derived2_t)1;
-    const T_derived2_t unit = MUL(T_derived2_t, chosen, (T_derived2_t)1);
-    const T_wide_t value = CAST(T_wide_t, unit);
-    const T_wide_t value_2 = CAST(T_wide_t, chosen);
-    const T_wide_t value_3 = ROUNDED_PRODUCT(T_wide_t, origin, value_2);
-    LADDER(T_wide_t, sum_of_so_far);
+// Writes average, inv_std at the point p.
+INLINE void compute(const Geometry *g, Buffers data, Point p) {
+    const T_wide_t origin = g->zero_below_N != 0 ? WIDEN(T_t, g->zero_below_N != 0 ? data.x[form_at(&g->x_at, p)] : (T_t)0)
+        : (T_wide_t)0.0f;
+    const T_mixed_t unit_choice = !IS(T_t, f16) && (T_wide_t)1.0f / (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30))
+        < ABS(T_wide_t, origin) ? CONVERT(T_mixed_t, T_wide_t, (T_wide_t)0.5f) : (T_mixed_t)1;
+    const T_mixed_t unit = MUL(T_mixed_t, unit_choice, (T_mixed_t)1);
+    const T_wide_t variance_converted = (T_wide_t)unit;
+    const T_wide_t new_variance_converted = (T_wide_t)unit_choice;
+    const T_wide_t new_variance_value = ROUNDED_PRODUCT(T_wide_t, origin, new_variance_converted);
+    T_wide_t centre_sum = (T_wide_t)0.0f;
+    T_wide_t centre_sum_levels[3] = {(T_wide_t)0};
     for (ix k = 0; k < g->N2; k++) {
-        const T_t x_read_2 = ELEMENT(T_t, x, AT(g->x_at) + k * g->x_per_k);
-        CLIMB(T_wide_t, sum_of_so_far, ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, WIDEN(T_t, x_read_2, 1.0f, 0), value_2) - value_3, (T_wide_t)1.0f));
+        const T_wide_t x_value = WIDEN(T_t, data.x[form_at(&g->x_at, p) + k * g->x_per_k]);
+        centre_sum += ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value, new_variance_converted) - new_variance_value,
+            (T_wide_t)1.0f);
+        CARRY(T_wide_t, centre_sum, centre_sum_levels, (k + 1));
     }
-    T_wide_t sum_of = TOTAL(T_wide_t, sum_of_so_far);
-    const T_wide_t centre = sum_of / SCALAR(T_wide_t, g->N);
-    LADDER(T_wide_t, sum_of_2_so_far);
-    for (ix k2 = 0; k2 < g->N2; k2++) {
-        const T_t x_read_3 = ELEMENT(T_t, x, AT(g->x_at) + k2 * g->x_per_k);
-        const T_wide_t difference = ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, WIDEN(T_t, x_read_3, 1.0f, 0), value_2) - value_3, (T_wide_t)1.0f) - centre;
-        CLIMB(T_wide_t, sum_of_2_so_far, difference * difference);
+    ADD_LEVELS(T_wide_t, centre_sum, centre_sum_levels, g->N2);
+    const T_wide_t centre = centre_sum / g->N;
+    T_wide_t variance_sum = (T_wide_t)0.0f;
+    T_wide_t variance_sum_levels[3] = {(T_wide_t)0};
+    for (ix k = 0; k < g->N2; k++) {
+        const T_wide_t x_value = WIDEN(T_t, data.x[form_at(&g->x_at, p) + k * g->x_per_k]);
+        const T_wide_t variance_difference = ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value, new_variance_converted)
+            - new_variance_value, (T_wide_t)1.0f) - centre;
+        variance_sum += variance_difference * variance_difference;
+        CARRY(T_wide_t, variance_sum, variance_sum_levels, (k + 1));
     }
-    T_wide_t sum_of_2 = TOTAL(T_wide_t, sum_of_2_so_far);
-    const T_wide_t variance = MULTIPLY_ADD(T_wide_t, SCALAR(T_wide_t, g->eps) * value, value, sum_of_2 / SCALAR(T_wide_t, g->N));
-    const truth value_4 = !IS(T_t, f16) && (variance < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) || variance == (T_wide_t)INFINITY || isnan(variance));
-    const T_derived2_t gain = value_4 ? CONVERT(T_derived2_t, T_wide_t, variance < (T_wide_t)1.0f ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f) : IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f, 1.0f, 0) : (T_derived2_t)1;
-    const T_derived2_t unit_2 = MUL(T_derived2_t, chosen, gain);
-    const T_wide_t value_5 = CAST(T_wide_t, unit_2);
-    const T_wide_t value_6 = CAST(T_wide_t, gain);
-    T_wide_t chosen_2 = (T_wide_t)0.0f;
-    if (RARELY(value_4)) {
-        LADDER(T_wide_t, sum_of_3_so_far);
-        ROLLED for (ix k3 = 0; k3 < g->N2; k3++) {
-            const T_t x_read_4 = ELEMENT(T_t, x, AT(g->x_at) + k3 * g->x_per_k);
-            CLIMB(T_wide_t, sum_of_3_so_far, ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, WIDEN(T_t, x_read_4, 1.0f, 0), value_2) - value_3, value_6));
+    ADD_LEVELS(T_wide_t, variance_sum, variance_sum_levels, g->N2);
+    const T_wide_t variance = MULTIPLY_ADD(T_wide_t, g->eps * variance_converted, variance_converted, variance_sum / g->N);
+    const truth variance_test = !IS(T_t, f16) && (variance < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) || variance
+        == (T_wide_t)INFINITY || ISNAN(T_wide_t, variance));
+    const T_mixed_t gain = variance_test ? CONVERT(T_mixed_t, T_wide_t, variance < (T_wide_t)1.0f
+        ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f) : IS(T_t, f64)
+        ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f) : (T_mixed_t)1;
+    const T_mixed_t unit_2 = MUL(T_mixed_t, unit_choice, gain);
+    const T_wide_t inv_std_converted = (T_wide_t)unit_2;
+    const T_wide_t new_variance_converted_2 = (T_wide_t)gain;
+    T_wide_t centre_choice = (T_wide_t)0.0f;
+    if (seldom(variance_test)) {
+        T_wide_t centre_sum_2 = (T_wide_t)0.0f;
+        T_wide_t centre_sum_levels_2[3] = {(T_wide_t)0};
+        NO_UNROLL for (ix k = 0; k < g->N2; k++) {
+            const T_wide_t x_value = WIDEN(T_t, data.x[form_at(&g->x_at, p) + k * g->x_per_k]);
+            centre_sum_2 += ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value, new_variance_converted) - new_variance_value,
+                new_variance_converted_2);
+            CARRY(T_wide_t, centre_sum_2, centre_sum_levels_2, (k + 1));
         }
-        T_wide_t sum_of_3 = TOTAL(T_wide_t, sum_of_3_so_far);
-        chosen_2 = sum_of_3;
+        ADD_LEVELS(T_wide_t, centre_sum_2, centre_sum_levels_2, g->N2);
+        centre_choice = centre_sum_2;
     }
-    const T_wide_t centre_2 = chosen_2 / SCALAR(T_wide_t, g->N);
-    const T_wide_t centre_3 = value_4 ? centre_2 : centre;
-    T_wide_t chosen_3;
-    if (unit_2 < (T_derived2_t)1) {
-        const T_wide_t value_7 = MULTIPLY_ADD(T_wide_t, origin, value_5, centre_3);
-        chosen_3 = isinf(value_7) ? value_7 : MIN(T_wide_t, MAX(T_wide_t, value_7 / value_5, -(IS(T_t, f64) ? REAL(T_wide_t, 1.7976931348623157e+308) : (T_wide_t)3.4028235e+38f)), IS(T_t, f64) ? REAL(T_wide_t, 1.7976931348623157e+308) : (T_wide_t)3.4028235e+38f);
+    const T_wide_t centre_2 = centre_choice / g->N;
+    const T_wide_t centre_3 = variance_test ? centre_2 : centre;
+    T_wide_t average_choice;
+    if (unit_2 < (T_mixed_t)1) {
+        const T_wide_t average_value = MULTIPLY_ADD(T_wide_t, origin, inv_std_converted, centre_3);
+        average_choice = ISINF(T_wide_t, average_value) ? average_value : MIN(T_wide_t, MAX(T_wide_t, average_value / inv_std_converted,
+            -(IS(T_t, f64) ? REAL(T_wide_t, 1.7976931348623157e+308) : (T_wide_t)3.4028235e+38f)), IS(T_t, f64)
+            ? REAL(T_wide_t, 1.7976931348623157e+308) : (T_wide_t)3.4028235e+38f);
     } else {
-        chosen_3 = origin + centre_3 / value_5;
+        average_choice = origin + centre_3 / inv_std_converted;
     }
     T_wide_t variance_2 = variance;
-    if (RARELY(value_4)) {
-        T_wide_t chosen_4 = (T_wide_t)0.0f;
-        if (RARELY(value_4)) {
-            LADDER(T_wide_t, sum_of_4_so_far);
-            ROLLED for (ix k4 = 0; k4 < g->N2; k4++) {
-                const T_t x_read_5 = ELEMENT(T_t, x, AT(g->x_at) + k4 * g->x_per_k);
-                const T_wide_t difference_2 = ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, WIDEN(T_t, x_read_5, 1.0f, 0), value_2) - value_3, value_6) - centre_2;
-                CLIMB(T_wide_t, sum_of_4_so_far, difference_2 * difference_2);
+    if (seldom(variance_test)) {
+        T_wide_t new_variance_choice = (T_wide_t)0.0f;
+        if (seldom(variance_test)) {
+            T_wide_t new_variance_sum = (T_wide_t)0.0f;
+            T_wide_t new_variance_sum_levels[3] = {(T_wide_t)0};
+            NO_UNROLL for (ix k = 0; k < g->N2; k++) {
+                const T_wide_t x_value = WIDEN(T_t, data.x[form_at(&g->x_at, p) + k * g->x_per_k]);
+                const T_wide_t new_variance_difference = ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value,
+                    new_variance_converted) - new_variance_value, new_variance_converted_2) - centre_2;
+                new_variance_sum += new_variance_difference * new_variance_difference;
+                CARRY(T_wide_t, new_variance_sum, new_variance_sum_levels, (k + 1));
             }
-            T_wide_t sum_of_4 = TOTAL(T_wide_t, sum_of_4_so_far);
-            chosen_4 = sum_of_4;
+            ADD_LEVELS(T_wide_t, new_variance_sum, new_variance_sum_levels, g->N2);
+            new_variance_choice = new_variance_sum;
         }
-        const T_wide_t new_variance = MULTIPLY_ADD(T_wide_t, SCALAR(T_wide_t, g->eps) * value_5, value_5, chosen_4 / SCALAR(T_wide_t, g->N));
+        const T_wide_t new_variance = MULTIPLY_ADD(T_wide_t, g->eps * inv_std_converted, inv_std_converted, new_variance_choice / g->N);
         variance_2 = new_variance;
     }
-    SET(T_t, average, AT(g->average_at), CONVERT(T_t, T_wide_t, chosen_3, 1.0f, 0));
-    SET(T_t, inv_std, AT(g->inv_std_at), CONVERT(T_t, T_wide_t, RSQRT(T_wide_t, variance_2) * value_5, 1.0f, 0));
+    data.average[form_at(&g->average_at, p)] = CONVERT(T_t, T_wide_t, average_choice);
+    data.inv_std[form_at(&g->inv_std_at, p)] = CONVERT(T_t, T_wide_t, RSQRT(T_wide_t, variance_2) * inv_std_converted);
 }
-#endif
 
-#if BUILD_layer_norm_stats_general
-// Any strides, one element at a time.
-__kernel void layer_norm_stats_general(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict average, __global T_t *restrict inv_std) {
-    const Geometry *g = &geometry;
-    const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
-    if (tile >= g->nest.count) return;
-    Point p = locate(&g->nest, tile);
-    for (const ix stop = min(p.at[0] + g->nest.run, g->nest.extent[0]); p.at[0] < stop;) {
-        layer_norm_stats_general_at(g, x, average, inv_std, p);
-        p.at[0]++;
-    }
+#include "frames/general.cl"
+__kernel void layer_norm_stats_general(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict average,
+    __global T_t *restrict inv_std) {
+    OPEN_GEOMETRY(g, given);
+    run(g, (Buffers){x, average, inv_std});
 }
-#endif
-
 #endif

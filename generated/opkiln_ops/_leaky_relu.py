@@ -62,7 +62,10 @@ class LeakyReluOp(Op):
 OP = LeakyReluOp
 
 DIGESTS = {
-    "_leaky_relu.cl": "a55afaf26b54cc18c940e3bffa7ebefb6229342614c53484669bd5e5f9ef6185",
-    "prelude.cl": "5d7b1a1d8a00041cec29d54fefc4ef180d4c02e30f314c0119dc30e8db0a591a",
+    "_leaky_relu.cl": "867f4c63578e5a53a7bf9d8ec88bef4742ce985fd8f22afc6797825347a90f3c",
+    "frames/transpose.cl": "eb4d48e90d95965cba571b5e7c1cc33e3a87abc150f314fdb1ef6068a2fcea4c",
+    "frames/map_returns.cl": "0b74836467bc44fa521ee6a20395477ab93f1ffd72155462b7ccd031947a76bf",
+    "frames/general_lanes_returns.cl": "3b88a6afd2916cddf74583eaeead370bcd7db8e2b82b3f31db082a5dbdddf820",
+    "prelude.cl": "7b25dc2502622290e24a1745e402362086eb862e17acb5ce3a744daf218ca9e8",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
 }

@@ -96,8 +96,14 @@ class LogSoftmaxOp(Op):
 OP = LogSoftmaxOp
 
 DIGESTS = {
-    "_log_softmax.cl": "75e1b6818c121cbdc3447a20a4367908b4dc23ecee371ff5d99e05106f50fef7",
-    "prelude.cl": "5d7b1a1d8a00041cec29d54fefc4ef180d4c02e30f314c0119dc30e8db0a591a",
+    "_log_softmax.cl": "684cc33a57749ddcbec067bdc4588acd5c2054b0b7bef3edede4ee506ffd4d36",
+    "frames/short_rows.cl": "eb5ed16e70d64534c4d5959f7f9f9bf426ba674f7a5813d0b3ed61836eb232f2",
+    "frames/teams_split.cl": "258a8782b25a6cee104fa483a7e3f8fc0ef0d8abc1e58667aab8233157f0af4c",
+    "frames/teams.cl": "ea9b27e6f296798d8807ba206c2387feb5f326b86ab17d7146f221c7306b5f48",
+    "frames/teams_columns_split.cl": "9dd07949407305e2d0c0fdc7588cce95587ad49a4a07147ae3dade41676e5156",
+    "frames/teams_columns.cl": "021213f551e240b2c9e06194abe46fb3d25b03f8c5b80ac47478121302852dac",
+    "frames/general.cl": "5f33cda7f44c3eca8c6c10ae69faab376f02e50ea46b666a7c80695c4a6d32bd",
+    "prelude.cl": "7b25dc2502622290e24a1745e402362086eb862e17acb5ce3a744daf218ca9e8",
     "specs/softmax.op": "6c2b054833488fa7a147fe6a3023a90a857ba296bdabcab8183ceff77d1b035d",
     "specs/rescaling.op": "774947bebaa0069cf4df8a8853b563437b1b8fb72cc0d1da55299d508b929188",
 }

@@ -5,1019 +5,425 @@
 // The matrix product, as `numpy.matmul`: leading axes broadcast, and a vector is a row on the left or a column on the
 // right, whose added axis the result lacks.
 //
-// Build prelude.cl and then this file, with these options:
-//   -DBUILD_<kernel>=1             which kernel to build
-//   -DTYPE_T                       f16 | bf16 | f32 | f64 | qu8 | qi8 | qi16
-//   -DTYPE_short_sum1              i32 | i64
-// and with the options that the prelude lists.
+// Build prelude.cl and then this file, with the options that the prelude lists, and these:
+//   BUILD_<kernel>       1, for the kernel to build
+//   TYPE_T               f16 | bf16 | f32 | f64 | qu8 | qi8 | qi16
+//   TYPE_short_sum1      i32 | i64
 
-// ======== y, by the contraction kernel ========
-#if BUILD_matmul_contraction
-
+#if !defined(TYPE_T) || !defined(TYPE_short_sum1)
+#elif (IS_QUANTIZED(TYPE_T) && (IS_INTEGER(TYPE_short_sum1)))
+#define T_short_sum1_mixed_t TYPE_short_sum1
+#else
+#define T_short_sum1_mixed_t WIDE(TYPE_T)
+#endif
+#define T_short_sum1_mixed_v LANES(T_short_sum1_mixed_t)
 #define T_t TYPE_T
-#define T_t_v LANES(T_t)
+#define T_v LANES(T_t)
+#if !defined(TYPE_T) || !defined(TYPE_short_sum1)
+#elif (IS(TYPE_T, qi16) && (IS(TYPE_short_sum1, i64)))
+#define T_short_sum1_mixed_2_t TYPE_short_sum1
+#elif ((IS(TYPE_T, qu8) || IS(TYPE_T, qi8)) && (IS_INTEGER(TYPE_short_sum1))) || (IS(TYPE_T, qi16) && (IS(TYPE_short_sum1, i32)))
+#define T_short_sum1_mixed_2_t i32
+#else
+#define T_short_sum1_mixed_2_t WIDE(TYPE_T)
+#endif
+#define T_short_sum1_mixed_2_v LANES(T_short_sum1_mixed_2_t)
+#if !defined(TYPE_T) || !defined(TYPE_short_sum1)
+#elif (IS(TYPE_T, qi16) && (IS(TYPE_short_sum1, i64)))
+#define T_short_sum1_integer_t TYPE_short_sum1
+#else
+#define T_short_sum1_integer_t i32
+#endif
+#define T_short_sum1_integer_v LANES(T_short_sum1_integer_t)
+#if !defined(TYPE_T) || !defined(TYPE_short_sum1)
+#elif (IS(TYPE_T, qi16) && (IS(TYPE_short_sum1, i32)))
+#define T_short_sum1_integer_2_t TYPE_short_sum1
+#else
+#define T_short_sum1_integer_2_t i64
+#endif
+#define T_short_sum1_integer_2_v LANES(T_short_sum1_integer_2_t)
 #define T_wide_t WIDE(TYPE_T)
-#define T_wide_t_v LANES(T_wide_t)
-#if (IS(TYPE_T, f64) && IS_INTEGER(TYPE_short_sum1))
-#define T_derived2_t f64_t
-#elif (IS(TYPE_T, qu8) && IS(TYPE_short_sum1, i32)) || \
-    (IS(TYPE_T, qi8) && IS(TYPE_short_sum1, i32)) || \
-    (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i32))
-#define T_derived2_t i32
-#elif (IS(TYPE_T, qu8) && IS(TYPE_short_sum1, i64)) || \
-    (IS(TYPE_T, qi8) && IS(TYPE_short_sum1, i64)) || \
-    (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i64))
-#define T_derived2_t i64
-#else
-#define T_derived2_t f32
-#endif
-#define T_derived2_t_v LANES(T_derived2_t)
-#if (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i64))
-#define T_derived3_t i64
-#elif (IS(TYPE_T, f64) && IS_INTEGER(TYPE_short_sum1))
-#define T_derived3_t f64_t
-#elif (IS(TYPE_T, qu8) && IS_INTEGER(TYPE_short_sum1)) || \
-    (IS(TYPE_T, qi8) && IS_INTEGER(TYPE_short_sum1)) || \
-    (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i32))
-#define T_derived3_t i32
-#else
-#define T_derived3_t f32
-#endif
-#define T_derived3_t_v LANES(T_derived3_t)
-#if (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i64))
-#define T_derived4_t i64
-#else
-#define T_derived4_t i32
-#endif
-#define T_derived4_t_v LANES(T_derived4_t)
-#if (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i32))
-#define T_derived5_t i32
-#else
-#define T_derived5_t i64
-#endif
-#define T_derived5_t_v LANES(T_derived5_t)
-#if IS(TYPE_T, f64)
-#define T_derived6_t f64_t
+#define T_wide_v LANES(T_wide_t)
+#if !defined(TYPE_T)
 #elif IS(TYPE_T, qi16)
-#define T_derived6_t i64
+#define T_mixed_t i64
 #elif (IS(TYPE_T, qu8) || IS(TYPE_T, qi8))
-#define T_derived6_t i32
+#define T_mixed_t i32
 #else
-#define T_derived6_t f32
+#define T_mixed_t WIDE(TYPE_T)
 #endif
-#define T_derived6_t_v LANES(T_derived6_t)
+#define T_mixed_v LANES(T_mixed_t)
+#if !defined(TYPE_T) || !defined(TYPE_short_sum1)
+#elif (IS_QUANTIZED(TYPE_T) && (IS(TYPE_short_sum1, i64)))
+#define T_short_sum1_mixed_3_t u64
+#elif (IS_QUANTIZED(TYPE_T) && (IS(TYPE_short_sum1, i32)))
+#define T_short_sum1_mixed_3_t u32
+#else
+#define T_short_sum1_mixed_3_t WIDE(TYPE_T)
+#endif
+#define T_short_sum1_mixed_3_v LANES(T_short_sum1_mixed_3_t)
 
-typedef struct __attribute__((aligned(8))) {
-    Slot a_scale, b_scale, y_scale, y_zero_point, a_zero_point, b_zero_point;
-    Product nest;
+// ======== y, by matmul_contraction ========
+#if BUILD_matmul_contraction
+typedef struct SLOT {
+    SLOT f32 a_scale, b_scale, y_scale; SLOT i32 y_zero_point, a_zero_point, b_zero_point; SLOT Product nest;
     Form y_at, a_at, b_at;
     Reach a_reach, b_reach, y_reach;
 } Geometry;
+typedef struct { __global const T_t *a; __global const T_t *b; __global T_t *y; } Buffers;
 
-#if BUILD_matmul_contraction
-INLINE void matmul_contraction_at(
-    const Geometry *g, __global const T_t *restrict a, __global const T_t *restrict b, __global T_t *restrict y,
-    const Point p, const int live, const bool interior, const T_derived2_t_v sum_
-) {
-    const T_t_v value = CONVERT(T_t_v, T_wide_t_v, IS_QUANTIZED(T_t) ? CAST(T_wide_t_v, CAST(f32_v, sum_) * (SCALAR(f32, g->a_scale) * SCALAR(f32, g->b_scale))) : CAST(T_wide_t_v, sum_), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
-    WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), value);
-}
-#endif
-
-#if BUILD_matmul_contraction
-// A sum of products, a tile at a time, from copies of its factors that lie close at hand.
-// Integers wrap, so they multiply and add as unsigned.
-#if IS(T_derived2_t, f32) || IS(T_derived2_t, f64)
-#define Sum T_derived2_t
-#else
-#define Sum UNSIGNED_OF(T_derived2_t)
-#endif
-#define Sums LANES(Sum)
-
-typedef struct { Listed a_at; } left_t;
-INLINE T_derived2_t_v matmul_contraction_at_left(const Geometry *g, __global const T_t *restrict a, __global const T_t *restrict b, __global T_t *restrict y, const left_t p) {
-    const int live = VEC;
-    const T_t_v a_read = FETCH(T_t_v, a, a_at, SPLAT(truth_v, 1));
-    T_derived3_t_v chosen;
+// The left factor of the sum's terms.
+INLINE T_short_sum1_mixed_v left_factor(const Geometry *g, Buffers data, Listed a_at) {
+    const T_v a_read = FETCH(T_t, data.a, a_at, g->a_reach, EVERY(true));
+    T_short_sum1_mixed_2_v y_choice;
     if (IS_QUANTIZED(T_t)) {
-        const i32_v difference = SUB(i32_v, CODE(T_t_v, a_read), SPLAT(i32_v, SCALAR(i32, g->a_zero_point)));
-        chosen = CONVERT(T_derived3_t_v, T_derived4_t_v, IS(T_t, qi16) ? CAST(T_derived4_t_v, CAST(T_derived5_t_v, difference)) : CAST(T_derived4_t_v, CAST(i32_v, difference)), 1.0f, 0);
+        const i32_v y_difference = sub_i32_v(CODE(T_v, a_read), (i32_v)(g->a_zero_point));
+        y_choice = CONVERT(T_short_sum1_mixed_2_v, T_short_sum1_integer_v, IS(T_t, qi16) ? CAST(T_short_sum1_integer_v,
+            CAST(T_short_sum1_integer_2_v, y_difference)) : CAST(T_short_sum1_integer_v, y_difference));
     } else {
-        chosen = CONVERT(T_derived3_t_v, T_derived6_t_v, CONVERT(T_derived6_t_v, T_wide_t_v, WIDEN(T_t_v, a_read, SCALAR(f32, g->a_scale), SCALAR(i32, g->a_zero_point)), 1.0f, 0), 1.0f, 0);
+        const T_wide_v a_value = DEQUANTIZE(T_v, a_read, g->a_scale, g->a_zero_point);
+        y_choice = CONVERT(T_short_sum1_mixed_2_v, T_mixed_v, CONVERT(T_mixed_v, T_wide_v, a_value));
     }
-    return CONVERT(T_derived2_t_v, T_derived3_t_v, chosen, 1.0f, 0);
+    return CONVERT(T_short_sum1_mixed_v, T_short_sum1_mixed_2_v, y_choice);
 }
 
-typedef struct { Listed b_at; } right_t;
-INLINE T_derived2_t_v matmul_contraction_at_right(const Geometry *g, __global const T_t *restrict a, __global const T_t *restrict b, __global T_t *restrict y, const right_t p) {
-    const int live = VEC;
-    const T_t_v b_read = FETCH(T_t_v, b, b_at, SPLAT(truth_v, 1));
-    T_derived3_t_v chosen;
+// The right factor of the sum's terms.
+INLINE T_short_sum1_mixed_v right_factor(const Geometry *g, Buffers data, Listed b_at) {
+    const T_v b_read = FETCH(T_t, data.b, b_at, g->b_reach, EVERY(true));
+    T_short_sum1_mixed_2_v y_choice;
     if (IS_QUANTIZED(T_t)) {
-        const i32_v difference = SUB(i32_v, CODE(T_t_v, b_read), SPLAT(i32_v, SCALAR(i32, g->b_zero_point)));
-        chosen = CONVERT(T_derived3_t_v, T_derived4_t_v, IS(T_t, qi16) ? CAST(T_derived4_t_v, CAST(T_derived5_t_v, difference)) : CAST(T_derived4_t_v, CAST(i32_v, difference)), 1.0f, 0);
+        const i32_v y_difference = sub_i32_v(CODE(T_v, b_read), (i32_v)(g->b_zero_point));
+        y_choice = CONVERT(T_short_sum1_mixed_2_v, T_short_sum1_integer_v, IS(T_t, qi16) ? CAST(T_short_sum1_integer_v,
+            CAST(T_short_sum1_integer_2_v, y_difference)) : CAST(T_short_sum1_integer_v, y_difference));
     } else {
-        chosen = CONVERT(T_derived3_t_v, T_derived6_t_v, CONVERT(T_derived6_t_v, T_wide_t_v, WIDEN(T_t_v, b_read, SCALAR(f32, g->b_scale), SCALAR(i32, g->b_zero_point)), 1.0f, 0), 1.0f, 0);
+        const T_wide_v b_value = DEQUANTIZE(T_v, b_read, g->b_scale, g->b_zero_point);
+        y_choice = CONVERT(T_short_sum1_mixed_2_v, T_mixed_v, CONVERT(T_mixed_v, T_wide_v, b_value));
     }
-    return CONVERT(T_derived2_t_v, T_derived3_t_v, chosen, 1.0f, 0);
+    return CONVERT(T_short_sum1_mixed_v, T_short_sum1_mixed_2_v, y_choice);
 }
 
-#if GPU
-// The group is DOWN by ABREAST work-items, each with OWN_ROWS by OWN_COLUMNS sums. These come in bunches of up
-// to four neighbours, which one load from local memory gives.
-#define ABREAST 16
-#define DOWN (GROUP / ABREAST)
-#define OWN_ROWS (ROWS / DOWN)
-#define OWN_COLUMNS (COLUMNS / ABREAST)
-#define BUNCH(own) ((own) < 4 ? (own) : 4)
-#define NTH(n, place, places, own) (((n) / BUNCH(own) * (places) + (place)) * BUNCH(own) + (n) % BUNCH(own))
-#define EACH_SUM UNROLL for (int i = 0; i < OWN_ROWS; i++) UNROLL for (int j = 0; j < OWN_COLUMNS; j++)
-// A work-item evaluates each factor for one term, in rows that are SPREAD apart.
-#define SPREAD (GROUP / SLAB)
-#define SIZE_left (SWAP ? COLUMNS : ROWS)
-#define SIZE_right (SWAP ? ROWS : COLUMNS)
-// A line of local memory holds a factor for one term. The padding spreads a row's terms over the banks.
-#define LINE(side, term) (side##_tile + (turn * SLAB + (term)) * (SIZE_##side + 4))
-
-INLINE void load_own(Sum *to, __local const Sum *line, int place, const int places, const int own) {
-    UNROLL for (int n = 0; n < own; n += BUNCH(own)) {
-        if (own >= 4) {
-            const CAT(C_TYPE(Sum), 4) bunch = ((__local const CAT(C_TYPE(Sum), 4) *)line)[n / 4 * places + place];
-            to[n] = bunch.x, to[n + 1] = bunch.y, to[n + 2] = bunch.z, to[n + 3] = bunch.w;
-        } else {
-            const CAT(C_TYPE(Sum), 2) bunch = ((__local const CAT(C_TYPE(Sum), 2) *)line)[place];
-            to[0] = bunch.x, to[1] = bunch.y;
-        }
-    }
+// Writes y, given the sums for `live` points from p on.
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, T_short_sum1_mixed_v sum) {
+    WRITE(T_t, data.y, across(&g->y_at, p, 0), live, CONVERT_SCALED(T_v, T_wide_v, IS_QUANTIZED(T_t)
+        ? CAST(T_wide_v, CAST(f32_v, sum) * (g->a_scale * g->b_scale)) : CAST(T_wide_v, sum), g->y_scale, g->y_zero_point));
 }
 
-INLINE void matmul_contraction_at_sum(const Geometry *g, __global const T_t *restrict a_, __global const T_t *restrict b_, __global T_t *restrict y_, ix column, ix row, ix batch, Sum total) {
-    if (row >= g->nest.rows || column >= g->nest.columns) return;
-    const Point p = unravel_axes(g->nest.axes, column, row, batch);
-    matmul_contraction_at(g, a_, b_, y_, p, 1, true, AS(T_derived2_t, total));
+#define Factor T_short_sum1_mixed_t
+#define Sum T_short_sum1_mixed_3_t
+#include "frames/contraction_m_by_m.cl"
+KERNEL(matmul_contraction)(GIVEN_GEOMETRY given, __global const T_t *restrict a, __global const T_t *restrict b, __global T_t *restrict y) {
+    OPEN_GEOMETRY(g, given);
+    const Forms forms = {g->a_at, g->b_at};
+    __local T_short_sum1_mixed_3_t left_tile[LEFT_LENGTH] ALIGNED(32);
+    __local T_short_sum1_mixed_3_t right_tile[RIGHT_LENGTH] ALIGNED(32);
+    run(g, (Buffers){a, b, y}, &forms, left_tile, right_tile);
 }
-
-ENTRY(matmul_contraction)(GEOMETRY_PARAMETER, __global const T_t *restrict a_, __global const T_t *restrict b_, __global T_t *restrict y_) {
-    // Two of each, so that one can be filled while the other is read.
-    __local Sum left_tile[2 * SLAB * (SIZE_left + 4)] __attribute__((aligned(32)));
-    __local Sum right_tile[2 * SLAB * (SIZE_right + 4)] __attribute__((aligned(32)));
-    LOAD_GEOMETRY
-    const Geometry *g = &geometry;
-    const Product *nest = &g->nest;
-    ix batch = get_group_id(0);
-    const ix left = peel(&batch, nest->across) * COLUMNS, top = peel(&batch, nest->down) * ROWS;
-    // Each 32 work-items are 4 by 8, and pairs of them load the same bunch, which local memory serves fastest.
-    const int item = get_local_id(0);
-    const int x = item / 32 % 2 * 8 + item / 2 % 8, y = item / 64 * 4 + item / 16 % 2 * 2 + item % 2;
-
-    const int left_term = nest->left.along_sum ? item % SLAB : item / SPREAD;
-    const int left_row = nest->left.along_sum ? item / SLAB : item % SPREAD;
-    ix left_rows[SIZE_left / SPREAD][1];
-    UNROLL for (int n = 0; n < SIZE_left / SPREAD; n++) {
-        const ix row = (SWAP ? left : top) + left_row + n * SPREAD;
-        const Point p = unravel_axes(nest->left.axes, min(row, (SWAP ? nest->columns : nest->rows) - 1), 0, batch);
-        left_rows[n][0] = ROW_PART(g->a_at);
-    }
-    Sum left_next[SIZE_left / SPREAD];
-    {
-        const Point p = unravel_axes(nest->left.axes, 0, min((ix)0 + left_term, nest->depth - 1), 0);
-        UNROLL for (int n = 0; n < SIZE_left / SPREAD; n++) {
-            const left_t at = {
-                listed(left_rows[n][0] + TERM_PART(g->a_at)),
-            };
-            left_next[n] = AS(Sum, matmul_contraction_at_left(g, a_, b_, y_, at));
-        }
-    }
-
-    const int right_term = nest->right.along_sum ? item % SLAB : item / SPREAD;
-    const int right_row = nest->right.along_sum ? item / SLAB : item % SPREAD;
-    ix right_rows[SIZE_right / SPREAD][1];
-    UNROLL for (int n = 0; n < SIZE_right / SPREAD; n++) {
-        const ix row = (!SWAP ? left : top) + right_row + n * SPREAD;
-        const Point p = unravel_axes(nest->right.axes, min(row, (!SWAP ? nest->columns : nest->rows) - 1), 0, batch);
-        right_rows[n][0] = ROW_PART(g->b_at);
-    }
-    Sum right_next[SIZE_right / SPREAD];
-    {
-        const Point p = unravel_axes(nest->right.axes, 0, min((ix)0 + right_term, nest->depth - 1), 0);
-        UNROLL for (int n = 0; n < SIZE_right / SPREAD; n++) {
-            const right_t at = {
-                listed(right_rows[n][0] + TERM_PART(g->b_at)),
-            };
-            right_next[n] = AS(Sum, matmul_contraction_at_right(g, a_, b_, y_, at));
-        }
-    }
-
-    Sum tile[OWN_ROWS][OWN_COLUMNS], sums[2][OWN_ROWS][OWN_COLUMNS];
-    int turn = 0;
-    for (ix run = 0; run < nest->depth; run += RUN) {
-        EACH_SUM tile[i][j] = 0;
-        for (ix first = run; first < min(run + RUN, nest->depth); first += SLAB, turn ^= 1) {
-            UNROLL for (int n = 0; n < SIZE_left / SPREAD; n++) {
-                LINE(left, left_term)[left_row + n * SPREAD] = first + left_term < nest->depth ? left_next[n] : 0;
-            }
-            UNROLL for (int n = 0; n < SIZE_right / SPREAD; n++) {
-                LINE(right, right_term)[right_row + n * SPREAD] = first + right_term < nest->depth ? right_next[n] : 0;
-            }
-            barrier(CLK_LOCAL_MEM_FENCE);
-            // The next terms are on their way while these are multiplied.
-            {
-                const Point p = unravel_axes(nest->left.axes, 0, min(first + SLAB + left_term, nest->depth - 1), 0);
-                UNROLL for (int n = 0; n < SIZE_left / SPREAD; n++) {
-                    const left_t at = {
-                        listed(left_rows[n][0] + TERM_PART(g->a_at)),
-                    };
-                    left_next[n] = AS(Sum, matmul_contraction_at_left(g, a_, b_, y_, at));
-                }
-            }
-            {
-                const Point p = unravel_axes(nest->right.axes, 0, min(first + SLAB + right_term, nest->depth - 1), 0);
-                UNROLL for (int n = 0; n < SIZE_right / SPREAD; n++) {
-                    const right_t at = {
-                        listed(right_rows[n][0] + TERM_PART(g->b_at)),
-                    };
-                    right_next[n] = AS(Sum, matmul_contraction_at_right(g, a_, b_, y_, at));
-                }
-            }
-            UNROLL for (int term = 0; term < SLAB; term++) {
-                Sum rows[OWN_ROWS], columns[OWN_COLUMNS];
-                load_own(rows, SWAP ? LINE(right, term) : LINE(left, term), y, DOWN, OWN_ROWS);
-                load_own(columns, SWAP ? LINE(left, term) : LINE(right, term), x, ABREAST, OWN_COLUMNS);
-                EACH_SUM tile[i][j] += rows[i] * columns[j];
-            }
-        }
-        int level;
-        const bool last = run + RUN >= nest->depth;
-        CARRY(run / RUN, last, level, { EACH_SUM tile[i][j] += sums[level][i][j]; });
-        if (!last) {
-            EACH_SUM sums[level][i][j] = tile[i][j];
-        }
-    }
-
-    // One row of each work-item at a time goes through local memory, so that neighbours write neighbours.
-    __local Sum *lines = SWAP ? left_tile : right_tile;
-    const int column = item % COLUMNS;
-    _Pragma("unroll 1") for (int round = 0; round < OWN_ROWS; round++) {
-        barrier(CLK_LOCAL_MEM_FENCE);
-        UNROLL for (int j = 0; j < OWN_COLUMNS; j++) lines[y * (COLUMNS + 4) + NTH(j, x, ABREAST, OWN_COLUMNS)] = tile[0][j];
-        // The rows move up, since indexing them by `round` would take the tile out of its registers.
-        EACH_SUM if (i > 0) tile[i - 1][j] = tile[i][j];
-        barrier(CLK_LOCAL_MEM_FENCE);
-        for (int line = item / COLUMNS; line < DOWN; line += GROUP / COLUMNS) {
-            const ix row = top + NTH(round, line, DOWN, OWN_ROWS);
-            matmul_contraction_at_sum(g, a_, b_, y_, left + column, row, batch, lines[line * (COLUMNS + 4) + column]);
-        }
-    }
-}
-#else
-// Lists the parts of the left factor's forms for `count` rows or terms, repeating the last up to a whole vector.
-RARE void list_left(const Geometry *g, List *lists, bool terms, ix first, int count, ix batch) {
-    for (int n = 0; n < (count + VEC - 1) / VEC * VEC; n++) {
-        const ix number = first + min(n, count - 1);
-        if (terms) {
-            const Point p = unravel_axes(g->nest.left.axes, 0, number, 0);
-            lists[0].each[n] = TERM_PART(g->a_at);
-        } else {
-            const Point p = unravel_axes(g->nest.left.axes, number, 0, batch);
-            lists[0].each[n] = ROW_PART(g->a_at);
-        }
-    }
-}
-
-// Evaluates it into lines that lie `stride` vectors apart. It reads with vectors along the list `lanes`, from its
-// vector `start`, for each of `others`. Those vectors run along the lines, or across them if `turned`.
-RARE void copy_left(
-    const Geometry *g, __global const T_t *restrict a_, __global const T_t *restrict b_, __global T_t *restrict y_,
-    Sums *to, int stride, const List *lanes, int start, int vectors, const List *others, int from, int count, bool turned
-) {
-    for (int first = 0; first < count; first += VEC) {
-        for (int vector = 0; vector < vectors; vector++) {
-            const left_t along = { listed(lanes[0].vector[start + vector]) };
-            Sums block[VEC], next[VEC], *line = turned ? block : to + first * stride + vector;
-            for (int n = from + first; n < from + first + VEC; n++, line += turned ? 1 : stride) {
-                const left_t p = { listed_plus(along.a_at, others[0].each[n]) };
-                *line = AS(Sums, matmul_contraction_at_left(g, a_, b_, y_, p));
-            }
-            if (!turned) continue;
-            // Each round moves one bit of an element's column number into its row number.
-            UNROLL for (int round = 1; round < VEC; round *= 2) {
-                UNROLL for (int n = 0; n < VEC / 2; n++) {
-                    next[n] = (Sums)(block[2 * n].even, block[2 * n + 1].even);
-                    next[n + VEC / 2] = (Sums)(block[2 * n].odd, block[2 * n + 1].odd);
-                }
-                UNROLL for (int n = 0; n < VEC; n++) block[n] = next[n];
-            }
-            UNROLL for (int n = 0; n < VEC; n++) to[(vector * VEC + n) * stride + first / VEC] = block[n];
-        }
-    }
-}
-
-// Lists the parts of the right factor's forms for `count` rows or terms, repeating the last up to a whole vector.
-RARE void list_right(const Geometry *g, List *lists, bool terms, ix first, int count, ix batch) {
-    for (int n = 0; n < (count + VEC - 1) / VEC * VEC; n++) {
-        const ix number = first + min(n, count - 1);
-        if (terms) {
-            const Point p = unravel_axes(g->nest.right.axes, 0, number, 0);
-            lists[0].each[n] = TERM_PART(g->b_at);
-        } else {
-            const Point p = unravel_axes(g->nest.right.axes, number, 0, batch);
-            lists[0].each[n] = ROW_PART(g->b_at);
-        }
-    }
-}
-
-// Evaluates it into lines that lie `stride` vectors apart. It reads with vectors along the list `lanes`, from its
-// vector `start`, for each of `others`. Those vectors run along the lines, or across them if `turned`.
-RARE void copy_right(
-    const Geometry *g, __global const T_t *restrict a_, __global const T_t *restrict b_, __global T_t *restrict y_,
-    Sums *to, int stride, const List *lanes, int start, int vectors, const List *others, int from, int count, bool turned
-) {
-    for (int first = 0; first < count; first += VEC) {
-        for (int vector = 0; vector < vectors; vector++) {
-            const right_t along = { listed(lanes[0].vector[start + vector]) };
-            Sums block[VEC], next[VEC], *line = turned ? block : to + first * stride + vector;
-            for (int n = from + first; n < from + first + VEC; n++, line += turned ? 1 : stride) {
-                const right_t p = { listed_plus(along.b_at, others[0].each[n]) };
-                *line = AS(Sums, matmul_contraction_at_right(g, a_, b_, y_, p));
-            }
-            if (!turned) continue;
-            // Each round moves one bit of an element's column number into its row number.
-            UNROLL for (int round = 1; round < VEC; round *= 2) {
-                UNROLL for (int n = 0; n < VEC / 2; n++) {
-                    next[n] = (Sums)(block[2 * n].even, block[2 * n + 1].even);
-                    next[n + VEC / 2] = (Sums)(block[2 * n].odd, block[2 * n + 1].odd);
-                }
-                UNROLL for (int n = 0; n < VEC; n++) block[n] = next[n];
-            }
-            UNROLL for (int n = 0; n < VEC; n++) to[(vector * VEC + n) * stride + first / VEC] = block[n];
-        }
-    }
-}
-
-#if SWAP
-#define ROW_SIDE right
-#define ROW_FORMS 1
-#define COLUMN_SIDE left
-#define COLUMN_FORMS 1
-#else
-#define ROW_SIDE left
-#define ROW_FORMS 1
-#define COLUMN_SIDE right
-#define COLUMN_FORMS 1
-#endif
-#define VECTORS (COLUMNS / VEC)
-#define EACH_SUM UNROLL for (int i = 0; i < ROWS; i++) UNROLL for (int j = 0; j < VECTORS; j++)
-typedef Sum __attribute__((may_alias)) Aliased;
-
-ENTRY(matmul_contraction)(GEOMETRY_PARAMETER, __global const T_t *restrict a_, __global const T_t *restrict b_, __global T_t *restrict y_) {
-    LOAD_GEOMETRY
-    const Geometry *g = &geometry;
-    const Product *nest = &g->nest;
-    ix batch = get_group_id(0);
-    const ix left = peel(&batch, nest->across) * nest->tile_columns, top = peel(&batch, nest->down) * nest->tile_rows;
-    const int width = min(nest->tile_columns, nest->columns - left), height = min(nest->tile_rows, nest->rows - top);
-    List rows[ROW_FORMS], row_terms[ROW_FORMS], columns[COLUMN_FORMS], column_terms[COLUMN_FORMS];
-    CAT(list_, ROW_SIDE)(g, rows, false, top, height, batch);
-    CAT(list_, COLUMN_SIDE)(g, columns, false, left, width, batch);
-    // The panel has a line of terms for each row, and the strip a line of columns for each term. A register tile may
-    // hang over their edges, where it works on zeros.
-    Sums panel[(PANEL + 15) / 16 * 16 * RUN / VEC], strip[RUN * VECTORS];
-    for (int n = height * RUN / VEC; n < (height + ROWS - 1) / ROWS * ROWS * RUN / VEC; n++) panel[n] = 0;
-    // The spare vector spreads a column over the cache's sets, and lets the last of a row be read unaligned.
-    union { Sums vector[MOST_VECTORS + 1]; Sum each[(MOST_VECTORS + 1) * VEC]; } sums[2][PANEL];
-
-    for (ix first = 0; first < nest->depth; first += RUN) {
-        const int depth = min((ix)RUN, nest->depth - first), term_vectors = (depth + VEC - 1) / VEC;
-        CAT(list_, ROW_SIDE)(g, row_terms, true, first, depth, 0);
-        CAT(list_, COLUMN_SIDE)(g, column_terms, true, first, depth, 0);
-        if (nest->ROW_SIDE.along_sum) {
-            CAT(copy_, ROW_SIDE)(g, a_, b_, y_, panel, RUN / VEC, row_terms, 0, term_vectors, rows, 0, height, false);
-        } else {
-            CAT(copy_, ROW_SIDE)(g, a_, b_, y_, panel, RUN / VEC, rows, 0, (height + VEC - 1) / VEC, row_terms, 0, depth, true);
-        }
-        for (int column = 0; column < width; column += COLUMNS) {
-            const int vectors = min(VECTORS, (width - column + VEC - 1) / VEC);
-            for (int n = vectors; n < VECTORS; n++) {
-                for (int term = 0; term < depth; term++) strip[term * VECTORS + n] = 0;
-            }
-            if (nest->COLUMN_SIDE.along_sum) {
-                CAT(copy_, COLUMN_SIDE)(g, a_, b_, y_, strip, VECTORS, column_terms, 0, term_vectors, columns, column, vectors * VEC, true);
-            } else {
-                CAT(copy_, COLUMN_SIDE)(g, a_, b_, y_, strip, VECTORS, columns, column / VEC, vectors, column_terms, 0, depth, false);
-            }
-            for (int row = 0; row < height; row += ROWS) {
-                const Aliased *scalars = (const Aliased *)panel + row * RUN;
-                Sums tile[ROWS][VECTORS];
-                EACH_SUM tile[i][j] = 0;
-                _Pragma("unroll 4") for (int term = 0; term < depth; term++) {
-                    EACH_SUM tile[i][j] += scalars[i * RUN + term] * strip[term * VECTORS + j];
-                }
-                int level;
-                CARRY(first / RUN, first + RUN >= nest->depth, level, {
-                    EACH_SUM tile[i][j] += sums[level][row + i].vector[column / VEC + j];
-                });
-                EACH_SUM sums[level][row + i].vector[column / VEC + j] = tile[i][j];
-            }
-        }
-    }
-
-    for (int row = 0; row < height; row++) {
-        for (int column = 0, live; column < width; column += live) {
-            const Point p = unravel_axes(nest->axes, left + column, top + row, batch);
-            live = min((ix)min(VEC, width - column), nest->axes[0].value - p.at[0]);
-            BY_LANE(Sum) total;
-            UNROLL for (int lane = 0; lane < VEC; lane++) total.lane[lane] = sums[0][row].each[column + lane];
-            matmul_contraction_at(g, a_, b_, y_, p, live, true, AS(T_derived2_t_v, total.all));
-        }
-    }
-}
-#endif
-#endif
-
 #endif
 
 // ======== y, by the fast kernels ========
 #if BUILD_matmul_split_row || BUILD_matmul_row || BUILD_matmul_split_column || BUILD_matmul_column
-
-#define T_t TYPE_T
-#define T_t_v LANES(T_t)
-#if (IS(TYPE_T, f64) && IS_INTEGER(TYPE_short_sum1))
-#define T_derived1_t f64_t
-#elif (IS(TYPE_T, qu8) && IS(TYPE_short_sum1, i32)) || \
-    (IS(TYPE_T, qi8) && IS(TYPE_short_sum1, i32)) || \
-    (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i32))
-#define T_derived1_t i32
-#elif (IS(TYPE_T, qu8) && IS(TYPE_short_sum1, i64)) || \
-    (IS(TYPE_T, qi8) && IS(TYPE_short_sum1, i64)) || \
-    (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i64))
-#define T_derived1_t i64
-#else
-#define T_derived1_t f32
-#endif
-#define T_derived1_t_v LANES(T_derived1_t)
-#if (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i64))
-#define T_derived2_t i64
-#elif (IS(TYPE_T, f64) && IS_INTEGER(TYPE_short_sum1))
-#define T_derived2_t f64_t
-#elif (IS(TYPE_T, qu8) && IS_INTEGER(TYPE_short_sum1)) || \
-    (IS(TYPE_T, qi8) && IS_INTEGER(TYPE_short_sum1)) || \
-    (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i32))
-#define T_derived2_t i32
-#else
-#define T_derived2_t f32
-#endif
-#define T_derived2_t_v LANES(T_derived2_t)
-#if (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i64))
-#define T_derived3_t i64
-#else
-#define T_derived3_t i32
-#endif
-#define T_derived3_t_v LANES(T_derived3_t)
-#if (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i32))
-#define T_derived4_t i32
-#else
-#define T_derived4_t i64
-#endif
-#define T_derived4_t_v LANES(T_derived4_t)
-#if IS(TYPE_T, f64)
-#define T_derived5_t f64_t
-#elif IS(TYPE_T, qi16)
-#define T_derived5_t i64
-#elif (IS(TYPE_T, qu8) || IS(TYPE_T, qi8))
-#define T_derived5_t i32
-#else
-#define T_derived5_t f32
-#endif
-#define T_derived5_t_v LANES(T_derived5_t)
-#define T_wide_t WIDE(TYPE_T)
-#define T_wide_t_v LANES(T_wide_t)
-
-typedef struct __attribute__((aligned(8))) {
-    Slot a_zero_point, a_scale, b_zero_point, b_scale, y_scale, y_zero_point;
-    Nest nest;
+typedef struct SLOT {
+    SLOT i32 a_zero_point; SLOT f32 a_scale; SLOT i32 b_zero_point; SLOT f32 b_scale, y_scale; SLOT i32 y_zero_point; SLOT Nest nest;
     Form y_at, a_at, b_at;
-    Box my_interior, box, box_2, box_3, box_4;
+    Box interior, box, box_2, box_3, box_4;
     Reach a_reach, b_reach, y_reach;
     ix K, a_per_k, host, b_per_k, my_B_element;
 } Geometry;
+typedef struct { __global const T_t *a; __global const T_t *b; __global T_t *y; __global u32 *status; u32 token; } Buffers;
 
 #if BUILD_matmul_split_row || BUILD_matmul_row
-#define HELD_READS (GPU && HELD)
-INLINE void matmul_row_at(
-    const Geometry *g, __global const T_t *restrict a, __global const T_t *restrict b, __global T_t *restrict y, __global uint *status, const uint token,
-    const Point p, const int live, const bool interior, const Team team
-) {
-    ALIGN_TO(g->a_at);
-    const truth test = (interior || IN_BOX(g->box)) && (interior || IN_BOX(g->box_2));
-    const truth test_2 = interior || IN_BOX(g->box_3);
-    const truth test_3 = interior || IN_BOX(g->box_4);
+// Writes y at the point p, with vectors along its long loops.
+INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Team team) {
+    const ix skew = skew_of(&g->a_at, p);
+    const truth fault_test = (interior || in_box(&g->box, p, 1)) && (interior || in_box(&g->box_2, p, 1));
+    const truth fault_test_2 = interior || in_box(&g->box_3, p, 1);
+    const truth fault_test_3 = interior || in_box(&g->box_4, p, 1);
     // Pass 1: total.
-    LADDER(RUNNING(T_derived1_t_v), total_so_far);
-    if (RUNS(0)) {
-        EACH_VECTOR(k, g->K, {
-            const T_t_v a_read = READ_IF(T_t_v, a, AT(g->a_at) + k * STRIDE(g->a_per_k), STRIDE(g->a_per_k), SPLAT(truth_v, test) & (SPLAT(truth_v, interior) | MASK(ix_v, LANES_FROM(k) < g->host)));
-            T_derived2_t_v chosen;
+    RUNNING(T_short_sum1_mixed_t) total_so_far = (RUNNING(T_short_sum1_mixed_t))0;
+    RUNNING(T_short_sum1_mixed_t) total_levels[3] = {(RUNNING(T_short_sum1_mixed_t))0};
+    if (runs(team, 0)) {
+        EACH_VECTOR(team, g->K, skew, k, live, slot, due, count, {
+            const T_v a_read = READ_IF(T_t, data.a, along_row(&g->a_at, p, k, g->a_per_k, 0), live, g->a_reach, EVERY(fault_test)
+                & (EVERY(interior) | MASK(lanes_from(k) < g->host)));
+            T_short_sum1_mixed_2_v total_choice;
             if (IS_QUANTIZED(T_t)) {
-                const i32_v difference = SUB(i32_v, CODE(T_t_v, a_read), SPLAT(i32_v, SCALAR(i32, g->a_zero_point)));
-                chosen = CONVERT(T_derived2_t_v, T_derived3_t_v, IS(T_t, qi16) ? CAST(T_derived3_t_v, CAST(T_derived4_t_v, difference)) : CAST(T_derived3_t_v, CAST(i32_v, difference)), 1.0f, 0);
+                const i32_v total_difference = sub_i32_v(CODE(T_v, a_read), (i32_v)(g->a_zero_point));
+                total_choice = CONVERT(T_short_sum1_mixed_2_v, T_short_sum1_integer_v, IS(T_t, qi16) ? CAST(T_short_sum1_integer_v,
+                    CAST(T_short_sum1_integer_2_v, total_difference)) : CAST(T_short_sum1_integer_v, total_difference));
             } else {
-                chosen = CONVERT(T_derived2_t_v, T_derived5_t_v, CONVERT(T_derived5_t_v, T_wide_t_v, WIDEN(T_t_v, a_read, SCALAR(f32, g->a_scale), SCALAR(i32, g->a_zero_point)), 1.0f, 0), 1.0f, 0);
+                const T_wide_v a_value = DEQUANTIZE(T_v, a_read, g->a_scale, g->a_zero_point);
+                total_choice = CONVERT(T_short_sum1_mixed_2_v, T_mixed_v, CONVERT(T_mixed_v, T_wide_v, a_value));
             }
-            const T_t_v b_read = READ_IF(T_t_v, b, AT(g->b_at) + k * STRIDE(g->b_per_k), STRIDE(g->b_per_k), (SPLAT(truth_v, test_2) & (SPLAT(truth_v, interior) | MASK(ix_v, LANES_FROM(k) < g->my_B_element))) & SPLAT(truth_v, test_3));
-            T_derived2_t_v chosen_2;
+            const T_v b_read = READ_IF(T_t, data.b, along_row(&g->b_at, p, k, g->b_per_k, 0), live, g->b_reach, EVERY(fault_test_2)
+                & (EVERY(interior) | MASK(lanes_from(k) < g->my_B_element)) & EVERY(fault_test_3));
+            T_short_sum1_mixed_2_v total_choice_2;
             if (IS_QUANTIZED(T_t)) {
-                const i32_v difference_2 = SUB(i32_v, CODE(T_t_v, b_read), SPLAT(i32_v, SCALAR(i32, g->b_zero_point)));
-                chosen_2 = CONVERT(T_derived2_t_v, T_derived3_t_v, IS(T_t, qi16) ? CAST(T_derived3_t_v, CAST(T_derived4_t_v, difference_2)) : CAST(T_derived3_t_v, CAST(i32_v, difference_2)), 1.0f, 0);
+                const i32_v total_difference = sub_i32_v(CODE(T_v, b_read), (i32_v)(g->b_zero_point));
+                total_choice_2 = CONVERT(T_short_sum1_mixed_2_v, T_short_sum1_integer_v, IS(T_t, qi16) ? CAST(T_short_sum1_integer_v,
+                    CAST(T_short_sum1_integer_2_v, total_difference)) : CAST(T_short_sum1_integer_v, total_difference));
             } else {
-                chosen_2 = CONVERT(T_derived2_t_v, T_derived5_t_v, CONVERT(T_derived5_t_v, T_wide_t_v, WIDEN(T_t_v, b_read, SCALAR(f32, g->b_scale), SCALAR(i32, g->b_zero_point)), 1.0f, 0), 1.0f, 0);
+                const T_wide_v b_value = DEQUANTIZE(T_v, b_read, g->b_scale, g->b_zero_point);
+                total_choice_2 = CONVERT(T_short_sum1_mixed_2_v, T_mixed_v, CONVERT(T_mixed_v, T_wide_v, b_value));
             }
-            CLIMB_SHARED(RUNNING(T_derived1_t_v), total_so_far, DUE_TERMS(T_derived1_t_v, ADD, CONVERT(T_derived1_t_v, T_derived2_t_v, MUL(T_derived2_t_v, chosen, chosen_2), 1.0f, 0), (T_derived1_t)0));
-        })
+            TAKE_SUM(T_short_sum1_mixed_t, total_so_far, CONVERT(T_short_sum1_mixed_v, T_short_sum1_mixed_2_v, MUL(T_short_sum1_mixed_2_v,
+                total_choice, total_choice_2)), live, due);
+            CARRY(RUNNING(T_short_sum1_mixed_t), total_so_far, total_levels, count);
+        });
     }
-    T_derived1_t total = ACROSS_LANES(RUNNING(T_derived1_t_v), ADD, TOTAL(RUNNING(T_derived1_t_v), total_so_far));
-    COMBINE(T_derived1_t, ADD, total, 0, 0);
-    if (RUNS(1) && LEADS) {
-        const T_t value = CONVERT(T_t, T_wide_t, IS_QUANTIZED(T_t) ? CAST(T_wide_t, CAST(f32, total) * (SCALAR(f32, g->a_scale) * SCALAR(f32, g->b_scale))) : CAST(T_wide_t, total), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
-        i32 chosen_3;
+    ADD_LEVELS(RUNNING(T_short_sum1_mixed_t), total_so_far, total_levels, most_count(g->K, VEC));
+    T_short_sum1_mixed_t total;
+    FINISH_SUM(T_short_sum1_mixed_t, total, total_so_far);
+    COMBINE_ROW_SUM(T_short_sum1_mixed_t, team, 0, 0, total);
+    if (runs(team, 1) && leads(team)) {
+        i32 fault_choice;
         if (interior) {
-            chosen_3 = 0;
+            fault_choice = 0;
         } else {
-            i32 max_of = LOWEST(i32);
-            for (ix k2 = 0; k2 < g->K; k2++) {
-                const i32 max_of_2 = MAX(i32, test && k2 < g->host ? 0 : 1, test_2 && k2 < g->my_B_element && test_3 ? 0 : 2);
-                max_of = MAX(i32, max_of, max_of_2);
+            i32 fault_max = INT_MIN;
+            for (ix k = 0; k < g->K; k++) {
+                const i32 fault_max_2 = max_i32(fault_test && k < g->host ? 0 : 1, fault_test_2 && k < g->my_B_element && fault_test_3 ? 0
+                    : 2);
+                fault_max = max_i32(fault_max, fault_max_2);
             }
-            chosen_3 = MAX(i32, max_of, 0);
+            fault_choice = max_i32(fault_max, 0);
         }
-        REPORT(chosen_3);
-        SET(T_t, y, AT(g->y_at), value);
+        report(data.status, data.token, fault_choice);
+        data.y[form_at(&g->y_at, p)] = CONVERT_SCALED(T_t, T_wide_t, IS_QUANTIZED(T_t) ? (T_wide_t)((f32)total * (g->a_scale * g->b_scale))
+            : (T_wide_t)total, g->y_scale, g->y_zero_point);
     }
 }
-#endif
 
 #if BUILD_matmul_split_row
-// Few long rows, each cut into parts.
-ENTRY(matmul_split_row)(GEOMETRY_PARAMETER, __global const T_t *restrict a, __global const T_t *restrict b, __global T_t *restrict y, __global ulong *workspace, __global uint *status, const uint token) {
-    LOAD_GEOMETRY
-#if GPU
-    const Geometry *g = &geometry;
-#else
-    // No store can change a copy, so its members can stay in registers.
-    const Geometry own = geometry, *g = &own;
-#endif
-    const ix parts = g->nest.phase < 1 ? g->nest.parts : 1;
-    // Every other launch starts at the end, which the one before has left in the cache.
-    const ix turn = g->nest.phase % 2 ? get_num_groups(0) - 1 - get_group_id(0) : get_group_id(0);
-    const ix group = turn / parts, part = turn % parts;
-#if GPU
-    __local ulong scratch[GROUP * 1] __attribute__((aligned(32)));
-    const uint teams = GROUP / TEAM, item = get_local_id(0);
-    // A team's members are neighbours, as the elements of its row are.
-    const int member = item % TEAM, number = item / TEAM, first = item - member, stride = 1;
-    const ix tile = group * (ix)teams + number;
-    const Team team = {member, TEAM, teams == 1 || tile < g->nest.count, scratch, first, stride, true};
-    const Point p = locate(&g->nest, min(tile, g->nest.count - 1));
-    matmul_row_at(g, a, b, y, status, token, p, VEC, RUN_IN(g->my_interior, 1), split_team(team, &g->nest, p, part, workspace));
-#else
-    const Team team = {0, 1, true};
-    Point p = locate(&g->nest, group);
-    for (const ix stop = min(p.at[0] + g->nest.run, g->nest.extent[0]); p.at[0] < stop; p.at[0] += 1) {
-        const int live = VEC;
-        matmul_row_at(g, a, b, y, status, token, p, live, RUN_IN(g->my_interior, 1), split_team(team, &g->nest, p, part, workspace));
-    }
-    END_STREAM();
-#endif
+#include "frames/teams_split_interior.cl"
+KERNEL(matmul_split_row)(GIVEN_GEOMETRY given, __global const T_t *restrict a, __global const T_t *restrict b, __global T_t *restrict y,
+    __global u64 *restrict workspace, __global u32 *restrict status, u32 token) {
+    OPEN_GEOMETRY(g, given);
+    __local u64 scratch[GROUP] ALIGNED(32);
+    run(g, (Buffers){a, b, y, status, token}, scratch, workspace, g->nest.phase < 1 ? g->nest.parts : 1);
+}
+#elif BUILD_matmul_row
+#include "frames/teams_interior.cl"
+KERNEL(matmul_row)(GIVEN_GEOMETRY given, __global const T_t *restrict a, __global const T_t *restrict b, __global T_t *restrict y,
+    __global u32 *restrict status, u32 token) {
+    OPEN_GEOMETRY(g, given);
+    __local u64 scratch[GROUP] ALIGNED(32);
+    run(g, (Buffers){a, b, y, status, token}, scratch);
 }
 #endif
-
-#if BUILD_matmul_row
-// A team for each row, with vectors along it.
-ENTRY(matmul_row)(GEOMETRY_PARAMETER, __global const T_t *restrict a, __global const T_t *restrict b, __global T_t *restrict y, __global uint *status, const uint token) {
-    LOAD_GEOMETRY
-#if GPU
-    const Geometry *g = &geometry;
-#else
-    // No store can change a copy, so its members can stay in registers.
-    const Geometry own = geometry, *g = &own;
-#endif
-    const ix group = get_group_id(0);
-#if GPU
-    __local ulong scratch[GROUP * 1] __attribute__((aligned(32)));
-    const uint teams = GROUP / TEAM, item = get_local_id(0);
-    // A team's members are neighbours, as the elements of its row are.
-    const int member = item % TEAM, number = item / TEAM, first = item - member, stride = 1;
-    const ix tile = group * (ix)teams + number;
-    const Team team = {member, TEAM, teams == 1 || tile < g->nest.count, scratch, first, stride, true};
-    const Point p = locate(&g->nest, min(tile, g->nest.count - 1));
-    matmul_row_at(g, a, b, y, status, token, p, VEC, RUN_IN(g->my_interior, 1), team);
-#else
-    const Team team = {0, 1, true};
-    Point p = locate(&g->nest, group);
-    for (const ix stop = min(p.at[0] + g->nest.run, g->nest.extent[0]); p.at[0] < stop; p.at[0] += 1) {
-        const int live = VEC;
-        matmul_row_at(g, a, b, y, status, token, p, live, RUN_IN(g->my_interior, 1), team);
-    }
-    END_STREAM();
-#endif
-}
 #endif
 
 #if BUILD_matmul_split_column || BUILD_matmul_column
-#define HELD_READS HELD
-INLINE void matmul_column_at(
-    const Geometry *g, __global const T_t *restrict a, __global const T_t *restrict b, __global T_t *restrict y, __global uint *status, const uint token,
-    const Point p, const int live, const bool interior, const Team team
-) {
-    const truth_v test = (SPLAT(truth_v, interior) | LANES_IN(g->box)) & (SPLAT(truth_v, interior) | LANES_IN(g->box_2));
-    const truth_v test_2 = SPLAT(truth_v, interior) | LANES_IN(g->box_3);
-    const truth_v test_3 = SPLAT(truth_v, interior) | LANES_IN(g->box_4);
+// Writes y for `live` points from p on.
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, Team team) {
+    const truth_v fault_test = (EVERY(interior) | lanes_in_box(&g->box, p)) & (EVERY(interior) | lanes_in_box(&g->box_2, p));
+    const truth_v fault_test_2 = EVERY(interior) | lanes_in_box(&g->box_3, p);
+    const truth_v fault_test_3 = EVERY(interior) | lanes_in_box(&g->box_4, p);
     // Pass 1: total.
-    LADDER(T_derived1_t_v, total_so_far);
-    if (RUNS(0)) {
-        EACH_STEP(k, g->K, {
-            const T_t_v a_read = READ_IF(T_t_v, a, AT(g->a_at) + k * g->a_per_k, STEP_OF(g->a_at), test & SPLAT(truth_v, interior || k < g->host));
-            T_derived2_t_v chosen;
+    T_short_sum1_mixed_v total = (T_short_sum1_mixed_v)0;
+    T_short_sum1_mixed_v total_levels[3] = {(T_short_sum1_mixed_v)0};
+    if (runs(team, 0)) {
+        EACH_STEP(team, g->K, k, slot, due, count, {
+            const T_v a_read = READ_IF(T_t, data.a, across(&g->a_at, p, k * g->a_per_k), live, g->a_reach,
+                fault_test & EVERY(interior || k < g->host));
+            T_short_sum1_mixed_2_v total_choice;
             if (IS_QUANTIZED(T_t)) {
-                const i32_v difference = SUB(i32_v, CODE(T_t_v, a_read), SPLAT(i32_v, SCALAR(i32, g->a_zero_point)));
-                chosen = CONVERT(T_derived2_t_v, T_derived3_t_v, IS(T_t, qi16) ? CAST(T_derived3_t_v, CAST(T_derived4_t_v, difference)) : CAST(T_derived3_t_v, CAST(i32_v, difference)), 1.0f, 0);
+                const i32_v total_difference = sub_i32_v(CODE(T_v, a_read), (i32_v)(g->a_zero_point));
+                total_choice = CONVERT(T_short_sum1_mixed_2_v, T_short_sum1_integer_v, IS(T_t, qi16) ? CAST(T_short_sum1_integer_v,
+                    CAST(T_short_sum1_integer_2_v, total_difference)) : CAST(T_short_sum1_integer_v, total_difference));
             } else {
-                chosen = CONVERT(T_derived2_t_v, T_derived5_t_v, CONVERT(T_derived5_t_v, T_wide_t_v, WIDEN(T_t_v, a_read, SCALAR(f32, g->a_scale), SCALAR(i32, g->a_zero_point)), 1.0f, 0), 1.0f, 0);
+                const T_wide_v a_value = DEQUANTIZE(T_v, a_read, g->a_scale, g->a_zero_point);
+                total_choice = CONVERT(T_short_sum1_mixed_2_v, T_mixed_v, CONVERT(T_mixed_v, T_wide_v, a_value));
             }
-            const T_t_v b_read = READ_IF(T_t_v, b, AT(g->b_at) + k * g->b_per_k, STEP_OF(g->b_at), (test_2 & SPLAT(truth_v, interior || k < g->my_B_element)) & test_3);
-            T_derived2_t_v chosen_2;
+            const T_v b_read = READ_IF(T_t, data.b, across(&g->b_at, p, k * g->b_per_k), live, g->b_reach, fault_test_2
+                & EVERY(interior || k < g->my_B_element) & fault_test_3);
+            T_short_sum1_mixed_2_v total_choice_2;
             if (IS_QUANTIZED(T_t)) {
-                const i32_v difference_2 = SUB(i32_v, CODE(T_t_v, b_read), SPLAT(i32_v, SCALAR(i32, g->b_zero_point)));
-                chosen_2 = CONVERT(T_derived2_t_v, T_derived3_t_v, IS(T_t, qi16) ? CAST(T_derived3_t_v, CAST(T_derived4_t_v, difference_2)) : CAST(T_derived3_t_v, CAST(i32_v, difference_2)), 1.0f, 0);
+                const i32_v total_difference = sub_i32_v(CODE(T_v, b_read), (i32_v)(g->b_zero_point));
+                total_choice_2 = CONVERT(T_short_sum1_mixed_2_v, T_short_sum1_integer_v, IS(T_t, qi16) ? CAST(T_short_sum1_integer_v,
+                    CAST(T_short_sum1_integer_2_v, total_difference)) : CAST(T_short_sum1_integer_v, total_difference));
             } else {
-                chosen_2 = CONVERT(T_derived2_t_v, T_derived5_t_v, CONVERT(T_derived5_t_v, T_wide_t_v, WIDEN(T_t_v, b_read, SCALAR(f32, g->b_scale), SCALAR(i32, g->b_zero_point)), 1.0f, 0), 1.0f, 0);
+                const T_wide_v b_value = DEQUANTIZE(T_v, b_read, g->b_scale, g->b_zero_point);
+                total_choice_2 = CONVERT(T_short_sum1_mixed_2_v, T_mixed_v, CONVERT(T_mixed_v, T_wide_v, b_value));
             }
-            CLIMB_SHARED(T_derived1_t_v, total_so_far, due ? CONVERT(T_derived1_t_v, T_derived2_t_v, MUL(T_derived2_t_v, chosen, chosen_2), 1.0f, 0) : SPLAT(T_derived1_t_v, (T_derived1_t)0));
-        })
+            total = ADD(T_short_sum1_mixed_v, total, due ? CONVERT(T_short_sum1_mixed_v, T_short_sum1_mixed_2_v, MUL(T_short_sum1_mixed_2_v,
+                total_choice, total_choice_2)) : (T_short_sum1_mixed_v)0);
+            CARRY(T_short_sum1_mixed_v, total, total_levels, count);
+        });
     }
-    T_derived1_t_v total = TOTAL(T_derived1_t_v, total_so_far);
-    COMBINE(T_derived1_t_v, ADD, total, 0, 0);
-    if (RUNS(1) && LEADS) {
-        const T_t_v value = CONVERT(T_t_v, T_wide_t_v, IS_QUANTIZED(T_t) ? CAST(T_wide_t_v, CAST(f32_v, total) * (SCALAR(f32, g->a_scale) * SCALAR(f32, g->b_scale))) : CAST(T_wide_t_v, total), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
-        i32_v chosen_3;
+    ADD_LEVELS(T_short_sum1_mixed_v, total, total_levels, most_count(g->K, 1));
+    COMBINE_COLUMNS_SUM(T_short_sum1_mixed_t, team, live, 0, 0, total);
+    if (runs(team, 1) && leads(team)) {
+        i32_v fault_choice;
         if (interior) {
-            chosen_3 = SPLAT(i32_v, 0);
+            fault_choice = (i32_v)0;
         } else {
-            i32_v max_of = SPLAT(i32_v, LOWEST(i32));
-            for (ix k2 = 0; k2 < g->K; k2++) {
-                const i32_v max_of_2 = MAX(i32_v, test & SPLAT(truth_v, k2 < g->host) ? SPLAT(i32_v, 0) : SPLAT(i32_v, 1), (test_2 & SPLAT(truth_v, k2 < g->my_B_element)) & test_3 ? SPLAT(i32_v, 0) : SPLAT(i32_v, 2));
-                max_of = MAX(i32_v, max_of, max_of_2);
+            i32_v fault_max = INT_MIN;
+            for (ix k = 0; k < g->K; k++) {
+                const i32_v fault_max_2 = max_i32_v(fault_test & EVERY(k < g->host) ? (i32_v)0 : (i32_v)1, fault_test_2
+                    & EVERY(k < g->my_B_element) & fault_test_3 ? (i32_v)0 : (i32_v)2);
+                fault_max = max_i32_v(fault_max, fault_max_2);
             }
-            chosen_3 = MAX(i32_v, max_of, SPLAT(i32_v, 0));
+            fault_choice = max_i32_v(fault_max, (i32_v)0);
         }
-        REPORT_LANES(chosen_3);
-        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), value);
+        report_lanes(data.status, data.token, fault_choice, live);
+        WRITE(T_t, data.y, across(&g->y_at, p, 0), live, CONVERT_SCALED(T_v, T_wide_v, IS_QUANTIZED(T_t)
+            ? CAST(T_wide_v, CAST(f32_v, total) * (g->a_scale * g->b_scale)) : CAST(T_wide_v, total), g->y_scale, g->y_zero_point));
     }
 }
-#endif
 
 #if BUILD_matmul_split_column
-// Few long columns, each cut into parts.
-ENTRY(matmul_split_column)(GEOMETRY_PARAMETER, __global const T_t *restrict a, __global const T_t *restrict b, __global T_t *restrict y, __global ulong *workspace, __global uint *status, const uint token) {
-    LOAD_GEOMETRY
-#if GPU
-    const Geometry *g = &geometry;
-#else
-    // No store can change a copy, so its members can stay in registers.
-    const Geometry own = geometry, *g = &own;
-#endif
-    const ix parts = g->nest.phase < 1 ? g->nest.parts : 1;
-    // Every other launch starts at the end, which the one before has left in the cache.
-    const ix turn = g->nest.phase % 2 ? get_num_groups(0) - 1 - get_group_id(0) : get_group_id(0);
-    const ix group = turn / parts, part = turn % parts;
-#if GPU
-    __local ulong scratch[GROUP * VEC] __attribute__((aligned(32)));
-    const uint teams = GROUP / TEAM, item = get_local_id(0);
-    // Neighbours belong to different teams, and read neighbouring columns.
-    const int number = item % teams, member = item / teams, first = number, stride = teams;
-    const ix tile = group * (ix)teams + number;
-    const Team team = {member, TEAM, teams == 1 || tile < g->nest.count, scratch, first, stride, false};
-    const Point p = locate(&g->nest, min(tile, g->nest.count - 1));
-    matmul_column_at(g, a, b, y, status, token, p, VEC, RUN_IN(g->my_interior, VEC), split_team(team, &g->nest, p, part, workspace));
-#else
-    const Team team = {0, 1, true};
-    Point p = locate(&g->nest, group);
-    for (const ix stop = min(p.at[0] + g->nest.run, g->nest.extent[0]); p.at[0] < stop; p.at[0] += VEC) {
-        const int live = min((ix)VEC, stop - p.at[0]);
-        matmul_column_at(g, a, b, y, status, token, p, live, RUN_IN(g->my_interior, live), split_team(team, &g->nest, p, part, workspace));
-    }
-    END_STREAM();
-#endif
+#include "frames/teams_columns_split_interior.cl"
+KERNEL(matmul_split_column)(GIVEN_GEOMETRY given, __global const T_t *restrict a, __global const T_t *restrict b, __global T_t *restrict y,
+    __global u64 *restrict workspace, __global u32 *restrict status, u32 token) {
+    OPEN_GEOMETRY(g, given);
+    __local u64 scratch[GROUP * VEC] ALIGNED(32);
+    run(g, (Buffers){a, b, y, status, token}, scratch, workspace, g->nest.phase < 1 ? g->nest.parts : 1);
+}
+#elif BUILD_matmul_column
+#include "frames/teams_columns_interior.cl"
+KERNEL(matmul_column)(GIVEN_GEOMETRY given, __global const T_t *restrict a, __global const T_t *restrict b, __global T_t *restrict y,
+    __global u32 *restrict status, u32 token) {
+    OPEN_GEOMETRY(g, given);
+    __local u64 scratch[GROUP * VEC] ALIGNED(32);
+    run(g, (Buffers){a, b, y, status, token}, scratch);
 }
 #endif
-
-#if BUILD_matmul_column
-// A team for each few columns, with vectors across them.
-ENTRY(matmul_column)(GEOMETRY_PARAMETER, __global const T_t *restrict a, __global const T_t *restrict b, __global T_t *restrict y, __global uint *status, const uint token) {
-    LOAD_GEOMETRY
-#if GPU
-    const Geometry *g = &geometry;
-#else
-    // No store can change a copy, so its members can stay in registers.
-    const Geometry own = geometry, *g = &own;
 #endif
-    const ix group = get_group_id(0);
-#if GPU
-    __local ulong scratch[GROUP * VEC] __attribute__((aligned(32)));
-    const uint teams = GROUP / TEAM, item = get_local_id(0);
-    // Neighbours belong to different teams, and read neighbouring columns.
-    const int number = item % teams, member = item / teams, first = number, stride = teams;
-    const ix tile = group * (ix)teams + number;
-    const Team team = {member, TEAM, teams == 1 || tile < g->nest.count, scratch, first, stride, false};
-    const Point p = locate(&g->nest, min(tile, g->nest.count - 1));
-    matmul_column_at(g, a, b, y, status, token, p, VEC, RUN_IN(g->my_interior, VEC), team);
-#else
-    const Team team = {0, 1, true};
-    Point p = locate(&g->nest, group);
-    for (const ix stop = min(p.at[0] + g->nest.run, g->nest.extent[0]); p.at[0] < stop; p.at[0] += VEC) {
-        const int live = min((ix)VEC, stop - p.at[0]);
-        matmul_column_at(g, a, b, y, status, token, p, live, RUN_IN(g->my_interior, live), team);
-    }
-    END_STREAM();
-#endif
-}
 #endif
 
-#endif
-
-// ======== y, by the general kernel ========
+// ======== y, by matmul_general ========
 #if BUILD_matmul_general
-
-#define T_t TYPE_T
-#define T_t_v LANES(T_t)
-#if (IS(TYPE_T, f64) && IS_INTEGER(TYPE_short_sum1))
-#define T_derived1_t f64_t
-#elif (IS(TYPE_T, qu8) && IS(TYPE_short_sum1, i32)) || \
-    (IS(TYPE_T, qi8) && IS(TYPE_short_sum1, i32)) || \
-    (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i32))
-#define T_derived1_t i32
-#elif (IS(TYPE_T, qu8) && IS(TYPE_short_sum1, i64)) || \
-    (IS(TYPE_T, qi8) && IS(TYPE_short_sum1, i64)) || \
-    (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i64))
-#define T_derived1_t i64
-#else
-#define T_derived1_t f32
-#endif
-#define T_derived1_t_v LANES(T_derived1_t)
-#if (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i64))
-#define T_derived2_t i64
-#elif (IS(TYPE_T, f64) && IS_INTEGER(TYPE_short_sum1))
-#define T_derived2_t f64_t
-#elif (IS(TYPE_T, qu8) && IS_INTEGER(TYPE_short_sum1)) || \
-    (IS(TYPE_T, qi8) && IS_INTEGER(TYPE_short_sum1)) || \
-    (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i32))
-#define T_derived2_t i32
-#else
-#define T_derived2_t f32
-#endif
-#define T_derived2_t_v LANES(T_derived2_t)
-#if (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i64))
-#define T_derived3_t i64
-#else
-#define T_derived3_t i32
-#endif
-#define T_derived3_t_v LANES(T_derived3_t)
-#if (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i32))
-#define T_derived4_t i32
-#else
-#define T_derived4_t i64
-#endif
-#define T_derived4_t_v LANES(T_derived4_t)
-#if IS(TYPE_T, f64)
-#define T_derived5_t f64_t
-#elif IS(TYPE_T, qi16)
-#define T_derived5_t i64
-#elif (IS(TYPE_T, qu8) || IS(TYPE_T, qi8))
-#define T_derived5_t i32
-#else
-#define T_derived5_t f32
-#endif
-#define T_derived5_t_v LANES(T_derived5_t)
-#define T_wide_t WIDE(TYPE_T)
-#define T_wide_t_v LANES(T_wide_t)
-
-typedef struct __attribute__((aligned(8))) {
-    Slot a_zero_point, a_scale, b_zero_point, b_scale, y_scale, y_zero_point;
-    Nest nest;
+typedef struct SLOT {
+    SLOT i32 a_zero_point; SLOT f32 a_scale; SLOT i32 b_zero_point; SLOT f32 b_scale, y_scale; SLOT i32 y_zero_point; SLOT Nest nest;
     Form y_at, p_ordinal_at, i_ordinal_at, a_at, j_ordinal_at, b_at;
     Reach a_reach, b_reach, y_reach;
-    ix table[8], Batch[8], table_2[8], table_3[8], table_4[8], Rows[8], table_5[8], table_6[8], table_7[8], table_8[8], Columns[8], table_9[8];
-    ix K, a_per_k, host, host_2, host_3, host_4, b_per_k, host_5, host_6, my_B_element, host_7;
+    ix table[8], Batch[8], table_2[8], table_3[8], table_4[8], Rows[8], table_5[8], table_6[8], table_7[8], table_8[8], Columns[8],
+        table_9[8], K, a_per_k, host, host_2, host_3, host_4, b_per_k, host_5, host_6, my_B_element, host_7;
 } Geometry;
-
-INLINE ix pick_table(const Geometry *g, ix position) {
-    ix found = 0;
-    UNROLL for (int d = 0; d < 8; d++) found = position == d ? (ix)g->table[d] : found;
-    return found;
+typedef struct { __global const T_t *a; __global const T_t *b; __global T_t *y; __global u32 *status; u32 token; } Buffers;
+INLINE ix element_of_table_2(const Geometry *g, ix position) {
+    return position == 0 ? g->table_2[0] : position == 1 ? g->table_2[1] : position == 2 ? g->table_2[2] : position == 3 ? g->table_2[3]
+        : position == 4 ? g->table_2[4] : position == 5 ? g->table_2[5] : position == 6 ? g->table_2[6] : position == 7 ? g->table_2[7] : 0;
 }
-INLINE ix_v pick_table_v(const Geometry *g, ix_v position) {
-    ix_v found = 0;
-    UNROLL for (int d = 0; d < 8; d++) found = position == d ? (ix_v)g->table[d] : found;
-    return found;
+INLINE ix element_of_Rows(const Geometry *g, ix position) {
+    return position == 0 ? g->Rows[0] : position == 1 ? g->Rows[1] : position == 2 ? g->Rows[2] : position == 3 ? g->Rows[3] : position == 4
+        ? g->Rows[4] : position == 5 ? g->Rows[5] : position == 6 ? g->Rows[6] : position == 7 ? g->Rows[7] : 0;
 }
-
-INLINE ix pick_Batch(const Geometry *g, ix position) {
-    ix found = 0;
-    UNROLL for (int d = 0; d < 8; d++) found = position == d ? (ix)g->Batch[d] : found;
-    return found;
+INLINE ix element_of_table_6(const Geometry *g, ix position) {
+    return position == 0 ? g->table_6[0] : position == 1 ? g->table_6[1] : position == 2 ? g->table_6[2] : position == 3 ? g->table_6[3]
+        : position == 4 ? g->table_6[4] : position == 5 ? g->table_6[5] : position == 6 ? g->table_6[6] : position == 7 ? g->table_6[7] : 0;
 }
-INLINE ix_v pick_Batch_v(const Geometry *g, ix_v position) {
-    ix_v found = 0;
-    UNROLL for (int d = 0; d < 8; d++) found = position == d ? (ix_v)g->Batch[d] : found;
-    return found;
+INLINE ix element_of_Columns(const Geometry *g, ix position) {
+    return position == 0 ? g->Columns[0] : position == 1 ? g->Columns[1] : position == 2 ? g->Columns[2] : position == 3 ? g->Columns[3]
+        : position == 4 ? g->Columns[4] : position == 5 ? g->Columns[5] : position == 6 ? g->Columns[6] : position == 7 ? g->Columns[7] : 0;
 }
-
-INLINE ix pick_table_2(const Geometry *g, ix position) {
-    ix found = 0;
-    UNROLL for (int d = 0; d < 8; d++) found = position == d ? (ix)g->table_2[d] : found;
-    return found;
+INLINE ix element_of_Batch(const Geometry *g, ix position) {
+    return position == 0 ? g->Batch[0] : position == 1 ? g->Batch[1] : position == 2 ? g->Batch[2] : position == 3 ? g->Batch[3] : position
+        == 4 ? g->Batch[4] : position == 5 ? g->Batch[5] : position == 6 ? g->Batch[6] : position == 7 ? g->Batch[7] : 0;
 }
-INLINE ix_v pick_table_2_v(const Geometry *g, ix_v position) {
-    ix_v found = 0;
-    UNROLL for (int d = 0; d < 8; d++) found = position == d ? (ix_v)g->table_2[d] : found;
-    return found;
+INLINE ix element_of_table_4(const Geometry *g, ix position) {
+    return position == 0 ? g->table_4[0] : position == 1 ? g->table_4[1] : position == 2 ? g->table_4[2] : position == 3 ? g->table_4[3]
+        : position == 4 ? g->table_4[4] : position == 5 ? g->table_4[5] : position == 6 ? g->table_4[6] : position == 7 ? g->table_4[7] : 0;
 }
-
-INLINE ix pick_table_3(const Geometry *g, ix position) {
-    ix found = 0;
-    UNROLL for (int d = 0; d < 8; d++) found = position == d ? (ix)g->table_3[d] : found;
-    return found;
+INLINE ix element_of_table_8(const Geometry *g, ix position) {
+    return position == 0 ? g->table_8[0] : position == 1 ? g->table_8[1] : position == 2 ? g->table_8[2] : position == 3 ? g->table_8[3]
+        : position == 4 ? g->table_8[4] : position == 5 ? g->table_8[5] : position == 6 ? g->table_8[6] : position == 7 ? g->table_8[7] : 0;
 }
-INLINE ix_v pick_table_3_v(const Geometry *g, ix_v position) {
-    ix_v found = 0;
-    UNROLL for (int d = 0; d < 8; d++) found = position == d ? (ix_v)g->table_3[d] : found;
-    return found;
+INLINE ix element_of_table(const Geometry *g, ix position) {
+    return position == 0 ? g->table[0] : position == 1 ? g->table[1] : position == 2 ? g->table[2] : position == 3 ? g->table[3] : position
+        == 4 ? g->table[4] : position == 5 ? g->table[5] : position == 6 ? g->table[6] : position == 7 ? g->table[7] : 0;
 }
-
-INLINE ix pick_table_4(const Geometry *g, ix position) {
-    ix found = 0;
-    UNROLL for (int d = 0; d < 8; d++) found = position == d ? (ix)g->table_4[d] : found;
-    return found;
+INLINE ix element_of_table_3(const Geometry *g, ix position) {
+    return position == 0 ? g->table_3[0] : position == 1 ? g->table_3[1] : position == 2 ? g->table_3[2] : position == 3 ? g->table_3[3]
+        : position == 4 ? g->table_3[4] : position == 5 ? g->table_3[5] : position == 6 ? g->table_3[6] : position == 7 ? g->table_3[7] : 0;
 }
-INLINE ix_v pick_table_4_v(const Geometry *g, ix_v position) {
-    ix_v found = 0;
-    UNROLL for (int d = 0; d < 8; d++) found = position == d ? (ix_v)g->table_4[d] : found;
-    return found;
+INLINE ix element_of_table_5(const Geometry *g, ix position) {
+    return position == 0 ? g->table_5[0] : position == 1 ? g->table_5[1] : position == 2 ? g->table_5[2] : position == 3 ? g->table_5[3]
+        : position == 4 ? g->table_5[4] : position == 5 ? g->table_5[5] : position == 6 ? g->table_5[6] : position == 7 ? g->table_5[7] : 0;
+}
+INLINE ix element_of_table_7(const Geometry *g, ix position) {
+    return position == 0 ? g->table_7[0] : position == 1 ? g->table_7[1] : position == 2 ? g->table_7[2] : position == 3 ? g->table_7[3]
+        : position == 4 ? g->table_7[4] : position == 5 ? g->table_7[5] : position == 6 ? g->table_7[6] : position == 7 ? g->table_7[7] : 0;
+}
+INLINE ix element_of_table_9(const Geometry *g, ix position) {
+    return position == 0 ? g->table_9[0] : position == 1 ? g->table_9[1] : position == 2 ? g->table_9[2] : position == 3 ? g->table_9[3]
+        : position == 4 ? g->table_9[4] : position == 5 ? g->table_9[5] : position == 6 ? g->table_9[6] : position == 7 ? g->table_9[7] : 0;
 }
 
-INLINE ix pick_Rows(const Geometry *g, ix position) {
-    ix found = 0;
-    UNROLL for (int d = 0; d < 8; d++) found = position == d ? (ix)g->Rows[d] : found;
-    return found;
-}
-INLINE ix_v pick_Rows_v(const Geometry *g, ix_v position) {
-    ix_v found = 0;
-    UNROLL for (int d = 0; d < 8; d++) found = position == d ? (ix_v)g->Rows[d] : found;
-    return found;
-}
-
-INLINE ix pick_table_5(const Geometry *g, ix position) {
-    ix found = 0;
-    UNROLL for (int d = 0; d < 8; d++) found = position == d ? (ix)g->table_5[d] : found;
-    return found;
-}
-INLINE ix_v pick_table_5_v(const Geometry *g, ix_v position) {
-    ix_v found = 0;
-    UNROLL for (int d = 0; d < 8; d++) found = position == d ? (ix_v)g->table_5[d] : found;
-    return found;
-}
-
-INLINE ix pick_table_6(const Geometry *g, ix position) {
-    ix found = 0;
-    UNROLL for (int d = 0; d < 8; d++) found = position == d ? (ix)g->table_6[d] : found;
-    return found;
-}
-INLINE ix_v pick_table_6_v(const Geometry *g, ix_v position) {
-    ix_v found = 0;
-    UNROLL for (int d = 0; d < 8; d++) found = position == d ? (ix_v)g->table_6[d] : found;
-    return found;
-}
-
-INLINE ix pick_table_7(const Geometry *g, ix position) {
-    ix found = 0;
-    UNROLL for (int d = 0; d < 8; d++) found = position == d ? (ix)g->table_7[d] : found;
-    return found;
-}
-INLINE ix_v pick_table_7_v(const Geometry *g, ix_v position) {
-    ix_v found = 0;
-    UNROLL for (int d = 0; d < 8; d++) found = position == d ? (ix_v)g->table_7[d] : found;
-    return found;
-}
-
-INLINE ix pick_table_8(const Geometry *g, ix position) {
-    ix found = 0;
-    UNROLL for (int d = 0; d < 8; d++) found = position == d ? (ix)g->table_8[d] : found;
-    return found;
-}
-INLINE ix_v pick_table_8_v(const Geometry *g, ix_v position) {
-    ix_v found = 0;
-    UNROLL for (int d = 0; d < 8; d++) found = position == d ? (ix_v)g->table_8[d] : found;
-    return found;
-}
-
-INLINE ix pick_Columns(const Geometry *g, ix position) {
-    ix found = 0;
-    UNROLL for (int d = 0; d < 8; d++) found = position == d ? (ix)g->Columns[d] : found;
-    return found;
-}
-INLINE ix_v pick_Columns_v(const Geometry *g, ix_v position) {
-    ix_v found = 0;
-    UNROLL for (int d = 0; d < 8; d++) found = position == d ? (ix_v)g->Columns[d] : found;
-    return found;
-}
-
-INLINE ix pick_table_9(const Geometry *g, ix position) {
-    ix found = 0;
-    UNROLL for (int d = 0; d < 8; d++) found = position == d ? (ix)g->table_9[d] : found;
-    return found;
-}
-INLINE ix_v pick_table_9_v(const Geometry *g, ix_v position) {
-    ix_v found = 0;
-    UNROLL for (int d = 0; d < 8; d++) found = position == d ? (ix_v)g->table_9[d] : found;
-    return found;
-}
-
-#if BUILD_matmul_general
-INLINE void matmul_general_at(
-    const Geometry *g, __global const T_t *restrict a, __global const T_t *restrict b, __global T_t *restrict y, __global uint *status, const uint token,
-    const Point p
-) {
-    const ix p_ordinal = AT(g->p_ordinal_at);
-    i32 min_of = HIGHEST(i32);
+// Writes y at the point p.
+INLINE void compute(const Geometry *g, Buffers data, Point p) {
+    const ix p_ordinal = form_at(&g->p_ordinal_at, p);
+    i32 fault_min = 2147483647;
     for (ix axis = 0; axis < g->host; axis++) {
-        const ix sum = axis + g->host_2;
-        const ix product = MOD(ix, FLOORDIV(ix, p_ordinal, pick_table(g, sum)), pick_Batch(g, sum)) * pick_table_2(g, axis);
-        min_of = MIN(i32, min_of, 0 <= product && product < pick_table_3(g, axis) ? 1 : 0);
+        const ix fault_sum = axis + g->host_2;
+        const ix fault_product = MOD(ix, FLOORDIV(ix, p_ordinal, element_of_table(g, fault_sum)), element_of_Batch(g, fault_sum))
+            * element_of_table_2(g, axis);
+        fault_min = min_i32(fault_min, 0 <= fault_product && fault_product < element_of_table_3(g, axis) ? 1 : 0);
     }
-    const ix i_ordinal = AT(g->i_ordinal_at);
-    i32 min_of_2 = HIGHEST(i32);
-    for (ix axis_2 = 0; axis_2 < g->host_3; axis_2++) {
-        const ix mod_of = MOD(ix, FLOORDIV(ix, i_ordinal, pick_table_4(g, axis_2)), pick_Rows(g, axis_2));
-        min_of_2 = MIN(i32, min_of_2, 0 <= mod_of && mod_of < pick_table_5(g, axis_2) ? 1 : 0);
+    const ix i_ordinal = form_at(&g->i_ordinal_at, p);
+    i32 fault_min_2 = 2147483647;
+    for (ix axis = 0; axis < g->host_3; axis++) {
+        const ix fault_remainder = MOD(ix, FLOORDIV(ix, i_ordinal, element_of_table_4(g, axis)), element_of_Rows(g, axis));
+        fault_min_2 = min_i32(fault_min_2, 0 <= fault_remainder && fault_remainder < element_of_table_5(g, axis) ? 1 : 0);
     }
-    const truth test = 0 < min_of && 0 < min_of_2;
-    i32 min_of_3 = HIGHEST(i32);
-    for (ix axis_3 = 0; axis_3 < g->host_5; axis_3++) {
-        const ix sum_2 = axis_3 + g->host_6;
-        const ix product_2 = MOD(ix, FLOORDIV(ix, p_ordinal, pick_table(g, sum_2)), pick_Batch(g, sum_2)) * pick_table_6(g, axis_3);
-        min_of_3 = MIN(i32, min_of_3, 0 <= product_2 && product_2 < pick_table_7(g, axis_3) ? 1 : 0);
+    const truth fault_test = 0 < fault_min && 0 < fault_min_2;
+    i32 fault_min_3 = 2147483647;
+    for (ix axis = 0; axis < g->host_5; axis++) {
+        const ix fault_sum = axis + g->host_6;
+        const ix fault_product = MOD(ix, FLOORDIV(ix, p_ordinal, element_of_table(g, fault_sum)), element_of_Batch(g, fault_sum))
+            * element_of_table_6(g, axis);
+        fault_min_3 = min_i32(fault_min_3, 0 <= fault_product && fault_product < element_of_table_7(g, axis) ? 1 : 0);
     }
-    const truth test_2 = 0 < min_of_3;
-    const ix j_ordinal = AT(g->j_ordinal_at);
-    i32 min_of_4 = HIGHEST(i32);
-    for (ix axis_4 = 0; axis_4 < g->host_7; axis_4++) {
-        const ix mod_of_2 = MOD(ix, FLOORDIV(ix, j_ordinal, pick_table_8(g, axis_4)), pick_Columns(g, axis_4));
-        min_of_4 = MIN(i32, min_of_4, 0 <= mod_of_2 && mod_of_2 < pick_table_9(g, axis_4) ? 1 : 0);
+    const truth fault_test_2 = 0 < fault_min_3;
+    const ix j_ordinal = form_at(&g->j_ordinal_at, p);
+    i32 fault_min_4 = 2147483647;
+    for (ix axis = 0; axis < g->host_7; axis++) {
+        const ix fault_remainder = MOD(ix, FLOORDIV(ix, j_ordinal, element_of_table_8(g, axis)), element_of_Columns(g, axis));
+        fault_min_4 = min_i32(fault_min_4, 0 <= fault_remainder && fault_remainder < element_of_table_9(g, axis) ? 1 : 0);
     }
-    const truth test_3 = 0 < min_of_4;
-    LADDER(T_derived1_t, total_so_far);
+    const truth fault_test_3 = 0 < fault_min_4;
+    T_short_sum1_mixed_t total = (T_short_sum1_mixed_t)0;
+    T_short_sum1_mixed_t total_levels[3] = {(T_short_sum1_mixed_t)0};
     for (ix k = 0; k < g->K; k++) {
-        const T_t a_read = test && k < g->host_4 ? ELEMENT(T_t, a, AT(g->a_at) + k * g->a_per_k) : FILLER((T_t)0);
-        T_derived2_t chosen;
+        const T_t a_read = fault_test && k < g->host_4 ? data.a[form_at(&g->a_at, p) + k * g->a_per_k] : (T_t)0;
+        T_short_sum1_mixed_2_t total_choice;
         if (IS_QUANTIZED(T_t)) {
-            const i32 difference = SUB(i32, CODE(T_t, a_read), SCALAR(i32, g->a_zero_point));
-            chosen = CONVERT(T_derived2_t, T_derived3_t, IS(T_t, qi16) ? CAST(T_derived3_t, CAST(T_derived4_t, difference)) : CAST(T_derived3_t, CAST(i32, difference)), 1.0f, 0);
+            const i32 total_difference = sub_i32(CODE(T_t, a_read), g->a_zero_point);
+            total_choice = CONVERT(T_short_sum1_mixed_2_t, T_short_sum1_integer_t, IS(T_t, qi16)
+                ? (T_short_sum1_integer_t)(T_short_sum1_integer_2_t)total_difference : (T_short_sum1_integer_t)total_difference);
         } else {
-            chosen = CONVERT(T_derived2_t, T_derived5_t, CONVERT(T_derived5_t, T_wide_t, WIDEN(T_t, a_read, SCALAR(f32, g->a_scale), SCALAR(i32, g->a_zero_point)), 1.0f, 0), 1.0f, 0);
+            const T_wide_t a_value = DEQUANTIZE(T_t, a_read, g->a_scale, g->a_zero_point);
+            total_choice = CONVERT(T_short_sum1_mixed_2_t, T_mixed_t, CONVERT(T_mixed_t, T_wide_t, a_value));
         }
-        const T_t b_read = test_2 && k < g->my_B_element && test_3 ? ELEMENT(T_t, b, AT(g->b_at) + k * g->b_per_k) : FILLER((T_t)0);
-        T_derived2_t chosen_2;
+        const T_t b_read = fault_test_2 && k < g->my_B_element && fault_test_3 ? data.b[form_at(&g->b_at, p) + k * g->b_per_k] : (T_t)0;
+        T_short_sum1_mixed_2_t total_choice_2;
         if (IS_QUANTIZED(T_t)) {
-            const i32 difference_2 = SUB(i32, CODE(T_t, b_read), SCALAR(i32, g->b_zero_point));
-            chosen_2 = CONVERT(T_derived2_t, T_derived3_t, IS(T_t, qi16) ? CAST(T_derived3_t, CAST(T_derived4_t, difference_2)) : CAST(T_derived3_t, CAST(i32, difference_2)), 1.0f, 0);
+            const i32 total_difference = sub_i32(CODE(T_t, b_read), g->b_zero_point);
+            total_choice_2 = CONVERT(T_short_sum1_mixed_2_t, T_short_sum1_integer_t, IS(T_t, qi16)
+                ? (T_short_sum1_integer_t)(T_short_sum1_integer_2_t)total_difference : (T_short_sum1_integer_t)total_difference);
         } else {
-            chosen_2 = CONVERT(T_derived2_t, T_derived5_t, CONVERT(T_derived5_t, T_wide_t, WIDEN(T_t, b_read, SCALAR(f32, g->b_scale), SCALAR(i32, g->b_zero_point)), 1.0f, 0), 1.0f, 0);
+            const T_wide_t b_value = DEQUANTIZE(T_t, b_read, g->b_scale, g->b_zero_point);
+            total_choice_2 = CONVERT(T_short_sum1_mixed_2_t, T_mixed_t, CONVERT(T_mixed_t, T_wide_t, b_value));
         }
-        CLIMB(T_derived1_t, total_so_far, CONVERT(T_derived1_t, T_derived2_t, MUL(T_derived2_t, chosen, chosen_2), 1.0f, 0));
+        total = ADD(T_short_sum1_mixed_t, total, CONVERT(T_short_sum1_mixed_t, T_short_sum1_mixed_2_t, MUL(T_short_sum1_mixed_2_t,
+            total_choice, total_choice_2)));
+        CARRY(T_short_sum1_mixed_t, total, total_levels, (k + 1));
     }
-    T_derived1_t total = TOTAL(T_derived1_t, total_so_far);
-    const T_t value = CONVERT(T_t, T_wide_t, IS_QUANTIZED(T_t) ? CAST(T_wide_t, CAST(f32, total) * (SCALAR(f32, g->a_scale) * SCALAR(f32, g->b_scale))) : CAST(T_wide_t, total), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
-    i32 max_of = LOWEST(i32);
-    for (ix k2 = 0; k2 < g->K; k2++) {
-        const i32 max_of_2 = MAX(i32, test && k2 < g->host_4 ? 0 : 1, test_2 && k2 < g->my_B_element && test_3 ? 0 : 2);
-        max_of = MAX(i32, max_of, max_of_2);
+    ADD_LEVELS(T_short_sum1_mixed_t, total, total_levels, g->K);
+    i32 fault_max = INT_MIN;
+    for (ix k = 0; k < g->K; k++) {
+        const i32 fault_max_2 = max_i32(fault_test && k < g->host_4 ? 0 : 1, fault_test_2 && k < g->my_B_element && fault_test_3 ? 0 : 2);
+        fault_max = max_i32(fault_max, fault_max_2);
     }
-    REPORT(MAX(i32, max_of, 0));
-    SET(T_t, y, AT(g->y_at), value);
+    report(data.status, data.token, max_i32(fault_max, 0));
+    data.y[form_at(&g->y_at, p)] = CONVERT_SCALED(T_t, T_wide_t, IS_QUANTIZED(T_t) ? (T_wide_t)((f32)total * (g->a_scale * g->b_scale))
+        : (T_wide_t)total, g->y_scale, g->y_zero_point);
 }
-#endif
 
-#if BUILD_matmul_general
-// Any strides, one element at a time.
-__kernel void matmul_general(const Geometry geometry, __global const T_t *restrict a, __global const T_t *restrict b, __global T_t *restrict y, __global uint *status, const uint token) {
-    const Geometry *g = &geometry;
-    const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
-    if (tile >= g->nest.count) return;
-    Point p = locate(&g->nest, tile);
-    for (const ix stop = min(p.at[0] + g->nest.run, g->nest.extent[0]); p.at[0] < stop;) {
-        matmul_general_at(g, a, b, y, status, token, p);
-        p.at[0]++;
-    }
+#include "frames/general.cl"
+__kernel void matmul_general(GIVEN_GEOMETRY given, __global const T_t *restrict a, __global const T_t *restrict b, __global T_t *restrict y,
+    __global u32 *restrict status, u32 token) {
+    OPEN_GEOMETRY(g, given);
+    run(g, (Buffers){a, b, y, status, token});
 }
-#endif
-
 #endif

@@ -371,8 +371,14 @@ class MatmulOp(Op):
 OP = MatmulOp
 
 DIGESTS = {
-    "_matmul.cl": "eed21304936936e664a64a0632e10d81d93fd4978633fe6d7326e5295ce1a762",
-    "prelude.cl": "5d7b1a1d8a00041cec29d54fefc4ef180d4c02e30f314c0119dc30e8db0a591a",
+    "_matmul.cl": "f85fab928fea2540dec0a32f71080c292d8590cf9d819e0e81c901ac78581f4a",
+    "frames/contraction_m_by_m.cl": "fdac23a704c32d19b87b1fd5d507245f12a342a87109c5746cd945f52eff991f",
+    "frames/teams_split_interior.cl": "69a41216726a9813e7e2ab596db0bf63920a2f740a7024c6350916e54fc6b1ef",
+    "frames/teams_interior.cl": "8e28abd3a4da5af57a2a62bfd0cc25db54e9bcd52596bfc3ee5cd91a1a1e2bf8",
+    "frames/teams_columns_split_interior.cl": "339c7d7212553144a75d43a42586dbda60eaeafca4ad210993b7222ad1fef044",
+    "frames/teams_columns_interior.cl": "da0c4c7aa4e1f2f8dbd9992248ad4b5c3d5dec9819ca50fbad0260a9c651fa8d",
+    "frames/general.cl": "5f33cda7f44c3eca8c6c10ae69faab376f02e50ea46b666a7c80695c4a6d32bd",
+    "prelude.cl": "7b25dc2502622290e24a1745e402362086eb862e17acb5ce3a744daf218ca9e8",
     "specs/contraction.op": "05983e9e1aa20319041ae6d43b1fcb97e5a076a08401c1e065e3135fbb3cb090",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",

@@ -180,8 +180,15 @@ class MaxUnpool2dOp(Op):
 OP = MaxUnpool2dOp
 
 DIGESTS = {
-    "_max_unpool2d.cl": "ad0f16da4ee34eaeaf79dc345913a320e9280bd70f95ac3a0e27e911854b3174",
-    "prelude.cl": "5d7b1a1d8a00041cec29d54fefc4ef180d4c02e30f314c0119dc30e8db0a591a",
+    "_max_unpool2d.cl": "ee27ff938cef409351f6843fec832e82ea8c9019bb86e39026974e5c30a406ee",
+    "frames/map_repeatable.cl": "19ef1b9e2cefc9c74e830291586e7622b4a08695c7a867d6b5ff3ef0670cb54c",
+    "frames/general_lanes.cl": "2afcd63da789a5a6cee35b2dd2067383edf2caea9bcb4c6b0221b0f1982865c2",
+    "frames/general.cl": "5f33cda7f44c3eca8c6c10ae69faab376f02e50ea46b666a7c80695c4a6d32bd",
+    "frames/transpose.cl": "eb4d48e90d95965cba571b5e7c1cc33e3a87abc150f314fdb1ef6068a2fcea4c",
+    "frames/map_coarsened_runs_repeatable.cl": "16c71116e902412fe974d846b8166e868bc66ab3c2d830d7329380c51e3a22b2",
+    "frames/map_coarsened_repeatable.cl": "69a9393571cc3f668050fd9a5d46d35551675b01026eedc24632efa0067d8196",
+    "frames/general_lanes_coarsened.cl": "a8d0c938790f7d929a25d6c74c4af1902a15df9d426d80e05984b60f131a8e82",
+    "prelude.cl": "7b25dc2502622290e24a1745e402362086eb862e17acb5ce3a744daf218ca9e8",
     "specs/pooling.op": "5a0628685a2966c8c5dc6a97eaf0814efb33d17424668fdefc695b88d8ec444f",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",
     "specs/norms.op": "9960d79da11035c13909a43b8837ed75767ac0ffcef1bdd015889b338efefc7b",

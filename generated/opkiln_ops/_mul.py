@@ -169,8 +169,11 @@ class MulOp(Op):
 OP = MulOp
 
 DIGESTS = {
-    "_mul.cl": "e8fbc78463101d8edf40c8d17072799a53a4c5c8440b141e3a66621fcc5bb99d",
-    "prelude.cl": "5d7b1a1d8a00041cec29d54fefc4ef180d4c02e30f314c0119dc30e8db0a591a",
+    "_mul.cl": "20a135ad15bd33e66ffc681585f66c6c9ec9bf9c83a23e18fe945061d554c0a8",
+    "frames/transpose.cl": "eb4d48e90d95965cba571b5e7c1cc33e3a87abc150f314fdb1ef6068a2fcea4c",
+    "frames/map_returns_repeatable.cl": "b1a2539c225cf65d8c1d641dea74a9bb67c8ce5eec25c997f19942a8a84d624f",
+    "frames/general_lanes_returns.cl": "3b88a6afd2916cddf74583eaeead370bcd7db8e2b82b3f31db082a5dbdddf820",
+    "prelude.cl": "7b25dc2502622290e24a1745e402362086eb862e17acb5ce3a744daf218ca9e8",
     "specs/elementwise.op": "3cd78afa6fd17d9f89f022db7ebfdc9f8787a483b3f1f9d5f3c7fe02d10366ae",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
     "specs/products.op": "4134692b104d8893bdec429c3cee13b488cc3e512a99cc926f325cf62540b511",

@@ -148,8 +148,11 @@ class PadOp(Op):
 OP = PadOp
 
 DIGESTS = {
-    "_pad.cl": "a208c434a1d626532a68947befd48bfe554c48d053d08b331e1b38a3ed4b4965",
-    "prelude.cl": "5d7b1a1d8a00041cec29d54fefc4ef180d4c02e30f314c0119dc30e8db0a591a",
+    "_pad.cl": "4bb447c294b487d5e0410ceea89389d650c1c880dce51a73c2d171062c84f0f6",
+    "frames/transpose_interior.cl": "d9ec85f4617b807a873fd8e06de7c04860b96accee9fcd76a7c9cbcde9ea7001",
+    "frames/map_interior_repeatable.cl": "65b9da4a5f0a33bde5bacdab2b11f98642e28d221851020e50e739b50f1c9780",
+    "frames/general.cl": "5f33cda7f44c3eca8c6c10ae69faab376f02e50ea46b666a7c80695c4a6d32bd",
+    "prelude.cl": "7b25dc2502622290e24a1745e402362086eb862e17acb5ce3a744daf218ca9e8",
     "specs/movement.op": "e1319c9f33f22d62b17d3dcbce5baceb0ff014be12cd727e097d527f7e433858",
     "specs/image.op": "98bef0c404031a05279043f425682de0afcfcb9a6a06248267f13f6e2f738646",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",

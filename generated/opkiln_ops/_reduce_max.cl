@@ -4,306 +4,183 @@
 //
 // The largest value along one axis, or NaN if there is one. An empty axis gives `-inf` or the type's lowest value.
 //
-// Build prelude.cl and then this file, with these options:
-//   -DBUILD_<kernel>=1             which kernel to build
-//   -DTYPE_T                       i8 | i16 | i32 | i64 | u8 | u16 | u32 | u64 | f16 | bf16 | f32 | f64 | qu8 | qi8 | qi16
-//   -DOPT_rescales_1               0 | 1
-// and with the options that the prelude lists.
+// Build prelude.cl and then this file, with the options that the prelude lists, and these:
+//   BUILD_<kernel>       1, for the kernel to build
+//   TYPE_T               i8 | i16 | i32 | i64 | u8 | u16 | u32 | u64 | f16 | bf16 | f32 | f64 | qu8 | qi8 | qi16
+//   OPT_rescales_1       0 | 1
+
+#define T_t TYPE_T
+#define T_v LANES(T_t)
+#define T_wide_t WIDE(TYPE_T)
+#define T_wide_v LANES(T_wide_t)
 
 // ======== y, by the fast kernels ========
 #if BUILD_reduce_max_split_row || BUILD_reduce_max_row || BUILD_reduce_max_split_column || BUILD_reduce_max_column
-
-#define T_t TYPE_T
-#define T_t_v LANES(T_t)
-#define T_wide_t WIDE(TYPE_T)
-#define T_wide_t_v LANES(T_wide_t)
-
-typedef struct __attribute__((aligned(8))) {
-    Slot y_scale, y_zero_point, x_scale, x_zero_point;
-    Nest nest;
+typedef struct SLOT {
+    SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT Nest nest;
     Form y_at, x_at;
     Reach x_reach, y_reach;
     ix N, x_per_k;
 } Geometry;
+typedef struct { __global const T_t *x; __global T_t *y; } Buffers;
 
 #if BUILD_reduce_max_split_row || BUILD_reduce_max_row
-#define HELD_READS (GPU && HELD)
-INLINE void reduce_max_row_at(
-    const Geometry *g, __global const T_t *restrict x, __global T_t *restrict y,
-    const Point p, const int live, const bool interior, const Team team
-) {
-    ALIGN_TO(g->x_at);
+// Writes y at the point p, with vectors along its long loops.
+INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
+    const ix skew = skew_of(&g->x_at, p);
     // Pass 1: max_code.
-    START(RUNNING(i32_v), max_code_so_far, LOWEST(i32));
-    if (IS_QUANTIZED(T_t) && RUNS(0)) {
-        EACH_VECTOR(k, g->N, {
-            const T_t_v x_read = READ(T_t_v, x, AT(g->x_at) + k * STRIDE(g->x_per_k), STRIDE(g->x_per_k));
-            TAKE(RUNNING(i32_v), MAX, max_code_so_far, DUE_TERMS(i32_v, MAX, CODE(T_t_v, x_read), LOWEST(i32)));
-        })
+    RUNNING(i32) max_code_so_far = INT_MIN;
+    if (IS_QUANTIZED(T_t) && runs(team, 0)) {
+        EACH_VECTOR(team, g->N, skew, k, live, slot, due, count, {
+            const T_v x_read = READ(T_t, data.x, along_row(&g->x_at, p, k, g->x_per_k, 0), live, g->x_reach);
+            TAKE_MAX(i32, max_code_so_far, CODE(T_v, x_read), live, due);
+        });
     }
-    i32 max_code = ACROSS_LANES(RUNNING(i32_v), MAX, max_code_so_far);
-    if (IS_QUANTIZED(T_t)) COMBINE(i32, MAX, max_code, 0, 0);
-    // Pass 2: max_of.
-    START(RUNNING(T_wide_t_v), max_of_so_far, LOWEST(T_wide_t));
-    if (!IS_QUANTIZED(T_t) && RUNS(1)) {
-        EACH_VECTOR(k, g->N, {
-            const T_t_v x_read_2 = READ(T_t_v, x, AT(g->x_at) + k * STRIDE(g->x_per_k), STRIDE(g->x_per_k));
-            TAKE(RUNNING(T_wide_t_v), MAX, max_of_so_far, DUE_TERMS(T_wide_t_v, MAX, WIDEN(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), LOWEST(T_wide_t)));
-        })
+    i32 max_code;
+    FINISH_MAX(i32, max_code, max_code_so_far);
+    if (IS_QUANTIZED(T_t)) COMBINE_ROW_MAX(i32, team, 0, 0, max_code);
+    // Pass 2: y_max.
+    RUNNING(T_wide_t) y_max_so_far = (RUNNING(T_wide_t))(LOWEST(T_wide_t));
+    if (!IS_QUANTIZED(T_t) && runs(team, 1)) {
+        EACH_VECTOR(team, g->N, skew, k, live, slot, due, count, {
+            const T_wide_v x_value = DEQUANTIZE(T_v, READ(T_t, data.x, along_row(&g->x_at, p, k, g->x_per_k, 0), live, g->x_reach),
+                g->x_scale, g->x_zero_point);
+            TAKE_MAX(T_wide_t, y_max_so_far, x_value, live, due);
+        });
     }
-    T_wide_t max_of = ACROSS_LANES(RUNNING(T_wide_t_v), MAX, max_of_so_far);
-    if (!IS_QUANTIZED(T_t)) COMBINE(T_wide_t, MAX, max_of, 1, 1);
-    if (RUNS(2) && LEADS) {
-        T_t chosen_3;
+    T_wide_t y_max;
+    FINISH_MAX(T_wide_t, y_max, y_max_so_far);
+    if (!IS_QUANTIZED(T_t)) COMBINE_ROW_MAX(T_wide_t, team, 1, 1, y_max);
+    if (runs(team, 2) && leads(team)) {
+        T_t y_choice;
         if (IS_QUANTIZED(T_t)) {
-            if (max_code == (i32)(-2147483648L)) {
-                chosen_3 = SATURATE(T_t, T_wide_t, CONVERT(T_wide_t, f32, -INFINITY, 1.0f, 0), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
+            if (max_code == INT_MIN) {
+                y_choice = SATURATE_SCALED(T_t, T_wide_t, CONVERT(T_wide_t, f32, -INFINITY), g->y_scale, g->y_zero_point);
             } else {
-                const T_t value = FROM_CODE(T_t, max_code);
-                const T_t chosen = OPT_rescales_1 ? SATURATE(T_t, T_wide_t, WIDEN(T_t, value, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : value;
-                chosen_3 = chosen;
+                const T_t y_from_code = FROM_CODE(T_t, i32, max_code);
+                y_choice = OPT_rescales_1 ? SATURATE_SCALED(T_t, T_wide_t, DEQUANTIZE(T_t, y_from_code, g->x_scale, g->x_zero_point),
+                    g->y_scale, g->y_zero_point) : y_from_code;
             }
         } else {
-            chosen_3 = SATURATE(T_t, T_wide_t, max_of, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
+            y_choice = SATURATE_SCALED(T_t, T_wide_t, y_max, g->y_scale, g->y_zero_point);
         }
-        SET(T_t, y, AT(g->y_at), chosen_3);
+        data.y[form_at(&g->y_at, p)] = y_choice;
     }
 }
-#endif
 
 #if BUILD_reduce_max_split_row
-// Few long rows, each cut into parts.
-ENTRY(reduce_max_split_row)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y, __global ulong *workspace) {
-    LOAD_GEOMETRY
-#if GPU
-    const Geometry *g = &geometry;
-#else
-    // No store can change a copy, so its members can stay in registers.
-    const Geometry own = geometry, *g = &own;
-#endif
-    const ix parts = g->nest.phase < 2 ? g->nest.parts : 1;
-    // Every other launch starts at the end, which the one before has left in the cache.
-    const ix turn = g->nest.phase % 2 ? get_num_groups(0) - 1 - get_group_id(0) : get_group_id(0);
-    const ix group = turn / parts, part = turn % parts;
-#if GPU
-    __local ulong scratch[GROUP * 1] __attribute__((aligned(32)));
-    const uint teams = GROUP / TEAM, item = get_local_id(0);
-    // A team's members are neighbours, as the elements of its row are.
-    const int member = item % TEAM, number = item / TEAM, first = item - member, stride = 1;
-    const ix tile = group * (ix)teams + number;
-    const Team team = {member, TEAM, teams == 1 || tile < g->nest.count, scratch, first, stride, true};
-    const Point p = locate(&g->nest, min(tile, g->nest.count - 1));
-    reduce_max_row_at(g, x, y, p, VEC, true, split_team(team, &g->nest, p, part, workspace));
-#else
-    const Team team = {0, 1, true};
-    Point p = locate(&g->nest, group);
-    for (const ix stop = min(p.at[0] + g->nest.run, g->nest.extent[0]); p.at[0] < stop; p.at[0] += 1) {
-        const int live = VEC;
-        reduce_max_row_at(g, x, y, p, live, true, split_team(team, &g->nest, p, part, workspace));
-    }
-    END_STREAM();
-#endif
+#include "frames/teams_split.cl"
+KERNEL(reduce_max_split_row)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y,
+    __global u64 *restrict workspace) {
+    OPEN_GEOMETRY(g, given);
+    __local u64 scratch[GROUP] ALIGNED(32);
+    run(g, (Buffers){x, y}, scratch, workspace, g->nest.phase < 2 ? g->nest.parts : 1);
+}
+#elif BUILD_reduce_max_row
+#include "frames/teams.cl"
+KERNEL(reduce_max_row)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y) {
+    OPEN_GEOMETRY(g, given);
+    __local u64 scratch[GROUP] ALIGNED(32);
+    run(g, (Buffers){x, y}, scratch);
 }
 #endif
-
-#if BUILD_reduce_max_row
-// A team for each row, with vectors along it.
-ENTRY(reduce_max_row)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y) {
-    LOAD_GEOMETRY
-#if GPU
-    const Geometry *g = &geometry;
-#else
-    // No store can change a copy, so its members can stay in registers.
-    const Geometry own = geometry, *g = &own;
-#endif
-    const ix group = get_group_id(0);
-#if GPU
-    __local ulong scratch[GROUP * 1] __attribute__((aligned(32)));
-    const uint teams = GROUP / TEAM, item = get_local_id(0);
-    // A team's members are neighbours, as the elements of its row are.
-    const int member = item % TEAM, number = item / TEAM, first = item - member, stride = 1;
-    const ix tile = group * (ix)teams + number;
-    const Team team = {member, TEAM, teams == 1 || tile < g->nest.count, scratch, first, stride, true};
-    const Point p = locate(&g->nest, min(tile, g->nest.count - 1));
-    reduce_max_row_at(g, x, y, p, VEC, true, team);
-#else
-    const Team team = {0, 1, true};
-    Point p = locate(&g->nest, group);
-    for (const ix stop = min(p.at[0] + g->nest.run, g->nest.extent[0]); p.at[0] < stop; p.at[0] += 1) {
-        const int live = VEC;
-        reduce_max_row_at(g, x, y, p, live, true, team);
-    }
-    END_STREAM();
-#endif
-}
 #endif
 
 #if BUILD_reduce_max_split_column || BUILD_reduce_max_column
-#define HELD_READS HELD
-INLINE void reduce_max_column_at(
-    const Geometry *g, __global const T_t *restrict x, __global T_t *restrict y,
-    const Point p, const int live, const bool interior, const Team team
-) {
+// Writes y for `live` points from p on.
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team team) {
     // Pass 1: max_code.
-    i32_v max_code = SPLAT(i32_v, LOWEST(i32));
-    if (IS_QUANTIZED(T_t) && RUNS(0)) {
-        EACH_STEP(k, g->N, {
-            const T_t_v x_read = READ(T_t_v, x, AT(g->x_at) + k * g->x_per_k, STEP_OF(g->x_at));
-            if (due) max_code = MAX(i32_v, max_code, CODE(T_t_v, x_read));
-        })
+    i32_v max_code = INT_MIN;
+    if (IS_QUANTIZED(T_t) && runs(team, 0)) {
+        EACH_STEP(team, g->N, k, slot, due, count, {
+            const T_v x_read = READ(T_t, data.x, across(&g->x_at, p, k * g->x_per_k), live, g->x_reach);
+            if (due) max_code = max_i32_v(max_code, CODE(T_v, x_read));
+        });
     }
-    if (IS_QUANTIZED(T_t)) COMBINE(i32_v, MAX, max_code, 0, 0);
-    // Pass 2: max_of.
-    T_wide_t_v max_of = SPLAT(T_wide_t_v, LOWEST(T_wide_t));
-    if (!IS_QUANTIZED(T_t) && RUNS(1)) {
-        EACH_STEP(k, g->N, {
-            const T_t_v x_read_2 = READ(T_t_v, x, AT(g->x_at) + k * g->x_per_k, STEP_OF(g->x_at));
-            if (due) max_of = MAX(T_wide_t_v, max_of, WIDEN(T_t_v, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)));
-        })
+    if (IS_QUANTIZED(T_t)) COMBINE_COLUMNS_MAX(i32, team, live, 0, 0, max_code);
+    // Pass 2: y_max.
+    T_wide_v y_max = (T_wide_v)(LOWEST(T_wide_t));
+    if (!IS_QUANTIZED(T_t) && runs(team, 1)) {
+        EACH_STEP(team, g->N, k, slot, due, count, {
+            const T_wide_v x_value = DEQUANTIZE(T_v, READ(T_t, data.x, across(&g->x_at, p, k * g->x_per_k), live, g->x_reach), g->x_scale,
+                g->x_zero_point);
+            if (due) y_max = MAX(T_wide_v, y_max, x_value);
+        });
     }
-    if (!IS_QUANTIZED(T_t)) COMBINE(T_wide_t_v, MAX, max_of, 1, 1);
-    if (RUNS(2) && LEADS) {
-        T_t_v chosen_2;
+    if (!IS_QUANTIZED(T_t)) COMBINE_COLUMNS_MAX(T_wide_t, team, live, 1, 1, y_max);
+    if (runs(team, 2) && leads(team)) {
+        T_v y_choice;
         if (IS_QUANTIZED(T_t)) {
-            const T_t_v value = FROM_CODE(T_t_v, max_code);
-            const T_t_v chosen = OPT_rescales_1 ? SATURATE(T_t_v, T_wide_t_v, WIDEN(T_t_v, value, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : value;
-            chosen_2 = SELECT(T_t_v, max_code == (i32)(-2147483648L), SPLAT(T_t_v, SATURATE(T_t, T_wide_t, CONVERT(T_wide_t, f32, -INFINITY, 1.0f, 0), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point))), chosen);
+            const T_v y_from_code = FROM_CODE(T_v, i32_v, max_code);
+            y_choice = SELECT(T_v, max_code == INT_MIN, (T_v)(SATURATE_SCALED(T_t, T_wide_t, CONVERT(T_wide_t, f32, -INFINITY), g->y_scale,
+                g->y_zero_point)), OPT_rescales_1 ? SATURATE_SCALED(T_v, T_wide_v, DEQUANTIZE(T_v, y_from_code, g->x_scale,
+                g->x_zero_point), g->y_scale, g->y_zero_point) : y_from_code);
         } else {
-            chosen_2 = SATURATE(T_t_v, T_wide_t_v, max_of, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
+            y_choice = SATURATE_SCALED(T_v, T_wide_v, y_max, g->y_scale, g->y_zero_point);
         }
-        WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), chosen_2);
+        WRITE(T_t, data.y, across(&g->y_at, p, 0), live, y_choice);
     }
 }
-#endif
 
 #if BUILD_reduce_max_split_column
-// Few long columns, each cut into parts.
-ENTRY(reduce_max_split_column)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y, __global ulong *workspace) {
-    LOAD_GEOMETRY
-#if GPU
-    const Geometry *g = &geometry;
-#else
-    // No store can change a copy, so its members can stay in registers.
-    const Geometry own = geometry, *g = &own;
-#endif
-    const ix parts = g->nest.phase < 2 ? g->nest.parts : 1;
-    // Every other launch starts at the end, which the one before has left in the cache.
-    const ix turn = g->nest.phase % 2 ? get_num_groups(0) - 1 - get_group_id(0) : get_group_id(0);
-    const ix group = turn / parts, part = turn % parts;
-#if GPU
-    __local ulong scratch[GROUP * VEC] __attribute__((aligned(32)));
-    const uint teams = GROUP / TEAM, item = get_local_id(0);
-    // Neighbours belong to different teams, and read neighbouring columns.
-    const int number = item % teams, member = item / teams, first = number, stride = teams;
-    const ix tile = group * (ix)teams + number;
-    const Team team = {member, TEAM, teams == 1 || tile < g->nest.count, scratch, first, stride, false};
-    const Point p = locate(&g->nest, min(tile, g->nest.count - 1));
-    reduce_max_column_at(g, x, y, p, VEC, true, split_team(team, &g->nest, p, part, workspace));
-#else
-    const Team team = {0, 1, true};
-    Point p = locate(&g->nest, group);
-    for (const ix stop = min(p.at[0] + g->nest.run, g->nest.extent[0]); p.at[0] < stop; p.at[0] += VEC) {
-        const int live = min((ix)VEC, stop - p.at[0]);
-        reduce_max_column_at(g, x, y, p, live, true, split_team(team, &g->nest, p, part, workspace));
-    }
-    END_STREAM();
-#endif
+#include "frames/teams_columns_split.cl"
+KERNEL(reduce_max_split_column)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y,
+    __global u64 *restrict workspace) {
+    OPEN_GEOMETRY(g, given);
+    __local u64 scratch[GROUP * VEC] ALIGNED(32);
+    run(g, (Buffers){x, y}, scratch, workspace, g->nest.phase < 2 ? g->nest.parts : 1);
+}
+#elif BUILD_reduce_max_column
+#include "frames/teams_columns.cl"
+KERNEL(reduce_max_column)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y) {
+    OPEN_GEOMETRY(g, given);
+    __local u64 scratch[GROUP * VEC] ALIGNED(32);
+    run(g, (Buffers){x, y}, scratch);
 }
 #endif
-
-#if BUILD_reduce_max_column
-// A team for each few columns, with vectors across them.
-ENTRY(reduce_max_column)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y) {
-    LOAD_GEOMETRY
-#if GPU
-    const Geometry *g = &geometry;
-#else
-    // No store can change a copy, so its members can stay in registers.
-    const Geometry own = geometry, *g = &own;
 #endif
-    const ix group = get_group_id(0);
-#if GPU
-    __local ulong scratch[GROUP * VEC] __attribute__((aligned(32)));
-    const uint teams = GROUP / TEAM, item = get_local_id(0);
-    // Neighbours belong to different teams, and read neighbouring columns.
-    const int number = item % teams, member = item / teams, first = number, stride = teams;
-    const ix tile = group * (ix)teams + number;
-    const Team team = {member, TEAM, teams == 1 || tile < g->nest.count, scratch, first, stride, false};
-    const Point p = locate(&g->nest, min(tile, g->nest.count - 1));
-    reduce_max_column_at(g, x, y, p, VEC, true, team);
-#else
-    const Team team = {0, 1, true};
-    Point p = locate(&g->nest, group);
-    for (const ix stop = min(p.at[0] + g->nest.run, g->nest.extent[0]); p.at[0] < stop; p.at[0] += VEC) {
-        const int live = min((ix)VEC, stop - p.at[0]);
-        reduce_max_column_at(g, x, y, p, live, true, team);
-    }
-    END_STREAM();
-#endif
-}
 #endif
 
-#endif
-
-// ======== y, by the general kernel ========
+// ======== y, by reduce_max_general ========
 #if BUILD_reduce_max_general
-
-#define T_t TYPE_T
-#define T_t_v LANES(T_t)
-#define T_wide_t WIDE(TYPE_T)
-#define T_wide_t_v LANES(T_wide_t)
-
-typedef struct __attribute__((aligned(8))) {
-    Slot y_scale, y_zero_point, x_scale, x_zero_point;
-    Nest nest;
+typedef struct SLOT {
+    SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT Nest nest;
     Form y_at, x_at;
     Reach x_reach, y_reach;
     ix N, x_per_k;
 } Geometry;
+typedef struct { __global const T_t *x; __global T_t *y; } Buffers;
 
-#if BUILD_reduce_max_general
-INLINE void reduce_max_general_at(
-    const Geometry *g, __global const T_t *restrict x, __global T_t *restrict y,
-    const Point p
-) {
-    T_t chosen_3;
+// Writes y at the point p.
+INLINE void compute(const Geometry *g, Buffers data, Point p) {
+    T_t y_choice;
     if (IS_QUANTIZED(T_t)) {
-        i32 max_code = LOWEST(i32);
+        i32 max_code = INT_MIN;
         for (ix k = 0; k < g->N; k++) {
-            const T_t x_read = ELEMENT(T_t, x, AT(g->x_at) + k * g->x_per_k);
-            max_code = MAX(i32, max_code, CODE(T_t, x_read));
+            const T_t x_read = data.x[form_at(&g->x_at, p) + k * g->x_per_k];
+            max_code = max_i32(max_code, CODE(T_t, x_read));
         }
-        if (max_code == (i32)(-2147483648L)) {
-            chosen_3 = SATURATE(T_t, T_wide_t, CONVERT(T_wide_t, f32, -INFINITY, 1.0f, 0), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
+        if (max_code == INT_MIN) {
+            y_choice = SATURATE_SCALED(T_t, T_wide_t, CONVERT(T_wide_t, f32, -INFINITY), g->y_scale, g->y_zero_point);
         } else {
-            const T_t value = FROM_CODE(T_t, max_code);
-            const T_t chosen = OPT_rescales_1 ? SATURATE(T_t, T_wide_t, WIDEN(T_t, value, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : value;
-            chosen_3 = chosen;
+            const T_t y_from_code = FROM_CODE(T_t, i32, max_code);
+            y_choice = OPT_rescales_1 ? SATURATE_SCALED(T_t, T_wide_t, DEQUANTIZE(T_t, y_from_code, g->x_scale, g->x_zero_point),
+                g->y_scale, g->y_zero_point) : y_from_code;
         }
     } else {
-        T_wide_t max_of = LOWEST(T_wide_t);
-        for (ix k2 = 0; k2 < g->N; k2++) {
-            const T_t x_read_2 = ELEMENT(T_t, x, AT(g->x_at) + k2 * g->x_per_k);
-            max_of = MAX(T_wide_t, max_of, WIDEN(T_t, x_read_2, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)));
+        T_wide_t y_max = LOWEST(T_wide_t);
+        for (ix k = 0; k < g->N; k++) {
+            const T_wide_t x_value = DEQUANTIZE(T_t, data.x[form_at(&g->x_at, p) + k * g->x_per_k], g->x_scale, g->x_zero_point);
+            y_max = MAX(T_wide_t, y_max, x_value);
         }
-        chosen_3 = SATURATE(T_t, T_wide_t, max_of, SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point));
+        y_choice = SATURATE_SCALED(T_t, T_wide_t, y_max, g->y_scale, g->y_zero_point);
     }
-    SET(T_t, y, AT(g->y_at), chosen_3);
+    data.y[form_at(&g->y_at, p)] = y_choice;
 }
-#endif
 
-#if BUILD_reduce_max_general
-// Any strides, one element at a time.
-__kernel void reduce_max_general(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y) {
-    const Geometry *g = &geometry;
-    const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
-    if (tile >= g->nest.count) return;
-    Point p = locate(&g->nest, tile);
-    for (const ix stop = min(p.at[0] + g->nest.run, g->nest.extent[0]); p.at[0] < stop;) {
-        reduce_max_general_at(g, x, y, p);
-        p.at[0]++;
-    }
+#include "frames/general.cl"
+__kernel void reduce_max_general(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y) {
+    OPEN_GEOMETRY(g, given);
+    run(g, (Buffers){x, y});
 }
-#endif
-
 #endif

@@ -83,8 +83,13 @@ class ReduceMaxOp(Op):
 OP = ReduceMaxOp
 
 DIGESTS = {
-    "_reduce_max.cl": "d2b35ec1eae4b8d3708357cde4a4086e43f913e76d77f80e3452f22f5ccf0998",
-    "prelude.cl": "5d7b1a1d8a00041cec29d54fefc4ef180d4c02e30f314c0119dc30e8db0a591a",
+    "_reduce_max.cl": "9191677c8c10e99e2a04378d6161f60ef3839549a5a9e8647f4428b964077d5e",
+    "frames/teams_split.cl": "258a8782b25a6cee104fa483a7e3f8fc0ef0d8abc1e58667aab8233157f0af4c",
+    "frames/teams.cl": "ea9b27e6f296798d8807ba206c2387feb5f326b86ab17d7146f221c7306b5f48",
+    "frames/teams_columns_split.cl": "9dd07949407305e2d0c0fdc7588cce95587ad49a4a07147ae3dade41676e5156",
+    "frames/teams_columns.cl": "021213f551e240b2c9e06194abe46fb3d25b03f8c5b80ac47478121302852dac",
+    "frames/general.cl": "5f33cda7f44c3eca8c6c10ae69faab376f02e50ea46b666a7c80695c4a6d32bd",
+    "prelude.cl": "7b25dc2502622290e24a1745e402362086eb862e17acb5ce3a744daf218ca9e8",
     "specs/reduction.op": "95cb7e7b8bfde6923bd1b51f7cd1638ded32948a501bd5e022a47fca90ad5a98",
     "specs/rescaling.op": "774947bebaa0069cf4df8a8853b563437b1b8fb72cc0d1da55299d508b929188",
     "specs/rounding.op": "e2ac52cbf3338d7147e5b1ed8159d9244de504c3d0d243006f0a125440bcd958",

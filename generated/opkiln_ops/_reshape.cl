@@ -4,289 +4,119 @@
 //
 // The same elements, in row-major order, in another shape. One size may be -1, and is then worked out.
 //
-// Build prelude.cl and then this file, with these options:
-//   -DBUILD_<kernel>=1             which kernel to build
-//   -DTYPE_T                       bool | i8 | i16 | i32 | i64 | u8 | u16 | u32 | u64 | f16 | bf16 | f32 | f64 | qu8 | qi8 | qi16
-//   -DOPT_rescales_1               0 | 1
-// and with the options that the prelude lists.
+// Build prelude.cl and then this file, with the options that the prelude lists, and these:
+//   BUILD_<kernel>       1, for the kernel to build
+//   TYPE_T               bool | i8 | i16 | i32 | i64 | u8 | u16 | u32 | u64 | f16 | bf16 | f32 | f64 | qu8 | qi8 | qi16
+//   OPT_rescales_1       0 | 1
+
+#define T_t TYPE_T
+#define T_v LANES(T_t)
+#define T_wide_t WIDE(TYPE_T)
+#define T_wide_v LANES(T_wide_t)
 
 // ======== y, by the fast kernels ========
 #if BUILD_reshape_transpose || BUILD_reshape_map
-
-#define T_t TYPE_T
-#define T_t_v LANES(T_t)
-#define T_wide_t WIDE(TYPE_T)
-#define T_wide_t_v LANES(T_wide_t)
-
-typedef struct __attribute__((aligned(8))) {
-    Slot x_scale, x_zero_point, y_scale, y_zero_point;
-    Nest nest;
+typedef struct SLOT {
+    SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest;
     Form y_at, x_at;
-    Box my_interior;
+    Box interior;
     Reach x_reach, y_reach;
     ix zero_below_size_of_S;
 } Geometry;
+typedef struct { __global const T_t *x; __global T_t *y; __global u32 *status; u32 token; } Buffers;
 
-#if BUILD_reshape_transpose || BUILD_reshape_map
-INLINE T_t_v reshape_map_at(
-    const Geometry *g, __global const T_t *restrict x, __global T_t *restrict y, __global uint *status, const uint token,
-    const Point p, const int live, const bool interior
-) {
-    const T_t_v x_read = READ_WHEN(T_t_v, x, AT(g->x_at), STEP_OF(g->x_at), g->zero_below_size_of_S != 0);
-    const T_t_v chosen = OPT_rescales_1 ? CONVERT(T_t_v, T_wide_t_v, WIDEN(T_t_v, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : x_read;
-    REPORT(interior ? 0 : g->zero_below_size_of_S != 0 ? 0 : 1);
-    return chosen;
-}
-#endif
-
-#if BUILD_reshape_transpose
-// Reads along one axis and writes along another, a square tile at a time.
-ENTRY(reshape_transpose)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y, __global uint *status, const uint token) {
-    LOAD_GEOMETRY
-#if GPU
-    const Geometry *g = &geometry;
-#else
-    // No store can change a copy, so its members can stay in registers.
-    const Geometry own = geometry, *g = &own;
-#endif
-    const Point corner = locate(&g->nest, get_group_id(0));
-    const int width = min(WOVEN ? g->nest.run : (ix)TILE, g->nest.extent[0] - corner.at[0]), height = min((ix)TILE, g->nest.extent[1] - corner.at[1]);
-    Point p = corner;
-#if GPU
-    // Short elements go through local memory as words, each from STACKED rows. The odd length spreads a row over the banks.
-    typedef union { WORD_OF(T_t_v) all; SCALAR_OF(T_t_v) row[STACKED]; } Stack;
-    __local WORD_OF(T_t_v) tile[TILE][TILE / STACKED + 1];
-    const int along = get_local_id(0) % (TILE / VEC) * VEC, first = get_local_id(0) / (TILE / VEC);
-    BY_LANE(SCALAR_OF(T_t_v)) values[TILE * TILE / VEC / GROUP];
-    // All reads go first, so that they are in flight together. One past the tile's edge repeats the last.
-    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int left = min(along, (width - 1) / VEC * VEC), live = LIVE_OF(width - left);
-        p.at[0] = corner.at[0] + left;
-        p.at[1] = corner.at[1] + min((first + round / STACKED * (GROUP * VEC / TILE)) * STACKED + round % STACKED, height - 1);
-        values[round].all = reshape_map_at(g, x, y, status, token, p, live, false);
-    }
-    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP / STACKED; round++) {
-        UNROLL for (int lane = 0; lane < VEC; lane++) {
-            Stack next = {0};
-            UNROLL for (int row = 0; row < STACKED; row++) next.row[row] = values[round * STACKED + row].lane[lane];
-            tile[along + lane][first + round * (GROUP * VEC / TILE)] = next.all;
-        }
-    }
-    barrier(CLK_LOCAL_MEM_FENCE);
-    UNROLL for (int round = 0; round < TILE * TILE / VEC / GROUP; round++) {
-        const int column = first + round * (GROUP * VEC / TILE), live = LIVE_OF(height - along);
-        UNROLL for (int lane = 0; lane < VEC; lane++) {
-            const Stack next = {tile[column][along / STACKED + lane / STACKED]};
-            values[round].lane[lane] = next.row[lane % STACKED];
-        }
-        p.at[0] = corner.at[0] + column;
-        p.at[1] = corner.at[1] + along;
-        if (column < width && along < height) WRITE(T_t_v, y, AT(g->y_at), g->y_at.step[1], values[round].all);
-    }
-#elif WOVEN
-    // The tile has WOVEN rows, and its columns lie end to end in the output.
-    for (int left = 0; left < width; left += VEC) {
-        BY_LANE(SCALAR_OF(T_t_v)) block[WOVEN], next;
-        const int columns = min(width - left, VEC);
-        p.at[0] = corner.at[0] + left;
-        UNROLL for (int row = 0, live = columns; row < WOVEN; row++) {
-            p.at[1] = row;
-            block[row].all = reshape_map_at(g, x, y, status, token, p, live, false);
-        }
-        p.at[1] = 0;
-        UNROLL for (int row = 0; row < WOVEN; row++) {
-            const int first = row * VEC, live = min(columns * WOVEN - first, VEC);
-            UNROLL for (int lane = 0; lane < VEC; lane++) next.lane[lane] = block[(first + lane) % WOVEN].lane[(first + lane) / WOVEN];
-            if (live > 0) WRITE(T_t_v, y, AT(g->y_at) + first, 1, next.all);
-        }
-    }
-    END_STREAM();
-#else
-    for (int left = 0; left < width; left += VEC) {
-        for (int top = 0; top < height; top += VEC) {
-            const int columns = min(width - left, VEC), rows = min(height - top, VEC);
-            T_t_v block[VEC];
-            p.at[0] = corner.at[0] + left;
-            p.at[1] = corner.at[1] + top;
-            const ix at = AT(g->y_at);
-            if (columns == VEC && rows == VEC) {
-                const int live = VEC;
-                for (int row = 0; row < VEC; row++, p.at[1]++) block[row] = reshape_map_at(g, x, y, status, token, p, live, false);
-                TRANSPOSE(T_t_v, block);
-                UNROLL for (int column = 0; column < VEC; column++) WRITE(T_t_v, y, at + column * STEP_OF(g->y_at), g->y_at.step[1], block[column]);
-            } else {
-                for (int row = 0, live = columns; row < VEC; row++, p.at[1]++) block[row] = row < rows ? reshape_map_at(g, x, y, status, token, p, live, false) : FILLER((T_t_v)0);
-                TRANSPOSE(T_t_v, block);
-                for (int column = 0, live = rows; column < columns; column++) WRITE(T_t_v, y, at + column * STEP_OF(g->y_at), g->y_at.step[1], block[column]);
-            }
-        }
-    }
-    END_STREAM();
-#endif
-}
-#endif
-
-#if BUILD_reshape_map
-// Vectors along one axis.
-ENTRY(reshape_map)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global T_t *restrict y, __global uint *status, const uint token) {
-    LOAD_GEOMETRY
-#if GPU
-    const Geometry *g = &geometry;
-#else
-    // No store can change a copy, so its members can stay in registers.
-    const Geometry own = geometry, *g = &own;
-#endif
-    const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
-    if (tile >= g->nest.count) return;
-    Point p = locate(&g->nest, tile);
-    p.at[3] *= LAYER_COUNT;
-#if GPU
-    // A work-item has one vector in each layer.
-    const int left = LIVE_OF(g->nest.extent[0] - p.at[0]);
-    // Across, most warps reach a border, and would run both ways if there were two.
-    if (left == VEC && (ACROSS || LAYERS_IN(g->my_interior))) {
-        const int live = VEC;
-        // All reads go first, so that they are in flight together.
-        T_t_v values[LAYERS];
-        UNROLL for (int layer = 0; layer < LAYERS; layer++, p.at[3]++) values[layer] = reshape_map_at(g, x, y, status, token, p, live, !ACROSS);
-        p.at[3] -= LAYERS;
-        UNROLL for (int layer = 0; layer < LAYERS; layer++, p.at[3]++) WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), values[layer]);
+// Gives y for `live` points from p on.
+INLINE T_v compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior) {
+    const T_v x_read = READ_WHEN(T_t, data.x, across(&g->x_at, p, 0), live, g->x_reach, g->zero_below_size_of_S != 0);
+    T_v y_choice;
+    if (OPT_rescales_1) {
+        const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
+        y_choice = CONVERT_SCALED(T_v, T_wide_v, x_value, g->y_scale, g->y_zero_point);
     } else {
-        const int live = left;
-        EACH_LAYER WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), reshape_map_at(g, x, y, status, token, p, live, false));
+        y_choice = x_read;
     }
-#else
-    // A work-item has a tile of vectors.
-    const ix start = p.at[0], stop = min(start + g->nest.run, g->nest.extent[0]);
-    const ix rows = min(g->nest.rows, g->nest.extent[1] - p.at[1]);
-    for (ix row = 0; row < rows; row++, p.at[1]++) {
-        for (p.at[0] = start; p.at[0] < stop;) {
-            // The last vector steps back to be a whole one, and writes some elements again.
-            if (stop - start >= VEC) p.at[0] = min(p.at[0], stop - VEC);
-            const ix whole = LAYERS_IN(g->my_interior) ? min(stop, g->my_interior.high[0]) - p.at[0] : 0;
-            if (whole >= VEC) {
-                const int live = VEC;
-                for (ix vectors = whole / VEC; vectors > 0; vectors--, p.at[0] += VEC) WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), reshape_map_at(g, x, y, status, token, p, live, true));
-            } else {
-                const int live = min((ix)VEC, stop - p.at[0]);
-                WRITE(T_t_v, y, AT(g->y_at), STEP_OF(g->y_at), reshape_map_at(g, x, y, status, token, p, live, false));
-                p.at[0] += VEC;
-            }
-        }
-    }
-    END_STREAM();
-#endif
+    report(data.status, data.token, interior ? 0 : g->zero_below_size_of_S != 0 ? 0 : 1);
+    return y_choice;
+}
+
+#define Result T_t
+#if BUILD_reshape_transpose
+#include "frames/transpose_interior.cl"
+KERNEL(reshape_transpose)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y, __global u32 *restrict status,
+    u32 token) {
+    OPEN_GEOMETRY(g, given);
+    __local T_t tile[TILE_LENGTH] ALIGNED(32);
+    run(g, (Buffers){x, y, status, token}, y, &g->y_at, tile);
+}
+#elif BUILD_reshape_map
+#include "frames/map_returns_interior_repeatable.cl"
+KERNEL(reshape_map)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y, __global u32 *restrict status,
+    u32 token) {
+    OPEN_GEOMETRY(g, given);
+    run(g, (Buffers){x, y, status, token}, y, &g->y_at);
 }
 #endif
-
 #endif
 
-// ======== y, by the general kernel ========
+// ======== y, by reshape_general ========
 #if BUILD_reshape_general
-
-#define T_t TYPE_T
-#define T_t_v LANES(T_t)
-#define T_wide_t WIDE(TYPE_T)
-#define T_wide_t_v LANES(T_wide_t)
-
-typedef struct __attribute__((aligned(8))) {
-    Slot x_scale, x_zero_point, y_scale, y_zero_point;
-    Nest nest;
+typedef struct SLOT {
+    SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest;
     Form y_at, o_ordinal_at, x_at;
     Reach x_reach, y_reach;
-    ix table[8], R[8], table_2[8], S[8], x_strides[8];
-    ix host, host_2, zero_below_size_of_S;
+    ix table[8], R[8], table_2[8], S[8], x_strides[8], host, host_2, zero_below_size_of_S;
 } Geometry;
-
-INLINE ix pick_table(const Geometry *g, ix position) {
-    ix found = 0;
-    UNROLL for (int d = 0; d < 8; d++) found = position == d ? (ix)g->table[d] : found;
-    return found;
+typedef struct { __global const T_t *x; __global T_t *y; __global u32 *status; u32 token; } Buffers;
+INLINE ix element_of_table(const Geometry *g, ix position) {
+    return position == 0 ? g->table[0] : position == 1 ? g->table[1] : position == 2 ? g->table[2] : position == 3 ? g->table[3] : position
+        == 4 ? g->table[4] : position == 5 ? g->table[5] : position == 6 ? g->table[6] : position == 7 ? g->table[7] : 0;
 }
-INLINE ix_v pick_table_v(const Geometry *g, ix_v position) {
-    ix_v found = 0;
-    UNROLL for (int d = 0; d < 8; d++) found = position == d ? (ix_v)g->table[d] : found;
-    return found;
+INLINE ix element_of_x_strides(const Geometry *g, ix position) {
+    return position == 0 ? g->x_strides[0] : position == 1 ? g->x_strides[1] : position == 2 ? g->x_strides[2] : position == 3
+        ? g->x_strides[3] : position == 4 ? g->x_strides[4] : position == 5 ? g->x_strides[5] : position == 6 ? g->x_strides[6] : position
+        == 7 ? g->x_strides[7] : 0;
 }
-
-INLINE ix pick_R(const Geometry *g, ix position) {
-    ix found = 0;
-    UNROLL for (int d = 0; d < 8; d++) found = position == d ? (ix)g->R[d] : found;
-    return found;
+INLINE ix element_of_R(const Geometry *g, ix position) {
+    return position == 0 ? g->R[0] : position == 1 ? g->R[1] : position == 2 ? g->R[2] : position == 3 ? g->R[3] : position == 4 ? g->R[4]
+        : position == 5 ? g->R[5] : position == 6 ? g->R[6] : position == 7 ? g->R[7] : 0;
 }
-INLINE ix_v pick_R_v(const Geometry *g, ix_v position) {
-    ix_v found = 0;
-    UNROLL for (int d = 0; d < 8; d++) found = position == d ? (ix_v)g->R[d] : found;
-    return found;
+INLINE ix element_of_S(const Geometry *g, ix position) {
+    return position == 0 ? g->S[0] : position == 1 ? g->S[1] : position == 2 ? g->S[2] : position == 3 ? g->S[3] : position == 4 ? g->S[4]
+        : position == 5 ? g->S[5] : position == 6 ? g->S[6] : position == 7 ? g->S[7] : 0;
 }
-
-INLINE ix pick_table_2(const Geometry *g, ix position) {
-    ix found = 0;
-    UNROLL for (int d = 0; d < 8; d++) found = position == d ? (ix)g->table_2[d] : found;
-    return found;
-}
-INLINE ix_v pick_table_2_v(const Geometry *g, ix_v position) {
-    ix_v found = 0;
-    UNROLL for (int d = 0; d < 8; d++) found = position == d ? (ix_v)g->table_2[d] : found;
-    return found;
+INLINE ix element_of_table_2(const Geometry *g, ix position) {
+    return position == 0 ? g->table_2[0] : position == 1 ? g->table_2[1] : position == 2 ? g->table_2[2] : position == 3 ? g->table_2[3]
+        : position == 4 ? g->table_2[4] : position == 5 ? g->table_2[5] : position == 6 ? g->table_2[6] : position == 7 ? g->table_2[7] : 0;
 }
 
-INLINE ix pick_S(const Geometry *g, ix position) {
-    ix found = 0;
-    UNROLL for (int d = 0; d < 8; d++) found = position == d ? (ix)g->S[d] : found;
-    return found;
-}
-INLINE ix_v pick_S_v(const Geometry *g, ix_v position) {
-    ix_v found = 0;
-    UNROLL for (int d = 0; d < 8; d++) found = position == d ? (ix_v)g->S[d] : found;
-    return found;
-}
-
-INLINE ix pick_x_strides(const Geometry *g, ix position) {
-    ix found = 0;
-    UNROLL for (int d = 0; d < 8; d++) found = position == d ? (ix)g->x_strides[d] : found;
-    return found;
-}
-INLINE ix_v pick_x_strides_v(const Geometry *g, ix_v position) {
-    ix_v found = 0;
-    UNROLL for (int d = 0; d < 8; d++) found = position == d ? (ix_v)g->x_strides[d] : found;
-    return found;
-}
-
-#if BUILD_reshape_general
-INLINE void reshape_general_at(
-    const Geometry *g, __global const T_t *restrict x, __global T_t *restrict y, __global uint *status, const uint token,
-    const Point p
-) {
-    const ix o_ordinal = AT(g->o_ordinal_at);
-    ix sum_of = 0;
+// Writes y at the point p.
+INLINE void compute(const Geometry *g, Buffers data, Point p) {
+    const ix o_ordinal = form_at(&g->o_ordinal_at, p);
+    ix x_sum = 0;
     for (ix axis = 0; axis < g->host_2; axis++) {
-        const ix value = pick_table(g, axis);
-        sum_of = sum_of + MOD(ix, FLOORDIV(ix, o_ordinal, value), pick_R(g, axis)) * value;
+        const ix x_value = element_of_table(g, axis);
+        x_sum += MOD(ix, FLOORDIV(ix, o_ordinal, x_value), element_of_R(g, axis)) * x_value;
     }
-    ix sum_of_2 = 0;
-    for (ix axis_2 = 0; axis_2 < g->host; axis_2++) {
-        sum_of_2 = sum_of_2 + MOD(ix, FLOORDIV(ix, sum_of, pick_table_2(g, axis_2)), pick_S(g, axis_2)) * pick_x_strides(g, axis_2);
+    ix x_sum_2 = 0;
+    for (ix axis = 0; axis < g->host; axis++) {
+        x_sum_2 += MOD(ix, FLOORDIV(ix, x_sum, element_of_table_2(g, axis)), element_of_S(g, axis)) * element_of_x_strides(g, axis);
     }
-    const T_t x_read = g->zero_below_size_of_S != 0 ? ELEMENT(T_t, x, AT(g->x_at) + sum_of_2) : FILLER((T_t)0);
-    const T_t chosen = OPT_rescales_1 ? CONVERT(T_t, T_wide_t, WIDEN(T_t, x_read, SCALAR(f32, g->x_scale), SCALAR(i32, g->x_zero_point)), SCALAR(f32, g->y_scale), SCALAR(i32, g->y_zero_point)) : x_read;
-    REPORT(g->zero_below_size_of_S != 0 ? 0 : 1);
-    SET(T_t, y, AT(g->y_at), chosen);
+    const T_t x_read = g->zero_below_size_of_S != 0 ? data.x[form_at(&g->x_at, p) + x_sum_2] : (T_t)0;
+    T_t y_choice;
+    if (OPT_rescales_1) {
+        const T_wide_t x_value = DEQUANTIZE(T_t, x_read, g->x_scale, g->x_zero_point);
+        y_choice = CONVERT_SCALED(T_t, T_wide_t, x_value, g->y_scale, g->y_zero_point);
+    } else {
+        y_choice = x_read;
+    }
+    report(data.status, data.token, g->zero_below_size_of_S != 0 ? 0 : 1);
+    data.y[form_at(&g->y_at, p)] = y_choice;
 }
-#endif
 
-#if BUILD_reshape_general
-// Any strides, one element at a time.
-__kernel void reshape_general(const Geometry geometry, __global const T_t *restrict x, __global T_t *restrict y, __global uint *status, const uint token) {
-    const Geometry *g = &geometry;
-    const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
-    if (tile >= g->nest.count) return;
-    Point p = locate(&g->nest, tile);
-    for (const ix stop = min(p.at[0] + g->nest.run, g->nest.extent[0]); p.at[0] < stop;) {
-        reshape_general_at(g, x, y, status, token, p);
-        p.at[0]++;
-    }
+#include "frames/general.cl"
+__kernel void reshape_general(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y, __global u32 *restrict status,
+    u32 token) {
+    OPEN_GEOMETRY(g, given);
+    run(g, (Buffers){x, y, status, token});
 }
-#endif
-
 #endif

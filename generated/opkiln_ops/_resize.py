@@ -348,8 +348,12 @@ class ResizeOp(Op):
 OP = ResizeOp
 
 DIGESTS = {
-    "_resize.cl": "9bda081bdfcd2b1307e0bed5e469db8ebd1543dbdf65de3aaefce4a5269b5343",
-    "prelude.cl": "5d7b1a1d8a00041cec29d54fefc4ef180d4c02e30f314c0119dc30e8db0a591a",
+    "_resize.cl": "4e8df67cde8d01323993446319ce858fce82798498ea8feb16bc53cd659a69cf",
+    "frames/map_coarsened_runs_interior_repeatable.cl": "5f847404688a9730e4d30589cd623066465c681efbab181e783d39a1e29b19a9",
+    "frames/map_coarsened_interior_repeatable.cl": "ac51eab3867bce02f131cea1c69ae8c0e329abcf31f411679373f44f4e8ef33f",
+    "frames/general.cl": "5f33cda7f44c3eca8c6c10ae69faab376f02e50ea46b666a7c80695c4a6d32bd",
+    "frames/map_coarsened_runs_repeatable.cl": "16c71116e902412fe974d846b8166e868bc66ab3c2d830d7329380c51e3a22b2",
+    "prelude.cl": "7b25dc2502622290e24a1745e402362086eb862e17acb5ce3a744daf218ca9e8",
     "specs/image.op": "98bef0c404031a05279043f425682de0afcfcb9a6a06248267f13f6e2f738646",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",
     "specs/rescaling.op": "774947bebaa0069cf4df8a8853b563437b1b8fb72cc0d1da55299d508b929188",

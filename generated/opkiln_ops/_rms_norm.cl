@@ -4,406 +4,268 @@
 //
 // Divides each row by its root mean square, then applies `weight`.
 //
-// Build prelude.cl and then this file, with these options:
-//   -DBUILD_<kernel>=1             which kernel to build
-//   -DTYPE_T                       f16 | bf16 | f32 | f64
-//   -DOPT_has_weight               0 | 1
-// and with the options that the prelude lists.
+// Build prelude.cl and then this file, with the options that the prelude lists, and these:
+//   BUILD_<kernel>       1, for the kernel to build
+//   TYPE_T               f16 | bf16 | f32 | f64
+//   OPT_has_weight       0 | 1
+
+#define T_wide_t WIDE(TYPE_T)
+#define T_wide_v LANES(T_wide_t)
+#define T_t TYPE_T
+#define T_v LANES(T_t)
+#if !defined(TYPE_T)
+#elif IS(TYPE_T, f16)
+#define T_mixed_t i64
+#else
+#define T_mixed_t WIDE(TYPE_T)
+#endif
+#define T_mixed_v LANES(T_mixed_t)
 
 // ======== y, by the fast kernels ========
 #if BUILD_rms_norm_short_rows || BUILD_rms_norm_split_row || BUILD_rms_norm_row || BUILD_rms_norm_split_column || BUILD_rms_norm_column
-
-#define T_t TYPE_T
-#define T_t_v LANES(T_t)
-#define T_wide_t WIDE(TYPE_T)
-#define T_wide_t_v LANES(T_wide_t)
-#if IS(TYPE_T, f16)
-#define T_derived2_t i64
-#elif IS(TYPE_T, f64)
-#define T_derived2_t f64_t
-#else
-#define T_derived2_t f32
-#endif
-#define T_derived2_t_v LANES(T_derived2_t)
-
-typedef struct __attribute__((aligned(8))) {
-    Slot N, eps;
-    Nest nest;
+typedef struct SLOT {
+    SLOT T_wide_t N, eps; SLOT Nest nest;
     Form y_at, x_at, weight_at;
     Reach x_reach, weight_reach, y_reach;
     ix N2, y_per_n, x_per_n, weight_per_n;
 } Geometry;
+typedef struct { __global const T_t *x; __global const T_t *weight; __global T_t *y; } Buffers;
 
 #if BUILD_rms_norm_short_rows || BUILD_rms_norm_split_row || BUILD_rms_norm_row
-#define HELD_READS (GPU && HELD)
-INLINE void rms_norm_row_at(
-    const Geometry *g, __global const T_t *restrict x, __global const T_t *restrict weight, __global T_t *restrict y,
-    const Point p, const int live, const bool interior, const Team team
-) {
-    HOLD(T_wide_t_v, x_value_held);
-    ALIGN_TO(g->y_at);
-    // Pass 1: sum_of.
-    LADDER(RUNNING(T_wide_t_v), sum_of_so_far);
-    if (RUNS(0)) {
-        EACH_VECTOR(n, g->N2, {
-            const T_t_v x_read = READ(T_t_v, x, AT(g->x_at) + n * STRIDE(g->x_per_n), STRIDE(g->x_per_n));
-            const T_wide_t_v x_value = WIDEN(T_t_v, x_read, 1.0f, 0);
-            if (HELD_READS) KEEP(x_value_held, x_value);
-            CLIMB_SHARED(RUNNING(T_wide_t_v), sum_of_so_far, DUE_TERMS(T_wide_t_v, ADD, x_value * x_value, (T_wide_t)0.0f));
-        })
+// Writes y at the point p, with vectors along its long loops.
+INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
+    T_wide_v x_value_held[HELD_LENGTH];
+    const ix skew = skew_of(&g->y_at, p);
+    // Pass 1: power_sum.
+    RUNNING(T_wide_t) power_sum_so_far = (RUNNING(T_wide_t))0.0f;
+    RUNNING(T_wide_t) power_sum_levels[3] = {(RUNNING(T_wide_t))0};
+    if (runs(team, 0)) {
+        EACH_VECTOR(team, g->N2, skew, n, live, slot, due, count, {
+            const T_wide_v x_value = WIDEN(T_v, READ(T_t, data.x, along_row(&g->x_at, p, n, g->x_per_n, 0), live, g->x_reach));
+            if (GPU && HELD) x_value_held[slot] = x_value;
+            TAKE_SUM(T_wide_t, power_sum_so_far, (x_value * x_value), live, due);
+            CARRY(RUNNING(T_wide_t), power_sum_so_far, power_sum_levels, count);
+        });
     }
-    T_wide_t sum_of = ACROSS_LANES(RUNNING(T_wide_t_v), ADD, TOTAL(RUNNING(T_wide_t_v), sum_of_so_far));
-    COMBINE(T_wide_t, ADD, sum_of, 0, 0);
-    const T_wide_t power = sum_of / SCALAR(T_wide_t, g->N) + SCALAR(T_wide_t, g->eps);
-    const truth value = RUNS(1) && (!IS(T_t, f16) && (power < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) || power == (T_wide_t)INFINITY));
-    const T_derived2_t gain = value ? CONVERT(T_derived2_t, T_wide_t, power < (T_wide_t)1.0f ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f) : IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f, 1.0f, 0) : (T_derived2_t)1;
-    const T_wide_t value_2 = CAST(T_wide_t, gain);
-    T_wide_t chosen_2 = power;
-    if (RARELY(value)) {
-        T_wide_t chosen = (T_wide_t)0.0f;
-        if (RARELY(value)) {
-            LADDER(T_wide_t, sum_of_2_so_far);
-            ROLLED for (ix n2 = 0; n2 < g->N2; n2++) {
-                const T_t x_read_2 = ELEMENT(T_t, x, AT(g->x_at) + n2 * g->x_per_n);
-                const T_wide_t product = WIDEN(T_t, x_read_2, 1.0f, 0) * value_2;
-                CLIMB(T_wide_t, sum_of_2_so_far, product * product);
+    ADD_LEVELS(RUNNING(T_wide_t), power_sum_so_far, power_sum_levels, most_count(g->N2, VEC));
+    T_wide_t power_sum;
+    FINISH_SUM(T_wide_t, power_sum, power_sum_so_far);
+    COMBINE_ROW_SUM(T_wide_t, team, 0, 0, power_sum);
+    const T_wide_t power = power_sum / g->N + g->eps;
+    const truth factor_test = has_run(team, 1)
+        && (!IS(T_t, f16) && (power < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) || power == (T_wide_t)INFINITY));
+    const T_mixed_t gain = factor_test ? CONVERT(T_mixed_t, T_wide_t, power < (T_wide_t)1.0f
+        ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f) : IS(T_t, f64)
+        ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f) : (T_mixed_t)1;
+    const T_wide_t factor_converted = (T_wide_t)gain;
+    T_wide_t factor_choice = power;
+    if (seldom(factor_test)) {
+        T_wide_t factor_choice_2 = (T_wide_t)0.0f;
+        if (seldom(factor_test)) {
+            T_wide_t factor_sum = (T_wide_t)0.0f;
+            T_wide_t factor_sum_levels[3] = {(T_wide_t)0};
+            NO_UNROLL for (ix n = 0; n < g->N2; n++) {
+                const T_wide_t x_value = WIDEN(T_t, data.x[form_at(&g->x_at, p) + n * g->x_per_n]);
+                const T_wide_t factor_product = x_value * factor_converted;
+                factor_sum += factor_product * factor_product;
+                CARRY(T_wide_t, factor_sum, factor_sum_levels, (n + 1));
             }
-            T_wide_t sum_of_2 = TOTAL(T_wide_t, sum_of_2_so_far);
-            chosen = sum_of_2;
+            ADD_LEVELS(T_wide_t, factor_sum, factor_sum_levels, g->N2);
+            factor_choice_2 = factor_sum;
         }
-        chosen_2 = MULTIPLY_ADD(T_wide_t, SCALAR(T_wide_t, g->eps) * value_2, value_2, chosen / SCALAR(T_wide_t, g->N));
+        factor_choice = MULTIPLY_ADD(T_wide_t, g->eps * factor_converted, factor_converted, factor_choice_2 / g->N);
     }
-    const T_wide_t factor = RSQRT(T_wide_t, chosen_2);
+    const T_wide_t factor = RSQRT(T_wide_t, factor_choice);
     // The results.
-    if (RUNS(1)) {
-        EACH_VECTOR(n, g->N2, {
-            FETCH_NEXT_ROW(x, g->x_at, n);
-            FETCH_NEXT_ROW(weight, g->weight_at, n);
-            T_wide_t_v x_value_2;
-            if (HELD_READS) {
-                x_value_2 = RECALL(x_value_held);
+    if (runs(team, 1)) {
+        EACH_VECTOR(team, g->N2, skew, n, live, slot, due, count, {
+            FETCH_NEXT_ROW(T_t, data.x, &g->x_at, p, n);
+            FETCH_NEXT_ROW(T_t, data.weight, &g->weight_at, p, n);
+            T_wide_v x_value;
+            if (GPU && HELD) {
+                x_value = x_value_held[slot];
             } else {
-                const T_t_v x_read_3 = READ(T_t_v, x, AT(g->x_at) + n * STRIDE(g->x_per_n), STRIDE(g->x_per_n));
-                x_value_2 = WIDEN(T_t_v, x_read_3, 1.0f, 0);
+                const T_v x_read = READ(T_t, data.x, along_row(&g->x_at, p, n, g->x_per_n, 0), live, g->x_reach);
+                x_value = WIDEN(T_v, x_read);
             }
-            T_wide_t_v chosen_3;
-            if (OPT_has_weight) {
-                const T_t_v weight_read = READ_WHEN(T_t_v, weight, AT(g->weight_at) + n * STRIDE(g->weight_per_n), STRIDE(g->weight_per_n), OPT_has_weight);
-                chosen_3 = WIDEN(T_t_v, weight_read, 1.0f, 0);
-            } else {
-                chosen_3 = SPLAT(T_wide_t_v, (T_wide_t)1.0f);
+            const T_wide_v y_choice = OPT_has_weight ? WIDEN(T_v, READ(T_t, data.weight, along_row(&g->weight_at, p, n, g->weight_per_n, 0),
+                live, g->weight_reach)) : (T_wide_v)1.0f;
+            if (due) {
+                WRITE_ROW(T_t, team, data.y, along_row(&g->y_at, p, n, g->y_per_n, 0), live,
+                    CONVERT(T_v, T_wide_v, x_value * factor_converted * factor * y_choice));
             }
-            if (due) WRITE(T_t_v, y, AT(g->y_at) + n * STRIDE(g->y_per_n), STRIDE(g->y_per_n), CONVERT(T_t_v, T_wide_t_v, x_value_2 * value_2 * factor * chosen_3, 1.0f, 0));
-        })
+        });
     }
 }
-#endif
 
+#define Result T_t
 #if BUILD_rms_norm_short_rows
-// A work-item for each short row. A group writes its rows together.
-ENTRY(rms_norm_short_rows)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global const T_t *restrict weight, __global T_t *restrict y) {
-    LOAD_GEOMETRY
-#if GPU
-    const Geometry *g = &geometry;
-#else
-    // No store can change a copy, so its members can stay in registers.
-    const Geometry own = geometry, *g = &own;
-#endif
-    __local T_t staged[GROUP * HELD] __attribute__((aligned(8)));
-    const int item = get_local_id(0), length = STEP_OF(g->y_at);
-    const ix first = (ix)get_group_id(0) * GROUP, rows = min(g->nest.count - first, (ix)GROUP);
-    const ix start = g->y_at.base + first * length;
-    const Team team = {0, 1, item < rows, (__local ulong *)staged, .staged_from = start};
-    const Point p = {{first + min((ix)item, rows - 1)}};
-    rms_norm_row_at(g, x, weight, y, p, 1, true, team);
-    barrier(CLK_LOCAL_MEM_FENCE);
-    UNROLL for (int round = 0; round < HELD; round++) {
-        const int at = round * GROUP + item;
-        if (at < rows * length) SET(T_t, y, start + at, staged[at]);
-    }
+#include "frames/short_rows.cl"
+KERNEL(rms_norm_short_rows)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global const T_t *restrict weight,
+    __global T_t *restrict y) {
+    OPEN_GEOMETRY(g, given);
+    __local T_t staged[STAGED_LENGTH] ALIGNED(32);
+    run(g, (Buffers){x, weight, y}, y, &g->y_at, staged);
+}
+#elif BUILD_rms_norm_split_row
+#include "frames/teams_split.cl"
+KERNEL(rms_norm_split_row)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global const T_t *restrict weight,
+    __global T_t *restrict y, __global u64 *restrict workspace) {
+    OPEN_GEOMETRY(g, given);
+    __local u64 scratch[GROUP] ALIGNED(32);
+    run(g, (Buffers){x, weight, y}, scratch, workspace, g->nest.parts);
+}
+#elif BUILD_rms_norm_row
+#include "frames/teams.cl"
+KERNEL(rms_norm_row)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global const T_t *restrict weight, __global T_t *restrict y) {
+    OPEN_GEOMETRY(g, given);
+    __local u64 scratch[GROUP] ALIGNED(32);
+    run(g, (Buffers){x, weight, y}, scratch);
 }
 #endif
-
-#if BUILD_rms_norm_split_row
-// Few long rows, each cut into parts.
-ENTRY(rms_norm_split_row)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global const T_t *restrict weight, __global T_t *restrict y, __global ulong *workspace) {
-    LOAD_GEOMETRY
-#if GPU
-    const Geometry *g = &geometry;
-#else
-    // No store can change a copy, so its members can stay in registers.
-    const Geometry own = geometry, *g = &own;
-#endif
-    const ix parts = g->nest.parts;
-    // Every other launch starts at the end, which the one before has left in the cache.
-    const ix turn = g->nest.phase % 2 ? get_num_groups(0) - 1 - get_group_id(0) : get_group_id(0);
-    const ix group = turn / parts, part = turn % parts;
-#if GPU
-    __local ulong scratch[GROUP * 1] __attribute__((aligned(32)));
-    const uint teams = GROUP / TEAM, item = get_local_id(0);
-    // A team's members are neighbours, as the elements of its row are.
-    const int member = item % TEAM, number = item / TEAM, first = item - member, stride = 1;
-    const ix tile = group * (ix)teams + number;
-    const Team team = {member, TEAM, teams == 1 || tile < g->nest.count, scratch, first, stride, true};
-    const Point p = locate(&g->nest, min(tile, g->nest.count - 1));
-    rms_norm_row_at(g, x, weight, y, p, VEC, true, split_team(team, &g->nest, p, part, workspace));
-#else
-    const Team team = {0, 1, true};
-    Point p = locate(&g->nest, group);
-    for (const ix stop = min(p.at[0] + g->nest.run, g->nest.extent[0]); p.at[0] < stop; p.at[0] += 1) {
-        const int live = VEC;
-        rms_norm_row_at(g, x, weight, y, p, live, true, split_team(team, &g->nest, p, part, workspace));
-    }
-    END_STREAM();
-#endif
-}
-#endif
-
-#if BUILD_rms_norm_row
-// A team for each row, with vectors along it.
-ENTRY(rms_norm_row)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global const T_t *restrict weight, __global T_t *restrict y) {
-    LOAD_GEOMETRY
-#if GPU
-    const Geometry *g = &geometry;
-#else
-    // No store can change a copy, so its members can stay in registers.
-    const Geometry own = geometry, *g = &own;
-#endif
-    const ix group = get_group_id(0);
-#if GPU
-    __local ulong scratch[GROUP * 1] __attribute__((aligned(32)));
-    const uint teams = GROUP / TEAM, item = get_local_id(0);
-    // A team's members are neighbours, as the elements of its row are.
-    const int member = item % TEAM, number = item / TEAM, first = item - member, stride = 1;
-    const ix tile = group * (ix)teams + number;
-    const Team team = {member, TEAM, teams == 1 || tile < g->nest.count, scratch, first, stride, true};
-    const Point p = locate(&g->nest, min(tile, g->nest.count - 1));
-    rms_norm_row_at(g, x, weight, y, p, VEC, true, team);
-#else
-    const Team team = {0, 1, true};
-    Point p = locate(&g->nest, group);
-    for (const ix stop = min(p.at[0] + g->nest.run, g->nest.extent[0]); p.at[0] < stop; p.at[0] += 1) {
-        const int live = VEC;
-        rms_norm_row_at(g, x, weight, y, p, live, true, team);
-    }
-    END_STREAM();
-#endif
-}
 #endif
 
 #if BUILD_rms_norm_split_column || BUILD_rms_norm_column
-#define HELD_READS HELD
-INLINE void rms_norm_column_at(
-    const Geometry *g, __global const T_t *restrict x, __global const T_t *restrict weight, __global T_t *restrict y,
-    const Point p, const int live, const bool interior, const Team team
-) {
-    HOLD(T_wide_t_v, x_value_held);
-    // Pass 1: sum_of.
-    LADDER(T_wide_t_v, sum_of_so_far);
-    if (RUNS(0)) {
-        EACH_STEP(n, g->N2, {
-            const T_t_v x_read = READ(T_t_v, x, AT(g->x_at) + n * g->x_per_n, STEP_OF(g->x_at));
-            const T_wide_t_v x_value = WIDEN(T_t_v, x_read, 1.0f, 0);
-            if (HELD_READS) KEEP(x_value_held, x_value);
-            CLIMB_SHARED(T_wide_t_v, sum_of_so_far, due ? x_value * x_value : SPLAT(T_wide_t_v, (T_wide_t)0.0f));
-        })
+// Writes y for `live` points from p on.
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team team) {
+    T_wide_v x_value_held[HELD_LENGTH];
+    // Pass 1: power_sum.
+    T_wide_v power_sum = (T_wide_v)0.0f;
+    T_wide_v power_sum_levels[3] = {(T_wide_v)0};
+    if (runs(team, 0)) {
+        EACH_STEP(team, g->N2, n, slot, due, count, {
+            const T_wide_v x_value = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at, p, n * g->x_per_n), live, g->x_reach));
+            if (HELD) x_value_held[slot] = x_value;
+            power_sum += due ? x_value * x_value : (T_wide_v)0.0f;
+            CARRY(T_wide_v, power_sum, power_sum_levels, count);
+        });
     }
-    T_wide_t_v sum_of = TOTAL(T_wide_t_v, sum_of_so_far);
-    COMBINE(T_wide_t_v, ADD, sum_of, 0, 0);
-    const T_wide_t_v power = sum_of / SCALAR(T_wide_t, g->N) + SCALAR(T_wide_t, g->eps);
-    const truth_v value = SPLAT(truth_v, RUNS(1)) & (SPLAT(truth_v, !IS(T_t, f16)) & (MASK(T_wide_t_v, power < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30))) | MASK(T_wide_t_v, power == (T_wide_t)INFINITY)));
-    const T_derived2_t_v gain = SELECT(T_derived2_t_v, value, CONVERT(T_derived2_t_v, T_wide_t_v, SELECT(T_wide_t_v, MASK(T_wide_t_v, power < (T_wide_t)1.0f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f), SPLAT(T_wide_t_v, IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f)), 1.0f, 0), SPLAT(T_derived2_t_v, (T_derived2_t)1));
-    const T_wide_t_v value_2 = CAST(T_wide_t_v, gain);
-    T_wide_t_v chosen_2 = power;
-    if (RARELY(ANY(value))) {
-        T_wide_t_v chosen = SPLAT(T_wide_t_v, (T_wide_t)0.0f);
-        if (RARELY(ANY(value))) {
-            LADDER(T_wide_t_v, sum_of_2_so_far);
-            ROLLED for (ix n2 = 0; n2 < g->N2; n2++) {
-                const T_t_v x_read_2 = READ(T_t_v, x, AT(g->x_at) + n2 * g->x_per_n, STEP_OF(g->x_at));
-                const T_wide_t_v product = WIDEN(T_t_v, x_read_2, 1.0f, 0) * value_2;
-                CLIMB(T_wide_t_v, sum_of_2_so_far, product * product);
+    ADD_LEVELS(T_wide_v, power_sum, power_sum_levels, most_count(g->N2, 1));
+    COMBINE_COLUMNS_SUM(T_wide_t, team, live, 0, 0, power_sum);
+    const T_wide_v power = power_sum / g->N + g->eps;
+    const truth_v factor_test = EVERY(has_run(team, 1))
+        & (EVERY(!IS(T_t, f16)) & (MASK(power < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)))
+        | MASK(power == (T_wide_t)INFINITY)));
+    const T_mixed_v gain = SELECT(T_mixed_v, factor_test, CONVERT(T_mixed_v, T_wide_v, SELECT(T_wide_v, MASK(power < (T_wide_t)1.0f),
+        (T_wide_v)(IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f),
+        (T_wide_v)(IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f))), (T_mixed_v)1);
+    const T_wide_v factor_converted = CAST(T_wide_v, gain);
+    T_wide_v factor_choice = power;
+    if (seldom(any_lane(factor_test))) {
+        T_wide_v factor_choice_2 = (T_wide_v)0.0f;
+        if (seldom(any_lane(factor_test))) {
+            T_wide_v factor_sum = (T_wide_v)0.0f;
+            T_wide_v factor_sum_levels[3] = {(T_wide_v)0};
+            NO_UNROLL for (ix n = 0; n < g->N2; n++) {
+                const T_wide_v x_value = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at, p, n * g->x_per_n), live, g->x_reach));
+                const T_wide_v factor_product = x_value * factor_converted;
+                factor_sum += factor_product * factor_product;
+                CARRY(T_wide_v, factor_sum, factor_sum_levels, (n + 1));
             }
-            T_wide_t_v sum_of_2 = TOTAL(T_wide_t_v, sum_of_2_so_far);
-            chosen = SELECT(T_wide_t_v, value, sum_of_2, chosen);
+            ADD_LEVELS(T_wide_v, factor_sum, factor_sum_levels, g->N2);
+            factor_choice_2 = SELECT(T_wide_v, factor_test, factor_sum, factor_choice_2);
         }
-        chosen_2 = SELECT(T_wide_t_v, value, MULTIPLY_ADD(T_wide_t_v, SCALAR(T_wide_t, g->eps) * value_2, value_2, chosen / SCALAR(T_wide_t, g->N)), chosen_2);
+        factor_choice = SELECT(T_wide_v, factor_test, MULTIPLY_ADD(T_wide_v, g->eps * factor_converted, factor_converted, factor_choice_2
+            / g->N), factor_choice);
     }
-    const T_wide_t_v factor = RSQRT(T_wide_t_v, chosen_2);
+    const T_wide_v factor = RSQRT(T_wide_v, factor_choice);
     // The results.
-    if (RUNS(1)) {
-        EACH_STEP(n, g->N2, {
-            T_wide_t_v x_value_2;
-            if (HELD_READS) {
-                x_value_2 = RECALL(x_value_held);
+    if (runs(team, 1)) {
+        EACH_STEP(team, g->N2, n, slot, due, count, {
+            T_wide_v x_value;
+            if (HELD) {
+                x_value = x_value_held[slot];
             } else {
-                const T_t_v x_read_3 = READ(T_t_v, x, AT(g->x_at) + n * g->x_per_n, STEP_OF(g->x_at));
-                x_value_2 = WIDEN(T_t_v, x_read_3, 1.0f, 0);
+                const T_v x_read = READ(T_t, data.x, across(&g->x_at, p, n * g->x_per_n), live, g->x_reach);
+                x_value = WIDEN(T_v, x_read);
             }
-            T_wide_t_v chosen_3;
-            if (OPT_has_weight) {
-                const T_t_v weight_read = READ_WHEN(T_t_v, weight, AT(g->weight_at) + n * g->weight_per_n, STEP_OF(g->weight_at), OPT_has_weight);
-                chosen_3 = WIDEN(T_t_v, weight_read, 1.0f, 0);
-            } else {
-                chosen_3 = SPLAT(T_wide_t_v, (T_wide_t)1.0f);
+            const T_wide_v y_choice = OPT_has_weight ? WIDEN(T_v, READ(T_t, data.weight, across(&g->weight_at, p, n * g->weight_per_n),
+                live, g->weight_reach)) : (T_wide_v)1.0f;
+            if (due) {
+                WRITE(T_t, data.y, across(&g->y_at, p, n * g->y_per_n), live, CONVERT(T_v, T_wide_v, x_value * factor_converted * factor
+                    * y_choice));
             }
-            if (due) WRITE(T_t_v, y, AT(g->y_at) + n * g->y_per_n, STEP_OF(g->y_at), CONVERT(T_t_v, T_wide_t_v, x_value_2 * value_2 * factor * chosen_3, 1.0f, 0));
-        })
+        });
     }
 }
-#endif
 
 #if BUILD_rms_norm_split_column
-// Few long columns, each cut into parts.
-ENTRY(rms_norm_split_column)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global const T_t *restrict weight, __global T_t *restrict y, __global ulong *workspace) {
-    LOAD_GEOMETRY
-#if GPU
-    const Geometry *g = &geometry;
-#else
-    // No store can change a copy, so its members can stay in registers.
-    const Geometry own = geometry, *g = &own;
-#endif
-    const ix parts = g->nest.parts;
-    // Every other launch starts at the end, which the one before has left in the cache.
-    const ix turn = g->nest.phase % 2 ? get_num_groups(0) - 1 - get_group_id(0) : get_group_id(0);
-    const ix group = turn / parts, part = turn % parts;
-#if GPU
-    __local ulong scratch[GROUP * VEC] __attribute__((aligned(32)));
-    const uint teams = GROUP / TEAM, item = get_local_id(0);
-    // Neighbours belong to different teams, and read neighbouring columns.
-    const int number = item % teams, member = item / teams, first = number, stride = teams;
-    const ix tile = group * (ix)teams + number;
-    const Team team = {member, TEAM, teams == 1 || tile < g->nest.count, scratch, first, stride, false};
-    const Point p = locate(&g->nest, min(tile, g->nest.count - 1));
-    rms_norm_column_at(g, x, weight, y, p, VEC, true, split_team(team, &g->nest, p, part, workspace));
-#else
-    const Team team = {0, 1, true};
-    Point p = locate(&g->nest, group);
-    for (const ix stop = min(p.at[0] + g->nest.run, g->nest.extent[0]); p.at[0] < stop; p.at[0] += VEC) {
-        const int live = min((ix)VEC, stop - p.at[0]);
-        rms_norm_column_at(g, x, weight, y, p, live, true, split_team(team, &g->nest, p, part, workspace));
-    }
-    END_STREAM();
-#endif
+#include "frames/teams_columns_split.cl"
+KERNEL(rms_norm_split_column)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global const T_t *restrict weight,
+    __global T_t *restrict y, __global u64 *restrict workspace) {
+    OPEN_GEOMETRY(g, given);
+    __local u64 scratch[GROUP * VEC] ALIGNED(32);
+    run(g, (Buffers){x, weight, y}, scratch, workspace, g->nest.parts);
+}
+#elif BUILD_rms_norm_column
+#include "frames/teams_columns.cl"
+KERNEL(rms_norm_column)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global const T_t *restrict weight,
+    __global T_t *restrict y) {
+    OPEN_GEOMETRY(g, given);
+    __local u64 scratch[GROUP * VEC] ALIGNED(32);
+    run(g, (Buffers){x, weight, y}, scratch);
 }
 #endif
-
-#if BUILD_rms_norm_column
-// A team for each few columns, with vectors across them.
-ENTRY(rms_norm_column)(GEOMETRY_PARAMETER, __global const T_t *restrict x, __global const T_t *restrict weight, __global T_t *restrict y) {
-    LOAD_GEOMETRY
-#if GPU
-    const Geometry *g = &geometry;
-#else
-    // No store can change a copy, so its members can stay in registers.
-    const Geometry own = geometry, *g = &own;
 #endif
-    const ix group = get_group_id(0);
-#if GPU
-    __local ulong scratch[GROUP * VEC] __attribute__((aligned(32)));
-    const uint teams = GROUP / TEAM, item = get_local_id(0);
-    // Neighbours belong to different teams, and read neighbouring columns.
-    const int number = item % teams, member = item / teams, first = number, stride = teams;
-    const ix tile = group * (ix)teams + number;
-    const Team team = {member, TEAM, teams == 1 || tile < g->nest.count, scratch, first, stride, false};
-    const Point p = locate(&g->nest, min(tile, g->nest.count - 1));
-    rms_norm_column_at(g, x, weight, y, p, VEC, true, team);
-#else
-    const Team team = {0, 1, true};
-    Point p = locate(&g->nest, group);
-    for (const ix stop = min(p.at[0] + g->nest.run, g->nest.extent[0]); p.at[0] < stop; p.at[0] += VEC) {
-        const int live = min((ix)VEC, stop - p.at[0]);
-        rms_norm_column_at(g, x, weight, y, p, live, true, team);
-    }
-    END_STREAM();
-#endif
-}
 #endif
 
-#endif
-
-// ======== y, by the general kernel ========
+// ======== y, by rms_norm_general ========
 #if BUILD_rms_norm_general
-
-#define T_t TYPE_T
-#define T_t_v LANES(T_t)
-#define T_wide_t WIDE(TYPE_T)
-#define T_wide_t_v LANES(T_wide_t)
-#if IS(TYPE_T, f16)
-#define T_derived2_t i64
-#elif IS(TYPE_T, f64)
-#define T_derived2_t f64_t
-#else
-#define T_derived2_t f32
-#endif
-#define T_derived2_t_v LANES(T_derived2_t)
-
-typedef struct __attribute__((aligned(8))) {
-    Slot N, eps;
-    Nest nest;
+typedef struct SLOT {
+    SLOT T_wide_t N, eps; SLOT Nest nest;
     Form y_at, x_at, x_at_2, weight_at;
     Reach x_reach, weight_reach, y_reach;
     ix host, y_per_n, x_per_n, N2, weight_per_n;
 } Geometry;
+typedef struct { __global const T_t *x; __global const T_t *weight; __global T_t *y; } Buffers;
 
-#if BUILD_rms_norm_general
-INLINE void rms_norm_general_at(
-    const Geometry *g, __global const T_t *restrict x, __global const T_t *restrict weight, __global T_t *restrict y,
-    const Point p
-) {
-    LADDER(T_wide_t, sum_of_so_far);
+// Writes y at the point p.
+INLINE void compute(const Geometry *g, Buffers data, Point p) {
+    T_wide_t power_sum = (T_wide_t)0.0f;
+    T_wide_t power_sum_levels[3] = {(T_wide_t)0};
     for (ix k = 0; k < g->N2; k++) {
-        const T_t x_read = ELEMENT(T_t, x, AT(g->x_at_2) + k * g->x_per_n);
-        const T_wide_t x_value = WIDEN(T_t, x_read, 1.0f, 0);
-        CLIMB(T_wide_t, sum_of_so_far, x_value * x_value);
+        const T_wide_t x_value = WIDEN(T_t, data.x[form_at(&g->x_at_2, p) + k * g->x_per_n]);
+        power_sum += x_value * x_value;
+        CARRY(T_wide_t, power_sum, power_sum_levels, (k + 1));
     }
-    T_wide_t sum_of = TOTAL(T_wide_t, sum_of_so_far);
-    const T_wide_t power = sum_of / SCALAR(T_wide_t, g->N) + SCALAR(T_wide_t, g->eps);
-    const truth value = !IS(T_t, f16) && (power < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) || power == (T_wide_t)INFINITY);
-    const T_derived2_t gain = value ? CONVERT(T_derived2_t, T_wide_t, power < (T_wide_t)1.0f ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)7.9228163e+28f) : IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)1.2621775e-29f, 1.0f, 0) : (T_derived2_t)1;
-    const T_wide_t value_2 = CAST(T_wide_t, gain);
-    T_wide_t chosen_2 = power;
-    if (RARELY(value)) {
-        T_wide_t chosen = (T_wide_t)0.0f;
-        if (RARELY(value)) {
-            LADDER(T_wide_t, sum_of_2_so_far);
-            ROLLED for (ix k2 = 0; k2 < g->N2; k2++) {
-                const T_t x_read_2 = ELEMENT(T_t, x, AT(g->x_at_2) + k2 * g->x_per_n);
-                const T_wide_t product = WIDEN(T_t, x_read_2, 1.0f, 0) * value_2;
-                CLIMB(T_wide_t, sum_of_2_so_far, product * product);
+    ADD_LEVELS(T_wide_t, power_sum, power_sum_levels, g->N2);
+    const T_wide_t power = power_sum / g->N + g->eps;
+    const truth factor_test = !IS(T_t, f16) && (power < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) || power
+        == (T_wide_t)INFINITY);
+    const T_mixed_t gain = factor_test ? CONVERT(T_mixed_t, T_wide_t, power < (T_wide_t)1.0f
+        ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f) : IS(T_t, f64)
+        ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f) : (T_mixed_t)1;
+    const T_wide_t factor_converted = (T_wide_t)gain;
+    T_wide_t factor_choice = power;
+    if (seldom(factor_test)) {
+        T_wide_t factor_choice_2 = (T_wide_t)0.0f;
+        if (seldom(factor_test)) {
+            T_wide_t factor_sum = (T_wide_t)0.0f;
+            T_wide_t factor_sum_levels[3] = {(T_wide_t)0};
+            NO_UNROLL for (ix k = 0; k < g->N2; k++) {
+                const T_wide_t x_value = WIDEN(T_t, data.x[form_at(&g->x_at_2, p) + k * g->x_per_n]);
+                const T_wide_t factor_product = x_value * factor_converted;
+                factor_sum += factor_product * factor_product;
+                CARRY(T_wide_t, factor_sum, factor_sum_levels, (k + 1));
             }
-            T_wide_t sum_of_2 = TOTAL(T_wide_t, sum_of_2_so_far);
-            chosen = sum_of_2;
+            ADD_LEVELS(T_wide_t, factor_sum, factor_sum_levels, g->N2);
+            factor_choice_2 = factor_sum;
         }
-        chosen_2 = MULTIPLY_ADD(T_wide_t, SCALAR(T_wide_t, g->eps) * value_2, value_2, chosen / SCALAR(T_wide_t, g->N));
+        factor_choice = MULTIPLY_ADD(T_wide_t, g->eps * factor_converted, factor_converted, factor_choice_2 / g->N);
     }
-    const T_wide_t factor = RSQRT(T_wide_t, chosen_2);
+    const T_wide_t factor = RSQRT(T_wide_t, factor_choice);
     for (ix n = 0; n < g->host; n++) {
-        const T_t x_read_3 = ELEMENT(T_t, x, AT(g->x_at) + n * g->x_per_n);
-        T_wide_t chosen_3;
-        if (OPT_has_weight) {
-            const T_t weight_read = OPT_has_weight ? ELEMENT(T_t, weight, AT(g->weight_at) + n * g->weight_per_n) : FILLER((T_t)0);
-            chosen_3 = WIDEN(T_t, weight_read, 1.0f, 0);
-        } else {
-            chosen_3 = (T_wide_t)1.0f;
-        }
-        SET(T_t, y, AT(g->y_at) + n * g->y_per_n, CONVERT(T_t, T_wide_t, WIDEN(T_t, x_read_3, 1.0f, 0) * value_2 * factor * chosen_3, 1.0f, 0));
+        const T_wide_t x_value = WIDEN(T_t, data.x[form_at(&g->x_at, p) + n * g->x_per_n]);
+        const T_wide_t y_choice = OPT_has_weight ? WIDEN(T_t, data.weight[form_at(&g->weight_at, p) + n * g->weight_per_n])
+            : (T_wide_t)1.0f;
+        data.y[form_at(&g->y_at, p) + n * g->y_per_n] = CONVERT(T_t, T_wide_t, x_value * factor_converted * factor * y_choice);
     }
 }
-#endif
 
-#if BUILD_rms_norm_general
-// Any strides, one element at a time.
-__kernel void rms_norm_general(const Geometry geometry, __global const T_t *restrict x, __global const T_t *restrict weight, __global T_t *restrict y) {
-    const Geometry *g = &geometry;
-    const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
-    if (tile >= g->nest.count) return;
-    Point p = locate(&g->nest, tile);
-    for (const ix stop = min(p.at[0] + g->nest.run, g->nest.extent[0]); p.at[0] < stop;) {
-        rms_norm_general_at(g, x, weight, y, p);
-        p.at[0]++;
-    }
+#include "frames/general.cl"
+__kernel void rms_norm_general(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global const T_t *restrict weight,
+    __global T_t *restrict y) {
+    OPEN_GEOMETRY(g, given);
+    run(g, (Buffers){x, weight, y});
 }
-#endif
-
 #endif

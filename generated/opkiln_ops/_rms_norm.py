@@ -92,8 +92,14 @@ class RmsNormOp(Op):
 OP = RmsNormOp
 
 DIGESTS = {
-    "_rms_norm.cl": "e3e0dd1863e3b4a5ae752695771533c004dd03cafeedcf9476fa748524412840",
-    "prelude.cl": "5d7b1a1d8a00041cec29d54fefc4ef180d4c02e30f314c0119dc30e8db0a591a",
+    "_rms_norm.cl": "6f0d6c982fbac103655b163f2a15598a27d490843f114914a8bed344e7ad1c0d",
+    "frames/short_rows.cl": "eb5ed16e70d64534c4d5959f7f9f9bf426ba674f7a5813d0b3ed61836eb232f2",
+    "frames/teams_split.cl": "258a8782b25a6cee104fa483a7e3f8fc0ef0d8abc1e58667aab8233157f0af4c",
+    "frames/teams.cl": "ea9b27e6f296798d8807ba206c2387feb5f326b86ab17d7146f221c7306b5f48",
+    "frames/teams_columns_split.cl": "9dd07949407305e2d0c0fdc7588cce95587ad49a4a07147ae3dade41676e5156",
+    "frames/teams_columns.cl": "021213f551e240b2c9e06194abe46fb3d25b03f8c5b80ac47478121302852dac",
+    "frames/general.cl": "5f33cda7f44c3eca8c6c10ae69faab376f02e50ea46b666a7c80695c4a6d32bd",
+    "prelude.cl": "7b25dc2502622290e24a1745e402362086eb862e17acb5ce3a744daf218ca9e8",
     "specs/normalisation.op": "99a511d800c854a9f9374ce2e82449608ad3a4773cacb5bd84a940978abeab01",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",

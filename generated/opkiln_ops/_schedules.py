@@ -410,7 +410,7 @@ def choose_map_lanes(kernel: Kernel, lanes: Lanes, is_stencil: bool) -> int:
     return across
 
 
-def gpu_layers(block: Block, lanes: Lanes, is_stencil: bool, read_step: int) -> int:
+def gpu_coarsening(block: Block, lanes: Lanes, is_stencil: bool, read_step: int) -> int:
     if not block.shares:
         # A broadcast read leaves a work-item few bytes to move.
         return 2 if read_step == 0 else 1
@@ -463,9 +463,9 @@ def vectors(
         # A CPU has no use for layers that share no work.
         wanted = MOST_CPU_LAYERS if block.shares else 1
         if gpu:
-            wanted = kernel.knob("LAYERS", gpu_layers(block, lanes, is_stencil, read_step)) if across == 0 else 1
+            wanted = kernel.knob("COARSENING", gpu_coarsening(block, lanes, is_stencil, read_step)) if across == 0 else 1
         layers = coarsen(kernel, wanted)
-        options = {**options, "LAYERS": layers if gpu else 1}
+        options = {**options, "COARSENING": layers if gpu else 1}
     tiled = (*kernel.axes[:3], kernel.axes[3] // layers, *kernel.axes[4:])
     kernel.group = power_of_two(min(MAP_GROUP, block.stage.target.largest_group)) if gpu else 1
     tile = max(min(points_per_item(block), MOST_MAP_TILE), LEAST_MAP_TILE)
@@ -562,9 +562,9 @@ def transpose(block: Block, lanes: Lanes) -> bool:
     is_roomy = (side + TILE_PADDING) * side * item <= local_bytes * 3 // 4
     tile = kernel.knob("TILE", 64 if not gpu else side if shorter > 32 and is_roomy else 32)
     interleaves = not gpu and writes_densely and step(axes, write, 0) == axes[1]
-    interleaved = kernel.knob("WOVEN", axes[1] if interleaves and axes[1] <= MOST_INTERLEAVED else 0)
+    interleaved = kernel.knob("INTERLEAVED", axes[1] if interleaves and axes[1] <= MOST_INTERLEAVED else 0)
     rows_agree = interleaved == 0 or (interleaves and interleaved == axes[1])
-    kernel.require(rows_agree, "the output does not interleave WOVEN rows")
+    kernel.require(rows_agree, "the output does not interleave INTERLEAVED rows")
     kernel.require(read_step == 0 or dense, "the strides do not have the pinned STEP")
     if gpu:
         require_group(kernel, TRANSPOSE_GROUP)
@@ -579,7 +579,7 @@ def transpose(block: Block, lanes: Lanes) -> bool:
     stacked = 4 // block.item if gpu and vec >= 4 and block.item < 4 else 1
     kernel.group = min(tile * tile // (vec * stacked), TRANSPOSE_GROUP) if gpu else 1
     whole_lines = interleaved > 0 or (vec * item >= LINE_BYTES and aligned(block.axes, write, 1, (), vec))
-    options: Options = {"VEC": vec, "STEP": read_step, "TILE": tile, "WOVEN": interleaved}
+    options: Options = {"VEC": vec, "STEP": read_step, "TILE": tile, "INTERLEAVED": interleaved}
     options = {**options, "RAGGED": choose_ragged(kernel, axes[0] % vec != 0 or axes[1] % vec != 0)}
     options = {**options, **cache_options(kernel, NEAR_AHEAD, block.count, whole_lines), "STACKED": stacked}
     run = INTERLEAVED_RUN if interleaved > 0 else tile

@@ -59,7 +59,10 @@ class SquareOp(Op):
 OP = SquareOp
 
 DIGESTS = {
-    "_square.cl": "1bcdb893141a62566f1bb47ddea6818bab7d2ee62be164ca2cc88364e7fa82c3",
-    "prelude.cl": "5d7b1a1d8a00041cec29d54fefc4ef180d4c02e30f314c0119dc30e8db0a591a",
+    "_square.cl": "52494aef64cd813580a7292886fe93abaea868d51a9d7f354bcbd605a1f4e0b2",
+    "frames/transpose.cl": "eb4d48e90d95965cba571b5e7c1cc33e3a87abc150f314fdb1ef6068a2fcea4c",
+    "frames/map_returns.cl": "0b74836467bc44fa521ee6a20395477ab93f1ffd72155462b7ccd031947a76bf",
+    "frames/general_lanes_returns.cl": "3b88a6afd2916cddf74583eaeead370bcd7db8e2b82b3f31db082a5dbdddf820",
+    "prelude.cl": "7b25dc2502622290e24a1745e402362086eb862e17acb5ce3a744daf218ca9e8",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
 }

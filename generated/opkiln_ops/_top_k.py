@@ -222,8 +222,13 @@ class TopKOp(Op):
 OP = TopKOp
 
 DIGESTS = {
-    "_top_k.cl": "f641dfc5e3176716681f9e79e1fdf00a2406c2f9a1588f1f6e534bb367d07ef8",
-    "prelude.cl": "5d7b1a1d8a00041cec29d54fefc4ef180d4c02e30f314c0119dc30e8db0a591a",
+    "_top_k.cl": "b677b8f29c1139d74635c2b37b3469b0bc7ec45d78c4b6d7c8df633f99381c31",
+    "frames/map_coarsened_runs_interior_repeatable.cl": "5f847404688a9730e4d30589cd623066465c681efbab181e783d39a1e29b19a9",
+    "frames/map_coarsened_interior_repeatable.cl": "ac51eab3867bce02f131cea1c69ae8c0e329abcf31f411679373f44f4e8ef33f",
+    "frames/general.cl": "5f33cda7f44c3eca8c6c10ae69faab376f02e50ea46b666a7c80695c4a6d32bd",
+    "frames/map_coarsened_runs.cl": "afa098bc25137ea5b8d66b135f71fba28ce3b59623974797e3a2b1d5ef6b3936",
+    "frames/map_coarsened.cl": "65b6d54f88e9d359e84c95798809d9f5475aa37ada4dc9338a1c2b7bb2e98998",
+    "prelude.cl": "7b25dc2502622290e24a1745e402362086eb862e17acb5ce3a744daf218ca9e8",
     "specs/detection.op": "06e41628c5a656e79973e94da732499d2f9cc1a56d307cbf02fe7a4cd0216ec5",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",
     "specs/rescaling.op": "774947bebaa0069cf4df8a8853b563437b1b8fb72cc0d1da55299d508b929188",

@@ -4,299 +4,161 @@
 //
 // Rows that a group of work-items shares on a GPU, through local memory and barriers.
 //
-// Build prelude.cl and then this file, with these options:
-//   -DBUILD_<kernel>=1             which kernel to build
-// and with the options that the prelude lists.
+// Build prelude.cl and then this file, with the options that the prelude lists, and these:
+//   BUILD_<kernel>       1, for the kernel to build
 
 // ======== y, by the fast kernels ========
 #if BUILD_shares_short_rows || BUILD_shares_split_row || BUILD_shares_row || BUILD_shares_split_column || BUILD_shares_column
-
-typedef struct __attribute__((aligned(8))) {
-    Nest nest;
-    Form y_at, x_at;
-    Reach x_reach, y_reach;
-    ix N, y_per_n, x_per_n;
-} Geometry;
+typedef struct SLOT { Nest nest; Form y_at, x_at; Reach x_reach, y_reach; ix N, y_per_n, x_per_n; } Geometry;
+typedef struct { __global const f32 *x; __global f32 *y; } Buffers;
 
 #if BUILD_shares_short_rows || BUILD_shares_split_row || BUILD_shares_row
-#define HELD_READS (GPU && HELD)
-INLINE void shares_row_at(
-    const Geometry *g, __global const f32 *restrict x, __global f32 *restrict y,
-    const Point p, const int live, const bool interior, const Team team
-) {
-    HOLD(f32_v, exp_of_held);
-    ALIGN_TO(g->y_at);
-    // Pass 1: sum_of.
-    LADDER(RUNNING(f32_v), sum_of_so_far);
-    if (RUNS(0)) {
-        EACH_VECTOR(n, g->N, {
-            FETCH_NEXT_ROW(x, g->x_at, n);
-            const f32_v x_read = READ(f32_v, x, AT(g->x_at) + n * STRIDE(g->x_per_n), STRIDE(g->x_per_n));
-            const f32_v exp_of = EXP(f32_v, x_read);
-            if (HELD) KEEP(exp_of_held, exp_of);
-            CLIMB_SHARED(RUNNING(f32_v), sum_of_so_far, DUE_TERMS(f32_v, ADD, exp_of, 0.0f));
-        })
+// Writes y at the point p, with vectors along its long loops.
+INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
+    f32_v y_exp_held[HELD_LENGTH];
+    const ix skew = skew_of(&g->y_at, p);
+    // Pass 1: y_sum.
+    RUNNING(f32) y_sum_so_far = 0.0f;
+    RUNNING(f32) y_sum_levels[3] = {(RUNNING(f32))0};
+    if (runs(team, 0)) {
+        EACH_VECTOR(team, g->N, skew, n, live, slot, due, count, {
+            FETCH_NEXT_ROW(f32, data.x, &g->x_at, p, n);
+            const f32_v x_read = READ(f32, data.x, along_row(&g->x_at, p, n, g->x_per_n, 0), live, g->x_reach);
+            const f32_v y_exp = exp_f32_v(x_read);
+            if (HELD) y_exp_held[slot] = y_exp;
+            TAKE_SUM(f32, y_sum_so_far, y_exp, live, due);
+            CARRY(RUNNING(f32), y_sum_so_far, y_sum_levels, count);
+        });
     }
-    f32 sum_of = ACROSS_LANES(RUNNING(f32_v), ADD, TOTAL(RUNNING(f32_v), sum_of_so_far));
-    COMBINE(f32, ADD, sum_of, 0, 0);
-    const f32 abs_of = ABS(f32, sum_of);
-    const f32 chosen = 1.2676506e+30f < abs_of ? 5.421011e-20f : abs_of < 7.888609e-31f ? 1.8446744e+19f : 1.0f;
-    const f32 ratio = 1.0f / (sum_of * chosen);
+    ADD_LEVELS(RUNNING(f32), y_sum_so_far, y_sum_levels, most_count(g->N, VEC));
+    f32 y_sum;
+    FINISH_SUM(f32, y_sum, y_sum_so_far);
+    COMBINE_ROW_SUM(f32, team, 0, 0, y_sum);
+    const f32 y_abs = abs_f32(y_sum);
+    const f32 y_choice = 0x1p100f < y_abs ? 0x1p-64f : y_abs < 0x1p-100f ? 0x1p64f : 1.0f;
+    const f32 y_ratio = 1.0f / (y_sum * y_choice);
     // The results.
-    if (RUNS(1)) {
-        EACH_VECTOR(n, g->N, {
-            f32_v exp_of_2;
+    if (runs(team, 1)) {
+        EACH_VECTOR(team, g->N, skew, n, live, slot, due, count, {
+            f32_v y_exp;
             if (HELD) {
-                exp_of_2 = RECALL(exp_of_held);
+                y_exp = y_exp_held[slot];
             } else {
-                const f32_v x_read_2 = READ(f32_v, x, AT(g->x_at) + n * STRIDE(g->x_per_n), STRIDE(g->x_per_n));
-                exp_of_2 = EXP(f32_v, x_read_2);
+                const f32_v x_read = READ(f32, data.x, along_row(&g->x_at, p, n, g->x_per_n, 0), live, g->x_reach);
+                y_exp = exp_f32_v(x_read);
             }
-            if (due) WRITE(f32_v, y, AT(g->y_at) + n * STRIDE(g->y_per_n), STRIDE(g->y_per_n), ROUNDED_PRODUCT(f32_v, exp_of_2 * chosen, SPLAT(f32_v, ratio)));
-        })
+            if (due) {
+                WRITE_ROW(f32, team, data.y, along_row(&g->y_at, p, n, g->y_per_n, 0), live, rounded_product_f32_v(y_exp * y_choice,
+                    (f32_v)y_ratio));
+            }
+        });
     }
 }
-#endif
 
+#define Result f32
 #if BUILD_shares_short_rows
-// A work-item for each short row. A group writes its rows together.
-ENTRY(shares_short_rows)(GEOMETRY_PARAMETER, __global const f32 *restrict x, __global f32 *restrict y) {
-    LOAD_GEOMETRY
-#if GPU
-    const Geometry *g = &geometry;
-#else
-    // No store can change a copy, so its members can stay in registers.
-    const Geometry own = geometry, *g = &own;
-#endif
-    __local f32 staged[GROUP * HELD] __attribute__((aligned(8)));
-    const int item = get_local_id(0), length = STEP_OF(g->y_at);
-    const ix first = (ix)get_group_id(0) * GROUP, rows = min(g->nest.count - first, (ix)GROUP);
-    const ix start = g->y_at.base + first * length;
-    const Team team = {0, 1, item < rows, (__local ulong *)staged, .staged_from = start};
-    const Point p = {{first + min((ix)item, rows - 1)}};
-    shares_row_at(g, x, y, p, 1, true, team);
-    barrier(CLK_LOCAL_MEM_FENCE);
-    UNROLL for (int round = 0; round < HELD; round++) {
-        const int at = round * GROUP + item;
-        if (at < rows * length) SET(f32, y, start + at, staged[at]);
-    }
+#include "frames/short_rows.cl"
+KERNEL(shares_short_rows)(GIVEN_GEOMETRY given, __global const f32 *restrict x, __global f32 *restrict y) {
+    OPEN_GEOMETRY(g, given);
+    __local f32 staged[STAGED_LENGTH] ALIGNED(32);
+    run(g, (Buffers){x, y}, y, &g->y_at, staged);
+}
+#elif BUILD_shares_split_row
+#include "frames/teams_split.cl"
+KERNEL(shares_split_row)(GIVEN_GEOMETRY given, __global const f32 *restrict x, __global f32 *restrict y, __global u64 *restrict workspace) {
+    OPEN_GEOMETRY(g, given);
+    __local u64 scratch[GROUP] ALIGNED(32);
+    run(g, (Buffers){x, y}, scratch, workspace, g->nest.parts);
+}
+#elif BUILD_shares_row
+#include "frames/teams.cl"
+KERNEL(shares_row)(GIVEN_GEOMETRY given, __global const f32 *restrict x, __global f32 *restrict y) {
+    OPEN_GEOMETRY(g, given);
+    __local u64 scratch[GROUP] ALIGNED(32);
+    run(g, (Buffers){x, y}, scratch);
 }
 #endif
-
-#if BUILD_shares_split_row
-// Few long rows, each cut into parts.
-ENTRY(shares_split_row)(GEOMETRY_PARAMETER, __global const f32 *restrict x, __global f32 *restrict y, __global ulong *workspace) {
-    LOAD_GEOMETRY
-#if GPU
-    const Geometry *g = &geometry;
-#else
-    // No store can change a copy, so its members can stay in registers.
-    const Geometry own = geometry, *g = &own;
-#endif
-    const ix parts = g->nest.parts;
-    // Every other launch starts at the end, which the one before has left in the cache.
-    const ix turn = g->nest.phase % 2 ? get_num_groups(0) - 1 - get_group_id(0) : get_group_id(0);
-    const ix group = turn / parts, part = turn % parts;
-#if GPU
-    __local ulong scratch[GROUP * 1] __attribute__((aligned(32)));
-    const uint teams = GROUP / TEAM, item = get_local_id(0);
-    // A team's members are neighbours, as the elements of its row are.
-    const int member = item % TEAM, number = item / TEAM, first = item - member, stride = 1;
-    const ix tile = group * (ix)teams + number;
-    const Team team = {member, TEAM, teams == 1 || tile < g->nest.count, scratch, first, stride, true};
-    const Point p = locate(&g->nest, min(tile, g->nest.count - 1));
-    shares_row_at(g, x, y, p, VEC, true, split_team(team, &g->nest, p, part, workspace));
-#else
-    const Team team = {0, 1, true};
-    Point p = locate(&g->nest, group);
-    for (const ix stop = min(p.at[0] + g->nest.run, g->nest.extent[0]); p.at[0] < stop; p.at[0] += 1) {
-        const int live = VEC;
-        shares_row_at(g, x, y, p, live, true, split_team(team, &g->nest, p, part, workspace));
-    }
-    END_STREAM();
-#endif
-}
-#endif
-
-#if BUILD_shares_row
-// A team for each row, with vectors along it.
-ENTRY(shares_row)(GEOMETRY_PARAMETER, __global const f32 *restrict x, __global f32 *restrict y) {
-    LOAD_GEOMETRY
-#if GPU
-    const Geometry *g = &geometry;
-#else
-    // No store can change a copy, so its members can stay in registers.
-    const Geometry own = geometry, *g = &own;
-#endif
-    const ix group = get_group_id(0);
-#if GPU
-    __local ulong scratch[GROUP * 1] __attribute__((aligned(32)));
-    const uint teams = GROUP / TEAM, item = get_local_id(0);
-    // A team's members are neighbours, as the elements of its row are.
-    const int member = item % TEAM, number = item / TEAM, first = item - member, stride = 1;
-    const ix tile = group * (ix)teams + number;
-    const Team team = {member, TEAM, teams == 1 || tile < g->nest.count, scratch, first, stride, true};
-    const Point p = locate(&g->nest, min(tile, g->nest.count - 1));
-    shares_row_at(g, x, y, p, VEC, true, team);
-#else
-    const Team team = {0, 1, true};
-    Point p = locate(&g->nest, group);
-    for (const ix stop = min(p.at[0] + g->nest.run, g->nest.extent[0]); p.at[0] < stop; p.at[0] += 1) {
-        const int live = VEC;
-        shares_row_at(g, x, y, p, live, true, team);
-    }
-    END_STREAM();
-#endif
-}
 #endif
 
 #if BUILD_shares_split_column || BUILD_shares_column
-#define HELD_READS HELD
-INLINE void shares_column_at(
-    const Geometry *g, __global const f32 *restrict x, __global f32 *restrict y,
-    const Point p, const int live, const bool interior, const Team team
-) {
-    HOLD(f32_v, exp_of_held);
-    // Pass 1: sum_of.
-    LADDER(f32_v, sum_of_so_far);
-    if (RUNS(0)) {
-        EACH_STEP(n, g->N, {
-            const f32_v x_read = READ(f32_v, x, AT(g->x_at) + n * g->x_per_n, STEP_OF(g->x_at));
-            const f32_v exp_of = EXP(f32_v, x_read);
-            if (HELD) KEEP(exp_of_held, exp_of);
-            CLIMB_SHARED(f32_v, sum_of_so_far, due ? exp_of : SPLAT(f32_v, 0.0f));
-        })
+// Writes y for `live` points from p on.
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team team) {
+    f32_v y_exp_held[HELD_LENGTH];
+    // Pass 1: y_sum.
+    f32_v y_sum = 0.0f;
+    f32_v y_sum_levels[3] = {(f32_v)0};
+    if (runs(team, 0)) {
+        EACH_STEP(team, g->N, n, slot, due, count, {
+            const f32_v x_read = READ(f32, data.x, across(&g->x_at, p, n * g->x_per_n), live, g->x_reach);
+            const f32_v y_exp = exp_f32_v(x_read);
+            if (HELD) y_exp_held[slot] = y_exp;
+            y_sum += due ? y_exp : (f32_v)0.0f;
+            CARRY(f32_v, y_sum, y_sum_levels, count);
+        });
     }
-    f32_v sum_of = TOTAL(f32_v, sum_of_so_far);
-    COMBINE(f32_v, ADD, sum_of, 0, 0);
-    const f32_v abs_of = ABS(f32_v, sum_of);
-    const f32_v chosen = 1.2676506e+30f < abs_of ? SPLAT(f32_v, 5.421011e-20f) : abs_of < 7.888609e-31f ? SPLAT(f32_v, 1.8446744e+19f) : SPLAT(f32_v, 1.0f);
-    const f32_v ratio = 1.0f / (sum_of * chosen);
+    ADD_LEVELS(f32_v, y_sum, y_sum_levels, most_count(g->N, 1));
+    COMBINE_COLUMNS_SUM(f32, team, live, 0, 0, y_sum);
+    const f32_v y_abs = abs_f32_v(y_sum);
+    const f32_v y_choice = 0x1p100f < y_abs ? (f32_v)0x1p-64f : y_abs < 0x1p-100f ? (f32_v)0x1p64f : (f32_v)1.0f;
+    const f32_v y_ratio = 1.0f / (y_sum * y_choice);
     // The results.
-    if (RUNS(1)) {
-        EACH_STEP(n, g->N, {
-            f32_v exp_of_2;
+    if (runs(team, 1)) {
+        EACH_STEP(team, g->N, n, slot, due, count, {
+            f32_v y_exp;
             if (HELD) {
-                exp_of_2 = RECALL(exp_of_held);
+                y_exp = y_exp_held[slot];
             } else {
-                const f32_v x_read_2 = READ(f32_v, x, AT(g->x_at) + n * g->x_per_n, STEP_OF(g->x_at));
-                exp_of_2 = EXP(f32_v, x_read_2);
+                const f32_v x_read = READ(f32, data.x, across(&g->x_at, p, n * g->x_per_n), live, g->x_reach);
+                y_exp = exp_f32_v(x_read);
             }
-            if (due) WRITE(f32_v, y, AT(g->y_at) + n * g->y_per_n, STEP_OF(g->y_at), ROUNDED_PRODUCT(f32_v, exp_of_2 * chosen, ratio));
-        })
+            if (due) WRITE(f32, data.y, across(&g->y_at, p, n * g->y_per_n), live, rounded_product_f32_v(y_exp * y_choice, y_ratio));
+        });
     }
 }
-#endif
 
 #if BUILD_shares_split_column
-// Few long columns, each cut into parts.
-ENTRY(shares_split_column)(GEOMETRY_PARAMETER, __global const f32 *restrict x, __global f32 *restrict y, __global ulong *workspace) {
-    LOAD_GEOMETRY
-#if GPU
-    const Geometry *g = &geometry;
-#else
-    // No store can change a copy, so its members can stay in registers.
-    const Geometry own = geometry, *g = &own;
-#endif
-    const ix parts = g->nest.parts;
-    // Every other launch starts at the end, which the one before has left in the cache.
-    const ix turn = g->nest.phase % 2 ? get_num_groups(0) - 1 - get_group_id(0) : get_group_id(0);
-    const ix group = turn / parts, part = turn % parts;
-#if GPU
-    __local ulong scratch[GROUP * VEC] __attribute__((aligned(32)));
-    const uint teams = GROUP / TEAM, item = get_local_id(0);
-    // Neighbours belong to different teams, and read neighbouring columns.
-    const int number = item % teams, member = item / teams, first = number, stride = teams;
-    const ix tile = group * (ix)teams + number;
-    const Team team = {member, TEAM, teams == 1 || tile < g->nest.count, scratch, first, stride, false};
-    const Point p = locate(&g->nest, min(tile, g->nest.count - 1));
-    shares_column_at(g, x, y, p, VEC, true, split_team(team, &g->nest, p, part, workspace));
-#else
-    const Team team = {0, 1, true};
-    Point p = locate(&g->nest, group);
-    for (const ix stop = min(p.at[0] + g->nest.run, g->nest.extent[0]); p.at[0] < stop; p.at[0] += VEC) {
-        const int live = min((ix)VEC, stop - p.at[0]);
-        shares_column_at(g, x, y, p, live, true, split_team(team, &g->nest, p, part, workspace));
-    }
-    END_STREAM();
-#endif
+#include "frames/teams_columns_split.cl"
+KERNEL(shares_split_column)(GIVEN_GEOMETRY given, __global const f32 *restrict x, __global f32 *restrict y,
+    __global u64 *restrict workspace) {
+    OPEN_GEOMETRY(g, given);
+    __local u64 scratch[GROUP * VEC] ALIGNED(32);
+    run(g, (Buffers){x, y}, scratch, workspace, g->nest.parts);
+}
+#elif BUILD_shares_column
+#include "frames/teams_columns.cl"
+KERNEL(shares_column)(GIVEN_GEOMETRY given, __global const f32 *restrict x, __global f32 *restrict y) {
+    OPEN_GEOMETRY(g, given);
+    __local u64 scratch[GROUP * VEC] ALIGNED(32);
+    run(g, (Buffers){x, y}, scratch);
 }
 #endif
-
-#if BUILD_shares_column
-// A team for each few columns, with vectors across them.
-ENTRY(shares_column)(GEOMETRY_PARAMETER, __global const f32 *restrict x, __global f32 *restrict y) {
-    LOAD_GEOMETRY
-#if GPU
-    const Geometry *g = &geometry;
-#else
-    // No store can change a copy, so its members can stay in registers.
-    const Geometry own = geometry, *g = &own;
 #endif
-    const ix group = get_group_id(0);
-#if GPU
-    __local ulong scratch[GROUP * VEC] __attribute__((aligned(32)));
-    const uint teams = GROUP / TEAM, item = get_local_id(0);
-    // Neighbours belong to different teams, and read neighbouring columns.
-    const int number = item % teams, member = item / teams, first = number, stride = teams;
-    const ix tile = group * (ix)teams + number;
-    const Team team = {member, TEAM, teams == 1 || tile < g->nest.count, scratch, first, stride, false};
-    const Point p = locate(&g->nest, min(tile, g->nest.count - 1));
-    shares_column_at(g, x, y, p, VEC, true, team);
-#else
-    const Team team = {0, 1, true};
-    Point p = locate(&g->nest, group);
-    for (const ix stop = min(p.at[0] + g->nest.run, g->nest.extent[0]); p.at[0] < stop; p.at[0] += VEC) {
-        const int live = min((ix)VEC, stop - p.at[0]);
-        shares_column_at(g, x, y, p, live, true, team);
-    }
-    END_STREAM();
-#endif
-}
 #endif
 
-#endif
-
-// ======== y, by the general kernel ========
+// ======== y, by shares_general ========
 #if BUILD_shares_general
+typedef struct SLOT { Nest nest; Form y_at, x_at, x_at_2; Reach x_reach, y_reach; ix host, y_per_n, x_per_n, N; } Geometry;
+typedef struct { __global const f32 *x; __global f32 *y; } Buffers;
 
-typedef struct __attribute__((aligned(8))) {
-    Nest nest;
-    Form y_at, x_at, x_at_2;
-    Reach x_reach, y_reach;
-    ix host, y_per_n, x_per_n, N;
-} Geometry;
-
-#if BUILD_shares_general
-INLINE void shares_general_at(
-    const Geometry *g, __global const f32 *restrict x, __global f32 *restrict y,
-    const Point p
-) {
-    LADDER(f32, sum_of_so_far);
+// Writes y at the point p.
+INLINE void compute(const Geometry *g, Buffers data, Point p) {
+    f32 y_sum = 0.0f;
+    f32 y_sum_levels[3] = {(f32)0};
     for (ix k = 0; k < g->N; k++) {
-        const f32 x_read = ELEMENT(f32, x, AT(g->x_at_2) + k * g->x_per_n);
-        CLIMB(f32, sum_of_so_far, EXP(f32, x_read));
+        const f32 x_read = data.x[form_at(&g->x_at_2, p) + k * g->x_per_n];
+        y_sum += exp_f32(x_read);
+        CARRY(f32, y_sum, y_sum_levels, (k + 1));
     }
-    f32 sum_of = TOTAL(f32, sum_of_so_far);
+    ADD_LEVELS(f32, y_sum, y_sum_levels, g->N);
     for (ix n = 0; n < g->host; n++) {
-        const f32 x_read_2 = ELEMENT(f32, x, AT(g->x_at) + n * g->x_per_n);
-        SET(f32, y, AT(g->y_at) + n * g->y_per_n, EXP(f32, x_read_2) / sum_of);
+        const f32 x_read = data.x[form_at(&g->x_at, p) + n * g->x_per_n];
+        data.y[form_at(&g->y_at, p) + n * g->y_per_n] = exp_f32(x_read) / y_sum;
     }
 }
-#endif
 
-#if BUILD_shares_general
-// Any strides, one element at a time.
-__kernel void shares_general(const Geometry geometry, __global const f32 *restrict x, __global f32 *restrict y) {
-    const Geometry *g = &geometry;
-    const ix tile = (ix)get_group_id(0) * GROUP + (ix)get_local_id(0);
-    if (tile >= g->nest.count) return;
-    Point p = locate(&g->nest, tile);
-    for (const ix stop = min(p.at[0] + g->nest.run, g->nest.extent[0]); p.at[0] < stop;) {
-        shares_general_at(g, x, y, p);
-        p.at[0]++;
-    }
+#include "frames/general.cl"
+__kernel void shares_general(GIVEN_GEOMETRY given, __global const f32 *restrict x, __global f32 *restrict y) {
+    OPEN_GEOMETRY(g, given);
+    run(g, (Buffers){x, y});
 }
-#endif
-
 #endif

@@ -65,7 +65,10 @@ class WaveOp(Op):
 OP = WaveOp
 
 DIGESTS = {
-    "_wave.cl": "8a76e4eb851bb03f3c7b41a26e5f9e96d272f2edf237e74aefd8f4d5d44ffa9b",
-    "prelude.cl": "5d7b1a1d8a00041cec29d54fefc4ef180d4c02e30f314c0119dc30e8db0a591a",
+    "_wave.cl": "e162a8884d5c0b5a7a194f639d400f9e9603cc1d9d0e31eb0293f4b91fff5e2f",
+    "frames/transpose.cl": "eb4d48e90d95965cba571b5e7c1cc33e3a87abc150f314fdb1ef6068a2fcea4c",
+    "frames/map_returns.cl": "0b74836467bc44fa521ee6a20395477ab93f1ffd72155462b7ccd031947a76bf",
+    "frames/general_lanes_returns.cl": "3b88a6afd2916cddf74583eaeead370bcd7db8e2b82b3f31db082a5dbdddf820",
+    "prelude.cl": "a1699c6e5e13e144a3efdf32d9fba705c4b63c9d20d9649858404dae4ec7a84f",
     "specs/probe.op": "ae9e4e44df181da61e2c19c3f8ec8aefd310766b8e406ba37903eced4b8d280a",
 }
