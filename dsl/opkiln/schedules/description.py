@@ -69,6 +69,7 @@ class Description:
     def __init__(self, stage: Stage, lowering: Lowering, box: tuple[Expr, Expr] | None = None, prefix: str = ""):
         self.stage, self.lowering, self._prefix = stage, lowering, prefix
         self._start, self.extent = box or stage.box
+        self._is_exact = lowering is not stage.fast and box is None
         self._statements: list[Statement] = []
         self._boxes = {limits: self.box(limits, name) for limits, name in lowering.geometry.boxes.items()}
         # What its kernels take for granted; and the fields of its `Block` that only some schedules need.
@@ -81,7 +82,7 @@ class Description:
 
     def form(self, form: Form) -> Expr:
         """A form as a host vector, counted from the start of the box."""
-        known = self.stage.fast if self.lowering is self.stage.exact else self.lowering
+        known = self.stage.fast if self._is_exact else self.lowering
         name = known.geometry.forms.get(form) or f"general_{self.lowering.geometry.forms[form]}"
         return label(self._prefix + name, self._shifted(form), always=False)
 
@@ -166,7 +167,7 @@ class Description:
             "may_fault": may_fault,
         }
         # The general kernel has none of these.
-        if self.lowering is not self.stage.exact:
+        if not self._is_exact:
             fields["boxes"] = build.join(*self._boxes.values())
             fields["lengths"] = build.join(*(to_host(index.extent) for index in lowered.shared))
             guards = [guard for guard in self.guards if guard.condition is not TRUE]

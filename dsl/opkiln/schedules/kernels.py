@@ -45,7 +45,7 @@ class _Builder:
         self._routines: dict[Routine, _Built] = {}
 
     def kernel(self, kernel: planned.Kernel) -> Kernel:
-        routine = self._stand_in(kernel.routine) if kernel.schedule == "general" else kernel.routine
+        routine = kernel.routine
         lowering = routine.lowering
         if lowering not in self._records:
             nest = "Product" if routine.factors else "Nest"
@@ -67,14 +67,6 @@ class _Builder:
             case "contraction":
                 return entry.contraction()
         return entry.teams()
-
-    def _stand_in(self, general: Routine) -> Routine:
-        """Where nothing was taken for granted, a map's routine with vectors of one lane is the general one."""
-        stage = self._stage
-        if stage.fast.lowered.roots != stage.exact.lowered.roots or stage.fast.lowered.limits:
-            return general
-        maps = (each.routine for each in stage.kernels if each.schedule == "map" and not each.routine.lanes.steady)
-        return next(maps, general)
 
     def _routine(self, routine: Routine, records: Records) -> _Built:
         lowered, along, body = routine.lowering.lowered, routine.lanes.along, routine.body
@@ -154,9 +146,8 @@ class _Entry:
 
     def general(self) -> Kernel:
         routine = self._routine
-        frame = self._frame(
-            "general", lanes=routine.lanes.along != "none", returns=routine.returns, coarsened=routine.body.steady
-        )
+        flags = {"lanes": routine.lanes.along != "none", "returns": routine.returns, "coarsened": routine.body.steady}
+        frame = self._frame("general", **flags, interior=self._interior, team=bool(routine.lowering.lowered.shared))
         return self._calling(frame, *self._output * routine.returns, VEC=1, GPU=0)
 
     def map(self, repeatable: bool) -> Kernel:

@@ -18,7 +18,7 @@ from opkiln.ir.program import Block, Define, Op, Repeat, Require, Statement, Sto
 from opkiln.ir.types import INT, TRUTH
 from opkiln.schedules import contractions
 from opkiln.schedules.abilities import Abilities
-from opkiln.schedules.description import BLOCK, Description
+from opkiln.schedules.description import BLOCK, Description, truth
 from opkiln.schedules.limits import require_within
 from opkiln.schedules.lowering.accumulators import choose_accumulators
 from opkiln.schedules.lowering.multiply_adds import settle_products
@@ -133,15 +133,27 @@ def _plan(stage: Stage) -> host_ir.Statement:
     map_.schedule(fast)
     row.schedule(fast)
     column.schedule(fast)
-    general, routine = Description(stage, stage.exact), stage.routine("general", stage.exact, NO_LANES)
-    kernel = Kernel(stage.name("general"), "general", "Any strides, one element at a time.", routine, {"any": {}})
-    general.offer(kernel, "general")
+    general = _offer_general(fast)
 
     extents = stage.window[1] if stage.window else build.join(*(index.extent for index in stage.block.indices))
     has_work = build.apply("lt", ZERO, build.apply("size", build.join(ONE, extents)))
     purpose = ", ".join(dict.fromkeys(store.tensor.name for store in stage.block.stores))
-    body = _in_turn([each for each in (product, fast, general) if each and each.offers], {})
+    body = _in_turn([each for each in dict.fromkeys((product, fast, general)) if each and each.offers], {})
     return host_ir.Stage(purpose, build.apply("and", stage.block.when, has_work), body)
+
+
+def _offer_general(fast: Description) -> Description:
+    """Where the fast kernels take nothing for granted, it calls a routine of theirs with vectors of one lane."""
+    stage = fast.stage
+    outer = (each.routine for each in stage.kernels if each.schedule in ("map", "stencil", "column"))
+    routine = next((each for each in outer if not each.lanes.steady), None)
+    assumes = any(guard.condition is not TRUE for guard in fast.guards)
+    block = fast
+    if routine is None or assumes or (stage.abilities.counts_rounds and stage.fast.lowered.shared):
+        block, routine = Description(stage, stage.exact), stage.routine("general", stage.exact, NO_LANES)
+    kernel = Kernel(stage.name("general"), "general", "Any strides, one element at a time.", routine, {"any": {}})
+    block.offer(kernel, "general", anew=truth(block is not fast))
+    return block
 
 
 def _in_turn(descriptions: list[Description], known: dict[str, Expr]) -> tuple[host_ir.Statement, ...]:
@@ -149,7 +161,13 @@ def _in_turn(descriptions: list[Description], known: dict[str, Expr]) -> tuple[h
     statements = block.statements(known)
     limits = tuple(require_within(block.stage.abilities, block.lowering.lowered, BLOCK, block.extent))
     if not others:
-        return *statements, *map(host_ir.Do, block.offers), *limits
+        *faster, general = block.offers
+        last = host_ir.Do(general)
+        return (
+            *statements,
+            host_ir.If(build.apply("not", build.any_of(faster)), (last,), ()) if faster else last,
+            *limits,
+        )
     return *statements, host_ir.If(build.apply("not", build.any_of(block.offers)), _in_turn(others, known), limits)
 
 

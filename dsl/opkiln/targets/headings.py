@@ -49,9 +49,8 @@ def option_lines(scheduled: Scheduled) -> list[str]:
 def option_values(scheduled: Scheduled) -> dict[str, tuple[str | bool, ...]]:
     """The build options that come from the op's parameters, with their values; none are listed for an integer."""
     choices = {each.name: each.choices for each in scheduled.op.parameters if isinstance(each, ValueParameter)}
-    options = [
-        each for stage in scheduled.stages for each in (*stage.fast.geometry.options, *stage.exact.geometry.options)
-    ]
+    kernels = (kernel for stage in scheduled.stages for kernel in stage.kernels)
+    options = [each for kernel in kernels for each in kernel.routine.lowering.geometry.options]
     return {each.name: (False, True) if each.type == TRUTH else choices.get(each.name, ()) for each in options}
 
 
