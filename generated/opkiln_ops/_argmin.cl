@@ -14,8 +14,8 @@
 #define T_t TYPE_T
 #define T_v LANES(T_t)
 
-// ======== y, by the fast kernels ========
-#if BUILD_argmin_split_row || BUILD_argmin_row || BUILD_argmin_split_column || BUILD_argmin_column
+// ======== y ========
+#if BUILD_argmin_split_row || BUILD_argmin_row || BUILD_argmin_split_column || BUILD_argmin_column || BUILD_argmin_general
 typedef struct SLOT {
     SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT Nest nest;
     Form y_at, x_at;
@@ -70,7 +70,7 @@ KERNEL(argmin_row)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __globa
 #endif
 #endif
 
-#if BUILD_argmin_split_column || BUILD_argmin_column
+#if BUILD_argmin_split_column || BUILD_argmin_column || BUILD_argmin_general
 // Writes y for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, Team team) {
     // Pass 1: y_argmin.
@@ -109,39 +109,13 @@ KERNEL(argmin_column)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __gl
     __local u64 scratch[GROUP * VEC * ((int)sizeof(T_wide_t) + (int)sizeof(ix) > 8 ? 2 : 1)] ALIGNED(32);
     run(g, (Buffers){x, y, status, token}, scratch);
 }
-#endif
-#endif
-#endif
-
-// ======== y, by argmin_general ========
-#if BUILD_argmin_general
-typedef struct SLOT {
-    SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT Nest nest;
-    Form y_at, x_at;
-    Reach x_reach, y_reach;
-    ix last_times_N_minus_one, N, x_per_k, zero_below_N, host, host_2;
-} Geometry;
-typedef struct { __global const T_t *x; __global i64 *y; __global u32 *status; u32 token; } Buffers;
-
-// Writes y at the point p.
-INLINE void compute(const Geometry *g, Buffers data, Point p) {
-    T_wide_t y_argmin_best = HIGHEST(T_wide_t);
-    ix y_argmin = -1;
-    for (ix k = 0; k < g->N; k++) {
-        const ix x_sum = g->last_times_N_minus_one + (1 - 2 * CONVERT(ix, truth, OPT_last)) * k;
-        const T_wide_t x_value = DEQUANTIZE(T_t, 0 <= x_sum && x_sum < g->N ? data.x[form_at(&g->x_at, p) + k * g->x_per_k] : (T_t)0,
-            g->x_scale, g->x_zero_point);
-        TAKE_ARGMIN(T_wide_t, y_argmin_best, y_argmin, x_value, k, true);
-    }
-    const i32 fault_choice = g->zero_below_N != 0 ? max_i32(g->host != 0 ? 0 : 1, g->host_2 != 0 ? 0 : 1) : 0;
-    report(data.status, data.token, fault_choice);
-    data.y[form_at(&g->y_at, p)] = (i64)(g->last_times_N_minus_one + (1 - 2 * CONVERT(ix, truth, OPT_last)) * y_argmin);
-}
-
-#include "frames/general.cl"
+#elif BUILD_argmin_general
+#include "frames/general_lanes_interior_team.cl"
 __kernel void argmin_general(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global i64 *restrict y, __global u32 *restrict status,
     u32 token) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, y, status, token});
 }
+#endif
+#endif
 #endif

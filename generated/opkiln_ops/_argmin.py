@@ -78,7 +78,6 @@ def plan(call: Call) -> None:
             schedules.split_row(block, lanes, argmin_split, offsets[0]) or schedules.row(block, lanes)
             or schedules.split_column(block, outer_lanes, argmin_split, offsets[0]) or schedules.column(block, outer_lanes)
         ):
-            block.may_fault = True
             schedules.general(block)
 
 
@@ -111,13 +110,13 @@ class ArgminOp(Op):
 OP = ArgminOp
 
 DIGESTS = {
-    "_argmin.cl": "9918676b05e4bae9cbc81748fab7f077329bc380571b283ab796de6909ef3235",
+    "_argmin.cl": "c7d0f18ef91e84199825d0ded53c43a498c879e9d6586eecfabd3505dcab2540",
     "frames/teams_split_interior.cl": "69a41216726a9813e7e2ab596db0bf63920a2f740a7024c6350916e54fc6b1ef",
     "frames/teams_interior.cl": "8e28abd3a4da5af57a2a62bfd0cc25db54e9bcd52596bfc3ee5cd91a1a1e2bf8",
     "frames/teams_columns_split_interior.cl": "339c7d7212553144a75d43a42586dbda60eaeafca4ad210993b7222ad1fef044",
     "frames/teams_columns_interior.cl": "da0c4c7aa4e1f2f8dbd9992248ad4b5c3d5dec9819ca50fbad0260a9c651fa8d",
-    "frames/general.cl": "5f33cda7f44c3eca8c6c10ae69faab376f02e50ea46b666a7c80695c4a6d32bd",
-    "prelude.cl": "7b25dc2502622290e24a1745e402362086eb862e17acb5ce3a744daf218ca9e8",
+    "frames/general_lanes_interior_team.cl": "19a8a14dedfd72e46b8b85226846145ba196d60c9ffc639a984528eaaa2baa8f",
+    "prelude.cl": "355ad23f0265e033a78fa814df6669fd27822624ec60958684b2c328a8dd01e5",
     "specs/reduction.op": "95cb7e7b8bfde6923bd1b51f7cd1638ded32948a501bd5e022a47fca90ad5a98",
     "specs/rescaling.op": "774947bebaa0069cf4df8a8853b563437b1b8fb72cc0d1da55299d508b929188",
     "specs/rounding.op": "e2ac52cbf3338d7147e5b1ed8159d9244de504c3d0d243006f0a125440bcd958",

@@ -94,8 +94,8 @@ enum { is_NCHW, is_NHWC };
 #endif
 #define T_integer_2_v LANES(T_integer_2_t)
 
-// ======== y, by the fast kernels ========
-#if BUILD_avg_pool2d_stencil || BUILD_avg_pool2d_stencil_masked
+// ======== y ========
+#if BUILD_avg_pool2d_stencil || BUILD_avg_pool2d_stencil_masked || BUILD_avg_pool2d_general
 typedef struct SLOT {
     SLOT i32 x_zero_point; SLOT f32 x_scale, y_scale; SLOT i32 y_zero_point; SLOT Nest nest;
     Form y_at, i_at, j_at, x_at;
@@ -267,7 +267,7 @@ KERNEL(avg_pool2d_stencil)(GIVEN_GEOMETRY given, __global const T_t *restrict x,
 }
 #endif
 
-#if BUILD_avg_pool2d_stencil_masked
+#if BUILD_avg_pool2d_stencil_masked || BUILD_avg_pool2d_general
 // Writes y for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix layers) {
     const ix_v i = at_lanes(&g->i_at, p);
@@ -421,162 +421,18 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     }
 }
 
+#if BUILD_avg_pool2d_stencil_masked
 #include "frames/map_coarsened_interior_repeatable.cl"
 KERNEL(avg_pool2d_stencil_masked)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, y});
 }
-#endif
-#endif
-
-// ======== y, by avg_pool2d_general ========
-#if BUILD_avg_pool2d_general
-typedef struct SLOT {
-    SLOT i32 x_zero_point; SLOT f32 x_scale, y_scale; SLOT i32 y_zero_point; SLOT Nest nest;
-    Form y_at, i_at, j_at, x_at;
-    Reach x_reach, y_reach;
-    ix end, pad_0, end_2, pad_1, H, W, x_per_u, my_x_per_v0;
-} Geometry;
-typedef struct { __global const T_t *x; __global T_t *y; } Buffers;
-
-// Writes y at the point p.
-INLINE void compute(const Geometry *g, Buffers data, Point p) {
-    const ix i = form_at(&g->i_at, p);
-    const ix top = i * (ix)OPT_stride_0 - g->pad_0;
-    const ix first = OPT_count_pad ? 0 : MAX(ix, -FLOORDIV(ix, -(-top), (ix)OPT_dilation_0), 0);
-    const ix rows = MAX(ix, MIN(ix, -FLOORDIV(ix, -(g->end - top), (ix)OPT_dilation_0), (ix)OPT_kernel_0) - first, 1);
-    const ix j = form_at(&g->j_at, p);
-    const ix left = j * (ix)OPT_stride_1 - g->pad_1;
-    const ix first_2 = OPT_count_pad ? 0 : MAX(ix, -FLOORDIV(ix, -(-left), (ix)OPT_dilation_1), 0);
-    const ix columns = MAX(ix, MIN(ix, -FLOORDIV(ix, -(g->end_2 - left), (ix)OPT_dilation_1), (ix)OPT_kernel_1) - first_2, 1);
-    const ix y_product = rows * columns;
-    T_short_sum1_mixed_t total = (T_short_sum1_mixed_t)0;
-    T_short_sum1_mixed_t total_levels[3] = {(T_short_sum1_mixed_t)0};
-    UNROLL_8 for (ix u = 0; u < (ix)OPT_kernel_0; u++) {
-        const ix total_sum = top + u * (ix)OPT_dilation_0;
-        const truth total_test = 0 <= total_sum && total_sum < g->H;
-        T_short_sum1_mixed_t total_sum_2 = (T_short_sum1_mixed_t)0;
-        T_short_sum1_mixed_t total_sum_levels[3] = {(T_short_sum1_mixed_t)0};
-        UNROLL_8 for (ix v = 0; v < (ix)OPT_kernel_1; v++) {
-            const ix total_sum_3 = left + v * (ix)OPT_dilation_1;
-            const truth total_test_2 = total_test && (0 <= total_sum_3 && total_sum_3 < g->W);
-            const T_t x_read = total_test_2 ? data.x[form_at(&g->x_at, p) + u * g->x_per_u + v * g->my_x_per_v0] : (T_t)0;
-            T_short_sum1_mixed_t total_choice;
-            if (IS_QUANTIZED(T_t)) {
-                total_choice = CONVERT(T_short_sum1_mixed_t, T_short_sum1_integer_t, (T_short_sum1_integer_t)sub_i32(total_test_2
-                    ? CODE(T_t, x_read) : g->x_zero_point, g->x_zero_point));
-            } else {
-                const T_wide_t total_choice_2 = total_test_2 ? DEQUANTIZE(T_t, x_read, g->x_scale, g->x_zero_point) : (T_wide_t)0;
-                total_choice = CONVERT(T_short_sum1_mixed_t, T_mixed_t, CONVERT(T_mixed_t, T_mixed_2_t,
-                    (IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32)) ? CONVERT(T_mixed_2_t, i64,
-                    CONVERT(i64, T_wide_t, total_choice_2)) : CONVERT(T_mixed_2_t, T_wide_t, total_choice_2)));
-            }
-            total_sum_2 = ADD(T_short_sum1_mixed_t, total_sum_2, total_choice);
-            CARRY(T_short_sum1_mixed_t, total_sum_2, total_sum_levels, (v + 1));
-        }
-        ADD_LEVELS(T_short_sum1_mixed_t, total_sum_2, total_sum_levels, (ix)OPT_kernel_1);
-        total = ADD(T_short_sum1_mixed_t, total, total_sum_2);
-        CARRY(T_short_sum1_mixed_t, total, total_levels, (u + 1));
-    }
-    ADD_LEVELS(T_short_sum1_mixed_t, total, total_levels, (ix)OPT_kernel_0);
-    const T_mixed_t total_2 = CONVERT(T_mixed_t, T_short_sum1_mixed_t, total);
-    const T_wide_t shares_converted = CONVERT(T_wide_t, ix, y_product);
-    const T_short_sum2_mixed_t shares_choice = IS(T_t, f64) ? CONVERT(T_short_sum2_mixed_t, T_wide_t, CONVERT(T_wide_t, T_float_t,
-        REAL(T_float_t, 6.441148769597133e-232))) : CONVERT(T_short_sum2_mixed_t, T_wide_t, CONVERT(T_wide_t, T_float_t,
-        (T_float_t)0x1p-96f));
-    T_mixed_2_t y_choice;
-    if (IS_INTEGER(T_t)) {
-        const T_mixed_t y_converted = CONVERT(T_mixed_t, ix, y_product);
-        T_integer_t base;
-        if ((IS(T_t, i64) || IS(T_t, u64))) {
-            T_short_sum2_mixed_2_t shares = (T_short_sum2_mixed_2_t)0;
-            T_short_sum2_mixed_2_t shares_levels[3] = {(T_short_sum2_mixed_2_t)0};
-            UNROLL_8 for (ix u = 0; u < (ix)OPT_kernel_0; u++) {
-                const ix shares_sum = top + u * (ix)OPT_dilation_0;
-                const truth shares_test = 0 <= shares_sum && shares_sum < g->H;
-                T_short_sum2_mixed_2_t shares_sum_2 = (T_short_sum2_mixed_2_t)0;
-                T_short_sum2_mixed_2_t shares_sum_levels[3] = {(T_short_sum2_mixed_2_t)0};
-                UNROLL_8 for (ix v = 0; v < (ix)OPT_kernel_1; v++) {
-                    const ix shares_sum_3 = left + v * (ix)OPT_dilation_1;
-                    const truth shares_test_2 = shares_test && (0 <= shares_sum_3 && shares_sum_3 < g->W);
-                    const T_wide_t x_value = DEQUANTIZE(T_t, shares_test_2 ? data.x[form_at(&g->x_at, p) + u * g->x_per_u + v
-                        * g->my_x_per_v0] : (T_t)0, g->x_scale, g->x_zero_point);
-                    shares_sum_2 = ADD(T_short_sum2_mixed_2_t, shares_sum_2, CONVERT(T_short_sum2_mixed_2_t, T_short_sum2_mixed_t,
-                        IS_INTEGER(T_t) ? CONVERT(T_short_sum2_mixed_t, T_wide_t, FLOORDIV(T_wide_t, shares_test_2 ? x_value : (T_wide_t)0,
-                        shares_converted)) : MUL(T_short_sum2_mixed_t, shares_test_2 ? CONVERT(T_short_sum2_mixed_t, T_wide_t, x_value)
-                        : (T_short_sum2_mixed_t)0, shares_choice)));
-                    CARRY(T_short_sum2_mixed_2_t, shares_sum_2, shares_sum_levels, (v + 1));
-                }
-                ADD_LEVELS(T_short_sum2_mixed_2_t, shares_sum_2, shares_sum_levels, (ix)OPT_kernel_1);
-                shares = ADD(T_short_sum2_mixed_2_t, shares, shares_sum_2);
-                CARRY(T_short_sum2_mixed_2_t, shares, shares_levels, (u + 1));
-            }
-            ADD_LEVELS(T_short_sum2_mixed_2_t, shares, shares_levels, (ix)OPT_kernel_0);
-            base = CONVERT(T_integer_t, T_short_sum2_mixed_2_t, shares);
-        } else {
-            base = (T_integer_t)0;
-        }
-        const T_mixed_t rest = SUB(T_mixed_t, total_2, CONVERT(T_mixed_t, T_integer_t, MUL(T_integer_t, base, (T_integer_t)y_product)));
-        const T_mixed_t up_remainder = MOD(T_mixed_t, rest, y_converted);
-        const T_mixed_t lacking = SUB(T_mixed_t, y_converted, up_remainder);
-        const T_mixed_t y_sum = ADD(T_mixed_t, CONVERT(T_mixed_t, T_integer_t, base), FLOORDIV(T_mixed_t, rest, y_converted));
-        const truth up = lacking < up_remainder || (up_remainder == lacking && (CONVERT(T_integer_2_t, T_mixed_t, y_sum)
-            & (T_integer_2_t)1) == (T_integer_2_t)1);
-        y_choice = CONVERT(T_mixed_2_t, T_mixed_t, up ? ADD(T_mixed_t, y_sum, (T_mixed_t)1) : y_sum);
-    } else {
-        T_float_t y_choice_2;
-        if (IS_QUANTIZED(T_t)) {
-            y_choice_2 = (T_float_t)(round_f32((f32)total * (g->x_scale / g->y_scale) / (f32)y_product) * g->y_scale);
-        } else {
-            const truth y_test = !IS(T_t, f16) && !((T_float_t)ABS(T_mixed_t, total_2) < (T_float_t)INFINITY);
-            const T_float_t y_converted = (T_float_t)y_product;
-            T_float_t y_choice_3 = (T_float_t)total / y_converted;
-            if (seldom(y_test)) {
-                T_short_sum2_mixed_2_t shares = (T_short_sum2_mixed_2_t)0;
-                if (seldom(y_test)) {
-                    T_short_sum2_mixed_2_t shares_sum = (T_short_sum2_mixed_2_t)0;
-                    T_short_sum2_mixed_2_t shares_sum_levels[3] = {(T_short_sum2_mixed_2_t)0};
-                    NO_UNROLL for (ix u = 0; u < (ix)OPT_kernel_0; u++) {
-                        const ix shares_sum_2 = top + u * (ix)OPT_dilation_0;
-                        const truth shares_test = 0 <= shares_sum_2 && shares_sum_2 < g->H;
-                        T_short_sum2_mixed_2_t shares_sum_3 = (T_short_sum2_mixed_2_t)0;
-                        T_short_sum2_mixed_2_t shares_sum_levels_2[3] = {(T_short_sum2_mixed_2_t)0};
-                        NO_UNROLL for (ix v = 0; v < (ix)OPT_kernel_1; v++) {
-                            const ix shares_sum_4 = left + v * (ix)OPT_dilation_1;
-                            const truth shares_test_2 = shares_test && (0 <= shares_sum_4 && shares_sum_4 < g->W);
-                            const T_wide_t x_value = DEQUANTIZE(T_t, shares_test_2 ? data.x[form_at(&g->x_at, p) + u * g->x_per_u + v
-                                * g->my_x_per_v0] : (T_t)0, g->x_scale, g->x_zero_point);
-                            shares_sum_3 = ADD(T_short_sum2_mixed_2_t, shares_sum_3, CONVERT(T_short_sum2_mixed_2_t, T_short_sum2_mixed_t,
-                                IS_INTEGER(T_t) ? CONVERT(T_short_sum2_mixed_t, T_wide_t, FLOORDIV(T_wide_t, shares_test_2 ? x_value
-                                : (T_wide_t)0, shares_converted)) : MUL(T_short_sum2_mixed_t, shares_test_2 ? CONVERT(T_short_sum2_mixed_t,
-                                T_wide_t, x_value) : (T_short_sum2_mixed_t)0, shares_choice)));
-                            CARRY(T_short_sum2_mixed_2_t, shares_sum_3, shares_sum_levels_2, (v + 1));
-                        }
-                        ADD_LEVELS(T_short_sum2_mixed_2_t, shares_sum_3, shares_sum_levels_2, (ix)OPT_kernel_1);
-                        shares_sum = ADD(T_short_sum2_mixed_2_t, shares_sum, shares_sum_3);
-                        CARRY(T_short_sum2_mixed_2_t, shares_sum, shares_sum_levels, (u + 1));
-                    }
-                    ADD_LEVELS(T_short_sum2_mixed_2_t, shares_sum, shares_sum_levels, (ix)OPT_kernel_0);
-                    shares = shares_sum;
-                }
-                const T_float_t y_ratio = (T_float_t)shares / y_converted;
-                y_choice_3 = ISINF(T_float_t, y_ratio) ? y_ratio
-                    : MIN(T_float_t, MAX(T_float_t, y_ratio / (T_float_t)(IS(T_t, f64) ? CONVERT(T_wide_t, T_float_t,
-                    REAL(T_float_t, 6.441148769597133e-232)) : CONVERT(T_wide_t, T_float_t, (T_float_t)0x1p-96f)), (T_float_t)NEG(T_wide_t,
-                    IS(T_t, f64) ? CONVERT(T_wide_t, T_float_t, REAL(T_float_t, 1.7976931348623157e+308)) : CONVERT(T_wide_t, T_float_t,
-                    (T_float_t)3.4028235e+38f))), (T_float_t)(IS(T_t, f64) ? CONVERT(T_wide_t, T_float_t,
-                    REAL(T_float_t, 1.7976931348623157e+308)) : CONVERT(T_wide_t, T_float_t, (T_float_t)3.4028235e+38f)));
-            }
-            y_choice_2 = y_choice_3;
-        }
-        y_choice = CONVERT(T_mixed_2_t, T_float_t, y_choice_2);
-    }
-    data.y[form_at(&g->y_at, p)] = CONVERT_SCALED(T_t, T_mixed_2_t, y_choice, g->y_scale, g->y_zero_point);
-}
-
-#include "frames/general.cl"
+#elif BUILD_avg_pool2d_general
+#include "frames/general_lanes_coarsened_interior.cl"
 __kernel void avg_pool2d_general(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, y});
 }
+#endif
+#endif
 #endif

@@ -225,11 +225,11 @@ class AvgPool2dOp(Op):
 OP = AvgPool2dOp
 
 DIGESTS = {
-    "_avg_pool2d.cl": "2dde22a9be7b0bfd32f4130ce5f608533424dd69f4a8593ac054ed7c96f460b9",
+    "_avg_pool2d.cl": "b9a2b125fd0eb7158ef659e7fbf8d525d4b67fed246a13c58ef1b1d79cd2daef",
     "frames/map_coarsened_runs_interior_repeatable.cl": "5f847404688a9730e4d30589cd623066465c681efbab181e783d39a1e29b19a9",
     "frames/map_coarsened_interior_repeatable.cl": "ac51eab3867bce02f131cea1c69ae8c0e329abcf31f411679373f44f4e8ef33f",
-    "frames/general.cl": "5f33cda7f44c3eca8c6c10ae69faab376f02e50ea46b666a7c80695c4a6d32bd",
-    "prelude.cl": "7b25dc2502622290e24a1745e402362086eb862e17acb5ce3a744daf218ca9e8",
+    "frames/general_lanes_coarsened_interior.cl": "9c278e056fe27d1349f2b43b19e91a0f5e37ea30d2c507826de8071c25466901",
+    "prelude.cl": "355ad23f0265e033a78fa814df6669fd27822624ec60958684b2c328a8dd01e5",
     "specs/pooling.op": "5a0628685a2966c8c5dc6a97eaf0814efb33d17424668fdefc695b88d8ec444f",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",
     "specs/norms.op": "9960d79da11035c13909a43b8837ed75767ac0ffcef1bdd015889b338efefc7b",

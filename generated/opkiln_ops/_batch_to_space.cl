@@ -18,8 +18,8 @@ enum { is_NCHW, is_NHWC };
 #define T_wide_t WIDE(TYPE_T)
 #define T_wide_v LANES(T_wide_t)
 
-// ======== y, by the fast kernels ========
-#if BUILD_batch_to_space_map || BUILD_batch_to_space_map_masked
+// ======== y ========
+#if BUILD_batch_to_space_map || BUILD_batch_to_space_map_masked || BUILD_batch_to_space_general
 typedef struct SLOT {
     SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest;
     Form y_at, i_at, j_at, n_at, x_at;
@@ -72,7 +72,7 @@ KERNEL(batch_to_space_map)(GIVEN_GEOMETRY given, __global const T_t *restrict x,
 }
 #endif
 
-#if BUILD_batch_to_space_map_masked
+#if BUILD_batch_to_space_map_masked || BUILD_batch_to_space_general
 // Writes y for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix layers) {
     const ix_v i = at_lanes(&g->i_at, p);
@@ -105,58 +105,20 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     }
 }
 
+#if BUILD_batch_to_space_map_masked
 #include "frames/map_coarsened_interior_repeatable.cl"
 KERNEL(batch_to_space_map_masked)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y,
     __global u32 *restrict status, u32 token) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, y, status, token});
 }
-#endif
-#endif
-
-// ======== y, by batch_to_space_general ========
-#if BUILD_batch_to_space_general
-typedef struct SLOT {
-    SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest;
-    Form y_at, i_at, j_at, n_at, x_at;
-    Reach x_reach, y_reach;
-    ix crop_0, crop_1, x_per_step, x_per_step_2, x_per_step_3, x_per_step_4, N, M, H, W;
-} Geometry;
-typedef struct { __global const T_t *x; __global T_t *y; __global u32 *status; u32 token; } Buffers;
-
-// Writes y at the point p.
-INLINE void compute(const Geometry *g, Buffers data, Point p) {
-    const ix i = form_at(&g->i_at, p);
-    const ix row = i + g->crop_0;
-    const ix x_remainder = MOD(ix, row, (ix)OPT_block_0);
-    const ix j = form_at(&g->j_at, p);
-    const ix column = j + g->crop_1;
-    const ix x_remainder_2 = MOD(ix, column, (ix)OPT_block_1);
-    const ix x_quotient = FLOORDIV(ix, row, (ix)OPT_block_0);
-    const ix x_quotient_2 = FLOORDIV(ix, column, (ix)OPT_block_1);
-    const ix n = form_at(&g->n_at, p);
-    const ix source = (x_remainder * (ix)OPT_block_1 + x_remainder_2) * g->N + n;
-    const truth fault_test = source < g->M;
-    const truth fault_test_2 = x_quotient < g->H;
-    const truth fault_test_3 = x_quotient_2 < g->W;
-    const T_t x_read = 0 <= source && fault_test && (0 <= x_quotient && fault_test_2) && (0 <= x_quotient_2 && fault_test_3)
-        ? data.x[form_at(&g->x_at, p) + x_remainder * g->x_per_step + x_remainder_2 * g->x_per_step_2 + x_quotient * g->x_per_step_3
-        + x_quotient_2 * g->x_per_step_4] : (T_t)0;
-    T_t y_choice;
-    if (OPT_rescales_1) {
-        const T_wide_t x_value = DEQUANTIZE(T_t, x_read, g->x_scale, g->x_zero_point);
-        y_choice = CONVERT_SCALED(T_t, T_wide_t, x_value, g->y_scale, g->y_zero_point);
-    } else {
-        y_choice = x_read;
-    }
-    report(data.status, data.token, fault_test && fault_test_2 && fault_test_3 ? 0 : 1);
-    data.y[form_at(&g->y_at, p)] = y_choice;
-}
-
-#include "frames/general.cl"
+#elif BUILD_batch_to_space_general
+#include "frames/general_lanes_coarsened_interior.cl"
 __kernel void batch_to_space_general(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y,
     __global u32 *restrict status, u32 token) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, y, status, token});
 }
+#endif
+#endif
 #endif

@@ -95,8 +95,9 @@ enum { is_NCHW, is_NHWC, is_identity, is_relu, is_leaky_relu, is_elu, is_softplu
 #define T_short_sum1_mixed_3_v LANES(T_short_sum1_mixed_3_t)
 
 #if BUILD_conv2d_1_contraction || BUILD_conv2d_1_split_column || BUILD_conv2d_1_column || BUILD_conv2d_1_column_masked \
-    || BUILD_conv2d_2_contraction || BUILD_conv2d_2_split_column || BUILD_conv2d_2_column || BUILD_conv2d_2_column_masked \
-    || BUILD_conv2d_3_contraction || BUILD_conv2d_3_split_column || BUILD_conv2d_3_column || BUILD_conv2d_3_column_masked
+    || BUILD_conv2d_1_general || BUILD_conv2d_2_contraction || BUILD_conv2d_2_split_column || BUILD_conv2d_2_column \
+    || BUILD_conv2d_2_column_masked || BUILD_conv2d_2_general || BUILD_conv2d_3_contraction || BUILD_conv2d_3_split_column \
+    || BUILD_conv2d_3_column || BUILD_conv2d_3_column_masked || BUILD_conv2d_3_general
 INLINE T_wide_v fn_activate_lanes(T_wide_v v, T_wide_t alpha, T_wide_t beta) {
     if (OPT_activation == is_relu) return MAX(T_wide_v, v, (T_wide_v)0.0f);
     if (OPT_activation == is_leaky_relu) {
@@ -130,8 +131,8 @@ INLINE T_wide_v fn_activate_lanes(T_wide_v v, T_wide_t alpha, T_wide_t beta) {
 }
 #endif
 
-#if BUILD_conv2d_1_split_row || BUILD_conv2d_1_row || BUILD_conv2d_1_general || BUILD_conv2d_2_split_row || BUILD_conv2d_2_row \
-    || BUILD_conv2d_2_general || BUILD_conv2d_3_split_row || BUILD_conv2d_3_row || BUILD_conv2d_3_general
+#if BUILD_conv2d_1_split_row || BUILD_conv2d_1_row || BUILD_conv2d_2_split_row || BUILD_conv2d_2_row || BUILD_conv2d_3_split_row \
+    || BUILD_conv2d_3_row
 INLINE T_wide_t fn_activate(T_wide_t v, T_wide_t alpha, T_wide_t beta) {
     if (OPT_activation == is_relu) return MAX(T_wide_t, v, (T_wide_t)0.0f);
     if (OPT_activation == is_leaky_relu) return v < (T_wide_t)0.0f ? ROUNDED_PRODUCT(T_wide_t, alpha, v) : v;
@@ -249,7 +250,8 @@ KERNEL(conv2d_1_contraction)(GIVEN_GEOMETRY given, __global const B_t *restrict 
 #endif
 
 // ======== Stage 1: y, by the fast kernels ========
-#if BUILD_conv2d_1_split_row || BUILD_conv2d_1_row || BUILD_conv2d_1_split_column || BUILD_conv2d_1_column || BUILD_conv2d_1_column_masked
+#if BUILD_conv2d_1_split_row || BUILD_conv2d_1_row || BUILD_conv2d_1_split_column || BUILD_conv2d_1_column \
+    || BUILD_conv2d_1_column_masked || BUILD_conv2d_1_general
 typedef struct SLOT {
     SLOT i32 x_zero_point; SLOT f32 x_scale; SLOT i32 w_zero_point; SLOT f32 w_scale, bias_scale; SLOT i32 bias_zero_point;
         SLOT T_wide_t alpha, beta; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest;
@@ -477,7 +479,7 @@ KERNEL(conv2d_1_column)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __
 #endif
 #endif
 
-#if BUILD_conv2d_1_column_masked
+#if BUILD_conv2d_1_column_masked || BUILD_conv2d_1_general
 // Writes y for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, Team team) {
     const ix_v i = at_lanes(&g->i_at, p);
@@ -565,6 +567,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     }
 }
 
+#if BUILD_conv2d_1_column_masked
 #include "frames/teams_columns_interior.cl"
 KERNEL(conv2d_1_column_masked)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global const T_t *restrict w,
     __global const B_t *restrict bias, __global T_t *restrict y) {
@@ -572,101 +575,15 @@ KERNEL(conv2d_1_column_masked)(GIVEN_GEOMETRY given, __global const T_t *restric
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){x, w, bias, y}, scratch);
 }
-#endif
-#endif
-
-// ======== Stage 1: y, by conv2d_1_general ========
-#if BUILD_conv2d_1_general
-typedef struct SLOT {
-    SLOT i32 x_zero_point; SLOT f32 x_scale; SLOT i32 w_zero_point; SLOT f32 w_scale, bias_scale; SLOT i32 bias_zero_point;
-        SLOT T_wide_t alpha, beta; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest;
-    Form y_at, i_at, j_at, x_at, w_at, bias_at;
-    Reach x_reach, w_reach, bias_reach, y_reach;
-    ix C, KH, KW, P, stride_0, pad_0, dilation_0, Q, stride_1, pad_1, dilation_1, R, x_per_c, x_per_u, my_x_per_v0, w_per_c, w_per_u,
-        my_w_per_v0;
-} Geometry;
-typedef struct { __global const T_t *x; __global const T_t *w; __global const B_t *bias; __global T_t *y; } Buffers;
-
-// Writes y at the point p.
-INLINE void compute(const Geometry *g, Buffers data, Point p) {
-    const ix i = form_at(&g->i_at, p);
-    const ix top = i * g->stride_0 - g->pad_0;
-    const ix j = form_at(&g->j_at, p);
-    const ix left = j * g->stride_1 - g->pad_1;
-    T_short_sum1_mixed_t total = (T_short_sum1_mixed_t)0;
-    T_short_sum1_mixed_t total_levels[3] = {(T_short_sum1_mixed_t)0};
-    for (ix c = 0; c < g->C; c++) {
-        const truth total_test = c < g->P;
-        T_short_sum1_mixed_t total_sum = (T_short_sum1_mixed_t)0;
-        T_short_sum1_mixed_t total_sum_levels[3] = {(T_short_sum1_mixed_t)0};
-        for (ix u = 0; u < g->KH; u++) {
-            const ix total_sum_2 = top + u * g->dilation_0;
-            const truth total_test_2 = total_test && (0 <= total_sum_2 && total_sum_2 < g->Q);
-            T_short_sum1_mixed_t total_sum_3 = (T_short_sum1_mixed_t)0;
-            T_short_sum1_mixed_t total_sum_levels_2[3] = {(T_short_sum1_mixed_t)0};
-            for (ix v = 0; v < g->KW; v++) {
-                const ix total_sum_4 = left + v * g->dilation_1;
-                const truth total_test_3 = total_test_2 && (0 <= total_sum_4 && total_sum_4 < g->R);
-                const T_t x_read = total_test_3 ? data.x[form_at(&g->x_at, p) + c * g->x_per_c + u * g->x_per_u + v * g->my_x_per_v0]
-                    : (T_t)0;
-                T_short_sum1_mixed_2_t total_choice;
-                if (IS_QUANTIZED(T_t)) {
-                    const i32 total_difference = sub_i32(total_test_3 ? CODE(T_t, x_read) : g->x_zero_point, g->x_zero_point);
-                    total_choice = CONVERT(T_short_sum1_mixed_2_t, T_short_sum1_integer_t, IS(T_t, qi16)
-                        ? (T_short_sum1_integer_t)(T_short_sum1_integer_2_t)total_difference : (T_short_sum1_integer_t)total_difference);
-                } else {
-                    const T_wide_t total_choice_2 = total_test_3 ? DEQUANTIZE(T_t, x_read, g->x_scale, g->x_zero_point) : (T_wide_t)0.0f;
-                    total_choice = CONVERT(T_short_sum1_mixed_2_t, T_mixed_t, CONVERT(T_mixed_t, T_wide_t, total_choice_2));
-                }
-                const T_t w_read = data.w[form_at(&g->w_at, p) + c * g->w_per_c + u * g->w_per_u + v * g->my_w_per_v0];
-                T_short_sum1_mixed_2_t total_choice_2;
-                if (IS_QUANTIZED(T_t)) {
-                    const i32 total_difference = sub_i32(CODE(T_t, w_read), g->w_zero_point);
-                    total_choice_2 = CONVERT(T_short_sum1_mixed_2_t, T_short_sum1_integer_t, IS(T_t, qi16)
-                        ? (T_short_sum1_integer_t)(T_short_sum1_integer_2_t)total_difference : (T_short_sum1_integer_t)total_difference);
-                } else {
-                    const T_wide_t w_value = DEQUANTIZE(T_t, w_read, g->w_scale, g->w_zero_point);
-                    total_choice_2 = CONVERT(T_short_sum1_mixed_2_t, T_mixed_t, CONVERT(T_mixed_t, T_wide_t, w_value));
-                }
-                total_sum_3 = ADD(T_short_sum1_mixed_t, total_sum_3, CONVERT(T_short_sum1_mixed_t, T_short_sum1_mixed_2_t,
-                    MUL(T_short_sum1_mixed_2_t, total_choice, total_choice_2)));
-                CARRY(T_short_sum1_mixed_t, total_sum_3, total_sum_levels_2, (v + 1));
-            }
-            ADD_LEVELS(T_short_sum1_mixed_t, total_sum_3, total_sum_levels_2, g->KW);
-            total_sum = ADD(T_short_sum1_mixed_t, total_sum, total_sum_3);
-            CARRY(T_short_sum1_mixed_t, total_sum, total_sum_levels, (u + 1));
-        }
-        ADD_LEVELS(T_short_sum1_mixed_t, total_sum, total_sum_levels, g->KH);
-        total = ADD(T_short_sum1_mixed_t, total, total_sum);
-        CARRY(T_short_sum1_mixed_t, total, total_levels, (c + 1));
-    }
-    ADD_LEVELS(T_short_sum1_mixed_t, total, total_levels, g->C);
-    const f32 y_product = g->x_scale * g->w_scale;
-    const T_wide_t y_choice = IS_QUANTIZED(T_t) ? (T_wide_t)rounded_product_f32((f32)total, y_product) : (T_wide_t)total;
-    T_wide_t y_choice_2;
-    if (!OPT_has_bias) {
-        y_choice_2 = y_choice;
-    } else {
-        const B_wide_t bias_value = DEQUANTIZE(B_t, OPT_has_bias ? data.bias[form_at(&g->bias_at, p)] : (B_t)0, g->bias_scale,
-            g->bias_zero_point);
-        if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
-            const B_mixed_t y_sum = ADD(B_mixed_t, CONVERT(B_mixed_t, i64, CONVERT(i64, T_short_sum1_mixed_t, total)),
-                CONVERT(B_mixed_t, B_wide_t, bias_value));
-            y_choice_2 = (T_wide_t)(IS_QUANTIZED(T_t) ? CONVERT(B_T_mixed_t, f32, rounded_product_f32((f32)y_sum, y_product))
-                : CONVERT(B_T_mixed_t, B_mixed_t, y_sum));
-        } else {
-            y_choice_2 = y_choice + (T_wide_t)bias_value;
-        }
-    }
-    data.y[form_at(&g->y_at, p)] = CONVERT_SCALED(T_t, T_wide_t, fn_activate(y_choice_2, g->alpha, g->beta), g->y_scale, g->y_zero_point);
-}
-
-#include "frames/general.cl"
+#elif BUILD_conv2d_1_general
+#include "frames/general_lanes_interior_team.cl"
 __kernel void conv2d_1_general(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global const T_t *restrict w,
     __global const B_t *restrict bias, __global T_t *restrict y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, w, bias, y});
 }
+#endif
+#endif
 #endif
 
 // ======== Stage 2: y, by conv2d_2_contraction ========
@@ -755,7 +672,8 @@ KERNEL(conv2d_2_contraction)(GIVEN_GEOMETRY given, __global const B_t *restrict 
 #endif
 
 // ======== Stage 2: y, by the fast kernels ========
-#if BUILD_conv2d_2_split_row || BUILD_conv2d_2_row || BUILD_conv2d_2_split_column || BUILD_conv2d_2_column || BUILD_conv2d_2_column_masked
+#if BUILD_conv2d_2_split_row || BUILD_conv2d_2_row || BUILD_conv2d_2_split_column || BUILD_conv2d_2_column \
+    || BUILD_conv2d_2_column_masked || BUILD_conv2d_2_general
 typedef struct SLOT {
     SLOT i32 x_zero_point; SLOT f32 x_scale; SLOT i32 w_zero_point; SLOT f32 w_scale, bias_scale; SLOT i32 bias_zero_point;
         SLOT T_wide_t alpha, beta; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest;
@@ -983,7 +901,7 @@ KERNEL(conv2d_2_column)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __
 #endif
 #endif
 
-#if BUILD_conv2d_2_column_masked
+#if BUILD_conv2d_2_column_masked || BUILD_conv2d_2_general
 // Writes y for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, Team team) {
     const ix_v i = at_lanes(&g->i_at, p);
@@ -1071,6 +989,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     }
 }
 
+#if BUILD_conv2d_2_column_masked
 #include "frames/teams_columns_interior.cl"
 KERNEL(conv2d_2_column_masked)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global const T_t *restrict w,
     __global const B_t *restrict bias, __global T_t *restrict y) {
@@ -1078,101 +997,15 @@ KERNEL(conv2d_2_column_masked)(GIVEN_GEOMETRY given, __global const T_t *restric
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){x, w, bias, y}, scratch);
 }
-#endif
-#endif
-
-// ======== Stage 2: y, by conv2d_2_general ========
-#if BUILD_conv2d_2_general
-typedef struct SLOT {
-    SLOT i32 x_zero_point; SLOT f32 x_scale; SLOT i32 w_zero_point; SLOT f32 w_scale, bias_scale; SLOT i32 bias_zero_point;
-        SLOT T_wide_t alpha, beta; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest;
-    Form y_at, i_at, j_at, x_at, w_at, bias_at;
-    Reach x_reach, w_reach, bias_reach, y_reach;
-    ix C, KH, KW, stride_0, pad_0, dilation_0, P, stride_1, pad_1, dilation_1, Q, R, x_per_u, my_x_per_v0, x_per_c, w_per_c, w_per_u,
-        my_w_per_v0;
-} Geometry;
-typedef struct { __global const T_t *x; __global const T_t *w; __global const B_t *bias; __global T_t *y; } Buffers;
-
-// Writes y at the point p.
-INLINE void compute(const Geometry *g, Buffers data, Point p) {
-    const ix i = form_at(&g->i_at, p);
-    const ix top = i * g->stride_0 - g->pad_0;
-    const ix j = form_at(&g->j_at, p);
-    const ix left = j * g->stride_1 - g->pad_1;
-    T_short_sum1_mixed_t total = (T_short_sum1_mixed_t)0;
-    T_short_sum1_mixed_t total_levels[3] = {(T_short_sum1_mixed_t)0};
-    for (ix c = 0; c < g->C; c++) {
-        const truth total_test = c < g->R;
-        T_short_sum1_mixed_t total_sum = (T_short_sum1_mixed_t)0;
-        T_short_sum1_mixed_t total_sum_levels[3] = {(T_short_sum1_mixed_t)0};
-        for (ix u = 0; u < g->KH; u++) {
-            const ix total_sum_2 = top + u * g->dilation_0;
-            const truth total_test_2 = 0 <= total_sum_2 && total_sum_2 < g->P;
-            T_short_sum1_mixed_t total_sum_3 = (T_short_sum1_mixed_t)0;
-            T_short_sum1_mixed_t total_sum_levels_2[3] = {(T_short_sum1_mixed_t)0};
-            for (ix v = 0; v < g->KW; v++) {
-                const ix total_sum_4 = left + v * g->dilation_1;
-                const truth total_test_3 = total_test_2 && (0 <= total_sum_4 && total_sum_4 < g->Q) && total_test;
-                const T_t x_read = total_test_3 ? data.x[form_at(&g->x_at, p) + u * g->x_per_u + v * g->my_x_per_v0 + c * g->x_per_c]
-                    : (T_t)0;
-                T_short_sum1_mixed_2_t total_choice;
-                if (IS_QUANTIZED(T_t)) {
-                    const i32 total_difference = sub_i32(total_test_3 ? CODE(T_t, x_read) : g->x_zero_point, g->x_zero_point);
-                    total_choice = CONVERT(T_short_sum1_mixed_2_t, T_short_sum1_integer_t, IS(T_t, qi16)
-                        ? (T_short_sum1_integer_t)(T_short_sum1_integer_2_t)total_difference : (T_short_sum1_integer_t)total_difference);
-                } else {
-                    const T_wide_t total_choice_2 = total_test_3 ? DEQUANTIZE(T_t, x_read, g->x_scale, g->x_zero_point) : (T_wide_t)0.0f;
-                    total_choice = CONVERT(T_short_sum1_mixed_2_t, T_mixed_t, CONVERT(T_mixed_t, T_wide_t, total_choice_2));
-                }
-                const T_t w_read = data.w[form_at(&g->w_at, p) + c * g->w_per_c + u * g->w_per_u + v * g->my_w_per_v0];
-                T_short_sum1_mixed_2_t total_choice_2;
-                if (IS_QUANTIZED(T_t)) {
-                    const i32 total_difference = sub_i32(CODE(T_t, w_read), g->w_zero_point);
-                    total_choice_2 = CONVERT(T_short_sum1_mixed_2_t, T_short_sum1_integer_t, IS(T_t, qi16)
-                        ? (T_short_sum1_integer_t)(T_short_sum1_integer_2_t)total_difference : (T_short_sum1_integer_t)total_difference);
-                } else {
-                    const T_wide_t w_value = DEQUANTIZE(T_t, w_read, g->w_scale, g->w_zero_point);
-                    total_choice_2 = CONVERT(T_short_sum1_mixed_2_t, T_mixed_t, CONVERT(T_mixed_t, T_wide_t, w_value));
-                }
-                total_sum_3 = ADD(T_short_sum1_mixed_t, total_sum_3, CONVERT(T_short_sum1_mixed_t, T_short_sum1_mixed_2_t,
-                    MUL(T_short_sum1_mixed_2_t, total_choice, total_choice_2)));
-                CARRY(T_short_sum1_mixed_t, total_sum_3, total_sum_levels_2, (v + 1));
-            }
-            ADD_LEVELS(T_short_sum1_mixed_t, total_sum_3, total_sum_levels_2, g->KW);
-            total_sum = ADD(T_short_sum1_mixed_t, total_sum, total_sum_3);
-            CARRY(T_short_sum1_mixed_t, total_sum, total_sum_levels, (u + 1));
-        }
-        ADD_LEVELS(T_short_sum1_mixed_t, total_sum, total_sum_levels, g->KH);
-        total = ADD(T_short_sum1_mixed_t, total, total_sum);
-        CARRY(T_short_sum1_mixed_t, total, total_levels, (c + 1));
-    }
-    ADD_LEVELS(T_short_sum1_mixed_t, total, total_levels, g->C);
-    const f32 y_product = g->x_scale * g->w_scale;
-    const T_wide_t y_choice = IS_QUANTIZED(T_t) ? (T_wide_t)rounded_product_f32((f32)total, y_product) : (T_wide_t)total;
-    T_wide_t y_choice_2;
-    if (!OPT_has_bias) {
-        y_choice_2 = y_choice;
-    } else {
-        const B_wide_t bias_value = DEQUANTIZE(B_t, OPT_has_bias ? data.bias[form_at(&g->bias_at, p)] : (B_t)0, g->bias_scale,
-            g->bias_zero_point);
-        if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
-            const B_mixed_t y_sum = ADD(B_mixed_t, CONVERT(B_mixed_t, i64, CONVERT(i64, T_short_sum1_mixed_t, total)),
-                CONVERT(B_mixed_t, B_wide_t, bias_value));
-            y_choice_2 = (T_wide_t)(IS_QUANTIZED(T_t) ? CONVERT(B_T_mixed_t, f32, rounded_product_f32((f32)y_sum, y_product))
-                : CONVERT(B_T_mixed_t, B_mixed_t, y_sum));
-        } else {
-            y_choice_2 = y_choice + (T_wide_t)bias_value;
-        }
-    }
-    data.y[form_at(&g->y_at, p)] = CONVERT_SCALED(T_t, T_wide_t, fn_activate(y_choice_2, g->alpha, g->beta), g->y_scale, g->y_zero_point);
-}
-
-#include "frames/general.cl"
+#elif BUILD_conv2d_2_general
+#include "frames/general_lanes_interior_team.cl"
 __kernel void conv2d_2_general(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global const T_t *restrict w,
     __global const B_t *restrict bias, __global T_t *restrict y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, w, bias, y});
 }
+#endif
+#endif
 #endif
 
 // ======== Stage 3: y, by conv2d_3_contraction ========
@@ -1283,7 +1116,8 @@ KERNEL(conv2d_3_contraction)(GIVEN_GEOMETRY given, __global const B_t *restrict 
 #endif
 
 // ======== Stage 3: y, by the fast kernels ========
-#if BUILD_conv2d_3_split_row || BUILD_conv2d_3_row || BUILD_conv2d_3_split_column || BUILD_conv2d_3_column || BUILD_conv2d_3_column_masked
+#if BUILD_conv2d_3_split_row || BUILD_conv2d_3_row || BUILD_conv2d_3_split_column || BUILD_conv2d_3_column \
+    || BUILD_conv2d_3_column_masked || BUILD_conv2d_3_general
 typedef struct SLOT {
     SLOT i32 x_zero_point; SLOT f32 x_scale; SLOT i32 w_zero_point; SLOT f32 w_scale, bias_scale; SLOT i32 bias_zero_point;
         SLOT T_wide_t alpha, beta; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest;
@@ -1583,7 +1417,7 @@ KERNEL(conv2d_3_column)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __
 #endif
 #endif
 
-#if BUILD_conv2d_3_column_masked
+#if BUILD_conv2d_3_column_masked || BUILD_conv2d_3_general
 // Writes y for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, Team team) {
     const ix_v p2 = at_lanes(&g->p_at, p);
@@ -1702,6 +1536,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     }
 }
 
+#if BUILD_conv2d_3_column_masked
 #include "frames/teams_columns_interior.cl"
 KERNEL(conv2d_3_column_masked)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global const T_t *restrict w,
     __global const B_t *restrict bias, __global T_t *restrict y, __global u32 *restrict status, u32 token) {
@@ -1709,131 +1544,13 @@ KERNEL(conv2d_3_column_masked)(GIVEN_GEOMETRY given, __global const T_t *restric
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){x, w, bias, y, status, token}, scratch);
 }
-#endif
-#endif
-
-// ======== Stage 3: y, by conv2d_3_general ========
-#if BUILD_conv2d_3_general
-typedef struct SLOT {
-    SLOT i32 x_zero_point; SLOT f32 x_scale; SLOT i32 w_zero_point; SLOT f32 w_scale, bias_scale; SLOT i32 bias_zero_point;
-        SLOT T_wide_t alpha, beta; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest;
-    Form y_at, p_at, r_at, q_at, x_at, w_at, bias_at;
-    Reach x_reach, w_reach, bias_reach, y_reach;
-    Divisor by_O_over_groups;
-    ix C, KH, KW, stride_0, pad_0, dilation_0, P, stride_1, pad_1, dilation_1, Q, R, x_per_step, x_per_c, x_per_u, my_x_per_v0, w_per_c,
-        w_per_u, my_w_per_v0, O;
-} Geometry;
-typedef struct {
-    __global const T_t *x;
-    __global const T_t *w;
-    __global const B_t *bias;
-    __global T_t *y;
-    __global u32 *status;
-    u32 token;
-} Buffers;
-
-// Writes y at the point p.
-INLINE void compute(const Geometry *g, Buffers data, Point p) {
-    const ix p2 = form_at(&g->p_at, p);
-    const ix r = form_at(&g->r_at, p);
-    const ix o = OPT_layout == is_NCHW ? p2 : r;
-    const ix x_quotient = quotient(o, g->by_O_over_groups);
-    const ix total_product = x_quotient * g->C;
-    const ix q = form_at(&g->q_at, p);
-    const ix i = OPT_layout == is_NCHW ? q : p2;
-    const ix top = i * g->stride_0 - g->pad_0;
-    const ix j = OPT_layout == is_NCHW ? r : q;
-    const ix left = j * g->stride_1 - g->pad_1;
-    const truth fault_test = o < g->O;
-    const truth bias_test = 0 <= o && fault_test;
-    T_short_sum1_mixed_t total = (T_short_sum1_mixed_t)0;
-    T_short_sum1_mixed_t total_levels[3] = {(T_short_sum1_mixed_t)0};
-    for (ix c = 0; c < g->C; c++) {
-        const ix total_sum = total_product + c;
-        T_short_sum1_mixed_t total_sum_2 = (T_short_sum1_mixed_t)0;
-        T_short_sum1_mixed_t total_sum_levels[3] = {(T_short_sum1_mixed_t)0};
-        for (ix u = 0; u < g->KH; u++) {
-            const ix total_sum_3 = top + u * g->dilation_0;
-            const ix total_choice = OPT_layout == is_NCHW ? total_sum : total_sum_3;
-            const truth total_test = 0 <= total_choice && total_choice < g->P;
-            T_short_sum1_mixed_t total_sum_4 = (T_short_sum1_mixed_t)0;
-            T_short_sum1_mixed_t total_sum_levels_2[3] = {(T_short_sum1_mixed_t)0};
-            for (ix v = 0; v < g->KW; v++) {
-                const ix total_sum_5 = left + v * g->dilation_1;
-                const ix total_choice_2 = OPT_layout == is_NCHW ? total_sum_3 : total_sum_5;
-                const ix total_choice_3 = OPT_layout == is_NCHW ? total_sum_5 : total_sum;
-                const truth total_test_2 = total_test && (0 <= total_choice_2 && total_choice_2 < g->Q)
-                    && (0 <= total_choice_3 && total_choice_3 < g->R);
-                const T_t x_read = total_test_2 ? data.x[form_at(&g->x_at, p) + x_quotient * g->x_per_step + c * g->x_per_c + u * g->x_per_u
-                    + v * g->my_x_per_v0] : (T_t)0;
-                T_short_sum1_mixed_2_t total_choice_4;
-                if (IS_QUANTIZED(T_t)) {
-                    const i32 total_difference = sub_i32(total_test_2 ? CODE(T_t, x_read) : g->x_zero_point, g->x_zero_point);
-                    total_choice_4 = CONVERT(T_short_sum1_mixed_2_t, T_short_sum1_integer_t, IS(T_t, qi16)
-                        ? (T_short_sum1_integer_t)(T_short_sum1_integer_2_t)total_difference : (T_short_sum1_integer_t)total_difference);
-                } else {
-                    const T_wide_t total_choice_5 = total_test_2 ? DEQUANTIZE(T_t, x_read, g->x_scale, g->x_zero_point) : (T_wide_t)0.0f;
-                    total_choice_4 = CONVERT(T_short_sum1_mixed_2_t, T_mixed_t, CONVERT(T_mixed_t, T_wide_t, total_choice_5));
-                }
-                const T_t w_read = bias_test ? data.w[form_at(&g->w_at, p) + c * g->w_per_c + u * g->w_per_u + v * g->my_w_per_v0] : (T_t)0;
-                T_short_sum1_mixed_2_t total_choice_5;
-                if (IS_QUANTIZED(T_t)) {
-                    const i32 total_difference = sub_i32(CODE(T_t, w_read), g->w_zero_point);
-                    total_choice_5 = CONVERT(T_short_sum1_mixed_2_t, T_short_sum1_integer_t, IS(T_t, qi16)
-                        ? (T_short_sum1_integer_t)(T_short_sum1_integer_2_t)total_difference : (T_short_sum1_integer_t)total_difference);
-                } else {
-                    const T_wide_t w_value = DEQUANTIZE(T_t, w_read, g->w_scale, g->w_zero_point);
-                    total_choice_5 = CONVERT(T_short_sum1_mixed_2_t, T_mixed_t, CONVERT(T_mixed_t, T_wide_t, w_value));
-                }
-                total_sum_4 = ADD(T_short_sum1_mixed_t, total_sum_4, CONVERT(T_short_sum1_mixed_t, T_short_sum1_mixed_2_t,
-                    MUL(T_short_sum1_mixed_2_t, total_choice_4, total_choice_5)));
-                CARRY(T_short_sum1_mixed_t, total_sum_4, total_sum_levels_2, (v + 1));
-            }
-            ADD_LEVELS(T_short_sum1_mixed_t, total_sum_4, total_sum_levels_2, g->KW);
-            total_sum_2 = ADD(T_short_sum1_mixed_t, total_sum_2, total_sum_4);
-            CARRY(T_short_sum1_mixed_t, total_sum_2, total_sum_levels, (u + 1));
-        }
-        ADD_LEVELS(T_short_sum1_mixed_t, total_sum_2, total_sum_levels, g->KH);
-        total = ADD(T_short_sum1_mixed_t, total, total_sum_2);
-        CARRY(T_short_sum1_mixed_t, total, total_levels, (c + 1));
-    }
-    ADD_LEVELS(T_short_sum1_mixed_t, total, total_levels, g->C);
-    const f32 y_product = g->x_scale * g->w_scale;
-    const T_wide_t y_choice = IS_QUANTIZED(T_t) ? (T_wide_t)rounded_product_f32((f32)total, y_product) : (T_wide_t)total;
-    T_wide_t y_choice_2;
-    if (!OPT_has_bias) {
-        y_choice_2 = y_choice;
-    } else {
-        const B_wide_t bias_value = DEQUANTIZE(B_t, OPT_has_bias && bias_test ? data.bias[form_at(&g->bias_at, p)] : (B_t)0, g->bias_scale,
-            g->bias_zero_point);
-        if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
-            const B_mixed_t y_sum = ADD(B_mixed_t, CONVERT(B_mixed_t, i64, CONVERT(i64, T_short_sum1_mixed_t, total)),
-                CONVERT(B_mixed_t, B_wide_t, bias_value));
-            y_choice_2 = (T_wide_t)(IS_QUANTIZED(T_t) ? CONVERT(B_T_mixed_t, f32, rounded_product_f32((f32)y_sum, y_product))
-                : CONVERT(B_T_mixed_t, B_mixed_t, y_sum));
-        } else {
-            y_choice_2 = y_choice + (T_wide_t)bias_value;
-        }
-    }
-    const i32 fault_choice = fault_test ? 0 : 1;
-    i32 fault_max = INT_MIN;
-    for (ix v = 0; v < g->KW; v++) fault_max = max_i32(fault_max, fault_choice);
-    const i32 fault_max_2 = max_i32(fault_max, 0);
-    i32 fault_max_3 = INT_MIN;
-    for (ix u = 0; u < g->KH; u++) fault_max_3 = max_i32(fault_max_3, fault_max_2);
-    const i32 fault_max_4 = max_i32(fault_max_3, 0);
-    i32 fault_max_5 = INT_MIN;
-    for (ix c = 0; c < g->C; c++) fault_max_5 = max_i32(fault_max_5, fault_max_4);
-    const i32 fault_max_6 = max_i32(fault_max_5, 0);
-    report(data.status, data.token, !OPT_has_bias ? fault_max_6 : IS(B_t, i32) && IS_QUANTIZED(T_t) ? max_i32(fault_max_6, fault_test ? 0
-        : 2) : max_i32(fault_max_6, fault_test ? 0 : 3));
-    data.y[form_at(&g->y_at, p)] = CONVERT_SCALED(T_t, T_wide_t, fn_activate(y_choice_2, g->alpha, g->beta), g->y_scale, g->y_zero_point);
-}
-
-#include "frames/general.cl"
+#elif BUILD_conv2d_3_general
+#include "frames/general_lanes_interior_team.cl"
 __kernel void conv2d_3_general(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global const T_t *restrict w,
     __global const B_t *restrict bias, __global T_t *restrict y, __global u32 *restrict status, u32 token) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, w, bias, y, status, token});
 }
+#endif
+#endif
 #endif

@@ -234,9 +234,6 @@ def plan(call: Call) -> None:
                 or schedules.split_column(block, sharing_lanes, conv2d_1_split, offsets[0], shares=True)
                 or schedules.column(block, sharing_lanes, shares=True) or schedules.column(block, sharing_lanes, masked=True)
             ):
-                block.values = (
-                    C, KH, KW, P, stride[0], pad[0], dilation[0], Q, stride[1], pad[1], dilation[1], R, x.strides[1],
-                    x.strides[2] * dilation[0], x.strides[3] * dilation[1], *w.strides[1:])
                 schedules.general(block)
 
     # Computes y.
@@ -328,9 +325,6 @@ def plan(call: Call) -> None:
                 or schedules.split_column(block, sharing_lanes, conv2d_2_split, offsets[1], shares=True)
                 or schedules.column(block, sharing_lanes, shares=True) or schedules.column(block, sharing_lanes, masked=True)
             ):
-                block.values = (
-                    C, KH, KW, stride[0], pad[0], dilation[0], P, stride[1], pad[1], dilation[1], Q, R, x.strides[1] * dilation[0],
-                    x.strides[2] * dilation[1], x.strides[3], *w.strides[1:])
                 schedules.general(block)
 
     # Computes y.
@@ -564,10 +558,6 @@ def plan(call: Call) -> None:
                 or schedules.split_column(block, sharing_lanes, conv2d_3_split, offsets[2], shares=True)
                 or schedules.column(block, sharing_lanes, shares=True) or schedules.column(block, outer_lanes, masked=True)
             ):
-                block.values = (
-                    C, KH, KW, stride[0], pad[0], dilation[0], P, stride[1], pad[1], dilation[1], Q, R, layout_sum_4, layout_sum,
-                    layout_sum_2, layout_sum_3, *w.strides[1:], O_)
-                block.may_fault = True
                 schedules.general(block)
 
 
@@ -622,16 +612,16 @@ class Conv2dOp(Op):
 OP = Conv2dOp
 
 DIGESTS = {
-    "_conv2d.cl": "1f8e05d4940e0bd5a91c86d3bef0fff1cde043bd527b48358ad0f88705f1f586",
+    "_conv2d.cl": "5edafc73c036d294470a9c92adc2a3290ac80206de2e94c1666c15d63beac932",
     "frames/contraction_smmm_by_m.cl": "745e60b4cd3b8d105b8b513263992c6ec3a8fb5c7391bddcedfda85903e93da5",
     "frames/teams_split_interior.cl": "69a41216726a9813e7e2ab596db0bf63920a2f740a7024c6350916e54fc6b1ef",
     "frames/teams_interior.cl": "8e28abd3a4da5af57a2a62bfd0cc25db54e9bcd52596bfc3ee5cd91a1a1e2bf8",
     "frames/teams_columns_split_interior.cl": "339c7d7212553144a75d43a42586dbda60eaeafca4ad210993b7222ad1fef044",
     "frames/teams_columns_interior.cl": "da0c4c7aa4e1f2f8dbd9992248ad4b5c3d5dec9819ca50fbad0260a9c651fa8d",
-    "frames/general.cl": "5f33cda7f44c3eca8c6c10ae69faab376f02e50ea46b666a7c80695c4a6d32bd",
+    "frames/general_lanes_interior_team.cl": "19a8a14dedfd72e46b8b85226846145ba196d60c9ffc639a984528eaaa2baa8f",
     "frames/contraction_mmsm_by_m.cl": "88b098f87bdea9c0da30920e03ca7b9b5b1fbc7222fd4201c19e02a4449a0527",
     "frames/contraction_mmmm_by_mm.cl": "32411f602d60a6513e404d290fdcbb5e9dfd31841e95cdb7a4d0302e768559bc",
-    "prelude.cl": "7b25dc2502622290e24a1745e402362086eb862e17acb5ce3a744daf218ca9e8",
+    "prelude.cl": "355ad23f0265e033a78fa814df6669fd27822624ec60958684b2c328a8dd01e5",
     "specs/contraction.op": "05983e9e1aa20319041ae6d43b1fcb97e5a076a08401c1e065e3135fbb3cb090",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",

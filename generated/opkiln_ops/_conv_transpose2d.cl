@@ -106,7 +106,7 @@ enum { is_NCHW, is_NHWC, is_identity, is_relu, is_leaky_relu, is_elu, is_softplu
 #endif
 #define B_T_mixed_v LANES(B_T_mixed_t)
 
-#if BUILD_conv_transpose2d_2_split_row || BUILD_conv_transpose2d_2_row || BUILD_conv_transpose2d_2_general
+#if BUILD_conv_transpose2d_2_split_row || BUILD_conv_transpose2d_2_row
 INLINE T_wide_t fn_activate(T_wide_t v, T_wide_t alpha, T_wide_t beta) {
     if (OPT_activation == is_relu) return MAX(T_wide_t, v, (T_wide_t)0.0f);
     if (OPT_activation == is_leaky_relu) return v < (T_wide_t)0.0f ? ROUNDED_PRODUCT(T_wide_t, alpha, v) : v;
@@ -138,7 +138,8 @@ INLINE T_wide_t fn_activate(T_wide_t v, T_wide_t alpha, T_wide_t beta) {
 }
 #endif
 
-#if BUILD_conv_transpose2d_2_split_column || BUILD_conv_transpose2d_2_column || BUILD_conv_transpose2d_2_column_masked
+#if BUILD_conv_transpose2d_2_split_column || BUILD_conv_transpose2d_2_column || BUILD_conv_transpose2d_2_column_masked \
+    || BUILD_conv_transpose2d_2_general
 INLINE T_wide_v fn_activate_lanes(T_wide_v v, T_wide_t alpha, T_wide_t beta) {
     if (OPT_activation == is_relu) return MAX(T_wide_v, v, (T_wide_v)0.0f);
     if (OPT_activation == is_leaky_relu) {
@@ -236,7 +237,7 @@ KERNEL(conv_transpose2d_1_contraction)(GIVEN_GEOMETRY given, __global const T_t 
 
 // ======== Stage 1: stamps, by the fast kernels ========
 #if BUILD_conv_transpose2d_1_split_row || BUILD_conv_transpose2d_1_row || BUILD_conv_transpose2d_1_split_column \
-    || BUILD_conv_transpose2d_1_column || BUILD_conv_transpose2d_1_column_masked
+    || BUILD_conv_transpose2d_1_column || BUILD_conv_transpose2d_1_column_masked || BUILD_conv_transpose2d_1_general
 typedef struct SLOT {
     SLOT i32 x_zero_point; SLOT f32 x_scale; SLOT i32 w_zero_point; SLOT f32 w_scale; SLOT Nest nest;
     Form stamps_at, g_at, i_at, j_at, x_at, w_at;
@@ -427,7 +428,7 @@ KERNEL(conv_transpose2d_1_column)(GIVEN_GEOMETRY given, __global const T_t *rest
 #endif
 #endif
 
-#if BUILD_conv_transpose2d_1_column_masked
+#if BUILD_conv_transpose2d_1_column_masked || BUILD_conv_transpose2d_1_general
 // Writes stamps for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, Team team) {
     const ix_v g2 = at_lanes(&g->g_at, p);
@@ -495,6 +496,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     }
 }
 
+#if BUILD_conv_transpose2d_1_column_masked
 #include "frames/teams_columns_interior.cl"
 KERNEL(conv_transpose2d_1_column_masked)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global const T_t *restrict w,
     __global T_short_sum1_mixed_t *restrict stamps, __global u32 *restrict status, u32 token) {
@@ -502,88 +504,20 @@ KERNEL(conv_transpose2d_1_column_masked)(GIVEN_GEOMETRY given, __global const T_
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){x, w, stamps, status, token}, scratch);
 }
-#endif
-#endif
-
-// ======== Stage 1: stamps, by conv_transpose2d_1_general ========
-#if BUILD_conv_transpose2d_1_general
-typedef struct SLOT {
-    SLOT i32 x_zero_point; SLOT f32 x_scale; SLOT i32 w_zero_point; SLOT f32 w_scale; SLOT Nest nest;
-    Form stamps_at, g_at, i_at, j_at, x_at, w_at;
-    Reach x_reach, w_reach, stamps_reach;
-    ix C, x_per_c, P, Q, R, w_per_c, I;
-} Geometry;
-typedef struct {
-    __global const T_t *x;
-    __global const T_t *w;
-    __global T_short_sum1_mixed_t *stamps;
-    __global u32 *status;
-    u32 token;
-} Buffers;
-
-// Writes stamps at the point p.
-INLINE void compute(const Geometry *g, Buffers data, Point p) {
-    const ix g2 = form_at(&g->g_at, p);
-    const ix fault_product = g2 * g->C;
-    const ix i = form_at(&g->i_at, p);
-    const ix j = form_at(&g->j_at, p);
-    const ix fault_choice = OPT_layout == is_NCHW ? i : j;
-    const truth fault_test = fault_choice < g->Q;
-    const truth x_test = 0 <= fault_choice && fault_test;
-    T_short_sum1_mixed_t stamps_sum = (T_short_sum1_mixed_t)0;
-    T_short_sum1_mixed_t stamps_sum_levels[3] = {(T_short_sum1_mixed_t)0};
-    for (ix c = 0; c < g->C; c++) {
-        const ix w_sum = fault_product + c;
-        const ix x_choice = OPT_layout == is_NCHW ? w_sum : i;
-        const ix x_choice_2 = OPT_layout == is_NCHW ? j : w_sum;
-        const T_t x_read = 0 <= x_choice && x_choice < g->P && x_test && (0 <= x_choice_2 && x_choice_2 < g->R)
-            ? data.x[form_at(&g->x_at, p) + c * g->x_per_c] : (T_t)0;
-        T_short_sum1_mixed_2_t stamps_choice;
-        if (IS_QUANTIZED(T_t)) {
-            const i32 stamps_difference = sub_i32(CODE(T_t, x_read), g->x_zero_point);
-            stamps_choice = CONVERT(T_short_sum1_mixed_2_t, T_short_sum1_integer_t, IS(T_t, qi16)
-                ? (T_short_sum1_integer_t)(T_short_sum1_integer_2_t)stamps_difference : (T_short_sum1_integer_t)stamps_difference);
-        } else {
-            const T_wide_t x_value = DEQUANTIZE(T_t, x_read, g->x_scale, g->x_zero_point);
-            stamps_choice = CONVERT(T_short_sum1_mixed_2_t, T_mixed_t, CONVERT(T_mixed_t, T_wide_t, x_value));
-        }
-        const T_t w_read = 0 <= w_sum && w_sum < g->I ? data.w[form_at(&g->w_at, p) + c * g->w_per_c] : (T_t)0;
-        T_short_sum1_mixed_2_t stamps_choice_2;
-        if (IS_QUANTIZED(T_t)) {
-            const i32 stamps_difference = sub_i32(CODE(T_t, w_read), g->w_zero_point);
-            stamps_choice_2 = CONVERT(T_short_sum1_mixed_2_t, T_short_sum1_integer_t, IS(T_t, qi16)
-                ? (T_short_sum1_integer_t)(T_short_sum1_integer_2_t)stamps_difference : (T_short_sum1_integer_t)stamps_difference);
-        } else {
-            const T_wide_t w_value = DEQUANTIZE(T_t, w_read, g->w_scale, g->w_zero_point);
-            stamps_choice_2 = CONVERT(T_short_sum1_mixed_2_t, T_mixed_t, CONVERT(T_mixed_t, T_wide_t, w_value));
-        }
-        stamps_sum = ADD(T_short_sum1_mixed_t, stamps_sum, CONVERT(T_short_sum1_mixed_t, T_short_sum1_mixed_2_t, MUL(T_short_sum1_mixed_2_t,
-            stamps_choice, stamps_choice_2)));
-        CARRY(T_short_sum1_mixed_t, stamps_sum, stamps_sum_levels, (c + 1));
-    }
-    ADD_LEVELS(T_short_sum1_mixed_t, stamps_sum, stamps_sum_levels, g->C);
-    i32 fault_max = INT_MIN;
-    for (ix c = 0; c < g->C; c++) {
-        const ix fault_sum = fault_product + c;
-        const truth fault_test_2 = (OPT_layout == is_NCHW ? fault_sum : i) < g->P && fault_test && (OPT_layout == is_NCHW ? j : fault_sum)
-            < g->R;
-        fault_max = max_i32(fault_max, max_i32(fault_test_2 ? 0 : 1, fault_sum < g->I ? 0 : 2));
-    }
-    report(data.status, data.token, max_i32(fault_max, 0));
-    data.stamps[form_at(&g->stamps_at, p)] = stamps_sum;
-}
-
-#include "frames/general.cl"
+#elif BUILD_conv_transpose2d_1_general
+#include "frames/general_lanes_interior_team.cl"
 __kernel void conv_transpose2d_1_general(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global const T_t *restrict w,
     __global T_short_sum1_mixed_t *restrict stamps, __global u32 *restrict status, u32 token) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, w, stamps, status, token});
 }
 #endif
+#endif
+#endif
 
-// ======== Stage 2: y, by the fast kernels ========
+// ======== Stage 2: y ========
 #if BUILD_conv_transpose2d_2_split_row || BUILD_conv_transpose2d_2_row || BUILD_conv_transpose2d_2_split_column \
-    || BUILD_conv_transpose2d_2_column || BUILD_conv_transpose2d_2_column_masked
+    || BUILD_conv_transpose2d_2_column || BUILD_conv_transpose2d_2_column_masked || BUILD_conv_transpose2d_2_general
 typedef struct SLOT {
     SLOT f32 x_scale, w_scale, bias_scale; SLOT i32 bias_zero_point; SLOT T_wide_t alpha, beta; SLOT f32 y_scale; SLOT i32 y_zero_point;
         SLOT Nest nest;
@@ -816,7 +750,7 @@ KERNEL(conv_transpose2d_2_column)(GIVEN_GEOMETRY given, __global const T_short_s
 #endif
 #endif
 
-#if BUILD_conv_transpose2d_2_column_masked
+#if BUILD_conv_transpose2d_2_column_masked || BUILD_conv_transpose2d_2_general
 // Writes y for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, Team team) {
     const ix_v p2 = at_lanes(&g->p_at, p);
@@ -905,6 +839,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     }
 }
 
+#if BUILD_conv_transpose2d_2_column_masked
 #include "frames/teams_columns_interior.cl"
 KERNEL(conv_transpose2d_2_column_masked)(GIVEN_GEOMETRY given, __global const T_short_sum1_mixed_t *restrict stamps,
     __global const B_t *restrict bias, __global T_t *restrict y, __global u32 *restrict status, u32 token) {
@@ -912,111 +847,13 @@ KERNEL(conv_transpose2d_2_column_masked)(GIVEN_GEOMETRY given, __global const T_
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){stamps, bias, y, status, token}, scratch);
 }
-#endif
-#endif
-
-// ======== Stage 2: y, by conv_transpose2d_2_general ========
-#if BUILD_conv_transpose2d_2_general
-typedef struct SLOT {
-    SLOT f32 x_scale, w_scale, bias_scale; SLOT i32 bias_zero_point; SLOT T_wide_t alpha, beta; SLOT f32 y_scale; SLOT i32 y_zero_point;
-        SLOT Nest nest;
-    Form y_at, p_at, r_at, q_at, stamps_at, bias_at;
-    Reach stamps_reach, bias_reach, y_reach;
-    Divisor by_M;
-    ix host, host_2, groups, host_3, M, pad_0, KH, pad_1, KW, H, W, stamps_per_step, stamps_per_step_2, stamps_per_step_3,
-        stamps_per_step_4, stamps_per_i, stamps_per_s, stamps_per_j, my_stamps_per_t0, my_M_times_groups;
-} Geometry;
-typedef struct {
-    __global const T_short_sum1_mixed_t *stamps;
-    __global const B_t *bias;
-    __global T_t *y;
-    __global u32 *status;
-    u32 token;
-} Buffers;
-
-// Writes y at the point p.
-INLINE void compute(const Geometry *g, Buffers data, Point p) {
-    const ix p2 = form_at(&g->p_at, p);
-    const ix r = form_at(&g->r_at, p);
-    const ix o = OPT_layout == is_NCHW ? p2 : r;
-    const ix stamps_quotient = quotient(o, g->by_M);
-    const truth stamps_test = stamps_quotient < g->groups;
-    const ix stamps_choice = g->host_3 != 0 ? 0 : o - stamps_quotient * g->M;
-    const truth stamps_test_2 = stamps_choice < g->M;
-    const truth total_test = stamps_test && stamps_test_2;
-    const ix q = form_at(&g->q_at, p);
-    const ix row = OPT_layout == is_NCHW ? q + g->pad_0 : p2 + g->pad_0;
-    const ix u = MOD(ix, row, (ix)OPT_stride_0);
-    const ix column = OPT_layout == is_NCHW ? r + g->pad_1 : q + g->pad_1;
-    const ix v = MOD(ix, column, (ix)OPT_stride_1);
-    const ix i = FLOORDIV(ix, row, (ix)OPT_stride_0);
-    const ix j = FLOORDIV(ix, column, (ix)OPT_stride_1);
-    const truth stamps_test_3 = 0 <= stamps_quotient && stamps_test && (0 <= stamps_choice && stamps_test_2);
-    T_short_sum2_mixed_t total = (T_short_sum2_mixed_t)0;
-    T_short_sum2_mixed_t total_levels[3] = {(T_short_sum2_mixed_t)0};
-    for (ix s = 0; s < g->host; s++) {
-        const ix total_sum = u + s * (ix)OPT_stride_0;
-        const ix stamps_quotient_2 = FLOORDIV(ix, total_sum, (ix)OPT_dilation_0);
-        const truth stamps_test_4 = stamps_quotient_2 < g->KH;
-        const truth total_test_2 = total_test && stamps_test_4;
-        const ix stamps_difference = i - s;
-        const truth stamps_test_5 = 0 <= stamps_difference && stamps_difference < g->H;
-        const truth stamps_test_6 = stamps_test_3 && (0 <= stamps_quotient_2 && stamps_test_4);
-        const truth total_test_3 = MOD(ix, total_sum, (ix)OPT_dilation_0) == 0;
-        T_short_sum2_mixed_t total_sum_2 = (T_short_sum2_mixed_t)0;
-        T_short_sum2_mixed_t total_sum_levels[3] = {(T_short_sum2_mixed_t)0};
-        for (ix t = 0; t < g->host_2; t++) {
-            const ix total_sum_3 = v + t * (ix)OPT_stride_1;
-            const ix stamps_quotient_3 = FLOORDIV(ix, total_sum_3, (ix)OPT_dilation_1);
-            const truth stamps_test_7 = stamps_quotient_3 < g->KW;
-            const ix stamps_difference_2 = j - t;
-            const truth stamps_test_8 = 0 <= stamps_difference_2 && stamps_difference_2 < g->W;
-            T_short_sum2_mixed_t total_choice;
-            if (total_test_2 && stamps_test_7 && stamps_test_5 && stamps_test_8) {
-                const T_short_sum1_mixed_t stamps_read = stamps_test_6 && (0 <= stamps_quotient_3 && stamps_test_7) && stamps_test_5
-                    && stamps_test_8 ? data.stamps[form_at(&g->stamps_at, p) + stamps_quotient * g->stamps_per_step + stamps_choice
-                    * g->stamps_per_step_2 + stamps_quotient_2 * g->stamps_per_step_3 + stamps_quotient_3 * g->stamps_per_step_4 + i
-                    * g->stamps_per_i + s * g->stamps_per_s + j * g->stamps_per_j + t * g->my_stamps_per_t0] : (T_short_sum1_mixed_t)0;
-                total_choice = CONVERT(T_short_sum2_mixed_t, T_short_sum1_mixed_t, stamps_read);
-            } else {
-                total_choice = (T_short_sum2_mixed_t)0;
-            }
-            if (total_test_3 && MOD(ix, total_sum_3, (ix)OPT_dilation_1) == 0) {
-                total_sum_2 = ADD(T_short_sum2_mixed_t, total_sum_2, total_choice);
-            }
-            CARRY(T_short_sum2_mixed_t, total_sum_2, total_sum_levels, (t + 1));
-        }
-        ADD_LEVELS(T_short_sum2_mixed_t, total_sum_2, total_sum_levels, g->host_2);
-        total = ADD(T_short_sum2_mixed_t, total, total_sum_2);
-        CARRY(T_short_sum2_mixed_t, total, total_levels, (s + 1));
-    }
-    ADD_LEVELS(T_short_sum2_mixed_t, total, total_levels, g->host);
-    const f32 y_product = g->x_scale * g->w_scale;
-    const T_wide_t y_choice = IS_QUANTIZED(T_t) ? (T_wide_t)rounded_product_f32((f32)total, y_product) : (T_wide_t)total;
-    const truth fault_test = o < g->my_M_times_groups;
-    T_wide_t y_choice_2;
-    if (!OPT_has_bias) {
-        y_choice_2 = y_choice;
-    } else {
-        const B_wide_t bias_value = DEQUANTIZE(B_t, OPT_has_bias && (0 <= o && fault_test) ? data.bias[form_at(&g->bias_at, p)] : (B_t)0,
-            g->bias_scale, g->bias_zero_point);
-        if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
-            const B_mixed_t y_sum = ADD(B_mixed_t, CONVERT(B_mixed_t, i64, CONVERT(i64, T_short_sum2_mixed_t, total)),
-                CONVERT(B_mixed_t, B_wide_t, bias_value));
-            y_choice_2 = (T_wide_t)(IS_QUANTIZED(T_t) ? CONVERT(B_T_mixed_t, f32, rounded_product_f32((f32)y_sum, y_product))
-                : CONVERT(B_T_mixed_t, B_mixed_t, y_sum));
-        } else {
-            y_choice_2 = y_choice + (T_wide_t)bias_value;
-        }
-    }
-    report(data.status, data.token, !OPT_has_bias ? 0 : IS(B_t, i32) && IS_QUANTIZED(T_t) ? (fault_test ? 0 : 1) : fault_test ? 0 : 2);
-    data.y[form_at(&g->y_at, p)] = CONVERT_SCALED(T_t, T_wide_t, fn_activate(y_choice_2, g->alpha, g->beta), g->y_scale, g->y_zero_point);
-}
-
-#include "frames/general.cl"
+#elif BUILD_conv_transpose2d_2_general
+#include "frames/general_lanes_interior_team.cl"
 __kernel void conv_transpose2d_2_general(GIVEN_GEOMETRY given, __global const T_short_sum1_mixed_t *restrict stamps,
     __global const B_t *restrict bias, __global T_t *restrict y, __global u32 *restrict status, u32 token) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){stamps, bias, y, status, token});
 }
+#endif
+#endif
 #endif

@@ -276,7 +276,6 @@ def plan(call: Call) -> None:
                 or schedules.split_column(block, sharing_lanes, conv_transpose2d_1_split, offsets[1], shares=True)
                 or schedules.column(block, sharing_lanes, shares=True) or schedules.column(block, sharing_lanes, masked=True)
             ):
-                block.may_fault = True
                 schedules.general(block)
 
     # Computes y.
@@ -291,7 +290,6 @@ def plan(call: Call) -> None:
         bias_at = form(bias.offset, (0, at(bias.strides, 0) if planar else 0, 0, 0 if planar else at(bias.strides, 0)), y_start)
         KW_max = max(floordiv((KW - 1) * dilation[1], stride[1]) + 1, 0)
         KH_max = max(floordiv((KH - 1) * dilation[0], stride[0]) + 1, 0)
-        stamps_strides_packed = (-stamps.strides[5], stamps.strides[6], -stamps.strides[6], M * groups)
         o_span = span_join(reach(y_extent, (0, 1, 0, 0), 0), reach(y_extent, (0, 0, 0, 1), 0))
         row_span = span_join(span_add(reach(y_extent, (0, 0, 1, 0), 0), pad[0]), span_add(reach(y_extent, (0, 1, 0, 0), 0), pad[0]))
         row_span_2 = span_add(span_mod(row_span, stride[0]), span_mul((0, KH_max - 1), stride[0]))
@@ -309,7 +307,9 @@ def plan(call: Call) -> None:
             scalars=(
                 ("f32", x.scale), ("f32", w.scale), ("f32", bias.scale), ("i32", bias.zero_point), typed(T_wide, alpha),
                 typed(T_wide, beta), ("f32", y.scale), ("i32", y.zero_point)),
-            values=(KW_max, KH_max, groups, M == 0, M, pad[0], KH, pad[1], KW, H, W, *stamps.strides[1:6], *stamps_strides_packed),
+            values=(
+                KW_max, KH_max, groups, M == 0, M, pad[0], KH, pad[1], KW, H, W, *stamps.strides[1:6], -stamps.strides[5],
+                stamps.strides[6], -stamps.strides[6], M * groups),
             divisors=(M,),
             spans=(
                 *o_span, *span_div(o_span, M), *span_join(0, span_sub(o_span, span_mul(span_div(o_span, M), M))),
@@ -330,9 +330,6 @@ def plan(call: Call) -> None:
             or schedules.split_column(block, sharing_lanes, conv_transpose2d_2_split, offsets[2], shares=True)
             or schedules.column(block, sharing_lanes, shares=True) or schedules.column(block, outer_lanes, masked=True)
         ):
-            block.values = (
-                KH_max, KW_max, groups, M == 0, M, pad[0], KH, pad[1], KW, H, W, *stamps.strides[1:6], *stamps_strides_packed)
-            block.may_fault = True
             schedules.general(block)
 
 
@@ -391,14 +388,14 @@ class ConvTranspose2dOp(Op):
 OP = ConvTranspose2dOp
 
 DIGESTS = {
-    "_conv_transpose2d.cl": "9ae38d042104ebbce8618427d68044e228437d1026eca07531c13f21ef444b8e",
+    "_conv_transpose2d.cl": "79a50245def7e2c994d476c00459b0b8806e43528b225edf08cbb8981a7b2252",
     "frames/contraction_mmmm_by_mm.cl": "32411f602d60a6513e404d290fdcbb5e9dfd31841e95cdb7a4d0302e768559bc",
     "frames/teams_split_interior.cl": "69a41216726a9813e7e2ab596db0bf63920a2f740a7024c6350916e54fc6b1ef",
     "frames/teams_interior.cl": "8e28abd3a4da5af57a2a62bfd0cc25db54e9bcd52596bfc3ee5cd91a1a1e2bf8",
     "frames/teams_columns_split_interior.cl": "339c7d7212553144a75d43a42586dbda60eaeafca4ad210993b7222ad1fef044",
     "frames/teams_columns_interior.cl": "da0c4c7aa4e1f2f8dbd9992248ad4b5c3d5dec9819ca50fbad0260a9c651fa8d",
-    "frames/general.cl": "5f33cda7f44c3eca8c6c10ae69faab376f02e50ea46b666a7c80695c4a6d32bd",
-    "prelude.cl": "7b25dc2502622290e24a1745e402362086eb862e17acb5ce3a744daf218ca9e8",
+    "frames/general_lanes_interior_team.cl": "19a8a14dedfd72e46b8b85226846145ba196d60c9ffc639a984528eaaa2baa8f",
+    "prelude.cl": "355ad23f0265e033a78fa814df6669fd27822624ec60958684b2c328a8dd01e5",
     "specs/contraction.op": "05983e9e1aa20319041ae6d43b1fcb97e5a076a08401c1e065e3135fbb3cb090",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",

@@ -77,7 +77,7 @@ def plan(call: Call) -> None:
             block.spans = (
                 *span_add(start[0], span_mul(reach(y_extent, (1, 0, 0), 0), compute("sign", "int", end[0] - start[0]))),
                 *span_add(start[1], span_mul(reach(y_extent, (0, 1, 0), 0), compute("sign", "int", end[1] - start[1]))))
-            schedules.general(block)
+            schedules.general(block, anew=True)
 
 
 class CropOp(Op):
@@ -119,7 +119,7 @@ DIGESTS = {
     "frames/transpose_interior.cl": "d9ec85f4617b807a873fd8e06de7c04860b96accee9fcd76a7c9cbcde9ea7001",
     "frames/map_returns_interior_repeatable.cl": "214cd764b258cdce6ab0d407b0632821ca928d848fcda230283eb53fde6d0c38",
     "frames/general.cl": "5f33cda7f44c3eca8c6c10ae69faab376f02e50ea46b666a7c80695c4a6d32bd",
-    "prelude.cl": "7b25dc2502622290e24a1745e402362086eb862e17acb5ce3a744daf218ca9e8",
+    "prelude.cl": "355ad23f0265e033a78fa814df6669fd27822624ec60958684b2c328a8dd01e5",
     "specs/image.op": "98bef0c404031a05279043f425682de0afcfcb9a6a06248267f13f6e2f738646",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",
     "specs/rescaling.op": "774947bebaa0069cf4df8a8853b563437b1b8fb72cc0d1da55299d508b929188",

@@ -52,8 +52,8 @@
 #define U_t TYPE_U
 #define U_v LANES(U_t)
 
-// ======== Stage 1: totals, by the fast kernels ========
-#if BUILD_cumsum_1_stencil || BUILD_cumsum_1_stencil_masked
+// ======== Stage 1: totals ========
+#if BUILD_cumsum_1_stencil || BUILD_cumsum_1_stencil_masked || BUILD_cumsum_1_general
 typedef struct SLOT {
     SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT Nest nest;
     Form totals_at, run_at, x_at;
@@ -95,7 +95,7 @@ KERNEL(cumsum_1_stencil)(GIVEN_GEOMETRY given, __global const T_t *restrict x, _
 }
 #endif
 
-#if BUILD_cumsum_1_stencil_masked
+#if BUILD_cumsum_1_stencil_masked || BUILD_cumsum_1_general
 // Writes totals for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix layers) {
     const ix_v my_run = at_lanes(&g->run_at, p);
@@ -118,48 +118,20 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     }
 }
 
+#if BUILD_cumsum_1_stencil_masked
 #include "frames/map_coarsened_interior_repeatable.cl"
 KERNEL(cumsum_1_stencil_masked)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global U_short_sum1_mixed_t *restrict totals) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, totals});
 }
-#endif
-#endif
-
-// ======== Stage 1: totals, by cumsum_1_general ========
-#if BUILD_cumsum_1_general
-typedef struct SLOT {
-    SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT Nest nest;
-    Form totals_at, run_at, x_at;
-    Reach x_reach, totals_reach;
-    ix N, x_per_member;
-} Geometry;
-typedef struct { __global const T_t *x; __global U_short_sum1_mixed_t *totals; } Buffers;
-
-// Writes totals at the point p.
-INLINE void compute(const Geometry *g, Buffers data, Point p) {
-    const ix my_run = form_at(&g->run_at, p);
-    const ix totals_product = my_run * 8;
-    U_short_sum1_mixed_t totals_sum = (U_short_sum1_mixed_t)0;
-    UNROLL_8 for (ix member = 0; member < 8; member++) {
-        const ix totals_sum_2 = totals_product + member;
-        const ix totals_difference = totals_sum_2 - CONVERT(ix, truth, OPT_exclusive);
-        const truth totals_test = 0 <= totals_difference && totals_difference < g->N;
-        const T_wide_t totals_choice = totals_test ? DEQUANTIZE(T_t, totals_test ? data.x[form_at(&g->x_at, p) + member * g->x_per_member]
-            : (T_t)0, g->x_scale, g->x_zero_point) : (T_wide_t)0;
-        if (totals_sum_2 < g->N) {
-            totals_sum = ADD(U_short_sum1_mixed_t, totals_sum, CONVERT(U_short_sum1_mixed_t, U_wide_t, CONVERT(U_wide_t, T_wide_t,
-                totals_choice)));
-        }
-    }
-    data.totals[form_at(&g->totals_at, p)] = totals_sum;
-}
-
-#include "frames/general.cl"
+#elif BUILD_cumsum_1_general
+#include "frames/general_lanes_coarsened_interior.cl"
 __kernel void cumsum_1_general(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global U_short_sum1_mixed_t *restrict totals) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, totals});
 }
+#endif
+#endif
 #endif
 
 // ======== Stage 2: totals_2, by cumsum_2_stencil ========
@@ -548,8 +520,8 @@ __kernel void cumsum_6_general(GIVEN_GEOMETRY given, __global const U_wide_t *re
 }
 #endif
 
-// ======== Stage 7: y, by the fast kernels ========
-#if BUILD_cumsum_7_stencil || BUILD_cumsum_7_stencil_masked
+// ======== Stage 7: y ========
+#if BUILD_cumsum_7_stencil || BUILD_cumsum_7_stencil_masked || BUILD_cumsum_7_general
 typedef struct SLOT {
     SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest;
     Form y_at, n_at, carries_3_at, x_at;
@@ -601,7 +573,7 @@ KERNEL(cumsum_7_stencil)(GIVEN_GEOMETRY given, __global const U_wide_t *restrict
 }
 #endif
 
-#if BUILD_cumsum_7_stencil_masked
+#if BUILD_cumsum_7_stencil_masked || BUILD_cumsum_7_general
 // Writes y for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix layers) {
     const ix_v n = at_lanes(&g->n_at, p);
@@ -631,56 +603,20 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     }
 }
 
+#if BUILD_cumsum_7_stencil_masked
 #include "frames/map_coarsened_interior_repeatable.cl"
 KERNEL(cumsum_7_stencil_masked)(GIVEN_GEOMETRY given, __global const U_wide_t *restrict carries_3, __global const T_t *restrict x,
     __global U_t *restrict y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){carries_3, x, y});
 }
-#endif
-#endif
-
-// ======== Stage 7: y, by cumsum_7_general ========
-#if BUILD_cumsum_7_general
-typedef struct SLOT {
-    SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest;
-    Form y_at, n_at, carries_3_at, x_at;
-    Reach carries_3_reach, x_reach, y_reach;
-    ix host, carries_3_per_step, host_2, N, x_per_back;
-} Geometry;
-typedef struct { __global const U_wide_t *carries_3; __global const T_t *x; __global U_t *y; } Buffers;
-
-// Writes y at the point p.
-INLINE void compute(const Geometry *g, Buffers data, Point p) {
-    const ix n = form_at(&g->n_at, p);
-    const ix y_remainder = MOD(ix, n, 8);
-    U_short_sum1_mixed_t y_sum = (U_short_sum1_mixed_t)0;
-    UNROLL_8 for (ix back = 0; back < 8; back++) {
-        const ix y_difference = n - back - CONVERT(ix, truth, OPT_exclusive);
-        const truth y_test = 0 <= y_difference && y_difference < g->N;
-        const T_wide_t y_choice = y_test ? DEQUANTIZE(T_t, y_test ? data.x[form_at(&g->x_at, p) + back * g->x_per_back] : (T_t)0,
-            g->x_scale, g->x_zero_point) : (T_wide_t)0;
-        if (back <= y_remainder) {
-            y_sum = ADD(U_short_sum1_mixed_t, y_sum, CONVERT(U_short_sum1_mixed_t, U_wide_t, CONVERT(U_wide_t, T_wide_t, y_choice)));
-        }
-    }
-    const U_wide_t y_converted = CONVERT(U_wide_t, U_short_sum1_mixed_t, y_sum);
-    U_wide_t y_choice;
-    if (g->host != 0) {
-        const ix carries_3_quotient = FLOORDIV(ix, n, 8);
-        const U_wide_t carries_3_read = 0 <= carries_3_quotient && carries_3_quotient < g->host_2
-            ? data.carries_3[form_at(&g->carries_3_at, p) + carries_3_quotient * g->carries_3_per_step] : (U_wide_t)0;
-        y_choice = ADD(U_wide_t, carries_3_read, y_converted);
-    } else {
-        y_choice = y_converted;
-    }
-    data.y[form_at(&g->y_at, p)] = CONVERT_SCALED(U_t, U_wide_t, y_choice, g->y_scale, g->y_zero_point);
-}
-
-#include "frames/general.cl"
+#elif BUILD_cumsum_7_general
+#include "frames/general_lanes_coarsened_interior.cl"
 __kernel void cumsum_7_general(GIVEN_GEOMETRY given, __global const U_wide_t *restrict carries_3, __global const T_t *restrict x,
     __global U_t *restrict y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){carries_3, x, y});
 }
+#endif
+#endif
 #endif

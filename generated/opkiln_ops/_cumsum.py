@@ -179,7 +179,7 @@ def plan(call: Call) -> None:
             (Access(totals_at, factors=(totals.strides[len(A)],)),), (Access(totals_2_at),),
             max(BYTES[U_short_sum1_type_i32_or_i64_or_u32], BYTES[U_short_sum2_type_i32_or_i64_or_u32]))
         if not schedules.vectors(block, lanes, "stencil", shares=True, is_stencil=True, coarsens=True):
-            schedules.general(block)
+            schedules.general(block, anew=True)
 
     # Computes totals_3.
     if N > 16384 and math.prod(A) * N_choice_3 * math.prod(B) > 0:
@@ -200,7 +200,7 @@ def plan(call: Call) -> None:
             (Access(totals_2_at, factors=(totals_2.strides[len(A)],)),), (Access(totals_3_at),),
             max(BYTES[U_short_sum2_type_i32_or_i64_or_u32], BYTES[U_short_sum3_type_i32_or_i64_or_u32]))
         if not schedules.vectors(block, lanes, "stencil", shares=True, is_stencil=True, coarsens=True):
-            schedules.general(block)
+            schedules.general(block, anew=True)
 
     # Computes carries.
     if N > 16384 and math.prod(A) * N_choice_3 * math.prod(B) > 0:
@@ -220,7 +220,7 @@ def plan(call: Call) -> None:
             (Access(totals_3_at, factors=(totals_3.strides[len(A)],)),), (Access(carries_at),),
             max(BYTES[U_short_sum3_type_i32_or_i64_or_u32], BYTES[U_short_sum4_type_i32_or_i64_or_u32]))
         if not schedules.vectors(block, lanes, "stencil", shares=True, is_stencil=True, coarsens=True):
-            schedules.general(block)
+            schedules.general(block, anew=True)
 
     # Computes carries_2.
     if N > 128 and math.prod(A) * N_choice * math.prod(B) > 0:
@@ -245,7 +245,7 @@ def plan(call: Call) -> None:
             (Access(carries_2_at),),
             max(max(BYTES[U_short_sum4_type_i32_or_i64_or_u32], BYTES[U_short_sum2_type_i32_or_i64_or_u32]), BYTES[U_wide]))
         if not schedules.vectors(block, lanes, "stencil", shares=True, is_stencil=True, coarsens=True):
-            schedules.general(block)
+            schedules.general(block, anew=True)
 
     # Computes carries_3.
     if N > 8 and math.prod(A) * N_choice_2 * math.prod(B) > 0:
@@ -269,7 +269,7 @@ def plan(call: Call) -> None:
                 Access(totals_at, factors=(totals.strides[len(A)] * 16, totals.strides[len(A)]))),
             (Access(carries_3_at),), max(BYTES[U_wide], BYTES[U_short_sum1_type_i32_or_i64_or_u32]))
         if not schedules.vectors(block, lanes, "stencil", shares=True, is_stencil=True, coarsens=True):
-            schedules.general(block)
+            schedules.general(block, anew=True)
 
     # Computes y.
     if math.prod(y_extent) > 0:
@@ -329,12 +329,13 @@ class CumsumOp(Op):
 OP = CumsumOp
 
 DIGESTS = {
-    "_cumsum.cl": "28ee6429ab5fcffdb068ec45fb9f9a0bc5ddbbb51d3f591926c8825be4f60480",
+    "_cumsum.cl": "86c255e7928dfde9e62b2a9bc16d8ae51daf63033be68c4bf4518c21511d202b",
     "frames/map_coarsened_runs_interior_repeatable.cl": "5f847404688a9730e4d30589cd623066465c681efbab181e783d39a1e29b19a9",
     "frames/map_coarsened_interior_repeatable.cl": "ac51eab3867bce02f131cea1c69ae8c0e329abcf31f411679373f44f4e8ef33f",
-    "frames/general.cl": "5f33cda7f44c3eca8c6c10ae69faab376f02e50ea46b666a7c80695c4a6d32bd",
+    "frames/general_lanes_coarsened_interior.cl": "9c278e056fe27d1349f2b43b19e91a0f5e37ea30d2c507826de8071c25466901",
     "frames/map_coarsened_runs_repeatable.cl": "16c71116e902412fe974d846b8166e868bc66ab3c2d830d7329380c51e3a22b2",
-    "prelude.cl": "7b25dc2502622290e24a1745e402362086eb862e17acb5ce3a744daf218ca9e8",
+    "frames/general.cl": "5f33cda7f44c3eca8c6c10ae69faab376f02e50ea46b666a7c80695c4a6d32bd",
+    "prelude.cl": "355ad23f0265e033a78fa814df6669fd27822624ec60958684b2c328a8dd01e5",
     "specs/reduction.op": "95cb7e7b8bfde6923bd1b51f7cd1638ded32948a501bd5e022a47fca90ad5a98",
     "specs/rescaling.op": "774947bebaa0069cf4df8a8853b563437b1b8fb72cc0d1da55299d508b929188",
     "specs/rounding.op": "e2ac52cbf3338d7147e5b1ed8159d9244de504c3d0d243006f0a125440bcd958",

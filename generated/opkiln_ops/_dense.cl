@@ -90,7 +90,7 @@ enum { is_identity, is_relu, is_leaky_relu, is_elu, is_softplus, is_clip, is_sig
 #endif
 #define T_short_sum1_mixed_3_v LANES(T_short_sum1_mixed_3_t)
 
-#if BUILD_dense_contraction || BUILD_dense_split_column || BUILD_dense_column
+#if BUILD_dense_contraction || BUILD_dense_split_column || BUILD_dense_column || BUILD_dense_general
 INLINE T_wide_v fn_activate_lanes(T_wide_v v, T_wide_t alpha, T_wide_t beta) {
     if (OPT_activation == is_relu) return MAX(T_wide_v, v, (T_wide_v)0.0f);
     if (OPT_activation == is_leaky_relu) {
@@ -124,7 +124,7 @@ INLINE T_wide_v fn_activate_lanes(T_wide_v v, T_wide_t alpha, T_wide_t beta) {
 }
 #endif
 
-#if BUILD_dense_split_row || BUILD_dense_row || BUILD_dense_general
+#if BUILD_dense_split_row || BUILD_dense_row
 INLINE T_wide_t fn_activate(T_wide_t v, T_wide_t alpha, T_wide_t beta) {
     if (OPT_activation == is_relu) return MAX(T_wide_t, v, (T_wide_t)0.0f);
     if (OPT_activation == is_leaky_relu) return v < (T_wide_t)0.0f ? ROUNDED_PRODUCT(T_wide_t, alpha, v) : v;
@@ -234,7 +234,7 @@ KERNEL(dense_contraction)(GIVEN_GEOMETRY given, __global const B_t *restrict bia
 #endif
 
 // ======== y, by the fast kernels ========
-#if BUILD_dense_split_row || BUILD_dense_row || BUILD_dense_split_column || BUILD_dense_column
+#if BUILD_dense_split_row || BUILD_dense_row || BUILD_dense_split_column || BUILD_dense_column || BUILD_dense_general
 typedef struct SLOT {
     SLOT i32 x_zero_point; SLOT f32 x_scale; SLOT i32 w_zero_point; SLOT f32 w_scale, bias_scale; SLOT i32 bias_zero_point;
         SLOT T_wide_t alpha, beta; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest;
@@ -324,7 +324,7 @@ KERNEL(dense_row)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global
 #endif
 #endif
 
-#if BUILD_dense_split_column || BUILD_dense_column
+#if BUILD_dense_split_column || BUILD_dense_column || BUILD_dense_general
 // Writes y for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team team) {
     // Pass 1: total.
@@ -399,75 +399,13 @@ KERNEL(dense_column)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __glo
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){x, w, bias, y}, scratch);
 }
-#endif
-#endif
-#endif
-
-// ======== y, by dense_general ========
-#if BUILD_dense_general
-typedef struct SLOT {
-    SLOT i32 x_zero_point; SLOT f32 x_scale; SLOT i32 w_zero_point; SLOT f32 w_scale, bias_scale; SLOT i32 bias_zero_point;
-        SLOT T_wide_t alpha, beta; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest;
-    Form y_at, x_at, w_at, bias_at;
-    Reach x_reach, w_reach, bias_reach, y_reach;
-    ix I, x_per_k, w_per_k;
-} Geometry;
-typedef struct { __global const T_t *x; __global const T_t *w; __global const B_t *bias; __global T_t *y; } Buffers;
-
-// Writes y at the point p.
-INLINE void compute(const Geometry *g, Buffers data, Point p) {
-    T_short_sum1_mixed_t total = (T_short_sum1_mixed_t)0;
-    T_short_sum1_mixed_t total_levels[3] = {(T_short_sum1_mixed_t)0};
-    for (ix k = 0; k < g->I; k++) {
-        const T_t x_read = data.x[form_at(&g->x_at, p) + k * g->x_per_k];
-        T_short_sum1_mixed_2_t total_choice;
-        if (IS_QUANTIZED(T_t)) {
-            const i32 total_difference = sub_i32(CODE(T_t, x_read), g->x_zero_point);
-            total_choice = CONVERT(T_short_sum1_mixed_2_t, T_short_sum1_integer_t, IS(T_t, qi16)
-                ? (T_short_sum1_integer_t)(T_short_sum1_integer_2_t)total_difference : (T_short_sum1_integer_t)total_difference);
-        } else {
-            const T_wide_t x_value = DEQUANTIZE(T_t, x_read, g->x_scale, g->x_zero_point);
-            total_choice = CONVERT(T_short_sum1_mixed_2_t, T_mixed_t, CONVERT(T_mixed_t, T_wide_t, x_value));
-        }
-        const T_t w_read = data.w[form_at(&g->w_at, p) + k * g->w_per_k];
-        T_short_sum1_mixed_2_t total_choice_2;
-        if (IS_QUANTIZED(T_t)) {
-            const i32 total_difference = sub_i32(CODE(T_t, w_read), g->w_zero_point);
-            total_choice_2 = CONVERT(T_short_sum1_mixed_2_t, T_short_sum1_integer_t, IS(T_t, qi16)
-                ? (T_short_sum1_integer_t)(T_short_sum1_integer_2_t)total_difference : (T_short_sum1_integer_t)total_difference);
-        } else {
-            const T_wide_t w_value = DEQUANTIZE(T_t, w_read, g->w_scale, g->w_zero_point);
-            total_choice_2 = CONVERT(T_short_sum1_mixed_2_t, T_mixed_t, CONVERT(T_mixed_t, T_wide_t, w_value));
-        }
-        total = ADD(T_short_sum1_mixed_t, total, CONVERT(T_short_sum1_mixed_t, T_short_sum1_mixed_2_t, MUL(T_short_sum1_mixed_2_t,
-            total_choice, total_choice_2)));
-        CARRY(T_short_sum1_mixed_t, total, total_levels, (k + 1));
-    }
-    ADD_LEVELS(T_short_sum1_mixed_t, total, total_levels, g->I);
-    const f32 y_product = g->x_scale * g->w_scale;
-    const T_wide_t y_choice = IS_QUANTIZED(T_t) ? (T_wide_t)rounded_product_f32((f32)total, y_product) : (T_wide_t)total;
-    T_wide_t y_choice_2;
-    if (!OPT_has_bias) {
-        y_choice_2 = y_choice;
-    } else {
-        const B_wide_t bias_value = DEQUANTIZE(B_t, OPT_has_bias ? data.bias[form_at(&g->bias_at, p)] : (B_t)0, g->bias_scale,
-            g->bias_zero_point);
-        if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
-            const B_mixed_t y_sum = ADD(B_mixed_t, CONVERT(B_mixed_t, i64, CONVERT(i64, T_short_sum1_mixed_t, total)),
-                CONVERT(B_mixed_t, B_wide_t, bias_value));
-            y_choice_2 = (T_wide_t)(IS_QUANTIZED(T_t) ? CONVERT(B_T_mixed_t, f32, rounded_product_f32((f32)y_sum, y_product))
-                : CONVERT(B_T_mixed_t, B_mixed_t, y_sum));
-        } else {
-            y_choice_2 = y_choice + (T_wide_t)bias_value;
-        }
-    }
-    data.y[form_at(&g->y_at, p)] = CONVERT_SCALED(T_t, T_wide_t, fn_activate(y_choice_2, g->alpha, g->beta), g->y_scale, g->y_zero_point);
-}
-
-#include "frames/general.cl"
+#elif BUILD_dense_general
+#include "frames/general_lanes_team.cl"
 __kernel void dense_general(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global const T_t *restrict w,
     __global const B_t *restrict bias, __global T_t *restrict y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, w, bias, y});
 }
+#endif
+#endif
 #endif

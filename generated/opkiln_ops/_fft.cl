@@ -93,8 +93,8 @@ __kernel void fft_2_general(GIVEN_GEOMETRY given, __global const T_t *restrict r
 #endif
 #endif
 
-// ======== Stage 3: p_pair, q_pair, by the fast kernels ========
-#if BUILD_fft_3_row || BUILD_fft_3_column || BUILD_fft_3_column_masked
+// ======== Stage 3: p_pair, q_pair ========
+#if BUILD_fft_3_row || BUILD_fft_3_column || BUILD_fft_3_column_masked || BUILD_fft_3_general
 typedef struct SLOT {
     Nest nest;
     Form p_pair_at, n_at, p_pair_at_2, roots_at, q_pair_at, roots_at_2, q_pair_at_2;
@@ -234,7 +234,7 @@ KERNEL(fft_3_column)(GIVEN_GEOMETRY given, __global const T_wide_t *restrict roo
 }
 #endif
 
-#if BUILD_fft_3_column_masked
+#if BUILD_fft_3_column_masked || BUILD_fft_3_general
 // Writes p_pair, q_pair for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team team) {
     const ix_v n = at_lanes(&g->n_at, p);
@@ -293,6 +293,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
     }
 }
 
+#if BUILD_fft_3_column_masked
 #include "frames/teams_columns.cl"
 KERNEL(fft_3_column_masked)(GIVEN_GEOMETRY given, __global const T_wide_t *restrict roots, __global T_wide_t *restrict p_pair,
     __global T_wide_t *restrict q_pair) {
@@ -300,84 +301,15 @@ KERNEL(fft_3_column_masked)(GIVEN_GEOMETRY given, __global const T_wide_t *restr
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){roots, p_pair, q_pair}, scratch);
 }
-#endif
-#endif
-
-// ======== Stage 3: p_pair, q_pair, by fft_3_general ========
-#if BUILD_fft_3_general
-typedef struct SLOT {
-    Nest nest;
-    Form p_pair_at, n_at, p_pair_at_2, roots_at, q_pair_at, roots_at_2, q_pair_at_2;
-    Reach roots_reach, p_pair_reach, q_pair_reach;
-    Divisor by_runs, by_bins, by_N;
-    ix joined, host, bins, my_N_over_bins_times_joined, host_2, N, p_pair_per_step, p_pair_per_s, p_pair_per_j, host_3, host_4,
-        roots_per_step, q_pair_per_step, q_pair_per_s, q_pair_per_j;
-} Geometry;
-typedef struct { __global const T_wide_t *roots; __global T_wide_t *p_pair; __global T_wide_t *q_pair; } Buffers;
-
-// Writes p_pair, q_pair at the point p.
-INLINE void compute(const Geometry *g, Buffers data, Point p) {
-    const ix n = form_at(&g->n_at, p);
-    const ix k = quotient(n, g->by_runs);
-    const ix q_pair_choice = g->host != 0 ? 0 : k - quotient(k, g->by_bins) * g->bins;
-    const ix s = g->host_2 != 0 ? 0 : n - k * g->my_N_over_bins_times_joined;
-    const ix first = q_pair_choice * g->joined * g->my_N_over_bins_times_joined + s;
-    T_wide_t p_pair_sum = (T_wide_t)0.0f;
-    T_wide_t p_pair_sum_levels[3] = {(T_wide_t)0};
-    for (ix j = 0; j < g->joined; j++) {
-        const ix p_pair_sum_2 = first + j * g->my_N_over_bins_times_joined;
-        const truth p_pair_test = 0 <= p_pair_sum_2 && p_pair_sum_2 < g->N;
-        const truth q_pair_test = g->host_3 != 0 && p_pair_test;
-        const T_wide_t p_pair_choice = p_pair_test ? (q_pair_test ? data.p_pair[form_at(&g->p_pair_at_2, p) + q_pair_choice
-            * g->p_pair_per_step + s * g->p_pair_per_s + j * g->p_pair_per_j] : (T_wide_t)0.0f) : (T_wide_t)0.0f;
-        ix roots_choice;
-        if (g->host_4 != 0) {
-            roots_choice = 0;
-        } else {
-            const ix roots_product = j * k * g->my_N_over_bins_times_joined;
-            roots_choice = roots_product - quotient(roots_product, g->by_N) * g->N;
-        }
-        const T_wide_t roots_read = data.roots[form_at(&g->roots_at, p) + roots_choice * g->roots_per_step];
-        const T_wide_t p_pair_choice_2 = p_pair_test ? (q_pair_test ? data.q_pair[form_at(&g->q_pair_at, p) + q_pair_choice
-            * g->q_pair_per_step + s * g->q_pair_per_s + j * g->q_pair_per_j] : (T_wide_t)0.0f) : (T_wide_t)0.0f;
-        const T_wide_t roots_read_2 = data.roots[form_at(&g->roots_at_2, p) + roots_choice * g->roots_per_step];
-        p_pair_sum += MULTIPLY_ADD(T_wide_t, p_pair_choice, roots_read, -ROUNDED_PRODUCT(T_wide_t, p_pair_choice_2, roots_read_2));
-        CARRY(T_wide_t, p_pair_sum, p_pair_sum_levels, (j + 1));
-    }
-    ADD_LEVELS(T_wide_t, p_pair_sum, p_pair_sum_levels, g->joined);
-    T_wide_t q_pair_sum = (T_wide_t)0.0f;
-    T_wide_t q_pair_sum_levels[3] = {(T_wide_t)0};
-    for (ix j = 0; j < g->joined; j++) {
-        const ix q_pair_sum_2 = first + j * g->my_N_over_bins_times_joined;
-        const truth q_pair_test = 0 <= q_pair_sum_2 && q_pair_sum_2 < g->N;
-        const truth q_pair_test_2 = g->host_3 != 0 && q_pair_test;
-        const T_wide_t q_pair_choice_2 = q_pair_test ? (q_pair_test_2 ? data.p_pair[form_at(&g->p_pair_at_2, p) + q_pair_choice
-            * g->p_pair_per_step + s * g->p_pair_per_s + j * g->p_pair_per_j] : (T_wide_t)0.0f) : (T_wide_t)0.0f;
-        ix roots_choice;
-        if (g->host_4 != 0) {
-            roots_choice = 0;
-        } else {
-            const ix roots_product = j * k * g->my_N_over_bins_times_joined;
-            roots_choice = roots_product - quotient(roots_product, g->by_N) * g->N;
-        }
-        const T_wide_t roots_read = data.roots[form_at(&g->roots_at_2, p) + roots_choice * g->roots_per_step];
-        const T_wide_t q_pair_choice_3 = q_pair_test ? (q_pair_test_2 ? data.q_pair[form_at(&g->q_pair_at, p) + q_pair_choice
-            * g->q_pair_per_step + s * g->q_pair_per_s + j * g->q_pair_per_j] : (T_wide_t)0.0f) : (T_wide_t)0.0f;
-        const T_wide_t roots_read_2 = data.roots[form_at(&g->roots_at, p) + roots_choice * g->roots_per_step];
-        q_pair_sum += MULTIPLY_ADD(T_wide_t, q_pair_choice_2, roots_read, ROUNDED_PRODUCT(T_wide_t, q_pair_choice_3, roots_read_2));
-        CARRY(T_wide_t, q_pair_sum, q_pair_sum_levels, (j + 1));
-    }
-    ADD_LEVELS(T_wide_t, q_pair_sum, q_pair_sum_levels, g->joined);
-    data.p_pair[form_at(&g->p_pair_at, p)] = p_pair_sum;
-    data.q_pair[form_at(&g->q_pair_at_2, p)] = q_pair_sum;
-}
-
-#include "frames/general.cl"
+#elif BUILD_fft_3_general
+#include "frames/general_lanes_team.cl"
 __kernel void fft_3_general(GIVEN_GEOMETRY given, __global const T_wide_t *restrict roots, __global T_wide_t *restrict p_pair,
     __global T_wide_t *restrict q_pair) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){roots, p_pair, q_pair});
 }
+#endif
+#endif
 #endif
 
 // ======== Stage 4: real, imag ========

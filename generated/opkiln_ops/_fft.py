@@ -214,15 +214,15 @@ class FftOp(Op):
 OP = FftOp
 
 DIGESTS = {
-    "_fft.cl": "d9306932f247ff42066ad17655152d217008427a4f6357af644b44fd43dda1ca",
+    "_fft.cl": "93cd0a68d3237005d3c6e6a5355c7ad3d09bd60430fabbea3991f4c5513c22b2",
     "frames/map_coarsened_repeatable.cl": "69a9393571cc3f668050fd9a5d46d35551675b01026eedc24632efa0067d8196",
     "frames/general_lanes_coarsened.cl": "a8d0c938790f7d929a25d6c74c4af1902a15df9d426d80e05984b60f131a8e82",
     "frames/map_repeatable.cl": "19ef1b9e2cefc9c74e830291586e7622b4a08695c7a867d6b5ff3ef0670cb54c",
     "frames/general_lanes.cl": "2afcd63da789a5a6cee35b2dd2067383edf2caea9bcb4c6b0221b0f1982865c2",
     "frames/teams.cl": "ea9b27e6f296798d8807ba206c2387feb5f326b86ab17d7146f221c7306b5f48",
     "frames/teams_columns.cl": "021213f551e240b2c9e06194abe46fb3d25b03f8c5b80ac47478121302852dac",
-    "frames/general.cl": "5f33cda7f44c3eca8c6c10ae69faab376f02e50ea46b666a7c80695c4a6d32bd",
-    "prelude.cl": "7b25dc2502622290e24a1745e402362086eb862e17acb5ce3a744daf218ca9e8",
+    "frames/general_lanes_team.cl": "fff730e694177215edaa7b6ba5c391c045532faa41b045a2bda883057178b5d4",
+    "prelude.cl": "355ad23f0265e033a78fa814df6669fd27822624ec60958684b2c328a8dd01e5",
     "specs/spectral.op": "3a0297024941ceee1db907f85dddc86d89233d8941213f53919b8ec50f4952c0",
     "specs/contraction.op": "05983e9e1aa20319041ae6d43b1fcb97e5a076a08401c1e065e3135fbb3cb090",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",

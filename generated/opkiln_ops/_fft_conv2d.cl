@@ -71,8 +71,8 @@ __kernel void fft_conv2d_1_general(GIVEN_GEOMETRY given, __global f32 *restrict 
 #endif
 #endif
 
-// ======== Stage 2: fft_p_pair, fft_q_pair, by the fast kernels ========
-#if BUILD_fft_conv2d_2_map || BUILD_fft_conv2d_2_map_masked
+// ======== Stage 2: fft_p_pair, fft_q_pair ========
+#if BUILD_fft_conv2d_2_map || BUILD_fft_conv2d_2_map_masked || BUILD_fft_conv2d_2_general
 typedef struct SLOT {
     Nest nest;
     Form fft_p_pair_at, b1_at, a_at, n_at, x_at, fft_q_pair_at;
@@ -114,7 +114,7 @@ KERNEL(fft_conv2d_2_map)(GIVEN_GEOMETRY given, __global const f32 *restrict x, _
 }
 #endif
 
-#if BUILD_fft_conv2d_2_map_masked
+#if BUILD_fft_conv2d_2_map_masked || BUILD_fft_conv2d_2_general
 // Writes fft_p_pair, fft_q_pair for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix layers) {
     const ix_v b1 = at_lanes(&g->b1_at, p);
@@ -136,52 +136,26 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     }
 }
 
+#if BUILD_fft_conv2d_2_map_masked
 #include "frames/map_coarsened_interior_repeatable.cl"
 KERNEL(fft_conv2d_2_map_masked)(GIVEN_GEOMETRY given, __global const f32 *restrict x, __global f32 *restrict fft_p_pair,
     __global f32 *restrict fft_q_pair) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, fft_p_pair, fft_q_pair});
 }
-#endif
-#endif
-
-// ======== Stage 2: fft_p_pair, fft_q_pair, by fft_conv2d_2_general ========
-#if BUILD_fft_conv2d_2_general
-typedef struct SLOT {
-    Nest nest;
-    Form fft_p_pair_at, b1_at, a_at, n_at, x_at, fft_q_pair_at;
-    Reach x_reach, fft_p_pair_reach, fft_q_pair_reach;
-    ix P, Q, R;
-} Geometry;
-typedef struct { __global const f32 *x; __global f32 *fft_p_pair; __global f32 *fft_q_pair; } Buffers;
-
-// Writes fft_p_pair, fft_q_pair at the point p.
-INLINE void compute(const Geometry *g, Buffers data, Point p) {
-    const ix b1 = form_at(&g->b1_at, p);
-    const ix a = form_at(&g->a_at, p);
-    const ix x_choice = OPT_layout == is_NCHW ? b1 : a;
-    const truth x_test = x_choice < g->P;
-    const ix n = form_at(&g->n_at, p);
-    const ix x_choice_2 = OPT_layout == is_NCHW ? a : n;
-    const truth x_test_2 = x_choice_2 < g->Q;
-    const ix x_choice_3 = OPT_layout == is_NCHW ? n : b1;
-    const truth x_test_3 = x_choice_3 < g->R;
-    const f32 fft_p_pair_choice = x_test && x_test_2 && x_test_3 ? (0 <= x_choice && x_test && (0 <= x_choice_2 && x_test_2)
-        && (0 <= x_choice_3 && x_test_3) ? data.x[form_at(&g->x_at, p)] : 0.0f) : 0.0f;
-    data.fft_p_pair[form_at(&g->fft_p_pair_at, p)] = fft_p_pair_choice;
-    data.fft_q_pair[form_at(&g->fft_q_pair_at, p)] = 0.0f;
-}
-
-#include "frames/general.cl"
+#elif BUILD_fft_conv2d_2_general
+#include "frames/general_lanes_coarsened_interior.cl"
 __kernel void fft_conv2d_2_general(GIVEN_GEOMETRY given, __global const f32 *restrict x, __global f32 *restrict fft_p_pair,
     __global f32 *restrict fft_q_pair) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, fft_p_pair, fft_q_pair});
 }
 #endif
+#endif
+#endif
 
-// ======== Stage 3: fft_p_pair, fft_q_pair, by the fast kernels ========
-#if BUILD_fft_conv2d_3_row || BUILD_fft_conv2d_3_column || BUILD_fft_conv2d_3_column_masked
+// ======== Stage 3: fft_p_pair, fft_q_pair ========
+#if BUILD_fft_conv2d_3_row || BUILD_fft_conv2d_3_column || BUILD_fft_conv2d_3_column_masked || BUILD_fft_conv2d_3_general
 typedef struct SLOT {
     Nest nest;
     Form fft_p_pair_at, n_at, fft_p_pair_at_2, fft_roots_at, fft_q_pair_at, fft_roots_at_2, fft_q_pair_at_2;
@@ -323,7 +297,7 @@ KERNEL(fft_conv2d_3_column)(GIVEN_GEOMETRY given, __global const f32 *restrict f
 }
 #endif
 
-#if BUILD_fft_conv2d_3_column_masked
+#if BUILD_fft_conv2d_3_column_masked || BUILD_fft_conv2d_3_general
 // Writes fft_p_pair, fft_q_pair for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team team) {
     const ix_v n = at_lanes(&g->n_at, p);
@@ -382,6 +356,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
     }
 }
 
+#if BUILD_fft_conv2d_3_column_masked
 #include "frames/teams_columns.cl"
 KERNEL(fft_conv2d_3_column_masked)(GIVEN_GEOMETRY given, __global const f32 *restrict fft_roots, __global f32 *restrict fft_p_pair,
     __global f32 *restrict fft_q_pair) {
@@ -389,84 +364,15 @@ KERNEL(fft_conv2d_3_column_masked)(GIVEN_GEOMETRY given, __global const f32 *res
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){fft_roots, fft_p_pair, fft_q_pair}, scratch);
 }
-#endif
-#endif
-
-// ======== Stage 3: fft_p_pair, fft_q_pair, by fft_conv2d_3_general ========
-#if BUILD_fft_conv2d_3_general
-typedef struct SLOT {
-    Nest nest;
-    Form fft_p_pair_at, n_at, fft_p_pair_at_2, fft_roots_at, fft_q_pair_at, fft_roots_at_2, fft_q_pair_at_2;
-    Reach fft_roots_reach, fft_p_pair_reach, fft_q_pair_reach;
-    Divisor by_runs, by_bins, by_FW;
-    ix joined, host, bins, my_FW_over_bins_times_joined, host_2, FW, fft_p_pair_per_step, fft_p_pair_per_s, fft_p_pair_per_j, host_3,
-        host_4, fft_roots_per_step, fft_q_pair_per_step, fft_q_pair_per_s, fft_q_pair_per_j;
-} Geometry;
-typedef struct { __global const f32 *fft_roots; __global f32 *fft_p_pair; __global f32 *fft_q_pair; } Buffers;
-
-// Writes fft_p_pair, fft_q_pair at the point p.
-INLINE void compute(const Geometry *g, Buffers data, Point p) {
-    const ix n = form_at(&g->n_at, p);
-    const ix k = quotient(n, g->by_runs);
-    const ix fft_q_pair_choice = g->host != 0 ? 0 : k - quotient(k, g->by_bins) * g->bins;
-    const ix s = g->host_2 != 0 ? 0 : n - k * g->my_FW_over_bins_times_joined;
-    const ix first = fft_q_pair_choice * g->joined * g->my_FW_over_bins_times_joined + s;
-    f32 fft_p_pair_sum = 0.0f;
-    f32 fft_p_pair_sum_levels[3] = {(f32)0};
-    for (ix j = 0; j < g->joined; j++) {
-        const ix fft_p_pair_sum_2 = first + j * g->my_FW_over_bins_times_joined;
-        const truth fft_p_pair_test = 0 <= fft_p_pair_sum_2 && fft_p_pair_sum_2 < g->FW;
-        const truth fft_q_pair_test = g->host_3 != 0 && fft_p_pair_test;
-        const f32 fft_p_pair_choice = fft_p_pair_test ? (fft_q_pair_test ? data.fft_p_pair[form_at(&g->fft_p_pair_at_2, p)
-            + fft_q_pair_choice * g->fft_p_pair_per_step + s * g->fft_p_pair_per_s + j * g->fft_p_pair_per_j] : 0.0f) : 0.0f;
-        ix fft_roots_choice;
-        if (g->host_4 != 0) {
-            fft_roots_choice = 0;
-        } else {
-            const ix fft_roots_product = j * k * g->my_FW_over_bins_times_joined;
-            fft_roots_choice = fft_roots_product - quotient(fft_roots_product, g->by_FW) * g->FW;
-        }
-        const f32 fft_roots_read = data.fft_roots[form_at(&g->fft_roots_at, p) + fft_roots_choice * g->fft_roots_per_step];
-        const f32 fft_p_pair_choice_2 = fft_p_pair_test ? (fft_q_pair_test ? data.fft_q_pair[form_at(&g->fft_q_pair_at, p)
-            + fft_q_pair_choice * g->fft_q_pair_per_step + s * g->fft_q_pair_per_s + j * g->fft_q_pair_per_j] : 0.0f) : 0.0f;
-        const f32 fft_roots_read_2 = data.fft_roots[form_at(&g->fft_roots_at_2, p) + fft_roots_choice * g->fft_roots_per_step];
-        fft_p_pair_sum += multiply_add_f32(fft_p_pair_choice, fft_roots_read, -rounded_product_f32(fft_p_pair_choice_2, fft_roots_read_2));
-        CARRY(f32, fft_p_pair_sum, fft_p_pair_sum_levels, (j + 1));
-    }
-    ADD_LEVELS(f32, fft_p_pair_sum, fft_p_pair_sum_levels, g->joined);
-    f32 fft_q_pair_sum = 0.0f;
-    f32 fft_q_pair_sum_levels[3] = {(f32)0};
-    for (ix j = 0; j < g->joined; j++) {
-        const ix fft_q_pair_sum_2 = first + j * g->my_FW_over_bins_times_joined;
-        const truth fft_q_pair_test = 0 <= fft_q_pair_sum_2 && fft_q_pair_sum_2 < g->FW;
-        const truth fft_q_pair_test_2 = g->host_3 != 0 && fft_q_pair_test;
-        const f32 fft_q_pair_choice_2 = fft_q_pair_test ? (fft_q_pair_test_2 ? data.fft_p_pair[form_at(&g->fft_p_pair_at_2, p)
-            + fft_q_pair_choice * g->fft_p_pair_per_step + s * g->fft_p_pair_per_s + j * g->fft_p_pair_per_j] : 0.0f) : 0.0f;
-        ix fft_roots_choice;
-        if (g->host_4 != 0) {
-            fft_roots_choice = 0;
-        } else {
-            const ix fft_roots_product = j * k * g->my_FW_over_bins_times_joined;
-            fft_roots_choice = fft_roots_product - quotient(fft_roots_product, g->by_FW) * g->FW;
-        }
-        const f32 fft_roots_read = data.fft_roots[form_at(&g->fft_roots_at_2, p) + fft_roots_choice * g->fft_roots_per_step];
-        const f32 fft_q_pair_choice_3 = fft_q_pair_test ? (fft_q_pair_test_2 ? data.fft_q_pair[form_at(&g->fft_q_pair_at, p)
-            + fft_q_pair_choice * g->fft_q_pair_per_step + s * g->fft_q_pair_per_s + j * g->fft_q_pair_per_j] : 0.0f) : 0.0f;
-        const f32 fft_roots_read_2 = data.fft_roots[form_at(&g->fft_roots_at, p) + fft_roots_choice * g->fft_roots_per_step];
-        fft_q_pair_sum += multiply_add_f32(fft_q_pair_choice_2, fft_roots_read, rounded_product_f32(fft_q_pair_choice_3, fft_roots_read_2));
-        CARRY(f32, fft_q_pair_sum, fft_q_pair_sum_levels, (j + 1));
-    }
-    ADD_LEVELS(f32, fft_q_pair_sum, fft_q_pair_sum_levels, g->joined);
-    data.fft_p_pair[form_at(&g->fft_p_pair_at, p)] = fft_p_pair_sum;
-    data.fft_q_pair[form_at(&g->fft_q_pair_at_2, p)] = fft_q_pair_sum;
-}
-
-#include "frames/general.cl"
+#elif BUILD_fft_conv2d_3_general
+#include "frames/general_lanes_team.cl"
 __kernel void fft_conv2d_3_general(GIVEN_GEOMETRY given, __global const f32 *restrict fft_roots, __global f32 *restrict fft_p_pair,
     __global f32 *restrict fft_q_pair) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){fft_roots, fft_p_pair, fft_q_pair});
 }
+#endif
+#endif
 #endif
 
 // ======== Stage 4: fft_roots_2, fft_roots_3 ========
@@ -602,8 +508,8 @@ __kernel void fft_conv2d_5_general(GIVEN_GEOMETRY given, __global const f32 *res
 }
 #endif
 
-// ======== Stage 6: fft_p_2_pair, fft_q_2_pair, by the fast kernels ========
-#if BUILD_fft_conv2d_6_row || BUILD_fft_conv2d_6_column || BUILD_fft_conv2d_6_column_masked
+// ======== Stage 6: fft_p_2_pair, fft_q_2_pair ========
+#if BUILD_fft_conv2d_6_row || BUILD_fft_conv2d_6_column || BUILD_fft_conv2d_6_column_masked || BUILD_fft_conv2d_6_general
 typedef struct SLOT {
     Nest nest;
     Form fft_p_2_pair_at, n_at, fft_p_2_pair_at_2, fft_roots_2_at, fft_q_2_pair_at, fft_roots_2_at_2, fft_q_2_pair_at_2;
@@ -747,7 +653,7 @@ KERNEL(fft_conv2d_6_column)(GIVEN_GEOMETRY given, __global const f32 *restrict f
 }
 #endif
 
-#if BUILD_fft_conv2d_6_column_masked
+#if BUILD_fft_conv2d_6_column_masked || BUILD_fft_conv2d_6_general
 // Writes fft_p_2_pair, fft_q_2_pair for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team team) {
     const ix_v n = at_lanes(&g->n_at, p);
@@ -808,6 +714,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
     }
 }
 
+#if BUILD_fft_conv2d_6_column_masked
 #include "frames/teams_columns.cl"
 KERNEL(fft_conv2d_6_column_masked)(GIVEN_GEOMETRY given, __global const f32 *restrict fft_roots_2, __global f32 *restrict fft_p_2_pair,
     __global f32 *restrict fft_q_2_pair) {
@@ -815,86 +722,15 @@ KERNEL(fft_conv2d_6_column_masked)(GIVEN_GEOMETRY given, __global const f32 *res
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){fft_roots_2, fft_p_2_pair, fft_q_2_pair}, scratch);
 }
-#endif
-#endif
-
-// ======== Stage 6: fft_p_2_pair, fft_q_2_pair, by fft_conv2d_6_general ========
-#if BUILD_fft_conv2d_6_general
-typedef struct SLOT {
-    Nest nest;
-    Form fft_p_2_pair_at, n_at, fft_p_2_pair_at_2, fft_roots_2_at, fft_q_2_pair_at, fft_roots_2_at_2, fft_q_2_pair_at_2;
-    Reach fft_roots_2_reach, fft_p_2_pair_reach, fft_q_2_pair_reach;
-    Divisor by_runs, by_bins, by_FH;
-    ix joined, host, bins, my_FH_over_bins_times_joined, host_2, FH, fft_p_2_pair_per_step, fft_p_2_pair_per_s, fft_p_2_pair_per_j, host_3,
-        host_4, fft_roots_2_per_step, fft_q_2_pair_per_step, fft_q_2_pair_per_s, fft_q_2_pair_per_j;
-} Geometry;
-typedef struct { __global const f32 *fft_roots_2; __global f32 *fft_p_2_pair; __global f32 *fft_q_2_pair; } Buffers;
-
-// Writes fft_p_2_pair, fft_q_2_pair at the point p.
-INLINE void compute(const Geometry *g, Buffers data, Point p) {
-    const ix n = form_at(&g->n_at, p);
-    const ix k = quotient(n, g->by_runs);
-    const ix fft_q_2_pair_choice = g->host != 0 ? 0 : k - quotient(k, g->by_bins) * g->bins;
-    const ix s = g->host_2 != 0 ? 0 : n - k * g->my_FH_over_bins_times_joined;
-    const ix first = fft_q_2_pair_choice * g->joined * g->my_FH_over_bins_times_joined + s;
-    f32 fft_p_2_pair_sum = 0.0f;
-    f32 fft_p_2_pair_sum_levels[3] = {(f32)0};
-    for (ix j = 0; j < g->joined; j++) {
-        const ix fft_p_2_pair_sum_2 = first + j * g->my_FH_over_bins_times_joined;
-        const truth fft_p_2_pair_test = 0 <= fft_p_2_pair_sum_2 && fft_p_2_pair_sum_2 < g->FH;
-        const truth fft_q_2_pair_test = g->host_3 != 0 && fft_p_2_pair_test;
-        const f32 fft_p_2_pair_choice = fft_p_2_pair_test ? (fft_q_2_pair_test ? data.fft_p_2_pair[form_at(&g->fft_p_2_pair_at_2, p)
-            + fft_q_2_pair_choice * g->fft_p_2_pair_per_step + s * g->fft_p_2_pair_per_s + j * g->fft_p_2_pair_per_j] : 0.0f) : 0.0f;
-        ix fft_roots_2_choice;
-        if (g->host_4 != 0) {
-            fft_roots_2_choice = 0;
-        } else {
-            const ix fft_roots_2_product = j * k * g->my_FH_over_bins_times_joined;
-            fft_roots_2_choice = fft_roots_2_product - quotient(fft_roots_2_product, g->by_FH) * g->FH;
-        }
-        const f32 fft_roots_2_read = data.fft_roots_2[form_at(&g->fft_roots_2_at, p) + fft_roots_2_choice * g->fft_roots_2_per_step];
-        const f32 fft_p_2_pair_choice_2 = fft_p_2_pair_test ? (fft_q_2_pair_test ? data.fft_q_2_pair[form_at(&g->fft_q_2_pair_at, p)
-            + fft_q_2_pair_choice * g->fft_q_2_pair_per_step + s * g->fft_q_2_pair_per_s + j * g->fft_q_2_pair_per_j] : 0.0f) : 0.0f;
-        const f32 fft_roots_2_read_2 = data.fft_roots_2[form_at(&g->fft_roots_2_at_2, p) + fft_roots_2_choice * g->fft_roots_2_per_step];
-        fft_p_2_pair_sum += multiply_add_f32(fft_p_2_pair_choice, fft_roots_2_read, -rounded_product_f32(fft_p_2_pair_choice_2,
-            fft_roots_2_read_2));
-        CARRY(f32, fft_p_2_pair_sum, fft_p_2_pair_sum_levels, (j + 1));
-    }
-    ADD_LEVELS(f32, fft_p_2_pair_sum, fft_p_2_pair_sum_levels, g->joined);
-    f32 fft_q_2_pair_sum = 0.0f;
-    f32 fft_q_2_pair_sum_levels[3] = {(f32)0};
-    for (ix j = 0; j < g->joined; j++) {
-        const ix fft_q_2_pair_sum_2 = first + j * g->my_FH_over_bins_times_joined;
-        const truth fft_q_2_pair_test = 0 <= fft_q_2_pair_sum_2 && fft_q_2_pair_sum_2 < g->FH;
-        const truth fft_q_2_pair_test_2 = g->host_3 != 0 && fft_q_2_pair_test;
-        const f32 fft_q_2_pair_choice_2 = fft_q_2_pair_test ? (fft_q_2_pair_test_2 ? data.fft_p_2_pair[form_at(&g->fft_p_2_pair_at_2, p)
-            + fft_q_2_pair_choice * g->fft_p_2_pair_per_step + s * g->fft_p_2_pair_per_s + j * g->fft_p_2_pair_per_j] : 0.0f) : 0.0f;
-        ix fft_roots_2_choice;
-        if (g->host_4 != 0) {
-            fft_roots_2_choice = 0;
-        } else {
-            const ix fft_roots_2_product = j * k * g->my_FH_over_bins_times_joined;
-            fft_roots_2_choice = fft_roots_2_product - quotient(fft_roots_2_product, g->by_FH) * g->FH;
-        }
-        const f32 fft_roots_2_read = data.fft_roots_2[form_at(&g->fft_roots_2_at_2, p) + fft_roots_2_choice * g->fft_roots_2_per_step];
-        const f32 fft_q_2_pair_choice_3 = fft_q_2_pair_test ? (fft_q_2_pair_test_2 ? data.fft_q_2_pair[form_at(&g->fft_q_2_pair_at, p)
-            + fft_q_2_pair_choice * g->fft_q_2_pair_per_step + s * g->fft_q_2_pair_per_s + j * g->fft_q_2_pair_per_j] : 0.0f) : 0.0f;
-        const f32 fft_roots_2_read_2 = data.fft_roots_2[form_at(&g->fft_roots_2_at, p) + fft_roots_2_choice * g->fft_roots_2_per_step];
-        fft_q_2_pair_sum += multiply_add_f32(fft_q_2_pair_choice_2, fft_roots_2_read, rounded_product_f32(fft_q_2_pair_choice_3,
-            fft_roots_2_read_2));
-        CARRY(f32, fft_q_2_pair_sum, fft_q_2_pair_sum_levels, (j + 1));
-    }
-    ADD_LEVELS(f32, fft_q_2_pair_sum, fft_q_2_pair_sum_levels, g->joined);
-    data.fft_p_2_pair[form_at(&g->fft_p_2_pair_at, p)] = fft_p_2_pair_sum;
-    data.fft_q_2_pair[form_at(&g->fft_q_2_pair_at_2, p)] = fft_q_2_pair_sum;
-}
-
-#include "frames/general.cl"
+#elif BUILD_fft_conv2d_6_general
+#include "frames/general_lanes_team.cl"
 __kernel void fft_conv2d_6_general(GIVEN_GEOMETRY given, __global const f32 *restrict fft_roots_2, __global f32 *restrict fft_p_2_pair,
     __global f32 *restrict fft_q_2_pair) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){fft_roots_2, fft_p_2_pair, fft_q_2_pair});
 }
+#endif
+#endif
 #endif
 
 // ======== Stage 7: my_across ========
@@ -993,8 +829,8 @@ __kernel void fft_conv2d_8_general(GIVEN_GEOMETRY given, __global f32 *restrict 
 #endif
 #endif
 
-// ======== Stage 9: spectra, by the fast kernels ========
-#if BUILD_fft_conv2d_9_transpose || BUILD_fft_conv2d_9_map || BUILD_fft_conv2d_9_map_masked
+// ======== Stage 9: spectra ========
+#if BUILD_fft_conv2d_9_transpose || BUILD_fft_conv2d_9_map || BUILD_fft_conv2d_9_map_masked || BUILD_fft_conv2d_9_general
 typedef struct SLOT {
     Nest nest;
     Form spectra_at, part_at, source_at, band_at, j_at, fft_p_2_pair_at, fft_q_2_pair_at;
@@ -1065,7 +901,7 @@ KERNEL(fft_conv2d_9_map)(GIVEN_GEOMETRY given, __global const f32 *restrict fft_
 }
 #endif
 
-#if BUILD_fft_conv2d_9_map_masked
+#if BUILD_fft_conv2d_9_map_masked || BUILD_fft_conv2d_9_general
 // Writes spectra for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix layers) {
     const ix_v part = at_lanes(&g->part_at, p);
@@ -1087,51 +923,22 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     }
 }
 
+#if BUILD_fft_conv2d_9_map_masked
 #include "frames/map_coarsened_interior_repeatable.cl"
 KERNEL(fft_conv2d_9_map_masked)(GIVEN_GEOMETRY given, __global const f32 *restrict fft_p_2_pair, __global const f32 *restrict fft_q_2_pair,
     __global f32 *restrict spectra) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){fft_p_2_pair, fft_q_2_pair, spectra});
 }
-#endif
-#endif
-
-// ======== Stage 9: spectra, by fft_conv2d_9_general ========
-#if BUILD_fft_conv2d_9_general
-typedef struct SLOT {
-    Nest nest;
-    Form spectra_at, part_at, source_at, band_at, j_at, fft_p_2_pair_at, fft_q_2_pair_at;
-    Reach fft_p_2_pair_reach, fft_q_2_pair_reach, spectra_reach;
-    ix Band, Half, host;
-} Geometry;
-typedef struct { __global const f32 *fft_p_2_pair; __global const f32 *fft_q_2_pair; __global f32 *spectra; } Buffers;
-
-// Writes spectra at the point p.
-INLINE void compute(const Geometry *g, Buffers data, Point p) {
-    const ix part = form_at(&g->part_at, p);
-    const ix source = form_at(&g->source_at, p);
-    const ix band = form_at(&g->band_at, p);
-    const ix j = form_at(&g->j_at, p);
-    const ix bin = band * g->Band + j;
-    const truth im_test = bin < g->Half;
-    const truth fft_q_2_pair_test = g->host != 0 && (0 <= bin && im_test);
-    f32 spectra_choice;
-    if (part == source) {
-        const f32 re = im_test ? (fft_q_2_pair_test ? data.fft_p_2_pair[form_at(&g->fft_p_2_pair_at, p)] : 0.0f) : 0.0f;
-        spectra_choice = re;
-    } else {
-        const f32 im = im_test ? (fft_q_2_pair_test ? data.fft_q_2_pair[form_at(&g->fft_q_2_pair_at, p)] : 0.0f) : 0.0f;
-        spectra_choice = source < part ? im : -im;
-    }
-    data.spectra[form_at(&g->spectra_at, p)] = spectra_choice;
-}
-
-#include "frames/general.cl"
+#elif BUILD_fft_conv2d_9_general
+#include "frames/general_lanes_coarsened_interior.cl"
 __kernel void fft_conv2d_9_general(GIVEN_GEOMETRY given, __global const f32 *restrict fft_p_2_pair,
     __global const f32 *restrict fft_q_2_pair, __global f32 *restrict spectra) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){fft_p_2_pair, fft_q_2_pair, spectra});
 }
+#endif
+#endif
 #endif
 
 // ======== Stage 10: filter_rows, by fft_conv2d_10_contraction ========
@@ -1166,7 +973,7 @@ KERNEL(fft_conv2d_10_contraction)(GIVEN_GEOMETRY given, __global const f32 *rest
 #endif
 
 // ======== Stage 10: filter_rows, by the fast kernels ========
-#if BUILD_fft_conv2d_10_row || BUILD_fft_conv2d_10_column
+#if BUILD_fft_conv2d_10_row || BUILD_fft_conv2d_10_column || BUILD_fft_conv2d_10_general
 typedef struct SLOT {
     Nest nest;
     Form filter_rows_at, across_at, w_at;
@@ -1207,7 +1014,7 @@ KERNEL(fft_conv2d_10_row)(GIVEN_GEOMETRY given, __global const f32 *restrict my_
 }
 #endif
 
-#if BUILD_fft_conv2d_10_column
+#if BUILD_fft_conv2d_10_column || BUILD_fft_conv2d_10_general
 // Writes filter_rows for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team team) {
     // Pass 1: filter_rows_sum.
@@ -1227,6 +1034,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
     if (runs(team, 1) && leads(team)) WRITE(f32, data.filter_rows, across(&g->filter_rows_at, p, 0), live, filter_rows_sum);
 }
 
+#if BUILD_fft_conv2d_10_column
 #include "frames/teams_columns.cl"
 KERNEL(fft_conv2d_10_column)(GIVEN_GEOMETRY given, __global const f32 *restrict my_across, __global const f32 *restrict w,
     __global f32 *restrict filter_rows) {
@@ -1234,39 +1042,15 @@ KERNEL(fft_conv2d_10_column)(GIVEN_GEOMETRY given, __global const f32 *restrict 
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){my_across, w, filter_rows}, scratch);
 }
-#endif
-#endif
-
-// ======== Stage 10: filter_rows, by fft_conv2d_10_general ========
-#if BUILD_fft_conv2d_10_general
-typedef struct SLOT {
-    Nest nest;
-    Form filter_rows_at, across_at, w_at;
-    Reach my_across_reach, w_reach, filter_rows_reach;
-    ix KW, my_across_per_v0, my_w_per_v0;
-} Geometry;
-typedef struct { __global const f32 *my_across; __global const f32 *w; __global f32 *filter_rows; } Buffers;
-
-// Writes filter_rows at the point p.
-INLINE void compute(const Geometry *g, Buffers data, Point p) {
-    f32 filter_rows_sum = 0.0f;
-    f32 filter_rows_sum_levels[3] = {(f32)0};
-    for (ix v = 0; v < g->KW; v++) {
-        const f32 across_read = data.my_across[form_at(&g->across_at, p) + v * g->my_across_per_v0];
-        const f32 w_read = data.w[form_at(&g->w_at, p) + v * g->my_w_per_v0];
-        filter_rows_sum += across_read * w_read;
-        CARRY(f32, filter_rows_sum, filter_rows_sum_levels, (v + 1));
-    }
-    ADD_LEVELS(f32, filter_rows_sum, filter_rows_sum_levels, g->KW);
-    data.filter_rows[form_at(&g->filter_rows_at, p)] = filter_rows_sum;
-}
-
-#include "frames/general.cl"
+#elif BUILD_fft_conv2d_10_general
+#include "frames/general_lanes_team.cl"
 __kernel void fft_conv2d_10_general(GIVEN_GEOMETRY given, __global const f32 *restrict my_across, __global const f32 *restrict w,
     __global f32 *restrict filter_rows) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){my_across, w, filter_rows});
 }
+#endif
+#endif
 #endif
 
 // ======== Stage 11: filters, by fft_conv2d_11_contraction ========
@@ -1455,7 +1239,7 @@ KERNEL(fft_conv2d_12_contraction)(GIVEN_GEOMETRY given, __global const f32 *rest
 #endif
 
 // ======== Stage 12: mixed, by the fast kernels ========
-#if BUILD_fft_conv2d_12_row || BUILD_fft_conv2d_12_column
+#if BUILD_fft_conv2d_12_row || BUILD_fft_conv2d_12_column || BUILD_fft_conv2d_12_general
 typedef struct SLOT {
     Nest nest;
     Form mixed_at, spectra_at, filters_at;
@@ -1501,7 +1285,7 @@ KERNEL(fft_conv2d_12_row)(GIVEN_GEOMETRY given, __global const f32 *restrict spe
 }
 #endif
 
-#if BUILD_fft_conv2d_12_column
+#if BUILD_fft_conv2d_12_column || BUILD_fft_conv2d_12_general
 // Writes mixed for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team team) {
     // Pass 1: mixed_sum.
@@ -1526,6 +1310,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
     if (runs(team, 1) && leads(team)) WRITE(f32, data.mixed, across(&g->mixed_at, p, 0), live, mixed_sum);
 }
 
+#if BUILD_fft_conv2d_12_column
 #include "frames/teams_columns.cl"
 KERNEL(fft_conv2d_12_column)(GIVEN_GEOMETRY given, __global const f32 *restrict spectra, __global const f32 *restrict filters,
     __global f32 *restrict mixed) {
@@ -1533,43 +1318,15 @@ KERNEL(fft_conv2d_12_column)(GIVEN_GEOMETRY given, __global const f32 *restrict 
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){spectra, filters, mixed}, scratch);
 }
-#endif
-#endif
-
-// ======== Stage 12: mixed, by fft_conv2d_12_general ========
-#if BUILD_fft_conv2d_12_general
-typedef struct SLOT {
-    Nest nest;
-    Form mixed_at, spectra_at, filters_at;
-    Reach spectra_reach, filters_reach, mixed_reach;
-    ix C, spectra_per_s, spectra_per_c, filters_per_s, filters_per_c;
-} Geometry;
-typedef struct { __global const f32 *spectra; __global const f32 *filters; __global f32 *mixed; } Buffers;
-
-// Writes mixed at the point p.
-INLINE void compute(const Geometry *g, Buffers data, Point p) {
-    f32 mixed_sum = 0.0f;
-    UNROLL_8 for (ix s = 0; s < 2; s++) {
-        f32 mixed_sum_2 = 0.0f;
-        f32 mixed_sum_levels[3] = {(f32)0};
-        for (ix c = 0; c < g->C; c++) {
-            const f32 spectra_read = data.spectra[form_at(&g->spectra_at, p) + s * g->spectra_per_s + c * g->spectra_per_c];
-            const f32 filters_read = data.filters[form_at(&g->filters_at, p) + s * g->filters_per_s + c * g->filters_per_c];
-            mixed_sum_2 += spectra_read * filters_read;
-            CARRY(f32, mixed_sum_2, mixed_sum_levels, (c + 1));
-        }
-        ADD_LEVELS(f32, mixed_sum_2, mixed_sum_levels, g->C);
-        mixed_sum += mixed_sum_2;
-    }
-    data.mixed[form_at(&g->mixed_at, p)] = mixed_sum;
-}
-
-#include "frames/general.cl"
+#elif BUILD_fft_conv2d_12_general
+#include "frames/general_lanes_team.cl"
 __kernel void fft_conv2d_12_general(GIVEN_GEOMETRY given, __global const f32 *restrict spectra, __global const f32 *restrict filters,
     __global f32 *restrict mixed) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){spectra, filters, mixed});
 }
+#endif
+#endif
 #endif
 
 // ======== Stage 13: fft_p_3_pair, fft_q_3_pair ========
@@ -1657,8 +1414,8 @@ __kernel void fft_conv2d_13_general(GIVEN_GEOMETRY given, __global const f32 *re
 #endif
 #endif
 
-// ======== Stage 14: fft_p_3_pair, fft_q_3_pair, by the fast kernels ========
-#if BUILD_fft_conv2d_14_row || BUILD_fft_conv2d_14_column || BUILD_fft_conv2d_14_column_masked
+// ======== Stage 14: fft_p_3_pair, fft_q_3_pair ========
+#if BUILD_fft_conv2d_14_row || BUILD_fft_conv2d_14_column || BUILD_fft_conv2d_14_column_masked || BUILD_fft_conv2d_14_general
 typedef struct SLOT {
     Nest nest;
     Form fft_p_3_pair_at, n_at, fft_p_3_pair_at_2, fft_roots_3_at, fft_q_3_pair_at, fft_roots_3_at_2, fft_q_3_pair_at_2;
@@ -1802,7 +1559,7 @@ KERNEL(fft_conv2d_14_column)(GIVEN_GEOMETRY given, __global const f32 *restrict 
 }
 #endif
 
-#if BUILD_fft_conv2d_14_column_masked
+#if BUILD_fft_conv2d_14_column_masked || BUILD_fft_conv2d_14_general
 // Writes fft_p_3_pair, fft_q_3_pair for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team team) {
     const ix_v n = at_lanes(&g->n_at, p);
@@ -1863,6 +1620,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
     }
 }
 
+#if BUILD_fft_conv2d_14_column_masked
 #include "frames/teams_columns.cl"
 KERNEL(fft_conv2d_14_column_masked)(GIVEN_GEOMETRY given, __global const f32 *restrict fft_roots_3, __global f32 *restrict fft_p_3_pair,
     __global f32 *restrict fft_q_3_pair) {
@@ -1870,86 +1628,15 @@ KERNEL(fft_conv2d_14_column_masked)(GIVEN_GEOMETRY given, __global const f32 *re
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){fft_roots_3, fft_p_3_pair, fft_q_3_pair}, scratch);
 }
-#endif
-#endif
-
-// ======== Stage 14: fft_p_3_pair, fft_q_3_pair, by fft_conv2d_14_general ========
-#if BUILD_fft_conv2d_14_general
-typedef struct SLOT {
-    Nest nest;
-    Form fft_p_3_pair_at, n_at, fft_p_3_pair_at_2, fft_roots_3_at, fft_q_3_pair_at, fft_roots_3_at_2, fft_q_3_pair_at_2;
-    Reach fft_roots_3_reach, fft_p_3_pair_reach, fft_q_3_pair_reach;
-    Divisor by_runs, by_bins, by_FH;
-    ix joined, host, bins, my_FH_over_bins_times_joined, host_2, FH, fft_p_3_pair_per_step, fft_p_3_pair_per_s, fft_p_3_pair_per_j, host_3,
-        host_4, fft_roots_3_per_step, fft_q_3_pair_per_step, fft_q_3_pair_per_s, fft_q_3_pair_per_j;
-} Geometry;
-typedef struct { __global const f32 *fft_roots_3; __global f32 *fft_p_3_pair; __global f32 *fft_q_3_pair; } Buffers;
-
-// Writes fft_p_3_pair, fft_q_3_pair at the point p.
-INLINE void compute(const Geometry *g, Buffers data, Point p) {
-    const ix n = form_at(&g->n_at, p);
-    const ix k = quotient(n, g->by_runs);
-    const ix fft_q_3_pair_choice = g->host != 0 ? 0 : k - quotient(k, g->by_bins) * g->bins;
-    const ix s = g->host_2 != 0 ? 0 : n - k * g->my_FH_over_bins_times_joined;
-    const ix first = fft_q_3_pair_choice * g->joined * g->my_FH_over_bins_times_joined + s;
-    f32 fft_p_3_pair_sum = 0.0f;
-    f32 fft_p_3_pair_sum_levels[3] = {(f32)0};
-    for (ix j = 0; j < g->joined; j++) {
-        const ix fft_p_3_pair_sum_2 = first + j * g->my_FH_over_bins_times_joined;
-        const truth fft_p_3_pair_test = 0 <= fft_p_3_pair_sum_2 && fft_p_3_pair_sum_2 < g->FH;
-        const truth fft_q_3_pair_test = g->host_3 != 0 && fft_p_3_pair_test;
-        const f32 fft_p_3_pair_choice = fft_p_3_pair_test ? (fft_q_3_pair_test ? data.fft_p_3_pair[form_at(&g->fft_p_3_pair_at_2, p)
-            + fft_q_3_pair_choice * g->fft_p_3_pair_per_step + s * g->fft_p_3_pair_per_s + j * g->fft_p_3_pair_per_j] : 0.0f) : 0.0f;
-        ix fft_roots_3_choice;
-        if (g->host_4 != 0) {
-            fft_roots_3_choice = 0;
-        } else {
-            const ix fft_roots_3_product = j * k * g->my_FH_over_bins_times_joined;
-            fft_roots_3_choice = fft_roots_3_product - quotient(fft_roots_3_product, g->by_FH) * g->FH;
-        }
-        const f32 fft_roots_3_read = data.fft_roots_3[form_at(&g->fft_roots_3_at, p) + fft_roots_3_choice * g->fft_roots_3_per_step];
-        const f32 fft_p_3_pair_choice_2 = fft_p_3_pair_test ? (fft_q_3_pair_test ? data.fft_q_3_pair[form_at(&g->fft_q_3_pair_at, p)
-            + fft_q_3_pair_choice * g->fft_q_3_pair_per_step + s * g->fft_q_3_pair_per_s + j * g->fft_q_3_pair_per_j] : 0.0f) : 0.0f;
-        const f32 fft_roots_3_read_2 = data.fft_roots_3[form_at(&g->fft_roots_3_at_2, p) + fft_roots_3_choice * g->fft_roots_3_per_step];
-        fft_p_3_pair_sum += multiply_add_f32(fft_p_3_pair_choice, fft_roots_3_read, -rounded_product_f32(fft_p_3_pair_choice_2,
-            fft_roots_3_read_2));
-        CARRY(f32, fft_p_3_pair_sum, fft_p_3_pair_sum_levels, (j + 1));
-    }
-    ADD_LEVELS(f32, fft_p_3_pair_sum, fft_p_3_pair_sum_levels, g->joined);
-    f32 fft_q_3_pair_sum = 0.0f;
-    f32 fft_q_3_pair_sum_levels[3] = {(f32)0};
-    for (ix j = 0; j < g->joined; j++) {
-        const ix fft_q_3_pair_sum_2 = first + j * g->my_FH_over_bins_times_joined;
-        const truth fft_q_3_pair_test = 0 <= fft_q_3_pair_sum_2 && fft_q_3_pair_sum_2 < g->FH;
-        const truth fft_q_3_pair_test_2 = g->host_3 != 0 && fft_q_3_pair_test;
-        const f32 fft_q_3_pair_choice_2 = fft_q_3_pair_test ? (fft_q_3_pair_test_2 ? data.fft_p_3_pair[form_at(&g->fft_p_3_pair_at_2, p)
-            + fft_q_3_pair_choice * g->fft_p_3_pair_per_step + s * g->fft_p_3_pair_per_s + j * g->fft_p_3_pair_per_j] : 0.0f) : 0.0f;
-        ix fft_roots_3_choice;
-        if (g->host_4 != 0) {
-            fft_roots_3_choice = 0;
-        } else {
-            const ix fft_roots_3_product = j * k * g->my_FH_over_bins_times_joined;
-            fft_roots_3_choice = fft_roots_3_product - quotient(fft_roots_3_product, g->by_FH) * g->FH;
-        }
-        const f32 fft_roots_3_read = data.fft_roots_3[form_at(&g->fft_roots_3_at_2, p) + fft_roots_3_choice * g->fft_roots_3_per_step];
-        const f32 fft_q_3_pair_choice_3 = fft_q_3_pair_test ? (fft_q_3_pair_test_2 ? data.fft_q_3_pair[form_at(&g->fft_q_3_pair_at, p)
-            + fft_q_3_pair_choice * g->fft_q_3_pair_per_step + s * g->fft_q_3_pair_per_s + j * g->fft_q_3_pair_per_j] : 0.0f) : 0.0f;
-        const f32 fft_roots_3_read_2 = data.fft_roots_3[form_at(&g->fft_roots_3_at, p) + fft_roots_3_choice * g->fft_roots_3_per_step];
-        fft_q_3_pair_sum += multiply_add_f32(fft_q_3_pair_choice_2, fft_roots_3_read, rounded_product_f32(fft_q_3_pair_choice_3,
-            fft_roots_3_read_2));
-        CARRY(f32, fft_q_3_pair_sum, fft_q_3_pair_sum_levels, (j + 1));
-    }
-    ADD_LEVELS(f32, fft_q_3_pair_sum, fft_q_3_pair_sum_levels, g->joined);
-    data.fft_p_3_pair[form_at(&g->fft_p_3_pair_at, p)] = fft_p_3_pair_sum;
-    data.fft_q_3_pair[form_at(&g->fft_q_3_pair_at_2, p)] = fft_q_3_pair_sum;
-}
-
-#include "frames/general.cl"
+#elif BUILD_fft_conv2d_14_general
+#include "frames/general_lanes_team.cl"
 __kernel void fft_conv2d_14_general(GIVEN_GEOMETRY given, __global const f32 *restrict fft_roots_3, __global f32 *restrict fft_p_3_pair,
     __global f32 *restrict fft_q_3_pair) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){fft_roots_3, fft_p_3_pair, fft_q_3_pair});
 }
+#endif
+#endif
 #endif
 
 // ======== Stage 15: fft_p_4_pair, fft_q_4_pair ========
@@ -2070,8 +1757,8 @@ __kernel void fft_conv2d_15_general(GIVEN_GEOMETRY given, __global const f32 *re
 #endif
 #endif
 
-// ======== Stage 16: fft_p_4_pair, fft_q_4_pair, by the fast kernels ========
-#if BUILD_fft_conv2d_16_row || BUILD_fft_conv2d_16_column || BUILD_fft_conv2d_16_column_masked
+// ======== Stage 16: fft_p_4_pair, fft_q_4_pair ========
+#if BUILD_fft_conv2d_16_row || BUILD_fft_conv2d_16_column || BUILD_fft_conv2d_16_column_masked || BUILD_fft_conv2d_16_general
 typedef struct SLOT {
     Nest nest;
     Form fft_p_4_pair_at, n_at, fft_p_4_pair_at_2, fft_roots_4_at, fft_q_4_pair_at, fft_roots_4_at_2, fft_q_4_pair_at_2;
@@ -2215,7 +1902,7 @@ KERNEL(fft_conv2d_16_column)(GIVEN_GEOMETRY given, __global const f32 *restrict 
 }
 #endif
 
-#if BUILD_fft_conv2d_16_column_masked
+#if BUILD_fft_conv2d_16_column_masked || BUILD_fft_conv2d_16_general
 // Writes fft_p_4_pair, fft_q_4_pair for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team team) {
     const ix_v n = at_lanes(&g->n_at, p);
@@ -2276,6 +1963,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
     }
 }
 
+#if BUILD_fft_conv2d_16_column_masked
 #include "frames/teams_columns.cl"
 KERNEL(fft_conv2d_16_column_masked)(GIVEN_GEOMETRY given, __global const f32 *restrict fft_roots_4, __global f32 *restrict fft_p_4_pair,
     __global f32 *restrict fft_q_4_pair) {
@@ -2283,90 +1971,19 @@ KERNEL(fft_conv2d_16_column_masked)(GIVEN_GEOMETRY given, __global const f32 *re
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){fft_roots_4, fft_p_4_pair, fft_q_4_pair}, scratch);
 }
-#endif
-#endif
-
-// ======== Stage 16: fft_p_4_pair, fft_q_4_pair, by fft_conv2d_16_general ========
-#if BUILD_fft_conv2d_16_general
-typedef struct SLOT {
-    Nest nest;
-    Form fft_p_4_pair_at, n_at, fft_p_4_pair_at_2, fft_roots_4_at, fft_q_4_pair_at, fft_roots_4_at_2, fft_q_4_pair_at_2;
-    Reach fft_roots_4_reach, fft_p_4_pair_reach, fft_q_4_pair_reach;
-    Divisor by_runs, by_bins, by_FW;
-    ix joined, host, bins, my_FW_over_bins_times_joined, host_2, FW, fft_p_4_pair_per_step, fft_p_4_pair_per_s, fft_p_4_pair_per_j, host_3,
-        host_4, fft_roots_4_per_step, fft_q_4_pair_per_step, fft_q_4_pair_per_s, fft_q_4_pair_per_j;
-} Geometry;
-typedef struct { __global const f32 *fft_roots_4; __global f32 *fft_p_4_pair; __global f32 *fft_q_4_pair; } Buffers;
-
-// Writes fft_p_4_pair, fft_q_4_pair at the point p.
-INLINE void compute(const Geometry *g, Buffers data, Point p) {
-    const ix n = form_at(&g->n_at, p);
-    const ix k = quotient(n, g->by_runs);
-    const ix fft_q_4_pair_choice = g->host != 0 ? 0 : k - quotient(k, g->by_bins) * g->bins;
-    const ix s = g->host_2 != 0 ? 0 : n - k * g->my_FW_over_bins_times_joined;
-    const ix first = fft_q_4_pair_choice * g->joined * g->my_FW_over_bins_times_joined + s;
-    f32 fft_p_4_pair_sum = 0.0f;
-    f32 fft_p_4_pair_sum_levels[3] = {(f32)0};
-    for (ix j = 0; j < g->joined; j++) {
-        const ix fft_p_4_pair_sum_2 = first + j * g->my_FW_over_bins_times_joined;
-        const truth fft_p_4_pair_test = 0 <= fft_p_4_pair_sum_2 && fft_p_4_pair_sum_2 < g->FW;
-        const truth fft_q_4_pair_test = g->host_3 != 0 && fft_p_4_pair_test;
-        const f32 fft_p_4_pair_choice = fft_p_4_pair_test ? (fft_q_4_pair_test ? data.fft_p_4_pair[form_at(&g->fft_p_4_pair_at_2, p)
-            + fft_q_4_pair_choice * g->fft_p_4_pair_per_step + s * g->fft_p_4_pair_per_s + j * g->fft_p_4_pair_per_j] : 0.0f) : 0.0f;
-        ix fft_roots_4_choice;
-        if (g->host_4 != 0) {
-            fft_roots_4_choice = 0;
-        } else {
-            const ix fft_roots_4_product = j * k * g->my_FW_over_bins_times_joined;
-            fft_roots_4_choice = fft_roots_4_product - quotient(fft_roots_4_product, g->by_FW) * g->FW;
-        }
-        const f32 fft_roots_4_read = data.fft_roots_4[form_at(&g->fft_roots_4_at, p) + fft_roots_4_choice * g->fft_roots_4_per_step];
-        const f32 fft_p_4_pair_choice_2 = fft_p_4_pair_test ? (fft_q_4_pair_test ? data.fft_q_4_pair[form_at(&g->fft_q_4_pair_at, p)
-            + fft_q_4_pair_choice * g->fft_q_4_pair_per_step + s * g->fft_q_4_pair_per_s + j * g->fft_q_4_pair_per_j] : 0.0f) : 0.0f;
-        const f32 fft_roots_4_read_2 = data.fft_roots_4[form_at(&g->fft_roots_4_at_2, p) + fft_roots_4_choice * g->fft_roots_4_per_step];
-        fft_p_4_pair_sum += multiply_add_f32(fft_p_4_pair_choice, fft_roots_4_read, -rounded_product_f32(fft_p_4_pair_choice_2,
-            fft_roots_4_read_2));
-        CARRY(f32, fft_p_4_pair_sum, fft_p_4_pair_sum_levels, (j + 1));
-    }
-    ADD_LEVELS(f32, fft_p_4_pair_sum, fft_p_4_pair_sum_levels, g->joined);
-    f32 fft_q_4_pair_sum = 0.0f;
-    f32 fft_q_4_pair_sum_levels[3] = {(f32)0};
-    for (ix j = 0; j < g->joined; j++) {
-        const ix fft_q_4_pair_sum_2 = first + j * g->my_FW_over_bins_times_joined;
-        const truth fft_q_4_pair_test = 0 <= fft_q_4_pair_sum_2 && fft_q_4_pair_sum_2 < g->FW;
-        const truth fft_q_4_pair_test_2 = g->host_3 != 0 && fft_q_4_pair_test;
-        const f32 fft_q_4_pair_choice_2 = fft_q_4_pair_test ? (fft_q_4_pair_test_2 ? data.fft_p_4_pair[form_at(&g->fft_p_4_pair_at_2, p)
-            + fft_q_4_pair_choice * g->fft_p_4_pair_per_step + s * g->fft_p_4_pair_per_s + j * g->fft_p_4_pair_per_j] : 0.0f) : 0.0f;
-        ix fft_roots_4_choice;
-        if (g->host_4 != 0) {
-            fft_roots_4_choice = 0;
-        } else {
-            const ix fft_roots_4_product = j * k * g->my_FW_over_bins_times_joined;
-            fft_roots_4_choice = fft_roots_4_product - quotient(fft_roots_4_product, g->by_FW) * g->FW;
-        }
-        const f32 fft_roots_4_read = data.fft_roots_4[form_at(&g->fft_roots_4_at_2, p) + fft_roots_4_choice * g->fft_roots_4_per_step];
-        const f32 fft_q_4_pair_choice_3 = fft_q_4_pair_test ? (fft_q_4_pair_test_2 ? data.fft_q_4_pair[form_at(&g->fft_q_4_pair_at, p)
-            + fft_q_4_pair_choice * g->fft_q_4_pair_per_step + s * g->fft_q_4_pair_per_s + j * g->fft_q_4_pair_per_j] : 0.0f) : 0.0f;
-        const f32 fft_roots_4_read_2 = data.fft_roots_4[form_at(&g->fft_roots_4_at, p) + fft_roots_4_choice * g->fft_roots_4_per_step];
-        fft_q_4_pair_sum += multiply_add_f32(fft_q_4_pair_choice_2, fft_roots_4_read, rounded_product_f32(fft_q_4_pair_choice_3,
-            fft_roots_4_read_2));
-        CARRY(f32, fft_q_4_pair_sum, fft_q_4_pair_sum_levels, (j + 1));
-    }
-    ADD_LEVELS(f32, fft_q_4_pair_sum, fft_q_4_pair_sum_levels, g->joined);
-    data.fft_p_4_pair[form_at(&g->fft_p_4_pair_at, p)] = fft_p_4_pair_sum;
-    data.fft_q_4_pair[form_at(&g->fft_q_4_pair_at_2, p)] = fft_q_4_pair_sum;
-}
-
-#include "frames/general.cl"
+#elif BUILD_fft_conv2d_16_general
+#include "frames/general_lanes_team.cl"
 __kernel void fft_conv2d_16_general(GIVEN_GEOMETRY given, __global const f32 *restrict fft_roots_4, __global f32 *restrict fft_p_4_pair,
     __global f32 *restrict fft_q_4_pair) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){fft_roots_4, fft_p_4_pair, fft_q_4_pair});
 }
 #endif
+#endif
+#endif
 
-// ======== Stage 17: y, by the fast kernels ========
-#if BUILD_fft_conv2d_17_transpose || BUILD_fft_conv2d_17_map || BUILD_fft_conv2d_17_map_masked
+// ======== Stage 17: y ========
+#if BUILD_fft_conv2d_17_transpose || BUILD_fft_conv2d_17_map || BUILD_fft_conv2d_17_map_masked || BUILD_fft_conv2d_17_general
 typedef struct SLOT {
     SLOT f32 FW; SLOT Nest nest;
     Form y_at, q_at, p_at, r_at, fft_p_4_pair_at, bias_at;
@@ -2466,7 +2083,7 @@ KERNEL(fft_conv2d_17_map)(GIVEN_GEOMETRY given, __global const f32 *restrict fft
 }
 #endif
 
-#if BUILD_fft_conv2d_17_map_masked
+#if BUILD_fft_conv2d_17_map_masked || BUILD_fft_conv2d_17_general
 // Writes y for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix layers) {
     const ix_v q = at_lanes(&g->q_at, p);
@@ -2501,62 +2118,20 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     }
 }
 
+#if BUILD_fft_conv2d_17_map_masked
 #include "frames/map_coarsened_interior_repeatable.cl"
 KERNEL(fft_conv2d_17_map_masked)(GIVEN_GEOMETRY given, __global const f32 *restrict fft_p_4_pair, __global const f32 *restrict bias,
     __global f32 *restrict y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){fft_p_4_pair, bias, y});
 }
-#endif
-#endif
-
-// ======== Stage 17: y, by fft_conv2d_17_general ========
-#if BUILD_fft_conv2d_17_general
-typedef struct SLOT {
-    SLOT f32 FW; SLOT Nest nest;
-    Form y_at, q_at, p_at, r_at, fft_p_4_pair_at, bias_at;
-    Reach fft_p_4_pair_reach, bias_reach, y_reach;
-    Divisor by_FW;
-    ix OH, O, host, pad_1, FW_2, fft_p_4_pair_per_step, host_2;
-} Geometry;
-typedef struct { __global const f32 *fft_p_4_pair; __global const f32 *bias; __global f32 *y; } Buffers;
-
-// Writes y at the point p.
-INLINE void compute(const Geometry *g, Buffers data, Point p) {
-    const ix q = form_at(&g->q_at, p);
-    const ix p2 = form_at(&g->p_at, p);
-    const ix i = OPT_layout == is_NCHW ? q : p2;
-    const truth fft_p_4_pair_test = i < g->OH;
-    const ix r = form_at(&g->r_at, p);
-    const ix o = OPT_layout == is_NCHW ? p2 : r;
-    const truth y_test = o < g->O;
-    const truth bias_test = 0 <= o && y_test;
-    f32 y_choice;
-    if (fft_p_4_pair_test && y_test) {
-        ix fft_p_4_pair_choice;
-        if (g->host != 0) {
-            fft_p_4_pair_choice = 0;
-        } else {
-            const ix j = OPT_layout == is_NCHW ? r : q;
-            const ix fft_p_4_pair_difference = j - g->pad_1;
-            fft_p_4_pair_choice = fft_p_4_pair_difference - quotient(fft_p_4_pair_difference, g->by_FW) * g->FW_2;
-        }
-        const truth fft_p_4_pair_test_2 = g->host_2 != 0 && (0 <= i && fft_p_4_pair_test) && (0 <= fft_p_4_pair_choice
-            && fft_p_4_pair_choice < g->FW_2) && bias_test;
-        const f32 fft_p_4_pair_read = fft_p_4_pair_test_2 ? data.fft_p_4_pair[form_at(&g->fft_p_4_pair_at, p) + fft_p_4_pair_choice
-            * g->fft_p_4_pair_per_step] : 0.0f;
-        y_choice = fft_p_4_pair_read / g->FW;
-    } else {
-        y_choice = 0.0f;
-    }
-    const f32 y_choice_2 = OPT_has_bias && y_test ? (bias_test ? data.bias[form_at(&g->bias_at, p)] : 0.0f) : 0.0f;
-    data.y[form_at(&g->y_at, p)] = y_choice + y_choice_2;
-}
-
-#include "frames/general.cl"
+#elif BUILD_fft_conv2d_17_general
+#include "frames/general_lanes_coarsened_interior.cl"
 __kernel void fft_conv2d_17_general(GIVEN_GEOMETRY given, __global const f32 *restrict fft_p_4_pair, __global const f32 *restrict bias,
     __global f32 *restrict y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){fft_p_4_pair, bias, y});
 }
+#endif
+#endif
 #endif

@@ -65,7 +65,7 @@ DIGESTS = {
     "_fill.cl": "0a230b0c2aebbf9cb44658db7e7590025b3ebf8841c4518fc17ad4ae70242a98",
     "frames/map_repeatable.cl": "19ef1b9e2cefc9c74e830291586e7622b4a08695c7a867d6b5ff3ef0670cb54c",
     "frames/general_lanes.cl": "2afcd63da789a5a6cee35b2dd2067383edf2caea9bcb4c6b0221b0f1982865c2",
-    "prelude.cl": "7b25dc2502622290e24a1745e402362086eb862e17acb5ce3a744daf218ca9e8",
+    "prelude.cl": "355ad23f0265e033a78fa814df6669fd27822624ec60958684b2c328a8dd01e5",
     "specs/elementwise.op": "3cd78afa6fd17d9f89f022db7ebfdc9f8787a483b3f1f9d5f3c7fe02d10366ae",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
     "specs/products.op": "4134692b104d8893bdec429c3cee13b488cc3e512a99cc926f325cf62540b511",

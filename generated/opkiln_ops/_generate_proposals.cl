@@ -141,8 +141,8 @@ __kernel void generate_proposals_2_general(GIVEN_GEOMETRY given, __global const 
 #endif
 #endif
 
-// ======== Stage 3: top_k_keys, top_k_places, by the fast kernels ========
-#if BUILD_generate_proposals_3_stencil || BUILD_generate_proposals_3_stencil_masked
+// ======== Stage 3: top_k_keys, top_k_places ========
+#if BUILD_generate_proposals_3_stencil || BUILD_generate_proposals_3_stencil_masked || BUILD_generate_proposals_3_general
 typedef struct SLOT {
     SLOT i32 held, my_run; SLOT Nest nest;
     Form top_k_keys_at, n_at, top_k_keys_at_2, top_k_places_at, top_k_places_at_2;
@@ -218,7 +218,7 @@ KERNEL(generate_proposals_3_stencil)(GIVEN_GEOMETRY given, __global T_t *restric
 }
 #endif
 
-#if BUILD_generate_proposals_3_stencil_masked
+#if BUILD_generate_proposals_3_stencil_masked || BUILD_generate_proposals_3_general
 // Writes top_k_keys, top_k_places for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layers) {
     const ix_v n = at_lanes(&g->n_at, p);
@@ -294,78 +294,20 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
     }
 }
 
+#if BUILD_generate_proposals_3_stencil_masked
 #include "frames/map_coarsened.cl"
 KERNEL(generate_proposals_3_stencil_masked)(GIVEN_GEOMETRY given, __global T_t *restrict top_k_keys, __global i32 *restrict top_k_places) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){top_k_keys, top_k_places});
 }
-#endif
-#endif
-
-// ======== Stage 3: top_k_keys, top_k_places, by generate_proposals_3_general ========
-#if BUILD_generate_proposals_3_general
-typedef struct SLOT {
-    SLOT i32 held, my_run; SLOT Nest nest;
-    Form top_k_keys_at, n_at, top_k_keys_at_2, top_k_places_at, top_k_places_at_2;
-    Reach top_k_keys_reach, top_k_places_reach;
-    Divisor by_merged;
-    ix host, host_2, merged, my_run_2, bits_minus_one, my_P_times_Q_times_R, top_k_keys_per_step, host_3, top_k_places_per_step;
-} Geometry;
-typedef struct { __global T_t *top_k_keys; __global i32 *top_k_places; } Buffers;
-
-// Writes top_k_keys, top_k_places at the point p.
-INLINE void compute(const Geometry *g, Buffers data, Point p) {
-    const ix n = form_at(&g->n_at, p);
-    const ix left_quotient = quotient(n, g->by_merged);
-    const i32 before = (i32)(g->host_2 != 0 ? 0 : n - left_quotient * g->merged);
-    const i32 left = (i32)(left_quotient * 2 * g->my_run_2);
-    const i32 right = add_i32(left, g->my_run);
-    const i32 rights = min_i32(max_i32(sub_i32(g->held, right), 0), g->my_run);
-    const i32 lefts = min_i32(sub_i32(g->held, left), g->my_run);
-    const i32 taken_min = min_i32(before, lefts);
-    const i32 q_sum = add_i32(right, before);
-    i32 found = max_i32(sub_i32(before, rights), 0);
-    for (ix e = 0; e < g->host; e++) {
-        const i32 more = add_i32(found, shl_i32(1, (i32)(g->bits_minus_one - e)));
-        const ix top_k_keys_converted = (ix)sub_i32(add_i32(left, more), 1);
-        const truth last_test = 0 <= top_k_keys_converted && top_k_keys_converted < g->my_P_times_Q_times_R;
-        const T_wide_t last = last_test ? WIDEN(T_t, g->host_3 != 0 && last_test ? data.top_k_keys[form_at(&g->top_k_keys_at_2, p)
-            + top_k_keys_converted * g->top_k_keys_per_step] : (T_t)0) : (T_wide_t)0.0f;
-        const ix top_k_keys_converted_2 = (ix)sub_i32(q_sum, more);
-        const truth rival_test = 0 <= top_k_keys_converted_2 && top_k_keys_converted_2 < g->my_P_times_Q_times_R;
-        const T_wide_t rival = rival_test ? WIDEN(T_t, g->host_3 != 0 && rival_test ? data.top_k_keys[form_at(&g->top_k_keys_at_2, p)
-            + top_k_keys_converted_2 * g->top_k_keys_per_step] : (T_t)0) : (T_wide_t)0.0f;
-        found = more <= taken_min && !(last < rival || (ISNAN(T_wide_t, rival) && !ISNAN(T_wide_t, last))) ? more : found;
-    }
-    const i32 p2 = add_i32(left, found);
-    const ix top_k_keys_converted = (ix)p2;
-    const truth overtakes_test = 0 <= top_k_keys_converted && top_k_keys_converted < g->my_P_times_Q_times_R;
-    const T_wide_t overtakes_choice = overtakes_test ? WIDEN(T_t, g->host_3 != 0 && overtakes_test
-        ? data.top_k_keys[form_at(&g->top_k_keys_at_2, p) + top_k_keys_converted * g->top_k_keys_per_step] : (T_t)0) : (T_wide_t)0.0f;
-    const i32 q = sub_i32(q_sum, found);
-    const ix top_k_keys_converted_2 = (ix)q;
-    const truth overtakes_test_2 = 0 <= top_k_keys_converted_2 && top_k_keys_converted_2 < g->my_P_times_Q_times_R;
-    const T_wide_t overtakes_choice_2 = overtakes_test_2 ? WIDEN(T_t, g->host_3 != 0 && overtakes_test_2
-        ? data.top_k_keys[form_at(&g->top_k_keys_at_2, p) + top_k_keys_converted_2 * g->top_k_keys_per_step] : (T_t)0) : (T_wide_t)0.0f;
-    const truth overtakes = overtakes_choice < overtakes_choice_2 || (ISNAN(T_wide_t, overtakes_choice_2) && !ISNAN(T_wide_t,
-        overtakes_choice));
-    const i32 source = found == lefts || (sub_i32(before, found) < rights && overtakes) ? q : p2;
-    const ix top_k_places_converted = (ix)source;
-    const truth top_k_places_test = 0 <= top_k_places_converted && top_k_places_converted < g->my_P_times_Q_times_R;
-    const truth top_k_places_test_2 = g->host_3 != 0 && top_k_places_test;
-    const T_t top_k_keys_choice = top_k_places_test ? (top_k_places_test_2 ? data.top_k_keys[form_at(&g->top_k_keys_at_2, p)
-        + top_k_places_converted * g->top_k_keys_per_step] : (T_t)0) : CONVERT(T_t, T_wide_t, (T_wide_t)0.0f);
-    const i32 top_k_places_choice = top_k_places_test ? (top_k_places_test_2 ? data.top_k_places[form_at(&g->top_k_places_at_2, p)
-        + top_k_places_converted * g->top_k_places_per_step] : 0) : 0;
-    data.top_k_keys[form_at(&g->top_k_keys_at, p)] = top_k_keys_choice;
-    data.top_k_places[form_at(&g->top_k_places_at, p)] = top_k_places_choice;
-}
-
-#include "frames/general.cl"
+#elif BUILD_generate_proposals_3_general
+#include "frames/general_lanes_coarsened.cl"
 __kernel void generate_proposals_3_general(GIVEN_GEOMETRY given, __global T_t *restrict top_k_keys, __global i32 *restrict top_k_places) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){top_k_keys, top_k_places});
 }
+#endif
+#endif
 #endif
 
 // ======== Stage 4: boxes, by the fast kernels ========
@@ -1436,8 +1378,8 @@ __kernel void generate_proposals_6_general(GIVEN_GEOMETRY given, __global const 
 #endif
 #endif
 
-// ======== Stage 7: top_k_keys_2, top_k_places_2, by the fast kernels ========
-#if BUILD_generate_proposals_7_stencil || BUILD_generate_proposals_7_stencil_masked
+// ======== Stage 7: top_k_keys_2, top_k_places_2 ========
+#if BUILD_generate_proposals_7_stencil || BUILD_generate_proposals_7_stencil_masked || BUILD_generate_proposals_7_general
 typedef struct SLOT {
     SLOT i32 held, my_run; SLOT Nest nest;
     Form top_k_keys_2_at, n_at, top_k_keys_2_at_2, top_k_places_2_at, top_k_places_2_at_2;
@@ -1515,7 +1457,7 @@ KERNEL(generate_proposals_7_stencil)(GIVEN_GEOMETRY given, __global T_wide_t *re
 }
 #endif
 
-#if BUILD_generate_proposals_7_stencil_masked
+#if BUILD_generate_proposals_7_stencil_masked || BUILD_generate_proposals_7_general
 // Writes top_k_keys_2, top_k_places_2 for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layers) {
     const ix_v n = at_lanes(&g->n_at, p);
@@ -1591,85 +1533,26 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
     }
 }
 
+#if BUILD_generate_proposals_7_stencil_masked
 #include "frames/map_coarsened.cl"
 KERNEL(generate_proposals_7_stencil_masked)(GIVEN_GEOMETRY given, __global T_wide_t *restrict top_k_keys_2,
     __global i32 *restrict top_k_places_2) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){top_k_keys_2, top_k_places_2});
 }
-#endif
-#endif
-
-// ======== Stage 7: top_k_keys_2, top_k_places_2, by generate_proposals_7_general ========
-#if BUILD_generate_proposals_7_general
-typedef struct SLOT {
-    SLOT i32 held, my_run; SLOT Nest nest;
-    Form top_k_keys_2_at, n_at, top_k_keys_2_at_2, top_k_places_2_at, top_k_places_2_at_2;
-    Reach top_k_keys_2_reach, top_k_places_2_reach;
-    Divisor by_merged;
-    ix host, host_2, merged, my_run_2, bits_minus_one, K, top_k_keys_2_per_step, host_3, top_k_places_2_per_step;
-} Geometry;
-typedef struct { __global T_wide_t *top_k_keys_2; __global i32 *top_k_places_2; } Buffers;
-
-// Writes top_k_keys_2, top_k_places_2 at the point p.
-INLINE void compute(const Geometry *g, Buffers data, Point p) {
-    const ix n = form_at(&g->n_at, p);
-    const ix left_quotient = quotient(n, g->by_merged);
-    const i32 before = (i32)(g->host_2 != 0 ? 0 : n - left_quotient * g->merged);
-    const i32 left = (i32)(left_quotient * 2 * g->my_run_2);
-    const i32 right = add_i32(left, g->my_run);
-    const i32 rights = min_i32(max_i32(sub_i32(g->held, right), 0), g->my_run);
-    const i32 lefts = min_i32(sub_i32(g->held, left), g->my_run);
-    const i32 taken_min = min_i32(before, lefts);
-    const i32 q_sum = add_i32(right, before);
-    i32 found = max_i32(sub_i32(before, rights), 0);
-    for (ix e = 0; e < g->host; e++) {
-        const i32 more = add_i32(found, shl_i32(1, (i32)(g->bits_minus_one - e)));
-        const ix top_k_keys_2_converted = (ix)sub_i32(add_i32(left, more), 1);
-        const truth last_test = 0 <= top_k_keys_2_converted && top_k_keys_2_converted < g->K;
-        const T_wide_t last = last_test ? (g->host_3 != 0 && last_test ? data.top_k_keys_2[form_at(&g->top_k_keys_2_at_2, p)
-            + top_k_keys_2_converted * g->top_k_keys_2_per_step] : (T_wide_t)0.0f) : (T_wide_t)0.0f;
-        const ix top_k_keys_2_converted_2 = (ix)sub_i32(q_sum, more);
-        const truth rival_test = 0 <= top_k_keys_2_converted_2 && top_k_keys_2_converted_2 < g->K;
-        const T_wide_t rival = rival_test ? (g->host_3 != 0 && rival_test ? data.top_k_keys_2[form_at(&g->top_k_keys_2_at_2, p)
-            + top_k_keys_2_converted_2 * g->top_k_keys_2_per_step] : (T_wide_t)0.0f) : (T_wide_t)0.0f;
-        found = more <= taken_min && !(last < rival || (ISNAN(T_wide_t, rival) && !ISNAN(T_wide_t, last))) ? more : found;
-    }
-    const i32 p2 = add_i32(left, found);
-    const ix top_k_keys_2_converted = (ix)p2;
-    const truth overtakes_test = 0 <= top_k_keys_2_converted && top_k_keys_2_converted < g->K;
-    const T_wide_t overtakes_choice = overtakes_test ? (g->host_3 != 0 && overtakes_test ? data.top_k_keys_2[form_at(&g->top_k_keys_2_at_2,
-        p) + top_k_keys_2_converted * g->top_k_keys_2_per_step] : (T_wide_t)0.0f) : (T_wide_t)0.0f;
-    const i32 q = sub_i32(q_sum, found);
-    const ix top_k_keys_2_converted_2 = (ix)q;
-    const truth overtakes_test_2 = 0 <= top_k_keys_2_converted_2 && top_k_keys_2_converted_2 < g->K;
-    const T_wide_t overtakes_choice_2 = overtakes_test_2 ? (g->host_3 != 0 && overtakes_test_2
-        ? data.top_k_keys_2[form_at(&g->top_k_keys_2_at_2, p) + top_k_keys_2_converted_2 * g->top_k_keys_2_per_step] : (T_wide_t)0.0f)
-        : (T_wide_t)0.0f;
-    const truth overtakes = overtakes_choice < overtakes_choice_2 || (ISNAN(T_wide_t, overtakes_choice_2) && !ISNAN(T_wide_t,
-        overtakes_choice));
-    const i32 source = found == lefts || (sub_i32(before, found) < rights && overtakes) ? q : p2;
-    const ix top_k_places_2_converted = (ix)source;
-    const truth top_k_places_2_test = 0 <= top_k_places_2_converted && top_k_places_2_converted < g->K;
-    const truth top_k_places_2_test_2 = g->host_3 != 0 && top_k_places_2_test;
-    const T_wide_t top_k_keys_2_choice = top_k_places_2_test ? (top_k_places_2_test_2 ? data.top_k_keys_2[form_at(&g->top_k_keys_2_at_2, p)
-        + top_k_places_2_converted * g->top_k_keys_2_per_step] : (T_wide_t)0.0f) : (T_wide_t)0.0f;
-    const i32 top_k_places_2_choice = top_k_places_2_test ? (top_k_places_2_test_2 ? data.top_k_places_2[form_at(&g->top_k_places_2_at_2, p)
-        + top_k_places_2_converted * g->top_k_places_2_per_step] : 0) : 0;
-    data.top_k_keys_2[form_at(&g->top_k_keys_2_at, p)] = top_k_keys_2_choice;
-    data.top_k_places_2[form_at(&g->top_k_places_2_at, p)] = top_k_places_2_choice;
-}
-
-#include "frames/general.cl"
+#elif BUILD_generate_proposals_7_general
+#include "frames/general_lanes_coarsened.cl"
 __kernel void generate_proposals_7_general(GIVEN_GEOMETRY given, __global T_wide_t *restrict top_k_keys_2,
     __global i32 *restrict top_k_places_2) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){top_k_keys_2, top_k_places_2});
 }
 #endif
+#endif
+#endif
 
-// ======== Stage 8: top_k_values_2, by generate_proposals_8_map ========
-#if BUILD_generate_proposals_8_map
+// ======== Stage 8: top_k_values_2 ========
+#if BUILD_generate_proposals_8_map || BUILD_generate_proposals_8_general
 typedef struct SLOT {
     Nest nest;
     Form top_k_values_2_at, top_k_keys_2_at;
@@ -1688,37 +1571,21 @@ INLINE T_wide_v compute(const Geometry *g, Buffers data, Point p, i32 live, trut
 }
 
 #define Result T_wide_t
+#if BUILD_generate_proposals_8_map
 #include "frames/map_returns_interior_repeatable.cl"
 KERNEL(generate_proposals_8_map)(GIVEN_GEOMETRY given, __global const T_wide_t *restrict top_k_keys_2,
     __global T_wide_t *restrict top_k_values_2, __global u32 *restrict status, u32 token) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){top_k_keys_2, top_k_values_2, status, token}, top_k_values_2, &g->top_k_values_2_at);
 }
-#endif
-
-// ======== Stage 8: top_k_values_2, by generate_proposals_8_general ========
-#if BUILD_generate_proposals_8_general
-typedef struct SLOT {
-    Nest nest;
-    Form top_k_values_2_at, top_k_keys_2_at;
-    Reach top_k_keys_2_reach, top_k_values_2_reach;
-    ix host, host_2;
-} Geometry;
-typedef struct { __global const T_wide_t *top_k_keys_2; __global T_wide_t *top_k_values_2; __global u32 *status; u32 token; } Buffers;
-
-// Writes top_k_values_2 at the point p.
-INLINE void compute(const Geometry *g, Buffers data, Point p) {
-    const T_wide_t top_k_keys_2_read = g->host != 0 ? data.top_k_keys_2[form_at(&g->top_k_keys_2_at, p)] : (T_wide_t)0.0f;
-    report(data.status, data.token, g->host_2 != 0 ? 0 : 1);
-    data.top_k_values_2[form_at(&g->top_k_values_2_at, p)] = top_k_keys_2_read;
-}
-
-#include "frames/general.cl"
+#elif BUILD_generate_proposals_8_general
+#include "frames/general_lanes_returns_interior.cl"
 __kernel void generate_proposals_8_general(GIVEN_GEOMETRY given, __global const T_wide_t *restrict top_k_keys_2,
     __global T_wide_t *restrict top_k_values_2, __global u32 *restrict status, u32 token) {
     OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){top_k_keys_2, top_k_values_2, status, token});
+    run(g, (Buffers){top_k_keys_2, top_k_values_2, status, token}, top_k_values_2, &g->top_k_values_2_at);
 }
+#endif
 #endif
 
 // ======== Stage 9: nms_corners, by the fast kernels ========
@@ -1910,8 +1777,8 @@ __kernel void generate_proposals_9_general(GIVEN_GEOMETRY given, __global const 
 }
 #endif
 
-// ======== Stage 10: nms_rivals, by generate_proposals_10_stencil ========
-#if BUILD_generate_proposals_10_stencil
+// ======== Stage 10: nms_rivals ========
+#if BUILD_generate_proposals_10_stencil || BUILD_generate_proposals_10_general
 typedef struct SLOT {
     SLOT T_wide_t threshold; SLOT Nest nest;
     Form nms_rivals_at, nms_corners_at, nms_corners_at_2, nms_corners_at_3, nms_corners_at_4, nms_corners_at_5, nms_corners_at_6,
@@ -1982,88 +1849,21 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live) {
     write_u64(data.nms_rivals, across(&g->nms_rivals_at, p, 0), live, nms_rivals_sum);
 }
 
+#if BUILD_generate_proposals_10_stencil
 #include "frames/map_repeatable.cl"
 KERNEL(generate_proposals_10_stencil)(GIVEN_GEOMETRY given, __global const T_wide_t *restrict nms_corners,
     __global u64 *restrict nms_rivals) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){nms_corners, nms_rivals});
 }
-#endif
-
-// ======== Stage 10: nms_rivals, by generate_proposals_10_general ========
-#if BUILD_generate_proposals_10_general
-typedef struct SLOT {
-    SLOT T_wide_t threshold; SLOT Nest nest;
-    Form nms_rivals_at, nms_corners_at, nms_corners_at_2, nms_corners_at_3, nms_corners_at_4, nms_corners_at_5, nms_corners_at_6,
-        nms_corners_at_7, nms_corners_at_8;
-    Reach nms_corners_reach, nms_rivals_reach;
-    ix nms_corners_per_e;
-} Geometry;
-typedef struct { __global const T_wide_t *nms_corners; __global u64 *nms_rivals; } Buffers;
-
-// Writes nms_rivals at the point p.
-INLINE void compute(const Geometry *g, Buffers data, Point p) {
-    const T_wide_t nms_corners_read = data.nms_corners[form_at(&g->nms_corners_at, p)];
-    const T_wide_t nms_corners_read_2 = data.nms_corners[form_at(&g->nms_corners_at_2, p)];
-    const T_wide_t gained_union_difference = nms_corners_read - nms_corners_read_2;
-    const T_wide_t nms_corners_read_3 = data.nms_corners[form_at(&g->nms_corners_at_3, p)];
-    const T_wide_t nms_corners_read_4 = data.nms_corners[form_at(&g->nms_corners_at_4, p)];
-    const T_wide_t gained_union_difference_2 = nms_corners_read_3 - nms_corners_read_4;
-    const T_wide_t union_value = ROUNDED_PRODUCT(T_wide_t, gained_union_difference * (T_wide_t)1.0f, gained_union_difference_2
-        * (T_wide_t)1.0f);
-    u64 nms_rivals_sum = 0uL;
-    UNROLL_8 for (ix e = 0; e < 64; e++) {
-        const T_wide_t nms_corners_read_5 = data.nms_corners[form_at(&g->nms_corners_at_5, p) + e * g->nms_corners_per_e];
-        const T_wide_t nms_corners_read_6 = data.nms_corners[form_at(&g->nms_corners_at_6, p) + e * g->nms_corners_per_e];
-        const T_wide_t gained_union_difference_3 = nms_corners_read_5 - nms_corners_read_6;
-        const T_wide_t nms_corners_read_7 = data.nms_corners[form_at(&g->nms_corners_at_7, p) + e * g->nms_corners_per_e];
-        const T_wide_t nms_corners_read_8 = data.nms_corners[form_at(&g->nms_corners_at_8, p) + e * g->nms_corners_per_e];
-        const T_wide_t gained_union_difference_4 = nms_corners_read_7 - nms_corners_read_8;
-        const T_wide_t common_min = MIN(T_wide_t, nms_corners_read, nms_corners_read_5);
-        const T_wide_t common_max = MAX(T_wide_t, nms_corners_read_2, nms_corners_read_6);
-        const T_wide_t common_difference = common_min - common_max;
-        const T_wide_t common_min_2 = MIN(T_wide_t, nms_corners_read_3, nms_corners_read_7);
-        const T_wide_t common_max_2 = MAX(T_wide_t, nms_corners_read_4, nms_corners_read_8);
-        const T_wide_t common_difference_2 = common_min_2 - common_max_2;
-        const T_wide_t common = ROUNDED_PRODUCT(T_wide_t, MAX(T_wide_t, common_difference * (T_wide_t)1.0f, (T_wide_t)0.0f),
-            MAX(T_wide_t, common_difference_2 * (T_wide_t)1.0f, (T_wide_t)0.0f));
-        const T_wide_t my_union = union_value + ROUNDED_PRODUCT(T_wide_t, gained_union_difference_3 * (T_wide_t)1.0f,
-            gained_union_difference_4 * (T_wide_t)1.0f) - common;
-        T_wide_t nms_rivals_choice;
-        if (my_union < (IS(T_wide_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) || my_union == (T_wide_t)INFINITY
-            || ISNAN(T_wide_t, my_union)) {
-            const T_wide_t gained_union_choice = my_union < (T_wide_t)1.0f ? (IS(T_wide_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231)
-                : (T_wide_t)0x1p96f) : IS(T_wide_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f;
-            const truth gained_union_test = (T_wide_t)1.0f <= gained_union_choice;
-            const T_wide_t common_2 = ROUNDED_PRODUCT(T_wide_t, MAX(T_wide_t, gained_union_test ? common_difference * gained_union_choice
-                : MULTIPLY_ADD(T_wide_t, common_min, gained_union_choice, -ROUNDED_PRODUCT(T_wide_t, common_max, gained_union_choice)),
-                (T_wide_t)0.0f), MAX(T_wide_t, gained_union_test ? common_difference_2 * gained_union_choice : MULTIPLY_ADD(T_wide_t,
-                common_min_2, gained_union_choice, -ROUNDED_PRODUCT(T_wide_t, common_max_2, gained_union_choice)), (T_wide_t)0.0f));
-            const T_wide_t gained_union_value = ROUNDED_PRODUCT(T_wide_t, gained_union_test ? gained_union_difference * gained_union_choice
-                : ROUNDED_PRODUCT(T_wide_t, nms_corners_read, gained_union_choice) - ROUNDED_PRODUCT(T_wide_t, nms_corners_read_2,
-                gained_union_choice), gained_union_test ? gained_union_difference_2 * gained_union_choice : ROUNDED_PRODUCT(T_wide_t,
-                nms_corners_read_3, gained_union_choice) - ROUNDED_PRODUCT(T_wide_t, nms_corners_read_4, gained_union_choice));
-            const T_wide_t gained_union_value_2 = ROUNDED_PRODUCT(T_wide_t, gained_union_test ? gained_union_difference_3
-                * gained_union_choice : ROUNDED_PRODUCT(T_wide_t, nms_corners_read_5, gained_union_choice) - ROUNDED_PRODUCT(T_wide_t,
-                nms_corners_read_6, gained_union_choice), gained_union_test ? gained_union_difference_4 * gained_union_choice
-                : ROUNDED_PRODUCT(T_wide_t, nms_corners_read_7, gained_union_choice) - ROUNDED_PRODUCT(T_wide_t, nms_corners_read_8,
-                gained_union_choice));
-            const T_wide_t gained_union = gained_union_value + gained_union_value_2 - common_2;
-            nms_rivals_choice = common_2 / gained_union;
-        } else {
-            nms_rivals_choice = common / my_union;
-        }
-        nms_rivals_sum = add_u64(nms_rivals_sum, g->threshold < nms_rivals_choice ? shl_u64(1uL, (u64)e) : 0uL);
-    }
-    data.nms_rivals[form_at(&g->nms_rivals_at, p)] = nms_rivals_sum;
-}
-
-#include "frames/general.cl"
+#elif BUILD_generate_proposals_10_general
+#include "frames/general_lanes.cl"
 __kernel void generate_proposals_10_general(GIVEN_GEOMETRY given, __global const T_wide_t *restrict nms_corners,
     __global u64 *restrict nms_rivals) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){nms_corners, nms_rivals});
 }
+#endif
 #endif
 
 // ======== Stage 11: nms_kept, nms_kept_corners ========
@@ -2374,8 +2174,8 @@ __kernel void generate_proposals_12_general(GIVEN_GEOMETRY given, __global const
 }
 #endif
 
-// ======== Stage 13: nms_totals, by generate_proposals_13_stencil_masked ========
-#if BUILD_generate_proposals_13_stencil_masked
+// ======== Stage 13: nms_totals ========
+#if BUILD_generate_proposals_13_stencil_masked || BUILD_generate_proposals_13_general
 typedef struct SLOT {
     Nest nest;
     Form nms_totals_at, nms_totals_at_2, c_at, nms_open_at, nms_rivals_at;
@@ -2411,50 +2211,25 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     }
 }
 
+#if BUILD_generate_proposals_13_stencil_masked
 #include "frames/map_coarsened_interior.cl"
 KERNEL(generate_proposals_13_stencil_masked)(GIVEN_GEOMETRY given, __global const b8 *restrict nms_open,
     __global const u64 *restrict nms_rivals, __global i32 *restrict nms_totals) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){nms_open, nms_rivals, nms_totals});
 }
-#endif
-
-// ======== Stage 13: nms_totals, by generate_proposals_13_general ========
-#if BUILD_generate_proposals_13_general
-typedef struct SLOT {
-    Nest nest;
-    Form nms_totals_at, nms_totals_at_2, c_at, nms_open_at, nms_rivals_at;
-    Reach nms_open_reach, nms_rivals_reach, nms_totals_reach;
-    ix zero_up_to_nms_t_minus_one, host, host_2, nms_open_per_e, nms_rivals_per_e;
-} Geometry;
-typedef struct { __global const b8 *nms_open; __global const u64 *nms_rivals; __global i32 *nms_totals; } Buffers;
-
-// Writes nms_totals at the point p.
-INLINE void compute(const Geometry *g, Buffers data, Point p) {
-    const i32 nms_totals_choice = g->zero_up_to_nms_t_minus_one != 0 ? (g->host != 0 ? data.nms_totals[form_at(&g->nms_totals_at_2, p)] : 0)
-        : 0;
-    const ix c = form_at(&g->c_at, p);
-    u64 word = 0uL;
-    for (ix e = 0; e < g->host_2; e++) {
-        const truth nms_open_value = widen_b8(data.nms_open[form_at(&g->nms_open_at, p) + e * g->nms_open_per_e]);
-        const u64 nms_rivals_read = data.nms_rivals[form_at(&g->nms_rivals_at, p) + e * g->nms_rivals_per_e];
-        word = e <= c && nms_open_value && (nms_rivals_read & word) == 0uL ? word | shl_u64(1uL, (u64)e) : word;
-    }
-    i32 nms_totals_sum = 0;
-    UNROLL_8 for (ix e = 0; e < 64; e++) nms_totals_sum = add_i32(nms_totals_sum, (i32)(shr_u64(word, (u64)e) & 1uL));
-    data.nms_totals[form_at(&g->nms_totals_at, p)] = add_i32(nms_totals_choice, nms_totals_sum);
-}
-
-#include "frames/general.cl"
+#elif BUILD_generate_proposals_13_general
+#include "frames/general_lanes_coarsened_interior.cl"
 __kernel void generate_proposals_13_general(GIVEN_GEOMETRY given, __global const b8 *restrict nms_open,
     __global const u64 *restrict nms_rivals, __global i32 *restrict nms_totals) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){nms_open, nms_rivals, nms_totals});
 }
 #endif
+#endif
 
-// ======== Stage 14: nms_kept, nms_kept_corners, by generate_proposals_14_stencil_masked ========
-#if BUILD_generate_proposals_14_stencil_masked
+// ======== Stage 14: nms_kept, nms_kept_corners ========
+#if BUILD_generate_proposals_14_stencil_masked || BUILD_generate_proposals_14_general
 typedef struct SLOT {
     SLOT i64 host; SLOT Nest nest;
     Form nms_kept_at, s_at, nms_totals_at, nms_totals_at_2, nms_kept_corners_at, nms_corners_at, nms_kept_corners_at_2, nms_corners_at_2,
@@ -2542,73 +2317,25 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
     }
 }
 
+#if BUILD_generate_proposals_14_stencil_masked
 #include "frames/map_coarsened.cl"
 KERNEL(generate_proposals_14_stencil_masked)(GIVEN_GEOMETRY given, __global const i32 *restrict nms_totals,
     __global const T_wide_t *restrict nms_corners, __global i32 *restrict nms_kept, __global T_wide_t *restrict nms_kept_corners) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){nms_totals, nms_corners, nms_kept, nms_kept_corners});
 }
-#endif
-
-// ======== Stage 14: nms_kept, nms_kept_corners, by generate_proposals_14_general ========
-#if BUILD_generate_proposals_14_general
-typedef struct SLOT {
-    SLOT i64 host; SLOT Nest nest;
-    Form nms_kept_at, s_at, nms_totals_at, nms_totals_at_2, nms_kept_corners_at, nms_corners_at, nms_kept_corners_at_2, nms_corners_at_2,
-        nms_kept_corners_at_3, nms_corners_at_3, nms_kept_corners_at_4, nms_corners_at_4;
-    Reach nms_totals_reach, nms_corners_reach, nms_kept_reach, nms_kept_corners_reach;
-    ix nms_totals_per_c, host_2, nms_corners_per_step;
-} Geometry;
-typedef struct {
-    __global const i32 *nms_totals;
-    __global const T_wide_t *nms_corners;
-    __global i32 *nms_kept;
-    __global T_wide_t *nms_kept_corners;
-} Buffers;
-
-// Writes nms_kept, nms_kept_corners at the point p.
-INLINE void compute(const Geometry *g, Buffers data, Point p) {
-    const i32 nms_kept_read = data.nms_kept[form_at(&g->nms_kept_at, p)];
-    const ix s = form_at(&g->s_at, p);
-    const i32 nms_totals_read = data.nms_totals[form_at(&g->nms_totals_at, p)];
-    const truth fills = nms_kept_read < 0 && s < SATURATE(ix, i32, nms_totals_read);
-    short_sum1_t n_sum = (short_sum1_t)0;
-    UNROLL_8 for (ix c = 0; c < 64; c++) {
-        const i32 nms_totals_read_2 = data.nms_totals[form_at(&g->nms_totals_at_2, p) + c * g->nms_totals_per_c];
-        n_sum = ADD(short_sum1_t, n_sum, (short_sum1_t)convert_truth_i32(SATURATE(ix, i32, nms_totals_read_2) <= s));
-    }
-    const i64 n = add_i64(g->host, (i64)n_sum);
-    const ix nms_corners_converted = SATURATE(ix, i64, n);
-    const truth nms_kept_corners_test = 0 <= nms_corners_converted && nms_corners_converted < g->host_2;
-    const T_wide_t nms_kept_corners_choice = fills ? (nms_kept_corners_test ? (nms_kept_corners_test
-        ? data.nms_corners[form_at(&g->nms_corners_at, p) + nms_corners_converted * g->nms_corners_per_step] : (T_wide_t)0.0f)
-        : (T_wide_t)0.0f) : data.nms_kept_corners[form_at(&g->nms_kept_corners_at, p)];
-    const T_wide_t nms_kept_corners_choice_2 = fills ? (nms_kept_corners_test ? (nms_kept_corners_test
-        ? data.nms_corners[form_at(&g->nms_corners_at_2, p) + nms_corners_converted * g->nms_corners_per_step] : (T_wide_t)0.0f)
-        : (T_wide_t)0.0f) : data.nms_kept_corners[form_at(&g->nms_kept_corners_at_2, p)];
-    const T_wide_t nms_kept_corners_choice_3 = fills ? (nms_kept_corners_test ? (nms_kept_corners_test
-        ? data.nms_corners[form_at(&g->nms_corners_at_3, p) + nms_corners_converted * g->nms_corners_per_step] : (T_wide_t)0.0f)
-        : (T_wide_t)0.0f) : data.nms_kept_corners[form_at(&g->nms_kept_corners_at_3, p)];
-    const T_wide_t nms_kept_corners_choice_4 = fills ? (nms_kept_corners_test ? (nms_kept_corners_test
-        ? data.nms_corners[form_at(&g->nms_corners_at_4, p) + nms_corners_converted * g->nms_corners_per_step] : (T_wide_t)0.0f)
-        : (T_wide_t)0.0f) : data.nms_kept_corners[form_at(&g->nms_kept_corners_at_4, p)];
-    data.nms_kept[form_at(&g->nms_kept_at, p)] = (i32)(fills ? n : (i64)nms_kept_read);
-    data.nms_kept_corners[form_at(&g->nms_kept_corners_at, p)] = nms_kept_corners_choice;
-    data.nms_kept_corners[form_at(&g->nms_kept_corners_at_2, p)] = nms_kept_corners_choice_2;
-    data.nms_kept_corners[form_at(&g->nms_kept_corners_at_3, p)] = nms_kept_corners_choice_3;
-    data.nms_kept_corners[form_at(&g->nms_kept_corners_at_4, p)] = nms_kept_corners_choice_4;
-}
-
-#include "frames/general.cl"
+#elif BUILD_generate_proposals_14_general
+#include "frames/general_lanes_coarsened.cl"
 __kernel void generate_proposals_14_general(GIVEN_GEOMETRY given, __global const i32 *restrict nms_totals,
     __global const T_wide_t *restrict nms_corners, __global i32 *restrict nms_kept, __global T_wide_t *restrict nms_kept_corners) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){nms_totals, nms_corners, nms_kept, nms_kept_corners});
 }
 #endif
+#endif
 
-// ======== Stage 15: proposals, by the fast kernels ========
-#if BUILD_generate_proposals_15_map || BUILD_generate_proposals_15_map_masked
+// ======== Stage 15: proposals ========
+#if BUILD_generate_proposals_15_map || BUILD_generate_proposals_15_map_masked || BUILD_generate_proposals_15_general
 typedef struct SLOT {
     Nest nest;
     Form proposals_at, nms_kept_at, top_k_places_2_at, boxes_at;
@@ -2663,7 +2390,7 @@ KERNEL(generate_proposals_15_map)(GIVEN_GEOMETRY given, __global const i32 *rest
 }
 #endif
 
-#if BUILD_generate_proposals_15_map_masked
+#if BUILD_generate_proposals_15_map_masked || BUILD_generate_proposals_15_general
 // Writes proposals for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix layers) {
     const i32_v nms_kept_read = READ(i32, data.nms_kept, across(&g->nms_kept_at, p, 0), live, g->nms_kept_reach);
@@ -2699,6 +2426,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     }
 }
 
+#if BUILD_generate_proposals_15_map_masked
 #include "frames/map_coarsened_interior_repeatable.cl"
 KERNEL(generate_proposals_15_map_masked)(GIVEN_GEOMETRY given, __global const i32 *restrict nms_kept,
     __global const i32 *restrict top_k_places_2, __global const T_wide_t *restrict boxes, __global T_t *restrict proposals,
@@ -2706,50 +2434,8 @@ KERNEL(generate_proposals_15_map_masked)(GIVEN_GEOMETRY given, __global const i3
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){nms_kept, top_k_places_2, boxes, proposals, status, token});
 }
-#endif
-#endif
-
-// ======== Stage 15: proposals, by generate_proposals_15_general ========
-#if BUILD_generate_proposals_15_general
-typedef struct SLOT {
-    Nest nest;
-    Form proposals_at, nms_kept_at, top_k_places_2_at, boxes_at;
-    Reach nms_kept_reach, top_k_places_2_reach, boxes_reach, proposals_reach;
-    ix K, top_k_places_2_per_step, host, host_2, boxes_per_step;
-} Geometry;
-typedef struct {
-    __global const i32 *nms_kept;
-    __global const i32 *top_k_places_2;
-    __global const T_wide_t *boxes;
-    __global T_t *proposals;
-    __global u32 *status;
-    u32 token;
-} Buffers;
-
-// Writes proposals at the point p.
-INLINE void compute(const Geometry *g, Buffers data, Point p) {
-    const i32 nms_kept_read = data.nms_kept[form_at(&g->nms_kept_at, p)];
-    const ix top_k_places_2_converted = (ix)nms_kept_read;
-    const truth fault_test = 0 <= top_k_places_2_converted && top_k_places_2_converted < g->K;
-    i64 boxes_choice;
-    if (fault_test) {
-        const i32 top_k_places_2_read = g->host != 0 && fault_test && g->host_2 != 0 ? data.top_k_places_2[form_at(&g->top_k_places_2_at, p)
-            + top_k_places_2_converted * g->top_k_places_2_per_step] : 0;
-        boxes_choice = (i64)top_k_places_2_read;
-    } else {
-        boxes_choice = -1L;
-    }
-    const ix boxes_converted = SATURATE(ix, i64, boxes_choice);
-    const truth fault_test_2 = 0 <= boxes_converted;
-    const truth fault_test_3 = fault_test_2 && boxes_converted < g->K;
-    const T_wide_t proposals_choice = fault_test_3 ? (fault_test_3 ? data.boxes[form_at(&g->boxes_at, p) + boxes_converted
-        * g->boxes_per_step] : (T_wide_t)0.0f) : (T_wide_t)0.0f;
-    const i32 fault_choice = fault_test ? (g->host_2 != 0 ? 0 : 1) : 0;
-    report(data.status, data.token, max_i32(max_i32(fault_choice, fault_test_2 ? fault_choice : 0), fault_test_3 ? fault_choice : 0));
-    data.proposals[form_at(&g->proposals_at, p)] = CONVERT(T_t, T_wide_t, proposals_choice);
-}
-
-#include "frames/general.cl"
+#elif BUILD_generate_proposals_15_general
+#include "frames/general_lanes_coarsened_interior.cl"
 __kernel void generate_proposals_15_general(GIVEN_GEOMETRY given, __global const i32 *restrict nms_kept,
     __global const i32 *restrict top_k_places_2, __global const T_wide_t *restrict boxes, __global T_t *restrict proposals,
     __global u32 *restrict status, u32 token) {
@@ -2757,9 +2443,11 @@ __kernel void generate_proposals_15_general(GIVEN_GEOMETRY given, __global const
     run(g, (Buffers){nms_kept, top_k_places_2, boxes, proposals, status, token});
 }
 #endif
+#endif
+#endif
 
-// ======== Stage 16: confidences, by the fast kernels ========
-#if BUILD_generate_proposals_16_map || BUILD_generate_proposals_16_map_masked
+// ======== Stage 16: confidences ========
+#if BUILD_generate_proposals_16_map || BUILD_generate_proposals_16_map_masked || BUILD_generate_proposals_16_general
 typedef struct SLOT {
     Nest nest;
     Form confidences_at, nms_kept_at, top_k_places_2_at, top_k_keys_at;
@@ -2816,7 +2504,7 @@ KERNEL(generate_proposals_16_map)(GIVEN_GEOMETRY given, __global const i32 *rest
 }
 #endif
 
-#if BUILD_generate_proposals_16_map_masked
+#if BUILD_generate_proposals_16_map_masked || BUILD_generate_proposals_16_general
 // Writes confidences for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix layers) {
     const i32_v nms_kept_read = READ(i32, data.nms_kept, across(&g->nms_kept_at, p, 0), live, g->nms_kept_reach);
@@ -2853,6 +2541,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     }
 }
 
+#if BUILD_generate_proposals_16_map_masked
 #include "frames/map_coarsened_interior_repeatable.cl"
 KERNEL(generate_proposals_16_map_masked)(GIVEN_GEOMETRY given, __global const i32 *restrict nms_kept,
     __global const i32 *restrict top_k_places_2, __global const T_t *restrict top_k_keys, __global T_t *restrict confidences,
@@ -2860,52 +2549,8 @@ KERNEL(generate_proposals_16_map_masked)(GIVEN_GEOMETRY given, __global const i3
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){nms_kept, top_k_places_2, top_k_keys, confidences, status, token});
 }
-#endif
-#endif
-
-// ======== Stage 16: confidences, by generate_proposals_16_general ========
-#if BUILD_generate_proposals_16_general
-typedef struct SLOT {
-    Nest nest;
-    Form confidences_at, nms_kept_at, top_k_places_2_at, top_k_keys_at;
-    Reach nms_kept_reach, top_k_places_2_reach, top_k_keys_reach, confidences_reach;
-    ix K, top_k_places_2_per_step, host, host_2, top_k_keys_per_step, host_3, my_P_times_Q_times_R;
-} Geometry;
-typedef struct {
-    __global const i32 *nms_kept;
-    __global const i32 *top_k_places_2;
-    __global const T_t *top_k_keys;
-    __global T_t *confidences;
-    __global u32 *status;
-    u32 token;
-} Buffers;
-
-// Writes confidences at the point p.
-INLINE void compute(const Geometry *g, Buffers data, Point p) {
-    const i32 nms_kept_read = data.nms_kept[form_at(&g->nms_kept_at, p)];
-    const ix top_k_places_2_converted = (ix)nms_kept_read;
-    const truth fault_test = 0 <= top_k_places_2_converted && top_k_places_2_converted < g->K;
-    i64 top_k_keys_choice;
-    if (fault_test) {
-        const i32 top_k_places_2_read = g->host != 0 && fault_test && g->host_2 != 0 ? data.top_k_places_2[form_at(&g->top_k_places_2_at, p)
-            + top_k_places_2_converted * g->top_k_places_2_per_step] : 0;
-        top_k_keys_choice = (i64)top_k_places_2_read;
-    } else {
-        top_k_keys_choice = -1L;
-    }
-    const ix top_k_keys_converted = SATURATE(ix, i64, top_k_keys_choice);
-    const truth fault_test_2 = 0 <= top_k_keys_converted;
-    const truth fault_test_3 = fault_test_2 && top_k_keys_converted < g->K;
-    const T_t confidences_choice = fault_test_3 ? (g->host_3 != 0 && (fault_test_2 && top_k_keys_converted < g->my_P_times_Q_times_R)
-        && g->host_2 != 0 ? data.top_k_keys[form_at(&g->top_k_keys_at, p) + top_k_keys_converted * g->top_k_keys_per_step] : (T_t)0)
-        : CONVERT(T_t, T_wide_t, (T_wide_t)0.0f);
-    const i32 fault_choice = fault_test ? (g->host_2 != 0 ? 0 : 2) : 0;
-    report(data.status, data.token, max_i32(max_i32(fault_choice, fault_test_2 ? fault_choice : 0), fault_test_3
-        ? (g->host_2 != 0 ? fault_choice : 1) : 0));
-    data.confidences[form_at(&g->confidences_at, p)] = confidences_choice;
-}
-
-#include "frames/general.cl"
+#elif BUILD_generate_proposals_16_general
+#include "frames/general_lanes_coarsened_interior.cl"
 __kernel void generate_proposals_16_general(GIVEN_GEOMETRY given, __global const i32 *restrict nms_kept,
     __global const i32 *restrict top_k_places_2, __global const T_t *restrict top_k_keys, __global T_t *restrict confidences,
     __global u32 *restrict status, u32 token) {
@@ -2913,9 +2558,11 @@ __kernel void generate_proposals_16_general(GIVEN_GEOMETRY given, __global const
     run(g, (Buffers){nms_kept, top_k_places_2, top_k_keys, confidences, status, token});
 }
 #endif
+#endif
+#endif
 
-// ======== Stage 17: count, by generate_proposals_17_map ========
-#if BUILD_generate_proposals_17_map
+// ======== Stage 17: count ========
+#if BUILD_generate_proposals_17_map || BUILD_generate_proposals_17_general
 typedef struct SLOT {
     SLOT i32 host; SLOT Nest nest;
     Form count_at, nms_totals_at;
@@ -2933,33 +2580,17 @@ INLINE i64_v compute(const Geometry *g, Buffers data, Point p, i32 live, truth i
 }
 
 #define Result i64
+#if BUILD_generate_proposals_17_map
 #include "frames/map_returns_interior_repeatable.cl"
 KERNEL(generate_proposals_17_map)(GIVEN_GEOMETRY given, __global const i32 *restrict nms_totals, __global i64 *restrict count) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){nms_totals, count}, count, &g->count_at);
 }
-#endif
-
-// ======== Stage 17: count, by generate_proposals_17_general ========
-#if BUILD_generate_proposals_17_general
-typedef struct SLOT {
-    SLOT i32 host; SLOT Nest nest;
-    Form count_at, nms_totals_at;
-    Reach nms_totals_reach, count_reach;
-    ix zero_up_to_nms_Words_minus_one, host_2;
-} Geometry;
-typedef struct { __global const i32 *nms_totals; __global i64 *count; } Buffers;
-
-// Writes count at the point p.
-INLINE void compute(const Geometry *g, Buffers data, Point p) {
-    const i32 count_choice = g->zero_up_to_nms_Words_minus_one != 0 ? (g->host_2 != 0 ? data.nms_totals[form_at(&g->nms_totals_at, p)] : 0)
-        : 0;
-    data.count[form_at(&g->count_at, p)] = (i64)min_i32(count_choice, g->host);
-}
-
-#include "frames/general.cl"
+#elif BUILD_generate_proposals_17_general
+#include "frames/general_lanes_returns_interior.cl"
 __kernel void generate_proposals_17_general(GIVEN_GEOMETRY given, __global const i32 *restrict nms_totals, __global i64 *restrict count) {
     OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){nms_totals, count});
+    run(g, (Buffers){nms_totals, count}, count, &g->count_at);
 }
+#endif
 #endif

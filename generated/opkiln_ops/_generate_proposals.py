@@ -283,7 +283,7 @@ def plan(call: Call) -> None:
                 *span_join(span_mul(4, a_span), span_div(pixel_span, layout_element)), *span_join(pixel_span_2, span_mul(4, a_span)),
                 *pixel_span_3, *a_span_4, *span_join(pixel_span_2, span_add(span_mul(4, a_span), 2)))
             block.may_fault = True
-            schedules.general(block)
+            schedules.general(block, anew=True)
 
     # Computes nms_top_k_x.
     if K > 0:
@@ -375,7 +375,7 @@ def plan(call: Call) -> None:
                 *span_join(pixel_span_2, span_add(span_mul(4, a_span), 1)), *span_div(pixel_span, W), *a_span_4,
                 *span_join(pixel_span_2, span_add(span_mul(4, a_span), 3)))
             block.may_fault = True
-            schedules.general(block)
+            schedules.general(block, anew=True)
 
     # Computes top_k_keys_2, top_k_places_2.
     if 2 * K > 0:
@@ -472,7 +472,6 @@ def plan(call: Call) -> None:
             may_fault=not covers(interior, extent), boxes=interior, item=BYTES[T_wide])
         lanes = Lanes((Access(top_k_keys_2_at),), (Access(top_k_values_2_at),), BYTES[T_wide])
         if not schedules.vectors(block, lanes, "map", coarsens=True):
-            block.may_fault = True
             schedules.general(block)
 
     # Computes nms_corners.
@@ -516,7 +515,7 @@ def plan(call: Call) -> None:
                 *reach(extent, (1, 0), 0), *reach(extent, (0, 1), 0), -2147483648, *span_mod(reach(extent, (1, 0), 0), 2), *extent_span,
                 *extent_span_2, *span_div(extent_span_2, 2))
             block.may_fault = True
-            schedules.general(block)
+            schedules.general(block, anew=True)
 
     # Computes nms_rivals.
     if nms_Words * 64 > 0:
@@ -617,7 +616,7 @@ def plan(call: Call) -> None:
                 *nms_kept_corners_at_4, *nms_corners_at, *nms_corners_at_2, *nms_corners_at_3, *nms_corners_at_4)
             block.values = (nms_t * 64, K, min(nms_t * 64, min(M, K)), nms_kept_corners.strides[1])
             block.spans = span_add(nms_t * 64, reach(extent, (1,), 0))
-            schedules.general(block)
+            schedules.general(block, anew=True)
 
         # Computes nms_totals.
         extent = (64,)
@@ -708,7 +707,6 @@ def plan(call: Call) -> None:
             schedules.vectors(block, lanes, "map", shares=True, coarsens=True)
             or schedules.vectors(block, outer_lanes, "map_masked", coarsens=True)
         ):
-            block.may_fault = True
             schedules.general(block)
 
     # Computes confidences.
@@ -748,7 +746,6 @@ def plan(call: Call) -> None:
             schedules.vectors(block, lanes, "map", shares=True, coarsens=True)
             or schedules.vectors(block, outer_lanes, "map_masked", coarsens=True)
         ):
-            block.may_fault = True
             schedules.general(block)
 
     # Computes count.
@@ -816,23 +813,25 @@ class GenerateProposalsOp(Op):
 OP = GenerateProposalsOp
 
 DIGESTS = {
-    "_generate_proposals.cl": "604cd0b8c5d4d59a305ca695aa656c34b52af2c170e2fb572bba0fbaa13e264d",
+    "_generate_proposals.cl": "b1261f91d5b76fdfdbfea62a16329bea63df76381b2af74e5fad0fa8f008fc41",
     "frames/map_coarsened_repeatable.cl": "69a9393571cc3f668050fd9a5d46d35551675b01026eedc24632efa0067d8196",
     "frames/general_lanes_coarsened.cl": "a8d0c938790f7d929a25d6c74c4af1902a15df9d426d80e05984b60f131a8e82",
     "frames/map_coarsened_runs_repeatable.cl": "16c71116e902412fe974d846b8166e868bc66ab3c2d830d7329380c51e3a22b2",
     "frames/map_coarsened_runs.cl": "afa098bc25137ea5b8d66b135f71fba28ce3b59623974797e3a2b1d5ef6b3936",
     "frames/map_coarsened.cl": "65b6d54f88e9d359e84c95798809d9f5475aa37ada4dc9338a1c2b7bb2e98998",
-    "frames/general.cl": "5f33cda7f44c3eca8c6c10ae69faab376f02e50ea46b666a7c80695c4a6d32bd",
     "frames/map_coarsened_runs_interior_repeatable.cl": "5f847404688a9730e4d30589cd623066465c681efbab181e783d39a1e29b19a9",
     "frames/map_coarsened_interior_repeatable.cl": "ac51eab3867bce02f131cea1c69ae8c0e329abcf31f411679373f44f4e8ef33f",
+    "frames/general.cl": "5f33cda7f44c3eca8c6c10ae69faab376f02e50ea46b666a7c80695c4a6d32bd",
     "frames/map_interior_repeatable.cl": "65b9da4a5f0a33bde5bacdab2b11f98642e28d221851020e50e739b50f1c9780",
     "frames/map_returns_interior_repeatable.cl": "214cd764b258cdce6ab0d407b0632821ca928d848fcda230283eb53fde6d0c38",
+    "frames/general_lanes_returns_interior.cl": "b29ac53dbfeee40616ff4cfe8c01aa308833b1a0b41798645db7737bb8068c61",
     "frames/map_repeatable.cl": "19ef1b9e2cefc9c74e830291586e7622b4a08695c7a867d6b5ff3ef0670cb54c",
     "frames/general_lanes.cl": "2afcd63da789a5a6cee35b2dd2067383edf2caea9bcb4c6b0221b0f1982865c2",
     "frames/teams_interior.cl": "8e28abd3a4da5af57a2a62bfd0cc25db54e9bcd52596bfc3ee5cd91a1a1e2bf8",
     "frames/teams_columns_interior.cl": "da0c4c7aa4e1f2f8dbd9992248ad4b5c3d5dec9819ca50fbad0260a9c651fa8d",
     "frames/map_coarsened_interior.cl": "50dd502e76d702d6487400e6b82aff4af26ad5edd7b0c82ae05c45e7a68369a2",
-    "prelude.cl": "7b25dc2502622290e24a1745e402362086eb862e17acb5ce3a744daf218ca9e8",
+    "frames/general_lanes_coarsened_interior.cl": "9c278e056fe27d1349f2b43b19e91a0f5e37ea30d2c507826de8071c25466901",
+    "prelude.cl": "355ad23f0265e033a78fa814df6669fd27822624ec60958684b2c328a8dd01e5",
     "specs/detection.op": "06e41628c5a656e79973e94da732499d2f9cc1a56d307cbf02fe7a4cd0216ec5",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",
     "specs/rescaling.op": "774947bebaa0069cf4df8a8853b563437b1b8fb72cc0d1da55299d508b929188",

@@ -95,7 +95,7 @@ def plan(call: Call) -> None:
             block.spans = (
                 *H_span, *H_span_2, *span_join(0, span_sub(H_span, span_mul(span_div(H_span, H), H))),
                 *span_join(0, span_sub(H_span_2, span_mul(span_div(H_span_2, W), W))))
-            schedules.general(block)
+            schedules.general(block, anew=True)
 
 
 class GlobalAvgPool2dOp(Op):
@@ -130,7 +130,7 @@ DIGESTS = {
     "frames/teams_columns_split.cl": "9dd07949407305e2d0c0fdc7588cce95587ad49a4a07147ae3dade41676e5156",
     "frames/teams_columns.cl": "021213f551e240b2c9e06194abe46fb3d25b03f8c5b80ac47478121302852dac",
     "frames/general.cl": "5f33cda7f44c3eca8c6c10ae69faab376f02e50ea46b666a7c80695c4a6d32bd",
-    "prelude.cl": "7b25dc2502622290e24a1745e402362086eb862e17acb5ce3a744daf218ca9e8",
+    "prelude.cl": "355ad23f0265e033a78fa814df6669fd27822624ec60958684b2c328a8dd01e5",
     "specs/pooling.op": "5a0628685a2966c8c5dc6a97eaf0814efb33d17424668fdefc695b88d8ec444f",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",
     "specs/norms.op": "9960d79da11035c13909a43b8837ed75767ac0ffcef1bdd015889b338efefc7b",

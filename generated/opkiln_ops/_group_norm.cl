@@ -965,8 +965,8 @@ __kernel void group_norm_1_general(GIVEN_GEOMETRY given, __global const T_t *res
 }
 #endif
 
-// ======== Stage 2: y, by the fast kernels ========
-#if BUILD_group_norm_2_transpose || BUILD_group_norm_2_map || BUILD_group_norm_2_map_masked
+// ======== Stage 2: y ========
+#if BUILD_group_norm_2_transpose || BUILD_group_norm_2_map || BUILD_group_norm_2_map_masked || BUILD_group_norm_2_general
 typedef struct SLOT {
     Nest nest;
     Form y_at, x_at, c_at, x_at_2, gains_at, centres_at, factors_at, weight_at, bias_at;
@@ -1083,7 +1083,7 @@ KERNEL(group_norm_2_map)(GIVEN_GEOMETRY given, __global const T_t *restrict x, _
 }
 #endif
 
-#if BUILD_group_norm_2_map_masked
+#if BUILD_group_norm_2_map_masked || BUILD_group_norm_2_general
 // Writes y for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix layers) {
     const ix_v c = at_lanes(&g->c_at, p);
@@ -1124,6 +1124,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     }
 }
 
+#if BUILD_group_norm_2_map_masked
 #include "frames/map_coarsened_interior_repeatable.cl"
 KERNEL(group_norm_2_map_masked)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global const T_wide_t *restrict gains,
     __global const T_wide_t *restrict centres, __global const T_wide_t *restrict factors, __global const T_t *restrict weight,
@@ -1131,59 +1132,14 @@ KERNEL(group_norm_2_map_masked)(GIVEN_GEOMETRY given, __global const T_t *restri
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, gains, centres, factors, weight, bias, y, status, token});
 }
-#endif
-#endif
-
-// ======== Stage 2: y, by group_norm_2_general ========
-#if BUILD_group_norm_2_general
-typedef struct SLOT {
-    Nest nest;
-    Form y_at, x_at, c_at, x_at_2, gains_at, centres_at, factors_at, weight_at, bias_at;
-    Reach x_reach, gains_reach, centres_reach, factors_reach, weight_reach, bias_reach, y_reach;
-    Divisor by_M;
-    ix M, C, host, x_per_g, gains_per_g, groups, centres_per_g, factors_per_g;
-} Geometry;
-typedef struct {
-    __global const T_t *x;
-    __global const T_wide_t *gains;
-    __global const T_wide_t *centres;
-    __global const T_wide_t *factors;
-    __global const T_t *weight;
-    __global const T_t *bias;
-    __global T_t *y;
-    __global u32 *status;
-    u32 token;
-} Buffers;
-
-// Writes y at the point p.
-INLINE void compute(const Geometry *g, Buffers data, Point p) {
-    const T_wide_t x_value = WIDEN(T_t, data.x[form_at(&g->x_at, p)]);
-    const ix c = form_at(&g->c_at, p);
-    const ix g2 = quotient(c, g->by_M);
-    const ix x_product = g2 * g->M;
-    const truth x_test = x_product < g->C;
-    const T_wide_t origin = x_test && g->host != 0 ? WIDEN(T_t, 0 <= x_product && x_test && g->host != 0
-        ? data.x[form_at(&g->x_at_2, p) + g2 * g->x_per_g] : (T_t)0) : (T_wide_t)0.0f;
-    const T_wide_t normal_converted = (T_wide_t)(!IS(T_t, f16) && (T_wide_t)1.0f / (IS(T_t, f64) ? REAL(T_wide_t, 1e-290)
-        : REAL(T_wide_t, 1e-30)) < ABS(T_wide_t, origin) ? CONVERT(T_mixed_t, T_wide_t, (T_wide_t)0.5f) : (T_mixed_t)1);
-    const truth fault_test = g2 < g->groups;
-    const truth factors_test = 0 <= g2 && fault_test;
-    const T_wide_t gains_read = factors_test ? data.gains[form_at(&g->gains_at, p) + g2 * g->gains_per_g] : (T_wide_t)0.0f;
-    const T_wide_t centres_read = factors_test ? data.centres[form_at(&g->centres_at, p) + g2 * g->centres_per_g] : (T_wide_t)0.0f;
-    const T_wide_t factors_read = factors_test ? data.factors[form_at(&g->factors_at, p) + g2 * g->factors_per_g] : (T_wide_t)0.0f;
-    const T_wide_t normal = MULTIPLY_ADD(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value, normal_converted) - ROUNDED_PRODUCT(T_wide_t, origin,
-        normal_converted), gains_read, -centres_read) * factors_read;
-    const T_wide_t y_choice = OPT_has_weight ? WIDEN(T_t, data.weight[form_at(&g->weight_at, p)]) : (T_wide_t)1.0f;
-    const T_wide_t y_choice_2 = OPT_has_bias ? WIDEN(T_t, data.bias[form_at(&g->bias_at, p)]) : (T_wide_t)0.0f;
-    report(data.status, data.token, max_i32(max_i32(fault_test ? 0 : 1, fault_test ? 0 : 2), fault_test ? 0 : 3));
-    data.y[form_at(&g->y_at, p)] = CONVERT(T_t, T_wide_t, MULTIPLY_ADD(T_wide_t, normal, y_choice, y_choice_2));
-}
-
-#include "frames/general.cl"
+#elif BUILD_group_norm_2_general
+#include "frames/general_lanes_coarsened_interior.cl"
 __kernel void group_norm_2_general(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global const T_wide_t *restrict gains,
     __global const T_wide_t *restrict centres, __global const T_wide_t *restrict factors, __global const T_t *restrict weight,
     __global const T_t *restrict bias, __global T_t *restrict y, __global u32 *restrict status, u32 token) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, gains, centres, factors, weight, bias, y, status, token});
 }
+#endif
+#endif
 #endif

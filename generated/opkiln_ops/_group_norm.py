@@ -110,7 +110,7 @@ def plan(call: Call) -> None:
             block.spans = (
                 *span_mul(reach(extent, (0, 1), 0), M), *S_span, *extent_span, *span_mul(S_span, span_add((0, len(S) - 1), (-1, 1))))
             block.may_fault = True
-            schedules.general(block)
+            schedules.general(block, anew=True)
 
     # Computes y.
     if math.prod(y_extent) > 0:
@@ -162,7 +162,6 @@ def plan(call: Call) -> None:
             schedules.transpose(block, lanes) or schedules.vectors(block, sharing_lanes, "map", shares=True, coarsens=True)
             or schedules.vectors(block, lanes, "map_masked", coarsens=True)
         ):
-            block.may_fault = True
             schedules.general(block)
 
 
@@ -201,7 +200,7 @@ class GroupNormOp(Op):
 OP = GroupNormOp
 
 DIGESTS = {
-    "_group_norm.cl": "57db6b9f6e8f13485aa940b2abd2d822f81df441efbc3031b7c54121459d4138",
+    "_group_norm.cl": "862d7b4ec4d0cc5a7239e7c7905448bf5d90538e090bd6a604fb53987225f39a",
     "frames/teams_split_interior.cl": "69a41216726a9813e7e2ab596db0bf63920a2f740a7024c6350916e54fc6b1ef",
     "frames/teams_interior.cl": "8e28abd3a4da5af57a2a62bfd0cc25db54e9bcd52596bfc3ee5cd91a1a1e2bf8",
     "frames/teams_columns_split_interior.cl": "339c7d7212553144a75d43a42586dbda60eaeafca4ad210993b7222ad1fef044",
@@ -210,7 +209,8 @@ DIGESTS = {
     "frames/transpose_interior.cl": "d9ec85f4617b807a873fd8e06de7c04860b96accee9fcd76a7c9cbcde9ea7001",
     "frames/map_coarsened_runs_interior_repeatable.cl": "5f847404688a9730e4d30589cd623066465c681efbab181e783d39a1e29b19a9",
     "frames/map_coarsened_interior_repeatable.cl": "ac51eab3867bce02f131cea1c69ae8c0e329abcf31f411679373f44f4e8ef33f",
-    "prelude.cl": "7b25dc2502622290e24a1745e402362086eb862e17acb5ce3a744daf218ca9e8",
+    "frames/general_lanes_coarsened_interior.cl": "9c278e056fe27d1349f2b43b19e91a0f5e37ea30d2c507826de8071c25466901",
+    "prelude.cl": "355ad23f0265e033a78fa814df6669fd27822624ec60958684b2c328a8dd01e5",
     "specs/normalisation.op": "99a511d800c854a9f9374ce2e82449608ad3a4773cacb5bd84a940978abeab01",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",

@@ -23,8 +23,8 @@ enum { is_NCHW, is_NHWC };
 #define T_t TYPE_T
 #define T_v LANES(T_t)
 
-// ======== y, by the fast kernels ========
-#if BUILD_l2_pool2d_stencil || BUILD_l2_pool2d_stencil_masked
+// ======== y ========
+#if BUILD_l2_pool2d_stencil || BUILD_l2_pool2d_stencil_masked || BUILD_l2_pool2d_general
 typedef struct SLOT {
     Nest nest;
     Form y_at, i_at, j_at, x_at;
@@ -122,7 +122,7 @@ KERNEL(l2_pool2d_stencil)(GIVEN_GEOMETRY given, __global const T_t *restrict x, 
 }
 #endif
 
-#if BUILD_l2_pool2d_stencil_masked
+#if BUILD_l2_pool2d_stencil_masked || BUILD_l2_pool2d_general
 // Writes y for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix layers) {
     const ix_v i = at_lanes(&g->i_at, p);
@@ -204,98 +204,18 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     }
 }
 
+#if BUILD_l2_pool2d_stencil_masked
 #include "frames/map_coarsened_interior_repeatable.cl"
 KERNEL(l2_pool2d_stencil_masked)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, y});
 }
-#endif
-#endif
-
-// ======== y, by l2_pool2d_general ========
-#if BUILD_l2_pool2d_general
-typedef struct SLOT {
-    Nest nest;
-    Form y_at, i_at, j_at, x_at;
-    Reach x_reach, y_reach;
-    ix pad_0, H, pad_1, W, x_per_u, my_x_per_v0, end, end_2;
-} Geometry;
-typedef struct { __global const T_t *x; __global T_t *y; } Buffers;
-
-// Writes y at the point p.
-INLINE void compute(const Geometry *g, Buffers data, Point p) {
-    const ix i = form_at(&g->i_at, p);
-    const ix top = i * (ix)OPT_stride_0 - g->pad_0;
-    const ix j = form_at(&g->j_at, p);
-    const ix left = j * (ix)OPT_stride_1 - g->pad_1;
-    T_wide_t total = (T_wide_t)0.0f;
-    T_wide_t total_levels[3] = {(T_wide_t)0};
-    UNROLL_8 for (ix u = 0; u < (ix)OPT_kernel_0; u++) {
-        const ix total_sum = top + u * (ix)OPT_dilation_0;
-        const truth total_test = 0 <= total_sum && total_sum < g->H;
-        T_wide_t total_sum_2 = (T_wide_t)0.0f;
-        T_wide_t total_sum_levels[3] = {(T_wide_t)0};
-        UNROLL_8 for (ix v = 0; v < (ix)OPT_kernel_1; v++) {
-            const ix total_sum_3 = left + v * (ix)OPT_dilation_1;
-            const truth total_test_2 = total_test && (0 <= total_sum_3 && total_sum_3 < g->W);
-            const T_wide_t total_choice = total_test_2 ? WIDEN(T_t, total_test_2 ? data.x[form_at(&g->x_at, p) + u * g->x_per_u + v
-                * g->my_x_per_v0] : (T_t)0) : (T_wide_t)0.0f;
-            const T_wide_t total_product = total_choice * (T_wide_t)1.0f;
-            total_sum_2 += total_product * total_product;
-            CARRY(T_wide_t, total_sum_2, total_sum_levels, (v + 1));
-        }
-        ADD_LEVELS(T_wide_t, total_sum_2, total_sum_levels, (ix)OPT_kernel_1);
-        total += total_sum_2;
-        CARRY(T_wide_t, total, total_levels, (u + 1));
-    }
-    ADD_LEVELS(T_wide_t, total, total_levels, (ix)OPT_kernel_0);
-    const truth y_test = !IS(T_t, f16) && (total < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) || total
-        == (T_wide_t)INFINITY);
-    const ix first = OPT_count_pad ? 0 : MAX(ix, -FLOORDIV(ix, -(-top), (ix)OPT_dilation_0), 0);
-    const ix rows = MAX(ix, MIN(ix, -FLOORDIV(ix, -(g->end - top), (ix)OPT_dilation_0), (ix)OPT_kernel_0) - first, 1);
-    const ix first_2 = OPT_count_pad ? 0 : MAX(ix, -FLOORDIV(ix, -(-left), (ix)OPT_dilation_1), 0);
-    const ix columns = MAX(ix, MIN(ix, -FLOORDIV(ix, -(g->end_2 - left), (ix)OPT_dilation_1), (ix)OPT_kernel_1) - first_2, 1);
-    const T_wide_t y_converted = (T_wide_t)(rows * columns);
-    T_wide_t y_choice = SQRT(T_wide_t, total / y_converted);
-    if (seldom(y_test)) {
-        const T_wide_t gain = total < (T_wide_t)1.0f ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f)
-            : IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f;
-        T_wide_t gained_choice = (T_wide_t)0.0f;
-        if (seldom(y_test)) {
-            T_wide_t gained_sum = (T_wide_t)0.0f;
-            T_wide_t gained_sum_levels[3] = {(T_wide_t)0};
-            NO_UNROLL for (ix u = 0; u < (ix)OPT_kernel_0; u++) {
-                const ix gained_sum_2 = top + u * (ix)OPT_dilation_0;
-                const truth gained_test = 0 <= gained_sum_2 && gained_sum_2 < g->H;
-                T_wide_t gained_sum_3 = (T_wide_t)0.0f;
-                T_wide_t gained_sum_levels_2[3] = {(T_wide_t)0};
-                NO_UNROLL for (ix v = 0; v < (ix)OPT_kernel_1; v++) {
-                    const ix gained_sum_4 = left + v * (ix)OPT_dilation_1;
-                    const truth gained_test_2 = gained_test && (0 <= gained_sum_4 && gained_sum_4 < g->W);
-                    const T_wide_t gained_choice_2 = gained_test_2 ? WIDEN(T_t, gained_test_2 ? data.x[form_at(&g->x_at, p) + u * g->x_per_u
-                        + v * g->my_x_per_v0] : (T_t)0) : (T_wide_t)0.0f;
-                    const T_wide_t gained_product = gained_choice_2 * gain;
-                    gained_sum_3 += gained_product * gained_product;
-                    CARRY(T_wide_t, gained_sum_3, gained_sum_levels_2, (v + 1));
-                }
-                ADD_LEVELS(T_wide_t, gained_sum_3, gained_sum_levels_2, (ix)OPT_kernel_1);
-                gained_sum += gained_sum_3;
-                CARRY(T_wide_t, gained_sum, gained_sum_levels, (u + 1));
-            }
-            ADD_LEVELS(T_wide_t, gained_sum, gained_sum_levels, (ix)OPT_kernel_0);
-            gained_choice = gained_sum;
-        }
-        const T_wide_t gained = SQRT(T_wide_t, gained_choice / y_converted);
-        y_choice = ISINF(T_wide_t, gained) ? gained
-            : MIN(T_wide_t, MAX(T_wide_t, gained / gain, -(IS(T_t, f64) ? REAL(T_wide_t, 1.7976931348623157e+308)
-            : (T_wide_t)3.4028235e+38f)), IS(T_t, f64) ? REAL(T_wide_t, 1.7976931348623157e+308) : (T_wide_t)3.4028235e+38f);
-    }
-    data.y[form_at(&g->y_at, p)] = CONVERT(T_t, T_wide_t, y_choice);
-}
-
-#include "frames/general.cl"
+#elif BUILD_l2_pool2d_general
+#include "frames/general_lanes_coarsened_interior.cl"
 __kernel void l2_pool2d_general(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, y});
 }
+#endif
+#endif
 #endif

@@ -75,7 +75,7 @@ def plan(call: Call) -> None:
                 *form(bias.offset + y_start[len(R)] * at(bias.strides, 0), (0,) * len(R), start))
             block.values = (
                 y_extent[len(R)], y.strides[len(R)], x.strides[len(R)], N > 0, N, at(weight.strides, 0), at(bias.strides, 0))
-            schedules.general(block)
+            schedules.general(block, anew=True)
 
 
 class LayerNormOp(Op):
@@ -112,7 +112,7 @@ DIGESTS = {
     "frames/teams_columns_split_interior.cl": "339c7d7212553144a75d43a42586dbda60eaeafca4ad210993b7222ad1fef044",
     "frames/teams_columns_interior.cl": "da0c4c7aa4e1f2f8dbd9992248ad4b5c3d5dec9819ca50fbad0260a9c651fa8d",
     "frames/general.cl": "5f33cda7f44c3eca8c6c10ae69faab376f02e50ea46b666a7c80695c4a6d32bd",
-    "prelude.cl": "7b25dc2502622290e24a1745e402362086eb862e17acb5ce3a744daf218ca9e8",
+    "prelude.cl": "355ad23f0265e033a78fa814df6669fd27822624ec60958684b2c328a8dd01e5",
     "specs/normalisation.op": "99a511d800c854a9f9374ce2e82449608ad3a4773cacb5bd84a940978abeab01",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",

@@ -20,8 +20,9 @@
 #endif
 #define T_mixed_v LANES(T_mixed_t)
 
-// ======== average, inv_std, by the fast kernels ========
-#if BUILD_layer_norm_stats_split_row || BUILD_layer_norm_stats_row || BUILD_layer_norm_stats_split_column || BUILD_layer_norm_stats_column
+// ======== average, inv_std ========
+#if BUILD_layer_norm_stats_split_row || BUILD_layer_norm_stats_row || BUILD_layer_norm_stats_split_column \
+    || BUILD_layer_norm_stats_column || BUILD_layer_norm_stats_general
 typedef struct SLOT {
     SLOT T_wide_t eps, N; SLOT Nest nest;
     Form average_at, x_at, inv_std_at;
@@ -161,7 +162,7 @@ KERNEL(layer_norm_stats_row)(GIVEN_GEOMETRY given, __global const T_t *restrict 
 #endif
 #endif
 
-#if BUILD_layer_norm_stats_split_column || BUILD_layer_norm_stats_column
+#if BUILD_layer_norm_stats_split_column || BUILD_layer_norm_stats_column || BUILD_layer_norm_stats_general
 // Writes average, inv_std for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, Team team) {
     T_wide_v variance_value_held[HELD_LENGTH];
@@ -282,110 +283,13 @@ KERNEL(layer_norm_stats_column)(GIVEN_GEOMETRY given, __global const T_t *restri
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){x, average, inv_std}, scratch);
 }
-#endif
-#endif
-#endif
-
-// ======== average, inv_std, by layer_norm_stats_general ========
-#if BUILD_layer_norm_stats_general
-typedef struct SLOT {
-    SLOT T_wide_t eps, N; SLOT Nest nest;
-    Form average_at, x_at, inv_std_at;
-    Reach x_reach, average_reach, inv_std_reach;
-    ix zero_below_N, N2, x_per_k;
-} Geometry;
-typedef struct { __global const T_t *x; __global T_t *average; __global T_t *inv_std; } Buffers;
-
-// Writes average, inv_std at the point p.
-INLINE void compute(const Geometry *g, Buffers data, Point p) {
-    const T_wide_t origin = g->zero_below_N != 0 ? WIDEN(T_t, g->zero_below_N != 0 ? data.x[form_at(&g->x_at, p)] : (T_t)0)
-        : (T_wide_t)0.0f;
-    const T_mixed_t unit_choice = !IS(T_t, f16) && (T_wide_t)1.0f / (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30))
-        < ABS(T_wide_t, origin) ? CONVERT(T_mixed_t, T_wide_t, (T_wide_t)0.5f) : (T_mixed_t)1;
-    const T_mixed_t unit = MUL(T_mixed_t, unit_choice, (T_mixed_t)1);
-    const T_wide_t variance_converted = (T_wide_t)unit;
-    const T_wide_t new_variance_converted = (T_wide_t)unit_choice;
-    const T_wide_t new_variance_value = ROUNDED_PRODUCT(T_wide_t, origin, new_variance_converted);
-    T_wide_t centre_sum = (T_wide_t)0.0f;
-    T_wide_t centre_sum_levels[3] = {(T_wide_t)0};
-    for (ix k = 0; k < g->N2; k++) {
-        const T_wide_t x_value = WIDEN(T_t, data.x[form_at(&g->x_at, p) + k * g->x_per_k]);
-        centre_sum += ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value, new_variance_converted) - new_variance_value,
-            (T_wide_t)1.0f);
-        CARRY(T_wide_t, centre_sum, centre_sum_levels, (k + 1));
-    }
-    ADD_LEVELS(T_wide_t, centre_sum, centre_sum_levels, g->N2);
-    const T_wide_t centre = centre_sum / g->N;
-    T_wide_t variance_sum = (T_wide_t)0.0f;
-    T_wide_t variance_sum_levels[3] = {(T_wide_t)0};
-    for (ix k = 0; k < g->N2; k++) {
-        const T_wide_t x_value = WIDEN(T_t, data.x[form_at(&g->x_at, p) + k * g->x_per_k]);
-        const T_wide_t variance_difference = ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value, new_variance_converted)
-            - new_variance_value, (T_wide_t)1.0f) - centre;
-        variance_sum += variance_difference * variance_difference;
-        CARRY(T_wide_t, variance_sum, variance_sum_levels, (k + 1));
-    }
-    ADD_LEVELS(T_wide_t, variance_sum, variance_sum_levels, g->N2);
-    const T_wide_t variance = MULTIPLY_ADD(T_wide_t, g->eps * variance_converted, variance_converted, variance_sum / g->N);
-    const truth variance_test = !IS(T_t, f16) && (variance < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) || variance
-        == (T_wide_t)INFINITY || ISNAN(T_wide_t, variance));
-    const T_mixed_t gain = variance_test ? CONVERT(T_mixed_t, T_wide_t, variance < (T_wide_t)1.0f
-        ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f) : IS(T_t, f64)
-        ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f) : (T_mixed_t)1;
-    const T_mixed_t unit_2 = MUL(T_mixed_t, unit_choice, gain);
-    const T_wide_t inv_std_converted = (T_wide_t)unit_2;
-    const T_wide_t new_variance_converted_2 = (T_wide_t)gain;
-    T_wide_t centre_choice = (T_wide_t)0.0f;
-    if (seldom(variance_test)) {
-        T_wide_t centre_sum_2 = (T_wide_t)0.0f;
-        T_wide_t centre_sum_levels_2[3] = {(T_wide_t)0};
-        NO_UNROLL for (ix k = 0; k < g->N2; k++) {
-            const T_wide_t x_value = WIDEN(T_t, data.x[form_at(&g->x_at, p) + k * g->x_per_k]);
-            centre_sum_2 += ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value, new_variance_converted) - new_variance_value,
-                new_variance_converted_2);
-            CARRY(T_wide_t, centre_sum_2, centre_sum_levels_2, (k + 1));
-        }
-        ADD_LEVELS(T_wide_t, centre_sum_2, centre_sum_levels_2, g->N2);
-        centre_choice = centre_sum_2;
-    }
-    const T_wide_t centre_2 = centre_choice / g->N;
-    const T_wide_t centre_3 = variance_test ? centre_2 : centre;
-    T_wide_t average_choice;
-    if (unit_2 < (T_mixed_t)1) {
-        const T_wide_t average_value = MULTIPLY_ADD(T_wide_t, origin, inv_std_converted, centre_3);
-        average_choice = ISINF(T_wide_t, average_value) ? average_value : MIN(T_wide_t, MAX(T_wide_t, average_value / inv_std_converted,
-            -(IS(T_t, f64) ? REAL(T_wide_t, 1.7976931348623157e+308) : (T_wide_t)3.4028235e+38f)), IS(T_t, f64)
-            ? REAL(T_wide_t, 1.7976931348623157e+308) : (T_wide_t)3.4028235e+38f);
-    } else {
-        average_choice = origin + centre_3 / inv_std_converted;
-    }
-    T_wide_t variance_2 = variance;
-    if (seldom(variance_test)) {
-        T_wide_t new_variance_choice = (T_wide_t)0.0f;
-        if (seldom(variance_test)) {
-            T_wide_t new_variance_sum = (T_wide_t)0.0f;
-            T_wide_t new_variance_sum_levels[3] = {(T_wide_t)0};
-            NO_UNROLL for (ix k = 0; k < g->N2; k++) {
-                const T_wide_t x_value = WIDEN(T_t, data.x[form_at(&g->x_at, p) + k * g->x_per_k]);
-                const T_wide_t new_variance_difference = ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value,
-                    new_variance_converted) - new_variance_value, new_variance_converted_2) - centre_2;
-                new_variance_sum += new_variance_difference * new_variance_difference;
-                CARRY(T_wide_t, new_variance_sum, new_variance_sum_levels, (k + 1));
-            }
-            ADD_LEVELS(T_wide_t, new_variance_sum, new_variance_sum_levels, g->N2);
-            new_variance_choice = new_variance_sum;
-        }
-        const T_wide_t new_variance = MULTIPLY_ADD(T_wide_t, g->eps * inv_std_converted, inv_std_converted, new_variance_choice / g->N);
-        variance_2 = new_variance;
-    }
-    data.average[form_at(&g->average_at, p)] = CONVERT(T_t, T_wide_t, average_choice);
-    data.inv_std[form_at(&g->inv_std_at, p)] = CONVERT(T_t, T_wide_t, RSQRT(T_wide_t, variance_2) * inv_std_converted);
-}
-
-#include "frames/general.cl"
+#elif BUILD_layer_norm_stats_general
+#include "frames/general_lanes_interior_team.cl"
 __kernel void layer_norm_stats_general(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict average,
     __global T_t *restrict inv_std) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, average, inv_std});
 }
+#endif
+#endif
 #endif

@@ -65,7 +65,7 @@ def plan(call: Call) -> None:
                 *form(y.offset + y_start[len(A)] * y.strides[len(A)], y_steps, start), *x_at,
                 *form(x.offset + y_start[len(A)] * x.strides[len(A)], x_steps, start))
             block.values = (y_extent[len(A)], y.strides[len(A)], convert(beta, "f32") < 1.0, N, x.strides[len(A)])
-            schedules.general(block)
+            schedules.general(block, anew=True)
 
 
 class LogSoftmaxOp(Op):
@@ -103,7 +103,7 @@ DIGESTS = {
     "frames/teams_columns_split.cl": "9dd07949407305e2d0c0fdc7588cce95587ad49a4a07147ae3dade41676e5156",
     "frames/teams_columns.cl": "021213f551e240b2c9e06194abe46fb3d25b03f8c5b80ac47478121302852dac",
     "frames/general.cl": "5f33cda7f44c3eca8c6c10ae69faab376f02e50ea46b666a7c80695c4a6d32bd",
-    "prelude.cl": "7b25dc2502622290e24a1745e402362086eb862e17acb5ce3a744daf218ca9e8",
+    "prelude.cl": "355ad23f0265e033a78fa814df6669fd27822624ec60958684b2c328a8dd01e5",
     "specs/softmax.op": "6c2b054833488fa7a147fe6a3023a90a857ba296bdabcab8183ceff77d1b035d",
     "specs/rescaling.op": "774947bebaa0069cf4df8a8853b563437b1b8fb72cc0d1da55299d508b929188",
 }

@@ -62,7 +62,7 @@ def plan(call: Call) -> None:
                 *form(y.offset + y_start[len(A)] * y.strides[len(A)], y_steps, start),
                 *form(x.offset + y_start[len(A)] * x.strides[len(A)], x_steps, start), *x_at)
             block.values = (y_extent[len(A)], y.strides[len(A)], x.strides[len(A)], N)
-            schedules.general(block)
+            schedules.general(block, anew=True)
 
 
 class LpNormOp(Op):
@@ -100,7 +100,7 @@ DIGESTS = {
     "frames/teams_columns_split.cl": "9dd07949407305e2d0c0fdc7588cce95587ad49a4a07147ae3dade41676e5156",
     "frames/teams_columns.cl": "021213f551e240b2c9e06194abe46fb3d25b03f8c5b80ac47478121302852dac",
     "frames/general.cl": "5f33cda7f44c3eca8c6c10ae69faab376f02e50ea46b666a7c80695c4a6d32bd",
-    "prelude.cl": "7b25dc2502622290e24a1745e402362086eb862e17acb5ce3a744daf218ca9e8",
+    "prelude.cl": "355ad23f0265e033a78fa814df6669fd27822624ec60958684b2c328a8dd01e5",
     "specs/normalisation.op": "99a511d800c854a9f9374ce2e82449608ad3a4773cacb5bd84a940978abeab01",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",

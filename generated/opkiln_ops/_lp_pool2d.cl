@@ -23,8 +23,8 @@ enum { is_NCHW, is_NHWC };
 #define T_t TYPE_T
 #define T_v LANES(T_t)
 
-// ======== y, by the fast kernels ========
-#if BUILD_lp_pool2d_stencil || BUILD_lp_pool2d_stencil_masked
+// ======== y ========
+#if BUILD_lp_pool2d_stencil || BUILD_lp_pool2d_stencil_masked || BUILD_lp_pool2d_general
 typedef struct SLOT {
     Nest nest;
     Form y_at, i_at, j_at, x_at;
@@ -166,7 +166,7 @@ KERNEL(lp_pool2d_stencil)(GIVEN_GEOMETRY given, __global const T_t *restrict x, 
 }
 #endif
 
-#if BUILD_lp_pool2d_stencil_masked
+#if BUILD_lp_pool2d_stencil_masked || BUILD_lp_pool2d_general
 // Writes y for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix layers) {
     const ix_v i = at_lanes(&g->i_at, p);
@@ -291,140 +291,18 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     }
 }
 
+#if BUILD_lp_pool2d_stencil_masked
 #include "frames/map_coarsened_interior_repeatable.cl"
 KERNEL(lp_pool2d_stencil_masked)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, y});
 }
-#endif
-#endif
-
-// ======== y, by lp_pool2d_general ========
-#if BUILD_lp_pool2d_general
-typedef struct SLOT {
-    Nest nest;
-    Form y_at, i_at, j_at, x_at;
-    Reach x_reach, y_reach;
-    ix pad_0, H, pad_1, W, x_per_u, my_x_per_v0;
-} Geometry;
-typedef struct { __global const T_t *x; __global T_t *y; } Buffers;
-
-// Writes y at the point p.
-INLINE void compute(const Geometry *g, Buffers data, Point p) {
-    const ix i = form_at(&g->i_at, p);
-    const ix top = i * (ix)OPT_stride_0 - g->pad_0;
-    const ix j = form_at(&g->j_at, p);
-    const ix left = j * (ix)OPT_stride_1 - g->pad_1;
-    T_wide_t total = (T_wide_t)0.0f;
-    T_wide_t total_levels[3] = {(T_wide_t)0};
-    UNROLL_8 for (ix u = 0; u < (ix)OPT_kernel_0; u++) {
-        const ix total_sum = top + u * (ix)OPT_dilation_0;
-        const truth total_test = 0 <= total_sum && total_sum < g->H;
-        T_wide_t total_sum_2 = (T_wide_t)0.0f;
-        T_wide_t total_sum_levels[3] = {(T_wide_t)0};
-        UNROLL_8 for (ix v = 0; v < (ix)OPT_kernel_1; v++) {
-            const ix total_sum_3 = left + v * (ix)OPT_dilation_1;
-            const truth total_test_2 = total_test && (0 <= total_sum_3 && total_sum_3 < g->W);
-            const T_wide_t total_choice = total_test_2 ? WIDEN(T_t, total_test_2 ? data.x[form_at(&g->x_at, p) + u * g->x_per_u + v
-                * g->my_x_per_v0] : (T_t)0) : (T_wide_t)0.0f;
-            const T_wide_t total_product = total_choice * (T_wide_t)1.0f;
-            const T_wide_t total_abs = ABS(T_wide_t, total_product);
-            total_sum_2 += (ix)OPT_p == 1 ? total_abs : (ix)OPT_p == 2 ? total_product * total_product : POW(T_wide_t, total_abs,
-                (T_wide_t)(ix)OPT_p);
-            CARRY(T_wide_t, total_sum_2, total_sum_levels, (v + 1));
-        }
-        ADD_LEVELS(T_wide_t, total_sum_2, total_sum_levels, (ix)OPT_kernel_1);
-        total += total_sum_2;
-        CARRY(T_wide_t, total, total_levels, (u + 1));
-    }
-    ADD_LEVELS(T_wide_t, total, total_levels, (ix)OPT_kernel_0);
-    T_wide_t y_choice;
-    if ((ix)OPT_p == 1) {
-        y_choice = total;
-    } else if (2 < (ix)OPT_p) {
-        T_wide_t unit_max = LOWEST(T_wide_t);
-        UNROLL_8 for (ix u = 0; u < (ix)OPT_kernel_0; u++) {
-            const ix unit_sum = top + u * (ix)OPT_dilation_0;
-            const truth unit_test = 0 <= unit_sum && unit_sum < g->H;
-            T_wide_t unit_max_2 = LOWEST(T_wide_t);
-            UNROLL_8 for (ix v = 0; v < (ix)OPT_kernel_1; v++) {
-                const ix unit_sum_2 = left + v * (ix)OPT_dilation_1;
-                const truth unit_test_2 = unit_test && (0 <= unit_sum_2 && unit_sum_2 < g->W);
-                const T_wide_t unit_choice = unit_test_2 ? WIDEN(T_t, unit_test_2 ? data.x[form_at(&g->x_at, p) + u * g->x_per_u + v
-                    * g->my_x_per_v0] : (T_t)0) : (T_wide_t)0.0f;
-                unit_max_2 = MAX(T_wide_t, unit_max_2, ABS(T_wide_t, unit_choice));
-            }
-            unit_max = MAX(T_wide_t, unit_max, unit_max_2);
-        }
-        const T_wide_t unit = (T_wide_t)0.0f < unit_max && unit_max < (T_wide_t)INFINITY ? unit_max : (T_wide_t)1.0f;
-        T_wide_t units = (T_wide_t)0.0f;
-        T_wide_t units_levels[3] = {(T_wide_t)0};
-        UNROLL_8 for (ix u = 0; u < (ix)OPT_kernel_0; u++) {
-            const ix units_sum = top + u * (ix)OPT_dilation_0;
-            const truth units_test = 0 <= units_sum && units_sum < g->H;
-            T_wide_t units_sum_2 = (T_wide_t)0.0f;
-            T_wide_t units_sum_levels[3] = {(T_wide_t)0};
-            UNROLL_8 for (ix v = 0; v < (ix)OPT_kernel_1; v++) {
-                const ix units_sum_3 = left + v * (ix)OPT_dilation_1;
-                const truth units_test_2 = units_test && (0 <= units_sum_3 && units_sum_3 < g->W);
-                const T_wide_t units_choice = units_test_2 ? WIDEN(T_t, units_test_2 ? data.x[form_at(&g->x_at, p) + u * g->x_per_u + v
-                    * g->my_x_per_v0] : (T_t)0) : (T_wide_t)0.0f;
-                const T_wide_t units_ratio = units_choice / unit;
-                const T_wide_t units_abs = ABS(T_wide_t, units_ratio);
-                units_sum_2 += (ix)OPT_p == 1 ? units_abs : (ix)OPT_p == 2 ? units_ratio * units_ratio : POW(T_wide_t, units_abs,
-                    (T_wide_t)(ix)OPT_p);
-                CARRY(T_wide_t, units_sum_2, units_sum_levels, (v + 1));
-            }
-            ADD_LEVELS(T_wide_t, units_sum_2, units_sum_levels, (ix)OPT_kernel_1);
-            units += units_sum_2;
-            CARRY(T_wide_t, units, units_levels, (u + 1));
-        }
-        ADD_LEVELS(T_wide_t, units, units_levels, (ix)OPT_kernel_0);
-        y_choice = ((ix)OPT_p == 1 ? units : (ix)OPT_p == 2 ? SQRT(T_wide_t, units) : POW(T_wide_t, units,
-            (T_wide_t)1.0f / (T_wide_t)(ix)OPT_p)) * unit;
-    } else {
-        const truth y_test = !IS(T_t, f16) && (total < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) || total
-            == (T_wide_t)INFINITY);
-        T_wide_t y_choice_2 = SQRT(T_wide_t, total);
-        if (seldom(y_test)) {
-            const T_wide_t gain = total < (T_wide_t)1.0f ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f)
-                : IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f;
-            T_wide_t gained_choice = (T_wide_t)0.0f;
-            if (seldom(y_test)) {
-                T_wide_t gained_sum = (T_wide_t)0.0f;
-                T_wide_t gained_sum_levels[3] = {(T_wide_t)0};
-                NO_UNROLL for (ix u = 0; u < (ix)OPT_kernel_0; u++) {
-                    const ix gained_sum_2 = top + u * (ix)OPT_dilation_0;
-                    const truth gained_test = 0 <= gained_sum_2 && gained_sum_2 < g->H;
-                    T_wide_t gained_sum_3 = (T_wide_t)0.0f;
-                    T_wide_t gained_sum_levels_2[3] = {(T_wide_t)0};
-                    NO_UNROLL for (ix v = 0; v < (ix)OPT_kernel_1; v++) {
-                        const ix gained_sum_4 = left + v * (ix)OPT_dilation_1;
-                        const truth gained_test_2 = gained_test && (0 <= gained_sum_4 && gained_sum_4 < g->W);
-                        const T_wide_t gained_choice_2 = gained_test_2 ? WIDEN(T_t, gained_test_2
-                            ? data.x[form_at(&g->x_at, p) + u * g->x_per_u + v * g->my_x_per_v0] : (T_t)0) : (T_wide_t)0.0f;
-                        const T_wide_t gained_product = gained_choice_2 * gain;
-                        gained_sum_3 += gained_product * gained_product;
-                        CARRY(T_wide_t, gained_sum_3, gained_sum_levels_2, (v + 1));
-                    }
-                    ADD_LEVELS(T_wide_t, gained_sum_3, gained_sum_levels_2, (ix)OPT_kernel_1);
-                    gained_sum += gained_sum_3;
-                    CARRY(T_wide_t, gained_sum, gained_sum_levels, (u + 1));
-                }
-                ADD_LEVELS(T_wide_t, gained_sum, gained_sum_levels, (ix)OPT_kernel_0);
-                gained_choice = gained_sum;
-            }
-            const T_wide_t gained = SQRT(T_wide_t, gained_choice);
-            y_choice_2 = gained / gain;
-        }
-        y_choice = y_choice_2;
-    }
-    data.y[form_at(&g->y_at, p)] = CONVERT(T_t, T_wide_t, y_choice);
-}
-
-#include "frames/general.cl"
+#elif BUILD_lp_pool2d_general
+#include "frames/general_lanes_coarsened_interior.cl"
 __kernel void lp_pool2d_general(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, y});
 }
+#endif
+#endif
 #endif

@@ -21,8 +21,8 @@ enum { is_channels, is_row, is_square, is_NCHW, is_NHWC };
 #define T_t TYPE_T
 #define T_v LANES(T_t)
 
-// ======== y, by the fast kernels ========
-#if BUILD_lrn_stencil || BUILD_lrn_stencil_masked
+// ======== y ========
+#if BUILD_lrn_stencil || BUILD_lrn_stencil_masked || BUILD_lrn_general
 typedef struct SLOT {
     SLOT T_wide_t alpha, kappa, beta; SLOT Nest nest;
     Form y_at, p_at, q_at, r_at, x_at, x_at_2;
@@ -146,7 +146,7 @@ KERNEL(lrn_stencil)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __glob
 }
 #endif
 
-#if BUILD_lrn_stencil_masked
+#if BUILD_lrn_stencil_masked || BUILD_lrn_general
 // Writes y for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix layers) {
     const ix window = OPT_layout == is_NHWC ? (OPT_region == is_square ? (ix)OPT_size : 1) : OPT_region == is_channels ? (ix)OPT_size : 1;
@@ -251,124 +251,18 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     }
 }
 
+#if BUILD_lrn_stencil_masked
 #include "frames/map_coarsened_interior_repeatable.cl"
 KERNEL(lrn_stencil_masked)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, y});
 }
-#endif
-#endif
-
-// ======== y, by lrn_general ========
-#if BUILD_lrn_general
-typedef struct SLOT {
-    SLOT T_wide_t alpha, kappa, beta; SLOT Nest nest;
-    Form y_at, p_at, q_at, r_at, x_at, x_at_2;
-    Reach x_reach, y_reach;
-    ix P, Q, R, my_x_per_t0, x_per_u, my_x_per_v0;
-} Geometry;
-typedef struct { __global const T_t *x; __global T_t *y; } Buffers;
-
-// Writes y at the point p.
-INLINE void compute(const Geometry *g, Buffers data, Point p) {
-    const ix window = OPT_layout == is_NHWC ? (OPT_region == is_square ? (ix)OPT_size : 1) : OPT_region == is_channels ? (ix)OPT_size : 1;
-    const ix window_2 = OPT_layout == is_NHWC ? (OPT_region == is_channels ? 1 : (ix)OPT_size) : OPT_region == is_square ? (ix)OPT_size : 1;
-    const ix window_3 = OPT_layout == is_NHWC ? (OPT_region == is_channels ? (ix)OPT_size : 1) : OPT_region == is_channels ? 1
-        : (ix)OPT_size;
-    const T_wide_t c = OPT_scaled ? g->alpha / (T_wide_t)(window * window_2 * window_3) : g->alpha;
-    const ix p2 = form_at(&g->p_at, p);
-    const ix gained_difference = p2 - FLOORDIV(ix, window - 1, 2);
-    const ix q = form_at(&g->q_at, p);
-    const ix gained_difference_2 = q - FLOORDIV(ix, window_2 - 1, 2);
-    const ix r = form_at(&g->r_at, p);
-    const ix gained_difference_3 = r - FLOORDIV(ix, window_3 - 1, 2);
-    T_wide_t squares = (T_wide_t)0.0f;
-    T_wide_t squares_levels[3] = {(T_wide_t)0};
-    for (ix t = 0; t < window; t++) {
-        const ix squares_sum = gained_difference + t;
-        const truth squares_test = 0 <= squares_sum && squares_sum < g->P;
-        T_wide_t squares_sum_2 = (T_wide_t)0.0f;
-        T_wide_t squares_sum_levels[3] = {(T_wide_t)0};
-        UNROLL_8 for (ix u = 0; u < window_2; u++) {
-            const ix squares_sum_3 = gained_difference_2 + u;
-            const truth squares_test_2 = squares_test && (0 <= squares_sum_3 && squares_sum_3 < g->Q);
-            T_wide_t squares_sum_4 = (T_wide_t)0.0f;
-            T_wide_t squares_sum_levels_2[3] = {(T_wide_t)0};
-            UNROLL_8 for (ix v = 0; v < window_3; v++) {
-                const ix squares_sum_5 = gained_difference_3 + v;
-                const truth squares_test_3 = squares_test_2 && (0 <= squares_sum_5 && squares_sum_5 < g->R);
-                const T_wide_t squares_choice = squares_test_3 ? WIDEN(T_t, squares_test_3
-                    ? data.x[form_at(&g->x_at, p) + t * g->my_x_per_t0 + u * g->x_per_u + v * g->my_x_per_v0] : (T_t)0) : (T_wide_t)0.0f;
-                const T_wide_t squares_product = squares_choice * (T_wide_t)1.0f;
-                squares_sum_4 += squares_product * squares_product;
-                CARRY(T_wide_t, squares_sum_4, squares_sum_levels_2, (v + 1));
-            }
-            ADD_LEVELS(T_wide_t, squares_sum_4, squares_sum_levels_2, window_3);
-            squares_sum_2 += squares_sum_4;
-            CARRY(T_wide_t, squares_sum_2, squares_sum_levels, (u + 1));
-        }
-        ADD_LEVELS(T_wide_t, squares_sum_2, squares_sum_levels, window_2);
-        squares += squares_sum_2;
-        CARRY(T_wide_t, squares, squares_levels, (t + 1));
-    }
-    ADD_LEVELS(T_wide_t, squares, squares_levels, window);
-    const T_wide_t base = MULTIPLY_ADD(T_wide_t, c, squares, g->kappa);
-    const T_wide_t divisor = POW(T_wide_t, base, g->beta);
-    const T_wide_t y_min = MIN(T_wide_t, base, divisor);
-    const truth y_test = !IS(T_t, f16) && (y_min < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) || y_min
-        == (T_wide_t)INFINITY || !(MAX(T_wide_t, base, divisor) < (T_wide_t)INFINITY));
-    const T_wide_t x_value = WIDEN(T_t, data.x[form_at(&g->x_at_2, p)]);
-    T_wide_t y_choice = x_value / divisor;
-    if (seldom(y_test)) {
-        const T_wide_t gain = MAX(T_wide_t, base, squares) < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30))
-            ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f) : base < (T_wide_t)INFINITY ? (T_wide_t)1.0f
-            : IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f;
-        T_wide_t gained_choice = (T_wide_t)0.0f;
-        if (seldom(y_test)) {
-            T_wide_t gained_sum = (T_wide_t)0.0f;
-            T_wide_t gained_sum_levels[3] = {(T_wide_t)0};
-            NO_UNROLL for (ix t = 0; t < window; t++) {
-                const ix gained_sum_2 = gained_difference + t;
-                const truth gained_test = 0 <= gained_sum_2 && gained_sum_2 < g->P;
-                T_wide_t gained_sum_3 = (T_wide_t)0.0f;
-                T_wide_t gained_sum_levels_2[3] = {(T_wide_t)0};
-                NO_UNROLL for (ix u = 0; u < window_2; u++) {
-                    const ix gained_sum_4 = gained_difference_2 + u;
-                    const truth gained_test_2 = gained_test && (0 <= gained_sum_4 && gained_sum_4 < g->Q);
-                    T_wide_t gained_sum_5 = (T_wide_t)0.0f;
-                    T_wide_t gained_sum_levels_3[3] = {(T_wide_t)0};
-                    NO_UNROLL for (ix v = 0; v < window_3; v++) {
-                        const ix gained_sum_6 = gained_difference_3 + v;
-                        const truth gained_test_3 = gained_test_2 && (0 <= gained_sum_6 && gained_sum_6 < g->R);
-                        const T_wide_t gained_choice_2 = gained_test_3 ? WIDEN(T_t, gained_test_3
-                            ? data.x[form_at(&g->x_at, p) + t * g->my_x_per_t0 + u * g->x_per_u + v * g->my_x_per_v0] : (T_t)0)
-                            : (T_wide_t)0.0f;
-                        const T_wide_t gained_product = gained_choice_2 * gain;
-                        gained_sum_5 += gained_product * gained_product;
-                        CARRY(T_wide_t, gained_sum_5, gained_sum_levels_3, (v + 1));
-                    }
-                    ADD_LEVELS(T_wide_t, gained_sum_5, gained_sum_levels_3, window_3);
-                    gained_sum_3 += gained_sum_5;
-                    CARRY(T_wide_t, gained_sum_3, gained_sum_levels_2, (u + 1));
-                }
-                ADD_LEVELS(T_wide_t, gained_sum_3, gained_sum_levels_2, window_2);
-                gained_sum += gained_sum_3;
-                CARRY(T_wide_t, gained_sum, gained_sum_levels, (t + 1));
-            }
-            ADD_LEVELS(T_wide_t, gained_sum, gained_sum_levels, window);
-            gained_choice = gained_sum;
-        }
-        const T_wide_t gained = MULTIPLY_ADD(T_wide_t, g->kappa * gain, gain, ROUNDED_PRODUCT(T_wide_t, c, gained_choice));
-        const T_wide_t step = POW(T_wide_t, MAX(T_wide_t, SQRT(T_wide_t, SQRT(T_wide_t, gained)) / SQRT(T_wide_t, gain),
-            SQRT(T_wide_t, SQRT(T_wide_t, g->kappa))), g->beta);
-        y_choice = x_value / step / step / step / step;
-    }
-    data.y[form_at(&g->y_at, p)] = CONVERT(T_t, T_wide_t, y_choice);
-}
-
-#include "frames/general.cl"
+#elif BUILD_lrn_general
+#include "frames/general_lanes_coarsened_interior.cl"
 __kernel void lrn_general(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, y});
 }
+#endif
+#endif
 #endif

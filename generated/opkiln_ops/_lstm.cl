@@ -20,8 +20,8 @@
 //   OPT_has_c0           0 | 1
 //   OPT_has_peephole     0 | 1
 //   OPT_coupled          0 | 1
-//   OPT_has_projection   0 | 1
 //   OPT_has_projection_bias 0 | 1
+//   OPT_has_projection   0 | 1
 
 #define T_wide_t WIDE(TYPE_T)
 #define T_wide_v LANES(T_wide_t)
@@ -71,7 +71,7 @@ KERNEL(lstm_1_contraction)(GIVEN_GEOMETRY given, __global const T_t *restrict bi
 #endif
 
 // ======== Stage 1: fed, by the fast kernels ========
-#if BUILD_lstm_1_split_row || BUILD_lstm_1_row || BUILD_lstm_1_split_column || BUILD_lstm_1_column
+#if BUILD_lstm_1_split_row || BUILD_lstm_1_row || BUILD_lstm_1_split_column || BUILD_lstm_1_column || BUILD_lstm_1_general
 typedef struct SLOT {
     Nest nest;
     Form fed_at, x_at, w_at, bias_at;
@@ -125,7 +125,7 @@ KERNEL(lstm_1_row)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __globa
 #endif
 #endif
 
-#if BUILD_lstm_1_split_column || BUILD_lstm_1_column
+#if BUILD_lstm_1_split_column || BUILD_lstm_1_column || BUILD_lstm_1_general
 // Writes fed for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team team) {
     // Pass 1: fed_sum.
@@ -164,42 +164,15 @@ KERNEL(lstm_1_column)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __gl
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){x, w, bias, fed}, scratch);
 }
-#endif
-#endif
-#endif
-
-// ======== Stage 1: fed, by lstm_1_general ========
-#if BUILD_lstm_1_general
-typedef struct SLOT {
-    Nest nest;
-    Form fed_at, x_at, w_at, bias_at;
-    Reach x_reach, w_reach, bias_reach, fed_reach;
-    ix I, x_per_k, w_per_k;
-} Geometry;
-typedef struct { __global const T_t *x; __global const T_t *w; __global const T_t *bias; __global T_wide_t *fed; } Buffers;
-
-// Writes fed at the point p.
-INLINE void compute(const Geometry *g, Buffers data, Point p) {
-    T_wide_t fed_sum = (T_wide_t)0.0f;
-    T_wide_t fed_sum_levels[3] = {(T_wide_t)0};
-    for (ix k = 0; k < g->I; k++) {
-        const T_wide_t x_value = WIDEN(T_t, data.x[form_at(&g->x_at, p) + k * g->x_per_k]);
-        const T_wide_t w_value = WIDEN(T_t, data.w[form_at(&g->w_at, p) + k * g->w_per_k]);
-        fed_sum += x_value * w_value;
-        CARRY(T_wide_t, fed_sum, fed_sum_levels, (k + 1));
-    }
-    ADD_LEVELS(T_wide_t, fed_sum, fed_sum_levels, g->I);
-    const T_wide_t fed_choice = OPT_has_norm ? (T_wide_t)0.0f : OPT_has_bias ? WIDEN(T_t, data.bias[form_at(&g->bias_at, p)])
-        : (T_wide_t)0.0f;
-    data.fed[form_at(&g->fed_at, p)] = fed_sum + fed_choice;
-}
-
-#include "frames/general.cl"
+#elif BUILD_lstm_1_general
+#include "frames/general_lanes_team.cl"
 __kernel void lstm_1_general(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global const T_t *restrict w,
     __global const T_t *restrict bias, __global T_wide_t *restrict fed) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, w, bias, fed});
 }
+#endif
+#endif
 #endif
 
 // ======== Stage 2: state ========
@@ -303,7 +276,7 @@ KERNEL(lstm_4_contraction)(GIVEN_GEOMETRY given, __global const T_wide_t *restri
 #endif
 
 // ======== Stage 4: summed, by the fast kernels ========
-#if BUILD_lstm_4_row || BUILD_lstm_4_column
+#if BUILD_lstm_4_row || BUILD_lstm_4_column || BUILD_lstm_4_general
 typedef struct SLOT {
     Nest nest;
     Form summed_at, fed_at, state_at, r_at;
@@ -346,7 +319,7 @@ KERNEL(lstm_4_row)(GIVEN_GEOMETRY given, __global const T_wide_t *restrict fed, 
 }
 #endif
 
-#if BUILD_lstm_4_column
+#if BUILD_lstm_4_column || BUILD_lstm_4_general
 // Writes summed for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team team) {
     // Pass 1: summed_sum.
@@ -368,6 +341,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
     }
 }
 
+#if BUILD_lstm_4_column
 #include "frames/teams_columns.cl"
 KERNEL(lstm_4_column)(GIVEN_GEOMETRY given, __global const T_wide_t *restrict fed, __global const T_wide_t *restrict state,
     __global const T_t *restrict r, __global T_wide_t *restrict summed) {
@@ -375,40 +349,15 @@ KERNEL(lstm_4_column)(GIVEN_GEOMETRY given, __global const T_wide_t *restrict fe
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){fed, state, r, summed}, scratch);
 }
-#endif
-#endif
-
-// ======== Stage 4: summed, by lstm_4_general ========
-#if BUILD_lstm_4_general
-typedef struct SLOT {
-    Nest nest;
-    Form summed_at, fed_at, state_at, r_at;
-    Reach fed_reach, state_reach, r_reach, summed_reach;
-    ix P, state_per_k, r_per_k;
-} Geometry;
-typedef struct { __global const T_wide_t *fed; __global const T_wide_t *state; __global const T_t *r; __global T_wide_t *summed; } Buffers;
-
-// Writes summed at the point p.
-INLINE void compute(const Geometry *g, Buffers data, Point p) {
-    const T_wide_t fed_read = data.fed[form_at(&g->fed_at, p)];
-    T_wide_t summed_sum = (T_wide_t)0.0f;
-    T_wide_t summed_sum_levels[3] = {(T_wide_t)0};
-    for (ix k = 0; k < g->P; k++) {
-        const T_wide_t state_read = data.state[form_at(&g->state_at, p) + k * g->state_per_k];
-        const T_wide_t r_value = WIDEN(T_t, data.r[form_at(&g->r_at, p) + k * g->r_per_k]);
-        summed_sum += state_read * r_value;
-        CARRY(T_wide_t, summed_sum, summed_sum_levels, (k + 1));
-    }
-    ADD_LEVELS(T_wide_t, summed_sum, summed_sum_levels, g->P);
-    data.summed[form_at(&g->summed_at, p)] = fed_read + summed_sum;
-}
-
-#include "frames/general.cl"
+#elif BUILD_lstm_4_general
+#include "frames/general_lanes_team.cl"
 __kernel void lstm_4_general(GIVEN_GEOMETRY given, __global const T_wide_t *restrict fed, __global const T_wide_t *restrict state,
     __global const T_t *restrict r, __global T_wide_t *restrict summed) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){fed, state, r, summed});
 }
+#endif
+#endif
 #endif
 
 // ======== Stage 5: cell, state, y, by lstm_5_map ========
@@ -622,8 +571,8 @@ __kernel void lstm_5_general(GIVEN_GEOMETRY given, __global const T_t *restrict 
 }
 #endif
 
-// ======== Stage 6: fresh, by the fast kernels ========
-#if BUILD_lstm_6_short_rows || BUILD_lstm_6_row || BUILD_lstm_6_column
+// ======== Stage 6: fresh ========
+#if BUILD_lstm_6_short_rows || BUILD_lstm_6_row || BUILD_lstm_6_column || BUILD_lstm_6_general
 typedef struct SLOT {
     SLOT T_wide_t H, eps, cell_clip; SLOT Nest nest;
     Form fresh_at, peephole_at, cell_at, summed_at, norm_at, bias_at, peephole_at_2, summed_at_2, norm_at_2, bias_at_2, summed_at_3,
@@ -1116,7 +1065,7 @@ KERNEL(lstm_6_row)(GIVEN_GEOMETRY given, __global const T_t *restrict peephole, 
 #endif
 #endif
 
-#if BUILD_lstm_6_column
+#if BUILD_lstm_6_column || BUILD_lstm_6_general
 // Writes fresh for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, Team team) {
     T_wide_v variance_value_held[HELD_LENGTH];
@@ -1538,6 +1487,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     }
 }
 
+#if BUILD_lstm_6_column
 #include "frames/teams_columns_interior.cl"
 KERNEL(lstm_6_column)(GIVEN_GEOMETRY given, __global const T_t *restrict peephole, __global const T_wide_t *restrict cell,
     __global const T_wide_t *restrict summed, __global const T_t *restrict norm, __global const T_t *restrict bias,
@@ -1546,390 +1496,8 @@ KERNEL(lstm_6_column)(GIVEN_GEOMETRY given, __global const T_t *restrict peephol
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){peephole, cell, summed, norm, bias, fresh, status, token}, scratch);
 }
-#endif
-#endif
-
-// ======== Stage 6: fresh, by lstm_6_general ========
-#if BUILD_lstm_6_general
-typedef struct SLOT {
-    SLOT T_wide_t H, eps, cell_clip; SLOT Nest nest;
-    Form fresh_at, peephole_at, cell_at, summed_at, norm_at, bias_at, peephole_at_2, summed_at_2, norm_at_2, bias_at_2, summed_at_3,
-        norm_at_3, bias_at_3;
-    Reach peephole_reach, cell_reach, summed_reach, norm_reach, bias_reach, fresh_reach;
-    ix H2, fresh_per_j, host, peephole_per_j, cell_per_j, summed_per_j, norm_per_j, bias_per_j, host_2, zero_below_H, host_3, host_4;
-} Geometry;
-typedef struct {
-    __global const T_t *peephole;
-    __global const T_wide_t *cell;
-    __global const T_wide_t *summed;
-    __global const T_t *norm;
-    __global const T_t *bias;
-    __global T_wide_t *fresh;
-    __global u32 *status;
-    u32 token;
-} Buffers;
-
-// Writes fresh at the point p.
-INLINE void compute(const Geometry *g, Buffers data, Point p) {
-    const truth variance_test = OPT_has_peephole && 0 <= (OPT_coupled ? 3 : 4) - 3;
-    T_wide_t centre_sum = (T_wide_t)0.0f;
-    T_wide_t centre_sum_levels[3] = {(T_wide_t)0};
-    for (ix k = 0; k < g->H2; k++) {
-        const T_wide_t own = data.summed[form_at(&g->summed_at, p) + k * g->summed_per_j];
-        T_wide_t centre_choice;
-        if (variance_test) {
-            const T_wide_t peephole_value = WIDEN(T_t, data.peephole[form_at(&g->peephole_at, p) + k * g->peephole_per_j]);
-            const T_wide_t cell_read = data.cell[form_at(&g->cell_at, p) + k * g->cell_per_j];
-            centre_choice = MULTIPLY_ADD(T_wide_t, peephole_value, cell_read, own);
-        } else {
-            centre_choice = own;
-        }
-        centre_sum += ROUNDED_PRODUCT(T_wide_t, centre_choice, (T_wide_t)1.0f);
-        CARRY(T_wide_t, centre_sum, centre_sum_levels, (k + 1));
-    }
-    ADD_LEVELS(T_wide_t, centre_sum, centre_sum_levels, g->H2);
-    const T_wide_t centre = centre_sum / g->H;
-    T_wide_t variance_sum = (T_wide_t)0.0f;
-    T_wide_t variance_sum_levels[3] = {(T_wide_t)0};
-    for (ix k = 0; k < g->H2; k++) {
-        const T_wide_t own = data.summed[form_at(&g->summed_at, p) + k * g->summed_per_j];
-        T_wide_t variance_choice;
-        if (variance_test) {
-            const T_wide_t peephole_value = WIDEN(T_t, data.peephole[form_at(&g->peephole_at, p) + k * g->peephole_per_j]);
-            const T_wide_t cell_read = data.cell[form_at(&g->cell_at, p) + k * g->cell_per_j];
-            variance_choice = MULTIPLY_ADD(T_wide_t, peephole_value, cell_read, own);
-        } else {
-            variance_choice = own;
-        }
-        const T_wide_t variance_difference = ROUNDED_PRODUCT(T_wide_t, variance_choice, (T_wide_t)1.0f) - centre;
-        variance_sum += variance_difference * variance_difference;
-        CARRY(T_wide_t, variance_sum, variance_sum_levels, (k + 1));
-    }
-    ADD_LEVELS(T_wide_t, variance_sum, variance_sum_levels, g->H2);
-    const T_wide_t variance = variance_sum / g->H;
-    const T_wide_t variance_value = ROUNDED_PRODUCT(T_wide_t, g->eps * (T_wide_t)1.0f, (T_wide_t)1.0f);
-    const T_wide_t variance_2 = variance + variance_value;
-    const truth standard_test = !IS(T_t, f16) && (variance_2 < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30))
-        || variance_2 == (T_wide_t)INFINITY || ISNAN(T_wide_t, variance_2));
-    const T_mixed_t gain = standard_test ? CONVERT(T_mixed_t, T_wide_t, variance_2 < (T_wide_t)1.0f
-        ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f) : IS(T_t, f64)
-        ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f) : (T_mixed_t)1;
-    const T_wide_t new_variance_converted = (T_wide_t)gain;
-    T_wide_t centre_choice = (T_wide_t)0.0f;
-    if (seldom(standard_test)) {
-        T_wide_t centre_sum_2 = (T_wide_t)0.0f;
-        T_wide_t centre_sum_levels_2[3] = {(T_wide_t)0};
-        NO_UNROLL for (ix k = 0; k < g->H2; k++) {
-            const T_wide_t own = data.summed[form_at(&g->summed_at, p) + k * g->summed_per_j];
-            T_wide_t centre_choice_2;
-            if (variance_test) {
-                const T_wide_t peephole_value = WIDEN(T_t, data.peephole[form_at(&g->peephole_at, p) + k * g->peephole_per_j]);
-                const T_wide_t cell_read = data.cell[form_at(&g->cell_at, p) + k * g->cell_per_j];
-                centre_choice_2 = MULTIPLY_ADD(T_wide_t, peephole_value, cell_read, own);
-            } else {
-                centre_choice_2 = own;
-            }
-            centre_sum_2 += ROUNDED_PRODUCT(T_wide_t, centre_choice_2, new_variance_converted);
-            CARRY(T_wide_t, centre_sum_2, centre_sum_levels_2, (k + 1));
-        }
-        ADD_LEVELS(T_wide_t, centre_sum_2, centre_sum_levels_2, g->H2);
-        centre_choice = centre_sum_2;
-    }
-    const T_wide_t centre_2 = centre_choice / g->H;
-    const T_wide_t standard_choice = standard_test ? centre_2 : centre;
-    T_wide_t standard_choice_2 = variance_2;
-    if (seldom(standard_test)) {
-        T_wide_t variance_choice = (T_wide_t)0.0f;
-        if (seldom(standard_test)) {
-            T_wide_t variance_sum_2 = (T_wide_t)0.0f;
-            T_wide_t variance_sum_levels_2[3] = {(T_wide_t)0};
-            NO_UNROLL for (ix k = 0; k < g->H2; k++) {
-                const T_wide_t own = data.summed[form_at(&g->summed_at, p) + k * g->summed_per_j];
-                T_wide_t variance_choice_2;
-                if (variance_test) {
-                    const T_wide_t peephole_value = WIDEN(T_t, data.peephole[form_at(&g->peephole_at, p) + k * g->peephole_per_j]);
-                    const T_wide_t cell_read = data.cell[form_at(&g->cell_at, p) + k * g->cell_per_j];
-                    variance_choice_2 = MULTIPLY_ADD(T_wide_t, peephole_value, cell_read, own);
-                } else {
-                    variance_choice_2 = own;
-                }
-                const T_wide_t variance_difference = ROUNDED_PRODUCT(T_wide_t, variance_choice_2, new_variance_converted) - centre_2;
-                variance_sum_2 += variance_difference * variance_difference;
-                CARRY(T_wide_t, variance_sum_2, variance_sum_levels_2, (k + 1));
-            }
-            ADD_LEVELS(T_wide_t, variance_sum_2, variance_sum_levels_2, g->H2);
-            variance_choice = variance_sum_2;
-        }
-        const T_wide_t variance_3 = variance_choice / g->H;
-        const T_wide_t new_variance = variance_3 + ROUNDED_PRODUCT(T_wide_t, g->eps * new_variance_converted, new_variance_converted);
-        standard_choice_2 = new_variance;
-    }
-    const T_wide_t standard_rsqrt = RSQRT(T_wide_t, standard_choice_2);
-    T_wide_t centre_sum_2 = (T_wide_t)0.0f;
-    T_wide_t centre_sum_levels_2[3] = {(T_wide_t)0};
-    for (ix k = 0; k < g->H2; k++) {
-        const T_wide_t own = data.summed[form_at(&g->summed_at_2, p) + k * g->summed_per_j];
-        T_wide_t centre_choice_2;
-        if (OPT_has_peephole) {
-            const T_wide_t peephole_value = WIDEN(T_t, k < g->host_2 ? data.peephole[form_at(&g->peephole_at_2, p) + k * g->peephole_per_j]
-                : (T_t)0);
-            const T_wide_t cell_read = data.cell[form_at(&g->cell_at, p) + k * g->cell_per_j];
-            centre_choice_2 = MULTIPLY_ADD(T_wide_t, peephole_value, cell_read, own);
-        } else {
-            centre_choice_2 = own;
-        }
-        centre_sum_2 += ROUNDED_PRODUCT(T_wide_t, centre_choice_2, (T_wide_t)1.0f);
-        CARRY(T_wide_t, centre_sum_2, centre_sum_levels_2, (k + 1));
-    }
-    ADD_LEVELS(T_wide_t, centre_sum_2, centre_sum_levels_2, g->H2);
-    const T_wide_t centre_3 = centre_sum_2 / g->H;
-    T_wide_t variance_sum_2 = (T_wide_t)0.0f;
-    T_wide_t variance_sum_levels_2[3] = {(T_wide_t)0};
-    for (ix k = 0; k < g->H2; k++) {
-        const T_wide_t own = data.summed[form_at(&g->summed_at_2, p) + k * g->summed_per_j];
-        T_wide_t variance_choice;
-        if (OPT_has_peephole) {
-            const T_wide_t peephole_value = WIDEN(T_t, k < g->host_2 ? data.peephole[form_at(&g->peephole_at_2, p) + k * g->peephole_per_j]
-                : (T_t)0);
-            const T_wide_t cell_read = data.cell[form_at(&g->cell_at, p) + k * g->cell_per_j];
-            variance_choice = MULTIPLY_ADD(T_wide_t, peephole_value, cell_read, own);
-        } else {
-            variance_choice = own;
-        }
-        const T_wide_t variance_difference = ROUNDED_PRODUCT(T_wide_t, variance_choice, (T_wide_t)1.0f) - centre_3;
-        variance_sum_2 += variance_difference * variance_difference;
-        CARRY(T_wide_t, variance_sum_2, variance_sum_levels_2, (k + 1));
-    }
-    ADD_LEVELS(T_wide_t, variance_sum_2, variance_sum_levels_2, g->H2);
-    const T_wide_t variance_3 = variance_sum_2 / g->H;
-    const T_wide_t variance_4 = variance_3 + variance_value;
-    const truth fault_test = variance_4 < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30));
-    const truth fault_test_2 = fault_test || variance_4 == (T_wide_t)INFINITY;
-    const truth fault_test_3 = !IS(T_t, f16) && (fault_test_2 || ISNAN(T_wide_t, variance_4));
-    const T_mixed_t gain_2 = fault_test_3 ? CONVERT(T_mixed_t, T_wide_t, variance_4 < (T_wide_t)1.0f
-        ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f) : IS(T_t, f64)
-        ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f) : (T_mixed_t)1;
-    const T_wide_t new_variance_converted_2 = (T_wide_t)gain_2;
-    T_wide_t centre_choice_2 = (T_wide_t)0.0f;
-    if (seldom(fault_test_3)) {
-        T_wide_t centre_sum_3 = (T_wide_t)0.0f;
-        T_wide_t centre_sum_levels_3[3] = {(T_wide_t)0};
-        NO_UNROLL for (ix k = 0; k < g->H2; k++) {
-            const T_wide_t own = data.summed[form_at(&g->summed_at_2, p) + k * g->summed_per_j];
-            T_wide_t centre_choice_3;
-            if (OPT_has_peephole) {
-                const T_wide_t peephole_value = WIDEN(T_t, k < g->host_2 ? data.peephole[form_at(&g->peephole_at_2, p) + k
-                    * g->peephole_per_j] : (T_t)0);
-                const T_wide_t cell_read = data.cell[form_at(&g->cell_at, p) + k * g->cell_per_j];
-                centre_choice_3 = MULTIPLY_ADD(T_wide_t, peephole_value, cell_read, own);
-            } else {
-                centre_choice_3 = own;
-            }
-            centre_sum_3 += ROUNDED_PRODUCT(T_wide_t, centre_choice_3, new_variance_converted_2);
-            CARRY(T_wide_t, centre_sum_3, centre_sum_levels_3, (k + 1));
-        }
-        ADD_LEVELS(T_wide_t, centre_sum_3, centre_sum_levels_3, g->H2);
-        centre_choice_2 = centre_sum_3;
-    }
-    const T_wide_t centre_4 = centre_choice_2 / g->H;
-    const T_wide_t standard_choice_3 = fault_test_3 ? centre_4 : centre_3;
-    T_wide_t standard_choice_4 = variance_4;
-    if (seldom(fault_test_3)) {
-        T_wide_t variance_choice = (T_wide_t)0.0f;
-        if (seldom(fault_test_3)) {
-            T_wide_t variance_sum_3 = (T_wide_t)0.0f;
-            T_wide_t variance_sum_levels_3[3] = {(T_wide_t)0};
-            NO_UNROLL for (ix k = 0; k < g->H2; k++) {
-                const T_wide_t own = data.summed[form_at(&g->summed_at_2, p) + k * g->summed_per_j];
-                T_wide_t variance_choice_2;
-                if (OPT_has_peephole) {
-                    const T_wide_t peephole_value = WIDEN(T_t, k < g->host_2 ? data.peephole[form_at(&g->peephole_at_2, p) + k
-                        * g->peephole_per_j] : (T_t)0);
-                    const T_wide_t cell_read = data.cell[form_at(&g->cell_at, p) + k * g->cell_per_j];
-                    variance_choice_2 = MULTIPLY_ADD(T_wide_t, peephole_value, cell_read, own);
-                } else {
-                    variance_choice_2 = own;
-                }
-                const T_wide_t variance_difference = ROUNDED_PRODUCT(T_wide_t, variance_choice_2, new_variance_converted_2) - centre_4;
-                variance_sum_3 += variance_difference * variance_difference;
-                CARRY(T_wide_t, variance_sum_3, variance_sum_levels_3, (k + 1));
-            }
-            ADD_LEVELS(T_wide_t, variance_sum_3, variance_sum_levels_3, g->H2);
-            variance_choice = variance_sum_3;
-        }
-        const T_wide_t variance_5 = variance_choice / g->H;
-        const T_wide_t new_variance = variance_5 + ROUNDED_PRODUCT(T_wide_t, g->eps * new_variance_converted_2, new_variance_converted_2);
-        standard_choice_4 = new_variance;
-    }
-    const T_wide_t standard_rsqrt_2 = RSQRT(T_wide_t, standard_choice_4);
-    T_wide_t centre_sum_3 = (T_wide_t)0.0f;
-    T_wide_t centre_sum_levels_3[3] = {(T_wide_t)0};
-    for (ix k = 0; k < g->H2; k++) {
-        const T_wide_t own = data.summed[form_at(&g->summed_at_3, p) + k * g->summed_per_j];
-        centre_sum_3 += ROUNDED_PRODUCT(T_wide_t, own, (T_wide_t)1.0f);
-        CARRY(T_wide_t, centre_sum_3, centre_sum_levels_3, (k + 1));
-    }
-    ADD_LEVELS(T_wide_t, centre_sum_3, centre_sum_levels_3, g->H2);
-    const T_wide_t centre_5 = centre_sum_3 / g->H;
-    T_wide_t variance_sum_3 = (T_wide_t)0.0f;
-    T_wide_t variance_sum_levels_3[3] = {(T_wide_t)0};
-    for (ix k = 0; k < g->H2; k++) {
-        const T_wide_t own = data.summed[form_at(&g->summed_at_3, p) + k * g->summed_per_j];
-        const T_wide_t variance_difference = ROUNDED_PRODUCT(T_wide_t, own, (T_wide_t)1.0f) - centre_5;
-        variance_sum_3 += variance_difference * variance_difference;
-        CARRY(T_wide_t, variance_sum_3, variance_sum_levels_3, (k + 1));
-    }
-    ADD_LEVELS(T_wide_t, variance_sum_3, variance_sum_levels_3, g->H2);
-    const T_wide_t variance_5 = variance_sum_3 / g->H;
-    const T_wide_t variance_6 = variance_5 + variance_value;
-    const truth standard_test_2 = !IS(T_t, f16) && (variance_6 < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30))
-        || variance_6 == (T_wide_t)INFINITY || ISNAN(T_wide_t, variance_6));
-    const T_mixed_t gain_3 = standard_test_2 ? CONVERT(T_mixed_t, T_wide_t, variance_6 < (T_wide_t)1.0f
-        ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f) : IS(T_t, f64)
-        ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f) : (T_mixed_t)1;
-    const T_wide_t new_variance_converted_3 = (T_wide_t)gain_3;
-    T_wide_t centre_choice_3 = (T_wide_t)0.0f;
-    if (seldom(standard_test_2)) {
-        T_wide_t centre_sum_4 = (T_wide_t)0.0f;
-        T_wide_t centre_sum_levels_4[3] = {(T_wide_t)0};
-        NO_UNROLL for (ix k = 0; k < g->H2; k++) {
-            const T_wide_t own = data.summed[form_at(&g->summed_at_3, p) + k * g->summed_per_j];
-            centre_sum_4 += ROUNDED_PRODUCT(T_wide_t, own, new_variance_converted_3);
-            CARRY(T_wide_t, centre_sum_4, centre_sum_levels_4, (k + 1));
-        }
-        ADD_LEVELS(T_wide_t, centre_sum_4, centre_sum_levels_4, g->H2);
-        centre_choice_3 = centre_sum_4;
-    }
-    const T_wide_t centre_6 = centre_choice_3 / g->H;
-    const T_wide_t standard_choice_5 = standard_test_2 ? centre_6 : centre_5;
-    T_wide_t standard_choice_6 = variance_6;
-    if (seldom(standard_test_2)) {
-        T_wide_t variance_choice = (T_wide_t)0.0f;
-        if (seldom(standard_test_2)) {
-            T_wide_t variance_sum_4 = (T_wide_t)0.0f;
-            T_wide_t variance_sum_levels_4[3] = {(T_wide_t)0};
-            NO_UNROLL for (ix k = 0; k < g->H2; k++) {
-                const T_wide_t own = data.summed[form_at(&g->summed_at_3, p) + k * g->summed_per_j];
-                const T_wide_t variance_difference = ROUNDED_PRODUCT(T_wide_t, own, new_variance_converted_3) - centre_6;
-                variance_sum_4 += variance_difference * variance_difference;
-                CARRY(T_wide_t, variance_sum_4, variance_sum_levels_4, (k + 1));
-            }
-            ADD_LEVELS(T_wide_t, variance_sum_4, variance_sum_levels_4, g->H2);
-            variance_choice = variance_sum_4;
-        }
-        const T_wide_t variance_7 = variance_choice / g->H;
-        const T_wide_t new_variance = variance_7 + ROUNDED_PRODUCT(T_wide_t, g->eps * new_variance_converted_3, new_variance_converted_3);
-        standard_choice_6 = new_variance;
-    }
-    const T_wide_t standard_rsqrt_3 = RSQRT(T_wide_t, standard_choice_6);
-    const T_wide_t fresh_negated = -g->cell_clip;
-    const i32 fault_choice = OPT_has_peephole ? (g->host_3 != 0 ? 0 : 1) : 0;
-    const i32 fault_choice_2 = OPT_has_peephole ? (g->host_4 != 0 ? 0 : 1) : 0;
-    const i32 fault_choice_3 = g->zero_below_H != 0 ? max_i32(fault_choice, fault_choice_2) : 0;
-    const i32 fault_choice_4 = g->zero_below_H != 0 ? max_i32(max_i32(fault_choice, fault_choice_3),
-        max_i32(fault_choice_2, fault_choice_3)) : 0;
-    const i32 fault_choice_5 = !IS(T_t, f16) ? max_i32(max_i32(fault_choice_4, fault_test ? 0 : fault_choice_4), fault_test_2 ? 0
-        : fault_choice_4) : 0;
-    const i32 fault_max = max_i32(fault_choice_5, fault_test_3 ? fault_choice_4 : 0);
-    i32 fault_choice_6 = 0;
-    if (seldom(fault_test_3)) {
-        i32 fault_max_2 = INT_MIN;
-        NO_UNROLL for (ix k = 0; k < g->H2; k++) {
-            fault_max_2 = max_i32(fault_max_2, max_i32(OPT_has_peephole ? (k < g->host_2 ? 0 : 1) : 0, fault_max));
-        }
-        fault_choice_6 = fault_max_2;
-    }
-    const i32 fault_max_2 = max_i32(fault_choice_6, 0);
-    const i32 fault_max_3 = max_i32(fault_choice_5, fault_test_3 ? fault_max_2 : fault_choice_3);
-    i32 fault_choice_7 = fault_choice_4;
-    if (seldom(fault_test_3)) {
-        i32 fault_choice_8 = 0;
-        if (seldom(fault_test_3)) {
-            i32 fault_max_4 = INT_MIN;
-            NO_UNROLL for (ix k = 0; k < g->H2; k++) {
-                fault_max_4 = max_i32(fault_max_4, max_i32(max_i32(OPT_has_peephole ? (k < g->host_2 ? 0 : 1) : 0, fault_max),
-                    fault_max_2));
-            }
-            fault_choice_8 = fault_max_4;
-        }
-        fault_choice_7 = max_i32(max_i32(fault_choice_8, 0), fault_max);
-    }
-    const i32 fault_max_4 = max_i32(fault_choice_5, fault_choice_7);
-    for (ix j = 0; j < g->H2; j++) {
-        const T_wide_t cell_read = data.cell[form_at(&g->cell_at, p) + j * g->cell_per_j];
-        const T_wide_t own = data.summed[form_at(&g->summed_at, p) + j * g->summed_per_j];
-        T_wide_t own_2;
-        if (variance_test) {
-            const T_wide_t peephole_value = WIDEN(T_t, data.peephole[form_at(&g->peephole_at, p) + j * g->peephole_per_j]);
-            own_2 = MULTIPLY_ADD(T_wide_t, peephole_value, cell_read, own);
-        } else {
-            own_2 = own;
-        }
-        T_wide_t forget;
-        if (OPT_has_norm) {
-            const T_wide_t standard = (ROUNDED_PRODUCT(T_wide_t, own_2, new_variance_converted) - standard_choice) * standard_rsqrt;
-            const T_wide_t norm_value = WIDEN(T_t, data.norm[form_at(&g->norm_at, p) + j * g->norm_per_j]);
-            const T_wide_t forget_choice = OPT_has_bias ? WIDEN(T_t, data.bias[form_at(&g->bias_at, p) + j * g->bias_per_j])
-                : (T_wide_t)0.0f;
-            forget = MULTIPLY_ADD(T_wide_t, standard, norm_value, forget_choice);
-        } else {
-            forget = own_2;
-        }
-        const T_wide_t admitted_negated = -forget;
-        const truth fault_test_4 = j < g->host_2;
-        T_wide_t admitted;
-        if (OPT_coupled) {
-            admitted = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -admitted_negated));
-        } else {
-            const T_wide_t own_3 = data.summed[form_at(&g->summed_at_2, p) + j * g->summed_per_j];
-            T_wide_t own_4;
-            if (OPT_has_peephole) {
-                const T_wide_t peephole_value = WIDEN(T_t, fault_test_4 ? data.peephole[form_at(&g->peephole_at_2, p) + j
-                    * g->peephole_per_j] : (T_t)0);
-                own_4 = MULTIPLY_ADD(T_wide_t, peephole_value, cell_read, own_3);
-            } else {
-                own_4 = own_3;
-            }
-            T_wide_t input;
-            if (OPT_has_norm) {
-                const T_wide_t standard = (ROUNDED_PRODUCT(T_wide_t, own_4, new_variance_converted_2) - standard_choice_3)
-                    * standard_rsqrt_2;
-                const T_wide_t norm_value = WIDEN(T_t, data.norm[form_at(&g->norm_at_2, p) + j * g->norm_per_j]);
-                const T_wide_t input_choice = OPT_has_bias ? WIDEN(T_t, data.bias[form_at(&g->bias_at_2, p) + j * g->bias_per_j])
-                    : (T_wide_t)0.0f;
-                input = MULTIPLY_ADD(T_wide_t, standard, norm_value, input_choice);
-            } else {
-                input = own_4;
-            }
-            admitted = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -input));
-        }
-        const T_wide_t own_3 = data.summed[form_at(&g->summed_at_3, p) + j * g->summed_per_j];
-        T_wide_t candidate;
-        if (OPT_has_norm) {
-            const T_wide_t standard = (ROUNDED_PRODUCT(T_wide_t, own_3, new_variance_converted_3) - standard_choice_5) * standard_rsqrt_3;
-            const T_wide_t norm_value = WIDEN(T_t, data.norm[form_at(&g->norm_at_3, p) + j * g->norm_per_j]);
-            const T_wide_t candidate_choice = OPT_has_bias ? WIDEN(T_t, data.bias[form_at(&g->bias_at_3, p) + j * g->bias_per_j])
-                : (T_wide_t)0.0f;
-            candidate = MULTIPLY_ADD(T_wide_t, standard, norm_value, candidate_choice);
-        } else {
-            candidate = own_3;
-        }
-        const T_wide_t fresh_value = MULTIPLY_ADD(T_wide_t, (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, admitted_negated)), cell_read,
-            ROUNDED_PRODUCT(T_wide_t, admitted, TANH(T_wide_t, candidate)));
-        i32 fault_choice_8;
-        if (OPT_coupled) {
-            fault_choice_8 = 0;
-        } else {
-            const i32 fault_choice_9 = OPT_has_peephole ? (fault_test_4 ? 0 : 1) : 0;
-            fault_choice_8 = OPT_has_norm ? max_i32(max_i32(max_i32(fault_choice_9, fault_max), fault_max_3), fault_max_4) : fault_choice_9;
-        }
-        report(data.status, data.token, fault_choice_8);
-        data.fresh[form_at(&g->fresh_at, p) + j * g->fresh_per_j] = g->host != 0 ? MIN(T_wide_t, MAX(T_wide_t, fresh_value, fresh_negated),
-            g->cell_clip) : fresh_value;
-    }
-}
-
-#include "frames/general.cl"
+#elif BUILD_lstm_6_general
+#include "frames/general_lanes_interior_team.cl"
 __kernel void lstm_6_general(GIVEN_GEOMETRY given, __global const T_t *restrict peephole, __global const T_wide_t *restrict cell,
     __global const T_wide_t *restrict summed, __global const T_t *restrict norm, __global const T_t *restrict bias,
     __global T_wide_t *restrict fresh, __global u32 *restrict status, u32 token) {
@@ -1937,9 +1505,11 @@ __kernel void lstm_6_general(GIVEN_GEOMETRY given, __global const T_t *restrict 
     run(g, (Buffers){peephole, cell, summed, norm, bias, fresh, status, token});
 }
 #endif
+#endif
+#endif
 
-// ======== Stage 7: hidden, cell, by the fast kernels ========
-#if BUILD_lstm_7_row || BUILD_lstm_7_column
+// ======== Stage 7: hidden, cell ========
+#if BUILD_lstm_7_row || BUILD_lstm_7_column || BUILD_lstm_7_general
 typedef struct SLOT {
     SLOT T_wide_t H, eps; SLOT Nest nest;
     Form hidden_at, peephole_at, fresh_at, summed_at, norm_at, bias_at, cell_at;
@@ -2127,7 +1697,7 @@ KERNEL(lstm_7_row)(GIVEN_GEOMETRY given, __global const T_t *restrict peephole, 
 }
 #endif
 
-#if BUILD_lstm_7_column
+#if BUILD_lstm_7_column || BUILD_lstm_7_general
 // Writes hidden, cell for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team team) {
     T_wide_v variance_value_held[HELD_LENGTH];
@@ -2280,6 +1850,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
     }
 }
 
+#if BUILD_lstm_7_column
 #include "frames/teams_columns.cl"
 KERNEL(lstm_7_column)(GIVEN_GEOMETRY given, __global const T_t *restrict peephole, __global const T_wide_t *restrict fresh,
     __global const T_wide_t *restrict summed, __global const T_t *restrict norm, __global const T_t *restrict bias,
@@ -2288,155 +1859,16 @@ KERNEL(lstm_7_column)(GIVEN_GEOMETRY given, __global const T_t *restrict peephol
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){peephole, fresh, summed, norm, bias, hidden, cell}, scratch);
 }
-#endif
-#endif
-
-// ======== Stage 7: hidden, cell, by lstm_7_general ========
-#if BUILD_lstm_7_general
-typedef struct SLOT {
-    SLOT T_wide_t H, eps; SLOT Nest nest;
-    Form hidden_at, peephole_at, fresh_at, summed_at, norm_at, bias_at, cell_at;
-    Reach peephole_reach, fresh_reach, summed_reach, norm_reach, bias_reach, hidden_reach, cell_reach;
-    ix H2, hidden_per_j, peephole_per_j, fresh_per_j, summed_per_j, norm_per_j, bias_per_j, cell_per_j;
-} Geometry;
-typedef struct {
-    __global const T_t *peephole;
-    __global const T_wide_t *fresh;
-    __global const T_wide_t *summed;
-    __global const T_t *norm;
-    __global const T_t *bias;
-    __global T_wide_t *hidden;
-    __global T_wide_t *cell;
-} Buffers;
-
-// Writes hidden, cell at the point p.
-INLINE void compute(const Geometry *g, Buffers data, Point p) {
-    const truth variance_test = OPT_has_peephole && 0 <= (OPT_coupled ? 3 : 4) - 3 + 1;
-    T_wide_t centre_sum = (T_wide_t)0.0f;
-    T_wide_t centre_sum_levels[3] = {(T_wide_t)0};
-    for (ix k = 0; k < g->H2; k++) {
-        const T_wide_t own = data.summed[form_at(&g->summed_at, p) + k * g->summed_per_j];
-        T_wide_t centre_choice;
-        if (variance_test) {
-            const T_wide_t peephole_value = WIDEN(T_t, data.peephole[form_at(&g->peephole_at, p) + k * g->peephole_per_j]);
-            const T_wide_t fresh_read = data.fresh[form_at(&g->fresh_at, p) + k * g->fresh_per_j];
-            centre_choice = MULTIPLY_ADD(T_wide_t, peephole_value, fresh_read, own);
-        } else {
-            centre_choice = own;
-        }
-        centre_sum += ROUNDED_PRODUCT(T_wide_t, centre_choice, (T_wide_t)1.0f);
-        CARRY(T_wide_t, centre_sum, centre_sum_levels, (k + 1));
-    }
-    ADD_LEVELS(T_wide_t, centre_sum, centre_sum_levels, g->H2);
-    const T_wide_t centre = centre_sum / g->H;
-    T_wide_t variance_sum = (T_wide_t)0.0f;
-    T_wide_t variance_sum_levels[3] = {(T_wide_t)0};
-    for (ix k = 0; k < g->H2; k++) {
-        const T_wide_t own = data.summed[form_at(&g->summed_at, p) + k * g->summed_per_j];
-        T_wide_t variance_choice;
-        if (variance_test) {
-            const T_wide_t peephole_value = WIDEN(T_t, data.peephole[form_at(&g->peephole_at, p) + k * g->peephole_per_j]);
-            const T_wide_t fresh_read = data.fresh[form_at(&g->fresh_at, p) + k * g->fresh_per_j];
-            variance_choice = MULTIPLY_ADD(T_wide_t, peephole_value, fresh_read, own);
-        } else {
-            variance_choice = own;
-        }
-        const T_wide_t variance_difference = ROUNDED_PRODUCT(T_wide_t, variance_choice, (T_wide_t)1.0f) - centre;
-        variance_sum += variance_difference * variance_difference;
-        CARRY(T_wide_t, variance_sum, variance_sum_levels, (k + 1));
-    }
-    ADD_LEVELS(T_wide_t, variance_sum, variance_sum_levels, g->H2);
-    const T_wide_t variance = variance_sum / g->H;
-    const T_wide_t variance_2 = variance + ROUNDED_PRODUCT(T_wide_t, g->eps * (T_wide_t)1.0f, (T_wide_t)1.0f);
-    const truth standard_test = !IS(T_t, f16) && (variance_2 < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30))
-        || variance_2 == (T_wide_t)INFINITY || ISNAN(T_wide_t, variance_2));
-    const T_mixed_t gain = standard_test ? CONVERT(T_mixed_t, T_wide_t, variance_2 < (T_wide_t)1.0f
-        ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f) : IS(T_t, f64)
-        ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f) : (T_mixed_t)1;
-    const T_wide_t new_variance_converted = (T_wide_t)gain;
-    T_wide_t centre_choice = (T_wide_t)0.0f;
-    if (seldom(standard_test)) {
-        T_wide_t centre_sum_2 = (T_wide_t)0.0f;
-        T_wide_t centre_sum_levels_2[3] = {(T_wide_t)0};
-        NO_UNROLL for (ix k = 0; k < g->H2; k++) {
-            const T_wide_t own = data.summed[form_at(&g->summed_at, p) + k * g->summed_per_j];
-            T_wide_t centre_choice_2;
-            if (variance_test) {
-                const T_wide_t peephole_value = WIDEN(T_t, data.peephole[form_at(&g->peephole_at, p) + k * g->peephole_per_j]);
-                const T_wide_t fresh_read = data.fresh[form_at(&g->fresh_at, p) + k * g->fresh_per_j];
-                centre_choice_2 = MULTIPLY_ADD(T_wide_t, peephole_value, fresh_read, own);
-            } else {
-                centre_choice_2 = own;
-            }
-            centre_sum_2 += ROUNDED_PRODUCT(T_wide_t, centre_choice_2, new_variance_converted);
-            CARRY(T_wide_t, centre_sum_2, centre_sum_levels_2, (k + 1));
-        }
-        ADD_LEVELS(T_wide_t, centre_sum_2, centre_sum_levels_2, g->H2);
-        centre_choice = centre_sum_2;
-    }
-    const T_wide_t centre_2 = centre_choice / g->H;
-    const T_wide_t standard_choice = standard_test ? centre_2 : centre;
-    T_wide_t standard_choice_2 = variance_2;
-    if (seldom(standard_test)) {
-        T_wide_t variance_choice = (T_wide_t)0.0f;
-        if (seldom(standard_test)) {
-            T_wide_t variance_sum_2 = (T_wide_t)0.0f;
-            T_wide_t variance_sum_levels_2[3] = {(T_wide_t)0};
-            NO_UNROLL for (ix k = 0; k < g->H2; k++) {
-                const T_wide_t own = data.summed[form_at(&g->summed_at, p) + k * g->summed_per_j];
-                T_wide_t variance_choice_2;
-                if (variance_test) {
-                    const T_wide_t peephole_value = WIDEN(T_t, data.peephole[form_at(&g->peephole_at, p) + k * g->peephole_per_j]);
-                    const T_wide_t fresh_read = data.fresh[form_at(&g->fresh_at, p) + k * g->fresh_per_j];
-                    variance_choice_2 = MULTIPLY_ADD(T_wide_t, peephole_value, fresh_read, own);
-                } else {
-                    variance_choice_2 = own;
-                }
-                const T_wide_t variance_difference = ROUNDED_PRODUCT(T_wide_t, variance_choice_2, new_variance_converted) - centre_2;
-                variance_sum_2 += variance_difference * variance_difference;
-                CARRY(T_wide_t, variance_sum_2, variance_sum_levels_2, (k + 1));
-            }
-            ADD_LEVELS(T_wide_t, variance_sum_2, variance_sum_levels_2, g->H2);
-            variance_choice = variance_sum_2;
-        }
-        const T_wide_t variance_3 = variance_choice / g->H;
-        const T_wide_t new_variance = variance_3 + ROUNDED_PRODUCT(T_wide_t, g->eps * new_variance_converted, new_variance_converted);
-        standard_choice_2 = new_variance;
-    }
-    const T_wide_t standard_rsqrt = RSQRT(T_wide_t, standard_choice_2);
-    for (ix j = 0; j < g->H2; j++) {
-        const T_wide_t fresh_read = data.fresh[form_at(&g->fresh_at, p) + j * g->fresh_per_j];
-        const T_wide_t own = data.summed[form_at(&g->summed_at, p) + j * g->summed_per_j];
-        T_wide_t own_2;
-        if (variance_test) {
-            const T_wide_t peephole_value = WIDEN(T_t, data.peephole[form_at(&g->peephole_at, p) + j * g->peephole_per_j]);
-            own_2 = MULTIPLY_ADD(T_wide_t, peephole_value, fresh_read, own);
-        } else {
-            own_2 = own;
-        }
-        T_wide_t output;
-        if (OPT_has_norm) {
-            const T_wide_t standard = (ROUNDED_PRODUCT(T_wide_t, own_2, new_variance_converted) - standard_choice) * standard_rsqrt;
-            const T_wide_t norm_value = WIDEN(T_t, data.norm[form_at(&g->norm_at, p) + j * g->norm_per_j]);
-            const T_wide_t output_choice = OPT_has_bias ? WIDEN(T_t, data.bias[form_at(&g->bias_at, p) + j * g->bias_per_j])
-                : (T_wide_t)0.0f;
-            output = MULTIPLY_ADD(T_wide_t, standard, norm_value, output_choice);
-        } else {
-            output = own_2;
-        }
-        data.hidden[form_at(&g->hidden_at, p) + j * g->hidden_per_j] = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -output))
-            * TANH(T_wide_t, fresh_read);
-        data.cell[form_at(&g->cell_at, p) + j * g->cell_per_j] = fresh_read;
-    }
-}
-
-#include "frames/general.cl"
+#elif BUILD_lstm_7_general
+#include "frames/general_lanes_team.cl"
 __kernel void lstm_7_general(GIVEN_GEOMETRY given, __global const T_t *restrict peephole, __global const T_wide_t *restrict fresh,
     __global const T_wide_t *restrict summed, __global const T_t *restrict norm, __global const T_t *restrict bias,
     __global T_wide_t *restrict hidden, __global T_wide_t *restrict cell) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){peephole, fresh, summed, norm, bias, hidden, cell});
 }
+#endif
+#endif
 #endif
 
 // ======== Stage 8: state, y, by lstm_8_contraction ========
@@ -2490,7 +1922,7 @@ KERNEL(lstm_8_contraction)(GIVEN_GEOMETRY given, __global const T_t *restrict pr
 #endif
 
 // ======== Stage 8: state, y, by the fast kernels ========
-#if BUILD_lstm_8_row || BUILD_lstm_8_column
+#if BUILD_lstm_8_row || BUILD_lstm_8_column || BUILD_lstm_8_general
 typedef struct SLOT {
     SLOT T_wide_t projection_clip; SLOT Nest nest;
     Form state_at, hidden_at, projection_at, projection_bias_at, y_at;
@@ -2545,7 +1977,7 @@ KERNEL(lstm_8_row)(GIVEN_GEOMETRY given, __global const T_wide_t *restrict hidde
 }
 #endif
 
-#if BUILD_lstm_8_column
+#if BUILD_lstm_8_column || BUILD_lstm_8_general
 // Writes state, y for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team team) {
     // Pass 1: total_sum.
@@ -2573,6 +2005,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
     }
 }
 
+#if BUILD_lstm_8_column
 #include "frames/teams_columns.cl"
 KERNEL(lstm_8_column)(GIVEN_GEOMETRY given, __global const T_wide_t *restrict hidden, __global const T_t *restrict projection,
     __global const T_t *restrict projection_bias, __global T_wide_t *restrict state, __global T_t *restrict y) {
@@ -2580,51 +2013,15 @@ KERNEL(lstm_8_column)(GIVEN_GEOMETRY given, __global const T_wide_t *restrict hi
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){hidden, projection, projection_bias, state, y}, scratch);
 }
-#endif
-#endif
-
-// ======== Stage 8: state, y, by lstm_8_general ========
-#if BUILD_lstm_8_general
-typedef struct SLOT {
-    SLOT T_wide_t projection_clip; SLOT Nest nest;
-    Form state_at, hidden_at, projection_at, projection_bias_at, y_at;
-    Reach hidden_reach, projection_reach, projection_bias_reach, state_reach, y_reach;
-    ix host, H, hidden_per_k, projection_per_k;
-} Geometry;
-typedef struct {
-    __global const T_wide_t *hidden;
-    __global const T_t *projection;
-    __global const T_t *projection_bias;
-    __global T_wide_t *state;
-    __global T_t *y;
-} Buffers;
-
-// Writes state, y at the point p.
-INLINE void compute(const Geometry *g, Buffers data, Point p) {
-    T_wide_t total_sum = (T_wide_t)0.0f;
-    T_wide_t total_sum_levels[3] = {(T_wide_t)0};
-    for (ix k = 0; k < g->H; k++) {
-        const T_wide_t hidden_read = data.hidden[form_at(&g->hidden_at, p) + k * g->hidden_per_k];
-        const T_wide_t projection_value = WIDEN(T_t, OPT_has_projection ? data.projection[form_at(&g->projection_at, p) + k
-            * g->projection_per_k] : (T_t)0);
-        total_sum += hidden_read * projection_value;
-        CARRY(T_wide_t, total_sum, total_sum_levels, (k + 1));
-    }
-    ADD_LEVELS(T_wide_t, total_sum, total_sum_levels, g->H);
-    const T_wide_t total_choice = OPT_has_projection_bias ? WIDEN(T_t, data.projection_bias[form_at(&g->projection_bias_at, p)])
-        : (T_wide_t)0.0f;
-    const T_wide_t total = total_sum + total_choice;
-    const T_wide_t state_choice = g->host != 0 ? MIN(T_wide_t, MAX(T_wide_t, total, -g->projection_clip), g->projection_clip) : total;
-    data.state[form_at(&g->state_at, p)] = state_choice;
-    data.y[form_at(&g->y_at, p)] = CONVERT(T_t, T_wide_t, state_choice);
-}
-
-#include "frames/general.cl"
+#elif BUILD_lstm_8_general
+#include "frames/general_lanes_team.cl"
 __kernel void lstm_8_general(GIVEN_GEOMETRY given, __global const T_wide_t *restrict hidden, __global const T_t *restrict projection,
     __global const T_t *restrict projection_bias, __global T_wide_t *restrict state, __global T_t *restrict y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){hidden, projection, projection_bias, state, y});
 }
+#endif
+#endif
 #endif
 
 // ======== Stage 9: state, y, by lstm_9_map ========

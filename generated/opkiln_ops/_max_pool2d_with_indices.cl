@@ -37,8 +37,8 @@ enum { is_NCHW, is_NHWC };
 #endif
 #define T_float_v LANES(T_float_t)
 
-// ======== y, indices, by the fast kernels ========
-#if BUILD_max_pool2d_with_indices_stencil || BUILD_max_pool2d_with_indices_stencil_masked
+// ======== y, indices ========
+#if BUILD_max_pool2d_with_indices_stencil || BUILD_max_pool2d_with_indices_stencil_masked || BUILD_max_pool2d_with_indices_general
 typedef struct SLOT {
     SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest;
     Form y_at, i_at, j_at, x_at, indices_at;
@@ -109,7 +109,7 @@ KERNEL(max_pool2d_with_indices_stencil)(GIVEN_GEOMETRY given, __global const T_t
 }
 #endif
 
-#if BUILD_max_pool2d_with_indices_stencil_masked
+#if BUILD_max_pool2d_with_indices_stencil_masked || BUILD_max_pool2d_with_indices_general
 // Writes y, indices for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layers) {
     const ix_v i = at_lanes(&g->i_at, p);
@@ -169,83 +169,20 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
     }
 }
 
+#if BUILD_max_pool2d_with_indices_stencil_masked
 #include "frames/map_coarsened_repeatable.cl"
 KERNEL(max_pool2d_with_indices_stencil_masked)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y,
     __global i64 *restrict indices) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, y, indices});
 }
-#endif
-#endif
-
-// ======== y, indices, by max_pool2d_with_indices_general ========
-#if BUILD_max_pool2d_with_indices_general
-typedef struct SLOT {
-    SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest;
-    Form y_at, i_at, j_at, x_at, indices_at;
-    Reach x_reach, y_reach, indices_reach;
-    ix x_per_step, x_per_step_2, pad_0, H, pad_1, W;
-} Geometry;
-typedef struct { __global const T_t *x; __global T_t *y; __global i64 *indices; } Buffers;
-
-// Writes y, indices at the point p.
-INLINE void compute(const Geometry *g, Buffers data, Point p) {
-    const ix i = form_at(&g->i_at, p);
-    const ix top = i * (ix)OPT_stride_0 - g->pad_0;
-    const ix j = form_at(&g->j_at, p);
-    const ix left = j * (ix)OPT_stride_1 - g->pad_1;
-    T_wide_t across_argmax_best = LOWEST(T_wide_t);
-    ix across_argmax = -1;
-    UNROLL_8 for (ix uv = 0; uv < (ix)OPT_kernel_0 * (ix)OPT_kernel_1; uv++) {
-        const ix x_quotient = FLOORDIV(ix, uv, (ix)OPT_kernel_1);
-        const ix x_remainder = MOD(ix, uv, (ix)OPT_kernel_1);
-        const ix across_sum = top + x_quotient * (ix)OPT_dilation_0;
-        const ix across_sum_2 = left + x_remainder * (ix)OPT_dilation_1;
-        const truth across_test = 0 <= across_sum && across_sum < g->H && (0 <= across_sum_2 && across_sum_2 < g->W);
-        const T_wide_t x_value = DEQUANTIZE(T_t, across_test ? data.x[form_at(&g->x_at, p) + x_quotient * g->x_per_step + x_remainder
-            * g->x_per_step_2] : (T_t)0, g->x_scale, g->x_zero_point);
-        TAKE_ARGMAX(T_wide_t, across_argmax_best, across_argmax, x_value, uv, across_test);
-    }
-    const truth across_test = across_argmax < 0;
-    const ix down = across_test ? -1 : FLOORDIV(ix, across_argmax, (ix)OPT_kernel_1);
-    const truth indices_test = 0 <= down;
-    const ix row = top + down * (ix)OPT_dilation_0;
-    const ix my_across = across_test ? -1 : MOD(ix, across_argmax, (ix)OPT_kernel_1);
-    const ix column = left + my_across * (ix)OPT_dilation_1;
-    T_t y_choice;
-    if (indices_test) {
-        const truth y_test = 0 <= row && row < g->H && (0 <= column && column < g->W);
-        if (y_test) {
-            const T_t x_read = y_test ? data.x[form_at(&g->x_at, p) + down * g->x_per_step + my_across * g->x_per_step_2] : (T_t)0;
-            if (OPT_rescales_1) {
-                const T_wide_t x_value = DEQUANTIZE(T_t, x_read, g->x_scale, g->x_zero_point);
-                y_choice = CONVERT_SCALED(T_t, T_wide_t, x_value, g->y_scale, g->y_zero_point);
-            } else {
-                y_choice = x_read;
-            }
-        } else {
-            y_choice = CONVERT_SCALED(T_t, T_wide_t, (T_wide_t)0, g->y_scale, g->y_zero_point);
-        }
-    } else {
-        T_wide_t y_choice_2;
-        if (IS_INTEGER(T_t)) {
-            const T_mixed_t y_choice_3 = IS_FLOAT(T_t) ? CONVERT(T_mixed_t, f32, -INFINITY) : (IS_UNSIGNED(T_t) || IS(T_t, qu8))
-                ? (T_mixed_t)0 : IS(T_t, i64) ? CONVERT(T_mixed_t, i64, LONG_MIN) : IS(T_t, i32) ? CONVERT(T_mixed_t, i64, -2147483648L)
-                : (IS(T_t, i16) || IS(T_t, qi16)) ? CONVERT(T_mixed_t, i64, -32768L) : CONVERT(T_mixed_t, i64, -128L);
-            y_choice_2 = CONVERT(T_wide_t, T_mixed_t, y_choice_3);
-        } else {
-            y_choice_2 = CONVERT(T_wide_t, T_float_t, (T_float_t)-INFINITY);
-        }
-        y_choice = CONVERT_SCALED(T_t, T_wide_t, y_choice_2, g->y_scale, g->y_zero_point);
-    }
-    data.y[form_at(&g->y_at, p)] = y_choice;
-    data.indices[form_at(&g->indices_at, p)] = (i64)(indices_test ? row * g->W + column : -1);
-}
-
-#include "frames/general.cl"
+#elif BUILD_max_pool2d_with_indices_general
+#include "frames/general_lanes_coarsened.cl"
 __kernel void max_pool2d_with_indices_general(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y,
     __global i64 *restrict indices) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, y, indices});
 }
+#endif
+#endif
 #endif

@@ -40,8 +40,8 @@ enum { is_NCHW, is_NHWC };
 #endif
 #define T_float_v LANES(T_float_t)
 
-// ======== y, by the fast kernels ========
-#if BUILD_max_pool3d_stencil || BUILD_max_pool3d_stencil_masked
+// ======== y ========
+#if BUILD_max_pool3d_stencil || BUILD_max_pool3d_stencil_masked || BUILD_max_pool3d_general
 typedef struct SLOT {
     SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT Nest nest;
     Form y_at, h_at, i_at, j_at, x_at;
@@ -135,7 +135,7 @@ KERNEL(max_pool3d_stencil)(GIVEN_GEOMETRY given, __global const T_t *restrict x,
 }
 #endif
 
-#if BUILD_max_pool3d_stencil_masked
+#if BUILD_max_pool3d_stencil_masked || BUILD_max_pool3d_general
 // Writes y for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix layers) {
     const ix_v h = at_lanes(&g->h_at, p);
@@ -211,105 +211,18 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     }
 }
 
+#if BUILD_max_pool3d_stencil_masked
 #include "frames/map_coarsened_interior_repeatable.cl"
 KERNEL(max_pool3d_stencil_masked)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, y});
 }
-#endif
-#endif
-
-// ======== y, by max_pool3d_general ========
-#if BUILD_max_pool3d_general
-typedef struct SLOT {
-    SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT Nest nest;
-    Form y_at, h_at, i_at, j_at, x_at;
-    Reach x_reach, y_reach;
-    ix pad_0, D, pad_1, H, pad_2, W, my_x_per_t0, x_per_u, my_x_per_v0;
-} Geometry;
-typedef struct { __global const T_t *x; __global T_t *y; } Buffers;
-
-// Writes y at the point p.
-INLINE void compute(const Geometry *g, Buffers data, Point p) {
-    const ix h = form_at(&g->h_at, p);
-    const ix front = h * (ix)OPT_stride_0 - g->pad_0;
-    const ix i = form_at(&g->i_at, p);
-    const ix top = i * (ix)OPT_stride_1 - g->pad_1;
-    const ix j = form_at(&g->j_at, p);
-    const ix left = j * (ix)OPT_stride_2 - g->pad_2;
-    T_t y_choice;
-    if (IS_QUANTIZED(T_t)) {
-        i32 max_code = INT_MIN;
-        for (ix t = 0; t < (ix)OPT_kernel_0; t++) {
-            const ix max_code_sum = front + t * (ix)OPT_dilation_0;
-            const truth max_code_test = 0 <= max_code_sum && max_code_sum < g->D;
-            i32 max_code_max = INT_MIN;
-            UNROLL_8 for (ix u = 0; u < (ix)OPT_kernel_1; u++) {
-                const ix max_code_sum_2 = top + u * (ix)OPT_dilation_1;
-                const truth max_code_test_2 = max_code_test && (0 <= max_code_sum_2 && max_code_sum_2 < g->H);
-                i32 max_code_max_2 = INT_MIN;
-                UNROLL_8 for (ix v = 0; v < (ix)OPT_kernel_2; v++) {
-                    const ix max_code_sum_3 = left + v * (ix)OPT_dilation_2;
-                    const truth max_code_test_3 = max_code_test_2 && (0 <= max_code_sum_3 && max_code_sum_3 < g->W);
-                    i32 max_code_choice;
-                    if (max_code_test_3) {
-                        const T_t x_read = max_code_test_3 ? data.x[form_at(&g->x_at, p) + t * g->my_x_per_t0 + u * g->x_per_u + v
-                            * g->my_x_per_v0] : (T_t)0;
-                        max_code_choice = CODE(T_t, x_read);
-                    } else {
-                        max_code_choice = INT_MIN;
-                    }
-                    max_code_max_2 = max_i32(max_code_max_2, max_code_choice);
-                }
-                max_code_max = max_i32(max_code_max, max_code_max_2);
-            }
-            max_code = max_i32(max_code, max_code_max);
-        }
-        if (max_code == INT_MIN) {
-            y_choice = CONVERT_SCALED(T_t, T_wide_t, CONVERT(T_wide_t, f32, -INFINITY), g->y_scale, g->y_zero_point);
-        } else {
-            const T_t y_from_code = FROM_CODE(T_t, i32, max_code);
-            y_choice = OPT_rescales_1 ? CONVERT_SCALED(T_t, T_wide_t, DEQUANTIZE(T_t, y_from_code, g->x_scale, g->x_zero_point), g->y_scale,
-                g->y_zero_point) : y_from_code;
-        }
-    } else {
-        T_wide_t y_choice_2;
-        if (IS_INTEGER(T_t)) {
-            const T_mixed_t y_choice_3 = IS_FLOAT(T_t) ? CONVERT(T_mixed_t, f32, -INFINITY) : (IS_UNSIGNED(T_t) || IS(T_t, qu8))
-                ? (T_mixed_t)0 : IS(T_t, i64) ? CONVERT(T_mixed_t, i64, LONG_MIN) : IS(T_t, i32) ? CONVERT(T_mixed_t, i64, -2147483648L)
-                : (IS(T_t, i16) || IS(T_t, qi16)) ? CONVERT(T_mixed_t, i64, -32768L) : CONVERT(T_mixed_t, i64, -128L);
-            y_choice_2 = CONVERT(T_wide_t, T_mixed_t, y_choice_3);
-        } else {
-            y_choice_2 = CONVERT(T_wide_t, T_float_t, (T_float_t)-INFINITY);
-        }
-        T_wide_t y_max = LOWEST(T_wide_t);
-        for (ix t = 0; t < (ix)OPT_kernel_0; t++) {
-            const ix y_sum = front + t * (ix)OPT_dilation_0;
-            const truth y_test = 0 <= y_sum && y_sum < g->D;
-            T_wide_t y_max_2 = LOWEST(T_wide_t);
-            UNROLL_8 for (ix u = 0; u < (ix)OPT_kernel_1; u++) {
-                const ix y_sum_2 = top + u * (ix)OPT_dilation_1;
-                const truth y_test_2 = y_test && (0 <= y_sum_2 && y_sum_2 < g->H);
-                T_wide_t y_max_3 = LOWEST(T_wide_t);
-                UNROLL_8 for (ix v = 0; v < (ix)OPT_kernel_2; v++) {
-                    const ix y_sum_3 = left + v * (ix)OPT_dilation_2;
-                    const truth y_test_3 = y_test_2 && (0 <= y_sum_3 && y_sum_3 < g->W);
-                    const T_wide_t y_choice_3 = y_test_3 ? DEQUANTIZE(T_t, y_test_3 ? data.x[form_at(&g->x_at, p) + t * g->my_x_per_t0 + u
-                        * g->x_per_u + v * g->my_x_per_v0] : (T_t)0, g->x_scale, g->x_zero_point) : y_choice_2;
-                    y_max_3 = MAX(T_wide_t, y_max_3, y_choice_3);
-                }
-                y_max_2 = MAX(T_wide_t, y_max_2, y_max_3);
-            }
-            y_max = MAX(T_wide_t, y_max, y_max_2);
-        }
-        y_choice = CONVERT_SCALED(T_t, T_wide_t, y_max, g->y_scale, g->y_zero_point);
-    }
-    data.y[form_at(&g->y_at, p)] = y_choice;
-}
-
-#include "frames/general.cl"
+#elif BUILD_max_pool3d_general
+#include "frames/general_lanes_coarsened_interior.cl"
 __kernel void max_pool3d_general(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, y});
 }
+#endif
+#endif
 #endif

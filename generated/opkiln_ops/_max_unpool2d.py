@@ -104,7 +104,7 @@ def plan(call: Call) -> None:
             faults=(
                 "pooling.op:188: an index is outside the image", "pooling.op:206: indices[*a, k // W, k % W, *b] is outside indices"),
             may_fault=True)
-        schedules.general(block)
+        schedules.general(block, anew=True)
 
     # Computes y.
     if math.prod(y_extent) > 0:
@@ -188,7 +188,7 @@ DIGESTS = {
     "frames/map_coarsened_runs_repeatable.cl": "16c71116e902412fe974d846b8166e868bc66ab3c2d830d7329380c51e3a22b2",
     "frames/map_coarsened_repeatable.cl": "69a9393571cc3f668050fd9a5d46d35551675b01026eedc24632efa0067d8196",
     "frames/general_lanes_coarsened.cl": "a8d0c938790f7d929a25d6c74c4af1902a15df9d426d80e05984b60f131a8e82",
-    "prelude.cl": "7b25dc2502622290e24a1745e402362086eb862e17acb5ce3a744daf218ca9e8",
+    "prelude.cl": "355ad23f0265e033a78fa814df6669fd27822624ec60958684b2c328a8dd01e5",
     "specs/pooling.op": "5a0628685a2966c8c5dc6a97eaf0814efb33d17424668fdefc695b88d8ec444f",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",
     "specs/norms.op": "9960d79da11035c13909a43b8837ed75767ac0ffcef1bdd015889b338efefc7b",

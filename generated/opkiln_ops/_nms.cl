@@ -84,8 +84,8 @@ __kernel void nms_1_general(GIVEN_GEOMETRY given, __global const T_t *restrict s
 #endif
 #endif
 
-// ======== Stage 2: top_k_keys, top_k_places, by the fast kernels ========
-#if BUILD_nms_2_stencil || BUILD_nms_2_stencil_masked
+// ======== Stage 2: top_k_keys, top_k_places ========
+#if BUILD_nms_2_stencil || BUILD_nms_2_stencil_masked || BUILD_nms_2_general
 typedef struct SLOT {
     SLOT i32 held, my_run; SLOT Nest nest;
     Form top_k_keys_at, n_at, top_k_keys_at_2, top_k_places_at, top_k_places_at_2;
@@ -161,7 +161,7 @@ KERNEL(nms_2_stencil)(GIVEN_GEOMETRY given, __global T_wide_t *restrict top_k_ke
 }
 #endif
 
-#if BUILD_nms_2_stencil_masked
+#if BUILD_nms_2_stencil_masked || BUILD_nms_2_general
 // Writes top_k_keys, top_k_places for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layers) {
     const ix_v n = at_lanes(&g->n_at, p);
@@ -237,79 +237,20 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
     }
 }
 
+#if BUILD_nms_2_stencil_masked
 #include "frames/map_coarsened.cl"
 KERNEL(nms_2_stencil_masked)(GIVEN_GEOMETRY given, __global T_wide_t *restrict top_k_keys, __global i32 *restrict top_k_places) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){top_k_keys, top_k_places});
 }
-#endif
-#endif
-
-// ======== Stage 2: top_k_keys, top_k_places, by nms_2_general ========
-#if BUILD_nms_2_general
-typedef struct SLOT {
-    SLOT i32 held, my_run; SLOT Nest nest;
-    Form top_k_keys_at, n_at, top_k_keys_at_2, top_k_places_at, top_k_places_at_2;
-    Reach top_k_keys_reach, top_k_places_reach;
-    Divisor by_merged;
-    ix host, host_2, merged, my_run_2, bits_minus_one, N, top_k_keys_per_step, host_3, top_k_places_per_step;
-} Geometry;
-typedef struct { __global T_wide_t *top_k_keys; __global i32 *top_k_places; } Buffers;
-
-// Writes top_k_keys, top_k_places at the point p.
-INLINE void compute(const Geometry *g, Buffers data, Point p) {
-    const ix n = form_at(&g->n_at, p);
-    const ix left_quotient = quotient(n, g->by_merged);
-    const i32 before = (i32)(g->host_2 != 0 ? 0 : n - left_quotient * g->merged);
-    const i32 left = (i32)(left_quotient * 2 * g->my_run_2);
-    const i32 right = add_i32(left, g->my_run);
-    const i32 rights = min_i32(max_i32(sub_i32(g->held, right), 0), g->my_run);
-    const i32 lefts = min_i32(sub_i32(g->held, left), g->my_run);
-    const i32 taken_min = min_i32(before, lefts);
-    const i32 q_sum = add_i32(right, before);
-    i32 found = max_i32(sub_i32(before, rights), 0);
-    for (ix e = 0; e < g->host; e++) {
-        const i32 more = add_i32(found, shl_i32(1, (i32)(g->bits_minus_one - e)));
-        const ix top_k_keys_converted = (ix)sub_i32(add_i32(left, more), 1);
-        const truth last_test = 0 <= top_k_keys_converted && top_k_keys_converted < g->N;
-        const T_wide_t last = last_test ? (g->host_3 != 0 && last_test ? data.top_k_keys[form_at(&g->top_k_keys_at_2, p)
-            + top_k_keys_converted * g->top_k_keys_per_step] : (T_wide_t)0.0f) : (T_wide_t)0.0f;
-        const ix top_k_keys_converted_2 = (ix)sub_i32(q_sum, more);
-        const truth rival_test = 0 <= top_k_keys_converted_2 && top_k_keys_converted_2 < g->N;
-        const T_wide_t rival = rival_test ? (g->host_3 != 0 && rival_test ? data.top_k_keys[form_at(&g->top_k_keys_at_2, p)
-            + top_k_keys_converted_2 * g->top_k_keys_per_step] : (T_wide_t)0.0f) : (T_wide_t)0.0f;
-        found = more <= taken_min && !(last < rival || (ISNAN(T_wide_t, rival) && !ISNAN(T_wide_t, last))) ? more : found;
-    }
-    const i32 p2 = add_i32(left, found);
-    const ix top_k_keys_converted = (ix)p2;
-    const truth overtakes_test = 0 <= top_k_keys_converted && top_k_keys_converted < g->N;
-    const T_wide_t overtakes_choice = overtakes_test ? (g->host_3 != 0 && overtakes_test ? data.top_k_keys[form_at(&g->top_k_keys_at_2, p)
-        + top_k_keys_converted * g->top_k_keys_per_step] : (T_wide_t)0.0f) : (T_wide_t)0.0f;
-    const i32 q = sub_i32(q_sum, found);
-    const ix top_k_keys_converted_2 = (ix)q;
-    const truth overtakes_test_2 = 0 <= top_k_keys_converted_2 && top_k_keys_converted_2 < g->N;
-    const T_wide_t overtakes_choice_2 = overtakes_test_2 ? (g->host_3 != 0 && overtakes_test_2
-        ? data.top_k_keys[form_at(&g->top_k_keys_at_2, p) + top_k_keys_converted_2 * g->top_k_keys_per_step] : (T_wide_t)0.0f)
-        : (T_wide_t)0.0f;
-    const truth overtakes = overtakes_choice < overtakes_choice_2 || (ISNAN(T_wide_t, overtakes_choice_2) && !ISNAN(T_wide_t,
-        overtakes_choice));
-    const i32 source = found == lefts || (sub_i32(before, found) < rights && overtakes) ? q : p2;
-    const ix top_k_places_converted = (ix)source;
-    const truth top_k_places_test = 0 <= top_k_places_converted && top_k_places_converted < g->N;
-    const truth top_k_places_test_2 = g->host_3 != 0 && top_k_places_test;
-    const T_wide_t top_k_keys_choice = top_k_places_test ? (top_k_places_test_2 ? data.top_k_keys[form_at(&g->top_k_keys_at_2, p)
-        + top_k_places_converted * g->top_k_keys_per_step] : (T_wide_t)0.0f) : (T_wide_t)0.0f;
-    const i32 top_k_places_choice = top_k_places_test ? (top_k_places_test_2 ? data.top_k_places[form_at(&g->top_k_places_at_2, p)
-        + top_k_places_converted * g->top_k_places_per_step] : 0) : 0;
-    data.top_k_keys[form_at(&g->top_k_keys_at, p)] = top_k_keys_choice;
-    data.top_k_places[form_at(&g->top_k_places_at, p)] = top_k_places_choice;
-}
-
-#include "frames/general.cl"
+#elif BUILD_nms_2_general
+#include "frames/general_lanes_coarsened.cl"
 __kernel void nms_2_general(GIVEN_GEOMETRY given, __global T_wide_t *restrict top_k_keys, __global i32 *restrict top_k_places) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){top_k_keys, top_k_places});
 }
+#endif
+#endif
 #endif
 
 // ======== Stage 3: top_k_values, by nms_3_map ========
@@ -492,8 +433,8 @@ __kernel void nms_4_general(GIVEN_GEOMETRY given, __global const i32 *restrict t
 }
 #endif
 
-// ======== Stage 5: rivals, by nms_5_stencil ========
-#if BUILD_nms_5_stencil
+// ======== Stage 5: rivals ========
+#if BUILD_nms_5_stencil || BUILD_nms_5_general
 typedef struct SLOT {
     SLOT T_wide_t threshold; SLOT Nest nest;
     Form rivals_at, corners_at, corners_at_2, corners_at_3, corners_at_4, corners_at_5, corners_at_6, corners_at_7, corners_at_8;
@@ -566,83 +507,19 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live) {
     write_u64(data.rivals, across(&g->rivals_at, p, 0), live, rivals_sum);
 }
 
+#if BUILD_nms_5_stencil
 #include "frames/map_repeatable.cl"
 KERNEL(nms_5_stencil)(GIVEN_GEOMETRY given, __global const T_wide_t *restrict corners, __global u64 *restrict rivals) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){corners, rivals});
 }
-#endif
-
-// ======== Stage 5: rivals, by nms_5_general ========
-#if BUILD_nms_5_general
-typedef struct SLOT {
-    SLOT T_wide_t threshold; SLOT Nest nest;
-    Form rivals_at, corners_at, corners_at_2, corners_at_3, corners_at_4, corners_at_5, corners_at_6, corners_at_7, corners_at_8;
-    Reach corners_reach, rivals_reach;
-    ix corners_per_e;
-} Geometry;
-typedef struct { __global const T_wide_t *corners; __global u64 *rivals; } Buffers;
-
-// Writes rivals at the point p.
-INLINE void compute(const Geometry *g, Buffers data, Point p) {
-    const T_wide_t corners_read = data.corners[form_at(&g->corners_at, p)];
-    const T_wide_t corners_read_2 = data.corners[form_at(&g->corners_at_2, p)];
-    const T_wide_t gained_union_difference = corners_read - corners_read_2;
-    const T_wide_t corners_read_3 = data.corners[form_at(&g->corners_at_3, p)];
-    const T_wide_t corners_read_4 = data.corners[form_at(&g->corners_at_4, p)];
-    const T_wide_t gained_union_difference_2 = corners_read_3 - corners_read_4;
-    const T_wide_t union_value = ROUNDED_PRODUCT(T_wide_t, gained_union_difference * (T_wide_t)1.0f, gained_union_difference_2
-        * (T_wide_t)1.0f);
-    u64 rivals_sum = 0uL;
-    UNROLL_8 for (ix e = 0; e < 64; e++) {
-        const T_wide_t corners_read_5 = data.corners[form_at(&g->corners_at_5, p) + e * g->corners_per_e];
-        const T_wide_t corners_read_6 = data.corners[form_at(&g->corners_at_6, p) + e * g->corners_per_e];
-        const T_wide_t gained_union_difference_3 = corners_read_5 - corners_read_6;
-        const T_wide_t corners_read_7 = data.corners[form_at(&g->corners_at_7, p) + e * g->corners_per_e];
-        const T_wide_t corners_read_8 = data.corners[form_at(&g->corners_at_8, p) + e * g->corners_per_e];
-        const T_wide_t gained_union_difference_4 = corners_read_7 - corners_read_8;
-        const T_wide_t common_min = MIN(T_wide_t, corners_read, corners_read_5);
-        const T_wide_t common_max = MAX(T_wide_t, corners_read_2, corners_read_6);
-        const T_wide_t common_difference = common_min - common_max;
-        const T_wide_t common_min_2 = MIN(T_wide_t, corners_read_3, corners_read_7);
-        const T_wide_t common_max_2 = MAX(T_wide_t, corners_read_4, corners_read_8);
-        const T_wide_t common_difference_2 = common_min_2 - common_max_2;
-        const T_wide_t common = ROUNDED_PRODUCT(T_wide_t, MAX(T_wide_t, common_difference * (T_wide_t)1.0f, (T_wide_t)0.0f),
-            MAX(T_wide_t, common_difference_2 * (T_wide_t)1.0f, (T_wide_t)0.0f));
-        const T_wide_t my_union = union_value + ROUNDED_PRODUCT(T_wide_t, gained_union_difference_3 * (T_wide_t)1.0f,
-            gained_union_difference_4 * (T_wide_t)1.0f) - common;
-        T_wide_t rivals_choice = common / my_union;
-        if (seldom(!IS(T_t, f16) && (my_union < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) || my_union
-            == (T_wide_t)INFINITY || ISNAN(T_wide_t, my_union)))) {
-            const T_wide_t gained_union_choice = my_union < (T_wide_t)1.0f ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231)
-                : (T_wide_t)0x1p96f) : IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f;
-            const truth gained_union_test = (T_wide_t)1.0f <= gained_union_choice;
-            const T_wide_t common_2 = ROUNDED_PRODUCT(T_wide_t, MAX(T_wide_t, gained_union_test ? common_difference * gained_union_choice
-                : MULTIPLY_ADD(T_wide_t, common_min, gained_union_choice, -ROUNDED_PRODUCT(T_wide_t, common_max, gained_union_choice)),
-                (T_wide_t)0.0f), MAX(T_wide_t, gained_union_test ? common_difference_2 * gained_union_choice : MULTIPLY_ADD(T_wide_t,
-                common_min_2, gained_union_choice, -ROUNDED_PRODUCT(T_wide_t, common_max_2, gained_union_choice)), (T_wide_t)0.0f));
-            const T_wide_t gained_union_value = ROUNDED_PRODUCT(T_wide_t, gained_union_test ? gained_union_difference * gained_union_choice
-                : ROUNDED_PRODUCT(T_wide_t, corners_read, gained_union_choice) - ROUNDED_PRODUCT(T_wide_t, corners_read_2,
-                gained_union_choice), gained_union_test ? gained_union_difference_2 * gained_union_choice : ROUNDED_PRODUCT(T_wide_t,
-                corners_read_3, gained_union_choice) - ROUNDED_PRODUCT(T_wide_t, corners_read_4, gained_union_choice));
-            const T_wide_t gained_union_value_2 = ROUNDED_PRODUCT(T_wide_t, gained_union_test ? gained_union_difference_3
-                * gained_union_choice : ROUNDED_PRODUCT(T_wide_t, corners_read_5, gained_union_choice) - ROUNDED_PRODUCT(T_wide_t,
-                corners_read_6, gained_union_choice), gained_union_test ? gained_union_difference_4 * gained_union_choice
-                : ROUNDED_PRODUCT(T_wide_t, corners_read_7, gained_union_choice) - ROUNDED_PRODUCT(T_wide_t, corners_read_8,
-                gained_union_choice));
-            const T_wide_t gained_union = gained_union_value + gained_union_value_2 - common_2;
-            rivals_choice = common_2 / gained_union;
-        }
-        rivals_sum = add_u64(rivals_sum, g->threshold < rivals_choice ? shl_u64(1uL, (u64)e) : 0uL);
-    }
-    data.rivals[form_at(&g->rivals_at, p)] = rivals_sum;
-}
-
-#include "frames/general.cl"
+#elif BUILD_nms_5_general
+#include "frames/general_lanes.cl"
 __kernel void nms_5_general(GIVEN_GEOMETRY given, __global const T_wide_t *restrict corners, __global u64 *restrict rivals) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){corners, rivals});
 }
+#endif
 #endif
 
 // ======== Stage 6: kept, kept_corners ========
@@ -954,8 +831,8 @@ __kernel void nms_7_general(GIVEN_GEOMETRY given, __global const T_wide_t *restr
 }
 #endif
 
-// ======== Stage 8: totals, by nms_8_stencil_masked ========
-#if BUILD_nms_8_stencil_masked
+// ======== Stage 8: totals ========
+#if BUILD_nms_8_stencil_masked || BUILD_nms_8_general
 typedef struct SLOT {
     Nest nest;
     Form totals_at, totals_at_2, c_at, open_at, rivals_at;
@@ -988,49 +865,25 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     }
 }
 
+#if BUILD_nms_8_stencil_masked
 #include "frames/map_coarsened_interior.cl"
 KERNEL(nms_8_stencil_masked)(GIVEN_GEOMETRY given, __global const b8 *restrict open, __global const u64 *restrict rivals,
     __global i32 *restrict totals) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){open, rivals, totals});
 }
-#endif
-
-// ======== Stage 8: totals, by nms_8_general ========
-#if BUILD_nms_8_general
-typedef struct SLOT {
-    Nest nest;
-    Form totals_at, totals_at_2, c_at, open_at, rivals_at;
-    Reach open_reach, rivals_reach, totals_reach;
-    ix zero_up_to_t_minus_one, host, host_2, open_per_e, rivals_per_e;
-} Geometry;
-typedef struct { __global const b8 *open; __global const u64 *rivals; __global i32 *totals; } Buffers;
-
-// Writes totals at the point p.
-INLINE void compute(const Geometry *g, Buffers data, Point p) {
-    const i32 totals_choice = g->zero_up_to_t_minus_one != 0 ? (g->host != 0 ? data.totals[form_at(&g->totals_at_2, p)] : 0) : 0;
-    const ix c = form_at(&g->c_at, p);
-    u64 word = 0uL;
-    for (ix e = 0; e < g->host_2; e++) {
-        const truth open_value = widen_b8(data.open[form_at(&g->open_at, p) + e * g->open_per_e]);
-        const u64 rivals_read = data.rivals[form_at(&g->rivals_at, p) + e * g->rivals_per_e];
-        word = e <= c && open_value && (rivals_read & word) == 0uL ? word | shl_u64(1uL, (u64)e) : word;
-    }
-    i32 totals_sum = 0;
-    UNROLL_8 for (ix e = 0; e < 64; e++) totals_sum = add_i32(totals_sum, (i32)(shr_u64(word, (u64)e) & 1uL));
-    data.totals[form_at(&g->totals_at, p)] = add_i32(totals_choice, totals_sum);
-}
-
-#include "frames/general.cl"
+#elif BUILD_nms_8_general
+#include "frames/general_lanes_coarsened_interior.cl"
 __kernel void nms_8_general(GIVEN_GEOMETRY given, __global const b8 *restrict open, __global const u64 *restrict rivals,
     __global i32 *restrict totals) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){open, rivals, totals});
 }
 #endif
+#endif
 
-// ======== Stage 9: kept, kept_corners, by nms_9_stencil_masked ========
-#if BUILD_nms_9_stencil_masked
+// ======== Stage 9: kept, kept_corners ========
+#if BUILD_nms_9_stencil_masked || BUILD_nms_9_general
 typedef struct SLOT {
     SLOT i64 host; SLOT Nest nest;
     Form kept_at, s_at, totals_at, totals_at_2, kept_corners_at, corners_at, kept_corners_at_2, corners_at_2, kept_corners_at_3,
@@ -1117,68 +970,21 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
     }
 }
 
+#if BUILD_nms_9_stencil_masked
 #include "frames/map_coarsened.cl"
 KERNEL(nms_9_stencil_masked)(GIVEN_GEOMETRY given, __global const i32 *restrict totals, __global const T_wide_t *restrict corners,
     __global i32 *restrict kept, __global T_wide_t *restrict kept_corners) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){totals, corners, kept, kept_corners});
 }
-#endif
-
-// ======== Stage 9: kept, kept_corners, by nms_9_general ========
-#if BUILD_nms_9_general
-typedef struct SLOT {
-    SLOT i64 host; SLOT Nest nest;
-    Form kept_at, s_at, totals_at, totals_at_2, kept_corners_at, corners_at, kept_corners_at_2, corners_at_2, kept_corners_at_3,
-        corners_at_3, kept_corners_at_4, corners_at_4;
-    Reach totals_reach, corners_reach, kept_reach, kept_corners_reach;
-    ix totals_per_c, host_2, corners_per_step;
-} Geometry;
-typedef struct {
-    __global const i32 *totals;
-    __global const T_wide_t *corners;
-    __global i32 *kept;
-    __global T_wide_t *kept_corners;
-} Buffers;
-
-// Writes kept, kept_corners at the point p.
-INLINE void compute(const Geometry *g, Buffers data, Point p) {
-    const i32 kept_read = data.kept[form_at(&g->kept_at, p)];
-    const ix s = form_at(&g->s_at, p);
-    const i32 totals_read = data.totals[form_at(&g->totals_at, p)];
-    const truth fills = kept_read < 0 && s < SATURATE(ix, i32, totals_read);
-    short_sum1_t n_sum = (short_sum1_t)0;
-    UNROLL_8 for (ix c = 0; c < 64; c++) {
-        const i32 totals_read_2 = data.totals[form_at(&g->totals_at_2, p) + c * g->totals_per_c];
-        n_sum = ADD(short_sum1_t, n_sum, (short_sum1_t)convert_truth_i32(SATURATE(ix, i32, totals_read_2) <= s));
-    }
-    const i64 n = add_i64(g->host, (i64)n_sum);
-    const ix corners_converted = SATURATE(ix, i64, n);
-    const truth kept_corners_test = 0 <= corners_converted && corners_converted < g->host_2;
-    const T_wide_t kept_corners_choice = fills ? (kept_corners_test ? (kept_corners_test ? data.corners[form_at(&g->corners_at, p)
-        + corners_converted * g->corners_per_step] : (T_wide_t)0.0f) : (T_wide_t)0.0f) : data.kept_corners[form_at(&g->kept_corners_at, p)];
-    const T_wide_t kept_corners_choice_2 = fills ? (kept_corners_test ? (kept_corners_test ? data.corners[form_at(&g->corners_at_2, p)
-        + corners_converted * g->corners_per_step] : (T_wide_t)0.0f) : (T_wide_t)0.0f) : data.kept_corners[form_at(&g->kept_corners_at_2,
-        p)];
-    const T_wide_t kept_corners_choice_3 = fills ? (kept_corners_test ? (kept_corners_test ? data.corners[form_at(&g->corners_at_3, p)
-        + corners_converted * g->corners_per_step] : (T_wide_t)0.0f) : (T_wide_t)0.0f) : data.kept_corners[form_at(&g->kept_corners_at_3,
-        p)];
-    const T_wide_t kept_corners_choice_4 = fills ? (kept_corners_test ? (kept_corners_test ? data.corners[form_at(&g->corners_at_4, p)
-        + corners_converted * g->corners_per_step] : (T_wide_t)0.0f) : (T_wide_t)0.0f) : data.kept_corners[form_at(&g->kept_corners_at_4,
-        p)];
-    data.kept[form_at(&g->kept_at, p)] = (i32)(fills ? n : (i64)kept_read);
-    data.kept_corners[form_at(&g->kept_corners_at, p)] = kept_corners_choice;
-    data.kept_corners[form_at(&g->kept_corners_at_2, p)] = kept_corners_choice_2;
-    data.kept_corners[form_at(&g->kept_corners_at_3, p)] = kept_corners_choice_3;
-    data.kept_corners[form_at(&g->kept_corners_at_4, p)] = kept_corners_choice_4;
-}
-
-#include "frames/general.cl"
+#elif BUILD_nms_9_general
+#include "frames/general_lanes_coarsened.cl"
 __kernel void nms_9_general(GIVEN_GEOMETRY given, __global const i32 *restrict totals, __global const T_wide_t *restrict corners,
     __global i32 *restrict kept, __global T_wide_t *restrict kept_corners) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){totals, corners, kept, kept_corners});
 }
+#endif
 #endif
 
 // ======== Stage 10: indices, by the fast kernels ========
@@ -1301,8 +1107,8 @@ __kernel void nms_10_general(GIVEN_GEOMETRY given, __global const i32 *restrict 
 }
 #endif
 
-// ======== Stage 11: count, by nms_11_map ========
-#if BUILD_nms_11_map
+// ======== Stage 11: count ========
+#if BUILD_nms_11_map || BUILD_nms_11_general
 typedef struct SLOT {
     SLOT i32 Slots; SLOT Nest nest;
     Form count_at, totals_at;
@@ -1319,32 +1125,17 @@ INLINE i64_v compute(const Geometry *g, Buffers data, Point p, i32 live, truth i
 }
 
 #define Result i64
+#if BUILD_nms_11_map
 #include "frames/map_returns_interior_repeatable.cl"
 KERNEL(nms_11_map)(GIVEN_GEOMETRY given, __global const i32 *restrict totals, __global i64 *restrict count) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){totals, count}, count, &g->count_at);
 }
-#endif
-
-// ======== Stage 11: count, by nms_11_general ========
-#if BUILD_nms_11_general
-typedef struct SLOT {
-    SLOT i32 Slots; SLOT Nest nest;
-    Form count_at, totals_at;
-    Reach totals_reach, count_reach;
-    ix zero_up_to_Words_minus_one, host;
-} Geometry;
-typedef struct { __global const i32 *totals; __global i64 *count; } Buffers;
-
-// Writes count at the point p.
-INLINE void compute(const Geometry *g, Buffers data, Point p) {
-    const i32 count_choice = g->zero_up_to_Words_minus_one != 0 ? (g->host != 0 ? data.totals[form_at(&g->totals_at, p)] : 0) : 0;
-    data.count[form_at(&g->count_at, p)] = (i64)min_i32(count_choice, g->Slots);
-}
-
-#include "frames/general.cl"
+#elif BUILD_nms_11_general
+#include "frames/general_lanes_returns_interior.cl"
 __kernel void nms_11_general(GIVEN_GEOMETRY given, __global const i32 *restrict totals, __global i64 *restrict count) {
     OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){totals, count});
+    run(g, (Buffers){totals, count}, count, &g->count_at);
 }
+#endif
 #endif

@@ -164,7 +164,7 @@ def plan(call: Call) -> None:
             block.values = (rounds_holds, N, 0 <= ravel((), ()) and ravel((), ()) < 1)
             block.spans = reach(extent, (1,), 0)
             block.may_fault = True
-            schedules.general(block)
+            schedules.general(block, anew=True)
 
     # Computes corners.
     if 4 * (Words * 64) > 0:
@@ -197,7 +197,7 @@ def plan(call: Call) -> None:
         if not schedules.vectors(block, lanes, "map_masked", coarsens=True):
             block.values = (K, rounds_holds, N, 0 <= ravel((), ()) and ravel((), ()) < 1, *boxes.strides)
             block.may_fault = True
-            schedules.general(block)
+            schedules.general(block, anew=True)
 
     # Computes rivals.
     if Words * 64 > 0:
@@ -290,7 +290,7 @@ def plan(call: Call) -> None:
                 *corners_at, *corners_at_2, *corners_at_3, *corners_at_4)
             block.values = (t * 64, K, min(t * 64, Slots), kept_corners.strides[1])
             block.spans = span_add(t * 64, reach(extent, (1,), 0))
-            schedules.general(block)
+            schedules.general(block, anew=True)
 
         # Computes totals.
         extent = (64,)
@@ -373,7 +373,7 @@ def plan(call: Call) -> None:
             block.values = (Slots, K, top_k_places.strides[2], rounds_holds, N, 0 <= ravel((), ()) and ravel((), ()) < 1)
             block.spans = (*reach(extent, (1,), 0), -2147483648)
             block.may_fault = True
-            schedules.general(block)
+            schedules.general(block, anew=True)
 
     # Computes count.
     interior = limit(whole_box(()), (Words - 1,))
@@ -427,22 +427,24 @@ class NmsOp(Op):
 OP = NmsOp
 
 DIGESTS = {
-    "_nms.cl": "cbe1d44813b6ed551d3db7a54e80707aed9d304a6d09e86271f3f27e60aff185",
+    "_nms.cl": "ecb5321c7a5c00f3e41106ec1644a9f586ac923b938c90075353f496ba7f9429",
     "frames/map_coarsened_runs_repeatable.cl": "16c71116e902412fe974d846b8166e868bc66ab3c2d830d7329380c51e3a22b2",
     "frames/map_coarsened_repeatable.cl": "69a9393571cc3f668050fd9a5d46d35551675b01026eedc24632efa0067d8196",
     "frames/general_lanes_coarsened.cl": "a8d0c938790f7d929a25d6c74c4af1902a15df9d426d80e05984b60f131a8e82",
     "frames/map_coarsened_runs.cl": "afa098bc25137ea5b8d66b135f71fba28ce3b59623974797e3a2b1d5ef6b3936",
     "frames/map_coarsened.cl": "65b6d54f88e9d359e84c95798809d9f5475aa37ada4dc9338a1c2b7bb2e98998",
-    "frames/general.cl": "5f33cda7f44c3eca8c6c10ae69faab376f02e50ea46b666a7c80695c4a6d32bd",
     "frames/map_returns_interior_repeatable.cl": "214cd764b258cdce6ab0d407b0632821ca928d848fcda230283eb53fde6d0c38",
+    "frames/general.cl": "5f33cda7f44c3eca8c6c10ae69faab376f02e50ea46b666a7c80695c4a6d32bd",
     "frames/map_coarsened_interior_repeatable.cl": "ac51eab3867bce02f131cea1c69ae8c0e329abcf31f411679373f44f4e8ef33f",
     "frames/map_repeatable.cl": "19ef1b9e2cefc9c74e830291586e7622b4a08695c7a867d6b5ff3ef0670cb54c",
     "frames/general_lanes.cl": "2afcd63da789a5a6cee35b2dd2067383edf2caea9bcb4c6b0221b0f1982865c2",
     "frames/teams_interior.cl": "8e28abd3a4da5af57a2a62bfd0cc25db54e9bcd52596bfc3ee5cd91a1a1e2bf8",
     "frames/teams_columns_interior.cl": "da0c4c7aa4e1f2f8dbd9992248ad4b5c3d5dec9819ca50fbad0260a9c651fa8d",
     "frames/map_coarsened_interior.cl": "50dd502e76d702d6487400e6b82aff4af26ad5edd7b0c82ae05c45e7a68369a2",
+    "frames/general_lanes_coarsened_interior.cl": "9c278e056fe27d1349f2b43b19e91a0f5e37ea30d2c507826de8071c25466901",
     "frames/map_interior_repeatable.cl": "65b9da4a5f0a33bde5bacdab2b11f98642e28d221851020e50e739b50f1c9780",
-    "prelude.cl": "7b25dc2502622290e24a1745e402362086eb862e17acb5ce3a744daf218ca9e8",
+    "frames/general_lanes_returns_interior.cl": "b29ac53dbfeee40616ff4cfe8c01aa308833b1a0b41798645db7737bb8068c61",
+    "prelude.cl": "355ad23f0265e033a78fa814df6669fd27822624ec60958684b2c328a8dd01e5",
     "specs/detection.op": "06e41628c5a656e79973e94da732499d2f9cc1a56d307cbf02fe7a4cd0216ec5",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",
     "specs/rescaling.op": "774947bebaa0069cf4df8a8853b563437b1b8fb72cc0d1da55299d508b929188",

@@ -109,7 +109,7 @@ def plan(call: Call) -> None:
             block.spans = (
                 *y_span, *span((0, *S)), *y_span_5, *y_span_6, *span_mul(y_span_3, span((0, *mode_choice))), *y_span_7, *y_span_8,
                 *y_span_9, *y_span_10, *y_span_11, *y_span_12)
-            schedules.general(block)
+            schedules.general(block, anew=True)
 
 
 class PadOp(Op):
@@ -152,7 +152,7 @@ DIGESTS = {
     "frames/transpose_interior.cl": "d9ec85f4617b807a873fd8e06de7c04860b96accee9fcd76a7c9cbcde9ea7001",
     "frames/map_interior_repeatable.cl": "65b9da4a5f0a33bde5bacdab2b11f98642e28d221851020e50e739b50f1c9780",
     "frames/general.cl": "5f33cda7f44c3eca8c6c10ae69faab376f02e50ea46b666a7c80695c4a6d32bd",
-    "prelude.cl": "7b25dc2502622290e24a1745e402362086eb862e17acb5ce3a744daf218ca9e8",
+    "prelude.cl": "355ad23f0265e033a78fa814df6669fd27822624ec60958684b2c328a8dd01e5",
     "specs/movement.op": "e1319c9f33f22d62b17d3dcbce5baceb0ff014be12cd727e097d527f7e433858",
     "specs/image.op": "98bef0c404031a05279043f425682de0afcfcb9a6a06248267f13f6e2f738646",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",

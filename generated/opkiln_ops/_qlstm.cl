@@ -115,7 +115,7 @@ KERNEL(qlstm_1_contraction)(GIVEN_GEOMETRY given, __global const i32 *restrict b
 #endif
 
 // ======== Stage 1: fed, by the fast kernels ========
-#if BUILD_qlstm_1_split_row || BUILD_qlstm_1_row || BUILD_qlstm_1_split_column || BUILD_qlstm_1_column
+#if BUILD_qlstm_1_split_row || BUILD_qlstm_1_row || BUILD_qlstm_1_split_column || BUILD_qlstm_1_column || BUILD_qlstm_1_general
 typedef struct SLOT {
     SLOT i32 x_zero_point, w_zero_point; SLOT i64 multiplier, host, host_2, multiplier_2, host_3, shift; SLOT Nest nest;
     Form fed_at, x_at, w_at, bias_at;
@@ -176,7 +176,7 @@ KERNEL(qlstm_1_row)(GIVEN_GEOMETRY given, __global const qi8 *restrict x, __glob
 #endif
 #endif
 
-#if BUILD_qlstm_1_split_column || BUILD_qlstm_1_column
+#if BUILD_qlstm_1_split_column || BUILD_qlstm_1_column || BUILD_qlstm_1_general
 // Writes fed for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team team) {
     // Pass 1: total_sum.
@@ -226,49 +226,15 @@ KERNEL(qlstm_1_column)(GIVEN_GEOMETRY given, __global const qi8 *restrict x, __g
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){x, w, bias, fed}, scratch);
 }
-#endif
-#endif
-#endif
-
-// ======== Stage 1: fed, by qlstm_1_general ========
-#if BUILD_qlstm_1_general
-typedef struct SLOT {
-    SLOT i32 x_zero_point, w_zero_point; SLOT i64 multiplier, host, host_2, multiplier_2, host_3, shift; SLOT Nest nest;
-    Form fed_at, x_at, w_at, bias_at;
-    Reach x_reach, w_reach, bias_reach, fed_reach;
-    ix host_4, I, x_per_k, w_per_k;
-} Geometry;
-typedef struct { __global const qi8 *x; __global const qi8 *w; __global const i32 *bias; __global i16 *fed; } Buffers;
-
-// Writes fed at the point p.
-INLINE void compute(const Geometry *g, Buffers data, Point p) {
-    short_sum1_t total_sum = (short_sum1_t)0;
-    for (ix k = 0; k < g->I; k++) {
-        const qi8 x_read = data.x[form_at(&g->x_at, p) + k * g->x_per_k];
-        const qi8 w_read = data.w[form_at(&g->w_at, p) + k * g->w_per_k];
-        total_sum = ADD(short_sum1_t, total_sum, (short_sum1_t)mul_i32(sub_i32(code_qi8(x_read), g->x_zero_point), sub_i32(code_qi8(w_read),
-            g->w_zero_point)));
-    }
-    const i32 total_choice = OPT_has_norm ? 0 : OPT_has_bias ? data.bias[form_at(&g->bias_at, p)] : 0;
-    const i64 total = add_i64((i64)total_sum, (i64)total_choice);
-    i64 rescaled_sum_choice;
-    if (g->host_4 != 0) {
-        const i64 high = shr_i64(total, 31L);
-        const i64 low = total & 2147483647L;
-        const i64 upper = add_i64(mul_i64(high, g->multiplier), shr_i64(add_i64(mul_i64(low, g->multiplier), g->host), 31L));
-        rescaled_sum_choice = shr_i64(upper, g->host_2);
-    } else {
-        rescaled_sum_choice = shr_i64(add_i64(mul_i64((i64)saturate_i64_i32(total), g->multiplier_2), g->host_3), g->shift);
-    }
-    data.fed[form_at(&g->fed_at, p)] = saturate_i64_i16(rescaled_sum_choice);
-}
-
-#include "frames/general.cl"
+#elif BUILD_qlstm_1_general
+#include "frames/general_lanes_team.cl"
 __kernel void qlstm_1_general(GIVEN_GEOMETRY given, __global const qi8 *restrict x, __global const qi8 *restrict w,
     __global const i32 *restrict bias, __global i16 *restrict fed) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, w, bias, fed});
 }
+#endif
+#endif
 #endif
 
 // ======== Stage 2: states ========
@@ -392,7 +358,7 @@ KERNEL(qlstm_4_contraction)(GIVEN_GEOMETRY given, __global const i16 *restrict f
 #endif
 
 // ======== Stage 4: summed, by the fast kernels ========
-#if BUILD_qlstm_4_row || BUILD_qlstm_4_column
+#if BUILD_qlstm_4_row || BUILD_qlstm_4_column || BUILD_qlstm_4_general
 typedef struct SLOT {
     SLOT i32 h0_zero_point, r_zero_point; SLOT i64 multiplier, host, host_2, multiplier_2, host_3, shift; SLOT Nest nest;
     Form summed_at, fed_at, states_at, r_at;
@@ -445,7 +411,7 @@ KERNEL(qlstm_4_row)(GIVEN_GEOMETRY given, __global const i16 *restrict fed, __gl
 }
 #endif
 
-#if BUILD_qlstm_4_column
+#if BUILD_qlstm_4_column || BUILD_qlstm_4_general
 // Writes summed for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team team) {
     // Pass 1: total.
@@ -479,6 +445,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
     }
 }
 
+#if BUILD_qlstm_4_column
 #include "frames/teams_columns.cl"
 KERNEL(qlstm_4_column)(GIVEN_GEOMETRY given, __global const i16 *restrict fed, __global const qi8 *restrict states,
     __global const qi8 *restrict r, __global i16 *restrict summed) {
@@ -486,54 +453,19 @@ KERNEL(qlstm_4_column)(GIVEN_GEOMETRY given, __global const i16 *restrict fed, _
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){fed, states, r, summed}, scratch);
 }
-#endif
-#endif
-
-// ======== Stage 4: summed, by qlstm_4_general ========
-#if BUILD_qlstm_4_general
-typedef struct SLOT {
-    SLOT i32 h0_zero_point, r_zero_point; SLOT i64 multiplier, host, host_2, multiplier_2, host_3, shift; SLOT Nest nest;
-    Form summed_at, fed_at, states_at, r_at;
-    Reach fed_reach, states_reach, r_reach, summed_reach;
-    ix host_4, P, states_per_k, r_per_k;
-} Geometry;
-typedef struct { __global const i16 *fed; __global const qi8 *states; __global const qi8 *r; __global i16 *summed; } Buffers;
-
-// Writes summed at the point p.
-INLINE void compute(const Geometry *g, Buffers data, Point p) {
-    const i32 fed_value = widen_i16(data.fed[form_at(&g->fed_at, p)]);
-    short_sum2_t total = (short_sum2_t)0;
-    for (ix k = 0; k < g->P; k++) {
-        const qi8 states_read = data.states[form_at(&g->states_at, p) + k * g->states_per_k];
-        const qi8 r_read = data.r[form_at(&g->r_at, p) + k * g->r_per_k];
-        total = ADD(short_sum2_t, total, (short_sum2_t)mul_i32(sub_i32(code_qi8(states_read), g->h0_zero_point), sub_i32(code_qi8(r_read),
-            g->r_zero_point)));
-    }
-    const i64 rescaled_sum_converted = (i64)total;
-    i64 rescaled_sum_choice;
-    if (g->host_4 != 0) {
-        const i64 high = shr_i64(rescaled_sum_converted, 31L);
-        const i64 low = rescaled_sum_converted & 2147483647L;
-        const i64 upper = add_i64(mul_i64(high, g->multiplier), shr_i64(add_i64(mul_i64(low, g->multiplier), g->host), 31L));
-        rescaled_sum_choice = shr_i64(upper, g->host_2);
-    } else {
-        rescaled_sum_choice = shr_i64(add_i64(mul_i64((i64)saturate_i64_i32(rescaled_sum_converted), g->multiplier_2), g->host_3),
-            g->shift);
-    }
-    const i32 steps = widen_i16(saturate_i64_i16(rescaled_sum_choice));
-    data.summed[form_at(&g->summed_at, p)] = saturate_i32_i16(add_i32(fed_value, steps));
-}
-
-#include "frames/general.cl"
+#elif BUILD_qlstm_4_general
+#include "frames/general_lanes_team.cl"
 __kernel void qlstm_4_general(GIVEN_GEOMETRY given, __global const i16 *restrict fed, __global const qi8 *restrict states,
     __global const qi8 *restrict r, __global i16 *restrict summed) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){fed, states, r, summed});
 }
 #endif
+#endif
+#endif
 
-// ======== Stage 5: fresh, by the fast kernels ========
-#if BUILD_qlstm_5_short_rows || BUILD_qlstm_5_row || BUILD_qlstm_5_column
+// ======== Stage 5: fresh ========
+#if BUILD_qlstm_5_short_rows || BUILD_qlstm_5_row || BUILD_qlstm_5_column || BUILD_qlstm_5_general
 typedef struct SLOT {
     SLOT i32 peephole_zero_point, c0_zero_point; SLOT i64 multiplier, host, shift, H, my_H_times_H; SLOT i32 norm_zero_point;
         SLOT i64 multiplier_2, host_2, shift_2, multiplier_3, host_3, shift_3, host_4, steps; SLOT Nest nest;
@@ -887,7 +819,7 @@ KERNEL(qlstm_5_row)(GIVEN_GEOMETRY given, __global const i16 *restrict summed, _
 #endif
 #endif
 
-#if BUILD_qlstm_5_column
+#if BUILD_qlstm_5_column || BUILD_qlstm_5_general
 // Writes fresh for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, Team team) {
     const truth product_test = OPT_has_peephole && 0 <= (OPT_coupled ? 3 : 4) - 3;
@@ -1171,6 +1103,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     }
 }
 
+#if BUILD_qlstm_5_column
 #include "frames/teams_columns_interior.cl"
 KERNEL(qlstm_5_column)(GIVEN_GEOMETRY given, __global const i16 *restrict summed, __global const qi16 *restrict peephole,
     __global const qi16 *restrict cell, __global const qi16 *restrict norm, __global const i32 *restrict bias,
@@ -1179,296 +1112,8 @@ KERNEL(qlstm_5_column)(GIVEN_GEOMETRY given, __global const i16 *restrict summed
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){summed, peephole, cell, norm, bias, fresh, status, token}, scratch);
 }
-#endif
-#endif
-
-// ======== Stage 5: fresh, by qlstm_5_general ========
-#if BUILD_qlstm_5_general
-typedef struct SLOT {
-    SLOT i32 peephole_zero_point, c0_zero_point; SLOT i64 multiplier, host, shift, H, my_H_times_H; SLOT i32 norm_zero_point;
-        SLOT i64 multiplier_2, host_2, shift_2, multiplier_3, host_3, shift_3, host_4, steps; SLOT Nest nest;
-    Form fresh_at, summed_at, peephole_at, cell_at, norm_at, bias_at, summed_at_2, peephole_at_2, norm_at_2, bias_at_2, summed_at_3,
-        norm_at_3, bias_at_3;
-    Reach summed_reach, peephole_reach, cell_reach, norm_reach, bias_reach, fresh_reach;
-    ix H2, fresh_per_j, host_5, summed_per_j, peephole_per_j, cell_per_j, norm_per_j, bias_per_j, host_6, zero_below_H, host_7, host_8;
-} Geometry;
-typedef struct {
-    __global const i16 *summed;
-    __global const qi16 *peephole;
-    __global const qi16 *cell;
-    __global const qi16 *norm;
-    __global const i32 *bias;
-    __global qi16 *fresh;
-    __global u32 *status;
-    u32 token;
-} Buffers;
-
-// Writes fresh at the point p.
-INLINE void compute(const Geometry *g, Buffers data, Point p) {
-    const truth product_test = OPT_has_peephole && 0 <= (OPT_coupled ? 3 : 4) - 3;
-    short_sum3_t total_sum = (short_sum3_t)0;
-    for (ix k = 0; k < g->H2; k++) {
-        const i32 own = widen_i16(data.summed[form_at(&g->summed_at, p) + k * g->summed_per_j]);
-        i32 product;
-        if (product_test) {
-            const qi16 peephole_read = data.peephole[form_at(&g->peephole_at, p) + k * g->peephole_per_j];
-            const qi16 cell_read = data.cell[form_at(&g->cell_at, p) + k * g->cell_per_j];
-            product = mul_i32(sub_i32(code_qi16(peephole_read), g->peephole_zero_point), sub_i32(code_qi16(cell_read), g->c0_zero_point));
-        } else {
-            product = 0;
-        }
-        total_sum = ADD(short_sum3_t, total_sum,
-            (short_sum3_t)widen_i16(saturate_i32_i16(add_i32(own,
-            widen_i16(saturate_i64_i16(shr_i64(add_i64(mul_i64((i64)product, g->multiplier), g->host), g->shift)))))));
-    }
-    const i64 total = (i64)total_sum;
-    short_sum4_t squares_sum = (short_sum4_t)0;
-    for (ix k = 0; k < g->H2; k++) {
-        const i32 own = widen_i16(data.summed[form_at(&g->summed_at, p) + k * g->summed_per_j]);
-        i32 product;
-        if (product_test) {
-            const qi16 peephole_read = data.peephole[form_at(&g->peephole_at, p) + k * g->peephole_per_j];
-            const qi16 cell_read = data.cell[form_at(&g->cell_at, p) + k * g->cell_per_j];
-            product = mul_i32(sub_i32(code_qi16(peephole_read), g->peephole_zero_point), sub_i32(code_qi16(cell_read), g->c0_zero_point));
-        } else {
-            product = 0;
-        }
-        const short_sum4_t squares_converted = (short_sum4_t)widen_i16(
-            saturate_i32_i16(add_i32(own, widen_i16(saturate_i64_i16(shr_i64(add_i64(mul_i64((i64)product, g->multiplier), g->host),
-            g->shift))))));
-        squares_sum = ADD(short_sum4_t, squares_sum, MUL(short_sum4_t, squares_converted, squares_converted));
-    }
-    const i64 squares = (i64)squares_sum;
-    const i64 standard_sum = add_i64(sub_i64(mul_i64(squares, g->H), mul_i64(total, total)), g->my_H_times_H);
-    i64 root = 0L;
-    for (ix n = 0; n < 31; n++) {
-        const i64 standard_sum_2 = add_i64(root, (i64)SHL(ix, 1, 30 - n));
-        root = mul_i64(standard_sum_2, standard_sum_2) <= standard_sum ? standard_sum_2 : root;
-    }
-    short_sum3_t total_sum_2 = (short_sum3_t)0;
-    for (ix k = 0; k < g->H2; k++) {
-        const i32 own = widen_i16(data.summed[form_at(&g->summed_at_2, p) + k * g->summed_per_j]);
-        i32 product;
-        if (OPT_has_peephole) {
-            const qi16 peephole_read = k < g->host_6 ? data.peephole[form_at(&g->peephole_at_2, p) + k * g->peephole_per_j] : (qi16)0;
-            const qi16 cell_read = data.cell[form_at(&g->cell_at, p) + k * g->cell_per_j];
-            product = mul_i32(sub_i32(code_qi16(peephole_read), g->peephole_zero_point), sub_i32(code_qi16(cell_read), g->c0_zero_point));
-        } else {
-            product = 0;
-        }
-        total_sum_2 = ADD(short_sum3_t, total_sum_2,
-            (short_sum3_t)widen_i16(saturate_i32_i16(add_i32(own,
-            widen_i16(saturate_i64_i16(shr_i64(add_i64(mul_i64((i64)product, g->multiplier), g->host), g->shift)))))));
-    }
-    const i64 total_2 = (i64)total_sum_2;
-    short_sum4_t squares_sum_2 = (short_sum4_t)0;
-    for (ix k = 0; k < g->H2; k++) {
-        const i32 own = widen_i16(data.summed[form_at(&g->summed_at_2, p) + k * g->summed_per_j]);
-        i32 product;
-        if (OPT_has_peephole) {
-            const qi16 peephole_read = k < g->host_6 ? data.peephole[form_at(&g->peephole_at_2, p) + k * g->peephole_per_j] : (qi16)0;
-            const qi16 cell_read = data.cell[form_at(&g->cell_at, p) + k * g->cell_per_j];
-            product = mul_i32(sub_i32(code_qi16(peephole_read), g->peephole_zero_point), sub_i32(code_qi16(cell_read), g->c0_zero_point));
-        } else {
-            product = 0;
-        }
-        const short_sum4_t squares_converted = (short_sum4_t)widen_i16(
-            saturate_i32_i16(add_i32(own, widen_i16(saturate_i64_i16(shr_i64(add_i64(mul_i64((i64)product, g->multiplier), g->host),
-            g->shift))))));
-        squares_sum_2 = ADD(short_sum4_t, squares_sum_2, MUL(short_sum4_t, squares_converted, squares_converted));
-    }
-    const i64 squares_2 = (i64)squares_sum_2;
-    const i64 fault_sum = add_i64(sub_i64(mul_i64(squares_2, g->H), mul_i64(total_2, total_2)), g->my_H_times_H);
-    i64 root_2 = 0L;
-    for (ix n = 0; n < 31; n++) {
-        const i64 fault_sum_2 = add_i64(root_2, (i64)SHL(ix, 1, 30 - n));
-        root_2 = mul_i64(fault_sum_2, fault_sum_2) <= fault_sum ? fault_sum_2 : root_2;
-    }
-    const i32 squares_converted = widen_i16(saturate_i64_i16(shr_i64(add_i64(mul_i64(0L, g->multiplier), g->host), g->shift)));
-    short_sum3_t total_sum_3 = (short_sum3_t)0;
-    for (ix k = 0; k < g->H2; k++) {
-        const i32 own = widen_i16(data.summed[form_at(&g->summed_at_3, p) + k * g->summed_per_j]);
-        total_sum_3 = ADD(short_sum3_t, total_sum_3, (short_sum3_t)widen_i16(saturate_i32_i16(add_i32(own, squares_converted))));
-    }
-    const i64 total_3 = (i64)total_sum_3;
-    short_sum4_t squares_sum_3 = (short_sum4_t)0;
-    for (ix k = 0; k < g->H2; k++) {
-        const i32 own = widen_i16(data.summed[form_at(&g->summed_at_3, p) + k * g->summed_per_j]);
-        const short_sum4_t squares_converted_2 = (short_sum4_t)widen_i16(saturate_i32_i16(add_i32(own, squares_converted)));
-        squares_sum_3 = ADD(short_sum4_t, squares_sum_3, MUL(short_sum4_t, squares_converted_2, squares_converted_2));
-    }
-    const i64 squares_3 = (i64)squares_sum_3;
-    const i64 standard_sum_2 = add_i64(sub_i64(mul_i64(squares_3, g->H), mul_i64(total_3, total_3)), g->my_H_times_H);
-    i64 root_3 = 0L;
-    for (ix n = 0; n < 31; n++) {
-        const i64 standard_sum_3 = add_i64(root_3, (i64)SHL(ix, 1, 30 - n));
-        root_3 = mul_i64(standard_sum_3, standard_sum_3) <= standard_sum_2 ? standard_sum_3 : root_3;
-    }
-    const i64 fresh_converted = (i64)g->c0_zero_point;
-    const i32 fault_choice = g->zero_below_H != 0 ? max_i32(OPT_has_peephole ? (g->host_7 != 0 ? 0 : 1) : 0, OPT_has_peephole
-        ? (g->host_8 != 0 ? 0 : 1) : 0) : 0;
-    i64 root_4 = 0L;
-    i32 fault_value = 0;
-    for (ix n = 0; n < 31; n++) {
-        const i64 fault_sum_2 = add_i64(root_4, (i64)SHL(ix, 1, 30 - n));
-        fault_value = max_i32(fault_value, fault_choice);
-        root_4 = mul_i64(fault_sum_2, fault_sum_2) <= fault_sum ? fault_sum_2 : root_4;
-    }
-    for (ix j = 0; j < g->H2; j++) {
-        const i32 own = widen_i16(data.summed[form_at(&g->summed_at, p) + j * g->summed_per_j]);
-        const qi16 cell_read = data.cell[form_at(&g->cell_at, p) + j * g->cell_per_j];
-        const i32 product_converted = sub_i32(code_qi16(cell_read), g->c0_zero_point);
-        i32 product;
-        if (product_test) {
-            const qi16 peephole_read = data.peephole[form_at(&g->peephole_at, p) + j * g->peephole_per_j];
-            product = mul_i32(sub_i32(code_qi16(peephole_read), g->peephole_zero_point), product_converted);
-        } else {
-            product = 0;
-        }
-        const i32 own_2 = widen_i16(saturate_i32_i16(add_i32(own,
-            widen_i16(saturate_i64_i16(shr_i64(add_i64(mul_i64((i64)product, g->multiplier), g->host), g->shift))))));
-        i32 exponent_choice;
-        if (OPT_has_norm) {
-            i64 weighted;
-            if (OPT_has_norm) {
-                const i32 standard = (i32)floordiv_i64(mul_i64(sub_i64(mul_i64((i64)own_2, g->H), total), 1024L), root);
-                const qi16 norm_read = data.norm[form_at(&g->norm_at, p) + j * g->norm_per_j];
-                i64 weighted_choice;
-                if (OPT_has_bias) {
-                    const i32 bias_read = data.bias[form_at(&g->bias_at, p) + j * g->bias_per_j];
-                    weighted_choice = (i64)bias_read;
-                } else {
-                    weighted_choice = 0L;
-                }
-                weighted = add_i64(mul_i64((i64)standard, (i64)sub_i32(code_qi16(norm_read), g->norm_zero_point)), weighted_choice);
-            } else {
-                weighted = 0L;
-            }
-            exponent_choice = widen_i16(saturate_i64_i16(shr_i64(add_i64(mul_i64((i64)saturate_i64_i32(weighted), g->multiplier_2),
-                g->host_2), g->shift_2)));
-        } else {
-            exponent_choice = own_2;
-        }
-        const i32 exponent_product = mul_i32(16, exponent_choice);
-        const i64 exponent = shl_i64(min_i64((i64)abs_i32(exponent_product), 2097152L), 14L);
-        const i64 rest = mod_i64(exponent, 744261118L);
-        i64 series = 1073741824L;
-        for (ix n = 0; n < 7; n++) {
-            series = sub_i64(1073741824L, floordiv_i64(shr_i64(mul_i64(rest, series), 30L), (i64)(7 - n)));
-        }
-        const i32 upper = (i32)shr_i64(add_i64(floordiv_i64(shl_i64(sub_i64(1073741824L, 0L), 16L),
-            add_i64(1073741824L, shr_i64(series, floordiv_i64(exponent, 744261118L)))), 1L), 1L);
-        const i32 forget = min_i32(exponent_product < 0 ? sub_i32(32768, upper) : upper, 32767);
-        const i32 own_3 = widen_i16(data.summed[form_at(&g->summed_at_2, p) + j * g->summed_per_j]);
-        const truth fault_test = j < g->host_6;
-        i32 product_2;
-        if (OPT_has_peephole) {
-            const qi16 peephole_read = fault_test ? data.peephole[form_at(&g->peephole_at_2, p) + j * g->peephole_per_j] : (qi16)0;
-            product_2 = mul_i32(sub_i32(code_qi16(peephole_read), g->peephole_zero_point), product_converted);
-        } else {
-            product_2 = 0;
-        }
-        const i32 own_4 = widen_i16(saturate_i32_i16(add_i32(own_3,
-            widen_i16(saturate_i64_i16(shr_i64(add_i64(mul_i64((i64)product_2, g->multiplier), g->host), g->shift))))));
-        i32 exponent_choice_2;
-        if (OPT_has_norm) {
-            i64 weighted;
-            if (OPT_has_norm) {
-                const i32 standard = (i32)floordiv_i64(mul_i64(sub_i64(mul_i64((i64)own_4, g->H), total_2), 1024L), root_2);
-                const qi16 norm_read = data.norm[form_at(&g->norm_at_2, p) + j * g->norm_per_j];
-                i64 weighted_choice;
-                if (OPT_has_bias) {
-                    const i32 bias_read = data.bias[form_at(&g->bias_at_2, p) + j * g->bias_per_j];
-                    weighted_choice = (i64)bias_read;
-                } else {
-                    weighted_choice = 0L;
-                }
-                weighted = add_i64(mul_i64((i64)standard, (i64)sub_i32(code_qi16(norm_read), g->norm_zero_point)), weighted_choice);
-            } else {
-                weighted = 0L;
-            }
-            exponent_choice_2 = widen_i16(saturate_i64_i16(shr_i64(add_i64(mul_i64((i64)saturate_i64_i32(weighted), g->multiplier_2),
-                g->host_2), g->shift_2)));
-        } else {
-            exponent_choice_2 = own_4;
-        }
-        const i32 exponent_product_2 = mul_i32(16, exponent_choice_2);
-        const i64 exponent_2 = shl_i64(min_i64((i64)abs_i32(exponent_product_2), 2097152L), 14L);
-        const i64 rest_2 = mod_i64(exponent_2, 744261118L);
-        i32 admitted_choice;
-        if (OPT_coupled) {
-            admitted_choice = sub_i32(32767, forget);
-        } else {
-            i64 series_2 = 1073741824L;
-            for (ix n = 0; n < 7; n++) {
-                series_2 = sub_i64(1073741824L, floordiv_i64(shr_i64(mul_i64(rest_2, series_2), 30L), (i64)(7 - n)));
-            }
-            const i32 upper_2 = (i32)shr_i64(add_i64(floordiv_i64(shl_i64(sub_i64(1073741824L, 0L), 16L),
-                add_i64(1073741824L, shr_i64(series_2, floordiv_i64(exponent_2, 744261118L)))), 1L), 1L);
-            const i32 input = min_i32(exponent_product_2 < 0 ? sub_i32(32768, upper_2) : upper_2, 32767);
-            admitted_choice = input;
-        }
-        const i32 own_5 = widen_i16(data.summed[form_at(&g->summed_at_3, p) + j * g->summed_per_j]);
-        const i32 own_6 = widen_i16(saturate_i32_i16(add_i32(own_5, squares_converted)));
-        i32 exponent_choice_3;
-        if (OPT_has_norm) {
-            i64 weighted;
-            if (OPT_has_norm) {
-                const i32 standard = (i32)floordiv_i64(mul_i64(sub_i64(mul_i64((i64)own_6, g->H), total_3), 1024L), root_3);
-                const qi16 norm_read = data.norm[form_at(&g->norm_at_3, p) + j * g->norm_per_j];
-                i64 weighted_choice;
-                if (OPT_has_bias) {
-                    const i32 bias_read = data.bias[form_at(&g->bias_at_3, p) + j * g->bias_per_j];
-                    weighted_choice = (i64)bias_read;
-                } else {
-                    weighted_choice = 0L;
-                }
-                weighted = add_i64(mul_i64((i64)standard, (i64)sub_i32(code_qi16(norm_read), g->norm_zero_point)), weighted_choice);
-            } else {
-                weighted = 0L;
-            }
-            exponent_choice_3 = widen_i16(saturate_i64_i16(shr_i64(add_i64(mul_i64((i64)saturate_i64_i32(weighted), g->multiplier_2),
-                g->host_2), g->shift_2)));
-        } else {
-            exponent_choice_3 = own_6;
-        }
-        const i32 exponent_product_3 = mul_i32(16, exponent_choice_3);
-        const i64 exponent_3 = shl_i64(min_i64((i64)mul_i32(2, min_i32(abs_i32(exponent_product_3), 2097152)), 2097152L), 14L);
-        const i64 rest_3 = mod_i64(exponent_3, 744261118L);
-        i64 series_2 = 1073741824L;
-        for (ix n = 0; n < 7; n++) {
-            series_2 = sub_i64(1073741824L, floordiv_i64(shr_i64(mul_i64(rest_3, series_2), 30L), (i64)(7 - n)));
-        }
-        const i64 tail = shr_i64(series_2, floordiv_i64(exponent_3, 744261118L));
-        const i32 candidate_converted = (i32)shr_i64(add_i64(floordiv_i64(shl_i64(sub_i64(1073741824L, tail), 16L),
-            add_i64(1073741824L, tail)), 1L), 1L);
-        const i32 candidate = min_i32(exponent_product_3 < 0 ? neg_i32(candidate_converted) : candidate_converted, 32767);
-        const i32 admitted = mul_i32(admitted_choice, candidate);
-        const i64 next = add_i64(shr_i64(add_i64((i64)mul_i32(forget, product_converted), 16384L), 15L),
-            shr_i64(add_i64(mul_i64((i64)admitted, g->multiplier_3), g->host_3), g->shift_3));
-        i32 fault_choice_2;
-        if (OPT_coupled) {
-            fault_choice_2 = 0;
-        } else {
-            const i32 fault_choice_3 = OPT_has_peephole ? (fault_test ? 0 : 1) : 0;
-            const i32 fault_choice_4 = OPT_has_norm ? (OPT_has_norm ? max_i32(max_i32(fault_choice_3, fault_choice), fault_value) : 0)
-                : fault_choice_3;
-            i64 series_3 = 1073741824L;
-            i32 fault_value_2 = 0;
-            for (ix n = 0; n < 7; n++) {
-                fault_value_2 = max_i32(fault_value_2, fault_choice_4);
-                series_3 = sub_i64(1073741824L, floordiv_i64(shr_i64(mul_i64(rest_2, series_3), 30L), (i64)(7 - n)));
-            }
-            fault_choice_2 = max_i32(fault_choice_4, max_i32(fault_value_2, fault_choice_4));
-        }
-        report(data.status, data.token, fault_choice_2);
-        data.fresh[form_at(&g->fresh_at, p) + j * g->fresh_per_j]
-            = from_code_i32_qi16(saturate_i64_i32(add_i64(g->host_5 != 0 ? min_i64(max_i64(next, g->host_4), g->steps) : next,
-            fresh_converted)));
-    }
-}
-
-#include "frames/general.cl"
+#elif BUILD_qlstm_5_general
+#include "frames/general_lanes_interior_team.cl"
 __kernel void qlstm_5_general(GIVEN_GEOMETRY given, __global const i16 *restrict summed, __global const qi16 *restrict peephole,
     __global const qi16 *restrict cell, __global const qi16 *restrict norm, __global const i32 *restrict bias,
     __global qi16 *restrict fresh, __global u32 *restrict status, u32 token) {
@@ -1476,9 +1121,11 @@ __kernel void qlstm_5_general(GIVEN_GEOMETRY given, __global const i16 *restrict
     run(g, (Buffers){summed, peephole, cell, norm, bias, fresh, status, token});
 }
 #endif
+#endif
+#endif
 
-// ======== Stage 6: hidden, cell, by the fast kernels ========
-#if BUILD_qlstm_6_row || BUILD_qlstm_6_column
+// ======== Stage 6: hidden, cell ========
+#if BUILD_qlstm_6_row || BUILD_qlstm_6_column || BUILD_qlstm_6_general
 typedef struct SLOT {
     SLOT i32 peephole_zero_point, c0_zero_point; SLOT i64 multiplier, host, shift, H, my_H_times_H; SLOT i32 norm_zero_point;
         SLOT i64 multiplier_2, host_2, shift_2, multiplier_3, host_3, shift_3, multiplier_4, host_4, shift_4; SLOT i32 hidden_zero_point,
@@ -1639,7 +1286,7 @@ KERNEL(qlstm_6_row)(GIVEN_GEOMETRY given, __global const i16 *restrict summed, _
 }
 #endif
 
-#if BUILD_qlstm_6_column
+#if BUILD_qlstm_6_column || BUILD_qlstm_6_general
 // Writes hidden, cell for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team team) {
     const truth product_test = OPT_has_peephole && 0 <= (OPT_coupled ? 3 : 4) - 3 + 1;
@@ -1758,6 +1405,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
     }
 }
 
+#if BUILD_qlstm_6_column
 #include "frames/teams_columns.cl"
 KERNEL(qlstm_6_column)(GIVEN_GEOMETRY given, __global const i16 *restrict summed, __global const qi16 *restrict peephole,
     __global const qi16 *restrict fresh, __global const qi16 *restrict norm, __global const i32 *restrict bias,
@@ -1766,143 +1414,16 @@ KERNEL(qlstm_6_column)(GIVEN_GEOMETRY given, __global const i16 *restrict summed
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){summed, peephole, fresh, norm, bias, hidden, cell}, scratch);
 }
-#endif
-#endif
-
-// ======== Stage 6: hidden, cell, by qlstm_6_general ========
-#if BUILD_qlstm_6_general
-typedef struct SLOT {
-    SLOT i32 peephole_zero_point, c0_zero_point; SLOT i64 multiplier, host, shift, H, my_H_times_H; SLOT i32 norm_zero_point;
-        SLOT i64 multiplier_2, host_2, shift_2, multiplier_3, host_3, shift_3, multiplier_4, host_4, shift_4; SLOT i32 hidden_zero_point,
-        h0_zero_point; SLOT Nest nest;
-    Form hidden_at, summed_at, peephole_at, fresh_at, norm_at, bias_at, cell_at;
-    Reach summed_reach, peephole_reach, fresh_reach, norm_reach, bias_reach, hidden_reach, cell_reach;
-    ix H2, hidden_per_j, summed_per_j, peephole_per_j, fresh_per_j, norm_per_j, bias_per_j, cell_per_j;
-} Geometry;
-typedef struct {
-    __global const i16 *summed;
-    __global const qi16 *peephole;
-    __global const qi16 *fresh;
-    __global const qi16 *norm;
-    __global const i32 *bias;
-    __global i8 *hidden;
-    __global qi16 *cell;
-} Buffers;
-
-// Writes hidden, cell at the point p.
-INLINE void compute(const Geometry *g, Buffers data, Point p) {
-    const truth product_test = OPT_has_peephole && 0 <= (OPT_coupled ? 3 : 4) - 3 + 1;
-    short_sum3_t total_sum = (short_sum3_t)0;
-    for (ix k = 0; k < g->H2; k++) {
-        const i32 own = widen_i16(data.summed[form_at(&g->summed_at, p) + k * g->summed_per_j]);
-        i32 product;
-        if (product_test) {
-            const qi16 peephole_read = data.peephole[form_at(&g->peephole_at, p) + k * g->peephole_per_j];
-            const qi16 fresh_read = data.fresh[form_at(&g->fresh_at, p) + k * g->fresh_per_j];
-            product = mul_i32(sub_i32(code_qi16(peephole_read), g->peephole_zero_point), sub_i32(code_qi16(fresh_read), g->c0_zero_point));
-        } else {
-            product = 0;
-        }
-        total_sum = ADD(short_sum3_t, total_sum,
-            (short_sum3_t)widen_i16(saturate_i32_i16(add_i32(own,
-            widen_i16(saturate_i64_i16(shr_i64(add_i64(mul_i64((i64)product, g->multiplier), g->host), g->shift)))))));
-    }
-    const i64 total = (i64)total_sum;
-    short_sum4_t squares_sum = (short_sum4_t)0;
-    for (ix k = 0; k < g->H2; k++) {
-        const i32 own = widen_i16(data.summed[form_at(&g->summed_at, p) + k * g->summed_per_j]);
-        i32 product;
-        if (product_test) {
-            const qi16 peephole_read = data.peephole[form_at(&g->peephole_at, p) + k * g->peephole_per_j];
-            const qi16 fresh_read = data.fresh[form_at(&g->fresh_at, p) + k * g->fresh_per_j];
-            product = mul_i32(sub_i32(code_qi16(peephole_read), g->peephole_zero_point), sub_i32(code_qi16(fresh_read), g->c0_zero_point));
-        } else {
-            product = 0;
-        }
-        const short_sum4_t squares_converted = (short_sum4_t)widen_i16(
-            saturate_i32_i16(add_i32(own, widen_i16(saturate_i64_i16(shr_i64(add_i64(mul_i64((i64)product, g->multiplier), g->host),
-            g->shift))))));
-        squares_sum = ADD(short_sum4_t, squares_sum, MUL(short_sum4_t, squares_converted, squares_converted));
-    }
-    const i64 squares = (i64)squares_sum;
-    const i64 standard_sum = add_i64(sub_i64(mul_i64(squares, g->H), mul_i64(total, total)), g->my_H_times_H);
-    i64 root = 0L;
-    for (ix n = 0; n < 31; n++) {
-        const i64 standard_sum_2 = add_i64(root, (i64)SHL(ix, 1, 30 - n));
-        root = mul_i64(standard_sum_2, standard_sum_2) <= standard_sum ? standard_sum_2 : root;
-    }
-    const i32 out_zero_point = OPT_has_projection ? g->hidden_zero_point : g->h0_zero_point;
-    const i64 hidden_converted = (i64)out_zero_point;
-    for (ix j = 0; j < g->H2; j++) {
-        const i32 own = widen_i16(data.summed[form_at(&g->summed_at, p) + j * g->summed_per_j]);
-        const qi16 fresh_read = data.fresh[form_at(&g->fresh_at, p) + j * g->fresh_per_j];
-        const i32 exponent_converted = sub_i32(code_qi16(fresh_read), g->c0_zero_point);
-        i32 product;
-        if (product_test) {
-            const qi16 peephole_read = data.peephole[form_at(&g->peephole_at, p) + j * g->peephole_per_j];
-            product = mul_i32(sub_i32(code_qi16(peephole_read), g->peephole_zero_point), exponent_converted);
-        } else {
-            product = 0;
-        }
-        const i32 own_2 = widen_i16(saturate_i32_i16(add_i32(own,
-            widen_i16(saturate_i64_i16(shr_i64(add_i64(mul_i64((i64)product, g->multiplier), g->host), g->shift))))));
-        i32 exponent_choice;
-        if (OPT_has_norm) {
-            i64 weighted;
-            if (OPT_has_norm) {
-                const i32 standard = (i32)floordiv_i64(mul_i64(sub_i64(mul_i64((i64)own_2, g->H), total), 1024L), root);
-                const qi16 norm_read = data.norm[form_at(&g->norm_at, p) + j * g->norm_per_j];
-                i64 weighted_choice;
-                if (OPT_has_bias) {
-                    const i32 bias_read = data.bias[form_at(&g->bias_at, p) + j * g->bias_per_j];
-                    weighted_choice = (i64)bias_read;
-                } else {
-                    weighted_choice = 0L;
-                }
-                weighted = add_i64(mul_i64((i64)standard, (i64)sub_i32(code_qi16(norm_read), g->norm_zero_point)), weighted_choice);
-            } else {
-                weighted = 0L;
-            }
-            exponent_choice = widen_i16(saturate_i64_i16(shr_i64(add_i64(mul_i64((i64)saturate_i64_i32(weighted), g->multiplier_2),
-                g->host_2), g->shift_2)));
-        } else {
-            exponent_choice = own_2;
-        }
-        const i32 exponent_product = mul_i32(16, exponent_choice);
-        const i64 exponent = shl_i64(min_i64((i64)abs_i32(exponent_product), 2097152L), 14L);
-        const i64 rest = mod_i64(exponent, 744261118L);
-        i64 series = 1073741824L;
-        for (ix n = 0; n < 7; n++) {
-            series = sub_i64(1073741824L, floordiv_i64(shr_i64(mul_i64(rest, series), 30L), (i64)(7 - n)));
-        }
-        const i32 upper = (i32)shr_i64(add_i64(floordiv_i64(shl_i64(sub_i64(1073741824L, 0L), 16L),
-            add_i64(1073741824L, shr_i64(series, floordiv_i64(exponent, 744261118L)))), 1L), 1L);
-        const i32 output = min_i32(exponent_product < 0 ? sub_i32(32768, upper) : upper, 32767);
-        const i64 exponent_converted_2 = shr_i64(add_i64(mul_i64((i64)exponent_converted, g->multiplier_3), g->host_3), g->shift_3);
-        const i64 exponent_2 = shl_i64(min_i64(mul_i64(2L, min_i64(abs_i64(exponent_converted_2), 2097152L)), 2097152L), 14L);
-        const i64 rest_2 = mod_i64(exponent_2, 744261118L);
-        i64 series_2 = 1073741824L;
-        for (ix n = 0; n < 7; n++) {
-            series_2 = sub_i64(1073741824L, floordiv_i64(shr_i64(mul_i64(rest_2, series_2), 30L), (i64)(7 - n)));
-        }
-        const i64 tail = shr_i64(series_2, floordiv_i64(exponent_2, 744261118L));
-        const i32 squashed_converted = (i32)shr_i64(add_i64(floordiv_i64(shl_i64(sub_i64(1073741824L, tail), 16L),
-            add_i64(1073741824L, tail)), 1L), 1L);
-        const i32 squashed = min_i32(exponent_converted_2 < 0L ? neg_i32(squashed_converted) : squashed_converted, 32767);
-        data.hidden[form_at(&g->hidden_at, p) + j * g->hidden_per_j]
-            = (i8)min_i64(max_i64(add_i64(shr_i64(add_i64(mul_i64((i64)mul_i32(output, squashed), g->multiplier_4), g->host_4), g->shift_4),
-            hidden_converted), -128L), 127L);
-        data.cell[form_at(&g->cell_at, p) + j * g->cell_per_j] = fresh_read;
-    }
-}
-
-#include "frames/general.cl"
+#elif BUILD_qlstm_6_general
+#include "frames/general_lanes_team.cl"
 __kernel void qlstm_6_general(GIVEN_GEOMETRY given, __global const i16 *restrict summed, __global const qi16 *restrict peephole,
     __global const qi16 *restrict fresh, __global const qi16 *restrict norm, __global const i32 *restrict bias,
     __global i8 *restrict hidden, __global qi16 *restrict cell) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){summed, peephole, fresh, norm, bias, hidden, cell});
 }
+#endif
+#endif
 #endif
 
 // ======== Stage 7: states, by qlstm_7_contraction ========
@@ -1969,7 +1490,7 @@ KERNEL(qlstm_7_contraction)(GIVEN_GEOMETRY given, __global const i32 *restrict p
 #endif
 
 // ======== Stage 7: states, by the fast kernels ========
-#if BUILD_qlstm_7_row || BUILD_qlstm_7_column
+#if BUILD_qlstm_7_row || BUILD_qlstm_7_column || BUILD_qlstm_7_general
 typedef struct SLOT {
     SLOT i32 hidden_zero_point, projection_zero_point; SLOT i64 multiplier, host, host_2, multiplier_2, host_3, shift, host_4, steps;
         SLOT i32 h0_zero_point; SLOT Nest nest;
@@ -2031,7 +1552,7 @@ KERNEL(qlstm_7_row)(GIVEN_GEOMETRY given, __global const i8 *restrict hidden, __
 }
 #endif
 
-#if BUILD_qlstm_7_column
+#if BUILD_qlstm_7_column || BUILD_qlstm_7_general
 // Writes states for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team team) {
     // Pass 1: total_sum.
@@ -2071,6 +1592,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
     }
 }
 
+#if BUILD_qlstm_7_column
 #include "frames/teams_columns.cl"
 KERNEL(qlstm_7_column)(GIVEN_GEOMETRY given, __global const i8 *restrict hidden, __global const qi8 *restrict projection,
     __global const i32 *restrict projection_bias, __global qi8 *restrict states) {
@@ -2078,56 +1600,15 @@ KERNEL(qlstm_7_column)(GIVEN_GEOMETRY given, __global const i8 *restrict hidden,
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){hidden, projection, projection_bias, states}, scratch);
 }
-#endif
-#endif
-
-// ======== Stage 7: states, by qlstm_7_general ========
-#if BUILD_qlstm_7_general
-typedef struct SLOT {
-    SLOT i32 hidden_zero_point, projection_zero_point; SLOT i64 multiplier, host, host_2, multiplier_2, host_3, shift, host_4, steps;
-        SLOT i32 h0_zero_point; SLOT Nest nest;
-    Form states_at, hidden_at, projection_at, projection_bias_at;
-    Reach hidden_reach, projection_reach, projection_bias_reach, states_reach;
-    ix host_5, host_6, H, hidden_per_k, projection_per_k;
-} Geometry;
-typedef struct {
-    __global const i8 *hidden;
-    __global const qi8 *projection;
-    __global const i32 *projection_bias;
-    __global qi8 *states;
-} Buffers;
-
-// Writes states at the point p.
-INLINE void compute(const Geometry *g, Buffers data, Point p) {
-    short_sum5_t total_sum = (short_sum5_t)0;
-    for (ix k = 0; k < g->H; k++) {
-        const i32 hidden_value = widen_i8(data.hidden[form_at(&g->hidden_at, p) + k * g->hidden_per_k]);
-        const qi8 projection_read = OPT_has_projection ? data.projection[form_at(&g->projection_at, p) + k * g->projection_per_k] : (qi8)0;
-        total_sum = ADD(short_sum5_t, total_sum, (short_sum5_t)mul_i32(sub_i32(hidden_value, g->hidden_zero_point),
-            sub_i32(code_qi8(projection_read), g->projection_zero_point)));
-    }
-    const i64 total = (i64)total_sum;
-    const i32 states_choice = OPT_has_projection_bias ? data.projection_bias[form_at(&g->projection_bias_at, p)] : 0;
-    const i64 states_converted = add_i64(total, (i64)states_choice);
-    i64 states_choice_2;
-    if (g->host_6 != 0) {
-        const i64 high = shr_i64(states_converted, 31L);
-        const i64 low = states_converted & 2147483647L;
-        const i64 upper = add_i64(mul_i64(high, g->multiplier), shr_i64(add_i64(mul_i64(low, g->multiplier), g->host), 31L));
-        states_choice_2 = shr_i64(upper, g->host_2);
-    } else {
-        states_choice_2 = shr_i64(add_i64(mul_i64((i64)saturate_i64_i32(states_converted), g->multiplier_2), g->host_3), g->shift);
-    }
-    data.states[form_at(&g->states_at, p)] = from_code_i32_qi8(saturate_i64_i32(add_i64(g->host_5 != 0
-        ? min_i64(max_i64(states_choice_2, g->host_4), g->steps) : states_choice_2, (i64)g->h0_zero_point)));
-}
-
-#include "frames/general.cl"
+#elif BUILD_qlstm_7_general
+#include "frames/general_lanes_team.cl"
 __kernel void qlstm_7_general(GIVEN_GEOMETRY given, __global const i8 *restrict hidden, __global const qi8 *restrict projection,
     __global const i32 *restrict projection_bias, __global qi8 *restrict states) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){hidden, projection, projection_bias, states});
 }
+#endif
+#endif
 #endif
 
 // ======== Stage 8: states, by the fast kernels ========

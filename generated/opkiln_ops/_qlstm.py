@@ -454,7 +454,6 @@ def plan(call: Call) -> None:
                     Access(bias_at_3, factors=(at(bias.strides, 0),), unused=not (norm is not ABSENT and bias is not ABSENT))),
                 (Access(fresh_at, factors=(fresh.strides[1],)),), 4)
             if not (schedules.short_rows(block, lanes) or schedules.row(block, lanes) or schedules.column(block, lanes)):
-                block.may_fault = True
                 schedules.general(block)
 
         # Computes hidden, cell.
@@ -683,7 +682,7 @@ def plan(call: Call) -> None:
                 block.values = (H,)
                 block.spans = reach(extent, (0, 1), 0)
                 block.may_fault = True
-                schedules.general(block)
+                schedules.general(block, anew=True)
 
     # Computes y.
     if L * B * P > 0:
@@ -786,22 +785,24 @@ class QlstmOp(Op):
 OP = QlstmOp
 
 DIGESTS = {
-    "_qlstm.cl": "dc4ecc4815a40957b8b1a55707a0d23fc30829c285ef5eb5e4cb3e3631aaa584",
+    "_qlstm.cl": "c5c8f72c73acbd1ce5470abb040f0c45f9d0384226218e0c4647701e5bc8bede",
     "frames/contraction_m_by_m.cl": "fdac23a704c32d19b87b1fd5d507245f12a342a87109c5746cd945f52eff991f",
     "frames/teams_split.cl": "258a8782b25a6cee104fa483a7e3f8fc0ef0d8abc1e58667aab8233157f0af4c",
     "frames/teams.cl": "ea9b27e6f296798d8807ba206c2387feb5f326b86ab17d7146f221c7306b5f48",
     "frames/teams_columns_split.cl": "9dd07949407305e2d0c0fdc7588cce95587ad49a4a07147ae3dade41676e5156",
     "frames/teams_columns.cl": "021213f551e240b2c9e06194abe46fb3d25b03f8c5b80ac47478121302852dac",
-    "frames/general.cl": "5f33cda7f44c3eca8c6c10ae69faab376f02e50ea46b666a7c80695c4a6d32bd",
+    "frames/general_lanes_team.cl": "fff730e694177215edaa7b6ba5c391c045532faa41b045a2bda883057178b5d4",
     "frames/transpose.cl": "eb4d48e90d95965cba571b5e7c1cc33e3a87abc150f314fdb1ef6068a2fcea4c",
     "frames/map_returns_repeatable.cl": "b1a2539c225cf65d8c1d641dea74a9bb67c8ce5eec25c997f19942a8a84d624f",
     "frames/general_lanes_returns.cl": "3b88a6afd2916cddf74583eaeead370bcd7db8e2b82b3f31db082a5dbdddf820",
     "frames/short_rows_interior.cl": "a54e0d5126321da5d274b10391c3d1860a25ea97de41798022eb15c37ffcd18a",
     "frames/teams_interior.cl": "8e28abd3a4da5af57a2a62bfd0cc25db54e9bcd52596bfc3ee5cd91a1a1e2bf8",
     "frames/teams_columns_interior.cl": "da0c4c7aa4e1f2f8dbd9992248ad4b5c3d5dec9819ca50fbad0260a9c651fa8d",
+    "frames/general_lanes_interior_team.cl": "19a8a14dedfd72e46b8b85226846145ba196d60c9ffc639a984528eaaa2baa8f",
     "frames/transpose_interior.cl": "d9ec85f4617b807a873fd8e06de7c04860b96accee9fcd76a7c9cbcde9ea7001",
     "frames/map_returns_interior_repeatable.cl": "214cd764b258cdce6ab0d407b0632821ca928d848fcda230283eb53fde6d0c38",
-    "prelude.cl": "7b25dc2502622290e24a1745e402362086eb862e17acb5ce3a744daf218ca9e8",
+    "frames/general.cl": "5f33cda7f44c3eca8c6c10ae69faab376f02e50ea46b666a7c80695c4a6d32bd",
+    "prelude.cl": "355ad23f0265e033a78fa814df6669fd27822624ec60958684b2c328a8dd01e5",
     "specs/quantized_recurrent.op": "1c5d98c1e1792dd72f79ecd4e41cb4ecd15f8575ca55d5aed6204063e33c979a",
     "specs/fixed_point.op": "f0dd9e9296600c312f6dc871a6e485fdae266a1128310f6b3317aa80d4e3105f",
     "specs/recurrent.op": "c4593ab40ff932daa62e717ee875d2b9c616b1fe153b881dc5c9a4f7f54486d0",

@@ -14,8 +14,9 @@
 #define T_wide_t WIDE(TYPE_T)
 #define T_wide_v LANES(T_wide_t)
 
-// ======== y, by the fast kernels ========
-#if BUILD_reduce_max_split_row || BUILD_reduce_max_row || BUILD_reduce_max_split_column || BUILD_reduce_max_column
+// ======== y ========
+#if BUILD_reduce_max_split_row || BUILD_reduce_max_row || BUILD_reduce_max_split_column || BUILD_reduce_max_column \
+    || BUILD_reduce_max_general
 typedef struct SLOT {
     SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT Nest nest;
     Form y_at, x_at;
@@ -86,7 +87,7 @@ KERNEL(reduce_max_row)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __g
 #endif
 #endif
 
-#if BUILD_reduce_max_split_column || BUILD_reduce_max_column
+#if BUILD_reduce_max_split_column || BUILD_reduce_max_column || BUILD_reduce_max_general
 // Writes y for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team team) {
     // Pass 1: max_code.
@@ -137,50 +138,12 @@ KERNEL(reduce_max_column)(GIVEN_GEOMETRY given, __global const T_t *restrict x, 
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){x, y}, scratch);
 }
-#endif
-#endif
-#endif
-
-// ======== y, by reduce_max_general ========
-#if BUILD_reduce_max_general
-typedef struct SLOT {
-    SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT Nest nest;
-    Form y_at, x_at;
-    Reach x_reach, y_reach;
-    ix N, x_per_k;
-} Geometry;
-typedef struct { __global const T_t *x; __global T_t *y; } Buffers;
-
-// Writes y at the point p.
-INLINE void compute(const Geometry *g, Buffers data, Point p) {
-    T_t y_choice;
-    if (IS_QUANTIZED(T_t)) {
-        i32 max_code = INT_MIN;
-        for (ix k = 0; k < g->N; k++) {
-            const T_t x_read = data.x[form_at(&g->x_at, p) + k * g->x_per_k];
-            max_code = max_i32(max_code, CODE(T_t, x_read));
-        }
-        if (max_code == INT_MIN) {
-            y_choice = SATURATE_SCALED(T_t, T_wide_t, CONVERT(T_wide_t, f32, -INFINITY), g->y_scale, g->y_zero_point);
-        } else {
-            const T_t y_from_code = FROM_CODE(T_t, i32, max_code);
-            y_choice = OPT_rescales_1 ? SATURATE_SCALED(T_t, T_wide_t, DEQUANTIZE(T_t, y_from_code, g->x_scale, g->x_zero_point),
-                g->y_scale, g->y_zero_point) : y_from_code;
-        }
-    } else {
-        T_wide_t y_max = LOWEST(T_wide_t);
-        for (ix k = 0; k < g->N; k++) {
-            const T_wide_t x_value = DEQUANTIZE(T_t, data.x[form_at(&g->x_at, p) + k * g->x_per_k], g->x_scale, g->x_zero_point);
-            y_max = MAX(T_wide_t, y_max, x_value);
-        }
-        y_choice = SATURATE_SCALED(T_t, T_wide_t, y_max, g->y_scale, g->y_zero_point);
-    }
-    data.y[form_at(&g->y_at, p)] = y_choice;
-}
-
-#include "frames/general.cl"
+#elif BUILD_reduce_max_general
+#include "frames/general_lanes_team.cl"
 __kernel void reduce_max_general(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, y});
 }
+#endif
+#endif
 #endif

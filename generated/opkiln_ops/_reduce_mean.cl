@@ -87,7 +87,7 @@ enum { is_zero, is_half_up, is_half_even };
 #endif
 #define T_integer_2_v LANES(T_integer_2_t)
 
-#if BUILD_reduce_mean_split_row || BUILD_reduce_mean_row || BUILD_reduce_mean_general
+#if BUILD_reduce_mean_split_row || BUILD_reduce_mean_row
 INLINE T_mixed_t fn_rounded(T_mixed_t whole, T_mixed_t rest, T_mixed_t count_3) {
     truth up;
     if (OPT_rounding == is_zero) {
@@ -101,7 +101,7 @@ INLINE T_mixed_t fn_rounded(T_mixed_t whole, T_mixed_t rest, T_mixed_t count_3) 
 }
 #endif
 
-#if BUILD_reduce_mean_split_column || BUILD_reduce_mean_column
+#if BUILD_reduce_mean_split_column || BUILD_reduce_mean_column || BUILD_reduce_mean_general
 INLINE T_mixed_v fn_rounded_lanes(T_mixed_v whole, T_mixed_v rest, T_mixed_t count_3) {
     truth_v up;
     if (OPT_rounding == is_zero) {
@@ -115,8 +115,9 @@ INLINE T_mixed_v fn_rounded_lanes(T_mixed_v whole, T_mixed_v rest, T_mixed_t cou
 }
 #endif
 
-// ======== y, by the fast kernels ========
-#if BUILD_reduce_mean_split_row || BUILD_reduce_mean_row || BUILD_reduce_mean_split_column || BUILD_reduce_mean_column
+// ======== y ========
+#if BUILD_reduce_mean_split_row || BUILD_reduce_mean_row || BUILD_reduce_mean_split_column || BUILD_reduce_mean_column \
+    || BUILD_reduce_mean_general
 typedef struct SLOT {
     SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT T_wide_t count; SLOT T_integer_t count_2; SLOT T_mixed_t count_3; SLOT f32 y_scale,
         count_4; SLOT T_float_t count_5; SLOT i32 y_zero_point; SLOT Nest nest;
@@ -239,7 +240,7 @@ KERNEL(reduce_mean_row)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __
 #endif
 #endif
 
-#if BUILD_reduce_mean_split_column || BUILD_reduce_mean_column
+#if BUILD_reduce_mean_split_column || BUILD_reduce_mean_column || BUILD_reduce_mean_general
 // Writes y for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team team) {
     const T_short_sum1_mixed_t shares_choice = IS(T_t, f64) ? CONVERT(T_short_sum1_mixed_t, T_wide_t, CONVERT(T_wide_t, T_float_t,
@@ -350,107 +351,12 @@ KERNEL(reduce_mean_column)(GIVEN_GEOMETRY given, __global const T_t *restrict x,
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){x, y}, scratch);
 }
-#endif
-#endif
-#endif
-
-// ======== y, by reduce_mean_general ========
-#if BUILD_reduce_mean_general
-typedef struct SLOT {
-    SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT T_wide_t count; SLOT T_integer_t count_2; SLOT T_mixed_t count_3; SLOT f32 y_scale,
-        count_4; SLOT T_float_t count_5; SLOT i32 y_zero_point; SLOT Nest nest;
-    Form y_at, x_at;
-    Reach x_reach, y_reach;
-    ix N, x_per_k;
-} Geometry;
-typedef struct { __global const T_t *x; __global T_t *y; } Buffers;
-
-// Writes y at the point p.
-INLINE void compute(const Geometry *g, Buffers data, Point p) {
-    const T_short_sum1_mixed_t shares_choice = IS(T_t, f64) ? CONVERT(T_short_sum1_mixed_t, T_wide_t, CONVERT(T_wide_t, T_float_t,
-        REAL(T_float_t, 6.441148769597133e-232))) : CONVERT(T_short_sum1_mixed_t, T_wide_t, CONVERT(T_wide_t, T_float_t,
-        (T_float_t)0x1p-96f));
-    T_short_sum2_mixed_t total = (T_short_sum2_mixed_t)0;
-    T_short_sum2_mixed_t total_levels[3] = {(T_short_sum2_mixed_t)0};
-    for (ix k = 0; k < g->N; k++) {
-        const T_t x_read = data.x[form_at(&g->x_at, p) + k * g->x_per_k];
-        T_short_sum2_mixed_t total_choice;
-        if (IS_QUANTIZED(T_t)) {
-            total_choice = CONVERT(T_short_sum2_mixed_t, T_short_sum2_integer_t, (T_short_sum2_integer_t)sub_i32(CODE(T_t, x_read),
-                g->x_zero_point));
-        } else {
-            const T_wide_t x_value = DEQUANTIZE(T_t, x_read, g->x_scale, g->x_zero_point);
-            total_choice = CONVERT(T_short_sum2_mixed_t, T_mixed_t, CONVERT(T_mixed_t, T_mixed_2_t,
-                (IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32)) ? CONVERT(T_mixed_2_t, i64,
-                CONVERT(i64, T_wide_t, x_value)) : CONVERT(T_mixed_2_t, T_wide_t, x_value)));
-        }
-        total = ADD(T_short_sum2_mixed_t, total, total_choice);
-        CARRY(T_short_sum2_mixed_t, total, total_levels, (k + 1));
-    }
-    ADD_LEVELS(T_short_sum2_mixed_t, total, total_levels, g->N);
-    const T_mixed_t total_2 = CONVERT(T_mixed_t, T_short_sum2_mixed_t, total);
-    T_mixed_2_t y_choice;
-    if (IS_INTEGER(T_t)) {
-        T_integer_t base;
-        if ((IS(T_t, i64) || IS(T_t, u64))) {
-            T_short_sum1_mixed_2_t shares = (T_short_sum1_mixed_2_t)0;
-            T_short_sum1_mixed_2_t shares_levels[3] = {(T_short_sum1_mixed_2_t)0};
-            for (ix k = 0; k < g->N; k++) {
-                const T_wide_t x_value = DEQUANTIZE(T_t, data.x[form_at(&g->x_at, p) + k * g->x_per_k], g->x_scale, g->x_zero_point);
-                shares = ADD(T_short_sum1_mixed_2_t, shares, CONVERT(T_short_sum1_mixed_2_t, T_short_sum1_mixed_t, IS_INTEGER(T_t)
-                    ? CONVERT(T_short_sum1_mixed_t, T_wide_t, FLOORDIV(T_wide_t, x_value, g->count)) : MUL(T_short_sum1_mixed_t,
-                    CONVERT(T_short_sum1_mixed_t, T_wide_t, x_value), shares_choice)));
-                CARRY(T_short_sum1_mixed_2_t, shares, shares_levels, (k + 1));
-            }
-            ADD_LEVELS(T_short_sum1_mixed_2_t, shares, shares_levels, g->N);
-            base = CONVERT(T_integer_t, T_short_sum1_mixed_2_t, shares);
-        } else {
-            base = (T_integer_t)0;
-        }
-        const T_mixed_t rest = SUB(T_mixed_t, total_2, CONVERT(T_mixed_t, T_integer_t, MUL(T_integer_t, base, g->count_2)));
-        y_choice = CONVERT(T_mixed_2_t, T_mixed_t, fn_rounded(ADD(T_mixed_t, CONVERT(T_mixed_t, T_integer_t, base),
-            FLOORDIV(T_mixed_t, rest, g->count_3)), MOD(T_mixed_t, rest, g->count_3), g->count_3));
-    } else {
-        T_float_t y_choice_2;
-        if (IS_QUANTIZED(T_t)) {
-            y_choice_2 = (T_float_t)(round_f32((f32)total * (g->x_scale / g->y_scale) / g->count_4) * g->y_scale);
-        } else {
-            const truth y_test = !IS(T_t, f16) && !((T_float_t)ABS(T_mixed_t, total_2) < (T_float_t)INFINITY);
-            T_float_t y_choice_3 = (T_float_t)total / g->count_5;
-            if (seldom(y_test)) {
-                T_short_sum1_mixed_2_t shares = (T_short_sum1_mixed_2_t)0;
-                if (seldom(y_test)) {
-                    T_short_sum1_mixed_2_t shares_sum = (T_short_sum1_mixed_2_t)0;
-                    T_short_sum1_mixed_2_t shares_sum_levels[3] = {(T_short_sum1_mixed_2_t)0};
-                    NO_UNROLL for (ix k = 0; k < g->N; k++) {
-                        const T_wide_t x_value = DEQUANTIZE(T_t, data.x[form_at(&g->x_at, p) + k * g->x_per_k], g->x_scale,
-                            g->x_zero_point);
-                        shares_sum = ADD(T_short_sum1_mixed_2_t, shares_sum, CONVERT(T_short_sum1_mixed_2_t, T_short_sum1_mixed_t,
-                            IS_INTEGER(T_t) ? CONVERT(T_short_sum1_mixed_t, T_wide_t, FLOORDIV(T_wide_t, x_value, g->count))
-                            : MUL(T_short_sum1_mixed_t, CONVERT(T_short_sum1_mixed_t, T_wide_t, x_value), shares_choice)));
-                        CARRY(T_short_sum1_mixed_2_t, shares_sum, shares_sum_levels, (k + 1));
-                    }
-                    ADD_LEVELS(T_short_sum1_mixed_2_t, shares_sum, shares_sum_levels, g->N);
-                    shares = shares_sum;
-                }
-                const T_float_t y_ratio = (T_float_t)shares / g->count_5;
-                y_choice_3 = ISINF(T_float_t, y_ratio) ? y_ratio
-                    : MIN(T_float_t, MAX(T_float_t, y_ratio / (T_float_t)(IS(T_t, f64) ? CONVERT(T_wide_t, T_float_t,
-                    REAL(T_float_t, 6.441148769597133e-232)) : CONVERT(T_wide_t, T_float_t, (T_float_t)0x1p-96f)), (T_float_t)NEG(T_wide_t,
-                    IS(T_t, f64) ? CONVERT(T_wide_t, T_float_t, REAL(T_float_t, 1.7976931348623157e+308)) : CONVERT(T_wide_t, T_float_t,
-                    (T_float_t)3.4028235e+38f))), (T_float_t)(IS(T_t, f64) ? CONVERT(T_wide_t, T_float_t,
-                    REAL(T_float_t, 1.7976931348623157e+308)) : CONVERT(T_wide_t, T_float_t, (T_float_t)3.4028235e+38f)));
-            }
-            y_choice_2 = y_choice_3;
-        }
-        y_choice = CONVERT(T_mixed_2_t, T_float_t, y_choice_2);
-    }
-    data.y[form_at(&g->y_at, p)] = CONVERT_SCALED(T_t, T_mixed_2_t, y_choice, g->y_scale, g->y_zero_point);
-}
-
-#include "frames/general.cl"
+#elif BUILD_reduce_mean_general
+#include "frames/general_lanes_team.cl"
 __kernel void reduce_mean_general(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, y});
 }
+#endif
+#endif
 #endif

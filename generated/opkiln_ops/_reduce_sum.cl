@@ -52,8 +52,9 @@
 #endif
 #define U_float_v LANES(U_float_t)
 
-// ======== y, by the fast kernels ========
-#if BUILD_reduce_sum_split_row || BUILD_reduce_sum_row || BUILD_reduce_sum_split_column || BUILD_reduce_sum_column
+// ======== y ========
+#if BUILD_reduce_sum_split_row || BUILD_reduce_sum_row || BUILD_reduce_sum_split_column || BUILD_reduce_sum_column \
+    || BUILD_reduce_sum_general
 typedef struct SLOT {
     SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest;
     Form y_at, x_at;
@@ -134,7 +135,7 @@ KERNEL(reduce_sum_row)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __g
 #endif
 #endif
 
-#if BUILD_reduce_sum_split_column || BUILD_reduce_sum_column
+#if BUILD_reduce_sum_split_column || BUILD_reduce_sum_column || BUILD_reduce_sum_general
 // Writes y for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team team) {
     // Pass 1: total.
@@ -201,65 +202,12 @@ KERNEL(reduce_sum_column)(GIVEN_GEOMETRY given, __global const T_t *restrict x, 
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){x, y}, scratch);
 }
-#endif
-#endif
-#endif
-
-// ======== y, by reduce_sum_general ========
-#if BUILD_reduce_sum_general
-typedef struct SLOT {
-    SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest;
-    Form y_at, x_at;
-    Reach x_reach, y_reach;
-    ix N, x_per_k;
-} Geometry;
-typedef struct { __global const T_t *x; __global U_t *y; } Buffers;
-
-// Writes y at the point p.
-INLINE void compute(const Geometry *g, Buffers data, Point p) {
-    U_short_sum1_mixed_t total = (U_short_sum1_mixed_t)0;
-    U_short_sum1_mixed_t total_levels[3] = {(U_short_sum1_mixed_t)0};
-    for (ix k = 0; k < g->N; k++) {
-        const T_wide_t x_value = DEQUANTIZE(T_t, data.x[form_at(&g->x_at, p) + k * g->x_per_k], g->x_scale, g->x_zero_point);
-        total = ADD(U_short_sum1_mixed_t, total, CONVERT(U_short_sum1_mixed_t, U_short_sum1_mixed_2_t, CONVERT(U_short_sum1_mixed_2_t,
-            U_wide_t, CONVERT(U_wide_t, T_wide_t, x_value))));
-        CARRY(U_short_sum1_mixed_t, total, total_levels, (k + 1));
-    }
-    ADD_LEVELS(U_short_sum1_mixed_t, total, total_levels, g->N);
-    const U_wide_t total_2 = CONVERT(U_wide_t, U_short_sum1_mixed_t, total);
-    U_wide_t y_choice;
-    if (IS_INTEGER(U_t) || IS_INTEGER(T_t)) {
-        y_choice = total_2;
-    } else {
-        const U_mixed_t total_3 = CONVERT(U_mixed_t, U_short_sum1_mixed_t, total);
-        const truth y_test = !IS(T_t, f16) && !((U_float_t)ABS(U_mixed_t, total_3) < (U_float_t)INFINITY);
-        U_wide_t y_choice_2 = total_2;
-        if (seldom(y_test)) {
-            U_wide_t y_choice_3 = (U_wide_t)0;
-            if (seldom(y_test)) {
-                U_wide_t y_sum = (U_wide_t)0;
-                U_wide_t y_sum_levels[3] = {(U_wide_t)0};
-                NO_UNROLL for (ix k = 0; k < g->N; k++) {
-                    const T_wide_t x_value = DEQUANTIZE(T_t, data.x[form_at(&g->x_at, p) + k * g->x_per_k], g->x_scale, g->x_zero_point);
-                    y_sum = ADD(U_wide_t, y_sum, MUL(U_wide_t, CONVERT(U_wide_t, T_wide_t, x_value), IS(U_t, f64)
-                        ? CONVERT(U_wide_t, U_float_t, REAL(U_float_t, 6.441148769597133e-232)) : CONVERT(U_wide_t, U_float_t,
-                        (U_float_t)0x1p-96f)));
-                    CARRY(U_wide_t, y_sum, y_sum_levels, (k + 1));
-                }
-                ADD_LEVELS(U_wide_t, y_sum, y_sum_levels, g->N);
-                y_choice_3 = y_sum;
-            }
-            y_choice_2 = MUL(U_wide_t, y_choice_3, IS(U_t, f64) ? CONVERT(U_wide_t, U_float_t, REAL(U_float_t, 1.552518092300709e+231))
-                : CONVERT(U_wide_t, U_float_t, (U_float_t)0x1p96f));
-        }
-        y_choice = y_choice_2;
-    }
-    data.y[form_at(&g->y_at, p)] = CONVERT_SCALED(U_t, U_wide_t, y_choice, g->y_scale, g->y_zero_point);
-}
-
-#include "frames/general.cl"
+#elif BUILD_reduce_sum_general
+#include "frames/general_lanes_team.cl"
 __kernel void reduce_sum_general(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global U_t *restrict y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, y});
 }
+#endif
+#endif
 #endif

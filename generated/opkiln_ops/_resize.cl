@@ -42,7 +42,7 @@ enum { is_nearest, is_bilinear, is_area, is_center, is_top_left, is_corners, is_
 #endif
 #define T_float_2_v LANES(T_float_2_t)
 
-#if BUILD_resize_2_map || BUILD_resize_2_map_masked
+#if BUILD_resize_2_map || BUILD_resize_2_map_masked || BUILD_resize_2_general
 INLINE T_float_v fn_blended_pixel_lanes(T_wide_v first) {
     if ((IS(T_t, i64) || IS(T_t, u64))) {
         const u64_v blended_pixel_converted = CONVERT(u64_v, T_wide_v, first);
@@ -58,7 +58,7 @@ INLINE T_float_v fn_blended_pixel_lanes(T_wide_v first) {
 }
 #endif
 
-#if BUILD_resize_2_map || BUILD_resize_2_map_masked || BUILD_resize_3_stencil
+#if BUILD_resize_2_map || BUILD_resize_2_map_masked || BUILD_resize_2_general || BUILD_resize_3_stencil
 INLINE T_float_v fn_blended_pixel_lanes_2(T_wide_v first, T_wide_v v) {
     if ((IS(T_t, i64) || IS(T_t, u64))) {
         const u64_v origin_converted = CONVERT(u64_v, T_wide_v, first);
@@ -76,22 +76,8 @@ INLINE T_float_v fn_blended_pixel_lanes_2(T_wide_v first, T_wide_v v) {
 }
 #endif
 
-#if BUILD_resize_2_general
-INLINE T_float_t fn_blended_pixel(T_wide_t first) {
-    if ((IS(T_t, i64) || IS(T_t, u64))) {
-        const u64 blended_pixel_converted = CONVERT(u64, T_wide_t, first);
-        const u64 blended_pixel_choice = IS(T_t, i64) ? blended_pixel_converted ^ shl_u64(1uL, 63uL) : blended_pixel_converted;
-        const u64 origin = shl_u64(shr_u64(blended_pixel_choice, 1uL), 1uL);
-        return (T_float_t)(origin <= blended_pixel_choice ? (f64_t)sub_u64(blended_pixel_choice, origin)
-            : -((f64_t)sub_u64(origin, blended_pixel_choice)));
-    }
-    if ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64))) return (T_float_t)(f64_t)first;
-    return (T_float_t)(f32)first;
-}
-#endif
-
-#if BUILD_resize_2_general || BUILD_resize_3_general
-INLINE T_float_t fn_blended_pixel_2(T_wide_t first, T_wide_t v) {
+#if BUILD_resize_3_general
+INLINE T_float_t fn_blended_pixel(T_wide_t first, T_wide_t v) {
     if ((IS(T_t, i64) || IS(T_t, u64))) {
         const u64 origin_converted = CONVERT(u64, T_wide_t, first);
         const u64 origin = shl_u64(shr_u64(IS(T_t, i64) ? origin_converted ^ shl_u64(1uL, 63uL) : origin_converted, 1uL), 1uL);
@@ -105,8 +91,8 @@ INLINE T_float_t fn_blended_pixel_2(T_wide_t first, T_wide_t v) {
 }
 #endif
 
-// ======== Stage 1: y, by the fast kernels ========
-#if BUILD_resize_1_map || BUILD_resize_1_map_masked
+// ======== Stage 1: y ========
+#if BUILD_resize_1_map || BUILD_resize_1_map_masked || BUILD_resize_1_general
 typedef struct SLOT {
     SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest;
     Form y_at, i_at, j_at, x_at;
@@ -162,7 +148,7 @@ KERNEL(resize_1_map)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __glo
 }
 #endif
 
-#if BUILD_resize_1_map_masked
+#if BUILD_resize_1_map_masked || BUILD_resize_1_general
 // Writes y for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix layers) {
     const ix_v i = at_lanes(&g->i_at, p);
@@ -196,67 +182,26 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     }
 }
 
+#if BUILD_resize_1_map_masked
 #include "frames/map_coarsened_interior_repeatable.cl"
 KERNEL(resize_1_map_masked)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y, __global u32 *restrict status,
     u32 token) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, y, status, token});
 }
-#endif
-#endif
-
-// ======== Stage 1: y, by resize_1_general ========
-#if BUILD_resize_1_general
-typedef struct SLOT {
-    SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest;
-    Form y_at, i_at, j_at, x_at;
-    Reach x_reach, y_reach;
-    Divisor by_denominator, by_denominator_2;
-    ix H, OH, my_H_minus_one, my_H_minus_one_times_denominator, bias, W, OW, my_W_minus_one, my_W_minus_one_times_denominator, bias_2,
-        x_per_row, x_per_column;
-} Geometry;
-typedef struct { __global const T_t *x; __global T_t *y; __global u32 *status; u32 token; } Buffers;
-
-// Writes y at the point p.
-INLINE void compute(const Geometry *g, Buffers data, Point p) {
-    const ix i = form_at(&g->i_at, p);
-    const ix numerator_product = 2 * i;
-    const ix numerator = OPT_sampling == is_center ? (numerator_product + 1) * g->H - g->OH : OPT_sampling == is_top_left
-        ? numerator_product * g->H : numerator_product * g->my_H_minus_one;
-    const ix numerator_2 = MIN(ix, MAX(ix, numerator, 0), g->my_H_minus_one_times_denominator);
-    const ix row = quotient(numerator_2 + g->bias, g->by_denominator);
-    const ix j = form_at(&g->j_at, p);
-    const ix numerator_product_2 = 2 * j;
-    const ix numerator_3 = OPT_sampling == is_center ? (numerator_product_2 + 1) * g->W - g->OW : OPT_sampling == is_top_left
-        ? numerator_product_2 * g->W : numerator_product_2 * g->my_W_minus_one;
-    const ix numerator_4 = MIN(ix, MAX(ix, numerator_3, 0), g->my_W_minus_one_times_denominator);
-    const ix column = quotient(numerator_4 + g->bias_2, g->by_denominator_2);
-    const truth fault_test = 0 <= row && row < g->H;
-    const truth fault_test_2 = 0 <= column;
-    const truth fault_test_3 = column < g->W;
-    const T_t x_read = fault_test && (fault_test_2 && fault_test_3) ? data.x[form_at(&g->x_at, p) + row * g->x_per_row + column
-        * g->x_per_column] : (T_t)0;
-    T_t y_choice;
-    if (OPT_rescales_1) {
-        const T_wide_t x_value = DEQUANTIZE(T_t, x_read, g->x_scale, g->x_zero_point);
-        y_choice = CONVERT_SCALED(T_t, T_wide_t, x_value, g->y_scale, g->y_zero_point);
-    } else {
-        y_choice = x_read;
-    }
-    report(data.status, data.token, fault_test && fault_test_2 && fault_test_3 ? 0 : 1);
-    data.y[form_at(&g->y_at, p)] = y_choice;
-}
-
-#include "frames/general.cl"
+#elif BUILD_resize_1_general
+#include "frames/general_lanes_coarsened_interior.cl"
 __kernel void resize_1_general(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y,
     __global u32 *restrict status, u32 token) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, y, status, token});
 }
 #endif
+#endif
+#endif
 
-// ======== Stage 2: y, by the fast kernels ========
-#if BUILD_resize_2_map || BUILD_resize_2_map_masked
+// ======== Stage 2: y ========
+#if BUILD_resize_2_map || BUILD_resize_2_map_masked || BUILD_resize_2_general
 typedef struct SLOT {
     SLOT T_float_t denominator, denominator_2; SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT f32 y_scale; SLOT i32 y_zero_point;
         SLOT Nest nest;
@@ -410,7 +355,7 @@ KERNEL(resize_2_map)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __glo
 }
 #endif
 
-#if BUILD_resize_2_map_masked
+#if BUILD_resize_2_map_masked || BUILD_resize_2_general
 // Writes y for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix layers) {
     const ix_v i = at_lanes(&g->i_at, p);
@@ -521,152 +466,22 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     }
 }
 
+#if BUILD_resize_2_map_masked
 #include "frames/map_coarsened_interior_repeatable.cl"
 KERNEL(resize_2_map_masked)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y, __global u32 *restrict status,
     u32 token) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, y, status, token});
 }
-#endif
-#endif
-
-// ======== Stage 2: y, by resize_2_general ========
-#if BUILD_resize_2_general
-typedef struct SLOT {
-    SLOT T_float_t denominator, denominator_2; SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT f32 y_scale; SLOT i32 y_zero_point;
-        SLOT Nest nest;
-    Form y_at, i_at, j_at, x_at;
-    Reach x_reach, y_reach;
-    Divisor by_denominator, by_denominator_2;
-    ix H, OH, my_H_minus_one, my_H_minus_one_times_denominator, denominator_3, W, OW, my_W_minus_one, my_W_minus_one_times_denominator,
-        denominator_4, x_per_first, x_per_first_2;
-} Geometry;
-typedef struct { __global const T_t *x; __global T_t *y; __global u32 *status; u32 token; } Buffers;
-
-// Writes y at the point p.
-INLINE void compute(const Geometry *g, Buffers data, Point p) {
-    const ix i = form_at(&g->i_at, p);
-    const ix numerator_product = 2 * i;
-    const ix numerator = OPT_sampling == is_center ? (numerator_product + 1) * g->H - g->OH : OPT_sampling == is_top_left
-        ? numerator_product * g->H : numerator_product * g->my_H_minus_one;
-    const ix numerator_2 = MIN(ix, MAX(ix, numerator, 0), g->my_H_minus_one_times_denominator);
-    const ix first = quotient(numerator_2, g->by_denominator);
-    const ix down_difference = numerator_2 - first * g->denominator_3;
-    const T_float_t down = ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64))
-        ? (T_float_t)(f64_t)down_difference : (T_float_t)(f32)down_difference) / g->denominator;
-    const truth fault_test = down == (T_float_t)0.0f;
-    const ix j = form_at(&g->j_at, p);
-    const ix numerator_product_2 = 2 * j;
-    const ix numerator_3 = OPT_sampling == is_center ? (numerator_product_2 + 1) * g->W - g->OW : OPT_sampling == is_top_left
-        ? numerator_product_2 * g->W : numerator_product_2 * g->my_W_minus_one;
-    const ix numerator_4 = MIN(ix, MAX(ix, numerator_3, 0), g->my_W_minus_one_times_denominator);
-    const ix first_2 = quotient(numerator_4, g->by_denominator_2);
-    const ix across_difference = numerator_4 - first_2 * g->denominator_4;
-    const T_float_t my_across = ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64))
-        ? (T_float_t)(f64_t)across_difference : (T_float_t)(f32)across_difference) / g->denominator_2;
-    const truth fault_test_2 = my_across == (T_float_t)0.0f;
-    const truth fault_test_3 = 0 <= first && first < g->H;
-    const truth fault_test_4 = 0 <= first_2;
-    const truth fault_test_5 = first_2 < g->W;
-    const truth x_test = fault_test_4 && fault_test_5;
-    const T_wide_t first_3 = DEQUANTIZE(T_t, fault_test_3 && x_test ? data.x[form_at(&g->x_at, p) + first * g->x_per_first + first_2
-        * g->x_per_first_2] : (T_t)0, g->x_scale, g->x_zero_point);
-    const T_float_t upper_value = fn_blended_pixel(first_3);
-    const T_float_t lower_difference = (T_float_t)1.0f - my_across;
-    const ix right = MIN(ix, first_2 + 1, g->my_W_minus_one);
-    const truth fault_test_6 = 0 <= right;
-    const truth x_test_2 = fault_test_6 && right < g->W;
-    const T_wide_t second = DEQUANTIZE(T_t, fault_test_3 && x_test_2 ? data.x[form_at(&g->x_at, p) + first * g->x_per_first + right
-        * g->x_per_first_2] : (T_t)0, g->x_scale, g->x_zero_point);
-    const T_float_t upper = fault_test_2 ? upper_value : MULTIPLY_ADD(T_float_t, upper_value, lower_difference, ROUNDED_PRODUCT(T_float_t,
-        fn_blended_pixel_2(first_3, second), my_across));
-    const ix bottom = MIN(ix, first + 1, g->my_H_minus_one);
-    const truth fault_test_7 = 0 <= bottom;
-    const truth x_test_3 = fault_test_7 && bottom < g->H;
-    const T_wide_t third = DEQUANTIZE(T_t, x_test_3 && x_test ? data.x[form_at(&g->x_at, p) + bottom * g->x_per_first + first_2
-        * g->x_per_first_2] : (T_t)0, g->x_scale, g->x_zero_point);
-    const T_wide_t fourth = DEQUANTIZE(T_t, x_test_3 && x_test_2 ? data.x[form_at(&g->x_at, p) + bottom * g->x_per_first + right
-        * g->x_per_first_2] : (T_t)0, g->x_scale, g->x_zero_point);
-    T_float_t value;
-    if (fault_test) {
-        value = upper;
-    } else {
-        const T_float_t lower_value = fn_blended_pixel_2(first_3, third);
-        const T_float_t lower = fault_test_2 ? lower_value : MULTIPLY_ADD(T_float_t, lower_value, lower_difference,
-            ROUNDED_PRODUCT(T_float_t, fn_blended_pixel_2(first_3, fourth), my_across));
-        value = MULTIPLY_ADD(T_float_t, upper, (T_float_t)1.0f - down, ROUNDED_PRODUCT(T_float_t, lower, down));
-    }
-    const u64 origin_converted = CONVERT(u64, T_wide_t, first_3);
-    const u64 origin = shl_u64(shr_u64(IS(T_t, i64) ? origin_converted ^ shl_u64(1uL, 63uL) : origin_converted, 1uL), 1uL);
-    T_t y_choice;
-    if ((IS(T_t, i64) || IS(T_t, u64))) {
-        const u64 size = SATURATE(u64, T_float_t, ABS(T_float_t, value));
-        const u64 y_converted = (T_float_t)0.0f <= value ? add_u64(origin, min_u64(size, ~origin)) : sub_u64(origin, min_u64(size, origin));
-        y_choice = CONVERT_SCALED(T_t, T_wide_t, WIDEN(T_mixed_t, CONVERT(T_mixed_t, u64, IS(T_t, i64) ? y_converted ^ shl_u64(1uL, 63uL)
-            : y_converted)), g->y_scale, g->y_zero_point);
-    } else {
-        y_choice = SATURATE_SCALED(T_t, T_float_t, value, g->y_scale, g->y_zero_point);
-    }
-    const i32 fault_choice = fault_test_3 && fault_test_4 && fault_test_5 ? 0 : 1;
-    i32 fault_choice_2;
-    if (fault_test_2) {
-        fault_choice_2 = fault_choice;
-    } else {
-        const i32 fault_choice_3 = fault_test_3 && fault_test_6 ? 0 : 2;
-        i32 fault_choice_4;
-        if ((IS(T_t, i64) || IS(T_t, u64))) {
-            const i32 fault_max = max_i32(fault_choice, fault_choice_3);
-            const u64 fault_converted = CONVERT(u64, T_wide_t, second);
-            fault_choice_4 = max_i32(fault_max, origin <= (IS(T_t, i64) ? fault_converted ^ shl_u64(1uL, 63uL) : fault_converted)
-                ? max_i32(fault_choice_3, fault_choice) : fault_max);
-        } else {
-            fault_choice_4 = fault_choice_3;
-        }
-        fault_choice_2 = max_i32(fault_choice, fault_choice_4);
-    }
-    i32 fault_choice_3;
-    if (fault_test) {
-        fault_choice_3 = fault_choice_2;
-    } else {
-        const i32 fault_choice_4 = fault_test_7 && fault_test_4 && fault_test_5 ? 0 : 3;
-        i32 fault_choice_5;
-        if ((IS(T_t, i64) || IS(T_t, u64))) {
-            const i32 fault_max = max_i32(fault_choice, fault_choice_4);
-            const u64 fault_converted = CONVERT(u64, T_wide_t, third);
-            fault_choice_5 = max_i32(fault_max, origin <= (IS(T_t, i64) ? fault_converted ^ shl_u64(1uL, 63uL) : fault_converted)
-                ? max_i32(fault_choice_4, fault_choice) : fault_max);
-        } else {
-            fault_choice_5 = fault_choice_4;
-        }
-        i32 fault_choice_6;
-        if (fault_test_2) {
-            fault_choice_6 = fault_choice_5;
-        } else {
-            const i32 fault_choice_7 = fault_test_7 && fault_test_6 ? 0 : 4;
-            i32 fault_choice_8;
-            if ((IS(T_t, i64) || IS(T_t, u64))) {
-                const i32 fault_max = max_i32(fault_choice, fault_choice_7);
-                const u64 fault_converted = CONVERT(u64, T_wide_t, fourth);
-                fault_choice_8 = max_i32(fault_max, origin <= (IS(T_t, i64) ? fault_converted ^ shl_u64(1uL, 63uL) : fault_converted)
-                    ? max_i32(fault_choice_7, fault_choice) : fault_max);
-            } else {
-                fault_choice_8 = fault_choice_7;
-            }
-            fault_choice_6 = max_i32(fault_choice_5, fault_choice_8);
-        }
-        fault_choice_3 = max_i32(fault_choice_2, fault_choice_6);
-    }
-    report(data.status, data.token, (IS(T_t, i64) || IS(T_t, u64)) ? max_i32(fault_choice_3,
-        max_i32(fault_choice, max_i32(fault_choice_3, fault_choice))) : fault_choice_3);
-    data.y[form_at(&g->y_at, p)] = y_choice;
-}
-
-#include "frames/general.cl"
+#elif BUILD_resize_2_general
+#include "frames/general_lanes_coarsened_interior.cl"
 __kernel void resize_2_general(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y,
     __global u32 *restrict status, u32 token) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, y, status, token});
 }
+#endif
+#endif
 #endif
 
 // ======== Stage 3: y, by resize_3_stencil ========
@@ -904,7 +719,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
                 * g->x_per_step_2] : (T_t)0, g->x_scale, g->x_zero_point);
             const ix overlap_2 = MIN(ix, (overlap_sum_2 + 1) * g->OW_2, overlap_product_3) - MAX(ix, overlap_sum_2 * g->OW_2,
                 overlap_product_4);
-            total_sum += fn_blended_pixel_2(first, x_value) * (T_float_t)1.0f
+            total_sum += fn_blended_pixel(first, x_value) * (T_float_t)1.0f
                 * (total_ratio * (((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64))
                 ? (T_float_t)(f64_t)overlap_2 : (T_float_t)(f32)overlap_2) / g->OW));
             CARRY(T_float_t, total_sum, total_sum_levels, (v + 1));

@@ -22,7 +22,7 @@ enum { is_identity, is_relu, is_leaky_relu, is_elu, is_softplus, is_clip, is_sig
 #define T_t TYPE_T
 #define T_v LANES(T_t)
 
-#if BUILD_rnn_3_contraction || BUILD_rnn_3_column
+#if BUILD_rnn_3_contraction || BUILD_rnn_3_column || BUILD_rnn_3_general
 INLINE T_wide_v fn_activate_lanes(T_wide_v v, T_wide_t alpha, T_wide_t beta) {
     if (OPT_activation == is_relu) return MAX(T_wide_v, v, (T_wide_v)0.0f);
     if (OPT_activation == is_leaky_relu) {
@@ -56,7 +56,7 @@ INLINE T_wide_v fn_activate_lanes(T_wide_v v, T_wide_t alpha, T_wide_t beta) {
 }
 #endif
 
-#if BUILD_rnn_3_row || BUILD_rnn_3_general
+#if BUILD_rnn_3_row
 INLINE T_wide_t fn_activate(T_wide_t v, T_wide_t alpha, T_wide_t beta) {
     if (OPT_activation == is_relu) return MAX(T_wide_t, v, (T_wide_t)0.0f);
     if (OPT_activation == is_leaky_relu) return v < (T_wide_t)0.0f ? ROUNDED_PRODUCT(T_wide_t, alpha, v) : v;
@@ -124,7 +124,7 @@ KERNEL(rnn_1_contraction)(GIVEN_GEOMETRY given, __global const T_t *restrict bia
 #endif
 
 // ======== Stage 1: fed, by the fast kernels ========
-#if BUILD_rnn_1_split_row || BUILD_rnn_1_row || BUILD_rnn_1_split_column || BUILD_rnn_1_column
+#if BUILD_rnn_1_split_row || BUILD_rnn_1_row || BUILD_rnn_1_split_column || BUILD_rnn_1_column || BUILD_rnn_1_general
 typedef struct SLOT {
     Nest nest;
     Form fed_at, bias_at, x_at, w_at;
@@ -177,7 +177,7 @@ KERNEL(rnn_1_row)(GIVEN_GEOMETRY given, __global const T_t *restrict bias, __glo
 #endif
 #endif
 
-#if BUILD_rnn_1_split_column || BUILD_rnn_1_column
+#if BUILD_rnn_1_split_column || BUILD_rnn_1_column || BUILD_rnn_1_general
 // Writes fed for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team team) {
     // Pass 1: fed_sum.
@@ -216,41 +216,15 @@ KERNEL(rnn_1_column)(GIVEN_GEOMETRY given, __global const T_t *restrict bias, __
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){bias, x, w, fed}, scratch);
 }
-#endif
-#endif
-#endif
-
-// ======== Stage 1: fed, by rnn_1_general ========
-#if BUILD_rnn_1_general
-typedef struct SLOT {
-    Nest nest;
-    Form fed_at, bias_at, x_at, w_at;
-    Reach bias_reach, x_reach, w_reach, fed_reach;
-    ix I, x_per_k, w_per_k;
-} Geometry;
-typedef struct { __global const T_t *bias; __global const T_t *x; __global const T_t *w; __global T_wide_t *fed; } Buffers;
-
-// Writes fed at the point p.
-INLINE void compute(const Geometry *g, Buffers data, Point p) {
-    const T_wide_t fed_choice = OPT_has_bias ? WIDEN(T_t, data.bias[form_at(&g->bias_at, p)]) : (T_wide_t)0.0f;
-    T_wide_t fed_sum = (T_wide_t)0.0f;
-    T_wide_t fed_sum_levels[3] = {(T_wide_t)0};
-    for (ix k = 0; k < g->I; k++) {
-        const T_wide_t x_value = WIDEN(T_t, data.x[form_at(&g->x_at, p) + k * g->x_per_k]);
-        const T_wide_t w_value = WIDEN(T_t, data.w[form_at(&g->w_at, p) + k * g->w_per_k]);
-        fed_sum += x_value * w_value;
-        CARRY(T_wide_t, fed_sum, fed_sum_levels, (k + 1));
-    }
-    ADD_LEVELS(T_wide_t, fed_sum, fed_sum_levels, g->I);
-    data.fed[form_at(&g->fed_at, p)] = fed_choice + fed_sum;
-}
-
-#include "frames/general.cl"
+#elif BUILD_rnn_1_general
+#include "frames/general_lanes_team.cl"
 __kernel void rnn_1_general(GIVEN_GEOMETRY given, __global const T_t *restrict bias, __global const T_t *restrict x,
     __global const T_t *restrict w, __global T_wide_t *restrict fed) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){bias, x, w, fed});
 }
+#endif
+#endif
 #endif
 
 // ======== Stage 2: state_pair ========
@@ -327,7 +301,7 @@ KERNEL(rnn_3_contraction)(GIVEN_GEOMETRY given, __global const T_wide_t *restric
 #endif
 
 // ======== Stage 3: state_pair, y, by the fast kernels ========
-#if BUILD_rnn_3_row || BUILD_rnn_3_column
+#if BUILD_rnn_3_row || BUILD_rnn_3_column || BUILD_rnn_3_general
 typedef struct SLOT {
     SLOT T_wide_t alpha, beta; SLOT Nest nest;
     Form state_pair_at, fed_at, state_pair_at_2, r_at, y_at;
@@ -373,7 +347,7 @@ KERNEL(rnn_3_row)(GIVEN_GEOMETRY given, __global const T_wide_t *restrict fed, _
 }
 #endif
 
-#if BUILD_rnn_3_column
+#if BUILD_rnn_3_column || BUILD_rnn_3_general
 // Writes state_pair, y for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team team) {
     // Pass 1: y_sum.
@@ -398,6 +372,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
     }
 }
 
+#if BUILD_rnn_3_column
 #include "frames/teams_columns.cl"
 KERNEL(rnn_3_column)(GIVEN_GEOMETRY given, __global const T_wide_t *restrict fed, __global const T_t *restrict r,
     __global T_t *restrict state_pair, __global T_t *restrict y) {
@@ -405,42 +380,15 @@ KERNEL(rnn_3_column)(GIVEN_GEOMETRY given, __global const T_wide_t *restrict fed
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){fed, r, state_pair, y}, scratch);
 }
-#endif
-#endif
-
-// ======== Stage 3: state_pair, y, by rnn_3_general ========
-#if BUILD_rnn_3_general
-typedef struct SLOT {
-    SLOT T_wide_t alpha, beta; SLOT Nest nest;
-    Form state_pair_at, fed_at, state_pair_at_2, r_at, y_at;
-    Reach fed_reach, r_reach, state_pair_reach, y_reach;
-    ix H, state_pair_per_k, r_per_k;
-} Geometry;
-typedef struct { __global const T_wide_t *fed; __global const T_t *r; __global T_t *state_pair; __global T_t *y; } Buffers;
-
-// Writes state_pair, y at the point p.
-INLINE void compute(const Geometry *g, Buffers data, Point p) {
-    const T_wide_t fed_read = data.fed[form_at(&g->fed_at, p)];
-    T_wide_t y_sum = (T_wide_t)0.0f;
-    T_wide_t y_sum_levels[3] = {(T_wide_t)0};
-    for (ix k = 0; k < g->H; k++) {
-        const T_wide_t state_pair_value = WIDEN(T_t, data.state_pair[form_at(&g->state_pair_at_2, p) + k * g->state_pair_per_k]);
-        const T_wide_t r_value = WIDEN(T_t, data.r[form_at(&g->r_at, p) + k * g->r_per_k]);
-        y_sum += state_pair_value * r_value;
-        CARRY(T_wide_t, y_sum, y_sum_levels, (k + 1));
-    }
-    ADD_LEVELS(T_wide_t, y_sum, y_sum_levels, g->H);
-    const T_t y_converted = CONVERT(T_t, T_wide_t, fn_activate(fed_read + y_sum, g->alpha, g->beta));
-    data.state_pair[form_at(&g->state_pair_at, p)] = y_converted;
-    data.y[form_at(&g->y_at, p)] = y_converted;
-}
-
-#include "frames/general.cl"
+#elif BUILD_rnn_3_general
+#include "frames/general_lanes_team.cl"
 __kernel void rnn_3_general(GIVEN_GEOMETRY given, __global const T_wide_t *restrict fed, __global const T_t *restrict r,
     __global T_t *restrict state_pair, __global T_t *restrict y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){fed, r, state_pair, y});
 }
+#endif
+#endif
 #endif
 
 // ======== Stage 4: h ========

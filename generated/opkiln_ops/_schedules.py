@@ -336,12 +336,13 @@ GENERAL_GROUP = 128
 GENERAL_RUN = 1024
 
 
-def general(block: Block) -> None:
+def general(block: Block, anew: bool = False) -> None:
     """One element at a time, for any strides. It takes every block, whatever the steering says."""
-    # Its forms may differ from those that the other kernels were offered, and it has no interior and no teams.
-    block.axes = ()
-    block.boxes = ()
-    block.lengths = ()
+    if anew:
+        # Its forms may differ from those that the other kernels were offered, and it has no interior and no teams.
+        block.axes = ()
+        block.boxes = ()
+        block.lengths = ()
     kernel = offer(block, "general", "general")
     kernel.is_portable = True
     target = block.stage.target

@@ -49,7 +49,8 @@ KERNEL(tanh_rnn_1_contraction)(GIVEN_GEOMETRY given, __global const T_t *restric
 #endif
 
 // ======== Stage 1: rnn_fed, by the fast kernels ========
-#if BUILD_tanh_rnn_1_split_row || BUILD_tanh_rnn_1_row || BUILD_tanh_rnn_1_split_column || BUILD_tanh_rnn_1_column
+#if BUILD_tanh_rnn_1_split_row || BUILD_tanh_rnn_1_row || BUILD_tanh_rnn_1_split_column || BUILD_tanh_rnn_1_column \
+    || BUILD_tanh_rnn_1_general
 typedef struct SLOT {
     Nest nest;
     Form rnn_fed_at, bias_at, x_at, w_at;
@@ -102,7 +103,7 @@ KERNEL(tanh_rnn_1_row)(GIVEN_GEOMETRY given, __global const T_t *restrict bias, 
 #endif
 #endif
 
-#if BUILD_tanh_rnn_1_split_column || BUILD_tanh_rnn_1_column
+#if BUILD_tanh_rnn_1_split_column || BUILD_tanh_rnn_1_column || BUILD_tanh_rnn_1_general
 // Writes rnn_fed for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team team) {
     // Pass 1: rnn_fed_sum.
@@ -140,41 +141,15 @@ KERNEL(tanh_rnn_1_column)(GIVEN_GEOMETRY given, __global const T_t *restrict bia
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){bias, x, w, rnn_fed}, scratch);
 }
-#endif
-#endif
-#endif
-
-// ======== Stage 1: rnn_fed, by tanh_rnn_1_general ========
-#if BUILD_tanh_rnn_1_general
-typedef struct SLOT {
-    Nest nest;
-    Form rnn_fed_at, bias_at, x_at, w_at;
-    Reach bias_reach, x_reach, w_reach, rnn_fed_reach;
-    ix I, x_per_k, w_per_k;
-} Geometry;
-typedef struct { __global const T_t *bias; __global const T_t *x; __global const T_t *w; __global T_wide_t *rnn_fed; } Buffers;
-
-// Writes rnn_fed at the point p.
-INLINE void compute(const Geometry *g, Buffers data, Point p) {
-    const T_wide_t bias_value = WIDEN(T_t, data.bias[form_at(&g->bias_at, p)]);
-    T_wide_t rnn_fed_sum = (T_wide_t)0.0f;
-    T_wide_t rnn_fed_sum_levels[3] = {(T_wide_t)0};
-    for (ix k = 0; k < g->I; k++) {
-        const T_wide_t x_value = WIDEN(T_t, data.x[form_at(&g->x_at, p) + k * g->x_per_k]);
-        const T_wide_t w_value = WIDEN(T_t, data.w[form_at(&g->w_at, p) + k * g->w_per_k]);
-        rnn_fed_sum += x_value * w_value;
-        CARRY(T_wide_t, rnn_fed_sum, rnn_fed_sum_levels, (k + 1));
-    }
-    ADD_LEVELS(T_wide_t, rnn_fed_sum, rnn_fed_sum_levels, g->I);
-    data.rnn_fed[form_at(&g->rnn_fed_at, p)] = bias_value + rnn_fed_sum;
-}
-
-#include "frames/general.cl"
+#elif BUILD_tanh_rnn_1_general
+#include "frames/general_lanes_team.cl"
 __kernel void tanh_rnn_1_general(GIVEN_GEOMETRY given, __global const T_t *restrict bias, __global const T_t *restrict x,
     __global const T_t *restrict w, __global T_wide_t *restrict rnn_fed) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){bias, x, w, rnn_fed});
 }
+#endif
+#endif
 #endif
 
 // ======== Stage 2: rnn_state_pair ========
@@ -252,7 +227,7 @@ KERNEL(tanh_rnn_3_contraction)(GIVEN_GEOMETRY given, __global const T_wide_t *re
 #endif
 
 // ======== Stage 3: rnn_state_pair, y, by the fast kernels ========
-#if BUILD_tanh_rnn_3_row || BUILD_tanh_rnn_3_column
+#if BUILD_tanh_rnn_3_row || BUILD_tanh_rnn_3_column || BUILD_tanh_rnn_3_general
 typedef struct SLOT {
     Nest nest;
     Form rnn_state_pair_at, rnn_fed_at, rnn_state_pair_at_2, r_at, y_at;
@@ -299,7 +274,7 @@ KERNEL(tanh_rnn_3_row)(GIVEN_GEOMETRY given, __global const T_wide_t *restrict r
 }
 #endif
 
-#if BUILD_tanh_rnn_3_column
+#if BUILD_tanh_rnn_3_column || BUILD_tanh_rnn_3_general
 // Writes rnn_state_pair, y for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team team) {
     // Pass 1: next_sum.
@@ -325,6 +300,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
     }
 }
 
+#if BUILD_tanh_rnn_3_column
 #include "frames/teams_columns.cl"
 KERNEL(tanh_rnn_3_column)(GIVEN_GEOMETRY given, __global const T_wide_t *restrict rnn_fed, __global const T_t *restrict r,
     __global T_t *restrict rnn_state_pair, __global T_t *restrict y) {
@@ -332,44 +308,15 @@ KERNEL(tanh_rnn_3_column)(GIVEN_GEOMETRY given, __global const T_wide_t *restric
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){rnn_fed, r, rnn_state_pair, y}, scratch);
 }
-#endif
-#endif
-
-// ======== Stage 3: rnn_state_pair, y, by tanh_rnn_3_general ========
-#if BUILD_tanh_rnn_3_general
-typedef struct SLOT {
-    Nest nest;
-    Form rnn_state_pair_at, rnn_fed_at, rnn_state_pair_at_2, r_at, y_at;
-    Reach rnn_fed_reach, r_reach, rnn_state_pair_reach, y_reach;
-    ix H, rnn_state_pair_per_k, r_per_k;
-} Geometry;
-typedef struct { __global const T_wide_t *rnn_fed; __global const T_t *r; __global T_t *rnn_state_pair; __global T_t *y; } Buffers;
-
-// Writes rnn_state_pair, y at the point p.
-INLINE void compute(const Geometry *g, Buffers data, Point p) {
-    const T_wide_t rnn_fed_read = data.rnn_fed[form_at(&g->rnn_fed_at, p)];
-    T_wide_t next_sum = (T_wide_t)0.0f;
-    T_wide_t next_sum_levels[3] = {(T_wide_t)0};
-    for (ix k = 0; k < g->H; k++) {
-        const T_wide_t rnn_state_pair_value = WIDEN(T_t, data.rnn_state_pair[form_at(&g->rnn_state_pair_at_2, p) + k
-            * g->rnn_state_pair_per_k]);
-        const T_wide_t r_value = WIDEN(T_t, data.r[form_at(&g->r_at, p) + k * g->r_per_k]);
-        next_sum += rnn_state_pair_value * r_value;
-        CARRY(T_wide_t, next_sum, next_sum_levels, (k + 1));
-    }
-    ADD_LEVELS(T_wide_t, next_sum, next_sum_levels, g->H);
-    const T_wide_t next = TANH(T_wide_t, rnn_fed_read + next_sum);
-    const T_t y_converted = CONVERT(T_t, T_wide_t, next);
-    data.rnn_state_pair[form_at(&g->rnn_state_pair_at, p)] = y_converted;
-    data.y[form_at(&g->y_at, p)] = y_converted;
-}
-
-#include "frames/general.cl"
+#elif BUILD_tanh_rnn_3_general
+#include "frames/general_lanes_team.cl"
 __kernel void tanh_rnn_3_general(GIVEN_GEOMETRY given, __global const T_wide_t *restrict rnn_fed, __global const T_t *restrict r,
     __global T_t *restrict rnn_state_pair, __global T_t *restrict y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){rnn_fed, r, rnn_state_pair, y});
 }
+#endif
+#endif
 #endif
 
 // ======== Stage 4: h ========

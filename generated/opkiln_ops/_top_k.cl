@@ -141,8 +141,8 @@ __kernel void top_k_1_general(GIVEN_GEOMETRY given, __global const T_t *restrict
 }
 #endif
 
-// ======== Stage 2: keys, places, by the fast kernels ========
-#if BUILD_top_k_2_stencil || BUILD_top_k_2_stencil_masked
+// ======== Stage 2: keys, places ========
+#if BUILD_top_k_2_stencil || BUILD_top_k_2_stencil_masked || BUILD_top_k_2_general
 typedef struct SLOT {
     SLOT i32 held, my_run; SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT Nest nest;
     Form keys_at, n_at, keys_at_2, places_at, places_at_2;
@@ -235,7 +235,7 @@ KERNEL(top_k_2_stencil)(GIVEN_GEOMETRY given, __global T_t *restrict keys, __glo
 }
 #endif
 
-#if BUILD_top_k_2_stencil_masked
+#if BUILD_top_k_2_stencil_masked || BUILD_top_k_2_general
 // Writes keys, places for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layers) {
     const ix_v n = at_lanes(&g->n_at, p);
@@ -329,96 +329,20 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
     }
 }
 
+#if BUILD_top_k_2_stencil_masked
 #include "frames/map_coarsened.cl"
 KERNEL(top_k_2_stencil_masked)(GIVEN_GEOMETRY given, __global T_t *restrict keys, __global i32 *restrict places) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){keys, places});
 }
-#endif
-#endif
-
-// ======== Stage 2: keys, places, by top_k_2_general ========
-#if BUILD_top_k_2_general
-typedef struct SLOT {
-    SLOT i32 held, my_run; SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT Nest nest;
-    Form keys_at, n_at, keys_at_2, places_at, places_at_2;
-    Reach keys_reach, places_reach;
-    Divisor by_merged;
-    ix host, host_2, merged, my_run_2, bits_minus_one, N, keys_per_step, host_3, places_per_step;
-} Geometry;
-typedef struct { __global T_t *keys; __global i32 *places; } Buffers;
-
-// Writes keys, places at the point p.
-INLINE void compute(const Geometry *g, Buffers data, Point p) {
-    const ix n = form_at(&g->n_at, p);
-    const ix left_quotient = quotient(n, g->by_merged);
-    const i32 before = (i32)(g->host_2 != 0 ? 0 : n - left_quotient * g->merged);
-    const i32 left = (i32)(left_quotient * 2 * g->my_run_2);
-    const i32 right = add_i32(left, g->my_run);
-    const i32 rights = min_i32(max_i32(sub_i32(g->held, right), 0), g->my_run);
-    const i32 lefts = min_i32(sub_i32(g->held, left), g->my_run);
-    const i32 taken_min = min_i32(before, lefts);
-    const i32 q_sum = add_i32(right, before);
-    i32 found = max_i32(sub_i32(before, rights), 0);
-    for (ix e = 0; e < g->host; e++) {
-        const i32 more = add_i32(found, shl_i32(1, (i32)(g->bits_minus_one - e)));
-        const ix keys_converted = (ix)sub_i32(add_i32(left, more), 1);
-        const truth last_test = 0 <= keys_converted && keys_converted < g->N;
-        const T_wide_t last = last_test ? DEQUANTIZE(T_t, g->host_3 != 0 && last_test ? data.keys[form_at(&g->keys_at_2, p) + keys_converted
-            * g->keys_per_step] : (T_t)0, g->x_scale, g->x_zero_point) : (T_wide_t)0;
-        const ix keys_converted_2 = (ix)sub_i32(q_sum, more);
-        const truth rival_test = 0 <= keys_converted_2 && keys_converted_2 < g->N;
-        const T_wide_t rival = rival_test ? DEQUANTIZE(T_t, g->host_3 != 0 && rival_test ? data.keys[form_at(&g->keys_at_2, p)
-            + keys_converted_2 * g->keys_per_step] : (T_t)0, g->x_scale, g->x_zero_point) : (T_wide_t)0;
-        const truth taken_test = ISNAN(T_float_t, (T_float_t)rival);
-        const truth taken_test_2 = ISNAN(T_float_t, (T_float_t)last);
-        truth taken_test_3;
-        if (OPT_largest) {
-            const truth taken_test_4 = last < rival;
-            taken_test_3 = !IS_FLOAT(T_t) ? taken_test_4 : taken_test_4 || (taken_test && !taken_test_2);
-        } else {
-            const truth taken_test_4 = rival < last;
-            taken_test_3 = !IS_FLOAT(T_t) ? taken_test_4 : taken_test_4 || (taken_test_2 && !taken_test);
-        }
-        found = more <= taken_min && !taken_test_3 ? more : found;
-    }
-    const i32 p2 = add_i32(left, found);
-    const ix keys_converted = (ix)p2;
-    const truth overtakes_test = 0 <= keys_converted && keys_converted < g->N;
-    const T_wide_t overtakes_choice = overtakes_test ? DEQUANTIZE(T_t, g->host_3 != 0 && overtakes_test
-        ? data.keys[form_at(&g->keys_at_2, p) + keys_converted * g->keys_per_step] : (T_t)0, g->x_scale, g->x_zero_point) : (T_wide_t)0;
-    const i32 q = sub_i32(q_sum, found);
-    const ix keys_converted_2 = (ix)q;
-    const truth overtakes_test_2 = 0 <= keys_converted_2 && keys_converted_2 < g->N;
-    const T_wide_t overtakes_choice_2 = overtakes_test_2 ? DEQUANTIZE(T_t, g->host_3 != 0 && overtakes_test_2
-        ? data.keys[form_at(&g->keys_at_2, p) + keys_converted_2 * g->keys_per_step] : (T_t)0, g->x_scale, g->x_zero_point) : (T_wide_t)0;
-    const truth overtakes_test_3 = ISNAN(T_float_t, (T_float_t)overtakes_choice_2);
-    const truth overtakes_test_4 = ISNAN(T_float_t, (T_float_t)overtakes_choice);
-    truth overtakes;
-    if (OPT_largest) {
-        const truth overtakes_test_5 = overtakes_choice < overtakes_choice_2;
-        overtakes = !IS_FLOAT(T_t) ? overtakes_test_5 : overtakes_test_5 || (overtakes_test_3 && !overtakes_test_4);
-    } else {
-        const truth overtakes_test_5 = overtakes_choice_2 < overtakes_choice;
-        overtakes = !IS_FLOAT(T_t) ? overtakes_test_5 : overtakes_test_5 || (overtakes_test_4 && !overtakes_test_3);
-    }
-    const i32 source = found == lefts || (sub_i32(before, found) < rights && overtakes) ? q : p2;
-    const ix places_converted = (ix)source;
-    const truth places_test = 0 <= places_converted && places_converted < g->N;
-    const truth places_test_2 = g->host_3 != 0 && places_test;
-    const T_t keys_choice = places_test ? (places_test_2 ? data.keys[form_at(&g->keys_at_2, p) + places_converted * g->keys_per_step]
-        : (T_t)0) : CONVERT_SCALED(T_t, T_wide_t, (T_wide_t)0, g->x_scale, g->x_zero_point);
-    const i32 places_choice = places_test ? (places_test_2 ? data.places[form_at(&g->places_at_2, p) + places_converted
-        * g->places_per_step] : 0) : 0;
-    data.keys[form_at(&g->keys_at, p)] = keys_choice;
-    data.places[form_at(&g->places_at, p)] = places_choice;
-}
-
-#include "frames/general.cl"
+#elif BUILD_top_k_2_general
+#include "frames/general_lanes_coarsened.cl"
 __kernel void top_k_2_general(GIVEN_GEOMETRY given, __global T_t *restrict keys, __global i32 *restrict places) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){keys, places});
 }
+#endif
+#endif
 #endif
 
 // ======== Stage 3: values, indices, by the fast kernels ========

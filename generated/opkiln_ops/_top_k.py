@@ -79,7 +79,7 @@ def plan(call: Call) -> None:
                 *extent_span, *extent_span_2, *span_mul(extent_span, span_add((0, len(A) - 1), (-1, 1))),
                 *span_mul(extent_span_2, span_add((0, len(B) - 1), (-1, 1))), *reach(extent, (0, 0, 1, 0), 0))
             block.may_fault = True
-            schedules.general(block)
+            schedules.general(block, anew=True)
     rounds = sum(1 for e in range(63) if compute("shr", "int", N - 1, e) > 0)
     for t in range(max(rounds, 0)):
         N_max = max(
@@ -190,7 +190,7 @@ def plan(call: Call) -> None:
             block.spans = (
                 *extent_span, *extent_span_2, *reach(extent, (*(0,) * len(A), 1, *(0,) * len(B)), 0), *extent_span_3, *extent_span_4)
             block.may_fault = True
-            schedules.general(block)
+            schedules.general(block, anew=True)
 
 
 class TopKOp(Op):
@@ -222,13 +222,14 @@ class TopKOp(Op):
 OP = TopKOp
 
 DIGESTS = {
-    "_top_k.cl": "b677b8f29c1139d74635c2b37b3469b0bc7ec45d78c4b6d7c8df633f99381c31",
+    "_top_k.cl": "fba63d2b2c7119d9e7043d909439127317b5713dde763984c6e36534c6105242",
     "frames/map_coarsened_runs_interior_repeatable.cl": "5f847404688a9730e4d30589cd623066465c681efbab181e783d39a1e29b19a9",
     "frames/map_coarsened_interior_repeatable.cl": "ac51eab3867bce02f131cea1c69ae8c0e329abcf31f411679373f44f4e8ef33f",
     "frames/general.cl": "5f33cda7f44c3eca8c6c10ae69faab376f02e50ea46b666a7c80695c4a6d32bd",
     "frames/map_coarsened_runs.cl": "afa098bc25137ea5b8d66b135f71fba28ce3b59623974797e3a2b1d5ef6b3936",
     "frames/map_coarsened.cl": "65b6d54f88e9d359e84c95798809d9f5475aa37ada4dc9338a1c2b7bb2e98998",
-    "prelude.cl": "7b25dc2502622290e24a1745e402362086eb862e17acb5ce3a744daf218ca9e8",
+    "frames/general_lanes_coarsened.cl": "a8d0c938790f7d929a25d6c74c4af1902a15df9d426d80e05984b60f131a8e82",
+    "prelude.cl": "355ad23f0265e033a78fa814df6669fd27822624ec60958684b2c328a8dd01e5",
     "specs/detection.op": "06e41628c5a656e79973e94da732499d2f9cc1a56d307cbf02fe7a4cd0216ec5",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",
     "specs/rescaling.op": "774947bebaa0069cf4df8a8853b563437b1b8fb72cc0d1da55299d508b929188",

@@ -523,7 +523,6 @@ INLINE u32 opaque_u32(u32 a) {
 }
 
 #define ABS(t, a) CAT(abs_, t)(a)
-INLINE i32 abs_i32(i32 a) { return a < 0 ? neg_i32(a) : a; }
 INLINE i64 abs_i64(i64 a) { return a < 0 ? neg_i64(a) : a; }
 INLINE u64 abs_u64(u64 a) { return a; }
 #if X86 && __clang_major__ >= 14
@@ -1495,7 +1494,6 @@ INLINE i32_v quantize_f64_v(f64_v v, float scale, int zero_point, int low, int h
 
 // A stored value as its wide type.
 #define WIDEN(t, value) CAT(widen_, t)(value)
-#define widen_b8(v) ((i32)(v) != 0)
 #define widen_i8(v) ((i32)(v))
 #define widen_i16(v) ((i32)(v))
 #define widen_i32(v) ((v))
@@ -3197,16 +3195,6 @@ INLINE void fetch_next_row_u64(__global const u64 *buffer, const Form *form, Poi
         | (equal_ & CAST(LIKE(t, truth), other_at_ < where))); \
     value = SELECT(t, wins_, other_, value); \
     where = SELECT(LIKE(t, ix), wins_, other_at_, where); \
-} while (0)
-
-// The same for terms that come in order. Wins soon become rare, so a CPU tests for them: then none waits for the last.
-#define TAKE_ARGMIN(t, value, where, given, position, counts) do { \
-    const t term_ = given; \
-    const truth wins_ = counts & ((!(value <= term_) && value == value) || where < 0); \
-    if (GPU || wins_) { \
-        value = wins_ ? term_ : value; \
-        where = wins_ ? position : where; \
-    } \
 } while (0)
 
 // The same for terms that come in order. Wins soon become rare, so a CPU tests for them: then none waits for the last.

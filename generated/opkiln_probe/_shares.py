@@ -46,7 +46,7 @@ def plan(call: Call) -> None:
                 *form(y.offset + y_start[1] * y.strides[1], (y.strides[0],), start),
                 *form(x.offset + y_start[1] * x.strides[1], (x.strides[0],), start), *x_at)
             block.values = (y_extent[1], y.strides[1], x.strides[1], N)
-            schedules.general(block)
+            schedules.general(block, anew=True)
 
 
 class SharesOp(Op):
