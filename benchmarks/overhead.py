@@ -19,8 +19,8 @@ import numpy as np
 import pyopencl as cl
 
 import opkiln
-from opkiln_runtime import storage
-from opkiln_runtime.opencl import drivers
+from opkiln_runtime.backends.opencl import drivers
+from opkiln_runtime.system import storage
 
 ROUNDS, CALLS = 101, 200
 FIRST_CALL_ROUNDS = 7

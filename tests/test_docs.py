@@ -12,7 +12,7 @@ import pytest
 from opkiln.cli import main
 from opkiln.frontend.semantics import check_text
 from opkiln.targets.package import generate
-from opkiln_runtime import storage
+from opkiln_runtime.system import storage
 
 ROOT = Path(__file__).resolve().parent.parent
 PAGES = sorted([*ROOT.glob("README.md"), *ROOT.glob("docs/**/*.md")])

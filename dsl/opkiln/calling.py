@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from opkiln_runtime import Device, Op, Tensor
-from opkiln_runtime.binding import spellings
-from opkiln_runtime.tensor import TensorInfo
+from opkiln_runtime.calls.binding import spellings
+from opkiln_runtime.memory.views import TensorInfo
 
 _POISON = 0xA5
 

@@ -9,8 +9,8 @@ from opkiln import timing
 from opkiln.calling import ReadyCall, options
 from opkiln.reference import Evaluation
 from opkiln_runtime import Device, Error, Op, Tensor
+from opkiln_runtime.calls.op import for_device
 from opkiln_runtime.steering import Steering, steer
-from opkiln_runtime.translation import for_device
 
 # Values by (kernel, knob).
 Knobs = dict[tuple[str, str], int]

@@ -1,11 +1,10 @@
 """Runs the ops that opkiln generates: devices, tensors, plans, windows, workspaces and the program cache."""
 
-from opkiln_runtime.devices import Device
-from opkiln_runtime.discovery import device
+from opkiln_runtime.calls.op import Op, RunOptions
+from opkiln_runtime.calls.plan import Plan
+from opkiln_runtime.choosing.discovery import device
 from opkiln_runtime.errors import ArgumentError, DeviceError, Error
-from opkiln_runtime.op import Op, RunOptions
-from opkiln_runtime.plan import Plan
-from opkiln_runtime.tensor import Tensor, Workspace
+from opkiln_runtime.memory.devices import Device, Tensor, Workspace
 
 __all__ = [
     "ArgumentError",

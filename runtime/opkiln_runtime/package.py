@@ -17,9 +17,9 @@ from importlib.machinery import ModuleSpec
 from types import CodeType, ModuleType
 from typing import Any
 
-from opkiln_runtime import storage
 from opkiln_runtime.abi import FORMAT
 from opkiln_runtime.errors import Error
+from opkiln_runtime.system import storage
 
 _PREFIX = "_opkiln_package_"
 # The files of each package that lives in memory, by its import name.

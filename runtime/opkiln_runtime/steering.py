@@ -4,13 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, TypeVar
+from typing import Protocol, TypeVar
 
-if TYPE_CHECKING:
-    from opkiln_runtime.abi import Launch
-    from opkiln_runtime.op import Op
-
-SomeOp = TypeVar("SomeOp", bound="Op")
+from opkiln_runtime.abi import Launch
 
 
 @dataclass(frozen=True)
@@ -29,6 +25,15 @@ class Steering:
     def applied(self, launch: Launch) -> Launch:
         kept = [each for each in launch.options if each[2:].partition("=")[0] not in self.options]
         return launch._replace(options=(*kept, *(f"-D{name}={value}" for name, value in self.options.items())))
+
+
+class Steerable(Protocol):
+    files: Callable[[str], str]
+
+    def __init__(self, files: Callable[[str], str], steering: Steering) -> None: ...
+
+
+SomeOp = TypeVar("SomeOp", bound=Steerable)
 
 
 def steer(op: SomeOp, steering: Steering) -> SomeOp:

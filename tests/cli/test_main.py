@@ -1,7 +1,8 @@
 import pytest
 
 from opkiln.cli import COMMANDS, devices, main
-from opkiln_runtime import DeviceError, device, discovery
+from opkiln_runtime import DeviceError, device
+from opkiln_runtime.choosing import discovery
 
 
 @pytest.mark.parametrize("name", COMMANDS)

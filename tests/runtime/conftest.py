@@ -1,7 +1,7 @@
 import pytest
 
 import opkiln
-from opkiln_runtime.backend import Backend
+from opkiln_runtime.backends.interface import Backend
 from tests.runtime.specs import compiled
 
 

@@ -7,8 +7,8 @@ import sys
 import pytest
 
 import opkiln
-from opkiln_runtime import storage
-from opkiln_runtime.opencl import drivers
+from opkiln_runtime.backends.opencl import drivers
+from opkiln_runtime.system import storage
 from tests.runtime.specs import output_of, run_python, start_python
 
 CALL = """

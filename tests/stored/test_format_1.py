@@ -12,7 +12,8 @@ from numpy.testing import assert_array_equal
 
 import opkiln
 from opkiln.cli import main
-from opkiln_runtime import abi, storage
+from opkiln_runtime import abi
+from opkiln_runtime.system import storage
 
 FROZEN = Path(__file__).with_name("format_1")
 X = np.arange(8 * 64, dtype=np.float32).reshape(8, 64)

@@ -10,7 +10,7 @@ from opkiln.targets.package import generate
 from opkiln.testing import campaign, causes, oclgrind
 from opkiln.testing.repro import Origin
 from opkiln.testing.settings import PROFILES
-from opkiln_runtime.opencl import drivers
+from opkiln_runtime.backends.opencl import drivers
 from opkiln_runtime.package import from_files
 from tests.testing.faults import compiled, impostor, only_op
 

@@ -16,9 +16,9 @@ from opkiln.ir import program
 from opkiln.ir.types import BY_NAME
 from opkiln.reference.hook import checked_spec
 from opkiln.reference.host import Quantization
-from opkiln_runtime import Device, Op, binding
+from opkiln_runtime import Device, Op
+from opkiln_runtime.calls import binding
 from opkiln_runtime.host import HostTensor
-from opkiln_runtime.tuning import save
 
 # Where a spec leaves a float's range open, values reach this far from 0 or from the other end.
 _REACH = 4.0
@@ -51,7 +51,7 @@ def run(arguments: argparse.Namespace) -> int:
         precision, inputs = reference.BY_LANGUAGE[device._traits.target.language], {**bound.arguments, **arrays}
         expected = reference.evaluate(checked, bound.types, inputs, quantization, precision=precision)
         winners = tuning.Search(op, device, tensors, others, expected, print).run()
-        print(f"kept: {tuning.spelling(winners)}\nsaved in {save(call.plan, winners)}")
+        print(f"kept: {tuning.spelling(winners)}\nsaved in {call.plan._save_knobs(winners)}")
         call = ReadyCall(op, device, tensors, others)
     _report(call, device, sum(tensor.nbytes for tensor in (*tensors.values(), *call.outputs)))
     return 0

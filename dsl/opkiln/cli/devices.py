@@ -3,7 +3,7 @@
 import argparse
 
 from opkiln_runtime import DeviceError, device
-from opkiln_runtime.discovery import survey
+from opkiln_runtime.choosing.discovery import survey
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -16,7 +16,7 @@ from opkiln.diagnostics import SpecError
 from opkiln.frontend.semantics.imports import possible_sources
 from opkiln.targets.files import Piece
 from opkiln.targets.package import Generator, Part
-from opkiln_runtime import storage
+from opkiln_runtime.system import storage
 
 # A worker takes about a second to start, in which one could compile this much.
 _BYTES_WORTH_SHARING = 16_000

@@ -15,9 +15,11 @@ from numpy.typing import NDArray
 from opkiln.cli.failures import CommandError, UsageError
 from opkiln.cli.sources import SPECS_HELP
 from opkiln.ir.types import BY_NAME
-from opkiln_runtime import Op, binding, coercion
+from opkiln_runtime import Op
+from opkiln_runtime.calls import binding
 from opkiln_runtime.dtypes import numpy_dtype
 from opkiln_runtime.host import HostTensor
+from opkiln_runtime.memory import coercion
 
 _SHAPED = re.compile(r"(\w+)\[([^\[\]]*)\]")
 _TYPED = re.compile(r"(\w+)\((.*)\)", re.DOTALL)

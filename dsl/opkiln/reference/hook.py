@@ -11,7 +11,7 @@ from opkiln.ir.program import Module
 from opkiln.reference.outputs import evaluate
 
 if TYPE_CHECKING:
-    from opkiln_runtime.op import ReferenceCall
+    from opkiln_runtime.calls.op import ReferenceCall
 
 
 class _Specs(Mapping[str, str]):

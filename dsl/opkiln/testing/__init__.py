@@ -13,7 +13,9 @@ from opkiln.testing.implementations import check_implementation
 from opkiln.testing.repro import origin_of
 from opkiln.testing.settings import PROFILES
 from opkiln.testing.subject import subject_of
-from opkiln_runtime import Op, discovery, translation
+from opkiln_runtime import Op
+from opkiln_runtime.calls.op import for_device
+from opkiln_runtime.choosing import discovery
 
 if TYPE_CHECKING:
     from hypothesis.strategies import SearchStrategy
@@ -80,7 +82,7 @@ def check(
     settings = settings.counted(examples)
     origin = origin_of(op, device)
     if implementation is None and device != "oclgrind":
-        op = translation.for_device(op, discovery.device(device))
+        op = for_device(op, discovery.device(device))
     job = campaign.Job(op, origin, settings)
     if implementation is not None:
         tally = check_implementation(subject, implementation, settings, among, where)

@@ -13,7 +13,7 @@ from opkiln.testing.rig import Rig
 from opkiln.testing.subject import subject_of
 from opkiln.testing.workers import Lost, Send
 from opkiln_runtime import Device, DeviceError, Op
-from opkiln_runtime.opencl import drivers
+from opkiln_runtime.backends.opencl import drivers
 from opkiln_runtime.steering import Steering, steer
 
 

@@ -10,7 +10,7 @@ import pyopencl as cl
 
 from opkiln.testing import oclgrind
 from opkiln_runtime import device
-from opkiln_runtime.opencl import programs
+from opkiln_runtime.backends.opencl import programs
 
 # With these, Oclgrind's bitcode does not depend on where in its line a token stands.
 _NO_COLUMNS = ("-gno-column-info", "-debug-info-kind=line-tables-only")

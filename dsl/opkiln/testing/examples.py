@@ -14,7 +14,8 @@ from opkiln.testing import cases
 from opkiln.testing.cases import Case
 from opkiln.testing.subject import Subject
 from opkiln.testing.values import Array
-from opkiln_runtime import ArgumentError, binding
+from opkiln_runtime import ArgumentError
+from opkiln_runtime.calls import binding
 from opkiln_runtime.host import HostTensor
 
 

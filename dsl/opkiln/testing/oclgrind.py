@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TextIO
 
 from opkiln_runtime import DeviceError, device
-from opkiln_runtime.opencl import drivers
+from opkiln_runtime.backends.opencl import drivers
 
 NAME = "oclgrind"
 _EXCERPT = 4000

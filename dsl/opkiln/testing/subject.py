@@ -10,7 +10,7 @@ from functools import cached_property, lru_cache
 from opkiln.reference.hook import checked_spec
 from opkiln.testing.unknowns import Unknowns
 from opkiln_runtime import Error, Op
-from opkiln_runtime.binding import spellings
+from opkiln_runtime.calls.binding import spellings
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,8 +4,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from opkiln.ir.types import STORABLE
-from opkiln_runtime import ArgumentError, binding, planning
+from opkiln_runtime import ArgumentError
 from opkiln_runtime.abi import Layout, Target
+from opkiln_runtime.calls import binding, planning
 from opkiln_runtime.dtypes import CODES
 from tests.targets.c.building import compile_c, run, write_host
 

@@ -18,7 +18,7 @@ from opkiln import ops
 from opkiln.frontend.semantics import check_file, check_text
 from opkiln.targets.package import generate
 from opkiln.testing import check
-from opkiln_runtime.opencl import drivers
+from opkiln_runtime.backends.opencl import drivers
 from tests.targets.c.building import LIBRARY, SANITIZERS, WARNINGS, compile_c, needs_c, run, write_host
 from tests.targets.c.calling import TYPES, CError, Host, Number, tensor
 

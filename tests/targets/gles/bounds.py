@@ -4,7 +4,7 @@ import numpy as np
 
 from opkiln import reference
 from opkiln.reference.hook import checked_spec
-from opkiln_runtime import binding
+from opkiln_runtime.calls import binding
 
 
 def assert_within_bounds(op, device, *args, **kwargs):

@@ -12,7 +12,7 @@ from numpy.testing import assert_array_equal
 import opkiln
 from opkiln import DeviceError, ops
 from opkiln.cli import main
-from opkiln_runtime.opencl import drivers
+from opkiln_runtime.backends.opencl import drivers
 from opkiln_runtime.steering import Steering, steer
 from tests.runtime.specs import run_python
 

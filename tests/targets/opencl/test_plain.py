@@ -11,7 +11,7 @@ import opkiln
 from opkiln import ops, reference
 from opkiln.reference.hook import checked_spec
 from opkiln.source import source_of
-from opkiln_runtime import binding
+from opkiln_runtime.calls import binding
 from opkiln_runtime.steering import Steering, steer
 
 RNG = np.random.default_rng(0)

@@ -18,7 +18,7 @@ from lark.parsers.lalr_interactive_parser import InteractiveParser
 from opkiln.frontend.syntax import tree
 from opkiln.frontend.syntax.building import Builder
 from opkiln.frontend.syntax.tokens import Token, leaf
-from opkiln_runtime import storage
+from opkiln_runtime.system import storage
 
 _LEAVES = {tree.Name: "NAME", tree.Integer: "INTEGER", tree.Float: "FLOAT", tree.String: "STRING"}
 

@@ -25,7 +25,7 @@ from opkiln.targets.brackets import LONGEST_LOCAL, STRING, wrap_python
 from opkiln.targets.python.expressions import Printer
 from opkiln.targets.text import comment, python_literal, shared_functions
 from opkiln_runtime.abi import FORMAT
-from opkiln_runtime.binding import OPTIONS
+from opkiln_runtime.calls.binding import OPTIONS
 
 
 @lru_cache(maxsize=2)

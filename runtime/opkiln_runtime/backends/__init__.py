@@ -1,0 +1,1 @@
+"""The device APIs, behind one interface."""

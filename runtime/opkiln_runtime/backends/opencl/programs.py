@@ -1,0 +1,112 @@
+"""Builds programs, and keeps them in memory and on disk."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from typing import Any
+
+import pyopencl as cl
+
+from opkiln_runtime.backends.opencl import drivers
+from opkiln_runtime.errors import DeviceError
+from opkiln_runtime.system import storage
+from opkiln_runtime.system.bounded import Bounded
+
+_IN_MEMORY = 1024
+
+
+# `pyopencl.Program` adds a cache of its own and warns of every build log; the class that it wraps does neither.
+def from_source(context: Any, device: Any, source: str, options: str) -> Any:
+    program = cl._cl._Program(context, source)
+    try:
+        program._build(options=options.encode(), devices=[device])
+    except cl.Error as error:
+        raise DeviceError(f"{error}\n{program.get_build_info(device, cl.program_build_info.LOG)}".strip()) from None
+    return program
+
+
+def _from_binary(context: Any, device: Any, binary: bytes, options: str) -> Any:
+    program = cl._cl._Program(context, [device], [binary])
+    program._build(options=options.encode(), devices=[device])
+    return program
+
+
+class Instance:
+    """A kernel object, and the arguments that are set on it."""
+
+    __slots__ = ("geometry", "kernel", "serials", "token")
+
+    def __init__(self, kernel: Any) -> None:
+        self.kernel = kernel
+        self.geometry: bytes | None = None
+        self.serials = [0] * kernel.num_args
+        self.token = 0
+
+
+class Kernel(threading.local):
+    """A built kernel. Setting arguments is not thread-safe, so each thread sees an instance of its own."""
+
+    def __init__(self, program: Any, name: str) -> None:
+        self.instance = Instance(cl.Kernel(program, name))
+
+
+class Programs:
+    def __init__(self, context: Any, device: Any) -> None:
+        self._context, self._device = context, device
+        self._fingerprint = drivers.fingerprint(device)
+        self.options = ["-cl-std=CL1.2"]
+        if device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
+            self.options.append("-cl-fp32-correctly-rounded-divide-sqrt")
+        if "cl_nv_device_attribute_query" in device.extensions:
+            self.options.append(f"-DNVIDIA={device.compute_capability_major_nv}{device.compute_capability_minor_nv}")
+        if "cl_nv_compiler_options" in device.extensions:
+            # This holds only for kernels that name no group size, and lets any size run.
+            self.options.append("-cl-nv-maxrregcount=64")
+        self._preamble = ""
+        if drivers.kind(device) == "simulator":
+            # Oclgrind ignores -w, and cannot run what LLVM makes of an inlined function with `restrict`.
+            self._preamble = '_Pragma("clang diagnostic ignored \\"-Weverything\\"") '
+            self.options.append("-Drestrict=")
+        else:
+            # Drivers count their warnings on our standard error.
+            self.options.append("-w")
+        self._kernels: Bounded[tuple[str, str, tuple[str, ...]], Kernel] = Bounded(_IN_MEMORY)
+        self._lock = threading.Lock()
+        self.compiled = 0
+
+    def kernel(self, source: str, name: str, options: tuple[str, ...]) -> Kernel:
+        key = source, name, options
+        if known := self._kernels.get(key):
+            return known
+        with self._lock:
+            return self._kernels.get(key) or self._kernels.remember(key, self._build(source, name, options))
+
+    def _build(self, source: str, name: str, options: tuple[str, ...]) -> Kernel:
+        flags = " ".join([*self.options, *options])
+        entry = f"programs/{storage.digest(self._fingerprint, flags, source)}"
+        if binary := storage.load(entry):
+            with contextlib.suppress(cl.Error):
+                return _kernel(_from_binary(self._context, self._device, binary, flags), name)
+        try:
+            program = from_source(self._context, self._device, self._preamble + source, flags)
+            kernel = _kernel(program, name)
+        except (cl.Error, DeviceError) as error:
+            raise DeviceError(f"{self._device.name} could not build kernel {name} with {flags}:\n{error}") from None
+        self.compiled += 1
+        # PoCL has a cache of its own, and would compile the kernel once more to give us its binary.
+        if drivers.kind(self._device) != "simulator" and not drivers.is_pocl(self._device):
+            self._save(entry, program)
+        return kernel
+
+    def _save(self, entry: str, program: Any) -> None:
+        if not storage.can_write(storage.folder() / "programs"):
+            return
+        with contextlib.suppress(cl.Error):
+            devices = program.get_info(cl.program_info.DEVICES)
+            storage.store(entry, bytes(program.get_info(cl.program_info.BINARIES)[devices.index(self._device)]))
+
+
+def _kernel(program: Any, name: str) -> Kernel:
+    names = program.get_info(cl.program_info.KERNEL_NAMES).split(";")
+    return Kernel(program, names[0] if len(names) == 1 and names[0] else name)

@@ -1,0 +1,1 @@
+"""An op's call, from its arguments to its launches."""

@@ -1,0 +1,127 @@
+"""A call's launches, built and ready to queue on any memory of the layouts they were planned for."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from opkiln_runtime import layouts
+from opkiln_runtime.abi import WORKSPACE, Launch, Layout
+from opkiln_runtime.backends.interface import NO_MEMORY, Memory, OutOfMemoryError, Step
+from opkiln_runtime.calls.windows import Box
+from opkiln_runtime.memory import spoilage
+from opkiln_runtime.memory.devices import Device, Tensor, layout_key
+
+_STATUS = "$status"
+
+
+class Built(NamedTuple):
+    launch: Launch
+    step: Step
+
+
+class Routine:
+    """Holds no tensor. Its caller passes the memories named in `given`, and it allocates the rest."""
+
+    def __init__(
+        self,
+        device: Device,
+        built: Sequence[Built],
+        workspace_bytes: int,
+        given: Sequence[str],
+        arguments: Mapping[str, Any],
+        outputs: Mapping[str, Layout],
+        window: Box | None,
+    ) -> None:
+        self.device = device
+        self.workspace_bytes = workspace_bytes
+        pool = device._pool
+        fresh = {name: layout for name, layout in outputs.items() if name not in given}
+        self._fresh = [
+            (pool.size_class(layouts.byte_count(layout)), layout, layout_key(device, layout))
+            for layout in fresh.values()
+        ]
+        pool.check(workspace_bytes, "the workspace")
+        self._scratch = 0 if WORKSPACE in given else pool.size_class(workspace_bytes)
+        self._takes_turns = WORKSPACE in given and workspace_bytes > 0
+        self._checked = any(launch.faults for launch, _ in built)
+        self._may_fault = any(launch.faults and launch.may_fault for launch, _ in built)
+
+        # The order in which `run` appends to the memories. The last one stands for all that are absent.
+        names = [*given, *fresh, *[WORKSPACE] * bool(self._scratch), *[_STATUS] * self._checked]
+        slots = {name: slot for slot, name in enumerate(names)}
+        self._steps = [
+            (step, [slots.get(name, -1) for name in (*launch.buffers, *[_STATUS] * bool(launch.faults))])
+            for launch, step in built
+        ]
+        self._reads = [(slots[name], spoilage.region(arguments[name])) for name in given if name in arguments]
+        self._writes = [
+            (slots[name], spoilage.region(layouts.subscript(layout, window.slices) if window else layout))
+            for name, layout in outputs.items()
+        ]
+        self._simple = not (self._scratch or self._takes_turns or self._checked)
+        # Set if queuing this step is all that `run` does on memories without marks.
+        self.only_step = self._steps[0] if self._simple and not fresh and len(built) == 1 else None
+
+    def run(self, memories: list[Memory]) -> list[Tensor]:
+        """Queues the launches, and gives the outputs that it allocated."""
+        device = self.device
+        results = []
+        for size, layout, key in self._fresh:
+            memory = device._pool.take(size)
+            memories.append(memory)
+            results.append(Tensor(device, memory, layout, key))
+        simple = self._simple
+        for memory in memories:
+            if memory.marks:
+                simple = False
+        if not simple:
+            self._run_with_care(memories)
+            return results
+        memories.append(NO_MEMORY)
+        for step, slots in self._steps:
+            try:
+                step(memories, slots)
+            except OutOfMemoryError:
+                self.retry(step, memories, slots)
+        return results
+
+    def _run_with_care(self, memories: list[Memory]) -> None:
+        faults = self.device._faults
+        if self._scratch:
+            memories.append(self.device._pool.take(self._scratch))
+        verdict = faults.begin() if self._may_fault else None
+        if self._checked:
+            memories.append(verdict.word if verdict else faults.idle_word)
+        memories.append(NO_MEMORY)
+        sources = frozenset([verdict] if verdict else ())
+        for slot, region in self._reads:
+            if memories[slot].marks:
+                sources |= spoilage.sources(memories[slot], region)
+        try:
+            self._queue(memories)
+        finally:
+            if verdict:
+                faults.queued(verdict)
+            for slot, region in self._writes:
+                if sources or memories[slot].marks:
+                    spoilage.write(memories[slot], region, sources)
+
+    def _queue(self, memories: Sequence[Memory]) -> None:
+        if self._takes_turns:
+            with self.device._turn:
+                self._queue_steps(memories)
+        else:
+            self._queue_steps(memories)
+
+    def _queue_steps(self, memories: Sequence[Memory]) -> None:
+        for step, slots in self._steps:
+            try:
+                step(memories, slots)
+            except OutOfMemoryError:
+                self.retry(step, memories, slots)
+
+    def retry(self, step: Step, memories: Sequence[Memory], slots: Sequence[int]) -> None:
+        """GPU drivers find a buffer its memory only when a launch first uses it."""
+        self.device._pool.relieve()
+        step(memories, slots)

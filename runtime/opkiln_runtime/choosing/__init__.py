@@ -1,0 +1,1 @@
+"""Which device to open, and whether it works."""

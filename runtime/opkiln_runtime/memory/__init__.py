@@ -1,0 +1,1 @@
+"""Open devices, and the tensors in their memory."""
