@@ -20,6 +20,7 @@ lint: $(VENV)/.has-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/opkiln fmt --check $(SPECS) examples/demo dsl/probe.op
 	$(BIN)/opkiln gen dsl/ops -o generated/opkiln_ops --check
 	$(BIN)/opkiln gen dsl/probe.op -o generated/opkiln_probe --check
