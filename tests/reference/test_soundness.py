@@ -11,7 +11,7 @@ from opkiln.reference.host import Host
 from opkiln.reference.outputs import Output
 from opkiln.reference.precision import Rules
 from opkiln.reference.statements import Machine
-from opkiln.testing.random_specs import random_spec
+from opkiln.testing.random_specs.specs import random_spec
 
 VALUES = {"scalar": 0.7, "int": 2, "bool": True}
 SPECIAL = [0.0, -0.0, 1.0, np.inf, -np.inf, np.nan, 3e38, -3e38, 1e-40]

@@ -4,7 +4,7 @@ import pytest
 
 import opkiln
 from opkiln import ops
-from opkiln.testing.subject import kernels_of
+from opkiln.testing.drawing.subject import kernels_of
 from opkiln_runtime.abi import Layout
 from opkiln_runtime.steering import Steering, steer
 

@@ -10,9 +10,9 @@ from dataclasses import replace
 import pytest
 
 from opkiln import ops
-from opkiln.testing import campaign
-from opkiln.testing.repro import origin_of
-from opkiln.testing.settings import PROFILES
+from opkiln.testing.checking import campaign
+from opkiln.testing.checking.repro import origin_of
+from opkiln.testing.checking.settings import PROFILES
 
 BUILDS = 200
 MANIFEST = json.loads(ops.softmax.files("manifest.json"))["ops"]

@@ -10,11 +10,12 @@ import opkiln
 from opkiln import ops
 from opkiln.ir.expressions import Const
 from opkiln.ir.types import STORABLE, Scalar
-from opkiln.testing import campaign, cases, repro, solving
-from opkiln.testing.placement import Placement, View
-from opkiln.testing.rig import Rig
-from opkiln.testing.settings import PROFILES
-from opkiln.testing.statics import Coverage, valid_statics
+from opkiln.testing.checking import campaign, repro
+from opkiln.testing.checking.settings import PROFILES
+from opkiln.testing.drawing import cases, solving
+from opkiln.testing.drawing.arrangement import Arrangement, View
+from opkiln.testing.drawing.statics import Coverage, valid_statics
+from opkiln.testing.running.harness import Harness
 from opkiln_runtime.steering import Steering, steer
 from tests.targets.opencl.clang import compile_launch, needs_clang
 
@@ -55,8 +56,8 @@ def usual_call(job, scalar):
     statics = valid_statics(subject, Preferring(rng, scalar), STORABLE, job.limits, fixed).statics
     assert scalar is None or scalar in statics.types.values()
     limits = replace(job.limits, turns=3)
-    drafts = [solving.construct(subject.unknowns, statics, rng, limits, size) for size in ("tiles", "vectors") * 6]
-    calls = [(draft, case) for draft in drafts if draft and (case := cases.outline(subject, draft))]
+    partials = [solving.construct(subject.unknowns, statics, rng, limits, size) for size in ("tiles", "vectors") * 6]
+    calls = [(partial, case) for partial in partials if partial and (case := cases.outline(subject, partial))]
 
     def breadth(call):
         tensors = [*call[1].inputs.values(), *call[1].outputs.values()]
@@ -68,10 +69,10 @@ def usual_call(job, scalar):
 @pytest.mark.parametrize(("name", "scalar"), [(name, each) for name in MANIFEST for each in floats_of(name)], ids=str)
 def test_a_default_plan_is_right_contiguous_and_transposed(name, scalar):
     job = job_of(name)
-    rig, plain = Rig(job.subject, steer(job.op, Steering()), "cpu"), usual_call(job, scalar)
-    for case in plain, plain.placed(Placement(dict.fromkeys(plain.inputs, TRANSPOSED))):
-        outcome = rig.run(case)
-        assert not outcome.fault, repro.report(job.subject, job.origin, Steering(), case, outcome.fault)
+    harness, plain = Harness(job.subject, steer(job.op, Steering()), "cpu"), usual_call(job, scalar)
+    for case in plain, plain.arranged(Arrangement(dict.fromkeys(plain.inputs, TRANSPOSED))):
+        outcome = harness.run(case)
+        assert not outcome.finding, repro.report(job.subject, job.origin, Steering(), case, outcome.finding)
         assert outcome.kernels
 
 
@@ -104,8 +105,8 @@ def test_the_gpu_forms_compile_for_a_device_without_f64(name, monkeypatch):
     monkeypatch.setattr(dev._backend, "traits", lacking)
     job, compiled = job_of(name), set()
     for variant in job.chooser().variants(job.kernels, 0, every_kernel=True):
-        rig = Rig(job.subject, steer(job.op, variant.steering), "cpu")
-        for launch in rig.plan(variant.witness).kernels:
+        harness = Harness(job.subject, steer(job.op, variant.steering), "cpu")
+        for launch in harness.plan(variant.witness).kernels:
             if launch.name not in compiled:
                 compiled.add(launch.name)
                 done = compile_launch(job.op, dev, launch, *WITHOUT_F64)

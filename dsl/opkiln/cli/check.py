@@ -18,13 +18,15 @@ from opkiln.cli.sources import SPECS_HELP, check_all, spec_paths, suggestion
 from opkiln.ir.program import Module
 from opkiln.ir.types import BY_NAME
 from opkiln.targets.package import generate
-from opkiln.testing import campaign, mutation, oclgrind, sites
-from opkiln.testing.campaign import Job
-from opkiln.testing.findings import Tally
-from opkiln.testing.repro import Origin, attribute
-from opkiln.testing.settings import PROFILES, Settings
-from opkiln.testing.subject import kernels_of
-from opkiln.testing.trials import Verdict
+from opkiln.testing.checking import campaign
+from opkiln.testing.checking.campaign import Job
+from opkiln.testing.checking.repro import Origin, attribute
+from opkiln.testing.checking.settings import PROFILES, Settings
+from opkiln.testing.drawing.subject import kernels_of
+from opkiln.testing.mutation import planting, sites
+from opkiln.testing.mutation.trials import Verdict
+from opkiln.testing.running import oclgrind
+from opkiln.testing.running.findings import Tally
 from opkiln_runtime import device
 from opkiln_runtime.package import from_files
 
@@ -166,16 +168,16 @@ def _described(name: str, tally: Tally) -> str:
 
 def _mutate(chosen: list[tuple[Path, Module]], settings: Settings, sample: int | None, processes: int) -> int:
     sites.preprocessor()
-    shares = mutation.sampled(len(chosen), sample, settings.seed)
+    shares = planting.sampled(len(chosen), sample, settings.seed)
     by_name = {chosen[place][1].ops[0].name: share for place, share in shares.items()}
     jobs = _jobs([chosen[place] for place in shares], settings)
-    plantings = (mutation.Planting(job, by_name[job.op.definition.name]) for job in jobs)
+    plantings = (planting.Planting(job, by_name[job.op.definition.name]) for job in jobs)
     verdicts: list[Verdict] = []
     left_out = Counter[str]()
     with _bar(sample or 1, "mutants") as bar:
         planted = 0
-        for event in mutation.run(plantings, processes):
-            if isinstance(event, mutation.Planted):
+        for event in planting.run(plantings, processes):
+            if isinstance(event, planting.Planted):
                 planted += event.count
                 left_out += event.left_out
                 bar.total = max(planted, sample or 1)

@@ -7,12 +7,13 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from opkiln.testing import campaign, placement, solving, strategies, values
-from opkiln.testing.fitting import fitted
-from opkiln.testing.implementations import check_implementation
-from opkiln.testing.repro import origin_of
-from opkiln.testing.settings import PROFILES
-from opkiln.testing.subject import subject_of
+from opkiln.testing.checking import campaign
+from opkiln.testing.checking.implementations import check_implementation
+from opkiln.testing.checking.repro import origin_of
+from opkiln.testing.checking.settings import PROFILES
+from opkiln.testing.drawing import arrangement, solving, strategies, values
+from opkiln.testing.drawing.fitting import fitted
+from opkiln.testing.drawing.subject import subject_of
 from opkiln_runtime import Op
 from opkiln_runtime.calls.op import for_device
 from opkiln_runtime.choosing import discovery
@@ -42,7 +43,7 @@ def calls(op: Op, *, types: Collection[Any] | None = None) -> SearchStrategy[dic
     @st.composite
     def call(draw: st.DrawFn) -> dict[str, Any] | None:
         chosen, size = draw(st.sampled_from(statics)), draw(sizes)
-        kind, style = draw(st.sampled_from(("ties", *values.KINDS))), draw(st.sampled_from(placement.STYLES))
+        kind, style = draw(st.sampled_from(("ties", *values.KINDS))), draw(st.sampled_from(arrangement.STYLES))
         rng = draw(st.randoms(use_true_random=False))
         case = strategies.host_case(subject, chosen, rng, limits, size, kind, style)
         return strategies.host_keywords(subject, case) if case else None

@@ -16,8 +16,8 @@ from opkiln.ir.program import Require
 from opkiln.ir.types import BY_NAME, STORABLE
 from opkiln.targets.c import host as c_host
 from opkiln.targets.text import environment
-from opkiln.testing import cases, placement, solving, strategies
-from opkiln.testing.subject import Subject
+from opkiln.testing.drawing import arrangement, cases, solving, strategies
+from opkiln.testing.drawing.subject import Subject
 from opkiln_runtime import layouts
 from opkiln_runtime.abi import Layout
 from tests.targets.c.building import LIBRARY, SANITIZERS, needs_c
@@ -36,10 +36,10 @@ def valid_calls(op, rng, count):
         draft = solving.construct(subject.unknowns, statics[number % len(statics)], rng, LIMITS, size)
         if not (case := draft and cases.outline(subject, draft)):
             continue
-        views = placement.draw_views(rng, rng.choice(placement.STYLES), list(case.inputs), list(case.outputs))
+        views = arrangement.draw_views(rng, rng.choice(arrangement.STYLES), list(case.inputs), list(case.outputs))
         shapes = {each.shape for each in case.outputs.values()}
         has_window = op.definition.windows and len(shapes) == 1 and rng.random() < 0.25
-        placed = placement.Placement(views, placement.draw_margins(rng, *shapes) if has_window else ())
+        placed = arrangement.Arrangement(views, arrangement.draw_margins(rng, *shapes) if has_window else ())
         inputs, out = (
             {name: placed.view(name).lay_out(each, 0)[0] for name, each in tensors.items()}
             for tensors in (case.inputs, case.outputs)

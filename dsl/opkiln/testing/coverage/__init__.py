@@ -1,0 +1,1 @@
+"""Chooses the builds that a check pays for, and finds calls that run on them."""

@@ -1,0 +1,186 @@
+"""Finds calls that run on exactly one variant's builds.
+
+Planning is cheap and building is not. So every candidate call is planned first, and is kept only if it
+launches the kernels that its variant stands for.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from random import Random
+
+from opkiln.testing.drawing import arrangement, cases, distributions, solving, values
+from opkiln.testing.drawing.arrangement import Arrangement, Views
+from opkiln.testing.drawing.cases import Case
+from opkiln.testing.drawing.partial_calls import PartialCall
+from opkiln.testing.drawing.solving import Limits
+from opkiln.testing.drawing.subject import Subject
+from opkiln.testing.drawing.unknowns import Statics
+from opkiln.testing.running.harness import Build, Harness, builds_of
+from opkiln_runtime.abi import Launch
+from opkiln_runtime.errors import UnsupportedError
+from opkiln_runtime.steering import Steering
+
+# A case is sought in so many calls, of which the first few are wholly new and the others like earlier ones.
+_CALLS_PER_CASE, _NEW_CALLS = 6, 2
+# Once this many launches have been planned for a case, each further call gets two arrangements.
+_MOST_PLANNED = 60
+_DISTURBANCES = 3
+# Each turn of a sequential loop costs as much as a small case, so only long cases have many.
+_FEWEST_TURNS, _USUAL_TURNS = 2, 12
+# A work-item of these schedules computes a whole tile, however small the call is.
+_ITEM_WEIGHTS = {"contraction": 8}
+# A law may count on the tensors' ranges, so no case is both checked against the laws and sent astray.
+LAW_EVERY, _ASTRAY_EVERY = 3, 6
+# The sizes that fast kernels are the likeliest to take.
+SEARCH_SIZES = ("tiles", "round", "vectors", "long", "group")
+
+
+@dataclass(frozen=True, eq=False)
+class Variant:
+    statics: Statics
+    steering: Steering
+    # The kernel that it is there for, or None where the planner has its own way.
+    kernel: str | None
+    builds: frozenset[Build]
+    # A call that runs on those builds, without data.
+    witness: Case
+
+    def accepts(self, launches: tuple[Launch, ...]) -> bool:
+        wanted = self.kernel is None or not launches or any(launch.name == self.kernel for launch in launches)
+        return wanted and builds_of(launches) <= self.builds
+
+
+def candidates(
+    harness: Harness,
+    statics: Statics,
+    rng: Random,
+    limits: Limits,
+    size: str,
+    style: str,
+    like: Case | None,
+    views: Views,
+) -> Iterator[tuple[PartialCall, Case]]:
+    """One new call, in one arrangement after another: the given style, another, and `views` that have worked."""
+    subject = harness.subject
+    partial = solving.construct(
+        subject.unknowns, statics, rng, limits, size, like.choices_for(subject, statics) if like else None
+    )
+    case = cases.outline(subject, partial) if partial else None
+    if partial is None or case is None:
+        return
+    inputs, outputs = list(case.inputs), list(case.outputs)
+    first, shapes = case.outputs[outputs[0]], {each.shape for each in case.outputs.values()}
+    windowed = subject.op.definition.windows and len(shapes) == 1 and distributions.happens(rng, 30)
+    margins = arrangement.draw_margins(rng, first.shape) if windowed else ()
+    sources = [name for name, each in case.inputs.items() if each.dtype == first.dtype]
+    shared = rng.choice(sources) if sources and distributions.happens(rng, 15) and harness.may_share else None
+    poison = rng.choice(arrangement.POISONS)
+
+    second = "apart" if size == "deep" else rng.choice(arrangement.STYLES)
+    for each in dict.fromkeys((style, second, "like", "aligned")):
+        drawn = views if each == "like" else arrangement.draw_views(rng, each, inputs, outputs)
+        arranged = Arrangement(drawn, margins, None, harness.guard, poison)
+        if shared:
+            arranged = arrangement.overlapping(rng, arranged, shared, outputs[0])
+        yield partial, replace(case, arrangement=arranged)
+        if margins:
+            yield partial, replace(case, arrangement=replace(arranged, margins=()))
+
+
+class Stream:
+    """A variant's cases. Sizes, layouts and kinds of data take turns, each at its own pace."""
+
+    def __init__(self, harness: Harness, variant: Variant, seed: str, limits: Limits) -> None:
+        self._harness, self._variant, self._rng, self._limits = harness, variant, Random(seed), limits
+        self._kept = [variant.witness]
+        self._starts = [self._rng.randrange(len(turns)) for turns in (solving.SIZES, arrangement.STYLES, values.KINDS)]
+        self._items = self._new_calls = self._new_taken = 0
+
+    def cases(self, count: int) -> Iterator[Case]:
+        """Fewer, if work-items are limited and each case takes many."""
+        for number in range(count):
+            if self._items > self._limits.all_items:
+                return
+            size, style, kind = (
+                turns[(start + number) % len(turns)]
+                for turns, start in zip((solving.SIZES, arrangement.STYLES, values.KINDS), self._starts, strict=True)
+            )
+            # Planners merge the axes that all tensors lay out alike, which would leave few of many.
+            partial, case = self._accepted(size, "reversed" if size == "deep" else style)
+            # The roundings of a long sum add up only if its terms are alike.
+            kind = "flat" if size == "longest" and distributions.happens(self._rng, 70) else kind
+            astray = number % _ASTRAY_EVERY == 1
+            yield cases.filled(self._harness.subject, partial, case, self._rng, kind, astray=astray)
+
+    def shorten(self, inconclusive: Case) -> bool:
+        """Keeps later cases to shorter sequences than this one has, if it has any long one."""
+        turns = self._partial(inconclusive, Random(0)).turns
+        if turns > _FEWEST_TURNS:
+            self._limits = replace(self._limits, turns=max(turns // 3, _FEWEST_TURNS))
+        return turns > _FEWEST_TURNS
+
+    def _partial(self, case: Case, rng: Random) -> PartialCall:
+        return PartialCall(self._harness.subject.unknowns, self._variant.statics, case.choices, rng)
+
+    def _accepted(self, size: str, style: str) -> tuple[PartialCall, Case]:
+        harness, variant, rng, limits, planned = self._harness, self._variant, self._rng, self._limits, 0
+        if not size.startswith("long"):
+            limits = replace(limits, turns=min(limits.turns, _USUAL_TURNS))
+        # Where wholly new calls have seldom been taken, few are tried.
+        skipped = 0 if rng.random() * (self._new_calls + 1) < 3 * (self._new_taken + 1) else _NEW_CALLS
+        for attempt in range(skipped, _CALLS_PER_CASE):
+            like = rng.choice(self._kept) if attempt >= _NEW_CALLS else None
+            self._new_calls += like is None
+            wanted = size if attempt < _CALLS_PER_CASE - 2 else rng.choice(SEARCH_SIZES)
+            views = (like or rng.choice(self._kept)).arrangement.views
+            found = candidates(harness, variant.statics, rng, limits, wanted, style, like, views)
+            for refused, (partial, case) in enumerate(found):
+                try:
+                    launches = harness.plan(case).kernels
+                except UnsupportedError:
+                    break
+                except Exception:  # Running the case reports it.
+                    return partial, case
+                if not affordable(self._harness.subject, launches, self._limits):
+                    break
+                if variant.accepts(launches) and (launches or size == "empty"):
+                    case = self._disturbed(case) if refused else case
+                    self._kept += [case] * bool(launches)
+                    self._new_taken += like is None
+                    self._items += _items(harness.subject, launches)
+                    return partial, case
+                planned += len(launches)
+                if planned > _MOST_PLANNED and refused:
+                    break
+        # Only the witness may launch more than the limits allow.
+        case = rng.choice(self._kept[1:] or self._kept)
+        self._items += _items(harness.subject, harness.plan(case).kernels)
+        return self._partial(case, rng), self._disturbed(case)
+
+    def _disturbed(self, case: Case) -> Case:
+        """A kernel that refuses most layouts would get only plain ones, so this seeks odder ones that it takes."""
+        for _ in range(0 if case.arrangement.shared else self._rng.randrange(_DISTURBANCES + 1)):
+            name = self._rng.choice([*case.inputs, *case.inputs, *case.outputs])
+            other = replace(
+                case, arrangement=arrangement.disturbed(self._rng, case.arrangement, name, name in case.inputs)
+            )
+            try:
+                launches = self._harness.plan(other).kernels
+            except UnsupportedError:
+                continue
+            except Exception:  # Running the case reports it.
+                return other
+            if self._variant.accepts(launches) and affordable(self._harness.subject, launches, self._limits):
+                case = other
+        return case
+
+
+def affordable(subject: Subject, launches: tuple[Launch, ...], limits: Limits) -> bool:
+    return _items(subject, launches) <= limits.items
+
+
+def _items(subject: Subject, launches: tuple[Launch, ...]) -> int:
+    weights = {each.name: _ITEM_WEIGHTS.get(each.schedule, 1) for each in subject.kernels}
+    return sum(each.groups * each.group_size * weights.get(each.name, 1) for each in launches)

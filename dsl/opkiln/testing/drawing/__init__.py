@@ -1,0 +1,1 @@
+"""Draws valid calls of an op from its spec: types, sizes, layouts and values."""

@@ -1,0 +1,1 @@
+"""Measures a check by how many planted faults it catches."""

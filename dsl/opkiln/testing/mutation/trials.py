@@ -1,0 +1,230 @@
+"""Runs one mutant on the cases of some checks.
+
+It meets those of `--oclgrind` first, where leaving a buffer does no harm and builds are quick, and then those of
+the device. Both happen in a child process.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import signal
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from typing import Literal
+
+from opkiln import reference
+from opkiln.testing.checking.campaign import Batch, Job
+from opkiln.testing.drawing import cases
+from opkiln.testing.drawing.cases import Case
+from opkiln.testing.mutation.compilers import code
+from opkiln.testing.mutation.mutants import Mutant
+from opkiln.testing.running import oclgrind
+from opkiln.testing.running.findings import is_inconclusive
+from opkiln.testing.running.harness import Harness
+from opkiln.testing.running.workers import Send
+from opkiln_runtime import DeviceError, device
+
+Fate = Literal["caught", "survived", "equivalent", "invalid", "unjudged"]
+
+PRELUDE = "prelude.cl"
+_SAME_CODE = "it compiles to the same code as the original, in every build of this op's check that holds it"
+# These are by whether the device is simulated. First, how many builds a mutant gets in a first and a second trial.
+_FIRST_BUILDS, _FURTHER_BUILDS = {True: 8, False: 3}, {True: 36, False: 8}
+# One that has an excuse is still run, in case the excuse is wrong.
+_EXCUSED_BUILDS = {True: 2, False: 1}
+# Processor seconds for one case, after which a mutant is taken to loop forever.
+_SECONDS = {True: 10.0, False: 30.0}
+# That counts only if the original is this many times as quick.
+_MARGIN = 3
+
+
+@dataclass(frozen=True)
+class Verdict:
+    fate: Fate
+    kind: str
+    description: str
+    # Whether the check that caught it was that of another op, which shares the helper.
+    elsewhere: bool = False
+
+
+@dataclass(frozen=True)
+class Reached:
+    """Which batch a trial is at, by its position, in case its process dies."""
+
+    position: int
+
+
+def parts(job: Job) -> tuple[str, str]:
+    return PRELUDE, f"{job.op.definition.module}.cl"
+
+
+def is_simulated(batch: Batch) -> bool:
+    return batch.job.settings.device == oclgrind.NAME
+
+
+@dataclass(frozen=True)
+class _Edited:
+    """A package's files, with a mutant in one of them."""
+
+    files: Callable[[str], str]
+    mutant: Mutant
+
+    def __call__(self, path: str) -> str:
+        return self.mutant.applied(self.files(path)) if path == self.mutant.file else self.files(path)
+
+
+@dataclass(frozen=True, eq=False)
+class Trial:
+    """Sends a `Verdict`; or, if the mutant survives a first trial, a second one with the batches that are left."""
+
+    job: Job
+    mutant: Mutant
+    # The parts of the checks whose builds hold the mutated text, the simulated ones first.
+    batches: tuple[Batch, ...]
+    is_second: bool = False
+    # The processor seconds that the original has been seen to need for a case.
+    slowest: float = 0.0
+
+    def __call__(self, send: Send) -> None:
+        excused = self.mutant.excuse(self.job.op.files(self.mutant.file))
+        most = _EXCUSED_BUILDS if excused else _FURTHER_BUILDS if self.is_second else _FIRST_BUILDS
+        fate, batches = self._fate(send, most)
+        if fate == "survived" and not (excused or self.is_second):
+            send(replace(self, batches=tuple(batches), is_second=True))
+        else:
+            send(self.verdict(fate, batches[0] if fate in ("caught", "unjudged") else None))
+
+    def verdict(self, fate: Fate, catcher: Batch | None = None) -> Verdict:
+        text, name = self.job.op.files(self.mutant.file), self.job.op.definition.name
+        reason = _SAME_CODE if fate == "equivalent" else self.mutant.excuse(text) if fate == "survived" else None
+        description = f"{name}: {self.mutant.describe(text)}"
+        if catcher and catcher.job.op.definition.name != name:
+            return Verdict(
+                fate, self.mutant.kind, f"{description}\n  by {catcher.job.op.definition.name}", fate == "caught"
+            )
+        if reason is None:
+            return Verdict(fate, self.mutant.kind, description)
+        return Verdict("equivalent", self.mutant.kind, f"{description}\n  because {reason}")
+
+    def seconds(self, batch: Batch) -> float:
+        return max(_SECONDS[is_simulated(batch)], 2 * _MARGIN * self.slowest)
+
+    def _fate(self, send: Send, most: Mapping[bool, int]) -> tuple[Fate, list[Batch]]:
+        """With the batch that decided it, or those that were left out."""
+        passed, left_out = Counter[bool](), list[Batch]()
+        for position, batch in enumerate(self.batches):
+            simulated = is_simulated(batch)
+            if passed[simulated] == most[simulated]:
+                left_out.append(batch)
+                continue
+            send(Reached(position))
+            try:
+                fate = self._run(batch) if self._changes_code(batch) else None
+            except DeviceError:
+                fate = "invalid"
+            if fate in ("caught", "unjudged") or (fate == "invalid" and not self.is_second):
+                return fate, [batch]
+            passed[simulated] += fate is not None
+        return "survived" if passed.total() or self.is_second else "equivalent", left_out
+
+    def _changes_code(self, batch: Batch) -> bool:
+        """A CPU driver's binaries differ whenever the sources do, so Oclgrind's compiler speaks for it if it can."""
+        where, builds, files = batch.job.settings.device, sorted(batch.variant.builds), batch.job.op.files
+        if not is_simulated(batch) and device(where).kind != "gpu":
+            if not any(map(is_simulated, self.batches)):
+                return True
+            where = oclgrind.NAME
+        original, mutated = ("\n".join(map(each, parts(batch.job))) for each in (files, _Edited(files, self.mutant)))
+        return any(code(where, original, options) != code(where, mutated, options) for _, options in builds)
+
+    def _run(self, batch: Batch) -> Fate:
+        """What becomes of the mutant in one batch."""
+        job = batch.job
+        workload = _workload(_Keyed(batch, (job.op, job.settings, batch.number)))
+        mutated = type(job.op)(_Edited(job.op.files, self.mutant), batch.variant.steering)
+        harness = Harness(job.subject, mutated, job.settings.device)
+        for case, evaluation in workload:
+            with _time_limit(self.seconds(batch)):
+                fault = harness.run(case, evaluation=evaluation).finding
+            if fault is not None:
+                if "could not build" in fault.text:
+                    return "invalid"
+                return "unjudged" if workload.harness.run(case, evaluation=evaluation).finding else "caught"
+        return "survived"
+
+
+@dataclass(frozen=True)
+class Again:
+    """A trial that may only have run out of time, with more of it."""
+
+    trial: Trial
+
+
+@dataclass(frozen=True, eq=False)
+class Control:
+    """A mutant has ended its process, in this batch. That counts only if the original gets through."""
+
+    trial: Trial
+    batch: Batch
+
+    def __call__(self, send: Send) -> None:
+        workload, slowest = _Workload(self.batch), 0.0
+        for case, evaluation in workload:
+            started = time.process_time()
+            workload.harness.run(case, evaluation=evaluation)
+            slowest = max(slowest, time.process_time() - started)
+            send(Reached(0))
+        in_time = _MARGIN * slowest <= self.trial.seconds(self.batch)
+        send(self.trial.verdict("caught", self.batch) if in_time else Again(replace(self.trial, slowest=slowest)))
+
+
+@dataclass(frozen=True)
+class _Keyed:
+    """A batch that is equal to its copies from other tasks."""
+
+    batch: Batch = field(compare=False)
+    key: object
+
+
+class _Workload:
+    """A batch's cases with their reference results, each made when a mutant first gets that far."""
+
+    def __init__(self, batch: Batch) -> None:
+        self.harness = batch.harness()
+        self._made: list[tuple[Case, reference.Evaluation]] = []
+        self._rest = self._make(batch)
+
+    def __iter__(self) -> Iterator[tuple[Case, reference.Evaluation]]:
+        yield from list(self._made)
+        for pair in self._rest:
+            self._made.append(pair)
+            yield pair
+
+    def _make(self, batch: Batch) -> Iterator[tuple[Case, reference.Evaluation]]:
+        stream = batch.stream(self.harness)
+        for case in stream.cases(batch.count):
+            evaluation = cases.evaluate(self.harness.subject, case, self.harness.precision)
+            if is_inconclusive(evaluation):
+                stream.shorten(case)
+            yield case, evaluation
+
+
+@lru_cache(maxsize=128)
+def _workload(keyed: _Keyed) -> _Workload:
+    return _Workload(keyed.batch)
+
+
+@contextlib.contextmanager
+def _time_limit(seconds: float) -> Iterator[None]:
+    """Ends the process once it has used this much processor time, which a busy machine does not hasten."""
+    if not hasattr(signal, "setitimer"):
+        yield
+        return
+    signal.setitimer(signal.ITIMER_PROF, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)

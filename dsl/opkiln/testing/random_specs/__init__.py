@@ -1,0 +1,1 @@
+"""Writes random well-typed specs, to test the compiler with."""

@@ -1,0 +1,1 @@
+"""Runs one call on a device, and judges what comes out."""
