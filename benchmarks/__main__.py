@@ -3,6 +3,7 @@
 import argparse
 import os
 import re
+import shlex
 import sys
 import tempfile
 from collections.abc import Sequence
@@ -12,7 +13,7 @@ import torch
 
 import opkiln
 from benchmarks.suite import goals, report, scaling, torch_peer
-from benchmarks.suite.measuring import OURS, PEERS, Result, measure
+from benchmarks.suite.measuring import OURS, PEERS, measure
 from benchmarks.suite.rows import all_rows
 from benchmarks.suite.work import Work
 from opkiln import timing
@@ -63,7 +64,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         for row, size in zip(rows, sizes, strict=True):
             results.append(measure(Work(row, size, place), device, peers, arguments.rounds))
             print(report.table_line(results[-1], peers), flush=True)
-    conclude(results, device, peers, arguments)
+    command = shlex.join(["python", "-m", "benchmarks", *(sys.argv[1:] if argv is None else argv)])
+    command = re.sub(r" --output[ =]('[^']*'|\S+)", "", command)
+    run = report.Run(device.kind, title(device, arguments.size), command, arguments.size, peers, results)
+    conclude(run, arguments.output / device.kind)
     return int(any(OURS in result.failures for result in results))
 
 
@@ -79,29 +83,25 @@ def choose_peers(arguments: argparse.Namespace, gpu: bool, place: str) -> list[s
 
 
 def title(device: opkiln.Device, size: float) -> str:
-    cores = "" if device.kind == "gpu" else f", {CORES} cores"
-    return f"{device.name}{cores}, torch {torch.__version__}" + (
-        "" if size == 1 else f", at {size:g} of the usual size"
-    )
+    parts = [device.name.strip(), *([] if device.kind == "gpu" else [f"{CORES} cores"])]
+    if device.queue is not None:
+        parts.append(f"{device.queue.device.platform.name} {device.queue.device.driver_version}")
+    parts += [f"{name} {sys.modules[name].__version__}" for name in ("torch", "onnxruntime") if name in sys.modules]
+    return ", ".join(parts if size == 1 else [*parts, f"at {size:g} of the usual size"])
 
 
-def conclude(results: list[Result], device: opkiln.Device, peers: list[str], arguments: argparse.Namespace) -> None:
-    targets = goals.GPU_GOALS if device.kind == "gpu" else goals.CPU_GOALS
-    verdicts = [goals.judge(goal, results) if set(goal.peers) <= set(peers) else None for goal in targets]
-    summary = [*map(report.verdict_line, targets, verdicts), *report.failure_lines(results)]
-    if general := [result.label for result in results if "general" in result.schedules]:
+def conclude(run: report.Run, stem: Path) -> None:
+    verdicts = goals.verdicts(run.kind, run.peers, run.results)
+    summary = [*map(report.verdict_line, verdicts, verdicts.values()), *report.failure_lines(run.results)]
+    if general := [result.label for result in run.results if "general" in result.schedules]:
         summary.append(f"- on the general schedule: {'; '.join(general)}")
     print("", *summary, sep="\n")
 
-    heading, stem = title(device, arguments.size), arguments.output / device.kind
-    table = [report.table_head(peers), *(report.table_line(result, peers) for result in results)]
-    stem.with_suffix(".md").write_text("\n".join([heading, "", *table, "", *summary, ""]), encoding="utf-8")
-    setting = {"device": device.name, "cores": CORES, "size": arguments.size, "torch": torch.__version__}
-    if onnxruntime := sys.modules.get("onnxruntime"):
-        setting["onnxruntime"] = onnxruntime.__version__
-    report.write_json(stem.with_suffix(".json"), setting, results, [verdict for verdict in verdicts if verdict])
-    if peers:
-        report.write_chart(stem.with_suffix(".png"), heading, results, peers)
+    table = [report.table_head(run.peers), *(report.table_line(result, run.peers) for result in run.results)]
+    stem.with_suffix(".md").write_text("\n".join([run.title, "", *table, "", *summary, ""]), encoding="utf-8")
+    report.write_json(stem.with_suffix(".json"), run, [verdict for verdict in verdicts.values() if verdict])
+    if run.peers:
+        report.write_chart(stem.with_suffix(".png"), run)
     print(f"\nWritten to {stem}.*")
 
 

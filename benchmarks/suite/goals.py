@@ -50,6 +50,12 @@ GPU_GOALS = (
 )
 
 
+def verdicts(kind: str, peers: Sequence[str], results: Sequence[Result]) -> dict[Goal, Verdict | None]:
+    """On each goal for this kind of device; None where one of its peers did not run."""
+    wanted = GPU_GOALS if kind == "gpu" else CPU_GOALS
+    return {goal: judge(goal, results) if set(goal.peers) <= set(peers) else None for goal in wanted}
+
+
 def judge(goal: Goal, results: Sequence[Result]) -> Verdict | None:
     """None if no row was timed for this goal. A row of ours that failed misses it."""
     rows = [result for result in results if result.kind in goal.kinds]

@@ -1,12 +1,13 @@
 """The suite's results as a Markdown table, as JSON and as a chart."""
 
 import json
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from benchmarks.suite.goals import Goal, Verdict
 from benchmarks.suite.measuring import OURS, Result
+from opkiln.timing import Timing
 
 FORMAT = 1
 _PEER_NAMES = {"copy": "device copy", "torch": "torch eager", "onnx": "ONNX Runtime", "compile": "torch.compile"}
@@ -16,6 +17,18 @@ _PEER_STYLES = {
     "onnx": ("s", "#1f78b4"),
     "compile": ("D", "#1b9e77"),
 }
+
+
+@dataclass(frozen=True)
+class Run:
+    """One run of the suite. Its `title` names the device, its driver and the peers' versions."""
+
+    kind: str
+    title: str
+    command: str
+    size: float
+    peers: Sequence[str]
+    results: Sequence[Result]
 
 
 def table_head(peers: Sequence[str]) -> str:
@@ -62,18 +75,27 @@ def failure_lines(results: Sequence[Result]) -> list[str]:
     ]
 
 
-def write_json(
-    path: Path, setting: Mapping[str, object], results: Sequence[Result], verdicts: Sequence[Verdict]
-) -> None:
+def write_json(path: Path, run: Run, verdicts: Sequence[Verdict]) -> None:
     """Times are in seconds."""
-    document = {"format": FORMAT, **setting, "goals": list(map(asdict, verdicts)), "rows": list(map(asdict, results))}
+    document = {"format": FORMAT, "goals": list(map(asdict, verdicts)), **asdict(run)}
+    document["rows"] = document.pop("results")
     path.write_text(json.dumps(document, indent=1) + "\n", encoding="utf-8")
 
 
-def write_chart(path: Path, title: str, results: Sequence[Result], peers: Sequence[str]) -> None:
+def read_json(path: Path) -> Run:
+    document = json.loads(path.read_text(encoding="utf-8"))
+    results = [
+        Result(**{**row, "timings": {name: Timing(**timing) for name, timing in row["timings"].items()}})
+        for row in document["rows"]
+    ]
+    return Run(*(document[name] for name in ("kind", "title", "command", "size", "peers")), results)
+
+
+def write_chart(path: Path, run: Run) -> None:
     from matplotlib.figure import Figure
     from matplotlib.ticker import FuncFormatter, NullLocator
 
+    results, peers = run.results, run.peers
     figure = Figure(figsize=(9, 1.6 + 0.17 * len(results)), layout="constrained")
     axes = figure.subplots()
     for peer in peers:
@@ -91,6 +113,6 @@ def write_chart(path: Path, title: str, results: Sequence[Result], peers: Sequen
     axes.set_yticks(range(len(results)), [result.label for result in results], fontsize=7)
     axes.set_ylim(len(results) - 0.5, -0.5)
     axes.grid(color="#e6e6e6")
-    axes.set_title(title, fontsize=10)
+    axes.set_title(run.title, fontsize=9, wrap=True)
     figure.legend(loc="outside lower center", ncols=len(peers), frameon=False)
     figure.savefig(path, dpi=110)

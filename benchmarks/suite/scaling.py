@@ -33,7 +33,8 @@ def run(
     print("", *failures, sep="\n")
     stem = output / f"{device.kind}-scaling"
     stem.with_suffix(".md").write_text("\n".join([*lines, "", *failures]), encoding="utf-8")
-    report.write_json(stem.with_suffix(".json"), {"device": device.name, "factor": FACTOR}, results, [])
+    saved = report.Run(device.kind, device.name, "python -m benchmarks --scaling", FACTOR, ["copy"], results)
+    report.write_json(stem.with_suffix(".json"), saved, [])
     return int(any(OURS in result.failures for result in results))
 
 

@@ -1,6 +1,8 @@
 """That the suite measures what it says. No time is held to any goal here."""
 
 import json
+import re
+import shutil
 import subprocess
 import sys
 from dataclasses import replace
@@ -10,7 +12,8 @@ import pytest
 import torch
 
 import opkiln
-from benchmarks.suite import goals, onnx_peer, torch_peer
+from benchmarks import publish
+from benchmarks.suite import goals, onnx_peer, report, torch_peer
 from benchmarks.suite.measuring import OURS, Result, measure
 from benchmarks.suite.rows import all_rows
 from benchmarks.suite.work import Work, WrongResult
@@ -69,3 +72,24 @@ def test_the_command_writes_a_table_json_and_a_chart(tmp_path):
     assert row["bytes_moved"] == 3 * 32 * 4096 * 4
     assert "| add same shape f32 " in (tmp_path / "cpu.md").read_text()
     assert (tmp_path / "cpu.png").read_bytes().startswith(b"\x89PNG")
+    with pytest.raises(SystemExit):
+        publish.main([str(tmp_path / "cpu.json")], tmp_path)
+
+
+def test_saved_results_replace_their_own_part_of_the_manual(tmp_path):
+    docs = shutil.copytree(publish.DOCS, tmp_path / "docs")
+    (docs / "charts/cpu.png").unlink()
+    times = {OURS: Timing(0.001, 0), "torch": Timing(0.003, 0), "onnx": Timing(0.002, 0)}
+    results = [Result(label, row.kind, row.type, schedules=["map"], timings=times) for label, row in ROWS.items()]
+    results[0].timings = {**times, OURS: Timing(0.004, 0)}
+    report.write_json(tmp_path / "cpu.json", report.Run("cpu", "A CPU", "run", 1, ["torch", "onnx"], results), [])
+    publish.main([str(tmp_path / "cpu.json")], docs)
+
+    for page, line in [
+        ("performance.md", "| 0.50 | mean 1.2, each 0.8 | **missed by 1 of the rows** |"),
+        ("benchmarks.md", "| add same shape f32 | map | 1.000 | 0% | 3.00 | 2.00 |"),
+    ]:
+        old, new = (re.split("<!-- (?:end of )?cpu", (each / page).read_text()) for each in (publish.DOCS, docs))
+        assert line in new[1]
+        assert new[::2] == old[::2]
+    assert (docs / "charts/cpu.png").read_bytes().startswith(b"\x89PNG")
