@@ -12,8 +12,8 @@ from opkiln.ir.program import blocks
 from opkiln.passes import optimize
 from opkiln.passes.analysis.access import has_repeat, loaded, roots, writers
 from opkiln.passes.analysis.conditions import exclusive
-from opkiln.passes.analysis.placement import misplaced_nested, misplaced_outermost
 from opkiln.passes.analysis.shapes import Shapes
+from opkiln.passes.analysis.sweeps import misplaced_nested, misplaced_outermost
 from opkiln.passes.hazards import hazards
 from opkiln.reference import evaluate
 

@@ -118,5 +118,5 @@ class Polynomials:
 
 def collected(expr: Expr) -> Expr:
     """The same sum with like terms added up."""
-    forms = Polynomials()
-    return forms.spelled(forms.normal(expr)) or expr
+    polynomials = Polynomials()
+    return polynomials.spelled(polynomials.normal(expr)) or expr

@@ -31,7 +31,7 @@ class Prover:
     shapes: dict[Expr, Expr] = field(default_factory=dict)
     # The count of each enclosing `repeat`, by its counter.
     counters: dict[Expr, Expr] = field(default_factory=dict)
-    _forms: Polynomials = field(default_factory=Polynomials)
+    _polynomials: Polynomials = field(default_factory=Polynomials)
     # The least value of an atom, or of every element of a vector.
     _floors: dict[Expr, int] = field(default_factory=dict)
     # For each term, expressions that have it and are not negative, the latest first.
@@ -76,7 +76,7 @@ class Prover:
     def learn_rank(self, symbol: Expr, length: Expr) -> None:
         """The length of a new vector, which nothing that is known mentions yet."""
         if not isinstance(build.rank(symbol), Const):
-            self._forms = self._forms.given(build.rank(symbol), length)
+            self._polynomials = self._polynomials.given(build.rank(symbol), length)
 
     def _learn_order(self, low: Expr, high: Expr, strict: bool) -> None:
         if isinstance(low, Const):
@@ -85,15 +85,15 @@ class Prover:
 
     def _learn_natural(self, *exprs: Expr) -> None:
         for expr in exprs:
-            for term in filter(None, self._forms.of(expr)):
+            for term in filter(None, self._polynomials.of(expr)):
                 self._known[term] = (expr, *self._known.get(term, ()))
 
     def _learn_equal(self, a: Expr, b: Expr) -> None:
-        forms = self._forms
+        polynomials = self._polynomials
         for one, other in ((a, b), (b, a)):
-            number = forms.number(one) if isinstance(one, Apply) and one.operation == "rank" else -1
-            if forms.of(one) == {(number,): 1} and not any(number in term for term in forms.of(other)):
-                self._forms = forms.given(one, other)
+            number = polynomials.number(one) if isinstance(one, Apply) and one.operation == "rank" else -1
+            if polynomials.of(one) == {(number,): 1} and not any(number in term for term in polynomials.of(other)):
+                self._polynomials = polynomials.given(one, other)
                 changed = (each for term, known in self._known.items() if number in term for each in reversed(known))
                 self._learn_natural(*dict.fromkeys(changed))
                 return
@@ -101,23 +101,27 @@ class Prover:
         self._learn_order(b, a, strict=False)
 
     def constant(self, expr: Expr) -> int | None:
-        found = self._forms.of(expr)
+        found = self._polynomials.of(expr)
         return None if any(found) else found.get((), 0)
 
     def simplified(self, expr: Expr) -> Expr:
         """`expr` with its terms collected, if some of its variables cancel."""
-        total = self._forms.spelled(self._forms.of(expr)) or expr
+        total = self._polynomials.spelled(self._polynomials.of(expr)) or expr
         return total if isinstance(total, Const) or total.free < expr.free else expr
 
     def at_most(self, a: Expr, b: Expr) -> bool:
-        goal = combine(self._forms.of(b), self._forms.of(a), -1)
+        goal = combine(self._polynomials.of(b), self._polynomials.of(a), -1)
         return _Search(self, a.free | b.free).prove(goal, _SEARCH_DEPTH) if any(goal) else goal.get((), 0) >= 0
 
     def below(self, a: Expr, b: Expr) -> bool:
         return self.at_most(build.add(a, ONE), b)
 
     def equal(self, a: Expr, b: Expr) -> bool:
-        return a is b or self._forms.normal(a) == self._forms.normal(b) or (self.at_most(a, b) and self.at_most(b, a))
+        return (
+            a is b
+            or self._polynomials.normal(a) == self._polynomials.normal(b)
+            or (self.at_most(a, b) and self.at_most(b, a))
+        )
 
     def differ(self, a: Expr, b: Expr) -> bool:
         """Whether two values are never equal, as `t` and `t - 1` or `t % 2` and `1 - t % 2` are."""
@@ -125,7 +129,7 @@ class Prover:
 
     def _incongruent(self, a: Expr, b: Expr, modulus: int, splits: int) -> bool:
         """Whether `a - b` is never a multiple of `modulus`."""
-        gap = combine(self._forms.normal(a), self._forms.normal(b), -1)
+        gap = combine(self._polynomials.normal(a), self._polynomials.normal(b), -1)
         constant, step = gap.pop((), 0), math.gcd(modulus, *gap.values())
         if constant % step if step else constant:
             return True
@@ -264,10 +268,10 @@ class _Search:
     """Proves a polynomial at least 0, by putting bounds in the place of its terms until only signs matter."""
 
     def __init__(self, prover: Prover, variables: frozenset[Expr]) -> None:
-        self.prover, self.forms, self.steps_left = prover, prover._forms, _SEARCH_STEPS
+        self.prover, self.polynomials, self.steps_left = prover, prover._polynomials, _SEARCH_STEPS
         # An index only has values where its extent is positive.
         indices = sorted((each for each in variables if isinstance(each, Index)), key=lambda each: -each.serial)
-        self.extents = [combine(self.forms.of(each.extent), {(): -1}) for each in indices if not each.vector]
+        self.extents = [combine(self.polynomials.of(each.extent), {(): -1}) for each in indices if not each.vector]
         self.least: dict[Term, int | None] = {}
         # The goals that have failed or are being proved, with the depth that each had.
         self.tried: dict[frozenset[tuple[Term, int]], int] = {}
@@ -291,7 +295,7 @@ class _Search:
 
     def _least(self, term: Term) -> int | None:
         if term not in self.least:
-            floors = [self._floor(self.forms.atoms[number]) for number in term]
+            floors = [self._floor(self.polynomials.atoms[number]) for number in term]
             known = [floor for floor in floors if floor is not None and (floor >= 0 or len(term) == 1)]
             self.least[term] = math.prod(known) if len(known) == len(term) else None
         return self.least[term]
@@ -309,9 +313,9 @@ class _Search:
         for place, number in enumerate(term):
             others = term[:place] + term[place + 1 :]
             if (least := self._least(others)) is not None and least >= 0:
-                for bounds in self._bounds(self.forms.atoms[number], factor < 0, depth):
-                    yield [combine(rest, multiply({others: factor}, self.forms.of(each))) for each in bounds]
-        for fact in chain(map(self.forms.of, self.prover._known.get(term, ())), self.extents):
+                for bounds in self._bounds(self.polynomials.atoms[number], factor < 0, depth):
+                    yield [combine(rest, multiply({others: factor}, self.polynomials.of(each))) for each in bounds]
+        for fact in chain(map(self.polynomials.of, self.prover._known.get(term, ())), self.extents):
             if fact.get(term, 0) * factor > 0 and factor % fact[term] == 0:
                 yield [combine(goal, fact, -factor // fact[term])]
 
@@ -319,7 +323,7 @@ class _Search:
         """Sets of expressions, of each of which at least one bounds the atom."""
 
         def at_least(expr: Expr, floor: int) -> bool:
-            return self.prove(combine(self.forms.of(expr), {(): -floor}), depth - 1)
+            return self.prove(combine(self.polynomials.of(expr), {(): -floor}), depth - 1)
 
         extent = atom.extent if isinstance(atom, Index) else self.prover.counters.get(atom)
         match atom:

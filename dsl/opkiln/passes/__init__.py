@@ -14,7 +14,7 @@ from __future__ import annotations
 from opkiln.ir.program import Op
 from opkiln.passes.alternation import alternate_buffers
 from opkiln.passes.analysis.cost import is_heavy
-from opkiln.passes.analysis.placement import sweep_index
+from opkiln.passes.analysis.sweeps import sweep_index
 from opkiln.passes.arguments import mark_arguments
 from opkiln.passes.codes import compare_codes
 from opkiln.passes.grouping import group_indices

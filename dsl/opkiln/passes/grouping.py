@@ -11,7 +11,7 @@ from opkiln.ir.expressions import Apply, Expr, Index, Reduce, new_index
 from opkiln.ir.program import Block, Op
 from opkiln.passes.analysis.access import roots
 from opkiln.passes.analysis.cost import is_heavy
-from opkiln.passes.analysis.placement import misplaced_nested, misplaced_outermost, outermost, unused_indices
+from opkiln.passes.analysis.sweeps import misplaced_nested, misplaced_outermost, outermost, unused_indices
 from opkiln.passes.editing import each_block, rewrite
 
 

@@ -13,8 +13,8 @@ from opkiln.passes.analysis.access import can_raise, counters, mentions, roots
 from opkiln.passes.analysis.conditions import both, needed
 from opkiln.passes.analysis.cost import reductions
 from opkiln.passes.analysis.equivalence import pattern
-from opkiln.passes.analysis.placement import misplaced_nested, misplaced_outermost
 from opkiln.passes.analysis.shapes import Shapes
+from opkiln.passes.analysis.sweeps import misplaced_nested, misplaced_outermost
 from opkiln.passes.editing import Temps, by_serial, each_block, name_of, recall, replacing, rewrite, unproved, zero
 from opkiln.passes.grouping import with_one_sweep
 
@@ -101,11 +101,11 @@ def _need(node: Expr, block: Block) -> Expr:
 
 def _readers(node: Expr, temp: Tensor, indices: list[Index], block: Block, everywhere: bool) -> dict[Expr, Expr]:
     """Loads of `temp` for `node` and, if it is computed `everywhere`, for its likes with other indices."""
-    form, variables = pattern(node)
+    outline, variables = pattern(node)
     values = {}
     for other in reductions(*roots(block)) if everywhere else [node]:
-        other_form, other_variables = pattern(other)
-        if other_form is form and len(other_variables) == len(variables):
+        other_outline, other_variables = pattern(other)
+        if other_outline is outline and len(other_variables) == len(variables):
             position = join(*(other_variables[variables.index(index)] for index in indices))
             values[other] = recall(temp, position, node.type, proved=True)
     return values

@@ -13,8 +13,8 @@ from opkiln.ir.program import Block, Op, Repeat, Statement
 from opkiln.passes.analysis.access import checks_data, counters, loaded, loads, mentions, roots, stored, writers
 from opkiln.passes.analysis.conditions import both, exclusive, implies, needed
 from opkiln.passes.analysis.cost import contractions, fits, is_heavy, loop_indices, reductions, work
-from opkiln.passes.analysis.placement import outermost, sweep_index
 from opkiln.passes.analysis.shapes import Shapes
+from opkiln.passes.analysis.sweeps import outermost, sweep_index
 from opkiln.passes.editing import zero
 from opkiln.passes.forwarding import adopt_indices, forward
 from opkiln.passes.grouping import well_placed

@@ -22,7 +22,7 @@ from opkiln.passes.analysis.conditions import conjuncts
 from opkiln.passes.analysis.cost import is_heavy, reductions, work
 from opkiln.passes.analysis.shapes import domain
 from opkiln.passes.editing import Temps, each_block, recall, unproved
-from opkiln.passes.forms import Form, with_forms
+from opkiln.passes.replacements import Replacement, with_replacements
 
 # The length of a run at each level. A level costs its length for each of its runs' members, so the lowest is short.
 # The last level's totals are combined directly: with 2^31 terms, that still costs only four steps for each.
@@ -49,14 +49,14 @@ class _Prefix:
 def linearise_scans(op: Op) -> Op:
     temps, varying = Temps(op), counters(op.body)
 
-    def find(node: Reduce, block: Block, when: Expr) -> Form | None:
+    def find(node: Reduce, block: Block, when: Expr) -> Replacement | None:
         prefix = _as_prefix(node)
         if prefix is None or mentions(join(domain(block), prefix.length), varying):
             return None
-        return _Scan(prefix, block, when, temps).form(linearised)
+        return _Scan(prefix, block, when, temps).replacement(linearised)
 
     def linearised(block: Block) -> list[Block]:
-        return with_forms(block, find)
+        return with_replacements(block, find)
 
     return replace(op, body=each_block(op.body, linearised))
 
@@ -120,7 +120,7 @@ class _Scan:
         self._axes = [index for index in block.indices if index is prefix.along or index in prefix.reduction.free]
         self._blocks: list[Block] = []
 
-    def form(self, linearised: Callable[[Block], list[Block]]) -> Form:
+    def replacement(self, linearised: Callable[[Block], list[Block]]) -> Replacement:
         prefix, term = self._prefix, self._reduction.term
         if self._reduction.condition is TRUE and (work(term) > _CHEAP_TERM or reductions(term)):
             terms = self._store("terms", prefix.index, term, self._when)
@@ -138,7 +138,7 @@ class _Scan:
         started = TRUE if isinstance(last, Index) else apply("le", ZERO, last)
         own = self._terms(back, sub(last, back), all_of((started, within)))
         start = last if started is TRUE else apply("max", last, ZERO)
-        return Form(self._blocks, self._carried(carries, apply("floordiv", start, back.extent), own, 0))
+        return Replacement(self._blocks, self._carried(carries, apply("floordiv", start, back.extent), own, 0))
 
     def _carries(self, totals: Tensor, count: Expr, level: int) -> Tensor:
         """A temp that holds, for each of `count` totals, the result of those before it."""

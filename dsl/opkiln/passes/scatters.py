@@ -18,7 +18,7 @@ from opkiln.passes.analysis.conditions import conjuncts, negate
 from opkiln.passes.analysis.cost import is_heavy
 from opkiln.passes.analysis.shapes import Shapes, domain
 from opkiln.passes.editing import Temps, each_block
-from opkiln.passes.forms import Form, with_forms
+from opkiln.passes.replacements import Replacement, with_replacements
 
 _LOWEST, _HIGHEST = Scalar.I32.limits
 _NOTHING = Const(I32, _LOWEST)
@@ -35,7 +35,7 @@ class _Match:
 
 def scatter_searches(op: Op) -> Op:
     finder = _Finder(op)
-    body = each_block(op.body, lambda block: with_forms(block, finder.find))
+    body = each_block(op.body, lambda block: with_replacements(block, finder.find))
     return replace(op, steps=(*op.steps, *finder.limits), body=body)
 
 
@@ -44,7 +44,7 @@ class _Finder:
         self._temps, self._shapes, self._counters = Temps(op), Shapes(op), counters(op.body)
         self.limits: list[Require] = []
 
-    def find(self, node: Reduce, block: Block, when: Expr) -> Form | None:
+    def find(self, node: Reduce, block: Block, when: Expr) -> Replacement | None:
         searched = set(node.indices)
         if (
             node.kind not in ("max", "min")
@@ -76,11 +76,11 @@ class _Finder:
             fits = apply("le", candidates, integer(_HIGHEST))
             self.limits.append(Require(apply("or", negate(when), fits), message))
         rows = [index for index in block.indices if index in used]
-        return self._form(node, rows, tests, all_of(outer), when)
+        return self._replacement(node, rows, tests, all_of(outer), when)
 
-    def _form(
+    def _replacement(
         self, node: Reduce, rows: list[Index], tests: list[tuple[Expr, _Match | None]], outer: Expr, when: Expr
-    ) -> Form:
+    ) -> Replacement:
         matches = [match for _, match in tests if match]
         columns = [new_index("slot", match.size) for match in matches]
         table, fill = self._temps.compute("found", [*rows, *columns], _NOTHING, when)
@@ -100,7 +100,7 @@ class _Finder:
         best = Load(I32, table, join(*rows, *(match.target for match in matches)), True)
         result = convert(apply("bit_not", best) if node.kind == "min" else best, node.type)
         identity = Const(node.type, node.type.table[0].limits[node.kind == "min"])
-        return Form([fill, scatter], select(all_of((outer, apply("ne", best, _NOTHING))), result, identity))
+        return Replacement([fill, scatter], select(all_of((outer, apply("ne", best, _NOTHING))), result, identity))
 
     def _match(self, test: Expr, searched: set[Index]) -> _Match | None:
         if not (isinstance(test, Apply) and test.operation == "eq" and test.operands[0].type.always("integer")):

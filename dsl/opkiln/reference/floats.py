@@ -103,10 +103,10 @@ def _at(limit: Limit, operands: tuple[Floats, ...]) -> Array:
 
 def _widened(true: Interval, ulp: Array, own_ulp: float, scalar: Scalar, operands: tuple[Floats, ...]) -> Interval:
     """Allows for an error in units in the last place. No such error changes a result's sign."""
-    form = FORMATS[scalar]
+    format_ = FORMATS[scalar]
     # One more of our own units pays for the rounding in here.
-    relative = ulp * form.epsilon + (own_ulp + 1) * DOUBLE.epsilon
-    absolute = ulp * form.smallest + (own_ulp + 1) * DOUBLE.smallest
+    relative = ulp * format_.epsilon + (own_ulp + 1) * DOUBLE.epsilon
+    absolute = ulp * format_.smallest + (own_ulp + 1) * DOUBLE.smallest
     # A zero or an infinity among the results is exact, unless it may be our own underflow or overflow.
     ordinary = reduce(np.logical_and, ((magnitude(x) > 0) & (x.low < np.inf) & (x.high > -np.inf) for x in operands))
 

@@ -69,10 +69,10 @@ def nearest(array: Array, scalar: Scalar) -> Array:
         return array
     if scalar is not Scalar.BF16:
         return array.astype(dtype_of(scalar)).astype(np.float64)
-    form = FORMATS[scalar]
-    last_place = np.maximum(np.frexp(array)[1], 2 - form.top_exponent) - 1 - form.fraction_bits
+    format_ = FORMATS[scalar]
+    last_place = np.maximum(np.frexp(array)[1], 2 - format_.top_exponent) - 1 - format_.fraction_bits
     rounded = np.ldexp(np.rint(np.ldexp(array, -last_place)), last_place)
-    return np.where(np.abs(rounded) > form.largest, np.copysign(np.inf, array), rounded)
+    return np.where(np.abs(rounded) > format_.largest, np.copysign(np.inf, array), rounded)
 
 
 def bits_of(stored: Array) -> Array:
@@ -81,20 +81,20 @@ def bits_of(stored: Array) -> Array:
 
 def decode(stored: Array, scalar: Scalar) -> Array:
     """Stored floats as f64. A NaN keeps its sign and payload, and stays signalling if it was."""
-    bits, form = bits_of(stored), FORMATS[scalar]
+    bits, format_ = bits_of(stored), FORMATS[scalar]
     narrow = (bits.astype(np.uint32) << 16).view(np.float32) if scalar is Scalar.BF16 else stored
     wide = np.array(narrow, np.float64)
     nan = np.isnan(wide)
     if scalar is not Scalar.F64 and nan.any():
         found = bits[nan].astype(np.uint64)
-        payload = (found << 64 - form.fraction_bits) >> 12
-        bits_of(wide)[nan] = (found >> form.bits - 1 << 63) | 0x7FF << 52 | payload
+        payload = (found << 64 - format_.fraction_bits) >> 12
+        bits_of(wide)[nan] = (found >> format_.bits - 1 << 63) | 0x7FF << 52 | payload
     return wide
 
 
 def encode(wide: Array, scalar: Scalar) -> Array:
     """The inverse of `decode`, rounding to nearest even where it must."""
-    wide, form = np.asarray(wide), FORMATS[scalar]
+    wide, format_ = np.asarray(wide), FORMATS[scalar]
     if scalar is Scalar.BF16:
         upper_halves = bits_of(np.array(nearest(wide, scalar), np.float32)) >> 16
         stored = np.array(upper_halves, np.uint16).view(dtype_of(scalar))
@@ -103,10 +103,10 @@ def encode(wide: Array, scalar: Scalar) -> Array:
     nan = np.isnan(wide)
     if scalar is not Scalar.F64 and nan.any():
         found = bits_of(wide[nan])
-        payload = (found << 12) >> 64 - form.fraction_bits
-        payload = np.where(payload == 0, 1 << form.fraction_bits - 1, payload)
-        exponent = (1 << form.bits - 1) - (1 << form.fraction_bits)
-        bits_of(stored)[nan] = (found >> 63 << form.bits - 1) | exponent | payload
+        payload = (found << 12) >> 64 - format_.fraction_bits
+        payload = np.where(payload == 0, 1 << format_.fraction_bits - 1, payload)
+        exponent = (1 << format_.bits - 1) - (1 << format_.fraction_bits)
+        bits_of(stored)[nan] = (found >> 63 << format_.bits - 1) | exponent | payload
     return stored
 
 

@@ -147,7 +147,7 @@ class _Tally(NamedTuple):
 
 def _sum(parts: Iterable[Floats], total: Total, scalar: Scalar, precision: Precision, allowance: float) -> Floats:
     """Any order of summing is off by at most the roundings on a term's way, times the sum of the terms' sizes."""
-    form, lows, highs = FORMATS[scalar], _Tally(), _Tally()
+    format_, lows, highs = FORMATS[scalar], _Tally(), _Tally()
     nominal, nan, count = np.float64(0), np.False_, np.int64(0)
     for part in parts:
         part = spread(part, shape_of(part))
@@ -159,16 +159,16 @@ def _sum(parts: Iterable[Floats], total: Total, scalar: Scalar, precision: Preci
     addition = precision.ulp["add"]
     assert not callable(addition), "the error of an addition does not depend on its operands"
     additions = np.maximum(count - 1, 0)
-    relative = _compounded(precision.sum_depth(count), addition * form.epsilon) + allowance * form.epsilon
+    relative = _compounded(precision.sum_depth(count), addition * format_.epsilon) + allowance * format_.epsilon
     relative = relative + (additions + 4 * (additions > 0)) * DOUBLE.epsilon / 2
     # A partial sum is only subnormal where terms cancel, or are subnormal themselves and so may be zero anyway.
     cancels = (lows.negative < 0) & (highs.positive > 0)
-    lost = additions * cancels * (form.smallest_normal if scalar in precision.flushed else 0.0)
+    lost = additions * cancels * (format_.smallest_normal if scalar in precision.flushed else 0.0)
     most, least = highs.positive * (1 + relative), lows.negative * (1 + relative)
     low = np.minimum(lows.positive, DOUBLE.largest) * (1 - relative) + least - lost
     high = np.maximum(highs.negative, -DOUBLE.largest) * (1 - relative) + most + lost
 
-    up, down = highs.above_all | (most > form.largest), lows.below_all | (least < -form.largest)
+    up, down = highs.above_all | (most > format_.largest), lows.below_all | (least < -format_.largest)
     low = np.where(lows.above_all, np.inf, np.where(down, -np.inf, low))
     high = np.where(highs.below_all, -np.inf, np.where(up, np.inf, high))
     never_a_number = np.isnan(lows.positive) | (lows.above_all & highs.below_all)
@@ -184,7 +184,7 @@ def _exact_product(a: Floats, b: Floats) -> Floats:
 
 def _product(parts: Iterable[Floats], scalar: Scalar, precision: Precision) -> Floats:
     """In some order, all the large factors meet and may overflow, and so may the small ones and underflow."""
-    form, one = FORMATS[scalar], point(np.float64(1))
+    format_, one = FORMATS[scalar], point(np.float64(1))
     total, count, large, small, negative = one, np.int64(0), np.float64(1), np.float64(1), np.False_
     for part in parts:
         part = spread(part, shape_of(part))
@@ -200,10 +200,12 @@ def _product(parts: Iterable[Floats], scalar: Scalar, precision: Precision) -> F
     multiplication = precision.ulp["mul"]
     assert not callable(multiplication), "the error of a multiplication does not depend on its operands"
     roundings = np.maximum(count - 1, 0)
-    relative = _compounded(roundings, multiplication * form.epsilon + 2 * DOUBLE.epsilon)
-    overflows = (roundings > 0) & (large * (1 + relative) > form.largest)
-    underflows = (roundings > 0) & (small < form.smallest_normal * (1 + 2 * relative))
-    lost = np.where(underflows & (magnitude(total) > 0), roundings * form.smallest_normal * large * (1 + relative), 0)
+    relative = _compounded(roundings, multiplication * format_.epsilon + 2 * DOUBLE.epsilon)
+    overflows = (roundings > 0) & (large * (1 + relative) > format_.largest)
+    underflows = (roundings > 0) & (small < format_.smallest_normal * (1 + 2 * relative))
+    lost = np.where(
+        underflows & (magnitude(total) > 0), roundings * format_.smallest_normal * large * (1 + relative), 0
+    )
     low = np.minimum(total.low * (1 - relative), total.low * (1 + relative))
     high = np.maximum(total.high * (1 - relative), total.high * (1 + relative))
     low, high = np.where(np.isinf(low), low, low - lost), np.where(np.isinf(high), high, high + lost)

@@ -13,7 +13,7 @@ from opkiln_runtime.calls import binding, planning, staging
 from opkiln_runtime.calls.binding import Bound, Operand
 from opkiln_runtime.calls.planner import Planner
 from opkiln_runtime.calls.routine import Routine
-from opkiln_runtime.calls.staging import Stage
+from opkiln_runtime.calls.staging import Transfers
 from opkiln_runtime.calls.windows import Box
 from opkiln_runtime.choosing import discovery
 from opkiln_runtime.dtypes import CODES, describe
@@ -81,18 +81,18 @@ def run(planner: Planner, bound: Bound, fallback: Device | None = None) -> Ran:
     adopted = [each._adopted for each in _device_tensors(bound) if each._adopted is not None]
     if adopted:
         device._backend.follow(adopted)
-    stage = _stage(planner, device, bound, targets, outputs)
-    routine, operands, fresh = _launch(planner, device, bound, stage, window, adopted)
+    transfers = _stage(planner, device, bound, targets, outputs)
+    routine, operands, fresh = _launch(planner, device, bound, transfers, window, adopted)
     results.update(zip([name for name in outputs if name not in targets], fresh, strict=True))
     carrying = [name for name, layout in bound.out.items() if layout.dtype in CODES]
     for name, target in targets.items():
         if isinstance(target, HostTensor) and outputs[name].dtype in CODES and name not in carrying:
             results[name] = quantized.result(target.array, outputs[name])
 
-    as_given = all(stage.tensors[name] is each or name in bound.literals for name, each in bound.tensors.items())
+    as_given = all(transfers.tensors[name] is each or name in bound.literals for name, each in bound.tensors.items())
     all_or_none = len(targets) == len(bound.out) and len(targets) in (0, len(outputs))
-    on_tensors = as_given and all_or_none and not adopted and not stage.waits
-    lent = stage.lent_anywhere.issuperset(operands.keys() - bound.literals)
+    on_tensors = as_given and all_or_none and not adopted and not transfers.waits
+    lent = transfers.lent_anywhere.issuperset(operands.keys() - bound.literals)
     on_arrays = lent and not on_device and not bound.out and window is None
     return Ran([results[name] for name in definition.outputs], routine, operands, on_tensors, on_arrays)
 
@@ -121,35 +121,35 @@ def _new_output(device: Device, layout: Layout, on_device: bool, zeroed: bool) -
 
 def _stage(
     planner: Planner, device: Device, bound: Bound, targets: Mapping[str, Operand], outputs: Mapping[str, Layout]
-) -> Stage:
+) -> Transfers:
     to_host = any(isinstance(each, HostTensor) for each in targets.values())
-    stage = Stage(device, planner.wants_gpu_forms(device._traits), waits=to_host)
+    transfers = Transfers(device, planner.wants_gpu_forms(device._traits), waits=to_host)
     written = [bound.tensors[name] for name in bound.out]
     for name, source in bound.tensors.items():
         if name not in bound.out:
             copy = staging.endangered(planner.definition, name, source, written)
-            stage.input(name, source, copy, literal=name in bound.literals)
+            transfers.input(name, source, copy, literal=name in bound.literals)
     for name, target in targets.items():
         if isinstance(target, HostTensor):
             layout = outputs[name]
             target = HostTensor(target.array, layout.dtype, layout.scale, layout.zero_point)
-        stage.output(name, target)
-    stage.lend()
-    return stage
+        transfers.output(name, target)
+    transfers.lend()
+    return transfers
 
 
 def _launch(
-    planner: Planner, device: Device, bound: Bound, stage: Stage, window: Box | None, adopted: Sequence[Any]
+    planner: Planner, device: Device, bound: Bound, transfers: Transfers, window: Box | None, adopted: Sequence[Any]
 ) -> tuple[Routine, dict[str, Tensor], list[Tensor]]:
     op, output_names = planner.definition.name, planner.definition.outputs
     workspace: Workspace | None = bound.options.get("workspace")
-    available = {**stage.tensors, WORKSPACE: workspace._bytes} if workspace else stage.tensors
+    available = {**transfers.tensors, WORKSPACE: workspace._bytes} if workspace else transfers.tensors
     called = [name for given in bound.order for name in (output_names if given == "$out" else [given])]
     order = [name for name in called if name in available and name not in bound.literals]
     operands = {name: available[name] for name in (*order, *available)}
 
-    arguments = {**bound.arguments, **stage.layouts_of(bound.arguments)}
-    staged = bound._replace(arguments=arguments, out=stage.layouts_of(output_names), tensors={})
+    arguments = {**bound.arguments, **transfers.layouts_of(bound.arguments)}
+    staged = bound._replace(arguments=arguments, out=transfers.layouts_of(output_names), tensors={})
     routine = planner.routine(device, staged, window, tuple(operands))
     if workspace:
         if workspace.nbytes < routine.workspace_bytes:
@@ -161,13 +161,13 @@ def _launch(
                 raise ArgumentError(f"{op}: workspace overlaps {name}")
     try:
         fresh = routine.run([tensor._memory for tensor in operands.values()])
-        stage.collect(window)
+        transfers.collect(window)
     finally:
         # Even after Ctrl-C, lent memory must not be freed under a running kernel.
-        if stage.waits:
+        if transfers.waits:
             device._backend.wait()
         if adopted:
             device._backend.precede(adopted)
-    if stage.waits:
-        device._faults.check([verdict for name in staged.out for verdict in stage.tensors[name]._sources()])
+    if transfers.waits:
+        device._faults.check([verdict for name in staged.out for verdict in transfers.tensors[name]._sources()])
     return routine, operands, fresh

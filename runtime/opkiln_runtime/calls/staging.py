@@ -60,7 +60,7 @@ def endangered(definition: Definition, name: str, source: Operand, outputs: Sequ
     return False
 
 
-class Stage:
+class Transfers:
     """The operands of one run, as device tensors."""
 
     def __init__(self, device: Device, gpu_forms: bool, waits: bool) -> None:

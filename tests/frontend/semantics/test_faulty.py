@@ -7,7 +7,7 @@ import pytest
 
 from opkiln.diagnostics import SpecError
 from opkiln.frontend.semantics import check_text
-from opkiln.frontend.semantics.faults import Code
+from opkiln.frontend.semantics.mistakes import Code
 
 FOLDER = Path(__file__).with_name("faulty")
 MANUAL = Path(__file__).parents[3] / "docs" / "errors.md"

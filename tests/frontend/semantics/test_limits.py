@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from opkiln.diagnostics import SpecError
 from opkiln.frontend.semantics import check_file, check_text, session
-from opkiln.frontend.semantics.faults import did_you_mean
+from opkiln.frontend.semantics.mistakes import did_you_mean
 from opkiln.frontend.syntax import automaton, limits
 from tests.frontend.semantics.specs import codes, f32, result
 from tests.frontend.semantics.test_operators import assert_sound

@@ -9,7 +9,7 @@ from functools import reduce
 
 from opkiln.frontend.semantics import reach
 from opkiln.frontend.semantics.context import Context
-from opkiln.frontend.semantics.faults import Code, Fault, did_you_mean
+from opkiln.frontend.semantics.mistakes import Code, Mistake, did_you_mean
 from opkiln.frontend.semantics.promotion import (
     adapt,
     as_int,
@@ -50,7 +50,7 @@ def compute(cx: Context, operation: str, *operands: Number, name: str | None = N
     name, accepts = name or operation, ELEMENTWISE[operation].accepts
     if any(isinstance(each, Expr) and each.vector for each in operands):
         if accepts == "float":
-            raise Fault(Code.OPERAND, f"{name} does not work on vectors", "use //" if operation == "div" else None)
+            raise Mistake(Code.OPERAND, f"{name} does not work on vectors", "use //" if operation == "div" else None)
         return apply(operation, *lanes(cx, name, operands, INT))
     exponent = operands[-1].value if isinstance(operands[-1], Const) and operands[-1].type == INT else None
     if operation == "pow" and isinstance(exponent, int):
@@ -94,11 +94,11 @@ def lanes(cx: Context, name: str, operands: tuple[Number, ...], type_: Type) -> 
     """Operands as vectors of one length."""
     vectors = [each for each in operands if isinstance(each, Expr) and each.vector]
     if any(each.type != type_ for each in vectors):
-        raise Fault(Code.OPERAND, f"{name} needs vectors of {'integers' if type_ == INT else 'bools'}")
+        raise Mistake(Code.OPERAND, f"{name} needs vectors of {'integers' if type_ == INT else 'bools'}")
     length = build.rank(vectors[0])
     for other in map(build.rank, vectors[1:]):
         if cx.facts.constant(build.sub(length, other)) and not cx.inlined and not cx.path:
-            raise Fault(Code.RANK, f"{name} needs vectors of one length, but these two always differ")
+            raise Mistake(Code.RANK, f"{name} needs vectors of one length, but these two always differ")
         cx.require(apply("eq", length, other), f"{name} needs vectors of one length, but has ", length, " and ", other)
 
     def lane(value: Number) -> Expr:
@@ -166,7 +166,7 @@ def _check_choice(cx: Context, parameter: Expr, text: Expr) -> None:
 def check_among(text: str, choices: tuple[str, ...]) -> None:
     if text not in choices:
         quoted = [f'"{each}"' for each in choices]
-        raise Fault(Code.CHOICE, f'"{text}" is not one of {", ".join(quoted)}', did_you_mean(f'"{text}"', quoted))
+        raise Mistake(Code.CHOICE, f'"{text}" is not one of {", ".join(quoted)}', did_you_mean(f'"{text}"', quoted))
 
 
 def _indexlike(scalar: Scalar) -> Scalar:
@@ -197,7 +197,7 @@ def choose(cx: Context, condition: Expr, a: Number, b: Number) -> Number:
     test, left, right = reach.settled(condition), firm(a), firm(b)
     if left.vector or right.vector:
         if left.vector != right.vector or left.type != right.type:
-            raise Fault(Code.MIXED_TYPES, "one branch is a vector, and the other is not one of its kind")
+            raise Mistake(Code.MIXED_TYPES, "one branch is a vector, and the other is not one of its kind")
         return build.select(test, *((left, right) if test.on_host else lanes(cx, "a conditional", (a, b), left.type)))
     either = common_type(None, a, b)
     if either == STRING:
@@ -221,7 +221,7 @@ def cast(cx: Context, value: Number, to: Type, saturate: bool = False) -> Expr:
     to = derive(_real, to)
     expr = value.at(floating(to)) if isinstance(value, Loose) else value
     if expr.type == STRING or expr.vector:
-        raise Fault(Code.OPERAND, f"{'a vector' if expr.vector else 'a string'} cannot be cast")
+        raise Mistake(Code.OPERAND, f"{'a vector' if expr.vector else 'a string'} cannot be cast")
     if isinstance(expr, Const) and expr.type == INT and all(_exact(int(expr.value), each) for each in to.scalars):
         return adapt(expr, to.wide) if to != INT else expr
     wraps = to.ever("integer") and isinstance(bare(expr), Apply | Reduce)

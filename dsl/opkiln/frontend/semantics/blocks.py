@@ -9,9 +9,9 @@ from opkiln.diagnostics import Span
 from opkiln.frontend.semantics import operands, reach, tensors
 from opkiln.frontend.semantics.context import Context, place
 from opkiln.frontend.semantics.coverage import first_race
-from opkiln.frontend.semantics.faults import Cascade, Code, Fault
 from opkiln.frontend.semantics.lets import let, requirement
 from opkiln.frontend.semantics.loops import bind_loops
+from opkiln.frontend.semantics.mistakes import Cascade, Code, Mistake
 from opkiln.frontend.semantics.names import one_line, resolved
 from opkiln.frontend.semantics.narrowing import stored_code, stored_value
 from opkiln.frontend.semantics.reads import subscript_of
@@ -39,12 +39,12 @@ def written(cx: Context, node: tree.Expr) -> View:
         raise Cascade
     if not isinstance(view, View):
         hint = f"to name a value, write let {node.span.text} = ..."
-        raise Fault(
+        raise Mistake(
             Code.TARGET, f"only outputs and temps can be written, but this is {describe(view)}", hint, node.span
         )
     if not view.writable:
         what = "an input" if view in cx.frame.inputs else "a let"
-        raise Fault(
+        raise Mistake(
             Code.TARGET, f"{view.name} is {what}, so it cannot be written", "write an output or a temp", node.span
         )
     return view
@@ -62,11 +62,11 @@ def block(cx: Context, node: tree.For | tree.Assign) -> None:
     for each in pending:
         if each.indices != pending[0].indices:
             hint = "give each loop nest a statement of its own"
-            raise Fault(Code.RACE, "the stores of one block must all be inside the same loops", hint, each.span)
+            raise Mistake(Code.RACE, "the stores of one block must all be inside the same loops", hint, each.span)
     if not cx.inlined and (race := first_race([each.store for each in pending], cx.facts)):
         earlier, later = (pending[at].span for at in race)
         message = f"this store and the one on line {earlier.line} may write the same element"
-        raise Fault(Code.RACE, message, "put them in blocks of their own, which run in turn", later)
+        raise Mistake(Code.RACE, message, "put them in blocks of their own, which run in turn", later)
     if pending:
         tensors.emit(cx, pending[0].indices, (each.store for each in pending), node.span)
 
@@ -101,7 +101,7 @@ def _statements(cx: Context, body: tuple[tree.Statement, ...]) -> list[_Pending]
                     pending += _conditional(cx, node)
                 case _:
                     hint = "a block holds let, require, if, for, and stores of one element each"
-                    raise Fault(Code.MISPLACED, "this statement cannot stand inside a `for`", hint)
+                    raise Mistake(Code.MISPLACED, "this statement cannot stand inside a `for`", hint)
     for condition, message in reversed(checks):
         stores = [each.store for each in pending]
         checked = [replace(s, value=Checked(s.value.type, condition, s.value, message)) for s in stores]
@@ -116,7 +116,7 @@ def _loop(cx: Context, node: tree.For) -> list[_Pending]:
             if isinstance(value, Expr) and any(not each.extent.on_host for each in indices if each in value.free):
                 hint = "loop over the full range, or use a reduction, whose range may vary"
                 message = "a parallel loop's range cannot depend on another index or on a tensor's contents"
-                cx.report(Fault(Code.NOT_ON_HOST, message, hint), loop.domain.span)
+                cx.report(Mistake(Code.NOT_ON_HOST, message, hint), loop.domain.span)
                 cx.scope.bindings[loop.index.text].value = POISON
         if any(binding.value is POISON for binding in cx.scope.bindings.values()):
             indices = [_BROKEN]
@@ -145,7 +145,7 @@ def _conditional(cx: Context, node: tree.If) -> list[_Pending]:
     others = {(each.store.tensor, each.store.subscript): each.store.value for each in otherwise}
     if len(then) != len(otherwise) or {(each.store.tensor, each.store.subscript) for each in then} != set(others):
         hint = "add an else that stores them too, or move the `if` outside the `for`"
-        raise Fault(Code.TARGET, "inside a block, both arms of an `if` must store the same elements", hint)
+        raise Mistake(Code.TARGET, "inside a block, both arms of an `if` must store the same elements", hint)
     values = [build.select(test, each.store.value, others[each.store.tensor, each.store.subscript]) for each in then]
     return [replace(each, store=replace(each.store, value=value)) for each, value in zip(then, values, strict=True)]
 
@@ -160,7 +160,7 @@ def _store(cx: Context, target: tree.Expr, source: tree.Expr) -> _Pending:
         if isinstance(target, tree.Name):
             written(cx, target)
         hint = "give it a subscript, or move the statement outside the `for`"
-        raise Fault(Code.TARGET, "a block stores single elements", hint, target.span)
+        raise Mistake(Code.TARGET, "a block stores single elements", hint, target.span)
     view = written(cx, target.value)
     subscript = None
     with cx.recovering(target.span):
@@ -181,10 +181,10 @@ def _subscript(cx: Context, view: View, node: tree.Subscript) -> Expr:
     for index in parallel:
         if index not in used:
             hint = f"add {index.name} to the subscript, or reduce over it instead"
-            raise Fault(Code.RACE, f"every value of {index.name} would store to the same element", hint)
+            raise Mistake(Code.RACE, f"every value of {index.name} would store to the same element", hint)
         if used.count(index) > 1:
             hint = "loop over both axes, and choose the value with `if`"
-            raise Fault(Code.RACE, f"{index.name} appears twice in this store's subscript", hint)
+            raise Mistake(Code.RACE, f"{index.name} appears twice in this store's subscript", hint)
     position = build.join(*(_shifted(index, offset) for index, offset in parts))
     _require_inside(cx, view, position, parts, node)
     return position
@@ -213,7 +213,7 @@ def _split(cx: Context, item: Expr) -> tuple[Index | None, Expr | None]:
                 if isinstance(variable, Index) and offset.on_host:
                     return variable, None if offset is ZERO else offset
     hint = "loop over the elements that are written, and work out where each one comes from"
-    raise Fault(Code.RACE, "a store's subscript may only hold parallel indices, host values, and their sums", hint)
+    raise Mistake(Code.RACE, "a store's subscript may only hold parallel indices, host values, and their sums", hint)
 
 
 def _require_inside(
@@ -235,7 +235,7 @@ def _require_inside(
     corners = [build.substitute(position, {index: end(index) for index in indices}) for end in (first, last)]
     inside = build.all_of(facts.inside(corner, view.shape) for corner in corners)
     if inside is FALSE and busy is TRUE and not cx.inlined:
-        raise Fault(Code.ALWAYS_FAILS, f"this store is outside {view.name}", view.declaration)
+        raise Mistake(Code.ALWAYS_FAILS, f"this store is outside {view.name}", view.declaration)
     claim = apply("or", apply("not", busy), inside)
     claim = apply(
         "or", apply("not", build.all_of(each for each in cx.path if each.on_host and not cx.planned(each))), claim

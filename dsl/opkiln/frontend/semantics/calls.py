@@ -11,9 +11,9 @@ from opkiln.diagnostics import Span
 from opkiln.frontend.semantics import declarations, names, operands, statements, tensors
 from opkiln.frontend.semantics.context import Context, Destination, Frame
 from opkiln.frontend.semantics.coverage import Access
-from opkiln.frontend.semantics.faults import MAX_CALL_DEPTH, Cascade, Code, Exhausted, Fault, counted, did_you_mean
 from opkiln.frontend.semantics.lets import let, requirement
 from opkiln.frontend.semantics.marks import marked
+from opkiln.frontend.semantics.mistakes import MAX_CALL_DEPTH, Cascade, Code, Exhausted, Mistake, counted, did_you_mean
 from opkiln.frontend.semantics.promotion import adapt, common_type, firm, floating
 from opkiln.frontend.semantics.signature import Argument, Signature, coerced
 from opkiln.frontend.semantics.values import POISON, Branches, Definition, Loose, Saturate, Scope, Value, View
@@ -42,19 +42,19 @@ def matched(
     usage = names.meaning(definition).description
     if len(node.arguments) > len(known):
         message = f"{name} takes {counted(len(known), 'argument')}, but this call gives {len(node.arguments)}"
-        raise Fault(Code.ARGUMENTS, message, usage)
+        raise Mistake(Code.ARGUMENTS, message, usage)
     found = {key: Argument(value, each.span) for key, each, value in zip(known, node.arguments, values, strict=False)}
     for keyword, value in zip(node.keywords, values[len(node.arguments) :], strict=True):
         key = keyword.name.text
         if key not in known and key not in options:
             hint = did_you_mean(key, [*known, *options]) or usage
-            raise Fault(Code.ARGUMENTS, f"{name} has no parameter {key}", hint, keyword.name.span)
+            raise Mistake(Code.ARGUMENTS, f"{name} has no parameter {key}", hint, keyword.name.span)
         if key in found:
-            raise Fault(Code.ARGUMENTS, f"{key} is given twice", span=keyword.name.span)
+            raise Mistake(Code.ARGUMENTS, f"{key} is given twice", span=keyword.name.span)
         found[key] = Argument(value, keyword.value.span)
     needed = [each for each in parameters if each.default is None and not (each.type and each.type.optional)]
     if missing := [each.name.text for each in needed if each.name.text not in found]:
-        raise Fault(Code.ARGUMENTS, f"this call of {name} lacks {', '.join(missing)}", usage)
+        raise Mistake(Code.ARGUMENTS, f"this call of {name} lacks {', '.join(missing)}", usage)
     return found
 
 
@@ -108,9 +108,9 @@ def fn_body(cx: Context, node: tree.FnDef) -> Value:
                     case tree.Return() if statement is node.body[-1]:
                         result = cx.evaluate(statement.value)
                     case _:
-                        raise Fault(Code.MISPLACED, "a fn holds only let and require, and ends in one return")
+                        raise Mistake(Code.MISPLACED, "a fn holds only let and require, and ends in one return")
     if not any(isinstance(statement, tree.Return) for statement in node.body):
-        raise Fault(Code.MISPLACED, f"{node.name.text} does not end in a return", span=node.name.span)
+        raise Mistake(Code.MISPLACED, f"{node.name.text} does not end in a return", span=node.name.span)
     for condition, message in reversed(checks):
         result = _checked(cx, result, condition, message, node.span)
     if isinstance(result, Expr | Loose):
@@ -140,9 +140,9 @@ def call_op(cx: Context, definition: Definition, arguments: dict[str, Argument],
     assert isinstance(node, tree.OpDef)
     if cx.parallel is not None:
         hint = f"call it before the block, as in let t = {definition.name}(...), and read t here"
-        raise Fault(Code.MISPLACED, "an op works on whole tensors, so it cannot be called inside a `for`", hint)
+        raise Mistake(Code.MISPLACED, "an op works on whole tensors, so it cannot be called inside a `for`", hint)
     if cx.dead:
-        raise Fault(Code.MISPLACED, "this call can never run")
+        raise Mistake(Code.MISPLACED, "this call can never run")
     cx.spend(_OP_WORK)
     destination = cx.destination if cx.destination and cx.destination.call is call else None
     if destination and len(destination.views) != len(node.outputs):
@@ -239,7 +239,7 @@ class _Inlining:
                 self._fix(variable, self._offered(variable, number, own), argument.span)
         open_ = [each for each in self.node.type_variables if each.name.text not in self.types]
         if (dtype := self.options.get("dtype")) and not open_:
-            raise Fault(
+            raise Mistake(
                 Code.ARGUMENTS, f"the tensors fix all of {self.definition.name}'s types", "drop dtype", dtype.span
             )
         for each in open_:
@@ -283,7 +283,7 @@ class _Inlining:
             return self.destination.views[of_outputs.index(name)].tensor.type
         if only_absent:
             return fixed(self.domains[name][0])
-        raise Fault(Code.ARGUMENTS, f"nothing fixes {self.definition.name}'s type {name}", "pass dtype = ...")
+        raise Mistake(Code.ARGUMENTS, f"nothing fixes {self.definition.name}'s type {name}", "pass dtype = ...")
 
     def _fix(self, variable: str, type_: Type, span: Span) -> None:
         if variable in self.types:
@@ -292,7 +292,7 @@ class _Inlining:
         if found := self.cx.offender(domain.__contains__, type_):
             bound = next(each.bound for each in self.node.type_variables if each.name.text == variable)
             message = f"{self.definition.name} takes {names.one_line(bound.span)}, but this is {found[0][0]}{found[1]}"
-            raise Fault(Code.TENSOR_TYPE, message, span=span)
+            raise Mistake(Code.TENSOR_TYPE, message, span=span)
         self.types[variable] = type_
 
     def _tensor_argument(self, name: str, argument: Argument) -> Argument:
@@ -307,7 +307,7 @@ class _Inlining:
         if found := cx.offender(operator.is_, wanted, view.tensor.type):
             (needed, given), when = found
             message = f"{name} of {self.definition.name} must be {needed} here, but this is {given}{when}"
-            raise Fault(Code.TENSOR_TYPE, message, "store it in a temp of that type first", argument.span)
+            raise Mistake(Code.TENSOR_TYPE, message, "store it in a temp of that type first", argument.span)
         if not node.optional:
             with operands.at(argument.span):
                 operands.check_present(cx, view)

@@ -10,8 +10,8 @@ from typing import Protocol
 from opkiln.diagnostics import Diagnostic, Span
 from opkiln.frontend.semantics import reach
 from opkiln.frontend.semantics.coverage import Event
-from opkiln.frontend.semantics.faults import MAX_EXPRESSION_DEPTH, MAX_EXPRESSIONS, Cascade, Code, Exhausted, Fault
 from opkiln.frontend.semantics.folding import folded
+from opkiln.frontend.semantics.mistakes import MAX_EXPRESSION_DEPTH, MAX_EXPRESSIONS, Cascade, Code, Exhausted, Mistake
 from opkiln.frontend.semantics.values import POISON, Binding, Definition, Namespace, Scope, Value, View
 from opkiln.frontend.syntax import tree
 from opkiln.ir import build
@@ -156,22 +156,22 @@ class Context:
         """Reports an error from inside, and goes on after the `with`."""
         try:
             yield
-        except Fault as fault:
-            self.report(fault, span)
+        except Mistake as mistake:
+            self.report(mistake, span)
         except Cascade:
             self.failed |= not self.dead
         except Exhausted as exhausted:
             exhausted.span = exhausted.span or (self.calls[0][0] if self.calls else span)
             raise
 
-    def report(self, fault: Fault, span: Span) -> None:
-        span, message = fault.span or span, fault.message
+    def report(self, mistake: Mistake, span: Span) -> None:
+        span, message = mistake.span or span, mistake.message
         if self.calls and span is not self.calls[0][0]:
-            # The callee is sound on its own, so the fault lies with what this call gives it.
+            # The callee is sound on its own, so the mistake lies with what this call gives it.
             message = f"{message} (in {self.calls[-1][1]}, at {place(span)})"
             span = self.calls[0][0]
-        diagnostic = Diagnostic(fault.code.value, message, span, fault.hint)
-        if self.dead and fault.code is not Code.UNKNOWN_NAME:
+        diagnostic = Diagnostic(mistake.code.value, message, span, mistake.hint)
+        if self.dead and mistake.code is not Code.UNKNOWN_NAME:
             self.excused.append(diagnostic)
         else:
             self.failed = True
@@ -182,7 +182,7 @@ class Context:
         try:
             self.spend(1)
             return self.session.evaluate(self, node)
-        except (Fault, Cascade, Exhausted):
+        except (Mistake, Cascade, Exhausted):
             with self.recovering(node.span):
                 raise
         return POISON
@@ -214,7 +214,7 @@ class Context:
     def bind(self, name: tree.Name, description: str, value: Value | None = None) -> Binding:
         if earlier := self.scope.bindings.get(name.text):
             message = f"{name.text} is already defined on line {earlier.span.line}"
-            self.report(Fault(Code.DUPLICATE, message, "choose another name"), name.span)
+            self.report(Mistake(Code.DUPLICATE, message, "choose another name"), name.span)
             return Binding(name.span, description, value)
         binding = self.scope.bindings[name.text] = Binding(name.span, description, value)
         self.note(name, Meaning(name.span, description))
@@ -259,7 +259,7 @@ class Context:
         if self.dead or condition is TRUE or ((self.inlined or not written) and self.facts.holds(condition)):
             return
         if condition is FALSE and not self.path:
-            raise Fault(Code.ALWAYS_FAILS, "every call would fail: " + "".join(map(spell, message)))
+            raise Mistake(Code.ALWAYS_FAILS, "every call would fail: " + "".join(map(spell, message)))
         when = build.all_of(
             each if holds else build.apply("not", each)
             for enclosing in self.path

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from opkiln.diagnostics import Span
-from opkiln.frontend.semantics.faults import Code, Fault
+from opkiln.frontend.semantics.mistakes import Code, Mistake
 from opkiln.ir import build
 from opkiln.ir.build import ONE, ZERO
 from opkiln.ir.conditions import conjuncts
@@ -51,7 +51,7 @@ class _Region(NamedTuple):
     conditions: Conditions
 
 
-def check_coverage(events: Sequence[Event], outputs: dict[Tensor, Span], facts: Prover) -> Iterator[Fault]:
+def check_coverage(events: Sequence[Event], outputs: dict[Tensor, Span], facts: Prover) -> Iterator[Mistake]:
     regions: list[_Region] = []
     yield from _check_reads(events, regions, facts)
     for tensor, span in outputs.items():
@@ -59,9 +59,9 @@ def check_coverage(events: Sequence[Event], outputs: dict[Tensor, Span], facts: 
         if not _Search(tensor).covered(own, _everything(tensor), (), facts):
             if any(access.tensor is tensor for access in _writes(events)):
                 hint = "the stores must cover each axis from 0 to its size, whichever way each `if` goes"
-                yield Fault(Code.UNWRITTEN, f"some elements of {tensor.name} may never be written", hint, span)
+                yield Mistake(Code.UNWRITTEN, f"some elements of {tensor.name} may never be written", hint, span)
             else:
-                yield Fault(Code.UNWRITTEN, f"output {tensor.name} is never written", span=span)
+                yield Mistake(Code.UNWRITTEN, f"output {tensor.name} is never written", span=span)
 
 
 def first_race(stores: Sequence[Store], facts: Prover) -> tuple[int, int] | None:
@@ -92,7 +92,7 @@ def _writes(events: Sequence[Event]) -> Iterator[Access]:
             yield event
 
 
-def _check_reads(events: Sequence[Event], regions: list[_Region], facts: Prover) -> Iterator[Fault]:
+def _check_reads(events: Sequence[Event], regions: list[_Region], facts: Prover) -> Iterator[Mistake]:
     """Checks the reads in order, and adds to `regions` what is written."""
     for event in events:
         if isinstance(event, Iteration):
@@ -107,7 +107,7 @@ def _check_reads(events: Sequence[Event], regions: list[_Region], facts: Prover)
             if not _Search(event.tensor).covered(own, box, _conditions(event.path), facts.assuming(event.path)):
                 hint = "a block reads what tensors held before it began; write it in an earlier statement"
                 message = f"{event.tensor.name} {'may be' if own else 'is'} read here before it is written"
-                yield Fault(Code.READ_TOO_EARLY, message, hint, event.span)
+                yield Mistake(Code.READ_TOO_EARLY, message, hint, event.span)
                 regions.append(_Region(event.tensor, box, ()))
         for region in _written([event], facts):
             _add(regions, region)

@@ -7,7 +7,7 @@ from typing import Literal
 
 from opkiln.frontend.semantics import names, operands
 from opkiln.frontend.semantics.context import Context
-from opkiln.frontend.semantics.faults import Cascade, Code, Fault
+from opkiln.frontend.semantics.mistakes import Cascade, Code, Mistake
 from opkiln.frontend.semantics.values import Definition, Poison, Scope, Value, describe, unexpected
 from opkiln.frontend.syntax import tree
 from opkiln.ir.types import CLASSES, F64, INT, STORABLE, STRING, Scalar, Type, derive, fixed
@@ -56,19 +56,19 @@ def _members_of(cx: Context, value: Value) -> list[Member]:
         return alias(cx, value)
     if isinstance(value, Poison):
         raise Cascade
-    raise Fault(Code.ANNOTATION, f"expected a type, but this is {describe(value)}")
+    raise Mistake(Code.ANNOTATION, f"expected a type, but this is {describe(value)}")
 
 
 def alias(cx: Context, definition: Definition) -> list[Member]:
     assert isinstance(definition.node, tree.TypeDef)
     node = definition.node.type
     if node.axes is not None or node.optional:
-        raise Fault(Code.ANNOTATION, "an alias names types or strings, without a shape or ?", span=node.span)
+        raise Mistake(Code.ANNOTATION, "an alias names types or strings, without a shape or ?", span=node.span)
     cx.spend(len(node.choices))
     with cx.changed(namespace=definition.namespace, scope=Scope()):
         found = members(cx, node.choices)
     if len({isinstance(each, str) for each in found}) > 1:
-        raise Fault(Code.ANNOTATION, "a union holds strings or types, not both", span=node.span)
+        raise Mistake(Code.ANNOTATION, "a union holds strings or types, not both", span=node.span)
     return found
 
 
@@ -82,7 +82,7 @@ def as_type(cx: Context, value: Value) -> Type:
 def _single(found: list[Member]) -> Type:
     if len(found) != 1 or not isinstance(found[0], Type):
         hint = "declare a type variable for it, as in op f<T: float>(x: T[N])"
-        raise Fault(Code.ANNOTATION, "expected one type, but this stands for several, or for a string", hint)
+        raise Mistake(Code.ANNOTATION, "expected one type, but this stands for several, or for a string", hint)
     return found[0]
 
 
@@ -91,7 +91,7 @@ def scalars(cx: Context, choices: tuple[tree.Expr, ...]) -> tuple[Scalar, ...]:
     found = members(cx, choices)
     if not all(isinstance(each, Type) and not each.variables and each != INT for each in found):
         hint = f"the classes are {', '.join(CLASSES)}"
-        raise Fault(Code.ANNOTATION, "expected element types or classes of them, as in float | u8", hint)
+        raise Mistake(Code.ANNOTATION, "expected element types or classes of them, as in float | u8", hint)
     return tuple(scalar for scalar in STORABLE if fixed(scalar) in found)
 
 
@@ -99,7 +99,7 @@ def element_type(cx: Context, node: tree.Type) -> Type:
     with operands.at(node.span):
         type_ = _single(members(cx, node.choices))
         if type_ == INT:
-            raise Fault(Code.ANNOTATION, "int is not an element type", "use i32 or i64")
+            raise Mistake(Code.ANNOTATION, "int is not an element type", "use i32 or i64")
     return stored(type_)
 
 
@@ -121,10 +121,10 @@ def annotation(cx: Context, node: tree.Type) -> Annotation:
         return Annotation("tensor", element_type(cx, node))
     with operands.at(node.span):
         if node.optional:
-            raise Fault(Code.ANNOTATION, "only a tensor can be optional", "give the parameter a default")
+            raise Mistake(Code.ANNOTATION, "only a tensor can be optional", "give the parameter a default")
         if node.axes is not None:
             if len(node.choices) > 1 or len(node.axes) != 1 or isinstance(node.axes[0], tree.Starred | tree.Pinned):
-                raise Fault(Code.ANNOTATION, "a vector's type is int[n], int[*] or perm[S]")
+                raise Mistake(Code.ANNOTATION, "a vector's type is int[n], int[*] or perm[S]")
             return Annotation("ints" if node.choices[0].span.text == "int" else "perm", INT)
         if len(node.choices) == 1 and _is_builtin(cx, node.choices[0], "float"):
             return Annotation("float", F64)

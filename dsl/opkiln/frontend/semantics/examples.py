@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 from opkiln.frontend.semantics.calls import RUN_OPTIONS
 from opkiln.frontend.semantics.context import Context, place
-from opkiln.frontend.semantics.faults import MAX_RANK, Cascade, Code, Fault, did_you_mean
+from opkiln.frontend.semantics.mistakes import MAX_RANK, Cascade, Code, Mistake, did_you_mean
 from opkiln.frontend.semantics.promotion import fits
 from opkiln.frontend.semantics.values import Loose, Poison, Scope, Value
 from opkiln.frontend.syntax import tree
@@ -36,7 +36,7 @@ def example(cx: Context, node: tree.Example, op: tree.OpDef, parameters: tuple[P
     needed = [each.name.text for each in op.parameters if each.default is None and each.type and not each.type.optional]
     missing = [name for name in needed if name not in given]
     if missing and node.fails is None and given <= {*inputs, *RUN_OPTIONS}:
-        raise Fault(Code.EXAMPLE, f"this example lacks {', '.join(missing)}")
+        raise Mistake(Code.EXAMPLE, f"this example lacks {', '.join(missing)}")
     return Example(
         place(node.span), tuple(arguments.items()), tuple(results.items()), node.fails.value if node.fails else None
     )
@@ -48,10 +48,10 @@ def _known(cx: Context, keywords: tuple[tree.Keyword, ...], names: Collection[st
         name = keyword.name.text
         if name not in names:
             cx.report(
-                Fault(Code.EXAMPLE, f"this op has no {what} {name}", did_you_mean(name, names)), keyword.name.span
+                Mistake(Code.EXAMPLE, f"this op has no {what} {name}", did_you_mean(name, names)), keyword.name.span
             )
         elif found.setdefault(name, keyword) is not keyword:
-            cx.report(Fault(Code.EXAMPLE, f"{name} is given twice"), keyword.name.span)
+            cx.report(Mistake(Code.EXAMPLE, f"{name} is given twice"), keyword.name.span)
     return list(found.values())
 
 
@@ -65,7 +65,7 @@ def _plain(value: Value, sequence: type[list[object]] | type[tuple[object, ...]]
             return str(value)
         case Poison():
             raise Cascade
-    raise Fault(Code.EXAMPLE, "an example holds only literals", "write numbers, strings, and lists of them")
+    raise Mistake(Code.EXAMPLE, "an example holds only literals", "write numbers, strings, and lists of them")
 
 
 def _tensor(cx: Context, node: tree.Expr) -> TensorLiteral:
@@ -79,7 +79,7 @@ def _tensor(cx: Context, node: tree.Expr) -> TensorLiteral:
                 option, int if "zero" in keyword.name.text else int | float
             ):
                 hint = "write qu8([0, 255], scale = 0.1, zero_point = 3)"
-                raise Fault(
+                raise Mistake(
                     Code.EXAMPLE, "only a quantized literal has a scale and an integer zero_point", hint, keyword.span
                 )
         node = node.arguments[0]
@@ -101,12 +101,12 @@ def _check_elements(values: object, dtype: str | None) -> None:
         if not rows:
             break
         if len(rows) < len(level) or len(set(map(len, rows))) > 1:
-            raise Fault(Code.EXAMPLE, "the rows of this tensor differ in length")
+            raise Mistake(Code.EXAMPLE, "the rows of this tensor differ in length")
         level = [each for row in rows for each in row]
     scalar = BY_NAME.get(dtype or "")
     for each in level:
         if not isinstance(each, int | float):
-            raise Fault(Code.EXAMPLE, "a tensor holds numbers")
+            raise Mistake(Code.EXAMPLE, "a tensor holds numbers")
         if scalar and scalar.kind in ("integer", "quantized") and not (isinstance(each, int) and fits(each, scalar)):
             hint = "a quantized literal holds codes, not real values" if scalar.kind == "quantized" else None
-            raise Fault(Code.EXAMPLE, f"{each} does not fit {scalar}", hint)
+            raise Mistake(Code.EXAMPLE, f"{each} does not fit {scalar}", hint)

@@ -6,8 +6,8 @@ from opkiln.diagnostics import Span
 from opkiln.frontend.semantics import calls, declarations, loops, names, operands, reach, reads
 from opkiln.frontend.semantics.arithmetic import cast, choose, compare, compute, lanes
 from opkiln.frontend.semantics.context import Context, Destination, Meaning
-from opkiln.frontend.semantics.faults import Cascade, Code, Fault, counted, did_you_mean
 from opkiln.frontend.semantics.functions import FUNCTIONS, Function
+from opkiln.frontend.semantics.mistakes import Cascade, Code, Mistake, counted, did_you_mean
 from opkiln.frontend.semantics.promotion import firm
 from opkiln.frontend.semantics.signature import Argument
 from opkiln.frontend.semantics.values import (
@@ -86,13 +86,13 @@ def evaluate(cx: Context, node: tree.Expr) -> Value:
             return reads.subscript(cx, node)
         case tree.Attribute():
             return _attribute(cx, node)
-    raise Fault(Code.WRONG_KIND, "expected an expression")
+    raise Mistake(Code.WRONG_KIND, "expected an expression")
 
 
 def _unary(cx: Context, node: tree.Unary) -> Value:
     if node.operator == "-" and isinstance(node.operand, tree.Integer):
         if node.operand.value > 1 << 63:
-            raise Fault(Code.LITERAL, "this number does not fit any integer type")
+            raise Mistake(Code.LITERAL, "this number does not fit any integer type")
         return integer(-node.operand.value)
     value = operands.operand(cx, cx.evaluate(node.operand), node.operand.span)
     if node.operator == "not":
@@ -126,7 +126,7 @@ def _logic(cx: Context, node: tree.Binary) -> Expr:
 
 def _chain(cx: Context, node: tree.Compare) -> Expr:
     if "~=" in node.operators and not cx.in_law:
-        raise Fault(Code.MISPLACED, "~= has a meaning only in a law", "compare abs(a - b) with a tolerance")
+        raise Mistake(Code.MISPLACED, "~= has a meaning only in a law", "compare abs(a - b) with a tolerance")
     values = _sides(cx, node) if cx.in_law else operands.evaluate_all(cx, node.operands)
     numbers = [operands.operand(cx, value, each.span) for value, each in zip(values, node.operands, strict=True)]
     result = TRUE
@@ -193,7 +193,7 @@ def _either(cx: Context, condition: Expr, then: Value, otherwise: Value, node: t
     if isinstance(then, Type) and isinstance(otherwise, Type):
         chosen = reach.by_condition(condition, then, otherwise, STRING)
         if chosen.ever("string"):
-            raise Fault(Code.WRONG_KIND, "only a type test can choose between types", span=node.condition.span)
+            raise Mistake(Code.WRONG_KIND, "only a type test can choose between types", span=node.condition.span)
         return chosen
     with cx.assuming(test):
         a = operands.operand(cx, then, node.then.span)
@@ -222,7 +222,7 @@ def _attribute(cx: Context, node: tree.Attribute) -> Value:
     attributes = {"scale": scale, "zero_point": zero_point, "shape": owner.shape}
     if name not in attributes:
         hint = did_you_mean(name, attributes) or f"a tensor has {', '.join(attributes)}"
-        raise Fault(Code.UNKNOWN_NAME, f"a tensor has no attribute {name}", hint, node.name.span)
+        raise Mistake(Code.UNKNOWN_NAME, f"a tensor has no attribute {name}", hint, node.name.span)
     return attributes[name]
 
 
@@ -241,7 +241,7 @@ def _callee(cx: Context, node: tree.Call) -> Value | Function:
     if item is not None and not (is_op and name.text in names.CONSTANTS):
         return names.noted(cx, name, item)
     if name.text in loops.REDUCTIONS:
-        raise Fault(Code.ARGUMENTS, f"{name.text} needs a generator", f"write {name.text}(e for k in N)")
+        raise Mistake(Code.ARGUMENTS, f"{name.text} needs a generator", f"write {name.text}(e for k in N)")
     if name.text in names.CONSTANTS:
         return names.CONSTANTS[name.text]
     raise names.unknown(cx, name, [*FUNCTIONS, *cx.namespace.names(), *names.CONSTANTS])
@@ -263,12 +263,12 @@ def _call(cx: Context, node: tree.Call) -> Value:
         raise Cascade
     if not isinstance(callee, Function | Type | Definition):
         hint = "subscripts take square brackets" if isinstance(callee, View) else None
-        raise Fault(Code.WRONG_KIND, f"{describe(callee)} cannot be called", hint, node.function.span)
+        raise Mistake(Code.WRONG_KIND, f"{describe(callee)} cannot be called", hint, node.function.span)
     function = callee if isinstance(callee, Function) else _cast(declarations.as_type(cx, callee))
     if node.keywords or not function.takes(len(values)):
         given = "keywords" if node.keywords else counted(len(values), "argument")
         name = names.one_line(node.function.span)
-        raise Fault(Code.ARGUMENTS, f"{name} does not take {given}", f"write {name}({function.usage})")
+        raise Mistake(Code.ARGUMENTS, f"{name} does not take {given}", f"write {name}({function.usage})")
     if POISON in values:
         raise Cascade
     return function.call(cx, *(Argument(value, each.span) for value, each in zip(values, node.arguments, strict=True)))

@@ -9,8 +9,8 @@ from functools import partial, reduce
 from opkiln.frontend.semantics import declarations, operands, tensors
 from opkiln.frontend.semantics.arithmetic import cast, compute, extreme, lanes
 from opkiln.frontend.semantics.context import Context
-from opkiln.frontend.semantics.faults import Code, Fault
 from opkiln.frontend.semantics.loops import reduced
+from opkiln.frontend.semantics.mistakes import Code, Mistake
 from opkiln.frontend.semantics.promotion import expect, firm, floating, is_number
 from opkiln.frontend.semantics.reads import code_of
 from opkiln.frontend.semantics.saturation import exact
@@ -69,7 +69,7 @@ def _reduce(kind: str, cx: Context, first: Argument, *rest: Argument) -> Number:
         return reduced(cx, kind, [index], apply("element", value, index), TRUE, first.span)
     if WHOLE not in value.free and not isinstance(first.value, View) and not cx.inlined and not cx.in_law:
         hint = f"write {kind}(e for k in N)"
-        raise Fault(Code.ARGUMENTS, f"{kind} of one argument needs a generator, a vector or a tensor", hint)
+        raise Mistake(Code.ARGUMENTS, f"{kind} of one argument needs a generator, a vector or a tensor", hint)
     with cx.guarding(TRUE):
         indices, _ = tensors.over_elements(cx, value, tensors.shape_of(cx, value))
     term = operands.lifted(number, lambda each: tensors.element_at(cx, each, build.join(*indices)))

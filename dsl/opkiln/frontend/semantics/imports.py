@@ -10,7 +10,7 @@ from importlib import resources
 from pathlib import Path
 
 from opkiln.diagnostics import Diagnostic, SpecError
-from opkiln.frontend.semantics.faults import MAX_IMPORT_DEPTH, Code, did_you_mean
+from opkiln.frontend.semantics.mistakes import MAX_IMPORT_DEPTH, Code, did_you_mean
 from opkiln.frontend.semantics.values import POISON, Definition, Namespace, Poison
 from opkiln.frontend.syntax import limits, parse, read_source, tree
 from opkiln.frontend.syntax.reading import spec_named, specs_in

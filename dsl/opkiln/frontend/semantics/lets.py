@@ -5,7 +5,7 @@ from __future__ import annotations
 from opkiln.diagnostics import Span
 from opkiln.frontend.semantics import operands, reach, tensors
 from opkiln.frontend.semantics.context import Context, place
-from opkiln.frontend.semantics.faults import Code, Fault
+from opkiln.frontend.semantics.mistakes import Code, Mistake
 from opkiln.frontend.semantics.names import one_line
 from opkiln.frontend.semantics.promotion import adapt, firm
 from opkiln.frontend.semantics.values import (
@@ -45,7 +45,7 @@ def _unpacked(value: Value, count: int) -> tuple[Value, ...]:
     if not isinstance(parts, tuple):
         raise unexpected(value, f"{count} values")
     if len(parts) != count:
-        raise Fault(Code.ARGUMENTS, f"expected {count} values, but this gives {len(parts)}")
+        raise Mistake(Code.ARGUMENTS, f"expected {count} values, but this gives {len(parts)}")
     return parts
 
 
@@ -78,7 +78,7 @@ def kept(cx: Context, name: str, value: Value, span: Span) -> Value:
     if not any(isinstance(node, Load) and node.tensor.role != "input" for node in walk(expr)):
         return _named(cx, name, value, span)
     if expr.vector:
-        raise Fault(Code.MISPLACED, "a vector that is read from an output or a temp can only be named inside a block")
+        raise Mistake(Code.MISPLACED, "a vector that is read from an output or a temp can only be named inside a block")
     held = operands.operand(cx, tensors.materialized(cx, name, value, None, span), span)
     return held if isinstance(held, Loose) else adapt(held, expr.type)
 

@@ -9,7 +9,7 @@ from opkiln.diagnostics import Span
 from opkiln.frontend.semantics import operands
 from opkiln.frontend.semantics.arithmetic import choose, compute
 from opkiln.frontend.semantics.context import Context, Meaning
-from opkiln.frontend.semantics.faults import Cascade, Code, Fault, did_you_mean
+from opkiln.frontend.semantics.mistakes import Cascade, Code, Mistake, did_you_mean
 from opkiln.frontend.semantics.promotion import adapt, common_type, firm, lengthened, operand_type, typed
 from opkiln.frontend.semantics.values import OPEN, POISON, WHOLE, Number, Scope, Value, closed
 from opkiln.frontend.syntax import tree
@@ -40,7 +40,7 @@ def progression(cx: Context, domain: tree.Expr | tree.Range) -> tuple[Expr, Expr
     values = dict(zip(map(id, given), operands.evaluate_all(cx, given), strict=True))
     if isinstance(value := values.get(id(domain)), Expr) and value.vector:
         message = "this is a group of axes, so its index needs a star"
-        raise Fault(Code.WRONG_KIND, message, f"write *i in {domain.span.text}", domain.span)
+        raise Mistake(Code.WRONG_KIND, message, f"write *i in {domain.span.text}", domain.span)
     low, high, step = (
         operands.integer(cx, values[id(end)], end.span, "a loop's bound") if end else default
         for end, default in zip(ends, (ZERO, ZERO, ONE), strict=True)
@@ -82,7 +82,7 @@ def bind_loops(cx: Context, loops: Sequence[tree.Loop]) -> tuple[list[Index], li
 def _group(cx: Context, loop: tree.Loop) -> list[Index]:
     span = loop.domain.span
     if isinstance(loop.domain, tree.Range):
-        raise Fault(Code.WRONG_KIND, "a starred index runs over a shape, not a range", "drop the star")
+        raise Mistake(Code.WRONG_KIND, "a starred index runs over a shape, not a range", "drop the star")
     shape = operands.vector(cx, cx.evaluate(loop.domain), span)
     sizes = []
     for size in build.items(operands.spread(shape)):
@@ -106,10 +106,10 @@ def reduction(cx: Context, node: tree.Reduction) -> Value:
     kind = node.function.text
     if kind not in REDUCTIONS:
         hint = did_you_mean(kind, REDUCTIONS) or f"the reductions are {', '.join(REDUCTIONS)}"
-        cx.report(Fault(Code.UNKNOWN_NAME, f"{kind} is not a reduction", hint), node.function.span)
+        cx.report(Mistake(Code.UNKNOWN_NAME, f"{kind} is not a reduction", hint), node.function.span)
     elif (kind == "fold") != (node.state is not None):
         hint = "write fold(step for k in N with acc = start)"
-        raise Fault(Code.ARGUMENTS, "a fold, and no other reduction, has a state after `with`", hint)
+        raise Mistake(Code.ARGUMENTS, "a fold, and no other reduction, has a state after `with`", hint)
     cx.note(node.function, Meaning(None, f"built-in reduction {kind}"))
     start = cx.evaluate(node.state.value) if node.state else None
     with cx.nested():
@@ -170,7 +170,7 @@ def _flattened(indices: Sequence[Index]) -> tuple[Index, dict[Expr, Expr]]:
         return indices[0], {}
     if not _independent(indices):
         hint = "loop over the full range, and filter with `if`"
-        raise Fault(Code.SHAPE, "these loops run as one, so no range may depend on another's index", hint)
+        raise Mistake(Code.SHAPE, "these loops run as one, so no range may depend on another's index", hint)
     flat = new_index("".join(index.name for index in indices) or "once", reduce(build.mul, [ONE, *map(_size, indices)]))
     values: dict[Expr, Expr] = {}
     rest: Expr = flat
@@ -239,7 +239,7 @@ def _retyped(accumulator: Accumulator, to: Type) -> Accumulator:
 
 def comprehension(cx: Context, node: tree.Comprehension) -> Expr:
     if len(node.loops) != 1 or node.loops[0].starred or node.condition is not None:
-        raise Fault(Code.SHAPE, "a comprehension has one plain index and no `if`", "write [e for d in n]")
+        raise Mistake(Code.SHAPE, "a comprehension has one plain index and no `if`", "write [e for d in n]")
     with cx.nested():
         indices, values = bind_loops(cx, node.loops)
         value = cx.evaluate(node.element)

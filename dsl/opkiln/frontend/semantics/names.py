@@ -7,7 +7,7 @@ from collections.abc import Collection
 
 from opkiln.diagnostics import Span
 from opkiln.frontend.semantics.context import Context, Meaning
-from opkiln.frontend.semantics.faults import Cascade, Code, Fault, did_you_mean
+from opkiln.frontend.semantics.mistakes import Cascade, Code, Mistake, did_you_mean
 from opkiln.frontend.semantics.values import POISON, Binding, Definition, Loose, Namespace, Value
 from opkiln.frontend.syntax import tree
 from opkiln.ir.expressions import FALSE, TRUE
@@ -28,7 +28,7 @@ def resolved(binding: Binding, name: str) -> Value:
     if binding.value is None:
         resolve, binding.resolve = binding.resolve, None
         if resolve is None:
-            raise Fault(Code.CYCLE, f"{name} is defined in terms of itself")
+            raise Mistake(Code.CYCLE, f"{name} is defined in terms of itself")
         try:
             resolve()
         finally:
@@ -55,13 +55,13 @@ def lookup(cx: Context, name: tree.Name, also: Collection[str] = ()) -> Value:
 def unknown(cx: Context, name: tree.Name, known: Collection[str]) -> Exception:
     if cx.namespace.incomplete:
         return Cascade()
-    return Fault(Code.UNKNOWN_NAME, f"{name.text} is not defined", did_you_mean(name.text, known), name.span)
+    return Mistake(Code.UNKNOWN_NAME, f"{name.text} is not defined", did_you_mean(name.text, known), name.span)
 
 
 def member(cx: Context, module: Namespace, name: tree.Name) -> Value:
     if name.text not in module.own:
         hint = did_you_mean(name.text, module.own)
-        raise Fault(Code.UNKNOWN_NAME, f"{module.name} does not define {name.text}", hint, name.span)
+        raise Mistake(Code.UNKNOWN_NAME, f"{module.name} does not define {name.text}", hint, name.span)
     return noted(cx, name, module.own[name.text])
 
 

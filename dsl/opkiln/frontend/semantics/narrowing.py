@@ -5,7 +5,7 @@ from __future__ import annotations
 from opkiln.diagnostics import Span
 from opkiln.frontend.semantics import operands, reach
 from opkiln.frontend.semantics.context import Context
-from opkiln.frontend.semantics.faults import Code, Fault
+from opkiln.frontend.semantics.mistakes import Code, Mistake
 from opkiln.frontend.semantics.promotion import adapt, expect, firm, floating, is_integer, is_quantized
 from opkiln.frontend.semantics.saturation import exact
 from opkiln.frontend.semantics.values import Branches, Loose, Number, Saturate, Value, View
@@ -33,12 +33,12 @@ def stored_value(cx: Context, value: Value, view: View, span: Span) -> Expr:
         return build.convert(expr, tensor.type, True, build.quantization(tensor))
     expr = _typed(operands.scalar(cx, value, span), view)
     if expr.type == STRING:
-        raise Fault(Code.OPERAND, "a string cannot be stored", span=span)
+        raise Mistake(Code.OPERAND, "a string cannot be stored", span=span)
     if found := cx.offender(_needs_no_cast, expr.type, tensor.type):
         (given, target), when = found
         hint = f"cast it with {tensor.type}(...), which goes toward zero, or round it with saturate(...)"
         hint = hint if target.kind == "integer" else "compare it, as in v != 0"
-        raise Fault(Code.NARROWING, f"{view.name} holds {target}, but this is {given}{when}", hint, span)
+        raise Mistake(Code.NARROWING, f"{view.name} holds {target}, but this is {given}{when}", hint, span)
     is_cast = isinstance(expr, Widen) and isinstance(expr.value, Convert) and expr.value.type == tensor.type
     # Fusion may skip a temp's own rounding, so there a cast's must stay apart from it.
     if is_cast and tensor.role == "output":

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from opkiln.diagnostics import Span
 from opkiln.frontend.semantics.context import Context
 from opkiln.frontend.semantics.coverage import Access
-from opkiln.frontend.semantics.faults import MAX_VECTOR, Cascade, Code, Exhausted, Fault
+from opkiln.frontend.semantics.mistakes import MAX_VECTOR, Cascade, Code, Exhausted, Mistake
 from opkiln.frontend.semantics.promotion import adapt, as_int, expect, firm, floating, is_truth, typed
 from opkiln.frontend.semantics.values import POISON, WHOLE, Loose, Number, Value, View, unexpected
 from opkiln.frontend.syntax import tree
@@ -23,8 +23,8 @@ def at(span: Span) -> Iterator[None]:
     """Points an error from inside at `span`, unless it has a place of its own."""
     try:
         yield
-    except Fault as fault:
-        fault.span = fault.span or span
+    except Mistake as mistake:
+        mistake.span = mistake.span or span
         raise
 
 
@@ -53,7 +53,7 @@ def check_present(cx: Context, view: View) -> None:
         return
     if not any((view.present, True) in conjuncts(condition) for condition in (*cx.required, *cx.path)):
         hint = f"give a value for its absence with ??, or read it under `if present({view.name})`"
-        raise Fault(Code.OPTIONAL, f"{view.name} is optional, so it may not be there to read", hint)
+        raise Mistake(Code.OPTIONAL, f"{view.name} is optional, so it may not be there to read", hint)
 
 
 def whole(cx: Context, view: View, span: Span) -> Number:
@@ -62,7 +62,9 @@ def whole(cx: Context, view: View, span: Span) -> Number:
         return element_of(cx, view, build.EMPTY, span, proved=True)
     if cx.parallel is not None:
         message = f"{view.name} is a tensor, but a block works on elements"
-        raise Fault(Code.WRONG_KIND, message, f"give it a subscript; {view.declaration}" if view.declaration else None)
+        raise Mistake(
+            Code.WRONG_KIND, message, f"give it a subscript; {view.declaration}" if view.declaration else None
+        )
     cx.frame.views[view.tensor] = view
     return element_of(cx, view, WHOLE, span, proved=True)
 
@@ -106,7 +108,7 @@ def condition(cx: Context, value: Value, span: Span) -> Expr:
     found = operand(cx, value, span)
     with at(span):
         if isinstance(found, Expr) and found.vector:
-            raise Fault(Code.WRONG_KIND, "expected a condition, but this is a vector", "use all(...) or any(...)")
+            raise Mistake(Code.WRONG_KIND, "expected a condition, but this is a vector", "use all(...) or any(...)")
         expect(cx, found, is_truth, "a condition must be a bool", "compare it, as in v != 0")
     return build.convert(firm(found), TRUTH)
 
@@ -117,7 +119,7 @@ def on_host(cx: Context, expr: Expr, span: Span, what: str) -> Expr:
         return expr
     source = "a tensor's contents" if expr.loads else "a loop index" if expr.free else "a repeat's counter"
     hint = "it may use shapes, parameters and dims"
-    raise Fault(Code.NOT_ON_HOST, f"{what} must be known before the op runs, but depends on {source}", hint, span)
+    raise Mistake(Code.NOT_ON_HOST, f"{what} must be known before the op runs, but depends on {source}", hint, span)
 
 
 def joined(items: Sequence[Expr]) -> Expr:
@@ -145,7 +147,7 @@ def gathered(cx: Context, nodes: Sequence[tree.Expr | tree.Starred], what: str) 
             items.append(vector(cx, value, node.value.span))
         elif isinstance(value, Expr) and value.vector:
             message = f"{what} must be an integer, but this is a vector"
-            raise Fault(Code.WRONG_KIND, message, f"spread it with a star: *{node.span.text}", node.span)
+            raise Mistake(Code.WRONG_KIND, message, f"spread it with a star: *{node.span.text}", node.span)
         else:
             items.append(integer(cx, value, node.span, what))
     return joined(items)

@@ -9,8 +9,8 @@ from opkiln.frontend.semantics import declarations, names, operands, quantizatio
 from opkiln.frontend.semantics.context import Context, place
 from opkiln.frontend.semantics.coverage import check_coverage
 from opkiln.frontend.semantics.examples import example
-from opkiln.frontend.semantics.faults import MAX_INSTANTIATIONS, Code, Exhausted, Fault
 from opkiln.frontend.semantics.loops import reduced
+from opkiln.frontend.semantics.mistakes import MAX_INSTANTIATIONS, Code, Exhausted, Mistake
 from opkiln.frontend.semantics.promotion import firm
 from opkiln.frontend.semantics.signature import Signature
 from opkiln.frontend.semantics.values import POISON, WHOLE, Value, View
@@ -34,11 +34,11 @@ def check_op(cx: Context, node: tree.OpDef) -> Op:
         return View(tensor.name, tensor, shape, writable=True)
 
     if not node.outputs:
-        cx.report(Fault(Code.UNWRITTEN, f"{node.name.text} has no outputs"), node.name.span)
+        cx.report(Mistake(Code.UNWRITTEN, f"{node.name.text} has no outputs"), node.name.span)
     views = zip(statements.op_body(cx, node, output), node.outputs, strict=True)
     outputs = {view.tensor: declared.name.span for view, declared in views if isinstance(view, View)}
-    for fault in check_coverage(cx.events, outputs, cx.facts):
-        cx.report(fault, node.span)
+    for mistake in check_coverage(cx.events, outputs, cx.facts):
+        cx.report(mistake, node.span)
     steps, body = quantization.settle(cx, tuple(outputs), node.name.span)
     listed = tuple(variables.values())
     return Op(
@@ -73,7 +73,7 @@ def _type_variables(cx: Context, node: tree.OpDef) -> dict[str, TypeVariable]:
         value: Value = POISON
         with cx.recovering(each.bound.span):
             if each.bound.axes is not None or each.bound.optional:
-                raise Fault(Code.ANNOTATION, "a type variable ranges over element types, which have no shape")
+                raise Mistake(Code.ANNOTATION, "a type variable ranges over element types, which have no shape")
             variables[name] = TypeVariable(name, declarations.scalars(cx, each.bound.choices))
             value = variable(variables[name])
         cx.bind(each.name, names.one_line(each.span), value)
@@ -94,9 +94,9 @@ def _type_defaults(cx: Context, node: tree.OpDef, variables: dict[str, TypeVaria
             text, domain = each.default.span.text, variables[each.name.text].domain
             earlier = [other.name.text for other in node.type_variables[:at]]
             if text not in earlier and (type_.variables or text in variables):
-                raise Fault(Code.ANNOTATION, "a type variable's default is a type, or a variable declared before it")
+                raise Mistake(Code.ANNOTATION, "a type variable's default is a type, or a variable declared before it")
             if not set(type_.scalars) & set(domain):
-                raise Fault(Code.ANNOTATION, f"{text} is not among {names.one_line(each.bound.span)}")
+                raise Mistake(Code.ANNOTATION, f"{text} is not among {names.one_line(each.bound.span)}")
             defaults.append((each.name.text, text if text in earlier else str(type_)))
     return tuple(defaults)
 

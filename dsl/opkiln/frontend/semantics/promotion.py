@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import lru_cache, reduce
 
 from opkiln.frontend.semantics.context import Context
-from opkiln.frontend.semantics.faults import Code, Fault
+from opkiln.frontend.semantics.mistakes import Code, Mistake
 from opkiln.frontend.semantics.values import OPEN, Loose, Number, closed
 from opkiln.ir import build
 from opkiln.ir.expressions import Apply, Checked, Const, Expr, Named, Reduce
@@ -112,10 +112,10 @@ def adapt(value: Number, to: Type) -> Expr:
 def expect(cx: Context, value: Number, accepts: Callable[[Scalar], bool], what: str, hint: str | None = None) -> None:
     """Raises "<what>, but this is <type>" unless each type that the value can have here is accepted."""
     if firm(value).type == STRING:
-        raise Fault(Code.OPERAND, f"{what}, but this is a string")
+        raise Mistake(Code.OPERAND, f"{what}, but this is a string")
     if found := cx.offender(accepts, firm(value).type):
         (scalar,), when = found
-        raise Fault(Code.OPERAND, f"{what}, but this is {spelled(scalar)}{when}", hint)
+        raise Mistake(Code.OPERAND, f"{what}, but this is {spelled(scalar)}{when}", hint)
 
 
 def common_type(cx: Context | None, *values: Number) -> Type:
@@ -123,7 +123,7 @@ def common_type(cx: Context | None, *values: Number) -> Type:
     types = [value.type for value in values]
     if STRING in types:
         if set(types) != {STRING}:
-            raise Fault(Code.MIXED_TYPES, "a string does not mix with a number")
+            raise Mistake(Code.MIXED_TYPES, "a string does not mix with a number")
         return STRING
 
     def meet(a: Type, b: Type) -> Type:
@@ -131,7 +131,7 @@ def common_type(cx: Context | None, *values: Number) -> Type:
             (left, right), when = found
             other = spelled(right if left is Scalar.TRUTH else left)
             hint = f"cast one of them, as in {other}(...)"
-            raise Fault(Code.MIXED_TYPES, f"{spelled(left)} does not mix with {spelled(right)}{when}", hint)
+            raise Mistake(Code.MIXED_TYPES, f"{spelled(left)} does not mix with {spelled(right)}{when}", hint)
         return derive(_common, a, b)
 
     type_ = reduce(meet, types, INT)
@@ -156,7 +156,7 @@ def check_literals(cx: Context, type_: Type, *values: Number) -> None:
             wrong = frozenset(scalar for scalar in type_.scalars if not fits(literal, scalar))
             if wrong and (found := cx.offender(lambda scalar, wrong=wrong: scalar not in wrong, type_)):
                 hint = "cast the other operand to a type that holds it, or cast the literal to wrap it"
-                raise Fault(Code.LITERAL, f"{literal} does not fit {spelled(found[0][0])}{found[1]}", hint)
+                raise Mistake(Code.LITERAL, f"{literal} does not fit {spelled(found[0][0])}{found[1]}", hint)
 
 
 def operand_type(cx: Context, name: str, accepts: str, *values: Number) -> Type:

@@ -11,7 +11,7 @@ from dataclasses import replace
 from opkiln.diagnostics import Span
 from opkiln.frontend.semantics import tensors
 from opkiln.frontend.semantics.context import Context
-from opkiln.frontend.semantics.faults import Code, Fault
+from opkiln.frontend.semantics.mistakes import Code, Mistake
 from opkiln.ir import build
 from opkiln.ir.build import apply
 from opkiln.ir.expressions import FALSE, TRUE, Apply, Attribute, Const, Expr, Tensor, walk
@@ -27,7 +27,7 @@ def resolver(cx: Context) -> Callable[[Expr], Expr]:
         if not (isinstance(node, Attribute) and node in pending):
             return node
         if node in active:
-            raise Fault(Code.CYCLE, f"the {node.name} of {node.tensor} is defined in terms of itself")
+            raise Mistake(Code.CYCLE, f"the {node.name} of {node.tensor} is defined in terms of itself")
         active.add(node)
         return resolve(cx.quantization[node][0])
 
@@ -70,12 +70,12 @@ def _with_outputs(
     late = [step for step in steps if waits(*_expressions(step))]
     ordered = [step for step in steps if not waits(*_expressions(step))]
     if not all(isinstance(step, Require) for step in late):
-        raise Fault(Code.CYCLE, "a size cannot depend on an output's scale or zero point")
+        raise Mistake(Code.CYCLE, "a size cannot depend on an output's scale or zero point")
     for tensor in outputs:
         pair = tensors.attributes(tensor.name) if tensor.type.ever("quantized") else ()
         ordered.append(Declare(tensor, tuple(resolve(cx.quantization[each][0]) for each in pair)))
         if waits(*_expressions(ordered[-1])):
-            raise Fault(Code.CYCLE, f"the quantization of {tensor.name} depends on itself, or on a later output's")
+            raise Mistake(Code.CYCLE, f"the quantization of {tensor.name} depends on itself, or on a later output's")
         undeclared.discard(tensor.name)
     return (*ordered, *late)
 

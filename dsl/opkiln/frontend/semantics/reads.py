@@ -5,7 +5,7 @@ from __future__ import annotations
 from opkiln.frontend.semantics import operands
 from opkiln.frontend.semantics.arithmetic import choose
 from opkiln.frontend.semantics.context import Context, place, spell
-from opkiln.frontend.semantics.faults import Cascade, Code, Fault, counted
+from opkiln.frontend.semantics.mistakes import Cascade, Code, Mistake, counted
 from opkiln.frontend.semantics.names import one_line
 from opkiln.frontend.semantics.promotion import adapt, expect, firm, is_quantized
 from opkiln.frontend.semantics.values import POISON, Number, Poison, Value, View, unexpected
@@ -21,7 +21,7 @@ def subscript_of(cx: Context, view: View, node: tree.Subscript, what: str) -> Ex
     """The position that a read or a store spells, with as many axes as its tensor."""
     items = [item for item in node.indices if not isinstance(item, tree.Slice)]
     if len(items) < len(node.indices):
-        raise Fault(Code.WRONG_KIND, "a tensor cannot be sliced", "loop over the range, as in `for i in 1..N`")
+        raise Mistake(Code.WRONG_KIND, "a tensor cannot be sliced", "loop over the range, as in `for i in 1..N`")
     position = operands.spread(operands.gathered(cx, items, "a subscript"))
     given, needed = build.rank(position), build.rank(view.shape)
     facts = cx.facts.assuming(cx.path) if cx.path and given is not needed else cx.facts
@@ -31,7 +31,7 @@ def subscript_of(cx: Context, view: View, node: tree.Subscript, what: str) -> Ex
     plain = all(not node.vector or isinstance(node, Symbol) for node in walk(difference))
     if plain and not cx.inlined and _only_ranks(difference):
         message = f"{view.name} has {_axes(needed)}, but this {what} gives {_axes(given).removesuffix(' axes')}"
-        raise Fault(Code.RANK, message.removesuffix(" axis"), view.declaration, node.span)
+        raise Mistake(Code.RANK, message.removesuffix(" axis"), view.declaration, node.span)
     cx.require(apply("eq", given, needed), f"{view.name} has ", needed, f" axes, but {node.span.text} gives ", given)
     return position
 
@@ -62,7 +62,7 @@ def subscript(cx: Context, node: tree.Subscript) -> Value:
         outside = f"{place(node.span)}: {one_line(node.span)} is outside {base.name}"
         return operands.lifted(value, lambda each: Checked(each.type, inside, each, outside))
     if len(node.indices) != 1 or isinstance(node.indices[0], tree.Starred):
-        raise Fault(Code.RANK, "a vector takes one position, a vector of positions, or a slice")
+        raise Mistake(Code.RANK, "a vector takes one position, a vector of positions, or a slice")
     item = node.indices[0]
     if isinstance(item, tree.Slice):
         return _slice(cx, operands.vector(cx, base, node.value.span), item)
@@ -130,7 +130,7 @@ def from_end(cx: Context, position: Expr, length: Expr) -> Expr:
 def _slice(cx: Context, vector: Expr, node: tree.Slice) -> Expr:
     if node.step is not None:
         hint = "use a comprehension, as in [S[d] for d in 0..rank(S) by 2]"
-        raise Fault(Code.WRONG_KIND, "a slice takes no step", hint, node.step.span)
+        raise Mistake(Code.WRONG_KIND, "a slice takes no step", hint, node.step.span)
     length = build.rank(vector)
 
     def bound(end: tree.Expr | None, default: Expr) -> Expr:
@@ -161,7 +161,7 @@ def code_of(cx: Context, value: Number) -> Expr:
     if isinstance(stored, Const) and cx.inlined:
         return adapt(ZERO, I32)  # An optional tensor that this call leaves out.
     if not isinstance(stored, Load):
-        raise Fault(Code.WRONG_KIND, "code needs a read of a tensor", "write code(x[i])")
+        raise Mistake(Code.WRONG_KIND, "code needs a read of a tensor", "write code(x[i])")
     expect(cx, stored, is_quantized, "code needs a quantized tensor", "branch on `T is quantized`")
     return apply("code", stored) if stored.type.ever("quantized") else adapt(ZERO, I32)
 
@@ -198,4 +198,4 @@ def _attempt(cx: Context, node: tree.Expr) -> tuple[Expr, Number]:
             if isinstance(base, View):
                 return base.present, operands.whole(cx, base, node.span)
     hint = "?? binds loosely, so put it in parentheses: a * (x[i] ?? 0)"
-    raise Fault(Code.WRONG_KIND, "the left of ?? must be a read of a tensor", hint)
+    raise Mistake(Code.WRONG_KIND, "the left of ?? must be a read of a tensor", hint)

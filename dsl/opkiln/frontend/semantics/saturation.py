@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import cache, cached_property
 
 from opkiln.frontend.semantics.context import Context
-from opkiln.frontend.semantics.faults import Code, Fault
+from opkiln.frontend.semantics.mistakes import Code, Mistake
 from opkiln.frontend.semantics.promotion import adapt, lengthened
 from opkiln.ir import build
 from opkiln.ir.build import ZERO, apply
@@ -41,7 +41,9 @@ def exact(cx: Context, value: Expr, target: Type) -> Expr:
     planned = derive(plan, *map(variable, variables))
     if found := cx.offender(_is_exact, planned):
         hint = "saturate each step in turn, cast the operands to narrower types, or compute in a float type"
-        raise Fault(Code.SATURATE, f"this value may not fit 64 bits{found[1]}, so it cannot be computed exactly", hint)
+        raise Mistake(
+            Code.SATURATE, f"this value may not fit 64 bits{found[1]}, so it cannot be computed exactly", hint
+        )
     return _Retyping(cx, derive(_any_type, planned), clamping).retyped(value)
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from opkiln.diagnostics import Diagnostic, Span
 from opkiln.frontend.semantics import calls, declarations, expressions, names, operators
 from opkiln.frontend.semantics.context import Context, Frame, Meaning
-from opkiln.frontend.semantics.faults import MAX_CALL_DEPTH, MAX_FILE_EXPRESSIONS, Cascade, Code, Exhausted, Fault
+from opkiln.frontend.semantics.mistakes import MAX_CALL_DEPTH, MAX_FILE_EXPRESSIONS, Cascade, Code, Exhausted, Mistake
 from opkiln.frontend.semantics.values import POISON, Definition, Namespace, Value
 from opkiln.frontend.syntax import limits, tree
 from opkiln.ir.program import Op
@@ -66,7 +66,7 @@ class Session:
             hint = (
                 None if isinstance(definition.node, tree.TypeDef) else "nothing can call itself; use a fold or a repeat"
             )
-            raise Fault(Code.CYCLE, f"these definitions form a cycle: {' -> '.join(cycle)}", hint)
+            raise Mistake(Code.CYCLE, f"these definitions form a cycle: {' -> '.join(cycle)}", hint)
         sound = self._check(definition)
         if self._active:
             # One that was checked before adds nothing to `_active`, however deep its own calls go.
@@ -115,6 +115,6 @@ def _check_fn_parameter(cx: Context, parameter: tree.Parameter) -> None:
     if parameter.default is not None:
         cx.evaluate(parameter.default)
     if parameter.const or parameter.range:
-        raise Fault(Code.ANNOTATION, "a fn's parameter is never const, and has no range", "use a require")
+        raise Mistake(Code.ANNOTATION, "a fn's parameter is never const, and has no range", "use a require")
     if parameter.type is not None and declarations.annotation(cx, parameter.type).kind == "tensor":
-        raise Fault(Code.ANNOTATION, "a fn's parameter cannot declare a shape", "leave its type out to pass a tensor")
+        raise Mistake(Code.ANNOTATION, "a fn's parameter cannot declare a shape", "leave its type out to pass a tensor")

@@ -9,7 +9,7 @@ from itertools import pairwise
 
 from opkiln.frontend.semantics import operands
 from opkiln.frontend.semantics.context import Context
-from opkiln.frontend.semantics.faults import MAX_RANK, Cascade, Code, Fault, counted
+from opkiln.frontend.semantics.mistakes import MAX_RANK, Cascade, Code, Mistake, counted
 from opkiln.frontend.semantics.names import one_line
 from opkiln.frontend.semantics.reads import from_end
 from opkiln.frontend.semantics.values import Binding
@@ -33,7 +33,7 @@ def items(node: tree.Type) -> list[Item]:
     for axis in node.axes or ():
         match axis:
             case tree.AnyLength():
-                raise Fault(Code.SHAPE, "a group of axes needs a name", "write *S", axis.span)
+                raise Mistake(Code.SHAPE, "a group of axes needs a name", "write *S", axis.span)
             case tree.Starred(value=value):
                 found.append(Item(value, group=True))
             case tree.Pinned(size=size, axis=pin):
@@ -41,14 +41,14 @@ def items(node: tree.Type) -> list[Item]:
             case _:
                 found.append(Item(axis))
     if sum(not item.group for item in found) > MAX_RANK:
-        raise Fault(Code.RANK, f"a tensor has at most {MAX_RANK} axes", span=node.span)
+        raise Mistake(Code.RANK, f"a tensor has at most {MAX_RANK} axes", span=node.span)
     return found
 
 
 def size_of(cx: Context, item: Item) -> Expr:
     value, span = cx.evaluate(item.size), item.size.span
     if not item.group and isinstance(value, Expr) and value.vector:
-        raise Fault(Code.SHAPE, "this is a group of axes, so it needs a star", f"write *{span.text}", span)
+        raise Mistake(Code.SHAPE, "this is a group of axes, so it needs a star", f"write *{span.text}", span)
     size = operands.vector(cx, value, span) if item.group else operands.integer(cx, value, span, "a size")
     return operands.on_host(cx, size, span, "a size")
 
@@ -64,7 +64,7 @@ def declared(cx: Context, name: str, node: tree.Type) -> Expr:
     for item in listed:
         with cx.recovering(item.size.span):
             if item.pin is not None:
-                raise Fault(Code.SHAPE, "only an input's axis can be pinned", "drop the @", item.pin.span)
+                raise Mistake(Code.SHAPE, "only an input's axis can be pinned", "drop the @", item.pin.span)
             sizes.append(size_of(cx, item))
     if len(sizes) < len(listed):
         raise Cascade
@@ -119,7 +119,7 @@ class Match:
             if len(unknown) > 1:
                 hint = "pin an axis between them, as in T[*A, N @ axis, *B]"
                 message = "nothing says where one group ends and the next begins"
-                raise Fault(Code.SHAPE, message, hint, self.items[unknown[1]].size.span)
+                raise Mistake(Code.SHAPE, message, hint, self.items[unknown[1]].size.span)
             known = {at: self._length(self.items[at]) for at in range(first, last) if at not in unknown}
             end = reduce(build.add, known.values(), start)
             fits.append(apply("le" if unknown else "eq", end, stop))

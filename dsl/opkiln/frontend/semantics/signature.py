@@ -14,7 +14,7 @@ from opkiln.frontend.semantics import declarations, names, operands, reach, shap
 from opkiln.frontend.semantics.arithmetic import cast, check_among, compare
 from opkiln.frontend.semantics.context import Context
 from opkiln.frontend.semantics.declarations import Annotation
-from opkiln.frontend.semantics.faults import MAX_VECTOR, Cascade, Code, Fault
+from opkiln.frontend.semantics.mistakes import MAX_VECTOR, Cascade, Code, Mistake
 from opkiln.frontend.semantics.promotion import adapt, check_literals, expect, firm, is_number, spelled
 from opkiln.frontend.semantics.values import POISON, Binding, Loose, Number, Value, View, unexpected
 from opkiln.frontend.syntax import tree
@@ -93,7 +93,7 @@ class Signature:
         def split() -> None:
             nonlocal started
             if started:
-                raise Fault(Code.CYCLE, f"the axes of {name} cannot be told apart without knowing them first")
+                raise Mistake(Code.CYCLE, f"the axes of {name} cannot be told apart without knowing them first")
             started = True
             with cx.changed(**self._surroundings), cx.recovering(node.span):
                 match = shapes.Match(cx, name, node, actual, binds, present)
@@ -116,7 +116,7 @@ class Signature:
         cx, name = self.cx, parameter.name.text
         if parameter.const or parameter.default is not None:
             hint = f"to make it optional, write {name}: {node.span.text}?"
-            cx.report(Fault(Code.ANNOTATION, "a tensor is never const, and has no default", hint), parameter.span)
+            cx.report(Mistake(Code.ANNOTATION, "a tensor is never const, and has no default", hint), parameter.span)
         self._splits[name]()
         if name not in self._matches:
             raise Cascade
@@ -220,14 +220,14 @@ class Signature:
         size = shapes.size_of(self.cx, shapes.Item(axis, group=kind.kind == "perm"))
         length = build.rank(size) if kind.kind == "perm" else size
         if isinstance(length, Const) and not 0 <= int(length.value) <= MAX_VECTOR:
-            raise Fault(Code.ANNOTATION, f"a vector has 0 to {MAX_VECTOR} elements", span=axis.span)
+            raise Mistake(Code.ANNOTATION, f"a vector has 0 to {MAX_VECTOR} elements", span=axis.span)
         return length
 
     def _symbol(self, parameter: tree.Parameter, kind: Annotation, length: Expr | None, default: Expr | None) -> Symbol:
         cx, name = self.cx, parameter.name.text
         if parameter.const and kind.kind in ("scalar", "float", "perm", "ints") and not isinstance(length, Const):
             hint = "const suits int, and int[n] with a literal n"
-            cx.report(Fault(Code.ANNOTATION, f"{name} cannot be a build option", hint), parameter.span)
+            cx.report(Mistake(Code.ANNOTATION, f"{name} cannot be a build option", hint), parameter.span)
         static = parameter.const or kind.kind in ("bool", "choice")
         fixed_length = int(length.value) if isinstance(length, Const) else None
         symbol = Symbol(kind.type.wide, name, kind.kind in ("ints", "perm"), static, fixed_length)
@@ -250,7 +250,7 @@ class Signature:
     def _check_range(self, name: str, value: Expr, kind: Annotation, node: tree.Range) -> None:
         cx = self.cx
         if kind.kind in ("bool", "choice"):
-            raise Fault(Code.ANNOTATION, "only numbers have a range")
+            raise Mistake(Code.ANNOTATION, "only numbers have a range")
         low, high = (_rounded(cx, end, kind.type) if end else None for end in self._ends(node))
         tests = [compare(cx, "<=", low, value)] if low else []
         tests += [compare(cx, "<", value, high)] if high else []
@@ -304,7 +304,7 @@ def coerced(cx: Context, argument: Argument, kind: Annotation, length: Expr | No
     number = operands.scalar(cx, value, span)
     if found := cx.offender(_takes, kind.type, firm(number).type):
         (to, given), when = found
-        raise Fault(Code.NARROWING, f"expected {to}, but this is {spelled(given)}{when}", "cast it")
+        raise Mistake(Code.NARROWING, f"expected {to}, but this is {spelled(given)}{when}", "cast it")
     if kind.type.ever("integer"):
         check_literals(cx, derive(_literal_home, kind.type), number)
     return adapt(cast(cx, number, kind.type), kind.type.wide)

@@ -9,11 +9,11 @@ from functools import partial
 from opkiln.frontend.semantics import blocks, declarations, operands, reach, shapes, tensors
 from opkiln.frontend.semantics.context import Context, Destination
 from opkiln.frontend.semantics.coverage import Access, Iteration
-from opkiln.frontend.semantics.faults import Cascade, Code, Fault, did_you_mean
 from opkiln.frontend.semantics.folding import folded
 from opkiln.frontend.semantics.functions import FUNCTIONS
 from opkiln.frontend.semantics.lets import kept, let, requirement
 from opkiln.frontend.semantics.loops import progression
+from opkiln.frontend.semantics.mistakes import Cascade, Code, Mistake, did_you_mean
 from opkiln.frontend.semantics.names import one_line, resolved
 from opkiln.frontend.semantics.narrowing import stored_code, stored_value
 from opkiln.frontend.semantics.promotion import adapt, expect, is_integer, is_number
@@ -55,7 +55,7 @@ def op_body(cx: Context, node: tree.OpDef, make: MakeOutput) -> list[Value]:
 def _tensor(cx: Context, name: tree.Name, node: tree.Type | None, make: Callable[[Type, Expr], View]) -> View:
     if node is None or node.axes is None or node.optional:
         hint = "write T[N], or T[] for a single value"
-        raise Fault(Code.ANNOTATION, f"{name.text} must be a tensor that is not optional", hint, (node or name).span)
+        raise Mistake(Code.ANNOTATION, f"{name.text} must be a tensor that is not optional", hint, (node or name).span)
     type_ = None
     with cx.recovering(node.span):
         type_ = declarations.element_type(cx, node)
@@ -99,7 +99,7 @@ def _statement(cx: Context, node: tree.Statement) -> None:
             if requirement(cx, node):
                 hint = "inside a `for` block it may depend on indices and data, and raises IndexError"
                 message = "this require must be known before the op runs"
-                raise Fault(Code.NOT_ON_HOST, message, hint, node.condition.span)
+                raise Mistake(Code.NOT_ON_HOST, message, hint, node.condition.span)
         case tree.Temp(name=name):
             value: Value = POISON
             with cx.recovering(node.span):
@@ -116,9 +116,9 @@ def _statement(cx: Context, node: tree.Statement) -> None:
         case tree.If():
             _branch(cx, node.condition, lambda: statements(cx, node.then), lambda: statements(cx, node.otherwise))
         case tree.Return():
-            raise Fault(Code.MISPLACED, "an op does not return", "assign to its outputs")
+            raise Mistake(Code.MISPLACED, "an op does not return", "assign to its outputs")
         case _:
-            raise Fault(Code.MISPLACED, "laws and examples stand directly in an op's body")
+            raise Mistake(Code.MISPLACED, "laws and examples stand directly in an op's body")
 
 
 def _is_small(size: Expr) -> bool:
@@ -145,11 +145,11 @@ def _quantization(cx: Context, target: tree.Attribute, source: tree.Expr) -> Non
     view = blocks.written(cx, target.value)
     if target.name.text not in ("scale", "zero_point"):
         hint = did_you_mean(target.name.text, ("scale", "zero_point"))
-        raise Fault(Code.TARGET, "only a tensor's scale and zero_point can be set", hint, target.name.span)
+        raise Mistake(Code.TARGET, "only a tensor's scale and zero_point can be set", hint, target.name.span)
     if not view.tensor.type.ever("quantized") and not cx.inlined and not view.tensor.type.variables:
-        raise Fault(Code.TARGET, f"{view.name} is not quantized", view.declaration, target.span)
+        raise Mistake(Code.TARGET, f"{view.name} is not quantized", view.declaration, target.span)
     if not all(map(cx.planned, cx.path)):
-        raise Fault(Code.NOT_ON_HOST, "a tensor has one scale and zero point, whatever a repeat's counter is")
+        raise Mistake(Code.NOT_ON_HOST, "a tensor has one scale and zero point, whatever a repeat's counter is")
     is_scale = target.name.text == "scale"
     path = cx.path
     with cx.assuming(tensors.is_quantized(view.tensor.type)), cx.recovering(source.span):
@@ -198,7 +198,7 @@ def _assign(cx: Context, targets: tuple[tree.Expr, ...], source: tree.Expr) -> N
     if not ready or isinstance(value, Poison):
         raise Cascade
     if len({view.tensor for view in views}) < len(views):
-        raise Fault(Code.RACE, "this assignment names one tensor twice")
+        raise Mistake(Code.RACE, "this assignment names one tensor twice")
     parts = value if len(views) > 1 else (value,)
     if not isinstance(parts, tuple) or len(parts) != len(views):
         raise unexpected(value, f"{len(views)} values", source.span)
@@ -216,7 +216,7 @@ def _branch(cx: Context, node: tree.Expr, then: Callable[[], None], otherwise: C
         condition = reach.settled(operands.condition(cx, cx.evaluate(node), node.span))
         if not condition.on_host:
             hint = "choose between values inside a block: a if condition else b"
-            raise Fault(Code.NOT_ON_HOST, "an `if` around blocks cannot depend on a tensor's contents", hint)
+            raise Mistake(Code.NOT_ON_HOST, "an `if` around blocks cannot depend on a tensor's contents", hint)
         test = condition
     for holds, arm in ((test, then), (test and apply("not", test), otherwise)):
         if holds is not FALSE or not cx.inlined:
@@ -231,10 +231,10 @@ def _repeat(cx: Context, node: tree.Repeat) -> None:
     value: Value = POISON
     with cx.recovering(loop.span):
         if loop.starred:
-            raise Fault(Code.WRONG_KIND, "a repeat counts along one axis", "drop the star")
+            raise Mistake(Code.WRONG_KIND, "a repeat counts along one axis", "drop the star")
         if node.condition is not None:
             hint = "repeat a fixed number of times, and let the blocks keep their old values once the work is done"
-            raise Fault(Code.NOT_ON_HOST, "a repeat cannot stop early", hint, node.condition.span)
+            raise Mistake(Code.NOT_ON_HOST, "a repeat cannot stop early", hint, node.condition.span)
         start, step, count = progression(cx, loop.domain)
         if not count.on_host:
             operands.on_host(cx, count, loop.domain.span, "a repeat's count")

@@ -10,7 +10,7 @@ from opkiln.diagnostics import Span
 from opkiln.frontend.semantics import declarations, operands
 from opkiln.frontend.semantics.context import Context, Frame
 from opkiln.frontend.semantics.coverage import Access
-from opkiln.frontend.semantics.faults import Code, Fault
+from opkiln.frontend.semantics.mistakes import Code, Mistake
 from opkiln.frontend.semantics.narrowing import stored_value
 from opkiln.frontend.semantics.promotion import adapt, firm
 from opkiln.frontend.semantics.values import WHOLE, Loose, Value, View
@@ -179,7 +179,7 @@ def fill(
                 target.shape,
             )
             if (cx.facts.constant(build.sub(build.rank(view.shape), build.rank(target.shape))) or 0) > 0:
-                raise Fault(Code.RANK, f"{view.name} has more axes than {target.name}", view.declaration, span)
+                raise Mistake(Code.RANK, f"{view.name} has more axes than {target.name}", view.declaration, span)
             holds = apply("same", apply("broadcast", target.shape, view.shape), target.shape)
             with cx.assuming(view.present):
                 cx.require(apply("and", apply("broadcastable", target.shape, view.shape), holds), *message)
@@ -192,7 +192,7 @@ def materialized(cx: Context, name: str, value: Expr | Loose, type_: Type | None
     expr = firm(value)
     if expr.free - {WHOLE} or cx.parallel is not None:
         hint = "call it in a statement of its own, before the block"
-        raise Fault(Code.MISPLACED, "a tensor cannot be made for each value of an index", hint, span)
+        raise Mistake(Code.MISPLACED, "a tensor cannot be made for each value of an index", hint, span)
     with cx.guarding(TRUE):
         view = new_temp(cx, name, type_ or declarations.stored(expr.type), shape_of(cx, expr), span)
         fill(cx, view, value, span, check=False)

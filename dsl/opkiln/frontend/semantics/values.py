@@ -8,7 +8,7 @@ from functools import cache
 from typing import TypeAlias
 
 from opkiln.diagnostics import Span
-from opkiln.frontend.semantics.faults import Cascade, Code, Fault
+from opkiln.frontend.semantics.mistakes import Cascade, Code, Mistake
 from opkiln.frontend.syntax import tree
 from opkiln.ir.expressions import TRUE, Const, Expr, Symbol, Tensor, new_index
 from opkiln.ir.types import F32, INT, STRING, TRUTH, Scalar, Type, derive, fixed
@@ -119,7 +119,7 @@ class Namespace:
             owners = [each for each in level if name in each.own]
             if len(owners) > 1:
                 first, second = owners[0].name, owners[1].name
-                raise Fault(Code.DUPLICATE, f"both {first} and {second} define {name}", f"write {first}.{name}")
+                raise Mistake(Code.DUPLICATE, f"both {first} and {second} define {name}", f"write {first}.{name}")
             if owners:
                 return owners[0].own[name]
         return None
@@ -181,5 +181,5 @@ def unexpected(value: Value, wanted: str, span: Span | None = None) -> Exception
         return Cascade()
     if isinstance(value, Saturate | Branches):
         message = "saturate(e) without a type can only be stored"
-        return Fault(Code.SATURATE, message, "name the type to clamp to, as in saturate(e, i16)", span)
-    return Fault(Code.WRONG_KIND, f"expected {wanted}, but this is {describe(value)}", span=span)
+        return Mistake(Code.SATURATE, message, "name the type to clamp to, as in saturate(e, i16)", span)
+    return Mistake(Code.WRONG_KIND, f"expected {wanted}, but this is {describe(value)}", span=span)

@@ -1,4 +1,4 @@
-"""Finds the reductions of a block that have a faster form, and puts that form in their place."""
+"""Finds the reductions of a block that can be computed in a faster way, and replaces them."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from opkiln.passes.editing import replacing, rewrite
 
 
 @dataclass(frozen=True)
-class Form:
+class Replacement:
     """Blocks that prepare temps, and the value that stands for the reduction after them."""
 
     preparation: list[Block]
@@ -22,10 +22,10 @@ class Form:
 
 
 # Takes a reduction, its block, and the host condition under which the block needs it.
-Finder = Callable[[Reduce, Block, Expr], Form | None]
+Finder = Callable[[Reduce, Block, Expr], Replacement | None]
 
 
-def with_forms(block: Block, find: Finder) -> list[Block]:
+def with_replacements(block: Block, find: Finder) -> list[Block]:
     before: list[Block] = []
     tried: set[Expr] = set()
     while node := next((each for each in reductions(*roots(block)) if each not in tried), None):
@@ -33,11 +33,11 @@ def with_forms(block: Block, find: Finder) -> list[Block]:
         if not isinstance(node, Reduce) or not node.loads or not node.free <= set(block.indices):
             continue
         when = _when_needed(node, block)
-        form = None if when is None else find(node, block, when)
-        if form is not None:
-            before += form.preparation
-            tried.update(reductions(form.value))
-            block = rewrite(block, replacing({node: form.value}))
+        replacement = None if when is None else find(node, block, when)
+        if replacement is not None:
+            before += replacement.preparation
+            tried.update(reductions(replacement.value))
+            block = rewrite(block, replacing({node: replacement.value}))
     return [*before, block]
 
 

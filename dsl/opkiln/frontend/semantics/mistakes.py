@@ -52,7 +52,7 @@ class Code(Enum):
     EXAMPLE = "E060"
 
 
-class Fault(Exception):
+class Mistake(Exception):
     """An error in a spec. Without a `span`, it points at the innermost expression or statement."""
 
     def __init__(self, code: Code, message: str, hint: str | None = None, span: Span | None = None) -> None:
