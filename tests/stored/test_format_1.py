@@ -13,6 +13,7 @@ from numpy.testing import assert_array_equal
 import opkiln
 from opkiln.cli import main
 from opkiln_runtime import abi
+from opkiln_runtime.calls import tuning
 from opkiln_runtime.system import storage
 
 FROZEN = Path(__file__).with_name("format_1")
@@ -78,6 +79,22 @@ def test_a_tuning_file_still_sets_its_knobs(copied, tmp_path, monkeypatch):
     storage.replace(tmp_path / f"tuned/tuning/{device._traits.fingerprint}.json", (FROZEN / "tuning.json").read_bytes())
     assert width in package.affine.plan(X).kernels[0].options
     assert_array_equal(package.affine(X), 2 * X)
+
+
+def test_tuning_again_keeps_the_settings_of_earlier_packages(tmp_path, monkeypatch):
+    """They may name knobs that today's kernels no longer have."""
+    monkeypatch.setenv("OPKILN_CACHE_DIR", str(tmp_path))
+    traits, stored = opkiln.device()._traits, json.loads((FROZEN / "tuning.json").read_text())
+    ((entry, calls),) = stored["ops"].items()
+    ((call, kernels),) = calls.items()
+    kernels["affine_map_gpu"]["LAYERS"] = 2
+    storage.replace(tuning.path(traits), json.dumps(stored).encode())
+
+    file = tuning.save(traits, "affine", "other kernels", call, {("affine_map_gpu", "COARSENING"): 4})
+    assert json.loads(file.read_text())["ops"][entry] == calls
+    old = tuning.knobs(traits, "affine", (FROZEN / "opencl/_affine.cl").read_text(), call)
+    assert old["affine_map_gpu", "LAYERS"] == 2
+    assert tuning.knobs(traits, "affine", "other kernels", call) == {("affine_map_gpu", "COARSENING"): 4}
 
 
 @pytest.mark.parametrize(("name", "use"), [("_affine.cl", "__call__"), ("specs/kept.op", "reference")])
