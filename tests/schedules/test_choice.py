@@ -133,9 +133,9 @@ def test_nothing_is_launched_for_an_empty_result():
 
 
 def test_a_window_of_three_axes_is_unrolled_along_two():
-    general = ops.max_pool3d.files("_max_pool3d.cl").split("by max_pool3d_general")[1]
-    loops = [line.split()[0] for line in general.splitlines() if "OPT_kernel_" in line and "for (" in line]
-    assert loops[:3] == ["for", "UNROLL_8", "UNROLL_8"]
+    lines = ops.max_pool3d.files("_max_pool3d.cl").splitlines()
+    loops = [line.split()[0] for line in lines if "OPT_kernel_" in line and "for (" in line]
+    assert set(zip(loops[::3], loops[1::3], loops[2::3], strict=True)) == {("for", "UNROLL_8", "UNROLL_8")}
 
 
 @pytest.mark.parametrize(

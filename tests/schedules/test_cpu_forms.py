@@ -79,7 +79,7 @@ def test_computes_no_element_twice_in_place(length):
 @pytest.mark.parametrize("length", [5, 16, 4099])
 def test_interleaves_a_few_channels(channels, length):
     op, x = on_cpu(specs.swapped), counting(2, channels, length)
-    assert f"-DWOVEN={channels}" in options(op, x)
+    assert f"-DINTERLEAVED={channels}" in options(op, x)
     np.testing.assert_array_equal(op(x), x.transpose(0, 2, 1))
 
 
