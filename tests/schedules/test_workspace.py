@@ -7,6 +7,7 @@ import pytest
 
 import opkiln
 from opkiln import ops
+from opkiln_runtime.abi import Layout
 from tests.schedules.test_choice import dense, either_form, planned, schedules
 
 own = opkiln.compile("""
@@ -15,6 +16,12 @@ op rows_by_id(g: f32[N, D], ids: i64[N] in 0..V, V: int in 0..) -> (dw: f32[V, D
 }
 op distances(a: f32[M, K], b: f32[K, N]) -> (y: f32[M, N]) {
     for i in M, j in N { y[i, j] = sum(abs(a[i, k] - b[k, j]) for k in K) }
+}
+op late_total(x: u8[N], terms: f32[K]) -> (y: f32[1], z: u8[2]) {
+    temp top: u8[N]
+    for n in N { top[n] = max(x[n + k] ?? 0 for k in K) }
+    for m in 1 { y[m] = sum(terms[k] for k in K) }
+    for m in 2 { z[m] = max(top[m + k] ?? 0 for k in 3) }
 }
 """)
 
@@ -50,6 +57,15 @@ def test_a_workspace_is_used_and_no_larger_than_the_inputs(op, rows, gpu):
     plan = planned(op, gpu, a, b)
     assert plan.workspace_bytes <= 4 * (math.prod(a.shape) + math.prod(b.shape))
     assert (plan.workspace_bytes > 0) == ("split" in schedules(plan))
+
+
+@either_form
+def test_partial_results_far_into_the_workspace_take_64_bit_indices(gpu):
+    def bits(size):
+        plan = planned(own.late_total, gpu, Layout("u8", (size,), (0,)), dense(1 << 20))
+        return {"-DINDEX=32" in kernel.options for kernel in plan.kernels if kernel.schedule == "split"}
+
+    assert (bits(1 << 30), bits(1 << 33)) == ({True}, {False})
 
 
 def test_a_cpu_still_takes_long_columns_in_bands():

@@ -23,12 +23,12 @@ from opkiln.schedules.routines.body import build_body
 from opkiln.schedules.routines.geometry import lay_out
 from opkiln.schedules.routines.lanes import Lanes
 from opkiln.schedules.stage import Factor, Kernel, Lowering, Routine, Stage
-from opkiln.schedules.vectors import CPU_WIDTHS
+from opkiln.schedules.vectors import CPU_WIDTHS, TILE_GROUP
 
 _SIDES = ("left", "right")
 _KNOBS = {
     "cpu": {"SWAP": (0, 1), "VEC": CPU_WIDTHS, "ROWS": (4, 6, 8, 12), "COLUMNS": (16, 32), "PANEL": (24, 120, 264)},
-    "gpu": {"SWAP": (0, 1), "GROUP": (128, 256), "ROWS": (32, 64, 128), "COLUMNS": (32, 64, 128), "SLAB": (8, 16, 32)},
+    "gpu": {"SWAP": (0, 1), **TILE_GROUP, "ROWS": (32, 64, 128), "COLUMNS": (32, 64, 128), "SLAB": (8, 16, 32)},
 }
 
 

@@ -16,6 +16,7 @@ from opkiln.schedules.routines.strides import is_strided
 
 CPU_WIDTHS = (4, 8, 16)
 GPU_WIDTHS = (1, 2, 4, 8, 16)
+TILE_GROUP = {"GROUP": (64, 128, 256)}
 RAGGED = {"RAGGED": (0, 1)}
 STREAM = {"STREAM": (0, 1)}
 

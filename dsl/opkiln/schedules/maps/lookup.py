@@ -14,9 +14,9 @@ from opkiln.schedules.lowering.nodes import Given
 from opkiln.schedules.routines.body import build_body
 from opkiln.schedules.routines.lanes import NO_LANES, Lanes
 from opkiln.schedules.stage import Kernel, Routine, Stage
-from opkiln.schedules.vectors import RAGGED, Strides
+from opkiln.schedules.vectors import RAGGED, TILE_GROUP, Strides
 
-_KNOBS: Knobs = {"cpu": {"STEP": (0, 1)}, "gpu": {"VEC": (4, 8, 16), "STEP": (0, 1), **RAGGED}}
+_KNOBS: Knobs = {"cpu": {"STEP": (0, 1)}, "gpu": {"VEC": (4, 8, 16), "STEP": (0, 1), **TILE_GROUP, **RAGGED}}
 
 
 def offer(block: Description, lanes: Lanes) -> None:

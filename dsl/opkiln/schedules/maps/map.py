@@ -16,11 +16,11 @@ from opkiln.schedules.lowering.static import is_slow
 from opkiln.schedules.maps import lookup
 from opkiln.schedules.routines.lanes import along_outer_axis
 from opkiln.schedules.stage import Kernel, Routine
-from opkiln.schedules.vectors import CPU_WIDTHS, GPU_WIDTHS, RAGGED, STREAM, Strides, describe_sharing
+from opkiln.schedules.vectors import CPU_WIDTHS, GPU_WIDTHS, RAGGED, STREAM, TILE_GROUP, Strides, describe_sharing
 
 _TRANSPOSE_KNOBS: Knobs = {
     "cpu": {"VEC": (4, 8, 16), "STEP": (0, 1), "INTERLEAVED": (0, 2, 3, 4), **STREAM},
-    "gpu": {"VEC": (1, 4, 8, 16), "STEP": (0, 1), "TILE": (32, 64, 128), **RAGGED},
+    "gpu": {"VEC": (1, 4, 8, 16), "STEP": (0, 1), "TILE": (32, 64, 128), **TILE_GROUP, **RAGGED},
 }
 
 

@@ -11,6 +11,8 @@ from opkiln.schedules.routines.strides import leading_access
 from opkiln.schedules.stage import Kernel
 from opkiln.schedules.vectors import CPU_WIDTHS, GPU_WIDTHS, STREAM, Strides
 
+_SHORT_KNOBS: Knobs = {"gpu": {"STEP": (0, 1), "GROUP": (64, 128)}}
+
 
 def schedule(block: Description) -> None:
     stage, lowered = block.stage, block.lowering.lowered
@@ -24,7 +26,7 @@ def schedule(block: Description) -> None:
     has_one_row = lowered.sweep and len(lowered.writes) == 1 and len(lowered.shared) == 1 and strides.writes
     if has_one_row and stage.abilities.has("short_rows"):
         purpose = "A work-item for each short row. A group writes its rows together."
-        kernel = Kernel(stage.name("short_rows"), "short_rows", purpose, routine, {"gpu": {"STEP": (0, 1)}})
+        kernel = Kernel(stage.name("short_rows"), "short_rows", purpose, routine, _SHORT_KNOBS)
         block.offer(kernel, "short_rows", record)
     if stage.split:
         purpose = "Few long rows, each cut into parts."
