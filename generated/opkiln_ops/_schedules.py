@@ -356,6 +356,9 @@ def general(block: Block, anew: bool = False) -> None:
 
 MAP_GROUP = 256
 
+# The fewest work-items with which a GPU's group fills a table or a tile.
+LEAST_TILE_GROUP = 64
+
 # About how many elements a CPU's work-item takes: enough to hide the cost of starting it.
 LEAST_MAP_TILE = 1024
 MOST_MAP_TILE = 16384
@@ -365,6 +368,13 @@ LONG_RUN = 1024
 
 # More planes at once than this would push each other out of a CPU's first cache.
 MOST_CPU_LAYERS = 8
+
+
+def choose_tile_group(kernel: Kernel, wanted: int) -> None:
+    """A smaller group than the one `wanted` does the same work in more rounds."""
+    largest = max(power_of_two(kernel.block.stage.target.largest_group), LEAST_TILE_GROUP)
+    kernel.group = kernel.knob("GROUP", min(wanted, largest)) if kernel.gpu else 1
+    require_group(kernel, kernel.group)
 
 
 def moves_in_words(kernel: Kernel, accesses: Sequence[Access], width: int) -> bool:
@@ -477,7 +487,7 @@ def vectors(
     return True
 
 
-# One for each value of 8 bits. A GPU's work-item fills one entry of its group's table.
+# One for each value of 8 bits. A GPU's group fills one table together.
 TABLE_ENTRIES = 256
 
 # A table pays once each entry is used about 16 times.
@@ -493,9 +503,8 @@ def lookup(block: Block, lanes: Lanes, read_item: int) -> bool:
     gpu = kernel.gpu
     axes = kernel.axes
     vec = kernel.knob("VEC", max(WORD_BYTES // lanes.item, 4)) if gpu else 1
-    kernel.group = TABLE_ENTRIES if gpu else 1
     kernel.require(read_item == 1, "its input has more than 8 bits")
-    require_group(kernel, kernel.group)
+    choose_tile_group(kernel, TABLE_ENTRIES)
     kernel.assume()
     read_step = choose_step(kernel, lanes, gpu and lanes_are_aligned(kernel, lanes, vec), False)
     kernel.prefer(block.costly, "its function is cheap")
@@ -558,8 +567,9 @@ def transpose(block: Block, lanes: Lanes) -> bool:
     vec = kernel.knob("VEC", vec)
     dense = unit_steps and (not gpu or turns_in_words(kernel, lanes, write, vec))
     read_step = kernel.knob("STEP", int(dense))
-    # The longer a tile's rows are in bytes, the better they use the memory's pages.
-    side = 128 if item < 4 and vec > 1 and shorter >= 128 else 64
+    choose_tile_group(kernel, TRANSPOSE_GROUP)
+    # The longer a tile's rows are in bytes, the better they use the memory's pages. The group's registers hold it all.
+    side = min(128 if item < 4 and vec > 1 and shorter >= 128 else 64, kernel.group // 2)
     is_roomy = (side + TILE_PADDING) * side * item <= local_bytes * 3 // 4
     tile = kernel.knob("TILE", 64 if not gpu else side if shorter > 32 and is_roomy else 32)
     interleaves = not gpu and writes_densely and step(axes, write, 0) == axes[1]
@@ -568,7 +578,6 @@ def transpose(block: Block, lanes: Lanes) -> bool:
     kernel.require(rows_agree, "the output does not interleave INTERLEAVED rows")
     kernel.require(read_step == 0 or dense, "the strides do not have the pinned STEP")
     if gpu:
-        require_group(kernel, TRANSPOSE_GROUP)
         kernel.require((tile + TILE_PADDING) * tile * item <= local_bytes, "its tile does not fit in local memory")
         kernel.require(tile <= 64 * vec, "the pinned VEC is too narrow for the tile")
     fills_tiles = shorter >= LEAST_TRANSPOSED if gpu else axes[0] > 4 and axes[1] > 1
@@ -578,7 +587,7 @@ def transpose(block: Block, lanes: Lanes) -> bool:
 
     # A GPU's work-item takes as many rows as make its writes 4 bytes wide.
     stacked = 4 // block.item if gpu and vec >= 4 and block.item < 4 else 1
-    kernel.group = min(tile * tile // (vec * stacked), TRANSPOSE_GROUP) if gpu else 1
+    kernel.group = min(tile * tile // (vec * stacked), kernel.group)
     whole_lines = interleaved > 0 or (vec * item >= LINE_BYTES and aligned(block.axes, write, 1, (), vec))
     options: Options = {"VEC": vec, "STEP": read_step, "TILE": tile, "INTERLEAVED": interleaved}
     options = {**options, "RAGGED": choose_ragged(kernel, axes[0] % vec != 0 or axes[1] % vec != 0)}
@@ -607,14 +616,15 @@ TILE_ROWS = (128, 64, 128, 64, 32)
 TILE_COLUMNS = (128, 128, 64, 64, 32)
 TILE_SLABS = (8, 16, 16, 16, 32)
 TILE_GROUPS = (128, 256, 256, 128, 256)
+LEAST_SLAB = 8
 
 # How many of each a compute unit needs to be busy, and how long they take it, in proportions measured on an H200.
 TILES_TOGETHER = (2, 1, 1, 1, 1)
 TILE_TIMES = (415, 122, 123, 65, 28)
-LEAST_TILE_GROUP = 128
 
-# Registers hold no larger tile of 8-byte sums.
-MOST_WIDE_SUMS = 64 * 64
+# A work-item's registers hold no more sums. A tile has no more of 8 bytes, or in the smallest group.
+MOST_OWN_SUMS = 128
+SMALL_TILE_SUMS = 64 * 64
 
 # The rows that a CPU's work-item copies at once. The larger panel takes most of a megabyte of private memory, which
 # only a real CPU has. Those have vectors.
@@ -671,15 +681,22 @@ def factor_words(side: Side, axes: Ints) -> Ints:
     return (int(along_sum), *divisors(axes))
 
 
+def term_bytes(height: int, width: int, item: int) -> int:
+    """For each term of a slab. Local memory has two slabs of each factor, whose rows have 4 spare elements."""
+    return 2 * (height + width + 8) * item
+
+
 def best_gpu_tile(target: Target, rows: int, columns: int, batches: int, item: int) -> int:
     """The one with which the busiest compute unit is done first."""
-    best = -1
-    least = 0
+    best = len(TILE_ROWS) - 1
+    least = -1
+    is_roomy = item <= 4 and target.largest_group >= 2 * LEAST_TILE_GROUP
     for n in range(len(TILE_ROWS)):
         count = batches * ceildiv(rows, TILE_ROWS[n]) * ceildiv(columns, TILE_COLUMNS[n])
         time = ceildiv(count, TILES_TOGETHER[n] * target.compute_units) * TILE_TIMES[n]
-        fits = item <= 4 or TILE_ROWS[n] * TILE_COLUMNS[n] <= MOST_WIDE_SUMS
-        if fits and (best < 0 or time < least):
+        fits = is_roomy or TILE_ROWS[n] * TILE_COLUMNS[n] <= SMALL_TILE_SUMS
+        fits = fits and LEAST_SLAB * term_bytes(TILE_ROWS[n], TILE_COLUMNS[n], item) <= target.local_bytes
+        if fits and (least < 0 or time < least):
             best = n
             least = time
     return best
@@ -738,14 +755,13 @@ def contraction(block: Block, left: Factor, right: Factor, owners: Ints, item: i
     cpu_width = 32 if has_wide_registers and item <= 4 and columns > 16 else 16
     height = kernel.knob("ROWS", TILE_ROWS[best] if gpu else 12 if has_wide_registers else 6)
     width = kernel.knob("COLUMNS", TILE_COLUMNS[best] if gpu else cpu_width)
-    slab = kernel.knob("SLAB", max(TILE_SLABS[best] * 4 // item, 8)) if gpu else 0
-    largest_group = max(power_of_two(target.largest_group), LEAST_TILE_GROUP)
-    kernel.group = kernel.knob("GROUP", min(TILE_GROUPS[best], largest_group) if gpu else 1)
+    most_terms = power_of_two(target.local_bytes // term_bytes(height, width, item))
+    slab = kernel.knob("SLAB", max(min(TILE_SLABS[best] * 4 // item, most_terms), LEAST_SLAB)) if gpu else 0
+    choose_tile_group(kernel, TILE_GROUPS[best])
     vec = kernel.knob("VEC", 1 if gpu else 16 if item <= 4 else 8)
     panel = kernel.knob("PANEL", 0 if gpu else LARGE_PANEL if target.lanes > 1 else SMALL_PANEL)
-    # Local memory has two slabs of each factor, whose rows have 4 spare elements.
-    is_roomy = kernel.group <= target.largest_group and 2 * slab * (height + width + 8) * item <= target.local_bytes
-    kernel.require(not gpu or is_roomy, "the device's work-groups are too small")
+    kernel.require(slab <= most_terms, "its tiles do not fit in local memory")
+    kernel.require(not gpu or height * width <= MOST_OWN_SUMS * kernel.group, "the pinned GROUP is too small for the tile")
     kernel.require(target.lanes > 1 or panel <= SMALL_PANEL, "the device's private memory is too small")
     least_side = LEAST_GPU_SIDE if gpu else LEAST_CPU_SIDE
     kernel.prefer(min(rows, columns) >= least_side and depth >= 4, "its matrices are too narrow")
@@ -907,6 +923,8 @@ def launch_teams(kernel: Kernel, run: int, options: Options) -> None:
 def launch_parts(kernel: Kernel, run: int, options: Options, cut: Split, parts: int, partials_at: int) -> None:
     """The partial results go from byte `partials_at` of the workspace."""
     kernel.block.parts = parts
+    # A kernel counts them in their own type, of at least 4 bytes, from the start of the workspace.
+    kernel.block.spans = (*kernel.block.spans, (partials_at + cut.workspace_bytes) // 4)
     groups = team_groups(kernel, run)
     for phase in range(len(cut.passes) + 1):
         is_last = phase == len(cut.passes)
@@ -925,12 +943,11 @@ def short_rows(block: Block, lanes: Lanes) -> bool:
     """A GPU's work-item takes a whole row. Its group gathers the rows in local memory, and writes them together."""
     kernel = offer(block, "short_rows", "short_rows")
     kernel.in_rows = True
-    kernel.group = SHORT_ROW_GROUP
     length = longest_loop(block)
     write = lanes.writes[0]
-    is_roomy = kernel.gpu and block.stage.target.largest_group >= kernel.group
     end_to_end = write.factors[0] == 1 and step(kernel.axes, write.form, 0) == length and kernel.axes[1] == 1
-    kernel.require(is_roomy, "the device is no GPU, or its work-groups are too small")
+    kernel.require(kernel.gpu, "the device is no GPU")
+    choose_tile_group(kernel, SHORT_ROW_GROUP)
     kernel.require(length <= SHORT_ROW, "its rows are not short")
     kernel.require(end_to_end, "the output's rows do not lie end to end")
     kernel.assume()

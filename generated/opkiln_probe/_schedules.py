@@ -355,6 +355,9 @@ def general(block: Block, anew: bool = False) -> None:
 
 MAP_GROUP = 256
 
+# The fewest work-items with which a GPU's group fills a table or a tile.
+LEAST_TILE_GROUP = 64
+
 # About how many elements a CPU's work-item takes: enough to hide the cost of starting it.
 LEAST_MAP_TILE = 1024
 MOST_MAP_TILE = 16384
@@ -364,6 +367,13 @@ LONG_RUN = 1024
 
 # More planes at once than this would push each other out of a CPU's first cache.
 MOST_CPU_LAYERS = 8
+
+
+def choose_tile_group(kernel: Kernel, wanted: int) -> None:
+    """A smaller group than the one `wanted` does the same work in more rounds."""
+    largest = max(power_of_two(kernel.block.stage.target.largest_group), LEAST_TILE_GROUP)
+    kernel.group = kernel.knob("GROUP", min(wanted, largest)) if kernel.gpu else 1
+    require_group(kernel, kernel.group)
 
 
 def moves_in_words(kernel: Kernel, accesses: Sequence[Access], width: int) -> bool:
@@ -524,8 +534,9 @@ def transpose(block: Block, lanes: Lanes) -> bool:
     vec = kernel.knob("VEC", vec)
     dense = unit_steps and (not gpu or turns_in_words(kernel, lanes, write, vec))
     read_step = kernel.knob("STEP", int(dense))
-    # The longer a tile's rows are in bytes, the better they use the memory's pages.
-    side = 128 if item < 4 and vec > 1 and shorter >= 128 else 64
+    choose_tile_group(kernel, TRANSPOSE_GROUP)
+    # The longer a tile's rows are in bytes, the better they use the memory's pages. The group's registers hold it all.
+    side = min(128 if item < 4 and vec > 1 and shorter >= 128 else 64, kernel.group // 2)
     is_roomy = (side + TILE_PADDING) * side * item <= local_bytes * 3 // 4
     tile = kernel.knob("TILE", 64 if not gpu else side if shorter > 32 and is_roomy else 32)
     interleaves = not gpu and writes_densely and step(axes, write, 0) == axes[1]
@@ -534,7 +545,6 @@ def transpose(block: Block, lanes: Lanes) -> bool:
     kernel.require(rows_agree, "the output does not interleave INTERLEAVED rows")
     kernel.require(read_step == 0 or dense, "the strides do not have the pinned STEP")
     if gpu:
-        require_group(kernel, TRANSPOSE_GROUP)
         kernel.require((tile + TILE_PADDING) * tile * item <= local_bytes, "its tile does not fit in local memory")
         kernel.require(tile <= 64 * vec, "the pinned VEC is too narrow for the tile")
     fills_tiles = shorter >= LEAST_TRANSPOSED if gpu else axes[0] > 4 and axes[1] > 1
@@ -544,7 +554,7 @@ def transpose(block: Block, lanes: Lanes) -> bool:
 
     # A GPU's work-item takes as many rows as make its writes 4 bytes wide.
     stacked = 4 // block.item if gpu and vec >= 4 and block.item < 4 else 1
-    kernel.group = min(tile * tile // (vec * stacked), TRANSPOSE_GROUP) if gpu else 1
+    kernel.group = min(tile * tile // (vec * stacked), kernel.group)
     whole_lines = interleaved > 0 or (vec * item >= LINE_BYTES and aligned(block.axes, write, 1, (), vec))
     options: Options = {"VEC": vec, "STEP": read_step, "TILE": tile, "INTERLEAVED": interleaved}
     options = {**options, "RAGGED": choose_ragged(kernel, axes[0] % vec != 0 or axes[1] % vec != 0)}
@@ -704,6 +714,8 @@ def launch_teams(kernel: Kernel, run: int, options: Options) -> None:
 def launch_parts(kernel: Kernel, run: int, options: Options, cut: Split, parts: int, partials_at: int) -> None:
     """The partial results go from byte `partials_at` of the workspace."""
     kernel.block.parts = parts
+    # A kernel counts them in their own type, of at least 4 bytes, from the start of the workspace.
+    kernel.block.spans = (*kernel.block.spans, (partials_at + cut.workspace_bytes) // 4)
     groups = team_groups(kernel, run)
     for phase in range(len(cut.passes) + 1):
         is_last = phase == len(cut.passes)
@@ -722,12 +734,11 @@ def short_rows(block: Block, lanes: Lanes) -> bool:
     """A GPU's work-item takes a whole row. Its group gathers the rows in local memory, and writes them together."""
     kernel = offer(block, "short_rows", "short_rows")
     kernel.in_rows = True
-    kernel.group = SHORT_ROW_GROUP
     length = longest_loop(block)
     write = lanes.writes[0]
-    is_roomy = kernel.gpu and block.stage.target.largest_group >= kernel.group
     end_to_end = write.factors[0] == 1 and step(kernel.axes, write.form, 0) == length and kernel.axes[1] == 1
-    kernel.require(is_roomy, "the device is no GPU, or its work-groups are too small")
+    kernel.require(kernel.gpu, "the device is no GPU")
+    choose_tile_group(kernel, SHORT_ROW_GROUP)
     kernel.require(length <= SHORT_ROW, "its rows are not short")
     kernel.require(end_to_end, "the output's rows do not lie end to end")
     kernel.assume()
