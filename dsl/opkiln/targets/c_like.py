@@ -116,7 +116,12 @@ class Printer(ABC):
         return f"{place} = {self(value)};"
 
     def _if(self, choice: nodes.If) -> list[str]:
-        opening, then = f"if ({self._condition(choice.condition)[0]})", self.indented(choice.then)
+        test = self._condition(choice.condition)[0]
+        opening = f"if {test}" if isinstance(choice.condition, TypeTest) and test[0] == "(" else f"if ({test})"
+        if len(choice.then) == 1 and isinstance(choice.then[0], nodes.Each) and not choice.otherwise:
+            first, *others = self.lines(choice.then)
+            return [f"{opening} {first}", *others]
+        then = self.indented(choice.then)
         brief = len(then) == 1 and not isinstance(choice.then[0], nodes.If | nodes.Let | nodes.Comment)
         lines = (
             [f"{opening} {then[0].strip()}"]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from opkiln.ir.types import CLASSES, Scalar, Type, TypeVariable, fixed, instantiations, variable
+from opkiln.ir.types import CLASSES, Planned, Scalar, Type, TypeVariable, fixed, instantiations, variable
 from opkiln.schedules.routines.names import spelled
 
 # The prelude's tests for several types, widest first.
@@ -50,7 +50,10 @@ class TypeNames:
         stem = ways[0][0]
         if len(ways) > 1:
             kind = next((each for each in ("float", "integer") if type_.always(each)), "mixed")
-            stem = "_".join([*(spelled(each.name).strip("_") or "T" for each in type_.variables), kind])
+            # The planner sets a variable only for the width of a sum.
+            given = [each for each in type_.variables if not isinstance(each, Planned)]
+            kind = kind if len(given) == len(type_.variables) else "sum"
+            stem = "_".join([*(spelled(each.name).strip("_") or "T" for each in given), kind])
         taken = sum(each == stem or each.rpartition("_")[0] == stem for each in self._stems.values())
         self._stems[type_] = stem = f"{stem}_{taken + 1}" if stem in self._stems.values() else stem
         if len(ways) == 1:
@@ -97,10 +100,12 @@ def tests_for(variables: tuple[TypeVariable, ...], cases: Collection[dict[str, S
     groups: dict[str, list[Scalar]] = {}
     for scalar in first.domain:
         if own := [case for case in cases if case[first.name] is scalar]:
-            groups.setdefault(" || ".join(tests_for(tuple(rest), own)), []).append(scalar)
-    return [
-        f"({is_among(option_of(first), scalars, first.domain)} && ({others}))" for others, scalars in groups.items()
-    ]
+            groups.setdefault(_any_of(tests_for(tuple(rest), own)), []).append(scalar)
+    return [f"({is_among(option_of(first), scalars, first.domain)} && {others})" for others, scalars in groups.items()]
+
+
+def _any_of(tests: list[str]) -> str:
+    return tests[0] if len(tests) == 1 else f"({' || '.join(tests)})"
 
 
 def is_among(name: str, scalars: Collection[Scalar], possible: Collection[Scalar] = ()) -> str:
@@ -111,8 +116,7 @@ def is_among(name: str, scalars: Collection[Scalar], possible: Collection[Scalar
         if len(covered) > 1 and set(covered) <= set(left):
             tests.append(f"{macro}({name})")
             left = [each for each in left if each not in covered]
-    tests += [f"IS({name}, {tag(each)})" for each in left]
-    return tests[0] if len(tests) == 1 else f"({' || '.join(tests)})"
+    return _any_of([*tests, *(f"IS({name}, {tag(each)})" for each in left)])
 
 
 def kind_tests() -> dict[str, str]:

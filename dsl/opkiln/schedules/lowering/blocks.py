@@ -254,7 +254,7 @@ class BlockLowering:
                 and a.free - b.free - set(self._outer)
                 and any(map(is_function, walk(node)))
             ):
-                return _times_reciprocal(self.lower(a), self.lower(b))
+                return self._times_reciprocal(self.lower(a), self.lower(b))
             case "floordiv" | "mod", (a, b) if is_index(node) and b.on_host and b not in self._statics:
                 quotient = Quotient(INT, self.lower(a), Host(b))
                 if node.operation == "floordiv":
@@ -265,6 +265,20 @@ class BlockLowering:
             scalar = vectors.scalarized(node)
             return self._reduction(scalar, may_share=False) if isinstance(scalar, Reduce) else self.lower(scalar)
         return node.rebuilt(self.lower)
+
+    def _times_reciprocal(self, a: Expr, b: Expr) -> Expr:
+        """`a / b` for a `b` that a loop does not change, well within the error that a division may have.
+
+        It is only for operands that come from a function such as `exp`, whose quotient nobody can expect to be exact.
+        """
+        size, one = apply("abs", b), Const(b.type, 1.0)
+        tiny, huge = Const(b.type, 2.0**-64), Const(b.type, 2.0**64)
+        is_huge, is_tiny = apply("lt", Const(b.type, 2.0**100), size), apply("lt", size, Const(b.type, 2.0**-100))
+        scale = build.select(is_huge, tiny, build.select(is_tiny, huge, one))
+        reciprocal = apply("div", one, apply("mul", b, scale))
+        self._names |= {scale: "scale", reciprocal: "reciprocal"}
+        self._names["note", scale] = "A divisor near the end of the range is scaled, so that its reciprocal is normal."
+        return RoundedProduct(a.type, apply("mul", a, scale), reciprocal)
 
     def _access(self, tensor: Tensor, subscript: Expr, proved: bool) -> Access:
         address = Linear(self._outer, self._fast, intrinsics.offset(tensor)).add(subscript, intrinsics.strides(tensor))
@@ -277,7 +291,8 @@ class BlockLowering:
         terms, factors = self._each(tuple(address.terms)), self._each(tuple(address.terms.values()))
         for term, factor in zip(terms, factors, strict=True):
             along = term.name if isinstance(term, Index) else self._names.get(term, "step")
-            self._names.setdefault(factor, f"{tensor.name}_per_{along}")
+            # A name that ends in _t or _v would be a type's.
+            self._names.setdefault(factor, f"{tensor.name}_per_{along}" + "_step" * (along in ("t", "v")))
         present = Attribute(TRUTH, tensor.name, "present") if tensor.optional else TRUE
         inside = TRUE if proved else apply("inside", subscript, tensor.shape)
         self._bounds_tests.update(conjuncts(inside))
@@ -386,19 +401,6 @@ def _least(margin: Linear) -> Form | None:
             return None
         margin.add(apply("min", ZERO, build.mul(factor, build.sub(term.extent, ONE))))
     return margin.form
-
-
-def _times_reciprocal(a: Expr, b: Expr) -> Expr:
-    """`a / b` for a `b` that a loop does not change, well within the error that a division may have.
-
-    It is only for operands that come from a function such as `exp`, whose quotient nobody can expect to be exact.
-    A `b` whose reciprocal would leave the normal range is scaled first, and `a` with it.
-    """
-    size, one = apply("abs", b), Const(b.type, 1.0)
-    tiny, huge = Const(b.type, 2.0**-64), Const(b.type, 2.0**64)
-    is_huge, is_tiny = apply("lt", Const(b.type, 2.0**100), size), apply("lt", size, Const(b.type, 2.0**-100))
-    scale = build.select(is_huge, tiny, build.select(is_tiny, huge, one))
-    return RoundedProduct(a.type, apply("mul", a, scale), apply("div", one, apply("mul", b, scale)))
 
 
 def _takes_vectors(node: Apply) -> bool:

@@ -6,8 +6,9 @@ be evaluated early, on spare lanes or in an untaken branch, and still only neede
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import reduce
+from itertools import islice
 
 from opkiln.ir import build
 from opkiln.ir.build import ONE, ZERO
@@ -18,6 +19,8 @@ from opkiln.schedules.lowering.nodes import Watch
 from opkiln.schedules.lowering.static import conjuncts, is_index
 
 NO_FAULT: Expr = Const(I32, 0)
+# So many faults are searched for repeats. More would take quadratic time.
+_FEW = 32
 
 
 class Faults:
@@ -128,4 +131,29 @@ def _either(condition: Expr, a: Expr, b: Expr) -> Expr:
 
 def _worst(faults: Iterable[Expr]) -> Expr:
     possible = [fault for fault in dict.fromkeys(faults) if fault is not NO_FAULT]
+    terms = list(islice((term for fault in possible for term in _terms(fault)), _FEW + 1))
+    if len(possible) > 1 and len(terms) <= _FEW:
+        shorter = dict.fromkeys(_beyond(term, set(terms) - {term}) for term in terms)
+        possible = [term for term in shorter if term is not NO_FAULT]
     return reduce(lambda a, b: build.apply("max", a, b), possible) if possible else NO_FAULT
+
+
+def _terms(fault: Expr) -> Iterator[Expr]:
+    """The faults of which it is the worst."""
+    waiting = [fault]
+    while waiting:
+        each = waiting.pop()
+        if isinstance(each, Apply) and each.operation == "max" and NO_FAULT not in each.operands:
+            waiting += reversed(each.operands)
+        else:
+            yield each
+
+
+def _beyond(fault: Expr, counted: set[Expr]) -> Expr:
+    """A fault that holds under a condition, without those of its terms that count anyway."""
+    if not (isinstance(fault, Apply) and fault.operation == "select" and fault.operands[2] is NO_FAULT):
+        return fault
+    terms = list(islice(_terms(fault.operands[1]), _FEW + 1))
+    if len(terms) > _FEW or counted.isdisjoint(terms):
+        return fault
+    return _either(fault.operands[0], _worst(term for term in terms if term not in counted), NO_FAULT)

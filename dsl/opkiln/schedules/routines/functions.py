@@ -8,6 +8,7 @@ from dataclasses import replace
 from itertools import compress
 
 from opkiln.ir import expressions as ir
+from opkiln.ir import types as ir_types
 from opkiln.ir.expressions import Accumulator, Apply, Const, Fold, Index, Reduce, TypeTest, Widen
 from opkiln.schedules.lowering.faults import NO_FAULT
 from opkiln.schedules.lowering.nodes import (
@@ -39,6 +40,7 @@ from opkiln.schedules.routines.placement import Pass, Placed, Scope
 from opkiln.schedules.routines.records import Records
 from opkiln.schedules.routines.strides import is_strided, leading_access
 from opkiln.tile import build, nodes
+from opkiln.tile.conversions import shortened
 from opkiln.tile.nodes import (
     Assign,
     Block,
@@ -117,9 +119,8 @@ class RoutineBuilder:
             )
         statements += self._in_layers(self.vectors in parameters) if self._body.steady else self._ending(result)
         parameters = (self._records.g, self._records.data, *parameters)
-        return Function(
-            name, "part", parameters, result, (*map(Let, self._held.values()), *statements), comments=(comment,)
-        )
+        body = shortened((*map(Let, self._held.values()), *statements), self._library.function("convert"))
+        return Function(name, "part", parameters, result, body, comments=(comment,))
 
     def _alignment(self) -> list[Statement]:
         leader = leading_access(self._lowered, self._lanes)
@@ -253,9 +254,10 @@ class RoutineBuilder:
             )
             or (isinstance(node, Widen) and isinstance(node.value, Access))
             or len(nodes.walk(value)) > _LINE * (1 + isinstance(node, Access))
-            or (wants_name and not _is_brief(node, self._statics))
+            or (wants_name and not _is_brief(node, self._statics) and not self._is_plain(placed, value))
         ):
             variable = self._variable(node)
+            statements += [Comment(note) for note in [self._lowered.names.get(("note", node))] if note]
             statements.append(Let(variable, build.coerce(value, variable.type)))
             value = variable
         if placed.kept:
@@ -264,6 +266,14 @@ class RoutineBuilder:
             statements += build.branch(self._holds(node), [Assign(self._slot(placed), value)])
         self._values[placed] = value
         return statements
+
+    def _is_plain(self, placed: Placed, value: Expr) -> bool:
+        """One comparison, or one conversion of an index, says more than a name that is made up for it."""
+        node = placed.node
+        is_light = node.type == ir_types.TRUTH or (isinstance(node, ir.Convert) and node.type == ir_types.INT)
+        if not is_light or placed.kept or node in self._lowered.names or not isinstance(value, nodes.Apply):
+            return False
+        return value.operation not in ("and", "or") and len(nodes.walk(value)) <= _LINE // 4
 
     def _holds(self, node: ir.Expr) -> Expr:
         """The builds in which a value is held. Along a row, a CPU reads a cheap one again from its cache instead."""
@@ -537,7 +547,17 @@ def _choice(result: Variable, condition: Expr, then: Block, otherwise: Block) ->
         case (Assign(value=a),), (Assign(value=b),) if len(nodes.walk(a, b)) <= 2 * _LINE:
             result.mutable = False
             return [Let(result, build.select(condition, a, b))]
+        # A side that costs nothing is the start, which the other replaces.
+        case (Assign(value=start),), _ if _is_free(start):
+            return [Let(result, start), *build.branch(build.unary("not", condition), otherwise)]
+        case _, (Assign(value=start),) if _is_free(start):
+            return [Let(result, start), *build.branch(condition, then)]
     return [Let(result), *build.branch(condition, then, otherwise)]
+
+
+def _is_free(value: Expr) -> bool:
+    is_splat = isinstance(value, nodes.Apply) and value.operation == "splat"
+    return isinstance(value.operands[0] if isinstance(value, nodes.Apply) and is_splat else value, nodes.Literal | Variable)
 
 
 def _ending_in(result: Variable, statements: Sequence[Statement], value: Expr) -> Block:

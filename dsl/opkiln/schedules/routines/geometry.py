@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TypeVar
 
-from opkiln.ir.expressions import Attribute, Const, Convert, Expr, Named, Symbol, Tensor, integer, walk
+from opkiln.ir.expressions import Attribute, Const, Convert, Expr, Named, Symbol, Tensor, walk
 from opkiln.ir.types import INT, TRUTH
 from opkiln.schedules.lowering.nodes import (
     Access,
@@ -21,11 +21,13 @@ from opkiln.schedules.lowering.nodes import (
     Quotient,
 )
 from opkiln.schedules.routines.names import Names, Reserved
+from opkiln.schedules.routines.naming import Naming
 
 _Key = TypeVar("_Key")
 # A short host expression is named after what it says.
 _WORDS = {"add": "plus", "sub": "minus", "mul": "times", "floordiv": "over", "lt": "below", "le": "up_to"}
-_COUNTS: dict[Expr, str] = {integer(value): name for value, name in enumerate(("zero", "one", "two"))}
+_WORDS |= {"eq": "is", "ne": "is_not"}
+_COUNTS: dict[float, str] = {0: "zero", 1: "one", 2: "two"}
 
 
 @dataclass(frozen=True)
@@ -59,8 +61,9 @@ def lay_out(lowered: Lowered, reserved: Reserved) -> Geometry:
                 found[key] = members.fresh(name)
         return found
 
+    naming = Naming(lowered)
     fields = [
-        (node, _name(node.host.value) or lowered.names.get(node, "host")) for node in nodes if isinstance(node, Field)
+        (node, _name(node.host.value) or lowered.names.get(node) or naming.of_field(node)) for node in nodes if isinstance(node, Field)
     ]
     accesses = [node for node in nodes if isinstance(node, Access)]
     written = frozenset(write.place.tensor for write in lowered.writes)
@@ -93,6 +96,10 @@ def lay_out(lowered: Lowered, reserved: Reserved) -> Geometry:
     )
 
 
+def _number(value: Expr) -> str | None:
+    return _COUNTS.get(value.value) if isinstance(value, Const) and isinstance(value.value, int | float) else None
+
+
 def _name(value: Expr, depth: int = 2) -> str | None:
     if isinstance(value, Symbol | Named):
         return value.name
@@ -103,10 +110,14 @@ def _name(value: Expr, depth: int = 2) -> str | None:
     match getattr(value, "operation", None), value.children:
         case "element", (Symbol(name=name), position):
             return f"{name}_{position.value}" if isinstance(position, Const) else f"{name}_element"
-        case "size", (Symbol(name=name),):
-            return f"size_of_{name}"
+        case "size" | "rank" as operation, (Symbol(name=name),):
+            return f"{operation}_of_{name}"
+        case "max", (a, Const(value=0)):
+            return _name(a, depth)
+        case "neg", (a,) if own := _name(a, depth):
+            return f"minus_{own}"
         case operation, (a, b) if depth and operation in _WORDS and not value.vector:
-            left, right = (_COUNTS.get(each) or _name(each, depth - 1) for each in (a, b))
+            left, right = (_number(each) or _name(each, depth - 1) for each in (a, b))
             if left and right:
                 return f"{left}_{_WORDS[operation]}_{right}"
     return None

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 # Spellings that a C-like language keeps for itself, or that a driver may have made a macro: long names in
 # capitals, vector types, and whatever starts like an implementation's names or ends like a prelude's.
 _SUSPECT = re.compile(
-    r"[A-Z][A-Z0-9]*_\w*|[A-Z]{3,}\d*|(_|cl_|gl_|is_|as_|convert_|image\d|vload|vstore|get_|atomic_)\w*|\w*_[vt]?"
+    r"(?![A-Z]{1,2}_(plus|minus|times|over|below|up_to|is|element)(_|$))[A-Z][A-Z0-9]*_\w*"
+    r"|[A-Z]{3,}\d*|(_|cl_|gl_|is_|as_|convert_|image\d|vload|vstore|get_|atomic_)\w*|\w*_[vt]?"
     r"|\w*_(q?[iu]|b?f|b)(8|16|32|64)|\w*_truth"
     r"|(u?(char|short|int|long)|half|float|double|bool|quad|[biud]?vec|d?mat)(\d+(x\d+)?)?"
 )

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from opkiln.ir.expressions import Accumulator, Apply, Convert, Expr, Reduce, Widen, walk
-from opkiln.ir.types import TRUTH
-from opkiln.schedules.lowering.nodes import Access, Lowered, Quotient
+from opkiln.ir.expressions import Accumulator, Apply, Const, Convert, Expr, Index, Reduce, Widen, walk
+from opkiln.ir.types import INT, TRUTH
+from opkiln.schedules.lowering.nodes import Access, Field, Lowered, Quotient
 
 _WORDS = {
     "add": "sum", "sub": "difference", "mul": "product", "div": "ratio", "floordiv": "quotient", "mod": "remainder",
@@ -19,7 +19,15 @@ class Naming:
         self._names = lowered.names
         self._goal: dict[Expr, str] = {lowered.fault: "fault"}
         self._goal |= {part: write.place.tensor.name for write in lowered.writes for part in (write.place, write.value)}
+        self._inner: set[Expr] = set()
+        # What some values are to the read or write that they go into.
+        self._roles: dict[Expr, str] = {}
         for node in reversed(list(walk(*lowered.roots))):
+            if isinstance(node, Access):
+                self._roles |= dict.fromkeys(node.terms, f"{node.tensor.name}_index")
+                self._roles[node.mask] = f"{node.tensor.name}_inside"
+            if isinstance(node, Reduce) and isinstance(node.term, Reduce):
+                self._inner.add(node.term)
             own = (
                 node.tensor.name if isinstance(node, Access) else self._names.get(node) or self._goal.get(node, "loop")
             )
@@ -36,11 +44,30 @@ class Naming:
                 return f"{tensor.name}_read"
             case Widen(value=Access(tensor=tensor)):
                 return f"{tensor.name}_value"
-        return f"{self._goal[node]}_{_word(node)}"
+            case Reduce(kind=kind, indices=(index,)) if node in self._inner:
+                return f"{index.name}_{kind}"
+        return self._roles.get(node) or self._bounded(node) or f"{self._goal[node]}_{_word(node)}"
+
+    def of_field(self, node: Field) -> str:
+        """For a value that the host computes."""
+        tests_bounds = any(getattr(each, "operation", "") in ("inside", "lt") for each in walk(node.host.value))
+        word = {TRUTH: "in_bounds" if tests_bounds else "applies", INT: "size"}.get(node.type, "constant")
+        return f"{self._goal[node]}_{word}"
+
+    def _bounded(self, node: Expr) -> str | None:
+        """A test that ends in `i < n` is named for `i`."""
+        match node:
+            case Apply(operation="and" | "or", operands=(_, last)):
+                return self._bounded(last)
+            case Apply(operation="lt", operands=(value, _)) if value.type == INT and not isinstance(value, Const):
+                return f"{value.name if isinstance(value, Index) else self(value)}_inside"
+        return None
 
 
 def _word(node: Expr) -> str:
     match node:
+        case Apply(operation="add" | "sub") if node.type == INT:
+            return "place"
         case _ if node.type == TRUTH:
             return "test"
         case Reduce(kind=kind):

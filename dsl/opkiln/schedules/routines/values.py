@@ -8,6 +8,7 @@ from opkiln.schedules.lowering.multiply_adds import MultiplyAdd, RoundedProduct
 from opkiln.schedules.lowering.nodes import Option
 from opkiln.schedules.routines.names import spelled
 from opkiln.tile import build, nodes
+from opkiln.tile.conversions import is_cast
 from opkiln.tile.library import OPERATIONS
 from opkiln.tile.nodes import Expr, Literal
 from opkiln.tile.reading import Module
@@ -50,7 +51,7 @@ def computed(library: Module, node: ir.Expr, *operands: Expr) -> Expr:
             return library.call("multiply_add" if isinstance(node, MultiplyAdd) else "rounded_product", *operands)
         case ir.Widen():
             return library.call("dequantize" if scaled else "widen", *operands)
-        case ir.Convert() if _is_plain_cast(node):
+        case ir.Convert() if is_cast(node.value.type, node.type) and (node.type.always("float") or not node.saturate):
             return build.cast(operands[0], to)
         case ir.Convert(saturate=saturate):
             name = ("saturate" if saturate else "convert") + "_scaled" * scaled
@@ -62,14 +63,6 @@ def computed(library: Module, node: ir.Expr, *operands: Expr) -> Expr:
             assert isinstance(node, ir.Apply)
             return operation(library, node.operation, *operands)
     return build.call(library.function(name), *operands, types=(to,))
-
-
-def _is_plain_cast(node: ir.Convert) -> bool:
-    """Whether C's own conversion is the language's."""
-    source, target = node.value.type, node.type
-    if source.ever("bool") or not all(scalar.wide is scalar or scalar.kind == "integer" for scalar in target.table):
-        return False
-    return target.always("float") or (source.always("integer") and target.always("integer") and not node.saturate)
 
 
 def zero(type_: Type) -> Expr:

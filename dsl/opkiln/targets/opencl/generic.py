@@ -49,6 +49,11 @@ class GenericPrinter(Printer):
             name, many = self._type_names(scalar), self._type_names(scalar, True)
         return {"one": name, "many": many, "running": f"RUNNING({name})", "like": f"LIKE(t, {name})"}[width]
 
+    def parameter(self, variable: Variable, restrict: bool = False) -> str:
+        if restrict and isinstance(type_ := variable.type, Buffer):
+            return f"{'OUTPUT' if type_.writable else 'INPUT'}({self.type(type_.item)}) {self.name(variable)}"
+        return super().parameter(variable)
+
     def _by_lane(self, type_: Value) -> str:
         return f"BY_LANE({self.scalar(type_.scalar)})"
 
@@ -208,7 +213,8 @@ class GenericPrinter(Printer):
             slot = "SLOT " * (number <= record.slots > 0)
             kind, _, declarator = self.declarator(type_, f"@{name}").partition("@")
             comments = [(f"// {each}", list[str]()) for each in record.comments.get(name, ())]
-            if rows and rows[-1][0] == slot + kind and not comments and not kind.endswith("*"):
+            kind, declarator = (kind[:-1], f"*{declarator}") if kind.endswith("*") else (kind, declarator)
+            if rows and rows[-1][0] == slot + kind and not comments:
                 rows[-1][1].append(declarator)
             else:
                 rows += [*comments, (slot + kind, [declarator])]
@@ -217,7 +223,7 @@ class GenericPrinter(Printer):
         members[:slots] = [" ".join(members[:slots])] * bool(slots)
         opening = "typedef struct SLOT {" if record.name == "Geometry" else "typedef struct {"
         lines = [" ".join([opening, *members, f"}} {record.name};"])]
-        if len(lines[0]) > 140 or "//" in lines[0]:
+        if "//" in lines[0] or (len(lines[0]) > 140 and record.name != "Buffers"):
             lines = [opening, *(f"    {each}" for each in members), f"}} {record.name};"]
         return wrapped([*(f"// {each}" for each in record.comments.get("", ())), *lines])
 

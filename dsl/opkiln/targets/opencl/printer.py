@@ -15,7 +15,7 @@ from opkiln.targets.c_like import ATOM, PREFIX, UNARY, Text
 from opkiln.targets.opencl.spelling import integer_literal
 from opkiln.targets.text import string_name
 from opkiln.tile import build, nodes
-from opkiln.tile.nodes import Apply, Call, Expr, Function, Literal, Variable
+from opkiln.tile.nodes import Apply, Block, Call, Expr, Function, Let, Literal, Variable
 from opkiln.tile.types import IX, OFFSET, Array, Buffer, Record, TileType, Value
 
 _KEYWORDS = """
@@ -102,7 +102,17 @@ class Printer(c_like.Printer):
         )
         self._lent = {each for node in lends for each in node.operands if isinstance(each, Variable)}
 
-    def _definition(self, let: nodes.Let) -> list[str]:
+    def lines(self, block: Block) -> list[str]:
+        """A blocked sum and its levels share a declaration."""
+        found: list[str] = []
+        for before, statement in zip((None, *block), block, strict=False):
+            own = self._statement(statement)
+            if isinstance(before, Let) and isinstance(statement, Let) and _holds_levels(statement, before):
+                found[-1] = f"{found[-1][:-1]}, {own.pop().removeprefix(self.type(before.variable.type)).strip()}"
+            found += own
+        return found
+
+    def _definition(self, let: Let) -> list[str]:
         variable, type_ = let.variable, let.variable.type
         value = None if let.value is None else self._initializer(let.value)
         text = self.declarator(type_, self._declare(variable), variable.by_lane)
@@ -262,6 +272,12 @@ class Printer(c_like.Printer):
         if name in build.COMPARISONS and type_.varies and not _is_32_bits(type_, True):
             return self._lanes_cast(build.value_type(node), text[0])
         return text
+
+
+def _holds_levels(array: Let, before: Let) -> bool:
+    type_, other = array.variable.type, before.variable
+    is_zeroed = isinstance(type_, Array) and type_.item == other.type and isinstance(array.value, Literal)
+    return is_zeroed and other.mutable and not (other.by_lane or array.variable.by_lane)
 
 
 def _is_32_bits(type_: TileType, or_truth: bool) -> bool:
