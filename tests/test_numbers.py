@@ -36,6 +36,16 @@ def compiled(spec, target):
     return from_files(generate([check_text(spec)], target=target)).f
 
 
+@pytest.mark.parametrize("step", ["k", "int(ks[n])"])
+def test_a_subscript_that_wraps_past_64_bits_reads_nothing_outside(step):
+    op = opkiln.compile(f"""
+        op f(x: f32[N], ks: i64[N], k: int) -> (y: f32[N]) {{
+            for n in N {{ y[n] = x[min(max({step}, 0) * 3 + n, N - 1)] }}
+        }}""").f
+    k, around = (2**64 - 1) // 3, opkiln.device().tensor(np.arange(100, 164, dtype=np.float32))
+    assert_array_equal(np.asarray(op(around[32:40], np.full(8, k), k)), [0, *range(132, 139)])
+
+
 # ---- Integer sums ----
 
 TOTALS = """op f(x: u8[N]) -> (total: i64[], by_hand: f32[], average: f32[], low: i32[]) {

@@ -15,6 +15,10 @@ op first_top(x: i16[M, N]) -> (y: i64[M]) {
     for m in M { y[m] = argmax(x[m, k] for k in N) }
 }
 
+op total(x: f32[M, N]) -> (y: f32[M]) {
+    for m in M { y[m] = sum(x[m, k] for k in N) }
+}
+
 op sparse_sum(x: f32[R, C]) -> (y: f32[C]) {
     for c in C { y[c] = sum(x[r, c] for r in R if r % 8 != 7) }
 }
@@ -61,6 +65,20 @@ def test_the_ends_of_ragged_rows_count(length):
     x[:8, 0], x[8:, -1] = 2000, 2000
     call = pinned(specs.below_top, "row", VEC=8, HELD=0, GROUP=64, TEAM=4)
     np.testing.assert_array_equal(call(x), 2000 - x)
+
+
+def test_a_sum_keeps_a_level_that_only_the_last_round_filled():
+    x = np.ones((3, 509), np.float32)
+    for length in (504, 508, 509):
+        call = pinned(specs.total, "row", TEAM=2, VEC=4, HELD=0)
+        np.testing.assert_array_equal(call(x[:, :length].copy()), [length] * 3)
+
+
+@pytest.mark.parametrize("team", [2, 16, 128])
+def test_a_team_may_be_smaller_or_larger_than_a_sub_group(team):
+    x = numbers(37, 1200, most=30_000)
+    np.testing.assert_array_equal(pinned(specs.first_top, "row", TEAM=team)(x), x.argmax(1))
+    np.testing.assert_array_equal(pinned(specs.below_top, "row", TEAM=team)(x), x.max(1, keepdims=True) - x)
 
 
 def test_the_first_of_equals_wins_in_a_ragged_row():

@@ -186,7 +186,7 @@ class _Folder:
         if first and end and stride and first[1] < end[0] and end[1] <= first[0] + stride[0]:
             self._before += self._let(loop.counter, start, frame)
             return self.block(loop.body, frame)
-        counter = Variable(loop.counter.name, self.type(loop.counter.type, frame), named=True)
+        counter = Variable(loop.counter.name, self.type(loop.counter.type, frame), named=loop.counter.named)
         frame.values[loop.counter] = counter
         if first and end:
             is_even = stride and first[0] == first[1] and stride[0] == stride[1] > 0

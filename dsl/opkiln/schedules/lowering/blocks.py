@@ -30,6 +30,7 @@ from opkiln.ir.expressions import (
     Returned,
     Symbol,
     Tensor,
+    TypeTest,
     Widen,
     integer,
     new_index,
@@ -37,7 +38,7 @@ from opkiln.ir.expressions import (
 )
 from opkiln.ir.operations import ELEMENTWISE
 from opkiln.ir.program import Block
-from opkiln.ir.types import CLASSES, I32, I64, INT, TRUTH
+from opkiln.ir.types import CLASSES, I32, I64, INT, TRUTH, Scalar
 from opkiln.schedules.lowering import vectors
 from opkiln.schedules.lowering.affine import Linear
 from opkiln.schedules.lowering.faults import NO_FAULT, Faults
@@ -65,6 +66,8 @@ from opkiln.schedules.lowering.static import Statics, conjuncts, is_function, is
 # A vector of unknown length that a kernel indexes is a shape or is like one.
 MAX_RANK = 8
 INTERIOR = Interior(TRUTH)
+# A kernel has 32-bit indices only if its planner has shown that every `int` fits.
+_NO_INT_WRAPS = TypeTest(TRUTH, INT, frozenset({Scalar.I32}))
 # Counts through the elements of a group's limits. No spec can spell this name.
 AXIS = Symbol(INT, "axis ")
 
@@ -276,8 +279,8 @@ class BlockLowering:
         is_huge, is_tiny = apply("lt", Const(b.type, 2.0**100), size), apply("lt", size, Const(b.type, 2.0**-100))
         scale = build.select(is_huge, tiny, build.select(is_tiny, huge, one))
         reciprocal = apply("div", one, apply("mul", b, scale))
-        self._names |= {scale: "scale", reciprocal: "reciprocal"}
-        self._names["note", scale] = "A divisor near the end of the range is scaled, so that its reciprocal is normal."
+        self._names |= {size: "magnitude", scale: "scale", reciprocal: "reciprocal"}
+        self._names["note", size] = "A divisor near the end of the range is scaled, so that its reciprocal is normal."
         return RoundedProduct(a.type, apply("mul", a, scale), reciprocal)
 
     def _access(self, tensor: Tensor, subscript: Expr, proved: bool) -> Access:
@@ -296,7 +299,10 @@ class BlockLowering:
         present = Attribute(TRUTH, tensor.name, "present") if tensor.optional else TRUE
         inside = TRUE if proved else apply("inside", subscript, tensor.shape)
         self._bounds_tests.update(conjuncts(inside))
-        return Access(tensor.type, tensor, address.form, terms, factors, self.lower(apply("and", present, inside)))
+        mask = self.lower(apply("and", present, inside))
+        if proved and any(map(_may_wrap, address.terms)):
+            mask = apply("and", mask, apply("or", _NO_INT_WRAPS, self.lower(apply("inside", subscript, tensor.shape))))
+        return Access(tensor.type, tensor, address.form, terms, factors, mask)
 
     def _reduction(self, node: Reduce, may_share: bool = True) -> Expr:
         """Nests a reduction into loops of one scalar index each, a long one outermost."""
@@ -401,6 +407,15 @@ def _least(margin: Linear) -> Form | None:
             return None
         margin.add(apply("min", ZERO, build.mul(factor, build.sub(term.extent, ONE))))
     return margin.form
+
+
+def _may_wrap(term: Expr) -> bool:
+    """A proof takes every `int` to be exact. Arithmetic under a `min` or the like can leave 64 bits and still pass."""
+    if isinstance(term, Apply) and term.operation == "mod":
+        return False
+    if isinstance(term, Apply) and term.operation in ("add", "sub", "mul", "neg", "abs", "shl", "pow"):
+        return is_index(term) and bool(term.free)
+    return not isinstance(term, Load | Index) and any(map(_may_wrap, term.children))
 
 
 def _takes_vectors(node: Apply) -> bool:

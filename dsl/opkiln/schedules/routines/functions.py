@@ -556,8 +556,9 @@ def _choice(result: Variable, condition: Expr, then: Block, otherwise: Block) ->
 
 
 def _is_free(value: Expr) -> bool:
-    is_splat = isinstance(value, nodes.Apply) and value.operation == "splat"
-    return isinstance(value.operands[0] if isinstance(value, nodes.Apply) and is_splat else value, nodes.Literal | Variable)
+    if isinstance(value, nodes.Apply) and value.operation == "splat":
+        return _is_free(value.operands[0])
+    return isinstance(value, nodes.Literal | Variable)
 
 
 def _ending_in(result: Variable, statements: Sequence[Statement], value: Expr) -> Block:

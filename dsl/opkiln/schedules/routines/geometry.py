@@ -63,7 +63,9 @@ def lay_out(lowered: Lowered, reserved: Reserved) -> Geometry:
 
     naming = Naming(lowered)
     fields = [
-        (node, _name(node.host.value) or lowered.names.get(node) or naming.of_field(node)) for node in nodes if isinstance(node, Field)
+        (node, _name(node.host.value) or lowered.names.get(node) or naming.of_field(node))
+        for node in nodes
+        if isinstance(node, Field)
     ]
     accesses = [node for node in nodes if isinstance(node, Access)]
     written = frozenset(write.place.tensor for write in lowered.writes)
