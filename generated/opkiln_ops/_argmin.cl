@@ -21,7 +21,7 @@ typedef struct SLOT {
     Form y_at, x_at;
     Box interior;
     Reach x_reach, y_reach;
-    ix last_times_N_minus_one, N, x_per_k, zero_below_N, host, host_2;
+    ix last_times_N_minus_one, N, x_per_k, zero_below_N, fault_in_bounds, fault_in_bounds_2;
 } Geometry;
 typedef struct { __global const T_t *x; __global i64 *y; __global u32 *status; u32 token; } Buffers;
 
@@ -32,20 +32,19 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
     // Pass 1: y_argmin.
     T_wide_v y_argmin_best = (T_wide_v)(HIGHEST(T_wide_t));
     ix_v y_argmin_so_far = (ix_v)(-1);
-    if (runs(team, 0)) {
-        EACH_VECTOR(team, g->N, skew, k, live, slot, due, count, {
-            const ix_v x_sum = g->last_times_N_minus_one + (1 - 2 * CONVERT(ix, truth, OPT_last)) * lanes_from(k);
-            const T_wide_v x_value = DEQUANTIZE(T_v, READ_IF(T_t, data.x, along_row(&g->x_at, p, k, g->x_per_k, 0), live, g->x_reach,
-                (EVERY(interior) | MASK(0 <= x_sum)) & (EVERY(interior) | MASK(x_sum < g->N))), g->x_scale, g->x_zero_point);
-            TAKE_ARGMIN_LANES(T_wide_t, y_argmin_best, y_argmin_so_far, x_value, lanes_from(k), (EVERY(due) & live_lanes(live)));
-        });
-    }
+    if (runs(team, 0)) EACH_VECTOR(team, g->N, skew, k, live, slot, due, count, {
+        const ix_v x_place = g->last_times_N_minus_one + (1 - 2 * CONVERT(ix, truth, OPT_last)) * lanes_from(k);
+        const T_wide_v x_value = DEQUANTIZE(T_v, READ_IF(T_t, data.x, along_row(&g->x_at, p, k, g->x_per_k, 0), live, g->x_reach,
+            (EVERY(interior) | MASK(0 <= x_place)) & (EVERY(interior) | MASK(x_place < g->N))), g->x_scale, g->x_zero_point);
+        TAKE_ARGMIN_LANES(T_wide_t, y_argmin_best, y_argmin_so_far, x_value, lanes_from(k), (EVERY(due) & live_lanes(live)));
+    });
     ACROSS_LANES_ARGMIN(T_wide_t, y_argmin_best, y_argmin_so_far);
     T_wide_t y_argmin_top = FIRST_LANE(T_wide_t, y_argmin_best);
     ix y_argmin = FIRST_LANE(ix, y_argmin_so_far);
     COMBINE_ROW_ARGMIN(T_wide_t, team, 0, 0, y_argmin_top, y_argmin);
     if (runs(team, 1) && leads(team)) {
-        const i32 fault_choice = interior ? 0 : g->zero_below_N != 0 ? max_i32(g->host != 0 ? 0 : 1, g->host_2 != 0 ? 0 : 1) : 0;
+        const i32 fault_choice = interior ? 0 : g->zero_below_N != 0 ? max_i32(g->fault_in_bounds != 0 ? 0 : 1, g->fault_in_bounds_2 != 0
+            ? 0 : 1) : 0;
         report(data.status, data.token, fault_choice);
         data.y[form_at(&g->y_at, p)] = (i64)(g->last_times_N_minus_one + (1 - 2 * CONVERT(ix, truth, OPT_last)) * y_argmin);
     }
@@ -53,16 +52,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
 
 #if BUILD_argmin_split_row
 #include "frames/teams_split_interior.cl"
-KERNEL(argmin_split_row)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global i64 *restrict y, __global u64 *restrict workspace,
-    __global u32 *restrict status, u32 token) {
+KERNEL(argmin_split_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(i64) y, OUTPUT(u64) workspace, OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * ((int)sizeof(T_wide_t) + (int)sizeof(ix) > 8 ? 2 : 1)] ALIGNED(32);
     run(g, (Buffers){x, y, status, token}, scratch, workspace, g->nest.phase < 1 ? g->nest.parts : 1);
 }
 #elif BUILD_argmin_row
 #include "frames/teams_interior.cl"
-KERNEL(argmin_row)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global i64 *restrict y, __global u32 *restrict status,
-    u32 token) {
+KERNEL(argmin_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(i64) y, OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * ((int)sizeof(T_wide_t) + (int)sizeof(ix) > 8 ? 2 : 1)] ALIGNED(32);
     run(g, (Buffers){x, y, status, token}, scratch);
@@ -76,17 +73,16 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     // Pass 1: y_argmin.
     T_wide_v y_argmin_best = (T_wide_v)(HIGHEST(T_wide_t));
     ix_v y_argmin = (ix_v)(-1);
-    if (runs(team, 0)) {
-        EACH_STEP(team, g->N, k, slot, due, count, {
-            const ix x_sum = g->last_times_N_minus_one + (1 - 2 * CONVERT(ix, truth, OPT_last)) * k;
-            const T_wide_v x_value = DEQUANTIZE(T_v, READ_WHEN(T_t, data.x, across(&g->x_at, p, k * g->x_per_k), live, g->x_reach,
-                (interior || 0 <= x_sum) && (interior || x_sum < g->N)), g->x_scale, g->x_zero_point);
-            TAKE_ARGMIN_LANES(T_wide_t, y_argmin_best, y_argmin, x_value, (ix_v)k, EVERY(due));
-        });
-    }
+    if (runs(team, 0)) EACH_STEP(team, g->N, k, slot, due, count, {
+        const ix x_place = g->last_times_N_minus_one + (1 - 2 * CONVERT(ix, truth, OPT_last)) * k;
+        const T_wide_v x_value = DEQUANTIZE(T_v, READ_WHEN(T_t, data.x, across(&g->x_at, p, k * g->x_per_k), live, g->x_reach,
+            (interior || 0 <= x_place) && (interior || x_place < g->N)), g->x_scale, g->x_zero_point);
+        TAKE_ARGMIN_LANES(T_wide_t, y_argmin_best, y_argmin, x_value, (ix_v)k, EVERY(due));
+    });
     COMBINE_COLUMNS_ARGMIN(T_wide_t, team, live, 0, 0, y_argmin_best, y_argmin);
     if (runs(team, 1) && leads(team)) {
-        const i32 fault_choice = interior ? 0 : g->zero_below_N != 0 ? max_i32(g->host != 0 ? 0 : 1, g->host_2 != 0 ? 0 : 1) : 0;
+        const i32 fault_choice = interior ? 0 : g->zero_below_N != 0 ? max_i32(g->fault_in_bounds != 0 ? 0 : 1, g->fault_in_bounds_2 != 0
+            ? 0 : 1) : 0;
         report(data.status, data.token, fault_choice);
         WRITE(i64, data.y, across(&g->y_at, p, 0), live, CAST(i64_v, g->last_times_N_minus_one + (1 - 2 * CONVERT(ix, truth, OPT_last))
             * y_argmin));
@@ -95,24 +91,21 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
 
 #if BUILD_argmin_split_column
 #include "frames/teams_columns_split_interior.cl"
-KERNEL(argmin_split_column)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global i64 *restrict y,
-    __global u64 *restrict workspace, __global u32 *restrict status, u32 token) {
+KERNEL(argmin_split_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(i64) y, OUTPUT(u64) workspace, OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC * ((int)sizeof(T_wide_t) + (int)sizeof(ix) > 8 ? 2 : 1)] ALIGNED(32);
     run(g, (Buffers){x, y, status, token}, scratch, workspace, g->nest.phase < 1 ? g->nest.parts : 1);
 }
 #elif BUILD_argmin_column
 #include "frames/teams_columns_interior.cl"
-KERNEL(argmin_column)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global i64 *restrict y, __global u32 *restrict status,
-    u32 token) {
+KERNEL(argmin_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(i64) y, OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC * ((int)sizeof(T_wide_t) + (int)sizeof(ix) > 8 ? 2 : 1)] ALIGNED(32);
     run(g, (Buffers){x, y, status, token}, scratch);
 }
 #elif BUILD_argmin_general
 #include "frames/general_lanes_interior_team.cl"
-__kernel void argmin_general(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global i64 *restrict y, __global u32 *restrict status,
-    u32 token) {
+__kernel void argmin_general(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(i64) y, OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, y, status, token});
 }

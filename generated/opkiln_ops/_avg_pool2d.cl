@@ -26,12 +26,12 @@ enum { is_NCHW, is_NHWC };
 #define T_t TYPE_T
 #define T_v LANES(T_t)
 #if !defined(TYPE_T) || !defined(TYPE_short_sum2)
-#elif (IS(TYPE_T, i64) && (IS(TYPE_short_sum2, i32)))
-#define T_short_sum2_mixed_t TYPE_short_sum2
+#elif (IS(TYPE_T, i64) && IS(TYPE_short_sum2, i32))
+#define T_sum_t TYPE_short_sum2
 #else
-#define T_short_sum2_mixed_t WIDE(TYPE_T)
+#define T_sum_t WIDE(TYPE_T)
 #endif
-#define T_short_sum2_mixed_v LANES(T_short_sum2_mixed_t)
+#define T_sum_v LANES(T_sum_t)
 #if !defined(TYPE_T)
 #elif IS(TYPE_T, f64)
 #define T_float_t TYPE_T
@@ -40,19 +40,12 @@ enum { is_NCHW, is_NHWC };
 #endif
 #define T_float_v LANES(T_float_t)
 #if !defined(TYPE_T) || !defined(TYPE_short_sum1)
-#elif ((IS_FLOAT(TYPE_T) || IS(TYPE_T, u64)) && (IS_INTEGER(TYPE_short_sum1)))
-#define T_short_sum1_mixed_t WIDE(TYPE_T)
+#elif ((IS_FLOAT(TYPE_T) || IS(TYPE_T, u64)) && IS_INTEGER(TYPE_short_sum1))
+#define T_sum_2_t WIDE(TYPE_T)
 #else
-#define T_short_sum1_mixed_t TYPE_short_sum1
+#define T_sum_2_t TYPE_short_sum1
 #endif
-#define T_short_sum1_mixed_v LANES(T_short_sum1_mixed_t)
-#if !defined(TYPE_T) || !defined(TYPE_short_sum1)
-#elif ((IS_FLOAT(TYPE_T) || IS(TYPE_T, u64)) && (IS(TYPE_short_sum1, i32)))
-#define T_short_sum1_integer_t i64
-#else
-#define T_short_sum1_integer_t TYPE_short_sum1
-#endif
-#define T_short_sum1_integer_v LANES(T_short_sum1_integer_t)
+#define T_sum_2_v LANES(T_sum_2_t)
 #if !defined(TYPE_T)
 #elif (IS_FLOAT(TYPE_T) || IS(TYPE_T, u64))
 #define T_mixed_t WIDE(TYPE_T)
@@ -75,15 +68,15 @@ enum { is_NCHW, is_NHWC };
 #endif
 #define T_integer_v LANES(T_integer_t)
 #if !defined(TYPE_T) || !defined(TYPE_short_sum2)
-#elif (IS(TYPE_T, u32) && (IS_INTEGER(TYPE_short_sum2)))
-#define T_short_sum2_mixed_2_t u64
-#elif ((IS(TYPE_T, i8) || IS(TYPE_T, i16) || IS(TYPE_T, i32) || IS(TYPE_T, u8) || IS(TYPE_T, u16)) && (IS(TYPE_short_sum2, i64))) \
-    || (IS(TYPE_T, i64) && (IS(TYPE_short_sum2, i32)))
-#define T_short_sum2_mixed_2_t TYPE_short_sum2
+#elif (IS(TYPE_T, u32) && IS_INTEGER(TYPE_short_sum2))
+#define T_sum_3_t u64
+#elif ((IS(TYPE_T, i8) || IS(TYPE_T, i16) || IS(TYPE_T, i32) || IS(TYPE_T, u8) || IS(TYPE_T, u16)) && IS(TYPE_short_sum2, i64)) \
+    || (IS(TYPE_T, i64) && IS(TYPE_short_sum2, i32))
+#define T_sum_3_t TYPE_short_sum2
 #else
-#define T_short_sum2_mixed_2_t WIDE(TYPE_T)
+#define T_sum_3_t WIDE(TYPE_T)
 #endif
-#define T_short_sum2_mixed_2_v LANES(T_short_sum2_mixed_2_t)
+#define T_sum_3_v LANES(T_sum_3_t)
 #if !defined(TYPE_T)
 #elif IS(TYPE_T, u64)
 #define T_integer_2_t TYPE_T
@@ -101,7 +94,7 @@ typedef struct SLOT {
     Form y_at, i_at, j_at, x_at;
     Box interior;
     Reach x_reach, y_reach;
-    ix end, pad_0, end_2, pad_1, H, W, x_per_u, my_x_per_v0;
+    ix end, pad_0, end_2, pad_1, H, W, x_per_u, x_per_v_step;
 } Geometry;
 typedef struct { __global const T_t *x; __global T_t *y; } Buffers;
 
@@ -118,79 +111,67 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const ix columns = MAX(ix, MIN(ix, -FLOORDIV(ix, -(g->end_2 - left), (ix)OPT_dilation_1), (ix)OPT_kernel_1) - first_2, 1);
     const ix y_product = rows * columns;
     const T_wide_t shares_converted = CONVERT(T_wide_t, ix, y_product);
-    const T_short_sum2_mixed_t shares_choice = IS(T_t, f64) ? CONVERT(T_short_sum2_mixed_t, T_wide_t, CONVERT(T_wide_t, T_float_t,
-        REAL(T_float_t, 6.441148769597133e-232))) : CONVERT(T_short_sum2_mixed_t, T_wide_t, CONVERT(T_wide_t, T_float_t,
-        (T_float_t)0x1p-96f));
+    const T_sum_t shares_choice = IS(T_t, f64) ? CONVERT(T_sum_t, T_float_t, REAL(T_float_t, 6.441148769597133e-232))
+        : CONVERT(T_sum_t, T_wide_t, CONVERT(T_wide_t, T_float_t, (T_float_t)0x1p-96f));
     UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
         for (ix vector = 0; vector < vectors; vector++) {
             const Point here = moved(p, vector * VEC, 0, layer);
-            T_short_sum1_mixed_v total = (T_short_sum1_mixed_v)0;
-            T_short_sum1_mixed_v total_levels[3] = {(T_short_sum1_mixed_v)0};
+            T_sum_2_v total = (T_sum_2_v)0, total_levels[3] = {(T_sum_2_v)0};
             UNROLL_8 for (ix u = 0; u < (ix)OPT_kernel_0; u++) {
-                const ix total_sum = top + u * (ix)OPT_dilation_0;
-                const truth total_test = (interior || 0 <= total_sum) && (interior || total_sum < g->H);
-                T_short_sum1_mixed_v total_sum_2 = (T_short_sum1_mixed_v)0;
-                T_short_sum1_mixed_v total_sum_levels[3] = {(T_short_sum1_mixed_v)0};
+                const ix total_place = top + u * (ix)OPT_dilation_0;
+                const truth total_place_inside = (interior || 0 <= total_place) && (interior || total_place < g->H);
+                T_sum_2_v v_sum = (T_sum_2_v)0, v_sum_levels[3] = {(T_sum_2_v)0};
                 UNROLL_8 for (ix v = 0; v < (ix)OPT_kernel_1; v++) {
-                    const ix total_sum_3 = left + v * (ix)OPT_dilation_1;
-                    const truth total_test_2 = total_test && ((interior || 0 <= total_sum_3) && (interior || total_sum_3 < g->W));
-                    const T_v x_read = READ_WHEN(T_t, data.x, across(&g->x_at, here, u * g->x_per_u + v * g->my_x_per_v0), live, g->x_reach,
-                        total_test_2);
-                    T_short_sum1_mixed_v total_choice;
+                    const ix total_place_2 = left + v * (ix)OPT_dilation_1;
+                    const truth x_inside = total_place_inside && ((interior || 0 <= total_place_2) && (interior || total_place_2 < g->W));
+                    const T_v x_read = READ_WHEN(T_t, data.x, across(&g->x_at, here, u * g->x_per_u + v * g->x_per_v_step), live,
+                        g->x_reach, x_inside);
+                    T_sum_2_v total_choice;
                     if (IS_QUANTIZED(T_t)) {
-                        total_choice = CONVERT(T_short_sum1_mixed_v, T_short_sum1_integer_v, CAST(T_short_sum1_integer_v,
-                            sub_i32_v(total_test_2 ? CODE(T_v, x_read) : (i32_v)(g->x_zero_point), (i32_v)(g->x_zero_point))));
+                        total_choice = CONVERT(T_sum_2_v, i32_v, sub_i32_v(x_inside ? CODE(T_v, x_read) : (i32_v)(g->x_zero_point),
+                            (i32_v)(g->x_zero_point)));
                     } else {
-                        const T_wide_v total_choice_2 = total_test_2 ? DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point) : (T_wide_v)0;
-                        total_choice = CONVERT(T_short_sum1_mixed_v, T_mixed_v, CONVERT(T_mixed_v, T_mixed_2_v,
-                            (IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32))
-                            ? CONVERT(T_mixed_2_v, i64_v, CONVERT(i64_v, T_wide_v, total_choice_2)) : CONVERT(T_mixed_2_v, T_wide_v,
-                            total_choice_2)));
+                        const T_wide_v total_choice_2 = x_inside ? DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point) : (T_wide_v)0;
+                        total_choice = CONVERT(T_sum_2_v, T_mixed_v, CONVERT(T_mixed_v, T_wide_v, total_choice_2));
                     }
-                    total_sum_2 = ADD(T_short_sum1_mixed_v, total_sum_2, total_choice);
-                    CARRY(T_short_sum1_mixed_v, total_sum_2, total_sum_levels, (v + 1));
+                    v_sum = ADD(T_sum_2_v, v_sum, total_choice);
+                    CARRY(T_sum_2_v, v_sum, v_sum_levels, (v + 1));
                 }
-                ADD_LEVELS(T_short_sum1_mixed_v, total_sum_2, total_sum_levels, (ix)OPT_kernel_1);
-                total = ADD(T_short_sum1_mixed_v, total, total_sum_2);
-                CARRY(T_short_sum1_mixed_v, total, total_levels, (u + 1));
+                ADD_LEVELS(T_sum_2_v, v_sum, v_sum_levels, (ix)OPT_kernel_1);
+                total = ADD(T_sum_2_v, total, v_sum);
+                CARRY(T_sum_2_v, total, total_levels, (u + 1));
             }
-            ADD_LEVELS(T_short_sum1_mixed_v, total, total_levels, (ix)OPT_kernel_0);
-            const T_mixed_v total_2 = CONVERT(T_mixed_v, T_short_sum1_mixed_v, total);
+            ADD_LEVELS(T_sum_2_v, total, total_levels, (ix)OPT_kernel_0);
+            const T_mixed_v total_2 = CONVERT(T_mixed_v, T_sum_2_v, total);
             T_mixed_2_v y_choice;
             if (IS_INTEGER(T_t)) {
                 const T_mixed_t y_converted = CONVERT(T_mixed_t, ix, y_product);
-                T_integer_v base;
-                if ((IS(T_t, i64) || IS(T_t, u64))) {
-                    T_short_sum2_mixed_2_v shares = (T_short_sum2_mixed_2_v)0;
-                    T_short_sum2_mixed_2_v shares_levels[3] = {(T_short_sum2_mixed_2_v)0};
+                T_integer_v base = (T_integer_v)0;
+                if (IS(T_t, i64) || IS(T_t, u64)) {
+                    T_sum_3_v shares = (T_sum_3_v)0, shares_levels[3] = {(T_sum_3_v)0};
                     UNROLL_8 for (ix u = 0; u < (ix)OPT_kernel_0; u++) {
-                        const ix shares_sum = top + u * (ix)OPT_dilation_0;
-                        const truth shares_test = (interior || 0 <= shares_sum) && (interior || shares_sum < g->H);
-                        T_short_sum2_mixed_2_v shares_sum_2 = (T_short_sum2_mixed_2_v)0;
-                        T_short_sum2_mixed_2_v shares_sum_levels[3] = {(T_short_sum2_mixed_2_v)0};
+                        const ix shares_place = top + u * (ix)OPT_dilation_0;
+                        const truth shares_place_inside = (interior || 0 <= shares_place) && (interior || shares_place < g->H);
+                        T_sum_3_v v_sum = (T_sum_3_v)0, v_sum_levels[3] = {(T_sum_3_v)0};
                         UNROLL_8 for (ix v = 0; v < (ix)OPT_kernel_1; v++) {
-                            const ix shares_sum_3 = left + v * (ix)OPT_dilation_1;
-                            const truth shares_test_2 = shares_test && ((interior || 0 <= shares_sum_3) && (interior || shares_sum_3
+                            const ix shares_place_2 = left + v * (ix)OPT_dilation_1;
+                            const truth x_inside = shares_place_inside && ((interior || 0 <= shares_place_2) && (interior || shares_place_2
                                 < g->W));
                             const T_wide_v x_value = DEQUANTIZE(T_v,
-                                READ_WHEN(T_t, data.x, across(&g->x_at, here, u * g->x_per_u + v * g->my_x_per_v0), live, g->x_reach,
-                                shares_test_2), g->x_scale, g->x_zero_point);
-                            const T_short_sum2_mixed_2_v shares_converted_2 = CONVERT(T_short_sum2_mixed_2_v, T_short_sum2_mixed_v,
-                                IS_INTEGER(T_t) ? CONVERT(T_short_sum2_mixed_v, T_wide_v, FLOORDIV(T_wide_v, shares_test_2 ? x_value
-                                : (T_wide_v)0, (T_wide_v)shares_converted)) : MUL(T_short_sum2_mixed_v, shares_test_2
-                                ? CONVERT(T_short_sum2_mixed_v, T_wide_v, x_value) : (T_short_sum2_mixed_v)0,
-                                (T_short_sum2_mixed_v)shares_choice));
-                            shares_sum_2 = ADD(T_short_sum2_mixed_2_v, shares_sum_2, shares_converted_2);
-                            CARRY(T_short_sum2_mixed_2_v, shares_sum_2, shares_sum_levels, (v + 1));
+                                READ_WHEN(T_t, data.x, across(&g->x_at, here, u * g->x_per_u + v * g->x_per_v_step), live, g->x_reach,
+                                x_inside), g->x_scale, g->x_zero_point);
+                            const T_sum_3_v shares_converted_2 = CONVERT(T_sum_3_v, T_sum_v, IS_INTEGER(T_t) ? CONVERT(T_sum_v, T_wide_v,
+                                FLOORDIV(T_wide_v, x_inside ? x_value : (T_wide_v)0, (T_wide_v)shares_converted))
+                                : MUL(T_sum_v, x_inside ? CONVERT(T_sum_v, T_wide_v, x_value) : (T_sum_v)0, (T_sum_v)shares_choice));
+                            v_sum = ADD(T_sum_3_v, v_sum, shares_converted_2);
+                            CARRY(T_sum_3_v, v_sum, v_sum_levels, (v + 1));
                         }
-                        ADD_LEVELS(T_short_sum2_mixed_2_v, shares_sum_2, shares_sum_levels, (ix)OPT_kernel_1);
-                        shares = ADD(T_short_sum2_mixed_2_v, shares, shares_sum_2);
-                        CARRY(T_short_sum2_mixed_2_v, shares, shares_levels, (u + 1));
+                        ADD_LEVELS(T_sum_3_v, v_sum, v_sum_levels, (ix)OPT_kernel_1);
+                        shares = ADD(T_sum_3_v, shares, v_sum);
+                        CARRY(T_sum_3_v, shares, shares_levels, (u + 1));
                     }
-                    ADD_LEVELS(T_short_sum2_mixed_2_v, shares, shares_levels, (ix)OPT_kernel_0);
-                    base = CONVERT(T_integer_v, T_short_sum2_mixed_2_v, shares);
-                } else {
-                    base = (T_integer_v)0;
+                    ADD_LEVELS(T_sum_3_v, shares, shares_levels, (ix)OPT_kernel_0);
+                    base = CONVERT(T_integer_v, T_sum_3_v, shares);
                 }
                 const T_mixed_v rest = SUB(T_mixed_v, total_2, CONVERT(T_mixed_v, T_integer_v,
                     MUL(T_integer_v, base, (T_integer_v)((T_integer_t)y_product))));
@@ -210,36 +191,33 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                     const T_float_t y_converted = (T_float_t)y_product;
                     T_float_v y_choice_3 = CAST(T_float_v, total) / y_converted;
                     if (seldom(any_lane(y_test))) {
-                        T_short_sum2_mixed_2_v shares = (T_short_sum2_mixed_2_v)0;
+                        T_sum_3_v shares = (T_sum_3_v)0;
                         if (seldom(any_lane(y_test))) {
-                            T_short_sum2_mixed_2_v shares_sum = (T_short_sum2_mixed_2_v)0;
-                            T_short_sum2_mixed_2_v shares_sum_levels[3] = {(T_short_sum2_mixed_2_v)0};
+                            T_sum_3_v shares_sum = (T_sum_3_v)0, shares_sum_levels[3] = {(T_sum_3_v)0};
                             NO_UNROLL for (ix u = 0; u < (ix)OPT_kernel_0; u++) {
-                                const ix shares_sum_2 = top + u * (ix)OPT_dilation_0;
-                                const truth shares_test = (interior || 0 <= shares_sum_2) && (interior || shares_sum_2 < g->H);
-                                T_short_sum2_mixed_2_v shares_sum_3 = (T_short_sum2_mixed_2_v)0;
-                                T_short_sum2_mixed_2_v shares_sum_levels_2[3] = {(T_short_sum2_mixed_2_v)0};
+                                const ix shares_place = top + u * (ix)OPT_dilation_0;
+                                const truth shares_place_inside = (interior || 0 <= shares_place) && (interior || shares_place < g->H);
+                                T_sum_3_v v_sum = (T_sum_3_v)0, v_sum_levels[3] = {(T_sum_3_v)0};
                                 NO_UNROLL for (ix v = 0; v < (ix)OPT_kernel_1; v++) {
-                                    const ix shares_sum_4 = left + v * (ix)OPT_dilation_1;
-                                    const truth shares_test_2 = shares_test && ((interior || 0 <= shares_sum_4) && (interior || shares_sum_4
-                                        < g->W));
+                                    const ix shares_place_2 = left + v * (ix)OPT_dilation_1;
+                                    const truth x_inside = shares_place_inside && ((interior || 0 <= shares_place_2)
+                                        && (interior || shares_place_2 < g->W));
                                     const T_wide_v x_value = DEQUANTIZE(T_v,
-                                        READ_WHEN(T_t, data.x, across(&g->x_at, here, u * g->x_per_u + v * g->my_x_per_v0), live,
-                                        g->x_reach, shares_test_2), g->x_scale, g->x_zero_point);
-                                    const T_short_sum2_mixed_2_v shares_converted_2 = CONVERT(T_short_sum2_mixed_2_v, T_short_sum2_mixed_v,
-                                        IS_INTEGER(T_t) ? CONVERT(T_short_sum2_mixed_v, T_wide_v, FLOORDIV(T_wide_v, shares_test_2 ? x_value
-                                        : (T_wide_v)0, (T_wide_v)shares_converted)) : MUL(T_short_sum2_mixed_v, shares_test_2
-                                        ? CONVERT(T_short_sum2_mixed_v, T_wide_v, x_value) : (T_short_sum2_mixed_v)0,
-                                        (T_short_sum2_mixed_v)shares_choice));
-                                    shares_sum_3 = ADD(T_short_sum2_mixed_2_v, shares_sum_3, shares_converted_2);
-                                    CARRY(T_short_sum2_mixed_2_v, shares_sum_3, shares_sum_levels_2, (v + 1));
+                                        READ_WHEN(T_t, data.x, across(&g->x_at, here, u * g->x_per_u + v * g->x_per_v_step), live,
+                                        g->x_reach, x_inside), g->x_scale, g->x_zero_point);
+                                    const T_sum_3_v shares_converted_2 = CONVERT(T_sum_3_v, T_sum_v, IS_INTEGER(T_t)
+                                        ? CONVERT(T_sum_v, T_wide_v, FLOORDIV(T_wide_v, x_inside ? x_value : (T_wide_v)0,
+                                        (T_wide_v)shares_converted)) : MUL(T_sum_v, x_inside ? CONVERT(T_sum_v, T_wide_v, x_value)
+                                        : (T_sum_v)0, (T_sum_v)shares_choice));
+                                    v_sum = ADD(T_sum_3_v, v_sum, shares_converted_2);
+                                    CARRY(T_sum_3_v, v_sum, v_sum_levels, (v + 1));
                                 }
-                                ADD_LEVELS(T_short_sum2_mixed_2_v, shares_sum_3, shares_sum_levels_2, (ix)OPT_kernel_1);
-                                shares_sum = ADD(T_short_sum2_mixed_2_v, shares_sum, shares_sum_3);
-                                CARRY(T_short_sum2_mixed_2_v, shares_sum, shares_sum_levels, (u + 1));
+                                ADD_LEVELS(T_sum_3_v, v_sum, v_sum_levels, (ix)OPT_kernel_1);
+                                shares_sum = ADD(T_sum_3_v, shares_sum, v_sum);
+                                CARRY(T_sum_3_v, shares_sum, shares_sum_levels, (u + 1));
                             }
-                            ADD_LEVELS(T_short_sum2_mixed_2_v, shares_sum, shares_sum_levels, (ix)OPT_kernel_0);
-                            shares = SELECT(T_short_sum2_mixed_2_v, y_test, shares_sum, shares);
+                            ADD_LEVELS(T_sum_3_v, shares_sum, shares_sum_levels, (ix)OPT_kernel_0);
+                            shares = SELECT(T_sum_3_v, y_test, shares_sum, shares);
                         }
                         const T_float_v y_ratio = CAST(T_float_v, shares) / y_converted;
                         const T_float_v y_min = MIN(T_float_v,
@@ -261,7 +239,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
 }
 
 #include "frames/map_coarsened_runs_interior_repeatable.cl"
-KERNEL(avg_pool2d_stencil)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y) {
+KERNEL(avg_pool2d_stencil)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, y});
 }
@@ -282,78 +260,69 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
         - first_2, (ix_v)1);
     const ix_v y_product = rows * columns;
     const T_wide_v shares_converted = CONVERT(T_wide_v, ix_v, y_product);
-    const T_short_sum2_mixed_t shares_choice = IS(T_t, f64) ? CONVERT(T_short_sum2_mixed_t, T_wide_t, CONVERT(T_wide_t, T_float_t,
-        REAL(T_float_t, 6.441148769597133e-232))) : CONVERT(T_short_sum2_mixed_t, T_wide_t, CONVERT(T_wide_t, T_float_t,
-        (T_float_t)0x1p-96f));
+    const T_sum_t shares_choice = IS(T_t, f64) ? CONVERT(T_sum_t, T_float_t, REAL(T_float_t, 6.441148769597133e-232))
+        : CONVERT(T_sum_t, T_wide_t, CONVERT(T_wide_t, T_float_t, (T_float_t)0x1p-96f));
     UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
         const Point here = moved(p, 0, 0, layer);
-        T_short_sum1_mixed_v total = (T_short_sum1_mixed_v)0;
-        T_short_sum1_mixed_v total_levels[3] = {(T_short_sum1_mixed_v)0};
+        T_sum_2_v total = (T_sum_2_v)0, total_levels[3] = {(T_sum_2_v)0};
         UNROLL_8 for (ix u = 0; u < (ix)OPT_kernel_0; u++) {
-            const ix_v total_sum = top + u * (ix)OPT_dilation_0;
-            const truth_v total_test = (EVERY(interior) | MASK(0 <= total_sum)) & (EVERY(interior) | MASK(total_sum < g->H));
-            T_short_sum1_mixed_v total_sum_2 = (T_short_sum1_mixed_v)0;
-            T_short_sum1_mixed_v total_sum_levels[3] = {(T_short_sum1_mixed_v)0};
+            const ix_v total_place = top + u * (ix)OPT_dilation_0;
+            const truth_v total_place_inside = (EVERY(interior) | MASK(0 <= total_place)) & (EVERY(interior) | MASK(total_place < g->H));
+            T_sum_2_v v_sum = (T_sum_2_v)0, v_sum_levels[3] = {(T_sum_2_v)0};
             UNROLL_8 for (ix v = 0; v < (ix)OPT_kernel_1; v++) {
-                const ix_v total_sum_3 = left + v * (ix)OPT_dilation_1;
-                const truth_v total_test_2 = total_test & ((EVERY(interior) | MASK(0 <= total_sum_3))
-                    & (EVERY(interior) | MASK(total_sum_3 < g->W)));
-                const T_v x_read = READ_IF(T_t, data.x, across(&g->x_at, here, u * g->x_per_u + v * g->my_x_per_v0), live, g->x_reach,
-                    total_test_2);
-                T_short_sum1_mixed_v total_choice;
+                const ix_v total_place_2 = left + v * (ix)OPT_dilation_1;
+                const truth_v x_inside = total_place_inside & ((EVERY(interior) | MASK(0 <= total_place_2))
+                    & (EVERY(interior) | MASK(total_place_2 < g->W)));
+                const T_v x_read = READ_IF(T_t, data.x, across(&g->x_at, here, u * g->x_per_u + v * g->x_per_v_step), live, g->x_reach,
+                    x_inside);
+                T_sum_2_v total_choice;
                 if (IS_QUANTIZED(T_t)) {
-                    total_choice = CONVERT(T_short_sum1_mixed_v, T_short_sum1_integer_v, CAST(T_short_sum1_integer_v,
-                        sub_i32_v(total_test_2 ? CODE(T_v, x_read) : (i32_v)(g->x_zero_point), (i32_v)(g->x_zero_point))));
+                    total_choice = CONVERT(T_sum_2_v, i32_v, sub_i32_v(x_inside ? CODE(T_v, x_read) : (i32_v)(g->x_zero_point),
+                        (i32_v)(g->x_zero_point)));
                 } else {
                     const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
-                    const T_wide_v total_choice_2 = SELECT(T_wide_v, total_test_2, x_value, (T_wide_v)0);
-                    total_choice = CONVERT(T_short_sum1_mixed_v, T_mixed_v, CONVERT(T_mixed_v, T_mixed_2_v,
-                        (IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32)) ? CONVERT(T_mixed_2_v,
-                        i64_v, CONVERT(i64_v, T_wide_v, total_choice_2)) : CONVERT(T_mixed_2_v, T_wide_v, total_choice_2)));
+                    const T_wide_v total_choice_2 = SELECT(T_wide_v, x_inside, x_value, (T_wide_v)0);
+                    total_choice = CONVERT(T_sum_2_v, T_mixed_v, CONVERT(T_mixed_v, T_wide_v, total_choice_2));
                 }
-                total_sum_2 = ADD(T_short_sum1_mixed_v, total_sum_2, total_choice);
-                CARRY(T_short_sum1_mixed_v, total_sum_2, total_sum_levels, (v + 1));
+                v_sum = ADD(T_sum_2_v, v_sum, total_choice);
+                CARRY(T_sum_2_v, v_sum, v_sum_levels, (v + 1));
             }
-            ADD_LEVELS(T_short_sum1_mixed_v, total_sum_2, total_sum_levels, (ix)OPT_kernel_1);
-            total = ADD(T_short_sum1_mixed_v, total, total_sum_2);
-            CARRY(T_short_sum1_mixed_v, total, total_levels, (u + 1));
+            ADD_LEVELS(T_sum_2_v, v_sum, v_sum_levels, (ix)OPT_kernel_1);
+            total = ADD(T_sum_2_v, total, v_sum);
+            CARRY(T_sum_2_v, total, total_levels, (u + 1));
         }
-        ADD_LEVELS(T_short_sum1_mixed_v, total, total_levels, (ix)OPT_kernel_0);
-        const T_mixed_v total_2 = CONVERT(T_mixed_v, T_short_sum1_mixed_v, total);
+        ADD_LEVELS(T_sum_2_v, total, total_levels, (ix)OPT_kernel_0);
+        const T_mixed_v total_2 = CONVERT(T_mixed_v, T_sum_2_v, total);
         T_mixed_2_v y_choice;
         if (IS_INTEGER(T_t)) {
             const T_mixed_v y_converted = CONVERT(T_mixed_v, ix_v, y_product);
-            T_integer_v base;
-            if ((IS(T_t, i64) || IS(T_t, u64))) {
-                T_short_sum2_mixed_2_v shares = (T_short_sum2_mixed_2_v)0;
-                T_short_sum2_mixed_2_v shares_levels[3] = {(T_short_sum2_mixed_2_v)0};
+            T_integer_v base = (T_integer_v)0;
+            if (IS(T_t, i64) || IS(T_t, u64)) {
+                T_sum_3_v shares = (T_sum_3_v)0, shares_levels[3] = {(T_sum_3_v)0};
                 UNROLL_8 for (ix u = 0; u < (ix)OPT_kernel_0; u++) {
-                    const ix_v shares_sum = top + u * (ix)OPT_dilation_0;
-                    const truth_v shares_test = (EVERY(interior) | MASK(0 <= shares_sum)) & (EVERY(interior) | MASK(shares_sum < g->H));
-                    T_short_sum2_mixed_2_v shares_sum_2 = (T_short_sum2_mixed_2_v)0;
-                    T_short_sum2_mixed_2_v shares_sum_levels[3] = {(T_short_sum2_mixed_2_v)0};
+                    const ix_v shares_place = top + u * (ix)OPT_dilation_0;
+                    const truth_v shares_place_inside = (EVERY(interior) | MASK(0 <= shares_place))
+                        & (EVERY(interior) | MASK(shares_place < g->H));
+                    T_sum_3_v v_sum = (T_sum_3_v)0, v_sum_levels[3] = {(T_sum_3_v)0};
                     UNROLL_8 for (ix v = 0; v < (ix)OPT_kernel_1; v++) {
-                        const ix_v shares_sum_3 = left + v * (ix)OPT_dilation_1;
-                        const truth_v shares_test_2 = shares_test & ((EVERY(interior) | MASK(0 <= shares_sum_3))
-                            & (EVERY(interior) | MASK(shares_sum_3 < g->W)));
+                        const ix_v shares_place_2 = left + v * (ix)OPT_dilation_1;
+                        const truth_v x_inside = shares_place_inside & ((EVERY(interior) | MASK(0 <= shares_place_2))
+                            & (EVERY(interior) | MASK(shares_place_2 < g->W)));
                         const T_wide_v x_value = DEQUANTIZE(T_v,
-                            READ_IF(T_t, data.x, across(&g->x_at, here, u * g->x_per_u + v * g->my_x_per_v0), live, g->x_reach,
-                            shares_test_2), g->x_scale, g->x_zero_point);
-                        shares_sum_2 = ADD(T_short_sum2_mixed_2_v, shares_sum_2, CONVERT(T_short_sum2_mixed_2_v, T_short_sum2_mixed_v,
-                            IS_INTEGER(T_t) ? CONVERT(T_short_sum2_mixed_v, T_wide_v, FLOORDIV(T_wide_v, SELECT(T_wide_v, shares_test_2,
-                            x_value, (T_wide_v)0), shares_converted)) : MUL(T_short_sum2_mixed_v, SELECT(T_short_sum2_mixed_v,
-                            shares_test_2, CONVERT(T_short_sum2_mixed_v, T_wide_v, x_value), (T_short_sum2_mixed_v)0),
-                            (T_short_sum2_mixed_v)shares_choice)));
-                        CARRY(T_short_sum2_mixed_2_v, shares_sum_2, shares_sum_levels, (v + 1));
+                            READ_IF(T_t, data.x, across(&g->x_at, here, u * g->x_per_u + v * g->x_per_v_step), live, g->x_reach, x_inside),
+                            g->x_scale, g->x_zero_point);
+                        v_sum = ADD(T_sum_3_v, v_sum, CONVERT(T_sum_3_v, T_sum_v, IS_INTEGER(T_t) ? CONVERT(T_sum_v, T_wide_v,
+                            FLOORDIV(T_wide_v, SELECT(T_wide_v, x_inside, x_value, (T_wide_v)0), shares_converted))
+                            : MUL(T_sum_v, SELECT(T_sum_v, x_inside, CONVERT(T_sum_v, T_wide_v, x_value), (T_sum_v)0),
+                            (T_sum_v)shares_choice)));
+                        CARRY(T_sum_3_v, v_sum, v_sum_levels, (v + 1));
                     }
-                    ADD_LEVELS(T_short_sum2_mixed_2_v, shares_sum_2, shares_sum_levels, (ix)OPT_kernel_1);
-                    shares = ADD(T_short_sum2_mixed_2_v, shares, shares_sum_2);
-                    CARRY(T_short_sum2_mixed_2_v, shares, shares_levels, (u + 1));
+                    ADD_LEVELS(T_sum_3_v, v_sum, v_sum_levels, (ix)OPT_kernel_1);
+                    shares = ADD(T_sum_3_v, shares, v_sum);
+                    CARRY(T_sum_3_v, shares, shares_levels, (u + 1));
                 }
-                ADD_LEVELS(T_short_sum2_mixed_2_v, shares, shares_levels, (ix)OPT_kernel_0);
-                base = CONVERT(T_integer_v, T_short_sum2_mixed_2_v, shares);
-            } else {
-                base = (T_integer_v)0;
+                ADD_LEVELS(T_sum_3_v, shares, shares_levels, (ix)OPT_kernel_0);
+                base = CONVERT(T_integer_v, T_sum_3_v, shares);
             }
             const T_mixed_v rest = SUB(T_mixed_v, total_2, CONVERT(T_mixed_v, T_integer_v,
                 MUL(T_integer_v, base, CAST(T_integer_v, y_product))));
@@ -373,36 +342,33 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                 const T_float_v y_converted = CAST(T_float_v, y_product);
                 T_float_v y_choice_3 = CAST(T_float_v, total) / y_converted;
                 if (seldom(any_lane(y_test))) {
-                    T_short_sum2_mixed_2_v shares = (T_short_sum2_mixed_2_v)0;
+                    T_sum_3_v shares = (T_sum_3_v)0;
                     if (seldom(any_lane(y_test))) {
-                        T_short_sum2_mixed_2_v shares_sum = (T_short_sum2_mixed_2_v)0;
-                        T_short_sum2_mixed_2_v shares_sum_levels[3] = {(T_short_sum2_mixed_2_v)0};
+                        T_sum_3_v shares_sum = (T_sum_3_v)0, shares_sum_levels[3] = {(T_sum_3_v)0};
                         NO_UNROLL for (ix u = 0; u < (ix)OPT_kernel_0; u++) {
-                            const ix_v shares_sum_2 = top + u * (ix)OPT_dilation_0;
-                            const truth_v shares_test = (EVERY(interior) | MASK(0 <= shares_sum_2))
-                                & (EVERY(interior) | MASK(shares_sum_2 < g->H));
-                            T_short_sum2_mixed_2_v shares_sum_3 = (T_short_sum2_mixed_2_v)0;
-                            T_short_sum2_mixed_2_v shares_sum_levels_2[3] = {(T_short_sum2_mixed_2_v)0};
+                            const ix_v shares_place = top + u * (ix)OPT_dilation_0;
+                            const truth_v shares_place_inside = (EVERY(interior) | MASK(0 <= shares_place))
+                                & (EVERY(interior) | MASK(shares_place < g->H));
+                            T_sum_3_v v_sum = (T_sum_3_v)0, v_sum_levels[3] = {(T_sum_3_v)0};
                             NO_UNROLL for (ix v = 0; v < (ix)OPT_kernel_1; v++) {
-                                const ix_v shares_sum_4 = left + v * (ix)OPT_dilation_1;
-                                const truth_v shares_test_2 = shares_test & ((EVERY(interior) | MASK(0 <= shares_sum_4))
-                                    & (EVERY(interior) | MASK(shares_sum_4 < g->W)));
+                                const ix_v shares_place_2 = left + v * (ix)OPT_dilation_1;
+                                const truth_v x_inside = shares_place_inside & ((EVERY(interior) | MASK(0 <= shares_place_2))
+                                    & (EVERY(interior) | MASK(shares_place_2 < g->W)));
                                 const T_wide_v x_value = DEQUANTIZE(T_v,
-                                    READ_IF(T_t, data.x, across(&g->x_at, here, u * g->x_per_u + v * g->my_x_per_v0), live, g->x_reach,
-                                    shares_test_2), g->x_scale, g->x_zero_point);
-                                shares_sum_3 = ADD(T_short_sum2_mixed_2_v, shares_sum_3, CONVERT(T_short_sum2_mixed_2_v,
-                                    T_short_sum2_mixed_v, IS_INTEGER(T_t) ? CONVERT(T_short_sum2_mixed_v, T_wide_v,
-                                    FLOORDIV(T_wide_v, SELECT(T_wide_v, shares_test_2, x_value, (T_wide_v)0), shares_converted))
-                                    : MUL(T_short_sum2_mixed_v, SELECT(T_short_sum2_mixed_v, shares_test_2, CONVERT(T_short_sum2_mixed_v,
-                                    T_wide_v, x_value), (T_short_sum2_mixed_v)0), (T_short_sum2_mixed_v)shares_choice)));
-                                CARRY(T_short_sum2_mixed_2_v, shares_sum_3, shares_sum_levels_2, (v + 1));
+                                    READ_IF(T_t, data.x, across(&g->x_at, here, u * g->x_per_u + v * g->x_per_v_step), live, g->x_reach,
+                                    x_inside), g->x_scale, g->x_zero_point);
+                                v_sum = ADD(T_sum_3_v, v_sum, CONVERT(T_sum_3_v, T_sum_v, IS_INTEGER(T_t) ? CONVERT(T_sum_v, T_wide_v,
+                                    FLOORDIV(T_wide_v, SELECT(T_wide_v, x_inside, x_value, (T_wide_v)0), shares_converted))
+                                    : MUL(T_sum_v, SELECT(T_sum_v, x_inside, CONVERT(T_sum_v, T_wide_v, x_value), (T_sum_v)0),
+                                    (T_sum_v)shares_choice)));
+                                CARRY(T_sum_3_v, v_sum, v_sum_levels, (v + 1));
                             }
-                            ADD_LEVELS(T_short_sum2_mixed_2_v, shares_sum_3, shares_sum_levels_2, (ix)OPT_kernel_1);
-                            shares_sum = ADD(T_short_sum2_mixed_2_v, shares_sum, shares_sum_3);
-                            CARRY(T_short_sum2_mixed_2_v, shares_sum, shares_sum_levels, (u + 1));
+                            ADD_LEVELS(T_sum_3_v, v_sum, v_sum_levels, (ix)OPT_kernel_1);
+                            shares_sum = ADD(T_sum_3_v, shares_sum, v_sum);
+                            CARRY(T_sum_3_v, shares_sum, shares_sum_levels, (u + 1));
                         }
-                        ADD_LEVELS(T_short_sum2_mixed_2_v, shares_sum, shares_sum_levels, (ix)OPT_kernel_0);
-                        shares = SELECT(T_short_sum2_mixed_2_v, y_test, shares_sum, shares);
+                        ADD_LEVELS(T_sum_3_v, shares_sum, shares_sum_levels, (ix)OPT_kernel_0);
+                        shares = SELECT(T_sum_3_v, y_test, shares_sum, shares);
                     }
                     const T_float_v y_ratio = CAST(T_float_v, shares) / y_converted;
                     const T_float_v y_min = MIN(T_float_v, MAX(T_float_v, y_ratio / (T_float_t)(IS(T_t, f64) ? CONVERT(T_wide_t, T_float_t,
@@ -423,13 +389,13 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
 
 #if BUILD_avg_pool2d_stencil_masked
 #include "frames/map_coarsened_interior_repeatable.cl"
-KERNEL(avg_pool2d_stencil_masked)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y) {
+KERNEL(avg_pool2d_stencil_masked)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, y});
 }
 #elif BUILD_avg_pool2d_general
 #include "frames/general_lanes_coarsened_interior.cl"
-__kernel void avg_pool2d_general(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y) {
+__kernel void avg_pool2d_general(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, y});
 }

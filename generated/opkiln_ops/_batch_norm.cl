@@ -68,14 +68,7 @@ typedef struct SLOT {
     Form y_at, x_at, mean_at, gamma_at, var_at, beta_at;
     Reach x_reach, mean_reach, gamma_reach, var_reach, beta_reach, y_reach;
 } Geometry;
-typedef struct {
-    __global const T_t *x;
-    __global const T_t *mean;
-    __global const T_t *gamma;
-    __global const T_t *var;
-    __global const T_t *beta;
-    __global T_t *y;
-} Buffers;
+typedef struct { __global const T_t *x, *mean, *gamma, *var, *beta; __global T_t *y; } Buffers;
 
 #if BUILD_batch_norm_transpose
 // Gives y for `live` points from p on.
@@ -98,8 +91,8 @@ INLINE T_v compute(const Geometry *g, Buffers data, Point p, i32 live) {
 
 #define Result T_t
 #include "frames/transpose.cl"
-KERNEL(batch_norm_transpose)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global const T_t *restrict mean,
-    __global const T_t *restrict gamma, __global const T_t *restrict var, __global const T_t *restrict beta, __global T_t *restrict y) {
+KERNEL(batch_norm_transpose)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) mean, INPUT(T_t) gamma, INPUT(T_t) var, INPUT(T_t) beta,
+    OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     __local T_t tile[TILE_LENGTH] ALIGNED(32);
     run(g, (Buffers){x, mean, gamma, var, beta, y}, y, &g->y_at, tile);
@@ -131,8 +124,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
 }
 
 #include "frames/map_coarsened_runs.cl"
-KERNEL(batch_norm_map)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global const T_t *restrict mean,
-    __global const T_t *restrict gamma, __global const T_t *restrict var, __global const T_t *restrict beta, __global T_t *restrict y) {
+KERNEL(batch_norm_map)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) mean, INPUT(T_t) gamma, INPUT(T_t) var, INPUT(T_t) beta,
+    OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, mean, gamma, var, beta, y});
 }
@@ -164,15 +157,15 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
 
 #if BUILD_batch_norm_map_masked
 #include "frames/map_coarsened.cl"
-KERNEL(batch_norm_map_masked)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global const T_t *restrict mean,
-    __global const T_t *restrict gamma, __global const T_t *restrict var, __global const T_t *restrict beta, __global T_t *restrict y) {
+KERNEL(batch_norm_map_masked)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) mean, INPUT(T_t) gamma, INPUT(T_t) var, INPUT(T_t) beta,
+    OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, mean, gamma, var, beta, y});
 }
 #elif BUILD_batch_norm_general
 #include "frames/general_lanes_coarsened.cl"
-__kernel void batch_norm_general(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global const T_t *restrict mean,
-    __global const T_t *restrict gamma, __global const T_t *restrict var, __global const T_t *restrict beta, __global T_t *restrict y) {
+__kernel void batch_norm_general(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) mean, INPUT(T_t) gamma, INPUT(T_t) var, INPUT(T_t) beta,
+    OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, mean, gamma, var, beta, y});
 }

@@ -34,39 +34,36 @@ typedef struct { __global const T_t *x; __global T_t *y; __global u32 *status; u
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix layers, ix vectors) {
     const ix i = form_at(&g->i_at, p);
     const ix row = i + g->crop_0;
-    const ix x_remainder = MOD(ix, row, (ix)OPT_block_0);
+    const ix x_index = MOD(ix, row, (ix)OPT_block_0);
     const ix j = form_at(&g->j_at, p);
     const ix column = j + g->crop_1;
-    const ix x_remainder_2 = MOD(ix, column, (ix)OPT_block_1);
-    const ix x_quotient = FLOORDIV(ix, row, (ix)OPT_block_0);
-    const ix x_quotient_2 = FLOORDIV(ix, column, (ix)OPT_block_1);
+    const ix x_index_2 = MOD(ix, column, (ix)OPT_block_1);
+    const ix x_index_3 = FLOORDIV(ix, row, (ix)OPT_block_0);
+    const ix x_index_4 = FLOORDIV(ix, column, (ix)OPT_block_1);
     const ix n = form_at(&g->n_at, p);
-    const ix source = (x_remainder * (ix)OPT_block_1 + x_remainder_2) * g->N + n;
-    const truth fault_test = interior || source < g->M;
-    const truth fault_test_2 = interior || x_quotient < g->H;
-    const truth fault_test_3 = interior || x_quotient_2 < g->W;
+    const ix source = (x_index * (ix)OPT_block_1 + x_index_2) * g->N + n;
+    const truth source_inside = interior || source < g->M;
+    const truth x_index_inside = interior || x_index_3 < g->H;
+    const truth x_index_inside_2 = interior || x_index_4 < g->W;
     UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
         for (ix vector = 0; vector < vectors; vector++) {
             const Point here = moved(p, vector * VEC, 0, layer);
-            const T_v x_read = READ_WHEN(T_t, data.x, across(&g->x_at, here, x_remainder * g->x_per_step + x_remainder_2 * g->x_per_step_2
-                + x_quotient * g->x_per_step_3 + x_quotient_2 * g->x_per_step_4), live, g->x_reach, 0 <= source && fault_test
-                && (0 <= x_quotient && fault_test_2) && (0 <= x_quotient_2 && fault_test_3));
-            T_v y_choice;
+            const T_v x_read = READ_WHEN(T_t, data.x, across(&g->x_at, here, x_index * g->x_per_step + x_index_2 * g->x_per_step_2
+                + x_index_3 * g->x_per_step_3 + x_index_4 * g->x_per_step_4), live, g->x_reach, 0 <= source && source_inside
+                && (0 <= x_index_3 && x_index_inside) && (0 <= x_index_4 && x_index_inside_2));
+            T_v y_choice = x_read;
             if (OPT_rescales_1) {
                 const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
                 y_choice = CONVERT_SCALED(T_v, T_wide_v, x_value, g->y_scale, g->y_zero_point);
-            } else {
-                y_choice = x_read;
             }
-            report(data.status, data.token, interior ? 0 : fault_test && fault_test_2 && fault_test_3 ? 0 : 1);
+            report(data.status, data.token, interior ? 0 : source_inside && x_index_inside && x_index_inside_2 ? 0 : 1);
             WRITE(T_t, data.y, across(&g->y_at, here, 0), live, y_choice);
         }
     }
 }
 
 #include "frames/map_coarsened_runs_interior_repeatable.cl"
-KERNEL(batch_to_space_map)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y, __global u32 *restrict status,
-    u32 token) {
+KERNEL(batch_to_space_map)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y, OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, y, status, token});
 }
@@ -77,45 +74,42 @@ KERNEL(batch_to_space_map)(GIVEN_GEOMETRY given, __global const T_t *restrict x,
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix layers) {
     const ix_v i = at_lanes(&g->i_at, p);
     const ix_v row = i + g->crop_0;
-    const ix_v x_remainder = MOD(ix_v, row, (ix_v)((ix)OPT_block_0));
+    const ix_v x_index = MOD(ix_v, row, (ix_v)((ix)OPT_block_0));
     const ix_v j = at_lanes(&g->j_at, p);
     const ix_v column = j + g->crop_1;
-    const ix_v x_remainder_2 = MOD(ix_v, column, (ix_v)((ix)OPT_block_1));
-    const ix_v x_quotient = FLOORDIV(ix_v, row, (ix_v)((ix)OPT_block_0));
-    const ix_v x_quotient_2 = FLOORDIV(ix_v, column, (ix_v)((ix)OPT_block_1));
+    const ix_v x_index_2 = MOD(ix_v, column, (ix_v)((ix)OPT_block_1));
+    const ix_v x_index_3 = FLOORDIV(ix_v, row, (ix_v)((ix)OPT_block_0));
+    const ix_v x_index_4 = FLOORDIV(ix_v, column, (ix_v)((ix)OPT_block_1));
     const ix_v n = at_lanes(&g->n_at, p);
-    const ix_v source = (x_remainder * (ix)OPT_block_1 + x_remainder_2) * g->N + n;
-    const truth_v fault_test = EVERY(interior) | MASK(source < g->M);
-    const truth_v fault_test_2 = EVERY(interior) | MASK(x_quotient < g->H);
-    const truth_v fault_test_3 = EVERY(interior) | MASK(x_quotient_2 < g->W);
+    const ix_v source = (x_index * (ix)OPT_block_1 + x_index_2) * g->N + n;
+    const truth_v source_inside = EVERY(interior) | MASK(source < g->M);
+    const truth_v x_index_inside = EVERY(interior) | MASK(x_index_3 < g->H);
+    const truth_v x_index_inside_2 = EVERY(interior) | MASK(x_index_4 < g->W);
     UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
         const Point here = moved(p, 0, 0, layer);
-        const T_v x_read = GATHER(T_t, data.x, at_lanes(&g->x_at, here) + x_remainder * g->x_per_step + x_remainder_2 * g->x_per_step_2
-            + x_quotient * g->x_per_step_3 + x_quotient_2 * g->x_per_step_4, MASK(0 <= source) & fault_test & (MASK(0 <= x_quotient)
-            & fault_test_2) & (MASK(0 <= x_quotient_2) & fault_test_3) & live_lanes(live));
-        T_v y_choice;
+        const T_v x_read = GATHER(T_t, data.x, at_lanes(&g->x_at, here) + x_index * g->x_per_step + x_index_2 * g->x_per_step_2 + x_index_3
+            * g->x_per_step_3 + x_index_4 * g->x_per_step_4, MASK(0 <= source) & source_inside & (MASK(0 <= x_index_3) & x_index_inside)
+            & (MASK(0 <= x_index_4) & x_index_inside_2) & live_lanes(live));
+        T_v y_choice = x_read;
         if (OPT_rescales_1) {
             const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
             y_choice = CONVERT_SCALED(T_v, T_wide_v, x_value, g->y_scale, g->y_zero_point);
-        } else {
-            y_choice = x_read;
         }
-        report_lanes(data.status, data.token, interior ? (i32_v)0 : fault_test & fault_test_2 & fault_test_3 ? (i32_v)0 : (i32_v)1, live);
+        report_lanes(data.status, data.token, interior ? (i32_v)0 : source_inside & x_index_inside & x_index_inside_2 ? (i32_v)0 : (i32_v)1,
+            live);
         WRITE(T_t, data.y, across(&g->y_at, here, 0), live, y_choice);
     }
 }
 
 #if BUILD_batch_to_space_map_masked
 #include "frames/map_coarsened_interior_repeatable.cl"
-KERNEL(batch_to_space_map_masked)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y,
-    __global u32 *restrict status, u32 token) {
+KERNEL(batch_to_space_map_masked)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y, OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, y, status, token});
 }
 #elif BUILD_batch_to_space_general
 #include "frames/general_lanes_coarsened_interior.cl"
-__kernel void batch_to_space_general(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y,
-    __global u32 *restrict status, u32 token) {
+__kernel void batch_to_space_general(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y, OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, y, status, token});
 }

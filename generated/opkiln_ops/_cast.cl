@@ -21,19 +21,19 @@ enum { is_wrap, is_saturate };
 #define U_wide_t WIDE(TYPE_U)
 #define U_wide_v LANES(U_wide_t)
 #if !defined(TYPE_T) || !defined(TYPE_U)
-#elif ((IS_QUANTIZED(TYPE_T) || IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32)) && (IS(TYPE_U, f64))) \
-    || (IS(TYPE_T, f64) && ((IS_QUANTIZED(TYPE_U) || IS(TYPE_U, f16) || IS(TYPE_U, bf16) || IS(TYPE_U, f32))))
+#elif ((IS_QUANTIZED(TYPE_T) || IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32)) && IS(TYPE_U, f64)) \
+    || (IS(TYPE_T, f64) && (IS_QUANTIZED(TYPE_U) || IS(TYPE_U, f16) || IS(TYPE_U, bf16) || IS(TYPE_U, f32)))
 #define T_U_mixed_t WIDE(TYPE_T)
 #else
 #define T_U_mixed_t WIDE(TYPE_U)
 #endif
 #define T_U_mixed_v LANES(T_U_mixed_t)
 #if !defined(TYPE_T) || !defined(TYPE_U)
-#elif ((IS_QUANTIZED(TYPE_T) || IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32)) && (IS(TYPE_U, f64))) \
-    || (IS(TYPE_T, f64) && ((IS_QUANTIZED(TYPE_U) || IS(TYPE_U, f16) || IS(TYPE_U, bf16) || IS(TYPE_U, f32))))
+#elif ((IS_QUANTIZED(TYPE_T) || IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32)) && IS(TYPE_U, f64)) \
+    || (IS(TYPE_T, f64) && (IS_QUANTIZED(TYPE_U) || IS(TYPE_U, f16) || IS(TYPE_U, bf16) || IS(TYPE_U, f32)))
 #define T_U_mixed_2_t WIDE(TYPE_T)
-#elif ((IS_FLOAT(TYPE_T) || IS_INTEGER(TYPE_T) || IS_QUANTIZED(TYPE_T) || IS(TYPE_T, b8)) \
-    && ((IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, u8) || IS(TYPE_U, u16))))
+#elif ((IS_FLOAT(TYPE_T) || IS_INTEGER(TYPE_T) || IS_QUANTIZED(TYPE_T) || IS(TYPE_T, b8)) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) \
+    || IS(TYPE_U, u8) || IS(TYPE_U, u16)))
 #define T_U_mixed_2_t TYPE_U
 #else
 #define T_U_mixed_2_t WIDE(TYPE_U)
@@ -61,7 +61,7 @@ INLINE U_v compute(const Geometry *g, Buffers data, Point p, i32 live) {
     const T_wide_v x_value = DEQUANTIZE(T_v, READ(T_t, data.x, across(&g->x_at, p, 0), live, g->x_reach), g->x_scale, g->x_zero_point);
     U_wide_v y_choice;
     if (IS_QUANTIZED(U_t)) {
-        y_choice = CONVERT(U_wide_v, f32_v, CONVERT(f32_v, T_wide_v, x_value));
+        y_choice = CONVERT(U_wide_v, T_wide_v, x_value);
     } else {
         const truth clamps = IS_INTEGER(T_t) && IS_INTEGER(U_t) && OPT_overflow == is_saturate;
         y_choice = clamps ? CONVERT(U_wide_v, T_U_mixed_v, WIDEN(T_U_mixed_2_v, SATURATE(T_U_mixed_2_v, T_wide_v, x_value)))
@@ -73,20 +73,20 @@ INLINE U_v compute(const Geometry *g, Buffers data, Point p, i32 live) {
 #define Result U_t
 #if BUILD_cast_transpose
 #include "frames/transpose.cl"
-KERNEL(cast_transpose)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global U_t *restrict y) {
+KERNEL(cast_transpose)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(U_t) y) {
     OPEN_GEOMETRY(g, given);
     __local U_t tile[TILE_LENGTH] ALIGNED(32);
     run(g, (Buffers){x, y}, y, &g->y_at, tile);
 }
 #elif BUILD_cast_map
 #include "frames/map_returns.cl"
-KERNEL(cast_map)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global U_t *restrict y) {
+KERNEL(cast_map)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(U_t) y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, y}, y, &g->y_at);
 }
 #elif BUILD_cast_general
 #include "frames/general_lanes_returns.cl"
-__kernel void cast_general(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global U_t *restrict y) {
+__kernel void cast_general(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(U_t) y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, y}, y, &g->y_at);
 }

@@ -67,10 +67,10 @@ class ClipOp(Op):
 OP = ClipOp
 
 DIGESTS = {
-    "_clip.cl": "022c6af07cef8d5824a8ac0db14f715a648da62023e48177b855bc04c7b4ab22",
+    "_clip.cl": "bed8bb862b04e8437e6251ac26f86f736cc22c96a68cfa11763285f285cccc6d",
     "frames/transpose.cl": "eb4d48e90d95965cba571b5e7c1cc33e3a87abc150f314fdb1ef6068a2fcea4c",
     "frames/map_returns.cl": "0b74836467bc44fa521ee6a20395477ab93f1ffd72155462b7ccd031947a76bf",
     "frames/general_lanes_returns.cl": "3b88a6afd2916cddf74583eaeead370bcd7db8e2b82b3f31db082a5dbdddf820",
-    "prelude.cl": "355ad23f0265e033a78fa814df6669fd27822624ec60958684b2c328a8dd01e5",
+    "prelude.cl": "6b46e236578598e18060f8bad9668ccd1d94975cd77a7c70c28f0cbf3445ef31",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
 }

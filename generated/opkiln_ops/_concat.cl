@@ -24,42 +24,38 @@ typedef struct SLOT {
     Box interior, box, box_2, box_3;
     Reach a_reach, b_reach, y_reach;
 } Geometry;
-typedef struct { __global const T_t *a; __global const T_t *b; __global T_t *y; } Buffers;
+typedef struct { __global const T_t *a, *b; __global T_t *y; } Buffers;
 
 // Gives y for `live` points from p on.
 INLINE T_v compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior) {
-    const truth_v y_test = EVERY(interior) | lanes_in_box(&g->box, p);
-    const T_v a_read = READ_IF(T_t, data.a, across(&g->a_at, p, 0), live, g->a_reach, y_test);
-    T_v y_choice;
+    const truth_v a_inside = EVERY(interior) | lanes_in_box(&g->box, p);
+    const T_v a_read = READ_IF(T_t, data.a, across(&g->a_at, p, 0), live, g->a_reach, a_inside);
+    T_v y_choice = a_read;
     if (OPT_rescales_1) {
         const T_wide_v a_value = DEQUANTIZE(T_v, a_read, g->a_scale, g->a_zero_point);
         y_choice = CONVERT_SCALED(T_v, T_wide_v, a_value, g->y_scale, g->y_zero_point);
-    } else {
-        y_choice = a_read;
     }
     const T_v b_read = READ_IF(T_t, data.b, across(&g->b_at, p, 0), live, g->b_reach, (EVERY(interior) | lanes_in_box(&g->box_2, p))
         & (EVERY(interior) | lanes_in_box(&g->box_3, p)));
-    T_v y_choice_2;
+    T_v y_choice_2 = b_read;
     if (OPT_rescales_2) {
         const T_wide_v b_value = DEQUANTIZE(T_v, b_read, g->b_scale, g->b_zero_point);
         y_choice_2 = CONVERT_SCALED(T_v, T_wide_v, b_value, g->y_scale, g->y_zero_point);
-    } else {
-        y_choice_2 = b_read;
     }
-    return SELECT(T_v, y_test, y_choice, y_choice_2);
+    return SELECT(T_v, a_inside, y_choice, y_choice_2);
 }
 
 #define Result T_t
 #if BUILD_concat_transpose
 #include "frames/transpose_interior.cl"
-KERNEL(concat_transpose)(GIVEN_GEOMETRY given, __global const T_t *restrict a, __global const T_t *restrict b, __global T_t *restrict y) {
+KERNEL(concat_transpose)(GIVEN_GEOMETRY given, INPUT(T_t) a, INPUT(T_t) b, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     __local T_t tile[TILE_LENGTH] ALIGNED(32);
     run(g, (Buffers){a, b, y}, y, &g->y_at, tile);
 }
 #elif BUILD_concat_map
 #include "frames/map_returns_interior.cl"
-KERNEL(concat_map)(GIVEN_GEOMETRY given, __global const T_t *restrict a, __global const T_t *restrict b, __global T_t *restrict y) {
+KERNEL(concat_map)(GIVEN_GEOMETRY given, INPUT(T_t) a, INPUT(T_t) b, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){a, b, y}, y, &g->y_at);
 }
@@ -75,37 +71,35 @@ typedef struct SLOT {
     Reach a_reach, b_reach, y_reach;
     ix M, N;
 } Geometry;
-typedef struct { __global const T_t *a; __global const T_t *b; __global T_t *y; } Buffers;
+typedef struct { __global const T_t *a, *b; __global T_t *y; } Buffers;
 
 // Writes y at the point p.
 INLINE void compute(const Geometry *g, Buffers data, Point p) {
     const ix k = form_at(&g->k_at, p);
-    const truth y_test = k < g->M;
     T_t y_choice;
-    if (y_test) {
-        const T_t a_read = y_test ? data.a[form_at(&g->a_at, p)] : (T_t)0;
+    if (k < g->M) {
+        const T_t a_read = k < g->M ? data.a[form_at(&g->a_at, p)] : (T_t)0;
+        T_t y_choice_2 = a_read;
         if (OPT_rescales_1) {
             const T_wide_t a_value = DEQUANTIZE(T_t, a_read, g->a_scale, g->a_zero_point);
-            y_choice = CONVERT_SCALED(T_t, T_wide_t, a_value, g->y_scale, g->y_zero_point);
-        } else {
-            y_choice = a_read;
+            y_choice_2 = CONVERT_SCALED(T_t, T_wide_t, a_value, g->y_scale, g->y_zero_point);
         }
+        y_choice = y_choice_2;
     } else {
-        const ix b_difference = k - g->M;
-        const T_t b_read = 0 <= b_difference && b_difference < g->N ? data.b[form_at(&g->b_at, p)] : (T_t)0;
+        const ix b_place = k - g->M;
+        const T_t b_read = 0 <= b_place && b_place < g->N ? data.b[form_at(&g->b_at, p)] : (T_t)0;
+        T_t y_choice_2 = b_read;
         if (OPT_rescales_2) {
             const T_wide_t b_value = DEQUANTIZE(T_t, b_read, g->b_scale, g->b_zero_point);
-            y_choice = CONVERT_SCALED(T_t, T_wide_t, b_value, g->y_scale, g->y_zero_point);
-        } else {
-            y_choice = b_read;
+            y_choice_2 = CONVERT_SCALED(T_t, T_wide_t, b_value, g->y_scale, g->y_zero_point);
         }
+        y_choice = y_choice_2;
     }
     data.y[form_at(&g->y_at, p)] = y_choice;
 }
 
 #include "frames/general.cl"
-__kernel void concat_general(GIVEN_GEOMETRY given, __global const T_t *restrict a, __global const T_t *restrict b,
-    __global T_t *restrict y) {
+__kernel void concat_general(GIVEN_GEOMETRY given, INPUT(T_t) a, INPUT(T_t) b, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){a, b, y});
 }

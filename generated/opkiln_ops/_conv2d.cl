@@ -22,48 +22,25 @@
 enum { is_NCHW, is_NHWC, is_identity, is_relu, is_leaky_relu, is_elu, is_softplus, is_clip, is_sigmoid, is_tanh, is_silu, is_gelu,
     is_gelu_tanh, is_hard_swish, is_abs, is_square, is_sqrt, is_exp, is_log, is_linear };
 #if !defined(TYPE_T) || !defined(TYPE_short_sum1)
-#elif (IS_QUANTIZED(TYPE_T) && (IS_INTEGER(TYPE_short_sum1)))
-#define T_short_sum1_mixed_t TYPE_short_sum1
+#elif (IS_QUANTIZED(TYPE_T) && IS_INTEGER(TYPE_short_sum1))
+#define T_sum_t TYPE_short_sum1
 #else
-#define T_short_sum1_mixed_t WIDE(TYPE_T)
+#define T_sum_t WIDE(TYPE_T)
 #endif
-#define T_short_sum1_mixed_v LANES(T_short_sum1_mixed_t)
+#define T_sum_v LANES(T_sum_t)
 #define T_t TYPE_T
 #define T_v LANES(T_t)
 #if !defined(TYPE_T) || !defined(TYPE_short_sum1)
-#elif (IS(TYPE_T, qi16) && (IS(TYPE_short_sum1, i64)))
-#define T_short_sum1_mixed_2_t TYPE_short_sum1
-#elif ((IS(TYPE_T, qu8) || IS(TYPE_T, qi8)) && (IS_INTEGER(TYPE_short_sum1))) || (IS(TYPE_T, qi16) && (IS(TYPE_short_sum1, i32)))
-#define T_short_sum1_mixed_2_t i32
+#elif (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i64))
+#define T_sum_2_t TYPE_short_sum1
+#elif ((IS(TYPE_T, qu8) || IS(TYPE_T, qi8)) && IS_INTEGER(TYPE_short_sum1)) || (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i32))
+#define T_sum_2_t i32
 #else
-#define T_short_sum1_mixed_2_t WIDE(TYPE_T)
+#define T_sum_2_t WIDE(TYPE_T)
 #endif
-#define T_short_sum1_mixed_2_v LANES(T_short_sum1_mixed_2_t)
-#if !defined(TYPE_T) || !defined(TYPE_short_sum1)
-#elif (IS(TYPE_T, qi16) && (IS(TYPE_short_sum1, i64)))
-#define T_short_sum1_integer_t TYPE_short_sum1
-#else
-#define T_short_sum1_integer_t i32
-#endif
-#define T_short_sum1_integer_v LANES(T_short_sum1_integer_t)
-#if !defined(TYPE_T) || !defined(TYPE_short_sum1)
-#elif (IS(TYPE_T, qi16) && (IS(TYPE_short_sum1, i32)))
-#define T_short_sum1_integer_2_t TYPE_short_sum1
-#else
-#define T_short_sum1_integer_2_t i64
-#endif
-#define T_short_sum1_integer_2_v LANES(T_short_sum1_integer_2_t)
+#define T_sum_2_v LANES(T_sum_2_t)
 #define T_wide_t WIDE(TYPE_T)
 #define T_wide_v LANES(T_wide_t)
-#if !defined(TYPE_T)
-#elif IS(TYPE_T, qi16)
-#define T_mixed_t i64
-#elif (IS(TYPE_T, qu8) || IS(TYPE_T, qi8))
-#define T_mixed_t i32
-#else
-#define T_mixed_t WIDE(TYPE_T)
-#endif
-#define T_mixed_v LANES(T_mixed_t)
 #define B_t TYPE_B
 #define B_v LANES(B_t)
 #define B_wide_t WIDE(TYPE_B)
@@ -76,23 +53,23 @@ enum { is_NCHW, is_NHWC, is_identity, is_relu, is_leaky_relu, is_elu, is_softplu
 #endif
 #define B_mixed_v LANES(B_mixed_t)
 #if !defined(TYPE_B) || !defined(TYPE_T)
-#elif (IS(TYPE_B, i32) && (IS_FLOAT(TYPE_T)))
+#elif (IS(TYPE_B, i32) && IS_FLOAT(TYPE_T))
 #define B_T_mixed_t i64
-#elif (IS(TYPE_B, f64) && (IS_FLOAT(TYPE_T)))
+#elif (IS(TYPE_B, f64) && IS_FLOAT(TYPE_T))
 #define B_T_mixed_t TYPE_B
 #else
 #define B_T_mixed_t f32
 #endif
 #define B_T_mixed_v LANES(B_T_mixed_t)
 #if !defined(TYPE_T) || !defined(TYPE_short_sum1)
-#elif (IS_QUANTIZED(TYPE_T) && (IS(TYPE_short_sum1, i64)))
-#define T_short_sum1_mixed_3_t u64
-#elif (IS_QUANTIZED(TYPE_T) && (IS(TYPE_short_sum1, i32)))
-#define T_short_sum1_mixed_3_t u32
+#elif (IS_QUANTIZED(TYPE_T) && IS(TYPE_short_sum1, i64))
+#define T_sum_3_t u64
+#elif (IS_QUANTIZED(TYPE_T) && IS(TYPE_short_sum1, i32))
+#define T_sum_3_t u32
 #else
-#define T_short_sum1_mixed_3_t WIDE(TYPE_T)
+#define T_sum_3_t WIDE(TYPE_T)
 #endif
-#define T_short_sum1_mixed_3_v LANES(T_short_sum1_mixed_3_t)
+#define T_sum_3_v LANES(T_sum_3_t)
 
 #if BUILD_conv2d_1_contraction || BUILD_conv2d_1_split_column || BUILD_conv2d_1_column || BUILD_conv2d_1_column_masked \
     || BUILD_conv2d_1_general || BUILD_conv2d_2_contraction || BUILD_conv2d_2_split_column || BUILD_conv2d_2_column \
@@ -173,59 +150,53 @@ typedef struct SLOT {
     Reach bias_reach, x_reach, w_reach, y_reach;
     ix P, Q, R;
 } Geometry;
-typedef struct { __global const B_t *bias; __global const T_t *x; __global const T_t *w; __global T_t *y; } Buffers;
+typedef struct { __global const B_t *bias; __global const T_t *x, *w; __global T_t *y; } Buffers;
 
 // The left factor of the sum's terms.
-INLINE T_short_sum1_mixed_v left_factor(const Geometry *g, Buffers data, Listed c_at, Listed subscript_at, Listed subscript_at_2,
-    Listed x_at) {
+INLINE T_sum_v left_factor(const Geometry *g, Buffers data, Listed c_at, Listed subscript_at, Listed subscript_at_2, Listed x_at) {
     const ix_v c = c_at.all;
     const ix_v subscript = subscript_at.all;
     const ix_v subscript_2 = subscript_at_2.all;
-    const truth_v y_test = MASK(c < g->P) & (MASK(0 <= subscript) & MASK(subscript < g->Q)) & (MASK(0 <= subscript_2)
+    const truth_v x_inside = MASK(c < g->P) & (MASK(0 <= subscript) & MASK(subscript < g->Q)) & (MASK(0 <= subscript_2)
         & MASK(subscript_2 < g->R));
-    const T_v x_read = FETCH(T_t, data.x, x_at, g->x_reach, y_test);
-    T_short_sum1_mixed_2_v y_choice;
+    const T_v x_read = FETCH(T_t, data.x, x_at, g->x_reach, x_inside);
+    T_sum_2_v y_choice;
     if (IS_QUANTIZED(T_t)) {
-        const i32_v y_difference = sub_i32_v(y_test ? CODE(T_v, x_read) : (i32_v)(g->x_zero_point), (i32_v)(g->x_zero_point));
-        y_choice = CONVERT(T_short_sum1_mixed_2_v, T_short_sum1_integer_v, IS(T_t, qi16) ? CAST(T_short_sum1_integer_v,
-            CAST(T_short_sum1_integer_2_v, y_difference)) : CAST(T_short_sum1_integer_v, y_difference));
+        const i32_v y_difference = sub_i32_v(x_inside ? CODE(T_v, x_read) : (i32_v)(g->x_zero_point), (i32_v)(g->x_zero_point));
+        y_choice = CONVERT(T_sum_2_v, i32_v, y_difference);
     } else {
         const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
-        y_choice = CONVERT(T_short_sum1_mixed_2_v, T_mixed_v, CONVERT(T_mixed_v, T_wide_v, SELECT(T_wide_v, y_test, x_value,
-            (T_wide_v)0.0f)));
+        y_choice = CONVERT(T_sum_2_v, T_wide_v, SELECT(T_wide_v, x_inside, x_value, (T_wide_v)0.0f));
     }
-    return CONVERT(T_short_sum1_mixed_v, T_short_sum1_mixed_2_v, y_choice);
+    return CONVERT(T_sum_v, T_sum_2_v, y_choice);
 }
 
 // The right factor of the sum's terms.
-INLINE T_short_sum1_mixed_v right_factor(const Geometry *g, Buffers data, Listed w_at) {
+INLINE T_sum_v right_factor(const Geometry *g, Buffers data, Listed w_at) {
     const T_v w_read = FETCH(T_t, data.w, w_at, g->w_reach, EVERY(true));
-    T_short_sum1_mixed_2_v y_choice;
+    T_sum_2_v y_choice;
     if (IS_QUANTIZED(T_t)) {
         const i32_v y_difference = sub_i32_v(CODE(T_v, w_read), (i32_v)(g->w_zero_point));
-        y_choice = CONVERT(T_short_sum1_mixed_2_v, T_short_sum1_integer_v, IS(T_t, qi16) ? CAST(T_short_sum1_integer_v,
-            CAST(T_short_sum1_integer_2_v, y_difference)) : CAST(T_short_sum1_integer_v, y_difference));
+        y_choice = CONVERT(T_sum_2_v, i32_v, y_difference);
     } else {
         const T_wide_v w_value = DEQUANTIZE(T_v, w_read, g->w_scale, g->w_zero_point);
-        y_choice = CONVERT(T_short_sum1_mixed_2_v, T_mixed_v, CONVERT(T_mixed_v, T_wide_v, w_value));
+        y_choice = CONVERT(T_sum_2_v, T_wide_v, w_value);
     }
-    return CONVERT(T_short_sum1_mixed_v, T_short_sum1_mixed_2_v, y_choice);
+    return CONVERT(T_sum_v, T_sum_2_v, y_choice);
 }
 
 // Writes y, given the sums for `live` points from p on.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, T_short_sum1_mixed_v sum) {
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, T_sum_v sum) {
     const f32 y_product = g->x_scale * g->w_scale;
     const T_wide_v y_choice = IS_QUANTIZED(T_t) ? CAST(T_wide_v, rounded_product_f32_v(CAST(f32_v, sum), (f32_v)y_product))
         : CAST(T_wide_v, sum);
-    T_wide_v y_choice_2;
-    if (!OPT_has_bias) {
-        y_choice_2 = y_choice;
-    } else {
+    T_wide_v y_choice_2 = y_choice;
+    if (OPT_has_bias) {
         const B_wide_v bias_value = DEQUANTIZE(B_v, READ_WHEN(B_t, data.bias, across(&g->bias_at, p, 0), live, g->bias_reach, OPT_has_bias),
             g->bias_scale, g->bias_zero_point);
         if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
-            const B_mixed_v y_sum = ADD(B_mixed_v, CONVERT(B_mixed_v, i64_v, CONVERT(i64_v, T_short_sum1_mixed_v, sum)),
-                CONVERT(B_mixed_v, B_wide_v, bias_value));
+            const B_mixed_v y_sum = ADD(B_mixed_v, CONVERT(B_mixed_v, i64_v, CONVERT(i64_v, T_sum_v, sum)), CONVERT(B_mixed_v, B_wide_v,
+                bias_value));
             y_choice_2 = CAST(T_wide_v, IS_QUANTIZED(T_t) ? CONVERT(B_T_mixed_v, f32_v, rounded_product_f32_v(CAST(f32_v, y_sum),
                 (f32_v)y_product)) : CONVERT(B_T_mixed_v, B_mixed_v, y_sum));
         } else {
@@ -236,15 +207,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, T_short_
         g->y_scale, g->y_zero_point));
 }
 
-#define Factor T_short_sum1_mixed_t
-#define Sum T_short_sum1_mixed_3_t
+#define Factor T_sum_t
+#define Sum T_sum_3_t
 #include "frames/contraction_smmm_by_m.cl"
-KERNEL(conv2d_1_contraction)(GIVEN_GEOMETRY given, __global const B_t *restrict bias, __global const T_t *restrict x,
-    __global const T_t *restrict w, __global T_t *restrict y) {
+KERNEL(conv2d_1_contraction)(GIVEN_GEOMETRY given, INPUT(B_t) bias, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     const Forms forms = {g->c_at, g->subscript_at, g->subscript_at_2, g->x_at, g->w_at};
-    __local T_short_sum1_mixed_3_t left_tile[LEFT_LENGTH] ALIGNED(32);
-    __local T_short_sum1_mixed_3_t right_tile[RIGHT_LENGTH] ALIGNED(32);
+    __local T_sum_3_t left_tile[LEFT_LENGTH] ALIGNED(32);
+    __local T_sum_3_t right_tile[RIGHT_LENGTH] ALIGNED(32);
     run(g, (Buffers){bias, x, w, y}, &forms, left_tile, right_tile);
 }
 #endif
@@ -258,10 +228,10 @@ typedef struct SLOT {
     Form y_at, i_at, j_at, x_at, w_at, bias_at;
     Box interior;
     Reach x_reach, w_reach, bias_reach, y_reach;
-    ix KW, C, KH, P, stride_0, pad_0, dilation_0, Q, stride_1, pad_1, dilation_1, R, x_per_c, x_per_u, my_x_per_v0, w_per_c, w_per_u,
-        my_w_per_v0;
+    ix KW, C, KH, P, stride_0, pad_0, dilation_0, Q, stride_1, pad_1, dilation_1, R, x_per_c, x_per_u, x_per_v_step, w_per_c, w_per_u,
+        w_per_v_step;
 } Geometry;
-typedef struct { __global const T_t *x; __global const T_t *w; __global const B_t *bias; __global T_t *y; } Buffers;
+typedef struct { __global const T_t *x, *w; __global const B_t *bias; __global T_t *y; } Buffers;
 
 #if BUILD_conv2d_1_split_row || BUILD_conv2d_1_row
 // Writes y at the point p, with vectors along its long loops.
@@ -272,76 +242,64 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
     const ix j = form_at(&g->j_at, p);
     const ix left = j * g->stride_1 - g->pad_1;
     // Pass 1: total.
-    RUNNING(T_short_sum1_mixed_t) total_so_far = (RUNNING(T_short_sum1_mixed_t))0;
-    RUNNING(T_short_sum1_mixed_t) total_levels[3] = {(RUNNING(T_short_sum1_mixed_t))0};
-    if (runs(team, 0)) {
-        EACH_VECTOR(team, g->KW, skew, v, live, slot, due, count, {
-            const ix_v total_sum = left + lanes_from(v) * g->dilation_1;
-            const truth_v total_test = (EVERY(interior) | MASK(0 <= total_sum)) & (EVERY(interior) | MASK(total_sum < g->R));
-            T_short_sum1_mixed_v total_sum_2 = (T_short_sum1_mixed_v)0;
-            T_short_sum1_mixed_v total_sum_levels[3] = {(T_short_sum1_mixed_v)0};
-            for (ix c = 0; c < g->C; c++) {
-                const truth total_test_2 = interior || c < g->P;
-                T_short_sum1_mixed_v total_sum_3 = (T_short_sum1_mixed_v)0;
-                T_short_sum1_mixed_v total_sum_levels_2[3] = {(T_short_sum1_mixed_v)0};
-                for (ix u = 0; u < g->KH; u++) {
-                    const ix total_sum_4 = top + u * g->dilation_0;
-                    const truth_v total_test_3 = EVERY(total_test_2 && ((interior || 0 <= total_sum_4) && (interior || total_sum_4 < g->Q)))
-                        & total_test;
-                    const T_v x_read = READ_IF(T_t, data.x, along_row(&g->x_at, p, v, g->my_x_per_v0, c * g->x_per_c + u * g->x_per_u),
-                        live, g->x_reach, total_test_3);
-                    T_short_sum1_mixed_2_v total_choice;
-                    if (IS_QUANTIZED(T_t)) {
-                        const i32_v total_difference = sub_i32_v(total_test_3 ? CODE(T_v, x_read) : (i32_v)(g->x_zero_point),
-                            (i32_v)(g->x_zero_point));
-                        total_choice = CONVERT(T_short_sum1_mixed_2_v, T_short_sum1_integer_v, IS(T_t, qi16) ? CAST(T_short_sum1_integer_v,
-                            CAST(T_short_sum1_integer_2_v, total_difference)) : CAST(T_short_sum1_integer_v, total_difference));
-                    } else {
-                        const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
-                        total_choice = CONVERT(T_short_sum1_mixed_2_v, T_mixed_v, CONVERT(T_mixed_v, T_wide_v,
-                            SELECT(T_wide_v, total_test_3, x_value, (T_wide_v)0.0f)));
-                    }
-                    const T_v w_read = READ(T_t, data.w, along_row(&g->w_at, p, v, g->my_w_per_v0, c * g->w_per_c + u * g->w_per_u), live,
-                        g->w_reach);
-                    T_short_sum1_mixed_2_v total_choice_2;
-                    if (IS_QUANTIZED(T_t)) {
-                        const i32_v total_difference = sub_i32_v(CODE(T_v, w_read), (i32_v)(g->w_zero_point));
-                        total_choice_2 = CONVERT(T_short_sum1_mixed_2_v, T_short_sum1_integer_v, IS(T_t, qi16)
-                            ? CAST(T_short_sum1_integer_v, CAST(T_short_sum1_integer_2_v, total_difference)) : CAST(T_short_sum1_integer_v,
-                            total_difference));
-                    } else {
-                        const T_wide_v w_value = DEQUANTIZE(T_v, w_read, g->w_scale, g->w_zero_point);
-                        total_choice_2 = CONVERT(T_short_sum1_mixed_2_v, T_mixed_v, CONVERT(T_mixed_v, T_wide_v, w_value));
-                    }
-                    total_sum_3 = ADD(T_short_sum1_mixed_v, total_sum_3, CONVERT(T_short_sum1_mixed_v, T_short_sum1_mixed_2_v,
-                        MUL(T_short_sum1_mixed_2_v, total_choice, total_choice_2)));
-                    CARRY(T_short_sum1_mixed_v, total_sum_3, total_sum_levels_2, (u + 1));
+    RUNNING(T_sum_t) total_so_far = (RUNNING(T_sum_t))0, total_levels[3] = {(RUNNING(T_sum_t))0};
+    if (runs(team, 0)) EACH_VECTOR(team, g->KW, skew, v, live, slot, due, count, {
+        const ix_v total_place = left + lanes_from(v) * g->dilation_1;
+        const truth_v total_place_inside = (EVERY(interior) | MASK(0 <= total_place)) & (EVERY(interior) | MASK(total_place < g->R));
+        T_sum_v c_sum = (T_sum_v)0, c_sum_levels[3] = {(T_sum_v)0};
+        for (ix c = 0; c < g->C; c++) {
+            const truth c_inside = interior || c < g->P;
+            T_sum_v u_sum = (T_sum_v)0, u_sum_levels[3] = {(T_sum_v)0};
+            for (ix u = 0; u < g->KH; u++) {
+                const ix total_place_2 = top + u * g->dilation_0;
+                const truth_v x_inside = EVERY(c_inside && ((interior || 0 <= total_place_2) && (interior || total_place_2 < g->Q)))
+                    & total_place_inside;
+                const T_v x_read = READ_IF(T_t, data.x, along_row(&g->x_at, p, v, g->x_per_v_step, c * g->x_per_c + u * g->x_per_u), live,
+                    g->x_reach, x_inside);
+                T_sum_2_v total_choice;
+                if (IS_QUANTIZED(T_t)) {
+                    const i32_v total_difference = sub_i32_v(x_inside ? CODE(T_v, x_read) : (i32_v)(g->x_zero_point),
+                        (i32_v)(g->x_zero_point));
+                    total_choice = CONVERT(T_sum_2_v, i32_v, total_difference);
+                } else {
+                    const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
+                    total_choice = CONVERT(T_sum_2_v, T_wide_v, SELECT(T_wide_v, x_inside, x_value, (T_wide_v)0.0f));
                 }
-                ADD_LEVELS(T_short_sum1_mixed_v, total_sum_3, total_sum_levels_2, g->KH);
-                total_sum_2 = ADD(T_short_sum1_mixed_v, total_sum_2, total_sum_3);
-                CARRY(T_short_sum1_mixed_v, total_sum_2, total_sum_levels, (c + 1));
+                const T_v w_read = READ(T_t, data.w, along_row(&g->w_at, p, v, g->w_per_v_step, c * g->w_per_c + u * g->w_per_u), live,
+                    g->w_reach);
+                T_sum_2_v total_choice_2;
+                if (IS_QUANTIZED(T_t)) {
+                    const i32_v total_difference = sub_i32_v(CODE(T_v, w_read), (i32_v)(g->w_zero_point));
+                    total_choice_2 = CONVERT(T_sum_2_v, i32_v, total_difference);
+                } else {
+                    const T_wide_v w_value = DEQUANTIZE(T_v, w_read, g->w_scale, g->w_zero_point);
+                    total_choice_2 = CONVERT(T_sum_2_v, T_wide_v, w_value);
+                }
+                u_sum = ADD(T_sum_v, u_sum, CONVERT(T_sum_v, T_sum_2_v, MUL(T_sum_2_v, total_choice, total_choice_2)));
+                CARRY(T_sum_v, u_sum, u_sum_levels, (u + 1));
             }
-            ADD_LEVELS(T_short_sum1_mixed_v, total_sum_2, total_sum_levels, g->C);
-            TAKE_SUM(T_short_sum1_mixed_t, total_so_far, total_sum_2, live, due);
-            CARRY(RUNNING(T_short_sum1_mixed_t), total_so_far, total_levels, count);
-        });
-    }
-    ADD_LEVELS(RUNNING(T_short_sum1_mixed_t), total_so_far, total_levels, most_count(g->KW, VEC));
-    T_short_sum1_mixed_t total;
-    FINISH_SUM(T_short_sum1_mixed_t, total, total_so_far);
-    COMBINE_ROW_SUM(T_short_sum1_mixed_t, team, 0, 0, total);
+            ADD_LEVELS(T_sum_v, u_sum, u_sum_levels, g->KH);
+            c_sum = ADD(T_sum_v, c_sum, u_sum);
+            CARRY(T_sum_v, c_sum, c_sum_levels, (c + 1));
+        }
+        ADD_LEVELS(T_sum_v, c_sum, c_sum_levels, g->C);
+        TAKE_SUM(T_sum_t, total_so_far, c_sum, live, due);
+        CARRY(RUNNING(T_sum_t), total_so_far, total_levels, count);
+    });
+    ADD_LEVELS(RUNNING(T_sum_t), total_so_far, total_levels, most_count(g->KW, VEC));
+    T_sum_t total;
+    FINISH_SUM(T_sum_t, total, total_so_far);
+    COMBINE_ROW_SUM(T_sum_t, team, 0, 0, total);
     if (runs(team, 1) && leads(team)) {
         const f32 y_product = g->x_scale * g->w_scale;
         const T_wide_t y_choice = IS_QUANTIZED(T_t) ? (T_wide_t)rounded_product_f32((f32)total, y_product) : (T_wide_t)total;
-        T_wide_t y_choice_2;
-        if (!OPT_has_bias) {
-            y_choice_2 = y_choice;
-        } else {
+        T_wide_t y_choice_2 = y_choice;
+        if (OPT_has_bias) {
             const B_wide_t bias_value = DEQUANTIZE(B_t, OPT_has_bias ? data.bias[form_at(&g->bias_at, p)] : (B_t)0, g->bias_scale,
                 g->bias_zero_point);
             if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
-                const B_mixed_t y_sum = ADD(B_mixed_t, CONVERT(B_mixed_t, i64, CONVERT(i64, T_short_sum1_mixed_t, total)),
-                    CONVERT(B_mixed_t, B_wide_t, bias_value));
+                const B_mixed_t y_sum = ADD(B_mixed_t, CONVERT(B_mixed_t, i64, CONVERT(i64, T_sum_t, total)), CONVERT(B_mixed_t, B_wide_t,
+                    bias_value));
                 y_choice_2 = (T_wide_t)(IS_QUANTIZED(T_t) ? CONVERT(B_T_mixed_t, f32, rounded_product_f32((f32)y_sum, y_product))
                     : CONVERT(B_T_mixed_t, B_mixed_t, y_sum));
             } else {
@@ -355,16 +313,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
 
 #if BUILD_conv2d_1_split_row
 #include "frames/teams_split_interior.cl"
-KERNEL(conv2d_1_split_row)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global const T_t *restrict w,
-    __global const B_t *restrict bias, __global T_t *restrict y, __global u64 *restrict workspace) {
+KERNEL(conv2d_1_split_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, INPUT(B_t) bias, OUTPUT(T_t) y, OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP] ALIGNED(32);
     run(g, (Buffers){x, w, bias, y}, scratch, workspace, g->nest.phase < 1 ? g->nest.parts : 1);
 }
 #elif BUILD_conv2d_1_row
 #include "frames/teams_interior.cl"
-KERNEL(conv2d_1_row)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global const T_t *restrict w,
-    __global const B_t *restrict bias, __global T_t *restrict y) {
+KERNEL(conv2d_1_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, INPUT(B_t) bias, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP] ALIGNED(32);
     run(g, (Buffers){x, w, bias, y}, scratch);
@@ -380,74 +336,62 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const ix j = form_at(&g->j_at, p);
     const ix left = j * g->stride_1 - g->pad_1;
     // Pass 1: total.
-    T_short_sum1_mixed_v total = (T_short_sum1_mixed_v)0;
-    T_short_sum1_mixed_v total_levels[3] = {(T_short_sum1_mixed_v)0};
-    if (runs(team, 0)) {
-        EACH_STEP(team, g->KW, v, slot, due, count, {
-            const ix total_sum = left + v * g->dilation_1;
-            const truth total_test = (interior || 0 <= total_sum) && (interior || total_sum < g->R);
-            T_short_sum1_mixed_v total_sum_2 = (T_short_sum1_mixed_v)0;
-            T_short_sum1_mixed_v total_sum_levels[3] = {(T_short_sum1_mixed_v)0};
-            for (ix c = 0; c < g->C; c++) {
-                const truth total_test_2 = interior || c < g->P;
-                T_short_sum1_mixed_v total_sum_3 = (T_short_sum1_mixed_v)0;
-                T_short_sum1_mixed_v total_sum_levels_2[3] = {(T_short_sum1_mixed_v)0};
-                for (ix u = 0; u < g->KH; u++) {
-                    const ix total_sum_4 = top + u * g->dilation_0;
-                    const truth total_test_3 = total_test_2 && ((interior || 0 <= total_sum_4) && (interior || total_sum_4 < g->Q))
-                        && total_test;
-                    const T_v x_read = READ_WHEN(T_t, data.x, across(&g->x_at, p, c * g->x_per_c + u * g->x_per_u + v * g->my_x_per_v0),
-                        live, g->x_reach, total_test_3);
-                    T_short_sum1_mixed_2_v total_choice;
-                    if (IS_QUANTIZED(T_t)) {
-                        const i32_v total_difference = sub_i32_v(total_test_3 ? CODE(T_v, x_read) : (i32_v)(g->x_zero_point),
-                            (i32_v)(g->x_zero_point));
-                        total_choice = CONVERT(T_short_sum1_mixed_2_v, T_short_sum1_integer_v, IS(T_t, qi16) ? CAST(T_short_sum1_integer_v,
-                            CAST(T_short_sum1_integer_2_v, total_difference)) : CAST(T_short_sum1_integer_v, total_difference));
-                    } else {
-                        const T_wide_v total_choice_2 = total_test_3 ? DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point)
-                            : (T_wide_v)0.0f;
-                        total_choice = CONVERT(T_short_sum1_mixed_2_v, T_mixed_v, CONVERT(T_mixed_v, T_wide_v, total_choice_2));
-                    }
-                    const T_v w_read = READ(T_t, data.w, across(&g->w_at, p, c * g->w_per_c + u * g->w_per_u + v * g->my_w_per_v0), live,
-                        g->w_reach);
-                    T_short_sum1_mixed_2_v total_choice_2;
-                    if (IS_QUANTIZED(T_t)) {
-                        const i32_v total_difference = sub_i32_v(CODE(T_v, w_read), (i32_v)(g->w_zero_point));
-                        total_choice_2 = CONVERT(T_short_sum1_mixed_2_v, T_short_sum1_integer_v, IS(T_t, qi16)
-                            ? CAST(T_short_sum1_integer_v, CAST(T_short_sum1_integer_2_v, total_difference)) : CAST(T_short_sum1_integer_v,
-                            total_difference));
-                    } else {
-                        const T_wide_v w_value = DEQUANTIZE(T_v, w_read, g->w_scale, g->w_zero_point);
-                        total_choice_2 = CONVERT(T_short_sum1_mixed_2_v, T_mixed_v, CONVERT(T_mixed_v, T_wide_v, w_value));
-                    }
-                    total_sum_3 = ADD(T_short_sum1_mixed_v, total_sum_3, CONVERT(T_short_sum1_mixed_v, T_short_sum1_mixed_2_v,
-                        MUL(T_short_sum1_mixed_2_v, total_choice, total_choice_2)));
-                    CARRY(T_short_sum1_mixed_v, total_sum_3, total_sum_levels_2, (u + 1));
+    T_sum_v total = (T_sum_v)0, total_levels[3] = {(T_sum_v)0};
+    if (runs(team, 0)) EACH_STEP(team, g->KW, v, slot, due, count, {
+        const ix total_place = left + v * g->dilation_1;
+        const truth total_place_inside = (interior || 0 <= total_place) && (interior || total_place < g->R);
+        T_sum_v c_sum = (T_sum_v)0, c_sum_levels[3] = {(T_sum_v)0};
+        for (ix c = 0; c < g->C; c++) {
+            const truth c_inside = interior || c < g->P;
+            T_sum_v u_sum = (T_sum_v)0, u_sum_levels[3] = {(T_sum_v)0};
+            for (ix u = 0; u < g->KH; u++) {
+                const ix total_place_2 = top + u * g->dilation_0;
+                const truth x_inside = c_inside && ((interior || 0 <= total_place_2) && (interior || total_place_2 < g->Q))
+                    && total_place_inside;
+                const T_v x_read = READ_WHEN(T_t, data.x, across(&g->x_at, p, c * g->x_per_c + u * g->x_per_u + v * g->x_per_v_step), live,
+                    g->x_reach, x_inside);
+                T_sum_2_v total_choice;
+                if (IS_QUANTIZED(T_t)) {
+                    const i32_v total_difference = sub_i32_v(x_inside ? CODE(T_v, x_read) : (i32_v)(g->x_zero_point),
+                        (i32_v)(g->x_zero_point));
+                    total_choice = CONVERT(T_sum_2_v, i32_v, total_difference);
+                } else {
+                    const T_wide_v total_choice_2 = x_inside ? DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point) : (T_wide_v)0.0f;
+                    total_choice = CONVERT(T_sum_2_v, T_wide_v, total_choice_2);
                 }
-                ADD_LEVELS(T_short_sum1_mixed_v, total_sum_3, total_sum_levels_2, g->KH);
-                total_sum_2 = ADD(T_short_sum1_mixed_v, total_sum_2, total_sum_3);
-                CARRY(T_short_sum1_mixed_v, total_sum_2, total_sum_levels, (c + 1));
+                const T_v w_read = READ(T_t, data.w, across(&g->w_at, p, c * g->w_per_c + u * g->w_per_u + v * g->w_per_v_step), live,
+                    g->w_reach);
+                T_sum_2_v total_choice_2;
+                if (IS_QUANTIZED(T_t)) {
+                    const i32_v total_difference = sub_i32_v(CODE(T_v, w_read), (i32_v)(g->w_zero_point));
+                    total_choice_2 = CONVERT(T_sum_2_v, i32_v, total_difference);
+                } else {
+                    const T_wide_v w_value = DEQUANTIZE(T_v, w_read, g->w_scale, g->w_zero_point);
+                    total_choice_2 = CONVERT(T_sum_2_v, T_wide_v, w_value);
+                }
+                u_sum = ADD(T_sum_v, u_sum, CONVERT(T_sum_v, T_sum_2_v, MUL(T_sum_2_v, total_choice, total_choice_2)));
+                CARRY(T_sum_v, u_sum, u_sum_levels, (u + 1));
             }
-            ADD_LEVELS(T_short_sum1_mixed_v, total_sum_2, total_sum_levels, g->C);
-            total = ADD(T_short_sum1_mixed_v, total, due ? total_sum_2 : (T_short_sum1_mixed_v)0);
-            CARRY(T_short_sum1_mixed_v, total, total_levels, count);
-        });
-    }
-    ADD_LEVELS(T_short_sum1_mixed_v, total, total_levels, most_count(g->KW, 1));
-    COMBINE_COLUMNS_SUM(T_short_sum1_mixed_t, team, live, 0, 0, total);
+            ADD_LEVELS(T_sum_v, u_sum, u_sum_levels, g->KH);
+            c_sum = ADD(T_sum_v, c_sum, u_sum);
+            CARRY(T_sum_v, c_sum, c_sum_levels, (c + 1));
+        }
+        ADD_LEVELS(T_sum_v, c_sum, c_sum_levels, g->C);
+        total = ADD(T_sum_v, total, due ? c_sum : (T_sum_v)0);
+        CARRY(T_sum_v, total, total_levels, count);
+    });
+    ADD_LEVELS(T_sum_v, total, total_levels, most_count(g->KW, 1));
+    COMBINE_COLUMNS_SUM(T_sum_t, team, live, 0, 0, total);
     if (runs(team, 1) && leads(team)) {
         const f32 y_product = g->x_scale * g->w_scale;
         const T_wide_v y_choice = IS_QUANTIZED(T_t) ? CAST(T_wide_v, rounded_product_f32_v(CAST(f32_v, total), (f32_v)y_product))
             : CAST(T_wide_v, total);
-        T_wide_v y_choice_2;
-        if (!OPT_has_bias) {
-            y_choice_2 = y_choice;
-        } else {
+        T_wide_v y_choice_2 = y_choice;
+        if (OPT_has_bias) {
             const B_wide_v bias_value = DEQUANTIZE(B_v, READ_WHEN(B_t, data.bias, across(&g->bias_at, p, 0), live, g->bias_reach,
                 OPT_has_bias), g->bias_scale, g->bias_zero_point);
             if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
-                const B_mixed_v y_sum = ADD(B_mixed_v, CONVERT(B_mixed_v, i64_v, CONVERT(i64_v, T_short_sum1_mixed_v, total)),
+                const B_mixed_v y_sum = ADD(B_mixed_v, CONVERT(B_mixed_v, i64_v, CONVERT(i64_v, T_sum_v, total)),
                     CONVERT(B_mixed_v, B_wide_v, bias_value));
                 y_choice_2 = CAST(T_wide_v, IS_QUANTIZED(T_t) ? CONVERT(B_T_mixed_v, f32_v, rounded_product_f32_v(CAST(f32_v, y_sum),
                     (f32_v)y_product)) : CONVERT(B_T_mixed_v, B_mixed_v, y_sum));
@@ -462,16 +406,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
 
 #if BUILD_conv2d_1_split_column
 #include "frames/teams_columns_split_interior.cl"
-KERNEL(conv2d_1_split_column)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global const T_t *restrict w,
-    __global const B_t *restrict bias, __global T_t *restrict y, __global u64 *restrict workspace) {
+KERNEL(conv2d_1_split_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, INPUT(B_t) bias, OUTPUT(T_t) y, OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){x, w, bias, y}, scratch, workspace, g->nest.phase < 1 ? g->nest.parts : 1);
 }
 #elif BUILD_conv2d_1_column
 #include "frames/teams_columns_interior.cl"
-KERNEL(conv2d_1_column)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global const T_t *restrict w,
-    __global const B_t *restrict bias, __global T_t *restrict y) {
+KERNEL(conv2d_1_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, INPUT(B_t) bias, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){x, w, bias, y}, scratch);
@@ -487,74 +429,62 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const ix_v j = at_lanes(&g->j_at, p);
     const ix_v left = j * g->stride_1 - g->pad_1;
     // Pass 1: total.
-    T_short_sum1_mixed_v total = (T_short_sum1_mixed_v)0;
-    T_short_sum1_mixed_v total_levels[3] = {(T_short_sum1_mixed_v)0};
-    if (runs(team, 0)) {
-        EACH_STEP(team, g->KW, v, slot, due, count, {
-            const ix_v total_sum = left + v * g->dilation_1;
-            const truth_v total_test = (EVERY(interior) | MASK(0 <= total_sum)) & (EVERY(interior) | MASK(total_sum < g->R));
-            T_short_sum1_mixed_v total_sum_2 = (T_short_sum1_mixed_v)0;
-            T_short_sum1_mixed_v total_sum_levels[3] = {(T_short_sum1_mixed_v)0};
-            for (ix c = 0; c < g->C; c++) {
-                const truth total_test_2 = interior || c < g->P;
-                T_short_sum1_mixed_v total_sum_3 = (T_short_sum1_mixed_v)0;
-                T_short_sum1_mixed_v total_sum_levels_2[3] = {(T_short_sum1_mixed_v)0};
-                for (ix u = 0; u < g->KH; u++) {
-                    const ix_v total_sum_4 = top + u * g->dilation_0;
-                    const truth_v total_test_3 = EVERY(total_test_2) & ((EVERY(interior) | MASK(0 <= total_sum_4))
-                        & (EVERY(interior) | MASK(total_sum_4 < g->Q))) & total_test;
-                    const T_v x_read = READ_IF(T_t, data.x, across(&g->x_at, p, c * g->x_per_c + u * g->x_per_u + v * g->my_x_per_v0), live,
-                        g->x_reach, total_test_3);
-                    T_short_sum1_mixed_2_v total_choice;
-                    if (IS_QUANTIZED(T_t)) {
-                        const i32_v total_difference = sub_i32_v(total_test_3 ? CODE(T_v, x_read) : (i32_v)(g->x_zero_point),
-                            (i32_v)(g->x_zero_point));
-                        total_choice = CONVERT(T_short_sum1_mixed_2_v, T_short_sum1_integer_v, IS(T_t, qi16) ? CAST(T_short_sum1_integer_v,
-                            CAST(T_short_sum1_integer_2_v, total_difference)) : CAST(T_short_sum1_integer_v, total_difference));
-                    } else {
-                        const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
-                        total_choice = CONVERT(T_short_sum1_mixed_2_v, T_mixed_v, CONVERT(T_mixed_v, T_wide_v,
-                            SELECT(T_wide_v, total_test_3, x_value, (T_wide_v)0.0f)));
-                    }
-                    const T_v w_read = READ(T_t, data.w, across(&g->w_at, p, c * g->w_per_c + u * g->w_per_u + v * g->my_w_per_v0), live,
-                        g->w_reach);
-                    T_short_sum1_mixed_2_v total_choice_2;
-                    if (IS_QUANTIZED(T_t)) {
-                        const i32_v total_difference = sub_i32_v(CODE(T_v, w_read), (i32_v)(g->w_zero_point));
-                        total_choice_2 = CONVERT(T_short_sum1_mixed_2_v, T_short_sum1_integer_v, IS(T_t, qi16)
-                            ? CAST(T_short_sum1_integer_v, CAST(T_short_sum1_integer_2_v, total_difference)) : CAST(T_short_sum1_integer_v,
-                            total_difference));
-                    } else {
-                        const T_wide_v w_value = DEQUANTIZE(T_v, w_read, g->w_scale, g->w_zero_point);
-                        total_choice_2 = CONVERT(T_short_sum1_mixed_2_v, T_mixed_v, CONVERT(T_mixed_v, T_wide_v, w_value));
-                    }
-                    total_sum_3 = ADD(T_short_sum1_mixed_v, total_sum_3, CONVERT(T_short_sum1_mixed_v, T_short_sum1_mixed_2_v,
-                        MUL(T_short_sum1_mixed_2_v, total_choice, total_choice_2)));
-                    CARRY(T_short_sum1_mixed_v, total_sum_3, total_sum_levels_2, (u + 1));
+    T_sum_v total = (T_sum_v)0, total_levels[3] = {(T_sum_v)0};
+    if (runs(team, 0)) EACH_STEP(team, g->KW, v, slot, due, count, {
+        const ix_v total_place = left + v * g->dilation_1;
+        const truth_v total_place_inside = (EVERY(interior) | MASK(0 <= total_place)) & (EVERY(interior) | MASK(total_place < g->R));
+        T_sum_v c_sum = (T_sum_v)0, c_sum_levels[3] = {(T_sum_v)0};
+        for (ix c = 0; c < g->C; c++) {
+            const truth c_inside = interior || c < g->P;
+            T_sum_v u_sum = (T_sum_v)0, u_sum_levels[3] = {(T_sum_v)0};
+            for (ix u = 0; u < g->KH; u++) {
+                const ix_v total_place_2 = top + u * g->dilation_0;
+                const truth_v x_inside = EVERY(c_inside) & ((EVERY(interior) | MASK(0 <= total_place_2))
+                    & (EVERY(interior) | MASK(total_place_2 < g->Q))) & total_place_inside;
+                const T_v x_read = READ_IF(T_t, data.x, across(&g->x_at, p, c * g->x_per_c + u * g->x_per_u + v * g->x_per_v_step), live,
+                    g->x_reach, x_inside);
+                T_sum_2_v total_choice;
+                if (IS_QUANTIZED(T_t)) {
+                    const i32_v total_difference = sub_i32_v(x_inside ? CODE(T_v, x_read) : (i32_v)(g->x_zero_point),
+                        (i32_v)(g->x_zero_point));
+                    total_choice = CONVERT(T_sum_2_v, i32_v, total_difference);
+                } else {
+                    const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
+                    total_choice = CONVERT(T_sum_2_v, T_wide_v, SELECT(T_wide_v, x_inside, x_value, (T_wide_v)0.0f));
                 }
-                ADD_LEVELS(T_short_sum1_mixed_v, total_sum_3, total_sum_levels_2, g->KH);
-                total_sum_2 = ADD(T_short_sum1_mixed_v, total_sum_2, total_sum_3);
-                CARRY(T_short_sum1_mixed_v, total_sum_2, total_sum_levels, (c + 1));
+                const T_v w_read = READ(T_t, data.w, across(&g->w_at, p, c * g->w_per_c + u * g->w_per_u + v * g->w_per_v_step), live,
+                    g->w_reach);
+                T_sum_2_v total_choice_2;
+                if (IS_QUANTIZED(T_t)) {
+                    const i32_v total_difference = sub_i32_v(CODE(T_v, w_read), (i32_v)(g->w_zero_point));
+                    total_choice_2 = CONVERT(T_sum_2_v, i32_v, total_difference);
+                } else {
+                    const T_wide_v w_value = DEQUANTIZE(T_v, w_read, g->w_scale, g->w_zero_point);
+                    total_choice_2 = CONVERT(T_sum_2_v, T_wide_v, w_value);
+                }
+                u_sum = ADD(T_sum_v, u_sum, CONVERT(T_sum_v, T_sum_2_v, MUL(T_sum_2_v, total_choice, total_choice_2)));
+                CARRY(T_sum_v, u_sum, u_sum_levels, (u + 1));
             }
-            ADD_LEVELS(T_short_sum1_mixed_v, total_sum_2, total_sum_levels, g->C);
-            total = ADD(T_short_sum1_mixed_v, total, due ? total_sum_2 : (T_short_sum1_mixed_v)0);
-            CARRY(T_short_sum1_mixed_v, total, total_levels, count);
-        });
-    }
-    ADD_LEVELS(T_short_sum1_mixed_v, total, total_levels, most_count(g->KW, 1));
-    COMBINE_COLUMNS_SUM(T_short_sum1_mixed_t, team, live, 0, 0, total);
+            ADD_LEVELS(T_sum_v, u_sum, u_sum_levels, g->KH);
+            c_sum = ADD(T_sum_v, c_sum, u_sum);
+            CARRY(T_sum_v, c_sum, c_sum_levels, (c + 1));
+        }
+        ADD_LEVELS(T_sum_v, c_sum, c_sum_levels, g->C);
+        total = ADD(T_sum_v, total, due ? c_sum : (T_sum_v)0);
+        CARRY(T_sum_v, total, total_levels, count);
+    });
+    ADD_LEVELS(T_sum_v, total, total_levels, most_count(g->KW, 1));
+    COMBINE_COLUMNS_SUM(T_sum_t, team, live, 0, 0, total);
     if (runs(team, 1) && leads(team)) {
         const f32 y_product = g->x_scale * g->w_scale;
         const T_wide_v y_choice = IS_QUANTIZED(T_t) ? CAST(T_wide_v, rounded_product_f32_v(CAST(f32_v, total), (f32_v)y_product))
             : CAST(T_wide_v, total);
-        T_wide_v y_choice_2;
-        if (!OPT_has_bias) {
-            y_choice_2 = y_choice;
-        } else {
+        T_wide_v y_choice_2 = y_choice;
+        if (OPT_has_bias) {
             const B_wide_v bias_value = DEQUANTIZE(B_v, READ_WHEN(B_t, data.bias, across(&g->bias_at, p, 0), live, g->bias_reach,
                 OPT_has_bias), g->bias_scale, g->bias_zero_point);
             if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
-                const B_mixed_v y_sum = ADD(B_mixed_v, CONVERT(B_mixed_v, i64_v, CONVERT(i64_v, T_short_sum1_mixed_v, total)),
+                const B_mixed_v y_sum = ADD(B_mixed_v, CONVERT(B_mixed_v, i64_v, CONVERT(i64_v, T_sum_v, total)),
                     CONVERT(B_mixed_v, B_wide_v, bias_value));
                 y_choice_2 = CAST(T_wide_v, IS_QUANTIZED(T_t) ? CONVERT(B_T_mixed_v, f32_v, rounded_product_f32_v(CAST(f32_v, y_sum),
                     (f32_v)y_product)) : CONVERT(B_T_mixed_v, B_mixed_v, y_sum));
@@ -569,16 +499,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
 
 #if BUILD_conv2d_1_column_masked
 #include "frames/teams_columns_interior.cl"
-KERNEL(conv2d_1_column_masked)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global const T_t *restrict w,
-    __global const B_t *restrict bias, __global T_t *restrict y) {
+KERNEL(conv2d_1_column_masked)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, INPUT(B_t) bias, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){x, w, bias, y}, scratch);
 }
 #elif BUILD_conv2d_1_general
 #include "frames/general_lanes_interior_team.cl"
-__kernel void conv2d_1_general(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global const T_t *restrict w,
-    __global const B_t *restrict bias, __global T_t *restrict y) {
+__kernel void conv2d_1_general(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, INPUT(B_t) bias, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, w, bias, y});
 }
@@ -595,59 +523,53 @@ typedef struct SLOT {
     Reach bias_reach, x_reach, w_reach, y_reach;
     ix P, Q, R;
 } Geometry;
-typedef struct { __global const B_t *bias; __global const T_t *x; __global const T_t *w; __global T_t *y; } Buffers;
+typedef struct { __global const B_t *bias; __global const T_t *x, *w; __global T_t *y; } Buffers;
 
 // The left factor of the sum's terms.
-INLINE T_short_sum1_mixed_v left_factor(const Geometry *g, Buffers data, Listed subscript_at, Listed subscript_at_2, Listed c_at,
-    Listed x_at) {
+INLINE T_sum_v left_factor(const Geometry *g, Buffers data, Listed subscript_at, Listed subscript_at_2, Listed c_at, Listed x_at) {
     const ix_v subscript = subscript_at.all;
     const ix_v subscript_2 = subscript_at_2.all;
-    const truth_v y_test = MASK(0 <= subscript) & MASK(subscript < g->P) & (MASK(0 <= subscript_2) & MASK(subscript_2 < g->Q));
+    const truth_v subscript_inside = MASK(0 <= subscript) & MASK(subscript < g->P) & (MASK(0 <= subscript_2) & MASK(subscript_2 < g->Q));
     const ix_v c = c_at.all;
-    const truth_v y_test_2 = y_test & MASK(c < g->R);
-    const T_v x_read = FETCH(T_t, data.x, x_at, g->x_reach, y_test_2);
-    T_short_sum1_mixed_2_v y_choice;
+    const truth_v x_inside = subscript_inside & MASK(c < g->R);
+    const T_v x_read = FETCH(T_t, data.x, x_at, g->x_reach, x_inside);
+    T_sum_2_v y_choice;
     if (IS_QUANTIZED(T_t)) {
-        const i32_v y_difference = sub_i32_v(y_test_2 ? CODE(T_v, x_read) : (i32_v)(g->x_zero_point), (i32_v)(g->x_zero_point));
-        y_choice = CONVERT(T_short_sum1_mixed_2_v, T_short_sum1_integer_v, IS(T_t, qi16) ? CAST(T_short_sum1_integer_v,
-            CAST(T_short_sum1_integer_2_v, y_difference)) : CAST(T_short_sum1_integer_v, y_difference));
+        const i32_v y_difference = sub_i32_v(x_inside ? CODE(T_v, x_read) : (i32_v)(g->x_zero_point), (i32_v)(g->x_zero_point));
+        y_choice = CONVERT(T_sum_2_v, i32_v, y_difference);
     } else {
         const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
-        y_choice = CONVERT(T_short_sum1_mixed_2_v, T_mixed_v, CONVERT(T_mixed_v, T_wide_v, SELECT(T_wide_v, y_test_2, x_value,
-            (T_wide_v)0.0f)));
+        y_choice = CONVERT(T_sum_2_v, T_wide_v, SELECT(T_wide_v, x_inside, x_value, (T_wide_v)0.0f));
     }
-    return CONVERT(T_short_sum1_mixed_v, T_short_sum1_mixed_2_v, y_choice);
+    return CONVERT(T_sum_v, T_sum_2_v, y_choice);
 }
 
 // The right factor of the sum's terms.
-INLINE T_short_sum1_mixed_v right_factor(const Geometry *g, Buffers data, Listed w_at) {
+INLINE T_sum_v right_factor(const Geometry *g, Buffers data, Listed w_at) {
     const T_v w_read = FETCH(T_t, data.w, w_at, g->w_reach, EVERY(true));
-    T_short_sum1_mixed_2_v y_choice;
+    T_sum_2_v y_choice;
     if (IS_QUANTIZED(T_t)) {
         const i32_v y_difference = sub_i32_v(CODE(T_v, w_read), (i32_v)(g->w_zero_point));
-        y_choice = CONVERT(T_short_sum1_mixed_2_v, T_short_sum1_integer_v, IS(T_t, qi16) ? CAST(T_short_sum1_integer_v,
-            CAST(T_short_sum1_integer_2_v, y_difference)) : CAST(T_short_sum1_integer_v, y_difference));
+        y_choice = CONVERT(T_sum_2_v, i32_v, y_difference);
     } else {
         const T_wide_v w_value = DEQUANTIZE(T_v, w_read, g->w_scale, g->w_zero_point);
-        y_choice = CONVERT(T_short_sum1_mixed_2_v, T_mixed_v, CONVERT(T_mixed_v, T_wide_v, w_value));
+        y_choice = CONVERT(T_sum_2_v, T_wide_v, w_value);
     }
-    return CONVERT(T_short_sum1_mixed_v, T_short_sum1_mixed_2_v, y_choice);
+    return CONVERT(T_sum_v, T_sum_2_v, y_choice);
 }
 
 // Writes y, given the sums for `live` points from p on.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, T_short_sum1_mixed_v sum) {
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, T_sum_v sum) {
     const f32 y_product = g->x_scale * g->w_scale;
     const T_wide_v y_choice = IS_QUANTIZED(T_t) ? CAST(T_wide_v, rounded_product_f32_v(CAST(f32_v, sum), (f32_v)y_product))
         : CAST(T_wide_v, sum);
-    T_wide_v y_choice_2;
-    if (!OPT_has_bias) {
-        y_choice_2 = y_choice;
-    } else {
+    T_wide_v y_choice_2 = y_choice;
+    if (OPT_has_bias) {
         const B_wide_v bias_value = DEQUANTIZE(B_v, READ_WHEN(B_t, data.bias, across(&g->bias_at, p, 0), live, g->bias_reach, OPT_has_bias),
             g->bias_scale, g->bias_zero_point);
         if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
-            const B_mixed_v y_sum = ADD(B_mixed_v, CONVERT(B_mixed_v, i64_v, CONVERT(i64_v, T_short_sum1_mixed_v, sum)),
-                CONVERT(B_mixed_v, B_wide_v, bias_value));
+            const B_mixed_v y_sum = ADD(B_mixed_v, CONVERT(B_mixed_v, i64_v, CONVERT(i64_v, T_sum_v, sum)), CONVERT(B_mixed_v, B_wide_v,
+                bias_value));
             y_choice_2 = CAST(T_wide_v, IS_QUANTIZED(T_t) ? CONVERT(B_T_mixed_v, f32_v, rounded_product_f32_v(CAST(f32_v, y_sum),
                 (f32_v)y_product)) : CONVERT(B_T_mixed_v, B_mixed_v, y_sum));
         } else {
@@ -658,15 +580,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, T_short_
         g->y_scale, g->y_zero_point));
 }
 
-#define Factor T_short_sum1_mixed_t
-#define Sum T_short_sum1_mixed_3_t
+#define Factor T_sum_t
+#define Sum T_sum_3_t
 #include "frames/contraction_mmsm_by_m.cl"
-KERNEL(conv2d_2_contraction)(GIVEN_GEOMETRY given, __global const B_t *restrict bias, __global const T_t *restrict x,
-    __global const T_t *restrict w, __global T_t *restrict y) {
+KERNEL(conv2d_2_contraction)(GIVEN_GEOMETRY given, INPUT(B_t) bias, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     const Forms forms = {g->subscript_at, g->subscript_at_2, g->c_at, g->x_at, g->w_at};
-    __local T_short_sum1_mixed_3_t left_tile[LEFT_LENGTH] ALIGNED(32);
-    __local T_short_sum1_mixed_3_t right_tile[RIGHT_LENGTH] ALIGNED(32);
+    __local T_sum_3_t left_tile[LEFT_LENGTH] ALIGNED(32);
+    __local T_sum_3_t right_tile[RIGHT_LENGTH] ALIGNED(32);
     run(g, (Buffers){bias, x, w, y}, &forms, left_tile, right_tile);
 }
 #endif
@@ -680,10 +601,10 @@ typedef struct SLOT {
     Form y_at, i_at, j_at, x_at, w_at, bias_at;
     Box interior;
     Reach x_reach, w_reach, bias_reach, y_reach;
-    ix KW, C, KH, stride_0, pad_0, dilation_0, P, stride_1, pad_1, dilation_1, Q, R, x_per_u, my_x_per_v0, x_per_c, w_per_c, w_per_u,
-        my_w_per_v0;
+    ix KW, C, KH, stride_0, pad_0, dilation_0, P, stride_1, pad_1, dilation_1, Q, R, x_per_u, x_per_v_step, x_per_c, w_per_c, w_per_u,
+        w_per_v_step;
 } Geometry;
-typedef struct { __global const T_t *x; __global const T_t *w; __global const B_t *bias; __global T_t *y; } Buffers;
+typedef struct { __global const T_t *x, *w; __global const B_t *bias; __global T_t *y; } Buffers;
 
 #if BUILD_conv2d_2_split_row || BUILD_conv2d_2_row
 // Writes y at the point p, with vectors along its long loops.
@@ -694,76 +615,64 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
     const ix j = form_at(&g->j_at, p);
     const ix left = j * g->stride_1 - g->pad_1;
     // Pass 1: total.
-    RUNNING(T_short_sum1_mixed_t) total_so_far = (RUNNING(T_short_sum1_mixed_t))0;
-    RUNNING(T_short_sum1_mixed_t) total_levels[3] = {(RUNNING(T_short_sum1_mixed_t))0};
-    if (runs(team, 0)) {
-        EACH_VECTOR(team, g->KW, skew, v, live, slot, due, count, {
-            const ix_v total_sum = left + lanes_from(v) * g->dilation_1;
-            const truth_v total_test = (EVERY(interior) | MASK(0 <= total_sum)) & (EVERY(interior) | MASK(total_sum < g->Q));
-            T_short_sum1_mixed_v total_sum_2 = (T_short_sum1_mixed_v)0;
-            T_short_sum1_mixed_v total_sum_levels[3] = {(T_short_sum1_mixed_v)0};
-            for (ix c = 0; c < g->C; c++) {
-                const truth total_test_2 = interior || c < g->R;
-                T_short_sum1_mixed_v total_sum_3 = (T_short_sum1_mixed_v)0;
-                T_short_sum1_mixed_v total_sum_levels_2[3] = {(T_short_sum1_mixed_v)0};
-                for (ix u = 0; u < g->KH; u++) {
-                    const ix total_sum_4 = top + u * g->dilation_0;
-                    const truth_v total_test_3 = EVERY((interior || 0 <= total_sum_4) && (interior || total_sum_4 < g->P)) & total_test
-                        & EVERY(total_test_2);
-                    const T_v x_read = READ_IF(T_t, data.x, along_row(&g->x_at, p, v, g->my_x_per_v0, u * g->x_per_u + c * g->x_per_c),
-                        live, g->x_reach, total_test_3);
-                    T_short_sum1_mixed_2_v total_choice;
-                    if (IS_QUANTIZED(T_t)) {
-                        const i32_v total_difference = sub_i32_v(total_test_3 ? CODE(T_v, x_read) : (i32_v)(g->x_zero_point),
-                            (i32_v)(g->x_zero_point));
-                        total_choice = CONVERT(T_short_sum1_mixed_2_v, T_short_sum1_integer_v, IS(T_t, qi16) ? CAST(T_short_sum1_integer_v,
-                            CAST(T_short_sum1_integer_2_v, total_difference)) : CAST(T_short_sum1_integer_v, total_difference));
-                    } else {
-                        const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
-                        total_choice = CONVERT(T_short_sum1_mixed_2_v, T_mixed_v, CONVERT(T_mixed_v, T_wide_v,
-                            SELECT(T_wide_v, total_test_3, x_value, (T_wide_v)0.0f)));
-                    }
-                    const T_v w_read = READ(T_t, data.w, along_row(&g->w_at, p, v, g->my_w_per_v0, c * g->w_per_c + u * g->w_per_u), live,
-                        g->w_reach);
-                    T_short_sum1_mixed_2_v total_choice_2;
-                    if (IS_QUANTIZED(T_t)) {
-                        const i32_v total_difference = sub_i32_v(CODE(T_v, w_read), (i32_v)(g->w_zero_point));
-                        total_choice_2 = CONVERT(T_short_sum1_mixed_2_v, T_short_sum1_integer_v, IS(T_t, qi16)
-                            ? CAST(T_short_sum1_integer_v, CAST(T_short_sum1_integer_2_v, total_difference)) : CAST(T_short_sum1_integer_v,
-                            total_difference));
-                    } else {
-                        const T_wide_v w_value = DEQUANTIZE(T_v, w_read, g->w_scale, g->w_zero_point);
-                        total_choice_2 = CONVERT(T_short_sum1_mixed_2_v, T_mixed_v, CONVERT(T_mixed_v, T_wide_v, w_value));
-                    }
-                    total_sum_3 = ADD(T_short_sum1_mixed_v, total_sum_3, CONVERT(T_short_sum1_mixed_v, T_short_sum1_mixed_2_v,
-                        MUL(T_short_sum1_mixed_2_v, total_choice, total_choice_2)));
-                    CARRY(T_short_sum1_mixed_v, total_sum_3, total_sum_levels_2, (u + 1));
+    RUNNING(T_sum_t) total_so_far = (RUNNING(T_sum_t))0, total_levels[3] = {(RUNNING(T_sum_t))0};
+    if (runs(team, 0)) EACH_VECTOR(team, g->KW, skew, v, live, slot, due, count, {
+        const ix_v total_place = left + lanes_from(v) * g->dilation_1;
+        const truth_v total_place_inside = (EVERY(interior) | MASK(0 <= total_place)) & (EVERY(interior) | MASK(total_place < g->Q));
+        T_sum_v c_sum = (T_sum_v)0, c_sum_levels[3] = {(T_sum_v)0};
+        for (ix c = 0; c < g->C; c++) {
+            const truth c_inside = interior || c < g->R;
+            T_sum_v u_sum = (T_sum_v)0, u_sum_levels[3] = {(T_sum_v)0};
+            for (ix u = 0; u < g->KH; u++) {
+                const ix total_place_2 = top + u * g->dilation_0;
+                const truth_v x_inside = EVERY((interior || 0 <= total_place_2) && (interior || total_place_2 < g->P)) & total_place_inside
+                    & EVERY(c_inside);
+                const T_v x_read = READ_IF(T_t, data.x, along_row(&g->x_at, p, v, g->x_per_v_step, u * g->x_per_u + c * g->x_per_c), live,
+                    g->x_reach, x_inside);
+                T_sum_2_v total_choice;
+                if (IS_QUANTIZED(T_t)) {
+                    const i32_v total_difference = sub_i32_v(x_inside ? CODE(T_v, x_read) : (i32_v)(g->x_zero_point),
+                        (i32_v)(g->x_zero_point));
+                    total_choice = CONVERT(T_sum_2_v, i32_v, total_difference);
+                } else {
+                    const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
+                    total_choice = CONVERT(T_sum_2_v, T_wide_v, SELECT(T_wide_v, x_inside, x_value, (T_wide_v)0.0f));
                 }
-                ADD_LEVELS(T_short_sum1_mixed_v, total_sum_3, total_sum_levels_2, g->KH);
-                total_sum_2 = ADD(T_short_sum1_mixed_v, total_sum_2, total_sum_3);
-                CARRY(T_short_sum1_mixed_v, total_sum_2, total_sum_levels, (c + 1));
+                const T_v w_read = READ(T_t, data.w, along_row(&g->w_at, p, v, g->w_per_v_step, c * g->w_per_c + u * g->w_per_u), live,
+                    g->w_reach);
+                T_sum_2_v total_choice_2;
+                if (IS_QUANTIZED(T_t)) {
+                    const i32_v total_difference = sub_i32_v(CODE(T_v, w_read), (i32_v)(g->w_zero_point));
+                    total_choice_2 = CONVERT(T_sum_2_v, i32_v, total_difference);
+                } else {
+                    const T_wide_v w_value = DEQUANTIZE(T_v, w_read, g->w_scale, g->w_zero_point);
+                    total_choice_2 = CONVERT(T_sum_2_v, T_wide_v, w_value);
+                }
+                u_sum = ADD(T_sum_v, u_sum, CONVERT(T_sum_v, T_sum_2_v, MUL(T_sum_2_v, total_choice, total_choice_2)));
+                CARRY(T_sum_v, u_sum, u_sum_levels, (u + 1));
             }
-            ADD_LEVELS(T_short_sum1_mixed_v, total_sum_2, total_sum_levels, g->C);
-            TAKE_SUM(T_short_sum1_mixed_t, total_so_far, total_sum_2, live, due);
-            CARRY(RUNNING(T_short_sum1_mixed_t), total_so_far, total_levels, count);
-        });
-    }
-    ADD_LEVELS(RUNNING(T_short_sum1_mixed_t), total_so_far, total_levels, most_count(g->KW, VEC));
-    T_short_sum1_mixed_t total;
-    FINISH_SUM(T_short_sum1_mixed_t, total, total_so_far);
-    COMBINE_ROW_SUM(T_short_sum1_mixed_t, team, 0, 0, total);
+            ADD_LEVELS(T_sum_v, u_sum, u_sum_levels, g->KH);
+            c_sum = ADD(T_sum_v, c_sum, u_sum);
+            CARRY(T_sum_v, c_sum, c_sum_levels, (c + 1));
+        }
+        ADD_LEVELS(T_sum_v, c_sum, c_sum_levels, g->C);
+        TAKE_SUM(T_sum_t, total_so_far, c_sum, live, due);
+        CARRY(RUNNING(T_sum_t), total_so_far, total_levels, count);
+    });
+    ADD_LEVELS(RUNNING(T_sum_t), total_so_far, total_levels, most_count(g->KW, VEC));
+    T_sum_t total;
+    FINISH_SUM(T_sum_t, total, total_so_far);
+    COMBINE_ROW_SUM(T_sum_t, team, 0, 0, total);
     if (runs(team, 1) && leads(team)) {
         const f32 y_product = g->x_scale * g->w_scale;
         const T_wide_t y_choice = IS_QUANTIZED(T_t) ? (T_wide_t)rounded_product_f32((f32)total, y_product) : (T_wide_t)total;
-        T_wide_t y_choice_2;
-        if (!OPT_has_bias) {
-            y_choice_2 = y_choice;
-        } else {
+        T_wide_t y_choice_2 = y_choice;
+        if (OPT_has_bias) {
             const B_wide_t bias_value = DEQUANTIZE(B_t, OPT_has_bias ? data.bias[form_at(&g->bias_at, p)] : (B_t)0, g->bias_scale,
                 g->bias_zero_point);
             if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
-                const B_mixed_t y_sum = ADD(B_mixed_t, CONVERT(B_mixed_t, i64, CONVERT(i64, T_short_sum1_mixed_t, total)),
-                    CONVERT(B_mixed_t, B_wide_t, bias_value));
+                const B_mixed_t y_sum = ADD(B_mixed_t, CONVERT(B_mixed_t, i64, CONVERT(i64, T_sum_t, total)), CONVERT(B_mixed_t, B_wide_t,
+                    bias_value));
                 y_choice_2 = (T_wide_t)(IS_QUANTIZED(T_t) ? CONVERT(B_T_mixed_t, f32, rounded_product_f32((f32)y_sum, y_product))
                     : CONVERT(B_T_mixed_t, B_mixed_t, y_sum));
             } else {
@@ -777,16 +686,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
 
 #if BUILD_conv2d_2_split_row
 #include "frames/teams_split_interior.cl"
-KERNEL(conv2d_2_split_row)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global const T_t *restrict w,
-    __global const B_t *restrict bias, __global T_t *restrict y, __global u64 *restrict workspace) {
+KERNEL(conv2d_2_split_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, INPUT(B_t) bias, OUTPUT(T_t) y, OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP] ALIGNED(32);
     run(g, (Buffers){x, w, bias, y}, scratch, workspace, g->nest.phase < 1 ? g->nest.parts : 1);
 }
 #elif BUILD_conv2d_2_row
 #include "frames/teams_interior.cl"
-KERNEL(conv2d_2_row)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global const T_t *restrict w,
-    __global const B_t *restrict bias, __global T_t *restrict y) {
+KERNEL(conv2d_2_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, INPUT(B_t) bias, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP] ALIGNED(32);
     run(g, (Buffers){x, w, bias, y}, scratch);
@@ -802,74 +709,62 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const ix j = form_at(&g->j_at, p);
     const ix left = j * g->stride_1 - g->pad_1;
     // Pass 1: total.
-    T_short_sum1_mixed_v total = (T_short_sum1_mixed_v)0;
-    T_short_sum1_mixed_v total_levels[3] = {(T_short_sum1_mixed_v)0};
-    if (runs(team, 0)) {
-        EACH_STEP(team, g->KW, v, slot, due, count, {
-            const ix total_sum = left + v * g->dilation_1;
-            const truth total_test = (interior || 0 <= total_sum) && (interior || total_sum < g->Q);
-            T_short_sum1_mixed_v total_sum_2 = (T_short_sum1_mixed_v)0;
-            T_short_sum1_mixed_v total_sum_levels[3] = {(T_short_sum1_mixed_v)0};
-            for (ix c = 0; c < g->C; c++) {
-                const truth total_test_2 = interior || c < g->R;
-                T_short_sum1_mixed_v total_sum_3 = (T_short_sum1_mixed_v)0;
-                T_short_sum1_mixed_v total_sum_levels_2[3] = {(T_short_sum1_mixed_v)0};
-                for (ix u = 0; u < g->KH; u++) {
-                    const ix total_sum_4 = top + u * g->dilation_0;
-                    const truth total_test_3 = (interior || 0 <= total_sum_4) && (interior || total_sum_4 < g->P) && total_test
-                        && total_test_2;
-                    const T_v x_read = READ_WHEN(T_t, data.x, across(&g->x_at, p, u * g->x_per_u + v * g->my_x_per_v0 + c * g->x_per_c),
-                        live, g->x_reach, total_test_3);
-                    T_short_sum1_mixed_2_v total_choice;
-                    if (IS_QUANTIZED(T_t)) {
-                        const i32_v total_difference = sub_i32_v(total_test_3 ? CODE(T_v, x_read) : (i32_v)(g->x_zero_point),
-                            (i32_v)(g->x_zero_point));
-                        total_choice = CONVERT(T_short_sum1_mixed_2_v, T_short_sum1_integer_v, IS(T_t, qi16) ? CAST(T_short_sum1_integer_v,
-                            CAST(T_short_sum1_integer_2_v, total_difference)) : CAST(T_short_sum1_integer_v, total_difference));
-                    } else {
-                        const T_wide_v total_choice_2 = total_test_3 ? DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point)
-                            : (T_wide_v)0.0f;
-                        total_choice = CONVERT(T_short_sum1_mixed_2_v, T_mixed_v, CONVERT(T_mixed_v, T_wide_v, total_choice_2));
-                    }
-                    const T_v w_read = READ(T_t, data.w, across(&g->w_at, p, c * g->w_per_c + u * g->w_per_u + v * g->my_w_per_v0), live,
-                        g->w_reach);
-                    T_short_sum1_mixed_2_v total_choice_2;
-                    if (IS_QUANTIZED(T_t)) {
-                        const i32_v total_difference = sub_i32_v(CODE(T_v, w_read), (i32_v)(g->w_zero_point));
-                        total_choice_2 = CONVERT(T_short_sum1_mixed_2_v, T_short_sum1_integer_v, IS(T_t, qi16)
-                            ? CAST(T_short_sum1_integer_v, CAST(T_short_sum1_integer_2_v, total_difference)) : CAST(T_short_sum1_integer_v,
-                            total_difference));
-                    } else {
-                        const T_wide_v w_value = DEQUANTIZE(T_v, w_read, g->w_scale, g->w_zero_point);
-                        total_choice_2 = CONVERT(T_short_sum1_mixed_2_v, T_mixed_v, CONVERT(T_mixed_v, T_wide_v, w_value));
-                    }
-                    total_sum_3 = ADD(T_short_sum1_mixed_v, total_sum_3, CONVERT(T_short_sum1_mixed_v, T_short_sum1_mixed_2_v,
-                        MUL(T_short_sum1_mixed_2_v, total_choice, total_choice_2)));
-                    CARRY(T_short_sum1_mixed_v, total_sum_3, total_sum_levels_2, (u + 1));
+    T_sum_v total = (T_sum_v)0, total_levels[3] = {(T_sum_v)0};
+    if (runs(team, 0)) EACH_STEP(team, g->KW, v, slot, due, count, {
+        const ix total_place = left + v * g->dilation_1;
+        const truth total_place_inside = (interior || 0 <= total_place) && (interior || total_place < g->Q);
+        T_sum_v c_sum = (T_sum_v)0, c_sum_levels[3] = {(T_sum_v)0};
+        for (ix c = 0; c < g->C; c++) {
+            const truth c_inside = interior || c < g->R;
+            T_sum_v u_sum = (T_sum_v)0, u_sum_levels[3] = {(T_sum_v)0};
+            for (ix u = 0; u < g->KH; u++) {
+                const ix total_place_2 = top + u * g->dilation_0;
+                const truth x_inside = (interior || 0 <= total_place_2) && (interior || total_place_2 < g->P) && total_place_inside
+                    && c_inside;
+                const T_v x_read = READ_WHEN(T_t, data.x, across(&g->x_at, p, u * g->x_per_u + v * g->x_per_v_step + c * g->x_per_c), live,
+                    g->x_reach, x_inside);
+                T_sum_2_v total_choice;
+                if (IS_QUANTIZED(T_t)) {
+                    const i32_v total_difference = sub_i32_v(x_inside ? CODE(T_v, x_read) : (i32_v)(g->x_zero_point),
+                        (i32_v)(g->x_zero_point));
+                    total_choice = CONVERT(T_sum_2_v, i32_v, total_difference);
+                } else {
+                    const T_wide_v total_choice_2 = x_inside ? DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point) : (T_wide_v)0.0f;
+                    total_choice = CONVERT(T_sum_2_v, T_wide_v, total_choice_2);
                 }
-                ADD_LEVELS(T_short_sum1_mixed_v, total_sum_3, total_sum_levels_2, g->KH);
-                total_sum_2 = ADD(T_short_sum1_mixed_v, total_sum_2, total_sum_3);
-                CARRY(T_short_sum1_mixed_v, total_sum_2, total_sum_levels, (c + 1));
+                const T_v w_read = READ(T_t, data.w, across(&g->w_at, p, c * g->w_per_c + u * g->w_per_u + v * g->w_per_v_step), live,
+                    g->w_reach);
+                T_sum_2_v total_choice_2;
+                if (IS_QUANTIZED(T_t)) {
+                    const i32_v total_difference = sub_i32_v(CODE(T_v, w_read), (i32_v)(g->w_zero_point));
+                    total_choice_2 = CONVERT(T_sum_2_v, i32_v, total_difference);
+                } else {
+                    const T_wide_v w_value = DEQUANTIZE(T_v, w_read, g->w_scale, g->w_zero_point);
+                    total_choice_2 = CONVERT(T_sum_2_v, T_wide_v, w_value);
+                }
+                u_sum = ADD(T_sum_v, u_sum, CONVERT(T_sum_v, T_sum_2_v, MUL(T_sum_2_v, total_choice, total_choice_2)));
+                CARRY(T_sum_v, u_sum, u_sum_levels, (u + 1));
             }
-            ADD_LEVELS(T_short_sum1_mixed_v, total_sum_2, total_sum_levels, g->C);
-            total = ADD(T_short_sum1_mixed_v, total, due ? total_sum_2 : (T_short_sum1_mixed_v)0);
-            CARRY(T_short_sum1_mixed_v, total, total_levels, count);
-        });
-    }
-    ADD_LEVELS(T_short_sum1_mixed_v, total, total_levels, most_count(g->KW, 1));
-    COMBINE_COLUMNS_SUM(T_short_sum1_mixed_t, team, live, 0, 0, total);
+            ADD_LEVELS(T_sum_v, u_sum, u_sum_levels, g->KH);
+            c_sum = ADD(T_sum_v, c_sum, u_sum);
+            CARRY(T_sum_v, c_sum, c_sum_levels, (c + 1));
+        }
+        ADD_LEVELS(T_sum_v, c_sum, c_sum_levels, g->C);
+        total = ADD(T_sum_v, total, due ? c_sum : (T_sum_v)0);
+        CARRY(T_sum_v, total, total_levels, count);
+    });
+    ADD_LEVELS(T_sum_v, total, total_levels, most_count(g->KW, 1));
+    COMBINE_COLUMNS_SUM(T_sum_t, team, live, 0, 0, total);
     if (runs(team, 1) && leads(team)) {
         const f32 y_product = g->x_scale * g->w_scale;
         const T_wide_v y_choice = IS_QUANTIZED(T_t) ? CAST(T_wide_v, rounded_product_f32_v(CAST(f32_v, total), (f32_v)y_product))
             : CAST(T_wide_v, total);
-        T_wide_v y_choice_2;
-        if (!OPT_has_bias) {
-            y_choice_2 = y_choice;
-        } else {
+        T_wide_v y_choice_2 = y_choice;
+        if (OPT_has_bias) {
             const B_wide_v bias_value = DEQUANTIZE(B_v, READ_WHEN(B_t, data.bias, across(&g->bias_at, p, 0), live, g->bias_reach,
                 OPT_has_bias), g->bias_scale, g->bias_zero_point);
             if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
-                const B_mixed_v y_sum = ADD(B_mixed_v, CONVERT(B_mixed_v, i64_v, CONVERT(i64_v, T_short_sum1_mixed_v, total)),
+                const B_mixed_v y_sum = ADD(B_mixed_v, CONVERT(B_mixed_v, i64_v, CONVERT(i64_v, T_sum_v, total)),
                     CONVERT(B_mixed_v, B_wide_v, bias_value));
                 y_choice_2 = CAST(T_wide_v, IS_QUANTIZED(T_t) ? CONVERT(B_T_mixed_v, f32_v, rounded_product_f32_v(CAST(f32_v, y_sum),
                     (f32_v)y_product)) : CONVERT(B_T_mixed_v, B_mixed_v, y_sum));
@@ -884,16 +779,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
 
 #if BUILD_conv2d_2_split_column
 #include "frames/teams_columns_split_interior.cl"
-KERNEL(conv2d_2_split_column)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global const T_t *restrict w,
-    __global const B_t *restrict bias, __global T_t *restrict y, __global u64 *restrict workspace) {
+KERNEL(conv2d_2_split_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, INPUT(B_t) bias, OUTPUT(T_t) y, OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){x, w, bias, y}, scratch, workspace, g->nest.phase < 1 ? g->nest.parts : 1);
 }
 #elif BUILD_conv2d_2_column
 #include "frames/teams_columns_interior.cl"
-KERNEL(conv2d_2_column)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global const T_t *restrict w,
-    __global const B_t *restrict bias, __global T_t *restrict y) {
+KERNEL(conv2d_2_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, INPUT(B_t) bias, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){x, w, bias, y}, scratch);
@@ -909,74 +802,62 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const ix_v j = at_lanes(&g->j_at, p);
     const ix_v left = j * g->stride_1 - g->pad_1;
     // Pass 1: total.
-    T_short_sum1_mixed_v total = (T_short_sum1_mixed_v)0;
-    T_short_sum1_mixed_v total_levels[3] = {(T_short_sum1_mixed_v)0};
-    if (runs(team, 0)) {
-        EACH_STEP(team, g->KW, v, slot, due, count, {
-            const ix_v total_sum = left + v * g->dilation_1;
-            const truth_v total_test = (EVERY(interior) | MASK(0 <= total_sum)) & (EVERY(interior) | MASK(total_sum < g->Q));
-            T_short_sum1_mixed_v total_sum_2 = (T_short_sum1_mixed_v)0;
-            T_short_sum1_mixed_v total_sum_levels[3] = {(T_short_sum1_mixed_v)0};
-            for (ix c = 0; c < g->C; c++) {
-                const truth total_test_2 = interior || c < g->R;
-                T_short_sum1_mixed_v total_sum_3 = (T_short_sum1_mixed_v)0;
-                T_short_sum1_mixed_v total_sum_levels_2[3] = {(T_short_sum1_mixed_v)0};
-                for (ix u = 0; u < g->KH; u++) {
-                    const ix_v total_sum_4 = top + u * g->dilation_0;
-                    const truth_v total_test_3 = (EVERY(interior) | MASK(0 <= total_sum_4)) & (EVERY(interior) | MASK(total_sum_4 < g->P))
-                        & total_test & EVERY(total_test_2);
-                    const T_v x_read = READ_IF(T_t, data.x, across(&g->x_at, p, u * g->x_per_u + v * g->my_x_per_v0 + c * g->x_per_c), live,
-                        g->x_reach, total_test_3);
-                    T_short_sum1_mixed_2_v total_choice;
-                    if (IS_QUANTIZED(T_t)) {
-                        const i32_v total_difference = sub_i32_v(total_test_3 ? CODE(T_v, x_read) : (i32_v)(g->x_zero_point),
-                            (i32_v)(g->x_zero_point));
-                        total_choice = CONVERT(T_short_sum1_mixed_2_v, T_short_sum1_integer_v, IS(T_t, qi16) ? CAST(T_short_sum1_integer_v,
-                            CAST(T_short_sum1_integer_2_v, total_difference)) : CAST(T_short_sum1_integer_v, total_difference));
-                    } else {
-                        const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
-                        total_choice = CONVERT(T_short_sum1_mixed_2_v, T_mixed_v, CONVERT(T_mixed_v, T_wide_v,
-                            SELECT(T_wide_v, total_test_3, x_value, (T_wide_v)0.0f)));
-                    }
-                    const T_v w_read = READ(T_t, data.w, across(&g->w_at, p, c * g->w_per_c + u * g->w_per_u + v * g->my_w_per_v0), live,
-                        g->w_reach);
-                    T_short_sum1_mixed_2_v total_choice_2;
-                    if (IS_QUANTIZED(T_t)) {
-                        const i32_v total_difference = sub_i32_v(CODE(T_v, w_read), (i32_v)(g->w_zero_point));
-                        total_choice_2 = CONVERT(T_short_sum1_mixed_2_v, T_short_sum1_integer_v, IS(T_t, qi16)
-                            ? CAST(T_short_sum1_integer_v, CAST(T_short_sum1_integer_2_v, total_difference)) : CAST(T_short_sum1_integer_v,
-                            total_difference));
-                    } else {
-                        const T_wide_v w_value = DEQUANTIZE(T_v, w_read, g->w_scale, g->w_zero_point);
-                        total_choice_2 = CONVERT(T_short_sum1_mixed_2_v, T_mixed_v, CONVERT(T_mixed_v, T_wide_v, w_value));
-                    }
-                    total_sum_3 = ADD(T_short_sum1_mixed_v, total_sum_3, CONVERT(T_short_sum1_mixed_v, T_short_sum1_mixed_2_v,
-                        MUL(T_short_sum1_mixed_2_v, total_choice, total_choice_2)));
-                    CARRY(T_short_sum1_mixed_v, total_sum_3, total_sum_levels_2, (u + 1));
+    T_sum_v total = (T_sum_v)0, total_levels[3] = {(T_sum_v)0};
+    if (runs(team, 0)) EACH_STEP(team, g->KW, v, slot, due, count, {
+        const ix_v total_place = left + v * g->dilation_1;
+        const truth_v total_place_inside = (EVERY(interior) | MASK(0 <= total_place)) & (EVERY(interior) | MASK(total_place < g->Q));
+        T_sum_v c_sum = (T_sum_v)0, c_sum_levels[3] = {(T_sum_v)0};
+        for (ix c = 0; c < g->C; c++) {
+            const truth c_inside = interior || c < g->R;
+            T_sum_v u_sum = (T_sum_v)0, u_sum_levels[3] = {(T_sum_v)0};
+            for (ix u = 0; u < g->KH; u++) {
+                const ix_v total_place_2 = top + u * g->dilation_0;
+                const truth_v x_inside = (EVERY(interior) | MASK(0 <= total_place_2)) & (EVERY(interior) | MASK(total_place_2 < g->P))
+                    & total_place_inside & EVERY(c_inside);
+                const T_v x_read = READ_IF(T_t, data.x, across(&g->x_at, p, u * g->x_per_u + v * g->x_per_v_step + c * g->x_per_c), live,
+                    g->x_reach, x_inside);
+                T_sum_2_v total_choice;
+                if (IS_QUANTIZED(T_t)) {
+                    const i32_v total_difference = sub_i32_v(x_inside ? CODE(T_v, x_read) : (i32_v)(g->x_zero_point),
+                        (i32_v)(g->x_zero_point));
+                    total_choice = CONVERT(T_sum_2_v, i32_v, total_difference);
+                } else {
+                    const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
+                    total_choice = CONVERT(T_sum_2_v, T_wide_v, SELECT(T_wide_v, x_inside, x_value, (T_wide_v)0.0f));
                 }
-                ADD_LEVELS(T_short_sum1_mixed_v, total_sum_3, total_sum_levels_2, g->KH);
-                total_sum_2 = ADD(T_short_sum1_mixed_v, total_sum_2, total_sum_3);
-                CARRY(T_short_sum1_mixed_v, total_sum_2, total_sum_levels, (c + 1));
+                const T_v w_read = READ(T_t, data.w, across(&g->w_at, p, c * g->w_per_c + u * g->w_per_u + v * g->w_per_v_step), live,
+                    g->w_reach);
+                T_sum_2_v total_choice_2;
+                if (IS_QUANTIZED(T_t)) {
+                    const i32_v total_difference = sub_i32_v(CODE(T_v, w_read), (i32_v)(g->w_zero_point));
+                    total_choice_2 = CONVERT(T_sum_2_v, i32_v, total_difference);
+                } else {
+                    const T_wide_v w_value = DEQUANTIZE(T_v, w_read, g->w_scale, g->w_zero_point);
+                    total_choice_2 = CONVERT(T_sum_2_v, T_wide_v, w_value);
+                }
+                u_sum = ADD(T_sum_v, u_sum, CONVERT(T_sum_v, T_sum_2_v, MUL(T_sum_2_v, total_choice, total_choice_2)));
+                CARRY(T_sum_v, u_sum, u_sum_levels, (u + 1));
             }
-            ADD_LEVELS(T_short_sum1_mixed_v, total_sum_2, total_sum_levels, g->C);
-            total = ADD(T_short_sum1_mixed_v, total, due ? total_sum_2 : (T_short_sum1_mixed_v)0);
-            CARRY(T_short_sum1_mixed_v, total, total_levels, count);
-        });
-    }
-    ADD_LEVELS(T_short_sum1_mixed_v, total, total_levels, most_count(g->KW, 1));
-    COMBINE_COLUMNS_SUM(T_short_sum1_mixed_t, team, live, 0, 0, total);
+            ADD_LEVELS(T_sum_v, u_sum, u_sum_levels, g->KH);
+            c_sum = ADD(T_sum_v, c_sum, u_sum);
+            CARRY(T_sum_v, c_sum, c_sum_levels, (c + 1));
+        }
+        ADD_LEVELS(T_sum_v, c_sum, c_sum_levels, g->C);
+        total = ADD(T_sum_v, total, due ? c_sum : (T_sum_v)0);
+        CARRY(T_sum_v, total, total_levels, count);
+    });
+    ADD_LEVELS(T_sum_v, total, total_levels, most_count(g->KW, 1));
+    COMBINE_COLUMNS_SUM(T_sum_t, team, live, 0, 0, total);
     if (runs(team, 1) && leads(team)) {
         const f32 y_product = g->x_scale * g->w_scale;
         const T_wide_v y_choice = IS_QUANTIZED(T_t) ? CAST(T_wide_v, rounded_product_f32_v(CAST(f32_v, total), (f32_v)y_product))
             : CAST(T_wide_v, total);
-        T_wide_v y_choice_2;
-        if (!OPT_has_bias) {
-            y_choice_2 = y_choice;
-        } else {
+        T_wide_v y_choice_2 = y_choice;
+        if (OPT_has_bias) {
             const B_wide_v bias_value = DEQUANTIZE(B_v, READ_WHEN(B_t, data.bias, across(&g->bias_at, p, 0), live, g->bias_reach,
                 OPT_has_bias), g->bias_scale, g->bias_zero_point);
             if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
-                const B_mixed_v y_sum = ADD(B_mixed_v, CONVERT(B_mixed_v, i64_v, CONVERT(i64_v, T_short_sum1_mixed_v, total)),
+                const B_mixed_v y_sum = ADD(B_mixed_v, CONVERT(B_mixed_v, i64_v, CONVERT(i64_v, T_sum_v, total)),
                     CONVERT(B_mixed_v, B_wide_v, bias_value));
                 y_choice_2 = CAST(T_wide_v, IS_QUANTIZED(T_t) ? CONVERT(B_T_mixed_v, f32_v, rounded_product_f32_v(CAST(f32_v, y_sum),
                     (f32_v)y_product)) : CONVERT(B_T_mixed_v, B_mixed_v, y_sum));
@@ -991,16 +872,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
 
 #if BUILD_conv2d_2_column_masked
 #include "frames/teams_columns_interior.cl"
-KERNEL(conv2d_2_column_masked)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global const T_t *restrict w,
-    __global const B_t *restrict bias, __global T_t *restrict y) {
+KERNEL(conv2d_2_column_masked)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, INPUT(B_t) bias, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){x, w, bias, y}, scratch);
 }
 #elif BUILD_conv2d_2_general
 #include "frames/general_lanes_interior_team.cl"
-__kernel void conv2d_2_general(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global const T_t *restrict w,
-    __global const B_t *restrict bias, __global T_t *restrict y) {
+__kernel void conv2d_2_general(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, INPUT(B_t) bias, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, w, bias, y});
 }
@@ -1015,57 +894,47 @@ typedef struct SLOT {
         x_zero_point, w_zero_point; SLOT Product nest;
     Form y_at, p_high_at, p_low_at, r_high_at, r_low_at, bias_at, subscript_at, subscript_at_2, subscript_at_3, x_at, subscript_at_4, w_at;
     Reach bias_reach, x_reach, w_reach, y_reach;
-    ix host, host_2, O, P, Q, R;
+    ix o_size, o_size_2, O, P, Q, R;
 } Geometry;
-typedef struct {
-    __global const B_t *bias;
-    __global const T_t *x;
-    __global const T_t *w;
-    __global T_t *y;
-    __global u32 *status;
-    u32 token;
-} Buffers;
+typedef struct { __global const B_t *bias; __global const T_t *x, *w; __global T_t *y; __global u32 *status; u32 token; } Buffers;
 
 // The left factor of the sum's terms.
-INLINE T_short_sum1_mixed_v left_factor(const Geometry *g, Buffers data, Listed subscript_at, Listed subscript_at_2, Listed subscript_at_3,
+INLINE T_sum_v left_factor(const Geometry *g, Buffers data, Listed subscript_at, Listed subscript_at_2, Listed subscript_at_3,
     Listed x_at) {
     const ix_v subscript = subscript_at.all;
     const ix_v subscript_2 = subscript_at_2.all;
-    const truth_v y_test = MASK(0 <= subscript) & MASK(subscript < g->P) & (MASK(0 <= subscript_2) & MASK(subscript_2 < g->Q));
+    const truth_v subscript_inside = MASK(0 <= subscript) & MASK(subscript < g->P) & (MASK(0 <= subscript_2) & MASK(subscript_2 < g->Q));
     const ix_v subscript_3 = subscript_at_3.all;
-    const truth_v y_test_2 = y_test & (MASK(0 <= subscript_3) & MASK(subscript_3 < g->R));
-    const T_v x_read = FETCH(T_t, data.x, x_at, g->x_reach, y_test_2);
-    T_short_sum1_mixed_2_v y_choice;
+    const truth_v x_inside = subscript_inside & (MASK(0 <= subscript_3) & MASK(subscript_3 < g->R));
+    const T_v x_read = FETCH(T_t, data.x, x_at, g->x_reach, x_inside);
+    T_sum_2_v y_choice;
     if (IS_QUANTIZED(T_t)) {
-        const i32_v y_difference = sub_i32_v(y_test_2 ? CODE(T_v, x_read) : (i32_v)(g->x_zero_point), (i32_v)(g->x_zero_point));
-        y_choice = CONVERT(T_short_sum1_mixed_2_v, T_short_sum1_integer_v, IS(T_t, qi16) ? CAST(T_short_sum1_integer_v,
-            CAST(T_short_sum1_integer_2_v, y_difference)) : CAST(T_short_sum1_integer_v, y_difference));
+        const i32_v y_difference = sub_i32_v(x_inside ? CODE(T_v, x_read) : (i32_v)(g->x_zero_point), (i32_v)(g->x_zero_point));
+        y_choice = CONVERT(T_sum_2_v, i32_v, y_difference);
     } else {
         const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
-        y_choice = CONVERT(T_short_sum1_mixed_2_v, T_mixed_v, CONVERT(T_mixed_v, T_wide_v, SELECT(T_wide_v, y_test_2, x_value,
-            (T_wide_v)0.0f)));
+        y_choice = CONVERT(T_sum_2_v, T_wide_v, SELECT(T_wide_v, x_inside, x_value, (T_wide_v)0.0f));
     }
-    return CONVERT(T_short_sum1_mixed_v, T_short_sum1_mixed_2_v, y_choice);
+    return CONVERT(T_sum_v, T_sum_2_v, y_choice);
 }
 
 // The right factor of the sum's terms.
-INLINE T_short_sum1_mixed_v right_factor(const Geometry *g, Buffers data, Listed subscript_at_4, Listed w_at) {
+INLINE T_sum_v right_factor(const Geometry *g, Buffers data, Listed subscript_at_4, Listed w_at) {
     const ix_v subscript = subscript_at_4.all;
     const T_v w_read = FETCH(T_t, data.w, w_at, g->w_reach, MASK(0 <= subscript));
-    T_short_sum1_mixed_2_v y_choice;
+    T_sum_2_v y_choice;
     if (IS_QUANTIZED(T_t)) {
         const i32_v y_difference = sub_i32_v(CODE(T_v, w_read), (i32_v)(g->w_zero_point));
-        y_choice = CONVERT(T_short_sum1_mixed_2_v, T_short_sum1_integer_v, IS(T_t, qi16) ? CAST(T_short_sum1_integer_v,
-            CAST(T_short_sum1_integer_2_v, y_difference)) : CAST(T_short_sum1_integer_v, y_difference));
+        y_choice = CONVERT(T_sum_2_v, i32_v, y_difference);
     } else {
         const T_wide_v w_value = DEQUANTIZE(T_v, w_read, g->w_scale, g->w_zero_point);
-        y_choice = CONVERT(T_short_sum1_mixed_2_v, T_mixed_v, CONVERT(T_mixed_v, T_wide_v, w_value));
+        y_choice = CONVERT(T_sum_2_v, T_wide_v, w_value);
     }
-    return CONVERT(T_short_sum1_mixed_v, T_short_sum1_mixed_2_v, y_choice);
+    return CONVERT(T_sum_v, T_sum_2_v, y_choice);
 }
 
 // Writes y, given the sums for `live` points from p on.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, T_short_sum1_mixed_v sum) {
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, T_sum_v sum) {
     const f32 y_product = g->x_scale * g->w_scale;
     const T_wide_v y_choice = IS_QUANTIZED(T_t) ? CAST(T_wide_v, rounded_product_f32_v(CAST(f32_v, sum), (f32_v)y_product))
         : CAST(T_wide_v, sum);
@@ -1073,44 +942,41 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, T_short_
     if (OPT_layout == is_NCHW) {
         const ix_v p_high = at_lanes(&g->p_high_at, p);
         const ix_v p_low = at_lanes(&g->p_low_at, p);
-        o = p_high * g->host + p_low;
+        o = p_high * g->o_size + p_low;
     } else {
         const ix_v r_high = at_lanes(&g->r_high_at, p);
         const ix_v r_low = at_lanes(&g->r_low_at, p);
-        o = r_high * g->host_2 + r_low;
+        o = r_high * g->o_size_2 + r_low;
     }
-    const truth_v fault_test = MASK(o < g->O);
-    T_wide_v y_choice_2;
-    if (!OPT_has_bias) {
-        y_choice_2 = y_choice;
-    } else {
+    T_wide_v y_choice_2 = y_choice;
+    if (OPT_has_bias) {
         const B_wide_v bias_value = DEQUANTIZE(B_v, READ_IF(B_t, data.bias, across(&g->bias_at, p, 0), live, g->bias_reach,
-            EVERY(OPT_has_bias) & (MASK(0 <= o) & fault_test)), g->bias_scale, g->bias_zero_point);
+            EVERY(OPT_has_bias) & (MASK(0 <= o) & MASK(o < g->O))), g->bias_scale, g->bias_zero_point);
         if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
-            const B_mixed_v y_sum = ADD(B_mixed_v, CONVERT(B_mixed_v, i64_v, CONVERT(i64_v, T_short_sum1_mixed_v, sum)),
-                CONVERT(B_mixed_v, B_wide_v, bias_value));
+            const B_mixed_v y_sum = ADD(B_mixed_v, CONVERT(B_mixed_v, i64_v, CONVERT(i64_v, T_sum_v, sum)), CONVERT(B_mixed_v, B_wide_v,
+                bias_value));
             y_choice_2 = CAST(T_wide_v, IS_QUANTIZED(T_t) ? CONVERT(B_T_mixed_v, f32_v, rounded_product_f32_v(CAST(f32_v, y_sum),
                 (f32_v)y_product)) : CONVERT(B_T_mixed_v, B_mixed_v, y_sum));
         } else {
             y_choice_2 = y_choice + CAST(T_wide_v, bias_value);
         }
     }
-    const i32_v fault_choice = !OPT_has_bias ? (i32_v)0 : IS(B_t, i32) && IS_QUANTIZED(T_t) ? (fault_test ? (i32_v)0 : (i32_v)1)
-        : fault_test ? (i32_v)0 : (i32_v)2;
+    const i32_v fault_choice = !OPT_has_bias ? (i32_v)0 : IS(B_t, i32) && IS_QUANTIZED(T_t) ? (MASK(o < g->O) ? (i32_v)0 : (i32_v)1)
+        : MASK(o < g->O) ? (i32_v)0 : (i32_v)2;
     report_lanes(data.status, data.token, fault_choice, live);
     WRITE(T_t, data.y, across(&g->y_at, p, 0), live, CONVERT_SCALED(T_v, T_wide_v, fn_activate_lanes(y_choice_2, g->alpha, g->beta),
         g->y_scale, g->y_zero_point));
 }
 
-#define Factor T_short_sum1_mixed_t
-#define Sum T_short_sum1_mixed_3_t
+#define Factor T_sum_t
+#define Sum T_sum_3_t
 #include "frames/contraction_mmmm_by_mm.cl"
-KERNEL(conv2d_3_contraction)(GIVEN_GEOMETRY given, __global const B_t *restrict bias, __global const T_t *restrict x,
-    __global const T_t *restrict w, __global T_t *restrict y, __global u32 *restrict status, u32 token) {
+KERNEL(conv2d_3_contraction)(GIVEN_GEOMETRY given, INPUT(B_t) bias, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_t) y, OUTPUT(u32) status,
+    u32 token) {
     OPEN_GEOMETRY(g, given);
     const Forms forms = {g->subscript_at, g->subscript_at_2, g->subscript_at_3, g->x_at, g->subscript_at_4, g->w_at};
-    __local T_short_sum1_mixed_3_t left_tile[LEFT_LENGTH] ALIGNED(32);
-    __local T_short_sum1_mixed_3_t right_tile[RIGHT_LENGTH] ALIGNED(32);
+    __local T_sum_3_t left_tile[LEFT_LENGTH] ALIGNED(32);
+    __local T_sum_3_t right_tile[RIGHT_LENGTH] ALIGNED(32);
     run(g, (Buffers){bias, x, w, y, status, token}, &forms, left_tile, right_tile);
 }
 #endif
@@ -1125,17 +991,10 @@ typedef struct SLOT {
     Box interior;
     Reach x_reach, w_reach, bias_reach, y_reach;
     Divisor by_O_over_groups;
-    ix KW, C, KH, stride_0, pad_0, dilation_0, P, stride_1, pad_1, dilation_1, Q, R, x_per_step, x_per_c, x_per_u, my_x_per_v0, w_per_c,
-        w_per_u, my_w_per_v0, O;
+    ix KW, C, KH, stride_0, pad_0, dilation_0, P, stride_1, pad_1, dilation_1, Q, R, x_per_step, x_per_c, x_per_u, x_per_v_step, w_per_c,
+        w_per_u, w_per_v_step, O;
 } Geometry;
-typedef struct {
-    __global const T_t *x;
-    __global const T_t *w;
-    __global const B_t *bias;
-    __global T_t *y;
-    __global u32 *status;
-    u32 token;
-} Buffers;
+typedef struct { __global const T_t *x, *w; __global const B_t *bias; __global T_t *y; __global u32 *status; u32 token; } Buffers;
 
 #if BUILD_conv2d_3_split_row || BUILD_conv2d_3_row
 // Writes y at the point p, with vectors along its long loops.
@@ -1144,102 +1003,87 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
     const ix p2 = form_at(&g->p_at, p);
     const ix r = form_at(&g->r_at, p);
     const ix o = OPT_layout == is_NCHW ? p2 : r;
-    const ix x_quotient = quotient(o, g->by_O_over_groups);
-    const ix total_product = x_quotient * g->C;
+    const ix x_index = quotient(o, g->by_O_over_groups);
+    const ix total_product = x_index * g->C;
     const ix q = form_at(&g->q_at, p);
     const ix i = OPT_layout == is_NCHW ? q : p2;
     const ix top = i * g->stride_0 - g->pad_0;
     const ix j = OPT_layout == is_NCHW ? r : q;
     const ix left = j * g->stride_1 - g->pad_1;
-    const truth fault_test = interior || o < g->O;
-    const truth bias_test = (interior || 0 <= o) && fault_test;
+    const truth o_inside = interior || o < g->O;
+    const truth w_inside = (interior || 0 <= o) && o_inside;
     // Pass 1: total.
-    RUNNING(T_short_sum1_mixed_t) total_so_far = (RUNNING(T_short_sum1_mixed_t))0;
-    RUNNING(T_short_sum1_mixed_t) total_levels[3] = {(RUNNING(T_short_sum1_mixed_t))0};
-    if (runs(team, 0)) {
-        EACH_VECTOR(team, g->KW, skew, v, live, slot, due, count, {
-            const ix_v total_sum = left + lanes_from(v) * g->dilation_1;
-            T_short_sum1_mixed_v total_sum_2 = (T_short_sum1_mixed_v)0;
-            T_short_sum1_mixed_v total_sum_levels[3] = {(T_short_sum1_mixed_v)0};
-            for (ix c = 0; c < g->C; c++) {
-                const ix total_sum_3 = total_product + c;
-                const ix_v total_choice = OPT_layout == is_NCHW ? total_sum : (ix_v)total_sum_3;
-                const truth_v total_test = MASK(0 <= total_choice) & MASK(total_choice < g->R);
-                T_short_sum1_mixed_v total_sum_4 = (T_short_sum1_mixed_v)0;
-                T_short_sum1_mixed_v total_sum_levels_2[3] = {(T_short_sum1_mixed_v)0};
-                for (ix u = 0; u < g->KH; u++) {
-                    const ix total_sum_5 = top + u * g->dilation_0;
-                    const ix total_choice_2 = OPT_layout == is_NCHW ? total_sum_3 : total_sum_5;
-                    const ix_v total_choice_3 = OPT_layout == is_NCHW ? (ix_v)total_sum_5 : total_sum;
-                    const truth_v total_test_2 = EVERY(0 <= total_choice_2 && total_choice_2 < g->P)
-                        & ((EVERY(interior) | MASK(0 <= total_choice_3)) & (EVERY(interior) | MASK(total_choice_3 < g->Q)));
-                    const truth_v total_test_3 = total_test_2 & total_test;
-                    const T_v x_read = READ_IF(T_t, data.x, along_row(&g->x_at, p, v, g->my_x_per_v0, x_quotient * g->x_per_step + c
-                        * g->x_per_c + u * g->x_per_u), live, g->x_reach, total_test_3);
-                    T_short_sum1_mixed_2_v total_choice_4;
-                    if (IS_QUANTIZED(T_t)) {
-                        const i32_v total_difference = sub_i32_v(total_test_3 ? CODE(T_v, x_read) : (i32_v)(g->x_zero_point),
-                            (i32_v)(g->x_zero_point));
-                        total_choice_4 = CONVERT(T_short_sum1_mixed_2_v, T_short_sum1_integer_v, IS(T_t, qi16)
-                            ? CAST(T_short_sum1_integer_v, CAST(T_short_sum1_integer_2_v, total_difference)) : CAST(T_short_sum1_integer_v,
-                            total_difference));
-                    } else {
-                        const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
-                        total_choice_4 = CONVERT(T_short_sum1_mixed_2_v, T_mixed_v, CONVERT(T_mixed_v, T_wide_v,
-                            SELECT(T_wide_v, total_test_3, x_value, (T_wide_v)0.0f)));
-                    }
-                    const T_v w_read = READ_WHEN(T_t, data.w, along_row(&g->w_at, p, v, g->my_w_per_v0, c * g->w_per_c + u * g->w_per_u),
-                        live, g->w_reach, bias_test);
-                    T_short_sum1_mixed_2_v total_choice_5;
-                    if (IS_QUANTIZED(T_t)) {
-                        const i32_v total_difference = sub_i32_v(CODE(T_v, w_read), (i32_v)(g->w_zero_point));
-                        total_choice_5 = CONVERT(T_short_sum1_mixed_2_v, T_short_sum1_integer_v, IS(T_t, qi16)
-                            ? CAST(T_short_sum1_integer_v, CAST(T_short_sum1_integer_2_v, total_difference)) : CAST(T_short_sum1_integer_v,
-                            total_difference));
-                    } else {
-                        const T_wide_v w_value = DEQUANTIZE(T_v, w_read, g->w_scale, g->w_zero_point);
-                        total_choice_5 = CONVERT(T_short_sum1_mixed_2_v, T_mixed_v, CONVERT(T_mixed_v, T_wide_v, w_value));
-                    }
-                    total_sum_4 = ADD(T_short_sum1_mixed_v, total_sum_4, CONVERT(T_short_sum1_mixed_v, T_short_sum1_mixed_2_v,
-                        MUL(T_short_sum1_mixed_2_v, total_choice_4, total_choice_5)));
-                    CARRY(T_short_sum1_mixed_v, total_sum_4, total_sum_levels_2, (u + 1));
+    RUNNING(T_sum_t) total_so_far = (RUNNING(T_sum_t))0, total_levels[3] = {(RUNNING(T_sum_t))0};
+    if (runs(team, 0)) EACH_VECTOR(team, g->KW, skew, v, live, slot, due, count, {
+        const ix_v total_place = left + lanes_from(v) * g->dilation_1;
+        T_sum_v c_sum = (T_sum_v)0, c_sum_levels[3] = {(T_sum_v)0};
+        for (ix c = 0; c < g->C; c++) {
+            const ix total_place_2 = total_product + c;
+            const ix_v total_choice = OPT_layout == is_NCHW ? total_place : (ix_v)total_place_2;
+            const truth_v total_choice_inside = MASK(0 <= total_choice) & MASK(total_choice < g->R);
+            T_sum_v u_sum = (T_sum_v)0, u_sum_levels[3] = {(T_sum_v)0};
+            for (ix u = 0; u < g->KH; u++) {
+                const ix total_place_3 = top + u * g->dilation_0;
+                const ix total_choice_2 = OPT_layout == is_NCHW ? total_place_2 : total_place_3;
+                const ix_v total_choice_3 = OPT_layout == is_NCHW ? (ix_v)total_place_3 : total_place;
+                const truth_v total_choice_inside_2 = EVERY(0 <= total_choice_2 && total_choice_2 < g->P)
+                    & ((EVERY(interior) | MASK(0 <= total_choice_3)) & (EVERY(interior) | MASK(total_choice_3 < g->Q)));
+                const truth_v x_inside = total_choice_inside_2 & total_choice_inside;
+                const T_v x_read = READ_IF(T_t, data.x, along_row(&g->x_at, p, v, g->x_per_v_step, x_index * g->x_per_step + c * g->x_per_c
+                    + u * g->x_per_u), live, g->x_reach, x_inside);
+                T_sum_2_v total_choice_4;
+                if (IS_QUANTIZED(T_t)) {
+                    const i32_v total_difference = sub_i32_v(x_inside ? CODE(T_v, x_read) : (i32_v)(g->x_zero_point),
+                        (i32_v)(g->x_zero_point));
+                    total_choice_4 = CONVERT(T_sum_2_v, i32_v, total_difference);
+                } else {
+                    const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
+                    total_choice_4 = CONVERT(T_sum_2_v, T_wide_v, SELECT(T_wide_v, x_inside, x_value, (T_wide_v)0.0f));
                 }
-                ADD_LEVELS(T_short_sum1_mixed_v, total_sum_4, total_sum_levels_2, g->KH);
-                total_sum_2 = ADD(T_short_sum1_mixed_v, total_sum_2, total_sum_4);
-                CARRY(T_short_sum1_mixed_v, total_sum_2, total_sum_levels, (c + 1));
+                const T_v w_read = READ_WHEN(T_t, data.w, along_row(&g->w_at, p, v, g->w_per_v_step, c * g->w_per_c + u * g->w_per_u), live,
+                    g->w_reach, w_inside);
+                T_sum_2_v total_choice_5;
+                if (IS_QUANTIZED(T_t)) {
+                    const i32_v total_difference = sub_i32_v(CODE(T_v, w_read), (i32_v)(g->w_zero_point));
+                    total_choice_5 = CONVERT(T_sum_2_v, i32_v, total_difference);
+                } else {
+                    const T_wide_v w_value = DEQUANTIZE(T_v, w_read, g->w_scale, g->w_zero_point);
+                    total_choice_5 = CONVERT(T_sum_2_v, T_wide_v, w_value);
+                }
+                u_sum = ADD(T_sum_v, u_sum, CONVERT(T_sum_v, T_sum_2_v, MUL(T_sum_2_v, total_choice_4, total_choice_5)));
+                CARRY(T_sum_v, u_sum, u_sum_levels, (u + 1));
             }
-            ADD_LEVELS(T_short_sum1_mixed_v, total_sum_2, total_sum_levels, g->C);
-            TAKE_SUM(T_short_sum1_mixed_t, total_so_far, total_sum_2, live, due);
-            CARRY(RUNNING(T_short_sum1_mixed_t), total_so_far, total_levels, count);
-        });
-    }
-    ADD_LEVELS(RUNNING(T_short_sum1_mixed_t), total_so_far, total_levels, most_count(g->KW, VEC));
-    T_short_sum1_mixed_t total;
-    FINISH_SUM(T_short_sum1_mixed_t, total, total_so_far);
-    COMBINE_ROW_SUM(T_short_sum1_mixed_t, team, 0, 0, total);
+            ADD_LEVELS(T_sum_v, u_sum, u_sum_levels, g->KH);
+            c_sum = ADD(T_sum_v, c_sum, u_sum);
+            CARRY(T_sum_v, c_sum, c_sum_levels, (c + 1));
+        }
+        ADD_LEVELS(T_sum_v, c_sum, c_sum_levels, g->C);
+        TAKE_SUM(T_sum_t, total_so_far, c_sum, live, due);
+        CARRY(RUNNING(T_sum_t), total_so_far, total_levels, count);
+    });
+    ADD_LEVELS(RUNNING(T_sum_t), total_so_far, total_levels, most_count(g->KW, VEC));
+    T_sum_t total;
+    FINISH_SUM(T_sum_t, total, total_so_far);
+    COMBINE_ROW_SUM(T_sum_t, team, 0, 0, total);
     if (runs(team, 1) && leads(team)) {
         const f32 y_product = g->x_scale * g->w_scale;
         const T_wide_t y_choice = IS_QUANTIZED(T_t) ? (T_wide_t)rounded_product_f32((f32)total, y_product) : (T_wide_t)total;
-        T_wide_t y_choice_2;
-        if (!OPT_has_bias) {
-            y_choice_2 = y_choice;
-        } else {
-            const B_wide_t bias_value = DEQUANTIZE(B_t, OPT_has_bias && bias_test ? data.bias[form_at(&g->bias_at, p)] : (B_t)0,
+        T_wide_t y_choice_2 = y_choice;
+        if (OPT_has_bias) {
+            const B_wide_t bias_value = DEQUANTIZE(B_t, OPT_has_bias && w_inside ? data.bias[form_at(&g->bias_at, p)] : (B_t)0,
                 g->bias_scale, g->bias_zero_point);
             if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
-                const B_mixed_t y_sum = ADD(B_mixed_t, CONVERT(B_mixed_t, i64, CONVERT(i64, T_short_sum1_mixed_t, total)),
-                    CONVERT(B_mixed_t, B_wide_t, bias_value));
+                const B_mixed_t y_sum = ADD(B_mixed_t, CONVERT(B_mixed_t, i64, CONVERT(i64, T_sum_t, total)), CONVERT(B_mixed_t, B_wide_t,
+                    bias_value));
                 y_choice_2 = (T_wide_t)(IS_QUANTIZED(T_t) ? CONVERT(B_T_mixed_t, f32, rounded_product_f32((f32)y_sum, y_product))
                     : CONVERT(B_T_mixed_t, B_mixed_t, y_sum));
             } else {
                 y_choice_2 = y_choice + (T_wide_t)bias_value;
             }
         }
-        i32 fault_choice;
-        if (interior) {
-            fault_choice = 0;
-        } else {
-            const i32 fault_choice_2 = fault_test ? 0 : 1;
+        i32 fault_choice = 0;
+        if (!interior) {
+            const i32 fault_choice_2 = o_inside ? 0 : 1;
             i32 fault_max = INT_MIN;
             for (ix v = 0; v < g->KW; v++) fault_max = max_i32(fault_max, fault_choice_2);
             const i32 fault_max_2 = max_i32(fault_max, 0);
@@ -1249,8 +1093,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
             i32 fault_max_5 = INT_MIN;
             for (ix c = 0; c < g->C; c++) fault_max_5 = max_i32(fault_max_5, fault_max_4);
             const i32 fault_max_6 = max_i32(fault_max_5, 0);
-            fault_choice = !OPT_has_bias ? fault_max_6 : IS(B_t, i32) && IS_QUANTIZED(T_t) ? max_i32(fault_max_6, fault_test ? 0 : 2)
-                : max_i32(fault_max_6, fault_test ? 0 : 3);
+            fault_choice = !OPT_has_bias ? fault_max_6 : IS(B_t, i32) && IS_QUANTIZED(T_t) ? max_i32(fault_max_6, o_inside ? 0 : 2)
+                : max_i32(fault_max_6, o_inside ? 0 : 3);
         }
         report(data.status, data.token, fault_choice);
         data.y[form_at(&g->y_at, p)] = CONVERT_SCALED(T_t, T_wide_t, fn_activate(y_choice_2, g->alpha, g->beta), g->y_scale,
@@ -1260,17 +1104,15 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
 
 #if BUILD_conv2d_3_split_row
 #include "frames/teams_split_interior.cl"
-KERNEL(conv2d_3_split_row)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global const T_t *restrict w,
-    __global const B_t *restrict bias, __global T_t *restrict y, __global u64 *restrict workspace, __global u32 *restrict status,
-    u32 token) {
+KERNEL(conv2d_3_split_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, INPUT(B_t) bias, OUTPUT(T_t) y, OUTPUT(u64) workspace,
+    OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP] ALIGNED(32);
     run(g, (Buffers){x, w, bias, y, status, token}, scratch, workspace, g->nest.phase < 1 ? g->nest.parts : 1);
 }
 #elif BUILD_conv2d_3_row
 #include "frames/teams_interior.cl"
-KERNEL(conv2d_3_row)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global const T_t *restrict w,
-    __global const B_t *restrict bias, __global T_t *restrict y, __global u32 *restrict status, u32 token) {
+KERNEL(conv2d_3_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, INPUT(B_t) bias, OUTPUT(T_t) y, OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP] ALIGNED(32);
     run(g, (Buffers){x, w, bias, y, status, token}, scratch);
@@ -1284,89 +1126,76 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const ix p2 = form_at(&g->p_at, p);
     const ix r = form_at(&g->r_at, p);
     const ix o = OPT_layout == is_NCHW ? p2 : r;
-    const ix x_quotient = quotient(o, g->by_O_over_groups);
-    const ix total_product = x_quotient * g->C;
+    const ix x_index = quotient(o, g->by_O_over_groups);
+    const ix total_product = x_index * g->C;
     const ix q = form_at(&g->q_at, p);
     const ix i = OPT_layout == is_NCHW ? q : p2;
     const ix top = i * g->stride_0 - g->pad_0;
     const ix j = OPT_layout == is_NCHW ? r : q;
     const ix left = j * g->stride_1 - g->pad_1;
-    const truth fault_test = interior || o < g->O;
-    const truth bias_test = (interior || 0 <= o) && fault_test;
+    const truth o_inside = interior || o < g->O;
+    const truth w_inside = (interior || 0 <= o) && o_inside;
     // Pass 1: total.
-    T_short_sum1_mixed_v total = (T_short_sum1_mixed_v)0;
-    T_short_sum1_mixed_v total_levels[3] = {(T_short_sum1_mixed_v)0};
-    if (runs(team, 0)) {
-        EACH_STEP(team, g->KW, v, slot, due, count, {
-            const ix total_sum = left + v * g->dilation_1;
-            T_short_sum1_mixed_v total_sum_2 = (T_short_sum1_mixed_v)0;
-            T_short_sum1_mixed_v total_sum_levels[3] = {(T_short_sum1_mixed_v)0};
-            for (ix c = 0; c < g->C; c++) {
-                const ix total_sum_3 = total_product + c;
-                const ix total_choice = OPT_layout == is_NCHW ? total_sum : total_sum_3;
-                const truth total_test = 0 <= total_choice && total_choice < g->R;
-                T_short_sum1_mixed_v total_sum_4 = (T_short_sum1_mixed_v)0;
-                T_short_sum1_mixed_v total_sum_levels_2[3] = {(T_short_sum1_mixed_v)0};
-                for (ix u = 0; u < g->KH; u++) {
-                    const ix total_sum_5 = top + u * g->dilation_0;
-                    const ix total_choice_2 = OPT_layout == is_NCHW ? total_sum_3 : total_sum_5;
-                    const ix total_choice_3 = OPT_layout == is_NCHW ? total_sum_5 : total_sum;
-                    const truth total_test_2 = 0 <= total_choice_2 && total_choice_2 < g->P && ((interior || 0 <= total_choice_3)
-                        && (interior || total_choice_3 < g->Q));
-                    const truth total_test_3 = total_test_2 && total_test;
-                    const T_v x_read = READ_WHEN(T_t, data.x, across(&g->x_at, p, x_quotient * g->x_per_step + c * g->x_per_c + u
-                        * g->x_per_u + v * g->my_x_per_v0), live, g->x_reach, total_test_3);
-                    T_short_sum1_mixed_2_v total_choice_4;
-                    if (IS_QUANTIZED(T_t)) {
-                        const i32_v total_difference = sub_i32_v(total_test_3 ? CODE(T_v, x_read) : (i32_v)(g->x_zero_point),
-                            (i32_v)(g->x_zero_point));
-                        total_choice_4 = CONVERT(T_short_sum1_mixed_2_v, T_short_sum1_integer_v, IS(T_t, qi16)
-                            ? CAST(T_short_sum1_integer_v, CAST(T_short_sum1_integer_2_v, total_difference)) : CAST(T_short_sum1_integer_v,
-                            total_difference));
-                    } else {
-                        const T_wide_v total_choice_5 = total_test_3 ? DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point)
-                            : (T_wide_v)0.0f;
-                        total_choice_4 = CONVERT(T_short_sum1_mixed_2_v, T_mixed_v, CONVERT(T_mixed_v, T_wide_v, total_choice_5));
-                    }
-                    const T_v w_read = READ_WHEN(T_t, data.w, across(&g->w_at, p, c * g->w_per_c + u * g->w_per_u + v * g->my_w_per_v0),
-                        live, g->w_reach, bias_test);
-                    T_short_sum1_mixed_2_v total_choice_5;
-                    if (IS_QUANTIZED(T_t)) {
-                        const i32_v total_difference = sub_i32_v(CODE(T_v, w_read), (i32_v)(g->w_zero_point));
-                        total_choice_5 = CONVERT(T_short_sum1_mixed_2_v, T_short_sum1_integer_v, IS(T_t, qi16)
-                            ? CAST(T_short_sum1_integer_v, CAST(T_short_sum1_integer_2_v, total_difference)) : CAST(T_short_sum1_integer_v,
-                            total_difference));
-                    } else {
-                        const T_wide_v w_value = DEQUANTIZE(T_v, w_read, g->w_scale, g->w_zero_point);
-                        total_choice_5 = CONVERT(T_short_sum1_mixed_2_v, T_mixed_v, CONVERT(T_mixed_v, T_wide_v, w_value));
-                    }
-                    total_sum_4 = ADD(T_short_sum1_mixed_v, total_sum_4, CONVERT(T_short_sum1_mixed_v, T_short_sum1_mixed_2_v,
-                        MUL(T_short_sum1_mixed_2_v, total_choice_4, total_choice_5)));
-                    CARRY(T_short_sum1_mixed_v, total_sum_4, total_sum_levels_2, (u + 1));
+    T_sum_v total = (T_sum_v)0, total_levels[3] = {(T_sum_v)0};
+    if (runs(team, 0)) EACH_STEP(team, g->KW, v, slot, due, count, {
+        const ix total_place = left + v * g->dilation_1;
+        T_sum_v c_sum = (T_sum_v)0, c_sum_levels[3] = {(T_sum_v)0};
+        for (ix c = 0; c < g->C; c++) {
+            const ix total_place_2 = total_product + c;
+            const ix total_choice = OPT_layout == is_NCHW ? total_place : total_place_2;
+            const truth total_choice_inside = 0 <= total_choice && total_choice < g->R;
+            T_sum_v u_sum = (T_sum_v)0, u_sum_levels[3] = {(T_sum_v)0};
+            for (ix u = 0; u < g->KH; u++) {
+                const ix total_place_3 = top + u * g->dilation_0;
+                const ix total_choice_2 = OPT_layout == is_NCHW ? total_place_2 : total_place_3;
+                const ix total_choice_3 = OPT_layout == is_NCHW ? total_place_3 : total_place;
+                const truth total_choice_inside_2 = 0 <= total_choice_2 && total_choice_2 < g->P && ((interior || 0 <= total_choice_3)
+                    && (interior || total_choice_3 < g->Q));
+                const truth x_inside = total_choice_inside_2 && total_choice_inside;
+                const T_v x_read = READ_WHEN(T_t, data.x, across(&g->x_at, p, x_index * g->x_per_step + c * g->x_per_c + u * g->x_per_u + v
+                    * g->x_per_v_step), live, g->x_reach, x_inside);
+                T_sum_2_v total_choice_4;
+                if (IS_QUANTIZED(T_t)) {
+                    const i32_v total_difference = sub_i32_v(x_inside ? CODE(T_v, x_read) : (i32_v)(g->x_zero_point),
+                        (i32_v)(g->x_zero_point));
+                    total_choice_4 = CONVERT(T_sum_2_v, i32_v, total_difference);
+                } else {
+                    const T_wide_v total_choice_5 = x_inside ? DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point) : (T_wide_v)0.0f;
+                    total_choice_4 = CONVERT(T_sum_2_v, T_wide_v, total_choice_5);
                 }
-                ADD_LEVELS(T_short_sum1_mixed_v, total_sum_4, total_sum_levels_2, g->KH);
-                total_sum_2 = ADD(T_short_sum1_mixed_v, total_sum_2, total_sum_4);
-                CARRY(T_short_sum1_mixed_v, total_sum_2, total_sum_levels, (c + 1));
+                const T_v w_read = READ_WHEN(T_t, data.w, across(&g->w_at, p, c * g->w_per_c + u * g->w_per_u + v * g->w_per_v_step), live,
+                    g->w_reach, w_inside);
+                T_sum_2_v total_choice_5;
+                if (IS_QUANTIZED(T_t)) {
+                    const i32_v total_difference = sub_i32_v(CODE(T_v, w_read), (i32_v)(g->w_zero_point));
+                    total_choice_5 = CONVERT(T_sum_2_v, i32_v, total_difference);
+                } else {
+                    const T_wide_v w_value = DEQUANTIZE(T_v, w_read, g->w_scale, g->w_zero_point);
+                    total_choice_5 = CONVERT(T_sum_2_v, T_wide_v, w_value);
+                }
+                u_sum = ADD(T_sum_v, u_sum, CONVERT(T_sum_v, T_sum_2_v, MUL(T_sum_2_v, total_choice_4, total_choice_5)));
+                CARRY(T_sum_v, u_sum, u_sum_levels, (u + 1));
             }
-            ADD_LEVELS(T_short_sum1_mixed_v, total_sum_2, total_sum_levels, g->C);
-            total = ADD(T_short_sum1_mixed_v, total, due ? total_sum_2 : (T_short_sum1_mixed_v)0);
-            CARRY(T_short_sum1_mixed_v, total, total_levels, count);
-        });
-    }
-    ADD_LEVELS(T_short_sum1_mixed_v, total, total_levels, most_count(g->KW, 1));
-    COMBINE_COLUMNS_SUM(T_short_sum1_mixed_t, team, live, 0, 0, total);
+            ADD_LEVELS(T_sum_v, u_sum, u_sum_levels, g->KH);
+            c_sum = ADD(T_sum_v, c_sum, u_sum);
+            CARRY(T_sum_v, c_sum, c_sum_levels, (c + 1));
+        }
+        ADD_LEVELS(T_sum_v, c_sum, c_sum_levels, g->C);
+        total = ADD(T_sum_v, total, due ? c_sum : (T_sum_v)0);
+        CARRY(T_sum_v, total, total_levels, count);
+    });
+    ADD_LEVELS(T_sum_v, total, total_levels, most_count(g->KW, 1));
+    COMBINE_COLUMNS_SUM(T_sum_t, team, live, 0, 0, total);
     if (runs(team, 1) && leads(team)) {
         const f32 y_product = g->x_scale * g->w_scale;
         const T_wide_v y_choice = IS_QUANTIZED(T_t) ? CAST(T_wide_v, rounded_product_f32_v(CAST(f32_v, total), (f32_v)y_product))
             : CAST(T_wide_v, total);
-        T_wide_v y_choice_2;
-        if (!OPT_has_bias) {
-            y_choice_2 = y_choice;
-        } else {
+        T_wide_v y_choice_2 = y_choice;
+        if (OPT_has_bias) {
             const B_wide_v bias_value = DEQUANTIZE(B_v, READ_WHEN(B_t, data.bias, across(&g->bias_at, p, 0), live, g->bias_reach,
-                OPT_has_bias && bias_test), g->bias_scale, g->bias_zero_point);
+                OPT_has_bias && w_inside), g->bias_scale, g->bias_zero_point);
             if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
-                const B_mixed_v y_sum = ADD(B_mixed_v, CONVERT(B_mixed_v, i64_v, CONVERT(i64_v, T_short_sum1_mixed_v, total)),
+                const B_mixed_v y_sum = ADD(B_mixed_v, CONVERT(B_mixed_v, i64_v, CONVERT(i64_v, T_sum_v, total)),
                     CONVERT(B_mixed_v, B_wide_v, bias_value));
                 y_choice_2 = CAST(T_wide_v, IS_QUANTIZED(T_t) ? CONVERT(B_T_mixed_v, f32_v, rounded_product_f32_v(CAST(f32_v, y_sum),
                     (f32_v)y_product)) : CONVERT(B_T_mixed_v, B_mixed_v, y_sum));
@@ -1374,11 +1203,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                 y_choice_2 = y_choice + CAST(T_wide_v, bias_value);
             }
         }
-        i32 fault_choice;
-        if (interior) {
-            fault_choice = 0;
-        } else {
-            const i32 fault_choice_2 = fault_test ? 0 : 1;
+        i32 fault_choice = 0;
+        if (!interior) {
+            const i32 fault_choice_2 = o_inside ? 0 : 1;
             i32 fault_max = INT_MIN;
             for (ix v = 0; v < g->KW; v++) fault_max = max_i32(fault_max, fault_choice_2);
             const i32 fault_max_2 = max_i32(fault_max, 0);
@@ -1388,8 +1215,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
             i32 fault_max_5 = INT_MIN;
             for (ix c = 0; c < g->C; c++) fault_max_5 = max_i32(fault_max_5, fault_max_4);
             const i32 fault_max_6 = max_i32(fault_max_5, 0);
-            fault_choice = !OPT_has_bias ? fault_max_6 : IS(B_t, i32) && IS_QUANTIZED(T_t) ? max_i32(fault_max_6, fault_test ? 0 : 2)
-                : max_i32(fault_max_6, fault_test ? 0 : 3);
+            fault_choice = !OPT_has_bias ? fault_max_6 : IS(B_t, i32) && IS_QUANTIZED(T_t) ? max_i32(fault_max_6, o_inside ? 0 : 2)
+                : max_i32(fault_max_6, o_inside ? 0 : 3);
         }
         report(data.status, data.token, fault_choice);
         WRITE(T_t, data.y, across(&g->y_at, p, 0), live, CONVERT_SCALED(T_v, T_wide_v, fn_activate_lanes(y_choice_2, g->alpha, g->beta),
@@ -1399,17 +1226,15 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
 
 #if BUILD_conv2d_3_split_column
 #include "frames/teams_columns_split_interior.cl"
-KERNEL(conv2d_3_split_column)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global const T_t *restrict w,
-    __global const B_t *restrict bias, __global T_t *restrict y, __global u64 *restrict workspace, __global u32 *restrict status,
-    u32 token) {
+KERNEL(conv2d_3_split_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, INPUT(B_t) bias, OUTPUT(T_t) y, OUTPUT(u64) workspace,
+    OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){x, w, bias, y, status, token}, scratch, workspace, g->nest.phase < 1 ? g->nest.parts : 1);
 }
 #elif BUILD_conv2d_3_column
 #include "frames/teams_columns_interior.cl"
-KERNEL(conv2d_3_column)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global const T_t *restrict w,
-    __global const B_t *restrict bias, __global T_t *restrict y, __global u32 *restrict status, u32 token) {
+KERNEL(conv2d_3_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, INPUT(B_t) bias, OUTPUT(T_t) y, OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){x, w, bias, y, status, token}, scratch);
@@ -1423,89 +1248,76 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const ix_v p2 = at_lanes(&g->p_at, p);
     const ix_v r = at_lanes(&g->r_at, p);
     const ix_v o = OPT_layout == is_NCHW ? p2 : r;
-    const ix_v x_quotient = quotient_lanes(o, g->by_O_over_groups);
-    const ix_v total_product = x_quotient * g->C;
+    const ix_v x_index = quotient_lanes(o, g->by_O_over_groups);
+    const ix_v total_product = x_index * g->C;
     const ix_v q = at_lanes(&g->q_at, p);
     const ix_v i = OPT_layout == is_NCHW ? q : p2;
     const ix_v top = i * g->stride_0 - g->pad_0;
     const ix_v j = OPT_layout == is_NCHW ? r : q;
     const ix_v left = j * g->stride_1 - g->pad_1;
-    const truth_v fault_test = EVERY(interior) | MASK(o < g->O);
-    const truth_v bias_test = (EVERY(interior) | MASK(0 <= o)) & fault_test;
+    const truth_v o_inside = EVERY(interior) | MASK(o < g->O);
+    const truth_v w_inside = (EVERY(interior) | MASK(0 <= o)) & o_inside;
     // Pass 1: total.
-    T_short_sum1_mixed_v total = (T_short_sum1_mixed_v)0;
-    T_short_sum1_mixed_v total_levels[3] = {(T_short_sum1_mixed_v)0};
-    if (runs(team, 0)) {
-        EACH_STEP(team, g->KW, v, slot, due, count, {
-            const ix_v total_sum = left + v * g->dilation_1;
-            T_short_sum1_mixed_v total_sum_2 = (T_short_sum1_mixed_v)0;
-            T_short_sum1_mixed_v total_sum_levels[3] = {(T_short_sum1_mixed_v)0};
-            for (ix c = 0; c < g->C; c++) {
-                const ix_v total_sum_3 = total_product + c;
-                const ix_v total_choice = OPT_layout == is_NCHW ? total_sum : total_sum_3;
-                const truth_v total_test = MASK(0 <= total_choice) & MASK(total_choice < g->R);
-                T_short_sum1_mixed_v total_sum_4 = (T_short_sum1_mixed_v)0;
-                T_short_sum1_mixed_v total_sum_levels_2[3] = {(T_short_sum1_mixed_v)0};
-                for (ix u = 0; u < g->KH; u++) {
-                    const ix_v total_sum_5 = top + u * g->dilation_0;
-                    const ix_v total_choice_2 = OPT_layout == is_NCHW ? total_sum_3 : total_sum_5;
-                    const ix_v total_choice_3 = OPT_layout == is_NCHW ? total_sum_5 : total_sum;
-                    const truth_v total_test_2 = MASK(0 <= total_choice_2) & MASK(total_choice_2 < g->P)
-                        & ((EVERY(interior) | MASK(0 <= total_choice_3)) & (EVERY(interior) | MASK(total_choice_3 < g->Q)));
-                    const truth_v total_test_3 = total_test_2 & total_test;
-                    const T_v x_read = GATHER(T_t, data.x, at_lanes(&g->x_at, p) + x_quotient * g->x_per_step + c * g->x_per_c + u
-                        * g->x_per_u + v * g->my_x_per_v0, total_test_3 & live_lanes(live));
-                    T_short_sum1_mixed_2_v total_choice_4;
-                    if (IS_QUANTIZED(T_t)) {
-                        const i32_v total_difference = sub_i32_v(total_test_3 ? CODE(T_v, x_read) : (i32_v)(g->x_zero_point),
-                            (i32_v)(g->x_zero_point));
-                        total_choice_4 = CONVERT(T_short_sum1_mixed_2_v, T_short_sum1_integer_v, IS(T_t, qi16)
-                            ? CAST(T_short_sum1_integer_v, CAST(T_short_sum1_integer_2_v, total_difference)) : CAST(T_short_sum1_integer_v,
-                            total_difference));
-                    } else {
-                        const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
-                        total_choice_4 = CONVERT(T_short_sum1_mixed_2_v, T_mixed_v, CONVERT(T_mixed_v, T_wide_v,
-                            SELECT(T_wide_v, total_test_3, x_value, (T_wide_v)0.0f)));
-                    }
-                    const T_v w_read = READ_IF(T_t, data.w, across(&g->w_at, p, c * g->w_per_c + u * g->w_per_u + v * g->my_w_per_v0), live,
-                        g->w_reach, bias_test);
-                    T_short_sum1_mixed_2_v total_choice_5;
-                    if (IS_QUANTIZED(T_t)) {
-                        const i32_v total_difference = sub_i32_v(CODE(T_v, w_read), (i32_v)(g->w_zero_point));
-                        total_choice_5 = CONVERT(T_short_sum1_mixed_2_v, T_short_sum1_integer_v, IS(T_t, qi16)
-                            ? CAST(T_short_sum1_integer_v, CAST(T_short_sum1_integer_2_v, total_difference)) : CAST(T_short_sum1_integer_v,
-                            total_difference));
-                    } else {
-                        const T_wide_v w_value = DEQUANTIZE(T_v, w_read, g->w_scale, g->w_zero_point);
-                        total_choice_5 = CONVERT(T_short_sum1_mixed_2_v, T_mixed_v, CONVERT(T_mixed_v, T_wide_v, w_value));
-                    }
-                    total_sum_4 = ADD(T_short_sum1_mixed_v, total_sum_4, CONVERT(T_short_sum1_mixed_v, T_short_sum1_mixed_2_v,
-                        MUL(T_short_sum1_mixed_2_v, total_choice_4, total_choice_5)));
-                    CARRY(T_short_sum1_mixed_v, total_sum_4, total_sum_levels_2, (u + 1));
+    T_sum_v total = (T_sum_v)0, total_levels[3] = {(T_sum_v)0};
+    if (runs(team, 0)) EACH_STEP(team, g->KW, v, slot, due, count, {
+        const ix_v total_place = left + v * g->dilation_1;
+        T_sum_v c_sum = (T_sum_v)0, c_sum_levels[3] = {(T_sum_v)0};
+        for (ix c = 0; c < g->C; c++) {
+            const ix_v total_place_2 = total_product + c;
+            const ix_v total_choice = OPT_layout == is_NCHW ? total_place : total_place_2;
+            const truth_v total_choice_inside = MASK(0 <= total_choice) & MASK(total_choice < g->R);
+            T_sum_v u_sum = (T_sum_v)0, u_sum_levels[3] = {(T_sum_v)0};
+            for (ix u = 0; u < g->KH; u++) {
+                const ix_v total_place_3 = top + u * g->dilation_0;
+                const ix_v total_choice_2 = OPT_layout == is_NCHW ? total_place_2 : total_place_3;
+                const ix_v total_choice_3 = OPT_layout == is_NCHW ? total_place_3 : total_place;
+                const truth_v total_choice_inside_2 = MASK(0 <= total_choice_2) & MASK(total_choice_2 < g->P)
+                    & ((EVERY(interior) | MASK(0 <= total_choice_3)) & (EVERY(interior) | MASK(total_choice_3 < g->Q)));
+                const truth_v x_inside = total_choice_inside_2 & total_choice_inside;
+                const T_v x_read = GATHER(T_t, data.x, at_lanes(&g->x_at, p) + x_index * g->x_per_step + c * g->x_per_c + u * g->x_per_u + v
+                    * g->x_per_v_step, x_inside & live_lanes(live));
+                T_sum_2_v total_choice_4;
+                if (IS_QUANTIZED(T_t)) {
+                    const i32_v total_difference = sub_i32_v(x_inside ? CODE(T_v, x_read) : (i32_v)(g->x_zero_point),
+                        (i32_v)(g->x_zero_point));
+                    total_choice_4 = CONVERT(T_sum_2_v, i32_v, total_difference);
+                } else {
+                    const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
+                    total_choice_4 = CONVERT(T_sum_2_v, T_wide_v, SELECT(T_wide_v, x_inside, x_value, (T_wide_v)0.0f));
                 }
-                ADD_LEVELS(T_short_sum1_mixed_v, total_sum_4, total_sum_levels_2, g->KH);
-                total_sum_2 = ADD(T_short_sum1_mixed_v, total_sum_2, total_sum_4);
-                CARRY(T_short_sum1_mixed_v, total_sum_2, total_sum_levels, (c + 1));
+                const T_v w_read = READ_IF(T_t, data.w, across(&g->w_at, p, c * g->w_per_c + u * g->w_per_u + v * g->w_per_v_step), live,
+                    g->w_reach, w_inside);
+                T_sum_2_v total_choice_5;
+                if (IS_QUANTIZED(T_t)) {
+                    const i32_v total_difference = sub_i32_v(CODE(T_v, w_read), (i32_v)(g->w_zero_point));
+                    total_choice_5 = CONVERT(T_sum_2_v, i32_v, total_difference);
+                } else {
+                    const T_wide_v w_value = DEQUANTIZE(T_v, w_read, g->w_scale, g->w_zero_point);
+                    total_choice_5 = CONVERT(T_sum_2_v, T_wide_v, w_value);
+                }
+                u_sum = ADD(T_sum_v, u_sum, CONVERT(T_sum_v, T_sum_2_v, MUL(T_sum_2_v, total_choice_4, total_choice_5)));
+                CARRY(T_sum_v, u_sum, u_sum_levels, (u + 1));
             }
-            ADD_LEVELS(T_short_sum1_mixed_v, total_sum_2, total_sum_levels, g->C);
-            total = ADD(T_short_sum1_mixed_v, total, due ? total_sum_2 : (T_short_sum1_mixed_v)0);
-            CARRY(T_short_sum1_mixed_v, total, total_levels, count);
-        });
-    }
-    ADD_LEVELS(T_short_sum1_mixed_v, total, total_levels, most_count(g->KW, 1));
-    COMBINE_COLUMNS_SUM(T_short_sum1_mixed_t, team, live, 0, 0, total);
+            ADD_LEVELS(T_sum_v, u_sum, u_sum_levels, g->KH);
+            c_sum = ADD(T_sum_v, c_sum, u_sum);
+            CARRY(T_sum_v, c_sum, c_sum_levels, (c + 1));
+        }
+        ADD_LEVELS(T_sum_v, c_sum, c_sum_levels, g->C);
+        total = ADD(T_sum_v, total, due ? c_sum : (T_sum_v)0);
+        CARRY(T_sum_v, total, total_levels, count);
+    });
+    ADD_LEVELS(T_sum_v, total, total_levels, most_count(g->KW, 1));
+    COMBINE_COLUMNS_SUM(T_sum_t, team, live, 0, 0, total);
     if (runs(team, 1) && leads(team)) {
         const f32 y_product = g->x_scale * g->w_scale;
         const T_wide_v y_choice = IS_QUANTIZED(T_t) ? CAST(T_wide_v, rounded_product_f32_v(CAST(f32_v, total), (f32_v)y_product))
             : CAST(T_wide_v, total);
-        T_wide_v y_choice_2;
-        if (!OPT_has_bias) {
-            y_choice_2 = y_choice;
-        } else {
+        T_wide_v y_choice_2 = y_choice;
+        if (OPT_has_bias) {
             const B_wide_v bias_value = DEQUANTIZE(B_v, READ_IF(B_t, data.bias, across(&g->bias_at, p, 0), live, g->bias_reach,
-                EVERY(OPT_has_bias) & bias_test), g->bias_scale, g->bias_zero_point);
+                EVERY(OPT_has_bias) & w_inside), g->bias_scale, g->bias_zero_point);
             if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
-                const B_mixed_v y_sum = ADD(B_mixed_v, CONVERT(B_mixed_v, i64_v, CONVERT(i64_v, T_short_sum1_mixed_v, total)),
+                const B_mixed_v y_sum = ADD(B_mixed_v, CONVERT(B_mixed_v, i64_v, CONVERT(i64_v, T_sum_v, total)),
                     CONVERT(B_mixed_v, B_wide_v, bias_value));
                 y_choice_2 = CAST(T_wide_v, IS_QUANTIZED(T_t) ? CONVERT(B_T_mixed_v, f32_v, rounded_product_f32_v(CAST(f32_v, y_sum),
                     (f32_v)y_product)) : CONVERT(B_T_mixed_v, B_mixed_v, y_sum));
@@ -1513,11 +1325,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                 y_choice_2 = y_choice + CAST(T_wide_v, bias_value);
             }
         }
-        i32_v fault_choice;
-        if (interior) {
-            fault_choice = (i32_v)0;
-        } else {
-            const i32_v fault_choice_2 = fault_test ? (i32_v)0 : (i32_v)1;
+        i32_v fault_choice = 0;
+        if (!interior) {
+            const i32_v fault_choice_2 = o_inside ? (i32_v)0 : (i32_v)1;
             i32_v fault_max = INT_MIN;
             for (ix v = 0; v < g->KW; v++) fault_max = max_i32_v(fault_max, fault_choice_2);
             const i32_v fault_max_2 = max_i32_v(fault_max, (i32_v)0);
@@ -1527,8 +1337,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
             i32_v fault_max_5 = INT_MIN;
             for (ix c = 0; c < g->C; c++) fault_max_5 = max_i32_v(fault_max_5, fault_max_4);
             const i32_v fault_max_6 = max_i32_v(fault_max_5, (i32_v)0);
-            fault_choice = !OPT_has_bias ? fault_max_6 : IS(B_t, i32) && IS_QUANTIZED(T_t) ? max_i32_v(fault_max_6, fault_test ? (i32_v)0
-                : (i32_v)2) : max_i32_v(fault_max_6, fault_test ? (i32_v)0 : (i32_v)3);
+            fault_choice = !OPT_has_bias ? fault_max_6 : IS(B_t, i32) && IS_QUANTIZED(T_t) ? max_i32_v(fault_max_6, o_inside ? (i32_v)0
+                : (i32_v)2) : max_i32_v(fault_max_6, o_inside ? (i32_v)0 : (i32_v)3);
         }
         report_lanes(data.status, data.token, fault_choice, live);
         WRITE(T_t, data.y, across(&g->y_at, p, 0), live, CONVERT_SCALED(T_v, T_wide_v, fn_activate_lanes(y_choice_2, g->alpha, g->beta),
@@ -1538,16 +1348,16 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
 
 #if BUILD_conv2d_3_column_masked
 #include "frames/teams_columns_interior.cl"
-KERNEL(conv2d_3_column_masked)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global const T_t *restrict w,
-    __global const B_t *restrict bias, __global T_t *restrict y, __global u32 *restrict status, u32 token) {
+KERNEL(conv2d_3_column_masked)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, INPUT(B_t) bias, OUTPUT(T_t) y, OUTPUT(u32) status,
+    u32 token) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){x, w, bias, y, status, token}, scratch);
 }
 #elif BUILD_conv2d_3_general
 #include "frames/general_lanes_interior_team.cl"
-__kernel void conv2d_3_general(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global const T_t *restrict w,
-    __global const B_t *restrict bias, __global T_t *restrict y, __global u32 *restrict status, u32 token) {
+__kernel void conv2d_3_general(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, INPUT(B_t) bias, OUTPUT(T_t) y, OUTPUT(u32) status,
+    u32 token) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, w, bias, y, status, token});
 }

@@ -27,64 +27,41 @@
 enum { is_NCHW, is_NHWC, is_identity, is_relu, is_leaky_relu, is_elu, is_softplus, is_clip, is_sigmoid, is_tanh, is_silu, is_gelu,
     is_gelu_tanh, is_hard_swish, is_abs, is_square, is_sqrt, is_exp, is_log, is_linear };
 #if !defined(TYPE_T) || !defined(TYPE_short_sum1)
-#elif (IS_QUANTIZED(TYPE_T) && (IS_INTEGER(TYPE_short_sum1)))
-#define T_short_sum1_mixed_t TYPE_short_sum1
+#elif (IS_QUANTIZED(TYPE_T) && IS_INTEGER(TYPE_short_sum1))
+#define T_sum_t TYPE_short_sum1
 #else
-#define T_short_sum1_mixed_t WIDE(TYPE_T)
+#define T_sum_t WIDE(TYPE_T)
 #endif
-#define T_short_sum1_mixed_v LANES(T_short_sum1_mixed_t)
+#define T_sum_v LANES(T_sum_t)
 #define T_t TYPE_T
 #define T_v LANES(T_t)
 #if !defined(TYPE_T) || !defined(TYPE_short_sum1)
-#elif (IS(TYPE_T, qi16) && (IS(TYPE_short_sum1, i64)))
-#define T_short_sum1_mixed_2_t TYPE_short_sum1
-#elif ((IS(TYPE_T, qu8) || IS(TYPE_T, qi8)) && (IS_INTEGER(TYPE_short_sum1))) || (IS(TYPE_T, qi16) && (IS(TYPE_short_sum1, i32)))
-#define T_short_sum1_mixed_2_t i32
+#elif (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i64))
+#define T_sum_2_t TYPE_short_sum1
+#elif ((IS(TYPE_T, qu8) || IS(TYPE_T, qi8)) && IS_INTEGER(TYPE_short_sum1)) || (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i32))
+#define T_sum_2_t i32
 #else
-#define T_short_sum1_mixed_2_t WIDE(TYPE_T)
+#define T_sum_2_t WIDE(TYPE_T)
 #endif
-#define T_short_sum1_mixed_2_v LANES(T_short_sum1_mixed_2_t)
-#if !defined(TYPE_T) || !defined(TYPE_short_sum1)
-#elif (IS(TYPE_T, qi16) && (IS(TYPE_short_sum1, i64)))
-#define T_short_sum1_integer_t TYPE_short_sum1
-#else
-#define T_short_sum1_integer_t i32
-#endif
-#define T_short_sum1_integer_v LANES(T_short_sum1_integer_t)
-#if !defined(TYPE_T) || !defined(TYPE_short_sum1)
-#elif (IS(TYPE_T, qi16) && (IS(TYPE_short_sum1, i32)))
-#define T_short_sum1_integer_2_t TYPE_short_sum1
-#else
-#define T_short_sum1_integer_2_t i64
-#endif
-#define T_short_sum1_integer_2_v LANES(T_short_sum1_integer_2_t)
+#define T_sum_2_v LANES(T_sum_2_t)
 #define T_wide_t WIDE(TYPE_T)
 #define T_wide_v LANES(T_wide_t)
-#if !defined(TYPE_T)
-#elif IS(TYPE_T, qi16)
-#define T_mixed_t i64
-#elif (IS(TYPE_T, qu8) || IS(TYPE_T, qi8))
-#define T_mixed_t i32
-#else
-#define T_mixed_t WIDE(TYPE_T)
-#endif
-#define T_mixed_v LANES(T_mixed_t)
 #if !defined(TYPE_T) || !defined(TYPE_short_sum1)
-#elif (IS_QUANTIZED(TYPE_T) && (IS(TYPE_short_sum1, i64)))
-#define T_short_sum1_mixed_3_t u64
-#elif (IS_QUANTIZED(TYPE_T) && (IS(TYPE_short_sum1, i32)))
-#define T_short_sum1_mixed_3_t u32
+#elif (IS_QUANTIZED(TYPE_T) && IS(TYPE_short_sum1, i64))
+#define T_sum_3_t u64
+#elif (IS_QUANTIZED(TYPE_T) && IS(TYPE_short_sum1, i32))
+#define T_sum_3_t u32
 #else
-#define T_short_sum1_mixed_3_t WIDE(TYPE_T)
+#define T_sum_3_t WIDE(TYPE_T)
 #endif
-#define T_short_sum1_mixed_3_v LANES(T_short_sum1_mixed_3_t)
+#define T_sum_3_v LANES(T_sum_3_t)
 #if !defined(TYPE_T) || !defined(TYPE_short_sum2)
-#elif (IS_QUANTIZED(TYPE_T) && (IS_INTEGER(TYPE_short_sum2)))
-#define T_short_sum2_mixed_t TYPE_short_sum2
+#elif (IS_QUANTIZED(TYPE_T) && IS_INTEGER(TYPE_short_sum2))
+#define T_sum_4_t TYPE_short_sum2
 #else
-#define T_short_sum2_mixed_t WIDE(TYPE_T)
+#define T_sum_4_t WIDE(TYPE_T)
 #endif
-#define T_short_sum2_mixed_v LANES(T_short_sum2_mixed_t)
+#define T_sum_4_v LANES(T_sum_4_t)
 #define B_t TYPE_B
 #define B_v LANES(B_t)
 #define B_wide_t WIDE(TYPE_B)
@@ -97,9 +74,9 @@ enum { is_NCHW, is_NHWC, is_identity, is_relu, is_leaky_relu, is_elu, is_softplu
 #endif
 #define B_mixed_v LANES(B_mixed_t)
 #if !defined(TYPE_B) || !defined(TYPE_T)
-#elif (IS(TYPE_B, i32) && (IS_FLOAT(TYPE_T)))
+#elif (IS(TYPE_B, i32) && IS_FLOAT(TYPE_T))
 #define B_T_mixed_t i64
-#elif (IS(TYPE_B, f64) && (IS_FLOAT(TYPE_T)))
+#elif (IS(TYPE_B, f64) && IS_FLOAT(TYPE_T))
 #define B_T_mixed_t TYPE_B
 #else
 #define B_T_mixed_t f32
@@ -180,57 +157,54 @@ typedef struct SLOT {
     Form stamps_at, subscript_at, subscript_at_2, subscript_at_3, x_at, subscript_at_4, w_at;
     Reach x_reach, w_reach, stamps_reach;
 } Geometry;
-typedef struct { __global const T_t *x; __global const T_t *w; __global T_short_sum1_mixed_t *stamps; } Buffers;
+typedef struct { __global const T_t *x, *w; __global T_sum_t *stamps; } Buffers;
 
 // The left factor of the sum's terms.
-INLINE T_short_sum1_mixed_v left_factor(const Geometry *g, Buffers data, Listed subscript_at, Listed subscript_at_2, Listed subscript_at_3,
+INLINE T_sum_v left_factor(const Geometry *g, Buffers data, Listed subscript_at, Listed subscript_at_2, Listed subscript_at_3,
     Listed x_at) {
     const ix_v subscript = subscript_at.all;
     const ix_v subscript_2 = subscript_at_2.all;
     const ix_v subscript_3 = subscript_at_3.all;
     const T_v x_read = FETCH(T_t, data.x, x_at, g->x_reach, MASK(0 <= subscript) & MASK(0 <= subscript_2) & MASK(0 <= subscript_3));
-    T_short_sum1_mixed_2_v stamps_choice;
+    T_sum_2_v stamps_choice;
     if (IS_QUANTIZED(T_t)) {
         const i32_v stamps_difference = sub_i32_v(CODE(T_v, x_read), (i32_v)(g->x_zero_point));
-        stamps_choice = CONVERT(T_short_sum1_mixed_2_v, T_short_sum1_integer_v, IS(T_t, qi16) ? CAST(T_short_sum1_integer_v,
-            CAST(T_short_sum1_integer_2_v, stamps_difference)) : CAST(T_short_sum1_integer_v, stamps_difference));
+        stamps_choice = CONVERT(T_sum_2_v, i32_v, stamps_difference);
     } else {
         const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
-        stamps_choice = CONVERT(T_short_sum1_mixed_2_v, T_mixed_v, CONVERT(T_mixed_v, T_wide_v, x_value));
+        stamps_choice = CONVERT(T_sum_2_v, T_wide_v, x_value);
     }
-    return CONVERT(T_short_sum1_mixed_v, T_short_sum1_mixed_2_v, stamps_choice);
+    return CONVERT(T_sum_v, T_sum_2_v, stamps_choice);
 }
 
 // The right factor of the sum's terms.
-INLINE T_short_sum1_mixed_v right_factor(const Geometry *g, Buffers data, Listed subscript_at_4, Listed w_at) {
+INLINE T_sum_v right_factor(const Geometry *g, Buffers data, Listed subscript_at_4, Listed w_at) {
     const ix_v subscript = subscript_at_4.all;
     const T_v w_read = FETCH(T_t, data.w, w_at, g->w_reach, MASK(0 <= subscript));
-    T_short_sum1_mixed_2_v stamps_choice;
+    T_sum_2_v stamps_choice;
     if (IS_QUANTIZED(T_t)) {
         const i32_v stamps_difference = sub_i32_v(CODE(T_v, w_read), (i32_v)(g->w_zero_point));
-        stamps_choice = CONVERT(T_short_sum1_mixed_2_v, T_short_sum1_integer_v, IS(T_t, qi16) ? CAST(T_short_sum1_integer_v,
-            CAST(T_short_sum1_integer_2_v, stamps_difference)) : CAST(T_short_sum1_integer_v, stamps_difference));
+        stamps_choice = CONVERT(T_sum_2_v, i32_v, stamps_difference);
     } else {
         const T_wide_v w_value = DEQUANTIZE(T_v, w_read, g->w_scale, g->w_zero_point);
-        stamps_choice = CONVERT(T_short_sum1_mixed_2_v, T_mixed_v, CONVERT(T_mixed_v, T_wide_v, w_value));
+        stamps_choice = CONVERT(T_sum_2_v, T_wide_v, w_value);
     }
-    return CONVERT(T_short_sum1_mixed_v, T_short_sum1_mixed_2_v, stamps_choice);
+    return CONVERT(T_sum_v, T_sum_2_v, stamps_choice);
 }
 
 // Writes stamps, given the sums for `live` points from p on.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, T_short_sum1_mixed_v sum) {
-    WRITE(T_short_sum1_mixed_t, data.stamps, across(&g->stamps_at, p, 0), live, sum);
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, T_sum_v sum) {
+    WRITE(T_sum_t, data.stamps, across(&g->stamps_at, p, 0), live, sum);
 }
 
-#define Factor T_short_sum1_mixed_t
-#define Sum T_short_sum1_mixed_3_t
+#define Factor T_sum_t
+#define Sum T_sum_3_t
 #include "frames/contraction_mmmm_by_mm.cl"
-KERNEL(conv_transpose2d_1_contraction)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global const T_t *restrict w,
-    __global T_short_sum1_mixed_t *restrict stamps) {
+KERNEL(conv_transpose2d_1_contraction)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_sum_t) stamps) {
     OPEN_GEOMETRY(g, given);
     const Forms forms = {g->subscript_at, g->subscript_at_2, g->subscript_at_3, g->x_at, g->subscript_at_4, g->w_at};
-    __local T_short_sum1_mixed_3_t left_tile[LEFT_LENGTH] ALIGNED(32);
-    __local T_short_sum1_mixed_3_t right_tile[RIGHT_LENGTH] ALIGNED(32);
+    __local T_sum_3_t left_tile[LEFT_LENGTH] ALIGNED(32);
+    __local T_sum_3_t right_tile[RIGHT_LENGTH] ALIGNED(32);
     run(g, (Buffers){x, w, stamps}, &forms, left_tile, right_tile);
 }
 #endif
@@ -245,13 +219,7 @@ typedef struct SLOT {
     Reach x_reach, w_reach, stamps_reach;
     ix C, x_per_c, P, Q, R, w_per_c, I;
 } Geometry;
-typedef struct {
-    __global const T_t *x;
-    __global const T_t *w;
-    __global T_short_sum1_mixed_t *stamps;
-    __global u32 *status;
-    u32 token;
-} Buffers;
+typedef struct { __global const T_t *x, *w; __global T_sum_t *stamps; __global u32 *status; u32 token; } Buffers;
 
 #if BUILD_conv_transpose2d_1_split_row || BUILD_conv_transpose2d_1_row
 // Writes stamps at the point p, with vectors along its long loops.
@@ -262,59 +230,51 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
     const ix i = form_at(&g->i_at, p);
     const ix j = form_at(&g->j_at, p);
     const ix fault_choice = OPT_layout == is_NCHW ? i : j;
-    const truth fault_test = interior || fault_choice < g->Q;
-    const truth x_test = (interior || 0 <= fault_choice) && fault_test;
+    const truth fault_choice_inside = interior || fault_choice < g->Q;
+    const truth fault_choice_inside_2 = (interior || 0 <= fault_choice) && fault_choice_inside;
     // Pass 1: stamps_sum.
-    RUNNING(T_short_sum1_mixed_t) stamps_sum_so_far = (RUNNING(T_short_sum1_mixed_t))0;
-    RUNNING(T_short_sum1_mixed_t) stamps_sum_levels[3] = {(RUNNING(T_short_sum1_mixed_t))0};
-    if (runs(team, 0)) {
-        EACH_VECTOR(team, g->C, skew, c, live, slot, due, count, {
-            const ix_v w_sum = fault_product + lanes_from(c);
-            const ix_v x_choice = OPT_layout == is_NCHW ? w_sum : (ix_v)i;
-            const ix_v x_choice_2 = OPT_layout == is_NCHW ? (ix_v)j : w_sum;
-            const truth_v x_test_2 = (EVERY(interior) | MASK(0 <= x_choice)) & (EVERY(interior) | MASK(x_choice < g->P)) & EVERY(x_test)
-                & ((EVERY(interior) | MASK(0 <= x_choice_2)) & (EVERY(interior) | MASK(x_choice_2 < g->R)));
-            const T_v x_read = READ_IF(T_t, data.x, along_row(&g->x_at, p, c, g->x_per_c, 0), live, g->x_reach, x_test_2);
-            T_short_sum1_mixed_2_v stamps_choice;
-            if (IS_QUANTIZED(T_t)) {
-                const i32_v stamps_difference = sub_i32_v(CODE(T_v, x_read), (i32_v)(g->x_zero_point));
-                stamps_choice = CONVERT(T_short_sum1_mixed_2_v, T_short_sum1_integer_v, IS(T_t, qi16) ? CAST(T_short_sum1_integer_v,
-                    CAST(T_short_sum1_integer_2_v, stamps_difference)) : CAST(T_short_sum1_integer_v, stamps_difference));
-            } else {
-                const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
-                stamps_choice = CONVERT(T_short_sum1_mixed_2_v, T_mixed_v, CONVERT(T_mixed_v, T_wide_v, x_value));
-            }
-            const T_v w_read = READ_IF(T_t, data.w, along_row(&g->w_at, p, c, g->w_per_c, 0), live, g->w_reach,
-                (EVERY(interior) | MASK(0 <= w_sum)) & (EVERY(interior) | MASK(w_sum < g->I)));
-            T_short_sum1_mixed_2_v stamps_choice_2;
-            if (IS_QUANTIZED(T_t)) {
-                const i32_v stamps_difference = sub_i32_v(CODE(T_v, w_read), (i32_v)(g->w_zero_point));
-                stamps_choice_2 = CONVERT(T_short_sum1_mixed_2_v, T_short_sum1_integer_v, IS(T_t, qi16) ? CAST(T_short_sum1_integer_v,
-                    CAST(T_short_sum1_integer_2_v, stamps_difference)) : CAST(T_short_sum1_integer_v, stamps_difference));
-            } else {
-                const T_wide_v w_value = DEQUANTIZE(T_v, w_read, g->w_scale, g->w_zero_point);
-                stamps_choice_2 = CONVERT(T_short_sum1_mixed_2_v, T_mixed_v, CONVERT(T_mixed_v, T_wide_v, w_value));
-            }
-            TAKE_SUM(T_short_sum1_mixed_t, stamps_sum_so_far, CONVERT(T_short_sum1_mixed_v, T_short_sum1_mixed_2_v,
-                MUL(T_short_sum1_mixed_2_v, stamps_choice, stamps_choice_2)), live, due);
-            CARRY(RUNNING(T_short_sum1_mixed_t), stamps_sum_so_far, stamps_sum_levels, count);
-        });
-    }
-    ADD_LEVELS(RUNNING(T_short_sum1_mixed_t), stamps_sum_so_far, stamps_sum_levels, most_count(g->C, VEC));
-    T_short_sum1_mixed_t stamps_sum;
-    FINISH_SUM(T_short_sum1_mixed_t, stamps_sum, stamps_sum_so_far);
-    COMBINE_ROW_SUM(T_short_sum1_mixed_t, team, 0, 0, stamps_sum);
-    if (runs(team, 1) && leads(team)) {
-        i32 fault_choice_2;
-        if (interior) {
-            fault_choice_2 = 0;
+    RUNNING(T_sum_t) stamps_sum_so_far = (RUNNING(T_sum_t))0, stamps_sum_levels[3] = {(RUNNING(T_sum_t))0};
+    if (runs(team, 0)) EACH_VECTOR(team, g->C, skew, c, live, slot, due, count, {
+        const ix_v w_place = fault_product + lanes_from(c);
+        const ix_v x_choice = OPT_layout == is_NCHW ? w_place : (ix_v)i;
+        const ix_v x_choice_2 = OPT_layout == is_NCHW ? (ix_v)j : w_place;
+        const truth_v x_inside = (EVERY(interior) | MASK(0 <= x_choice)) & (EVERY(interior) | MASK(x_choice < g->P))
+            & EVERY(fault_choice_inside_2) & ((EVERY(interior) | MASK(0 <= x_choice_2)) & (EVERY(interior) | MASK(x_choice_2 < g->R)));
+        const T_v x_read = READ_IF(T_t, data.x, along_row(&g->x_at, p, c, g->x_per_c, 0), live, g->x_reach, x_inside);
+        T_sum_2_v stamps_choice;
+        if (IS_QUANTIZED(T_t)) {
+            const i32_v stamps_difference = sub_i32_v(CODE(T_v, x_read), (i32_v)(g->x_zero_point));
+            stamps_choice = CONVERT(T_sum_2_v, i32_v, stamps_difference);
         } else {
+            const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
+            stamps_choice = CONVERT(T_sum_2_v, T_wide_v, x_value);
+        }
+        const T_v w_read = READ_IF(T_t, data.w, along_row(&g->w_at, p, c, g->w_per_c, 0), live, g->w_reach,
+            (EVERY(interior) | MASK(0 <= w_place)) & (EVERY(interior) | MASK(w_place < g->I)));
+        T_sum_2_v stamps_choice_2;
+        if (IS_QUANTIZED(T_t)) {
+            const i32_v stamps_difference = sub_i32_v(CODE(T_v, w_read), (i32_v)(g->w_zero_point));
+            stamps_choice_2 = CONVERT(T_sum_2_v, i32_v, stamps_difference);
+        } else {
+            const T_wide_v w_value = DEQUANTIZE(T_v, w_read, g->w_scale, g->w_zero_point);
+            stamps_choice_2 = CONVERT(T_sum_2_v, T_wide_v, w_value);
+        }
+        TAKE_SUM(T_sum_t, stamps_sum_so_far, CONVERT(T_sum_v, T_sum_2_v, MUL(T_sum_2_v, stamps_choice, stamps_choice_2)), live, due);
+        CARRY(RUNNING(T_sum_t), stamps_sum_so_far, stamps_sum_levels, count);
+    });
+    ADD_LEVELS(RUNNING(T_sum_t), stamps_sum_so_far, stamps_sum_levels, most_count(g->C, VEC));
+    T_sum_t stamps_sum;
+    FINISH_SUM(T_sum_t, stamps_sum, stamps_sum_so_far);
+    COMBINE_ROW_SUM(T_sum_t, team, 0, 0, stamps_sum);
+    if (runs(team, 1) && leads(team)) {
+        i32 fault_choice_2 = 0;
+        if (!interior) {
             i32 fault_max = INT_MIN;
             for (ix c = 0; c < g->C; c++) {
-                const ix fault_sum = fault_product + c;
-                const truth fault_test_2 = (OPT_layout == is_NCHW ? fault_sum : i) < g->P && fault_test && (OPT_layout == is_NCHW ? j
-                    : fault_sum) < g->R;
-                fault_max = max_i32(fault_max, max_i32(fault_test_2 ? 0 : 1, fault_sum < g->I ? 0 : 2));
+                const ix fault_place = fault_product + c;
+                const truth fault_choice_inside_3 = (OPT_layout == is_NCHW ? fault_place : i) < g->P && fault_choice_inside
+                    && (OPT_layout == is_NCHW ? j : fault_place) < g->R;
+                fault_max = max_i32(fault_max, max_i32(fault_choice_inside_3 ? 0 : 1, fault_place < g->I ? 0 : 2));
             }
             fault_choice_2 = max_i32(fault_max, 0);
         }
@@ -325,16 +285,15 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
 
 #if BUILD_conv_transpose2d_1_split_row
 #include "frames/teams_split_interior.cl"
-KERNEL(conv_transpose2d_1_split_row)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global const T_t *restrict w,
-    __global T_short_sum1_mixed_t *restrict stamps, __global u64 *restrict workspace, __global u32 *restrict status, u32 token) {
+KERNEL(conv_transpose2d_1_split_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_sum_t) stamps, OUTPUT(u64) workspace,
+    OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP] ALIGNED(32);
     run(g, (Buffers){x, w, stamps, status, token}, scratch, workspace, g->nest.phase < 1 ? g->nest.parts : 1);
 }
 #elif BUILD_conv_transpose2d_1_row
 #include "frames/teams_interior.cl"
-KERNEL(conv_transpose2d_1_row)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global const T_t *restrict w,
-    __global T_short_sum1_mixed_t *restrict stamps, __global u32 *restrict status, u32 token) {
+KERNEL(conv_transpose2d_1_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_sum_t) stamps, OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP] ALIGNED(32);
     run(g, (Buffers){x, w, stamps, status, token}, scratch);
@@ -350,77 +309,69 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const ix i = form_at(&g->i_at, p);
     const ix j = form_at(&g->j_at, p);
     const ix fault_choice = OPT_layout == is_NCHW ? i : j;
-    const truth fault_test = interior || fault_choice < g->Q;
-    const truth x_test = (interior || 0 <= fault_choice) && fault_test;
+    const truth fault_choice_inside = interior || fault_choice < g->Q;
+    const truth fault_choice_inside_2 = (interior || 0 <= fault_choice) && fault_choice_inside;
     // Pass 1: stamps_sum.
-    T_short_sum1_mixed_v stamps_sum = (T_short_sum1_mixed_v)0;
-    T_short_sum1_mixed_v stamps_sum_levels[3] = {(T_short_sum1_mixed_v)0};
-    if (runs(team, 0)) {
-        EACH_STEP(team, g->C, c, slot, due, count, {
-            const ix w_sum = fault_product + c;
-            const ix x_choice = OPT_layout == is_NCHW ? w_sum : i;
-            const ix x_choice_2 = OPT_layout == is_NCHW ? j : w_sum;
-            const truth x_test_2 = (interior || 0 <= x_choice) && (interior || x_choice < g->P) && x_test && ((interior || 0 <= x_choice_2)
-                && (interior || x_choice_2 < g->R));
-            const T_v x_read = READ_WHEN(T_t, data.x, across(&g->x_at, p, c * g->x_per_c), live, g->x_reach, x_test_2);
-            T_short_sum1_mixed_2_v stamps_choice;
-            if (IS_QUANTIZED(T_t)) {
-                const i32_v stamps_difference = sub_i32_v(CODE(T_v, x_read), (i32_v)(g->x_zero_point));
-                stamps_choice = CONVERT(T_short_sum1_mixed_2_v, T_short_sum1_integer_v, IS(T_t, qi16) ? CAST(T_short_sum1_integer_v,
-                    CAST(T_short_sum1_integer_2_v, stamps_difference)) : CAST(T_short_sum1_integer_v, stamps_difference));
-            } else {
-                const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
-                stamps_choice = CONVERT(T_short_sum1_mixed_2_v, T_mixed_v, CONVERT(T_mixed_v, T_wide_v, x_value));
-            }
-            const T_v w_read = READ_WHEN(T_t, data.w, across(&g->w_at, p, c * g->w_per_c), live, g->w_reach, (interior || 0 <= w_sum)
-                && (interior || w_sum < g->I));
-            T_short_sum1_mixed_2_v stamps_choice_2;
-            if (IS_QUANTIZED(T_t)) {
-                const i32_v stamps_difference = sub_i32_v(CODE(T_v, w_read), (i32_v)(g->w_zero_point));
-                stamps_choice_2 = CONVERT(T_short_sum1_mixed_2_v, T_short_sum1_integer_v, IS(T_t, qi16) ? CAST(T_short_sum1_integer_v,
-                    CAST(T_short_sum1_integer_2_v, stamps_difference)) : CAST(T_short_sum1_integer_v, stamps_difference));
-            } else {
-                const T_wide_v w_value = DEQUANTIZE(T_v, w_read, g->w_scale, g->w_zero_point);
-                stamps_choice_2 = CONVERT(T_short_sum1_mixed_2_v, T_mixed_v, CONVERT(T_mixed_v, T_wide_v, w_value));
-            }
-            stamps_sum = ADD(T_short_sum1_mixed_v, stamps_sum, due ? CONVERT(T_short_sum1_mixed_v, T_short_sum1_mixed_2_v,
-                MUL(T_short_sum1_mixed_2_v, stamps_choice, stamps_choice_2)) : (T_short_sum1_mixed_v)0);
-            CARRY(T_short_sum1_mixed_v, stamps_sum, stamps_sum_levels, count);
-        });
-    }
-    ADD_LEVELS(T_short_sum1_mixed_v, stamps_sum, stamps_sum_levels, most_count(g->C, 1));
-    COMBINE_COLUMNS_SUM(T_short_sum1_mixed_t, team, live, 0, 0, stamps_sum);
-    if (runs(team, 1) && leads(team)) {
-        i32 fault_choice_2;
-        if (interior) {
-            fault_choice_2 = 0;
+    T_sum_v stamps_sum = (T_sum_v)0, stamps_sum_levels[3] = {(T_sum_v)0};
+    if (runs(team, 0)) EACH_STEP(team, g->C, c, slot, due, count, {
+        const ix w_place = fault_product + c;
+        const ix x_choice = OPT_layout == is_NCHW ? w_place : i;
+        const ix x_choice_2 = OPT_layout == is_NCHW ? j : w_place;
+        const truth x_inside = (interior || 0 <= x_choice) && (interior || x_choice < g->P) && fault_choice_inside_2
+            && ((interior || 0 <= x_choice_2) && (interior || x_choice_2 < g->R));
+        const T_v x_read = READ_WHEN(T_t, data.x, across(&g->x_at, p, c * g->x_per_c), live, g->x_reach, x_inside);
+        T_sum_2_v stamps_choice;
+        if (IS_QUANTIZED(T_t)) {
+            const i32_v stamps_difference = sub_i32_v(CODE(T_v, x_read), (i32_v)(g->x_zero_point));
+            stamps_choice = CONVERT(T_sum_2_v, i32_v, stamps_difference);
         } else {
+            const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
+            stamps_choice = CONVERT(T_sum_2_v, T_wide_v, x_value);
+        }
+        const T_v w_read = READ_WHEN(T_t, data.w, across(&g->w_at, p, c * g->w_per_c), live, g->w_reach, (interior || 0 <= w_place)
+            && (interior || w_place < g->I));
+        T_sum_2_v stamps_choice_2;
+        if (IS_QUANTIZED(T_t)) {
+            const i32_v stamps_difference = sub_i32_v(CODE(T_v, w_read), (i32_v)(g->w_zero_point));
+            stamps_choice_2 = CONVERT(T_sum_2_v, i32_v, stamps_difference);
+        } else {
+            const T_wide_v w_value = DEQUANTIZE(T_v, w_read, g->w_scale, g->w_zero_point);
+            stamps_choice_2 = CONVERT(T_sum_2_v, T_wide_v, w_value);
+        }
+        stamps_sum = ADD(T_sum_v, stamps_sum, due ? CONVERT(T_sum_v, T_sum_2_v, MUL(T_sum_2_v, stamps_choice, stamps_choice_2))
+            : (T_sum_v)0);
+        CARRY(T_sum_v, stamps_sum, stamps_sum_levels, count);
+    });
+    ADD_LEVELS(T_sum_v, stamps_sum, stamps_sum_levels, most_count(g->C, 1));
+    COMBINE_COLUMNS_SUM(T_sum_t, team, live, 0, 0, stamps_sum);
+    if (runs(team, 1) && leads(team)) {
+        i32 fault_choice_2 = 0;
+        if (!interior) {
             i32 fault_max = INT_MIN;
             for (ix c = 0; c < g->C; c++) {
-                const ix fault_sum = fault_product + c;
-                const truth fault_test_2 = (OPT_layout == is_NCHW ? fault_sum : i) < g->P && fault_test && (OPT_layout == is_NCHW ? j
-                    : fault_sum) < g->R;
-                fault_max = max_i32(fault_max, max_i32(fault_test_2 ? 0 : 1, fault_sum < g->I ? 0 : 2));
+                const ix fault_place = fault_product + c;
+                const truth fault_choice_inside_3 = (OPT_layout == is_NCHW ? fault_place : i) < g->P && fault_choice_inside
+                    && (OPT_layout == is_NCHW ? j : fault_place) < g->R;
+                fault_max = max_i32(fault_max, max_i32(fault_choice_inside_3 ? 0 : 1, fault_place < g->I ? 0 : 2));
             }
             fault_choice_2 = max_i32(fault_max, 0);
         }
         report(data.status, data.token, fault_choice_2);
-        WRITE(T_short_sum1_mixed_t, data.stamps, across(&g->stamps_at, p, 0), live, stamps_sum);
+        WRITE(T_sum_t, data.stamps, across(&g->stamps_at, p, 0), live, stamps_sum);
     }
 }
 
 #if BUILD_conv_transpose2d_1_split_column
 #include "frames/teams_columns_split_interior.cl"
-KERNEL(conv_transpose2d_1_split_column)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global const T_t *restrict w,
-    __global T_short_sum1_mixed_t *restrict stamps, __global u64 *restrict workspace, __global u32 *restrict status, u32 token) {
+KERNEL(conv_transpose2d_1_split_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_sum_t) stamps, OUTPUT(u64) workspace,
+    OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){x, w, stamps, status, token}, scratch, workspace, g->nest.phase < 1 ? g->nest.parts : 1);
 }
 #elif BUILD_conv_transpose2d_1_column
 #include "frames/teams_columns_interior.cl"
-KERNEL(conv_transpose2d_1_column)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global const T_t *restrict w,
-    __global T_short_sum1_mixed_t *restrict stamps, __global u32 *restrict status, u32 token) {
+KERNEL(conv_transpose2d_1_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_sum_t) stamps, OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){x, w, stamps, status, token}, scratch);
@@ -436,78 +387,71 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const ix_v i = at_lanes(&g->i_at, p);
     const ix_v j = at_lanes(&g->j_at, p);
     const ix_v fault_choice = OPT_layout == is_NCHW ? i : j;
-    const truth_v fault_test = EVERY(interior) | MASK(fault_choice < g->Q);
-    const truth_v x_test = (EVERY(interior) | MASK(0 <= fault_choice)) & fault_test;
+    const truth_v fault_choice_inside = EVERY(interior) | MASK(fault_choice < g->Q);
+    const truth_v fault_choice_inside_2 = (EVERY(interior) | MASK(0 <= fault_choice)) & fault_choice_inside;
     // Pass 1: stamps_sum.
-    T_short_sum1_mixed_v stamps_sum = (T_short_sum1_mixed_v)0;
-    T_short_sum1_mixed_v stamps_sum_levels[3] = {(T_short_sum1_mixed_v)0};
-    if (runs(team, 0)) {
-        EACH_STEP(team, g->C, c, slot, due, count, {
-            const ix_v w_sum = fault_product + c;
-            const ix_v x_choice = OPT_layout == is_NCHW ? w_sum : i;
-            const ix_v x_choice_2 = OPT_layout == is_NCHW ? j : w_sum;
-            const truth_v x_test_2 = (EVERY(interior) | MASK(0 <= x_choice)) & (EVERY(interior) | MASK(x_choice < g->P)) & x_test
-                & ((EVERY(interior) | MASK(0 <= x_choice_2)) & (EVERY(interior) | MASK(x_choice_2 < g->R)));
-            const T_v x_read = READ_IF(T_t, data.x, across(&g->x_at, p, c * g->x_per_c), live, g->x_reach, x_test_2);
-            T_short_sum1_mixed_2_v stamps_choice;
-            if (IS_QUANTIZED(T_t)) {
-                const i32_v stamps_difference = sub_i32_v(CODE(T_v, x_read), (i32_v)(g->x_zero_point));
-                stamps_choice = CONVERT(T_short_sum1_mixed_2_v, T_short_sum1_integer_v, IS(T_t, qi16) ? CAST(T_short_sum1_integer_v,
-                    CAST(T_short_sum1_integer_2_v, stamps_difference)) : CAST(T_short_sum1_integer_v, stamps_difference));
-            } else {
-                const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
-                stamps_choice = CONVERT(T_short_sum1_mixed_2_v, T_mixed_v, CONVERT(T_mixed_v, T_wide_v, x_value));
-            }
-            const T_v w_read = READ_IF(T_t, data.w, across(&g->w_at, p, c * g->w_per_c), live, g->w_reach,
-                (EVERY(interior) | MASK(0 <= w_sum)) & (EVERY(interior) | MASK(w_sum < g->I)));
-            T_short_sum1_mixed_2_v stamps_choice_2;
-            if (IS_QUANTIZED(T_t)) {
-                const i32_v stamps_difference = sub_i32_v(CODE(T_v, w_read), (i32_v)(g->w_zero_point));
-                stamps_choice_2 = CONVERT(T_short_sum1_mixed_2_v, T_short_sum1_integer_v, IS(T_t, qi16) ? CAST(T_short_sum1_integer_v,
-                    CAST(T_short_sum1_integer_2_v, stamps_difference)) : CAST(T_short_sum1_integer_v, stamps_difference));
-            } else {
-                const T_wide_v w_value = DEQUANTIZE(T_v, w_read, g->w_scale, g->w_zero_point);
-                stamps_choice_2 = CONVERT(T_short_sum1_mixed_2_v, T_mixed_v, CONVERT(T_mixed_v, T_wide_v, w_value));
-            }
-            stamps_sum = ADD(T_short_sum1_mixed_v, stamps_sum, due ? CONVERT(T_short_sum1_mixed_v, T_short_sum1_mixed_2_v,
-                MUL(T_short_sum1_mixed_2_v, stamps_choice, stamps_choice_2)) : (T_short_sum1_mixed_v)0);
-            CARRY(T_short_sum1_mixed_v, stamps_sum, stamps_sum_levels, count);
-        });
-    }
-    ADD_LEVELS(T_short_sum1_mixed_v, stamps_sum, stamps_sum_levels, most_count(g->C, 1));
-    COMBINE_COLUMNS_SUM(T_short_sum1_mixed_t, team, live, 0, 0, stamps_sum);
-    if (runs(team, 1) && leads(team)) {
-        i32_v fault_choice_2;
-        if (interior) {
-            fault_choice_2 = (i32_v)0;
+    T_sum_v stamps_sum = (T_sum_v)0, stamps_sum_levels[3] = {(T_sum_v)0};
+    if (runs(team, 0)) EACH_STEP(team, g->C, c, slot, due, count, {
+        const ix_v w_place = fault_product + c;
+        const ix_v x_choice = OPT_layout == is_NCHW ? w_place : i;
+        const ix_v x_choice_2 = OPT_layout == is_NCHW ? j : w_place;
+        const truth_v x_inside = (EVERY(interior) | MASK(0 <= x_choice)) & (EVERY(interior) | MASK(x_choice < g->P)) & fault_choice_inside_2
+            & ((EVERY(interior) | MASK(0 <= x_choice_2)) & (EVERY(interior) | MASK(x_choice_2 < g->R)));
+        const T_v x_read = READ_IF(T_t, data.x, across(&g->x_at, p, c * g->x_per_c), live, g->x_reach, x_inside);
+        T_sum_2_v stamps_choice;
+        if (IS_QUANTIZED(T_t)) {
+            const i32_v stamps_difference = sub_i32_v(CODE(T_v, x_read), (i32_v)(g->x_zero_point));
+            stamps_choice = CONVERT(T_sum_2_v, i32_v, stamps_difference);
         } else {
+            const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
+            stamps_choice = CONVERT(T_sum_2_v, T_wide_v, x_value);
+        }
+        const T_v w_read = READ_IF(T_t, data.w, across(&g->w_at, p, c * g->w_per_c), live, g->w_reach,
+            (EVERY(interior) | MASK(0 <= w_place)) & (EVERY(interior) | MASK(w_place < g->I)));
+        T_sum_2_v stamps_choice_2;
+        if (IS_QUANTIZED(T_t)) {
+            const i32_v stamps_difference = sub_i32_v(CODE(T_v, w_read), (i32_v)(g->w_zero_point));
+            stamps_choice_2 = CONVERT(T_sum_2_v, i32_v, stamps_difference);
+        } else {
+            const T_wide_v w_value = DEQUANTIZE(T_v, w_read, g->w_scale, g->w_zero_point);
+            stamps_choice_2 = CONVERT(T_sum_2_v, T_wide_v, w_value);
+        }
+        stamps_sum = ADD(T_sum_v, stamps_sum, due ? CONVERT(T_sum_v, T_sum_2_v, MUL(T_sum_2_v, stamps_choice, stamps_choice_2))
+            : (T_sum_v)0);
+        CARRY(T_sum_v, stamps_sum, stamps_sum_levels, count);
+    });
+    ADD_LEVELS(T_sum_v, stamps_sum, stamps_sum_levels, most_count(g->C, 1));
+    COMBINE_COLUMNS_SUM(T_sum_t, team, live, 0, 0, stamps_sum);
+    if (runs(team, 1) && leads(team)) {
+        i32_v fault_choice_2 = 0;
+        if (!interior) {
             i32_v fault_max = INT_MIN;
             for (ix c = 0; c < g->C; c++) {
-                const ix_v fault_sum = fault_product + c;
-                const truth_v fault_test_2 = MASK((OPT_layout == is_NCHW ? fault_sum : i) < g->P) & fault_test
-                    & MASK((OPT_layout == is_NCHW ? j : fault_sum) < g->R);
-                fault_max = max_i32_v(fault_max, max_i32_v(fault_test_2 ? (i32_v)0 : (i32_v)1, MASK(fault_sum < g->I) ? (i32_v)0
+                const ix_v fault_place = fault_product + c;
+                const truth_v fault_choice_inside_3 = MASK((OPT_layout == is_NCHW ? fault_place : i) < g->P) & fault_choice_inside
+                    & MASK((OPT_layout == is_NCHW ? j : fault_place) < g->R);
+                fault_max = max_i32_v(fault_max, max_i32_v(fault_choice_inside_3 ? (i32_v)0 : (i32_v)1, MASK(fault_place < g->I) ? (i32_v)0
                     : (i32_v)2));
             }
             fault_choice_2 = max_i32_v(fault_max, (i32_v)0);
         }
         report_lanes(data.status, data.token, fault_choice_2, live);
-        WRITE(T_short_sum1_mixed_t, data.stamps, across(&g->stamps_at, p, 0), live, stamps_sum);
+        WRITE(T_sum_t, data.stamps, across(&g->stamps_at, p, 0), live, stamps_sum);
     }
 }
 
 #if BUILD_conv_transpose2d_1_column_masked
 #include "frames/teams_columns_interior.cl"
-KERNEL(conv_transpose2d_1_column_masked)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global const T_t *restrict w,
-    __global T_short_sum1_mixed_t *restrict stamps, __global u32 *restrict status, u32 token) {
+KERNEL(conv_transpose2d_1_column_masked)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_sum_t) stamps, OUTPUT(u32) status,
+    u32 token) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){x, w, stamps, status, token}, scratch);
 }
 #elif BUILD_conv_transpose2d_1_general
 #include "frames/general_lanes_interior_team.cl"
-__kernel void conv_transpose2d_1_general(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global const T_t *restrict w,
-    __global T_short_sum1_mixed_t *restrict stamps, __global u32 *restrict status, u32 token) {
+__kernel void conv_transpose2d_1_general(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_sum_t) stamps, OUTPUT(u32) status,
+    u32 token) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, w, stamps, status, token});
 }
@@ -525,16 +469,10 @@ typedef struct SLOT {
     Box interior;
     Reach stamps_reach, bias_reach, y_reach;
     Divisor by_M;
-    ix host, host_2, groups, host_3, M, pad_0, KH, pad_1, KW, H, W, stamps_per_step, stamps_per_step_2, stamps_per_step_3,
-        stamps_per_step_4, stamps_per_i, stamps_per_s, stamps_per_j, my_stamps_per_t0, my_M_times_groups;
+    ix total_size, total_size_2, groups, M_is_zero, M, pad_0, KH, pad_1, KW, H, W, stamps_per_step, stamps_per_step_2, stamps_per_step_3,
+        stamps_per_step_4, stamps_per_i, stamps_per_s, stamps_per_j, stamps_per_t_step, M_times_groups;
 } Geometry;
-typedef struct {
-    __global const T_short_sum1_mixed_t *stamps;
-    __global const B_t *bias;
-    __global T_t *y;
-    __global u32 *status;
-    u32 token;
-} Buffers;
+typedef struct { __global const T_sum_t *stamps; __global const B_t *bias; __global T_t *y; __global u32 *status; u32 token; } Buffers;
 
 #if BUILD_conv_transpose2d_2_split_row || BUILD_conv_transpose2d_2_row
 // Writes y at the point p, with vectors along its long loops.
@@ -542,11 +480,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
     const ix p2 = form_at(&g->p_at, p);
     const ix r = form_at(&g->r_at, p);
     const ix o = OPT_layout == is_NCHW ? p2 : r;
-    const ix stamps_quotient = quotient(o, g->by_M);
-    const truth stamps_test = stamps_quotient < g->groups;
-    const ix stamps_choice = g->host_3 != 0 ? 0 : o - stamps_quotient * g->M;
-    const truth stamps_test_2 = stamps_choice < g->M;
-    const truth total_test = stamps_test && stamps_test_2;
+    const ix stamps_index = quotient(o, g->by_M);
+    const ix stamps_index_2 = g->M_is_zero != 0 ? 0 : o - stamps_index * g->M;
+    const truth stamps_index_inside = stamps_index < g->groups && stamps_index_2 < g->M;
     const ix q = form_at(&g->q_at, p);
     const ix row = OPT_layout == is_NCHW ? q + g->pad_0 : p2 + g->pad_0;
     const ix u = MOD(ix, row, (ix)OPT_stride_0);
@@ -554,73 +490,64 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
     const ix v = MOD(ix, column, (ix)OPT_stride_1);
     const ix i = FLOORDIV(ix, row, (ix)OPT_stride_0);
     const ix j = FLOORDIV(ix, column, (ix)OPT_stride_1);
-    const truth stamps_test_3 = 0 <= stamps_quotient && stamps_test && (0 <= stamps_choice && stamps_test_2);
+    const truth stamps_index_inside_2 = 0 <= stamps_index && stamps_index < g->groups && (0 <= stamps_index_2 && stamps_index_2 < g->M);
     // Pass 1: total.
-    RUNNING(T_short_sum2_mixed_t) total_so_far = (RUNNING(T_short_sum2_mixed_t))0;
-    RUNNING(T_short_sum2_mixed_t) total_levels[3] = {(RUNNING(T_short_sum2_mixed_t))0};
-    if (runs(team, 0)) {
-        EACH_VECTOR(team, g->host, 0, t, live, slot, due, count, {
-            const ix_v total_sum = v + lanes_from(t) * (ix)OPT_stride_1;
-            const ix_v stamps_quotient_2 = FLOORDIV(ix_v, total_sum, (ix_v)((ix)OPT_dilation_1));
-            const truth_v stamps_test_4 = MASK(stamps_quotient_2 < g->KW);
-            const ix_v stamps_difference = j - lanes_from(t);
-            const truth_v stamps_test_5 = MASK(0 <= stamps_difference) & MASK(stamps_difference < g->W);
-            const truth_v stamps_test_6 = MASK(0 <= stamps_quotient_2) & stamps_test_4;
-            const truth_v total_test_2 = MASK(MOD(ix_v, total_sum, (ix_v)((ix)OPT_dilation_1)) == 0);
-            T_short_sum2_mixed_v total_sum_2 = (T_short_sum2_mixed_v)0;
-            T_short_sum2_mixed_v total_sum_levels[3] = {(T_short_sum2_mixed_v)0};
-            for (ix s = 0; s < g->host_2; s++) {
-                const ix total_sum_3 = u + s * (ix)OPT_stride_0;
-                const ix stamps_quotient_3 = FLOORDIV(ix, total_sum_3, (ix)OPT_dilation_0);
-                const truth stamps_test_7 = stamps_quotient_3 < g->KH;
-                const ix stamps_difference_2 = i - s;
-                const truth stamps_test_8 = 0 <= stamps_difference_2 && stamps_difference_2 < g->H;
-                const truth_v total_choice_test = EVERY(total_test && stamps_test_7) & stamps_test_4 & EVERY(stamps_test_8) & stamps_test_5;
-                T_short_sum2_mixed_v total_choice = (T_short_sum2_mixed_v)0;
-                if (any_lane(total_choice_test)) {
-                    const T_short_sum1_mixed_v stamps_read = GATHER(T_short_sum1_mixed_t, data.stamps, form_at(&g->stamps_at, p)
-                        + stamps_quotient * g->stamps_per_step + stamps_choice * g->stamps_per_step_2 + stamps_quotient_3
-                        * g->stamps_per_step_3 + stamps_quotient_2 * g->stamps_per_step_4 + i * g->stamps_per_i + s * g->stamps_per_s + j
-                        * g->stamps_per_j + lanes_from(t) * g->my_stamps_per_t0,
-                        EVERY(stamps_test_3 && (0 <= stamps_quotient_3 && stamps_test_7)) & stamps_test_6 & EVERY(stamps_test_8)
-                        & stamps_test_5 & live_lanes(live));
-                    total_choice = SELECT(T_short_sum2_mixed_v, total_choice_test, CONVERT(T_short_sum2_mixed_v, T_short_sum1_mixed_v,
-                        stamps_read), total_choice);
-                }
-                total_sum_2 = ADD(T_short_sum2_mixed_v, total_sum_2, SELECT(T_short_sum2_mixed_v,
-                    EVERY(MOD(ix, total_sum_3, (ix)OPT_dilation_0) == 0) & total_test_2, total_choice, (T_short_sum2_mixed_v)0));
-                CARRY(T_short_sum2_mixed_v, total_sum_2, total_sum_levels, (s + 1));
+    RUNNING(T_sum_4_t) total_so_far = (RUNNING(T_sum_4_t))0, total_levels[3] = {(RUNNING(T_sum_4_t))0};
+    if (runs(team, 0)) EACH_VECTOR(team, g->total_size, 0, t, live, slot, due, count, {
+        const ix_v total_place = v + lanes_from(t) * (ix)OPT_stride_1;
+        const ix_v stamps_index_3 = FLOORDIV(ix_v, total_place, (ix_v)((ix)OPT_dilation_1));
+        const ix_v stamps_place = j - lanes_from(t);
+        const truth_v stamps_place_inside = MASK(0 <= stamps_place) & MASK(stamps_place < g->W);
+        const truth_v stamps_index_inside_3 = MASK(0 <= stamps_index_3) & MASK(stamps_index_3 < g->KW);
+        const truth_v total_test = MASK(MOD(ix_v, total_place, (ix_v)((ix)OPT_dilation_1)) == 0);
+        T_sum_4_v s_sum = (T_sum_4_v)0, s_sum_levels[3] = {(T_sum_4_v)0};
+        for (ix s = 0; s < g->total_size_2; s++) {
+            const ix total_place_2 = u + s * (ix)OPT_stride_0;
+            const ix stamps_index_4 = FLOORDIV(ix, total_place_2, (ix)OPT_dilation_0);
+            const ix stamps_place_2 = i - s;
+            const truth stamps_place_inside_2 = 0 <= stamps_place_2 && stamps_place_2 < g->H;
+            const truth_v total_choice_test = EVERY(stamps_index_inside && stamps_index_4 < g->KH) & MASK(stamps_index_3 < g->KW)
+                & EVERY(stamps_place_inside_2) & stamps_place_inside;
+            T_sum_4_v total_choice = (T_sum_4_v)0;
+            if (any_lane(total_choice_test)) {
+                const T_sum_v stamps_read = GATHER(T_sum_t, data.stamps, form_at(&g->stamps_at, p) + stamps_index * g->stamps_per_step
+                    + stamps_index_2 * g->stamps_per_step_2 + stamps_index_4 * g->stamps_per_step_3 + stamps_index_3 * g->stamps_per_step_4
+                    + i * g->stamps_per_i + s * g->stamps_per_s + j * g->stamps_per_j + lanes_from(t) * g->stamps_per_t_step,
+                    EVERY(stamps_index_inside_2 && (0 <= stamps_index_4 && stamps_index_4 < g->KH)) & stamps_index_inside_3
+                    & EVERY(stamps_place_inside_2) & stamps_place_inside & live_lanes(live));
+                total_choice = SELECT(T_sum_4_v, total_choice_test, CONVERT(T_sum_4_v, T_sum_v, stamps_read), total_choice);
             }
-            ADD_LEVELS(T_short_sum2_mixed_v, total_sum_2, total_sum_levels, g->host_2);
-            TAKE_SUM(T_short_sum2_mixed_t, total_so_far, total_sum_2, live, due);
-            CARRY(RUNNING(T_short_sum2_mixed_t), total_so_far, total_levels, count);
-        });
-    }
-    ADD_LEVELS(RUNNING(T_short_sum2_mixed_t), total_so_far, total_levels, most_count(g->host, VEC));
-    T_short_sum2_mixed_t total;
-    FINISH_SUM(T_short_sum2_mixed_t, total, total_so_far);
-    COMBINE_ROW_SUM(T_short_sum2_mixed_t, team, 0, 0, total);
+            s_sum = ADD(T_sum_4_v, s_sum, SELECT(T_sum_4_v, EVERY(MOD(ix, total_place_2, (ix)OPT_dilation_0) == 0) & total_test,
+                total_choice, (T_sum_4_v)0));
+            CARRY(T_sum_4_v, s_sum, s_sum_levels, (s + 1));
+        }
+        ADD_LEVELS(T_sum_4_v, s_sum, s_sum_levels, g->total_size_2);
+        TAKE_SUM(T_sum_4_t, total_so_far, s_sum, live, due);
+        CARRY(RUNNING(T_sum_4_t), total_so_far, total_levels, count);
+    });
+    ADD_LEVELS(RUNNING(T_sum_4_t), total_so_far, total_levels, most_count(g->total_size, VEC));
+    T_sum_4_t total;
+    FINISH_SUM(T_sum_4_t, total, total_so_far);
+    COMBINE_ROW_SUM(T_sum_4_t, team, 0, 0, total);
     if (runs(team, 1) && leads(team)) {
         const f32 y_product = g->x_scale * g->w_scale;
         const T_wide_t y_choice = IS_QUANTIZED(T_t) ? (T_wide_t)rounded_product_f32((f32)total, y_product) : (T_wide_t)total;
-        const truth fault_test = interior || o < g->my_M_times_groups;
-        T_wide_t y_choice_2;
-        if (!OPT_has_bias) {
-            y_choice_2 = y_choice;
-        } else {
-            const B_wide_t bias_value = DEQUANTIZE(B_t, OPT_has_bias && ((interior || 0 <= o) && fault_test)
+        const truth o_inside = interior || o < g->M_times_groups;
+        T_wide_t y_choice_2 = y_choice;
+        if (OPT_has_bias) {
+            const B_wide_t bias_value = DEQUANTIZE(B_t, OPT_has_bias && ((interior || 0 <= o) && o_inside)
                 ? data.bias[form_at(&g->bias_at, p)] : (B_t)0, g->bias_scale, g->bias_zero_point);
             if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
-                const B_mixed_t y_sum = ADD(B_mixed_t, CONVERT(B_mixed_t, i64, CONVERT(i64, T_short_sum2_mixed_t, total)),
-                    CONVERT(B_mixed_t, B_wide_t, bias_value));
+                const B_mixed_t y_sum = ADD(B_mixed_t, CONVERT(B_mixed_t, i64, CONVERT(i64, T_sum_4_t, total)), CONVERT(B_mixed_t, B_wide_t,
+                    bias_value));
                 y_choice_2 = (T_wide_t)(IS_QUANTIZED(T_t) ? CONVERT(B_T_mixed_t, f32, rounded_product_f32((f32)y_sum, y_product))
                     : CONVERT(B_T_mixed_t, B_mixed_t, y_sum));
             } else {
                 y_choice_2 = y_choice + (T_wide_t)bias_value;
             }
         }
-        report(data.status, data.token, interior ? 0 : !OPT_has_bias ? 0 : IS(B_t, i32) && IS_QUANTIZED(T_t) ? (fault_test ? 0 : 1)
-            : fault_test ? 0 : 2);
+        report(data.status, data.token, interior ? 0 : !OPT_has_bias ? 0 : IS(B_t, i32) && IS_QUANTIZED(T_t) ? (o_inside ? 0 : 1) : o_inside
+            ? 0 : 2);
         data.y[form_at(&g->y_at, p)] = CONVERT_SCALED(T_t, T_wide_t, fn_activate(y_choice_2, g->alpha, g->beta), g->y_scale,
             g->y_zero_point);
     }
@@ -628,17 +555,15 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
 
 #if BUILD_conv_transpose2d_2_split_row
 #include "frames/teams_split_interior.cl"
-KERNEL(conv_transpose2d_2_split_row)(GIVEN_GEOMETRY given, __global const T_short_sum1_mixed_t *restrict stamps,
-    __global const B_t *restrict bias, __global T_t *restrict y, __global u64 *restrict workspace, __global u32 *restrict status,
-    u32 token) {
+KERNEL(conv_transpose2d_2_split_row)(GIVEN_GEOMETRY given, INPUT(T_sum_t) stamps, INPUT(B_t) bias, OUTPUT(T_t) y, OUTPUT(u64) workspace,
+    OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP] ALIGNED(32);
     run(g, (Buffers){stamps, bias, y, status, token}, scratch, workspace, g->nest.phase < 1 ? g->nest.parts : 1);
 }
 #elif BUILD_conv_transpose2d_2_row
 #include "frames/teams_interior.cl"
-KERNEL(conv_transpose2d_2_row)(GIVEN_GEOMETRY given, __global const T_short_sum1_mixed_t *restrict stamps,
-    __global const B_t *restrict bias, __global T_t *restrict y, __global u32 *restrict status, u32 token) {
+KERNEL(conv_transpose2d_2_row)(GIVEN_GEOMETRY given, INPUT(T_sum_t) stamps, INPUT(B_t) bias, OUTPUT(T_t) y, OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP] ALIGNED(32);
     run(g, (Buffers){stamps, bias, y, status, token}, scratch);
@@ -652,11 +577,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const ix p2 = form_at(&g->p_at, p);
     const ix r = form_at(&g->r_at, p);
     const ix o = OPT_layout == is_NCHW ? p2 : r;
-    const ix stamps_quotient = quotient(o, g->by_M);
-    const truth stamps_test = stamps_quotient < g->groups;
-    const ix stamps_choice = g->host_3 != 0 ? 0 : o - stamps_quotient * g->M;
-    const truth stamps_test_2 = stamps_choice < g->M;
-    const truth total_test = stamps_test && stamps_test_2;
+    const ix stamps_index = quotient(o, g->by_M);
+    const ix stamps_index_2 = g->M_is_zero != 0 ? 0 : o - stamps_index * g->M;
+    const truth stamps_index_inside = stamps_index < g->groups && stamps_index_2 < g->M;
     const ix q = form_at(&g->q_at, p);
     const ix row = OPT_layout == is_NCHW ? q + g->pad_0 : p2 + g->pad_0;
     const ix u = MOD(ix, row, (ix)OPT_stride_0);
@@ -664,58 +587,49 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const ix v = MOD(ix, column, (ix)OPT_stride_1);
     const ix i = FLOORDIV(ix, row, (ix)OPT_stride_0);
     const ix j = FLOORDIV(ix, column, (ix)OPT_stride_1);
-    const truth stamps_test_3 = 0 <= stamps_quotient && stamps_test && (0 <= stamps_choice && stamps_test_2);
+    const truth stamps_index_inside_2 = 0 <= stamps_index && stamps_index < g->groups && (0 <= stamps_index_2 && stamps_index_2 < g->M);
     // Pass 1: total.
-    T_short_sum2_mixed_v total = (T_short_sum2_mixed_v)0;
-    T_short_sum2_mixed_v total_levels[3] = {(T_short_sum2_mixed_v)0};
-    if (runs(team, 0)) {
-        EACH_STEP(team, g->host, t, slot, due, count, {
-            const ix total_sum = v + t * (ix)OPT_stride_1;
-            const ix stamps_quotient_2 = FLOORDIV(ix, total_sum, (ix)OPT_dilation_1);
-            const truth stamps_test_4 = stamps_quotient_2 < g->KW;
-            const ix stamps_difference = j - t;
-            const truth stamps_test_5 = 0 <= stamps_difference && stamps_difference < g->W;
-            const truth stamps_test_6 = 0 <= stamps_quotient_2 && stamps_test_4;
-            const truth total_test_2 = MOD(ix, total_sum, (ix)OPT_dilation_1) == 0;
-            T_short_sum2_mixed_v total_sum_2 = (T_short_sum2_mixed_v)0;
-            T_short_sum2_mixed_v total_sum_levels[3] = {(T_short_sum2_mixed_v)0};
-            for (ix s = 0; s < g->host_2; s++) {
-                const ix total_sum_3 = u + s * (ix)OPT_stride_0;
-                const ix stamps_quotient_3 = FLOORDIV(ix, total_sum_3, (ix)OPT_dilation_0);
-                const truth stamps_test_7 = stamps_quotient_3 < g->KH;
-                const ix stamps_difference_2 = i - s;
-                const truth stamps_test_8 = 0 <= stamps_difference_2 && stamps_difference_2 < g->H;
-                const T_short_sum1_mixed_v stamps_read = READ_WHEN(T_short_sum1_mixed_t, data.stamps, across(&g->stamps_at, p,
-                    stamps_quotient * g->stamps_per_step + stamps_choice * g->stamps_per_step_2 + stamps_quotient_3 * g->stamps_per_step_3
-                    + stamps_quotient_2 * g->stamps_per_step_4 + i * g->stamps_per_i + s * g->stamps_per_s + j * g->stamps_per_j + t
-                    * g->my_stamps_per_t0), live, g->stamps_reach, stamps_test_3 && (0 <= stamps_quotient_3 && stamps_test_7)
-                    && stamps_test_6 && stamps_test_8 && stamps_test_5);
-                if (MOD(ix, total_sum_3, (ix)OPT_dilation_0) == 0 && total_test_2) {
-                    total_sum_2 = ADD(T_short_sum2_mixed_v, total_sum_2, total_test && stamps_test_7 && stamps_test_4 && stamps_test_8
-                        && stamps_test_5 ? CONVERT(T_short_sum2_mixed_v, T_short_sum1_mixed_v, stamps_read) : (T_short_sum2_mixed_v)0);
-                }
-                CARRY(T_short_sum2_mixed_v, total_sum_2, total_sum_levels, (s + 1));
+    T_sum_4_v total = (T_sum_4_v)0, total_levels[3] = {(T_sum_4_v)0};
+    if (runs(team, 0)) EACH_STEP(team, g->total_size, t, slot, due, count, {
+        const ix total_place = v + t * (ix)OPT_stride_1;
+        const ix stamps_index_3 = FLOORDIV(ix, total_place, (ix)OPT_dilation_1);
+        const ix stamps_place = j - t;
+        const truth stamps_place_inside = 0 <= stamps_place && stamps_place < g->W;
+        const truth stamps_index_inside_3 = 0 <= stamps_index_3 && stamps_index_3 < g->KW;
+        T_sum_4_v s_sum = (T_sum_4_v)0, s_sum_levels[3] = {(T_sum_4_v)0};
+        for (ix s = 0; s < g->total_size_2; s++) {
+            const ix total_place_2 = u + s * (ix)OPT_stride_0;
+            const ix stamps_index_4 = FLOORDIV(ix, total_place_2, (ix)OPT_dilation_0);
+            const ix stamps_place_2 = i - s;
+            const truth stamps_place_inside_2 = 0 <= stamps_place_2 && stamps_place_2 < g->H;
+            const T_sum_v stamps_read = READ_WHEN(T_sum_t, data.stamps, across(&g->stamps_at, p, stamps_index * g->stamps_per_step
+                + stamps_index_2 * g->stamps_per_step_2 + stamps_index_4 * g->stamps_per_step_3 + stamps_index_3 * g->stamps_per_step_4 + i
+                * g->stamps_per_i + s * g->stamps_per_s + j * g->stamps_per_j + t * g->stamps_per_t_step), live, g->stamps_reach,
+                stamps_index_inside_2 && (0 <= stamps_index_4 && stamps_index_4 < g->KH) && stamps_index_inside_3 && stamps_place_inside_2
+                && stamps_place_inside);
+            if (MOD(ix, total_place_2, (ix)OPT_dilation_0) == 0 && MOD(ix, total_place, (ix)OPT_dilation_1) == 0) {
+                s_sum = ADD(T_sum_4_v, s_sum, stamps_index_inside && stamps_index_4 < g->KH && stamps_index_3 < g->KW
+                    && stamps_place_inside_2 && stamps_place_inside ? CONVERT(T_sum_4_v, T_sum_v, stamps_read) : (T_sum_4_v)0);
             }
-            ADD_LEVELS(T_short_sum2_mixed_v, total_sum_2, total_sum_levels, g->host_2);
-            total = ADD(T_short_sum2_mixed_v, total, due ? total_sum_2 : (T_short_sum2_mixed_v)0);
-            CARRY(T_short_sum2_mixed_v, total, total_levels, count);
-        });
-    }
-    ADD_LEVELS(T_short_sum2_mixed_v, total, total_levels, most_count(g->host, 1));
-    COMBINE_COLUMNS_SUM(T_short_sum2_mixed_t, team, live, 0, 0, total);
+            CARRY(T_sum_4_v, s_sum, s_sum_levels, (s + 1));
+        }
+        ADD_LEVELS(T_sum_4_v, s_sum, s_sum_levels, g->total_size_2);
+        total = ADD(T_sum_4_v, total, due ? s_sum : (T_sum_4_v)0);
+        CARRY(T_sum_4_v, total, total_levels, count);
+    });
+    ADD_LEVELS(T_sum_4_v, total, total_levels, most_count(g->total_size, 1));
+    COMBINE_COLUMNS_SUM(T_sum_4_t, team, live, 0, 0, total);
     if (runs(team, 1) && leads(team)) {
         const f32 y_product = g->x_scale * g->w_scale;
         const T_wide_v y_choice = IS_QUANTIZED(T_t) ? CAST(T_wide_v, rounded_product_f32_v(CAST(f32_v, total), (f32_v)y_product))
             : CAST(T_wide_v, total);
-        const truth fault_test = interior || o < g->my_M_times_groups;
-        T_wide_v y_choice_2;
-        if (!OPT_has_bias) {
-            y_choice_2 = y_choice;
-        } else {
+        const truth o_inside = interior || o < g->M_times_groups;
+        T_wide_v y_choice_2 = y_choice;
+        if (OPT_has_bias) {
             const B_wide_v bias_value = DEQUANTIZE(B_v, READ_WHEN(B_t, data.bias, across(&g->bias_at, p, 0), live, g->bias_reach,
-                OPT_has_bias && ((interior || 0 <= o) && fault_test)), g->bias_scale, g->bias_zero_point);
+                OPT_has_bias && ((interior || 0 <= o) && o_inside)), g->bias_scale, g->bias_zero_point);
             if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
-                const B_mixed_v y_sum = ADD(B_mixed_v, CONVERT(B_mixed_v, i64_v, CONVERT(i64_v, T_short_sum2_mixed_v, total)),
+                const B_mixed_v y_sum = ADD(B_mixed_v, CONVERT(B_mixed_v, i64_v, CONVERT(i64_v, T_sum_4_v, total)),
                     CONVERT(B_mixed_v, B_wide_v, bias_value));
                 y_choice_2 = CAST(T_wide_v, IS_QUANTIZED(T_t) ? CONVERT(B_T_mixed_v, f32_v, rounded_product_f32_v(CAST(f32_v, y_sum),
                     (f32_v)y_product)) : CONVERT(B_T_mixed_v, B_mixed_v, y_sum));
@@ -723,8 +637,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                 y_choice_2 = y_choice + CAST(T_wide_v, bias_value);
             }
         }
-        report(data.status, data.token, interior ? 0 : !OPT_has_bias ? 0 : IS(B_t, i32) && IS_QUANTIZED(T_t) ? (fault_test ? 0 : 1)
-            : fault_test ? 0 : 2);
+        report(data.status, data.token, interior ? 0 : !OPT_has_bias ? 0 : IS(B_t, i32) && IS_QUANTIZED(T_t) ? (o_inside ? 0 : 1) : o_inside
+            ? 0 : 2);
         WRITE(T_t, data.y, across(&g->y_at, p, 0), live, CONVERT_SCALED(T_v, T_wide_v, fn_activate_lanes(y_choice_2, g->alpha, g->beta),
             g->y_scale, g->y_zero_point));
     }
@@ -732,17 +646,16 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
 
 #if BUILD_conv_transpose2d_2_split_column
 #include "frames/teams_columns_split_interior.cl"
-KERNEL(conv_transpose2d_2_split_column)(GIVEN_GEOMETRY given, __global const T_short_sum1_mixed_t *restrict stamps,
-    __global const B_t *restrict bias, __global T_t *restrict y, __global u64 *restrict workspace, __global u32 *restrict status,
-    u32 token) {
+KERNEL(conv_transpose2d_2_split_column)(GIVEN_GEOMETRY given, INPUT(T_sum_t) stamps, INPUT(B_t) bias, OUTPUT(T_t) y, OUTPUT(u64) workspace,
+    OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){stamps, bias, y, status, token}, scratch, workspace, g->nest.phase < 1 ? g->nest.parts : 1);
 }
 #elif BUILD_conv_transpose2d_2_column
 #include "frames/teams_columns_interior.cl"
-KERNEL(conv_transpose2d_2_column)(GIVEN_GEOMETRY given, __global const T_short_sum1_mixed_t *restrict stamps,
-    __global const B_t *restrict bias, __global T_t *restrict y, __global u32 *restrict status, u32 token) {
+KERNEL(conv_transpose2d_2_column)(GIVEN_GEOMETRY given, INPUT(T_sum_t) stamps, INPUT(B_t) bias, OUTPUT(T_t) y, OUTPUT(u32) status,
+    u32 token) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){stamps, bias, y, status, token}, scratch);
@@ -756,11 +669,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const ix_v p2 = at_lanes(&g->p_at, p);
     const ix_v r = at_lanes(&g->r_at, p);
     const ix_v o = OPT_layout == is_NCHW ? p2 : r;
-    const ix_v stamps_quotient = quotient_lanes(o, g->by_M);
-    const truth_v stamps_test = MASK(stamps_quotient < g->groups);
-    const ix_v stamps_choice = g->host_3 != 0 ? (ix_v)0 : o - stamps_quotient * g->M;
-    const truth_v stamps_test_2 = MASK(stamps_choice < g->M);
-    const truth_v total_test = stamps_test & stamps_test_2;
+    const ix_v stamps_index = quotient_lanes(o, g->by_M);
+    const ix_v stamps_index_2 = g->M_is_zero != 0 ? (ix_v)0 : o - stamps_index * g->M;
+    const truth_v stamps_index_inside = MASK(stamps_index < g->groups) & MASK(stamps_index_2 < g->M);
     const ix_v q = at_lanes(&g->q_at, p);
     const ix_v row = OPT_layout == is_NCHW ? q + g->pad_0 : p2 + g->pad_0;
     const ix_v u = MOD(ix_v, row, (ix_v)((ix)OPT_stride_0));
@@ -768,62 +679,55 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const ix_v v = MOD(ix_v, column, (ix_v)((ix)OPT_stride_1));
     const ix_v i = FLOORDIV(ix_v, row, (ix_v)((ix)OPT_stride_0));
     const ix_v j = FLOORDIV(ix_v, column, (ix_v)((ix)OPT_stride_1));
-    const truth_v stamps_test_3 = MASK(0 <= stamps_quotient) & stamps_test & (MASK(0 <= stamps_choice) & stamps_test_2);
+    const truth_v stamps_index_inside_2 = MASK(0 <= stamps_index) & MASK(stamps_index < g->groups) & (MASK(0 <= stamps_index_2)
+        & MASK(stamps_index_2 < g->M));
     // Pass 1: total.
-    T_short_sum2_mixed_v total = (T_short_sum2_mixed_v)0;
-    T_short_sum2_mixed_v total_levels[3] = {(T_short_sum2_mixed_v)0};
-    if (runs(team, 0)) {
-        EACH_STEP(team, g->host, t, slot, due, count, {
-            const ix_v total_sum = v + t * (ix)OPT_stride_1;
-            const ix_v stamps_quotient_2 = FLOORDIV(ix_v, total_sum, (ix_v)((ix)OPT_dilation_1));
-            const truth_v stamps_test_4 = MASK(stamps_quotient_2 < g->KW);
-            const ix_v stamps_difference = j - t;
-            const truth_v stamps_test_5 = MASK(0 <= stamps_difference) & MASK(stamps_difference < g->W);
-            const truth_v stamps_test_6 = MASK(0 <= stamps_quotient_2) & stamps_test_4;
-            const truth_v total_test_2 = MASK(MOD(ix_v, total_sum, (ix_v)((ix)OPT_dilation_1)) == 0);
-            T_short_sum2_mixed_v total_sum_2 = (T_short_sum2_mixed_v)0;
-            T_short_sum2_mixed_v total_sum_levels[3] = {(T_short_sum2_mixed_v)0};
-            for (ix s = 0; s < g->host_2; s++) {
-                const ix_v total_sum_3 = u + s * (ix)OPT_stride_0;
-                const ix_v stamps_quotient_3 = FLOORDIV(ix_v, total_sum_3, (ix_v)((ix)OPT_dilation_0));
-                const truth_v stamps_test_7 = MASK(stamps_quotient_3 < g->KH);
-                const ix_v stamps_difference_2 = i - s;
-                const truth_v stamps_test_8 = MASK(0 <= stamps_difference_2) & MASK(stamps_difference_2 < g->H);
-                const truth_v total_choice_test = total_test & stamps_test_7 & stamps_test_4 & stamps_test_8 & stamps_test_5;
-                T_short_sum2_mixed_v total_choice = (T_short_sum2_mixed_v)0;
-                if (any_lane(total_choice_test)) {
-                    const T_short_sum1_mixed_v stamps_read = GATHER(T_short_sum1_mixed_t, data.stamps, at_lanes(&g->stamps_at, p)
-                        + stamps_quotient * g->stamps_per_step + stamps_choice * g->stamps_per_step_2 + stamps_quotient_3
-                        * g->stamps_per_step_3 + stamps_quotient_2 * g->stamps_per_step_4 + i * g->stamps_per_i + s * g->stamps_per_s + j
-                        * g->stamps_per_j + t * g->my_stamps_per_t0, stamps_test_3 & (MASK(0 <= stamps_quotient_3) & stamps_test_7)
-                        & stamps_test_6 & stamps_test_8 & stamps_test_5 & live_lanes(live));
-                    total_choice = SELECT(T_short_sum2_mixed_v, total_choice_test, CONVERT(T_short_sum2_mixed_v, T_short_sum1_mixed_v,
-                        stamps_read), total_choice);
-                }
-                total_sum_2 = ADD(T_short_sum2_mixed_v, total_sum_2, SELECT(T_short_sum2_mixed_v,
-                    MASK(MOD(ix_v, total_sum_3, (ix_v)((ix)OPT_dilation_0)) == 0) & total_test_2, total_choice, (T_short_sum2_mixed_v)0));
-                CARRY(T_short_sum2_mixed_v, total_sum_2, total_sum_levels, (s + 1));
+    T_sum_4_v total = (T_sum_4_v)0, total_levels[3] = {(T_sum_4_v)0};
+    if (runs(team, 0)) EACH_STEP(team, g->total_size, t, slot, due, count, {
+        const ix_v total_place = v + t * (ix)OPT_stride_1;
+        const ix_v stamps_index_3 = FLOORDIV(ix_v, total_place, (ix_v)((ix)OPT_dilation_1));
+        const ix_v stamps_place = j - t;
+        const truth_v stamps_place_inside = MASK(0 <= stamps_place) & MASK(stamps_place < g->W);
+        const truth_v stamps_index_inside_3 = MASK(0 <= stamps_index_3) & MASK(stamps_index_3 < g->KW);
+        const truth_v total_test = MASK(MOD(ix_v, total_place, (ix_v)((ix)OPT_dilation_1)) == 0);
+        T_sum_4_v s_sum = (T_sum_4_v)0, s_sum_levels[3] = {(T_sum_4_v)0};
+        for (ix s = 0; s < g->total_size_2; s++) {
+            const ix_v total_place_2 = u + s * (ix)OPT_stride_0;
+            const ix_v stamps_index_4 = FLOORDIV(ix_v, total_place_2, (ix_v)((ix)OPT_dilation_0));
+            const ix_v stamps_place_2 = i - s;
+            const truth_v stamps_place_inside_2 = MASK(0 <= stamps_place_2) & MASK(stamps_place_2 < g->H);
+            const truth_v total_choice_test = stamps_index_inside & MASK(stamps_index_4 < g->KH) & MASK(stamps_index_3 < g->KW)
+                & stamps_place_inside_2 & stamps_place_inside;
+            T_sum_4_v total_choice = (T_sum_4_v)0;
+            if (any_lane(total_choice_test)) {
+                const T_sum_v stamps_read = GATHER(T_sum_t, data.stamps, at_lanes(&g->stamps_at, p) + stamps_index * g->stamps_per_step
+                    + stamps_index_2 * g->stamps_per_step_2 + stamps_index_4 * g->stamps_per_step_3 + stamps_index_3 * g->stamps_per_step_4
+                    + i * g->stamps_per_i + s * g->stamps_per_s + j * g->stamps_per_j + t * g->stamps_per_t_step, stamps_index_inside_2
+                    & (MASK(0 <= stamps_index_4) & MASK(stamps_index_4 < g->KH)) & stamps_index_inside_3 & stamps_place_inside_2
+                    & stamps_place_inside & live_lanes(live));
+                total_choice = SELECT(T_sum_4_v, total_choice_test, CONVERT(T_sum_4_v, T_sum_v, stamps_read), total_choice);
             }
-            ADD_LEVELS(T_short_sum2_mixed_v, total_sum_2, total_sum_levels, g->host_2);
-            total = ADD(T_short_sum2_mixed_v, total, due ? total_sum_2 : (T_short_sum2_mixed_v)0);
-            CARRY(T_short_sum2_mixed_v, total, total_levels, count);
-        });
-    }
-    ADD_LEVELS(T_short_sum2_mixed_v, total, total_levels, most_count(g->host, 1));
-    COMBINE_COLUMNS_SUM(T_short_sum2_mixed_t, team, live, 0, 0, total);
+            s_sum = ADD(T_sum_4_v, s_sum, SELECT(T_sum_4_v, MASK(MOD(ix_v, total_place_2, (ix_v)((ix)OPT_dilation_0)) == 0) & total_test,
+                total_choice, (T_sum_4_v)0));
+            CARRY(T_sum_4_v, s_sum, s_sum_levels, (s + 1));
+        }
+        ADD_LEVELS(T_sum_4_v, s_sum, s_sum_levels, g->total_size_2);
+        total = ADD(T_sum_4_v, total, due ? s_sum : (T_sum_4_v)0);
+        CARRY(T_sum_4_v, total, total_levels, count);
+    });
+    ADD_LEVELS(T_sum_4_v, total, total_levels, most_count(g->total_size, 1));
+    COMBINE_COLUMNS_SUM(T_sum_4_t, team, live, 0, 0, total);
     if (runs(team, 1) && leads(team)) {
         const f32 y_product = g->x_scale * g->w_scale;
         const T_wide_v y_choice = IS_QUANTIZED(T_t) ? CAST(T_wide_v, rounded_product_f32_v(CAST(f32_v, total), (f32_v)y_product))
             : CAST(T_wide_v, total);
-        const truth_v fault_test = EVERY(interior) | MASK(o < g->my_M_times_groups);
-        T_wide_v y_choice_2;
-        if (!OPT_has_bias) {
-            y_choice_2 = y_choice;
-        } else {
+        const truth_v o_inside = EVERY(interior) | MASK(o < g->M_times_groups);
+        T_wide_v y_choice_2 = y_choice;
+        if (OPT_has_bias) {
             const B_wide_v bias_value = DEQUANTIZE(B_v, READ_IF(B_t, data.bias, across(&g->bias_at, p, 0), live, g->bias_reach,
-                EVERY(OPT_has_bias) & ((EVERY(interior) | MASK(0 <= o)) & fault_test)), g->bias_scale, g->bias_zero_point);
+                EVERY(OPT_has_bias) & ((EVERY(interior) | MASK(0 <= o)) & o_inside)), g->bias_scale, g->bias_zero_point);
             if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
-                const B_mixed_v y_sum = ADD(B_mixed_v, CONVERT(B_mixed_v, i64_v, CONVERT(i64_v, T_short_sum2_mixed_v, total)),
+                const B_mixed_v y_sum = ADD(B_mixed_v, CONVERT(B_mixed_v, i64_v, CONVERT(i64_v, T_sum_4_v, total)),
                     CONVERT(B_mixed_v, B_wide_v, bias_value));
                 y_choice_2 = CAST(T_wide_v, IS_QUANTIZED(T_t) ? CONVERT(B_T_mixed_v, f32_v, rounded_product_f32_v(CAST(f32_v, y_sum),
                     (f32_v)y_product)) : CONVERT(B_T_mixed_v, B_mixed_v, y_sum));
@@ -832,7 +736,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
             }
         }
         const i32_v fault_choice = interior ? (i32_v)0 : !OPT_has_bias ? (i32_v)0 : IS(B_t, i32) && IS_QUANTIZED(T_t)
-            ? (fault_test ? (i32_v)0 : (i32_v)1) : fault_test ? (i32_v)0 : (i32_v)2;
+            ? (o_inside ? (i32_v)0 : (i32_v)1) : o_inside ? (i32_v)0 : (i32_v)2;
         report_lanes(data.status, data.token, fault_choice, live);
         WRITE(T_t, data.y, across(&g->y_at, p, 0), live, CONVERT_SCALED(T_v, T_wide_v, fn_activate_lanes(y_choice_2, g->alpha, g->beta),
             g->y_scale, g->y_zero_point));
@@ -841,16 +745,16 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
 
 #if BUILD_conv_transpose2d_2_column_masked
 #include "frames/teams_columns_interior.cl"
-KERNEL(conv_transpose2d_2_column_masked)(GIVEN_GEOMETRY given, __global const T_short_sum1_mixed_t *restrict stamps,
-    __global const B_t *restrict bias, __global T_t *restrict y, __global u32 *restrict status, u32 token) {
+KERNEL(conv_transpose2d_2_column_masked)(GIVEN_GEOMETRY given, INPUT(T_sum_t) stamps, INPUT(B_t) bias, OUTPUT(T_t) y, OUTPUT(u32) status,
+    u32 token) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){stamps, bias, y, status, token}, scratch);
 }
 #elif BUILD_conv_transpose2d_2_general
 #include "frames/general_lanes_interior_team.cl"
-__kernel void conv_transpose2d_2_general(GIVEN_GEOMETRY given, __global const T_short_sum1_mixed_t *restrict stamps,
-    __global const B_t *restrict bias, __global T_t *restrict y, __global u32 *restrict status, u32 token) {
+__kernel void conv_transpose2d_2_general(GIVEN_GEOMETRY given, INPUT(T_sum_t) stamps, INPUT(B_t) bias, OUTPUT(T_t) y, OUTPUT(u32) status,
+    u32 token) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){stamps, bias, y, status, token});
 }

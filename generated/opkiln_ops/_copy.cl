@@ -26,12 +26,10 @@ typedef struct { __global const T_t *x; __global T_t *y; } Buffers;
 // Gives y for `live` points from p on.
 INLINE T_v compute(const Geometry *g, Buffers data, Point p, i32 live) {
     const T_v x_read = READ(T_t, data.x, across(&g->x_at, p, 0), live, g->x_reach);
-    T_v y_choice;
+    T_v y_choice = x_read;
     if (OPT_rescales_1) {
         const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
         y_choice = CONVERT_SCALED(T_v, T_wide_v, x_value, g->y_scale, g->y_zero_point);
-    } else {
-        y_choice = x_read;
     }
     return y_choice;
 }
@@ -39,20 +37,20 @@ INLINE T_v compute(const Geometry *g, Buffers data, Point p, i32 live) {
 #define Result T_t
 #if BUILD_copy_transpose
 #include "frames/transpose.cl"
-KERNEL(copy_transpose)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y) {
+KERNEL(copy_transpose)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     __local T_t tile[TILE_LENGTH] ALIGNED(32);
     run(g, (Buffers){x, y}, y, &g->y_at, tile);
 }
 #elif BUILD_copy_map
 #include "frames/map_returns.cl"
-KERNEL(copy_map)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y) {
+KERNEL(copy_map)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, y}, y, &g->y_at);
 }
 #elif BUILD_copy_general
 #include "frames/general_lanes_returns.cl"
-__kernel void copy_general(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y) {
+__kernel void copy_general(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, y}, y, &g->y_at);
 }

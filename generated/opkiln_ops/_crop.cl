@@ -28,7 +28,7 @@ typedef struct SLOT {
     Form y_at, x_at;
     Box interior, box, box_2, box_3, box_4;
     Reach x_reach, y_reach;
-    ix host;
+    ix x_in_bounds;
 } Geometry;
 typedef struct { __global const T_t *x; __global f32 *y; } Buffers;
 
@@ -36,22 +36,22 @@ typedef struct { __global const T_t *x; __global f32 *y; } Buffers;
 INLINE f32_v compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior) {
     const truth_v x_test = (EVERY(interior) | lanes_in_box(&g->box, p)) & (EVERY(interior) | lanes_in_box(&g->box_2, p));
     const truth_v x_test_2 = (EVERY(interior) | lanes_in_box(&g->box_3, p)) & (EVERY(interior) | lanes_in_box(&g->box_4, p));
-    const T_wide_v x_value = DEQUANTIZE(T_v, READ_IF(T_t, data.x, across(&g->x_at, p, 0), live, g->x_reach, EVERY(g->host != 0) & x_test
-        & x_test_2), g->x_scale, g->x_zero_point);
+    const T_wide_v x_value = DEQUANTIZE(T_v, READ_IF(T_t, data.x, across(&g->x_at, p, 0), live, g->x_reach, EVERY(g->x_in_bounds != 0)
+        & x_test & x_test_2), g->x_scale, g->x_zero_point);
     return CAST(f32_v, SELECT(T_float_v, x_test & x_test_2, CAST(T_float_v, x_value), (T_float_v)(g->outside)));
 }
 
 #define Result f32
 #if BUILD_crop_transpose
 #include "frames/transpose_interior.cl"
-KERNEL(crop_transpose)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global f32 *restrict y) {
+KERNEL(crop_transpose)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(f32) y) {
     OPEN_GEOMETRY(g, given);
     __local f32 tile[TILE_LENGTH] ALIGNED(32);
     run(g, (Buffers){x, y}, y, &g->y_at, tile);
 }
 #elif BUILD_crop_map
 #include "frames/map_returns_interior_repeatable.cl"
-KERNEL(crop_map)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global f32 *restrict y) {
+KERNEL(crop_map)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(f32) y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, y}, y, &g->y_at);
 }
@@ -64,22 +64,22 @@ typedef struct SLOT {
     SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT T_float_t outside; SLOT Nest nest;
     Form y_at, i_at, j_at, x_at;
     Reach x_reach, y_reach;
-    ix start_0, host, H, start_1, host_2, W, host_3;
+    ix start_0, row_size, H, start_1, column_size, W, x_in_bounds;
 } Geometry;
 typedef struct { __global const T_t *x; __global f32 *y; } Buffers;
 
 // Writes y at the point p.
 INLINE void compute(const Geometry *g, Buffers data, Point p) {
     const ix i = form_at(&g->i_at, p);
-    const ix row = g->start_0 + i * g->host;
-    const truth x_test = 0 <= row && row < g->H;
+    const ix row = g->start_0 + i * g->row_size;
+    const truth row_inside = 0 <= row && row < g->H;
     const ix j = form_at(&g->j_at, p);
-    const ix column = g->start_1 + j * g->host_2;
-    const truth x_test_2 = 0 <= column && column < g->W;
+    const ix column = g->start_1 + j * g->column_size;
+    const truth column_inside = 0 <= column && column < g->W;
     T_float_t y_choice;
-    if (x_test && x_test_2) {
-        const T_wide_t x_value = DEQUANTIZE(T_t, g->host_3 != 0 && x_test && x_test_2 ? data.x[form_at(&g->x_at, p)] : (T_t)0, g->x_scale,
-            g->x_zero_point);
+    if (row_inside && column_inside) {
+        const T_wide_t x_value = DEQUANTIZE(T_t, g->x_in_bounds != 0 && row_inside && column_inside ? data.x[form_at(&g->x_at, p)] : (T_t)0,
+            g->x_scale, g->x_zero_point);
         y_choice = (T_float_t)x_value;
     } else {
         y_choice = g->outside;
@@ -88,7 +88,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
 }
 
 #include "frames/general.cl"
-__kernel void crop_general(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global f32 *restrict y) {
+__kernel void crop_general(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(f32) y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, y});
 }

@@ -115,11 +115,11 @@ class CropOp(Op):
 OP = CropOp
 
 DIGESTS = {
-    "_crop.cl": "f6e5488bdd7540177867655eb2574b1cc93b33dd5745ef9a16b62702d5da9702",
+    "_crop.cl": "a8c32f5ac54d8907d0db2f4eb5ee1ea17395aacc27d1a91a85aed99eaae2c1c8",
     "frames/transpose_interior.cl": "d9ec85f4617b807a873fd8e06de7c04860b96accee9fcd76a7c9cbcde9ea7001",
     "frames/map_returns_interior_repeatable.cl": "214cd764b258cdce6ab0d407b0632821ca928d848fcda230283eb53fde6d0c38",
     "frames/general.cl": "5f33cda7f44c3eca8c6c10ae69faab376f02e50ea46b666a7c80695c4a6d32bd",
-    "prelude.cl": "355ad23f0265e033a78fa814df6669fd27822624ec60958684b2c328a8dd01e5",
+    "prelude.cl": "6b46e236578598e18060f8bad9668ccd1d94975cd77a7c70c28f0cbf3445ef31",
     "specs/image.op": "98bef0c404031a05279043f425682de0afcfcb9a6a06248267f13f6e2f738646",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",
     "specs/rescaling.op": "774947bebaa0069cf4df8a8853b563437b1b8fb72cc0d1da55299d508b929188",

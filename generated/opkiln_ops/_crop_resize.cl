@@ -26,114 +26,105 @@ enum { is_bilinear, is_nearest };
 // ======== y ========
 #if BUILD_crop_resize_map || BUILD_crop_resize_map_masked || BUILD_crop_resize_general
 typedef struct SLOT {
-    SLOT f32 my_H_minus_one, host, my_W_minus_one, host_2, x_scale; SLOT i32 x_zero_point; SLOT f32 outside; SLOT Nest nest;
+    SLOT f32 H_minus_one, step_constant, W_minus_one, step_constant_2, x_scale; SLOT i32 x_zero_point; SLOT f32 outside; SLOT Nest nest;
     Form y_at, boxes_at, boxes_at_2, i_at, boxes_at_3, boxes_at_4, j_at, batch_at, x_at;
     Reach boxes_reach, batch_reach, x_reach, y_reach;
-    ix host_3, size_0, size_0_minus_one, host_4, size_1, size_1_minus_one, N, H, W, x_per_n, x_per_step, x_per_step_2;
+    ix size_0_is_one, size_0, size_0_minus_one, size_1_is_one, size_1, size_1_minus_one, N, H, W, x_per_n, x_per_step, x_per_step_2;
 } Geometry;
-typedef struct {
-    __global const f32 *boxes;
-    __global const I_t *batch;
-    __global const T_t *x;
-    __global f32 *y;
-    __global u32 *status;
-    u32 token;
-} Buffers;
+typedef struct { __global const f32 *boxes; __global const I_t *batch; __global const T_t *x; __global f32 *y; __global u32 *status;
+    u32 token; } Buffers;
 
 #if BUILD_crop_resize_map
 // Writes y for `live` points from p on, which share their subscripts.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layers, ix vectors) {
     const f32 boxes_read = data.boxes[form_at(&g->boxes_at, p)];
-    const f32 down_value = rounded_product_f32(boxes_read, g->my_H_minus_one);
+    const f32 down_value = rounded_product_f32(boxes_read, g->H_minus_one);
     const f32 boxes_read_2 = data.boxes[form_at(&g->boxes_at_2, p)];
-    const f32 down_value_2 = rounded_product_f32(boxes_read_2, g->my_H_minus_one);
+    const f32 down_value_2 = rounded_product_f32(boxes_read_2, g->H_minus_one);
     f32 down_choice;
-    if (g->host_3 != 0) {
+    if (g->size_0_is_one != 0) {
         down_choice = rounded_product_f32(0.5f, down_value + down_value_2);
     } else {
         const ix i = form_at(&g->i_at, p);
-        const f32 step = (down_value_2 - down_value) / g->host;
+        const f32 step = (down_value_2 - down_value) / g->step_constant;
         down_choice = 2 * i < g->size_0 ? multiply_add_f32((f32)i, step, down_value) : multiply_add_f32(-((f32)(g->size_0_minus_one - i)),
             step, down_value_2);
     }
     const f32 boxes_read_3 = data.boxes[form_at(&g->boxes_at_3, p)];
-    const f32 across_value = rounded_product_f32(boxes_read_3, g->my_W_minus_one);
+    const f32 across_value = rounded_product_f32(boxes_read_3, g->W_minus_one);
     const f32 boxes_read_4 = data.boxes[form_at(&g->boxes_at_4, p)];
-    const f32 across_value_2 = rounded_product_f32(boxes_read_4, g->my_W_minus_one);
+    const f32 across_value_2 = rounded_product_f32(boxes_read_4, g->W_minus_one);
     f32 across_choice;
-    if (g->host_4 != 0) {
+    if (g->size_1_is_one != 0) {
         across_choice = rounded_product_f32(0.5f, across_value + across_value_2);
     } else {
         const ix j = form_at(&g->j_at, p);
-        const f32 step = (across_value_2 - across_value) / g->host_2;
+        const f32 step = (across_value_2 - across_value) / g->step_constant_2;
         across_choice = 2 * j < g->size_1 ? multiply_add_f32((f32)j, step, across_value)
             : multiply_add_f32(-((f32)(g->size_1_minus_one - j)), step, across_value_2);
     }
     const I_wide_t batch_value = WIDEN(I_t, data.batch[form_at(&g->batch_at, p)]);
     const ix n = (ix)batch_value;
-    const truth fault_test = 0 <= n && n < g->N;
+    const truth n_inside = 0 <= n && n < g->N;
     UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
         for (ix vector = 0; vector < vectors; vector++) {
             const Point here = moved(p, vector * VEC, 0, layer);
             f32_v y_choice;
-            if (0.0f <= down_choice && down_choice <= g->my_H_minus_one && (0.0f <= across_choice && across_choice <= g->my_W_minus_one)) {
+            if (0.0f <= down_choice && down_choice <= g->H_minus_one && (0.0f <= across_choice && across_choice <= g->W_minus_one)) {
                 const i32 top = convert_f32_i32(down_choice);
                 const f32 down = down_choice - (f32)top;
                 const i32 left = convert_f32_i32(across_choice);
                 const f32 my_across = across_choice - (f32)left;
                 if (OPT_method == is_nearest) {
-                    const ix x_converted = (ix)add_i32(top, convert_truth_i32(0.5f <= down));
-                    const ix x_converted_2 = (ix)add_i32(left, convert_truth_i32(0.5f <= my_across));
-                    const truth nearest_test = fault_test && (0 <= x_converted && x_converted < g->H)
-                        && (0 <= x_converted_2 && x_converted_2 < g->W);
-                    const T_wide_v x_value = DEQUANTIZE(T_v, READ_WHEN(T_t, data.x, across(&g->x_at, here, n * g->x_per_n + x_converted
-                        * g->x_per_step + x_converted_2 * g->x_per_step_2), live, g->x_reach, nearest_test), g->x_scale, g->x_zero_point);
-                    const T_wide_v nearest = nearest_test ? x_value : (T_wide_v)0;
+                    const ix x_index = (ix)add_i32(top, convert_truth_i32(0.5f <= down));
+                    const ix x_index_2 = (ix)add_i32(left, convert_truth_i32(0.5f <= my_across));
+                    const truth x_inside = n_inside && (0 <= x_index && x_index < g->H) && (0 <= x_index_2 && x_index_2 < g->W);
+                    const T_wide_v x_value = DEQUANTIZE(T_v, READ_WHEN(T_t, data.x, across(&g->x_at, here, n * g->x_per_n + x_index
+                        * g->x_per_step + x_index_2 * g->x_per_step_2), live, g->x_reach, x_inside), g->x_scale, g->x_zero_point);
+                    const T_wide_v nearest = x_inside ? x_value : (T_wide_v)0;
                     y_choice = CAST(f32_v, nearest);
                 } else {
-                    const truth lower_test = my_across == 0.0f;
-                    const ix x_converted = (ix)top;
-                    const truth upper_test = fault_test && (0 <= x_converted && x_converted < g->H);
-                    const ix x_converted_2 = (ix)left;
-                    const truth lower_test_2 = 0 <= x_converted_2 && x_converted_2 < g->W;
-                    const truth upper_test_2 = upper_test && lower_test_2;
-                    const T_wide_v x_value = DEQUANTIZE(T_v, READ_WHEN(T_t, data.x, across(&g->x_at, here, n * g->x_per_n + x_converted
-                        * g->x_per_step + x_converted_2 * g->x_per_step_2), live, g->x_reach, upper_test_2), g->x_scale, g->x_zero_point);
-                    const f32_v upper_converted = CAST(f32_v, upper_test_2 ? x_value : (T_wide_v)0);
+                    const truth x_index_inside = n_inside && (0 <= (ix)top && (ix)top < g->H);
+                    const truth x_index_inside_2 = 0 <= (ix)left && (ix)left < g->W;
+                    const truth x_inside = x_index_inside && x_index_inside_2;
+                    const T_wide_v x_value = DEQUANTIZE(T_v, READ_WHEN(T_t, data.x, across(&g->x_at, here, n * g->x_per_n + (ix)top
+                        * g->x_per_step + (ix)left * g->x_per_step_2), live, g->x_reach, x_inside), g->x_scale, g->x_zero_point);
+                    const f32_v upper_converted = CAST(f32_v, x_inside ? x_value : (T_wide_v)0);
                     const f32 lower_difference = 1.0f - my_across;
-                    const ix x_converted_3 = (ix)add_i32(left, 1);
-                    const truth lower_test_3 = 0 <= x_converted_3 && x_converted_3 < g->W;
-                    const truth upper_test_3 = upper_test && lower_test_3;
-                    const T_wide_v x_value_2 = DEQUANTIZE(T_v, READ_WHEN(T_t, data.x, across(&g->x_at, here, n * g->x_per_n + x_converted
-                        * g->x_per_step + x_converted_3 * g->x_per_step_2), live, g->x_reach, upper_test_3), g->x_scale, g->x_zero_point);
-                    const f32_v upper = lower_test ? upper_converted : multiply_add_f32_v(upper_converted, (f32_v)lower_difference,
-                        rounded_product_f32_v(CAST(f32_v, upper_test_3 ? x_value_2 : (T_wide_v)0), (f32_v)my_across));
-                    const ix x_converted_4 = (ix)add_i32(top, 1);
-                    const truth lower_test_4 = fault_test && (0 <= x_converted_4 && x_converted_4 < g->H);
-                    const truth lower_test_5 = lower_test_4 && lower_test_2;
-                    const T_wide_v x_value_3 = DEQUANTIZE(T_v, READ_WHEN(T_t, data.x, across(&g->x_at, here, n * g->x_per_n + x_converted_4
-                        * g->x_per_step + x_converted_2 * g->x_per_step_2), live, g->x_reach, lower_test_5), g->x_scale, g->x_zero_point);
-                    const f32_v lower_converted = CAST(f32_v, lower_test_5 ? x_value_3 : (T_wide_v)0);
-                    const truth lower_test_6 = lower_test_4 && lower_test_3;
-                    const T_wide_v x_value_4 = DEQUANTIZE(T_v, READ_WHEN(T_t, data.x, across(&g->x_at, here, n * g->x_per_n + x_converted_4
-                        * g->x_per_step + x_converted_3 * g->x_per_step_2), live, g->x_reach, lower_test_6), g->x_scale, g->x_zero_point);
-                    const f32_v lower = lower_test ? lower_converted : multiply_add_f32_v(lower_converted, (f32_v)lower_difference,
-                        rounded_product_f32_v(CAST(f32_v, lower_test_6 ? x_value_4 : (T_wide_v)0), (f32_v)my_across));
+                    const truth x_index_inside_3 = 0 <= (ix)add_i32(left, 1) && (ix)add_i32(left, 1) < g->W;
+                    const truth x_inside_2 = x_index_inside && x_index_inside_3;
+                    const T_wide_v x_value_2 = DEQUANTIZE(T_v, READ_WHEN(T_t, data.x, across(&g->x_at, here, n * g->x_per_n + (ix)top
+                        * g->x_per_step + (ix)add_i32(left, 1) * g->x_per_step_2), live, g->x_reach, x_inside_2), g->x_scale,
+                        g->x_zero_point);
+                    const f32_v upper = my_across == 0.0f ? upper_converted : multiply_add_f32_v(upper_converted, (f32_v)lower_difference,
+                        rounded_product_f32_v(CAST(f32_v, x_inside_2 ? x_value_2 : (T_wide_v)0), (f32_v)my_across));
+                    const truth x_index_inside_4 = n_inside && (0 <= (ix)add_i32(top, 1) && (ix)add_i32(top, 1) < g->H);
+                    const truth x_inside_3 = x_index_inside_4 && x_index_inside_2;
+                    const T_wide_v x_value_3 = DEQUANTIZE(T_v,
+                        READ_WHEN(T_t, data.x, across(&g->x_at, here, n * g->x_per_n + (ix)add_i32(top, 1) * g->x_per_step + (ix)left
+                        * g->x_per_step_2), live, g->x_reach, x_inside_3), g->x_scale, g->x_zero_point);
+                    const f32_v lower_converted = CAST(f32_v, x_inside_3 ? x_value_3 : (T_wide_v)0);
+                    const truth x_inside_4 = x_index_inside_4 && x_index_inside_3;
+                    const T_wide_v x_value_4 = DEQUANTIZE(T_v,
+                        READ_WHEN(T_t, data.x, across(&g->x_at, here, n * g->x_per_n + (ix)add_i32(top, 1) * g->x_per_step
+                        + (ix)add_i32(left, 1) * g->x_per_step_2), live, g->x_reach, x_inside_4), g->x_scale, g->x_zero_point);
+                    const f32_v lower = my_across == 0.0f ? lower_converted : multiply_add_f32_v(lower_converted, (f32_v)lower_difference,
+                        rounded_product_f32_v(CAST(f32_v, x_inside_4 ? x_value_4 : (T_wide_v)0), (f32_v)my_across));
                     y_choice = down == 0.0f ? upper : multiply_add_f32_v(upper, (f32_v)(1.0f - down), rounded_product_f32_v(lower,
                         (f32_v)down));
                 }
             } else {
                 y_choice = (f32_v)(g->outside);
             }
-            report(data.status, data.token, fault_test ? 0 : 1);
+            report(data.status, data.token, n_inside ? 0 : 1);
             WRITE(f32, data.y, across(&g->y_at, here, 0), live, y_choice);
         }
     }
 }
 
 #include "frames/map_coarsened_runs_repeatable.cl"
-KERNEL(crop_resize_map)(GIVEN_GEOMETRY given, __global const f32 *restrict boxes, __global const I_t *restrict batch,
-    __global const T_t *restrict x, __global f32 *restrict y, __global u32 *restrict status, u32 token) {
+KERNEL(crop_resize_map)(GIVEN_GEOMETRY given, INPUT(f32) boxes, INPUT(I_t) batch, INPUT(T_t) x, OUTPUT(f32) y, OUTPUT(u32) status,
+    u32 token) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){boxes, batch, x, y, status, token});
 }
@@ -143,36 +134,36 @@ KERNEL(crop_resize_map)(GIVEN_GEOMETRY given, __global const f32 *restrict boxes
 // Writes y for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layers) {
     const f32_v boxes_read = READ(f32, data.boxes, across(&g->boxes_at, p, 0), live, g->boxes_reach);
-    const f32_v down_value = rounded_product_f32_v(boxes_read, (f32_v)(g->my_H_minus_one));
+    const f32_v down_value = rounded_product_f32_v(boxes_read, (f32_v)(g->H_minus_one));
     const f32_v boxes_read_2 = READ(f32, data.boxes, across(&g->boxes_at_2, p, 0), live, g->boxes_reach);
-    const f32_v down_value_2 = rounded_product_f32_v(boxes_read_2, (f32_v)(g->my_H_minus_one));
+    const f32_v down_value_2 = rounded_product_f32_v(boxes_read_2, (f32_v)(g->H_minus_one));
     f32_v down_choice;
-    if (g->host_3 != 0) {
+    if (g->size_0_is_one != 0) {
         down_choice = rounded_product_f32_v((f32_v)0.5f, down_value + down_value_2);
     } else {
         const ix_v i = at_lanes(&g->i_at, p);
-        const f32_v step = (down_value_2 - down_value) / g->host;
+        const f32_v step = (down_value_2 - down_value) / g->step_constant;
         down_choice = MASK(2 * i < g->size_0) ? multiply_add_f32_v(CAST(f32_v, i), step, down_value)
             : multiply_add_f32_v(-CAST(f32_v, g->size_0_minus_one - i), step, down_value_2);
     }
     const f32_v boxes_read_3 = READ(f32, data.boxes, across(&g->boxes_at_3, p, 0), live, g->boxes_reach);
-    const f32_v across_value = rounded_product_f32_v(boxes_read_3, (f32_v)(g->my_W_minus_one));
+    const f32_v across_value = rounded_product_f32_v(boxes_read_3, (f32_v)(g->W_minus_one));
     const f32_v boxes_read_4 = READ(f32, data.boxes, across(&g->boxes_at_4, p, 0), live, g->boxes_reach);
-    const f32_v across_value_2 = rounded_product_f32_v(boxes_read_4, (f32_v)(g->my_W_minus_one));
+    const f32_v across_value_2 = rounded_product_f32_v(boxes_read_4, (f32_v)(g->W_minus_one));
     f32_v across_choice;
-    if (g->host_4 != 0) {
+    if (g->size_1_is_one != 0) {
         across_choice = rounded_product_f32_v((f32_v)0.5f, across_value + across_value_2);
     } else {
         const ix_v j = at_lanes(&g->j_at, p);
-        const f32_v step = (across_value_2 - across_value) / g->host_2;
+        const f32_v step = (across_value_2 - across_value) / g->step_constant_2;
         across_choice = MASK(2 * j < g->size_1) ? multiply_add_f32_v(CAST(f32_v, j), step, across_value)
             : multiply_add_f32_v(-CAST(f32_v, g->size_1_minus_one - j), step, across_value_2);
     }
-    const truth_v y_test = (0.0f <= down_choice) & (down_choice <= g->my_H_minus_one) & ((0.0f <= across_choice)
-        & (across_choice <= g->my_W_minus_one));
+    const truth_v y_test = (0.0f <= down_choice) & (down_choice <= g->H_minus_one) & ((0.0f <= across_choice)
+        & (across_choice <= g->W_minus_one));
     const I_wide_v batch_value = WIDEN(I_v, READ(I_t, data.batch, across(&g->batch_at, p, 0), live, g->batch_reach));
     const ix_v n = CAST(ix_v, batch_value);
-    const truth_v fault_test = MASK(0 <= n) & MASK(n < g->N);
+    const truth_v n_inside = MASK(0 <= n) & MASK(n < g->N);
     UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
         const Point here = moved(p, 0, 0, layer);
         f32_v y_choice = (f32_v)(g->outside);
@@ -183,73 +174,72 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
             const f32_v my_across = across_choice - CAST(f32_v, left);
             f32_v value;
             if (OPT_method == is_nearest) {
-                const ix_v x_converted = CAST(ix_v, add_i32_v(top, convert_truth_i32_v(0.5f <= down)));
-                const ix_v x_converted_2 = CAST(ix_v, add_i32_v(left, convert_truth_i32_v(0.5f <= my_across)));
-                const truth_v nearest_test = fault_test & (MASK(0 <= x_converted) & MASK(x_converted < g->H)) & (MASK(0 <= x_converted_2)
-                    & MASK(x_converted_2 < g->W));
+                const ix_v x_index = CAST(ix_v, add_i32_v(top, convert_truth_i32_v(0.5f <= down)));
+                const ix_v x_index_2 = CAST(ix_v, add_i32_v(left, convert_truth_i32_v(0.5f <= my_across)));
+                const truth_v x_inside = n_inside & (MASK(0 <= x_index) & MASK(x_index < g->H))
+                    & (MASK(0 <= x_index_2) & MASK(x_index_2 < g->W));
                 T_wide_v nearest = (T_wide_v)0;
-                if (any_lane(nearest_test)) {
-                    const T_wide_v x_value = DEQUANTIZE(T_v, GATHER(T_t, data.x, at_lanes(&g->x_at, here) + n * g->x_per_n + x_converted
-                        * g->x_per_step + x_converted_2 * g->x_per_step_2, nearest_test & live_lanes(live)), g->x_scale, g->x_zero_point);
-                    nearest = SELECT(T_wide_v, nearest_test, x_value, nearest);
+                if (any_lane(x_inside)) {
+                    const T_wide_v x_value = DEQUANTIZE(T_v, GATHER(T_t, data.x, at_lanes(&g->x_at, here) + n * g->x_per_n + x_index
+                        * g->x_per_step + x_index_2 * g->x_per_step_2, x_inside & live_lanes(live)), g->x_scale, g->x_zero_point);
+                    nearest = SELECT(T_wide_v, x_inside, x_value, nearest);
                 }
                 value = CAST(f32_v, nearest);
             } else {
-                const truth_v lower_test = my_across == 0.0f;
-                const ix_v x_converted = CAST(ix_v, top);
-                const truth_v upper_test = fault_test & (MASK(0 <= x_converted) & MASK(x_converted < g->H));
-                const ix_v x_converted_2 = CAST(ix_v, left);
-                const truth_v lower_test_2 = MASK(0 <= x_converted_2) & MASK(x_converted_2 < g->W);
-                const truth_v upper_test_2 = upper_test & lower_test_2;
+                const truth_v x_index_inside = n_inside & (MASK(0 <= CAST(ix_v, top)) & MASK(CAST(ix_v, top) < g->H));
+                const truth_v x_index_inside_2 = MASK(0 <= CAST(ix_v, left)) & MASK(CAST(ix_v, left) < g->W);
+                const truth_v x_inside = x_index_inside & x_index_inside_2;
                 T_wide_v upper_choice = (T_wide_v)0;
-                if (any_lane(upper_test_2)) {
-                    const T_wide_v x_value = DEQUANTIZE(T_v, GATHER(T_t, data.x, at_lanes(&g->x_at, here) + n * g->x_per_n + x_converted
-                        * g->x_per_step + x_converted_2 * g->x_per_step_2, upper_test_2 & live_lanes(live)), g->x_scale, g->x_zero_point);
-                    upper_choice = SELECT(T_wide_v, upper_test_2, x_value, upper_choice);
+                if (any_lane(x_inside)) {
+                    const T_wide_v x_value = DEQUANTIZE(T_v, GATHER(T_t, data.x, at_lanes(&g->x_at, here) + n * g->x_per_n + CAST(ix_v, top)
+                        * g->x_per_step + CAST(ix_v, left) * g->x_per_step_2, x_inside & live_lanes(live)), g->x_scale, g->x_zero_point);
+                    upper_choice = SELECT(T_wide_v, x_inside, x_value, upper_choice);
                 }
                 const f32_v upper_converted = CAST(f32_v, upper_choice);
                 const f32_v lower_difference = 1.0f - my_across;
-                const ix_v x_converted_3 = CAST(ix_v, add_i32_v(left, (i32_v)1));
-                const truth_v lower_test_3 = MASK(0 <= x_converted_3) & MASK(x_converted_3 < g->W);
+                const truth_v x_index_inside_3 = MASK(0 <= CAST(ix_v, add_i32_v(left, (i32_v)1)))
+                    & MASK(CAST(ix_v, add_i32_v(left, (i32_v)1)) < g->W);
+                const truth_v upper_test = my_across == 0.0f;
                 f32_v upper = 0.0f;
-                if (any_lane(lower_test)) upper = upper_converted;
-                if (any_lane(!lower_test)) {
-                    const truth_v upper_test_3 = upper_test & lower_test_3;
+                if (any_lane(upper_test)) upper = upper_converted;
+                if (any_lane(!upper_test)) {
+                    const truth_v x_inside_2 = x_index_inside & x_index_inside_3;
                     T_wide_v upper_choice_2 = (T_wide_v)0;
-                    if (any_lane(upper_test_3)) {
-                        const T_wide_v x_value = DEQUANTIZE(T_v, GATHER(T_t, data.x, at_lanes(&g->x_at, here) + n * g->x_per_n + x_converted
-                            * g->x_per_step + x_converted_3 * g->x_per_step_2, upper_test_3 & live_lanes(live)), g->x_scale,
-                            g->x_zero_point);
-                        upper_choice_2 = SELECT(T_wide_v, upper_test_3, x_value, upper_choice_2);
+                    if (any_lane(x_inside_2)) {
+                        const T_wide_v x_value = DEQUANTIZE(T_v, GATHER(T_t, data.x, at_lanes(&g->x_at, here) + n * g->x_per_n + CAST(ix_v,
+                            top) * g->x_per_step + CAST(ix_v, add_i32_v(left, (i32_v)1)) * g->x_per_step_2, x_inside_2 & live_lanes(live)),
+                            g->x_scale, g->x_zero_point);
+                        upper_choice_2 = SELECT(T_wide_v, x_inside_2, x_value, upper_choice_2);
                     }
-                    upper = lower_test ? upper : multiply_add_f32_v(upper_converted, lower_difference,
+                    upper = upper_test ? upper : multiply_add_f32_v(upper_converted, lower_difference,
                         rounded_product_f32_v(CAST(f32_v, upper_choice_2), my_across));
                 }
                 const truth_v value_choice_test = down == 0.0f;
                 f32_v value_choice = 0.0f;
                 if (any_lane(value_choice_test)) value_choice = upper;
                 if (any_lane(!value_choice_test)) {
-                    const ix_v x_converted_4 = CAST(ix_v, add_i32_v(top, (i32_v)1));
-                    const truth_v lower_test_4 = fault_test & (MASK(0 <= x_converted_4) & MASK(x_converted_4 < g->H));
-                    const truth_v lower_test_5 = lower_test_4 & lower_test_2;
+                    const truth_v x_index_inside_4 = n_inside & (MASK(0 <= CAST(ix_v, add_i32_v(top, (i32_v)1)))
+                        & MASK(CAST(ix_v, add_i32_v(top, (i32_v)1)) < g->H));
+                    const truth_v x_inside_2 = x_index_inside_4 & x_index_inside_2;
                     T_wide_v lower_choice = (T_wide_v)0;
-                    if (any_lane(lower_test_5)) {
-                        const T_wide_v x_value = DEQUANTIZE(T_v, GATHER(T_t, data.x, at_lanes(&g->x_at, here) + n * g->x_per_n
-                            + x_converted_4 * g->x_per_step + x_converted_2 * g->x_per_step_2, lower_test_5 & live_lanes(live)), g->x_scale,
-                            g->x_zero_point);
-                        lower_choice = SELECT(T_wide_v, lower_test_5, x_value, lower_choice);
+                    if (any_lane(x_inside_2)) {
+                        const T_wide_v x_value = DEQUANTIZE(T_v, GATHER(T_t, data.x, at_lanes(&g->x_at, here) + n * g->x_per_n + CAST(ix_v,
+                            add_i32_v(top, (i32_v)1)) * g->x_per_step + CAST(ix_v, left) * g->x_per_step_2, x_inside_2 & live_lanes(live)),
+                            g->x_scale, g->x_zero_point);
+                        lower_choice = SELECT(T_wide_v, x_inside_2, x_value, lower_choice);
                     }
                     const f32_v lower_converted = CAST(f32_v, lower_choice);
+                    const truth_v lower_test = my_across == 0.0f;
                     f32_v lower = 0.0f;
                     if (any_lane(lower_test)) lower = lower_converted;
                     if (any_lane(!lower_test)) {
-                        const truth_v lower_test_6 = lower_test_4 & lower_test_3;
+                        const truth_v x_inside_3 = x_index_inside_4 & x_index_inside_3;
                         T_wide_v lower_choice_2 = (T_wide_v)0;
-                        if (any_lane(lower_test_6)) {
+                        if (any_lane(x_inside_3)) {
                             const T_wide_v x_value = DEQUANTIZE(T_v, GATHER(T_t, data.x, at_lanes(&g->x_at, here) + n * g->x_per_n
-                                + x_converted_4 * g->x_per_step + x_converted_3 * g->x_per_step_2, lower_test_6 & live_lanes(live)),
-                                g->x_scale, g->x_zero_point);
-                            lower_choice_2 = SELECT(T_wide_v, lower_test_6, x_value, lower_choice_2);
+                                + CAST(ix_v, add_i32_v(top, (i32_v)1)) * g->x_per_step + CAST(ix_v, add_i32_v(left, (i32_v)1))
+                                * g->x_per_step_2, x_inside_3 & live_lanes(live)), g->x_scale, g->x_zero_point);
+                            lower_choice_2 = SELECT(T_wide_v, x_inside_3, x_value, lower_choice_2);
                         }
                         lower = lower_test ? lower : multiply_add_f32_v(lower_converted, lower_difference,
                             rounded_product_f32_v(CAST(f32_v, lower_choice_2), my_across));
@@ -261,22 +251,22 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
             }
             y_choice = y_test ? value : y_choice;
         }
-        report_lanes(data.status, data.token, fault_test ? (i32_v)0 : (i32_v)1, live);
+        report_lanes(data.status, data.token, n_inside ? (i32_v)0 : (i32_v)1, live);
         WRITE(f32, data.y, across(&g->y_at, here, 0), live, y_choice);
     }
 }
 
 #if BUILD_crop_resize_map_masked
 #include "frames/map_coarsened_repeatable.cl"
-KERNEL(crop_resize_map_masked)(GIVEN_GEOMETRY given, __global const f32 *restrict boxes, __global const I_t *restrict batch,
-    __global const T_t *restrict x, __global f32 *restrict y, __global u32 *restrict status, u32 token) {
+KERNEL(crop_resize_map_masked)(GIVEN_GEOMETRY given, INPUT(f32) boxes, INPUT(I_t) batch, INPUT(T_t) x, OUTPUT(f32) y, OUTPUT(u32) status,
+    u32 token) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){boxes, batch, x, y, status, token});
 }
 #elif BUILD_crop_resize_general
 #include "frames/general_lanes_coarsened.cl"
-__kernel void crop_resize_general(GIVEN_GEOMETRY given, __global const f32 *restrict boxes, __global const I_t *restrict batch,
-    __global const T_t *restrict x, __global f32 *restrict y, __global u32 *restrict status, u32 token) {
+__kernel void crop_resize_general(GIVEN_GEOMETRY given, INPUT(f32) boxes, INPUT(I_t) batch, INPUT(T_t) x, OUTPUT(f32) y, OUTPUT(u32) status,
+    u32 token) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){boxes, batch, x, y, status, token});
 }

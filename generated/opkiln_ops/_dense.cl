@@ -18,48 +18,25 @@
 enum { is_identity, is_relu, is_leaky_relu, is_elu, is_softplus, is_clip, is_sigmoid, is_tanh, is_silu, is_gelu, is_gelu_tanh,
     is_hard_swish, is_abs, is_square, is_sqrt, is_exp, is_log, is_linear };
 #if !defined(TYPE_T) || !defined(TYPE_short_sum1)
-#elif (IS_QUANTIZED(TYPE_T) && (IS_INTEGER(TYPE_short_sum1)))
-#define T_short_sum1_mixed_t TYPE_short_sum1
+#elif (IS_QUANTIZED(TYPE_T) && IS_INTEGER(TYPE_short_sum1))
+#define T_sum_t TYPE_short_sum1
 #else
-#define T_short_sum1_mixed_t WIDE(TYPE_T)
+#define T_sum_t WIDE(TYPE_T)
 #endif
-#define T_short_sum1_mixed_v LANES(T_short_sum1_mixed_t)
+#define T_sum_v LANES(T_sum_t)
 #define T_t TYPE_T
 #define T_v LANES(T_t)
 #if !defined(TYPE_T) || !defined(TYPE_short_sum1)
-#elif (IS(TYPE_T, qi16) && (IS(TYPE_short_sum1, i64)))
-#define T_short_sum1_mixed_2_t TYPE_short_sum1
-#elif ((IS(TYPE_T, qu8) || IS(TYPE_T, qi8)) && (IS_INTEGER(TYPE_short_sum1))) || (IS(TYPE_T, qi16) && (IS(TYPE_short_sum1, i32)))
-#define T_short_sum1_mixed_2_t i32
+#elif (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i64))
+#define T_sum_2_t TYPE_short_sum1
+#elif ((IS(TYPE_T, qu8) || IS(TYPE_T, qi8)) && IS_INTEGER(TYPE_short_sum1)) || (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i32))
+#define T_sum_2_t i32
 #else
-#define T_short_sum1_mixed_2_t WIDE(TYPE_T)
+#define T_sum_2_t WIDE(TYPE_T)
 #endif
-#define T_short_sum1_mixed_2_v LANES(T_short_sum1_mixed_2_t)
-#if !defined(TYPE_T) || !defined(TYPE_short_sum1)
-#elif (IS(TYPE_T, qi16) && (IS(TYPE_short_sum1, i64)))
-#define T_short_sum1_integer_t TYPE_short_sum1
-#else
-#define T_short_sum1_integer_t i32
-#endif
-#define T_short_sum1_integer_v LANES(T_short_sum1_integer_t)
-#if !defined(TYPE_T) || !defined(TYPE_short_sum1)
-#elif (IS(TYPE_T, qi16) && (IS(TYPE_short_sum1, i32)))
-#define T_short_sum1_integer_2_t TYPE_short_sum1
-#else
-#define T_short_sum1_integer_2_t i64
-#endif
-#define T_short_sum1_integer_2_v LANES(T_short_sum1_integer_2_t)
+#define T_sum_2_v LANES(T_sum_2_t)
 #define T_wide_t WIDE(TYPE_T)
 #define T_wide_v LANES(T_wide_t)
-#if !defined(TYPE_T)
-#elif IS(TYPE_T, qi16)
-#define T_mixed_t i64
-#elif (IS(TYPE_T, qu8) || IS(TYPE_T, qi8))
-#define T_mixed_t i32
-#else
-#define T_mixed_t WIDE(TYPE_T)
-#endif
-#define T_mixed_v LANES(T_mixed_t)
 #define B_t TYPE_B
 #define B_v LANES(B_t)
 #define B_wide_t WIDE(TYPE_B)
@@ -72,23 +49,23 @@ enum { is_identity, is_relu, is_leaky_relu, is_elu, is_softplus, is_clip, is_sig
 #endif
 #define B_mixed_v LANES(B_mixed_t)
 #if !defined(TYPE_B) || !defined(TYPE_T)
-#elif (IS(TYPE_B, i32) && (IS_FLOAT(TYPE_T)))
+#elif (IS(TYPE_B, i32) && IS_FLOAT(TYPE_T))
 #define B_T_mixed_t i64
-#elif (IS(TYPE_B, f64) && (IS_FLOAT(TYPE_T)))
+#elif (IS(TYPE_B, f64) && IS_FLOAT(TYPE_T))
 #define B_T_mixed_t TYPE_B
 #else
 #define B_T_mixed_t f32
 #endif
 #define B_T_mixed_v LANES(B_T_mixed_t)
 #if !defined(TYPE_T) || !defined(TYPE_short_sum1)
-#elif (IS_QUANTIZED(TYPE_T) && (IS(TYPE_short_sum1, i64)))
-#define T_short_sum1_mixed_3_t u64
-#elif (IS_QUANTIZED(TYPE_T) && (IS(TYPE_short_sum1, i32)))
-#define T_short_sum1_mixed_3_t u32
+#elif (IS_QUANTIZED(TYPE_T) && IS(TYPE_short_sum1, i64))
+#define T_sum_3_t u64
+#elif (IS_QUANTIZED(TYPE_T) && IS(TYPE_short_sum1, i32))
+#define T_sum_3_t u32
 #else
-#define T_short_sum1_mixed_3_t WIDE(TYPE_T)
+#define T_sum_3_t WIDE(TYPE_T)
 #endif
-#define T_short_sum1_mixed_3_v LANES(T_short_sum1_mixed_3_t)
+#define T_sum_3_v LANES(T_sum_3_t)
 
 #if BUILD_dense_contraction || BUILD_dense_split_column || BUILD_dense_column || BUILD_dense_general
 INLINE T_wide_v fn_activate_lanes(T_wide_v v, T_wide_t alpha, T_wide_t beta) {
@@ -164,52 +141,48 @@ typedef struct SLOT {
     Form y_at, bias_at, x_at, w_at;
     Reach bias_reach, x_reach, w_reach, y_reach;
 } Geometry;
-typedef struct { __global const B_t *bias; __global const T_t *x; __global const T_t *w; __global T_t *y; } Buffers;
+typedef struct { __global const B_t *bias; __global const T_t *x, *w; __global T_t *y; } Buffers;
 
 // The left factor of the sum's terms.
-INLINE T_short_sum1_mixed_v left_factor(const Geometry *g, Buffers data, Listed x_at) {
+INLINE T_sum_v left_factor(const Geometry *g, Buffers data, Listed x_at) {
     const T_v x_read = FETCH(T_t, data.x, x_at, g->x_reach, EVERY(true));
-    T_short_sum1_mixed_2_v y_choice;
+    T_sum_2_v y_choice;
     if (IS_QUANTIZED(T_t)) {
         const i32_v y_difference = sub_i32_v(CODE(T_v, x_read), (i32_v)(g->x_zero_point));
-        y_choice = CONVERT(T_short_sum1_mixed_2_v, T_short_sum1_integer_v, IS(T_t, qi16) ? CAST(T_short_sum1_integer_v,
-            CAST(T_short_sum1_integer_2_v, y_difference)) : CAST(T_short_sum1_integer_v, y_difference));
+        y_choice = CONVERT(T_sum_2_v, i32_v, y_difference);
     } else {
         const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
-        y_choice = CONVERT(T_short_sum1_mixed_2_v, T_mixed_v, CONVERT(T_mixed_v, T_wide_v, x_value));
+        y_choice = CONVERT(T_sum_2_v, T_wide_v, x_value);
     }
-    return CONVERT(T_short_sum1_mixed_v, T_short_sum1_mixed_2_v, y_choice);
+    return CONVERT(T_sum_v, T_sum_2_v, y_choice);
 }
 
 // The right factor of the sum's terms.
-INLINE T_short_sum1_mixed_v right_factor(const Geometry *g, Buffers data, Listed w_at) {
+INLINE T_sum_v right_factor(const Geometry *g, Buffers data, Listed w_at) {
     const T_v w_read = FETCH(T_t, data.w, w_at, g->w_reach, EVERY(true));
-    T_short_sum1_mixed_2_v y_choice;
+    T_sum_2_v y_choice;
     if (IS_QUANTIZED(T_t)) {
         const i32_v y_difference = sub_i32_v(CODE(T_v, w_read), (i32_v)(g->w_zero_point));
-        y_choice = CONVERT(T_short_sum1_mixed_2_v, T_short_sum1_integer_v, IS(T_t, qi16) ? CAST(T_short_sum1_integer_v,
-            CAST(T_short_sum1_integer_2_v, y_difference)) : CAST(T_short_sum1_integer_v, y_difference));
+        y_choice = CONVERT(T_sum_2_v, i32_v, y_difference);
     } else {
         const T_wide_v w_value = DEQUANTIZE(T_v, w_read, g->w_scale, g->w_zero_point);
-        y_choice = CONVERT(T_short_sum1_mixed_2_v, T_mixed_v, CONVERT(T_mixed_v, T_wide_v, w_value));
+        y_choice = CONVERT(T_sum_2_v, T_wide_v, w_value);
     }
-    return CONVERT(T_short_sum1_mixed_v, T_short_sum1_mixed_2_v, y_choice);
+    return CONVERT(T_sum_v, T_sum_2_v, y_choice);
 }
 
 // Writes y, given the sums for `live` points from p on.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, T_short_sum1_mixed_v sum) {
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, T_sum_v sum) {
     const f32 y_product = g->x_scale * g->w_scale;
     const T_wide_v y_choice = IS_QUANTIZED(T_t) ? CAST(T_wide_v, rounded_product_f32_v(CAST(f32_v, sum), (f32_v)y_product))
         : CAST(T_wide_v, sum);
-    T_wide_v y_choice_2;
-    if (!OPT_has_bias) {
-        y_choice_2 = y_choice;
-    } else {
+    T_wide_v y_choice_2 = y_choice;
+    if (OPT_has_bias) {
         const B_wide_v bias_value = DEQUANTIZE(B_v, READ_WHEN(B_t, data.bias, across(&g->bias_at, p, 0), live, g->bias_reach, OPT_has_bias),
             g->bias_scale, g->bias_zero_point);
         if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
-            const B_mixed_v y_sum = ADD(B_mixed_v, CONVERT(B_mixed_v, i64_v, CONVERT(i64_v, T_short_sum1_mixed_v, sum)),
-                CONVERT(B_mixed_v, B_wide_v, bias_value));
+            const B_mixed_v y_sum = ADD(B_mixed_v, CONVERT(B_mixed_v, i64_v, CONVERT(i64_v, T_sum_v, sum)), CONVERT(B_mixed_v, B_wide_v,
+                bias_value));
             y_choice_2 = CAST(T_wide_v, IS_QUANTIZED(T_t) ? CONVERT(B_T_mixed_v, f32_v, rounded_product_f32_v(CAST(f32_v, y_sum),
                 (f32_v)y_product)) : CONVERT(B_T_mixed_v, B_mixed_v, y_sum));
         } else {
@@ -220,15 +193,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, T_short_
         g->y_scale, g->y_zero_point));
 }
 
-#define Factor T_short_sum1_mixed_t
-#define Sum T_short_sum1_mixed_3_t
+#define Factor T_sum_t
+#define Sum T_sum_3_t
 #include "frames/contraction_m_by_m.cl"
-KERNEL(dense_contraction)(GIVEN_GEOMETRY given, __global const B_t *restrict bias, __global const T_t *restrict x,
-    __global const T_t *restrict w, __global T_t *restrict y) {
+KERNEL(dense_contraction)(GIVEN_GEOMETRY given, INPUT(B_t) bias, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     const Forms forms = {g->x_at, g->w_at};
-    __local T_short_sum1_mixed_3_t left_tile[LEFT_LENGTH] ALIGNED(32);
-    __local T_short_sum1_mixed_3_t right_tile[RIGHT_LENGTH] ALIGNED(32);
+    __local T_sum_3_t left_tile[LEFT_LENGTH] ALIGNED(32);
+    __local T_sum_3_t right_tile[RIGHT_LENGTH] ALIGNED(32);
     run(g, (Buffers){bias, x, w, y}, &forms, left_tile, right_tile);
 }
 #endif
@@ -242,58 +214,50 @@ typedef struct SLOT {
     Reach x_reach, w_reach, bias_reach, y_reach;
     ix I, x_per_k, w_per_k;
 } Geometry;
-typedef struct { __global const T_t *x; __global const T_t *w; __global const B_t *bias; __global T_t *y; } Buffers;
+typedef struct { __global const T_t *x, *w; __global const B_t *bias; __global T_t *y; } Buffers;
 
 #if BUILD_dense_split_row || BUILD_dense_row
 // Writes y at the point p, with vectors along its long loops.
 INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     const ix skew = skew_of(&g->x_at, p);
     // Pass 1: total.
-    RUNNING(T_short_sum1_mixed_t) total_so_far = (RUNNING(T_short_sum1_mixed_t))0;
-    RUNNING(T_short_sum1_mixed_t) total_levels[3] = {(RUNNING(T_short_sum1_mixed_t))0};
-    if (runs(team, 0)) {
-        EACH_VECTOR(team, g->I, skew, k, live, slot, due, count, {
-            const T_v x_read = READ(T_t, data.x, along_row(&g->x_at, p, k, g->x_per_k, 0), live, g->x_reach);
-            T_short_sum1_mixed_2_v total_choice;
-            if (IS_QUANTIZED(T_t)) {
-                const i32_v total_difference = sub_i32_v(CODE(T_v, x_read), (i32_v)(g->x_zero_point));
-                total_choice = CONVERT(T_short_sum1_mixed_2_v, T_short_sum1_integer_v, IS(T_t, qi16) ? CAST(T_short_sum1_integer_v,
-                    CAST(T_short_sum1_integer_2_v, total_difference)) : CAST(T_short_sum1_integer_v, total_difference));
-            } else {
-                const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
-                total_choice = CONVERT(T_short_sum1_mixed_2_v, T_mixed_v, CONVERT(T_mixed_v, T_wide_v, x_value));
-            }
-            const T_v w_read = READ(T_t, data.w, along_row(&g->w_at, p, k, g->w_per_k, 0), live, g->w_reach);
-            T_short_sum1_mixed_2_v total_choice_2;
-            if (IS_QUANTIZED(T_t)) {
-                const i32_v total_difference = sub_i32_v(CODE(T_v, w_read), (i32_v)(g->w_zero_point));
-                total_choice_2 = CONVERT(T_short_sum1_mixed_2_v, T_short_sum1_integer_v, IS(T_t, qi16) ? CAST(T_short_sum1_integer_v,
-                    CAST(T_short_sum1_integer_2_v, total_difference)) : CAST(T_short_sum1_integer_v, total_difference));
-            } else {
-                const T_wide_v w_value = DEQUANTIZE(T_v, w_read, g->w_scale, g->w_zero_point);
-                total_choice_2 = CONVERT(T_short_sum1_mixed_2_v, T_mixed_v, CONVERT(T_mixed_v, T_wide_v, w_value));
-            }
-            TAKE_SUM(T_short_sum1_mixed_t, total_so_far, CONVERT(T_short_sum1_mixed_v, T_short_sum1_mixed_2_v, MUL(T_short_sum1_mixed_2_v,
-                total_choice, total_choice_2)), live, due);
-            CARRY(RUNNING(T_short_sum1_mixed_t), total_so_far, total_levels, count);
-        });
-    }
-    ADD_LEVELS(RUNNING(T_short_sum1_mixed_t), total_so_far, total_levels, most_count(g->I, VEC));
-    T_short_sum1_mixed_t total;
-    FINISH_SUM(T_short_sum1_mixed_t, total, total_so_far);
-    COMBINE_ROW_SUM(T_short_sum1_mixed_t, team, 0, 0, total);
+    RUNNING(T_sum_t) total_so_far = (RUNNING(T_sum_t))0, total_levels[3] = {(RUNNING(T_sum_t))0};
+    if (runs(team, 0)) EACH_VECTOR(team, g->I, skew, k, live, slot, due, count, {
+        const T_v x_read = READ(T_t, data.x, along_row(&g->x_at, p, k, g->x_per_k, 0), live, g->x_reach);
+        T_sum_2_v total_choice;
+        if (IS_QUANTIZED(T_t)) {
+            const i32_v total_difference = sub_i32_v(CODE(T_v, x_read), (i32_v)(g->x_zero_point));
+            total_choice = CONVERT(T_sum_2_v, i32_v, total_difference);
+        } else {
+            const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
+            total_choice = CONVERT(T_sum_2_v, T_wide_v, x_value);
+        }
+        const T_v w_read = READ(T_t, data.w, along_row(&g->w_at, p, k, g->w_per_k, 0), live, g->w_reach);
+        T_sum_2_v total_choice_2;
+        if (IS_QUANTIZED(T_t)) {
+            const i32_v total_difference = sub_i32_v(CODE(T_v, w_read), (i32_v)(g->w_zero_point));
+            total_choice_2 = CONVERT(T_sum_2_v, i32_v, total_difference);
+        } else {
+            const T_wide_v w_value = DEQUANTIZE(T_v, w_read, g->w_scale, g->w_zero_point);
+            total_choice_2 = CONVERT(T_sum_2_v, T_wide_v, w_value);
+        }
+        TAKE_SUM(T_sum_t, total_so_far, CONVERT(T_sum_v, T_sum_2_v, MUL(T_sum_2_v, total_choice, total_choice_2)), live, due);
+        CARRY(RUNNING(T_sum_t), total_so_far, total_levels, count);
+    });
+    ADD_LEVELS(RUNNING(T_sum_t), total_so_far, total_levels, most_count(g->I, VEC));
+    T_sum_t total;
+    FINISH_SUM(T_sum_t, total, total_so_far);
+    COMBINE_ROW_SUM(T_sum_t, team, 0, 0, total);
     if (runs(team, 1) && leads(team)) {
         const f32 y_product = g->x_scale * g->w_scale;
         const T_wide_t y_choice = IS_QUANTIZED(T_t) ? (T_wide_t)rounded_product_f32((f32)total, y_product) : (T_wide_t)total;
-        T_wide_t y_choice_2;
-        if (!OPT_has_bias) {
-            y_choice_2 = y_choice;
-        } else {
+        T_wide_t y_choice_2 = y_choice;
+        if (OPT_has_bias) {
             const B_wide_t bias_value = DEQUANTIZE(B_t, OPT_has_bias ? data.bias[form_at(&g->bias_at, p)] : (B_t)0, g->bias_scale,
                 g->bias_zero_point);
             if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
-                const B_mixed_t y_sum = ADD(B_mixed_t, CONVERT(B_mixed_t, i64, CONVERT(i64, T_short_sum1_mixed_t, total)),
-                    CONVERT(B_mixed_t, B_wide_t, bias_value));
+                const B_mixed_t y_sum = ADD(B_mixed_t, CONVERT(B_mixed_t, i64, CONVERT(i64, T_sum_t, total)), CONVERT(B_mixed_t, B_wide_t,
+                    bias_value));
                 y_choice_2 = (T_wide_t)(IS_QUANTIZED(T_t) ? CONVERT(B_T_mixed_t, f32, rounded_product_f32((f32)y_sum, y_product))
                     : CONVERT(B_T_mixed_t, B_mixed_t, y_sum));
             } else {
@@ -307,16 +271,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
 
 #if BUILD_dense_split_row
 #include "frames/teams_split.cl"
-KERNEL(dense_split_row)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global const T_t *restrict w,
-    __global const B_t *restrict bias, __global T_t *restrict y, __global u64 *restrict workspace) {
+KERNEL(dense_split_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, INPUT(B_t) bias, OUTPUT(T_t) y, OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP] ALIGNED(32);
     run(g, (Buffers){x, w, bias, y}, scratch, workspace, g->nest.phase < 1 ? g->nest.parts : 1);
 }
 #elif BUILD_dense_row
 #include "frames/teams.cl"
-KERNEL(dense_row)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global const T_t *restrict w, __global const B_t *restrict bias,
-    __global T_t *restrict y) {
+KERNEL(dense_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, INPUT(B_t) bias, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP] ALIGNED(32);
     run(g, (Buffers){x, w, bias, y}, scratch);
@@ -328,49 +290,41 @@ KERNEL(dense_row)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global
 // Writes y for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team team) {
     // Pass 1: total.
-    T_short_sum1_mixed_v total = (T_short_sum1_mixed_v)0;
-    T_short_sum1_mixed_v total_levels[3] = {(T_short_sum1_mixed_v)0};
-    if (runs(team, 0)) {
-        EACH_STEP(team, g->I, k, slot, due, count, {
-            const T_v x_read = READ(T_t, data.x, across(&g->x_at, p, k * g->x_per_k), live, g->x_reach);
-            T_short_sum1_mixed_2_v total_choice;
-            if (IS_QUANTIZED(T_t)) {
-                const i32_v total_difference = sub_i32_v(CODE(T_v, x_read), (i32_v)(g->x_zero_point));
-                total_choice = CONVERT(T_short_sum1_mixed_2_v, T_short_sum1_integer_v, IS(T_t, qi16) ? CAST(T_short_sum1_integer_v,
-                    CAST(T_short_sum1_integer_2_v, total_difference)) : CAST(T_short_sum1_integer_v, total_difference));
-            } else {
-                const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
-                total_choice = CONVERT(T_short_sum1_mixed_2_v, T_mixed_v, CONVERT(T_mixed_v, T_wide_v, x_value));
-            }
-            const T_v w_read = READ(T_t, data.w, across(&g->w_at, p, k * g->w_per_k), live, g->w_reach);
-            T_short_sum1_mixed_2_v total_choice_2;
-            if (IS_QUANTIZED(T_t)) {
-                const i32_v total_difference = sub_i32_v(CODE(T_v, w_read), (i32_v)(g->w_zero_point));
-                total_choice_2 = CONVERT(T_short_sum1_mixed_2_v, T_short_sum1_integer_v, IS(T_t, qi16) ? CAST(T_short_sum1_integer_v,
-                    CAST(T_short_sum1_integer_2_v, total_difference)) : CAST(T_short_sum1_integer_v, total_difference));
-            } else {
-                const T_wide_v w_value = DEQUANTIZE(T_v, w_read, g->w_scale, g->w_zero_point);
-                total_choice_2 = CONVERT(T_short_sum1_mixed_2_v, T_mixed_v, CONVERT(T_mixed_v, T_wide_v, w_value));
-            }
-            total = ADD(T_short_sum1_mixed_v, total, due ? CONVERT(T_short_sum1_mixed_v, T_short_sum1_mixed_2_v, MUL(T_short_sum1_mixed_2_v,
-                total_choice, total_choice_2)) : (T_short_sum1_mixed_v)0);
-            CARRY(T_short_sum1_mixed_v, total, total_levels, count);
-        });
-    }
-    ADD_LEVELS(T_short_sum1_mixed_v, total, total_levels, most_count(g->I, 1));
-    COMBINE_COLUMNS_SUM(T_short_sum1_mixed_t, team, live, 0, 0, total);
+    T_sum_v total = (T_sum_v)0, total_levels[3] = {(T_sum_v)0};
+    if (runs(team, 0)) EACH_STEP(team, g->I, k, slot, due, count, {
+        const T_v x_read = READ(T_t, data.x, across(&g->x_at, p, k * g->x_per_k), live, g->x_reach);
+        T_sum_2_v total_choice;
+        if (IS_QUANTIZED(T_t)) {
+            const i32_v total_difference = sub_i32_v(CODE(T_v, x_read), (i32_v)(g->x_zero_point));
+            total_choice = CONVERT(T_sum_2_v, i32_v, total_difference);
+        } else {
+            const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
+            total_choice = CONVERT(T_sum_2_v, T_wide_v, x_value);
+        }
+        const T_v w_read = READ(T_t, data.w, across(&g->w_at, p, k * g->w_per_k), live, g->w_reach);
+        T_sum_2_v total_choice_2;
+        if (IS_QUANTIZED(T_t)) {
+            const i32_v total_difference = sub_i32_v(CODE(T_v, w_read), (i32_v)(g->w_zero_point));
+            total_choice_2 = CONVERT(T_sum_2_v, i32_v, total_difference);
+        } else {
+            const T_wide_v w_value = DEQUANTIZE(T_v, w_read, g->w_scale, g->w_zero_point);
+            total_choice_2 = CONVERT(T_sum_2_v, T_wide_v, w_value);
+        }
+        total = ADD(T_sum_v, total, due ? CONVERT(T_sum_v, T_sum_2_v, MUL(T_sum_2_v, total_choice, total_choice_2)) : (T_sum_v)0);
+        CARRY(T_sum_v, total, total_levels, count);
+    });
+    ADD_LEVELS(T_sum_v, total, total_levels, most_count(g->I, 1));
+    COMBINE_COLUMNS_SUM(T_sum_t, team, live, 0, 0, total);
     if (runs(team, 1) && leads(team)) {
         const f32 y_product = g->x_scale * g->w_scale;
         const T_wide_v y_choice = IS_QUANTIZED(T_t) ? CAST(T_wide_v, rounded_product_f32_v(CAST(f32_v, total), (f32_v)y_product))
             : CAST(T_wide_v, total);
-        T_wide_v y_choice_2;
-        if (!OPT_has_bias) {
-            y_choice_2 = y_choice;
-        } else {
+        T_wide_v y_choice_2 = y_choice;
+        if (OPT_has_bias) {
             const B_wide_v bias_value = DEQUANTIZE(B_v, READ_WHEN(B_t, data.bias, across(&g->bias_at, p, 0), live, g->bias_reach,
                 OPT_has_bias), g->bias_scale, g->bias_zero_point);
             if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
-                const B_mixed_v y_sum = ADD(B_mixed_v, CONVERT(B_mixed_v, i64_v, CONVERT(i64_v, T_short_sum1_mixed_v, total)),
+                const B_mixed_v y_sum = ADD(B_mixed_v, CONVERT(B_mixed_v, i64_v, CONVERT(i64_v, T_sum_v, total)),
                     CONVERT(B_mixed_v, B_wide_v, bias_value));
                 y_choice_2 = CAST(T_wide_v, IS_QUANTIZED(T_t) ? CONVERT(B_T_mixed_v, f32_v, rounded_product_f32_v(CAST(f32_v, y_sum),
                     (f32_v)y_product)) : CONVERT(B_T_mixed_v, B_mixed_v, y_sum));
@@ -385,24 +339,21 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
 
 #if BUILD_dense_split_column
 #include "frames/teams_columns_split.cl"
-KERNEL(dense_split_column)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global const T_t *restrict w,
-    __global const B_t *restrict bias, __global T_t *restrict y, __global u64 *restrict workspace) {
+KERNEL(dense_split_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, INPUT(B_t) bias, OUTPUT(T_t) y, OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){x, w, bias, y}, scratch, workspace, g->nest.phase < 1 ? g->nest.parts : 1);
 }
 #elif BUILD_dense_column
 #include "frames/teams_columns.cl"
-KERNEL(dense_column)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global const T_t *restrict w,
-    __global const B_t *restrict bias, __global T_t *restrict y) {
+KERNEL(dense_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, INPUT(B_t) bias, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){x, w, bias, y}, scratch);
 }
 #elif BUILD_dense_general
 #include "frames/general_lanes_team.cl"
-__kernel void dense_general(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global const T_t *restrict w,
-    __global const B_t *restrict bias, __global T_t *restrict y) {
+__kernel void dense_general(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, INPUT(B_t) bias, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, w, bias, y});
 }

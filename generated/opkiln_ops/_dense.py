@@ -175,14 +175,14 @@ class DenseOp(Op):
 OP = DenseOp
 
 DIGESTS = {
-    "_dense.cl": "f6fc4a777bdbed43bc4967cbfc51b7d960c1e1c008fa883ceb88a6061eccfc9b",
+    "_dense.cl": "162e6ba1b11d310e22e8761728a740446f6d046a90e4f80e320d6f5fa106a21d",
     "frames/contraction_m_by_m.cl": "fdac23a704c32d19b87b1fd5d507245f12a342a87109c5746cd945f52eff991f",
-    "frames/teams_split.cl": "258a8782b25a6cee104fa483a7e3f8fc0ef0d8abc1e58667aab8233157f0af4c",
-    "frames/teams.cl": "ea9b27e6f296798d8807ba206c2387feb5f326b86ab17d7146f221c7306b5f48",
+    "frames/teams_split.cl": "fa890e334312701f145bc179d1882081d562dc5f2c2f6d11133f6fbae676fe87",
+    "frames/teams.cl": "78986682a20ede69997c9928a5554f7840a06ab09553936e4943dac984b186eb",
     "frames/teams_columns_split.cl": "9dd07949407305e2d0c0fdc7588cce95587ad49a4a07147ae3dade41676e5156",
     "frames/teams_columns.cl": "021213f551e240b2c9e06194abe46fb3d25b03f8c5b80ac47478121302852dac",
     "frames/general_lanes_team.cl": "fff730e694177215edaa7b6ba5c391c045532faa41b045a2bda883057178b5d4",
-    "prelude.cl": "355ad23f0265e033a78fa814df6669fd27822624ec60958684b2c328a8dd01e5",
+    "prelude.cl": "6b46e236578598e18060f8bad9668ccd1d94975cd77a7c70c28f0cbf3445ef31",
     "specs/contraction.op": "05983e9e1aa20319041ae6d43b1fcb97e5a076a08401c1e065e3135fbb3cb090",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",

@@ -28,20 +28,20 @@ INLINE U_v compute(const Geometry *g, Buffers data, Point p, i32 live) {
 #define Result U_t
 #if BUILD_dequantize_transpose
 #include "frames/transpose.cl"
-KERNEL(dequantize_transpose)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global U_t *restrict y) {
+KERNEL(dequantize_transpose)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(U_t) y) {
     OPEN_GEOMETRY(g, given);
     __local U_t tile[TILE_LENGTH] ALIGNED(32);
     run(g, (Buffers){x, y}, y, &g->y_at, tile);
 }
 #elif BUILD_dequantize_map
 #include "frames/map_returns.cl"
-KERNEL(dequantize_map)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global U_t *restrict y) {
+KERNEL(dequantize_map)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(U_t) y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, y}, y, &g->y_at);
 }
 #elif BUILD_dequantize_general
 #include "frames/general_lanes_returns.cl"
-__kernel void dequantize_general(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global U_t *restrict y) {
+__kernel void dequantize_general(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(U_t) y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, y}, y, &g->y_at);
 }

@@ -20,7 +20,7 @@ typedef struct SLOT {
     Form y_at, a_at, b_at;
     Reach a_reach, b_reach, y_reach;
 } Geometry;
-typedef struct { __global const T_t *a; __global const T_t *b; __global b8 *y; } Buffers;
+typedef struct { __global const T_t *a, *b; __global b8 *y; } Buffers;
 
 // Gives y for `live` points from p on.
 INLINE b8_v compute(const Geometry *g, Buffers data, Point p, i32 live) {
@@ -32,20 +32,20 @@ INLINE b8_v compute(const Geometry *g, Buffers data, Point p, i32 live) {
 #define Result b8
 #if BUILD_equal_transpose
 #include "frames/transpose.cl"
-KERNEL(equal_transpose)(GIVEN_GEOMETRY given, __global const T_t *restrict a, __global const T_t *restrict b, __global b8 *restrict y) {
+KERNEL(equal_transpose)(GIVEN_GEOMETRY given, INPUT(T_t) a, INPUT(T_t) b, OUTPUT(b8) y) {
     OPEN_GEOMETRY(g, given);
     __local b8 tile[TILE_LENGTH] ALIGNED(32);
     run(g, (Buffers){a, b, y}, y, &g->y_at, tile);
 }
 #elif BUILD_equal_map
 #include "frames/map_returns.cl"
-KERNEL(equal_map)(GIVEN_GEOMETRY given, __global const T_t *restrict a, __global const T_t *restrict b, __global b8 *restrict y) {
+KERNEL(equal_map)(GIVEN_GEOMETRY given, INPUT(T_t) a, INPUT(T_t) b, OUTPUT(b8) y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){a, b, y}, y, &g->y_at);
 }
 #elif BUILD_equal_general
 #include "frames/general_lanes_returns.cl"
-__kernel void equal_general(GIVEN_GEOMETRY given, __global const T_t *restrict a, __global const T_t *restrict b, __global b8 *restrict y) {
+__kernel void equal_general(GIVEN_GEOMETRY given, INPUT(T_t) a, INPUT(T_t) b, OUTPUT(b8) y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){a, b, y}, y, &g->y_at);
 }

@@ -24,22 +24,20 @@ typedef struct SLOT {
     Form roots_at, p_at, n_at;
     Reach roots_reach;
     Divisor by_N;
-    ix host, my_N_over_two, N2;
+    ix N_is_zero, N_over_two, N2;
 } Geometry;
 typedef struct { __global T_wide_t *roots; } Buffers;
 
 // Writes roots for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layers) {
     const ix_v p2 = at_lanes(&g->p_at, p);
-    ix_v halves_choice;
-    if (g->host != 0) {
-        halves_choice = (ix_v)0;
-    } else {
+    ix_v halves_choice = (ix_v)0;
+    if (g->N_is_zero == 0) {
         const ix_v n = at_lanes(&g->n_at, p);
-        const ix_v halves_sum = (OPT_inverse ? n : -n) + g->my_N_over_two;
-        halves_choice = halves_sum - quotient_lanes(halves_sum, g->by_N) * g->N2;
+        const ix_v halves_place = (OPT_inverse ? n : -n) + g->N_over_two;
+        halves_choice = halves_place - quotient_lanes(halves_place, g->by_N) * g->N2;
     }
-    const T_wide_v halves = CAST(T_wide_v, 2 * (halves_choice - g->my_N_over_two)) / g->N;
+    const T_wide_v halves = CAST(T_wide_v, 2 * (halves_choice - g->N_over_two)) / g->N;
     const T_wide_v sine = SINPI(T_wide_v, halves);
     const T_wide_v cosine = COSPI(T_wide_v, halves);
     UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
@@ -50,13 +48,13 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
 
 #if BUILD_fft_1_map_masked
 #include "frames/map_coarsened_repeatable.cl"
-KERNEL(fft_1_map_masked)(GIVEN_GEOMETRY given, __global T_wide_t *restrict roots) {
+KERNEL(fft_1_map_masked)(GIVEN_GEOMETRY given, OUTPUT(T_wide_t) roots) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){roots});
 }
 #elif BUILD_fft_1_general
 #include "frames/general_lanes_coarsened.cl"
-__kernel void fft_1_general(GIVEN_GEOMETRY given, __global T_wide_t *restrict roots) {
+__kernel void fft_1_general(GIVEN_GEOMETRY given, OUTPUT(T_wide_t) roots) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){roots});
 }
@@ -66,7 +64,7 @@ __kernel void fft_1_general(GIVEN_GEOMETRY given, __global T_wide_t *restrict ro
 // ======== Stage 2: p_pair, q_pair ========
 #if BUILD_fft_2_map || BUILD_fft_2_general
 typedef struct SLOT { Nest nest; Form p_pair_at, re_at, q_pair_at, im_at; Reach re_reach, im_reach, p_pair_reach, q_pair_reach; } Geometry;
-typedef struct { __global const T_t *re; __global const T_t *im; __global T_wide_t *p_pair; __global T_wide_t *q_pair; } Buffers;
+typedef struct { __global const T_t *re, *im; __global T_wide_t *p_pair, *q_pair; } Buffers;
 
 // Writes p_pair, q_pair for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live) {
@@ -78,15 +76,13 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live) {
 
 #if BUILD_fft_2_map
 #include "frames/map_repeatable.cl"
-KERNEL(fft_2_map)(GIVEN_GEOMETRY given, __global const T_t *restrict re, __global const T_t *restrict im,
-    __global T_wide_t *restrict p_pair, __global T_wide_t *restrict q_pair) {
+KERNEL(fft_2_map)(GIVEN_GEOMETRY given, INPUT(T_t) re, INPUT(T_t) im, OUTPUT(T_wide_t) p_pair, OUTPUT(T_wide_t) q_pair) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){re, im, p_pair, q_pair});
 }
 #elif BUILD_fft_2_general
 #include "frames/general_lanes.cl"
-__kernel void fft_2_general(GIVEN_GEOMETRY given, __global const T_t *restrict re, __global const T_t *restrict im,
-    __global T_wide_t *restrict p_pair, __global T_wide_t *restrict q_pair) {
+__kernel void fft_2_general(GIVEN_GEOMETRY given, INPUT(T_t) re, INPUT(T_t) im, OUTPUT(T_wide_t) p_pair, OUTPUT(T_wide_t) q_pair) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){re, im, p_pair, q_pair});
 }
@@ -100,10 +96,10 @@ typedef struct SLOT {
     Form p_pair_at, n_at, p_pair_at_2, roots_at, q_pair_at, roots_at_2, q_pair_at_2;
     Reach roots_reach, p_pair_reach, q_pair_reach;
     Divisor by_runs, by_bins, by_N;
-    ix joined, host, bins, my_N_over_bins_times_joined, host_2, N, p_pair_per_step, p_pair_per_s, p_pair_per_j, host_3, host_4,
-        roots_per_step, q_pair_per_step, q_pair_per_s, q_pair_per_j;
+    ix joined, bins_is_zero, bins, N_over_bins_times_joined, runs_is_zero, N, p_pair_per_step, p_pair_per_s, p_pair_per_j, q_pair_in_bounds,
+        N_is_zero, roots_per_step, q_pair_per_step, q_pair_per_s, q_pair_per_j;
 } Geometry;
-typedef struct { __global const T_wide_t *roots; __global T_wide_t *p_pair; __global T_wide_t *q_pair; } Buffers;
+typedef struct { __global const T_wide_t *roots; __global T_wide_t *p_pair, *q_pair; } Buffers;
 
 #if BUILD_fft_3_row
 // Writes p_pair, q_pair at the point p, with vectors along its long loops.
@@ -111,44 +107,38 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     const ix skew = skew_of(&g->p_pair_at_2, p);
     const ix n = form_at(&g->n_at, p);
     const ix k = quotient(n, g->by_runs);
-    const ix q_pair_choice = g->host != 0 ? 0 : k - quotient(k, g->by_bins) * g->bins;
-    const ix s = g->host_2 != 0 ? 0 : n - k * g->my_N_over_bins_times_joined;
-    const ix first = q_pair_choice * g->joined * g->my_N_over_bins_times_joined + s;
+    const ix p_pair_index = g->bins_is_zero != 0 ? 0 : k - quotient(k, g->by_bins) * g->bins;
+    const ix s = g->runs_is_zero != 0 ? 0 : n - k * g->N_over_bins_times_joined;
+    const ix first = p_pair_index * g->joined * g->N_over_bins_times_joined + s;
     // Pass 1: p_pair_sum, q_pair_sum.
-    RUNNING(T_wide_t) p_pair_sum_so_far = (RUNNING(T_wide_t))0.0f;
-    RUNNING(T_wide_t) p_pair_sum_levels[3] = {(RUNNING(T_wide_t))0};
-    RUNNING(T_wide_t) q_pair_sum_so_far = (RUNNING(T_wide_t))0.0f;
-    RUNNING(T_wide_t) q_pair_sum_levels[3] = {(RUNNING(T_wide_t))0};
-    if (runs(team, 0)) {
-        EACH_VECTOR(team, g->joined, skew, j, live, slot, due, count, {
-            const ix_v q_pair_sum = first + lanes_from(j) * g->my_N_over_bins_times_joined;
-            const truth_v q_pair_test = MASK(0 <= q_pair_sum) & MASK(q_pair_sum < g->N);
-            const truth_v q_pair_test_2 = EVERY(g->host_3 != 0) & q_pair_test;
-            const T_wide_v p_pair_read = READ_IF(T_wide_t, data.p_pair, along_row(&g->p_pair_at_2, p, j, g->p_pair_per_j,
-                q_pair_choice * g->p_pair_per_step + s * g->p_pair_per_s), live, g->p_pair_reach, q_pair_test_2);
-            const T_wide_v q_pair_choice_2 = SELECT(T_wide_v, q_pair_test, p_pair_read, (T_wide_v)0.0f);
-            ix_v roots_choice;
-            if (g->host_4 != 0) {
-                roots_choice = (ix_v)0;
-            } else {
-                const ix_v roots_product = lanes_from(j) * k * g->my_N_over_bins_times_joined;
-                roots_choice = roots_product - quotient_lanes(roots_product, g->by_N) * g->N;
-            }
-            const T_wide_v roots_read = GATHER(T_wide_t, data.roots, form_at(&g->roots_at, p) + roots_choice * g->roots_per_step,
-                live_lanes(live));
-            const T_wide_v q_pair_read = READ_IF(T_wide_t, data.q_pair, along_row(&g->q_pair_at, p, j, g->q_pair_per_j,
-                q_pair_choice * g->q_pair_per_step + s * g->q_pair_per_s), live, g->q_pair_reach, q_pair_test_2);
-            const T_wide_v q_pair_choice_3 = SELECT(T_wide_v, q_pair_test, q_pair_read, (T_wide_v)0.0f);
-            const T_wide_v roots_read_2 = GATHER(T_wide_t, data.roots, form_at(&g->roots_at_2, p) + roots_choice * g->roots_per_step,
-                live_lanes(live));
-            TAKE_SUM(T_wide_t, p_pair_sum_so_far, MULTIPLY_ADD(T_wide_v, q_pair_choice_2, roots_read, -ROUNDED_PRODUCT(T_wide_v,
-                q_pair_choice_3, roots_read_2)), live, due);
-            CARRY(RUNNING(T_wide_t), p_pair_sum_so_far, p_pair_sum_levels, count);
-            TAKE_SUM(T_wide_t, q_pair_sum_so_far, MULTIPLY_ADD(T_wide_v, q_pair_choice_2, roots_read_2, ROUNDED_PRODUCT(T_wide_v,
-                q_pair_choice_3, roots_read)), live, due);
-            CARRY(RUNNING(T_wide_t), q_pair_sum_so_far, q_pair_sum_levels, count);
-        });
-    }
+    RUNNING(T_wide_t) p_pair_sum_so_far = (RUNNING(T_wide_t))0.0f, p_pair_sum_levels[3] = {(RUNNING(T_wide_t))0};
+    RUNNING(T_wide_t) q_pair_sum_so_far = (RUNNING(T_wide_t))0.0f, q_pair_sum_levels[3] = {(RUNNING(T_wide_t))0};
+    if (runs(team, 0)) EACH_VECTOR(team, g->joined, skew, j, live, slot, due, count, {
+        const ix_v q_pair_place = first + lanes_from(j) * g->N_over_bins_times_joined;
+        const truth_v q_pair_place_inside = MASK(0 <= q_pair_place) & MASK(q_pair_place < g->N);
+        const truth_v p_pair_inside = EVERY(g->q_pair_in_bounds != 0) & q_pair_place_inside;
+        const T_wide_v p_pair_read = READ_IF(T_wide_t, data.p_pair, along_row(&g->p_pair_at_2, p, j, g->p_pair_per_j,
+            p_pair_index * g->p_pair_per_step + s * g->p_pair_per_s), live, g->p_pair_reach, p_pair_inside);
+        const T_wide_v q_pair_choice = SELECT(T_wide_v, q_pair_place_inside, p_pair_read, (T_wide_v)0.0f);
+        ix_v roots_index = (ix_v)0;
+        if (g->N_is_zero == 0) {
+            const ix_v roots_product = lanes_from(j) * k * g->N_over_bins_times_joined;
+            roots_index = roots_product - quotient_lanes(roots_product, g->by_N) * g->N;
+        }
+        const T_wide_v roots_read = GATHER(T_wide_t, data.roots, form_at(&g->roots_at, p) + roots_index * g->roots_per_step,
+            live_lanes(live));
+        const T_wide_v q_pair_read = READ_IF(T_wide_t, data.q_pair, along_row(&g->q_pair_at, p, j, g->q_pair_per_j,
+            p_pair_index * g->q_pair_per_step + s * g->q_pair_per_s), live, g->q_pair_reach, p_pair_inside);
+        const T_wide_v q_pair_choice_2 = SELECT(T_wide_v, q_pair_place_inside, q_pair_read, (T_wide_v)0.0f);
+        const T_wide_v roots_read_2 = GATHER(T_wide_t, data.roots, form_at(&g->roots_at_2, p) + roots_index * g->roots_per_step,
+            live_lanes(live));
+        TAKE_SUM(T_wide_t, p_pair_sum_so_far, MULTIPLY_ADD(T_wide_v, q_pair_choice, roots_read, -ROUNDED_PRODUCT(T_wide_v, q_pair_choice_2,
+            roots_read_2)), live, due);
+        CARRY(RUNNING(T_wide_t), p_pair_sum_so_far, p_pair_sum_levels, count);
+        TAKE_SUM(T_wide_t, q_pair_sum_so_far, MULTIPLY_ADD(T_wide_v, q_pair_choice, roots_read_2, ROUNDED_PRODUCT(T_wide_v, q_pair_choice_2,
+            roots_read)), live, due);
+        CARRY(RUNNING(T_wide_t), q_pair_sum_so_far, q_pair_sum_levels, count);
+    });
     ADD_LEVELS(RUNNING(T_wide_t), p_pair_sum_so_far, p_pair_sum_levels, most_count(g->joined, VEC));
     T_wide_t p_pair_sum;
     FINISH_SUM(T_wide_t, p_pair_sum, p_pair_sum_so_far);
@@ -164,8 +154,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
 }
 
 #include "frames/teams.cl"
-KERNEL(fft_3_row)(GIVEN_GEOMETRY given, __global const T_wide_t *restrict roots, __global T_wide_t *restrict p_pair,
-    __global T_wide_t *restrict q_pair) {
+KERNEL(fft_3_row)(GIVEN_GEOMETRY given, INPUT(T_wide_t) roots, OUTPUT(T_wide_t) p_pair, OUTPUT(T_wide_t) q_pair) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP] ALIGNED(32);
     run(g, (Buffers){roots, p_pair, q_pair}, scratch);
@@ -177,44 +166,38 @@ KERNEL(fft_3_row)(GIVEN_GEOMETRY given, __global const T_wide_t *restrict roots,
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team team) {
     const ix n = form_at(&g->n_at, p);
     const ix k = quotient(n, g->by_runs);
-    const ix q_pair_choice = g->host != 0 ? 0 : k - quotient(k, g->by_bins) * g->bins;
-    const ix s = g->host_2 != 0 ? 0 : n - k * g->my_N_over_bins_times_joined;
-    const ix first = q_pair_choice * g->joined * g->my_N_over_bins_times_joined + s;
+    const ix p_pair_index = g->bins_is_zero != 0 ? 0 : k - quotient(k, g->by_bins) * g->bins;
+    const ix s = g->runs_is_zero != 0 ? 0 : n - k * g->N_over_bins_times_joined;
+    const ix first = p_pair_index * g->joined * g->N_over_bins_times_joined + s;
     // Pass 1: p_pair_sum, q_pair_sum.
-    T_wide_v p_pair_sum = (T_wide_v)0.0f;
-    T_wide_v p_pair_sum_levels[3] = {(T_wide_v)0};
-    T_wide_v q_pair_sum = (T_wide_v)0.0f;
-    T_wide_v q_pair_sum_levels[3] = {(T_wide_v)0};
-    if (runs(team, 0)) {
-        EACH_STEP(team, g->joined, j, slot, due, count, {
-            const ix q_pair_sum_2 = first + j * g->my_N_over_bins_times_joined;
-            const truth q_pair_test = 0 <= q_pair_sum_2 && q_pair_sum_2 < g->N;
-            const truth q_pair_test_2 = g->host_3 != 0 && q_pair_test;
-            const T_wide_v p_pair_read = READ_WHEN(T_wide_t, data.p_pair, across(&g->p_pair_at_2, p, q_pair_choice * g->p_pair_per_step + s
-                * g->p_pair_per_s + j * g->p_pair_per_j), live, g->p_pair_reach, q_pair_test_2);
-            const T_wide_v q_pair_choice_2 = q_pair_test ? p_pair_read : (T_wide_v)0.0f;
-            ix roots_choice;
-            if (g->host_4 != 0) {
-                roots_choice = 0;
-            } else {
-                const ix roots_product = j * k * g->my_N_over_bins_times_joined;
-                roots_choice = roots_product - quotient(roots_product, g->by_N) * g->N;
-            }
-            const T_wide_v roots_read = READ(T_wide_t, data.roots, across(&g->roots_at, p, roots_choice * g->roots_per_step), live,
-                g->roots_reach);
-            const T_wide_v q_pair_read = READ_WHEN(T_wide_t, data.q_pair, across(&g->q_pair_at, p, q_pair_choice * g->q_pair_per_step + s
-                * g->q_pair_per_s + j * g->q_pair_per_j), live, g->q_pair_reach, q_pair_test_2);
-            const T_wide_v q_pair_choice_3 = q_pair_test ? q_pair_read : (T_wide_v)0.0f;
-            const T_wide_v roots_read_2 = READ(T_wide_t, data.roots, across(&g->roots_at_2, p, roots_choice * g->roots_per_step), live,
-                g->roots_reach);
-            p_pair_sum += due ? MULTIPLY_ADD(T_wide_v, q_pair_choice_2, roots_read, -ROUNDED_PRODUCT(T_wide_v, q_pair_choice_3,
-                roots_read_2)) : (T_wide_v)0.0f;
-            CARRY(T_wide_v, p_pair_sum, p_pair_sum_levels, count);
-            q_pair_sum += due ? MULTIPLY_ADD(T_wide_v, q_pair_choice_2, roots_read_2, ROUNDED_PRODUCT(T_wide_v, q_pair_choice_3,
-                roots_read)) : (T_wide_v)0.0f;
-            CARRY(T_wide_v, q_pair_sum, q_pair_sum_levels, count);
-        });
-    }
+    T_wide_v p_pair_sum = (T_wide_v)0.0f, p_pair_sum_levels[3] = {(T_wide_v)0};
+    T_wide_v q_pair_sum = (T_wide_v)0.0f, q_pair_sum_levels[3] = {(T_wide_v)0};
+    if (runs(team, 0)) EACH_STEP(team, g->joined, j, slot, due, count, {
+        const ix q_pair_place = first + j * g->N_over_bins_times_joined;
+        const truth q_pair_place_inside = 0 <= q_pair_place && q_pair_place < g->N;
+        const truth p_pair_inside = g->q_pair_in_bounds != 0 && q_pair_place_inside;
+        const T_wide_v p_pair_read = READ_WHEN(T_wide_t, data.p_pair, across(&g->p_pair_at_2, p, p_pair_index * g->p_pair_per_step + s
+            * g->p_pair_per_s + j * g->p_pair_per_j), live, g->p_pair_reach, p_pair_inside);
+        const T_wide_v q_pair_choice = q_pair_place_inside ? p_pair_read : (T_wide_v)0.0f;
+        ix roots_index = 0;
+        if (g->N_is_zero == 0) {
+            const ix roots_product = j * k * g->N_over_bins_times_joined;
+            roots_index = roots_product - quotient(roots_product, g->by_N) * g->N;
+        }
+        const T_wide_v roots_read = READ(T_wide_t, data.roots, across(&g->roots_at, p, roots_index * g->roots_per_step), live,
+            g->roots_reach);
+        const T_wide_v q_pair_read = READ_WHEN(T_wide_t, data.q_pair, across(&g->q_pair_at, p, p_pair_index * g->q_pair_per_step + s
+            * g->q_pair_per_s + j * g->q_pair_per_j), live, g->q_pair_reach, p_pair_inside);
+        const T_wide_v q_pair_choice_2 = q_pair_place_inside ? q_pair_read : (T_wide_v)0.0f;
+        const T_wide_v roots_read_2 = READ(T_wide_t, data.roots, across(&g->roots_at_2, p, roots_index * g->roots_per_step), live,
+            g->roots_reach);
+        p_pair_sum += due ? MULTIPLY_ADD(T_wide_v, q_pair_choice, roots_read, -ROUNDED_PRODUCT(T_wide_v, q_pair_choice_2, roots_read_2))
+            : (T_wide_v)0.0f;
+        CARRY(T_wide_v, p_pair_sum, p_pair_sum_levels, count);
+        q_pair_sum += due ? MULTIPLY_ADD(T_wide_v, q_pair_choice, roots_read_2, ROUNDED_PRODUCT(T_wide_v, q_pair_choice_2, roots_read))
+            : (T_wide_v)0.0f;
+        CARRY(T_wide_v, q_pair_sum, q_pair_sum_levels, count);
+    });
     ADD_LEVELS(T_wide_v, p_pair_sum, p_pair_sum_levels, most_count(g->joined, 1));
     COMBINE_COLUMNS_SUM(T_wide_t, team, live, 0, 0, p_pair_sum);
     ADD_LEVELS(T_wide_v, q_pair_sum, q_pair_sum_levels, most_count(g->joined, 1));
@@ -226,8 +209,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
 }
 
 #include "frames/teams_columns.cl"
-KERNEL(fft_3_column)(GIVEN_GEOMETRY given, __global const T_wide_t *restrict roots, __global T_wide_t *restrict p_pair,
-    __global T_wide_t *restrict q_pair) {
+KERNEL(fft_3_column)(GIVEN_GEOMETRY given, INPUT(T_wide_t) roots, OUTPUT(T_wide_t) p_pair, OUTPUT(T_wide_t) q_pair) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){roots, p_pair, q_pair}, scratch);
@@ -239,50 +221,44 @@ KERNEL(fft_3_column)(GIVEN_GEOMETRY given, __global const T_wide_t *restrict roo
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team team) {
     const ix_v n = at_lanes(&g->n_at, p);
     const ix_v k = quotient_lanes(n, g->by_runs);
-    const ix_v q_pair_choice = g->host != 0 ? (ix_v)0 : k - quotient_lanes(k, g->by_bins) * g->bins;
-    const ix_v s = g->host_2 != 0 ? (ix_v)0 : n - k * g->my_N_over_bins_times_joined;
-    const ix_v first = q_pair_choice * g->joined * g->my_N_over_bins_times_joined + s;
+    const ix_v p_pair_index = g->bins_is_zero != 0 ? (ix_v)0 : k - quotient_lanes(k, g->by_bins) * g->bins;
+    const ix_v s = g->runs_is_zero != 0 ? (ix_v)0 : n - k * g->N_over_bins_times_joined;
+    const ix_v first = p_pair_index * g->joined * g->N_over_bins_times_joined + s;
     // Pass 1: p_pair_sum, q_pair_sum.
-    T_wide_v p_pair_sum = (T_wide_v)0.0f;
-    T_wide_v p_pair_sum_levels[3] = {(T_wide_v)0};
-    T_wide_v q_pair_sum = (T_wide_v)0.0f;
-    T_wide_v q_pair_sum_levels[3] = {(T_wide_v)0};
-    if (runs(team, 0)) {
-        EACH_STEP(team, g->joined, j, slot, due, count, {
-            const ix_v q_pair_sum_2 = first + j * g->my_N_over_bins_times_joined;
-            const truth_v q_pair_test = MASK(0 <= q_pair_sum_2) & MASK(q_pair_sum_2 < g->N);
-            const truth_v q_pair_test_2 = EVERY(g->host_3 != 0) & q_pair_test;
-            T_wide_v q_pair_choice_2 = (T_wide_v)0.0f;
-            if (any_lane(q_pair_test)) {
-                const T_wide_v p_pair_read = GATHER(T_wide_t, data.p_pair, at_lanes(&g->p_pair_at_2, p) + q_pair_choice * g->p_pair_per_step
-                    + s * g->p_pair_per_s + j * g->p_pair_per_j, q_pair_test_2 & live_lanes(live));
-                q_pair_choice_2 = SELECT(T_wide_v, q_pair_test, p_pair_read, q_pair_choice_2);
-            }
-            ix_v roots_choice;
-            if (g->host_4 != 0) {
-                roots_choice = (ix_v)0;
-            } else {
-                const ix_v roots_product = j * k * g->my_N_over_bins_times_joined;
-                roots_choice = roots_product - quotient_lanes(roots_product, g->by_N) * g->N;
-            }
-            const T_wide_v roots_read = GATHER(T_wide_t, data.roots, at_lanes(&g->roots_at, p) + roots_choice * g->roots_per_step,
-                live_lanes(live));
-            T_wide_v q_pair_choice_3 = (T_wide_v)0.0f;
-            if (any_lane(q_pair_test)) {
-                const T_wide_v q_pair_read = GATHER(T_wide_t, data.q_pair, at_lanes(&g->q_pair_at, p) + q_pair_choice * g->q_pair_per_step
-                    + s * g->q_pair_per_s + j * g->q_pair_per_j, q_pair_test_2 & live_lanes(live));
-                q_pair_choice_3 = SELECT(T_wide_v, q_pair_test, q_pair_read, q_pair_choice_3);
-            }
-            const T_wide_v roots_read_2 = GATHER(T_wide_t, data.roots, at_lanes(&g->roots_at_2, p) + roots_choice * g->roots_per_step,
-                live_lanes(live));
-            p_pair_sum += due ? MULTIPLY_ADD(T_wide_v, q_pair_choice_2, roots_read, -ROUNDED_PRODUCT(T_wide_v, q_pair_choice_3,
-                roots_read_2)) : (T_wide_v)0.0f;
-            CARRY(T_wide_v, p_pair_sum, p_pair_sum_levels, count);
-            q_pair_sum += due ? MULTIPLY_ADD(T_wide_v, q_pair_choice_2, roots_read_2, ROUNDED_PRODUCT(T_wide_v, q_pair_choice_3,
-                roots_read)) : (T_wide_v)0.0f;
-            CARRY(T_wide_v, q_pair_sum, q_pair_sum_levels, count);
-        });
-    }
+    T_wide_v p_pair_sum = (T_wide_v)0.0f, p_pair_sum_levels[3] = {(T_wide_v)0};
+    T_wide_v q_pair_sum = (T_wide_v)0.0f, q_pair_sum_levels[3] = {(T_wide_v)0};
+    if (runs(team, 0)) EACH_STEP(team, g->joined, j, slot, due, count, {
+        const ix_v q_pair_place = first + j * g->N_over_bins_times_joined;
+        const truth_v q_pair_place_inside = MASK(0 <= q_pair_place) & MASK(q_pair_place < g->N);
+        const truth_v p_pair_inside = EVERY(g->q_pair_in_bounds != 0) & q_pair_place_inside;
+        T_wide_v q_pair_choice = (T_wide_v)0.0f;
+        if (any_lane(q_pair_place_inside)) {
+            const T_wide_v p_pair_read = GATHER(T_wide_t, data.p_pair, at_lanes(&g->p_pair_at_2, p) + p_pair_index * g->p_pair_per_step + s
+                * g->p_pair_per_s + j * g->p_pair_per_j, p_pair_inside & live_lanes(live));
+            q_pair_choice = SELECT(T_wide_v, q_pair_place_inside, p_pair_read, q_pair_choice);
+        }
+        ix_v roots_index = (ix_v)0;
+        if (g->N_is_zero == 0) {
+            const ix_v roots_product = j * k * g->N_over_bins_times_joined;
+            roots_index = roots_product - quotient_lanes(roots_product, g->by_N) * g->N;
+        }
+        const T_wide_v roots_read = GATHER(T_wide_t, data.roots, at_lanes(&g->roots_at, p) + roots_index * g->roots_per_step,
+            live_lanes(live));
+        T_wide_v q_pair_choice_2 = (T_wide_v)0.0f;
+        if (any_lane(q_pair_place_inside)) {
+            const T_wide_v q_pair_read = GATHER(T_wide_t, data.q_pair, at_lanes(&g->q_pair_at, p) + p_pair_index * g->q_pair_per_step + s
+                * g->q_pair_per_s + j * g->q_pair_per_j, p_pair_inside & live_lanes(live));
+            q_pair_choice_2 = SELECT(T_wide_v, q_pair_place_inside, q_pair_read, q_pair_choice_2);
+        }
+        const T_wide_v roots_read_2 = GATHER(T_wide_t, data.roots, at_lanes(&g->roots_at_2, p) + roots_index * g->roots_per_step,
+            live_lanes(live));
+        p_pair_sum += due ? MULTIPLY_ADD(T_wide_v, q_pair_choice, roots_read, -ROUNDED_PRODUCT(T_wide_v, q_pair_choice_2, roots_read_2))
+            : (T_wide_v)0.0f;
+        CARRY(T_wide_v, p_pair_sum, p_pair_sum_levels, count);
+        q_pair_sum += due ? MULTIPLY_ADD(T_wide_v, q_pair_choice, roots_read_2, ROUNDED_PRODUCT(T_wide_v, q_pair_choice_2, roots_read))
+            : (T_wide_v)0.0f;
+        CARRY(T_wide_v, q_pair_sum, q_pair_sum_levels, count);
+    });
     ADD_LEVELS(T_wide_v, p_pair_sum, p_pair_sum_levels, most_count(g->joined, 1));
     COMBINE_COLUMNS_SUM(T_wide_t, team, live, 0, 0, p_pair_sum);
     ADD_LEVELS(T_wide_v, q_pair_sum, q_pair_sum_levels, most_count(g->joined, 1));
@@ -295,16 +271,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
 
 #if BUILD_fft_3_column_masked
 #include "frames/teams_columns.cl"
-KERNEL(fft_3_column_masked)(GIVEN_GEOMETRY given, __global const T_wide_t *restrict roots, __global T_wide_t *restrict p_pair,
-    __global T_wide_t *restrict q_pair) {
+KERNEL(fft_3_column_masked)(GIVEN_GEOMETRY given, INPUT(T_wide_t) roots, OUTPUT(T_wide_t) p_pair, OUTPUT(T_wide_t) q_pair) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){roots, p_pair, q_pair}, scratch);
 }
 #elif BUILD_fft_3_general
 #include "frames/general_lanes_team.cl"
-__kernel void fft_3_general(GIVEN_GEOMETRY given, __global const T_wide_t *restrict roots, __global T_wide_t *restrict p_pair,
-    __global T_wide_t *restrict q_pair) {
+__kernel void fft_3_general(GIVEN_GEOMETRY given, INPUT(T_wide_t) roots, OUTPUT(T_wide_t) p_pair, OUTPUT(T_wide_t) q_pair) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){roots, p_pair, q_pair});
 }
@@ -319,7 +293,7 @@ typedef struct SLOT {
     Form real_at, p_pair_at, imag_at, q_pair_at;
     Reach p_pair_reach, q_pair_reach, real_reach, imag_reach;
 } Geometry;
-typedef struct { __global const T_wide_t *p_pair; __global const T_wide_t *q_pair; __global T_t *real; __global T_t *imag; } Buffers;
+typedef struct { __global const T_wide_t *p_pair, *q_pair; __global T_t *real, *imag; } Buffers;
 
 // Writes real, imag for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live) {
@@ -331,15 +305,13 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live) {
 
 #if BUILD_fft_4_map
 #include "frames/map_repeatable.cl"
-KERNEL(fft_4_map)(GIVEN_GEOMETRY given, __global const T_wide_t *restrict p_pair, __global const T_wide_t *restrict q_pair,
-    __global T_t *restrict real, __global T_t *restrict imag) {
+KERNEL(fft_4_map)(GIVEN_GEOMETRY given, INPUT(T_wide_t) p_pair, INPUT(T_wide_t) q_pair, OUTPUT(T_t) real, OUTPUT(T_t) imag) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){p_pair, q_pair, real, imag});
 }
 #elif BUILD_fft_4_general
 #include "frames/general_lanes.cl"
-__kernel void fft_4_general(GIVEN_GEOMETRY given, __global const T_wide_t *restrict p_pair, __global const T_wide_t *restrict q_pair,
-    __global T_t *restrict real, __global T_t *restrict imag) {
+__kernel void fft_4_general(GIVEN_GEOMETRY given, INPUT(T_wide_t) p_pair, INPUT(T_wide_t) q_pair, OUTPUT(T_t) real, OUTPUT(T_t) imag) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){p_pair, q_pair, real, imag});
 }

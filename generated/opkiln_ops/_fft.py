@@ -214,15 +214,15 @@ class FftOp(Op):
 OP = FftOp
 
 DIGESTS = {
-    "_fft.cl": "93cd0a68d3237005d3c6e6a5355c7ad3d09bd60430fabbea3991f4c5513c22b2",
+    "_fft.cl": "1035a63387ad0fdda3c440bbb23f16040714a02fb11da28b635cc9eb647e7b62",
     "frames/map_coarsened_repeatable.cl": "69a9393571cc3f668050fd9a5d46d35551675b01026eedc24632efa0067d8196",
     "frames/general_lanes_coarsened.cl": "a8d0c938790f7d929a25d6c74c4af1902a15df9d426d80e05984b60f131a8e82",
     "frames/map_repeatable.cl": "19ef1b9e2cefc9c74e830291586e7622b4a08695c7a867d6b5ff3ef0670cb54c",
     "frames/general_lanes.cl": "2afcd63da789a5a6cee35b2dd2067383edf2caea9bcb4c6b0221b0f1982865c2",
-    "frames/teams.cl": "ea9b27e6f296798d8807ba206c2387feb5f326b86ab17d7146f221c7306b5f48",
+    "frames/teams.cl": "78986682a20ede69997c9928a5554f7840a06ab09553936e4943dac984b186eb",
     "frames/teams_columns.cl": "021213f551e240b2c9e06194abe46fb3d25b03f8c5b80ac47478121302852dac",
     "frames/general_lanes_team.cl": "fff730e694177215edaa7b6ba5c391c045532faa41b045a2bda883057178b5d4",
-    "prelude.cl": "355ad23f0265e033a78fa814df6669fd27822624ec60958684b2c328a8dd01e5",
+    "prelude.cl": "6b46e236578598e18060f8bad9668ccd1d94975cd77a7c70c28f0cbf3445ef31",
     "specs/spectral.op": "3a0297024941ceee1db907f85dddc86d89233d8941213f53919b8ec50f4952c0",
     "specs/contraction.op": "05983e9e1aa20319041ae6d43b1fcb97e5a076a08401c1e065e3135fbb3cb090",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",

@@ -20,51 +20,46 @@ typedef struct SLOT {
     Form fft_roots_at, p_at, n_at, fft_roots_4_at;
     Reach fft_roots_reach, fft_roots_4_reach;
     Divisor by_FW;
-    ix host, my_FW_over_two, FW_2;
+    ix FW_is_zero, FW_over_two, FW_2;
 } Geometry;
-typedef struct { __global f32 *fft_roots; __global f32 *fft_roots_4; } Buffers;
+typedef struct { __global f32 *fft_roots, *fft_roots_4; } Buffers;
 
 // Writes fft_roots, fft_roots_4 for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layers) {
     const ix_v p2 = at_lanes(&g->p_at, p);
-    const truth_v fft_roots_4_test = MASK(p2 == 1);
     const ix_v n = at_lanes(&g->n_at, p);
-    ix_v halves_choice;
-    if (g->host != 0) {
-        halves_choice = (ix_v)0;
-    } else {
-        const ix_v halves_sum = -n + g->my_FW_over_two;
-        halves_choice = halves_sum - quotient_lanes(halves_sum, g->by_FW) * g->FW_2;
+    ix_v halves_choice = (ix_v)0;
+    if (g->FW_is_zero == 0) {
+        const ix_v halves_place = -n + g->FW_over_two;
+        halves_choice = halves_place - quotient_lanes(halves_place, g->by_FW) * g->FW_2;
     }
-    const f32_v halves = CAST(f32_v, 2 * (halves_choice - g->my_FW_over_two)) / g->FW;
+    const f32_v halves = CAST(f32_v, 2 * (halves_choice - g->FW_over_two)) / g->FW;
     const f32_v sine = sinpi_f32_v(halves);
     const f32_v cosine = cospi_f32_v(halves);
-    ix_v halves_choice_2;
-    if (g->host != 0) {
-        halves_choice_2 = (ix_v)0;
-    } else {
-        const ix_v halves_sum = n + g->my_FW_over_two;
-        halves_choice_2 = halves_sum - quotient_lanes(halves_sum, g->by_FW) * g->FW_2;
+    ix_v halves_choice_2 = (ix_v)0;
+    if (g->FW_is_zero == 0) {
+        const ix_v halves_place = n + g->FW_over_two;
+        halves_choice_2 = halves_place - quotient_lanes(halves_place, g->by_FW) * g->FW_2;
     }
-    const f32_v halves_2 = CAST(f32_v, 2 * (halves_choice_2 - g->my_FW_over_two)) / g->FW;
+    const f32_v halves_2 = CAST(f32_v, 2 * (halves_choice_2 - g->FW_over_two)) / g->FW;
     const f32_v sine_2 = sinpi_f32_v(halves_2);
     const f32_v cosine_2 = cospi_f32_v(halves_2);
     UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
         const Point here = moved(p, 0, 0, layer);
-        WRITE(f32, data.fft_roots, across(&g->fft_roots_at, here, 0), live, fft_roots_4_test ? sine : cosine);
-        WRITE(f32, data.fft_roots_4, across(&g->fft_roots_4_at, here, 0), live, fft_roots_4_test ? sine_2 : cosine_2);
+        WRITE(f32, data.fft_roots, across(&g->fft_roots_at, here, 0), live, MASK(p2 == 1) ? sine : cosine);
+        WRITE(f32, data.fft_roots_4, across(&g->fft_roots_4_at, here, 0), live, MASK(p2 == 1) ? sine_2 : cosine_2);
     }
 }
 
 #if BUILD_fft_conv2d_1_map_masked
 #include "frames/map_coarsened_repeatable.cl"
-KERNEL(fft_conv2d_1_map_masked)(GIVEN_GEOMETRY given, __global f32 *restrict fft_roots, __global f32 *restrict fft_roots_4) {
+KERNEL(fft_conv2d_1_map_masked)(GIVEN_GEOMETRY given, OUTPUT(f32) fft_roots, OUTPUT(f32) fft_roots_4) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){fft_roots, fft_roots_4});
 }
 #elif BUILD_fft_conv2d_1_general
 #include "frames/general_lanes_coarsened.cl"
-__kernel void fft_conv2d_1_general(GIVEN_GEOMETRY given, __global f32 *restrict fft_roots, __global f32 *restrict fft_roots_4) {
+__kernel void fft_conv2d_1_general(GIVEN_GEOMETRY given, OUTPUT(f32) fft_roots, OUTPUT(f32) fft_roots_4) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){fft_roots, fft_roots_4});
 }
@@ -80,7 +75,7 @@ typedef struct SLOT {
     Reach x_reach, fft_p_pair_reach, fft_q_pair_reach;
     ix P, Q, R;
 } Geometry;
-typedef struct { __global const f32 *x; __global f32 *fft_p_pair; __global f32 *fft_q_pair; } Buffers;
+typedef struct { __global const f32 *x; __global f32 *fft_p_pair, *fft_q_pair; } Buffers;
 
 #if BUILD_fft_conv2d_2_map
 // Writes fft_p_pair, fft_q_pair for `live` points from p on, which share their subscripts.
@@ -88,27 +83,27 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const ix b1 = form_at(&g->b1_at, p);
     const ix a = form_at(&g->a_at, p);
     const ix x_choice = OPT_layout == is_NCHW ? b1 : a;
-    const truth x_test = interior || x_choice < g->P;
+    const truth x_choice_inside = interior || x_choice < g->P;
     const ix n = form_at(&g->n_at, p);
     const ix x_choice_2 = OPT_layout == is_NCHW ? a : n;
-    const truth x_test_2 = interior || x_choice_2 < g->Q;
+    const truth x_choice_inside_2 = interior || x_choice_2 < g->Q;
     const ix x_choice_3 = OPT_layout == is_NCHW ? n : b1;
-    const truth x_test_3 = interior || x_choice_3 < g->R;
+    const truth x_choice_inside_3 = interior || x_choice_3 < g->R;
     UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
         for (ix vector = 0; vector < vectors; vector++) {
             const Point here = moved(p, vector * VEC, 0, layer);
-            const truth x_test_4 = (interior || 0 <= x_choice) && x_test && ((interior || 0 <= x_choice_2) && x_test_2)
-                && ((interior || 0 <= x_choice_3) && x_test_3);
-            const f32_v x_read = READ_WHEN(f32, data.x, across(&g->x_at, here, 0), live, g->x_reach, x_test_4);
-            WRITE(f32, data.fft_p_pair, across(&g->fft_p_pair_at, here, 0), live, x_test && x_test_2 && x_test_3 ? x_read : (f32_v)0.0f);
+            const truth x_inside = (interior || 0 <= x_choice) && x_choice_inside && ((interior || 0 <= x_choice_2) && x_choice_inside_2)
+                && ((interior || 0 <= x_choice_3) && x_choice_inside_3);
+            const f32_v x_read = READ_WHEN(f32, data.x, across(&g->x_at, here, 0), live, g->x_reach, x_inside);
+            WRITE(f32, data.fft_p_pair, across(&g->fft_p_pair_at, here, 0), live, x_choice_inside && x_choice_inside_2 && x_choice_inside_3
+                ? x_read : (f32_v)0.0f);
             WRITE(f32, data.fft_q_pair, across(&g->fft_q_pair_at, here, 0), live, (f32_v)0.0f);
         }
     }
 }
 
 #include "frames/map_coarsened_runs_interior_repeatable.cl"
-KERNEL(fft_conv2d_2_map)(GIVEN_GEOMETRY given, __global const f32 *restrict x, __global f32 *restrict fft_p_pair,
-    __global f32 *restrict fft_q_pair) {
+KERNEL(fft_conv2d_2_map)(GIVEN_GEOMETRY given, INPUT(f32) x, OUTPUT(f32) fft_p_pair, OUTPUT(f32) fft_q_pair) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, fft_p_pair, fft_q_pair});
 }
@@ -120,33 +115,32 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const ix_v b1 = at_lanes(&g->b1_at, p);
     const ix_v a = at_lanes(&g->a_at, p);
     const ix_v x_choice = OPT_layout == is_NCHW ? b1 : a;
-    const truth_v x_test = EVERY(interior) | MASK(x_choice < g->P);
+    const truth_v x_choice_inside = EVERY(interior) | MASK(x_choice < g->P);
     const ix_v n = at_lanes(&g->n_at, p);
     const ix_v x_choice_2 = OPT_layout == is_NCHW ? a : n;
-    const truth_v x_test_2 = EVERY(interior) | MASK(x_choice_2 < g->Q);
+    const truth_v x_choice_inside_2 = EVERY(interior) | MASK(x_choice_2 < g->Q);
     const ix_v x_choice_3 = OPT_layout == is_NCHW ? n : b1;
-    const truth_v x_test_3 = EVERY(interior) | MASK(x_choice_3 < g->R);
+    const truth_v x_choice_inside_3 = EVERY(interior) | MASK(x_choice_3 < g->R);
     UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
         const Point here = moved(p, 0, 0, layer);
-        const truth_v x_test_4 = (EVERY(interior) | MASK(0 <= x_choice)) & x_test & ((EVERY(interior) | MASK(0 <= x_choice_2)) & x_test_2)
-            & ((EVERY(interior) | MASK(0 <= x_choice_3)) & x_test_3);
-        const f32_v x_read = READ_IF(f32, data.x, across(&g->x_at, here, 0), live, g->x_reach, x_test_4);
-        WRITE(f32, data.fft_p_pair, across(&g->fft_p_pair_at, here, 0), live, x_test & x_test_2 & x_test_3 ? x_read : (f32_v)0.0f);
+        const truth_v x_inside = (EVERY(interior) | MASK(0 <= x_choice)) & x_choice_inside & ((EVERY(interior) | MASK(0 <= x_choice_2))
+            & x_choice_inside_2) & ((EVERY(interior) | MASK(0 <= x_choice_3)) & x_choice_inside_3);
+        const f32_v x_read = READ_IF(f32, data.x, across(&g->x_at, here, 0), live, g->x_reach, x_inside);
+        WRITE(f32, data.fft_p_pair, across(&g->fft_p_pair_at, here, 0), live, x_choice_inside & x_choice_inside_2 & x_choice_inside_3
+            ? x_read : (f32_v)0.0f);
         WRITE(f32, data.fft_q_pair, across(&g->fft_q_pair_at, here, 0), live, (f32_v)0.0f);
     }
 }
 
 #if BUILD_fft_conv2d_2_map_masked
 #include "frames/map_coarsened_interior_repeatable.cl"
-KERNEL(fft_conv2d_2_map_masked)(GIVEN_GEOMETRY given, __global const f32 *restrict x, __global f32 *restrict fft_p_pair,
-    __global f32 *restrict fft_q_pair) {
+KERNEL(fft_conv2d_2_map_masked)(GIVEN_GEOMETRY given, INPUT(f32) x, OUTPUT(f32) fft_p_pair, OUTPUT(f32) fft_q_pair) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, fft_p_pair, fft_q_pair});
 }
 #elif BUILD_fft_conv2d_2_general
 #include "frames/general_lanes_coarsened_interior.cl"
-__kernel void fft_conv2d_2_general(GIVEN_GEOMETRY given, __global const f32 *restrict x, __global f32 *restrict fft_p_pair,
-    __global f32 *restrict fft_q_pair) {
+__kernel void fft_conv2d_2_general(GIVEN_GEOMETRY given, INPUT(f32) x, OUTPUT(f32) fft_p_pair, OUTPUT(f32) fft_q_pair) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, fft_p_pair, fft_q_pair});
 }
@@ -161,10 +155,10 @@ typedef struct SLOT {
     Form fft_p_pair_at, n_at, fft_p_pair_at_2, fft_roots_at, fft_q_pair_at, fft_roots_at_2, fft_q_pair_at_2;
     Reach fft_roots_reach, fft_p_pair_reach, fft_q_pair_reach;
     Divisor by_runs, by_bins, by_FW;
-    ix joined, host, bins, my_FW_over_bins_times_joined, host_2, FW, fft_p_pair_per_step, fft_p_pair_per_s, fft_p_pair_per_j, host_3,
-        host_4, fft_roots_per_step, fft_q_pair_per_step, fft_q_pair_per_s, fft_q_pair_per_j;
+    ix joined, bins_is_zero, bins, FW_over_bins_times_joined, runs_is_zero, FW, fft_p_pair_per_step, fft_p_pair_per_s, fft_p_pair_per_j,
+        fft_q_pair_in_bounds, FW_is_zero, fft_roots_per_step, fft_q_pair_per_step, fft_q_pair_per_s, fft_q_pair_per_j;
 } Geometry;
-typedef struct { __global const f32 *fft_roots; __global f32 *fft_p_pair; __global f32 *fft_q_pair; } Buffers;
+typedef struct { __global const f32 *fft_roots; __global f32 *fft_p_pair, *fft_q_pair; } Buffers;
 
 #if BUILD_fft_conv2d_3_row
 // Writes fft_p_pair, fft_q_pair at the point p, with vectors along its long loops.
@@ -172,44 +166,38 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     const ix skew = skew_of(&g->fft_p_pair_at_2, p);
     const ix n = form_at(&g->n_at, p);
     const ix k = quotient(n, g->by_runs);
-    const ix fft_q_pair_choice = g->host != 0 ? 0 : k - quotient(k, g->by_bins) * g->bins;
-    const ix s = g->host_2 != 0 ? 0 : n - k * g->my_FW_over_bins_times_joined;
-    const ix first = fft_q_pair_choice * g->joined * g->my_FW_over_bins_times_joined + s;
+    const ix fft_p_pair_index = g->bins_is_zero != 0 ? 0 : k - quotient(k, g->by_bins) * g->bins;
+    const ix s = g->runs_is_zero != 0 ? 0 : n - k * g->FW_over_bins_times_joined;
+    const ix first = fft_p_pair_index * g->joined * g->FW_over_bins_times_joined + s;
     // Pass 1: fft_p_pair_sum, fft_q_pair_sum.
-    RUNNING(f32) fft_p_pair_sum_so_far = 0.0f;
-    RUNNING(f32) fft_p_pair_sum_levels[3] = {(RUNNING(f32))0};
-    RUNNING(f32) fft_q_pair_sum_so_far = 0.0f;
-    RUNNING(f32) fft_q_pair_sum_levels[3] = {(RUNNING(f32))0};
-    if (runs(team, 0)) {
-        EACH_VECTOR(team, g->joined, skew, j, live, slot, due, count, {
-            const ix_v fft_q_pair_sum = first + lanes_from(j) * g->my_FW_over_bins_times_joined;
-            const truth_v fft_q_pair_test = MASK(0 <= fft_q_pair_sum) & MASK(fft_q_pair_sum < g->FW);
-            const truth_v fft_q_pair_test_2 = EVERY(g->host_3 != 0) & fft_q_pair_test;
-            const f32_v fft_p_pair_read = READ_IF(f32, data.fft_p_pair, along_row(&g->fft_p_pair_at_2, p, j, g->fft_p_pair_per_j,
-                fft_q_pair_choice * g->fft_p_pair_per_step + s * g->fft_p_pair_per_s), live, g->fft_p_pair_reach, fft_q_pair_test_2);
-            const f32_v fft_q_pair_choice_2 = fft_q_pair_test ? fft_p_pair_read : (f32_v)0.0f;
-            ix_v fft_roots_choice;
-            if (g->host_4 != 0) {
-                fft_roots_choice = (ix_v)0;
-            } else {
-                const ix_v fft_roots_product = lanes_from(j) * k * g->my_FW_over_bins_times_joined;
-                fft_roots_choice = fft_roots_product - quotient_lanes(fft_roots_product, g->by_FW) * g->FW;
-            }
-            const f32_v fft_roots_read = GATHER(f32, data.fft_roots, form_at(&g->fft_roots_at, p) + fft_roots_choice
-                * g->fft_roots_per_step, live_lanes(live));
-            const f32_v fft_q_pair_read = READ_IF(f32, data.fft_q_pair, along_row(&g->fft_q_pair_at, p, j, g->fft_q_pair_per_j,
-                fft_q_pair_choice * g->fft_q_pair_per_step + s * g->fft_q_pair_per_s), live, g->fft_q_pair_reach, fft_q_pair_test_2);
-            const f32_v fft_q_pair_choice_3 = fft_q_pair_test ? fft_q_pair_read : (f32_v)0.0f;
-            const f32_v fft_roots_read_2 = GATHER(f32, data.fft_roots, form_at(&g->fft_roots_at_2, p) + fft_roots_choice
-                * g->fft_roots_per_step, live_lanes(live));
-            TAKE_SUM(f32, fft_p_pair_sum_so_far, multiply_add_f32_v(fft_q_pair_choice_2, fft_roots_read,
-                -rounded_product_f32_v(fft_q_pair_choice_3, fft_roots_read_2)), live, due);
-            CARRY(RUNNING(f32), fft_p_pair_sum_so_far, fft_p_pair_sum_levels, count);
-            TAKE_SUM(f32, fft_q_pair_sum_so_far, multiply_add_f32_v(fft_q_pair_choice_2, fft_roots_read_2,
-                rounded_product_f32_v(fft_q_pair_choice_3, fft_roots_read)), live, due);
-            CARRY(RUNNING(f32), fft_q_pair_sum_so_far, fft_q_pair_sum_levels, count);
-        });
-    }
+    RUNNING(f32) fft_p_pair_sum_so_far = 0.0f, fft_p_pair_sum_levels[3] = {(RUNNING(f32))0};
+    RUNNING(f32) fft_q_pair_sum_so_far = 0.0f, fft_q_pair_sum_levels[3] = {(RUNNING(f32))0};
+    if (runs(team, 0)) EACH_VECTOR(team, g->joined, skew, j, live, slot, due, count, {
+        const ix_v fft_q_pair_place = first + lanes_from(j) * g->FW_over_bins_times_joined;
+        const truth_v fft_q_pair_place_inside = MASK(0 <= fft_q_pair_place) & MASK(fft_q_pair_place < g->FW);
+        const truth_v fft_p_pair_inside = EVERY(g->fft_q_pair_in_bounds != 0) & fft_q_pair_place_inside;
+        const f32_v fft_p_pair_read = READ_IF(f32, data.fft_p_pair, along_row(&g->fft_p_pair_at_2, p, j, g->fft_p_pair_per_j,
+            fft_p_pair_index * g->fft_p_pair_per_step + s * g->fft_p_pair_per_s), live, g->fft_p_pair_reach, fft_p_pair_inside);
+        const f32_v fft_q_pair_choice = fft_q_pair_place_inside ? fft_p_pair_read : (f32_v)0.0f;
+        ix_v fft_roots_index = (ix_v)0;
+        if (g->FW_is_zero == 0) {
+            const ix_v fft_roots_product = lanes_from(j) * k * g->FW_over_bins_times_joined;
+            fft_roots_index = fft_roots_product - quotient_lanes(fft_roots_product, g->by_FW) * g->FW;
+        }
+        const f32_v fft_roots_read = GATHER(f32, data.fft_roots, form_at(&g->fft_roots_at, p) + fft_roots_index * g->fft_roots_per_step,
+            live_lanes(live));
+        const f32_v fft_q_pair_read = READ_IF(f32, data.fft_q_pair, along_row(&g->fft_q_pair_at, p, j, g->fft_q_pair_per_j, fft_p_pair_index
+            * g->fft_q_pair_per_step + s * g->fft_q_pair_per_s), live, g->fft_q_pair_reach, fft_p_pair_inside);
+        const f32_v fft_q_pair_choice_2 = fft_q_pair_place_inside ? fft_q_pair_read : (f32_v)0.0f;
+        const f32_v fft_roots_read_2 = GATHER(f32, data.fft_roots, form_at(&g->fft_roots_at_2, p) + fft_roots_index * g->fft_roots_per_step,
+            live_lanes(live));
+        TAKE_SUM(f32, fft_p_pair_sum_so_far, multiply_add_f32_v(fft_q_pair_choice, fft_roots_read,
+            -rounded_product_f32_v(fft_q_pair_choice_2, fft_roots_read_2)), live, due);
+        CARRY(RUNNING(f32), fft_p_pair_sum_so_far, fft_p_pair_sum_levels, count);
+        TAKE_SUM(f32, fft_q_pair_sum_so_far, multiply_add_f32_v(fft_q_pair_choice, fft_roots_read_2,
+            rounded_product_f32_v(fft_q_pair_choice_2, fft_roots_read)), live, due);
+        CARRY(RUNNING(f32), fft_q_pair_sum_so_far, fft_q_pair_sum_levels, count);
+    });
     ADD_LEVELS(RUNNING(f32), fft_p_pair_sum_so_far, fft_p_pair_sum_levels, most_count(g->joined, VEC));
     f32 fft_p_pair_sum;
     FINISH_SUM(f32, fft_p_pair_sum, fft_p_pair_sum_so_far);
@@ -225,8 +213,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
 }
 
 #include "frames/teams.cl"
-KERNEL(fft_conv2d_3_row)(GIVEN_GEOMETRY given, __global const f32 *restrict fft_roots, __global f32 *restrict fft_p_pair,
-    __global f32 *restrict fft_q_pair) {
+KERNEL(fft_conv2d_3_row)(GIVEN_GEOMETRY given, INPUT(f32) fft_roots, OUTPUT(f32) fft_p_pair, OUTPUT(f32) fft_q_pair) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP] ALIGNED(32);
     run(g, (Buffers){fft_roots, fft_p_pair, fft_q_pair}, scratch);
@@ -238,46 +225,38 @@ KERNEL(fft_conv2d_3_row)(GIVEN_GEOMETRY given, __global const f32 *restrict fft_
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team team) {
     const ix n = form_at(&g->n_at, p);
     const ix k = quotient(n, g->by_runs);
-    const ix fft_q_pair_choice = g->host != 0 ? 0 : k - quotient(k, g->by_bins) * g->bins;
-    const ix s = g->host_2 != 0 ? 0 : n - k * g->my_FW_over_bins_times_joined;
-    const ix first = fft_q_pair_choice * g->joined * g->my_FW_over_bins_times_joined + s;
+    const ix fft_p_pair_index = g->bins_is_zero != 0 ? 0 : k - quotient(k, g->by_bins) * g->bins;
+    const ix s = g->runs_is_zero != 0 ? 0 : n - k * g->FW_over_bins_times_joined;
+    const ix first = fft_p_pair_index * g->joined * g->FW_over_bins_times_joined + s;
     // Pass 1: fft_p_pair_sum, fft_q_pair_sum.
-    f32_v fft_p_pair_sum = 0.0f;
-    f32_v fft_p_pair_sum_levels[3] = {(f32_v)0};
-    f32_v fft_q_pair_sum = 0.0f;
-    f32_v fft_q_pair_sum_levels[3] = {(f32_v)0};
-    if (runs(team, 0)) {
-        EACH_STEP(team, g->joined, j, slot, due, count, {
-            const ix fft_q_pair_sum_2 = first + j * g->my_FW_over_bins_times_joined;
-            const truth fft_q_pair_test = 0 <= fft_q_pair_sum_2 && fft_q_pair_sum_2 < g->FW;
-            const truth fft_q_pair_test_2 = g->host_3 != 0 && fft_q_pair_test;
-            const f32_v fft_p_pair_read = READ_WHEN(f32, data.fft_p_pair, across(&g->fft_p_pair_at_2, p, fft_q_pair_choice
-                * g->fft_p_pair_per_step + s * g->fft_p_pair_per_s + j * g->fft_p_pair_per_j), live, g->fft_p_pair_reach,
-                fft_q_pair_test_2);
-            const f32_v fft_q_pair_choice_2 = fft_q_pair_test ? fft_p_pair_read : (f32_v)0.0f;
-            ix fft_roots_choice;
-            if (g->host_4 != 0) {
-                fft_roots_choice = 0;
-            } else {
-                const ix fft_roots_product = j * k * g->my_FW_over_bins_times_joined;
-                fft_roots_choice = fft_roots_product - quotient(fft_roots_product, g->by_FW) * g->FW;
-            }
-            const f32_v fft_roots_read = READ(f32, data.fft_roots, across(&g->fft_roots_at, p, fft_roots_choice * g->fft_roots_per_step),
-                live, g->fft_roots_reach);
-            const f32_v fft_q_pair_read = READ_WHEN(f32, data.fft_q_pair, across(&g->fft_q_pair_at, p, fft_q_pair_choice
-                * g->fft_q_pair_per_step + s * g->fft_q_pair_per_s + j * g->fft_q_pair_per_j), live, g->fft_q_pair_reach,
-                fft_q_pair_test_2);
-            const f32_v fft_q_pair_choice_3 = fft_q_pair_test ? fft_q_pair_read : (f32_v)0.0f;
-            const f32_v fft_roots_read_2 = READ(f32, data.fft_roots, across(&g->fft_roots_at_2, p, fft_roots_choice
-                * g->fft_roots_per_step), live, g->fft_roots_reach);
-            fft_p_pair_sum += due ? multiply_add_f32_v(fft_q_pair_choice_2, fft_roots_read, -rounded_product_f32_v(fft_q_pair_choice_3,
-                fft_roots_read_2)) : (f32_v)0.0f;
-            CARRY(f32_v, fft_p_pair_sum, fft_p_pair_sum_levels, count);
-            fft_q_pair_sum += due ? multiply_add_f32_v(fft_q_pair_choice_2, fft_roots_read_2, rounded_product_f32_v(fft_q_pair_choice_3,
-                fft_roots_read)) : (f32_v)0.0f;
-            CARRY(f32_v, fft_q_pair_sum, fft_q_pair_sum_levels, count);
-        });
-    }
+    f32_v fft_p_pair_sum = 0.0f, fft_p_pair_sum_levels[3] = {(f32_v)0};
+    f32_v fft_q_pair_sum = 0.0f, fft_q_pair_sum_levels[3] = {(f32_v)0};
+    if (runs(team, 0)) EACH_STEP(team, g->joined, j, slot, due, count, {
+        const ix fft_q_pair_place = first + j * g->FW_over_bins_times_joined;
+        const truth fft_q_pair_place_inside = 0 <= fft_q_pair_place && fft_q_pair_place < g->FW;
+        const truth fft_p_pair_inside = g->fft_q_pair_in_bounds != 0 && fft_q_pair_place_inside;
+        const f32_v fft_p_pair_read = READ_WHEN(f32, data.fft_p_pair, across(&g->fft_p_pair_at_2, p, fft_p_pair_index
+            * g->fft_p_pair_per_step + s * g->fft_p_pair_per_s + j * g->fft_p_pair_per_j), live, g->fft_p_pair_reach, fft_p_pair_inside);
+        const f32_v fft_q_pair_choice = fft_q_pair_place_inside ? fft_p_pair_read : (f32_v)0.0f;
+        ix fft_roots_index = 0;
+        if (g->FW_is_zero == 0) {
+            const ix fft_roots_product = j * k * g->FW_over_bins_times_joined;
+            fft_roots_index = fft_roots_product - quotient(fft_roots_product, g->by_FW) * g->FW;
+        }
+        const f32_v fft_roots_read = READ(f32, data.fft_roots, across(&g->fft_roots_at, p, fft_roots_index * g->fft_roots_per_step), live,
+            g->fft_roots_reach);
+        const f32_v fft_q_pair_read = READ_WHEN(f32, data.fft_q_pair, across(&g->fft_q_pair_at, p, fft_p_pair_index * g->fft_q_pair_per_step
+            + s * g->fft_q_pair_per_s + j * g->fft_q_pair_per_j), live, g->fft_q_pair_reach, fft_p_pair_inside);
+        const f32_v fft_q_pair_choice_2 = fft_q_pair_place_inside ? fft_q_pair_read : (f32_v)0.0f;
+        const f32_v fft_roots_read_2 = READ(f32, data.fft_roots, across(&g->fft_roots_at_2, p, fft_roots_index * g->fft_roots_per_step),
+            live, g->fft_roots_reach);
+        fft_p_pair_sum += due ? multiply_add_f32_v(fft_q_pair_choice, fft_roots_read, -rounded_product_f32_v(fft_q_pair_choice_2,
+            fft_roots_read_2)) : (f32_v)0.0f;
+        CARRY(f32_v, fft_p_pair_sum, fft_p_pair_sum_levels, count);
+        fft_q_pair_sum += due ? multiply_add_f32_v(fft_q_pair_choice, fft_roots_read_2, rounded_product_f32_v(fft_q_pair_choice_2,
+            fft_roots_read)) : (f32_v)0.0f;
+        CARRY(f32_v, fft_q_pair_sum, fft_q_pair_sum_levels, count);
+    });
     ADD_LEVELS(f32_v, fft_p_pair_sum, fft_p_pair_sum_levels, most_count(g->joined, 1));
     COMBINE_COLUMNS_SUM(f32, team, live, 0, 0, fft_p_pair_sum);
     ADD_LEVELS(f32_v, fft_q_pair_sum, fft_q_pair_sum_levels, most_count(g->joined, 1));
@@ -289,8 +268,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
 }
 
 #include "frames/teams_columns.cl"
-KERNEL(fft_conv2d_3_column)(GIVEN_GEOMETRY given, __global const f32 *restrict fft_roots, __global f32 *restrict fft_p_pair,
-    __global f32 *restrict fft_q_pair) {
+KERNEL(fft_conv2d_3_column)(GIVEN_GEOMETRY given, INPUT(f32) fft_roots, OUTPUT(f32) fft_p_pair, OUTPUT(f32) fft_q_pair) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){fft_roots, fft_p_pair, fft_q_pair}, scratch);
@@ -302,50 +280,44 @@ KERNEL(fft_conv2d_3_column)(GIVEN_GEOMETRY given, __global const f32 *restrict f
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team team) {
     const ix_v n = at_lanes(&g->n_at, p);
     const ix_v k = quotient_lanes(n, g->by_runs);
-    const ix_v fft_q_pair_choice = g->host != 0 ? (ix_v)0 : k - quotient_lanes(k, g->by_bins) * g->bins;
-    const ix_v s = g->host_2 != 0 ? (ix_v)0 : n - k * g->my_FW_over_bins_times_joined;
-    const ix_v first = fft_q_pair_choice * g->joined * g->my_FW_over_bins_times_joined + s;
+    const ix_v fft_p_pair_index = g->bins_is_zero != 0 ? (ix_v)0 : k - quotient_lanes(k, g->by_bins) * g->bins;
+    const ix_v s = g->runs_is_zero != 0 ? (ix_v)0 : n - k * g->FW_over_bins_times_joined;
+    const ix_v first = fft_p_pair_index * g->joined * g->FW_over_bins_times_joined + s;
     // Pass 1: fft_p_pair_sum, fft_q_pair_sum.
-    f32_v fft_p_pair_sum = 0.0f;
-    f32_v fft_p_pair_sum_levels[3] = {(f32_v)0};
-    f32_v fft_q_pair_sum = 0.0f;
-    f32_v fft_q_pair_sum_levels[3] = {(f32_v)0};
-    if (runs(team, 0)) {
-        EACH_STEP(team, g->joined, j, slot, due, count, {
-            const ix_v fft_q_pair_sum_2 = first + j * g->my_FW_over_bins_times_joined;
-            const truth_v fft_q_pair_test = MASK(0 <= fft_q_pair_sum_2) & MASK(fft_q_pair_sum_2 < g->FW);
-            const truth_v fft_q_pair_test_2 = EVERY(g->host_3 != 0) & fft_q_pair_test;
-            f32_v fft_q_pair_choice_2 = 0.0f;
-            if (any_lane(fft_q_pair_test)) {
-                const f32_v fft_p_pair_read = GATHER(f32, data.fft_p_pair, at_lanes(&g->fft_p_pair_at_2, p) + fft_q_pair_choice
-                    * g->fft_p_pair_per_step + s * g->fft_p_pair_per_s + j * g->fft_p_pair_per_j, fft_q_pair_test_2 & live_lanes(live));
-                fft_q_pair_choice_2 = fft_q_pair_test ? fft_p_pair_read : fft_q_pair_choice_2;
-            }
-            ix_v fft_roots_choice;
-            if (g->host_4 != 0) {
-                fft_roots_choice = (ix_v)0;
-            } else {
-                const ix_v fft_roots_product = j * k * g->my_FW_over_bins_times_joined;
-                fft_roots_choice = fft_roots_product - quotient_lanes(fft_roots_product, g->by_FW) * g->FW;
-            }
-            const f32_v fft_roots_read = GATHER(f32, data.fft_roots, at_lanes(&g->fft_roots_at, p) + fft_roots_choice
-                * g->fft_roots_per_step, live_lanes(live));
-            f32_v fft_q_pair_choice_3 = 0.0f;
-            if (any_lane(fft_q_pair_test)) {
-                const f32_v fft_q_pair_read = GATHER(f32, data.fft_q_pair, at_lanes(&g->fft_q_pair_at, p) + fft_q_pair_choice
-                    * g->fft_q_pair_per_step + s * g->fft_q_pair_per_s + j * g->fft_q_pair_per_j, fft_q_pair_test_2 & live_lanes(live));
-                fft_q_pair_choice_3 = fft_q_pair_test ? fft_q_pair_read : fft_q_pair_choice_3;
-            }
-            const f32_v fft_roots_read_2 = GATHER(f32, data.fft_roots, at_lanes(&g->fft_roots_at_2, p) + fft_roots_choice
-                * g->fft_roots_per_step, live_lanes(live));
-            fft_p_pair_sum += due ? multiply_add_f32_v(fft_q_pair_choice_2, fft_roots_read, -rounded_product_f32_v(fft_q_pair_choice_3,
-                fft_roots_read_2)) : (f32_v)0.0f;
-            CARRY(f32_v, fft_p_pair_sum, fft_p_pair_sum_levels, count);
-            fft_q_pair_sum += due ? multiply_add_f32_v(fft_q_pair_choice_2, fft_roots_read_2, rounded_product_f32_v(fft_q_pair_choice_3,
-                fft_roots_read)) : (f32_v)0.0f;
-            CARRY(f32_v, fft_q_pair_sum, fft_q_pair_sum_levels, count);
-        });
-    }
+    f32_v fft_p_pair_sum = 0.0f, fft_p_pair_sum_levels[3] = {(f32_v)0};
+    f32_v fft_q_pair_sum = 0.0f, fft_q_pair_sum_levels[3] = {(f32_v)0};
+    if (runs(team, 0)) EACH_STEP(team, g->joined, j, slot, due, count, {
+        const ix_v fft_q_pair_place = first + j * g->FW_over_bins_times_joined;
+        const truth_v fft_q_pair_place_inside = MASK(0 <= fft_q_pair_place) & MASK(fft_q_pair_place < g->FW);
+        const truth_v fft_p_pair_inside = EVERY(g->fft_q_pair_in_bounds != 0) & fft_q_pair_place_inside;
+        f32_v fft_q_pair_choice = 0.0f;
+        if (any_lane(fft_q_pair_place_inside)) {
+            const f32_v fft_p_pair_read = GATHER(f32, data.fft_p_pair, at_lanes(&g->fft_p_pair_at_2, p) + fft_p_pair_index
+                * g->fft_p_pair_per_step + s * g->fft_p_pair_per_s + j * g->fft_p_pair_per_j, fft_p_pair_inside & live_lanes(live));
+            fft_q_pair_choice = fft_q_pair_place_inside ? fft_p_pair_read : fft_q_pair_choice;
+        }
+        ix_v fft_roots_index = (ix_v)0;
+        if (g->FW_is_zero == 0) {
+            const ix_v fft_roots_product = j * k * g->FW_over_bins_times_joined;
+            fft_roots_index = fft_roots_product - quotient_lanes(fft_roots_product, g->by_FW) * g->FW;
+        }
+        const f32_v fft_roots_read = GATHER(f32, data.fft_roots, at_lanes(&g->fft_roots_at, p) + fft_roots_index * g->fft_roots_per_step,
+            live_lanes(live));
+        f32_v fft_q_pair_choice_2 = 0.0f;
+        if (any_lane(fft_q_pair_place_inside)) {
+            const f32_v fft_q_pair_read = GATHER(f32, data.fft_q_pair, at_lanes(&g->fft_q_pair_at, p) + fft_p_pair_index
+                * g->fft_q_pair_per_step + s * g->fft_q_pair_per_s + j * g->fft_q_pair_per_j, fft_p_pair_inside & live_lanes(live));
+            fft_q_pair_choice_2 = fft_q_pair_place_inside ? fft_q_pair_read : fft_q_pair_choice_2;
+        }
+        const f32_v fft_roots_read_2 = GATHER(f32, data.fft_roots, at_lanes(&g->fft_roots_at_2, p) + fft_roots_index
+            * g->fft_roots_per_step, live_lanes(live));
+        fft_p_pair_sum += due ? multiply_add_f32_v(fft_q_pair_choice, fft_roots_read, -rounded_product_f32_v(fft_q_pair_choice_2,
+            fft_roots_read_2)) : (f32_v)0.0f;
+        CARRY(f32_v, fft_p_pair_sum, fft_p_pair_sum_levels, count);
+        fft_q_pair_sum += due ? multiply_add_f32_v(fft_q_pair_choice, fft_roots_read_2, rounded_product_f32_v(fft_q_pair_choice_2,
+            fft_roots_read)) : (f32_v)0.0f;
+        CARRY(f32_v, fft_q_pair_sum, fft_q_pair_sum_levels, count);
+    });
     ADD_LEVELS(f32_v, fft_p_pair_sum, fft_p_pair_sum_levels, most_count(g->joined, 1));
     COMBINE_COLUMNS_SUM(f32, team, live, 0, 0, fft_p_pair_sum);
     ADD_LEVELS(f32_v, fft_q_pair_sum, fft_q_pair_sum_levels, most_count(g->joined, 1));
@@ -358,16 +330,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
 
 #if BUILD_fft_conv2d_3_column_masked
 #include "frames/teams_columns.cl"
-KERNEL(fft_conv2d_3_column_masked)(GIVEN_GEOMETRY given, __global const f32 *restrict fft_roots, __global f32 *restrict fft_p_pair,
-    __global f32 *restrict fft_q_pair) {
+KERNEL(fft_conv2d_3_column_masked)(GIVEN_GEOMETRY given, INPUT(f32) fft_roots, OUTPUT(f32) fft_p_pair, OUTPUT(f32) fft_q_pair) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){fft_roots, fft_p_pair, fft_q_pair}, scratch);
 }
 #elif BUILD_fft_conv2d_3_general
 #include "frames/general_lanes_team.cl"
-__kernel void fft_conv2d_3_general(GIVEN_GEOMETRY given, __global const f32 *restrict fft_roots, __global f32 *restrict fft_p_pair,
-    __global f32 *restrict fft_q_pair) {
+__kernel void fft_conv2d_3_general(GIVEN_GEOMETRY given, INPUT(f32) fft_roots, OUTPUT(f32) fft_p_pair, OUTPUT(f32) fft_q_pair) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){fft_roots, fft_p_pair, fft_q_pair});
 }
@@ -382,51 +352,46 @@ typedef struct SLOT {
     Form fft_roots_2_at, p_at, n_at, fft_roots_3_at;
     Reach fft_roots_2_reach, fft_roots_3_reach;
     Divisor by_FH;
-    ix host, my_FH_over_two, FH_2;
+    ix FH_is_zero, FH_over_two, FH_2;
 } Geometry;
-typedef struct { __global f32 *fft_roots_2; __global f32 *fft_roots_3; } Buffers;
+typedef struct { __global f32 *fft_roots_2, *fft_roots_3; } Buffers;
 
 // Writes fft_roots_2, fft_roots_3 for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layers) {
     const ix_v p2 = at_lanes(&g->p_at, p);
-    const truth_v fft_roots_3_test = MASK(p2 == 1);
     const ix_v n = at_lanes(&g->n_at, p);
-    ix_v halves_choice;
-    if (g->host != 0) {
-        halves_choice = (ix_v)0;
-    } else {
-        const ix_v halves_sum = -n + g->my_FH_over_two;
-        halves_choice = halves_sum - quotient_lanes(halves_sum, g->by_FH) * g->FH_2;
+    ix_v halves_choice = (ix_v)0;
+    if (g->FH_is_zero == 0) {
+        const ix_v halves_place = -n + g->FH_over_two;
+        halves_choice = halves_place - quotient_lanes(halves_place, g->by_FH) * g->FH_2;
     }
-    const f32_v halves = CAST(f32_v, 2 * (halves_choice - g->my_FH_over_two)) / g->FH;
+    const f32_v halves = CAST(f32_v, 2 * (halves_choice - g->FH_over_two)) / g->FH;
     const f32_v sine = sinpi_f32_v(halves);
     const f32_v cosine = cospi_f32_v(halves);
-    ix_v halves_choice_2;
-    if (g->host != 0) {
-        halves_choice_2 = (ix_v)0;
-    } else {
-        const ix_v halves_sum = n + g->my_FH_over_two;
-        halves_choice_2 = halves_sum - quotient_lanes(halves_sum, g->by_FH) * g->FH_2;
+    ix_v halves_choice_2 = (ix_v)0;
+    if (g->FH_is_zero == 0) {
+        const ix_v halves_place = n + g->FH_over_two;
+        halves_choice_2 = halves_place - quotient_lanes(halves_place, g->by_FH) * g->FH_2;
     }
-    const f32_v halves_2 = CAST(f32_v, 2 * (halves_choice_2 - g->my_FH_over_two)) / g->FH;
+    const f32_v halves_2 = CAST(f32_v, 2 * (halves_choice_2 - g->FH_over_two)) / g->FH;
     const f32_v sine_2 = sinpi_f32_v(halves_2);
     const f32_v cosine_2 = cospi_f32_v(halves_2);
     UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
         const Point here = moved(p, 0, 0, layer);
-        WRITE(f32, data.fft_roots_2, across(&g->fft_roots_2_at, here, 0), live, fft_roots_3_test ? sine : cosine);
-        WRITE(f32, data.fft_roots_3, across(&g->fft_roots_3_at, here, 0), live, fft_roots_3_test ? sine_2 : cosine_2);
+        WRITE(f32, data.fft_roots_2, across(&g->fft_roots_2_at, here, 0), live, MASK(p2 == 1) ? sine : cosine);
+        WRITE(f32, data.fft_roots_3, across(&g->fft_roots_3_at, here, 0), live, MASK(p2 == 1) ? sine_2 : cosine_2);
     }
 }
 
 #if BUILD_fft_conv2d_4_map_masked
 #include "frames/map_coarsened_repeatable.cl"
-KERNEL(fft_conv2d_4_map_masked)(GIVEN_GEOMETRY given, __global f32 *restrict fft_roots_2, __global f32 *restrict fft_roots_3) {
+KERNEL(fft_conv2d_4_map_masked)(GIVEN_GEOMETRY given, OUTPUT(f32) fft_roots_2, OUTPUT(f32) fft_roots_3) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){fft_roots_2, fft_roots_3});
 }
 #elif BUILD_fft_conv2d_4_general
 #include "frames/general_lanes_coarsened.cl"
-__kernel void fft_conv2d_4_general(GIVEN_GEOMETRY given, __global f32 *restrict fft_roots_2, __global f32 *restrict fft_roots_3) {
+__kernel void fft_conv2d_4_general(GIVEN_GEOMETRY given, OUTPUT(f32) fft_roots_2, OUTPUT(f32) fft_roots_3) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){fft_roots_2, fft_roots_3});
 }
@@ -440,32 +405,27 @@ typedef struct SLOT {
     Form fft_p_2_pair_at, fft_p_pair_at, fft_q_2_pair_at, fft_q_pair_at;
     Box interior, box, box_2;
     Reach fft_p_pair_reach, fft_q_pair_reach, fft_p_2_pair_reach, fft_q_2_pair_reach;
-    ix host;
+    ix fft_q_pair_in_bounds;
 } Geometry;
-typedef struct {
-    __global const f32 *fft_p_pair;
-    __global const f32 *fft_q_pair;
-    __global f32 *fft_p_2_pair;
-    __global f32 *fft_q_2_pair;
-} Buffers;
+typedef struct { __global const f32 *fft_p_pair, *fft_q_pair; __global f32 *fft_p_2_pair, *fft_q_2_pair; } Buffers;
 
 // Writes fft_p_2_pair, fft_q_2_pair for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior) {
     const truth_v fft_q_pair_test = EVERY(interior) | lanes_in_box(&g->box, p);
     const truth_v fft_q_pair_test_2 = EVERY(interior) | lanes_in_box(&g->box_2, p);
     const truth_v fft_q_2_pair_test = fft_q_pair_test & fft_q_pair_test_2;
-    const truth_v fft_q_pair_test_3 = EVERY(g->host != 0) & fft_q_pair_test & fft_q_pair_test_2;
+    const truth_v fft_p_pair_inside = EVERY(g->fft_q_pair_in_bounds != 0) & fft_q_pair_test & fft_q_pair_test_2;
     const f32_v fft_p_pair_read = READ_IF(f32, data.fft_p_pair, across(&g->fft_p_pair_at, p, 0), live, g->fft_p_pair_reach,
-        fft_q_pair_test_3);
+        fft_p_pair_inside);
     const f32_v fft_q_pair_read = READ_IF(f32, data.fft_q_pair, across(&g->fft_q_pair_at, p, 0), live, g->fft_q_pair_reach,
-        fft_q_pair_test_3);
+        fft_p_pair_inside);
     WRITE(f32, data.fft_p_2_pair, across(&g->fft_p_2_pair_at, p, 0), live, fft_q_2_pair_test ? fft_p_pair_read : (f32_v)0.0f);
     WRITE(f32, data.fft_q_2_pair, across(&g->fft_q_2_pair_at, p, 0), live, fft_q_2_pair_test ? fft_q_pair_read : (f32_v)0.0f);
 }
 
 #include "frames/map_interior_repeatable.cl"
-KERNEL(fft_conv2d_5_map)(GIVEN_GEOMETRY given, __global const f32 *restrict fft_p_pair, __global const f32 *restrict fft_q_pair,
-    __global f32 *restrict fft_p_2_pair, __global f32 *restrict fft_q_2_pair) {
+KERNEL(fft_conv2d_5_map)(GIVEN_GEOMETRY given, INPUT(f32) fft_p_pair, INPUT(f32) fft_q_pair, OUTPUT(f32) fft_p_2_pair,
+    OUTPUT(f32) fft_q_2_pair) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){fft_p_pair, fft_q_pair, fft_p_2_pair, fft_q_2_pair});
 }
@@ -477,32 +437,25 @@ typedef struct SLOT {
     Nest nest;
     Form fft_p_2_pair_at, n_at, b0_at, fft_p_pair_at, fft_q_2_pair_at, fft_q_pair_at;
     Reach fft_p_pair_reach, fft_q_pair_reach, fft_p_2_pair_reach, fft_q_2_pair_reach;
-    ix H, FW, host;
+    ix H, FW, fft_q_pair_in_bounds;
 } Geometry;
-typedef struct {
-    __global const f32 *fft_p_pair;
-    __global const f32 *fft_q_pair;
-    __global f32 *fft_p_2_pair;
-    __global f32 *fft_q_2_pair;
-} Buffers;
+typedef struct { __global const f32 *fft_p_pair, *fft_q_pair; __global f32 *fft_p_2_pair, *fft_q_2_pair; } Buffers;
 
 // Writes fft_p_2_pair, fft_q_2_pair at the point p.
 INLINE void compute(const Geometry *g, Buffers data, Point p) {
     const ix n = form_at(&g->n_at, p);
-    const truth fft_q_pair_test = n < g->H;
     const ix b0 = form_at(&g->b0_at, p);
-    const truth fft_q_pair_test_2 = b0 < g->FW;
-    const truth fft_q_2_pair_test = fft_q_pair_test && fft_q_pair_test_2;
-    const truth fft_q_pair_test_3 = g->host != 0 && fft_q_pair_test && fft_q_pair_test_2;
-    const f32 fft_p_2_pair_choice = fft_q_2_pair_test ? (fft_q_pair_test_3 ? data.fft_p_pair[form_at(&g->fft_p_pair_at, p)] : 0.0f) : 0.0f;
-    const f32 fft_q_2_pair_choice = fft_q_2_pair_test ? (fft_q_pair_test_3 ? data.fft_q_pair[form_at(&g->fft_q_pair_at, p)] : 0.0f) : 0.0f;
+    const truth b0_inside = n < g->H && b0 < g->FW;
+    const truth fft_p_pair_inside = g->fft_q_pair_in_bounds != 0 && n < g->H && b0 < g->FW;
+    const f32 fft_p_2_pair_choice = b0_inside ? (fft_p_pair_inside ? data.fft_p_pair[form_at(&g->fft_p_pair_at, p)] : 0.0f) : 0.0f;
+    const f32 fft_q_2_pair_choice = b0_inside ? (fft_p_pair_inside ? data.fft_q_pair[form_at(&g->fft_q_pair_at, p)] : 0.0f) : 0.0f;
     data.fft_p_2_pair[form_at(&g->fft_p_2_pair_at, p)] = fft_p_2_pair_choice;
     data.fft_q_2_pair[form_at(&g->fft_q_2_pair_at, p)] = fft_q_2_pair_choice;
 }
 
 #include "frames/general.cl"
-__kernel void fft_conv2d_5_general(GIVEN_GEOMETRY given, __global const f32 *restrict fft_p_pair, __global const f32 *restrict fft_q_pair,
-    __global f32 *restrict fft_p_2_pair, __global f32 *restrict fft_q_2_pair) {
+__kernel void fft_conv2d_5_general(GIVEN_GEOMETRY given, INPUT(f32) fft_p_pair, INPUT(f32) fft_q_pair, OUTPUT(f32) fft_p_2_pair,
+    OUTPUT(f32) fft_q_2_pair) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){fft_p_pair, fft_q_pair, fft_p_2_pair, fft_q_2_pair});
 }
@@ -515,10 +468,11 @@ typedef struct SLOT {
     Form fft_p_2_pair_at, n_at, fft_p_2_pair_at_2, fft_roots_2_at, fft_q_2_pair_at, fft_roots_2_at_2, fft_q_2_pair_at_2;
     Reach fft_roots_2_reach, fft_p_2_pair_reach, fft_q_2_pair_reach;
     Divisor by_runs, by_bins, by_FH;
-    ix joined, host, bins, my_FH_over_bins_times_joined, host_2, FH, fft_p_2_pair_per_step, fft_p_2_pair_per_s, fft_p_2_pair_per_j, host_3,
-        host_4, fft_roots_2_per_step, fft_q_2_pair_per_step, fft_q_2_pair_per_s, fft_q_2_pair_per_j;
+    ix joined, bins_is_zero, bins, FH_over_bins_times_joined, runs_is_zero, FH, fft_p_2_pair_per_step, fft_p_2_pair_per_s,
+        fft_p_2_pair_per_j, fft_q_2_pair_in_bounds, FH_is_zero, fft_roots_2_per_step, fft_q_2_pair_per_step, fft_q_2_pair_per_s,
+        fft_q_2_pair_per_j;
 } Geometry;
-typedef struct { __global const f32 *fft_roots_2; __global f32 *fft_p_2_pair; __global f32 *fft_q_2_pair; } Buffers;
+typedef struct { __global const f32 *fft_roots_2; __global f32 *fft_p_2_pair, *fft_q_2_pair; } Buffers;
 
 #if BUILD_fft_conv2d_6_row
 // Writes fft_p_2_pair, fft_q_2_pair at the point p, with vectors along its long loops.
@@ -526,46 +480,38 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     const ix skew = skew_of(&g->fft_p_2_pair_at_2, p);
     const ix n = form_at(&g->n_at, p);
     const ix k = quotient(n, g->by_runs);
-    const ix fft_q_2_pair_choice = g->host != 0 ? 0 : k - quotient(k, g->by_bins) * g->bins;
-    const ix s = g->host_2 != 0 ? 0 : n - k * g->my_FH_over_bins_times_joined;
-    const ix first = fft_q_2_pair_choice * g->joined * g->my_FH_over_bins_times_joined + s;
+    const ix fft_p_2_pair_index = g->bins_is_zero != 0 ? 0 : k - quotient(k, g->by_bins) * g->bins;
+    const ix s = g->runs_is_zero != 0 ? 0 : n - k * g->FH_over_bins_times_joined;
+    const ix first = fft_p_2_pair_index * g->joined * g->FH_over_bins_times_joined + s;
     // Pass 1: fft_p_2_pair_sum, fft_q_2_pair_sum.
-    RUNNING(f32) fft_p_2_pair_sum_so_far = 0.0f;
-    RUNNING(f32) fft_p_2_pair_sum_levels[3] = {(RUNNING(f32))0};
-    RUNNING(f32) fft_q_2_pair_sum_so_far = 0.0f;
-    RUNNING(f32) fft_q_2_pair_sum_levels[3] = {(RUNNING(f32))0};
-    if (runs(team, 0)) {
-        EACH_VECTOR(team, g->joined, skew, j, live, slot, due, count, {
-            const ix_v fft_q_2_pair_sum = first + lanes_from(j) * g->my_FH_over_bins_times_joined;
-            const truth_v fft_q_2_pair_test = MASK(0 <= fft_q_2_pair_sum) & MASK(fft_q_2_pair_sum < g->FH);
-            const truth_v fft_q_2_pair_test_2 = EVERY(g->host_3 != 0) & fft_q_2_pair_test;
-            const f32_v fft_p_2_pair_read = READ_IF(f32, data.fft_p_2_pair, along_row(&g->fft_p_2_pair_at_2, p, j, g->fft_p_2_pair_per_j,
-                fft_q_2_pair_choice * g->fft_p_2_pair_per_step + s * g->fft_p_2_pair_per_s), live, g->fft_p_2_pair_reach,
-                fft_q_2_pair_test_2);
-            const f32_v fft_q_2_pair_choice_2 = fft_q_2_pair_test ? fft_p_2_pair_read : (f32_v)0.0f;
-            ix_v fft_roots_2_choice;
-            if (g->host_4 != 0) {
-                fft_roots_2_choice = (ix_v)0;
-            } else {
-                const ix_v fft_roots_2_product = lanes_from(j) * k * g->my_FH_over_bins_times_joined;
-                fft_roots_2_choice = fft_roots_2_product - quotient_lanes(fft_roots_2_product, g->by_FH) * g->FH;
-            }
-            const f32_v fft_roots_2_read = GATHER(f32, data.fft_roots_2, form_at(&g->fft_roots_2_at, p) + fft_roots_2_choice
-                * g->fft_roots_2_per_step, live_lanes(live));
-            const f32_v fft_q_2_pair_read = READ_IF(f32, data.fft_q_2_pair, along_row(&g->fft_q_2_pair_at, p, j, g->fft_q_2_pair_per_j,
-                fft_q_2_pair_choice * g->fft_q_2_pair_per_step + s * g->fft_q_2_pair_per_s), live, g->fft_q_2_pair_reach,
-                fft_q_2_pair_test_2);
-            const f32_v fft_q_2_pair_choice_3 = fft_q_2_pair_test ? fft_q_2_pair_read : (f32_v)0.0f;
-            const f32_v fft_roots_2_read_2 = GATHER(f32, data.fft_roots_2, form_at(&g->fft_roots_2_at_2, p) + fft_roots_2_choice
-                * g->fft_roots_2_per_step, live_lanes(live));
-            TAKE_SUM(f32, fft_p_2_pair_sum_so_far, multiply_add_f32_v(fft_q_2_pair_choice_2, fft_roots_2_read,
-                -rounded_product_f32_v(fft_q_2_pair_choice_3, fft_roots_2_read_2)), live, due);
-            CARRY(RUNNING(f32), fft_p_2_pair_sum_so_far, fft_p_2_pair_sum_levels, count);
-            TAKE_SUM(f32, fft_q_2_pair_sum_so_far, multiply_add_f32_v(fft_q_2_pair_choice_2, fft_roots_2_read_2,
-                rounded_product_f32_v(fft_q_2_pair_choice_3, fft_roots_2_read)), live, due);
-            CARRY(RUNNING(f32), fft_q_2_pair_sum_so_far, fft_q_2_pair_sum_levels, count);
-        });
-    }
+    RUNNING(f32) fft_p_2_pair_sum_so_far = 0.0f, fft_p_2_pair_sum_levels[3] = {(RUNNING(f32))0};
+    RUNNING(f32) fft_q_2_pair_sum_so_far = 0.0f, fft_q_2_pair_sum_levels[3] = {(RUNNING(f32))0};
+    if (runs(team, 0)) EACH_VECTOR(team, g->joined, skew, j, live, slot, due, count, {
+        const ix_v fft_q_2_pair_place = first + lanes_from(j) * g->FH_over_bins_times_joined;
+        const truth_v fft_q_2_pair_place_inside = MASK(0 <= fft_q_2_pair_place) & MASK(fft_q_2_pair_place < g->FH);
+        const truth_v fft_p_2_pair_inside = EVERY(g->fft_q_2_pair_in_bounds != 0) & fft_q_2_pair_place_inside;
+        const f32_v fft_p_2_pair_read = READ_IF(f32, data.fft_p_2_pair, along_row(&g->fft_p_2_pair_at_2, p, j, g->fft_p_2_pair_per_j,
+            fft_p_2_pair_index * g->fft_p_2_pair_per_step + s * g->fft_p_2_pair_per_s), live, g->fft_p_2_pair_reach, fft_p_2_pair_inside);
+        const f32_v fft_q_2_pair_choice = fft_q_2_pair_place_inside ? fft_p_2_pair_read : (f32_v)0.0f;
+        ix_v fft_roots_2_index = (ix_v)0;
+        if (g->FH_is_zero == 0) {
+            const ix_v fft_roots_2_product = lanes_from(j) * k * g->FH_over_bins_times_joined;
+            fft_roots_2_index = fft_roots_2_product - quotient_lanes(fft_roots_2_product, g->by_FH) * g->FH;
+        }
+        const f32_v fft_roots_2_read = GATHER(f32, data.fft_roots_2, form_at(&g->fft_roots_2_at, p) + fft_roots_2_index
+            * g->fft_roots_2_per_step, live_lanes(live));
+        const f32_v fft_q_2_pair_read = READ_IF(f32, data.fft_q_2_pair, along_row(&g->fft_q_2_pair_at, p, j, g->fft_q_2_pair_per_j,
+            fft_p_2_pair_index * g->fft_q_2_pair_per_step + s * g->fft_q_2_pair_per_s), live, g->fft_q_2_pair_reach, fft_p_2_pair_inside);
+        const f32_v fft_q_2_pair_choice_2 = fft_q_2_pair_place_inside ? fft_q_2_pair_read : (f32_v)0.0f;
+        const f32_v fft_roots_2_read_2 = GATHER(f32, data.fft_roots_2, form_at(&g->fft_roots_2_at_2, p) + fft_roots_2_index
+            * g->fft_roots_2_per_step, live_lanes(live));
+        TAKE_SUM(f32, fft_p_2_pair_sum_so_far, multiply_add_f32_v(fft_q_2_pair_choice, fft_roots_2_read,
+            -rounded_product_f32_v(fft_q_2_pair_choice_2, fft_roots_2_read_2)), live, due);
+        CARRY(RUNNING(f32), fft_p_2_pair_sum_so_far, fft_p_2_pair_sum_levels, count);
+        TAKE_SUM(f32, fft_q_2_pair_sum_so_far, multiply_add_f32_v(fft_q_2_pair_choice, fft_roots_2_read_2,
+            rounded_product_f32_v(fft_q_2_pair_choice_2, fft_roots_2_read)), live, due);
+        CARRY(RUNNING(f32), fft_q_2_pair_sum_so_far, fft_q_2_pair_sum_levels, count);
+    });
     ADD_LEVELS(RUNNING(f32), fft_p_2_pair_sum_so_far, fft_p_2_pair_sum_levels, most_count(g->joined, VEC));
     f32 fft_p_2_pair_sum;
     FINISH_SUM(f32, fft_p_2_pair_sum, fft_p_2_pair_sum_so_far);
@@ -581,8 +527,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
 }
 
 #include "frames/teams.cl"
-KERNEL(fft_conv2d_6_row)(GIVEN_GEOMETRY given, __global const f32 *restrict fft_roots_2, __global f32 *restrict fft_p_2_pair,
-    __global f32 *restrict fft_q_2_pair) {
+KERNEL(fft_conv2d_6_row)(GIVEN_GEOMETRY given, INPUT(f32) fft_roots_2, OUTPUT(f32) fft_p_2_pair, OUTPUT(f32) fft_q_2_pair) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP] ALIGNED(32);
     run(g, (Buffers){fft_roots_2, fft_p_2_pair, fft_q_2_pair}, scratch);
@@ -594,46 +539,40 @@ KERNEL(fft_conv2d_6_row)(GIVEN_GEOMETRY given, __global const f32 *restrict fft_
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team team) {
     const ix n = form_at(&g->n_at, p);
     const ix k = quotient(n, g->by_runs);
-    const ix fft_q_2_pair_choice = g->host != 0 ? 0 : k - quotient(k, g->by_bins) * g->bins;
-    const ix s = g->host_2 != 0 ? 0 : n - k * g->my_FH_over_bins_times_joined;
-    const ix first = fft_q_2_pair_choice * g->joined * g->my_FH_over_bins_times_joined + s;
+    const ix fft_p_2_pair_index = g->bins_is_zero != 0 ? 0 : k - quotient(k, g->by_bins) * g->bins;
+    const ix s = g->runs_is_zero != 0 ? 0 : n - k * g->FH_over_bins_times_joined;
+    const ix first = fft_p_2_pair_index * g->joined * g->FH_over_bins_times_joined + s;
     // Pass 1: fft_p_2_pair_sum, fft_q_2_pair_sum.
-    f32_v fft_p_2_pair_sum = 0.0f;
-    f32_v fft_p_2_pair_sum_levels[3] = {(f32_v)0};
-    f32_v fft_q_2_pair_sum = 0.0f;
-    f32_v fft_q_2_pair_sum_levels[3] = {(f32_v)0};
-    if (runs(team, 0)) {
-        EACH_STEP(team, g->joined, j, slot, due, count, {
-            const ix fft_q_2_pair_sum_2 = first + j * g->my_FH_over_bins_times_joined;
-            const truth fft_q_2_pair_test = 0 <= fft_q_2_pair_sum_2 && fft_q_2_pair_sum_2 < g->FH;
-            const truth fft_q_2_pair_test_2 = g->host_3 != 0 && fft_q_2_pair_test;
-            const f32_v fft_p_2_pair_read = READ_WHEN(f32, data.fft_p_2_pair, across(&g->fft_p_2_pair_at_2, p, fft_q_2_pair_choice
-                * g->fft_p_2_pair_per_step + s * g->fft_p_2_pair_per_s + j * g->fft_p_2_pair_per_j), live, g->fft_p_2_pair_reach,
-                fft_q_2_pair_test_2);
-            const f32_v fft_q_2_pair_choice_2 = fft_q_2_pair_test ? fft_p_2_pair_read : (f32_v)0.0f;
-            ix fft_roots_2_choice;
-            if (g->host_4 != 0) {
-                fft_roots_2_choice = 0;
-            } else {
-                const ix fft_roots_2_product = j * k * g->my_FH_over_bins_times_joined;
-                fft_roots_2_choice = fft_roots_2_product - quotient(fft_roots_2_product, g->by_FH) * g->FH;
-            }
-            const f32_v fft_roots_2_read = READ(f32, data.fft_roots_2, across(&g->fft_roots_2_at, p, fft_roots_2_choice
-                * g->fft_roots_2_per_step), live, g->fft_roots_2_reach);
-            const f32_v fft_q_2_pair_read = READ_WHEN(f32, data.fft_q_2_pair, across(&g->fft_q_2_pair_at, p, fft_q_2_pair_choice
-                * g->fft_q_2_pair_per_step + s * g->fft_q_2_pair_per_s + j * g->fft_q_2_pair_per_j), live, g->fft_q_2_pair_reach,
-                fft_q_2_pair_test_2);
-            const f32_v fft_q_2_pair_choice_3 = fft_q_2_pair_test ? fft_q_2_pair_read : (f32_v)0.0f;
-            const f32_v fft_roots_2_read_2 = READ(f32, data.fft_roots_2, across(&g->fft_roots_2_at_2, p, fft_roots_2_choice
-                * g->fft_roots_2_per_step), live, g->fft_roots_2_reach);
-            fft_p_2_pair_sum += due ? multiply_add_f32_v(fft_q_2_pair_choice_2, fft_roots_2_read,
-                -rounded_product_f32_v(fft_q_2_pair_choice_3, fft_roots_2_read_2)) : (f32_v)0.0f;
-            CARRY(f32_v, fft_p_2_pair_sum, fft_p_2_pair_sum_levels, count);
-            fft_q_2_pair_sum += due ? multiply_add_f32_v(fft_q_2_pair_choice_2, fft_roots_2_read_2,
-                rounded_product_f32_v(fft_q_2_pair_choice_3, fft_roots_2_read)) : (f32_v)0.0f;
-            CARRY(f32_v, fft_q_2_pair_sum, fft_q_2_pair_sum_levels, count);
-        });
-    }
+    f32_v fft_p_2_pair_sum = 0.0f, fft_p_2_pair_sum_levels[3] = {(f32_v)0};
+    f32_v fft_q_2_pair_sum = 0.0f, fft_q_2_pair_sum_levels[3] = {(f32_v)0};
+    if (runs(team, 0)) EACH_STEP(team, g->joined, j, slot, due, count, {
+        const ix fft_q_2_pair_place = first + j * g->FH_over_bins_times_joined;
+        const truth fft_q_2_pair_place_inside = 0 <= fft_q_2_pair_place && fft_q_2_pair_place < g->FH;
+        const truth fft_p_2_pair_inside = g->fft_q_2_pair_in_bounds != 0 && fft_q_2_pair_place_inside;
+        const f32_v fft_p_2_pair_read = READ_WHEN(f32, data.fft_p_2_pair, across(&g->fft_p_2_pair_at_2, p, fft_p_2_pair_index
+            * g->fft_p_2_pair_per_step + s * g->fft_p_2_pair_per_s + j * g->fft_p_2_pair_per_j), live, g->fft_p_2_pair_reach,
+            fft_p_2_pair_inside);
+        const f32_v fft_q_2_pair_choice = fft_q_2_pair_place_inside ? fft_p_2_pair_read : (f32_v)0.0f;
+        ix fft_roots_2_index = 0;
+        if (g->FH_is_zero == 0) {
+            const ix fft_roots_2_product = j * k * g->FH_over_bins_times_joined;
+            fft_roots_2_index = fft_roots_2_product - quotient(fft_roots_2_product, g->by_FH) * g->FH;
+        }
+        const f32_v fft_roots_2_read = READ(f32, data.fft_roots_2, across(&g->fft_roots_2_at, p, fft_roots_2_index
+            * g->fft_roots_2_per_step), live, g->fft_roots_2_reach);
+        const f32_v fft_q_2_pair_read = READ_WHEN(f32, data.fft_q_2_pair, across(&g->fft_q_2_pair_at, p, fft_p_2_pair_index
+            * g->fft_q_2_pair_per_step + s * g->fft_q_2_pair_per_s + j * g->fft_q_2_pair_per_j), live, g->fft_q_2_pair_reach,
+            fft_p_2_pair_inside);
+        const f32_v fft_q_2_pair_choice_2 = fft_q_2_pair_place_inside ? fft_q_2_pair_read : (f32_v)0.0f;
+        const f32_v fft_roots_2_read_2 = READ(f32, data.fft_roots_2, across(&g->fft_roots_2_at_2, p, fft_roots_2_index
+            * g->fft_roots_2_per_step), live, g->fft_roots_2_reach);
+        fft_p_2_pair_sum += due ? multiply_add_f32_v(fft_q_2_pair_choice, fft_roots_2_read, -rounded_product_f32_v(fft_q_2_pair_choice_2,
+            fft_roots_2_read_2)) : (f32_v)0.0f;
+        CARRY(f32_v, fft_p_2_pair_sum, fft_p_2_pair_sum_levels, count);
+        fft_q_2_pair_sum += due ? multiply_add_f32_v(fft_q_2_pair_choice, fft_roots_2_read_2, rounded_product_f32_v(fft_q_2_pair_choice_2,
+            fft_roots_2_read)) : (f32_v)0.0f;
+        CARRY(f32_v, fft_q_2_pair_sum, fft_q_2_pair_sum_levels, count);
+    });
     ADD_LEVELS(f32_v, fft_p_2_pair_sum, fft_p_2_pair_sum_levels, most_count(g->joined, 1));
     COMBINE_COLUMNS_SUM(f32, team, live, 0, 0, fft_p_2_pair_sum);
     ADD_LEVELS(f32_v, fft_q_2_pair_sum, fft_q_2_pair_sum_levels, most_count(g->joined, 1));
@@ -645,8 +584,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
 }
 
 #include "frames/teams_columns.cl"
-KERNEL(fft_conv2d_6_column)(GIVEN_GEOMETRY given, __global const f32 *restrict fft_roots_2, __global f32 *restrict fft_p_2_pair,
-    __global f32 *restrict fft_q_2_pair) {
+KERNEL(fft_conv2d_6_column)(GIVEN_GEOMETRY given, INPUT(f32) fft_roots_2, OUTPUT(f32) fft_p_2_pair, OUTPUT(f32) fft_q_2_pair) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){fft_roots_2, fft_p_2_pair, fft_q_2_pair}, scratch);
@@ -658,52 +596,44 @@ KERNEL(fft_conv2d_6_column)(GIVEN_GEOMETRY given, __global const f32 *restrict f
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team team) {
     const ix_v n = at_lanes(&g->n_at, p);
     const ix_v k = quotient_lanes(n, g->by_runs);
-    const ix_v fft_q_2_pair_choice = g->host != 0 ? (ix_v)0 : k - quotient_lanes(k, g->by_bins) * g->bins;
-    const ix_v s = g->host_2 != 0 ? (ix_v)0 : n - k * g->my_FH_over_bins_times_joined;
-    const ix_v first = fft_q_2_pair_choice * g->joined * g->my_FH_over_bins_times_joined + s;
+    const ix_v fft_p_2_pair_index = g->bins_is_zero != 0 ? (ix_v)0 : k - quotient_lanes(k, g->by_bins) * g->bins;
+    const ix_v s = g->runs_is_zero != 0 ? (ix_v)0 : n - k * g->FH_over_bins_times_joined;
+    const ix_v first = fft_p_2_pair_index * g->joined * g->FH_over_bins_times_joined + s;
     // Pass 1: fft_p_2_pair_sum, fft_q_2_pair_sum.
-    f32_v fft_p_2_pair_sum = 0.0f;
-    f32_v fft_p_2_pair_sum_levels[3] = {(f32_v)0};
-    f32_v fft_q_2_pair_sum = 0.0f;
-    f32_v fft_q_2_pair_sum_levels[3] = {(f32_v)0};
-    if (runs(team, 0)) {
-        EACH_STEP(team, g->joined, j, slot, due, count, {
-            const ix_v fft_q_2_pair_sum_2 = first + j * g->my_FH_over_bins_times_joined;
-            const truth_v fft_q_2_pair_test = MASK(0 <= fft_q_2_pair_sum_2) & MASK(fft_q_2_pair_sum_2 < g->FH);
-            const truth_v fft_q_2_pair_test_2 = EVERY(g->host_3 != 0) & fft_q_2_pair_test;
-            f32_v fft_q_2_pair_choice_2 = 0.0f;
-            if (any_lane(fft_q_2_pair_test)) {
-                const f32_v fft_p_2_pair_read = GATHER(f32, data.fft_p_2_pair, at_lanes(&g->fft_p_2_pair_at_2, p) + fft_q_2_pair_choice
-                    * g->fft_p_2_pair_per_step + s * g->fft_p_2_pair_per_s + j * g->fft_p_2_pair_per_j, fft_q_2_pair_test_2
-                    & live_lanes(live));
-                fft_q_2_pair_choice_2 = fft_q_2_pair_test ? fft_p_2_pair_read : fft_q_2_pair_choice_2;
-            }
-            ix_v fft_roots_2_choice;
-            if (g->host_4 != 0) {
-                fft_roots_2_choice = (ix_v)0;
-            } else {
-                const ix_v fft_roots_2_product = j * k * g->my_FH_over_bins_times_joined;
-                fft_roots_2_choice = fft_roots_2_product - quotient_lanes(fft_roots_2_product, g->by_FH) * g->FH;
-            }
-            const f32_v fft_roots_2_read = GATHER(f32, data.fft_roots_2, at_lanes(&g->fft_roots_2_at, p) + fft_roots_2_choice
-                * g->fft_roots_2_per_step, live_lanes(live));
-            f32_v fft_q_2_pair_choice_3 = 0.0f;
-            if (any_lane(fft_q_2_pair_test)) {
-                const f32_v fft_q_2_pair_read = GATHER(f32, data.fft_q_2_pair, at_lanes(&g->fft_q_2_pair_at, p) + fft_q_2_pair_choice
-                    * g->fft_q_2_pair_per_step + s * g->fft_q_2_pair_per_s + j * g->fft_q_2_pair_per_j, fft_q_2_pair_test_2
-                    & live_lanes(live));
-                fft_q_2_pair_choice_3 = fft_q_2_pair_test ? fft_q_2_pair_read : fft_q_2_pair_choice_3;
-            }
-            const f32_v fft_roots_2_read_2 = GATHER(f32, data.fft_roots_2, at_lanes(&g->fft_roots_2_at_2, p) + fft_roots_2_choice
-                * g->fft_roots_2_per_step, live_lanes(live));
-            fft_p_2_pair_sum += due ? multiply_add_f32_v(fft_q_2_pair_choice_2, fft_roots_2_read,
-                -rounded_product_f32_v(fft_q_2_pair_choice_3, fft_roots_2_read_2)) : (f32_v)0.0f;
-            CARRY(f32_v, fft_p_2_pair_sum, fft_p_2_pair_sum_levels, count);
-            fft_q_2_pair_sum += due ? multiply_add_f32_v(fft_q_2_pair_choice_2, fft_roots_2_read_2,
-                rounded_product_f32_v(fft_q_2_pair_choice_3, fft_roots_2_read)) : (f32_v)0.0f;
-            CARRY(f32_v, fft_q_2_pair_sum, fft_q_2_pair_sum_levels, count);
-        });
-    }
+    f32_v fft_p_2_pair_sum = 0.0f, fft_p_2_pair_sum_levels[3] = {(f32_v)0};
+    f32_v fft_q_2_pair_sum = 0.0f, fft_q_2_pair_sum_levels[3] = {(f32_v)0};
+    if (runs(team, 0)) EACH_STEP(team, g->joined, j, slot, due, count, {
+        const ix_v fft_q_2_pair_place = first + j * g->FH_over_bins_times_joined;
+        const truth_v fft_q_2_pair_place_inside = MASK(0 <= fft_q_2_pair_place) & MASK(fft_q_2_pair_place < g->FH);
+        const truth_v fft_p_2_pair_inside = EVERY(g->fft_q_2_pair_in_bounds != 0) & fft_q_2_pair_place_inside;
+        f32_v fft_q_2_pair_choice = 0.0f;
+        if (any_lane(fft_q_2_pair_place_inside)) {
+            const f32_v fft_p_2_pair_read = GATHER(f32, data.fft_p_2_pair, at_lanes(&g->fft_p_2_pair_at_2, p) + fft_p_2_pair_index
+                * g->fft_p_2_pair_per_step + s * g->fft_p_2_pair_per_s + j * g->fft_p_2_pair_per_j, fft_p_2_pair_inside & live_lanes(live));
+            fft_q_2_pair_choice = fft_q_2_pair_place_inside ? fft_p_2_pair_read : fft_q_2_pair_choice;
+        }
+        ix_v fft_roots_2_index = (ix_v)0;
+        if (g->FH_is_zero == 0) {
+            const ix_v fft_roots_2_product = j * k * g->FH_over_bins_times_joined;
+            fft_roots_2_index = fft_roots_2_product - quotient_lanes(fft_roots_2_product, g->by_FH) * g->FH;
+        }
+        const f32_v fft_roots_2_read = GATHER(f32, data.fft_roots_2, at_lanes(&g->fft_roots_2_at, p) + fft_roots_2_index
+            * g->fft_roots_2_per_step, live_lanes(live));
+        f32_v fft_q_2_pair_choice_2 = 0.0f;
+        if (any_lane(fft_q_2_pair_place_inside)) {
+            const f32_v fft_q_2_pair_read = GATHER(f32, data.fft_q_2_pair, at_lanes(&g->fft_q_2_pair_at, p) + fft_p_2_pair_index
+                * g->fft_q_2_pair_per_step + s * g->fft_q_2_pair_per_s + j * g->fft_q_2_pair_per_j, fft_p_2_pair_inside & live_lanes(live));
+            fft_q_2_pair_choice_2 = fft_q_2_pair_place_inside ? fft_q_2_pair_read : fft_q_2_pair_choice_2;
+        }
+        const f32_v fft_roots_2_read_2 = GATHER(f32, data.fft_roots_2, at_lanes(&g->fft_roots_2_at_2, p) + fft_roots_2_index
+            * g->fft_roots_2_per_step, live_lanes(live));
+        fft_p_2_pair_sum += due ? multiply_add_f32_v(fft_q_2_pair_choice, fft_roots_2_read, -rounded_product_f32_v(fft_q_2_pair_choice_2,
+            fft_roots_2_read_2)) : (f32_v)0.0f;
+        CARRY(f32_v, fft_p_2_pair_sum, fft_p_2_pair_sum_levels, count);
+        fft_q_2_pair_sum += due ? multiply_add_f32_v(fft_q_2_pair_choice, fft_roots_2_read_2, rounded_product_f32_v(fft_q_2_pair_choice_2,
+            fft_roots_2_read)) : (f32_v)0.0f;
+        CARRY(f32_v, fft_q_2_pair_sum, fft_q_2_pair_sum_levels, count);
+    });
     ADD_LEVELS(f32_v, fft_p_2_pair_sum, fft_p_2_pair_sum_levels, most_count(g->joined, 1));
     COMBINE_COLUMNS_SUM(f32, team, live, 0, 0, fft_p_2_pair_sum);
     ADD_LEVELS(f32_v, fft_q_2_pair_sum, fft_q_2_pair_sum_levels, most_count(g->joined, 1));
@@ -716,16 +646,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
 
 #if BUILD_fft_conv2d_6_column_masked
 #include "frames/teams_columns.cl"
-KERNEL(fft_conv2d_6_column_masked)(GIVEN_GEOMETRY given, __global const f32 *restrict fft_roots_2, __global f32 *restrict fft_p_2_pair,
-    __global f32 *restrict fft_q_2_pair) {
+KERNEL(fft_conv2d_6_column_masked)(GIVEN_GEOMETRY given, INPUT(f32) fft_roots_2, OUTPUT(f32) fft_p_2_pair, OUTPUT(f32) fft_q_2_pair) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){fft_roots_2, fft_p_2_pair, fft_q_2_pair}, scratch);
 }
 #elif BUILD_fft_conv2d_6_general
 #include "frames/general_lanes_team.cl"
-__kernel void fft_conv2d_6_general(GIVEN_GEOMETRY given, __global const f32 *restrict fft_roots_2, __global f32 *restrict fft_p_2_pair,
-    __global f32 *restrict fft_q_2_pair) {
+__kernel void fft_conv2d_6_general(GIVEN_GEOMETRY given, INPUT(f32) fft_roots_2, OUTPUT(f32) fft_p_2_pair, OUTPUT(f32) fft_q_2_pair) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){fft_roots_2, fft_p_2_pair, fft_q_2_pair});
 }
@@ -740,24 +668,22 @@ typedef struct SLOT {
     Form across_at, part_at, band_at, j_at, v_at;
     Reach my_across_reach;
     Divisor by_FW;
-    ix host, Band, my_FW_over_two, FW_2;
+    ix FW_is_zero, Band, FW_over_two, FW_2;
 } Geometry;
 typedef struct { __global f32 *my_across; } Buffers;
 
 // Writes across for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layers) {
     const ix_v part = at_lanes(&g->part_at, p);
-    ix_v halves_choice;
-    if (g->host != 0) {
-        halves_choice = (ix_v)0;
-    } else {
+    ix_v halves_choice = (ix_v)0;
+    if (g->FW_is_zero == 0) {
         const ix_v band = at_lanes(&g->band_at, p);
         const ix_v j = at_lanes(&g->j_at, p);
         const ix_v v = at_lanes(&g->v_at, p);
-        const ix_v halves_sum = (band * g->Band + j) * v + g->my_FW_over_two;
-        halves_choice = halves_sum - quotient_lanes(halves_sum, g->by_FW) * g->FW_2;
+        const ix_v halves_place = (band * g->Band + j) * v + g->FW_over_two;
+        halves_choice = halves_place - quotient_lanes(halves_place, g->by_FW) * g->FW_2;
     }
-    const f32_v halves = CAST(f32_v, 2 * (halves_choice - g->my_FW_over_two)) / g->FW;
+    const f32_v halves = CAST(f32_v, 2 * (halves_choice - g->FW_over_two)) / g->FW;
     const f32_v cosine = cospi_f32_v(halves);
     const f32_v sine = sinpi_f32_v(halves);
     UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
@@ -768,13 +694,13 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
 
 #if BUILD_fft_conv2d_7_map_masked
 #include "frames/map_coarsened_repeatable.cl"
-KERNEL(fft_conv2d_7_map_masked)(GIVEN_GEOMETRY given, __global f32 *restrict my_across) {
+KERNEL(fft_conv2d_7_map_masked)(GIVEN_GEOMETRY given, OUTPUT(f32) my_across) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){my_across});
 }
 #elif BUILD_fft_conv2d_7_general
 #include "frames/general_lanes_coarsened.cl"
-__kernel void fft_conv2d_7_general(GIVEN_GEOMETRY given, __global f32 *restrict my_across) {
+__kernel void fft_conv2d_7_general(GIVEN_GEOMETRY given, OUTPUT(f32) my_across) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){my_across});
 }
@@ -788,7 +714,7 @@ typedef struct SLOT {
     Form down_at, part_at, source_at, i_at, u_at;
     Reach down_reach;
     Divisor by_FH;
-    ix host, my_FH_over_two, FH_2;
+    ix FH_is_zero, FH_over_two, FH_2;
 } Geometry;
 typedef struct { __global f32 *down; } Buffers;
 
@@ -796,16 +722,14 @@ typedef struct { __global f32 *down; } Buffers;
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layers) {
     const ix_v part = at_lanes(&g->part_at, p);
     const ix_v source = at_lanes(&g->source_at, p);
-    ix_v halves_choice;
-    if (g->host != 0) {
-        halves_choice = (ix_v)0;
-    } else {
+    ix_v halves_choice = (ix_v)0;
+    if (g->FH_is_zero == 0) {
         const ix_v i = at_lanes(&g->i_at, p);
         const ix_v u = at_lanes(&g->u_at, p);
-        const ix_v halves_sum = i * u + g->my_FH_over_two;
-        halves_choice = halves_sum - quotient_lanes(halves_sum, g->by_FH) * g->FH_2;
+        const ix_v halves_place = i * u + g->FH_over_two;
+        halves_choice = halves_place - quotient_lanes(halves_place, g->by_FH) * g->FH_2;
     }
-    const f32_v halves = CAST(f32_v, 2 * (halves_choice - g->my_FH_over_two)) / g->FH;
+    const f32_v halves = CAST(f32_v, 2 * (halves_choice - g->FH_over_two)) / g->FH;
     const f32_v cosine = cospi_f32_v(halves);
     const f32_v sine = sinpi_f32_v(halves);
     UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
@@ -816,13 +740,13 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
 
 #if BUILD_fft_conv2d_8_map_masked
 #include "frames/map_coarsened_repeatable.cl"
-KERNEL(fft_conv2d_8_map_masked)(GIVEN_GEOMETRY given, __global f32 *restrict down) {
+KERNEL(fft_conv2d_8_map_masked)(GIVEN_GEOMETRY given, OUTPUT(f32) down) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){down});
 }
 #elif BUILD_fft_conv2d_8_general
 #include "frames/general_lanes_coarsened.cl"
-__kernel void fft_conv2d_8_general(GIVEN_GEOMETRY given, __global f32 *restrict down) {
+__kernel void fft_conv2d_8_general(GIVEN_GEOMETRY given, OUTPUT(f32) down) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){down});
 }
@@ -836,9 +760,9 @@ typedef struct SLOT {
     Form spectra_at, part_at, source_at, band_at, j_at, fft_p_2_pair_at, fft_q_2_pair_at;
     Box interior;
     Reach fft_p_2_pair_reach, fft_q_2_pair_reach, spectra_reach;
-    ix Band, Half, host;
+    ix Band, Half, fft_q_2_pair_in_bounds;
 } Geometry;
-typedef struct { __global const f32 *fft_p_2_pair; __global const f32 *fft_q_2_pair; __global f32 *spectra; } Buffers;
+typedef struct { __global const f32 *fft_p_2_pair, *fft_q_2_pair; __global f32 *spectra; } Buffers;
 
 #if BUILD_fft_conv2d_9_transpose
 // Gives spectra for `live` points from p on.
@@ -848,21 +772,20 @@ INLINE f32_v compute(const Geometry *g, Buffers data, Point p, i32 live, truth i
     const ix_v band = at_lanes(&g->band_at, p);
     const ix_v j = at_lanes(&g->j_at, p);
     const ix_v bin = band * g->Band + j;
-    const truth_v im_test = EVERY(interior) | MASK(bin < g->Half);
-    const truth_v fft_q_2_pair_test = EVERY(g->host != 0) & ((EVERY(interior) | MASK(0 <= bin)) & im_test);
+    const truth_v bin_inside = EVERY(interior) | MASK(bin < g->Half);
+    const truth_v fft_p_2_pair_inside = EVERY(g->fft_q_2_pair_in_bounds != 0) & ((EVERY(interior) | MASK(0 <= bin)) & bin_inside);
     const f32_v fft_p_2_pair_read = READ_IF(f32, data.fft_p_2_pair, across(&g->fft_p_2_pair_at, p, 0), live, g->fft_p_2_pair_reach,
-        fft_q_2_pair_test);
-    const f32_v re = im_test ? fft_p_2_pair_read : (f32_v)0.0f;
+        fft_p_2_pair_inside);
+    const f32_v re = bin_inside ? fft_p_2_pair_read : (f32_v)0.0f;
     const f32_v fft_q_2_pair_read = READ_IF(f32, data.fft_q_2_pair, across(&g->fft_q_2_pair_at, p, 0), live, g->fft_q_2_pair_reach,
-        fft_q_2_pair_test);
-    const f32_v im = im_test ? fft_q_2_pair_read : (f32_v)0.0f;
+        fft_p_2_pair_inside);
+    const f32_v im = bin_inside ? fft_q_2_pair_read : (f32_v)0.0f;
     return MASK(part == source) ? re : MASK(source < part) ? im : -im;
 }
 
 #define Result f32
 #include "frames/transpose_interior.cl"
-KERNEL(fft_conv2d_9_transpose)(GIVEN_GEOMETRY given, __global const f32 *restrict fft_p_2_pair, __global const f32 *restrict fft_q_2_pair,
-    __global f32 *restrict spectra) {
+KERNEL(fft_conv2d_9_transpose)(GIVEN_GEOMETRY given, INPUT(f32) fft_p_2_pair, INPUT(f32) fft_q_2_pair, OUTPUT(f32) spectra) {
     OPEN_GEOMETRY(g, given);
     __local f32 tile[TILE_LENGTH] ALIGNED(32);
     run(g, (Buffers){fft_p_2_pair, fft_q_2_pair, spectra}, spectra, &g->spectra_at, tile);
@@ -877,25 +800,24 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const ix band = form_at(&g->band_at, p);
     const ix j = form_at(&g->j_at, p);
     const ix bin = band * g->Band + j;
-    const truth im_test = interior || bin < g->Half;
-    const truth fft_q_2_pair_test = g->host != 0 && ((interior || 0 <= bin) && im_test);
+    const truth bin_inside = interior || bin < g->Half;
+    const truth fft_p_2_pair_inside = g->fft_q_2_pair_in_bounds != 0 && ((interior || 0 <= bin) && bin_inside);
     UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
         for (ix vector = 0; vector < vectors; vector++) {
             const Point here = moved(p, vector * VEC, 0, layer);
             const f32_v fft_p_2_pair_read = READ_WHEN(f32, data.fft_p_2_pair, across(&g->fft_p_2_pair_at, here, 0), live,
-                g->fft_p_2_pair_reach, fft_q_2_pair_test);
-            const f32_v re = im_test ? fft_p_2_pair_read : (f32_v)0.0f;
+                g->fft_p_2_pair_reach, fft_p_2_pair_inside);
+            const f32_v re = bin_inside ? fft_p_2_pair_read : (f32_v)0.0f;
             const f32_v fft_q_2_pair_read = READ_WHEN(f32, data.fft_q_2_pair, across(&g->fft_q_2_pair_at, here, 0), live,
-                g->fft_q_2_pair_reach, fft_q_2_pair_test);
-            const f32_v im = im_test ? fft_q_2_pair_read : (f32_v)0.0f;
+                g->fft_q_2_pair_reach, fft_p_2_pair_inside);
+            const f32_v im = bin_inside ? fft_q_2_pair_read : (f32_v)0.0f;
             WRITE(f32, data.spectra, across(&g->spectra_at, here, 0), live, part == source ? re : source < part ? im : -im);
         }
     }
 }
 
 #include "frames/map_coarsened_runs_interior_repeatable.cl"
-KERNEL(fft_conv2d_9_map)(GIVEN_GEOMETRY given, __global const f32 *restrict fft_p_2_pair, __global const f32 *restrict fft_q_2_pair,
-    __global f32 *restrict spectra) {
+KERNEL(fft_conv2d_9_map)(GIVEN_GEOMETRY given, INPUT(f32) fft_p_2_pair, INPUT(f32) fft_q_2_pair, OUTPUT(f32) spectra) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){fft_p_2_pair, fft_q_2_pair, spectra});
 }
@@ -909,31 +831,29 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const ix_v band = at_lanes(&g->band_at, p);
     const ix_v j = at_lanes(&g->j_at, p);
     const ix_v bin = band * g->Band + j;
-    const truth_v im_test = EVERY(interior) | MASK(bin < g->Half);
-    const truth_v fft_q_2_pair_test = EVERY(g->host != 0) & ((EVERY(interior) | MASK(0 <= bin)) & im_test);
+    const truth_v bin_inside = EVERY(interior) | MASK(bin < g->Half);
+    const truth_v fft_p_2_pair_inside = EVERY(g->fft_q_2_pair_in_bounds != 0) & ((EVERY(interior) | MASK(0 <= bin)) & bin_inside);
     UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
         const Point here = moved(p, 0, 0, layer);
         const f32_v fft_p_2_pair_read = READ_IF(f32, data.fft_p_2_pair, across(&g->fft_p_2_pair_at, here, 0), live, g->fft_p_2_pair_reach,
-            fft_q_2_pair_test);
-        const f32_v re = im_test ? fft_p_2_pair_read : (f32_v)0.0f;
+            fft_p_2_pair_inside);
+        const f32_v re = bin_inside ? fft_p_2_pair_read : (f32_v)0.0f;
         const f32_v fft_q_2_pair_read = READ_IF(f32, data.fft_q_2_pair, across(&g->fft_q_2_pair_at, here, 0), live, g->fft_q_2_pair_reach,
-            fft_q_2_pair_test);
-        const f32_v im = im_test ? fft_q_2_pair_read : (f32_v)0.0f;
+            fft_p_2_pair_inside);
+        const f32_v im = bin_inside ? fft_q_2_pair_read : (f32_v)0.0f;
         WRITE(f32, data.spectra, across(&g->spectra_at, here, 0), live, MASK(part == source) ? re : MASK(source < part) ? im : -im);
     }
 }
 
 #if BUILD_fft_conv2d_9_map_masked
 #include "frames/map_coarsened_interior_repeatable.cl"
-KERNEL(fft_conv2d_9_map_masked)(GIVEN_GEOMETRY given, __global const f32 *restrict fft_p_2_pair, __global const f32 *restrict fft_q_2_pair,
-    __global f32 *restrict spectra) {
+KERNEL(fft_conv2d_9_map_masked)(GIVEN_GEOMETRY given, INPUT(f32) fft_p_2_pair, INPUT(f32) fft_q_2_pair, OUTPUT(f32) spectra) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){fft_p_2_pair, fft_q_2_pair, spectra});
 }
 #elif BUILD_fft_conv2d_9_general
 #include "frames/general_lanes_coarsened_interior.cl"
-__kernel void fft_conv2d_9_general(GIVEN_GEOMETRY given, __global const f32 *restrict fft_p_2_pair,
-    __global const f32 *restrict fft_q_2_pair, __global f32 *restrict spectra) {
+__kernel void fft_conv2d_9_general(GIVEN_GEOMETRY given, INPUT(f32) fft_p_2_pair, INPUT(f32) fft_q_2_pair, OUTPUT(f32) spectra) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){fft_p_2_pair, fft_q_2_pair, spectra});
 }
@@ -944,7 +864,7 @@ __kernel void fft_conv2d_9_general(GIVEN_GEOMETRY given, __global const f32 *res
 // ======== Stage 10: filter_rows, by fft_conv2d_10_contraction ========
 #if BUILD_fft_conv2d_10_contraction
 typedef struct SLOT { Product nest; Form filter_rows_at, across_at, w_at; Reach my_across_reach, w_reach, filter_rows_reach; } Geometry;
-typedef struct { __global const f32 *my_across; __global const f32 *w; __global f32 *filter_rows; } Buffers;
+typedef struct { __global const f32 *my_across, *w; __global f32 *filter_rows; } Buffers;
 
 // The left factor of the sum's terms.
 INLINE f32_v left_factor(const Geometry *g, Buffers data, Listed across_at) {
@@ -962,8 +882,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, f32_v su
 #define Factor f32
 #define Sum f32
 #include "frames/contraction_m_by_m.cl"
-KERNEL(fft_conv2d_10_contraction)(GIVEN_GEOMETRY given, __global const f32 *restrict my_across, __global const f32 *restrict w,
-    __global f32 *restrict filter_rows) {
+KERNEL(fft_conv2d_10_contraction)(GIVEN_GEOMETRY given, INPUT(f32) my_across, INPUT(f32) w, OUTPUT(f32) filter_rows) {
     OPEN_GEOMETRY(g, given);
     const Forms forms = {g->across_at, g->w_at};
     __local f32 left_tile[LEFT_LENGTH] ALIGNED(32);
@@ -978,26 +897,23 @@ typedef struct SLOT {
     Nest nest;
     Form filter_rows_at, across_at, w_at;
     Reach my_across_reach, w_reach, filter_rows_reach;
-    ix KW, my_across_per_v0, my_w_per_v0;
+    ix KW, across_per_v_step, w_per_v_step;
 } Geometry;
-typedef struct { __global const f32 *my_across; __global const f32 *w; __global f32 *filter_rows; } Buffers;
+typedef struct { __global const f32 *my_across, *w; __global f32 *filter_rows; } Buffers;
 
 #if BUILD_fft_conv2d_10_row
 // Writes filter_rows at the point p, with vectors along its long loops.
 INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     const ix skew = skew_of(&g->across_at, p);
     // Pass 1: filter_rows_sum.
-    RUNNING(f32) filter_rows_sum_so_far = 0.0f;
-    RUNNING(f32) filter_rows_sum_levels[3] = {(RUNNING(f32))0};
-    if (runs(team, 0)) {
-        EACH_VECTOR(team, g->KW, skew, v, live, slot, due, count, {
-            const f32_v across_read = READ(f32, data.my_across, along_row(&g->across_at, p, v, g->my_across_per_v0, 0), live,
-                g->my_across_reach);
-            const f32_v w_read = READ(f32, data.w, along_row(&g->w_at, p, v, g->my_w_per_v0, 0), live, g->w_reach);
-            TAKE_SUM(f32, filter_rows_sum_so_far, (across_read * w_read), live, due);
-            CARRY(RUNNING(f32), filter_rows_sum_so_far, filter_rows_sum_levels, count);
-        });
-    }
+    RUNNING(f32) filter_rows_sum_so_far = 0.0f, filter_rows_sum_levels[3] = {(RUNNING(f32))0};
+    if (runs(team, 0)) EACH_VECTOR(team, g->KW, skew, v, live, slot, due, count, {
+        const f32_v across_read = READ(f32, data.my_across, along_row(&g->across_at, p, v, g->across_per_v_step, 0), live,
+            g->my_across_reach);
+        const f32_v w_read = READ(f32, data.w, along_row(&g->w_at, p, v, g->w_per_v_step, 0), live, g->w_reach);
+        TAKE_SUM(f32, filter_rows_sum_so_far, (across_read * w_read), live, due);
+        CARRY(RUNNING(f32), filter_rows_sum_so_far, filter_rows_sum_levels, count);
+    });
     ADD_LEVELS(RUNNING(f32), filter_rows_sum_so_far, filter_rows_sum_levels, most_count(g->KW, VEC));
     f32 filter_rows_sum;
     FINISH_SUM(f32, filter_rows_sum, filter_rows_sum_so_far);
@@ -1006,8 +922,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
 }
 
 #include "frames/teams.cl"
-KERNEL(fft_conv2d_10_row)(GIVEN_GEOMETRY given, __global const f32 *restrict my_across, __global const f32 *restrict w,
-    __global f32 *restrict filter_rows) {
+KERNEL(fft_conv2d_10_row)(GIVEN_GEOMETRY given, INPUT(f32) my_across, INPUT(f32) w, OUTPUT(f32) filter_rows) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP] ALIGNED(32);
     run(g, (Buffers){my_across, w, filter_rows}, scratch);
@@ -1018,17 +933,13 @@ KERNEL(fft_conv2d_10_row)(GIVEN_GEOMETRY given, __global const f32 *restrict my_
 // Writes filter_rows for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team team) {
     // Pass 1: filter_rows_sum.
-    f32_v filter_rows_sum = 0.0f;
-    f32_v filter_rows_sum_levels[3] = {(f32_v)0};
-    if (runs(team, 0)) {
-        EACH_STEP(team, g->KW, v, slot, due, count, {
-            const f32_v across_read = READ(f32, data.my_across, across(&g->across_at, p, v * g->my_across_per_v0), live,
-                g->my_across_reach);
-            const f32_v w_read = READ(f32, data.w, across(&g->w_at, p, v * g->my_w_per_v0), live, g->w_reach);
-            filter_rows_sum += due ? across_read * w_read : (f32_v)0.0f;
-            CARRY(f32_v, filter_rows_sum, filter_rows_sum_levels, count);
-        });
-    }
+    f32_v filter_rows_sum = 0.0f, filter_rows_sum_levels[3] = {(f32_v)0};
+    if (runs(team, 0)) EACH_STEP(team, g->KW, v, slot, due, count, {
+        const f32_v across_read = READ(f32, data.my_across, across(&g->across_at, p, v * g->across_per_v_step), live, g->my_across_reach);
+        const f32_v w_read = READ(f32, data.w, across(&g->w_at, p, v * g->w_per_v_step), live, g->w_reach);
+        filter_rows_sum += due ? across_read * w_read : (f32_v)0.0f;
+        CARRY(f32_v, filter_rows_sum, filter_rows_sum_levels, count);
+    });
     ADD_LEVELS(f32_v, filter_rows_sum, filter_rows_sum_levels, most_count(g->KW, 1));
     COMBINE_COLUMNS_SUM(f32, team, live, 0, 0, filter_rows_sum);
     if (runs(team, 1) && leads(team)) WRITE(f32, data.filter_rows, across(&g->filter_rows_at, p, 0), live, filter_rows_sum);
@@ -1036,16 +947,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
 
 #if BUILD_fft_conv2d_10_column
 #include "frames/teams_columns.cl"
-KERNEL(fft_conv2d_10_column)(GIVEN_GEOMETRY given, __global const f32 *restrict my_across, __global const f32 *restrict w,
-    __global f32 *restrict filter_rows) {
+KERNEL(fft_conv2d_10_column)(GIVEN_GEOMETRY given, INPUT(f32) my_across, INPUT(f32) w, OUTPUT(f32) filter_rows) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){my_across, w, filter_rows}, scratch);
 }
 #elif BUILD_fft_conv2d_10_general
 #include "frames/general_lanes_team.cl"
-__kernel void fft_conv2d_10_general(GIVEN_GEOMETRY given, __global const f32 *restrict my_across, __global const f32 *restrict w,
-    __global f32 *restrict filter_rows) {
+__kernel void fft_conv2d_10_general(GIVEN_GEOMETRY given, INPUT(f32) my_across, INPUT(f32) w, OUTPUT(f32) filter_rows) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){my_across, w, filter_rows});
 }
@@ -1060,7 +969,7 @@ typedef struct SLOT {
     Form filters_at, down_at, filter_rows_at;
     Reach down_reach, filter_rows_reach, filters_reach;
 } Geometry;
-typedef struct { __global const f32 *down; __global const f32 *filter_rows; __global f32 *filters; } Buffers;
+typedef struct { __global const f32 *down, *filter_rows; __global f32 *filters; } Buffers;
 
 // The left factor of the sum's terms.
 INLINE f32_v left_factor(const Geometry *g, Buffers data, Listed down_at) {
@@ -1080,8 +989,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, f32_v su
 #define Factor f32
 #define Sum f32
 #include "frames/contraction_m_by_m.cl"
-KERNEL(fft_conv2d_11_contraction)(GIVEN_GEOMETRY given, __global const f32 *restrict down, __global const f32 *restrict filter_rows,
-    __global f32 *restrict filters) {
+KERNEL(fft_conv2d_11_contraction)(GIVEN_GEOMETRY given, INPUT(f32) down, INPUT(f32) filter_rows, OUTPUT(f32) filters) {
     OPEN_GEOMETRY(g, given);
     const Forms forms = {g->down_at, g->filter_rows_at};
     __local f32 left_tile[LEFT_LENGTH] ALIGNED(32);
@@ -1098,24 +1006,21 @@ typedef struct SLOT {
     Reach down_reach, filter_rows_reach, filters_reach;
     ix two_times_KH, down_per_su, filter_rows_per_su;
 } Geometry;
-typedef struct { __global const f32 *down; __global const f32 *filter_rows; __global f32 *filters; } Buffers;
+typedef struct { __global const f32 *down, *filter_rows; __global f32 *filters; } Buffers;
 
 #if BUILD_fft_conv2d_11_row
 // Writes filters at the point p, with vectors along its long loops.
 INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     const ix skew = skew_of(&g->down_at, p);
     // Pass 1: filters_sum.
-    RUNNING(f32) filters_sum_so_far = 0.0f;
-    RUNNING(f32) filters_sum_levels[3] = {(RUNNING(f32))0};
-    if (runs(team, 0)) {
-        EACH_VECTOR(team, g->two_times_KH, skew, su, live, slot, due, count, {
-            const f32_v down_read = READ(f32, data.down, along_row(&g->down_at, p, su, g->down_per_su, 0), live, g->down_reach);
-            const f32_v filter_rows_read = READ(f32, data.filter_rows, along_row(&g->filter_rows_at, p, su, g->filter_rows_per_su, 0), live,
-                g->filter_rows_reach);
-            TAKE_SUM(f32, filters_sum_so_far, (down_read * filter_rows_read), live, due);
-            CARRY(RUNNING(f32), filters_sum_so_far, filters_sum_levels, count);
-        });
-    }
+    RUNNING(f32) filters_sum_so_far = 0.0f, filters_sum_levels[3] = {(RUNNING(f32))0};
+    if (runs(team, 0)) EACH_VECTOR(team, g->two_times_KH, skew, su, live, slot, due, count, {
+        const f32_v down_read = READ(f32, data.down, along_row(&g->down_at, p, su, g->down_per_su, 0), live, g->down_reach);
+        const f32_v filter_rows_read = READ(f32, data.filter_rows, along_row(&g->filter_rows_at, p, su, g->filter_rows_per_su, 0), live,
+            g->filter_rows_reach);
+        TAKE_SUM(f32, filters_sum_so_far, (down_read * filter_rows_read), live, due);
+        CARRY(RUNNING(f32), filters_sum_so_far, filters_sum_levels, count);
+    });
     ADD_LEVELS(RUNNING(f32), filters_sum_so_far, filters_sum_levels, most_count(g->two_times_KH, VEC));
     f32 filters_sum;
     FINISH_SUM(f32, filters_sum, filters_sum_so_far);
@@ -1124,8 +1029,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
 }
 
 #include "frames/teams.cl"
-KERNEL(fft_conv2d_11_row)(GIVEN_GEOMETRY given, __global const f32 *restrict down, __global const f32 *restrict filter_rows,
-    __global f32 *restrict filters) {
+KERNEL(fft_conv2d_11_row)(GIVEN_GEOMETRY given, INPUT(f32) down, INPUT(f32) filter_rows, OUTPUT(f32) filters) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP] ALIGNED(32);
     run(g, (Buffers){down, filter_rows, filters}, scratch);
@@ -1136,25 +1040,21 @@ KERNEL(fft_conv2d_11_row)(GIVEN_GEOMETRY given, __global const f32 *restrict dow
 // Writes filters for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team team) {
     // Pass 1: filters_sum.
-    f32_v filters_sum = 0.0f;
-    f32_v filters_sum_levels[3] = {(f32_v)0};
-    if (runs(team, 0)) {
-        EACH_STEP(team, g->two_times_KH, su, slot, due, count, {
-            const f32_v down_read = READ(f32, data.down, across(&g->down_at, p, su * g->down_per_su), live, g->down_reach);
-            const f32_v filter_rows_read = READ(f32, data.filter_rows, across(&g->filter_rows_at, p, su * g->filter_rows_per_su), live,
-                g->filter_rows_reach);
-            filters_sum += due ? down_read * filter_rows_read : (f32_v)0.0f;
-            CARRY(f32_v, filters_sum, filters_sum_levels, count);
-        });
-    }
+    f32_v filters_sum = 0.0f, filters_sum_levels[3] = {(f32_v)0};
+    if (runs(team, 0)) EACH_STEP(team, g->two_times_KH, su, slot, due, count, {
+        const f32_v down_read = READ(f32, data.down, across(&g->down_at, p, su * g->down_per_su), live, g->down_reach);
+        const f32_v filter_rows_read = READ(f32, data.filter_rows, across(&g->filter_rows_at, p, su * g->filter_rows_per_su), live,
+            g->filter_rows_reach);
+        filters_sum += due ? down_read * filter_rows_read : (f32_v)0.0f;
+        CARRY(f32_v, filters_sum, filters_sum_levels, count);
+    });
     ADD_LEVELS(f32_v, filters_sum, filters_sum_levels, most_count(g->two_times_KH, 1));
     COMBINE_COLUMNS_SUM(f32, team, live, 0, 0, filters_sum);
     if (runs(team, 1) && leads(team)) WRITE(f32, data.filters, across(&g->filters_at, p, 0), live, filters_sum);
 }
 
 #include "frames/teams_columns.cl"
-KERNEL(fft_conv2d_11_column)(GIVEN_GEOMETRY given, __global const f32 *restrict down, __global const f32 *restrict filter_rows,
-    __global f32 *restrict filters) {
+KERNEL(fft_conv2d_11_column)(GIVEN_GEOMETRY given, INPUT(f32) down, INPUT(f32) filter_rows, OUTPUT(f32) filters) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){down, filter_rows, filters}, scratch);
@@ -1169,27 +1069,23 @@ typedef struct SLOT {
     Form filters_at, down_at, filter_rows_at;
     Reach down_reach, filter_rows_reach, filters_reach;
     Divisor by_size, by_size_2, by_KH;
-    ix two_times_KH, host, KH, down_per_step, down_per_step_2, filter_rows_per_step, filter_rows_per_step_2;
+    ix two_times_KH, KH_is_zero, KH, down_per_step, down_per_step_2, filter_rows_per_step, filter_rows_per_step_2;
 } Geometry;
-typedef struct { __global const f32 *down; __global const f32 *filter_rows; __global f32 *filters; } Buffers;
+typedef struct { __global const f32 *down, *filter_rows; __global f32 *filters; } Buffers;
 
 // Writes filters at the point p.
 INLINE void compute(const Geometry *g, Buffers data, Point p) {
-    f32 filters_sum = 0.0f;
-    f32 filters_sum_levels[3] = {(f32)0};
+    f32 filters_sum = 0.0f, filters_sum_levels[3] = {(f32)0};
     for (ix su = 0; su < g->two_times_KH; su++) {
-        const ix filter_rows_remainder = MOD(ix, quotient(su, g->by_size), 2);
-        ix filter_rows_choice;
-        if (g->host != 0) {
-            filter_rows_choice = 0;
-        } else {
+        const ix down_index = MOD(ix, quotient(su, g->by_size), 2);
+        ix down_index_2 = 0;
+        if (g->KH_is_zero == 0) {
             const ix filter_rows_quotient = quotient(su, g->by_size_2);
-            filter_rows_choice = filter_rows_quotient - quotient(filter_rows_quotient, g->by_KH) * g->KH;
+            down_index_2 = filter_rows_quotient - quotient(filter_rows_quotient, g->by_KH) * g->KH;
         }
-        const f32 down_read = data.down[form_at(&g->down_at, p) + filter_rows_remainder * g->down_per_step + filter_rows_choice
-            * g->down_per_step_2];
-        const f32 filter_rows_read = data.filter_rows[form_at(&g->filter_rows_at, p) + filter_rows_remainder * g->filter_rows_per_step
-            + filter_rows_choice * g->filter_rows_per_step_2];
+        const f32 down_read = data.down[form_at(&g->down_at, p) + down_index * g->down_per_step + down_index_2 * g->down_per_step_2];
+        const f32 filter_rows_read = data.filter_rows[form_at(&g->filter_rows_at, p) + down_index * g->filter_rows_per_step + down_index_2
+            * g->filter_rows_per_step_2];
         filters_sum += down_read * filter_rows_read;
         CARRY(f32, filters_sum, filters_sum_levels, (su + 1));
     }
@@ -1198,8 +1094,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
 }
 
 #include "frames/general.cl"
-__kernel void fft_conv2d_11_general(GIVEN_GEOMETRY given, __global const f32 *restrict down, __global const f32 *restrict filter_rows,
-    __global f32 *restrict filters) {
+__kernel void fft_conv2d_11_general(GIVEN_GEOMETRY given, INPUT(f32) down, INPUT(f32) filter_rows, OUTPUT(f32) filters) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){down, filter_rows, filters});
 }
@@ -1208,7 +1103,7 @@ __kernel void fft_conv2d_11_general(GIVEN_GEOMETRY given, __global const f32 *re
 // ======== Stage 12: mixed, by fft_conv2d_12_contraction ========
 #if BUILD_fft_conv2d_12_contraction
 typedef struct SLOT { Product nest; Form mixed_at, spectra_at, filters_at; Reach spectra_reach, filters_reach, mixed_reach; } Geometry;
-typedef struct { __global const f32 *spectra; __global const f32 *filters; __global f32 *mixed; } Buffers;
+typedef struct { __global const f32 *spectra, *filters; __global f32 *mixed; } Buffers;
 
 // The left factor of the sum's terms.
 INLINE f32_v left_factor(const Geometry *g, Buffers data, Listed spectra_at) {
@@ -1228,8 +1123,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, f32_v su
 #define Factor f32
 #define Sum f32
 #include "frames/contraction_m_by_m.cl"
-KERNEL(fft_conv2d_12_contraction)(GIVEN_GEOMETRY given, __global const f32 *restrict spectra, __global const f32 *restrict filters,
-    __global f32 *restrict mixed) {
+KERNEL(fft_conv2d_12_contraction)(GIVEN_GEOMETRY given, INPUT(f32) spectra, INPUT(f32) filters, OUTPUT(f32) mixed) {
     OPEN_GEOMETRY(g, given);
     const Forms forms = {g->spectra_at, g->filters_at};
     __local f32 left_tile[LEFT_LENGTH] ALIGNED(32);
@@ -1246,29 +1140,26 @@ typedef struct SLOT {
     Reach spectra_reach, filters_reach, mixed_reach;
     ix C, spectra_per_s, spectra_per_c, filters_per_s, filters_per_c;
 } Geometry;
-typedef struct { __global const f32 *spectra; __global const f32 *filters; __global f32 *mixed; } Buffers;
+typedef struct { __global const f32 *spectra, *filters; __global f32 *mixed; } Buffers;
 
 #if BUILD_fft_conv2d_12_row
 // Writes mixed at the point p, with vectors along its long loops.
 INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     const ix skew = skew_of(&g->spectra_at, p);
     // Pass 1: mixed_sum.
-    RUNNING(f32) mixed_sum_so_far = 0.0f;
-    RUNNING(f32) mixed_sum_levels[3] = {(RUNNING(f32))0};
-    if (runs(team, 0)) {
-        EACH_VECTOR(team, g->C, skew, c, live, slot, due, count, {
-            f32_v mixed_sum = 0.0f;
-            UNROLL_8 for (ix s = 0; s < 2; s++) {
-                const f32_v spectra_read = READ(f32, data.spectra, along_row(&g->spectra_at, p, c, g->spectra_per_c, s * g->spectra_per_s),
-                    live, g->spectra_reach);
-                const f32_v filters_read = READ(f32, data.filters, along_row(&g->filters_at, p, c, g->filters_per_c, s * g->filters_per_s),
-                    live, g->filters_reach);
-                mixed_sum += spectra_read * filters_read;
-            }
-            TAKE_SUM(f32, mixed_sum_so_far, mixed_sum, live, due);
-            CARRY(RUNNING(f32), mixed_sum_so_far, mixed_sum_levels, count);
-        });
-    }
+    RUNNING(f32) mixed_sum_so_far = 0.0f, mixed_sum_levels[3] = {(RUNNING(f32))0};
+    if (runs(team, 0)) EACH_VECTOR(team, g->C, skew, c, live, slot, due, count, {
+        f32_v s_sum = 0.0f;
+        UNROLL_8 for (ix s = 0; s < 2; s++) {
+            const f32_v spectra_read = READ(f32, data.spectra, along_row(&g->spectra_at, p, c, g->spectra_per_c, s * g->spectra_per_s),
+                live, g->spectra_reach);
+            const f32_v filters_read = READ(f32, data.filters, along_row(&g->filters_at, p, c, g->filters_per_c, s * g->filters_per_s),
+                live, g->filters_reach);
+            s_sum += spectra_read * filters_read;
+        }
+        TAKE_SUM(f32, mixed_sum_so_far, s_sum, live, due);
+        CARRY(RUNNING(f32), mixed_sum_so_far, mixed_sum_levels, count);
+    });
     ADD_LEVELS(RUNNING(f32), mixed_sum_so_far, mixed_sum_levels, most_count(g->C, VEC));
     f32 mixed_sum;
     FINISH_SUM(f32, mixed_sum, mixed_sum_so_far);
@@ -1277,8 +1168,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
 }
 
 #include "frames/teams.cl"
-KERNEL(fft_conv2d_12_row)(GIVEN_GEOMETRY given, __global const f32 *restrict spectra, __global const f32 *restrict filters,
-    __global f32 *restrict mixed) {
+KERNEL(fft_conv2d_12_row)(GIVEN_GEOMETRY given, INPUT(f32) spectra, INPUT(f32) filters, OUTPUT(f32) mixed) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP] ALIGNED(32);
     run(g, (Buffers){spectra, filters, mixed}, scratch);
@@ -1289,22 +1179,19 @@ KERNEL(fft_conv2d_12_row)(GIVEN_GEOMETRY given, __global const f32 *restrict spe
 // Writes mixed for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team team) {
     // Pass 1: mixed_sum.
-    f32_v mixed_sum = 0.0f;
-    f32_v mixed_sum_levels[3] = {(f32_v)0};
-    if (runs(team, 0)) {
-        EACH_STEP(team, g->C, c, slot, due, count, {
-            f32_v mixed_sum_2 = 0.0f;
-            UNROLL_8 for (ix s = 0; s < 2; s++) {
-                const f32_v spectra_read = READ(f32, data.spectra, across(&g->spectra_at, p, s * g->spectra_per_s + c * g->spectra_per_c),
-                    live, g->spectra_reach);
-                const f32_v filters_read = READ(f32, data.filters, across(&g->filters_at, p, s * g->filters_per_s + c * g->filters_per_c),
-                    live, g->filters_reach);
-                mixed_sum_2 += spectra_read * filters_read;
-            }
-            mixed_sum += due ? mixed_sum_2 : (f32_v)0.0f;
-            CARRY(f32_v, mixed_sum, mixed_sum_levels, count);
-        });
-    }
+    f32_v mixed_sum = 0.0f, mixed_sum_levels[3] = {(f32_v)0};
+    if (runs(team, 0)) EACH_STEP(team, g->C, c, slot, due, count, {
+        f32_v s_sum = 0.0f;
+        UNROLL_8 for (ix s = 0; s < 2; s++) {
+            const f32_v spectra_read = READ(f32, data.spectra, across(&g->spectra_at, p, s * g->spectra_per_s + c * g->spectra_per_c), live,
+                g->spectra_reach);
+            const f32_v filters_read = READ(f32, data.filters, across(&g->filters_at, p, s * g->filters_per_s + c * g->filters_per_c), live,
+                g->filters_reach);
+            s_sum += spectra_read * filters_read;
+        }
+        mixed_sum += due ? s_sum : (f32_v)0.0f;
+        CARRY(f32_v, mixed_sum, mixed_sum_levels, count);
+    });
     ADD_LEVELS(f32_v, mixed_sum, mixed_sum_levels, most_count(g->C, 1));
     COMBINE_COLUMNS_SUM(f32, team, live, 0, 0, mixed_sum);
     if (runs(team, 1) && leads(team)) WRITE(f32, data.mixed, across(&g->mixed_at, p, 0), live, mixed_sum);
@@ -1312,16 +1199,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
 
 #if BUILD_fft_conv2d_12_column
 #include "frames/teams_columns.cl"
-KERNEL(fft_conv2d_12_column)(GIVEN_GEOMETRY given, __global const f32 *restrict spectra, __global const f32 *restrict filters,
-    __global f32 *restrict mixed) {
+KERNEL(fft_conv2d_12_column)(GIVEN_GEOMETRY given, INPUT(f32) spectra, INPUT(f32) filters, OUTPUT(f32) mixed) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){spectra, filters, mixed}, scratch);
 }
 #elif BUILD_fft_conv2d_12_general
 #include "frames/general_lanes_team.cl"
-__kernel void fft_conv2d_12_general(GIVEN_GEOMETRY given, __global const f32 *restrict spectra, __global const f32 *restrict filters,
-    __global f32 *restrict mixed) {
+__kernel void fft_conv2d_12_general(GIVEN_GEOMETRY given, INPUT(f32) spectra, INPUT(f32) filters, OUTPUT(f32) mixed) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){spectra, filters, mixed});
 }
@@ -1336,34 +1221,32 @@ typedef struct SLOT {
     Form fft_p_3_pair_at, b0_at, mixed_at, fft_q_3_pair_at, mixed_at_2;
     Reach mixed_reach, fft_p_3_pair_reach, fft_q_3_pair_reach;
     Divisor by_Band;
-    ix Bands, host, Band, mixed_per_step, mixed_per_step_2;
+    ix Bands, Band_is_zero, Band, mixed_per_step, mixed_per_step_2;
 } Geometry;
-typedef struct { __global const f32 *mixed; __global f32 *fft_p_3_pair; __global f32 *fft_q_3_pair; } Buffers;
+typedef struct { __global const f32 *mixed; __global f32 *fft_p_3_pair, *fft_q_3_pair; } Buffers;
 
 #if BUILD_fft_conv2d_13_map
 // Writes fft_p_3_pair, fft_q_3_pair for `live` points from p on, which share their subscripts.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layers, ix vectors) {
     const ix b0 = form_at(&g->b0_at, p);
-    const ix mixed_quotient = quotient(b0, g->by_Band);
-    const truth fft_q_3_pair_test = mixed_quotient < g->Bands;
-    const ix mixed_choice = g->host != 0 ? 0 : b0 - mixed_quotient * g->Band;
-    const truth mixed_test = 0 <= mixed_quotient && fft_q_3_pair_test && (0 <= mixed_choice && mixed_choice < g->Band);
+    const ix mixed_index = quotient(b0, g->by_Band);
+    const ix mixed_index_2 = g->Band_is_zero != 0 ? 0 : b0 - mixed_index * g->Band;
+    const truth mixed_inside = 0 <= mixed_index && mixed_index < g->Bands && (0 <= mixed_index_2 && mixed_index_2 < g->Band);
     UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
         for (ix vector = 0; vector < vectors; vector++) {
             const Point here = moved(p, vector * VEC, 0, layer);
-            const f32_v mixed_read = READ_WHEN(f32, data.mixed, across(&g->mixed_at, here, mixed_quotient * g->mixed_per_step + mixed_choice
-                * g->mixed_per_step_2), live, g->mixed_reach, mixed_test);
-            const f32_v mixed_read_2 = READ_WHEN(f32, data.mixed, across(&g->mixed_at_2, here, mixed_quotient * g->mixed_per_step
-                + mixed_choice * g->mixed_per_step_2), live, g->mixed_reach, mixed_test);
-            WRITE(f32, data.fft_p_3_pair, across(&g->fft_p_3_pair_at, here, 0), live, fft_q_3_pair_test ? mixed_read : (f32_v)0.0f);
-            WRITE(f32, data.fft_q_3_pair, across(&g->fft_q_3_pair_at, here, 0), live, fft_q_3_pair_test ? mixed_read_2 : (f32_v)0.0f);
+            const f32_v mixed_read = READ_WHEN(f32, data.mixed, across(&g->mixed_at, here, mixed_index * g->mixed_per_step + mixed_index_2
+                * g->mixed_per_step_2), live, g->mixed_reach, mixed_inside);
+            const f32_v mixed_read_2 = READ_WHEN(f32, data.mixed, across(&g->mixed_at_2, here, mixed_index * g->mixed_per_step
+                + mixed_index_2 * g->mixed_per_step_2), live, g->mixed_reach, mixed_inside);
+            WRITE(f32, data.fft_p_3_pair, across(&g->fft_p_3_pair_at, here, 0), live, mixed_index < g->Bands ? mixed_read : (f32_v)0.0f);
+            WRITE(f32, data.fft_q_3_pair, across(&g->fft_q_3_pair_at, here, 0), live, mixed_index < g->Bands ? mixed_read_2 : (f32_v)0.0f);
         }
     }
 }
 
 #include "frames/map_coarsened_runs_repeatable.cl"
-KERNEL(fft_conv2d_13_map)(GIVEN_GEOMETRY given, __global const f32 *restrict mixed, __global f32 *restrict fft_p_3_pair,
-    __global f32 *restrict fft_q_3_pair) {
+KERNEL(fft_conv2d_13_map)(GIVEN_GEOMETRY given, INPUT(f32) mixed, OUTPUT(f32) fft_p_3_pair, OUTPUT(f32) fft_q_3_pair) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){mixed, fft_p_3_pair, fft_q_3_pair});
 }
@@ -1373,23 +1256,25 @@ KERNEL(fft_conv2d_13_map)(GIVEN_GEOMETRY given, __global const f32 *restrict mix
 // Writes fft_p_3_pair, fft_q_3_pair for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layers) {
     const ix_v b0 = at_lanes(&g->b0_at, p);
-    const ix_v mixed_quotient = quotient_lanes(b0, g->by_Band);
-    const truth_v fft_q_3_pair_test = MASK(mixed_quotient < g->Bands);
-    const ix_v mixed_choice = g->host != 0 ? (ix_v)0 : b0 - mixed_quotient * g->Band;
-    const truth_v mixed_test = MASK(0 <= mixed_quotient) & fft_q_3_pair_test & (MASK(0 <= mixed_choice) & MASK(mixed_choice < g->Band));
+    const ix_v mixed_index = quotient_lanes(b0, g->by_Band);
+    const ix_v mixed_index_2 = g->Band_is_zero != 0 ? (ix_v)0 : b0 - mixed_index * g->Band;
+    const truth_v mixed_inside = MASK(0 <= mixed_index) & MASK(mixed_index < g->Bands) & (MASK(0 <= mixed_index_2)
+        & MASK(mixed_index_2 < g->Band));
     UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
         const Point here = moved(p, 0, 0, layer);
+        const truth_v fft_p_3_pair_choice_test = MASK(mixed_index < g->Bands);
         f32_v fft_p_3_pair_choice = 0.0f;
-        if (any_lane(fft_q_3_pair_test)) {
-            const f32_v mixed_read = GATHER(f32, data.mixed, at_lanes(&g->mixed_at, here) + mixed_quotient * g->mixed_per_step
-                + mixed_choice * g->mixed_per_step_2, mixed_test & live_lanes(live));
-            fft_p_3_pair_choice = fft_q_3_pair_test ? mixed_read : fft_p_3_pair_choice;
+        if (any_lane(fft_p_3_pair_choice_test)) {
+            const f32_v mixed_read = GATHER(f32, data.mixed, at_lanes(&g->mixed_at, here) + mixed_index * g->mixed_per_step + mixed_index_2
+                * g->mixed_per_step_2, mixed_inside & live_lanes(live));
+            fft_p_3_pair_choice = fft_p_3_pair_choice_test ? mixed_read : fft_p_3_pair_choice;
         }
+        const truth_v fft_q_3_pair_choice_test = MASK(mixed_index < g->Bands);
         f32_v fft_q_3_pair_choice = 0.0f;
-        if (any_lane(fft_q_3_pair_test)) {
-            const f32_v mixed_read = GATHER(f32, data.mixed, at_lanes(&g->mixed_at_2, here) + mixed_quotient * g->mixed_per_step
-                + mixed_choice * g->mixed_per_step_2, mixed_test & live_lanes(live));
-            fft_q_3_pair_choice = fft_q_3_pair_test ? mixed_read : fft_q_3_pair_choice;
+        if (any_lane(fft_q_3_pair_choice_test)) {
+            const f32_v mixed_read = GATHER(f32, data.mixed, at_lanes(&g->mixed_at_2, here) + mixed_index * g->mixed_per_step
+                + mixed_index_2 * g->mixed_per_step_2, mixed_inside & live_lanes(live));
+            fft_q_3_pair_choice = fft_q_3_pair_choice_test ? mixed_read : fft_q_3_pair_choice;
         }
         WRITE(f32, data.fft_p_3_pair, across(&g->fft_p_3_pair_at, here, 0), live, fft_p_3_pair_choice);
         WRITE(f32, data.fft_q_3_pair, across(&g->fft_q_3_pair_at, here, 0), live, fft_q_3_pair_choice);
@@ -1398,15 +1283,13 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
 
 #if BUILD_fft_conv2d_13_map_masked
 #include "frames/map_coarsened_repeatable.cl"
-KERNEL(fft_conv2d_13_map_masked)(GIVEN_GEOMETRY given, __global const f32 *restrict mixed, __global f32 *restrict fft_p_3_pair,
-    __global f32 *restrict fft_q_3_pair) {
+KERNEL(fft_conv2d_13_map_masked)(GIVEN_GEOMETRY given, INPUT(f32) mixed, OUTPUT(f32) fft_p_3_pair, OUTPUT(f32) fft_q_3_pair) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){mixed, fft_p_3_pair, fft_q_3_pair});
 }
 #elif BUILD_fft_conv2d_13_general
 #include "frames/general_lanes_coarsened.cl"
-__kernel void fft_conv2d_13_general(GIVEN_GEOMETRY given, __global const f32 *restrict mixed, __global f32 *restrict fft_p_3_pair,
-    __global f32 *restrict fft_q_3_pair) {
+__kernel void fft_conv2d_13_general(GIVEN_GEOMETRY given, INPUT(f32) mixed, OUTPUT(f32) fft_p_3_pair, OUTPUT(f32) fft_q_3_pair) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){mixed, fft_p_3_pair, fft_q_3_pair});
 }
@@ -1421,10 +1304,11 @@ typedef struct SLOT {
     Form fft_p_3_pair_at, n_at, fft_p_3_pair_at_2, fft_roots_3_at, fft_q_3_pair_at, fft_roots_3_at_2, fft_q_3_pair_at_2;
     Reach fft_roots_3_reach, fft_p_3_pair_reach, fft_q_3_pair_reach;
     Divisor by_runs, by_bins, by_FH;
-    ix joined, host, bins, my_FH_over_bins_times_joined, host_2, FH, fft_p_3_pair_per_step, fft_p_3_pair_per_s, fft_p_3_pair_per_j, host_3,
-        host_4, fft_roots_3_per_step, fft_q_3_pair_per_step, fft_q_3_pair_per_s, fft_q_3_pair_per_j;
+    ix joined, bins_is_zero, bins, FH_over_bins_times_joined, runs_is_zero, FH, fft_p_3_pair_per_step, fft_p_3_pair_per_s,
+        fft_p_3_pair_per_j, fft_q_3_pair_in_bounds, FH_is_zero, fft_roots_3_per_step, fft_q_3_pair_per_step, fft_q_3_pair_per_s,
+        fft_q_3_pair_per_j;
 } Geometry;
-typedef struct { __global const f32 *fft_roots_3; __global f32 *fft_p_3_pair; __global f32 *fft_q_3_pair; } Buffers;
+typedef struct { __global const f32 *fft_roots_3; __global f32 *fft_p_3_pair, *fft_q_3_pair; } Buffers;
 
 #if BUILD_fft_conv2d_14_row
 // Writes fft_p_3_pair, fft_q_3_pair at the point p, with vectors along its long loops.
@@ -1432,46 +1316,38 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     const ix skew = skew_of(&g->fft_p_3_pair_at_2, p);
     const ix n = form_at(&g->n_at, p);
     const ix k = quotient(n, g->by_runs);
-    const ix fft_q_3_pair_choice = g->host != 0 ? 0 : k - quotient(k, g->by_bins) * g->bins;
-    const ix s = g->host_2 != 0 ? 0 : n - k * g->my_FH_over_bins_times_joined;
-    const ix first = fft_q_3_pair_choice * g->joined * g->my_FH_over_bins_times_joined + s;
+    const ix fft_p_3_pair_index = g->bins_is_zero != 0 ? 0 : k - quotient(k, g->by_bins) * g->bins;
+    const ix s = g->runs_is_zero != 0 ? 0 : n - k * g->FH_over_bins_times_joined;
+    const ix first = fft_p_3_pair_index * g->joined * g->FH_over_bins_times_joined + s;
     // Pass 1: fft_p_3_pair_sum, fft_q_3_pair_sum.
-    RUNNING(f32) fft_p_3_pair_sum_so_far = 0.0f;
-    RUNNING(f32) fft_p_3_pair_sum_levels[3] = {(RUNNING(f32))0};
-    RUNNING(f32) fft_q_3_pair_sum_so_far = 0.0f;
-    RUNNING(f32) fft_q_3_pair_sum_levels[3] = {(RUNNING(f32))0};
-    if (runs(team, 0)) {
-        EACH_VECTOR(team, g->joined, skew, j, live, slot, due, count, {
-            const ix_v fft_q_3_pair_sum = first + lanes_from(j) * g->my_FH_over_bins_times_joined;
-            const truth_v fft_q_3_pair_test = MASK(0 <= fft_q_3_pair_sum) & MASK(fft_q_3_pair_sum < g->FH);
-            const truth_v fft_q_3_pair_test_2 = EVERY(g->host_3 != 0) & fft_q_3_pair_test;
-            const f32_v fft_p_3_pair_read = READ_IF(f32, data.fft_p_3_pair, along_row(&g->fft_p_3_pair_at_2, p, j, g->fft_p_3_pair_per_j,
-                fft_q_3_pair_choice * g->fft_p_3_pair_per_step + s * g->fft_p_3_pair_per_s), live, g->fft_p_3_pair_reach,
-                fft_q_3_pair_test_2);
-            const f32_v fft_q_3_pair_choice_2 = fft_q_3_pair_test ? fft_p_3_pair_read : (f32_v)0.0f;
-            ix_v fft_roots_3_choice;
-            if (g->host_4 != 0) {
-                fft_roots_3_choice = (ix_v)0;
-            } else {
-                const ix_v fft_roots_3_product = lanes_from(j) * k * g->my_FH_over_bins_times_joined;
-                fft_roots_3_choice = fft_roots_3_product - quotient_lanes(fft_roots_3_product, g->by_FH) * g->FH;
-            }
-            const f32_v fft_roots_3_read = GATHER(f32, data.fft_roots_3, form_at(&g->fft_roots_3_at, p) + fft_roots_3_choice
-                * g->fft_roots_3_per_step, live_lanes(live));
-            const f32_v fft_q_3_pair_read = READ_IF(f32, data.fft_q_3_pair, along_row(&g->fft_q_3_pair_at, p, j, g->fft_q_3_pair_per_j,
-                fft_q_3_pair_choice * g->fft_q_3_pair_per_step + s * g->fft_q_3_pair_per_s), live, g->fft_q_3_pair_reach,
-                fft_q_3_pair_test_2);
-            const f32_v fft_q_3_pair_choice_3 = fft_q_3_pair_test ? fft_q_3_pair_read : (f32_v)0.0f;
-            const f32_v fft_roots_3_read_2 = GATHER(f32, data.fft_roots_3, form_at(&g->fft_roots_3_at_2, p) + fft_roots_3_choice
-                * g->fft_roots_3_per_step, live_lanes(live));
-            TAKE_SUM(f32, fft_p_3_pair_sum_so_far, multiply_add_f32_v(fft_q_3_pair_choice_2, fft_roots_3_read,
-                -rounded_product_f32_v(fft_q_3_pair_choice_3, fft_roots_3_read_2)), live, due);
-            CARRY(RUNNING(f32), fft_p_3_pair_sum_so_far, fft_p_3_pair_sum_levels, count);
-            TAKE_SUM(f32, fft_q_3_pair_sum_so_far, multiply_add_f32_v(fft_q_3_pair_choice_2, fft_roots_3_read_2,
-                rounded_product_f32_v(fft_q_3_pair_choice_3, fft_roots_3_read)), live, due);
-            CARRY(RUNNING(f32), fft_q_3_pair_sum_so_far, fft_q_3_pair_sum_levels, count);
-        });
-    }
+    RUNNING(f32) fft_p_3_pair_sum_so_far = 0.0f, fft_p_3_pair_sum_levels[3] = {(RUNNING(f32))0};
+    RUNNING(f32) fft_q_3_pair_sum_so_far = 0.0f, fft_q_3_pair_sum_levels[3] = {(RUNNING(f32))0};
+    if (runs(team, 0)) EACH_VECTOR(team, g->joined, skew, j, live, slot, due, count, {
+        const ix_v fft_q_3_pair_place = first + lanes_from(j) * g->FH_over_bins_times_joined;
+        const truth_v fft_q_3_pair_place_inside = MASK(0 <= fft_q_3_pair_place) & MASK(fft_q_3_pair_place < g->FH);
+        const truth_v fft_p_3_pair_inside = EVERY(g->fft_q_3_pair_in_bounds != 0) & fft_q_3_pair_place_inside;
+        const f32_v fft_p_3_pair_read = READ_IF(f32, data.fft_p_3_pair, along_row(&g->fft_p_3_pair_at_2, p, j, g->fft_p_3_pair_per_j,
+            fft_p_3_pair_index * g->fft_p_3_pair_per_step + s * g->fft_p_3_pair_per_s), live, g->fft_p_3_pair_reach, fft_p_3_pair_inside);
+        const f32_v fft_q_3_pair_choice = fft_q_3_pair_place_inside ? fft_p_3_pair_read : (f32_v)0.0f;
+        ix_v fft_roots_3_index = (ix_v)0;
+        if (g->FH_is_zero == 0) {
+            const ix_v fft_roots_3_product = lanes_from(j) * k * g->FH_over_bins_times_joined;
+            fft_roots_3_index = fft_roots_3_product - quotient_lanes(fft_roots_3_product, g->by_FH) * g->FH;
+        }
+        const f32_v fft_roots_3_read = GATHER(f32, data.fft_roots_3, form_at(&g->fft_roots_3_at, p) + fft_roots_3_index
+            * g->fft_roots_3_per_step, live_lanes(live));
+        const f32_v fft_q_3_pair_read = READ_IF(f32, data.fft_q_3_pair, along_row(&g->fft_q_3_pair_at, p, j, g->fft_q_3_pair_per_j,
+            fft_p_3_pair_index * g->fft_q_3_pair_per_step + s * g->fft_q_3_pair_per_s), live, g->fft_q_3_pair_reach, fft_p_3_pair_inside);
+        const f32_v fft_q_3_pair_choice_2 = fft_q_3_pair_place_inside ? fft_q_3_pair_read : (f32_v)0.0f;
+        const f32_v fft_roots_3_read_2 = GATHER(f32, data.fft_roots_3, form_at(&g->fft_roots_3_at_2, p) + fft_roots_3_index
+            * g->fft_roots_3_per_step, live_lanes(live));
+        TAKE_SUM(f32, fft_p_3_pair_sum_so_far, multiply_add_f32_v(fft_q_3_pair_choice, fft_roots_3_read,
+            -rounded_product_f32_v(fft_q_3_pair_choice_2, fft_roots_3_read_2)), live, due);
+        CARRY(RUNNING(f32), fft_p_3_pair_sum_so_far, fft_p_3_pair_sum_levels, count);
+        TAKE_SUM(f32, fft_q_3_pair_sum_so_far, multiply_add_f32_v(fft_q_3_pair_choice, fft_roots_3_read_2,
+            rounded_product_f32_v(fft_q_3_pair_choice_2, fft_roots_3_read)), live, due);
+        CARRY(RUNNING(f32), fft_q_3_pair_sum_so_far, fft_q_3_pair_sum_levels, count);
+    });
     ADD_LEVELS(RUNNING(f32), fft_p_3_pair_sum_so_far, fft_p_3_pair_sum_levels, most_count(g->joined, VEC));
     f32 fft_p_3_pair_sum;
     FINISH_SUM(f32, fft_p_3_pair_sum, fft_p_3_pair_sum_so_far);
@@ -1487,8 +1363,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
 }
 
 #include "frames/teams.cl"
-KERNEL(fft_conv2d_14_row)(GIVEN_GEOMETRY given, __global const f32 *restrict fft_roots_3, __global f32 *restrict fft_p_3_pair,
-    __global f32 *restrict fft_q_3_pair) {
+KERNEL(fft_conv2d_14_row)(GIVEN_GEOMETRY given, INPUT(f32) fft_roots_3, OUTPUT(f32) fft_p_3_pair, OUTPUT(f32) fft_q_3_pair) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP] ALIGNED(32);
     run(g, (Buffers){fft_roots_3, fft_p_3_pair, fft_q_3_pair}, scratch);
@@ -1500,46 +1375,40 @@ KERNEL(fft_conv2d_14_row)(GIVEN_GEOMETRY given, __global const f32 *restrict fft
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team team) {
     const ix n = form_at(&g->n_at, p);
     const ix k = quotient(n, g->by_runs);
-    const ix fft_q_3_pair_choice = g->host != 0 ? 0 : k - quotient(k, g->by_bins) * g->bins;
-    const ix s = g->host_2 != 0 ? 0 : n - k * g->my_FH_over_bins_times_joined;
-    const ix first = fft_q_3_pair_choice * g->joined * g->my_FH_over_bins_times_joined + s;
+    const ix fft_p_3_pair_index = g->bins_is_zero != 0 ? 0 : k - quotient(k, g->by_bins) * g->bins;
+    const ix s = g->runs_is_zero != 0 ? 0 : n - k * g->FH_over_bins_times_joined;
+    const ix first = fft_p_3_pair_index * g->joined * g->FH_over_bins_times_joined + s;
     // Pass 1: fft_p_3_pair_sum, fft_q_3_pair_sum.
-    f32_v fft_p_3_pair_sum = 0.0f;
-    f32_v fft_p_3_pair_sum_levels[3] = {(f32_v)0};
-    f32_v fft_q_3_pair_sum = 0.0f;
-    f32_v fft_q_3_pair_sum_levels[3] = {(f32_v)0};
-    if (runs(team, 0)) {
-        EACH_STEP(team, g->joined, j, slot, due, count, {
-            const ix fft_q_3_pair_sum_2 = first + j * g->my_FH_over_bins_times_joined;
-            const truth fft_q_3_pair_test = 0 <= fft_q_3_pair_sum_2 && fft_q_3_pair_sum_2 < g->FH;
-            const truth fft_q_3_pair_test_2 = g->host_3 != 0 && fft_q_3_pair_test;
-            const f32_v fft_p_3_pair_read = READ_WHEN(f32, data.fft_p_3_pair, across(&g->fft_p_3_pair_at_2, p, fft_q_3_pair_choice
-                * g->fft_p_3_pair_per_step + s * g->fft_p_3_pair_per_s + j * g->fft_p_3_pair_per_j), live, g->fft_p_3_pair_reach,
-                fft_q_3_pair_test_2);
-            const f32_v fft_q_3_pair_choice_2 = fft_q_3_pair_test ? fft_p_3_pair_read : (f32_v)0.0f;
-            ix fft_roots_3_choice;
-            if (g->host_4 != 0) {
-                fft_roots_3_choice = 0;
-            } else {
-                const ix fft_roots_3_product = j * k * g->my_FH_over_bins_times_joined;
-                fft_roots_3_choice = fft_roots_3_product - quotient(fft_roots_3_product, g->by_FH) * g->FH;
-            }
-            const f32_v fft_roots_3_read = READ(f32, data.fft_roots_3, across(&g->fft_roots_3_at, p, fft_roots_3_choice
-                * g->fft_roots_3_per_step), live, g->fft_roots_3_reach);
-            const f32_v fft_q_3_pair_read = READ_WHEN(f32, data.fft_q_3_pair, across(&g->fft_q_3_pair_at, p, fft_q_3_pair_choice
-                * g->fft_q_3_pair_per_step + s * g->fft_q_3_pair_per_s + j * g->fft_q_3_pair_per_j), live, g->fft_q_3_pair_reach,
-                fft_q_3_pair_test_2);
-            const f32_v fft_q_3_pair_choice_3 = fft_q_3_pair_test ? fft_q_3_pair_read : (f32_v)0.0f;
-            const f32_v fft_roots_3_read_2 = READ(f32, data.fft_roots_3, across(&g->fft_roots_3_at_2, p, fft_roots_3_choice
-                * g->fft_roots_3_per_step), live, g->fft_roots_3_reach);
-            fft_p_3_pair_sum += due ? multiply_add_f32_v(fft_q_3_pair_choice_2, fft_roots_3_read,
-                -rounded_product_f32_v(fft_q_3_pair_choice_3, fft_roots_3_read_2)) : (f32_v)0.0f;
-            CARRY(f32_v, fft_p_3_pair_sum, fft_p_3_pair_sum_levels, count);
-            fft_q_3_pair_sum += due ? multiply_add_f32_v(fft_q_3_pair_choice_2, fft_roots_3_read_2,
-                rounded_product_f32_v(fft_q_3_pair_choice_3, fft_roots_3_read)) : (f32_v)0.0f;
-            CARRY(f32_v, fft_q_3_pair_sum, fft_q_3_pair_sum_levels, count);
-        });
-    }
+    f32_v fft_p_3_pair_sum = 0.0f, fft_p_3_pair_sum_levels[3] = {(f32_v)0};
+    f32_v fft_q_3_pair_sum = 0.0f, fft_q_3_pair_sum_levels[3] = {(f32_v)0};
+    if (runs(team, 0)) EACH_STEP(team, g->joined, j, slot, due, count, {
+        const ix fft_q_3_pair_place = first + j * g->FH_over_bins_times_joined;
+        const truth fft_q_3_pair_place_inside = 0 <= fft_q_3_pair_place && fft_q_3_pair_place < g->FH;
+        const truth fft_p_3_pair_inside = g->fft_q_3_pair_in_bounds != 0 && fft_q_3_pair_place_inside;
+        const f32_v fft_p_3_pair_read = READ_WHEN(f32, data.fft_p_3_pair, across(&g->fft_p_3_pair_at_2, p, fft_p_3_pair_index
+            * g->fft_p_3_pair_per_step + s * g->fft_p_3_pair_per_s + j * g->fft_p_3_pair_per_j), live, g->fft_p_3_pair_reach,
+            fft_p_3_pair_inside);
+        const f32_v fft_q_3_pair_choice = fft_q_3_pair_place_inside ? fft_p_3_pair_read : (f32_v)0.0f;
+        ix fft_roots_3_index = 0;
+        if (g->FH_is_zero == 0) {
+            const ix fft_roots_3_product = j * k * g->FH_over_bins_times_joined;
+            fft_roots_3_index = fft_roots_3_product - quotient(fft_roots_3_product, g->by_FH) * g->FH;
+        }
+        const f32_v fft_roots_3_read = READ(f32, data.fft_roots_3, across(&g->fft_roots_3_at, p, fft_roots_3_index
+            * g->fft_roots_3_per_step), live, g->fft_roots_3_reach);
+        const f32_v fft_q_3_pair_read = READ_WHEN(f32, data.fft_q_3_pair, across(&g->fft_q_3_pair_at, p, fft_p_3_pair_index
+            * g->fft_q_3_pair_per_step + s * g->fft_q_3_pair_per_s + j * g->fft_q_3_pair_per_j), live, g->fft_q_3_pair_reach,
+            fft_p_3_pair_inside);
+        const f32_v fft_q_3_pair_choice_2 = fft_q_3_pair_place_inside ? fft_q_3_pair_read : (f32_v)0.0f;
+        const f32_v fft_roots_3_read_2 = READ(f32, data.fft_roots_3, across(&g->fft_roots_3_at_2, p, fft_roots_3_index
+            * g->fft_roots_3_per_step), live, g->fft_roots_3_reach);
+        fft_p_3_pair_sum += due ? multiply_add_f32_v(fft_q_3_pair_choice, fft_roots_3_read, -rounded_product_f32_v(fft_q_3_pair_choice_2,
+            fft_roots_3_read_2)) : (f32_v)0.0f;
+        CARRY(f32_v, fft_p_3_pair_sum, fft_p_3_pair_sum_levels, count);
+        fft_q_3_pair_sum += due ? multiply_add_f32_v(fft_q_3_pair_choice, fft_roots_3_read_2, rounded_product_f32_v(fft_q_3_pair_choice_2,
+            fft_roots_3_read)) : (f32_v)0.0f;
+        CARRY(f32_v, fft_q_3_pair_sum, fft_q_3_pair_sum_levels, count);
+    });
     ADD_LEVELS(f32_v, fft_p_3_pair_sum, fft_p_3_pair_sum_levels, most_count(g->joined, 1));
     COMBINE_COLUMNS_SUM(f32, team, live, 0, 0, fft_p_3_pair_sum);
     ADD_LEVELS(f32_v, fft_q_3_pair_sum, fft_q_3_pair_sum_levels, most_count(g->joined, 1));
@@ -1551,8 +1420,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
 }
 
 #include "frames/teams_columns.cl"
-KERNEL(fft_conv2d_14_column)(GIVEN_GEOMETRY given, __global const f32 *restrict fft_roots_3, __global f32 *restrict fft_p_3_pair,
-    __global f32 *restrict fft_q_3_pair) {
+KERNEL(fft_conv2d_14_column)(GIVEN_GEOMETRY given, INPUT(f32) fft_roots_3, OUTPUT(f32) fft_p_3_pair, OUTPUT(f32) fft_q_3_pair) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){fft_roots_3, fft_p_3_pair, fft_q_3_pair}, scratch);
@@ -1564,52 +1432,44 @@ KERNEL(fft_conv2d_14_column)(GIVEN_GEOMETRY given, __global const f32 *restrict 
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team team) {
     const ix_v n = at_lanes(&g->n_at, p);
     const ix_v k = quotient_lanes(n, g->by_runs);
-    const ix_v fft_q_3_pair_choice = g->host != 0 ? (ix_v)0 : k - quotient_lanes(k, g->by_bins) * g->bins;
-    const ix_v s = g->host_2 != 0 ? (ix_v)0 : n - k * g->my_FH_over_bins_times_joined;
-    const ix_v first = fft_q_3_pair_choice * g->joined * g->my_FH_over_bins_times_joined + s;
+    const ix_v fft_p_3_pair_index = g->bins_is_zero != 0 ? (ix_v)0 : k - quotient_lanes(k, g->by_bins) * g->bins;
+    const ix_v s = g->runs_is_zero != 0 ? (ix_v)0 : n - k * g->FH_over_bins_times_joined;
+    const ix_v first = fft_p_3_pair_index * g->joined * g->FH_over_bins_times_joined + s;
     // Pass 1: fft_p_3_pair_sum, fft_q_3_pair_sum.
-    f32_v fft_p_3_pair_sum = 0.0f;
-    f32_v fft_p_3_pair_sum_levels[3] = {(f32_v)0};
-    f32_v fft_q_3_pair_sum = 0.0f;
-    f32_v fft_q_3_pair_sum_levels[3] = {(f32_v)0};
-    if (runs(team, 0)) {
-        EACH_STEP(team, g->joined, j, slot, due, count, {
-            const ix_v fft_q_3_pair_sum_2 = first + j * g->my_FH_over_bins_times_joined;
-            const truth_v fft_q_3_pair_test = MASK(0 <= fft_q_3_pair_sum_2) & MASK(fft_q_3_pair_sum_2 < g->FH);
-            const truth_v fft_q_3_pair_test_2 = EVERY(g->host_3 != 0) & fft_q_3_pair_test;
-            f32_v fft_q_3_pair_choice_2 = 0.0f;
-            if (any_lane(fft_q_3_pair_test)) {
-                const f32_v fft_p_3_pair_read = GATHER(f32, data.fft_p_3_pair, at_lanes(&g->fft_p_3_pair_at_2, p) + fft_q_3_pair_choice
-                    * g->fft_p_3_pair_per_step + s * g->fft_p_3_pair_per_s + j * g->fft_p_3_pair_per_j, fft_q_3_pair_test_2
-                    & live_lanes(live));
-                fft_q_3_pair_choice_2 = fft_q_3_pair_test ? fft_p_3_pair_read : fft_q_3_pair_choice_2;
-            }
-            ix_v fft_roots_3_choice;
-            if (g->host_4 != 0) {
-                fft_roots_3_choice = (ix_v)0;
-            } else {
-                const ix_v fft_roots_3_product = j * k * g->my_FH_over_bins_times_joined;
-                fft_roots_3_choice = fft_roots_3_product - quotient_lanes(fft_roots_3_product, g->by_FH) * g->FH;
-            }
-            const f32_v fft_roots_3_read = GATHER(f32, data.fft_roots_3, at_lanes(&g->fft_roots_3_at, p) + fft_roots_3_choice
-                * g->fft_roots_3_per_step, live_lanes(live));
-            f32_v fft_q_3_pair_choice_3 = 0.0f;
-            if (any_lane(fft_q_3_pair_test)) {
-                const f32_v fft_q_3_pair_read = GATHER(f32, data.fft_q_3_pair, at_lanes(&g->fft_q_3_pair_at, p) + fft_q_3_pair_choice
-                    * g->fft_q_3_pair_per_step + s * g->fft_q_3_pair_per_s + j * g->fft_q_3_pair_per_j, fft_q_3_pair_test_2
-                    & live_lanes(live));
-                fft_q_3_pair_choice_3 = fft_q_3_pair_test ? fft_q_3_pair_read : fft_q_3_pair_choice_3;
-            }
-            const f32_v fft_roots_3_read_2 = GATHER(f32, data.fft_roots_3, at_lanes(&g->fft_roots_3_at_2, p) + fft_roots_3_choice
-                * g->fft_roots_3_per_step, live_lanes(live));
-            fft_p_3_pair_sum += due ? multiply_add_f32_v(fft_q_3_pair_choice_2, fft_roots_3_read,
-                -rounded_product_f32_v(fft_q_3_pair_choice_3, fft_roots_3_read_2)) : (f32_v)0.0f;
-            CARRY(f32_v, fft_p_3_pair_sum, fft_p_3_pair_sum_levels, count);
-            fft_q_3_pair_sum += due ? multiply_add_f32_v(fft_q_3_pair_choice_2, fft_roots_3_read_2,
-                rounded_product_f32_v(fft_q_3_pair_choice_3, fft_roots_3_read)) : (f32_v)0.0f;
-            CARRY(f32_v, fft_q_3_pair_sum, fft_q_3_pair_sum_levels, count);
-        });
-    }
+    f32_v fft_p_3_pair_sum = 0.0f, fft_p_3_pair_sum_levels[3] = {(f32_v)0};
+    f32_v fft_q_3_pair_sum = 0.0f, fft_q_3_pair_sum_levels[3] = {(f32_v)0};
+    if (runs(team, 0)) EACH_STEP(team, g->joined, j, slot, due, count, {
+        const ix_v fft_q_3_pair_place = first + j * g->FH_over_bins_times_joined;
+        const truth_v fft_q_3_pair_place_inside = MASK(0 <= fft_q_3_pair_place) & MASK(fft_q_3_pair_place < g->FH);
+        const truth_v fft_p_3_pair_inside = EVERY(g->fft_q_3_pair_in_bounds != 0) & fft_q_3_pair_place_inside;
+        f32_v fft_q_3_pair_choice = 0.0f;
+        if (any_lane(fft_q_3_pair_place_inside)) {
+            const f32_v fft_p_3_pair_read = GATHER(f32, data.fft_p_3_pair, at_lanes(&g->fft_p_3_pair_at_2, p) + fft_p_3_pair_index
+                * g->fft_p_3_pair_per_step + s * g->fft_p_3_pair_per_s + j * g->fft_p_3_pair_per_j, fft_p_3_pair_inside & live_lanes(live));
+            fft_q_3_pair_choice = fft_q_3_pair_place_inside ? fft_p_3_pair_read : fft_q_3_pair_choice;
+        }
+        ix_v fft_roots_3_index = (ix_v)0;
+        if (g->FH_is_zero == 0) {
+            const ix_v fft_roots_3_product = j * k * g->FH_over_bins_times_joined;
+            fft_roots_3_index = fft_roots_3_product - quotient_lanes(fft_roots_3_product, g->by_FH) * g->FH;
+        }
+        const f32_v fft_roots_3_read = GATHER(f32, data.fft_roots_3, at_lanes(&g->fft_roots_3_at, p) + fft_roots_3_index
+            * g->fft_roots_3_per_step, live_lanes(live));
+        f32_v fft_q_3_pair_choice_2 = 0.0f;
+        if (any_lane(fft_q_3_pair_place_inside)) {
+            const f32_v fft_q_3_pair_read = GATHER(f32, data.fft_q_3_pair, at_lanes(&g->fft_q_3_pair_at, p) + fft_p_3_pair_index
+                * g->fft_q_3_pair_per_step + s * g->fft_q_3_pair_per_s + j * g->fft_q_3_pair_per_j, fft_p_3_pair_inside & live_lanes(live));
+            fft_q_3_pair_choice_2 = fft_q_3_pair_place_inside ? fft_q_3_pair_read : fft_q_3_pair_choice_2;
+        }
+        const f32_v fft_roots_3_read_2 = GATHER(f32, data.fft_roots_3, at_lanes(&g->fft_roots_3_at_2, p) + fft_roots_3_index
+            * g->fft_roots_3_per_step, live_lanes(live));
+        fft_p_3_pair_sum += due ? multiply_add_f32_v(fft_q_3_pair_choice, fft_roots_3_read, -rounded_product_f32_v(fft_q_3_pair_choice_2,
+            fft_roots_3_read_2)) : (f32_v)0.0f;
+        CARRY(f32_v, fft_p_3_pair_sum, fft_p_3_pair_sum_levels, count);
+        fft_q_3_pair_sum += due ? multiply_add_f32_v(fft_q_3_pair_choice, fft_roots_3_read_2, rounded_product_f32_v(fft_q_3_pair_choice_2,
+            fft_roots_3_read)) : (f32_v)0.0f;
+        CARRY(f32_v, fft_q_3_pair_sum, fft_q_3_pair_sum_levels, count);
+    });
     ADD_LEVELS(f32_v, fft_p_3_pair_sum, fft_p_3_pair_sum_levels, most_count(g->joined, 1));
     COMBINE_COLUMNS_SUM(f32, team, live, 0, 0, fft_p_3_pair_sum);
     ADD_LEVELS(f32_v, fft_q_3_pair_sum, fft_q_3_pair_sum_levels, most_count(g->joined, 1));
@@ -1622,16 +1482,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
 
 #if BUILD_fft_conv2d_14_column_masked
 #include "frames/teams_columns.cl"
-KERNEL(fft_conv2d_14_column_masked)(GIVEN_GEOMETRY given, __global const f32 *restrict fft_roots_3, __global f32 *restrict fft_p_3_pair,
-    __global f32 *restrict fft_q_3_pair) {
+KERNEL(fft_conv2d_14_column_masked)(GIVEN_GEOMETRY given, INPUT(f32) fft_roots_3, OUTPUT(f32) fft_p_3_pair, OUTPUT(f32) fft_q_3_pair) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){fft_roots_3, fft_p_3_pair, fft_q_3_pair}, scratch);
 }
 #elif BUILD_fft_conv2d_14_general
 #include "frames/general_lanes_team.cl"
-__kernel void fft_conv2d_14_general(GIVEN_GEOMETRY given, __global const f32 *restrict fft_roots_3, __global f32 *restrict fft_p_3_pair,
-    __global f32 *restrict fft_q_3_pair) {
+__kernel void fft_conv2d_14_general(GIVEN_GEOMETRY given, INPUT(f32) fft_roots_3, OUTPUT(f32) fft_p_3_pair, OUTPUT(f32) fft_q_3_pair) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){fft_roots_3, fft_p_3_pair, fft_q_3_pair});
 }
@@ -1646,48 +1504,37 @@ typedef struct SLOT {
     Form fft_p_4_pair_at, n_at, a_at, fft_p_3_pair_at, fft_q_4_pair_at, fft_q_3_pair_at;
     Reach fft_p_3_pair_reach, fft_q_3_pair_reach, fft_p_4_pair_reach, fft_q_4_pair_reach;
     Divisor by_FH;
-    ix FW, Half, host, pad_0, FH_2, fft_p_3_pair_per_row, fft_p_3_pair_per_column, host_2, fft_q_3_pair_per_row, fft_q_3_pair_per_column;
+    ix FW, Half, FH_is_zero, pad_0, FH_2, fft_p_3_pair_per_row, fft_p_3_pair_per_column, fft_q_3_pair_in_bounds, fft_q_3_pair_per_row,
+        fft_q_3_pair_per_column;
 } Geometry;
-typedef struct {
-    __global const f32 *fft_p_3_pair;
-    __global const f32 *fft_q_3_pair;
-    __global f32 *fft_p_4_pair;
-    __global f32 *fft_q_4_pair;
-} Buffers;
+typedef struct { __global const f32 *fft_p_3_pair, *fft_q_3_pair; __global f32 *fft_p_4_pair, *fft_q_4_pair; } Buffers;
 
 #if BUILD_fft_conv2d_15_map
 // Writes fft_p_4_pair, fft_q_4_pair for `live` points from p on, which share their subscripts.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layers, ix vectors) {
     const ix n = form_at(&g->n_at, p);
     const ix column = MIN(ix, n, g->FW - n);
-    const truth fft_q_4_pair_test = column < g->Half;
-    ix row;
-    if (g->host != 0) {
-        row = 0;
-    } else {
+    ix row = 0;
+    if (g->FH_is_zero == 0) {
         const ix a = form_at(&g->a_at, p);
-        const ix row_difference = a - g->pad_0;
-        row = row_difference - quotient(row_difference, g->by_FH) * g->FH_2;
+        const ix row_place = a - g->pad_0;
+        row = row_place - quotient(row_place, g->by_FH) * g->FH_2;
     }
-    const truth fft_q_3_pair_test = g->host_2 != 0 && (0 <= row && row < g->FH_2) && (0 <= column && fft_q_4_pair_test);
+    const truth fft_p_3_pair_inside = g->fft_q_3_pair_in_bounds != 0 && (0 <= row && row < g->FH_2) && (0 <= column && column < g->Half);
     UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
         for (ix vector = 0; vector < vectors; vector++) {
             const Point here = moved(p, vector * VEC, 0, layer);
-            f32_v fft_p_4_pair_choice;
-            if (fft_q_4_pair_test) {
+            f32_v fft_p_4_pair_choice = 0.0f;
+            if (column < g->Half) {
                 const f32_v fft_p_3_pair_read = READ_WHEN(f32, data.fft_p_3_pair, across(&g->fft_p_3_pair_at, here,
-                    row * g->fft_p_3_pair_per_row + column * g->fft_p_3_pair_per_column), live, g->fft_p_3_pair_reach, fft_q_3_pair_test);
+                    row * g->fft_p_3_pair_per_row + column * g->fft_p_3_pair_per_column), live, g->fft_p_3_pair_reach, fft_p_3_pair_inside);
                 fft_p_4_pair_choice = fft_p_3_pair_read / g->FH;
-            } else {
-                fft_p_4_pair_choice = (f32_v)0.0f;
             }
-            f32_v fft_q_4_pair_choice;
-            if (fft_q_4_pair_test) {
+            f32_v fft_q_4_pair_choice = 0.0f;
+            if (column < g->Half) {
                 const f32_v fft_q_3_pair_read = READ_WHEN(f32, data.fft_q_3_pair, across(&g->fft_q_3_pair_at, here,
-                    row * g->fft_q_3_pair_per_row + column * g->fft_q_3_pair_per_column), live, g->fft_q_3_pair_reach, fft_q_3_pair_test);
+                    row * g->fft_q_3_pair_per_row + column * g->fft_q_3_pair_per_column), live, g->fft_q_3_pair_reach, fft_p_3_pair_inside);
                 fft_q_4_pair_choice = fft_q_3_pair_read / g->FH;
-            } else {
-                fft_q_4_pair_choice = (f32_v)0.0f;
             }
             WRITE(f32, data.fft_p_4_pair, across(&g->fft_p_4_pair_at, here, 0), live, fft_p_4_pair_choice);
             WRITE(f32, data.fft_q_4_pair, across(&g->fft_q_4_pair_at, here, 0), live, fft_q_4_pair_choice * (f32)(n < g->Half ? 1 : -1));
@@ -1696,8 +1543,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
 }
 
 #include "frames/map_coarsened_runs_repeatable.cl"
-KERNEL(fft_conv2d_15_map)(GIVEN_GEOMETRY given, __global const f32 *restrict fft_p_3_pair, __global const f32 *restrict fft_q_3_pair,
-    __global f32 *restrict fft_p_4_pair, __global f32 *restrict fft_q_4_pair) {
+KERNEL(fft_conv2d_15_map)(GIVEN_GEOMETRY given, INPUT(f32) fft_p_3_pair, INPUT(f32) fft_q_3_pair, OUTPUT(f32) fft_p_4_pair,
+    OUTPUT(f32) fft_q_4_pair) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){fft_p_3_pair, fft_q_3_pair, fft_p_4_pair, fft_q_4_pair});
 }
@@ -1708,30 +1555,29 @@ KERNEL(fft_conv2d_15_map)(GIVEN_GEOMETRY given, __global const f32 *restrict fft
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layers) {
     const ix_v n = at_lanes(&g->n_at, p);
     const ix_v column = MIN(ix_v, n, g->FW - n);
-    const truth_v fft_q_4_pair_test = MASK(column < g->Half);
-    ix_v row;
-    if (g->host != 0) {
-        row = (ix_v)0;
-    } else {
+    ix_v row = (ix_v)0;
+    if (g->FH_is_zero == 0) {
         const ix_v a = at_lanes(&g->a_at, p);
-        const ix_v row_difference = a - g->pad_0;
-        row = row_difference - quotient_lanes(row_difference, g->by_FH) * g->FH_2;
+        const ix_v row_place = a - g->pad_0;
+        row = row_place - quotient_lanes(row_place, g->by_FH) * g->FH_2;
     }
-    const truth_v fft_q_3_pair_test = EVERY(g->host_2 != 0) & (MASK(0 <= row) & MASK(row < g->FH_2))
-        & (MASK(0 <= column) & fft_q_4_pair_test);
+    const truth_v fft_p_3_pair_inside = EVERY(g->fft_q_3_pair_in_bounds != 0) & (MASK(0 <= row) & MASK(row < g->FH_2))
+        & (MASK(0 <= column) & MASK(column < g->Half));
     UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
         const Point here = moved(p, 0, 0, layer);
+        const truth_v fft_p_4_pair_choice_test = MASK(column < g->Half);
         f32_v fft_p_4_pair_choice = 0.0f;
-        if (any_lane(fft_q_4_pair_test)) {
+        if (any_lane(fft_p_4_pair_choice_test)) {
             const f32_v fft_p_3_pair_read = GATHER(f32, data.fft_p_3_pair, at_lanes(&g->fft_p_3_pair_at, here) + row
-                * g->fft_p_3_pair_per_row + column * g->fft_p_3_pair_per_column, fft_q_3_pair_test & live_lanes(live));
-            fft_p_4_pair_choice = fft_q_4_pair_test ? fft_p_3_pair_read / g->FH : fft_p_4_pair_choice;
+                * g->fft_p_3_pair_per_row + column * g->fft_p_3_pair_per_column, fft_p_3_pair_inside & live_lanes(live));
+            fft_p_4_pair_choice = fft_p_4_pair_choice_test ? fft_p_3_pair_read / g->FH : fft_p_4_pair_choice;
         }
+        const truth_v fft_q_4_pair_choice_test = MASK(column < g->Half);
         f32_v fft_q_4_pair_choice = 0.0f;
-        if (any_lane(fft_q_4_pair_test)) {
+        if (any_lane(fft_q_4_pair_choice_test)) {
             const f32_v fft_q_3_pair_read = GATHER(f32, data.fft_q_3_pair, at_lanes(&g->fft_q_3_pair_at, here) + row
-                * g->fft_q_3_pair_per_row + column * g->fft_q_3_pair_per_column, fft_q_3_pair_test & live_lanes(live));
-            fft_q_4_pair_choice = fft_q_4_pair_test ? fft_q_3_pair_read / g->FH : fft_q_4_pair_choice;
+                * g->fft_q_3_pair_per_row + column * g->fft_q_3_pair_per_column, fft_p_3_pair_inside & live_lanes(live));
+            fft_q_4_pair_choice = fft_q_4_pair_choice_test ? fft_q_3_pair_read / g->FH : fft_q_4_pair_choice;
         }
         WRITE(f32, data.fft_p_4_pair, across(&g->fft_p_4_pair_at, here, 0), live, fft_p_4_pair_choice);
         WRITE(f32, data.fft_q_4_pair, across(&g->fft_q_4_pair_at, here, 0), live, fft_q_4_pair_choice * CAST(f32_v,
@@ -1741,15 +1587,15 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
 
 #if BUILD_fft_conv2d_15_map_masked
 #include "frames/map_coarsened_repeatable.cl"
-KERNEL(fft_conv2d_15_map_masked)(GIVEN_GEOMETRY given, __global const f32 *restrict fft_p_3_pair, __global const f32 *restrict fft_q_3_pair,
-    __global f32 *restrict fft_p_4_pair, __global f32 *restrict fft_q_4_pair) {
+KERNEL(fft_conv2d_15_map_masked)(GIVEN_GEOMETRY given, INPUT(f32) fft_p_3_pair, INPUT(f32) fft_q_3_pair, OUTPUT(f32) fft_p_4_pair,
+    OUTPUT(f32) fft_q_4_pair) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){fft_p_3_pair, fft_q_3_pair, fft_p_4_pair, fft_q_4_pair});
 }
 #elif BUILD_fft_conv2d_15_general
 #include "frames/general_lanes_coarsened.cl"
-__kernel void fft_conv2d_15_general(GIVEN_GEOMETRY given, __global const f32 *restrict fft_p_3_pair,
-    __global const f32 *restrict fft_q_3_pair, __global f32 *restrict fft_p_4_pair, __global f32 *restrict fft_q_4_pair) {
+__kernel void fft_conv2d_15_general(GIVEN_GEOMETRY given, INPUT(f32) fft_p_3_pair, INPUT(f32) fft_q_3_pair, OUTPUT(f32) fft_p_4_pair,
+    OUTPUT(f32) fft_q_4_pair) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){fft_p_3_pair, fft_q_3_pair, fft_p_4_pair, fft_q_4_pair});
 }
@@ -1764,10 +1610,11 @@ typedef struct SLOT {
     Form fft_p_4_pair_at, n_at, fft_p_4_pair_at_2, fft_roots_4_at, fft_q_4_pair_at, fft_roots_4_at_2, fft_q_4_pair_at_2;
     Reach fft_roots_4_reach, fft_p_4_pair_reach, fft_q_4_pair_reach;
     Divisor by_runs, by_bins, by_FW;
-    ix joined, host, bins, my_FW_over_bins_times_joined, host_2, FW, fft_p_4_pair_per_step, fft_p_4_pair_per_s, fft_p_4_pair_per_j, host_3,
-        host_4, fft_roots_4_per_step, fft_q_4_pair_per_step, fft_q_4_pair_per_s, fft_q_4_pair_per_j;
+    ix joined, bins_is_zero, bins, FW_over_bins_times_joined, runs_is_zero, FW, fft_p_4_pair_per_step, fft_p_4_pair_per_s,
+        fft_p_4_pair_per_j, fft_q_4_pair_in_bounds, FW_is_zero, fft_roots_4_per_step, fft_q_4_pair_per_step, fft_q_4_pair_per_s,
+        fft_q_4_pair_per_j;
 } Geometry;
-typedef struct { __global const f32 *fft_roots_4; __global f32 *fft_p_4_pair; __global f32 *fft_q_4_pair; } Buffers;
+typedef struct { __global const f32 *fft_roots_4; __global f32 *fft_p_4_pair, *fft_q_4_pair; } Buffers;
 
 #if BUILD_fft_conv2d_16_row
 // Writes fft_p_4_pair, fft_q_4_pair at the point p, with vectors along its long loops.
@@ -1775,46 +1622,38 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     const ix skew = skew_of(&g->fft_p_4_pair_at_2, p);
     const ix n = form_at(&g->n_at, p);
     const ix k = quotient(n, g->by_runs);
-    const ix fft_q_4_pair_choice = g->host != 0 ? 0 : k - quotient(k, g->by_bins) * g->bins;
-    const ix s = g->host_2 != 0 ? 0 : n - k * g->my_FW_over_bins_times_joined;
-    const ix first = fft_q_4_pair_choice * g->joined * g->my_FW_over_bins_times_joined + s;
+    const ix fft_p_4_pair_index = g->bins_is_zero != 0 ? 0 : k - quotient(k, g->by_bins) * g->bins;
+    const ix s = g->runs_is_zero != 0 ? 0 : n - k * g->FW_over_bins_times_joined;
+    const ix first = fft_p_4_pair_index * g->joined * g->FW_over_bins_times_joined + s;
     // Pass 1: fft_p_4_pair_sum, fft_q_4_pair_sum.
-    RUNNING(f32) fft_p_4_pair_sum_so_far = 0.0f;
-    RUNNING(f32) fft_p_4_pair_sum_levels[3] = {(RUNNING(f32))0};
-    RUNNING(f32) fft_q_4_pair_sum_so_far = 0.0f;
-    RUNNING(f32) fft_q_4_pair_sum_levels[3] = {(RUNNING(f32))0};
-    if (runs(team, 0)) {
-        EACH_VECTOR(team, g->joined, skew, j, live, slot, due, count, {
-            const ix_v fft_q_4_pair_sum = first + lanes_from(j) * g->my_FW_over_bins_times_joined;
-            const truth_v fft_q_4_pair_test = MASK(0 <= fft_q_4_pair_sum) & MASK(fft_q_4_pair_sum < g->FW);
-            const truth_v fft_q_4_pair_test_2 = EVERY(g->host_3 != 0) & fft_q_4_pair_test;
-            const f32_v fft_p_4_pair_read = READ_IF(f32, data.fft_p_4_pair, along_row(&g->fft_p_4_pair_at_2, p, j, g->fft_p_4_pair_per_j,
-                fft_q_4_pair_choice * g->fft_p_4_pair_per_step + s * g->fft_p_4_pair_per_s), live, g->fft_p_4_pair_reach,
-                fft_q_4_pair_test_2);
-            const f32_v fft_q_4_pair_choice_2 = fft_q_4_pair_test ? fft_p_4_pair_read : (f32_v)0.0f;
-            ix_v fft_roots_4_choice;
-            if (g->host_4 != 0) {
-                fft_roots_4_choice = (ix_v)0;
-            } else {
-                const ix_v fft_roots_4_product = lanes_from(j) * k * g->my_FW_over_bins_times_joined;
-                fft_roots_4_choice = fft_roots_4_product - quotient_lanes(fft_roots_4_product, g->by_FW) * g->FW;
-            }
-            const f32_v fft_roots_4_read = GATHER(f32, data.fft_roots_4, form_at(&g->fft_roots_4_at, p) + fft_roots_4_choice
-                * g->fft_roots_4_per_step, live_lanes(live));
-            const f32_v fft_q_4_pair_read = READ_IF(f32, data.fft_q_4_pair, along_row(&g->fft_q_4_pair_at, p, j, g->fft_q_4_pair_per_j,
-                fft_q_4_pair_choice * g->fft_q_4_pair_per_step + s * g->fft_q_4_pair_per_s), live, g->fft_q_4_pair_reach,
-                fft_q_4_pair_test_2);
-            const f32_v fft_q_4_pair_choice_3 = fft_q_4_pair_test ? fft_q_4_pair_read : (f32_v)0.0f;
-            const f32_v fft_roots_4_read_2 = GATHER(f32, data.fft_roots_4, form_at(&g->fft_roots_4_at_2, p) + fft_roots_4_choice
-                * g->fft_roots_4_per_step, live_lanes(live));
-            TAKE_SUM(f32, fft_p_4_pair_sum_so_far, multiply_add_f32_v(fft_q_4_pair_choice_2, fft_roots_4_read,
-                -rounded_product_f32_v(fft_q_4_pair_choice_3, fft_roots_4_read_2)), live, due);
-            CARRY(RUNNING(f32), fft_p_4_pair_sum_so_far, fft_p_4_pair_sum_levels, count);
-            TAKE_SUM(f32, fft_q_4_pair_sum_so_far, multiply_add_f32_v(fft_q_4_pair_choice_2, fft_roots_4_read_2,
-                rounded_product_f32_v(fft_q_4_pair_choice_3, fft_roots_4_read)), live, due);
-            CARRY(RUNNING(f32), fft_q_4_pair_sum_so_far, fft_q_4_pair_sum_levels, count);
-        });
-    }
+    RUNNING(f32) fft_p_4_pair_sum_so_far = 0.0f, fft_p_4_pair_sum_levels[3] = {(RUNNING(f32))0};
+    RUNNING(f32) fft_q_4_pair_sum_so_far = 0.0f, fft_q_4_pair_sum_levels[3] = {(RUNNING(f32))0};
+    if (runs(team, 0)) EACH_VECTOR(team, g->joined, skew, j, live, slot, due, count, {
+        const ix_v fft_q_4_pair_place = first + lanes_from(j) * g->FW_over_bins_times_joined;
+        const truth_v fft_q_4_pair_place_inside = MASK(0 <= fft_q_4_pair_place) & MASK(fft_q_4_pair_place < g->FW);
+        const truth_v fft_p_4_pair_inside = EVERY(g->fft_q_4_pair_in_bounds != 0) & fft_q_4_pair_place_inside;
+        const f32_v fft_p_4_pair_read = READ_IF(f32, data.fft_p_4_pair, along_row(&g->fft_p_4_pair_at_2, p, j, g->fft_p_4_pair_per_j,
+            fft_p_4_pair_index * g->fft_p_4_pair_per_step + s * g->fft_p_4_pair_per_s), live, g->fft_p_4_pair_reach, fft_p_4_pair_inside);
+        const f32_v fft_q_4_pair_choice = fft_q_4_pair_place_inside ? fft_p_4_pair_read : (f32_v)0.0f;
+        ix_v fft_roots_4_index = (ix_v)0;
+        if (g->FW_is_zero == 0) {
+            const ix_v fft_roots_4_product = lanes_from(j) * k * g->FW_over_bins_times_joined;
+            fft_roots_4_index = fft_roots_4_product - quotient_lanes(fft_roots_4_product, g->by_FW) * g->FW;
+        }
+        const f32_v fft_roots_4_read = GATHER(f32, data.fft_roots_4, form_at(&g->fft_roots_4_at, p) + fft_roots_4_index
+            * g->fft_roots_4_per_step, live_lanes(live));
+        const f32_v fft_q_4_pair_read = READ_IF(f32, data.fft_q_4_pair, along_row(&g->fft_q_4_pair_at, p, j, g->fft_q_4_pair_per_j,
+            fft_p_4_pair_index * g->fft_q_4_pair_per_step + s * g->fft_q_4_pair_per_s), live, g->fft_q_4_pair_reach, fft_p_4_pair_inside);
+        const f32_v fft_q_4_pair_choice_2 = fft_q_4_pair_place_inside ? fft_q_4_pair_read : (f32_v)0.0f;
+        const f32_v fft_roots_4_read_2 = GATHER(f32, data.fft_roots_4, form_at(&g->fft_roots_4_at_2, p) + fft_roots_4_index
+            * g->fft_roots_4_per_step, live_lanes(live));
+        TAKE_SUM(f32, fft_p_4_pair_sum_so_far, multiply_add_f32_v(fft_q_4_pair_choice, fft_roots_4_read,
+            -rounded_product_f32_v(fft_q_4_pair_choice_2, fft_roots_4_read_2)), live, due);
+        CARRY(RUNNING(f32), fft_p_4_pair_sum_so_far, fft_p_4_pair_sum_levels, count);
+        TAKE_SUM(f32, fft_q_4_pair_sum_so_far, multiply_add_f32_v(fft_q_4_pair_choice, fft_roots_4_read_2,
+            rounded_product_f32_v(fft_q_4_pair_choice_2, fft_roots_4_read)), live, due);
+        CARRY(RUNNING(f32), fft_q_4_pair_sum_so_far, fft_q_4_pair_sum_levels, count);
+    });
     ADD_LEVELS(RUNNING(f32), fft_p_4_pair_sum_so_far, fft_p_4_pair_sum_levels, most_count(g->joined, VEC));
     f32 fft_p_4_pair_sum;
     FINISH_SUM(f32, fft_p_4_pair_sum, fft_p_4_pair_sum_so_far);
@@ -1830,8 +1669,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
 }
 
 #include "frames/teams.cl"
-KERNEL(fft_conv2d_16_row)(GIVEN_GEOMETRY given, __global const f32 *restrict fft_roots_4, __global f32 *restrict fft_p_4_pair,
-    __global f32 *restrict fft_q_4_pair) {
+KERNEL(fft_conv2d_16_row)(GIVEN_GEOMETRY given, INPUT(f32) fft_roots_4, OUTPUT(f32) fft_p_4_pair, OUTPUT(f32) fft_q_4_pair) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP] ALIGNED(32);
     run(g, (Buffers){fft_roots_4, fft_p_4_pair, fft_q_4_pair}, scratch);
@@ -1843,46 +1681,40 @@ KERNEL(fft_conv2d_16_row)(GIVEN_GEOMETRY given, __global const f32 *restrict fft
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team team) {
     const ix n = form_at(&g->n_at, p);
     const ix k = quotient(n, g->by_runs);
-    const ix fft_q_4_pair_choice = g->host != 0 ? 0 : k - quotient(k, g->by_bins) * g->bins;
-    const ix s = g->host_2 != 0 ? 0 : n - k * g->my_FW_over_bins_times_joined;
-    const ix first = fft_q_4_pair_choice * g->joined * g->my_FW_over_bins_times_joined + s;
+    const ix fft_p_4_pair_index = g->bins_is_zero != 0 ? 0 : k - quotient(k, g->by_bins) * g->bins;
+    const ix s = g->runs_is_zero != 0 ? 0 : n - k * g->FW_over_bins_times_joined;
+    const ix first = fft_p_4_pair_index * g->joined * g->FW_over_bins_times_joined + s;
     // Pass 1: fft_p_4_pair_sum, fft_q_4_pair_sum.
-    f32_v fft_p_4_pair_sum = 0.0f;
-    f32_v fft_p_4_pair_sum_levels[3] = {(f32_v)0};
-    f32_v fft_q_4_pair_sum = 0.0f;
-    f32_v fft_q_4_pair_sum_levels[3] = {(f32_v)0};
-    if (runs(team, 0)) {
-        EACH_STEP(team, g->joined, j, slot, due, count, {
-            const ix fft_q_4_pair_sum_2 = first + j * g->my_FW_over_bins_times_joined;
-            const truth fft_q_4_pair_test = 0 <= fft_q_4_pair_sum_2 && fft_q_4_pair_sum_2 < g->FW;
-            const truth fft_q_4_pair_test_2 = g->host_3 != 0 && fft_q_4_pair_test;
-            const f32_v fft_p_4_pair_read = READ_WHEN(f32, data.fft_p_4_pair, across(&g->fft_p_4_pair_at_2, p, fft_q_4_pair_choice
-                * g->fft_p_4_pair_per_step + s * g->fft_p_4_pair_per_s + j * g->fft_p_4_pair_per_j), live, g->fft_p_4_pair_reach,
-                fft_q_4_pair_test_2);
-            const f32_v fft_q_4_pair_choice_2 = fft_q_4_pair_test ? fft_p_4_pair_read : (f32_v)0.0f;
-            ix fft_roots_4_choice;
-            if (g->host_4 != 0) {
-                fft_roots_4_choice = 0;
-            } else {
-                const ix fft_roots_4_product = j * k * g->my_FW_over_bins_times_joined;
-                fft_roots_4_choice = fft_roots_4_product - quotient(fft_roots_4_product, g->by_FW) * g->FW;
-            }
-            const f32_v fft_roots_4_read = READ(f32, data.fft_roots_4, across(&g->fft_roots_4_at, p, fft_roots_4_choice
-                * g->fft_roots_4_per_step), live, g->fft_roots_4_reach);
-            const f32_v fft_q_4_pair_read = READ_WHEN(f32, data.fft_q_4_pair, across(&g->fft_q_4_pair_at, p, fft_q_4_pair_choice
-                * g->fft_q_4_pair_per_step + s * g->fft_q_4_pair_per_s + j * g->fft_q_4_pair_per_j), live, g->fft_q_4_pair_reach,
-                fft_q_4_pair_test_2);
-            const f32_v fft_q_4_pair_choice_3 = fft_q_4_pair_test ? fft_q_4_pair_read : (f32_v)0.0f;
-            const f32_v fft_roots_4_read_2 = READ(f32, data.fft_roots_4, across(&g->fft_roots_4_at_2, p, fft_roots_4_choice
-                * g->fft_roots_4_per_step), live, g->fft_roots_4_reach);
-            fft_p_4_pair_sum += due ? multiply_add_f32_v(fft_q_4_pair_choice_2, fft_roots_4_read,
-                -rounded_product_f32_v(fft_q_4_pair_choice_3, fft_roots_4_read_2)) : (f32_v)0.0f;
-            CARRY(f32_v, fft_p_4_pair_sum, fft_p_4_pair_sum_levels, count);
-            fft_q_4_pair_sum += due ? multiply_add_f32_v(fft_q_4_pair_choice_2, fft_roots_4_read_2,
-                rounded_product_f32_v(fft_q_4_pair_choice_3, fft_roots_4_read)) : (f32_v)0.0f;
-            CARRY(f32_v, fft_q_4_pair_sum, fft_q_4_pair_sum_levels, count);
-        });
-    }
+    f32_v fft_p_4_pair_sum = 0.0f, fft_p_4_pair_sum_levels[3] = {(f32_v)0};
+    f32_v fft_q_4_pair_sum = 0.0f, fft_q_4_pair_sum_levels[3] = {(f32_v)0};
+    if (runs(team, 0)) EACH_STEP(team, g->joined, j, slot, due, count, {
+        const ix fft_q_4_pair_place = first + j * g->FW_over_bins_times_joined;
+        const truth fft_q_4_pair_place_inside = 0 <= fft_q_4_pair_place && fft_q_4_pair_place < g->FW;
+        const truth fft_p_4_pair_inside = g->fft_q_4_pair_in_bounds != 0 && fft_q_4_pair_place_inside;
+        const f32_v fft_p_4_pair_read = READ_WHEN(f32, data.fft_p_4_pair, across(&g->fft_p_4_pair_at_2, p, fft_p_4_pair_index
+            * g->fft_p_4_pair_per_step + s * g->fft_p_4_pair_per_s + j * g->fft_p_4_pair_per_j), live, g->fft_p_4_pair_reach,
+            fft_p_4_pair_inside);
+        const f32_v fft_q_4_pair_choice = fft_q_4_pair_place_inside ? fft_p_4_pair_read : (f32_v)0.0f;
+        ix fft_roots_4_index = 0;
+        if (g->FW_is_zero == 0) {
+            const ix fft_roots_4_product = j * k * g->FW_over_bins_times_joined;
+            fft_roots_4_index = fft_roots_4_product - quotient(fft_roots_4_product, g->by_FW) * g->FW;
+        }
+        const f32_v fft_roots_4_read = READ(f32, data.fft_roots_4, across(&g->fft_roots_4_at, p, fft_roots_4_index
+            * g->fft_roots_4_per_step), live, g->fft_roots_4_reach);
+        const f32_v fft_q_4_pair_read = READ_WHEN(f32, data.fft_q_4_pair, across(&g->fft_q_4_pair_at, p, fft_p_4_pair_index
+            * g->fft_q_4_pair_per_step + s * g->fft_q_4_pair_per_s + j * g->fft_q_4_pair_per_j), live, g->fft_q_4_pair_reach,
+            fft_p_4_pair_inside);
+        const f32_v fft_q_4_pair_choice_2 = fft_q_4_pair_place_inside ? fft_q_4_pair_read : (f32_v)0.0f;
+        const f32_v fft_roots_4_read_2 = READ(f32, data.fft_roots_4, across(&g->fft_roots_4_at_2, p, fft_roots_4_index
+            * g->fft_roots_4_per_step), live, g->fft_roots_4_reach);
+        fft_p_4_pair_sum += due ? multiply_add_f32_v(fft_q_4_pair_choice, fft_roots_4_read, -rounded_product_f32_v(fft_q_4_pair_choice_2,
+            fft_roots_4_read_2)) : (f32_v)0.0f;
+        CARRY(f32_v, fft_p_4_pair_sum, fft_p_4_pair_sum_levels, count);
+        fft_q_4_pair_sum += due ? multiply_add_f32_v(fft_q_4_pair_choice, fft_roots_4_read_2, rounded_product_f32_v(fft_q_4_pair_choice_2,
+            fft_roots_4_read)) : (f32_v)0.0f;
+        CARRY(f32_v, fft_q_4_pair_sum, fft_q_4_pair_sum_levels, count);
+    });
     ADD_LEVELS(f32_v, fft_p_4_pair_sum, fft_p_4_pair_sum_levels, most_count(g->joined, 1));
     COMBINE_COLUMNS_SUM(f32, team, live, 0, 0, fft_p_4_pair_sum);
     ADD_LEVELS(f32_v, fft_q_4_pair_sum, fft_q_4_pair_sum_levels, most_count(g->joined, 1));
@@ -1894,8 +1726,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
 }
 
 #include "frames/teams_columns.cl"
-KERNEL(fft_conv2d_16_column)(GIVEN_GEOMETRY given, __global const f32 *restrict fft_roots_4, __global f32 *restrict fft_p_4_pair,
-    __global f32 *restrict fft_q_4_pair) {
+KERNEL(fft_conv2d_16_column)(GIVEN_GEOMETRY given, INPUT(f32) fft_roots_4, OUTPUT(f32) fft_p_4_pair, OUTPUT(f32) fft_q_4_pair) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){fft_roots_4, fft_p_4_pair, fft_q_4_pair}, scratch);
@@ -1907,52 +1738,44 @@ KERNEL(fft_conv2d_16_column)(GIVEN_GEOMETRY given, __global const f32 *restrict 
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team team) {
     const ix_v n = at_lanes(&g->n_at, p);
     const ix_v k = quotient_lanes(n, g->by_runs);
-    const ix_v fft_q_4_pair_choice = g->host != 0 ? (ix_v)0 : k - quotient_lanes(k, g->by_bins) * g->bins;
-    const ix_v s = g->host_2 != 0 ? (ix_v)0 : n - k * g->my_FW_over_bins_times_joined;
-    const ix_v first = fft_q_4_pair_choice * g->joined * g->my_FW_over_bins_times_joined + s;
+    const ix_v fft_p_4_pair_index = g->bins_is_zero != 0 ? (ix_v)0 : k - quotient_lanes(k, g->by_bins) * g->bins;
+    const ix_v s = g->runs_is_zero != 0 ? (ix_v)0 : n - k * g->FW_over_bins_times_joined;
+    const ix_v first = fft_p_4_pair_index * g->joined * g->FW_over_bins_times_joined + s;
     // Pass 1: fft_p_4_pair_sum, fft_q_4_pair_sum.
-    f32_v fft_p_4_pair_sum = 0.0f;
-    f32_v fft_p_4_pair_sum_levels[3] = {(f32_v)0};
-    f32_v fft_q_4_pair_sum = 0.0f;
-    f32_v fft_q_4_pair_sum_levels[3] = {(f32_v)0};
-    if (runs(team, 0)) {
-        EACH_STEP(team, g->joined, j, slot, due, count, {
-            const ix_v fft_q_4_pair_sum_2 = first + j * g->my_FW_over_bins_times_joined;
-            const truth_v fft_q_4_pair_test = MASK(0 <= fft_q_4_pair_sum_2) & MASK(fft_q_4_pair_sum_2 < g->FW);
-            const truth_v fft_q_4_pair_test_2 = EVERY(g->host_3 != 0) & fft_q_4_pair_test;
-            f32_v fft_q_4_pair_choice_2 = 0.0f;
-            if (any_lane(fft_q_4_pair_test)) {
-                const f32_v fft_p_4_pair_read = GATHER(f32, data.fft_p_4_pair, at_lanes(&g->fft_p_4_pair_at_2, p) + fft_q_4_pair_choice
-                    * g->fft_p_4_pair_per_step + s * g->fft_p_4_pair_per_s + j * g->fft_p_4_pair_per_j, fft_q_4_pair_test_2
-                    & live_lanes(live));
-                fft_q_4_pair_choice_2 = fft_q_4_pair_test ? fft_p_4_pair_read : fft_q_4_pair_choice_2;
-            }
-            ix_v fft_roots_4_choice;
-            if (g->host_4 != 0) {
-                fft_roots_4_choice = (ix_v)0;
-            } else {
-                const ix_v fft_roots_4_product = j * k * g->my_FW_over_bins_times_joined;
-                fft_roots_4_choice = fft_roots_4_product - quotient_lanes(fft_roots_4_product, g->by_FW) * g->FW;
-            }
-            const f32_v fft_roots_4_read = GATHER(f32, data.fft_roots_4, at_lanes(&g->fft_roots_4_at, p) + fft_roots_4_choice
-                * g->fft_roots_4_per_step, live_lanes(live));
-            f32_v fft_q_4_pair_choice_3 = 0.0f;
-            if (any_lane(fft_q_4_pair_test)) {
-                const f32_v fft_q_4_pair_read = GATHER(f32, data.fft_q_4_pair, at_lanes(&g->fft_q_4_pair_at, p) + fft_q_4_pair_choice
-                    * g->fft_q_4_pair_per_step + s * g->fft_q_4_pair_per_s + j * g->fft_q_4_pair_per_j, fft_q_4_pair_test_2
-                    & live_lanes(live));
-                fft_q_4_pair_choice_3 = fft_q_4_pair_test ? fft_q_4_pair_read : fft_q_4_pair_choice_3;
-            }
-            const f32_v fft_roots_4_read_2 = GATHER(f32, data.fft_roots_4, at_lanes(&g->fft_roots_4_at_2, p) + fft_roots_4_choice
-                * g->fft_roots_4_per_step, live_lanes(live));
-            fft_p_4_pair_sum += due ? multiply_add_f32_v(fft_q_4_pair_choice_2, fft_roots_4_read,
-                -rounded_product_f32_v(fft_q_4_pair_choice_3, fft_roots_4_read_2)) : (f32_v)0.0f;
-            CARRY(f32_v, fft_p_4_pair_sum, fft_p_4_pair_sum_levels, count);
-            fft_q_4_pair_sum += due ? multiply_add_f32_v(fft_q_4_pair_choice_2, fft_roots_4_read_2,
-                rounded_product_f32_v(fft_q_4_pair_choice_3, fft_roots_4_read)) : (f32_v)0.0f;
-            CARRY(f32_v, fft_q_4_pair_sum, fft_q_4_pair_sum_levels, count);
-        });
-    }
+    f32_v fft_p_4_pair_sum = 0.0f, fft_p_4_pair_sum_levels[3] = {(f32_v)0};
+    f32_v fft_q_4_pair_sum = 0.0f, fft_q_4_pair_sum_levels[3] = {(f32_v)0};
+    if (runs(team, 0)) EACH_STEP(team, g->joined, j, slot, due, count, {
+        const ix_v fft_q_4_pair_place = first + j * g->FW_over_bins_times_joined;
+        const truth_v fft_q_4_pair_place_inside = MASK(0 <= fft_q_4_pair_place) & MASK(fft_q_4_pair_place < g->FW);
+        const truth_v fft_p_4_pair_inside = EVERY(g->fft_q_4_pair_in_bounds != 0) & fft_q_4_pair_place_inside;
+        f32_v fft_q_4_pair_choice = 0.0f;
+        if (any_lane(fft_q_4_pair_place_inside)) {
+            const f32_v fft_p_4_pair_read = GATHER(f32, data.fft_p_4_pair, at_lanes(&g->fft_p_4_pair_at_2, p) + fft_p_4_pair_index
+                * g->fft_p_4_pair_per_step + s * g->fft_p_4_pair_per_s + j * g->fft_p_4_pair_per_j, fft_p_4_pair_inside & live_lanes(live));
+            fft_q_4_pair_choice = fft_q_4_pair_place_inside ? fft_p_4_pair_read : fft_q_4_pair_choice;
+        }
+        ix_v fft_roots_4_index = (ix_v)0;
+        if (g->FW_is_zero == 0) {
+            const ix_v fft_roots_4_product = j * k * g->FW_over_bins_times_joined;
+            fft_roots_4_index = fft_roots_4_product - quotient_lanes(fft_roots_4_product, g->by_FW) * g->FW;
+        }
+        const f32_v fft_roots_4_read = GATHER(f32, data.fft_roots_4, at_lanes(&g->fft_roots_4_at, p) + fft_roots_4_index
+            * g->fft_roots_4_per_step, live_lanes(live));
+        f32_v fft_q_4_pair_choice_2 = 0.0f;
+        if (any_lane(fft_q_4_pair_place_inside)) {
+            const f32_v fft_q_4_pair_read = GATHER(f32, data.fft_q_4_pair, at_lanes(&g->fft_q_4_pair_at, p) + fft_p_4_pair_index
+                * g->fft_q_4_pair_per_step + s * g->fft_q_4_pair_per_s + j * g->fft_q_4_pair_per_j, fft_p_4_pair_inside & live_lanes(live));
+            fft_q_4_pair_choice_2 = fft_q_4_pair_place_inside ? fft_q_4_pair_read : fft_q_4_pair_choice_2;
+        }
+        const f32_v fft_roots_4_read_2 = GATHER(f32, data.fft_roots_4, at_lanes(&g->fft_roots_4_at_2, p) + fft_roots_4_index
+            * g->fft_roots_4_per_step, live_lanes(live));
+        fft_p_4_pair_sum += due ? multiply_add_f32_v(fft_q_4_pair_choice, fft_roots_4_read, -rounded_product_f32_v(fft_q_4_pair_choice_2,
+            fft_roots_4_read_2)) : (f32_v)0.0f;
+        CARRY(f32_v, fft_p_4_pair_sum, fft_p_4_pair_sum_levels, count);
+        fft_q_4_pair_sum += due ? multiply_add_f32_v(fft_q_4_pair_choice, fft_roots_4_read_2, rounded_product_f32_v(fft_q_4_pair_choice_2,
+            fft_roots_4_read)) : (f32_v)0.0f;
+        CARRY(f32_v, fft_q_4_pair_sum, fft_q_4_pair_sum_levels, count);
+    });
     ADD_LEVELS(f32_v, fft_p_4_pair_sum, fft_p_4_pair_sum_levels, most_count(g->joined, 1));
     COMBINE_COLUMNS_SUM(f32, team, live, 0, 0, fft_p_4_pair_sum);
     ADD_LEVELS(f32_v, fft_q_4_pair_sum, fft_q_4_pair_sum_levels, most_count(g->joined, 1));
@@ -1965,16 +1788,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
 
 #if BUILD_fft_conv2d_16_column_masked
 #include "frames/teams_columns.cl"
-KERNEL(fft_conv2d_16_column_masked)(GIVEN_GEOMETRY given, __global const f32 *restrict fft_roots_4, __global f32 *restrict fft_p_4_pair,
-    __global f32 *restrict fft_q_4_pair) {
+KERNEL(fft_conv2d_16_column_masked)(GIVEN_GEOMETRY given, INPUT(f32) fft_roots_4, OUTPUT(f32) fft_p_4_pair, OUTPUT(f32) fft_q_4_pair) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){fft_roots_4, fft_p_4_pair, fft_q_4_pair}, scratch);
 }
 #elif BUILD_fft_conv2d_16_general
 #include "frames/general_lanes_team.cl"
-__kernel void fft_conv2d_16_general(GIVEN_GEOMETRY given, __global const f32 *restrict fft_roots_4, __global f32 *restrict fft_p_4_pair,
-    __global f32 *restrict fft_q_4_pair) {
+__kernel void fft_conv2d_16_general(GIVEN_GEOMETRY given, INPUT(f32) fft_roots_4, OUTPUT(f32) fft_p_4_pair, OUTPUT(f32) fft_q_4_pair) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){fft_roots_4, fft_p_4_pair, fft_q_4_pair});
 }
@@ -1990,9 +1811,9 @@ typedef struct SLOT {
     Box interior;
     Reach fft_p_4_pair_reach, bias_reach, y_reach;
     Divisor by_FW;
-    ix OH, O, host, pad_1, FW_2, fft_p_4_pair_per_step, host_2;
+    ix OH, O, FW_is_zero, pad_1, FW_2, fft_p_4_pair_per_step, fft_p_4_pair_in_bounds;
 } Geometry;
-typedef struct { __global const f32 *fft_p_4_pair; __global const f32 *bias; __global f32 *y; } Buffers;
+typedef struct { __global const f32 *fft_p_4_pair, *bias; __global f32 *y; } Buffers;
 
 #if BUILD_fft_conv2d_17_transpose
 // Gives y for `live` points from p on.
@@ -2000,36 +1821,33 @@ INLINE f32_v compute(const Geometry *g, Buffers data, Point p, i32 live, truth i
     const ix_v q = at_lanes(&g->q_at, p);
     const ix_v p2 = at_lanes(&g->p_at, p);
     const ix_v i = OPT_layout == is_NCHW ? q : p2;
-    const truth_v fft_p_4_pair_test = EVERY(interior) | MASK(i < g->OH);
+    const truth_v i_inside = EVERY(interior) | MASK(i < g->OH);
     const ix_v r = at_lanes(&g->r_at, p);
     const ix_v o = OPT_layout == is_NCHW ? p2 : r;
-    const truth_v y_test = EVERY(interior) | MASK(o < g->O);
-    const truth_v bias_test = (EVERY(interior) | MASK(0 <= o)) & y_test;
-    const truth_v y_choice_test = fft_p_4_pair_test & y_test;
+    const truth_v o_inside = EVERY(interior) | MASK(o < g->O);
+    const truth_v o_inside_2 = (EVERY(interior) | MASK(0 <= o)) & o_inside;
+    const truth_v y_choice_test = i_inside & o_inside;
     f32_v y_choice = 0.0f;
     if (any_lane(y_choice_test)) {
-        ix_v fft_p_4_pair_choice;
-        if (g->host != 0) {
-            fft_p_4_pair_choice = (ix_v)0;
-        } else {
+        ix_v fft_p_4_pair_index = (ix_v)0;
+        if (g->FW_is_zero == 0) {
             const ix_v j = OPT_layout == is_NCHW ? r : q;
-            const ix_v fft_p_4_pair_difference = j - g->pad_1;
-            fft_p_4_pair_choice = fft_p_4_pair_difference - quotient_lanes(fft_p_4_pair_difference, g->by_FW) * g->FW_2;
+            const ix_v fft_p_4_pair_place = j - g->pad_1;
+            fft_p_4_pair_index = fft_p_4_pair_place - quotient_lanes(fft_p_4_pair_place, g->by_FW) * g->FW_2;
         }
-        const truth_v fft_p_4_pair_test_2 = EVERY(g->host_2 != 0) & ((EVERY(interior) | MASK(0 <= i)) & fft_p_4_pair_test)
-            & (MASK(0 <= fft_p_4_pair_choice) & MASK(fft_p_4_pair_choice < g->FW_2));
-        const f32_v fft_p_4_pair_read = GATHER(f32, data.fft_p_4_pair, at_lanes(&g->fft_p_4_pair_at, p) + fft_p_4_pair_choice
-            * g->fft_p_4_pair_per_step, fft_p_4_pair_test_2 & bias_test & live_lanes(live));
+        const truth_v fft_p_4_pair_index_inside = EVERY(g->fft_p_4_pair_in_bounds != 0) & ((EVERY(interior) | MASK(0 <= i)) & i_inside)
+            & (MASK(0 <= fft_p_4_pair_index) & MASK(fft_p_4_pair_index < g->FW_2));
+        const f32_v fft_p_4_pair_read = GATHER(f32, data.fft_p_4_pair, at_lanes(&g->fft_p_4_pair_at, p) + fft_p_4_pair_index
+            * g->fft_p_4_pair_per_step, fft_p_4_pair_index_inside & o_inside_2 & live_lanes(live));
         y_choice = y_choice_test ? fft_p_4_pair_read / g->FW : y_choice;
     }
-    const f32_v bias_read = READ_IF(f32, data.bias, across(&g->bias_at, p, 0), live, g->bias_reach, bias_test);
-    return y_choice + (EVERY(OPT_has_bias) & y_test ? bias_read : (f32_v)0.0f);
+    const f32_v bias_read = READ_IF(f32, data.bias, across(&g->bias_at, p, 0), live, g->bias_reach, o_inside_2);
+    return y_choice + (EVERY(OPT_has_bias) & o_inside ? bias_read : (f32_v)0.0f);
 }
 
 #define Result f32
 #include "frames/transpose_interior.cl"
-KERNEL(fft_conv2d_17_transpose)(GIVEN_GEOMETRY given, __global const f32 *restrict fft_p_4_pair, __global const f32 *restrict bias,
-    __global f32 *restrict y) {
+KERNEL(fft_conv2d_17_transpose)(GIVEN_GEOMETRY given, INPUT(f32) fft_p_4_pair, INPUT(f32) bias, OUTPUT(f32) y) {
     OPEN_GEOMETRY(g, given);
     __local f32 tile[TILE_LENGTH] ALIGNED(32);
     run(g, (Buffers){fft_p_4_pair, bias, y}, y, &g->y_at, tile);
@@ -2042,42 +1860,37 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const ix q = form_at(&g->q_at, p);
     const ix p2 = form_at(&g->p_at, p);
     const ix i = OPT_layout == is_NCHW ? q : p2;
-    const truth fft_p_4_pair_test = interior || i < g->OH;
+    const truth i_inside = interior || i < g->OH;
     const ix r = form_at(&g->r_at, p);
     const ix o = OPT_layout == is_NCHW ? p2 : r;
-    const truth y_test = interior || o < g->O;
-    const truth bias_test = (interior || 0 <= o) && y_test;
+    const truth o_inside = interior || o < g->O;
+    const truth o_inside_2 = (interior || 0 <= o) && o_inside;
     UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
         for (ix vector = 0; vector < vectors; vector++) {
             const Point here = moved(p, vector * VEC, 0, layer);
-            f32_v y_choice;
-            if (fft_p_4_pair_test && y_test) {
-                ix fft_p_4_pair_choice;
-                if (g->host != 0) {
-                    fft_p_4_pair_choice = 0;
-                } else {
+            f32_v y_choice = 0.0f;
+            if (i_inside && o_inside) {
+                ix fft_p_4_pair_index = 0;
+                if (g->FW_is_zero == 0) {
                     const ix j = OPT_layout == is_NCHW ? r : q;
-                    const ix fft_p_4_pair_difference = j - g->pad_1;
-                    fft_p_4_pair_choice = fft_p_4_pair_difference - quotient(fft_p_4_pair_difference, g->by_FW) * g->FW_2;
+                    const ix fft_p_4_pair_place = j - g->pad_1;
+                    fft_p_4_pair_index = fft_p_4_pair_place - quotient(fft_p_4_pair_place, g->by_FW) * g->FW_2;
                 }
-                const truth fft_p_4_pair_test_2 = g->host_2 != 0 && ((interior || 0 <= i) && fft_p_4_pair_test)
-                    && (0 <= fft_p_4_pair_choice && fft_p_4_pair_choice < g->FW_2);
-                const f32_v fft_p_4_pair_read = READ_WHEN(f32, data.fft_p_4_pair, across(&g->fft_p_4_pair_at, here, fft_p_4_pair_choice
-                    * g->fft_p_4_pair_per_step), live, g->fft_p_4_pair_reach, fft_p_4_pair_test_2 && bias_test);
+                const truth fft_p_4_pair_index_inside = g->fft_p_4_pair_in_bounds != 0 && ((interior || 0 <= i) && i_inside)
+                    && (0 <= fft_p_4_pair_index && fft_p_4_pair_index < g->FW_2);
+                const f32_v fft_p_4_pair_read = READ_WHEN(f32, data.fft_p_4_pair, across(&g->fft_p_4_pair_at, here, fft_p_4_pair_index
+                    * g->fft_p_4_pair_per_step), live, g->fft_p_4_pair_reach, fft_p_4_pair_index_inside && o_inside_2);
                 y_choice = fft_p_4_pair_read / g->FW;
-            } else {
-                y_choice = (f32_v)0.0f;
             }
-            const f32_v y_choice_2 = OPT_has_bias && y_test ? READ_WHEN(f32, data.bias, across(&g->bias_at, here, 0), live, g->bias_reach,
-                bias_test) : (f32_v)0.0f;
+            const f32_v y_choice_2 = OPT_has_bias && o_inside ? READ_WHEN(f32, data.bias, across(&g->bias_at, here, 0), live, g->bias_reach,
+                o_inside_2) : (f32_v)0.0f;
             WRITE(f32, data.y, across(&g->y_at, here, 0), live, y_choice + y_choice_2);
         }
     }
 }
 
 #include "frames/map_coarsened_runs_interior_repeatable.cl"
-KERNEL(fft_conv2d_17_map)(GIVEN_GEOMETRY given, __global const f32 *restrict fft_p_4_pair, __global const f32 *restrict bias,
-    __global f32 *restrict y) {
+KERNEL(fft_conv2d_17_map)(GIVEN_GEOMETRY given, INPUT(f32) fft_p_4_pair, INPUT(f32) bias, OUTPUT(f32) y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){fft_p_4_pair, bias, y});
 }
@@ -2089,46 +1902,42 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const ix_v q = at_lanes(&g->q_at, p);
     const ix_v p2 = at_lanes(&g->p_at, p);
     const ix_v i = OPT_layout == is_NCHW ? q : p2;
-    const truth_v fft_p_4_pair_test = EVERY(interior) | MASK(i < g->OH);
+    const truth_v i_inside = EVERY(interior) | MASK(i < g->OH);
     const ix_v r = at_lanes(&g->r_at, p);
     const ix_v o = OPT_layout == is_NCHW ? p2 : r;
-    const truth_v y_test = EVERY(interior) | MASK(o < g->O);
-    const truth_v bias_test = (EVERY(interior) | MASK(0 <= o)) & y_test;
+    const truth_v o_inside = EVERY(interior) | MASK(o < g->O);
+    const truth_v o_inside_2 = (EVERY(interior) | MASK(0 <= o)) & o_inside;
     UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
         const Point here = moved(p, 0, 0, layer);
-        const truth_v y_choice_test = fft_p_4_pair_test & y_test;
+        const truth_v y_choice_test = i_inside & o_inside;
         f32_v y_choice = 0.0f;
         if (any_lane(y_choice_test)) {
-            ix_v fft_p_4_pair_choice;
-            if (g->host != 0) {
-                fft_p_4_pair_choice = (ix_v)0;
-            } else {
+            ix_v fft_p_4_pair_index = (ix_v)0;
+            if (g->FW_is_zero == 0) {
                 const ix_v j = OPT_layout == is_NCHW ? r : q;
-                const ix_v fft_p_4_pair_difference = j - g->pad_1;
-                fft_p_4_pair_choice = fft_p_4_pair_difference - quotient_lanes(fft_p_4_pair_difference, g->by_FW) * g->FW_2;
+                const ix_v fft_p_4_pair_place = j - g->pad_1;
+                fft_p_4_pair_index = fft_p_4_pair_place - quotient_lanes(fft_p_4_pair_place, g->by_FW) * g->FW_2;
             }
-            const truth_v fft_p_4_pair_test_2 = EVERY(g->host_2 != 0) & ((EVERY(interior) | MASK(0 <= i)) & fft_p_4_pair_test)
-                & (MASK(0 <= fft_p_4_pair_choice) & MASK(fft_p_4_pair_choice < g->FW_2));
-            const f32_v fft_p_4_pair_read = GATHER(f32, data.fft_p_4_pair, at_lanes(&g->fft_p_4_pair_at, here) + fft_p_4_pair_choice
-                * g->fft_p_4_pair_per_step, fft_p_4_pair_test_2 & bias_test & live_lanes(live));
+            const truth_v fft_p_4_pair_index_inside = EVERY(g->fft_p_4_pair_in_bounds != 0) & ((EVERY(interior) | MASK(0 <= i)) & i_inside)
+                & (MASK(0 <= fft_p_4_pair_index) & MASK(fft_p_4_pair_index < g->FW_2));
+            const f32_v fft_p_4_pair_read = GATHER(f32, data.fft_p_4_pair, at_lanes(&g->fft_p_4_pair_at, here) + fft_p_4_pair_index
+                * g->fft_p_4_pair_per_step, fft_p_4_pair_index_inside & o_inside_2 & live_lanes(live));
             y_choice = y_choice_test ? fft_p_4_pair_read / g->FW : y_choice;
         }
-        const f32_v bias_read = READ_IF(f32, data.bias, across(&g->bias_at, here, 0), live, g->bias_reach, bias_test);
-        WRITE(f32, data.y, across(&g->y_at, here, 0), live, y_choice + (EVERY(OPT_has_bias) & y_test ? bias_read : (f32_v)0.0f));
+        const f32_v bias_read = READ_IF(f32, data.bias, across(&g->bias_at, here, 0), live, g->bias_reach, o_inside_2);
+        WRITE(f32, data.y, across(&g->y_at, here, 0), live, y_choice + (EVERY(OPT_has_bias) & o_inside ? bias_read : (f32_v)0.0f));
     }
 }
 
 #if BUILD_fft_conv2d_17_map_masked
 #include "frames/map_coarsened_interior_repeatable.cl"
-KERNEL(fft_conv2d_17_map_masked)(GIVEN_GEOMETRY given, __global const f32 *restrict fft_p_4_pair, __global const f32 *restrict bias,
-    __global f32 *restrict y) {
+KERNEL(fft_conv2d_17_map_masked)(GIVEN_GEOMETRY given, INPUT(f32) fft_p_4_pair, INPUT(f32) bias, OUTPUT(f32) y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){fft_p_4_pair, bias, y});
 }
 #elif BUILD_fft_conv2d_17_general
 #include "frames/general_lanes_coarsened_interior.cl"
-__kernel void fft_conv2d_17_general(GIVEN_GEOMETRY given, __global const f32 *restrict fft_p_4_pair, __global const f32 *restrict bias,
-    __global f32 *restrict y) {
+__kernel void fft_conv2d_17_general(GIVEN_GEOMETRY given, INPUT(f32) fft_p_4_pair, INPUT(f32) bias, OUTPUT(f32) y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){fft_p_4_pair, bias, y});
 }

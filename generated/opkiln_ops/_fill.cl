@@ -25,13 +25,13 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live) {
 
 #if BUILD_fill_map
 #include "frames/map_repeatable.cl"
-KERNEL(fill_map)(GIVEN_GEOMETRY given, __global T_t *restrict y) {
+KERNEL(fill_map)(GIVEN_GEOMETRY given, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){y});
 }
 #elif BUILD_fill_general
 #include "frames/general_lanes.cl"
-__kernel void fill_general(GIVEN_GEOMETRY given, __global T_t *restrict y) {
+__kernel void fill_general(GIVEN_GEOMETRY given, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){y});
 }

@@ -42,24 +42,21 @@ INLINE T_v compute(const Geometry *g, Buffers data, Point p, i32 live) {
     const I_wide_v index = WIDEN(I_v, READ(I_t, data.indices, across(&g->indices_at, p, 0), live, g->indices_reach));
     const I_integer_v position = IS_UNSIGNED(I_t) ? CAST(I_integer_v, index) : CAST(I_integer_v, add_i64_v(CAST(i64_v, index),
         CAST(i64_v, SELECT(ix_v, MASK(index < (I_wide_t)0), (ix_v)(g->N), (ix_v)0))));
-    const ix_v x_converted = SATURATE(ix_v, I_integer_v, position);
-    const truth_v fault_test = MASK(0 <= x_converted) & MASK(x_converted < g->N);
-    const T_v x_read = GATHER(T_t, data.x, at_lanes(&g->x_at, p) + x_converted * g->x_per_step, fault_test & live_lanes(live));
-    T_v y_choice;
+    const ix_v x_index = SATURATE(ix_v, I_integer_v, position);
+    const truth_v x_inside = MASK(0 <= x_index) & MASK(x_index < g->N);
+    const T_v x_read = GATHER(T_t, data.x, at_lanes(&g->x_at, p) + x_index * g->x_per_step, x_inside & live_lanes(live));
+    T_v y_choice = x_read;
     if (OPT_rescales_1) {
         const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
         y_choice = CONVERT_SCALED(T_v, T_wide_v, x_value, g->y_scale, g->y_zero_point);
-    } else {
-        y_choice = x_read;
     }
-    report_lanes(data.status, data.token, fault_test ? (i32_v)0 : (i32_v)1, live);
+    report_lanes(data.status, data.token, x_inside ? (i32_v)0 : (i32_v)1, live);
     return y_choice;
 }
 
 #define Result T_t
 #include "frames/transpose.cl"
-KERNEL(gather_transpose)(GIVEN_GEOMETRY given, __global const I_t *restrict indices, __global const T_t *restrict x,
-    __global T_t *restrict y, __global u32 *restrict status, u32 token) {
+KERNEL(gather_transpose)(GIVEN_GEOMETRY given, INPUT(I_t) indices, INPUT(T_t) x, OUTPUT(T_t) y, OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
     __local T_t tile[TILE_LENGTH] ALIGNED(32);
     run(g, (Buffers){indices, x, y, status, token}, y, &g->y_at, tile);
@@ -72,28 +69,25 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
     const I_wide_t index = WIDEN(I_t, data.indices[form_at(&g->indices_at, p)]);
     const I_integer_t position = IS_UNSIGNED(I_t) ? (I_integer_t)index : (I_integer_t)add_i64((i64)index, (i64)(index < (I_wide_t)0 ? g->N
         : 0));
-    const ix x_converted = SATURATE(ix, I_integer_t, position);
-    const truth fault_test = 0 <= x_converted && x_converted < g->N;
+    const ix x_index = SATURATE(ix, I_integer_t, position);
+    const truth x_inside = 0 <= x_index && x_index < g->N;
     UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
         for (ix vector = 0; vector < vectors; vector++) {
             const Point here = moved(p, vector * VEC, 0, layer);
-            const T_v x_read = READ_WHEN(T_t, data.x, across(&g->x_at, here, x_converted * g->x_per_step), live, g->x_reach, fault_test);
-            T_v y_choice;
+            const T_v x_read = READ_WHEN(T_t, data.x, across(&g->x_at, here, x_index * g->x_per_step), live, g->x_reach, x_inside);
+            T_v y_choice = x_read;
             if (OPT_rescales_1) {
                 const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
                 y_choice = CONVERT_SCALED(T_v, T_wide_v, x_value, g->y_scale, g->y_zero_point);
-            } else {
-                y_choice = x_read;
             }
-            report(data.status, data.token, fault_test ? 0 : 1);
+            report(data.status, data.token, x_inside ? 0 : 1);
             WRITE(T_t, data.y, across(&g->y_at, here, 0), live, y_choice);
         }
     }
 }
 
 #include "frames/map_coarsened_runs_repeatable.cl"
-KERNEL(gather_map)(GIVEN_GEOMETRY given, __global const I_t *restrict indices, __global const T_t *restrict x, __global T_t *restrict y,
-    __global u32 *restrict status, u32 token) {
+KERNEL(gather_map)(GIVEN_GEOMETRY given, INPUT(I_t) indices, INPUT(T_t) x, OUTPUT(T_t) y, OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){indices, x, y, status, token});
 }
@@ -105,34 +99,30 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
     const I_wide_v index = WIDEN(I_v, READ(I_t, data.indices, across(&g->indices_at, p, 0), live, g->indices_reach));
     const I_integer_v position = IS_UNSIGNED(I_t) ? CAST(I_integer_v, index) : CAST(I_integer_v, add_i64_v(CAST(i64_v, index),
         CAST(i64_v, SELECT(ix_v, MASK(index < (I_wide_t)0), (ix_v)(g->N), (ix_v)0))));
-    const ix_v x_converted = SATURATE(ix_v, I_integer_v, position);
-    const truth_v fault_test = MASK(0 <= x_converted) & MASK(x_converted < g->N);
+    const ix_v x_index = SATURATE(ix_v, I_integer_v, position);
+    const truth_v x_inside = MASK(0 <= x_index) & MASK(x_index < g->N);
     UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
         const Point here = moved(p, 0, 0, layer);
-        const T_v x_read = GATHER(T_t, data.x, at_lanes(&g->x_at, here) + x_converted * g->x_per_step, fault_test & live_lanes(live));
-        T_v y_choice;
+        const T_v x_read = GATHER(T_t, data.x, at_lanes(&g->x_at, here) + x_index * g->x_per_step, x_inside & live_lanes(live));
+        T_v y_choice = x_read;
         if (OPT_rescales_1) {
             const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
             y_choice = CONVERT_SCALED(T_v, T_wide_v, x_value, g->y_scale, g->y_zero_point);
-        } else {
-            y_choice = x_read;
         }
-        report_lanes(data.status, data.token, fault_test ? (i32_v)0 : (i32_v)1, live);
+        report_lanes(data.status, data.token, x_inside ? (i32_v)0 : (i32_v)1, live);
         WRITE(T_t, data.y, across(&g->y_at, here, 0), live, y_choice);
     }
 }
 
 #if BUILD_gather_map_masked
 #include "frames/map_coarsened_repeatable.cl"
-KERNEL(gather_map_masked)(GIVEN_GEOMETRY given, __global const I_t *restrict indices, __global const T_t *restrict x,
-    __global T_t *restrict y, __global u32 *restrict status, u32 token) {
+KERNEL(gather_map_masked)(GIVEN_GEOMETRY given, INPUT(I_t) indices, INPUT(T_t) x, OUTPUT(T_t) y, OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){indices, x, y, status, token});
 }
 #elif BUILD_gather_general
 #include "frames/general_lanes_coarsened.cl"
-__kernel void gather_general(GIVEN_GEOMETRY given, __global const I_t *restrict indices, __global const T_t *restrict x,
-    __global T_t *restrict y, __global u32 *restrict status, u32 token) {
+__kernel void gather_general(GIVEN_GEOMETRY given, INPUT(I_t) indices, INPUT(T_t) x, OUTPUT(T_t) y, OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){indices, x, y, status, token});
 }

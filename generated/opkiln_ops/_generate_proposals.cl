@@ -34,7 +34,7 @@ typedef struct SLOT {
     Form flat_at, n_at, scores_at;
     Reach scores_reach, flat_reach;
     Divisor by_A, by_width;
-    ix host, A, P, host_2, width, Q, R, scores_per_step, scores_per_step_2, scores_per_step_3;
+    ix A_is_zero, A, P, width_is_zero, width, Q, R, scores_per_step, scores_per_step_2, scores_per_step_3;
 } Geometry;
 typedef struct { __global const T_t *scores; __global T_t *flat; } Buffers;
 
@@ -42,38 +42,37 @@ typedef struct { __global const T_t *scores; __global T_t *flat; } Buffers;
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layers) {
     const ix_v n = at_lanes(&g->n_at, p);
     const ix_v scores_quotient = quotient_lanes(n, g->by_A);
-    const ix_v scores_choice = g->host != 0 ? (ix_v)0 : n - scores_quotient * g->A;
-    const ix_v scores_quotient_2 = quotient_lanes(scores_quotient, g->by_width);
-    const ix_v scores_choice_2 = OPT_layout == is_NCHW ? scores_choice : scores_quotient_2;
-    const truth_v scores_test = MASK(scores_choice_2 < g->P);
-    const ix_v scores_choice_3 = g->host_2 != 0 ? (ix_v)0 : scores_quotient - scores_quotient_2 * g->width;
-    const ix_v scores_choice_4 = OPT_layout == is_NCHW ? scores_quotient_2 : scores_choice_3;
-    const truth_v scores_test_2 = MASK(scores_choice_4 < g->Q);
-    const ix_v scores_choice_5 = OPT_layout == is_NCHW ? scores_choice_3 : scores_choice;
-    const truth_v scores_test_3 = MASK(scores_choice_5 < g->R);
-    const truth_v flat_test = scores_test & scores_test_2 & scores_test_3;
+    const ix_v scores_index = g->A_is_zero != 0 ? (ix_v)0 : n - scores_quotient * g->A;
+    const ix_v scores_index_2 = quotient_lanes(scores_quotient, g->by_width);
+    const ix_v scores_choice = OPT_layout == is_NCHW ? scores_index : scores_index_2;
+    const ix_v scores_index_3 = g->width_is_zero != 0 ? (ix_v)0 : scores_quotient - scores_index_2 * g->width;
+    const ix_v scores_choice_2 = OPT_layout == is_NCHW ? scores_index_2 : scores_index_3;
+    const ix_v scores_choice_3 = OPT_layout == is_NCHW ? scores_index_3 : scores_index;
+    const truth_v scores_choice_inside = MASK(scores_choice < g->P) & MASK(scores_choice_2 < g->Q) & MASK(scores_choice_3 < g->R);
+    const truth_v scores_choice_inside_2 = MASK(0 <= scores_choice) & MASK(scores_choice < g->P) & (MASK(0 <= scores_choice_2)
+        & MASK(scores_choice_2 < g->Q));
     UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
         const Point here = moved(p, 0, 0, layer);
-        const T_v scores_read = GATHER(T_t, data.scores, at_lanes(&g->scores_at, here) + scores_choice * g->scores_per_step
-            + scores_quotient_2 * g->scores_per_step_2 + scores_choice_3 * g->scores_per_step_3, MASK(0 <= scores_choice_2) & scores_test
-            & (MASK(0 <= scores_choice_4) & scores_test_2) & (MASK(0 <= scores_choice_5) & scores_test_3) & live_lanes(live));
+        const T_v scores_read = GATHER(T_t, data.scores, at_lanes(&g->scores_at, here) + scores_index * g->scores_per_step + scores_index_2
+            * g->scores_per_step_2 + scores_index_3 * g->scores_per_step_3, scores_choice_inside_2 & (MASK(0 <= scores_choice_3)
+            & MASK(scores_choice_3 < g->R)) & live_lanes(live));
         const T_wide_v scores_value = WIDEN(T_v, scores_read);
-        const T_wide_v score = SELECT(T_wide_v, flat_test, scores_value, (T_wide_v)0.0f);
+        const T_wide_v score = SELECT(T_wide_v, scores_choice_inside, scores_value, (T_wide_v)0.0f);
         WRITE(T_t, data.flat, across(&g->flat_at, here, 0), live, SELECT(T_v, ISNAN(T_wide_v, score),
-            (T_v)(CONVERT(T_t, T_wide_t, (T_wide_t)-INFINITY)), SELECT(T_v, flat_test, scores_read,
+            (T_v)(CONVERT(T_t, T_wide_t, (T_wide_t)-INFINITY)), SELECT(T_v, scores_choice_inside, scores_read,
             (T_v)(CONVERT(T_t, T_wide_t, (T_wide_t)0.0f)))));
     }
 }
 
 #if BUILD_generate_proposals_1_map_masked
 #include "frames/map_coarsened_repeatable.cl"
-KERNEL(generate_proposals_1_map_masked)(GIVEN_GEOMETRY given, __global const T_t *restrict scores, __global T_t *restrict flat) {
+KERNEL(generate_proposals_1_map_masked)(GIVEN_GEOMETRY given, INPUT(T_t) scores, OUTPUT(T_t) flat) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){scores, flat});
 }
 #elif BUILD_generate_proposals_1_general
 #include "frames/general_lanes_coarsened.cl"
-__kernel void generate_proposals_1_general(GIVEN_GEOMETRY given, __global const T_t *restrict scores, __global T_t *restrict flat) {
+__kernel void generate_proposals_1_general(GIVEN_GEOMETRY given, INPUT(T_t) scores, OUTPUT(T_t) flat) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){scores, flat});
 }
@@ -104,8 +103,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
 }
 
 #include "frames/map_coarsened_runs_repeatable.cl"
-KERNEL(generate_proposals_2_map)(GIVEN_GEOMETRY given, __global const T_t *restrict flat, __global T_t *restrict top_k_keys,
-    __global i32 *restrict top_k_places) {
+KERNEL(generate_proposals_2_map)(GIVEN_GEOMETRY given, INPUT(T_t) flat, OUTPUT(T_t) top_k_keys, OUTPUT(i32) top_k_places) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){flat, top_k_keys, top_k_places});
 }
@@ -125,15 +123,13 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
 
 #if BUILD_generate_proposals_2_map_masked
 #include "frames/map_coarsened_repeatable.cl"
-KERNEL(generate_proposals_2_map_masked)(GIVEN_GEOMETRY given, __global const T_t *restrict flat, __global T_t *restrict top_k_keys,
-    __global i32 *restrict top_k_places) {
+KERNEL(generate_proposals_2_map_masked)(GIVEN_GEOMETRY given, INPUT(T_t) flat, OUTPUT(T_t) top_k_keys, OUTPUT(i32) top_k_places) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){flat, top_k_keys, top_k_places});
 }
 #elif BUILD_generate_proposals_2_general
 #include "frames/general_lanes_coarsened.cl"
-__kernel void generate_proposals_2_general(GIVEN_GEOMETRY given, __global const T_t *restrict flat, __global T_t *restrict top_k_keys,
-    __global i32 *restrict top_k_places) {
+__kernel void generate_proposals_2_general(GIVEN_GEOMETRY given, INPUT(T_t) flat, OUTPUT(T_t) top_k_keys, OUTPUT(i32) top_k_places) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){flat, top_k_keys, top_k_places});
 }
@@ -148,7 +144,8 @@ typedef struct SLOT {
     Form top_k_keys_at, n_at, top_k_keys_at_2, top_k_places_at, top_k_places_at_2;
     Reach top_k_keys_reach, top_k_places_reach;
     Divisor by_merged;
-    ix host, host_2, merged, my_run_2, bits_minus_one, my_P_times_Q_times_R, top_k_keys_per_step, host_3, top_k_places_per_step;
+    ix bits, merged_is_zero, merged, my_run_2, bits_minus_one, P_times_Q_times_R, top_k_keys_per_step, top_k_places_in_bounds,
+        top_k_places_per_step;
 } Geometry;
 typedef struct { __global T_t *top_k_keys; __global i32 *top_k_places; } Buffers;
 
@@ -157,7 +154,7 @@ typedef struct { __global T_t *top_k_keys; __global i32 *top_k_places; } Buffers
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layers, ix vectors) {
     const ix n = form_at(&g->n_at, p);
     const ix left_quotient = quotient(n, g->by_merged);
-    const i32 before = (i32)(g->host_2 != 0 ? 0 : n - left_quotient * g->merged);
+    const i32 before = (i32)(g->merged_is_zero != 0 ? 0 : n - left_quotient * g->merged);
     const i32 left = (i32)(left_quotient * 2 * g->my_run_2);
     const i32 right = add_i32(left, g->my_run);
     const i32 rights = min_i32(max_i32(sub_i32(g->held, right), 0), g->my_run);
@@ -165,54 +162,51 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
     const i32 taken_min = min_i32(before, lefts);
     const i32 q_sum = add_i32(right, before);
     i32 found = max_i32(sub_i32(before, rights), 0);
-    for (ix e = 0; e < g->host; e++) {
+    for (ix e = 0; e < g->bits; e++) {
         const i32 more = add_i32(found, shl_i32(1, (i32)(g->bits_minus_one - e)));
-        const ix top_k_keys_converted = (ix)sub_i32(add_i32(left, more), 1);
-        const truth last_test = 0 <= top_k_keys_converted && top_k_keys_converted < g->my_P_times_Q_times_R;
-        const T_wide_t top_k_keys_value = WIDEN(T_t, g->host_3 != 0 && last_test ? data.top_k_keys[form_at(&g->top_k_keys_at_2, p)
-            + top_k_keys_converted * g->top_k_keys_per_step] : (T_t)0);
-        const T_wide_t last = last_test ? top_k_keys_value : (T_wide_t)0.0f;
-        const ix top_k_keys_converted_2 = (ix)sub_i32(q_sum, more);
-        const truth rival_test = 0 <= top_k_keys_converted_2 && top_k_keys_converted_2 < g->my_P_times_Q_times_R;
-        const T_wide_t top_k_keys_value_2 = WIDEN(T_t, g->host_3 != 0 && rival_test ? data.top_k_keys[form_at(&g->top_k_keys_at_2, p)
-            + top_k_keys_converted_2 * g->top_k_keys_per_step] : (T_t)0);
-        const T_wide_t rival = rival_test ? top_k_keys_value_2 : (T_wide_t)0.0f;
+        const ix top_k_keys_index = (ix)sub_i32(add_i32(left, more), 1);
+        const truth top_k_keys_index_inside = 0 <= top_k_keys_index && top_k_keys_index < g->P_times_Q_times_R;
+        const T_wide_t top_k_keys_value = WIDEN(T_t, g->top_k_places_in_bounds != 0 && top_k_keys_index_inside
+            ? data.top_k_keys[form_at(&g->top_k_keys_at_2, p) + top_k_keys_index * g->top_k_keys_per_step] : (T_t)0);
+        const T_wide_t last = top_k_keys_index_inside ? top_k_keys_value : (T_wide_t)0.0f;
+        const truth top_k_keys_index_inside_2 = 0 <= (ix)sub_i32(q_sum, more) && (ix)sub_i32(q_sum, more) < g->P_times_Q_times_R;
+        const T_wide_t top_k_keys_value_2 = WIDEN(T_t, g->top_k_places_in_bounds != 0 && top_k_keys_index_inside_2
+            ? data.top_k_keys[form_at(&g->top_k_keys_at_2, p) + (ix)sub_i32(q_sum, more) * g->top_k_keys_per_step] : (T_t)0);
+        const T_wide_t rival = top_k_keys_index_inside_2 ? top_k_keys_value_2 : (T_wide_t)0.0f;
         found = more <= taken_min && !(last < rival || (ISNAN(T_wide_t, rival) && !ISNAN(T_wide_t, last))) ? more : found;
     }
     const i32 p2 = add_i32(left, found);
-    const ix top_k_keys_converted = (ix)p2;
-    const truth overtakes_test = 0 <= top_k_keys_converted && top_k_keys_converted < g->my_P_times_Q_times_R;
-    const T_wide_t top_k_keys_value = WIDEN(T_t, g->host_3 != 0 && overtakes_test ? data.top_k_keys[form_at(&g->top_k_keys_at_2, p)
-        + top_k_keys_converted * g->top_k_keys_per_step] : (T_t)0);
-    const T_wide_t overtakes_choice = overtakes_test ? top_k_keys_value : (T_wide_t)0.0f;
+    const truth top_k_keys_index_inside = 0 <= (ix)p2 && (ix)p2 < g->P_times_Q_times_R;
+    const T_wide_t top_k_keys_value = WIDEN(T_t, g->top_k_places_in_bounds != 0 && top_k_keys_index_inside
+        ? data.top_k_keys[form_at(&g->top_k_keys_at_2, p) + (ix)p2 * g->top_k_keys_per_step] : (T_t)0);
+    const T_wide_t overtakes_choice = top_k_keys_index_inside ? top_k_keys_value : (T_wide_t)0.0f;
     const i32 q = sub_i32(q_sum, found);
-    const ix top_k_keys_converted_2 = (ix)q;
-    const truth overtakes_test_2 = 0 <= top_k_keys_converted_2 && top_k_keys_converted_2 < g->my_P_times_Q_times_R;
-    const T_wide_t top_k_keys_value_2 = WIDEN(T_t, g->host_3 != 0 && overtakes_test_2 ? data.top_k_keys[form_at(&g->top_k_keys_at_2, p)
-        + top_k_keys_converted_2 * g->top_k_keys_per_step] : (T_t)0);
-    const T_wide_t overtakes_choice_2 = overtakes_test_2 ? top_k_keys_value_2 : (T_wide_t)0.0f;
+    const truth top_k_keys_index_inside_2 = 0 <= (ix)q && (ix)q < g->P_times_Q_times_R;
+    const T_wide_t top_k_keys_value_2 = WIDEN(T_t, g->top_k_places_in_bounds != 0 && top_k_keys_index_inside_2
+        ? data.top_k_keys[form_at(&g->top_k_keys_at_2, p) + (ix)q * g->top_k_keys_per_step] : (T_t)0);
+    const T_wide_t overtakes_choice_2 = top_k_keys_index_inside_2 ? top_k_keys_value_2 : (T_wide_t)0.0f;
     const truth overtakes = overtakes_choice < overtakes_choice_2 || (ISNAN(T_wide_t, overtakes_choice_2) && !ISNAN(T_wide_t,
         overtakes_choice));
     const i32 source = found == lefts || (sub_i32(before, found) < rights && overtakes) ? q : p2;
-    const ix top_k_places_converted = (ix)source;
-    const truth top_k_places_test = 0 <= top_k_places_converted && top_k_places_converted < g->my_P_times_Q_times_R;
-    const truth top_k_places_test_2 = g->host_3 != 0 && top_k_places_test;
-    const T_t top_k_keys_read = top_k_places_test_2 ? data.top_k_keys[form_at(&g->top_k_keys_at_2, p) + top_k_places_converted
-        * g->top_k_keys_per_step] : (T_t)0;
+    const truth top_k_keys_index_inside_3 = 0 <= (ix)source && (ix)source < g->P_times_Q_times_R;
+    const truth top_k_keys_inside = g->top_k_places_in_bounds != 0 && top_k_keys_index_inside_3;
+    const T_t top_k_keys_read = top_k_keys_inside ? data.top_k_keys[form_at(&g->top_k_keys_at_2, p) + (ix)source * g->top_k_keys_per_step]
+        : (T_t)0;
     UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
         for (ix vector = 0; vector < vectors; vector++) {
             const Point here = moved(p, vector * VEC, 0, layer);
-            const i32_v top_k_places_read = READ_WHEN(i32, data.top_k_places, across(&g->top_k_places_at_2, here, top_k_places_converted
-                * g->top_k_places_per_step), live, g->top_k_places_reach, top_k_places_test_2);
-            WRITE(T_t, data.top_k_keys, across(&g->top_k_keys_at, here, 0), live, (T_v)(top_k_places_test ? top_k_keys_read
+            const i32_v top_k_places_read = READ_WHEN(i32, data.top_k_places, across(&g->top_k_places_at_2, here,
+                (ix)source * g->top_k_places_per_step), live, g->top_k_places_reach, top_k_keys_inside);
+            WRITE(T_t, data.top_k_keys, across(&g->top_k_keys_at, here, 0), live, (T_v)(top_k_keys_index_inside_3 ? top_k_keys_read
                 : CONVERT(T_t, T_wide_t, (T_wide_t)0.0f)));
-            WRITE(i32, data.top_k_places, across(&g->top_k_places_at, here, 0), live, top_k_places_test ? top_k_places_read : (i32_v)0);
+            WRITE(i32, data.top_k_places, across(&g->top_k_places_at, here, 0), live, top_k_keys_index_inside_3 ? top_k_places_read
+                : (i32_v)0);
         }
     }
 }
 
 #include "frames/map_coarsened_runs.cl"
-KERNEL(generate_proposals_3_stencil)(GIVEN_GEOMETRY given, __global T_t *restrict top_k_keys, __global i32 *restrict top_k_places) {
+KERNEL(generate_proposals_3_stencil)(GIVEN_GEOMETRY given, OUTPUT(T_t) top_k_keys, OUTPUT(i32) top_k_places) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){top_k_keys, top_k_places});
 }
@@ -223,7 +217,7 @@ KERNEL(generate_proposals_3_stencil)(GIVEN_GEOMETRY given, __global T_t *restric
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layers) {
     const ix_v n = at_lanes(&g->n_at, p);
     const ix_v left_quotient = quotient_lanes(n, g->by_merged);
-    const i32_v before = CAST(i32_v, g->host_2 != 0 ? (ix_v)0 : n - left_quotient * g->merged);
+    const i32_v before = CAST(i32_v, g->merged_is_zero != 0 ? (ix_v)0 : n - left_quotient * g->merged);
     const i32_v left = CAST(i32_v, left_quotient * 2 * g->my_run_2);
     const i32_v right = add_i32_v(left, (i32_v)(g->my_run));
     const i32_v rights = min_i32_v(max_i32_v(sub_i32_v((i32_v)(g->held), right), (i32_v)0), (i32_v)(g->my_run));
@@ -231,63 +225,61 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
     const i32_v taken_min = min_i32_v(before, lefts);
     const i32_v q_sum = add_i32_v(right, before);
     i32_v found = max_i32_v(sub_i32_v(before, rights), (i32_v)0);
-    for (ix e = 0; e < g->host; e++) {
+    for (ix e = 0; e < g->bits; e++) {
         const i32_v more = add_i32_v(found, (i32_v)(shl_i32(1, (i32)(g->bits_minus_one - e))));
-        const ix_v top_k_keys_converted = CAST(ix_v, sub_i32_v(add_i32_v(left, more), (i32_v)1));
-        const truth_v last_test = MASK(0 <= top_k_keys_converted) & MASK(top_k_keys_converted < g->my_P_times_Q_times_R);
+        const ix_v top_k_keys_index = CAST(ix_v, sub_i32_v(add_i32_v(left, more), (i32_v)1));
+        const truth_v top_k_keys_index_inside = MASK(0 <= top_k_keys_index) & MASK(top_k_keys_index < g->P_times_Q_times_R);
         T_wide_v last = (T_wide_v)0.0f;
-        if (any_lane(last_test)) {
-            const T_wide_v top_k_keys_value = WIDEN(T_v, GATHER(T_t, data.top_k_keys, at_lanes(&g->top_k_keys_at_2, p)
-                + top_k_keys_converted * g->top_k_keys_per_step, EVERY(g->host_3 != 0) & last_test & live_lanes(live)));
-            last = SELECT(T_wide_v, last_test, top_k_keys_value, last);
+        if (any_lane(top_k_keys_index_inside)) {
+            const T_wide_v top_k_keys_value = WIDEN(T_v, GATHER(T_t, data.top_k_keys, at_lanes(&g->top_k_keys_at_2, p) + top_k_keys_index
+                * g->top_k_keys_per_step, EVERY(g->top_k_places_in_bounds != 0) & top_k_keys_index_inside & live_lanes(live)));
+            last = SELECT(T_wide_v, top_k_keys_index_inside, top_k_keys_value, last);
         }
-        const ix_v top_k_keys_converted_2 = CAST(ix_v, sub_i32_v(q_sum, more));
-        const truth_v rival_test = MASK(0 <= top_k_keys_converted_2) & MASK(top_k_keys_converted_2 < g->my_P_times_Q_times_R);
+        const truth_v top_k_keys_index_inside_2 = MASK(0 <= CAST(ix_v, sub_i32_v(q_sum, more))) & MASK(CAST(ix_v, sub_i32_v(q_sum, more))
+            < g->P_times_Q_times_R);
         T_wide_v rival = (T_wide_v)0.0f;
-        if (any_lane(rival_test)) {
-            const T_wide_v top_k_keys_value = WIDEN(T_v, GATHER(T_t, data.top_k_keys, at_lanes(&g->top_k_keys_at_2, p)
-                + top_k_keys_converted_2 * g->top_k_keys_per_step, EVERY(g->host_3 != 0) & rival_test & live_lanes(live)));
-            rival = SELECT(T_wide_v, rival_test, top_k_keys_value, rival);
+        if (any_lane(top_k_keys_index_inside_2)) {
+            const T_wide_v top_k_keys_value = WIDEN(T_v, GATHER(T_t, data.top_k_keys, at_lanes(&g->top_k_keys_at_2, p) + CAST(ix_v,
+                sub_i32_v(q_sum, more)) * g->top_k_keys_per_step, EVERY(g->top_k_places_in_bounds != 0) & top_k_keys_index_inside_2
+                & live_lanes(live)));
+            rival = SELECT(T_wide_v, top_k_keys_index_inside_2, top_k_keys_value, rival);
         }
         found = (more <= taken_min) & !(MASK(last < rival) | (ISNAN(T_wide_v, rival) & !ISNAN(T_wide_v, last))) ? more : found;
     }
     const i32_v p2 = add_i32_v(left, found);
-    const ix_v top_k_keys_converted = CAST(ix_v, p2);
-    const truth_v overtakes_test = MASK(0 <= top_k_keys_converted) & MASK(top_k_keys_converted < g->my_P_times_Q_times_R);
+    const truth_v top_k_keys_index_inside = MASK(0 <= CAST(ix_v, p2)) & MASK(CAST(ix_v, p2) < g->P_times_Q_times_R);
     T_wide_v overtakes_choice = (T_wide_v)0.0f;
-    if (any_lane(overtakes_test)) {
-        const T_wide_v top_k_keys_value = WIDEN(T_v, GATHER(T_t, data.top_k_keys, at_lanes(&g->top_k_keys_at_2, p) + top_k_keys_converted
-            * g->top_k_keys_per_step, EVERY(g->host_3 != 0) & overtakes_test & live_lanes(live)));
-        overtakes_choice = SELECT(T_wide_v, overtakes_test, top_k_keys_value, overtakes_choice);
+    if (any_lane(top_k_keys_index_inside)) {
+        const T_wide_v top_k_keys_value = WIDEN(T_v, GATHER(T_t, data.top_k_keys, at_lanes(&g->top_k_keys_at_2, p) + CAST(ix_v, p2)
+            * g->top_k_keys_per_step, EVERY(g->top_k_places_in_bounds != 0) & top_k_keys_index_inside & live_lanes(live)));
+        overtakes_choice = SELECT(T_wide_v, top_k_keys_index_inside, top_k_keys_value, overtakes_choice);
     }
     const i32_v q = sub_i32_v(q_sum, found);
-    const ix_v top_k_keys_converted_2 = CAST(ix_v, q);
-    const truth_v overtakes_test_2 = MASK(0 <= top_k_keys_converted_2) & MASK(top_k_keys_converted_2 < g->my_P_times_Q_times_R);
+    const truth_v top_k_keys_index_inside_2 = MASK(0 <= CAST(ix_v, q)) & MASK(CAST(ix_v, q) < g->P_times_Q_times_R);
     T_wide_v overtakes_choice_2 = (T_wide_v)0.0f;
-    if (any_lane(overtakes_test_2)) {
-        const T_wide_v top_k_keys_value = WIDEN(T_v, GATHER(T_t, data.top_k_keys, at_lanes(&g->top_k_keys_at_2, p) + top_k_keys_converted_2
-            * g->top_k_keys_per_step, EVERY(g->host_3 != 0) & overtakes_test_2 & live_lanes(live)));
-        overtakes_choice_2 = SELECT(T_wide_v, overtakes_test_2, top_k_keys_value, overtakes_choice_2);
+    if (any_lane(top_k_keys_index_inside_2)) {
+        const T_wide_v top_k_keys_value = WIDEN(T_v, GATHER(T_t, data.top_k_keys, at_lanes(&g->top_k_keys_at_2, p) + CAST(ix_v, q)
+            * g->top_k_keys_per_step, EVERY(g->top_k_places_in_bounds != 0) & top_k_keys_index_inside_2 & live_lanes(live)));
+        overtakes_choice_2 = SELECT(T_wide_v, top_k_keys_index_inside_2, top_k_keys_value, overtakes_choice_2);
     }
     const truth_v overtakes = MASK(overtakes_choice < overtakes_choice_2) | (ISNAN(T_wide_v, overtakes_choice_2) & !ISNAN(T_wide_v,
         overtakes_choice));
     const i32_v source = (found == lefts) | ((sub_i32_v(before, found) < rights) & overtakes) ? q : p2;
-    const ix_v top_k_places_converted = CAST(ix_v, source);
-    const truth_v top_k_places_test = MASK(0 <= top_k_places_converted) & MASK(top_k_places_converted < g->my_P_times_Q_times_R);
-    const truth_v top_k_places_test_2 = EVERY(g->host_3 != 0) & top_k_places_test;
+    const truth_v top_k_keys_index_inside_3 = MASK(0 <= CAST(ix_v, source)) & MASK(CAST(ix_v, source) < g->P_times_Q_times_R);
+    const truth_v top_k_keys_inside = EVERY(g->top_k_places_in_bounds != 0) & top_k_keys_index_inside_3;
     T_v top_k_keys_choice = (T_v)(CONVERT(T_t, T_wide_t, (T_wide_t)0.0f));
-    if (any_lane(top_k_places_test)) {
-        const T_v top_k_keys_read = GATHER(T_t, data.top_k_keys, at_lanes(&g->top_k_keys_at_2, p) + top_k_places_converted
-            * g->top_k_keys_per_step, top_k_places_test_2 & live_lanes(live));
-        top_k_keys_choice = SELECT(T_v, top_k_places_test, top_k_keys_read, top_k_keys_choice);
+    if (any_lane(top_k_keys_index_inside_3)) {
+        const T_v top_k_keys_read = GATHER(T_t, data.top_k_keys, at_lanes(&g->top_k_keys_at_2, p) + CAST(ix_v, source)
+            * g->top_k_keys_per_step, top_k_keys_inside & live_lanes(live));
+        top_k_keys_choice = SELECT(T_v, top_k_keys_index_inside_3, top_k_keys_read, top_k_keys_choice);
     }
     UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
         const Point here = moved(p, 0, 0, layer);
         i32_v top_k_places_choice = 0;
-        if (any_lane(top_k_places_test)) {
-            const i32_v top_k_places_read = GATHER(i32, data.top_k_places, at_lanes(&g->top_k_places_at_2, here) + top_k_places_converted
-                * g->top_k_places_per_step, top_k_places_test_2 & live_lanes(live));
-            top_k_places_choice = top_k_places_test ? top_k_places_read : top_k_places_choice;
+        if (any_lane(top_k_keys_index_inside_3)) {
+            const i32_v top_k_places_read = GATHER(i32, data.top_k_places, at_lanes(&g->top_k_places_at_2, here) + CAST(ix_v, source)
+                * g->top_k_places_per_step, top_k_keys_inside & live_lanes(live));
+            top_k_places_choice = top_k_keys_index_inside_3 ? top_k_places_read : top_k_places_choice;
         }
         WRITE(T_t, data.top_k_keys, across(&g->top_k_keys_at, here, 0), live, top_k_keys_choice);
         WRITE(i32, data.top_k_places, across(&g->top_k_places_at, here, 0), live, top_k_places_choice);
@@ -296,13 +288,13 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
 
 #if BUILD_generate_proposals_3_stencil_masked
 #include "frames/map_coarsened.cl"
-KERNEL(generate_proposals_3_stencil_masked)(GIVEN_GEOMETRY given, __global T_t *restrict top_k_keys, __global i32 *restrict top_k_places) {
+KERNEL(generate_proposals_3_stencil_masked)(GIVEN_GEOMETRY given, OUTPUT(T_t) top_k_keys, OUTPUT(i32) top_k_places) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){top_k_keys, top_k_places});
 }
 #elif BUILD_generate_proposals_3_general
 #include "frames/general_lanes_coarsened.cl"
-__kernel void generate_proposals_3_general(GIVEN_GEOMETRY given, __global T_t *restrict top_k_keys, __global i32 *restrict top_k_places) {
+__kernel void generate_proposals_3_general(GIVEN_GEOMETRY given, OUTPUT(T_t) top_k_keys, OUTPUT(i32) top_k_places) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){top_k_keys, top_k_places});
 }
@@ -319,148 +311,132 @@ typedef struct SLOT {
     Box interior, box;
     Reach top_k_places_reach, deltas_reach, anchors_reach, boxes_reach;
     Divisor by_A, by_width, by_W;
-    ix host, host_2, host_3, A, host_4, host_5, width, Q, host_6, deltas_per_a, deltas_per_step, deltas_per_step_2, host_7, anchors_per_a,
-        host_8, W;
+    ix A_is_zero, top_k_places_in_bounds, fault_in_bounds, A, deltas_size, width_is_zero, width, Q, deltas_size_2, deltas_per_a,
+        deltas_per_step, deltas_per_step_2, centre_size, anchors_per_a, W_is_zero, W;
 } Geometry;
-typedef struct {
-    __global const i32 *top_k_places;
-    __global const T_t *deltas;
-    __global const T_t *anchors;
-    __global T_wide_t *boxes;
-    __global u32 *status;
-    u32 token;
-} Buffers;
+typedef struct { __global const i32 *top_k_places; __global const T_t *deltas, *anchors; __global T_wide_t *boxes; __global u32 *status;
+    u32 token; } Buffers;
 
 #if BUILD_generate_proposals_4_map
 // Writes boxes for `live` points from p on, which share their subscripts.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix layers, ix vectors) {
     const ix p2 = form_at(&g->p_at, p);
-    const truth fault_test = p2 == 3;
-    const truth fault_test_2 = p2 == 2;
-    const truth fault_test_3 = p2 == 1;
     UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
         for (ix vector = 0; vector < vectors; vector++) {
             const Point here = moved(p, vector * VEC, 0, layer);
-            const i32_v top_k_places_read = GATHER(i32, data.top_k_places, (ix_v)(form_at(&g->top_k_places_at, here)), EVERY(g->host_2 != 0)
-                & (EVERY(interior) | lanes_in_box(&g->box, here)) & EVERY(g->host_3 != 0) & live_lanes(live));
-            const ix_v a_converted = CAST(ix_v, CAST(i32_v, CAST(i64_v, top_k_places_read)));
-            const ix_v pixel = quotient_lanes(a_converted, g->by_A);
-            const ix_v a = g->host != 0 ? (ix_v)0 : a_converted - pixel * g->A;
+            const i32_v top_k_places_read = GATHER(i32, data.top_k_places, (ix_v)(form_at(&g->top_k_places_at, here)),
+                EVERY(g->top_k_places_in_bounds != 0) & (EVERY(interior) | lanes_in_box(&g->box, here)) & EVERY(g->fault_in_bounds != 0)
+                & live_lanes(live));
+            const ix_v pixel = quotient_lanes(CAST(ix_v, CAST(i32_v, CAST(i64_v, top_k_places_read))), g->by_A);
+            const ix_v a = g->A_is_zero != 0 ? (ix_v)0 : CAST(ix_v, CAST(i32_v, CAST(i64_v, top_k_places_read))) - pixel * g->A;
             const ix_v deltas_product = 4 * a;
-            const ix_v deltas_sum = deltas_product + 1;
-            const ix_v deltas_quotient = quotient_lanes(pixel, g->by_width);
-            const ix_v fault_choice = OPT_layout == is_NCHW ? deltas_sum : deltas_quotient;
-            const truth_v fault_test_4 = MASK(0 <= fault_choice);
-            const truth_v fault_test_5 = fault_test_4 & MASK(fault_choice < g->host_4);
-            const ix_v deltas_choice = g->host_5 != 0 ? (ix_v)0 : pixel - deltas_quotient * g->width;
-            const ix_v fault_choice_2 = OPT_layout == is_NCHW ? deltas_quotient : deltas_choice;
-            const truth_v fault_test_6 = MASK(0 <= fault_choice_2);
-            const truth_v fault_test_7 = fault_test_6 & MASK(fault_choice_2 < g->Q);
-            const truth_v fault_test_8 = fault_test_5 & fault_test_7;
-            const ix_v deltas_choice_2 = OPT_layout == is_NCHW ? deltas_choice : deltas_sum;
-            const truth_v deltas_test = MASK(deltas_choice_2 < g->host_6);
-            const truth_v fault_test_9 = fault_test_8 & deltas_test;
+            const ix_v deltas_place = deltas_product + 1;
+            const ix_v deltas_index = quotient_lanes(pixel, g->by_width);
+            const ix_v deltas_choice = OPT_layout == is_NCHW ? deltas_place : deltas_index;
+            const ix_v deltas_index_2 = g->width_is_zero != 0 ? (ix_v)0 : pixel - deltas_index * g->width;
+            const ix_v deltas_choice_2 = OPT_layout == is_NCHW ? deltas_index : deltas_index_2;
+            const truth_v deltas_choice_inside = MASK(0 <= deltas_choice_2) & MASK(deltas_choice_2 < g->Q);
+            const truth_v deltas_choice_inside_2 = MASK(0 <= deltas_choice) & MASK(deltas_choice < g->deltas_size) & deltas_choice_inside;
+            const ix_v deltas_choice_3 = OPT_layout == is_NCHW ? deltas_index_2 : deltas_place;
+            const truth_v centre_choice_test = deltas_choice_inside_2 & MASK(deltas_choice_3 < g->deltas_size_2);
             T_wide_v centre_choice = (T_wide_v)0.0f;
-            if (any_lane(fault_test_9)) {
+            if (any_lane(centre_choice_test)) {
                 const T_wide_v deltas_value = WIDEN(T_v, GATHER(T_t, data.deltas, at_lanes(&g->deltas_at, here) + a * g->deltas_per_a
-                    + deltas_quotient * g->deltas_per_step + deltas_choice * g->deltas_per_step_2, fault_test_8
-                    & (MASK(0 <= deltas_choice_2) & deltas_test) & live_lanes(live)));
-                centre_choice = SELECT(T_wide_v, fault_test_9, deltas_value, centre_choice);
+                    + deltas_index * g->deltas_per_step + deltas_index_2 * g->deltas_per_step_2, deltas_choice_inside_2
+                    & (MASK(0 <= deltas_choice_3) & MASK(deltas_choice_3 < g->deltas_size_2)) & live_lanes(live)));
+                centre_choice = SELECT(T_wide_v, centre_choice_test, deltas_value, centre_choice);
             }
-            const truth_v fault_test_10 = MASK(a < g->host_7);
-            const truth_v anchors_test = MASK(0 <= a) & fault_test_10;
+            const truth_v anchors_inside = MASK(0 <= a) & MASK(a < g->centre_size);
+            const truth_v length_choice_test = MASK(a < g->centre_size);
             T_wide_v length_choice = (T_wide_v)0.0f;
-            if (any_lane(fault_test_10)) {
+            if (any_lane(length_choice_test)) {
                 const T_wide_v anchors_value = WIDEN(T_v, GATHER(T_t, data.anchors, at_lanes(&g->anchors_at, here) + a * g->anchors_per_a,
-                    anchors_test & live_lanes(live)));
-                length_choice = SELECT(T_wide_v, fault_test_10, anchors_value, length_choice);
+                    anchors_inside & live_lanes(live)));
+                length_choice = SELECT(T_wide_v, length_choice_test, anchors_value, length_choice);
             }
             const ix_v across_quotient = quotient_lanes(pixel, g->by_W);
             const T_wide_v down = CAST(T_wide_v, across_quotient) / g->spatial_scale;
+            const truth_v centre_choice_test_2 = MASK(a < g->centre_size);
             T_wide_v centre_choice_2 = (T_wide_v)0.0f;
-            if (any_lane(fault_test_10)) {
+            if (any_lane(centre_choice_test_2)) {
                 const T_wide_v anchors_value = WIDEN(T_v, GATHER(T_t, data.anchors, at_lanes(&g->anchors_at_2, here) + a * g->anchors_per_a,
-                    anchors_test & live_lanes(live)));
-                centre_choice_2 = SELECT(T_wide_v, fault_test_10, anchors_value, centre_choice_2);
+                    anchors_inside & live_lanes(live)));
+                centre_choice_2 = SELECT(T_wide_v, centre_choice_test_2, anchors_value, centre_choice_2);
             }
             const T_wide_v centre_sum = centre_choice_2 + down;
             const T_wide_v length = length_choice + down - centre_sum + (T_wide_t)1.0f;
             const T_wide_v centre = MULTIPLY_ADD(T_wide_v, (T_wide_t)0.5f + centre_choice, length, centre_sum);
-            const ix_v deltas_sum_2 = deltas_product + 3;
-            const ix_v fault_choice_3 = OPT_layout == is_NCHW ? deltas_sum_2 : deltas_quotient;
-            const truth_v fault_test_11 = MASK(0 <= fault_choice_3);
-            const truth_v fault_test_12 = fault_test_11 & MASK(fault_choice_3 < g->host_4);
-            const truth_v fault_test_13 = fault_test_12 & fault_test_7;
-            const ix_v deltas_choice_3 = OPT_layout == is_NCHW ? deltas_choice : deltas_sum_2;
-            const truth_v deltas_test_2 = MASK(deltas_choice_3 < g->host_6);
-            const truth_v fault_test_14 = fault_test_13 & deltas_test_2;
+            const ix_v deltas_place_2 = deltas_product + 3;
+            const ix_v deltas_choice_4 = OPT_layout == is_NCHW ? deltas_place_2 : deltas_index;
+            const truth_v deltas_choice_inside_3 = MASK(0 <= deltas_choice_4) & MASK(deltas_choice_4 < g->deltas_size)
+                & deltas_choice_inside;
+            const ix_v deltas_choice_5 = OPT_layout == is_NCHW ? deltas_index_2 : deltas_place_2;
+            const truth_v reach_choice_test = deltas_choice_inside_3 & MASK(deltas_choice_5 < g->deltas_size_2);
             T_wide_v reach_choice = (T_wide_v)0.0f;
-            if (any_lane(fault_test_14)) {
+            if (any_lane(reach_choice_test)) {
                 const T_wide_v deltas_value = WIDEN(T_v, GATHER(T_t, data.deltas, at_lanes(&g->deltas_at_2, here) + a * g->deltas_per_a
-                    + deltas_quotient * g->deltas_per_step + deltas_choice * g->deltas_per_step_2, fault_test_13
-                    & (MASK(0 <= deltas_choice_3) & deltas_test_2) & live_lanes(live)));
-                reach_choice = SELECT(T_wide_v, fault_test_14, deltas_value, reach_choice);
+                    + deltas_index * g->deltas_per_step + deltas_index_2 * g->deltas_per_step_2, deltas_choice_inside_3
+                    & (MASK(0 <= deltas_choice_5) & MASK(deltas_choice_5 < g->deltas_size_2)) & live_lanes(live)));
+                reach_choice = SELECT(T_wide_v, reach_choice_test, deltas_value, reach_choice);
             }
             const T_wide_v reach = ROUNDED_PRODUCT(T_wide_v, (T_wide_t)0.5f * length,
                 EXP(T_wide_v, MIN(T_wide_v, reach_choice, (T_wide_v)(LOG(T_wide_t, (T_wide_t)62.5f)))));
-            const ix_v fault_choice_4 = OPT_layout == is_NCHW ? deltas_product : deltas_quotient;
-            const truth_v fault_test_15 = MASK(0 <= fault_choice_4);
-            const truth_v fault_test_16 = fault_test_15 & MASK(fault_choice_4 < g->host_4);
-            const truth_v fault_test_17 = fault_test_16 & fault_test_7;
-            const ix_v deltas_choice_4 = OPT_layout == is_NCHW ? deltas_choice : deltas_product;
-            const truth_v deltas_test_3 = MASK(deltas_choice_4 < g->host_6);
-            const truth_v fault_test_18 = fault_test_17 & deltas_test_3;
-            const ix_v deltas_sum_3 = deltas_product + 2;
-            const ix_v fault_choice_5 = OPT_layout == is_NCHW ? deltas_sum_3 : deltas_quotient;
-            const truth_v fault_test_19 = MASK(0 <= fault_choice_5);
-            const truth_v fault_test_20 = fault_test_19 & MASK(fault_choice_5 < g->host_4);
-            const truth_v fault_test_21 = fault_test_20 & fault_test_7;
-            const ix_v deltas_choice_5 = OPT_layout == is_NCHW ? deltas_choice : deltas_sum_3;
-            const truth_v deltas_test_4 = MASK(deltas_choice_5 < g->host_6);
-            const truth_v fault_test_22 = fault_test_21 & deltas_test_4;
             T_wide_v boxes_choice;
-            if (fault_test) {
+            if (p2 == 3) {
                 const T_wide_v y1 = MIN(T_wide_v, MAX(T_wide_v, centre + reach - (T_wide_t)convert_truth_i32(OPT_correct_coords),
                     (T_wide_v)0.0f), (T_wide_v)(g->image_size_0_minus_one));
                 boxes_choice = y1;
             } else {
+                const ix_v deltas_choice_6 = OPT_layout == is_NCHW ? deltas_product : deltas_index;
+                const truth_v deltas_choice_inside_4 = MASK(0 <= deltas_choice_6) & MASK(deltas_choice_6 < g->deltas_size)
+                    & deltas_choice_inside;
+                const ix_v deltas_choice_7 = OPT_layout == is_NCHW ? deltas_index_2 : deltas_product;
+                const truth_v centre_choice_test_3 = deltas_choice_inside_4 & MASK(deltas_choice_7 < g->deltas_size_2);
                 T_wide_v centre_choice_3 = (T_wide_v)0.0f;
-                if (any_lane(fault_test_18)) {
+                if (any_lane(centre_choice_test_3)) {
                     const T_wide_v deltas_value = WIDEN(T_v, GATHER(T_t, data.deltas, at_lanes(&g->deltas_at_3, here) + a * g->deltas_per_a
-                        + deltas_quotient * g->deltas_per_step + deltas_choice * g->deltas_per_step_2, fault_test_17
-                        & (MASK(0 <= deltas_choice_4) & deltas_test_3) & live_lanes(live)));
-                    centre_choice_3 = SELECT(T_wide_v, fault_test_18, deltas_value, centre_choice_3);
+                        + deltas_index * g->deltas_per_step + deltas_index_2 * g->deltas_per_step_2, deltas_choice_inside_4
+                        & (MASK(0 <= deltas_choice_7) & MASK(deltas_choice_7 < g->deltas_size_2)) & live_lanes(live)));
+                    centre_choice_3 = SELECT(T_wide_v, centre_choice_test_3, deltas_value, centre_choice_3);
                 }
+                const truth_v length_choice_test_2 = MASK(a < g->centre_size);
                 T_wide_v length_choice_2 = (T_wide_v)0.0f;
-                if (any_lane(fault_test_10)) {
+                if (any_lane(length_choice_test_2)) {
                     const T_wide_v anchors_value = WIDEN(T_v, GATHER(T_t, data.anchors, at_lanes(&g->anchors_at_3, here) + a
-                        * g->anchors_per_a, anchors_test & live_lanes(live)));
-                    length_choice_2 = SELECT(T_wide_v, fault_test_10, anchors_value, length_choice_2);
+                        * g->anchors_per_a, anchors_inside & live_lanes(live)));
+                    length_choice_2 = SELECT(T_wide_v, length_choice_test_2, anchors_value, length_choice_2);
                 }
-                const T_wide_v my_across = CAST(T_wide_v, g->host_8 != 0 ? (ix_v)0 : pixel - across_quotient * g->W) / g->spatial_scale;
+                const T_wide_v my_across = CAST(T_wide_v, g->W_is_zero != 0 ? (ix_v)0 : pixel - across_quotient * g->W) / g->spatial_scale;
+                const truth_v centre_choice_test_4 = MASK(a < g->centre_size);
                 T_wide_v centre_choice_4 = (T_wide_v)0.0f;
-                if (any_lane(fault_test_10)) {
+                if (any_lane(centre_choice_test_4)) {
                     const T_wide_v anchors_value = WIDEN(T_v, GATHER(T_t, data.anchors, at_lanes(&g->anchors_at_4, here) + a
-                        * g->anchors_per_a, anchors_test & live_lanes(live)));
-                    centre_choice_4 = SELECT(T_wide_v, fault_test_10, anchors_value, centre_choice_4);
+                        * g->anchors_per_a, anchors_inside & live_lanes(live)));
+                    centre_choice_4 = SELECT(T_wide_v, centre_choice_test_4, anchors_value, centre_choice_4);
                 }
                 const T_wide_v centre_sum_2 = centre_choice_4 + my_across;
                 const T_wide_v length_2 = length_choice_2 + my_across - centre_sum_2 + (T_wide_t)1.0f;
                 const T_wide_v centre_2 = MULTIPLY_ADD(T_wide_v, (T_wide_t)0.5f + centre_choice_3, length_2, centre_sum_2);
+                const ix_v deltas_place_3 = deltas_product + 2;
+                const ix_v deltas_choice_8 = OPT_layout == is_NCHW ? deltas_place_3 : deltas_index;
+                const truth_v deltas_choice_inside_5 = MASK(0 <= deltas_choice_8) & MASK(deltas_choice_8 < g->deltas_size)
+                    & deltas_choice_inside;
+                const ix_v deltas_choice_9 = OPT_layout == is_NCHW ? deltas_index_2 : deltas_place_3;
+                const truth_v reach_choice_test_2 = deltas_choice_inside_5 & MASK(deltas_choice_9 < g->deltas_size_2);
                 T_wide_v reach_choice_2 = (T_wide_v)0.0f;
-                if (any_lane(fault_test_22)) {
+                if (any_lane(reach_choice_test_2)) {
                     const T_wide_v deltas_value = WIDEN(T_v, GATHER(T_t, data.deltas, at_lanes(&g->deltas_at_4, here) + a * g->deltas_per_a
-                        + deltas_quotient * g->deltas_per_step + deltas_choice * g->deltas_per_step_2, fault_test_21
-                        & (MASK(0 <= deltas_choice_5) & deltas_test_4) & live_lanes(live)));
-                    reach_choice_2 = SELECT(T_wide_v, fault_test_22, deltas_value, reach_choice_2);
+                        + deltas_index * g->deltas_per_step + deltas_index_2 * g->deltas_per_step_2, deltas_choice_inside_5
+                        & (MASK(0 <= deltas_choice_9) & MASK(deltas_choice_9 < g->deltas_size_2)) & live_lanes(live)));
+                    reach_choice_2 = SELECT(T_wide_v, reach_choice_test_2, deltas_value, reach_choice_2);
                 }
                 const T_wide_v reach_2 = ROUNDED_PRODUCT(T_wide_v, (T_wide_t)0.5f * length_2,
                     EXP(T_wide_v, MIN(T_wide_v, reach_choice_2, (T_wide_v)(LOG(T_wide_t, (T_wide_t)62.5f)))));
-                if (fault_test_2) {
+                if (p2 == 2) {
                     const T_wide_v x1 = MIN(T_wide_v, MAX(T_wide_v, centre_2 + reach_2 - (T_wide_t)convert_truth_i32(OPT_correct_coords),
                         (T_wide_v)0.0f), (T_wide_v)(g->image_size_1_minus_one));
                     boxes_choice = x1;
-                } else if (fault_test_3) {
+                } else if (p2 == 1) {
                     const T_wide_v y0 = MIN(T_wide_v, MAX(T_wide_v, centre - reach, (T_wide_v)0.0f), (T_wide_v)(g->image_size_0_minus_one));
                     boxes_choice = y0;
                 } else {
@@ -469,41 +445,15 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                     boxes_choice = x0;
                 }
             }
-            i32_v fault_choice_6;
-            if (interior) {
-                fault_choice_6 = (i32_v)0;
-            } else {
-                const i32 fault_choice_7 = g->host_3 != 0 ? 0 : 1;
-                const i32_v fault_max = max_i32_v((i32_v)fault_choice_7, fault_test_6 ? (i32_v)fault_choice_7 : (i32_v)0);
-                const i32_v fault_max_2 = max_i32_v(max_i32_v(max_i32_v((i32_v)fault_choice_7, fault_test_4 ? (i32_v)fault_choice_7
-                    : (i32_v)0), fault_test_5 ? fault_max : (i32_v)0), fault_test_8 ? (i32_v)fault_choice_7 : (i32_v)0);
-                const i32_v fault_max_3 = max_i32_v(max_i32_v((i32_v)fault_choice_7, fault_test_10 ? (i32_v)fault_choice_7 : (i32_v)0),
-                    (i32_v)fault_choice_7);
-                const i32_v fault_max_4 = max_i32_v(max_i32_v(max_i32_v((i32_v)fault_choice_7, fault_test_11 ? (i32_v)fault_choice_7
-                    : (i32_v)0), fault_test_12 ? fault_max : (i32_v)0), fault_test_13 ? (i32_v)fault_choice_7 : (i32_v)0);
-                const i32_v fault_max_5 = max_i32_v(max_i32_v(max_i32_v(fault_max_2, fault_test_9 ? (i32_v)fault_choice_7 : (i32_v)0),
-                    fault_max_3), max_i32_v(fault_max_3, max_i32_v(fault_max_4, fault_test_14 ? (i32_v)fault_choice_7 : (i32_v)0)));
-                if (fault_test) {
-                    fault_choice_6 = fault_max_5;
-                } else {
-                    const i32_v fault_max_6 = max_i32_v(max_i32_v(max_i32_v((i32_v)fault_choice_7, fault_test_15 ? (i32_v)fault_choice_7
-                        : (i32_v)0), fault_test_16 ? fault_max : (i32_v)0), fault_test_17 ? (i32_v)fault_choice_7 : (i32_v)0);
-                    const i32_v fault_max_7 = max_i32_v(max_i32_v(max_i32_v((i32_v)fault_choice_7, fault_test_19 ? (i32_v)fault_choice_7
-                        : (i32_v)0), fault_test_20 ? fault_max : (i32_v)0), fault_test_21 ? (i32_v)fault_choice_7 : (i32_v)0);
-                    const i32_v fault_max_8 = max_i32_v(max_i32_v(max_i32_v(fault_max_6, fault_test_18 ? (i32_v)fault_choice_7 : (i32_v)0),
-                        fault_max_3), max_i32_v(fault_max_3, max_i32_v(fault_max_7, fault_test_22 ? (i32_v)fault_choice_7 : (i32_v)0)));
-                    fault_choice_6 = fault_test_2 ? fault_max_8 : fault_test_3 ? fault_max_5 : fault_max_8;
-                }
-            }
-            report_lanes(data.status, data.token, fault_choice_6, live);
+            report(data.status, data.token, interior ? 0 : g->fault_in_bounds != 0 ? 0 : 1);
             WRITE(T_wide_t, data.boxes, across(&g->boxes_at, here, 0), live, boxes_choice);
         }
     }
 }
 
 #include "frames/map_coarsened_runs_interior_repeatable.cl"
-KERNEL(generate_proposals_4_map)(GIVEN_GEOMETRY given, __global const i32 *restrict top_k_places, __global const T_t *restrict deltas,
-    __global const T_t *restrict anchors, __global T_wide_t *restrict boxes, __global u32 *restrict status, u32 token) {
+KERNEL(generate_proposals_4_map)(GIVEN_GEOMETRY given, INPUT(i32) top_k_places, INPUT(T_t) deltas, INPUT(T_t) anchors,
+    OUTPUT(T_wide_t) boxes, OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){top_k_places, deltas, anchors, boxes, status, token});
 }
@@ -513,124 +463,113 @@ KERNEL(generate_proposals_4_map)(GIVEN_GEOMETRY given, __global const i32 *restr
 // Writes boxes for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix layers) {
     const ix_v p2 = at_lanes(&g->p_at, p);
-    const truth_v fault_test = MASK(p2 == 3);
-    const truth_v fault_test_2 = MASK(p2 == 2);
-    const truth_v fault_test_3 = MASK(p2 == 1);
     UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
         const Point here = moved(p, 0, 0, layer);
         const i32_v top_k_places_read = READ_IF(i32, data.top_k_places, across(&g->top_k_places_at, here, 0), live, g->top_k_places_reach,
-            EVERY(g->host_2 != 0) & (EVERY(interior) | lanes_in_box(&g->box, here)) & EVERY(g->host_3 != 0));
-        const ix_v a_converted = CAST(ix_v, CAST(i32_v, CAST(i64_v, top_k_places_read)));
-        const ix_v pixel = quotient_lanes(a_converted, g->by_A);
-        const ix_v a = g->host != 0 ? (ix_v)0 : a_converted - pixel * g->A;
+            EVERY(g->top_k_places_in_bounds != 0) & (EVERY(interior) | lanes_in_box(&g->box, here)) & EVERY(g->fault_in_bounds != 0));
+        const ix_v pixel = quotient_lanes(CAST(ix_v, CAST(i32_v, CAST(i64_v, top_k_places_read))), g->by_A);
+        const ix_v a = g->A_is_zero != 0 ? (ix_v)0 : CAST(ix_v, CAST(i32_v, CAST(i64_v, top_k_places_read))) - pixel * g->A;
         const ix_v deltas_product = 4 * a;
-        const ix_v deltas_sum = deltas_product + 1;
-        const ix_v deltas_quotient = quotient_lanes(pixel, g->by_width);
-        const ix_v fault_choice = OPT_layout == is_NCHW ? deltas_sum : deltas_quotient;
-        const truth_v fault_test_4 = MASK(0 <= fault_choice);
-        const truth_v fault_test_5 = fault_test_4 & MASK(fault_choice < g->host_4);
-        const ix_v deltas_choice = g->host_5 != 0 ? (ix_v)0 : pixel - deltas_quotient * g->width;
-        const ix_v fault_choice_2 = OPT_layout == is_NCHW ? deltas_quotient : deltas_choice;
-        const truth_v fault_test_6 = MASK(0 <= fault_choice_2);
-        const truth_v fault_test_7 = fault_test_6 & MASK(fault_choice_2 < g->Q);
-        const truth_v fault_test_8 = fault_test_5 & fault_test_7;
-        const ix_v deltas_choice_2 = OPT_layout == is_NCHW ? deltas_choice : deltas_sum;
-        const truth_v deltas_test = MASK(deltas_choice_2 < g->host_6);
-        const truth_v fault_test_9 = fault_test_8 & deltas_test;
+        const ix_v deltas_place = deltas_product + 1;
+        const ix_v deltas_index = quotient_lanes(pixel, g->by_width);
+        const ix_v deltas_choice = OPT_layout == is_NCHW ? deltas_place : deltas_index;
+        const ix_v deltas_index_2 = g->width_is_zero != 0 ? (ix_v)0 : pixel - deltas_index * g->width;
+        const ix_v deltas_choice_2 = OPT_layout == is_NCHW ? deltas_index : deltas_index_2;
+        const truth_v deltas_choice_inside = MASK(0 <= deltas_choice_2) & MASK(deltas_choice_2 < g->Q);
+        const truth_v deltas_choice_inside_2 = MASK(0 <= deltas_choice) & MASK(deltas_choice < g->deltas_size) & deltas_choice_inside;
+        const ix_v deltas_choice_3 = OPT_layout == is_NCHW ? deltas_index_2 : deltas_place;
+        const truth_v centre_choice_test = deltas_choice_inside_2 & MASK(deltas_choice_3 < g->deltas_size_2);
         T_wide_v centre_choice = (T_wide_v)0.0f;
-        if (any_lane(fault_test_9)) {
+        if (any_lane(centre_choice_test)) {
             const T_wide_v deltas_value = WIDEN(T_v, GATHER(T_t, data.deltas, at_lanes(&g->deltas_at, here) + a * g->deltas_per_a
-                + deltas_quotient * g->deltas_per_step + deltas_choice * g->deltas_per_step_2, fault_test_8 & (MASK(0 <= deltas_choice_2)
-                & deltas_test) & live_lanes(live)));
-            centre_choice = SELECT(T_wide_v, fault_test_9, deltas_value, centre_choice);
+                + deltas_index * g->deltas_per_step + deltas_index_2 * g->deltas_per_step_2, deltas_choice_inside_2
+                & (MASK(0 <= deltas_choice_3) & MASK(deltas_choice_3 < g->deltas_size_2)) & live_lanes(live)));
+            centre_choice = SELECT(T_wide_v, centre_choice_test, deltas_value, centre_choice);
         }
-        const truth_v fault_test_10 = MASK(a < g->host_7);
-        const truth_v anchors_test = MASK(0 <= a) & fault_test_10;
+        const truth_v anchors_inside = MASK(0 <= a) & MASK(a < g->centre_size);
+        const truth_v length_choice_test = MASK(a < g->centre_size);
         T_wide_v length_choice = (T_wide_v)0.0f;
-        if (any_lane(fault_test_10)) {
+        if (any_lane(length_choice_test)) {
             const T_wide_v anchors_value = WIDEN(T_v, GATHER(T_t, data.anchors, at_lanes(&g->anchors_at, here) + a * g->anchors_per_a,
-                anchors_test & live_lanes(live)));
-            length_choice = SELECT(T_wide_v, fault_test_10, anchors_value, length_choice);
+                anchors_inside & live_lanes(live)));
+            length_choice = SELECT(T_wide_v, length_choice_test, anchors_value, length_choice);
         }
         const ix_v across_quotient = quotient_lanes(pixel, g->by_W);
         const T_wide_v down = CAST(T_wide_v, across_quotient) / g->spatial_scale;
+        const truth_v centre_choice_test_2 = MASK(a < g->centre_size);
         T_wide_v centre_choice_2 = (T_wide_v)0.0f;
-        if (any_lane(fault_test_10)) {
+        if (any_lane(centre_choice_test_2)) {
             const T_wide_v anchors_value = WIDEN(T_v, GATHER(T_t, data.anchors, at_lanes(&g->anchors_at_2, here) + a * g->anchors_per_a,
-                anchors_test & live_lanes(live)));
-            centre_choice_2 = SELECT(T_wide_v, fault_test_10, anchors_value, centre_choice_2);
+                anchors_inside & live_lanes(live)));
+            centre_choice_2 = SELECT(T_wide_v, centre_choice_test_2, anchors_value, centre_choice_2);
         }
         const T_wide_v centre_sum = centre_choice_2 + down;
         const T_wide_v length = length_choice + down - centre_sum + (T_wide_t)1.0f;
         const T_wide_v centre = MULTIPLY_ADD(T_wide_v, (T_wide_t)0.5f + centre_choice, length, centre_sum);
-        const ix_v deltas_sum_2 = deltas_product + 3;
-        const ix_v fault_choice_3 = OPT_layout == is_NCHW ? deltas_sum_2 : deltas_quotient;
-        const truth_v fault_test_11 = MASK(0 <= fault_choice_3);
-        const truth_v fault_test_12 = fault_test_11 & MASK(fault_choice_3 < g->host_4);
-        const truth_v fault_test_13 = fault_test_12 & fault_test_7;
-        const ix_v deltas_choice_3 = OPT_layout == is_NCHW ? deltas_choice : deltas_sum_2;
-        const truth_v deltas_test_2 = MASK(deltas_choice_3 < g->host_6);
-        const truth_v fault_test_14 = fault_test_13 & deltas_test_2;
+        const ix_v deltas_place_2 = deltas_product + 3;
+        const ix_v deltas_choice_4 = OPT_layout == is_NCHW ? deltas_place_2 : deltas_index;
+        const truth_v deltas_choice_inside_3 = MASK(0 <= deltas_choice_4) & MASK(deltas_choice_4 < g->deltas_size) & deltas_choice_inside;
+        const ix_v deltas_choice_5 = OPT_layout == is_NCHW ? deltas_index_2 : deltas_place_2;
+        const truth_v reach_choice_test = deltas_choice_inside_3 & MASK(deltas_choice_5 < g->deltas_size_2);
         T_wide_v reach_choice = (T_wide_v)0.0f;
-        if (any_lane(fault_test_14)) {
+        if (any_lane(reach_choice_test)) {
             const T_wide_v deltas_value = WIDEN(T_v, GATHER(T_t, data.deltas, at_lanes(&g->deltas_at_2, here) + a * g->deltas_per_a
-                + deltas_quotient * g->deltas_per_step + deltas_choice * g->deltas_per_step_2, fault_test_13 & (MASK(0 <= deltas_choice_3)
-                & deltas_test_2) & live_lanes(live)));
-            reach_choice = SELECT(T_wide_v, fault_test_14, deltas_value, reach_choice);
+                + deltas_index * g->deltas_per_step + deltas_index_2 * g->deltas_per_step_2, deltas_choice_inside_3
+                & (MASK(0 <= deltas_choice_5) & MASK(deltas_choice_5 < g->deltas_size_2)) & live_lanes(live)));
+            reach_choice = SELECT(T_wide_v, reach_choice_test, deltas_value, reach_choice);
         }
         const T_wide_v reach = ROUNDED_PRODUCT(T_wide_v, (T_wide_t)0.5f * length,
             EXP(T_wide_v, MIN(T_wide_v, reach_choice, (T_wide_v)(LOG(T_wide_t, (T_wide_t)62.5f)))));
-        const ix_v fault_choice_4 = OPT_layout == is_NCHW ? deltas_product : deltas_quotient;
-        const truth_v fault_test_15 = MASK(0 <= fault_choice_4);
-        const truth_v fault_test_16 = fault_test_15 & MASK(fault_choice_4 < g->host_4);
-        const truth_v fault_test_17 = fault_test_16 & fault_test_7;
-        const ix_v deltas_choice_4 = OPT_layout == is_NCHW ? deltas_choice : deltas_product;
-        const truth_v deltas_test_3 = MASK(deltas_choice_4 < g->host_6);
-        const truth_v fault_test_18 = fault_test_17 & deltas_test_3;
-        const ix_v deltas_sum_3 = deltas_product + 2;
-        const ix_v fault_choice_5 = OPT_layout == is_NCHW ? deltas_sum_3 : deltas_quotient;
-        const truth_v fault_test_19 = MASK(0 <= fault_choice_5);
-        const truth_v fault_test_20 = fault_test_19 & MASK(fault_choice_5 < g->host_4);
-        const truth_v fault_test_21 = fault_test_20 & fault_test_7;
-        const ix_v deltas_choice_5 = OPT_layout == is_NCHW ? deltas_choice : deltas_sum_3;
-        const truth_v deltas_test_4 = MASK(deltas_choice_5 < g->host_6);
-        const truth_v fault_test_22 = fault_test_21 & deltas_test_4;
+        const truth_v boxes_choice_test = MASK(p2 == 3);
         T_wide_v boxes_choice = (T_wide_v)0.0f;
-        if (any_lane(fault_test)) {
+        if (any_lane(boxes_choice_test)) {
             const T_wide_v y1 = MIN(T_wide_v, MAX(T_wide_v, centre + reach - (T_wide_t)convert_truth_i32(OPT_correct_coords),
                 (T_wide_v)0.0f), (T_wide_v)(g->image_size_0_minus_one));
             boxes_choice = y1;
         }
-        if (any_lane(!fault_test)) {
+        if (any_lane(!boxes_choice_test)) {
+            const ix_v deltas_choice_6 = OPT_layout == is_NCHW ? deltas_product : deltas_index;
+            const truth_v deltas_choice_inside_4 = MASK(0 <= deltas_choice_6) & MASK(deltas_choice_6 < g->deltas_size)
+                & deltas_choice_inside;
+            const ix_v deltas_choice_7 = OPT_layout == is_NCHW ? deltas_index_2 : deltas_product;
+            const truth_v centre_choice_test_3 = deltas_choice_inside_4 & MASK(deltas_choice_7 < g->deltas_size_2);
             T_wide_v centre_choice_3 = (T_wide_v)0.0f;
-            if (any_lane(fault_test_18)) {
+            if (any_lane(centre_choice_test_3)) {
                 const T_wide_v deltas_value = WIDEN(T_v, GATHER(T_t, data.deltas, at_lanes(&g->deltas_at_3, here) + a * g->deltas_per_a
-                    + deltas_quotient * g->deltas_per_step + deltas_choice * g->deltas_per_step_2, fault_test_17
-                    & (MASK(0 <= deltas_choice_4) & deltas_test_3) & live_lanes(live)));
-                centre_choice_3 = SELECT(T_wide_v, fault_test_18, deltas_value, centre_choice_3);
+                    + deltas_index * g->deltas_per_step + deltas_index_2 * g->deltas_per_step_2, deltas_choice_inside_4
+                    & (MASK(0 <= deltas_choice_7) & MASK(deltas_choice_7 < g->deltas_size_2)) & live_lanes(live)));
+                centre_choice_3 = SELECT(T_wide_v, centre_choice_test_3, deltas_value, centre_choice_3);
             }
+            const truth_v length_choice_test_2 = MASK(a < g->centre_size);
             T_wide_v length_choice_2 = (T_wide_v)0.0f;
-            if (any_lane(fault_test_10)) {
+            if (any_lane(length_choice_test_2)) {
                 const T_wide_v anchors_value = WIDEN(T_v, GATHER(T_t, data.anchors, at_lanes(&g->anchors_at_3, here) + a * g->anchors_per_a,
-                    anchors_test & live_lanes(live)));
-                length_choice_2 = SELECT(T_wide_v, fault_test_10, anchors_value, length_choice_2);
+                    anchors_inside & live_lanes(live)));
+                length_choice_2 = SELECT(T_wide_v, length_choice_test_2, anchors_value, length_choice_2);
             }
-            const T_wide_v my_across = CAST(T_wide_v, g->host_8 != 0 ? (ix_v)0 : pixel - across_quotient * g->W) / g->spatial_scale;
+            const T_wide_v my_across = CAST(T_wide_v, g->W_is_zero != 0 ? (ix_v)0 : pixel - across_quotient * g->W) / g->spatial_scale;
+            const truth_v centre_choice_test_4 = MASK(a < g->centre_size);
             T_wide_v centre_choice_4 = (T_wide_v)0.0f;
-            if (any_lane(fault_test_10)) {
+            if (any_lane(centre_choice_test_4)) {
                 const T_wide_v anchors_value = WIDEN(T_v, GATHER(T_t, data.anchors, at_lanes(&g->anchors_at_4, here) + a * g->anchors_per_a,
-                    anchors_test & live_lanes(live)));
-                centre_choice_4 = SELECT(T_wide_v, fault_test_10, anchors_value, centre_choice_4);
+                    anchors_inside & live_lanes(live)));
+                centre_choice_4 = SELECT(T_wide_v, centre_choice_test_4, anchors_value, centre_choice_4);
             }
             const T_wide_v centre_sum_2 = centre_choice_4 + my_across;
             const T_wide_v length_2 = length_choice_2 + my_across - centre_sum_2 + (T_wide_t)1.0f;
             const T_wide_v centre_2 = MULTIPLY_ADD(T_wide_v, (T_wide_t)0.5f + centre_choice_3, length_2, centre_sum_2);
+            const ix_v deltas_place_3 = deltas_product + 2;
+            const ix_v deltas_choice_8 = OPT_layout == is_NCHW ? deltas_place_3 : deltas_index;
+            const truth_v deltas_choice_inside_5 = MASK(0 <= deltas_choice_8) & MASK(deltas_choice_8 < g->deltas_size)
+                & deltas_choice_inside;
+            const ix_v deltas_choice_9 = OPT_layout == is_NCHW ? deltas_index_2 : deltas_place_3;
+            const truth_v reach_choice_test_2 = deltas_choice_inside_5 & MASK(deltas_choice_9 < g->deltas_size_2);
             T_wide_v reach_choice_2 = (T_wide_v)0.0f;
-            if (any_lane(fault_test_22)) {
+            if (any_lane(reach_choice_test_2)) {
                 const T_wide_v deltas_value = WIDEN(T_v, GATHER(T_t, data.deltas, at_lanes(&g->deltas_at_4, here) + a * g->deltas_per_a
-                    + deltas_quotient * g->deltas_per_step + deltas_choice * g->deltas_per_step_2, fault_test_21
-                    & (MASK(0 <= deltas_choice_5) & deltas_test_4) & live_lanes(live)));
-                reach_choice_2 = SELECT(T_wide_v, fault_test_22, deltas_value, reach_choice_2);
+                    + deltas_index * g->deltas_per_step + deltas_index_2 * g->deltas_per_step_2, deltas_choice_inside_5
+                    & (MASK(0 <= deltas_choice_9) & MASK(deltas_choice_9 < g->deltas_size_2)) & live_lanes(live)));
+                reach_choice_2 = SELECT(T_wide_v, reach_choice_test_2, deltas_value, reach_choice_2);
             }
             const T_wide_v reach_2 = ROUNDED_PRODUCT(T_wide_v, (T_wide_t)0.5f * length_2,
                 EXP(T_wide_v, MIN(T_wide_v, reach_choice_2, (T_wide_v)(LOG(T_wide_t, (T_wide_t)62.5f)))));
@@ -638,40 +577,17 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                 (T_wide_v)0.0f), (T_wide_v)(g->image_size_1_minus_one));
             const T_wide_v y0 = MIN(T_wide_v, MAX(T_wide_v, centre - reach, (T_wide_v)0.0f), (T_wide_v)(g->image_size_0_minus_one));
             const T_wide_v x0 = MIN(T_wide_v, MAX(T_wide_v, centre_2 - reach_2, (T_wide_v)0.0f), (T_wide_v)(g->image_size_1_minus_one));
-            boxes_choice = SELECT(T_wide_v, fault_test, boxes_choice, SELECT(T_wide_v, fault_test_2, x1, SELECT(T_wide_v, fault_test_3, y0,
-                x0)));
+            boxes_choice = SELECT(T_wide_v, boxes_choice_test, boxes_choice, SELECT(T_wide_v, MASK(p2 == 2), x1,
+                SELECT(T_wide_v, MASK(p2 == 1), y0, x0)));
         }
-        i32_v fault_choice_6;
-        if (interior) {
-            fault_choice_6 = (i32_v)0;
-        } else {
-            const i32 fault_choice_7 = g->host_3 != 0 ? 0 : 1;
-            const i32_v fault_max = max_i32_v((i32_v)fault_choice_7, fault_test_6 ? (i32_v)fault_choice_7 : (i32_v)0);
-            const i32_v fault_max_2 = max_i32_v(max_i32_v(max_i32_v((i32_v)fault_choice_7, fault_test_4 ? (i32_v)fault_choice_7 : (i32_v)0),
-                fault_test_5 ? fault_max : (i32_v)0), fault_test_8 ? (i32_v)fault_choice_7 : (i32_v)0);
-            const i32_v fault_max_3 = max_i32_v(max_i32_v((i32_v)fault_choice_7, fault_test_10 ? (i32_v)fault_choice_7 : (i32_v)0),
-                (i32_v)fault_choice_7);
-            const i32_v fault_max_4 = max_i32_v(max_i32_v(max_i32_v((i32_v)fault_choice_7, fault_test_11 ? (i32_v)fault_choice_7
-                : (i32_v)0), fault_test_12 ? fault_max : (i32_v)0), fault_test_13 ? (i32_v)fault_choice_7 : (i32_v)0);
-            const i32_v fault_max_5 = max_i32_v(max_i32_v(max_i32_v(fault_max_2, fault_test_9 ? (i32_v)fault_choice_7 : (i32_v)0),
-                fault_max_3), max_i32_v(fault_max_3, max_i32_v(fault_max_4, fault_test_14 ? (i32_v)fault_choice_7 : (i32_v)0)));
-            const i32_v fault_max_6 = max_i32_v(max_i32_v(max_i32_v((i32_v)fault_choice_7, fault_test_15 ? (i32_v)fault_choice_7
-                : (i32_v)0), fault_test_16 ? fault_max : (i32_v)0), fault_test_17 ? (i32_v)fault_choice_7 : (i32_v)0);
-            const i32_v fault_max_7 = max_i32_v(max_i32_v(max_i32_v((i32_v)fault_choice_7, fault_test_19 ? (i32_v)fault_choice_7
-                : (i32_v)0), fault_test_20 ? fault_max : (i32_v)0), fault_test_21 ? (i32_v)fault_choice_7 : (i32_v)0);
-            const i32_v fault_max_8 = max_i32_v(max_i32_v(max_i32_v(fault_max_6, fault_test_18 ? (i32_v)fault_choice_7 : (i32_v)0),
-                fault_max_3), max_i32_v(fault_max_3, max_i32_v(fault_max_7, fault_test_22 ? (i32_v)fault_choice_7 : (i32_v)0)));
-            fault_choice_6 = fault_test ? fault_max_5 : fault_test_2 ? fault_max_8 : fault_test_3 ? fault_max_5 : fault_max_8;
-        }
-        report_lanes(data.status, data.token, fault_choice_6, live);
+        report(data.status, data.token, interior ? 0 : g->fault_in_bounds != 0 ? 0 : 1);
         WRITE(T_wide_t, data.boxes, across(&g->boxes_at, here, 0), live, boxes_choice);
     }
 }
 
 #include "frames/map_coarsened_interior_repeatable.cl"
-KERNEL(generate_proposals_4_map_masked)(GIVEN_GEOMETRY given, __global const i32 *restrict top_k_places,
-    __global const T_t *restrict deltas, __global const T_t *restrict anchors, __global T_wide_t *restrict boxes,
-    __global u32 *restrict status, u32 token) {
+KERNEL(generate_proposals_4_map_masked)(GIVEN_GEOMETRY given, INPUT(i32) top_k_places, INPUT(T_t) deltas, INPUT(T_t) anchors,
+    OUTPUT(T_wide_t) boxes, OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){top_k_places, deltas, anchors, boxes, status, token});
 }
@@ -686,113 +602,85 @@ typedef struct SLOT {
         deltas_at_4;
     Reach top_k_places_reach, deltas_reach, anchors_reach, boxes_reach;
     Divisor by_A, by_width, by_W;
-    ix host, host_2, my_P_times_Q_times_R, host_3, A, host_4, host_5, width, Q, host_6, deltas_per_a, deltas_per_step, deltas_per_step_2,
-        host_7, anchors_per_a, host_8, W;
+    ix A_is_zero, top_k_places_in_bounds, P_times_Q_times_R, fault_in_bounds, A, deltas_size, width_is_zero, width, Q, deltas_size_2,
+        deltas_per_a, deltas_per_step, deltas_per_step_2, centre_size, anchors_per_a, W_is_zero, W;
 } Geometry;
-typedef struct {
-    __global const i32 *top_k_places;
-    __global const T_t *deltas;
-    __global const T_t *anchors;
-    __global T_wide_t *boxes;
-    __global u32 *status;
-    u32 token;
-} Buffers;
+typedef struct { __global const i32 *top_k_places; __global const T_t *deltas, *anchors; __global T_wide_t *boxes; __global u32 *status;
+    u32 token; } Buffers;
 
 // Writes boxes at the point p.
 INLINE void compute(const Geometry *g, Buffers data, Point p) {
     const ix p2 = form_at(&g->p_at, p);
-    const truth fault_test = p2 == 3;
     const ix n = form_at(&g->n_at, p);
-    const i32 top_k_places_read = g->host_2 != 0 && n < g->my_P_times_Q_times_R && g->host_3 != 0
+    const i32 top_k_places_read = g->top_k_places_in_bounds != 0 && n < g->P_times_Q_times_R && g->fault_in_bounds != 0
         ? data.top_k_places[form_at(&g->top_k_places_at, p)] : 0;
-    const ix a_converted = (ix)(i32)(i64)top_k_places_read;
-    const ix pixel = quotient(a_converted, g->by_A);
-    const ix a = g->host != 0 ? 0 : a_converted - pixel * g->A;
+    const ix pixel = quotient((ix)(i32)(i64)top_k_places_read, g->by_A);
+    const ix a = g->A_is_zero != 0 ? 0 : (ix)(i32)(i64)top_k_places_read - pixel * g->A;
     const ix deltas_product = 4 * a;
-    const ix deltas_sum = deltas_product + 1;
-    const ix deltas_quotient = quotient(pixel, g->by_width);
-    const ix fault_choice = OPT_layout == is_NCHW ? deltas_sum : deltas_quotient;
-    const truth fault_test_2 = 0 <= fault_choice;
-    const truth fault_test_3 = fault_test_2 && fault_choice < g->host_4;
-    const ix deltas_choice = g->host_5 != 0 ? 0 : pixel - deltas_quotient * g->width;
-    const ix fault_choice_2 = OPT_layout == is_NCHW ? deltas_quotient : deltas_choice;
-    const truth fault_test_4 = 0 <= fault_choice_2;
-    const truth fault_test_5 = fault_test_4 && fault_choice_2 < g->Q;
-    const truth fault_test_6 = fault_test_3 && fault_test_5;
-    const ix deltas_choice_2 = OPT_layout == is_NCHW ? deltas_choice : deltas_sum;
-    const truth deltas_test = deltas_choice_2 < g->host_6;
-    const truth fault_test_7 = fault_test_6 && deltas_test;
-    const T_wide_t centre_choice = fault_test_7 ? WIDEN(T_t, fault_test_6 && (0 <= deltas_choice_2 && deltas_test)
-        ? data.deltas[form_at(&g->deltas_at, p) + a * g->deltas_per_a + deltas_quotient * g->deltas_per_step + deltas_choice
-        * g->deltas_per_step_2] : (T_t)0) : (T_wide_t)0.0f;
-    const truth fault_test_8 = a < g->host_7;
-    const truth anchors_test = 0 <= a && fault_test_8;
-    const T_wide_t length_choice = fault_test_8 ? WIDEN(T_t, anchors_test ? data.anchors[form_at(&g->anchors_at, p) + a * g->anchors_per_a]
-        : (T_t)0) : (T_wide_t)0.0f;
+    const ix deltas_place = deltas_product + 1;
+    const ix deltas_index = quotient(pixel, g->by_width);
+    const ix deltas_choice = OPT_layout == is_NCHW ? deltas_place : deltas_index;
+    const ix deltas_index_2 = g->width_is_zero != 0 ? 0 : pixel - deltas_index * g->width;
+    const ix deltas_choice_2 = OPT_layout == is_NCHW ? deltas_index : deltas_index_2;
+    const truth deltas_choice_inside = 0 <= deltas_choice_2 && deltas_choice_2 < g->Q;
+    const truth deltas_choice_inside_2 = 0 <= deltas_choice && deltas_choice < g->deltas_size && deltas_choice_inside;
+    const ix deltas_choice_3 = OPT_layout == is_NCHW ? deltas_index_2 : deltas_place;
+    const T_wide_t centre_choice = deltas_choice_inside_2 && deltas_choice_3 < g->deltas_size_2 ? WIDEN(T_t, deltas_choice_inside_2
+        && (0 <= deltas_choice_3 && deltas_choice_3 < g->deltas_size_2) ? data.deltas[form_at(&g->deltas_at, p) + a * g->deltas_per_a
+        + deltas_index * g->deltas_per_step + deltas_index_2 * g->deltas_per_step_2] : (T_t)0) : (T_wide_t)0.0f;
+    const truth anchors_inside = 0 <= a && a < g->centre_size;
+    const T_wide_t length_choice = a < g->centre_size ? WIDEN(T_t, anchors_inside ? data.anchors[form_at(&g->anchors_at, p) + a
+        * g->anchors_per_a] : (T_t)0) : (T_wide_t)0.0f;
     const ix across_quotient = quotient(pixel, g->by_W);
     const T_wide_t down = (T_wide_t)across_quotient / g->spatial_scale;
-    const T_wide_t centre_choice_2 = fault_test_8 ? WIDEN(T_t, anchors_test ? data.anchors[form_at(&g->anchors_at_2, p) + a
+    const T_wide_t centre_choice_2 = a < g->centre_size ? WIDEN(T_t, anchors_inside ? data.anchors[form_at(&g->anchors_at_2, p) + a
         * g->anchors_per_a] : (T_t)0) : (T_wide_t)0.0f;
     const T_wide_t centre_sum = centre_choice_2 + down;
     const T_wide_t length = length_choice + down - centre_sum + (T_wide_t)1.0f;
     const T_wide_t centre = MULTIPLY_ADD(T_wide_t, (T_wide_t)0.5f + centre_choice, length, centre_sum);
-    const ix deltas_sum_2 = deltas_product + 3;
-    const ix fault_choice_3 = OPT_layout == is_NCHW ? deltas_sum_2 : deltas_quotient;
-    const truth fault_test_9 = 0 <= fault_choice_3;
-    const truth fault_test_10 = fault_test_9 && fault_choice_3 < g->host_4;
-    const truth fault_test_11 = fault_test_10 && fault_test_5;
-    const ix deltas_choice_3 = OPT_layout == is_NCHW ? deltas_choice : deltas_sum_2;
-    const truth deltas_test_2 = deltas_choice_3 < g->host_6;
-    const truth fault_test_12 = fault_test_11 && deltas_test_2;
-    const T_wide_t reach_choice = fault_test_12 ? WIDEN(T_t, fault_test_11 && (0 <= deltas_choice_3 && deltas_test_2)
-        ? data.deltas[form_at(&g->deltas_at_2, p) + a * g->deltas_per_a + deltas_quotient * g->deltas_per_step + deltas_choice
-        * g->deltas_per_step_2] : (T_t)0) : (T_wide_t)0.0f;
+    const ix deltas_place_2 = deltas_product + 3;
+    const ix deltas_choice_4 = OPT_layout == is_NCHW ? deltas_place_2 : deltas_index;
+    const truth deltas_choice_inside_3 = 0 <= deltas_choice_4 && deltas_choice_4 < g->deltas_size && deltas_choice_inside;
+    const ix deltas_choice_5 = OPT_layout == is_NCHW ? deltas_index_2 : deltas_place_2;
+    const T_wide_t reach_choice = deltas_choice_inside_3 && deltas_choice_5 < g->deltas_size_2 ? WIDEN(T_t, deltas_choice_inside_3
+        && (0 <= deltas_choice_5 && deltas_choice_5 < g->deltas_size_2) ? data.deltas[form_at(&g->deltas_at_2, p) + a * g->deltas_per_a
+        + deltas_index * g->deltas_per_step + deltas_index_2 * g->deltas_per_step_2] : (T_t)0) : (T_wide_t)0.0f;
     const T_wide_t reach = ROUNDED_PRODUCT(T_wide_t, (T_wide_t)0.5f * length,
         EXP(T_wide_t, MIN(T_wide_t, reach_choice, LOG(T_wide_t, (T_wide_t)62.5f))));
-    const truth fault_test_13 = p2 == 2;
-    const ix fault_choice_4 = OPT_layout == is_NCHW ? deltas_product : deltas_quotient;
-    const truth fault_test_14 = 0 <= fault_choice_4;
-    const truth fault_test_15 = fault_test_14 && fault_choice_4 < g->host_4;
-    const truth fault_test_16 = fault_test_15 && fault_test_5;
-    const ix deltas_choice_4 = OPT_layout == is_NCHW ? deltas_choice : deltas_product;
-    const truth deltas_test_3 = deltas_choice_4 < g->host_6;
-    const truth fault_test_17 = fault_test_16 && deltas_test_3;
-    const ix deltas_sum_3 = deltas_product + 2;
-    const ix fault_choice_5 = OPT_layout == is_NCHW ? deltas_sum_3 : deltas_quotient;
-    const truth fault_test_18 = 0 <= fault_choice_5;
-    const truth fault_test_19 = fault_test_18 && fault_choice_5 < g->host_4;
-    const truth fault_test_20 = fault_test_19 && fault_test_5;
-    const ix deltas_choice_5 = OPT_layout == is_NCHW ? deltas_choice : deltas_sum_3;
-    const truth deltas_test_4 = deltas_choice_5 < g->host_6;
-    const truth fault_test_21 = fault_test_20 && deltas_test_4;
-    const truth fault_test_22 = p2 == 1;
     T_wide_t boxes_choice;
-    if (fault_test) {
+    if (p2 == 3) {
         const T_wide_t y1 = MIN(T_wide_t, MAX(T_wide_t, centre + reach - (T_wide_t)convert_truth_i32(OPT_correct_coords), (T_wide_t)0.0f),
             g->image_size_0_minus_one);
         boxes_choice = y1;
     } else {
-        const T_wide_t centre_choice_3 = fault_test_17 ? WIDEN(T_t, fault_test_16 && (0 <= deltas_choice_4 && deltas_test_3)
-            ? data.deltas[form_at(&g->deltas_at_3, p) + a * g->deltas_per_a + deltas_quotient * g->deltas_per_step + deltas_choice
-            * g->deltas_per_step_2] : (T_t)0) : (T_wide_t)0.0f;
-        const T_wide_t length_choice_2 = fault_test_8 ? WIDEN(T_t, anchors_test ? data.anchors[form_at(&g->anchors_at_3, p) + a
+        const ix deltas_choice_6 = OPT_layout == is_NCHW ? deltas_product : deltas_index;
+        const truth deltas_choice_inside_4 = 0 <= deltas_choice_6 && deltas_choice_6 < g->deltas_size && deltas_choice_inside;
+        const ix deltas_choice_7 = OPT_layout == is_NCHW ? deltas_index_2 : deltas_product;
+        const T_wide_t centre_choice_3 = deltas_choice_inside_4 && deltas_choice_7 < g->deltas_size_2 ? WIDEN(T_t, deltas_choice_inside_4
+            && (0 <= deltas_choice_7 && deltas_choice_7 < g->deltas_size_2) ? data.deltas[form_at(&g->deltas_at_3, p) + a * g->deltas_per_a
+            + deltas_index * g->deltas_per_step + deltas_index_2 * g->deltas_per_step_2] : (T_t)0) : (T_wide_t)0.0f;
+        const T_wide_t length_choice_2 = a < g->centre_size ? WIDEN(T_t, anchors_inside ? data.anchors[form_at(&g->anchors_at_3, p) + a
             * g->anchors_per_a] : (T_t)0) : (T_wide_t)0.0f;
-        const T_wide_t my_across = (T_wide_t)(g->host_8 != 0 ? 0 : pixel - across_quotient * g->W) / g->spatial_scale;
-        const T_wide_t centre_choice_4 = fault_test_8 ? WIDEN(T_t, anchors_test ? data.anchors[form_at(&g->anchors_at_4, p) + a
+        const T_wide_t my_across = (T_wide_t)(g->W_is_zero != 0 ? 0 : pixel - across_quotient * g->W) / g->spatial_scale;
+        const T_wide_t centre_choice_4 = a < g->centre_size ? WIDEN(T_t, anchors_inside ? data.anchors[form_at(&g->anchors_at_4, p) + a
             * g->anchors_per_a] : (T_t)0) : (T_wide_t)0.0f;
         const T_wide_t centre_sum_2 = centre_choice_4 + my_across;
         const T_wide_t length_2 = length_choice_2 + my_across - centre_sum_2 + (T_wide_t)1.0f;
         const T_wide_t centre_2 = MULTIPLY_ADD(T_wide_t, (T_wide_t)0.5f + centre_choice_3, length_2, centre_sum_2);
-        const T_wide_t reach_choice_2 = fault_test_21 ? WIDEN(T_t, fault_test_20 && (0 <= deltas_choice_5 && deltas_test_4)
-            ? data.deltas[form_at(&g->deltas_at_4, p) + a * g->deltas_per_a + deltas_quotient * g->deltas_per_step + deltas_choice
-            * g->deltas_per_step_2] : (T_t)0) : (T_wide_t)0.0f;
+        const ix deltas_place_3 = deltas_product + 2;
+        const ix deltas_choice_8 = OPT_layout == is_NCHW ? deltas_place_3 : deltas_index;
+        const truth deltas_choice_inside_5 = 0 <= deltas_choice_8 && deltas_choice_8 < g->deltas_size && deltas_choice_inside;
+        const ix deltas_choice_9 = OPT_layout == is_NCHW ? deltas_index_2 : deltas_place_3;
+        const T_wide_t reach_choice_2 = deltas_choice_inside_5 && deltas_choice_9 < g->deltas_size_2 ? WIDEN(T_t, deltas_choice_inside_5
+            && (0 <= deltas_choice_9 && deltas_choice_9 < g->deltas_size_2) ? data.deltas[form_at(&g->deltas_at_4, p) + a * g->deltas_per_a
+            + deltas_index * g->deltas_per_step + deltas_index_2 * g->deltas_per_step_2] : (T_t)0) : (T_wide_t)0.0f;
         const T_wide_t reach_2 = ROUNDED_PRODUCT(T_wide_t, (T_wide_t)0.5f * length_2,
             EXP(T_wide_t, MIN(T_wide_t, reach_choice_2, LOG(T_wide_t, (T_wide_t)62.5f))));
-        if (fault_test_13) {
+        if (p2 == 2) {
             const T_wide_t x1 = MIN(T_wide_t, MAX(T_wide_t, centre_2 + reach_2 - (T_wide_t)convert_truth_i32(OPT_correct_coords),
                 (T_wide_t)0.0f), g->image_size_1_minus_one);
             boxes_choice = x1;
-        } else if (fault_test_22) {
+        } else if (p2 == 1) {
             const T_wide_t y0 = MIN(T_wide_t, MAX(T_wide_t, centre - reach, (T_wide_t)0.0f), g->image_size_0_minus_one);
             boxes_choice = y0;
         } else {
@@ -800,33 +688,13 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
             boxes_choice = x0;
         }
     }
-    const i32 fault_choice_6 = g->host_3 != 0 ? 0 : 1;
-    const i32 fault_max = max_i32(fault_choice_6, fault_test_4 ? fault_choice_6 : 0);
-    const i32 fault_max_2 = max_i32(max_i32(max_i32(max_i32(fault_choice_6, fault_test_2 ? fault_choice_6 : 0), fault_test_3 ? fault_max
-        : 0), fault_test_6 ? fault_choice_6 : 0), fault_test_7 ? fault_choice_6 : 0);
-    const i32 fault_max_3 = max_i32(max_i32(fault_choice_6, fault_test_8 ? fault_choice_6 : 0), fault_choice_6);
-    const i32 fault_max_4 = max_i32(max_i32(max_i32(max_i32(fault_choice_6, fault_test_9 ? fault_choice_6 : 0), fault_test_10 ? fault_max
-        : 0), fault_test_11 ? fault_choice_6 : 0), fault_test_12 ? fault_choice_6 : 0);
-    const i32 fault_max_5 = max_i32(max_i32(fault_max_2, fault_max_3), max_i32(fault_max_3, fault_max_4));
-    i32 fault_choice_7;
-    if (fault_test) {
-        fault_choice_7 = fault_max_5;
-    } else {
-        const i32 fault_max_6 = max_i32(max_i32(max_i32(max_i32(fault_choice_6, fault_test_14 ? fault_choice_6 : 0), fault_test_15
-            ? fault_max : 0), fault_test_16 ? fault_choice_6 : 0), fault_test_17 ? fault_choice_6 : 0);
-        const i32 fault_max_7 = max_i32(max_i32(max_i32(max_i32(fault_choice_6, fault_test_18 ? fault_choice_6 : 0), fault_test_19
-            ? fault_max : 0), fault_test_20 ? fault_choice_6 : 0), fault_test_21 ? fault_choice_6 : 0);
-        const i32 fault_max_8 = max_i32(max_i32(fault_max_6, fault_max_3), max_i32(fault_max_3, fault_max_7));
-        fault_choice_7 = fault_test_13 ? fault_max_8 : fault_test_22 ? fault_max_5 : fault_max_8;
-    }
-    report(data.status, data.token, fault_choice_7);
+    report(data.status, data.token, g->fault_in_bounds != 0 ? 0 : 1);
     data.boxes[form_at(&g->boxes_at, p)] = boxes_choice;
 }
 
 #include "frames/general.cl"
-__kernel void generate_proposals_4_general(GIVEN_GEOMETRY given, __global const i32 *restrict top_k_places,
-    __global const T_t *restrict deltas, __global const T_t *restrict anchors, __global T_wide_t *restrict boxes,
-    __global u32 *restrict status, u32 token) {
+__kernel void generate_proposals_4_general(GIVEN_GEOMETRY given, INPUT(i32) top_k_places, INPUT(T_t) deltas, INPUT(T_t) anchors,
+    OUTPUT(T_wide_t) boxes, OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){top_k_places, deltas, anchors, boxes, status, token});
 }
@@ -841,176 +709,140 @@ typedef struct SLOT {
     Box interior, box;
     Reach top_k_places_reach, deltas_reach, anchors_reach, top_k_keys_reach, nms_top_k_x_reach;
     Divisor by_A, by_width, by_W;
-    ix host, host_2, host_3, A, host_4, host_5, width, Q, host_6, deltas_per_a, deltas_per_step, deltas_per_step_2, host_7, anchors_per_a,
-        host_8, W;
+    ix A_is_zero, top_k_keys_in_bounds, fault_in_bounds, A, deltas_size, width_is_zero, width, Q, deltas_size_2, deltas_per_a,
+        deltas_per_step, deltas_per_step_2, centre_size, anchors_per_a, W_is_zero, W;
 } Geometry;
-typedef struct {
-    __global const i32 *top_k_places;
-    __global const T_t *deltas;
-    __global const T_t *anchors;
-    __global const T_t *top_k_keys;
-    __global T_wide_t *nms_top_k_x;
-    __global u32 *status;
-    u32 token;
-} Buffers;
+typedef struct { __global const i32 *top_k_places; __global const T_t *deltas, *anchors, *top_k_keys; __global T_wide_t *nms_top_k_x;
+    __global u32 *status; u32 token; } Buffers;
 
 #if BUILD_generate_proposals_5_map
 // Writes nms_top_k_x for `live` points from p on, which share their subscripts.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior) {
-    const truth_v top_k_keys_test = EVERY(g->host_2 != 0) & (EVERY(interior) | lanes_in_box(&g->box, p)) & EVERY(g->host_3 != 0);
-    const i32_v top_k_places_read = GATHER(i32, data.top_k_places, (ix_v)(form_at(&g->top_k_places_at, p)), top_k_keys_test
+    const truth_v top_k_places_inside = EVERY(g->top_k_keys_in_bounds != 0) & (EVERY(interior) | lanes_in_box(&g->box, p))
+        & EVERY(g->fault_in_bounds != 0);
+    const i32_v top_k_places_read = GATHER(i32, data.top_k_places, (ix_v)(form_at(&g->top_k_places_at, p)), top_k_places_inside
         & live_lanes(live));
-    const ix_v a_converted = CAST(ix_v, CAST(i32_v, CAST(i64_v, top_k_places_read)));
-    const ix_v pixel = quotient_lanes(a_converted, g->by_A);
-    const ix_v a = g->host != 0 ? (ix_v)0 : a_converted - pixel * g->A;
+    const ix_v pixel = quotient_lanes(CAST(ix_v, CAST(i32_v, CAST(i64_v, top_k_places_read))), g->by_A);
+    const ix_v a = g->A_is_zero != 0 ? (ix_v)0 : CAST(ix_v, CAST(i32_v, CAST(i64_v, top_k_places_read))) - pixel * g->A;
     const ix_v deltas_product = 4 * a;
-    const ix_v deltas_quotient = quotient_lanes(pixel, g->by_width);
-    const ix_v fault_choice = OPT_layout == is_NCHW ? deltas_product : deltas_quotient;
-    const truth_v fault_test = MASK(0 <= fault_choice);
-    const truth_v fault_test_2 = fault_test & MASK(fault_choice < g->host_4);
-    const ix_v deltas_choice = g->host_5 != 0 ? (ix_v)0 : pixel - deltas_quotient * g->width;
-    const ix_v fault_choice_2 = OPT_layout == is_NCHW ? deltas_quotient : deltas_choice;
-    const truth_v fault_test_3 = MASK(0 <= fault_choice_2);
-    const truth_v fault_test_4 = fault_test_3 & MASK(fault_choice_2 < g->Q);
-    const truth_v fault_test_5 = fault_test_2 & fault_test_4;
-    const ix_v deltas_choice_2 = OPT_layout == is_NCHW ? deltas_choice : deltas_product;
-    const truth_v deltas_test = MASK(deltas_choice_2 < g->host_6);
-    const truth_v fault_test_6 = fault_test_5 & deltas_test;
+    const ix_v deltas_index = quotient_lanes(pixel, g->by_width);
+    const ix_v deltas_choice = OPT_layout == is_NCHW ? deltas_product : deltas_index;
+    const ix_v deltas_index_2 = g->width_is_zero != 0 ? (ix_v)0 : pixel - deltas_index * g->width;
+    const ix_v deltas_choice_2 = OPT_layout == is_NCHW ? deltas_index : deltas_index_2;
+    const truth_v deltas_choice_inside = MASK(0 <= deltas_choice_2) & MASK(deltas_choice_2 < g->Q);
+    const truth_v deltas_choice_inside_2 = MASK(0 <= deltas_choice) & MASK(deltas_choice < g->deltas_size) & deltas_choice_inside;
+    const ix_v deltas_choice_3 = OPT_layout == is_NCHW ? deltas_index_2 : deltas_product;
+    const truth_v centre_choice_test = deltas_choice_inside_2 & MASK(deltas_choice_3 < g->deltas_size_2);
     T_wide_v centre_choice = (T_wide_v)0.0f;
-    if (any_lane(fault_test_6)) {
-        const T_wide_v deltas_value = WIDEN(T_v, GATHER(T_t, data.deltas, at_lanes(&g->deltas_at, p) + a * g->deltas_per_a + deltas_quotient
-            * g->deltas_per_step + deltas_choice * g->deltas_per_step_2, fault_test_5 & (MASK(0 <= deltas_choice_2) & deltas_test)
-            & live_lanes(live)));
-        centre_choice = SELECT(T_wide_v, fault_test_6, deltas_value, centre_choice);
+    if (any_lane(centre_choice_test)) {
+        const T_wide_v deltas_value = WIDEN(T_v, GATHER(T_t, data.deltas, at_lanes(&g->deltas_at, p) + a * g->deltas_per_a + deltas_index
+            * g->deltas_per_step + deltas_index_2 * g->deltas_per_step_2, deltas_choice_inside_2 & (MASK(0 <= deltas_choice_3)
+            & MASK(deltas_choice_3 < g->deltas_size_2)) & live_lanes(live)));
+        centre_choice = SELECT(T_wide_v, centre_choice_test, deltas_value, centre_choice);
     }
-    const truth_v fault_test_7 = MASK(a < g->host_7);
-    const truth_v anchors_test = MASK(0 <= a) & fault_test_7;
+    const truth_v anchors_inside = MASK(0 <= a) & MASK(a < g->centre_size);
+    const truth_v length_choice_test = MASK(a < g->centre_size);
     T_wide_v length_choice = (T_wide_v)0.0f;
-    if (any_lane(fault_test_7)) {
-        const T_wide_v anchors_value = WIDEN(T_v, GATHER(T_t, data.anchors, at_lanes(&g->anchors_at, p) + a * g->anchors_per_a, anchors_test
-            & live_lanes(live)));
-        length_choice = SELECT(T_wide_v, fault_test_7, anchors_value, length_choice);
+    if (any_lane(length_choice_test)) {
+        const T_wide_v anchors_value = WIDEN(T_v, GATHER(T_t, data.anchors, at_lanes(&g->anchors_at, p) + a * g->anchors_per_a,
+            anchors_inside & live_lanes(live)));
+        length_choice = SELECT(T_wide_v, length_choice_test, anchors_value, length_choice);
     }
     const ix_v down_quotient = quotient_lanes(pixel, g->by_W);
-    const T_wide_v my_across = CAST(T_wide_v, g->host_8 != 0 ? (ix_v)0 : pixel - down_quotient * g->W) / g->spatial_scale;
+    const T_wide_v my_across = CAST(T_wide_v, g->W_is_zero != 0 ? (ix_v)0 : pixel - down_quotient * g->W) / g->spatial_scale;
+    const truth_v centre_choice_test_2 = MASK(a < g->centre_size);
     T_wide_v centre_choice_2 = (T_wide_v)0.0f;
-    if (any_lane(fault_test_7)) {
+    if (any_lane(centre_choice_test_2)) {
         const T_wide_v anchors_value = WIDEN(T_v, GATHER(T_t, data.anchors, at_lanes(&g->anchors_at_2, p) + a * g->anchors_per_a,
-            anchors_test & live_lanes(live)));
-        centre_choice_2 = SELECT(T_wide_v, fault_test_7, anchors_value, centre_choice_2);
+            anchors_inside & live_lanes(live)));
+        centre_choice_2 = SELECT(T_wide_v, centre_choice_test_2, anchors_value, centre_choice_2);
     }
     const T_wide_v centre_sum = centre_choice_2 + my_across;
     const T_wide_v length = length_choice + my_across - centre_sum + (T_wide_t)1.0f;
     const T_wide_v centre = MULTIPLY_ADD(T_wide_v, (T_wide_t)0.5f + centre_choice, length, centre_sum);
-    const ix_v deltas_sum = deltas_product + 2;
-    const ix_v fault_choice_3 = OPT_layout == is_NCHW ? deltas_sum : deltas_quotient;
-    const truth_v fault_test_8 = MASK(0 <= fault_choice_3);
-    const truth_v fault_test_9 = fault_test_8 & MASK(fault_choice_3 < g->host_4);
-    const truth_v fault_test_10 = fault_test_9 & fault_test_4;
-    const ix_v deltas_choice_3 = OPT_layout == is_NCHW ? deltas_choice : deltas_sum;
-    const truth_v deltas_test_2 = MASK(deltas_choice_3 < g->host_6);
-    const truth_v fault_test_11 = fault_test_10 & deltas_test_2;
+    const ix_v deltas_place = deltas_product + 2;
+    const ix_v deltas_choice_4 = OPT_layout == is_NCHW ? deltas_place : deltas_index;
+    const truth_v deltas_choice_inside_3 = MASK(0 <= deltas_choice_4) & MASK(deltas_choice_4 < g->deltas_size) & deltas_choice_inside;
+    const ix_v deltas_choice_5 = OPT_layout == is_NCHW ? deltas_index_2 : deltas_place;
+    const truth_v reach_choice_test = deltas_choice_inside_3 & MASK(deltas_choice_5 < g->deltas_size_2);
     T_wide_v reach_choice = (T_wide_v)0.0f;
-    if (any_lane(fault_test_11)) {
-        const T_wide_v deltas_value = WIDEN(T_v, GATHER(T_t, data.deltas, at_lanes(&g->deltas_at_2, p) + a * g->deltas_per_a
-            + deltas_quotient * g->deltas_per_step + deltas_choice * g->deltas_per_step_2, fault_test_10 & (MASK(0 <= deltas_choice_3)
-            & deltas_test_2) & live_lanes(live)));
-        reach_choice = SELECT(T_wide_v, fault_test_11, deltas_value, reach_choice);
+    if (any_lane(reach_choice_test)) {
+        const T_wide_v deltas_value = WIDEN(T_v, GATHER(T_t, data.deltas, at_lanes(&g->deltas_at_2, p) + a * g->deltas_per_a + deltas_index
+            * g->deltas_per_step + deltas_index_2 * g->deltas_per_step_2, deltas_choice_inside_3 & (MASK(0 <= deltas_choice_5)
+            & MASK(deltas_choice_5 < g->deltas_size_2)) & live_lanes(live)));
+        reach_choice = SELECT(T_wide_v, reach_choice_test, deltas_value, reach_choice);
     }
     const T_wide_v reach = ROUNDED_PRODUCT(T_wide_v, (T_wide_t)0.5f * length,
         EXP(T_wide_v, MIN(T_wide_v, reach_choice, (T_wide_v)(LOG(T_wide_t, (T_wide_t)62.5f)))));
     const T_wide_v x1 = MIN(T_wide_v, MAX(T_wide_v, centre + reach - (T_wide_t)convert_truth_i32(OPT_correct_coords), (T_wide_v)0.0f),
         (T_wide_v)(g->image_size_1_minus_one));
     const T_wide_v x0 = MIN(T_wide_v, MAX(T_wide_v, centre - reach, (T_wide_v)0.0f), (T_wide_v)(g->image_size_1_minus_one));
-    const ix_v deltas_sum_2 = deltas_product + 1;
-    const ix_v fault_choice_4 = OPT_layout == is_NCHW ? deltas_sum_2 : deltas_quotient;
-    const truth_v fault_test_12 = MASK(0 <= fault_choice_4);
-    const truth_v fault_test_13 = fault_test_12 & MASK(fault_choice_4 < g->host_4);
-    const truth_v fault_test_14 = fault_test_13 & fault_test_4;
-    const ix_v deltas_choice_4 = OPT_layout == is_NCHW ? deltas_choice : deltas_sum_2;
-    const truth_v deltas_test_3 = MASK(deltas_choice_4 < g->host_6);
-    const truth_v fault_test_15 = fault_test_14 & deltas_test_3;
+    const ix_v deltas_place_2 = deltas_product + 1;
+    const ix_v deltas_choice_6 = OPT_layout == is_NCHW ? deltas_place_2 : deltas_index;
+    const truth_v deltas_choice_inside_4 = MASK(0 <= deltas_choice_6) & MASK(deltas_choice_6 < g->deltas_size) & deltas_choice_inside;
+    const ix_v deltas_choice_7 = OPT_layout == is_NCHW ? deltas_index_2 : deltas_place_2;
+    const truth_v centre_choice_test_3 = deltas_choice_inside_4 & MASK(deltas_choice_7 < g->deltas_size_2);
     T_wide_v centre_choice_3 = (T_wide_v)0.0f;
-    if (any_lane(fault_test_15)) {
-        const T_wide_v deltas_value = WIDEN(T_v, GATHER(T_t, data.deltas, at_lanes(&g->deltas_at_3, p) + a * g->deltas_per_a
-            + deltas_quotient * g->deltas_per_step + deltas_choice * g->deltas_per_step_2, fault_test_14 & (MASK(0 <= deltas_choice_4)
-            & deltas_test_3) & live_lanes(live)));
-        centre_choice_3 = SELECT(T_wide_v, fault_test_15, deltas_value, centre_choice_3);
+    if (any_lane(centre_choice_test_3)) {
+        const T_wide_v deltas_value = WIDEN(T_v, GATHER(T_t, data.deltas, at_lanes(&g->deltas_at_3, p) + a * g->deltas_per_a + deltas_index
+            * g->deltas_per_step + deltas_index_2 * g->deltas_per_step_2, deltas_choice_inside_4 & (MASK(0 <= deltas_choice_7)
+            & MASK(deltas_choice_7 < g->deltas_size_2)) & live_lanes(live)));
+        centre_choice_3 = SELECT(T_wide_v, centre_choice_test_3, deltas_value, centre_choice_3);
     }
+    const truth_v length_choice_test_2 = MASK(a < g->centre_size);
     T_wide_v length_choice_2 = (T_wide_v)0.0f;
-    if (any_lane(fault_test_7)) {
+    if (any_lane(length_choice_test_2)) {
         const T_wide_v anchors_value = WIDEN(T_v, GATHER(T_t, data.anchors, at_lanes(&g->anchors_at_3, p) + a * g->anchors_per_a,
-            anchors_test & live_lanes(live)));
-        length_choice_2 = SELECT(T_wide_v, fault_test_7, anchors_value, length_choice_2);
+            anchors_inside & live_lanes(live)));
+        length_choice_2 = SELECT(T_wide_v, length_choice_test_2, anchors_value, length_choice_2);
     }
     const T_wide_v down = CAST(T_wide_v, down_quotient) / g->spatial_scale;
+    const truth_v centre_choice_test_4 = MASK(a < g->centre_size);
     T_wide_v centre_choice_4 = (T_wide_v)0.0f;
-    if (any_lane(fault_test_7)) {
+    if (any_lane(centre_choice_test_4)) {
         const T_wide_v anchors_value = WIDEN(T_v, GATHER(T_t, data.anchors, at_lanes(&g->anchors_at_4, p) + a * g->anchors_per_a,
-            anchors_test & live_lanes(live)));
-        centre_choice_4 = SELECT(T_wide_v, fault_test_7, anchors_value, centre_choice_4);
+            anchors_inside & live_lanes(live)));
+        centre_choice_4 = SELECT(T_wide_v, centre_choice_test_4, anchors_value, centre_choice_4);
     }
     const T_wide_v centre_sum_2 = centre_choice_4 + down;
     const T_wide_v length_2 = length_choice_2 + down - centre_sum_2 + (T_wide_t)1.0f;
     const T_wide_v centre_2 = MULTIPLY_ADD(T_wide_v, (T_wide_t)0.5f + centre_choice_3, length_2, centre_sum_2);
-    const ix_v deltas_sum_3 = deltas_product + 3;
-    const ix_v fault_choice_5 = OPT_layout == is_NCHW ? deltas_sum_3 : deltas_quotient;
-    const truth_v fault_test_16 = MASK(0 <= fault_choice_5);
-    const truth_v fault_test_17 = fault_test_16 & MASK(fault_choice_5 < g->host_4);
-    const truth_v fault_test_18 = fault_test_17 & fault_test_4;
-    const ix_v deltas_choice_5 = OPT_layout == is_NCHW ? deltas_choice : deltas_sum_3;
-    const truth_v deltas_test_4 = MASK(deltas_choice_5 < g->host_6);
-    const truth_v fault_test_19 = fault_test_18 & deltas_test_4;
+    const ix_v deltas_place_3 = deltas_product + 3;
+    const ix_v deltas_choice_8 = OPT_layout == is_NCHW ? deltas_place_3 : deltas_index;
+    const truth_v deltas_choice_inside_5 = MASK(0 <= deltas_choice_8) & MASK(deltas_choice_8 < g->deltas_size) & deltas_choice_inside;
+    const ix_v deltas_choice_9 = OPT_layout == is_NCHW ? deltas_index_2 : deltas_place_3;
+    const truth_v reach_choice_test_2 = deltas_choice_inside_5 & MASK(deltas_choice_9 < g->deltas_size_2);
     T_wide_v reach_choice_2 = (T_wide_v)0.0f;
-    if (any_lane(fault_test_19)) {
-        const T_wide_v deltas_value = WIDEN(T_v, GATHER(T_t, data.deltas, at_lanes(&g->deltas_at_4, p) + a * g->deltas_per_a
-            + deltas_quotient * g->deltas_per_step + deltas_choice * g->deltas_per_step_2, fault_test_18 & (MASK(0 <= deltas_choice_5)
-            & deltas_test_4) & live_lanes(live)));
-        reach_choice_2 = SELECT(T_wide_v, fault_test_19, deltas_value, reach_choice_2);
+    if (any_lane(reach_choice_test_2)) {
+        const T_wide_v deltas_value = WIDEN(T_v, GATHER(T_t, data.deltas, at_lanes(&g->deltas_at_4, p) + a * g->deltas_per_a + deltas_index
+            * g->deltas_per_step + deltas_index_2 * g->deltas_per_step_2, deltas_choice_inside_5 & (MASK(0 <= deltas_choice_9)
+            & MASK(deltas_choice_9 < g->deltas_size_2)) & live_lanes(live)));
+        reach_choice_2 = SELECT(T_wide_v, reach_choice_test_2, deltas_value, reach_choice_2);
     }
     const T_wide_v reach_2 = ROUNDED_PRODUCT(T_wide_v, (T_wide_t)0.5f * length_2,
         EXP(T_wide_v, MIN(T_wide_v, reach_choice_2, (T_wide_v)(LOG(T_wide_t, (T_wide_t)62.5f)))));
     const T_wide_v y1 = MIN(T_wide_v, MAX(T_wide_v, centre_2 + reach_2 - (T_wide_t)convert_truth_i32(OPT_correct_coords), (T_wide_v)0.0f),
         (T_wide_v)(g->image_size_0_minus_one));
     const T_wide_v y0 = MIN(T_wide_v, MAX(T_wide_v, centre_2 - reach_2, (T_wide_v)0.0f), (T_wide_v)(g->image_size_0_minus_one));
-    const truth_v fault_test_20 = MASK(g->min_size <= MIN(T_wide_v, x1 - x0, y1 - y0) + (T_wide_t)1.0f);
+    const truth_v fault_test = MASK(g->min_size <= MIN(T_wide_v, x1 - x0, y1 - y0) + (T_wide_t)1.0f);
     const T_wide_v top_k_keys_value = WIDEN(T_v, READ_IF(T_t, data.top_k_keys, across(&g->top_k_keys_at, p, 0), live, g->top_k_keys_reach,
-        top_k_keys_test));
-    const T_wide_v nms_top_k_x_choice = SELECT(T_wide_v, fault_test_20, top_k_keys_value, (T_wide_v)(-INFINITY));
-    const truth_v fault_test_21 = ISNAN(T_wide_v, nms_top_k_x_choice);
-    i32_v fault_choice_6;
-    if (interior) {
-        fault_choice_6 = (i32_v)0;
-    } else {
-        const i32 fault_choice_7 = g->host_3 != 0 ? 0 : 2;
-        const i32_v fault_max = max_i32_v((i32_v)fault_choice_7, fault_test_3 ? (i32_v)fault_choice_7 : (i32_v)0);
-        const i32_v fault_max_2 = max_i32_v(max_i32_v(max_i32_v((i32_v)fault_choice_7, fault_test ? (i32_v)fault_choice_7 : (i32_v)0),
-            fault_test_2 ? fault_max : (i32_v)0), fault_test_5 ? (i32_v)fault_choice_7 : (i32_v)0);
-        const i32_v fault_max_3 = max_i32_v(max_i32_v((i32_v)fault_choice_7, fault_test_7 ? (i32_v)fault_choice_7 : (i32_v)0),
-            (i32_v)fault_choice_7);
-        const i32_v fault_max_4 = max_i32_v(max_i32_v(max_i32_v((i32_v)fault_choice_7, fault_test_8 ? (i32_v)fault_choice_7 : (i32_v)0),
-            fault_test_9 ? fault_max : (i32_v)0), fault_test_10 ? (i32_v)fault_choice_7 : (i32_v)0);
-        const i32_v fault_max_5 = max_i32_v(max_i32_v(max_i32_v(fault_max_2, fault_test_6 ? (i32_v)fault_choice_7 : (i32_v)0), fault_max_3),
-            max_i32_v(fault_max_3, max_i32_v(fault_max_4, fault_test_11 ? (i32_v)fault_choice_7 : (i32_v)0)));
-        const i32_v fault_max_6 = max_i32_v(max_i32_v(max_i32_v((i32_v)fault_choice_7, fault_test_12 ? (i32_v)fault_choice_7 : (i32_v)0),
-            fault_test_13 ? fault_max : (i32_v)0), fault_test_14 ? (i32_v)fault_choice_7 : (i32_v)0);
-        const i32_v fault_max_7 = max_i32_v(max_i32_v(max_i32_v((i32_v)fault_choice_7, fault_test_16 ? (i32_v)fault_choice_7 : (i32_v)0),
-            fault_test_17 ? fault_max : (i32_v)0), fault_test_18 ? (i32_v)fault_choice_7 : (i32_v)0);
-        const i32_v fault_max_8 = max_i32_v(max_i32_v(max_i32_v(fault_max_6, fault_test_15 ? (i32_v)fault_choice_7 : (i32_v)0),
-            fault_max_3), max_i32_v(fault_max_3, max_i32_v(fault_max_7, fault_test_19 ? (i32_v)fault_choice_7 : (i32_v)0)));
-        const i32_v fault_max_9 = max_i32_v(max_i32_v(fault_max_5, fault_max_8), fault_test_20 ? (i32_v)(g->host_3 != 0 ? 0 : 1)
+        top_k_places_inside));
+    const T_wide_v nms_top_k_x_choice = SELECT(T_wide_v, fault_test, top_k_keys_value, (T_wide_v)(-INFINITY));
+    const truth_v fault_test_2 = ISNAN(T_wide_v, nms_top_k_x_choice);
+    i32_v fault_choice = 0;
+    if (!interior) {
+        const i32_v fault_max = max_i32_v((i32_v)(g->fault_in_bounds != 0 ? 0 : 2), fault_test ? (i32_v)(g->fault_in_bounds != 0 ? 0 : 1)
             : (i32_v)0);
-        fault_choice_6 = max_i32_v(fault_max_9, fault_test_21 ? (i32_v)0 : fault_max_9);
+        fault_choice = max_i32_v(fault_max, fault_test_2 ? (i32_v)0 : fault_max);
     }
-    report_lanes(data.status, data.token, fault_choice_6, live);
-    WRITE(T_wide_t, data.nms_top_k_x, across(&g->nms_top_k_x_at, p, 0), live, SELECT(T_wide_v, fault_test_21, (T_wide_v)(-INFINITY),
+    report_lanes(data.status, data.token, fault_choice, live);
+    WRITE(T_wide_t, data.nms_top_k_x, across(&g->nms_top_k_x_at, p, 0), live, SELECT(T_wide_v, fault_test_2, (T_wide_v)(-INFINITY),
         nms_top_k_x_choice));
 }
 
 #include "frames/map_interior_repeatable.cl"
-KERNEL(generate_proposals_5_map)(GIVEN_GEOMETRY given, __global const i32 *restrict top_k_places, __global const T_t *restrict deltas,
-    __global const T_t *restrict anchors, __global const T_t *restrict top_k_keys, __global T_wide_t *restrict nms_top_k_x,
-    __global u32 *restrict status, u32 token) {
+KERNEL(generate_proposals_5_map)(GIVEN_GEOMETRY given, INPUT(i32) top_k_places, INPUT(T_t) deltas, INPUT(T_t) anchors,
+    INPUT(T_t) top_k_keys, OUTPUT(T_wide_t) nms_top_k_x, OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){top_k_places, deltas, anchors, top_k_keys, nms_top_k_x, status, token});
 }
@@ -1019,160 +851,131 @@ KERNEL(generate_proposals_5_map)(GIVEN_GEOMETRY given, __global const i32 *restr
 #if BUILD_generate_proposals_5_map_masked
 // Writes nms_top_k_x for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior) {
-    const truth_v top_k_keys_test = EVERY(g->host_2 != 0) & (EVERY(interior) | lanes_in_box(&g->box, p)) & EVERY(g->host_3 != 0);
+    const truth_v top_k_places_inside = EVERY(g->top_k_keys_in_bounds != 0) & (EVERY(interior) | lanes_in_box(&g->box, p))
+        & EVERY(g->fault_in_bounds != 0);
     const i32_v top_k_places_read = READ_IF(i32, data.top_k_places, across(&g->top_k_places_at, p, 0), live, g->top_k_places_reach,
-        top_k_keys_test);
-    const ix_v a_converted = CAST(ix_v, CAST(i32_v, CAST(i64_v, top_k_places_read)));
-    const ix_v pixel = quotient_lanes(a_converted, g->by_A);
-    const ix_v a = g->host != 0 ? (ix_v)0 : a_converted - pixel * g->A;
+        top_k_places_inside);
+    const ix_v pixel = quotient_lanes(CAST(ix_v, CAST(i32_v, CAST(i64_v, top_k_places_read))), g->by_A);
+    const ix_v a = g->A_is_zero != 0 ? (ix_v)0 : CAST(ix_v, CAST(i32_v, CAST(i64_v, top_k_places_read))) - pixel * g->A;
     const ix_v deltas_product = 4 * a;
-    const ix_v deltas_quotient = quotient_lanes(pixel, g->by_width);
-    const ix_v fault_choice = OPT_layout == is_NCHW ? deltas_product : deltas_quotient;
-    const truth_v fault_test = MASK(0 <= fault_choice);
-    const truth_v fault_test_2 = fault_test & MASK(fault_choice < g->host_4);
-    const ix_v deltas_choice = g->host_5 != 0 ? (ix_v)0 : pixel - deltas_quotient * g->width;
-    const ix_v fault_choice_2 = OPT_layout == is_NCHW ? deltas_quotient : deltas_choice;
-    const truth_v fault_test_3 = MASK(0 <= fault_choice_2);
-    const truth_v fault_test_4 = fault_test_3 & MASK(fault_choice_2 < g->Q);
-    const truth_v fault_test_5 = fault_test_2 & fault_test_4;
-    const ix_v deltas_choice_2 = OPT_layout == is_NCHW ? deltas_choice : deltas_product;
-    const truth_v deltas_test = MASK(deltas_choice_2 < g->host_6);
-    const truth_v fault_test_6 = fault_test_5 & deltas_test;
+    const ix_v deltas_index = quotient_lanes(pixel, g->by_width);
+    const ix_v deltas_choice = OPT_layout == is_NCHW ? deltas_product : deltas_index;
+    const ix_v deltas_index_2 = g->width_is_zero != 0 ? (ix_v)0 : pixel - deltas_index * g->width;
+    const ix_v deltas_choice_2 = OPT_layout == is_NCHW ? deltas_index : deltas_index_2;
+    const truth_v deltas_choice_inside = MASK(0 <= deltas_choice_2) & MASK(deltas_choice_2 < g->Q);
+    const truth_v deltas_choice_inside_2 = MASK(0 <= deltas_choice) & MASK(deltas_choice < g->deltas_size) & deltas_choice_inside;
+    const ix_v deltas_choice_3 = OPT_layout == is_NCHW ? deltas_index_2 : deltas_product;
+    const truth_v centre_choice_test = deltas_choice_inside_2 & MASK(deltas_choice_3 < g->deltas_size_2);
     T_wide_v centre_choice = (T_wide_v)0.0f;
-    if (any_lane(fault_test_6)) {
-        const T_wide_v deltas_value = WIDEN(T_v, GATHER(T_t, data.deltas, at_lanes(&g->deltas_at, p) + a * g->deltas_per_a + deltas_quotient
-            * g->deltas_per_step + deltas_choice * g->deltas_per_step_2, fault_test_5 & (MASK(0 <= deltas_choice_2) & deltas_test)
-            & live_lanes(live)));
-        centre_choice = SELECT(T_wide_v, fault_test_6, deltas_value, centre_choice);
+    if (any_lane(centre_choice_test)) {
+        const T_wide_v deltas_value = WIDEN(T_v, GATHER(T_t, data.deltas, at_lanes(&g->deltas_at, p) + a * g->deltas_per_a + deltas_index
+            * g->deltas_per_step + deltas_index_2 * g->deltas_per_step_2, deltas_choice_inside_2 & (MASK(0 <= deltas_choice_3)
+            & MASK(deltas_choice_3 < g->deltas_size_2)) & live_lanes(live)));
+        centre_choice = SELECT(T_wide_v, centre_choice_test, deltas_value, centre_choice);
     }
-    const truth_v fault_test_7 = MASK(a < g->host_7);
-    const truth_v anchors_test = MASK(0 <= a) & fault_test_7;
+    const truth_v anchors_inside = MASK(0 <= a) & MASK(a < g->centre_size);
+    const truth_v length_choice_test = MASK(a < g->centre_size);
     T_wide_v length_choice = (T_wide_v)0.0f;
-    if (any_lane(fault_test_7)) {
-        const T_wide_v anchors_value = WIDEN(T_v, GATHER(T_t, data.anchors, at_lanes(&g->anchors_at, p) + a * g->anchors_per_a, anchors_test
-            & live_lanes(live)));
-        length_choice = SELECT(T_wide_v, fault_test_7, anchors_value, length_choice);
+    if (any_lane(length_choice_test)) {
+        const T_wide_v anchors_value = WIDEN(T_v, GATHER(T_t, data.anchors, at_lanes(&g->anchors_at, p) + a * g->anchors_per_a,
+            anchors_inside & live_lanes(live)));
+        length_choice = SELECT(T_wide_v, length_choice_test, anchors_value, length_choice);
     }
     const ix_v down_quotient = quotient_lanes(pixel, g->by_W);
-    const T_wide_v my_across = CAST(T_wide_v, g->host_8 != 0 ? (ix_v)0 : pixel - down_quotient * g->W) / g->spatial_scale;
+    const T_wide_v my_across = CAST(T_wide_v, g->W_is_zero != 0 ? (ix_v)0 : pixel - down_quotient * g->W) / g->spatial_scale;
+    const truth_v centre_choice_test_2 = MASK(a < g->centre_size);
     T_wide_v centre_choice_2 = (T_wide_v)0.0f;
-    if (any_lane(fault_test_7)) {
+    if (any_lane(centre_choice_test_2)) {
         const T_wide_v anchors_value = WIDEN(T_v, GATHER(T_t, data.anchors, at_lanes(&g->anchors_at_2, p) + a * g->anchors_per_a,
-            anchors_test & live_lanes(live)));
-        centre_choice_2 = SELECT(T_wide_v, fault_test_7, anchors_value, centre_choice_2);
+            anchors_inside & live_lanes(live)));
+        centre_choice_2 = SELECT(T_wide_v, centre_choice_test_2, anchors_value, centre_choice_2);
     }
     const T_wide_v centre_sum = centre_choice_2 + my_across;
     const T_wide_v length = length_choice + my_across - centre_sum + (T_wide_t)1.0f;
     const T_wide_v centre = MULTIPLY_ADD(T_wide_v, (T_wide_t)0.5f + centre_choice, length, centre_sum);
-    const ix_v deltas_sum = deltas_product + 2;
-    const ix_v fault_choice_3 = OPT_layout == is_NCHW ? deltas_sum : deltas_quotient;
-    const truth_v fault_test_8 = MASK(0 <= fault_choice_3);
-    const truth_v fault_test_9 = fault_test_8 & MASK(fault_choice_3 < g->host_4);
-    const truth_v fault_test_10 = fault_test_9 & fault_test_4;
-    const ix_v deltas_choice_3 = OPT_layout == is_NCHW ? deltas_choice : deltas_sum;
-    const truth_v deltas_test_2 = MASK(deltas_choice_3 < g->host_6);
-    const truth_v fault_test_11 = fault_test_10 & deltas_test_2;
+    const ix_v deltas_place = deltas_product + 2;
+    const ix_v deltas_choice_4 = OPT_layout == is_NCHW ? deltas_place : deltas_index;
+    const truth_v deltas_choice_inside_3 = MASK(0 <= deltas_choice_4) & MASK(deltas_choice_4 < g->deltas_size) & deltas_choice_inside;
+    const ix_v deltas_choice_5 = OPT_layout == is_NCHW ? deltas_index_2 : deltas_place;
+    const truth_v reach_choice_test = deltas_choice_inside_3 & MASK(deltas_choice_5 < g->deltas_size_2);
     T_wide_v reach_choice = (T_wide_v)0.0f;
-    if (any_lane(fault_test_11)) {
-        const T_wide_v deltas_value = WIDEN(T_v, GATHER(T_t, data.deltas, at_lanes(&g->deltas_at_2, p) + a * g->deltas_per_a
-            + deltas_quotient * g->deltas_per_step + deltas_choice * g->deltas_per_step_2, fault_test_10 & (MASK(0 <= deltas_choice_3)
-            & deltas_test_2) & live_lanes(live)));
-        reach_choice = SELECT(T_wide_v, fault_test_11, deltas_value, reach_choice);
+    if (any_lane(reach_choice_test)) {
+        const T_wide_v deltas_value = WIDEN(T_v, GATHER(T_t, data.deltas, at_lanes(&g->deltas_at_2, p) + a * g->deltas_per_a + deltas_index
+            * g->deltas_per_step + deltas_index_2 * g->deltas_per_step_2, deltas_choice_inside_3 & (MASK(0 <= deltas_choice_5)
+            & MASK(deltas_choice_5 < g->deltas_size_2)) & live_lanes(live)));
+        reach_choice = SELECT(T_wide_v, reach_choice_test, deltas_value, reach_choice);
     }
     const T_wide_v reach = ROUNDED_PRODUCT(T_wide_v, (T_wide_t)0.5f * length,
         EXP(T_wide_v, MIN(T_wide_v, reach_choice, (T_wide_v)(LOG(T_wide_t, (T_wide_t)62.5f)))));
     const T_wide_v x1 = MIN(T_wide_v, MAX(T_wide_v, centre + reach - (T_wide_t)convert_truth_i32(OPT_correct_coords), (T_wide_v)0.0f),
         (T_wide_v)(g->image_size_1_minus_one));
     const T_wide_v x0 = MIN(T_wide_v, MAX(T_wide_v, centre - reach, (T_wide_v)0.0f), (T_wide_v)(g->image_size_1_minus_one));
-    const ix_v deltas_sum_2 = deltas_product + 1;
-    const ix_v fault_choice_4 = OPT_layout == is_NCHW ? deltas_sum_2 : deltas_quotient;
-    const truth_v fault_test_12 = MASK(0 <= fault_choice_4);
-    const truth_v fault_test_13 = fault_test_12 & MASK(fault_choice_4 < g->host_4);
-    const truth_v fault_test_14 = fault_test_13 & fault_test_4;
-    const ix_v deltas_choice_4 = OPT_layout == is_NCHW ? deltas_choice : deltas_sum_2;
-    const truth_v deltas_test_3 = MASK(deltas_choice_4 < g->host_6);
-    const truth_v fault_test_15 = fault_test_14 & deltas_test_3;
+    const ix_v deltas_place_2 = deltas_product + 1;
+    const ix_v deltas_choice_6 = OPT_layout == is_NCHW ? deltas_place_2 : deltas_index;
+    const truth_v deltas_choice_inside_4 = MASK(0 <= deltas_choice_6) & MASK(deltas_choice_6 < g->deltas_size) & deltas_choice_inside;
+    const ix_v deltas_choice_7 = OPT_layout == is_NCHW ? deltas_index_2 : deltas_place_2;
+    const truth_v centre_choice_test_3 = deltas_choice_inside_4 & MASK(deltas_choice_7 < g->deltas_size_2);
     T_wide_v centre_choice_3 = (T_wide_v)0.0f;
-    if (any_lane(fault_test_15)) {
-        const T_wide_v deltas_value = WIDEN(T_v, GATHER(T_t, data.deltas, at_lanes(&g->deltas_at_3, p) + a * g->deltas_per_a
-            + deltas_quotient * g->deltas_per_step + deltas_choice * g->deltas_per_step_2, fault_test_14 & (MASK(0 <= deltas_choice_4)
-            & deltas_test_3) & live_lanes(live)));
-        centre_choice_3 = SELECT(T_wide_v, fault_test_15, deltas_value, centre_choice_3);
+    if (any_lane(centre_choice_test_3)) {
+        const T_wide_v deltas_value = WIDEN(T_v, GATHER(T_t, data.deltas, at_lanes(&g->deltas_at_3, p) + a * g->deltas_per_a + deltas_index
+            * g->deltas_per_step + deltas_index_2 * g->deltas_per_step_2, deltas_choice_inside_4 & (MASK(0 <= deltas_choice_7)
+            & MASK(deltas_choice_7 < g->deltas_size_2)) & live_lanes(live)));
+        centre_choice_3 = SELECT(T_wide_v, centre_choice_test_3, deltas_value, centre_choice_3);
     }
+    const truth_v length_choice_test_2 = MASK(a < g->centre_size);
     T_wide_v length_choice_2 = (T_wide_v)0.0f;
-    if (any_lane(fault_test_7)) {
+    if (any_lane(length_choice_test_2)) {
         const T_wide_v anchors_value = WIDEN(T_v, GATHER(T_t, data.anchors, at_lanes(&g->anchors_at_3, p) + a * g->anchors_per_a,
-            anchors_test & live_lanes(live)));
-        length_choice_2 = SELECT(T_wide_v, fault_test_7, anchors_value, length_choice_2);
+            anchors_inside & live_lanes(live)));
+        length_choice_2 = SELECT(T_wide_v, length_choice_test_2, anchors_value, length_choice_2);
     }
     const T_wide_v down = CAST(T_wide_v, down_quotient) / g->spatial_scale;
+    const truth_v centre_choice_test_4 = MASK(a < g->centre_size);
     T_wide_v centre_choice_4 = (T_wide_v)0.0f;
-    if (any_lane(fault_test_7)) {
+    if (any_lane(centre_choice_test_4)) {
         const T_wide_v anchors_value = WIDEN(T_v, GATHER(T_t, data.anchors, at_lanes(&g->anchors_at_4, p) + a * g->anchors_per_a,
-            anchors_test & live_lanes(live)));
-        centre_choice_4 = SELECT(T_wide_v, fault_test_7, anchors_value, centre_choice_4);
+            anchors_inside & live_lanes(live)));
+        centre_choice_4 = SELECT(T_wide_v, centre_choice_test_4, anchors_value, centre_choice_4);
     }
     const T_wide_v centre_sum_2 = centre_choice_4 + down;
     const T_wide_v length_2 = length_choice_2 + down - centre_sum_2 + (T_wide_t)1.0f;
     const T_wide_v centre_2 = MULTIPLY_ADD(T_wide_v, (T_wide_t)0.5f + centre_choice_3, length_2, centre_sum_2);
-    const ix_v deltas_sum_3 = deltas_product + 3;
-    const ix_v fault_choice_5 = OPT_layout == is_NCHW ? deltas_sum_3 : deltas_quotient;
-    const truth_v fault_test_16 = MASK(0 <= fault_choice_5);
-    const truth_v fault_test_17 = fault_test_16 & MASK(fault_choice_5 < g->host_4);
-    const truth_v fault_test_18 = fault_test_17 & fault_test_4;
-    const ix_v deltas_choice_5 = OPT_layout == is_NCHW ? deltas_choice : deltas_sum_3;
-    const truth_v deltas_test_4 = MASK(deltas_choice_5 < g->host_6);
-    const truth_v fault_test_19 = fault_test_18 & deltas_test_4;
+    const ix_v deltas_place_3 = deltas_product + 3;
+    const ix_v deltas_choice_8 = OPT_layout == is_NCHW ? deltas_place_3 : deltas_index;
+    const truth_v deltas_choice_inside_5 = MASK(0 <= deltas_choice_8) & MASK(deltas_choice_8 < g->deltas_size) & deltas_choice_inside;
+    const ix_v deltas_choice_9 = OPT_layout == is_NCHW ? deltas_index_2 : deltas_place_3;
+    const truth_v reach_choice_test_2 = deltas_choice_inside_5 & MASK(deltas_choice_9 < g->deltas_size_2);
     T_wide_v reach_choice_2 = (T_wide_v)0.0f;
-    if (any_lane(fault_test_19)) {
-        const T_wide_v deltas_value = WIDEN(T_v, GATHER(T_t, data.deltas, at_lanes(&g->deltas_at_4, p) + a * g->deltas_per_a
-            + deltas_quotient * g->deltas_per_step + deltas_choice * g->deltas_per_step_2, fault_test_18 & (MASK(0 <= deltas_choice_5)
-            & deltas_test_4) & live_lanes(live)));
-        reach_choice_2 = SELECT(T_wide_v, fault_test_19, deltas_value, reach_choice_2);
+    if (any_lane(reach_choice_test_2)) {
+        const T_wide_v deltas_value = WIDEN(T_v, GATHER(T_t, data.deltas, at_lanes(&g->deltas_at_4, p) + a * g->deltas_per_a + deltas_index
+            * g->deltas_per_step + deltas_index_2 * g->deltas_per_step_2, deltas_choice_inside_5 & (MASK(0 <= deltas_choice_9)
+            & MASK(deltas_choice_9 < g->deltas_size_2)) & live_lanes(live)));
+        reach_choice_2 = SELECT(T_wide_v, reach_choice_test_2, deltas_value, reach_choice_2);
     }
     const T_wide_v reach_2 = ROUNDED_PRODUCT(T_wide_v, (T_wide_t)0.5f * length_2,
         EXP(T_wide_v, MIN(T_wide_v, reach_choice_2, (T_wide_v)(LOG(T_wide_t, (T_wide_t)62.5f)))));
     const T_wide_v y1 = MIN(T_wide_v, MAX(T_wide_v, centre_2 + reach_2 - (T_wide_t)convert_truth_i32(OPT_correct_coords), (T_wide_v)0.0f),
         (T_wide_v)(g->image_size_0_minus_one));
     const T_wide_v y0 = MIN(T_wide_v, MAX(T_wide_v, centre_2 - reach_2, (T_wide_v)0.0f), (T_wide_v)(g->image_size_0_minus_one));
-    const truth_v fault_test_20 = MASK(g->min_size <= MIN(T_wide_v, x1 - x0, y1 - y0) + (T_wide_t)1.0f);
+    const truth_v fault_test = MASK(g->min_size <= MIN(T_wide_v, x1 - x0, y1 - y0) + (T_wide_t)1.0f);
     const T_wide_v top_k_keys_value = WIDEN(T_v, READ_IF(T_t, data.top_k_keys, across(&g->top_k_keys_at, p, 0), live, g->top_k_keys_reach,
-        top_k_keys_test));
-    const T_wide_v nms_top_k_x_choice = SELECT(T_wide_v, fault_test_20, top_k_keys_value, (T_wide_v)(-INFINITY));
-    const truth_v fault_test_21 = ISNAN(T_wide_v, nms_top_k_x_choice);
-    i32_v fault_choice_6;
-    if (interior) {
-        fault_choice_6 = (i32_v)0;
-    } else {
-        const i32 fault_choice_7 = g->host_3 != 0 ? 0 : 2;
-        const i32_v fault_max = max_i32_v((i32_v)fault_choice_7, fault_test_3 ? (i32_v)fault_choice_7 : (i32_v)0);
-        const i32_v fault_max_2 = max_i32_v(max_i32_v(max_i32_v((i32_v)fault_choice_7, fault_test ? (i32_v)fault_choice_7 : (i32_v)0),
-            fault_test_2 ? fault_max : (i32_v)0), fault_test_5 ? (i32_v)fault_choice_7 : (i32_v)0);
-        const i32_v fault_max_3 = max_i32_v(max_i32_v((i32_v)fault_choice_7, fault_test_7 ? (i32_v)fault_choice_7 : (i32_v)0),
-            (i32_v)fault_choice_7);
-        const i32_v fault_max_4 = max_i32_v(max_i32_v(max_i32_v((i32_v)fault_choice_7, fault_test_8 ? (i32_v)fault_choice_7 : (i32_v)0),
-            fault_test_9 ? fault_max : (i32_v)0), fault_test_10 ? (i32_v)fault_choice_7 : (i32_v)0);
-        const i32_v fault_max_5 = max_i32_v(max_i32_v(max_i32_v(fault_max_2, fault_test_6 ? (i32_v)fault_choice_7 : (i32_v)0), fault_max_3),
-            max_i32_v(fault_max_3, max_i32_v(fault_max_4, fault_test_11 ? (i32_v)fault_choice_7 : (i32_v)0)));
-        const i32_v fault_max_6 = max_i32_v(max_i32_v(max_i32_v((i32_v)fault_choice_7, fault_test_12 ? (i32_v)fault_choice_7 : (i32_v)0),
-            fault_test_13 ? fault_max : (i32_v)0), fault_test_14 ? (i32_v)fault_choice_7 : (i32_v)0);
-        const i32_v fault_max_7 = max_i32_v(max_i32_v(max_i32_v((i32_v)fault_choice_7, fault_test_16 ? (i32_v)fault_choice_7 : (i32_v)0),
-            fault_test_17 ? fault_max : (i32_v)0), fault_test_18 ? (i32_v)fault_choice_7 : (i32_v)0);
-        const i32_v fault_max_8 = max_i32_v(max_i32_v(max_i32_v(fault_max_6, fault_test_15 ? (i32_v)fault_choice_7 : (i32_v)0),
-            fault_max_3), max_i32_v(fault_max_3, max_i32_v(fault_max_7, fault_test_19 ? (i32_v)fault_choice_7 : (i32_v)0)));
-        const i32_v fault_max_9 = max_i32_v(max_i32_v(fault_max_5, fault_max_8), fault_test_20 ? (i32_v)(g->host_3 != 0 ? 0 : 1)
+        top_k_places_inside));
+    const T_wide_v nms_top_k_x_choice = SELECT(T_wide_v, fault_test, top_k_keys_value, (T_wide_v)(-INFINITY));
+    const truth_v fault_test_2 = ISNAN(T_wide_v, nms_top_k_x_choice);
+    i32_v fault_choice = 0;
+    if (!interior) {
+        const i32_v fault_max = max_i32_v((i32_v)(g->fault_in_bounds != 0 ? 0 : 2), fault_test ? (i32_v)(g->fault_in_bounds != 0 ? 0 : 1)
             : (i32_v)0);
-        fault_choice_6 = max_i32_v(fault_max_9, fault_test_21 ? (i32_v)0 : fault_max_9);
+        fault_choice = max_i32_v(fault_max, fault_test_2 ? (i32_v)0 : fault_max);
     }
-    report_lanes(data.status, data.token, fault_choice_6, live);
-    WRITE(T_wide_t, data.nms_top_k_x, across(&g->nms_top_k_x_at, p, 0), live, SELECT(T_wide_v, fault_test_21, (T_wide_v)(-INFINITY),
+    report_lanes(data.status, data.token, fault_choice, live);
+    WRITE(T_wide_t, data.nms_top_k_x, across(&g->nms_top_k_x_at, p, 0), live, SELECT(T_wide_v, fault_test_2, (T_wide_v)(-INFINITY),
         nms_top_k_x_choice));
 }
 
 #include "frames/map_interior_repeatable.cl"
-KERNEL(generate_proposals_5_map_masked)(GIVEN_GEOMETRY given, __global const i32 *restrict top_k_places,
-    __global const T_t *restrict deltas, __global const T_t *restrict anchors, __global const T_t *restrict top_k_keys,
-    __global T_wide_t *restrict nms_top_k_x, __global u32 *restrict status, u32 token) {
+KERNEL(generate_proposals_5_map_masked)(GIVEN_GEOMETRY given, INPUT(i32) top_k_places, INPUT(T_t) deltas, INPUT(T_t) anchors,
+    INPUT(T_t) top_k_keys, OUTPUT(T_wide_t) nms_top_k_x, OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){top_k_places, deltas, anchors, top_k_keys, nms_top_k_x, status, token});
 }
@@ -1187,130 +990,91 @@ typedef struct SLOT {
         deltas_at_4, top_k_keys_at;
     Reach top_k_places_reach, deltas_reach, anchors_reach, top_k_keys_reach, nms_top_k_x_reach;
     Divisor by_A, by_width, by_W;
-    ix host, host_2, my_P_times_Q_times_R, host_3, A, host_4, host_5, width, Q, host_6, deltas_per_a, deltas_per_step, deltas_per_step_2,
-        host_7, anchors_per_a, host_8, W;
+    ix A_is_zero, top_k_keys_in_bounds, P_times_Q_times_R, fault_in_bounds, A, deltas_size, width_is_zero, width, Q, deltas_size_2,
+        deltas_per_a, deltas_per_step, deltas_per_step_2, centre_size, anchors_per_a, W_is_zero, W;
 } Geometry;
-typedef struct {
-    __global const i32 *top_k_places;
-    __global const T_t *deltas;
-    __global const T_t *anchors;
-    __global const T_t *top_k_keys;
-    __global T_wide_t *nms_top_k_x;
-    __global u32 *status;
-    u32 token;
-} Buffers;
+typedef struct { __global const i32 *top_k_places; __global const T_t *deltas, *anchors, *top_k_keys; __global T_wide_t *nms_top_k_x;
+    __global u32 *status; u32 token; } Buffers;
 
 // Writes nms_top_k_x at the point p.
 INLINE void compute(const Geometry *g, Buffers data, Point p) {
     const ix k = form_at(&g->k_at, p);
-    const truth top_k_keys_test = g->host_2 != 0 && k < g->my_P_times_Q_times_R && g->host_3 != 0;
-    const i32 top_k_places_read = top_k_keys_test ? data.top_k_places[form_at(&g->top_k_places_at, p)] : 0;
-    const ix a_converted = (ix)(i32)(i64)top_k_places_read;
-    const ix pixel = quotient(a_converted, g->by_A);
-    const ix a = g->host != 0 ? 0 : a_converted - pixel * g->A;
+    const truth top_k_places_inside = g->top_k_keys_in_bounds != 0 && k < g->P_times_Q_times_R && g->fault_in_bounds != 0;
+    const i32 top_k_places_read = top_k_places_inside ? data.top_k_places[form_at(&g->top_k_places_at, p)] : 0;
+    const ix pixel = quotient((ix)(i32)(i64)top_k_places_read, g->by_A);
+    const ix a = g->A_is_zero != 0 ? 0 : (ix)(i32)(i64)top_k_places_read - pixel * g->A;
     const ix deltas_product = 4 * a;
-    const ix deltas_quotient = quotient(pixel, g->by_width);
-    const ix fault_choice = OPT_layout == is_NCHW ? deltas_product : deltas_quotient;
-    const truth fault_test = 0 <= fault_choice;
-    const truth fault_test_2 = fault_test && fault_choice < g->host_4;
-    const ix deltas_choice = g->host_5 != 0 ? 0 : pixel - deltas_quotient * g->width;
-    const ix fault_choice_2 = OPT_layout == is_NCHW ? deltas_quotient : deltas_choice;
-    const truth fault_test_3 = 0 <= fault_choice_2;
-    const truth fault_test_4 = fault_test_3 && fault_choice_2 < g->Q;
-    const truth fault_test_5 = fault_test_2 && fault_test_4;
-    const ix deltas_choice_2 = OPT_layout == is_NCHW ? deltas_choice : deltas_product;
-    const truth deltas_test = deltas_choice_2 < g->host_6;
-    const truth fault_test_6 = fault_test_5 && deltas_test;
-    const T_wide_t centre_choice = fault_test_6 ? WIDEN(T_t, fault_test_5 && (0 <= deltas_choice_2 && deltas_test)
-        ? data.deltas[form_at(&g->deltas_at, p) + a * g->deltas_per_a + deltas_quotient * g->deltas_per_step + deltas_choice
-        * g->deltas_per_step_2] : (T_t)0) : (T_wide_t)0.0f;
-    const truth fault_test_7 = a < g->host_7;
-    const truth anchors_test = 0 <= a && fault_test_7;
-    const T_wide_t length_choice = fault_test_7 ? WIDEN(T_t, anchors_test ? data.anchors[form_at(&g->anchors_at, p) + a * g->anchors_per_a]
-        : (T_t)0) : (T_wide_t)0.0f;
+    const ix deltas_index = quotient(pixel, g->by_width);
+    const ix deltas_choice = OPT_layout == is_NCHW ? deltas_product : deltas_index;
+    const ix deltas_index_2 = g->width_is_zero != 0 ? 0 : pixel - deltas_index * g->width;
+    const ix deltas_choice_2 = OPT_layout == is_NCHW ? deltas_index : deltas_index_2;
+    const truth deltas_choice_inside = 0 <= deltas_choice_2 && deltas_choice_2 < g->Q;
+    const truth deltas_choice_inside_2 = 0 <= deltas_choice && deltas_choice < g->deltas_size && deltas_choice_inside;
+    const ix deltas_choice_3 = OPT_layout == is_NCHW ? deltas_index_2 : deltas_product;
+    const T_wide_t centre_choice = deltas_choice_inside_2 && deltas_choice_3 < g->deltas_size_2 ? WIDEN(T_t, deltas_choice_inside_2
+        && (0 <= deltas_choice_3 && deltas_choice_3 < g->deltas_size_2) ? data.deltas[form_at(&g->deltas_at, p) + a * g->deltas_per_a
+        + deltas_index * g->deltas_per_step + deltas_index_2 * g->deltas_per_step_2] : (T_t)0) : (T_wide_t)0.0f;
+    const truth anchors_inside = 0 <= a && a < g->centre_size;
+    const T_wide_t length_choice = a < g->centre_size ? WIDEN(T_t, anchors_inside ? data.anchors[form_at(&g->anchors_at, p) + a
+        * g->anchors_per_a] : (T_t)0) : (T_wide_t)0.0f;
     const ix down_quotient = quotient(pixel, g->by_W);
-    const T_wide_t my_across = (T_wide_t)(g->host_8 != 0 ? 0 : pixel - down_quotient * g->W) / g->spatial_scale;
-    const T_wide_t centre_choice_2 = fault_test_7 ? WIDEN(T_t, anchors_test ? data.anchors[form_at(&g->anchors_at_2, p) + a
+    const T_wide_t my_across = (T_wide_t)(g->W_is_zero != 0 ? 0 : pixel - down_quotient * g->W) / g->spatial_scale;
+    const T_wide_t centre_choice_2 = a < g->centre_size ? WIDEN(T_t, anchors_inside ? data.anchors[form_at(&g->anchors_at_2, p) + a
         * g->anchors_per_a] : (T_t)0) : (T_wide_t)0.0f;
     const T_wide_t centre_sum = centre_choice_2 + my_across;
     const T_wide_t length = length_choice + my_across - centre_sum + (T_wide_t)1.0f;
     const T_wide_t centre = MULTIPLY_ADD(T_wide_t, (T_wide_t)0.5f + centre_choice, length, centre_sum);
-    const ix deltas_sum = deltas_product + 2;
-    const ix fault_choice_3 = OPT_layout == is_NCHW ? deltas_sum : deltas_quotient;
-    const truth fault_test_8 = 0 <= fault_choice_3;
-    const truth fault_test_9 = fault_test_8 && fault_choice_3 < g->host_4;
-    const truth fault_test_10 = fault_test_9 && fault_test_4;
-    const ix deltas_choice_3 = OPT_layout == is_NCHW ? deltas_choice : deltas_sum;
-    const truth deltas_test_2 = deltas_choice_3 < g->host_6;
-    const truth fault_test_11 = fault_test_10 && deltas_test_2;
-    const T_wide_t reach_choice = fault_test_11 ? WIDEN(T_t, fault_test_10 && (0 <= deltas_choice_3 && deltas_test_2)
-        ? data.deltas[form_at(&g->deltas_at_2, p) + a * g->deltas_per_a + deltas_quotient * g->deltas_per_step + deltas_choice
-        * g->deltas_per_step_2] : (T_t)0) : (T_wide_t)0.0f;
+    const ix deltas_place = deltas_product + 2;
+    const ix deltas_choice_4 = OPT_layout == is_NCHW ? deltas_place : deltas_index;
+    const truth deltas_choice_inside_3 = 0 <= deltas_choice_4 && deltas_choice_4 < g->deltas_size && deltas_choice_inside;
+    const ix deltas_choice_5 = OPT_layout == is_NCHW ? deltas_index_2 : deltas_place;
+    const T_wide_t reach_choice = deltas_choice_inside_3 && deltas_choice_5 < g->deltas_size_2 ? WIDEN(T_t, deltas_choice_inside_3
+        && (0 <= deltas_choice_5 && deltas_choice_5 < g->deltas_size_2) ? data.deltas[form_at(&g->deltas_at_2, p) + a * g->deltas_per_a
+        + deltas_index * g->deltas_per_step + deltas_index_2 * g->deltas_per_step_2] : (T_t)0) : (T_wide_t)0.0f;
     const T_wide_t reach = ROUNDED_PRODUCT(T_wide_t, (T_wide_t)0.5f * length,
         EXP(T_wide_t, MIN(T_wide_t, reach_choice, LOG(T_wide_t, (T_wide_t)62.5f))));
     const T_wide_t x1 = MIN(T_wide_t, MAX(T_wide_t, centre + reach - (T_wide_t)convert_truth_i32(OPT_correct_coords), (T_wide_t)0.0f),
         g->image_size_1_minus_one);
     const T_wide_t x0 = MIN(T_wide_t, MAX(T_wide_t, centre - reach, (T_wide_t)0.0f), g->image_size_1_minus_one);
-    const ix deltas_sum_2 = deltas_product + 1;
-    const ix fault_choice_4 = OPT_layout == is_NCHW ? deltas_sum_2 : deltas_quotient;
-    const truth fault_test_12 = 0 <= fault_choice_4;
-    const truth fault_test_13 = fault_test_12 && fault_choice_4 < g->host_4;
-    const truth fault_test_14 = fault_test_13 && fault_test_4;
-    const ix deltas_choice_4 = OPT_layout == is_NCHW ? deltas_choice : deltas_sum_2;
-    const truth deltas_test_3 = deltas_choice_4 < g->host_6;
-    const truth fault_test_15 = fault_test_14 && deltas_test_3;
-    const T_wide_t centre_choice_3 = fault_test_15 ? WIDEN(T_t, fault_test_14 && (0 <= deltas_choice_4 && deltas_test_3)
-        ? data.deltas[form_at(&g->deltas_at_3, p) + a * g->deltas_per_a + deltas_quotient * g->deltas_per_step + deltas_choice
-        * g->deltas_per_step_2] : (T_t)0) : (T_wide_t)0.0f;
-    const T_wide_t length_choice_2 = fault_test_7 ? WIDEN(T_t, anchors_test ? data.anchors[form_at(&g->anchors_at_3, p) + a
+    const ix deltas_place_2 = deltas_product + 1;
+    const ix deltas_choice_6 = OPT_layout == is_NCHW ? deltas_place_2 : deltas_index;
+    const truth deltas_choice_inside_4 = 0 <= deltas_choice_6 && deltas_choice_6 < g->deltas_size && deltas_choice_inside;
+    const ix deltas_choice_7 = OPT_layout == is_NCHW ? deltas_index_2 : deltas_place_2;
+    const T_wide_t centre_choice_3 = deltas_choice_inside_4 && deltas_choice_7 < g->deltas_size_2 ? WIDEN(T_t, deltas_choice_inside_4
+        && (0 <= deltas_choice_7 && deltas_choice_7 < g->deltas_size_2) ? data.deltas[form_at(&g->deltas_at_3, p) + a * g->deltas_per_a
+        + deltas_index * g->deltas_per_step + deltas_index_2 * g->deltas_per_step_2] : (T_t)0) : (T_wide_t)0.0f;
+    const T_wide_t length_choice_2 = a < g->centre_size ? WIDEN(T_t, anchors_inside ? data.anchors[form_at(&g->anchors_at_3, p) + a
         * g->anchors_per_a] : (T_t)0) : (T_wide_t)0.0f;
     const T_wide_t down = (T_wide_t)down_quotient / g->spatial_scale;
-    const T_wide_t centre_choice_4 = fault_test_7 ? WIDEN(T_t, anchors_test ? data.anchors[form_at(&g->anchors_at_4, p) + a
+    const T_wide_t centre_choice_4 = a < g->centre_size ? WIDEN(T_t, anchors_inside ? data.anchors[form_at(&g->anchors_at_4, p) + a
         * g->anchors_per_a] : (T_t)0) : (T_wide_t)0.0f;
     const T_wide_t centre_sum_2 = centre_choice_4 + down;
     const T_wide_t length_2 = length_choice_2 + down - centre_sum_2 + (T_wide_t)1.0f;
     const T_wide_t centre_2 = MULTIPLY_ADD(T_wide_t, (T_wide_t)0.5f + centre_choice_3, length_2, centre_sum_2);
-    const ix deltas_sum_3 = deltas_product + 3;
-    const ix fault_choice_5 = OPT_layout == is_NCHW ? deltas_sum_3 : deltas_quotient;
-    const truth fault_test_16 = 0 <= fault_choice_5;
-    const truth fault_test_17 = fault_test_16 && fault_choice_5 < g->host_4;
-    const truth fault_test_18 = fault_test_17 && fault_test_4;
-    const ix deltas_choice_5 = OPT_layout == is_NCHW ? deltas_choice : deltas_sum_3;
-    const truth deltas_test_4 = deltas_choice_5 < g->host_6;
-    const truth fault_test_19 = fault_test_18 && deltas_test_4;
-    const T_wide_t reach_choice_2 = fault_test_19 ? WIDEN(T_t, fault_test_18 && (0 <= deltas_choice_5 && deltas_test_4)
-        ? data.deltas[form_at(&g->deltas_at_4, p) + a * g->deltas_per_a + deltas_quotient * g->deltas_per_step + deltas_choice
-        * g->deltas_per_step_2] : (T_t)0) : (T_wide_t)0.0f;
+    const ix deltas_place_3 = deltas_product + 3;
+    const ix deltas_choice_8 = OPT_layout == is_NCHW ? deltas_place_3 : deltas_index;
+    const truth deltas_choice_inside_5 = 0 <= deltas_choice_8 && deltas_choice_8 < g->deltas_size && deltas_choice_inside;
+    const ix deltas_choice_9 = OPT_layout == is_NCHW ? deltas_index_2 : deltas_place_3;
+    const T_wide_t reach_choice_2 = deltas_choice_inside_5 && deltas_choice_9 < g->deltas_size_2 ? WIDEN(T_t, deltas_choice_inside_5
+        && (0 <= deltas_choice_9 && deltas_choice_9 < g->deltas_size_2) ? data.deltas[form_at(&g->deltas_at_4, p) + a * g->deltas_per_a
+        + deltas_index * g->deltas_per_step + deltas_index_2 * g->deltas_per_step_2] : (T_t)0) : (T_wide_t)0.0f;
     const T_wide_t reach_2 = ROUNDED_PRODUCT(T_wide_t, (T_wide_t)0.5f * length_2,
         EXP(T_wide_t, MIN(T_wide_t, reach_choice_2, LOG(T_wide_t, (T_wide_t)62.5f))));
     const T_wide_t y1 = MIN(T_wide_t, MAX(T_wide_t, centre_2 + reach_2 - (T_wide_t)convert_truth_i32(OPT_correct_coords), (T_wide_t)0.0f),
         g->image_size_0_minus_one);
     const T_wide_t y0 = MIN(T_wide_t, MAX(T_wide_t, centre_2 - reach_2, (T_wide_t)0.0f), g->image_size_0_minus_one);
-    const truth fault_test_20 = g->min_size <= MIN(T_wide_t, x1 - x0, y1 - y0) + (T_wide_t)1.0f;
-    const T_wide_t nms_top_k_x_choice = fault_test_20 ? WIDEN(T_t, top_k_keys_test ? data.top_k_keys[form_at(&g->top_k_keys_at, p)]
+    const truth fault_test = g->min_size <= MIN(T_wide_t, x1 - x0, y1 - y0) + (T_wide_t)1.0f;
+    const T_wide_t nms_top_k_x_choice = fault_test ? WIDEN(T_t, top_k_places_inside ? data.top_k_keys[form_at(&g->top_k_keys_at, p)]
         : (T_t)0) : (T_wide_t)-INFINITY;
-    const truth fault_test_21 = ISNAN(T_wide_t, nms_top_k_x_choice);
-    const i32 fault_choice_6 = g->host_3 != 0 ? 0 : 2;
-    const i32 fault_max = max_i32(fault_choice_6, fault_test_3 ? fault_choice_6 : 0);
-    const i32 fault_max_2 = max_i32(max_i32(max_i32(max_i32(fault_choice_6, fault_test ? fault_choice_6 : 0), fault_test_2 ? fault_max : 0),
-        fault_test_5 ? fault_choice_6 : 0), fault_test_6 ? fault_choice_6 : 0);
-    const i32 fault_max_3 = max_i32(max_i32(fault_choice_6, fault_test_7 ? fault_choice_6 : 0), fault_choice_6);
-    const i32 fault_max_4 = max_i32(max_i32(max_i32(max_i32(fault_choice_6, fault_test_8 ? fault_choice_6 : 0), fault_test_9 ? fault_max
-        : 0), fault_test_10 ? fault_choice_6 : 0), fault_test_11 ? fault_choice_6 : 0);
-    const i32 fault_max_5 = max_i32(max_i32(max_i32(max_i32(fault_choice_6, fault_test_12 ? fault_choice_6 : 0), fault_test_13 ? fault_max
-        : 0), fault_test_14 ? fault_choice_6 : 0), fault_test_15 ? fault_choice_6 : 0);
-    const i32 fault_max_6 = max_i32(max_i32(max_i32(max_i32(fault_choice_6, fault_test_16 ? fault_choice_6 : 0), fault_test_17 ? fault_max
-        : 0), fault_test_18 ? fault_choice_6 : 0), fault_test_19 ? fault_choice_6 : 0);
-    const i32 fault_max_7 = max_i32(max_i32(max_i32(max_i32(fault_max_2, fault_max_3), max_i32(fault_max_3, fault_max_4)),
-        max_i32(max_i32(fault_max_5, fault_max_3), max_i32(fault_max_3, fault_max_6))), fault_test_20 ? (g->host_3 != 0 ? 0 : 1) : 0);
-    report(data.status, data.token, max_i32(fault_max_7, fault_test_21 ? 0 : fault_max_7));
-    data.nms_top_k_x[form_at(&g->nms_top_k_x_at, p)] = fault_test_21 ? (T_wide_t)-INFINITY : nms_top_k_x_choice;
+    const truth fault_test_2 = ISNAN(T_wide_t, nms_top_k_x_choice);
+    const i32 fault_max = max_i32(g->fault_in_bounds != 0 ? 0 : 2, fault_test ? (g->fault_in_bounds != 0 ? 0 : 1) : 0);
+    report(data.status, data.token, max_i32(fault_max, fault_test_2 ? 0 : fault_max));
+    data.nms_top_k_x[form_at(&g->nms_top_k_x_at, p)] = fault_test_2 ? (T_wide_t)-INFINITY : nms_top_k_x_choice;
 }
 
 #include "frames/general.cl"
-__kernel void generate_proposals_5_general(GIVEN_GEOMETRY given, __global const i32 *restrict top_k_places,
-    __global const T_t *restrict deltas, __global const T_t *restrict anchors, __global const T_t *restrict top_k_keys,
-    __global T_wide_t *restrict nms_top_k_x, __global u32 *restrict status, u32 token) {
+__kernel void generate_proposals_5_general(GIVEN_GEOMETRY given, INPUT(i32) top_k_places, INPUT(T_t) deltas, INPUT(T_t) anchors,
+    INPUT(T_t) top_k_keys, OUTPUT(T_wide_t) nms_top_k_x, OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){top_k_places, deltas, anchors, top_k_keys, nms_top_k_x, status, token});
 }
@@ -1341,8 +1105,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
 }
 
 #include "frames/map_coarsened_runs_repeatable.cl"
-KERNEL(generate_proposals_6_map)(GIVEN_GEOMETRY given, __global const T_wide_t *restrict nms_top_k_x,
-    __global T_wide_t *restrict top_k_keys_2, __global i32 *restrict top_k_places_2) {
+KERNEL(generate_proposals_6_map)(GIVEN_GEOMETRY given, INPUT(T_wide_t) nms_top_k_x, OUTPUT(T_wide_t) top_k_keys_2,
+    OUTPUT(i32) top_k_places_2) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){nms_top_k_x, top_k_keys_2, top_k_places_2});
 }
@@ -1362,15 +1126,15 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
 
 #if BUILD_generate_proposals_6_map_masked
 #include "frames/map_coarsened_repeatable.cl"
-KERNEL(generate_proposals_6_map_masked)(GIVEN_GEOMETRY given, __global const T_wide_t *restrict nms_top_k_x,
-    __global T_wide_t *restrict top_k_keys_2, __global i32 *restrict top_k_places_2) {
+KERNEL(generate_proposals_6_map_masked)(GIVEN_GEOMETRY given, INPUT(T_wide_t) nms_top_k_x, OUTPUT(T_wide_t) top_k_keys_2,
+    OUTPUT(i32) top_k_places_2) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){nms_top_k_x, top_k_keys_2, top_k_places_2});
 }
 #elif BUILD_generate_proposals_6_general
 #include "frames/general_lanes_coarsened.cl"
-__kernel void generate_proposals_6_general(GIVEN_GEOMETRY given, __global const T_wide_t *restrict nms_top_k_x,
-    __global T_wide_t *restrict top_k_keys_2, __global i32 *restrict top_k_places_2) {
+__kernel void generate_proposals_6_general(GIVEN_GEOMETRY given, INPUT(T_wide_t) nms_top_k_x, OUTPUT(T_wide_t) top_k_keys_2,
+    OUTPUT(i32) top_k_places_2) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){nms_top_k_x, top_k_keys_2, top_k_places_2});
 }
@@ -1385,7 +1149,7 @@ typedef struct SLOT {
     Form top_k_keys_2_at, n_at, top_k_keys_2_at_2, top_k_places_2_at, top_k_places_2_at_2;
     Reach top_k_keys_2_reach, top_k_places_2_reach;
     Divisor by_merged;
-    ix host, host_2, merged, my_run_2, bits_minus_one, K, top_k_keys_2_per_step, host_3, top_k_places_2_per_step;
+    ix bits, merged_is_zero, merged, my_run_2, bits_minus_one, K, top_k_keys_2_per_step, top_k_places_2_in_bounds, top_k_places_2_per_step;
 } Geometry;
 typedef struct { __global T_wide_t *top_k_keys_2; __global i32 *top_k_places_2; } Buffers;
 
@@ -1394,7 +1158,7 @@ typedef struct { __global T_wide_t *top_k_keys_2; __global i32 *top_k_places_2; 
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layers, ix vectors) {
     const ix n = form_at(&g->n_at, p);
     const ix left_quotient = quotient(n, g->by_merged);
-    const i32 before = (i32)(g->host_2 != 0 ? 0 : n - left_quotient * g->merged);
+    const i32 before = (i32)(g->merged_is_zero != 0 ? 0 : n - left_quotient * g->merged);
     const i32 left = (i32)(left_quotient * 2 * g->my_run_2);
     const i32 right = add_i32(left, g->my_run);
     const i32 rights = min_i32(max_i32(sub_i32(g->held, right), 0), g->my_run);
@@ -1402,56 +1166,51 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
     const i32 taken_min = min_i32(before, lefts);
     const i32 q_sum = add_i32(right, before);
     i32 found = max_i32(sub_i32(before, rights), 0);
-    for (ix e = 0; e < g->host; e++) {
+    for (ix e = 0; e < g->bits; e++) {
         const i32 more = add_i32(found, shl_i32(1, (i32)(g->bits_minus_one - e)));
-        const ix top_k_keys_2_converted = (ix)sub_i32(add_i32(left, more), 1);
-        const truth last_test = 0 <= top_k_keys_2_converted && top_k_keys_2_converted < g->K;
-        const T_wide_t top_k_keys_2_read = g->host_3 != 0 && last_test ? data.top_k_keys_2[form_at(&g->top_k_keys_2_at_2, p)
-            + top_k_keys_2_converted * g->top_k_keys_2_per_step] : (T_wide_t)0.0f;
-        const T_wide_t last = last_test ? top_k_keys_2_read : (T_wide_t)0.0f;
-        const ix top_k_keys_2_converted_2 = (ix)sub_i32(q_sum, more);
-        const truth rival_test = 0 <= top_k_keys_2_converted_2 && top_k_keys_2_converted_2 < g->K;
-        const T_wide_t top_k_keys_2_read_2 = g->host_3 != 0 && rival_test ? data.top_k_keys_2[form_at(&g->top_k_keys_2_at_2, p)
-            + top_k_keys_2_converted_2 * g->top_k_keys_2_per_step] : (T_wide_t)0.0f;
-        const T_wide_t rival = rival_test ? top_k_keys_2_read_2 : (T_wide_t)0.0f;
+        const ix top_k_keys_2_index = (ix)sub_i32(add_i32(left, more), 1);
+        const truth top_k_keys_2_index_inside = 0 <= top_k_keys_2_index && top_k_keys_2_index < g->K;
+        const T_wide_t top_k_keys_2_read = g->top_k_places_2_in_bounds != 0 && top_k_keys_2_index_inside
+            ? data.top_k_keys_2[form_at(&g->top_k_keys_2_at_2, p) + top_k_keys_2_index * g->top_k_keys_2_per_step] : (T_wide_t)0.0f;
+        const T_wide_t last = top_k_keys_2_index_inside ? top_k_keys_2_read : (T_wide_t)0.0f;
+        const truth top_k_keys_2_index_inside_2 = 0 <= (ix)sub_i32(q_sum, more) && (ix)sub_i32(q_sum, more) < g->K;
+        const T_wide_t top_k_keys_2_read_2 = g->top_k_places_2_in_bounds != 0 && top_k_keys_2_index_inside_2
+            ? data.top_k_keys_2[form_at(&g->top_k_keys_2_at_2, p) + (ix)sub_i32(q_sum, more) * g->top_k_keys_2_per_step] : (T_wide_t)0.0f;
+        const T_wide_t rival = top_k_keys_2_index_inside_2 ? top_k_keys_2_read_2 : (T_wide_t)0.0f;
         found = more <= taken_min && !(last < rival || (ISNAN(T_wide_t, rival) && !ISNAN(T_wide_t, last))) ? more : found;
     }
     const i32 p2 = add_i32(left, found);
-    const ix top_k_keys_2_converted = (ix)p2;
-    const truth overtakes_test = 0 <= top_k_keys_2_converted && top_k_keys_2_converted < g->K;
-    const T_wide_t top_k_keys_2_read = g->host_3 != 0 && overtakes_test ? data.top_k_keys_2[form_at(&g->top_k_keys_2_at_2, p)
-        + top_k_keys_2_converted * g->top_k_keys_2_per_step] : (T_wide_t)0.0f;
-    const T_wide_t overtakes_choice = overtakes_test ? top_k_keys_2_read : (T_wide_t)0.0f;
+    const truth top_k_keys_2_index_inside = 0 <= (ix)p2 && (ix)p2 < g->K;
+    const T_wide_t top_k_keys_2_read = g->top_k_places_2_in_bounds != 0 && top_k_keys_2_index_inside
+        ? data.top_k_keys_2[form_at(&g->top_k_keys_2_at_2, p) + (ix)p2 * g->top_k_keys_2_per_step] : (T_wide_t)0.0f;
+    const T_wide_t overtakes_choice = top_k_keys_2_index_inside ? top_k_keys_2_read : (T_wide_t)0.0f;
     const i32 q = sub_i32(q_sum, found);
-    const ix top_k_keys_2_converted_2 = (ix)q;
-    const truth overtakes_test_2 = 0 <= top_k_keys_2_converted_2 && top_k_keys_2_converted_2 < g->K;
-    const T_wide_t top_k_keys_2_read_2 = g->host_3 != 0 && overtakes_test_2 ? data.top_k_keys_2[form_at(&g->top_k_keys_2_at_2, p)
-        + top_k_keys_2_converted_2 * g->top_k_keys_2_per_step] : (T_wide_t)0.0f;
-    const T_wide_t overtakes_choice_2 = overtakes_test_2 ? top_k_keys_2_read_2 : (T_wide_t)0.0f;
+    const truth top_k_keys_2_index_inside_2 = 0 <= (ix)q && (ix)q < g->K;
+    const T_wide_t top_k_keys_2_read_2 = g->top_k_places_2_in_bounds != 0 && top_k_keys_2_index_inside_2
+        ? data.top_k_keys_2[form_at(&g->top_k_keys_2_at_2, p) + (ix)q * g->top_k_keys_2_per_step] : (T_wide_t)0.0f;
+    const T_wide_t overtakes_choice_2 = top_k_keys_2_index_inside_2 ? top_k_keys_2_read_2 : (T_wide_t)0.0f;
     const truth overtakes = overtakes_choice < overtakes_choice_2 || (ISNAN(T_wide_t, overtakes_choice_2) && !ISNAN(T_wide_t,
         overtakes_choice));
     const i32 source = found == lefts || (sub_i32(before, found) < rights && overtakes) ? q : p2;
-    const ix top_k_places_2_converted = (ix)source;
-    const truth top_k_places_2_test = 0 <= top_k_places_2_converted && top_k_places_2_converted < g->K;
-    const truth top_k_places_2_test_2 = g->host_3 != 0 && top_k_places_2_test;
-    const T_wide_t top_k_keys_2_read_3 = top_k_places_2_test_2 ? data.top_k_keys_2[form_at(&g->top_k_keys_2_at_2, p)
-        + top_k_places_2_converted * g->top_k_keys_2_per_step] : (T_wide_t)0.0f;
+    const truth top_k_keys_2_index_inside_3 = 0 <= (ix)source && (ix)source < g->K;
+    const truth top_k_keys_2_inside = g->top_k_places_2_in_bounds != 0 && top_k_keys_2_index_inside_3;
+    const T_wide_t top_k_keys_2_read_3 = top_k_keys_2_inside ? data.top_k_keys_2[form_at(&g->top_k_keys_2_at_2, p) + (ix)source
+        * g->top_k_keys_2_per_step] : (T_wide_t)0.0f;
     UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
         for (ix vector = 0; vector < vectors; vector++) {
             const Point here = moved(p, vector * VEC, 0, layer);
             const i32_v top_k_places_2_read = READ_WHEN(i32, data.top_k_places_2, across(&g->top_k_places_2_at_2, here,
-                top_k_places_2_converted * g->top_k_places_2_per_step), live, g->top_k_places_2_reach, top_k_places_2_test_2);
-            WRITE(T_wide_t, data.top_k_keys_2, across(&g->top_k_keys_2_at, here, 0), live, (T_wide_v)(top_k_places_2_test
+                (ix)source * g->top_k_places_2_per_step), live, g->top_k_places_2_reach, top_k_keys_2_inside);
+            WRITE(T_wide_t, data.top_k_keys_2, across(&g->top_k_keys_2_at, here, 0), live, (T_wide_v)(top_k_keys_2_index_inside_3
                 ? top_k_keys_2_read_3 : (T_wide_t)0.0f));
-            WRITE(i32, data.top_k_places_2, across(&g->top_k_places_2_at, here, 0), live, top_k_places_2_test ? top_k_places_2_read
+            WRITE(i32, data.top_k_places_2, across(&g->top_k_places_2_at, here, 0), live, top_k_keys_2_index_inside_3 ? top_k_places_2_read
                 : (i32_v)0);
         }
     }
 }
 
 #include "frames/map_coarsened_runs.cl"
-KERNEL(generate_proposals_7_stencil)(GIVEN_GEOMETRY given, __global T_wide_t *restrict top_k_keys_2,
-    __global i32 *restrict top_k_places_2) {
+KERNEL(generate_proposals_7_stencil)(GIVEN_GEOMETRY given, OUTPUT(T_wide_t) top_k_keys_2, OUTPUT(i32) top_k_places_2) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){top_k_keys_2, top_k_places_2});
 }
@@ -1462,7 +1221,7 @@ KERNEL(generate_proposals_7_stencil)(GIVEN_GEOMETRY given, __global T_wide_t *re
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layers) {
     const ix_v n = at_lanes(&g->n_at, p);
     const ix_v left_quotient = quotient_lanes(n, g->by_merged);
-    const i32_v before = CAST(i32_v, g->host_2 != 0 ? (ix_v)0 : n - left_quotient * g->merged);
+    const i32_v before = CAST(i32_v, g->merged_is_zero != 0 ? (ix_v)0 : n - left_quotient * g->merged);
     const i32_v left = CAST(i32_v, left_quotient * 2 * g->my_run_2);
     const i32_v right = add_i32_v(left, (i32_v)(g->my_run));
     const i32_v rights = min_i32_v(max_i32_v(sub_i32_v((i32_v)(g->held), right), (i32_v)0), (i32_v)(g->my_run));
@@ -1470,63 +1229,61 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
     const i32_v taken_min = min_i32_v(before, lefts);
     const i32_v q_sum = add_i32_v(right, before);
     i32_v found = max_i32_v(sub_i32_v(before, rights), (i32_v)0);
-    for (ix e = 0; e < g->host; e++) {
+    for (ix e = 0; e < g->bits; e++) {
         const i32_v more = add_i32_v(found, (i32_v)(shl_i32(1, (i32)(g->bits_minus_one - e))));
-        const ix_v top_k_keys_2_converted = CAST(ix_v, sub_i32_v(add_i32_v(left, more), (i32_v)1));
-        const truth_v last_test = MASK(0 <= top_k_keys_2_converted) & MASK(top_k_keys_2_converted < g->K);
+        const ix_v top_k_keys_2_index = CAST(ix_v, sub_i32_v(add_i32_v(left, more), (i32_v)1));
+        const truth_v top_k_keys_2_index_inside = MASK(0 <= top_k_keys_2_index) & MASK(top_k_keys_2_index < g->K);
         T_wide_v last = (T_wide_v)0.0f;
-        if (any_lane(last_test)) {
-            const T_wide_v top_k_keys_2_read = GATHER(T_wide_t, data.top_k_keys_2, at_lanes(&g->top_k_keys_2_at_2, p)
-                + top_k_keys_2_converted * g->top_k_keys_2_per_step, EVERY(g->host_3 != 0) & last_test & live_lanes(live));
-            last = SELECT(T_wide_v, last_test, top_k_keys_2_read, last);
+        if (any_lane(top_k_keys_2_index_inside)) {
+            const T_wide_v top_k_keys_2_read = GATHER(T_wide_t, data.top_k_keys_2, at_lanes(&g->top_k_keys_2_at_2, p) + top_k_keys_2_index
+                * g->top_k_keys_2_per_step, EVERY(g->top_k_places_2_in_bounds != 0) & top_k_keys_2_index_inside & live_lanes(live));
+            last = SELECT(T_wide_v, top_k_keys_2_index_inside, top_k_keys_2_read, last);
         }
-        const ix_v top_k_keys_2_converted_2 = CAST(ix_v, sub_i32_v(q_sum, more));
-        const truth_v rival_test = MASK(0 <= top_k_keys_2_converted_2) & MASK(top_k_keys_2_converted_2 < g->K);
+        const truth_v top_k_keys_2_index_inside_2 = MASK(0 <= CAST(ix_v, sub_i32_v(q_sum, more))) & MASK(CAST(ix_v, sub_i32_v(q_sum, more))
+            < g->K);
         T_wide_v rival = (T_wide_v)0.0f;
-        if (any_lane(rival_test)) {
-            const T_wide_v top_k_keys_2_read = GATHER(T_wide_t, data.top_k_keys_2, at_lanes(&g->top_k_keys_2_at_2, p)
-                + top_k_keys_2_converted_2 * g->top_k_keys_2_per_step, EVERY(g->host_3 != 0) & rival_test & live_lanes(live));
-            rival = SELECT(T_wide_v, rival_test, top_k_keys_2_read, rival);
+        if (any_lane(top_k_keys_2_index_inside_2)) {
+            const T_wide_v top_k_keys_2_read = GATHER(T_wide_t, data.top_k_keys_2, at_lanes(&g->top_k_keys_2_at_2, p) + CAST(ix_v,
+                sub_i32_v(q_sum, more)) * g->top_k_keys_2_per_step, EVERY(g->top_k_places_2_in_bounds != 0) & top_k_keys_2_index_inside_2
+                & live_lanes(live));
+            rival = SELECT(T_wide_v, top_k_keys_2_index_inside_2, top_k_keys_2_read, rival);
         }
         found = (more <= taken_min) & !(MASK(last < rival) | (ISNAN(T_wide_v, rival) & !ISNAN(T_wide_v, last))) ? more : found;
     }
     const i32_v p2 = add_i32_v(left, found);
-    const ix_v top_k_keys_2_converted = CAST(ix_v, p2);
-    const truth_v overtakes_test = MASK(0 <= top_k_keys_2_converted) & MASK(top_k_keys_2_converted < g->K);
+    const truth_v top_k_keys_2_index_inside = MASK(0 <= CAST(ix_v, p2)) & MASK(CAST(ix_v, p2) < g->K);
     T_wide_v overtakes_choice = (T_wide_v)0.0f;
-    if (any_lane(overtakes_test)) {
-        const T_wide_v top_k_keys_2_read = GATHER(T_wide_t, data.top_k_keys_2, at_lanes(&g->top_k_keys_2_at_2, p) + top_k_keys_2_converted
-            * g->top_k_keys_2_per_step, EVERY(g->host_3 != 0) & overtakes_test & live_lanes(live));
-        overtakes_choice = SELECT(T_wide_v, overtakes_test, top_k_keys_2_read, overtakes_choice);
+    if (any_lane(top_k_keys_2_index_inside)) {
+        const T_wide_v top_k_keys_2_read = GATHER(T_wide_t, data.top_k_keys_2, at_lanes(&g->top_k_keys_2_at_2, p) + CAST(ix_v, p2)
+            * g->top_k_keys_2_per_step, EVERY(g->top_k_places_2_in_bounds != 0) & top_k_keys_2_index_inside & live_lanes(live));
+        overtakes_choice = SELECT(T_wide_v, top_k_keys_2_index_inside, top_k_keys_2_read, overtakes_choice);
     }
     const i32_v q = sub_i32_v(q_sum, found);
-    const ix_v top_k_keys_2_converted_2 = CAST(ix_v, q);
-    const truth_v overtakes_test_2 = MASK(0 <= top_k_keys_2_converted_2) & MASK(top_k_keys_2_converted_2 < g->K);
+    const truth_v top_k_keys_2_index_inside_2 = MASK(0 <= CAST(ix_v, q)) & MASK(CAST(ix_v, q) < g->K);
     T_wide_v overtakes_choice_2 = (T_wide_v)0.0f;
-    if (any_lane(overtakes_test_2)) {
-        const T_wide_v top_k_keys_2_read = GATHER(T_wide_t, data.top_k_keys_2, at_lanes(&g->top_k_keys_2_at_2, p) + top_k_keys_2_converted_2
-            * g->top_k_keys_2_per_step, EVERY(g->host_3 != 0) & overtakes_test_2 & live_lanes(live));
-        overtakes_choice_2 = SELECT(T_wide_v, overtakes_test_2, top_k_keys_2_read, overtakes_choice_2);
+    if (any_lane(top_k_keys_2_index_inside_2)) {
+        const T_wide_v top_k_keys_2_read = GATHER(T_wide_t, data.top_k_keys_2, at_lanes(&g->top_k_keys_2_at_2, p) + CAST(ix_v, q)
+            * g->top_k_keys_2_per_step, EVERY(g->top_k_places_2_in_bounds != 0) & top_k_keys_2_index_inside_2 & live_lanes(live));
+        overtakes_choice_2 = SELECT(T_wide_v, top_k_keys_2_index_inside_2, top_k_keys_2_read, overtakes_choice_2);
     }
     const truth_v overtakes = MASK(overtakes_choice < overtakes_choice_2) | (ISNAN(T_wide_v, overtakes_choice_2) & !ISNAN(T_wide_v,
         overtakes_choice));
     const i32_v source = (found == lefts) | ((sub_i32_v(before, found) < rights) & overtakes) ? q : p2;
-    const ix_v top_k_places_2_converted = CAST(ix_v, source);
-    const truth_v top_k_places_2_test = MASK(0 <= top_k_places_2_converted) & MASK(top_k_places_2_converted < g->K);
-    const truth_v top_k_places_2_test_2 = EVERY(g->host_3 != 0) & top_k_places_2_test;
+    const truth_v top_k_keys_2_index_inside_3 = MASK(0 <= CAST(ix_v, source)) & MASK(CAST(ix_v, source) < g->K);
+    const truth_v top_k_keys_2_inside = EVERY(g->top_k_places_2_in_bounds != 0) & top_k_keys_2_index_inside_3;
     T_wide_v top_k_keys_2_choice = (T_wide_v)0.0f;
-    if (any_lane(top_k_places_2_test)) {
-        const T_wide_v top_k_keys_2_read = GATHER(T_wide_t, data.top_k_keys_2, at_lanes(&g->top_k_keys_2_at_2, p) + top_k_places_2_converted
-            * g->top_k_keys_2_per_step, top_k_places_2_test_2 & live_lanes(live));
-        top_k_keys_2_choice = SELECT(T_wide_v, top_k_places_2_test, top_k_keys_2_read, top_k_keys_2_choice);
+    if (any_lane(top_k_keys_2_index_inside_3)) {
+        const T_wide_v top_k_keys_2_read = GATHER(T_wide_t, data.top_k_keys_2, at_lanes(&g->top_k_keys_2_at_2, p) + CAST(ix_v, source)
+            * g->top_k_keys_2_per_step, top_k_keys_2_inside & live_lanes(live));
+        top_k_keys_2_choice = SELECT(T_wide_v, top_k_keys_2_index_inside_3, top_k_keys_2_read, top_k_keys_2_choice);
     }
     UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
         const Point here = moved(p, 0, 0, layer);
         i32_v top_k_places_2_choice = 0;
-        if (any_lane(top_k_places_2_test)) {
-            const i32_v top_k_places_2_read = GATHER(i32, data.top_k_places_2, at_lanes(&g->top_k_places_2_at_2, here)
-                + top_k_places_2_converted * g->top_k_places_2_per_step, top_k_places_2_test_2 & live_lanes(live));
-            top_k_places_2_choice = top_k_places_2_test ? top_k_places_2_read : top_k_places_2_choice;
+        if (any_lane(top_k_keys_2_index_inside_3)) {
+            const i32_v top_k_places_2_read = GATHER(i32, data.top_k_places_2, at_lanes(&g->top_k_places_2_at_2, here) + CAST(ix_v, source)
+                * g->top_k_places_2_per_step, top_k_keys_2_inside & live_lanes(live));
+            top_k_places_2_choice = top_k_keys_2_index_inside_3 ? top_k_places_2_read : top_k_places_2_choice;
         }
         WRITE(T_wide_t, data.top_k_keys_2, across(&g->top_k_keys_2_at, here, 0), live, top_k_keys_2_choice);
         WRITE(i32, data.top_k_places_2, across(&g->top_k_places_2_at, here, 0), live, top_k_places_2_choice);
@@ -1535,15 +1292,13 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
 
 #if BUILD_generate_proposals_7_stencil_masked
 #include "frames/map_coarsened.cl"
-KERNEL(generate_proposals_7_stencil_masked)(GIVEN_GEOMETRY given, __global T_wide_t *restrict top_k_keys_2,
-    __global i32 *restrict top_k_places_2) {
+KERNEL(generate_proposals_7_stencil_masked)(GIVEN_GEOMETRY given, OUTPUT(T_wide_t) top_k_keys_2, OUTPUT(i32) top_k_places_2) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){top_k_keys_2, top_k_places_2});
 }
 #elif BUILD_generate_proposals_7_general
 #include "frames/general_lanes_coarsened.cl"
-__kernel void generate_proposals_7_general(GIVEN_GEOMETRY given, __global T_wide_t *restrict top_k_keys_2,
-    __global i32 *restrict top_k_places_2) {
+__kernel void generate_proposals_7_general(GIVEN_GEOMETRY given, OUTPUT(T_wide_t) top_k_keys_2, OUTPUT(i32) top_k_places_2) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){top_k_keys_2, top_k_places_2});
 }
@@ -1558,30 +1313,30 @@ typedef struct SLOT {
     Form top_k_values_2_at, top_k_keys_2_at;
     Box interior;
     Reach top_k_keys_2_reach, top_k_values_2_reach;
-    ix host, host_2;
+    ix top_k_keys_2_in_bounds, fault_in_bounds;
 } Geometry;
 typedef struct { __global const T_wide_t *top_k_keys_2; __global T_wide_t *top_k_values_2; __global u32 *status; u32 token; } Buffers;
 
 // Gives top_k_values_2 for `live` points from p on.
 INLINE T_wide_v compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior) {
     const T_wide_v top_k_keys_2_read = READ_WHEN(T_wide_t, data.top_k_keys_2, across(&g->top_k_keys_2_at, p, 0), live,
-        g->top_k_keys_2_reach, g->host != 0);
-    report(data.status, data.token, interior ? 0 : g->host_2 != 0 ? 0 : 1);
+        g->top_k_keys_2_reach, g->top_k_keys_2_in_bounds != 0);
+    report(data.status, data.token, interior ? 0 : g->fault_in_bounds != 0 ? 0 : 1);
     return top_k_keys_2_read;
 }
 
 #define Result T_wide_t
 #if BUILD_generate_proposals_8_map
 #include "frames/map_returns_interior_repeatable.cl"
-KERNEL(generate_proposals_8_map)(GIVEN_GEOMETRY given, __global const T_wide_t *restrict top_k_keys_2,
-    __global T_wide_t *restrict top_k_values_2, __global u32 *restrict status, u32 token) {
+KERNEL(generate_proposals_8_map)(GIVEN_GEOMETRY given, INPUT(T_wide_t) top_k_keys_2, OUTPUT(T_wide_t) top_k_values_2, OUTPUT(u32) status,
+    u32 token) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){top_k_keys_2, top_k_values_2, status, token}, top_k_values_2, &g->top_k_values_2_at);
 }
 #elif BUILD_generate_proposals_8_general
 #include "frames/general_lanes_returns_interior.cl"
-__kernel void generate_proposals_8_general(GIVEN_GEOMETRY given, __global const T_wide_t *restrict top_k_keys_2,
-    __global T_wide_t *restrict top_k_values_2, __global u32 *restrict status, u32 token) {
+__kernel void generate_proposals_8_general(GIVEN_GEOMETRY given, INPUT(T_wide_t) top_k_keys_2, OUTPUT(T_wide_t) top_k_values_2,
+    OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){top_k_keys_2, top_k_values_2, status, token}, top_k_values_2, &g->top_k_values_2_at);
 }
@@ -1595,21 +1350,16 @@ typedef struct SLOT {
     Form nms_corners_at, d_at, top_k_places_2_at, boxes_at, boxes_at_2;
     Box interior, box;
     Reach top_k_places_2_reach, boxes_reach, nms_corners_reach;
-    ix host, host_2, K, boxes_per_step, boxes_per_step_2;
+    ix top_k_places_2_in_bounds, fault_in_bounds, K, boxes_per_step, boxes_per_step_2;
 } Geometry;
-typedef struct {
-    __global const i32 *top_k_places_2;
-    __global const T_wide_t *boxes;
-    __global T_wide_t *nms_corners;
-    __global u32 *status;
-    u32 token;
-} Buffers;
+typedef struct { __global const i32 *top_k_places_2; __global const T_wide_t *boxes; __global T_wide_t *nms_corners; __global u32 *status;
+    u32 token; } Buffers;
 
 #if BUILD_generate_proposals_9_map
 // Writes nms_corners for `live` points from p on, which share their subscripts.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix layers, ix vectors) {
     const ix d = form_at(&g->d_at, p);
-    const ix boxes_remainder = MOD(ix, d, 2);
+    const ix boxes_index = MOD(ix, d, 2);
     UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
         for (ix vector = 0; vector < vectors; vector++) {
             const Point here = moved(p, vector * VEC, 0, layer);
@@ -1617,37 +1367,28 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
             i64_v box_choice = (i64_v)(-1L);
             if (any_lane(fault_test)) {
                 const i32_v top_k_places_2_read = GATHER(i32, data.top_k_places_2, (ix_v)(form_at(&g->top_k_places_2_at, here)),
-                    EVERY(g->host != 0) & fault_test & EVERY(g->host_2 != 0) & live_lanes(live));
+                    EVERY(g->top_k_places_2_in_bounds != 0) & fault_test & EVERY(g->fault_in_bounds != 0) & live_lanes(live));
                 box_choice = SELECT(i64_v, fault_test, CAST(i64_v, top_k_places_2_read), box_choice);
             }
             const i32_v box = CAST(i32_v, box_choice);
-            const ix_v boxes_converted = CAST(ix_v, box);
-            const truth_v fault_test_2 = MASK(0 <= boxes_converted);
-            const truth_v fault_test_3 = fault_test_2 & MASK(boxes_converted < g->K);
+            const truth_v boxes_index_inside = MASK(0 <= CAST(ix_v, box)) & MASK(CAST(ix_v, box) < g->K);
             T_wide_v p2 = (T_wide_v)0.0f;
-            if (any_lane(fault_test_3)) {
-                const T_wide_v boxes_read = GATHER(T_wide_t, data.boxes, at_lanes(&g->boxes_at, here) + boxes_converted * g->boxes_per_step
-                    + boxes_remainder * g->boxes_per_step_2, fault_test_3 & EVERY(0 <= boxes_remainder && boxes_remainder < 4)
+            if (any_lane(boxes_index_inside)) {
+                const T_wide_v boxes_read = GATHER(T_wide_t, data.boxes, at_lanes(&g->boxes_at, here) + CAST(ix_v, box) * g->boxes_per_step
+                    + boxes_index * g->boxes_per_step_2, boxes_index_inside & EVERY(0 <= boxes_index && boxes_index < 4)
                     & live_lanes(live));
-                p2 = SELECT(T_wide_v, fault_test_3, boxes_read + (T_wide_t)FLOORDIV(ix, boxes_remainder, 2), p2);
+                p2 = SELECT(T_wide_v, boxes_index_inside, boxes_read + (T_wide_t)FLOORDIV(ix, boxes_index, 2), p2);
             }
             T_wide_v q = (T_wide_v)0.0f;
-            if (any_lane(fault_test_3)) {
-                const ix q_sum = boxes_remainder + 2;
-                const T_wide_v boxes_read = GATHER(T_wide_t, data.boxes, at_lanes(&g->boxes_at_2, here) + boxes_converted
-                    * g->boxes_per_step + boxes_remainder * g->boxes_per_step_2, fault_test_3 & EVERY(0 <= q_sum && q_sum < 4)
+            if (any_lane(boxes_index_inside)) {
+                const ix q_place = boxes_index + 2;
+                const T_wide_v boxes_read = GATHER(T_wide_t, data.boxes, at_lanes(&g->boxes_at_2, here) + CAST(ix_v, box)
+                    * g->boxes_per_step + boxes_index * g->boxes_per_step_2, boxes_index_inside & EVERY(0 <= q_place && q_place < 4)
                     & live_lanes(live));
-                q = SELECT(T_wide_v, fault_test_3, boxes_read + (T_wide_t)FLOORDIV(ix, q_sum, 2), q);
+                q = SELECT(T_wide_v, boxes_index_inside, boxes_read + (T_wide_t)FLOORDIV(ix, q_place, 2), q);
             }
-            i32_v fault_choice;
-            if (interior) {
-                fault_choice = (i32_v)0;
-            } else {
-                const i32_v fault_choice_2 = fault_test ? (i32_v)(g->host_2 != 0 ? 0 : 1) : (i32_v)0;
-                fault_choice = max_i32_v(max_i32_v(fault_choice_2, fault_test_2 ? fault_choice_2 : (i32_v)0), fault_test_3 ? fault_choice_2
-                    : (i32_v)0);
-            }
-            report_lanes(data.status, data.token, fault_choice, live);
+            report_lanes(data.status, data.token, interior ? (i32_v)0 : fault_test ? (i32_v)(g->fault_in_bounds != 0 ? 0 : 1) : (i32_v)0,
+                live);
             WRITE(T_wide_t, data.nms_corners, across(&g->nms_corners_at, here, 0), live, d < 2 ? MIN(T_wide_v, p2, q)
                 : MAX(T_wide_v, p2, q));
         }
@@ -1655,8 +1396,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
 }
 
 #include "frames/map_coarsened_runs_interior_repeatable.cl"
-KERNEL(generate_proposals_9_map)(GIVEN_GEOMETRY given, __global const i32 *restrict top_k_places_2, __global const T_wide_t *restrict boxes,
-    __global T_wide_t *restrict nms_corners, __global u32 *restrict status, u32 token) {
+KERNEL(generate_proposals_9_map)(GIVEN_GEOMETRY given, INPUT(i32) top_k_places_2, INPUT(T_wide_t) boxes, OUTPUT(T_wide_t) nms_corners,
+    OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){top_k_places_2, boxes, nms_corners, status, token});
 }
@@ -1666,47 +1407,37 @@ KERNEL(generate_proposals_9_map)(GIVEN_GEOMETRY given, __global const i32 *restr
 // Writes nms_corners for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix layers) {
     const ix_v d = at_lanes(&g->d_at, p);
-    const ix_v boxes_remainder = MOD(ix_v, d, (ix_v)2);
+    const ix_v boxes_index = MOD(ix_v, d, (ix_v)2);
     UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
         const Point here = moved(p, 0, 0, layer);
         const truth_v fault_test = EVERY(interior) | lanes_in_box(&g->box, here);
         const i32_v top_k_places_2_read = READ_IF(i32, data.top_k_places_2, across(&g->top_k_places_2_at, here, 0), live,
-            g->top_k_places_2_reach, EVERY(g->host != 0) & fault_test & EVERY(g->host_2 != 0));
+            g->top_k_places_2_reach, EVERY(g->top_k_places_2_in_bounds != 0) & fault_test & EVERY(g->fault_in_bounds != 0));
         const i32_v box = CAST(i32_v, SELECT(i64_v, fault_test, CAST(i64_v, top_k_places_2_read), (i64_v)(-1L)));
-        const ix_v boxes_converted = CAST(ix_v, box);
-        const truth_v fault_test_2 = MASK(0 <= boxes_converted);
-        const truth_v fault_test_3 = fault_test_2 & MASK(boxes_converted < g->K);
+        const truth_v boxes_index_inside = MASK(0 <= CAST(ix_v, box)) & MASK(CAST(ix_v, box) < g->K);
         T_wide_v p2 = (T_wide_v)0.0f;
-        if (any_lane(fault_test_3)) {
-            const T_wide_v boxes_read = GATHER(T_wide_t, data.boxes, at_lanes(&g->boxes_at, here) + boxes_converted * g->boxes_per_step
-                + boxes_remainder * g->boxes_per_step_2, fault_test_3 & (MASK(0 <= boxes_remainder) & MASK(boxes_remainder < 4))
+        if (any_lane(boxes_index_inside)) {
+            const T_wide_v boxes_read = GATHER(T_wide_t, data.boxes, at_lanes(&g->boxes_at, here) + CAST(ix_v, box) * g->boxes_per_step
+                + boxes_index * g->boxes_per_step_2, boxes_index_inside & (MASK(0 <= boxes_index) & MASK(boxes_index < 4))
                 & live_lanes(live));
-            p2 = SELECT(T_wide_v, fault_test_3, boxes_read + CAST(T_wide_v, FLOORDIV(ix_v, boxes_remainder, (ix_v)2)), p2);
+            p2 = SELECT(T_wide_v, boxes_index_inside, boxes_read + CAST(T_wide_v, FLOORDIV(ix_v, boxes_index, (ix_v)2)), p2);
         }
         T_wide_v q = (T_wide_v)0.0f;
-        if (any_lane(fault_test_3)) {
-            const ix_v q_sum = boxes_remainder + 2;
-            const T_wide_v boxes_read = GATHER(T_wide_t, data.boxes, at_lanes(&g->boxes_at_2, here) + boxes_converted * g->boxes_per_step
-                + boxes_remainder * g->boxes_per_step_2, fault_test_3 & (MASK(0 <= q_sum) & MASK(q_sum < 4)) & live_lanes(live));
-            q = SELECT(T_wide_v, fault_test_3, boxes_read + CAST(T_wide_v, FLOORDIV(ix_v, q_sum, (ix_v)2)), q);
+        if (any_lane(boxes_index_inside)) {
+            const ix_v q_place = boxes_index + 2;
+            const T_wide_v boxes_read = GATHER(T_wide_t, data.boxes, at_lanes(&g->boxes_at_2, here) + CAST(ix_v, box) * g->boxes_per_step
+                + boxes_index * g->boxes_per_step_2, boxes_index_inside & (MASK(0 <= q_place) & MASK(q_place < 4)) & live_lanes(live));
+            q = SELECT(T_wide_v, boxes_index_inside, boxes_read + CAST(T_wide_v, FLOORDIV(ix_v, q_place, (ix_v)2)), q);
         }
-        i32_v fault_choice;
-        if (interior) {
-            fault_choice = (i32_v)0;
-        } else {
-            const i32_v fault_choice_2 = fault_test ? (i32_v)(g->host_2 != 0 ? 0 : 1) : (i32_v)0;
-            fault_choice = max_i32_v(max_i32_v(fault_choice_2, fault_test_2 ? fault_choice_2 : (i32_v)0), fault_test_3 ? fault_choice_2
-                : (i32_v)0);
-        }
-        report_lanes(data.status, data.token, fault_choice, live);
+        report_lanes(data.status, data.token, interior ? (i32_v)0 : fault_test ? (i32_v)(g->fault_in_bounds != 0 ? 0 : 1) : (i32_v)0, live);
         WRITE(T_wide_t, data.nms_corners, across(&g->nms_corners_at, here, 0), live, SELECT(T_wide_v, MASK(d < 2), MIN(T_wide_v, p2, q),
             MAX(T_wide_v, p2, q)));
     }
 }
 
 #include "frames/map_coarsened_interior_repeatable.cl"
-KERNEL(generate_proposals_9_map_masked)(GIVEN_GEOMETRY given, __global const i32 *restrict top_k_places_2,
-    __global const T_wide_t *restrict boxes, __global T_wide_t *restrict nms_corners, __global u32 *restrict status, u32 token) {
+KERNEL(generate_proposals_9_map_masked)(GIVEN_GEOMETRY given, INPUT(i32) top_k_places_2, INPUT(T_wide_t) boxes,
+    OUTPUT(T_wide_t) nms_corners, OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){top_k_places_2, boxes, nms_corners, status, token});
 }
@@ -1719,59 +1450,44 @@ typedef struct SLOT {
     Nest nest;
     Form nms_corners_at, d_at, n_at, top_k_places_2_at, boxes_at, boxes_at_2;
     Reach top_k_places_2_reach, boxes_reach, nms_corners_reach;
-    ix K, host, host_2, boxes_per_step, boxes_per_step_2;
+    ix K, top_k_places_2_in_bounds, fault_in_bounds, boxes_per_step, boxes_per_step_2;
 } Geometry;
-typedef struct {
-    __global const i32 *top_k_places_2;
-    __global const T_wide_t *boxes;
-    __global T_wide_t *nms_corners;
-    __global u32 *status;
-    u32 token;
-} Buffers;
+typedef struct { __global const i32 *top_k_places_2; __global const T_wide_t *boxes; __global T_wide_t *nms_corners; __global u32 *status;
+    u32 token; } Buffers;
 
 // Writes nms_corners at the point p.
 INLINE void compute(const Geometry *g, Buffers data, Point p) {
     const ix d = form_at(&g->d_at, p);
     const ix n = form_at(&g->n_at, p);
-    const truth fault_test = n < g->K;
-    i64 box_choice;
-    if (fault_test) {
-        const i32 top_k_places_2_read = g->host != 0 && fault_test && g->host_2 != 0 ? data.top_k_places_2[form_at(&g->top_k_places_2_at,
-            p)] : 0;
+    i64 box_choice = -1L;
+    if (n < g->K) {
+        const i32 top_k_places_2_read = g->top_k_places_2_in_bounds != 0 && n < g->K && g->fault_in_bounds != 0
+            ? data.top_k_places_2[form_at(&g->top_k_places_2_at, p)] : 0;
         box_choice = (i64)top_k_places_2_read;
-    } else {
-        box_choice = -1L;
     }
     const i32 box = (i32)box_choice;
-    const ix boxes_converted = (ix)box;
-    const truth fault_test_2 = 0 <= boxes_converted;
-    const truth fault_test_3 = fault_test_2 && boxes_converted < g->K;
-    const ix boxes_remainder = MOD(ix, d, 2);
-    T_wide_t p2;
-    if (fault_test_3) {
-        const T_wide_t boxes_read = fault_test_3 && (0 <= boxes_remainder && boxes_remainder < 4) ? data.boxes[form_at(&g->boxes_at, p)
-            + boxes_converted * g->boxes_per_step + boxes_remainder * g->boxes_per_step_2] : (T_wide_t)0.0f;
-        p2 = boxes_read + (T_wide_t)FLOORDIV(ix, boxes_remainder, 2);
-    } else {
-        p2 = (T_wide_t)0.0f;
+    const truth boxes_index_inside = 0 <= (ix)box && (ix)box < g->K;
+    const ix boxes_index = MOD(ix, d, 2);
+    T_wide_t p2 = (T_wide_t)0.0f;
+    if (boxes_index_inside) {
+        const T_wide_t boxes_read = boxes_index_inside && (0 <= boxes_index && boxes_index < 4) ? data.boxes[form_at(&g->boxes_at, p)
+            + (ix)box * g->boxes_per_step + boxes_index * g->boxes_per_step_2] : (T_wide_t)0.0f;
+        p2 = boxes_read + (T_wide_t)FLOORDIV(ix, boxes_index, 2);
     }
-    T_wide_t q;
-    if (fault_test_3) {
-        const ix q_sum = boxes_remainder + 2;
-        const T_wide_t boxes_read = fault_test_3 && (0 <= q_sum && q_sum < 4) ? data.boxes[form_at(&g->boxes_at_2, p) + boxes_converted
-            * g->boxes_per_step + boxes_remainder * g->boxes_per_step_2] : (T_wide_t)0.0f;
-        q = boxes_read + (T_wide_t)FLOORDIV(ix, q_sum, 2);
-    } else {
-        q = (T_wide_t)0.0f;
+    T_wide_t q = (T_wide_t)0.0f;
+    if (boxes_index_inside) {
+        const ix q_place = boxes_index + 2;
+        const T_wide_t boxes_read = boxes_index_inside && (0 <= q_place && q_place < 4) ? data.boxes[form_at(&g->boxes_at_2, p) + (ix)box
+            * g->boxes_per_step + boxes_index * g->boxes_per_step_2] : (T_wide_t)0.0f;
+        q = boxes_read + (T_wide_t)FLOORDIV(ix, q_place, 2);
     }
-    const i32 fault_choice = fault_test ? (g->host_2 != 0 ? 0 : 1) : 0;
-    report(data.status, data.token, max_i32(max_i32(fault_choice, fault_test_2 ? fault_choice : 0), fault_test_3 ? fault_choice : 0));
+    report(data.status, data.token, n < g->K ? (g->fault_in_bounds != 0 ? 0 : 1) : 0);
     data.nms_corners[form_at(&g->nms_corners_at, p)] = d < 2 ? MIN(T_wide_t, p2, q) : MAX(T_wide_t, p2, q);
 }
 
 #include "frames/general.cl"
-__kernel void generate_proposals_9_general(GIVEN_GEOMETRY given, __global const i32 *restrict top_k_places_2,
-    __global const T_wide_t *restrict boxes, __global T_wide_t *restrict nms_corners, __global u32 *restrict status, u32 token) {
+__kernel void generate_proposals_9_general(GIVEN_GEOMETRY given, INPUT(i32) top_k_places_2, INPUT(T_wide_t) boxes,
+    OUTPUT(T_wide_t) nms_corners, OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){top_k_places_2, boxes, nms_corners, status, token});
 }
@@ -1823,20 +1539,21 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live) {
         const T_wide_v gained_union_choice = SELECT(T_wide_v, MASK(my_union < (T_wide_t)1.0f), (T_wide_v)(IS(T_wide_t, f64)
             ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f), (T_wide_v)(IS(T_wide_t, f64)
             ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f));
-        const truth_v gained_union_test = MASK((T_wide_t)1.0f <= gained_union_choice);
-        const T_wide_v common_2 = ROUNDED_PRODUCT(T_wide_v, MAX(T_wide_v, SELECT(T_wide_v, gained_union_test, common_difference
-            * gained_union_choice, MULTIPLY_ADD(T_wide_v, common_min, gained_union_choice, -ROUNDED_PRODUCT(T_wide_v, common_max,
-            gained_union_choice))), (T_wide_v)0.0f), MAX(T_wide_v, SELECT(T_wide_v, gained_union_test, common_difference_2
-            * gained_union_choice, MULTIPLY_ADD(T_wide_v, common_min_2, gained_union_choice, -ROUNDED_PRODUCT(T_wide_v, common_max_2,
-            gained_union_choice))), (T_wide_v)0.0f));
-        const T_wide_v gained_union_value = ROUNDED_PRODUCT(T_wide_v, SELECT(T_wide_v, gained_union_test, gained_union_difference
-            * gained_union_choice, ROUNDED_PRODUCT(T_wide_v, nms_corners_read, gained_union_choice) - ROUNDED_PRODUCT(T_wide_v,
-            nms_corners_read_2, gained_union_choice)), SELECT(T_wide_v, gained_union_test, gained_union_difference_2 * gained_union_choice,
+        const T_wide_v common_2 = ROUNDED_PRODUCT(T_wide_v, MAX(T_wide_v, SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice),
+            common_difference * gained_union_choice, MULTIPLY_ADD(T_wide_v, common_min, gained_union_choice, -ROUNDED_PRODUCT(T_wide_v,
+            common_max, gained_union_choice))), (T_wide_v)0.0f), MAX(T_wide_v, SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice),
+            common_difference_2 * gained_union_choice, MULTIPLY_ADD(T_wide_v, common_min_2, gained_union_choice, -ROUNDED_PRODUCT(T_wide_v,
+            common_max_2, gained_union_choice))), (T_wide_v)0.0f));
+        const T_wide_v gained_union_value = ROUNDED_PRODUCT(T_wide_v, SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice),
+            gained_union_difference * gained_union_choice, ROUNDED_PRODUCT(T_wide_v, nms_corners_read, gained_union_choice)
+            - ROUNDED_PRODUCT(T_wide_v, nms_corners_read_2, gained_union_choice)),
+            SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice), gained_union_difference_2 * gained_union_choice,
             ROUNDED_PRODUCT(T_wide_v, nms_corners_read_3, gained_union_choice) - ROUNDED_PRODUCT(T_wide_v, nms_corners_read_4,
             gained_union_choice)));
-        const T_wide_v gained_union_value_2 = ROUNDED_PRODUCT(T_wide_v, SELECT(T_wide_v, gained_union_test, gained_union_difference_3
-            * gained_union_choice, ROUNDED_PRODUCT(T_wide_v, nms_corners_read_5, gained_union_choice) - ROUNDED_PRODUCT(T_wide_v,
-            nms_corners_read_6, gained_union_choice)), SELECT(T_wide_v, gained_union_test, gained_union_difference_4 * gained_union_choice,
+        const T_wide_v gained_union_value_2 = ROUNDED_PRODUCT(T_wide_v, SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice),
+            gained_union_difference_3 * gained_union_choice, ROUNDED_PRODUCT(T_wide_v, nms_corners_read_5, gained_union_choice)
+            - ROUNDED_PRODUCT(T_wide_v, nms_corners_read_6, gained_union_choice)),
+            SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice), gained_union_difference_4 * gained_union_choice,
             ROUNDED_PRODUCT(T_wide_v, nms_corners_read_7, gained_union_choice) - ROUNDED_PRODUCT(T_wide_v, nms_corners_read_8,
             gained_union_choice)));
         const T_wide_v gained_union = gained_union_value + gained_union_value_2 - common_2;
@@ -1851,15 +1568,13 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live) {
 
 #if BUILD_generate_proposals_10_stencil
 #include "frames/map_repeatable.cl"
-KERNEL(generate_proposals_10_stencil)(GIVEN_GEOMETRY given, __global const T_wide_t *restrict nms_corners,
-    __global u64 *restrict nms_rivals) {
+KERNEL(generate_proposals_10_stencil)(GIVEN_GEOMETRY given, INPUT(T_wide_t) nms_corners, OUTPUT(u64) nms_rivals) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){nms_corners, nms_rivals});
 }
 #elif BUILD_generate_proposals_10_general
 #include "frames/general_lanes.cl"
-__kernel void generate_proposals_10_general(GIVEN_GEOMETRY given, __global const T_wide_t *restrict nms_corners,
-    __global u64 *restrict nms_rivals) {
+__kernel void generate_proposals_10_general(GIVEN_GEOMETRY given, INPUT(T_wide_t) nms_corners, OUTPUT(u64) nms_rivals) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){nms_corners, nms_rivals});
 }
@@ -1886,14 +1601,13 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live) {
 
 #if BUILD_generate_proposals_11_map
 #include "frames/map_repeatable.cl"
-KERNEL(generate_proposals_11_map)(GIVEN_GEOMETRY given, __global i32 *restrict nms_kept, __global T_wide_t *restrict nms_kept_corners) {
+KERNEL(generate_proposals_11_map)(GIVEN_GEOMETRY given, OUTPUT(i32) nms_kept, OUTPUT(T_wide_t) nms_kept_corners) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){nms_kept, nms_kept_corners});
 }
 #elif BUILD_generate_proposals_11_general
 #include "frames/general_lanes.cl"
-__kernel void generate_proposals_11_general(GIVEN_GEOMETRY given, __global i32 *restrict nms_kept,
-    __global T_wide_t *restrict nms_kept_corners) {
+__kernel void generate_proposals_11_general(GIVEN_GEOMETRY given, OUTPUT(i32) nms_kept, OUTPUT(T_wide_t) nms_kept_corners) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){nms_kept, nms_kept_corners});
 }
@@ -1908,14 +1622,9 @@ typedef struct SLOT {
         nms_corners_at, nms_corners_at_2, nms_corners_at_3, nms_corners_at_4;
     Box interior, box, box_2;
     Reach top_k_values_2_reach, nms_kept_corners_reach, nms_corners_reach, nms_open_reach;
-    ix host, nms_kept_corners_per_s;
+    ix beaten_size, nms_kept_corners_per_s;
 } Geometry;
-typedef struct {
-    __global const T_wide_t *top_k_values_2;
-    __global const T_wide_t *nms_kept_corners;
-    __global const T_wide_t *nms_corners;
-    __global b8 *nms_open;
-} Buffers;
+typedef struct { __global const T_wide_t *top_k_values_2, *nms_kept_corners, *nms_corners; __global b8 *nms_open; } Buffers;
 
 #if BUILD_generate_proposals_12_row
 // Writes nms_open at the point p, with vectors along its long loops.
@@ -1931,54 +1640,53 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
         * (T_wide_t)1.0f);
     // Pass 1: beaten_max.
     RUNNING(i32) beaten_max_so_far = INT_MIN;
-    if (runs(team, 0)) {
-        EACH_VECTOR(team, g->host, skew, s, live, slot, due, count, {
-            const T_wide_v nms_kept_corners_read = READ(T_wide_t, data.nms_kept_corners, along_row(&g->nms_kept_corners_at, p, s,
-                g->nms_kept_corners_per_s, 0), live, g->nms_kept_corners_reach);
-            const T_wide_v nms_kept_corners_read_2 = READ(T_wide_t, data.nms_kept_corners, along_row(&g->nms_kept_corners_at_2, p, s,
-                g->nms_kept_corners_per_s, 0), live, g->nms_kept_corners_reach);
-            const T_wide_v gained_union_difference_3 = nms_kept_corners_read - nms_kept_corners_read_2;
-            const T_wide_v nms_kept_corners_read_3 = READ(T_wide_t, data.nms_kept_corners, along_row(&g->nms_kept_corners_at_3, p, s,
-                g->nms_kept_corners_per_s, 0), live, g->nms_kept_corners_reach);
-            const T_wide_v nms_kept_corners_read_4 = READ(T_wide_t, data.nms_kept_corners, along_row(&g->nms_kept_corners_at_4, p, s,
-                g->nms_kept_corners_per_s, 0), live, g->nms_kept_corners_reach);
-            const T_wide_v gained_union_difference_4 = nms_kept_corners_read_3 - nms_kept_corners_read_4;
-            const T_wide_v common_min = MIN(T_wide_v, (T_wide_v)nms_corners_read, nms_kept_corners_read);
-            const T_wide_v common_max = MAX(T_wide_v, (T_wide_v)nms_corners_read_2, nms_kept_corners_read_2);
-            const T_wide_v common_difference = common_min - common_max;
-            const T_wide_v common_min_2 = MIN(T_wide_v, (T_wide_v)nms_corners_read_3, nms_kept_corners_read_3);
-            const T_wide_v common_max_2 = MAX(T_wide_v, (T_wide_v)nms_corners_read_4, nms_kept_corners_read_4);
-            const T_wide_v common_difference_2 = common_min_2 - common_max_2;
-            const T_wide_v common = ROUNDED_PRODUCT(T_wide_v, MAX(T_wide_v, common_difference * (T_wide_t)1.0f, (T_wide_v)0.0f),
-                MAX(T_wide_v, common_difference_2 * (T_wide_t)1.0f, (T_wide_v)0.0f));
-            const T_wide_v my_union = MULTIPLY_ADD(T_wide_v, gained_union_difference_3 * (T_wide_t)1.0f, gained_union_difference_4
-                * (T_wide_t)1.0f, (T_wide_v)union_value) - common;
-            const T_wide_v gained_union_choice = SELECT(T_wide_v, MASK(my_union < (T_wide_t)1.0f), (T_wide_v)(IS(T_wide_t, f64)
-                ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f), (T_wide_v)(IS(T_wide_t, f64)
-                ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f));
-            const truth_v gained_union_test = MASK((T_wide_t)1.0f <= gained_union_choice);
-            const T_wide_v common_2 = ROUNDED_PRODUCT(T_wide_v, MAX(T_wide_v, SELECT(T_wide_v, gained_union_test, common_difference
-                * gained_union_choice, MULTIPLY_ADD(T_wide_v, common_min, gained_union_choice, -ROUNDED_PRODUCT(T_wide_v, common_max,
-                gained_union_choice))), (T_wide_v)0.0f), MAX(T_wide_v, SELECT(T_wide_v, gained_union_test, common_difference_2
-                * gained_union_choice, MULTIPLY_ADD(T_wide_v, common_min_2, gained_union_choice, -ROUNDED_PRODUCT(T_wide_v, common_max_2,
-                gained_union_choice))), (T_wide_v)0.0f));
-            const T_wide_v gained_union_value = ROUNDED_PRODUCT(T_wide_v, SELECT(T_wide_v, gained_union_test, gained_union_difference
-                * gained_union_choice, ROUNDED_PRODUCT(T_wide_v, (T_wide_v)nms_corners_read, gained_union_choice)
-                - ROUNDED_PRODUCT(T_wide_v, (T_wide_v)nms_corners_read_2, gained_union_choice)), SELECT(T_wide_v, gained_union_test,
-                gained_union_difference_2 * gained_union_choice, ROUNDED_PRODUCT(T_wide_v, (T_wide_v)nms_corners_read_3,
-                gained_union_choice) - ROUNDED_PRODUCT(T_wide_v, (T_wide_v)nms_corners_read_4, gained_union_choice)));
-            const T_wide_v gained_union_value_2 = MULTIPLY_ADD(T_wide_v, SELECT(T_wide_v, gained_union_test, gained_union_difference_3
-                * gained_union_choice, ROUNDED_PRODUCT(T_wide_v, nms_kept_corners_read, gained_union_choice) - ROUNDED_PRODUCT(T_wide_v,
-                nms_kept_corners_read_2, gained_union_choice)), SELECT(T_wide_v, gained_union_test, gained_union_difference_4
-                * gained_union_choice, ROUNDED_PRODUCT(T_wide_v, nms_kept_corners_read_3, gained_union_choice) - ROUNDED_PRODUCT(T_wide_v,
-                nms_kept_corners_read_4, gained_union_choice)), gained_union_value);
-            const T_wide_v gained_union = gained_union_value_2 - common_2;
-            const T_wide_v beaten_choice = SELECT(T_wide_v, MASK(my_union < (IS(T_wide_t, f64) ? REAL(T_wide_t, 1e-290)
-                : REAL(T_wide_t, 1e-30))) | MASK(my_union == (T_wide_t)INFINITY) | ISNAN(T_wide_v, my_union), common_2 / gained_union,
-                common / my_union);
-            TAKE_MAX(i32, beaten_max_so_far, (MASK(g->threshold < beaten_choice) ? (i32_v)1 : (i32_v)0), live, due);
-        });
-    }
+    if (runs(team, 0)) EACH_VECTOR(team, g->beaten_size, skew, s, live, slot, due, count, {
+        const T_wide_v nms_kept_corners_read = READ(T_wide_t, data.nms_kept_corners, along_row(&g->nms_kept_corners_at, p, s,
+            g->nms_kept_corners_per_s, 0), live, g->nms_kept_corners_reach);
+        const T_wide_v nms_kept_corners_read_2 = READ(T_wide_t, data.nms_kept_corners, along_row(&g->nms_kept_corners_at_2, p, s,
+            g->nms_kept_corners_per_s, 0), live, g->nms_kept_corners_reach);
+        const T_wide_v gained_union_difference_3 = nms_kept_corners_read - nms_kept_corners_read_2;
+        const T_wide_v nms_kept_corners_read_3 = READ(T_wide_t, data.nms_kept_corners, along_row(&g->nms_kept_corners_at_3, p, s,
+            g->nms_kept_corners_per_s, 0), live, g->nms_kept_corners_reach);
+        const T_wide_v nms_kept_corners_read_4 = READ(T_wide_t, data.nms_kept_corners, along_row(&g->nms_kept_corners_at_4, p, s,
+            g->nms_kept_corners_per_s, 0), live, g->nms_kept_corners_reach);
+        const T_wide_v gained_union_difference_4 = nms_kept_corners_read_3 - nms_kept_corners_read_4;
+        const T_wide_v common_min = MIN(T_wide_v, (T_wide_v)nms_corners_read, nms_kept_corners_read);
+        const T_wide_v common_max = MAX(T_wide_v, (T_wide_v)nms_corners_read_2, nms_kept_corners_read_2);
+        const T_wide_v common_difference = common_min - common_max;
+        const T_wide_v common_min_2 = MIN(T_wide_v, (T_wide_v)nms_corners_read_3, nms_kept_corners_read_3);
+        const T_wide_v common_max_2 = MAX(T_wide_v, (T_wide_v)nms_corners_read_4, nms_kept_corners_read_4);
+        const T_wide_v common_difference_2 = common_min_2 - common_max_2;
+        const T_wide_v common = ROUNDED_PRODUCT(T_wide_v, MAX(T_wide_v, common_difference * (T_wide_t)1.0f, (T_wide_v)0.0f),
+            MAX(T_wide_v, common_difference_2 * (T_wide_t)1.0f, (T_wide_v)0.0f));
+        const T_wide_v my_union = MULTIPLY_ADD(T_wide_v, gained_union_difference_3 * (T_wide_t)1.0f, gained_union_difference_4
+            * (T_wide_t)1.0f, (T_wide_v)union_value) - common;
+        const T_wide_v gained_union_choice = SELECT(T_wide_v, MASK(my_union < (T_wide_t)1.0f), (T_wide_v)(IS(T_wide_t, f64)
+            ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f), (T_wide_v)(IS(T_wide_t, f64)
+            ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f));
+        const T_wide_v common_2 = ROUNDED_PRODUCT(T_wide_v, MAX(T_wide_v, SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice),
+            common_difference * gained_union_choice, MULTIPLY_ADD(T_wide_v, common_min, gained_union_choice, -ROUNDED_PRODUCT(T_wide_v,
+            common_max, gained_union_choice))), (T_wide_v)0.0f), MAX(T_wide_v, SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice),
+            common_difference_2 * gained_union_choice, MULTIPLY_ADD(T_wide_v, common_min_2, gained_union_choice, -ROUNDED_PRODUCT(T_wide_v,
+            common_max_2, gained_union_choice))), (T_wide_v)0.0f));
+        const T_wide_v gained_union_value = ROUNDED_PRODUCT(T_wide_v, SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice),
+            gained_union_difference * gained_union_choice, ROUNDED_PRODUCT(T_wide_v, (T_wide_v)nms_corners_read, gained_union_choice)
+            - ROUNDED_PRODUCT(T_wide_v, (T_wide_v)nms_corners_read_2, gained_union_choice)),
+            SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice), gained_union_difference_2 * gained_union_choice,
+            ROUNDED_PRODUCT(T_wide_v, (T_wide_v)nms_corners_read_3, gained_union_choice) - ROUNDED_PRODUCT(T_wide_v,
+            (T_wide_v)nms_corners_read_4, gained_union_choice)));
+        const T_wide_v gained_union_value_2 = MULTIPLY_ADD(T_wide_v, SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice),
+            gained_union_difference_3 * gained_union_choice, ROUNDED_PRODUCT(T_wide_v, nms_kept_corners_read, gained_union_choice)
+            - ROUNDED_PRODUCT(T_wide_v, nms_kept_corners_read_2, gained_union_choice)),
+            SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice), gained_union_difference_4 * gained_union_choice,
+            ROUNDED_PRODUCT(T_wide_v, nms_kept_corners_read_3, gained_union_choice) - ROUNDED_PRODUCT(T_wide_v, nms_kept_corners_read_4,
+            gained_union_choice)), gained_union_value);
+        const T_wide_v gained_union = gained_union_value_2 - common_2;
+        const T_wide_v beaten_choice = SELECT(T_wide_v, MASK(my_union < (IS(T_wide_t, f64) ? REAL(T_wide_t, 1e-290)
+            : REAL(T_wide_t, 1e-30))) | MASK(my_union == (T_wide_t)INFINITY) | ISNAN(T_wide_v, my_union), common_2 / gained_union,
+            common / my_union);
+        TAKE_MAX(i32, beaten_max_so_far, (MASK(g->threshold < beaten_choice) ? (i32_v)1 : (i32_v)0), live, due);
+    });
     i32 beaten_max;
     FINISH_MAX(i32, beaten_max, beaten_max_so_far);
     COMBINE_ROW_MAX(i32, team, 0, 0, beaten_max);
@@ -1993,8 +1701,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
 }
 
 #include "frames/teams_interior.cl"
-KERNEL(generate_proposals_12_row)(GIVEN_GEOMETRY given, __global const T_wide_t *restrict top_k_values_2,
-    __global const T_wide_t *restrict nms_kept_corners, __global const T_wide_t *restrict nms_corners, __global b8 *restrict nms_open) {
+KERNEL(generate_proposals_12_row)(GIVEN_GEOMETRY given, INPUT(T_wide_t) top_k_values_2, INPUT(T_wide_t) nms_kept_corners,
+    INPUT(T_wide_t) nms_corners, OUTPUT(b8) nms_open) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP] ALIGNED(32);
     run(g, (Buffers){top_k_values_2, nms_kept_corners, nms_corners, nms_open}, scratch);
@@ -2014,54 +1722,53 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
         * (T_wide_t)1.0f);
     // Pass 1: beaten_max.
     i32_v beaten_max = INT_MIN;
-    if (runs(team, 0)) {
-        EACH_STEP(team, g->host, s, slot, due, count, {
-            const T_wide_v nms_kept_corners_read = READ(T_wide_t, data.nms_kept_corners, across(&g->nms_kept_corners_at, p,
-                s * g->nms_kept_corners_per_s), live, g->nms_kept_corners_reach);
-            const T_wide_v nms_kept_corners_read_2 = READ(T_wide_t, data.nms_kept_corners, across(&g->nms_kept_corners_at_2, p,
-                s * g->nms_kept_corners_per_s), live, g->nms_kept_corners_reach);
-            const T_wide_v gained_union_difference_3 = nms_kept_corners_read - nms_kept_corners_read_2;
-            const T_wide_v nms_kept_corners_read_3 = READ(T_wide_t, data.nms_kept_corners, across(&g->nms_kept_corners_at_3, p,
-                s * g->nms_kept_corners_per_s), live, g->nms_kept_corners_reach);
-            const T_wide_v nms_kept_corners_read_4 = READ(T_wide_t, data.nms_kept_corners, across(&g->nms_kept_corners_at_4, p,
-                s * g->nms_kept_corners_per_s), live, g->nms_kept_corners_reach);
-            const T_wide_v gained_union_difference_4 = nms_kept_corners_read_3 - nms_kept_corners_read_4;
-            const T_wide_v common_min = MIN(T_wide_v, nms_corners_read, nms_kept_corners_read);
-            const T_wide_v common_max = MAX(T_wide_v, nms_corners_read_2, nms_kept_corners_read_2);
-            const T_wide_v common_difference = common_min - common_max;
-            const T_wide_v common_min_2 = MIN(T_wide_v, nms_corners_read_3, nms_kept_corners_read_3);
-            const T_wide_v common_max_2 = MAX(T_wide_v, nms_corners_read_4, nms_kept_corners_read_4);
-            const T_wide_v common_difference_2 = common_min_2 - common_max_2;
-            const T_wide_v common = ROUNDED_PRODUCT(T_wide_v, MAX(T_wide_v, common_difference * (T_wide_t)1.0f, (T_wide_v)0.0f),
-                MAX(T_wide_v, common_difference_2 * (T_wide_t)1.0f, (T_wide_v)0.0f));
-            const T_wide_v my_union = MULTIPLY_ADD(T_wide_v, gained_union_difference_3 * (T_wide_t)1.0f, gained_union_difference_4
-                * (T_wide_t)1.0f, union_value) - common;
-            const T_wide_v gained_union_choice = SELECT(T_wide_v, MASK(my_union < (T_wide_t)1.0f), (T_wide_v)(IS(T_wide_t, f64)
-                ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f), (T_wide_v)(IS(T_wide_t, f64)
-                ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f));
-            const truth_v gained_union_test = MASK((T_wide_t)1.0f <= gained_union_choice);
-            const T_wide_v common_2 = ROUNDED_PRODUCT(T_wide_v, MAX(T_wide_v, SELECT(T_wide_v, gained_union_test, common_difference
-                * gained_union_choice, MULTIPLY_ADD(T_wide_v, common_min, gained_union_choice, -ROUNDED_PRODUCT(T_wide_v, common_max,
-                gained_union_choice))), (T_wide_v)0.0f), MAX(T_wide_v, SELECT(T_wide_v, gained_union_test, common_difference_2
-                * gained_union_choice, MULTIPLY_ADD(T_wide_v, common_min_2, gained_union_choice, -ROUNDED_PRODUCT(T_wide_v, common_max_2,
-                gained_union_choice))), (T_wide_v)0.0f));
-            const T_wide_v gained_union_value = ROUNDED_PRODUCT(T_wide_v, SELECT(T_wide_v, gained_union_test, gained_union_difference
-                * gained_union_choice, ROUNDED_PRODUCT(T_wide_v, nms_corners_read, gained_union_choice) - ROUNDED_PRODUCT(T_wide_v,
-                nms_corners_read_2, gained_union_choice)), SELECT(T_wide_v, gained_union_test, gained_union_difference_2
-                * gained_union_choice, ROUNDED_PRODUCT(T_wide_v, nms_corners_read_3, gained_union_choice) - ROUNDED_PRODUCT(T_wide_v,
-                nms_corners_read_4, gained_union_choice)));
-            const T_wide_v gained_union_value_2 = MULTIPLY_ADD(T_wide_v, SELECT(T_wide_v, gained_union_test, gained_union_difference_3
-                * gained_union_choice, ROUNDED_PRODUCT(T_wide_v, nms_kept_corners_read, gained_union_choice) - ROUNDED_PRODUCT(T_wide_v,
-                nms_kept_corners_read_2, gained_union_choice)), SELECT(T_wide_v, gained_union_test, gained_union_difference_4
-                * gained_union_choice, ROUNDED_PRODUCT(T_wide_v, nms_kept_corners_read_3, gained_union_choice) - ROUNDED_PRODUCT(T_wide_v,
-                nms_kept_corners_read_4, gained_union_choice)), gained_union_value);
-            const T_wide_v gained_union = gained_union_value_2 - common_2;
-            const T_wide_v beaten_choice = SELECT(T_wide_v, MASK(my_union < (IS(T_wide_t, f64) ? REAL(T_wide_t, 1e-290)
-                : REAL(T_wide_t, 1e-30))) | MASK(my_union == (T_wide_t)INFINITY) | ISNAN(T_wide_v, my_union), common_2 / gained_union,
-                common / my_union);
-            if (due) beaten_max = max_i32_v(beaten_max, MASK(g->threshold < beaten_choice) ? (i32_v)1 : (i32_v)0);
-        });
-    }
+    if (runs(team, 0)) EACH_STEP(team, g->beaten_size, s, slot, due, count, {
+        const T_wide_v nms_kept_corners_read = READ(T_wide_t, data.nms_kept_corners, across(&g->nms_kept_corners_at, p,
+            s * g->nms_kept_corners_per_s), live, g->nms_kept_corners_reach);
+        const T_wide_v nms_kept_corners_read_2 = READ(T_wide_t, data.nms_kept_corners, across(&g->nms_kept_corners_at_2, p,
+            s * g->nms_kept_corners_per_s), live, g->nms_kept_corners_reach);
+        const T_wide_v gained_union_difference_3 = nms_kept_corners_read - nms_kept_corners_read_2;
+        const T_wide_v nms_kept_corners_read_3 = READ(T_wide_t, data.nms_kept_corners, across(&g->nms_kept_corners_at_3, p,
+            s * g->nms_kept_corners_per_s), live, g->nms_kept_corners_reach);
+        const T_wide_v nms_kept_corners_read_4 = READ(T_wide_t, data.nms_kept_corners, across(&g->nms_kept_corners_at_4, p,
+            s * g->nms_kept_corners_per_s), live, g->nms_kept_corners_reach);
+        const T_wide_v gained_union_difference_4 = nms_kept_corners_read_3 - nms_kept_corners_read_4;
+        const T_wide_v common_min = MIN(T_wide_v, nms_corners_read, nms_kept_corners_read);
+        const T_wide_v common_max = MAX(T_wide_v, nms_corners_read_2, nms_kept_corners_read_2);
+        const T_wide_v common_difference = common_min - common_max;
+        const T_wide_v common_min_2 = MIN(T_wide_v, nms_corners_read_3, nms_kept_corners_read_3);
+        const T_wide_v common_max_2 = MAX(T_wide_v, nms_corners_read_4, nms_kept_corners_read_4);
+        const T_wide_v common_difference_2 = common_min_2 - common_max_2;
+        const T_wide_v common = ROUNDED_PRODUCT(T_wide_v, MAX(T_wide_v, common_difference * (T_wide_t)1.0f, (T_wide_v)0.0f),
+            MAX(T_wide_v, common_difference_2 * (T_wide_t)1.0f, (T_wide_v)0.0f));
+        const T_wide_v my_union = MULTIPLY_ADD(T_wide_v, gained_union_difference_3 * (T_wide_t)1.0f, gained_union_difference_4
+            * (T_wide_t)1.0f, union_value) - common;
+        const T_wide_v gained_union_choice = SELECT(T_wide_v, MASK(my_union < (T_wide_t)1.0f), (T_wide_v)(IS(T_wide_t, f64)
+            ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f), (T_wide_v)(IS(T_wide_t, f64)
+            ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f));
+        const T_wide_v common_2 = ROUNDED_PRODUCT(T_wide_v, MAX(T_wide_v, SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice),
+            common_difference * gained_union_choice, MULTIPLY_ADD(T_wide_v, common_min, gained_union_choice, -ROUNDED_PRODUCT(T_wide_v,
+            common_max, gained_union_choice))), (T_wide_v)0.0f), MAX(T_wide_v, SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice),
+            common_difference_2 * gained_union_choice, MULTIPLY_ADD(T_wide_v, common_min_2, gained_union_choice, -ROUNDED_PRODUCT(T_wide_v,
+            common_max_2, gained_union_choice))), (T_wide_v)0.0f));
+        const T_wide_v gained_union_value = ROUNDED_PRODUCT(T_wide_v, SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice),
+            gained_union_difference * gained_union_choice, ROUNDED_PRODUCT(T_wide_v, nms_corners_read, gained_union_choice)
+            - ROUNDED_PRODUCT(T_wide_v, nms_corners_read_2, gained_union_choice)),
+            SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice), gained_union_difference_2 * gained_union_choice,
+            ROUNDED_PRODUCT(T_wide_v, nms_corners_read_3, gained_union_choice) - ROUNDED_PRODUCT(T_wide_v, nms_corners_read_4,
+            gained_union_choice)));
+        const T_wide_v gained_union_value_2 = MULTIPLY_ADD(T_wide_v, SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice),
+            gained_union_difference_3 * gained_union_choice, ROUNDED_PRODUCT(T_wide_v, nms_kept_corners_read, gained_union_choice)
+            - ROUNDED_PRODUCT(T_wide_v, nms_kept_corners_read_2, gained_union_choice)),
+            SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice), gained_union_difference_4 * gained_union_choice,
+            ROUNDED_PRODUCT(T_wide_v, nms_kept_corners_read_3, gained_union_choice) - ROUNDED_PRODUCT(T_wide_v, nms_kept_corners_read_4,
+            gained_union_choice)), gained_union_value);
+        const T_wide_v gained_union = gained_union_value_2 - common_2;
+        const T_wide_v beaten_choice = SELECT(T_wide_v, MASK(my_union < (IS(T_wide_t, f64) ? REAL(T_wide_t, 1e-290)
+            : REAL(T_wide_t, 1e-30))) | MASK(my_union == (T_wide_t)INFINITY) | ISNAN(T_wide_v, my_union), common_2 / gained_union,
+            common / my_union);
+        if (due) beaten_max = max_i32_v(beaten_max, MASK(g->threshold < beaten_choice) ? (i32_v)1 : (i32_v)0);
+    });
     COMBINE_COLUMNS_MAX(i32, team, live, 0, 0, beaten_max);
     if (runs(team, 1) && leads(team)) {
         const truth_v nms_open_test = EVERY(interior) | lanes_in_box(&g->box, p);
@@ -2075,8 +1782,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
 }
 
 #include "frames/teams_columns_interior.cl"
-KERNEL(generate_proposals_12_column)(GIVEN_GEOMETRY given, __global const T_wide_t *restrict top_k_values_2,
-    __global const T_wide_t *restrict nms_kept_corners, __global const T_wide_t *restrict nms_corners, __global b8 *restrict nms_open) {
+KERNEL(generate_proposals_12_column)(GIVEN_GEOMETRY given, INPUT(T_wide_t) top_k_values_2, INPUT(T_wide_t) nms_kept_corners,
+    INPUT(T_wide_t) nms_corners, OUTPUT(b8) nms_open) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){top_k_values_2, nms_kept_corners, nms_corners, nms_open}, scratch);
@@ -2091,21 +1798,15 @@ typedef struct SLOT {
     Form nms_open_at, c_at, top_k_values_2_at, nms_kept_corners_at, nms_kept_corners_at_2, nms_kept_corners_at_3, nms_kept_corners_at_4,
         nms_corners_at, nms_corners_at_2, nms_corners_at_3, nms_corners_at_4;
     Reach top_k_values_2_reach, nms_kept_corners_reach, nms_corners_reach, nms_open_reach;
-    ix host, K, host_2, nms_kept_corners_per_s;
+    ix top_k_values_2_size, K, beaten_size, nms_kept_corners_per_s;
 } Geometry;
-typedef struct {
-    __global const T_wide_t *top_k_values_2;
-    __global const T_wide_t *nms_kept_corners;
-    __global const T_wide_t *nms_corners;
-    __global b8 *nms_open;
-} Buffers;
+typedef struct { __global const T_wide_t *top_k_values_2, *nms_kept_corners, *nms_corners; __global b8 *nms_open; } Buffers;
 
 // Writes nms_open at the point p.
 INLINE void compute(const Geometry *g, Buffers data, Point p) {
     const ix c = form_at(&g->c_at, p);
-    const ix top_k_values_2_sum = g->host + c;
-    const truth nms_open_test = top_k_values_2_sum < g->K;
-    const T_wide_t nms_open_choice = nms_open_test ? (0 <= top_k_values_2_sum && nms_open_test
+    const ix top_k_values_2_place = g->top_k_values_2_size + c;
+    const T_wide_t nms_open_choice = top_k_values_2_place < g->K ? (0 <= top_k_values_2_place && top_k_values_2_place < g->K
         ? data.top_k_values_2[form_at(&g->top_k_values_2_at, p)] : (T_wide_t)0.0f) : (T_wide_t)-INFINITY;
     const T_wide_t nms_corners_read = data.nms_corners[form_at(&g->nms_corners_at, p)];
     const T_wide_t nms_corners_read_2 = data.nms_corners[form_at(&g->nms_corners_at_2, p)];
@@ -2116,7 +1817,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
     const T_wide_t union_value = ROUNDED_PRODUCT(T_wide_t, gained_union_difference * (T_wide_t)1.0f, gained_union_difference_2
         * (T_wide_t)1.0f);
     i32 beaten_max = INT_MIN;
-    for (ix s = 0; s < g->host_2; s++) {
+    for (ix s = 0; s < g->beaten_size; s++) {
         const T_wide_t nms_kept_corners_read = data.nms_kept_corners[form_at(&g->nms_kept_corners_at, p) + s * g->nms_kept_corners_per_s];
         const T_wide_t nms_kept_corners_read_2 = data.nms_kept_corners[form_at(&g->nms_kept_corners_at_2, p) + s
             * g->nms_kept_corners_per_s];
@@ -2141,20 +1842,21 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
             || ISNAN(T_wide_t, my_union)) {
             const T_wide_t gained_union_choice = my_union < (T_wide_t)1.0f ? (IS(T_wide_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231)
                 : (T_wide_t)0x1p96f) : IS(T_wide_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f;
-            const truth gained_union_test = (T_wide_t)1.0f <= gained_union_choice;
-            const T_wide_t common_2 = ROUNDED_PRODUCT(T_wide_t, MAX(T_wide_t, gained_union_test ? common_difference * gained_union_choice
-                : MULTIPLY_ADD(T_wide_t, common_min, gained_union_choice, -ROUNDED_PRODUCT(T_wide_t, common_max, gained_union_choice)),
-                (T_wide_t)0.0f), MAX(T_wide_t, gained_union_test ? common_difference_2 * gained_union_choice : MULTIPLY_ADD(T_wide_t,
-                common_min_2, gained_union_choice, -ROUNDED_PRODUCT(T_wide_t, common_max_2, gained_union_choice)), (T_wide_t)0.0f));
-            const T_wide_t gained_union_value = ROUNDED_PRODUCT(T_wide_t, gained_union_test ? gained_union_difference * gained_union_choice
-                : ROUNDED_PRODUCT(T_wide_t, nms_corners_read, gained_union_choice) - ROUNDED_PRODUCT(T_wide_t, nms_corners_read_2,
-                gained_union_choice), gained_union_test ? gained_union_difference_2 * gained_union_choice : ROUNDED_PRODUCT(T_wide_t,
-                nms_corners_read_3, gained_union_choice) - ROUNDED_PRODUCT(T_wide_t, nms_corners_read_4, gained_union_choice));
-            const T_wide_t gained_union_value_2 = MULTIPLY_ADD(T_wide_t, gained_union_test ? gained_union_difference_3 * gained_union_choice
-                : ROUNDED_PRODUCT(T_wide_t, nms_kept_corners_read, gained_union_choice) - ROUNDED_PRODUCT(T_wide_t, nms_kept_corners_read_2,
-                gained_union_choice), gained_union_test ? gained_union_difference_4 * gained_union_choice : ROUNDED_PRODUCT(T_wide_t,
-                nms_kept_corners_read_3, gained_union_choice) - ROUNDED_PRODUCT(T_wide_t, nms_kept_corners_read_4, gained_union_choice),
-                gained_union_value);
+            const T_wide_t common_2 = ROUNDED_PRODUCT(T_wide_t, MAX(T_wide_t, (T_wide_t)1.0f <= gained_union_choice ? common_difference
+                * gained_union_choice : MULTIPLY_ADD(T_wide_t, common_min, gained_union_choice, -ROUNDED_PRODUCT(T_wide_t, common_max,
+                gained_union_choice)), (T_wide_t)0.0f), MAX(T_wide_t, (T_wide_t)1.0f <= gained_union_choice ? common_difference_2
+                * gained_union_choice : MULTIPLY_ADD(T_wide_t, common_min_2, gained_union_choice, -ROUNDED_PRODUCT(T_wide_t, common_max_2,
+                gained_union_choice)), (T_wide_t)0.0f));
+            const T_wide_t gained_union_value = ROUNDED_PRODUCT(T_wide_t, (T_wide_t)1.0f <= gained_union_choice ? gained_union_difference
+                * gained_union_choice : ROUNDED_PRODUCT(T_wide_t, nms_corners_read, gained_union_choice) - ROUNDED_PRODUCT(T_wide_t,
+                nms_corners_read_2, gained_union_choice), (T_wide_t)1.0f <= gained_union_choice ? gained_union_difference_2
+                * gained_union_choice : ROUNDED_PRODUCT(T_wide_t, nms_corners_read_3, gained_union_choice) - ROUNDED_PRODUCT(T_wide_t,
+                nms_corners_read_4, gained_union_choice));
+            const T_wide_t gained_union_value_2 = MULTIPLY_ADD(T_wide_t, (T_wide_t)1.0f <= gained_union_choice ? gained_union_difference_3
+                * gained_union_choice : ROUNDED_PRODUCT(T_wide_t, nms_kept_corners_read, gained_union_choice) - ROUNDED_PRODUCT(T_wide_t,
+                nms_kept_corners_read_2, gained_union_choice), (T_wide_t)1.0f <= gained_union_choice ? gained_union_difference_4
+                * gained_union_choice : ROUNDED_PRODUCT(T_wide_t, nms_kept_corners_read_3, gained_union_choice) - ROUNDED_PRODUCT(T_wide_t,
+                nms_kept_corners_read_4, gained_union_choice), gained_union_value);
             const T_wide_t gained_union = gained_union_value_2 - common_2;
             beaten_choice = common_2 / gained_union;
         } else {
@@ -2167,8 +1869,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
 }
 
 #include "frames/general.cl"
-__kernel void generate_proposals_12_general(GIVEN_GEOMETRY given, __global const T_wide_t *restrict top_k_values_2,
-    __global const T_wide_t *restrict nms_kept_corners, __global const T_wide_t *restrict nms_corners, __global b8 *restrict nms_open) {
+__kernel void generate_proposals_12_general(GIVEN_GEOMETRY given, INPUT(T_wide_t) top_k_values_2, INPUT(T_wide_t) nms_kept_corners,
+    INPUT(T_wide_t) nms_corners, OUTPUT(b8) nms_open) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){top_k_values_2, nms_kept_corners, nms_corners, nms_open});
 }
@@ -2181,7 +1883,7 @@ typedef struct SLOT {
     Form nms_totals_at, nms_totals_at_2, c_at, nms_open_at, nms_rivals_at;
     Box interior;
     Reach nms_open_reach, nms_rivals_reach, nms_totals_reach;
-    ix zero_up_to_nms_t_minus_one, host, host_2, nms_open_per_e, nms_rivals_per_e;
+    ix zero_up_to_nms_t_minus_one, nms_totals_in_bounds, winners_size, nms_open_per_e, nms_rivals_per_e;
 } Geometry;
 typedef struct { __global const b8 *nms_open; __global const u64 *nms_rivals; __global i32 *nms_totals; } Buffers;
 
@@ -2191,9 +1893,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
         const Point here = moved(p, 0, 0, layer);
         const i32_v nms_totals_read = READ_WHEN(i32, data.nms_totals, across(&g->nms_totals_at_2, here, 0), live, g->nms_totals_reach,
-            g->host != 0);
+            g->nms_totals_in_bounds != 0);
         u64_v word = (u64_v)0uL;
-        for (ix e = 0; e < g->host_2; e++) {
+        for (ix e = 0; e < g->winners_size; e++) {
             const truth_v nms_open_value = widen_b8_v(READ(b8, data.nms_open, across(&g->nms_open_at, here, e * g->nms_open_per_e), live,
                 g->nms_open_reach));
             const u64_v nms_rivals_read = read_u64(data.nms_rivals, across(&g->nms_rivals_at, here, e * g->nms_rivals_per_e), live,
@@ -2213,15 +1915,13 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
 
 #if BUILD_generate_proposals_13_stencil_masked
 #include "frames/map_coarsened_interior.cl"
-KERNEL(generate_proposals_13_stencil_masked)(GIVEN_GEOMETRY given, __global const b8 *restrict nms_open,
-    __global const u64 *restrict nms_rivals, __global i32 *restrict nms_totals) {
+KERNEL(generate_proposals_13_stencil_masked)(GIVEN_GEOMETRY given, INPUT(b8) nms_open, INPUT(u64) nms_rivals, OUTPUT(i32) nms_totals) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){nms_open, nms_rivals, nms_totals});
 }
 #elif BUILD_generate_proposals_13_general
 #include "frames/general_lanes_coarsened_interior.cl"
-__kernel void generate_proposals_13_general(GIVEN_GEOMETRY given, __global const b8 *restrict nms_open,
-    __global const u64 *restrict nms_rivals, __global i32 *restrict nms_totals) {
+__kernel void generate_proposals_13_general(GIVEN_GEOMETRY given, INPUT(b8) nms_open, INPUT(u64) nms_rivals, OUTPUT(i32) nms_totals) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){nms_open, nms_rivals, nms_totals});
 }
@@ -2231,18 +1931,14 @@ __kernel void generate_proposals_13_general(GIVEN_GEOMETRY given, __global const
 // ======== Stage 14: nms_kept, nms_kept_corners ========
 #if BUILD_generate_proposals_14_stencil_masked || BUILD_generate_proposals_14_general
 typedef struct SLOT {
-    SLOT i64 host; SLOT Nest nest;
+    SLOT i64 n_constant; SLOT Nest nest;
     Form nms_kept_at, s_at, nms_totals_at, nms_totals_at_2, nms_kept_corners_at, nms_corners_at, nms_kept_corners_at_2, nms_corners_at_2,
         nms_kept_corners_at_3, nms_corners_at_3, nms_kept_corners_at_4, nms_corners_at_4;
     Reach nms_totals_reach, nms_corners_reach, nms_kept_reach, nms_kept_corners_reach;
-    ix nms_totals_per_c, host_2, nms_corners_per_step;
+    ix nms_totals_per_c, nms_kept_corners_size, nms_corners_per_step;
 } Geometry;
-typedef struct {
-    __global const i32 *nms_totals;
-    __global const T_wide_t *nms_corners;
-    __global i32 *nms_kept;
-    __global T_wide_t *nms_kept_corners;
-} Buffers;
+typedef struct { __global const i32 *nms_totals; __global const T_wide_t *nms_corners; __global i32 *nms_kept;
+    __global T_wide_t *nms_kept_corners; } Buffers;
 
 // Writes nms_kept, nms_kept_corners for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layers) {
@@ -2253,9 +1949,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
             g->nms_totals_reach);
         n_sum = ADD(short_sum1_v, n_sum, CAST(short_sum1_v, convert_truth_i32_v(MASK(SATURATE(ix_v, i32_v, nms_totals_read) <= s))));
     }
-    const i64_v n = add_i64_v((i64_v)(g->host), CAST(i64_v, n_sum));
-    const ix_v nms_corners_converted = SATURATE(ix_v, i64_v, n);
-    const truth_v nms_kept_corners_test = MASK(0 <= nms_corners_converted) & MASK(nms_corners_converted < g->host_2);
+    const i64_v n = add_i64_v((i64_v)(g->n_constant), CAST(i64_v, n_sum));
+    const ix_v nms_corners_index = SATURATE(ix_v, i64_v, n);
+    const truth_v nms_corners_inside = MASK(0 <= nms_corners_index) & MASK(nms_corners_index < g->nms_kept_corners_size);
     UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
         const Point here = moved(p, 0, 0, layer);
         const i32_v nms_kept_read = READ(i32, data.nms_kept, across(&g->nms_kept_at, here, 0), live, g->nms_kept_reach);
@@ -2266,10 +1962,10 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
         T_wide_v nms_kept_corners_choice = nms_kept_corners_read;
         if (any_lane(fills)) {
             T_wide_v nms_kept_corners_choice_2 = (T_wide_v)0.0f;
-            if (any_lane(nms_kept_corners_test)) {
-                const T_wide_v nms_corners_read = GATHER(T_wide_t, data.nms_corners, at_lanes(&g->nms_corners_at, here)
-                    + nms_corners_converted * g->nms_corners_per_step, nms_kept_corners_test & live_lanes(live));
-                nms_kept_corners_choice_2 = SELECT(T_wide_v, nms_kept_corners_test, nms_corners_read, nms_kept_corners_choice_2);
+            if (any_lane(nms_corners_inside)) {
+                const T_wide_v nms_corners_read = GATHER(T_wide_t, data.nms_corners, at_lanes(&g->nms_corners_at, here) + nms_corners_index
+                    * g->nms_corners_per_step, nms_corners_inside & live_lanes(live));
+                nms_kept_corners_choice_2 = SELECT(T_wide_v, nms_corners_inside, nms_corners_read, nms_kept_corners_choice_2);
             }
             nms_kept_corners_choice = SELECT(T_wide_v, fills, nms_kept_corners_choice_2, nms_kept_corners_choice);
         }
@@ -2278,10 +1974,10 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
         T_wide_v nms_kept_corners_choice_2 = nms_kept_corners_read_2;
         if (any_lane(fills)) {
             T_wide_v nms_kept_corners_choice_3 = (T_wide_v)0.0f;
-            if (any_lane(nms_kept_corners_test)) {
+            if (any_lane(nms_corners_inside)) {
                 const T_wide_v nms_corners_read = GATHER(T_wide_t, data.nms_corners, at_lanes(&g->nms_corners_at_2, here)
-                    + nms_corners_converted * g->nms_corners_per_step, nms_kept_corners_test & live_lanes(live));
-                nms_kept_corners_choice_3 = SELECT(T_wide_v, nms_kept_corners_test, nms_corners_read, nms_kept_corners_choice_3);
+                    + nms_corners_index * g->nms_corners_per_step, nms_corners_inside & live_lanes(live));
+                nms_kept_corners_choice_3 = SELECT(T_wide_v, nms_corners_inside, nms_corners_read, nms_kept_corners_choice_3);
             }
             nms_kept_corners_choice_2 = SELECT(T_wide_v, fills, nms_kept_corners_choice_3, nms_kept_corners_choice_2);
         }
@@ -2290,10 +1986,10 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
         T_wide_v nms_kept_corners_choice_3 = nms_kept_corners_read_3;
         if (any_lane(fills)) {
             T_wide_v nms_kept_corners_choice_4 = (T_wide_v)0.0f;
-            if (any_lane(nms_kept_corners_test)) {
+            if (any_lane(nms_corners_inside)) {
                 const T_wide_v nms_corners_read = GATHER(T_wide_t, data.nms_corners, at_lanes(&g->nms_corners_at_3, here)
-                    + nms_corners_converted * g->nms_corners_per_step, nms_kept_corners_test & live_lanes(live));
-                nms_kept_corners_choice_4 = SELECT(T_wide_v, nms_kept_corners_test, nms_corners_read, nms_kept_corners_choice_4);
+                    + nms_corners_index * g->nms_corners_per_step, nms_corners_inside & live_lanes(live));
+                nms_kept_corners_choice_4 = SELECT(T_wide_v, nms_corners_inside, nms_corners_read, nms_kept_corners_choice_4);
             }
             nms_kept_corners_choice_3 = SELECT(T_wide_v, fills, nms_kept_corners_choice_4, nms_kept_corners_choice_3);
         }
@@ -2302,10 +1998,10 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
         T_wide_v nms_kept_corners_choice_4 = nms_kept_corners_read_4;
         if (any_lane(fills)) {
             T_wide_v nms_kept_corners_choice_5 = (T_wide_v)0.0f;
-            if (any_lane(nms_kept_corners_test)) {
+            if (any_lane(nms_corners_inside)) {
                 const T_wide_v nms_corners_read = GATHER(T_wide_t, data.nms_corners, at_lanes(&g->nms_corners_at_4, here)
-                    + nms_corners_converted * g->nms_corners_per_step, nms_kept_corners_test & live_lanes(live));
-                nms_kept_corners_choice_5 = SELECT(T_wide_v, nms_kept_corners_test, nms_corners_read, nms_kept_corners_choice_5);
+                    + nms_corners_index * g->nms_corners_per_step, nms_corners_inside & live_lanes(live));
+                nms_kept_corners_choice_5 = SELECT(T_wide_v, nms_corners_inside, nms_corners_read, nms_kept_corners_choice_5);
             }
             nms_kept_corners_choice_4 = SELECT(T_wide_v, fills, nms_kept_corners_choice_5, nms_kept_corners_choice_4);
         }
@@ -2319,15 +2015,15 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
 
 #if BUILD_generate_proposals_14_stencil_masked
 #include "frames/map_coarsened.cl"
-KERNEL(generate_proposals_14_stencil_masked)(GIVEN_GEOMETRY given, __global const i32 *restrict nms_totals,
-    __global const T_wide_t *restrict nms_corners, __global i32 *restrict nms_kept, __global T_wide_t *restrict nms_kept_corners) {
+KERNEL(generate_proposals_14_stencil_masked)(GIVEN_GEOMETRY given, INPUT(i32) nms_totals, INPUT(T_wide_t) nms_corners, OUTPUT(i32) nms_kept,
+    OUTPUT(T_wide_t) nms_kept_corners) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){nms_totals, nms_corners, nms_kept, nms_kept_corners});
 }
 #elif BUILD_generate_proposals_14_general
 #include "frames/general_lanes_coarsened.cl"
-__kernel void generate_proposals_14_general(GIVEN_GEOMETRY given, __global const i32 *restrict nms_totals,
-    __global const T_wide_t *restrict nms_corners, __global i32 *restrict nms_kept, __global T_wide_t *restrict nms_kept_corners) {
+__kernel void generate_proposals_14_general(GIVEN_GEOMETRY given, INPUT(i32) nms_totals, INPUT(T_wide_t) nms_corners, OUTPUT(i32) nms_kept,
+    OUTPUT(T_wide_t) nms_kept_corners) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){nms_totals, nms_corners, nms_kept, nms_kept_corners});
 }
@@ -2341,50 +2037,35 @@ typedef struct SLOT {
     Form proposals_at, nms_kept_at, top_k_places_2_at, boxes_at;
     Box interior;
     Reach nms_kept_reach, top_k_places_2_reach, boxes_reach, proposals_reach;
-    ix K, top_k_places_2_per_step, host, host_2, boxes_per_step;
+    ix K, top_k_places_2_per_step, top_k_places_2_in_bounds, fault_in_bounds, boxes_per_step;
 } Geometry;
-typedef struct {
-    __global const i32 *nms_kept;
-    __global const i32 *top_k_places_2;
-    __global const T_wide_t *boxes;
-    __global T_t *proposals;
-    __global u32 *status;
-    u32 token;
-} Buffers;
+typedef struct { __global const i32 *nms_kept, *top_k_places_2; __global const T_wide_t *boxes; __global T_t *proposals;
+    __global u32 *status; u32 token; } Buffers;
 
 #if BUILD_generate_proposals_15_map
 // Writes proposals for `live` points from p on, which share their subscripts.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix layers, ix vectors) {
     const i32 nms_kept_read = data.nms_kept[form_at(&g->nms_kept_at, p)];
-    const ix top_k_places_2_converted = (ix)nms_kept_read;
-    const truth fault_test = 0 <= top_k_places_2_converted && top_k_places_2_converted < g->K;
-    const i32 top_k_places_2_read = g->host != 0 && fault_test && g->host_2 != 0 ? data.top_k_places_2[form_at(&g->top_k_places_2_at, p)
-        + top_k_places_2_converted * g->top_k_places_2_per_step] : 0;
-    const ix boxes_converted = SATURATE(ix, i64, fault_test ? (i64)top_k_places_2_read : -1L);
-    const truth fault_test_2 = 0 <= boxes_converted;
-    const truth fault_test_3 = fault_test_2 && boxes_converted < g->K;
-    i32 fault_choice;
-    if (interior) {
-        fault_choice = 0;
-    } else {
-        const i32 fault_choice_2 = fault_test ? (g->host_2 != 0 ? 0 : 1) : 0;
-        fault_choice = max_i32(max_i32(fault_choice_2, fault_test_2 ? fault_choice_2 : 0), fault_test_3 ? fault_choice_2 : 0);
-    }
+    const truth top_k_places_2_index_inside = 0 <= (ix)nms_kept_read && (ix)nms_kept_read < g->K;
+    const i32 top_k_places_2_read = g->top_k_places_2_in_bounds != 0 && top_k_places_2_index_inside && g->fault_in_bounds != 0
+        ? data.top_k_places_2[form_at(&g->top_k_places_2_at, p) + (ix)nms_kept_read * g->top_k_places_2_per_step] : 0;
+    const ix boxes_index = SATURATE(ix, i64, top_k_places_2_index_inside ? (i64)top_k_places_2_read : -1L);
+    const truth boxes_inside = 0 <= boxes_index && boxes_index < g->K;
     UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
         for (ix vector = 0; vector < vectors; vector++) {
             const Point here = moved(p, vector * VEC, 0, layer);
-            const T_wide_v boxes_read = READ_WHEN(T_wide_t, data.boxes, across(&g->boxes_at, here, boxes_converted * g->boxes_per_step),
-                live, g->boxes_reach, fault_test_3);
-            report(data.status, data.token, fault_choice);
-            WRITE(T_t, data.proposals, across(&g->proposals_at, here, 0), live, CONVERT(T_v, T_wide_v, fault_test_3 ? boxes_read
+            const T_wide_v boxes_read = READ_WHEN(T_wide_t, data.boxes, across(&g->boxes_at, here, boxes_index * g->boxes_per_step), live,
+                g->boxes_reach, boxes_inside);
+            report(data.status, data.token, interior ? 0 : top_k_places_2_index_inside ? (g->fault_in_bounds != 0 ? 0 : 1) : 0);
+            WRITE(T_t, data.proposals, across(&g->proposals_at, here, 0), live, CONVERT(T_v, T_wide_v, boxes_inside ? boxes_read
                 : (T_wide_v)0.0f));
         }
     }
 }
 
 #include "frames/map_coarsened_runs_interior_repeatable.cl"
-KERNEL(generate_proposals_15_map)(GIVEN_GEOMETRY given, __global const i32 *restrict nms_kept, __global const i32 *restrict top_k_places_2,
-    __global const T_wide_t *restrict boxes, __global T_t *restrict proposals, __global u32 *restrict status, u32 token) {
+KERNEL(generate_proposals_15_map)(GIVEN_GEOMETRY given, INPUT(i32) nms_kept, INPUT(i32) top_k_places_2, INPUT(T_wide_t) boxes,
+    OUTPUT(T_t) proposals, OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){nms_kept, top_k_places_2, boxes, proposals, status, token});
 }
@@ -2394,51 +2075,41 @@ KERNEL(generate_proposals_15_map)(GIVEN_GEOMETRY given, __global const i32 *rest
 // Writes proposals for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix layers) {
     const i32_v nms_kept_read = READ(i32, data.nms_kept, across(&g->nms_kept_at, p, 0), live, g->nms_kept_reach);
-    const ix_v top_k_places_2_converted = CAST(ix_v, nms_kept_read);
-    const truth_v fault_test = MASK(0 <= top_k_places_2_converted) & MASK(top_k_places_2_converted < g->K);
+    const truth_v top_k_places_2_index_inside = MASK(0 <= CAST(ix_v, nms_kept_read)) & MASK(CAST(ix_v, nms_kept_read) < g->K);
     i64_v boxes_choice = (i64_v)(-1L);
-    if (any_lane(fault_test)) {
-        const i32_v top_k_places_2_read = GATHER(i32, data.top_k_places_2, at_lanes(&g->top_k_places_2_at, p) + top_k_places_2_converted
-            * g->top_k_places_2_per_step, EVERY(g->host != 0) & fault_test & EVERY(g->host_2 != 0) & live_lanes(live));
-        boxes_choice = SELECT(i64_v, fault_test, CAST(i64_v, top_k_places_2_read), boxes_choice);
+    if (any_lane(top_k_places_2_index_inside)) {
+        const i32_v top_k_places_2_read = GATHER(i32, data.top_k_places_2, at_lanes(&g->top_k_places_2_at, p) + CAST(ix_v, nms_kept_read)
+            * g->top_k_places_2_per_step, EVERY(g->top_k_places_2_in_bounds != 0) & top_k_places_2_index_inside & EVERY(g->fault_in_bounds
+            != 0) & live_lanes(live));
+        boxes_choice = SELECT(i64_v, top_k_places_2_index_inside, CAST(i64_v, top_k_places_2_read), boxes_choice);
     }
-    const ix_v boxes_converted = SATURATE(ix_v, i64_v, boxes_choice);
-    const truth_v fault_test_2 = MASK(0 <= boxes_converted);
-    const truth_v fault_test_3 = fault_test_2 & MASK(boxes_converted < g->K);
-    i32_v fault_choice;
-    if (interior) {
-        fault_choice = (i32_v)0;
-    } else {
-        const i32_v fault_choice_2 = fault_test ? (i32_v)(g->host_2 != 0 ? 0 : 1) : (i32_v)0;
-        fault_choice = max_i32_v(max_i32_v(fault_choice_2, fault_test_2 ? fault_choice_2 : (i32_v)0), fault_test_3 ? fault_choice_2
-            : (i32_v)0);
-    }
+    const ix_v boxes_index = SATURATE(ix_v, i64_v, boxes_choice);
+    const truth_v boxes_inside = MASK(0 <= boxes_index) & MASK(boxes_index < g->K);
     UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
         const Point here = moved(p, 0, 0, layer);
         T_wide_v proposals_choice = (T_wide_v)0.0f;
-        if (any_lane(fault_test_3)) {
-            const T_wide_v boxes_read = GATHER(T_wide_t, data.boxes, at_lanes(&g->boxes_at, here) + boxes_converted * g->boxes_per_step,
-                fault_test_3 & live_lanes(live));
-            proposals_choice = SELECT(T_wide_v, fault_test_3, boxes_read, proposals_choice);
+        if (any_lane(boxes_inside)) {
+            const T_wide_v boxes_read = GATHER(T_wide_t, data.boxes, at_lanes(&g->boxes_at, here) + boxes_index * g->boxes_per_step,
+                boxes_inside & live_lanes(live));
+            proposals_choice = SELECT(T_wide_v, boxes_inside, boxes_read, proposals_choice);
         }
-        report_lanes(data.status, data.token, fault_choice, live);
+        report_lanes(data.status, data.token, interior ? (i32_v)0 : top_k_places_2_index_inside ? (i32_v)(g->fault_in_bounds != 0 ? 0 : 1)
+            : (i32_v)0, live);
         WRITE(T_t, data.proposals, across(&g->proposals_at, here, 0), live, CONVERT(T_v, T_wide_v, proposals_choice));
     }
 }
 
 #if BUILD_generate_proposals_15_map_masked
 #include "frames/map_coarsened_interior_repeatable.cl"
-KERNEL(generate_proposals_15_map_masked)(GIVEN_GEOMETRY given, __global const i32 *restrict nms_kept,
-    __global const i32 *restrict top_k_places_2, __global const T_wide_t *restrict boxes, __global T_t *restrict proposals,
-    __global u32 *restrict status, u32 token) {
+KERNEL(generate_proposals_15_map_masked)(GIVEN_GEOMETRY given, INPUT(i32) nms_kept, INPUT(i32) top_k_places_2, INPUT(T_wide_t) boxes,
+    OUTPUT(T_t) proposals, OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){nms_kept, top_k_places_2, boxes, proposals, status, token});
 }
 #elif BUILD_generate_proposals_15_general
 #include "frames/general_lanes_coarsened_interior.cl"
-__kernel void generate_proposals_15_general(GIVEN_GEOMETRY given, __global const i32 *restrict nms_kept,
-    __global const i32 *restrict top_k_places_2, __global const T_wide_t *restrict boxes, __global T_t *restrict proposals,
-    __global u32 *restrict status, u32 token) {
+__kernel void generate_proposals_15_general(GIVEN_GEOMETRY given, INPUT(i32) nms_kept, INPUT(i32) top_k_places_2, INPUT(T_wide_t) boxes,
+    OUTPUT(T_t) proposals, OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){nms_kept, top_k_places_2, boxes, proposals, status, token});
 }
@@ -2453,52 +2124,41 @@ typedef struct SLOT {
     Form confidences_at, nms_kept_at, top_k_places_2_at, top_k_keys_at;
     Box interior;
     Reach nms_kept_reach, top_k_places_2_reach, top_k_keys_reach, confidences_reach;
-    ix K, top_k_places_2_per_step, host, host_2, top_k_keys_per_step, host_3, my_P_times_Q_times_R;
+    ix K, top_k_places_2_per_step, top_k_places_2_in_bounds, fault_in_bounds, top_k_keys_per_step, top_k_keys_in_bounds, P_times_Q_times_R;
 } Geometry;
-typedef struct {
-    __global const i32 *nms_kept;
-    __global const i32 *top_k_places_2;
-    __global const T_t *top_k_keys;
-    __global T_t *confidences;
-    __global u32 *status;
-    u32 token;
-} Buffers;
+typedef struct { __global const i32 *nms_kept, *top_k_places_2; __global const T_t *top_k_keys; __global T_t *confidences;
+    __global u32 *status; u32 token; } Buffers;
 
 #if BUILD_generate_proposals_16_map
 // Writes confidences for `live` points from p on, which share their subscripts.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix layers, ix vectors) {
     const i32 nms_kept_read = data.nms_kept[form_at(&g->nms_kept_at, p)];
-    const ix top_k_places_2_converted = (ix)nms_kept_read;
-    const truth fault_test = 0 <= top_k_places_2_converted && top_k_places_2_converted < g->K;
-    const i32 top_k_places_2_read = g->host != 0 && fault_test && g->host_2 != 0 ? data.top_k_places_2[form_at(&g->top_k_places_2_at, p)
-        + top_k_places_2_converted * g->top_k_places_2_per_step] : 0;
-    const ix top_k_keys_converted = SATURATE(ix, i64, fault_test ? (i64)top_k_places_2_read : -1L);
-    const truth fault_test_2 = 0 <= top_k_keys_converted;
-    const truth fault_test_3 = fault_test_2 && top_k_keys_converted < g->K;
-    i32 fault_choice;
-    if (interior) {
-        fault_choice = 0;
-    } else {
-        const i32 fault_choice_2 = fault_test ? (g->host_2 != 0 ? 0 : 2) : 0;
-        fault_choice = max_i32(max_i32(fault_choice_2, fault_test_2 ? fault_choice_2 : 0), fault_test_3 ? (g->host_2 != 0 ? fault_choice_2
-            : 1) : 0);
+    const truth top_k_places_2_index_inside = 0 <= (ix)nms_kept_read && (ix)nms_kept_read < g->K;
+    const i32 top_k_places_2_read = g->top_k_places_2_in_bounds != 0 && top_k_places_2_index_inside && g->fault_in_bounds != 0
+        ? data.top_k_places_2[form_at(&g->top_k_places_2_at, p) + (ix)nms_kept_read * g->top_k_places_2_per_step] : 0;
+    const ix top_k_keys_index = SATURATE(ix, i64, top_k_places_2_index_inside ? (i64)top_k_places_2_read : -1L);
+    const truth top_k_keys_index_inside = 0 <= top_k_keys_index && top_k_keys_index < g->K;
+    i32 fault_choice = 0;
+    if (!interior) {
+        const i32 fault_choice_2 = top_k_places_2_index_inside ? (g->fault_in_bounds != 0 ? 0 : 2) : 0;
+        fault_choice = max_i32(fault_choice_2, top_k_keys_index_inside ? (g->fault_in_bounds != 0 ? fault_choice_2 : 1) : 0);
     }
     UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
         for (ix vector = 0; vector < vectors; vector++) {
             const Point here = moved(p, vector * VEC, 0, layer);
-            const T_v top_k_keys_read = READ_WHEN(T_t, data.top_k_keys, across(&g->top_k_keys_at, here, top_k_keys_converted
-                * g->top_k_keys_per_step), live, g->top_k_keys_reach, g->host_3 != 0 && (fault_test_2 && top_k_keys_converted
-                < g->my_P_times_Q_times_R) && g->host_2 != 0);
+            const T_v top_k_keys_read = READ_WHEN(T_t, data.top_k_keys, across(&g->top_k_keys_at, here, top_k_keys_index
+                * g->top_k_keys_per_step), live, g->top_k_keys_reach, g->top_k_keys_in_bounds != 0 && (0 <= top_k_keys_index
+                && top_k_keys_index < g->P_times_Q_times_R) && g->fault_in_bounds != 0);
             report(data.status, data.token, fault_choice);
-            WRITE(T_t, data.confidences, across(&g->confidences_at, here, 0), live, fault_test_3 ? top_k_keys_read
+            WRITE(T_t, data.confidences, across(&g->confidences_at, here, 0), live, top_k_keys_index_inside ? top_k_keys_read
                 : (T_v)(CONVERT(T_t, T_wide_t, (T_wide_t)0.0f)));
         }
     }
 }
 
 #include "frames/map_coarsened_runs_interior_repeatable.cl"
-KERNEL(generate_proposals_16_map)(GIVEN_GEOMETRY given, __global const i32 *restrict nms_kept, __global const i32 *restrict top_k_places_2,
-    __global const T_t *restrict top_k_keys, __global T_t *restrict confidences, __global u32 *restrict status, u32 token) {
+KERNEL(generate_proposals_16_map)(GIVEN_GEOMETRY given, INPUT(i32) nms_kept, INPUT(i32) top_k_places_2, INPUT(T_t) top_k_keys,
+    OUTPUT(T_t) confidences, OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){nms_kept, top_k_places_2, top_k_keys, confidences, status, token});
 }
@@ -2508,33 +2168,31 @@ KERNEL(generate_proposals_16_map)(GIVEN_GEOMETRY given, __global const i32 *rest
 // Writes confidences for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix layers) {
     const i32_v nms_kept_read = READ(i32, data.nms_kept, across(&g->nms_kept_at, p, 0), live, g->nms_kept_reach);
-    const ix_v top_k_places_2_converted = CAST(ix_v, nms_kept_read);
-    const truth_v fault_test = MASK(0 <= top_k_places_2_converted) & MASK(top_k_places_2_converted < g->K);
+    const truth_v top_k_places_2_index_inside = MASK(0 <= CAST(ix_v, nms_kept_read)) & MASK(CAST(ix_v, nms_kept_read) < g->K);
     i64_v top_k_keys_choice = (i64_v)(-1L);
-    if (any_lane(fault_test)) {
-        const i32_v top_k_places_2_read = GATHER(i32, data.top_k_places_2, at_lanes(&g->top_k_places_2_at, p) + top_k_places_2_converted
-            * g->top_k_places_2_per_step, EVERY(g->host != 0) & fault_test & EVERY(g->host_2 != 0) & live_lanes(live));
-        top_k_keys_choice = SELECT(i64_v, fault_test, CAST(i64_v, top_k_places_2_read), top_k_keys_choice);
+    if (any_lane(top_k_places_2_index_inside)) {
+        const i32_v top_k_places_2_read = GATHER(i32, data.top_k_places_2, at_lanes(&g->top_k_places_2_at, p) + CAST(ix_v, nms_kept_read)
+            * g->top_k_places_2_per_step, EVERY(g->top_k_places_2_in_bounds != 0) & top_k_places_2_index_inside & EVERY(g->fault_in_bounds
+            != 0) & live_lanes(live));
+        top_k_keys_choice = SELECT(i64_v, top_k_places_2_index_inside, CAST(i64_v, top_k_places_2_read), top_k_keys_choice);
     }
-    const ix_v top_k_keys_converted = SATURATE(ix_v, i64_v, top_k_keys_choice);
-    const truth_v fault_test_2 = MASK(0 <= top_k_keys_converted);
-    const truth_v fault_test_3 = fault_test_2 & MASK(top_k_keys_converted < g->K);
-    i32_v fault_choice;
-    if (interior) {
-        fault_choice = (i32_v)0;
-    } else {
-        const i32_v fault_choice_2 = fault_test ? (i32_v)(g->host_2 != 0 ? 0 : 2) : (i32_v)0;
-        fault_choice = max_i32_v(max_i32_v(fault_choice_2, fault_test_2 ? fault_choice_2 : (i32_v)0), fault_test_3
-            ? (g->host_2 != 0 ? fault_choice_2 : (i32_v)1) : (i32_v)0);
+    const ix_v top_k_keys_index = SATURATE(ix_v, i64_v, top_k_keys_choice);
+    const truth_v top_k_keys_index_inside = MASK(0 <= top_k_keys_index) & MASK(top_k_keys_index < g->K);
+    i32_v fault_choice = 0;
+    if (!interior) {
+        const i32_v fault_choice_2 = top_k_places_2_index_inside ? (i32_v)(g->fault_in_bounds != 0 ? 0 : 2) : (i32_v)0;
+        fault_choice = max_i32_v(fault_choice_2, top_k_keys_index_inside ? (g->fault_in_bounds != 0 ? fault_choice_2 : (i32_v)1)
+            : (i32_v)0);
     }
     UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
         const Point here = moved(p, 0, 0, layer);
         T_v confidences_choice = (T_v)(CONVERT(T_t, T_wide_t, (T_wide_t)0.0f));
-        if (any_lane(fault_test_3)) {
-            const T_v top_k_keys_read = GATHER(T_t, data.top_k_keys, at_lanes(&g->top_k_keys_at, here) + top_k_keys_converted
-                * g->top_k_keys_per_step, EVERY(g->host_3 != 0) & (fault_test_2 & MASK(top_k_keys_converted < g->my_P_times_Q_times_R))
-                & EVERY(g->host_2 != 0) & live_lanes(live));
-            confidences_choice = SELECT(T_v, fault_test_3, top_k_keys_read, confidences_choice);
+        if (any_lane(top_k_keys_index_inside)) {
+            const truth_v top_k_keys_inside = EVERY(g->top_k_keys_in_bounds != 0) & (MASK(0 <= top_k_keys_index)
+                & MASK(top_k_keys_index < g->P_times_Q_times_R)) & EVERY(g->fault_in_bounds != 0);
+            const T_v top_k_keys_read = GATHER(T_t, data.top_k_keys, at_lanes(&g->top_k_keys_at, here) + top_k_keys_index
+                * g->top_k_keys_per_step, top_k_keys_inside & live_lanes(live));
+            confidences_choice = SELECT(T_v, top_k_keys_index_inside, top_k_keys_read, confidences_choice);
         }
         report_lanes(data.status, data.token, fault_choice, live);
         WRITE(T_t, data.confidences, across(&g->confidences_at, here, 0), live, confidences_choice);
@@ -2543,17 +2201,15 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
 
 #if BUILD_generate_proposals_16_map_masked
 #include "frames/map_coarsened_interior_repeatable.cl"
-KERNEL(generate_proposals_16_map_masked)(GIVEN_GEOMETRY given, __global const i32 *restrict nms_kept,
-    __global const i32 *restrict top_k_places_2, __global const T_t *restrict top_k_keys, __global T_t *restrict confidences,
-    __global u32 *restrict status, u32 token) {
+KERNEL(generate_proposals_16_map_masked)(GIVEN_GEOMETRY given, INPUT(i32) nms_kept, INPUT(i32) top_k_places_2, INPUT(T_t) top_k_keys,
+    OUTPUT(T_t) confidences, OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){nms_kept, top_k_places_2, top_k_keys, confidences, status, token});
 }
 #elif BUILD_generate_proposals_16_general
 #include "frames/general_lanes_coarsened_interior.cl"
-__kernel void generate_proposals_16_general(GIVEN_GEOMETRY given, __global const i32 *restrict nms_kept,
-    __global const i32 *restrict top_k_places_2, __global const T_t *restrict top_k_keys, __global T_t *restrict confidences,
-    __global u32 *restrict status, u32 token) {
+__kernel void generate_proposals_16_general(GIVEN_GEOMETRY given, INPUT(i32) nms_kept, INPUT(i32) top_k_places_2, INPUT(T_t) top_k_keys,
+    OUTPUT(T_t) confidences, OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){nms_kept, top_k_places_2, top_k_keys, confidences, status, token});
 }
@@ -2564,31 +2220,31 @@ __kernel void generate_proposals_16_general(GIVEN_GEOMETRY given, __global const
 // ======== Stage 17: count ========
 #if BUILD_generate_proposals_17_map || BUILD_generate_proposals_17_general
 typedef struct SLOT {
-    SLOT i32 host; SLOT Nest nest;
+    SLOT i32 count_constant; SLOT Nest nest;
     Form count_at, nms_totals_at;
     Box interior;
     Reach nms_totals_reach, count_reach;
-    ix zero_up_to_nms_Words_minus_one, host_2;
+    ix zero_up_to_nms_Words_minus_one, nms_totals_in_bounds;
 } Geometry;
 typedef struct { __global const i32 *nms_totals; __global i64 *count; } Buffers;
 
 // Gives count for `live` points from p on.
 INLINE i64_v compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior) {
     const i32_v nms_totals_read = READ_WHEN(i32, data.nms_totals, across(&g->nms_totals_at, p, 0), live, g->nms_totals_reach,
-        g->host_2 != 0);
-    return CAST(i64_v, min_i32_v(g->zero_up_to_nms_Words_minus_one != 0 ? nms_totals_read : (i32_v)0, (i32_v)(g->host)));
+        g->nms_totals_in_bounds != 0);
+    return CAST(i64_v, min_i32_v(g->zero_up_to_nms_Words_minus_one != 0 ? nms_totals_read : (i32_v)0, (i32_v)(g->count_constant)));
 }
 
 #define Result i64
 #if BUILD_generate_proposals_17_map
 #include "frames/map_returns_interior_repeatable.cl"
-KERNEL(generate_proposals_17_map)(GIVEN_GEOMETRY given, __global const i32 *restrict nms_totals, __global i64 *restrict count) {
+KERNEL(generate_proposals_17_map)(GIVEN_GEOMETRY given, INPUT(i32) nms_totals, OUTPUT(i64) count) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){nms_totals, count}, count, &g->count_at);
 }
 #elif BUILD_generate_proposals_17_general
 #include "frames/general_lanes_returns_interior.cl"
-__kernel void generate_proposals_17_general(GIVEN_GEOMETRY given, __global const i32 *restrict nms_totals, __global i64 *restrict count) {
+__kernel void generate_proposals_17_general(GIVEN_GEOMETRY given, INPUT(i32) nms_totals, OUTPUT(i64) count) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){nms_totals, count}, count, &g->count_at);
 }

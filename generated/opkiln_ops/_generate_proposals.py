@@ -813,7 +813,7 @@ class GenerateProposalsOp(Op):
 OP = GenerateProposalsOp
 
 DIGESTS = {
-    "_generate_proposals.cl": "b1261f91d5b76fdfdbfea62a16329bea63df76381b2af74e5fad0fa8f008fc41",
+    "_generate_proposals.cl": "7fb1d8eb714f31de69e54b3fa6f74c35fea147cac7745d312c7ef9878d590692",
     "frames/map_coarsened_repeatable.cl": "69a9393571cc3f668050fd9a5d46d35551675b01026eedc24632efa0067d8196",
     "frames/general_lanes_coarsened.cl": "a8d0c938790f7d929a25d6c74c4af1902a15df9d426d80e05984b60f131a8e82",
     "frames/map_coarsened_runs_repeatable.cl": "16c71116e902412fe974d846b8166e868bc66ab3c2d830d7329380c51e3a22b2",
@@ -827,11 +827,11 @@ DIGESTS = {
     "frames/general_lanes_returns_interior.cl": "b29ac53dbfeee40616ff4cfe8c01aa308833b1a0b41798645db7737bb8068c61",
     "frames/map_repeatable.cl": "19ef1b9e2cefc9c74e830291586e7622b4a08695c7a867d6b5ff3ef0670cb54c",
     "frames/general_lanes.cl": "2afcd63da789a5a6cee35b2dd2067383edf2caea9bcb4c6b0221b0f1982865c2",
-    "frames/teams_interior.cl": "8e28abd3a4da5af57a2a62bfd0cc25db54e9bcd52596bfc3ee5cd91a1a1e2bf8",
+    "frames/teams_interior.cl": "1bac24bb6d3772c7dd4cf895f3b2b6b98e35b69c0b1cd2283fe88070e28d5634",
     "frames/teams_columns_interior.cl": "da0c4c7aa4e1f2f8dbd9992248ad4b5c3d5dec9819ca50fbad0260a9c651fa8d",
     "frames/map_coarsened_interior.cl": "50dd502e76d702d6487400e6b82aff4af26ad5edd7b0c82ae05c45e7a68369a2",
     "frames/general_lanes_coarsened_interior.cl": "9c278e056fe27d1349f2b43b19e91a0f5e37ea30d2c507826de8071c25466901",
-    "prelude.cl": "355ad23f0265e033a78fa814df6669fd27822624ec60958684b2c328a8dd01e5",
+    "prelude.cl": "6b46e236578598e18060f8bad9668ccd1d94975cd77a7c70c28f0cbf3445ef31",
     "specs/detection.op": "06e41628c5a656e79973e94da732499d2f9cc1a56d307cbf02fe7a4cd0216ec5",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",
     "specs/rescaling.op": "774947bebaa0069cf4df8a8853b563437b1b8fb72cc0d1da55299d508b929188",

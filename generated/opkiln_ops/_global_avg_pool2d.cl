@@ -16,12 +16,12 @@ enum { is_NCHW, is_NHWC };
 #define T_t TYPE_T
 #define T_v LANES(T_t)
 #if !defined(TYPE_T) || !defined(TYPE_short_sum2)
-#elif (IS(TYPE_T, i64) && (IS(TYPE_short_sum2, i32)))
-#define T_short_sum2_mixed_t TYPE_short_sum2
+#elif (IS(TYPE_T, i64) && IS(TYPE_short_sum2, i32))
+#define T_sum_t TYPE_short_sum2
 #else
-#define T_short_sum2_mixed_t WIDE(TYPE_T)
+#define T_sum_t WIDE(TYPE_T)
 #endif
-#define T_short_sum2_mixed_v LANES(T_short_sum2_mixed_t)
+#define T_sum_v LANES(T_sum_t)
 #if !defined(TYPE_T)
 #elif IS(TYPE_T, f64)
 #define T_float_t TYPE_T
@@ -30,19 +30,12 @@ enum { is_NCHW, is_NHWC };
 #endif
 #define T_float_v LANES(T_float_t)
 #if !defined(TYPE_T) || !defined(TYPE_short_sum1)
-#elif ((IS_FLOAT(TYPE_T) || IS(TYPE_T, u64)) && (IS_INTEGER(TYPE_short_sum1)))
-#define T_short_sum1_mixed_t WIDE(TYPE_T)
+#elif ((IS_FLOAT(TYPE_T) || IS(TYPE_T, u64)) && IS_INTEGER(TYPE_short_sum1))
+#define T_sum_2_t WIDE(TYPE_T)
 #else
-#define T_short_sum1_mixed_t TYPE_short_sum1
+#define T_sum_2_t TYPE_short_sum1
 #endif
-#define T_short_sum1_mixed_v LANES(T_short_sum1_mixed_t)
-#if !defined(TYPE_T) || !defined(TYPE_short_sum1)
-#elif ((IS_FLOAT(TYPE_T) || IS(TYPE_T, u64)) && (IS(TYPE_short_sum1, i32)))
-#define T_short_sum1_integer_t i64
-#else
-#define T_short_sum1_integer_t TYPE_short_sum1
-#endif
-#define T_short_sum1_integer_v LANES(T_short_sum1_integer_t)
+#define T_sum_2_v LANES(T_sum_2_t)
 #if !defined(TYPE_T)
 #elif (IS_FLOAT(TYPE_T) || IS(TYPE_T, u64))
 #define T_mixed_t WIDE(TYPE_T)
@@ -50,6 +43,16 @@ enum { is_NCHW, is_NHWC };
 #define T_mixed_t i64
 #endif
 #define T_mixed_v LANES(T_mixed_t)
+#if !defined(TYPE_T) || !defined(TYPE_short_sum2)
+#elif (IS(TYPE_T, u32) && IS_INTEGER(TYPE_short_sum2))
+#define T_sum_3_t u64
+#elif ((IS(TYPE_T, i8) || IS(TYPE_T, i16) || IS(TYPE_T, i32) || IS(TYPE_T, u8) || IS(TYPE_T, u16)) && IS(TYPE_short_sum2, i64)) \
+    || (IS(TYPE_T, i64) && IS(TYPE_short_sum2, i32))
+#define T_sum_3_t TYPE_short_sum2
+#else
+#define T_sum_3_t WIDE(TYPE_T)
+#endif
+#define T_sum_3_v LANES(T_sum_3_t)
 #if !defined(TYPE_T)
 #elif (IS(TYPE_T, i8) || IS(TYPE_T, i16) || IS(TYPE_T, i32) || IS(TYPE_T, u8) || IS(TYPE_T, u16) || IS(TYPE_T, u32))
 #define T_mixed_2_t i64
@@ -57,16 +60,6 @@ enum { is_NCHW, is_NHWC };
 #define T_mixed_2_t WIDE(TYPE_T)
 #endif
 #define T_mixed_2_v LANES(T_mixed_2_t)
-#if !defined(TYPE_T) || !defined(TYPE_short_sum2)
-#elif (IS(TYPE_T, u32) && (IS_INTEGER(TYPE_short_sum2)))
-#define T_short_sum2_mixed_2_t u64
-#elif ((IS(TYPE_T, i8) || IS(TYPE_T, i16) || IS(TYPE_T, i32) || IS(TYPE_T, u8) || IS(TYPE_T, u16)) && (IS(TYPE_short_sum2, i64))) \
-    || (IS(TYPE_T, i64) && (IS(TYPE_short_sum2, i32)))
-#define T_short_sum2_mixed_2_t TYPE_short_sum2
-#else
-#define T_short_sum2_mixed_2_t WIDE(TYPE_T)
-#endif
-#define T_short_sum2_mixed_2_v LANES(T_short_sum2_mixed_2_t)
 #if !defined(TYPE_T)
 #elif IS(TYPE_T, u64)
 #define T_integer_t TYPE_T
@@ -85,8 +78,8 @@ enum { is_NCHW, is_NHWC };
 #define T_integer_2_v LANES(T_integer_2_t)
 
 #if BUILD_global_avg_pool2d_general
-INLINE T_mixed_t fn_rounded(T_mixed_t my_H_times_W, T_mixed_t rest, T_mixed_t whole) {
-    const T_mixed_t lacking = SUB(T_mixed_t, my_H_times_W, rest);
+INLINE T_mixed_t fn_rounded(T_mixed_t H_times_W, T_mixed_t rest, T_mixed_t whole) {
+    const T_mixed_t lacking = SUB(T_mixed_t, H_times_W, rest);
     const truth up = lacking < rest || (rest == lacking && (CONVERT(T_integer_2_t, T_mixed_t, whole) & (T_integer_2_t)1)
         == (T_integer_2_t)1);
     return up ? ADD(T_mixed_t, whole, (T_mixed_t)1) : whole;
@@ -97,11 +90,11 @@ INLINE T_mixed_t fn_rounded(T_mixed_t my_H_times_W, T_mixed_t rest, T_mixed_t wh
 #if BUILD_global_avg_pool2d_split_row || BUILD_global_avg_pool2d_row || BUILD_global_avg_pool2d_split_column \
     || BUILD_global_avg_pool2d_column
 typedef struct SLOT {
-    SLOT T_mixed_t my_H_times_W; SLOT i32 x_zero_point; SLOT f32 x_scale; SLOT T_wide_t my_H_times_W_2; SLOT T_integer_t my_H_times_W_3;
-        SLOT f32 y_scale, my_H_times_W_4; SLOT T_float_t my_H_times_W_5; SLOT i32 y_zero_point; SLOT Nest nest;
+    SLOT T_mixed_t H_times_W; SLOT i32 x_zero_point; SLOT f32 x_scale; SLOT T_wide_t H_times_W_2; SLOT T_integer_t H_times_W_3;
+        SLOT f32 y_scale, H_times_W_4; SLOT T_float_t H_times_W_5; SLOT i32 y_zero_point; SLOT Nest nest;
     Form y_at, x_at;
     Reach x_reach, y_reach;
-    ix my_H_times_W_6, x_per_uv;
+    ix H_times_W_6, x_per_uv;
 } Geometry;
 typedef struct { __global const T_t *x; __global T_t *y; } Buffers;
 
@@ -110,88 +103,77 @@ typedef struct { __global const T_t *x; __global T_t *y; } Buffers;
 INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     T_wide_v x_value_held[HELD_LENGTH];
     const ix skew = skew_of(&g->x_at, p);
-    const T_short_sum2_mixed_t shares_choice = IS(T_t, f64) ? CONVERT(T_short_sum2_mixed_t, T_wide_t, CONVERT(T_wide_t, T_float_t,
-        REAL(T_float_t, 6.441148769597133e-232))) : CONVERT(T_short_sum2_mixed_t, T_wide_t, CONVERT(T_wide_t, T_float_t,
-        (T_float_t)0x1p-96f));
+    const T_sum_t shares_choice = IS(T_t, f64) ? CONVERT(T_sum_t, T_float_t, REAL(T_float_t, 6.441148769597133e-232))
+        : CONVERT(T_sum_t, T_wide_t, CONVERT(T_wide_t, T_float_t, (T_float_t)0x1p-96f));
     // Pass 1: total.
-    RUNNING(T_short_sum1_mixed_t) total_so_far = (RUNNING(T_short_sum1_mixed_t))0;
-    RUNNING(T_short_sum1_mixed_t) total_levels[3] = {(RUNNING(T_short_sum1_mixed_t))0};
-    if (runs(team, 0)) {
-        EACH_VECTOR(team, g->my_H_times_W_6, skew, uv, live, slot, due, count, {
-            const T_v x_read = READ(T_t, data.x, along_row(&g->x_at, p, uv, g->x_per_uv, 0), live, g->x_reach);
-            const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
-            if (GPU && HELD) x_value_held[slot] = x_value;
-            TAKE_SUM(T_short_sum1_mixed_t, total_so_far, (IS_QUANTIZED(T_t) ? CONVERT(T_short_sum1_mixed_v, T_short_sum1_integer_v,
-                CAST(T_short_sum1_integer_v, sub_i32_v(CODE(T_v, x_read), (i32_v)(g->x_zero_point)))) : CONVERT(T_short_sum1_mixed_v,
-                T_mixed_v, CONVERT(T_mixed_v, T_mixed_2_v, (IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, u8) || IS(T_t, u16)
-                || IS(T_t, u32)) ? CONVERT(T_mixed_2_v, i64_v, CONVERT(i64_v, T_wide_v, x_value)) : CONVERT(T_mixed_2_v, T_wide_v,
-                x_value)))), live, due);
-            CARRY(RUNNING(T_short_sum1_mixed_t), total_so_far, total_levels, count);
-        });
-    }
-    ADD_LEVELS(RUNNING(T_short_sum1_mixed_t), total_so_far, total_levels, most_count(g->my_H_times_W_6, VEC));
-    T_short_sum1_mixed_t total;
-    FINISH_SUM(T_short_sum1_mixed_t, total, total_so_far);
-    COMBINE_ROW_SUM(T_short_sum1_mixed_t, team, 0, 0, total);
+    RUNNING(T_sum_2_t) total_so_far = (RUNNING(T_sum_2_t))0, total_levels[3] = {(RUNNING(T_sum_2_t))0};
+    if (runs(team, 0)) EACH_VECTOR(team, g->H_times_W_6, skew, uv, live, slot, due, count, {
+        const T_v x_read = READ(T_t, data.x, along_row(&g->x_at, p, uv, g->x_per_uv, 0), live, g->x_reach);
+        const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
+        if (GPU && HELD) x_value_held[slot] = x_value;
+        TAKE_SUM(T_sum_2_t, total_so_far, (IS_QUANTIZED(T_t) ? CONVERT(T_sum_2_v, i32_v, sub_i32_v(CODE(T_v, x_read),
+            (i32_v)(g->x_zero_point))) : CONVERT(T_sum_2_v, T_mixed_v, CONVERT(T_mixed_v, T_wide_v, x_value))), live, due);
+        CARRY(RUNNING(T_sum_2_t), total_so_far, total_levels, count);
+    });
+    ADD_LEVELS(RUNNING(T_sum_2_t), total_so_far, total_levels, most_count(g->H_times_W_6, VEC));
+    T_sum_2_t total;
+    FINISH_SUM(T_sum_2_t, total, total_so_far);
+    COMBINE_ROW_SUM(T_sum_2_t, team, 0, 0, total);
     // Pass 2: shares.
-    RUNNING(T_short_sum2_mixed_2_t) shares_so_far = (RUNNING(T_short_sum2_mixed_2_t))0;
-    RUNNING(T_short_sum2_mixed_2_t) shares_levels[3] = {(RUNNING(T_short_sum2_mixed_2_t))0};
-    if (IS_INTEGER(T_t) && (IS(T_t, i64) || IS(T_t, u64)) && runs(team, 1)) {
-        EACH_VECTOR(team, g->my_H_times_W_6, skew, uv, live, slot, due, count, {
-            T_wide_v x_value;
-            if (GPU && HELD) {
-                x_value = x_value_held[slot];
-            } else {
-                const T_v x_read = READ(T_t, data.x, along_row(&g->x_at, p, uv, g->x_per_uv, 0), live, g->x_reach);
-                x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
-            }
-            TAKE_SUM(T_short_sum2_mixed_2_t, shares_so_far, CONVERT(T_short_sum2_mixed_2_v, T_short_sum2_mixed_v, IS_INTEGER(T_t)
-                ? CONVERT(T_short_sum2_mixed_v, T_wide_v, FLOORDIV(T_wide_v, x_value, (T_wide_v)(g->my_H_times_W_2)))
-                : MUL(T_short_sum2_mixed_v, CONVERT(T_short_sum2_mixed_v, T_wide_v, x_value), (T_short_sum2_mixed_v)shares_choice)), live,
-                due);
-            CARRY(RUNNING(T_short_sum2_mixed_2_t), shares_so_far, shares_levels, count);
-        });
-    }
-    ADD_LEVELS(RUNNING(T_short_sum2_mixed_2_t), shares_so_far, shares_levels, most_count(g->my_H_times_W_6, VEC));
-    T_short_sum2_mixed_2_t shares;
-    FINISH_SUM(T_short_sum2_mixed_2_t, shares, shares_so_far);
-    if (IS_INTEGER(T_t) && (IS(T_t, i64) || IS(T_t, u64))) COMBINE_ROW_SUM(T_short_sum2_mixed_2_t, team, 1, 1, shares);
+    RUNNING(T_sum_3_t) shares_so_far = (RUNNING(T_sum_3_t))0, shares_levels[3] = {(RUNNING(T_sum_3_t))0};
+    if (IS_INTEGER(T_t) && (IS(T_t, i64) || IS(T_t, u64)) && runs(team, 1)) EACH_VECTOR(team, g->H_times_W_6, skew, uv, live, slot, due,
+        count, {
+        T_wide_v x_value;
+        if (GPU && HELD) {
+            x_value = x_value_held[slot];
+        } else {
+            const T_v x_read = READ(T_t, data.x, along_row(&g->x_at, p, uv, g->x_per_uv, 0), live, g->x_reach);
+            x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
+        }
+        TAKE_SUM(T_sum_3_t, shares_so_far, CONVERT(T_sum_3_v, T_sum_v, IS_INTEGER(T_t) ? CONVERT(T_sum_v, T_wide_v,
+            FLOORDIV(T_wide_v, x_value, (T_wide_v)(g->H_times_W_2))) : MUL(T_sum_v, CONVERT(T_sum_v, T_wide_v, x_value),
+            (T_sum_v)shares_choice)), live, due);
+        CARRY(RUNNING(T_sum_3_t), shares_so_far, shares_levels, count);
+    });
+    ADD_LEVELS(RUNNING(T_sum_3_t), shares_so_far, shares_levels, most_count(g->H_times_W_6, VEC));
+    T_sum_3_t shares;
+    FINISH_SUM(T_sum_3_t, shares, shares_so_far);
+    if (IS_INTEGER(T_t) && (IS(T_t, i64) || IS(T_t, u64))) COMBINE_ROW_SUM(T_sum_3_t, team, 1, 1, shares);
     if (runs(team, 2) && leads(team)) {
-        const T_mixed_t total_2 = CONVERT(T_mixed_t, T_short_sum1_mixed_t, total);
+        const T_mixed_t total_2 = CONVERT(T_mixed_t, T_sum_2_t, total);
         T_mixed_2_t y_choice;
         if (IS_INTEGER(T_t)) {
-            const T_integer_t base = (IS(T_t, i64) || IS(T_t, u64)) ? CONVERT(T_integer_t, T_short_sum2_mixed_2_t, shares) : (T_integer_t)0;
-            const T_mixed_t rest = SUB(T_mixed_t, total_2, CONVERT(T_mixed_t, T_integer_t, MUL(T_integer_t, base, g->my_H_times_W_3)));
-            const T_mixed_t up_remainder = MOD(T_mixed_t, rest, g->my_H_times_W);
-            const T_mixed_t lacking = SUB(T_mixed_t, g->my_H_times_W, up_remainder);
-            const T_mixed_t y_sum = ADD(T_mixed_t, CONVERT(T_mixed_t, T_integer_t, base), FLOORDIV(T_mixed_t, rest, g->my_H_times_W));
+            const T_integer_t base = (IS(T_t, i64) || IS(T_t, u64)) ? CONVERT(T_integer_t, T_sum_3_t, shares) : (T_integer_t)0;
+            const T_mixed_t rest = SUB(T_mixed_t, total_2, CONVERT(T_mixed_t, T_integer_t, MUL(T_integer_t, base, g->H_times_W_3)));
+            const T_mixed_t up_remainder = MOD(T_mixed_t, rest, g->H_times_W);
+            const T_mixed_t lacking = SUB(T_mixed_t, g->H_times_W, up_remainder);
+            const T_mixed_t y_sum = ADD(T_mixed_t, CONVERT(T_mixed_t, T_integer_t, base), FLOORDIV(T_mixed_t, rest, g->H_times_W));
             const truth up = lacking < up_remainder || (up_remainder == lacking && (CONVERT(T_integer_2_t, T_mixed_t, y_sum)
                 & (T_integer_2_t)1) == (T_integer_2_t)1);
             y_choice = CONVERT(T_mixed_2_t, T_mixed_t, up ? ADD(T_mixed_t, y_sum, (T_mixed_t)1) : y_sum);
         } else {
             T_float_t y_choice_2;
             if (IS_QUANTIZED(T_t)) {
-                y_choice_2 = (T_float_t)(round_f32((f32)total * (g->x_scale / g->y_scale) / g->my_H_times_W_4) * g->y_scale);
+                y_choice_2 = (T_float_t)(round_f32((f32)total * (g->x_scale / g->y_scale) / g->H_times_W_4) * g->y_scale);
             } else {
                 const truth y_test = has_run(team, 2) && (!IS(T_t, f16) && !((T_float_t)ABS(T_mixed_t, total_2) < (T_float_t)INFINITY));
-                T_float_t y_choice_3 = (T_float_t)total / g->my_H_times_W_5;
+                T_float_t y_choice_3 = (T_float_t)total / g->H_times_W_5;
                 if (seldom(y_test)) {
-                    T_short_sum2_mixed_2_t shares_2 = (T_short_sum2_mixed_2_t)0;
+                    T_sum_3_t shares_2 = (T_sum_3_t)0;
                     if (seldom(y_test)) {
-                        T_short_sum2_mixed_2_t shares_sum = (T_short_sum2_mixed_2_t)0;
-                        T_short_sum2_mixed_2_t shares_sum_levels[3] = {(T_short_sum2_mixed_2_t)0};
-                        NO_UNROLL for (ix uv = 0; uv < g->my_H_times_W_6; uv++) {
+                        T_sum_3_t shares_sum = (T_sum_3_t)0, shares_sum_levels[3] = {(T_sum_3_t)0};
+                        NO_UNROLL for (ix uv = 0; uv < g->H_times_W_6; uv++) {
                             const T_wide_t x_value = DEQUANTIZE(T_t, data.x[form_at(&g->x_at, p) + uv * g->x_per_uv], g->x_scale,
                                 g->x_zero_point);
-                            shares_sum = ADD(T_short_sum2_mixed_2_t, shares_sum, CONVERT(T_short_sum2_mixed_2_t, T_short_sum2_mixed_t,
-                                IS_INTEGER(T_t) ? CONVERT(T_short_sum2_mixed_t, T_wide_t, FLOORDIV(T_wide_t, x_value, g->my_H_times_W_2))
-                                : MUL(T_short_sum2_mixed_t, CONVERT(T_short_sum2_mixed_t, T_wide_t, x_value), shares_choice)));
-                            CARRY(T_short_sum2_mixed_2_t, shares_sum, shares_sum_levels, (uv + 1));
+                            shares_sum = ADD(T_sum_3_t, shares_sum, CONVERT(T_sum_3_t, T_sum_t, IS_INTEGER(T_t) ? CONVERT(T_sum_t, T_wide_t,
+                                FLOORDIV(T_wide_t, x_value, g->H_times_W_2)) : MUL(T_sum_t, CONVERT(T_sum_t, T_wide_t, x_value),
+                                shares_choice)));
+                            CARRY(T_sum_3_t, shares_sum, shares_sum_levels, (uv + 1));
                         }
-                        ADD_LEVELS(T_short_sum2_mixed_2_t, shares_sum, shares_sum_levels, g->my_H_times_W_6);
+                        ADD_LEVELS(T_sum_3_t, shares_sum, shares_sum_levels, g->H_times_W_6);
                         shares_2 = shares_sum;
                     }
-                    const T_float_t y_ratio = (T_float_t)shares_2 / g->my_H_times_W_5;
+                    const T_float_t y_ratio = (T_float_t)shares_2 / g->H_times_W_5;
                     y_choice_3 = ISINF(T_float_t, y_ratio) ? y_ratio
                         : MIN(T_float_t, MAX(T_float_t, y_ratio / (T_float_t)(IS(T_t, f64) ? CONVERT(T_wide_t, T_float_t,
                         REAL(T_float_t, 6.441148769597133e-232)) : CONVERT(T_wide_t, T_float_t, (T_float_t)0x1p-96f)),
@@ -209,15 +191,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
 
 #if BUILD_global_avg_pool2d_split_row
 #include "frames/teams_split.cl"
-KERNEL(global_avg_pool2d_split_row)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y,
-    __global u64 *restrict workspace) {
+KERNEL(global_avg_pool2d_split_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y, OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP] ALIGNED(32);
     run(g, (Buffers){x, y}, scratch, workspace, g->nest.phase < 2 ? g->nest.parts : 1);
 }
 #elif BUILD_global_avg_pool2d_row
 #include "frames/teams.cl"
-KERNEL(global_avg_pool2d_row)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y) {
+KERNEL(global_avg_pool2d_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP] ALIGNED(32);
     run(g, (Buffers){x, y}, scratch);
@@ -229,90 +210,75 @@ KERNEL(global_avg_pool2d_row)(GIVEN_GEOMETRY given, __global const T_t *restrict
 // Writes y for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team team) {
     T_wide_v x_value_held[HELD_LENGTH];
-    const T_short_sum2_mixed_t shares_choice = IS(T_t, f64) ? CONVERT(T_short_sum2_mixed_t, T_wide_t, CONVERT(T_wide_t, T_float_t,
-        REAL(T_float_t, 6.441148769597133e-232))) : CONVERT(T_short_sum2_mixed_t, T_wide_t, CONVERT(T_wide_t, T_float_t,
-        (T_float_t)0x1p-96f));
+    const T_sum_t shares_choice = IS(T_t, f64) ? CONVERT(T_sum_t, T_float_t, REAL(T_float_t, 6.441148769597133e-232))
+        : CONVERT(T_sum_t, T_wide_t, CONVERT(T_wide_t, T_float_t, (T_float_t)0x1p-96f));
     // Pass 1: total.
-    T_short_sum1_mixed_v total = (T_short_sum1_mixed_v)0;
-    T_short_sum1_mixed_v total_levels[3] = {(T_short_sum1_mixed_v)0};
-    if (runs(team, 0)) {
-        EACH_STEP(team, g->my_H_times_W_6, uv, slot, due, count, {
-            const T_v x_read = READ(T_t, data.x, across(&g->x_at, p, uv * g->x_per_uv), live, g->x_reach);
-            const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
-            if (HELD) x_value_held[slot] = x_value;
-            total = ADD(T_short_sum1_mixed_v, total, due ? (IS_QUANTIZED(T_t) ? CONVERT(T_short_sum1_mixed_v, T_short_sum1_integer_v,
-                CAST(T_short_sum1_integer_v, sub_i32_v(CODE(T_v, x_read), (i32_v)(g->x_zero_point)))) : CONVERT(T_short_sum1_mixed_v,
-                T_mixed_v, CONVERT(T_mixed_v, T_mixed_2_v, (IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, u8) || IS(T_t, u16)
-                || IS(T_t, u32)) ? CONVERT(T_mixed_2_v, i64_v, CONVERT(i64_v, T_wide_v, x_value)) : CONVERT(T_mixed_2_v, T_wide_v,
-                x_value)))) : (T_short_sum1_mixed_v)0);
-            CARRY(T_short_sum1_mixed_v, total, total_levels, count);
-        });
-    }
-    ADD_LEVELS(T_short_sum1_mixed_v, total, total_levels, most_count(g->my_H_times_W_6, 1));
-    COMBINE_COLUMNS_SUM(T_short_sum1_mixed_t, team, live, 0, 0, total);
+    T_sum_2_v total = (T_sum_2_v)0, total_levels[3] = {(T_sum_2_v)0};
+    if (runs(team, 0)) EACH_STEP(team, g->H_times_W_6, uv, slot, due, count, {
+        const T_v x_read = READ(T_t, data.x, across(&g->x_at, p, uv * g->x_per_uv), live, g->x_reach);
+        const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
+        if (HELD) x_value_held[slot] = x_value;
+        total = ADD(T_sum_2_v, total, due ? (IS_QUANTIZED(T_t) ? CONVERT(T_sum_2_v, i32_v, sub_i32_v(CODE(T_v, x_read),
+            (i32_v)(g->x_zero_point))) : CONVERT(T_sum_2_v, T_mixed_v, CONVERT(T_mixed_v, T_wide_v, x_value))) : (T_sum_2_v)0);
+        CARRY(T_sum_2_v, total, total_levels, count);
+    });
+    ADD_LEVELS(T_sum_2_v, total, total_levels, most_count(g->H_times_W_6, 1));
+    COMBINE_COLUMNS_SUM(T_sum_2_t, team, live, 0, 0, total);
     // Pass 2: shares.
-    T_short_sum2_mixed_2_v shares = (T_short_sum2_mixed_2_v)0;
-    T_short_sum2_mixed_2_v shares_levels[3] = {(T_short_sum2_mixed_2_v)0};
-    if (IS_INTEGER(T_t) && (IS(T_t, i64) || IS(T_t, u64)) && runs(team, 1)) {
-        EACH_STEP(team, g->my_H_times_W_6, uv, slot, due, count, {
-            T_wide_v x_value;
-            if (HELD) {
-                x_value = x_value_held[slot];
-            } else {
-                const T_v x_read = READ(T_t, data.x, across(&g->x_at, p, uv * g->x_per_uv), live, g->x_reach);
-                x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
-            }
-            shares = ADD(T_short_sum2_mixed_2_v, shares, due ? CONVERT(T_short_sum2_mixed_2_v, T_short_sum2_mixed_v, IS_INTEGER(T_t)
-                ? CONVERT(T_short_sum2_mixed_v, T_wide_v, FLOORDIV(T_wide_v, x_value, (T_wide_v)(g->my_H_times_W_2)))
-                : MUL(T_short_sum2_mixed_v, CONVERT(T_short_sum2_mixed_v, T_wide_v, x_value), (T_short_sum2_mixed_v)shares_choice))
-                : (T_short_sum2_mixed_2_v)0);
-            CARRY(T_short_sum2_mixed_2_v, shares, shares_levels, count);
-        });
-    }
-    ADD_LEVELS(T_short_sum2_mixed_2_v, shares, shares_levels, most_count(g->my_H_times_W_6, 1));
-    if (IS_INTEGER(T_t) && (IS(T_t, i64) || IS(T_t, u64))) {
-        COMBINE_COLUMNS_SUM(T_short_sum2_mixed_2_t, team, live, 1, 1, shares);
-    }
+    T_sum_3_v shares = (T_sum_3_v)0, shares_levels[3] = {(T_sum_3_v)0};
+    if (IS_INTEGER(T_t) && (IS(T_t, i64) || IS(T_t, u64)) && runs(team, 1)) EACH_STEP(team, g->H_times_W_6, uv, slot, due, count, {
+        T_wide_v x_value;
+        if (HELD) {
+            x_value = x_value_held[slot];
+        } else {
+            const T_v x_read = READ(T_t, data.x, across(&g->x_at, p, uv * g->x_per_uv), live, g->x_reach);
+            x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
+        }
+        shares = ADD(T_sum_3_v, shares, due ? CONVERT(T_sum_3_v, T_sum_v, IS_INTEGER(T_t) ? CONVERT(T_sum_v, T_wide_v,
+            FLOORDIV(T_wide_v, x_value, (T_wide_v)(g->H_times_W_2))) : MUL(T_sum_v, CONVERT(T_sum_v, T_wide_v, x_value),
+            (T_sum_v)shares_choice)) : (T_sum_3_v)0);
+        CARRY(T_sum_3_v, shares, shares_levels, count);
+    });
+    ADD_LEVELS(T_sum_3_v, shares, shares_levels, most_count(g->H_times_W_6, 1));
+    if (IS_INTEGER(T_t) && (IS(T_t, i64) || IS(T_t, u64))) COMBINE_COLUMNS_SUM(T_sum_3_t, team, live, 1, 1, shares);
     if (runs(team, 2) && leads(team)) {
-        const T_mixed_v total_2 = CONVERT(T_mixed_v, T_short_sum1_mixed_v, total);
+        const T_mixed_v total_2 = CONVERT(T_mixed_v, T_sum_2_v, total);
         T_mixed_2_v y_choice;
         if (IS_INTEGER(T_t)) {
-            const T_integer_v base = (IS(T_t, i64) || IS(T_t, u64)) ? CONVERT(T_integer_v, T_short_sum2_mixed_2_v, shares) : (T_integer_v)0;
+            const T_integer_v base = (IS(T_t, i64) || IS(T_t, u64)) ? CONVERT(T_integer_v, T_sum_3_v, shares) : (T_integer_v)0;
             const T_mixed_v rest = SUB(T_mixed_v, total_2, CONVERT(T_mixed_v, T_integer_v,
-                MUL(T_integer_v, base, (T_integer_v)(g->my_H_times_W_3))));
-            const T_mixed_v up_remainder = MOD(T_mixed_v, rest, (T_mixed_v)(g->my_H_times_W));
-            const T_mixed_v lacking = SUB(T_mixed_v, (T_mixed_v)(g->my_H_times_W), up_remainder);
+                MUL(T_integer_v, base, (T_integer_v)(g->H_times_W_3))));
+            const T_mixed_v up_remainder = MOD(T_mixed_v, rest, (T_mixed_v)(g->H_times_W));
+            const T_mixed_v lacking = SUB(T_mixed_v, (T_mixed_v)(g->H_times_W), up_remainder);
             const T_mixed_v y_sum = ADD(T_mixed_v, CONVERT(T_mixed_v, T_integer_v, base), FLOORDIV(T_mixed_v, rest,
-                (T_mixed_v)(g->my_H_times_W)));
+                (T_mixed_v)(g->H_times_W)));
             const truth_v up = MASK(lacking < up_remainder) | (MASK(up_remainder == lacking)
                 & MASK((CONVERT(T_integer_2_v, T_mixed_v, y_sum) & (T_integer_2_t)1) == (T_integer_2_t)1));
             y_choice = CONVERT(T_mixed_2_v, T_mixed_v, SELECT(T_mixed_v, up, ADD(T_mixed_v, y_sum, (T_mixed_v)1), y_sum));
         } else {
             T_float_v y_choice_2;
             if (IS_QUANTIZED(T_t)) {
-                y_choice_2 = CAST(T_float_v, round_f32_v(CAST(f32_v, total) * (g->x_scale / g->y_scale) / g->my_H_times_W_4) * g->y_scale);
+                y_choice_2 = CAST(T_float_v, round_f32_v(CAST(f32_v, total) * (g->x_scale / g->y_scale) / g->H_times_W_4) * g->y_scale);
             } else {
                 const truth_v y_test = EVERY(has_run(team, 2)) & (EVERY(!IS(T_t, f16)) & !MASK(CAST(T_float_v, ABS(T_mixed_v, total_2))
                     < (T_float_t)INFINITY));
-                T_float_v y_choice_3 = CAST(T_float_v, total) / g->my_H_times_W_5;
+                T_float_v y_choice_3 = CAST(T_float_v, total) / g->H_times_W_5;
                 if (seldom(any_lane(y_test))) {
-                    T_short_sum2_mixed_2_v shares_2 = (T_short_sum2_mixed_2_v)0;
+                    T_sum_3_v shares_2 = (T_sum_3_v)0;
                     if (seldom(any_lane(y_test))) {
-                        T_short_sum2_mixed_2_v shares_sum = (T_short_sum2_mixed_2_v)0;
-                        T_short_sum2_mixed_2_v shares_sum_levels[3] = {(T_short_sum2_mixed_2_v)0};
-                        NO_UNROLL for (ix uv = 0; uv < g->my_H_times_W_6; uv++) {
+                        T_sum_3_v shares_sum = (T_sum_3_v)0, shares_sum_levels[3] = {(T_sum_3_v)0};
+                        NO_UNROLL for (ix uv = 0; uv < g->H_times_W_6; uv++) {
                             const T_wide_v x_value = DEQUANTIZE(T_v, READ(T_t, data.x, across(&g->x_at, p, uv * g->x_per_uv), live,
                                 g->x_reach), g->x_scale, g->x_zero_point);
-                            shares_sum = ADD(T_short_sum2_mixed_2_v, shares_sum, CONVERT(T_short_sum2_mixed_2_v, T_short_sum2_mixed_v,
-                                IS_INTEGER(T_t) ? CONVERT(T_short_sum2_mixed_v, T_wide_v, FLOORDIV(T_wide_v, x_value,
-                                (T_wide_v)(g->my_H_times_W_2))) : MUL(T_short_sum2_mixed_v, CONVERT(T_short_sum2_mixed_v, T_wide_v,
-                                x_value), (T_short_sum2_mixed_v)shares_choice)));
-                            CARRY(T_short_sum2_mixed_2_v, shares_sum, shares_sum_levels, (uv + 1));
+                            shares_sum = ADD(T_sum_3_v, shares_sum, CONVERT(T_sum_3_v, T_sum_v, IS_INTEGER(T_t) ? CONVERT(T_sum_v, T_wide_v,
+                                FLOORDIV(T_wide_v, x_value, (T_wide_v)(g->H_times_W_2))) : MUL(T_sum_v, CONVERT(T_sum_v, T_wide_v, x_value),
+                                (T_sum_v)shares_choice)));
+                            CARRY(T_sum_3_v, shares_sum, shares_sum_levels, (uv + 1));
                         }
-                        ADD_LEVELS(T_short_sum2_mixed_2_v, shares_sum, shares_sum_levels, g->my_H_times_W_6);
-                        shares_2 = SELECT(T_short_sum2_mixed_2_v, y_test, shares_sum, shares_2);
+                        ADD_LEVELS(T_sum_3_v, shares_sum, shares_sum_levels, g->H_times_W_6);
+                        shares_2 = SELECT(T_sum_3_v, y_test, shares_sum, shares_2);
                     }
-                    const T_float_v y_ratio = CAST(T_float_v, shares_2) / g->my_H_times_W_5;
+                    const T_float_v y_ratio = CAST(T_float_v, shares_2) / g->H_times_W_5;
                     const T_float_v y_min = MIN(T_float_v, MAX(T_float_v, y_ratio / (T_float_t)(IS(T_t, f64) ? CONVERT(T_wide_t, T_float_t,
                         REAL(T_float_t, 6.441148769597133e-232)) : CONVERT(T_wide_t, T_float_t, (T_float_t)0x1p-96f)),
                         (T_float_v)((T_float_t)NEG(T_wide_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_float_t,
@@ -331,15 +297,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
 
 #if BUILD_global_avg_pool2d_split_column
 #include "frames/teams_columns_split.cl"
-KERNEL(global_avg_pool2d_split_column)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y,
-    __global u64 *restrict workspace) {
+KERNEL(global_avg_pool2d_split_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y, OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){x, y}, scratch, workspace, g->nest.phase < 2 ? g->nest.parts : 1);
 }
 #elif BUILD_global_avg_pool2d_column
 #include "frames/teams_columns.cl"
-KERNEL(global_avg_pool2d_column)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y) {
+KERNEL(global_avg_pool2d_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){x, y}, scratch);
@@ -351,127 +316,105 @@ KERNEL(global_avg_pool2d_column)(GIVEN_GEOMETRY given, __global const T_t *restr
 // ======== y, by global_avg_pool2d_general ========
 #if BUILD_global_avg_pool2d_general
 typedef struct SLOT {
-    SLOT T_mixed_t my_H_times_W; SLOT i32 x_zero_point; SLOT f32 x_scale; SLOT T_wide_t my_H_times_W_2; SLOT T_integer_t my_H_times_W_3;
-        SLOT f32 y_scale, my_H_times_W_4; SLOT T_float_t my_H_times_W_5; SLOT i32 y_zero_point; SLOT Nest nest;
+    SLOT T_mixed_t H_times_W; SLOT i32 x_zero_point; SLOT f32 x_scale; SLOT T_wide_t H_times_W_2; SLOT T_integer_t H_times_W_3;
+        SLOT f32 y_scale, H_times_W_4; SLOT T_float_t H_times_W_5; SLOT i32 y_zero_point; SLOT Nest nest;
     Form y_at, x_at;
     Reach x_reach, y_reach;
     Divisor by_size, by_H, by_size_2, by_W;
-    ix my_H_times_W_6, host, H, host_2, W, x_per_step, x_per_step_2;
+    ix H_times_W_6, H_is_zero, H, W_is_zero, W, x_per_step, x_per_step_2;
 } Geometry;
 typedef struct { __global const T_t *x; __global T_t *y; } Buffers;
 
 // Writes y at the point p.
 INLINE void compute(const Geometry *g, Buffers data, Point p) {
-    T_short_sum1_mixed_t total = (T_short_sum1_mixed_t)0;
-    T_short_sum1_mixed_t total_levels[3] = {(T_short_sum1_mixed_t)0};
-    for (ix uv = 0; uv < g->my_H_times_W_6; uv++) {
-        ix x_choice;
-        if (g->host != 0) {
-            x_choice = 0;
-        } else {
+    T_sum_2_t total = (T_sum_2_t)0, total_levels[3] = {(T_sum_2_t)0};
+    for (ix uv = 0; uv < g->H_times_W_6; uv++) {
+        ix x_index = 0;
+        if (g->H_is_zero == 0) {
             const ix x_quotient = quotient(uv, g->by_size);
-            x_choice = x_quotient - quotient(x_quotient, g->by_H) * g->H;
+            x_index = x_quotient - quotient(x_quotient, g->by_H) * g->H;
         }
-        ix x_choice_2;
-        if (g->host_2 != 0) {
-            x_choice_2 = 0;
-        } else {
+        ix x_index_2 = 0;
+        if (g->W_is_zero == 0) {
             const ix x_quotient = quotient(uv, g->by_size_2);
-            x_choice_2 = x_quotient - quotient(x_quotient, g->by_W) * g->W;
+            x_index_2 = x_quotient - quotient(x_quotient, g->by_W) * g->W;
         }
-        const T_t x_read = data.x[form_at(&g->x_at, p) + x_choice * g->x_per_step + x_choice_2 * g->x_per_step_2];
-        T_short_sum1_mixed_t total_choice;
+        const T_t x_read = data.x[form_at(&g->x_at, p) + x_index * g->x_per_step + x_index_2 * g->x_per_step_2];
+        T_sum_2_t total_choice;
         if (IS_QUANTIZED(T_t)) {
-            total_choice = CONVERT(T_short_sum1_mixed_t, T_short_sum1_integer_t, (T_short_sum1_integer_t)sub_i32(CODE(T_t, x_read),
-                g->x_zero_point));
+            total_choice = CONVERT(T_sum_2_t, i32, sub_i32(CODE(T_t, x_read), g->x_zero_point));
         } else {
             const T_wide_t x_value = DEQUANTIZE(T_t, x_read, g->x_scale, g->x_zero_point);
-            total_choice = CONVERT(T_short_sum1_mixed_t, T_mixed_t, CONVERT(T_mixed_t, T_mixed_2_t,
-                (IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32)) ? CONVERT(T_mixed_2_t, i64,
-                CONVERT(i64, T_wide_t, x_value)) : CONVERT(T_mixed_2_t, T_wide_t, x_value)));
+            total_choice = CONVERT(T_sum_2_t, T_mixed_t, CONVERT(T_mixed_t, T_wide_t, x_value));
         }
-        total = ADD(T_short_sum1_mixed_t, total, total_choice);
-        CARRY(T_short_sum1_mixed_t, total, total_levels, (uv + 1));
+        total = ADD(T_sum_2_t, total, total_choice);
+        CARRY(T_sum_2_t, total, total_levels, (uv + 1));
     }
-    ADD_LEVELS(T_short_sum1_mixed_t, total, total_levels, g->my_H_times_W_6);
-    const T_mixed_t total_2 = CONVERT(T_mixed_t, T_short_sum1_mixed_t, total);
-    const T_short_sum2_mixed_t shares_choice = IS(T_t, f64) ? CONVERT(T_short_sum2_mixed_t, T_wide_t, CONVERT(T_wide_t, T_float_t,
-        REAL(T_float_t, 6.441148769597133e-232))) : CONVERT(T_short_sum2_mixed_t, T_wide_t, CONVERT(T_wide_t, T_float_t,
-        (T_float_t)0x1p-96f));
+    ADD_LEVELS(T_sum_2_t, total, total_levels, g->H_times_W_6);
+    const T_mixed_t total_2 = CONVERT(T_mixed_t, T_sum_2_t, total);
+    const T_sum_t shares_choice = IS(T_t, f64) ? CONVERT(T_sum_t, T_float_t, REAL(T_float_t, 6.441148769597133e-232))
+        : CONVERT(T_sum_t, T_wide_t, CONVERT(T_wide_t, T_float_t, (T_float_t)0x1p-96f));
     T_mixed_2_t y_choice;
     if (IS_INTEGER(T_t)) {
-        T_integer_t base;
-        if ((IS(T_t, i64) || IS(T_t, u64))) {
-            T_short_sum2_mixed_2_t shares = (T_short_sum2_mixed_2_t)0;
-            T_short_sum2_mixed_2_t shares_levels[3] = {(T_short_sum2_mixed_2_t)0};
-            for (ix uv = 0; uv < g->my_H_times_W_6; uv++) {
-                ix x_choice;
-                if (g->host != 0) {
-                    x_choice = 0;
-                } else {
+        T_integer_t base = (T_integer_t)0;
+        if (IS(T_t, i64) || IS(T_t, u64)) {
+            T_sum_3_t shares = (T_sum_3_t)0, shares_levels[3] = {(T_sum_3_t)0};
+            for (ix uv = 0; uv < g->H_times_W_6; uv++) {
+                ix x_index = 0;
+                if (g->H_is_zero == 0) {
                     const ix x_quotient = quotient(uv, g->by_size);
-                    x_choice = x_quotient - quotient(x_quotient, g->by_H) * g->H;
+                    x_index = x_quotient - quotient(x_quotient, g->by_H) * g->H;
                 }
-                ix x_choice_2;
-                if (g->host_2 != 0) {
-                    x_choice_2 = 0;
-                } else {
+                ix x_index_2 = 0;
+                if (g->W_is_zero == 0) {
                     const ix x_quotient = quotient(uv, g->by_size_2);
-                    x_choice_2 = x_quotient - quotient(x_quotient, g->by_W) * g->W;
+                    x_index_2 = x_quotient - quotient(x_quotient, g->by_W) * g->W;
                 }
-                const T_wide_t x_value = DEQUANTIZE(T_t, data.x[form_at(&g->x_at, p) + x_choice * g->x_per_step + x_choice_2
+                const T_wide_t x_value = DEQUANTIZE(T_t, data.x[form_at(&g->x_at, p) + x_index * g->x_per_step + x_index_2
                     * g->x_per_step_2], g->x_scale, g->x_zero_point);
-                shares = ADD(T_short_sum2_mixed_2_t, shares, CONVERT(T_short_sum2_mixed_2_t, T_short_sum2_mixed_t, IS_INTEGER(T_t)
-                    ? CONVERT(T_short_sum2_mixed_t, T_wide_t, FLOORDIV(T_wide_t, x_value, g->my_H_times_W_2)) : MUL(T_short_sum2_mixed_t,
-                    CONVERT(T_short_sum2_mixed_t, T_wide_t, x_value), shares_choice)));
-                CARRY(T_short_sum2_mixed_2_t, shares, shares_levels, (uv + 1));
+                shares = ADD(T_sum_3_t, shares, CONVERT(T_sum_3_t, T_sum_t, IS_INTEGER(T_t) ? CONVERT(T_sum_t, T_wide_t,
+                    FLOORDIV(T_wide_t, x_value, g->H_times_W_2)) : MUL(T_sum_t, CONVERT(T_sum_t, T_wide_t, x_value), shares_choice)));
+                CARRY(T_sum_3_t, shares, shares_levels, (uv + 1));
             }
-            ADD_LEVELS(T_short_sum2_mixed_2_t, shares, shares_levels, g->my_H_times_W_6);
-            base = CONVERT(T_integer_t, T_short_sum2_mixed_2_t, shares);
-        } else {
-            base = (T_integer_t)0;
+            ADD_LEVELS(T_sum_3_t, shares, shares_levels, g->H_times_W_6);
+            base = CONVERT(T_integer_t, T_sum_3_t, shares);
         }
-        const T_mixed_t rest = SUB(T_mixed_t, total_2, CONVERT(T_mixed_t, T_integer_t, MUL(T_integer_t, base, g->my_H_times_W_3)));
-        y_choice = CONVERT(T_mixed_2_t, T_mixed_t, fn_rounded(g->my_H_times_W, MOD(T_mixed_t, rest, g->my_H_times_W),
-            ADD(T_mixed_t, CONVERT(T_mixed_t, T_integer_t, base), FLOORDIV(T_mixed_t, rest, g->my_H_times_W))));
+        const T_mixed_t rest = SUB(T_mixed_t, total_2, CONVERT(T_mixed_t, T_integer_t, MUL(T_integer_t, base, g->H_times_W_3)));
+        y_choice = CONVERT(T_mixed_2_t, T_mixed_t, fn_rounded(g->H_times_W, MOD(T_mixed_t, rest, g->H_times_W),
+            ADD(T_mixed_t, CONVERT(T_mixed_t, T_integer_t, base), FLOORDIV(T_mixed_t, rest, g->H_times_W))));
     } else {
         T_float_t y_choice_2;
         if (IS_QUANTIZED(T_t)) {
-            y_choice_2 = (T_float_t)(round_f32((f32)total * (g->x_scale / g->y_scale) / g->my_H_times_W_4) * g->y_scale);
+            y_choice_2 = (T_float_t)(round_f32((f32)total * (g->x_scale / g->y_scale) / g->H_times_W_4) * g->y_scale);
         } else {
             const truth y_test = !IS(T_t, f16) && !((T_float_t)ABS(T_mixed_t, total_2) < (T_float_t)INFINITY);
-            T_float_t y_choice_3 = (T_float_t)total / g->my_H_times_W_5;
+            T_float_t y_choice_3 = (T_float_t)total / g->H_times_W_5;
             if (seldom(y_test)) {
-                T_short_sum2_mixed_2_t shares = (T_short_sum2_mixed_2_t)0;
+                T_sum_3_t shares = (T_sum_3_t)0;
                 if (seldom(y_test)) {
-                    T_short_sum2_mixed_2_t shares_sum = (T_short_sum2_mixed_2_t)0;
-                    T_short_sum2_mixed_2_t shares_sum_levels[3] = {(T_short_sum2_mixed_2_t)0};
-                    NO_UNROLL for (ix uv = 0; uv < g->my_H_times_W_6; uv++) {
-                        ix x_choice;
-                        if (g->host != 0) {
-                            x_choice = 0;
-                        } else {
+                    T_sum_3_t shares_sum = (T_sum_3_t)0, shares_sum_levels[3] = {(T_sum_3_t)0};
+                    NO_UNROLL for (ix uv = 0; uv < g->H_times_W_6; uv++) {
+                        ix x_index = 0;
+                        if (g->H_is_zero == 0) {
                             const ix x_quotient = quotient(uv, g->by_size);
-                            x_choice = x_quotient - quotient(x_quotient, g->by_H) * g->H;
+                            x_index = x_quotient - quotient(x_quotient, g->by_H) * g->H;
                         }
-                        ix x_choice_2;
-                        if (g->host_2 != 0) {
-                            x_choice_2 = 0;
-                        } else {
+                        ix x_index_2 = 0;
+                        if (g->W_is_zero == 0) {
                             const ix x_quotient = quotient(uv, g->by_size_2);
-                            x_choice_2 = x_quotient - quotient(x_quotient, g->by_W) * g->W;
+                            x_index_2 = x_quotient - quotient(x_quotient, g->by_W) * g->W;
                         }
-                        const T_wide_t x_value = DEQUANTIZE(T_t, data.x[form_at(&g->x_at, p) + x_choice * g->x_per_step + x_choice_2
+                        const T_wide_t x_value = DEQUANTIZE(T_t, data.x[form_at(&g->x_at, p) + x_index * g->x_per_step + x_index_2
                             * g->x_per_step_2], g->x_scale, g->x_zero_point);
-                        shares_sum = ADD(T_short_sum2_mixed_2_t, shares_sum, CONVERT(T_short_sum2_mixed_2_t, T_short_sum2_mixed_t,
-                            IS_INTEGER(T_t) ? CONVERT(T_short_sum2_mixed_t, T_wide_t, FLOORDIV(T_wide_t, x_value, g->my_H_times_W_2))
-                            : MUL(T_short_sum2_mixed_t, CONVERT(T_short_sum2_mixed_t, T_wide_t, x_value), shares_choice)));
-                        CARRY(T_short_sum2_mixed_2_t, shares_sum, shares_sum_levels, (uv + 1));
+                        shares_sum = ADD(T_sum_3_t, shares_sum, CONVERT(T_sum_3_t, T_sum_t, IS_INTEGER(T_t) ? CONVERT(T_sum_t, T_wide_t,
+                            FLOORDIV(T_wide_t, x_value, g->H_times_W_2)) : MUL(T_sum_t, CONVERT(T_sum_t, T_wide_t, x_value),
+                            shares_choice)));
+                        CARRY(T_sum_3_t, shares_sum, shares_sum_levels, (uv + 1));
                     }
-                    ADD_LEVELS(T_short_sum2_mixed_2_t, shares_sum, shares_sum_levels, g->my_H_times_W_6);
+                    ADD_LEVELS(T_sum_3_t, shares_sum, shares_sum_levels, g->H_times_W_6);
                     shares = shares_sum;
                 }
-                const T_float_t y_ratio = (T_float_t)shares / g->my_H_times_W_5;
+                const T_float_t y_ratio = (T_float_t)shares / g->H_times_W_5;
                 y_choice_3 = ISINF(T_float_t, y_ratio) ? y_ratio
                     : MIN(T_float_t, MAX(T_float_t, y_ratio / (T_float_t)(IS(T_t, f64) ? CONVERT(T_wide_t, T_float_t,
                     REAL(T_float_t, 6.441148769597133e-232)) : CONVERT(T_wide_t, T_float_t, (T_float_t)0x1p-96f)), (T_float_t)NEG(T_wide_t,
@@ -487,7 +430,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
 }
 
 #include "frames/general.cl"
-__kernel void global_avg_pool2d_general(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y) {
+__kernel void global_avg_pool2d_general(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, y});
 }

@@ -124,13 +124,13 @@ class GlobalAvgPool2dOp(Op):
 OP = GlobalAvgPool2dOp
 
 DIGESTS = {
-    "_global_avg_pool2d.cl": "bab9e7d4b50248a4ffa6e28be9352a8a65305cce6a734f8d61b6f6560cbbe26f",
-    "frames/teams_split.cl": "258a8782b25a6cee104fa483a7e3f8fc0ef0d8abc1e58667aab8233157f0af4c",
-    "frames/teams.cl": "ea9b27e6f296798d8807ba206c2387feb5f326b86ab17d7146f221c7306b5f48",
+    "_global_avg_pool2d.cl": "355b2881baaa87c2dfe4da1c81a48418ccbf3d7b0cb0766e667b58fe48d49cec",
+    "frames/teams_split.cl": "fa890e334312701f145bc179d1882081d562dc5f2c2f6d11133f6fbae676fe87",
+    "frames/teams.cl": "78986682a20ede69997c9928a5554f7840a06ab09553936e4943dac984b186eb",
     "frames/teams_columns_split.cl": "9dd07949407305e2d0c0fdc7588cce95587ad49a4a07147ae3dade41676e5156",
     "frames/teams_columns.cl": "021213f551e240b2c9e06194abe46fb3d25b03f8c5b80ac47478121302852dac",
     "frames/general.cl": "5f33cda7f44c3eca8c6c10ae69faab376f02e50ea46b666a7c80695c4a6d32bd",
-    "prelude.cl": "355ad23f0265e033a78fa814df6669fd27822624ec60958684b2c328a8dd01e5",
+    "prelude.cl": "6b46e236578598e18060f8bad9668ccd1d94975cd77a7c70c28f0cbf3445ef31",
     "specs/pooling.op": "5a0628685a2966c8c5dc6a97eaf0814efb33d17424668fdefc695b88d8ec444f",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",
     "specs/norms.op": "9960d79da11035c13909a43b8837ed75767ac0ffcef1bdd015889b338efefc7b",

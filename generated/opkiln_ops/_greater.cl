@@ -20,7 +20,7 @@ typedef struct SLOT {
     Form y_at, b_at, a_at;
     Reach b_reach, a_reach, y_reach;
 } Geometry;
-typedef struct { __global const T_t *b; __global const T_t *a; __global b8 *y; } Buffers;
+typedef struct { __global const T_t *b, *a; __global b8 *y; } Buffers;
 
 // Gives y for `live` points from p on.
 INLINE b8_v compute(const Geometry *g, Buffers data, Point p, i32 live) {
@@ -32,21 +32,20 @@ INLINE b8_v compute(const Geometry *g, Buffers data, Point p, i32 live) {
 #define Result b8
 #if BUILD_greater_transpose
 #include "frames/transpose.cl"
-KERNEL(greater_transpose)(GIVEN_GEOMETRY given, __global const T_t *restrict b, __global const T_t *restrict a, __global b8 *restrict y) {
+KERNEL(greater_transpose)(GIVEN_GEOMETRY given, INPUT(T_t) b, INPUT(T_t) a, OUTPUT(b8) y) {
     OPEN_GEOMETRY(g, given);
     __local b8 tile[TILE_LENGTH] ALIGNED(32);
     run(g, (Buffers){b, a, y}, y, &g->y_at, tile);
 }
 #elif BUILD_greater_map
 #include "frames/map_returns.cl"
-KERNEL(greater_map)(GIVEN_GEOMETRY given, __global const T_t *restrict b, __global const T_t *restrict a, __global b8 *restrict y) {
+KERNEL(greater_map)(GIVEN_GEOMETRY given, INPUT(T_t) b, INPUT(T_t) a, OUTPUT(b8) y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){b, a, y}, y, &g->y_at);
 }
 #elif BUILD_greater_general
 #include "frames/general_lanes_returns.cl"
-__kernel void greater_general(GIVEN_GEOMETRY given, __global const T_t *restrict b, __global const T_t *restrict a,
-    __global b8 *restrict y) {
+__kernel void greater_general(GIVEN_GEOMETRY given, INPUT(T_t) b, INPUT(T_t) a, OUTPUT(b8) y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){b, a, y}, y, &g->y_at);
 }

@@ -28,29 +28,22 @@
 #if BUILD_group_norm_1_split_row || BUILD_group_norm_1_row || BUILD_group_norm_1_split_column || BUILD_group_norm_1_column \
     || BUILD_group_norm_1_column_masked
 typedef struct SLOT {
-    SLOT T_wide_t eps, my_M_times_size_of_S; SLOT Nest nest;
+    SLOT T_wide_t eps, M_times_size_of_S; SLOT Nest nest;
     Form gains_at, x_at, g_at, x_at_2, centres_at, factors_at;
     Box interior, box, box_2;
     Reach x_reach, gains_reach, centres_reach, factors_reach;
-    ix host, size_of_S, M, x_per_m, x_per_s, C, zero_below_size_of_S;
+    ix x_in_bounds, size_of_S, M, x_per_m, x_per_s, C, zero_below_size_of_S;
 } Geometry;
-typedef struct {
-    __global const T_t *x;
-    __global T_wide_t *gains;
-    __global T_wide_t *centres;
-    __global T_wide_t *factors;
-    __global u32 *status;
-    u32 token;
-} Buffers;
+typedef struct { __global const T_t *x; __global T_wide_t *gains, *centres, *factors; __global u32 *status; u32 token; } Buffers;
 
 #if BUILD_group_norm_1_split_row || BUILD_group_norm_1_row
 // Writes gains, centres, factors at the point p, with vectors along its long loops.
 INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Team team) {
     const ix skew = skew_of(&g->x_at_2, p);
     const truth x_test = interior || in_box(&g->box, p, 1);
-    const T_wide_t x_value = WIDEN(T_t, (interior || in_box(&g->box_2, p, 1)) && x_test && g->host != 0 ? data.x[form_at(&g->x_at, p)]
-        : (T_t)0);
-    const T_wide_t origin = x_test && g->host != 0 ? x_value : (T_wide_t)0.0f;
+    const T_wide_t x_value = WIDEN(T_t, (interior || in_box(&g->box_2, p, 1)) && x_test && g->x_in_bounds != 0
+        ? data.x[form_at(&g->x_at, p)] : (T_t)0);
+    const T_wide_t origin = x_test && g->x_in_bounds != 0 ? x_value : (T_wide_t)0.0f;
     const T_mixed_t variance_choice = !IS(T_t, f16) && (T_wide_t)1.0f / (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30))
         < ABS(T_wide_t, origin) ? CONVERT(T_mixed_t, T_wide_t, (T_wide_t)0.5f) : (T_mixed_t)1;
     const ix g2 = form_at(&g->g_at, p);
@@ -58,51 +51,43 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
     const T_wide_t variance_converted = (T_wide_t)variance_choice;
     const T_wide_t variance_value = ROUNDED_PRODUCT(T_wide_t, origin, variance_converted);
     // Pass 1: centre_sum.
-    RUNNING(T_wide_t) centre_sum_so_far = (RUNNING(T_wide_t))0.0f;
-    RUNNING(T_wide_t) centre_sum_levels[3] = {(RUNNING(T_wide_t))0};
-    if (runs(team, 0)) {
-        EACH_VECTOR(team, g->size_of_S, skew, s, live, slot, due, count, {
-            T_wide_v centre_sum = (T_wide_v)0.0f;
-            T_wide_v centre_sum_levels_2[3] = {(T_wide_v)0};
-            for (ix m = 0; m < g->M; m++) {
-                const ix x_sum = fault_product + m;
-                const T_wide_v x_value_2 = WIDEN(T_v, READ_WHEN(T_t, data.x, along_row(&g->x_at_2, p, s, g->x_per_s, m * g->x_per_m), live,
-                    g->x_reach, (interior || 0 <= x_sum) && (interior || x_sum < g->C) && g->zero_below_size_of_S != 0));
-                centre_sum += ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_2, (T_wide_v)variance_converted) - variance_value,
-                    (T_wide_v)1.0f);
-                CARRY(T_wide_v, centre_sum, centre_sum_levels_2, (m + 1));
-            }
-            ADD_LEVELS(T_wide_v, centre_sum, centre_sum_levels_2, g->M);
-            TAKE_SUM(T_wide_t, centre_sum_so_far, centre_sum, live, due);
-            CARRY(RUNNING(T_wide_t), centre_sum_so_far, centre_sum_levels, count);
-        });
-    }
+    RUNNING(T_wide_t) centre_sum_so_far = (RUNNING(T_wide_t))0.0f, centre_sum_levels[3] = {(RUNNING(T_wide_t))0};
+    if (runs(team, 0)) EACH_VECTOR(team, g->size_of_S, skew, s, live, slot, due, count, {
+        T_wide_v m_sum = (T_wide_v)0.0f, m_sum_levels[3] = {(T_wide_v)0};
+        for (ix m = 0; m < g->M; m++) {
+            const ix x_place = fault_product + m;
+            const T_wide_v x_value_2 = WIDEN(T_v, READ_WHEN(T_t, data.x, along_row(&g->x_at_2, p, s, g->x_per_s, m * g->x_per_m), live,
+                g->x_reach, (interior || 0 <= x_place) && (interior || x_place < g->C) && g->zero_below_size_of_S != 0));
+            m_sum += ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_2, (T_wide_v)variance_converted) - variance_value,
+                (T_wide_v)1.0f);
+            CARRY(T_wide_v, m_sum, m_sum_levels, (m + 1));
+        }
+        ADD_LEVELS(T_wide_v, m_sum, m_sum_levels, g->M);
+        TAKE_SUM(T_wide_t, centre_sum_so_far, m_sum, live, due);
+        CARRY(RUNNING(T_wide_t), centre_sum_so_far, centre_sum_levels, count);
+    });
     ADD_LEVELS(RUNNING(T_wide_t), centre_sum_so_far, centre_sum_levels, most_count(g->size_of_S, VEC));
     T_wide_t centre_sum;
     FINISH_SUM(T_wide_t, centre_sum, centre_sum_so_far);
     COMBINE_ROW_SUM(T_wide_t, team, 0, 0, centre_sum);
-    const T_wide_t centre = centre_sum / g->my_M_times_size_of_S;
+    const T_wide_t centre = centre_sum / g->M_times_size_of_S;
     // Pass 2: variance_sum.
-    RUNNING(T_wide_t) variance_sum_so_far = (RUNNING(T_wide_t))0.0f;
-    RUNNING(T_wide_t) variance_sum_levels[3] = {(RUNNING(T_wide_t))0};
-    if (runs(team, 1)) {
-        EACH_VECTOR(team, g->size_of_S, skew, s, live, slot, due, count, {
-            T_wide_v variance_sum = (T_wide_v)0.0f;
-            T_wide_v variance_sum_levels_2[3] = {(T_wide_v)0};
-            for (ix m = 0; m < g->M; m++) {
-                const ix x_sum = fault_product + m;
-                const T_wide_v x_value_2 = WIDEN(T_v, READ_WHEN(T_t, data.x, along_row(&g->x_at_2, p, s, g->x_per_s, m * g->x_per_m), live,
-                    g->x_reach, (interior || 0 <= x_sum) && (interior || x_sum < g->C) && g->zero_below_size_of_S != 0));
-                const T_wide_v variance_difference = ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_2,
-                    (T_wide_v)variance_converted) - variance_value, (T_wide_v)1.0f) - centre;
-                variance_sum += variance_difference * variance_difference;
-                CARRY(T_wide_v, variance_sum, variance_sum_levels_2, (m + 1));
-            }
-            ADD_LEVELS(T_wide_v, variance_sum, variance_sum_levels_2, g->M);
-            TAKE_SUM(T_wide_t, variance_sum_so_far, variance_sum, live, due);
-            CARRY(RUNNING(T_wide_t), variance_sum_so_far, variance_sum_levels, count);
-        });
-    }
+    RUNNING(T_wide_t) variance_sum_so_far = (RUNNING(T_wide_t))0.0f, variance_sum_levels[3] = {(RUNNING(T_wide_t))0};
+    if (runs(team, 1)) EACH_VECTOR(team, g->size_of_S, skew, s, live, slot, due, count, {
+        T_wide_v m_sum = (T_wide_v)0.0f, m_sum_levels[3] = {(T_wide_v)0};
+        for (ix m = 0; m < g->M; m++) {
+            const ix x_place = fault_product + m;
+            const T_wide_v x_value_2 = WIDEN(T_v, READ_WHEN(T_t, data.x, along_row(&g->x_at_2, p, s, g->x_per_s, m * g->x_per_m), live,
+                g->x_reach, (interior || 0 <= x_place) && (interior || x_place < g->C) && g->zero_below_size_of_S != 0));
+            const T_wide_v variance_difference = ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_2,
+                (T_wide_v)variance_converted) - variance_value, (T_wide_v)1.0f) - centre;
+            m_sum += variance_difference * variance_difference;
+            CARRY(T_wide_v, m_sum, m_sum_levels, (m + 1));
+        }
+        ADD_LEVELS(T_wide_v, m_sum, m_sum_levels, g->M);
+        TAKE_SUM(T_wide_t, variance_sum_so_far, m_sum, live, due);
+        CARRY(RUNNING(T_wide_t), variance_sum_so_far, variance_sum_levels, count);
+    });
     ADD_LEVELS(RUNNING(T_wide_t), variance_sum_so_far, variance_sum_levels, most_count(g->size_of_S, VEC));
     T_wide_t variance_sum;
     FINISH_SUM(T_wide_t, variance_sum, variance_sum_so_far);
@@ -110,7 +95,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
     if (runs(team, 2) && leads(team)) {
         const T_mixed_t unit = MUL(T_mixed_t, variance_choice, (T_mixed_t)1);
         const T_wide_t variance_converted_2 = (T_wide_t)unit;
-        const T_wide_t variance = variance_sum / g->my_M_times_size_of_S;
+        const T_wide_t variance = variance_sum / g->M_times_size_of_S;
         const T_wide_t variance_2 = MULTIPLY_ADD(T_wide_t, g->eps * variance_converted_2, variance_converted_2, variance);
         const truth fault_test = variance_2 < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30));
         const truth fault_test_2 = fault_test || variance_2 == (T_wide_t)INFINITY;
@@ -119,61 +104,54 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
             : IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f;
         T_wide_t centre_choice = (T_wide_t)0.0f;
         if (seldom(fault_test_3)) {
-            T_wide_t centre_sum_2 = (T_wide_t)0.0f;
-            T_wide_t centre_sum_levels_2[3] = {(T_wide_t)0};
+            T_wide_t centre_sum_2 = (T_wide_t)0.0f, centre_sum_levels_2[3] = {(T_wide_t)0};
             NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) {
-                T_wide_t centre_sum_3 = (T_wide_t)0.0f;
-                T_wide_t centre_sum_levels_3[3] = {(T_wide_t)0};
+                T_wide_t m_sum = (T_wide_t)0.0f, m_sum_levels[3] = {(T_wide_t)0};
                 NO_UNROLL for (ix m = 0; m < g->M; m++) {
-                    const ix x_sum = fault_product + m;
-                    const T_wide_t x_value_2 = WIDEN(T_t, (interior || 0 <= x_sum) && (interior || x_sum < g->C) && g->zero_below_size_of_S
-                        != 0 ? data.x[form_at(&g->x_at_2, p) + m * g->x_per_m + s * g->x_per_s] : (T_t)0);
-                    centre_sum_3 += ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value_2, variance_converted) - variance_value,
-                        gain);
-                    CARRY(T_wide_t, centre_sum_3, centre_sum_levels_3, (m + 1));
+                    const ix x_place = fault_product + m;
+                    const T_wide_t x_value_2 = WIDEN(T_t, (interior || 0 <= x_place) && (interior || x_place < g->C)
+                        && g->zero_below_size_of_S != 0 ? data.x[form_at(&g->x_at_2, p) + m * g->x_per_m + s * g->x_per_s] : (T_t)0);
+                    m_sum += ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value_2, variance_converted) - variance_value, gain);
+                    CARRY(T_wide_t, m_sum, m_sum_levels, (m + 1));
                 }
-                ADD_LEVELS(T_wide_t, centre_sum_3, centre_sum_levels_3, g->M);
-                centre_sum_2 += centre_sum_3;
+                ADD_LEVELS(T_wide_t, m_sum, m_sum_levels, g->M);
+                centre_sum_2 += m_sum;
                 CARRY(T_wide_t, centre_sum_2, centre_sum_levels_2, (s + 1));
             }
             ADD_LEVELS(T_wide_t, centre_sum_2, centre_sum_levels_2, g->size_of_S);
             centre_choice = centre_sum_2;
         }
-        const T_wide_t centre_2 = centre_choice / g->my_M_times_size_of_S;
+        const T_wide_t centre_2 = centre_choice / g->M_times_size_of_S;
         T_wide_t factors_choice = variance_2;
         if (seldom(fault_test_3)) {
             const T_wide_t unit_2 = variance_converted * gain;
             T_wide_t variance_choice_2 = (T_wide_t)0.0f;
             if (seldom(fault_test_3)) {
-                T_wide_t variance_sum_2 = (T_wide_t)0.0f;
-                T_wide_t variance_sum_levels_2[3] = {(T_wide_t)0};
+                T_wide_t variance_sum_2 = (T_wide_t)0.0f, variance_sum_levels_2[3] = {(T_wide_t)0};
                 NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) {
-                    T_wide_t variance_sum_3 = (T_wide_t)0.0f;
-                    T_wide_t variance_sum_levels_3[3] = {(T_wide_t)0};
+                    T_wide_t m_sum = (T_wide_t)0.0f, m_sum_levels[3] = {(T_wide_t)0};
                     NO_UNROLL for (ix m = 0; m < g->M; m++) {
-                        const ix x_sum = fault_product + m;
-                        const T_wide_t x_value_2 = WIDEN(T_t, (interior || 0 <= x_sum) && (interior || x_sum < g->C)
+                        const ix x_place = fault_product + m;
+                        const T_wide_t x_value_2 = WIDEN(T_t, (interior || 0 <= x_place) && (interior || x_place < g->C)
                             && g->zero_below_size_of_S != 0 ? data.x[form_at(&g->x_at_2, p) + m * g->x_per_m + s * g->x_per_s] : (T_t)0);
                         const T_wide_t variance_difference = ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value_2,
                             variance_converted) - variance_value, gain) - centre_2;
-                        variance_sum_3 += variance_difference * variance_difference;
-                        CARRY(T_wide_t, variance_sum_3, variance_sum_levels_3, (m + 1));
+                        m_sum += variance_difference * variance_difference;
+                        CARRY(T_wide_t, m_sum, m_sum_levels, (m + 1));
                     }
-                    ADD_LEVELS(T_wide_t, variance_sum_3, variance_sum_levels_3, g->M);
-                    variance_sum_2 += variance_sum_3;
+                    ADD_LEVELS(T_wide_t, m_sum, m_sum_levels, g->M);
+                    variance_sum_2 += m_sum;
                     CARRY(T_wide_t, variance_sum_2, variance_sum_levels_2, (s + 1));
                 }
                 ADD_LEVELS(T_wide_t, variance_sum_2, variance_sum_levels_2, g->size_of_S);
                 variance_choice_2 = variance_sum_2;
             }
-            const T_wide_t variance_3 = variance_choice_2 / g->my_M_times_size_of_S;
+            const T_wide_t variance_3 = variance_choice_2 / g->M_times_size_of_S;
             const T_wide_t new_variance = MULTIPLY_ADD(T_wide_t, g->eps * unit_2, unit_2, variance_3);
             factors_choice = new_variance;
         }
-        i32 fault_choice;
-        if (interior) {
-            fault_choice = 0;
-        } else {
+        i32 fault_choice = 0;
+        if (!interior) {
             i32 fault_max = INT_MIN;
             for (ix m = 0; m < g->M; m++) {
                 const i32 fault_choice_2 = fault_product + m < g->C ? 0 : 2;
@@ -190,22 +168,20 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
                 fault_max_3 = max_i32(fault_max_3, max_i32(fault_max_5, 0));
             }
             const i32 fault_max_4 = max_i32(fault_max_3, 0);
-            const i32 fault_choice_2 = !IS(T_t, f16) ? max_i32(max_i32(fault_max_4, fault_test ? 0 : fault_max_4), fault_test_2 ? 0
-                : fault_max_4) : 0;
-            i32 fault_choice_3 = 0;
+            i32 fault_choice_2 = 0;
             if (seldom(fault_test_3)) {
-                i32 fault_choice_4 = 0;
+                i32 fault_choice_3 = 0;
                 if (seldom(fault_test_3)) {
                     i32 fault_max_5 = INT_MIN;
                     NO_UNROLL for (ix m = 0; m < g->M; m++) {
-                        const i32 fault_choice_5 = fault_product + m < g->C ? 0 : 2;
+                        const i32 fault_choice_4 = fault_product + m < g->C ? 0 : 2;
                         i32 fault_max_6 = INT_MIN;
-                        NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) fault_max_6 = max_i32(fault_max_6, fault_choice_5);
+                        NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) fault_max_6 = max_i32(fault_max_6, fault_choice_4);
                         fault_max_5 = max_i32(fault_max_5, max_i32(fault_max_6, 0));
                     }
-                    fault_choice_4 = fault_max_5;
+                    fault_choice_3 = fault_max_5;
                 }
-                const i32 fault_max_5 = max_i32(fault_choice_4, 0);
+                const i32 fault_max_5 = max_i32(fault_choice_3, 0);
                 i32 fault_max_6 = INT_MIN;
                 NO_UNROLL for (ix m = 0; m < g->M; m++) {
                     const i32 fault_max_7 = max_i32(fault_product + m < g->C ? 0 : 1, fault_max_5);
@@ -213,10 +189,10 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
                     NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) fault_max_8 = max_i32(fault_max_8, fault_max_7);
                     fault_max_6 = max_i32(fault_max_6, max_i32(fault_max_8, 0));
                 }
-                fault_choice_3 = fault_max_6;
+                fault_choice_2 = fault_max_6;
             }
-            const i32 fault_max_5 = max_i32(fault_choice_3, 0);
-            i32 fault_choice_4 = 0;
+            const i32 fault_max_5 = max_i32(fault_choice_2, 0);
+            i32 fault_choice_3 = 0;
             if (seldom(fault_test_3)) {
                 i32 fault_max_6 = INT_MIN;
                 NO_UNROLL for (ix m = 0; m < g->M; m++) {
@@ -225,26 +201,27 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
                     NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) fault_max_8 = max_i32(fault_max_8, fault_max_7);
                     fault_max_6 = max_i32(fault_max_6, max_i32(fault_max_8, 0));
                 }
-                fault_choice_4 = fault_max_6;
+                fault_choice_3 = fault_max_6;
             }
-            const i32 fault_max_6 = max_i32(fault_choice_4, 0);
-            i32 fault_choice_5 = fault_max_4;
+            const i32 fault_max_6 = max_i32(fault_choice_3, 0);
+            const i32 fault_max_7 = max_i32(max_i32(!IS(T_t, f16) ? max_i32(max_i32(fault_max_4, fault_test ? 0 : fault_max_4), fault_test_2
+                ? 0 : fault_max_4) : 0, fault_test_3 ? fault_max_5 : 0), fault_test_3 ? fault_max_6 : fault_max_2);
+            i32 fault_choice_4 = fault_max_4;
             if (seldom(fault_test_3)) {
-                i32 fault_choice_6 = 0;
+                i32 fault_choice_5 = 0;
                 if (seldom(fault_test_3)) {
-                    i32 fault_max_7 = INT_MIN;
+                    i32 fault_max_8 = INT_MIN;
                     NO_UNROLL for (ix m = 0; m < g->M; m++) {
-                        const i32 fault_max_8 = max_i32(max_i32(fault_product + m < g->C ? 0 : 1, fault_max_5), fault_max_6);
-                        i32 fault_max_9 = INT_MIN;
-                        NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) fault_max_9 = max_i32(fault_max_9, fault_max_8);
-                        fault_max_7 = max_i32(fault_max_7, max_i32(fault_max_9, 0));
+                        const i32 fault_max_9 = max_i32(max_i32(fault_product + m < g->C ? 0 : 1, fault_max_5), fault_max_6);
+                        i32 fault_max_10 = INT_MIN;
+                        NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) fault_max_10 = max_i32(fault_max_10, fault_max_9);
+                        fault_max_8 = max_i32(fault_max_8, max_i32(fault_max_10, 0));
                     }
-                    fault_choice_6 = fault_max_7;
+                    fault_choice_5 = fault_max_8;
                 }
-                fault_choice_5 = max_i32(fault_max_5, max_i32(fault_choice_6, 0));
+                fault_choice_4 = max_i32(fault_max_5, max_i32(fault_choice_5, 0));
             }
-            fault_choice = max_i32(max_i32(max_i32(fault_choice_2, fault_test_3 ? fault_max_5 : 0), max_i32(fault_choice_2, fault_test_3
-                ? fault_max_6 : fault_max_2)), max_i32(fault_choice_2, fault_choice_5));
+            fault_choice = max_i32(fault_max_7, fault_choice_4);
         }
         report(data.status, data.token, fault_choice);
         data.gains[form_at(&g->gains_at, p)] = (T_wide_t)(fault_test_3 ? CONVERT(T_mixed_t, T_wide_t, gain) : (T_mixed_t)1);
@@ -255,17 +232,16 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
 
 #if BUILD_group_norm_1_split_row
 #include "frames/teams_split_interior.cl"
-KERNEL(group_norm_1_split_row)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_wide_t *restrict gains,
-    __global T_wide_t *restrict centres, __global T_wide_t *restrict factors, __global u64 *restrict workspace,
-    __global u32 *restrict status, u32 token) {
+KERNEL(group_norm_1_split_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_wide_t) gains, OUTPUT(T_wide_t) centres,
+    OUTPUT(T_wide_t) factors, OUTPUT(u64) workspace, OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP] ALIGNED(32);
     run(g, (Buffers){x, gains, centres, factors, status, token}, scratch, workspace, g->nest.phase < 2 ? g->nest.parts : 1);
 }
 #elif BUILD_group_norm_1_row
 #include "frames/teams_interior.cl"
-KERNEL(group_norm_1_row)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_wide_t *restrict gains,
-    __global T_wide_t *restrict centres, __global T_wide_t *restrict factors, __global u32 *restrict status, u32 token) {
+KERNEL(group_norm_1_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_wide_t) gains, OUTPUT(T_wide_t) centres, OUTPUT(T_wide_t) factors,
+    OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP] ALIGNED(32);
     run(g, (Buffers){x, gains, centres, factors, status, token}, scratch);
@@ -278,8 +254,8 @@ KERNEL(group_norm_1_row)(GIVEN_GEOMETRY given, __global const T_t *restrict x, _
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, Team team) {
     const truth_v x_test = EVERY(interior) | lanes_in_box(&g->box, p);
     const T_wide_v x_value = WIDEN(T_v, READ_IF(T_t, data.x, across(&g->x_at, p, 0), live, g->x_reach,
-        (EVERY(interior) | lanes_in_box(&g->box_2, p)) & x_test & EVERY(g->host != 0)));
-    const T_wide_v origin = SELECT(T_wide_v, x_test & EVERY(g->host != 0), x_value, (T_wide_v)0.0f);
+        (EVERY(interior) | lanes_in_box(&g->box_2, p)) & x_test & EVERY(g->x_in_bounds != 0)));
+    const T_wide_v origin = SELECT(T_wide_v, x_test & EVERY(g->x_in_bounds != 0), x_value, (T_wide_v)0.0f);
     const T_mixed_v variance_choice = SELECT(T_mixed_v, EVERY(!IS(T_t, f16)) & MASK((T_wide_t)1.0f / (IS(T_t, f64) ? REAL(T_wide_t, 1e-290)
         : REAL(T_wide_t, 1e-30)) < ABS(T_wide_v, origin)), (T_mixed_v)(CONVERT(T_mixed_t, T_wide_t, (T_wide_t)0.5f)), (T_mixed_v)1);
     const ix g2 = form_at(&g->g_at, p);
@@ -287,55 +263,46 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const T_wide_v variance_converted = CAST(T_wide_v, variance_choice);
     const T_wide_v variance_value = ROUNDED_PRODUCT(T_wide_v, origin, variance_converted);
     // Pass 1: centre_sum.
-    T_wide_v centre_sum = (T_wide_v)0.0f;
-    T_wide_v centre_sum_levels[3] = {(T_wide_v)0};
-    if (runs(team, 0)) {
-        EACH_STEP(team, g->size_of_S, s, slot, due, count, {
-            T_wide_v centre_sum_2 = (T_wide_v)0.0f;
-            T_wide_v centre_sum_levels_2[3] = {(T_wide_v)0};
-            for (ix m = 0; m < g->M; m++) {
-                const ix x_sum = fault_product + m;
-                const T_wide_v x_value_2 = WIDEN(T_v, READ_WHEN(T_t, data.x, across(&g->x_at_2, p, m * g->x_per_m + s * g->x_per_s), live,
-                    g->x_reach, (interior || 0 <= x_sum) && (interior || x_sum < g->C) && g->zero_below_size_of_S != 0));
-                centre_sum_2 += ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_2, variance_converted) - variance_value,
-                    (T_wide_v)1.0f);
-                CARRY(T_wide_v, centre_sum_2, centre_sum_levels_2, (m + 1));
-            }
-            ADD_LEVELS(T_wide_v, centre_sum_2, centre_sum_levels_2, g->M);
-            centre_sum += due ? centre_sum_2 : (T_wide_v)0.0f;
-            CARRY(T_wide_v, centre_sum, centre_sum_levels, count);
-        });
-    }
+    T_wide_v centre_sum = (T_wide_v)0.0f, centre_sum_levels[3] = {(T_wide_v)0};
+    if (runs(team, 0)) EACH_STEP(team, g->size_of_S, s, slot, due, count, {
+        T_wide_v m_sum = (T_wide_v)0.0f, m_sum_levels[3] = {(T_wide_v)0};
+        for (ix m = 0; m < g->M; m++) {
+            const ix x_place = fault_product + m;
+            const T_wide_v x_value_2 = WIDEN(T_v, READ_WHEN(T_t, data.x, across(&g->x_at_2, p, m * g->x_per_m + s * g->x_per_s), live,
+                g->x_reach, (interior || 0 <= x_place) && (interior || x_place < g->C) && g->zero_below_size_of_S != 0));
+            m_sum += ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_2, variance_converted) - variance_value, (T_wide_v)1.0f);
+            CARRY(T_wide_v, m_sum, m_sum_levels, (m + 1));
+        }
+        ADD_LEVELS(T_wide_v, m_sum, m_sum_levels, g->M);
+        centre_sum += due ? m_sum : (T_wide_v)0.0f;
+        CARRY(T_wide_v, centre_sum, centre_sum_levels, count);
+    });
     ADD_LEVELS(T_wide_v, centre_sum, centre_sum_levels, most_count(g->size_of_S, 1));
     COMBINE_COLUMNS_SUM(T_wide_t, team, live, 0, 0, centre_sum);
-    const T_wide_v centre = centre_sum / g->my_M_times_size_of_S;
+    const T_wide_v centre = centre_sum / g->M_times_size_of_S;
     // Pass 2: variance_sum.
-    T_wide_v variance_sum = (T_wide_v)0.0f;
-    T_wide_v variance_sum_levels[3] = {(T_wide_v)0};
-    if (runs(team, 1)) {
-        EACH_STEP(team, g->size_of_S, s, slot, due, count, {
-            T_wide_v variance_sum_2 = (T_wide_v)0.0f;
-            T_wide_v variance_sum_levels_2[3] = {(T_wide_v)0};
-            for (ix m = 0; m < g->M; m++) {
-                const ix x_sum = fault_product + m;
-                const T_wide_v x_value_2 = WIDEN(T_v, READ_WHEN(T_t, data.x, across(&g->x_at_2, p, m * g->x_per_m + s * g->x_per_s), live,
-                    g->x_reach, (interior || 0 <= x_sum) && (interior || x_sum < g->C) && g->zero_below_size_of_S != 0));
-                const T_wide_v variance_difference = ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_2, variance_converted)
-                    - variance_value, (T_wide_v)1.0f) - centre;
-                variance_sum_2 += variance_difference * variance_difference;
-                CARRY(T_wide_v, variance_sum_2, variance_sum_levels_2, (m + 1));
-            }
-            ADD_LEVELS(T_wide_v, variance_sum_2, variance_sum_levels_2, g->M);
-            variance_sum += due ? variance_sum_2 : (T_wide_v)0.0f;
-            CARRY(T_wide_v, variance_sum, variance_sum_levels, count);
-        });
-    }
+    T_wide_v variance_sum = (T_wide_v)0.0f, variance_sum_levels[3] = {(T_wide_v)0};
+    if (runs(team, 1)) EACH_STEP(team, g->size_of_S, s, slot, due, count, {
+        T_wide_v m_sum = (T_wide_v)0.0f, m_sum_levels[3] = {(T_wide_v)0};
+        for (ix m = 0; m < g->M; m++) {
+            const ix x_place = fault_product + m;
+            const T_wide_v x_value_2 = WIDEN(T_v, READ_WHEN(T_t, data.x, across(&g->x_at_2, p, m * g->x_per_m + s * g->x_per_s), live,
+                g->x_reach, (interior || 0 <= x_place) && (interior || x_place < g->C) && g->zero_below_size_of_S != 0));
+            const T_wide_v variance_difference = ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_2, variance_converted)
+                - variance_value, (T_wide_v)1.0f) - centre;
+            m_sum += variance_difference * variance_difference;
+            CARRY(T_wide_v, m_sum, m_sum_levels, (m + 1));
+        }
+        ADD_LEVELS(T_wide_v, m_sum, m_sum_levels, g->M);
+        variance_sum += due ? m_sum : (T_wide_v)0.0f;
+        CARRY(T_wide_v, variance_sum, variance_sum_levels, count);
+    });
     ADD_LEVELS(T_wide_v, variance_sum, variance_sum_levels, most_count(g->size_of_S, 1));
     COMBINE_COLUMNS_SUM(T_wide_t, team, live, 1, 1, variance_sum);
     if (runs(team, 2) && leads(team)) {
         const T_mixed_v unit = MUL(T_mixed_v, variance_choice, (T_mixed_v)1);
         const T_wide_v variance_converted_2 = CAST(T_wide_v, unit);
-        const T_wide_v variance = variance_sum / g->my_M_times_size_of_S;
+        const T_wide_v variance = variance_sum / g->M_times_size_of_S;
         const T_wide_v variance_2 = MULTIPLY_ADD(T_wide_v, g->eps * variance_converted_2, variance_converted_2, variance);
         const truth_v fault_test = MASK(variance_2 < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)));
         const truth_v fault_test_2 = fault_test | MASK(variance_2 == (T_wide_t)INFINITY);
@@ -345,61 +312,54 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
             (T_wide_v)(IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f));
         T_wide_v centre_choice = (T_wide_v)0.0f;
         if (seldom(any_lane(fault_test_3))) {
-            T_wide_v centre_sum_2 = (T_wide_v)0.0f;
-            T_wide_v centre_sum_levels_2[3] = {(T_wide_v)0};
+            T_wide_v centre_sum_2 = (T_wide_v)0.0f, centre_sum_levels_2[3] = {(T_wide_v)0};
             NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) {
-                T_wide_v centre_sum_3 = (T_wide_v)0.0f;
-                T_wide_v centre_sum_levels_3[3] = {(T_wide_v)0};
+                T_wide_v m_sum = (T_wide_v)0.0f, m_sum_levels[3] = {(T_wide_v)0};
                 NO_UNROLL for (ix m = 0; m < g->M; m++) {
-                    const ix x_sum = fault_product + m;
+                    const ix x_place = fault_product + m;
                     const T_wide_v x_value_2 = WIDEN(T_v, READ_WHEN(T_t, data.x, across(&g->x_at_2, p, m * g->x_per_m + s * g->x_per_s),
-                        live, g->x_reach, (interior || 0 <= x_sum) && (interior || x_sum < g->C) && g->zero_below_size_of_S != 0));
-                    centre_sum_3 += ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_2, variance_converted) - variance_value,
-                        gain);
-                    CARRY(T_wide_v, centre_sum_3, centre_sum_levels_3, (m + 1));
+                        live, g->x_reach, (interior || 0 <= x_place) && (interior || x_place < g->C) && g->zero_below_size_of_S != 0));
+                    m_sum += ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_2, variance_converted) - variance_value, gain);
+                    CARRY(T_wide_v, m_sum, m_sum_levels, (m + 1));
                 }
-                ADD_LEVELS(T_wide_v, centre_sum_3, centre_sum_levels_3, g->M);
-                centre_sum_2 += centre_sum_3;
+                ADD_LEVELS(T_wide_v, m_sum, m_sum_levels, g->M);
+                centre_sum_2 += m_sum;
                 CARRY(T_wide_v, centre_sum_2, centre_sum_levels_2, (s + 1));
             }
             ADD_LEVELS(T_wide_v, centre_sum_2, centre_sum_levels_2, g->size_of_S);
             centre_choice = SELECT(T_wide_v, fault_test_3, centre_sum_2, centre_choice);
         }
-        const T_wide_v centre_2 = centre_choice / g->my_M_times_size_of_S;
+        const T_wide_v centre_2 = centre_choice / g->M_times_size_of_S;
         T_wide_v factors_choice = variance_2;
         if (seldom(any_lane(fault_test_3))) {
             const T_wide_v unit_2 = variance_converted * gain;
             T_wide_v variance_choice_2 = (T_wide_v)0.0f;
             if (seldom(any_lane(fault_test_3))) {
-                T_wide_v variance_sum_2 = (T_wide_v)0.0f;
-                T_wide_v variance_sum_levels_2[3] = {(T_wide_v)0};
+                T_wide_v variance_sum_2 = (T_wide_v)0.0f, variance_sum_levels_2[3] = {(T_wide_v)0};
                 NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) {
-                    T_wide_v variance_sum_3 = (T_wide_v)0.0f;
-                    T_wide_v variance_sum_levels_3[3] = {(T_wide_v)0};
+                    T_wide_v m_sum = (T_wide_v)0.0f, m_sum_levels[3] = {(T_wide_v)0};
                     NO_UNROLL for (ix m = 0; m < g->M; m++) {
-                        const ix x_sum = fault_product + m;
+                        const ix x_place = fault_product + m;
                         const T_wide_v x_value_2 = WIDEN(T_v, READ_WHEN(T_t, data.x, across(&g->x_at_2, p, m * g->x_per_m + s * g->x_per_s),
-                            live, g->x_reach, (interior || 0 <= x_sum) && (interior || x_sum < g->C) && g->zero_below_size_of_S != 0));
+                            live, g->x_reach, (interior || 0 <= x_place) && (interior || x_place < g->C) && g->zero_below_size_of_S != 0));
                         const T_wide_v variance_difference = ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_2,
                             variance_converted) - variance_value, gain) - centre_2;
-                        variance_sum_3 += variance_difference * variance_difference;
-                        CARRY(T_wide_v, variance_sum_3, variance_sum_levels_3, (m + 1));
+                        m_sum += variance_difference * variance_difference;
+                        CARRY(T_wide_v, m_sum, m_sum_levels, (m + 1));
                     }
-                    ADD_LEVELS(T_wide_v, variance_sum_3, variance_sum_levels_3, g->M);
-                    variance_sum_2 += variance_sum_3;
+                    ADD_LEVELS(T_wide_v, m_sum, m_sum_levels, g->M);
+                    variance_sum_2 += m_sum;
                     CARRY(T_wide_v, variance_sum_2, variance_sum_levels_2, (s + 1));
                 }
                 ADD_LEVELS(T_wide_v, variance_sum_2, variance_sum_levels_2, g->size_of_S);
                 variance_choice_2 = SELECT(T_wide_v, fault_test_3, variance_sum_2, variance_choice_2);
             }
-            const T_wide_v variance_3 = variance_choice_2 / g->my_M_times_size_of_S;
+            const T_wide_v variance_3 = variance_choice_2 / g->M_times_size_of_S;
             const T_wide_v new_variance = MULTIPLY_ADD(T_wide_v, g->eps * unit_2, unit_2, variance_3);
             factors_choice = SELECT(T_wide_v, fault_test_3, new_variance, factors_choice);
         }
-        i32_v fault_choice;
-        if (interior) {
-            fault_choice = (i32_v)0;
-        } else {
+        i32_v fault_choice = 0;
+        if (!interior) {
             i32 fault_max = INT_MIN;
             for (ix m = 0; m < g->M; m++) {
                 const i32 fault_choice_2 = fault_product + m < g->C ? 0 : 2;
@@ -469,8 +429,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                 }
                 fault_choice_5 = fault_test_3 ? max_i32_v(fault_max_5, max_i32_v(fault_choice_6, (i32_v)0)) : fault_choice_5;
             }
-            fault_choice = max_i32_v(max_i32_v(max_i32_v(fault_choice_2, fault_test_3 ? fault_max_5 : (i32_v)0), max_i32_v(fault_choice_2,
-                fault_test_3 ? fault_max_6 : (i32_v)fault_max_2)), max_i32_v(fault_choice_2, fault_choice_5));
+            fault_choice = max_i32_v(max_i32_v(max_i32_v(fault_choice_2, fault_test_3 ? fault_max_5 : (i32_v)0), fault_test_3 ? fault_max_6
+                : (i32_v)fault_max_2), fault_choice_5);
         }
         report_lanes(data.status, data.token, fault_choice, live);
         WRITE(T_wide_t, data.gains, across(&g->gains_at, p, 0), live,
@@ -482,17 +442,16 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
 
 #if BUILD_group_norm_1_split_column
 #include "frames/teams_columns_split_interior.cl"
-KERNEL(group_norm_1_split_column)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_wide_t *restrict gains,
-    __global T_wide_t *restrict centres, __global T_wide_t *restrict factors, __global u64 *restrict workspace,
-    __global u32 *restrict status, u32 token) {
+KERNEL(group_norm_1_split_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_wide_t) gains, OUTPUT(T_wide_t) centres,
+    OUTPUT(T_wide_t) factors, OUTPUT(u64) workspace, OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){x, gains, centres, factors, status, token}, scratch, workspace, g->nest.phase < 2 ? g->nest.parts : 1);
 }
 #elif BUILD_group_norm_1_column
 #include "frames/teams_columns_interior.cl"
-KERNEL(group_norm_1_column)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_wide_t *restrict gains,
-    __global T_wide_t *restrict centres, __global T_wide_t *restrict factors, __global u32 *restrict status, u32 token) {
+KERNEL(group_norm_1_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_wide_t) gains, OUTPUT(T_wide_t) centres, OUTPUT(T_wide_t) factors,
+    OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){x, gains, centres, factors, status, token}, scratch);
@@ -505,8 +464,8 @@ KERNEL(group_norm_1_column)(GIVEN_GEOMETRY given, __global const T_t *restrict x
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, Team team) {
     const truth_v x_test = EVERY(interior) | lanes_in_box(&g->box, p);
     const T_wide_v x_value = WIDEN(T_v, READ_IF(T_t, data.x, across(&g->x_at, p, 0), live, g->x_reach,
-        (EVERY(interior) | lanes_in_box(&g->box_2, p)) & x_test & EVERY(g->host != 0)));
-    const T_wide_v origin = SELECT(T_wide_v, x_test & EVERY(g->host != 0), x_value, (T_wide_v)0.0f);
+        (EVERY(interior) | lanes_in_box(&g->box_2, p)) & x_test & EVERY(g->x_in_bounds != 0)));
+    const T_wide_v origin = SELECT(T_wide_v, x_test & EVERY(g->x_in_bounds != 0), x_value, (T_wide_v)0.0f);
     const T_mixed_v variance_choice = SELECT(T_mixed_v, EVERY(!IS(T_t, f16)) & MASK((T_wide_t)1.0f / (IS(T_t, f64) ? REAL(T_wide_t, 1e-290)
         : REAL(T_wide_t, 1e-30)) < ABS(T_wide_v, origin)), (T_mixed_v)(CONVERT(T_mixed_t, T_wide_t, (T_wide_t)0.5f)), (T_mixed_v)1);
     const ix_v g2 = at_lanes(&g->g_at, p);
@@ -514,59 +473,50 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const T_wide_v variance_converted = CAST(T_wide_v, variance_choice);
     const T_wide_v variance_value = ROUNDED_PRODUCT(T_wide_v, origin, variance_converted);
     // Pass 1: centre_sum.
-    T_wide_v centre_sum = (T_wide_v)0.0f;
-    T_wide_v centre_sum_levels[3] = {(T_wide_v)0};
-    if (runs(team, 0)) {
-        EACH_STEP(team, g->size_of_S, s, slot, due, count, {
-            T_wide_v centre_sum_2 = (T_wide_v)0.0f;
-            T_wide_v centre_sum_levels_2[3] = {(T_wide_v)0};
-            for (ix m = 0; m < g->M; m++) {
-                const ix_v x_sum = fault_product + m;
-                const truth_v x_test_2 = (EVERY(interior) | MASK(0 <= x_sum)) & (EVERY(interior) | MASK(x_sum < g->C))
-                    & EVERY(g->zero_below_size_of_S != 0);
-                const T_wide_v x_value_2 = WIDEN(T_v, READ_IF(T_t, data.x, across(&g->x_at_2, p, m * g->x_per_m + s * g->x_per_s), live,
-                    g->x_reach, x_test_2));
-                centre_sum_2 += ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_2, variance_converted) - variance_value,
-                    (T_wide_v)1.0f);
-                CARRY(T_wide_v, centre_sum_2, centre_sum_levels_2, (m + 1));
-            }
-            ADD_LEVELS(T_wide_v, centre_sum_2, centre_sum_levels_2, g->M);
-            centre_sum += due ? centre_sum_2 : (T_wide_v)0.0f;
-            CARRY(T_wide_v, centre_sum, centre_sum_levels, count);
-        });
-    }
+    T_wide_v centre_sum = (T_wide_v)0.0f, centre_sum_levels[3] = {(T_wide_v)0};
+    if (runs(team, 0)) EACH_STEP(team, g->size_of_S, s, slot, due, count, {
+        T_wide_v m_sum = (T_wide_v)0.0f, m_sum_levels[3] = {(T_wide_v)0};
+        for (ix m = 0; m < g->M; m++) {
+            const ix_v x_place = fault_product + m;
+            const truth_v x_inside = (EVERY(interior) | MASK(0 <= x_place)) & (EVERY(interior) | MASK(x_place < g->C))
+                & EVERY(g->zero_below_size_of_S != 0);
+            const T_wide_v x_value_2 = WIDEN(T_v, READ_IF(T_t, data.x, across(&g->x_at_2, p, m * g->x_per_m + s * g->x_per_s), live,
+                g->x_reach, x_inside));
+            m_sum += ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_2, variance_converted) - variance_value, (T_wide_v)1.0f);
+            CARRY(T_wide_v, m_sum, m_sum_levels, (m + 1));
+        }
+        ADD_LEVELS(T_wide_v, m_sum, m_sum_levels, g->M);
+        centre_sum += due ? m_sum : (T_wide_v)0.0f;
+        CARRY(T_wide_v, centre_sum, centre_sum_levels, count);
+    });
     ADD_LEVELS(T_wide_v, centre_sum, centre_sum_levels, most_count(g->size_of_S, 1));
     COMBINE_COLUMNS_SUM(T_wide_t, team, live, 0, 0, centre_sum);
-    const T_wide_v centre = centre_sum / g->my_M_times_size_of_S;
+    const T_wide_v centre = centre_sum / g->M_times_size_of_S;
     // Pass 2: variance_sum.
-    T_wide_v variance_sum = (T_wide_v)0.0f;
-    T_wide_v variance_sum_levels[3] = {(T_wide_v)0};
-    if (runs(team, 1)) {
-        EACH_STEP(team, g->size_of_S, s, slot, due, count, {
-            T_wide_v variance_sum_2 = (T_wide_v)0.0f;
-            T_wide_v variance_sum_levels_2[3] = {(T_wide_v)0};
-            for (ix m = 0; m < g->M; m++) {
-                const ix_v x_sum = fault_product + m;
-                const truth_v x_test_2 = (EVERY(interior) | MASK(0 <= x_sum)) & (EVERY(interior) | MASK(x_sum < g->C))
-                    & EVERY(g->zero_below_size_of_S != 0);
-                const T_wide_v x_value_2 = WIDEN(T_v, READ_IF(T_t, data.x, across(&g->x_at_2, p, m * g->x_per_m + s * g->x_per_s), live,
-                    g->x_reach, x_test_2));
-                const T_wide_v variance_difference = ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_2, variance_converted)
-                    - variance_value, (T_wide_v)1.0f) - centre;
-                variance_sum_2 += variance_difference * variance_difference;
-                CARRY(T_wide_v, variance_sum_2, variance_sum_levels_2, (m + 1));
-            }
-            ADD_LEVELS(T_wide_v, variance_sum_2, variance_sum_levels_2, g->M);
-            variance_sum += due ? variance_sum_2 : (T_wide_v)0.0f;
-            CARRY(T_wide_v, variance_sum, variance_sum_levels, count);
-        });
-    }
+    T_wide_v variance_sum = (T_wide_v)0.0f, variance_sum_levels[3] = {(T_wide_v)0};
+    if (runs(team, 1)) EACH_STEP(team, g->size_of_S, s, slot, due, count, {
+        T_wide_v m_sum = (T_wide_v)0.0f, m_sum_levels[3] = {(T_wide_v)0};
+        for (ix m = 0; m < g->M; m++) {
+            const ix_v x_place = fault_product + m;
+            const truth_v x_inside = (EVERY(interior) | MASK(0 <= x_place)) & (EVERY(interior) | MASK(x_place < g->C))
+                & EVERY(g->zero_below_size_of_S != 0);
+            const T_wide_v x_value_2 = WIDEN(T_v, READ_IF(T_t, data.x, across(&g->x_at_2, p, m * g->x_per_m + s * g->x_per_s), live,
+                g->x_reach, x_inside));
+            const T_wide_v variance_difference = ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_2, variance_converted)
+                - variance_value, (T_wide_v)1.0f) - centre;
+            m_sum += variance_difference * variance_difference;
+            CARRY(T_wide_v, m_sum, m_sum_levels, (m + 1));
+        }
+        ADD_LEVELS(T_wide_v, m_sum, m_sum_levels, g->M);
+        variance_sum += due ? m_sum : (T_wide_v)0.0f;
+        CARRY(T_wide_v, variance_sum, variance_sum_levels, count);
+    });
     ADD_LEVELS(T_wide_v, variance_sum, variance_sum_levels, most_count(g->size_of_S, 1));
     COMBINE_COLUMNS_SUM(T_wide_t, team, live, 1, 1, variance_sum);
     if (runs(team, 2) && leads(team)) {
         const T_mixed_v unit = MUL(T_mixed_v, variance_choice, (T_mixed_v)1);
         const T_wide_v variance_converted_2 = CAST(T_wide_v, unit);
-        const T_wide_v variance = variance_sum / g->my_M_times_size_of_S;
+        const T_wide_v variance = variance_sum / g->M_times_size_of_S;
         const T_wide_v variance_2 = MULTIPLY_ADD(T_wide_v, g->eps * variance_converted_2, variance_converted_2, variance);
         const truth_v fault_test = MASK(variance_2 < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)));
         const truth_v fault_test_2 = fault_test | MASK(variance_2 == (T_wide_t)INFINITY);
@@ -576,65 +526,58 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
             (T_wide_v)(IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f));
         T_wide_v centre_choice = (T_wide_v)0.0f;
         if (seldom(any_lane(fault_test_3))) {
-            T_wide_v centre_sum_2 = (T_wide_v)0.0f;
-            T_wide_v centre_sum_levels_2[3] = {(T_wide_v)0};
+            T_wide_v centre_sum_2 = (T_wide_v)0.0f, centre_sum_levels_2[3] = {(T_wide_v)0};
             NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) {
-                T_wide_v centre_sum_3 = (T_wide_v)0.0f;
-                T_wide_v centre_sum_levels_3[3] = {(T_wide_v)0};
+                T_wide_v m_sum = (T_wide_v)0.0f, m_sum_levels[3] = {(T_wide_v)0};
                 NO_UNROLL for (ix m = 0; m < g->M; m++) {
-                    const ix_v x_sum = fault_product + m;
-                    const truth_v x_test_2 = (EVERY(interior) | MASK(0 <= x_sum)) & (EVERY(interior) | MASK(x_sum < g->C))
+                    const ix_v x_place = fault_product + m;
+                    const truth_v x_inside = (EVERY(interior) | MASK(0 <= x_place)) & (EVERY(interior) | MASK(x_place < g->C))
                         & EVERY(g->zero_below_size_of_S != 0);
                     const T_wide_v x_value_2 = WIDEN(T_v, READ_IF(T_t, data.x, across(&g->x_at_2, p, m * g->x_per_m + s * g->x_per_s), live,
-                        g->x_reach, x_test_2));
-                    centre_sum_3 += ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_2, variance_converted) - variance_value,
-                        gain);
-                    CARRY(T_wide_v, centre_sum_3, centre_sum_levels_3, (m + 1));
+                        g->x_reach, x_inside));
+                    m_sum += ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_2, variance_converted) - variance_value, gain);
+                    CARRY(T_wide_v, m_sum, m_sum_levels, (m + 1));
                 }
-                ADD_LEVELS(T_wide_v, centre_sum_3, centre_sum_levels_3, g->M);
-                centre_sum_2 += centre_sum_3;
+                ADD_LEVELS(T_wide_v, m_sum, m_sum_levels, g->M);
+                centre_sum_2 += m_sum;
                 CARRY(T_wide_v, centre_sum_2, centre_sum_levels_2, (s + 1));
             }
             ADD_LEVELS(T_wide_v, centre_sum_2, centre_sum_levels_2, g->size_of_S);
             centre_choice = SELECT(T_wide_v, fault_test_3, centre_sum_2, centre_choice);
         }
-        const T_wide_v centre_2 = centre_choice / g->my_M_times_size_of_S;
+        const T_wide_v centre_2 = centre_choice / g->M_times_size_of_S;
         T_wide_v factors_choice = variance_2;
         if (seldom(any_lane(fault_test_3))) {
             const T_wide_v unit_2 = variance_converted * gain;
             T_wide_v variance_choice_2 = (T_wide_v)0.0f;
             if (seldom(any_lane(fault_test_3))) {
-                T_wide_v variance_sum_2 = (T_wide_v)0.0f;
-                T_wide_v variance_sum_levels_2[3] = {(T_wide_v)0};
+                T_wide_v variance_sum_2 = (T_wide_v)0.0f, variance_sum_levels_2[3] = {(T_wide_v)0};
                 NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) {
-                    T_wide_v variance_sum_3 = (T_wide_v)0.0f;
-                    T_wide_v variance_sum_levels_3[3] = {(T_wide_v)0};
+                    T_wide_v m_sum = (T_wide_v)0.0f, m_sum_levels[3] = {(T_wide_v)0};
                     NO_UNROLL for (ix m = 0; m < g->M; m++) {
-                        const ix_v x_sum = fault_product + m;
-                        const truth_v x_test_2 = (EVERY(interior) | MASK(0 <= x_sum)) & (EVERY(interior) | MASK(x_sum < g->C))
+                        const ix_v x_place = fault_product + m;
+                        const truth_v x_inside = (EVERY(interior) | MASK(0 <= x_place)) & (EVERY(interior) | MASK(x_place < g->C))
                             & EVERY(g->zero_below_size_of_S != 0);
                         const T_wide_v x_value_2 = WIDEN(T_v, READ_IF(T_t, data.x, across(&g->x_at_2, p, m * g->x_per_m + s * g->x_per_s),
-                            live, g->x_reach, x_test_2));
+                            live, g->x_reach, x_inside));
                         const T_wide_v variance_difference = ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_2,
                             variance_converted) - variance_value, gain) - centre_2;
-                        variance_sum_3 += variance_difference * variance_difference;
-                        CARRY(T_wide_v, variance_sum_3, variance_sum_levels_3, (m + 1));
+                        m_sum += variance_difference * variance_difference;
+                        CARRY(T_wide_v, m_sum, m_sum_levels, (m + 1));
                     }
-                    ADD_LEVELS(T_wide_v, variance_sum_3, variance_sum_levels_3, g->M);
-                    variance_sum_2 += variance_sum_3;
+                    ADD_LEVELS(T_wide_v, m_sum, m_sum_levels, g->M);
+                    variance_sum_2 += m_sum;
                     CARRY(T_wide_v, variance_sum_2, variance_sum_levels_2, (s + 1));
                 }
                 ADD_LEVELS(T_wide_v, variance_sum_2, variance_sum_levels_2, g->size_of_S);
                 variance_choice_2 = SELECT(T_wide_v, fault_test_3, variance_sum_2, variance_choice_2);
             }
-            const T_wide_v variance_3 = variance_choice_2 / g->my_M_times_size_of_S;
+            const T_wide_v variance_3 = variance_choice_2 / g->M_times_size_of_S;
             const T_wide_v new_variance = MULTIPLY_ADD(T_wide_v, g->eps * unit_2, unit_2, variance_3);
             factors_choice = SELECT(T_wide_v, fault_test_3, new_variance, factors_choice);
         }
-        i32_v fault_choice;
-        if (interior) {
-            fault_choice = (i32_v)0;
-        } else {
+        i32_v fault_choice = 0;
+        if (!interior) {
             i32_v fault_max = INT_MIN;
             for (ix m = 0; m < g->M; m++) {
                 const i32_v fault_choice_2 = MASK(fault_product + m < g->C) ? (i32_v)0 : (i32_v)2;
@@ -651,22 +594,20 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                 fault_max_3 = max_i32_v(fault_max_3, max_i32_v(fault_max_5, (i32_v)0));
             }
             const i32_v fault_max_4 = max_i32_v(fault_max_3, (i32_v)0);
-            const i32_v fault_choice_2 = !IS(T_t, f16) ? max_i32_v(max_i32_v(fault_max_4, fault_test ? (i32_v)0 : fault_max_4), fault_test_2
-                ? (i32_v)0 : fault_max_4) : (i32_v)0;
-            i32_v fault_choice_3 = 0;
+            i32_v fault_choice_2 = 0;
             if (seldom(any_lane(fault_test_3))) {
-                i32_v fault_choice_4 = 0;
+                i32_v fault_choice_3 = 0;
                 if (seldom(any_lane(fault_test_3))) {
                     i32_v fault_max_5 = INT_MIN;
                     NO_UNROLL for (ix m = 0; m < g->M; m++) {
-                        const i32_v fault_choice_5 = MASK(fault_product + m < g->C) ? (i32_v)0 : (i32_v)2;
+                        const i32_v fault_choice_4 = MASK(fault_product + m < g->C) ? (i32_v)0 : (i32_v)2;
                         i32_v fault_max_6 = INT_MIN;
-                        NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) fault_max_6 = max_i32_v(fault_max_6, fault_choice_5);
+                        NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) fault_max_6 = max_i32_v(fault_max_6, fault_choice_4);
                         fault_max_5 = max_i32_v(fault_max_5, max_i32_v(fault_max_6, (i32_v)0));
                     }
-                    fault_choice_4 = fault_test_3 ? fault_max_5 : fault_choice_4;
+                    fault_choice_3 = fault_test_3 ? fault_max_5 : fault_choice_3;
                 }
-                const i32_v fault_max_5 = max_i32_v(fault_choice_4, (i32_v)0);
+                const i32_v fault_max_5 = max_i32_v(fault_choice_3, (i32_v)0);
                 i32_v fault_max_6 = INT_MIN;
                 NO_UNROLL for (ix m = 0; m < g->M; m++) {
                     const i32_v fault_max_7 = max_i32_v(MASK(fault_product + m < g->C) ? (i32_v)0 : (i32_v)1, fault_max_5);
@@ -674,39 +615,40 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                     NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) fault_max_8 = max_i32_v(fault_max_8, fault_max_7);
                     fault_max_6 = max_i32_v(fault_max_6, max_i32_v(fault_max_8, (i32_v)0));
                 }
-                fault_choice_3 = fault_test_3 ? fault_max_6 : fault_choice_3;
+                fault_choice_2 = fault_test_3 ? fault_max_6 : fault_choice_2;
             }
-            const i32_v fault_max_5 = max_i32_v(fault_choice_3, (i32_v)0);
-            i32_v fault_choice_4 = 0;
+            const i32_v fault_max_5 = max_i32_v(fault_choice_2, (i32_v)0);
+            const i32_v fault_max_6 = max_i32_v(!IS(T_t, f16) ? max_i32_v(max_i32_v(fault_max_4, fault_test ? (i32_v)0 : fault_max_4),
+                fault_test_2 ? (i32_v)0 : fault_max_4) : (i32_v)0, fault_test_3 ? fault_max_5 : (i32_v)0);
+            i32_v fault_choice_3 = 0;
             if (seldom(any_lane(fault_test_3))) {
-                i32_v fault_max_6 = INT_MIN;
+                i32_v fault_max_7 = INT_MIN;
                 NO_UNROLL for (ix m = 0; m < g->M; m++) {
-                    const i32_v fault_max_7 = max_i32_v(MASK(fault_product + m < g->C) ? (i32_v)0 : (i32_v)2, fault_max_5);
-                    i32_v fault_max_8 = INT_MIN;
-                    NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) fault_max_8 = max_i32_v(fault_max_8, fault_max_7);
-                    fault_max_6 = max_i32_v(fault_max_6, max_i32_v(fault_max_8, (i32_v)0));
+                    const i32_v fault_max_8 = max_i32_v(MASK(fault_product + m < g->C) ? (i32_v)0 : (i32_v)2, fault_max_5);
+                    i32_v fault_max_9 = INT_MIN;
+                    NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) fault_max_9 = max_i32_v(fault_max_9, fault_max_8);
+                    fault_max_7 = max_i32_v(fault_max_7, max_i32_v(fault_max_9, (i32_v)0));
                 }
-                fault_choice_4 = fault_test_3 ? fault_max_6 : fault_choice_4;
+                fault_choice_3 = fault_test_3 ? fault_max_7 : fault_choice_3;
             }
-            const i32_v fault_max_6 = max_i32_v(fault_choice_4, (i32_v)0);
-            i32_v fault_choice_5 = fault_max_4;
+            const i32_v fault_max_7 = max_i32_v(fault_choice_3, (i32_v)0);
+            i32_v fault_choice_4 = fault_max_4;
             if (seldom(any_lane(fault_test_3))) {
-                i32_v fault_choice_6 = 0;
+                i32_v fault_choice_5 = 0;
                 if (seldom(any_lane(fault_test_3))) {
-                    i32_v fault_max_7 = INT_MIN;
+                    i32_v fault_max_8 = INT_MIN;
                     NO_UNROLL for (ix m = 0; m < g->M; m++) {
-                        const i32_v fault_max_8 = max_i32_v(max_i32_v(MASK(fault_product + m < g->C) ? (i32_v)0 : (i32_v)1, fault_max_5),
-                            fault_max_6);
-                        i32_v fault_max_9 = INT_MIN;
-                        NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) fault_max_9 = max_i32_v(fault_max_9, fault_max_8);
-                        fault_max_7 = max_i32_v(fault_max_7, max_i32_v(fault_max_9, (i32_v)0));
+                        const i32_v fault_max_9 = max_i32_v(max_i32_v(MASK(fault_product + m < g->C) ? (i32_v)0 : (i32_v)1, fault_max_5),
+                            fault_max_7);
+                        i32_v fault_max_10 = INT_MIN;
+                        NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) fault_max_10 = max_i32_v(fault_max_10, fault_max_9);
+                        fault_max_8 = max_i32_v(fault_max_8, max_i32_v(fault_max_10, (i32_v)0));
                     }
-                    fault_choice_6 = fault_test_3 ? fault_max_7 : fault_choice_6;
+                    fault_choice_5 = fault_test_3 ? fault_max_8 : fault_choice_5;
                 }
-                fault_choice_5 = fault_test_3 ? max_i32_v(fault_max_5, max_i32_v(fault_choice_6, (i32_v)0)) : fault_choice_5;
+                fault_choice_4 = fault_test_3 ? max_i32_v(fault_max_5, max_i32_v(fault_choice_5, (i32_v)0)) : fault_choice_4;
             }
-            fault_choice = max_i32_v(max_i32_v(max_i32_v(fault_choice_2, fault_test_3 ? fault_max_5 : (i32_v)0), max_i32_v(fault_choice_2,
-                fault_test_3 ? fault_max_6 : fault_max_2)), max_i32_v(fault_choice_2, fault_choice_5));
+            fault_choice = max_i32_v(max_i32_v(fault_max_6, fault_test_3 ? fault_max_7 : fault_max_2), fault_choice_4);
         }
         report_lanes(data.status, data.token, fault_choice, live);
         WRITE(T_wide_t, data.gains, across(&g->gains_at, p, 0), live,
@@ -717,8 +659,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
 }
 
 #include "frames/teams_columns_interior.cl"
-KERNEL(group_norm_1_column_masked)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_wide_t *restrict gains,
-    __global T_wide_t *restrict centres, __global T_wide_t *restrict factors, __global u32 *restrict status, u32 token) {
+KERNEL(group_norm_1_column_masked)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_wide_t) gains, OUTPUT(T_wide_t) centres,
+    OUTPUT(T_wide_t) factors, OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){x, gains, centres, factors, status, token}, scratch);
@@ -729,19 +671,12 @@ KERNEL(group_norm_1_column_masked)(GIVEN_GEOMETRY given, __global const T_t *res
 // ======== Stage 1: gains, centres, factors, by group_norm_1_general ========
 #if BUILD_group_norm_1_general
 typedef struct SLOT {
-    SLOT T_wide_t eps, my_M_times_size_of_S; SLOT Nest nest;
+    SLOT T_wide_t eps, M_times_size_of_S; SLOT Nest nest;
     Form gains_at, g_at, x_at, x_at_2, centres_at, factors_at;
     Reach x_reach, gains_reach, centres_reach, factors_reach;
-    ix table[8], S[8], table_2[8], M, C, host, size_of_S, host_2, x_per_m, zero_below_size_of_S;
+    ix table[8], S[8], table_2[8], M, C, x_in_bounds, size_of_S, rank_of_S, x_per_m, zero_below_size_of_S;
 } Geometry;
-typedef struct {
-    __global const T_t *x;
-    __global T_wide_t *gains;
-    __global T_wide_t *centres;
-    __global T_wide_t *factors;
-    __global u32 *status;
-    u32 token;
-} Buffers;
+typedef struct { __global const T_t *x; __global T_wide_t *gains, *centres, *factors; __global u32 *status; u32 token; } Buffers;
 INLINE ix element_of_table_2(const Geometry *g, ix position) {
     return position == 0 ? g->table_2[0] : position == 1 ? g->table_2[1] : position == 2 ? g->table_2[2] : position == 3 ? g->table_2[3]
         : position == 4 ? g->table_2[4] : position == 5 ? g->table_2[5] : position == 6 ? g->table_2[6] : position == 7 ? g->table_2[7] : 0;
@@ -759,62 +694,56 @@ INLINE ix element_of_table(const Geometry *g, ix position) {
 INLINE void compute(const Geometry *g, Buffers data, Point p) {
     const ix g2 = form_at(&g->g_at, p);
     const ix fault_product = g2 * g->M;
-    const truth x_test = fault_product < g->C;
-    const T_wide_t origin = x_test && g->host != 0 ? WIDEN(T_t, 0 <= fault_product && x_test && g->host != 0 ? data.x[form_at(&g->x_at, p)]
-        : (T_t)0) : (T_wide_t)0.0f;
+    const T_wide_t origin = fault_product < g->C && g->x_in_bounds != 0 ? WIDEN(T_t, 0 <= fault_product && fault_product < g->C
+        && g->x_in_bounds != 0 ? data.x[form_at(&g->x_at, p)] : (T_t)0) : (T_wide_t)0.0f;
     const T_mixed_t variance_choice = !IS(T_t, f16) && (T_wide_t)1.0f / (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30))
         < ABS(T_wide_t, origin) ? CONVERT(T_mixed_t, T_wide_t, (T_wide_t)0.5f) : (T_mixed_t)1;
     const T_mixed_t unit = MUL(T_mixed_t, variance_choice, (T_mixed_t)1);
     const T_wide_t variance_converted = (T_wide_t)unit;
     const T_wide_t variance_converted_2 = (T_wide_t)variance_choice;
     const T_wide_t variance_value = ROUNDED_PRODUCT(T_wide_t, origin, variance_converted_2);
-    T_wide_t centre_sum = (T_wide_t)0.0f;
-    T_wide_t centre_sum_levels[3] = {(T_wide_t)0};
+    T_wide_t centre_sum = (T_wide_t)0.0f, centre_sum_levels[3] = {(T_wide_t)0};
     for (ix m = 0; m < g->M; m++) {
-        const ix x_sum = fault_product + m;
-        const truth x_test_2 = 0 <= x_sum && x_sum < g->C && g->zero_below_size_of_S != 0;
-        T_wide_t centre_sum_2 = (T_wide_t)0.0f;
-        T_wide_t centre_sum_levels_2[3] = {(T_wide_t)0};
+        const ix x_place = fault_product + m;
+        const truth x_inside = 0 <= x_place && x_place < g->C && g->zero_below_size_of_S != 0;
+        T_wide_t s_sum = (T_wide_t)0.0f, s_sum_levels[3] = {(T_wide_t)0};
         for (ix s = 0; s < g->size_of_S; s++) {
-            ix x_sum_2 = 0;
-            for (ix axis = 0; axis < g->host_2; axis++) {
-                x_sum_2 += MOD(ix, FLOORDIV(ix, s, element_of_table(g, axis)), element_of_S(g, axis)) * element_of_table_2(g, axis);
+            ix x_index = 0;
+            for (ix axis = 0; axis < g->rank_of_S; axis++) {
+                x_index += MOD(ix, FLOORDIV(ix, s, element_of_table(g, axis)), element_of_S(g, axis)) * element_of_table_2(g, axis);
             }
-            const T_wide_t x_value = WIDEN(T_t, x_test_2 ? data.x[form_at(&g->x_at_2, p) + m * g->x_per_m + x_sum_2] : (T_t)0);
-            centre_sum_2 += ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value, variance_converted_2) - variance_value,
-                (T_wide_t)1.0f);
-            CARRY(T_wide_t, centre_sum_2, centre_sum_levels_2, (s + 1));
+            const T_wide_t x_value = WIDEN(T_t, x_inside ? data.x[form_at(&g->x_at_2, p) + m * g->x_per_m + x_index] : (T_t)0);
+            s_sum += ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value, variance_converted_2) - variance_value, (T_wide_t)1.0f);
+            CARRY(T_wide_t, s_sum, s_sum_levels, (s + 1));
         }
-        ADD_LEVELS(T_wide_t, centre_sum_2, centre_sum_levels_2, g->size_of_S);
-        centre_sum += centre_sum_2;
+        ADD_LEVELS(T_wide_t, s_sum, s_sum_levels, g->size_of_S);
+        centre_sum += s_sum;
         CARRY(T_wide_t, centre_sum, centre_sum_levels, (m + 1));
     }
     ADD_LEVELS(T_wide_t, centre_sum, centre_sum_levels, g->M);
-    const T_wide_t centre = centre_sum / g->my_M_times_size_of_S;
-    T_wide_t variance_sum = (T_wide_t)0.0f;
-    T_wide_t variance_sum_levels[3] = {(T_wide_t)0};
+    const T_wide_t centre = centre_sum / g->M_times_size_of_S;
+    T_wide_t variance_sum = (T_wide_t)0.0f, variance_sum_levels[3] = {(T_wide_t)0};
     for (ix m = 0; m < g->M; m++) {
-        const ix x_sum = fault_product + m;
-        const truth x_test_2 = 0 <= x_sum && x_sum < g->C && g->zero_below_size_of_S != 0;
-        T_wide_t variance_sum_2 = (T_wide_t)0.0f;
-        T_wide_t variance_sum_levels_2[3] = {(T_wide_t)0};
+        const ix x_place = fault_product + m;
+        const truth x_inside = 0 <= x_place && x_place < g->C && g->zero_below_size_of_S != 0;
+        T_wide_t s_sum = (T_wide_t)0.0f, s_sum_levels[3] = {(T_wide_t)0};
         for (ix s = 0; s < g->size_of_S; s++) {
-            ix x_sum_2 = 0;
-            for (ix axis = 0; axis < g->host_2; axis++) {
-                x_sum_2 += MOD(ix, FLOORDIV(ix, s, element_of_table(g, axis)), element_of_S(g, axis)) * element_of_table_2(g, axis);
+            ix x_index = 0;
+            for (ix axis = 0; axis < g->rank_of_S; axis++) {
+                x_index += MOD(ix, FLOORDIV(ix, s, element_of_table(g, axis)), element_of_S(g, axis)) * element_of_table_2(g, axis);
             }
-            const T_wide_t x_value = WIDEN(T_t, x_test_2 ? data.x[form_at(&g->x_at_2, p) + m * g->x_per_m + x_sum_2] : (T_t)0);
+            const T_wide_t x_value = WIDEN(T_t, x_inside ? data.x[form_at(&g->x_at_2, p) + m * g->x_per_m + x_index] : (T_t)0);
             const T_wide_t variance_difference = ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value, variance_converted_2)
                 - variance_value, (T_wide_t)1.0f) - centre;
-            variance_sum_2 += variance_difference * variance_difference;
-            CARRY(T_wide_t, variance_sum_2, variance_sum_levels_2, (s + 1));
+            s_sum += variance_difference * variance_difference;
+            CARRY(T_wide_t, s_sum, s_sum_levels, (s + 1));
         }
-        ADD_LEVELS(T_wide_t, variance_sum_2, variance_sum_levels_2, g->size_of_S);
-        variance_sum += variance_sum_2;
+        ADD_LEVELS(T_wide_t, s_sum, s_sum_levels, g->size_of_S);
+        variance_sum += s_sum;
         CARRY(T_wide_t, variance_sum, variance_sum_levels, (m + 1));
     }
     ADD_LEVELS(T_wide_t, variance_sum, variance_sum_levels, g->M);
-    const T_wide_t variance = variance_sum / g->my_M_times_size_of_S;
+    const T_wide_t variance = variance_sum / g->M_times_size_of_S;
     const T_wide_t variance_2 = MULTIPLY_ADD(T_wide_t, g->eps * variance_converted, variance_converted, variance);
     const truth fault_test = variance_2 < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30));
     const truth fault_test_2 = fault_test || variance_2 == (T_wide_t)INFINITY;
@@ -823,61 +752,57 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
         : IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f;
     T_wide_t centre_choice = (T_wide_t)0.0f;
     if (seldom(fault_test_3)) {
-        T_wide_t centre_sum_2 = (T_wide_t)0.0f;
-        T_wide_t centre_sum_levels_2[3] = {(T_wide_t)0};
+        T_wide_t centre_sum_2 = (T_wide_t)0.0f, centre_sum_levels_2[3] = {(T_wide_t)0};
         NO_UNROLL for (ix m = 0; m < g->M; m++) {
-            const ix x_sum = fault_product + m;
-            const truth x_test_2 = 0 <= x_sum && x_sum < g->C && g->zero_below_size_of_S != 0;
-            T_wide_t centre_sum_3 = (T_wide_t)0.0f;
-            T_wide_t centre_sum_levels_3[3] = {(T_wide_t)0};
+            const ix x_place = fault_product + m;
+            const truth x_inside = 0 <= x_place && x_place < g->C && g->zero_below_size_of_S != 0;
+            T_wide_t s_sum = (T_wide_t)0.0f, s_sum_levels[3] = {(T_wide_t)0};
             NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) {
-                ix x_sum_2 = 0;
-                NO_UNROLL for (ix axis = 0; axis < g->host_2; axis++) {
-                    x_sum_2 += MOD(ix, FLOORDIV(ix, s, element_of_table(g, axis)), element_of_S(g, axis)) * element_of_table_2(g, axis);
+                ix x_index = 0;
+                NO_UNROLL for (ix axis = 0; axis < g->rank_of_S; axis++) {
+                    x_index += MOD(ix, FLOORDIV(ix, s, element_of_table(g, axis)), element_of_S(g, axis)) * element_of_table_2(g, axis);
                 }
-                const T_wide_t x_value = WIDEN(T_t, x_test_2 ? data.x[form_at(&g->x_at_2, p) + m * g->x_per_m + x_sum_2] : (T_t)0);
-                centre_sum_3 += ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value, variance_converted_2) - variance_value, gain);
-                CARRY(T_wide_t, centre_sum_3, centre_sum_levels_3, (s + 1));
+                const T_wide_t x_value = WIDEN(T_t, x_inside ? data.x[form_at(&g->x_at_2, p) + m * g->x_per_m + x_index] : (T_t)0);
+                s_sum += ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value, variance_converted_2) - variance_value, gain);
+                CARRY(T_wide_t, s_sum, s_sum_levels, (s + 1));
             }
-            ADD_LEVELS(T_wide_t, centre_sum_3, centre_sum_levels_3, g->size_of_S);
-            centre_sum_2 += centre_sum_3;
+            ADD_LEVELS(T_wide_t, s_sum, s_sum_levels, g->size_of_S);
+            centre_sum_2 += s_sum;
             CARRY(T_wide_t, centre_sum_2, centre_sum_levels_2, (m + 1));
         }
         ADD_LEVELS(T_wide_t, centre_sum_2, centre_sum_levels_2, g->M);
         centre_choice = centre_sum_2;
     }
-    const T_wide_t centre_2 = centre_choice / g->my_M_times_size_of_S;
+    const T_wide_t centre_2 = centre_choice / g->M_times_size_of_S;
     T_wide_t factors_choice = variance_2;
     if (seldom(fault_test_3)) {
         const T_wide_t unit_2 = variance_converted_2 * gain;
         T_wide_t variance_choice_2 = (T_wide_t)0.0f;
         if (seldom(fault_test_3)) {
-            T_wide_t variance_sum_2 = (T_wide_t)0.0f;
-            T_wide_t variance_sum_levels_2[3] = {(T_wide_t)0};
+            T_wide_t variance_sum_2 = (T_wide_t)0.0f, variance_sum_levels_2[3] = {(T_wide_t)0};
             NO_UNROLL for (ix m = 0; m < g->M; m++) {
-                const ix x_sum = fault_product + m;
-                const truth x_test_2 = 0 <= x_sum && x_sum < g->C && g->zero_below_size_of_S != 0;
-                T_wide_t variance_sum_3 = (T_wide_t)0.0f;
-                T_wide_t variance_sum_levels_3[3] = {(T_wide_t)0};
+                const ix x_place = fault_product + m;
+                const truth x_inside = 0 <= x_place && x_place < g->C && g->zero_below_size_of_S != 0;
+                T_wide_t s_sum = (T_wide_t)0.0f, s_sum_levels[3] = {(T_wide_t)0};
                 NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) {
-                    ix x_sum_2 = 0;
-                    NO_UNROLL for (ix axis = 0; axis < g->host_2; axis++) {
-                        x_sum_2 += MOD(ix, FLOORDIV(ix, s, element_of_table(g, axis)), element_of_S(g, axis)) * element_of_table_2(g, axis);
+                    ix x_index = 0;
+                    NO_UNROLL for (ix axis = 0; axis < g->rank_of_S; axis++) {
+                        x_index += MOD(ix, FLOORDIV(ix, s, element_of_table(g, axis)), element_of_S(g, axis)) * element_of_table_2(g, axis);
                     }
-                    const T_wide_t x_value = WIDEN(T_t, x_test_2 ? data.x[form_at(&g->x_at_2, p) + m * g->x_per_m + x_sum_2] : (T_t)0);
+                    const T_wide_t x_value = WIDEN(T_t, x_inside ? data.x[form_at(&g->x_at_2, p) + m * g->x_per_m + x_index] : (T_t)0);
                     const T_wide_t variance_difference = ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value, variance_converted_2)
                         - variance_value, gain) - centre_2;
-                    variance_sum_3 += variance_difference * variance_difference;
-                    CARRY(T_wide_t, variance_sum_3, variance_sum_levels_3, (s + 1));
+                    s_sum += variance_difference * variance_difference;
+                    CARRY(T_wide_t, s_sum, s_sum_levels, (s + 1));
                 }
-                ADD_LEVELS(T_wide_t, variance_sum_3, variance_sum_levels_3, g->size_of_S);
-                variance_sum_2 += variance_sum_3;
+                ADD_LEVELS(T_wide_t, s_sum, s_sum_levels, g->size_of_S);
+                variance_sum_2 += s_sum;
                 CARRY(T_wide_t, variance_sum_2, variance_sum_levels_2, (m + 1));
             }
             ADD_LEVELS(T_wide_t, variance_sum_2, variance_sum_levels_2, g->M);
             variance_choice_2 = variance_sum_2;
         }
-        const T_wide_t variance_3 = variance_choice_2 / g->my_M_times_size_of_S;
+        const T_wide_t variance_3 = variance_choice_2 / g->M_times_size_of_S;
         const T_wide_t new_variance = MULTIPLY_ADD(T_wide_t, g->eps * unit_2, unit_2, variance_3);
         factors_choice = new_variance;
     }
@@ -897,22 +822,20 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
         fault_max_3 = max_i32(fault_max_3, max_i32(fault_max_5, 0));
     }
     const i32 fault_max_4 = max_i32(fault_max_3, 0);
-    const i32 fault_choice = !IS(T_t, f16) ? max_i32(max_i32(fault_max_4, fault_test ? 0 : fault_max_4), fault_test_2 ? 0 : fault_max_4)
-        : 0;
-    i32 fault_choice_2 = 0;
+    i32 fault_choice = 0;
     if (seldom(fault_test_3)) {
-        i32 fault_choice_3 = 0;
+        i32 fault_choice_2 = 0;
         if (seldom(fault_test_3)) {
             i32 fault_max_5 = INT_MIN;
             NO_UNROLL for (ix m = 0; m < g->M; m++) {
-                const i32 fault_choice_4 = fault_product + m < g->C ? 0 : 2;
+                const i32 fault_choice_3 = fault_product + m < g->C ? 0 : 2;
                 i32 fault_max_6 = INT_MIN;
-                NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) fault_max_6 = max_i32(fault_max_6, fault_choice_4);
+                NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) fault_max_6 = max_i32(fault_max_6, fault_choice_3);
                 fault_max_5 = max_i32(fault_max_5, max_i32(fault_max_6, 0));
             }
-            fault_choice_3 = fault_max_5;
+            fault_choice_2 = fault_max_5;
         }
-        const i32 fault_max_5 = max_i32(fault_choice_3, 0);
+        const i32 fault_max_5 = max_i32(fault_choice_2, 0);
         i32 fault_max_6 = INT_MIN;
         NO_UNROLL for (ix m = 0; m < g->M; m++) {
             const i32 fault_max_7 = max_i32(fault_product + m < g->C ? 0 : 1, fault_max_5);
@@ -920,10 +843,10 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
             NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) fault_max_8 = max_i32(fault_max_8, fault_max_7);
             fault_max_6 = max_i32(fault_max_6, max_i32(fault_max_8, 0));
         }
-        fault_choice_2 = fault_max_6;
+        fault_choice = fault_max_6;
     }
-    const i32 fault_max_5 = max_i32(fault_choice_2, 0);
-    i32 fault_choice_3 = 0;
+    const i32 fault_max_5 = max_i32(fault_choice, 0);
+    i32 fault_choice_2 = 0;
     if (seldom(fault_test_3)) {
         i32 fault_max_6 = INT_MIN;
         NO_UNROLL for (ix m = 0; m < g->M; m++) {
@@ -932,34 +855,35 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
             NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) fault_max_8 = max_i32(fault_max_8, fault_max_7);
             fault_max_6 = max_i32(fault_max_6, max_i32(fault_max_8, 0));
         }
-        fault_choice_3 = fault_max_6;
+        fault_choice_2 = fault_max_6;
     }
-    const i32 fault_max_6 = max_i32(fault_choice_3, 0);
-    i32 fault_choice_4 = fault_max_4;
+    const i32 fault_max_6 = max_i32(fault_choice_2, 0);
+    const i32 fault_max_7 = max_i32(max_i32(!IS(T_t, f16) ? max_i32(max_i32(fault_max_4, fault_test ? 0 : fault_max_4), fault_test_2 ? 0
+        : fault_max_4) : 0, fault_test_3 ? fault_max_5 : 0), fault_test_3 ? fault_max_6 : fault_max_2);
+    i32 fault_choice_3 = fault_max_4;
     if (seldom(fault_test_3)) {
-        i32 fault_choice_5 = 0;
+        i32 fault_choice_4 = 0;
         if (seldom(fault_test_3)) {
-            i32 fault_max_7 = INT_MIN;
+            i32 fault_max_8 = INT_MIN;
             NO_UNROLL for (ix m = 0; m < g->M; m++) {
-                const i32 fault_max_8 = max_i32(max_i32(fault_product + m < g->C ? 0 : 1, fault_max_5), fault_max_6);
-                i32 fault_max_9 = INT_MIN;
-                NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) fault_max_9 = max_i32(fault_max_9, fault_max_8);
-                fault_max_7 = max_i32(fault_max_7, max_i32(fault_max_9, 0));
+                const i32 fault_max_9 = max_i32(max_i32(fault_product + m < g->C ? 0 : 1, fault_max_5), fault_max_6);
+                i32 fault_max_10 = INT_MIN;
+                NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) fault_max_10 = max_i32(fault_max_10, fault_max_9);
+                fault_max_8 = max_i32(fault_max_8, max_i32(fault_max_10, 0));
             }
-            fault_choice_5 = fault_max_7;
+            fault_choice_4 = fault_max_8;
         }
-        fault_choice_4 = max_i32(fault_max_5, max_i32(fault_choice_5, 0));
+        fault_choice_3 = max_i32(fault_max_5, max_i32(fault_choice_4, 0));
     }
-    report(data.status, data.token, max_i32(max_i32(max_i32(fault_choice, fault_test_3 ? fault_max_5 : 0),
-        max_i32(fault_choice, fault_test_3 ? fault_max_6 : fault_max_2)), max_i32(fault_choice, fault_choice_4)));
+    report(data.status, data.token, max_i32(fault_max_7, fault_choice_3));
     data.gains[form_at(&g->gains_at, p)] = (T_wide_t)(fault_test_3 ? CONVERT(T_mixed_t, T_wide_t, gain) : (T_mixed_t)1);
     data.centres[form_at(&g->centres_at, p)] = fault_test_3 ? centre_2 : centre;
     data.factors[form_at(&g->factors_at, p)] = RSQRT(T_wide_t, factors_choice);
 }
 
 #include "frames/general.cl"
-__kernel void group_norm_1_general(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_wide_t *restrict gains,
-    __global T_wide_t *restrict centres, __global T_wide_t *restrict factors, __global u32 *restrict status, u32 token) {
+__kernel void group_norm_1_general(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_wide_t) gains, OUTPUT(T_wide_t) centres,
+    OUTPUT(T_wide_t) factors, OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, gains, centres, factors, status, token});
 }
@@ -973,19 +897,10 @@ typedef struct SLOT {
     Box interior;
     Reach x_reach, gains_reach, centres_reach, factors_reach, weight_reach, bias_reach, y_reach;
     Divisor by_M;
-    ix M, C, host, x_per_g, gains_per_g, groups, centres_per_g, factors_per_g;
+    ix M, C, x_in_bounds, x_per_g, gains_per_g, groups, centres_per_g, factors_per_g;
 } Geometry;
-typedef struct {
-    __global const T_t *x;
-    __global const T_wide_t *gains;
-    __global const T_wide_t *centres;
-    __global const T_wide_t *factors;
-    __global const T_t *weight;
-    __global const T_t *bias;
-    __global T_t *y;
-    __global u32 *status;
-    u32 token;
-} Buffers;
+typedef struct { __global const T_t *x; __global const T_wide_t *gains, *centres, *factors; __global const T_t *weight, *bias;
+    __global T_t *y; __global u32 *status; u32 token; } Buffers;
 
 #if BUILD_group_norm_2_transpose
 // Gives y for `live` points from p on.
@@ -994,24 +909,23 @@ INLINE T_v compute(const Geometry *g, Buffers data, Point p, i32 live, truth int
     const ix_v c = at_lanes(&g->c_at, p);
     const ix_v g2 = quotient_lanes(c, g->by_M);
     const ix_v x_product = g2 * g->M;
-    const truth_v x_test = MASK(x_product < g->C);
-    const truth_v origin_test = x_test & EVERY(g->host != 0);
+    const truth_v origin_test = MASK(x_product < g->C) & EVERY(g->x_in_bounds != 0);
     T_wide_v origin = (T_wide_v)0.0f;
     if (any_lane(origin_test)) {
-        const T_wide_v x_value_2 = WIDEN(T_v, GATHER(T_t, data.x, at_lanes(&g->x_at_2, p) + g2 * g->x_per_g, MASK(0 <= x_product) & x_test
-            & EVERY(g->host != 0) & live_lanes(live)));
+        const T_wide_v x_value_2 = WIDEN(T_v, GATHER(T_t, data.x, at_lanes(&g->x_at_2, p) + g2 * g->x_per_g, MASK(0 <= x_product)
+            & MASK(x_product < g->C) & EVERY(g->x_in_bounds != 0) & live_lanes(live)));
         origin = SELECT(T_wide_v, origin_test, x_value_2, origin);
     }
     const T_wide_v normal_converted = CAST(T_wide_v, SELECT(T_mixed_v, EVERY(!IS(T_t, f16))
         & MASK((T_wide_t)1.0f / (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) < ABS(T_wide_v, origin)),
         (T_mixed_v)(CONVERT(T_mixed_t, T_wide_t, (T_wide_t)0.5f)), (T_mixed_v)1));
-    const truth_v fault_test = EVERY(interior) | MASK(g2 < g->groups);
-    const truth_v factors_test = MASK(0 <= g2) & fault_test;
-    const T_wide_v gains_read = GATHER(T_wide_t, data.gains, at_lanes(&g->gains_at, p) + g2 * g->gains_per_g, factors_test
+    const truth_v g_inside = EVERY(interior) | MASK(g2 < g->groups);
+    const truth_v gains_inside = MASK(0 <= g2) & g_inside;
+    const T_wide_v gains_read = GATHER(T_wide_t, data.gains, at_lanes(&g->gains_at, p) + g2 * g->gains_per_g, gains_inside
         & live_lanes(live));
-    const T_wide_v centres_read = GATHER(T_wide_t, data.centres, at_lanes(&g->centres_at, p) + g2 * g->centres_per_g, factors_test
+    const T_wide_v centres_read = GATHER(T_wide_t, data.centres, at_lanes(&g->centres_at, p) + g2 * g->centres_per_g, gains_inside
         & live_lanes(live));
-    const T_wide_v factors_read = GATHER(T_wide_t, data.factors, at_lanes(&g->factors_at, p) + g2 * g->factors_per_g, factors_test
+    const T_wide_v factors_read = GATHER(T_wide_t, data.factors, at_lanes(&g->factors_at, p) + g2 * g->factors_per_g, gains_inside
         & live_lanes(live));
     const T_wide_v normal = MULTIPLY_ADD(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value, normal_converted) - ROUNDED_PRODUCT(T_wide_v, origin,
         normal_converted), gains_read, -centres_read) * factors_read;
@@ -1019,17 +933,16 @@ INLINE T_v compute(const Geometry *g, Buffers data, Point p, i32 live, truth int
         : (T_wide_v)1.0f;
     const T_wide_v y_choice_2 = OPT_has_bias ? WIDEN(T_v, READ(T_t, data.bias, across(&g->bias_at, p, 0), live, g->bias_reach))
         : (T_wide_v)0.0f;
-    const i32_v fault_choice = interior ? (i32_v)0 : max_i32_v(max_i32_v(fault_test ? (i32_v)0 : (i32_v)1, fault_test ? (i32_v)0
-        : (i32_v)2), fault_test ? (i32_v)0 : (i32_v)3);
+    const i32_v fault_choice = interior ? (i32_v)0 : max_i32_v(max_i32_v(g_inside ? (i32_v)0 : (i32_v)1, g_inside ? (i32_v)0 : (i32_v)2),
+        g_inside ? (i32_v)0 : (i32_v)3);
     report_lanes(data.status, data.token, fault_choice, live);
     return CONVERT(T_v, T_wide_v, MULTIPLY_ADD(T_wide_v, normal, y_choice, y_choice_2));
 }
 
 #define Result T_t
 #include "frames/transpose_interior.cl"
-KERNEL(group_norm_2_transpose)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global const T_wide_t *restrict gains,
-    __global const T_wide_t *restrict centres, __global const T_wide_t *restrict factors, __global const T_t *restrict weight,
-    __global const T_t *restrict bias, __global T_t *restrict y, __global u32 *restrict status, u32 token) {
+KERNEL(group_norm_2_transpose)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_wide_t) gains, INPUT(T_wide_t) centres, INPUT(T_wide_t) factors,
+    INPUT(T_t) weight, INPUT(T_t) bias, OUTPUT(T_t) y, OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
     __local T_t tile[TILE_LENGTH] ALIGNED(32);
     run(g, (Buffers){x, gains, centres, factors, weight, bias, y, status, token}, y, &g->y_at, tile);
@@ -1042,32 +955,31 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const ix c = form_at(&g->c_at, p);
     const ix g2 = quotient(c, g->by_M);
     const ix x_product = g2 * g->M;
-    const truth x_test = x_product < g->C;
-    const truth fault_test = interior || g2 < g->groups;
-    const truth factors_test = 0 <= g2 && fault_test;
+    const truth g_inside = interior || g2 < g->groups;
+    const truth gains_inside = 0 <= g2 && g_inside;
     UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
         for (ix vector = 0; vector < vectors; vector++) {
             const Point here = moved(p, vector * VEC, 0, layer);
             const T_wide_v x_value = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at, here, 0), live, g->x_reach));
             const T_wide_v x_value_2 = WIDEN(T_v, READ_WHEN(T_t, data.x, across(&g->x_at_2, here, g2 * g->x_per_g), live, g->x_reach,
-                0 <= x_product && x_test && g->host != 0));
-            const T_wide_v origin = x_test && g->host != 0 ? x_value_2 : (T_wide_v)0.0f;
+                0 <= x_product && x_product < g->C && g->x_in_bounds != 0));
+            const T_wide_v origin = x_product < g->C && g->x_in_bounds != 0 ? x_value_2 : (T_wide_v)0.0f;
             const T_wide_v normal_converted = CAST(T_wide_v, SELECT(T_mixed_v, EVERY(!IS(T_t, f16))
                 & MASK((T_wide_t)1.0f / (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) < ABS(T_wide_v, origin)),
                 (T_mixed_v)(CONVERT(T_mixed_t, T_wide_t, (T_wide_t)0.5f)), (T_mixed_v)1));
             const T_wide_v gains_read = READ_WHEN(T_wide_t, data.gains, across(&g->gains_at, here, g2 * g->gains_per_g), live,
-                g->gains_reach, factors_test);
+                g->gains_reach, gains_inside);
             const T_wide_v centres_read = READ_WHEN(T_wide_t, data.centres, across(&g->centres_at, here, g2 * g->centres_per_g), live,
-                g->centres_reach, factors_test);
+                g->centres_reach, gains_inside);
             const T_wide_v factors_read = READ_WHEN(T_wide_t, data.factors, across(&g->factors_at, here, g2 * g->factors_per_g), live,
-                g->factors_reach, factors_test);
+                g->factors_reach, gains_inside);
             const T_wide_v normal = MULTIPLY_ADD(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value, normal_converted) - ROUNDED_PRODUCT(T_wide_v,
                 origin, normal_converted), gains_read, -centres_read) * factors_read;
             const T_wide_v y_choice = OPT_has_weight ? WIDEN(T_v, READ(T_t, data.weight, across(&g->weight_at, here, 0), live,
                 g->weight_reach)) : (T_wide_v)1.0f;
             const T_wide_v y_choice_2 = OPT_has_bias ? WIDEN(T_v, READ(T_t, data.bias, across(&g->bias_at, here, 0), live, g->bias_reach))
                 : (T_wide_v)0.0f;
-            report(data.status, data.token, interior ? 0 : max_i32(max_i32(fault_test ? 0 : 1, fault_test ? 0 : 2), fault_test ? 0 : 3));
+            report(data.status, data.token, interior ? 0 : max_i32(max_i32(g_inside ? 0 : 1, g_inside ? 0 : 2), g_inside ? 0 : 3));
             WRITE(T_t, data.y, across(&g->y_at, here, 0), live, CONVERT(T_v, T_wide_v, MULTIPLY_ADD(T_wide_v, normal, y_choice,
                 y_choice_2)));
         }
@@ -1075,9 +987,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
 }
 
 #include "frames/map_coarsened_runs_interior_repeatable.cl"
-KERNEL(group_norm_2_map)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global const T_wide_t *restrict gains,
-    __global const T_wide_t *restrict centres, __global const T_wide_t *restrict factors, __global const T_t *restrict weight,
-    __global const T_t *restrict bias, __global T_t *restrict y, __global u32 *restrict status, u32 token) {
+KERNEL(group_norm_2_map)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_wide_t) gains, INPUT(T_wide_t) centres, INPUT(T_wide_t) factors,
+    INPUT(T_t) weight, INPUT(T_t) bias, OUTPUT(T_t) y, OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, gains, centres, factors, weight, bias, y, status, token});
 }
@@ -1089,29 +1000,28 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const ix_v c = at_lanes(&g->c_at, p);
     const ix_v g2 = quotient_lanes(c, g->by_M);
     const ix_v x_product = g2 * g->M;
-    const truth_v x_test = MASK(x_product < g->C);
-    const truth_v fault_test = EVERY(interior) | MASK(g2 < g->groups);
-    const truth_v factors_test = MASK(0 <= g2) & fault_test;
-    const i32_v fault_choice = interior ? (i32_v)0 : max_i32_v(max_i32_v(fault_test ? (i32_v)0 : (i32_v)1, fault_test ? (i32_v)0
-        : (i32_v)2), fault_test ? (i32_v)0 : (i32_v)3);
+    const truth_v g_inside = EVERY(interior) | MASK(g2 < g->groups);
+    const truth_v gains_inside = MASK(0 <= g2) & g_inside;
+    const i32_v fault_choice = interior ? (i32_v)0 : max_i32_v(max_i32_v(g_inside ? (i32_v)0 : (i32_v)1, g_inside ? (i32_v)0 : (i32_v)2),
+        g_inside ? (i32_v)0 : (i32_v)3);
     UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
         const Point here = moved(p, 0, 0, layer);
         const T_wide_v x_value = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at, here, 0), live, g->x_reach));
-        const truth_v origin_test = x_test & EVERY(g->host != 0);
+        const truth_v origin_test = MASK(x_product < g->C) & EVERY(g->x_in_bounds != 0);
         T_wide_v origin = (T_wide_v)0.0f;
         if (any_lane(origin_test)) {
             const T_wide_v x_value_2 = WIDEN(T_v, GATHER(T_t, data.x, at_lanes(&g->x_at_2, here) + g2 * g->x_per_g, MASK(0 <= x_product)
-                & x_test & EVERY(g->host != 0) & live_lanes(live)));
+                & MASK(x_product < g->C) & EVERY(g->x_in_bounds != 0) & live_lanes(live)));
             origin = SELECT(T_wide_v, origin_test, x_value_2, origin);
         }
         const T_wide_v normal_converted = CAST(T_wide_v, SELECT(T_mixed_v, EVERY(!IS(T_t, f16))
             & MASK((T_wide_t)1.0f / (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) < ABS(T_wide_v, origin)),
             (T_mixed_v)(CONVERT(T_mixed_t, T_wide_t, (T_wide_t)0.5f)), (T_mixed_v)1));
-        const T_wide_v gains_read = GATHER(T_wide_t, data.gains, at_lanes(&g->gains_at, here) + g2 * g->gains_per_g, factors_test
+        const T_wide_v gains_read = GATHER(T_wide_t, data.gains, at_lanes(&g->gains_at, here) + g2 * g->gains_per_g, gains_inside
             & live_lanes(live));
-        const T_wide_v centres_read = GATHER(T_wide_t, data.centres, at_lanes(&g->centres_at, here) + g2 * g->centres_per_g, factors_test
+        const T_wide_v centres_read = GATHER(T_wide_t, data.centres, at_lanes(&g->centres_at, here) + g2 * g->centres_per_g, gains_inside
             & live_lanes(live));
-        const T_wide_v factors_read = GATHER(T_wide_t, data.factors, at_lanes(&g->factors_at, here) + g2 * g->factors_per_g, factors_test
+        const T_wide_v factors_read = GATHER(T_wide_t, data.factors, at_lanes(&g->factors_at, here) + g2 * g->factors_per_g, gains_inside
             & live_lanes(live));
         const T_wide_v normal = MULTIPLY_ADD(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value, normal_converted) - ROUNDED_PRODUCT(T_wide_v,
             origin, normal_converted), gains_read, -centres_read) * factors_read;
@@ -1126,17 +1036,15 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
 
 #if BUILD_group_norm_2_map_masked
 #include "frames/map_coarsened_interior_repeatable.cl"
-KERNEL(group_norm_2_map_masked)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global const T_wide_t *restrict gains,
-    __global const T_wide_t *restrict centres, __global const T_wide_t *restrict factors, __global const T_t *restrict weight,
-    __global const T_t *restrict bias, __global T_t *restrict y, __global u32 *restrict status, u32 token) {
+KERNEL(group_norm_2_map_masked)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_wide_t) gains, INPUT(T_wide_t) centres, INPUT(T_wide_t) factors,
+    INPUT(T_t) weight, INPUT(T_t) bias, OUTPUT(T_t) y, OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, gains, centres, factors, weight, bias, y, status, token});
 }
 #elif BUILD_group_norm_2_general
 #include "frames/general_lanes_coarsened_interior.cl"
-__kernel void group_norm_2_general(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global const T_wide_t *restrict gains,
-    __global const T_wide_t *restrict centres, __global const T_wide_t *restrict factors, __global const T_t *restrict weight,
-    __global const T_t *restrict bias, __global T_t *restrict y, __global u32 *restrict status, u32 token) {
+__kernel void group_norm_2_general(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_wide_t) gains, INPUT(T_wide_t) centres,
+    INPUT(T_wide_t) factors, INPUT(T_t) weight, INPUT(T_t) bias, OUTPUT(T_t) y, OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, gains, centres, factors, weight, bias, y, status, token});
 }

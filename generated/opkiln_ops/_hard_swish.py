@@ -59,10 +59,10 @@ class HardSwishOp(Op):
 OP = HardSwishOp
 
 DIGESTS = {
-    "_hard_swish.cl": "af915ece83615de62683b32d510688cd06160b854ea749f8b77767323deeb5d0",
+    "_hard_swish.cl": "fca51e5fb6283aa1777a781cce9c3e28abf8253d64c8e15c6669df39515166d6",
     "frames/transpose.cl": "eb4d48e90d95965cba571b5e7c1cc33e3a87abc150f314fdb1ef6068a2fcea4c",
     "frames/map_returns.cl": "0b74836467bc44fa521ee6a20395477ab93f1ffd72155462b7ccd031947a76bf",
     "frames/general_lanes_returns.cl": "3b88a6afd2916cddf74583eaeead370bcd7db8e2b82b3f31db082a5dbdddf820",
-    "prelude.cl": "355ad23f0265e033a78fa814df6669fd27822624ec60958684b2c328a8dd01e5",
+    "prelude.cl": "6b46e236578598e18060f8bad9668ccd1d94975cd77a7c70c28f0cbf3445ef31",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
 }

@@ -30,7 +30,7 @@ typedef struct SLOT {
     Form y_at, i_at, j_at, x_at;
     Box interior;
     Reach x_reach, y_reach;
-    ix pad_0, H, pad_1, W, x_per_u, my_x_per_v0, end, end_2;
+    ix pad_0, H, pad_1, W, x_per_u, x_per_v_step, end, end_2;
 } Geometry;
 typedef struct { __global const T_t *x; __global T_t *y; } Buffers;
 
@@ -49,24 +49,22 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
         for (ix vector = 0; vector < vectors; vector++) {
             const Point here = moved(p, vector * VEC, 0, layer);
-            T_wide_v total = (T_wide_v)0.0f;
-            T_wide_v total_levels[3] = {(T_wide_v)0};
+            T_wide_v total = (T_wide_v)0.0f, total_levels[3] = {(T_wide_v)0};
             UNROLL_8 for (ix u = 0; u < (ix)OPT_kernel_0; u++) {
-                const ix total_sum = top + u * (ix)OPT_dilation_0;
-                const truth total_test = (interior || 0 <= total_sum) && (interior || total_sum < g->H);
-                T_wide_v total_sum_2 = (T_wide_v)0.0f;
-                T_wide_v total_sum_levels[3] = {(T_wide_v)0};
+                const ix total_place = top + u * (ix)OPT_dilation_0;
+                const truth total_place_inside = (interior || 0 <= total_place) && (interior || total_place < g->H);
+                T_wide_v v_sum = (T_wide_v)0.0f, v_sum_levels[3] = {(T_wide_v)0};
                 UNROLL_8 for (ix v = 0; v < (ix)OPT_kernel_1; v++) {
-                    const ix total_sum_3 = left + v * (ix)OPT_dilation_1;
-                    const truth total_test_2 = total_test && ((interior || 0 <= total_sum_3) && (interior || total_sum_3 < g->W));
-                    const T_wide_v x_value = WIDEN(T_v, READ_WHEN(T_t, data.x, across(&g->x_at, here, u * g->x_per_u + v * g->my_x_per_v0),
-                        live, g->x_reach, total_test_2));
-                    const T_wide_v total_product = (total_test_2 ? x_value : (T_wide_v)0.0f) * (T_wide_t)1.0f;
-                    total_sum_2 += total_product * total_product;
-                    CARRY(T_wide_v, total_sum_2, total_sum_levels, (v + 1));
+                    const ix total_place_2 = left + v * (ix)OPT_dilation_1;
+                    const truth x_inside = total_place_inside && ((interior || 0 <= total_place_2) && (interior || total_place_2 < g->W));
+                    const T_wide_v x_value = WIDEN(T_v, READ_WHEN(T_t, data.x, across(&g->x_at, here, u * g->x_per_u + v * g->x_per_v_step),
+                        live, g->x_reach, x_inside));
+                    const T_wide_v total_product = (x_inside ? x_value : (T_wide_v)0.0f) * (T_wide_t)1.0f;
+                    v_sum += total_product * total_product;
+                    CARRY(T_wide_v, v_sum, v_sum_levels, (v + 1));
                 }
-                ADD_LEVELS(T_wide_v, total_sum_2, total_sum_levels, (ix)OPT_kernel_1);
-                total += total_sum_2;
+                ADD_LEVELS(T_wide_v, v_sum, v_sum_levels, (ix)OPT_kernel_1);
+                total += v_sum;
                 CARRY(T_wide_v, total, total_levels, (u + 1));
             }
             ADD_LEVELS(T_wide_v, total, total_levels, (ix)OPT_kernel_0);
@@ -79,26 +77,24 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                     (T_wide_v)(IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f));
                 T_wide_v gained_choice = (T_wide_v)0.0f;
                 if (seldom(any_lane(y_test))) {
-                    T_wide_v gained_sum = (T_wide_v)0.0f;
-                    T_wide_v gained_sum_levels[3] = {(T_wide_v)0};
+                    T_wide_v gained_sum = (T_wide_v)0.0f, gained_sum_levels[3] = {(T_wide_v)0};
                     NO_UNROLL for (ix u = 0; u < (ix)OPT_kernel_0; u++) {
-                        const ix gained_sum_2 = top + u * (ix)OPT_dilation_0;
-                        const truth gained_test = (interior || 0 <= gained_sum_2) && (interior || gained_sum_2 < g->H);
-                        T_wide_v gained_sum_3 = (T_wide_v)0.0f;
-                        T_wide_v gained_sum_levels_2[3] = {(T_wide_v)0};
+                        const ix gained_place = top + u * (ix)OPT_dilation_0;
+                        const truth gained_place_inside = (interior || 0 <= gained_place) && (interior || gained_place < g->H);
+                        T_wide_v v_sum = (T_wide_v)0.0f, v_sum_levels[3] = {(T_wide_v)0};
                         NO_UNROLL for (ix v = 0; v < (ix)OPT_kernel_1; v++) {
-                            const ix gained_sum_4 = left + v * (ix)OPT_dilation_1;
-                            const truth gained_test_2 = gained_test && ((interior || 0 <= gained_sum_4) && (interior || gained_sum_4
+                            const ix gained_place_2 = left + v * (ix)OPT_dilation_1;
+                            const truth x_inside = gained_place_inside && ((interior || 0 <= gained_place_2) && (interior || gained_place_2
                                 < g->W));
                             const T_wide_v x_value = WIDEN(T_v,
-                                READ_WHEN(T_t, data.x, across(&g->x_at, here, u * g->x_per_u + v * g->my_x_per_v0), live, g->x_reach,
-                                gained_test_2));
-                            const T_wide_v gained_product = (gained_test_2 ? x_value : (T_wide_v)0.0f) * gain;
-                            gained_sum_3 += gained_product * gained_product;
-                            CARRY(T_wide_v, gained_sum_3, gained_sum_levels_2, (v + 1));
+                                READ_WHEN(T_t, data.x, across(&g->x_at, here, u * g->x_per_u + v * g->x_per_v_step), live, g->x_reach,
+                                x_inside));
+                            const T_wide_v gained_product = (x_inside ? x_value : (T_wide_v)0.0f) * gain;
+                            v_sum += gained_product * gained_product;
+                            CARRY(T_wide_v, v_sum, v_sum_levels, (v + 1));
                         }
-                        ADD_LEVELS(T_wide_v, gained_sum_3, gained_sum_levels_2, (ix)OPT_kernel_1);
-                        gained_sum += gained_sum_3;
+                        ADD_LEVELS(T_wide_v, v_sum, v_sum_levels, (ix)OPT_kernel_1);
+                        gained_sum += v_sum;
                         CARRY(T_wide_v, gained_sum, gained_sum_levels, (u + 1));
                     }
                     ADD_LEVELS(T_wide_v, gained_sum, gained_sum_levels, (ix)OPT_kernel_0);
@@ -116,7 +112,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
 }
 
 #include "frames/map_coarsened_runs_interior_repeatable.cl"
-KERNEL(l2_pool2d_stencil)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y) {
+KERNEL(l2_pool2d_stencil)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, y});
 }
@@ -138,25 +134,23 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const T_wide_v y_converted = CAST(T_wide_v, rows * columns);
     UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
         const Point here = moved(p, 0, 0, layer);
-        T_wide_v total = (T_wide_v)0.0f;
-        T_wide_v total_levels[3] = {(T_wide_v)0};
+        T_wide_v total = (T_wide_v)0.0f, total_levels[3] = {(T_wide_v)0};
         UNROLL_8 for (ix u = 0; u < (ix)OPT_kernel_0; u++) {
-            const ix_v total_sum = top + u * (ix)OPT_dilation_0;
-            const truth_v total_test = (EVERY(interior) | MASK(0 <= total_sum)) & (EVERY(interior) | MASK(total_sum < g->H));
-            T_wide_v total_sum_2 = (T_wide_v)0.0f;
-            T_wide_v total_sum_levels[3] = {(T_wide_v)0};
+            const ix_v total_place = top + u * (ix)OPT_dilation_0;
+            const truth_v total_place_inside = (EVERY(interior) | MASK(0 <= total_place)) & (EVERY(interior) | MASK(total_place < g->H));
+            T_wide_v v_sum = (T_wide_v)0.0f, v_sum_levels[3] = {(T_wide_v)0};
             UNROLL_8 for (ix v = 0; v < (ix)OPT_kernel_1; v++) {
-                const ix_v total_sum_3 = left + v * (ix)OPT_dilation_1;
-                const truth_v total_test_2 = total_test & ((EVERY(interior) | MASK(0 <= total_sum_3))
-                    & (EVERY(interior) | MASK(total_sum_3 < g->W)));
-                const T_wide_v x_value = WIDEN(T_v, READ_IF(T_t, data.x, across(&g->x_at, here, u * g->x_per_u + v * g->my_x_per_v0), live,
-                    g->x_reach, total_test_2));
-                const T_wide_v total_product = SELECT(T_wide_v, total_test_2, x_value, (T_wide_v)0.0f) * (T_wide_t)1.0f;
-                total_sum_2 += total_product * total_product;
-                CARRY(T_wide_v, total_sum_2, total_sum_levels, (v + 1));
+                const ix_v total_place_2 = left + v * (ix)OPT_dilation_1;
+                const truth_v x_inside = total_place_inside & ((EVERY(interior) | MASK(0 <= total_place_2))
+                    & (EVERY(interior) | MASK(total_place_2 < g->W)));
+                const T_wide_v x_value = WIDEN(T_v, READ_IF(T_t, data.x, across(&g->x_at, here, u * g->x_per_u + v * g->x_per_v_step), live,
+                    g->x_reach, x_inside));
+                const T_wide_v total_product = SELECT(T_wide_v, x_inside, x_value, (T_wide_v)0.0f) * (T_wide_t)1.0f;
+                v_sum += total_product * total_product;
+                CARRY(T_wide_v, v_sum, v_sum_levels, (v + 1));
             }
-            ADD_LEVELS(T_wide_v, total_sum_2, total_sum_levels, (ix)OPT_kernel_1);
-            total += total_sum_2;
+            ADD_LEVELS(T_wide_v, v_sum, v_sum_levels, (ix)OPT_kernel_1);
+            total += v_sum;
             CARRY(T_wide_v, total, total_levels, (u + 1));
         }
         ADD_LEVELS(T_wide_v, total, total_levels, (ix)OPT_kernel_0);
@@ -169,26 +163,24 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                 (T_wide_v)(IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f));
             T_wide_v gained_choice = (T_wide_v)0.0f;
             if (seldom(any_lane(y_test))) {
-                T_wide_v gained_sum = (T_wide_v)0.0f;
-                T_wide_v gained_sum_levels[3] = {(T_wide_v)0};
+                T_wide_v gained_sum = (T_wide_v)0.0f, gained_sum_levels[3] = {(T_wide_v)0};
                 NO_UNROLL for (ix u = 0; u < (ix)OPT_kernel_0; u++) {
-                    const ix_v gained_sum_2 = top + u * (ix)OPT_dilation_0;
-                    const truth_v gained_test = (EVERY(interior) | MASK(0 <= gained_sum_2)) & (EVERY(interior) | MASK(gained_sum_2 < g->H));
-                    T_wide_v gained_sum_3 = (T_wide_v)0.0f;
-                    T_wide_v gained_sum_levels_2[3] = {(T_wide_v)0};
+                    const ix_v gained_place = top + u * (ix)OPT_dilation_0;
+                    const truth_v gained_place_inside = (EVERY(interior) | MASK(0 <= gained_place))
+                        & (EVERY(interior) | MASK(gained_place < g->H));
+                    T_wide_v v_sum = (T_wide_v)0.0f, v_sum_levels[3] = {(T_wide_v)0};
                     NO_UNROLL for (ix v = 0; v < (ix)OPT_kernel_1; v++) {
-                        const ix_v gained_sum_4 = left + v * (ix)OPT_dilation_1;
-                        const truth_v gained_test_2 = gained_test & ((EVERY(interior) | MASK(0 <= gained_sum_4))
-                            & (EVERY(interior) | MASK(gained_sum_4 < g->W)));
+                        const ix_v gained_place_2 = left + v * (ix)OPT_dilation_1;
+                        const truth_v x_inside = gained_place_inside & ((EVERY(interior) | MASK(0 <= gained_place_2))
+                            & (EVERY(interior) | MASK(gained_place_2 < g->W)));
                         const T_wide_v x_value = WIDEN(T_v,
-                            READ_IF(T_t, data.x, across(&g->x_at, here, u * g->x_per_u + v * g->my_x_per_v0), live, g->x_reach,
-                            gained_test_2));
-                        const T_wide_v gained_product = SELECT(T_wide_v, gained_test_2, x_value, (T_wide_v)0.0f) * gain;
-                        gained_sum_3 += gained_product * gained_product;
-                        CARRY(T_wide_v, gained_sum_3, gained_sum_levels_2, (v + 1));
+                            READ_IF(T_t, data.x, across(&g->x_at, here, u * g->x_per_u + v * g->x_per_v_step), live, g->x_reach, x_inside));
+                        const T_wide_v gained_product = SELECT(T_wide_v, x_inside, x_value, (T_wide_v)0.0f) * gain;
+                        v_sum += gained_product * gained_product;
+                        CARRY(T_wide_v, v_sum, v_sum_levels, (v + 1));
                     }
-                    ADD_LEVELS(T_wide_v, gained_sum_3, gained_sum_levels_2, (ix)OPT_kernel_1);
-                    gained_sum += gained_sum_3;
+                    ADD_LEVELS(T_wide_v, v_sum, v_sum_levels, (ix)OPT_kernel_1);
+                    gained_sum += v_sum;
                     CARRY(T_wide_v, gained_sum, gained_sum_levels, (u + 1));
                 }
                 ADD_LEVELS(T_wide_v, gained_sum, gained_sum_levels, (ix)OPT_kernel_0);
@@ -206,13 +198,13 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
 
 #if BUILD_l2_pool2d_stencil_masked
 #include "frames/map_coarsened_interior_repeatable.cl"
-KERNEL(l2_pool2d_stencil_masked)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y) {
+KERNEL(l2_pool2d_stencil_masked)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, y});
 }
 #elif BUILD_l2_pool2d_general
 #include "frames/general_lanes_coarsened_interior.cl"
-__kernel void l2_pool2d_general(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y) {
+__kernel void l2_pool2d_general(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, y});
 }

@@ -32,7 +32,7 @@ typedef struct SLOT {
     Reach x_reach, weight_reach, bias_reach, y_reach;
     ix N2, y_per_n, x_per_n, zero_below_N, weight_per_n, bias_per_n;
 } Geometry;
-typedef struct { __global const T_t *x; __global const T_t *weight; __global const T_t *bias; __global T_t *y; } Buffers;
+typedef struct { __global const T_t *x, *weight, *bias; __global T_t *y; } Buffers;
 
 #if BUILD_layer_norm_short_rows || BUILD_layer_norm_split_row || BUILD_layer_norm_row
 // Writes y at the point p, with vectors along its long loops.
@@ -49,45 +49,39 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
     const T_mixed_t unit = MUL(T_mixed_t, unit_choice, (T_mixed_t)1);
     const T_wide_t variance_converted = (T_wide_t)unit;
     // Pass 1: centre_sum.
-    RUNNING(T_wide_t) centre_sum_so_far = (RUNNING(T_wide_t))0.0f;
-    RUNNING(T_wide_t) centre_sum_levels[3] = {(RUNNING(T_wide_t))0};
-    if (runs(team, 0)) {
-        EACH_VECTOR(team, g->N2, skew, n, live, slot, due, count, {
-            FETCH_NEXT_ROW(T_t, data.x, &g->x_at, p, n);
-            FETCH_NEXT_ROW(T_t, data.weight, &g->weight_at, p, n);
-            FETCH_NEXT_ROW(T_t, data.bias, &g->bias_at, p, n);
-            const T_wide_v x_value_2 = WIDEN(T_v, READ(T_t, data.x, along_row(&g->x_at, p, n, g->x_per_n, 0), live, g->x_reach));
-            const T_wide_v normal_difference = ROUNDED_PRODUCT(T_wide_v, x_value_2, (T_wide_v)new_variance_converted) - new_variance_value;
-            if (HELD) normal_difference_held[slot] = normal_difference;
-            const T_wide_v variance_value = ROUNDED_PRODUCT(T_wide_v, normal_difference, (T_wide_v)1.0f);
-            if (HELD) variance_value_held[slot] = variance_value;
-            TAKE_SUM(T_wide_t, centre_sum_so_far, variance_value, live, due);
-            CARRY(RUNNING(T_wide_t), centre_sum_so_far, centre_sum_levels, count);
-        });
-    }
+    RUNNING(T_wide_t) centre_sum_so_far = (RUNNING(T_wide_t))0.0f, centre_sum_levels[3] = {(RUNNING(T_wide_t))0};
+    if (runs(team, 0)) EACH_VECTOR(team, g->N2, skew, n, live, slot, due, count, {
+        FETCH_NEXT_ROW(T_t, data.x, &g->x_at, p, n);
+        FETCH_NEXT_ROW(T_t, data.weight, &g->weight_at, p, n);
+        FETCH_NEXT_ROW(T_t, data.bias, &g->bias_at, p, n);
+        const T_wide_v x_value_2 = WIDEN(T_v, READ(T_t, data.x, along_row(&g->x_at, p, n, g->x_per_n, 0), live, g->x_reach));
+        const T_wide_v normal_difference = ROUNDED_PRODUCT(T_wide_v, x_value_2, (T_wide_v)new_variance_converted) - new_variance_value;
+        if (HELD) normal_difference_held[slot] = normal_difference;
+        const T_wide_v variance_value = ROUNDED_PRODUCT(T_wide_v, normal_difference, (T_wide_v)1.0f);
+        if (HELD) variance_value_held[slot] = variance_value;
+        TAKE_SUM(T_wide_t, centre_sum_so_far, variance_value, live, due);
+        CARRY(RUNNING(T_wide_t), centre_sum_so_far, centre_sum_levels, count);
+    });
     ADD_LEVELS(RUNNING(T_wide_t), centre_sum_so_far, centre_sum_levels, most_count(g->N2, VEC));
     T_wide_t centre_sum;
     FINISH_SUM(T_wide_t, centre_sum, centre_sum_so_far);
     COMBINE_ROW_SUM(T_wide_t, team, 0, 0, centre_sum);
     const T_wide_t centre = centre_sum / g->N;
     // Pass 2: variance_sum.
-    RUNNING(T_wide_t) variance_sum_so_far = (RUNNING(T_wide_t))0.0f;
-    RUNNING(T_wide_t) variance_sum_levels[3] = {(RUNNING(T_wide_t))0};
-    if (runs(team, 1)) {
-        EACH_VECTOR(team, g->N2, skew, n, live, slot, due, count, {
-            T_wide_v variance_value;
-            if (HELD) {
-                variance_value = variance_value_held[slot];
-            } else {
-                const T_wide_v x_value_2 = WIDEN(T_v, READ(T_t, data.x, along_row(&g->x_at, p, n, g->x_per_n, 0), live, g->x_reach));
-                variance_value = ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_2, (T_wide_v)new_variance_converted)
-                    - new_variance_value, (T_wide_v)1.0f);
-            }
-            const T_wide_v variance_difference = variance_value - centre;
-            TAKE_SUM(T_wide_t, variance_sum_so_far, (variance_difference * variance_difference), live, due);
-            CARRY(RUNNING(T_wide_t), variance_sum_so_far, variance_sum_levels, count);
-        });
-    }
+    RUNNING(T_wide_t) variance_sum_so_far = (RUNNING(T_wide_t))0.0f, variance_sum_levels[3] = {(RUNNING(T_wide_t))0};
+    if (runs(team, 1)) EACH_VECTOR(team, g->N2, skew, n, live, slot, due, count, {
+        T_wide_v variance_value;
+        if (HELD) {
+            variance_value = variance_value_held[slot];
+        } else {
+            const T_wide_v x_value_2 = WIDEN(T_v, READ(T_t, data.x, along_row(&g->x_at, p, n, g->x_per_n, 0), live, g->x_reach));
+            variance_value = ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_2, (T_wide_v)new_variance_converted)
+                - new_variance_value, (T_wide_v)1.0f);
+        }
+        const T_wide_v variance_difference = variance_value - centre;
+        TAKE_SUM(T_wide_t, variance_sum_so_far, (variance_difference * variance_difference), live, due);
+        CARRY(RUNNING(T_wide_t), variance_sum_so_far, variance_sum_levels, count);
+    });
     ADD_LEVELS(RUNNING(T_wide_t), variance_sum_so_far, variance_sum_levels, most_count(g->N2, VEC));
     T_wide_t variance_sum;
     FINISH_SUM(T_wide_t, variance_sum, variance_sum_so_far);
@@ -101,8 +95,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
     const T_wide_t new_variance_converted_2 = (T_wide_t)gain;
     T_wide_t centre_choice = (T_wide_t)0.0f;
     if (seldom(variance_test)) {
-        T_wide_t centre_sum_2 = (T_wide_t)0.0f;
-        T_wide_t centre_sum_levels_2[3] = {(T_wide_t)0};
+        T_wide_t centre_sum_2 = (T_wide_t)0.0f, centre_sum_levels_2[3] = {(T_wide_t)0};
         NO_UNROLL for (ix n = 0; n < g->N2; n++) {
             const T_wide_t x_value_2 = WIDEN(T_t, data.x[form_at(&g->x_at, p) + n * g->x_per_n]);
             centre_sum_2 += ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value_2, new_variance_converted) - new_variance_value,
@@ -120,8 +113,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
         const T_wide_t new_variance_converted_3 = (T_wide_t)unit_2;
         T_wide_t new_variance_choice = (T_wide_t)0.0f;
         if (seldom(variance_test)) {
-            T_wide_t new_variance_sum = (T_wide_t)0.0f;
-            T_wide_t new_variance_sum_levels[3] = {(T_wide_t)0};
+            T_wide_t new_variance_sum = (T_wide_t)0.0f, new_variance_sum_levels[3] = {(T_wide_t)0};
             NO_UNROLL for (ix n = 0; n < g->N2; n++) {
                 const T_wide_t x_value_2 = WIDEN(T_t, data.x[form_at(&g->x_at, p) + n * g->x_per_n]);
                 const T_wide_t new_variance_difference = ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value_2,
@@ -138,50 +130,45 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
     }
     const T_wide_t normal_rsqrt = RSQRT(T_wide_t, variance_2);
     // The results.
-    if (runs(team, 2)) {
-        EACH_VECTOR(team, g->N2, skew, n, live, slot, due, count, {
-            T_wide_v normal_difference;
-            if (HELD) {
-                normal_difference = normal_difference_held[slot];
-            } else {
-                const T_wide_v x_value_2 = WIDEN(T_v, READ(T_t, data.x, along_row(&g->x_at, p, n, g->x_per_n, 0), live, g->x_reach));
-                normal_difference = ROUNDED_PRODUCT(T_wide_v, x_value_2, (T_wide_v)new_variance_converted) - new_variance_value;
-            }
-            const T_wide_v normal = (ROUNDED_PRODUCT(T_wide_v, normal_difference, (T_wide_v)new_variance_converted_2) - centre_3)
-                * normal_rsqrt;
-            const T_wide_v y_choice = OPT_has_weight ? WIDEN(T_v, READ(T_t, data.weight, along_row(&g->weight_at, p, n, g->weight_per_n, 0),
-                live, g->weight_reach)) : (T_wide_v)1.0f;
-            const T_wide_v y_choice_2 = OPT_has_bias ? WIDEN(T_v, READ(T_t, data.bias, along_row(&g->bias_at, p, n, g->bias_per_n, 0), live,
-                g->bias_reach)) : (T_wide_v)0.0f;
-            if (due) {
-                WRITE_ROW(T_t, team, data.y, along_row(&g->y_at, p, n, g->y_per_n, 0), live,
-                    CONVERT(T_v, T_wide_v, MULTIPLY_ADD(T_wide_v, normal, y_choice, y_choice_2)));
-            }
-        });
-    }
+    if (runs(team, 2)) EACH_VECTOR(team, g->N2, skew, n, live, slot, due, count, {
+        T_wide_v normal_difference;
+        if (HELD) {
+            normal_difference = normal_difference_held[slot];
+        } else {
+            const T_wide_v x_value_2 = WIDEN(T_v, READ(T_t, data.x, along_row(&g->x_at, p, n, g->x_per_n, 0), live, g->x_reach));
+            normal_difference = ROUNDED_PRODUCT(T_wide_v, x_value_2, (T_wide_v)new_variance_converted) - new_variance_value;
+        }
+        const T_wide_v normal = (ROUNDED_PRODUCT(T_wide_v, normal_difference, (T_wide_v)new_variance_converted_2) - centre_3)
+            * normal_rsqrt;
+        const T_wide_v y_choice = OPT_has_weight ? WIDEN(T_v, READ(T_t, data.weight, along_row(&g->weight_at, p, n, g->weight_per_n, 0),
+            live, g->weight_reach)) : (T_wide_v)1.0f;
+        const T_wide_v y_choice_2 = OPT_has_bias ? WIDEN(T_v, READ(T_t, data.bias, along_row(&g->bias_at, p, n, g->bias_per_n, 0), live,
+            g->bias_reach)) : (T_wide_v)0.0f;
+        if (due) {
+            WRITE_ROW(T_t, team, data.y, along_row(&g->y_at, p, n, g->y_per_n, 0), live,
+                CONVERT(T_v, T_wide_v, MULTIPLY_ADD(T_wide_v, normal, y_choice, y_choice_2)));
+        }
+    });
 }
 
 #define Result T_t
 #if BUILD_layer_norm_short_rows
 #include "frames/short_rows_interior.cl"
-KERNEL(layer_norm_short_rows)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global const T_t *restrict weight,
-    __global const T_t *restrict bias, __global T_t *restrict y) {
+KERNEL(layer_norm_short_rows)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) weight, INPUT(T_t) bias, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     __local T_t staged[STAGED_LENGTH] ALIGNED(32);
     run(g, (Buffers){x, weight, bias, y}, y, &g->y_at, staged);
 }
 #elif BUILD_layer_norm_split_row
 #include "frames/teams_split_interior.cl"
-KERNEL(layer_norm_split_row)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global const T_t *restrict weight,
-    __global const T_t *restrict bias, __global T_t *restrict y, __global u64 *restrict workspace) {
+KERNEL(layer_norm_split_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) weight, INPUT(T_t) bias, OUTPUT(T_t) y, OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP] ALIGNED(32);
     run(g, (Buffers){x, weight, bias, y}, scratch, workspace, g->nest.parts);
 }
 #elif BUILD_layer_norm_row
 #include "frames/teams_interior.cl"
-KERNEL(layer_norm_row)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global const T_t *restrict weight,
-    __global const T_t *restrict bias, __global T_t *restrict y) {
+KERNEL(layer_norm_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) weight, INPUT(T_t) bias, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP] ALIGNED(32);
     run(g, (Buffers){x, weight, bias, y}, scratch);
@@ -203,40 +190,34 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const T_mixed_v unit = MUL(T_mixed_v, unit_choice, (T_mixed_v)1);
     const T_wide_v variance_converted = CAST(T_wide_v, unit);
     // Pass 1: centre_sum.
-    T_wide_v centre_sum = (T_wide_v)0.0f;
-    T_wide_v centre_sum_levels[3] = {(T_wide_v)0};
-    if (runs(team, 0)) {
-        EACH_STEP(team, g->N2, n, slot, due, count, {
-            const T_wide_v x_value_2 = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at, p, n * g->x_per_n), live, g->x_reach));
-            const T_wide_v normal_difference = ROUNDED_PRODUCT(T_wide_v, x_value_2, new_variance_converted) - new_variance_value;
-            if (HELD) normal_difference_held[slot] = normal_difference;
-            const T_wide_v variance_value = ROUNDED_PRODUCT(T_wide_v, normal_difference, (T_wide_v)1.0f);
-            if (HELD) variance_value_held[slot] = variance_value;
-            centre_sum += due ? variance_value : (T_wide_v)0.0f;
-            CARRY(T_wide_v, centre_sum, centre_sum_levels, count);
-        });
-    }
+    T_wide_v centre_sum = (T_wide_v)0.0f, centre_sum_levels[3] = {(T_wide_v)0};
+    if (runs(team, 0)) EACH_STEP(team, g->N2, n, slot, due, count, {
+        const T_wide_v x_value_2 = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at, p, n * g->x_per_n), live, g->x_reach));
+        const T_wide_v normal_difference = ROUNDED_PRODUCT(T_wide_v, x_value_2, new_variance_converted) - new_variance_value;
+        if (HELD) normal_difference_held[slot] = normal_difference;
+        const T_wide_v variance_value = ROUNDED_PRODUCT(T_wide_v, normal_difference, (T_wide_v)1.0f);
+        if (HELD) variance_value_held[slot] = variance_value;
+        centre_sum += due ? variance_value : (T_wide_v)0.0f;
+        CARRY(T_wide_v, centre_sum, centre_sum_levels, count);
+    });
     ADD_LEVELS(T_wide_v, centre_sum, centre_sum_levels, most_count(g->N2, 1));
     COMBINE_COLUMNS_SUM(T_wide_t, team, live, 0, 0, centre_sum);
     const T_wide_v centre = centre_sum / g->N;
     // Pass 2: variance_sum.
-    T_wide_v variance_sum = (T_wide_v)0.0f;
-    T_wide_v variance_sum_levels[3] = {(T_wide_v)0};
-    if (runs(team, 1)) {
-        EACH_STEP(team, g->N2, n, slot, due, count, {
-            T_wide_v variance_value;
-            if (HELD) {
-                variance_value = variance_value_held[slot];
-            } else {
-                const T_wide_v x_value_2 = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at, p, n * g->x_per_n), live, g->x_reach));
-                variance_value = ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_2, new_variance_converted)
-                    - new_variance_value, (T_wide_v)1.0f);
-            }
-            const T_wide_v variance_difference = variance_value - centre;
-            variance_sum += due ? variance_difference * variance_difference : (T_wide_v)0.0f;
-            CARRY(T_wide_v, variance_sum, variance_sum_levels, count);
-        });
-    }
+    T_wide_v variance_sum = (T_wide_v)0.0f, variance_sum_levels[3] = {(T_wide_v)0};
+    if (runs(team, 1)) EACH_STEP(team, g->N2, n, slot, due, count, {
+        T_wide_v variance_value;
+        if (HELD) {
+            variance_value = variance_value_held[slot];
+        } else {
+            const T_wide_v x_value_2 = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at, p, n * g->x_per_n), live, g->x_reach));
+            variance_value = ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_2, new_variance_converted) - new_variance_value,
+                (T_wide_v)1.0f);
+        }
+        const T_wide_v variance_difference = variance_value - centre;
+        variance_sum += due ? variance_difference * variance_difference : (T_wide_v)0.0f;
+        CARRY(T_wide_v, variance_sum, variance_sum_levels, count);
+    });
     ADD_LEVELS(T_wide_v, variance_sum, variance_sum_levels, most_count(g->N2, 1));
     COMBINE_COLUMNS_SUM(T_wide_t, team, live, 1, 1, variance_sum);
     const T_wide_v variance = MULTIPLY_ADD(T_wide_v, g->eps * variance_converted, variance_converted, variance_sum / g->N);
@@ -249,8 +230,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const T_wide_v new_variance_converted_2 = CAST(T_wide_v, gain);
     T_wide_v centre_choice = (T_wide_v)0.0f;
     if (seldom(any_lane(variance_test))) {
-        T_wide_v centre_sum_2 = (T_wide_v)0.0f;
-        T_wide_v centre_sum_levels_2[3] = {(T_wide_v)0};
+        T_wide_v centre_sum_2 = (T_wide_v)0.0f, centre_sum_levels_2[3] = {(T_wide_v)0};
         NO_UNROLL for (ix n = 0; n < g->N2; n++) {
             const T_wide_v x_value_2 = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at, p, n * g->x_per_n), live, g->x_reach));
             centre_sum_2 += ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_2, new_variance_converted) - new_variance_value,
@@ -268,8 +248,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
         const T_wide_v new_variance_converted_3 = CAST(T_wide_v, unit_2);
         T_wide_v new_variance_choice = (T_wide_v)0.0f;
         if (seldom(any_lane(variance_test))) {
-            T_wide_v new_variance_sum = (T_wide_v)0.0f;
-            T_wide_v new_variance_sum_levels[3] = {(T_wide_v)0};
+            T_wide_v new_variance_sum = (T_wide_v)0.0f, new_variance_sum_levels[3] = {(T_wide_v)0};
             NO_UNROLL for (ix n = 0; n < g->N2; n++) {
                 const T_wide_v x_value_2 = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at, p, n * g->x_per_n), live, g->x_reach));
                 const T_wide_v new_variance_difference = ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_2,
@@ -286,40 +265,37 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     }
     const T_wide_v normal_rsqrt = RSQRT(T_wide_v, variance_2);
     // The results.
-    if (runs(team, 2)) {
-        EACH_STEP(team, g->N2, n, slot, due, count, {
-            T_wide_v normal_difference;
-            if (HELD) {
-                normal_difference = normal_difference_held[slot];
-            } else {
-                const T_wide_v x_value_2 = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at, p, n * g->x_per_n), live, g->x_reach));
-                normal_difference = ROUNDED_PRODUCT(T_wide_v, x_value_2, new_variance_converted) - new_variance_value;
-            }
-            const T_wide_v normal = (ROUNDED_PRODUCT(T_wide_v, normal_difference, new_variance_converted_2) - centre_3) * normal_rsqrt;
-            const T_wide_v y_choice = OPT_has_weight ? WIDEN(T_v, READ(T_t, data.weight, across(&g->weight_at, p, n * g->weight_per_n),
-                live, g->weight_reach)) : (T_wide_v)1.0f;
-            const T_wide_v y_choice_2 = OPT_has_bias ? WIDEN(T_v, READ(T_t, data.bias, across(&g->bias_at, p, n * g->bias_per_n), live,
-                g->bias_reach)) : (T_wide_v)0.0f;
-            if (due) {
-                WRITE(T_t, data.y, across(&g->y_at, p, n * g->y_per_n), live, CONVERT(T_v, T_wide_v, MULTIPLY_ADD(T_wide_v, normal,
-                    y_choice, y_choice_2)));
-            }
-        });
-    }
+    if (runs(team, 2)) EACH_STEP(team, g->N2, n, slot, due, count, {
+        T_wide_v normal_difference;
+        if (HELD) {
+            normal_difference = normal_difference_held[slot];
+        } else {
+            const T_wide_v x_value_2 = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at, p, n * g->x_per_n), live, g->x_reach));
+            normal_difference = ROUNDED_PRODUCT(T_wide_v, x_value_2, new_variance_converted) - new_variance_value;
+        }
+        const T_wide_v normal = (ROUNDED_PRODUCT(T_wide_v, normal_difference, new_variance_converted_2) - centre_3) * normal_rsqrt;
+        const T_wide_v y_choice = OPT_has_weight ? WIDEN(T_v, READ(T_t, data.weight, across(&g->weight_at, p, n * g->weight_per_n), live,
+            g->weight_reach)) : (T_wide_v)1.0f;
+        const T_wide_v y_choice_2 = OPT_has_bias ? WIDEN(T_v, READ(T_t, data.bias, across(&g->bias_at, p, n * g->bias_per_n), live,
+            g->bias_reach)) : (T_wide_v)0.0f;
+        if (due) {
+            WRITE(T_t, data.y, across(&g->y_at, p, n * g->y_per_n), live, CONVERT(T_v, T_wide_v, MULTIPLY_ADD(T_wide_v, normal, y_choice,
+                y_choice_2)));
+        }
+    });
 }
 
 #if BUILD_layer_norm_split_column
 #include "frames/teams_columns_split_interior.cl"
-KERNEL(layer_norm_split_column)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global const T_t *restrict weight,
-    __global const T_t *restrict bias, __global T_t *restrict y, __global u64 *restrict workspace) {
+KERNEL(layer_norm_split_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) weight, INPUT(T_t) bias, OUTPUT(T_t) y,
+    OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){x, weight, bias, y}, scratch, workspace, g->nest.parts);
 }
 #elif BUILD_layer_norm_column
 #include "frames/teams_columns_interior.cl"
-KERNEL(layer_norm_column)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global const T_t *restrict weight,
-    __global const T_t *restrict bias, __global T_t *restrict y) {
+KERNEL(layer_norm_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) weight, INPUT(T_t) bias, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){x, weight, bias, y}, scratch);
@@ -334,9 +310,9 @@ typedef struct SLOT {
     SLOT T_wide_t eps, N; SLOT Nest nest;
     Form y_at, x_at, x_at_2, weight_at, bias_at;
     Reach x_reach, weight_reach, bias_reach, y_reach;
-    ix host, y_per_n, x_per_n, zero_below_N, N2, weight_per_n, bias_per_n;
+    ix bias_size, y_per_n, x_per_n, zero_below_N, N2, weight_per_n, bias_per_n;
 } Geometry;
-typedef struct { __global const T_t *x; __global const T_t *weight; __global const T_t *bias; __global T_t *y; } Buffers;
+typedef struct { __global const T_t *x, *weight, *bias; __global T_t *y; } Buffers;
 
 // Writes y at the point p.
 INLINE void compute(const Geometry *g, Buffers data, Point p) {
@@ -348,8 +324,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
     const T_wide_t new_variance_value = ROUNDED_PRODUCT(T_wide_t, origin, new_variance_converted);
     const T_mixed_t unit = MUL(T_mixed_t, unit_choice, (T_mixed_t)1);
     const T_wide_t variance_converted = (T_wide_t)unit;
-    T_wide_t centre_sum = (T_wide_t)0.0f;
-    T_wide_t centre_sum_levels[3] = {(T_wide_t)0};
+    T_wide_t centre_sum = (T_wide_t)0.0f, centre_sum_levels[3] = {(T_wide_t)0};
     for (ix k = 0; k < g->N2; k++) {
         const T_wide_t x_value = WIDEN(T_t, data.x[form_at(&g->x_at_2, p) + k * g->x_per_n]);
         centre_sum += ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value, new_variance_converted) - new_variance_value,
@@ -358,8 +333,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
     }
     ADD_LEVELS(T_wide_t, centre_sum, centre_sum_levels, g->N2);
     const T_wide_t centre = centre_sum / g->N;
-    T_wide_t variance_sum = (T_wide_t)0.0f;
-    T_wide_t variance_sum_levels[3] = {(T_wide_t)0};
+    T_wide_t variance_sum = (T_wide_t)0.0f, variance_sum_levels[3] = {(T_wide_t)0};
     for (ix k = 0; k < g->N2; k++) {
         const T_wide_t x_value = WIDEN(T_t, data.x[form_at(&g->x_at_2, p) + k * g->x_per_n]);
         const T_wide_t variance_difference = ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value, new_variance_converted)
@@ -377,8 +351,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
     const T_wide_t new_variance_converted_2 = (T_wide_t)gain;
     T_wide_t centre_choice = (T_wide_t)0.0f;
     if (seldom(variance_test)) {
-        T_wide_t centre_sum_2 = (T_wide_t)0.0f;
-        T_wide_t centre_sum_levels_2[3] = {(T_wide_t)0};
+        T_wide_t centre_sum_2 = (T_wide_t)0.0f, centre_sum_levels_2[3] = {(T_wide_t)0};
         NO_UNROLL for (ix k = 0; k < g->N2; k++) {
             const T_wide_t x_value = WIDEN(T_t, data.x[form_at(&g->x_at_2, p) + k * g->x_per_n]);
             centre_sum_2 += ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value, new_variance_converted) - new_variance_value,
@@ -396,8 +369,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
         const T_wide_t new_variance_converted_3 = (T_wide_t)unit_2;
         T_wide_t new_variance_choice = (T_wide_t)0.0f;
         if (seldom(variance_test)) {
-            T_wide_t new_variance_sum = (T_wide_t)0.0f;
-            T_wide_t new_variance_sum_levels[3] = {(T_wide_t)0};
+            T_wide_t new_variance_sum = (T_wide_t)0.0f, new_variance_sum_levels[3] = {(T_wide_t)0};
             NO_UNROLL for (ix k = 0; k < g->N2; k++) {
                 const T_wide_t x_value = WIDEN(T_t, data.x[form_at(&g->x_at_2, p) + k * g->x_per_n]);
                 const T_wide_t new_variance_difference = ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value,
@@ -413,7 +385,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
         variance_2 = new_variance;
     }
     const T_wide_t normal_rsqrt = RSQRT(T_wide_t, variance_2);
-    for (ix n = 0; n < g->host; n++) {
+    for (ix n = 0; n < g->bias_size; n++) {
         const T_wide_t x_value = WIDEN(T_t, data.x[form_at(&g->x_at, p) + n * g->x_per_n]);
         const T_wide_t normal = (ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value, new_variance_converted) - new_variance_value,
             new_variance_converted_2) - centre_3) * normal_rsqrt;
@@ -425,8 +397,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
 }
 
 #include "frames/general.cl"
-__kernel void layer_norm_general(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global const T_t *restrict weight,
-    __global const T_t *restrict bias, __global T_t *restrict y) {
+__kernel void layer_norm_general(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) weight, INPUT(T_t) bias, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, weight, bias, y});
 }

@@ -30,7 +30,7 @@ typedef struct SLOT {
     Reach x_reach, average_reach, inv_std_reach;
     ix zero_below_N, N2, x_per_k;
 } Geometry;
-typedef struct { __global const T_t *x; __global T_t *average; __global T_t *inv_std; } Buffers;
+typedef struct { __global const T_t *x; __global T_t *average, *inv_std; } Buffers;
 
 #if BUILD_layer_norm_stats_split_row || BUILD_layer_norm_stats_row
 // Writes average, inv_std at the point p, with vectors along its long loops.
@@ -44,41 +44,35 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
     const T_wide_t new_variance_converted = (T_wide_t)unit_choice;
     const T_wide_t new_variance_value = ROUNDED_PRODUCT(T_wide_t, origin, new_variance_converted);
     // Pass 1: centre_sum.
-    RUNNING(T_wide_t) centre_sum_so_far = (RUNNING(T_wide_t))0.0f;
-    RUNNING(T_wide_t) centre_sum_levels[3] = {(RUNNING(T_wide_t))0};
-    if (runs(team, 0)) {
-        EACH_VECTOR(team, g->N2, skew, k, live, slot, due, count, {
-            const T_wide_v x_value_2 = WIDEN(T_v, READ(T_t, data.x, along_row(&g->x_at, p, k, g->x_per_k, 0), live, g->x_reach));
-            const T_wide_v variance_value = ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_2, (T_wide_v)new_variance_converted)
-                - new_variance_value, (T_wide_v)1.0f);
-            if (HELD) variance_value_held[slot] = variance_value;
-            TAKE_SUM(T_wide_t, centre_sum_so_far, variance_value, live, due);
-            CARRY(RUNNING(T_wide_t), centre_sum_so_far, centre_sum_levels, count);
-        });
-    }
+    RUNNING(T_wide_t) centre_sum_so_far = (RUNNING(T_wide_t))0.0f, centre_sum_levels[3] = {(RUNNING(T_wide_t))0};
+    if (runs(team, 0)) EACH_VECTOR(team, g->N2, skew, k, live, slot, due, count, {
+        const T_wide_v x_value_2 = WIDEN(T_v, READ(T_t, data.x, along_row(&g->x_at, p, k, g->x_per_k, 0), live, g->x_reach));
+        const T_wide_v variance_value = ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_2, (T_wide_v)new_variance_converted)
+            - new_variance_value, (T_wide_v)1.0f);
+        if (HELD) variance_value_held[slot] = variance_value;
+        TAKE_SUM(T_wide_t, centre_sum_so_far, variance_value, live, due);
+        CARRY(RUNNING(T_wide_t), centre_sum_so_far, centre_sum_levels, count);
+    });
     ADD_LEVELS(RUNNING(T_wide_t), centre_sum_so_far, centre_sum_levels, most_count(g->N2, VEC));
     T_wide_t centre_sum;
     FINISH_SUM(T_wide_t, centre_sum, centre_sum_so_far);
     COMBINE_ROW_SUM(T_wide_t, team, 0, 0, centre_sum);
     const T_wide_t centre = centre_sum / g->N;
     // Pass 2: variance_sum.
-    RUNNING(T_wide_t) variance_sum_so_far = (RUNNING(T_wide_t))0.0f;
-    RUNNING(T_wide_t) variance_sum_levels[3] = {(RUNNING(T_wide_t))0};
-    if (runs(team, 1)) {
-        EACH_VECTOR(team, g->N2, skew, k, live, slot, due, count, {
-            T_wide_v variance_value;
-            if (HELD) {
-                variance_value = variance_value_held[slot];
-            } else {
-                const T_wide_v x_value_2 = WIDEN(T_v, READ(T_t, data.x, along_row(&g->x_at, p, k, g->x_per_k, 0), live, g->x_reach));
-                variance_value = ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_2, (T_wide_v)new_variance_converted)
-                    - new_variance_value, (T_wide_v)1.0f);
-            }
-            const T_wide_v variance_difference = variance_value - centre;
-            TAKE_SUM(T_wide_t, variance_sum_so_far, (variance_difference * variance_difference), live, due);
-            CARRY(RUNNING(T_wide_t), variance_sum_so_far, variance_sum_levels, count);
-        });
-    }
+    RUNNING(T_wide_t) variance_sum_so_far = (RUNNING(T_wide_t))0.0f, variance_sum_levels[3] = {(RUNNING(T_wide_t))0};
+    if (runs(team, 1)) EACH_VECTOR(team, g->N2, skew, k, live, slot, due, count, {
+        T_wide_v variance_value;
+        if (HELD) {
+            variance_value = variance_value_held[slot];
+        } else {
+            const T_wide_v x_value_2 = WIDEN(T_v, READ(T_t, data.x, along_row(&g->x_at, p, k, g->x_per_k, 0), live, g->x_reach));
+            variance_value = ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_2, (T_wide_v)new_variance_converted)
+                - new_variance_value, (T_wide_v)1.0f);
+        }
+        const T_wide_v variance_difference = variance_value - centre;
+        TAKE_SUM(T_wide_t, variance_sum_so_far, (variance_difference * variance_difference), live, due);
+        CARRY(RUNNING(T_wide_t), variance_sum_so_far, variance_sum_levels, count);
+    });
     ADD_LEVELS(RUNNING(T_wide_t), variance_sum_so_far, variance_sum_levels, most_count(g->N2, VEC));
     T_wide_t variance_sum;
     FINISH_SUM(T_wide_t, variance_sum, variance_sum_so_far);
@@ -97,8 +91,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
         const T_wide_t new_variance_converted_2 = (T_wide_t)gain;
         T_wide_t centre_choice = (T_wide_t)0.0f;
         if (seldom(variance_test)) {
-            T_wide_t centre_sum_2 = (T_wide_t)0.0f;
-            T_wide_t centre_sum_levels_2[3] = {(T_wide_t)0};
+            T_wide_t centre_sum_2 = (T_wide_t)0.0f, centre_sum_levels_2[3] = {(T_wide_t)0};
             NO_UNROLL for (ix k = 0; k < g->N2; k++) {
                 const T_wide_t x_value_2 = WIDEN(T_t, data.x[form_at(&g->x_at, p) + k * g->x_per_k]);
                 centre_sum_2 += ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value_2, new_variance_converted) - new_variance_value,
@@ -123,8 +116,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
         if (seldom(variance_test)) {
             T_wide_t new_variance_choice = (T_wide_t)0.0f;
             if (seldom(variance_test)) {
-                T_wide_t new_variance_sum = (T_wide_t)0.0f;
-                T_wide_t new_variance_sum_levels[3] = {(T_wide_t)0};
+                T_wide_t new_variance_sum = (T_wide_t)0.0f, new_variance_sum_levels[3] = {(T_wide_t)0};
                 NO_UNROLL for (ix k = 0; k < g->N2; k++) {
                     const T_wide_t x_value_2 = WIDEN(T_t, data.x[form_at(&g->x_at, p) + k * g->x_per_k]);
                     const T_wide_t new_variance_difference = ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value_2,
@@ -145,16 +137,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
 
 #if BUILD_layer_norm_stats_split_row
 #include "frames/teams_split_interior.cl"
-KERNEL(layer_norm_stats_split_row)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict average,
-    __global T_t *restrict inv_std, __global u64 *restrict workspace) {
+KERNEL(layer_norm_stats_split_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) average, OUTPUT(T_t) inv_std, OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP] ALIGNED(32);
     run(g, (Buffers){x, average, inv_std}, scratch, workspace, g->nest.phase < 2 ? g->nest.parts : 1);
 }
 #elif BUILD_layer_norm_stats_row
 #include "frames/teams_interior.cl"
-KERNEL(layer_norm_stats_row)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict average,
-    __global T_t *restrict inv_std) {
+KERNEL(layer_norm_stats_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) average, OUTPUT(T_t) inv_std) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP] ALIGNED(32);
     run(g, (Buffers){x, average, inv_std}, scratch);
@@ -173,39 +163,33 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const T_wide_v new_variance_converted = CAST(T_wide_v, unit_choice);
     const T_wide_v new_variance_value = ROUNDED_PRODUCT(T_wide_v, origin, new_variance_converted);
     // Pass 1: centre_sum.
-    T_wide_v centre_sum = (T_wide_v)0.0f;
-    T_wide_v centre_sum_levels[3] = {(T_wide_v)0};
-    if (runs(team, 0)) {
-        EACH_STEP(team, g->N2, k, slot, due, count, {
-            const T_wide_v x_value_2 = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at, p, k * g->x_per_k), live, g->x_reach));
-            const T_wide_v variance_value = ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_2, new_variance_converted)
-                - new_variance_value, (T_wide_v)1.0f);
-            if (HELD) variance_value_held[slot] = variance_value;
-            centre_sum += due ? variance_value : (T_wide_v)0.0f;
-            CARRY(T_wide_v, centre_sum, centre_sum_levels, count);
-        });
-    }
+    T_wide_v centre_sum = (T_wide_v)0.0f, centre_sum_levels[3] = {(T_wide_v)0};
+    if (runs(team, 0)) EACH_STEP(team, g->N2, k, slot, due, count, {
+        const T_wide_v x_value_2 = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at, p, k * g->x_per_k), live, g->x_reach));
+        const T_wide_v variance_value = ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_2, new_variance_converted)
+            - new_variance_value, (T_wide_v)1.0f);
+        if (HELD) variance_value_held[slot] = variance_value;
+        centre_sum += due ? variance_value : (T_wide_v)0.0f;
+        CARRY(T_wide_v, centre_sum, centre_sum_levels, count);
+    });
     ADD_LEVELS(T_wide_v, centre_sum, centre_sum_levels, most_count(g->N2, 1));
     COMBINE_COLUMNS_SUM(T_wide_t, team, live, 0, 0, centre_sum);
     const T_wide_v centre = centre_sum / g->N;
     // Pass 2: variance_sum.
-    T_wide_v variance_sum = (T_wide_v)0.0f;
-    T_wide_v variance_sum_levels[3] = {(T_wide_v)0};
-    if (runs(team, 1)) {
-        EACH_STEP(team, g->N2, k, slot, due, count, {
-            T_wide_v variance_value;
-            if (HELD) {
-                variance_value = variance_value_held[slot];
-            } else {
-                const T_wide_v x_value_2 = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at, p, k * g->x_per_k), live, g->x_reach));
-                variance_value = ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_2, new_variance_converted)
-                    - new_variance_value, (T_wide_v)1.0f);
-            }
-            const T_wide_v variance_difference = variance_value - centre;
-            variance_sum += due ? variance_difference * variance_difference : (T_wide_v)0.0f;
-            CARRY(T_wide_v, variance_sum, variance_sum_levels, count);
-        });
-    }
+    T_wide_v variance_sum = (T_wide_v)0.0f, variance_sum_levels[3] = {(T_wide_v)0};
+    if (runs(team, 1)) EACH_STEP(team, g->N2, k, slot, due, count, {
+        T_wide_v variance_value;
+        if (HELD) {
+            variance_value = variance_value_held[slot];
+        } else {
+            const T_wide_v x_value_2 = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at, p, k * g->x_per_k), live, g->x_reach));
+            variance_value = ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_2, new_variance_converted) - new_variance_value,
+                (T_wide_v)1.0f);
+        }
+        const T_wide_v variance_difference = variance_value - centre;
+        variance_sum += due ? variance_difference * variance_difference : (T_wide_v)0.0f;
+        CARRY(T_wide_v, variance_sum, variance_sum_levels, count);
+    });
     ADD_LEVELS(T_wide_v, variance_sum, variance_sum_levels, most_count(g->N2, 1));
     COMBINE_COLUMNS_SUM(T_wide_t, team, live, 1, 1, variance_sum);
     if (runs(team, 2) && leads(team)) {
@@ -223,8 +207,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
         const T_wide_v new_variance_converted_2 = CAST(T_wide_v, gain);
         T_wide_v centre_choice = (T_wide_v)0.0f;
         if (seldom(any_lane(variance_test))) {
-            T_wide_v centre_sum_2 = (T_wide_v)0.0f;
-            T_wide_v centre_sum_levels_2[3] = {(T_wide_v)0};
+            T_wide_v centre_sum_2 = (T_wide_v)0.0f, centre_sum_levels_2[3] = {(T_wide_v)0};
             NO_UNROLL for (ix k = 0; k < g->N2; k++) {
                 const T_wide_v x_value_2 = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at, p, k * g->x_per_k), live, g->x_reach));
                 centre_sum_2 += ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_2, new_variance_converted) - new_variance_value,
@@ -246,8 +229,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
         if (seldom(any_lane(variance_test))) {
             T_wide_v new_variance_choice = (T_wide_v)0.0f;
             if (seldom(any_lane(variance_test))) {
-                T_wide_v new_variance_sum = (T_wide_v)0.0f;
-                T_wide_v new_variance_sum_levels[3] = {(T_wide_v)0};
+                T_wide_v new_variance_sum = (T_wide_v)0.0f, new_variance_sum_levels[3] = {(T_wide_v)0};
                 NO_UNROLL for (ix k = 0; k < g->N2; k++) {
                     const T_wide_v x_value_2 = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at, p, k * g->x_per_k), live, g->x_reach));
                     const T_wide_v new_variance_difference = ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_2,
@@ -269,24 +251,21 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
 
 #if BUILD_layer_norm_stats_split_column
 #include "frames/teams_columns_split_interior.cl"
-KERNEL(layer_norm_stats_split_column)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict average,
-    __global T_t *restrict inv_std, __global u64 *restrict workspace) {
+KERNEL(layer_norm_stats_split_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) average, OUTPUT(T_t) inv_std, OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){x, average, inv_std}, scratch, workspace, g->nest.phase < 2 ? g->nest.parts : 1);
 }
 #elif BUILD_layer_norm_stats_column
 #include "frames/teams_columns_interior.cl"
-KERNEL(layer_norm_stats_column)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict average,
-    __global T_t *restrict inv_std) {
+KERNEL(layer_norm_stats_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) average, OUTPUT(T_t) inv_std) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){x, average, inv_std}, scratch);
 }
 #elif BUILD_layer_norm_stats_general
 #include "frames/general_lanes_interior_team.cl"
-__kernel void layer_norm_stats_general(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict average,
-    __global T_t *restrict inv_std) {
+__kernel void layer_norm_stats_general(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) average, OUTPUT(T_t) inv_std) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, average, inv_std});
 }

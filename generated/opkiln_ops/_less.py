@@ -66,10 +66,10 @@ class LessOp(Op):
 OP = LessOp
 
 DIGESTS = {
-    "_less.cl": "2c8d4f11bc6c67b557e428c19e88884227ddf8942c2820009b7617af4e32819d",
+    "_less.cl": "0df2b58bc53265c63a71ce5a1ef2de8cf56f8e83897bf1f5c6bbdc3f05c363ac",
     "frames/transpose.cl": "eb4d48e90d95965cba571b5e7c1cc33e3a87abc150f314fdb1ef6068a2fcea4c",
     "frames/map_returns.cl": "0b74836467bc44fa521ee6a20395477ab93f1ffd72155462b7ccd031947a76bf",
     "frames/general_lanes_returns.cl": "3b88a6afd2916cddf74583eaeead370bcd7db8e2b82b3f31db082a5dbdddf820",
-    "prelude.cl": "355ad23f0265e033a78fa814df6669fd27822624ec60958684b2c328a8dd01e5",
+    "prelude.cl": "6b46e236578598e18060f8bad9668ccd1d94975cd77a7c70c28f0cbf3445ef31",
     "specs/logic.op": "78ea6d855b67a10bd5711b9f20d518305f9d02a897d473059f049a8408a047df",
 }

@@ -66,10 +66,10 @@ class LessEqualOp(Op):
 OP = LessEqualOp
 
 DIGESTS = {
-    "_less_equal.cl": "a66b0dfb35da529d2ddaf8f150d1d9fc3fe959754c4249c0bc5a5de30cbb9f60",
+    "_less_equal.cl": "a2026a88e621af23b82c910692b333e82d09217d65c10a6957b6860a6817b2fc",
     "frames/transpose.cl": "eb4d48e90d95965cba571b5e7c1cc33e3a87abc150f314fdb1ef6068a2fcea4c",
     "frames/map_returns.cl": "0b74836467bc44fa521ee6a20395477ab93f1ffd72155462b7ccd031947a76bf",
     "frames/general_lanes_returns.cl": "3b88a6afd2916cddf74583eaeead370bcd7db8e2b82b3f31db082a5dbdddf820",
-    "prelude.cl": "355ad23f0265e033a78fa814df6669fd27822624ec60958684b2c328a8dd01e5",
+    "prelude.cl": "6b46e236578598e18060f8bad9668ccd1d94975cd77a7c70c28f0cbf3445ef31",
     "specs/logic.op": "78ea6d855b67a10bd5711b9f20d518305f9d02a897d473059f049a8408a047df",
 }

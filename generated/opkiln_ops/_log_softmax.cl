@@ -28,7 +28,7 @@ typedef struct SLOT {
     SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT T_wide_t beta; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest;
     Form y_at, x_at;
     Reach x_reach, y_reach;
-    ix N, y_per_n, host, x_per_n;
+    ix N, y_per_n, beta_below_one, x_per_n;
 } Geometry;
 typedef struct { __global const T_t *x; __global T_t *y; } Buffers;
 
@@ -39,46 +39,39 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     const ix skew = skew_of(&g->y_at, p);
     // Pass 1: top.
     RUNNING(T_wide_t) top_so_far = (RUNNING(T_wide_t))(LOWEST(T_wide_t));
-    if (runs(team, 0)) {
-        EACH_VECTOR(team, g->N, skew, n, live, slot, due, count, {
-            const T_wide_v x_value = DEQUANTIZE(T_v, READ(T_t, data.x, along_row(&g->x_at, p, n, g->x_per_n, 0), live, g->x_reach),
-                g->x_scale, g->x_zero_point);
-            if (GPU && HELD) x_value_held[slot] = x_value;
-            TAKE_MAX(T_wide_t, top_so_far, x_value, live, due);
-        });
-    }
+    if (runs(team, 0)) EACH_VECTOR(team, g->N, skew, n, live, slot, due, count, {
+        const T_wide_v x_value = DEQUANTIZE(T_v, READ(T_t, data.x, along_row(&g->x_at, p, n, g->x_per_n, 0), live, g->x_reach), g->x_scale,
+            g->x_zero_point);
+        if (GPU && HELD) x_value_held[slot] = x_value;
+        TAKE_MAX(T_wide_t, top_so_far, x_value, live, due);
+    });
     T_wide_t top;
     FINISH_MAX(T_wide_t, top, top_so_far);
     COMBINE_ROW_MAX(T_wide_t, team, 0, 0, top);
-    const T_mixed_t part = g->host != 0 ? (!IS(T_t, f16) && (T_wide_t)1.0f / (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30))
-        < ABS(T_wide_t, top) ? CONVERT(T_mixed_t, T_wide_t, (T_wide_t)0.5f) : (T_mixed_t)1) : (T_mixed_t)1;
+    const T_mixed_t part = g->beta_below_one != 0 ? (!IS(T_t, f16) && (T_wide_t)1.0f / (IS(T_t, f64) ? REAL(T_wide_t, 1e-290)
+        : REAL(T_wide_t, 1e-30)) < ABS(T_wide_t, top) ? CONVERT(T_mixed_t, T_wide_t, (T_wide_t)0.5f) : (T_mixed_t)1) : (T_mixed_t)1;
     const T_wide_t y_choice = part < (T_mixed_t)1 ? (T_wide_t)2.0f * g->beta : g->beta;
     const T_wide_t y_converted = (T_wide_t)part;
     const T_wide_t y_negated = -ROUNDED_PRODUCT(T_wide_t, top, y_converted);
     // Pass 2: others, ties.
-    RUNNING(T_wide_t) others_so_far = (RUNNING(T_wide_t))0.0f;
-    RUNNING(T_wide_t) others_levels[3] = {(RUNNING(T_wide_t))0};
-    RUNNING(T_wide_t) ties_so_far = (RUNNING(T_wide_t))0.0f;
-    RUNNING(T_wide_t) ties_levels[3] = {(RUNNING(T_wide_t))0};
-    if (IS_FLOAT(T_t) && runs(team, 1)) {
-        EACH_VECTOR(team, g->N, skew, n, live, slot, due, count, {
-            FETCH_NEXT_ROW(T_t, data.x, &g->x_at, p, n);
-            T_wide_v x_value;
-            if (GPU && HELD) {
-                x_value = x_value_held[slot];
-            } else {
-                const T_v x_read = READ(T_t, data.x, along_row(&g->x_at, p, n, g->x_per_n, 0), live, g->x_reach);
-                x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
-            }
-            const truth_v ties_test = MASK(x_value == top);
-            const T_wide_v others_difference = x_value - top;
-            TAKE_SUM(T_wide_t, others_so_far, SELECT(T_wide_v, ties_test, others_difference, EXP(T_wide_v, g->beta * others_difference)),
-                live, due);
-            CARRY(RUNNING(T_wide_t), others_so_far, others_levels, count);
-            TAKE_SUM(T_wide_t, ties_so_far, CONVERT(T_wide_v, truth_v, ties_test), live, due);
-            CARRY(RUNNING(T_wide_t), ties_so_far, ties_levels, count);
-        });
-    }
+    RUNNING(T_wide_t) others_so_far = (RUNNING(T_wide_t))0.0f, others_levels[3] = {(RUNNING(T_wide_t))0};
+    RUNNING(T_wide_t) ties_so_far = (RUNNING(T_wide_t))0.0f, ties_levels[3] = {(RUNNING(T_wide_t))0};
+    if (IS_FLOAT(T_t) && runs(team, 1)) EACH_VECTOR(team, g->N, skew, n, live, slot, due, count, {
+        FETCH_NEXT_ROW(T_t, data.x, &g->x_at, p, n);
+        T_wide_v x_value;
+        if (GPU && HELD) {
+            x_value = x_value_held[slot];
+        } else {
+            const T_v x_read = READ(T_t, data.x, along_row(&g->x_at, p, n, g->x_per_n, 0), live, g->x_reach);
+            x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
+        }
+        const T_wide_v others_difference = x_value - top;
+        TAKE_SUM(T_wide_t, others_so_far, SELECT(T_wide_v, MASK(x_value == top), others_difference,
+            EXP(T_wide_v, g->beta * others_difference)), live, due);
+        CARRY(RUNNING(T_wide_t), others_so_far, others_levels, count);
+        TAKE_SUM(T_wide_t, ties_so_far, CONVERT(T_wide_v, truth_v, MASK(x_value == top)), live, due);
+        CARRY(RUNNING(T_wide_t), ties_so_far, ties_levels, count);
+    });
     ADD_LEVELS(RUNNING(T_wide_t), others_so_far, others_levels, most_count(g->N, VEC));
     T_wide_t others;
     FINISH_SUM(T_wide_t, others, others_so_far);
@@ -88,21 +81,18 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     FINISH_SUM(T_wide_t, ties, ties_so_far);
     if (IS_FLOAT(T_t)) COMBINE_ROW_SUM(T_wide_t, team, 1, 2, ties);
     // Pass 3: total.
-    RUNNING(T_wide_t) total_so_far = (RUNNING(T_wide_t))0.0f;
-    RUNNING(T_wide_t) total_levels[3] = {(RUNNING(T_wide_t))0};
-    if (!IS_FLOAT(T_t) && runs(team, 2)) {
-        EACH_VECTOR(team, g->N, skew, n, live, slot, due, count, {
-            T_wide_v x_value;
-            if (GPU && HELD) {
-                x_value = x_value_held[slot];
-            } else {
-                const T_v x_read = READ(T_t, data.x, along_row(&g->x_at, p, n, g->x_per_n, 0), live, g->x_reach);
-                x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
-            }
-            TAKE_SUM(T_wide_t, total_so_far, EXP(T_wide_v, g->beta * (x_value - top)), live, due);
-            CARRY(RUNNING(T_wide_t), total_so_far, total_levels, count);
-        });
-    }
+    RUNNING(T_wide_t) total_so_far = (RUNNING(T_wide_t))0.0f, total_levels[3] = {(RUNNING(T_wide_t))0};
+    if (!IS_FLOAT(T_t) && runs(team, 2)) EACH_VECTOR(team, g->N, skew, n, live, slot, due, count, {
+        T_wide_v x_value;
+        if (GPU && HELD) {
+            x_value = x_value_held[slot];
+        } else {
+            const T_v x_read = READ(T_t, data.x, along_row(&g->x_at, p, n, g->x_per_n, 0), live, g->x_reach);
+            x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
+        }
+        TAKE_SUM(T_wide_t, total_so_far, EXP(T_wide_v, g->beta * (x_value - top)), live, due);
+        CARRY(RUNNING(T_wide_t), total_so_far, total_levels, count);
+    });
     ADD_LEVELS(RUNNING(T_wide_t), total_so_far, total_levels, most_count(g->N, VEC));
     T_wide_t total;
     FINISH_SUM(T_wide_t, total, total_so_far);
@@ -110,43 +100,40 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     const T_wide_t offset = IS_FLOAT(T_t) ? LOG1P(T_wide_t, others + (ties - (T_wide_t)1.0f)) : LOG(T_wide_t, total);
     const T_wide_t y_negated_2 = -offset;
     // The results.
-    if (runs(team, 3)) {
-        EACH_VECTOR(team, g->N, skew, n, live, slot, due, count, {
-            T_wide_v x_value;
-            if (GPU && HELD) {
-                x_value = x_value_held[slot];
-            } else {
-                const T_v x_read = READ(T_t, data.x, along_row(&g->x_at, p, n, g->x_per_n, 0), live, g->x_reach);
-                x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
-            }
-            if (due) {
-                WRITE_ROW(T_t, team, data.y, along_row(&g->y_at, p, n, g->y_per_n, 0), live, CONVERT_SCALED(T_v, T_wide_v,
-                    MULTIPLY_ADD(T_wide_v, (T_wide_v)y_choice, MULTIPLY_ADD(T_wide_v, x_value, (T_wide_v)y_converted, (T_wide_v)y_negated),
-                    (T_wide_v)y_negated_2), g->y_scale, g->y_zero_point));
-            }
-        });
-    }
+    if (runs(team, 3)) EACH_VECTOR(team, g->N, skew, n, live, slot, due, count, {
+        T_wide_v x_value;
+        if (GPU && HELD) {
+            x_value = x_value_held[slot];
+        } else {
+            const T_v x_read = READ(T_t, data.x, along_row(&g->x_at, p, n, g->x_per_n, 0), live, g->x_reach);
+            x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
+        }
+        if (due) {
+            WRITE_ROW(T_t, team, data.y, along_row(&g->y_at, p, n, g->y_per_n, 0), live, CONVERT_SCALED(T_v, T_wide_v,
+                MULTIPLY_ADD(T_wide_v, (T_wide_v)y_choice, MULTIPLY_ADD(T_wide_v, x_value, (T_wide_v)y_converted, (T_wide_v)y_negated),
+                (T_wide_v)y_negated_2), g->y_scale, g->y_zero_point));
+        }
+    });
 }
 
 #define Result T_t
 #if BUILD_log_softmax_short_rows
 #include "frames/short_rows.cl"
-KERNEL(log_softmax_short_rows)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y) {
+KERNEL(log_softmax_short_rows)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     __local T_t staged[STAGED_LENGTH] ALIGNED(32);
     run(g, (Buffers){x, y}, y, &g->y_at, staged);
 }
 #elif BUILD_log_softmax_split_row
 #include "frames/teams_split.cl"
-KERNEL(log_softmax_split_row)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y,
-    __global u64 *restrict workspace) {
+KERNEL(log_softmax_split_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y, OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP] ALIGNED(32);
     run(g, (Buffers){x, y}, scratch, workspace, g->nest.parts);
 }
 #elif BUILD_log_softmax_row
 #include "frames/teams.cl"
-KERNEL(log_softmax_row)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y) {
+KERNEL(log_softmax_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP] ALIGNED(32);
     run(g, (Buffers){x, y}, scratch);
@@ -160,96 +147,84 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
     T_wide_v x_value_held[HELD_LENGTH];
     // Pass 1: top.
     T_wide_v top = (T_wide_v)(LOWEST(T_wide_t));
-    if (runs(team, 0)) {
-        EACH_STEP(team, g->N, n, slot, due, count, {
-            const T_wide_v x_value = DEQUANTIZE(T_v, READ(T_t, data.x, across(&g->x_at, p, n * g->x_per_n), live, g->x_reach), g->x_scale,
-                g->x_zero_point);
-            if (HELD) x_value_held[slot] = x_value;
-            if (due) top = MAX(T_wide_v, top, x_value);
-        });
-    }
+    if (runs(team, 0)) EACH_STEP(team, g->N, n, slot, due, count, {
+        const T_wide_v x_value = DEQUANTIZE(T_v, READ(T_t, data.x, across(&g->x_at, p, n * g->x_per_n), live, g->x_reach), g->x_scale,
+            g->x_zero_point);
+        if (HELD) x_value_held[slot] = x_value;
+        if (due) top = MAX(T_wide_v, top, x_value);
+    });
     COMBINE_COLUMNS_MAX(T_wide_t, team, live, 0, 0, top);
-    const T_mixed_v part = g->host != 0 ? SELECT(T_mixed_v, EVERY(!IS(T_t, f16))
+    const T_mixed_v part = g->beta_below_one != 0 ? SELECT(T_mixed_v, EVERY(!IS(T_t, f16))
         & MASK((T_wide_t)1.0f / (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) < ABS(T_wide_v, top)),
         (T_mixed_v)(CONVERT(T_mixed_t, T_wide_t, (T_wide_t)0.5f)), (T_mixed_v)1) : (T_mixed_v)1;
     const T_wide_v y_choice = SELECT(T_wide_v, MASK(part < (T_mixed_t)1), (T_wide_v)((T_wide_t)2.0f * g->beta), (T_wide_v)(g->beta));
     const T_wide_v y_converted = CAST(T_wide_v, part);
     const T_wide_v y_negated = -ROUNDED_PRODUCT(T_wide_v, top, y_converted);
     // Pass 2: others, ties.
-    T_wide_v others = (T_wide_v)0.0f;
-    T_wide_v others_levels[3] = {(T_wide_v)0};
-    T_wide_v ties = (T_wide_v)0.0f;
-    T_wide_v ties_levels[3] = {(T_wide_v)0};
-    if (IS_FLOAT(T_t) && runs(team, 1)) {
-        EACH_STEP(team, g->N, n, slot, due, count, {
-            T_wide_v x_value;
-            if (HELD) {
-                x_value = x_value_held[slot];
-            } else {
-                const T_v x_read = READ(T_t, data.x, across(&g->x_at, p, n * g->x_per_n), live, g->x_reach);
-                x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
-            }
-            const truth_v ties_test = MASK(x_value == top);
-            const T_wide_v others_difference = x_value - top;
-            others += due ? SELECT(T_wide_v, ties_test, others_difference, EXP(T_wide_v, g->beta * others_difference)) : (T_wide_v)0.0f;
-            CARRY(T_wide_v, others, others_levels, count);
-            ties += due ? CONVERT(T_wide_v, truth_v, ties_test) : (T_wide_v)0.0f;
-            CARRY(T_wide_v, ties, ties_levels, count);
-        });
-    }
+    T_wide_v others = (T_wide_v)0.0f, others_levels[3] = {(T_wide_v)0};
+    T_wide_v ties = (T_wide_v)0.0f, ties_levels[3] = {(T_wide_v)0};
+    if (IS_FLOAT(T_t) && runs(team, 1)) EACH_STEP(team, g->N, n, slot, due, count, {
+        T_wide_v x_value;
+        if (HELD) {
+            x_value = x_value_held[slot];
+        } else {
+            const T_v x_read = READ(T_t, data.x, across(&g->x_at, p, n * g->x_per_n), live, g->x_reach);
+            x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
+        }
+        const T_wide_v others_difference = x_value - top;
+        others += due ? SELECT(T_wide_v, MASK(x_value == top), others_difference, EXP(T_wide_v, g->beta * others_difference))
+            : (T_wide_v)0.0f;
+        CARRY(T_wide_v, others, others_levels, count);
+        ties += due ? CONVERT(T_wide_v, truth_v, MASK(x_value == top)) : (T_wide_v)0.0f;
+        CARRY(T_wide_v, ties, ties_levels, count);
+    });
     ADD_LEVELS(T_wide_v, others, others_levels, most_count(g->N, 1));
     if (IS_FLOAT(T_t)) COMBINE_COLUMNS_SUM(T_wide_t, team, live, 1, 1, others);
     ADD_LEVELS(T_wide_v, ties, ties_levels, most_count(g->N, 1));
     if (IS_FLOAT(T_t)) COMBINE_COLUMNS_SUM(T_wide_t, team, live, 1, 2, ties);
     // Pass 3: total.
-    T_wide_v total = (T_wide_v)0.0f;
-    T_wide_v total_levels[3] = {(T_wide_v)0};
-    if (!IS_FLOAT(T_t) && runs(team, 2)) {
-        EACH_STEP(team, g->N, n, slot, due, count, {
-            T_wide_v x_value;
-            if (HELD) {
-                x_value = x_value_held[slot];
-            } else {
-                const T_v x_read = READ(T_t, data.x, across(&g->x_at, p, n * g->x_per_n), live, g->x_reach);
-                x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
-            }
-            total += due ? EXP(T_wide_v, g->beta * (x_value - top)) : (T_wide_v)0.0f;
-            CARRY(T_wide_v, total, total_levels, count);
-        });
-    }
+    T_wide_v total = (T_wide_v)0.0f, total_levels[3] = {(T_wide_v)0};
+    if (!IS_FLOAT(T_t) && runs(team, 2)) EACH_STEP(team, g->N, n, slot, due, count, {
+        T_wide_v x_value;
+        if (HELD) {
+            x_value = x_value_held[slot];
+        } else {
+            const T_v x_read = READ(T_t, data.x, across(&g->x_at, p, n * g->x_per_n), live, g->x_reach);
+            x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
+        }
+        total += due ? EXP(T_wide_v, g->beta * (x_value - top)) : (T_wide_v)0.0f;
+        CARRY(T_wide_v, total, total_levels, count);
+    });
     ADD_LEVELS(T_wide_v, total, total_levels, most_count(g->N, 1));
     if (!IS_FLOAT(T_t)) COMBINE_COLUMNS_SUM(T_wide_t, team, live, 2, 3, total);
     const T_wide_v offset = IS_FLOAT(T_t) ? LOG1P(T_wide_v, others + (ties - (T_wide_t)1.0f)) : LOG(T_wide_v, total);
     const T_wide_v y_negated_2 = -offset;
     // The results.
-    if (runs(team, 3)) {
-        EACH_STEP(team, g->N, n, slot, due, count, {
-            T_wide_v x_value;
-            if (HELD) {
-                x_value = x_value_held[slot];
-            } else {
-                const T_v x_read = READ(T_t, data.x, across(&g->x_at, p, n * g->x_per_n), live, g->x_reach);
-                x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
-            }
-            if (due) {
-                WRITE(T_t, data.y, across(&g->y_at, p, n * g->y_per_n), live, CONVERT_SCALED(T_v, T_wide_v, MULTIPLY_ADD(T_wide_v, y_choice,
-                    MULTIPLY_ADD(T_wide_v, x_value, y_converted, y_negated), y_negated_2), g->y_scale, g->y_zero_point));
-            }
-        });
-    }
+    if (runs(team, 3)) EACH_STEP(team, g->N, n, slot, due, count, {
+        T_wide_v x_value;
+        if (HELD) {
+            x_value = x_value_held[slot];
+        } else {
+            const T_v x_read = READ(T_t, data.x, across(&g->x_at, p, n * g->x_per_n), live, g->x_reach);
+            x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
+        }
+        if (due) {
+            WRITE(T_t, data.y, across(&g->y_at, p, n * g->y_per_n), live, CONVERT_SCALED(T_v, T_wide_v, MULTIPLY_ADD(T_wide_v, y_choice,
+                MULTIPLY_ADD(T_wide_v, x_value, y_converted, y_negated), y_negated_2), g->y_scale, g->y_zero_point));
+        }
+    });
 }
 
 #if BUILD_log_softmax_split_column
 #include "frames/teams_columns_split.cl"
-KERNEL(log_softmax_split_column)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y,
-    __global u64 *restrict workspace) {
+KERNEL(log_softmax_split_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y, OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){x, y}, scratch, workspace, g->nest.parts);
 }
 #elif BUILD_log_softmax_column
 #include "frames/teams_columns.cl"
-KERNEL(log_softmax_column)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y) {
+KERNEL(log_softmax_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){x, y}, scratch);
@@ -264,7 +239,7 @@ typedef struct SLOT {
     SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT T_wide_t beta; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest;
     Form y_at, x_at, x_at_2;
     Reach x_reach, y_reach;
-    ix host, y_per_n, host_2, N, x_per_k;
+    ix x_size, y_per_n, beta_below_one, N, x_per_k;
 } Geometry;
 typedef struct { __global const T_t *x; __global T_t *y; } Buffers;
 
@@ -275,15 +250,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
         const T_wide_t x_value = DEQUANTIZE(T_t, data.x[form_at(&g->x_at, p) + k * g->x_per_k], g->x_scale, g->x_zero_point);
         top = MAX(T_wide_t, top, x_value);
     }
-    const T_mixed_t part = g->host_2 != 0 ? (!IS(T_t, f16) && (T_wide_t)1.0f / (IS(T_t, f64) ? REAL(T_wide_t, 1e-290)
+    const T_mixed_t part = g->beta_below_one != 0 ? (!IS(T_t, f16) && (T_wide_t)1.0f / (IS(T_t, f64) ? REAL(T_wide_t, 1e-290)
         : REAL(T_wide_t, 1e-30)) < ABS(T_wide_t, top) ? CONVERT(T_mixed_t, T_wide_t, (T_wide_t)0.5f) : (T_mixed_t)1) : (T_mixed_t)1;
     const T_wide_t y_choice = part < (T_mixed_t)1 ? (T_wide_t)2.0f * g->beta : g->beta;
     const T_wide_t y_converted = (T_wide_t)part;
     const T_wide_t y_negated = -ROUNDED_PRODUCT(T_wide_t, top, y_converted);
     T_wide_t offset;
     if (IS_FLOAT(T_t)) {
-        T_wide_t others = (T_wide_t)0.0f;
-        T_wide_t others_levels[3] = {(T_wide_t)0};
+        T_wide_t others = (T_wide_t)0.0f, others_levels[3] = {(T_wide_t)0};
         for (ix k = 0; k < g->N; k++) {
             const T_wide_t x_value = DEQUANTIZE(T_t, data.x[form_at(&g->x_at, p) + k * g->x_per_k], g->x_scale, g->x_zero_point);
             const T_wide_t others_difference = x_value - top;
@@ -291,8 +265,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
             CARRY(T_wide_t, others, others_levels, (k + 1));
         }
         ADD_LEVELS(T_wide_t, others, others_levels, g->N);
-        T_wide_t ties = (T_wide_t)0.0f;
-        T_wide_t ties_levels[3] = {(T_wide_t)0};
+        T_wide_t ties = (T_wide_t)0.0f, ties_levels[3] = {(T_wide_t)0};
         for (ix k = 0; k < g->N; k++) {
             const T_wide_t x_value = DEQUANTIZE(T_t, data.x[form_at(&g->x_at, p) + k * g->x_per_k], g->x_scale, g->x_zero_point);
             ties += CONVERT(T_wide_t, truth, x_value == top);
@@ -301,8 +274,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
         ADD_LEVELS(T_wide_t, ties, ties_levels, g->N);
         offset = LOG1P(T_wide_t, others + (ties - (T_wide_t)1.0f));
     } else {
-        T_wide_t total = (T_wide_t)0.0f;
-        T_wide_t total_levels[3] = {(T_wide_t)0};
+        T_wide_t total = (T_wide_t)0.0f, total_levels[3] = {(T_wide_t)0};
         for (ix k = 0; k < g->N; k++) {
             const T_wide_t x_value = DEQUANTIZE(T_t, data.x[form_at(&g->x_at, p) + k * g->x_per_k], g->x_scale, g->x_zero_point);
             total += EXP(T_wide_t, g->beta * (x_value - top));
@@ -312,7 +284,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
         offset = LOG(T_wide_t, total);
     }
     const T_wide_t y_negated_2 = -offset;
-    for (ix n = 0; n < g->host; n++) {
+    for (ix n = 0; n < g->x_size; n++) {
         const T_wide_t x_value = DEQUANTIZE(T_t, data.x[form_at(&g->x_at_2, p) + n * g->x_per_k], g->x_scale, g->x_zero_point);
         data.y[form_at(&g->y_at, p) + n * g->y_per_n] = CONVERT_SCALED(T_t, T_wide_t, MULTIPLY_ADD(T_wide_t, y_choice,
             MULTIPLY_ADD(T_wide_t, x_value, y_converted, y_negated), y_negated_2), g->y_scale, g->y_zero_point);
@@ -320,7 +292,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
 }
 
 #include "frames/general.cl"
-__kernel void log_softmax_general(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y) {
+__kernel void log_softmax_general(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, y});
 }

@@ -23,7 +23,7 @@
 // ======== y ========
 #if BUILD_logical_and_transpose || BUILD_logical_and_map || BUILD_logical_and_general
 typedef struct SLOT { Nest nest; Form y_at, a_at, b_at; Reach a_reach, b_reach, y_reach; } Geometry;
-typedef struct { __global const T_t *a; __global const T_t *b; __global T_t *y; } Buffers;
+typedef struct { __global const T_t *a, *b; __global T_t *y; } Buffers;
 
 // Gives y for `live` points from p on.
 INLINE T_v compute(const Geometry *g, Buffers data, Point p, i32 live) {
@@ -36,22 +36,20 @@ INLINE T_v compute(const Geometry *g, Buffers data, Point p, i32 live) {
 #define Result T_t
 #if BUILD_logical_and_transpose
 #include "frames/transpose.cl"
-KERNEL(logical_and_transpose)(GIVEN_GEOMETRY given, __global const T_t *restrict a, __global const T_t *restrict b,
-    __global T_t *restrict y) {
+KERNEL(logical_and_transpose)(GIVEN_GEOMETRY given, INPUT(T_t) a, INPUT(T_t) b, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     __local T_t tile[TILE_LENGTH] ALIGNED(32);
     run(g, (Buffers){a, b, y}, y, &g->y_at, tile);
 }
 #elif BUILD_logical_and_map
 #include "frames/map_returns.cl"
-KERNEL(logical_and_map)(GIVEN_GEOMETRY given, __global const T_t *restrict a, __global const T_t *restrict b, __global T_t *restrict y) {
+KERNEL(logical_and_map)(GIVEN_GEOMETRY given, INPUT(T_t) a, INPUT(T_t) b, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){a, b, y}, y, &g->y_at);
 }
 #elif BUILD_logical_and_general
 #include "frames/general_lanes_returns.cl"
-__kernel void logical_and_general(GIVEN_GEOMETRY given, __global const T_t *restrict a, __global const T_t *restrict b,
-    __global T_t *restrict y) {
+__kernel void logical_and_general(GIVEN_GEOMETRY given, INPUT(T_t) a, INPUT(T_t) b, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){a, b, y}, y, &g->y_at);
 }

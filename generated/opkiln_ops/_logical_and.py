@@ -65,10 +65,10 @@ class LogicalAndOp(Op):
 OP = LogicalAndOp
 
 DIGESTS = {
-    "_logical_and.cl": "aa776665ee84dae9a725d4cc4078338d263c16e73bb01fdc2f3f9cd75d92dbbe",
+    "_logical_and.cl": "f0c21a6a8808aae733abf40f1da9472f3f0dc02ac058b64e964cbd68dd6ebd32",
     "frames/transpose.cl": "eb4d48e90d95965cba571b5e7c1cc33e3a87abc150f314fdb1ef6068a2fcea4c",
     "frames/map_returns.cl": "0b74836467bc44fa521ee6a20395477ab93f1ffd72155462b7ccd031947a76bf",
     "frames/general_lanes_returns.cl": "3b88a6afd2916cddf74583eaeead370bcd7db8e2b82b3f31db082a5dbdddf820",
-    "prelude.cl": "355ad23f0265e033a78fa814df6669fd27822624ec60958684b2c328a8dd01e5",
+    "prelude.cl": "6b46e236578598e18060f8bad9668ccd1d94975cd77a7c70c28f0cbf3445ef31",
     "specs/logic.op": "78ea6d855b67a10bd5711b9f20d518305f9d02a897d473059f049a8408a047df",
 }

@@ -33,30 +33,25 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     const ix skew = skew_of(&g->y_at, p);
     const T_wide_t power_abs = ABS(T_wide_t, g->eps);
     // Pass 1: total.
-    RUNNING(T_wide_t) total_so_far = (RUNNING(T_wide_t))0.0f;
-    RUNNING(T_wide_t) total_levels[3] = {(RUNNING(T_wide_t))0};
-    if ((ix)OPT_p <= 2 && runs(team, 0)) {
-        EACH_VECTOR(team, g->N, skew, n, live, slot, due, count, {
-            FETCH_NEXT_ROW(T_t, data.x, &g->x_at, p, n);
-            const T_wide_v own = WIDEN(T_v, READ(T_t, data.x, along_row(&g->x_at, p, n, g->x_per_n, 0), live, g->x_reach));
-            const T_wide_v unit_abs = ABS(T_wide_v, own);
-            TAKE_SUM(T_wide_t, total_so_far, ((ix)OPT_p == 1 ? unit_abs : (ix)OPT_p == 2 ? own * own : POW(T_wide_v, unit_abs,
-                (T_wide_v)((T_wide_t)(ix)OPT_p))), live, due);
-            CARRY(RUNNING(T_wide_t), total_so_far, total_levels, count);
-        });
-    }
+    RUNNING(T_wide_t) total_so_far = (RUNNING(T_wide_t))0.0f, total_levels[3] = {(RUNNING(T_wide_t))0};
+    if ((ix)OPT_p <= 2 && runs(team, 0)) EACH_VECTOR(team, g->N, skew, n, live, slot, due, count, {
+        FETCH_NEXT_ROW(T_t, data.x, &g->x_at, p, n);
+        const T_wide_v own = WIDEN(T_v, READ(T_t, data.x, along_row(&g->x_at, p, n, g->x_per_n, 0), live, g->x_reach));
+        const T_wide_v unit_abs = ABS(T_wide_v, own);
+        TAKE_SUM(T_wide_t, total_so_far, ((ix)OPT_p == 1 ? unit_abs : (ix)OPT_p == 2 ? own * own : POW(T_wide_v, unit_abs,
+            (T_wide_v)((T_wide_t)(ix)OPT_p))), live, due);
+        CARRY(RUNNING(T_wide_t), total_so_far, total_levels, count);
+    });
     ADD_LEVELS(RUNNING(T_wide_t), total_so_far, total_levels, most_count(g->N, VEC));
     T_wide_t total;
     FINISH_SUM(T_wide_t, total, total_so_far);
     if ((ix)OPT_p <= 2) COMBINE_ROW_SUM(T_wide_t, team, 0, 0, total);
     // Pass 2: unit_max.
     RUNNING(T_wide_t) unit_max_so_far = (RUNNING(T_wide_t))(LOWEST(T_wide_t));
-    if ((ix)OPT_p > 2 && runs(team, 1)) {
-        EACH_VECTOR(team, g->N, skew, n, live, slot, due, count, {
-            const T_wide_v own = WIDEN(T_v, READ(T_t, data.x, along_row(&g->x_at, p, n, g->x_per_n, 0), live, g->x_reach));
-            TAKE_MAX(T_wide_t, unit_max_so_far, ABS(T_wide_v, own), live, due);
-        });
-    }
+    if ((ix)OPT_p > 2 && runs(team, 1)) EACH_VECTOR(team, g->N, skew, n, live, slot, due, count, {
+        const T_wide_v own = WIDEN(T_v, READ(T_t, data.x, along_row(&g->x_at, p, n, g->x_per_n, 0), live, g->x_reach));
+        TAKE_MAX(T_wide_t, unit_max_so_far, ABS(T_wide_v, own), live, due);
+    });
     T_wide_t unit_max;
     FINISH_MAX(T_wide_t, unit_max, unit_max_so_far);
     if ((ix)OPT_p > 2) COMBINE_ROW_MAX(T_wide_t, team, 1, 1, unit_max);
@@ -67,16 +62,15 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     const T_mixed_t gain = gained_test ? CONVERT(T_mixed_t, T_wide_t, power < (T_wide_t)1.0f
         ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f) : IS(T_t, f64)
         ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f) : (T_mixed_t)1;
-    const T_wide_t y_converted = (T_wide_t)gain;
+    const T_wide_t reciprocal_converted = (T_wide_t)gain;
     T_wide_t gained_choice = total;
     if (seldom(gained_test)) {
         T_wide_t gained_choice_2 = (T_wide_t)0.0f;
         if (seldom(gained_test)) {
-            T_wide_t gained_sum = (T_wide_t)0.0f;
-            T_wide_t gained_sum_levels[3] = {(T_wide_t)0};
+            T_wide_t gained_sum = (T_wide_t)0.0f, gained_sum_levels[3] = {(T_wide_t)0};
             NO_UNROLL for (ix n = 0; n < g->N; n++) {
                 const T_wide_t own = WIDEN(T_t, data.x[form_at(&g->x_at, p) + n * g->x_per_n]);
-                const T_wide_t gained_product = own * y_converted;
+                const T_wide_t gained_product = own * reciprocal_converted;
                 const T_wide_t gained_abs = ABS(T_wide_t, gained_product);
                 gained_sum += (ix)OPT_p == 1 ? gained_abs : (ix)OPT_p == 2 ? gained_product * gained_product : POW(T_wide_t, gained_abs,
                     (T_wide_t)(ix)OPT_p);
@@ -89,68 +83,61 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     }
     const T_wide_t gained = (ix)OPT_p == 1 ? gained_choice : (ix)OPT_p == 2 ? SQRT(T_wide_t, gained_choice) : POW(T_wide_t, gained_choice,
         (T_wide_t)1.0f / (T_wide_t)(ix)OPT_p);
-    const T_wide_t y_max = MAX(T_wide_t, gained, g->eps * y_converted);
-    const T_wide_t y_abs = ABS(T_wide_t, y_max);
-    const T_wide_t y_choice = (T_wide_t)0x1p100f < y_abs ? (T_wide_t)0x1p-64f : y_abs < (T_wide_t)0x1p-100f ? (T_wide_t)0x1p64f
+    const T_wide_t reciprocal_max = MAX(T_wide_t, gained, g->eps * reciprocal_converted);
+    const T_wide_t magnitude = ABS(T_wide_t, reciprocal_max);
+    const T_wide_t scale = (T_wide_t)0x1p100f < magnitude ? (T_wide_t)0x1p-64f : magnitude < (T_wide_t)0x1p-100f ? (T_wide_t)0x1p64f
         : (T_wide_t)1.0f;
-    const T_wide_t y_ratio = (T_wide_t)1.0f / (y_max * y_choice);
+    const T_wide_t reciprocal = (T_wide_t)1.0f / (reciprocal_max * scale);
     const T_wide_t unit = (T_wide_t)0.0f < unit_max && unit_max < (T_wide_t)INFINITY ? unit_max : (T_wide_t)1.0f;
     // Pass 3: units_sum.
-    RUNNING(T_wide_t) units_sum_so_far = (RUNNING(T_wide_t))0.0f;
-    RUNNING(T_wide_t) units_sum_levels[3] = {(RUNNING(T_wide_t))0};
-    if ((ix)OPT_p > 2 && runs(team, 2)) {
-        EACH_VECTOR(team, g->N, skew, n, live, slot, due, count, {
-            const T_wide_v own = WIDEN(T_v, READ(T_t, data.x, along_row(&g->x_at, p, n, g->x_per_n, 0), live, g->x_reach));
-            const T_wide_v y_ratio_2 = own / unit;
-            const T_wide_v units_abs = ABS(T_wide_v, y_ratio_2);
-            TAKE_SUM(T_wide_t, units_sum_so_far, ((ix)OPT_p == 1 ? units_abs : (ix)OPT_p == 2 ? y_ratio_2 * y_ratio_2
-                : POW(T_wide_v, units_abs, (T_wide_v)((T_wide_t)(ix)OPT_p))), live, due);
-            CARRY(RUNNING(T_wide_t), units_sum_so_far, units_sum_levels, count);
-        });
-    }
+    RUNNING(T_wide_t) units_sum_so_far = (RUNNING(T_wide_t))0.0f, units_sum_levels[3] = {(RUNNING(T_wide_t))0};
+    if ((ix)OPT_p > 2 && runs(team, 2)) EACH_VECTOR(team, g->N, skew, n, live, slot, due, count, {
+        const T_wide_v own = WIDEN(T_v, READ(T_t, data.x, along_row(&g->x_at, p, n, g->x_per_n, 0), live, g->x_reach));
+        const T_wide_v y_ratio = own / unit;
+        const T_wide_v units_abs = ABS(T_wide_v, y_ratio);
+        TAKE_SUM(T_wide_t, units_sum_so_far, ((ix)OPT_p == 1 ? units_abs : (ix)OPT_p == 2 ? y_ratio * y_ratio : POW(T_wide_v, units_abs,
+            (T_wide_v)((T_wide_t)(ix)OPT_p))), live, due);
+        CARRY(RUNNING(T_wide_t), units_sum_so_far, units_sum_levels, count);
+    });
     ADD_LEVELS(RUNNING(T_wide_t), units_sum_so_far, units_sum_levels, most_count(g->N, VEC));
     T_wide_t units_sum;
     FINISH_SUM(T_wide_t, units_sum, units_sum_so_far);
     if ((ix)OPT_p > 2) COMBINE_ROW_SUM(T_wide_t, team, 2, 2, units_sum);
     const T_wide_t units = (ix)OPT_p == 1 ? units_sum : (ix)OPT_p == 2 ? SQRT(T_wide_t, units_sum) : POW(T_wide_t, units_sum,
         (T_wide_t)1.0f / (T_wide_t)(ix)OPT_p);
-    const T_wide_t y_max_2 = MAX(T_wide_t, units, g->eps / unit);
-    const T_wide_t y_abs_2 = ABS(T_wide_t, y_max_2);
-    const T_wide_t y_choice_2 = (T_wide_t)0x1p100f < y_abs_2 ? (T_wide_t)0x1p-64f : y_abs_2 < (T_wide_t)0x1p-100f ? (T_wide_t)0x1p64f
+    const T_wide_t reciprocal_max_2 = MAX(T_wide_t, units, g->eps / unit);
+    // A divisor near the end of the range is scaled, so that its reciprocal is normal.
+    const T_wide_t magnitude_2 = ABS(T_wide_t, reciprocal_max_2);
+    const T_wide_t scale_2 = (T_wide_t)0x1p100f < magnitude_2 ? (T_wide_t)0x1p-64f : magnitude_2 < (T_wide_t)0x1p-100f ? (T_wide_t)0x1p64f
         : (T_wide_t)1.0f;
-    const T_wide_t y_ratio_2 = (T_wide_t)1.0f / (y_max_2 * y_choice_2);
+    const T_wide_t reciprocal_2 = (T_wide_t)1.0f / (reciprocal_max_2 * scale_2);
     // The results.
-    if (runs(team, 3)) {
-        EACH_VECTOR(team, g->N, skew, n, live, slot, due, count, {
-            const T_wide_v own = WIDEN(T_v, READ(T_t, data.x, along_row(&g->x_at, p, n, g->x_per_n, 0), live, g->x_reach));
-            const T_wide_v y_choice_3 = (ix)OPT_p <= 2 ? ROUNDED_PRODUCT(T_wide_v, own * y_converted * y_choice, (T_wide_v)y_ratio)
-                : ROUNDED_PRODUCT(T_wide_v, own / unit * y_choice_2, (T_wide_v)y_ratio_2);
-            if (due) {
-                WRITE_ROW(T_t, team, data.y, along_row(&g->y_at, p, n, g->y_per_n, 0), live, CONVERT(T_v, T_wide_v, y_choice_3));
-            }
-        });
-    }
+    if (runs(team, 3)) EACH_VECTOR(team, g->N, skew, n, live, slot, due, count, {
+        const T_wide_v own = WIDEN(T_v, READ(T_t, data.x, along_row(&g->x_at, p, n, g->x_per_n, 0), live, g->x_reach));
+        const T_wide_v y_choice = (ix)OPT_p <= 2 ? ROUNDED_PRODUCT(T_wide_v, own * reciprocal_converted * scale, (T_wide_v)reciprocal)
+            : ROUNDED_PRODUCT(T_wide_v, own / unit * scale_2, (T_wide_v)reciprocal_2);
+        if (due) WRITE_ROW(T_t, team, data.y, along_row(&g->y_at, p, n, g->y_per_n, 0), live, CONVERT(T_v, T_wide_v, y_choice));
+    });
 }
 
 #define Result T_t
 #if BUILD_lp_norm_short_rows
 #include "frames/short_rows.cl"
-KERNEL(lp_norm_short_rows)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y) {
+KERNEL(lp_norm_short_rows)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     __local T_t staged[STAGED_LENGTH] ALIGNED(32);
     run(g, (Buffers){x, y}, y, &g->y_at, staged);
 }
 #elif BUILD_lp_norm_split_row
 #include "frames/teams_split.cl"
-KERNEL(lp_norm_split_row)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y,
-    __global u64 *restrict workspace) {
+KERNEL(lp_norm_split_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y, OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP] ALIGNED(32);
     run(g, (Buffers){x, y}, scratch, workspace, g->nest.parts);
 }
 #elif BUILD_lp_norm_row
 #include "frames/teams.cl"
-KERNEL(lp_norm_row)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y) {
+KERNEL(lp_norm_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP] ALIGNED(32);
     run(g, (Buffers){x, y}, scratch);
@@ -163,27 +150,22 @@ KERNEL(lp_norm_row)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __glob
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team team) {
     const T_wide_t power_abs = ABS(T_wide_t, g->eps);
     // Pass 1: total.
-    T_wide_v total = (T_wide_v)0.0f;
-    T_wide_v total_levels[3] = {(T_wide_v)0};
-    if ((ix)OPT_p <= 2 && runs(team, 0)) {
-        EACH_STEP(team, g->N, n, slot, due, count, {
-            const T_wide_v own = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at, p, n * g->x_per_n), live, g->x_reach));
-            const T_wide_v unit_abs = ABS(T_wide_v, own);
-            total += due ? ((ix)OPT_p == 1 ? unit_abs : (ix)OPT_p == 2 ? own * own : POW(T_wide_v, unit_abs,
-                (T_wide_v)((T_wide_t)(ix)OPT_p))) : (T_wide_v)0.0f;
-            CARRY(T_wide_v, total, total_levels, count);
-        });
-    }
+    T_wide_v total = (T_wide_v)0.0f, total_levels[3] = {(T_wide_v)0};
+    if ((ix)OPT_p <= 2 && runs(team, 0)) EACH_STEP(team, g->N, n, slot, due, count, {
+        const T_wide_v own = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at, p, n * g->x_per_n), live, g->x_reach));
+        const T_wide_v unit_abs = ABS(T_wide_v, own);
+        total += due ? ((ix)OPT_p == 1 ? unit_abs : (ix)OPT_p == 2 ? own * own : POW(T_wide_v, unit_abs, (T_wide_v)((T_wide_t)(ix)OPT_p)))
+            : (T_wide_v)0.0f;
+        CARRY(T_wide_v, total, total_levels, count);
+    });
     ADD_LEVELS(T_wide_v, total, total_levels, most_count(g->N, 1));
     if ((ix)OPT_p <= 2) COMBINE_COLUMNS_SUM(T_wide_t, team, live, 0, 0, total);
     // Pass 2: unit_max.
     T_wide_v unit_max = (T_wide_v)(LOWEST(T_wide_t));
-    if ((ix)OPT_p > 2 && runs(team, 1)) {
-        EACH_STEP(team, g->N, n, slot, due, count, {
-            const T_wide_v own = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at, p, n * g->x_per_n), live, g->x_reach));
-            if (due) unit_max = MAX(T_wide_v, unit_max, ABS(T_wide_v, own));
-        });
-    }
+    if ((ix)OPT_p > 2 && runs(team, 1)) EACH_STEP(team, g->N, n, slot, due, count, {
+        const T_wide_v own = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at, p, n * g->x_per_n), live, g->x_reach));
+        if (due) unit_max = MAX(T_wide_v, unit_max, ABS(T_wide_v, own));
+    });
     if ((ix)OPT_p > 2) COMBINE_COLUMNS_MAX(T_wide_t, team, live, 1, 1, unit_max);
     const T_wide_v power = MAX(T_wide_v, total, (T_wide_v)((ix)OPT_p == 1 ? power_abs : (ix)OPT_p == 2 ? g->eps * g->eps
         : POW(T_wide_t, power_abs, (T_wide_t)(ix)OPT_p)));
@@ -193,16 +175,15 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
     const T_mixed_v gain = SELECT(T_mixed_v, gained_test, CONVERT(T_mixed_v, T_wide_v, SELECT(T_wide_v, MASK(power < (T_wide_t)1.0f),
         (T_wide_v)(IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f),
         (T_wide_v)(IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f))), (T_mixed_v)1);
-    const T_wide_v y_converted = CAST(T_wide_v, gain);
+    const T_wide_v reciprocal_converted = CAST(T_wide_v, gain);
     T_wide_v gained_choice = total;
     if (seldom(any_lane(gained_test))) {
         T_wide_v gained_choice_2 = (T_wide_v)0.0f;
         if (seldom(any_lane(gained_test))) {
-            T_wide_v gained_sum = (T_wide_v)0.0f;
-            T_wide_v gained_sum_levels[3] = {(T_wide_v)0};
+            T_wide_v gained_sum = (T_wide_v)0.0f, gained_sum_levels[3] = {(T_wide_v)0};
             NO_UNROLL for (ix n = 0; n < g->N; n++) {
                 const T_wide_v own = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at, p, n * g->x_per_n), live, g->x_reach));
-                const T_wide_v gained_product = own * y_converted;
+                const T_wide_v gained_product = own * reciprocal_converted;
                 const T_wide_v gained_abs = ABS(T_wide_v, gained_product);
                 gained_sum += (ix)OPT_p == 1 ? gained_abs : (ix)OPT_p == 2 ? gained_product * gained_product : POW(T_wide_v, gained_abs,
                     (T_wide_v)((T_wide_t)(ix)OPT_p));
@@ -215,58 +196,52 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
     }
     const T_wide_v gained = (ix)OPT_p == 1 ? gained_choice : (ix)OPT_p == 2 ? SQRT(T_wide_v, gained_choice) : POW(T_wide_v, gained_choice,
         (T_wide_v)((T_wide_t)1.0f / (T_wide_t)(ix)OPT_p));
-    const T_wide_v y_max = MAX(T_wide_v, gained, g->eps * y_converted);
-    const T_wide_v y_abs = ABS(T_wide_v, y_max);
-    const T_wide_v y_choice = SELECT(T_wide_v, MASK((T_wide_t)0x1p100f < y_abs), (T_wide_v)0x1p-64f,
-        SELECT(T_wide_v, MASK(y_abs < (T_wide_t)0x1p-100f), (T_wide_v)0x1p64f, (T_wide_v)1.0f));
-    const T_wide_v y_ratio = (T_wide_t)1.0f / (y_max * y_choice);
+    const T_wide_v reciprocal_max = MAX(T_wide_v, gained, g->eps * reciprocal_converted);
+    const T_wide_v magnitude = ABS(T_wide_v, reciprocal_max);
+    const T_wide_v scale = SELECT(T_wide_v, MASK((T_wide_t)0x1p100f < magnitude), (T_wide_v)0x1p-64f,
+        SELECT(T_wide_v, MASK(magnitude < (T_wide_t)0x1p-100f), (T_wide_v)0x1p64f, (T_wide_v)1.0f));
+    const T_wide_v reciprocal = (T_wide_t)1.0f / (reciprocal_max * scale);
     const T_wide_v unit = SELECT(T_wide_v, MASK((T_wide_t)0.0f < unit_max) & MASK(unit_max < (T_wide_t)INFINITY), unit_max, (T_wide_v)1.0f);
     // Pass 3: units_sum.
-    T_wide_v units_sum = (T_wide_v)0.0f;
-    T_wide_v units_sum_levels[3] = {(T_wide_v)0};
-    if ((ix)OPT_p > 2 && runs(team, 2)) {
-        EACH_STEP(team, g->N, n, slot, due, count, {
-            const T_wide_v own = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at, p, n * g->x_per_n), live, g->x_reach));
-            const T_wide_v y_ratio_2 = own / unit;
-            const T_wide_v units_abs = ABS(T_wide_v, y_ratio_2);
-            units_sum += due ? ((ix)OPT_p == 1 ? units_abs : (ix)OPT_p == 2 ? y_ratio_2 * y_ratio_2 : POW(T_wide_v, units_abs,
-                (T_wide_v)((T_wide_t)(ix)OPT_p))) : (T_wide_v)0.0f;
-            CARRY(T_wide_v, units_sum, units_sum_levels, count);
-        });
-    }
+    T_wide_v units_sum = (T_wide_v)0.0f, units_sum_levels[3] = {(T_wide_v)0};
+    if ((ix)OPT_p > 2 && runs(team, 2)) EACH_STEP(team, g->N, n, slot, due, count, {
+        const T_wide_v own = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at, p, n * g->x_per_n), live, g->x_reach));
+        const T_wide_v y_ratio = own / unit;
+        const T_wide_v units_abs = ABS(T_wide_v, y_ratio);
+        units_sum += due ? ((ix)OPT_p == 1 ? units_abs : (ix)OPT_p == 2 ? y_ratio * y_ratio : POW(T_wide_v, units_abs,
+            (T_wide_v)((T_wide_t)(ix)OPT_p))) : (T_wide_v)0.0f;
+        CARRY(T_wide_v, units_sum, units_sum_levels, count);
+    });
     ADD_LEVELS(T_wide_v, units_sum, units_sum_levels, most_count(g->N, 1));
     if ((ix)OPT_p > 2) COMBINE_COLUMNS_SUM(T_wide_t, team, live, 2, 2, units_sum);
     const T_wide_v units = (ix)OPT_p == 1 ? units_sum : (ix)OPT_p == 2 ? SQRT(T_wide_v, units_sum) : POW(T_wide_v, units_sum,
         (T_wide_v)((T_wide_t)1.0f / (T_wide_t)(ix)OPT_p));
-    const T_wide_v y_max_2 = MAX(T_wide_v, units, g->eps / unit);
-    const T_wide_v y_abs_2 = ABS(T_wide_v, y_max_2);
-    const T_wide_v y_choice_2 = SELECT(T_wide_v, MASK((T_wide_t)0x1p100f < y_abs_2), (T_wide_v)0x1p-64f,
-        SELECT(T_wide_v, MASK(y_abs_2 < (T_wide_t)0x1p-100f), (T_wide_v)0x1p64f, (T_wide_v)1.0f));
-    const T_wide_v y_ratio_2 = (T_wide_t)1.0f / (y_max_2 * y_choice_2);
+    const T_wide_v reciprocal_max_2 = MAX(T_wide_v, units, g->eps / unit);
+    // A divisor near the end of the range is scaled, so that its reciprocal is normal.
+    const T_wide_v magnitude_2 = ABS(T_wide_v, reciprocal_max_2);
+    const T_wide_v scale_2 = SELECT(T_wide_v, MASK((T_wide_t)0x1p100f < magnitude_2), (T_wide_v)0x1p-64f,
+        SELECT(T_wide_v, MASK(magnitude_2 < (T_wide_t)0x1p-100f), (T_wide_v)0x1p64f, (T_wide_v)1.0f));
+    const T_wide_v reciprocal_2 = (T_wide_t)1.0f / (reciprocal_max_2 * scale_2);
     // The results.
-    if (runs(team, 3)) {
-        EACH_STEP(team, g->N, n, slot, due, count, {
-            const T_wide_v own = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at, p, n * g->x_per_n), live, g->x_reach));
-            if (due) {
-                WRITE(T_t, data.y, across(&g->y_at, p, n * g->y_per_n), live, CONVERT(T_v, T_wide_v, (ix)OPT_p <= 2
-                    ? ROUNDED_PRODUCT(T_wide_v, own * y_converted * y_choice, y_ratio) : ROUNDED_PRODUCT(T_wide_v, own / unit * y_choice_2,
-                    y_ratio_2)));
-            }
-        });
-    }
+    if (runs(team, 3)) EACH_STEP(team, g->N, n, slot, due, count, {
+        const T_wide_v own = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at, p, n * g->x_per_n), live, g->x_reach));
+        if (due) {
+            WRITE(T_t, data.y, across(&g->y_at, p, n * g->y_per_n), live, CONVERT(T_v, T_wide_v, (ix)OPT_p <= 2 ? ROUNDED_PRODUCT(T_wide_v,
+                own * reciprocal_converted * scale, reciprocal) : ROUNDED_PRODUCT(T_wide_v, own / unit * scale_2, reciprocal_2)));
+        }
+    });
 }
 
 #if BUILD_lp_norm_split_column
 #include "frames/teams_columns_split.cl"
-KERNEL(lp_norm_split_column)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y,
-    __global u64 *restrict workspace) {
+KERNEL(lp_norm_split_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y, OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){x, y}, scratch, workspace, g->nest.parts);
 }
 #elif BUILD_lp_norm_column
 #include "frames/teams_columns.cl"
-KERNEL(lp_norm_column)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y) {
+KERNEL(lp_norm_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){x, y}, scratch);
@@ -281,14 +256,13 @@ typedef struct SLOT {
     SLOT T_wide_t eps; SLOT Nest nest;
     Form y_at, x_at, x_at_2;
     Reach x_reach, y_reach;
-    ix host, y_per_n, x_per_n, N;
+    ix x_size, y_per_n, x_per_n, N;
 } Geometry;
 typedef struct { __global const T_t *x; __global T_t *y; } Buffers;
 
 // Writes y at the point p.
 INLINE void compute(const Geometry *g, Buffers data, Point p) {
-    T_wide_t total = (T_wide_t)0.0f;
-    T_wide_t total_levels[3] = {(T_wide_t)0};
+    T_wide_t total = (T_wide_t)0.0f, total_levels[3] = {(T_wide_t)0};
     for (ix k = 0; k < g->N; k++) {
         const T_wide_t x_value = WIDEN(T_t, data.x[form_at(&g->x_at_2, p) + k * g->x_per_n]);
         const T_wide_t total_abs = ABS(T_wide_t, x_value);
@@ -309,8 +283,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
     if (seldom(gained_test)) {
         T_wide_t gained_choice_2 = (T_wide_t)0.0f;
         if (seldom(gained_test)) {
-            T_wide_t gained_sum = (T_wide_t)0.0f;
-            T_wide_t gained_sum_levels[3] = {(T_wide_t)0};
+            T_wide_t gained_sum = (T_wide_t)0.0f, gained_sum_levels[3] = {(T_wide_t)0};
             NO_UNROLL for (ix k = 0; k < g->N; k++) {
                 const T_wide_t x_value = WIDEN(T_t, data.x[form_at(&g->x_at_2, p) + k * g->x_per_n]);
                 const T_wide_t gained_product = x_value * y_converted;
@@ -333,8 +306,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
         unit_max = MAX(T_wide_t, unit_max, ABS(T_wide_t, x_value));
     }
     const T_wide_t unit = (T_wide_t)0.0f < unit_max && unit_max < (T_wide_t)INFINITY ? unit_max : (T_wide_t)1.0f;
-    T_wide_t units_sum = (T_wide_t)0.0f;
-    T_wide_t units_sum_levels[3] = {(T_wide_t)0};
+    T_wide_t units_sum = (T_wide_t)0.0f, units_sum_levels[3] = {(T_wide_t)0};
     for (ix k = 0; k < g->N; k++) {
         const T_wide_t x_value = WIDEN(T_t, data.x[form_at(&g->x_at_2, p) + k * g->x_per_n]);
         const T_wide_t units_ratio = x_value / unit;
@@ -347,7 +319,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
     const T_wide_t units = (ix)OPT_p == 1 ? units_sum : (ix)OPT_p == 2 ? SQRT(T_wide_t, units_sum) : POW(T_wide_t, units_sum,
         (T_wide_t)1.0f / (T_wide_t)(ix)OPT_p);
     const T_wide_t y_max_2 = MAX(T_wide_t, units, g->eps / unit);
-    for (ix n = 0; n < g->host; n++) {
+    for (ix n = 0; n < g->x_size; n++) {
         const T_wide_t own = WIDEN(T_t, data.x[form_at(&g->x_at, p) + n * g->x_per_n]);
         data.y[form_at(&g->y_at, p) + n * g->y_per_n] = CONVERT(T_t, T_wide_t, (ix)OPT_p <= 2 ? own * y_converted / y_max : own / unit
             / y_max_2);
@@ -355,7 +327,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
 }
 
 #include "frames/general.cl"
-__kernel void lp_norm_general(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y) {
+__kernel void lp_norm_general(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, y});
 }

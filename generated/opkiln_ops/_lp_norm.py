@@ -93,14 +93,14 @@ class LpNormOp(Op):
 OP = LpNormOp
 
 DIGESTS = {
-    "_lp_norm.cl": "57558929ba43b04f8d1b2ebfd262a5db92966ad19df4d1c1b9b1d4dffb40da13",
+    "_lp_norm.cl": "027a180e45371de19e93d0a9e98a8f6150a1096f7900437489a6e64f32bfa17f",
     "frames/short_rows.cl": "eb5ed16e70d64534c4d5959f7f9f9bf426ba674f7a5813d0b3ed61836eb232f2",
-    "frames/teams_split.cl": "258a8782b25a6cee104fa483a7e3f8fc0ef0d8abc1e58667aab8233157f0af4c",
-    "frames/teams.cl": "ea9b27e6f296798d8807ba206c2387feb5f326b86ab17d7146f221c7306b5f48",
+    "frames/teams_split.cl": "fa890e334312701f145bc179d1882081d562dc5f2c2f6d11133f6fbae676fe87",
+    "frames/teams.cl": "78986682a20ede69997c9928a5554f7840a06ab09553936e4943dac984b186eb",
     "frames/teams_columns_split.cl": "9dd07949407305e2d0c0fdc7588cce95587ad49a4a07147ae3dade41676e5156",
     "frames/teams_columns.cl": "021213f551e240b2c9e06194abe46fb3d25b03f8c5b80ac47478121302852dac",
     "frames/general.cl": "5f33cda7f44c3eca8c6c10ae69faab376f02e50ea46b666a7c80695c4a6d32bd",
-    "prelude.cl": "355ad23f0265e033a78fa814df6669fd27822624ec60958684b2c328a8dd01e5",
+    "prelude.cl": "6b46e236578598e18060f8bad9668ccd1d94975cd77a7c70c28f0cbf3445ef31",
     "specs/normalisation.op": "99a511d800c854a9f9374ce2e82449608ad3a4773cacb5bd84a940978abeab01",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",

@@ -30,7 +30,7 @@ typedef struct SLOT {
     Form y_at, i_at, j_at, x_at;
     Box interior;
     Reach x_reach, y_reach;
-    ix pad_0, H, pad_1, W, x_per_u, my_x_per_v0;
+    ix pad_0, H, pad_1, W, x_per_u, x_per_v_step;
 } Geometry;
 typedef struct { __global const T_t *x; __global T_t *y; } Buffers;
 
@@ -44,71 +44,197 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
         for (ix vector = 0; vector < vectors; vector++) {
             const Point here = moved(p, vector * VEC, 0, layer);
-            T_wide_v total = (T_wide_v)0.0f;
-            T_wide_v total_levels[3] = {(T_wide_v)0};
+            T_wide_v total = (T_wide_v)0.0f, total_levels[3] = {(T_wide_v)0};
             UNROLL_8 for (ix u = 0; u < (ix)OPT_kernel_0; u++) {
-                const ix total_sum = top + u * (ix)OPT_dilation_0;
-                const truth total_test = (interior || 0 <= total_sum) && (interior || total_sum < g->H);
-                T_wide_v total_sum_2 = (T_wide_v)0.0f;
-                T_wide_v total_sum_levels[3] = {(T_wide_v)0};
+                const ix total_place = top + u * (ix)OPT_dilation_0;
+                const truth total_place_inside = (interior || 0 <= total_place) && (interior || total_place < g->H);
+                T_wide_v v_sum = (T_wide_v)0.0f, v_sum_levels[3] = {(T_wide_v)0};
                 UNROLL_8 for (ix v = 0; v < (ix)OPT_kernel_1; v++) {
-                    const ix total_sum_3 = left + v * (ix)OPT_dilation_1;
-                    const truth total_test_2 = total_test && ((interior || 0 <= total_sum_3) && (interior || total_sum_3 < g->W));
-                    const T_wide_v x_value = WIDEN(T_v, READ_WHEN(T_t, data.x, across(&g->x_at, here, u * g->x_per_u + v * g->my_x_per_v0),
-                        live, g->x_reach, total_test_2));
-                    const T_wide_v total_product = (total_test_2 ? x_value : (T_wide_v)0.0f) * (T_wide_t)1.0f;
+                    const ix total_place_2 = left + v * (ix)OPT_dilation_1;
+                    const truth x_inside = total_place_inside && ((interior || 0 <= total_place_2) && (interior || total_place_2 < g->W));
+                    const T_wide_v x_value = WIDEN(T_v, READ_WHEN(T_t, data.x, across(&g->x_at, here, u * g->x_per_u + v * g->x_per_v_step),
+                        live, g->x_reach, x_inside));
+                    const T_wide_v total_product = (x_inside ? x_value : (T_wide_v)0.0f) * (T_wide_t)1.0f;
                     const T_wide_v total_abs = ABS(T_wide_v, total_product);
-                    total_sum_2 += (ix)OPT_p == 1 ? total_abs : (ix)OPT_p == 2 ? total_product * total_product : POW(T_wide_v, total_abs,
+                    v_sum += (ix)OPT_p == 1 ? total_abs : (ix)OPT_p == 2 ? total_product * total_product : POW(T_wide_v, total_abs,
                         (T_wide_v)((T_wide_t)(ix)OPT_p));
-                    CARRY(T_wide_v, total_sum_2, total_sum_levels, (v + 1));
+                    CARRY(T_wide_v, v_sum, v_sum_levels, (v + 1));
                 }
-                ADD_LEVELS(T_wide_v, total_sum_2, total_sum_levels, (ix)OPT_kernel_1);
-                total += total_sum_2;
+                ADD_LEVELS(T_wide_v, v_sum, v_sum_levels, (ix)OPT_kernel_1);
+                total += v_sum;
                 CARRY(T_wide_v, total, total_levels, (u + 1));
             }
             ADD_LEVELS(T_wide_v, total, total_levels, (ix)OPT_kernel_0);
-            T_wide_v y_choice;
-            if ((ix)OPT_p == 1) {
-                y_choice = total;
-            } else if (2 < (ix)OPT_p) {
+            T_wide_v y_choice = total;
+            if ((ix)OPT_p != 1) {
+                if (2 < (ix)OPT_p) {
+                    T_wide_v unit_max = (T_wide_v)(LOWEST(T_wide_t));
+                    UNROLL_8 for (ix u = 0; u < (ix)OPT_kernel_0; u++) {
+                        const ix unit_place = top + u * (ix)OPT_dilation_0;
+                        const truth unit_place_inside = (interior || 0 <= unit_place) && (interior || unit_place < g->H);
+                        T_wide_v v_max = (T_wide_v)(LOWEST(T_wide_t));
+                        UNROLL_8 for (ix v = 0; v < (ix)OPT_kernel_1; v++) {
+                            const ix unit_place_2 = left + v * (ix)OPT_dilation_1;
+                            const truth x_inside = unit_place_inside && ((interior || 0 <= unit_place_2) && (interior || unit_place_2
+                                < g->W));
+                            const T_wide_v x_value = WIDEN(T_v,
+                                READ_WHEN(T_t, data.x, across(&g->x_at, here, u * g->x_per_u + v * g->x_per_v_step), live, g->x_reach,
+                                x_inside));
+                            v_max = MAX(T_wide_v, v_max, ABS(T_wide_v, x_inside ? x_value : (T_wide_v)0.0f));
+                        }
+                        unit_max = MAX(T_wide_v, unit_max, v_max);
+                    }
+                    const T_wide_v unit = SELECT(T_wide_v, MASK((T_wide_t)0.0f < unit_max) & MASK(unit_max < (T_wide_t)INFINITY), unit_max,
+                        (T_wide_v)1.0f);
+                    T_wide_v units = (T_wide_v)0.0f, units_levels[3] = {(T_wide_v)0};
+                    UNROLL_8 for (ix u = 0; u < (ix)OPT_kernel_0; u++) {
+                        const ix units_place = top + u * (ix)OPT_dilation_0;
+                        const truth units_place_inside = (interior || 0 <= units_place) && (interior || units_place < g->H);
+                        T_wide_v v_sum = (T_wide_v)0.0f, v_sum_levels[3] = {(T_wide_v)0};
+                        UNROLL_8 for (ix v = 0; v < (ix)OPT_kernel_1; v++) {
+                            const ix units_place_2 = left + v * (ix)OPT_dilation_1;
+                            const truth x_inside = units_place_inside && ((interior || 0 <= units_place_2) && (interior || units_place_2
+                                < g->W));
+                            const T_wide_v x_value = WIDEN(T_v,
+                                READ_WHEN(T_t, data.x, across(&g->x_at, here, u * g->x_per_u + v * g->x_per_v_step), live, g->x_reach,
+                                x_inside));
+                            const T_wide_v units_ratio = (x_inside ? x_value : (T_wide_v)0.0f) / unit;
+                            const T_wide_v units_abs = ABS(T_wide_v, units_ratio);
+                            v_sum += (ix)OPT_p == 1 ? units_abs : (ix)OPT_p == 2 ? units_ratio * units_ratio : POW(T_wide_v, units_abs,
+                                (T_wide_v)((T_wide_t)(ix)OPT_p));
+                            CARRY(T_wide_v, v_sum, v_sum_levels, (v + 1));
+                        }
+                        ADD_LEVELS(T_wide_v, v_sum, v_sum_levels, (ix)OPT_kernel_1);
+                        units += v_sum;
+                        CARRY(T_wide_v, units, units_levels, (u + 1));
+                    }
+                    ADD_LEVELS(T_wide_v, units, units_levels, (ix)OPT_kernel_0);
+                    y_choice = ((ix)OPT_p == 1 ? units : (ix)OPT_p == 2 ? SQRT(T_wide_v, units) : POW(T_wide_v, units,
+                        (T_wide_v)((T_wide_t)1.0f / (T_wide_t)(ix)OPT_p))) * unit;
+                } else {
+                    const truth_v y_test = EVERY(!IS(T_t, f16))
+                        & (MASK(total < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)))
+                        | MASK(total == (T_wide_t)INFINITY));
+                    T_wide_v y_choice_2 = SQRT(T_wide_v, total);
+                    if (seldom(any_lane(y_test))) {
+                        const T_wide_v gain = SELECT(T_wide_v, MASK(total < (T_wide_t)1.0f),
+                            (T_wide_v)(IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f),
+                            (T_wide_v)(IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f));
+                        T_wide_v gained_choice = (T_wide_v)0.0f;
+                        if (seldom(any_lane(y_test))) {
+                            T_wide_v gained_sum = (T_wide_v)0.0f, gained_sum_levels[3] = {(T_wide_v)0};
+                            NO_UNROLL for (ix u = 0; u < (ix)OPT_kernel_0; u++) {
+                                const ix gained_place = top + u * (ix)OPT_dilation_0;
+                                const truth gained_place_inside = (interior || 0 <= gained_place) && (interior || gained_place < g->H);
+                                T_wide_v v_sum = (T_wide_v)0.0f, v_sum_levels[3] = {(T_wide_v)0};
+                                NO_UNROLL for (ix v = 0; v < (ix)OPT_kernel_1; v++) {
+                                    const ix gained_place_2 = left + v * (ix)OPT_dilation_1;
+                                    const truth x_inside = gained_place_inside && ((interior || 0 <= gained_place_2)
+                                        && (interior || gained_place_2 < g->W));
+                                    const T_wide_v x_value = WIDEN(T_v,
+                                        READ_WHEN(T_t, data.x, across(&g->x_at, here, u * g->x_per_u + v * g->x_per_v_step), live,
+                                        g->x_reach, x_inside));
+                                    const T_wide_v gained_product = (x_inside ? x_value : (T_wide_v)0.0f) * gain;
+                                    v_sum += gained_product * gained_product;
+                                    CARRY(T_wide_v, v_sum, v_sum_levels, (v + 1));
+                                }
+                                ADD_LEVELS(T_wide_v, v_sum, v_sum_levels, (ix)OPT_kernel_1);
+                                gained_sum += v_sum;
+                                CARRY(T_wide_v, gained_sum, gained_sum_levels, (u + 1));
+                            }
+                            ADD_LEVELS(T_wide_v, gained_sum, gained_sum_levels, (ix)OPT_kernel_0);
+                            gained_choice = SELECT(T_wide_v, y_test, gained_sum, gained_choice);
+                        }
+                        const T_wide_v gained = SQRT(T_wide_v, gained_choice);
+                        y_choice_2 = SELECT(T_wide_v, y_test, gained / gain, y_choice_2);
+                    }
+                    y_choice = y_choice_2;
+                }
+            }
+            WRITE(T_t, data.y, across(&g->y_at, here, 0), live, CONVERT(T_v, T_wide_v, y_choice));
+        }
+    }
+}
+
+#include "frames/map_coarsened_runs_interior_repeatable.cl"
+KERNEL(lp_pool2d_stencil)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y) {
+    OPEN_GEOMETRY(g, given);
+    run(g, (Buffers){x, y});
+}
+#endif
+
+#if BUILD_lp_pool2d_stencil_masked || BUILD_lp_pool2d_general
+// Writes y for `live` points from p on.
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix layers) {
+    const ix_v i = at_lanes(&g->i_at, p);
+    const ix_v top = i * (ix)OPT_stride_0 - g->pad_0;
+    const ix_v j = at_lanes(&g->j_at, p);
+    const ix_v left = j * (ix)OPT_stride_1 - g->pad_1;
+    UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
+        const Point here = moved(p, 0, 0, layer);
+        T_wide_v total = (T_wide_v)0.0f, total_levels[3] = {(T_wide_v)0};
+        UNROLL_8 for (ix u = 0; u < (ix)OPT_kernel_0; u++) {
+            const ix_v total_place = top + u * (ix)OPT_dilation_0;
+            const truth_v total_place_inside = (EVERY(interior) | MASK(0 <= total_place)) & (EVERY(interior) | MASK(total_place < g->H));
+            T_wide_v v_sum = (T_wide_v)0.0f, v_sum_levels[3] = {(T_wide_v)0};
+            UNROLL_8 for (ix v = 0; v < (ix)OPT_kernel_1; v++) {
+                const ix_v total_place_2 = left + v * (ix)OPT_dilation_1;
+                const truth_v x_inside = total_place_inside & ((EVERY(interior) | MASK(0 <= total_place_2))
+                    & (EVERY(interior) | MASK(total_place_2 < g->W)));
+                const T_wide_v x_value = WIDEN(T_v, READ_IF(T_t, data.x, across(&g->x_at, here, u * g->x_per_u + v * g->x_per_v_step), live,
+                    g->x_reach, x_inside));
+                const T_wide_v total_product = SELECT(T_wide_v, x_inside, x_value, (T_wide_v)0.0f) * (T_wide_t)1.0f;
+                const T_wide_v total_abs = ABS(T_wide_v, total_product);
+                v_sum += (ix)OPT_p == 1 ? total_abs : (ix)OPT_p == 2 ? total_product * total_product : POW(T_wide_v, total_abs,
+                    (T_wide_v)((T_wide_t)(ix)OPT_p));
+                CARRY(T_wide_v, v_sum, v_sum_levels, (v + 1));
+            }
+            ADD_LEVELS(T_wide_v, v_sum, v_sum_levels, (ix)OPT_kernel_1);
+            total += v_sum;
+            CARRY(T_wide_v, total, total_levels, (u + 1));
+        }
+        ADD_LEVELS(T_wide_v, total, total_levels, (ix)OPT_kernel_0);
+        T_wide_v y_choice = total;
+        if ((ix)OPT_p != 1) {
+            if (2 < (ix)OPT_p) {
                 T_wide_v unit_max = (T_wide_v)(LOWEST(T_wide_t));
                 UNROLL_8 for (ix u = 0; u < (ix)OPT_kernel_0; u++) {
-                    const ix unit_sum = top + u * (ix)OPT_dilation_0;
-                    const truth unit_test = (interior || 0 <= unit_sum) && (interior || unit_sum < g->H);
-                    T_wide_v unit_max_2 = (T_wide_v)(LOWEST(T_wide_t));
+                    const ix_v unit_place = top + u * (ix)OPT_dilation_0;
+                    const truth_v unit_place_inside = (EVERY(interior) | MASK(0 <= unit_place))
+                        & (EVERY(interior) | MASK(unit_place < g->H));
+                    T_wide_v v_max = (T_wide_v)(LOWEST(T_wide_t));
                     UNROLL_8 for (ix v = 0; v < (ix)OPT_kernel_1; v++) {
-                        const ix unit_sum_2 = left + v * (ix)OPT_dilation_1;
-                        const truth unit_test_2 = unit_test && ((interior || 0 <= unit_sum_2) && (interior || unit_sum_2 < g->W));
+                        const ix_v unit_place_2 = left + v * (ix)OPT_dilation_1;
+                        const truth_v x_inside = unit_place_inside & ((EVERY(interior) | MASK(0 <= unit_place_2))
+                            & (EVERY(interior) | MASK(unit_place_2 < g->W)));
                         const T_wide_v x_value = WIDEN(T_v,
-                            READ_WHEN(T_t, data.x, across(&g->x_at, here, u * g->x_per_u + v * g->my_x_per_v0), live, g->x_reach,
-                            unit_test_2));
-                        unit_max_2 = MAX(T_wide_v, unit_max_2, ABS(T_wide_v, unit_test_2 ? x_value : (T_wide_v)0.0f));
+                            READ_IF(T_t, data.x, across(&g->x_at, here, u * g->x_per_u + v * g->x_per_v_step), live, g->x_reach, x_inside));
+                        v_max = MAX(T_wide_v, v_max, ABS(T_wide_v, SELECT(T_wide_v, x_inside, x_value, (T_wide_v)0.0f)));
                     }
-                    unit_max = MAX(T_wide_v, unit_max, unit_max_2);
+                    unit_max = MAX(T_wide_v, unit_max, v_max);
                 }
                 const T_wide_v unit = SELECT(T_wide_v, MASK((T_wide_t)0.0f < unit_max) & MASK(unit_max < (T_wide_t)INFINITY), unit_max,
                     (T_wide_v)1.0f);
-                T_wide_v units = (T_wide_v)0.0f;
-                T_wide_v units_levels[3] = {(T_wide_v)0};
+                T_wide_v units = (T_wide_v)0.0f, units_levels[3] = {(T_wide_v)0};
                 UNROLL_8 for (ix u = 0; u < (ix)OPT_kernel_0; u++) {
-                    const ix units_sum = top + u * (ix)OPT_dilation_0;
-                    const truth units_test = (interior || 0 <= units_sum) && (interior || units_sum < g->H);
-                    T_wide_v units_sum_2 = (T_wide_v)0.0f;
-                    T_wide_v units_sum_levels[3] = {(T_wide_v)0};
+                    const ix_v units_place = top + u * (ix)OPT_dilation_0;
+                    const truth_v units_place_inside = (EVERY(interior) | MASK(0 <= units_place))
+                        & (EVERY(interior) | MASK(units_place < g->H));
+                    T_wide_v v_sum = (T_wide_v)0.0f, v_sum_levels[3] = {(T_wide_v)0};
                     UNROLL_8 for (ix v = 0; v < (ix)OPT_kernel_1; v++) {
-                        const ix units_sum_3 = left + v * (ix)OPT_dilation_1;
-                        const truth units_test_2 = units_test && ((interior || 0 <= units_sum_3) && (interior || units_sum_3 < g->W));
+                        const ix_v units_place_2 = left + v * (ix)OPT_dilation_1;
+                        const truth_v x_inside = units_place_inside & ((EVERY(interior) | MASK(0 <= units_place_2))
+                            & (EVERY(interior) | MASK(units_place_2 < g->W)));
                         const T_wide_v x_value = WIDEN(T_v,
-                            READ_WHEN(T_t, data.x, across(&g->x_at, here, u * g->x_per_u + v * g->my_x_per_v0), live, g->x_reach,
-                            units_test_2));
-                        const T_wide_v units_ratio = (units_test_2 ? x_value : (T_wide_v)0.0f) / unit;
+                            READ_IF(T_t, data.x, across(&g->x_at, here, u * g->x_per_u + v * g->x_per_v_step), live, g->x_reach, x_inside));
+                        const T_wide_v units_ratio = SELECT(T_wide_v, x_inside, x_value, (T_wide_v)0.0f) / unit;
                         const T_wide_v units_abs = ABS(T_wide_v, units_ratio);
-                        units_sum_2 += (ix)OPT_p == 1 ? units_abs : (ix)OPT_p == 2 ? units_ratio * units_ratio : POW(T_wide_v, units_abs,
+                        v_sum += (ix)OPT_p == 1 ? units_abs : (ix)OPT_p == 2 ? units_ratio * units_ratio : POW(T_wide_v, units_abs,
                             (T_wide_v)((T_wide_t)(ix)OPT_p));
-                        CARRY(T_wide_v, units_sum_2, units_sum_levels, (v + 1));
+                        CARRY(T_wide_v, v_sum, v_sum_levels, (v + 1));
                     }
-                    ADD_LEVELS(T_wide_v, units_sum_2, units_sum_levels, (ix)OPT_kernel_1);
-                    units += units_sum_2;
+                    ADD_LEVELS(T_wide_v, v_sum, v_sum_levels, (ix)OPT_kernel_1);
+                    units += v_sum;
                     CARRY(T_wide_v, units, units_levels, (u + 1));
                 }
                 ADD_LEVELS(T_wide_v, units, units_levels, (ix)OPT_kernel_0);
@@ -124,26 +250,25 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                         (T_wide_v)(IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f));
                     T_wide_v gained_choice = (T_wide_v)0.0f;
                     if (seldom(any_lane(y_test))) {
-                        T_wide_v gained_sum = (T_wide_v)0.0f;
-                        T_wide_v gained_sum_levels[3] = {(T_wide_v)0};
+                        T_wide_v gained_sum = (T_wide_v)0.0f, gained_sum_levels[3] = {(T_wide_v)0};
                         NO_UNROLL for (ix u = 0; u < (ix)OPT_kernel_0; u++) {
-                            const ix gained_sum_2 = top + u * (ix)OPT_dilation_0;
-                            const truth gained_test = (interior || 0 <= gained_sum_2) && (interior || gained_sum_2 < g->H);
-                            T_wide_v gained_sum_3 = (T_wide_v)0.0f;
-                            T_wide_v gained_sum_levels_2[3] = {(T_wide_v)0};
+                            const ix_v gained_place = top + u * (ix)OPT_dilation_0;
+                            const truth_v gained_place_inside = (EVERY(interior) | MASK(0 <= gained_place))
+                                & (EVERY(interior) | MASK(gained_place < g->H));
+                            T_wide_v v_sum = (T_wide_v)0.0f, v_sum_levels[3] = {(T_wide_v)0};
                             NO_UNROLL for (ix v = 0; v < (ix)OPT_kernel_1; v++) {
-                                const ix gained_sum_4 = left + v * (ix)OPT_dilation_1;
-                                const truth gained_test_2 = gained_test && ((interior || 0 <= gained_sum_4) && (interior || gained_sum_4
-                                    < g->W));
+                                const ix_v gained_place_2 = left + v * (ix)OPT_dilation_1;
+                                const truth_v x_inside = gained_place_inside & ((EVERY(interior) | MASK(0 <= gained_place_2))
+                                    & (EVERY(interior) | MASK(gained_place_2 < g->W)));
                                 const T_wide_v x_value = WIDEN(T_v,
-                                    READ_WHEN(T_t, data.x, across(&g->x_at, here, u * g->x_per_u + v * g->my_x_per_v0), live, g->x_reach,
-                                    gained_test_2));
-                                const T_wide_v gained_product = (gained_test_2 ? x_value : (T_wide_v)0.0f) * gain;
-                                gained_sum_3 += gained_product * gained_product;
-                                CARRY(T_wide_v, gained_sum_3, gained_sum_levels_2, (v + 1));
+                                    READ_IF(T_t, data.x, across(&g->x_at, here, u * g->x_per_u + v * g->x_per_v_step), live, g->x_reach,
+                                    x_inside));
+                                const T_wide_v gained_product = SELECT(T_wide_v, x_inside, x_value, (T_wide_v)0.0f) * gain;
+                                v_sum += gained_product * gained_product;
+                                CARRY(T_wide_v, v_sum, v_sum_levels, (v + 1));
                             }
-                            ADD_LEVELS(T_wide_v, gained_sum_3, gained_sum_levels_2, (ix)OPT_kernel_1);
-                            gained_sum += gained_sum_3;
+                            ADD_LEVELS(T_wide_v, v_sum, v_sum_levels, (ix)OPT_kernel_1);
+                            gained_sum += v_sum;
                             CARRY(T_wide_v, gained_sum, gained_sum_levels, (u + 1));
                         }
                         ADD_LEVELS(T_wide_v, gained_sum, gained_sum_levels, (ix)OPT_kernel_0);
@@ -154,138 +279,6 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                 }
                 y_choice = y_choice_2;
             }
-            WRITE(T_t, data.y, across(&g->y_at, here, 0), live, CONVERT(T_v, T_wide_v, y_choice));
-        }
-    }
-}
-
-#include "frames/map_coarsened_runs_interior_repeatable.cl"
-KERNEL(lp_pool2d_stencil)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y) {
-    OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){x, y});
-}
-#endif
-
-#if BUILD_lp_pool2d_stencil_masked || BUILD_lp_pool2d_general
-// Writes y for `live` points from p on.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix layers) {
-    const ix_v i = at_lanes(&g->i_at, p);
-    const ix_v top = i * (ix)OPT_stride_0 - g->pad_0;
-    const ix_v j = at_lanes(&g->j_at, p);
-    const ix_v left = j * (ix)OPT_stride_1 - g->pad_1;
-    UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
-        const Point here = moved(p, 0, 0, layer);
-        T_wide_v total = (T_wide_v)0.0f;
-        T_wide_v total_levels[3] = {(T_wide_v)0};
-        UNROLL_8 for (ix u = 0; u < (ix)OPT_kernel_0; u++) {
-            const ix_v total_sum = top + u * (ix)OPT_dilation_0;
-            const truth_v total_test = (EVERY(interior) | MASK(0 <= total_sum)) & (EVERY(interior) | MASK(total_sum < g->H));
-            T_wide_v total_sum_2 = (T_wide_v)0.0f;
-            T_wide_v total_sum_levels[3] = {(T_wide_v)0};
-            UNROLL_8 for (ix v = 0; v < (ix)OPT_kernel_1; v++) {
-                const ix_v total_sum_3 = left + v * (ix)OPT_dilation_1;
-                const truth_v total_test_2 = total_test & ((EVERY(interior) | MASK(0 <= total_sum_3))
-                    & (EVERY(interior) | MASK(total_sum_3 < g->W)));
-                const T_wide_v x_value = WIDEN(T_v, READ_IF(T_t, data.x, across(&g->x_at, here, u * g->x_per_u + v * g->my_x_per_v0), live,
-                    g->x_reach, total_test_2));
-                const T_wide_v total_product = SELECT(T_wide_v, total_test_2, x_value, (T_wide_v)0.0f) * (T_wide_t)1.0f;
-                const T_wide_v total_abs = ABS(T_wide_v, total_product);
-                total_sum_2 += (ix)OPT_p == 1 ? total_abs : (ix)OPT_p == 2 ? total_product * total_product : POW(T_wide_v, total_abs,
-                    (T_wide_v)((T_wide_t)(ix)OPT_p));
-                CARRY(T_wide_v, total_sum_2, total_sum_levels, (v + 1));
-            }
-            ADD_LEVELS(T_wide_v, total_sum_2, total_sum_levels, (ix)OPT_kernel_1);
-            total += total_sum_2;
-            CARRY(T_wide_v, total, total_levels, (u + 1));
-        }
-        ADD_LEVELS(T_wide_v, total, total_levels, (ix)OPT_kernel_0);
-        T_wide_v y_choice;
-        if ((ix)OPT_p == 1) {
-            y_choice = total;
-        } else if (2 < (ix)OPT_p) {
-            T_wide_v unit_max = (T_wide_v)(LOWEST(T_wide_t));
-            UNROLL_8 for (ix u = 0; u < (ix)OPT_kernel_0; u++) {
-                const ix_v unit_sum = top + u * (ix)OPT_dilation_0;
-                const truth_v unit_test = (EVERY(interior) | MASK(0 <= unit_sum)) & (EVERY(interior) | MASK(unit_sum < g->H));
-                T_wide_v unit_max_2 = (T_wide_v)(LOWEST(T_wide_t));
-                UNROLL_8 for (ix v = 0; v < (ix)OPT_kernel_1; v++) {
-                    const ix_v unit_sum_2 = left + v * (ix)OPT_dilation_1;
-                    const truth_v unit_test_2 = unit_test & ((EVERY(interior) | MASK(0 <= unit_sum_2))
-                        & (EVERY(interior) | MASK(unit_sum_2 < g->W)));
-                    const T_wide_v x_value = WIDEN(T_v, READ_IF(T_t, data.x, across(&g->x_at, here, u * g->x_per_u + v * g->my_x_per_v0),
-                        live, g->x_reach, unit_test_2));
-                    unit_max_2 = MAX(T_wide_v, unit_max_2, ABS(T_wide_v, SELECT(T_wide_v, unit_test_2, x_value, (T_wide_v)0.0f)));
-                }
-                unit_max = MAX(T_wide_v, unit_max, unit_max_2);
-            }
-            const T_wide_v unit = SELECT(T_wide_v, MASK((T_wide_t)0.0f < unit_max) & MASK(unit_max < (T_wide_t)INFINITY), unit_max,
-                (T_wide_v)1.0f);
-            T_wide_v units = (T_wide_v)0.0f;
-            T_wide_v units_levels[3] = {(T_wide_v)0};
-            UNROLL_8 for (ix u = 0; u < (ix)OPT_kernel_0; u++) {
-                const ix_v units_sum = top + u * (ix)OPT_dilation_0;
-                const truth_v units_test = (EVERY(interior) | MASK(0 <= units_sum)) & (EVERY(interior) | MASK(units_sum < g->H));
-                T_wide_v units_sum_2 = (T_wide_v)0.0f;
-                T_wide_v units_sum_levels[3] = {(T_wide_v)0};
-                UNROLL_8 for (ix v = 0; v < (ix)OPT_kernel_1; v++) {
-                    const ix_v units_sum_3 = left + v * (ix)OPT_dilation_1;
-                    const truth_v units_test_2 = units_test & ((EVERY(interior) | MASK(0 <= units_sum_3))
-                        & (EVERY(interior) | MASK(units_sum_3 < g->W)));
-                    const T_wide_v x_value = WIDEN(T_v, READ_IF(T_t, data.x, across(&g->x_at, here, u * g->x_per_u + v * g->my_x_per_v0),
-                        live, g->x_reach, units_test_2));
-                    const T_wide_v units_ratio = SELECT(T_wide_v, units_test_2, x_value, (T_wide_v)0.0f) / unit;
-                    const T_wide_v units_abs = ABS(T_wide_v, units_ratio);
-                    units_sum_2 += (ix)OPT_p == 1 ? units_abs : (ix)OPT_p == 2 ? units_ratio * units_ratio : POW(T_wide_v, units_abs,
-                        (T_wide_v)((T_wide_t)(ix)OPT_p));
-                    CARRY(T_wide_v, units_sum_2, units_sum_levels, (v + 1));
-                }
-                ADD_LEVELS(T_wide_v, units_sum_2, units_sum_levels, (ix)OPT_kernel_1);
-                units += units_sum_2;
-                CARRY(T_wide_v, units, units_levels, (u + 1));
-            }
-            ADD_LEVELS(T_wide_v, units, units_levels, (ix)OPT_kernel_0);
-            y_choice = ((ix)OPT_p == 1 ? units : (ix)OPT_p == 2 ? SQRT(T_wide_v, units) : POW(T_wide_v, units,
-                (T_wide_v)((T_wide_t)1.0f / (T_wide_t)(ix)OPT_p))) * unit;
-        } else {
-            const truth_v y_test = EVERY(!IS(T_t, f16)) & (MASK(total < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)))
-                | MASK(total == (T_wide_t)INFINITY));
-            T_wide_v y_choice_2 = SQRT(T_wide_v, total);
-            if (seldom(any_lane(y_test))) {
-                const T_wide_v gain = SELECT(T_wide_v, MASK(total < (T_wide_t)1.0f),
-                    (T_wide_v)(IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f),
-                    (T_wide_v)(IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f));
-                T_wide_v gained_choice = (T_wide_v)0.0f;
-                if (seldom(any_lane(y_test))) {
-                    T_wide_v gained_sum = (T_wide_v)0.0f;
-                    T_wide_v gained_sum_levels[3] = {(T_wide_v)0};
-                    NO_UNROLL for (ix u = 0; u < (ix)OPT_kernel_0; u++) {
-                        const ix_v gained_sum_2 = top + u * (ix)OPT_dilation_0;
-                        const truth_v gained_test = (EVERY(interior) | MASK(0 <= gained_sum_2))
-                            & (EVERY(interior) | MASK(gained_sum_2 < g->H));
-                        T_wide_v gained_sum_3 = (T_wide_v)0.0f;
-                        T_wide_v gained_sum_levels_2[3] = {(T_wide_v)0};
-                        NO_UNROLL for (ix v = 0; v < (ix)OPT_kernel_1; v++) {
-                            const ix_v gained_sum_4 = left + v * (ix)OPT_dilation_1;
-                            const truth_v gained_test_2 = gained_test & ((EVERY(interior) | MASK(0 <= gained_sum_4))
-                                & (EVERY(interior) | MASK(gained_sum_4 < g->W)));
-                            const T_wide_v x_value = WIDEN(T_v,
-                                READ_IF(T_t, data.x, across(&g->x_at, here, u * g->x_per_u + v * g->my_x_per_v0), live, g->x_reach,
-                                gained_test_2));
-                            const T_wide_v gained_product = SELECT(T_wide_v, gained_test_2, x_value, (T_wide_v)0.0f) * gain;
-                            gained_sum_3 += gained_product * gained_product;
-                            CARRY(T_wide_v, gained_sum_3, gained_sum_levels_2, (v + 1));
-                        }
-                        ADD_LEVELS(T_wide_v, gained_sum_3, gained_sum_levels_2, (ix)OPT_kernel_1);
-                        gained_sum += gained_sum_3;
-                        CARRY(T_wide_v, gained_sum, gained_sum_levels, (u + 1));
-                    }
-                    ADD_LEVELS(T_wide_v, gained_sum, gained_sum_levels, (ix)OPT_kernel_0);
-                    gained_choice = SELECT(T_wide_v, y_test, gained_sum, gained_choice);
-                }
-                const T_wide_v gained = SQRT(T_wide_v, gained_choice);
-                y_choice_2 = SELECT(T_wide_v, y_test, gained / gain, y_choice_2);
-            }
-            y_choice = y_choice_2;
         }
         WRITE(T_t, data.y, across(&g->y_at, here, 0), live, CONVERT(T_v, T_wide_v, y_choice));
     }
@@ -293,13 +286,13 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
 
 #if BUILD_lp_pool2d_stencil_masked
 #include "frames/map_coarsened_interior_repeatable.cl"
-KERNEL(lp_pool2d_stencil_masked)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y) {
+KERNEL(lp_pool2d_stencil_masked)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, y});
 }
 #elif BUILD_lp_pool2d_general
 #include "frames/general_lanes_coarsened_interior.cl"
-__kernel void lp_pool2d_general(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y) {
+__kernel void lp_pool2d_general(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, y});
 }

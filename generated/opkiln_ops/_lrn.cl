@@ -28,7 +28,7 @@ typedef struct SLOT {
     Form y_at, p_at, q_at, r_at, x_at, x_at_2;
     Box interior;
     Reach x_reach, y_reach;
-    ix P, Q, R, my_x_per_t0, x_per_u, my_x_per_v0;
+    ix P, Q, R, x_per_t_step, x_per_u, x_per_v_step;
 } Geometry;
 typedef struct { __global const T_t *x; __global T_t *y; } Buffers;
 
@@ -41,42 +41,40 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
         : (ix)OPT_size;
     const T_wide_t c = OPT_scaled ? g->alpha / (T_wide_t)(window * window_2 * window_3) : g->alpha;
     const ix p2 = form_at(&g->p_at, p);
-    const ix gained_difference = p2 - FLOORDIV(ix, window - 1, 2);
+    const ix gained_place = p2 - FLOORDIV(ix, window - 1, 2);
     const ix q = form_at(&g->q_at, p);
-    const ix gained_difference_2 = q - FLOORDIV(ix, window_2 - 1, 2);
+    const ix gained_place_2 = q - FLOORDIV(ix, window_2 - 1, 2);
     const ix r = form_at(&g->r_at, p);
-    const ix gained_difference_3 = r - FLOORDIV(ix, window_3 - 1, 2);
+    const ix gained_place_3 = r - FLOORDIV(ix, window_3 - 1, 2);
     UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
         for (ix vector = 0; vector < vectors; vector++) {
             const Point here = moved(p, vector * VEC, 0, layer);
-            T_wide_v squares = (T_wide_v)0.0f;
-            T_wide_v squares_levels[3] = {(T_wide_v)0};
+            T_wide_v squares = (T_wide_v)0.0f, squares_levels[3] = {(T_wide_v)0};
             for (ix t = 0; t < window; t++) {
-                const ix squares_sum = gained_difference + t;
-                const truth squares_test = (interior || 0 <= squares_sum) && (interior || squares_sum < g->P);
-                T_wide_v squares_sum_2 = (T_wide_v)0.0f;
-                T_wide_v squares_sum_levels[3] = {(T_wide_v)0};
+                const ix squares_place = gained_place + t;
+                const truth squares_place_inside = (interior || 0 <= squares_place) && (interior || squares_place < g->P);
+                T_wide_v u_sum = (T_wide_v)0.0f, u_sum_levels[3] = {(T_wide_v)0};
                 UNROLL_8 for (ix u = 0; u < window_2; u++) {
-                    const ix squares_sum_3 = gained_difference_2 + u;
-                    const truth squares_test_2 = squares_test && ((interior || 0 <= squares_sum_3) && (interior || squares_sum_3 < g->Q));
-                    T_wide_v squares_sum_4 = (T_wide_v)0.0f;
-                    T_wide_v squares_sum_levels_2[3] = {(T_wide_v)0};
+                    const ix squares_place_2 = gained_place_2 + u;
+                    const truth squares_place_inside_2 = squares_place_inside && ((interior || 0 <= squares_place_2)
+                        && (interior || squares_place_2 < g->Q));
+                    T_wide_v v_sum = (T_wide_v)0.0f, v_sum_levels[3] = {(T_wide_v)0};
                     UNROLL_8 for (ix v = 0; v < window_3; v++) {
-                        const ix squares_sum_5 = gained_difference_3 + v;
-                        const truth squares_test_3 = squares_test_2 && ((interior || 0 <= squares_sum_5) && (interior || squares_sum_5
+                        const ix squares_place_3 = gained_place_3 + v;
+                        const truth x_inside = squares_place_inside_2 && ((interior || 0 <= squares_place_3) && (interior || squares_place_3
                             < g->R));
-                        const T_wide_v x_value = WIDEN(T_v, READ_WHEN(T_t, data.x, across(&g->x_at, here, t * g->my_x_per_t0 + u
-                            * g->x_per_u + v * g->my_x_per_v0), live, g->x_reach, squares_test_3));
-                        const T_wide_v squares_product = (squares_test_3 ? x_value : (T_wide_v)0.0f) * (T_wide_t)1.0f;
-                        squares_sum_4 += squares_product * squares_product;
-                        CARRY(T_wide_v, squares_sum_4, squares_sum_levels_2, (v + 1));
+                        const T_wide_v x_value = WIDEN(T_v, READ_WHEN(T_t, data.x, across(&g->x_at, here, t * g->x_per_t_step + u
+                            * g->x_per_u + v * g->x_per_v_step), live, g->x_reach, x_inside));
+                        const T_wide_v squares_product = (x_inside ? x_value : (T_wide_v)0.0f) * (T_wide_t)1.0f;
+                        v_sum += squares_product * squares_product;
+                        CARRY(T_wide_v, v_sum, v_sum_levels, (v + 1));
                     }
-                    ADD_LEVELS(T_wide_v, squares_sum_4, squares_sum_levels_2, window_3);
-                    squares_sum_2 += squares_sum_4;
-                    CARRY(T_wide_v, squares_sum_2, squares_sum_levels, (u + 1));
+                    ADD_LEVELS(T_wide_v, v_sum, v_sum_levels, window_3);
+                    u_sum += v_sum;
+                    CARRY(T_wide_v, u_sum, u_sum_levels, (u + 1));
                 }
-                ADD_LEVELS(T_wide_v, squares_sum_2, squares_sum_levels, window_2);
-                squares += squares_sum_2;
+                ADD_LEVELS(T_wide_v, u_sum, u_sum_levels, window_2);
+                squares += u_sum;
                 CARRY(T_wide_v, squares, squares_levels, (t + 1));
             }
             ADD_LEVELS(T_wide_v, squares, squares_levels, window);
@@ -94,35 +92,32 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                     (T_wide_v)(IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f)));
                 T_wide_v gained_choice = (T_wide_v)0.0f;
                 if (seldom(any_lane(y_test))) {
-                    T_wide_v gained_sum = (T_wide_v)0.0f;
-                    T_wide_v gained_sum_levels[3] = {(T_wide_v)0};
+                    T_wide_v gained_sum = (T_wide_v)0.0f, gained_sum_levels[3] = {(T_wide_v)0};
                     NO_UNROLL for (ix t = 0; t < window; t++) {
-                        const ix gained_sum_2 = gained_difference + t;
-                        const truth gained_test = (interior || 0 <= gained_sum_2) && (interior || gained_sum_2 < g->P);
-                        T_wide_v gained_sum_3 = (T_wide_v)0.0f;
-                        T_wide_v gained_sum_levels_2[3] = {(T_wide_v)0};
+                        const ix gained_place_4 = gained_place + t;
+                        const truth gained_place_inside = (interior || 0 <= gained_place_4) && (interior || gained_place_4 < g->P);
+                        T_wide_v u_sum = (T_wide_v)0.0f, u_sum_levels[3] = {(T_wide_v)0};
                         NO_UNROLL for (ix u = 0; u < window_2; u++) {
-                            const ix gained_sum_4 = gained_difference_2 + u;
-                            const truth gained_test_2 = gained_test && ((interior || 0 <= gained_sum_4) && (interior || gained_sum_4
-                                < g->Q));
-                            T_wide_v gained_sum_5 = (T_wide_v)0.0f;
-                            T_wide_v gained_sum_levels_3[3] = {(T_wide_v)0};
+                            const ix gained_place_5 = gained_place_2 + u;
+                            const truth gained_place_inside_2 = gained_place_inside && ((interior || 0 <= gained_place_5)
+                                && (interior || gained_place_5 < g->Q));
+                            T_wide_v v_sum = (T_wide_v)0.0f, v_sum_levels[3] = {(T_wide_v)0};
                             NO_UNROLL for (ix v = 0; v < window_3; v++) {
-                                const ix gained_sum_6 = gained_difference_3 + v;
-                                const truth gained_test_3 = gained_test_2 && ((interior || 0 <= gained_sum_6) && (interior || gained_sum_6
-                                    < g->R));
-                                const T_wide_v x_value_2 = WIDEN(T_v, READ_WHEN(T_t, data.x, across(&g->x_at, here, t * g->my_x_per_t0 + u
-                                    * g->x_per_u + v * g->my_x_per_v0), live, g->x_reach, gained_test_3));
-                                const T_wide_v gained_product = (gained_test_3 ? x_value_2 : (T_wide_v)0.0f) * gain;
-                                gained_sum_5 += gained_product * gained_product;
-                                CARRY(T_wide_v, gained_sum_5, gained_sum_levels_3, (v + 1));
+                                const ix gained_place_6 = gained_place_3 + v;
+                                const truth x_inside = gained_place_inside_2 && ((interior || 0 <= gained_place_6)
+                                    && (interior || gained_place_6 < g->R));
+                                const T_wide_v x_value_2 = WIDEN(T_v, READ_WHEN(T_t, data.x, across(&g->x_at, here, t * g->x_per_t_step + u
+                                    * g->x_per_u + v * g->x_per_v_step), live, g->x_reach, x_inside));
+                                const T_wide_v gained_product = (x_inside ? x_value_2 : (T_wide_v)0.0f) * gain;
+                                v_sum += gained_product * gained_product;
+                                CARRY(T_wide_v, v_sum, v_sum_levels, (v + 1));
                             }
-                            ADD_LEVELS(T_wide_v, gained_sum_5, gained_sum_levels_3, window_3);
-                            gained_sum_3 += gained_sum_5;
-                            CARRY(T_wide_v, gained_sum_3, gained_sum_levels_2, (u + 1));
+                            ADD_LEVELS(T_wide_v, v_sum, v_sum_levels, window_3);
+                            u_sum += v_sum;
+                            CARRY(T_wide_v, u_sum, u_sum_levels, (u + 1));
                         }
-                        ADD_LEVELS(T_wide_v, gained_sum_3, gained_sum_levels_2, window_2);
-                        gained_sum += gained_sum_3;
+                        ADD_LEVELS(T_wide_v, u_sum, u_sum_levels, window_2);
+                        gained_sum += u_sum;
                         CARRY(T_wide_v, gained_sum, gained_sum_levels, (t + 1));
                     }
                     ADD_LEVELS(T_wide_v, gained_sum, gained_sum_levels, window);
@@ -140,7 +135,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
 }
 
 #include "frames/map_coarsened_runs_interior_repeatable.cl"
-KERNEL(lrn_stencil)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y) {
+KERNEL(lrn_stencil)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, y});
 }
@@ -155,42 +150,40 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
         : (ix)OPT_size;
     const T_wide_t c = OPT_scaled ? g->alpha / (T_wide_t)(window * window_2 * window_3) : g->alpha;
     const ix_v p2 = at_lanes(&g->p_at, p);
-    const ix_v gained_difference = p2 - FLOORDIV(ix, window - 1, 2);
+    const ix_v gained_place = p2 - FLOORDIV(ix, window - 1, 2);
     const ix_v q = at_lanes(&g->q_at, p);
-    const ix_v gained_difference_2 = q - FLOORDIV(ix, window_2 - 1, 2);
+    const ix_v gained_place_2 = q - FLOORDIV(ix, window_2 - 1, 2);
     const ix_v r = at_lanes(&g->r_at, p);
-    const ix_v gained_difference_3 = r - FLOORDIV(ix, window_3 - 1, 2);
+    const ix_v gained_place_3 = r - FLOORDIV(ix, window_3 - 1, 2);
     UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
         const Point here = moved(p, 0, 0, layer);
-        T_wide_v squares = (T_wide_v)0.0f;
-        T_wide_v squares_levels[3] = {(T_wide_v)0};
+        T_wide_v squares = (T_wide_v)0.0f, squares_levels[3] = {(T_wide_v)0};
         for (ix t = 0; t < window; t++) {
-            const ix_v squares_sum = gained_difference + t;
-            const truth_v squares_test = (EVERY(interior) | MASK(0 <= squares_sum)) & (EVERY(interior) | MASK(squares_sum < g->P));
-            T_wide_v squares_sum_2 = (T_wide_v)0.0f;
-            T_wide_v squares_sum_levels[3] = {(T_wide_v)0};
+            const ix_v squares_place = gained_place + t;
+            const truth_v squares_place_inside = (EVERY(interior) | MASK(0 <= squares_place))
+                & (EVERY(interior) | MASK(squares_place < g->P));
+            T_wide_v u_sum = (T_wide_v)0.0f, u_sum_levels[3] = {(T_wide_v)0};
             UNROLL_8 for (ix u = 0; u < window_2; u++) {
-                const ix_v squares_sum_3 = gained_difference_2 + u;
-                const truth_v squares_test_2 = squares_test & ((EVERY(interior) | MASK(0 <= squares_sum_3))
-                    & (EVERY(interior) | MASK(squares_sum_3 < g->Q)));
-                T_wide_v squares_sum_4 = (T_wide_v)0.0f;
-                T_wide_v squares_sum_levels_2[3] = {(T_wide_v)0};
+                const ix_v squares_place_2 = gained_place_2 + u;
+                const truth_v squares_place_inside_2 = squares_place_inside & ((EVERY(interior) | MASK(0 <= squares_place_2))
+                    & (EVERY(interior) | MASK(squares_place_2 < g->Q)));
+                T_wide_v v_sum = (T_wide_v)0.0f, v_sum_levels[3] = {(T_wide_v)0};
                 UNROLL_8 for (ix v = 0; v < window_3; v++) {
-                    const ix_v squares_sum_5 = gained_difference_3 + v;
-                    const truth_v squares_test_3 = squares_test_2 & ((EVERY(interior) | MASK(0 <= squares_sum_5))
-                        & (EVERY(interior) | MASK(squares_sum_5 < g->R)));
-                    const T_wide_v x_value = WIDEN(T_v, READ_IF(T_t, data.x, across(&g->x_at, here, t * g->my_x_per_t0 + u * g->x_per_u + v
-                        * g->my_x_per_v0), live, g->x_reach, squares_test_3));
-                    const T_wide_v squares_product = SELECT(T_wide_v, squares_test_3, x_value, (T_wide_v)0.0f) * (T_wide_t)1.0f;
-                    squares_sum_4 += squares_product * squares_product;
-                    CARRY(T_wide_v, squares_sum_4, squares_sum_levels_2, (v + 1));
+                    const ix_v squares_place_3 = gained_place_3 + v;
+                    const truth_v x_inside = squares_place_inside_2 & ((EVERY(interior) | MASK(0 <= squares_place_3))
+                        & (EVERY(interior) | MASK(squares_place_3 < g->R)));
+                    const T_wide_v x_value = WIDEN(T_v, READ_IF(T_t, data.x, across(&g->x_at, here, t * g->x_per_t_step + u * g->x_per_u + v
+                        * g->x_per_v_step), live, g->x_reach, x_inside));
+                    const T_wide_v squares_product = SELECT(T_wide_v, x_inside, x_value, (T_wide_v)0.0f) * (T_wide_t)1.0f;
+                    v_sum += squares_product * squares_product;
+                    CARRY(T_wide_v, v_sum, v_sum_levels, (v + 1));
                 }
-                ADD_LEVELS(T_wide_v, squares_sum_4, squares_sum_levels_2, window_3);
-                squares_sum_2 += squares_sum_4;
-                CARRY(T_wide_v, squares_sum_2, squares_sum_levels, (u + 1));
+                ADD_LEVELS(T_wide_v, v_sum, v_sum_levels, window_3);
+                u_sum += v_sum;
+                CARRY(T_wide_v, u_sum, u_sum_levels, (u + 1));
             }
-            ADD_LEVELS(T_wide_v, squares_sum_2, squares_sum_levels, window_2);
-            squares += squares_sum_2;
+            ADD_LEVELS(T_wide_v, u_sum, u_sum_levels, window_2);
+            squares += u_sum;
             CARRY(T_wide_v, squares, squares_levels, (t + 1));
         }
         ADD_LEVELS(T_wide_v, squares, squares_levels, window);
@@ -208,35 +201,33 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                 (T_wide_v)(IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f)));
             T_wide_v gained_choice = (T_wide_v)0.0f;
             if (seldom(any_lane(y_test))) {
-                T_wide_v gained_sum = (T_wide_v)0.0f;
-                T_wide_v gained_sum_levels[3] = {(T_wide_v)0};
+                T_wide_v gained_sum = (T_wide_v)0.0f, gained_sum_levels[3] = {(T_wide_v)0};
                 NO_UNROLL for (ix t = 0; t < window; t++) {
-                    const ix_v gained_sum_2 = gained_difference + t;
-                    const truth_v gained_test = (EVERY(interior) | MASK(0 <= gained_sum_2)) & (EVERY(interior) | MASK(gained_sum_2 < g->P));
-                    T_wide_v gained_sum_3 = (T_wide_v)0.0f;
-                    T_wide_v gained_sum_levels_2[3] = {(T_wide_v)0};
+                    const ix_v gained_place_4 = gained_place + t;
+                    const truth_v gained_place_inside = (EVERY(interior) | MASK(0 <= gained_place_4))
+                        & (EVERY(interior) | MASK(gained_place_4 < g->P));
+                    T_wide_v u_sum = (T_wide_v)0.0f, u_sum_levels[3] = {(T_wide_v)0};
                     NO_UNROLL for (ix u = 0; u < window_2; u++) {
-                        const ix_v gained_sum_4 = gained_difference_2 + u;
-                        const truth_v gained_test_2 = gained_test & ((EVERY(interior) | MASK(0 <= gained_sum_4))
-                            & (EVERY(interior) | MASK(gained_sum_4 < g->Q)));
-                        T_wide_v gained_sum_5 = (T_wide_v)0.0f;
-                        T_wide_v gained_sum_levels_3[3] = {(T_wide_v)0};
+                        const ix_v gained_place_5 = gained_place_2 + u;
+                        const truth_v gained_place_inside_2 = gained_place_inside & ((EVERY(interior) | MASK(0 <= gained_place_5))
+                            & (EVERY(interior) | MASK(gained_place_5 < g->Q)));
+                        T_wide_v v_sum = (T_wide_v)0.0f, v_sum_levels[3] = {(T_wide_v)0};
                         NO_UNROLL for (ix v = 0; v < window_3; v++) {
-                            const ix_v gained_sum_6 = gained_difference_3 + v;
-                            const truth_v gained_test_3 = gained_test_2 & ((EVERY(interior) | MASK(0 <= gained_sum_6))
-                                & (EVERY(interior) | MASK(gained_sum_6 < g->R)));
-                            const T_wide_v x_value_2 = WIDEN(T_v, READ_IF(T_t, data.x, across(&g->x_at, here, t * g->my_x_per_t0 + u
-                                * g->x_per_u + v * g->my_x_per_v0), live, g->x_reach, gained_test_3));
-                            const T_wide_v gained_product = SELECT(T_wide_v, gained_test_3, x_value_2, (T_wide_v)0.0f) * gain;
-                            gained_sum_5 += gained_product * gained_product;
-                            CARRY(T_wide_v, gained_sum_5, gained_sum_levels_3, (v + 1));
+                            const ix_v gained_place_6 = gained_place_3 + v;
+                            const truth_v x_inside = gained_place_inside_2 & ((EVERY(interior) | MASK(0 <= gained_place_6))
+                                & (EVERY(interior) | MASK(gained_place_6 < g->R)));
+                            const T_wide_v x_value_2 = WIDEN(T_v, READ_IF(T_t, data.x, across(&g->x_at, here, t * g->x_per_t_step + u
+                                * g->x_per_u + v * g->x_per_v_step), live, g->x_reach, x_inside));
+                            const T_wide_v gained_product = SELECT(T_wide_v, x_inside, x_value_2, (T_wide_v)0.0f) * gain;
+                            v_sum += gained_product * gained_product;
+                            CARRY(T_wide_v, v_sum, v_sum_levels, (v + 1));
                         }
-                        ADD_LEVELS(T_wide_v, gained_sum_5, gained_sum_levels_3, window_3);
-                        gained_sum_3 += gained_sum_5;
-                        CARRY(T_wide_v, gained_sum_3, gained_sum_levels_2, (u + 1));
+                        ADD_LEVELS(T_wide_v, v_sum, v_sum_levels, window_3);
+                        u_sum += v_sum;
+                        CARRY(T_wide_v, u_sum, u_sum_levels, (u + 1));
                     }
-                    ADD_LEVELS(T_wide_v, gained_sum_3, gained_sum_levels_2, window_2);
-                    gained_sum += gained_sum_3;
+                    ADD_LEVELS(T_wide_v, u_sum, u_sum_levels, window_2);
+                    gained_sum += u_sum;
                     CARRY(T_wide_v, gained_sum, gained_sum_levels, (t + 1));
                 }
                 ADD_LEVELS(T_wide_v, gained_sum, gained_sum_levels, window);
@@ -253,13 +244,13 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
 
 #if BUILD_lrn_stencil_masked
 #include "frames/map_coarsened_interior_repeatable.cl"
-KERNEL(lrn_stencil_masked)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y) {
+KERNEL(lrn_stencil_masked)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, y});
 }
 #elif BUILD_lrn_general
 #include "frames/general_lanes_coarsened_interior.cl"
-__kernel void lrn_general(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y) {
+__kernel void lrn_general(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, y});
 }

@@ -38,7 +38,7 @@
 // ======== Stage 1: fed, by lstm_1_contraction ========
 #if BUILD_lstm_1_contraction
 typedef struct SLOT { Product nest; Form fed_at, bias_at, x_at, w_at; Reach bias_reach, x_reach, w_reach, fed_reach; } Geometry;
-typedef struct { __global const T_t *bias; __global const T_t *x; __global const T_t *w; __global T_wide_t *fed; } Buffers;
+typedef struct { __global const T_t *bias, *x, *w; __global T_wide_t *fed; } Buffers;
 
 // The left factor of the sum's terms.
 INLINE T_wide_v left_factor(const Geometry *g, Buffers data, Listed x_at) {
@@ -60,8 +60,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, T_wide_v
 #define Factor T_wide_t
 #define Sum T_wide_t
 #include "frames/contraction_m_by_m.cl"
-KERNEL(lstm_1_contraction)(GIVEN_GEOMETRY given, __global const T_t *restrict bias, __global const T_t *restrict x,
-    __global const T_t *restrict w, __global T_wide_t *restrict fed) {
+KERNEL(lstm_1_contraction)(GIVEN_GEOMETRY given, INPUT(T_t) bias, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_wide_t) fed) {
     OPEN_GEOMETRY(g, given);
     const Forms forms = {g->x_at, g->w_at};
     __local T_wide_t left_tile[LEFT_LENGTH] ALIGNED(32);
@@ -78,23 +77,20 @@ typedef struct SLOT {
     Reach x_reach, w_reach, bias_reach, fed_reach;
     ix I, x_per_k, w_per_k;
 } Geometry;
-typedef struct { __global const T_t *x; __global const T_t *w; __global const T_t *bias; __global T_wide_t *fed; } Buffers;
+typedef struct { __global const T_t *x, *w, *bias; __global T_wide_t *fed; } Buffers;
 
 #if BUILD_lstm_1_split_row || BUILD_lstm_1_row
 // Writes fed at the point p, with vectors along its long loops.
 INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     const ix skew = skew_of(&g->x_at, p);
     // Pass 1: fed_sum.
-    RUNNING(T_wide_t) fed_sum_so_far = (RUNNING(T_wide_t))0.0f;
-    RUNNING(T_wide_t) fed_sum_levels[3] = {(RUNNING(T_wide_t))0};
-    if (runs(team, 0)) {
-        EACH_VECTOR(team, g->I, skew, k, live, slot, due, count, {
-            const T_wide_v x_value = WIDEN(T_v, READ(T_t, data.x, along_row(&g->x_at, p, k, g->x_per_k, 0), live, g->x_reach));
-            const T_wide_v w_value = WIDEN(T_v, READ(T_t, data.w, along_row(&g->w_at, p, k, g->w_per_k, 0), live, g->w_reach));
-            TAKE_SUM(T_wide_t, fed_sum_so_far, (x_value * w_value), live, due);
-            CARRY(RUNNING(T_wide_t), fed_sum_so_far, fed_sum_levels, count);
-        });
-    }
+    RUNNING(T_wide_t) fed_sum_so_far = (RUNNING(T_wide_t))0.0f, fed_sum_levels[3] = {(RUNNING(T_wide_t))0};
+    if (runs(team, 0)) EACH_VECTOR(team, g->I, skew, k, live, slot, due, count, {
+        const T_wide_v x_value = WIDEN(T_v, READ(T_t, data.x, along_row(&g->x_at, p, k, g->x_per_k, 0), live, g->x_reach));
+        const T_wide_v w_value = WIDEN(T_v, READ(T_t, data.w, along_row(&g->w_at, p, k, g->w_per_k, 0), live, g->w_reach));
+        TAKE_SUM(T_wide_t, fed_sum_so_far, (x_value * w_value), live, due);
+        CARRY(RUNNING(T_wide_t), fed_sum_so_far, fed_sum_levels, count);
+    });
     ADD_LEVELS(RUNNING(T_wide_t), fed_sum_so_far, fed_sum_levels, most_count(g->I, VEC));
     T_wide_t fed_sum;
     FINISH_SUM(T_wide_t, fed_sum, fed_sum_so_far);
@@ -108,16 +104,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
 
 #if BUILD_lstm_1_split_row
 #include "frames/teams_split.cl"
-KERNEL(lstm_1_split_row)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global const T_t *restrict w,
-    __global const T_t *restrict bias, __global T_wide_t *restrict fed, __global u64 *restrict workspace) {
+KERNEL(lstm_1_split_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, INPUT(T_t) bias, OUTPUT(T_wide_t) fed, OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP] ALIGNED(32);
     run(g, (Buffers){x, w, bias, fed}, scratch, workspace, g->nest.phase < 1 ? g->nest.parts : 1);
 }
 #elif BUILD_lstm_1_row
 #include "frames/teams.cl"
-KERNEL(lstm_1_row)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global const T_t *restrict w, __global const T_t *restrict bias,
-    __global T_wide_t *restrict fed) {
+KERNEL(lstm_1_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, INPUT(T_t) bias, OUTPUT(T_wide_t) fed) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP] ALIGNED(32);
     run(g, (Buffers){x, w, bias, fed}, scratch);
@@ -129,16 +123,13 @@ KERNEL(lstm_1_row)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __globa
 // Writes fed for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team team) {
     // Pass 1: fed_sum.
-    T_wide_v fed_sum = (T_wide_v)0.0f;
-    T_wide_v fed_sum_levels[3] = {(T_wide_v)0};
-    if (runs(team, 0)) {
-        EACH_STEP(team, g->I, k, slot, due, count, {
-            const T_wide_v x_value = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at, p, k * g->x_per_k), live, g->x_reach));
-            const T_wide_v w_value = WIDEN(T_v, READ(T_t, data.w, across(&g->w_at, p, k * g->w_per_k), live, g->w_reach));
-            fed_sum += due ? x_value * w_value : (T_wide_v)0.0f;
-            CARRY(T_wide_v, fed_sum, fed_sum_levels, count);
-        });
-    }
+    T_wide_v fed_sum = (T_wide_v)0.0f, fed_sum_levels[3] = {(T_wide_v)0};
+    if (runs(team, 0)) EACH_STEP(team, g->I, k, slot, due, count, {
+        const T_wide_v x_value = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at, p, k * g->x_per_k), live, g->x_reach));
+        const T_wide_v w_value = WIDEN(T_v, READ(T_t, data.w, across(&g->w_at, p, k * g->w_per_k), live, g->w_reach));
+        fed_sum += due ? x_value * w_value : (T_wide_v)0.0f;
+        CARRY(T_wide_v, fed_sum, fed_sum_levels, count);
+    });
     ADD_LEVELS(T_wide_v, fed_sum, fed_sum_levels, most_count(g->I, 1));
     COMBINE_COLUMNS_SUM(T_wide_t, team, live, 0, 0, fed_sum);
     if (runs(team, 1) && leads(team)) {
@@ -150,24 +141,22 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
 
 #if BUILD_lstm_1_split_column
 #include "frames/teams_columns_split.cl"
-KERNEL(lstm_1_split_column)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global const T_t *restrict w,
-    __global const T_t *restrict bias, __global T_wide_t *restrict fed, __global u64 *restrict workspace) {
+KERNEL(lstm_1_split_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, INPUT(T_t) bias, OUTPUT(T_wide_t) fed,
+    OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){x, w, bias, fed}, scratch, workspace, g->nest.phase < 1 ? g->nest.parts : 1);
 }
 #elif BUILD_lstm_1_column
 #include "frames/teams_columns.cl"
-KERNEL(lstm_1_column)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global const T_t *restrict w,
-    __global const T_t *restrict bias, __global T_wide_t *restrict fed) {
+KERNEL(lstm_1_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, INPUT(T_t) bias, OUTPUT(T_wide_t) fed) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){x, w, bias, fed}, scratch);
 }
 #elif BUILD_lstm_1_general
 #include "frames/general_lanes_team.cl"
-__kernel void lstm_1_general(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global const T_t *restrict w,
-    __global const T_t *restrict bias, __global T_wide_t *restrict fed) {
+__kernel void lstm_1_general(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, INPUT(T_t) bias, OUTPUT(T_wide_t) fed) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, w, bias, fed});
 }
@@ -188,20 +177,20 @@ INLINE T_wide_v compute(const Geometry *g, Buffers data, Point p, i32 live) {
 #define Result T_wide_t
 #if BUILD_lstm_2_transpose
 #include "frames/transpose.cl"
-KERNEL(lstm_2_transpose)(GIVEN_GEOMETRY given, __global const T_t *restrict h0, __global T_wide_t *restrict state) {
+KERNEL(lstm_2_transpose)(GIVEN_GEOMETRY given, INPUT(T_t) h0, OUTPUT(T_wide_t) state) {
     OPEN_GEOMETRY(g, given);
     __local T_wide_t tile[TILE_LENGTH] ALIGNED(32);
     run(g, (Buffers){h0, state}, state, &g->state_at, tile);
 }
 #elif BUILD_lstm_2_map
 #include "frames/map_returns_repeatable.cl"
-KERNEL(lstm_2_map)(GIVEN_GEOMETRY given, __global const T_t *restrict h0, __global T_wide_t *restrict state) {
+KERNEL(lstm_2_map)(GIVEN_GEOMETRY given, INPUT(T_t) h0, OUTPUT(T_wide_t) state) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){h0, state}, state, &g->state_at);
 }
 #elif BUILD_lstm_2_general
 #include "frames/general_lanes_returns.cl"
-__kernel void lstm_2_general(GIVEN_GEOMETRY given, __global const T_t *restrict h0, __global T_wide_t *restrict state) {
+__kernel void lstm_2_general(GIVEN_GEOMETRY given, INPUT(T_t) h0, OUTPUT(T_wide_t) state) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){h0, state}, state, &g->state_at);
 }
@@ -221,20 +210,20 @@ INLINE T_wide_v compute(const Geometry *g, Buffers data, Point p, i32 live) {
 #define Result T_wide_t
 #if BUILD_lstm_3_transpose
 #include "frames/transpose.cl"
-KERNEL(lstm_3_transpose)(GIVEN_GEOMETRY given, __global const T_t *restrict c0, __global T_wide_t *restrict cell) {
+KERNEL(lstm_3_transpose)(GIVEN_GEOMETRY given, INPUT(T_t) c0, OUTPUT(T_wide_t) cell) {
     OPEN_GEOMETRY(g, given);
     __local T_wide_t tile[TILE_LENGTH] ALIGNED(32);
     run(g, (Buffers){c0, cell}, cell, &g->cell_at, tile);
 }
 #elif BUILD_lstm_3_map
 #include "frames/map_returns_repeatable.cl"
-KERNEL(lstm_3_map)(GIVEN_GEOMETRY given, __global const T_t *restrict c0, __global T_wide_t *restrict cell) {
+KERNEL(lstm_3_map)(GIVEN_GEOMETRY given, INPUT(T_t) c0, OUTPUT(T_wide_t) cell) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){c0, cell}, cell, &g->cell_at);
 }
 #elif BUILD_lstm_3_general
 #include "frames/general_lanes_returns.cl"
-__kernel void lstm_3_general(GIVEN_GEOMETRY given, __global const T_t *restrict c0, __global T_wide_t *restrict cell) {
+__kernel void lstm_3_general(GIVEN_GEOMETRY given, INPUT(T_t) c0, OUTPUT(T_wide_t) cell) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){c0, cell}, cell, &g->cell_at);
 }
@@ -244,7 +233,7 @@ __kernel void lstm_3_general(GIVEN_GEOMETRY given, __global const T_t *restrict 
 // ======== Stage 4: summed, by lstm_4_contraction ========
 #if BUILD_lstm_4_contraction
 typedef struct SLOT { Product nest; Form summed_at, fed_at, state_at, r_at; Reach fed_reach, state_reach, r_reach, summed_reach; } Geometry;
-typedef struct { __global const T_wide_t *fed; __global const T_wide_t *state; __global const T_t *r; __global T_wide_t *summed; } Buffers;
+typedef struct { __global const T_wide_t *fed, *state; __global const T_t *r; __global T_wide_t *summed; } Buffers;
 
 // The left factor of the sum's terms.
 INLINE T_wide_v left_factor(const Geometry *g, Buffers data, Listed state_at) {
@@ -265,8 +254,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, T_wide_v
 #define Factor T_wide_t
 #define Sum T_wide_t
 #include "frames/contraction_m_by_m.cl"
-KERNEL(lstm_4_contraction)(GIVEN_GEOMETRY given, __global const T_wide_t *restrict fed, __global const T_wide_t *restrict state,
-    __global const T_t *restrict r, __global T_wide_t *restrict summed) {
+KERNEL(lstm_4_contraction)(GIVEN_GEOMETRY given, INPUT(T_wide_t) fed, INPUT(T_wide_t) state, INPUT(T_t) r, OUTPUT(T_wide_t) summed) {
     OPEN_GEOMETRY(g, given);
     const Forms forms = {g->state_at, g->r_at};
     __local T_wide_t left_tile[LEFT_LENGTH] ALIGNED(32);
@@ -283,23 +271,20 @@ typedef struct SLOT {
     Reach fed_reach, state_reach, r_reach, summed_reach;
     ix P, state_per_k, r_per_k;
 } Geometry;
-typedef struct { __global const T_wide_t *fed; __global const T_wide_t *state; __global const T_t *r; __global T_wide_t *summed; } Buffers;
+typedef struct { __global const T_wide_t *fed, *state; __global const T_t *r; __global T_wide_t *summed; } Buffers;
 
 #if BUILD_lstm_4_row
 // Writes summed at the point p, with vectors along its long loops.
 INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     const ix skew = skew_of(&g->state_at, p);
     // Pass 1: summed_sum.
-    RUNNING(T_wide_t) summed_sum_so_far = (RUNNING(T_wide_t))0.0f;
-    RUNNING(T_wide_t) summed_sum_levels[3] = {(RUNNING(T_wide_t))0};
-    if (runs(team, 0)) {
-        EACH_VECTOR(team, g->P, skew, k, live, slot, due, count, {
-            const T_wide_v state_read = READ(T_wide_t, data.state, along_row(&g->state_at, p, k, g->state_per_k, 0), live, g->state_reach);
-            const T_wide_v r_value = WIDEN(T_v, READ(T_t, data.r, along_row(&g->r_at, p, k, g->r_per_k, 0), live, g->r_reach));
-            TAKE_SUM(T_wide_t, summed_sum_so_far, (state_read * r_value), live, due);
-            CARRY(RUNNING(T_wide_t), summed_sum_so_far, summed_sum_levels, count);
-        });
-    }
+    RUNNING(T_wide_t) summed_sum_so_far = (RUNNING(T_wide_t))0.0f, summed_sum_levels[3] = {(RUNNING(T_wide_t))0};
+    if (runs(team, 0)) EACH_VECTOR(team, g->P, skew, k, live, slot, due, count, {
+        const T_wide_v state_read = READ(T_wide_t, data.state, along_row(&g->state_at, p, k, g->state_per_k, 0), live, g->state_reach);
+        const T_wide_v r_value = WIDEN(T_v, READ(T_t, data.r, along_row(&g->r_at, p, k, g->r_per_k, 0), live, g->r_reach));
+        TAKE_SUM(T_wide_t, summed_sum_so_far, (state_read * r_value), live, due);
+        CARRY(RUNNING(T_wide_t), summed_sum_so_far, summed_sum_levels, count);
+    });
     ADD_LEVELS(RUNNING(T_wide_t), summed_sum_so_far, summed_sum_levels, most_count(g->P, VEC));
     T_wide_t summed_sum;
     FINISH_SUM(T_wide_t, summed_sum, summed_sum_so_far);
@@ -311,8 +296,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
 }
 
 #include "frames/teams.cl"
-KERNEL(lstm_4_row)(GIVEN_GEOMETRY given, __global const T_wide_t *restrict fed, __global const T_wide_t *restrict state,
-    __global const T_t *restrict r, __global T_wide_t *restrict summed) {
+KERNEL(lstm_4_row)(GIVEN_GEOMETRY given, INPUT(T_wide_t) fed, INPUT(T_wide_t) state, INPUT(T_t) r, OUTPUT(T_wide_t) summed) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP] ALIGNED(32);
     run(g, (Buffers){fed, state, r, summed}, scratch);
@@ -323,16 +307,13 @@ KERNEL(lstm_4_row)(GIVEN_GEOMETRY given, __global const T_wide_t *restrict fed, 
 // Writes summed for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team team) {
     // Pass 1: summed_sum.
-    T_wide_v summed_sum = (T_wide_v)0.0f;
-    T_wide_v summed_sum_levels[3] = {(T_wide_v)0};
-    if (runs(team, 0)) {
-        EACH_STEP(team, g->P, k, slot, due, count, {
-            const T_wide_v state_read = READ(T_wide_t, data.state, across(&g->state_at, p, k * g->state_per_k), live, g->state_reach);
-            const T_wide_v r_value = WIDEN(T_v, READ(T_t, data.r, across(&g->r_at, p, k * g->r_per_k), live, g->r_reach));
-            summed_sum += due ? state_read * r_value : (T_wide_v)0.0f;
-            CARRY(T_wide_v, summed_sum, summed_sum_levels, count);
-        });
-    }
+    T_wide_v summed_sum = (T_wide_v)0.0f, summed_sum_levels[3] = {(T_wide_v)0};
+    if (runs(team, 0)) EACH_STEP(team, g->P, k, slot, due, count, {
+        const T_wide_v state_read = READ(T_wide_t, data.state, across(&g->state_at, p, k * g->state_per_k), live, g->state_reach);
+        const T_wide_v r_value = WIDEN(T_v, READ(T_t, data.r, across(&g->r_at, p, k * g->r_per_k), live, g->r_reach));
+        summed_sum += due ? state_read * r_value : (T_wide_v)0.0f;
+        CARRY(T_wide_v, summed_sum, summed_sum_levels, count);
+    });
     ADD_LEVELS(T_wide_v, summed_sum, summed_sum_levels, most_count(g->P, 1));
     COMBINE_COLUMNS_SUM(T_wide_t, team, live, 0, 0, summed_sum);
     if (runs(team, 1) && leads(team)) {
@@ -343,16 +324,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
 
 #if BUILD_lstm_4_column
 #include "frames/teams_columns.cl"
-KERNEL(lstm_4_column)(GIVEN_GEOMETRY given, __global const T_wide_t *restrict fed, __global const T_wide_t *restrict state,
-    __global const T_t *restrict r, __global T_wide_t *restrict summed) {
+KERNEL(lstm_4_column)(GIVEN_GEOMETRY given, INPUT(T_wide_t) fed, INPUT(T_wide_t) state, INPUT(T_t) r, OUTPUT(T_wide_t) summed) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){fed, state, r, summed}, scratch);
 }
 #elif BUILD_lstm_4_general
 #include "frames/general_lanes_team.cl"
-__kernel void lstm_4_general(GIVEN_GEOMETRY given, __global const T_wide_t *restrict fed, __global const T_wide_t *restrict state,
-    __global const T_t *restrict r, __global T_wide_t *restrict summed) {
+__kernel void lstm_4_general(GIVEN_GEOMETRY given, INPUT(T_wide_t) fed, INPUT(T_wide_t) state, INPUT(T_t) r, OUTPUT(T_wide_t) summed) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){fed, state, r, summed});
 }
@@ -367,95 +346,76 @@ typedef struct SLOT {
     Form cell_at, peephole_at, summed_at, peephole_at_2, summed_at_2, summed_at_3, state_at, summed_at_4, peephole_at_3, y_at;
     Box interior, box, box_2, box_3, box_4, box_5, box_6, box_7, box_8, box_9, box_10, box_11;
     Reach peephole_reach, summed_reach, cell_reach, state_reach, y_reach;
-    ix host;
+    ix zero_below_cell_clip;
 } Geometry;
-typedef struct {
-    __global const T_t *peephole;
-    __global const T_wide_t *summed;
-    __global T_wide_t *cell;
-    __global T_wide_t *state;
-    __global T_t *y;
-    __global u32 *status;
-    u32 token;
-} Buffers;
+typedef struct { __global const T_t *peephole; __global const T_wide_t *summed; __global T_wide_t *cell, *state; __global T_t *y;
+    __global u32 *status; u32 token; } Buffers;
 
 // Writes cell, state, y for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior) {
     const truth fault_test = OPT_has_peephole && 0 <= (OPT_coupled ? 3 : 4) - 3;
     const truth_v summed_test = EVERY(interior) | lanes_in_box(&g->box, p);
     const truth_v fault_test_2 = EVERY(interior) | lanes_in_box(&g->box_2, p);
-    const truth_v fault_test_3 = EVERY(interior) | lanes_in_box(&g->box_3, p);
-    const T_wide_v cell_read = READ_IF(T_wide_t, data.cell, across(&g->cell_at, p, 0), live, g->cell_reach, fault_test_3);
-    const truth_v fault_test_4 = EVERY(interior) | lanes_in_box(&g->box_4, p);
-    const T_wide_v own = READ_IF(T_wide_t, data.summed, across(&g->summed_at, p, 0), live, g->summed_reach, summed_test & fault_test_4);
-    T_wide_v forget;
+    const truth_v cell_inside = EVERY(interior) | lanes_in_box(&g->box_3, p);
+    const T_wide_v cell_read = READ_IF(T_wide_t, data.cell, across(&g->cell_at, p, 0), live, g->cell_reach, cell_inside);
+    const truth_v fault_test_3 = EVERY(interior) | lanes_in_box(&g->box_4, p);
+    const T_wide_v own = READ_IF(T_wide_t, data.summed, across(&g->summed_at, p, 0), live, g->summed_reach, summed_test & fault_test_3);
+    T_wide_v forget = own;
     if (fault_test) {
         const T_wide_v peephole_value = WIDEN(T_v, READ_IF(T_t, data.peephole, across(&g->peephole_at, p, 0), live, g->peephole_reach,
             summed_test & fault_test_2));
         forget = MULTIPLY_ADD(T_wide_v, peephole_value, cell_read, own);
-    } else {
-        forget = own;
     }
     const T_wide_v admitted_negated = -forget;
-    const truth_v fault_test_5 = EVERY(interior) | lanes_in_box(&g->box_5, p);
-    const truth_v fault_test_6 = EVERY(interior) | lanes_in_box(&g->box_6, p);
+    const truth_v fault_test_4 = EVERY(interior) | lanes_in_box(&g->box_5, p);
+    const truth_v summed_inside = EVERY(interior) | lanes_in_box(&g->box_6, p);
     T_wide_v admitted;
     if (OPT_coupled) {
         admitted = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_v, -admitted_negated));
     } else {
-        const T_wide_v own_2 = READ_IF(T_wide_t, data.summed, across(&g->summed_at_2, p, 0), live, g->summed_reach, fault_test_6);
-        T_wide_v input;
+        const T_wide_v own_2 = READ_IF(T_wide_t, data.summed, across(&g->summed_at_2, p, 0), live, g->summed_reach, summed_inside);
+        T_wide_v input = own_2;
         if (OPT_has_peephole) {
             const T_wide_v peephole_value = WIDEN(T_v, READ_IF(T_t, data.peephole, across(&g->peephole_at_2, p, 0), live, g->peephole_reach,
-                fault_test_5));
+                fault_test_4));
             input = MULTIPLY_ADD(T_wide_v, peephole_value, cell_read, own_2);
-        } else {
-            input = own_2;
         }
         admitted = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_v, -input));
     }
     const truth_v peephole_test = EVERY(interior) | lanes_in_box(&g->box_7, p);
-    const truth_v fault_test_7 = EVERY(interior) | lanes_in_box(&g->box_8, p);
+    const truth_v fault_test_5 = EVERY(interior) | lanes_in_box(&g->box_8, p);
     const T_wide_v summed_read = READ_IF(T_wide_t, data.summed, across(&g->summed_at_3, p, 0), live, g->summed_reach, peephole_test
-        & fault_test_7);
+        & fault_test_5);
     const T_wide_v cell_value = MULTIPLY_ADD(T_wide_v, (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_v, admitted_negated)), cell_read,
         ROUNDED_PRODUCT(T_wide_v, admitted, TANH(T_wide_v, summed_read)));
-    const T_wide_v cell_choice = g->host != 0 ? MIN(T_wide_v, MAX(T_wide_v, cell_value, (T_wide_v)(-g->cell_clip)),
+    const T_wide_v cell_choice = g->zero_below_cell_clip != 0 ? MIN(T_wide_v, MAX(T_wide_v, cell_value, (T_wide_v)(-g->cell_clip)),
         (T_wide_v)(g->cell_clip)) : cell_value;
-    const truth_v fault_test_8 = EVERY(interior) | lanes_in_box(&g->box_10, p);
+    const truth_v fault_test_6 = EVERY(interior) | lanes_in_box(&g->box_10, p);
     const T_wide_v summed_read_2 = READ_IF(T_wide_t, data.summed, across(&g->summed_at_4, p, 0), live, g->summed_reach,
-        (EVERY(interior) | lanes_in_box(&g->box_9, p)) & fault_test_8);
-    const truth_v fault_test_9 = EVERY(interior) | lanes_in_box(&g->box_11, p);
-    T_wide_v looked;
+        (EVERY(interior) | lanes_in_box(&g->box_9, p)) & fault_test_6);
+    const truth_v fault_test_7 = EVERY(interior) | lanes_in_box(&g->box_11, p);
+    T_wide_v looked = (T_wide_v)0.0f;
     if (OPT_has_peephole) {
         const T_wide_v peephole_value = WIDEN(T_v, READ_IF(T_t, data.peephole, across(&g->peephole_at_3, p, 0), live, g->peephole_reach,
-            peephole_test & fault_test_9));
+            peephole_test & fault_test_7));
         looked = ROUNDED_PRODUCT(T_wide_v, peephole_value, cell_choice);
-    } else {
-        looked = (T_wide_v)0.0f;
     }
     const T_wide_v output = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_v, -(summed_read_2 + looked))) * TANH(T_wide_v, cell_choice);
-    i32_v fault_choice;
-    if (interior) {
-        fault_choice = (i32_v)0;
-    } else {
-        const i32_v fault_choice_2 = fault_test_3 ? (i32_v)0 : (i32_v)2;
-        const i32_v fault_choice_3 = fault_test_4 ? (i32_v)0 : (i32_v)3;
+    i32_v fault_choice = 0;
+    if (!interior) {
+        const i32_v fault_choice_2 = cell_inside ? (i32_v)0 : (i32_v)2;
+        const i32_v fault_choice_3 = fault_test_3 ? (i32_v)0 : (i32_v)3;
         const i32_v fault_choice_4 = fault_test ? max_i32_v(max_i32_v(fault_test_2 ? (i32_v)0 : (i32_v)1, fault_choice_2), fault_choice_3)
             : fault_choice_3;
-        i32_v fault_choice_5;
-        if (OPT_coupled) {
-            fault_choice_5 = fault_choice_4;
-        } else {
-            const i32_v fault_choice_6 = fault_test_6 ? (i32_v)0 : (i32_v)3;
-            fault_choice_5 = OPT_has_peephole ? max_i32_v(max_i32_v(fault_test_5 ? (i32_v)0 : (i32_v)1, fault_choice_2), fault_choice_6)
+        i32_v fault_choice_5 = fault_choice_4;
+        if (!OPT_coupled) {
+            const i32_v fault_choice_6 = summed_inside ? (i32_v)0 : (i32_v)3;
+            fault_choice_5 = OPT_has_peephole ? max_i32_v(max_i32_v(fault_test_4 ? (i32_v)0 : (i32_v)1, fault_choice_2), fault_choice_6)
                 : fault_choice_6;
         }
-        const i32_v fault_max = max_i32_v(max_i32_v(fault_choice_4, fault_test_3 ? (i32_v)0 : (i32_v)4), max_i32_v(fault_choice_5,
-            fault_test_7 ? (i32_v)0 : (i32_v)5));
-        const i32_v fault_max_2 = max_i32_v(max_i32_v(fault_test_8 ? (i32_v)0 : (i32_v)6, OPT_has_peephole ? max_i32_v(fault_test_9
-            ? (i32_v)0 : (i32_v)7, fault_max) : (i32_v)0), fault_max);
-        fault_choice = max_i32_v(fault_max, fault_max_2);
+        const i32_v fault_max = max_i32_v(max_i32_v(max_i32_v(max_i32_v(fault_choice_4, cell_inside ? (i32_v)0 : (i32_v)4), fault_choice_5),
+            fault_test_5 ? (i32_v)0 : (i32_v)5), fault_test_6 ? (i32_v)0 : (i32_v)6);
+        fault_choice = max_i32_v(fault_max, OPT_has_peephole ? (fault_test_7 ? (i32_v)0 : (i32_v)7) : (i32_v)0);
     }
     report_lanes(data.status, data.token, fault_choice, live);
     WRITE(T_wide_t, data.cell, across(&g->cell_at, p, 0), live, cell_choice);
@@ -464,9 +424,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
 }
 
 #include "frames/map_interior.cl"
-KERNEL(lstm_5_map)(GIVEN_GEOMETRY given, __global const T_t *restrict peephole, __global const T_wide_t *restrict summed,
-    __global T_wide_t *restrict cell, __global T_wide_t *restrict state, __global T_t *restrict y, __global u32 *restrict status,
-    u32 token) {
+KERNEL(lstm_5_map)(GIVEN_GEOMETRY given, INPUT(T_t) peephole, INPUT(T_wide_t) summed, OUTPUT(T_wide_t) cell, OUTPUT(T_wide_t) state,
+    OUTPUT(T_t) y, OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){peephole, summed, cell, state, y, status, token});
 }
@@ -478,94 +437,72 @@ typedef struct SLOT {
     SLOT T_wide_t cell_clip; SLOT Nest nest;
     Form cell_at, j_at, peephole_at, summed_at, peephole_at_2, summed_at_2, summed_at_3, state_at, summed_at_4, peephole_at_3, y_at;
     Reach peephole_reach, summed_reach, cell_reach, state_reach, y_reach;
-    ix host, f_times_H, host_2, H, G, f_plus_one_times_H, f_plus_two_times_H;
+    ix zero_below_cell_clip, f_times_H, fault_size, H, G, f_plus_one_times_H, f_plus_two_times_H;
 } Geometry;
-typedef struct {
-    __global const T_t *peephole;
-    __global const T_wide_t *summed;
-    __global T_wide_t *cell;
-    __global T_wide_t *state;
-    __global T_t *y;
-    __global u32 *status;
-    u32 token;
-} Buffers;
+typedef struct { __global const T_t *peephole; __global const T_wide_t *summed; __global T_wide_t *cell, *state; __global T_t *y;
+    __global u32 *status; u32 token; } Buffers;
 
 // Writes cell, state, y at the point p.
 INLINE void compute(const Geometry *g, Buffers data, Point p) {
     const truth fault_test = OPT_has_peephole && 0 <= (OPT_coupled ? 3 : 4) - 3;
     const ix j = form_at(&g->j_at, p);
-    const ix fault_sum = g->f_times_H + j;
-    const truth summed_test = 0 <= fault_sum;
-    const truth fault_test_2 = fault_sum < g->host_2;
-    const truth fault_test_3 = j < g->H;
-    const T_wide_t cell_read = fault_test_3 ? data.cell[form_at(&g->cell_at, p)] : (T_wide_t)0.0f;
-    const truth fault_test_4 = fault_sum < g->G;
-    const T_wide_t own = summed_test && fault_test_4 ? data.summed[form_at(&g->summed_at, p)] : (T_wide_t)0.0f;
-    T_wide_t forget;
+    const ix fault_place = g->f_times_H + j;
+    const T_wide_t cell_read = j < g->H ? data.cell[form_at(&g->cell_at, p)] : (T_wide_t)0.0f;
+    const T_wide_t own = 0 <= fault_place && fault_place < g->G ? data.summed[form_at(&g->summed_at, p)] : (T_wide_t)0.0f;
+    T_wide_t forget = own;
     if (fault_test) {
-        const T_wide_t peephole_value = WIDEN(T_t, summed_test && fault_test_2 ? data.peephole[form_at(&g->peephole_at, p)] : (T_t)0);
+        const T_wide_t peephole_value = WIDEN(T_t, 0 <= fault_place && fault_place < g->fault_size
+            ? data.peephole[form_at(&g->peephole_at, p)] : (T_t)0);
         forget = MULTIPLY_ADD(T_wide_t, peephole_value, cell_read, own);
-    } else {
-        forget = own;
     }
     const T_wide_t admitted_negated = -forget;
-    const truth fault_test_5 = j < g->host_2;
-    const truth fault_test_6 = j < g->G;
     T_wide_t admitted;
     if (OPT_coupled) {
         admitted = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -admitted_negated));
     } else {
-        const T_wide_t own_2 = fault_test_6 ? data.summed[form_at(&g->summed_at_2, p)] : (T_wide_t)0.0f;
-        T_wide_t input;
+        const T_wide_t own_2 = j < g->G ? data.summed[form_at(&g->summed_at_2, p)] : (T_wide_t)0.0f;
+        T_wide_t input = own_2;
         if (OPT_has_peephole) {
-            const T_wide_t peephole_value = WIDEN(T_t, fault_test_5 ? data.peephole[form_at(&g->peephole_at_2, p)] : (T_t)0);
+            const T_wide_t peephole_value = WIDEN(T_t, j < g->fault_size ? data.peephole[form_at(&g->peephole_at_2, p)] : (T_t)0);
             input = MULTIPLY_ADD(T_wide_t, peephole_value, cell_read, own_2);
-        } else {
-            input = own_2;
         }
         admitted = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -input));
     }
-    const ix fault_sum_2 = g->f_plus_one_times_H + j;
-    const truth peephole_test = 0 <= fault_sum_2;
-    const truth fault_test_7 = fault_sum_2 < g->G;
-    const T_wide_t summed_read = peephole_test && fault_test_7 ? data.summed[form_at(&g->summed_at_3, p)] : (T_wide_t)0.0f;
+    const ix fault_place_2 = g->f_plus_one_times_H + j;
+    const T_wide_t summed_read = 0 <= fault_place_2 && fault_place_2 < g->G ? data.summed[form_at(&g->summed_at_3, p)] : (T_wide_t)0.0f;
     const T_wide_t cell_value = MULTIPLY_ADD(T_wide_t, (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, admitted_negated)), cell_read,
         ROUNDED_PRODUCT(T_wide_t, admitted, TANH(T_wide_t, summed_read)));
-    const T_wide_t cell_choice = g->host != 0 ? MIN(T_wide_t, MAX(T_wide_t, cell_value, -g->cell_clip), g->cell_clip) : cell_value;
-    const ix fault_sum_3 = g->f_plus_two_times_H + j;
-    const truth fault_test_8 = fault_sum_3 < g->G;
-    const T_wide_t summed_read_2 = 0 <= fault_sum_3 && fault_test_8 ? data.summed[form_at(&g->summed_at_4, p)] : (T_wide_t)0.0f;
-    const truth fault_test_9 = fault_sum_2 < g->host_2;
-    T_wide_t looked;
+    const T_wide_t cell_choice = g->zero_below_cell_clip != 0 ? MIN(T_wide_t, MAX(T_wide_t, cell_value, -g->cell_clip), g->cell_clip)
+        : cell_value;
+    const ix fault_place_3 = g->f_plus_two_times_H + j;
+    const T_wide_t summed_read_2 = 0 <= fault_place_3 && fault_place_3 < g->G ? data.summed[form_at(&g->summed_at_4, p)] : (T_wide_t)0.0f;
+    T_wide_t looked = (T_wide_t)0.0f;
     if (OPT_has_peephole) {
-        const T_wide_t peephole_value = WIDEN(T_t, peephole_test && fault_test_9 ? data.peephole[form_at(&g->peephole_at_3, p)] : (T_t)0);
+        const T_wide_t peephole_value = WIDEN(T_t, 0 <= fault_place_2 && fault_place_2 < g->fault_size
+            ? data.peephole[form_at(&g->peephole_at_3, p)] : (T_t)0);
         looked = ROUNDED_PRODUCT(T_wide_t, peephole_value, cell_choice);
-    } else {
-        looked = (T_wide_t)0.0f;
     }
     const T_wide_t output = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -(summed_read_2 + looked))) * TANH(T_wide_t, cell_choice);
-    const i32 fault_choice = fault_test_3 ? 0 : 2;
-    const i32 fault_choice_2 = fault_test_4 ? 0 : 3;
-    const i32 fault_choice_3 = fault_test ? max_i32(max_i32(fault_test_2 ? 0 : 1, fault_choice), fault_choice_2) : fault_choice_2;
-    i32 fault_choice_4;
-    if (OPT_coupled) {
-        fault_choice_4 = fault_choice_3;
-    } else {
-        const i32 fault_choice_5 = fault_test_6 ? 0 : 3;
-        fault_choice_4 = OPT_has_peephole ? max_i32(max_i32(fault_test_5 ? 0 : 1, fault_choice), fault_choice_5) : fault_choice_5;
+    const i32 fault_choice = j < g->H ? 0 : 2;
+    const i32 fault_choice_2 = fault_place < g->G ? 0 : 3;
+    const i32 fault_choice_3 = fault_test ? max_i32(max_i32(fault_place < g->fault_size ? 0 : 1, fault_choice), fault_choice_2)
+        : fault_choice_2;
+    i32 fault_choice_4 = fault_choice_3;
+    if (!OPT_coupled) {
+        const i32 fault_choice_5 = j < g->G ? 0 : 3;
+        fault_choice_4 = OPT_has_peephole ? max_i32(max_i32(j < g->fault_size ? 0 : 1, fault_choice), fault_choice_5) : fault_choice_5;
     }
-    const i32 fault_max = max_i32(max_i32(fault_choice_3, fault_test_3 ? 0 : 4), max_i32(fault_choice_4, fault_test_7 ? 0 : 5));
-    report(data.status, data.token, max_i32(fault_max, max_i32(max_i32(fault_test_8 ? 0 : 6, OPT_has_peephole ? max_i32(fault_test_9 ? 0
-        : 7, fault_max) : 0), fault_max)));
+    const i32 fault_max = max_i32(max_i32(max_i32(max_i32(fault_choice_3, j < g->H ? 0 : 4), fault_choice_4), fault_place_2 < g->G ? 0 : 5),
+        fault_place_3 < g->G ? 0 : 6);
+    report(data.status, data.token, max_i32(fault_max, OPT_has_peephole ? (fault_place_2 < g->fault_size ? 0 : 7) : 0));
     data.cell[form_at(&g->cell_at, p)] = cell_choice;
     data.state[form_at(&g->state_at, p)] = output;
     data.y[form_at(&g->y_at, p)] = CONVERT(T_t, T_wide_t, output);
 }
 
 #include "frames/general.cl"
-__kernel void lstm_5_general(GIVEN_GEOMETRY given, __global const T_t *restrict peephole, __global const T_wide_t *restrict summed,
-    __global T_wide_t *restrict cell, __global T_wide_t *restrict state, __global T_t *restrict y, __global u32 *restrict status,
-    u32 token) {
+__kernel void lstm_5_general(GIVEN_GEOMETRY given, INPUT(T_t) peephole, INPUT(T_wide_t) summed, OUTPUT(T_wide_t) cell,
+    OUTPUT(T_wide_t) state, OUTPUT(T_t) y, OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){peephole, summed, cell, state, y, status, token});
 }
@@ -579,18 +516,11 @@ typedef struct SLOT {
         norm_at_3, bias_at_3;
     Box interior;
     Reach peephole_reach, cell_reach, summed_reach, norm_reach, bias_reach, fresh_reach;
-    ix H2, fresh_per_j, host, peephole_per_j, cell_per_j, summed_per_j, norm_per_j, bias_per_j, host_2, zero_below_H, host_3, host_4;
+    ix H2, fresh_per_j, zero_below_cell_clip, peephole_per_j, cell_per_j, summed_per_j, norm_per_j, bias_per_j, fault_size, zero_below_H,
+        fault_in_bounds, fault_in_bounds_2;
 } Geometry;
-typedef struct {
-    __global const T_t *peephole;
-    __global const T_wide_t *cell;
-    __global const T_wide_t *summed;
-    __global const T_t *norm;
-    __global const T_t *bias;
-    __global T_wide_t *fresh;
-    __global u32 *status;
-    u32 token;
-} Buffers;
+typedef struct { __global const T_t *peephole; __global const T_wide_t *cell, *summed; __global const T_t *norm, *bias;
+    __global T_wide_t *fresh; __global u32 *status; u32 token; } Buffers;
 
 #if BUILD_lstm_6_short_rows || BUILD_lstm_6_row
 // Writes fresh at the point p, with vectors along its long loops.
@@ -602,39 +532,30 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
     const truth own_test = OPT_has_peephole && 0 <= (OPT_coupled ? 3 : 4) - 3;
     const T_wide_t variance_value = ROUNDED_PRODUCT(T_wide_t, g->eps * (T_wide_t)1.0f, (T_wide_t)1.0f);
     const T_wide_t fresh_negated = -g->cell_clip;
-    const i32 fault_choice = OPT_has_peephole ? (g->host_3 != 0 ? 0 : 1) : 0;
-    const i32 fault_choice_2 = OPT_has_peephole ? (g->host_4 != 0 ? 0 : 1) : 0;
-    const i32 fault_choice_3 = g->zero_below_H != 0 ? max_i32(fault_choice, fault_choice_2) : 0;
-    const i32 fault_choice_4 = g->zero_below_H != 0 ? max_i32(max_i32(fault_choice, fault_choice_3),
-        max_i32(fault_choice_2, fault_choice_3)) : 0;
+    const i32 fault_choice = g->zero_below_H != 0 ? max_i32(OPT_has_peephole ? (g->fault_in_bounds != 0 ? 0 : 1) : 0, OPT_has_peephole
+        ? (g->fault_in_bounds_2 != 0 ? 0 : 1) : 0) : 0;
     // Pass 1: centre_sum, centre_sum.
-    RUNNING(T_wide_t) centre_sum_so_far = (RUNNING(T_wide_t))0.0f;
-    RUNNING(T_wide_t) centre_sum_levels[3] = {(RUNNING(T_wide_t))0};
-    RUNNING(T_wide_t) centre_sum_so_far_2 = (RUNNING(T_wide_t))0.0f;
-    RUNNING(T_wide_t) centre_sum_levels_2[3] = {(RUNNING(T_wide_t))0};
-    if (OPT_has_norm && runs(team, 0)) {
-        EACH_VECTOR(team, g->H2, skew, j, live, slot, due, count, {
-            const T_wide_v own = READ(T_wide_t, data.summed, along_row(&g->summed_at, p, j, g->summed_per_j, 0), live, g->summed_reach);
-            T_wide_v own_2;
-            if (own_test) {
-                const T_wide_v peephole_value = WIDEN(T_v, READ(T_t, data.peephole, along_row(&g->peephole_at, p, j, g->peephole_per_j, 0),
-                    live, g->peephole_reach));
-                const T_wide_v cell_read = READ(T_wide_t, data.cell, along_row(&g->cell_at, p, j, g->cell_per_j, 0), live, g->cell_reach);
-                own_2 = MULTIPLY_ADD(T_wide_v, peephole_value, cell_read, own);
-            } else {
-                own_2 = own;
-            }
-            const T_wide_v variance_value_2 = ROUNDED_PRODUCT(T_wide_v, own_2, (T_wide_v)1.0f);
-            if (GPU && HELD) variance_value_held[slot] = variance_value_2;
-            const T_wide_v own_3 = READ(T_wide_t, data.summed, along_row(&g->summed_at_3, p, j, g->summed_per_j, 0), live, g->summed_reach);
-            const T_wide_v variance_value_3 = ROUNDED_PRODUCT(T_wide_v, own_3, (T_wide_v)1.0f);
-            if (GPU && HELD) variance_value_held_2[slot] = variance_value_3;
-            TAKE_SUM(T_wide_t, centre_sum_so_far, variance_value_2, live, due);
-            CARRY(RUNNING(T_wide_t), centre_sum_so_far, centre_sum_levels, count);
-            TAKE_SUM(T_wide_t, centre_sum_so_far_2, variance_value_3, live, due);
-            CARRY(RUNNING(T_wide_t), centre_sum_so_far_2, centre_sum_levels_2, count);
-        });
-    }
+    RUNNING(T_wide_t) centre_sum_so_far = (RUNNING(T_wide_t))0.0f, centre_sum_levels[3] = {(RUNNING(T_wide_t))0};
+    RUNNING(T_wide_t) centre_sum_so_far_2 = (RUNNING(T_wide_t))0.0f, centre_sum_levels_2[3] = {(RUNNING(T_wide_t))0};
+    if (OPT_has_norm && runs(team, 0)) EACH_VECTOR(team, g->H2, skew, j, live, slot, due, count, {
+        const T_wide_v own = READ(T_wide_t, data.summed, along_row(&g->summed_at, p, j, g->summed_per_j, 0), live, g->summed_reach);
+        T_wide_v own_2 = own;
+        if (own_test) {
+            const T_wide_v peephole_value = WIDEN(T_v, READ(T_t, data.peephole, along_row(&g->peephole_at, p, j, g->peephole_per_j, 0),
+                live, g->peephole_reach));
+            const T_wide_v cell_read = READ(T_wide_t, data.cell, along_row(&g->cell_at, p, j, g->cell_per_j, 0), live, g->cell_reach);
+            own_2 = MULTIPLY_ADD(T_wide_v, peephole_value, cell_read, own);
+        }
+        const T_wide_v variance_value_2 = ROUNDED_PRODUCT(T_wide_v, own_2, (T_wide_v)1.0f);
+        if (GPU && HELD) variance_value_held[slot] = variance_value_2;
+        const T_wide_v own_3 = READ(T_wide_t, data.summed, along_row(&g->summed_at_3, p, j, g->summed_per_j, 0), live, g->summed_reach);
+        const T_wide_v variance_value_3 = ROUNDED_PRODUCT(T_wide_v, own_3, (T_wide_v)1.0f);
+        if (GPU && HELD) variance_value_held_2[slot] = variance_value_3;
+        TAKE_SUM(T_wide_t, centre_sum_so_far, variance_value_2, live, due);
+        CARRY(RUNNING(T_wide_t), centre_sum_so_far, centre_sum_levels, count);
+        TAKE_SUM(T_wide_t, centre_sum_so_far_2, variance_value_3, live, due);
+        CARRY(RUNNING(T_wide_t), centre_sum_so_far_2, centre_sum_levels_2, count);
+    });
     ADD_LEVELS(RUNNING(T_wide_t), centre_sum_so_far, centre_sum_levels, most_count(g->H2, VEC));
     T_wide_t centre_sum;
     FINISH_SUM(T_wide_t, centre_sum, centre_sum_so_far);
@@ -644,26 +565,21 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
     FINISH_SUM(T_wide_t, centre_sum_2, centre_sum_so_far_2);
     if (OPT_has_norm) COMBINE_ROW_SUM(T_wide_t, team, 0, 1, centre_sum_2);
     // Pass 2: centre_sum.
-    RUNNING(T_wide_t) centre_sum_so_far_3 = (RUNNING(T_wide_t))0.0f;
-    RUNNING(T_wide_t) centre_sum_levels_3[3] = {(RUNNING(T_wide_t))0};
-    if (!OPT_coupled && OPT_has_norm && runs(team, 1)) {
-        EACH_VECTOR(team, g->H2, skew, j, live, slot, due, count, {
-            const T_wide_v own = READ(T_wide_t, data.summed, along_row(&g->summed_at_2, p, j, g->summed_per_j, 0), live, g->summed_reach);
-            T_wide_v own_2;
-            if (OPT_has_peephole) {
-                const T_wide_v cell_read = READ(T_wide_t, data.cell, along_row(&g->cell_at, p, j, g->cell_per_j, 0), live, g->cell_reach);
-                const T_wide_v peephole_value = WIDEN(T_v, READ_IF(T_t, data.peephole, along_row(&g->peephole_at_2, p, j, g->peephole_per_j,
-                    0), live, g->peephole_reach, EVERY(interior) | MASK(lanes_from(j) < g->host_2)));
-                own_2 = MULTIPLY_ADD(T_wide_v, peephole_value, cell_read, own);
-            } else {
-                own_2 = own;
-            }
-            const T_wide_v variance_value_2 = ROUNDED_PRODUCT(T_wide_v, own_2, (T_wide_v)1.0f);
-            if (GPU && HELD) variance_value_held_3[slot] = variance_value_2;
-            TAKE_SUM(T_wide_t, centre_sum_so_far_3, variance_value_2, live, due);
-            CARRY(RUNNING(T_wide_t), centre_sum_so_far_3, centre_sum_levels_3, count);
-        });
-    }
+    RUNNING(T_wide_t) centre_sum_so_far_3 = (RUNNING(T_wide_t))0.0f, centre_sum_levels_3[3] = {(RUNNING(T_wide_t))0};
+    if (!OPT_coupled && OPT_has_norm && runs(team, 1)) EACH_VECTOR(team, g->H2, skew, j, live, slot, due, count, {
+        const T_wide_v own = READ(T_wide_t, data.summed, along_row(&g->summed_at_2, p, j, g->summed_per_j, 0), live, g->summed_reach);
+        T_wide_v own_2 = own;
+        if (OPT_has_peephole) {
+            const T_wide_v cell_read = READ(T_wide_t, data.cell, along_row(&g->cell_at, p, j, g->cell_per_j, 0), live, g->cell_reach);
+            const T_wide_v peephole_value = WIDEN(T_v, READ_IF(T_t, data.peephole, along_row(&g->peephole_at_2, p, j, g->peephole_per_j, 0),
+                live, g->peephole_reach, EVERY(interior) | MASK(lanes_from(j) < g->fault_size)));
+            own_2 = MULTIPLY_ADD(T_wide_v, peephole_value, cell_read, own);
+        }
+        const T_wide_v variance_value_2 = ROUNDED_PRODUCT(T_wide_v, own_2, (T_wide_v)1.0f);
+        if (GPU && HELD) variance_value_held_3[slot] = variance_value_2;
+        TAKE_SUM(T_wide_t, centre_sum_so_far_3, variance_value_2, live, due);
+        CARRY(RUNNING(T_wide_t), centre_sum_so_far_3, centre_sum_levels_3, count);
+    });
     ADD_LEVELS(RUNNING(T_wide_t), centre_sum_so_far_3, centre_sum_levels_3, most_count(g->H2, VEC));
     T_wide_t centre_sum_3;
     FINISH_SUM(T_wide_t, centre_sum_3, centre_sum_so_far_3);
@@ -672,57 +588,49 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
     const T_wide_t centre_2 = centre_sum_3 / g->H;
     const T_wide_t centre_3 = centre_sum_2 / g->H;
     // Pass 3: variance_sum, variance_sum.
-    RUNNING(T_wide_t) variance_sum_so_far = (RUNNING(T_wide_t))0.0f;
-    RUNNING(T_wide_t) variance_sum_levels[3] = {(RUNNING(T_wide_t))0};
-    RUNNING(T_wide_t) variance_sum_so_far_2 = (RUNNING(T_wide_t))0.0f;
-    RUNNING(T_wide_t) variance_sum_levels_2[3] = {(RUNNING(T_wide_t))0};
-    if (OPT_has_norm && runs(team, 2)) {
-        EACH_VECTOR(team, g->H2, skew, j, live, slot, due, count, {
-            FETCH_NEXT_ROW(T_t, data.peephole, &g->peephole_at, p, j);
-            FETCH_NEXT_ROW(T_wide_t, data.cell, &g->cell_at, p, j);
-            FETCH_NEXT_ROW(T_wide_t, data.summed, &g->summed_at, p, j);
-            FETCH_NEXT_ROW(T_t, data.norm, &g->norm_at, p, j);
-            FETCH_NEXT_ROW(T_t, data.bias, &g->bias_at, p, j);
-            FETCH_NEXT_ROW(T_t, data.peephole, &g->peephole_at_2, p, j);
-            FETCH_NEXT_ROW(T_wide_t, data.summed, &g->summed_at_2, p, j);
-            FETCH_NEXT_ROW(T_t, data.norm, &g->norm_at_2, p, j);
-            FETCH_NEXT_ROW(T_t, data.bias, &g->bias_at_2, p, j);
-            FETCH_NEXT_ROW(T_wide_t, data.summed, &g->summed_at_3, p, j);
-            FETCH_NEXT_ROW(T_t, data.norm, &g->norm_at_3, p, j);
-            FETCH_NEXT_ROW(T_t, data.bias, &g->bias_at_3, p, j);
-            T_wide_v variance_value_2;
-            if (GPU && HELD) {
-                variance_value_2 = variance_value_held[slot];
-            } else {
-                const T_wide_v own = READ(T_wide_t, data.summed, along_row(&g->summed_at, p, j, g->summed_per_j, 0), live, g->summed_reach);
-                T_wide_v own_2;
-                if (own_test) {
-                    const T_wide_v peephole_value = WIDEN(T_v, READ(T_t, data.peephole, along_row(&g->peephole_at, p, j, g->peephole_per_j,
-                        0), live, g->peephole_reach));
-                    const T_wide_v cell_read = READ(T_wide_t, data.cell, along_row(&g->cell_at, p, j, g->cell_per_j, 0), live,
-                        g->cell_reach);
-                    own_2 = MULTIPLY_ADD(T_wide_v, peephole_value, cell_read, own);
-                } else {
-                    own_2 = own;
-                }
-                variance_value_2 = ROUNDED_PRODUCT(T_wide_v, own_2, (T_wide_v)1.0f);
+    RUNNING(T_wide_t) variance_sum_so_far = (RUNNING(T_wide_t))0.0f, variance_sum_levels[3] = {(RUNNING(T_wide_t))0};
+    RUNNING(T_wide_t) variance_sum_so_far_2 = (RUNNING(T_wide_t))0.0f, variance_sum_levels_2[3] = {(RUNNING(T_wide_t))0};
+    if (OPT_has_norm && runs(team, 2)) EACH_VECTOR(team, g->H2, skew, j, live, slot, due, count, {
+        FETCH_NEXT_ROW(T_t, data.peephole, &g->peephole_at, p, j);
+        FETCH_NEXT_ROW(T_wide_t, data.cell, &g->cell_at, p, j);
+        FETCH_NEXT_ROW(T_wide_t, data.summed, &g->summed_at, p, j);
+        FETCH_NEXT_ROW(T_t, data.norm, &g->norm_at, p, j);
+        FETCH_NEXT_ROW(T_t, data.bias, &g->bias_at, p, j);
+        FETCH_NEXT_ROW(T_t, data.peephole, &g->peephole_at_2, p, j);
+        FETCH_NEXT_ROW(T_wide_t, data.summed, &g->summed_at_2, p, j);
+        FETCH_NEXT_ROW(T_t, data.norm, &g->norm_at_2, p, j);
+        FETCH_NEXT_ROW(T_t, data.bias, &g->bias_at_2, p, j);
+        FETCH_NEXT_ROW(T_wide_t, data.summed, &g->summed_at_3, p, j);
+        FETCH_NEXT_ROW(T_t, data.norm, &g->norm_at_3, p, j);
+        FETCH_NEXT_ROW(T_t, data.bias, &g->bias_at_3, p, j);
+        T_wide_v variance_value_2;
+        if (GPU && HELD) {
+            variance_value_2 = variance_value_held[slot];
+        } else {
+            const T_wide_v own = READ(T_wide_t, data.summed, along_row(&g->summed_at, p, j, g->summed_per_j, 0), live, g->summed_reach);
+            T_wide_v own_2 = own;
+            if (own_test) {
+                const T_wide_v peephole_value = WIDEN(T_v, READ(T_t, data.peephole, along_row(&g->peephole_at, p, j, g->peephole_per_j, 0),
+                    live, g->peephole_reach));
+                const T_wide_v cell_read = READ(T_wide_t, data.cell, along_row(&g->cell_at, p, j, g->cell_per_j, 0), live, g->cell_reach);
+                own_2 = MULTIPLY_ADD(T_wide_v, peephole_value, cell_read, own);
             }
-            const T_wide_v variance_difference = variance_value_2 - centre;
-            T_wide_v variance_value_3;
-            if (GPU && HELD) {
-                variance_value_3 = variance_value_held_2[slot];
-            } else {
-                const T_wide_v own = READ(T_wide_t, data.summed, along_row(&g->summed_at_3, p, j, g->summed_per_j, 0), live,
-                    g->summed_reach);
-                variance_value_3 = ROUNDED_PRODUCT(T_wide_v, own, (T_wide_v)1.0f);
-            }
-            const T_wide_v variance_difference_2 = variance_value_3 - centre_3;
-            TAKE_SUM(T_wide_t, variance_sum_so_far, (variance_difference * variance_difference), live, due);
-            CARRY(RUNNING(T_wide_t), variance_sum_so_far, variance_sum_levels, count);
-            TAKE_SUM(T_wide_t, variance_sum_so_far_2, (variance_difference_2 * variance_difference_2), live, due);
-            CARRY(RUNNING(T_wide_t), variance_sum_so_far_2, variance_sum_levels_2, count);
-        });
-    }
+            variance_value_2 = ROUNDED_PRODUCT(T_wide_v, own_2, (T_wide_v)1.0f);
+        }
+        const T_wide_v variance_difference = variance_value_2 - centre;
+        T_wide_v variance_value_3;
+        if (GPU && HELD) {
+            variance_value_3 = variance_value_held_2[slot];
+        } else {
+            const T_wide_v own = READ(T_wide_t, data.summed, along_row(&g->summed_at_3, p, j, g->summed_per_j, 0), live, g->summed_reach);
+            variance_value_3 = ROUNDED_PRODUCT(T_wide_v, own, (T_wide_v)1.0f);
+        }
+        const T_wide_v variance_difference_2 = variance_value_3 - centre_3;
+        TAKE_SUM(T_wide_t, variance_sum_so_far, (variance_difference * variance_difference), live, due);
+        CARRY(RUNNING(T_wide_t), variance_sum_so_far, variance_sum_levels, count);
+        TAKE_SUM(T_wide_t, variance_sum_so_far_2, (variance_difference_2 * variance_difference_2), live, due);
+        CARRY(RUNNING(T_wide_t), variance_sum_so_far_2, variance_sum_levels_2, count);
+    });
     ADD_LEVELS(RUNNING(T_wide_t), variance_sum_so_far, variance_sum_levels, most_count(g->H2, VEC));
     T_wide_t variance_sum;
     FINISH_SUM(T_wide_t, variance_sum, variance_sum_so_far);
@@ -732,33 +640,26 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
     FINISH_SUM(T_wide_t, variance_sum_2, variance_sum_so_far_2);
     if (OPT_has_norm) COMBINE_ROW_SUM(T_wide_t, team, 2, 4, variance_sum_2);
     // Pass 4: variance_sum.
-    RUNNING(T_wide_t) variance_sum_so_far_3 = (RUNNING(T_wide_t))0.0f;
-    RUNNING(T_wide_t) variance_sum_levels_3[3] = {(RUNNING(T_wide_t))0};
-    if (!OPT_coupled && OPT_has_norm && runs(team, 3)) {
-        EACH_VECTOR(team, g->H2, skew, j, live, slot, due, count, {
-            T_wide_v variance_value_2;
-            if (GPU && HELD) {
-                variance_value_2 = variance_value_held_3[slot];
-            } else {
-                const T_wide_v own = READ(T_wide_t, data.summed, along_row(&g->summed_at_2, p, j, g->summed_per_j, 0), live,
-                    g->summed_reach);
-                T_wide_v own_2;
-                if (OPT_has_peephole) {
-                    const T_wide_v cell_read = READ(T_wide_t, data.cell, along_row(&g->cell_at, p, j, g->cell_per_j, 0), live,
-                        g->cell_reach);
-                    const T_wide_v peephole_value = WIDEN(T_v, READ_IF(T_t, data.peephole, along_row(&g->peephole_at_2, p, j,
-                        g->peephole_per_j, 0), live, g->peephole_reach, EVERY(interior) | MASK(lanes_from(j) < g->host_2)));
-                    own_2 = MULTIPLY_ADD(T_wide_v, peephole_value, cell_read, own);
-                } else {
-                    own_2 = own;
-                }
-                variance_value_2 = ROUNDED_PRODUCT(T_wide_v, own_2, (T_wide_v)1.0f);
+    RUNNING(T_wide_t) variance_sum_so_far_3 = (RUNNING(T_wide_t))0.0f, variance_sum_levels_3[3] = {(RUNNING(T_wide_t))0};
+    if (!OPT_coupled && OPT_has_norm && runs(team, 3)) EACH_VECTOR(team, g->H2, skew, j, live, slot, due, count, {
+        T_wide_v variance_value_2;
+        if (GPU && HELD) {
+            variance_value_2 = variance_value_held_3[slot];
+        } else {
+            const T_wide_v own = READ(T_wide_t, data.summed, along_row(&g->summed_at_2, p, j, g->summed_per_j, 0), live, g->summed_reach);
+            T_wide_v own_2 = own;
+            if (OPT_has_peephole) {
+                const T_wide_v cell_read = READ(T_wide_t, data.cell, along_row(&g->cell_at, p, j, g->cell_per_j, 0), live, g->cell_reach);
+                const T_wide_v peephole_value = WIDEN(T_v, READ_IF(T_t, data.peephole, along_row(&g->peephole_at_2, p, j, g->peephole_per_j,
+                    0), live, g->peephole_reach, EVERY(interior) | MASK(lanes_from(j) < g->fault_size)));
+                own_2 = MULTIPLY_ADD(T_wide_v, peephole_value, cell_read, own);
             }
-            const T_wide_v variance_difference = variance_value_2 - centre_2;
-            TAKE_SUM(T_wide_t, variance_sum_so_far_3, (variance_difference * variance_difference), live, due);
-            CARRY(RUNNING(T_wide_t), variance_sum_so_far_3, variance_sum_levels_3, count);
-        });
-    }
+            variance_value_2 = ROUNDED_PRODUCT(T_wide_v, own_2, (T_wide_v)1.0f);
+        }
+        const T_wide_v variance_difference = variance_value_2 - centre_2;
+        TAKE_SUM(T_wide_t, variance_sum_so_far_3, (variance_difference * variance_difference), live, due);
+        CARRY(RUNNING(T_wide_t), variance_sum_so_far_3, variance_sum_levels_3, count);
+    });
     ADD_LEVELS(RUNNING(T_wide_t), variance_sum_so_far_3, variance_sum_levels_3, most_count(g->H2, VEC));
     T_wide_t variance_sum_3;
     FINISH_SUM(T_wide_t, variance_sum_3, variance_sum_so_far_3);
@@ -773,17 +674,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
     const T_wide_t new_variance_converted = (T_wide_t)gain;
     T_wide_t centre_choice = (T_wide_t)0.0f;
     if (seldom(standard_test)) {
-        T_wide_t centre_sum_4 = (T_wide_t)0.0f;
-        T_wide_t centre_sum_levels_4[3] = {(T_wide_t)0};
+        T_wide_t centre_sum_4 = (T_wide_t)0.0f, centre_sum_levels_4[3] = {(T_wide_t)0};
         NO_UNROLL for (ix j = 0; j < g->H2; j++) {
             const T_wide_t own = data.summed[form_at(&g->summed_at, p) + j * g->summed_per_j];
-            T_wide_t own_2;
+            T_wide_t own_2 = own;
             if (own_test) {
                 const T_wide_t peephole_value = WIDEN(T_t, data.peephole[form_at(&g->peephole_at, p) + j * g->peephole_per_j]);
                 const T_wide_t cell_read = data.cell[form_at(&g->cell_at, p) + j * g->cell_per_j];
                 own_2 = MULTIPLY_ADD(T_wide_t, peephole_value, cell_read, own);
-            } else {
-                own_2 = own;
             }
             centre_sum_4 += ROUNDED_PRODUCT(T_wide_t, own_2, new_variance_converted);
             CARRY(T_wide_t, centre_sum_4, centre_sum_levels_4, (j + 1));
@@ -797,17 +695,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
     if (seldom(standard_test)) {
         T_wide_t variance_choice = (T_wide_t)0.0f;
         if (seldom(standard_test)) {
-            T_wide_t variance_sum_4 = (T_wide_t)0.0f;
-            T_wide_t variance_sum_levels_4[3] = {(T_wide_t)0};
+            T_wide_t variance_sum_4 = (T_wide_t)0.0f, variance_sum_levels_4[3] = {(T_wide_t)0};
             NO_UNROLL for (ix j = 0; j < g->H2; j++) {
                 const T_wide_t own = data.summed[form_at(&g->summed_at, p) + j * g->summed_per_j];
-                T_wide_t own_2;
+                T_wide_t own_2 = own;
                 if (own_test) {
                     const T_wide_t peephole_value = WIDEN(T_t, data.peephole[form_at(&g->peephole_at, p) + j * g->peephole_per_j]);
                     const T_wide_t cell_read = data.cell[form_at(&g->cell_at, p) + j * g->cell_per_j];
                     own_2 = MULTIPLY_ADD(T_wide_t, peephole_value, cell_read, own);
-                } else {
-                    own_2 = own;
                 }
                 const T_wide_t variance_difference = ROUNDED_PRODUCT(T_wide_t, own_2, new_variance_converted) - centre_4;
                 variance_sum_4 += variance_difference * variance_difference;
@@ -832,18 +727,15 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
     const T_wide_t new_variance_converted_2 = (T_wide_t)gain_2;
     T_wide_t centre_choice_2 = (T_wide_t)0.0f;
     if (seldom(fault_test_3)) {
-        T_wide_t centre_sum_4 = (T_wide_t)0.0f;
-        T_wide_t centre_sum_levels_4[3] = {(T_wide_t)0};
+        T_wide_t centre_sum_4 = (T_wide_t)0.0f, centre_sum_levels_4[3] = {(T_wide_t)0};
         NO_UNROLL for (ix j = 0; j < g->H2; j++) {
             const T_wide_t own = data.summed[form_at(&g->summed_at_2, p) + j * g->summed_per_j];
-            T_wide_t own_2;
+            T_wide_t own_2 = own;
             if (OPT_has_peephole) {
                 const T_wide_t cell_read = data.cell[form_at(&g->cell_at, p) + j * g->cell_per_j];
-                const T_wide_t peephole_value = WIDEN(T_t, interior || j < g->host_2 ? data.peephole[form_at(&g->peephole_at_2, p) + j
+                const T_wide_t peephole_value = WIDEN(T_t, interior || j < g->fault_size ? data.peephole[form_at(&g->peephole_at_2, p) + j
                     * g->peephole_per_j] : (T_t)0);
                 own_2 = MULTIPLY_ADD(T_wide_t, peephole_value, cell_read, own);
-            } else {
-                own_2 = own;
             }
             centre_sum_4 += ROUNDED_PRODUCT(T_wide_t, own_2, new_variance_converted_2);
             CARRY(T_wide_t, centre_sum_4, centre_sum_levels_4, (j + 1));
@@ -857,18 +749,15 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
     if (seldom(fault_test_3)) {
         T_wide_t variance_choice = (T_wide_t)0.0f;
         if (seldom(fault_test_3)) {
-            T_wide_t variance_sum_4 = (T_wide_t)0.0f;
-            T_wide_t variance_sum_levels_4[3] = {(T_wide_t)0};
+            T_wide_t variance_sum_4 = (T_wide_t)0.0f, variance_sum_levels_4[3] = {(T_wide_t)0};
             NO_UNROLL for (ix j = 0; j < g->H2; j++) {
                 const T_wide_t own = data.summed[form_at(&g->summed_at_2, p) + j * g->summed_per_j];
-                T_wide_t own_2;
+                T_wide_t own_2 = own;
                 if (OPT_has_peephole) {
                     const T_wide_t cell_read = data.cell[form_at(&g->cell_at, p) + j * g->cell_per_j];
-                    const T_wide_t peephole_value = WIDEN(T_t, interior || j < g->host_2 ? data.peephole[form_at(&g->peephole_at_2, p) + j
-                        * g->peephole_per_j] : (T_t)0);
+                    const T_wide_t peephole_value = WIDEN(T_t, interior || j < g->fault_size ? data.peephole[form_at(&g->peephole_at_2, p)
+                        + j * g->peephole_per_j] : (T_t)0);
                     own_2 = MULTIPLY_ADD(T_wide_t, peephole_value, cell_read, own);
-                } else {
-                    own_2 = own;
                 }
                 const T_wide_t variance_difference = ROUNDED_PRODUCT(T_wide_t, own_2, new_variance_converted_2) - centre_5;
                 variance_sum_4 += variance_difference * variance_difference;
@@ -892,8 +781,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
     const T_wide_t new_variance_converted_3 = (T_wide_t)gain_3;
     T_wide_t centre_choice_3 = (T_wide_t)0.0f;
     if (seldom(standard_test_2)) {
-        T_wide_t centre_sum_4 = (T_wide_t)0.0f;
-        T_wide_t centre_sum_levels_4[3] = {(T_wide_t)0};
+        T_wide_t centre_sum_4 = (T_wide_t)0.0f, centre_sum_levels_4[3] = {(T_wide_t)0};
         NO_UNROLL for (ix j = 0; j < g->H2; j++) {
             const T_wide_t own = data.summed[form_at(&g->summed_at_3, p) + j * g->summed_per_j];
             centre_sum_4 += ROUNDED_PRODUCT(T_wide_t, own, new_variance_converted_3);
@@ -908,8 +796,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
     if (seldom(standard_test_2)) {
         T_wide_t variance_choice = (T_wide_t)0.0f;
         if (seldom(standard_test_2)) {
-            T_wide_t variance_sum_4 = (T_wide_t)0.0f;
-            T_wide_t variance_sum_levels_4[3] = {(T_wide_t)0};
+            T_wide_t variance_sum_4 = (T_wide_t)0.0f, variance_sum_levels_4[3] = {(T_wide_t)0};
             NO_UNROLL for (ix j = 0; j < g->H2; j++) {
                 const T_wide_t own = data.summed[form_at(&g->summed_at_3, p) + j * g->summed_per_j];
                 const T_wide_t variance_difference = ROUNDED_PRODUCT(T_wide_t, own, new_variance_converted_3) - centre_6;
@@ -924,140 +811,122 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
         standard_choice_6 = new_variance;
     }
     const T_wide_t standard_rsqrt_3 = RSQRT(T_wide_t, standard_choice_6);
-    const i32 fault_choice_5 = !IS(T_t, f16) ? max_i32(max_i32(fault_choice_4, fault_test ? 0 : fault_choice_4), fault_test_2 ? 0
-        : fault_choice_4) : 0;
-    const i32 fault_max = max_i32(fault_choice_5, fault_test_3 ? fault_choice_4 : 0);
-    i32 fault_choice_6 = 0;
+    const i32 fault_choice_2 = !IS(T_t, f16) ? max_i32(max_i32(fault_choice, fault_test ? 0 : fault_choice), fault_test_2 ? 0
+        : fault_choice) : 0;
+    const i32 fault_choice_3 = fault_test_3 ? fault_choice : 0;
+    i32 fault_choice_4 = 0;
     if (seldom(fault_test_3)) {
-        i32 fault_max_2 = INT_MIN;
+        i32 fault_max = INT_MIN;
         NO_UNROLL for (ix j = 0; j < g->H2; j++) {
-            fault_max_2 = max_i32(fault_max_2, max_i32(OPT_has_peephole ? (interior || j < g->host_2 ? 0 : 1) : 0, fault_max));
+            fault_max = max_i32(fault_max, max_i32(max_i32(OPT_has_peephole ? (interior || j < g->fault_size ? 0 : 1) : 0, fault_choice_2),
+                fault_choice_3));
         }
-        fault_choice_6 = fault_max_2;
+        fault_choice_4 = fault_max;
     }
-    const i32 fault_max_2 = max_i32(fault_choice_6, 0);
-    const i32 fault_max_3 = max_i32(fault_choice_5, fault_test_3 ? fault_max_2 : fault_choice_3);
-    i32 fault_choice_7 = fault_choice_4;
+    const i32 fault_max = max_i32(fault_choice_4, 0);
+    const i32 fault_choice_5 = fault_test_3 ? fault_max : fault_choice;
+    i32 fault_choice_6 = fault_choice;
     if (seldom(fault_test_3)) {
-        i32 fault_choice_8 = 0;
+        i32 fault_choice_7 = 0;
         if (seldom(fault_test_3)) {
-            i32 fault_max_4 = INT_MIN;
+            i32 fault_max_2 = INT_MIN;
             NO_UNROLL for (ix j = 0; j < g->H2; j++) {
-                fault_max_4 = max_i32(fault_max_4, max_i32(max_i32(OPT_has_peephole ? (interior || j < g->host_2 ? 0 : 1) : 0, fault_max),
-                    fault_max_2));
+                fault_max_2 = max_i32(fault_max_2, max_i32(max_i32(max_i32(OPT_has_peephole ? (interior || j < g->fault_size ? 0 : 1) : 0,
+                    fault_choice_2), fault_choice_3), fault_max));
             }
-            fault_choice_8 = fault_max_4;
+            fault_choice_7 = fault_max_2;
         }
-        fault_choice_7 = max_i32(max_i32(fault_choice_8, 0), fault_max);
+        fault_choice_6 = max_i32(max_i32(max_i32(fault_choice_7, 0), fault_choice_2), fault_choice_3);
     }
-    const i32 fault_max_4 = max_i32(fault_choice_5, fault_choice_7);
     // The results.
-    if (runs(team, 4)) {
-        EACH_VECTOR(team, g->H2, skew, j, live, slot, due, count, {
-            const T_wide_v cell_read = READ(T_wide_t, data.cell, along_row(&g->cell_at, p, j, g->cell_per_j, 0), live, g->cell_reach);
-            const T_wide_v own = READ(T_wide_t, data.summed, along_row(&g->summed_at, p, j, g->summed_per_j, 0), live, g->summed_reach);
-            T_wide_v own_2;
-            if (own_test) {
-                const T_wide_v peephole_value = WIDEN(T_v, READ(T_t, data.peephole, along_row(&g->peephole_at, p, j, g->peephole_per_j, 0),
-                    live, g->peephole_reach));
-                own_2 = MULTIPLY_ADD(T_wide_v, peephole_value, cell_read, own);
-            } else {
-                own_2 = own;
+    if (runs(team, 4)) EACH_VECTOR(team, g->H2, skew, j, live, slot, due, count, {
+        const T_wide_v cell_read = READ(T_wide_t, data.cell, along_row(&g->cell_at, p, j, g->cell_per_j, 0), live, g->cell_reach);
+        const T_wide_v own = READ(T_wide_t, data.summed, along_row(&g->summed_at, p, j, g->summed_per_j, 0), live, g->summed_reach);
+        T_wide_v own_2 = own;
+        if (own_test) {
+            const T_wide_v peephole_value = WIDEN(T_v, READ(T_t, data.peephole, along_row(&g->peephole_at, p, j, g->peephole_per_j, 0),
+                live, g->peephole_reach));
+            own_2 = MULTIPLY_ADD(T_wide_v, peephole_value, cell_read, own);
+        }
+        T_wide_v forget = own_2;
+        if (OPT_has_norm) {
+            const T_wide_v standard = (ROUNDED_PRODUCT(T_wide_v, own_2, (T_wide_v)new_variance_converted) - standard_choice)
+                * standard_rsqrt;
+            const T_wide_v norm_value = WIDEN(T_v, READ(T_t, data.norm, along_row(&g->norm_at, p, j, g->norm_per_j, 0), live,
+                g->norm_reach));
+            const T_wide_v forget_choice = OPT_has_bias ? WIDEN(T_v, READ(T_t, data.bias, along_row(&g->bias_at, p, j, g->bias_per_j, 0),
+                live, g->bias_reach)) : (T_wide_v)0.0f;
+            forget = MULTIPLY_ADD(T_wide_v, standard, norm_value, forget_choice);
+        }
+        const T_wide_v admitted_negated = -forget;
+        const truth_v j_inside = EVERY(interior) | MASK(lanes_from(j) < g->fault_size);
+        T_wide_v admitted;
+        if (OPT_coupled) {
+            admitted = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_v, -admitted_negated));
+        } else {
+            const T_wide_v own_3 = READ(T_wide_t, data.summed, along_row(&g->summed_at_2, p, j, g->summed_per_j, 0), live, g->summed_reach);
+            T_wide_v own_4 = own_3;
+            if (OPT_has_peephole) {
+                const T_wide_v peephole_value = WIDEN(T_v, READ_IF(T_t, data.peephole, along_row(&g->peephole_at_2, p, j, g->peephole_per_j,
+                    0), live, g->peephole_reach, j_inside));
+                own_4 = MULTIPLY_ADD(T_wide_v, peephole_value, cell_read, own_3);
             }
-            T_wide_v forget;
+            T_wide_v input = own_4;
             if (OPT_has_norm) {
-                const T_wide_v standard = (ROUNDED_PRODUCT(T_wide_v, own_2, (T_wide_v)new_variance_converted) - standard_choice)
-                    * standard_rsqrt;
-                const T_wide_v norm_value = WIDEN(T_v, READ(T_t, data.norm, along_row(&g->norm_at, p, j, g->norm_per_j, 0), live,
+                const T_wide_v standard = (ROUNDED_PRODUCT(T_wide_v, own_4, (T_wide_v)new_variance_converted_2) - standard_choice_3)
+                    * standard_rsqrt_2;
+                const T_wide_v norm_value = WIDEN(T_v, READ(T_t, data.norm, along_row(&g->norm_at_2, p, j, g->norm_per_j, 0), live,
                     g->norm_reach));
-                const T_wide_v forget_choice = OPT_has_bias ? WIDEN(T_v, READ(T_t, data.bias, along_row(&g->bias_at, p, j, g->bias_per_j,
+                const T_wide_v input_choice = OPT_has_bias ? WIDEN(T_v, READ(T_t, data.bias, along_row(&g->bias_at_2, p, j, g->bias_per_j,
                     0), live, g->bias_reach)) : (T_wide_v)0.0f;
-                forget = MULTIPLY_ADD(T_wide_v, standard, norm_value, forget_choice);
-            } else {
-                forget = own_2;
+                input = MULTIPLY_ADD(T_wide_v, standard, norm_value, input_choice);
             }
-            const T_wide_v admitted_negated = -forget;
-            const truth_v fault_test_4 = EVERY(interior) | MASK(lanes_from(j) < g->host_2);
-            T_wide_v admitted;
-            if (OPT_coupled) {
-                admitted = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_v, -admitted_negated));
-            } else {
-                const T_wide_v own_3 = READ(T_wide_t, data.summed, along_row(&g->summed_at_2, p, j, g->summed_per_j, 0), live,
-                    g->summed_reach);
-                T_wide_v own_4;
-                if (OPT_has_peephole) {
-                    const T_wide_v peephole_value = WIDEN(T_v, READ_IF(T_t, data.peephole, along_row(&g->peephole_at_2, p, j,
-                        g->peephole_per_j, 0), live, g->peephole_reach, fault_test_4));
-                    own_4 = MULTIPLY_ADD(T_wide_v, peephole_value, cell_read, own_3);
-                } else {
-                    own_4 = own_3;
-                }
-                T_wide_v input;
-                if (OPT_has_norm) {
-                    const T_wide_v standard = (ROUNDED_PRODUCT(T_wide_v, own_4, (T_wide_v)new_variance_converted_2) - standard_choice_3)
-                        * standard_rsqrt_2;
-                    const T_wide_v norm_value = WIDEN(T_v, READ(T_t, data.norm, along_row(&g->norm_at_2, p, j, g->norm_per_j, 0), live,
-                        g->norm_reach));
-                    const T_wide_v input_choice = OPT_has_bias
-                        ? WIDEN(T_v, READ(T_t, data.bias, along_row(&g->bias_at_2, p, j, g->bias_per_j, 0), live, g->bias_reach))
-                        : (T_wide_v)0.0f;
-                    input = MULTIPLY_ADD(T_wide_v, standard, norm_value, input_choice);
-                } else {
-                    input = own_4;
-                }
-                admitted = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_v, -input));
+            admitted = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_v, -input));
+        }
+        const T_wide_v own_3 = READ(T_wide_t, data.summed, along_row(&g->summed_at_3, p, j, g->summed_per_j, 0), live, g->summed_reach);
+        T_wide_v candidate = own_3;
+        if (OPT_has_norm) {
+            const T_wide_v standard = (ROUNDED_PRODUCT(T_wide_v, own_3, (T_wide_v)new_variance_converted_3) - standard_choice_5)
+                * standard_rsqrt_3;
+            const T_wide_v norm_value = WIDEN(T_v, READ(T_t, data.norm, along_row(&g->norm_at_3, p, j, g->norm_per_j, 0), live,
+                g->norm_reach));
+            const T_wide_v candidate_choice = OPT_has_bias ? WIDEN(T_v, READ(T_t, data.bias, along_row(&g->bias_at_3, p, j, g->bias_per_j,
+                0), live, g->bias_reach)) : (T_wide_v)0.0f;
+            candidate = MULTIPLY_ADD(T_wide_v, standard, norm_value, candidate_choice);
+        }
+        const T_wide_v fresh_value = MULTIPLY_ADD(T_wide_v, (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_v, admitted_negated)), cell_read,
+            ROUNDED_PRODUCT(T_wide_v, admitted, TANH(T_wide_v, candidate)));
+        i32_v fault_choice_7 = 0;
+        if (!interior) {
+            i32_v fault_choice_8 = 0;
+            if (!OPT_coupled) {
+                const i32_v fault_choice_9 = OPT_has_peephole ? (j_inside ? (i32_v)0 : (i32_v)1) : (i32_v)0;
+                fault_choice_8 = OPT_has_norm ? max_i32_v(max_i32_v(max_i32_v(max_i32_v(fault_choice_9, (i32_v)fault_choice_2),
+                    (i32_v)fault_choice_3), (i32_v)fault_choice_5), (i32_v)fault_choice_6) : fault_choice_9;
             }
-            const T_wide_v own_3 = READ(T_wide_t, data.summed, along_row(&g->summed_at_3, p, j, g->summed_per_j, 0), live, g->summed_reach);
-            T_wide_v candidate;
-            if (OPT_has_norm) {
-                const T_wide_v standard = (ROUNDED_PRODUCT(T_wide_v, own_3, (T_wide_v)new_variance_converted_3) - standard_choice_5)
-                    * standard_rsqrt_3;
-                const T_wide_v norm_value = WIDEN(T_v, READ(T_t, data.norm, along_row(&g->norm_at_3, p, j, g->norm_per_j, 0), live,
-                    g->norm_reach));
-                const T_wide_v candidate_choice = OPT_has_bias
-                    ? WIDEN(T_v, READ(T_t, data.bias, along_row(&g->bias_at_3, p, j, g->bias_per_j, 0), live, g->bias_reach))
-                    : (T_wide_v)0.0f;
-                candidate = MULTIPLY_ADD(T_wide_v, standard, norm_value, candidate_choice);
-            } else {
-                candidate = own_3;
-            }
-            const T_wide_v fresh_value = MULTIPLY_ADD(T_wide_v, (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_v, admitted_negated)),
-                cell_read, ROUNDED_PRODUCT(T_wide_v, admitted, TANH(T_wide_v, candidate)));
-            i32_v fault_choice_8;
-            if (interior) {
-                fault_choice_8 = (i32_v)0;
-            } else if (OPT_coupled) {
-                fault_choice_8 = (i32_v)0;
-            } else {
-                const i32_v fault_choice_9 = OPT_has_peephole ? (fault_test_4 ? (i32_v)0 : (i32_v)1) : (i32_v)0;
-                fault_choice_8 = OPT_has_norm ? max_i32_v(max_i32_v(max_i32_v(fault_choice_9, (i32_v)fault_max), (i32_v)fault_max_3),
-                    (i32_v)fault_max_4) : fault_choice_9;
-            }
-            report_lanes(data.status, data.token, fault_choice_8, live);
-            if (due) {
-                WRITE_ROW(T_wide_t, team, data.fresh, along_row(&g->fresh_at, p, j, g->fresh_per_j, 0), live,
-                    (g->host != 0 ? MIN(T_wide_v, MAX(T_wide_v, fresh_value, (T_wide_v)fresh_negated), (T_wide_v)(g->cell_clip))
-                    : fresh_value));
-            }
-        });
-    }
+            fault_choice_7 = fault_choice_8;
+        }
+        report_lanes(data.status, data.token, fault_choice_7, live);
+        if (due) {
+            WRITE_ROW(T_wide_t, team, data.fresh, along_row(&g->fresh_at, p, j, g->fresh_per_j, 0), live, (g->zero_below_cell_clip != 0
+                ? MIN(T_wide_v, MAX(T_wide_v, fresh_value, (T_wide_v)fresh_negated), (T_wide_v)(g->cell_clip)) : fresh_value));
+        }
+    });
 }
 
 #define Result T_wide_t
 #if BUILD_lstm_6_short_rows
 #include "frames/short_rows_interior.cl"
-KERNEL(lstm_6_short_rows)(GIVEN_GEOMETRY given, __global const T_t *restrict peephole, __global const T_wide_t *restrict cell,
-    __global const T_wide_t *restrict summed, __global const T_t *restrict norm, __global const T_t *restrict bias,
-    __global T_wide_t *restrict fresh, __global u32 *restrict status, u32 token) {
+KERNEL(lstm_6_short_rows)(GIVEN_GEOMETRY given, INPUT(T_t) peephole, INPUT(T_wide_t) cell, INPUT(T_wide_t) summed, INPUT(T_t) norm,
+    INPUT(T_t) bias, OUTPUT(T_wide_t) fresh, OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
     __local T_wide_t staged[STAGED_LENGTH] ALIGNED(32);
     run(g, (Buffers){peephole, cell, summed, norm, bias, fresh, status, token}, fresh, &g->fresh_at, staged);
 }
 #elif BUILD_lstm_6_row
 #include "frames/teams_interior.cl"
-KERNEL(lstm_6_row)(GIVEN_GEOMETRY given, __global const T_t *restrict peephole, __global const T_wide_t *restrict cell,
-    __global const T_wide_t *restrict summed, __global const T_t *restrict norm, __global const T_t *restrict bias,
-    __global T_wide_t *restrict fresh, __global u32 *restrict status, u32 token) {
+KERNEL(lstm_6_row)(GIVEN_GEOMETRY given, INPUT(T_t) peephole, INPUT(T_wide_t) cell, INPUT(T_wide_t) summed, INPUT(T_t) norm,
+    INPUT(T_t) bias, OUTPUT(T_wide_t) fresh, OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP] ALIGNED(32);
     run(g, (Buffers){peephole, cell, summed, norm, bias, fresh, status, token}, scratch);
@@ -1074,137 +943,112 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const truth own_test = OPT_has_peephole && 0 <= (OPT_coupled ? 3 : 4) - 3;
     const T_wide_t variance_value = ROUNDED_PRODUCT(T_wide_t, g->eps * (T_wide_t)1.0f, (T_wide_t)1.0f);
     const T_wide_t fresh_negated = -g->cell_clip;
-    const i32 fault_choice = OPT_has_peephole ? (g->host_3 != 0 ? 0 : 1) : 0;
-    const i32 fault_choice_2 = OPT_has_peephole ? (g->host_4 != 0 ? 0 : 1) : 0;
-    const i32 fault_choice_3 = g->zero_below_H != 0 ? max_i32(fault_choice, fault_choice_2) : 0;
-    const i32 fault_choice_4 = g->zero_below_H != 0 ? max_i32(max_i32(fault_choice, fault_choice_3),
-        max_i32(fault_choice_2, fault_choice_3)) : 0;
+    const i32 fault_choice = g->zero_below_H != 0 ? max_i32(OPT_has_peephole ? (g->fault_in_bounds != 0 ? 0 : 1) : 0, OPT_has_peephole
+        ? (g->fault_in_bounds_2 != 0 ? 0 : 1) : 0) : 0;
     // Pass 1: centre_sum, centre_sum.
-    T_wide_v centre_sum = (T_wide_v)0.0f;
-    T_wide_v centre_sum_levels[3] = {(T_wide_v)0};
-    T_wide_v centre_sum_2 = (T_wide_v)0.0f;
-    T_wide_v centre_sum_levels_2[3] = {(T_wide_v)0};
-    if (OPT_has_norm && runs(team, 0)) {
-        EACH_STEP(team, g->H2, j, slot, due, count, {
-            const T_wide_v own = READ(T_wide_t, data.summed, across(&g->summed_at, p, j * g->summed_per_j), live, g->summed_reach);
-            T_wide_v own_2;
-            if (own_test) {
-                const T_wide_v peephole_value = WIDEN(T_v, READ(T_t, data.peephole, across(&g->peephole_at, p, j * g->peephole_per_j), live,
-                    g->peephole_reach));
-                const T_wide_v cell_read = READ(T_wide_t, data.cell, across(&g->cell_at, p, j * g->cell_per_j), live, g->cell_reach);
-                own_2 = MULTIPLY_ADD(T_wide_v, peephole_value, cell_read, own);
-            } else {
-                own_2 = own;
-            }
-            const T_wide_v variance_value_2 = ROUNDED_PRODUCT(T_wide_v, own_2, (T_wide_v)1.0f);
-            if (HELD) variance_value_held[slot] = variance_value_2;
-            const T_wide_v own_3 = READ(T_wide_t, data.summed, across(&g->summed_at_3, p, j * g->summed_per_j), live, g->summed_reach);
-            const T_wide_v variance_value_3 = ROUNDED_PRODUCT(T_wide_v, own_3, (T_wide_v)1.0f);
-            if (HELD) variance_value_held_2[slot] = variance_value_3;
-            centre_sum += due ? variance_value_2 : (T_wide_v)0.0f;
-            CARRY(T_wide_v, centre_sum, centre_sum_levels, count);
-            centre_sum_2 += due ? variance_value_3 : (T_wide_v)0.0f;
-            CARRY(T_wide_v, centre_sum_2, centre_sum_levels_2, count);
-        });
-    }
+    T_wide_v centre_sum = (T_wide_v)0.0f, centre_sum_levels[3] = {(T_wide_v)0};
+    T_wide_v centre_sum_2 = (T_wide_v)0.0f, centre_sum_levels_2[3] = {(T_wide_v)0};
+    if (OPT_has_norm && runs(team, 0)) EACH_STEP(team, g->H2, j, slot, due, count, {
+        const T_wide_v own = READ(T_wide_t, data.summed, across(&g->summed_at, p, j * g->summed_per_j), live, g->summed_reach);
+        T_wide_v own_2 = own;
+        if (own_test) {
+            const T_wide_v peephole_value = WIDEN(T_v, READ(T_t, data.peephole, across(&g->peephole_at, p, j * g->peephole_per_j), live,
+                g->peephole_reach));
+            const T_wide_v cell_read = READ(T_wide_t, data.cell, across(&g->cell_at, p, j * g->cell_per_j), live, g->cell_reach);
+            own_2 = MULTIPLY_ADD(T_wide_v, peephole_value, cell_read, own);
+        }
+        const T_wide_v variance_value_2 = ROUNDED_PRODUCT(T_wide_v, own_2, (T_wide_v)1.0f);
+        if (HELD) variance_value_held[slot] = variance_value_2;
+        const T_wide_v own_3 = READ(T_wide_t, data.summed, across(&g->summed_at_3, p, j * g->summed_per_j), live, g->summed_reach);
+        const T_wide_v variance_value_3 = ROUNDED_PRODUCT(T_wide_v, own_3, (T_wide_v)1.0f);
+        if (HELD) variance_value_held_2[slot] = variance_value_3;
+        centre_sum += due ? variance_value_2 : (T_wide_v)0.0f;
+        CARRY(T_wide_v, centre_sum, centre_sum_levels, count);
+        centre_sum_2 += due ? variance_value_3 : (T_wide_v)0.0f;
+        CARRY(T_wide_v, centre_sum_2, centre_sum_levels_2, count);
+    });
     ADD_LEVELS(T_wide_v, centre_sum, centre_sum_levels, most_count(g->H2, 1));
     if (OPT_has_norm) COMBINE_COLUMNS_SUM(T_wide_t, team, live, 0, 0, centre_sum);
     ADD_LEVELS(T_wide_v, centre_sum_2, centre_sum_levels_2, most_count(g->H2, 1));
     if (OPT_has_norm) COMBINE_COLUMNS_SUM(T_wide_t, team, live, 0, 1, centre_sum_2);
     // Pass 2: centre_sum.
-    T_wide_v centre_sum_3 = (T_wide_v)0.0f;
-    T_wide_v centre_sum_levels_3[3] = {(T_wide_v)0};
-    if (!OPT_coupled && OPT_has_norm && runs(team, 1)) {
-        EACH_STEP(team, g->H2, j, slot, due, count, {
-            const T_wide_v own = READ(T_wide_t, data.summed, across(&g->summed_at_2, p, j * g->summed_per_j), live, g->summed_reach);
-            T_wide_v own_2;
-            if (OPT_has_peephole) {
-                const T_wide_v cell_read = READ(T_wide_t, data.cell, across(&g->cell_at, p, j * g->cell_per_j), live, g->cell_reach);
-                const T_wide_v peephole_value = WIDEN(T_v, READ_WHEN(T_t, data.peephole, across(&g->peephole_at_2, p,
-                    j * g->peephole_per_j), live, g->peephole_reach, interior || j < g->host_2));
-                own_2 = MULTIPLY_ADD(T_wide_v, peephole_value, cell_read, own);
-            } else {
-                own_2 = own;
-            }
-            const T_wide_v variance_value_2 = ROUNDED_PRODUCT(T_wide_v, own_2, (T_wide_v)1.0f);
-            if (HELD) variance_value_held_3[slot] = variance_value_2;
-            centre_sum_3 += due ? variance_value_2 : (T_wide_v)0.0f;
-            CARRY(T_wide_v, centre_sum_3, centre_sum_levels_3, count);
-        });
-    }
+    T_wide_v centre_sum_3 = (T_wide_v)0.0f, centre_sum_levels_3[3] = {(T_wide_v)0};
+    if (!OPT_coupled && OPT_has_norm && runs(team, 1)) EACH_STEP(team, g->H2, j, slot, due, count, {
+        const T_wide_v own = READ(T_wide_t, data.summed, across(&g->summed_at_2, p, j * g->summed_per_j), live, g->summed_reach);
+        T_wide_v own_2 = own;
+        if (OPT_has_peephole) {
+            const T_wide_v cell_read = READ(T_wide_t, data.cell, across(&g->cell_at, p, j * g->cell_per_j), live, g->cell_reach);
+            const T_wide_v peephole_value = WIDEN(T_v, READ_WHEN(T_t, data.peephole, across(&g->peephole_at_2, p, j * g->peephole_per_j),
+                live, g->peephole_reach, interior || j < g->fault_size));
+            own_2 = MULTIPLY_ADD(T_wide_v, peephole_value, cell_read, own);
+        }
+        const T_wide_v variance_value_2 = ROUNDED_PRODUCT(T_wide_v, own_2, (T_wide_v)1.0f);
+        if (HELD) variance_value_held_3[slot] = variance_value_2;
+        centre_sum_3 += due ? variance_value_2 : (T_wide_v)0.0f;
+        CARRY(T_wide_v, centre_sum_3, centre_sum_levels_3, count);
+    });
     ADD_LEVELS(T_wide_v, centre_sum_3, centre_sum_levels_3, most_count(g->H2, 1));
     if (!OPT_coupled && OPT_has_norm) COMBINE_COLUMNS_SUM(T_wide_t, team, live, 1, 2, centre_sum_3);
     const T_wide_v centre = centre_sum / g->H;
     const T_wide_v centre_2 = centre_sum_3 / g->H;
     const T_wide_v centre_3 = centre_sum_2 / g->H;
     // Pass 3: variance_sum, variance_sum.
-    T_wide_v variance_sum = (T_wide_v)0.0f;
-    T_wide_v variance_sum_levels[3] = {(T_wide_v)0};
-    T_wide_v variance_sum_2 = (T_wide_v)0.0f;
-    T_wide_v variance_sum_levels_2[3] = {(T_wide_v)0};
-    if (OPT_has_norm && runs(team, 2)) {
-        EACH_STEP(team, g->H2, j, slot, due, count, {
-            T_wide_v variance_value_2;
-            if (HELD) {
-                variance_value_2 = variance_value_held[slot];
-            } else {
-                const T_wide_v own = READ(T_wide_t, data.summed, across(&g->summed_at, p, j * g->summed_per_j), live, g->summed_reach);
-                T_wide_v own_2;
-                if (own_test) {
-                    const T_wide_v peephole_value = WIDEN(T_v, READ(T_t, data.peephole, across(&g->peephole_at, p, j * g->peephole_per_j),
-                        live, g->peephole_reach));
-                    const T_wide_v cell_read = READ(T_wide_t, data.cell, across(&g->cell_at, p, j * g->cell_per_j), live, g->cell_reach);
-                    own_2 = MULTIPLY_ADD(T_wide_v, peephole_value, cell_read, own);
-                } else {
-                    own_2 = own;
-                }
-                variance_value_2 = ROUNDED_PRODUCT(T_wide_v, own_2, (T_wide_v)1.0f);
+    T_wide_v variance_sum = (T_wide_v)0.0f, variance_sum_levels[3] = {(T_wide_v)0};
+    T_wide_v variance_sum_2 = (T_wide_v)0.0f, variance_sum_levels_2[3] = {(T_wide_v)0};
+    if (OPT_has_norm && runs(team, 2)) EACH_STEP(team, g->H2, j, slot, due, count, {
+        T_wide_v variance_value_2;
+        if (HELD) {
+            variance_value_2 = variance_value_held[slot];
+        } else {
+            const T_wide_v own = READ(T_wide_t, data.summed, across(&g->summed_at, p, j * g->summed_per_j), live, g->summed_reach);
+            T_wide_v own_2 = own;
+            if (own_test) {
+                const T_wide_v peephole_value = WIDEN(T_v, READ(T_t, data.peephole, across(&g->peephole_at, p, j * g->peephole_per_j), live,
+                    g->peephole_reach));
+                const T_wide_v cell_read = READ(T_wide_t, data.cell, across(&g->cell_at, p, j * g->cell_per_j), live, g->cell_reach);
+                own_2 = MULTIPLY_ADD(T_wide_v, peephole_value, cell_read, own);
             }
-            const T_wide_v variance_difference = variance_value_2 - centre;
-            T_wide_v variance_value_3;
-            if (HELD) {
-                variance_value_3 = variance_value_held_2[slot];
-            } else {
-                const T_wide_v own = READ(T_wide_t, data.summed, across(&g->summed_at_3, p, j * g->summed_per_j), live, g->summed_reach);
-                variance_value_3 = ROUNDED_PRODUCT(T_wide_v, own, (T_wide_v)1.0f);
-            }
-            const T_wide_v variance_difference_2 = variance_value_3 - centre_3;
-            variance_sum += due ? variance_difference * variance_difference : (T_wide_v)0.0f;
-            CARRY(T_wide_v, variance_sum, variance_sum_levels, count);
-            variance_sum_2 += due ? variance_difference_2 * variance_difference_2 : (T_wide_v)0.0f;
-            CARRY(T_wide_v, variance_sum_2, variance_sum_levels_2, count);
-        });
-    }
+            variance_value_2 = ROUNDED_PRODUCT(T_wide_v, own_2, (T_wide_v)1.0f);
+        }
+        const T_wide_v variance_difference = variance_value_2 - centre;
+        T_wide_v variance_value_3;
+        if (HELD) {
+            variance_value_3 = variance_value_held_2[slot];
+        } else {
+            const T_wide_v own = READ(T_wide_t, data.summed, across(&g->summed_at_3, p, j * g->summed_per_j), live, g->summed_reach);
+            variance_value_3 = ROUNDED_PRODUCT(T_wide_v, own, (T_wide_v)1.0f);
+        }
+        const T_wide_v variance_difference_2 = variance_value_3 - centre_3;
+        variance_sum += due ? variance_difference * variance_difference : (T_wide_v)0.0f;
+        CARRY(T_wide_v, variance_sum, variance_sum_levels, count);
+        variance_sum_2 += due ? variance_difference_2 * variance_difference_2 : (T_wide_v)0.0f;
+        CARRY(T_wide_v, variance_sum_2, variance_sum_levels_2, count);
+    });
     ADD_LEVELS(T_wide_v, variance_sum, variance_sum_levels, most_count(g->H2, 1));
     if (OPT_has_norm) COMBINE_COLUMNS_SUM(T_wide_t, team, live, 2, 3, variance_sum);
     ADD_LEVELS(T_wide_v, variance_sum_2, variance_sum_levels_2, most_count(g->H2, 1));
     if (OPT_has_norm) COMBINE_COLUMNS_SUM(T_wide_t, team, live, 2, 4, variance_sum_2);
     // Pass 4: variance_sum.
-    T_wide_v variance_sum_3 = (T_wide_v)0.0f;
-    T_wide_v variance_sum_levels_3[3] = {(T_wide_v)0};
-    if (!OPT_coupled && OPT_has_norm && runs(team, 3)) {
-        EACH_STEP(team, g->H2, j, slot, due, count, {
-            T_wide_v variance_value_2;
-            if (HELD) {
-                variance_value_2 = variance_value_held_3[slot];
-            } else {
-                const T_wide_v own = READ(T_wide_t, data.summed, across(&g->summed_at_2, p, j * g->summed_per_j), live, g->summed_reach);
-                T_wide_v own_2;
-                if (OPT_has_peephole) {
-                    const T_wide_v cell_read = READ(T_wide_t, data.cell, across(&g->cell_at, p, j * g->cell_per_j), live, g->cell_reach);
-                    const T_wide_v peephole_value = WIDEN(T_v, READ_WHEN(T_t, data.peephole, across(&g->peephole_at_2, p,
-                        j * g->peephole_per_j), live, g->peephole_reach, interior || j < g->host_2));
-                    own_2 = MULTIPLY_ADD(T_wide_v, peephole_value, cell_read, own);
-                } else {
-                    own_2 = own;
-                }
-                variance_value_2 = ROUNDED_PRODUCT(T_wide_v, own_2, (T_wide_v)1.0f);
+    T_wide_v variance_sum_3 = (T_wide_v)0.0f, variance_sum_levels_3[3] = {(T_wide_v)0};
+    if (!OPT_coupled && OPT_has_norm && runs(team, 3)) EACH_STEP(team, g->H2, j, slot, due, count, {
+        T_wide_v variance_value_2;
+        if (HELD) {
+            variance_value_2 = variance_value_held_3[slot];
+        } else {
+            const T_wide_v own = READ(T_wide_t, data.summed, across(&g->summed_at_2, p, j * g->summed_per_j), live, g->summed_reach);
+            T_wide_v own_2 = own;
+            if (OPT_has_peephole) {
+                const T_wide_v cell_read = READ(T_wide_t, data.cell, across(&g->cell_at, p, j * g->cell_per_j), live, g->cell_reach);
+                const T_wide_v peephole_value = WIDEN(T_v, READ_WHEN(T_t, data.peephole, across(&g->peephole_at_2, p,
+                    j * g->peephole_per_j), live, g->peephole_reach, interior || j < g->fault_size));
+                own_2 = MULTIPLY_ADD(T_wide_v, peephole_value, cell_read, own);
             }
-            const T_wide_v variance_difference = variance_value_2 - centre_2;
-            variance_sum_3 += due ? variance_difference * variance_difference : (T_wide_v)0.0f;
-            CARRY(T_wide_v, variance_sum_3, variance_sum_levels_3, count);
-        });
-    }
+            variance_value_2 = ROUNDED_PRODUCT(T_wide_v, own_2, (T_wide_v)1.0f);
+        }
+        const T_wide_v variance_difference = variance_value_2 - centre_2;
+        variance_sum_3 += due ? variance_difference * variance_difference : (T_wide_v)0.0f;
+        CARRY(T_wide_v, variance_sum_3, variance_sum_levels_3, count);
+    });
     ADD_LEVELS(T_wide_v, variance_sum_3, variance_sum_levels_3, most_count(g->H2, 1));
     if (!OPT_coupled && OPT_has_norm) COMBINE_COLUMNS_SUM(T_wide_t, team, live, 3, 5, variance_sum_3);
     const T_wide_v variance = variance_sum / g->H;
@@ -1218,18 +1062,15 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const T_wide_v new_variance_converted = CAST(T_wide_v, gain);
     T_wide_v centre_choice = (T_wide_v)0.0f;
     if (seldom(any_lane(standard_test))) {
-        T_wide_v centre_sum_4 = (T_wide_v)0.0f;
-        T_wide_v centre_sum_levels_4[3] = {(T_wide_v)0};
+        T_wide_v centre_sum_4 = (T_wide_v)0.0f, centre_sum_levels_4[3] = {(T_wide_v)0};
         NO_UNROLL for (ix j = 0; j < g->H2; j++) {
             const T_wide_v own = READ(T_wide_t, data.summed, across(&g->summed_at, p, j * g->summed_per_j), live, g->summed_reach);
-            T_wide_v own_2;
+            T_wide_v own_2 = own;
             if (own_test) {
                 const T_wide_v peephole_value = WIDEN(T_v, READ(T_t, data.peephole, across(&g->peephole_at, p, j * g->peephole_per_j), live,
                     g->peephole_reach));
                 const T_wide_v cell_read = READ(T_wide_t, data.cell, across(&g->cell_at, p, j * g->cell_per_j), live, g->cell_reach);
                 own_2 = MULTIPLY_ADD(T_wide_v, peephole_value, cell_read, own);
-            } else {
-                own_2 = own;
             }
             centre_sum_4 += ROUNDED_PRODUCT(T_wide_v, own_2, new_variance_converted);
             CARRY(T_wide_v, centre_sum_4, centre_sum_levels_4, (j + 1));
@@ -1243,18 +1084,15 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     if (seldom(any_lane(standard_test))) {
         T_wide_v variance_choice = (T_wide_v)0.0f;
         if (seldom(any_lane(standard_test))) {
-            T_wide_v variance_sum_4 = (T_wide_v)0.0f;
-            T_wide_v variance_sum_levels_4[3] = {(T_wide_v)0};
+            T_wide_v variance_sum_4 = (T_wide_v)0.0f, variance_sum_levels_4[3] = {(T_wide_v)0};
             NO_UNROLL for (ix j = 0; j < g->H2; j++) {
                 const T_wide_v own = READ(T_wide_t, data.summed, across(&g->summed_at, p, j * g->summed_per_j), live, g->summed_reach);
-                T_wide_v own_2;
+                T_wide_v own_2 = own;
                 if (own_test) {
                     const T_wide_v peephole_value = WIDEN(T_v, READ(T_t, data.peephole, across(&g->peephole_at, p, j * g->peephole_per_j),
                         live, g->peephole_reach));
                     const T_wide_v cell_read = READ(T_wide_t, data.cell, across(&g->cell_at, p, j * g->cell_per_j), live, g->cell_reach);
                     own_2 = MULTIPLY_ADD(T_wide_v, peephole_value, cell_read, own);
-                } else {
-                    own_2 = own;
                 }
                 const T_wide_v variance_difference = ROUNDED_PRODUCT(T_wide_v, own_2, new_variance_converted) - centre_4;
                 variance_sum_4 += variance_difference * variance_difference;
@@ -1279,18 +1117,15 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const T_wide_v new_variance_converted_2 = CAST(T_wide_v, gain_2);
     T_wide_v centre_choice_2 = (T_wide_v)0.0f;
     if (seldom(any_lane(fault_test_3))) {
-        T_wide_v centre_sum_4 = (T_wide_v)0.0f;
-        T_wide_v centre_sum_levels_4[3] = {(T_wide_v)0};
+        T_wide_v centre_sum_4 = (T_wide_v)0.0f, centre_sum_levels_4[3] = {(T_wide_v)0};
         NO_UNROLL for (ix j = 0; j < g->H2; j++) {
             const T_wide_v own = READ(T_wide_t, data.summed, across(&g->summed_at_2, p, j * g->summed_per_j), live, g->summed_reach);
-            T_wide_v own_2;
+            T_wide_v own_2 = own;
             if (OPT_has_peephole) {
                 const T_wide_v cell_read = READ(T_wide_t, data.cell, across(&g->cell_at, p, j * g->cell_per_j), live, g->cell_reach);
                 const T_wide_v peephole_value = WIDEN(T_v, READ_WHEN(T_t, data.peephole, across(&g->peephole_at_2, p,
-                    j * g->peephole_per_j), live, g->peephole_reach, interior || j < g->host_2));
+                    j * g->peephole_per_j), live, g->peephole_reach, interior || j < g->fault_size));
                 own_2 = MULTIPLY_ADD(T_wide_v, peephole_value, cell_read, own);
-            } else {
-                own_2 = own;
             }
             centre_sum_4 += ROUNDED_PRODUCT(T_wide_v, own_2, new_variance_converted_2);
             CARRY(T_wide_v, centre_sum_4, centre_sum_levels_4, (j + 1));
@@ -1304,18 +1139,15 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     if (seldom(any_lane(fault_test_3))) {
         T_wide_v variance_choice = (T_wide_v)0.0f;
         if (seldom(any_lane(fault_test_3))) {
-            T_wide_v variance_sum_4 = (T_wide_v)0.0f;
-            T_wide_v variance_sum_levels_4[3] = {(T_wide_v)0};
+            T_wide_v variance_sum_4 = (T_wide_v)0.0f, variance_sum_levels_4[3] = {(T_wide_v)0};
             NO_UNROLL for (ix j = 0; j < g->H2; j++) {
                 const T_wide_v own = READ(T_wide_t, data.summed, across(&g->summed_at_2, p, j * g->summed_per_j), live, g->summed_reach);
-                T_wide_v own_2;
+                T_wide_v own_2 = own;
                 if (OPT_has_peephole) {
                     const T_wide_v cell_read = READ(T_wide_t, data.cell, across(&g->cell_at, p, j * g->cell_per_j), live, g->cell_reach);
                     const T_wide_v peephole_value = WIDEN(T_v, READ_WHEN(T_t, data.peephole, across(&g->peephole_at_2, p,
-                        j * g->peephole_per_j), live, g->peephole_reach, interior || j < g->host_2));
+                        j * g->peephole_per_j), live, g->peephole_reach, interior || j < g->fault_size));
                     own_2 = MULTIPLY_ADD(T_wide_v, peephole_value, cell_read, own);
-                } else {
-                    own_2 = own;
                 }
                 const T_wide_v variance_difference = ROUNDED_PRODUCT(T_wide_v, own_2, new_variance_converted_2) - centre_5;
                 variance_sum_4 += variance_difference * variance_difference;
@@ -1340,8 +1172,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const T_wide_v new_variance_converted_3 = CAST(T_wide_v, gain_3);
     T_wide_v centre_choice_3 = (T_wide_v)0.0f;
     if (seldom(any_lane(standard_test_2))) {
-        T_wide_v centre_sum_4 = (T_wide_v)0.0f;
-        T_wide_v centre_sum_levels_4[3] = {(T_wide_v)0};
+        T_wide_v centre_sum_4 = (T_wide_v)0.0f, centre_sum_levels_4[3] = {(T_wide_v)0};
         NO_UNROLL for (ix j = 0; j < g->H2; j++) {
             const T_wide_v own = READ(T_wide_t, data.summed, across(&g->summed_at_3, p, j * g->summed_per_j), live, g->summed_reach);
             centre_sum_4 += ROUNDED_PRODUCT(T_wide_v, own, new_variance_converted_3);
@@ -1356,8 +1187,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     if (seldom(any_lane(standard_test_2))) {
         T_wide_v variance_choice = (T_wide_v)0.0f;
         if (seldom(any_lane(standard_test_2))) {
-            T_wide_v variance_sum_4 = (T_wide_v)0.0f;
-            T_wide_v variance_sum_levels_4[3] = {(T_wide_v)0};
+            T_wide_v variance_sum_4 = (T_wide_v)0.0f, variance_sum_levels_4[3] = {(T_wide_v)0};
             NO_UNROLL for (ix j = 0; j < g->H2; j++) {
                 const T_wide_v own = READ(T_wide_t, data.summed, across(&g->summed_at_3, p, j * g->summed_per_j), live, g->summed_reach);
                 const T_wide_v variance_difference = ROUNDED_PRODUCT(T_wide_v, own, new_variance_converted_3) - centre_6;
@@ -1372,135 +1202,119 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
         standard_choice_6 = SELECT(T_wide_v, standard_test_2, new_variance, standard_choice_6);
     }
     const T_wide_v standard_rsqrt_3 = RSQRT(T_wide_v, standard_choice_6);
-    const i32_v fault_choice_5 = !IS(T_t, f16) ? max_i32_v(max_i32_v((i32_v)fault_choice_4, fault_test ? (i32_v)0 : (i32_v)fault_choice_4),
-        fault_test_2 ? (i32_v)0 : (i32_v)fault_choice_4) : (i32_v)0;
-    const i32_v fault_max = max_i32_v(fault_choice_5, fault_test_3 ? (i32_v)fault_choice_4 : (i32_v)0);
-    i32_v fault_choice_6 = 0;
+    const i32_v fault_choice_2 = !IS(T_t, f16) ? max_i32_v(max_i32_v((i32_v)fault_choice, fault_test ? (i32_v)0 : (i32_v)fault_choice),
+        fault_test_2 ? (i32_v)0 : (i32_v)fault_choice) : (i32_v)0;
+    const i32_v fault_choice_3 = fault_test_3 ? (i32_v)fault_choice : (i32_v)0;
+    i32_v fault_choice_4 = 0;
     if (seldom(any_lane(fault_test_3))) {
-        i32_v fault_max_2 = INT_MIN;
+        i32_v fault_max = INT_MIN;
         NO_UNROLL for (ix j = 0; j < g->H2; j++) {
-            fault_max_2 = max_i32_v(fault_max_2, max_i32_v((i32_v)(OPT_has_peephole ? (interior || j < g->host_2 ? 0 : 1) : 0), fault_max));
+            fault_max = max_i32_v(fault_max, max_i32_v(max_i32_v((i32_v)(OPT_has_peephole ? (interior || j < g->fault_size ? 0 : 1) : 0),
+                fault_choice_2), fault_choice_3));
         }
-        fault_choice_6 = fault_test_3 ? fault_max_2 : fault_choice_6;
+        fault_choice_4 = fault_test_3 ? fault_max : fault_choice_4;
     }
-    const i32_v fault_max_2 = max_i32_v(fault_choice_6, (i32_v)0);
-    const i32_v fault_max_3 = max_i32_v(fault_choice_5, fault_test_3 ? fault_max_2 : (i32_v)fault_choice_3);
-    i32_v fault_choice_7 = (i32_v)fault_choice_4;
+    const i32_v fault_max = max_i32_v(fault_choice_4, (i32_v)0);
+    const i32_v fault_choice_5 = fault_test_3 ? fault_max : (i32_v)fault_choice;
+    i32_v fault_choice_6 = (i32_v)fault_choice;
     if (seldom(any_lane(fault_test_3))) {
-        i32_v fault_choice_8 = 0;
+        i32_v fault_choice_7 = 0;
         if (seldom(any_lane(fault_test_3))) {
-            i32_v fault_max_4 = INT_MIN;
+            i32_v fault_max_2 = INT_MIN;
             NO_UNROLL for (ix j = 0; j < g->H2; j++) {
-                fault_max_4 = max_i32_v(fault_max_4, max_i32_v(max_i32_v((i32_v)(OPT_has_peephole ? (interior || j < g->host_2 ? 0 : 1)
-                    : 0), fault_max), fault_max_2));
+                fault_max_2 = max_i32_v(fault_max_2,
+                    max_i32_v(max_i32_v(max_i32_v((i32_v)(OPT_has_peephole ? (interior || j < g->fault_size ? 0 : 1) : 0), fault_choice_2),
+                    fault_choice_3), fault_max));
             }
-            fault_choice_8 = fault_test_3 ? fault_max_4 : fault_choice_8;
+            fault_choice_7 = fault_test_3 ? fault_max_2 : fault_choice_7;
         }
-        fault_choice_7 = fault_test_3 ? max_i32_v(max_i32_v(fault_choice_8, (i32_v)0), fault_max) : fault_choice_7;
+        fault_choice_6 = fault_test_3 ? max_i32_v(max_i32_v(max_i32_v(fault_choice_7, (i32_v)0), fault_choice_2), fault_choice_3)
+            : fault_choice_6;
     }
-    const i32_v fault_max_4 = max_i32_v(fault_choice_5, fault_choice_7);
     // The results.
-    if (runs(team, 4)) {
-        EACH_STEP(team, g->H2, j, slot, due, count, {
-            const T_wide_v cell_read = READ(T_wide_t, data.cell, across(&g->cell_at, p, j * g->cell_per_j), live, g->cell_reach);
-            const T_wide_v own = READ(T_wide_t, data.summed, across(&g->summed_at, p, j * g->summed_per_j), live, g->summed_reach);
-            T_wide_v own_2;
-            if (own_test) {
-                const T_wide_v peephole_value = WIDEN(T_v, READ(T_t, data.peephole, across(&g->peephole_at, p, j * g->peephole_per_j), live,
-                    g->peephole_reach));
-                own_2 = MULTIPLY_ADD(T_wide_v, peephole_value, cell_read, own);
-            } else {
-                own_2 = own;
+    if (runs(team, 4)) EACH_STEP(team, g->H2, j, slot, due, count, {
+        const T_wide_v cell_read = READ(T_wide_t, data.cell, across(&g->cell_at, p, j * g->cell_per_j), live, g->cell_reach);
+        const T_wide_v own = READ(T_wide_t, data.summed, across(&g->summed_at, p, j * g->summed_per_j), live, g->summed_reach);
+        T_wide_v own_2 = own;
+        if (own_test) {
+            const T_wide_v peephole_value = WIDEN(T_v, READ(T_t, data.peephole, across(&g->peephole_at, p, j * g->peephole_per_j), live,
+                g->peephole_reach));
+            own_2 = MULTIPLY_ADD(T_wide_v, peephole_value, cell_read, own);
+        }
+        T_wide_v forget = own_2;
+        if (OPT_has_norm) {
+            const T_wide_v standard = (ROUNDED_PRODUCT(T_wide_v, own_2, new_variance_converted) - standard_choice) * standard_rsqrt;
+            const T_wide_v norm_value = WIDEN(T_v, READ(T_t, data.norm, across(&g->norm_at, p, j * g->norm_per_j), live, g->norm_reach));
+            const T_wide_v forget_choice = OPT_has_bias ? WIDEN(T_v, READ(T_t, data.bias, across(&g->bias_at, p, j * g->bias_per_j), live,
+                g->bias_reach)) : (T_wide_v)0.0f;
+            forget = MULTIPLY_ADD(T_wide_v, standard, norm_value, forget_choice);
+        }
+        const T_wide_v admitted_negated = -forget;
+        const truth j_inside = interior || j < g->fault_size;
+        T_wide_v admitted;
+        if (OPT_coupled) {
+            admitted = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_v, -admitted_negated));
+        } else {
+            const T_wide_v own_3 = READ(T_wide_t, data.summed, across(&g->summed_at_2, p, j * g->summed_per_j), live, g->summed_reach);
+            T_wide_v own_4 = own_3;
+            if (OPT_has_peephole) {
+                const T_wide_v peephole_value = WIDEN(T_v, READ_WHEN(T_t, data.peephole, across(&g->peephole_at_2, p,
+                    j * g->peephole_per_j), live, g->peephole_reach, j_inside));
+                own_4 = MULTIPLY_ADD(T_wide_v, peephole_value, cell_read, own_3);
             }
-            T_wide_v forget;
+            T_wide_v input = own_4;
             if (OPT_has_norm) {
-                const T_wide_v standard = (ROUNDED_PRODUCT(T_wide_v, own_2, new_variance_converted) - standard_choice) * standard_rsqrt;
-                const T_wide_v norm_value = WIDEN(T_v, READ(T_t, data.norm, across(&g->norm_at, p, j * g->norm_per_j), live,
+                const T_wide_v standard = (ROUNDED_PRODUCT(T_wide_v, own_4, new_variance_converted_2) - standard_choice_3)
+                    * standard_rsqrt_2;
+                const T_wide_v norm_value = WIDEN(T_v, READ(T_t, data.norm, across(&g->norm_at_2, p, j * g->norm_per_j), live,
                     g->norm_reach));
-                const T_wide_v forget_choice = OPT_has_bias ? WIDEN(T_v, READ(T_t, data.bias, across(&g->bias_at, p, j * g->bias_per_j),
+                const T_wide_v input_choice = OPT_has_bias ? WIDEN(T_v, READ(T_t, data.bias, across(&g->bias_at_2, p, j * g->bias_per_j),
                     live, g->bias_reach)) : (T_wide_v)0.0f;
-                forget = MULTIPLY_ADD(T_wide_v, standard, norm_value, forget_choice);
-            } else {
-                forget = own_2;
+                input = MULTIPLY_ADD(T_wide_v, standard, norm_value, input_choice);
             }
-            const T_wide_v admitted_negated = -forget;
-            const truth fault_test_4 = interior || j < g->host_2;
-            T_wide_v admitted;
-            if (OPT_coupled) {
-                admitted = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_v, -admitted_negated));
-            } else {
-                const T_wide_v own_3 = READ(T_wide_t, data.summed, across(&g->summed_at_2, p, j * g->summed_per_j), live, g->summed_reach);
-                T_wide_v own_4;
-                if (OPT_has_peephole) {
-                    const T_wide_v peephole_value = WIDEN(T_v, READ_WHEN(T_t, data.peephole, across(&g->peephole_at_2, p,
-                        j * g->peephole_per_j), live, g->peephole_reach, fault_test_4));
-                    own_4 = MULTIPLY_ADD(T_wide_v, peephole_value, cell_read, own_3);
-                } else {
-                    own_4 = own_3;
-                }
-                T_wide_v input;
-                if (OPT_has_norm) {
-                    const T_wide_v standard = (ROUNDED_PRODUCT(T_wide_v, own_4, new_variance_converted_2) - standard_choice_3)
-                        * standard_rsqrt_2;
-                    const T_wide_v norm_value = WIDEN(T_v, READ(T_t, data.norm, across(&g->norm_at_2, p, j * g->norm_per_j), live,
-                        g->norm_reach));
-                    const T_wide_v input_choice = OPT_has_bias
-                        ? WIDEN(T_v, READ(T_t, data.bias, across(&g->bias_at_2, p, j * g->bias_per_j), live, g->bias_reach))
-                        : (T_wide_v)0.0f;
-                    input = MULTIPLY_ADD(T_wide_v, standard, norm_value, input_choice);
-                } else {
-                    input = own_4;
-                }
-                admitted = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_v, -input));
+            admitted = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_v, -input));
+        }
+        const T_wide_v own_3 = READ(T_wide_t, data.summed, across(&g->summed_at_3, p, j * g->summed_per_j), live, g->summed_reach);
+        T_wide_v candidate = own_3;
+        if (OPT_has_norm) {
+            const T_wide_v standard = (ROUNDED_PRODUCT(T_wide_v, own_3, new_variance_converted_3) - standard_choice_5) * standard_rsqrt_3;
+            const T_wide_v norm_value = WIDEN(T_v, READ(T_t, data.norm, across(&g->norm_at_3, p, j * g->norm_per_j), live, g->norm_reach));
+            const T_wide_v candidate_choice = OPT_has_bias ? WIDEN(T_v, READ(T_t, data.bias, across(&g->bias_at_3, p, j * g->bias_per_j),
+                live, g->bias_reach)) : (T_wide_v)0.0f;
+            candidate = MULTIPLY_ADD(T_wide_v, standard, norm_value, candidate_choice);
+        }
+        const T_wide_v fresh_value = MULTIPLY_ADD(T_wide_v, (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_v, admitted_negated)), cell_read,
+            ROUNDED_PRODUCT(T_wide_v, admitted, TANH(T_wide_v, candidate)));
+        i32_v fault_choice_7 = 0;
+        if (!interior) {
+            i32_v fault_choice_8 = 0;
+            if (!OPT_coupled) {
+                const i32 fault_choice_9 = OPT_has_peephole ? (j_inside ? 0 : 1) : 0;
+                fault_choice_8 = OPT_has_norm ? max_i32_v(max_i32_v(max_i32_v(max_i32_v((i32_v)fault_choice_9, fault_choice_2),
+                    fault_choice_3), fault_choice_5), fault_choice_6) : (i32_v)fault_choice_9;
             }
-            const T_wide_v own_3 = READ(T_wide_t, data.summed, across(&g->summed_at_3, p, j * g->summed_per_j), live, g->summed_reach);
-            T_wide_v candidate;
-            if (OPT_has_norm) {
-                const T_wide_v standard = (ROUNDED_PRODUCT(T_wide_v, own_3, new_variance_converted_3) - standard_choice_5)
-                    * standard_rsqrt_3;
-                const T_wide_v norm_value = WIDEN(T_v, READ(T_t, data.norm, across(&g->norm_at_3, p, j * g->norm_per_j), live,
-                    g->norm_reach));
-                const T_wide_v candidate_choice = OPT_has_bias
-                    ? WIDEN(T_v, READ(T_t, data.bias, across(&g->bias_at_3, p, j * g->bias_per_j), live, g->bias_reach)) : (T_wide_v)0.0f;
-                candidate = MULTIPLY_ADD(T_wide_v, standard, norm_value, candidate_choice);
-            } else {
-                candidate = own_3;
-            }
-            const T_wide_v fresh_value = MULTIPLY_ADD(T_wide_v, (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_v, admitted_negated)),
-                cell_read, ROUNDED_PRODUCT(T_wide_v, admitted, TANH(T_wide_v, candidate)));
-            i32_v fault_choice_8;
-            if (interior) {
-                fault_choice_8 = (i32_v)0;
-            } else if (OPT_coupled) {
-                fault_choice_8 = (i32_v)0;
-            } else {
-                const i32 fault_choice_9 = OPT_has_peephole ? (fault_test_4 ? 0 : 1) : 0;
-                fault_choice_8 = OPT_has_norm ? max_i32_v(max_i32_v(max_i32_v((i32_v)fault_choice_9, fault_max), fault_max_3), fault_max_4)
-                    : (i32_v)fault_choice_9;
-            }
-            report_lanes(data.status, data.token, fault_choice_8, live);
-            if (due) {
-                WRITE(T_wide_t, data.fresh, across(&g->fresh_at, p, j * g->fresh_per_j), live, g->host != 0
-                    ? MIN(T_wide_v, MAX(T_wide_v, fresh_value, (T_wide_v)fresh_negated), (T_wide_v)(g->cell_clip)) : fresh_value);
-            }
-        });
-    }
+            fault_choice_7 = fault_choice_8;
+        }
+        report_lanes(data.status, data.token, fault_choice_7, live);
+        if (due) {
+            WRITE(T_wide_t, data.fresh, across(&g->fresh_at, p, j * g->fresh_per_j), live, g->zero_below_cell_clip != 0
+                ? MIN(T_wide_v, MAX(T_wide_v, fresh_value, (T_wide_v)fresh_negated), (T_wide_v)(g->cell_clip)) : fresh_value);
+        }
+    });
 }
 
 #if BUILD_lstm_6_column
 #include "frames/teams_columns_interior.cl"
-KERNEL(lstm_6_column)(GIVEN_GEOMETRY given, __global const T_t *restrict peephole, __global const T_wide_t *restrict cell,
-    __global const T_wide_t *restrict summed, __global const T_t *restrict norm, __global const T_t *restrict bias,
-    __global T_wide_t *restrict fresh, __global u32 *restrict status, u32 token) {
+KERNEL(lstm_6_column)(GIVEN_GEOMETRY given, INPUT(T_t) peephole, INPUT(T_wide_t) cell, INPUT(T_wide_t) summed, INPUT(T_t) norm,
+    INPUT(T_t) bias, OUTPUT(T_wide_t) fresh, OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){peephole, cell, summed, norm, bias, fresh, status, token}, scratch);
 }
 #elif BUILD_lstm_6_general
 #include "frames/general_lanes_interior_team.cl"
-__kernel void lstm_6_general(GIVEN_GEOMETRY given, __global const T_t *restrict peephole, __global const T_wide_t *restrict cell,
-    __global const T_wide_t *restrict summed, __global const T_t *restrict norm, __global const T_t *restrict bias,
-    __global T_wide_t *restrict fresh, __global u32 *restrict status, u32 token) {
+__kernel void lstm_6_general(GIVEN_GEOMETRY given, INPUT(T_t) peephole, INPUT(T_wide_t) cell, INPUT(T_wide_t) summed, INPUT(T_t) norm,
+    INPUT(T_t) bias, OUTPUT(T_wide_t) fresh, OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){peephole, cell, summed, norm, bias, fresh, status, token});
 }
@@ -1516,15 +1330,8 @@ typedef struct SLOT {
     Reach peephole_reach, fresh_reach, summed_reach, norm_reach, bias_reach, hidden_reach, cell_reach;
     ix H2, hidden_per_j, peephole_per_j, fresh_per_j, summed_per_j, norm_per_j, bias_per_j, cell_per_j;
 } Geometry;
-typedef struct {
-    __global const T_t *peephole;
-    __global const T_wide_t *fresh;
-    __global const T_wide_t *summed;
-    __global const T_t *norm;
-    __global const T_t *bias;
-    __global T_wide_t *hidden;
-    __global T_wide_t *cell;
-} Buffers;
+typedef struct { __global const T_t *peephole; __global const T_wide_t *fresh, *summed; __global const T_t *norm, *bias;
+    __global T_wide_t *hidden, *cell; } Buffers;
 
 #if BUILD_lstm_7_row
 // Writes hidden, cell at the point p, with vectors along its long loops.
@@ -1533,64 +1340,53 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     const ix skew = skew_of(&g->hidden_at, p);
     const truth own_test = OPT_has_peephole && 0 <= (OPT_coupled ? 3 : 4) - 3 + 1;
     // Pass 1: centre_sum.
-    RUNNING(T_wide_t) centre_sum_so_far = (RUNNING(T_wide_t))0.0f;
-    RUNNING(T_wide_t) centre_sum_levels[3] = {(RUNNING(T_wide_t))0};
-    if (OPT_has_norm && runs(team, 0)) {
-        EACH_VECTOR(team, g->H2, skew, j, live, slot, due, count, {
-            const T_wide_v own = READ(T_wide_t, data.summed, along_row(&g->summed_at, p, j, g->summed_per_j, 0), live, g->summed_reach);
-            T_wide_v own_2;
-            if (own_test) {
-                const T_wide_v peephole_value = WIDEN(T_v, READ(T_t, data.peephole, along_row(&g->peephole_at, p, j, g->peephole_per_j, 0),
-                    live, g->peephole_reach));
-                const T_wide_v fresh_read = READ(T_wide_t, data.fresh, along_row(&g->fresh_at, p, j, g->fresh_per_j, 0), live,
-                    g->fresh_reach);
-                own_2 = MULTIPLY_ADD(T_wide_v, peephole_value, fresh_read, own);
-            } else {
-                own_2 = own;
-            }
-            const T_wide_v variance_value = ROUNDED_PRODUCT(T_wide_v, own_2, (T_wide_v)1.0f);
-            if (GPU && HELD) variance_value_held[slot] = variance_value;
-            TAKE_SUM(T_wide_t, centre_sum_so_far, variance_value, live, due);
-            CARRY(RUNNING(T_wide_t), centre_sum_so_far, centre_sum_levels, count);
-        });
-    }
+    RUNNING(T_wide_t) centre_sum_so_far = (RUNNING(T_wide_t))0.0f, centre_sum_levels[3] = {(RUNNING(T_wide_t))0};
+    if (OPT_has_norm && runs(team, 0)) EACH_VECTOR(team, g->H2, skew, j, live, slot, due, count, {
+        const T_wide_v own = READ(T_wide_t, data.summed, along_row(&g->summed_at, p, j, g->summed_per_j, 0), live, g->summed_reach);
+        T_wide_v own_2 = own;
+        if (own_test) {
+            const T_wide_v peephole_value = WIDEN(T_v, READ(T_t, data.peephole, along_row(&g->peephole_at, p, j, g->peephole_per_j, 0),
+                live, g->peephole_reach));
+            const T_wide_v fresh_read = READ(T_wide_t, data.fresh, along_row(&g->fresh_at, p, j, g->fresh_per_j, 0), live, g->fresh_reach);
+            own_2 = MULTIPLY_ADD(T_wide_v, peephole_value, fresh_read, own);
+        }
+        const T_wide_v variance_value = ROUNDED_PRODUCT(T_wide_v, own_2, (T_wide_v)1.0f);
+        if (GPU && HELD) variance_value_held[slot] = variance_value;
+        TAKE_SUM(T_wide_t, centre_sum_so_far, variance_value, live, due);
+        CARRY(RUNNING(T_wide_t), centre_sum_so_far, centre_sum_levels, count);
+    });
     ADD_LEVELS(RUNNING(T_wide_t), centre_sum_so_far, centre_sum_levels, most_count(g->H2, VEC));
     T_wide_t centre_sum;
     FINISH_SUM(T_wide_t, centre_sum, centre_sum_so_far);
     if (OPT_has_norm) COMBINE_ROW_SUM(T_wide_t, team, 0, 0, centre_sum);
     const T_wide_t centre = centre_sum / g->H;
     // Pass 2: variance_sum.
-    RUNNING(T_wide_t) variance_sum_so_far = (RUNNING(T_wide_t))0.0f;
-    RUNNING(T_wide_t) variance_sum_levels[3] = {(RUNNING(T_wide_t))0};
-    if (OPT_has_norm && runs(team, 1)) {
-        EACH_VECTOR(team, g->H2, skew, j, live, slot, due, count, {
-            FETCH_NEXT_ROW(T_t, data.peephole, &g->peephole_at, p, j);
-            FETCH_NEXT_ROW(T_wide_t, data.fresh, &g->fresh_at, p, j);
-            FETCH_NEXT_ROW(T_wide_t, data.summed, &g->summed_at, p, j);
-            FETCH_NEXT_ROW(T_t, data.norm, &g->norm_at, p, j);
-            FETCH_NEXT_ROW(T_t, data.bias, &g->bias_at, p, j);
-            T_wide_v variance_value;
-            if (GPU && HELD) {
-                variance_value = variance_value_held[slot];
-            } else {
-                const T_wide_v own = READ(T_wide_t, data.summed, along_row(&g->summed_at, p, j, g->summed_per_j, 0), live, g->summed_reach);
-                T_wide_v own_2;
-                if (own_test) {
-                    const T_wide_v peephole_value = WIDEN(T_v, READ(T_t, data.peephole, along_row(&g->peephole_at, p, j, g->peephole_per_j,
-                        0), live, g->peephole_reach));
-                    const T_wide_v fresh_read = READ(T_wide_t, data.fresh, along_row(&g->fresh_at, p, j, g->fresh_per_j, 0), live,
-                        g->fresh_reach);
-                    own_2 = MULTIPLY_ADD(T_wide_v, peephole_value, fresh_read, own);
-                } else {
-                    own_2 = own;
-                }
-                variance_value = ROUNDED_PRODUCT(T_wide_v, own_2, (T_wide_v)1.0f);
+    RUNNING(T_wide_t) variance_sum_so_far = (RUNNING(T_wide_t))0.0f, variance_sum_levels[3] = {(RUNNING(T_wide_t))0};
+    if (OPT_has_norm && runs(team, 1)) EACH_VECTOR(team, g->H2, skew, j, live, slot, due, count, {
+        FETCH_NEXT_ROW(T_t, data.peephole, &g->peephole_at, p, j);
+        FETCH_NEXT_ROW(T_wide_t, data.fresh, &g->fresh_at, p, j);
+        FETCH_NEXT_ROW(T_wide_t, data.summed, &g->summed_at, p, j);
+        FETCH_NEXT_ROW(T_t, data.norm, &g->norm_at, p, j);
+        FETCH_NEXT_ROW(T_t, data.bias, &g->bias_at, p, j);
+        T_wide_v variance_value;
+        if (GPU && HELD) {
+            variance_value = variance_value_held[slot];
+        } else {
+            const T_wide_v own = READ(T_wide_t, data.summed, along_row(&g->summed_at, p, j, g->summed_per_j, 0), live, g->summed_reach);
+            T_wide_v own_2 = own;
+            if (own_test) {
+                const T_wide_v peephole_value = WIDEN(T_v, READ(T_t, data.peephole, along_row(&g->peephole_at, p, j, g->peephole_per_j, 0),
+                    live, g->peephole_reach));
+                const T_wide_v fresh_read = READ(T_wide_t, data.fresh, along_row(&g->fresh_at, p, j, g->fresh_per_j, 0), live,
+                    g->fresh_reach);
+                own_2 = MULTIPLY_ADD(T_wide_v, peephole_value, fresh_read, own);
             }
-            const T_wide_v variance_difference = variance_value - centre;
-            TAKE_SUM(T_wide_t, variance_sum_so_far, (variance_difference * variance_difference), live, due);
-            CARRY(RUNNING(T_wide_t), variance_sum_so_far, variance_sum_levels, count);
-        });
-    }
+            variance_value = ROUNDED_PRODUCT(T_wide_v, own_2, (T_wide_v)1.0f);
+        }
+        const T_wide_v variance_difference = variance_value - centre;
+        TAKE_SUM(T_wide_t, variance_sum_so_far, (variance_difference * variance_difference), live, due);
+        CARRY(RUNNING(T_wide_t), variance_sum_so_far, variance_sum_levels, count);
+    });
     ADD_LEVELS(RUNNING(T_wide_t), variance_sum_so_far, variance_sum_levels, most_count(g->H2, VEC));
     T_wide_t variance_sum;
     FINISH_SUM(T_wide_t, variance_sum, variance_sum_so_far);
@@ -1605,17 +1401,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     const T_wide_t new_variance_converted = (T_wide_t)gain;
     T_wide_t centre_choice = (T_wide_t)0.0f;
     if (seldom(standard_test)) {
-        T_wide_t centre_sum_2 = (T_wide_t)0.0f;
-        T_wide_t centre_sum_levels_2[3] = {(T_wide_t)0};
+        T_wide_t centre_sum_2 = (T_wide_t)0.0f, centre_sum_levels_2[3] = {(T_wide_t)0};
         NO_UNROLL for (ix j = 0; j < g->H2; j++) {
             const T_wide_t own = data.summed[form_at(&g->summed_at, p) + j * g->summed_per_j];
-            T_wide_t own_2;
+            T_wide_t own_2 = own;
             if (own_test) {
                 const T_wide_t peephole_value = WIDEN(T_t, data.peephole[form_at(&g->peephole_at, p) + j * g->peephole_per_j]);
                 const T_wide_t fresh_read = data.fresh[form_at(&g->fresh_at, p) + j * g->fresh_per_j];
                 own_2 = MULTIPLY_ADD(T_wide_t, peephole_value, fresh_read, own);
-            } else {
-                own_2 = own;
             }
             centre_sum_2 += ROUNDED_PRODUCT(T_wide_t, own_2, new_variance_converted);
             CARRY(T_wide_t, centre_sum_2, centre_sum_levels_2, (j + 1));
@@ -1629,17 +1422,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     if (seldom(standard_test)) {
         T_wide_t variance_choice = (T_wide_t)0.0f;
         if (seldom(standard_test)) {
-            T_wide_t variance_sum_2 = (T_wide_t)0.0f;
-            T_wide_t variance_sum_levels_2[3] = {(T_wide_t)0};
+            T_wide_t variance_sum_2 = (T_wide_t)0.0f, variance_sum_levels_2[3] = {(T_wide_t)0};
             NO_UNROLL for (ix j = 0; j < g->H2; j++) {
                 const T_wide_t own = data.summed[form_at(&g->summed_at, p) + j * g->summed_per_j];
-                T_wide_t own_2;
+                T_wide_t own_2 = own;
                 if (own_test) {
                     const T_wide_t peephole_value = WIDEN(T_t, data.peephole[form_at(&g->peephole_at, p) + j * g->peephole_per_j]);
                     const T_wide_t fresh_read = data.fresh[form_at(&g->fresh_at, p) + j * g->fresh_per_j];
                     own_2 = MULTIPLY_ADD(T_wide_t, peephole_value, fresh_read, own);
-                } else {
-                    own_2 = own;
                 }
                 const T_wide_t variance_difference = ROUNDED_PRODUCT(T_wide_t, own_2, new_variance_converted) - centre_2;
                 variance_sum_2 += variance_difference * variance_difference;
@@ -1654,43 +1444,36 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     }
     const T_wide_t standard_rsqrt = RSQRT(T_wide_t, standard_choice_2);
     // The results.
-    if (runs(team, 2)) {
-        EACH_VECTOR(team, g->H2, skew, j, live, slot, due, count, {
-            const T_wide_v fresh_read = READ(T_wide_t, data.fresh, along_row(&g->fresh_at, p, j, g->fresh_per_j, 0), live, g->fresh_reach);
-            const T_wide_v own = READ(T_wide_t, data.summed, along_row(&g->summed_at, p, j, g->summed_per_j, 0), live, g->summed_reach);
-            T_wide_v own_2;
-            if (own_test) {
-                const T_wide_v peephole_value = WIDEN(T_v, READ(T_t, data.peephole, along_row(&g->peephole_at, p, j, g->peephole_per_j, 0),
-                    live, g->peephole_reach));
-                own_2 = MULTIPLY_ADD(T_wide_v, peephole_value, fresh_read, own);
-            } else {
-                own_2 = own;
-            }
-            T_wide_v output;
-            if (OPT_has_norm) {
-                const T_wide_v standard = (ROUNDED_PRODUCT(T_wide_v, own_2, (T_wide_v)new_variance_converted) - standard_choice)
-                    * standard_rsqrt;
-                const T_wide_v norm_value = WIDEN(T_v, READ(T_t, data.norm, along_row(&g->norm_at, p, j, g->norm_per_j, 0), live,
-                    g->norm_reach));
-                const T_wide_v output_choice = OPT_has_bias ? WIDEN(T_v, READ(T_t, data.bias, along_row(&g->bias_at, p, j, g->bias_per_j,
-                    0), live, g->bias_reach)) : (T_wide_v)0.0f;
-                output = MULTIPLY_ADD(T_wide_v, standard, norm_value, output_choice);
-            } else {
-                output = own_2;
-            }
-            if (due) {
-                WRITE(T_wide_t, data.hidden, along_row(&g->hidden_at, p, j, g->hidden_per_j, 0), live,
-                    (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_v, -output)) * TANH(T_wide_v, fresh_read));
-                WRITE(T_wide_t, data.cell, along_row(&g->cell_at, p, j, g->cell_per_j, 0), live, fresh_read);
-            }
-        });
-    }
+    if (runs(team, 2)) EACH_VECTOR(team, g->H2, skew, j, live, slot, due, count, {
+        const T_wide_v fresh_read = READ(T_wide_t, data.fresh, along_row(&g->fresh_at, p, j, g->fresh_per_j, 0), live, g->fresh_reach);
+        const T_wide_v own = READ(T_wide_t, data.summed, along_row(&g->summed_at, p, j, g->summed_per_j, 0), live, g->summed_reach);
+        T_wide_v own_2 = own;
+        if (own_test) {
+            const T_wide_v peephole_value = WIDEN(T_v, READ(T_t, data.peephole, along_row(&g->peephole_at, p, j, g->peephole_per_j, 0),
+                live, g->peephole_reach));
+            own_2 = MULTIPLY_ADD(T_wide_v, peephole_value, fresh_read, own);
+        }
+        T_wide_v output = own_2;
+        if (OPT_has_norm) {
+            const T_wide_v standard = (ROUNDED_PRODUCT(T_wide_v, own_2, (T_wide_v)new_variance_converted) - standard_choice)
+                * standard_rsqrt;
+            const T_wide_v norm_value = WIDEN(T_v, READ(T_t, data.norm, along_row(&g->norm_at, p, j, g->norm_per_j, 0), live,
+                g->norm_reach));
+            const T_wide_v output_choice = OPT_has_bias ? WIDEN(T_v, READ(T_t, data.bias, along_row(&g->bias_at, p, j, g->bias_per_j, 0),
+                live, g->bias_reach)) : (T_wide_v)0.0f;
+            output = MULTIPLY_ADD(T_wide_v, standard, norm_value, output_choice);
+        }
+        if (due) {
+            WRITE(T_wide_t, data.hidden, along_row(&g->hidden_at, p, j, g->hidden_per_j, 0), live,
+                (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_v, -output)) * TANH(T_wide_v, fresh_read));
+            WRITE(T_wide_t, data.cell, along_row(&g->cell_at, p, j, g->cell_per_j, 0), live, fresh_read);
+        }
+    });
 }
 
 #include "frames/teams.cl"
-KERNEL(lstm_7_row)(GIVEN_GEOMETRY given, __global const T_t *restrict peephole, __global const T_wide_t *restrict fresh,
-    __global const T_wide_t *restrict summed, __global const T_t *restrict norm, __global const T_t *restrict bias,
-    __global T_wide_t *restrict hidden, __global T_wide_t *restrict cell) {
+KERNEL(lstm_7_row)(GIVEN_GEOMETRY given, INPUT(T_t) peephole, INPUT(T_wide_t) fresh, INPUT(T_wide_t) summed, INPUT(T_t) norm,
+    INPUT(T_t) bias, OUTPUT(T_wide_t) hidden, OUTPUT(T_wide_t) cell) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP] ALIGNED(32);
     run(g, (Buffers){peephole, fresh, summed, norm, bias, hidden, cell}, scratch);
@@ -1703,56 +1486,45 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
     T_wide_v variance_value_held[HELD_LENGTH];
     const truth own_test = OPT_has_peephole && 0 <= (OPT_coupled ? 3 : 4) - 3 + 1;
     // Pass 1: centre_sum.
-    T_wide_v centre_sum = (T_wide_v)0.0f;
-    T_wide_v centre_sum_levels[3] = {(T_wide_v)0};
-    if (OPT_has_norm && runs(team, 0)) {
-        EACH_STEP(team, g->H2, j, slot, due, count, {
+    T_wide_v centre_sum = (T_wide_v)0.0f, centre_sum_levels[3] = {(T_wide_v)0};
+    if (OPT_has_norm && runs(team, 0)) EACH_STEP(team, g->H2, j, slot, due, count, {
+        const T_wide_v own = READ(T_wide_t, data.summed, across(&g->summed_at, p, j * g->summed_per_j), live, g->summed_reach);
+        T_wide_v own_2 = own;
+        if (own_test) {
+            const T_wide_v peephole_value = WIDEN(T_v, READ(T_t, data.peephole, across(&g->peephole_at, p, j * g->peephole_per_j), live,
+                g->peephole_reach));
+            const T_wide_v fresh_read = READ(T_wide_t, data.fresh, across(&g->fresh_at, p, j * g->fresh_per_j), live, g->fresh_reach);
+            own_2 = MULTIPLY_ADD(T_wide_v, peephole_value, fresh_read, own);
+        }
+        const T_wide_v variance_value = ROUNDED_PRODUCT(T_wide_v, own_2, (T_wide_v)1.0f);
+        if (HELD) variance_value_held[slot] = variance_value;
+        centre_sum += due ? variance_value : (T_wide_v)0.0f;
+        CARRY(T_wide_v, centre_sum, centre_sum_levels, count);
+    });
+    ADD_LEVELS(T_wide_v, centre_sum, centre_sum_levels, most_count(g->H2, 1));
+    if (OPT_has_norm) COMBINE_COLUMNS_SUM(T_wide_t, team, live, 0, 0, centre_sum);
+    const T_wide_v centre = centre_sum / g->H;
+    // Pass 2: variance_sum.
+    T_wide_v variance_sum = (T_wide_v)0.0f, variance_sum_levels[3] = {(T_wide_v)0};
+    if (OPT_has_norm && runs(team, 1)) EACH_STEP(team, g->H2, j, slot, due, count, {
+        T_wide_v variance_value;
+        if (HELD) {
+            variance_value = variance_value_held[slot];
+        } else {
             const T_wide_v own = READ(T_wide_t, data.summed, across(&g->summed_at, p, j * g->summed_per_j), live, g->summed_reach);
-            T_wide_v own_2;
+            T_wide_v own_2 = own;
             if (own_test) {
                 const T_wide_v peephole_value = WIDEN(T_v, READ(T_t, data.peephole, across(&g->peephole_at, p, j * g->peephole_per_j), live,
                     g->peephole_reach));
                 const T_wide_v fresh_read = READ(T_wide_t, data.fresh, across(&g->fresh_at, p, j * g->fresh_per_j), live, g->fresh_reach);
                 own_2 = MULTIPLY_ADD(T_wide_v, peephole_value, fresh_read, own);
-            } else {
-                own_2 = own;
             }
-            const T_wide_v variance_value = ROUNDED_PRODUCT(T_wide_v, own_2, (T_wide_v)1.0f);
-            if (HELD) variance_value_held[slot] = variance_value;
-            centre_sum += due ? variance_value : (T_wide_v)0.0f;
-            CARRY(T_wide_v, centre_sum, centre_sum_levels, count);
-        });
-    }
-    ADD_LEVELS(T_wide_v, centre_sum, centre_sum_levels, most_count(g->H2, 1));
-    if (OPT_has_norm) COMBINE_COLUMNS_SUM(T_wide_t, team, live, 0, 0, centre_sum);
-    const T_wide_v centre = centre_sum / g->H;
-    // Pass 2: variance_sum.
-    T_wide_v variance_sum = (T_wide_v)0.0f;
-    T_wide_v variance_sum_levels[3] = {(T_wide_v)0};
-    if (OPT_has_norm && runs(team, 1)) {
-        EACH_STEP(team, g->H2, j, slot, due, count, {
-            T_wide_v variance_value;
-            if (HELD) {
-                variance_value = variance_value_held[slot];
-            } else {
-                const T_wide_v own = READ(T_wide_t, data.summed, across(&g->summed_at, p, j * g->summed_per_j), live, g->summed_reach);
-                T_wide_v own_2;
-                if (own_test) {
-                    const T_wide_v peephole_value = WIDEN(T_v, READ(T_t, data.peephole, across(&g->peephole_at, p, j * g->peephole_per_j),
-                        live, g->peephole_reach));
-                    const T_wide_v fresh_read = READ(T_wide_t, data.fresh, across(&g->fresh_at, p, j * g->fresh_per_j), live,
-                        g->fresh_reach);
-                    own_2 = MULTIPLY_ADD(T_wide_v, peephole_value, fresh_read, own);
-                } else {
-                    own_2 = own;
-                }
-                variance_value = ROUNDED_PRODUCT(T_wide_v, own_2, (T_wide_v)1.0f);
-            }
-            const T_wide_v variance_difference = variance_value - centre;
-            variance_sum += due ? variance_difference * variance_difference : (T_wide_v)0.0f;
-            CARRY(T_wide_v, variance_sum, variance_sum_levels, count);
-        });
-    }
+            variance_value = ROUNDED_PRODUCT(T_wide_v, own_2, (T_wide_v)1.0f);
+        }
+        const T_wide_v variance_difference = variance_value - centre;
+        variance_sum += due ? variance_difference * variance_difference : (T_wide_v)0.0f;
+        CARRY(T_wide_v, variance_sum, variance_sum_levels, count);
+    });
     ADD_LEVELS(T_wide_v, variance_sum, variance_sum_levels, most_count(g->H2, 1));
     if (OPT_has_norm) COMBINE_COLUMNS_SUM(T_wide_t, team, live, 1, 1, variance_sum);
     const T_wide_v variance = variance_sum / g->H;
@@ -1766,18 +1538,15 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
     const T_wide_v new_variance_converted = CAST(T_wide_v, gain);
     T_wide_v centre_choice = (T_wide_v)0.0f;
     if (seldom(any_lane(standard_test))) {
-        T_wide_v centre_sum_2 = (T_wide_v)0.0f;
-        T_wide_v centre_sum_levels_2[3] = {(T_wide_v)0};
+        T_wide_v centre_sum_2 = (T_wide_v)0.0f, centre_sum_levels_2[3] = {(T_wide_v)0};
         NO_UNROLL for (ix j = 0; j < g->H2; j++) {
             const T_wide_v own = READ(T_wide_t, data.summed, across(&g->summed_at, p, j * g->summed_per_j), live, g->summed_reach);
-            T_wide_v own_2;
+            T_wide_v own_2 = own;
             if (own_test) {
                 const T_wide_v peephole_value = WIDEN(T_v, READ(T_t, data.peephole, across(&g->peephole_at, p, j * g->peephole_per_j), live,
                     g->peephole_reach));
                 const T_wide_v fresh_read = READ(T_wide_t, data.fresh, across(&g->fresh_at, p, j * g->fresh_per_j), live, g->fresh_reach);
                 own_2 = MULTIPLY_ADD(T_wide_v, peephole_value, fresh_read, own);
-            } else {
-                own_2 = own;
             }
             centre_sum_2 += ROUNDED_PRODUCT(T_wide_v, own_2, new_variance_converted);
             CARRY(T_wide_v, centre_sum_2, centre_sum_levels_2, (j + 1));
@@ -1791,19 +1560,16 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
     if (seldom(any_lane(standard_test))) {
         T_wide_v variance_choice = (T_wide_v)0.0f;
         if (seldom(any_lane(standard_test))) {
-            T_wide_v variance_sum_2 = (T_wide_v)0.0f;
-            T_wide_v variance_sum_levels_2[3] = {(T_wide_v)0};
+            T_wide_v variance_sum_2 = (T_wide_v)0.0f, variance_sum_levels_2[3] = {(T_wide_v)0};
             NO_UNROLL for (ix j = 0; j < g->H2; j++) {
                 const T_wide_v own = READ(T_wide_t, data.summed, across(&g->summed_at, p, j * g->summed_per_j), live, g->summed_reach);
-                T_wide_v own_2;
+                T_wide_v own_2 = own;
                 if (own_test) {
                     const T_wide_v peephole_value = WIDEN(T_v, READ(T_t, data.peephole, across(&g->peephole_at, p, j * g->peephole_per_j),
                         live, g->peephole_reach));
                     const T_wide_v fresh_read = READ(T_wide_t, data.fresh, across(&g->fresh_at, p, j * g->fresh_per_j), live,
                         g->fresh_reach);
                     own_2 = MULTIPLY_ADD(T_wide_v, peephole_value, fresh_read, own);
-                } else {
-                    own_2 = own;
                 }
                 const T_wide_v variance_difference = ROUNDED_PRODUCT(T_wide_v, own_2, new_variance_converted) - centre_2;
                 variance_sum_2 += variance_difference * variance_difference;
@@ -1818,52 +1584,43 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
     }
     const T_wide_v standard_rsqrt = RSQRT(T_wide_v, standard_choice_2);
     // The results.
-    if (runs(team, 2)) {
-        EACH_STEP(team, g->H2, j, slot, due, count, {
-            const T_wide_v fresh_read = READ(T_wide_t, data.fresh, across(&g->fresh_at, p, j * g->fresh_per_j), live, g->fresh_reach);
-            const T_wide_v own = READ(T_wide_t, data.summed, across(&g->summed_at, p, j * g->summed_per_j), live, g->summed_reach);
-            T_wide_v own_2;
-            if (own_test) {
-                const T_wide_v peephole_value = WIDEN(T_v, READ(T_t, data.peephole, across(&g->peephole_at, p, j * g->peephole_per_j), live,
-                    g->peephole_reach));
-                own_2 = MULTIPLY_ADD(T_wide_v, peephole_value, fresh_read, own);
-            } else {
-                own_2 = own;
-            }
-            T_wide_v output;
-            if (OPT_has_norm) {
-                const T_wide_v standard = (ROUNDED_PRODUCT(T_wide_v, own_2, new_variance_converted) - standard_choice) * standard_rsqrt;
-                const T_wide_v norm_value = WIDEN(T_v, READ(T_t, data.norm, across(&g->norm_at, p, j * g->norm_per_j), live,
-                    g->norm_reach));
-                const T_wide_v output_choice = OPT_has_bias ? WIDEN(T_v, READ(T_t, data.bias, across(&g->bias_at, p, j * g->bias_per_j),
-                    live, g->bias_reach)) : (T_wide_v)0.0f;
-                output = MULTIPLY_ADD(T_wide_v, standard, norm_value, output_choice);
-            } else {
-                output = own_2;
-            }
-            if (due) {
-                WRITE(T_wide_t, data.hidden, across(&g->hidden_at, p, j * g->hidden_per_j), live,
-                    (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_v, -output)) * TANH(T_wide_v, fresh_read));
-                WRITE(T_wide_t, data.cell, across(&g->cell_at, p, j * g->cell_per_j), live, fresh_read);
-            }
-        });
-    }
+    if (runs(team, 2)) EACH_STEP(team, g->H2, j, slot, due, count, {
+        const T_wide_v fresh_read = READ(T_wide_t, data.fresh, across(&g->fresh_at, p, j * g->fresh_per_j), live, g->fresh_reach);
+        const T_wide_v own = READ(T_wide_t, data.summed, across(&g->summed_at, p, j * g->summed_per_j), live, g->summed_reach);
+        T_wide_v own_2 = own;
+        if (own_test) {
+            const T_wide_v peephole_value = WIDEN(T_v, READ(T_t, data.peephole, across(&g->peephole_at, p, j * g->peephole_per_j), live,
+                g->peephole_reach));
+            own_2 = MULTIPLY_ADD(T_wide_v, peephole_value, fresh_read, own);
+        }
+        T_wide_v output = own_2;
+        if (OPT_has_norm) {
+            const T_wide_v standard = (ROUNDED_PRODUCT(T_wide_v, own_2, new_variance_converted) - standard_choice) * standard_rsqrt;
+            const T_wide_v norm_value = WIDEN(T_v, READ(T_t, data.norm, across(&g->norm_at, p, j * g->norm_per_j), live, g->norm_reach));
+            const T_wide_v output_choice = OPT_has_bias ? WIDEN(T_v, READ(T_t, data.bias, across(&g->bias_at, p, j * g->bias_per_j), live,
+                g->bias_reach)) : (T_wide_v)0.0f;
+            output = MULTIPLY_ADD(T_wide_v, standard, norm_value, output_choice);
+        }
+        if (due) {
+            WRITE(T_wide_t, data.hidden, across(&g->hidden_at, p, j * g->hidden_per_j), live,
+                (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_v, -output)) * TANH(T_wide_v, fresh_read));
+            WRITE(T_wide_t, data.cell, across(&g->cell_at, p, j * g->cell_per_j), live, fresh_read);
+        }
+    });
 }
 
 #if BUILD_lstm_7_column
 #include "frames/teams_columns.cl"
-KERNEL(lstm_7_column)(GIVEN_GEOMETRY given, __global const T_t *restrict peephole, __global const T_wide_t *restrict fresh,
-    __global const T_wide_t *restrict summed, __global const T_t *restrict norm, __global const T_t *restrict bias,
-    __global T_wide_t *restrict hidden, __global T_wide_t *restrict cell) {
+KERNEL(lstm_7_column)(GIVEN_GEOMETRY given, INPUT(T_t) peephole, INPUT(T_wide_t) fresh, INPUT(T_wide_t) summed, INPUT(T_t) norm,
+    INPUT(T_t) bias, OUTPUT(T_wide_t) hidden, OUTPUT(T_wide_t) cell) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){peephole, fresh, summed, norm, bias, hidden, cell}, scratch);
 }
 #elif BUILD_lstm_7_general
 #include "frames/general_lanes_team.cl"
-__kernel void lstm_7_general(GIVEN_GEOMETRY given, __global const T_t *restrict peephole, __global const T_wide_t *restrict fresh,
-    __global const T_wide_t *restrict summed, __global const T_t *restrict norm, __global const T_t *restrict bias,
-    __global T_wide_t *restrict hidden, __global T_wide_t *restrict cell) {
+__kernel void lstm_7_general(GIVEN_GEOMETRY given, INPUT(T_t) peephole, INPUT(T_wide_t) fresh, INPUT(T_wide_t) summed, INPUT(T_t) norm,
+    INPUT(T_t) bias, OUTPUT(T_wide_t) hidden, OUTPUT(T_wide_t) cell) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){peephole, fresh, summed, norm, bias, hidden, cell});
 }
@@ -1877,15 +1634,10 @@ typedef struct SLOT {
     SLOT T_wide_t projection_clip; SLOT Product nest;
     Form state_at, projection_bias_at, y_at, hidden_at, projection_at;
     Reach projection_bias_reach, hidden_reach, projection_reach, state_reach, y_reach;
-    ix host;
+    ix zero_below_projection_clip;
 } Geometry;
-typedef struct {
-    __global const T_t *projection_bias;
-    __global const T_wide_t *hidden;
-    __global const T_t *projection;
-    __global T_wide_t *state;
-    __global T_t *y;
-} Buffers;
+typedef struct { __global const T_t *projection_bias; __global const T_wide_t *hidden; __global const T_t *projection;
+    __global T_wide_t *state; __global T_t *y; } Buffers;
 
 // The left factor of the sum's terms.
 INLINE T_wide_v left_factor(const Geometry *g, Buffers data, Listed hidden_at) {
@@ -1902,7 +1654,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, T_wide_v
     const T_wide_v total_choice = OPT_has_projection_bias ? WIDEN(T_v, READ(T_t, data.projection_bias, across(&g->projection_bias_at, p, 0),
         live, g->projection_bias_reach)) : (T_wide_v)0.0f;
     const T_wide_v total = sum + total_choice;
-    const T_wide_v state_choice = g->host != 0 ? MIN(T_wide_v, MAX(T_wide_v, total, (T_wide_v)(-g->projection_clip)),
+    const T_wide_v state_choice = g->zero_below_projection_clip != 0 ? MIN(T_wide_v, MAX(T_wide_v, total, (T_wide_v)(-g->projection_clip)),
         (T_wide_v)(g->projection_clip)) : total;
     WRITE(T_wide_t, data.state, across(&g->state_at, p, 0), live, state_choice);
     WRITE(T_t, data.y, across(&g->y_at, p, 0), live, CONVERT(T_v, T_wide_v, state_choice));
@@ -1911,8 +1663,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, T_wide_v
 #define Factor T_wide_t
 #define Sum T_wide_t
 #include "frames/contraction_m_by_m.cl"
-KERNEL(lstm_8_contraction)(GIVEN_GEOMETRY given, __global const T_t *restrict projection_bias, __global const T_wide_t *restrict hidden,
-    __global const T_t *restrict projection, __global T_wide_t *restrict state, __global T_t *restrict y) {
+KERNEL(lstm_8_contraction)(GIVEN_GEOMETRY given, INPUT(T_t) projection_bias, INPUT(T_wide_t) hidden, INPUT(T_t) projection,
+    OUTPUT(T_wide_t) state, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     const Forms forms = {g->hidden_at, g->projection_at};
     __local T_wide_t left_tile[LEFT_LENGTH] ALIGNED(32);
@@ -1927,33 +1679,24 @@ typedef struct SLOT {
     SLOT T_wide_t projection_clip; SLOT Nest nest;
     Form state_at, hidden_at, projection_at, projection_bias_at, y_at;
     Reach hidden_reach, projection_reach, projection_bias_reach, state_reach, y_reach;
-    ix host, H, hidden_per_k, projection_per_k;
+    ix zero_below_projection_clip, H, hidden_per_k, projection_per_k;
 } Geometry;
-typedef struct {
-    __global const T_wide_t *hidden;
-    __global const T_t *projection;
-    __global const T_t *projection_bias;
-    __global T_wide_t *state;
-    __global T_t *y;
-} Buffers;
+typedef struct { __global const T_wide_t *hidden; __global const T_t *projection, *projection_bias; __global T_wide_t *state;
+    __global T_t *y; } Buffers;
 
 #if BUILD_lstm_8_row
 // Writes state, y at the point p, with vectors along its long loops.
 INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     const ix skew = skew_of(&g->hidden_at, p);
     // Pass 1: total_sum.
-    RUNNING(T_wide_t) total_sum_so_far = (RUNNING(T_wide_t))0.0f;
-    RUNNING(T_wide_t) total_sum_levels[3] = {(RUNNING(T_wide_t))0};
-    if (runs(team, 0)) {
-        EACH_VECTOR(team, g->H, skew, k, live, slot, due, count, {
-            const T_wide_v hidden_read = READ(T_wide_t, data.hidden, along_row(&g->hidden_at, p, k, g->hidden_per_k, 0), live,
-                g->hidden_reach);
-            const T_wide_v projection_value = WIDEN(T_v, READ_WHEN(T_t, data.projection, along_row(&g->projection_at, p, k,
-                g->projection_per_k, 0), live, g->projection_reach, OPT_has_projection));
-            TAKE_SUM(T_wide_t, total_sum_so_far, (hidden_read * projection_value), live, due);
-            CARRY(RUNNING(T_wide_t), total_sum_so_far, total_sum_levels, count);
-        });
-    }
+    RUNNING(T_wide_t) total_sum_so_far = (RUNNING(T_wide_t))0.0f, total_sum_levels[3] = {(RUNNING(T_wide_t))0};
+    if (runs(team, 0)) EACH_VECTOR(team, g->H, skew, k, live, slot, due, count, {
+        const T_wide_v hidden_read = READ(T_wide_t, data.hidden, along_row(&g->hidden_at, p, k, g->hidden_per_k, 0), live, g->hidden_reach);
+        const T_wide_v projection_value = WIDEN(T_v, READ_WHEN(T_t, data.projection, along_row(&g->projection_at, p, k, g->projection_per_k,
+            0), live, g->projection_reach, OPT_has_projection));
+        TAKE_SUM(T_wide_t, total_sum_so_far, (hidden_read * projection_value), live, due);
+        CARRY(RUNNING(T_wide_t), total_sum_so_far, total_sum_levels, count);
+    });
     ADD_LEVELS(RUNNING(T_wide_t), total_sum_so_far, total_sum_levels, most_count(g->H, VEC));
     T_wide_t total_sum;
     FINISH_SUM(T_wide_t, total_sum, total_sum_so_far);
@@ -1962,15 +1705,16 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
         const T_wide_t total_choice = OPT_has_projection_bias ? WIDEN(T_t, data.projection_bias[form_at(&g->projection_bias_at, p)])
             : (T_wide_t)0.0f;
         const T_wide_t total = total_sum + total_choice;
-        const T_wide_t state_choice = g->host != 0 ? MIN(T_wide_t, MAX(T_wide_t, total, -g->projection_clip), g->projection_clip) : total;
+        const T_wide_t state_choice = g->zero_below_projection_clip != 0 ? MIN(T_wide_t, MAX(T_wide_t, total, -g->projection_clip),
+            g->projection_clip) : total;
         data.state[form_at(&g->state_at, p)] = state_choice;
         data.y[form_at(&g->y_at, p)] = CONVERT(T_t, T_wide_t, state_choice);
     }
 }
 
 #include "frames/teams.cl"
-KERNEL(lstm_8_row)(GIVEN_GEOMETRY given, __global const T_wide_t *restrict hidden, __global const T_t *restrict projection,
-    __global const T_t *restrict projection_bias, __global T_wide_t *restrict state, __global T_t *restrict y) {
+KERNEL(lstm_8_row)(GIVEN_GEOMETRY given, INPUT(T_wide_t) hidden, INPUT(T_t) projection, INPUT(T_t) projection_bias, OUTPUT(T_wide_t) state,
+    OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP] ALIGNED(32);
     run(g, (Buffers){hidden, projection, projection_bias, state, y}, scratch);
@@ -1981,25 +1725,22 @@ KERNEL(lstm_8_row)(GIVEN_GEOMETRY given, __global const T_wide_t *restrict hidde
 // Writes state, y for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team team) {
     // Pass 1: total_sum.
-    T_wide_v total_sum = (T_wide_v)0.0f;
-    T_wide_v total_sum_levels[3] = {(T_wide_v)0};
-    if (runs(team, 0)) {
-        EACH_STEP(team, g->H, k, slot, due, count, {
-            const T_wide_v hidden_read = READ(T_wide_t, data.hidden, across(&g->hidden_at, p, k * g->hidden_per_k), live, g->hidden_reach);
-            const T_wide_v projection_value = WIDEN(T_v, READ_WHEN(T_t, data.projection, across(&g->projection_at, p,
-                k * g->projection_per_k), live, g->projection_reach, OPT_has_projection));
-            total_sum += due ? hidden_read * projection_value : (T_wide_v)0.0f;
-            CARRY(T_wide_v, total_sum, total_sum_levels, count);
-        });
-    }
+    T_wide_v total_sum = (T_wide_v)0.0f, total_sum_levels[3] = {(T_wide_v)0};
+    if (runs(team, 0)) EACH_STEP(team, g->H, k, slot, due, count, {
+        const T_wide_v hidden_read = READ(T_wide_t, data.hidden, across(&g->hidden_at, p, k * g->hidden_per_k), live, g->hidden_reach);
+        const T_wide_v projection_value = WIDEN(T_v, READ_WHEN(T_t, data.projection, across(&g->projection_at, p, k * g->projection_per_k),
+            live, g->projection_reach, OPT_has_projection));
+        total_sum += due ? hidden_read * projection_value : (T_wide_v)0.0f;
+        CARRY(T_wide_v, total_sum, total_sum_levels, count);
+    });
     ADD_LEVELS(T_wide_v, total_sum, total_sum_levels, most_count(g->H, 1));
     COMBINE_COLUMNS_SUM(T_wide_t, team, live, 0, 0, total_sum);
     if (runs(team, 1) && leads(team)) {
         const T_wide_v total_choice = OPT_has_projection_bias ? WIDEN(T_v, READ(T_t, data.projection_bias, across(&g->projection_bias_at, p,
             0), live, g->projection_bias_reach)) : (T_wide_v)0.0f;
         const T_wide_v total = total_sum + total_choice;
-        const T_wide_v state_choice = g->host != 0 ? MIN(T_wide_v, MAX(T_wide_v, total, (T_wide_v)(-g->projection_clip)),
-            (T_wide_v)(g->projection_clip)) : total;
+        const T_wide_v state_choice = g->zero_below_projection_clip != 0
+            ? MIN(T_wide_v, MAX(T_wide_v, total, (T_wide_v)(-g->projection_clip)), (T_wide_v)(g->projection_clip)) : total;
         WRITE(T_wide_t, data.state, across(&g->state_at, p, 0), live, state_choice);
         WRITE(T_t, data.y, across(&g->y_at, p, 0), live, CONVERT(T_v, T_wide_v, state_choice));
     }
@@ -2007,16 +1748,16 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
 
 #if BUILD_lstm_8_column
 #include "frames/teams_columns.cl"
-KERNEL(lstm_8_column)(GIVEN_GEOMETRY given, __global const T_wide_t *restrict hidden, __global const T_t *restrict projection,
-    __global const T_t *restrict projection_bias, __global T_wide_t *restrict state, __global T_t *restrict y) {
+KERNEL(lstm_8_column)(GIVEN_GEOMETRY given, INPUT(T_wide_t) hidden, INPUT(T_t) projection, INPUT(T_t) projection_bias,
+    OUTPUT(T_wide_t) state, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){hidden, projection, projection_bias, state, y}, scratch);
 }
 #elif BUILD_lstm_8_general
 #include "frames/general_lanes_team.cl"
-__kernel void lstm_8_general(GIVEN_GEOMETRY given, __global const T_wide_t *restrict hidden, __global const T_t *restrict projection,
-    __global const T_t *restrict projection_bias, __global T_wide_t *restrict state, __global T_t *restrict y) {
+__kernel void lstm_8_general(GIVEN_GEOMETRY given, INPUT(T_wide_t) hidden, INPUT(T_t) projection, INPUT(T_t) projection_bias,
+    OUTPUT(T_wide_t) state, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){hidden, projection, projection_bias, state, y});
 }
@@ -2031,17 +1772,16 @@ typedef struct { __global const T_wide_t *hidden; __global T_wide_t *state; __gl
 
 // Writes state, y for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior) {
-    const truth_v fault_test = EVERY(interior) | lanes_in_box(&g->interior, p);
-    const T_wide_v hidden_read = READ_IF(T_wide_t, data.hidden, across(&g->hidden_at, p, 0), live, g->hidden_reach, fault_test);
-    report_lanes(data.status, data.token, interior ? (i32_v)0 : max_i32_v(fault_test ? (i32_v)0 : (i32_v)1, fault_test ? (i32_v)0
+    const truth_v hidden_inside = EVERY(interior) | lanes_in_box(&g->interior, p);
+    const T_wide_v hidden_read = READ_IF(T_wide_t, data.hidden, across(&g->hidden_at, p, 0), live, g->hidden_reach, hidden_inside);
+    report_lanes(data.status, data.token, interior ? (i32_v)0 : max_i32_v(hidden_inside ? (i32_v)0 : (i32_v)1, hidden_inside ? (i32_v)0
         : (i32_v)2), live);
     WRITE(T_wide_t, data.state, across(&g->state_at, p, 0), live, hidden_read);
     WRITE(T_t, data.y, across(&g->y_at, p, 0), live, CONVERT(T_v, T_wide_v, hidden_read));
 }
 
 #include "frames/map_interior_repeatable.cl"
-KERNEL(lstm_9_map)(GIVEN_GEOMETRY given, __global const T_wide_t *restrict hidden, __global T_wide_t *restrict state,
-    __global T_t *restrict y, __global u32 *restrict status, u32 token) {
+KERNEL(lstm_9_map)(GIVEN_GEOMETRY given, INPUT(T_wide_t) hidden, OUTPUT(T_wide_t) state, OUTPUT(T_t) y, OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){hidden, state, y, status, token});
 }
@@ -2055,16 +1795,15 @@ typedef struct { __global const T_wide_t *hidden; __global T_wide_t *state; __gl
 // Writes state, y at the point p.
 INLINE void compute(const Geometry *g, Buffers data, Point p) {
     const ix p2 = form_at(&g->p_at, p);
-    const truth fault_test = p2 < g->H;
-    const T_wide_t hidden_read = fault_test ? data.hidden[form_at(&g->hidden_at, p)] : (T_wide_t)0.0f;
-    report(data.status, data.token, max_i32(fault_test ? 0 : 1, fault_test ? 0 : 2));
+    const T_wide_t hidden_read = p2 < g->H ? data.hidden[form_at(&g->hidden_at, p)] : (T_wide_t)0.0f;
+    report(data.status, data.token, max_i32(p2 < g->H ? 0 : 1, p2 < g->H ? 0 : 2));
     data.state[form_at(&g->state_at, p)] = hidden_read;
     data.y[form_at(&g->y_at, p)] = CONVERT(T_t, T_wide_t, hidden_read);
 }
 
 #include "frames/general.cl"
-__kernel void lstm_9_general(GIVEN_GEOMETRY given, __global const T_wide_t *restrict hidden, __global T_wide_t *restrict state,
-    __global T_t *restrict y, __global u32 *restrict status, u32 token) {
+__kernel void lstm_9_general(GIVEN_GEOMETRY given, INPUT(T_wide_t) hidden, OUTPUT(T_wide_t) state, OUTPUT(T_t) y, OUTPUT(u32) status,
+    u32 token) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){hidden, state, y, status, token});
 }
@@ -2084,20 +1823,20 @@ INLINE T_v compute(const Geometry *g, Buffers data, Point p, i32 live) {
 #define Result T_t
 #if BUILD_lstm_10_transpose
 #include "frames/transpose.cl"
-KERNEL(lstm_10_transpose)(GIVEN_GEOMETRY given, __global const T_wide_t *restrict state, __global T_t *restrict h) {
+KERNEL(lstm_10_transpose)(GIVEN_GEOMETRY given, INPUT(T_wide_t) state, OUTPUT(T_t) h) {
     OPEN_GEOMETRY(g, given);
     __local T_t tile[TILE_LENGTH] ALIGNED(32);
     run(g, (Buffers){state, h}, h, &g->h_at, tile);
 }
 #elif BUILD_lstm_10_map
 #include "frames/map_returns_repeatable.cl"
-KERNEL(lstm_10_map)(GIVEN_GEOMETRY given, __global const T_wide_t *restrict state, __global T_t *restrict h) {
+KERNEL(lstm_10_map)(GIVEN_GEOMETRY given, INPUT(T_wide_t) state, OUTPUT(T_t) h) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){state, h}, h, &g->h_at);
 }
 #elif BUILD_lstm_10_general
 #include "frames/general_lanes_returns.cl"
-__kernel void lstm_10_general(GIVEN_GEOMETRY given, __global const T_wide_t *restrict state, __global T_t *restrict h) {
+__kernel void lstm_10_general(GIVEN_GEOMETRY given, INPUT(T_wide_t) state, OUTPUT(T_t) h) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){state, h}, h, &g->h_at);
 }
@@ -2118,20 +1857,20 @@ INLINE T_v compute(const Geometry *g, Buffers data, Point p, i32 live) {
 #define Result T_t
 #if BUILD_lstm_11_transpose
 #include "frames/transpose.cl"
-KERNEL(lstm_11_transpose)(GIVEN_GEOMETRY given, __global const T_wide_t *restrict cell, __global T_t *restrict c) {
+KERNEL(lstm_11_transpose)(GIVEN_GEOMETRY given, INPUT(T_wide_t) cell, OUTPUT(T_t) c) {
     OPEN_GEOMETRY(g, given);
     __local T_t tile[TILE_LENGTH] ALIGNED(32);
     run(g, (Buffers){cell, c}, c, &g->c_at, tile);
 }
 #elif BUILD_lstm_11_map
 #include "frames/map_returns_repeatable.cl"
-KERNEL(lstm_11_map)(GIVEN_GEOMETRY given, __global const T_wide_t *restrict cell, __global T_t *restrict c) {
+KERNEL(lstm_11_map)(GIVEN_GEOMETRY given, INPUT(T_wide_t) cell, OUTPUT(T_t) c) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){cell, c}, c, &g->c_at);
 }
 #elif BUILD_lstm_11_general
 #include "frames/general_lanes_returns.cl"
-__kernel void lstm_11_general(GIVEN_GEOMETRY given, __global const T_wide_t *restrict cell, __global T_t *restrict c) {
+__kernel void lstm_11_general(GIVEN_GEOMETRY given, INPUT(T_wide_t) cell, OUTPUT(T_t) c) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){cell, c}, c, &g->c_at);
 }

@@ -530,10 +530,10 @@ class LstmOp(Op):
 OP = LstmOp
 
 DIGESTS = {
-    "_lstm.cl": "ca46112ae9a9a4a872dc549bcd2980e4dffb1357805fc13cfb79db82c89ad210",
+    "_lstm.cl": "a1f70c01e8008b06deca387064c2b08e8ba5c3c5426513a55e6af07b933da050",
     "frames/contraction_m_by_m.cl": "fdac23a704c32d19b87b1fd5d507245f12a342a87109c5746cd945f52eff991f",
-    "frames/teams_split.cl": "258a8782b25a6cee104fa483a7e3f8fc0ef0d8abc1e58667aab8233157f0af4c",
-    "frames/teams.cl": "ea9b27e6f296798d8807ba206c2387feb5f326b86ab17d7146f221c7306b5f48",
+    "frames/teams_split.cl": "fa890e334312701f145bc179d1882081d562dc5f2c2f6d11133f6fbae676fe87",
+    "frames/teams.cl": "78986682a20ede69997c9928a5554f7840a06ab09553936e4943dac984b186eb",
     "frames/teams_columns_split.cl": "9dd07949407305e2d0c0fdc7588cce95587ad49a4a07147ae3dade41676e5156",
     "frames/teams_columns.cl": "021213f551e240b2c9e06194abe46fb3d25b03f8c5b80ac47478121302852dac",
     "frames/general_lanes_team.cl": "fff730e694177215edaa7b6ba5c391c045532faa41b045a2bda883057178b5d4",
@@ -543,11 +543,11 @@ DIGESTS = {
     "frames/map_interior.cl": "abced6a371c90f7735149abb4d5c0673179b3159bb2187d0550411fcbd2481f0",
     "frames/general.cl": "5f33cda7f44c3eca8c6c10ae69faab376f02e50ea46b666a7c80695c4a6d32bd",
     "frames/short_rows_interior.cl": "a54e0d5126321da5d274b10391c3d1860a25ea97de41798022eb15c37ffcd18a",
-    "frames/teams_interior.cl": "8e28abd3a4da5af57a2a62bfd0cc25db54e9bcd52596bfc3ee5cd91a1a1e2bf8",
+    "frames/teams_interior.cl": "1bac24bb6d3772c7dd4cf895f3b2b6b98e35b69c0b1cd2283fe88070e28d5634",
     "frames/teams_columns_interior.cl": "da0c4c7aa4e1f2f8dbd9992248ad4b5c3d5dec9819ca50fbad0260a9c651fa8d",
     "frames/general_lanes_interior_team.cl": "19a8a14dedfd72e46b8b85226846145ba196d60c9ffc639a984528eaaa2baa8f",
     "frames/map_interior_repeatable.cl": "65b9da4a5f0a33bde5bacdab2b11f98642e28d221851020e50e739b50f1c9780",
-    "prelude.cl": "355ad23f0265e033a78fa814df6669fd27822624ec60958684b2c328a8dd01e5",
+    "prelude.cl": "6b46e236578598e18060f8bad9668ccd1d94975cd77a7c70c28f0cbf3445ef31",
     "specs/recurrent.op": "c4593ab40ff932daa62e717ee875d2b9c616b1fe153b881dc5c9a4f7f54486d0",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
     "specs/rescaling.op": "774947bebaa0069cf4df8a8853b563437b1b8fb72cc0d1da55299d508b929188",

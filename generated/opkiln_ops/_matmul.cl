@@ -11,57 +11,34 @@
 //   TYPE_short_sum1      i32 | i64
 
 #if !defined(TYPE_T) || !defined(TYPE_short_sum1)
-#elif (IS_QUANTIZED(TYPE_T) && (IS_INTEGER(TYPE_short_sum1)))
-#define T_short_sum1_mixed_t TYPE_short_sum1
+#elif (IS_QUANTIZED(TYPE_T) && IS_INTEGER(TYPE_short_sum1))
+#define T_sum_t TYPE_short_sum1
 #else
-#define T_short_sum1_mixed_t WIDE(TYPE_T)
+#define T_sum_t WIDE(TYPE_T)
 #endif
-#define T_short_sum1_mixed_v LANES(T_short_sum1_mixed_t)
+#define T_sum_v LANES(T_sum_t)
 #define T_t TYPE_T
 #define T_v LANES(T_t)
 #if !defined(TYPE_T) || !defined(TYPE_short_sum1)
-#elif (IS(TYPE_T, qi16) && (IS(TYPE_short_sum1, i64)))
-#define T_short_sum1_mixed_2_t TYPE_short_sum1
-#elif ((IS(TYPE_T, qu8) || IS(TYPE_T, qi8)) && (IS_INTEGER(TYPE_short_sum1))) || (IS(TYPE_T, qi16) && (IS(TYPE_short_sum1, i32)))
-#define T_short_sum1_mixed_2_t i32
+#elif (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i64))
+#define T_sum_2_t TYPE_short_sum1
+#elif ((IS(TYPE_T, qu8) || IS(TYPE_T, qi8)) && IS_INTEGER(TYPE_short_sum1)) || (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i32))
+#define T_sum_2_t i32
 #else
-#define T_short_sum1_mixed_2_t WIDE(TYPE_T)
+#define T_sum_2_t WIDE(TYPE_T)
 #endif
-#define T_short_sum1_mixed_2_v LANES(T_short_sum1_mixed_2_t)
-#if !defined(TYPE_T) || !defined(TYPE_short_sum1)
-#elif (IS(TYPE_T, qi16) && (IS(TYPE_short_sum1, i64)))
-#define T_short_sum1_integer_t TYPE_short_sum1
-#else
-#define T_short_sum1_integer_t i32
-#endif
-#define T_short_sum1_integer_v LANES(T_short_sum1_integer_t)
-#if !defined(TYPE_T) || !defined(TYPE_short_sum1)
-#elif (IS(TYPE_T, qi16) && (IS(TYPE_short_sum1, i32)))
-#define T_short_sum1_integer_2_t TYPE_short_sum1
-#else
-#define T_short_sum1_integer_2_t i64
-#endif
-#define T_short_sum1_integer_2_v LANES(T_short_sum1_integer_2_t)
+#define T_sum_2_v LANES(T_sum_2_t)
 #define T_wide_t WIDE(TYPE_T)
 #define T_wide_v LANES(T_wide_t)
-#if !defined(TYPE_T)
-#elif IS(TYPE_T, qi16)
-#define T_mixed_t i64
-#elif (IS(TYPE_T, qu8) || IS(TYPE_T, qi8))
-#define T_mixed_t i32
-#else
-#define T_mixed_t WIDE(TYPE_T)
-#endif
-#define T_mixed_v LANES(T_mixed_t)
 #if !defined(TYPE_T) || !defined(TYPE_short_sum1)
-#elif (IS_QUANTIZED(TYPE_T) && (IS(TYPE_short_sum1, i64)))
-#define T_short_sum1_mixed_3_t u64
-#elif (IS_QUANTIZED(TYPE_T) && (IS(TYPE_short_sum1, i32)))
-#define T_short_sum1_mixed_3_t u32
+#elif (IS_QUANTIZED(TYPE_T) && IS(TYPE_short_sum1, i64))
+#define T_sum_3_t u64
+#elif (IS_QUANTIZED(TYPE_T) && IS(TYPE_short_sum1, i32))
+#define T_sum_3_t u32
 #else
-#define T_short_sum1_mixed_3_t WIDE(TYPE_T)
+#define T_sum_3_t WIDE(TYPE_T)
 #endif
-#define T_short_sum1_mixed_3_v LANES(T_short_sum1_mixed_3_t)
+#define T_sum_3_v LANES(T_sum_3_t)
 
 // ======== y, by matmul_contraction ========
 #if BUILD_matmul_contraction
@@ -70,52 +47,50 @@ typedef struct SLOT {
     Form y_at, a_at, b_at;
     Reach a_reach, b_reach, y_reach;
 } Geometry;
-typedef struct { __global const T_t *a; __global const T_t *b; __global T_t *y; } Buffers;
+typedef struct { __global const T_t *a, *b; __global T_t *y; } Buffers;
 
 // The left factor of the sum's terms.
-INLINE T_short_sum1_mixed_v left_factor(const Geometry *g, Buffers data, Listed a_at) {
+INLINE T_sum_v left_factor(const Geometry *g, Buffers data, Listed a_at) {
     const T_v a_read = FETCH(T_t, data.a, a_at, g->a_reach, EVERY(true));
-    T_short_sum1_mixed_2_v y_choice;
+    T_sum_2_v y_choice;
     if (IS_QUANTIZED(T_t)) {
         const i32_v y_difference = sub_i32_v(CODE(T_v, a_read), (i32_v)(g->a_zero_point));
-        y_choice = CONVERT(T_short_sum1_mixed_2_v, T_short_sum1_integer_v, IS(T_t, qi16) ? CAST(T_short_sum1_integer_v,
-            CAST(T_short_sum1_integer_2_v, y_difference)) : CAST(T_short_sum1_integer_v, y_difference));
+        y_choice = CONVERT(T_sum_2_v, i32_v, y_difference);
     } else {
         const T_wide_v a_value = DEQUANTIZE(T_v, a_read, g->a_scale, g->a_zero_point);
-        y_choice = CONVERT(T_short_sum1_mixed_2_v, T_mixed_v, CONVERT(T_mixed_v, T_wide_v, a_value));
+        y_choice = CONVERT(T_sum_2_v, T_wide_v, a_value);
     }
-    return CONVERT(T_short_sum1_mixed_v, T_short_sum1_mixed_2_v, y_choice);
+    return CONVERT(T_sum_v, T_sum_2_v, y_choice);
 }
 
 // The right factor of the sum's terms.
-INLINE T_short_sum1_mixed_v right_factor(const Geometry *g, Buffers data, Listed b_at) {
+INLINE T_sum_v right_factor(const Geometry *g, Buffers data, Listed b_at) {
     const T_v b_read = FETCH(T_t, data.b, b_at, g->b_reach, EVERY(true));
-    T_short_sum1_mixed_2_v y_choice;
+    T_sum_2_v y_choice;
     if (IS_QUANTIZED(T_t)) {
         const i32_v y_difference = sub_i32_v(CODE(T_v, b_read), (i32_v)(g->b_zero_point));
-        y_choice = CONVERT(T_short_sum1_mixed_2_v, T_short_sum1_integer_v, IS(T_t, qi16) ? CAST(T_short_sum1_integer_v,
-            CAST(T_short_sum1_integer_2_v, y_difference)) : CAST(T_short_sum1_integer_v, y_difference));
+        y_choice = CONVERT(T_sum_2_v, i32_v, y_difference);
     } else {
         const T_wide_v b_value = DEQUANTIZE(T_v, b_read, g->b_scale, g->b_zero_point);
-        y_choice = CONVERT(T_short_sum1_mixed_2_v, T_mixed_v, CONVERT(T_mixed_v, T_wide_v, b_value));
+        y_choice = CONVERT(T_sum_2_v, T_wide_v, b_value);
     }
-    return CONVERT(T_short_sum1_mixed_v, T_short_sum1_mixed_2_v, y_choice);
+    return CONVERT(T_sum_v, T_sum_2_v, y_choice);
 }
 
 // Writes y, given the sums for `live` points from p on.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, T_short_sum1_mixed_v sum) {
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, T_sum_v sum) {
     WRITE(T_t, data.y, across(&g->y_at, p, 0), live, CONVERT_SCALED(T_v, T_wide_v, IS_QUANTIZED(T_t)
         ? CAST(T_wide_v, CAST(f32_v, sum) * (g->a_scale * g->b_scale)) : CAST(T_wide_v, sum), g->y_scale, g->y_zero_point));
 }
 
-#define Factor T_short_sum1_mixed_t
-#define Sum T_short_sum1_mixed_3_t
+#define Factor T_sum_t
+#define Sum T_sum_3_t
 #include "frames/contraction_m_by_m.cl"
-KERNEL(matmul_contraction)(GIVEN_GEOMETRY given, __global const T_t *restrict a, __global const T_t *restrict b, __global T_t *restrict y) {
+KERNEL(matmul_contraction)(GIVEN_GEOMETRY given, INPUT(T_t) a, INPUT(T_t) b, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     const Forms forms = {g->a_at, g->b_at};
-    __local T_short_sum1_mixed_3_t left_tile[LEFT_LENGTH] ALIGNED(32);
-    __local T_short_sum1_mixed_3_t right_tile[RIGHT_LENGTH] ALIGNED(32);
+    __local T_sum_3_t left_tile[LEFT_LENGTH] ALIGNED(32);
+    __local T_sum_3_t right_tile[RIGHT_LENGTH] ALIGNED(32);
     run(g, (Buffers){a, b, y}, &forms, left_tile, right_tile);
 }
 #endif
@@ -127,9 +102,9 @@ typedef struct SLOT {
     Form y_at, a_at, b_at;
     Box interior, box, box_2, box_3, box_4;
     Reach a_reach, b_reach, y_reach;
-    ix K, a_per_k, host, b_per_k, my_B_element;
+    ix K, a_per_k, fault_size, b_per_k, B_element;
 } Geometry;
-typedef struct { __global const T_t *a; __global const T_t *b; __global T_t *y; __global u32 *status; u32 token; } Buffers;
+typedef struct { __global const T_t *a, *b; __global T_t *y; __global u32 *status; u32 token; } Buffers;
 
 #if BUILD_matmul_split_row || BUILD_matmul_row
 // Writes y at the point p, with vectors along its long loops.
@@ -139,50 +114,42 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
     const truth fault_test_2 = interior || in_box(&g->box_3, p, 1);
     const truth fault_test_3 = interior || in_box(&g->box_4, p, 1);
     // Pass 1: total.
-    RUNNING(T_short_sum1_mixed_t) total_so_far = (RUNNING(T_short_sum1_mixed_t))0;
-    RUNNING(T_short_sum1_mixed_t) total_levels[3] = {(RUNNING(T_short_sum1_mixed_t))0};
-    if (runs(team, 0)) {
-        EACH_VECTOR(team, g->K, skew, k, live, slot, due, count, {
-            const T_v a_read = READ_IF(T_t, data.a, along_row(&g->a_at, p, k, g->a_per_k, 0), live, g->a_reach, EVERY(fault_test)
-                & (EVERY(interior) | MASK(lanes_from(k) < g->host)));
-            T_short_sum1_mixed_2_v total_choice;
-            if (IS_QUANTIZED(T_t)) {
-                const i32_v total_difference = sub_i32_v(CODE(T_v, a_read), (i32_v)(g->a_zero_point));
-                total_choice = CONVERT(T_short_sum1_mixed_2_v, T_short_sum1_integer_v, IS(T_t, qi16) ? CAST(T_short_sum1_integer_v,
-                    CAST(T_short_sum1_integer_2_v, total_difference)) : CAST(T_short_sum1_integer_v, total_difference));
-            } else {
-                const T_wide_v a_value = DEQUANTIZE(T_v, a_read, g->a_scale, g->a_zero_point);
-                total_choice = CONVERT(T_short_sum1_mixed_2_v, T_mixed_v, CONVERT(T_mixed_v, T_wide_v, a_value));
-            }
-            const T_v b_read = READ_IF(T_t, data.b, along_row(&g->b_at, p, k, g->b_per_k, 0), live, g->b_reach, EVERY(fault_test_2)
-                & (EVERY(interior) | MASK(lanes_from(k) < g->my_B_element)) & EVERY(fault_test_3));
-            T_short_sum1_mixed_2_v total_choice_2;
-            if (IS_QUANTIZED(T_t)) {
-                const i32_v total_difference = sub_i32_v(CODE(T_v, b_read), (i32_v)(g->b_zero_point));
-                total_choice_2 = CONVERT(T_short_sum1_mixed_2_v, T_short_sum1_integer_v, IS(T_t, qi16) ? CAST(T_short_sum1_integer_v,
-                    CAST(T_short_sum1_integer_2_v, total_difference)) : CAST(T_short_sum1_integer_v, total_difference));
-            } else {
-                const T_wide_v b_value = DEQUANTIZE(T_v, b_read, g->b_scale, g->b_zero_point);
-                total_choice_2 = CONVERT(T_short_sum1_mixed_2_v, T_mixed_v, CONVERT(T_mixed_v, T_wide_v, b_value));
-            }
-            TAKE_SUM(T_short_sum1_mixed_t, total_so_far, CONVERT(T_short_sum1_mixed_v, T_short_sum1_mixed_2_v, MUL(T_short_sum1_mixed_2_v,
-                total_choice, total_choice_2)), live, due);
-            CARRY(RUNNING(T_short_sum1_mixed_t), total_so_far, total_levels, count);
-        });
-    }
-    ADD_LEVELS(RUNNING(T_short_sum1_mixed_t), total_so_far, total_levels, most_count(g->K, VEC));
-    T_short_sum1_mixed_t total;
-    FINISH_SUM(T_short_sum1_mixed_t, total, total_so_far);
-    COMBINE_ROW_SUM(T_short_sum1_mixed_t, team, 0, 0, total);
-    if (runs(team, 1) && leads(team)) {
-        i32 fault_choice;
-        if (interior) {
-            fault_choice = 0;
+    RUNNING(T_sum_t) total_so_far = (RUNNING(T_sum_t))0, total_levels[3] = {(RUNNING(T_sum_t))0};
+    if (runs(team, 0)) EACH_VECTOR(team, g->K, skew, k, live, slot, due, count, {
+        const T_v a_read = READ_IF(T_t, data.a, along_row(&g->a_at, p, k, g->a_per_k, 0), live, g->a_reach, EVERY(fault_test)
+            & (EVERY(interior) | MASK(lanes_from(k) < g->fault_size)));
+        T_sum_2_v total_choice;
+        if (IS_QUANTIZED(T_t)) {
+            const i32_v total_difference = sub_i32_v(CODE(T_v, a_read), (i32_v)(g->a_zero_point));
+            total_choice = CONVERT(T_sum_2_v, i32_v, total_difference);
         } else {
+            const T_wide_v a_value = DEQUANTIZE(T_v, a_read, g->a_scale, g->a_zero_point);
+            total_choice = CONVERT(T_sum_2_v, T_wide_v, a_value);
+        }
+        const T_v b_read = READ_IF(T_t, data.b, along_row(&g->b_at, p, k, g->b_per_k, 0), live, g->b_reach, EVERY(fault_test_2)
+            & (EVERY(interior) | MASK(lanes_from(k) < g->B_element)) & EVERY(fault_test_3));
+        T_sum_2_v total_choice_2;
+        if (IS_QUANTIZED(T_t)) {
+            const i32_v total_difference = sub_i32_v(CODE(T_v, b_read), (i32_v)(g->b_zero_point));
+            total_choice_2 = CONVERT(T_sum_2_v, i32_v, total_difference);
+        } else {
+            const T_wide_v b_value = DEQUANTIZE(T_v, b_read, g->b_scale, g->b_zero_point);
+            total_choice_2 = CONVERT(T_sum_2_v, T_wide_v, b_value);
+        }
+        TAKE_SUM(T_sum_t, total_so_far, CONVERT(T_sum_v, T_sum_2_v, MUL(T_sum_2_v, total_choice, total_choice_2)), live, due);
+        CARRY(RUNNING(T_sum_t), total_so_far, total_levels, count);
+    });
+    ADD_LEVELS(RUNNING(T_sum_t), total_so_far, total_levels, most_count(g->K, VEC));
+    T_sum_t total;
+    FINISH_SUM(T_sum_t, total, total_so_far);
+    COMBINE_ROW_SUM(T_sum_t, team, 0, 0, total);
+    if (runs(team, 1) && leads(team)) {
+        i32 fault_choice = 0;
+        if (!interior) {
             i32 fault_max = INT_MIN;
             for (ix k = 0; k < g->K; k++) {
-                const i32 fault_max_2 = max_i32(fault_test && k < g->host ? 0 : 1, fault_test_2 && k < g->my_B_element && fault_test_3 ? 0
-                    : 2);
+                const i32 fault_max_2 = max_i32(fault_test && k < g->fault_size ? 0 : 1, fault_test_2 && k < g->B_element && fault_test_3
+                    ? 0 : 2);
                 fault_max = max_i32(fault_max, fault_max_2);
             }
             fault_choice = max_i32(fault_max, 0);
@@ -195,16 +162,15 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
 
 #if BUILD_matmul_split_row
 #include "frames/teams_split_interior.cl"
-KERNEL(matmul_split_row)(GIVEN_GEOMETRY given, __global const T_t *restrict a, __global const T_t *restrict b, __global T_t *restrict y,
-    __global u64 *restrict workspace, __global u32 *restrict status, u32 token) {
+KERNEL(matmul_split_row)(GIVEN_GEOMETRY given, INPUT(T_t) a, INPUT(T_t) b, OUTPUT(T_t) y, OUTPUT(u64) workspace, OUTPUT(u32) status,
+    u32 token) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP] ALIGNED(32);
     run(g, (Buffers){a, b, y, status, token}, scratch, workspace, g->nest.phase < 1 ? g->nest.parts : 1);
 }
 #elif BUILD_matmul_row
 #include "frames/teams_interior.cl"
-KERNEL(matmul_row)(GIVEN_GEOMETRY given, __global const T_t *restrict a, __global const T_t *restrict b, __global T_t *restrict y,
-    __global u32 *restrict status, u32 token) {
+KERNEL(matmul_row)(GIVEN_GEOMETRY given, INPUT(T_t) a, INPUT(T_t) b, OUTPUT(T_t) y, OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP] ALIGNED(32);
     run(g, (Buffers){a, b, y, status, token}, scratch);
@@ -219,48 +185,40 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const truth_v fault_test_2 = EVERY(interior) | lanes_in_box(&g->box_3, p);
     const truth_v fault_test_3 = EVERY(interior) | lanes_in_box(&g->box_4, p);
     // Pass 1: total.
-    T_short_sum1_mixed_v total = (T_short_sum1_mixed_v)0;
-    T_short_sum1_mixed_v total_levels[3] = {(T_short_sum1_mixed_v)0};
-    if (runs(team, 0)) {
-        EACH_STEP(team, g->K, k, slot, due, count, {
-            const T_v a_read = READ_IF(T_t, data.a, across(&g->a_at, p, k * g->a_per_k), live, g->a_reach,
-                fault_test & EVERY(interior || k < g->host));
-            T_short_sum1_mixed_2_v total_choice;
-            if (IS_QUANTIZED(T_t)) {
-                const i32_v total_difference = sub_i32_v(CODE(T_v, a_read), (i32_v)(g->a_zero_point));
-                total_choice = CONVERT(T_short_sum1_mixed_2_v, T_short_sum1_integer_v, IS(T_t, qi16) ? CAST(T_short_sum1_integer_v,
-                    CAST(T_short_sum1_integer_2_v, total_difference)) : CAST(T_short_sum1_integer_v, total_difference));
-            } else {
-                const T_wide_v a_value = DEQUANTIZE(T_v, a_read, g->a_scale, g->a_zero_point);
-                total_choice = CONVERT(T_short_sum1_mixed_2_v, T_mixed_v, CONVERT(T_mixed_v, T_wide_v, a_value));
-            }
-            const T_v b_read = READ_IF(T_t, data.b, across(&g->b_at, p, k * g->b_per_k), live, g->b_reach, fault_test_2
-                & EVERY(interior || k < g->my_B_element) & fault_test_3);
-            T_short_sum1_mixed_2_v total_choice_2;
-            if (IS_QUANTIZED(T_t)) {
-                const i32_v total_difference = sub_i32_v(CODE(T_v, b_read), (i32_v)(g->b_zero_point));
-                total_choice_2 = CONVERT(T_short_sum1_mixed_2_v, T_short_sum1_integer_v, IS(T_t, qi16) ? CAST(T_short_sum1_integer_v,
-                    CAST(T_short_sum1_integer_2_v, total_difference)) : CAST(T_short_sum1_integer_v, total_difference));
-            } else {
-                const T_wide_v b_value = DEQUANTIZE(T_v, b_read, g->b_scale, g->b_zero_point);
-                total_choice_2 = CONVERT(T_short_sum1_mixed_2_v, T_mixed_v, CONVERT(T_mixed_v, T_wide_v, b_value));
-            }
-            total = ADD(T_short_sum1_mixed_v, total, due ? CONVERT(T_short_sum1_mixed_v, T_short_sum1_mixed_2_v, MUL(T_short_sum1_mixed_2_v,
-                total_choice, total_choice_2)) : (T_short_sum1_mixed_v)0);
-            CARRY(T_short_sum1_mixed_v, total, total_levels, count);
-        });
-    }
-    ADD_LEVELS(T_short_sum1_mixed_v, total, total_levels, most_count(g->K, 1));
-    COMBINE_COLUMNS_SUM(T_short_sum1_mixed_t, team, live, 0, 0, total);
-    if (runs(team, 1) && leads(team)) {
-        i32_v fault_choice;
-        if (interior) {
-            fault_choice = (i32_v)0;
+    T_sum_v total = (T_sum_v)0, total_levels[3] = {(T_sum_v)0};
+    if (runs(team, 0)) EACH_STEP(team, g->K, k, slot, due, count, {
+        const T_v a_read = READ_IF(T_t, data.a, across(&g->a_at, p, k * g->a_per_k), live, g->a_reach,
+            fault_test & EVERY(interior || k < g->fault_size));
+        T_sum_2_v total_choice;
+        if (IS_QUANTIZED(T_t)) {
+            const i32_v total_difference = sub_i32_v(CODE(T_v, a_read), (i32_v)(g->a_zero_point));
+            total_choice = CONVERT(T_sum_2_v, i32_v, total_difference);
         } else {
+            const T_wide_v a_value = DEQUANTIZE(T_v, a_read, g->a_scale, g->a_zero_point);
+            total_choice = CONVERT(T_sum_2_v, T_wide_v, a_value);
+        }
+        const T_v b_read = READ_IF(T_t, data.b, across(&g->b_at, p, k * g->b_per_k), live, g->b_reach, fault_test_2
+            & EVERY(interior || k < g->B_element) & fault_test_3);
+        T_sum_2_v total_choice_2;
+        if (IS_QUANTIZED(T_t)) {
+            const i32_v total_difference = sub_i32_v(CODE(T_v, b_read), (i32_v)(g->b_zero_point));
+            total_choice_2 = CONVERT(T_sum_2_v, i32_v, total_difference);
+        } else {
+            const T_wide_v b_value = DEQUANTIZE(T_v, b_read, g->b_scale, g->b_zero_point);
+            total_choice_2 = CONVERT(T_sum_2_v, T_wide_v, b_value);
+        }
+        total = ADD(T_sum_v, total, due ? CONVERT(T_sum_v, T_sum_2_v, MUL(T_sum_2_v, total_choice, total_choice_2)) : (T_sum_v)0);
+        CARRY(T_sum_v, total, total_levels, count);
+    });
+    ADD_LEVELS(T_sum_v, total, total_levels, most_count(g->K, 1));
+    COMBINE_COLUMNS_SUM(T_sum_t, team, live, 0, 0, total);
+    if (runs(team, 1) && leads(team)) {
+        i32_v fault_choice = 0;
+        if (!interior) {
             i32_v fault_max = INT_MIN;
             for (ix k = 0; k < g->K; k++) {
-                const i32_v fault_max_2 = max_i32_v(fault_test & EVERY(k < g->host) ? (i32_v)0 : (i32_v)1, fault_test_2
-                    & EVERY(k < g->my_B_element) & fault_test_3 ? (i32_v)0 : (i32_v)2);
+                const i32_v fault_max_2 = max_i32_v(fault_test & EVERY(k < g->fault_size) ? (i32_v)0 : (i32_v)1, fault_test_2
+                    & EVERY(k < g->B_element) & fault_test_3 ? (i32_v)0 : (i32_v)2);
                 fault_max = max_i32_v(fault_max, fault_max_2);
             }
             fault_choice = max_i32_v(fault_max, (i32_v)0);
@@ -273,16 +231,15 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
 
 #if BUILD_matmul_split_column
 #include "frames/teams_columns_split_interior.cl"
-KERNEL(matmul_split_column)(GIVEN_GEOMETRY given, __global const T_t *restrict a, __global const T_t *restrict b, __global T_t *restrict y,
-    __global u64 *restrict workspace, __global u32 *restrict status, u32 token) {
+KERNEL(matmul_split_column)(GIVEN_GEOMETRY given, INPUT(T_t) a, INPUT(T_t) b, OUTPUT(T_t) y, OUTPUT(u64) workspace, OUTPUT(u32) status,
+    u32 token) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){a, b, y, status, token}, scratch, workspace, g->nest.phase < 1 ? g->nest.parts : 1);
 }
 #elif BUILD_matmul_column
 #include "frames/teams_columns_interior.cl"
-KERNEL(matmul_column)(GIVEN_GEOMETRY given, __global const T_t *restrict a, __global const T_t *restrict b, __global T_t *restrict y,
-    __global u32 *restrict status, u32 token) {
+KERNEL(matmul_column)(GIVEN_GEOMETRY given, INPUT(T_t) a, INPUT(T_t) b, OUTPUT(T_t) y, OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){a, b, y, status, token}, scratch);
@@ -298,9 +255,10 @@ typedef struct SLOT {
     Form y_at, p_ordinal_at, i_ordinal_at, a_at, j_ordinal_at, b_at;
     Reach a_reach, b_reach, y_reach;
     ix table[8], Batch[8], table_2[8], table_3[8], table_4[8], Rows[8], table_5[8], table_6[8], table_7[8], table_8[8], Columns[8],
-        table_9[8], K, a_per_k, host, host_2, host_3, host_4, b_per_k, host_5, host_6, my_B_element, host_7;
+        table_9[8], K, a_per_k, fault_size, fault_size_2, rank_of_Rows, fault_size_3, b_per_k, fault_size_4, fault_size_5, B_element,
+        rank_of_Columns;
 } Geometry;
-typedef struct { __global const T_t *a; __global const T_t *b; __global T_t *y; __global u32 *status; u32 token; } Buffers;
+typedef struct { __global const T_t *a, *b; __global T_t *y; __global u32 *status; u32 token; } Buffers;
 INLINE ix element_of_table_2(const Geometry *g, ix position) {
     return position == 0 ? g->table_2[0] : position == 1 ? g->table_2[1] : position == 2 ? g->table_2[2] : position == 3 ? g->table_2[3]
         : position == 4 ? g->table_2[4] : position == 5 ? g->table_2[5] : position == 6 ? g->table_2[6] : position == 7 ? g->table_2[7] : 0;
@@ -354,65 +312,60 @@ INLINE ix element_of_table_9(const Geometry *g, ix position) {
 INLINE void compute(const Geometry *g, Buffers data, Point p) {
     const ix p_ordinal = form_at(&g->p_ordinal_at, p);
     i32 fault_min = 2147483647;
-    for (ix axis = 0; axis < g->host; axis++) {
-        const ix fault_sum = axis + g->host_2;
-        const ix fault_product = MOD(ix, FLOORDIV(ix, p_ordinal, element_of_table(g, fault_sum)), element_of_Batch(g, fault_sum))
+    for (ix axis = 0; axis < g->fault_size; axis++) {
+        const ix fault_place = axis + g->fault_size_2;
+        const ix fault_product = MOD(ix, FLOORDIV(ix, p_ordinal, element_of_table(g, fault_place)), element_of_Batch(g, fault_place))
             * element_of_table_2(g, axis);
         fault_min = min_i32(fault_min, 0 <= fault_product && fault_product < element_of_table_3(g, axis) ? 1 : 0);
     }
     const ix i_ordinal = form_at(&g->i_ordinal_at, p);
     i32 fault_min_2 = 2147483647;
-    for (ix axis = 0; axis < g->host_3; axis++) {
+    for (ix axis = 0; axis < g->rank_of_Rows; axis++) {
         const ix fault_remainder = MOD(ix, FLOORDIV(ix, i_ordinal, element_of_table_4(g, axis)), element_of_Rows(g, axis));
         fault_min_2 = min_i32(fault_min_2, 0 <= fault_remainder && fault_remainder < element_of_table_5(g, axis) ? 1 : 0);
     }
     const truth fault_test = 0 < fault_min && 0 < fault_min_2;
     i32 fault_min_3 = 2147483647;
-    for (ix axis = 0; axis < g->host_5; axis++) {
-        const ix fault_sum = axis + g->host_6;
-        const ix fault_product = MOD(ix, FLOORDIV(ix, p_ordinal, element_of_table(g, fault_sum)), element_of_Batch(g, fault_sum))
+    for (ix axis = 0; axis < g->fault_size_4; axis++) {
+        const ix fault_place = axis + g->fault_size_5;
+        const ix fault_product = MOD(ix, FLOORDIV(ix, p_ordinal, element_of_table(g, fault_place)), element_of_Batch(g, fault_place))
             * element_of_table_6(g, axis);
         fault_min_3 = min_i32(fault_min_3, 0 <= fault_product && fault_product < element_of_table_7(g, axis) ? 1 : 0);
     }
-    const truth fault_test_2 = 0 < fault_min_3;
     const ix j_ordinal = form_at(&g->j_ordinal_at, p);
     i32 fault_min_4 = 2147483647;
-    for (ix axis = 0; axis < g->host_7; axis++) {
+    for (ix axis = 0; axis < g->rank_of_Columns; axis++) {
         const ix fault_remainder = MOD(ix, FLOORDIV(ix, j_ordinal, element_of_table_8(g, axis)), element_of_Columns(g, axis));
         fault_min_4 = min_i32(fault_min_4, 0 <= fault_remainder && fault_remainder < element_of_table_9(g, axis) ? 1 : 0);
     }
-    const truth fault_test_3 = 0 < fault_min_4;
-    T_short_sum1_mixed_t total = (T_short_sum1_mixed_t)0;
-    T_short_sum1_mixed_t total_levels[3] = {(T_short_sum1_mixed_t)0};
+    T_sum_t total = (T_sum_t)0, total_levels[3] = {(T_sum_t)0};
     for (ix k = 0; k < g->K; k++) {
-        const T_t a_read = fault_test && k < g->host_4 ? data.a[form_at(&g->a_at, p) + k * g->a_per_k] : (T_t)0;
-        T_short_sum1_mixed_2_t total_choice;
+        const T_t a_read = fault_test && k < g->fault_size_3 ? data.a[form_at(&g->a_at, p) + k * g->a_per_k] : (T_t)0;
+        T_sum_2_t total_choice;
         if (IS_QUANTIZED(T_t)) {
             const i32 total_difference = sub_i32(CODE(T_t, a_read), g->a_zero_point);
-            total_choice = CONVERT(T_short_sum1_mixed_2_t, T_short_sum1_integer_t, IS(T_t, qi16)
-                ? (T_short_sum1_integer_t)(T_short_sum1_integer_2_t)total_difference : (T_short_sum1_integer_t)total_difference);
+            total_choice = CONVERT(T_sum_2_t, i32, total_difference);
         } else {
             const T_wide_t a_value = DEQUANTIZE(T_t, a_read, g->a_scale, g->a_zero_point);
-            total_choice = CONVERT(T_short_sum1_mixed_2_t, T_mixed_t, CONVERT(T_mixed_t, T_wide_t, a_value));
+            total_choice = CONVERT(T_sum_2_t, T_wide_t, a_value);
         }
-        const T_t b_read = fault_test_2 && k < g->my_B_element && fault_test_3 ? data.b[form_at(&g->b_at, p) + k * g->b_per_k] : (T_t)0;
-        T_short_sum1_mixed_2_t total_choice_2;
+        const T_t b_read = 0 < fault_min_3 && k < g->B_element && 0 < fault_min_4 ? data.b[form_at(&g->b_at, p) + k * g->b_per_k] : (T_t)0;
+        T_sum_2_t total_choice_2;
         if (IS_QUANTIZED(T_t)) {
             const i32 total_difference = sub_i32(CODE(T_t, b_read), g->b_zero_point);
-            total_choice_2 = CONVERT(T_short_sum1_mixed_2_t, T_short_sum1_integer_t, IS(T_t, qi16)
-                ? (T_short_sum1_integer_t)(T_short_sum1_integer_2_t)total_difference : (T_short_sum1_integer_t)total_difference);
+            total_choice_2 = CONVERT(T_sum_2_t, i32, total_difference);
         } else {
             const T_wide_t b_value = DEQUANTIZE(T_t, b_read, g->b_scale, g->b_zero_point);
-            total_choice_2 = CONVERT(T_short_sum1_mixed_2_t, T_mixed_t, CONVERT(T_mixed_t, T_wide_t, b_value));
+            total_choice_2 = CONVERT(T_sum_2_t, T_wide_t, b_value);
         }
-        total = ADD(T_short_sum1_mixed_t, total, CONVERT(T_short_sum1_mixed_t, T_short_sum1_mixed_2_t, MUL(T_short_sum1_mixed_2_t,
-            total_choice, total_choice_2)));
-        CARRY(T_short_sum1_mixed_t, total, total_levels, (k + 1));
+        total = ADD(T_sum_t, total, CONVERT(T_sum_t, T_sum_2_t, MUL(T_sum_2_t, total_choice, total_choice_2)));
+        CARRY(T_sum_t, total, total_levels, (k + 1));
     }
-    ADD_LEVELS(T_short_sum1_mixed_t, total, total_levels, g->K);
+    ADD_LEVELS(T_sum_t, total, total_levels, g->K);
     i32 fault_max = INT_MIN;
     for (ix k = 0; k < g->K; k++) {
-        const i32 fault_max_2 = max_i32(fault_test && k < g->host_4 ? 0 : 1, fault_test_2 && k < g->my_B_element && fault_test_3 ? 0 : 2);
+        const i32 fault_max_2 = max_i32(fault_test && k < g->fault_size_3 ? 0 : 1, 0 < fault_min_3 && k < g->B_element && 0 < fault_min_4
+            ? 0 : 2);
         fault_max = max_i32(fault_max, fault_max_2);
     }
     report(data.status, data.token, max_i32(fault_max, 0));
@@ -421,8 +374,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
 }
 
 #include "frames/general.cl"
-__kernel void matmul_general(GIVEN_GEOMETRY given, __global const T_t *restrict a, __global const T_t *restrict b, __global T_t *restrict y,
-    __global u32 *restrict status, u32 token) {
+__kernel void matmul_general(GIVEN_GEOMETRY given, INPUT(T_t) a, INPUT(T_t) b, OUTPUT(T_t) y, OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){a, b, y, status, token});
 }

@@ -41,7 +41,7 @@ typedef struct SLOT {
     Form y_at, j_at, x_at;
     Box interior;
     Reach x_reach, y_reach;
-    ix pad_0, W, my_x_per_v0;
+    ix pad_0, W, x_per_v_step;
 } Geometry;
 typedef struct { __global const T_t *x; __global T_t *y; } Buffers;
 
@@ -57,10 +57,10 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
             if (IS_QUANTIZED(T_t)) {
                 i32_v max_code = INT_MIN;
                 UNROLL_8 for (ix v = 0; v < (ix)OPT_kernel_0; v++) {
-                    const ix max_code_sum = left + v * (ix)OPT_dilation_0;
-                    const truth max_code_test = (interior || 0 <= max_code_sum) && (interior || max_code_sum < g->W);
-                    const T_v x_read = READ_WHEN(T_t, data.x, across(&g->x_at, here, v * g->my_x_per_v0), live, g->x_reach, max_code_test);
-                    max_code = max_i32_v(max_code, max_code_test ? CODE(T_v, x_read) : (i32_v)INT_MIN);
+                    const ix max_code_place = left + v * (ix)OPT_dilation_0;
+                    const truth x_inside = (interior || 0 <= max_code_place) && (interior || max_code_place < g->W);
+                    const T_v x_read = READ_WHEN(T_t, data.x, across(&g->x_at, here, v * g->x_per_v_step), live, g->x_reach, x_inside);
+                    max_code = max_i32_v(max_code, x_inside ? CODE(T_v, x_read) : (i32_v)INT_MIN);
                 }
                 const T_v y_from_code = FROM_CODE(T_v, i32_v, max_code);
                 y_choice = SELECT(T_v, max_code == INT_MIN, (T_v)(CONVERT_SCALED(T_t, T_wide_t, CONVERT(T_wide_t, f32, -INFINITY),
@@ -78,11 +78,11 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                 }
                 T_wide_v y_max = (T_wide_v)(LOWEST(T_wide_t));
                 UNROLL_8 for (ix v = 0; v < (ix)OPT_kernel_0; v++) {
-                    const ix y_sum = left + v * (ix)OPT_dilation_0;
-                    const truth y_test = (interior || 0 <= y_sum) && (interior || y_sum < g->W);
-                    const T_wide_v x_value = DEQUANTIZE(T_v, READ_WHEN(T_t, data.x, across(&g->x_at, here, v * g->my_x_per_v0), live,
-                        g->x_reach, y_test), g->x_scale, g->x_zero_point);
-                    y_max = MAX(T_wide_v, y_max, y_test ? x_value : (T_wide_v)y_choice_2);
+                    const ix y_place = left + v * (ix)OPT_dilation_0;
+                    const truth x_inside = (interior || 0 <= y_place) && (interior || y_place < g->W);
+                    const T_wide_v x_value = DEQUANTIZE(T_v, READ_WHEN(T_t, data.x, across(&g->x_at, here, v * g->x_per_v_step), live,
+                        g->x_reach, x_inside), g->x_scale, g->x_zero_point);
+                    y_max = MAX(T_wide_v, y_max, x_inside ? x_value : (T_wide_v)y_choice_2);
                 }
                 y_choice = CONVERT_SCALED(T_v, T_wide_v, y_max, g->y_scale, g->y_zero_point);
             }
@@ -92,7 +92,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
 }
 
 #include "frames/map_coarsened_runs_interior_repeatable.cl"
-KERNEL(max_pool1d_stencil)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y) {
+KERNEL(max_pool1d_stencil)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, y});
 }
@@ -109,10 +109,10 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
         if (IS_QUANTIZED(T_t)) {
             i32_v max_code = INT_MIN;
             UNROLL_8 for (ix v = 0; v < (ix)OPT_kernel_0; v++) {
-                const ix_v max_code_sum = left + v * (ix)OPT_dilation_0;
-                const truth_v max_code_test = (EVERY(interior) | MASK(0 <= max_code_sum)) & (EVERY(interior) | MASK(max_code_sum < g->W));
-                const T_v x_read = READ_IF(T_t, data.x, across(&g->x_at, here, v * g->my_x_per_v0), live, g->x_reach, max_code_test);
-                max_code = max_i32_v(max_code, max_code_test ? CODE(T_v, x_read) : (i32_v)INT_MIN);
+                const ix_v max_code_place = left + v * (ix)OPT_dilation_0;
+                const truth_v x_inside = (EVERY(interior) | MASK(0 <= max_code_place)) & (EVERY(interior) | MASK(max_code_place < g->W));
+                const T_v x_read = READ_IF(T_t, data.x, across(&g->x_at, here, v * g->x_per_v_step), live, g->x_reach, x_inside);
+                max_code = max_i32_v(max_code, x_inside ? CODE(T_v, x_read) : (i32_v)INT_MIN);
             }
             const T_v y_from_code = FROM_CODE(T_v, i32_v, max_code);
             y_choice = SELECT(T_v, max_code == INT_MIN, (T_v)(CONVERT_SCALED(T_t, T_wide_t, CONVERT(T_wide_t, f32, -INFINITY), g->y_scale,
@@ -130,11 +130,11 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
             }
             T_wide_v y_max = (T_wide_v)(LOWEST(T_wide_t));
             UNROLL_8 for (ix v = 0; v < (ix)OPT_kernel_0; v++) {
-                const ix_v y_sum = left + v * (ix)OPT_dilation_0;
-                const truth_v y_test = (EVERY(interior) | MASK(0 <= y_sum)) & (EVERY(interior) | MASK(y_sum < g->W));
-                const T_wide_v x_value = DEQUANTIZE(T_v, READ_IF(T_t, data.x, across(&g->x_at, here, v * g->my_x_per_v0), live, g->x_reach,
-                    y_test), g->x_scale, g->x_zero_point);
-                y_max = MAX(T_wide_v, y_max, SELECT(T_wide_v, y_test, x_value, (T_wide_v)y_choice_2));
+                const ix_v y_place = left + v * (ix)OPT_dilation_0;
+                const truth_v x_inside = (EVERY(interior) | MASK(0 <= y_place)) & (EVERY(interior) | MASK(y_place < g->W));
+                const T_wide_v x_value = DEQUANTIZE(T_v, READ_IF(T_t, data.x, across(&g->x_at, here, v * g->x_per_v_step), live, g->x_reach,
+                    x_inside), g->x_scale, g->x_zero_point);
+                y_max = MAX(T_wide_v, y_max, SELECT(T_wide_v, x_inside, x_value, (T_wide_v)y_choice_2));
             }
             y_choice = CONVERT_SCALED(T_v, T_wide_v, y_max, g->y_scale, g->y_zero_point);
         }
@@ -144,13 +144,13 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
 
 #if BUILD_max_pool1d_stencil_masked
 #include "frames/map_coarsened_interior_repeatable.cl"
-KERNEL(max_pool1d_stencil_masked)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y) {
+KERNEL(max_pool1d_stencil_masked)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, y});
 }
 #elif BUILD_max_pool1d_general
 #include "frames/general_lanes_coarsened_interior.cl"
-__kernel void max_pool1d_general(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y) {
+__kernel void max_pool1d_general(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, y});
 }

@@ -57,29 +57,25 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
     T_wide_t across_argmax_best = LOWEST(T_wide_t);
     ix across_argmax = -1;
     UNROLL_8 for (ix uv = 0; uv < (ix)OPT_kernel_0 * (ix)OPT_kernel_1; uv++) {
-        const ix x_quotient = FLOORDIV(ix, uv, (ix)OPT_kernel_1);
-        const ix x_remainder = MOD(ix, uv, (ix)OPT_kernel_1);
-        const ix across_sum = top + x_quotient * (ix)OPT_dilation_0;
-        const ix across_sum_2 = left + x_remainder * (ix)OPT_dilation_1;
-        const truth across_test = 0 <= across_sum && across_sum < g->H && (0 <= across_sum_2 && across_sum_2 < g->W);
-        const T_wide_t x_value = DEQUANTIZE(T_t, across_test ? data.x[form_at(&g->x_at, p) + x_quotient * g->x_per_step + x_remainder
+        const ix x_index = FLOORDIV(ix, uv, (ix)OPT_kernel_1);
+        const ix x_index_2 = MOD(ix, uv, (ix)OPT_kernel_1);
+        const ix across_place = top + x_index * (ix)OPT_dilation_0;
+        const ix across_place_2 = left + x_index_2 * (ix)OPT_dilation_1;
+        const truth x_inside = 0 <= across_place && across_place < g->H && (0 <= across_place_2 && across_place_2 < g->W);
+        const T_wide_t x_value = DEQUANTIZE(T_t, x_inside ? data.x[form_at(&g->x_at, p) + x_index * g->x_per_step + x_index_2
             * g->x_per_step_2] : (T_t)0, g->x_scale, g->x_zero_point);
-        TAKE_ARGMAX(T_wide_t, across_argmax_best, across_argmax, x_value, uv, across_test);
+        TAKE_ARGMAX(T_wide_t, across_argmax_best, across_argmax, x_value, uv, x_inside);
     }
-    const truth across_test = across_argmax < 0;
-    const ix down = across_test ? -1 : FLOORDIV(ix, across_argmax, (ix)OPT_kernel_1);
-    const truth indices_test = 0 <= down;
+    const ix down = across_argmax < 0 ? -1 : FLOORDIV(ix, across_argmax, (ix)OPT_kernel_1);
     const ix row = top + down * (ix)OPT_dilation_0;
-    const ix my_across = across_test ? -1 : MOD(ix, across_argmax, (ix)OPT_kernel_1);
+    const ix my_across = across_argmax < 0 ? -1 : MOD(ix, across_argmax, (ix)OPT_kernel_1);
     const ix column = left + my_across * (ix)OPT_dilation_1;
-    const truth y_test = 0 <= row && row < g->H && (0 <= column && column < g->W);
-    const T_t x_read = y_test ? data.x[form_at(&g->x_at, p) + down * g->x_per_step + my_across * g->x_per_step_2] : (T_t)0;
-    T_t y_choice;
+    const truth x_inside = 0 <= row && row < g->H && (0 <= column && column < g->W);
+    const T_t x_read = x_inside ? data.x[form_at(&g->x_at, p) + down * g->x_per_step + my_across * g->x_per_step_2] : (T_t)0;
+    T_t y_choice = x_read;
     if (OPT_rescales_1) {
         const T_wide_t x_value = DEQUANTIZE(T_t, x_read, g->x_scale, g->x_zero_point);
         y_choice = CONVERT_SCALED(T_t, T_wide_t, x_value, g->y_scale, g->y_zero_point);
-    } else {
-        y_choice = x_read;
     }
     T_wide_t y_choice_2;
     if (IS_INTEGER(T_t)) {
@@ -94,16 +90,15 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
         for (ix vector = 0; vector < vectors; vector++) {
             const Point here = moved(p, vector * VEC, 0, layer);
             WRITE(T_t, data.y, across(&g->y_at, here, 0), live,
-                (T_v)(indices_test ? (y_test ? y_choice : CONVERT_SCALED(T_t, T_wide_t, (T_wide_t)0, g->y_scale, g->y_zero_point))
+                (T_v)(0 <= down ? (x_inside ? y_choice : CONVERT_SCALED(T_t, T_wide_t, (T_wide_t)0, g->y_scale, g->y_zero_point))
                 : CONVERT_SCALED(T_t, T_wide_t, y_choice_2, g->y_scale, g->y_zero_point)));
-            WRITE(i64, data.indices, across(&g->indices_at, here, 0), live, (i64_v)((i64)(indices_test ? row * g->W + column : -1)));
+            WRITE(i64, data.indices, across(&g->indices_at, here, 0), live, (i64_v)((i64)(0 <= down ? row * g->W + column : -1)));
         }
     }
 }
 
 #include "frames/map_coarsened_runs_repeatable.cl"
-KERNEL(max_pool2d_with_indices_stencil)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y,
-    __global i64 *restrict indices) {
+KERNEL(max_pool2d_with_indices_stencil)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y, OUTPUT(i64) indices) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, y, indices});
 }
@@ -119,21 +114,21 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
     T_wide_v across_argmax_best = (T_wide_v)(LOWEST(T_wide_t));
     ix_v across_argmax = (ix_v)(-1);
     UNROLL_8 for (ix uv = 0; uv < (ix)OPT_kernel_0 * (ix)OPT_kernel_1; uv++) {
-        const ix x_quotient = FLOORDIV(ix, uv, (ix)OPT_kernel_1);
-        const ix x_remainder = MOD(ix, uv, (ix)OPT_kernel_1);
-        const ix_v across_sum = top + x_quotient * (ix)OPT_dilation_0;
-        const ix_v across_sum_2 = left + x_remainder * (ix)OPT_dilation_1;
-        const truth_v across_test = MASK(0 <= across_sum) & MASK(across_sum < g->H) & (MASK(0 <= across_sum_2) & MASK(across_sum_2 < g->W));
-        const T_wide_v x_value = DEQUANTIZE(T_v, READ_IF(T_t, data.x, across(&g->x_at, p, x_quotient * g->x_per_step + x_remainder
-            * g->x_per_step_2), live, g->x_reach, across_test), g->x_scale, g->x_zero_point);
-        TAKE_ARGMAX_LANES(T_wide_t, across_argmax_best, across_argmax, x_value, (ix_v)uv, across_test);
+        const ix x_index = FLOORDIV(ix, uv, (ix)OPT_kernel_1);
+        const ix x_index_2 = MOD(ix, uv, (ix)OPT_kernel_1);
+        const ix_v across_place = top + x_index * (ix)OPT_dilation_0;
+        const ix_v across_place_2 = left + x_index_2 * (ix)OPT_dilation_1;
+        const truth_v x_inside = MASK(0 <= across_place) & MASK(across_place < g->H) & (MASK(0 <= across_place_2)
+            & MASK(across_place_2 < g->W));
+        const T_wide_v x_value = DEQUANTIZE(T_v, READ_IF(T_t, data.x, across(&g->x_at, p, x_index * g->x_per_step + x_index_2
+            * g->x_per_step_2), live, g->x_reach, x_inside), g->x_scale, g->x_zero_point);
+        TAKE_ARGMAX_LANES(T_wide_t, across_argmax_best, across_argmax, x_value, (ix_v)uv, x_inside);
     }
-    const truth_v across_test = MASK(across_argmax < 0);
-    const ix_v down = SELECT(ix_v, across_test, (ix_v)(-1), FLOORDIV(ix_v, across_argmax, (ix_v)((ix)OPT_kernel_1)));
-    const truth_v indices_test = MASK(0 <= down);
+    const ix_v down = SELECT(ix_v, MASK(across_argmax < 0), (ix_v)(-1), FLOORDIV(ix_v, across_argmax, (ix_v)((ix)OPT_kernel_1)));
     const ix_v row = top + down * (ix)OPT_dilation_0;
-    const ix_v my_across = SELECT(ix_v, across_test, (ix_v)(-1), MOD(ix_v, across_argmax, (ix_v)((ix)OPT_kernel_1)));
+    const ix_v my_across = SELECT(ix_v, MASK(across_argmax < 0), (ix_v)(-1), MOD(ix_v, across_argmax, (ix_v)((ix)OPT_kernel_1)));
     const ix_v column = left + my_across * (ix)OPT_dilation_1;
+    const truth_v y_choice_test = MASK(0 <= down);
     T_wide_t y_choice;
     if (IS_INTEGER(T_t)) {
         const T_mixed_t y_choice_2 = IS_FLOAT(T_t) ? CONVERT(T_mixed_t, f32, -INFINITY) : (IS_UNSIGNED(T_t) || IS(T_t, qu8)) ? (T_mixed_t)0
@@ -144,42 +139,38 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
         y_choice = CONVERT(T_wide_t, T_float_t, (T_float_t)-INFINITY);
     }
     T_v y_choice_2 = (T_v)(CONVERT_SCALED(T_t, T_wide_t, y_choice, g->y_scale, g->y_zero_point));
-    if (any_lane(indices_test)) {
-        const truth_v y_test = MASK(0 <= row) & MASK(row < g->H) & (MASK(0 <= column) & MASK(column < g->W));
+    if (any_lane(y_choice_test)) {
+        const truth_v x_inside = MASK(0 <= row) & MASK(row < g->H) & (MASK(0 <= column) & MASK(column < g->W));
         T_v y_choice_3 = (T_v)(CONVERT_SCALED(T_t, T_wide_t, (T_wide_t)0, g->y_scale, g->y_zero_point));
-        if (any_lane(y_test)) {
+        if (any_lane(x_inside)) {
             const T_v x_read = GATHER(T_t, data.x, at_lanes(&g->x_at, p) + down * g->x_per_step + my_across * g->x_per_step_2,
-                y_test & live_lanes(live));
-            T_v y_choice_4;
+                x_inside & live_lanes(live));
+            T_v y_choice_4 = x_read;
             if (OPT_rescales_1) {
                 const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
                 y_choice_4 = CONVERT_SCALED(T_v, T_wide_v, x_value, g->y_scale, g->y_zero_point);
-            } else {
-                y_choice_4 = x_read;
             }
-            y_choice_3 = SELECT(T_v, y_test, y_choice_4, y_choice_3);
+            y_choice_3 = SELECT(T_v, x_inside, y_choice_4, y_choice_3);
         }
-        y_choice_2 = SELECT(T_v, indices_test, y_choice_3, y_choice_2);
+        y_choice_2 = SELECT(T_v, y_choice_test, y_choice_3, y_choice_2);
     }
     UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
         const Point here = moved(p, 0, 0, layer);
         WRITE(T_t, data.y, across(&g->y_at, here, 0), live, y_choice_2);
-        WRITE(i64, data.indices, across(&g->indices_at, here, 0), live, CAST(i64_v, SELECT(ix_v, indices_test, row * g->W + column,
+        WRITE(i64, data.indices, across(&g->indices_at, here, 0), live, CAST(i64_v, SELECT(ix_v, MASK(0 <= down), row * g->W + column,
             (ix_v)(-1))));
     }
 }
 
 #if BUILD_max_pool2d_with_indices_stencil_masked
 #include "frames/map_coarsened_repeatable.cl"
-KERNEL(max_pool2d_with_indices_stencil_masked)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y,
-    __global i64 *restrict indices) {
+KERNEL(max_pool2d_with_indices_stencil_masked)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y, OUTPUT(i64) indices) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, y, indices});
 }
 #elif BUILD_max_pool2d_with_indices_general
 #include "frames/general_lanes_coarsened.cl"
-__kernel void max_pool2d_with_indices_general(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y,
-    __global i64 *restrict indices) {
+__kernel void max_pool2d_with_indices_general(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y, OUTPUT(i64) indices) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, y, indices});
 }

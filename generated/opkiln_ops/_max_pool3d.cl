@@ -47,7 +47,7 @@ typedef struct SLOT {
     Form y_at, h_at, i_at, j_at, x_at;
     Box interior;
     Reach x_reach, y_reach;
-    ix pad_0, D, pad_1, H, pad_2, W, my_x_per_t0, x_per_u, my_x_per_v0;
+    ix pad_0, D, pad_1, H, pad_2, W, x_per_t_step, x_per_u, x_per_v_step;
 } Geometry;
 typedef struct { __global const T_t *x; __global T_t *y; } Buffers;
 
@@ -67,25 +67,25 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
             if (IS_QUANTIZED(T_t)) {
                 i32_v max_code = INT_MIN;
                 for (ix t = 0; t < (ix)OPT_kernel_0; t++) {
-                    const ix max_code_sum = front + t * (ix)OPT_dilation_0;
-                    const truth max_code_test = (interior || 0 <= max_code_sum) && (interior || max_code_sum < g->D);
-                    i32_v max_code_max = INT_MIN;
+                    const ix max_code_place = front + t * (ix)OPT_dilation_0;
+                    const truth max_code_place_inside = (interior || 0 <= max_code_place) && (interior || max_code_place < g->D);
+                    i32_v u_max = INT_MIN;
                     UNROLL_8 for (ix u = 0; u < (ix)OPT_kernel_1; u++) {
-                        const ix max_code_sum_2 = top + u * (ix)OPT_dilation_1;
-                        const truth max_code_test_2 = max_code_test && ((interior || 0 <= max_code_sum_2) && (interior || max_code_sum_2
-                            < g->H));
-                        i32_v max_code_max_2 = INT_MIN;
+                        const ix max_code_place_2 = top + u * (ix)OPT_dilation_1;
+                        const truth max_code_place_inside_2 = max_code_place_inside && ((interior || 0 <= max_code_place_2)
+                            && (interior || max_code_place_2 < g->H));
+                        i32_v v_max = INT_MIN;
                         UNROLL_8 for (ix v = 0; v < (ix)OPT_kernel_2; v++) {
-                            const ix max_code_sum_3 = left + v * (ix)OPT_dilation_2;
-                            const truth max_code_test_3 = max_code_test_2 && ((interior || 0 <= max_code_sum_3)
-                                && (interior || max_code_sum_3 < g->W));
-                            const T_v x_read = READ_WHEN(T_t, data.x, across(&g->x_at, here, t * g->my_x_per_t0 + u * g->x_per_u + v
-                                * g->my_x_per_v0), live, g->x_reach, max_code_test_3);
-                            max_code_max_2 = max_i32_v(max_code_max_2, max_code_test_3 ? CODE(T_v, x_read) : (i32_v)INT_MIN);
+                            const ix max_code_place_3 = left + v * (ix)OPT_dilation_2;
+                            const truth x_inside = max_code_place_inside_2 && ((interior || 0 <= max_code_place_3)
+                                && (interior || max_code_place_3 < g->W));
+                            const T_v x_read = READ_WHEN(T_t, data.x, across(&g->x_at, here, t * g->x_per_t_step + u * g->x_per_u + v
+                                * g->x_per_v_step), live, g->x_reach, x_inside);
+                            v_max = max_i32_v(v_max, x_inside ? CODE(T_v, x_read) : (i32_v)INT_MIN);
                         }
-                        max_code_max = max_i32_v(max_code_max, max_code_max_2);
+                        u_max = max_i32_v(u_max, v_max);
                     }
-                    max_code = max_i32_v(max_code, max_code_max);
+                    max_code = max_i32_v(max_code, u_max);
                 }
                 const T_v y_from_code = FROM_CODE(T_v, i32_v, max_code);
                 y_choice = SELECT(T_v, max_code == INT_MIN, (T_v)(CONVERT_SCALED(T_t, T_wide_t, CONVERT(T_wide_t, f32, -INFINITY),
@@ -103,23 +103,23 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                 }
                 T_wide_v y_max = (T_wide_v)(LOWEST(T_wide_t));
                 for (ix t = 0; t < (ix)OPT_kernel_0; t++) {
-                    const ix y_sum = front + t * (ix)OPT_dilation_0;
-                    const truth y_test = (interior || 0 <= y_sum) && (interior || y_sum < g->D);
-                    T_wide_v y_max_2 = (T_wide_v)(LOWEST(T_wide_t));
+                    const ix y_place = front + t * (ix)OPT_dilation_0;
+                    const truth y_place_inside = (interior || 0 <= y_place) && (interior || y_place < g->D);
+                    T_wide_v u_max = (T_wide_v)(LOWEST(T_wide_t));
                     UNROLL_8 for (ix u = 0; u < (ix)OPT_kernel_1; u++) {
-                        const ix y_sum_2 = top + u * (ix)OPT_dilation_1;
-                        const truth y_test_2 = y_test && ((interior || 0 <= y_sum_2) && (interior || y_sum_2 < g->H));
-                        T_wide_v y_max_3 = (T_wide_v)(LOWEST(T_wide_t));
+                        const ix y_place_2 = top + u * (ix)OPT_dilation_1;
+                        const truth y_place_inside_2 = y_place_inside && ((interior || 0 <= y_place_2) && (interior || y_place_2 < g->H));
+                        T_wide_v v_max = (T_wide_v)(LOWEST(T_wide_t));
                         UNROLL_8 for (ix v = 0; v < (ix)OPT_kernel_2; v++) {
-                            const ix y_sum_3 = left + v * (ix)OPT_dilation_2;
-                            const truth y_test_3 = y_test_2 && ((interior || 0 <= y_sum_3) && (interior || y_sum_3 < g->W));
-                            const T_wide_v x_value = DEQUANTIZE(T_v, READ_WHEN(T_t, data.x, across(&g->x_at, here, t * g->my_x_per_t0 + u
-                                * g->x_per_u + v * g->my_x_per_v0), live, g->x_reach, y_test_3), g->x_scale, g->x_zero_point);
-                            y_max_3 = MAX(T_wide_v, y_max_3, y_test_3 ? x_value : (T_wide_v)y_choice_2);
+                            const ix y_place_3 = left + v * (ix)OPT_dilation_2;
+                            const truth x_inside = y_place_inside_2 && ((interior || 0 <= y_place_3) && (interior || y_place_3 < g->W));
+                            const T_wide_v x_value = DEQUANTIZE(T_v, READ_WHEN(T_t, data.x, across(&g->x_at, here, t * g->x_per_t_step + u
+                                * g->x_per_u + v * g->x_per_v_step), live, g->x_reach, x_inside), g->x_scale, g->x_zero_point);
+                            v_max = MAX(T_wide_v, v_max, x_inside ? x_value : (T_wide_v)y_choice_2);
                         }
-                        y_max_2 = MAX(T_wide_v, y_max_2, y_max_3);
+                        u_max = MAX(T_wide_v, u_max, v_max);
                     }
-                    y_max = MAX(T_wide_v, y_max, y_max_2);
+                    y_max = MAX(T_wide_v, y_max, u_max);
                 }
                 y_choice = CONVERT_SCALED(T_v, T_wide_v, y_max, g->y_scale, g->y_zero_point);
             }
@@ -129,7 +129,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
 }
 
 #include "frames/map_coarsened_runs_interior_repeatable.cl"
-KERNEL(max_pool3d_stencil)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y) {
+KERNEL(max_pool3d_stencil)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, y});
 }
@@ -150,25 +150,26 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
         if (IS_QUANTIZED(T_t)) {
             i32_v max_code = INT_MIN;
             for (ix t = 0; t < (ix)OPT_kernel_0; t++) {
-                const ix_v max_code_sum = front + t * (ix)OPT_dilation_0;
-                const truth_v max_code_test = (EVERY(interior) | MASK(0 <= max_code_sum)) & (EVERY(interior) | MASK(max_code_sum < g->D));
-                i32_v max_code_max = INT_MIN;
+                const ix_v max_code_place = front + t * (ix)OPT_dilation_0;
+                const truth_v max_code_place_inside = (EVERY(interior) | MASK(0 <= max_code_place))
+                    & (EVERY(interior) | MASK(max_code_place < g->D));
+                i32_v u_max = INT_MIN;
                 UNROLL_8 for (ix u = 0; u < (ix)OPT_kernel_1; u++) {
-                    const ix_v max_code_sum_2 = top + u * (ix)OPT_dilation_1;
-                    const truth_v max_code_test_2 = max_code_test & ((EVERY(interior) | MASK(0 <= max_code_sum_2))
-                        & (EVERY(interior) | MASK(max_code_sum_2 < g->H)));
-                    i32_v max_code_max_2 = INT_MIN;
+                    const ix_v max_code_place_2 = top + u * (ix)OPT_dilation_1;
+                    const truth_v max_code_place_inside_2 = max_code_place_inside & ((EVERY(interior) | MASK(0 <= max_code_place_2))
+                        & (EVERY(interior) | MASK(max_code_place_2 < g->H)));
+                    i32_v v_max = INT_MIN;
                     UNROLL_8 for (ix v = 0; v < (ix)OPT_kernel_2; v++) {
-                        const ix_v max_code_sum_3 = left + v * (ix)OPT_dilation_2;
-                        const truth_v max_code_test_3 = max_code_test_2 & ((EVERY(interior) | MASK(0 <= max_code_sum_3))
-                            & (EVERY(interior) | MASK(max_code_sum_3 < g->W)));
-                        const T_v x_read = READ_IF(T_t, data.x, across(&g->x_at, here, t * g->my_x_per_t0 + u * g->x_per_u + v
-                            * g->my_x_per_v0), live, g->x_reach, max_code_test_3);
-                        max_code_max_2 = max_i32_v(max_code_max_2, max_code_test_3 ? CODE(T_v, x_read) : (i32_v)INT_MIN);
+                        const ix_v max_code_place_3 = left + v * (ix)OPT_dilation_2;
+                        const truth_v x_inside = max_code_place_inside_2 & ((EVERY(interior) | MASK(0 <= max_code_place_3))
+                            & (EVERY(interior) | MASK(max_code_place_3 < g->W)));
+                        const T_v x_read = READ_IF(T_t, data.x, across(&g->x_at, here, t * g->x_per_t_step + u * g->x_per_u + v
+                            * g->x_per_v_step), live, g->x_reach, x_inside);
+                        v_max = max_i32_v(v_max, x_inside ? CODE(T_v, x_read) : (i32_v)INT_MIN);
                     }
-                    max_code_max = max_i32_v(max_code_max, max_code_max_2);
+                    u_max = max_i32_v(u_max, v_max);
                 }
-                max_code = max_i32_v(max_code, max_code_max);
+                max_code = max_i32_v(max_code, u_max);
             }
             const T_v y_from_code = FROM_CODE(T_v, i32_v, max_code);
             y_choice = SELECT(T_v, max_code == INT_MIN, (T_v)(CONVERT_SCALED(T_t, T_wide_t, CONVERT(T_wide_t, f32, -INFINITY), g->y_scale,
@@ -186,24 +187,25 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
             }
             T_wide_v y_max = (T_wide_v)(LOWEST(T_wide_t));
             for (ix t = 0; t < (ix)OPT_kernel_0; t++) {
-                const ix_v y_sum = front + t * (ix)OPT_dilation_0;
-                const truth_v y_test = (EVERY(interior) | MASK(0 <= y_sum)) & (EVERY(interior) | MASK(y_sum < g->D));
-                T_wide_v y_max_2 = (T_wide_v)(LOWEST(T_wide_t));
+                const ix_v y_place = front + t * (ix)OPT_dilation_0;
+                const truth_v y_place_inside = (EVERY(interior) | MASK(0 <= y_place)) & (EVERY(interior) | MASK(y_place < g->D));
+                T_wide_v u_max = (T_wide_v)(LOWEST(T_wide_t));
                 UNROLL_8 for (ix u = 0; u < (ix)OPT_kernel_1; u++) {
-                    const ix_v y_sum_2 = top + u * (ix)OPT_dilation_1;
-                    const truth_v y_test_2 = y_test & ((EVERY(interior) | MASK(0 <= y_sum_2)) & (EVERY(interior) | MASK(y_sum_2 < g->H)));
-                    T_wide_v y_max_3 = (T_wide_v)(LOWEST(T_wide_t));
+                    const ix_v y_place_2 = top + u * (ix)OPT_dilation_1;
+                    const truth_v y_place_inside_2 = y_place_inside & ((EVERY(interior) | MASK(0 <= y_place_2))
+                        & (EVERY(interior) | MASK(y_place_2 < g->H)));
+                    T_wide_v v_max = (T_wide_v)(LOWEST(T_wide_t));
                     UNROLL_8 for (ix v = 0; v < (ix)OPT_kernel_2; v++) {
-                        const ix_v y_sum_3 = left + v * (ix)OPT_dilation_2;
-                        const truth_v y_test_3 = y_test_2 & ((EVERY(interior) | MASK(0 <= y_sum_3))
-                            & (EVERY(interior) | MASK(y_sum_3 < g->W)));
-                        const T_wide_v x_value = DEQUANTIZE(T_v, READ_IF(T_t, data.x, across(&g->x_at, here, t * g->my_x_per_t0 + u
-                            * g->x_per_u + v * g->my_x_per_v0), live, g->x_reach, y_test_3), g->x_scale, g->x_zero_point);
-                        y_max_3 = MAX(T_wide_v, y_max_3, SELECT(T_wide_v, y_test_3, x_value, (T_wide_v)y_choice_2));
+                        const ix_v y_place_3 = left + v * (ix)OPT_dilation_2;
+                        const truth_v x_inside = y_place_inside_2 & ((EVERY(interior) | MASK(0 <= y_place_3))
+                            & (EVERY(interior) | MASK(y_place_3 < g->W)));
+                        const T_wide_v x_value = DEQUANTIZE(T_v, READ_IF(T_t, data.x, across(&g->x_at, here, t * g->x_per_t_step + u
+                            * g->x_per_u + v * g->x_per_v_step), live, g->x_reach, x_inside), g->x_scale, g->x_zero_point);
+                        v_max = MAX(T_wide_v, v_max, SELECT(T_wide_v, x_inside, x_value, (T_wide_v)y_choice_2));
                     }
-                    y_max_2 = MAX(T_wide_v, y_max_2, y_max_3);
+                    u_max = MAX(T_wide_v, u_max, v_max);
                 }
-                y_max = MAX(T_wide_v, y_max, y_max_2);
+                y_max = MAX(T_wide_v, y_max, u_max);
             }
             y_choice = CONVERT_SCALED(T_v, T_wide_v, y_max, g->y_scale, g->y_zero_point);
         }
@@ -213,13 +215,13 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
 
 #if BUILD_max_pool3d_stencil_masked
 #include "frames/map_coarsened_interior_repeatable.cl"
-KERNEL(max_pool3d_stencil_masked)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y) {
+KERNEL(max_pool3d_stencil_masked)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, y});
 }
 #elif BUILD_max_pool3d_general
 #include "frames/general_lanes_coarsened_interior.cl"
-__kernel void max_pool3d_general(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y) {
+__kernel void max_pool3d_general(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, y});
 }

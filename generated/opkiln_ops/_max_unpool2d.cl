@@ -35,13 +35,13 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live) {
 
 #if BUILD_max_unpool2d_1_map
 #include "frames/map_repeatable.cl"
-KERNEL(max_unpool2d_1_map)(GIVEN_GEOMETRY given, __global i32 *restrict found) {
+KERNEL(max_unpool2d_1_map)(GIVEN_GEOMETRY given, OUTPUT(i32) found) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){found});
 }
 #elif BUILD_max_unpool2d_1_general
 #include "frames/general_lanes.cl"
-__kernel void max_unpool2d_1_general(GIVEN_GEOMETRY given, __global i32 *restrict found) {
+__kernel void max_unpool2d_1_general(GIVEN_GEOMETRY given, OUTPUT(i32) found) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){found});
 }
@@ -55,34 +55,28 @@ typedef struct SLOT {
     Form found_at, k_at, indices_at;
     Reach indices_reach, found_reach;
     Divisor by_W;
-    ix host, W, indices_per_step, indices_per_step_2, H, found_per_step, my_OH_times_OW;
+    ix W_is_zero, W, indices_per_step, indices_per_step_2, H, found_per_step, OH_times_OW;
 } Geometry;
 typedef struct { __global const I_t *indices; __global i32 *found; __global u32 *status; u32 token; } Buffers;
 
 // Writes found at the point p.
 INLINE void compute(const Geometry *g, Buffers data, Point p) {
     const ix k = form_at(&g->k_at, p);
-    const ix indices_quotient = quotient(k, g->by_W);
-    const ix indices_choice = g->host != 0 ? 0 : k - indices_quotient * g->W;
-    const truth fault_test = indices_quotient < g->H;
-    const truth fault_test_2 = indices_choice < g->W;
-    const I_wide_t indices_value = WIDEN(I_t, 0 <= indices_quotient && fault_test && (0 <= indices_choice && fault_test_2)
-        ? data.indices[form_at(&g->indices_at, p) + indices_quotient * g->indices_per_step + indices_choice * g->indices_per_step_2]
+    const ix indices_index = quotient(k, g->by_W);
+    const ix indices_index_2 = g->W_is_zero != 0 ? 0 : k - indices_index * g->W;
+    const I_wide_t indices_value = WIDEN(I_t, 0 <= indices_index && indices_index < g->H && (0 <= indices_index_2 && indices_index_2 < g->W)
+        ? data.indices[form_at(&g->indices_at, p) + indices_index * g->indices_per_step + indices_index_2 * g->indices_per_step_2]
         : (I_t)0);
-    const ix found_converted = (ix)indices_value;
-    const truth fault_test_3 = 0 <= found_converted;
-    const truth fault_test_4 = fault_test_3 && found_converted < g->my_OH_times_OW;
-    const i32 fault_choice = fault_test && fault_test_2 ? 0 : 2;
-    const i32 fault_max = max_i32(max_i32(fault_choice, fault_test_3 ? fault_choice : 0), fault_test_4 ? fault_choice : 1);
-    report(data.status, data.token, max_i32(fault_max, max_i32(fault_max, fault_test_3 ? fault_max : 0)));
-    if (fault_test_4) {
-        raise_to(data.found, form_at(&g->found_at, p) + found_converted * g->found_per_step, fault_test_4 ? (i32)k : INT_MIN);
+    const truth found_inside = 0 <= (ix)indices_value && (ix)indices_value < g->OH_times_OW;
+    const i32 fault_choice = indices_index < g->H && indices_index_2 < g->W ? 0 : 2;
+    report(data.status, data.token, max_i32(fault_choice, found_inside ? fault_choice : 1));
+    if (found_inside) {
+        raise_to(data.found, form_at(&g->found_at, p) + (ix)indices_value * g->found_per_step, found_inside ? (i32)k : INT_MIN);
     }
 }
 
 #include "frames/general.cl"
-__kernel void max_unpool2d_2_general(GIVEN_GEOMETRY given, __global const I_t *restrict indices, __global i32 *restrict found,
-    __global u32 *restrict status, u32 token) {
+__kernel void max_unpool2d_2_general(GIVEN_GEOMETRY given, INPUT(I_t) indices, OUTPUT(i32) found, OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){indices, found, status, token});
 }
@@ -95,7 +89,7 @@ typedef struct SLOT {
     Form y_at, found_at, x_at;
     Reach found_reach, x_reach, y_reach;
     Divisor by_W;
-    ix H, host, W, x_per_step, x_per_step_2;
+    ix H, W_is_zero, W, x_per_step, x_per_step_2;
 } Geometry;
 typedef struct { __global const i32 *found; __global const T_t *x; __global T_t *y; } Buffers;
 
@@ -108,21 +102,18 @@ INLINE T_v compute(const Geometry *g, Buffers data, Point p, i32 live) {
     const truth_v y_choice_test = MASK(0 <= source);
     T_v y_choice = (T_v)y_converted;
     if (any_lane(y_choice_test)) {
-        const ix_v x_quotient = quotient_lanes(source, g->by_W);
-        const truth_v x_test = MASK(0 <= x_quotient) & MASK(x_quotient < g->H);
-        const ix_v x_choice = g->host != 0 ? (ix_v)0 : source - x_quotient * g->W;
-        const truth_v x_test_2 = MASK(x_choice < g->W);
-        const truth_v y_choice_test_2 = x_test & x_test_2;
+        const ix_v x_index = quotient_lanes(source, g->by_W);
+        const truth_v x_index_inside = MASK(0 <= x_index) & MASK(x_index < g->H);
+        const ix_v x_index_2 = g->W_is_zero != 0 ? (ix_v)0 : source - x_index * g->W;
+        const truth_v y_choice_test_2 = x_index_inside & MASK(x_index_2 < g->W);
         T_v y_choice_2 = (T_v)y_converted;
         if (any_lane(y_choice_test_2)) {
-            const T_v x_read = GATHER(T_t, data.x, at_lanes(&g->x_at, p) + x_quotient * g->x_per_step + x_choice * g->x_per_step_2,
-                x_test & (MASK(0 <= x_choice) & x_test_2) & live_lanes(live));
-            T_v y_choice_3;
+            const T_v x_read = GATHER(T_t, data.x, at_lanes(&g->x_at, p) + x_index * g->x_per_step + x_index_2 * g->x_per_step_2,
+                x_index_inside & (MASK(0 <= x_index_2) & MASK(x_index_2 < g->W)) & live_lanes(live));
+            T_v y_choice_3 = x_read;
             if (OPT_rescales_1) {
                 const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
                 y_choice_3 = CONVERT_SCALED(T_v, T_wide_v, x_value, g->y_scale, g->y_zero_point);
-            } else {
-                y_choice_3 = x_read;
             }
             y_choice_2 = SELECT(T_v, y_choice_test_2, y_choice_3, y_choice_2);
         }
@@ -133,8 +124,7 @@ INLINE T_v compute(const Geometry *g, Buffers data, Point p, i32 live) {
 
 #define Result T_t
 #include "frames/transpose.cl"
-KERNEL(max_unpool2d_3_transpose)(GIVEN_GEOMETRY given, __global const i32 *restrict found, __global const T_t *restrict x,
-    __global T_t *restrict y) {
+KERNEL(max_unpool2d_3_transpose)(GIVEN_GEOMETRY given, INPUT(i32) found, INPUT(T_t) x, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     __local T_t tile[TILE_LENGTH] ALIGNED(32);
     run(g, (Buffers){found, x, y}, y, &g->y_at, tile);
@@ -150,28 +140,24 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
     UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
         for (ix vector = 0; vector < vectors; vector++) {
             const Point here = moved(p, vector * VEC, 0, layer);
-            const ix x_quotient = quotient(source, g->by_W);
-            const truth x_test = 0 <= x_quotient && x_quotient < g->H;
-            const ix x_choice = g->host != 0 ? 0 : source - x_quotient * g->W;
-            const truth x_test_2 = x_choice < g->W;
-            const T_v x_read = READ_WHEN(T_t, data.x, across(&g->x_at, here, x_quotient * g->x_per_step + x_choice * g->x_per_step_2), live,
-                g->x_reach, x_test && (0 <= x_choice && x_test_2));
-            T_v y_choice;
+            const ix x_index = quotient(source, g->by_W);
+            const truth x_index_inside = 0 <= x_index && x_index < g->H;
+            const ix x_index_2 = g->W_is_zero != 0 ? 0 : source - x_index * g->W;
+            const T_v x_read = READ_WHEN(T_t, data.x, across(&g->x_at, here, x_index * g->x_per_step + x_index_2 * g->x_per_step_2), live,
+                g->x_reach, x_index_inside && (0 <= x_index_2 && x_index_2 < g->W));
+            T_v y_choice = x_read;
             if (OPT_rescales_1) {
                 const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
                 y_choice = CONVERT_SCALED(T_v, T_wide_v, x_value, g->y_scale, g->y_zero_point);
-            } else {
-                y_choice = x_read;
             }
-            WRITE(T_t, data.y, across(&g->y_at, here, 0), live, 0 <= source ? (x_test && x_test_2 ? y_choice : (T_v)y_converted)
-                : (T_v)y_converted);
+            WRITE(T_t, data.y, across(&g->y_at, here, 0), live, 0 <= source ? (x_index_inside && x_index_2 < g->W ? y_choice
+                : (T_v)y_converted) : (T_v)y_converted);
         }
     }
 }
 
 #include "frames/map_coarsened_runs_repeatable.cl"
-KERNEL(max_unpool2d_3_map)(GIVEN_GEOMETRY given, __global const i32 *restrict found, __global const T_t *restrict x,
-    __global T_t *restrict y) {
+KERNEL(max_unpool2d_3_map)(GIVEN_GEOMETRY given, INPUT(i32) found, INPUT(T_t) x, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){found, x, y});
 }
@@ -188,21 +174,18 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
         const truth_v y_choice_test = MASK(0 <= source);
         T_v y_choice = (T_v)y_converted;
         if (any_lane(y_choice_test)) {
-            const ix_v x_quotient = quotient_lanes(source, g->by_W);
-            const truth_v x_test = MASK(0 <= x_quotient) & MASK(x_quotient < g->H);
-            const ix_v x_choice = g->host != 0 ? (ix_v)0 : source - x_quotient * g->W;
-            const truth_v x_test_2 = MASK(x_choice < g->W);
-            const truth_v y_choice_test_2 = x_test & x_test_2;
+            const ix_v x_index = quotient_lanes(source, g->by_W);
+            const truth_v x_index_inside = MASK(0 <= x_index) & MASK(x_index < g->H);
+            const ix_v x_index_2 = g->W_is_zero != 0 ? (ix_v)0 : source - x_index * g->W;
+            const truth_v y_choice_test_2 = x_index_inside & MASK(x_index_2 < g->W);
             T_v y_choice_2 = (T_v)y_converted;
             if (any_lane(y_choice_test_2)) {
-                const T_v x_read = GATHER(T_t, data.x, at_lanes(&g->x_at, here) + x_quotient * g->x_per_step + x_choice * g->x_per_step_2,
-                    x_test & (MASK(0 <= x_choice) & x_test_2) & live_lanes(live));
-                T_v y_choice_3;
+                const T_v x_read = GATHER(T_t, data.x, at_lanes(&g->x_at, here) + x_index * g->x_per_step + x_index_2 * g->x_per_step_2,
+                    x_index_inside & (MASK(0 <= x_index_2) & MASK(x_index_2 < g->W)) & live_lanes(live));
+                T_v y_choice_3 = x_read;
                 if (OPT_rescales_1) {
                     const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
                     y_choice_3 = CONVERT_SCALED(T_v, T_wide_v, x_value, g->y_scale, g->y_zero_point);
-                } else {
-                    y_choice_3 = x_read;
                 }
                 y_choice_2 = SELECT(T_v, y_choice_test_2, y_choice_3, y_choice_2);
             }
@@ -214,15 +197,13 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
 
 #if BUILD_max_unpool2d_3_map_masked
 #include "frames/map_coarsened_repeatable.cl"
-KERNEL(max_unpool2d_3_map_masked)(GIVEN_GEOMETRY given, __global const i32 *restrict found, __global const T_t *restrict x,
-    __global T_t *restrict y) {
+KERNEL(max_unpool2d_3_map_masked)(GIVEN_GEOMETRY given, INPUT(i32) found, INPUT(T_t) x, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){found, x, y});
 }
 #elif BUILD_max_unpool2d_3_general
 #include "frames/general_lanes_coarsened.cl"
-__kernel void max_unpool2d_3_general(GIVEN_GEOMETRY given, __global const i32 *restrict found, __global const T_t *restrict x,
-    __global T_t *restrict y) {
+__kernel void max_unpool2d_3_general(GIVEN_GEOMETRY given, INPUT(i32) found, INPUT(T_t) x, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){found, x, y});
 }

@@ -47,43 +47,37 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
     const T_mixed_t unit = MUL(T_mixed_t, unit_choice, (T_mixed_t)1);
     const T_wide_t variance_converted = (T_wide_t)unit;
     // Pass 1: centre_sum.
-    RUNNING(T_wide_t) centre_sum_so_far = (RUNNING(T_wide_t))0.0f;
-    RUNNING(T_wide_t) centre_sum_levels[3] = {(RUNNING(T_wide_t))0};
-    if (runs(team, 0)) {
-        EACH_VECTOR(team, g->N2, skew, n, live, slot, due, count, {
-            FETCH_NEXT_ROW(T_t, data.x, &g->x_at, p, n);
-            const T_wide_v x_value_2 = WIDEN(T_v, READ(T_t, data.x, along_row(&g->x_at, p, n, g->x_per_n, 0), live, g->x_reach));
-            const T_wide_v normal_difference = ROUNDED_PRODUCT(T_wide_v, x_value_2, (T_wide_v)new_variance_converted) - new_variance_value;
-            if (HELD) normal_difference_held[slot] = normal_difference;
-            const T_wide_v variance_value = ROUNDED_PRODUCT(T_wide_v, normal_difference, (T_wide_v)1.0f);
-            if (HELD) variance_value_held[slot] = variance_value;
-            TAKE_SUM(T_wide_t, centre_sum_so_far, variance_value, live, due);
-            CARRY(RUNNING(T_wide_t), centre_sum_so_far, centre_sum_levels, count);
-        });
-    }
+    RUNNING(T_wide_t) centre_sum_so_far = (RUNNING(T_wide_t))0.0f, centre_sum_levels[3] = {(RUNNING(T_wide_t))0};
+    if (runs(team, 0)) EACH_VECTOR(team, g->N2, skew, n, live, slot, due, count, {
+        FETCH_NEXT_ROW(T_t, data.x, &g->x_at, p, n);
+        const T_wide_v x_value_2 = WIDEN(T_v, READ(T_t, data.x, along_row(&g->x_at, p, n, g->x_per_n, 0), live, g->x_reach));
+        const T_wide_v normal_difference = ROUNDED_PRODUCT(T_wide_v, x_value_2, (T_wide_v)new_variance_converted) - new_variance_value;
+        if (HELD) normal_difference_held[slot] = normal_difference;
+        const T_wide_v variance_value = ROUNDED_PRODUCT(T_wide_v, normal_difference, (T_wide_v)1.0f);
+        if (HELD) variance_value_held[slot] = variance_value;
+        TAKE_SUM(T_wide_t, centre_sum_so_far, variance_value, live, due);
+        CARRY(RUNNING(T_wide_t), centre_sum_so_far, centre_sum_levels, count);
+    });
     ADD_LEVELS(RUNNING(T_wide_t), centre_sum_so_far, centre_sum_levels, most_count(g->N2, VEC));
     T_wide_t centre_sum;
     FINISH_SUM(T_wide_t, centre_sum, centre_sum_so_far);
     COMBINE_ROW_SUM(T_wide_t, team, 0, 0, centre_sum);
     const T_wide_t centre = centre_sum / g->N;
     // Pass 2: variance_sum.
-    RUNNING(T_wide_t) variance_sum_so_far = (RUNNING(T_wide_t))0.0f;
-    RUNNING(T_wide_t) variance_sum_levels[3] = {(RUNNING(T_wide_t))0};
-    if (runs(team, 1)) {
-        EACH_VECTOR(team, g->N2, skew, n, live, slot, due, count, {
-            T_wide_v variance_value;
-            if (HELD) {
-                variance_value = variance_value_held[slot];
-            } else {
-                const T_wide_v x_value_2 = WIDEN(T_v, READ(T_t, data.x, along_row(&g->x_at, p, n, g->x_per_n, 0), live, g->x_reach));
-                variance_value = ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_2, (T_wide_v)new_variance_converted)
-                    - new_variance_value, (T_wide_v)1.0f);
-            }
-            const T_wide_v variance_difference = variance_value - centre;
-            TAKE_SUM(T_wide_t, variance_sum_so_far, (variance_difference * variance_difference), live, due);
-            CARRY(RUNNING(T_wide_t), variance_sum_so_far, variance_sum_levels, count);
-        });
-    }
+    RUNNING(T_wide_t) variance_sum_so_far = (RUNNING(T_wide_t))0.0f, variance_sum_levels[3] = {(RUNNING(T_wide_t))0};
+    if (runs(team, 1)) EACH_VECTOR(team, g->N2, skew, n, live, slot, due, count, {
+        T_wide_v variance_value;
+        if (HELD) {
+            variance_value = variance_value_held[slot];
+        } else {
+            const T_wide_v x_value_2 = WIDEN(T_v, READ(T_t, data.x, along_row(&g->x_at, p, n, g->x_per_n, 0), live, g->x_reach));
+            variance_value = ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_2, (T_wide_v)new_variance_converted)
+                - new_variance_value, (T_wide_v)1.0f);
+        }
+        const T_wide_v variance_difference = variance_value - centre;
+        TAKE_SUM(T_wide_t, variance_sum_so_far, (variance_difference * variance_difference), live, due);
+        CARRY(RUNNING(T_wide_t), variance_sum_so_far, variance_sum_levels, count);
+    });
     ADD_LEVELS(RUNNING(T_wide_t), variance_sum_so_far, variance_sum_levels, most_count(g->N2, VEC));
     T_wide_t variance_sum;
     FINISH_SUM(T_wide_t, variance_sum, variance_sum_so_far);
@@ -97,8 +91,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
     const T_wide_t new_variance_converted_2 = (T_wide_t)gain;
     T_wide_t centre_choice = (T_wide_t)0.0f;
     if (seldom(variance_test)) {
-        T_wide_t centre_sum_2 = (T_wide_t)0.0f;
-        T_wide_t centre_sum_levels_2[3] = {(T_wide_t)0};
+        T_wide_t centre_sum_2 = (T_wide_t)0.0f, centre_sum_levels_2[3] = {(T_wide_t)0};
         NO_UNROLL for (ix n = 0; n < g->N2; n++) {
             const T_wide_t x_value_2 = WIDEN(T_t, data.x[form_at(&g->x_at, p) + n * g->x_per_n]);
             centre_sum_2 += ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value_2, new_variance_converted) - new_variance_value,
@@ -116,8 +109,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
         const T_wide_t new_variance_converted_3 = (T_wide_t)unit_2;
         T_wide_t new_variance_choice = (T_wide_t)0.0f;
         if (seldom(variance_test)) {
-            T_wide_t new_variance_sum = (T_wide_t)0.0f;
-            T_wide_t new_variance_sum_levels[3] = {(T_wide_t)0};
+            T_wide_t new_variance_sum = (T_wide_t)0.0f, new_variance_sum_levels[3] = {(T_wide_t)0};
             NO_UNROLL for (ix n = 0; n < g->N2; n++) {
                 const T_wide_t x_value_2 = WIDEN(T_t, data.x[form_at(&g->x_at, p) + n * g->x_per_n]);
                 const T_wide_t new_variance_difference = ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value_2,
@@ -134,44 +126,41 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
     }
     const T_wide_t normal_rsqrt = RSQRT(T_wide_t, variance_2);
     // The results.
-    if (runs(team, 2)) {
-        EACH_VECTOR(team, g->N2, skew, n, live, slot, due, count, {
-            T_wide_v normal_difference;
-            if (HELD) {
-                normal_difference = normal_difference_held[slot];
-            } else {
-                const T_wide_v x_value_2 = WIDEN(T_v, READ(T_t, data.x, along_row(&g->x_at, p, n, g->x_per_n, 0), live, g->x_reach));
-                normal_difference = ROUNDED_PRODUCT(T_wide_v, x_value_2, (T_wide_v)new_variance_converted) - new_variance_value;
-            }
-            const T_wide_v normal = (ROUNDED_PRODUCT(T_wide_v, normal_difference, (T_wide_v)new_variance_converted_2) - centre_3)
-                * normal_rsqrt;
-            if (due) {
-                WRITE_ROW(T_t, team, data.y, along_row(&g->y_at, p, n, g->y_per_n, 0), live,
-                    CONVERT(T_v, T_wide_v, MULTIPLY_ADD(T_wide_v, normal, (T_wide_v)1.0f, (T_wide_v)0.0f)));
-            }
-        });
-    }
+    if (runs(team, 2)) EACH_VECTOR(team, g->N2, skew, n, live, slot, due, count, {
+        T_wide_v normal_difference;
+        if (HELD) {
+            normal_difference = normal_difference_held[slot];
+        } else {
+            const T_wide_v x_value_2 = WIDEN(T_v, READ(T_t, data.x, along_row(&g->x_at, p, n, g->x_per_n, 0), live, g->x_reach));
+            normal_difference = ROUNDED_PRODUCT(T_wide_v, x_value_2, (T_wide_v)new_variance_converted) - new_variance_value;
+        }
+        const T_wide_v normal = (ROUNDED_PRODUCT(T_wide_v, normal_difference, (T_wide_v)new_variance_converted_2) - centre_3)
+            * normal_rsqrt;
+        if (due) {
+            WRITE_ROW(T_t, team, data.y, along_row(&g->y_at, p, n, g->y_per_n, 0), live,
+                CONVERT(T_v, T_wide_v, MULTIPLY_ADD(T_wide_v, normal, (T_wide_v)1.0f, (T_wide_v)0.0f)));
+        }
+    });
 }
 
 #define Result T_t
 #if BUILD_mean_std_norm_short_rows
 #include "frames/short_rows_interior.cl"
-KERNEL(mean_std_norm_short_rows)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y) {
+KERNEL(mean_std_norm_short_rows)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     __local T_t staged[STAGED_LENGTH] ALIGNED(32);
     run(g, (Buffers){x, y}, y, &g->y_at, staged);
 }
 #elif BUILD_mean_std_norm_split_row
 #include "frames/teams_split_interior.cl"
-KERNEL(mean_std_norm_split_row)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y,
-    __global u64 *restrict workspace) {
+KERNEL(mean_std_norm_split_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y, OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP] ALIGNED(32);
     run(g, (Buffers){x, y}, scratch, workspace, g->nest.parts);
 }
 #elif BUILD_mean_std_norm_row
 #include "frames/teams_interior.cl"
-KERNEL(mean_std_norm_row)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y) {
+KERNEL(mean_std_norm_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP] ALIGNED(32);
     run(g, (Buffers){x, y}, scratch);
@@ -193,40 +182,34 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const T_mixed_v unit = MUL(T_mixed_v, unit_choice, (T_mixed_v)1);
     const T_wide_v variance_converted = CAST(T_wide_v, unit);
     // Pass 1: centre_sum.
-    T_wide_v centre_sum = (T_wide_v)0.0f;
-    T_wide_v centre_sum_levels[3] = {(T_wide_v)0};
-    if (runs(team, 0)) {
-        EACH_STEP(team, g->N2, n, slot, due, count, {
-            const T_wide_v x_value_2 = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at, p, n * g->x_per_n), live, g->x_reach));
-            const T_wide_v normal_difference = ROUNDED_PRODUCT(T_wide_v, x_value_2, new_variance_converted) - new_variance_value;
-            if (HELD) normal_difference_held[slot] = normal_difference;
-            const T_wide_v variance_value = ROUNDED_PRODUCT(T_wide_v, normal_difference, (T_wide_v)1.0f);
-            if (HELD) variance_value_held[slot] = variance_value;
-            centre_sum += due ? variance_value : (T_wide_v)0.0f;
-            CARRY(T_wide_v, centre_sum, centre_sum_levels, count);
-        });
-    }
+    T_wide_v centre_sum = (T_wide_v)0.0f, centre_sum_levels[3] = {(T_wide_v)0};
+    if (runs(team, 0)) EACH_STEP(team, g->N2, n, slot, due, count, {
+        const T_wide_v x_value_2 = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at, p, n * g->x_per_n), live, g->x_reach));
+        const T_wide_v normal_difference = ROUNDED_PRODUCT(T_wide_v, x_value_2, new_variance_converted) - new_variance_value;
+        if (HELD) normal_difference_held[slot] = normal_difference;
+        const T_wide_v variance_value = ROUNDED_PRODUCT(T_wide_v, normal_difference, (T_wide_v)1.0f);
+        if (HELD) variance_value_held[slot] = variance_value;
+        centre_sum += due ? variance_value : (T_wide_v)0.0f;
+        CARRY(T_wide_v, centre_sum, centre_sum_levels, count);
+    });
     ADD_LEVELS(T_wide_v, centre_sum, centre_sum_levels, most_count(g->N2, 1));
     COMBINE_COLUMNS_SUM(T_wide_t, team, live, 0, 0, centre_sum);
     const T_wide_v centre = centre_sum / g->N;
     // Pass 2: variance_sum.
-    T_wide_v variance_sum = (T_wide_v)0.0f;
-    T_wide_v variance_sum_levels[3] = {(T_wide_v)0};
-    if (runs(team, 1)) {
-        EACH_STEP(team, g->N2, n, slot, due, count, {
-            T_wide_v variance_value;
-            if (HELD) {
-                variance_value = variance_value_held[slot];
-            } else {
-                const T_wide_v x_value_2 = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at, p, n * g->x_per_n), live, g->x_reach));
-                variance_value = ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_2, new_variance_converted)
-                    - new_variance_value, (T_wide_v)1.0f);
-            }
-            const T_wide_v variance_difference = variance_value - centre;
-            variance_sum += due ? variance_difference * variance_difference : (T_wide_v)0.0f;
-            CARRY(T_wide_v, variance_sum, variance_sum_levels, count);
-        });
-    }
+    T_wide_v variance_sum = (T_wide_v)0.0f, variance_sum_levels[3] = {(T_wide_v)0};
+    if (runs(team, 1)) EACH_STEP(team, g->N2, n, slot, due, count, {
+        T_wide_v variance_value;
+        if (HELD) {
+            variance_value = variance_value_held[slot];
+        } else {
+            const T_wide_v x_value_2 = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at, p, n * g->x_per_n), live, g->x_reach));
+            variance_value = ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_2, new_variance_converted) - new_variance_value,
+                (T_wide_v)1.0f);
+        }
+        const T_wide_v variance_difference = variance_value - centre;
+        variance_sum += due ? variance_difference * variance_difference : (T_wide_v)0.0f;
+        CARRY(T_wide_v, variance_sum, variance_sum_levels, count);
+    });
     ADD_LEVELS(T_wide_v, variance_sum, variance_sum_levels, most_count(g->N2, 1));
     COMBINE_COLUMNS_SUM(T_wide_t, team, live, 1, 1, variance_sum);
     const T_wide_v variance = MULTIPLY_ADD(T_wide_v, g->eps * variance_converted, variance_converted, variance_sum / g->N);
@@ -239,8 +222,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const T_wide_v new_variance_converted_2 = CAST(T_wide_v, gain);
     T_wide_v centre_choice = (T_wide_v)0.0f;
     if (seldom(any_lane(variance_test))) {
-        T_wide_v centre_sum_2 = (T_wide_v)0.0f;
-        T_wide_v centre_sum_levels_2[3] = {(T_wide_v)0};
+        T_wide_v centre_sum_2 = (T_wide_v)0.0f, centre_sum_levels_2[3] = {(T_wide_v)0};
         NO_UNROLL for (ix n = 0; n < g->N2; n++) {
             const T_wide_v x_value_2 = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at, p, n * g->x_per_n), live, g->x_reach));
             centre_sum_2 += ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_2, new_variance_converted) - new_variance_value,
@@ -258,8 +240,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
         const T_wide_v new_variance_converted_3 = CAST(T_wide_v, unit_2);
         T_wide_v new_variance_choice = (T_wide_v)0.0f;
         if (seldom(any_lane(variance_test))) {
-            T_wide_v new_variance_sum = (T_wide_v)0.0f;
-            T_wide_v new_variance_sum_levels[3] = {(T_wide_v)0};
+            T_wide_v new_variance_sum = (T_wide_v)0.0f, new_variance_sum_levels[3] = {(T_wide_v)0};
             NO_UNROLL for (ix n = 0; n < g->N2; n++) {
                 const T_wide_v x_value_2 = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at, p, n * g->x_per_n), live, g->x_reach));
                 const T_wide_v new_variance_difference = ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_2,
@@ -276,35 +257,32 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     }
     const T_wide_v normal_rsqrt = RSQRT(T_wide_v, variance_2);
     // The results.
-    if (runs(team, 2)) {
-        EACH_STEP(team, g->N2, n, slot, due, count, {
-            T_wide_v normal_difference;
-            if (HELD) {
-                normal_difference = normal_difference_held[slot];
-            } else {
-                const T_wide_v x_value_2 = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at, p, n * g->x_per_n), live, g->x_reach));
-                normal_difference = ROUNDED_PRODUCT(T_wide_v, x_value_2, new_variance_converted) - new_variance_value;
-            }
-            const T_wide_v normal = (ROUNDED_PRODUCT(T_wide_v, normal_difference, new_variance_converted_2) - centre_3) * normal_rsqrt;
-            if (due) {
-                WRITE(T_t, data.y, across(&g->y_at, p, n * g->y_per_n), live, CONVERT(T_v, T_wide_v, MULTIPLY_ADD(T_wide_v, normal,
-                    (T_wide_v)1.0f, (T_wide_v)0.0f)));
-            }
-        });
-    }
+    if (runs(team, 2)) EACH_STEP(team, g->N2, n, slot, due, count, {
+        T_wide_v normal_difference;
+        if (HELD) {
+            normal_difference = normal_difference_held[slot];
+        } else {
+            const T_wide_v x_value_2 = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at, p, n * g->x_per_n), live, g->x_reach));
+            normal_difference = ROUNDED_PRODUCT(T_wide_v, x_value_2, new_variance_converted) - new_variance_value;
+        }
+        const T_wide_v normal = (ROUNDED_PRODUCT(T_wide_v, normal_difference, new_variance_converted_2) - centre_3) * normal_rsqrt;
+        if (due) {
+            WRITE(T_t, data.y, across(&g->y_at, p, n * g->y_per_n), live, CONVERT(T_v, T_wide_v, MULTIPLY_ADD(T_wide_v, normal,
+                (T_wide_v)1.0f, (T_wide_v)0.0f)));
+        }
+    });
 }
 
 #if BUILD_mean_std_norm_split_column
 #include "frames/teams_columns_split_interior.cl"
-KERNEL(mean_std_norm_split_column)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y,
-    __global u64 *restrict workspace) {
+KERNEL(mean_std_norm_split_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y, OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){x, y}, scratch, workspace, g->nest.parts);
 }
 #elif BUILD_mean_std_norm_column
 #include "frames/teams_columns_interior.cl"
-KERNEL(mean_std_norm_column)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y) {
+KERNEL(mean_std_norm_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){x, y}, scratch);
@@ -319,7 +297,7 @@ typedef struct SLOT {
     SLOT T_wide_t eps, N; SLOT Nest nest;
     Form y_at, x_at, x_at_2;
     Reach x_reach, y_reach;
-    ix host, y_per_n, x_per_n, zero_below_N, N2;
+    ix x_size, y_per_n, x_per_n, zero_below_N, N2;
 } Geometry;
 typedef struct { __global const T_t *x; __global T_t *y; } Buffers;
 
@@ -333,8 +311,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
     const T_wide_t new_variance_value = ROUNDED_PRODUCT(T_wide_t, origin, new_variance_converted);
     const T_mixed_t unit = MUL(T_mixed_t, unit_choice, (T_mixed_t)1);
     const T_wide_t variance_converted = (T_wide_t)unit;
-    T_wide_t centre_sum = (T_wide_t)0.0f;
-    T_wide_t centre_sum_levels[3] = {(T_wide_t)0};
+    T_wide_t centre_sum = (T_wide_t)0.0f, centre_sum_levels[3] = {(T_wide_t)0};
     for (ix k = 0; k < g->N2; k++) {
         const T_wide_t x_value = WIDEN(T_t, data.x[form_at(&g->x_at_2, p) + k * g->x_per_n]);
         centre_sum += ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value, new_variance_converted) - new_variance_value,
@@ -343,8 +320,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
     }
     ADD_LEVELS(T_wide_t, centre_sum, centre_sum_levels, g->N2);
     const T_wide_t centre = centre_sum / g->N;
-    T_wide_t variance_sum = (T_wide_t)0.0f;
-    T_wide_t variance_sum_levels[3] = {(T_wide_t)0};
+    T_wide_t variance_sum = (T_wide_t)0.0f, variance_sum_levels[3] = {(T_wide_t)0};
     for (ix k = 0; k < g->N2; k++) {
         const T_wide_t x_value = WIDEN(T_t, data.x[form_at(&g->x_at_2, p) + k * g->x_per_n]);
         const T_wide_t variance_difference = ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value, new_variance_converted)
@@ -362,8 +338,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
     const T_wide_t new_variance_converted_2 = (T_wide_t)gain;
     T_wide_t centre_choice = (T_wide_t)0.0f;
     if (seldom(variance_test)) {
-        T_wide_t centre_sum_2 = (T_wide_t)0.0f;
-        T_wide_t centre_sum_levels_2[3] = {(T_wide_t)0};
+        T_wide_t centre_sum_2 = (T_wide_t)0.0f, centre_sum_levels_2[3] = {(T_wide_t)0};
         NO_UNROLL for (ix k = 0; k < g->N2; k++) {
             const T_wide_t x_value = WIDEN(T_t, data.x[form_at(&g->x_at_2, p) + k * g->x_per_n]);
             centre_sum_2 += ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value, new_variance_converted) - new_variance_value,
@@ -381,8 +356,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
         const T_wide_t new_variance_converted_3 = (T_wide_t)unit_2;
         T_wide_t new_variance_choice = (T_wide_t)0.0f;
         if (seldom(variance_test)) {
-            T_wide_t new_variance_sum = (T_wide_t)0.0f;
-            T_wide_t new_variance_sum_levels[3] = {(T_wide_t)0};
+            T_wide_t new_variance_sum = (T_wide_t)0.0f, new_variance_sum_levels[3] = {(T_wide_t)0};
             NO_UNROLL for (ix k = 0; k < g->N2; k++) {
                 const T_wide_t x_value = WIDEN(T_t, data.x[form_at(&g->x_at_2, p) + k * g->x_per_n]);
                 const T_wide_t new_variance_difference = ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value,
@@ -398,7 +372,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
         variance_2 = new_variance;
     }
     const T_wide_t normal_rsqrt = RSQRT(T_wide_t, variance_2);
-    for (ix n = 0; n < g->host; n++) {
+    for (ix n = 0; n < g->x_size; n++) {
         const T_wide_t x_value = WIDEN(T_t, data.x[form_at(&g->x_at, p) + n * g->x_per_n]);
         const T_wide_t normal = (ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value, new_variance_converted) - new_variance_value,
             new_variance_converted_2) - centre_3) * normal_rsqrt;
@@ -408,7 +382,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
 }
 
 #include "frames/general.cl"
-__kernel void mean_std_norm_general(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y) {
+__kernel void mean_std_norm_general(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, y});
 }

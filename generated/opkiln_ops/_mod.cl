@@ -51,17 +51,15 @@ INLINE T_wide_v fn_finish_lanes(T_wide_v result, T_float_t alpha, T_float_t beta
         return WIDEN(T_mixed_v, CONVERT(T_mixed_v, T_wide_v, result));
     } else {
         const T_float_v finish_converted = CAST(T_float_v, MAX(T_wide_v, result, (T_wide_v)0));
-        T_float_v finish_choice;
-        if (OPT_activation == is_relu) {
-            finish_choice = finish_converted;
-        } else {
-            const truth_v finish_test = MASK(result < (T_wide_t)0);
+        T_float_v finish_choice = finish_converted;
+        if (OPT_activation != is_relu) {
             const T_float_v finish_converted_2 = CAST(T_float_v, result);
             const T_float_v finish_value = ROUNDED_PRODUCT(T_float_v, (T_float_v)alpha, finish_converted_2);
             if (OPT_activation == is_leaky_relu) {
-                finish_choice = SELECT(T_float_v, finish_test, finish_value, finish_converted_2);
+                finish_choice = SELECT(T_float_v, MASK(result < (T_wide_t)0), finish_value, finish_converted_2);
             } else if (OPT_activation == is_elu) {
-                finish_choice = SELECT(T_float_v, finish_test, alpha * EXPM1(T_float_v, finish_converted_2), finish_converted_2);
+                finish_choice = SELECT(T_float_v, MASK(result < (T_wide_t)0), alpha * EXPM1(T_float_v, finish_converted_2),
+                    finish_converted_2);
             } else {
                 const T_wide_v finish_abs = ABS(T_wide_v, result);
                 if (OPT_activation == is_softplus) {
@@ -71,31 +69,33 @@ INLINE T_wide_v fn_finish_lanes(T_wide_v result, T_float_t alpha, T_float_t beta
                 } else {
                     const T_float_v finish_ratio = (T_float_t)1.0f / ((T_float_t)1.0f + EXP(T_float_v,
                         CAST(T_float_v, NEG(T_wide_v, result))));
-                    if (OPT_activation == is_sigmoid) {
-                        finish_choice = finish_ratio;
-                    } else if (OPT_activation == is_tanh) {
-                        finish_choice = TANH(T_float_v, finish_converted_2);
-                    } else if (OPT_activation == is_silu) {
-                        finish_choice = finish_converted_2 * finish_ratio;
-                    } else if (OPT_activation == is_gelu) {
-                        finish_choice = (T_float_t)0.5f * finish_converted_2 * ((T_float_t)1.0f + ERF(T_float_v,
-                            REAL(T_float_t, 0.7071067811865476) * finish_converted_2));
-                    } else if (OPT_activation == is_gelu_tanh) {
-                        finish_choice = finish_converted_2
-                            * ((T_float_t)1.0f / ((T_float_t)1.0f + EXP(T_float_v,
-                            -(REAL(T_float_t, 1.5957691216057308) * MULTIPLY_ADD(T_float_v, REAL(T_float_t, 0.044715) * finish_converted_2
-                            * finish_converted_2, finish_converted_2, finish_converted_2)))));
-                    } else if (OPT_activation == is_hard_swish) {
-                        finish_choice = finish_converted_2
-                            * (CAST(T_float_v, MIN(T_wide_v, MAX(T_wide_v, ADD(T_wide_v, result, (T_wide_v)3), (T_wide_v)0), (T_wide_v)6))
-                            * REAL(T_float_t, 0.16666666666666666));
-                    } else {
-                        finish_choice = OPT_activation == is_abs ? CAST(T_float_v, finish_abs) : OPT_activation == is_square
-                            ? CAST(T_float_v, MUL(T_wide_v, result, result)) : OPT_activation == is_sqrt
-                            ? SQRT(T_float_v, finish_converted_2) : OPT_activation == is_exp ? EXP(T_float_v, finish_converted_2)
-                            : OPT_activation == is_log ? LOG(T_float_v, finish_converted_2) : OPT_activation == is_linear ? finish_value
-                            + beta : finish_converted_2;
+                    T_float_v finish_choice_2 = finish_ratio;
+                    if (OPT_activation != is_sigmoid) {
+                        if (OPT_activation == is_tanh) {
+                            finish_choice_2 = TANH(T_float_v, finish_converted_2);
+                        } else if (OPT_activation == is_silu) {
+                            finish_choice_2 = finish_converted_2 * finish_ratio;
+                        } else if (OPT_activation == is_gelu) {
+                            finish_choice_2 = (T_float_t)0.5f * finish_converted_2 * ((T_float_t)1.0f + ERF(T_float_v,
+                                REAL(T_float_t, 0.7071067811865476) * finish_converted_2));
+                        } else if (OPT_activation == is_gelu_tanh) {
+                            finish_choice_2 = finish_converted_2
+                                * ((T_float_t)1.0f / ((T_float_t)1.0f + EXP(T_float_v,
+                                -(REAL(T_float_t, 1.5957691216057308) * MULTIPLY_ADD(T_float_v, REAL(T_float_t, 0.044715)
+                                * finish_converted_2 * finish_converted_2, finish_converted_2, finish_converted_2)))));
+                        } else if (OPT_activation == is_hard_swish) {
+                            finish_choice_2 = finish_converted_2
+                                * (CAST(T_float_v, MIN(T_wide_v, MAX(T_wide_v, ADD(T_wide_v, result, (T_wide_v)3), (T_wide_v)0),
+                                (T_wide_v)6)) * REAL(T_float_t, 0.16666666666666666));
+                        } else {
+                            finish_choice_2 = OPT_activation == is_abs ? CAST(T_float_v, finish_abs) : OPT_activation == is_square
+                                ? CAST(T_float_v, MUL(T_wide_v, result, result)) : OPT_activation == is_sqrt
+                                ? SQRT(T_float_v, finish_converted_2) : OPT_activation == is_exp ? EXP(T_float_v, finish_converted_2)
+                                : OPT_activation == is_log ? LOG(T_float_v, finish_converted_2) : OPT_activation == is_linear ? finish_value
+                                + beta : finish_converted_2;
+                        }
                     }
+                    finish_choice = finish_choice_2;
                 }
             }
         }
@@ -111,7 +111,7 @@ typedef struct SLOT {
     Form y_at, a_at, b_at;
     Reach a_reach, b_reach, y_reach;
 } Geometry;
-typedef struct { __global const T_t *a; __global const T_t *b; __global T_t *y; } Buffers;
+typedef struct { __global const T_t *a, *b; __global T_t *y; } Buffers;
 
 // Gives y for `live` points from p on.
 INLINE T_v compute(const Geometry *g, Buffers data, Point p, i32 live) {
@@ -123,20 +123,20 @@ INLINE T_v compute(const Geometry *g, Buffers data, Point p, i32 live) {
 #define Result T_t
 #if BUILD_mod_transpose
 #include "frames/transpose.cl"
-KERNEL(mod_transpose)(GIVEN_GEOMETRY given, __global const T_t *restrict a, __global const T_t *restrict b, __global T_t *restrict y) {
+KERNEL(mod_transpose)(GIVEN_GEOMETRY given, INPUT(T_t) a, INPUT(T_t) b, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     __local T_t tile[TILE_LENGTH] ALIGNED(32);
     run(g, (Buffers){a, b, y}, y, &g->y_at, tile);
 }
 #elif BUILD_mod_map
 #include "frames/map_returns.cl"
-KERNEL(mod_map)(GIVEN_GEOMETRY given, __global const T_t *restrict a, __global const T_t *restrict b, __global T_t *restrict y) {
+KERNEL(mod_map)(GIVEN_GEOMETRY given, INPUT(T_t) a, INPUT(T_t) b, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){a, b, y}, y, &g->y_at);
 }
 #elif BUILD_mod_general
 #include "frames/general_lanes_returns.cl"
-__kernel void mod_general(GIVEN_GEOMETRY given, __global const T_t *restrict a, __global const T_t *restrict b, __global T_t *restrict y) {
+__kernel void mod_general(GIVEN_GEOMETRY given, INPUT(T_t) a, INPUT(T_t) b, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){a, b, y}, y, &g->y_at);
 }

@@ -77,37 +77,37 @@ enum { is_wrap, is_saturate, is_zero, is_half_up, is_half_even, is_identity, is_
 #endif
 #define U_float_v LANES(U_float_t)
 #if !defined(TYPE_T) || !defined(TYPE_U)
-#elif (IS(TYPE_T, f64) && ((IS_QUANTIZED(TYPE_U) || IS(TYPE_U, f16) || IS(TYPE_U, bf16) || IS(TYPE_U, f32))))
+#elif (IS(TYPE_T, f64) && (IS_QUANTIZED(TYPE_U) || IS(TYPE_U, f16) || IS(TYPE_U, bf16) || IS(TYPE_U, f32)))
 #define T_U_mixed_t TYPE_T
 #else
 #define T_U_mixed_t WIDE(TYPE_U)
 #endif
 #define T_U_mixed_v LANES(T_U_mixed_t)
 #if !defined(TYPE_T) || !defined(TYPE_U)
-#elif (IS(TYPE_T, f64) && ((IS_INTEGER(TYPE_U) || IS_QUANTIZED(TYPE_U) || IS(TYPE_U, f16) || IS(TYPE_U, bf16) || IS(TYPE_U, f32))))
+#elif (IS(TYPE_T, f64) && (IS_INTEGER(TYPE_U) || IS_QUANTIZED(TYPE_U) || IS(TYPE_U, f16) || IS(TYPE_U, bf16) || IS(TYPE_U, f32)))
 #define T_U_mixed_2_t TYPE_T
 #else
 #define T_U_mixed_2_t WIDE(TYPE_U)
 #endif
 #define T_U_mixed_2_v LANES(T_U_mixed_2_t)
 #if !defined(TYPE_T) || !defined(TYPE_U)
-#elif ((IS_INTEGER(TYPE_T) || IS_QUANTIZED(TYPE_T) || IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32)) && (IS(TYPE_U, f64))) \
-    || (IS(TYPE_T, f64) && ((IS_FLOAT(TYPE_U) || IS_INTEGER(TYPE_U) || IS_QUANTIZED(TYPE_U))))
+#elif ((IS_INTEGER(TYPE_T) || IS_QUANTIZED(TYPE_T) || IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32)) && IS(TYPE_U, f64)) \
+    || (IS(TYPE_T, f64) && (IS_FLOAT(TYPE_U) || IS_INTEGER(TYPE_U) || IS_QUANTIZED(TYPE_U)))
 #define T_U_float_t f64_t
 #else
 #define T_U_float_t f32
 #endif
 #define T_U_float_v LANES(T_U_float_t)
 #if !defined(TYPE_T) || !defined(TYPE_U)
-#elif (IS(TYPE_T, f64) && ((IS_INTEGER(TYPE_U) || IS_QUANTIZED(TYPE_U) || IS(TYPE_U, f16) || IS(TYPE_U, bf16) || IS(TYPE_U, f32))))
+#elif (IS(TYPE_T, f64) && (IS_INTEGER(TYPE_U) || IS_QUANTIZED(TYPE_U) || IS(TYPE_U, f16) || IS(TYPE_U, bf16) || IS(TYPE_U, f32)))
 #define T_U_mixed_3_t TYPE_T
 #else
 #define T_U_mixed_3_t TYPE_U
 #endif
 #define T_U_mixed_3_v LANES(T_U_mixed_3_t)
 #if !defined(TYPE_T) || !defined(TYPE_U)
-#elif ((IS_INTEGER(TYPE_T) || IS_QUANTIZED(TYPE_T) || IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32)) && (IS(TYPE_U, f64))) \
-    || (IS(TYPE_T, f64) && ((IS_FLOAT(TYPE_U) || IS_QUANTIZED(TYPE_U))))
+#elif ((IS_INTEGER(TYPE_T) || IS_QUANTIZED(TYPE_T) || IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32)) && IS(TYPE_U, f64)) \
+    || (IS(TYPE_T, f64) && (IS_FLOAT(TYPE_U) || IS_QUANTIZED(TYPE_U)))
 #define T_U_float_2_t f64_t
 #else
 #define T_U_float_2_t f32
@@ -172,9 +172,7 @@ INLINE U_wide_v fn_signed_lanes(truth_v negative, T_integer_v size) {
             CAST(T_integer_3_v, CAST(i32_v, size))) : CAST(T_integer_3_v,
             sub_i64_v((i64_v)(-1L), saturate_u64_i64_v(CAST(u64_v, SUB(T_integer_v, size, (T_integer_v)1)))));
         const U_wide_v clamped = SELECT(U_wide_v, negative & MASK((T_integer_t)0 < size),
-            WIDEN(U_mixed_2_v, SATURATE(U_mixed_2_v, T_integer_3_v, below)), WIDEN(U_mixed_2_v, SATURATE(U_mixed_2_v, T_integer_v,
-            (IS(T_t, i8) || IS(T_t, i16) || IS(T_t, u8) || IS(T_t, u16)) ? CAST(T_integer_v, CAST(u32_v, size))
-            : CAST(T_integer_v, CAST(u64_v, size)))));
+            WIDEN(U_mixed_2_v, SATURATE(U_mixed_2_v, T_integer_3_v, below)), WIDEN(U_mixed_2_v, SATURATE(U_mixed_2_v, T_integer_v, size)));
         return clamped;
     }
     const U_wide_v wrapped_converted = WIDEN(U_mixed_v, CONVERT(U_mixed_v, T_integer_v, size));
@@ -200,17 +198,15 @@ INLINE T_U_mixed_v fn_finish_lanes(T_U_mixed_v result, U_float_t alpha, U_float_
         return CONVERT(T_U_mixed_v, U_wide_v, WIDEN(U_mixed_v, CONVERT(U_mixed_v, T_U_mixed_v, result)));
     } else {
         const T_U_float_2_v finish_converted = CAST(T_U_float_2_v, MAX(T_U_mixed_v, result, (T_U_mixed_v)0));
-        T_U_float_2_v finish_choice;
-        if (OPT_activation == is_relu) {
-            finish_choice = finish_converted;
-        } else {
-            const truth_v finish_test = MASK(result < (T_U_mixed_t)0);
+        T_U_float_2_v finish_choice = finish_converted;
+        if (OPT_activation != is_relu) {
             const T_U_float_2_v finish_converted_2 = CAST(T_U_float_2_v, result);
             const T_U_float_2_v finish_value = ROUNDED_PRODUCT(T_U_float_2_v, (T_U_float_2_v)alpha_2, finish_converted_2);
             if (OPT_activation == is_leaky_relu) {
-                finish_choice = SELECT(T_U_float_2_v, finish_test, finish_value, finish_converted_2);
+                finish_choice = SELECT(T_U_float_2_v, MASK(result < (T_U_mixed_t)0), finish_value, finish_converted_2);
             } else if (OPT_activation == is_elu) {
-                finish_choice = SELECT(T_U_float_2_v, finish_test, alpha_2 * EXPM1(T_U_float_2_v, finish_converted_2), finish_converted_2);
+                finish_choice = SELECT(T_U_float_2_v, MASK(result < (T_U_mixed_t)0), alpha_2 * EXPM1(T_U_float_2_v, finish_converted_2),
+                    finish_converted_2);
             } else {
                 const T_U_mixed_v finish_abs = ABS(T_U_mixed_v, result);
                 if (OPT_activation == is_softplus) {
@@ -222,30 +218,32 @@ INLINE T_U_mixed_v fn_finish_lanes(T_U_mixed_v result, U_float_t alpha, U_float_
                 } else {
                     const T_U_float_2_v finish_ratio = (T_U_float_2_t)1.0f / ((T_U_float_2_t)1.0f + EXP(T_U_float_2_v,
                         CAST(T_U_float_2_v, NEG(T_U_mixed_v, result))));
-                    if (OPT_activation == is_sigmoid) {
-                        finish_choice = finish_ratio;
-                    } else if (OPT_activation == is_tanh) {
-                        finish_choice = TANH(T_U_float_2_v, finish_converted_2);
-                    } else if (OPT_activation == is_silu) {
-                        finish_choice = finish_converted_2 * finish_ratio;
-                    } else if (OPT_activation == is_gelu) {
-                        finish_choice = (T_U_float_2_t)0.5f * finish_converted_2 * ((T_U_float_2_t)1.0f + ERF(T_U_float_2_v,
-                            REAL(T_U_float_2_t, 0.7071067811865476) * finish_converted_2));
-                    } else if (OPT_activation == is_gelu_tanh) {
-                        finish_choice = finish_converted_2 * ((T_U_float_2_t)1.0f / ((T_U_float_2_t)1.0f + EXP(T_U_float_2_v,
-                            -(REAL(T_U_float_2_t, 1.5957691216057308) * MULTIPLY_ADD(T_U_float_2_v, REAL(T_U_float_2_t, 0.044715)
-                            * finish_converted_2 * finish_converted_2, finish_converted_2, finish_converted_2)))));
-                    } else if (OPT_activation == is_hard_swish) {
-                        finish_choice = finish_converted_2
-                            * (CAST(T_U_float_2_v, MIN(T_U_mixed_v, MAX(T_U_mixed_v, ADD(T_U_mixed_v, result, (T_U_mixed_v)3),
-                            (T_U_mixed_v)0), (T_U_mixed_v)6)) * REAL(T_U_float_2_t, 0.16666666666666666));
-                    } else {
-                        finish_choice = OPT_activation == is_abs ? CAST(T_U_float_2_v, finish_abs) : OPT_activation == is_square
-                            ? CAST(T_U_float_2_v, MUL(T_U_mixed_v, result, result)) : OPT_activation == is_sqrt ? SQRT(T_U_float_2_v,
-                            finish_converted_2) : OPT_activation == is_exp ? EXP(T_U_float_2_v, finish_converted_2) : OPT_activation
-                            == is_log ? LOG(T_U_float_2_v, finish_converted_2) : OPT_activation == is_linear ? finish_value + beta_2
-                            : finish_converted_2;
+                    T_U_float_2_v finish_choice_2 = finish_ratio;
+                    if (OPT_activation != is_sigmoid) {
+                        if (OPT_activation == is_tanh) {
+                            finish_choice_2 = TANH(T_U_float_2_v, finish_converted_2);
+                        } else if (OPT_activation == is_silu) {
+                            finish_choice_2 = finish_converted_2 * finish_ratio;
+                        } else if (OPT_activation == is_gelu) {
+                            finish_choice_2 = (T_U_float_2_t)0.5f * finish_converted_2 * ((T_U_float_2_t)1.0f + ERF(T_U_float_2_v,
+                                REAL(T_U_float_2_t, 0.7071067811865476) * finish_converted_2));
+                        } else if (OPT_activation == is_gelu_tanh) {
+                            finish_choice_2 = finish_converted_2 * ((T_U_float_2_t)1.0f / ((T_U_float_2_t)1.0f + EXP(T_U_float_2_v,
+                                -(REAL(T_U_float_2_t, 1.5957691216057308) * MULTIPLY_ADD(T_U_float_2_v, REAL(T_U_float_2_t, 0.044715)
+                                * finish_converted_2 * finish_converted_2, finish_converted_2, finish_converted_2)))));
+                        } else if (OPT_activation == is_hard_swish) {
+                            finish_choice_2 = finish_converted_2
+                                * (CAST(T_U_float_2_v, MIN(T_U_mixed_v, MAX(T_U_mixed_v, ADD(T_U_mixed_v, result, (T_U_mixed_v)3),
+                                (T_U_mixed_v)0), (T_U_mixed_v)6)) * REAL(T_U_float_2_t, 0.16666666666666666));
+                        } else {
+                            finish_choice_2 = OPT_activation == is_abs ? CAST(T_U_float_2_v, finish_abs) : OPT_activation == is_square
+                                ? CAST(T_U_float_2_v, MUL(T_U_mixed_v, result, result)) : OPT_activation == is_sqrt ? SQRT(T_U_float_2_v,
+                                finish_converted_2) : OPT_activation == is_exp ? EXP(T_U_float_2_v, finish_converted_2) : OPT_activation
+                                == is_log ? LOG(T_U_float_2_v, finish_converted_2) : OPT_activation == is_linear ? finish_value + beta_2
+                                : finish_converted_2;
+                        }
                     }
+                    finish_choice = finish_choice_2;
                 }
             }
         }
@@ -261,9 +259,9 @@ typedef struct SLOT {
         SLOT U_float_t alpha, beta; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest;
     Form y_at, a_at, b_at;
     Reach a_reach, b_reach, y_reach;
-    ix host, shift_below_zero, zero_below_shift, host_2;
+    ix up_in_bounds, shift_below_zero, zero_below_shift, up_in_bounds_2;
 } Geometry;
-typedef struct { __global const T_t *a; __global const T_t *b; __global U_t *y; } Buffers;
+typedef struct { __global const T_t *a, *b; __global U_t *y; } Buffers;
 
 // Gives y for `live` points from p on.
 INLINE U_v compute(const Geometry *g, Buffers data, Point p, i32 live) {
@@ -273,16 +271,14 @@ INLINE U_v compute(const Geometry *g, Buffers data, Point p, i32 live) {
     const T_mixed_v p_choice = (IS(T_t, i8) || IS(T_t, i16)) ? CONVERT(T_mixed_v, T_wide_v, ABS(T_wide_v, a_value))
         : (IS(T_t, i32) || IS(T_t, i64)) ? CONVERT(T_mixed_v, i64_v, abs_i64_v(CONVERT(i64_v, T_wide_v, a_value))) : CONVERT(T_mixed_v,
         T_wide_v, a_value);
-    const T_integer_v p2 = (IS(T_t, i8) || IS(T_t, i16) || IS(T_t, u8) || IS(T_t, u16)) ? CAST(T_integer_v, CONVERT(u32_v, T_mixed_v,
-        p_choice)) : CAST(T_integer_v, CONVERT(u64_v, T_mixed_v, p_choice));
+    const T_integer_v p2 = CONVERT(T_integer_v, T_mixed_v, p_choice);
     const T_integer_v p_whole_shr = SHR(T_integer_v, p2, (T_integer_v)(g->shift));
     const T_integer_v p_rest = g->shift_below_zero != 0 ? MOD(T_integer_v, p2, (T_integer_v)255) : SUB(T_integer_v, p2,
         SHL(T_integer_v, p_whole_shr, (T_integer_v)(g->shift)));
     const T_mixed_v q_choice = (IS(T_t, i8) || IS(T_t, i16)) ? CONVERT(T_mixed_v, T_wide_v, ABS(T_wide_v, b_value))
         : (IS(T_t, i32) || IS(T_t, i64)) ? CONVERT(T_mixed_v, i64_v, abs_i64_v(CONVERT(i64_v, T_wide_v, b_value))) : CONVERT(T_mixed_v,
         T_wide_v, b_value);
-    const T_integer_v q = (IS(T_t, i8) || IS(T_t, i16) || IS(T_t, u8) || IS(T_t, u16)) ? CAST(T_integer_v, CONVERT(u32_v, T_mixed_v,
-        q_choice)) : CAST(T_integer_v, CONVERT(u64_v, T_mixed_v, q_choice));
+    const T_integer_v q = CONVERT(T_integer_v, T_mixed_v, q_choice);
     const T_integer_v q_whole_shr = SHR(T_integer_v, q, (T_integer_v)(g->shift));
     const T_integer_v q_rest = g->shift_below_zero != 0 ? MOD(T_integer_v, q, (T_integer_v)255) : SUB(T_integer_v, q,
         SHL(T_integer_v, q_whole_shr, (T_integer_v)(g->shift)));
@@ -291,7 +287,7 @@ INLINE U_v compute(const Geometry *g, Buffers data, Point p, i32 live) {
     const T_integer_v whole_product = MUL(T_integer_v, p2, q);
     const T_integer_v whole_shr = SHR(T_integer_v, whole_product, (T_integer_v)(g->shift));
     T_integer_v rest;
-    if ((IS(T_t, i64) || IS(T_t, u64))) {
+    if (IS(T_t, i64) || IS(T_t, u64)) {
         const T_integer_v rest_2 = g->shift_below_zero != 0 ? MOD(T_integer_v, carry_product, (T_integer_v)255)
             : SUB(T_integer_v, carry_product, SHL(T_integer_v, carry_shr, (T_integer_v)(g->shift)));
         rest = rest_2;
@@ -301,7 +297,7 @@ INLINE U_v compute(const Geometry *g, Buffers data, Point p, i32 live) {
     }
     const T_integer_2_v up_converted = CAST(T_integer_2_v, rest);
     T_integer_v whole;
-    if ((IS(T_t, i64) || IS(T_t, u64))) {
+    if (IS(T_t, i64) || IS(T_t, u64)) {
         const T_integer_v p_whole = g->shift_below_zero != 0 ? FLOORDIV(T_integer_v, p2, (T_integer_v)255) : p_whole_shr;
         const u64_v whole_choice = OPT_overflow == is_saturate ? mul_sat_u64_v(CAST(u64_v, p_whole), CAST(u64_v, q))
             : CAST(u64_v, MUL(T_integer_v, p_whole, q));
@@ -314,8 +310,8 @@ INLINE U_v compute(const Geometry *g, Buffers data, Point p, i32 live) {
         whole = g->shift_below_zero != 0 ? FLOORDIV(T_integer_v, whole_product, (T_integer_v)255) : whole_shr;
     }
     const truth_v tie_up = OPT_rounding == is_half_up ? !negative : MASK((whole & (T_integer_t)1) == (T_integer_t)1);
-    const truth_v up_test = EVERY(g->host != 0) | MASK(g->my_half < up_converted) | (EVERY(g->zero_below_shift != 0)
-        & (EVERY(g->host_2 != 0) & MASK(up_converted == g->my_half)) & tie_up);
+    const truth_v up_test = EVERY(g->up_in_bounds != 0) | MASK(g->my_half < up_converted) | (EVERY(g->zero_below_shift != 0)
+        & (EVERY(g->up_in_bounds_2 != 0) & MASK(up_converted == g->my_half)) & tie_up);
     const truth_v up = EVERY(OPT_rounding != is_zero) & up_test;
     const T_integer_v larger_sum = ADD(T_integer_v, whole, (T_integer_v)1);
     const T_integer_v larger = (IS(T_t, i64) || IS(T_t, u64)) ? CAST(T_integer_v, OPT_overflow == is_saturate
@@ -330,8 +326,7 @@ INLINE U_v compute(const Geometry *g, Buffers data, Point p, i32 live) {
                 sub_i64_v((i64_v)(-1L), saturate_u64_i64_v(CAST(u64_v, SUB(T_integer_v, y_choice, (T_integer_v)1)))));
             const U_wide_v clamped = SELECT(U_wide_v, negative & MASK((T_integer_t)0 < y_choice),
                 WIDEN(U_mixed_2_v, SATURATE(U_mixed_2_v, T_integer_3_v, below)), WIDEN(U_mixed_2_v, SATURATE(U_mixed_2_v, T_integer_v,
-                (IS(T_t, i8) || IS(T_t, i16) || IS(T_t, u8) || IS(T_t, u16)) ? CAST(T_integer_v, CAST(u32_v, y_choice))
-                : CAST(T_integer_v, CAST(u64_v, y_choice)))));
+                y_choice)));
             y_choice_3 = CONVERT(U_mixed_v, U_wide_v, clamped);
         } else {
             const U_mixed_v y_converted = CONVERT(U_mixed_v, T_integer_v, y_choice);
@@ -341,13 +336,15 @@ INLINE U_v compute(const Geometry *g, Buffers data, Point p, i32 live) {
         const U_wide_v y_converted = WIDEN(U_mixed_v, y_choice_3);
         if (OPT_activation == is_relu) {
             y_choice_2 = MAX(U_wide_v, y_converted, (U_wide_v)0);
-        } else if (OPT_activation == is_clip) {
-            const U_wide_v clipped = MIN(U_wide_v, MAX(U_wide_v, y_converted,
-                (U_wide_v)(WIDEN(U_mixed_2_t, SATURATE(U_mixed_2_t, U_float_t, g->alpha)))),
-                (U_wide_v)(WIDEN(U_mixed_2_t, SATURATE(U_mixed_2_t, U_float_t, g->beta))));
-            y_choice_2 = clipped;
         } else {
-            y_choice_2 = y_converted;
+            U_wide_v y_choice_4 = y_converted;
+            if (OPT_activation == is_clip) {
+                const U_wide_v clipped = MIN(U_wide_v, MAX(U_wide_v, y_converted,
+                    (U_wide_v)(WIDEN(U_mixed_2_t, SATURATE(U_mixed_2_t, U_float_t, g->alpha)))),
+                    (U_wide_v)(WIDEN(U_mixed_2_t, SATURATE(U_mixed_2_t, U_float_t, g->beta))));
+                y_choice_4 = clipped;
+            }
+            y_choice_2 = y_choice_4;
         }
     } else {
         y_choice_2 = CONVERT(U_wide_v, U_float_v, fn_activate_lanes(fn_signed_lanes(negative, y_choice), g->alpha, g->beta));
@@ -358,21 +355,20 @@ INLINE U_v compute(const Geometry *g, Buffers data, Point p, i32 live) {
 #define Result U_t
 #if BUILD_mul_1_transpose
 #include "frames/transpose.cl"
-KERNEL(mul_1_transpose)(GIVEN_GEOMETRY given, __global const T_t *restrict a, __global const T_t *restrict b, __global U_t *restrict y) {
+KERNEL(mul_1_transpose)(GIVEN_GEOMETRY given, INPUT(T_t) a, INPUT(T_t) b, OUTPUT(U_t) y) {
     OPEN_GEOMETRY(g, given);
     __local U_t tile[TILE_LENGTH] ALIGNED(32);
     run(g, (Buffers){a, b, y}, y, &g->y_at, tile);
 }
 #elif BUILD_mul_1_map
 #include "frames/map_returns_repeatable.cl"
-KERNEL(mul_1_map)(GIVEN_GEOMETRY given, __global const T_t *restrict a, __global const T_t *restrict b, __global U_t *restrict y) {
+KERNEL(mul_1_map)(GIVEN_GEOMETRY given, INPUT(T_t) a, INPUT(T_t) b, OUTPUT(U_t) y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){a, b, y}, y, &g->y_at);
 }
 #elif BUILD_mul_1_general
 #include "frames/general_lanes_returns.cl"
-__kernel void mul_1_general(GIVEN_GEOMETRY given, __global const T_t *restrict a, __global const T_t *restrict b,
-    __global U_t *restrict y) {
+__kernel void mul_1_general(GIVEN_GEOMETRY given, INPUT(T_t) a, INPUT(T_t) b, OUTPUT(U_t) y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){a, b, y}, y, &g->y_at);
 }
@@ -386,9 +382,9 @@ typedef struct SLOT {
         SLOT T_U_float_2_t alpha_2, beta_2; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest;
     Form y_at, a_at, b_at;
     Reach a_reach, b_reach, y_reach;
-    ix host;
+    ix scale_is_one;
 } Geometry;
-typedef struct { __global const T_t *a; __global const T_t *b; __global U_t *y; } Buffers;
+typedef struct { __global const T_t *a, *b; __global U_t *y; } Buffers;
 
 // Gives y for `live` points from p on.
 INLINE U_v compute(const Geometry *g, Buffers data, Point p, i32 live) {
@@ -403,10 +399,8 @@ INLINE U_v compute(const Geometry *g, Buffers data, Point p, i32 live) {
         const T_U_mixed_2_v large_converted_2 = CONVERT(T_U_mixed_2_v, T_wide_v, b_value);
         const T_U_mixed_2_v y_value = ROUNDED_PRODUCT(T_U_mixed_2_v, large_converted, large_converted_2);
         const T_U_float_v y_converted = CAST(T_U_float_v, y_value);
-        T_U_float_v y_choice_2;
-        if (g->host != 0) {
-            y_choice_2 = y_converted;
-        } else {
+        T_U_float_v y_choice_2 = y_converted;
+        if (g->scale_is_one == 0) {
             const T_U_mixed_2_v y_abs = ABS(T_U_mixed_2_v, y_value);
             const truth_v y_choice_test = EVERY(!IS(T_U_mixed_3_t, f16))
                 & (MASK(y_abs < (IS(T_U_mixed_3_t, f64) ? CONVERT(T_U_mixed_2_t, T_U_float_t, REAL(T_U_float_t, 1e-290))
@@ -414,9 +408,10 @@ INLINE U_v compute(const Geometry *g, Buffers data, Point p, i32 live) {
                 == (T_U_float_t)INFINITY));
             T_U_float_v y_choice_3 = ROUNDED_PRODUCT(T_U_float_v, y_converted, (T_U_float_v)(g->scale));
             if (seldom(any_lane(y_choice_test))) {
-                const truth_v large_test = MASK(ABS(T_U_mixed_2_v, large_converted) < ABS(T_U_mixed_2_v, large_converted_2));
-                const T_U_mixed_2_v small = SELECT(T_U_mixed_2_v, large_test, large_converted, large_converted_2);
-                const T_U_mixed_2_v large = SELECT(T_U_mixed_2_v, large_test, large_converted_2, large_converted);
+                const T_U_mixed_2_v small = SELECT(T_U_mixed_2_v, MASK(ABS(T_U_mixed_2_v, large_converted) < ABS(T_U_mixed_2_v,
+                    large_converted_2)), large_converted, large_converted_2);
+                const T_U_mixed_2_v large = SELECT(T_U_mixed_2_v, MASK(ABS(T_U_mixed_2_v, large_converted) < ABS(T_U_mixed_2_v,
+                    large_converted_2)), large_converted_2, large_converted);
                 y_choice_3 = SELECT(T_U_float_v, y_choice_test, ROUNDED_PRODUCT(T_U_float_v, CAST(T_U_float_v, small) * g->scale,
                     CAST(T_U_float_v, large)), y_choice_3);
             }
@@ -431,21 +426,20 @@ INLINE U_v compute(const Geometry *g, Buffers data, Point p, i32 live) {
 #define Result U_t
 #if BUILD_mul_2_transpose
 #include "frames/transpose.cl"
-KERNEL(mul_2_transpose)(GIVEN_GEOMETRY given, __global const T_t *restrict a, __global const T_t *restrict b, __global U_t *restrict y) {
+KERNEL(mul_2_transpose)(GIVEN_GEOMETRY given, INPUT(T_t) a, INPUT(T_t) b, OUTPUT(U_t) y) {
     OPEN_GEOMETRY(g, given);
     __local U_t tile[TILE_LENGTH] ALIGNED(32);
     run(g, (Buffers){a, b, y}, y, &g->y_at, tile);
 }
 #elif BUILD_mul_2_map
 #include "frames/map_returns_repeatable.cl"
-KERNEL(mul_2_map)(GIVEN_GEOMETRY given, __global const T_t *restrict a, __global const T_t *restrict b, __global U_t *restrict y) {
+KERNEL(mul_2_map)(GIVEN_GEOMETRY given, INPUT(T_t) a, INPUT(T_t) b, OUTPUT(U_t) y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){a, b, y}, y, &g->y_at);
 }
 #elif BUILD_mul_2_general
 #include "frames/general_lanes_returns.cl"
-__kernel void mul_2_general(GIVEN_GEOMETRY given, __global const T_t *restrict a, __global const T_t *restrict b,
-    __global U_t *restrict y) {
+__kernel void mul_2_general(GIVEN_GEOMETRY given, INPUT(T_t) a, INPUT(T_t) b, OUTPUT(U_t) y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){a, b, y}, y, &g->y_at);
 }

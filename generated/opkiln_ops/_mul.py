@@ -169,11 +169,11 @@ class MulOp(Op):
 OP = MulOp
 
 DIGESTS = {
-    "_mul.cl": "20a135ad15bd33e66ffc681585f66c6c9ec9bf9c83a23e18fe945061d554c0a8",
+    "_mul.cl": "f2405648337f4e5d216413ac12e0fca21fbe0182c63b8c1769219b6a16073d24",
     "frames/transpose.cl": "eb4d48e90d95965cba571b5e7c1cc33e3a87abc150f314fdb1ef6068a2fcea4c",
     "frames/map_returns_repeatable.cl": "b1a2539c225cf65d8c1d641dea74a9bb67c8ce5eec25c997f19942a8a84d624f",
     "frames/general_lanes_returns.cl": "3b88a6afd2916cddf74583eaeead370bcd7db8e2b82b3f31db082a5dbdddf820",
-    "prelude.cl": "355ad23f0265e033a78fa814df6669fd27822624ec60958684b2c328a8dd01e5",
+    "prelude.cl": "6b46e236578598e18060f8bad9668ccd1d94975cd77a7c70c28f0cbf3445ef31",
     "specs/elementwise.op": "3cd78afa6fd17d9f89f022db7ebfdc9f8787a483b3f1f9d5f3c7fe02d10366ae",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
     "specs/products.op": "4134692b104d8893bdec429c3cee13b488cc3e512a99cc926f325cf62540b511",

@@ -46,8 +46,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
 }
 
 #include "frames/map_coarsened_runs_repeatable.cl"
-KERNEL(nms_1_map)(GIVEN_GEOMETRY given, __global const T_t *restrict scores, __global T_wide_t *restrict top_k_keys,
-    __global i32 *restrict top_k_places) {
+KERNEL(nms_1_map)(GIVEN_GEOMETRY given, INPUT(T_t) scores, OUTPUT(T_wide_t) top_k_keys, OUTPUT(i32) top_k_places) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){scores, top_k_keys, top_k_places});
 }
@@ -68,15 +67,13 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
 
 #if BUILD_nms_1_map_masked
 #include "frames/map_coarsened_repeatable.cl"
-KERNEL(nms_1_map_masked)(GIVEN_GEOMETRY given, __global const T_t *restrict scores, __global T_wide_t *restrict top_k_keys,
-    __global i32 *restrict top_k_places) {
+KERNEL(nms_1_map_masked)(GIVEN_GEOMETRY given, INPUT(T_t) scores, OUTPUT(T_wide_t) top_k_keys, OUTPUT(i32) top_k_places) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){scores, top_k_keys, top_k_places});
 }
 #elif BUILD_nms_1_general
 #include "frames/general_lanes_coarsened.cl"
-__kernel void nms_1_general(GIVEN_GEOMETRY given, __global const T_t *restrict scores, __global T_wide_t *restrict top_k_keys,
-    __global i32 *restrict top_k_places) {
+__kernel void nms_1_general(GIVEN_GEOMETRY given, INPUT(T_t) scores, OUTPUT(T_wide_t) top_k_keys, OUTPUT(i32) top_k_places) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){scores, top_k_keys, top_k_places});
 }
@@ -91,7 +88,7 @@ typedef struct SLOT {
     Form top_k_keys_at, n_at, top_k_keys_at_2, top_k_places_at, top_k_places_at_2;
     Reach top_k_keys_reach, top_k_places_reach;
     Divisor by_merged;
-    ix host, host_2, merged, my_run_2, bits_minus_one, N, top_k_keys_per_step, host_3, top_k_places_per_step;
+    ix bits, merged_is_zero, merged, my_run_2, bits_minus_one, N, top_k_keys_per_step, top_k_places_in_bounds, top_k_places_per_step;
 } Geometry;
 typedef struct { __global T_wide_t *top_k_keys; __global i32 *top_k_places; } Buffers;
 
@@ -100,7 +97,7 @@ typedef struct { __global T_wide_t *top_k_keys; __global i32 *top_k_places; } Bu
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layers, ix vectors) {
     const ix n = form_at(&g->n_at, p);
     const ix left_quotient = quotient(n, g->by_merged);
-    const i32 before = (i32)(g->host_2 != 0 ? 0 : n - left_quotient * g->merged);
+    const i32 before = (i32)(g->merged_is_zero != 0 ? 0 : n - left_quotient * g->merged);
     const i32 left = (i32)(left_quotient * 2 * g->my_run_2);
     const i32 right = add_i32(left, g->my_run);
     const i32 rights = min_i32(max_i32(sub_i32(g->held, right), 0), g->my_run);
@@ -108,54 +105,51 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
     const i32 taken_min = min_i32(before, lefts);
     const i32 q_sum = add_i32(right, before);
     i32 found = max_i32(sub_i32(before, rights), 0);
-    for (ix e = 0; e < g->host; e++) {
+    for (ix e = 0; e < g->bits; e++) {
         const i32 more = add_i32(found, shl_i32(1, (i32)(g->bits_minus_one - e)));
-        const ix top_k_keys_converted = (ix)sub_i32(add_i32(left, more), 1);
-        const truth last_test = 0 <= top_k_keys_converted && top_k_keys_converted < g->N;
-        const T_wide_t top_k_keys_read = g->host_3 != 0 && last_test ? data.top_k_keys[form_at(&g->top_k_keys_at_2, p)
-            + top_k_keys_converted * g->top_k_keys_per_step] : (T_wide_t)0.0f;
-        const T_wide_t last = last_test ? top_k_keys_read : (T_wide_t)0.0f;
-        const ix top_k_keys_converted_2 = (ix)sub_i32(q_sum, more);
-        const truth rival_test = 0 <= top_k_keys_converted_2 && top_k_keys_converted_2 < g->N;
-        const T_wide_t top_k_keys_read_2 = g->host_3 != 0 && rival_test ? data.top_k_keys[form_at(&g->top_k_keys_at_2, p)
-            + top_k_keys_converted_2 * g->top_k_keys_per_step] : (T_wide_t)0.0f;
-        const T_wide_t rival = rival_test ? top_k_keys_read_2 : (T_wide_t)0.0f;
+        const ix top_k_keys_index = (ix)sub_i32(add_i32(left, more), 1);
+        const truth top_k_keys_index_inside = 0 <= top_k_keys_index && top_k_keys_index < g->N;
+        const T_wide_t top_k_keys_read = g->top_k_places_in_bounds != 0 && top_k_keys_index_inside
+            ? data.top_k_keys[form_at(&g->top_k_keys_at_2, p) + top_k_keys_index * g->top_k_keys_per_step] : (T_wide_t)0.0f;
+        const T_wide_t last = top_k_keys_index_inside ? top_k_keys_read : (T_wide_t)0.0f;
+        const truth top_k_keys_index_inside_2 = 0 <= (ix)sub_i32(q_sum, more) && (ix)sub_i32(q_sum, more) < g->N;
+        const T_wide_t top_k_keys_read_2 = g->top_k_places_in_bounds != 0 && top_k_keys_index_inside_2
+            ? data.top_k_keys[form_at(&g->top_k_keys_at_2, p) + (ix)sub_i32(q_sum, more) * g->top_k_keys_per_step] : (T_wide_t)0.0f;
+        const T_wide_t rival = top_k_keys_index_inside_2 ? top_k_keys_read_2 : (T_wide_t)0.0f;
         found = more <= taken_min && !(last < rival || (ISNAN(T_wide_t, rival) && !ISNAN(T_wide_t, last))) ? more : found;
     }
     const i32 p2 = add_i32(left, found);
-    const ix top_k_keys_converted = (ix)p2;
-    const truth overtakes_test = 0 <= top_k_keys_converted && top_k_keys_converted < g->N;
-    const T_wide_t top_k_keys_read = g->host_3 != 0 && overtakes_test ? data.top_k_keys[form_at(&g->top_k_keys_at_2, p)
-        + top_k_keys_converted * g->top_k_keys_per_step] : (T_wide_t)0.0f;
-    const T_wide_t overtakes_choice = overtakes_test ? top_k_keys_read : (T_wide_t)0.0f;
+    const truth top_k_keys_index_inside = 0 <= (ix)p2 && (ix)p2 < g->N;
+    const T_wide_t top_k_keys_read = g->top_k_places_in_bounds != 0 && top_k_keys_index_inside
+        ? data.top_k_keys[form_at(&g->top_k_keys_at_2, p) + (ix)p2 * g->top_k_keys_per_step] : (T_wide_t)0.0f;
+    const T_wide_t overtakes_choice = top_k_keys_index_inside ? top_k_keys_read : (T_wide_t)0.0f;
     const i32 q = sub_i32(q_sum, found);
-    const ix top_k_keys_converted_2 = (ix)q;
-    const truth overtakes_test_2 = 0 <= top_k_keys_converted_2 && top_k_keys_converted_2 < g->N;
-    const T_wide_t top_k_keys_read_2 = g->host_3 != 0 && overtakes_test_2 ? data.top_k_keys[form_at(&g->top_k_keys_at_2, p)
-        + top_k_keys_converted_2 * g->top_k_keys_per_step] : (T_wide_t)0.0f;
-    const T_wide_t overtakes_choice_2 = overtakes_test_2 ? top_k_keys_read_2 : (T_wide_t)0.0f;
+    const truth top_k_keys_index_inside_2 = 0 <= (ix)q && (ix)q < g->N;
+    const T_wide_t top_k_keys_read_2 = g->top_k_places_in_bounds != 0 && top_k_keys_index_inside_2
+        ? data.top_k_keys[form_at(&g->top_k_keys_at_2, p) + (ix)q * g->top_k_keys_per_step] : (T_wide_t)0.0f;
+    const T_wide_t overtakes_choice_2 = top_k_keys_index_inside_2 ? top_k_keys_read_2 : (T_wide_t)0.0f;
     const truth overtakes = overtakes_choice < overtakes_choice_2 || (ISNAN(T_wide_t, overtakes_choice_2) && !ISNAN(T_wide_t,
         overtakes_choice));
     const i32 source = found == lefts || (sub_i32(before, found) < rights && overtakes) ? q : p2;
-    const ix top_k_places_converted = (ix)source;
-    const truth top_k_places_test = 0 <= top_k_places_converted && top_k_places_converted < g->N;
-    const truth top_k_places_test_2 = g->host_3 != 0 && top_k_places_test;
-    const T_wide_t top_k_keys_read_3 = top_k_places_test_2 ? data.top_k_keys[form_at(&g->top_k_keys_at_2, p) + top_k_places_converted
+    const truth top_k_keys_index_inside_3 = 0 <= (ix)source && (ix)source < g->N;
+    const truth top_k_keys_inside = g->top_k_places_in_bounds != 0 && top_k_keys_index_inside_3;
+    const T_wide_t top_k_keys_read_3 = top_k_keys_inside ? data.top_k_keys[form_at(&g->top_k_keys_at_2, p) + (ix)source
         * g->top_k_keys_per_step] : (T_wide_t)0.0f;
     UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
         for (ix vector = 0; vector < vectors; vector++) {
             const Point here = moved(p, vector * VEC, 0, layer);
-            const i32_v top_k_places_read = READ_WHEN(i32, data.top_k_places, across(&g->top_k_places_at_2, here, top_k_places_converted
-                * g->top_k_places_per_step), live, g->top_k_places_reach, top_k_places_test_2);
-            WRITE(T_wide_t, data.top_k_keys, across(&g->top_k_keys_at, here, 0), live, (T_wide_v)(top_k_places_test ? top_k_keys_read_3
-                : (T_wide_t)0.0f));
-            WRITE(i32, data.top_k_places, across(&g->top_k_places_at, here, 0), live, top_k_places_test ? top_k_places_read : (i32_v)0);
+            const i32_v top_k_places_read = READ_WHEN(i32, data.top_k_places, across(&g->top_k_places_at_2, here,
+                (ix)source * g->top_k_places_per_step), live, g->top_k_places_reach, top_k_keys_inside);
+            WRITE(T_wide_t, data.top_k_keys, across(&g->top_k_keys_at, here, 0), live, (T_wide_v)(top_k_keys_index_inside_3
+                ? top_k_keys_read_3 : (T_wide_t)0.0f));
+            WRITE(i32, data.top_k_places, across(&g->top_k_places_at, here, 0), live, top_k_keys_index_inside_3 ? top_k_places_read
+                : (i32_v)0);
         }
     }
 }
 
 #include "frames/map_coarsened_runs.cl"
-KERNEL(nms_2_stencil)(GIVEN_GEOMETRY given, __global T_wide_t *restrict top_k_keys, __global i32 *restrict top_k_places) {
+KERNEL(nms_2_stencil)(GIVEN_GEOMETRY given, OUTPUT(T_wide_t) top_k_keys, OUTPUT(i32) top_k_places) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){top_k_keys, top_k_places});
 }
@@ -166,7 +160,7 @@ KERNEL(nms_2_stencil)(GIVEN_GEOMETRY given, __global T_wide_t *restrict top_k_ke
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layers) {
     const ix_v n = at_lanes(&g->n_at, p);
     const ix_v left_quotient = quotient_lanes(n, g->by_merged);
-    const i32_v before = CAST(i32_v, g->host_2 != 0 ? (ix_v)0 : n - left_quotient * g->merged);
+    const i32_v before = CAST(i32_v, g->merged_is_zero != 0 ? (ix_v)0 : n - left_quotient * g->merged);
     const i32_v left = CAST(i32_v, left_quotient * 2 * g->my_run_2);
     const i32_v right = add_i32_v(left, (i32_v)(g->my_run));
     const i32_v rights = min_i32_v(max_i32_v(sub_i32_v((i32_v)(g->held), right), (i32_v)0), (i32_v)(g->my_run));
@@ -174,63 +168,61 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
     const i32_v taken_min = min_i32_v(before, lefts);
     const i32_v q_sum = add_i32_v(right, before);
     i32_v found = max_i32_v(sub_i32_v(before, rights), (i32_v)0);
-    for (ix e = 0; e < g->host; e++) {
+    for (ix e = 0; e < g->bits; e++) {
         const i32_v more = add_i32_v(found, (i32_v)(shl_i32(1, (i32)(g->bits_minus_one - e))));
-        const ix_v top_k_keys_converted = CAST(ix_v, sub_i32_v(add_i32_v(left, more), (i32_v)1));
-        const truth_v last_test = MASK(0 <= top_k_keys_converted) & MASK(top_k_keys_converted < g->N);
+        const ix_v top_k_keys_index = CAST(ix_v, sub_i32_v(add_i32_v(left, more), (i32_v)1));
+        const truth_v top_k_keys_index_inside = MASK(0 <= top_k_keys_index) & MASK(top_k_keys_index < g->N);
         T_wide_v last = (T_wide_v)0.0f;
-        if (any_lane(last_test)) {
-            const T_wide_v top_k_keys_read = GATHER(T_wide_t, data.top_k_keys, at_lanes(&g->top_k_keys_at_2, p) + top_k_keys_converted
-                * g->top_k_keys_per_step, EVERY(g->host_3 != 0) & last_test & live_lanes(live));
-            last = SELECT(T_wide_v, last_test, top_k_keys_read, last);
+        if (any_lane(top_k_keys_index_inside)) {
+            const T_wide_v top_k_keys_read = GATHER(T_wide_t, data.top_k_keys, at_lanes(&g->top_k_keys_at_2, p) + top_k_keys_index
+                * g->top_k_keys_per_step, EVERY(g->top_k_places_in_bounds != 0) & top_k_keys_index_inside & live_lanes(live));
+            last = SELECT(T_wide_v, top_k_keys_index_inside, top_k_keys_read, last);
         }
-        const ix_v top_k_keys_converted_2 = CAST(ix_v, sub_i32_v(q_sum, more));
-        const truth_v rival_test = MASK(0 <= top_k_keys_converted_2) & MASK(top_k_keys_converted_2 < g->N);
+        const truth_v top_k_keys_index_inside_2 = MASK(0 <= CAST(ix_v, sub_i32_v(q_sum, more))) & MASK(CAST(ix_v, sub_i32_v(q_sum, more))
+            < g->N);
         T_wide_v rival = (T_wide_v)0.0f;
-        if (any_lane(rival_test)) {
-            const T_wide_v top_k_keys_read = GATHER(T_wide_t, data.top_k_keys, at_lanes(&g->top_k_keys_at_2, p) + top_k_keys_converted_2
-                * g->top_k_keys_per_step, EVERY(g->host_3 != 0) & rival_test & live_lanes(live));
-            rival = SELECT(T_wide_v, rival_test, top_k_keys_read, rival);
+        if (any_lane(top_k_keys_index_inside_2)) {
+            const T_wide_v top_k_keys_read = GATHER(T_wide_t, data.top_k_keys, at_lanes(&g->top_k_keys_at_2, p) + CAST(ix_v,
+                sub_i32_v(q_sum, more)) * g->top_k_keys_per_step, EVERY(g->top_k_places_in_bounds != 0) & top_k_keys_index_inside_2
+                & live_lanes(live));
+            rival = SELECT(T_wide_v, top_k_keys_index_inside_2, top_k_keys_read, rival);
         }
         found = (more <= taken_min) & !(MASK(last < rival) | (ISNAN(T_wide_v, rival) & !ISNAN(T_wide_v, last))) ? more : found;
     }
     const i32_v p2 = add_i32_v(left, found);
-    const ix_v top_k_keys_converted = CAST(ix_v, p2);
-    const truth_v overtakes_test = MASK(0 <= top_k_keys_converted) & MASK(top_k_keys_converted < g->N);
+    const truth_v top_k_keys_index_inside = MASK(0 <= CAST(ix_v, p2)) & MASK(CAST(ix_v, p2) < g->N);
     T_wide_v overtakes_choice = (T_wide_v)0.0f;
-    if (any_lane(overtakes_test)) {
-        const T_wide_v top_k_keys_read = GATHER(T_wide_t, data.top_k_keys, at_lanes(&g->top_k_keys_at_2, p) + top_k_keys_converted
-            * g->top_k_keys_per_step, EVERY(g->host_3 != 0) & overtakes_test & live_lanes(live));
-        overtakes_choice = SELECT(T_wide_v, overtakes_test, top_k_keys_read, overtakes_choice);
+    if (any_lane(top_k_keys_index_inside)) {
+        const T_wide_v top_k_keys_read = GATHER(T_wide_t, data.top_k_keys, at_lanes(&g->top_k_keys_at_2, p) + CAST(ix_v, p2)
+            * g->top_k_keys_per_step, EVERY(g->top_k_places_in_bounds != 0) & top_k_keys_index_inside & live_lanes(live));
+        overtakes_choice = SELECT(T_wide_v, top_k_keys_index_inside, top_k_keys_read, overtakes_choice);
     }
     const i32_v q = sub_i32_v(q_sum, found);
-    const ix_v top_k_keys_converted_2 = CAST(ix_v, q);
-    const truth_v overtakes_test_2 = MASK(0 <= top_k_keys_converted_2) & MASK(top_k_keys_converted_2 < g->N);
+    const truth_v top_k_keys_index_inside_2 = MASK(0 <= CAST(ix_v, q)) & MASK(CAST(ix_v, q) < g->N);
     T_wide_v overtakes_choice_2 = (T_wide_v)0.0f;
-    if (any_lane(overtakes_test_2)) {
-        const T_wide_v top_k_keys_read = GATHER(T_wide_t, data.top_k_keys, at_lanes(&g->top_k_keys_at_2, p) + top_k_keys_converted_2
-            * g->top_k_keys_per_step, EVERY(g->host_3 != 0) & overtakes_test_2 & live_lanes(live));
-        overtakes_choice_2 = SELECT(T_wide_v, overtakes_test_2, top_k_keys_read, overtakes_choice_2);
+    if (any_lane(top_k_keys_index_inside_2)) {
+        const T_wide_v top_k_keys_read = GATHER(T_wide_t, data.top_k_keys, at_lanes(&g->top_k_keys_at_2, p) + CAST(ix_v, q)
+            * g->top_k_keys_per_step, EVERY(g->top_k_places_in_bounds != 0) & top_k_keys_index_inside_2 & live_lanes(live));
+        overtakes_choice_2 = SELECT(T_wide_v, top_k_keys_index_inside_2, top_k_keys_read, overtakes_choice_2);
     }
     const truth_v overtakes = MASK(overtakes_choice < overtakes_choice_2) | (ISNAN(T_wide_v, overtakes_choice_2) & !ISNAN(T_wide_v,
         overtakes_choice));
     const i32_v source = (found == lefts) | ((sub_i32_v(before, found) < rights) & overtakes) ? q : p2;
-    const ix_v top_k_places_converted = CAST(ix_v, source);
-    const truth_v top_k_places_test = MASK(0 <= top_k_places_converted) & MASK(top_k_places_converted < g->N);
-    const truth_v top_k_places_test_2 = EVERY(g->host_3 != 0) & top_k_places_test;
+    const truth_v top_k_keys_index_inside_3 = MASK(0 <= CAST(ix_v, source)) & MASK(CAST(ix_v, source) < g->N);
+    const truth_v top_k_keys_inside = EVERY(g->top_k_places_in_bounds != 0) & top_k_keys_index_inside_3;
     T_wide_v top_k_keys_choice = (T_wide_v)0.0f;
-    if (any_lane(top_k_places_test)) {
-        const T_wide_v top_k_keys_read = GATHER(T_wide_t, data.top_k_keys, at_lanes(&g->top_k_keys_at_2, p) + top_k_places_converted
-            * g->top_k_keys_per_step, top_k_places_test_2 & live_lanes(live));
-        top_k_keys_choice = SELECT(T_wide_v, top_k_places_test, top_k_keys_read, top_k_keys_choice);
+    if (any_lane(top_k_keys_index_inside_3)) {
+        const T_wide_v top_k_keys_read = GATHER(T_wide_t, data.top_k_keys, at_lanes(&g->top_k_keys_at_2, p) + CAST(ix_v, source)
+            * g->top_k_keys_per_step, top_k_keys_inside & live_lanes(live));
+        top_k_keys_choice = SELECT(T_wide_v, top_k_keys_index_inside_3, top_k_keys_read, top_k_keys_choice);
     }
     UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
         const Point here = moved(p, 0, 0, layer);
         i32_v top_k_places_choice = 0;
-        if (any_lane(top_k_places_test)) {
-            const i32_v top_k_places_read = GATHER(i32, data.top_k_places, at_lanes(&g->top_k_places_at_2, here) + top_k_places_converted
-                * g->top_k_places_per_step, top_k_places_test_2 & live_lanes(live));
-            top_k_places_choice = top_k_places_test ? top_k_places_read : top_k_places_choice;
+        if (any_lane(top_k_keys_index_inside_3)) {
+            const i32_v top_k_places_read = GATHER(i32, data.top_k_places, at_lanes(&g->top_k_places_at_2, here) + CAST(ix_v, source)
+                * g->top_k_places_per_step, top_k_keys_inside & live_lanes(live));
+            top_k_places_choice = top_k_keys_index_inside_3 ? top_k_places_read : top_k_places_choice;
         }
         WRITE(T_wide_t, data.top_k_keys, across(&g->top_k_keys_at, here, 0), live, top_k_keys_choice);
         WRITE(i32, data.top_k_places, across(&g->top_k_places_at, here, 0), live, top_k_places_choice);
@@ -239,13 +231,13 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
 
 #if BUILD_nms_2_stencil_masked
 #include "frames/map_coarsened.cl"
-KERNEL(nms_2_stencil_masked)(GIVEN_GEOMETRY given, __global T_wide_t *restrict top_k_keys, __global i32 *restrict top_k_places) {
+KERNEL(nms_2_stencil_masked)(GIVEN_GEOMETRY given, OUTPUT(T_wide_t) top_k_keys, OUTPUT(i32) top_k_places) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){top_k_keys, top_k_places});
 }
 #elif BUILD_nms_2_general
 #include "frames/general_lanes_coarsened.cl"
-__kernel void nms_2_general(GIVEN_GEOMETRY given, __global T_wide_t *restrict top_k_keys, __global i32 *restrict top_k_places) {
+__kernel void nms_2_general(GIVEN_GEOMETRY given, OUTPUT(T_wide_t) top_k_keys, OUTPUT(i32) top_k_places) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){top_k_keys, top_k_places});
 }
@@ -260,22 +252,21 @@ typedef struct SLOT {
     Form top_k_values_at, top_k_keys_at;
     Box interior, box;
     Reach top_k_keys_reach, top_k_values_reach;
-    ix host, host_2;
+    ix top_k_keys_in_bounds, fault_in_bounds;
 } Geometry;
 typedef struct { __global const T_wide_t *top_k_keys; __global T_wide_t *top_k_values; __global u32 *status; u32 token; } Buffers;
 
 // Gives top_k_values for `live` points from p on.
 INLINE T_wide_v compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior) {
     const T_wide_v top_k_keys_read = READ_IF(T_wide_t, data.top_k_keys, across(&g->top_k_keys_at, p, 0), live, g->top_k_keys_reach,
-        EVERY(g->host != 0) & (EVERY(interior) | lanes_in_box(&g->box, p)) & EVERY(g->host_2 != 0));
-    report(data.status, data.token, interior ? 0 : g->host_2 != 0 ? 0 : 1);
+        EVERY(g->top_k_keys_in_bounds != 0) & (EVERY(interior) | lanes_in_box(&g->box, p)) & EVERY(g->fault_in_bounds != 0));
+    report(data.status, data.token, interior ? 0 : g->fault_in_bounds != 0 ? 0 : 1);
     return top_k_keys_read;
 }
 
 #define Result T_wide_t
 #include "frames/map_returns_interior_repeatable.cl"
-KERNEL(nms_3_map)(GIVEN_GEOMETRY given, __global const T_wide_t *restrict top_k_keys, __global T_wide_t *restrict top_k_values,
-    __global u32 *restrict status, u32 token) {
+KERNEL(nms_3_map)(GIVEN_GEOMETRY given, INPUT(T_wide_t) top_k_keys, OUTPUT(T_wide_t) top_k_values, OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){top_k_keys, top_k_values, status, token}, top_k_values, &g->top_k_values_at);
 }
@@ -287,22 +278,22 @@ typedef struct SLOT {
     Nest nest;
     Form top_k_values_at, n_at, top_k_keys_at;
     Reach top_k_keys_reach, top_k_values_reach;
-    ix host, N, host_2;
+    ix top_k_keys_in_bounds, N, fault_in_bounds;
 } Geometry;
 typedef struct { __global const T_wide_t *top_k_keys; __global T_wide_t *top_k_values; __global u32 *status; u32 token; } Buffers;
 
 // Writes top_k_values at the point p.
 INLINE void compute(const Geometry *g, Buffers data, Point p) {
     const ix n = form_at(&g->n_at, p);
-    const T_wide_t top_k_keys_read = g->host != 0 && n < g->N && g->host_2 != 0 ? data.top_k_keys[form_at(&g->top_k_keys_at, p)]
-        : (T_wide_t)0.0f;
-    report(data.status, data.token, g->host_2 != 0 ? 0 : 1);
+    const T_wide_t top_k_keys_read = g->top_k_keys_in_bounds != 0 && n < g->N && g->fault_in_bounds != 0
+        ? data.top_k_keys[form_at(&g->top_k_keys_at, p)] : (T_wide_t)0.0f;
+    report(data.status, data.token, g->fault_in_bounds != 0 ? 0 : 1);
     data.top_k_values[form_at(&g->top_k_values_at, p)] = top_k_keys_read;
 }
 
 #include "frames/general.cl"
-__kernel void nms_3_general(GIVEN_GEOMETRY given, __global const T_wide_t *restrict top_k_keys, __global T_wide_t *restrict top_k_values,
-    __global u32 *restrict status, u32 token) {
+__kernel void nms_3_general(GIVEN_GEOMETRY given, INPUT(T_wide_t) top_k_keys, OUTPUT(T_wide_t) top_k_values, OUTPUT(u32) status,
+    u32 token) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){top_k_keys, top_k_values, status, token});
 }
@@ -315,62 +306,47 @@ typedef struct SLOT {
     Form corners_at, d_at, n_at, top_k_places_at, boxes_at, boxes_at_2;
     Box interior, box;
     Reach top_k_places_reach, boxes_reach, corners_reach;
-    ix K, host, host_2, N, boxes_per_step, boxes_per_step_2;
+    ix K, top_k_places_in_bounds, fault_in_bounds, N, boxes_per_step, boxes_per_step_2;
 } Geometry;
-typedef struct {
-    __global const i32 *top_k_places;
-    __global const T_t *boxes;
-    __global T_wide_t *corners;
-    __global u32 *status;
-    u32 token;
-} Buffers;
+typedef struct { __global const i32 *top_k_places; __global const T_t *boxes; __global T_wide_t *corners; __global u32 *status; u32 token;
+    } Buffers;
 
 // Writes corners for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix layers) {
     const ix_v d = at_lanes(&g->d_at, p);
     const ix_v n = at_lanes(&g->n_at, p);
-    const truth_v fault_test = MASK(n < g->K);
-    const ix_v boxes_remainder = MOD(ix_v, d, (ix_v)2);
+    const ix_v boxes_index = MOD(ix_v, d, (ix_v)2);
     UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
         const Point here = moved(p, 0, 0, layer);
         const i32_v top_k_places_read = READ_IF(i32, data.top_k_places, across(&g->top_k_places_at, here, 0), live, g->top_k_places_reach,
-            EVERY(g->host != 0) & (EVERY(interior) | lanes_in_box(&g->box, here)) & EVERY(g->host_2 != 0));
-        const i32_v box = CAST(i32_v, SELECT(i64_v, fault_test, CAST(i64_v, top_k_places_read), (i64_v)(-1L)));
-        const ix_v boxes_converted = CAST(ix_v, box);
-        const truth_v fault_test_2 = MASK(0 <= boxes_converted);
-        const truth_v fault_test_3 = fault_test_2 & MASK(boxes_converted < g->N);
+            EVERY(g->top_k_places_in_bounds != 0) & (EVERY(interior) | lanes_in_box(&g->box, here)) & EVERY(g->fault_in_bounds != 0));
+        const i32_v box = CAST(i32_v, SELECT(i64_v, MASK(n < g->K), CAST(i64_v, top_k_places_read), (i64_v)(-1L)));
+        const truth_v boxes_index_inside = MASK(0 <= CAST(ix_v, box)) & MASK(CAST(ix_v, box) < g->N);
         T_wide_v p2 = (T_wide_v)0.0f;
-        if (any_lane(fault_test_3)) {
-            const T_wide_v boxes_value = WIDEN(T_v, GATHER(T_t, data.boxes, at_lanes(&g->boxes_at, here) + boxes_converted
-                * g->boxes_per_step + boxes_remainder * g->boxes_per_step_2, fault_test_3 & (MASK(0 <= boxes_remainder)
-                & MASK(boxes_remainder < 4)) & live_lanes(live)));
-            p2 = SELECT(T_wide_v, fault_test_3, boxes_value, p2);
+        if (any_lane(boxes_index_inside)) {
+            const T_wide_v boxes_value = WIDEN(T_v, GATHER(T_t, data.boxes, at_lanes(&g->boxes_at, here) + CAST(ix_v, box)
+                * g->boxes_per_step + boxes_index * g->boxes_per_step_2, boxes_index_inside & (MASK(0 <= boxes_index)
+                & MASK(boxes_index < 4)) & live_lanes(live)));
+            p2 = SELECT(T_wide_v, boxes_index_inside, boxes_value, p2);
         }
         T_wide_v q = (T_wide_v)0.0f;
-        if (any_lane(fault_test_3)) {
-            const ix_v boxes_sum = boxes_remainder + 2;
-            const T_wide_v boxes_value = WIDEN(T_v, GATHER(T_t, data.boxes, at_lanes(&g->boxes_at_2, here) + boxes_converted
-                * g->boxes_per_step + boxes_remainder * g->boxes_per_step_2, fault_test_3 & (MASK(0 <= boxes_sum) & MASK(boxes_sum < 4))
-                & live_lanes(live)));
-            q = SELECT(T_wide_v, fault_test_3, boxes_value, q);
+        if (any_lane(boxes_index_inside)) {
+            const ix_v boxes_place = boxes_index + 2;
+            const T_wide_v boxes_value = WIDEN(T_v, GATHER(T_t, data.boxes, at_lanes(&g->boxes_at_2, here) + CAST(ix_v, box)
+                * g->boxes_per_step + boxes_index * g->boxes_per_step_2, boxes_index_inside & (MASK(0 <= boxes_place)
+                & MASK(boxes_place < 4)) & live_lanes(live)));
+            q = SELECT(T_wide_v, boxes_index_inside, boxes_value, q);
         }
-        i32_v fault_choice;
-        if (interior) {
-            fault_choice = (i32_v)0;
-        } else {
-            const i32_v fault_choice_2 = fault_test ? (i32_v)(g->host_2 != 0 ? 0 : 1) : (i32_v)0;
-            fault_choice = max_i32_v(max_i32_v(fault_choice_2, fault_test_2 ? fault_choice_2 : (i32_v)0), fault_test_3 ? fault_choice_2
-                : (i32_v)0);
-        }
-        report_lanes(data.status, data.token, fault_choice, live);
+        report_lanes(data.status, data.token, interior ? (i32_v)0 : MASK(n < g->K) ? (i32_v)(g->fault_in_bounds != 0 ? 0 : 1) : (i32_v)0,
+            live);
         WRITE(T_wide_t, data.corners, across(&g->corners_at, here, 0), live, SELECT(T_wide_v, MASK(d < 2), MIN(T_wide_v, p2, q),
             MAX(T_wide_v, p2, q)));
     }
 }
 
 #include "frames/map_coarsened_interior_repeatable.cl"
-KERNEL(nms_4_map_masked)(GIVEN_GEOMETRY given, __global const i32 *restrict top_k_places, __global const T_t *restrict boxes,
-    __global T_wide_t *restrict corners, __global u32 *restrict status, u32 token) {
+KERNEL(nms_4_map_masked)(GIVEN_GEOMETRY given, INPUT(i32) top_k_places, INPUT(T_t) boxes, OUTPUT(T_wide_t) corners, OUTPUT(u32) status,
+    u32 token) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){top_k_places, boxes, corners, status, token});
 }
@@ -382,52 +358,39 @@ typedef struct SLOT {
     Nest nest;
     Form corners_at, d_at, n_at, top_k_places_at, boxes_at, boxes_at_2;
     Reach top_k_places_reach, boxes_reach, corners_reach;
-    ix K, host, N, host_2, boxes_per_step, boxes_per_step_2;
+    ix K, top_k_places_in_bounds, N, fault_in_bounds, boxes_per_step, boxes_per_step_2;
 } Geometry;
-typedef struct {
-    __global const i32 *top_k_places;
-    __global const T_t *boxes;
-    __global T_wide_t *corners;
-    __global u32 *status;
-    u32 token;
-} Buffers;
+typedef struct { __global const i32 *top_k_places; __global const T_t *boxes; __global T_wide_t *corners; __global u32 *status; u32 token;
+    } Buffers;
 
 // Writes corners at the point p.
 INLINE void compute(const Geometry *g, Buffers data, Point p) {
     const ix d = form_at(&g->d_at, p);
     const ix n = form_at(&g->n_at, p);
-    const truth fault_test = n < g->K;
-    i64 box_choice;
-    if (fault_test) {
-        const i32 top_k_places_read = g->host != 0 && n < g->N && g->host_2 != 0 ? data.top_k_places[form_at(&g->top_k_places_at, p)] : 0;
+    i64 box_choice = -1L;
+    if (n < g->K) {
+        const i32 top_k_places_read = g->top_k_places_in_bounds != 0 && n < g->N && g->fault_in_bounds != 0
+            ? data.top_k_places[form_at(&g->top_k_places_at, p)] : 0;
         box_choice = (i64)top_k_places_read;
-    } else {
-        box_choice = -1L;
     }
     const i32 box = (i32)box_choice;
-    const ix boxes_converted = (ix)box;
-    const truth fault_test_2 = 0 <= boxes_converted;
-    const truth fault_test_3 = fault_test_2 && boxes_converted < g->N;
-    const ix boxes_remainder = MOD(ix, d, 2);
-    const T_wide_t p2 = fault_test_3 ? WIDEN(T_t, fault_test_3 && (0 <= boxes_remainder && boxes_remainder < 4)
-        ? data.boxes[form_at(&g->boxes_at, p) + boxes_converted * g->boxes_per_step + boxes_remainder * g->boxes_per_step_2] : (T_t)0)
-        : (T_wide_t)0.0f;
-    T_wide_t q;
-    if (fault_test_3) {
-        const ix boxes_sum = boxes_remainder + 2;
-        q = WIDEN(T_t, fault_test_3 && (0 <= boxes_sum && boxes_sum < 4) ? data.boxes[form_at(&g->boxes_at_2, p) + boxes_converted
-            * g->boxes_per_step + boxes_remainder * g->boxes_per_step_2] : (T_t)0);
-    } else {
-        q = (T_wide_t)0.0f;
+    const truth boxes_index_inside = 0 <= (ix)box && (ix)box < g->N;
+    const ix boxes_index = MOD(ix, d, 2);
+    const T_wide_t p2 = boxes_index_inside ? WIDEN(T_t, boxes_index_inside && (0 <= boxes_index && boxes_index < 4)
+        ? data.boxes[form_at(&g->boxes_at, p) + (ix)box * g->boxes_per_step + boxes_index * g->boxes_per_step_2] : (T_t)0) : (T_wide_t)0.0f;
+    T_wide_t q = (T_wide_t)0.0f;
+    if (boxes_index_inside) {
+        const ix boxes_place = boxes_index + 2;
+        q = WIDEN(T_t, boxes_index_inside && (0 <= boxes_place && boxes_place < 4) ? data.boxes[form_at(&g->boxes_at_2, p) + (ix)box
+            * g->boxes_per_step + boxes_index * g->boxes_per_step_2] : (T_t)0);
     }
-    const i32 fault_choice = fault_test ? (g->host_2 != 0 ? 0 : 1) : 0;
-    report(data.status, data.token, max_i32(max_i32(fault_choice, fault_test_2 ? fault_choice : 0), fault_test_3 ? fault_choice : 0));
+    report(data.status, data.token, n < g->K ? (g->fault_in_bounds != 0 ? 0 : 1) : 0);
     data.corners[form_at(&g->corners_at, p)] = d < 2 ? MIN(T_wide_t, p2, q) : MAX(T_wide_t, p2, q);
 }
 
 #include "frames/general.cl"
-__kernel void nms_4_general(GIVEN_GEOMETRY given, __global const i32 *restrict top_k_places, __global const T_t *restrict boxes,
-    __global T_wide_t *restrict corners, __global u32 *restrict status, u32 token) {
+__kernel void nms_4_general(GIVEN_GEOMETRY given, INPUT(i32) top_k_places, INPUT(T_t) boxes, OUTPUT(T_wide_t) corners, OUTPUT(u32) status,
+    u32 token) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){top_k_places, boxes, corners, status, token});
 }
@@ -483,20 +446,22 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live) {
             const T_wide_v gained_union_choice = SELECT(T_wide_v, MASK(my_union < (T_wide_t)1.0f),
                 (T_wide_v)(IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f),
                 (T_wide_v)(IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f));
-            const truth_v gained_union_test = MASK((T_wide_t)1.0f <= gained_union_choice);
-            const T_wide_v common_2 = ROUNDED_PRODUCT(T_wide_v, MAX(T_wide_v, SELECT(T_wide_v, gained_union_test, common_difference
-                * gained_union_choice, MULTIPLY_ADD(T_wide_v, common_min, gained_union_choice, -ROUNDED_PRODUCT(T_wide_v, common_max,
-                gained_union_choice))), (T_wide_v)0.0f), MAX(T_wide_v, SELECT(T_wide_v, gained_union_test, common_difference_2
-                * gained_union_choice, MULTIPLY_ADD(T_wide_v, common_min_2, gained_union_choice, -ROUNDED_PRODUCT(T_wide_v, common_max_2,
-                gained_union_choice))), (T_wide_v)0.0f));
-            const T_wide_v gained_union_value = ROUNDED_PRODUCT(T_wide_v, SELECT(T_wide_v, gained_union_test, gained_union_difference
-                * gained_union_choice, ROUNDED_PRODUCT(T_wide_v, corners_read, gained_union_choice) - ROUNDED_PRODUCT(T_wide_v,
-                corners_read_2, gained_union_choice)), SELECT(T_wide_v, gained_union_test, gained_union_difference_2 * gained_union_choice,
+            const T_wide_v common_2 = ROUNDED_PRODUCT(T_wide_v, MAX(T_wide_v, SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice),
+                common_difference * gained_union_choice, MULTIPLY_ADD(T_wide_v, common_min, gained_union_choice, -ROUNDED_PRODUCT(T_wide_v,
+                common_max, gained_union_choice))), (T_wide_v)0.0f),
+                MAX(T_wide_v, SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice), common_difference_2 * gained_union_choice,
+                MULTIPLY_ADD(T_wide_v, common_min_2, gained_union_choice, -ROUNDED_PRODUCT(T_wide_v, common_max_2, gained_union_choice))),
+                (T_wide_v)0.0f));
+            const T_wide_v gained_union_value = ROUNDED_PRODUCT(T_wide_v, SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice),
+                gained_union_difference * gained_union_choice, ROUNDED_PRODUCT(T_wide_v, corners_read, gained_union_choice)
+                - ROUNDED_PRODUCT(T_wide_v, corners_read_2, gained_union_choice)),
+                SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice), gained_union_difference_2 * gained_union_choice,
                 ROUNDED_PRODUCT(T_wide_v, corners_read_3, gained_union_choice) - ROUNDED_PRODUCT(T_wide_v, corners_read_4,
                 gained_union_choice)));
-            const T_wide_v gained_union_value_2 = ROUNDED_PRODUCT(T_wide_v, SELECT(T_wide_v, gained_union_test, gained_union_difference_3
-                * gained_union_choice, ROUNDED_PRODUCT(T_wide_v, corners_read_5, gained_union_choice) - ROUNDED_PRODUCT(T_wide_v,
-                corners_read_6, gained_union_choice)), SELECT(T_wide_v, gained_union_test, gained_union_difference_4 * gained_union_choice,
+            const T_wide_v gained_union_value_2 = ROUNDED_PRODUCT(T_wide_v, SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice),
+                gained_union_difference_3 * gained_union_choice, ROUNDED_PRODUCT(T_wide_v, corners_read_5, gained_union_choice)
+                - ROUNDED_PRODUCT(T_wide_v, corners_read_6, gained_union_choice)),
+                SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice), gained_union_difference_4 * gained_union_choice,
                 ROUNDED_PRODUCT(T_wide_v, corners_read_7, gained_union_choice) - ROUNDED_PRODUCT(T_wide_v, corners_read_8,
                 gained_union_choice)));
             const T_wide_v gained_union = gained_union_value + gained_union_value_2 - common_2;
@@ -509,13 +474,13 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live) {
 
 #if BUILD_nms_5_stencil
 #include "frames/map_repeatable.cl"
-KERNEL(nms_5_stencil)(GIVEN_GEOMETRY given, __global const T_wide_t *restrict corners, __global u64 *restrict rivals) {
+KERNEL(nms_5_stencil)(GIVEN_GEOMETRY given, INPUT(T_wide_t) corners, OUTPUT(u64) rivals) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){corners, rivals});
 }
 #elif BUILD_nms_5_general
 #include "frames/general_lanes.cl"
-__kernel void nms_5_general(GIVEN_GEOMETRY given, __global const T_wide_t *restrict corners, __global u64 *restrict rivals) {
+__kernel void nms_5_general(GIVEN_GEOMETRY given, INPUT(T_wide_t) corners, OUTPUT(u64) rivals) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){corners, rivals});
 }
@@ -542,13 +507,13 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live) {
 
 #if BUILD_nms_6_map
 #include "frames/map_repeatable.cl"
-KERNEL(nms_6_map)(GIVEN_GEOMETRY given, __global i32 *restrict kept, __global T_wide_t *restrict kept_corners) {
+KERNEL(nms_6_map)(GIVEN_GEOMETRY given, OUTPUT(i32) kept, OUTPUT(T_wide_t) kept_corners) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){kept, kept_corners});
 }
 #elif BUILD_nms_6_general
 #include "frames/general_lanes.cl"
-__kernel void nms_6_general(GIVEN_GEOMETRY given, __global i32 *restrict kept, __global T_wide_t *restrict kept_corners) {
+__kernel void nms_6_general(GIVEN_GEOMETRY given, OUTPUT(i32) kept, OUTPUT(T_wide_t) kept_corners) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){kept, kept_corners});
 }
@@ -563,14 +528,9 @@ typedef struct SLOT {
         corners_at_3, corners_at_4;
     Box interior, box, box_2;
     Reach top_k_values_reach, kept_corners_reach, corners_reach, open_reach;
-    ix host, kept_corners_per_s;
+    ix beaten_size, kept_corners_per_s;
 } Geometry;
-typedef struct {
-    __global const T_wide_t *top_k_values;
-    __global const T_wide_t *kept_corners;
-    __global const T_wide_t *corners;
-    __global b8 *open;
-} Buffers;
+typedef struct { __global const T_wide_t *top_k_values, *kept_corners, *corners; __global b8 *open; } Buffers;
 
 #if BUILD_nms_7_row
 // Writes open at the point p, with vectors along its long loops.
@@ -586,58 +546,58 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
         * (T_wide_t)1.0f);
     // Pass 1: beaten_max.
     RUNNING(i32) beaten_max_so_far = INT_MIN;
-    if (runs(team, 0)) {
-        EACH_VECTOR(team, g->host, skew, s, live, slot, due, count, {
-            const T_wide_v kept_corners_read = READ(T_wide_t, data.kept_corners, along_row(&g->kept_corners_at, p, s, g->kept_corners_per_s,
-                0), live, g->kept_corners_reach);
-            const T_wide_v kept_corners_read_2 = READ(T_wide_t, data.kept_corners, along_row(&g->kept_corners_at_2, p, s,
-                g->kept_corners_per_s, 0), live, g->kept_corners_reach);
-            const T_wide_v gained_union_difference_3 = kept_corners_read - kept_corners_read_2;
-            const T_wide_v kept_corners_read_3 = READ(T_wide_t, data.kept_corners, along_row(&g->kept_corners_at_3, p, s,
-                g->kept_corners_per_s, 0), live, g->kept_corners_reach);
-            const T_wide_v kept_corners_read_4 = READ(T_wide_t, data.kept_corners, along_row(&g->kept_corners_at_4, p, s,
-                g->kept_corners_per_s, 0), live, g->kept_corners_reach);
-            const T_wide_v gained_union_difference_4 = kept_corners_read_3 - kept_corners_read_4;
-            const T_wide_v common_min = MIN(T_wide_v, (T_wide_v)corners_read, kept_corners_read);
-            const T_wide_v common_max = MAX(T_wide_v, (T_wide_v)corners_read_2, kept_corners_read_2);
-            const T_wide_v common_difference = common_min - common_max;
-            const T_wide_v common_min_2 = MIN(T_wide_v, (T_wide_v)corners_read_3, kept_corners_read_3);
-            const T_wide_v common_max_2 = MAX(T_wide_v, (T_wide_v)corners_read_4, kept_corners_read_4);
-            const T_wide_v common_difference_2 = common_min_2 - common_max_2;
-            const T_wide_v common = ROUNDED_PRODUCT(T_wide_v, MAX(T_wide_v, common_difference * (T_wide_t)1.0f, (T_wide_v)0.0f),
-                MAX(T_wide_v, common_difference_2 * (T_wide_t)1.0f, (T_wide_v)0.0f));
-            const T_wide_v my_union = MULTIPLY_ADD(T_wide_v, gained_union_difference_3 * (T_wide_t)1.0f, gained_union_difference_4
-                * (T_wide_t)1.0f, (T_wide_v)union_value) - common;
-            const truth_v beaten_choice_test = EVERY(!IS(T_t, f16))
-                & (MASK(my_union < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30))) | MASK(my_union == (T_wide_t)INFINITY)
-                | ISNAN(T_wide_v, my_union));
-            T_wide_v beaten_choice = common / my_union;
-            if (seldom(any_lane(beaten_choice_test))) {
-                const T_wide_v gained_union_choice = SELECT(T_wide_v, MASK(my_union < (T_wide_t)1.0f),
-                    (T_wide_v)(IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f),
-                    (T_wide_v)(IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f));
-                const truth_v gained_union_test = MASK((T_wide_t)1.0f <= gained_union_choice);
-                const T_wide_v common_2 = ROUNDED_PRODUCT(T_wide_v, MAX(T_wide_v, SELECT(T_wide_v, gained_union_test, common_difference
-                    * gained_union_choice, MULTIPLY_ADD(T_wide_v, common_min, gained_union_choice, -ROUNDED_PRODUCT(T_wide_v, common_max,
-                    gained_union_choice))), (T_wide_v)0.0f), MAX(T_wide_v, SELECT(T_wide_v, gained_union_test, common_difference_2
-                    * gained_union_choice, MULTIPLY_ADD(T_wide_v, common_min_2, gained_union_choice, -ROUNDED_PRODUCT(T_wide_v,
-                    common_max_2, gained_union_choice))), (T_wide_v)0.0f));
-                const T_wide_v gained_union_value = ROUNDED_PRODUCT(T_wide_v, SELECT(T_wide_v, gained_union_test, gained_union_difference
-                    * gained_union_choice, ROUNDED_PRODUCT(T_wide_v, (T_wide_v)corners_read, gained_union_choice)
-                    - ROUNDED_PRODUCT(T_wide_v, (T_wide_v)corners_read_2, gained_union_choice)), SELECT(T_wide_v, gained_union_test,
-                    gained_union_difference_2 * gained_union_choice, ROUNDED_PRODUCT(T_wide_v, (T_wide_v)corners_read_3,
-                    gained_union_choice) - ROUNDED_PRODUCT(T_wide_v, (T_wide_v)corners_read_4, gained_union_choice)));
-                const T_wide_v gained_union_value_2 = MULTIPLY_ADD(T_wide_v, SELECT(T_wide_v, gained_union_test, gained_union_difference_3
-                    * gained_union_choice, ROUNDED_PRODUCT(T_wide_v, kept_corners_read, gained_union_choice) - ROUNDED_PRODUCT(T_wide_v,
-                    kept_corners_read_2, gained_union_choice)), SELECT(T_wide_v, gained_union_test, gained_union_difference_4
-                    * gained_union_choice, ROUNDED_PRODUCT(T_wide_v, kept_corners_read_3, gained_union_choice) - ROUNDED_PRODUCT(T_wide_v,
-                    kept_corners_read_4, gained_union_choice)), gained_union_value);
-                const T_wide_v gained_union = gained_union_value_2 - common_2;
-                beaten_choice = SELECT(T_wide_v, beaten_choice_test, common_2 / gained_union, beaten_choice);
-            }
-            TAKE_MAX(i32, beaten_max_so_far, (MASK(g->threshold < beaten_choice) ? (i32_v)1 : (i32_v)0), live, due);
-        });
-    }
+    if (runs(team, 0)) EACH_VECTOR(team, g->beaten_size, skew, s, live, slot, due, count, {
+        const T_wide_v kept_corners_read = READ(T_wide_t, data.kept_corners, along_row(&g->kept_corners_at, p, s, g->kept_corners_per_s, 0),
+            live, g->kept_corners_reach);
+        const T_wide_v kept_corners_read_2 = READ(T_wide_t, data.kept_corners, along_row(&g->kept_corners_at_2, p, s, g->kept_corners_per_s,
+            0), live, g->kept_corners_reach);
+        const T_wide_v gained_union_difference_3 = kept_corners_read - kept_corners_read_2;
+        const T_wide_v kept_corners_read_3 = READ(T_wide_t, data.kept_corners, along_row(&g->kept_corners_at_3, p, s, g->kept_corners_per_s,
+            0), live, g->kept_corners_reach);
+        const T_wide_v kept_corners_read_4 = READ(T_wide_t, data.kept_corners, along_row(&g->kept_corners_at_4, p, s, g->kept_corners_per_s,
+            0), live, g->kept_corners_reach);
+        const T_wide_v gained_union_difference_4 = kept_corners_read_3 - kept_corners_read_4;
+        const T_wide_v common_min = MIN(T_wide_v, (T_wide_v)corners_read, kept_corners_read);
+        const T_wide_v common_max = MAX(T_wide_v, (T_wide_v)corners_read_2, kept_corners_read_2);
+        const T_wide_v common_difference = common_min - common_max;
+        const T_wide_v common_min_2 = MIN(T_wide_v, (T_wide_v)corners_read_3, kept_corners_read_3);
+        const T_wide_v common_max_2 = MAX(T_wide_v, (T_wide_v)corners_read_4, kept_corners_read_4);
+        const T_wide_v common_difference_2 = common_min_2 - common_max_2;
+        const T_wide_v common = ROUNDED_PRODUCT(T_wide_v, MAX(T_wide_v, common_difference * (T_wide_t)1.0f, (T_wide_v)0.0f),
+            MAX(T_wide_v, common_difference_2 * (T_wide_t)1.0f, (T_wide_v)0.0f));
+        const T_wide_v my_union = MULTIPLY_ADD(T_wide_v, gained_union_difference_3 * (T_wide_t)1.0f, gained_union_difference_4
+            * (T_wide_t)1.0f, (T_wide_v)union_value) - common;
+        const truth_v beaten_choice_test = EVERY(!IS(T_t, f16))
+            & (MASK(my_union < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30))) | MASK(my_union == (T_wide_t)INFINITY)
+            | ISNAN(T_wide_v, my_union));
+        T_wide_v beaten_choice = common / my_union;
+        if (seldom(any_lane(beaten_choice_test))) {
+            const T_wide_v gained_union_choice = SELECT(T_wide_v, MASK(my_union < (T_wide_t)1.0f),
+                (T_wide_v)(IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f),
+                (T_wide_v)(IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f));
+            const T_wide_v common_2 = ROUNDED_PRODUCT(T_wide_v, MAX(T_wide_v, SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice),
+                common_difference * gained_union_choice, MULTIPLY_ADD(T_wide_v, common_min, gained_union_choice, -ROUNDED_PRODUCT(T_wide_v,
+                common_max, gained_union_choice))), (T_wide_v)0.0f),
+                MAX(T_wide_v, SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice), common_difference_2 * gained_union_choice,
+                MULTIPLY_ADD(T_wide_v, common_min_2, gained_union_choice, -ROUNDED_PRODUCT(T_wide_v, common_max_2, gained_union_choice))),
+                (T_wide_v)0.0f));
+            const T_wide_v gained_union_value = ROUNDED_PRODUCT(T_wide_v, SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice),
+                gained_union_difference * gained_union_choice, ROUNDED_PRODUCT(T_wide_v, (T_wide_v)corners_read, gained_union_choice)
+                - ROUNDED_PRODUCT(T_wide_v, (T_wide_v)corners_read_2, gained_union_choice)),
+                SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice), gained_union_difference_2 * gained_union_choice,
+                ROUNDED_PRODUCT(T_wide_v, (T_wide_v)corners_read_3, gained_union_choice) - ROUNDED_PRODUCT(T_wide_v,
+                (T_wide_v)corners_read_4, gained_union_choice)));
+            const T_wide_v gained_union_value_2 = MULTIPLY_ADD(T_wide_v, SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice),
+                gained_union_difference_3 * gained_union_choice, ROUNDED_PRODUCT(T_wide_v, kept_corners_read, gained_union_choice)
+                - ROUNDED_PRODUCT(T_wide_v, kept_corners_read_2, gained_union_choice)),
+                SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice), gained_union_difference_4 * gained_union_choice,
+                ROUNDED_PRODUCT(T_wide_v, kept_corners_read_3, gained_union_choice) - ROUNDED_PRODUCT(T_wide_v, kept_corners_read_4,
+                gained_union_choice)), gained_union_value);
+            const T_wide_v gained_union = gained_union_value_2 - common_2;
+            beaten_choice = SELECT(T_wide_v, beaten_choice_test, common_2 / gained_union, beaten_choice);
+        }
+        TAKE_MAX(i32, beaten_max_so_far, (MASK(g->threshold < beaten_choice) ? (i32_v)1 : (i32_v)0), live, due);
+    });
     i32 beaten_max;
     FINISH_MAX(i32, beaten_max, beaten_max_so_far);
     COMBINE_ROW_MAX(i32, team, 0, 0, beaten_max);
@@ -652,8 +612,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
 }
 
 #include "frames/teams_interior.cl"
-KERNEL(nms_7_row)(GIVEN_GEOMETRY given, __global const T_wide_t *restrict top_k_values, __global const T_wide_t *restrict kept_corners,
-    __global const T_wide_t *restrict corners, __global b8 *restrict open) {
+KERNEL(nms_7_row)(GIVEN_GEOMETRY given, INPUT(T_wide_t) top_k_values, INPUT(T_wide_t) kept_corners, INPUT(T_wide_t) corners,
+    OUTPUT(b8) open) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP] ALIGNED(32);
     run(g, (Buffers){top_k_values, kept_corners, corners, open}, scratch);
@@ -673,58 +633,58 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
         * (T_wide_t)1.0f);
     // Pass 1: beaten_max.
     i32_v beaten_max = INT_MIN;
-    if (runs(team, 0)) {
-        EACH_STEP(team, g->host, s, slot, due, count, {
-            const T_wide_v kept_corners_read = READ(T_wide_t, data.kept_corners, across(&g->kept_corners_at, p, s * g->kept_corners_per_s),
-                live, g->kept_corners_reach);
-            const T_wide_v kept_corners_read_2 = READ(T_wide_t, data.kept_corners, across(&g->kept_corners_at_2, p,
-                s * g->kept_corners_per_s), live, g->kept_corners_reach);
-            const T_wide_v gained_union_difference_3 = kept_corners_read - kept_corners_read_2;
-            const T_wide_v kept_corners_read_3 = READ(T_wide_t, data.kept_corners, across(&g->kept_corners_at_3, p,
-                s * g->kept_corners_per_s), live, g->kept_corners_reach);
-            const T_wide_v kept_corners_read_4 = READ(T_wide_t, data.kept_corners, across(&g->kept_corners_at_4, p,
-                s * g->kept_corners_per_s), live, g->kept_corners_reach);
-            const T_wide_v gained_union_difference_4 = kept_corners_read_3 - kept_corners_read_4;
-            const T_wide_v common_min = MIN(T_wide_v, corners_read, kept_corners_read);
-            const T_wide_v common_max = MAX(T_wide_v, corners_read_2, kept_corners_read_2);
-            const T_wide_v common_difference = common_min - common_max;
-            const T_wide_v common_min_2 = MIN(T_wide_v, corners_read_3, kept_corners_read_3);
-            const T_wide_v common_max_2 = MAX(T_wide_v, corners_read_4, kept_corners_read_4);
-            const T_wide_v common_difference_2 = common_min_2 - common_max_2;
-            const T_wide_v common = ROUNDED_PRODUCT(T_wide_v, MAX(T_wide_v, common_difference * (T_wide_t)1.0f, (T_wide_v)0.0f),
-                MAX(T_wide_v, common_difference_2 * (T_wide_t)1.0f, (T_wide_v)0.0f));
-            const T_wide_v my_union = MULTIPLY_ADD(T_wide_v, gained_union_difference_3 * (T_wide_t)1.0f, gained_union_difference_4
-                * (T_wide_t)1.0f, union_value) - common;
-            const truth_v beaten_choice_test = EVERY(!IS(T_t, f16))
-                & (MASK(my_union < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30))) | MASK(my_union == (T_wide_t)INFINITY)
-                | ISNAN(T_wide_v, my_union));
-            T_wide_v beaten_choice = common / my_union;
-            if (seldom(any_lane(beaten_choice_test))) {
-                const T_wide_v gained_union_choice = SELECT(T_wide_v, MASK(my_union < (T_wide_t)1.0f),
-                    (T_wide_v)(IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f),
-                    (T_wide_v)(IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f));
-                const truth_v gained_union_test = MASK((T_wide_t)1.0f <= gained_union_choice);
-                const T_wide_v common_2 = ROUNDED_PRODUCT(T_wide_v, MAX(T_wide_v, SELECT(T_wide_v, gained_union_test, common_difference
-                    * gained_union_choice, MULTIPLY_ADD(T_wide_v, common_min, gained_union_choice, -ROUNDED_PRODUCT(T_wide_v, common_max,
-                    gained_union_choice))), (T_wide_v)0.0f), MAX(T_wide_v, SELECT(T_wide_v, gained_union_test, common_difference_2
-                    * gained_union_choice, MULTIPLY_ADD(T_wide_v, common_min_2, gained_union_choice, -ROUNDED_PRODUCT(T_wide_v,
-                    common_max_2, gained_union_choice))), (T_wide_v)0.0f));
-                const T_wide_v gained_union_value = ROUNDED_PRODUCT(T_wide_v, SELECT(T_wide_v, gained_union_test, gained_union_difference
-                    * gained_union_choice, ROUNDED_PRODUCT(T_wide_v, corners_read, gained_union_choice) - ROUNDED_PRODUCT(T_wide_v,
-                    corners_read_2, gained_union_choice)), SELECT(T_wide_v, gained_union_test, gained_union_difference_2
-                    * gained_union_choice, ROUNDED_PRODUCT(T_wide_v, corners_read_3, gained_union_choice) - ROUNDED_PRODUCT(T_wide_v,
-                    corners_read_4, gained_union_choice)));
-                const T_wide_v gained_union_value_2 = MULTIPLY_ADD(T_wide_v, SELECT(T_wide_v, gained_union_test, gained_union_difference_3
-                    * gained_union_choice, ROUNDED_PRODUCT(T_wide_v, kept_corners_read, gained_union_choice) - ROUNDED_PRODUCT(T_wide_v,
-                    kept_corners_read_2, gained_union_choice)), SELECT(T_wide_v, gained_union_test, gained_union_difference_4
-                    * gained_union_choice, ROUNDED_PRODUCT(T_wide_v, kept_corners_read_3, gained_union_choice) - ROUNDED_PRODUCT(T_wide_v,
-                    kept_corners_read_4, gained_union_choice)), gained_union_value);
-                const T_wide_v gained_union = gained_union_value_2 - common_2;
-                beaten_choice = SELECT(T_wide_v, beaten_choice_test, common_2 / gained_union, beaten_choice);
-            }
-            if (due) beaten_max = max_i32_v(beaten_max, MASK(g->threshold < beaten_choice) ? (i32_v)1 : (i32_v)0);
-        });
-    }
+    if (runs(team, 0)) EACH_STEP(team, g->beaten_size, s, slot, due, count, {
+        const T_wide_v kept_corners_read = READ(T_wide_t, data.kept_corners, across(&g->kept_corners_at, p, s * g->kept_corners_per_s),
+            live, g->kept_corners_reach);
+        const T_wide_v kept_corners_read_2 = READ(T_wide_t, data.kept_corners, across(&g->kept_corners_at_2, p, s * g->kept_corners_per_s),
+            live, g->kept_corners_reach);
+        const T_wide_v gained_union_difference_3 = kept_corners_read - kept_corners_read_2;
+        const T_wide_v kept_corners_read_3 = READ(T_wide_t, data.kept_corners, across(&g->kept_corners_at_3, p, s * g->kept_corners_per_s),
+            live, g->kept_corners_reach);
+        const T_wide_v kept_corners_read_4 = READ(T_wide_t, data.kept_corners, across(&g->kept_corners_at_4, p, s * g->kept_corners_per_s),
+            live, g->kept_corners_reach);
+        const T_wide_v gained_union_difference_4 = kept_corners_read_3 - kept_corners_read_4;
+        const T_wide_v common_min = MIN(T_wide_v, corners_read, kept_corners_read);
+        const T_wide_v common_max = MAX(T_wide_v, corners_read_2, kept_corners_read_2);
+        const T_wide_v common_difference = common_min - common_max;
+        const T_wide_v common_min_2 = MIN(T_wide_v, corners_read_3, kept_corners_read_3);
+        const T_wide_v common_max_2 = MAX(T_wide_v, corners_read_4, kept_corners_read_4);
+        const T_wide_v common_difference_2 = common_min_2 - common_max_2;
+        const T_wide_v common = ROUNDED_PRODUCT(T_wide_v, MAX(T_wide_v, common_difference * (T_wide_t)1.0f, (T_wide_v)0.0f),
+            MAX(T_wide_v, common_difference_2 * (T_wide_t)1.0f, (T_wide_v)0.0f));
+        const T_wide_v my_union = MULTIPLY_ADD(T_wide_v, gained_union_difference_3 * (T_wide_t)1.0f, gained_union_difference_4
+            * (T_wide_t)1.0f, union_value) - common;
+        const truth_v beaten_choice_test = EVERY(!IS(T_t, f16))
+            & (MASK(my_union < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30))) | MASK(my_union == (T_wide_t)INFINITY)
+            | ISNAN(T_wide_v, my_union));
+        T_wide_v beaten_choice = common / my_union;
+        if (seldom(any_lane(beaten_choice_test))) {
+            const T_wide_v gained_union_choice = SELECT(T_wide_v, MASK(my_union < (T_wide_t)1.0f),
+                (T_wide_v)(IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f),
+                (T_wide_v)(IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f));
+            const T_wide_v common_2 = ROUNDED_PRODUCT(T_wide_v, MAX(T_wide_v, SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice),
+                common_difference * gained_union_choice, MULTIPLY_ADD(T_wide_v, common_min, gained_union_choice, -ROUNDED_PRODUCT(T_wide_v,
+                common_max, gained_union_choice))), (T_wide_v)0.0f),
+                MAX(T_wide_v, SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice), common_difference_2 * gained_union_choice,
+                MULTIPLY_ADD(T_wide_v, common_min_2, gained_union_choice, -ROUNDED_PRODUCT(T_wide_v, common_max_2, gained_union_choice))),
+                (T_wide_v)0.0f));
+            const T_wide_v gained_union_value = ROUNDED_PRODUCT(T_wide_v, SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice),
+                gained_union_difference * gained_union_choice, ROUNDED_PRODUCT(T_wide_v, corners_read, gained_union_choice)
+                - ROUNDED_PRODUCT(T_wide_v, corners_read_2, gained_union_choice)),
+                SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice), gained_union_difference_2 * gained_union_choice,
+                ROUNDED_PRODUCT(T_wide_v, corners_read_3, gained_union_choice) - ROUNDED_PRODUCT(T_wide_v, corners_read_4,
+                gained_union_choice)));
+            const T_wide_v gained_union_value_2 = MULTIPLY_ADD(T_wide_v, SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice),
+                gained_union_difference_3 * gained_union_choice, ROUNDED_PRODUCT(T_wide_v, kept_corners_read, gained_union_choice)
+                - ROUNDED_PRODUCT(T_wide_v, kept_corners_read_2, gained_union_choice)),
+                SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice), gained_union_difference_4 * gained_union_choice,
+                ROUNDED_PRODUCT(T_wide_v, kept_corners_read_3, gained_union_choice) - ROUNDED_PRODUCT(T_wide_v, kept_corners_read_4,
+                gained_union_choice)), gained_union_value);
+            const T_wide_v gained_union = gained_union_value_2 - common_2;
+            beaten_choice = SELECT(T_wide_v, beaten_choice_test, common_2 / gained_union, beaten_choice);
+        }
+        if (due) beaten_max = max_i32_v(beaten_max, MASK(g->threshold < beaten_choice) ? (i32_v)1 : (i32_v)0);
+    });
     COMBINE_COLUMNS_MAX(i32, team, live, 0, 0, beaten_max);
     if (runs(team, 1) && leads(team)) {
         const truth_v open_test = EVERY(interior) | lanes_in_box(&g->box, p);
@@ -737,8 +697,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
 }
 
 #include "frames/teams_columns_interior.cl"
-KERNEL(nms_7_column)(GIVEN_GEOMETRY given, __global const T_wide_t *restrict top_k_values, __global const T_wide_t *restrict kept_corners,
-    __global const T_wide_t *restrict corners, __global b8 *restrict open) {
+KERNEL(nms_7_column)(GIVEN_GEOMETRY given, INPUT(T_wide_t) top_k_values, INPUT(T_wide_t) kept_corners, INPUT(T_wide_t) corners,
+    OUTPUT(b8) open) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){top_k_values, kept_corners, corners, open}, scratch);
@@ -753,22 +713,16 @@ typedef struct SLOT {
     Form open_at, c_at, top_k_values_at, kept_corners_at, kept_corners_at_2, kept_corners_at_3, kept_corners_at_4, corners_at, corners_at_2,
         corners_at_3, corners_at_4;
     Reach top_k_values_reach, kept_corners_reach, corners_reach, open_reach;
-    ix host, K, host_2, kept_corners_per_s;
+    ix top_k_values_size, K, beaten_size, kept_corners_per_s;
 } Geometry;
-typedef struct {
-    __global const T_wide_t *top_k_values;
-    __global const T_wide_t *kept_corners;
-    __global const T_wide_t *corners;
-    __global b8 *open;
-} Buffers;
+typedef struct { __global const T_wide_t *top_k_values, *kept_corners, *corners; __global b8 *open; } Buffers;
 
 // Writes open at the point p.
 INLINE void compute(const Geometry *g, Buffers data, Point p) {
     const ix c = form_at(&g->c_at, p);
-    const ix top_k_values_sum = g->host + c;
-    const truth open_test = top_k_values_sum < g->K;
-    const T_wide_t open_choice = open_test ? (0 <= top_k_values_sum && open_test ? data.top_k_values[form_at(&g->top_k_values_at, p)]
-        : (T_wide_t)0.0f) : (T_wide_t)-INFINITY;
+    const ix top_k_values_place = g->top_k_values_size + c;
+    const T_wide_t open_choice = top_k_values_place < g->K ? (0 <= top_k_values_place && top_k_values_place < g->K
+        ? data.top_k_values[form_at(&g->top_k_values_at, p)] : (T_wide_t)0.0f) : (T_wide_t)-INFINITY;
     const T_wide_t corners_read = data.corners[form_at(&g->corners_at, p)];
     const T_wide_t corners_read_2 = data.corners[form_at(&g->corners_at_2, p)];
     const T_wide_t gained_union_difference = corners_read - corners_read_2;
@@ -778,7 +732,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
     const T_wide_t union_value = ROUNDED_PRODUCT(T_wide_t, gained_union_difference * (T_wide_t)1.0f, gained_union_difference_2
         * (T_wide_t)1.0f);
     i32 beaten_max = INT_MIN;
-    for (ix s = 0; s < g->host_2; s++) {
+    for (ix s = 0; s < g->beaten_size; s++) {
         const T_wide_t kept_corners_read = data.kept_corners[form_at(&g->kept_corners_at, p) + s * g->kept_corners_per_s];
         const T_wide_t kept_corners_read_2 = data.kept_corners[form_at(&g->kept_corners_at_2, p) + s * g->kept_corners_per_s];
         const T_wide_t gained_union_difference_3 = kept_corners_read - kept_corners_read_2;
@@ -800,20 +754,21 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
             == (T_wide_t)INFINITY || ISNAN(T_wide_t, my_union)))) {
             const T_wide_t gained_union_choice = my_union < (T_wide_t)1.0f ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231)
                 : (T_wide_t)0x1p96f) : IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f;
-            const truth gained_union_test = (T_wide_t)1.0f <= gained_union_choice;
-            const T_wide_t common_2 = ROUNDED_PRODUCT(T_wide_t, MAX(T_wide_t, gained_union_test ? common_difference * gained_union_choice
-                : MULTIPLY_ADD(T_wide_t, common_min, gained_union_choice, -ROUNDED_PRODUCT(T_wide_t, common_max, gained_union_choice)),
-                (T_wide_t)0.0f), MAX(T_wide_t, gained_union_test ? common_difference_2 * gained_union_choice : MULTIPLY_ADD(T_wide_t,
-                common_min_2, gained_union_choice, -ROUNDED_PRODUCT(T_wide_t, common_max_2, gained_union_choice)), (T_wide_t)0.0f));
-            const T_wide_t gained_union_value = ROUNDED_PRODUCT(T_wide_t, gained_union_test ? gained_union_difference * gained_union_choice
-                : ROUNDED_PRODUCT(T_wide_t, corners_read, gained_union_choice) - ROUNDED_PRODUCT(T_wide_t, corners_read_2,
-                gained_union_choice), gained_union_test ? gained_union_difference_2 * gained_union_choice : ROUNDED_PRODUCT(T_wide_t,
-                corners_read_3, gained_union_choice) - ROUNDED_PRODUCT(T_wide_t, corners_read_4, gained_union_choice));
-            const T_wide_t gained_union_value_2 = MULTIPLY_ADD(T_wide_t, gained_union_test ? gained_union_difference_3 * gained_union_choice
-                : ROUNDED_PRODUCT(T_wide_t, kept_corners_read, gained_union_choice) - ROUNDED_PRODUCT(T_wide_t, kept_corners_read_2,
-                gained_union_choice), gained_union_test ? gained_union_difference_4 * gained_union_choice : ROUNDED_PRODUCT(T_wide_t,
-                kept_corners_read_3, gained_union_choice) - ROUNDED_PRODUCT(T_wide_t, kept_corners_read_4, gained_union_choice),
-                gained_union_value);
+            const T_wide_t common_2 = ROUNDED_PRODUCT(T_wide_t, MAX(T_wide_t, (T_wide_t)1.0f <= gained_union_choice ? common_difference
+                * gained_union_choice : MULTIPLY_ADD(T_wide_t, common_min, gained_union_choice, -ROUNDED_PRODUCT(T_wide_t, common_max,
+                gained_union_choice)), (T_wide_t)0.0f), MAX(T_wide_t, (T_wide_t)1.0f <= gained_union_choice ? common_difference_2
+                * gained_union_choice : MULTIPLY_ADD(T_wide_t, common_min_2, gained_union_choice, -ROUNDED_PRODUCT(T_wide_t, common_max_2,
+                gained_union_choice)), (T_wide_t)0.0f));
+            const T_wide_t gained_union_value = ROUNDED_PRODUCT(T_wide_t, (T_wide_t)1.0f <= gained_union_choice ? gained_union_difference
+                * gained_union_choice : ROUNDED_PRODUCT(T_wide_t, corners_read, gained_union_choice) - ROUNDED_PRODUCT(T_wide_t,
+                corners_read_2, gained_union_choice), (T_wide_t)1.0f <= gained_union_choice ? gained_union_difference_2
+                * gained_union_choice : ROUNDED_PRODUCT(T_wide_t, corners_read_3, gained_union_choice) - ROUNDED_PRODUCT(T_wide_t,
+                corners_read_4, gained_union_choice));
+            const T_wide_t gained_union_value_2 = MULTIPLY_ADD(T_wide_t, (T_wide_t)1.0f <= gained_union_choice ? gained_union_difference_3
+                * gained_union_choice : ROUNDED_PRODUCT(T_wide_t, kept_corners_read, gained_union_choice) - ROUNDED_PRODUCT(T_wide_t,
+                kept_corners_read_2, gained_union_choice), (T_wide_t)1.0f <= gained_union_choice ? gained_union_difference_4
+                * gained_union_choice : ROUNDED_PRODUCT(T_wide_t, kept_corners_read_3, gained_union_choice) - ROUNDED_PRODUCT(T_wide_t,
+                kept_corners_read_4, gained_union_choice), gained_union_value);
             const T_wide_t gained_union = gained_union_value_2 - common_2;
             beaten_choice = common_2 / gained_union;
         }
@@ -824,8 +779,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
 }
 
 #include "frames/general.cl"
-__kernel void nms_7_general(GIVEN_GEOMETRY given, __global const T_wide_t *restrict top_k_values,
-    __global const T_wide_t *restrict kept_corners, __global const T_wide_t *restrict corners, __global b8 *restrict open) {
+__kernel void nms_7_general(GIVEN_GEOMETRY given, INPUT(T_wide_t) top_k_values, INPUT(T_wide_t) kept_corners, INPUT(T_wide_t) corners,
+    OUTPUT(b8) open) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){top_k_values, kept_corners, corners, open});
 }
@@ -838,7 +793,7 @@ typedef struct SLOT {
     Form totals_at, totals_at_2, c_at, open_at, rivals_at;
     Box interior;
     Reach open_reach, rivals_reach, totals_reach;
-    ix zero_up_to_t_minus_one, host, host_2, open_per_e, rivals_per_e;
+    ix zero_up_to_t_minus_one, totals_in_bounds, winners_size, open_per_e, rivals_per_e;
 } Geometry;
 typedef struct { __global const b8 *open; __global const u64 *rivals; __global i32 *totals; } Buffers;
 
@@ -847,9 +802,10 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const ix_v c = at_lanes(&g->c_at, p);
     UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
         const Point here = moved(p, 0, 0, layer);
-        const i32_v totals_read = READ_WHEN(i32, data.totals, across(&g->totals_at_2, here, 0), live, g->totals_reach, g->host != 0);
+        const i32_v totals_read = READ_WHEN(i32, data.totals, across(&g->totals_at_2, here, 0), live, g->totals_reach, g->totals_in_bounds
+            != 0);
         u64_v word = (u64_v)0uL;
-        for (ix e = 0; e < g->host_2; e++) {
+        for (ix e = 0; e < g->winners_size; e++) {
             const truth_v open_value = widen_b8_v(READ(b8, data.open, across(&g->open_at, here, e * g->open_per_e), live, g->open_reach));
             const u64_v rivals_read = read_u64(data.rivals, across(&g->rivals_at, here, e * g->rivals_per_e), live, g->rivals_reach);
             const u64_v winners_choice = SELECT(u64_v, MASK(e <= c) & open_value & MASK((rivals_read & word) == 0uL),
@@ -867,15 +823,13 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
 
 #if BUILD_nms_8_stencil_masked
 #include "frames/map_coarsened_interior.cl"
-KERNEL(nms_8_stencil_masked)(GIVEN_GEOMETRY given, __global const b8 *restrict open, __global const u64 *restrict rivals,
-    __global i32 *restrict totals) {
+KERNEL(nms_8_stencil_masked)(GIVEN_GEOMETRY given, INPUT(b8) open, INPUT(u64) rivals, OUTPUT(i32) totals) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){open, rivals, totals});
 }
 #elif BUILD_nms_8_general
 #include "frames/general_lanes_coarsened_interior.cl"
-__kernel void nms_8_general(GIVEN_GEOMETRY given, __global const b8 *restrict open, __global const u64 *restrict rivals,
-    __global i32 *restrict totals) {
+__kernel void nms_8_general(GIVEN_GEOMETRY given, INPUT(b8) open, INPUT(u64) rivals, OUTPUT(i32) totals) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){open, rivals, totals});
 }
@@ -885,18 +839,14 @@ __kernel void nms_8_general(GIVEN_GEOMETRY given, __global const b8 *restrict op
 // ======== Stage 9: kept, kept_corners ========
 #if BUILD_nms_9_stencil_masked || BUILD_nms_9_general
 typedef struct SLOT {
-    SLOT i64 host; SLOT Nest nest;
+    SLOT i64 n_constant; SLOT Nest nest;
     Form kept_at, s_at, totals_at, totals_at_2, kept_corners_at, corners_at, kept_corners_at_2, corners_at_2, kept_corners_at_3,
         corners_at_3, kept_corners_at_4, corners_at_4;
     Reach totals_reach, corners_reach, kept_reach, kept_corners_reach;
-    ix totals_per_c, host_2, corners_per_step;
+    ix totals_per_c, kept_corners_size, corners_per_step;
 } Geometry;
-typedef struct {
-    __global const i32 *totals;
-    __global const T_wide_t *corners;
-    __global i32 *kept;
-    __global T_wide_t *kept_corners;
-} Buffers;
+typedef struct { __global const i32 *totals; __global const T_wide_t *corners; __global i32 *kept; __global T_wide_t *kept_corners;
+    } Buffers;
 
 // Writes kept, kept_corners for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layers) {
@@ -906,9 +856,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
         const i32_v totals_read = READ(i32, data.totals, across(&g->totals_at_2, p, c * g->totals_per_c), live, g->totals_reach);
         n_sum = ADD(short_sum1_v, n_sum, CAST(short_sum1_v, convert_truth_i32_v(MASK(SATURATE(ix_v, i32_v, totals_read) <= s))));
     }
-    const i64_v n = add_i64_v((i64_v)(g->host), CAST(i64_v, n_sum));
-    const ix_v corners_converted = SATURATE(ix_v, i64_v, n);
-    const truth_v kept_corners_test = MASK(0 <= corners_converted) & MASK(corners_converted < g->host_2);
+    const i64_v n = add_i64_v((i64_v)(g->n_constant), CAST(i64_v, n_sum));
+    const ix_v corners_index = SATURATE(ix_v, i64_v, n);
+    const truth_v corners_inside = MASK(0 <= corners_index) & MASK(corners_index < g->kept_corners_size);
     UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
         const Point here = moved(p, 0, 0, layer);
         const i32_v kept_read = READ(i32, data.kept, across(&g->kept_at, here, 0), live, g->kept_reach);
@@ -919,10 +869,10 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
         T_wide_v kept_corners_choice = kept_corners_read;
         if (any_lane(fills)) {
             T_wide_v kept_corners_choice_2 = (T_wide_v)0.0f;
-            if (any_lane(kept_corners_test)) {
-                const T_wide_v corners_read = GATHER(T_wide_t, data.corners, at_lanes(&g->corners_at, here) + corners_converted
-                    * g->corners_per_step, kept_corners_test & live_lanes(live));
-                kept_corners_choice_2 = SELECT(T_wide_v, kept_corners_test, corners_read, kept_corners_choice_2);
+            if (any_lane(corners_inside)) {
+                const T_wide_v corners_read = GATHER(T_wide_t, data.corners, at_lanes(&g->corners_at, here) + corners_index
+                    * g->corners_per_step, corners_inside & live_lanes(live));
+                kept_corners_choice_2 = SELECT(T_wide_v, corners_inside, corners_read, kept_corners_choice_2);
             }
             kept_corners_choice = SELECT(T_wide_v, fills, kept_corners_choice_2, kept_corners_choice);
         }
@@ -931,10 +881,10 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
         T_wide_v kept_corners_choice_2 = kept_corners_read_2;
         if (any_lane(fills)) {
             T_wide_v kept_corners_choice_3 = (T_wide_v)0.0f;
-            if (any_lane(kept_corners_test)) {
-                const T_wide_v corners_read = GATHER(T_wide_t, data.corners, at_lanes(&g->corners_at_2, here) + corners_converted
-                    * g->corners_per_step, kept_corners_test & live_lanes(live));
-                kept_corners_choice_3 = SELECT(T_wide_v, kept_corners_test, corners_read, kept_corners_choice_3);
+            if (any_lane(corners_inside)) {
+                const T_wide_v corners_read = GATHER(T_wide_t, data.corners, at_lanes(&g->corners_at_2, here) + corners_index
+                    * g->corners_per_step, corners_inside & live_lanes(live));
+                kept_corners_choice_3 = SELECT(T_wide_v, corners_inside, corners_read, kept_corners_choice_3);
             }
             kept_corners_choice_2 = SELECT(T_wide_v, fills, kept_corners_choice_3, kept_corners_choice_2);
         }
@@ -943,10 +893,10 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
         T_wide_v kept_corners_choice_3 = kept_corners_read_3;
         if (any_lane(fills)) {
             T_wide_v kept_corners_choice_4 = (T_wide_v)0.0f;
-            if (any_lane(kept_corners_test)) {
-                const T_wide_v corners_read = GATHER(T_wide_t, data.corners, at_lanes(&g->corners_at_3, here) + corners_converted
-                    * g->corners_per_step, kept_corners_test & live_lanes(live));
-                kept_corners_choice_4 = SELECT(T_wide_v, kept_corners_test, corners_read, kept_corners_choice_4);
+            if (any_lane(corners_inside)) {
+                const T_wide_v corners_read = GATHER(T_wide_t, data.corners, at_lanes(&g->corners_at_3, here) + corners_index
+                    * g->corners_per_step, corners_inside & live_lanes(live));
+                kept_corners_choice_4 = SELECT(T_wide_v, corners_inside, corners_read, kept_corners_choice_4);
             }
             kept_corners_choice_3 = SELECT(T_wide_v, fills, kept_corners_choice_4, kept_corners_choice_3);
         }
@@ -955,10 +905,10 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
         T_wide_v kept_corners_choice_4 = kept_corners_read_4;
         if (any_lane(fills)) {
             T_wide_v kept_corners_choice_5 = (T_wide_v)0.0f;
-            if (any_lane(kept_corners_test)) {
-                const T_wide_v corners_read = GATHER(T_wide_t, data.corners, at_lanes(&g->corners_at_4, here) + corners_converted
-                    * g->corners_per_step, kept_corners_test & live_lanes(live));
-                kept_corners_choice_5 = SELECT(T_wide_v, kept_corners_test, corners_read, kept_corners_choice_5);
+            if (any_lane(corners_inside)) {
+                const T_wide_v corners_read = GATHER(T_wide_t, data.corners, at_lanes(&g->corners_at_4, here) + corners_index
+                    * g->corners_per_step, corners_inside & live_lanes(live));
+                kept_corners_choice_5 = SELECT(T_wide_v, corners_inside, corners_read, kept_corners_choice_5);
             }
             kept_corners_choice_4 = SELECT(T_wide_v, fills, kept_corners_choice_5, kept_corners_choice_4);
         }
@@ -972,15 +922,15 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
 
 #if BUILD_nms_9_stencil_masked
 #include "frames/map_coarsened.cl"
-KERNEL(nms_9_stencil_masked)(GIVEN_GEOMETRY given, __global const i32 *restrict totals, __global const T_wide_t *restrict corners,
-    __global i32 *restrict kept, __global T_wide_t *restrict kept_corners) {
+KERNEL(nms_9_stencil_masked)(GIVEN_GEOMETRY given, INPUT(i32) totals, INPUT(T_wide_t) corners, OUTPUT(i32) kept,
+    OUTPUT(T_wide_t) kept_corners) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){totals, corners, kept, kept_corners});
 }
 #elif BUILD_nms_9_general
 #include "frames/general_lanes_coarsened.cl"
-__kernel void nms_9_general(GIVEN_GEOMETRY given, __global const i32 *restrict totals, __global const T_wide_t *restrict corners,
-    __global i32 *restrict kept, __global T_wide_t *restrict kept_corners) {
+__kernel void nms_9_general(GIVEN_GEOMETRY given, INPUT(i32) totals, INPUT(T_wide_t) corners, OUTPUT(i32) kept,
+    OUTPUT(T_wide_t) kept_corners) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){totals, corners, kept, kept_corners});
 }
@@ -994,42 +944,35 @@ typedef struct SLOT {
     Form indices_at, kept_at, top_k_places_at;
     Box interior, box;
     Reach kept_reach, top_k_places_reach, indices_reach;
-    ix K, top_k_places_per_step, host, N, host_2;
+    ix K, top_k_places_per_step, top_k_places_in_bounds, N, fault_in_bounds;
 } Geometry;
-typedef struct {
-    __global const i32 *kept;
-    __global const i32 *top_k_places;
-    __global i64 *indices;
-    __global u32 *status;
-    u32 token;
-} Buffers;
+typedef struct { __global const i32 *kept, *top_k_places; __global i64 *indices; __global u32 *status; u32 token; } Buffers;
 
 #if BUILD_nms_10_map
 // Writes indices for `live` points from p on, which share their subscripts.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior) {
-    const truth_v top_k_places_test = EVERY(interior) | lanes_in_box(&g->box, p);
+    const truth_v kept_inside = EVERY(interior) | lanes_in_box(&g->box, p);
     i32_v top_k_places_choice = -1;
-    if (any_lane(top_k_places_test)) {
-        const i32_v kept_read = GATHER(i32, data.kept, (ix_v)(form_at(&g->kept_at, p)), top_k_places_test & live_lanes(live));
-        top_k_places_choice = top_k_places_test ? kept_read : top_k_places_choice;
+    if (any_lane(kept_inside)) {
+        const i32_v kept_read = GATHER(i32, data.kept, (ix_v)(form_at(&g->kept_at, p)), kept_inside & live_lanes(live));
+        top_k_places_choice = kept_inside ? kept_read : top_k_places_choice;
     }
-    const ix_v top_k_places_converted = CAST(ix_v, top_k_places_choice);
-    const truth_v top_k_places_test_2 = MASK(0 <= top_k_places_converted);
-    const truth_v fault_test = top_k_places_test_2 & MASK(top_k_places_converted < g->K);
+    const truth_v top_k_places_index_inside = MASK(0 <= CAST(ix_v, top_k_places_choice)) & MASK(CAST(ix_v, top_k_places_choice) < g->K);
     i64_v indices_choice = (i64_v)(-1L);
-    if (any_lane(fault_test)) {
-        const i32_v top_k_places_read = GATHER(i32, data.top_k_places, at_lanes(&g->top_k_places_at, p) + top_k_places_converted
-            * g->top_k_places_per_step, EVERY(g->host != 0) & (top_k_places_test_2 & MASK(top_k_places_converted < g->N))
-            & EVERY(g->host_2 != 0) & live_lanes(live));
-        indices_choice = SELECT(i64_v, fault_test, CAST(i64_v, top_k_places_read), indices_choice);
+    if (any_lane(top_k_places_index_inside)) {
+        const truth_v top_k_places_inside = EVERY(g->top_k_places_in_bounds != 0) & (MASK(0 <= CAST(ix_v, top_k_places_choice))
+            & MASK(CAST(ix_v, top_k_places_choice) < g->N)) & EVERY(g->fault_in_bounds != 0);
+        const i32_v top_k_places_read = GATHER(i32, data.top_k_places, at_lanes(&g->top_k_places_at, p) + CAST(ix_v, top_k_places_choice)
+            * g->top_k_places_per_step, top_k_places_inside & live_lanes(live));
+        indices_choice = SELECT(i64_v, top_k_places_index_inside, CAST(i64_v, top_k_places_read), indices_choice);
     }
-    report_lanes(data.status, data.token, interior ? (i32_v)0 : fault_test ? (i32_v)(g->host_2 != 0 ? 0 : 1) : (i32_v)0, live);
+    report_lanes(data.status, data.token, interior ? (i32_v)0 : top_k_places_index_inside ? (i32_v)(g->fault_in_bounds != 0 ? 0 : 1)
+        : (i32_v)0, live);
     WRITE(i64, data.indices, across(&g->indices_at, p, 0), live, indices_choice);
 }
 
 #include "frames/map_interior_repeatable.cl"
-KERNEL(nms_10_map)(GIVEN_GEOMETRY given, __global const i32 *restrict kept, __global const i32 *restrict top_k_places,
-    __global i64 *restrict indices, __global u32 *restrict status, u32 token) {
+KERNEL(nms_10_map)(GIVEN_GEOMETRY given, INPUT(i32) kept, INPUT(i32) top_k_places, OUTPUT(i64) indices, OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){kept, top_k_places, indices, status, token});
 }
@@ -1038,25 +981,26 @@ KERNEL(nms_10_map)(GIVEN_GEOMETRY given, __global const i32 *restrict kept, __gl
 #if BUILD_nms_10_map_masked
 // Writes indices for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior) {
-    const truth_v top_k_places_test = EVERY(interior) | lanes_in_box(&g->box, p);
-    const i32_v kept_read = READ_IF(i32, data.kept, across(&g->kept_at, p, 0), live, g->kept_reach, top_k_places_test);
-    const ix_v top_k_places_converted = CAST(ix_v, top_k_places_test ? kept_read : (i32_v)(-1));
-    const truth_v top_k_places_test_2 = MASK(0 <= top_k_places_converted);
-    const truth_v fault_test = top_k_places_test_2 & MASK(top_k_places_converted < g->K);
+    const truth_v kept_inside = EVERY(interior) | lanes_in_box(&g->box, p);
+    const i32_v kept_read = READ_IF(i32, data.kept, across(&g->kept_at, p, 0), live, g->kept_reach, kept_inside);
+    const ix_v top_k_places_index = CAST(ix_v, kept_inside ? kept_read : (i32_v)(-1));
+    const truth_v top_k_places_index_inside = MASK(0 <= top_k_places_index) & MASK(top_k_places_index < g->K);
     i64_v indices_choice = (i64_v)(-1L);
-    if (any_lane(fault_test)) {
-        const i32_v top_k_places_read = GATHER(i32, data.top_k_places, at_lanes(&g->top_k_places_at, p) + top_k_places_converted
-            * g->top_k_places_per_step, EVERY(g->host != 0) & (top_k_places_test_2 & MASK(top_k_places_converted < g->N))
-            & EVERY(g->host_2 != 0) & live_lanes(live));
-        indices_choice = SELECT(i64_v, fault_test, CAST(i64_v, top_k_places_read), indices_choice);
+    if (any_lane(top_k_places_index_inside)) {
+        const truth_v top_k_places_inside = EVERY(g->top_k_places_in_bounds != 0) & (MASK(0 <= top_k_places_index) & MASK(top_k_places_index
+            < g->N)) & EVERY(g->fault_in_bounds != 0);
+        const i32_v top_k_places_read = GATHER(i32, data.top_k_places, at_lanes(&g->top_k_places_at, p) + top_k_places_index
+            * g->top_k_places_per_step, top_k_places_inside & live_lanes(live));
+        indices_choice = SELECT(i64_v, top_k_places_index_inside, CAST(i64_v, top_k_places_read), indices_choice);
     }
-    report_lanes(data.status, data.token, interior ? (i32_v)0 : fault_test ? (i32_v)(g->host_2 != 0 ? 0 : 1) : (i32_v)0, live);
+    report_lanes(data.status, data.token, interior ? (i32_v)0 : top_k_places_index_inside ? (i32_v)(g->fault_in_bounds != 0 ? 0 : 1)
+        : (i32_v)0, live);
     WRITE(i64, data.indices, across(&g->indices_at, p, 0), live, indices_choice);
 }
 
 #include "frames/map_interior_repeatable.cl"
-KERNEL(nms_10_map_masked)(GIVEN_GEOMETRY given, __global const i32 *restrict kept, __global const i32 *restrict top_k_places,
-    __global i64 *restrict indices, __global u32 *restrict status, u32 token) {
+KERNEL(nms_10_map_masked)(GIVEN_GEOMETRY given, INPUT(i32) kept, INPUT(i32) top_k_places, OUTPUT(i64) indices, OUTPUT(u32) status,
+    u32 token) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){kept, top_k_places, indices, status, token});
 }
@@ -1069,39 +1013,29 @@ typedef struct SLOT {
     Nest nest;
     Form indices_at, s_at, kept_at, top_k_places_at;
     Reach kept_reach, top_k_places_reach, indices_reach;
-    ix Slots, K, top_k_places_per_step, host, N, host_2;
+    ix Slots, K, top_k_places_per_step, top_k_places_in_bounds, N, fault_in_bounds;
 } Geometry;
-typedef struct {
-    __global const i32 *kept;
-    __global const i32 *top_k_places;
-    __global i64 *indices;
-    __global u32 *status;
-    u32 token;
-} Buffers;
+typedef struct { __global const i32 *kept, *top_k_places; __global i64 *indices; __global u32 *status; u32 token; } Buffers;
 
 // Writes indices at the point p.
 INLINE void compute(const Geometry *g, Buffers data, Point p) {
     const ix s = form_at(&g->s_at, p);
-    const truth top_k_places_test = s < g->Slots;
-    const i32 top_k_places_choice = top_k_places_test ? (top_k_places_test ? data.kept[form_at(&g->kept_at, p)] : 0) : -1;
-    const ix top_k_places_converted = (ix)top_k_places_choice;
-    const truth top_k_places_test_2 = 0 <= top_k_places_converted;
-    const truth fault_test = top_k_places_test_2 && top_k_places_converted < g->K;
-    i64 indices_choice;
-    if (fault_test) {
-        const i32 top_k_places_read = g->host != 0 && (top_k_places_test_2 && top_k_places_converted < g->N) && g->host_2 != 0
-            ? data.top_k_places[form_at(&g->top_k_places_at, p) + top_k_places_converted * g->top_k_places_per_step] : 0;
+    const i32 top_k_places_choice = s < g->Slots ? (s < g->Slots ? data.kept[form_at(&g->kept_at, p)] : 0) : -1;
+    const truth top_k_places_index_inside = 0 <= (ix)top_k_places_choice && (ix)top_k_places_choice < g->K;
+    i64 indices_choice = -1L;
+    if (top_k_places_index_inside) {
+        const i32 top_k_places_read = g->top_k_places_in_bounds != 0 && (0 <= (ix)top_k_places_choice && (ix)top_k_places_choice < g->N)
+            && g->fault_in_bounds != 0 ? data.top_k_places[form_at(&g->top_k_places_at, p) + (ix)top_k_places_choice
+            * g->top_k_places_per_step] : 0;
         indices_choice = (i64)top_k_places_read;
-    } else {
-        indices_choice = -1L;
     }
-    report(data.status, data.token, fault_test ? (g->host_2 != 0 ? 0 : 1) : 0);
+    report(data.status, data.token, top_k_places_index_inside ? (g->fault_in_bounds != 0 ? 0 : 1) : 0);
     data.indices[form_at(&g->indices_at, p)] = indices_choice;
 }
 
 #include "frames/general.cl"
-__kernel void nms_10_general(GIVEN_GEOMETRY given, __global const i32 *restrict kept, __global const i32 *restrict top_k_places,
-    __global i64 *restrict indices, __global u32 *restrict status, u32 token) {
+__kernel void nms_10_general(GIVEN_GEOMETRY given, INPUT(i32) kept, INPUT(i32) top_k_places, OUTPUT(i64) indices, OUTPUT(u32) status,
+    u32 token) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){kept, top_k_places, indices, status, token});
 }
@@ -1114,26 +1048,26 @@ typedef struct SLOT {
     Form count_at, totals_at;
     Box interior;
     Reach totals_reach, count_reach;
-    ix zero_up_to_Words_minus_one, host;
+    ix zero_up_to_Words_minus_one, totals_in_bounds;
 } Geometry;
 typedef struct { __global const i32 *totals; __global i64 *count; } Buffers;
 
 // Gives count for `live` points from p on.
 INLINE i64_v compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior) {
-    const i32_v totals_read = READ_WHEN(i32, data.totals, across(&g->totals_at, p, 0), live, g->totals_reach, g->host != 0);
+    const i32_v totals_read = READ_WHEN(i32, data.totals, across(&g->totals_at, p, 0), live, g->totals_reach, g->totals_in_bounds != 0);
     return CAST(i64_v, min_i32_v(g->zero_up_to_Words_minus_one != 0 ? totals_read : (i32_v)0, (i32_v)(g->Slots)));
 }
 
 #define Result i64
 #if BUILD_nms_11_map
 #include "frames/map_returns_interior_repeatable.cl"
-KERNEL(nms_11_map)(GIVEN_GEOMETRY given, __global const i32 *restrict totals, __global i64 *restrict count) {
+KERNEL(nms_11_map)(GIVEN_GEOMETRY given, INPUT(i32) totals, OUTPUT(i64) count) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){totals, count}, count, &g->count_at);
 }
 #elif BUILD_nms_11_general
 #include "frames/general_lanes_returns_interior.cl"
-__kernel void nms_11_general(GIVEN_GEOMETRY given, __global const i32 *restrict totals, __global i64 *restrict count) {
+__kernel void nms_11_general(GIVEN_GEOMETRY given, INPUT(i32) totals, OUTPUT(i64) count) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){totals, count}, count, &g->count_at);
 }

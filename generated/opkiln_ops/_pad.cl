@@ -24,7 +24,8 @@ typedef struct SLOT {
     Form y_at, x_at, o_ordinal_at, x_at_2;
     Box interior;
     Reach x_reach, y_reach;
-    ix table[8], P[8], before[8], period[8], table_2[8], table_3[8], table_4[8], S[8], table_5[8], table_6[8], table_7[8], table_8[8], host;
+    ix table[8], P[8], before[8], period[8], table_2[8], table_3[8], table_4[8], S[8], table_5[8], table_6[8], table_7[8], table_8[8],
+        rank_of_P;
 } Geometry;
 typedef struct { __global const T_t *x; __global T_t *y; } Buffers;
 INLINE ix element_of_period(const Geometry *g, ix position) {
@@ -79,84 +80,80 @@ INLINE ix element_of_S(const Geometry *g, ix position) {
 #if BUILD_pad_transpose
 // Gives y for `live` points from p on.
 INLINE T_v compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior) {
-    const truth_v y_test = EVERY(interior) | lanes_in_box(&g->interior, p);
+    const truth_v x_inside = EVERY(interior) | lanes_in_box(&g->interior, p);
     T_v y_choice = (T_v)0;
-    if (any_lane(y_test)) {
-        const T_v x_read = READ_IF(T_t, data.x, across(&g->x_at, p, 0), live, g->x_reach, y_test);
+    if (any_lane(x_inside)) {
+        const T_v x_read = READ_IF(T_t, data.x, across(&g->x_at, p, 0), live, g->x_reach, x_inside);
+        T_v y_choice_2 = x_read;
         if (OPT_rescales_1) {
             const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
-            y_choice = CONVERT_SCALED(T_v, T_wide_v, x_value, g->y_scale, g->y_zero_point);
-        } else {
-            y_choice = x_read;
+            y_choice_2 = CONVERT_SCALED(T_v, T_wide_v, x_value, g->y_scale, g->y_zero_point);
         }
+        y_choice = y_choice_2;
     }
-    if (any_lane(!y_test)) {
+    if (any_lane(!x_inside)) {
         const T_t y_converted = CONVERT_SCALED(T_t, T_wide_t, g->value, g->y_scale, g->y_zero_point);
-        T_v y_choice_2;
-        if (OPT_mode == is_constant) {
-            y_choice_2 = (T_v)y_converted;
-        } else {
+        T_v y_choice_2 = (T_v)y_converted;
+        if (OPT_mode != is_constant) {
             const ix_v o_ordinal = at_lanes(&g->o_ordinal_at, p);
             i32_v y_min = 2147483647;
-            for (ix axis = 0; axis < g->host; axis++) {
-                const ix_v y_difference = MOD(ix_v, FLOORDIV(ix_v, o_ordinal, (ix_v)(element_of_table(g, axis))),
-                    (ix_v)(element_of_P(g, axis))) - element_of_before(g, axis);
+            for (ix axis = 0; axis < g->rank_of_P; axis++) {
+                const ix_v y_place = MOD(ix_v, FLOORDIV(ix_v, o_ordinal, (ix_v)(element_of_table(g, axis))), (ix_v)(element_of_P(g, axis)))
+                    - element_of_before(g, axis);
                 const ix y_value = element_of_period(g, axis);
-                const ix_v y_remainder = MOD(ix_v, y_difference, (ix_v)y_value);
+                const ix_v y_remainder = MOD(ix_v, y_place, (ix_v)y_value);
                 const ix_v y_choice_3 = OPT_mode == is_reflect ? MIN(ix_v, y_remainder, y_value - y_remainder) : OPT_mode == is_symmetric
                     ? MIN(ix_v, y_remainder, element_of_table_2(g, axis) - y_remainder) : OPT_mode == is_wrap ? y_remainder
-                    : MAX(ix_v, MIN(ix_v, y_difference, (ix_v)(element_of_table_3(g, axis))), (ix_v)(element_of_table_4(g, axis)));
+                    : MAX(ix_v, MIN(ix_v, y_place, (ix_v)(element_of_table_3(g, axis))), (ix_v)(element_of_table_4(g, axis)));
                 y_min = min_i32_v(y_min, MASK(0 <= y_choice_3) & MASK(y_choice_3 < element_of_S(g, axis)) ? (i32_v)1 : (i32_v)0);
             }
-            const truth_v y_test_2 = 0 < y_min;
+            const truth_v y_choice_test = 0 < y_min;
             T_v y_choice_3 = (T_v)y_converted;
-            if (any_lane(y_test_2)) {
-                ix_v x_sum = (ix_v)0;
-                for (ix axis = 0; axis < g->host; axis++) {
+            if (any_lane(y_choice_test)) {
+                ix_v x_index = (ix_v)0;
+                for (ix axis = 0; axis < g->rank_of_P; axis++) {
                     const ix x_value = element_of_period(g, axis);
                     const ix_v x_remainder = MOD(ix_v, MOD(ix_v, FLOORDIV(ix_v, o_ordinal, (ix_v)(element_of_table(g, axis))),
                         (ix_v)(element_of_P(g, axis))) - element_of_before(g, axis), (ix_v)x_value);
-                    x_sum += MIN(ix_v, x_remainder, x_value - x_remainder) * element_of_table_5(g, axis);
+                    x_index += MIN(ix_v, x_remainder, x_value - x_remainder) * element_of_table_5(g, axis);
                 }
-                ix_v x_sum_2 = (ix_v)0;
-                for (ix axis = 0; axis < g->host; axis++) {
+                ix_v x_index_2 = (ix_v)0;
+                for (ix axis = 0; axis < g->rank_of_P; axis++) {
                     const ix_v x_remainder = MOD(ix_v, MOD(ix_v, FLOORDIV(ix_v, o_ordinal, (ix_v)(element_of_table(g, axis))),
                         (ix_v)(element_of_P(g, axis))) - element_of_before(g, axis), (ix_v)(element_of_period(g, axis)));
-                    x_sum_2 += MIN(ix_v, x_remainder, element_of_table_2(g, axis) - x_remainder) * element_of_table_6(g, axis);
+                    x_index_2 += MIN(ix_v, x_remainder, element_of_table_2(g, axis) - x_remainder) * element_of_table_6(g, axis);
                 }
-                ix_v x_sum_3 = (ix_v)0;
-                for (ix axis = 0; axis < g->host; axis++) {
+                ix_v x_index_3 = (ix_v)0;
+                for (ix axis = 0; axis < g->rank_of_P; axis++) {
                     const ix_v x_remainder = MOD(ix_v, MOD(ix_v, FLOORDIV(ix_v, o_ordinal, (ix_v)(element_of_table(g, axis))),
                         (ix_v)(element_of_P(g, axis))) - element_of_before(g, axis), (ix_v)(element_of_period(g, axis)));
-                    x_sum_3 += x_remainder * element_of_table_7(g, axis);
+                    x_index_3 += x_remainder * element_of_table_7(g, axis);
                 }
-                ix_v x_sum_4 = (ix_v)0;
-                for (ix axis = 0; axis < g->host; axis++) {
+                ix_v x_index_4 = (ix_v)0;
+                for (ix axis = 0; axis < g->rank_of_P; axis++) {
                     const ix_v x_min = MIN(ix_v, MOD(ix_v, FLOORDIV(ix_v, o_ordinal, (ix_v)(element_of_table(g, axis))),
                         (ix_v)(element_of_P(g, axis))) - element_of_before(g, axis), (ix_v)(element_of_table_3(g, axis)));
-                    x_sum_4 += MAX(ix_v, x_min, (ix_v)(element_of_table_4(g, axis))) * element_of_table_8(g, axis);
+                    x_index_4 += MAX(ix_v, x_min, (ix_v)(element_of_table_4(g, axis))) * element_of_table_8(g, axis);
                 }
-                const T_v x_read = GATHER(T_t, data.x, at_lanes(&g->x_at_2, p) + x_sum + x_sum_2 + x_sum_3 + x_sum_4,
-                    y_test_2 & live_lanes(live));
-                T_v y_choice_4;
+                const T_v x_read = GATHER(T_t, data.x, at_lanes(&g->x_at_2, p) + x_index + x_index_2 + x_index_3 + x_index_4, (0 < y_min)
+                    & live_lanes(live));
+                T_v y_choice_4 = x_read;
                 if (OPT_rescales_1) {
                     const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
                     y_choice_4 = CONVERT_SCALED(T_v, T_wide_v, x_value, g->y_scale, g->y_zero_point);
-                } else {
-                    y_choice_4 = x_read;
                 }
-                y_choice_3 = SELECT(T_v, y_test_2, y_choice_4, y_choice_3);
+                y_choice_3 = SELECT(T_v, y_choice_test, y_choice_4, y_choice_3);
             }
             y_choice_2 = y_choice_3;
         }
-        y_choice = SELECT(T_v, y_test, y_choice, y_choice_2);
+        y_choice = SELECT(T_v, x_inside, y_choice, y_choice_2);
     }
     return y_choice;
 }
 
 #define Result T_t
 #include "frames/transpose_interior.cl"
-KERNEL(pad_transpose)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y) {
+KERNEL(pad_transpose)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     __local T_t tile[TILE_LENGTH] ALIGNED(32);
     run(g, (Buffers){x, y}, y, &g->y_at, tile);
@@ -166,81 +163,78 @@ KERNEL(pad_transpose)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __gl
 #if BUILD_pad_map
 // Writes y for `live` points from p on, which share their subscripts.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior) {
-    const truth_v y_test = EVERY(interior) | lanes_in_box(&g->interior, p);
+    const truth_v x_inside = EVERY(interior) | lanes_in_box(&g->interior, p);
     T_v y_choice = (T_v)0;
-    if (any_lane(y_test)) {
-        const T_v x_read = READ_IF(T_t, data.x, across(&g->x_at, p, 0), live, g->x_reach, y_test);
+    if (any_lane(x_inside)) {
+        const T_v x_read = READ_IF(T_t, data.x, across(&g->x_at, p, 0), live, g->x_reach, x_inside);
+        T_v y_choice_2 = x_read;
         if (OPT_rescales_1) {
             const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
-            y_choice = CONVERT_SCALED(T_v, T_wide_v, x_value, g->y_scale, g->y_zero_point);
-        } else {
-            y_choice = x_read;
+            y_choice_2 = CONVERT_SCALED(T_v, T_wide_v, x_value, g->y_scale, g->y_zero_point);
         }
+        y_choice = y_choice_2;
     }
-    if (any_lane(!y_test)) {
+    if (any_lane(!x_inside)) {
         const T_t y_converted = CONVERT_SCALED(T_t, T_wide_t, g->value, g->y_scale, g->y_zero_point);
-        T_v y_choice_2;
-        if (OPT_mode == is_constant) {
-            y_choice_2 = (T_v)y_converted;
-        } else {
+        T_v y_choice_2 = (T_v)y_converted;
+        if (OPT_mode != is_constant) {
             const ix o_ordinal = form_at(&g->o_ordinal_at, p);
             i32 y_min = 2147483647;
-            for (ix axis = 0; axis < g->host; axis++) {
-                const ix y_difference = MOD(ix, FLOORDIV(ix, o_ordinal, element_of_table(g, axis)), element_of_P(g, axis))
-                    - element_of_before(g, axis);
+            for (ix axis = 0; axis < g->rank_of_P; axis++) {
+                const ix y_place = MOD(ix, FLOORDIV(ix, o_ordinal, element_of_table(g, axis)), element_of_P(g, axis)) - element_of_before(g,
+                    axis);
                 const ix y_value = element_of_period(g, axis);
-                const ix y_remainder = MOD(ix, y_difference, y_value);
+                const ix y_remainder = MOD(ix, y_place, y_value);
                 const ix y_choice_3 = OPT_mode == is_reflect ? MIN(ix, y_remainder, y_value - y_remainder) : OPT_mode == is_symmetric
                     ? MIN(ix, y_remainder, element_of_table_2(g, axis) - y_remainder) : OPT_mode == is_wrap ? y_remainder
-                    : MAX(ix, MIN(ix, y_difference, element_of_table_3(g, axis)), element_of_table_4(g, axis));
+                    : MAX(ix, MIN(ix, y_place, element_of_table_3(g, axis)), element_of_table_4(g, axis));
                 y_min = min_i32(y_min, 0 <= y_choice_3 && y_choice_3 < element_of_S(g, axis) ? 1 : 0);
             }
-            const truth y_test_2 = 0 < y_min;
-            if (y_test_2) {
-                ix x_sum = 0;
-                for (ix axis = 0; axis < g->host; axis++) {
+            T_v y_choice_3 = (T_v)y_converted;
+            if (0 < y_min) {
+                ix x_index = 0;
+                for (ix axis = 0; axis < g->rank_of_P; axis++) {
                     const ix x_value = element_of_period(g, axis);
                     const ix x_remainder = MOD(ix, MOD(ix, FLOORDIV(ix, o_ordinal, element_of_table(g, axis)), element_of_P(g, axis))
                         - element_of_before(g, axis), x_value);
-                    x_sum += MIN(ix, x_remainder, x_value - x_remainder) * element_of_table_5(g, axis);
+                    x_index += MIN(ix, x_remainder, x_value - x_remainder) * element_of_table_5(g, axis);
                 }
-                ix x_sum_2 = 0;
-                for (ix axis = 0; axis < g->host; axis++) {
+                ix x_index_2 = 0;
+                for (ix axis = 0; axis < g->rank_of_P; axis++) {
                     const ix x_remainder = MOD(ix, MOD(ix, FLOORDIV(ix, o_ordinal, element_of_table(g, axis)), element_of_P(g, axis))
                         - element_of_before(g, axis), element_of_period(g, axis));
-                    x_sum_2 += MIN(ix, x_remainder, element_of_table_2(g, axis) - x_remainder) * element_of_table_6(g, axis);
+                    x_index_2 += MIN(ix, x_remainder, element_of_table_2(g, axis) - x_remainder) * element_of_table_6(g, axis);
                 }
-                ix x_sum_3 = 0;
-                for (ix axis = 0; axis < g->host; axis++) {
+                ix x_index_3 = 0;
+                for (ix axis = 0; axis < g->rank_of_P; axis++) {
                     const ix x_product = MOD(ix, MOD(ix, FLOORDIV(ix, o_ordinal, element_of_table(g, axis)), element_of_P(g, axis))
                         - element_of_before(g, axis), element_of_period(g, axis)) * element_of_table_7(g, axis);
-                    x_sum_3 += x_product;
+                    x_index_3 += x_product;
                 }
-                ix x_sum_4 = 0;
-                for (ix axis = 0; axis < g->host; axis++) {
+                ix x_index_4 = 0;
+                for (ix axis = 0; axis < g->rank_of_P; axis++) {
                     const ix x_max = MAX(ix, MIN(ix, MOD(ix, FLOORDIV(ix, o_ordinal, element_of_table(g, axis)), element_of_P(g, axis))
                         - element_of_before(g, axis), element_of_table_3(g, axis)), element_of_table_4(g, axis));
-                    x_sum_4 += x_max * element_of_table_8(g, axis);
+                    x_index_4 += x_max * element_of_table_8(g, axis);
                 }
-                const T_v x_read = READ_WHEN(T_t, data.x, across(&g->x_at_2, p, x_sum + x_sum_2 + x_sum_3 + x_sum_4), live, g->x_reach,
-                    y_test_2);
+                const T_v x_read = READ_WHEN(T_t, data.x, across(&g->x_at_2, p, x_index + x_index_2 + x_index_3 + x_index_4), live,
+                    g->x_reach, 0 < y_min);
+                T_v y_choice_4 = x_read;
                 if (OPT_rescales_1) {
                     const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
-                    y_choice_2 = CONVERT_SCALED(T_v, T_wide_v, x_value, g->y_scale, g->y_zero_point);
-                } else {
-                    y_choice_2 = x_read;
+                    y_choice_4 = CONVERT_SCALED(T_v, T_wide_v, x_value, g->y_scale, g->y_zero_point);
                 }
-            } else {
-                y_choice_2 = (T_v)y_converted;
+                y_choice_3 = y_choice_4;
             }
+            y_choice_2 = y_choice_3;
         }
-        y_choice = SELECT(T_v, y_test, y_choice, y_choice_2);
+        y_choice = SELECT(T_v, x_inside, y_choice, y_choice_2);
     }
     WRITE(T_t, data.y, across(&g->y_at, p, 0), live, y_choice);
 }
 
 #include "frames/map_interior_repeatable.cl"
-KERNEL(pad_map)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y) {
+KERNEL(pad_map)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, y});
 }
@@ -249,83 +243,79 @@ KERNEL(pad_map)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T
 #if BUILD_pad_map_masked
 // Writes y for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior) {
-    const truth_v y_test = EVERY(interior) | lanes_in_box(&g->interior, p);
+    const truth_v x_inside = EVERY(interior) | lanes_in_box(&g->interior, p);
     T_v y_choice = (T_v)0;
-    if (any_lane(y_test)) {
-        const T_v x_read = READ_IF(T_t, data.x, across(&g->x_at, p, 0), live, g->x_reach, y_test);
+    if (any_lane(x_inside)) {
+        const T_v x_read = READ_IF(T_t, data.x, across(&g->x_at, p, 0), live, g->x_reach, x_inside);
+        T_v y_choice_2 = x_read;
         if (OPT_rescales_1) {
             const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
-            y_choice = CONVERT_SCALED(T_v, T_wide_v, x_value, g->y_scale, g->y_zero_point);
-        } else {
-            y_choice = x_read;
+            y_choice_2 = CONVERT_SCALED(T_v, T_wide_v, x_value, g->y_scale, g->y_zero_point);
         }
+        y_choice = y_choice_2;
     }
-    if (any_lane(!y_test)) {
+    if (any_lane(!x_inside)) {
         const T_t y_converted = CONVERT_SCALED(T_t, T_wide_t, g->value, g->y_scale, g->y_zero_point);
-        T_v y_choice_2;
-        if (OPT_mode == is_constant) {
-            y_choice_2 = (T_v)y_converted;
-        } else {
+        T_v y_choice_2 = (T_v)y_converted;
+        if (OPT_mode != is_constant) {
             const ix_v o_ordinal = at_lanes(&g->o_ordinal_at, p);
             i32_v y_min = 2147483647;
-            for (ix axis = 0; axis < g->host; axis++) {
-                const ix_v y_difference = MOD(ix_v, FLOORDIV(ix_v, o_ordinal, (ix_v)(element_of_table(g, axis))),
-                    (ix_v)(element_of_P(g, axis))) - element_of_before(g, axis);
+            for (ix axis = 0; axis < g->rank_of_P; axis++) {
+                const ix_v y_place = MOD(ix_v, FLOORDIV(ix_v, o_ordinal, (ix_v)(element_of_table(g, axis))), (ix_v)(element_of_P(g, axis)))
+                    - element_of_before(g, axis);
                 const ix y_value = element_of_period(g, axis);
-                const ix_v y_remainder = MOD(ix_v, y_difference, (ix_v)y_value);
+                const ix_v y_remainder = MOD(ix_v, y_place, (ix_v)y_value);
                 const ix_v y_choice_3 = OPT_mode == is_reflect ? MIN(ix_v, y_remainder, y_value - y_remainder) : OPT_mode == is_symmetric
                     ? MIN(ix_v, y_remainder, element_of_table_2(g, axis) - y_remainder) : OPT_mode == is_wrap ? y_remainder
-                    : MAX(ix_v, MIN(ix_v, y_difference, (ix_v)(element_of_table_3(g, axis))), (ix_v)(element_of_table_4(g, axis)));
+                    : MAX(ix_v, MIN(ix_v, y_place, (ix_v)(element_of_table_3(g, axis))), (ix_v)(element_of_table_4(g, axis)));
                 y_min = min_i32_v(y_min, MASK(0 <= y_choice_3) & MASK(y_choice_3 < element_of_S(g, axis)) ? (i32_v)1 : (i32_v)0);
             }
-            const truth_v y_test_2 = 0 < y_min;
+            const truth_v y_choice_test = 0 < y_min;
             T_v y_choice_3 = (T_v)y_converted;
-            if (any_lane(y_test_2)) {
-                ix_v x_sum = (ix_v)0;
-                for (ix axis = 0; axis < g->host; axis++) {
+            if (any_lane(y_choice_test)) {
+                ix_v x_index = (ix_v)0;
+                for (ix axis = 0; axis < g->rank_of_P; axis++) {
                     const ix x_value = element_of_period(g, axis);
                     const ix_v x_remainder = MOD(ix_v, MOD(ix_v, FLOORDIV(ix_v, o_ordinal, (ix_v)(element_of_table(g, axis))),
                         (ix_v)(element_of_P(g, axis))) - element_of_before(g, axis), (ix_v)x_value);
-                    x_sum += MIN(ix_v, x_remainder, x_value - x_remainder) * element_of_table_5(g, axis);
+                    x_index += MIN(ix_v, x_remainder, x_value - x_remainder) * element_of_table_5(g, axis);
                 }
-                ix_v x_sum_2 = (ix_v)0;
-                for (ix axis = 0; axis < g->host; axis++) {
+                ix_v x_index_2 = (ix_v)0;
+                for (ix axis = 0; axis < g->rank_of_P; axis++) {
                     const ix_v x_remainder = MOD(ix_v, MOD(ix_v, FLOORDIV(ix_v, o_ordinal, (ix_v)(element_of_table(g, axis))),
                         (ix_v)(element_of_P(g, axis))) - element_of_before(g, axis), (ix_v)(element_of_period(g, axis)));
-                    x_sum_2 += MIN(ix_v, x_remainder, element_of_table_2(g, axis) - x_remainder) * element_of_table_6(g, axis);
+                    x_index_2 += MIN(ix_v, x_remainder, element_of_table_2(g, axis) - x_remainder) * element_of_table_6(g, axis);
                 }
-                ix_v x_sum_3 = (ix_v)0;
-                for (ix axis = 0; axis < g->host; axis++) {
+                ix_v x_index_3 = (ix_v)0;
+                for (ix axis = 0; axis < g->rank_of_P; axis++) {
                     const ix_v x_remainder = MOD(ix_v, MOD(ix_v, FLOORDIV(ix_v, o_ordinal, (ix_v)(element_of_table(g, axis))),
                         (ix_v)(element_of_P(g, axis))) - element_of_before(g, axis), (ix_v)(element_of_period(g, axis)));
-                    x_sum_3 += x_remainder * element_of_table_7(g, axis);
+                    x_index_3 += x_remainder * element_of_table_7(g, axis);
                 }
-                ix_v x_sum_4 = (ix_v)0;
-                for (ix axis = 0; axis < g->host; axis++) {
+                ix_v x_index_4 = (ix_v)0;
+                for (ix axis = 0; axis < g->rank_of_P; axis++) {
                     const ix_v x_min = MIN(ix_v, MOD(ix_v, FLOORDIV(ix_v, o_ordinal, (ix_v)(element_of_table(g, axis))),
                         (ix_v)(element_of_P(g, axis))) - element_of_before(g, axis), (ix_v)(element_of_table_3(g, axis)));
-                    x_sum_4 += MAX(ix_v, x_min, (ix_v)(element_of_table_4(g, axis))) * element_of_table_8(g, axis);
+                    x_index_4 += MAX(ix_v, x_min, (ix_v)(element_of_table_4(g, axis))) * element_of_table_8(g, axis);
                 }
-                const T_v x_read = GATHER(T_t, data.x, at_lanes(&g->x_at_2, p) + x_sum + x_sum_2 + x_sum_3 + x_sum_4,
-                    y_test_2 & live_lanes(live));
-                T_v y_choice_4;
+                const T_v x_read = GATHER(T_t, data.x, at_lanes(&g->x_at_2, p) + x_index + x_index_2 + x_index_3 + x_index_4, (0 < y_min)
+                    & live_lanes(live));
+                T_v y_choice_4 = x_read;
                 if (OPT_rescales_1) {
                     const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
                     y_choice_4 = CONVERT_SCALED(T_v, T_wide_v, x_value, g->y_scale, g->y_zero_point);
-                } else {
-                    y_choice_4 = x_read;
                 }
-                y_choice_3 = SELECT(T_v, y_test_2, y_choice_4, y_choice_3);
+                y_choice_3 = SELECT(T_v, y_choice_test, y_choice_4, y_choice_3);
             }
             y_choice_2 = y_choice_3;
         }
-        y_choice = SELECT(T_v, y_test, y_choice, y_choice_2);
+        y_choice = SELECT(T_v, x_inside, y_choice, y_choice_2);
     }
     WRITE(T_t, data.y, across(&g->y_at, p, 0), live, y_choice);
 }
 
 #include "frames/map_interior_repeatable.cl"
-KERNEL(pad_map_masked)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y) {
+KERNEL(pad_map_masked)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, y});
 }
@@ -338,7 +328,8 @@ typedef struct SLOT {
     SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT T_wide_t value; SLOT Nest nest;
     Form y_at, o_ordinal_at, x_at, x_at_2;
     Reach x_reach, y_reach;
-    ix table[8], P[8], before[8], S[8], period[8], table_2[8], table_3[8], table_4[8], table_5[8], table_6[8], table_7[8], table_8[8], host;
+    ix table[8], P[8], before[8], S[8], period[8], table_2[8], table_3[8], table_4[8], table_5[8], table_6[8], table_7[8], table_8[8],
+        rank_of_P;
 } Geometry;
 typedef struct { __global const T_t *x; __global T_t *y; } Buffers;
 INLINE ix element_of_period(const Geometry *g, ix position) {
@@ -394,81 +385,78 @@ INLINE ix element_of_table_2(const Geometry *g, ix position) {
 INLINE void compute(const Geometry *g, Buffers data, Point p) {
     const ix o_ordinal = form_at(&g->o_ordinal_at, p);
     i32 y_min = 2147483647;
-    for (ix axis = 0; axis < g->host; axis++) {
-        const ix y_difference = MOD(ix, FLOORDIV(ix, o_ordinal, element_of_table(g, axis)), element_of_P(g, axis)) - element_of_before(g,
-            axis);
-        y_min = min_i32(y_min, 0 <= y_difference && y_difference < element_of_S(g, axis) ? 1 : 0);
+    for (ix axis = 0; axis < g->rank_of_P; axis++) {
+        const ix y_place = MOD(ix, FLOORDIV(ix, o_ordinal, element_of_table(g, axis)), element_of_P(g, axis)) - element_of_before(g, axis);
+        y_min = min_i32(y_min, 0 <= y_place && y_place < element_of_S(g, axis) ? 1 : 0);
     }
-    const truth y_test = 0 < y_min;
     T_t y_choice;
-    if (y_test) {
-        const T_t x_read = y_test ? data.x[form_at(&g->x_at, p)] : (T_t)0;
+    if (0 < y_min) {
+        const T_t x_read = 0 < y_min ? data.x[form_at(&g->x_at, p)] : (T_t)0;
+        T_t y_choice_2 = x_read;
         if (OPT_rescales_1) {
             const T_wide_t x_value = DEQUANTIZE(T_t, x_read, g->x_scale, g->x_zero_point);
-            y_choice = CONVERT_SCALED(T_t, T_wide_t, x_value, g->y_scale, g->y_zero_point);
-        } else {
-            y_choice = x_read;
+            y_choice_2 = CONVERT_SCALED(T_t, T_wide_t, x_value, g->y_scale, g->y_zero_point);
         }
+        y_choice = y_choice_2;
     } else {
         const T_t y_converted = CONVERT_SCALED(T_t, T_wide_t, g->value, g->y_scale, g->y_zero_point);
-        if (OPT_mode == is_constant) {
-            y_choice = y_converted;
-        } else {
+        T_t y_choice_2 = y_converted;
+        if (OPT_mode != is_constant) {
             i32 y_min_2 = 2147483647;
-            for (ix axis = 0; axis < g->host; axis++) {
-                const ix y_difference = MOD(ix, FLOORDIV(ix, o_ordinal, element_of_table(g, axis)), element_of_P(g, axis))
-                    - element_of_before(g, axis);
+            for (ix axis = 0; axis < g->rank_of_P; axis++) {
+                const ix y_place = MOD(ix, FLOORDIV(ix, o_ordinal, element_of_table(g, axis)), element_of_P(g, axis)) - element_of_before(g,
+                    axis);
                 const ix y_value = element_of_period(g, axis);
-                const ix y_remainder = MOD(ix, y_difference, y_value);
-                const ix y_choice_2 = OPT_mode == is_reflect ? MIN(ix, y_remainder, y_value - y_remainder) : OPT_mode == is_symmetric
+                const ix y_remainder = MOD(ix, y_place, y_value);
+                const ix y_choice_3 = OPT_mode == is_reflect ? MIN(ix, y_remainder, y_value - y_remainder) : OPT_mode == is_symmetric
                     ? MIN(ix, y_remainder, element_of_table_2(g, axis) - y_remainder) : OPT_mode == is_wrap ? y_remainder
-                    : MAX(ix, MIN(ix, y_difference, element_of_table_3(g, axis)), element_of_table_4(g, axis));
-                y_min_2 = min_i32(y_min_2, 0 <= y_choice_2 && y_choice_2 < element_of_S(g, axis) ? 1 : 0);
+                    : MAX(ix, MIN(ix, y_place, element_of_table_3(g, axis)), element_of_table_4(g, axis));
+                y_min_2 = min_i32(y_min_2, 0 <= y_choice_3 && y_choice_3 < element_of_S(g, axis) ? 1 : 0);
             }
-            const truth y_test_2 = 0 < y_min_2;
-            if (y_test_2) {
-                ix x_sum = 0;
-                for (ix axis = 0; axis < g->host; axis++) {
+            T_t y_choice_3 = y_converted;
+            if (0 < y_min_2) {
+                ix x_index = 0;
+                for (ix axis = 0; axis < g->rank_of_P; axis++) {
                     const ix x_value = element_of_period(g, axis);
                     const ix x_remainder = MOD(ix, MOD(ix, FLOORDIV(ix, o_ordinal, element_of_table(g, axis)), element_of_P(g, axis))
                         - element_of_before(g, axis), x_value);
-                    x_sum += MIN(ix, x_remainder, x_value - x_remainder) * element_of_table_5(g, axis);
+                    x_index += MIN(ix, x_remainder, x_value - x_remainder) * element_of_table_5(g, axis);
                 }
-                ix x_sum_2 = 0;
-                for (ix axis = 0; axis < g->host; axis++) {
+                ix x_index_2 = 0;
+                for (ix axis = 0; axis < g->rank_of_P; axis++) {
                     const ix x_remainder = MOD(ix, MOD(ix, FLOORDIV(ix, o_ordinal, element_of_table(g, axis)), element_of_P(g, axis))
                         - element_of_before(g, axis), element_of_period(g, axis));
-                    x_sum_2 += MIN(ix, x_remainder, element_of_table_2(g, axis) - x_remainder) * element_of_table_6(g, axis);
+                    x_index_2 += MIN(ix, x_remainder, element_of_table_2(g, axis) - x_remainder) * element_of_table_6(g, axis);
                 }
-                ix x_sum_3 = 0;
-                for (ix axis = 0; axis < g->host; axis++) {
+                ix x_index_3 = 0;
+                for (ix axis = 0; axis < g->rank_of_P; axis++) {
                     const ix x_product = MOD(ix, MOD(ix, FLOORDIV(ix, o_ordinal, element_of_table(g, axis)), element_of_P(g, axis))
                         - element_of_before(g, axis), element_of_period(g, axis)) * element_of_table_7(g, axis);
-                    x_sum_3 += x_product;
+                    x_index_3 += x_product;
                 }
-                ix x_sum_4 = 0;
-                for (ix axis = 0; axis < g->host; axis++) {
+                ix x_index_4 = 0;
+                for (ix axis = 0; axis < g->rank_of_P; axis++) {
                     const ix x_max = MAX(ix, MIN(ix, MOD(ix, FLOORDIV(ix, o_ordinal, element_of_table(g, axis)), element_of_P(g, axis))
                         - element_of_before(g, axis), element_of_table_3(g, axis)), element_of_table_4(g, axis));
-                    x_sum_4 += x_max * element_of_table_8(g, axis);
+                    x_index_4 += x_max * element_of_table_8(g, axis);
                 }
-                const T_t x_read = y_test_2 ? data.x[form_at(&g->x_at_2, p) + x_sum + x_sum_2 + x_sum_3 + x_sum_4] : (T_t)0;
+                const T_t x_read = 0 < y_min_2 ? data.x[form_at(&g->x_at_2, p) + x_index + x_index_2 + x_index_3 + x_index_4] : (T_t)0;
+                T_t y_choice_4 = x_read;
                 if (OPT_rescales_1) {
                     const T_wide_t x_value = DEQUANTIZE(T_t, x_read, g->x_scale, g->x_zero_point);
-                    y_choice = CONVERT_SCALED(T_t, T_wide_t, x_value, g->y_scale, g->y_zero_point);
-                } else {
-                    y_choice = x_read;
+                    y_choice_4 = CONVERT_SCALED(T_t, T_wide_t, x_value, g->y_scale, g->y_zero_point);
                 }
-            } else {
-                y_choice = y_converted;
+                y_choice_3 = y_choice_4;
             }
+            y_choice_2 = y_choice_3;
         }
+        y_choice = y_choice_2;
     }
     data.y[form_at(&g->y_at, p)] = y_choice;
 }
 
 #include "frames/general.cl"
-__kernel void pad_general(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y) {
+__kernel void pad_general(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, y});
 }

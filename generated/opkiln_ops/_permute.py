@@ -71,11 +71,11 @@ class PermuteOp(Op):
 OP = PermuteOp
 
 DIGESTS = {
-    "_permute.cl": "b2ea74217006d77bd993bb83246a651f78cd30da311988875195d3934ee1d6cf",
+    "_permute.cl": "ee46aa97a34c5855bfb84128c03d8566764cb849fca04d963a49ec729d4d4a8d",
     "frames/transpose.cl": "eb4d48e90d95965cba571b5e7c1cc33e3a87abc150f314fdb1ef6068a2fcea4c",
     "frames/map_returns_repeatable.cl": "b1a2539c225cf65d8c1d641dea74a9bb67c8ce5eec25c997f19942a8a84d624f",
     "frames/general_lanes_returns.cl": "3b88a6afd2916cddf74583eaeead370bcd7db8e2b82b3f31db082a5dbdddf820",
-    "prelude.cl": "355ad23f0265e033a78fa814df6669fd27822624ec60958684b2c328a8dd01e5",
+    "prelude.cl": "6b46e236578598e18060f8bad9668ccd1d94975cd77a7c70c28f0cbf3445ef31",
     "specs/movement.op": "e1319c9f33f22d62b17d3dcbce5baceb0ff014be12cd727e097d527f7e433858",
     "specs/image.op": "98bef0c404031a05279043f425682de0afcfcb9a6a06248267f13f6e2f738646",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",

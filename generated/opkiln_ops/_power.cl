@@ -53,7 +53,7 @@ INLINE T_wide_v fn_activate_lanes(T_wide_v v, T_wide_t alpha, T_wide_t beta) {
 // ======== y ========
 #if BUILD_power_transpose || BUILD_power_map || BUILD_power_general
 typedef struct SLOT { SLOT T_wide_t alpha, beta; SLOT Nest nest; Form y_at, a_at, b_at; Reach a_reach, b_reach, y_reach; } Geometry;
-typedef struct { __global const T_t *a; __global const T_t *b; __global T_t *y; } Buffers;
+typedef struct { __global const T_t *a, *b; __global T_t *y; } Buffers;
 
 // Gives y for `live` points from p on.
 INLINE T_v compute(const Geometry *g, Buffers data, Point p, i32 live) {
@@ -65,21 +65,20 @@ INLINE T_v compute(const Geometry *g, Buffers data, Point p, i32 live) {
 #define Result T_t
 #if BUILD_power_transpose
 #include "frames/transpose.cl"
-KERNEL(power_transpose)(GIVEN_GEOMETRY given, __global const T_t *restrict a, __global const T_t *restrict b, __global T_t *restrict y) {
+KERNEL(power_transpose)(GIVEN_GEOMETRY given, INPUT(T_t) a, INPUT(T_t) b, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     __local T_t tile[TILE_LENGTH] ALIGNED(32);
     run(g, (Buffers){a, b, y}, y, &g->y_at, tile);
 }
 #elif BUILD_power_map
 #include "frames/map_returns.cl"
-KERNEL(power_map)(GIVEN_GEOMETRY given, __global const T_t *restrict a, __global const T_t *restrict b, __global T_t *restrict y) {
+KERNEL(power_map)(GIVEN_GEOMETRY given, INPUT(T_t) a, INPUT(T_t) b, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){a, b, y}, y, &g->y_at);
 }
 #elif BUILD_power_general
 #include "frames/general_lanes_returns.cl"
-__kernel void power_general(GIVEN_GEOMETRY given, __global const T_t *restrict a, __global const T_t *restrict b,
-    __global T_t *restrict y) {
+__kernel void power_general(GIVEN_GEOMETRY given, INPUT(T_t) a, INPUT(T_t) b, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){a, b, y}, y, &g->y_at);
 }

@@ -32,20 +32,20 @@
 #define short_sum1_v LANES(short_sum1_t)
 #if !defined(TYPE_short_sum1)
 #elif IS(TYPE_short_sum1, i64)
-#define short_sum1_integer_t u64
+#define sum_t u64
 #else
-#define short_sum1_integer_t u32
+#define sum_t u32
 #endif
-#define short_sum1_integer_v LANES(short_sum1_integer_t)
+#define sum_v LANES(sum_t)
 #define short_sum2_t TYPE_short_sum2
 #define short_sum2_v LANES(short_sum2_t)
 #if !defined(TYPE_short_sum2)
 #elif IS(TYPE_short_sum2, i64)
-#define short_sum2_integer_t u64
+#define sum_2_t u64
 #else
-#define short_sum2_integer_t u32
+#define sum_2_t u32
 #endif
-#define short_sum2_integer_v LANES(short_sum2_integer_t)
+#define sum_2_v LANES(sum_2_t)
 #define short_sum3_t TYPE_short_sum3
 #define short_sum3_v LANES(short_sum3_t)
 #define short_sum4_t TYPE_short_sum4
@@ -54,21 +54,22 @@
 #define short_sum5_v LANES(short_sum5_t)
 #if !defined(TYPE_short_sum5)
 #elif IS(TYPE_short_sum5, i64)
-#define short_sum5_integer_t u64
+#define sum_3_t u64
 #else
-#define short_sum5_integer_t u32
+#define sum_3_t u32
 #endif
-#define short_sum5_integer_v LANES(short_sum5_integer_t)
+#define sum_3_v LANES(sum_3_t)
 
 // ======== Stage 1: fed, by qlstm_1_contraction ========
 #if BUILD_qlstm_1_contraction
 typedef struct SLOT {
-    SLOT i64 multiplier, host, host_2, multiplier_2, host_3, shift; SLOT i32 x_zero_point, w_zero_point; SLOT Product nest;
+    SLOT i64 multiplier, upper_constant, rescaled_sum_constant, multiplier_2, rescaled_sum_constant_2, shift; SLOT i32 x_zero_point,
+        w_zero_point; SLOT Product nest;
     Form fed_at, bias_at, x_at, w_at;
     Reach bias_reach, x_reach, w_reach, fed_reach;
-    ix host_4;
+    ix rescaled_sum_in_bounds;
 } Geometry;
-typedef struct { __global const i32 *bias; __global const qi8 *x; __global const qi8 *w; __global i16 *fed; } Buffers;
+typedef struct { __global const i32 *bias; __global const qi8 *x, *w; __global i16 *fed; } Buffers;
 
 // The left factor of the sum's terms.
 INLINE short_sum1_v left_factor(const Geometry *g, Buffers data, Listed x_at) {
@@ -88,28 +89,27 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, short_su
         : (i32_v)0;
     const i64_v total = add_i64_v(CAST(i64_v, sum), CAST(i64_v, total_choice));
     i64_v rescaled_sum_choice;
-    if (g->host_4 != 0) {
+    if (g->rescaled_sum_in_bounds != 0) {
         const i64_v high = shr_i64_v(total, (i64_v)31L);
         const i64_v low = total & 2147483647L;
         const i64_v upper = add_i64_v(mul_i64_v(high, (i64_v)(g->multiplier)), shr_i64_v(add_i64_v(mul_i64_v(low, (i64_v)(g->multiplier)),
-            (i64_v)(g->host)), (i64_v)31L));
-        rescaled_sum_choice = shr_i64_v(upper, (i64_v)(g->host_2));
+            (i64_v)(g->upper_constant)), (i64_v)31L));
+        rescaled_sum_choice = shr_i64_v(upper, (i64_v)(g->rescaled_sum_constant));
     } else {
         rescaled_sum_choice = shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, saturate_i64_i32_v(total)), (i64_v)(g->multiplier_2)),
-            (i64_v)(g->host_3)), (i64_v)(g->shift));
+            (i64_v)(g->rescaled_sum_constant_2)), (i64_v)(g->shift));
     }
     WRITE(i16, data.fed, across(&g->fed_at, p, 0), live, saturate_i64_i16_v(rescaled_sum_choice));
 }
 
 #define Factor short_sum1_t
-#define Sum short_sum1_integer_t
+#define Sum sum_t
 #include "frames/contraction_m_by_m.cl"
-KERNEL(qlstm_1_contraction)(GIVEN_GEOMETRY given, __global const i32 *restrict bias, __global const qi8 *restrict x,
-    __global const qi8 *restrict w, __global i16 *restrict fed) {
+KERNEL(qlstm_1_contraction)(GIVEN_GEOMETRY given, INPUT(i32) bias, INPUT(qi8) x, INPUT(qi8) w, OUTPUT(i16) fed) {
     OPEN_GEOMETRY(g, given);
     const Forms forms = {g->x_at, g->w_at};
-    __local short_sum1_integer_t left_tile[LEFT_LENGTH] ALIGNED(32);
-    __local short_sum1_integer_t right_tile[RIGHT_LENGTH] ALIGNED(32);
+    __local sum_t left_tile[LEFT_LENGTH] ALIGNED(32);
+    __local sum_t right_tile[RIGHT_LENGTH] ALIGNED(32);
     run(g, (Buffers){bias, x, w, fed}, &forms, left_tile, right_tile);
 }
 #endif
@@ -117,12 +117,13 @@ KERNEL(qlstm_1_contraction)(GIVEN_GEOMETRY given, __global const i32 *restrict b
 // ======== Stage 1: fed, by the fast kernels ========
 #if BUILD_qlstm_1_split_row || BUILD_qlstm_1_row || BUILD_qlstm_1_split_column || BUILD_qlstm_1_column || BUILD_qlstm_1_general
 typedef struct SLOT {
-    SLOT i32 x_zero_point, w_zero_point; SLOT i64 multiplier, host, host_2, multiplier_2, host_3, shift; SLOT Nest nest;
+    SLOT i32 x_zero_point, w_zero_point; SLOT i64 multiplier, upper_constant, rescaled_sum_constant, multiplier_2, rescaled_sum_constant_2,
+        shift; SLOT Nest nest;
     Form fed_at, x_at, w_at, bias_at;
     Reach x_reach, w_reach, bias_reach, fed_reach;
-    ix host_4, I, x_per_k, w_per_k;
+    ix rescaled_sum_in_bounds, I, x_per_k, w_per_k;
 } Geometry;
-typedef struct { __global const qi8 *x; __global const qi8 *w; __global const i32 *bias; __global i16 *fed; } Buffers;
+typedef struct { __global const qi8 *x, *w; __global const i32 *bias; __global i16 *fed; } Buffers;
 
 #if BUILD_qlstm_1_split_row || BUILD_qlstm_1_row
 // Writes fed at the point p, with vectors along its long loops.
@@ -130,14 +131,12 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     const ix skew = skew_of(&g->x_at, p);
     // Pass 1: total_sum.
     RUNNING(short_sum1_t) total_sum_so_far = (RUNNING(short_sum1_t))0;
-    if (runs(team, 0)) {
-        EACH_VECTOR(team, g->I, skew, k, live, slot, due, count, {
-            const qi8_v x_read = READ(qi8, data.x, along_row(&g->x_at, p, k, g->x_per_k, 0), live, g->x_reach);
-            const qi8_v w_read = READ(qi8, data.w, along_row(&g->w_at, p, k, g->w_per_k, 0), live, g->w_reach);
-            TAKE_SUM(short_sum1_t, total_sum_so_far, CAST(short_sum1_v, mul_i32_v(sub_i32_v(code_qi8_v(x_read), (i32_v)(g->x_zero_point)),
-                sub_i32_v(code_qi8_v(w_read), (i32_v)(g->w_zero_point)))), live, due);
-        });
-    }
+    if (runs(team, 0)) EACH_VECTOR(team, g->I, skew, k, live, slot, due, count, {
+        const qi8_v x_read = READ(qi8, data.x, along_row(&g->x_at, p, k, g->x_per_k, 0), live, g->x_reach);
+        const qi8_v w_read = READ(qi8, data.w, along_row(&g->w_at, p, k, g->w_per_k, 0), live, g->w_reach);
+        TAKE_SUM(short_sum1_t, total_sum_so_far, CAST(short_sum1_v, mul_i32_v(sub_i32_v(code_qi8_v(x_read), (i32_v)(g->x_zero_point)),
+            sub_i32_v(code_qi8_v(w_read), (i32_v)(g->w_zero_point)))), live, due);
+    });
     short_sum1_t total_sum;
     FINISH_SUM(short_sum1_t, total_sum, total_sum_so_far);
     COMBINE_ROW_SUM(short_sum1_t, team, 0, 0, total_sum);
@@ -145,13 +144,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
         const i32 total_choice = OPT_has_norm ? 0 : OPT_has_bias ? data.bias[form_at(&g->bias_at, p)] : 0;
         const i64 total = add_i64((i64)total_sum, (i64)total_choice);
         i64 rescaled_sum_choice;
-        if (g->host_4 != 0) {
+        if (g->rescaled_sum_in_bounds != 0) {
             const i64 high = shr_i64(total, 31L);
             const i64 low = total & 2147483647L;
-            const i64 upper = add_i64(mul_i64(high, g->multiplier), shr_i64(add_i64(mul_i64(low, g->multiplier), g->host), 31L));
-            rescaled_sum_choice = shr_i64(upper, g->host_2);
+            const i64 upper = add_i64(mul_i64(high, g->multiplier), shr_i64(add_i64(mul_i64(low, g->multiplier), g->upper_constant), 31L));
+            rescaled_sum_choice = shr_i64(upper, g->rescaled_sum_constant);
         } else {
-            rescaled_sum_choice = shr_i64(add_i64(mul_i64((i64)saturate_i64_i32(total), g->multiplier_2), g->host_3), g->shift);
+            rescaled_sum_choice = shr_i64(add_i64(mul_i64((i64)saturate_i64_i32(total), g->multiplier_2), g->rescaled_sum_constant_2),
+                g->shift);
         }
         data.fed[form_at(&g->fed_at, p)] = saturate_i64_i16(rescaled_sum_choice);
     }
@@ -159,16 +159,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
 
 #if BUILD_qlstm_1_split_row
 #include "frames/teams_split.cl"
-KERNEL(qlstm_1_split_row)(GIVEN_GEOMETRY given, __global const qi8 *restrict x, __global const qi8 *restrict w,
-    __global const i32 *restrict bias, __global i16 *restrict fed, __global u64 *restrict workspace) {
+KERNEL(qlstm_1_split_row)(GIVEN_GEOMETRY given, INPUT(qi8) x, INPUT(qi8) w, INPUT(i32) bias, OUTPUT(i16) fed, OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP] ALIGNED(32);
     run(g, (Buffers){x, w, bias, fed}, scratch, workspace, g->nest.phase < 1 ? g->nest.parts : 1);
 }
 #elif BUILD_qlstm_1_row
 #include "frames/teams.cl"
-KERNEL(qlstm_1_row)(GIVEN_GEOMETRY given, __global const qi8 *restrict x, __global const qi8 *restrict w, __global const i32 *restrict bias,
-    __global i16 *restrict fed) {
+KERNEL(qlstm_1_row)(GIVEN_GEOMETRY given, INPUT(qi8) x, INPUT(qi8) w, INPUT(i32) bias, OUTPUT(i16) fed) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP] ALIGNED(32);
     run(g, (Buffers){x, w, bias, fed}, scratch);
@@ -181,30 +179,27 @@ KERNEL(qlstm_1_row)(GIVEN_GEOMETRY given, __global const qi8 *restrict x, __glob
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team team) {
     // Pass 1: total_sum.
     short_sum1_v total_sum = (short_sum1_v)0;
-    if (runs(team, 0)) {
-        EACH_STEP(team, g->I, k, slot, due, count, {
-            const qi8_v x_read = READ(qi8, data.x, across(&g->x_at, p, k * g->x_per_k), live, g->x_reach);
-            const qi8_v w_read = READ(qi8, data.w, across(&g->w_at, p, k * g->w_per_k), live, g->w_reach);
-            total_sum = ADD(short_sum1_v, total_sum, due ? CAST(short_sum1_v,
-                mul_i32_v(sub_i32_v(code_qi8_v(x_read), (i32_v)(g->x_zero_point)), sub_i32_v(code_qi8_v(w_read), (i32_v)(g->w_zero_point))))
-                : (short_sum1_v)0);
-        });
-    }
+    if (runs(team, 0)) EACH_STEP(team, g->I, k, slot, due, count, {
+        const qi8_v x_read = READ(qi8, data.x, across(&g->x_at, p, k * g->x_per_k), live, g->x_reach);
+        const qi8_v w_read = READ(qi8, data.w, across(&g->w_at, p, k * g->w_per_k), live, g->w_reach);
+        total_sum = ADD(short_sum1_v, total_sum, due ? CAST(short_sum1_v, mul_i32_v(sub_i32_v(code_qi8_v(x_read), (i32_v)(g->x_zero_point)),
+            sub_i32_v(code_qi8_v(w_read), (i32_v)(g->w_zero_point)))) : (short_sum1_v)0);
+    });
     COMBINE_COLUMNS_SUM(short_sum1_t, team, live, 0, 0, total_sum);
     if (runs(team, 1) && leads(team)) {
         const i32_v total_choice = OPT_has_norm ? (i32_v)0 : OPT_has_bias ? READ(i32, data.bias, across(&g->bias_at, p, 0), live,
             g->bias_reach) : (i32_v)0;
         const i64_v total = add_i64_v(CAST(i64_v, total_sum), CAST(i64_v, total_choice));
         i64_v rescaled_sum_choice;
-        if (g->host_4 != 0) {
+        if (g->rescaled_sum_in_bounds != 0) {
             const i64_v high = shr_i64_v(total, (i64_v)31L);
             const i64_v low = total & 2147483647L;
             const i64_v upper = add_i64_v(mul_i64_v(high, (i64_v)(g->multiplier)),
-                shr_i64_v(add_i64_v(mul_i64_v(low, (i64_v)(g->multiplier)), (i64_v)(g->host)), (i64_v)31L));
-            rescaled_sum_choice = shr_i64_v(upper, (i64_v)(g->host_2));
+                shr_i64_v(add_i64_v(mul_i64_v(low, (i64_v)(g->multiplier)), (i64_v)(g->upper_constant)), (i64_v)31L));
+            rescaled_sum_choice = shr_i64_v(upper, (i64_v)(g->rescaled_sum_constant));
         } else {
             rescaled_sum_choice = shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, saturate_i64_i32_v(total)), (i64_v)(g->multiplier_2)),
-                (i64_v)(g->host_3)), (i64_v)(g->shift));
+                (i64_v)(g->rescaled_sum_constant_2)), (i64_v)(g->shift));
         }
         WRITE(i16, data.fed, across(&g->fed_at, p, 0), live, saturate_i64_i16_v(rescaled_sum_choice));
     }
@@ -212,24 +207,21 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
 
 #if BUILD_qlstm_1_split_column
 #include "frames/teams_columns_split.cl"
-KERNEL(qlstm_1_split_column)(GIVEN_GEOMETRY given, __global const qi8 *restrict x, __global const qi8 *restrict w,
-    __global const i32 *restrict bias, __global i16 *restrict fed, __global u64 *restrict workspace) {
+KERNEL(qlstm_1_split_column)(GIVEN_GEOMETRY given, INPUT(qi8) x, INPUT(qi8) w, INPUT(i32) bias, OUTPUT(i16) fed, OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){x, w, bias, fed}, scratch, workspace, g->nest.phase < 1 ? g->nest.parts : 1);
 }
 #elif BUILD_qlstm_1_column
 #include "frames/teams_columns.cl"
-KERNEL(qlstm_1_column)(GIVEN_GEOMETRY given, __global const qi8 *restrict x, __global const qi8 *restrict w,
-    __global const i32 *restrict bias, __global i16 *restrict fed) {
+KERNEL(qlstm_1_column)(GIVEN_GEOMETRY given, INPUT(qi8) x, INPUT(qi8) w, INPUT(i32) bias, OUTPUT(i16) fed) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){x, w, bias, fed}, scratch);
 }
 #elif BUILD_qlstm_1_general
 #include "frames/general_lanes_team.cl"
-__kernel void qlstm_1_general(GIVEN_GEOMETRY given, __global const qi8 *restrict x, __global const qi8 *restrict w,
-    __global const i32 *restrict bias, __global i16 *restrict fed) {
+__kernel void qlstm_1_general(GIVEN_GEOMETRY given, INPUT(qi8) x, INPUT(qi8) w, INPUT(i32) bias, OUTPUT(i16) fed) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, w, bias, fed});
 }
@@ -250,20 +242,20 @@ INLINE qi8_v compute(const Geometry *g, Buffers data, Point p, i32 live) {
 #define Result qi8
 #if BUILD_qlstm_2_transpose
 #include "frames/transpose.cl"
-KERNEL(qlstm_2_transpose)(GIVEN_GEOMETRY given, __global const qi8 *restrict h0, __global qi8 *restrict states) {
+KERNEL(qlstm_2_transpose)(GIVEN_GEOMETRY given, INPUT(qi8) h0, OUTPUT(qi8) states) {
     OPEN_GEOMETRY(g, given);
     __local qi8 tile[TILE_LENGTH] ALIGNED(32);
     run(g, (Buffers){h0, states}, states, &g->states_at, tile);
 }
 #elif BUILD_qlstm_2_map
 #include "frames/map_returns_repeatable.cl"
-KERNEL(qlstm_2_map)(GIVEN_GEOMETRY given, __global const qi8 *restrict h0, __global qi8 *restrict states) {
+KERNEL(qlstm_2_map)(GIVEN_GEOMETRY given, INPUT(qi8) h0, OUTPUT(qi8) states) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){h0, states}, states, &g->states_at);
 }
 #elif BUILD_qlstm_2_general
 #include "frames/general_lanes_returns.cl"
-__kernel void qlstm_2_general(GIVEN_GEOMETRY given, __global const qi8 *restrict h0, __global qi8 *restrict states) {
+__kernel void qlstm_2_general(GIVEN_GEOMETRY given, INPUT(qi8) h0, OUTPUT(qi8) states) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){h0, states}, states, &g->states_at);
 }
@@ -283,20 +275,20 @@ INLINE qi16_v compute(const Geometry *g, Buffers data, Point p, i32 live) {
 #define Result qi16
 #if BUILD_qlstm_3_transpose
 #include "frames/transpose.cl"
-KERNEL(qlstm_3_transpose)(GIVEN_GEOMETRY given, __global const qi16 *restrict c0, __global qi16 *restrict cell) {
+KERNEL(qlstm_3_transpose)(GIVEN_GEOMETRY given, INPUT(qi16) c0, OUTPUT(qi16) cell) {
     OPEN_GEOMETRY(g, given);
     __local qi16 tile[TILE_LENGTH] ALIGNED(32);
     run(g, (Buffers){c0, cell}, cell, &g->cell_at, tile);
 }
 #elif BUILD_qlstm_3_map
 #include "frames/map_returns_repeatable.cl"
-KERNEL(qlstm_3_map)(GIVEN_GEOMETRY given, __global const qi16 *restrict c0, __global qi16 *restrict cell) {
+KERNEL(qlstm_3_map)(GIVEN_GEOMETRY given, INPUT(qi16) c0, OUTPUT(qi16) cell) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){c0, cell}, cell, &g->cell_at);
 }
 #elif BUILD_qlstm_3_general
 #include "frames/general_lanes_returns.cl"
-__kernel void qlstm_3_general(GIVEN_GEOMETRY given, __global const qi16 *restrict c0, __global qi16 *restrict cell) {
+__kernel void qlstm_3_general(GIVEN_GEOMETRY given, INPUT(qi16) c0, OUTPUT(qi16) cell) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){c0, cell}, cell, &g->cell_at);
 }
@@ -306,12 +298,13 @@ __kernel void qlstm_3_general(GIVEN_GEOMETRY given, __global const qi16 *restric
 // ======== Stage 4: summed, by qlstm_4_contraction ========
 #if BUILD_qlstm_4_contraction
 typedef struct SLOT {
-    SLOT i64 multiplier, host, host_2, multiplier_2, host_3, shift; SLOT i32 h0_zero_point, r_zero_point; SLOT Product nest;
+    SLOT i64 multiplier, upper_constant, rescaled_sum_constant, multiplier_2, rescaled_sum_constant_2, shift; SLOT i32 h0_zero_point,
+        r_zero_point; SLOT Product nest;
     Form summed_at, fed_at, states_at, r_at;
     Reach fed_reach, states_reach, r_reach, summed_reach;
-    ix host_4;
+    ix rescaled_sum_in_bounds;
 } Geometry;
-typedef struct { __global const i16 *fed; __global const qi8 *states; __global const qi8 *r; __global i16 *summed; } Buffers;
+typedef struct { __global const i16 *fed; __global const qi8 *states, *r; __global i16 *summed; } Buffers;
 
 // The left factor of the sum's terms.
 INLINE short_sum2_v left_factor(const Geometry *g, Buffers data, Listed states_at) {
@@ -330,29 +323,28 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, short_su
     const i32_v fed_value = widen_i16_v(READ(i16, data.fed, across(&g->fed_at, p, 0), live, g->fed_reach));
     const i64_v rescaled_sum_converted = CAST(i64_v, sum);
     i64_v rescaled_sum_choice;
-    if (g->host_4 != 0) {
+    if (g->rescaled_sum_in_bounds != 0) {
         const i64_v high = shr_i64_v(rescaled_sum_converted, (i64_v)31L);
         const i64_v low = rescaled_sum_converted & 2147483647L;
         const i64_v upper = add_i64_v(mul_i64_v(high, (i64_v)(g->multiplier)), shr_i64_v(add_i64_v(mul_i64_v(low, (i64_v)(g->multiplier)),
-            (i64_v)(g->host)), (i64_v)31L));
-        rescaled_sum_choice = shr_i64_v(upper, (i64_v)(g->host_2));
+            (i64_v)(g->upper_constant)), (i64_v)31L));
+        rescaled_sum_choice = shr_i64_v(upper, (i64_v)(g->rescaled_sum_constant));
     } else {
         rescaled_sum_choice = shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, saturate_i64_i32_v(rescaled_sum_converted)),
-            (i64_v)(g->multiplier_2)), (i64_v)(g->host_3)), (i64_v)(g->shift));
+            (i64_v)(g->multiplier_2)), (i64_v)(g->rescaled_sum_constant_2)), (i64_v)(g->shift));
     }
     const i32_v steps = widen_i16_v(saturate_i64_i16_v(rescaled_sum_choice));
     WRITE(i16, data.summed, across(&g->summed_at, p, 0), live, saturate_i32_i16_v(add_i32_v(fed_value, steps)));
 }
 
 #define Factor short_sum2_t
-#define Sum short_sum2_integer_t
+#define Sum sum_2_t
 #include "frames/contraction_m_by_m.cl"
-KERNEL(qlstm_4_contraction)(GIVEN_GEOMETRY given, __global const i16 *restrict fed, __global const qi8 *restrict states,
-    __global const qi8 *restrict r, __global i16 *restrict summed) {
+KERNEL(qlstm_4_contraction)(GIVEN_GEOMETRY given, INPUT(i16) fed, INPUT(qi8) states, INPUT(qi8) r, OUTPUT(i16) summed) {
     OPEN_GEOMETRY(g, given);
     const Forms forms = {g->states_at, g->r_at};
-    __local short_sum2_integer_t left_tile[LEFT_LENGTH] ALIGNED(32);
-    __local short_sum2_integer_t right_tile[RIGHT_LENGTH] ALIGNED(32);
+    __local sum_2_t left_tile[LEFT_LENGTH] ALIGNED(32);
+    __local sum_2_t right_tile[RIGHT_LENGTH] ALIGNED(32);
     run(g, (Buffers){fed, states, r, summed}, &forms, left_tile, right_tile);
 }
 #endif
@@ -360,12 +352,13 @@ KERNEL(qlstm_4_contraction)(GIVEN_GEOMETRY given, __global const i16 *restrict f
 // ======== Stage 4: summed, by the fast kernels ========
 #if BUILD_qlstm_4_row || BUILD_qlstm_4_column || BUILD_qlstm_4_general
 typedef struct SLOT {
-    SLOT i32 h0_zero_point, r_zero_point; SLOT i64 multiplier, host, host_2, multiplier_2, host_3, shift; SLOT Nest nest;
+    SLOT i32 h0_zero_point, r_zero_point; SLOT i64 multiplier, upper_constant, rescaled_sum_constant, multiplier_2, rescaled_sum_constant_2,
+        shift; SLOT Nest nest;
     Form summed_at, fed_at, states_at, r_at;
     Reach fed_reach, states_reach, r_reach, summed_reach;
-    ix host_4, P, states_per_k, r_per_k;
+    ix rescaled_sum_in_bounds, P, states_per_k, r_per_k;
 } Geometry;
-typedef struct { __global const i16 *fed; __global const qi8 *states; __global const qi8 *r; __global i16 *summed; } Buffers;
+typedef struct { __global const i16 *fed; __global const qi8 *states, *r; __global i16 *summed; } Buffers;
 
 #if BUILD_qlstm_4_row
 // Writes summed at the point p, with vectors along its long loops.
@@ -373,14 +366,12 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     const ix skew = skew_of(&g->states_at, p);
     // Pass 1: total.
     RUNNING(short_sum2_t) total_so_far = (RUNNING(short_sum2_t))0;
-    if (runs(team, 0)) {
-        EACH_VECTOR(team, g->P, skew, k, live, slot, due, count, {
-            const qi8_v states_read = READ(qi8, data.states, along_row(&g->states_at, p, k, g->states_per_k, 0), live, g->states_reach);
-            const qi8_v r_read = READ(qi8, data.r, along_row(&g->r_at, p, k, g->r_per_k, 0), live, g->r_reach);
-            TAKE_SUM(short_sum2_t, total_so_far, CAST(short_sum2_v, mul_i32_v(sub_i32_v(code_qi8_v(states_read), (i32_v)(g->h0_zero_point)),
-                sub_i32_v(code_qi8_v(r_read), (i32_v)(g->r_zero_point)))), live, due);
-        });
-    }
+    if (runs(team, 0)) EACH_VECTOR(team, g->P, skew, k, live, slot, due, count, {
+        const qi8_v states_read = READ(qi8, data.states, along_row(&g->states_at, p, k, g->states_per_k, 0), live, g->states_reach);
+        const qi8_v r_read = READ(qi8, data.r, along_row(&g->r_at, p, k, g->r_per_k, 0), live, g->r_reach);
+        TAKE_SUM(short_sum2_t, total_so_far, CAST(short_sum2_v, mul_i32_v(sub_i32_v(code_qi8_v(states_read), (i32_v)(g->h0_zero_point)),
+            sub_i32_v(code_qi8_v(r_read), (i32_v)(g->r_zero_point)))), live, due);
+    });
     short_sum2_t total;
     FINISH_SUM(short_sum2_t, total, total_so_far);
     COMBINE_ROW_SUM(short_sum2_t, team, 0, 0, total);
@@ -388,14 +379,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
         const i32 fed_value = widen_i16(data.fed[form_at(&g->fed_at, p)]);
         const i64 rescaled_sum_converted = (i64)total;
         i64 rescaled_sum_choice;
-        if (g->host_4 != 0) {
+        if (g->rescaled_sum_in_bounds != 0) {
             const i64 high = shr_i64(rescaled_sum_converted, 31L);
             const i64 low = rescaled_sum_converted & 2147483647L;
-            const i64 upper = add_i64(mul_i64(high, g->multiplier), shr_i64(add_i64(mul_i64(low, g->multiplier), g->host), 31L));
-            rescaled_sum_choice = shr_i64(upper, g->host_2);
+            const i64 upper = add_i64(mul_i64(high, g->multiplier), shr_i64(add_i64(mul_i64(low, g->multiplier), g->upper_constant), 31L));
+            rescaled_sum_choice = shr_i64(upper, g->rescaled_sum_constant);
         } else {
-            rescaled_sum_choice = shr_i64(add_i64(mul_i64((i64)saturate_i64_i32(rescaled_sum_converted), g->multiplier_2), g->host_3),
-                g->shift);
+            rescaled_sum_choice = shr_i64(add_i64(mul_i64((i64)saturate_i64_i32(rescaled_sum_converted), g->multiplier_2),
+                g->rescaled_sum_constant_2), g->shift);
         }
         const i32 steps = widen_i16(saturate_i64_i16(rescaled_sum_choice));
         data.summed[form_at(&g->summed_at, p)] = saturate_i32_i16(add_i32(fed_value, steps));
@@ -403,8 +394,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
 }
 
 #include "frames/teams.cl"
-KERNEL(qlstm_4_row)(GIVEN_GEOMETRY given, __global const i16 *restrict fed, __global const qi8 *restrict states,
-    __global const qi8 *restrict r, __global i16 *restrict summed) {
+KERNEL(qlstm_4_row)(GIVEN_GEOMETRY given, INPUT(i16) fed, INPUT(qi8) states, INPUT(qi8) r, OUTPUT(i16) summed) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP] ALIGNED(32);
     run(g, (Buffers){fed, states, r, summed}, scratch);
@@ -416,29 +406,26 @@ KERNEL(qlstm_4_row)(GIVEN_GEOMETRY given, __global const i16 *restrict fed, __gl
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team team) {
     // Pass 1: total.
     short_sum2_v total = (short_sum2_v)0;
-    if (runs(team, 0)) {
-        EACH_STEP(team, g->P, k, slot, due, count, {
-            const qi8_v states_read = READ(qi8, data.states, across(&g->states_at, p, k * g->states_per_k), live, g->states_reach);
-            const qi8_v r_read = READ(qi8, data.r, across(&g->r_at, p, k * g->r_per_k), live, g->r_reach);
-            total = ADD(short_sum2_v, total, due ? CAST(short_sum2_v,
-                mul_i32_v(sub_i32_v(code_qi8_v(states_read), (i32_v)(g->h0_zero_point)), sub_i32_v(code_qi8_v(r_read),
-                (i32_v)(g->r_zero_point)))) : (short_sum2_v)0);
-        });
-    }
+    if (runs(team, 0)) EACH_STEP(team, g->P, k, slot, due, count, {
+        const qi8_v states_read = READ(qi8, data.states, across(&g->states_at, p, k * g->states_per_k), live, g->states_reach);
+        const qi8_v r_read = READ(qi8, data.r, across(&g->r_at, p, k * g->r_per_k), live, g->r_reach);
+        total = ADD(short_sum2_v, total, due ? CAST(short_sum2_v, mul_i32_v(sub_i32_v(code_qi8_v(states_read), (i32_v)(g->h0_zero_point)),
+            sub_i32_v(code_qi8_v(r_read), (i32_v)(g->r_zero_point)))) : (short_sum2_v)0);
+    });
     COMBINE_COLUMNS_SUM(short_sum2_t, team, live, 0, 0, total);
     if (runs(team, 1) && leads(team)) {
         const i32_v fed_value = widen_i16_v(READ(i16, data.fed, across(&g->fed_at, p, 0), live, g->fed_reach));
         const i64_v rescaled_sum_converted = CAST(i64_v, total);
         i64_v rescaled_sum_choice;
-        if (g->host_4 != 0) {
+        if (g->rescaled_sum_in_bounds != 0) {
             const i64_v high = shr_i64_v(rescaled_sum_converted, (i64_v)31L);
             const i64_v low = rescaled_sum_converted & 2147483647L;
             const i64_v upper = add_i64_v(mul_i64_v(high, (i64_v)(g->multiplier)),
-                shr_i64_v(add_i64_v(mul_i64_v(low, (i64_v)(g->multiplier)), (i64_v)(g->host)), (i64_v)31L));
-            rescaled_sum_choice = shr_i64_v(upper, (i64_v)(g->host_2));
+                shr_i64_v(add_i64_v(mul_i64_v(low, (i64_v)(g->multiplier)), (i64_v)(g->upper_constant)), (i64_v)31L));
+            rescaled_sum_choice = shr_i64_v(upper, (i64_v)(g->rescaled_sum_constant));
         } else {
             rescaled_sum_choice = shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, saturate_i64_i32_v(rescaled_sum_converted)),
-                (i64_v)(g->multiplier_2)), (i64_v)(g->host_3)), (i64_v)(g->shift));
+                (i64_v)(g->multiplier_2)), (i64_v)(g->rescaled_sum_constant_2)), (i64_v)(g->shift));
         }
         const i32_v steps = widen_i16_v(saturate_i64_i16_v(rescaled_sum_choice));
         WRITE(i16, data.summed, across(&g->summed_at, p, 0), live, saturate_i32_i16_v(add_i32_v(fed_value, steps)));
@@ -447,16 +434,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
 
 #if BUILD_qlstm_4_column
 #include "frames/teams_columns.cl"
-KERNEL(qlstm_4_column)(GIVEN_GEOMETRY given, __global const i16 *restrict fed, __global const qi8 *restrict states,
-    __global const qi8 *restrict r, __global i16 *restrict summed) {
+KERNEL(qlstm_4_column)(GIVEN_GEOMETRY given, INPUT(i16) fed, INPUT(qi8) states, INPUT(qi8) r, OUTPUT(i16) summed) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){fed, states, r, summed}, scratch);
 }
 #elif BUILD_qlstm_4_general
 #include "frames/general_lanes_team.cl"
-__kernel void qlstm_4_general(GIVEN_GEOMETRY given, __global const i16 *restrict fed, __global const qi8 *restrict states,
-    __global const qi8 *restrict r, __global i16 *restrict summed) {
+__kernel void qlstm_4_general(GIVEN_GEOMETRY given, INPUT(i16) fed, INPUT(qi8) states, INPUT(qi8) r, OUTPUT(i16) summed) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){fed, states, r, summed});
 }
@@ -467,67 +452,55 @@ __kernel void qlstm_4_general(GIVEN_GEOMETRY given, __global const i16 *restrict
 // ======== Stage 5: fresh ========
 #if BUILD_qlstm_5_short_rows || BUILD_qlstm_5_row || BUILD_qlstm_5_column || BUILD_qlstm_5_general
 typedef struct SLOT {
-    SLOT i32 peephole_zero_point, c0_zero_point; SLOT i64 multiplier, host, shift, H, my_H_times_H; SLOT i32 norm_zero_point;
-        SLOT i64 multiplier_2, host_2, shift_2, multiplier_3, host_3, shift_3, host_4, steps; SLOT Nest nest;
+    SLOT i32 peephole_zero_point, c0_zero_point; SLOT i64 multiplier, own_constant, shift, H, H_times_H; SLOT i32 norm_zero_point;
+        SLOT i64 multiplier_2, exponent_constant, shift_2, multiplier_3, next_constant, shift_3, minus_steps, steps; SLOT Nest nest;
     Form fresh_at, summed_at, peephole_at, cell_at, norm_at, bias_at, summed_at_2, peephole_at_2, norm_at_2, bias_at_2, summed_at_3,
         norm_at_3, bias_at_3;
     Box interior;
     Reach summed_reach, peephole_reach, cell_reach, norm_reach, bias_reach, fresh_reach;
-    ix H2, fresh_per_j, host_5, summed_per_j, peephole_per_j, cell_per_j, norm_per_j, bias_per_j, host_6, zero_below_H, host_7, host_8;
+    ix H2, fresh_per_j, zero_below_cell_clip, summed_per_j, peephole_per_j, cell_per_j, norm_per_j, bias_per_j, fault_size, zero_below_H,
+        fault_in_bounds, fault_in_bounds_2;
 } Geometry;
-typedef struct {
-    __global const i16 *summed;
-    __global const qi16 *peephole;
-    __global const qi16 *cell;
-    __global const qi16 *norm;
-    __global const i32 *bias;
-    __global qi16 *fresh;
-    __global u32 *status;
-    u32 token;
-} Buffers;
+typedef struct { __global const i16 *summed; __global const qi16 *peephole, *cell, *norm; __global const i32 *bias; __global qi16 *fresh;
+    __global u32 *status; u32 token; } Buffers;
 
 #if BUILD_qlstm_5_short_rows || BUILD_qlstm_5_row
 // Writes fresh at the point p, with vectors along its long loops.
 INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Team team) {
     const ix skew = skew_of(&g->fresh_at, p);
     const truth product_test = OPT_has_peephole && 0 <= (OPT_coupled ? 3 : 4) - 3;
-    const i32 own_converted = widen_i16(saturate_i64_i16(shr_i64(add_i64(mul_i64(0L, g->multiplier), g->host), g->shift)));
+    const i32 own_converted = widen_i16(saturate_i64_i16(shr_i64(add_i64(mul_i64(0L, g->multiplier), g->own_constant), g->shift)));
     const i64 fresh_converted = (i64)g->c0_zero_point;
-    const i32 fault_choice = g->zero_below_H != 0 ? max_i32(OPT_has_peephole ? (g->host_7 != 0 ? 0 : 1) : 0, OPT_has_peephole
-        ? (g->host_8 != 0 ? 0 : 1) : 0) : 0;
+    const i32 fault_choice = g->zero_below_H != 0 ? max_i32(OPT_has_peephole ? (g->fault_in_bounds != 0 ? 0 : 1) : 0, OPT_has_peephole
+        ? (g->fault_in_bounds_2 != 0 ? 0 : 1) : 0) : 0;
     // Pass 1: total_sum, squares_sum, total_sum, squares_sum.
     RUNNING(short_sum3_t) total_sum_so_far = (RUNNING(short_sum3_t))0;
     RUNNING(short_sum4_t) squares_sum_so_far = (RUNNING(short_sum4_t))0;
     RUNNING(short_sum3_t) total_sum_so_far_2 = (RUNNING(short_sum3_t))0;
     RUNNING(short_sum4_t) squares_sum_so_far_2 = (RUNNING(short_sum4_t))0;
-    if (OPT_has_norm && runs(team, 0)) {
-        EACH_VECTOR(team, g->H2, skew, j, live, slot, due, count, {
-            const i32_v own = widen_i16_v(READ(i16, data.summed, along_row(&g->summed_at, p, j, g->summed_per_j, 0), live,
-                g->summed_reach));
-            i32_v product;
-            if (product_test) {
-                const qi16_v peephole_read = READ(qi16, data.peephole, along_row(&g->peephole_at, p, j, g->peephole_per_j, 0), live,
-                    g->peephole_reach);
-                const qi16_v cell_read = READ(qi16, data.cell, along_row(&g->cell_at, p, j, g->cell_per_j, 0), live, g->cell_reach);
-                product = mul_i32_v(sub_i32_v(code_qi16_v(peephole_read), (i32_v)(g->peephole_zero_point)),
-                    sub_i32_v(code_qi16_v(cell_read), (i32_v)(g->c0_zero_point)));
-            } else {
-                product = (i32_v)0;
-            }
-            const i32_v own_2 = widen_i16_v(saturate_i32_i16_v(add_i32_v(own,
-                widen_i16_v(saturate_i64_i16_v(shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, product), (i64_v)(g->multiplier)),
-                (i64_v)(g->host)), (i64_v)(g->shift)))))));
-            const short_sum4_v squares_converted = CAST(short_sum4_v, own_2);
-            const i32_v own_3 = widen_i16_v(READ(i16, data.summed, along_row(&g->summed_at_3, p, j, g->summed_per_j, 0), live,
-                g->summed_reach));
-            const i32_v own_4 = widen_i16_v(saturate_i32_i16_v(add_i32_v(own_3, (i32_v)own_converted)));
-            const short_sum4_v squares_converted_2 = CAST(short_sum4_v, own_4);
-            TAKE_SUM(short_sum3_t, total_sum_so_far, CAST(short_sum3_v, own_2), live, due);
-            TAKE_SUM(short_sum4_t, squares_sum_so_far, MUL(short_sum4_v, squares_converted, squares_converted), live, due);
-            TAKE_SUM(short_sum3_t, total_sum_so_far_2, CAST(short_sum3_v, own_4), live, due);
-            TAKE_SUM(short_sum4_t, squares_sum_so_far_2, MUL(short_sum4_v, squares_converted_2, squares_converted_2), live, due);
-        });
-    }
+    if (OPT_has_norm && runs(team, 0)) EACH_VECTOR(team, g->H2, skew, j, live, slot, due, count, {
+        const i32_v own = widen_i16_v(READ(i16, data.summed, along_row(&g->summed_at, p, j, g->summed_per_j, 0), live, g->summed_reach));
+        i32_v product = 0;
+        if (product_test) {
+            const qi16_v peephole_read = READ(qi16, data.peephole, along_row(&g->peephole_at, p, j, g->peephole_per_j, 0), live,
+                g->peephole_reach);
+            const qi16_v cell_read = READ(qi16, data.cell, along_row(&g->cell_at, p, j, g->cell_per_j, 0), live, g->cell_reach);
+            product = mul_i32_v(sub_i32_v(code_qi16_v(peephole_read), (i32_v)(g->peephole_zero_point)), sub_i32_v(code_qi16_v(cell_read),
+                (i32_v)(g->c0_zero_point)));
+        }
+        const i32_v own_2 = widen_i16_v(saturate_i32_i16_v(add_i32_v(own,
+            widen_i16_v(saturate_i64_i16_v(shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, product), (i64_v)(g->multiplier)),
+            (i64_v)(g->own_constant)), (i64_v)(g->shift)))))));
+        const short_sum4_v squares_converted = CAST(short_sum4_v, own_2);
+        const i32_v own_3 = widen_i16_v(READ(i16, data.summed, along_row(&g->summed_at_3, p, j, g->summed_per_j, 0), live,
+            g->summed_reach));
+        const i32_v own_4 = widen_i16_v(saturate_i32_i16_v(add_i32_v(own_3, (i32_v)own_converted)));
+        const short_sum4_v squares_converted_2 = CAST(short_sum4_v, own_4);
+        TAKE_SUM(short_sum3_t, total_sum_so_far, CAST(short_sum3_v, own_2), live, due);
+        TAKE_SUM(short_sum4_t, squares_sum_so_far, MUL(short_sum4_v, squares_converted, squares_converted), live, due);
+        TAKE_SUM(short_sum3_t, total_sum_so_far_2, CAST(short_sum3_v, own_4), live, due);
+        TAKE_SUM(short_sum4_t, squares_sum_so_far_2, MUL(short_sum4_v, squares_converted_2, squares_converted_2), live, due);
+    });
     short_sum3_t total_sum;
     FINISH_SUM(short_sum3_t, total_sum, total_sum_so_far);
     if (OPT_has_norm) COMBINE_ROW_SUM(short_sum3_t, team, 0, 0, total_sum);
@@ -543,28 +516,23 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
     // Pass 2: total_sum, squares_sum.
     RUNNING(short_sum3_t) total_sum_so_far_3 = (RUNNING(short_sum3_t))0;
     RUNNING(short_sum4_t) squares_sum_so_far_3 = (RUNNING(short_sum4_t))0;
-    if (!OPT_coupled && OPT_has_norm && runs(team, 1)) {
-        EACH_VECTOR(team, g->H2, skew, j, live, slot, due, count, {
-            const i32_v own = widen_i16_v(READ(i16, data.summed, along_row(&g->summed_at_2, p, j, g->summed_per_j, 0), live,
-                g->summed_reach));
-            i32_v product;
-            if (OPT_has_peephole) {
-                const qi16_v cell_read = READ(qi16, data.cell, along_row(&g->cell_at, p, j, g->cell_per_j, 0), live, g->cell_reach);
-                const qi16_v peephole_read = READ_IF(qi16, data.peephole, along_row(&g->peephole_at_2, p, j, g->peephole_per_j, 0), live,
-                    g->peephole_reach, EVERY(interior) | MASK(lanes_from(j) < g->host_6));
-                product = mul_i32_v(sub_i32_v(code_qi16_v(peephole_read), (i32_v)(g->peephole_zero_point)),
-                    sub_i32_v(code_qi16_v(cell_read), (i32_v)(g->c0_zero_point)));
-            } else {
-                product = (i32_v)0;
-            }
-            const i32_v own_2 = widen_i16_v(saturate_i32_i16_v(add_i32_v(own,
-                widen_i16_v(saturate_i64_i16_v(shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, product), (i64_v)(g->multiplier)),
-                (i64_v)(g->host)), (i64_v)(g->shift)))))));
-            const short_sum4_v squares_converted = CAST(short_sum4_v, own_2);
-            TAKE_SUM(short_sum3_t, total_sum_so_far_3, CAST(short_sum3_v, own_2), live, due);
-            TAKE_SUM(short_sum4_t, squares_sum_so_far_3, MUL(short_sum4_v, squares_converted, squares_converted), live, due);
-        });
-    }
+    if (!OPT_coupled && OPT_has_norm && runs(team, 1)) EACH_VECTOR(team, g->H2, skew, j, live, slot, due, count, {
+        const i32_v own = widen_i16_v(READ(i16, data.summed, along_row(&g->summed_at_2, p, j, g->summed_per_j, 0), live, g->summed_reach));
+        i32_v product = 0;
+        if (OPT_has_peephole) {
+            const qi16_v cell_read = READ(qi16, data.cell, along_row(&g->cell_at, p, j, g->cell_per_j, 0), live, g->cell_reach);
+            const qi16_v peephole_read = READ_IF(qi16, data.peephole, along_row(&g->peephole_at_2, p, j, g->peephole_per_j, 0), live,
+                g->peephole_reach, EVERY(interior) | MASK(lanes_from(j) < g->fault_size));
+            product = mul_i32_v(sub_i32_v(code_qi16_v(peephole_read), (i32_v)(g->peephole_zero_point)), sub_i32_v(code_qi16_v(cell_read),
+                (i32_v)(g->c0_zero_point)));
+        }
+        const i32_v own_2 = widen_i16_v(saturate_i32_i16_v(add_i32_v(own,
+            widen_i16_v(saturate_i64_i16_v(shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, product), (i64_v)(g->multiplier)),
+            (i64_v)(g->own_constant)), (i64_v)(g->shift)))))));
+        const short_sum4_v squares_converted = CAST(short_sum4_v, own_2);
+        TAKE_SUM(short_sum3_t, total_sum_so_far_3, CAST(short_sum3_v, own_2), live, due);
+        TAKE_SUM(short_sum4_t, squares_sum_so_far_3, MUL(short_sum4_v, squares_converted, squares_converted), live, due);
+    });
     short_sum3_t total_sum_3;
     FINISH_SUM(short_sum3_t, total_sum_3, total_sum_so_far_3);
     if (!OPT_coupled && OPT_has_norm) COMBINE_ROW_SUM(short_sum3_t, team, 1, 4, total_sum_3);
@@ -573,7 +541,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
     if (!OPT_coupled && OPT_has_norm) COMBINE_ROW_SUM(short_sum4_t, team, 1, 5, squares_sum_3);
     const i64 total = (i64)total_sum;
     const i64 squares = (i64)squares_sum;
-    const i64 standard_sum = add_i64(sub_i64(mul_i64(squares, g->H), mul_i64(total, total)), g->my_H_times_H);
+    const i64 standard_sum = add_i64(sub_i64(mul_i64(squares, g->H), mul_i64(total, total)), g->H_times_H);
     i64 root = 0L;
     for (ix n = 0; n < 31; n++) {
         const i64 standard_sum_2 = add_i64(root, (i64)SHL(ix, 1, 30 - n));
@@ -581,7 +549,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
     }
     const i64 total_2 = (i64)total_sum_3;
     const i64 squares_2 = (i64)squares_sum_3;
-    const i64 fault_sum = add_i64(sub_i64(mul_i64(squares_2, g->H), mul_i64(total_2, total_2)), g->my_H_times_H);
+    const i64 fault_sum = add_i64(sub_i64(mul_i64(squares_2, g->H), mul_i64(total_2, total_2)), g->H_times_H);
     i64 root_2 = 0L;
     for (ix n = 0; n < 31; n++) {
         const i64 fault_sum_2 = add_i64(root_2, (i64)SHL(ix, 1, 30 - n));
@@ -589,7 +557,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
     }
     const i64 total_3 = (i64)total_sum_2;
     const i64 squares_3 = (i64)squares_sum_2;
-    const i64 standard_sum_2 = add_i64(sub_i64(mul_i64(squares_3, g->H), mul_i64(total_3, total_3)), g->my_H_times_H);
+    const i64 standard_sum_2 = add_i64(sub_i64(mul_i64(squares_3, g->H), mul_i64(total_3, total_3)), g->H_times_H);
     i64 root_3 = 0L;
     for (ix n = 0; n < 31; n++) {
         const i64 standard_sum_3 = add_i64(root_3, (i64)SHL(ix, 1, 30 - n));
@@ -603,215 +571,187 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
         root_4 = mul_i64(fault_sum_2, fault_sum_2) <= fault_sum ? fault_sum_2 : root_4;
     }
     // The results.
-    if (runs(team, 2)) {
-        EACH_VECTOR(team, g->H2, skew, j, live, slot, due, count, {
-            FETCH_NEXT_ROW(i16, data.summed, &g->summed_at, p, j);
-            FETCH_NEXT_ROW(qi16, data.peephole, &g->peephole_at, p, j);
-            FETCH_NEXT_ROW(qi16, data.cell, &g->cell_at, p, j);
-            FETCH_NEXT_ROW(qi16, data.norm, &g->norm_at, p, j);
-            FETCH_NEXT_ROW(i32, data.bias, &g->bias_at, p, j);
-            FETCH_NEXT_ROW(i16, data.summed, &g->summed_at_2, p, j);
-            FETCH_NEXT_ROW(qi16, data.peephole, &g->peephole_at_2, p, j);
-            FETCH_NEXT_ROW(qi16, data.norm, &g->norm_at_2, p, j);
-            FETCH_NEXT_ROW(i32, data.bias, &g->bias_at_2, p, j);
-            FETCH_NEXT_ROW(i16, data.summed, &g->summed_at_3, p, j);
-            FETCH_NEXT_ROW(qi16, data.norm, &g->norm_at_3, p, j);
-            FETCH_NEXT_ROW(i32, data.bias, &g->bias_at_3, p, j);
-            const i32_v own = widen_i16_v(READ(i16, data.summed, along_row(&g->summed_at, p, j, g->summed_per_j, 0), live,
-                g->summed_reach));
-            const qi16_v cell_read = READ(qi16, data.cell, along_row(&g->cell_at, p, j, g->cell_per_j, 0), live, g->cell_reach);
-            const i32_v product_converted = sub_i32_v(code_qi16_v(cell_read), (i32_v)(g->c0_zero_point));
-            i32_v product;
-            if (product_test) {
-                const qi16_v peephole_read = READ(qi16, data.peephole, along_row(&g->peephole_at, p, j, g->peephole_per_j, 0), live,
-                    g->peephole_reach);
-                product = mul_i32_v(sub_i32_v(code_qi16_v(peephole_read), (i32_v)(g->peephole_zero_point)), product_converted);
-            } else {
-                product = (i32_v)0;
-            }
-            const i32_v own_2 = widen_i16_v(saturate_i32_i16_v(add_i32_v(own,
-                widen_i16_v(saturate_i64_i16_v(shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, product), (i64_v)(g->multiplier)),
-                (i64_v)(g->host)), (i64_v)(g->shift)))))));
-            i32_v exponent_choice;
+    if (runs(team, 2)) EACH_VECTOR(team, g->H2, skew, j, live, slot, due, count, {
+        FETCH_NEXT_ROW(i16, data.summed, &g->summed_at, p, j);
+        FETCH_NEXT_ROW(qi16, data.peephole, &g->peephole_at, p, j);
+        FETCH_NEXT_ROW(qi16, data.cell, &g->cell_at, p, j);
+        FETCH_NEXT_ROW(qi16, data.norm, &g->norm_at, p, j);
+        FETCH_NEXT_ROW(i32, data.bias, &g->bias_at, p, j);
+        FETCH_NEXT_ROW(i16, data.summed, &g->summed_at_2, p, j);
+        FETCH_NEXT_ROW(qi16, data.peephole, &g->peephole_at_2, p, j);
+        FETCH_NEXT_ROW(qi16, data.norm, &g->norm_at_2, p, j);
+        FETCH_NEXT_ROW(i32, data.bias, &g->bias_at_2, p, j);
+        FETCH_NEXT_ROW(i16, data.summed, &g->summed_at_3, p, j);
+        FETCH_NEXT_ROW(qi16, data.norm, &g->norm_at_3, p, j);
+        FETCH_NEXT_ROW(i32, data.bias, &g->bias_at_3, p, j);
+        const i32_v own = widen_i16_v(READ(i16, data.summed, along_row(&g->summed_at, p, j, g->summed_per_j, 0), live, g->summed_reach));
+        const qi16_v cell_read = READ(qi16, data.cell, along_row(&g->cell_at, p, j, g->cell_per_j, 0), live, g->cell_reach);
+        const i32_v product_converted = sub_i32_v(code_qi16_v(cell_read), (i32_v)(g->c0_zero_point));
+        i32_v product = 0;
+        if (product_test) {
+            const qi16_v peephole_read = READ(qi16, data.peephole, along_row(&g->peephole_at, p, j, g->peephole_per_j, 0), live,
+                g->peephole_reach);
+            product = mul_i32_v(sub_i32_v(code_qi16_v(peephole_read), (i32_v)(g->peephole_zero_point)), product_converted);
+        }
+        const i32_v own_2 = widen_i16_v(saturate_i32_i16_v(add_i32_v(own,
+            widen_i16_v(saturate_i64_i16_v(shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, product), (i64_v)(g->multiplier)),
+            (i64_v)(g->own_constant)), (i64_v)(g->shift)))))));
+        i32_v exponent_choice = own_2;
+        if (OPT_has_norm) {
+            i64_v weighted = (i64_v)0L;
             if (OPT_has_norm) {
-                i64_v weighted;
-                if (OPT_has_norm) {
-                    const i32_v standard = CAST(i32_v, floordiv_i64_v(mul_i64_v(sub_i64_v(mul_i64_v(CAST(i64_v, own_2), (i64_v)(g->H)),
-                        (i64_v)total), (i64_v)1024L), (i64_v)root));
-                    const qi16_v norm_read = READ(qi16, data.norm, along_row(&g->norm_at, p, j, g->norm_per_j, 0), live, g->norm_reach);
-                    i64_v weighted_choice;
-                    if (OPT_has_bias) {
-                        const i32_v bias_read = READ(i32, data.bias, along_row(&g->bias_at, p, j, g->bias_per_j, 0), live, g->bias_reach);
-                        weighted_choice = CAST(i64_v, bias_read);
-                    } else {
-                        weighted_choice = (i64_v)0L;
-                    }
-                    weighted = add_i64_v(mul_i64_v(CAST(i64_v, standard),
-                        CAST(i64_v, sub_i32_v(code_qi16_v(norm_read), (i32_v)(g->norm_zero_point)))), weighted_choice);
-                } else {
-                    weighted = (i64_v)0L;
+                const i32_v standard = CAST(i32_v, floordiv_i64_v(mul_i64_v(sub_i64_v(mul_i64_v(CAST(i64_v, own_2), (i64_v)(g->H)),
+                    (i64_v)total), (i64_v)1024L), (i64_v)root));
+                const qi16_v norm_read = READ(qi16, data.norm, along_row(&g->norm_at, p, j, g->norm_per_j, 0), live, g->norm_reach);
+                i64_v weighted_choice = (i64_v)0L;
+                if (OPT_has_bias) {
+                    const i32_v bias_read = READ(i32, data.bias, along_row(&g->bias_at, p, j, g->bias_per_j, 0), live, g->bias_reach);
+                    weighted_choice = CAST(i64_v, bias_read);
                 }
-                exponent_choice = widen_i16_v(saturate_i64_i16_v(shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, saturate_i64_i32_v(weighted)),
-                    (i64_v)(g->multiplier_2)), (i64_v)(g->host_2)), (i64_v)(g->shift_2))));
-            } else {
-                exponent_choice = own_2;
+                weighted = add_i64_v(mul_i64_v(CAST(i64_v, standard),
+                    CAST(i64_v, sub_i32_v(code_qi16_v(norm_read), (i32_v)(g->norm_zero_point)))), weighted_choice);
             }
-            const i32_v exponent_product = mul_i32_v((i32_v)16, exponent_choice);
-            const i64_v exponent = shl_i64_v(min_i64_v(CAST(i64_v, abs_i32_v(exponent_product)), (i64_v)2097152L), (i64_v)14L);
-            const i64_v rest = mod_i64_v(exponent, (i64_v)744261118L);
-            i64_v series = (i64_v)1073741824L;
-            for (ix n = 0; n < 7; n++) {
-                series = sub_i64_v((i64_v)1073741824L, floordiv_i64_v(shr_i64_v(mul_i64_v(rest, series), (i64_v)30L),
-                    (i64_v)((i64)(7 - n))));
-            }
-            const i64_v upper_shr = shr_i64_v(add_i64_v(floordiv_i64_v((i64_v)(shl_i64(sub_i64(1073741824L, 0L), 16L)),
-                add_i64_v((i64_v)1073741824L, shr_i64_v(series, floordiv_i64_v(exponent, (i64_v)744261118L)))), (i64_v)1L), (i64_v)1L);
-            const i32_v upper = CAST(i32_v, upper_shr);
-            const i32_v forget = min_i32_v(exponent_product < 0 ? sub_i32_v((i32_v)32768, upper) : upper, (i32_v)32767);
-            const i32_v own_3 = widen_i16_v(READ(i16, data.summed, along_row(&g->summed_at_2, p, j, g->summed_per_j, 0), live,
-                g->summed_reach));
-            const truth_v fault_test = EVERY(interior) | MASK(lanes_from(j) < g->host_6);
-            i32_v product_2;
-            if (OPT_has_peephole) {
-                const qi16_v peephole_read = READ_IF(qi16, data.peephole, along_row(&g->peephole_at_2, p, j, g->peephole_per_j, 0), live,
-                    g->peephole_reach, fault_test);
-                product_2 = mul_i32_v(sub_i32_v(code_qi16_v(peephole_read), (i32_v)(g->peephole_zero_point)), product_converted);
-            } else {
-                product_2 = (i32_v)0;
-            }
-            const i32_v own_4 = widen_i16_v(saturate_i32_i16_v(add_i32_v(own_3,
-                widen_i16_v(saturate_i64_i16_v(shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, product_2), (i64_v)(g->multiplier)),
-                (i64_v)(g->host)), (i64_v)(g->shift)))))));
-            i32_v exponent_choice_2;
+            exponent_choice = widen_i16_v(saturate_i64_i16_v(shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, saturate_i64_i32_v(weighted)),
+                (i64_v)(g->multiplier_2)), (i64_v)(g->exponent_constant)), (i64_v)(g->shift_2))));
+        }
+        const i32_v exponent_product = mul_i32_v((i32_v)16, exponent_choice);
+        const i64_v exponent = shl_i64_v(min_i64_v(CAST(i64_v, abs_i32_v(exponent_product)), (i64_v)2097152L), (i64_v)14L);
+        const i64_v rest = mod_i64_v(exponent, (i64_v)744261118L);
+        i64_v series = (i64_v)1073741824L;
+        for (ix n = 0; n < 7; n++) {
+            series = sub_i64_v((i64_v)1073741824L, floordiv_i64_v(shr_i64_v(mul_i64_v(rest, series), (i64_v)30L), (i64_v)((i64)(7 - n))));
+        }
+        const i64_v upper_shr = shr_i64_v(add_i64_v(floordiv_i64_v((i64_v)(shl_i64(sub_i64(1073741824L, 0L), 16L)),
+            add_i64_v((i64_v)1073741824L, shr_i64_v(series, floordiv_i64_v(exponent, (i64_v)744261118L)))), (i64_v)1L), (i64_v)1L);
+        const i32_v upper = CAST(i32_v, upper_shr);
+        const i32_v forget = min_i32_v(exponent_product < 0 ? sub_i32_v((i32_v)32768, upper) : upper, (i32_v)32767);
+        const i32_v own_3 = widen_i16_v(READ(i16, data.summed, along_row(&g->summed_at_2, p, j, g->summed_per_j, 0), live,
+            g->summed_reach));
+        const truth_v j_inside = EVERY(interior) | MASK(lanes_from(j) < g->fault_size);
+        i32_v product_2 = 0;
+        if (OPT_has_peephole) {
+            const qi16_v peephole_read = READ_IF(qi16, data.peephole, along_row(&g->peephole_at_2, p, j, g->peephole_per_j, 0), live,
+                g->peephole_reach, j_inside);
+            product_2 = mul_i32_v(sub_i32_v(code_qi16_v(peephole_read), (i32_v)(g->peephole_zero_point)), product_converted);
+        }
+        const i32_v own_4 = widen_i16_v(saturate_i32_i16_v(add_i32_v(own_3,
+            widen_i16_v(saturate_i64_i16_v(shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, product_2), (i64_v)(g->multiplier)),
+            (i64_v)(g->own_constant)), (i64_v)(g->shift)))))));
+        i32_v exponent_choice_2 = own_4;
+        if (OPT_has_norm) {
+            i64_v weighted = (i64_v)0L;
             if (OPT_has_norm) {
-                i64_v weighted;
-                if (OPT_has_norm) {
-                    const i32_v standard = CAST(i32_v, floordiv_i64_v(mul_i64_v(sub_i64_v(mul_i64_v(CAST(i64_v, own_4), (i64_v)(g->H)),
-                        (i64_v)total_2), (i64_v)1024L), (i64_v)root_2));
-                    const qi16_v norm_read = READ(qi16, data.norm, along_row(&g->norm_at_2, p, j, g->norm_per_j, 0), live, g->norm_reach);
-                    i64_v weighted_choice;
-                    if (OPT_has_bias) {
-                        const i32_v bias_read = READ(i32, data.bias, along_row(&g->bias_at_2, p, j, g->bias_per_j, 0), live, g->bias_reach);
-                        weighted_choice = CAST(i64_v, bias_read);
-                    } else {
-                        weighted_choice = (i64_v)0L;
-                    }
-                    weighted = add_i64_v(mul_i64_v(CAST(i64_v, standard),
-                        CAST(i64_v, sub_i32_v(code_qi16_v(norm_read), (i32_v)(g->norm_zero_point)))), weighted_choice);
-                } else {
-                    weighted = (i64_v)0L;
+                const i32_v standard = CAST(i32_v, floordiv_i64_v(mul_i64_v(sub_i64_v(mul_i64_v(CAST(i64_v, own_4), (i64_v)(g->H)),
+                    (i64_v)total_2), (i64_v)1024L), (i64_v)root_2));
+                const qi16_v norm_read = READ(qi16, data.norm, along_row(&g->norm_at_2, p, j, g->norm_per_j, 0), live, g->norm_reach);
+                i64_v weighted_choice = (i64_v)0L;
+                if (OPT_has_bias) {
+                    const i32_v bias_read = READ(i32, data.bias, along_row(&g->bias_at_2, p, j, g->bias_per_j, 0), live, g->bias_reach);
+                    weighted_choice = CAST(i64_v, bias_read);
                 }
-                exponent_choice_2 = widen_i16_v(saturate_i64_i16_v(shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, saturate_i64_i32_v(weighted)),
-                    (i64_v)(g->multiplier_2)), (i64_v)(g->host_2)), (i64_v)(g->shift_2))));
-            } else {
-                exponent_choice_2 = own_4;
+                weighted = add_i64_v(mul_i64_v(CAST(i64_v, standard),
+                    CAST(i64_v, sub_i32_v(code_qi16_v(norm_read), (i32_v)(g->norm_zero_point)))), weighted_choice);
             }
-            const i32_v exponent_product_2 = mul_i32_v((i32_v)16, exponent_choice_2);
-            const i64_v exponent_2 = shl_i64_v(min_i64_v(CAST(i64_v, abs_i32_v(exponent_product_2)), (i64_v)2097152L), (i64_v)14L);
-            const i64_v rest_2 = mod_i64_v(exponent_2, (i64_v)744261118L);
-            i32_v admitted_choice;
-            if (OPT_coupled) {
-                admitted_choice = sub_i32_v((i32_v)32767, forget);
-            } else {
-                i64_v series_2 = (i64_v)1073741824L;
-                for (ix n = 0; n < 7; n++) {
-                    series_2 = sub_i64_v((i64_v)1073741824L, floordiv_i64_v(shr_i64_v(mul_i64_v(rest_2, series_2), (i64_v)30L),
-                        (i64_v)((i64)(7 - n))));
-                }
-                const i64_v upper_shr_2 = shr_i64_v(add_i64_v(floordiv_i64_v((i64_v)(shl_i64(sub_i64(1073741824L, 0L), 16L)),
-                    add_i64_v((i64_v)1073741824L, shr_i64_v(series_2, floordiv_i64_v(exponent_2, (i64_v)744261118L)))), (i64_v)1L),
-                    (i64_v)1L);
-                const i32_v upper_2 = CAST(i32_v, upper_shr_2);
-                const i32_v input = min_i32_v(exponent_product_2 < 0 ? sub_i32_v((i32_v)32768, upper_2) : upper_2, (i32_v)32767);
-                admitted_choice = input;
-            }
-            const i32_v own_5 = widen_i16_v(READ(i16, data.summed, along_row(&g->summed_at_3, p, j, g->summed_per_j, 0), live,
-                g->summed_reach));
-            const i32_v own_6 = widen_i16_v(saturate_i32_i16_v(add_i32_v(own_5, (i32_v)own_converted)));
-            i32_v exponent_choice_3;
-            if (OPT_has_norm) {
-                i64_v weighted;
-                if (OPT_has_norm) {
-                    const i32_v standard = CAST(i32_v, floordiv_i64_v(mul_i64_v(sub_i64_v(mul_i64_v(CAST(i64_v, own_6), (i64_v)(g->H)),
-                        (i64_v)total_3), (i64_v)1024L), (i64_v)root_3));
-                    const qi16_v norm_read = READ(qi16, data.norm, along_row(&g->norm_at_3, p, j, g->norm_per_j, 0), live, g->norm_reach);
-                    i64_v weighted_choice;
-                    if (OPT_has_bias) {
-                        const i32_v bias_read = READ(i32, data.bias, along_row(&g->bias_at_3, p, j, g->bias_per_j, 0), live, g->bias_reach);
-                        weighted_choice = CAST(i64_v, bias_read);
-                    } else {
-                        weighted_choice = (i64_v)0L;
-                    }
-                    weighted = add_i64_v(mul_i64_v(CAST(i64_v, standard),
-                        CAST(i64_v, sub_i32_v(code_qi16_v(norm_read), (i32_v)(g->norm_zero_point)))), weighted_choice);
-                } else {
-                    weighted = (i64_v)0L;
-                }
-                exponent_choice_3 = widen_i16_v(saturate_i64_i16_v(shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, saturate_i64_i32_v(weighted)),
-                    (i64_v)(g->multiplier_2)), (i64_v)(g->host_2)), (i64_v)(g->shift_2))));
-            } else {
-                exponent_choice_3 = own_6;
-            }
-            const i32_v exponent_product_3 = mul_i32_v((i32_v)16, exponent_choice_3);
-            const i64_v exponent_3 = shl_i64_v(min_i64_v(CAST(i64_v, mul_i32_v((i32_v)2, min_i32_v(abs_i32_v(exponent_product_3),
-                (i32_v)2097152))), (i64_v)2097152L), (i64_v)14L);
-            const i64_v rest_3 = mod_i64_v(exponent_3, (i64_v)744261118L);
+            exponent_choice_2 = widen_i16_v(saturate_i64_i16_v(shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, saturate_i64_i32_v(weighted)),
+                (i64_v)(g->multiplier_2)), (i64_v)(g->exponent_constant)), (i64_v)(g->shift_2))));
+        }
+        const i32_v exponent_product_2 = mul_i32_v((i32_v)16, exponent_choice_2);
+        const i64_v exponent_2 = shl_i64_v(min_i64_v(CAST(i64_v, abs_i32_v(exponent_product_2)), (i64_v)2097152L), (i64_v)14L);
+        const i64_v rest_2 = mod_i64_v(exponent_2, (i64_v)744261118L);
+        i32_v admitted_choice;
+        if (OPT_coupled) {
+            admitted_choice = sub_i32_v((i32_v)32767, forget);
+        } else {
             i64_v series_2 = (i64_v)1073741824L;
             for (ix n = 0; n < 7; n++) {
-                series_2 = sub_i64_v((i64_v)1073741824L, floordiv_i64_v(shr_i64_v(mul_i64_v(rest_3, series_2), (i64_v)30L),
+                series_2 = sub_i64_v((i64_v)1073741824L, floordiv_i64_v(shr_i64_v(mul_i64_v(rest_2, series_2), (i64_v)30L),
                     (i64_v)((i64)(7 - n))));
             }
-            const i64_v tail = shr_i64_v(series_2, floordiv_i64_v(exponent_3, (i64_v)744261118L));
-            const i32_v candidate_converted = CAST(i32_v,
-                shr_i64_v(add_i64_v(floordiv_i64_v(shl_i64_v(sub_i64_v((i64_v)1073741824L, tail), (i64_v)16L), add_i64_v((i64_v)1073741824L,
-                tail)), (i64_v)1L), (i64_v)1L));
-            const i32_v candidate = min_i32_v(exponent_product_3 < 0 ? neg_i32_v(candidate_converted) : candidate_converted, (i32_v)32767);
-            const i32_v admitted = mul_i32_v(admitted_choice, candidate);
-            const i64_v next = add_i64_v(shr_i64_v(add_i64_v(CAST(i64_v, mul_i32_v(forget, product_converted)), (i64_v)16384L), (i64_v)15L),
-                shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, admitted), (i64_v)(g->multiplier_3)), (i64_v)(g->host_3)), (i64_v)(g->shift_3)));
-            i32_v fault_choice_2;
-            if (interior) {
-                fault_choice_2 = (i32_v)0;
-            } else if (OPT_coupled) {
-                fault_choice_2 = (i32_v)0;
-            } else {
-                const i32_v fault_choice_3 = OPT_has_peephole ? (fault_test ? (i32_v)0 : (i32_v)1) : (i32_v)0;
-                const i32_v fault_choice_4 = OPT_has_norm ? (OPT_has_norm ? max_i32_v(max_i32_v(fault_choice_3, (i32_v)fault_choice),
-                    (i32_v)fault_value) : (i32_v)0) : fault_choice_3;
+            const i64_v upper_shr_2 = shr_i64_v(add_i64_v(floordiv_i64_v((i64_v)(shl_i64(sub_i64(1073741824L, 0L), 16L)),
+                add_i64_v((i64_v)1073741824L, shr_i64_v(series_2, floordiv_i64_v(exponent_2, (i64_v)744261118L)))), (i64_v)1L), (i64_v)1L);
+            const i32_v upper_2 = CAST(i32_v, upper_shr_2);
+            const i32_v input = min_i32_v(exponent_product_2 < 0 ? sub_i32_v((i32_v)32768, upper_2) : upper_2, (i32_v)32767);
+            admitted_choice = input;
+        }
+        const i32_v own_5 = widen_i16_v(READ(i16, data.summed, along_row(&g->summed_at_3, p, j, g->summed_per_j, 0), live,
+            g->summed_reach));
+        const i32_v own_6 = widen_i16_v(saturate_i32_i16_v(add_i32_v(own_5, (i32_v)own_converted)));
+        i32_v exponent_choice_3 = own_6;
+        if (OPT_has_norm) {
+            i64_v weighted = (i64_v)0L;
+            if (OPT_has_norm) {
+                const i32_v standard = CAST(i32_v, floordiv_i64_v(mul_i64_v(sub_i64_v(mul_i64_v(CAST(i64_v, own_6), (i64_v)(g->H)),
+                    (i64_v)total_3), (i64_v)1024L), (i64_v)root_3));
+                const qi16_v norm_read = READ(qi16, data.norm, along_row(&g->norm_at_3, p, j, g->norm_per_j, 0), live, g->norm_reach);
+                i64_v weighted_choice = (i64_v)0L;
+                if (OPT_has_bias) {
+                    const i32_v bias_read = READ(i32, data.bias, along_row(&g->bias_at_3, p, j, g->bias_per_j, 0), live, g->bias_reach);
+                    weighted_choice = CAST(i64_v, bias_read);
+                }
+                weighted = add_i64_v(mul_i64_v(CAST(i64_v, standard),
+                    CAST(i64_v, sub_i32_v(code_qi16_v(norm_read), (i32_v)(g->norm_zero_point)))), weighted_choice);
+            }
+            exponent_choice_3 = widen_i16_v(saturate_i64_i16_v(shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, saturate_i64_i32_v(weighted)),
+                (i64_v)(g->multiplier_2)), (i64_v)(g->exponent_constant)), (i64_v)(g->shift_2))));
+        }
+        const i32_v exponent_product_3 = mul_i32_v((i32_v)16, exponent_choice_3);
+        const i64_v exponent_3 = shl_i64_v(min_i64_v(CAST(i64_v, mul_i32_v((i32_v)2, min_i32_v(abs_i32_v(exponent_product_3),
+            (i32_v)2097152))), (i64_v)2097152L), (i64_v)14L);
+        const i64_v rest_3 = mod_i64_v(exponent_3, (i64_v)744261118L);
+        i64_v series_2 = (i64_v)1073741824L;
+        for (ix n = 0; n < 7; n++) {
+            series_2 = sub_i64_v((i64_v)1073741824L, floordiv_i64_v(shr_i64_v(mul_i64_v(rest_3, series_2), (i64_v)30L),
+                (i64_v)((i64)(7 - n))));
+        }
+        const i64_v tail = shr_i64_v(series_2, floordiv_i64_v(exponent_3, (i64_v)744261118L));
+        const i32_v candidate_converted = CAST(i32_v,
+            shr_i64_v(add_i64_v(floordiv_i64_v(shl_i64_v(sub_i64_v((i64_v)1073741824L, tail), (i64_v)16L), add_i64_v((i64_v)1073741824L,
+            tail)), (i64_v)1L), (i64_v)1L));
+        const i32_v candidate = min_i32_v(exponent_product_3 < 0 ? neg_i32_v(candidate_converted) : candidate_converted, (i32_v)32767);
+        const i32_v admitted = mul_i32_v(admitted_choice, candidate);
+        const i64_v next = add_i64_v(shr_i64_v(add_i64_v(CAST(i64_v, mul_i32_v(forget, product_converted)), (i64_v)16384L), (i64_v)15L),
+            shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, admitted), (i64_v)(g->multiplier_3)), (i64_v)(g->next_constant)),
+            (i64_v)(g->shift_3)));
+        i32_v fault_choice_2 = 0;
+        if (!interior) {
+            i32_v fault_choice_3 = 0;
+            if (!OPT_coupled) {
+                const i32_v fault_choice_4 = OPT_has_peephole ? (j_inside ? (i32_v)0 : (i32_v)1) : (i32_v)0;
+                const i32_v fault_choice_5 = OPT_has_norm ? (OPT_has_norm ? max_i32_v(max_i32_v(fault_choice_4, (i32_v)fault_choice),
+                    (i32_v)fault_value) : (i32_v)0) : fault_choice_4;
                 i64_v series_3 = (i64_v)1073741824L;
                 i32_v fault_value_2 = 0;
                 for (ix n = 0; n < 7; n++) {
-                    fault_value_2 = max_i32_v(fault_value_2, fault_choice_4);
+                    fault_value_2 = max_i32_v(fault_value_2, fault_choice_5);
                     series_3 = sub_i64_v((i64_v)1073741824L, floordiv_i64_v(shr_i64_v(mul_i64_v(rest_2, series_3), (i64_v)30L),
                         (i64_v)((i64)(7 - n))));
                 }
-                fault_choice_2 = max_i32_v(fault_choice_4, max_i32_v(fault_value_2, fault_choice_4));
+                fault_choice_3 = max_i32_v(fault_choice_5, fault_value_2);
             }
-            report_lanes(data.status, data.token, fault_choice_2, live);
-            if (due) {
-                WRITE_ROW(qi16, team, data.fresh, along_row(&g->fresh_at, p, j, g->fresh_per_j, 0), live,
-                    from_code_i32_qi16_v(saturate_i64_i32_v(add_i64_v(g->host_5 != 0 ? min_i64_v(max_i64_v(next, (i64_v)(g->host_4)),
-                    (i64_v)(g->steps)) : next, (i64_v)fresh_converted))));
-            }
-        });
-    }
+            fault_choice_2 = fault_choice_3;
+        }
+        report_lanes(data.status, data.token, fault_choice_2, live);
+        if (due) {
+            WRITE_ROW(qi16, team, data.fresh, along_row(&g->fresh_at, p, j, g->fresh_per_j, 0), live,
+                from_code_i32_qi16_v(saturate_i64_i32_v(add_i64_v(g->zero_below_cell_clip != 0
+                ? min_i64_v(max_i64_v(next, (i64_v)(g->minus_steps)), (i64_v)(g->steps)) : next, (i64_v)fresh_converted))));
+        }
+    });
 }
 
 #define Result qi16
 #if BUILD_qlstm_5_short_rows
 #include "frames/short_rows_interior.cl"
-KERNEL(qlstm_5_short_rows)(GIVEN_GEOMETRY given, __global const i16 *restrict summed, __global const qi16 *restrict peephole,
-    __global const qi16 *restrict cell, __global const qi16 *restrict norm, __global const i32 *restrict bias,
-    __global qi16 *restrict fresh, __global u32 *restrict status, u32 token) {
+KERNEL(qlstm_5_short_rows)(GIVEN_GEOMETRY given, INPUT(i16) summed, INPUT(qi16) peephole, INPUT(qi16) cell, INPUT(qi16) norm,
+    INPUT(i32) bias, OUTPUT(qi16) fresh, OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
     __local qi16 staged[STAGED_LENGTH] ALIGNED(32);
     run(g, (Buffers){summed, peephole, cell, norm, bias, fresh, status, token}, fresh, &g->fresh_at, staged);
 }
 #elif BUILD_qlstm_5_row
 #include "frames/teams_interior.cl"
-KERNEL(qlstm_5_row)(GIVEN_GEOMETRY given, __global const i16 *restrict summed, __global const qi16 *restrict peephole,
-    __global const qi16 *restrict cell, __global const qi16 *restrict norm, __global const i32 *restrict bias,
-    __global qi16 *restrict fresh, __global u32 *restrict status, u32 token) {
+KERNEL(qlstm_5_row)(GIVEN_GEOMETRY given, INPUT(i16) summed, INPUT(qi16) peephole, INPUT(qi16) cell, INPUT(qi16) norm, INPUT(i32) bias,
+    OUTPUT(qi16) fresh, OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP] ALIGNED(32);
     run(g, (Buffers){summed, peephole, cell, norm, bias, fresh, status, token}, scratch);
@@ -823,42 +763,38 @@ KERNEL(qlstm_5_row)(GIVEN_GEOMETRY given, __global const i16 *restrict summed, _
 // Writes fresh for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, Team team) {
     const truth product_test = OPT_has_peephole && 0 <= (OPT_coupled ? 3 : 4) - 3;
-    const i32 own_converted = widen_i16(saturate_i64_i16(shr_i64(add_i64(mul_i64(0L, g->multiplier), g->host), g->shift)));
+    const i32 own_converted = widen_i16(saturate_i64_i16(shr_i64(add_i64(mul_i64(0L, g->multiplier), g->own_constant), g->shift)));
     const i64 fresh_converted = (i64)g->c0_zero_point;
-    const i32 fault_choice = g->zero_below_H != 0 ? max_i32(OPT_has_peephole ? (g->host_7 != 0 ? 0 : 1) : 0, OPT_has_peephole
-        ? (g->host_8 != 0 ? 0 : 1) : 0) : 0;
+    const i32 fault_choice = g->zero_below_H != 0 ? max_i32(OPT_has_peephole ? (g->fault_in_bounds != 0 ? 0 : 1) : 0, OPT_has_peephole
+        ? (g->fault_in_bounds_2 != 0 ? 0 : 1) : 0) : 0;
     // Pass 1: total_sum, squares_sum, total_sum, squares_sum.
     short_sum3_v total_sum = (short_sum3_v)0;
     short_sum4_v squares_sum = (short_sum4_v)0;
     short_sum3_v total_sum_2 = (short_sum3_v)0;
     short_sum4_v squares_sum_2 = (short_sum4_v)0;
-    if (OPT_has_norm && runs(team, 0)) {
-        EACH_STEP(team, g->H2, j, slot, due, count, {
-            const i32_v own = widen_i16_v(READ(i16, data.summed, across(&g->summed_at, p, j * g->summed_per_j), live, g->summed_reach));
-            i32_v product;
-            if (product_test) {
-                const qi16_v peephole_read = READ(qi16, data.peephole, across(&g->peephole_at, p, j * g->peephole_per_j), live,
-                    g->peephole_reach);
-                const qi16_v cell_read = READ(qi16, data.cell, across(&g->cell_at, p, j * g->cell_per_j), live, g->cell_reach);
-                product = mul_i32_v(sub_i32_v(code_qi16_v(peephole_read), (i32_v)(g->peephole_zero_point)),
-                    sub_i32_v(code_qi16_v(cell_read), (i32_v)(g->c0_zero_point)));
-            } else {
-                product = (i32_v)0;
-            }
-            const i32_v own_2 = widen_i16_v(saturate_i32_i16_v(add_i32_v(own,
-                widen_i16_v(saturate_i64_i16_v(shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, product), (i64_v)(g->multiplier)),
-                (i64_v)(g->host)), (i64_v)(g->shift)))))));
-            const short_sum4_v squares_converted = CAST(short_sum4_v, own_2);
-            const i32_v own_3 = widen_i16_v(READ(i16, data.summed, across(&g->summed_at_3, p, j * g->summed_per_j), live, g->summed_reach));
-            const i32_v own_4 = widen_i16_v(saturate_i32_i16_v(add_i32_v(own_3, (i32_v)own_converted)));
-            const short_sum4_v squares_converted_2 = CAST(short_sum4_v, own_4);
-            total_sum = ADD(short_sum3_v, total_sum, due ? CAST(short_sum3_v, own_2) : (short_sum3_v)0);
-            squares_sum = ADD(short_sum4_v, squares_sum, due ? MUL(short_sum4_v, squares_converted, squares_converted) : (short_sum4_v)0);
-            total_sum_2 = ADD(short_sum3_v, total_sum_2, due ? CAST(short_sum3_v, own_4) : (short_sum3_v)0);
-            squares_sum_2 = ADD(short_sum4_v, squares_sum_2, due ? MUL(short_sum4_v, squares_converted_2, squares_converted_2)
-                : (short_sum4_v)0);
-        });
-    }
+    if (OPT_has_norm && runs(team, 0)) EACH_STEP(team, g->H2, j, slot, due, count, {
+        const i32_v own = widen_i16_v(READ(i16, data.summed, across(&g->summed_at, p, j * g->summed_per_j), live, g->summed_reach));
+        i32_v product = 0;
+        if (product_test) {
+            const qi16_v peephole_read = READ(qi16, data.peephole, across(&g->peephole_at, p, j * g->peephole_per_j), live,
+                g->peephole_reach);
+            const qi16_v cell_read = READ(qi16, data.cell, across(&g->cell_at, p, j * g->cell_per_j), live, g->cell_reach);
+            product = mul_i32_v(sub_i32_v(code_qi16_v(peephole_read), (i32_v)(g->peephole_zero_point)), sub_i32_v(code_qi16_v(cell_read),
+                (i32_v)(g->c0_zero_point)));
+        }
+        const i32_v own_2 = widen_i16_v(saturate_i32_i16_v(add_i32_v(own,
+            widen_i16_v(saturate_i64_i16_v(shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, product), (i64_v)(g->multiplier)),
+            (i64_v)(g->own_constant)), (i64_v)(g->shift)))))));
+        const short_sum4_v squares_converted = CAST(short_sum4_v, own_2);
+        const i32_v own_3 = widen_i16_v(READ(i16, data.summed, across(&g->summed_at_3, p, j * g->summed_per_j), live, g->summed_reach));
+        const i32_v own_4 = widen_i16_v(saturate_i32_i16_v(add_i32_v(own_3, (i32_v)own_converted)));
+        const short_sum4_v squares_converted_2 = CAST(short_sum4_v, own_4);
+        total_sum = ADD(short_sum3_v, total_sum, due ? CAST(short_sum3_v, own_2) : (short_sum3_v)0);
+        squares_sum = ADD(short_sum4_v, squares_sum, due ? MUL(short_sum4_v, squares_converted, squares_converted) : (short_sum4_v)0);
+        total_sum_2 = ADD(short_sum3_v, total_sum_2, due ? CAST(short_sum3_v, own_4) : (short_sum3_v)0);
+        squares_sum_2 = ADD(short_sum4_v, squares_sum_2, due ? MUL(short_sum4_v, squares_converted_2, squares_converted_2)
+            : (short_sum4_v)0);
+    });
     if (OPT_has_norm) COMBINE_COLUMNS_SUM(short_sum3_t, team, live, 0, 0, total_sum);
     if (OPT_has_norm) COMBINE_COLUMNS_SUM(short_sum4_t, team, live, 0, 1, squares_sum);
     if (OPT_has_norm) COMBINE_COLUMNS_SUM(short_sum3_t, team, live, 0, 2, total_sum_2);
@@ -866,33 +802,28 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     // Pass 2: total_sum, squares_sum.
     short_sum3_v total_sum_3 = (short_sum3_v)0;
     short_sum4_v squares_sum_3 = (short_sum4_v)0;
-    if (!OPT_coupled && OPT_has_norm && runs(team, 1)) {
-        EACH_STEP(team, g->H2, j, slot, due, count, {
-            const i32_v own = widen_i16_v(READ(i16, data.summed, across(&g->summed_at_2, p, j * g->summed_per_j), live, g->summed_reach));
-            i32_v product;
-            if (OPT_has_peephole) {
-                const qi16_v cell_read = READ(qi16, data.cell, across(&g->cell_at, p, j * g->cell_per_j), live, g->cell_reach);
-                const qi16_v peephole_read = READ_WHEN(qi16, data.peephole, across(&g->peephole_at_2, p, j * g->peephole_per_j), live,
-                    g->peephole_reach, interior || j < g->host_6);
-                product = mul_i32_v(sub_i32_v(code_qi16_v(peephole_read), (i32_v)(g->peephole_zero_point)),
-                    sub_i32_v(code_qi16_v(cell_read), (i32_v)(g->c0_zero_point)));
-            } else {
-                product = (i32_v)0;
-            }
-            const i32_v own_2 = widen_i16_v(saturate_i32_i16_v(add_i32_v(own,
-                widen_i16_v(saturate_i64_i16_v(shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, product), (i64_v)(g->multiplier)),
-                (i64_v)(g->host)), (i64_v)(g->shift)))))));
-            const short_sum4_v squares_converted = CAST(short_sum4_v, own_2);
-            total_sum_3 = ADD(short_sum3_v, total_sum_3, due ? CAST(short_sum3_v, own_2) : (short_sum3_v)0);
-            squares_sum_3 = ADD(short_sum4_v, squares_sum_3, due ? MUL(short_sum4_v, squares_converted, squares_converted)
-                : (short_sum4_v)0);
-        });
-    }
+    if (!OPT_coupled && OPT_has_norm && runs(team, 1)) EACH_STEP(team, g->H2, j, slot, due, count, {
+        const i32_v own = widen_i16_v(READ(i16, data.summed, across(&g->summed_at_2, p, j * g->summed_per_j), live, g->summed_reach));
+        i32_v product = 0;
+        if (OPT_has_peephole) {
+            const qi16_v cell_read = READ(qi16, data.cell, across(&g->cell_at, p, j * g->cell_per_j), live, g->cell_reach);
+            const qi16_v peephole_read = READ_WHEN(qi16, data.peephole, across(&g->peephole_at_2, p, j * g->peephole_per_j), live,
+                g->peephole_reach, interior || j < g->fault_size);
+            product = mul_i32_v(sub_i32_v(code_qi16_v(peephole_read), (i32_v)(g->peephole_zero_point)), sub_i32_v(code_qi16_v(cell_read),
+                (i32_v)(g->c0_zero_point)));
+        }
+        const i32_v own_2 = widen_i16_v(saturate_i32_i16_v(add_i32_v(own,
+            widen_i16_v(saturate_i64_i16_v(shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, product), (i64_v)(g->multiplier)),
+            (i64_v)(g->own_constant)), (i64_v)(g->shift)))))));
+        const short_sum4_v squares_converted = CAST(short_sum4_v, own_2);
+        total_sum_3 = ADD(short_sum3_v, total_sum_3, due ? CAST(short_sum3_v, own_2) : (short_sum3_v)0);
+        squares_sum_3 = ADD(short_sum4_v, squares_sum_3, due ? MUL(short_sum4_v, squares_converted, squares_converted) : (short_sum4_v)0);
+    });
     if (!OPT_coupled && OPT_has_norm) COMBINE_COLUMNS_SUM(short_sum3_t, team, live, 1, 4, total_sum_3);
     if (!OPT_coupled && OPT_has_norm) COMBINE_COLUMNS_SUM(short_sum4_t, team, live, 1, 5, squares_sum_3);
     const i64_v total = CAST(i64_v, total_sum);
     const i64_v squares = CAST(i64_v, squares_sum);
-    const i64_v standard_sum = add_i64_v(sub_i64_v(mul_i64_v(squares, (i64_v)(g->H)), mul_i64_v(total, total)), (i64_v)(g->my_H_times_H));
+    const i64_v standard_sum = add_i64_v(sub_i64_v(mul_i64_v(squares, (i64_v)(g->H)), mul_i64_v(total, total)), (i64_v)(g->H_times_H));
     i64_v root = (i64_v)0L;
     for (ix n = 0; n < 31; n++) {
         const i64_v standard_sum_2 = add_i64_v(root, (i64_v)((i64)SHL(ix, 1, 30 - n)));
@@ -900,8 +831,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     }
     const i64_v total_2 = CAST(i64_v, total_sum_3);
     const i64_v squares_2 = CAST(i64_v, squares_sum_3);
-    const i64_v fault_sum = add_i64_v(sub_i64_v(mul_i64_v(squares_2, (i64_v)(g->H)), mul_i64_v(total_2, total_2)),
-        (i64_v)(g->my_H_times_H));
+    const i64_v fault_sum = add_i64_v(sub_i64_v(mul_i64_v(squares_2, (i64_v)(g->H)), mul_i64_v(total_2, total_2)), (i64_v)(g->H_times_H));
     i64_v root_2 = (i64_v)0L;
     for (ix n = 0; n < 31; n++) {
         const i64_v fault_sum_2 = add_i64_v(root_2, (i64_v)((i64)SHL(ix, 1, 30 - n)));
@@ -910,7 +840,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const i64_v total_3 = CAST(i64_v, total_sum_2);
     const i64_v squares_3 = CAST(i64_v, squares_sum_2);
     const i64_v standard_sum_2 = add_i64_v(sub_i64_v(mul_i64_v(squares_3, (i64_v)(g->H)), mul_i64_v(total_3, total_3)),
-        (i64_v)(g->my_H_times_H));
+        (i64_v)(g->H_times_H));
     i64_v root_3 = (i64_v)0L;
     for (ix n = 0; n < 31; n++) {
         const i64_v standard_sum_3 = add_i64_v(root_3, (i64_v)((i64)SHL(ix, 1, 30 - n)));
@@ -924,199 +854,172 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
         root_4 = SELECT(i64_v, MASK(mul_i64_v(fault_sum_2, fault_sum_2) <= fault_sum), fault_sum_2, root_4);
     }
     // The results.
-    if (runs(team, 2)) {
-        EACH_STEP(team, g->H2, j, slot, due, count, {
-            const i32_v own = widen_i16_v(READ(i16, data.summed, across(&g->summed_at, p, j * g->summed_per_j), live, g->summed_reach));
-            const qi16_v cell_read = READ(qi16, data.cell, across(&g->cell_at, p, j * g->cell_per_j), live, g->cell_reach);
-            const i32_v product_converted = sub_i32_v(code_qi16_v(cell_read), (i32_v)(g->c0_zero_point));
-            i32_v product;
-            if (product_test) {
-                const qi16_v peephole_read = READ(qi16, data.peephole, across(&g->peephole_at, p, j * g->peephole_per_j), live,
-                    g->peephole_reach);
-                product = mul_i32_v(sub_i32_v(code_qi16_v(peephole_read), (i32_v)(g->peephole_zero_point)), product_converted);
-            } else {
-                product = (i32_v)0;
-            }
-            const i32_v own_2 = widen_i16_v(saturate_i32_i16_v(add_i32_v(own,
-                widen_i16_v(saturate_i64_i16_v(shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, product), (i64_v)(g->multiplier)),
-                (i64_v)(g->host)), (i64_v)(g->shift)))))));
-            i32_v exponent_choice;
+    if (runs(team, 2)) EACH_STEP(team, g->H2, j, slot, due, count, {
+        const i32_v own = widen_i16_v(READ(i16, data.summed, across(&g->summed_at, p, j * g->summed_per_j), live, g->summed_reach));
+        const qi16_v cell_read = READ(qi16, data.cell, across(&g->cell_at, p, j * g->cell_per_j), live, g->cell_reach);
+        const i32_v product_converted = sub_i32_v(code_qi16_v(cell_read), (i32_v)(g->c0_zero_point));
+        i32_v product = 0;
+        if (product_test) {
+            const qi16_v peephole_read = READ(qi16, data.peephole, across(&g->peephole_at, p, j * g->peephole_per_j), live,
+                g->peephole_reach);
+            product = mul_i32_v(sub_i32_v(code_qi16_v(peephole_read), (i32_v)(g->peephole_zero_point)), product_converted);
+        }
+        const i32_v own_2 = widen_i16_v(saturate_i32_i16_v(add_i32_v(own,
+            widen_i16_v(saturate_i64_i16_v(shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, product), (i64_v)(g->multiplier)),
+            (i64_v)(g->own_constant)), (i64_v)(g->shift)))))));
+        i32_v exponent_choice = own_2;
+        if (OPT_has_norm) {
+            i64_v weighted = (i64_v)0L;
             if (OPT_has_norm) {
-                i64_v weighted;
-                if (OPT_has_norm) {
-                    const i32_v standard = CAST(i32_v, floordiv_i64_v(mul_i64_v(sub_i64_v(mul_i64_v(CAST(i64_v, own_2), (i64_v)(g->H)),
-                        total), (i64_v)1024L), root));
-                    const qi16_v norm_read = READ(qi16, data.norm, across(&g->norm_at, p, j * g->norm_per_j), live, g->norm_reach);
-                    i64_v weighted_choice;
-                    if (OPT_has_bias) {
-                        const i32_v bias_read = READ(i32, data.bias, across(&g->bias_at, p, j * g->bias_per_j), live, g->bias_reach);
-                        weighted_choice = CAST(i64_v, bias_read);
-                    } else {
-                        weighted_choice = (i64_v)0L;
-                    }
-                    weighted = add_i64_v(mul_i64_v(CAST(i64_v, standard),
-                        CAST(i64_v, sub_i32_v(code_qi16_v(norm_read), (i32_v)(g->norm_zero_point)))), weighted_choice);
-                } else {
-                    weighted = (i64_v)0L;
+                const i32_v standard = CAST(i32_v, floordiv_i64_v(mul_i64_v(sub_i64_v(mul_i64_v(CAST(i64_v, own_2), (i64_v)(g->H)), total),
+                    (i64_v)1024L), root));
+                const qi16_v norm_read = READ(qi16, data.norm, across(&g->norm_at, p, j * g->norm_per_j), live, g->norm_reach);
+                i64_v weighted_choice = (i64_v)0L;
+                if (OPT_has_bias) {
+                    const i32_v bias_read = READ(i32, data.bias, across(&g->bias_at, p, j * g->bias_per_j), live, g->bias_reach);
+                    weighted_choice = CAST(i64_v, bias_read);
                 }
-                exponent_choice = widen_i16_v(saturate_i64_i16_v(shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, saturate_i64_i32_v(weighted)),
-                    (i64_v)(g->multiplier_2)), (i64_v)(g->host_2)), (i64_v)(g->shift_2))));
-            } else {
-                exponent_choice = own_2;
+                weighted = add_i64_v(mul_i64_v(CAST(i64_v, standard),
+                    CAST(i64_v, sub_i32_v(code_qi16_v(norm_read), (i32_v)(g->norm_zero_point)))), weighted_choice);
             }
-            const i32_v exponent_product = mul_i32_v((i32_v)16, exponent_choice);
-            const i64_v exponent = shl_i64_v(min_i64_v(CAST(i64_v, abs_i32_v(exponent_product)), (i64_v)2097152L), (i64_v)14L);
-            const i64_v rest = mod_i64_v(exponent, (i64_v)744261118L);
-            i64_v series = (i64_v)1073741824L;
-            for (ix n = 0; n < 7; n++) {
-                series = sub_i64_v((i64_v)1073741824L, floordiv_i64_v(shr_i64_v(mul_i64_v(rest, series), (i64_v)30L),
-                    (i64_v)((i64)(7 - n))));
-            }
-            const i64_v upper_shr = shr_i64_v(add_i64_v(floordiv_i64_v((i64_v)(shl_i64(sub_i64(1073741824L, 0L), 16L)),
-                add_i64_v((i64_v)1073741824L, shr_i64_v(series, floordiv_i64_v(exponent, (i64_v)744261118L)))), (i64_v)1L), (i64_v)1L);
-            const i32_v upper = CAST(i32_v, upper_shr);
-            const i32_v forget = min_i32_v(exponent_product < 0 ? sub_i32_v((i32_v)32768, upper) : upper, (i32_v)32767);
-            const i32_v own_3 = widen_i16_v(READ(i16, data.summed, across(&g->summed_at_2, p, j * g->summed_per_j), live, g->summed_reach));
-            const truth fault_test = interior || j < g->host_6;
-            i32_v product_2;
-            if (OPT_has_peephole) {
-                const qi16_v peephole_read = READ_WHEN(qi16, data.peephole, across(&g->peephole_at_2, p, j * g->peephole_per_j), live,
-                    g->peephole_reach, fault_test);
-                product_2 = mul_i32_v(sub_i32_v(code_qi16_v(peephole_read), (i32_v)(g->peephole_zero_point)), product_converted);
-            } else {
-                product_2 = (i32_v)0;
-            }
-            const i32_v own_4 = widen_i16_v(saturate_i32_i16_v(add_i32_v(own_3,
-                widen_i16_v(saturate_i64_i16_v(shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, product_2), (i64_v)(g->multiplier)),
-                (i64_v)(g->host)), (i64_v)(g->shift)))))));
-            i32_v exponent_choice_2;
+            exponent_choice = widen_i16_v(saturate_i64_i16_v(shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, saturate_i64_i32_v(weighted)),
+                (i64_v)(g->multiplier_2)), (i64_v)(g->exponent_constant)), (i64_v)(g->shift_2))));
+        }
+        const i32_v exponent_product = mul_i32_v((i32_v)16, exponent_choice);
+        const i64_v exponent = shl_i64_v(min_i64_v(CAST(i64_v, abs_i32_v(exponent_product)), (i64_v)2097152L), (i64_v)14L);
+        const i64_v rest = mod_i64_v(exponent, (i64_v)744261118L);
+        i64_v series = (i64_v)1073741824L;
+        for (ix n = 0; n < 7; n++) {
+            series = sub_i64_v((i64_v)1073741824L, floordiv_i64_v(shr_i64_v(mul_i64_v(rest, series), (i64_v)30L), (i64_v)((i64)(7 - n))));
+        }
+        const i64_v upper_shr = shr_i64_v(add_i64_v(floordiv_i64_v((i64_v)(shl_i64(sub_i64(1073741824L, 0L), 16L)),
+            add_i64_v((i64_v)1073741824L, shr_i64_v(series, floordiv_i64_v(exponent, (i64_v)744261118L)))), (i64_v)1L), (i64_v)1L);
+        const i32_v upper = CAST(i32_v, upper_shr);
+        const i32_v forget = min_i32_v(exponent_product < 0 ? sub_i32_v((i32_v)32768, upper) : upper, (i32_v)32767);
+        const i32_v own_3 = widen_i16_v(READ(i16, data.summed, across(&g->summed_at_2, p, j * g->summed_per_j), live, g->summed_reach));
+        const truth j_inside = interior || j < g->fault_size;
+        i32_v product_2 = 0;
+        if (OPT_has_peephole) {
+            const qi16_v peephole_read = READ_WHEN(qi16, data.peephole, across(&g->peephole_at_2, p, j * g->peephole_per_j), live,
+                g->peephole_reach, j_inside);
+            product_2 = mul_i32_v(sub_i32_v(code_qi16_v(peephole_read), (i32_v)(g->peephole_zero_point)), product_converted);
+        }
+        const i32_v own_4 = widen_i16_v(saturate_i32_i16_v(add_i32_v(own_3,
+            widen_i16_v(saturate_i64_i16_v(shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, product_2), (i64_v)(g->multiplier)),
+            (i64_v)(g->own_constant)), (i64_v)(g->shift)))))));
+        i32_v exponent_choice_2 = own_4;
+        if (OPT_has_norm) {
+            i64_v weighted = (i64_v)0L;
             if (OPT_has_norm) {
-                i64_v weighted;
-                if (OPT_has_norm) {
-                    const i32_v standard = CAST(i32_v, floordiv_i64_v(mul_i64_v(sub_i64_v(mul_i64_v(CAST(i64_v, own_4), (i64_v)(g->H)),
-                        total_2), (i64_v)1024L), root_2));
-                    const qi16_v norm_read = READ(qi16, data.norm, across(&g->norm_at_2, p, j * g->norm_per_j), live, g->norm_reach);
-                    i64_v weighted_choice;
-                    if (OPT_has_bias) {
-                        const i32_v bias_read = READ(i32, data.bias, across(&g->bias_at_2, p, j * g->bias_per_j), live, g->bias_reach);
-                        weighted_choice = CAST(i64_v, bias_read);
-                    } else {
-                        weighted_choice = (i64_v)0L;
-                    }
-                    weighted = add_i64_v(mul_i64_v(CAST(i64_v, standard),
-                        CAST(i64_v, sub_i32_v(code_qi16_v(norm_read), (i32_v)(g->norm_zero_point)))), weighted_choice);
-                } else {
-                    weighted = (i64_v)0L;
+                const i32_v standard = CAST(i32_v, floordiv_i64_v(mul_i64_v(sub_i64_v(mul_i64_v(CAST(i64_v, own_4), (i64_v)(g->H)),
+                    total_2), (i64_v)1024L), root_2));
+                const qi16_v norm_read = READ(qi16, data.norm, across(&g->norm_at_2, p, j * g->norm_per_j), live, g->norm_reach);
+                i64_v weighted_choice = (i64_v)0L;
+                if (OPT_has_bias) {
+                    const i32_v bias_read = READ(i32, data.bias, across(&g->bias_at_2, p, j * g->bias_per_j), live, g->bias_reach);
+                    weighted_choice = CAST(i64_v, bias_read);
                 }
-                exponent_choice_2 = widen_i16_v(saturate_i64_i16_v(shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, saturate_i64_i32_v(weighted)),
-                    (i64_v)(g->multiplier_2)), (i64_v)(g->host_2)), (i64_v)(g->shift_2))));
-            } else {
-                exponent_choice_2 = own_4;
+                weighted = add_i64_v(mul_i64_v(CAST(i64_v, standard),
+                    CAST(i64_v, sub_i32_v(code_qi16_v(norm_read), (i32_v)(g->norm_zero_point)))), weighted_choice);
             }
-            const i32_v exponent_product_2 = mul_i32_v((i32_v)16, exponent_choice_2);
-            const i64_v exponent_2 = shl_i64_v(min_i64_v(CAST(i64_v, abs_i32_v(exponent_product_2)), (i64_v)2097152L), (i64_v)14L);
-            const i64_v rest_2 = mod_i64_v(exponent_2, (i64_v)744261118L);
-            i32_v admitted_choice;
-            if (OPT_coupled) {
-                admitted_choice = sub_i32_v((i32_v)32767, forget);
-            } else {
-                i64_v series_2 = (i64_v)1073741824L;
-                for (ix n = 0; n < 7; n++) {
-                    series_2 = sub_i64_v((i64_v)1073741824L, floordiv_i64_v(shr_i64_v(mul_i64_v(rest_2, series_2), (i64_v)30L),
-                        (i64_v)((i64)(7 - n))));
-                }
-                const i64_v upper_shr_2 = shr_i64_v(add_i64_v(floordiv_i64_v((i64_v)(shl_i64(sub_i64(1073741824L, 0L), 16L)),
-                    add_i64_v((i64_v)1073741824L, shr_i64_v(series_2, floordiv_i64_v(exponent_2, (i64_v)744261118L)))), (i64_v)1L),
-                    (i64_v)1L);
-                const i32_v upper_2 = CAST(i32_v, upper_shr_2);
-                const i32_v input = min_i32_v(exponent_product_2 < 0 ? sub_i32_v((i32_v)32768, upper_2) : upper_2, (i32_v)32767);
-                admitted_choice = input;
-            }
-            const i32_v own_5 = widen_i16_v(READ(i16, data.summed, across(&g->summed_at_3, p, j * g->summed_per_j), live, g->summed_reach));
-            const i32_v own_6 = widen_i16_v(saturate_i32_i16_v(add_i32_v(own_5, (i32_v)own_converted)));
-            i32_v exponent_choice_3;
-            if (OPT_has_norm) {
-                i64_v weighted;
-                if (OPT_has_norm) {
-                    const i32_v standard = CAST(i32_v, floordiv_i64_v(mul_i64_v(sub_i64_v(mul_i64_v(CAST(i64_v, own_6), (i64_v)(g->H)),
-                        total_3), (i64_v)1024L), root_3));
-                    const qi16_v norm_read = READ(qi16, data.norm, across(&g->norm_at_3, p, j * g->norm_per_j), live, g->norm_reach);
-                    i64_v weighted_choice;
-                    if (OPT_has_bias) {
-                        const i32_v bias_read = READ(i32, data.bias, across(&g->bias_at_3, p, j * g->bias_per_j), live, g->bias_reach);
-                        weighted_choice = CAST(i64_v, bias_read);
-                    } else {
-                        weighted_choice = (i64_v)0L;
-                    }
-                    weighted = add_i64_v(mul_i64_v(CAST(i64_v, standard),
-                        CAST(i64_v, sub_i32_v(code_qi16_v(norm_read), (i32_v)(g->norm_zero_point)))), weighted_choice);
-                } else {
-                    weighted = (i64_v)0L;
-                }
-                exponent_choice_3 = widen_i16_v(saturate_i64_i16_v(shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, saturate_i64_i32_v(weighted)),
-                    (i64_v)(g->multiplier_2)), (i64_v)(g->host_2)), (i64_v)(g->shift_2))));
-            } else {
-                exponent_choice_3 = own_6;
-            }
-            const i32_v exponent_product_3 = mul_i32_v((i32_v)16, exponent_choice_3);
-            const i64_v exponent_3 = shl_i64_v(min_i64_v(CAST(i64_v, mul_i32_v((i32_v)2, min_i32_v(abs_i32_v(exponent_product_3),
-                (i32_v)2097152))), (i64_v)2097152L), (i64_v)14L);
-            const i64_v rest_3 = mod_i64_v(exponent_3, (i64_v)744261118L);
+            exponent_choice_2 = widen_i16_v(saturate_i64_i16_v(shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, saturate_i64_i32_v(weighted)),
+                (i64_v)(g->multiplier_2)), (i64_v)(g->exponent_constant)), (i64_v)(g->shift_2))));
+        }
+        const i32_v exponent_product_2 = mul_i32_v((i32_v)16, exponent_choice_2);
+        const i64_v exponent_2 = shl_i64_v(min_i64_v(CAST(i64_v, abs_i32_v(exponent_product_2)), (i64_v)2097152L), (i64_v)14L);
+        const i64_v rest_2 = mod_i64_v(exponent_2, (i64_v)744261118L);
+        i32_v admitted_choice;
+        if (OPT_coupled) {
+            admitted_choice = sub_i32_v((i32_v)32767, forget);
+        } else {
             i64_v series_2 = (i64_v)1073741824L;
             for (ix n = 0; n < 7; n++) {
-                series_2 = sub_i64_v((i64_v)1073741824L, floordiv_i64_v(shr_i64_v(mul_i64_v(rest_3, series_2), (i64_v)30L),
+                series_2 = sub_i64_v((i64_v)1073741824L, floordiv_i64_v(shr_i64_v(mul_i64_v(rest_2, series_2), (i64_v)30L),
                     (i64_v)((i64)(7 - n))));
             }
-            const i64_v tail = shr_i64_v(series_2, floordiv_i64_v(exponent_3, (i64_v)744261118L));
-            const i32_v candidate_converted = CAST(i32_v,
-                shr_i64_v(add_i64_v(floordiv_i64_v(shl_i64_v(sub_i64_v((i64_v)1073741824L, tail), (i64_v)16L), add_i64_v((i64_v)1073741824L,
-                tail)), (i64_v)1L), (i64_v)1L));
-            const i32_v candidate = min_i32_v(exponent_product_3 < 0 ? neg_i32_v(candidate_converted) : candidate_converted, (i32_v)32767);
-            const i32_v admitted = mul_i32_v(admitted_choice, candidate);
-            const i64_v next = add_i64_v(shr_i64_v(add_i64_v(CAST(i64_v, mul_i32_v(forget, product_converted)), (i64_v)16384L), (i64_v)15L),
-                shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, admitted), (i64_v)(g->multiplier_3)), (i64_v)(g->host_3)), (i64_v)(g->shift_3)));
-            i32_v fault_choice_2;
-            if (interior) {
-                fault_choice_2 = (i32_v)0;
-            } else if (OPT_coupled) {
-                fault_choice_2 = (i32_v)0;
-            } else {
-                const i32 fault_choice_3 = OPT_has_peephole ? (fault_test ? 0 : 1) : 0;
-                const i32_v fault_choice_4 = OPT_has_norm ? (OPT_has_norm ? max_i32_v((i32_v)(max_i32(fault_choice_3, fault_choice)),
-                    fault_value) : (i32_v)0) : (i32_v)fault_choice_3;
+            const i64_v upper_shr_2 = shr_i64_v(add_i64_v(floordiv_i64_v((i64_v)(shl_i64(sub_i64(1073741824L, 0L), 16L)),
+                add_i64_v((i64_v)1073741824L, shr_i64_v(series_2, floordiv_i64_v(exponent_2, (i64_v)744261118L)))), (i64_v)1L), (i64_v)1L);
+            const i32_v upper_2 = CAST(i32_v, upper_shr_2);
+            const i32_v input = min_i32_v(exponent_product_2 < 0 ? sub_i32_v((i32_v)32768, upper_2) : upper_2, (i32_v)32767);
+            admitted_choice = input;
+        }
+        const i32_v own_5 = widen_i16_v(READ(i16, data.summed, across(&g->summed_at_3, p, j * g->summed_per_j), live, g->summed_reach));
+        const i32_v own_6 = widen_i16_v(saturate_i32_i16_v(add_i32_v(own_5, (i32_v)own_converted)));
+        i32_v exponent_choice_3 = own_6;
+        if (OPT_has_norm) {
+            i64_v weighted = (i64_v)0L;
+            if (OPT_has_norm) {
+                const i32_v standard = CAST(i32_v, floordiv_i64_v(mul_i64_v(sub_i64_v(mul_i64_v(CAST(i64_v, own_6), (i64_v)(g->H)),
+                    total_3), (i64_v)1024L), root_3));
+                const qi16_v norm_read = READ(qi16, data.norm, across(&g->norm_at_3, p, j * g->norm_per_j), live, g->norm_reach);
+                i64_v weighted_choice = (i64_v)0L;
+                if (OPT_has_bias) {
+                    const i32_v bias_read = READ(i32, data.bias, across(&g->bias_at_3, p, j * g->bias_per_j), live, g->bias_reach);
+                    weighted_choice = CAST(i64_v, bias_read);
+                }
+                weighted = add_i64_v(mul_i64_v(CAST(i64_v, standard),
+                    CAST(i64_v, sub_i32_v(code_qi16_v(norm_read), (i32_v)(g->norm_zero_point)))), weighted_choice);
+            }
+            exponent_choice_3 = widen_i16_v(saturate_i64_i16_v(shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, saturate_i64_i32_v(weighted)),
+                (i64_v)(g->multiplier_2)), (i64_v)(g->exponent_constant)), (i64_v)(g->shift_2))));
+        }
+        const i32_v exponent_product_3 = mul_i32_v((i32_v)16, exponent_choice_3);
+        const i64_v exponent_3 = shl_i64_v(min_i64_v(CAST(i64_v, mul_i32_v((i32_v)2, min_i32_v(abs_i32_v(exponent_product_3),
+            (i32_v)2097152))), (i64_v)2097152L), (i64_v)14L);
+        const i64_v rest_3 = mod_i64_v(exponent_3, (i64_v)744261118L);
+        i64_v series_2 = (i64_v)1073741824L;
+        for (ix n = 0; n < 7; n++) {
+            series_2 = sub_i64_v((i64_v)1073741824L, floordiv_i64_v(shr_i64_v(mul_i64_v(rest_3, series_2), (i64_v)30L),
+                (i64_v)((i64)(7 - n))));
+        }
+        const i64_v tail = shr_i64_v(series_2, floordiv_i64_v(exponent_3, (i64_v)744261118L));
+        const i32_v candidate_converted = CAST(i32_v,
+            shr_i64_v(add_i64_v(floordiv_i64_v(shl_i64_v(sub_i64_v((i64_v)1073741824L, tail), (i64_v)16L), add_i64_v((i64_v)1073741824L,
+            tail)), (i64_v)1L), (i64_v)1L));
+        const i32_v candidate = min_i32_v(exponent_product_3 < 0 ? neg_i32_v(candidate_converted) : candidate_converted, (i32_v)32767);
+        const i32_v admitted = mul_i32_v(admitted_choice, candidate);
+        const i64_v next = add_i64_v(shr_i64_v(add_i64_v(CAST(i64_v, mul_i32_v(forget, product_converted)), (i64_v)16384L), (i64_v)15L),
+            shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, admitted), (i64_v)(g->multiplier_3)), (i64_v)(g->next_constant)),
+            (i64_v)(g->shift_3)));
+        i32_v fault_choice_2 = 0;
+        if (!interior) {
+            i32_v fault_choice_3 = 0;
+            if (!OPT_coupled) {
+                const i32 fault_choice_4 = OPT_has_peephole ? (j_inside ? 0 : 1) : 0;
+                const i32_v fault_choice_5 = OPT_has_norm ? (OPT_has_norm ? max_i32_v((i32_v)(max_i32(fault_choice_4, fault_choice)),
+                    fault_value) : (i32_v)0) : (i32_v)fault_choice_4;
                 i64_v series_3 = (i64_v)1073741824L;
                 i32_v fault_value_2 = 0;
                 for (ix n = 0; n < 7; n++) {
-                    fault_value_2 = max_i32_v(fault_value_2, fault_choice_4);
+                    fault_value_2 = max_i32_v(fault_value_2, fault_choice_5);
                     series_3 = sub_i64_v((i64_v)1073741824L, floordiv_i64_v(shr_i64_v(mul_i64_v(rest_2, series_3), (i64_v)30L),
                         (i64_v)((i64)(7 - n))));
                 }
-                fault_choice_2 = max_i32_v(fault_choice_4, max_i32_v(fault_value_2, fault_choice_4));
+                fault_choice_3 = max_i32_v(fault_choice_5, fault_value_2);
             }
-            report_lanes(data.status, data.token, fault_choice_2, live);
-            if (due) {
-                WRITE(qi16, data.fresh, across(&g->fresh_at, p, j * g->fresh_per_j), live,
-                    from_code_i32_qi16_v(saturate_i64_i32_v(add_i64_v(g->host_5 != 0 ? min_i64_v(max_i64_v(next, (i64_v)(g->host_4)),
-                    (i64_v)(g->steps)) : next, (i64_v)fresh_converted))));
-            }
-        });
-    }
+            fault_choice_2 = fault_choice_3;
+        }
+        report_lanes(data.status, data.token, fault_choice_2, live);
+        if (due) {
+            WRITE(qi16, data.fresh, across(&g->fresh_at, p, j * g->fresh_per_j), live,
+                from_code_i32_qi16_v(saturate_i64_i32_v(add_i64_v(g->zero_below_cell_clip != 0
+                ? min_i64_v(max_i64_v(next, (i64_v)(g->minus_steps)), (i64_v)(g->steps)) : next, (i64_v)fresh_converted))));
+        }
+    });
 }
 
 #if BUILD_qlstm_5_column
 #include "frames/teams_columns_interior.cl"
-KERNEL(qlstm_5_column)(GIVEN_GEOMETRY given, __global const i16 *restrict summed, __global const qi16 *restrict peephole,
-    __global const qi16 *restrict cell, __global const qi16 *restrict norm, __global const i32 *restrict bias,
-    __global qi16 *restrict fresh, __global u32 *restrict status, u32 token) {
+KERNEL(qlstm_5_column)(GIVEN_GEOMETRY given, INPUT(i16) summed, INPUT(qi16) peephole, INPUT(qi16) cell, INPUT(qi16) norm, INPUT(i32) bias,
+    OUTPUT(qi16) fresh, OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){summed, peephole, cell, norm, bias, fresh, status, token}, scratch);
 }
 #elif BUILD_qlstm_5_general
 #include "frames/general_lanes_interior_team.cl"
-__kernel void qlstm_5_general(GIVEN_GEOMETRY given, __global const i16 *restrict summed, __global const qi16 *restrict peephole,
-    __global const qi16 *restrict cell, __global const qi16 *restrict norm, __global const i32 *restrict bias,
-    __global qi16 *restrict fresh, __global u32 *restrict status, u32 token) {
+__kernel void qlstm_5_general(GIVEN_GEOMETRY given, INPUT(i16) summed, INPUT(qi16) peephole, INPUT(qi16) cell, INPUT(qi16) norm,
+    INPUT(i32) bias, OUTPUT(qi16) fresh, OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){summed, peephole, cell, norm, bias, fresh, status, token});
 }
@@ -1127,22 +1030,15 @@ __kernel void qlstm_5_general(GIVEN_GEOMETRY given, __global const i16 *restrict
 // ======== Stage 6: hidden, cell ========
 #if BUILD_qlstm_6_row || BUILD_qlstm_6_column || BUILD_qlstm_6_general
 typedef struct SLOT {
-    SLOT i32 peephole_zero_point, c0_zero_point; SLOT i64 multiplier, host, shift, H, my_H_times_H; SLOT i32 norm_zero_point;
-        SLOT i64 multiplier_2, host_2, shift_2, multiplier_3, host_3, shift_3, multiplier_4, host_4, shift_4; SLOT i32 hidden_zero_point,
-        h0_zero_point; SLOT Nest nest;
+    SLOT i32 peephole_zero_point, c0_zero_point; SLOT i64 multiplier, own_constant, shift, H, H_times_H; SLOT i32 norm_zero_point;
+        SLOT i64 multiplier_2, exponent_constant, shift_2, multiplier_3, exponent_constant_2, shift_3, multiplier_4, hidden_constant,
+        shift_4; SLOT i32 hidden_zero_point, h0_zero_point; SLOT Nest nest;
     Form hidden_at, summed_at, peephole_at, fresh_at, norm_at, bias_at, cell_at;
     Reach summed_reach, peephole_reach, fresh_reach, norm_reach, bias_reach, hidden_reach, cell_reach;
     ix H2, hidden_per_j, summed_per_j, peephole_per_j, fresh_per_j, norm_per_j, bias_per_j, cell_per_j;
 } Geometry;
-typedef struct {
-    __global const i16 *summed;
-    __global const qi16 *peephole;
-    __global const qi16 *fresh;
-    __global const qi16 *norm;
-    __global const i32 *bias;
-    __global i8 *hidden;
-    __global qi16 *cell;
-} Buffers;
+typedef struct { __global const i16 *summed; __global const qi16 *peephole, *fresh, *norm; __global const i32 *bias; __global i8 *hidden;
+    __global qi16 *cell; } Buffers;
 
 #if BUILD_qlstm_6_row
 // Writes hidden, cell at the point p, with vectors along its long loops.
@@ -1154,28 +1050,23 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     // Pass 1: total_sum, squares_sum.
     RUNNING(short_sum3_t) total_sum_so_far = (RUNNING(short_sum3_t))0;
     RUNNING(short_sum4_t) squares_sum_so_far = (RUNNING(short_sum4_t))0;
-    if (OPT_has_norm && runs(team, 0)) {
-        EACH_VECTOR(team, g->H2, skew, j, live, slot, due, count, {
-            const i32_v own = widen_i16_v(READ(i16, data.summed, along_row(&g->summed_at, p, j, g->summed_per_j, 0), live,
-                g->summed_reach));
-            i32_v product;
-            if (product_test) {
-                const qi16_v peephole_read = READ(qi16, data.peephole, along_row(&g->peephole_at, p, j, g->peephole_per_j, 0), live,
-                    g->peephole_reach);
-                const qi16_v fresh_read = READ(qi16, data.fresh, along_row(&g->fresh_at, p, j, g->fresh_per_j, 0), live, g->fresh_reach);
-                product = mul_i32_v(sub_i32_v(code_qi16_v(peephole_read), (i32_v)(g->peephole_zero_point)),
-                    sub_i32_v(code_qi16_v(fresh_read), (i32_v)(g->c0_zero_point)));
-            } else {
-                product = (i32_v)0;
-            }
-            const i32_v own_2 = widen_i16_v(saturate_i32_i16_v(add_i32_v(own,
-                widen_i16_v(saturate_i64_i16_v(shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, product), (i64_v)(g->multiplier)),
-                (i64_v)(g->host)), (i64_v)(g->shift)))))));
-            const short_sum4_v squares_converted = CAST(short_sum4_v, own_2);
-            TAKE_SUM(short_sum3_t, total_sum_so_far, CAST(short_sum3_v, own_2), live, due);
-            TAKE_SUM(short_sum4_t, squares_sum_so_far, MUL(short_sum4_v, squares_converted, squares_converted), live, due);
-        });
-    }
+    if (OPT_has_norm && runs(team, 0)) EACH_VECTOR(team, g->H2, skew, j, live, slot, due, count, {
+        const i32_v own = widen_i16_v(READ(i16, data.summed, along_row(&g->summed_at, p, j, g->summed_per_j, 0), live, g->summed_reach));
+        i32_v product = 0;
+        if (product_test) {
+            const qi16_v peephole_read = READ(qi16, data.peephole, along_row(&g->peephole_at, p, j, g->peephole_per_j, 0), live,
+                g->peephole_reach);
+            const qi16_v fresh_read = READ(qi16, data.fresh, along_row(&g->fresh_at, p, j, g->fresh_per_j, 0), live, g->fresh_reach);
+            product = mul_i32_v(sub_i32_v(code_qi16_v(peephole_read), (i32_v)(g->peephole_zero_point)), sub_i32_v(code_qi16_v(fresh_read),
+                (i32_v)(g->c0_zero_point)));
+        }
+        const i32_v own_2 = widen_i16_v(saturate_i32_i16_v(add_i32_v(own,
+            widen_i16_v(saturate_i64_i16_v(shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, product), (i64_v)(g->multiplier)),
+            (i64_v)(g->own_constant)), (i64_v)(g->shift)))))));
+        const short_sum4_v squares_converted = CAST(short_sum4_v, own_2);
+        TAKE_SUM(short_sum3_t, total_sum_so_far, CAST(short_sum3_v, own_2), live, due);
+        TAKE_SUM(short_sum4_t, squares_sum_so_far, MUL(short_sum4_v, squares_converted, squares_converted), live, due);
+    });
     short_sum3_t total_sum;
     FINISH_SUM(short_sum3_t, total_sum, total_sum_so_far);
     if (OPT_has_norm) COMBINE_ROW_SUM(short_sum3_t, team, 0, 0, total_sum);
@@ -1184,102 +1075,89 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     if (OPT_has_norm) COMBINE_ROW_SUM(short_sum4_t, team, 0, 1, squares_sum);
     const i64 total = (i64)total_sum;
     const i64 squares = (i64)squares_sum;
-    const i64 standard_sum = add_i64(sub_i64(mul_i64(squares, g->H), mul_i64(total, total)), g->my_H_times_H);
+    const i64 standard_sum = add_i64(sub_i64(mul_i64(squares, g->H), mul_i64(total, total)), g->H_times_H);
     i64 root = 0L;
     for (ix n = 0; n < 31; n++) {
         const i64 standard_sum_2 = add_i64(root, (i64)SHL(ix, 1, 30 - n));
         root = mul_i64(standard_sum_2, standard_sum_2) <= standard_sum ? standard_sum_2 : root;
     }
     // The results.
-    if (runs(team, 1)) {
-        EACH_VECTOR(team, g->H2, skew, j, live, slot, due, count, {
-            FETCH_NEXT_ROW(i16, data.summed, &g->summed_at, p, j);
-            FETCH_NEXT_ROW(qi16, data.peephole, &g->peephole_at, p, j);
-            FETCH_NEXT_ROW(qi16, data.fresh, &g->fresh_at, p, j);
-            FETCH_NEXT_ROW(qi16, data.norm, &g->norm_at, p, j);
-            FETCH_NEXT_ROW(i32, data.bias, &g->bias_at, p, j);
-            const i32_v own = widen_i16_v(READ(i16, data.summed, along_row(&g->summed_at, p, j, g->summed_per_j, 0), live,
-                g->summed_reach));
-            const qi16_v fresh_read = READ(qi16, data.fresh, along_row(&g->fresh_at, p, j, g->fresh_per_j, 0), live, g->fresh_reach);
-            const i32_v exponent_converted = sub_i32_v(code_qi16_v(fresh_read), (i32_v)(g->c0_zero_point));
-            i32_v product;
-            if (product_test) {
-                const qi16_v peephole_read = READ(qi16, data.peephole, along_row(&g->peephole_at, p, j, g->peephole_per_j, 0), live,
-                    g->peephole_reach);
-                product = mul_i32_v(sub_i32_v(code_qi16_v(peephole_read), (i32_v)(g->peephole_zero_point)), exponent_converted);
-            } else {
-                product = (i32_v)0;
-            }
-            const i32_v own_2 = widen_i16_v(saturate_i32_i16_v(add_i32_v(own,
-                widen_i16_v(saturate_i64_i16_v(shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, product), (i64_v)(g->multiplier)),
-                (i64_v)(g->host)), (i64_v)(g->shift)))))));
-            i32_v exponent_choice;
+    if (runs(team, 1)) EACH_VECTOR(team, g->H2, skew, j, live, slot, due, count, {
+        FETCH_NEXT_ROW(i16, data.summed, &g->summed_at, p, j);
+        FETCH_NEXT_ROW(qi16, data.peephole, &g->peephole_at, p, j);
+        FETCH_NEXT_ROW(qi16, data.fresh, &g->fresh_at, p, j);
+        FETCH_NEXT_ROW(qi16, data.norm, &g->norm_at, p, j);
+        FETCH_NEXT_ROW(i32, data.bias, &g->bias_at, p, j);
+        const i32_v own = widen_i16_v(READ(i16, data.summed, along_row(&g->summed_at, p, j, g->summed_per_j, 0), live, g->summed_reach));
+        const qi16_v fresh_read = READ(qi16, data.fresh, along_row(&g->fresh_at, p, j, g->fresh_per_j, 0), live, g->fresh_reach);
+        const i32_v exponent_converted = sub_i32_v(code_qi16_v(fresh_read), (i32_v)(g->c0_zero_point));
+        i32_v product = 0;
+        if (product_test) {
+            const qi16_v peephole_read = READ(qi16, data.peephole, along_row(&g->peephole_at, p, j, g->peephole_per_j, 0), live,
+                g->peephole_reach);
+            product = mul_i32_v(sub_i32_v(code_qi16_v(peephole_read), (i32_v)(g->peephole_zero_point)), exponent_converted);
+        }
+        const i32_v own_2 = widen_i16_v(saturate_i32_i16_v(add_i32_v(own,
+            widen_i16_v(saturate_i64_i16_v(shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, product), (i64_v)(g->multiplier)),
+            (i64_v)(g->own_constant)), (i64_v)(g->shift)))))));
+        i32_v exponent_choice = own_2;
+        if (OPT_has_norm) {
+            i64_v weighted = (i64_v)0L;
             if (OPT_has_norm) {
-                i64_v weighted;
-                if (OPT_has_norm) {
-                    const i32_v standard = CAST(i32_v, floordiv_i64_v(mul_i64_v(sub_i64_v(mul_i64_v(CAST(i64_v, own_2), (i64_v)(g->H)),
-                        (i64_v)total), (i64_v)1024L), (i64_v)root));
-                    const qi16_v norm_read = READ(qi16, data.norm, along_row(&g->norm_at, p, j, g->norm_per_j, 0), live, g->norm_reach);
-                    i64_v weighted_choice;
-                    if (OPT_has_bias) {
-                        const i32_v bias_read = READ(i32, data.bias, along_row(&g->bias_at, p, j, g->bias_per_j, 0), live, g->bias_reach);
-                        weighted_choice = CAST(i64_v, bias_read);
-                    } else {
-                        weighted_choice = (i64_v)0L;
-                    }
-                    weighted = add_i64_v(mul_i64_v(CAST(i64_v, standard),
-                        CAST(i64_v, sub_i32_v(code_qi16_v(norm_read), (i32_v)(g->norm_zero_point)))), weighted_choice);
-                } else {
-                    weighted = (i64_v)0L;
+                const i32_v standard = CAST(i32_v, floordiv_i64_v(mul_i64_v(sub_i64_v(mul_i64_v(CAST(i64_v, own_2), (i64_v)(g->H)),
+                    (i64_v)total), (i64_v)1024L), (i64_v)root));
+                const qi16_v norm_read = READ(qi16, data.norm, along_row(&g->norm_at, p, j, g->norm_per_j, 0), live, g->norm_reach);
+                i64_v weighted_choice = (i64_v)0L;
+                if (OPT_has_bias) {
+                    const i32_v bias_read = READ(i32, data.bias, along_row(&g->bias_at, p, j, g->bias_per_j, 0), live, g->bias_reach);
+                    weighted_choice = CAST(i64_v, bias_read);
                 }
-                exponent_choice = widen_i16_v(saturate_i64_i16_v(shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, saturate_i64_i32_v(weighted)),
-                    (i64_v)(g->multiplier_2)), (i64_v)(g->host_2)), (i64_v)(g->shift_2))));
-            } else {
-                exponent_choice = own_2;
+                weighted = add_i64_v(mul_i64_v(CAST(i64_v, standard),
+                    CAST(i64_v, sub_i32_v(code_qi16_v(norm_read), (i32_v)(g->norm_zero_point)))), weighted_choice);
             }
-            const i32_v exponent_product = mul_i32_v((i32_v)16, exponent_choice);
-            const i64_v exponent = shl_i64_v(min_i64_v(CAST(i64_v, abs_i32_v(exponent_product)), (i64_v)2097152L), (i64_v)14L);
-            const i64_v rest = mod_i64_v(exponent, (i64_v)744261118L);
-            i64_v series = (i64_v)1073741824L;
-            for (ix n = 0; n < 7; n++) {
-                series = sub_i64_v((i64_v)1073741824L, floordiv_i64_v(shr_i64_v(mul_i64_v(rest, series), (i64_v)30L),
-                    (i64_v)((i64)(7 - n))));
-            }
-            const i64_v upper_shr = shr_i64_v(add_i64_v(floordiv_i64_v((i64_v)(shl_i64(sub_i64(1073741824L, 0L), 16L)),
-                add_i64_v((i64_v)1073741824L, shr_i64_v(series, floordiv_i64_v(exponent, (i64_v)744261118L)))), (i64_v)1L), (i64_v)1L);
-            const i32_v upper = CAST(i32_v, upper_shr);
-            const i32_v output = min_i32_v(exponent_product < 0 ? sub_i32_v((i32_v)32768, upper) : upper, (i32_v)32767);
-            const i64_v exponent_converted_2 = shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, exponent_converted), (i64_v)(g->multiplier_3)),
-                (i64_v)(g->host_3)), (i64_v)(g->shift_3));
-            const i64_v exponent_2 = shl_i64_v(min_i64_v(mul_i64_v((i64_v)2L, min_i64_v(abs_i64_v(exponent_converted_2), (i64_v)2097152L)),
-                (i64_v)2097152L), (i64_v)14L);
-            const i64_v rest_2 = mod_i64_v(exponent_2, (i64_v)744261118L);
-            i64_v series_2 = (i64_v)1073741824L;
-            for (ix n = 0; n < 7; n++) {
-                series_2 = sub_i64_v((i64_v)1073741824L, floordiv_i64_v(shr_i64_v(mul_i64_v(rest_2, series_2), (i64_v)30L),
-                    (i64_v)((i64)(7 - n))));
-            }
-            const i64_v tail = shr_i64_v(series_2, floordiv_i64_v(exponent_2, (i64_v)744261118L));
-            const i32_v squashed_converted = CAST(i32_v,
-                shr_i64_v(add_i64_v(floordiv_i64_v(shl_i64_v(sub_i64_v((i64_v)1073741824L, tail), (i64_v)16L), add_i64_v((i64_v)1073741824L,
-                tail)), (i64_v)1L), (i64_v)1L));
-            const i32_v squashed = min_i32_v(MASK(exponent_converted_2 < 0L) ? neg_i32_v(squashed_converted) : squashed_converted,
-                (i32_v)32767);
-            const i64_v hidden_max = max_i64_v(add_i64_v(shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, mul_i32_v(output, squashed)),
-                (i64_v)(g->multiplier_4)), (i64_v)(g->host_4)), (i64_v)(g->shift_4)), (i64_v)hidden_converted), (i64_v)(-128L));
-            if (due) {
-                WRITE(i8, data.hidden, along_row(&g->hidden_at, p, j, g->hidden_per_j, 0), live,
-                    CAST(i8_v, min_i64_v(hidden_max, (i64_v)127L)));
-                WRITE(qi16, data.cell, along_row(&g->cell_at, p, j, g->cell_per_j, 0), live, fresh_read);
-            }
-        });
-    }
+            exponent_choice = widen_i16_v(saturate_i64_i16_v(shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, saturate_i64_i32_v(weighted)),
+                (i64_v)(g->multiplier_2)), (i64_v)(g->exponent_constant)), (i64_v)(g->shift_2))));
+        }
+        const i32_v exponent_product = mul_i32_v((i32_v)16, exponent_choice);
+        const i64_v exponent = shl_i64_v(min_i64_v(CAST(i64_v, abs_i32_v(exponent_product)), (i64_v)2097152L), (i64_v)14L);
+        const i64_v rest = mod_i64_v(exponent, (i64_v)744261118L);
+        i64_v series = (i64_v)1073741824L;
+        for (ix n = 0; n < 7; n++) {
+            series = sub_i64_v((i64_v)1073741824L, floordiv_i64_v(shr_i64_v(mul_i64_v(rest, series), (i64_v)30L), (i64_v)((i64)(7 - n))));
+        }
+        const i64_v upper_shr = shr_i64_v(add_i64_v(floordiv_i64_v((i64_v)(shl_i64(sub_i64(1073741824L, 0L), 16L)),
+            add_i64_v((i64_v)1073741824L, shr_i64_v(series, floordiv_i64_v(exponent, (i64_v)744261118L)))), (i64_v)1L), (i64_v)1L);
+        const i32_v upper = CAST(i32_v, upper_shr);
+        const i32_v output = min_i32_v(exponent_product < 0 ? sub_i32_v((i32_v)32768, upper) : upper, (i32_v)32767);
+        const i64_v exponent_converted_2 = shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, exponent_converted), (i64_v)(g->multiplier_3)),
+            (i64_v)(g->exponent_constant_2)), (i64_v)(g->shift_3));
+        const i64_v exponent_2 = shl_i64_v(min_i64_v(mul_i64_v((i64_v)2L, min_i64_v(abs_i64_v(exponent_converted_2), (i64_v)2097152L)),
+            (i64_v)2097152L), (i64_v)14L);
+        const i64_v rest_2 = mod_i64_v(exponent_2, (i64_v)744261118L);
+        i64_v series_2 = (i64_v)1073741824L;
+        for (ix n = 0; n < 7; n++) {
+            series_2 = sub_i64_v((i64_v)1073741824L, floordiv_i64_v(shr_i64_v(mul_i64_v(rest_2, series_2), (i64_v)30L),
+                (i64_v)((i64)(7 - n))));
+        }
+        const i64_v tail = shr_i64_v(series_2, floordiv_i64_v(exponent_2, (i64_v)744261118L));
+        const i32_v squashed_converted = CAST(i32_v,
+            shr_i64_v(add_i64_v(floordiv_i64_v(shl_i64_v(sub_i64_v((i64_v)1073741824L, tail), (i64_v)16L), add_i64_v((i64_v)1073741824L,
+            tail)), (i64_v)1L), (i64_v)1L));
+        const i32_v squashed = min_i32_v(MASK(exponent_converted_2 < 0L) ? neg_i32_v(squashed_converted) : squashed_converted,
+            (i32_v)32767);
+        const i64_v hidden_max = max_i64_v(add_i64_v(shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, mul_i32_v(output, squashed)),
+            (i64_v)(g->multiplier_4)), (i64_v)(g->hidden_constant)), (i64_v)(g->shift_4)), (i64_v)hidden_converted), (i64_v)(-128L));
+        if (due) {
+            WRITE(i8, data.hidden, along_row(&g->hidden_at, p, j, g->hidden_per_j, 0), live,
+                CAST(i8_v, min_i64_v(hidden_max, (i64_v)127L)));
+            WRITE(qi16, data.cell, along_row(&g->cell_at, p, j, g->cell_per_j, 0), live, fresh_read);
+        }
+    });
 }
 
 #include "frames/teams.cl"
-KERNEL(qlstm_6_row)(GIVEN_GEOMETRY given, __global const i16 *restrict summed, __global const qi16 *restrict peephole,
-    __global const qi16 *restrict fresh, __global const qi16 *restrict norm, __global const i32 *restrict bias,
-    __global i8 *restrict hidden, __global qi16 *restrict cell) {
+KERNEL(qlstm_6_row)(GIVEN_GEOMETRY given, INPUT(i16) summed, INPUT(qi16) peephole, INPUT(qi16) fresh, INPUT(qi16) norm, INPUT(i32) bias,
+    OUTPUT(i8) hidden, OUTPUT(qi16) cell) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP] ALIGNED(32);
     run(g, (Buffers){summed, peephole, fresh, norm, bias, hidden, cell}, scratch);
@@ -1295,130 +1173,113 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
     // Pass 1: total_sum, squares_sum.
     short_sum3_v total_sum = (short_sum3_v)0;
     short_sum4_v squares_sum = (short_sum4_v)0;
-    if (OPT_has_norm && runs(team, 0)) {
-        EACH_STEP(team, g->H2, j, slot, due, count, {
-            const i32_v own = widen_i16_v(READ(i16, data.summed, across(&g->summed_at, p, j * g->summed_per_j), live, g->summed_reach));
-            i32_v product;
-            if (product_test) {
-                const qi16_v peephole_read = READ(qi16, data.peephole, across(&g->peephole_at, p, j * g->peephole_per_j), live,
-                    g->peephole_reach);
-                const qi16_v fresh_read = READ(qi16, data.fresh, across(&g->fresh_at, p, j * g->fresh_per_j), live, g->fresh_reach);
-                product = mul_i32_v(sub_i32_v(code_qi16_v(peephole_read), (i32_v)(g->peephole_zero_point)),
-                    sub_i32_v(code_qi16_v(fresh_read), (i32_v)(g->c0_zero_point)));
-            } else {
-                product = (i32_v)0;
-            }
-            const i32_v own_2 = widen_i16_v(saturate_i32_i16_v(add_i32_v(own,
-                widen_i16_v(saturate_i64_i16_v(shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, product), (i64_v)(g->multiplier)),
-                (i64_v)(g->host)), (i64_v)(g->shift)))))));
-            const short_sum4_v squares_converted = CAST(short_sum4_v, own_2);
-            total_sum = ADD(short_sum3_v, total_sum, due ? CAST(short_sum3_v, own_2) : (short_sum3_v)0);
-            squares_sum = ADD(short_sum4_v, squares_sum, due ? MUL(short_sum4_v, squares_converted, squares_converted) : (short_sum4_v)0);
-        });
-    }
+    if (OPT_has_norm && runs(team, 0)) EACH_STEP(team, g->H2, j, slot, due, count, {
+        const i32_v own = widen_i16_v(READ(i16, data.summed, across(&g->summed_at, p, j * g->summed_per_j), live, g->summed_reach));
+        i32_v product = 0;
+        if (product_test) {
+            const qi16_v peephole_read = READ(qi16, data.peephole, across(&g->peephole_at, p, j * g->peephole_per_j), live,
+                g->peephole_reach);
+            const qi16_v fresh_read = READ(qi16, data.fresh, across(&g->fresh_at, p, j * g->fresh_per_j), live, g->fresh_reach);
+            product = mul_i32_v(sub_i32_v(code_qi16_v(peephole_read), (i32_v)(g->peephole_zero_point)), sub_i32_v(code_qi16_v(fresh_read),
+                (i32_v)(g->c0_zero_point)));
+        }
+        const i32_v own_2 = widen_i16_v(saturate_i32_i16_v(add_i32_v(own,
+            widen_i16_v(saturate_i64_i16_v(shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, product), (i64_v)(g->multiplier)),
+            (i64_v)(g->own_constant)), (i64_v)(g->shift)))))));
+        const short_sum4_v squares_converted = CAST(short_sum4_v, own_2);
+        total_sum = ADD(short_sum3_v, total_sum, due ? CAST(short_sum3_v, own_2) : (short_sum3_v)0);
+        squares_sum = ADD(short_sum4_v, squares_sum, due ? MUL(short_sum4_v, squares_converted, squares_converted) : (short_sum4_v)0);
+    });
     if (OPT_has_norm) COMBINE_COLUMNS_SUM(short_sum3_t, team, live, 0, 0, total_sum);
     if (OPT_has_norm) COMBINE_COLUMNS_SUM(short_sum4_t, team, live, 0, 1, squares_sum);
     const i64_v total = CAST(i64_v, total_sum);
     const i64_v squares = CAST(i64_v, squares_sum);
-    const i64_v standard_sum = add_i64_v(sub_i64_v(mul_i64_v(squares, (i64_v)(g->H)), mul_i64_v(total, total)), (i64_v)(g->my_H_times_H));
+    const i64_v standard_sum = add_i64_v(sub_i64_v(mul_i64_v(squares, (i64_v)(g->H)), mul_i64_v(total, total)), (i64_v)(g->H_times_H));
     i64_v root = (i64_v)0L;
     for (ix n = 0; n < 31; n++) {
         const i64_v standard_sum_2 = add_i64_v(root, (i64_v)((i64)SHL(ix, 1, 30 - n)));
         root = SELECT(i64_v, MASK(mul_i64_v(standard_sum_2, standard_sum_2) <= standard_sum), standard_sum_2, root);
     }
     // The results.
-    if (runs(team, 1)) {
-        EACH_STEP(team, g->H2, j, slot, due, count, {
-            const i32_v own = widen_i16_v(READ(i16, data.summed, across(&g->summed_at, p, j * g->summed_per_j), live, g->summed_reach));
-            const qi16_v fresh_read = READ(qi16, data.fresh, across(&g->fresh_at, p, j * g->fresh_per_j), live, g->fresh_reach);
-            const i32_v exponent_converted = sub_i32_v(code_qi16_v(fresh_read), (i32_v)(g->c0_zero_point));
-            i32_v product;
-            if (product_test) {
-                const qi16_v peephole_read = READ(qi16, data.peephole, across(&g->peephole_at, p, j * g->peephole_per_j), live,
-                    g->peephole_reach);
-                product = mul_i32_v(sub_i32_v(code_qi16_v(peephole_read), (i32_v)(g->peephole_zero_point)), exponent_converted);
-            } else {
-                product = (i32_v)0;
-            }
-            const i32_v own_2 = widen_i16_v(saturate_i32_i16_v(add_i32_v(own,
-                widen_i16_v(saturate_i64_i16_v(shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, product), (i64_v)(g->multiplier)),
-                (i64_v)(g->host)), (i64_v)(g->shift)))))));
-            i32_v exponent_choice;
+    if (runs(team, 1)) EACH_STEP(team, g->H2, j, slot, due, count, {
+        const i32_v own = widen_i16_v(READ(i16, data.summed, across(&g->summed_at, p, j * g->summed_per_j), live, g->summed_reach));
+        const qi16_v fresh_read = READ(qi16, data.fresh, across(&g->fresh_at, p, j * g->fresh_per_j), live, g->fresh_reach);
+        const i32_v exponent_converted = sub_i32_v(code_qi16_v(fresh_read), (i32_v)(g->c0_zero_point));
+        i32_v product = 0;
+        if (product_test) {
+            const qi16_v peephole_read = READ(qi16, data.peephole, across(&g->peephole_at, p, j * g->peephole_per_j), live,
+                g->peephole_reach);
+            product = mul_i32_v(sub_i32_v(code_qi16_v(peephole_read), (i32_v)(g->peephole_zero_point)), exponent_converted);
+        }
+        const i32_v own_2 = widen_i16_v(saturate_i32_i16_v(add_i32_v(own,
+            widen_i16_v(saturate_i64_i16_v(shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, product), (i64_v)(g->multiplier)),
+            (i64_v)(g->own_constant)), (i64_v)(g->shift)))))));
+        i32_v exponent_choice = own_2;
+        if (OPT_has_norm) {
+            i64_v weighted = (i64_v)0L;
             if (OPT_has_norm) {
-                i64_v weighted;
-                if (OPT_has_norm) {
-                    const i32_v standard = CAST(i32_v, floordiv_i64_v(mul_i64_v(sub_i64_v(mul_i64_v(CAST(i64_v, own_2), (i64_v)(g->H)),
-                        total), (i64_v)1024L), root));
-                    const qi16_v norm_read = READ(qi16, data.norm, across(&g->norm_at, p, j * g->norm_per_j), live, g->norm_reach);
-                    i64_v weighted_choice;
-                    if (OPT_has_bias) {
-                        const i32_v bias_read = READ(i32, data.bias, across(&g->bias_at, p, j * g->bias_per_j), live, g->bias_reach);
-                        weighted_choice = CAST(i64_v, bias_read);
-                    } else {
-                        weighted_choice = (i64_v)0L;
-                    }
-                    weighted = add_i64_v(mul_i64_v(CAST(i64_v, standard),
-                        CAST(i64_v, sub_i32_v(code_qi16_v(norm_read), (i32_v)(g->norm_zero_point)))), weighted_choice);
-                } else {
-                    weighted = (i64_v)0L;
+                const i32_v standard = CAST(i32_v, floordiv_i64_v(mul_i64_v(sub_i64_v(mul_i64_v(CAST(i64_v, own_2), (i64_v)(g->H)), total),
+                    (i64_v)1024L), root));
+                const qi16_v norm_read = READ(qi16, data.norm, across(&g->norm_at, p, j * g->norm_per_j), live, g->norm_reach);
+                i64_v weighted_choice = (i64_v)0L;
+                if (OPT_has_bias) {
+                    const i32_v bias_read = READ(i32, data.bias, across(&g->bias_at, p, j * g->bias_per_j), live, g->bias_reach);
+                    weighted_choice = CAST(i64_v, bias_read);
                 }
-                exponent_choice = widen_i16_v(saturate_i64_i16_v(shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, saturate_i64_i32_v(weighted)),
-                    (i64_v)(g->multiplier_2)), (i64_v)(g->host_2)), (i64_v)(g->shift_2))));
-            } else {
-                exponent_choice = own_2;
+                weighted = add_i64_v(mul_i64_v(CAST(i64_v, standard),
+                    CAST(i64_v, sub_i32_v(code_qi16_v(norm_read), (i32_v)(g->norm_zero_point)))), weighted_choice);
             }
-            const i32_v exponent_product = mul_i32_v((i32_v)16, exponent_choice);
-            const i64_v exponent = shl_i64_v(min_i64_v(CAST(i64_v, abs_i32_v(exponent_product)), (i64_v)2097152L), (i64_v)14L);
-            const i64_v rest = mod_i64_v(exponent, (i64_v)744261118L);
-            i64_v series = (i64_v)1073741824L;
-            for (ix n = 0; n < 7; n++) {
-                series = sub_i64_v((i64_v)1073741824L, floordiv_i64_v(shr_i64_v(mul_i64_v(rest, series), (i64_v)30L),
-                    (i64_v)((i64)(7 - n))));
-            }
-            const i64_v upper_shr = shr_i64_v(add_i64_v(floordiv_i64_v((i64_v)(shl_i64(sub_i64(1073741824L, 0L), 16L)),
-                add_i64_v((i64_v)1073741824L, shr_i64_v(series, floordiv_i64_v(exponent, (i64_v)744261118L)))), (i64_v)1L), (i64_v)1L);
-            const i32_v upper = CAST(i32_v, upper_shr);
-            const i32_v output = min_i32_v(exponent_product < 0 ? sub_i32_v((i32_v)32768, upper) : upper, (i32_v)32767);
-            const i64_v exponent_converted_2 = shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, exponent_converted), (i64_v)(g->multiplier_3)),
-                (i64_v)(g->host_3)), (i64_v)(g->shift_3));
-            const i64_v exponent_2 = shl_i64_v(min_i64_v(mul_i64_v((i64_v)2L, min_i64_v(abs_i64_v(exponent_converted_2), (i64_v)2097152L)),
-                (i64_v)2097152L), (i64_v)14L);
-            const i64_v rest_2 = mod_i64_v(exponent_2, (i64_v)744261118L);
-            i64_v series_2 = (i64_v)1073741824L;
-            for (ix n = 0; n < 7; n++) {
-                series_2 = sub_i64_v((i64_v)1073741824L, floordiv_i64_v(shr_i64_v(mul_i64_v(rest_2, series_2), (i64_v)30L),
-                    (i64_v)((i64)(7 - n))));
-            }
-            const i64_v tail = shr_i64_v(series_2, floordiv_i64_v(exponent_2, (i64_v)744261118L));
-            const i32_v squashed_converted = CAST(i32_v,
-                shr_i64_v(add_i64_v(floordiv_i64_v(shl_i64_v(sub_i64_v((i64_v)1073741824L, tail), (i64_v)16L), add_i64_v((i64_v)1073741824L,
-                tail)), (i64_v)1L), (i64_v)1L));
-            const i32_v squashed = min_i32_v(MASK(exponent_converted_2 < 0L) ? neg_i32_v(squashed_converted) : squashed_converted,
-                (i32_v)32767);
-            const i64_v hidden_max = max_i64_v(add_i64_v(shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, mul_i32_v(output, squashed)),
-                (i64_v)(g->multiplier_4)), (i64_v)(g->host_4)), (i64_v)(g->shift_4)), (i64_v)hidden_converted), (i64_v)(-128L));
-            if (due) {
-                WRITE(i8, data.hidden, across(&g->hidden_at, p, j * g->hidden_per_j), live, CAST(i8_v, min_i64_v(hidden_max, (i64_v)127L)));
-                WRITE(qi16, data.cell, across(&g->cell_at, p, j * g->cell_per_j), live, fresh_read);
-            }
-        });
-    }
+            exponent_choice = widen_i16_v(saturate_i64_i16_v(shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, saturate_i64_i32_v(weighted)),
+                (i64_v)(g->multiplier_2)), (i64_v)(g->exponent_constant)), (i64_v)(g->shift_2))));
+        }
+        const i32_v exponent_product = mul_i32_v((i32_v)16, exponent_choice);
+        const i64_v exponent = shl_i64_v(min_i64_v(CAST(i64_v, abs_i32_v(exponent_product)), (i64_v)2097152L), (i64_v)14L);
+        const i64_v rest = mod_i64_v(exponent, (i64_v)744261118L);
+        i64_v series = (i64_v)1073741824L;
+        for (ix n = 0; n < 7; n++) {
+            series = sub_i64_v((i64_v)1073741824L, floordiv_i64_v(shr_i64_v(mul_i64_v(rest, series), (i64_v)30L), (i64_v)((i64)(7 - n))));
+        }
+        const i64_v upper_shr = shr_i64_v(add_i64_v(floordiv_i64_v((i64_v)(shl_i64(sub_i64(1073741824L, 0L), 16L)),
+            add_i64_v((i64_v)1073741824L, shr_i64_v(series, floordiv_i64_v(exponent, (i64_v)744261118L)))), (i64_v)1L), (i64_v)1L);
+        const i32_v upper = CAST(i32_v, upper_shr);
+        const i32_v output = min_i32_v(exponent_product < 0 ? sub_i32_v((i32_v)32768, upper) : upper, (i32_v)32767);
+        const i64_v exponent_converted_2 = shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, exponent_converted), (i64_v)(g->multiplier_3)),
+            (i64_v)(g->exponent_constant_2)), (i64_v)(g->shift_3));
+        const i64_v exponent_2 = shl_i64_v(min_i64_v(mul_i64_v((i64_v)2L, min_i64_v(abs_i64_v(exponent_converted_2), (i64_v)2097152L)),
+            (i64_v)2097152L), (i64_v)14L);
+        const i64_v rest_2 = mod_i64_v(exponent_2, (i64_v)744261118L);
+        i64_v series_2 = (i64_v)1073741824L;
+        for (ix n = 0; n < 7; n++) {
+            series_2 = sub_i64_v((i64_v)1073741824L, floordiv_i64_v(shr_i64_v(mul_i64_v(rest_2, series_2), (i64_v)30L),
+                (i64_v)((i64)(7 - n))));
+        }
+        const i64_v tail = shr_i64_v(series_2, floordiv_i64_v(exponent_2, (i64_v)744261118L));
+        const i32_v squashed_converted = CAST(i32_v,
+            shr_i64_v(add_i64_v(floordiv_i64_v(shl_i64_v(sub_i64_v((i64_v)1073741824L, tail), (i64_v)16L), add_i64_v((i64_v)1073741824L,
+            tail)), (i64_v)1L), (i64_v)1L));
+        const i32_v squashed = min_i32_v(MASK(exponent_converted_2 < 0L) ? neg_i32_v(squashed_converted) : squashed_converted,
+            (i32_v)32767);
+        const i64_v hidden_max = max_i64_v(add_i64_v(shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, mul_i32_v(output, squashed)),
+            (i64_v)(g->multiplier_4)), (i64_v)(g->hidden_constant)), (i64_v)(g->shift_4)), (i64_v)hidden_converted), (i64_v)(-128L));
+        if (due) {
+            WRITE(i8, data.hidden, across(&g->hidden_at, p, j * g->hidden_per_j), live, CAST(i8_v, min_i64_v(hidden_max, (i64_v)127L)));
+            WRITE(qi16, data.cell, across(&g->cell_at, p, j * g->cell_per_j), live, fresh_read);
+        }
+    });
 }
 
 #if BUILD_qlstm_6_column
 #include "frames/teams_columns.cl"
-KERNEL(qlstm_6_column)(GIVEN_GEOMETRY given, __global const i16 *restrict summed, __global const qi16 *restrict peephole,
-    __global const qi16 *restrict fresh, __global const qi16 *restrict norm, __global const i32 *restrict bias,
-    __global i8 *restrict hidden, __global qi16 *restrict cell) {
+KERNEL(qlstm_6_column)(GIVEN_GEOMETRY given, INPUT(i16) summed, INPUT(qi16) peephole, INPUT(qi16) fresh, INPUT(qi16) norm, INPUT(i32) bias,
+    OUTPUT(i8) hidden, OUTPUT(qi16) cell) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){summed, peephole, fresh, norm, bias, hidden, cell}, scratch);
 }
 #elif BUILD_qlstm_6_general
 #include "frames/general_lanes_team.cl"
-__kernel void qlstm_6_general(GIVEN_GEOMETRY given, __global const i16 *restrict summed, __global const qi16 *restrict peephole,
-    __global const qi16 *restrict fresh, __global const qi16 *restrict norm, __global const i32 *restrict bias,
-    __global i8 *restrict hidden, __global qi16 *restrict cell) {
+__kernel void qlstm_6_general(GIVEN_GEOMETRY given, INPUT(i16) summed, INPUT(qi16) peephole, INPUT(qi16) fresh, INPUT(qi16) norm,
+    INPUT(i32) bias, OUTPUT(i8) hidden, OUTPUT(qi16) cell) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){summed, peephole, fresh, norm, bias, hidden, cell});
 }
@@ -1429,18 +1290,14 @@ __kernel void qlstm_6_general(GIVEN_GEOMETRY given, __global const i16 *restrict
 // ======== Stage 7: states, by qlstm_7_contraction ========
 #if BUILD_qlstm_7_contraction
 typedef struct SLOT {
-    SLOT i64 multiplier, host, host_2, multiplier_2, host_3, shift, host_4, steps; SLOT i32 h0_zero_point, hidden_zero_point,
-        projection_zero_point; SLOT Product nest;
+    SLOT i64 multiplier, upper_constant, states_constant, multiplier_2, states_constant_2, shift, minus_steps, steps;
+        SLOT i32 h0_zero_point, hidden_zero_point, projection_zero_point; SLOT Product nest;
     Form states_at, projection_bias_at, hidden_at, projection_at;
     Reach projection_bias_reach, hidden_reach, projection_reach, states_reach;
-    ix host_5, host_6;
+    ix zero_below_projection_clip, states_in_bounds;
 } Geometry;
-typedef struct {
-    __global const i32 *projection_bias;
-    __global const i8 *hidden;
-    __global const qi8 *projection;
-    __global qi8 *states;
-} Buffers;
+typedef struct { __global const i32 *projection_bias; __global const i8 *hidden; __global const qi8 *projection; __global qi8 *states;
+    } Buffers;
 
 // The left factor of the sum's terms.
 INLINE short_sum5_v left_factor(const Geometry *g, Buffers data, Listed hidden_at) {
@@ -1461,30 +1318,30 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, short_su
         g->projection_bias_reach) : (i32_v)0;
     const i64_v states_converted = add_i64_v(total, CAST(i64_v, states_choice));
     i64_v states_choice_2;
-    if (g->host_6 != 0) {
+    if (g->states_in_bounds != 0) {
         const i64_v high = shr_i64_v(states_converted, (i64_v)31L);
         const i64_v low = states_converted & 2147483647L;
         const i64_v upper = add_i64_v(mul_i64_v(high, (i64_v)(g->multiplier)), shr_i64_v(add_i64_v(mul_i64_v(low, (i64_v)(g->multiplier)),
-            (i64_v)(g->host)), (i64_v)31L));
-        states_choice_2 = shr_i64_v(upper, (i64_v)(g->host_2));
+            (i64_v)(g->upper_constant)), (i64_v)31L));
+        states_choice_2 = shr_i64_v(upper, (i64_v)(g->states_constant));
     } else {
         states_choice_2 = shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, saturate_i64_i32_v(states_converted)), (i64_v)(g->multiplier_2)),
-            (i64_v)(g->host_3)), (i64_v)(g->shift));
+            (i64_v)(g->states_constant_2)), (i64_v)(g->shift));
     }
-    const i32_v states_converted_2 = saturate_i64_i32_v(add_i64_v(g->host_5 != 0 ? min_i64_v(max_i64_v(states_choice_2, (i64_v)(g->host_4)),
-        (i64_v)(g->steps)) : states_choice_2, (i64_v)((i64)g->h0_zero_point)));
+    const i32_v states_converted_2 = saturate_i64_i32_v(add_i64_v(g->zero_below_projection_clip != 0
+        ? min_i64_v(max_i64_v(states_choice_2, (i64_v)(g->minus_steps)), (i64_v)(g->steps)) : states_choice_2,
+        (i64_v)((i64)g->h0_zero_point)));
     WRITE(qi8, data.states, across(&g->states_at, p, 0), live, from_code_i32_qi8_v(states_converted_2));
 }
 
 #define Factor short_sum5_t
-#define Sum short_sum5_integer_t
+#define Sum sum_3_t
 #include "frames/contraction_m_by_m.cl"
-KERNEL(qlstm_7_contraction)(GIVEN_GEOMETRY given, __global const i32 *restrict projection_bias, __global const i8 *restrict hidden,
-    __global const qi8 *restrict projection, __global qi8 *restrict states) {
+KERNEL(qlstm_7_contraction)(GIVEN_GEOMETRY given, INPUT(i32) projection_bias, INPUT(i8) hidden, INPUT(qi8) projection, OUTPUT(qi8) states) {
     OPEN_GEOMETRY(g, given);
     const Forms forms = {g->hidden_at, g->projection_at};
-    __local short_sum5_integer_t left_tile[LEFT_LENGTH] ALIGNED(32);
-    __local short_sum5_integer_t right_tile[RIGHT_LENGTH] ALIGNED(32);
+    __local sum_3_t left_tile[LEFT_LENGTH] ALIGNED(32);
+    __local sum_3_t right_tile[RIGHT_LENGTH] ALIGNED(32);
     run(g, (Buffers){projection_bias, hidden, projection, states}, &forms, left_tile, right_tile);
 }
 #endif
@@ -1492,18 +1349,14 @@ KERNEL(qlstm_7_contraction)(GIVEN_GEOMETRY given, __global const i32 *restrict p
 // ======== Stage 7: states, by the fast kernels ========
 #if BUILD_qlstm_7_row || BUILD_qlstm_7_column || BUILD_qlstm_7_general
 typedef struct SLOT {
-    SLOT i32 hidden_zero_point, projection_zero_point; SLOT i64 multiplier, host, host_2, multiplier_2, host_3, shift, host_4, steps;
-        SLOT i32 h0_zero_point; SLOT Nest nest;
+    SLOT i32 hidden_zero_point, projection_zero_point; SLOT i64 multiplier, upper_constant, states_constant, multiplier_2,
+        states_constant_2, shift, minus_steps, steps; SLOT i32 h0_zero_point; SLOT Nest nest;
     Form states_at, hidden_at, projection_at, projection_bias_at;
     Reach hidden_reach, projection_reach, projection_bias_reach, states_reach;
-    ix host_5, host_6, H, hidden_per_k, projection_per_k;
+    ix zero_below_projection_clip, states_in_bounds, H, hidden_per_k, projection_per_k;
 } Geometry;
-typedef struct {
-    __global const i8 *hidden;
-    __global const qi8 *projection;
-    __global const i32 *projection_bias;
-    __global qi8 *states;
-} Buffers;
+typedef struct { __global const i8 *hidden; __global const qi8 *projection; __global const i32 *projection_bias; __global qi8 *states;
+    } Buffers;
 
 #if BUILD_qlstm_7_row
 // Writes states at the point p, with vectors along its long loops.
@@ -1511,16 +1364,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     const ix skew = skew_of(&g->hidden_at, p);
     // Pass 1: total_sum.
     RUNNING(short_sum5_t) total_sum_so_far = (RUNNING(short_sum5_t))0;
-    if (runs(team, 0)) {
-        EACH_VECTOR(team, g->H, skew, k, live, slot, due, count, {
-            const i32_v hidden_value = widen_i8_v(READ(i8, data.hidden, along_row(&g->hidden_at, p, k, g->hidden_per_k, 0), live,
-                g->hidden_reach));
-            const qi8_v projection_read = READ_WHEN(qi8, data.projection, along_row(&g->projection_at, p, k, g->projection_per_k, 0), live,
-                g->projection_reach, OPT_has_projection);
-            TAKE_SUM(short_sum5_t, total_sum_so_far, CAST(short_sum5_v, mul_i32_v(sub_i32_v(hidden_value, (i32_v)(g->hidden_zero_point)),
-                sub_i32_v(code_qi8_v(projection_read), (i32_v)(g->projection_zero_point)))), live, due);
-        });
-    }
+    if (runs(team, 0)) EACH_VECTOR(team, g->H, skew, k, live, slot, due, count, {
+        const i32_v hidden_value = widen_i8_v(READ(i8, data.hidden, along_row(&g->hidden_at, p, k, g->hidden_per_k, 0), live,
+            g->hidden_reach));
+        const qi8_v projection_read = READ_WHEN(qi8, data.projection, along_row(&g->projection_at, p, k, g->projection_per_k, 0), live,
+            g->projection_reach, OPT_has_projection);
+        TAKE_SUM(short_sum5_t, total_sum_so_far, CAST(short_sum5_v, mul_i32_v(sub_i32_v(hidden_value, (i32_v)(g->hidden_zero_point)),
+            sub_i32_v(code_qi8_v(projection_read), (i32_v)(g->projection_zero_point)))), live, due);
+    });
     short_sum5_t total_sum;
     FINISH_SUM(short_sum5_t, total_sum, total_sum_so_far);
     COMBINE_ROW_SUM(short_sum5_t, team, 0, 0, total_sum);
@@ -1529,23 +1380,22 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
         const i32 states_choice = OPT_has_projection_bias ? data.projection_bias[form_at(&g->projection_bias_at, p)] : 0;
         const i64 states_converted = add_i64(total, (i64)states_choice);
         i64 states_choice_2;
-        if (g->host_6 != 0) {
+        if (g->states_in_bounds != 0) {
             const i64 high = shr_i64(states_converted, 31L);
             const i64 low = states_converted & 2147483647L;
-            const i64 upper = add_i64(mul_i64(high, g->multiplier), shr_i64(add_i64(mul_i64(low, g->multiplier), g->host), 31L));
-            states_choice_2 = shr_i64(upper, g->host_2);
+            const i64 upper = add_i64(mul_i64(high, g->multiplier), shr_i64(add_i64(mul_i64(low, g->multiplier), g->upper_constant), 31L));
+            states_choice_2 = shr_i64(upper, g->states_constant);
         } else {
-            states_choice_2 = shr_i64(add_i64(mul_i64((i64)saturate_i64_i32(states_converted), g->multiplier_2), g->host_3), g->shift);
+            states_choice_2 = shr_i64(add_i64(mul_i64((i64)saturate_i64_i32(states_converted), g->multiplier_2), g->states_constant_2),
+                g->shift);
         }
-        data.states[form_at(&g->states_at, p)]
-            = from_code_i32_qi8(saturate_i64_i32(add_i64(g->host_5 != 0 ? min_i64(max_i64(states_choice_2, g->host_4), g->steps)
-            : states_choice_2, (i64)g->h0_zero_point)));
+        data.states[form_at(&g->states_at, p)] = from_code_i32_qi8(saturate_i64_i32(add_i64(g->zero_below_projection_clip != 0
+            ? min_i64(max_i64(states_choice_2, g->minus_steps), g->steps) : states_choice_2, (i64)g->h0_zero_point)));
     }
 }
 
 #include "frames/teams.cl"
-KERNEL(qlstm_7_row)(GIVEN_GEOMETRY given, __global const i8 *restrict hidden, __global const qi8 *restrict projection,
-    __global const i32 *restrict projection_bias, __global qi8 *restrict states) {
+KERNEL(qlstm_7_row)(GIVEN_GEOMETRY given, INPUT(i8) hidden, INPUT(qi8) projection, INPUT(i32) projection_bias, OUTPUT(qi8) states) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP] ALIGNED(32);
     run(g, (Buffers){hidden, projection, projection_bias, states}, scratch);
@@ -1557,17 +1407,13 @@ KERNEL(qlstm_7_row)(GIVEN_GEOMETRY given, __global const i8 *restrict hidden, __
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team team) {
     // Pass 1: total_sum.
     short_sum5_v total_sum = (short_sum5_v)0;
-    if (runs(team, 0)) {
-        EACH_STEP(team, g->H, k, slot, due, count, {
-            const i32_v hidden_value = widen_i8_v(READ(i8, data.hidden, across(&g->hidden_at, p, k * g->hidden_per_k), live,
-                g->hidden_reach));
-            const qi8_v projection_read = READ_WHEN(qi8, data.projection, across(&g->projection_at, p, k * g->projection_per_k), live,
-                g->projection_reach, OPT_has_projection);
-            total_sum = ADD(short_sum5_v, total_sum, due ? CAST(short_sum5_v,
-                mul_i32_v(sub_i32_v(hidden_value, (i32_v)(g->hidden_zero_point)), sub_i32_v(code_qi8_v(projection_read),
-                (i32_v)(g->projection_zero_point)))) : (short_sum5_v)0);
-        });
-    }
+    if (runs(team, 0)) EACH_STEP(team, g->H, k, slot, due, count, {
+        const i32_v hidden_value = widen_i8_v(READ(i8, data.hidden, across(&g->hidden_at, p, k * g->hidden_per_k), live, g->hidden_reach));
+        const qi8_v projection_read = READ_WHEN(qi8, data.projection, across(&g->projection_at, p, k * g->projection_per_k), live,
+            g->projection_reach, OPT_has_projection);
+        total_sum = ADD(short_sum5_v, total_sum, due ? CAST(short_sum5_v, mul_i32_v(sub_i32_v(hidden_value, (i32_v)(g->hidden_zero_point)),
+            sub_i32_v(code_qi8_v(projection_read), (i32_v)(g->projection_zero_point)))) : (short_sum5_v)0);
+    });
     COMBINE_COLUMNS_SUM(short_sum5_t, team, live, 0, 0, total_sum);
     if (runs(team, 1) && leads(team)) {
         const i64_v total = CAST(i64_v, total_sum);
@@ -1575,18 +1421,18 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
             g->projection_bias_reach) : (i32_v)0;
         const i64_v states_converted = add_i64_v(total, CAST(i64_v, states_choice));
         i64_v states_choice_2;
-        if (g->host_6 != 0) {
+        if (g->states_in_bounds != 0) {
             const i64_v high = shr_i64_v(states_converted, (i64_v)31L);
             const i64_v low = states_converted & 2147483647L;
             const i64_v upper = add_i64_v(mul_i64_v(high, (i64_v)(g->multiplier)),
-                shr_i64_v(add_i64_v(mul_i64_v(low, (i64_v)(g->multiplier)), (i64_v)(g->host)), (i64_v)31L));
-            states_choice_2 = shr_i64_v(upper, (i64_v)(g->host_2));
+                shr_i64_v(add_i64_v(mul_i64_v(low, (i64_v)(g->multiplier)), (i64_v)(g->upper_constant)), (i64_v)31L));
+            states_choice_2 = shr_i64_v(upper, (i64_v)(g->states_constant));
         } else {
             states_choice_2 = shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, saturate_i64_i32_v(states_converted)), (i64_v)(g->multiplier_2)),
-                (i64_v)(g->host_3)), (i64_v)(g->shift));
+                (i64_v)(g->states_constant_2)), (i64_v)(g->shift));
         }
-        const i32_v states_converted_2 = saturate_i64_i32_v(add_i64_v(g->host_5 != 0
-            ? min_i64_v(max_i64_v(states_choice_2, (i64_v)(g->host_4)), (i64_v)(g->steps)) : states_choice_2,
+        const i32_v states_converted_2 = saturate_i64_i32_v(add_i64_v(g->zero_below_projection_clip != 0
+            ? min_i64_v(max_i64_v(states_choice_2, (i64_v)(g->minus_steps)), (i64_v)(g->steps)) : states_choice_2,
             (i64_v)((i64)g->h0_zero_point)));
         WRITE(qi8, data.states, across(&g->states_at, p, 0), live, from_code_i32_qi8_v(states_converted_2));
     }
@@ -1594,16 +1440,15 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
 
 #if BUILD_qlstm_7_column
 #include "frames/teams_columns.cl"
-KERNEL(qlstm_7_column)(GIVEN_GEOMETRY given, __global const i8 *restrict hidden, __global const qi8 *restrict projection,
-    __global const i32 *restrict projection_bias, __global qi8 *restrict states) {
+KERNEL(qlstm_7_column)(GIVEN_GEOMETRY given, INPUT(i8) hidden, INPUT(qi8) projection, INPUT(i32) projection_bias, OUTPUT(qi8) states) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){hidden, projection, projection_bias, states}, scratch);
 }
 #elif BUILD_qlstm_7_general
 #include "frames/general_lanes_team.cl"
-__kernel void qlstm_7_general(GIVEN_GEOMETRY given, __global const i8 *restrict hidden, __global const qi8 *restrict projection,
-    __global const i32 *restrict projection_bias, __global qi8 *restrict states) {
+__kernel void qlstm_7_general(GIVEN_GEOMETRY given, INPUT(i8) hidden, INPUT(qi8) projection, INPUT(i32) projection_bias,
+    OUTPUT(qi8) states) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){hidden, projection, projection_bias, states});
 }
@@ -1618,25 +1463,23 @@ typedef struct { __global const i8 *hidden; __global qi8 *states; __global u32 *
 
 // Gives states for `live` points from p on.
 INLINE qi8_v compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior) {
-    const truth_v fault_test = EVERY(interior) | lanes_in_box(&g->interior, p);
-    const i32_v hidden_value = widen_i8_v(READ_IF(i8, data.hidden, across(&g->hidden_at, p, 0), live, g->hidden_reach, fault_test));
-    report_lanes(data.status, data.token, interior ? (i32_v)0 : fault_test ? (i32_v)0 : (i32_v)1, live);
+    const truth_v hidden_inside = EVERY(interior) | lanes_in_box(&g->interior, p);
+    const i32_v hidden_value = widen_i8_v(READ_IF(i8, data.hidden, across(&g->hidden_at, p, 0), live, g->hidden_reach, hidden_inside));
+    report_lanes(data.status, data.token, interior ? (i32_v)0 : hidden_inside ? (i32_v)0 : (i32_v)1, live);
     return from_code_i32_qi8_v(hidden_value);
 }
 
 #define Result qi8
 #if BUILD_qlstm_8_transpose
 #include "frames/transpose_interior.cl"
-KERNEL(qlstm_8_transpose)(GIVEN_GEOMETRY given, __global const i8 *restrict hidden, __global qi8 *restrict states,
-    __global u32 *restrict status, u32 token) {
+KERNEL(qlstm_8_transpose)(GIVEN_GEOMETRY given, INPUT(i8) hidden, OUTPUT(qi8) states, OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
     __local qi8 tile[TILE_LENGTH] ALIGNED(32);
     run(g, (Buffers){hidden, states, status, token}, states, &g->states_at, tile);
 }
 #elif BUILD_qlstm_8_map
 #include "frames/map_returns_interior_repeatable.cl"
-KERNEL(qlstm_8_map)(GIVEN_GEOMETRY given, __global const i8 *restrict hidden, __global qi8 *restrict states, __global u32 *restrict status,
-    u32 token) {
+KERNEL(qlstm_8_map)(GIVEN_GEOMETRY given, INPUT(i8) hidden, OUTPUT(qi8) states, OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){hidden, states, status, token}, states, &g->states_at);
 }
@@ -1651,15 +1494,13 @@ typedef struct { __global const i8 *hidden; __global qi8 *states; __global u32 *
 // Writes states at the point p.
 INLINE void compute(const Geometry *g, Buffers data, Point p) {
     const ix p2 = form_at(&g->p_at, p);
-    const truth fault_test = p2 < g->H;
-    const i32 hidden_value = widen_i8(fault_test ? data.hidden[form_at(&g->hidden_at, p)] : (i8)0);
-    report(data.status, data.token, fault_test ? 0 : 1);
+    const i32 hidden_value = widen_i8(p2 < g->H ? data.hidden[form_at(&g->hidden_at, p)] : (i8)0);
+    report(data.status, data.token, p2 < g->H ? 0 : 1);
     data.states[form_at(&g->states_at, p)] = from_code_i32_qi8(hidden_value);
 }
 
 #include "frames/general.cl"
-__kernel void qlstm_8_general(GIVEN_GEOMETRY given, __global const i8 *restrict hidden, __global qi8 *restrict states,
-    __global u32 *restrict status, u32 token) {
+__kernel void qlstm_8_general(GIVEN_GEOMETRY given, INPUT(i8) hidden, OUTPUT(qi8) states, OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){hidden, states, status, token});
 }
@@ -1677,12 +1518,10 @@ typedef struct { __global const qi8 *states; __global qi8 *y; } Buffers;
 // Gives y for `live` points from p on.
 INLINE qi8_v compute(const Geometry *g, Buffers data, Point p, i32 live) {
     const qi8_v states_read = READ(qi8, data.states, across(&g->states_at, p, 0), live, g->states_reach);
-    qi8_v y_choice;
+    qi8_v y_choice = states_read;
     if (OPT_rescales_1) {
         const f32_v states_value = dequantize_qi8_v(states_read, g->h0_scale, g->h0_zero_point);
         y_choice = convert_scaled_f32_qi8_v(states_value, g->y_scale, g->y_zero_point);
-    } else {
-        y_choice = states_read;
     }
     return y_choice;
 }
@@ -1690,20 +1529,20 @@ INLINE qi8_v compute(const Geometry *g, Buffers data, Point p, i32 live) {
 #define Result qi8
 #if BUILD_qlstm_9_transpose
 #include "frames/transpose.cl"
-KERNEL(qlstm_9_transpose)(GIVEN_GEOMETRY given, __global const qi8 *restrict states, __global qi8 *restrict y) {
+KERNEL(qlstm_9_transpose)(GIVEN_GEOMETRY given, INPUT(qi8) states, OUTPUT(qi8) y) {
     OPEN_GEOMETRY(g, given);
     __local qi8 tile[TILE_LENGTH] ALIGNED(32);
     run(g, (Buffers){states, y}, y, &g->y_at, tile);
 }
 #elif BUILD_qlstm_9_map
 #include "frames/map_returns_repeatable.cl"
-KERNEL(qlstm_9_map)(GIVEN_GEOMETRY given, __global const qi8 *restrict states, __global qi8 *restrict y) {
+KERNEL(qlstm_9_map)(GIVEN_GEOMETRY given, INPUT(qi8) states, OUTPUT(qi8) y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){states, y}, y, &g->y_at);
 }
 #elif BUILD_qlstm_9_general
 #include "frames/general_lanes_returns.cl"
-__kernel void qlstm_9_general(GIVEN_GEOMETRY given, __global const qi8 *restrict states, __global qi8 *restrict y) {
+__kernel void qlstm_9_general(GIVEN_GEOMETRY given, INPUT(qi8) states, OUTPUT(qi8) y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){states, y}, y, &g->y_at);
 }
@@ -1722,12 +1561,10 @@ typedef struct { __global const qi8 *states; __global qi8 *h; } Buffers;
 // Gives h for `live` points from p on.
 INLINE qi8_v compute(const Geometry *g, Buffers data, Point p, i32 live) {
     const qi8_v states_read = READ(qi8, data.states, across(&g->states_at, p, 0), live, g->states_reach);
-    qi8_v h_choice;
+    qi8_v h_choice = states_read;
     if (OPT_rescales_1) {
         const f32_v states_value = dequantize_qi8_v(states_read, g->h0_scale, g->h0_zero_point);
         h_choice = convert_scaled_f32_qi8_v(states_value, g->h_scale, g->h_zero_point);
-    } else {
-        h_choice = states_read;
     }
     return h_choice;
 }
@@ -1735,20 +1572,20 @@ INLINE qi8_v compute(const Geometry *g, Buffers data, Point p, i32 live) {
 #define Result qi8
 #if BUILD_qlstm_10_transpose
 #include "frames/transpose.cl"
-KERNEL(qlstm_10_transpose)(GIVEN_GEOMETRY given, __global const qi8 *restrict states, __global qi8 *restrict h) {
+KERNEL(qlstm_10_transpose)(GIVEN_GEOMETRY given, INPUT(qi8) states, OUTPUT(qi8) h) {
     OPEN_GEOMETRY(g, given);
     __local qi8 tile[TILE_LENGTH] ALIGNED(32);
     run(g, (Buffers){states, h}, h, &g->h_at, tile);
 }
 #elif BUILD_qlstm_10_map
 #include "frames/map_returns_repeatable.cl"
-KERNEL(qlstm_10_map)(GIVEN_GEOMETRY given, __global const qi8 *restrict states, __global qi8 *restrict h) {
+KERNEL(qlstm_10_map)(GIVEN_GEOMETRY given, INPUT(qi8) states, OUTPUT(qi8) h) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){states, h}, h, &g->h_at);
 }
 #elif BUILD_qlstm_10_general
 #include "frames/general_lanes_returns.cl"
-__kernel void qlstm_10_general(GIVEN_GEOMETRY given, __global const qi8 *restrict states, __global qi8 *restrict h) {
+__kernel void qlstm_10_general(GIVEN_GEOMETRY given, INPUT(qi8) states, OUTPUT(qi8) h) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){states, h}, h, &g->h_at);
 }
@@ -1767,12 +1604,10 @@ typedef struct { __global const qi16 *cell; __global qi16 *c; } Buffers;
 // Gives c for `live` points from p on.
 INLINE qi16_v compute(const Geometry *g, Buffers data, Point p, i32 live) {
     const qi16_v cell_read = READ(qi16, data.cell, across(&g->cell_at, p, 0), live, g->cell_reach);
-    qi16_v c_choice;
+    qi16_v c_choice = cell_read;
     if (OPT_rescales_1) {
         const f32_v cell_value = dequantize_qi16_v(cell_read, g->c0_scale, g->c0_zero_point);
         c_choice = convert_scaled_f32_qi16_v(cell_value, g->c_scale, g->c_zero_point);
-    } else {
-        c_choice = cell_read;
     }
     return c_choice;
 }
@@ -1780,20 +1615,20 @@ INLINE qi16_v compute(const Geometry *g, Buffers data, Point p, i32 live) {
 #define Result qi16
 #if BUILD_qlstm_11_transpose
 #include "frames/transpose.cl"
-KERNEL(qlstm_11_transpose)(GIVEN_GEOMETRY given, __global const qi16 *restrict cell, __global qi16 *restrict c) {
+KERNEL(qlstm_11_transpose)(GIVEN_GEOMETRY given, INPUT(qi16) cell, OUTPUT(qi16) c) {
     OPEN_GEOMETRY(g, given);
     __local qi16 tile[TILE_LENGTH] ALIGNED(32);
     run(g, (Buffers){cell, c}, c, &g->c_at, tile);
 }
 #elif BUILD_qlstm_11_map
 #include "frames/map_returns_repeatable.cl"
-KERNEL(qlstm_11_map)(GIVEN_GEOMETRY given, __global const qi16 *restrict cell, __global qi16 *restrict c) {
+KERNEL(qlstm_11_map)(GIVEN_GEOMETRY given, INPUT(qi16) cell, OUTPUT(qi16) c) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){cell, c}, c, &g->c_at);
 }
 #elif BUILD_qlstm_11_general
 #include "frames/general_lanes_returns.cl"
-__kernel void qlstm_11_general(GIVEN_GEOMETRY given, __global const qi16 *restrict cell, __global qi16 *restrict c) {
+__kernel void qlstm_11_general(GIVEN_GEOMETRY given, INPUT(qi16) cell, OUTPUT(qi16) c) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){cell, c}, c, &g->c_at);
 }

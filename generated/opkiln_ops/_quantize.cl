@@ -34,20 +34,20 @@ INLINE U_v compute(const Geometry *g, Buffers data, Point p, i32 live) {
 #define Result U_t
 #if BUILD_quantize_transpose
 #include "frames/transpose.cl"
-KERNEL(quantize_transpose)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global U_t *restrict y) {
+KERNEL(quantize_transpose)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(U_t) y) {
     OPEN_GEOMETRY(g, given);
     __local U_t tile[TILE_LENGTH] ALIGNED(32);
     run(g, (Buffers){x, y}, y, &g->y_at, tile);
 }
 #elif BUILD_quantize_map
 #include "frames/map_returns.cl"
-KERNEL(quantize_map)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global U_t *restrict y) {
+KERNEL(quantize_map)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(U_t) y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, y}, y, &g->y_at);
 }
 #elif BUILD_quantize_general
 #include "frames/general_lanes_returns.cl"
-__kernel void quantize_general(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global U_t *restrict y) {
+__kernel void quantize_general(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(U_t) y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, y}, y, &g->y_at);
 }

@@ -17,14 +17,12 @@ enum { is_zero, is_half_up, is_half_even };
 #define T_t TYPE_T
 #define T_v LANES(T_t)
 #if !defined(TYPE_T) || !defined(TYPE_short_sum1)
-#elif (IS(TYPE_T, i64) && (IS(TYPE_short_sum1, i32)))
-#define T_short_sum1_mixed_t TYPE_short_sum1
+#elif (IS(TYPE_T, i64) && IS(TYPE_short_sum1, i32))
+#define T_sum_t TYPE_short_sum1
 #else
-#define T_short_sum1_mixed_t WIDE(TYPE_T)
+#define T_sum_t WIDE(TYPE_T)
 #endif
-#define T_short_sum1_mixed_v LANES(T_short_sum1_mixed_t)
-#define T_wide_t WIDE(TYPE_T)
-#define T_wide_v LANES(T_wide_t)
+#define T_sum_v LANES(T_sum_t)
 #if !defined(TYPE_T)
 #elif IS(TYPE_T, f64)
 #define T_float_t TYPE_T
@@ -32,30 +30,25 @@ enum { is_zero, is_half_up, is_half_even };
 #define T_float_t f32
 #endif
 #define T_float_v LANES(T_float_t)
+#define T_wide_t WIDE(TYPE_T)
+#define T_wide_v LANES(T_wide_t)
 #if !defined(TYPE_T) || !defined(TYPE_short_sum1)
-#elif (IS(TYPE_T, u32) && (IS_INTEGER(TYPE_short_sum1)))
-#define T_short_sum1_mixed_2_t u64
-#elif ((IS(TYPE_T, i8) || IS(TYPE_T, i16) || IS(TYPE_T, i32) || IS(TYPE_T, u8) || IS(TYPE_T, u16)) && (IS(TYPE_short_sum1, i64))) \
-    || (IS(TYPE_T, i64) && (IS(TYPE_short_sum1, i32)))
-#define T_short_sum1_mixed_2_t TYPE_short_sum1
+#elif (IS(TYPE_T, u32) && IS_INTEGER(TYPE_short_sum1))
+#define T_sum_2_t u64
+#elif ((IS(TYPE_T, i8) || IS(TYPE_T, i16) || IS(TYPE_T, i32) || IS(TYPE_T, u8) || IS(TYPE_T, u16)) && IS(TYPE_short_sum1, i64)) \
+    || (IS(TYPE_T, i64) && IS(TYPE_short_sum1, i32))
+#define T_sum_2_t TYPE_short_sum1
 #else
-#define T_short_sum1_mixed_2_t WIDE(TYPE_T)
+#define T_sum_2_t WIDE(TYPE_T)
 #endif
-#define T_short_sum1_mixed_2_v LANES(T_short_sum1_mixed_2_t)
+#define T_sum_2_v LANES(T_sum_2_t)
 #if !defined(TYPE_T) || !defined(TYPE_short_sum2)
-#elif ((IS_FLOAT(TYPE_T) || IS(TYPE_T, u64)) && (IS_INTEGER(TYPE_short_sum2)))
-#define T_short_sum2_mixed_t WIDE(TYPE_T)
+#elif ((IS_FLOAT(TYPE_T) || IS(TYPE_T, u64)) && IS_INTEGER(TYPE_short_sum2))
+#define T_sum_3_t WIDE(TYPE_T)
 #else
-#define T_short_sum2_mixed_t TYPE_short_sum2
+#define T_sum_3_t TYPE_short_sum2
 #endif
-#define T_short_sum2_mixed_v LANES(T_short_sum2_mixed_t)
-#if !defined(TYPE_T) || !defined(TYPE_short_sum2)
-#elif ((IS_FLOAT(TYPE_T) || IS(TYPE_T, u64)) && (IS(TYPE_short_sum2, i32)))
-#define T_short_sum2_integer_t i64
-#else
-#define T_short_sum2_integer_t TYPE_short_sum2
-#endif
-#define T_short_sum2_integer_v LANES(T_short_sum2_integer_t)
+#define T_sum_3_v LANES(T_sum_3_t)
 #if !defined(TYPE_T)
 #elif (IS_FLOAT(TYPE_T) || IS(TYPE_T, u64))
 #define T_mixed_t WIDE(TYPE_T)
@@ -131,55 +124,45 @@ typedef struct { __global const T_t *x; __global T_t *y; } Buffers;
 // Writes y at the point p, with vectors along its long loops.
 INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     const ix skew = skew_of(&g->x_at, p);
-    const T_short_sum1_mixed_t shares_choice = IS(T_t, f64) ? CONVERT(T_short_sum1_mixed_t, T_wide_t, CONVERT(T_wide_t, T_float_t,
-        REAL(T_float_t, 6.441148769597133e-232))) : CONVERT(T_short_sum1_mixed_t, T_wide_t, CONVERT(T_wide_t, T_float_t,
-        (T_float_t)0x1p-96f));
+    const T_sum_t shares_choice = IS(T_t, f64) ? CONVERT(T_sum_t, T_float_t, REAL(T_float_t, 6.441148769597133e-232))
+        : CONVERT(T_sum_t, T_wide_t, CONVERT(T_wide_t, T_float_t, (T_float_t)0x1p-96f));
     // Pass 1: shares.
-    RUNNING(T_short_sum1_mixed_2_t) shares_so_far = (RUNNING(T_short_sum1_mixed_2_t))0;
-    RUNNING(T_short_sum1_mixed_2_t) shares_levels[3] = {(RUNNING(T_short_sum1_mixed_2_t))0};
-    if (IS_INTEGER(T_t) && (IS(T_t, i64) || IS(T_t, u64)) && runs(team, 0)) {
-        EACH_VECTOR(team, g->N, skew, k, live, slot, due, count, {
-            const T_wide_v x_value = DEQUANTIZE(T_v, READ(T_t, data.x, along_row(&g->x_at, p, k, g->x_per_k, 0), live, g->x_reach),
-                g->x_scale, g->x_zero_point);
-            TAKE_SUM(T_short_sum1_mixed_2_t, shares_so_far, CONVERT(T_short_sum1_mixed_2_v, T_short_sum1_mixed_v, IS_INTEGER(T_t)
-                ? CONVERT(T_short_sum1_mixed_v, T_wide_v, FLOORDIV(T_wide_v, x_value, (T_wide_v)(g->count))) : MUL(T_short_sum1_mixed_v,
-                CONVERT(T_short_sum1_mixed_v, T_wide_v, x_value), (T_short_sum1_mixed_v)shares_choice)), live, due);
-            CARRY(RUNNING(T_short_sum1_mixed_2_t), shares_so_far, shares_levels, count);
-        });
-    }
-    ADD_LEVELS(RUNNING(T_short_sum1_mixed_2_t), shares_so_far, shares_levels, most_count(g->N, VEC));
-    T_short_sum1_mixed_2_t shares;
-    FINISH_SUM(T_short_sum1_mixed_2_t, shares, shares_so_far);
-    if (IS_INTEGER(T_t) && (IS(T_t, i64) || IS(T_t, u64))) COMBINE_ROW_SUM(T_short_sum1_mixed_2_t, team, 0, 0, shares);
+    RUNNING(T_sum_2_t) shares_so_far = (RUNNING(T_sum_2_t))0, shares_levels[3] = {(RUNNING(T_sum_2_t))0};
+    if (IS_INTEGER(T_t) && (IS(T_t, i64) || IS(T_t, u64)) && runs(team, 0)) EACH_VECTOR(team, g->N, skew, k, live, slot, due, count, {
+        const T_wide_v x_value = DEQUANTIZE(T_v, READ(T_t, data.x, along_row(&g->x_at, p, k, g->x_per_k, 0), live, g->x_reach), g->x_scale,
+            g->x_zero_point);
+        TAKE_SUM(T_sum_2_t, shares_so_far, CONVERT(T_sum_2_v, T_sum_v, IS_INTEGER(T_t) ? CONVERT(T_sum_v, T_wide_v,
+            FLOORDIV(T_wide_v, x_value, (T_wide_v)(g->count))) : MUL(T_sum_v, CONVERT(T_sum_v, T_wide_v, x_value), (T_sum_v)shares_choice)),
+            live, due);
+        CARRY(RUNNING(T_sum_2_t), shares_so_far, shares_levels, count);
+    });
+    ADD_LEVELS(RUNNING(T_sum_2_t), shares_so_far, shares_levels, most_count(g->N, VEC));
+    T_sum_2_t shares;
+    FINISH_SUM(T_sum_2_t, shares, shares_so_far);
+    if (IS_INTEGER(T_t) && (IS(T_t, i64) || IS(T_t, u64))) COMBINE_ROW_SUM(T_sum_2_t, team, 0, 0, shares);
     // Pass 2: total.
-    RUNNING(T_short_sum2_mixed_t) total_so_far = (RUNNING(T_short_sum2_mixed_t))0;
-    RUNNING(T_short_sum2_mixed_t) total_levels[3] = {(RUNNING(T_short_sum2_mixed_t))0};
-    if (runs(team, 1)) {
-        EACH_VECTOR(team, g->N, skew, k, live, slot, due, count, {
-            const T_v x_read = READ(T_t, data.x, along_row(&g->x_at, p, k, g->x_per_k, 0), live, g->x_reach);
-            T_short_sum2_mixed_v total_choice;
-            if (IS_QUANTIZED(T_t)) {
-                total_choice = CONVERT(T_short_sum2_mixed_v, T_short_sum2_integer_v, CAST(T_short_sum2_integer_v,
-                    sub_i32_v(CODE(T_v, x_read), (i32_v)(g->x_zero_point))));
-            } else {
-                const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
-                total_choice = CONVERT(T_short_sum2_mixed_v, T_mixed_v, CONVERT(T_mixed_v, T_mixed_2_v,
-                    (IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32)) ? CONVERT(T_mixed_2_v,
-                    i64_v, CONVERT(i64_v, T_wide_v, x_value)) : CONVERT(T_mixed_2_v, T_wide_v, x_value)));
-            }
-            TAKE_SUM(T_short_sum2_mixed_t, total_so_far, total_choice, live, due);
-            CARRY(RUNNING(T_short_sum2_mixed_t), total_so_far, total_levels, count);
-        });
-    }
-    ADD_LEVELS(RUNNING(T_short_sum2_mixed_t), total_so_far, total_levels, most_count(g->N, VEC));
-    T_short_sum2_mixed_t total;
-    FINISH_SUM(T_short_sum2_mixed_t, total, total_so_far);
-    COMBINE_ROW_SUM(T_short_sum2_mixed_t, team, 1, 1, total);
+    RUNNING(T_sum_3_t) total_so_far = (RUNNING(T_sum_3_t))0, total_levels[3] = {(RUNNING(T_sum_3_t))0};
+    if (runs(team, 1)) EACH_VECTOR(team, g->N, skew, k, live, slot, due, count, {
+        const T_v x_read = READ(T_t, data.x, along_row(&g->x_at, p, k, g->x_per_k, 0), live, g->x_reach);
+        T_sum_3_v total_choice;
+        if (IS_QUANTIZED(T_t)) {
+            total_choice = CONVERT(T_sum_3_v, i32_v, sub_i32_v(CODE(T_v, x_read), (i32_v)(g->x_zero_point)));
+        } else {
+            const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
+            total_choice = CONVERT(T_sum_3_v, T_mixed_v, CONVERT(T_mixed_v, T_wide_v, x_value));
+        }
+        TAKE_SUM(T_sum_3_t, total_so_far, total_choice, live, due);
+        CARRY(RUNNING(T_sum_3_t), total_so_far, total_levels, count);
+    });
+    ADD_LEVELS(RUNNING(T_sum_3_t), total_so_far, total_levels, most_count(g->N, VEC));
+    T_sum_3_t total;
+    FINISH_SUM(T_sum_3_t, total, total_so_far);
+    COMBINE_ROW_SUM(T_sum_3_t, team, 1, 1, total);
     if (runs(team, 2) && leads(team)) {
-        const T_mixed_t total_2 = CONVERT(T_mixed_t, T_short_sum2_mixed_t, total);
+        const T_mixed_t total_2 = CONVERT(T_mixed_t, T_sum_3_t, total);
         T_mixed_2_t y_choice;
         if (IS_INTEGER(T_t)) {
-            const T_integer_t base = (IS(T_t, i64) || IS(T_t, u64)) ? CONVERT(T_integer_t, T_short_sum1_mixed_2_t, shares) : (T_integer_t)0;
+            const T_integer_t base = (IS(T_t, i64) || IS(T_t, u64)) ? CONVERT(T_integer_t, T_sum_2_t, shares) : (T_integer_t)0;
             const T_mixed_t rest = SUB(T_mixed_t, total_2, CONVERT(T_mixed_t, T_integer_t, MUL(T_integer_t, base, g->count_2)));
             y_choice = CONVERT(T_mixed_2_t, T_mixed_t, fn_rounded(ADD(T_mixed_t, CONVERT(T_mixed_t, T_integer_t, base),
                 FLOORDIV(T_mixed_t, rest, g->count_3)), MOD(T_mixed_t, rest, g->count_3), g->count_3));
@@ -191,19 +174,17 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
                 const truth y_test = has_run(team, 2) && (!IS(T_t, f16) && !((T_float_t)ABS(T_mixed_t, total_2) < (T_float_t)INFINITY));
                 T_float_t y_choice_3 = (T_float_t)total / g->count_5;
                 if (seldom(y_test)) {
-                    T_short_sum1_mixed_2_t shares_2 = (T_short_sum1_mixed_2_t)0;
+                    T_sum_2_t shares_2 = (T_sum_2_t)0;
                     if (seldom(y_test)) {
-                        T_short_sum1_mixed_2_t shares_sum = (T_short_sum1_mixed_2_t)0;
-                        T_short_sum1_mixed_2_t shares_sum_levels[3] = {(T_short_sum1_mixed_2_t)0};
+                        T_sum_2_t shares_sum = (T_sum_2_t)0, shares_sum_levels[3] = {(T_sum_2_t)0};
                         NO_UNROLL for (ix k = 0; k < g->N; k++) {
                             const T_wide_t x_value = DEQUANTIZE(T_t, data.x[form_at(&g->x_at, p) + k * g->x_per_k], g->x_scale,
                                 g->x_zero_point);
-                            shares_sum = ADD(T_short_sum1_mixed_2_t, shares_sum, CONVERT(T_short_sum1_mixed_2_t, T_short_sum1_mixed_t,
-                                IS_INTEGER(T_t) ? CONVERT(T_short_sum1_mixed_t, T_wide_t, FLOORDIV(T_wide_t, x_value, g->count))
-                                : MUL(T_short_sum1_mixed_t, CONVERT(T_short_sum1_mixed_t, T_wide_t, x_value), shares_choice)));
-                            CARRY(T_short_sum1_mixed_2_t, shares_sum, shares_sum_levels, (k + 1));
+                            shares_sum = ADD(T_sum_2_t, shares_sum, CONVERT(T_sum_2_t, T_sum_t, IS_INTEGER(T_t) ? CONVERT(T_sum_t, T_wide_t,
+                                FLOORDIV(T_wide_t, x_value, g->count)) : MUL(T_sum_t, CONVERT(T_sum_t, T_wide_t, x_value), shares_choice)));
+                            CARRY(T_sum_2_t, shares_sum, shares_sum_levels, (k + 1));
                         }
-                        ADD_LEVELS(T_short_sum1_mixed_2_t, shares_sum, shares_sum_levels, g->N);
+                        ADD_LEVELS(T_sum_2_t, shares_sum, shares_sum_levels, g->N);
                         shares_2 = shares_sum;
                     }
                     const T_float_t y_ratio = (T_float_t)shares_2 / g->count_5;
@@ -224,15 +205,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
 
 #if BUILD_reduce_mean_split_row
 #include "frames/teams_split.cl"
-KERNEL(reduce_mean_split_row)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y,
-    __global u64 *restrict workspace) {
+KERNEL(reduce_mean_split_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y, OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP] ALIGNED(32);
     run(g, (Buffers){x, y}, scratch, workspace, g->nest.phase < 2 ? g->nest.parts : 1);
 }
 #elif BUILD_reduce_mean_row
 #include "frames/teams.cl"
-KERNEL(reduce_mean_row)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y) {
+KERNEL(reduce_mean_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP] ALIGNED(32);
     run(g, (Buffers){x, y}, scratch);
@@ -243,53 +223,41 @@ KERNEL(reduce_mean_row)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __
 #if BUILD_reduce_mean_split_column || BUILD_reduce_mean_column || BUILD_reduce_mean_general
 // Writes y for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team team) {
-    const T_short_sum1_mixed_t shares_choice = IS(T_t, f64) ? CONVERT(T_short_sum1_mixed_t, T_wide_t, CONVERT(T_wide_t, T_float_t,
-        REAL(T_float_t, 6.441148769597133e-232))) : CONVERT(T_short_sum1_mixed_t, T_wide_t, CONVERT(T_wide_t, T_float_t,
-        (T_float_t)0x1p-96f));
+    const T_sum_t shares_choice = IS(T_t, f64) ? CONVERT(T_sum_t, T_float_t, REAL(T_float_t, 6.441148769597133e-232))
+        : CONVERT(T_sum_t, T_wide_t, CONVERT(T_wide_t, T_float_t, (T_float_t)0x1p-96f));
     // Pass 1: shares.
-    T_short_sum1_mixed_2_v shares = (T_short_sum1_mixed_2_v)0;
-    T_short_sum1_mixed_2_v shares_levels[3] = {(T_short_sum1_mixed_2_v)0};
-    if (IS_INTEGER(T_t) && (IS(T_t, i64) || IS(T_t, u64)) && runs(team, 0)) {
-        EACH_STEP(team, g->N, k, slot, due, count, {
-            const T_wide_v x_value = DEQUANTIZE(T_v, READ(T_t, data.x, across(&g->x_at, p, k * g->x_per_k), live, g->x_reach), g->x_scale,
-                g->x_zero_point);
-            shares = ADD(T_short_sum1_mixed_2_v, shares, due ? CONVERT(T_short_sum1_mixed_2_v, T_short_sum1_mixed_v, IS_INTEGER(T_t)
-                ? CONVERT(T_short_sum1_mixed_v, T_wide_v, FLOORDIV(T_wide_v, x_value, (T_wide_v)(g->count))) : MUL(T_short_sum1_mixed_v,
-                CONVERT(T_short_sum1_mixed_v, T_wide_v, x_value), (T_short_sum1_mixed_v)shares_choice)) : (T_short_sum1_mixed_2_v)0);
-            CARRY(T_short_sum1_mixed_2_v, shares, shares_levels, count);
-        });
-    }
-    ADD_LEVELS(T_short_sum1_mixed_2_v, shares, shares_levels, most_count(g->N, 1));
-    if (IS_INTEGER(T_t) && (IS(T_t, i64) || IS(T_t, u64))) {
-        COMBINE_COLUMNS_SUM(T_short_sum1_mixed_2_t, team, live, 0, 0, shares);
-    }
+    T_sum_2_v shares = (T_sum_2_v)0, shares_levels[3] = {(T_sum_2_v)0};
+    if (IS_INTEGER(T_t) && (IS(T_t, i64) || IS(T_t, u64)) && runs(team, 0)) EACH_STEP(team, g->N, k, slot, due, count, {
+        const T_wide_v x_value = DEQUANTIZE(T_v, READ(T_t, data.x, across(&g->x_at, p, k * g->x_per_k), live, g->x_reach), g->x_scale,
+            g->x_zero_point);
+        shares = ADD(T_sum_2_v, shares, due ? CONVERT(T_sum_2_v, T_sum_v, IS_INTEGER(T_t) ? CONVERT(T_sum_v, T_wide_v,
+            FLOORDIV(T_wide_v, x_value, (T_wide_v)(g->count))) : MUL(T_sum_v, CONVERT(T_sum_v, T_wide_v, x_value), (T_sum_v)shares_choice))
+            : (T_sum_2_v)0);
+        CARRY(T_sum_2_v, shares, shares_levels, count);
+    });
+    ADD_LEVELS(T_sum_2_v, shares, shares_levels, most_count(g->N, 1));
+    if (IS_INTEGER(T_t) && (IS(T_t, i64) || IS(T_t, u64))) COMBINE_COLUMNS_SUM(T_sum_2_t, team, live, 0, 0, shares);
     // Pass 2: total.
-    T_short_sum2_mixed_v total = (T_short_sum2_mixed_v)0;
-    T_short_sum2_mixed_v total_levels[3] = {(T_short_sum2_mixed_v)0};
-    if (runs(team, 1)) {
-        EACH_STEP(team, g->N, k, slot, due, count, {
-            const T_v x_read = READ(T_t, data.x, across(&g->x_at, p, k * g->x_per_k), live, g->x_reach);
-            T_short_sum2_mixed_v total_choice;
-            if (IS_QUANTIZED(T_t)) {
-                total_choice = CONVERT(T_short_sum2_mixed_v, T_short_sum2_integer_v, CAST(T_short_sum2_integer_v,
-                    sub_i32_v(CODE(T_v, x_read), (i32_v)(g->x_zero_point))));
-            } else {
-                const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
-                total_choice = CONVERT(T_short_sum2_mixed_v, T_mixed_v, CONVERT(T_mixed_v, T_mixed_2_v,
-                    (IS(T_t, i8) || IS(T_t, i16) || IS(T_t, i32) || IS(T_t, u8) || IS(T_t, u16) || IS(T_t, u32)) ? CONVERT(T_mixed_2_v,
-                    i64_v, CONVERT(i64_v, T_wide_v, x_value)) : CONVERT(T_mixed_2_v, T_wide_v, x_value)));
-            }
-            total = ADD(T_short_sum2_mixed_v, total, due ? total_choice : (T_short_sum2_mixed_v)0);
-            CARRY(T_short_sum2_mixed_v, total, total_levels, count);
-        });
-    }
-    ADD_LEVELS(T_short_sum2_mixed_v, total, total_levels, most_count(g->N, 1));
-    COMBINE_COLUMNS_SUM(T_short_sum2_mixed_t, team, live, 1, 1, total);
+    T_sum_3_v total = (T_sum_3_v)0, total_levels[3] = {(T_sum_3_v)0};
+    if (runs(team, 1)) EACH_STEP(team, g->N, k, slot, due, count, {
+        const T_v x_read = READ(T_t, data.x, across(&g->x_at, p, k * g->x_per_k), live, g->x_reach);
+        T_sum_3_v total_choice;
+        if (IS_QUANTIZED(T_t)) {
+            total_choice = CONVERT(T_sum_3_v, i32_v, sub_i32_v(CODE(T_v, x_read), (i32_v)(g->x_zero_point)));
+        } else {
+            const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
+            total_choice = CONVERT(T_sum_3_v, T_mixed_v, CONVERT(T_mixed_v, T_wide_v, x_value));
+        }
+        total = ADD(T_sum_3_v, total, due ? total_choice : (T_sum_3_v)0);
+        CARRY(T_sum_3_v, total, total_levels, count);
+    });
+    ADD_LEVELS(T_sum_3_v, total, total_levels, most_count(g->N, 1));
+    COMBINE_COLUMNS_SUM(T_sum_3_t, team, live, 1, 1, total);
     if (runs(team, 2) && leads(team)) {
-        const T_mixed_v total_2 = CONVERT(T_mixed_v, T_short_sum2_mixed_v, total);
+        const T_mixed_v total_2 = CONVERT(T_mixed_v, T_sum_3_v, total);
         T_mixed_2_v y_choice;
         if (IS_INTEGER(T_t)) {
-            const T_integer_v base = (IS(T_t, i64) || IS(T_t, u64)) ? CONVERT(T_integer_v, T_short_sum1_mixed_2_v, shares) : (T_integer_v)0;
+            const T_integer_v base = (IS(T_t, i64) || IS(T_t, u64)) ? CONVERT(T_integer_v, T_sum_2_v, shares) : (T_integer_v)0;
             const T_mixed_v rest = SUB(T_mixed_v, total_2, CONVERT(T_mixed_v, T_integer_v,
                 MUL(T_integer_v, base, (T_integer_v)(g->count_2))));
             y_choice = CONVERT(T_mixed_2_v, T_mixed_v, fn_rounded_lanes(ADD(T_mixed_v, CONVERT(T_mixed_v, T_integer_v, base),
@@ -303,21 +271,19 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
                     < (T_float_t)INFINITY));
                 T_float_v y_choice_3 = CAST(T_float_v, total) / g->count_5;
                 if (seldom(any_lane(y_test))) {
-                    T_short_sum1_mixed_2_v shares_2 = (T_short_sum1_mixed_2_v)0;
+                    T_sum_2_v shares_2 = (T_sum_2_v)0;
                     if (seldom(any_lane(y_test))) {
-                        T_short_sum1_mixed_2_v shares_sum = (T_short_sum1_mixed_2_v)0;
-                        T_short_sum1_mixed_2_v shares_sum_levels[3] = {(T_short_sum1_mixed_2_v)0};
+                        T_sum_2_v shares_sum = (T_sum_2_v)0, shares_sum_levels[3] = {(T_sum_2_v)0};
                         NO_UNROLL for (ix k = 0; k < g->N; k++) {
                             const T_wide_v x_value = DEQUANTIZE(T_v, READ(T_t, data.x, across(&g->x_at, p, k * g->x_per_k), live,
                                 g->x_reach), g->x_scale, g->x_zero_point);
-                            shares_sum = ADD(T_short_sum1_mixed_2_v, shares_sum, CONVERT(T_short_sum1_mixed_2_v, T_short_sum1_mixed_v,
-                                IS_INTEGER(T_t) ? CONVERT(T_short_sum1_mixed_v, T_wide_v, FLOORDIV(T_wide_v, x_value, (T_wide_v)(g->count)))
-                                : MUL(T_short_sum1_mixed_v, CONVERT(T_short_sum1_mixed_v, T_wide_v, x_value),
-                                (T_short_sum1_mixed_v)shares_choice)));
-                            CARRY(T_short_sum1_mixed_2_v, shares_sum, shares_sum_levels, (k + 1));
+                            shares_sum = ADD(T_sum_2_v, shares_sum, CONVERT(T_sum_2_v, T_sum_v, IS_INTEGER(T_t) ? CONVERT(T_sum_v, T_wide_v,
+                                FLOORDIV(T_wide_v, x_value, (T_wide_v)(g->count))) : MUL(T_sum_v, CONVERT(T_sum_v, T_wide_v, x_value),
+                                (T_sum_v)shares_choice)));
+                            CARRY(T_sum_2_v, shares_sum, shares_sum_levels, (k + 1));
                         }
-                        ADD_LEVELS(T_short_sum1_mixed_2_v, shares_sum, shares_sum_levels, g->N);
-                        shares_2 = SELECT(T_short_sum1_mixed_2_v, y_test, shares_sum, shares_2);
+                        ADD_LEVELS(T_sum_2_v, shares_sum, shares_sum_levels, g->N);
+                        shares_2 = SELECT(T_sum_2_v, y_test, shares_sum, shares_2);
                     }
                     const T_float_v y_ratio = CAST(T_float_v, shares_2) / g->count_5;
                     const T_float_v y_min = MIN(T_float_v, MAX(T_float_v, y_ratio / (T_float_t)(IS(T_t, f64) ? CONVERT(T_wide_t, T_float_t,
@@ -338,22 +304,21 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
 
 #if BUILD_reduce_mean_split_column
 #include "frames/teams_columns_split.cl"
-KERNEL(reduce_mean_split_column)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y,
-    __global u64 *restrict workspace) {
+KERNEL(reduce_mean_split_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y, OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){x, y}, scratch, workspace, g->nest.phase < 2 ? g->nest.parts : 1);
 }
 #elif BUILD_reduce_mean_column
 #include "frames/teams_columns.cl"
-KERNEL(reduce_mean_column)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y) {
+KERNEL(reduce_mean_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){x, y}, scratch);
 }
 #elif BUILD_reduce_mean_general
 #include "frames/general_lanes_team.cl"
-__kernel void reduce_mean_general(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y) {
+__kernel void reduce_mean_general(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, y});
 }

@@ -31,24 +31,20 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     const ix skew = skew_of(&g->x_at, p);
     // Pass 1: min_code.
     RUNNING(i32) min_code_so_far = 2147483647;
-    if (IS_QUANTIZED(T_t) && runs(team, 0)) {
-        EACH_VECTOR(team, g->N, skew, k, live, slot, due, count, {
-            const T_v x_read = READ(T_t, data.x, along_row(&g->x_at, p, k, g->x_per_k, 0), live, g->x_reach);
-            TAKE_MIN(i32, min_code_so_far, CODE(T_v, x_read), live, due);
-        });
-    }
+    if (IS_QUANTIZED(T_t) && runs(team, 0)) EACH_VECTOR(team, g->N, skew, k, live, slot, due, count, {
+        const T_v x_read = READ(T_t, data.x, along_row(&g->x_at, p, k, g->x_per_k, 0), live, g->x_reach);
+        TAKE_MIN(i32, min_code_so_far, CODE(T_v, x_read), live, due);
+    });
     i32 min_code;
     FINISH_MIN(i32, min_code, min_code_so_far);
     if (IS_QUANTIZED(T_t)) COMBINE_ROW_MIN(i32, team, 0, 0, min_code);
     // Pass 2: y_min.
     RUNNING(T_wide_t) y_min_so_far = (RUNNING(T_wide_t))(HIGHEST(T_wide_t));
-    if (!IS_QUANTIZED(T_t) && runs(team, 1)) {
-        EACH_VECTOR(team, g->N, skew, k, live, slot, due, count, {
-            const T_wide_v x_value = DEQUANTIZE(T_v, READ(T_t, data.x, along_row(&g->x_at, p, k, g->x_per_k, 0), live, g->x_reach),
-                g->x_scale, g->x_zero_point);
-            TAKE_MIN(T_wide_t, y_min_so_far, x_value, live, due);
-        });
-    }
+    if (!IS_QUANTIZED(T_t) && runs(team, 1)) EACH_VECTOR(team, g->N, skew, k, live, slot, due, count, {
+        const T_wide_v x_value = DEQUANTIZE(T_v, READ(T_t, data.x, along_row(&g->x_at, p, k, g->x_per_k, 0), live, g->x_reach), g->x_scale,
+            g->x_zero_point);
+        TAKE_MIN(T_wide_t, y_min_so_far, x_value, live, due);
+    });
     T_wide_t y_min;
     FINISH_MIN(T_wide_t, y_min, y_min_so_far);
     if (!IS_QUANTIZED(T_t)) COMBINE_ROW_MIN(T_wide_t, team, 1, 1, y_min);
@@ -71,15 +67,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
 
 #if BUILD_reduce_min_split_row
 #include "frames/teams_split.cl"
-KERNEL(reduce_min_split_row)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y,
-    __global u64 *restrict workspace) {
+KERNEL(reduce_min_split_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y, OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP] ALIGNED(32);
     run(g, (Buffers){x, y}, scratch, workspace, g->nest.phase < 2 ? g->nest.parts : 1);
 }
 #elif BUILD_reduce_min_row
 #include "frames/teams.cl"
-KERNEL(reduce_min_row)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y) {
+KERNEL(reduce_min_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP] ALIGNED(32);
     run(g, (Buffers){x, y}, scratch);
@@ -92,22 +87,18 @@ KERNEL(reduce_min_row)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __g
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team team) {
     // Pass 1: min_code.
     i32_v min_code = 2147483647;
-    if (IS_QUANTIZED(T_t) && runs(team, 0)) {
-        EACH_STEP(team, g->N, k, slot, due, count, {
-            const T_v x_read = READ(T_t, data.x, across(&g->x_at, p, k * g->x_per_k), live, g->x_reach);
-            if (due) min_code = min_i32_v(min_code, CODE(T_v, x_read));
-        });
-    }
+    if (IS_QUANTIZED(T_t) && runs(team, 0)) EACH_STEP(team, g->N, k, slot, due, count, {
+        const T_v x_read = READ(T_t, data.x, across(&g->x_at, p, k * g->x_per_k), live, g->x_reach);
+        if (due) min_code = min_i32_v(min_code, CODE(T_v, x_read));
+    });
     if (IS_QUANTIZED(T_t)) COMBINE_COLUMNS_MIN(i32, team, live, 0, 0, min_code);
     // Pass 2: y_min.
     T_wide_v y_min = (T_wide_v)(HIGHEST(T_wide_t));
-    if (!IS_QUANTIZED(T_t) && runs(team, 1)) {
-        EACH_STEP(team, g->N, k, slot, due, count, {
-            const T_wide_v x_value = DEQUANTIZE(T_v, READ(T_t, data.x, across(&g->x_at, p, k * g->x_per_k), live, g->x_reach), g->x_scale,
-                g->x_zero_point);
-            if (due) y_min = MIN(T_wide_v, y_min, x_value);
-        });
-    }
+    if (!IS_QUANTIZED(T_t) && runs(team, 1)) EACH_STEP(team, g->N, k, slot, due, count, {
+        const T_wide_v x_value = DEQUANTIZE(T_v, READ(T_t, data.x, across(&g->x_at, p, k * g->x_per_k), live, g->x_reach), g->x_scale,
+            g->x_zero_point);
+        if (due) y_min = MIN(T_wide_v, y_min, x_value);
+    });
     if (!IS_QUANTIZED(T_t)) COMBINE_COLUMNS_MIN(T_wide_t, team, live, 1, 1, y_min);
     if (runs(team, 2) && leads(team)) {
         T_v y_choice;
@@ -125,22 +116,21 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
 
 #if BUILD_reduce_min_split_column
 #include "frames/teams_columns_split.cl"
-KERNEL(reduce_min_split_column)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y,
-    __global u64 *restrict workspace) {
+KERNEL(reduce_min_split_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y, OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){x, y}, scratch, workspace, g->nest.phase < 2 ? g->nest.parts : 1);
 }
 #elif BUILD_reduce_min_column
 #include "frames/teams_columns.cl"
-KERNEL(reduce_min_column)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y) {
+KERNEL(reduce_min_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){x, y}, scratch);
 }
 #elif BUILD_reduce_min_general
 #include "frames/general_lanes_team.cl"
-__kernel void reduce_min_general(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y) {
+__kernel void reduce_min_general(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, y});
 }

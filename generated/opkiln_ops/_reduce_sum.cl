@@ -11,26 +11,26 @@
 //   TYPE_short_sum1      i32 | i64
 
 #if !defined(TYPE_U) || !defined(TYPE_short_sum1)
-#elif (IS(TYPE_U, u32) && (IS_INTEGER(TYPE_short_sum1)))
-#define U_short_sum1_mixed_t u64
-#elif ((IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16)) && (IS(TYPE_short_sum1, i64))) \
-    || (IS(TYPE_U, i64) && (IS(TYPE_short_sum1, i32)))
-#define U_short_sum1_mixed_t TYPE_short_sum1
+#elif (IS(TYPE_U, u32) && IS_INTEGER(TYPE_short_sum1))
+#define U_sum_t u64
+#elif ((IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16)) && IS(TYPE_short_sum1, i64)) \
+    || (IS(TYPE_U, i64) && IS(TYPE_short_sum1, i32))
+#define U_sum_t TYPE_short_sum1
 #else
-#define U_short_sum1_mixed_t WIDE(TYPE_U)
+#define U_sum_t WIDE(TYPE_U)
 #endif
-#define U_short_sum1_mixed_v LANES(U_short_sum1_mixed_t)
+#define U_sum_v LANES(U_sum_t)
 #define T_t TYPE_T
 #define T_v LANES(T_t)
 #define T_wide_t WIDE(TYPE_T)
 #define T_wide_v LANES(T_wide_t)
 #if !defined(TYPE_U) || !defined(TYPE_short_sum1)
-#elif (IS(TYPE_U, i64) && (IS(TYPE_short_sum1, i32)))
-#define U_short_sum1_mixed_2_t TYPE_short_sum1
+#elif (IS(TYPE_U, i64) && IS(TYPE_short_sum1, i32))
+#define U_sum_2_t TYPE_short_sum1
 #else
-#define U_short_sum1_mixed_2_t WIDE(TYPE_U)
+#define U_sum_2_t WIDE(TYPE_U)
 #endif
-#define U_short_sum1_mixed_2_v LANES(U_short_sum1_mixed_2_t)
+#define U_sum_2_v LANES(U_sum_2_t)
 #define U_wide_t WIDE(TYPE_U)
 #define U_wide_v LANES(U_wide_t)
 #define U_t TYPE_U
@@ -68,35 +68,29 @@ typedef struct { __global const T_t *x; __global U_t *y; } Buffers;
 INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     const ix skew = skew_of(&g->x_at, p);
     // Pass 1: total.
-    RUNNING(U_short_sum1_mixed_t) total_so_far = (RUNNING(U_short_sum1_mixed_t))0;
-    RUNNING(U_short_sum1_mixed_t) total_levels[3] = {(RUNNING(U_short_sum1_mixed_t))0};
-    if (runs(team, 0)) {
-        EACH_VECTOR(team, g->N, skew, k, live, slot, due, count, {
-            const T_wide_v x_value = DEQUANTIZE(T_v, READ(T_t, data.x, along_row(&g->x_at, p, k, g->x_per_k, 0), live, g->x_reach),
-                g->x_scale, g->x_zero_point);
-            TAKE_SUM(U_short_sum1_mixed_t, total_so_far, CONVERT(U_short_sum1_mixed_v, U_short_sum1_mixed_2_v,
-                CONVERT(U_short_sum1_mixed_2_v, U_wide_v, CONVERT(U_wide_v, T_wide_v, x_value))), live, due);
-            CARRY(RUNNING(U_short_sum1_mixed_t), total_so_far, total_levels, count);
-        });
-    }
-    ADD_LEVELS(RUNNING(U_short_sum1_mixed_t), total_so_far, total_levels, most_count(g->N, VEC));
-    U_short_sum1_mixed_t total;
-    FINISH_SUM(U_short_sum1_mixed_t, total, total_so_far);
-    COMBINE_ROW_SUM(U_short_sum1_mixed_t, team, 0, 0, total);
+    RUNNING(U_sum_t) total_so_far = (RUNNING(U_sum_t))0, total_levels[3] = {(RUNNING(U_sum_t))0};
+    if (runs(team, 0)) EACH_VECTOR(team, g->N, skew, k, live, slot, due, count, {
+        const T_wide_v x_value = DEQUANTIZE(T_v, READ(T_t, data.x, along_row(&g->x_at, p, k, g->x_per_k, 0), live, g->x_reach), g->x_scale,
+            g->x_zero_point);
+        TAKE_SUM(U_sum_t, total_so_far, CONVERT(U_sum_v, U_sum_2_v, CONVERT(U_sum_2_v, U_wide_v, CONVERT(U_wide_v, T_wide_v, x_value))),
+            live, due);
+        CARRY(RUNNING(U_sum_t), total_so_far, total_levels, count);
+    });
+    ADD_LEVELS(RUNNING(U_sum_t), total_so_far, total_levels, most_count(g->N, VEC));
+    U_sum_t total;
+    FINISH_SUM(U_sum_t, total, total_so_far);
+    COMBINE_ROW_SUM(U_sum_t, team, 0, 0, total);
     if (runs(team, 1) && leads(team)) {
-        const U_wide_t total_2 = CONVERT(U_wide_t, U_short_sum1_mixed_t, total);
-        U_wide_t y_choice;
-        if (IS_INTEGER(U_t) || IS_INTEGER(T_t)) {
-            y_choice = total_2;
-        } else {
-            const U_mixed_t total_3 = CONVERT(U_mixed_t, U_short_sum1_mixed_t, total);
+        const U_wide_t total_2 = CONVERT(U_wide_t, U_sum_t, total);
+        U_wide_t y_choice = total_2;
+        if (!(IS_INTEGER(U_t) || IS_INTEGER(T_t))) {
+            const U_mixed_t total_3 = CONVERT(U_mixed_t, U_sum_t, total);
             const truth y_test = has_run(team, 1) && (!IS(T_t, f16) && !((U_float_t)ABS(U_mixed_t, total_3) < (U_float_t)INFINITY));
             U_wide_t y_choice_2 = total_2;
             if (seldom(y_test)) {
                 U_wide_t y_choice_3 = (U_wide_t)0;
                 if (seldom(y_test)) {
-                    U_wide_t y_sum = (U_wide_t)0;
-                    U_wide_t y_sum_levels[3] = {(U_wide_t)0};
+                    U_wide_t y_sum = (U_wide_t)0, y_sum_levels[3] = {(U_wide_t)0};
                     NO_UNROLL for (ix k = 0; k < g->N; k++) {
                         const T_wide_t x_value = DEQUANTIZE(T_t, data.x[form_at(&g->x_at, p) + k * g->x_per_k], g->x_scale,
                             g->x_zero_point);
@@ -119,15 +113,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
 
 #if BUILD_reduce_sum_split_row
 #include "frames/teams_split.cl"
-KERNEL(reduce_sum_split_row)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global U_t *restrict y,
-    __global u64 *restrict workspace) {
+KERNEL(reduce_sum_split_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(U_t) y, OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP] ALIGNED(32);
     run(g, (Buffers){x, y}, scratch, workspace, g->nest.phase < 1 ? g->nest.parts : 1);
 }
 #elif BUILD_reduce_sum_row
 #include "frames/teams.cl"
-KERNEL(reduce_sum_row)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global U_t *restrict y) {
+KERNEL(reduce_sum_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(U_t) y) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP] ALIGNED(32);
     run(g, (Buffers){x, y}, scratch);
@@ -139,34 +132,28 @@ KERNEL(reduce_sum_row)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __g
 // Writes y for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team team) {
     // Pass 1: total.
-    U_short_sum1_mixed_v total = (U_short_sum1_mixed_v)0;
-    U_short_sum1_mixed_v total_levels[3] = {(U_short_sum1_mixed_v)0};
-    if (runs(team, 0)) {
-        EACH_STEP(team, g->N, k, slot, due, count, {
-            const T_wide_v x_value = DEQUANTIZE(T_v, READ(T_t, data.x, across(&g->x_at, p, k * g->x_per_k), live, g->x_reach), g->x_scale,
-                g->x_zero_point);
-            total = ADD(U_short_sum1_mixed_v, total, due ? CONVERT(U_short_sum1_mixed_v, U_short_sum1_mixed_2_v,
-                CONVERT(U_short_sum1_mixed_2_v, U_wide_v, CONVERT(U_wide_v, T_wide_v, x_value))) : (U_short_sum1_mixed_v)0);
-            CARRY(U_short_sum1_mixed_v, total, total_levels, count);
-        });
-    }
-    ADD_LEVELS(U_short_sum1_mixed_v, total, total_levels, most_count(g->N, 1));
-    COMBINE_COLUMNS_SUM(U_short_sum1_mixed_t, team, live, 0, 0, total);
+    U_sum_v total = (U_sum_v)0, total_levels[3] = {(U_sum_v)0};
+    if (runs(team, 0)) EACH_STEP(team, g->N, k, slot, due, count, {
+        const T_wide_v x_value = DEQUANTIZE(T_v, READ(T_t, data.x, across(&g->x_at, p, k * g->x_per_k), live, g->x_reach), g->x_scale,
+            g->x_zero_point);
+        total = ADD(U_sum_v, total, due ? CONVERT(U_sum_v, U_sum_2_v, CONVERT(U_sum_2_v, U_wide_v, CONVERT(U_wide_v, T_wide_v, x_value)))
+            : (U_sum_v)0);
+        CARRY(U_sum_v, total, total_levels, count);
+    });
+    ADD_LEVELS(U_sum_v, total, total_levels, most_count(g->N, 1));
+    COMBINE_COLUMNS_SUM(U_sum_t, team, live, 0, 0, total);
     if (runs(team, 1) && leads(team)) {
-        const U_wide_v total_2 = CONVERT(U_wide_v, U_short_sum1_mixed_v, total);
-        U_wide_v y_choice;
-        if (IS_INTEGER(U_t) || IS_INTEGER(T_t)) {
-            y_choice = total_2;
-        } else {
-            const U_mixed_v total_3 = CONVERT(U_mixed_v, U_short_sum1_mixed_v, total);
+        const U_wide_v total_2 = CONVERT(U_wide_v, U_sum_v, total);
+        U_wide_v y_choice = total_2;
+        if (!(IS_INTEGER(U_t) || IS_INTEGER(T_t))) {
+            const U_mixed_v total_3 = CONVERT(U_mixed_v, U_sum_v, total);
             const truth_v y_test = EVERY(has_run(team, 1)) & (EVERY(!IS(T_t, f16)) & !MASK(CAST(U_float_v, ABS(U_mixed_v, total_3))
                 < (U_float_t)INFINITY));
             U_wide_v y_choice_2 = total_2;
             if (seldom(any_lane(y_test))) {
                 U_wide_v y_choice_3 = (U_wide_v)0;
                 if (seldom(any_lane(y_test))) {
-                    U_wide_v y_sum = (U_wide_v)0;
-                    U_wide_v y_sum_levels[3] = {(U_wide_v)0};
+                    U_wide_v y_sum = (U_wide_v)0, y_sum_levels[3] = {(U_wide_v)0};
                     NO_UNROLL for (ix k = 0; k < g->N; k++) {
                         const T_wide_v x_value = DEQUANTIZE(T_v, READ(T_t, data.x, across(&g->x_at, p, k * g->x_per_k), live, g->x_reach),
                             g->x_scale, g->x_zero_point);
@@ -189,22 +176,21 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
 
 #if BUILD_reduce_sum_split_column
 #include "frames/teams_columns_split.cl"
-KERNEL(reduce_sum_split_column)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global U_t *restrict y,
-    __global u64 *restrict workspace) {
+KERNEL(reduce_sum_split_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(U_t) y, OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){x, y}, scratch, workspace, g->nest.phase < 1 ? g->nest.parts : 1);
 }
 #elif BUILD_reduce_sum_column
 #include "frames/teams_columns.cl"
-KERNEL(reduce_sum_column)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global U_t *restrict y) {
+KERNEL(reduce_sum_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(U_t) y) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){x, y}, scratch);
 }
 #elif BUILD_reduce_sum_general
 #include "frames/general_lanes_team.cl"
-__kernel void reduce_sum_general(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global U_t *restrict y) {
+__kernel void reduce_sum_general(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(U_t) y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, y});
 }

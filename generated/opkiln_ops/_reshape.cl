@@ -28,12 +28,10 @@ typedef struct { __global const T_t *x; __global T_t *y; __global u32 *status; u
 // Gives y for `live` points from p on.
 INLINE T_v compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior) {
     const T_v x_read = READ_WHEN(T_t, data.x, across(&g->x_at, p, 0), live, g->x_reach, g->zero_below_size_of_S != 0);
-    T_v y_choice;
+    T_v y_choice = x_read;
     if (OPT_rescales_1) {
         const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
         y_choice = CONVERT_SCALED(T_v, T_wide_v, x_value, g->y_scale, g->y_zero_point);
-    } else {
-        y_choice = x_read;
     }
     report(data.status, data.token, interior ? 0 : g->zero_below_size_of_S != 0 ? 0 : 1);
     return y_choice;
@@ -42,16 +40,14 @@ INLINE T_v compute(const Geometry *g, Buffers data, Point p, i32 live, truth int
 #define Result T_t
 #if BUILD_reshape_transpose
 #include "frames/transpose_interior.cl"
-KERNEL(reshape_transpose)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y, __global u32 *restrict status,
-    u32 token) {
+KERNEL(reshape_transpose)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y, OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
     __local T_t tile[TILE_LENGTH] ALIGNED(32);
     run(g, (Buffers){x, y, status, token}, y, &g->y_at, tile);
 }
 #elif BUILD_reshape_map
 #include "frames/map_returns_interior_repeatable.cl"
-KERNEL(reshape_map)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y, __global u32 *restrict status,
-    u32 token) {
+KERNEL(reshape_map)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y, OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, y, status, token}, y, &g->y_at);
 }
@@ -64,7 +60,7 @@ typedef struct SLOT {
     SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest;
     Form y_at, o_ordinal_at, x_at;
     Reach x_reach, y_reach;
-    ix table[8], R[8], table_2[8], S[8], x_strides[8], host, host_2, zero_below_size_of_S;
+    ix table[8], R[8], table_2[8], S[8], x_strides[8], rank_of_S, rank_of_R, zero_below_size_of_S;
 } Geometry;
 typedef struct { __global const T_t *x; __global T_t *y; __global u32 *status; u32 token; } Buffers;
 INLINE ix element_of_table(const Geometry *g, ix position) {
@@ -93,29 +89,26 @@ INLINE ix element_of_table_2(const Geometry *g, ix position) {
 INLINE void compute(const Geometry *g, Buffers data, Point p) {
     const ix o_ordinal = form_at(&g->o_ordinal_at, p);
     ix x_sum = 0;
-    for (ix axis = 0; axis < g->host_2; axis++) {
+    for (ix axis = 0; axis < g->rank_of_R; axis++) {
         const ix x_value = element_of_table(g, axis);
         x_sum += MOD(ix, FLOORDIV(ix, o_ordinal, x_value), element_of_R(g, axis)) * x_value;
     }
-    ix x_sum_2 = 0;
-    for (ix axis = 0; axis < g->host; axis++) {
-        x_sum_2 += MOD(ix, FLOORDIV(ix, x_sum, element_of_table_2(g, axis)), element_of_S(g, axis)) * element_of_x_strides(g, axis);
+    ix x_index = 0;
+    for (ix axis = 0; axis < g->rank_of_S; axis++) {
+        x_index += MOD(ix, FLOORDIV(ix, x_sum, element_of_table_2(g, axis)), element_of_S(g, axis)) * element_of_x_strides(g, axis);
     }
-    const T_t x_read = g->zero_below_size_of_S != 0 ? data.x[form_at(&g->x_at, p) + x_sum_2] : (T_t)0;
-    T_t y_choice;
+    const T_t x_read = g->zero_below_size_of_S != 0 ? data.x[form_at(&g->x_at, p) + x_index] : (T_t)0;
+    T_t y_choice = x_read;
     if (OPT_rescales_1) {
         const T_wide_t x_value = DEQUANTIZE(T_t, x_read, g->x_scale, g->x_zero_point);
         y_choice = CONVERT_SCALED(T_t, T_wide_t, x_value, g->y_scale, g->y_zero_point);
-    } else {
-        y_choice = x_read;
     }
     report(data.status, data.token, g->zero_below_size_of_S != 0 ? 0 : 1);
     data.y[form_at(&g->y_at, p)] = y_choice;
 }
 
 #include "frames/general.cl"
-__kernel void reshape_general(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y, __global u32 *restrict status,
-    u32 token) {
+__kernel void reshape_general(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y, OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, y, status, token});
 }

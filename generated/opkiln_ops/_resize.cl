@@ -44,14 +44,14 @@ enum { is_nearest, is_bilinear, is_area, is_center, is_top_left, is_corners, is_
 
 #if BUILD_resize_2_map || BUILD_resize_2_map_masked || BUILD_resize_2_general
 INLINE T_float_v fn_blended_pixel_lanes(T_wide_v first) {
-    if ((IS(T_t, i64) || IS(T_t, u64))) {
+    if (IS(T_t, i64) || IS(T_t, u64)) {
         const u64_v blended_pixel_converted = CONVERT(u64_v, T_wide_v, first);
         const u64_v blended_pixel_choice = IS(T_t, i64) ? blended_pixel_converted ^ shl_u64(1uL, 63uL) : blended_pixel_converted;
         const u64_v origin = shl_u64_v(shr_u64_v(blended_pixel_choice, (u64_v)1uL), (u64_v)1uL);
         return CAST(T_float_v, SELECT(f64_t_v, MASK(origin <= blended_pixel_choice), CAST(f64_t_v, sub_u64_v(blended_pixel_choice, origin)),
             -CAST(f64_t_v, sub_u64_v(origin, blended_pixel_choice))));
     }
-    if ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64))) {
+    if (IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) {
         return CAST(T_float_v, CAST(f64_t_v, first));
     }
     return CAST(T_float_v, CAST(f32_v, first));
@@ -60,7 +60,7 @@ INLINE T_float_v fn_blended_pixel_lanes(T_wide_v first) {
 
 #if BUILD_resize_2_map || BUILD_resize_2_map_masked || BUILD_resize_2_general || BUILD_resize_3_stencil
 INLINE T_float_v fn_blended_pixel_lanes_2(T_wide_v first, T_wide_v v) {
-    if ((IS(T_t, i64) || IS(T_t, u64))) {
+    if (IS(T_t, i64) || IS(T_t, u64)) {
         const u64_v origin_converted = CONVERT(u64_v, T_wide_v, first);
         const u64_v origin = shl_u64_v(shr_u64_v(IS(T_t, i64) ? origin_converted ^ shl_u64(1uL, 63uL) : origin_converted, (u64_v)1uL),
             (u64_v)1uL);
@@ -69,7 +69,7 @@ INLINE T_float_v fn_blended_pixel_lanes_2(T_wide_v first, T_wide_v v) {
         return CAST(T_float_v, SELECT(f64_t_v, MASK(origin <= blended_pixel_choice), CAST(f64_t_v, sub_u64_v(blended_pixel_choice, origin)),
             -CAST(f64_t_v, sub_u64_v(origin, blended_pixel_choice))));
     }
-    if ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64))) {
+    if (IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) {
         return CAST(T_float_v, CAST(f64_t_v, v));
     }
     return CAST(T_float_v, CAST(f32_v, v));
@@ -78,7 +78,7 @@ INLINE T_float_v fn_blended_pixel_lanes_2(T_wide_v first, T_wide_v v) {
 
 #if BUILD_resize_3_general
 INLINE T_float_t fn_blended_pixel(T_wide_t first, T_wide_t v) {
-    if ((IS(T_t, i64) || IS(T_t, u64))) {
+    if (IS(T_t, i64) || IS(T_t, u64)) {
         const u64 origin_converted = CONVERT(u64, T_wide_t, first);
         const u64 origin = shl_u64(shr_u64(IS(T_t, i64) ? origin_converted ^ shl_u64(1uL, 63uL) : origin_converted, 1uL), 1uL);
         const u64 blended_pixel_converted = CONVERT(u64, T_wide_t, v);
@@ -86,7 +86,7 @@ INLINE T_float_t fn_blended_pixel(T_wide_t first, T_wide_t v) {
         return (T_float_t)(origin <= blended_pixel_choice ? (f64_t)sub_u64(blended_pixel_choice, origin)
             : -((f64_t)sub_u64(origin, blended_pixel_choice)));
     }
-    if ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64))) return (T_float_t)(f64_t)v;
+    if (IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) return (T_float_t)(f64_t)v;
     return (T_float_t)(f32)v;
 }
 #endif
@@ -99,8 +99,8 @@ typedef struct SLOT {
     Box interior;
     Reach x_reach, y_reach;
     Divisor by_denominator, by_denominator_2;
-    ix H, OH, my_H_minus_one, my_H_minus_one_times_denominator, bias, W, OW, my_W_minus_one, my_W_minus_one_times_denominator, bias_2,
-        x_per_row, x_per_column;
+    ix H, OH, H_minus_one, H_minus_one_times_denominator, bias, W, OW, W_minus_one, W_minus_one_times_denominator, bias_2, x_per_row,
+        x_per_column;
 } Geometry;
 typedef struct { __global const T_t *x; __global T_t *y; __global u32 *status; u32 token; } Buffers;
 
@@ -110,39 +110,36 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const ix i = form_at(&g->i_at, p);
     const ix numerator_product = 2 * i;
     const ix numerator = OPT_sampling == is_center ? (numerator_product + 1) * g->H - g->OH : OPT_sampling == is_top_left
-        ? numerator_product * g->H : numerator_product * g->my_H_minus_one;
-    const ix numerator_2 = MIN(ix, MAX(ix, numerator, 0), g->my_H_minus_one_times_denominator);
+        ? numerator_product * g->H : numerator_product * g->H_minus_one;
+    const ix numerator_2 = MIN(ix, MAX(ix, numerator, 0), g->H_minus_one_times_denominator);
     const ix row = quotient(numerator_2 + g->bias, g->by_denominator);
     const ix j = form_at(&g->j_at, p);
     const ix numerator_product_2 = 2 * j;
     const ix numerator_3 = OPT_sampling == is_center ? (numerator_product_2 + 1) * g->W - g->OW : OPT_sampling == is_top_left
-        ? numerator_product_2 * g->W : numerator_product_2 * g->my_W_minus_one;
-    const ix numerator_4 = MIN(ix, MAX(ix, numerator_3, 0), g->my_W_minus_one_times_denominator);
+        ? numerator_product_2 * g->W : numerator_product_2 * g->W_minus_one;
+    const ix numerator_4 = MIN(ix, MAX(ix, numerator_3, 0), g->W_minus_one_times_denominator);
     const ix column = quotient(numerator_4 + g->bias_2, g->by_denominator_2);
-    const truth fault_test = (interior || 0 <= row) && (interior || row < g->H);
-    const truth fault_test_2 = interior || 0 <= column;
-    const truth fault_test_3 = interior || column < g->W;
+    const truth row_inside = (interior || 0 <= row) && (interior || row < g->H);
+    const truth fault_test = interior || 0 <= column;
+    const truth column_inside = interior || column < g->W;
     UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
         for (ix vector = 0; vector < vectors; vector++) {
             const Point here = moved(p, vector * VEC, 0, layer);
             const T_v x_read = READ_WHEN(T_t, data.x, across(&g->x_at, here, row * g->x_per_row + column * g->x_per_column), live,
-                g->x_reach, fault_test && (fault_test_2 && fault_test_3));
-            T_v y_choice;
+                g->x_reach, row_inside && (fault_test && column_inside));
+            T_v y_choice = x_read;
             if (OPT_rescales_1) {
                 const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
                 y_choice = CONVERT_SCALED(T_v, T_wide_v, x_value, g->y_scale, g->y_zero_point);
-            } else {
-                y_choice = x_read;
             }
-            report(data.status, data.token, interior ? 0 : fault_test && fault_test_2 && fault_test_3 ? 0 : 1);
+            report(data.status, data.token, interior ? 0 : row_inside && fault_test && column_inside ? 0 : 1);
             WRITE(T_t, data.y, across(&g->y_at, here, 0), live, y_choice);
         }
     }
 }
 
 #include "frames/map_coarsened_runs_interior_repeatable.cl"
-KERNEL(resize_1_map)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y, __global u32 *restrict status,
-    u32 token) {
+KERNEL(resize_1_map)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y, OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, y, status, token});
 }
@@ -154,45 +151,41 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const ix_v i = at_lanes(&g->i_at, p);
     const ix_v numerator_product = 2 * i;
     const ix_v numerator = OPT_sampling == is_center ? (numerator_product + 1) * g->H - g->OH : OPT_sampling == is_top_left
-        ? numerator_product * g->H : numerator_product * g->my_H_minus_one;
-    const ix_v numerator_2 = MIN(ix_v, MAX(ix_v, numerator, (ix_v)0), (ix_v)(g->my_H_minus_one_times_denominator));
+        ? numerator_product * g->H : numerator_product * g->H_minus_one;
+    const ix_v numerator_2 = MIN(ix_v, MAX(ix_v, numerator, (ix_v)0), (ix_v)(g->H_minus_one_times_denominator));
     const ix_v row = quotient_lanes(numerator_2 + g->bias, g->by_denominator);
     const ix_v j = at_lanes(&g->j_at, p);
     const ix_v numerator_product_2 = 2 * j;
     const ix_v numerator_3 = OPT_sampling == is_center ? (numerator_product_2 + 1) * g->W - g->OW : OPT_sampling == is_top_left
-        ? numerator_product_2 * g->W : numerator_product_2 * g->my_W_minus_one;
-    const ix_v numerator_4 = MIN(ix_v, MAX(ix_v, numerator_3, (ix_v)0), (ix_v)(g->my_W_minus_one_times_denominator));
+        ? numerator_product_2 * g->W : numerator_product_2 * g->W_minus_one;
+    const ix_v numerator_4 = MIN(ix_v, MAX(ix_v, numerator_3, (ix_v)0), (ix_v)(g->W_minus_one_times_denominator));
     const ix_v column = quotient_lanes(numerator_4 + g->bias_2, g->by_denominator_2);
-    const truth_v fault_test = (EVERY(interior) | MASK(0 <= row)) & (EVERY(interior) | MASK(row < g->H));
-    const truth_v fault_test_2 = EVERY(interior) | MASK(0 <= column);
-    const truth_v fault_test_3 = EVERY(interior) | MASK(column < g->W);
+    const truth_v row_inside = (EVERY(interior) | MASK(0 <= row)) & (EVERY(interior) | MASK(row < g->H));
+    const truth_v fault_test = EVERY(interior) | MASK(0 <= column);
+    const truth_v column_inside = EVERY(interior) | MASK(column < g->W);
     UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
         const Point here = moved(p, 0, 0, layer);
         const T_v x_read = GATHER(T_t, data.x, at_lanes(&g->x_at, here) + row * g->x_per_row + column * g->x_per_column,
-            fault_test & (fault_test_2 & fault_test_3) & live_lanes(live));
-        T_v y_choice;
+            row_inside & (fault_test & column_inside) & live_lanes(live));
+        T_v y_choice = x_read;
         if (OPT_rescales_1) {
             const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
             y_choice = CONVERT_SCALED(T_v, T_wide_v, x_value, g->y_scale, g->y_zero_point);
-        } else {
-            y_choice = x_read;
         }
-        report_lanes(data.status, data.token, interior ? (i32_v)0 : fault_test & fault_test_2 & fault_test_3 ? (i32_v)0 : (i32_v)1, live);
+        report_lanes(data.status, data.token, interior ? (i32_v)0 : row_inside & fault_test & column_inside ? (i32_v)0 : (i32_v)1, live);
         WRITE(T_t, data.y, across(&g->y_at, here, 0), live, y_choice);
     }
 }
 
 #if BUILD_resize_1_map_masked
 #include "frames/map_coarsened_interior_repeatable.cl"
-KERNEL(resize_1_map_masked)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y, __global u32 *restrict status,
-    u32 token) {
+KERNEL(resize_1_map_masked)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y, OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, y, status, token});
 }
 #elif BUILD_resize_1_general
 #include "frames/general_lanes_coarsened_interior.cl"
-__kernel void resize_1_general(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y,
-    __global u32 *restrict status, u32 token) {
+__kernel void resize_1_general(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y, OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, y, status, token});
 }
@@ -209,8 +202,8 @@ typedef struct SLOT {
     Box interior;
     Reach x_reach, y_reach;
     Divisor by_denominator, by_denominator_2;
-    ix H, OH, my_H_minus_one, my_H_minus_one_times_denominator, denominator_3, W, OW, my_W_minus_one, my_W_minus_one_times_denominator,
-        denominator_4, x_per_first, x_per_first_2;
+    ix H, OH, H_minus_one, H_minus_one_times_denominator, denominator_3, W, OW, W_minus_one, W_minus_one_times_denominator, denominator_4,
+        x_per_first, x_per_first_2;
 } Geometry;
 typedef struct { __global const T_t *x; __global T_t *y; __global u32 *status; u32 token; } Buffers;
 
@@ -220,55 +213,50 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const ix i = form_at(&g->i_at, p);
     const ix numerator_product = 2 * i;
     const ix numerator = OPT_sampling == is_center ? (numerator_product + 1) * g->H - g->OH : OPT_sampling == is_top_left
-        ? numerator_product * g->H : numerator_product * g->my_H_minus_one;
-    const ix numerator_2 = MIN(ix, MAX(ix, numerator, 0), g->my_H_minus_one_times_denominator);
+        ? numerator_product * g->H : numerator_product * g->H_minus_one;
+    const ix numerator_2 = MIN(ix, MAX(ix, numerator, 0), g->H_minus_one_times_denominator);
     const ix first = quotient(numerator_2, g->by_denominator);
-    const ix down_difference = numerator_2 - first * g->denominator_3;
-    const T_float_t down = ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64))
-        ? (T_float_t)(f64_t)down_difference : (T_float_t)(f32)down_difference) / g->denominator;
-    const truth fault_test = down == (T_float_t)0.0f;
+    const ix down_place = numerator_2 - first * g->denominator_3;
+    const T_float_t down = (T_float_t)down_place / g->denominator;
     const ix j = form_at(&g->j_at, p);
     const ix numerator_product_2 = 2 * j;
     const ix numerator_3 = OPT_sampling == is_center ? (numerator_product_2 + 1) * g->W - g->OW : OPT_sampling == is_top_left
-        ? numerator_product_2 * g->W : numerator_product_2 * g->my_W_minus_one;
-    const ix numerator_4 = MIN(ix, MAX(ix, numerator_3, 0), g->my_W_minus_one_times_denominator);
+        ? numerator_product_2 * g->W : numerator_product_2 * g->W_minus_one;
+    const ix numerator_4 = MIN(ix, MAX(ix, numerator_3, 0), g->W_minus_one_times_denominator);
     const ix first_2 = quotient(numerator_4, g->by_denominator_2);
-    const ix across_difference = numerator_4 - first_2 * g->denominator_4;
-    const T_float_t my_across = ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64))
-        ? (T_float_t)(f64_t)across_difference : (T_float_t)(f32)across_difference) / g->denominator_2;
-    const truth fault_test_2 = my_across == (T_float_t)0.0f;
-    const truth fault_test_3 = (interior || 0 <= first) && (interior || first < g->H);
-    const truth fault_test_4 = interior || 0 <= first_2;
-    const truth fault_test_5 = interior || first_2 < g->W;
-    const truth x_test = fault_test_4 && fault_test_5;
+    const ix across_place = numerator_4 - first_2 * g->denominator_4;
+    const T_float_t my_across = (T_float_t)across_place / g->denominator_2;
+    const truth first_inside = (interior || 0 <= first) && (interior || first < g->H);
+    const truth fault_test = interior || 0 <= first_2;
+    const truth first_inside_2 = interior || first_2 < g->W;
+    const truth first_inside_3 = fault_test && first_inside_2;
     const T_float_t lower_difference = (T_float_t)1.0f - my_across;
-    const ix right = MIN(ix, first_2 + 1, g->my_W_minus_one);
-    const truth fault_test_6 = interior || 0 <= right;
-    const truth x_test_2 = fault_test_6 && right < g->W;
-    const ix bottom = MIN(ix, first + 1, g->my_H_minus_one);
-    const truth fault_test_7 = interior || 0 <= bottom;
-    const truth x_test_3 = fault_test_7 && bottom < g->H;
+    const ix right = MIN(ix, first_2 + 1, g->W_minus_one);
+    const truth fault_test_2 = interior || 0 <= right;
+    const truth right_inside = fault_test_2 && right < g->W;
+    const ix bottom = MIN(ix, first + 1, g->H_minus_one);
+    const truth fault_test_3 = interior || 0 <= bottom;
+    const truth bottom_inside = fault_test_3 && bottom < g->H;
     UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
         for (ix vector = 0; vector < vectors; vector++) {
             const Point here = moved(p, vector * VEC, 0, layer);
             const T_wide_v first_3 = DEQUANTIZE(T_v, READ_WHEN(T_t, data.x, across(&g->x_at, here, first * g->x_per_first + first_2
-                * g->x_per_first_2), live, g->x_reach, fault_test_3 && x_test), g->x_scale, g->x_zero_point);
+                * g->x_per_first_2), live, g->x_reach, first_inside && first_inside_3), g->x_scale, g->x_zero_point);
             const T_float_v upper_value = fn_blended_pixel_lanes(first_3);
             const T_wide_v second = DEQUANTIZE(T_v, READ_WHEN(T_t, data.x, across(&g->x_at, here, first * g->x_per_first + right
-                * g->x_per_first_2), live, g->x_reach, fault_test_3 && x_test_2), g->x_scale, g->x_zero_point);
-            const T_float_v upper = fault_test_2 ? upper_value : MULTIPLY_ADD(T_float_v, upper_value, (T_float_v)lower_difference,
-                ROUNDED_PRODUCT(T_float_v, fn_blended_pixel_lanes_2(first_3, second), (T_float_v)my_across));
+                * g->x_per_first_2), live, g->x_reach, first_inside && right_inside), g->x_scale, g->x_zero_point);
+            const T_float_v upper = my_across == (T_float_t)0.0f ? upper_value : MULTIPLY_ADD(T_float_v, upper_value,
+                (T_float_v)lower_difference, ROUNDED_PRODUCT(T_float_v, fn_blended_pixel_lanes_2(first_3, second), (T_float_v)my_across));
             const T_wide_v third = DEQUANTIZE(T_v, READ_WHEN(T_t, data.x, across(&g->x_at, here, bottom * g->x_per_first + first_2
-                * g->x_per_first_2), live, g->x_reach, x_test_3 && x_test), g->x_scale, g->x_zero_point);
+                * g->x_per_first_2), live, g->x_reach, bottom_inside && first_inside_3), g->x_scale, g->x_zero_point);
             const T_wide_v fourth = DEQUANTIZE(T_v, READ_WHEN(T_t, data.x, across(&g->x_at, here, bottom * g->x_per_first + right
-                * g->x_per_first_2), live, g->x_reach, x_test_3 && x_test_2), g->x_scale, g->x_zero_point);
-            T_float_v value;
-            if (fault_test) {
-                value = upper;
-            } else {
+                * g->x_per_first_2), live, g->x_reach, bottom_inside && right_inside), g->x_scale, g->x_zero_point);
+            T_float_v value = upper;
+            if (!(down == (T_float_t)0.0f)) {
                 const T_float_v lower_value = fn_blended_pixel_lanes_2(first_3, third);
-                const T_float_v lower = fault_test_2 ? lower_value : MULTIPLY_ADD(T_float_v, lower_value, (T_float_v)lower_difference,
-                    ROUNDED_PRODUCT(T_float_v, fn_blended_pixel_lanes_2(first_3, fourth), (T_float_v)my_across));
+                const T_float_v lower = my_across == (T_float_t)0.0f ? lower_value : MULTIPLY_ADD(T_float_v, lower_value,
+                    (T_float_v)lower_difference, ROUNDED_PRODUCT(T_float_v, fn_blended_pixel_lanes_2(first_3, fourth),
+                    (T_float_v)my_across));
                 value = MULTIPLY_ADD(T_float_v, upper, (T_float_v)((T_float_t)1.0f - down), ROUNDED_PRODUCT(T_float_v, lower,
                     (T_float_v)down));
             }
@@ -276,7 +264,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
             const u64_v origin = shl_u64_v(shr_u64_v(IS(T_t, i64) ? origin_converted ^ shl_u64(1uL, 63uL) : origin_converted, (u64_v)1uL),
                 (u64_v)1uL);
             T_v y_choice;
-            if ((IS(T_t, i64) || IS(T_t, u64))) {
+            if (IS(T_t, i64) || IS(T_t, u64)) {
                 const u64_v size = SATURATE(u64_v, T_float_v, ABS(T_float_v, value));
                 const u64_v y_converted = SELECT(u64_v, MASK((T_float_t)0.0f <= value), add_u64_v(origin, min_u64_v(size, ~origin)),
                     sub_u64_v(origin, min_u64_v(size, origin)));
@@ -285,61 +273,46 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
             } else {
                 y_choice = SATURATE_SCALED(T_v, T_float_v, value, g->y_scale, g->y_zero_point);
             }
-            i32_v fault_choice;
-            if (interior) {
-                fault_choice = (i32_v)0;
-            } else {
-                const i32 fault_choice_2 = fault_test_3 && fault_test_4 && fault_test_5 ? 0 : 1;
-                i32_v fault_choice_3;
-                if (fault_test_2) {
-                    fault_choice_3 = (i32_v)fault_choice_2;
-                } else {
-                    const i32 fault_choice_4 = fault_test_3 && fault_test_6 ? 0 : 2;
-                    i32_v fault_choice_5;
-                    if ((IS(T_t, i64) || IS(T_t, u64))) {
+            i32_v fault_choice = 0;
+            if (!interior) {
+                const i32 fault_choice_2 = first_inside && fault_test && first_inside_2 ? 0 : 1;
+                i32_v fault_choice_3 = (i32_v)fault_choice_2;
+                if (!(my_across == (T_float_t)0.0f)) {
+                    const i32 fault_choice_4 = first_inside && fault_test_2 ? 0 : 2;
+                    i32_v fault_choice_5 = (i32_v)fault_choice_4;
+                    if (IS(T_t, i64) || IS(T_t, u64)) {
                         const i32 fault_max = max_i32(fault_choice_2, fault_choice_4);
                         const u64_v fault_converted = CONVERT(u64_v, T_wide_v, second);
                         fault_choice_5 = max_i32_v((i32_v)fault_max, MASK(origin <= (IS(T_t, i64) ? fault_converted ^ shl_u64(1uL, 63uL)
                             : fault_converted)) ? (i32_v)(max_i32(fault_choice_4, fault_choice_2)) : (i32_v)fault_max);
-                    } else {
-                        fault_choice_5 = (i32_v)fault_choice_4;
                     }
                     fault_choice_3 = max_i32_v((i32_v)fault_choice_2, fault_choice_5);
                 }
-                i32_v fault_choice_4;
-                if (fault_test) {
-                    fault_choice_4 = fault_choice_3;
-                } else {
-                    const i32 fault_choice_5 = fault_test_7 && fault_test_4 && fault_test_5 ? 0 : 3;
-                    i32_v fault_choice_6;
-                    if ((IS(T_t, i64) || IS(T_t, u64))) {
+                i32_v fault_choice_4 = fault_choice_3;
+                if (!(down == (T_float_t)0.0f)) {
+                    const i32 fault_choice_5 = fault_test_3 && fault_test && first_inside_2 ? 0 : 3;
+                    i32_v fault_choice_6 = (i32_v)fault_choice_5;
+                    if (IS(T_t, i64) || IS(T_t, u64)) {
                         const i32 fault_max = max_i32(fault_choice_2, fault_choice_5);
                         const u64_v fault_converted = CONVERT(u64_v, T_wide_v, third);
                         fault_choice_6 = max_i32_v((i32_v)fault_max, MASK(origin <= (IS(T_t, i64) ? fault_converted ^ shl_u64(1uL, 63uL)
                             : fault_converted)) ? (i32_v)(max_i32(fault_choice_5, fault_choice_2)) : (i32_v)fault_max);
-                    } else {
-                        fault_choice_6 = (i32_v)fault_choice_5;
                     }
-                    i32_v fault_choice_7;
-                    if (fault_test_2) {
-                        fault_choice_7 = fault_choice_6;
-                    } else {
-                        const i32 fault_choice_8 = fault_test_7 && fault_test_6 ? 0 : 4;
-                        i32_v fault_choice_9;
-                        if ((IS(T_t, i64) || IS(T_t, u64))) {
+                    i32_v fault_choice_7 = fault_choice_6;
+                    if (!(my_across == (T_float_t)0.0f)) {
+                        const i32 fault_choice_8 = fault_test_3 && fault_test_2 ? 0 : 4;
+                        i32_v fault_choice_9 = (i32_v)fault_choice_8;
+                        if (IS(T_t, i64) || IS(T_t, u64)) {
                             const i32 fault_max = max_i32(fault_choice_2, fault_choice_8);
                             const u64_v fault_converted = CONVERT(u64_v, T_wide_v, fourth);
                             fault_choice_9 = max_i32_v((i32_v)fault_max, MASK(origin <= (IS(T_t, i64) ? fault_converted ^ shl_u64(1uL, 63uL)
                                 : fault_converted)) ? (i32_v)(max_i32(fault_choice_8, fault_choice_2)) : (i32_v)fault_max);
-                        } else {
-                            fault_choice_9 = (i32_v)fault_choice_8;
                         }
                         fault_choice_7 = max_i32_v(fault_choice_6, fault_choice_9);
                     }
                     fault_choice_4 = max_i32_v(fault_choice_3, fault_choice_7);
                 }
-                fault_choice = (IS(T_t, i64) || IS(T_t, u64)) ? max_i32_v(fault_choice_4, max_i32_v((i32_v)fault_choice_2,
-                    max_i32_v(fault_choice_4, (i32_v)fault_choice_2))) : fault_choice_4;
+                fault_choice = (IS(T_t, i64) || IS(T_t, u64)) ? max_i32_v(fault_choice_4, (i32_v)fault_choice_2) : fault_choice_4;
             }
             report_lanes(data.status, data.token, fault_choice, live);
             WRITE(T_t, data.y, across(&g->y_at, here, 0), live, y_choice);
@@ -348,8 +321,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
 }
 
 #include "frames/map_coarsened_runs_interior_repeatable.cl"
-KERNEL(resize_2_map)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y, __global u32 *restrict status,
-    u32 token) {
+KERNEL(resize_2_map)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y, OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, y, status, token});
 }
@@ -361,57 +333,53 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const ix_v i = at_lanes(&g->i_at, p);
     const ix_v numerator_product = 2 * i;
     const ix_v numerator = OPT_sampling == is_center ? (numerator_product + 1) * g->H - g->OH : OPT_sampling == is_top_left
-        ? numerator_product * g->H : numerator_product * g->my_H_minus_one;
-    const ix_v numerator_2 = MIN(ix_v, MAX(ix_v, numerator, (ix_v)0), (ix_v)(g->my_H_minus_one_times_denominator));
+        ? numerator_product * g->H : numerator_product * g->H_minus_one;
+    const ix_v numerator_2 = MIN(ix_v, MAX(ix_v, numerator, (ix_v)0), (ix_v)(g->H_minus_one_times_denominator));
     const ix_v first = quotient_lanes(numerator_2, g->by_denominator);
-    const ix_v down_difference = numerator_2 - first * g->denominator_3;
-    const T_float_v down = ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64))
-        ? CAST(T_float_v, CAST(f64_t_v, down_difference)) : CAST(T_float_v, CAST(f32_v, down_difference))) / g->denominator;
-    const truth_v fault_test = MASK(down == (T_float_t)0.0f);
+    const ix_v down_place = numerator_2 - first * g->denominator_3;
+    const T_float_v down = CAST(T_float_v, down_place) / g->denominator;
     const ix_v j = at_lanes(&g->j_at, p);
     const ix_v numerator_product_2 = 2 * j;
     const ix_v numerator_3 = OPT_sampling == is_center ? (numerator_product_2 + 1) * g->W - g->OW : OPT_sampling == is_top_left
-        ? numerator_product_2 * g->W : numerator_product_2 * g->my_W_minus_one;
-    const ix_v numerator_4 = MIN(ix_v, MAX(ix_v, numerator_3, (ix_v)0), (ix_v)(g->my_W_minus_one_times_denominator));
+        ? numerator_product_2 * g->W : numerator_product_2 * g->W_minus_one;
+    const ix_v numerator_4 = MIN(ix_v, MAX(ix_v, numerator_3, (ix_v)0), (ix_v)(g->W_minus_one_times_denominator));
     const ix_v first_2 = quotient_lanes(numerator_4, g->by_denominator_2);
-    const ix_v across_difference = numerator_4 - first_2 * g->denominator_4;
-    const T_float_v my_across = ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64))
-        ? CAST(T_float_v, CAST(f64_t_v, across_difference)) : CAST(T_float_v, CAST(f32_v, across_difference))) / g->denominator_2;
-    const truth_v fault_test_2 = MASK(my_across == (T_float_t)0.0f);
-    const truth_v fault_test_3 = (EVERY(interior) | MASK(0 <= first)) & (EVERY(interior) | MASK(first < g->H));
-    const truth_v fault_test_4 = EVERY(interior) | MASK(0 <= first_2);
-    const truth_v fault_test_5 = EVERY(interior) | MASK(first_2 < g->W);
-    const truth_v x_test = fault_test_4 & fault_test_5;
+    const ix_v across_place = numerator_4 - first_2 * g->denominator_4;
+    const T_float_v my_across = CAST(T_float_v, across_place) / g->denominator_2;
+    const truth_v first_inside = (EVERY(interior) | MASK(0 <= first)) & (EVERY(interior) | MASK(first < g->H));
+    const truth_v fault_test = EVERY(interior) | MASK(0 <= first_2);
+    const truth_v first_inside_2 = EVERY(interior) | MASK(first_2 < g->W);
+    const truth_v first_inside_3 = fault_test & first_inside_2;
     const T_float_v lower_difference = (T_float_t)1.0f - my_across;
-    const ix_v right = MIN(ix_v, first_2 + 1, (ix_v)(g->my_W_minus_one));
-    const truth_v fault_test_6 = EVERY(interior) | MASK(0 <= right);
-    const truth_v x_test_2 = fault_test_6 & MASK(right < g->W);
-    const ix_v bottom = MIN(ix_v, first + 1, (ix_v)(g->my_H_minus_one));
-    const truth_v fault_test_7 = EVERY(interior) | MASK(0 <= bottom);
-    const truth_v x_test_3 = fault_test_7 & MASK(bottom < g->H);
+    const ix_v right = MIN(ix_v, first_2 + 1, (ix_v)(g->W_minus_one));
+    const truth_v fault_test_2 = EVERY(interior) | MASK(0 <= right);
+    const truth_v right_inside = fault_test_2 & MASK(right < g->W);
+    const ix_v bottom = MIN(ix_v, first + 1, (ix_v)(g->H_minus_one));
+    const truth_v fault_test_3 = EVERY(interior) | MASK(0 <= bottom);
+    const truth_v bottom_inside = fault_test_3 & MASK(bottom < g->H);
     UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
         const Point here = moved(p, 0, 0, layer);
         const T_wide_v first_3 = DEQUANTIZE(T_v, GATHER(T_t, data.x, at_lanes(&g->x_at, here) + first * g->x_per_first + first_2
-            * g->x_per_first_2, fault_test_3 & x_test & live_lanes(live)), g->x_scale, g->x_zero_point);
+            * g->x_per_first_2, first_inside & first_inside_3 & live_lanes(live)), g->x_scale, g->x_zero_point);
         const T_float_v upper_value = fn_blended_pixel_lanes(first_3);
         const T_wide_v second = DEQUANTIZE(T_v, GATHER(T_t, data.x, at_lanes(&g->x_at, here) + first * g->x_per_first + right
-            * g->x_per_first_2, fault_test_3 & x_test_2 & live_lanes(live)), g->x_scale, g->x_zero_point);
-        const T_float_v upper = SELECT(T_float_v, fault_test_2, upper_value, MULTIPLY_ADD(T_float_v, upper_value, lower_difference,
-            ROUNDED_PRODUCT(T_float_v, fn_blended_pixel_lanes_2(first_3, second), my_across)));
+            * g->x_per_first_2, first_inside & right_inside & live_lanes(live)), g->x_scale, g->x_zero_point);
+        const T_float_v upper = SELECT(T_float_v, MASK(my_across == (T_float_t)0.0f), upper_value, MULTIPLY_ADD(T_float_v, upper_value,
+            lower_difference, ROUNDED_PRODUCT(T_float_v, fn_blended_pixel_lanes_2(first_3, second), my_across)));
         const T_wide_v third = DEQUANTIZE(T_v, GATHER(T_t, data.x, at_lanes(&g->x_at, here) + bottom * g->x_per_first + first_2
-            * g->x_per_first_2, x_test_3 & x_test & live_lanes(live)), g->x_scale, g->x_zero_point);
+            * g->x_per_first_2, bottom_inside & first_inside_3 & live_lanes(live)), g->x_scale, g->x_zero_point);
         const T_wide_v fourth = DEQUANTIZE(T_v, GATHER(T_t, data.x, at_lanes(&g->x_at, here) + bottom * g->x_per_first + right
-            * g->x_per_first_2, x_test_3 & x_test_2 & live_lanes(live)), g->x_scale, g->x_zero_point);
+            * g->x_per_first_2, bottom_inside & right_inside & live_lanes(live)), g->x_scale, g->x_zero_point);
         const T_float_v lower_value = fn_blended_pixel_lanes_2(first_3, third);
-        const T_float_v lower = SELECT(T_float_v, fault_test_2, lower_value, MULTIPLY_ADD(T_float_v, lower_value, lower_difference,
-            ROUNDED_PRODUCT(T_float_v, fn_blended_pixel_lanes_2(first_3, fourth), my_across)));
-        const T_float_v value = SELECT(T_float_v, fault_test, upper, MULTIPLY_ADD(T_float_v, upper, (T_float_t)1.0f - down,
-            ROUNDED_PRODUCT(T_float_v, lower, down)));
+        const T_float_v lower = SELECT(T_float_v, MASK(my_across == (T_float_t)0.0f), lower_value, MULTIPLY_ADD(T_float_v, lower_value,
+            lower_difference, ROUNDED_PRODUCT(T_float_v, fn_blended_pixel_lanes_2(first_3, fourth), my_across)));
+        const T_float_v value = SELECT(T_float_v, MASK(down == (T_float_t)0.0f), upper, MULTIPLY_ADD(T_float_v, upper, (T_float_t)1.0f
+            - down, ROUNDED_PRODUCT(T_float_v, lower, down)));
         const u64_v origin_converted = CONVERT(u64_v, T_wide_v, first_3);
         const u64_v origin = shl_u64_v(shr_u64_v(IS(T_t, i64) ? origin_converted ^ shl_u64(1uL, 63uL) : origin_converted, (u64_v)1uL),
             (u64_v)1uL);
         T_v y_choice;
-        if ((IS(T_t, i64) || IS(T_t, u64))) {
+        if (IS(T_t, i64) || IS(T_t, u64)) {
             const u64_v size = SATURATE(u64_v, T_float_v, ABS(T_float_v, value));
             const u64_v y_converted = SELECT(u64_v, MASK((T_float_t)0.0f <= value), add_u64_v(origin, min_u64_v(size, ~origin)),
                 sub_u64_v(origin, min_u64_v(size, origin)));
@@ -420,46 +388,37 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
         } else {
             y_choice = SATURATE_SCALED(T_v, T_float_v, value, g->y_scale, g->y_zero_point);
         }
-        i32_v fault_choice;
-        if (interior) {
-            fault_choice = (i32_v)0;
-        } else {
-            const i32_v fault_choice_2 = fault_test_3 & fault_test_4 & fault_test_5 ? (i32_v)0 : (i32_v)1;
-            const i32_v fault_choice_3 = fault_test_3 & fault_test_6 ? (i32_v)0 : (i32_v)2;
-            i32_v fault_choice_4;
-            if ((IS(T_t, i64) || IS(T_t, u64))) {
+        i32_v fault_choice = 0;
+        if (!interior) {
+            const i32_v fault_choice_2 = first_inside & fault_test & first_inside_2 ? (i32_v)0 : (i32_v)1;
+            const i32_v fault_choice_3 = first_inside & fault_test_2 ? (i32_v)0 : (i32_v)2;
+            i32_v fault_choice_4 = fault_choice_3;
+            if (IS(T_t, i64) || IS(T_t, u64)) {
                 const i32_v fault_max = max_i32_v(fault_choice_2, fault_choice_3);
                 const u64_v fault_converted = CONVERT(u64_v, T_wide_v, second);
                 fault_choice_4 = max_i32_v(fault_max, MASK(origin <= (IS(T_t, i64) ? fault_converted ^ shl_u64(1uL, 63uL)
                     : fault_converted)) ? max_i32_v(fault_choice_3, fault_choice_2) : fault_max);
-            } else {
-                fault_choice_4 = fault_choice_3;
             }
-            const i32_v fault_choice_5 = fault_test_2 ? fault_choice_2 : max_i32_v(fault_choice_2, fault_choice_4);
-            const i32_v fault_choice_6 = fault_test_7 & fault_test_4 & fault_test_5 ? (i32_v)0 : (i32_v)3;
-            i32_v fault_choice_7;
-            if ((IS(T_t, i64) || IS(T_t, u64))) {
+            const i32_v fault_choice_5 = MASK(my_across == (T_float_t)0.0f) ? fault_choice_2 : max_i32_v(fault_choice_2, fault_choice_4);
+            const i32_v fault_choice_6 = fault_test_3 & fault_test & first_inside_2 ? (i32_v)0 : (i32_v)3;
+            i32_v fault_choice_7 = fault_choice_6;
+            if (IS(T_t, i64) || IS(T_t, u64)) {
                 const i32_v fault_max = max_i32_v(fault_choice_2, fault_choice_6);
                 const u64_v fault_converted = CONVERT(u64_v, T_wide_v, third);
                 fault_choice_7 = max_i32_v(fault_max, MASK(origin <= (IS(T_t, i64) ? fault_converted ^ shl_u64(1uL, 63uL)
                     : fault_converted)) ? max_i32_v(fault_choice_6, fault_choice_2) : fault_max);
-            } else {
-                fault_choice_7 = fault_choice_6;
             }
-            const i32_v fault_choice_8 = fault_test_7 & fault_test_6 ? (i32_v)0 : (i32_v)4;
-            i32_v fault_choice_9;
-            if ((IS(T_t, i64) || IS(T_t, u64))) {
+            const i32_v fault_choice_8 = fault_test_3 & fault_test_2 ? (i32_v)0 : (i32_v)4;
+            i32_v fault_choice_9 = fault_choice_8;
+            if (IS(T_t, i64) || IS(T_t, u64)) {
                 const i32_v fault_max = max_i32_v(fault_choice_2, fault_choice_8);
                 const u64_v fault_converted = CONVERT(u64_v, T_wide_v, fourth);
                 fault_choice_9 = max_i32_v(fault_max, MASK(origin <= (IS(T_t, i64) ? fault_converted ^ shl_u64(1uL, 63uL)
                     : fault_converted)) ? max_i32_v(fault_choice_8, fault_choice_2) : fault_max);
-            } else {
-                fault_choice_9 = fault_choice_8;
             }
-            const i32_v fault_choice_10 = fault_test ? fault_choice_5 : max_i32_v(fault_choice_5, fault_test_2 ? fault_choice_7
-                : max_i32_v(fault_choice_7, fault_choice_9));
-            fault_choice = (IS(T_t, i64) || IS(T_t, u64)) ? max_i32_v(fault_choice_10, max_i32_v(fault_choice_2, max_i32_v(fault_choice_10,
-                fault_choice_2))) : fault_choice_10;
+            const i32_v fault_choice_10 = MASK(down == (T_float_t)0.0f) ? fault_choice_5 : max_i32_v(fault_choice_5,
+                MASK(my_across == (T_float_t)0.0f) ? fault_choice_7 : max_i32_v(fault_choice_7, fault_choice_9));
+            fault_choice = (IS(T_t, i64) || IS(T_t, u64)) ? max_i32_v(fault_choice_10, fault_choice_2) : fault_choice_10;
         }
         report_lanes(data.status, data.token, fault_choice, live);
         WRITE(T_t, data.y, across(&g->y_at, here, 0), live, y_choice);
@@ -468,15 +427,13 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
 
 #if BUILD_resize_2_map_masked
 #include "frames/map_coarsened_interior_repeatable.cl"
-KERNEL(resize_2_map_masked)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y, __global u32 *restrict status,
-    u32 token) {
+KERNEL(resize_2_map_masked)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y, OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, y, status, token});
 }
 #elif BUILD_resize_2_general
 #include "frames/general_lanes_coarsened_interior.cl"
-__kernel void resize_2_general(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y,
-    __global u32 *restrict status, u32 token) {
+__kernel void resize_2_general(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y, OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, y, status, token});
 }
@@ -487,8 +444,8 @@ __kernel void resize_2_general(GIVEN_GEOMETRY given, __global const T_t *restric
 // ======== Stage 3: y, by resize_3_stencil ========
 #if BUILD_resize_3_stencil
 typedef struct SLOT {
-    SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT T_float_t OH, OW; SLOT f64_t my_H_times_W; SLOT f32 my_H_times_W_2;
-        SLOT T_float_t my_OH_times_OW; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest;
+    SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT T_float_t OH, OW; SLOT f64_t H_times_W; SLOT f32 H_times_W_2; SLOT T_float_t OH_times_OW;
+        SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest;
     Form y_at, i_at, j_at, x_at;
     Reach x_reach, y_reach;
     Divisor by_OH, by_OW;
@@ -501,23 +458,21 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
     const ix i = form_at(&g->i_at, p);
     const ix overlap_product = (i + 1) * g->H;
     const ix overlap_product_2 = i * g->H;
-    const ix fault_quotient = quotient(overlap_product_2, g->by_OH);
-    const ix fault_max = MAX(ix, -quotient(-overlap_product, g->by_OH) - fault_quotient, 0);
+    const ix x_index = quotient(overlap_product_2, g->by_OH);
+    const ix fault_max = MAX(ix, -quotient(-overlap_product, g->by_OH) - x_index, 0);
     const ix j = form_at(&g->j_at, p);
     const ix overlap_product_3 = (j + 1) * g->W;
     const ix overlap_product_4 = j * g->W;
-    const ix fault_quotient_2 = quotient(overlap_product_4, g->by_OW);
-    const ix fault_max_2 = MAX(ix, -quotient(-overlap_product_3, g->by_OW) - fault_quotient_2, 0);
-    const truth x_test = fault_quotient < g->H;
-    const truth x_test_2 = fault_quotient_2 < g->W;
-    const T_float_t pixels = ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? (T_float_t)g->my_H_times_W
-        : (T_float_t)g->my_H_times_W_2) / g->my_OH_times_OW;
+    const ix x_index_2 = quotient(overlap_product_4, g->by_OW);
+    const ix fault_max_2 = MAX(ix, -quotient(-overlap_product_3, g->by_OW) - x_index_2, 0);
+    const T_float_t pixels = ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? (T_float_t)g->H_times_W
+        : (T_float_t)g->H_times_W_2) / g->OH_times_OW;
     i32 fault_max_3 = INT_MIN;
     for (ix u = 0; u < fault_max; u++) {
-        const truth fault_test = fault_quotient + u < g->H;
+        const truth fault_place_inside = x_index + u < g->H;
         i32 fault_max_4 = INT_MIN;
         for (ix v = 0; v < fault_max_2; v++) {
-            fault_max_4 = max_i32(fault_max_4, fault_test && fault_quotient_2 + v < g->W ? 0 : 1);
+            fault_max_4 = max_i32(fault_max_4, fault_place_inside && x_index_2 + v < g->W ? 0 : 1);
         }
         fault_max_3 = max_i32(fault_max_3, max_i32(fault_max_4, 0));
     }
@@ -525,36 +480,32 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
     UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
         for (ix vector = 0; vector < vectors; vector++) {
             const Point here = moved(p, vector * VEC, 0, layer);
-            const T_wide_v x_value = DEQUANTIZE(T_v, READ_WHEN(T_t, data.x, across(&g->x_at, here, fault_quotient * g->x_per_step
-                + fault_quotient_2 * g->x_per_step_2), live, g->x_reach, 0 <= fault_quotient && x_test && (0 <= fault_quotient_2
-                && x_test_2)), g->x_scale, g->x_zero_point);
-            const T_wide_v first = x_test && x_test_2 ? x_value : (T_wide_v)0;
-            T_float_v total = (T_float_v)0.0f;
-            T_float_v total_levels[3] = {(T_float_v)0};
+            const T_wide_v x_value = DEQUANTIZE(T_v, READ_WHEN(T_t, data.x, across(&g->x_at, here, x_index * g->x_per_step + x_index_2
+                * g->x_per_step_2), live, g->x_reach, 0 <= x_index && x_index < g->H && (0 <= x_index_2 && x_index_2 < g->W)), g->x_scale,
+                g->x_zero_point);
+            const T_wide_v first = x_index < g->H && x_index_2 < g->W ? x_value : (T_wide_v)0;
+            T_float_v total = (T_float_v)0.0f, total_levels[3] = {(T_float_v)0};
             for (ix u = 0; u < fault_max; u++) {
-                const ix overlap_sum = fault_quotient + u;
-                const truth x_test_3 = 0 <= overlap_sum && overlap_sum < g->H;
-                const ix overlap = MIN(ix, (overlap_sum + 1) * g->OH_2, overlap_product) - MAX(ix, overlap_sum * g->OH_2,
+                const ix overlap_place = x_index + u;
+                const truth overlap_place_inside = 0 <= overlap_place && overlap_place < g->H;
+                const ix overlap = MIN(ix, (overlap_place + 1) * g->OH_2, overlap_product) - MAX(ix, overlap_place * g->OH_2,
                     overlap_product_2);
-                const T_float_t total_ratio = ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64))
-                    ? (T_float_t)(f64_t)overlap : (T_float_t)(f32)overlap) / g->OH;
-                T_float_v total_sum = (T_float_v)0.0f;
-                T_float_v total_sum_levels[3] = {(T_float_v)0};
+                const T_float_t total_ratio = (T_float_t)overlap / g->OH;
+                T_float_v v_sum = (T_float_v)0.0f, v_sum_levels[3] = {(T_float_v)0};
                 for (ix v = 0; v < fault_max_2; v++) {
-                    const ix overlap_sum_2 = fault_quotient_2 + v;
-                    const T_wide_v x_value_2 = DEQUANTIZE(T_v, READ_WHEN(T_t, data.x, across(&g->x_at, here, fault_quotient * g->x_per_step
-                        + u * g->x_per_step + fault_quotient_2 * g->x_per_step_2 + v * g->x_per_step_2), live, g->x_reach, x_test_3
-                        && (0 <= overlap_sum_2 && overlap_sum_2 < g->W)), g->x_scale, g->x_zero_point);
-                    const ix overlap_2 = MIN(ix, (overlap_sum_2 + 1) * g->OW_2, overlap_product_3) - MAX(ix, overlap_sum_2 * g->OW_2,
+                    const ix overlap_place_2 = x_index_2 + v;
+                    const T_wide_v x_value_2 = DEQUANTIZE(T_v, READ_WHEN(T_t, data.x, across(&g->x_at, here, x_index * g->x_per_step + u
+                        * g->x_per_step + x_index_2 * g->x_per_step_2 + v * g->x_per_step_2), live, g->x_reach, overlap_place_inside
+                        && (0 <= overlap_place_2 && overlap_place_2 < g->W)), g->x_scale, g->x_zero_point);
+                    const ix overlap_2 = MIN(ix, (overlap_place_2 + 1) * g->OW_2, overlap_product_3) - MAX(ix, overlap_place_2 * g->OW_2,
                         overlap_product_4);
                     const T_float_v total_product = fn_blended_pixel_lanes_2(first, x_value_2) * (T_float_t)1.0f
-                        * (total_ratio * (((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64))
-                        ? (T_float_t)(f64_t)overlap_2 : (T_float_t)(f32)overlap_2) / g->OW));
-                    total_sum += total_product;
-                    CARRY(T_float_v, total_sum, total_sum_levels, (v + 1));
+                        * (total_ratio * ((T_float_t)overlap_2 / g->OW));
+                    v_sum += total_product;
+                    CARRY(T_float_v, v_sum, v_sum_levels, (v + 1));
                 }
-                ADD_LEVELS(T_float_v, total_sum, total_sum_levels, fault_max_2);
-                total += total_sum;
+                ADD_LEVELS(T_float_v, v_sum, v_sum_levels, fault_max_2);
+                total += v_sum;
                 CARRY(T_float_v, total, total_levels, (u + 1));
             }
             ADD_LEVELS(T_float_v, total, total_levels, fault_max);
@@ -563,53 +514,45 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
             const u64_v origin_converted = CONVERT(u64_v, T_wide_v, first);
             const u64_v origin = shl_u64_v(shr_u64_v(IS(T_t, i64) ? origin_converted ^ shl_u64(1uL, 63uL) : origin_converted, (u64_v)1uL),
                 (u64_v)1uL);
-            T_float_v value;
-            if (IS_INTEGER(T_t)) {
-                value = value_ratio;
-            } else {
+            T_float_v value = value_ratio;
+            if (!IS_INTEGER(T_t)) {
                 T_float_v value_choice = value_ratio;
                 if (seldom(any_lane(fault_test))) {
                     const T_float_t value_converted = (T_float_t)(IS(T_t, f64) ? CONVERT(T_wide_t, T_float_2_t,
                         REAL(T_float_2_t, 6.441148769597133e-232)) : CONVERT(T_wide_t, T_float_2_t, (T_float_2_t)0x1p-96f));
                     T_float_v value_choice_2 = (T_float_v)0.0f;
                     if (seldom(any_lane(fault_test))) {
-                        T_float_v value_sum = (T_float_v)0.0f;
-                        T_float_v value_sum_levels[3] = {(T_float_v)0};
+                        T_float_v value_sum = (T_float_v)0.0f, value_sum_levels[3] = {(T_float_v)0};
                         NO_UNROLL for (ix u = 0; u < fault_max; u++) {
-                            const ix overlap_sum = fault_quotient + u;
-                            const truth x_test_3 = 0 <= overlap_sum && overlap_sum < g->H;
-                            const ix overlap = MIN(ix, (overlap_sum + 1) * g->OH_2, overlap_product) - MAX(ix, overlap_sum * g->OH_2,
+                            const ix overlap_place = x_index + u;
+                            const truth overlap_place_inside = 0 <= overlap_place && overlap_place < g->H;
+                            const ix overlap = MIN(ix, (overlap_place + 1) * g->OH_2, overlap_product) - MAX(ix, overlap_place * g->OH_2,
                                 overlap_product_2);
-                            const T_float_t value_ratio_2 = ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64))
-                                ? (T_float_t)(f64_t)overlap : (T_float_t)(f32)overlap) / g->OH;
-                            T_float_v value_sum_2 = (T_float_v)0.0f;
-                            T_float_v value_sum_levels_2[3] = {(T_float_v)0};
+                            const T_float_t value_ratio_2 = (T_float_t)overlap / g->OH;
+                            T_float_v v_sum = (T_float_v)0.0f, v_sum_levels[3] = {(T_float_v)0};
                             NO_UNROLL for (ix v = 0; v < fault_max_2; v++) {
-                                const ix overlap_sum_2 = fault_quotient_2 + v;
+                                const ix overlap_place_2 = x_index_2 + v;
                                 const T_wide_v x_value_2 = DEQUANTIZE(T_v,
-                                    READ_WHEN(T_t, data.x, across(&g->x_at, here, fault_quotient * g->x_per_step + u * g->x_per_step
-                                    + fault_quotient_2 * g->x_per_step_2 + v * g->x_per_step_2), live, g->x_reach, x_test_3
-                                    && (0 <= overlap_sum_2 && overlap_sum_2 < g->W)), g->x_scale, g->x_zero_point);
+                                    READ_WHEN(T_t, data.x, across(&g->x_at, here, x_index * g->x_per_step + u * g->x_per_step + x_index_2
+                                    * g->x_per_step_2 + v * g->x_per_step_2), live, g->x_reach, overlap_place_inside
+                                    && (0 <= overlap_place_2 && overlap_place_2 < g->W)), g->x_scale, g->x_zero_point);
                                 T_float_v value_choice_3;
-                                if ((IS(T_t, i64) || IS(T_t, u64))) {
+                                if (IS(T_t, i64) || IS(T_t, u64)) {
                                     const u64_v value_converted_2 = CONVERT(u64_v, T_wide_v, x_value_2);
                                     const u64_v value_choice_4 = IS(T_t, i64) ? value_converted_2 ^ shl_u64(1uL, 63uL) : value_converted_2;
                                     value_choice_3 = CAST(T_float_v, SELECT(f64_t_v, MASK(origin <= value_choice_4),
                                         CAST(f64_t_v, sub_u64_v(value_choice_4, origin)),
                                         -CAST(f64_t_v, sub_u64_v(origin, value_choice_4))));
                                 } else {
-                                    value_choice_3 = (IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64))
-                                        ? CAST(T_float_v, CAST(f64_t_v, x_value_2)) : CAST(T_float_v, CAST(f32_v, x_value_2));
+                                    value_choice_3 = CAST(T_float_v, x_value_2);
                                 }
-                                const ix overlap_2 = MIN(ix, (overlap_sum_2 + 1) * g->OW_2, overlap_product_3)
-                                    - MAX(ix, overlap_sum_2 * g->OW_2, overlap_product_4);
-                                value_sum_2 += value_choice_3 * value_converted
-                                    * (value_ratio_2 * (((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64))
-                                    ? (T_float_t)(f64_t)overlap_2 : (T_float_t)(f32)overlap_2) / g->OW));
-                                CARRY(T_float_v, value_sum_2, value_sum_levels_2, (v + 1));
+                                const ix overlap_2 = MIN(ix, (overlap_place_2 + 1) * g->OW_2, overlap_product_3)
+                                    - MAX(ix, overlap_place_2 * g->OW_2, overlap_product_4);
+                                v_sum += value_choice_3 * value_converted * (value_ratio_2 * ((T_float_t)overlap_2 / g->OW));
+                                CARRY(T_float_v, v_sum, v_sum_levels, (v + 1));
                             }
-                            ADD_LEVELS(T_float_v, value_sum_2, value_sum_levels_2, fault_max_2);
-                            value_sum += value_sum_2;
+                            ADD_LEVELS(T_float_v, v_sum, v_sum_levels, fault_max_2);
+                            value_sum += v_sum;
                             CARRY(T_float_v, value_sum, value_sum_levels, (u + 1));
                         }
                         ADD_LEVELS(T_float_v, value_sum, value_sum_levels, fault_max);
@@ -627,7 +570,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
                 value = value_choice;
             }
             T_v y_choice;
-            if ((IS(T_t, i64) || IS(T_t, u64))) {
+            if (IS(T_t, i64) || IS(T_t, u64)) {
                 const u64_v size = SATURATE(u64_v, T_float_v, ABS(T_float_v, value));
                 const u64_v y_converted = SELECT(u64_v, MASK((T_float_t)0.0f <= value), add_u64_v(origin, min_u64_v(size, ~origin)),
                     sub_u64_v(origin, min_u64_v(size, origin)));
@@ -636,20 +579,18 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
             } else {
                 y_choice = SATURATE_SCALED(T_v, T_float_v, value, g->y_scale, g->y_zero_point);
             }
-            i32_v fault_choice;
-            if (IS_INTEGER(T_t)) {
-                fault_choice = (i32_v)fault_max_4;
-            } else {
+            i32_v fault_choice = (i32_v)fault_max_4;
+            if (!IS_INTEGER(T_t)) {
                 i32_v fault_choice_2 = (i32_v)fault_max_4;
                 if (seldom(any_lane(fault_test))) {
                     i32_v fault_choice_3 = 0;
                     if (seldom(any_lane(fault_test))) {
                         i32 fault_max_5 = INT_MIN;
                         NO_UNROLL for (ix u = 0; u < fault_max; u++) {
-                            const truth fault_test_2 = fault_quotient + u < g->H;
+                            const truth fault_place_inside = x_index + u < g->H;
                             i32 fault_max_6 = INT_MIN;
                             NO_UNROLL for (ix v = 0; v < fault_max_2; v++) {
-                                fault_max_6 = max_i32(fault_max_6, fault_test_2 && fault_quotient_2 + v < g->W ? 0 : 1);
+                                fault_max_6 = max_i32(fault_max_6, fault_place_inside && x_index_2 + v < g->W ? 0 : 1);
                             }
                             fault_max_5 = max_i32(fault_max_5, max_i32(fault_max_6, 0));
                         }
@@ -666,8 +607,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
 }
 
 #include "frames/map_coarsened_runs_repeatable.cl"
-KERNEL(resize_3_stencil)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y, __global u32 *restrict status,
-    u32 token) {
+KERNEL(resize_3_stencil)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y, OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, y, status, token});
 }
@@ -676,8 +616,8 @@ KERNEL(resize_3_stencil)(GIVEN_GEOMETRY given, __global const T_t *restrict x, _
 // ======== Stage 3: y, by resize_3_general ========
 #if BUILD_resize_3_general
 typedef struct SLOT {
-    SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT T_float_t OH, OW; SLOT f64_t my_H_times_W; SLOT f32 my_H_times_W_2;
-        SLOT T_float_t my_OH_times_OW; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest;
+    SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT T_float_t OH, OW; SLOT f64_t H_times_W; SLOT f32 H_times_W_2; SLOT T_float_t OH_times_OW;
+        SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest;
     Form y_at, i_at, j_at, x_at;
     Reach x_reach, y_reach;
     Divisor by_OH, by_OW;
@@ -690,96 +630,83 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
     const ix i = form_at(&g->i_at, p);
     const ix overlap_product = (i + 1) * g->H;
     const ix overlap_product_2 = i * g->H;
-    const ix fault_quotient = quotient(overlap_product_2, g->by_OH);
-    const ix fault_max = MAX(ix, -quotient(-overlap_product, g->by_OH) - fault_quotient, 0);
+    const ix x_index = quotient(overlap_product_2, g->by_OH);
+    const ix fault_max = MAX(ix, -quotient(-overlap_product, g->by_OH) - x_index, 0);
     const ix j = form_at(&g->j_at, p);
     const ix overlap_product_3 = (j + 1) * g->W;
     const ix overlap_product_4 = j * g->W;
-    const ix fault_quotient_2 = quotient(overlap_product_4, g->by_OW);
-    const ix fault_max_2 = MAX(ix, -quotient(-overlap_product_3, g->by_OW) - fault_quotient_2, 0);
-    const truth x_test = fault_quotient < g->H;
-    const truth x_test_2 = fault_quotient_2 < g->W;
-    const T_wide_t first = x_test && x_test_2 ? DEQUANTIZE(T_t, 0 <= fault_quotient && x_test && (0 <= fault_quotient_2 && x_test_2)
-        ? data.x[form_at(&g->x_at, p) + fault_quotient * g->x_per_step + fault_quotient_2 * g->x_per_step_2] : (T_t)0, g->x_scale,
-        g->x_zero_point) : (T_wide_t)0;
-    T_float_t total = (T_float_t)0.0f;
-    T_float_t total_levels[3] = {(T_float_t)0};
+    const ix x_index_2 = quotient(overlap_product_4, g->by_OW);
+    const ix fault_max_2 = MAX(ix, -quotient(-overlap_product_3, g->by_OW) - x_index_2, 0);
+    T_wide_t first = (T_wide_t)0;
+    if (x_index < g->H && x_index_2 < g->W) {
+        first = DEQUANTIZE(T_t, 0 <= x_index && x_index < g->H && (0 <= x_index_2 && x_index_2 < g->W)
+            ? data.x[form_at(&g->x_at, p) + x_index * g->x_per_step + x_index_2 * g->x_per_step_2] : (T_t)0, g->x_scale, g->x_zero_point);
+    }
+    T_float_t total = (T_float_t)0.0f, total_levels[3] = {(T_float_t)0};
     for (ix u = 0; u < fault_max; u++) {
-        const ix overlap_sum = fault_quotient + u;
-        const truth x_test_3 = 0 <= overlap_sum && overlap_sum < g->H;
-        const ix overlap = MIN(ix, (overlap_sum + 1) * g->OH_2, overlap_product) - MAX(ix, overlap_sum * g->OH_2, overlap_product_2);
-        const T_float_t total_ratio = ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64))
-            ? (T_float_t)(f64_t)overlap : (T_float_t)(f32)overlap) / g->OH;
-        T_float_t total_sum = (T_float_t)0.0f;
-        T_float_t total_sum_levels[3] = {(T_float_t)0};
+        const ix overlap_place = x_index + u;
+        const truth overlap_place_inside = 0 <= overlap_place && overlap_place < g->H;
+        const ix overlap = MIN(ix, (overlap_place + 1) * g->OH_2, overlap_product) - MAX(ix, overlap_place * g->OH_2, overlap_product_2);
+        const T_float_t total_ratio = (T_float_t)overlap / g->OH;
+        T_float_t v_sum = (T_float_t)0.0f, v_sum_levels[3] = {(T_float_t)0};
         for (ix v = 0; v < fault_max_2; v++) {
-            const ix overlap_sum_2 = fault_quotient_2 + v;
-            const T_wide_t x_value = DEQUANTIZE(T_t, x_test_3 && (0 <= overlap_sum_2 && overlap_sum_2 < g->W)
-                ? data.x[form_at(&g->x_at, p) + fault_quotient * g->x_per_step + u * g->x_per_step + fault_quotient_2 * g->x_per_step_2 + v
+            const ix overlap_place_2 = x_index_2 + v;
+            const T_wide_t x_value = DEQUANTIZE(T_t, overlap_place_inside && (0 <= overlap_place_2 && overlap_place_2 < g->W)
+                ? data.x[form_at(&g->x_at, p) + x_index * g->x_per_step + u * g->x_per_step + x_index_2 * g->x_per_step_2 + v
                 * g->x_per_step_2] : (T_t)0, g->x_scale, g->x_zero_point);
-            const ix overlap_2 = MIN(ix, (overlap_sum_2 + 1) * g->OW_2, overlap_product_3) - MAX(ix, overlap_sum_2 * g->OW_2,
+            const ix overlap_2 = MIN(ix, (overlap_place_2 + 1) * g->OW_2, overlap_product_3) - MAX(ix, overlap_place_2 * g->OW_2,
                 overlap_product_4);
-            total_sum += fn_blended_pixel(first, x_value) * (T_float_t)1.0f
-                * (total_ratio * (((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64))
-                ? (T_float_t)(f64_t)overlap_2 : (T_float_t)(f32)overlap_2) / g->OW));
-            CARRY(T_float_t, total_sum, total_sum_levels, (v + 1));
+            v_sum += fn_blended_pixel(first, x_value) * (T_float_t)1.0f * (total_ratio * ((T_float_t)overlap_2 / g->OW));
+            CARRY(T_float_t, v_sum, v_sum_levels, (v + 1));
         }
-        ADD_LEVELS(T_float_t, total_sum, total_sum_levels, fault_max_2);
-        total += total_sum;
+        ADD_LEVELS(T_float_t, v_sum, v_sum_levels, fault_max_2);
+        total += v_sum;
         CARRY(T_float_t, total, total_levels, (u + 1));
     }
     ADD_LEVELS(T_float_t, total, total_levels, fault_max);
-    const T_float_t pixels = ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? (T_float_t)g->my_H_times_W
-        : (T_float_t)g->my_H_times_W_2) / g->my_OH_times_OW;
+    const T_float_t pixels = ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? (T_float_t)g->H_times_W
+        : (T_float_t)g->H_times_W_2) / g->OH_times_OW;
     const T_float_t value_ratio = total / pixels;
     const truth fault_test = !IS(T_t, f16) && !(ABS(T_float_t, total) < (T_float_t)INFINITY);
     const u64 origin_converted = CONVERT(u64, T_wide_t, first);
     const u64 origin = shl_u64(shr_u64(IS(T_t, i64) ? origin_converted ^ shl_u64(1uL, 63uL) : origin_converted, 1uL), 1uL);
-    T_float_t value;
-    if (IS_INTEGER(T_t)) {
-        value = value_ratio;
-    } else {
+    T_float_t value = value_ratio;
+    if (!IS_INTEGER(T_t)) {
         T_float_t value_choice = value_ratio;
         if (seldom(fault_test)) {
             const T_float_t value_converted = (T_float_t)(IS(T_t, f64) ? CONVERT(T_wide_t, T_float_2_t,
                 REAL(T_float_2_t, 6.441148769597133e-232)) : CONVERT(T_wide_t, T_float_2_t, (T_float_2_t)0x1p-96f));
             T_float_t value_choice_2 = (T_float_t)0.0f;
             if (seldom(fault_test)) {
-                T_float_t value_sum = (T_float_t)0.0f;
-                T_float_t value_sum_levels[3] = {(T_float_t)0};
+                T_float_t value_sum = (T_float_t)0.0f, value_sum_levels[3] = {(T_float_t)0};
                 NO_UNROLL for (ix u = 0; u < fault_max; u++) {
-                    const ix overlap_sum = fault_quotient + u;
-                    const truth x_test_3 = 0 <= overlap_sum && overlap_sum < g->H;
-                    const ix overlap = MIN(ix, (overlap_sum + 1) * g->OH_2, overlap_product) - MAX(ix, overlap_sum * g->OH_2,
+                    const ix overlap_place = x_index + u;
+                    const truth overlap_place_inside = 0 <= overlap_place && overlap_place < g->H;
+                    const ix overlap = MIN(ix, (overlap_place + 1) * g->OH_2, overlap_product) - MAX(ix, overlap_place * g->OH_2,
                         overlap_product_2);
-                    const T_float_t value_ratio_2 = ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64))
-                        ? (T_float_t)(f64_t)overlap : (T_float_t)(f32)overlap) / g->OH;
-                    T_float_t value_sum_2 = (T_float_t)0.0f;
-                    T_float_t value_sum_levels_2[3] = {(T_float_t)0};
+                    const T_float_t value_ratio_2 = (T_float_t)overlap / g->OH;
+                    T_float_t v_sum = (T_float_t)0.0f, v_sum_levels[3] = {(T_float_t)0};
                     NO_UNROLL for (ix v = 0; v < fault_max_2; v++) {
-                        const ix overlap_sum_2 = fault_quotient_2 + v;
-                        const T_wide_t x_value = DEQUANTIZE(T_t, x_test_3 && (0 <= overlap_sum_2 && overlap_sum_2 < g->W)
-                            ? data.x[form_at(&g->x_at, p) + fault_quotient * g->x_per_step + u * g->x_per_step + fault_quotient_2
-                            * g->x_per_step_2 + v * g->x_per_step_2] : (T_t)0, g->x_scale, g->x_zero_point);
+                        const ix overlap_place_2 = x_index_2 + v;
+                        const T_wide_t x_value = DEQUANTIZE(T_t, overlap_place_inside && (0 <= overlap_place_2 && overlap_place_2 < g->W)
+                            ? data.x[form_at(&g->x_at, p) + x_index * g->x_per_step + u * g->x_per_step + x_index_2 * g->x_per_step_2 + v
+                            * g->x_per_step_2] : (T_t)0, g->x_scale, g->x_zero_point);
                         T_float_t value_choice_3;
-                        if ((IS(T_t, i64) || IS(T_t, u64))) {
+                        if (IS(T_t, i64) || IS(T_t, u64)) {
                             const u64 value_converted_2 = CONVERT(u64, T_wide_t, x_value);
                             const u64 value_choice_4 = IS(T_t, i64) ? value_converted_2 ^ shl_u64(1uL, 63uL) : value_converted_2;
                             value_choice_3 = (T_float_t)(origin <= value_choice_4 ? (f64_t)sub_u64(value_choice_4, origin)
                                 : -((f64_t)sub_u64(origin, value_choice_4)));
                         } else {
-                            value_choice_3 = (IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64))
-                                ? (T_float_t)(f64_t)x_value : (T_float_t)(f32)x_value;
+                            value_choice_3 = (T_float_t)x_value;
                         }
-                        const ix overlap_2 = MIN(ix, (overlap_sum_2 + 1) * g->OW_2, overlap_product_3) - MAX(ix, overlap_sum_2 * g->OW_2,
-                            overlap_product_4);
-                        value_sum_2 += value_choice_3 * value_converted
-                            * (value_ratio_2 * (((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64))
-                            ? (T_float_t)(f64_t)overlap_2 : (T_float_t)(f32)overlap_2) / g->OW));
-                        CARRY(T_float_t, value_sum_2, value_sum_levels_2, (v + 1));
+                        const ix overlap_2 = MIN(ix, (overlap_place_2 + 1) * g->OW_2, overlap_product_3)
+                            - MAX(ix, overlap_place_2 * g->OW_2, overlap_product_4);
+                        v_sum += value_choice_3 * value_converted * (value_ratio_2 * ((T_float_t)overlap_2 / g->OW));
+                        CARRY(T_float_t, v_sum, v_sum_levels, (v + 1));
                     }
-                    ADD_LEVELS(T_float_t, value_sum_2, value_sum_levels_2, fault_max_2);
-                    value_sum += value_sum_2;
+                    ADD_LEVELS(T_float_t, v_sum, v_sum_levels, fault_max_2);
+                    value_sum += v_sum;
                     CARRY(T_float_t, value_sum, value_sum_levels, (u + 1));
                 }
                 ADD_LEVELS(T_float_t, value_sum, value_sum_levels, fault_max);
@@ -794,7 +721,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
         value = value_choice;
     }
     T_t y_choice;
-    if ((IS(T_t, i64) || IS(T_t, u64))) {
+    if (IS(T_t, i64) || IS(T_t, u64)) {
         const u64 size = SATURATE(u64, T_float_t, ABS(T_float_t, value));
         const u64 y_converted = (T_float_t)0.0f <= value ? add_u64(origin, min_u64(size, ~origin)) : sub_u64(origin, min_u64(size, origin));
         y_choice = CONVERT_SCALED(T_t, T_wide_t, WIDEN(T_mixed_t, CONVERT(T_mixed_t, u64, IS(T_t, i64) ? y_converted ^ shl_u64(1uL, 63uL)
@@ -804,28 +731,26 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
     }
     i32 fault_max_3 = INT_MIN;
     for (ix u = 0; u < fault_max; u++) {
-        const truth fault_test_2 = fault_quotient + u < g->H;
+        const truth fault_place_inside = x_index + u < g->H;
         i32 fault_max_4 = INT_MIN;
         for (ix v = 0; v < fault_max_2; v++) {
-            fault_max_4 = max_i32(fault_max_4, fault_test_2 && fault_quotient_2 + v < g->W ? 0 : 1);
+            fault_max_4 = max_i32(fault_max_4, fault_place_inside && x_index_2 + v < g->W ? 0 : 1);
         }
         fault_max_3 = max_i32(fault_max_3, max_i32(fault_max_4, 0));
     }
     const i32 fault_max_4 = max_i32(fault_max_3, 0);
-    i32 fault_choice;
-    if (IS_INTEGER(T_t)) {
-        fault_choice = fault_max_4;
-    } else {
+    i32 fault_choice = fault_max_4;
+    if (!IS_INTEGER(T_t)) {
         i32 fault_choice_2 = fault_max_4;
         if (seldom(fault_test)) {
             i32 fault_choice_3 = 0;
             if (seldom(fault_test)) {
                 i32 fault_max_5 = INT_MIN;
                 NO_UNROLL for (ix u = 0; u < fault_max; u++) {
-                    const truth fault_test_2 = fault_quotient + u < g->H;
+                    const truth fault_place_inside = x_index + u < g->H;
                     i32 fault_max_6 = INT_MIN;
                     NO_UNROLL for (ix v = 0; v < fault_max_2; v++) {
-                        fault_max_6 = max_i32(fault_max_6, fault_test_2 && fault_quotient_2 + v < g->W ? 0 : 1);
+                        fault_max_6 = max_i32(fault_max_6, fault_place_inside && x_index_2 + v < g->W ? 0 : 1);
                     }
                     fault_max_5 = max_i32(fault_max_5, max_i32(fault_max_6, 0));
                 }
@@ -840,8 +765,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
 }
 
 #include "frames/general.cl"
-__kernel void resize_3_general(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y,
-    __global u32 *restrict status, u32 token) {
+__kernel void resize_3_general(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y, OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, y, status, token});
 }

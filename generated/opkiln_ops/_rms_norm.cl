@@ -29,7 +29,7 @@ typedef struct SLOT {
     Reach x_reach, weight_reach, y_reach;
     ix N2, y_per_n, x_per_n, weight_per_n;
 } Geometry;
-typedef struct { __global const T_t *x; __global const T_t *weight; __global T_t *y; } Buffers;
+typedef struct { __global const T_t *x, *weight; __global T_t *y; } Buffers;
 
 #if BUILD_rms_norm_short_rows || BUILD_rms_norm_split_row || BUILD_rms_norm_row
 // Writes y at the point p, with vectors along its long loops.
@@ -37,16 +37,13 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     T_wide_v x_value_held[HELD_LENGTH];
     const ix skew = skew_of(&g->y_at, p);
     // Pass 1: power_sum.
-    RUNNING(T_wide_t) power_sum_so_far = (RUNNING(T_wide_t))0.0f;
-    RUNNING(T_wide_t) power_sum_levels[3] = {(RUNNING(T_wide_t))0};
-    if (runs(team, 0)) {
-        EACH_VECTOR(team, g->N2, skew, n, live, slot, due, count, {
-            const T_wide_v x_value = WIDEN(T_v, READ(T_t, data.x, along_row(&g->x_at, p, n, g->x_per_n, 0), live, g->x_reach));
-            if (GPU && HELD) x_value_held[slot] = x_value;
-            TAKE_SUM(T_wide_t, power_sum_so_far, (x_value * x_value), live, due);
-            CARRY(RUNNING(T_wide_t), power_sum_so_far, power_sum_levels, count);
-        });
-    }
+    RUNNING(T_wide_t) power_sum_so_far = (RUNNING(T_wide_t))0.0f, power_sum_levels[3] = {(RUNNING(T_wide_t))0};
+    if (runs(team, 0)) EACH_VECTOR(team, g->N2, skew, n, live, slot, due, count, {
+        const T_wide_v x_value = WIDEN(T_v, READ(T_t, data.x, along_row(&g->x_at, p, n, g->x_per_n, 0), live, g->x_reach));
+        if (GPU && HELD) x_value_held[slot] = x_value;
+        TAKE_SUM(T_wide_t, power_sum_so_far, (x_value * x_value), live, due);
+        CARRY(RUNNING(T_wide_t), power_sum_so_far, power_sum_levels, count);
+    });
     ADD_LEVELS(RUNNING(T_wide_t), power_sum_so_far, power_sum_levels, most_count(g->N2, VEC));
     T_wide_t power_sum;
     FINISH_SUM(T_wide_t, power_sum, power_sum_so_far);
@@ -62,8 +59,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     if (seldom(factor_test)) {
         T_wide_t factor_choice_2 = (T_wide_t)0.0f;
         if (seldom(factor_test)) {
-            T_wide_t factor_sum = (T_wide_t)0.0f;
-            T_wide_t factor_sum_levels[3] = {(T_wide_t)0};
+            T_wide_t factor_sum = (T_wide_t)0.0f, factor_sum_levels[3] = {(T_wide_t)0};
             NO_UNROLL for (ix n = 0; n < g->N2; n++) {
                 const T_wide_t x_value = WIDEN(T_t, data.x[form_at(&g->x_at, p) + n * g->x_per_n]);
                 const T_wide_t factor_product = x_value * factor_converted;
@@ -77,47 +73,43 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     }
     const T_wide_t factor = RSQRT(T_wide_t, factor_choice);
     // The results.
-    if (runs(team, 1)) {
-        EACH_VECTOR(team, g->N2, skew, n, live, slot, due, count, {
-            FETCH_NEXT_ROW(T_t, data.x, &g->x_at, p, n);
-            FETCH_NEXT_ROW(T_t, data.weight, &g->weight_at, p, n);
-            T_wide_v x_value;
-            if (GPU && HELD) {
-                x_value = x_value_held[slot];
-            } else {
-                const T_v x_read = READ(T_t, data.x, along_row(&g->x_at, p, n, g->x_per_n, 0), live, g->x_reach);
-                x_value = WIDEN(T_v, x_read);
-            }
-            const T_wide_v y_choice = OPT_has_weight ? WIDEN(T_v, READ(T_t, data.weight, along_row(&g->weight_at, p, n, g->weight_per_n, 0),
-                live, g->weight_reach)) : (T_wide_v)1.0f;
-            if (due) {
-                WRITE_ROW(T_t, team, data.y, along_row(&g->y_at, p, n, g->y_per_n, 0), live,
-                    CONVERT(T_v, T_wide_v, x_value * factor_converted * factor * y_choice));
-            }
-        });
-    }
+    if (runs(team, 1)) EACH_VECTOR(team, g->N2, skew, n, live, slot, due, count, {
+        FETCH_NEXT_ROW(T_t, data.x, &g->x_at, p, n);
+        FETCH_NEXT_ROW(T_t, data.weight, &g->weight_at, p, n);
+        T_wide_v x_value;
+        if (GPU && HELD) {
+            x_value = x_value_held[slot];
+        } else {
+            const T_v x_read = READ(T_t, data.x, along_row(&g->x_at, p, n, g->x_per_n, 0), live, g->x_reach);
+            x_value = WIDEN(T_v, x_read);
+        }
+        const T_wide_v y_choice = OPT_has_weight ? WIDEN(T_v, READ(T_t, data.weight, along_row(&g->weight_at, p, n, g->weight_per_n, 0),
+            live, g->weight_reach)) : (T_wide_v)1.0f;
+        if (due) {
+            WRITE_ROW(T_t, team, data.y, along_row(&g->y_at, p, n, g->y_per_n, 0), live, CONVERT(T_v, T_wide_v, x_value * factor_converted
+                * factor * y_choice));
+        }
+    });
 }
 
 #define Result T_t
 #if BUILD_rms_norm_short_rows
 #include "frames/short_rows.cl"
-KERNEL(rms_norm_short_rows)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global const T_t *restrict weight,
-    __global T_t *restrict y) {
+KERNEL(rms_norm_short_rows)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) weight, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     __local T_t staged[STAGED_LENGTH] ALIGNED(32);
     run(g, (Buffers){x, weight, y}, y, &g->y_at, staged);
 }
 #elif BUILD_rms_norm_split_row
 #include "frames/teams_split.cl"
-KERNEL(rms_norm_split_row)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global const T_t *restrict weight,
-    __global T_t *restrict y, __global u64 *restrict workspace) {
+KERNEL(rms_norm_split_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) weight, OUTPUT(T_t) y, OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP] ALIGNED(32);
     run(g, (Buffers){x, weight, y}, scratch, workspace, g->nest.parts);
 }
 #elif BUILD_rms_norm_row
 #include "frames/teams.cl"
-KERNEL(rms_norm_row)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global const T_t *restrict weight, __global T_t *restrict y) {
+KERNEL(rms_norm_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) weight, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP] ALIGNED(32);
     run(g, (Buffers){x, weight, y}, scratch);
@@ -130,16 +122,13 @@ KERNEL(rms_norm_row)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __glo
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team team) {
     T_wide_v x_value_held[HELD_LENGTH];
     // Pass 1: power_sum.
-    T_wide_v power_sum = (T_wide_v)0.0f;
-    T_wide_v power_sum_levels[3] = {(T_wide_v)0};
-    if (runs(team, 0)) {
-        EACH_STEP(team, g->N2, n, slot, due, count, {
-            const T_wide_v x_value = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at, p, n * g->x_per_n), live, g->x_reach));
-            if (HELD) x_value_held[slot] = x_value;
-            power_sum += due ? x_value * x_value : (T_wide_v)0.0f;
-            CARRY(T_wide_v, power_sum, power_sum_levels, count);
-        });
-    }
+    T_wide_v power_sum = (T_wide_v)0.0f, power_sum_levels[3] = {(T_wide_v)0};
+    if (runs(team, 0)) EACH_STEP(team, g->N2, n, slot, due, count, {
+        const T_wide_v x_value = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at, p, n * g->x_per_n), live, g->x_reach));
+        if (HELD) x_value_held[slot] = x_value;
+        power_sum += due ? x_value * x_value : (T_wide_v)0.0f;
+        CARRY(T_wide_v, power_sum, power_sum_levels, count);
+    });
     ADD_LEVELS(T_wide_v, power_sum, power_sum_levels, most_count(g->N2, 1));
     COMBINE_COLUMNS_SUM(T_wide_t, team, live, 0, 0, power_sum);
     const T_wide_v power = power_sum / g->N + g->eps;
@@ -154,8 +143,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
     if (seldom(any_lane(factor_test))) {
         T_wide_v factor_choice_2 = (T_wide_v)0.0f;
         if (seldom(any_lane(factor_test))) {
-            T_wide_v factor_sum = (T_wide_v)0.0f;
-            T_wide_v factor_sum_levels[3] = {(T_wide_v)0};
+            T_wide_v factor_sum = (T_wide_v)0.0f, factor_sum_levels[3] = {(T_wide_v)0};
             NO_UNROLL for (ix n = 0; n < g->N2; n++) {
                 const T_wide_v x_value = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at, p, n * g->x_per_n), live, g->x_reach));
                 const T_wide_v factor_product = x_value * factor_converted;
@@ -170,37 +158,33 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
     }
     const T_wide_v factor = RSQRT(T_wide_v, factor_choice);
     // The results.
-    if (runs(team, 1)) {
-        EACH_STEP(team, g->N2, n, slot, due, count, {
-            T_wide_v x_value;
-            if (HELD) {
-                x_value = x_value_held[slot];
-            } else {
-                const T_v x_read = READ(T_t, data.x, across(&g->x_at, p, n * g->x_per_n), live, g->x_reach);
-                x_value = WIDEN(T_v, x_read);
-            }
-            const T_wide_v y_choice = OPT_has_weight ? WIDEN(T_v, READ(T_t, data.weight, across(&g->weight_at, p, n * g->weight_per_n),
-                live, g->weight_reach)) : (T_wide_v)1.0f;
-            if (due) {
-                WRITE(T_t, data.y, across(&g->y_at, p, n * g->y_per_n), live, CONVERT(T_v, T_wide_v, x_value * factor_converted * factor
-                    * y_choice));
-            }
-        });
-    }
+    if (runs(team, 1)) EACH_STEP(team, g->N2, n, slot, due, count, {
+        T_wide_v x_value;
+        if (HELD) {
+            x_value = x_value_held[slot];
+        } else {
+            const T_v x_read = READ(T_t, data.x, across(&g->x_at, p, n * g->x_per_n), live, g->x_reach);
+            x_value = WIDEN(T_v, x_read);
+        }
+        const T_wide_v y_choice = OPT_has_weight ? WIDEN(T_v, READ(T_t, data.weight, across(&g->weight_at, p, n * g->weight_per_n), live,
+            g->weight_reach)) : (T_wide_v)1.0f;
+        if (due) {
+            WRITE(T_t, data.y, across(&g->y_at, p, n * g->y_per_n), live, CONVERT(T_v, T_wide_v, x_value * factor_converted * factor
+                * y_choice));
+        }
+    });
 }
 
 #if BUILD_rms_norm_split_column
 #include "frames/teams_columns_split.cl"
-KERNEL(rms_norm_split_column)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global const T_t *restrict weight,
-    __global T_t *restrict y, __global u64 *restrict workspace) {
+KERNEL(rms_norm_split_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) weight, OUTPUT(T_t) y, OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){x, weight, y}, scratch, workspace, g->nest.parts);
 }
 #elif BUILD_rms_norm_column
 #include "frames/teams_columns.cl"
-KERNEL(rms_norm_column)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global const T_t *restrict weight,
-    __global T_t *restrict y) {
+KERNEL(rms_norm_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) weight, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){x, weight, y}, scratch);
@@ -215,14 +199,13 @@ typedef struct SLOT {
     SLOT T_wide_t N, eps; SLOT Nest nest;
     Form y_at, x_at, x_at_2, weight_at;
     Reach x_reach, weight_reach, y_reach;
-    ix host, y_per_n, x_per_n, N2, weight_per_n;
+    ix weight_size, y_per_n, x_per_n, N2, weight_per_n;
 } Geometry;
-typedef struct { __global const T_t *x; __global const T_t *weight; __global T_t *y; } Buffers;
+typedef struct { __global const T_t *x, *weight; __global T_t *y; } Buffers;
 
 // Writes y at the point p.
 INLINE void compute(const Geometry *g, Buffers data, Point p) {
-    T_wide_t power_sum = (T_wide_t)0.0f;
-    T_wide_t power_sum_levels[3] = {(T_wide_t)0};
+    T_wide_t power_sum = (T_wide_t)0.0f, power_sum_levels[3] = {(T_wide_t)0};
     for (ix k = 0; k < g->N2; k++) {
         const T_wide_t x_value = WIDEN(T_t, data.x[form_at(&g->x_at_2, p) + k * g->x_per_n]);
         power_sum += x_value * x_value;
@@ -240,8 +223,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
     if (seldom(factor_test)) {
         T_wide_t factor_choice_2 = (T_wide_t)0.0f;
         if (seldom(factor_test)) {
-            T_wide_t factor_sum = (T_wide_t)0.0f;
-            T_wide_t factor_sum_levels[3] = {(T_wide_t)0};
+            T_wide_t factor_sum = (T_wide_t)0.0f, factor_sum_levels[3] = {(T_wide_t)0};
             NO_UNROLL for (ix k = 0; k < g->N2; k++) {
                 const T_wide_t x_value = WIDEN(T_t, data.x[form_at(&g->x_at_2, p) + k * g->x_per_n]);
                 const T_wide_t factor_product = x_value * factor_converted;
@@ -254,7 +236,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
         factor_choice = MULTIPLY_ADD(T_wide_t, g->eps * factor_converted, factor_converted, factor_choice_2 / g->N);
     }
     const T_wide_t factor = RSQRT(T_wide_t, factor_choice);
-    for (ix n = 0; n < g->host; n++) {
+    for (ix n = 0; n < g->weight_size; n++) {
         const T_wide_t x_value = WIDEN(T_t, data.x[form_at(&g->x_at, p) + n * g->x_per_n]);
         const T_wide_t y_choice = OPT_has_weight ? WIDEN(T_t, data.weight[form_at(&g->weight_at, p) + n * g->weight_per_n])
             : (T_wide_t)1.0f;
@@ -263,8 +245,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
 }
 
 #include "frames/general.cl"
-__kernel void rms_norm_general(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global const T_t *restrict weight,
-    __global T_t *restrict y) {
+__kernel void rms_norm_general(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) weight, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, weight, y});
 }

@@ -62,11 +62,11 @@ class SigmoidOp(Op):
 OP = SigmoidOp
 
 DIGESTS = {
-    "_sigmoid.cl": "7fa3e00711bc27a9037ca669e07166affab3c83b42b9ae019d1469a898fd6e2c",
+    "_sigmoid.cl": "e6f27168502b71311722b19bd7e8b551538fda46d783e6dfdcc7c2f2fce9693b",
     "frames/transpose.cl": "eb4d48e90d95965cba571b5e7c1cc33e3a87abc150f314fdb1ef6068a2fcea4c",
     "frames/map_returns.cl": "0b74836467bc44fa521ee6a20395477ab93f1ffd72155462b7ccd031947a76bf",
     "frames/general_lanes_returns.cl": "3b88a6afd2916cddf74583eaeead370bcd7db8e2b82b3f31db082a5dbdddf820",
     "frames/lookup.cl": "8ff843f7875501fd2d56c9a01415ed85234093bdd28a5ca9af3450139549e2e9",
-    "prelude.cl": "355ad23f0265e033a78fa814df6669fd27822624ec60958684b2c328a8dd01e5",
+    "prelude.cl": "6b46e236578598e18060f8bad9668ccd1d94975cd77a7c70c28f0cbf3445ef31",
     "specs/activation.op": "cb82b4d6eb0bea515ea21d165726858f731ee390f0743529329817c3c84172ee",
 }

@@ -33,20 +33,20 @@ INLINE T_v compute(const Geometry *g, Buffers data, Point p, i32 live) {
 #define Result T_t
 #if BUILD_silu_transpose
 #include "frames/transpose.cl"
-KERNEL(silu_transpose)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y) {
+KERNEL(silu_transpose)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     __local T_t tile[TILE_LENGTH] ALIGNED(32);
     run(g, (Buffers){x, y}, y, &g->y_at, tile);
 }
 #elif BUILD_silu_map
 #include "frames/map_returns.cl"
-KERNEL(silu_map)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y) {
+KERNEL(silu_map)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, y}, y, &g->y_at);
 }
 #elif BUILD_silu_general
 #include "frames/general_lanes_returns.cl"
-__kernel void silu_general(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y) {
+__kernel void silu_general(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, y}, y, &g->y_at);
 }
@@ -64,7 +64,7 @@ INLINE T_t compute(const Geometry *g, Buffers data, T_t element) {
 #define Result T_t
 #define Element T_t
 #include "frames/lookup.cl"
-KERNEL(silu_lookup)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y) {
+KERNEL(silu_lookup)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     __local T_t table[TABLE_LENGTH] ALIGNED(32);
     run(g, (Buffers){x, y}, y, &g->y_at, x, &g->x_at, g->x_reach, table);

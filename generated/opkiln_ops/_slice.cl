@@ -26,32 +26,28 @@ typedef struct { __global const T_t *x; __global T_t *y; __global u32 *status; u
 
 // Gives y for `live` points from p on.
 INLINE T_v compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior) {
-    const truth_v fault_test = EVERY(interior) | lanes_in_box(&g->interior, p);
-    const T_v x_read = READ_IF(T_t, data.x, across(&g->x_at, p, 0), live, g->x_reach, fault_test);
-    T_v y_choice;
+    const truth_v x_inside = EVERY(interior) | lanes_in_box(&g->interior, p);
+    const T_v x_read = READ_IF(T_t, data.x, across(&g->x_at, p, 0), live, g->x_reach, x_inside);
+    T_v y_choice = x_read;
     if (OPT_rescales_1) {
         const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
         y_choice = CONVERT_SCALED(T_v, T_wide_v, x_value, g->y_scale, g->y_zero_point);
-    } else {
-        y_choice = x_read;
     }
-    report_lanes(data.status, data.token, interior ? (i32_v)0 : fault_test ? (i32_v)0 : (i32_v)1, live);
+    report_lanes(data.status, data.token, interior ? (i32_v)0 : x_inside ? (i32_v)0 : (i32_v)1, live);
     return y_choice;
 }
 
 #define Result T_t
 #if BUILD_slice_transpose
 #include "frames/transpose_interior.cl"
-KERNEL(slice_transpose)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y, __global u32 *restrict status,
-    u32 token) {
+KERNEL(slice_transpose)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y, OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
     __local T_t tile[TILE_LENGTH] ALIGNED(32);
     run(g, (Buffers){x, y, status, token}, y, &g->y_at, tile);
 }
 #elif BUILD_slice_map
 #include "frames/map_returns_interior_repeatable.cl"
-KERNEL(slice_map)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y, __global u32 *restrict status,
-    u32 token) {
+KERNEL(slice_map)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y, OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, y, status, token}, y, &g->y_at);
 }
@@ -64,7 +60,7 @@ typedef struct SLOT {
     SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest;
     Form y_at, o_ordinal_at, x_at;
     Reach x_reach, y_reach;
-    ix first[8], table[8], R[8], stride[8], S[8], host;
+    ix first[8], table[8], R[8], stride[8], S[8], rank_of_S;
 } Geometry;
 typedef struct { __global const T_t *x; __global T_t *y; __global u32 *status; u32 token; } Buffers;
 INLINE ix element_of_first(const Geometry *g, ix position) {
@@ -92,27 +88,23 @@ INLINE ix element_of_S(const Geometry *g, ix position) {
 INLINE void compute(const Geometry *g, Buffers data, Point p) {
     const ix o_ordinal = form_at(&g->o_ordinal_at, p);
     i32 fault_min = 2147483647;
-    for (ix axis = 0; axis < g->host; axis++) {
-        const ix fault_sum = element_of_first(g, axis) + MOD(ix, FLOORDIV(ix, o_ordinal, element_of_table(g, axis)), element_of_R(g, axis))
-            * element_of_stride(g, axis);
-        fault_min = min_i32(fault_min, 0 <= fault_sum && fault_sum < element_of_S(g, axis) ? 1 : 0);
+    for (ix axis = 0; axis < g->rank_of_S; axis++) {
+        const ix fault_place = element_of_first(g, axis) + MOD(ix, FLOORDIV(ix, o_ordinal, element_of_table(g, axis)),
+            element_of_R(g, axis)) * element_of_stride(g, axis);
+        fault_min = min_i32(fault_min, 0 <= fault_place && fault_place < element_of_S(g, axis) ? 1 : 0);
     }
-    const truth fault_test = 0 < fault_min;
-    const T_t x_read = fault_test ? data.x[form_at(&g->x_at, p)] : (T_t)0;
-    T_t y_choice;
+    const T_t x_read = 0 < fault_min ? data.x[form_at(&g->x_at, p)] : (T_t)0;
+    T_t y_choice = x_read;
     if (OPT_rescales_1) {
         const T_wide_t x_value = DEQUANTIZE(T_t, x_read, g->x_scale, g->x_zero_point);
         y_choice = CONVERT_SCALED(T_t, T_wide_t, x_value, g->y_scale, g->y_zero_point);
-    } else {
-        y_choice = x_read;
     }
-    report(data.status, data.token, fault_test ? 0 : 1);
+    report(data.status, data.token, 0 < fault_min ? 0 : 1);
     data.y[form_at(&g->y_at, p)] = y_choice;
 }
 
 #include "frames/general.cl"
-__kernel void slice_general(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y, __global u32 *restrict status,
-    u32 token) {
+__kernel void slice_general(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y, OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, y, status, token});
 }

@@ -32,82 +32,75 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     const ix skew = skew_of(&g->y_at, p);
     // Pass 1: top.
     RUNNING(T_wide_t) top_so_far = (RUNNING(T_wide_t))(LOWEST(T_wide_t));
-    if (runs(team, 0)) {
-        EACH_VECTOR(team, g->N, skew, n, live, slot, due, count, {
-            const T_wide_v x_value = DEQUANTIZE(T_v, READ(T_t, data.x, along_row(&g->x_at, p, n, g->x_per_n, 0), live, g->x_reach),
-                g->x_scale, g->x_zero_point);
-            if (GPU && HELD) x_value_held[slot] = x_value;
-            TAKE_MAX(T_wide_t, top_so_far, x_value, live, due);
-        });
-    }
+    if (runs(team, 0)) EACH_VECTOR(team, g->N, skew, n, live, slot, due, count, {
+        const T_wide_v x_value = DEQUANTIZE(T_v, READ(T_t, data.x, along_row(&g->x_at, p, n, g->x_per_n, 0), live, g->x_reach), g->x_scale,
+            g->x_zero_point);
+        if (GPU && HELD) x_value_held[slot] = x_value;
+        TAKE_MAX(T_wide_t, top_so_far, x_value, live, due);
+    });
     T_wide_t top;
     FINISH_MAX(T_wide_t, top, top_so_far);
     COMBINE_ROW_MAX(T_wide_t, team, 0, 0, top);
     // Pass 2: total.
-    RUNNING(T_wide_t) total_so_far = (RUNNING(T_wide_t))0.0f;
-    RUNNING(T_wide_t) total_levels[3] = {(RUNNING(T_wide_t))0};
-    if (runs(team, 1)) {
-        EACH_VECTOR(team, g->N, skew, n, live, slot, due, count, {
-            FETCH_NEXT_ROW(T_t, data.x, &g->x_at, p, n);
-            T_wide_v x_value;
-            if (GPU && HELD) {
-                x_value = x_value_held[slot];
-            } else {
-                const T_v x_read = READ(T_t, data.x, along_row(&g->x_at, p, n, g->x_per_n, 0), live, g->x_reach);
-                x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
-            }
-            const T_wide_v y_exp = EXP(T_wide_v, g->beta * (x_value - top));
-            if (HELD) y_exp_held[slot] = y_exp;
-            TAKE_SUM(T_wide_t, total_so_far, y_exp, live, due);
-            CARRY(RUNNING(T_wide_t), total_so_far, total_levels, count);
-        });
-    }
+    RUNNING(T_wide_t) total_so_far = (RUNNING(T_wide_t))0.0f, total_levels[3] = {(RUNNING(T_wide_t))0};
+    if (runs(team, 1)) EACH_VECTOR(team, g->N, skew, n, live, slot, due, count, {
+        FETCH_NEXT_ROW(T_t, data.x, &g->x_at, p, n);
+        T_wide_v x_value;
+        if (GPU && HELD) {
+            x_value = x_value_held[slot];
+        } else {
+            const T_v x_read = READ(T_t, data.x, along_row(&g->x_at, p, n, g->x_per_n, 0), live, g->x_reach);
+            x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
+        }
+        const T_wide_v y_exp = EXP(T_wide_v, g->beta * (x_value - top));
+        if (HELD) y_exp_held[slot] = y_exp;
+        TAKE_SUM(T_wide_t, total_so_far, y_exp, live, due);
+        CARRY(RUNNING(T_wide_t), total_so_far, total_levels, count);
+    });
     ADD_LEVELS(RUNNING(T_wide_t), total_so_far, total_levels, most_count(g->N, VEC));
     T_wide_t total;
     FINISH_SUM(T_wide_t, total, total_so_far);
     COMBINE_ROW_SUM(T_wide_t, team, 1, 1, total);
-    const T_wide_t y_abs = ABS(T_wide_t, total);
-    const T_wide_t y_choice = (T_wide_t)0x1p100f < y_abs ? (T_wide_t)0x1p-64f : y_abs < (T_wide_t)0x1p-100f ? (T_wide_t)0x1p64f
+    // A divisor near the end of the range is scaled, so that its reciprocal is normal.
+    const T_wide_t magnitude = ABS(T_wide_t, total);
+    const T_wide_t scale = (T_wide_t)0x1p100f < magnitude ? (T_wide_t)0x1p-64f : magnitude < (T_wide_t)0x1p-100f ? (T_wide_t)0x1p64f
         : (T_wide_t)1.0f;
-    const T_wide_t y_ratio = (T_wide_t)1.0f / (total * y_choice);
+    const T_wide_t reciprocal = (T_wide_t)1.0f / (total * scale);
     // The results.
-    if (runs(team, 2)) {
-        EACH_VECTOR(team, g->N, skew, n, live, slot, due, count, {
-            T_wide_v y_exp;
-            if (HELD) {
-                y_exp = y_exp_held[slot];
-            } else {
-                const T_wide_v x_value = DEQUANTIZE(T_v, READ(T_t, data.x, along_row(&g->x_at, p, n, g->x_per_n, 0), live, g->x_reach),
-                    g->x_scale, g->x_zero_point);
-                y_exp = EXP(T_wide_v, g->beta * (x_value - top));
-            }
-            if (due) {
-                WRITE_ROW(T_t, team, data.y, along_row(&g->y_at, p, n, g->y_per_n, 0), live, CONVERT_SCALED(T_v, T_wide_v,
-                    ROUNDED_PRODUCT(T_wide_v, y_exp * y_choice, (T_wide_v)y_ratio), g->y_scale, g->y_zero_point));
-            }
-        });
-    }
+    if (runs(team, 2)) EACH_VECTOR(team, g->N, skew, n, live, slot, due, count, {
+        T_wide_v y_exp;
+        if (HELD) {
+            y_exp = y_exp_held[slot];
+        } else {
+            const T_wide_v x_value = DEQUANTIZE(T_v, READ(T_t, data.x, along_row(&g->x_at, p, n, g->x_per_n, 0), live, g->x_reach),
+                g->x_scale, g->x_zero_point);
+            y_exp = EXP(T_wide_v, g->beta * (x_value - top));
+        }
+        if (due) {
+            WRITE_ROW(T_t, team, data.y, along_row(&g->y_at, p, n, g->y_per_n, 0), live, CONVERT_SCALED(T_v, T_wide_v,
+                ROUNDED_PRODUCT(T_wide_v, y_exp * scale, (T_wide_v)reciprocal), g->y_scale, g->y_zero_point));
+        }
+    });
 }
 
 #define Result T_t
 #if BUILD_softmax_short_rows
 #include "frames/short_rows.cl"
-KERNEL(softmax_short_rows)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y) {
+KERNEL(softmax_short_rows)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     __local T_t staged[STAGED_LENGTH] ALIGNED(32);
     run(g, (Buffers){x, y}, y, &g->y_at, staged);
 }
 #elif BUILD_softmax_split_row
 #include "frames/teams_split.cl"
-KERNEL(softmax_split_row)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y,
-    __global u64 *restrict workspace) {
+KERNEL(softmax_split_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y, OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP] ALIGNED(32);
     run(g, (Buffers){x, y}, scratch, workspace, g->nest.parts);
 }
 #elif BUILD_softmax_row
 #include "frames/teams.cl"
-KERNEL(softmax_row)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y) {
+KERNEL(softmax_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP] ALIGNED(32);
     run(g, (Buffers){x, y}, scratch);
@@ -122,69 +115,62 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
     T_wide_v y_exp_held[HELD_LENGTH];
     // Pass 1: top.
     T_wide_v top = (T_wide_v)(LOWEST(T_wide_t));
-    if (runs(team, 0)) {
-        EACH_STEP(team, g->N, n, slot, due, count, {
-            const T_wide_v x_value = DEQUANTIZE(T_v, READ(T_t, data.x, across(&g->x_at, p, n * g->x_per_n), live, g->x_reach), g->x_scale,
-                g->x_zero_point);
-            if (HELD) x_value_held[slot] = x_value;
-            if (due) top = MAX(T_wide_v, top, x_value);
-        });
-    }
+    if (runs(team, 0)) EACH_STEP(team, g->N, n, slot, due, count, {
+        const T_wide_v x_value = DEQUANTIZE(T_v, READ(T_t, data.x, across(&g->x_at, p, n * g->x_per_n), live, g->x_reach), g->x_scale,
+            g->x_zero_point);
+        if (HELD) x_value_held[slot] = x_value;
+        if (due) top = MAX(T_wide_v, top, x_value);
+    });
     COMBINE_COLUMNS_MAX(T_wide_t, team, live, 0, 0, top);
     // Pass 2: total.
-    T_wide_v total = (T_wide_v)0.0f;
-    T_wide_v total_levels[3] = {(T_wide_v)0};
-    if (runs(team, 1)) {
-        EACH_STEP(team, g->N, n, slot, due, count, {
-            T_wide_v x_value;
-            if (HELD) {
-                x_value = x_value_held[slot];
-            } else {
-                const T_v x_read = READ(T_t, data.x, across(&g->x_at, p, n * g->x_per_n), live, g->x_reach);
-                x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
-            }
-            const T_wide_v y_exp = EXP(T_wide_v, g->beta * (x_value - top));
-            if (HELD) y_exp_held[slot] = y_exp;
-            total += due ? y_exp : (T_wide_v)0.0f;
-            CARRY(T_wide_v, total, total_levels, count);
-        });
-    }
+    T_wide_v total = (T_wide_v)0.0f, total_levels[3] = {(T_wide_v)0};
+    if (runs(team, 1)) EACH_STEP(team, g->N, n, slot, due, count, {
+        T_wide_v x_value;
+        if (HELD) {
+            x_value = x_value_held[slot];
+        } else {
+            const T_v x_read = READ(T_t, data.x, across(&g->x_at, p, n * g->x_per_n), live, g->x_reach);
+            x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
+        }
+        const T_wide_v y_exp = EXP(T_wide_v, g->beta * (x_value - top));
+        if (HELD) y_exp_held[slot] = y_exp;
+        total += due ? y_exp : (T_wide_v)0.0f;
+        CARRY(T_wide_v, total, total_levels, count);
+    });
     ADD_LEVELS(T_wide_v, total, total_levels, most_count(g->N, 1));
     COMBINE_COLUMNS_SUM(T_wide_t, team, live, 1, 1, total);
-    const T_wide_v y_abs = ABS(T_wide_v, total);
-    const T_wide_v y_choice = SELECT(T_wide_v, MASK((T_wide_t)0x1p100f < y_abs), (T_wide_v)0x1p-64f,
-        SELECT(T_wide_v, MASK(y_abs < (T_wide_t)0x1p-100f), (T_wide_v)0x1p64f, (T_wide_v)1.0f));
-    const T_wide_v y_ratio = (T_wide_t)1.0f / (total * y_choice);
+    // A divisor near the end of the range is scaled, so that its reciprocal is normal.
+    const T_wide_v magnitude = ABS(T_wide_v, total);
+    const T_wide_v scale = SELECT(T_wide_v, MASK((T_wide_t)0x1p100f < magnitude), (T_wide_v)0x1p-64f,
+        SELECT(T_wide_v, MASK(magnitude < (T_wide_t)0x1p-100f), (T_wide_v)0x1p64f, (T_wide_v)1.0f));
+    const T_wide_v reciprocal = (T_wide_t)1.0f / (total * scale);
     // The results.
-    if (runs(team, 2)) {
-        EACH_STEP(team, g->N, n, slot, due, count, {
-            T_wide_v y_exp;
-            if (HELD) {
-                y_exp = y_exp_held[slot];
-            } else {
-                const T_wide_v x_value = DEQUANTIZE(T_v, READ(T_t, data.x, across(&g->x_at, p, n * g->x_per_n), live, g->x_reach),
-                    g->x_scale, g->x_zero_point);
-                y_exp = EXP(T_wide_v, g->beta * (x_value - top));
-            }
-            if (due) {
-                WRITE(T_t, data.y, across(&g->y_at, p, n * g->y_per_n), live, CONVERT_SCALED(T_v, T_wide_v, ROUNDED_PRODUCT(T_wide_v,
-                    y_exp * y_choice, y_ratio), g->y_scale, g->y_zero_point));
-            }
-        });
-    }
+    if (runs(team, 2)) EACH_STEP(team, g->N, n, slot, due, count, {
+        T_wide_v y_exp;
+        if (HELD) {
+            y_exp = y_exp_held[slot];
+        } else {
+            const T_wide_v x_value = DEQUANTIZE(T_v, READ(T_t, data.x, across(&g->x_at, p, n * g->x_per_n), live, g->x_reach), g->x_scale,
+                g->x_zero_point);
+            y_exp = EXP(T_wide_v, g->beta * (x_value - top));
+        }
+        if (due) {
+            WRITE(T_t, data.y, across(&g->y_at, p, n * g->y_per_n), live, CONVERT_SCALED(T_v, T_wide_v, ROUNDED_PRODUCT(T_wide_v,
+                y_exp * scale, reciprocal), g->y_scale, g->y_zero_point));
+        }
+    });
 }
 
 #if BUILD_softmax_split_column
 #include "frames/teams_columns_split.cl"
-KERNEL(softmax_split_column)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y,
-    __global u64 *restrict workspace) {
+KERNEL(softmax_split_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y, OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){x, y}, scratch, workspace, g->nest.parts);
 }
 #elif BUILD_softmax_column
 #include "frames/teams_columns.cl"
-KERNEL(softmax_column)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y) {
+KERNEL(softmax_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){x, y}, scratch);
@@ -199,7 +185,7 @@ typedef struct SLOT {
     SLOT T_wide_t beta; SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest;
     Form y_at, x_at, x_at_2;
     Reach x_reach, y_reach;
-    ix host, y_per_n, x_per_n, N;
+    ix x_size, y_per_n, x_per_n, N;
 } Geometry;
 typedef struct { __global const T_t *x; __global T_t *y; } Buffers;
 
@@ -210,15 +196,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
         const T_wide_t x_value = DEQUANTIZE(T_t, data.x[form_at(&g->x_at_2, p) + k * g->x_per_n], g->x_scale, g->x_zero_point);
         top = MAX(T_wide_t, top, x_value);
     }
-    T_wide_t total = (T_wide_t)0.0f;
-    T_wide_t total_levels[3] = {(T_wide_t)0};
+    T_wide_t total = (T_wide_t)0.0f, total_levels[3] = {(T_wide_t)0};
     for (ix k = 0; k < g->N; k++) {
         const T_wide_t x_value = DEQUANTIZE(T_t, data.x[form_at(&g->x_at_2, p) + k * g->x_per_n], g->x_scale, g->x_zero_point);
         total += EXP(T_wide_t, g->beta * (x_value - top));
         CARRY(T_wide_t, total, total_levels, (k + 1));
     }
     ADD_LEVELS(T_wide_t, total, total_levels, g->N);
-    for (ix n = 0; n < g->host; n++) {
+    for (ix n = 0; n < g->x_size; n++) {
         const T_wide_t x_value = DEQUANTIZE(T_t, data.x[form_at(&g->x_at, p) + n * g->x_per_n], g->x_scale, g->x_zero_point);
         data.y[form_at(&g->y_at, p) + n * g->y_per_n] = CONVERT_SCALED(T_t, T_wide_t, EXP(T_wide_t, g->beta * (x_value - top)) / total,
             g->y_scale, g->y_zero_point);
@@ -226,7 +211,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
 }
 
 #include "frames/general.cl"
-__kernel void softmax_general(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y) {
+__kernel void softmax_general(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, y});
 }

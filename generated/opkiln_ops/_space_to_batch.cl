@@ -26,7 +26,7 @@ typedef struct SLOT {
     Form y_at, m_at, i_at, j_at, x_at;
     Reach x_reach, y_reach;
     Divisor by_N;
-    ix host, N, pad_0, H, pad_1, W, x_per_step, x_per_step_2, x_per_step_3;
+    ix N_is_zero, N, pad_0, H, pad_1, W, x_per_step, x_per_step_2, x_per_step_3;
 } Geometry;
 typedef struct { __global const T_t *x; __global T_t *y; } Buffers;
 
@@ -35,36 +35,33 @@ typedef struct { __global const T_t *x; __global T_t *y; } Buffers;
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layers, ix vectors) {
     const ix m = form_at(&g->m_at, p);
     const ix x_quotient = quotient(m, g->by_N);
-    const ix x_choice = g->host != 0 ? 0 : m - x_quotient * g->N;
-    const truth x_test = x_choice < g->N;
+    const ix x_index = g->N_is_zero != 0 ? 0 : m - x_quotient * g->N;
     const ix i = form_at(&g->i_at, p);
-    const ix x_quotient_2 = FLOORDIV(ix, x_quotient, (ix)OPT_block_1);
-    const ix row = i * (ix)OPT_block_0 + x_quotient_2 - g->pad_0;
-    const truth x_test_2 = 0 <= row && row < g->H;
+    const ix x_index_2 = FLOORDIV(ix, x_quotient, (ix)OPT_block_1);
+    const ix row = i * (ix)OPT_block_0 + x_index_2 - g->pad_0;
+    const truth row_inside = 0 <= row && row < g->H;
     const ix j = form_at(&g->j_at, p);
-    const ix x_remainder = MOD(ix, x_quotient, (ix)OPT_block_1);
-    const ix column = j * (ix)OPT_block_1 + x_remainder - g->pad_1;
-    const truth x_test_3 = 0 <= column && column < g->W;
+    const ix x_index_3 = MOD(ix, x_quotient, (ix)OPT_block_1);
+    const ix column = j * (ix)OPT_block_1 + x_index_3 - g->pad_1;
+    const truth column_inside = 0 <= column && column < g->W;
     UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
         for (ix vector = 0; vector < vectors; vector++) {
             const Point here = moved(p, vector * VEC, 0, layer);
-            const T_v x_read = READ_WHEN(T_t, data.x, across(&g->x_at, here, x_choice * g->x_per_step + x_quotient_2 * g->x_per_step_2
-                + x_remainder * g->x_per_step_3), live, g->x_reach, 0 <= x_choice && x_test && x_test_2 && x_test_3);
-            T_v y_choice;
+            const T_v x_read = READ_WHEN(T_t, data.x, across(&g->x_at, here, x_index * g->x_per_step + x_index_2 * g->x_per_step_2
+                + x_index_3 * g->x_per_step_3), live, g->x_reach, 0 <= x_index && x_index < g->N && row_inside && column_inside);
+            T_v y_choice = x_read;
             if (OPT_rescales_1) {
                 const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
                 y_choice = CONVERT_SCALED(T_v, T_wide_v, x_value, g->y_scale, g->y_zero_point);
-            } else {
-                y_choice = x_read;
             }
-            WRITE(T_t, data.y, across(&g->y_at, here, 0), live, x_test && x_test_2 && x_test_3 ? y_choice
+            WRITE(T_t, data.y, across(&g->y_at, here, 0), live, x_index < g->N && row_inside && column_inside ? y_choice
                 : (T_v)(CONVERT_SCALED(T_t, T_wide_t, (T_wide_t)0, g->y_scale, g->y_zero_point)));
         }
     }
 }
 
 #include "frames/map_coarsened_runs_repeatable.cl"
-KERNEL(space_to_batch_map)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y) {
+KERNEL(space_to_batch_map)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, y});
 }
@@ -75,29 +72,26 @@ KERNEL(space_to_batch_map)(GIVEN_GEOMETRY given, __global const T_t *restrict x,
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layers) {
     const ix_v m = at_lanes(&g->m_at, p);
     const ix_v x_quotient = quotient_lanes(m, g->by_N);
-    const ix_v x_choice = g->host != 0 ? (ix_v)0 : m - x_quotient * g->N;
-    const truth_v x_test = MASK(x_choice < g->N);
+    const ix_v x_index = g->N_is_zero != 0 ? (ix_v)0 : m - x_quotient * g->N;
     const ix_v i = at_lanes(&g->i_at, p);
-    const ix_v x_quotient_2 = FLOORDIV(ix_v, x_quotient, (ix_v)((ix)OPT_block_1));
-    const ix_v row = i * (ix)OPT_block_0 + x_quotient_2 - g->pad_0;
-    const truth_v x_test_2 = MASK(0 <= row) & MASK(row < g->H);
+    const ix_v x_index_2 = FLOORDIV(ix_v, x_quotient, (ix_v)((ix)OPT_block_1));
+    const ix_v row = i * (ix)OPT_block_0 + x_index_2 - g->pad_0;
+    const truth_v row_inside = MASK(0 <= row) & MASK(row < g->H);
     const ix_v j = at_lanes(&g->j_at, p);
-    const ix_v x_remainder = MOD(ix_v, x_quotient, (ix_v)((ix)OPT_block_1));
-    const ix_v column = j * (ix)OPT_block_1 + x_remainder - g->pad_1;
-    const truth_v x_test_3 = MASK(0 <= column) & MASK(column < g->W);
+    const ix_v x_index_3 = MOD(ix_v, x_quotient, (ix_v)((ix)OPT_block_1));
+    const ix_v column = j * (ix)OPT_block_1 + x_index_3 - g->pad_1;
+    const truth_v column_inside = MASK(0 <= column) & MASK(column < g->W);
     UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
         const Point here = moved(p, 0, 0, layer);
-        const truth_v y_choice_test = x_test & x_test_2 & x_test_3;
+        const truth_v y_choice_test = MASK(x_index < g->N) & row_inside & column_inside;
         T_v y_choice = (T_v)(CONVERT_SCALED(T_t, T_wide_t, (T_wide_t)0, g->y_scale, g->y_zero_point));
         if (any_lane(y_choice_test)) {
-            const T_v x_read = GATHER(T_t, data.x, at_lanes(&g->x_at, here) + x_choice * g->x_per_step + x_quotient_2 * g->x_per_step_2
-                + x_remainder * g->x_per_step_3, MASK(0 <= x_choice) & x_test & x_test_2 & x_test_3 & live_lanes(live));
-            T_v y_choice_2;
+            const T_v x_read = GATHER(T_t, data.x, at_lanes(&g->x_at, here) + x_index * g->x_per_step + x_index_2 * g->x_per_step_2
+                + x_index_3 * g->x_per_step_3, MASK(0 <= x_index) & MASK(x_index < g->N) & row_inside & column_inside & live_lanes(live));
+            T_v y_choice_2 = x_read;
             if (OPT_rescales_1) {
                 const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
                 y_choice_2 = CONVERT_SCALED(T_v, T_wide_v, x_value, g->y_scale, g->y_zero_point);
-            } else {
-                y_choice_2 = x_read;
             }
             y_choice = SELECT(T_v, y_choice_test, y_choice_2, y_choice);
         }
@@ -107,13 +101,13 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
 
 #if BUILD_space_to_batch_map_masked
 #include "frames/map_coarsened_repeatable.cl"
-KERNEL(space_to_batch_map_masked)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y) {
+KERNEL(space_to_batch_map_masked)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, y});
 }
 #elif BUILD_space_to_batch_general
 #include "frames/general_lanes_coarsened.cl"
-__kernel void space_to_batch_general(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y) {
+__kernel void space_to_batch_general(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, y});
 }

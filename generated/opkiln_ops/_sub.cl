@@ -97,7 +97,7 @@ typedef struct SLOT {
     Form y_at, a_at, b_at;
     Reach a_reach, b_reach, y_reach;
 } Geometry;
-typedef struct { __global const T_t *a; __global const T_t *b; __global T_t *y; } Buffers;
+typedef struct { __global const T_t *a, *b; __global T_t *y; } Buffers;
 
 // Gives y for `live` points from p on.
 INLINE T_v compute(const Geometry *g, Buffers data, Point p, i32 live) {
@@ -110,13 +110,15 @@ INLINE T_v compute(const Geometry *g, Buffers data, Point p, i32 live) {
             b_value))) : WIDEN(T_mixed_2_v, CONVERT(T_mixed_2_v, T_wide_v, y_difference));
         if (OPT_activation == is_relu) {
             y_choice = MAX(T_wide_v, y_choice_2, (T_wide_v)0);
-        } else if (OPT_activation == is_clip) {
-            const T_wide_v clipped = MIN(T_wide_v, MAX(T_wide_v, y_choice_2,
-                (T_wide_v)(WIDEN(T_mixed_t, SATURATE(T_mixed_t, T_float_t, g->alpha)))),
-                (T_wide_v)(WIDEN(T_mixed_t, SATURATE(T_mixed_t, T_float_t, g->beta))));
-            y_choice = clipped;
         } else {
-            y_choice = y_choice_2;
+            T_wide_v y_choice_3 = y_choice_2;
+            if (OPT_activation == is_clip) {
+                const T_wide_v clipped = MIN(T_wide_v, MAX(T_wide_v, y_choice_2,
+                    (T_wide_v)(WIDEN(T_mixed_t, SATURATE(T_mixed_t, T_float_t, g->alpha)))),
+                    (T_wide_v)(WIDEN(T_mixed_t, SATURATE(T_mixed_t, T_float_t, g->beta))));
+                y_choice_3 = clipped;
+            }
+            y_choice = y_choice_3;
         }
     } else {
         y_choice = CONVERT(T_wide_v, T_float_v, fn_activate_lanes(y_difference, g->alpha, g->beta));
@@ -127,20 +129,20 @@ INLINE T_v compute(const Geometry *g, Buffers data, Point p, i32 live) {
 #define Result T_t
 #if BUILD_sub_transpose
 #include "frames/transpose.cl"
-KERNEL(sub_transpose)(GIVEN_GEOMETRY given, __global const T_t *restrict a, __global const T_t *restrict b, __global T_t *restrict y) {
+KERNEL(sub_transpose)(GIVEN_GEOMETRY given, INPUT(T_t) a, INPUT(T_t) b, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     __local T_t tile[TILE_LENGTH] ALIGNED(32);
     run(g, (Buffers){a, b, y}, y, &g->y_at, tile);
 }
 #elif BUILD_sub_map
 #include "frames/map_returns.cl"
-KERNEL(sub_map)(GIVEN_GEOMETRY given, __global const T_t *restrict a, __global const T_t *restrict b, __global T_t *restrict y) {
+KERNEL(sub_map)(GIVEN_GEOMETRY given, INPUT(T_t) a, INPUT(T_t) b, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){a, b, y}, y, &g->y_at);
 }
 #elif BUILD_sub_general
 #include "frames/general_lanes_returns.cl"
-__kernel void sub_general(GIVEN_GEOMETRY given, __global const T_t *restrict a, __global const T_t *restrict b, __global T_t *restrict y) {
+__kernel void sub_general(GIVEN_GEOMETRY given, INPUT(T_t) a, INPUT(T_t) b, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){a, b, y}, y, &g->y_at);
 }

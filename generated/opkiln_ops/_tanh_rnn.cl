@@ -17,7 +17,7 @@
 // ======== Stage 1: rnn_fed, by tanh_rnn_1_contraction ========
 #if BUILD_tanh_rnn_1_contraction
 typedef struct SLOT { Product nest; Form rnn_fed_at, bias_at, x_at, w_at; Reach bias_reach, x_reach, w_reach, rnn_fed_reach; } Geometry;
-typedef struct { __global const T_t *bias; __global const T_t *x; __global const T_t *w; __global T_wide_t *rnn_fed; } Buffers;
+typedef struct { __global const T_t *bias, *x, *w; __global T_wide_t *rnn_fed; } Buffers;
 
 // The left factor of the sum's terms.
 INLINE T_wide_v left_factor(const Geometry *g, Buffers data, Listed x_at) {
@@ -38,8 +38,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, T_wide_v
 #define Factor T_wide_t
 #define Sum T_wide_t
 #include "frames/contraction_m_by_m.cl"
-KERNEL(tanh_rnn_1_contraction)(GIVEN_GEOMETRY given, __global const T_t *restrict bias, __global const T_t *restrict x,
-    __global const T_t *restrict w, __global T_wide_t *restrict rnn_fed) {
+KERNEL(tanh_rnn_1_contraction)(GIVEN_GEOMETRY given, INPUT(T_t) bias, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_wide_t) rnn_fed) {
     OPEN_GEOMETRY(g, given);
     const Forms forms = {g->x_at, g->w_at};
     __local T_wide_t left_tile[LEFT_LENGTH] ALIGNED(32);
@@ -57,23 +56,20 @@ typedef struct SLOT {
     Reach bias_reach, x_reach, w_reach, rnn_fed_reach;
     ix I, x_per_k, w_per_k;
 } Geometry;
-typedef struct { __global const T_t *bias; __global const T_t *x; __global const T_t *w; __global T_wide_t *rnn_fed; } Buffers;
+typedef struct { __global const T_t *bias, *x, *w; __global T_wide_t *rnn_fed; } Buffers;
 
 #if BUILD_tanh_rnn_1_split_row || BUILD_tanh_rnn_1_row
 // Writes rnn_fed at the point p, with vectors along its long loops.
 INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     const ix skew = skew_of(&g->x_at, p);
     // Pass 1: rnn_fed_sum.
-    RUNNING(T_wide_t) rnn_fed_sum_so_far = (RUNNING(T_wide_t))0.0f;
-    RUNNING(T_wide_t) rnn_fed_sum_levels[3] = {(RUNNING(T_wide_t))0};
-    if (runs(team, 0)) {
-        EACH_VECTOR(team, g->I, skew, k, live, slot, due, count, {
-            const T_wide_v x_value = WIDEN(T_v, READ(T_t, data.x, along_row(&g->x_at, p, k, g->x_per_k, 0), live, g->x_reach));
-            const T_wide_v w_value = WIDEN(T_v, READ(T_t, data.w, along_row(&g->w_at, p, k, g->w_per_k, 0), live, g->w_reach));
-            TAKE_SUM(T_wide_t, rnn_fed_sum_so_far, (x_value * w_value), live, due);
-            CARRY(RUNNING(T_wide_t), rnn_fed_sum_so_far, rnn_fed_sum_levels, count);
-        });
-    }
+    RUNNING(T_wide_t) rnn_fed_sum_so_far = (RUNNING(T_wide_t))0.0f, rnn_fed_sum_levels[3] = {(RUNNING(T_wide_t))0};
+    if (runs(team, 0)) EACH_VECTOR(team, g->I, skew, k, live, slot, due, count, {
+        const T_wide_v x_value = WIDEN(T_v, READ(T_t, data.x, along_row(&g->x_at, p, k, g->x_per_k, 0), live, g->x_reach));
+        const T_wide_v w_value = WIDEN(T_v, READ(T_t, data.w, along_row(&g->w_at, p, k, g->w_per_k, 0), live, g->w_reach));
+        TAKE_SUM(T_wide_t, rnn_fed_sum_so_far, (x_value * w_value), live, due);
+        CARRY(RUNNING(T_wide_t), rnn_fed_sum_so_far, rnn_fed_sum_levels, count);
+    });
     ADD_LEVELS(RUNNING(T_wide_t), rnn_fed_sum_so_far, rnn_fed_sum_levels, most_count(g->I, VEC));
     T_wide_t rnn_fed_sum;
     FINISH_SUM(T_wide_t, rnn_fed_sum, rnn_fed_sum_so_far);
@@ -86,16 +82,15 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
 
 #if BUILD_tanh_rnn_1_split_row
 #include "frames/teams_split.cl"
-KERNEL(tanh_rnn_1_split_row)(GIVEN_GEOMETRY given, __global const T_t *restrict bias, __global const T_t *restrict x,
-    __global const T_t *restrict w, __global T_wide_t *restrict rnn_fed, __global u64 *restrict workspace) {
+KERNEL(tanh_rnn_1_split_row)(GIVEN_GEOMETRY given, INPUT(T_t) bias, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_wide_t) rnn_fed,
+    OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP] ALIGNED(32);
     run(g, (Buffers){bias, x, w, rnn_fed}, scratch, workspace, g->nest.phase < 1 ? g->nest.parts : 1);
 }
 #elif BUILD_tanh_rnn_1_row
 #include "frames/teams.cl"
-KERNEL(tanh_rnn_1_row)(GIVEN_GEOMETRY given, __global const T_t *restrict bias, __global const T_t *restrict x,
-    __global const T_t *restrict w, __global T_wide_t *restrict rnn_fed) {
+KERNEL(tanh_rnn_1_row)(GIVEN_GEOMETRY given, INPUT(T_t) bias, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_wide_t) rnn_fed) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP] ALIGNED(32);
     run(g, (Buffers){bias, x, w, rnn_fed}, scratch);
@@ -107,16 +102,13 @@ KERNEL(tanh_rnn_1_row)(GIVEN_GEOMETRY given, __global const T_t *restrict bias, 
 // Writes rnn_fed for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team team) {
     // Pass 1: rnn_fed_sum.
-    T_wide_v rnn_fed_sum = (T_wide_v)0.0f;
-    T_wide_v rnn_fed_sum_levels[3] = {(T_wide_v)0};
-    if (runs(team, 0)) {
-        EACH_STEP(team, g->I, k, slot, due, count, {
-            const T_wide_v x_value = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at, p, k * g->x_per_k), live, g->x_reach));
-            const T_wide_v w_value = WIDEN(T_v, READ(T_t, data.w, across(&g->w_at, p, k * g->w_per_k), live, g->w_reach));
-            rnn_fed_sum += due ? x_value * w_value : (T_wide_v)0.0f;
-            CARRY(T_wide_v, rnn_fed_sum, rnn_fed_sum_levels, count);
-        });
-    }
+    T_wide_v rnn_fed_sum = (T_wide_v)0.0f, rnn_fed_sum_levels[3] = {(T_wide_v)0};
+    if (runs(team, 0)) EACH_STEP(team, g->I, k, slot, due, count, {
+        const T_wide_v x_value = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at, p, k * g->x_per_k), live, g->x_reach));
+        const T_wide_v w_value = WIDEN(T_v, READ(T_t, data.w, across(&g->w_at, p, k * g->w_per_k), live, g->w_reach));
+        rnn_fed_sum += due ? x_value * w_value : (T_wide_v)0.0f;
+        CARRY(T_wide_v, rnn_fed_sum, rnn_fed_sum_levels, count);
+    });
     ADD_LEVELS(T_wide_v, rnn_fed_sum, rnn_fed_sum_levels, most_count(g->I, 1));
     COMBINE_COLUMNS_SUM(T_wide_t, team, live, 0, 0, rnn_fed_sum);
     if (runs(team, 1) && leads(team)) {
@@ -127,24 +119,22 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
 
 #if BUILD_tanh_rnn_1_split_column
 #include "frames/teams_columns_split.cl"
-KERNEL(tanh_rnn_1_split_column)(GIVEN_GEOMETRY given, __global const T_t *restrict bias, __global const T_t *restrict x,
-    __global const T_t *restrict w, __global T_wide_t *restrict rnn_fed, __global u64 *restrict workspace) {
+KERNEL(tanh_rnn_1_split_column)(GIVEN_GEOMETRY given, INPUT(T_t) bias, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_wide_t) rnn_fed,
+    OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){bias, x, w, rnn_fed}, scratch, workspace, g->nest.phase < 1 ? g->nest.parts : 1);
 }
 #elif BUILD_tanh_rnn_1_column
 #include "frames/teams_columns.cl"
-KERNEL(tanh_rnn_1_column)(GIVEN_GEOMETRY given, __global const T_t *restrict bias, __global const T_t *restrict x,
-    __global const T_t *restrict w, __global T_wide_t *restrict rnn_fed) {
+KERNEL(tanh_rnn_1_column)(GIVEN_GEOMETRY given, INPUT(T_t) bias, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_wide_t) rnn_fed) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){bias, x, w, rnn_fed}, scratch);
 }
 #elif BUILD_tanh_rnn_1_general
 #include "frames/general_lanes_team.cl"
-__kernel void tanh_rnn_1_general(GIVEN_GEOMETRY given, __global const T_t *restrict bias, __global const T_t *restrict x,
-    __global const T_t *restrict w, __global T_wide_t *restrict rnn_fed) {
+__kernel void tanh_rnn_1_general(GIVEN_GEOMETRY given, INPUT(T_t) bias, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_wide_t) rnn_fed) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){bias, x, w, rnn_fed});
 }
@@ -165,20 +155,20 @@ INLINE T_v compute(const Geometry *g, Buffers data, Point p, i32 live) {
 #define Result T_t
 #if BUILD_tanh_rnn_2_transpose
 #include "frames/transpose.cl"
-KERNEL(tanh_rnn_2_transpose)(GIVEN_GEOMETRY given, __global const T_t *restrict h0, __global T_t *restrict rnn_state_pair) {
+KERNEL(tanh_rnn_2_transpose)(GIVEN_GEOMETRY given, INPUT(T_t) h0, OUTPUT(T_t) rnn_state_pair) {
     OPEN_GEOMETRY(g, given);
     __local T_t tile[TILE_LENGTH] ALIGNED(32);
     run(g, (Buffers){h0, rnn_state_pair}, rnn_state_pair, &g->rnn_state_pair_at, tile);
 }
 #elif BUILD_tanh_rnn_2_map
 #include "frames/map_returns_repeatable.cl"
-KERNEL(tanh_rnn_2_map)(GIVEN_GEOMETRY given, __global const T_t *restrict h0, __global T_t *restrict rnn_state_pair) {
+KERNEL(tanh_rnn_2_map)(GIVEN_GEOMETRY given, INPUT(T_t) h0, OUTPUT(T_t) rnn_state_pair) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){h0, rnn_state_pair}, rnn_state_pair, &g->rnn_state_pair_at);
 }
 #elif BUILD_tanh_rnn_2_general
 #include "frames/general_lanes_returns.cl"
-__kernel void tanh_rnn_2_general(GIVEN_GEOMETRY given, __global const T_t *restrict h0, __global T_t *restrict rnn_state_pair) {
+__kernel void tanh_rnn_2_general(GIVEN_GEOMETRY given, INPUT(T_t) h0, OUTPUT(T_t) rnn_state_pair) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){h0, rnn_state_pair}, rnn_state_pair, &g->rnn_state_pair_at);
 }
@@ -192,7 +182,7 @@ typedef struct SLOT {
     Form rnn_state_pair_at, rnn_fed_at, y_at, rnn_state_pair_at_2, r_at;
     Reach rnn_fed_reach, r_reach, rnn_state_pair_reach, y_reach;
 } Geometry;
-typedef struct { __global const T_wide_t *rnn_fed; __global const T_t *r; __global T_t *rnn_state_pair; __global T_t *y; } Buffers;
+typedef struct { __global const T_wide_t *rnn_fed; __global const T_t *r; __global T_t *rnn_state_pair, *y; } Buffers;
 
 // The left factor of the sum's terms.
 INLINE T_wide_v left_factor(const Geometry *g, Buffers data, Listed rnn_state_pair_at_2) {
@@ -216,8 +206,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, T_wide_v
 #define Factor T_wide_t
 #define Sum T_wide_t
 #include "frames/contraction_m_by_m.cl"
-KERNEL(tanh_rnn_3_contraction)(GIVEN_GEOMETRY given, __global const T_wide_t *restrict rnn_fed, __global const T_t *restrict r,
-    __global T_t *restrict rnn_state_pair, __global T_t *restrict y) {
+KERNEL(tanh_rnn_3_contraction)(GIVEN_GEOMETRY given, INPUT(T_wide_t) rnn_fed, INPUT(T_t) r, OUTPUT(T_t) rnn_state_pair, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     const Forms forms = {g->rnn_state_pair_at_2, g->r_at};
     __local T_wide_t left_tile[LEFT_LENGTH] ALIGNED(32);
@@ -234,24 +223,21 @@ typedef struct SLOT {
     Reach rnn_fed_reach, r_reach, rnn_state_pair_reach, y_reach;
     ix H, rnn_state_pair_per_k, r_per_k;
 } Geometry;
-typedef struct { __global const T_wide_t *rnn_fed; __global const T_t *r; __global T_t *rnn_state_pair; __global T_t *y; } Buffers;
+typedef struct { __global const T_wide_t *rnn_fed; __global const T_t *r; __global T_t *rnn_state_pair, *y; } Buffers;
 
 #if BUILD_tanh_rnn_3_row
 // Writes rnn_state_pair, y at the point p, with vectors along its long loops.
 INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     const ix skew = skew_of(&g->rnn_state_pair_at_2, p);
     // Pass 1: next_sum.
-    RUNNING(T_wide_t) next_sum_so_far = (RUNNING(T_wide_t))0.0f;
-    RUNNING(T_wide_t) next_sum_levels[3] = {(RUNNING(T_wide_t))0};
-    if (runs(team, 0)) {
-        EACH_VECTOR(team, g->H, skew, k, live, slot, due, count, {
-            const T_wide_v rnn_state_pair_value = WIDEN(T_v, READ(T_t, data.rnn_state_pair, along_row(&g->rnn_state_pair_at_2, p, k,
-                g->rnn_state_pair_per_k, 0), live, g->rnn_state_pair_reach));
-            const T_wide_v r_value = WIDEN(T_v, READ(T_t, data.r, along_row(&g->r_at, p, k, g->r_per_k, 0), live, g->r_reach));
-            TAKE_SUM(T_wide_t, next_sum_so_far, (rnn_state_pair_value * r_value), live, due);
-            CARRY(RUNNING(T_wide_t), next_sum_so_far, next_sum_levels, count);
-        });
-    }
+    RUNNING(T_wide_t) next_sum_so_far = (RUNNING(T_wide_t))0.0f, next_sum_levels[3] = {(RUNNING(T_wide_t))0};
+    if (runs(team, 0)) EACH_VECTOR(team, g->H, skew, k, live, slot, due, count, {
+        const T_wide_v rnn_state_pair_value = WIDEN(T_v, READ(T_t, data.rnn_state_pair, along_row(&g->rnn_state_pair_at_2, p, k,
+            g->rnn_state_pair_per_k, 0), live, g->rnn_state_pair_reach));
+        const T_wide_v r_value = WIDEN(T_v, READ(T_t, data.r, along_row(&g->r_at, p, k, g->r_per_k, 0), live, g->r_reach));
+        TAKE_SUM(T_wide_t, next_sum_so_far, (rnn_state_pair_value * r_value), live, due);
+        CARRY(RUNNING(T_wide_t), next_sum_so_far, next_sum_levels, count);
+    });
     ADD_LEVELS(RUNNING(T_wide_t), next_sum_so_far, next_sum_levels, most_count(g->H, VEC));
     T_wide_t next_sum;
     FINISH_SUM(T_wide_t, next_sum, next_sum_so_far);
@@ -266,8 +252,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
 }
 
 #include "frames/teams.cl"
-KERNEL(tanh_rnn_3_row)(GIVEN_GEOMETRY given, __global const T_wide_t *restrict rnn_fed, __global const T_t *restrict r,
-    __global T_t *restrict rnn_state_pair, __global T_t *restrict y) {
+KERNEL(tanh_rnn_3_row)(GIVEN_GEOMETRY given, INPUT(T_wide_t) rnn_fed, INPUT(T_t) r, OUTPUT(T_t) rnn_state_pair, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP] ALIGNED(32);
     run(g, (Buffers){rnn_fed, r, rnn_state_pair, y}, scratch);
@@ -278,17 +263,14 @@ KERNEL(tanh_rnn_3_row)(GIVEN_GEOMETRY given, __global const T_wide_t *restrict r
 // Writes rnn_state_pair, y for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team team) {
     // Pass 1: next_sum.
-    T_wide_v next_sum = (T_wide_v)0.0f;
-    T_wide_v next_sum_levels[3] = {(T_wide_v)0};
-    if (runs(team, 0)) {
-        EACH_STEP(team, g->H, k, slot, due, count, {
-            const T_wide_v rnn_state_pair_value = WIDEN(T_v, READ(T_t, data.rnn_state_pair, across(&g->rnn_state_pair_at_2, p,
-                k * g->rnn_state_pair_per_k), live, g->rnn_state_pair_reach));
-            const T_wide_v r_value = WIDEN(T_v, READ(T_t, data.r, across(&g->r_at, p, k * g->r_per_k), live, g->r_reach));
-            next_sum += due ? rnn_state_pair_value * r_value : (T_wide_v)0.0f;
-            CARRY(T_wide_v, next_sum, next_sum_levels, count);
-        });
-    }
+    T_wide_v next_sum = (T_wide_v)0.0f, next_sum_levels[3] = {(T_wide_v)0};
+    if (runs(team, 0)) EACH_STEP(team, g->H, k, slot, due, count, {
+        const T_wide_v rnn_state_pair_value = WIDEN(T_v, READ(T_t, data.rnn_state_pair, across(&g->rnn_state_pair_at_2, p,
+            k * g->rnn_state_pair_per_k), live, g->rnn_state_pair_reach));
+        const T_wide_v r_value = WIDEN(T_v, READ(T_t, data.r, across(&g->r_at, p, k * g->r_per_k), live, g->r_reach));
+        next_sum += due ? rnn_state_pair_value * r_value : (T_wide_v)0.0f;
+        CARRY(T_wide_v, next_sum, next_sum_levels, count);
+    });
     ADD_LEVELS(T_wide_v, next_sum, next_sum_levels, most_count(g->H, 1));
     COMBINE_COLUMNS_SUM(T_wide_t, team, live, 0, 0, next_sum);
     if (runs(team, 1) && leads(team)) {
@@ -302,16 +284,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
 
 #if BUILD_tanh_rnn_3_column
 #include "frames/teams_columns.cl"
-KERNEL(tanh_rnn_3_column)(GIVEN_GEOMETRY given, __global const T_wide_t *restrict rnn_fed, __global const T_t *restrict r,
-    __global T_t *restrict rnn_state_pair, __global T_t *restrict y) {
+KERNEL(tanh_rnn_3_column)(GIVEN_GEOMETRY given, INPUT(T_wide_t) rnn_fed, INPUT(T_t) r, OUTPUT(T_t) rnn_state_pair, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){rnn_fed, r, rnn_state_pair, y}, scratch);
 }
 #elif BUILD_tanh_rnn_3_general
 #include "frames/general_lanes_team.cl"
-__kernel void tanh_rnn_3_general(GIVEN_GEOMETRY given, __global const T_wide_t *restrict rnn_fed, __global const T_t *restrict r,
-    __global T_t *restrict rnn_state_pair, __global T_t *restrict y) {
+__kernel void tanh_rnn_3_general(GIVEN_GEOMETRY given, INPUT(T_wide_t) rnn_fed, INPUT(T_t) r, OUTPUT(T_t) rnn_state_pair, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){rnn_fed, r, rnn_state_pair, y});
 }
@@ -332,20 +312,20 @@ INLINE T_v compute(const Geometry *g, Buffers data, Point p, i32 live) {
 #define Result T_t
 #if BUILD_tanh_rnn_4_transpose
 #include "frames/transpose.cl"
-KERNEL(tanh_rnn_4_transpose)(GIVEN_GEOMETRY given, __global const T_t *restrict rnn_state_pair, __global T_t *restrict h) {
+KERNEL(tanh_rnn_4_transpose)(GIVEN_GEOMETRY given, INPUT(T_t) rnn_state_pair, OUTPUT(T_t) h) {
     OPEN_GEOMETRY(g, given);
     __local T_t tile[TILE_LENGTH] ALIGNED(32);
     run(g, (Buffers){rnn_state_pair, h}, h, &g->h_at, tile);
 }
 #elif BUILD_tanh_rnn_4_map
 #include "frames/map_returns_repeatable.cl"
-KERNEL(tanh_rnn_4_map)(GIVEN_GEOMETRY given, __global const T_t *restrict rnn_state_pair, __global T_t *restrict h) {
+KERNEL(tanh_rnn_4_map)(GIVEN_GEOMETRY given, INPUT(T_t) rnn_state_pair, OUTPUT(T_t) h) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){rnn_state_pair, h}, h, &g->h_at);
 }
 #elif BUILD_tanh_rnn_4_general
 #include "frames/general_lanes_returns.cl"
-__kernel void tanh_rnn_4_general(GIVEN_GEOMETRY given, __global const T_t *restrict rnn_state_pair, __global T_t *restrict h) {
+__kernel void tanh_rnn_4_general(GIVEN_GEOMETRY given, INPUT(T_t) rnn_state_pair, OUTPUT(T_t) h) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){rnn_state_pair, h}, h, &g->h_at);
 }

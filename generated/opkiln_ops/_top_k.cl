@@ -31,7 +31,7 @@ typedef struct SLOT {
     Form keys_at, x_at, places_at, n_at;
     Box interior;
     Reach x_reach, keys_reach, places_reach;
-    ix host;
+    ix fault_in_bounds;
 } Geometry;
 typedef struct { __global const T_t *x; __global T_t *keys; __global i32 *places; __global u32 *status; u32 token; } Buffers;
 
@@ -42,8 +42,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
         for (ix vector = 0; vector < vectors; vector++) {
             const Point here = moved(p, vector * VEC, 0, layer);
-            const T_v x_read = READ_WHEN(T_t, data.x, across(&g->x_at, here, 0), live, g->x_reach, g->host != 0);
-            report(data.status, data.token, interior ? 0 : g->host != 0 ? 0 : 1);
+            const T_v x_read = READ_WHEN(T_t, data.x, across(&g->x_at, here, 0), live, g->x_reach, g->fault_in_bounds != 0);
+            report(data.status, data.token, interior ? 0 : g->fault_in_bounds != 0 ? 0 : 1);
             WRITE(T_t, data.keys, across(&g->keys_at, here, 0), live, x_read);
             WRITE(i32, data.places, across(&g->places_at, here, 0), live, (i32_v)((i32)n));
         }
@@ -51,8 +51,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
 }
 
 #include "frames/map_coarsened_runs_interior_repeatable.cl"
-KERNEL(top_k_1_map)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict keys, __global i32 *restrict places,
-    __global u32 *restrict status, u32 token) {
+KERNEL(top_k_1_map)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) keys, OUTPUT(i32) places, OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, keys, places, status, token});
 }
@@ -64,16 +63,15 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const ix_v n = at_lanes(&g->n_at, p);
     UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
         const Point here = moved(p, 0, 0, layer);
-        const T_v x_read = READ_WHEN(T_t, data.x, across(&g->x_at, here, 0), live, g->x_reach, g->host != 0);
-        report(data.status, data.token, interior ? 0 : g->host != 0 ? 0 : 1);
+        const T_v x_read = READ_WHEN(T_t, data.x, across(&g->x_at, here, 0), live, g->x_reach, g->fault_in_bounds != 0);
+        report(data.status, data.token, interior ? 0 : g->fault_in_bounds != 0 ? 0 : 1);
         WRITE(T_t, data.keys, across(&g->keys_at, here, 0), live, x_read);
         WRITE(i32, data.places, across(&g->places_at, here, 0), live, CAST(i32_v, n));
     }
 }
 
 #include "frames/map_coarsened_interior_repeatable.cl"
-KERNEL(top_k_1_map_masked)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict keys, __global i32 *restrict places,
-    __global u32 *restrict status, u32 token) {
+KERNEL(top_k_1_map_masked)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) keys, OUTPUT(i32) places, OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, keys, places, status, token});
 }
@@ -86,7 +84,7 @@ typedef struct SLOT {
     Nest nest;
     Form keys_at, a_at, b_at, x_at, places_at, n_at;
     Reach x_reach, keys_reach, places_reach;
-    ix table[8], A[8], table_2[8], table_3[8], B[8], table_4[8], host, host_2, host_3;
+    ix table[8], A[8], table_2[8], table_3[8], B[8], table_4[8], rank_of_A, rank_of_B, fault_in_bounds;
 } Geometry;
 typedef struct { __global const T_t *x; __global T_t *keys; __global i32 *places; __global u32 *status; u32 token; } Buffers;
 INLINE ix element_of_table_2(const Geometry *g, ix position) {
@@ -117,25 +115,24 @@ INLINE ix element_of_table_3(const Geometry *g, ix position) {
 // Writes keys, places at the point p.
 INLINE void compute(const Geometry *g, Buffers data, Point p) {
     const ix a = form_at(&g->a_at, p);
-    ix x_sum = 0;
-    for (ix axis = 0; axis < g->host; axis++) {
-        x_sum += MOD(ix, FLOORDIV(ix, a, element_of_table(g, axis)), element_of_A(g, axis)) * element_of_table_2(g, axis);
+    ix x_index = 0;
+    for (ix axis = 0; axis < g->rank_of_A; axis++) {
+        x_index += MOD(ix, FLOORDIV(ix, a, element_of_table(g, axis)), element_of_A(g, axis)) * element_of_table_2(g, axis);
     }
     const ix b = form_at(&g->b_at, p);
-    ix x_sum_2 = 0;
-    for (ix axis = 0; axis < g->host_2; axis++) {
-        x_sum_2 += MOD(ix, FLOORDIV(ix, b, element_of_table_3(g, axis)), element_of_B(g, axis)) * element_of_table_4(g, axis);
+    ix x_index_2 = 0;
+    for (ix axis = 0; axis < g->rank_of_B; axis++) {
+        x_index_2 += MOD(ix, FLOORDIV(ix, b, element_of_table_3(g, axis)), element_of_B(g, axis)) * element_of_table_4(g, axis);
     }
-    const T_t x_read = g->host_3 != 0 ? data.x[form_at(&g->x_at, p) + x_sum + x_sum_2] : (T_t)0;
+    const T_t x_read = g->fault_in_bounds != 0 ? data.x[form_at(&g->x_at, p) + x_index + x_index_2] : (T_t)0;
     const ix n = form_at(&g->n_at, p);
-    report(data.status, data.token, g->host_3 != 0 ? 0 : 1);
+    report(data.status, data.token, g->fault_in_bounds != 0 ? 0 : 1);
     data.keys[form_at(&g->keys_at, p)] = x_read;
     data.places[form_at(&g->places_at, p)] = (i32)n;
 }
 
 #include "frames/general.cl"
-__kernel void top_k_1_general(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict keys,
-    __global i32 *restrict places, __global u32 *restrict status, u32 token) {
+__kernel void top_k_1_general(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) keys, OUTPUT(i32) places, OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, keys, places, status, token});
 }
@@ -148,7 +145,7 @@ typedef struct SLOT {
     Form keys_at, n_at, keys_at_2, places_at, places_at_2;
     Reach keys_reach, places_reach;
     Divisor by_merged;
-    ix host, host_2, merged, my_run_2, bits_minus_one, N, keys_per_step, host_3, places_per_step;
+    ix bits, merged_is_zero, merged, my_run_2, bits_minus_one, N, keys_per_step, places_in_bounds, places_per_step;
 } Geometry;
 typedef struct { __global T_t *keys; __global i32 *places; } Buffers;
 
@@ -157,7 +154,7 @@ typedef struct { __global T_t *keys; __global i32 *places; } Buffers;
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layers, ix vectors) {
     const ix n = form_at(&g->n_at, p);
     const ix left_quotient = quotient(n, g->by_merged);
-    const i32 before = (i32)(g->host_2 != 0 ? 0 : n - left_quotient * g->merged);
+    const i32 before = (i32)(g->merged_is_zero != 0 ? 0 : n - left_quotient * g->merged);
     const i32 left = (i32)(left_quotient * 2 * g->my_run_2);
     const i32 right = add_i32(left, g->my_run);
     const i32 rights = min_i32(max_i32(sub_i32(g->held, right), 0), g->my_run);
@@ -165,71 +162,56 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
     const i32 taken_min = min_i32(before, lefts);
     const i32 q_sum = add_i32(right, before);
     i32 found = max_i32(sub_i32(before, rights), 0);
-    for (ix e = 0; e < g->host; e++) {
+    for (ix e = 0; e < g->bits; e++) {
         const i32 more = add_i32(found, shl_i32(1, (i32)(g->bits_minus_one - e)));
-        const ix keys_converted = (ix)sub_i32(add_i32(left, more), 1);
-        const truth last_test = 0 <= keys_converted && keys_converted < g->N;
-        const T_wide_t keys_value = DEQUANTIZE(T_t, g->host_3 != 0 && last_test ? data.keys[form_at(&g->keys_at_2, p) + keys_converted
-            * g->keys_per_step] : (T_t)0, g->x_scale, g->x_zero_point);
-        const T_wide_t last = last_test ? keys_value : (T_wide_t)0;
-        const ix keys_converted_2 = (ix)sub_i32(q_sum, more);
-        const truth rival_test = 0 <= keys_converted_2 && keys_converted_2 < g->N;
-        const T_wide_t keys_value_2 = DEQUANTIZE(T_t, g->host_3 != 0 && rival_test ? data.keys[form_at(&g->keys_at_2, p) + keys_converted_2
-            * g->keys_per_step] : (T_t)0, g->x_scale, g->x_zero_point);
-        const T_wide_t rival = rival_test ? keys_value_2 : (T_wide_t)0;
+        const ix keys_index = (ix)sub_i32(add_i32(left, more), 1);
+        const truth keys_index_inside = 0 <= keys_index && keys_index < g->N;
+        const T_wide_t keys_value = DEQUANTIZE(T_t, g->places_in_bounds != 0 && keys_index_inside ? data.keys[form_at(&g->keys_at_2, p)
+            + keys_index * g->keys_per_step] : (T_t)0, g->x_scale, g->x_zero_point);
+        const T_wide_t last = keys_index_inside ? keys_value : (T_wide_t)0;
+        const truth keys_index_inside_2 = 0 <= (ix)sub_i32(q_sum, more) && (ix)sub_i32(q_sum, more) < g->N;
+        const T_wide_t keys_value_2 = DEQUANTIZE(T_t, g->places_in_bounds != 0 && keys_index_inside_2 ? data.keys[form_at(&g->keys_at_2, p)
+            + (ix)sub_i32(q_sum, more) * g->keys_per_step] : (T_t)0, g->x_scale, g->x_zero_point);
+        const T_wide_t rival = keys_index_inside_2 ? keys_value_2 : (T_wide_t)0;
         const truth taken_test = ISNAN(T_float_t, (T_float_t)rival);
         const truth taken_test_2 = ISNAN(T_float_t, (T_float_t)last);
-        truth taken_test_3;
-        if (OPT_largest) {
-            const truth taken_test_4 = last < rival;
-            taken_test_3 = !IS_FLOAT(T_t) ? taken_test_4 : taken_test_4 || (taken_test && !taken_test_2);
-        } else {
-            const truth taken_test_4 = rival < last;
-            taken_test_3 = !IS_FLOAT(T_t) ? taken_test_4 : taken_test_4 || (taken_test_2 && !taken_test);
-        }
+        const truth taken_test_3 = OPT_largest ? (!IS_FLOAT(T_t) ? last < rival : last < rival || (taken_test && !taken_test_2))
+            : !IS_FLOAT(T_t) ? rival < last : rival < last || (taken_test_2 && !taken_test);
         found = more <= taken_min && !taken_test_3 ? more : found;
     }
     const i32 p2 = add_i32(left, found);
-    const ix keys_converted = (ix)p2;
-    const truth overtakes_test = 0 <= keys_converted && keys_converted < g->N;
-    const T_wide_t keys_value = DEQUANTIZE(T_t, g->host_3 != 0 && overtakes_test ? data.keys[form_at(&g->keys_at_2, p) + keys_converted
+    const truth keys_index_inside = 0 <= (ix)p2 && (ix)p2 < g->N;
+    const T_wide_t keys_value = DEQUANTIZE(T_t, g->places_in_bounds != 0 && keys_index_inside ? data.keys[form_at(&g->keys_at_2, p) + (ix)p2
         * g->keys_per_step] : (T_t)0, g->x_scale, g->x_zero_point);
-    const T_wide_t overtakes_choice = overtakes_test ? keys_value : (T_wide_t)0;
+    const T_wide_t overtakes_choice = keys_index_inside ? keys_value : (T_wide_t)0;
     const i32 q = sub_i32(q_sum, found);
-    const ix keys_converted_2 = (ix)q;
-    const truth overtakes_test_2 = 0 <= keys_converted_2 && keys_converted_2 < g->N;
-    const T_wide_t keys_value_2 = DEQUANTIZE(T_t, g->host_3 != 0 && overtakes_test_2 ? data.keys[form_at(&g->keys_at_2, p)
-        + keys_converted_2 * g->keys_per_step] : (T_t)0, g->x_scale, g->x_zero_point);
-    const T_wide_t overtakes_choice_2 = overtakes_test_2 ? keys_value_2 : (T_wide_t)0;
-    const truth overtakes_test_3 = ISNAN(T_float_t, (T_float_t)overtakes_choice_2);
-    const truth overtakes_test_4 = ISNAN(T_float_t, (T_float_t)overtakes_choice);
-    truth overtakes;
-    if (OPT_largest) {
-        const truth overtakes_test_5 = overtakes_choice < overtakes_choice_2;
-        overtakes = !IS_FLOAT(T_t) ? overtakes_test_5 : overtakes_test_5 || (overtakes_test_3 && !overtakes_test_4);
-    } else {
-        const truth overtakes_test_5 = overtakes_choice_2 < overtakes_choice;
-        overtakes = !IS_FLOAT(T_t) ? overtakes_test_5 : overtakes_test_5 || (overtakes_test_4 && !overtakes_test_3);
-    }
+    const truth keys_index_inside_2 = 0 <= (ix)q && (ix)q < g->N;
+    const T_wide_t keys_value_2 = DEQUANTIZE(T_t, g->places_in_bounds != 0 && keys_index_inside_2 ? data.keys[form_at(&g->keys_at_2, p)
+        + (ix)q * g->keys_per_step] : (T_t)0, g->x_scale, g->x_zero_point);
+    const T_wide_t overtakes_choice_2 = keys_index_inside_2 ? keys_value_2 : (T_wide_t)0;
+    const truth overtakes_test = ISNAN(T_float_t, (T_float_t)overtakes_choice_2);
+    const truth overtakes_test_2 = ISNAN(T_float_t, (T_float_t)overtakes_choice);
+    const truth overtakes = OPT_largest ? (!IS_FLOAT(T_t) ? overtakes_choice < overtakes_choice_2 : overtakes_choice < overtakes_choice_2
+        || (overtakes_test && !overtakes_test_2)) : !IS_FLOAT(T_t) ? overtakes_choice_2 < overtakes_choice : overtakes_choice_2
+        < overtakes_choice || (overtakes_test_2 && !overtakes_test);
     const i32 source = found == lefts || (sub_i32(before, found) < rights && overtakes) ? q : p2;
-    const ix places_converted = (ix)source;
-    const truth places_test = 0 <= places_converted && places_converted < g->N;
-    const truth places_test_2 = g->host_3 != 0 && places_test;
-    const T_t keys_read = places_test_2 ? data.keys[form_at(&g->keys_at_2, p) + places_converted * g->keys_per_step] : (T_t)0;
+    const truth keys_index_inside_3 = 0 <= (ix)source && (ix)source < g->N;
+    const truth keys_inside = g->places_in_bounds != 0 && keys_index_inside_3;
+    const T_t keys_read = keys_inside ? data.keys[form_at(&g->keys_at_2, p) + (ix)source * g->keys_per_step] : (T_t)0;
     UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
         for (ix vector = 0; vector < vectors; vector++) {
             const Point here = moved(p, vector * VEC, 0, layer);
-            const i32_v places_read = READ_WHEN(i32, data.places, across(&g->places_at_2, here, places_converted * g->places_per_step),
-                live, g->places_reach, places_test_2);
-            WRITE(T_t, data.keys, across(&g->keys_at, here, 0), live, (T_v)(places_test ? keys_read : CONVERT_SCALED(T_t, T_wide_t,
+            const i32_v places_read = READ_WHEN(i32, data.places, across(&g->places_at_2, here, (ix)source * g->places_per_step), live,
+                g->places_reach, keys_inside);
+            WRITE(T_t, data.keys, across(&g->keys_at, here, 0), live, (T_v)(keys_index_inside_3 ? keys_read : CONVERT_SCALED(T_t, T_wide_t,
                 (T_wide_t)0, g->x_scale, g->x_zero_point)));
-            WRITE(i32, data.places, across(&g->places_at, here, 0), live, places_test ? places_read : (i32_v)0);
+            WRITE(i32, data.places, across(&g->places_at, here, 0), live, keys_index_inside_3 ? places_read : (i32_v)0);
         }
     }
 }
 
 #include "frames/map_coarsened_runs.cl"
-KERNEL(top_k_2_stencil)(GIVEN_GEOMETRY given, __global T_t *restrict keys, __global i32 *restrict places) {
+KERNEL(top_k_2_stencil)(GIVEN_GEOMETRY given, OUTPUT(T_t) keys, OUTPUT(i32) places) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){keys, places});
 }
@@ -240,7 +222,7 @@ KERNEL(top_k_2_stencil)(GIVEN_GEOMETRY given, __global T_t *restrict keys, __glo
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layers) {
     const ix_v n = at_lanes(&g->n_at, p);
     const ix_v left_quotient = quotient_lanes(n, g->by_merged);
-    const i32_v before = CAST(i32_v, g->host_2 != 0 ? (ix_v)0 : n - left_quotient * g->merged);
+    const i32_v before = CAST(i32_v, g->merged_is_zero != 0 ? (ix_v)0 : n - left_quotient * g->merged);
     const i32_v left = CAST(i32_v, left_quotient * 2 * g->my_run_2);
     const i32_v right = add_i32_v(left, (i32_v)(g->my_run));
     const i32_v rights = min_i32_v(max_i32_v(sub_i32_v((i32_v)(g->held), right), (i32_v)0), (i32_v)(g->my_run));
@@ -248,81 +230,67 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
     const i32_v taken_min = min_i32_v(before, lefts);
     const i32_v q_sum = add_i32_v(right, before);
     i32_v found = max_i32_v(sub_i32_v(before, rights), (i32_v)0);
-    for (ix e = 0; e < g->host; e++) {
+    for (ix e = 0; e < g->bits; e++) {
         const i32_v more = add_i32_v(found, (i32_v)(shl_i32(1, (i32)(g->bits_minus_one - e))));
-        const ix_v keys_converted = CAST(ix_v, sub_i32_v(add_i32_v(left, more), (i32_v)1));
-        const truth_v last_test = MASK(0 <= keys_converted) & MASK(keys_converted < g->N);
+        const ix_v keys_index = CAST(ix_v, sub_i32_v(add_i32_v(left, more), (i32_v)1));
+        const truth_v keys_index_inside = MASK(0 <= keys_index) & MASK(keys_index < g->N);
         T_wide_v last = (T_wide_v)0;
-        if (any_lane(last_test)) {
-            const T_wide_v keys_value = DEQUANTIZE(T_v, GATHER(T_t, data.keys, at_lanes(&g->keys_at_2, p) + keys_converted
-                * g->keys_per_step, EVERY(g->host_3 != 0) & last_test & live_lanes(live)), g->x_scale, g->x_zero_point);
-            last = SELECT(T_wide_v, last_test, keys_value, last);
+        if (any_lane(keys_index_inside)) {
+            const T_wide_v keys_value = DEQUANTIZE(T_v, GATHER(T_t, data.keys, at_lanes(&g->keys_at_2, p) + keys_index * g->keys_per_step,
+                EVERY(g->places_in_bounds != 0) & keys_index_inside & live_lanes(live)), g->x_scale, g->x_zero_point);
+            last = SELECT(T_wide_v, keys_index_inside, keys_value, last);
         }
-        const ix_v keys_converted_2 = CAST(ix_v, sub_i32_v(q_sum, more));
-        const truth_v rival_test = MASK(0 <= keys_converted_2) & MASK(keys_converted_2 < g->N);
+        const truth_v keys_index_inside_2 = MASK(0 <= CAST(ix_v, sub_i32_v(q_sum, more))) & MASK(CAST(ix_v, sub_i32_v(q_sum, more)) < g->N);
         T_wide_v rival = (T_wide_v)0;
-        if (any_lane(rival_test)) {
-            const T_wide_v keys_value = DEQUANTIZE(T_v, GATHER(T_t, data.keys, at_lanes(&g->keys_at_2, p) + keys_converted_2
-                * g->keys_per_step, EVERY(g->host_3 != 0) & rival_test & live_lanes(live)), g->x_scale, g->x_zero_point);
-            rival = SELECT(T_wide_v, rival_test, keys_value, rival);
+        if (any_lane(keys_index_inside_2)) {
+            const T_wide_v keys_value = DEQUANTIZE(T_v, GATHER(T_t, data.keys, at_lanes(&g->keys_at_2, p) + CAST(ix_v,
+                sub_i32_v(q_sum, more)) * g->keys_per_step, EVERY(g->places_in_bounds != 0) & keys_index_inside_2 & live_lanes(live)),
+                g->x_scale, g->x_zero_point);
+            rival = SELECT(T_wide_v, keys_index_inside_2, keys_value, rival);
         }
         const truth_v taken_test = ISNAN(T_float_v, CAST(T_float_v, rival));
         const truth_v taken_test_2 = ISNAN(T_float_v, CAST(T_float_v, last));
-        truth_v taken_test_3;
-        if (OPT_largest) {
-            const truth_v taken_test_4 = MASK(last < rival);
-            taken_test_3 = !IS_FLOAT(T_t) ? taken_test_4 : taken_test_4 | (taken_test & !taken_test_2);
-        } else {
-            const truth_v taken_test_4 = MASK(rival < last);
-            taken_test_3 = !IS_FLOAT(T_t) ? taken_test_4 : taken_test_4 | (taken_test_2 & !taken_test);
-        }
+        const truth_v taken_test_3 = OPT_largest ? (!IS_FLOAT(T_t) ? MASK(last < rival) : MASK(last < rival) | (taken_test & !taken_test_2))
+            : !IS_FLOAT(T_t) ? MASK(rival < last) : MASK(rival < last) | (taken_test_2 & !taken_test);
         found = (more <= taken_min) & !taken_test_3 ? more : found;
     }
     const i32_v p2 = add_i32_v(left, found);
-    const ix_v keys_converted = CAST(ix_v, p2);
-    const truth_v overtakes_test = MASK(0 <= keys_converted) & MASK(keys_converted < g->N);
+    const truth_v keys_index_inside = MASK(0 <= CAST(ix_v, p2)) & MASK(CAST(ix_v, p2) < g->N);
     T_wide_v overtakes_choice = (T_wide_v)0;
-    if (any_lane(overtakes_test)) {
-        const T_wide_v keys_value = DEQUANTIZE(T_v, GATHER(T_t, data.keys, at_lanes(&g->keys_at_2, p) + keys_converted * g->keys_per_step,
-            EVERY(g->host_3 != 0) & overtakes_test & live_lanes(live)), g->x_scale, g->x_zero_point);
-        overtakes_choice = SELECT(T_wide_v, overtakes_test, keys_value, overtakes_choice);
+    if (any_lane(keys_index_inside)) {
+        const T_wide_v keys_value = DEQUANTIZE(T_v, GATHER(T_t, data.keys, at_lanes(&g->keys_at_2, p) + CAST(ix_v, p2) * g->keys_per_step,
+            EVERY(g->places_in_bounds != 0) & keys_index_inside & live_lanes(live)), g->x_scale, g->x_zero_point);
+        overtakes_choice = SELECT(T_wide_v, keys_index_inside, keys_value, overtakes_choice);
     }
     const i32_v q = sub_i32_v(q_sum, found);
-    const ix_v keys_converted_2 = CAST(ix_v, q);
-    const truth_v overtakes_test_2 = MASK(0 <= keys_converted_2) & MASK(keys_converted_2 < g->N);
+    const truth_v keys_index_inside_2 = MASK(0 <= CAST(ix_v, q)) & MASK(CAST(ix_v, q) < g->N);
     T_wide_v overtakes_choice_2 = (T_wide_v)0;
-    if (any_lane(overtakes_test_2)) {
-        const T_wide_v keys_value = DEQUANTIZE(T_v, GATHER(T_t, data.keys, at_lanes(&g->keys_at_2, p) + keys_converted_2 * g->keys_per_step,
-            EVERY(g->host_3 != 0) & overtakes_test_2 & live_lanes(live)), g->x_scale, g->x_zero_point);
-        overtakes_choice_2 = SELECT(T_wide_v, overtakes_test_2, keys_value, overtakes_choice_2);
+    if (any_lane(keys_index_inside_2)) {
+        const T_wide_v keys_value = DEQUANTIZE(T_v, GATHER(T_t, data.keys, at_lanes(&g->keys_at_2, p) + CAST(ix_v, q) * g->keys_per_step,
+            EVERY(g->places_in_bounds != 0) & keys_index_inside_2 & live_lanes(live)), g->x_scale, g->x_zero_point);
+        overtakes_choice_2 = SELECT(T_wide_v, keys_index_inside_2, keys_value, overtakes_choice_2);
     }
-    const truth_v overtakes_test_3 = ISNAN(T_float_v, CAST(T_float_v, overtakes_choice_2));
-    const truth_v overtakes_test_4 = ISNAN(T_float_v, CAST(T_float_v, overtakes_choice));
-    truth_v overtakes;
-    if (OPT_largest) {
-        const truth_v overtakes_test_5 = MASK(overtakes_choice < overtakes_choice_2);
-        overtakes = !IS_FLOAT(T_t) ? overtakes_test_5 : overtakes_test_5 | (overtakes_test_3 & !overtakes_test_4);
-    } else {
-        const truth_v overtakes_test_5 = MASK(overtakes_choice_2 < overtakes_choice);
-        overtakes = !IS_FLOAT(T_t) ? overtakes_test_5 : overtakes_test_5 | (overtakes_test_4 & !overtakes_test_3);
-    }
+    const truth_v overtakes_test = ISNAN(T_float_v, CAST(T_float_v, overtakes_choice_2));
+    const truth_v overtakes_test_2 = ISNAN(T_float_v, CAST(T_float_v, overtakes_choice));
+    const truth_v overtakes = OPT_largest ? (!IS_FLOAT(T_t) ? MASK(overtakes_choice < overtakes_choice_2)
+        : MASK(overtakes_choice < overtakes_choice_2) | (overtakes_test & !overtakes_test_2)) : !IS_FLOAT(T_t)
+        ? MASK(overtakes_choice_2 < overtakes_choice) : MASK(overtakes_choice_2 < overtakes_choice) | (overtakes_test_2 & !overtakes_test);
     const i32_v source = (found == lefts) | ((sub_i32_v(before, found) < rights) & overtakes) ? q : p2;
-    const ix_v places_converted = CAST(ix_v, source);
-    const truth_v places_test = MASK(0 <= places_converted) & MASK(places_converted < g->N);
-    const truth_v places_test_2 = EVERY(g->host_3 != 0) & places_test;
+    const truth_v keys_index_inside_3 = MASK(0 <= CAST(ix_v, source)) & MASK(CAST(ix_v, source) < g->N);
+    const truth_v keys_inside = EVERY(g->places_in_bounds != 0) & keys_index_inside_3;
     T_v keys_choice = (T_v)(CONVERT_SCALED(T_t, T_wide_t, (T_wide_t)0, g->x_scale, g->x_zero_point));
-    if (any_lane(places_test)) {
-        const T_v keys_read = GATHER(T_t, data.keys, at_lanes(&g->keys_at_2, p) + places_converted * g->keys_per_step, places_test_2
+    if (any_lane(keys_index_inside_3)) {
+        const T_v keys_read = GATHER(T_t, data.keys, at_lanes(&g->keys_at_2, p) + CAST(ix_v, source) * g->keys_per_step, keys_inside
             & live_lanes(live));
-        keys_choice = SELECT(T_v, places_test, keys_read, keys_choice);
+        keys_choice = SELECT(T_v, keys_index_inside_3, keys_read, keys_choice);
     }
     UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
         const Point here = moved(p, 0, 0, layer);
         i32_v places_choice = 0;
-        if (any_lane(places_test)) {
-            const i32_v places_read = GATHER(i32, data.places, at_lanes(&g->places_at_2, here) + places_converted * g->places_per_step,
-                places_test_2 & live_lanes(live));
-            places_choice = places_test ? places_read : places_choice;
+        if (any_lane(keys_index_inside_3)) {
+            const i32_v places_read = GATHER(i32, data.places, at_lanes(&g->places_at_2, here) + CAST(ix_v, source) * g->places_per_step,
+                keys_inside & live_lanes(live));
+            places_choice = keys_index_inside_3 ? places_read : places_choice;
         }
         WRITE(T_t, data.keys, across(&g->keys_at, here, 0), live, keys_choice);
         WRITE(i32, data.places, across(&g->places_at, here, 0), live, places_choice);
@@ -331,13 +299,13 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
 
 #if BUILD_top_k_2_stencil_masked
 #include "frames/map_coarsened.cl"
-KERNEL(top_k_2_stencil_masked)(GIVEN_GEOMETRY given, __global T_t *restrict keys, __global i32 *restrict places) {
+KERNEL(top_k_2_stencil_masked)(GIVEN_GEOMETRY given, OUTPUT(T_t) keys, OUTPUT(i32) places) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){keys, places});
 }
 #elif BUILD_top_k_2_general
 #include "frames/general_lanes_coarsened.cl"
-__kernel void top_k_2_general(GIVEN_GEOMETRY given, __global T_t *restrict keys, __global i32 *restrict places) {
+__kernel void top_k_2_general(GIVEN_GEOMETRY given, OUTPUT(T_t) keys, OUTPUT(i32) places) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){keys, places});
 }
@@ -352,16 +320,10 @@ typedef struct SLOT {
     Form values_at, a_ordinal_at, b_ordinal_at, keys_at, indices_at, places_at;
     Box interior, box;
     Reach keys_reach, places_reach, values_reach, indices_reach;
-    ix table[8], A[8], table_2[8], B[8], host, host_2, size_of_A, host_3, size_of_B;
+    ix table[8], A[8], table_2[8], B[8], places_in_bounds, rank_of_A, size_of_A, rank_of_B, size_of_B;
 } Geometry;
-typedef struct {
-    __global const T_t *keys;
-    __global const i32 *places;
-    __global T_t *values;
-    __global i64 *indices;
-    __global u32 *status;
-    u32 token;
-} Buffers;
+typedef struct { __global const T_t *keys; __global const i32 *places; __global T_t *values; __global i64 *indices; __global u32 *status;
+    u32 token; } Buffers;
 INLINE ix element_of_table(const Geometry *g, ix position) {
     return position == 0 ? g->table[0] : position == 1 ? g->table[1] : position == 2 ? g->table[2] : position == 3 ? g->table[3] : position
         == 4 ? g->table[4] : position == 5 ? g->table[5] : position == 6 ? g->table[6] : position == 7 ? g->table[7] : 0;
@@ -384,40 +346,36 @@ INLINE ix element_of_B(const Geometry *g, ix position) {
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix layers, ix vectors) {
     const ix a_ordinal = form_at(&g->a_ordinal_at, p);
     ix fault_sum = 0;
-    for (ix axis = 0; axis < g->host_2; axis++) {
+    for (ix axis = 0; axis < g->rank_of_A; axis++) {
         const ix fault_value = element_of_table(g, axis);
         fault_sum += MOD(ix, FLOORDIV(ix, a_ordinal, fault_value), element_of_A(g, axis)) * fault_value;
     }
-    const truth fault_test = (interior || 0 <= fault_sum) && (interior || fault_sum < g->size_of_A);
+    const truth fault_sum_inside = (interior || 0 <= fault_sum) && (interior || fault_sum < g->size_of_A);
     const ix b_ordinal = form_at(&g->b_ordinal_at, p);
     ix fault_sum_2 = 0;
-    for (ix axis = 0; axis < g->host_3; axis++) {
+    for (ix axis = 0; axis < g->rank_of_B; axis++) {
         const ix fault_value = element_of_table_2(g, axis);
         fault_sum_2 += MOD(ix, FLOORDIV(ix, b_ordinal, fault_value), element_of_B(g, axis)) * fault_value;
     }
-    const truth fault_test_2 = interior || 0 <= fault_sum_2;
-    const truth fault_test_3 = interior || fault_sum_2 < g->size_of_B;
-    i32 fault_choice;
-    if (interior) {
-        fault_choice = 0;
-    } else {
-        const truth fault_test_4 = fault_test && fault_test_2 && fault_test_3;
-        fault_choice = max_i32(fault_test_4 ? 0 : 1, fault_test_4 ? 0 : 2);
+    const truth fault_test = interior || 0 <= fault_sum_2;
+    const truth fault_sum_inside_2 = interior || fault_sum_2 < g->size_of_B;
+    i32 fault_choice = 0;
+    if (!interior) {
+        const truth fault_sum_inside_3 = fault_sum_inside && fault_test && fault_sum_inside_2;
+        fault_choice = max_i32(fault_sum_inside_3 ? 0 : 1, fault_sum_inside_3 ? 0 : 2);
     }
     UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
         for (ix vector = 0; vector < vectors; vector++) {
             const Point here = moved(p, vector * VEC, 0, layer);
-            const truth_v places_test = EVERY(g->host != 0 && fault_test) & (EVERY(interior) | lanes_in_box(&g->box, here))
-                & EVERY(fault_test_2 && fault_test_3);
-            const T_v keys_read = READ_IF(T_t, data.keys, across(&g->keys_at, here, 0), live, g->keys_reach, places_test);
-            T_v values_choice;
+            const truth_v keys_inside = EVERY(g->places_in_bounds != 0 && fault_sum_inside) & (EVERY(interior) | lanes_in_box(&g->box,
+                here)) & EVERY(fault_test && fault_sum_inside_2);
+            const T_v keys_read = READ_IF(T_t, data.keys, across(&g->keys_at, here, 0), live, g->keys_reach, keys_inside);
+            T_v values_choice = keys_read;
             if (OPT_rescales_1) {
                 const T_wide_v keys_value = DEQUANTIZE(T_v, keys_read, g->x_scale, g->x_zero_point);
                 values_choice = CONVERT_SCALED(T_v, T_wide_v, keys_value, g->values_scale, g->values_zero_point);
-            } else {
-                values_choice = keys_read;
             }
-            const i32_v places_read = READ_IF(i32, data.places, across(&g->places_at, here, 0), live, g->places_reach, places_test);
+            const i32_v places_read = READ_IF(i32, data.places, across(&g->places_at, here, 0), live, g->places_reach, keys_inside);
             report(data.status, data.token, fault_choice);
             WRITE(T_t, data.values, across(&g->values_at, here, 0), live, values_choice);
             WRITE(i64, data.indices, across(&g->indices_at, here, 0), live, CAST(i64_v, places_read));
@@ -426,8 +384,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
 }
 
 #include "frames/map_coarsened_runs_interior_repeatable.cl"
-KERNEL(top_k_3_map)(GIVEN_GEOMETRY given, __global const T_t *restrict keys, __global const i32 *restrict places,
-    __global T_t *restrict values, __global i64 *restrict indices, __global u32 *restrict status, u32 token) {
+KERNEL(top_k_3_map)(GIVEN_GEOMETRY given, INPUT(T_t) keys, INPUT(i32) places, OUTPUT(T_t) values, OUTPUT(i64) indices, OUTPUT(u32) status,
+    u32 token) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){keys, places, values, indices, status, token});
 }
@@ -438,39 +396,35 @@ KERNEL(top_k_3_map)(GIVEN_GEOMETRY given, __global const T_t *restrict keys, __g
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix layers) {
     const ix_v a_ordinal = at_lanes(&g->a_ordinal_at, p);
     ix_v fault_sum = (ix_v)0;
-    for (ix axis = 0; axis < g->host_2; axis++) {
+    for (ix axis = 0; axis < g->rank_of_A; axis++) {
         const ix fault_value = element_of_table(g, axis);
         fault_sum += MOD(ix_v, FLOORDIV(ix_v, a_ordinal, (ix_v)fault_value), (ix_v)(element_of_A(g, axis))) * fault_value;
     }
-    const truth_v fault_test = (EVERY(interior) | MASK(0 <= fault_sum)) & (EVERY(interior) | MASK(fault_sum < g->size_of_A));
+    const truth_v fault_sum_inside = (EVERY(interior) | MASK(0 <= fault_sum)) & (EVERY(interior) | MASK(fault_sum < g->size_of_A));
     const ix_v b_ordinal = at_lanes(&g->b_ordinal_at, p);
     ix_v fault_sum_2 = (ix_v)0;
-    for (ix axis = 0; axis < g->host_3; axis++) {
+    for (ix axis = 0; axis < g->rank_of_B; axis++) {
         const ix fault_value = element_of_table_2(g, axis);
         fault_sum_2 += MOD(ix_v, FLOORDIV(ix_v, b_ordinal, (ix_v)fault_value), (ix_v)(element_of_B(g, axis))) * fault_value;
     }
-    const truth_v fault_test_2 = EVERY(interior) | MASK(0 <= fault_sum_2);
-    const truth_v fault_test_3 = EVERY(interior) | MASK(fault_sum_2 < g->size_of_B);
-    i32_v fault_choice;
-    if (interior) {
-        fault_choice = (i32_v)0;
-    } else {
-        const truth_v fault_test_4 = fault_test & fault_test_2 & fault_test_3;
-        fault_choice = max_i32_v(fault_test_4 ? (i32_v)0 : (i32_v)1, fault_test_4 ? (i32_v)0 : (i32_v)2);
+    const truth_v fault_test = EVERY(interior) | MASK(0 <= fault_sum_2);
+    const truth_v fault_sum_inside_2 = EVERY(interior) | MASK(fault_sum_2 < g->size_of_B);
+    i32_v fault_choice = 0;
+    if (!interior) {
+        const truth_v fault_sum_inside_3 = fault_sum_inside & fault_test & fault_sum_inside_2;
+        fault_choice = max_i32_v(fault_sum_inside_3 ? (i32_v)0 : (i32_v)1, fault_sum_inside_3 ? (i32_v)0 : (i32_v)2);
     }
     UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
         const Point here = moved(p, 0, 0, layer);
-        const truth_v places_test = EVERY(g->host != 0) & fault_test & (EVERY(interior) | lanes_in_box(&g->box, here))
-            & (fault_test_2 & fault_test_3);
-        const T_v keys_read = READ_IF(T_t, data.keys, across(&g->keys_at, here, 0), live, g->keys_reach, places_test);
-        T_v values_choice;
+        const truth_v keys_inside = EVERY(g->places_in_bounds != 0) & fault_sum_inside & (EVERY(interior) | lanes_in_box(&g->box, here))
+            & (fault_test & fault_sum_inside_2);
+        const T_v keys_read = READ_IF(T_t, data.keys, across(&g->keys_at, here, 0), live, g->keys_reach, keys_inside);
+        T_v values_choice = keys_read;
         if (OPT_rescales_1) {
             const T_wide_v keys_value = DEQUANTIZE(T_v, keys_read, g->x_scale, g->x_zero_point);
             values_choice = CONVERT_SCALED(T_v, T_wide_v, keys_value, g->values_scale, g->values_zero_point);
-        } else {
-            values_choice = keys_read;
         }
-        const i32_v places_read = READ_IF(i32, data.places, across(&g->places_at, here, 0), live, g->places_reach, places_test);
+        const i32_v places_read = READ_IF(i32, data.places, across(&g->places_at, here, 0), live, g->places_reach, keys_inside);
         report_lanes(data.status, data.token, fault_choice, live);
         WRITE(T_t, data.values, across(&g->values_at, here, 0), live, values_choice);
         WRITE(i64, data.indices, across(&g->indices_at, here, 0), live, CAST(i64_v, places_read));
@@ -478,8 +432,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
 }
 
 #include "frames/map_coarsened_interior_repeatable.cl"
-KERNEL(top_k_3_map_masked)(GIVEN_GEOMETRY given, __global const T_t *restrict keys, __global const i32 *restrict places,
-    __global T_t *restrict values, __global i64 *restrict indices, __global u32 *restrict status, u32 token) {
+KERNEL(top_k_3_map_masked)(GIVEN_GEOMETRY given, INPUT(T_t) keys, INPUT(i32) places, OUTPUT(T_t) values, OUTPUT(i64) indices,
+    OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){keys, places, values, indices, status, token});
 }
@@ -492,16 +446,10 @@ typedef struct SLOT {
     SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT f32 values_scale; SLOT i32 values_zero_point; SLOT Nest nest;
     Form values_at, a_ordinal_at, n_at, b_ordinal_at, keys_at, indices_at, places_at;
     Reach keys_reach, places_reach, values_reach, indices_reach;
-    ix table[8], A[8], table_2[8], B[8], host, host_2, size_of_A, N, host_3, size_of_B;
+    ix table[8], A[8], table_2[8], B[8], places_in_bounds, rank_of_A, size_of_A, N, rank_of_B, size_of_B;
 } Geometry;
-typedef struct {
-    __global const T_t *keys;
-    __global const i32 *places;
-    __global T_t *values;
-    __global i64 *indices;
-    __global u32 *status;
-    u32 token;
-} Buffers;
+typedef struct { __global const T_t *keys; __global const i32 *places; __global T_t *values; __global i64 *indices; __global u32 *status;
+    u32 token; } Buffers;
 INLINE ix element_of_table(const Geometry *g, ix position) {
     return position == 0 ? g->table[0] : position == 1 ? g->table[1] : position == 2 ? g->table[2] : position == 3 ? g->table[3] : position
         == 4 ? g->table[4] : position == 5 ? g->table[5] : position == 6 ? g->table[6] : position == 7 ? g->table[7] : 0;
@@ -523,39 +471,35 @@ INLINE ix element_of_B(const Geometry *g, ix position) {
 INLINE void compute(const Geometry *g, Buffers data, Point p) {
     const ix a_ordinal = form_at(&g->a_ordinal_at, p);
     ix fault_sum = 0;
-    for (ix axis = 0; axis < g->host_2; axis++) {
+    for (ix axis = 0; axis < g->rank_of_A; axis++) {
         const ix fault_value = element_of_table(g, axis);
         fault_sum += MOD(ix, FLOORDIV(ix, a_ordinal, fault_value), element_of_A(g, axis)) * fault_value;
     }
-    const truth fault_test = 0 <= fault_sum && fault_sum < g->size_of_A;
+    const truth fault_sum_inside = 0 <= fault_sum && fault_sum < g->size_of_A;
     const ix n = form_at(&g->n_at, p);
     const ix b_ordinal = form_at(&g->b_ordinal_at, p);
     ix fault_sum_2 = 0;
-    for (ix axis = 0; axis < g->host_3; axis++) {
+    for (ix axis = 0; axis < g->rank_of_B; axis++) {
         const ix fault_value = element_of_table_2(g, axis);
         fault_sum_2 += MOD(ix, FLOORDIV(ix, b_ordinal, fault_value), element_of_B(g, axis)) * fault_value;
     }
-    const truth fault_test_2 = 0 <= fault_sum_2;
-    const truth fault_test_3 = fault_sum_2 < g->size_of_B;
-    const truth places_test = g->host != 0 && fault_test && n < g->N && (fault_test_2 && fault_test_3);
-    const T_t keys_read = places_test ? data.keys[form_at(&g->keys_at, p)] : (T_t)0;
-    T_t values_choice;
+    const truth keys_inside = g->places_in_bounds != 0 && fault_sum_inside && n < g->N && (0 <= fault_sum_2 && fault_sum_2 < g->size_of_B);
+    const T_t keys_read = keys_inside ? data.keys[form_at(&g->keys_at, p)] : (T_t)0;
+    T_t values_choice = keys_read;
     if (OPT_rescales_1) {
         const T_wide_t keys_value = DEQUANTIZE(T_t, keys_read, g->x_scale, g->x_zero_point);
         values_choice = CONVERT_SCALED(T_t, T_wide_t, keys_value, g->values_scale, g->values_zero_point);
-    } else {
-        values_choice = keys_read;
     }
-    const i32 places_read = places_test ? data.places[form_at(&g->places_at, p)] : 0;
-    const truth fault_test_4 = fault_test && fault_test_2 && fault_test_3;
-    report(data.status, data.token, max_i32(fault_test_4 ? 0 : 1, fault_test_4 ? 0 : 2));
+    const i32 places_read = keys_inside ? data.places[form_at(&g->places_at, p)] : 0;
+    const truth fault_sum_inside_2 = fault_sum_inside && 0 <= fault_sum_2 && fault_sum_2 < g->size_of_B;
+    report(data.status, data.token, max_i32(fault_sum_inside_2 ? 0 : 1, fault_sum_inside_2 ? 0 : 2));
     data.values[form_at(&g->values_at, p)] = values_choice;
     data.indices[form_at(&g->indices_at, p)] = (i64)places_read;
 }
 
 #include "frames/general.cl"
-__kernel void top_k_3_general(GIVEN_GEOMETRY given, __global const T_t *restrict keys, __global const i32 *restrict places,
-    __global T_t *restrict values, __global i64 *restrict indices, __global u32 *restrict status, u32 token) {
+__kernel void top_k_3_general(GIVEN_GEOMETRY given, INPUT(T_t) keys, INPUT(i32) places, OUTPUT(T_t) values, OUTPUT(i64) indices,
+    OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){keys, places, values, indices, status, token});
 }

@@ -222,14 +222,14 @@ class TopKOp(Op):
 OP = TopKOp
 
 DIGESTS = {
-    "_top_k.cl": "fba63d2b2c7119d9e7043d909439127317b5713dde763984c6e36534c6105242",
+    "_top_k.cl": "73ebb0f8db22bcc17652dbb049729bbacf4c332aa207c565b1eed472c2385417",
     "frames/map_coarsened_runs_interior_repeatable.cl": "5f847404688a9730e4d30589cd623066465c681efbab181e783d39a1e29b19a9",
     "frames/map_coarsened_interior_repeatable.cl": "ac51eab3867bce02f131cea1c69ae8c0e329abcf31f411679373f44f4e8ef33f",
     "frames/general.cl": "5f33cda7f44c3eca8c6c10ae69faab376f02e50ea46b666a7c80695c4a6d32bd",
     "frames/map_coarsened_runs.cl": "afa098bc25137ea5b8d66b135f71fba28ce3b59623974797e3a2b1d5ef6b3936",
     "frames/map_coarsened.cl": "65b6d54f88e9d359e84c95798809d9f5475aa37ada4dc9338a1c2b7bb2e98998",
     "frames/general_lanes_coarsened.cl": "a8d0c938790f7d929a25d6c74c4af1902a15df9d426d80e05984b60f131a8e82",
-    "prelude.cl": "355ad23f0265e033a78fa814df6669fd27822624ec60958684b2c328a8dd01e5",
+    "prelude.cl": "6b46e236578598e18060f8bad9668ccd1d94975cd77a7c70c28f0cbf3445ef31",
     "specs/detection.op": "06e41628c5a656e79973e94da732499d2f9cc1a56d307cbf02fe7a4cd0216ec5",
     "specs/layouts.op": "5342de6ac561d2d7471fbc49c20d6175cbc770d005a378d7676b116db35632c7",
     "specs/rescaling.op": "774947bebaa0069cf4df8a8853b563437b1b8fb72cc0d1da55299d508b929188",

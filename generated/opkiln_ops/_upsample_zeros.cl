@@ -40,23 +40,19 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
     UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
         for (ix vector = 0; vector < vectors; vector++) {
             const Point here = moved(p, vector * VEC, 0, layer);
-            T_v y_choice;
+            T_v y_choice = (T_v)y_converted;
             if (hit) {
-                const ix x_quotient = FLOORDIV(ix, row, (ix)OPT_stride_0);
-                const ix x_quotient_2 = FLOORDIV(ix, column, (ix)OPT_stride_1);
-                const truth y_test = 0 <= x_quotient && x_quotient < g->H && (0 <= x_quotient_2 && x_quotient_2 < g->W);
-                const T_v x_read = READ_WHEN(T_t, data.x, across(&g->x_at, here, x_quotient * g->x_per_step + x_quotient_2
-                    * g->x_per_step_2), live, g->x_reach, y_test);
-                T_v y_choice_2;
+                const ix x_index = FLOORDIV(ix, row, (ix)OPT_stride_0);
+                const ix x_index_2 = FLOORDIV(ix, column, (ix)OPT_stride_1);
+                const truth x_inside = 0 <= x_index && x_index < g->H && (0 <= x_index_2 && x_index_2 < g->W);
+                const T_v x_read = READ_WHEN(T_t, data.x, across(&g->x_at, here, x_index * g->x_per_step + x_index_2 * g->x_per_step_2),
+                    live, g->x_reach, x_inside);
+                T_v y_choice_2 = x_read;
                 if (OPT_rescales_1) {
                     const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
                     y_choice_2 = CONVERT_SCALED(T_v, T_wide_v, x_value, g->y_scale, g->y_zero_point);
-                } else {
-                    y_choice_2 = x_read;
                 }
-                y_choice = y_test ? y_choice_2 : (T_v)y_converted;
-            } else {
-                y_choice = (T_v)y_converted;
+                y_choice = x_inside ? y_choice_2 : (T_v)y_converted;
             }
             WRITE(T_t, data.y, across(&g->y_at, here, 0), live, y_choice);
         }
@@ -64,7 +60,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
 }
 
 #include "frames/map_coarsened_runs_repeatable.cl"
-KERNEL(upsample_zeros_map)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y) {
+KERNEL(upsample_zeros_map)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, y});
 }
@@ -83,21 +79,19 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
         const Point here = moved(p, 0, 0, layer);
         T_v y_choice = (T_v)y_converted;
         if (any_lane(hit)) {
-            const ix_v x_quotient = FLOORDIV(ix_v, row, (ix_v)((ix)OPT_stride_0));
-            const ix_v x_quotient_2 = FLOORDIV(ix_v, column, (ix_v)((ix)OPT_stride_1));
-            const truth_v y_test = MASK(0 <= x_quotient) & MASK(x_quotient < g->H) & (MASK(0 <= x_quotient_2) & MASK(x_quotient_2 < g->W));
+            const ix_v x_index = FLOORDIV(ix_v, row, (ix_v)((ix)OPT_stride_0));
+            const ix_v x_index_2 = FLOORDIV(ix_v, column, (ix_v)((ix)OPT_stride_1));
+            const truth_v x_inside = MASK(0 <= x_index) & MASK(x_index < g->H) & (MASK(0 <= x_index_2) & MASK(x_index_2 < g->W));
             T_v y_choice_2 = (T_v)y_converted;
-            if (any_lane(y_test)) {
-                const T_v x_read = GATHER(T_t, data.x, at_lanes(&g->x_at, here) + x_quotient * g->x_per_step + x_quotient_2
-                    * g->x_per_step_2, y_test & live_lanes(live));
-                T_v y_choice_3;
+            if (any_lane(x_inside)) {
+                const T_v x_read = GATHER(T_t, data.x, at_lanes(&g->x_at, here) + x_index * g->x_per_step + x_index_2 * g->x_per_step_2,
+                    x_inside & live_lanes(live));
+                T_v y_choice_3 = x_read;
                 if (OPT_rescales_1) {
                     const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
                     y_choice_3 = CONVERT_SCALED(T_v, T_wide_v, x_value, g->y_scale, g->y_zero_point);
-                } else {
-                    y_choice_3 = x_read;
                 }
-                y_choice_2 = SELECT(T_v, y_test, y_choice_3, y_choice_2);
+                y_choice_2 = SELECT(T_v, x_inside, y_choice_3, y_choice_2);
             }
             y_choice = SELECT(T_v, hit, y_choice_2, y_choice);
         }
@@ -107,13 +101,13 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
 
 #if BUILD_upsample_zeros_map_masked
 #include "frames/map_coarsened_repeatable.cl"
-KERNEL(upsample_zeros_map_masked)(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y) {
+KERNEL(upsample_zeros_map_masked)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, y});
 }
 #elif BUILD_upsample_zeros_general
 #include "frames/general_lanes_coarsened.cl"
-__kernel void upsample_zeros_general(GIVEN_GEOMETRY given, __global const T_t *restrict x, __global T_t *restrict y) {
+__kernel void upsample_zeros_general(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, y});
 }

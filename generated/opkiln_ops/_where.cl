@@ -28,26 +28,22 @@ typedef struct SLOT {
     Form y_at, cond_at, a_at, b_at;
     Reach cond_reach, a_reach, b_reach, y_reach;
 } Geometry;
-typedef struct { __global const C_t *cond; __global const T_t *a; __global const T_t *b; __global T_t *y; } Buffers;
+typedef struct { __global const C_t *cond; __global const T_t *a, *b; __global T_t *y; } Buffers;
 
 // Gives y for `live` points from p on.
 INLINE T_v compute(const Geometry *g, Buffers data, Point p, i32 live) {
     const C_wide_v cond_value = WIDEN(C_v, READ(C_t, data.cond, across(&g->cond_at, p, 0), live, g->cond_reach));
     const T_v a_read = READ(T_t, data.a, across(&g->a_at, p, 0), live, g->a_reach);
-    T_v y_choice;
+    T_v y_choice = a_read;
     if (OPT_rescales_1) {
         const T_wide_v a_value = DEQUANTIZE(T_v, a_read, g->a_scale, g->a_zero_point);
         y_choice = CONVERT_SCALED(T_v, T_wide_v, a_value, g->y_scale, g->y_zero_point);
-    } else {
-        y_choice = a_read;
     }
     const T_v b_read = READ(T_t, data.b, across(&g->b_at, p, 0), live, g->b_reach);
-    T_v y_choice_2;
+    T_v y_choice_2 = b_read;
     if (OPT_rescales_2) {
         const T_wide_v b_value = DEQUANTIZE(T_v, b_read, g->b_scale, g->b_zero_point);
         y_choice_2 = CONVERT_SCALED(T_v, T_wide_v, b_value, g->y_scale, g->y_zero_point);
-    } else {
-        y_choice_2 = b_read;
     }
     return SELECT(T_v, CONVERT(truth_v, C_wide_v, cond_value), y_choice, y_choice_2);
 }
@@ -55,23 +51,20 @@ INLINE T_v compute(const Geometry *g, Buffers data, Point p, i32 live) {
 #define Result T_t
 #if BUILD_where_transpose
 #include "frames/transpose.cl"
-KERNEL(where_transpose)(GIVEN_GEOMETRY given, __global const C_t *restrict cond, __global const T_t *restrict a,
-    __global const T_t *restrict b, __global T_t *restrict y) {
+KERNEL(where_transpose)(GIVEN_GEOMETRY given, INPUT(C_t) cond, INPUT(T_t) a, INPUT(T_t) b, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     __local T_t tile[TILE_LENGTH] ALIGNED(32);
     run(g, (Buffers){cond, a, b, y}, y, &g->y_at, tile);
 }
 #elif BUILD_where_map
 #include "frames/map_returns.cl"
-KERNEL(where_map)(GIVEN_GEOMETRY given, __global const C_t *restrict cond, __global const T_t *restrict a, __global const T_t *restrict b,
-    __global T_t *restrict y) {
+KERNEL(where_map)(GIVEN_GEOMETRY given, INPUT(C_t) cond, INPUT(T_t) a, INPUT(T_t) b, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){cond, a, b, y}, y, &g->y_at);
 }
 #elif BUILD_where_general
 #include "frames/general_lanes_returns.cl"
-__kernel void where_general(GIVEN_GEOMETRY given, __global const C_t *restrict cond, __global const T_t *restrict a,
-    __global const T_t *restrict b, __global T_t *restrict y) {
+__kernel void where_general(GIVEN_GEOMETRY given, INPUT(C_t) cond, INPUT(T_t) a, INPUT(T_t) b, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){cond, a, b, y}, y, &g->y_at);
 }

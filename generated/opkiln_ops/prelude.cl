@@ -116,6 +116,16 @@
 #else
 #define PTX 0
 #endif
+#if GPU && TEAM > 1 && defined(cl_intel_subgroups)
+#define SUB_GROUPS 1
+#define SHUFFLE_XOR intel_sub_group_shuffle_xor
+#elif GPU && TEAM > 1 && defined(cl_khr_subgroups) && defined(cl_khr_subgroup_shuffle)
+#pragma OPENCL EXTENSION cl_khr_subgroups : enable
+#define SUB_GROUPS 1
+#define SHUFFLE_XOR sub_group_shuffle_xor
+#else
+#define SUB_GROUPS 0
+#endif
 #if !GPU && defined(__clang__)
 #define CLANG_ON_CPU 1
 #else
@@ -169,6 +179,8 @@
 #define KERNEL(name) __kernel __attribute__((reqd_work_group_size(GROUP, 1, 1))) void name##_gpu
 #endif
 
+#define INPUT(t) __global const t *restrict
+#define OUTPUT(t) __global t *restrict
 // A kernel takes its geometry as GIVEN_GEOMETRY, and OPEN_GEOMETRY names its address. Hosts set GEOMETRY_IN_BUFFER if the
 // arguments would otherwise exceed CL_DEVICE_MAX_PARAMETER_SIZE. No store can change a copy, so a CPU keeps that in registers.
 #if GEOMETRY_IN_BUFFER
@@ -2289,18 +2301,32 @@ INLINE u64_v evens_then_odds_u64(u64_v a, u64_v b) {
 #endif
 }
 
-// The value of the work-item whose number in a warp differs by `^ distance`.
+// A driver may deal work-items to sub-groups in any order, but all sub-groups except the last are full.
+#if SUB_GROUPS
+INLINE int item_by_sub_groups(void) { return get_sub_group_id() * get_max_sub_group_size() + get_sub_group_local_id(); }
+#endif
+
+// How many work-items of a team exchange values with each other: a power of two.
+#if SUB_GROUPS
+INLINE int exchanging_items(void) { return popcount(get_max_sub_group_size()) == 1 ? min((int)get_max_sub_group_size(), TEAM) : 1; }
+#endif
+
+// The value of the work-item whose number in a warp or a sub-group differs by `^ distance`.
 #define EXCHANGE(t, own, distance) AS(t, CAT(exchange_, UNSIGNED_OF(t))(AS(UNSIGNED_OF(t), (t)(own)), distance))
 #if PTX
 INLINE u32 exchange_u32(u32 own, int distance) {
     asm volatile("shfl.sync.bfly.b32 %0, %0, %1, 31, 0xffffffff;" : "+r"(own) : "r"(distance));
     return own;
 }
+#elif SUB_GROUPS
+INLINE u32 exchange_u32(u32 own, int distance) { return SHUFFLE_XOR(own, distance); }
 #endif
 #if PTX
 INLINE u64 exchange_u64(u64 own, int distance) {
     return upsample(exchange_u32(own >> 32, distance), exchange_u32(own, distance));
 }
+#elif SUB_GROUPS
+INLINE u64 exchange_u64(u64 own, int distance) { return SHUFFLE_XOR(own, distance); }
 #endif
 
 // A GPU moves an aligned vector fastest as whole words. Unless they are opaque, NVIDIA's compiler moves four elements at a time.
@@ -3246,6 +3272,15 @@ typedef struct {
     ix partials_at, point, points;
 } Team;
 
+// A work-item's number in its group, by which neighbours are those that can exchange values.
+INLINE i32 neighbour_number(void) {
+#if TUNED && SUB_GROUPS
+    return item_by_sub_groups();
+#else
+    return item_number();
+#endif
+}
+
 INLINE truth leads(Team team) { return team.member == 0 && team.active; }
 
 // A split kernel's launch runs one loop. It still meets every barrier: drivers mishandle those in branches.
@@ -3509,6 +3544,17 @@ INLINE ix most_count(ix length, i32 width) { return GPU && HELD ? 0 : (length + 
 #define ACROSS_TEAM_SUM(t, team, value) do {} while (0)
 #endif
 
+// The same, where each run of so many members holds one value.
+#define GATHER_SUM(t, team, run, value) do { \
+    barrier(CLK_LOCAL_MEM_FENCE); \
+    ((__local t *)team.scratch)[team.first + team.member * team.stride] = value; \
+    barrier(CLK_LOCAL_MEM_FENCE); \
+    value = ((__local t *)team.scratch)[team.first]; \
+    for (i32 m_ = run; m_ < TEAM; m_ += run) { \
+        value = ADD(t, value, ((__local t *)team.scratch)[team.first + m_ * team.stride]); \
+    } \
+} while (0)
+
 // The same for a team of neighbours. A warp's 32 exchange registers. The first 32 values that a kernel combines, by
 // their `number`, each have a place of their own in the scratch, so that nobody waits for it to be free.
 #if PTX
@@ -3528,6 +3574,16 @@ INLINE ix most_count(ix length, i32 width) { return GPU && HELD ? 0 : (length + 
             if ((1 << halvings_) < TEAM / 32) value = ADD(t, value, EXCHANGE(t, value, 1 << halvings_)); \
         } \
     } \
+} while (0)
+#elif TUNED && SUB_GROUPS
+#define ACROSS_NEIGHBOURS_SUM(t, team, number, value) do { \
+    const i32 together_ = exchanging_items(); \
+    i32 distance_ = 1; \
+    while (distance_ < together_) { \
+        value = ADD(t, value, EXCHANGE(t, value, distance_)); \
+        distance_ *= 2; \
+    } \
+    GATHER_SUM(t, team, together_, value); \
 } while (0)
 #else
 #define ACROSS_NEIGHBOURS_SUM(t, team, number, value) ACROSS_TEAM_SUM(t, team, value)
@@ -3614,6 +3670,17 @@ INLINE ix most_count(ix length, i32 width) { return GPU && HELD ? 0 : (length + 
 #define ACROSS_TEAM_MAX(t, team, value) do {} while (0)
 #endif
 
+// The same, where each run of so many members holds one value.
+#define GATHER_MAX(t, team, run, value) do { \
+    barrier(CLK_LOCAL_MEM_FENCE); \
+    ((__local t *)team.scratch)[team.first + team.member * team.stride] = value; \
+    barrier(CLK_LOCAL_MEM_FENCE); \
+    value = ((__local t *)team.scratch)[team.first]; \
+    for (i32 m_ = run; m_ < TEAM; m_ += run) { \
+        value = MAX(t, value, ((__local t *)team.scratch)[team.first + m_ * team.stride]); \
+    } \
+} while (0)
+
 // The same for a team of neighbours. A warp's 32 exchange registers. The first 32 values that a kernel combines, by
 // their `number`, each have a place of their own in the scratch, so that nobody waits for it to be free.
 #if PTX
@@ -3633,6 +3700,16 @@ INLINE ix most_count(ix length, i32 width) { return GPU && HELD ? 0 : (length + 
             if ((1 << halvings_) < TEAM / 32) value = MAX(t, value, EXCHANGE(t, value, 1 << halvings_)); \
         } \
     } \
+} while (0)
+#elif TUNED && SUB_GROUPS
+#define ACROSS_NEIGHBOURS_MAX(t, team, number, value) do { \
+    const i32 together_ = exchanging_items(); \
+    i32 distance_ = 1; \
+    while (distance_ < together_) { \
+        value = MAX(t, value, EXCHANGE(t, value, distance_)); \
+        distance_ *= 2; \
+    } \
+    GATHER_MAX(t, team, together_, value); \
 } while (0)
 #else
 #define ACROSS_NEIGHBOURS_MAX(t, team, number, value) ACROSS_TEAM_MAX(t, team, value)
@@ -3719,6 +3796,17 @@ INLINE ix most_count(ix length, i32 width) { return GPU && HELD ? 0 : (length + 
 #define ACROSS_TEAM_MIN(t, team, value) do {} while (0)
 #endif
 
+// The same, where each run of so many members holds one value.
+#define GATHER_MIN(t, team, run, value) do { \
+    barrier(CLK_LOCAL_MEM_FENCE); \
+    ((__local t *)team.scratch)[team.first + team.member * team.stride] = value; \
+    barrier(CLK_LOCAL_MEM_FENCE); \
+    value = ((__local t *)team.scratch)[team.first]; \
+    for (i32 m_ = run; m_ < TEAM; m_ += run) { \
+        value = MIN(t, value, ((__local t *)team.scratch)[team.first + m_ * team.stride]); \
+    } \
+} while (0)
+
 // The same for a team of neighbours. A warp's 32 exchange registers. The first 32 values that a kernel combines, by
 // their `number`, each have a place of their own in the scratch, so that nobody waits for it to be free.
 #if PTX
@@ -3738,6 +3826,16 @@ INLINE ix most_count(ix length, i32 width) { return GPU && HELD ? 0 : (length + 
             if ((1 << halvings_) < TEAM / 32) value = MIN(t, value, EXCHANGE(t, value, 1 << halvings_)); \
         } \
     } \
+} while (0)
+#elif TUNED && SUB_GROUPS
+#define ACROSS_NEIGHBOURS_MIN(t, team, number, value) do { \
+    const i32 together_ = exchanging_items(); \
+    i32 distance_ = 1; \
+    while (distance_ < together_) { \
+        value = MIN(t, value, EXCHANGE(t, value, distance_)); \
+        distance_ *= 2; \
+    } \
+    GATHER_MIN(t, team, together_, value); \
 } while (0)
 #else
 #define ACROSS_NEIGHBOURS_MIN(t, team, number, value) ACROSS_TEAM_MIN(t, team, value)
@@ -3810,6 +3908,21 @@ INLINE ix most_count(ix length, i32 width) { return GPU && HELD ? 0 : (length + 
 #define ACROSS_TEAM_ARGMAX(t, team, value, where) do {} while (0)
 #endif
 
+// The same, where each run of so many members holds one value.
+#define GATHER_ARGMAX(t, team, run, value, where) do { \
+    barrier(CLK_LOCAL_MEM_FENCE); \
+    ((__local t *)team.scratch)[team.first + team.member * team.stride] = value; \
+    ((__local LIKE(t, ix) *)team.scratch)[GROUP * (int)sizeof(SCALAR_OF(t)) / (int)sizeof(ix) + team.first + team.member * team.stride] \
+        = where; \
+    barrier(CLK_LOCAL_MEM_FENCE); \
+    value = ((__local t *)team.scratch)[team.first]; \
+    where = ((__local LIKE(t, ix) *)team.scratch)[GROUP * (int)sizeof(SCALAR_OF(t)) / (int)sizeof(ix) + team.first]; \
+    for (i32 m_ = run; m_ < TEAM; m_ += run) { \
+        MERGE_ARGMAX(t, value, where, ((__local t *)team.scratch)[team.first + m_ * team.stride], \
+            ((__local LIKE(t, ix) *)team.scratch)[GROUP * (int)sizeof(SCALAR_OF(t)) / (int)sizeof(ix) + team.first + m_ * team.stride]); \
+    } \
+} while (0)
+
 // The same for a team of neighbours. A warp's 32 exchange registers. The first 32 values that a kernel combines, by
 // their `number`, each have a place of their own in the scratch, so that nobody waits for it to be free.
 #if PTX
@@ -3837,6 +3950,16 @@ INLINE ix most_count(ix length, i32 width) { return GPU && HELD ? 0 : (length + 
             } \
         } \
     } \
+} while (0)
+#elif TUNED && SUB_GROUPS
+#define ACROSS_NEIGHBOURS_ARGMAX(t, team, number, value, where) do { \
+    const i32 together_ = exchanging_items(); \
+    i32 distance_ = 1; \
+    while (distance_ < together_) { \
+        MERGE_ARGMAX(t, value, where, EXCHANGE(t, value, distance_), EXCHANGE(ix, where, distance_)); \
+        distance_ *= 2; \
+    } \
+    GATHER_ARGMAX(t, team, together_, value, where); \
 } while (0)
 #else
 #define ACROSS_NEIGHBOURS_ARGMAX(t, team, number, value, where) ACROSS_TEAM_ARGMAX(t, team, value, where)
@@ -3914,6 +4037,21 @@ INLINE ix most_count(ix length, i32 width) { return GPU && HELD ? 0 : (length + 
 #define ACROSS_TEAM_ARGMIN(t, team, value, where) do {} while (0)
 #endif
 
+// The same, where each run of so many members holds one value.
+#define GATHER_ARGMIN(t, team, run, value, where) do { \
+    barrier(CLK_LOCAL_MEM_FENCE); \
+    ((__local t *)team.scratch)[team.first + team.member * team.stride] = value; \
+    ((__local LIKE(t, ix) *)team.scratch)[GROUP * (int)sizeof(SCALAR_OF(t)) / (int)sizeof(ix) + team.first + team.member * team.stride] \
+        = where; \
+    barrier(CLK_LOCAL_MEM_FENCE); \
+    value = ((__local t *)team.scratch)[team.first]; \
+    where = ((__local LIKE(t, ix) *)team.scratch)[GROUP * (int)sizeof(SCALAR_OF(t)) / (int)sizeof(ix) + team.first]; \
+    for (i32 m_ = run; m_ < TEAM; m_ += run) { \
+        MERGE_ARGMIN(t, value, where, ((__local t *)team.scratch)[team.first + m_ * team.stride], \
+            ((__local LIKE(t, ix) *)team.scratch)[GROUP * (int)sizeof(SCALAR_OF(t)) / (int)sizeof(ix) + team.first + m_ * team.stride]); \
+    } \
+} while (0)
+
 // The same for a team of neighbours. A warp's 32 exchange registers. The first 32 values that a kernel combines, by
 // their `number`, each have a place of their own in the scratch, so that nobody waits for it to be free.
 #if PTX
@@ -3941,6 +4079,16 @@ INLINE ix most_count(ix length, i32 width) { return GPU && HELD ? 0 : (length + 
             } \
         } \
     } \
+} while (0)
+#elif TUNED && SUB_GROUPS
+#define ACROSS_NEIGHBOURS_ARGMIN(t, team, number, value, where) do { \
+    const i32 together_ = exchanging_items(); \
+    i32 distance_ = 1; \
+    while (distance_ < together_) { \
+        MERGE_ARGMIN(t, value, where, EXCHANGE(t, value, distance_), EXCHANGE(ix, where, distance_)); \
+        distance_ *= 2; \
+    } \
+    GATHER_ARGMIN(t, team, together_, value, where); \
 } while (0)
 #else
 #define ACROSS_NEIGHBOURS_ARGMIN(t, team, number, value, where) ACROSS_TEAM_ARGMIN(t, team, value, where)

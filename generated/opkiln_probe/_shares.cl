@@ -17,62 +17,58 @@ typedef struct { __global const f32 *x; __global f32 *y; } Buffers;
 INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     f32_v y_exp_held[HELD_LENGTH];
     const ix skew = skew_of(&g->y_at, p);
-    // Pass 1: y_sum.
-    RUNNING(f32) y_sum_so_far = 0.0f;
-    RUNNING(f32) y_sum_levels[3] = {(RUNNING(f32))0};
-    if (runs(team, 0)) {
-        EACH_VECTOR(team, g->N, skew, n, live, slot, due, count, {
-            FETCH_NEXT_ROW(f32, data.x, &g->x_at, p, n);
-            const f32_v x_read = READ(f32, data.x, along_row(&g->x_at, p, n, g->x_per_n, 0), live, g->x_reach);
-            const f32_v y_exp = exp_f32_v(x_read);
-            if (HELD) y_exp_held[slot] = y_exp;
-            TAKE_SUM(f32, y_sum_so_far, y_exp, live, due);
-            CARRY(RUNNING(f32), y_sum_so_far, y_sum_levels, count);
-        });
-    }
-    ADD_LEVELS(RUNNING(f32), y_sum_so_far, y_sum_levels, most_count(g->N, VEC));
-    f32 y_sum;
-    FINISH_SUM(f32, y_sum, y_sum_so_far);
-    COMBINE_ROW_SUM(f32, team, 0, 0, y_sum);
-    const f32 y_abs = abs_f32(y_sum);
-    const f32 y_choice = 0x1p100f < y_abs ? 0x1p-64f : y_abs < 0x1p-100f ? 0x1p64f : 1.0f;
-    const f32 y_ratio = 1.0f / (y_sum * y_choice);
+    // Pass 1: reciprocal_sum.
+    RUNNING(f32) reciprocal_sum_so_far = 0.0f, reciprocal_sum_levels[3] = {(RUNNING(f32))0};
+    if (runs(team, 0)) EACH_VECTOR(team, g->N, skew, n, live, slot, due, count, {
+        FETCH_NEXT_ROW(f32, data.x, &g->x_at, p, n);
+        const f32_v x_read = READ(f32, data.x, along_row(&g->x_at, p, n, g->x_per_n, 0), live, g->x_reach);
+        const f32_v y_exp = exp_f32_v(x_read);
+        if (HELD) y_exp_held[slot] = y_exp;
+        TAKE_SUM(f32, reciprocal_sum_so_far, y_exp, live, due);
+        CARRY(RUNNING(f32), reciprocal_sum_so_far, reciprocal_sum_levels, count);
+    });
+    ADD_LEVELS(RUNNING(f32), reciprocal_sum_so_far, reciprocal_sum_levels, most_count(g->N, VEC));
+    f32 reciprocal_sum;
+    FINISH_SUM(f32, reciprocal_sum, reciprocal_sum_so_far);
+    COMBINE_ROW_SUM(f32, team, 0, 0, reciprocal_sum);
+    // A divisor near the end of the range is scaled, so that its reciprocal is normal.
+    const f32 magnitude = abs_f32(reciprocal_sum);
+    const f32 scale = 0x1p100f < magnitude ? 0x1p-64f : magnitude < 0x1p-100f ? 0x1p64f : 1.0f;
+    const f32 reciprocal = 1.0f / (reciprocal_sum * scale);
     // The results.
-    if (runs(team, 1)) {
-        EACH_VECTOR(team, g->N, skew, n, live, slot, due, count, {
-            f32_v y_exp;
-            if (HELD) {
-                y_exp = y_exp_held[slot];
-            } else {
-                const f32_v x_read = READ(f32, data.x, along_row(&g->x_at, p, n, g->x_per_n, 0), live, g->x_reach);
-                y_exp = exp_f32_v(x_read);
-            }
-            if (due) {
-                WRITE_ROW(f32, team, data.y, along_row(&g->y_at, p, n, g->y_per_n, 0), live, rounded_product_f32_v(y_exp * y_choice,
-                    (f32_v)y_ratio));
-            }
-        });
-    }
+    if (runs(team, 1)) EACH_VECTOR(team, g->N, skew, n, live, slot, due, count, {
+        f32_v y_exp;
+        if (HELD) {
+            y_exp = y_exp_held[slot];
+        } else {
+            const f32_v x_read = READ(f32, data.x, along_row(&g->x_at, p, n, g->x_per_n, 0), live, g->x_reach);
+            y_exp = exp_f32_v(x_read);
+        }
+        if (due) {
+            WRITE_ROW(f32, team, data.y, along_row(&g->y_at, p, n, g->y_per_n, 0), live, rounded_product_f32_v(y_exp * scale,
+                (f32_v)reciprocal));
+        }
+    });
 }
 
 #define Result f32
 #if BUILD_shares_short_rows
 #include "frames/short_rows.cl"
-KERNEL(shares_short_rows)(GIVEN_GEOMETRY given, __global const f32 *restrict x, __global f32 *restrict y) {
+KERNEL(shares_short_rows)(GIVEN_GEOMETRY given, INPUT(f32) x, OUTPUT(f32) y) {
     OPEN_GEOMETRY(g, given);
     __local f32 staged[STAGED_LENGTH] ALIGNED(32);
     run(g, (Buffers){x, y}, y, &g->y_at, staged);
 }
 #elif BUILD_shares_split_row
 #include "frames/teams_split.cl"
-KERNEL(shares_split_row)(GIVEN_GEOMETRY given, __global const f32 *restrict x, __global f32 *restrict y, __global u64 *restrict workspace) {
+KERNEL(shares_split_row)(GIVEN_GEOMETRY given, INPUT(f32) x, OUTPUT(f32) y, OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP] ALIGNED(32);
     run(g, (Buffers){x, y}, scratch, workspace, g->nest.parts);
 }
 #elif BUILD_shares_row
 #include "frames/teams.cl"
-KERNEL(shares_row)(GIVEN_GEOMETRY given, __global const f32 *restrict x, __global f32 *restrict y) {
+KERNEL(shares_row)(GIVEN_GEOMETRY given, INPUT(f32) x, OUTPUT(f32) y) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP] ALIGNED(32);
     run(g, (Buffers){x, y}, scratch);
@@ -84,49 +80,44 @@ KERNEL(shares_row)(GIVEN_GEOMETRY given, __global const f32 *restrict x, __globa
 // Writes y for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team team) {
     f32_v y_exp_held[HELD_LENGTH];
-    // Pass 1: y_sum.
-    f32_v y_sum = 0.0f;
-    f32_v y_sum_levels[3] = {(f32_v)0};
-    if (runs(team, 0)) {
-        EACH_STEP(team, g->N, n, slot, due, count, {
-            const f32_v x_read = READ(f32, data.x, across(&g->x_at, p, n * g->x_per_n), live, g->x_reach);
-            const f32_v y_exp = exp_f32_v(x_read);
-            if (HELD) y_exp_held[slot] = y_exp;
-            y_sum += due ? y_exp : (f32_v)0.0f;
-            CARRY(f32_v, y_sum, y_sum_levels, count);
-        });
-    }
-    ADD_LEVELS(f32_v, y_sum, y_sum_levels, most_count(g->N, 1));
-    COMBINE_COLUMNS_SUM(f32, team, live, 0, 0, y_sum);
-    const f32_v y_abs = abs_f32_v(y_sum);
-    const f32_v y_choice = 0x1p100f < y_abs ? (f32_v)0x1p-64f : y_abs < 0x1p-100f ? (f32_v)0x1p64f : (f32_v)1.0f;
-    const f32_v y_ratio = 1.0f / (y_sum * y_choice);
+    // Pass 1: reciprocal_sum.
+    f32_v reciprocal_sum = 0.0f, reciprocal_sum_levels[3] = {(f32_v)0};
+    if (runs(team, 0)) EACH_STEP(team, g->N, n, slot, due, count, {
+        const f32_v x_read = READ(f32, data.x, across(&g->x_at, p, n * g->x_per_n), live, g->x_reach);
+        const f32_v y_exp = exp_f32_v(x_read);
+        if (HELD) y_exp_held[slot] = y_exp;
+        reciprocal_sum += due ? y_exp : (f32_v)0.0f;
+        CARRY(f32_v, reciprocal_sum, reciprocal_sum_levels, count);
+    });
+    ADD_LEVELS(f32_v, reciprocal_sum, reciprocal_sum_levels, most_count(g->N, 1));
+    COMBINE_COLUMNS_SUM(f32, team, live, 0, 0, reciprocal_sum);
+    // A divisor near the end of the range is scaled, so that its reciprocal is normal.
+    const f32_v magnitude = abs_f32_v(reciprocal_sum);
+    const f32_v scale = 0x1p100f < magnitude ? (f32_v)0x1p-64f : magnitude < 0x1p-100f ? (f32_v)0x1p64f : (f32_v)1.0f;
+    const f32_v reciprocal = 1.0f / (reciprocal_sum * scale);
     // The results.
-    if (runs(team, 1)) {
-        EACH_STEP(team, g->N, n, slot, due, count, {
-            f32_v y_exp;
-            if (HELD) {
-                y_exp = y_exp_held[slot];
-            } else {
-                const f32_v x_read = READ(f32, data.x, across(&g->x_at, p, n * g->x_per_n), live, g->x_reach);
-                y_exp = exp_f32_v(x_read);
-            }
-            if (due) WRITE(f32, data.y, across(&g->y_at, p, n * g->y_per_n), live, rounded_product_f32_v(y_exp * y_choice, y_ratio));
-        });
-    }
+    if (runs(team, 1)) EACH_STEP(team, g->N, n, slot, due, count, {
+        f32_v y_exp;
+        if (HELD) {
+            y_exp = y_exp_held[slot];
+        } else {
+            const f32_v x_read = READ(f32, data.x, across(&g->x_at, p, n * g->x_per_n), live, g->x_reach);
+            y_exp = exp_f32_v(x_read);
+        }
+        if (due) WRITE(f32, data.y, across(&g->y_at, p, n * g->y_per_n), live, rounded_product_f32_v(y_exp * scale, reciprocal));
+    });
 }
 
 #if BUILD_shares_split_column
 #include "frames/teams_columns_split.cl"
-KERNEL(shares_split_column)(GIVEN_GEOMETRY given, __global const f32 *restrict x, __global f32 *restrict y,
-    __global u64 *restrict workspace) {
+KERNEL(shares_split_column)(GIVEN_GEOMETRY given, INPUT(f32) x, OUTPUT(f32) y, OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){x, y}, scratch, workspace, g->nest.parts);
 }
 #elif BUILD_shares_column
 #include "frames/teams_columns.cl"
-KERNEL(shares_column)(GIVEN_GEOMETRY given, __global const f32 *restrict x, __global f32 *restrict y) {
+KERNEL(shares_column)(GIVEN_GEOMETRY given, INPUT(f32) x, OUTPUT(f32) y) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){x, y}, scratch);
@@ -137,27 +128,26 @@ KERNEL(shares_column)(GIVEN_GEOMETRY given, __global const f32 *restrict x, __gl
 
 // ======== y, by shares_general ========
 #if BUILD_shares_general
-typedef struct SLOT { Nest nest; Form y_at, x_at, x_at_2; Reach x_reach, y_reach; ix host, y_per_n, x_per_n, N; } Geometry;
+typedef struct SLOT { Nest nest; Form y_at, x_at, x_at_2; Reach x_reach, y_reach; ix x_size, y_per_n, x_per_n, N; } Geometry;
 typedef struct { __global const f32 *x; __global f32 *y; } Buffers;
 
 // Writes y at the point p.
 INLINE void compute(const Geometry *g, Buffers data, Point p) {
-    f32 y_sum = 0.0f;
-    f32 y_sum_levels[3] = {(f32)0};
+    f32 y_sum = 0.0f, y_sum_levels[3] = {(f32)0};
     for (ix k = 0; k < g->N; k++) {
         const f32 x_read = data.x[form_at(&g->x_at_2, p) + k * g->x_per_n];
         y_sum += exp_f32(x_read);
         CARRY(f32, y_sum, y_sum_levels, (k + 1));
     }
     ADD_LEVELS(f32, y_sum, y_sum_levels, g->N);
-    for (ix n = 0; n < g->host; n++) {
+    for (ix n = 0; n < g->x_size; n++) {
         const f32 x_read = data.x[form_at(&g->x_at, p) + n * g->x_per_n];
         data.y[form_at(&g->y_at, p) + n * g->y_per_n] = exp_f32(x_read) / y_sum;
     }
 }
 
 #include "frames/general.cl"
-__kernel void shares_general(GIVEN_GEOMETRY given, __global const f32 *restrict x, __global f32 *restrict y) {
+__kernel void shares_general(GIVEN_GEOMETRY given, INPUT(f32) x, OUTPUT(f32) y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, y});
 }

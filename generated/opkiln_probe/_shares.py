@@ -73,13 +73,13 @@ class SharesOp(Op):
 OP = SharesOp
 
 DIGESTS = {
-    "_shares.cl": "dd3a9b9e140021ad6f2d2e7f05e961d315575e83023c0f9aaec2a8c633d4fc12",
+    "_shares.cl": "b4e4466eea8da0805d3b3a801ad525c113dea381e289dcc8d6196545743a3270",
     "frames/short_rows.cl": "eb5ed16e70d64534c4d5959f7f9f9bf426ba674f7a5813d0b3ed61836eb232f2",
-    "frames/teams_split.cl": "258a8782b25a6cee104fa483a7e3f8fc0ef0d8abc1e58667aab8233157f0af4c",
-    "frames/teams.cl": "ea9b27e6f296798d8807ba206c2387feb5f326b86ab17d7146f221c7306b5f48",
+    "frames/teams_split.cl": "fa890e334312701f145bc179d1882081d562dc5f2c2f6d11133f6fbae676fe87",
+    "frames/teams.cl": "78986682a20ede69997c9928a5554f7840a06ab09553936e4943dac984b186eb",
     "frames/teams_columns_split.cl": "9dd07949407305e2d0c0fdc7588cce95587ad49a4a07147ae3dade41676e5156",
     "frames/teams_columns.cl": "021213f551e240b2c9e06194abe46fb3d25b03f8c5b80ac47478121302852dac",
     "frames/general.cl": "5f33cda7f44c3eca8c6c10ae69faab376f02e50ea46b666a7c80695c4a6d32bd",
-    "prelude.cl": "a1699c6e5e13e144a3efdf32d9fba705c4b63c9d20d9649858404dae4ec7a84f",
+    "prelude.cl": "8733a14a548cfdb3e98f2f64fcae1baee2240f113a836befd50e67c517dd1cc5",
     "specs/probe.op": "ae9e4e44df181da61e2c19c3f8ec8aefd310766b8e406ba37903eced4b8d280a",
 }

@@ -15,7 +15,7 @@
 // ======== y ========
 #if BUILD_wave_transpose || BUILD_wave_map || BUILD_wave_general
 typedef struct SLOT { SLOT T_t shift; SLOT Nest nest; Form y_at, gain_at, x_at; Reach gain_reach, x_reach, y_reach; } Geometry;
-typedef struct { __global const T_t *gain; __global const T_t *x; __global T_t *y; } Buffers;
+typedef struct { __global const T_t *gain, *x; __global T_t *y; } Buffers;
 
 // Gives y for `live` points from p on.
 INLINE T_v compute(const Geometry *g, Buffers data, Point p, i32 live) {
@@ -27,21 +27,20 @@ INLINE T_v compute(const Geometry *g, Buffers data, Point p, i32 live) {
 #define Result T_t
 #if BUILD_wave_transpose
 #include "frames/transpose.cl"
-KERNEL(wave_transpose)(GIVEN_GEOMETRY given, __global const T_t *restrict gain, __global const T_t *restrict x, __global T_t *restrict y) {
+KERNEL(wave_transpose)(GIVEN_GEOMETRY given, INPUT(T_t) gain, INPUT(T_t) x, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     __local T_t tile[TILE_LENGTH] ALIGNED(32);
     run(g, (Buffers){gain, x, y}, y, &g->y_at, tile);
 }
 #elif BUILD_wave_map
 #include "frames/map_returns.cl"
-KERNEL(wave_map)(GIVEN_GEOMETRY given, __global const T_t *restrict gain, __global const T_t *restrict x, __global T_t *restrict y) {
+KERNEL(wave_map)(GIVEN_GEOMETRY given, INPUT(T_t) gain, INPUT(T_t) x, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){gain, x, y}, y, &g->y_at);
 }
 #elif BUILD_wave_general
 #include "frames/general_lanes_returns.cl"
-__kernel void wave_general(GIVEN_GEOMETRY given, __global const T_t *restrict gain, __global const T_t *restrict x,
-    __global T_t *restrict y) {
+__kernel void wave_general(GIVEN_GEOMETRY given, INPUT(T_t) gain, INPUT(T_t) x, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){gain, x, y}, y, &g->y_at);
 }

@@ -65,10 +65,10 @@ class WaveOp(Op):
 OP = WaveOp
 
 DIGESTS = {
-    "_wave.cl": "e162a8884d5c0b5a7a194f639d400f9e9603cc1d9d0e31eb0293f4b91fff5e2f",
+    "_wave.cl": "6c27ad2ffd4b262b23bbed074e461563ec2202e9694f079a985dd599e99fa39d",
     "frames/transpose.cl": "eb4d48e90d95965cba571b5e7c1cc33e3a87abc150f314fdb1ef6068a2fcea4c",
     "frames/map_returns.cl": "0b74836467bc44fa521ee6a20395477ab93f1ffd72155462b7ccd031947a76bf",
     "frames/general_lanes_returns.cl": "3b88a6afd2916cddf74583eaeead370bcd7db8e2b82b3f31db082a5dbdddf820",
-    "prelude.cl": "a1699c6e5e13e144a3efdf32d9fba705c4b63c9d20d9649858404dae4ec7a84f",
+    "prelude.cl": "8733a14a548cfdb3e98f2f64fcae1baee2240f113a836befd50e67c517dd1cc5",
     "specs/probe.op": "ae9e4e44df181da61e2c19c3f8ec8aefd310766b8e406ba37903eced4b8d280a",
 }

@@ -13,7 +13,7 @@ INLINE i32 remainder_by(i32 item, i32 count) { return (i32)((u32)item % (u32)cou
 INLINE void run(const Geometry *g, Buffers data, __local u64 *scratch) {
     const ix group = group_number();
 #if GPU
-    const i32 item = item_number();
+    const i32 item = neighbour_number();
     // A team's members are neighbours, as the elements of its row are.
     const i32 number = quotient_by(item, TEAM);
     const i32 member = remainder_by(item, TEAM);

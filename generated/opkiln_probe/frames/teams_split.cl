@@ -25,7 +25,7 @@ INLINE void run(const Geometry *g, Buffers data, __local u64 *scratch, __global 
     const ix turn = g->nest.phase % 2 != 0 ? group_count() - 1 - group_number() : group_number();
     const ix group = turn / parts;
 #if GPU
-    const i32 item = item_number();
+    const i32 item = neighbour_number();
     // A team's members are neighbours, as the elements of its row are.
     const i32 number = quotient_by(item, TEAM);
     const i32 member = remainder_by(item, TEAM);
