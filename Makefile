@@ -30,6 +30,7 @@ gen: $(VENV)/.has-opkiln
 	$(BIN)/opkiln gen dsl/probe.op -o generated/opkiln_probe
 
 docs: setup
+	$(BIN)/python -m scripts.excerpts
 	$(BIN)/python -m scripts.operators_page
 	$(BIN)/python -m tests.onnx_cases.report
 

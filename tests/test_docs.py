@@ -12,7 +12,11 @@ import pytest
 from opkiln.cli import main
 from opkiln.frontend.semantics import check_text
 from opkiln.targets.package import generate
+from opkiln.targets.text import environment
+from opkiln.tile.library import Library
+from opkiln.tile.reading import Module
 from opkiln_runtime.system import storage
+from scripts import excerpts
 
 ROOT = Path(__file__).resolve().parent.parent
 PAGES = sorted([*ROOT.glob("README.md"), *ROOT.glob("docs/**/*.md")])
@@ -69,7 +73,7 @@ def folder(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     "page",
-    [page for page in PAGES if any(block.language in ("python", "op", "console") for block in blocks(page))],
+    [page for page in PAGES if any(block.language in ("python", "py", "op", "console") for block in blocks(page))],
     ids=lambda page: page.name,
 )
 def test_the_examples_run(page, folder, capsys, request):
@@ -84,6 +88,9 @@ def test_the_examples_run(page, folder, capsys, request):
         elif block.language == "python":
             # The blank lines make a traceback point at the page's own line.
             exec(compile("\n" * block.line + block.text, str(page), "exec"), names)
+        elif block.title and block.title.endswith(".tile"):
+            module = Module(block.title, block.text, Library(environment(None), {}, to_fold=False).shared, {}, False)
+            assert [module[name] for name in module.names]
         elif block.language == "console":
             run_console(block.text, capsys)
 
@@ -93,3 +100,10 @@ def test_the_links_lead_somewhere(page):
     prose = re.sub(r"`[^`\n]*`", "", FENCE.sub("", page.read_text(encoding="utf-8")))
     targets = re.findall(r"\]\((?!\w+:|#)([^)#\s]+)", prose)
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.parametrize("page", excerpts.PAGES, ids=lambda page: page.name)
+def test_what_is_shown_is_the_compilers_output(page):
+    text = page.read_text(encoding="utf-8")
+    assert 'shows="output"' in text
+    assert text == excerpts.refreshed(page), "run: make docs"
