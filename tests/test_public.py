@@ -28,7 +28,7 @@ FLAGS = {
     "gen": "-o --output --target --host --type --form --templates --check --watch",
     "check": "--op --kernel --type --profile --examples --builds --seed --jobs --device --oclgrind --mutate --sample",
     "run": "-o --output --device",
-    "explain": "--device --form",
+    "explain": "--device --form --source",
     "bench": "--device --tune",
     "devices": "",
     "fmt": "--check",
