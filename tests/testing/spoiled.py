@@ -35,6 +35,11 @@ def edited(spec, edits):
     return only_op(from_files(files))
 
 
+def doubling_after(statement):
+    """`DOUBLE`, with a statement before each result. It sees `g`, `data` and the point `p`."""
+    return edited(DOUBLE, {"_double.cl": ("    return x_read", f"    {statement}\n    return x_read")})
+
+
 def impostor(spec, actual):
     """An op that claims one spec, and has the planner and the kernels of another."""
     files = generate([check_text(actual)])

@@ -23,7 +23,7 @@ from opkiln.testing.checking.campaign import Job
 from opkiln.testing.checking.repro import Origin, attribute
 from opkiln.testing.checking.settings import PROFILES, Settings
 from opkiln.testing.drawing.subject import kernels_of
-from opkiln.testing.mutation import planting, sites
+from opkiln.testing.mutation import planting
 from opkiln.testing.mutation.trials import Verdict
 from opkiln.testing.running import oclgrind
 from opkiln.testing.running.findings import Tally
@@ -167,13 +167,12 @@ def _described(name: str, tally: Tally) -> str:
 
 
 def _mutate(chosen: list[tuple[Path, Module]], settings: Settings, sample: int | None, processes: int) -> int:
-    sites.preprocessor()
     shares = planting.sampled(len(chosen), sample, settings.seed)
     by_name = {chosen[place][1].ops[0].name: share for place, share in shares.items()}
     jobs = _jobs([chosen[place] for place in shares], settings)
     plantings = (planting.Planting(job, by_name[job.op.definition.name]) for job in jobs)
     verdicts: list[Verdict] = []
-    left_out = Counter[str]()
+    left_out = 0
     with _bar(sample or 1, "mutants") as bar:
         planted = 0
         for event in planting.run(plantings, processes):
@@ -186,8 +185,8 @@ def _mutate(chosen: list[tuple[Path, Module]], settings: Settings, sample: int |
             bar.update()
             if event.fate in _FATES or event.elsewhere:
                 _say(f"{_FATES.get(event.fate, 'caught elsewhere')}: {event.description}")
-    for reason, count in left_out.most_common():
-        print(f"left out {count} of these ops' mutants, which could harm a GPU: {reason}")
+    if left_out:
+        print(f"left out {left_out} of these ops' mutants, which could harm a GPU")
     return _score(verdicts)
 
 
@@ -202,7 +201,7 @@ def _score(verdicts: list[Verdict]) -> int:
     print(f"caught {figure(verdicts, 'survived', 'equivalent')} of all mutants")
     print(f"caught {figure(verdicts, 'survived')} with {counts['equivalent']} set aside as equivalent")
     if elsewhere := sum(each.elsewhere for each in verdicts):
-        print(f"of those caught, {elsewhere} lay in the prelude and failed another op's check, not that of their own")
+        print(f"of those caught, {elsewhere} lay in shared code and failed another op's check, not that of their own")
     if counts["invalid"]:
         print(f"{counts['invalid']} more did not compile, and are not counted")
     if counts["unjudged"]:

@@ -13,7 +13,7 @@ from opkiln.testing.checking import campaign
 from opkiln.testing.checking.repro import Origin
 from opkiln.testing.checking.settings import PROFILES
 from opkiln.testing.drawing.solving import SIZES
-from tests.testing.spoiled import DOUBLE, SOFTMAX, compiled, edited, impostor
+from tests.testing.spoiled import DOUBLE, SOFTMAX, compiled, doubling_after, edited, impostor
 
 LOOKUP = "op lookup(table: f32[V], ids: i32[N] in 0..V) -> (y: f32[N]) {\n for n in N {\n y[n] = %s\n }\n}\n"
 
@@ -58,19 +58,19 @@ def test_a_fault_in_one_rare_value_shrinks_to_that_value():
 @pytest.mark.parametrize(
     ("statement", "message"),
     [
-        ("y[AT(g->y_at) + 1] = 1;", "which is outside the"),
-        ("((__global float *)x)[AT(g->x_at) - 1] = 1;", "the memory of the input x was written"),
+        ("data.y[form_at(&g->y_at, p) + 1] = 1;", "which is outside the"),
+        ("((__global float *)data.x)[form_at(&g->x_at, p) - 1] = 1;", "the memory of the input x was written"),
     ],
 )
 def test_a_stray_write_is_caught(statement, message):
-    op = edited(DOUBLE, {"_double.cl": ("    SET(", f"    {statement}\n    SET(")})
+    op = doubling_after(statement)
     (failure,) = run(op).failures
     assert message in failure
     assert_reproduces(op, failure)
 
 
 def test_an_element_that_is_never_written_is_caught():
-    op = edited(DOUBLE, {"_double.cl": ("    SET(", "    if (p.at[0] == 32) return;\n    SET(")})
+    op = edited(DOUBLE, {"frames/general_lanes_returns.cl": ("output[form_at(", "if (p.at[0] != 32) output[form_at(")})
     (failure,) = run(op).failures
     assert "expected 0.0 (exactly)" in failure
     assert_reproduces(op, failure)
@@ -135,17 +135,16 @@ def test_a_kernel_that_no_call_reaches_is_named_with_its_guard():
     assert "f_transpose_cpu, whose guard is: unless its reads and its write are contiguous" in tally.unreached[0]
 
 
-def test_a_fault_at_the_top_of_a_sums_ladder_is_caught_and_can_be_run_again():
+def test_a_fault_in_the_top_level_of_a_blocked_sum_is_caught_and_can_be_run_again():
     spec = "op total(x: f32[N]) -> (y: f32[]) {\n y = sum(x[k] for k in N)\n}\n"
-    top = "if (IS_FULL(sum, LEVEL_SIZE * LEVEL_SIZE))"
-    op = edited(spec, {"prelude.cl": (top, f"{top} sum.count = 0; {top}")})
+    op = edited(spec, {"prelude.cl": ("ADD(t, levels[2], levels[1])", "levels[2]")})
     (failure,) = run(op, kernels=("total_row_cpu",), builds=4, examples=80).failures
     assert "options={" in failure
     assert_reproduces(op, failure)
 
 
 def test_fast_kernels_get_calls_whose_eight_axes_cannot_merge():
-    op = edited(DOUBLE, {"prelude.cl": ("ADD_AXIS(7) ", "")})
+    op = edited(DOUBLE, {"prelude.cl": (" + p.at[7] * form->step[7]", "")})
     assert run(op, kernels=("double_map_cpu",), builds=4, examples=80).failures[0].startswith("kernel double_map_cpu")
 
 
@@ -176,7 +175,7 @@ def test_a_seed_gives_the_same_report_again():
 
 
 def test_a_crash_is_reported_with_its_call():
-    op = edited(DOUBLE, {"_double.cl": ("    SET(", "    __builtin_trap();\n    SET(")})
+    op = doubling_after("__builtin_trap();")
     settings = replace(PROFILES["quick"], builds=1, kernels=("general",), device="cpu")
     *_, last = campaign.run_in_children([campaign.Job(op, Origin("faulty"), settings)], 1, quiet=True)
     assert "kernel double_general: the process died of SIG" in last.tally.failures[0]

@@ -14,7 +14,7 @@ from opkiln.testing.coverage.variants import Chooser
 from opkiln.testing.drawing.subject import kernels_of
 from opkiln.testing.running import oclgrind
 from opkiln_runtime import DeviceError
-from tests.testing.spoiled import DOUBLE, SOFTMAX, edited, impostor
+from tests.testing.spoiled import DOUBLE, SOFTMAX, doubling_after, edited, impostor
 
 # Between them, these have every schedule. Any other op adds the schedules that none before it has.
 FIRST = ("softmax", "add", "max_pool2d", "argmax")
@@ -58,23 +58,10 @@ def test_every_schedule_runs_clean_in_both_forms():
 
 def test_wrong_results_and_faults_that_leave_them_right_are_found():
     racing = edited(SOFTMAX, {"prelude.cl": ("barrier(CLK_LOCAL_MEM_FENCE)", "(void)0")})
-    peeking = "static int peek(__global const volatile uchar *p) { return p[-1]; }\n"
-    reading = edited(
-        SOFTMAX,
-        {
-            "prelude.cl": ("#define CAT_(", peeking + "#define CAT_("),
-            "_softmax.cl": (
-                "    T_wide_t top = LOWEST",
-                "    peek((__global const uchar *)x);\n    T_wide_t top = LOWEST",
-            ),
-        },
-    )
+    reading = doubling_after("const float before = ((__global const volatile float *)data.x)[-1];")
     # The optimiser would drop this array, and the write past it.
-    spare = "    int spare[2];\n    for (int n = 0; n <= 2; n++) spare[n] = n;\n    SET("
-    overrunning, wrong = (
-        edited(DOUBLE, {"_double.cl": ("    SET(", spare)}),
-        impostor(DOUBLE, DOUBLE.replace("* 2", "* 3")),
-    )
+    overrunning = doubling_after("int spare[2]; for (int n = 0; n <= 2; n++) spare[n] = n;")
+    wrong = impostor(DOUBLE, DOUBLE.replace("* 2", "* 3"))
     general = [simulate(op, ["general"]) for op in (reading, overrunning, wrong)]
     race, read, overrun, value = tallies([simulate(racing, ["softmax_row_gpu"]), *general])
     assert "outside a private or local array" in overrun.failures[0]

@@ -1,23 +1,23 @@
 """Measures a check by planting faults in an op's kernels, one at a time, and running its cases on them.
 
-All ops of a package share one prelude, so a fault in it is caught if any of their checks fails.
+Ops share frames, primitives and other functions, so a fault in one of those is caught if any of their checks fails.
 """
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
-from functools import cache, partial
-from itertools import chain, zip_longest
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from difflib import unified_diff
+from itertools import chain, islice, zip_longest
 from random import Random
 
+from opkiln.ir.expressions import Index, walk
+from opkiln.ir.program import Op, blocks
 from opkiln.testing.checking import campaign
 from opkiln.testing.checking.campaign import Batch, Job
-from opkiln.testing.mutation import harm
 from opkiln.testing.mutation.mutants import Mutant
-from opkiln.testing.mutation.sites import Sites, Words
-from opkiln.testing.mutation.trials import PRELUDE, Again, Control, Reached, Trial, Verdict, is_simulated, parts
+from opkiln.testing.mutation.sources import sources_of
+from opkiln.testing.mutation.trials import Again, Control, Reached, Trial, Verdict, is_simulated
 from opkiln.testing.running import oclgrind
 from opkiln.testing.running.workers import Lost, Patience, Pool, Send
 from opkiln_runtime import DeviceError, device
@@ -30,11 +30,11 @@ _BORROWED = {True: 72, False: 18}
 
 @dataclass(frozen=True)
 class Planted:
-    """How many mutants of an op will be tried, and how many cannot be, by their risk to a GPU."""
+    """How many mutants of an op will be tried, and how many cannot be, since they could harm a GPU."""
 
     count: int
-    left_out: Counter[str]
-    # For each mutant of the prelude, the op's batches that hold it.
+    left_out: int
+    # For each mutant of a shared function, the op's batches that hold it.
     shared: Mapping[Mutant, tuple[Batch, ...]]
 
 
@@ -48,47 +48,55 @@ class Planting:
     def __call__(self, send: Send) -> None:
         job = self.job
         send(Patience(campaign.SURVEY_SECONDS))
-        files = {path: job.op.files(path) for path in parts(job)}
-        sites, risks = Sites(files), dict[Mutant, str]()
-        simulated = _holding(sites, replace(job, settings=job.settings.simulated())) if oclgrind.available() else {}
-        real = _holding(sites, job)
+        simulated = _holding(replace(job, settings=job.settings.simulated())) if oclgrind.available() else {}
+        real = _holding(job)
+        everything = {*simulated, *real}
         if device(job.settings.device).kind == "gpu":
-            for mutant, held in real.items():
-                if risk := harm.risk(job.subject.checked, mutant, files[mutant.file], held.functions):
-                    risks[mutant] = risk
-            real = {mutant: held for mutant, held in real.items() if mutant not in risks}
+            real = {mutant: held for mutant, held in real.items() if _is_harmless(job.subject.checked, mutant)}
         batches = {
-            mutant: (*simulated.get(mutant, _Held()).batches, *real.get(mutant, _Held()).batches)
-            for mutant in sites.mutants
-            if mutant in simulated or mutant in real
+            mutant: (*simulated.get(mutant, ()), *real.get(mutant, ())) for mutant in sorted({*simulated, *real})
         }
-        chosen = list(batches)
-        if self.sample is not None:
-            chosen = Random(f"{job.settings.seed} {job.subject.name}").sample(chosen, min(self.sample, len(chosen)))
-        left_out = Counter(risk for mutant, risk in risks.items() if mutant not in simulated)
-        send(Planted(len(chosen), left_out, {each: held for each, held in batches.items() if each.file == PRELUDE}))
-        for mutant in reversed(chosen):
-            send(Trial(job, mutant, batches[mutant]))
+        order = Random(f"{job.settings.seed} {job.subject.name}").sample(list(batches), len(batches))
+        trials = (Trial(job, each, text, batches[each]) for each in order if (text := _described(each, batches[each])))
+        chosen = list(islice(trials, self.sample))
+        shared = {mutant: held for mutant, held in batches.items() if mutant.shared}
+        send(Planted(len(chosen), len(everything) - len(batches), shared))
+        for trial in reversed(chosen):
+            send(trial)
 
 
-@dataclass(frozen=True)
-class _Held:
-    """Where a check compiles a mutant."""
-
-    batches: list[Batch] = field(default_factory=list)
-    functions: list[Words] = field(default_factory=list)
-
-
-def _holding(sites: Sites, job: Job) -> dict[Mutant, _Held]:
-    found, compiled = dict[Mutant, _Held](), cache(partial(sites.compiled, job.settings.device))
+def _holding(job: Job) -> dict[Mutant, list[Batch]]:
+    found, sources = dict[Mutant, list[Batch]](), sources_of(job.op)
     for batch in campaign.batches(job, job.chooser()):
-        for _, options in batch.variant.builds:
-            for mutant, functions in compiled(options).items():
-                held = found.setdefault(mutant, _Held())
-                held.functions.extend(functions)
-                if batch not in held.batches:
-                    held.batches.append(batch)
+        for mutant in frozenset[Mutant]().union(*(sources.of(each, None).mutants for each in batch.variant.builds)):
+            found.setdefault(mutant, []).append(batch)
     return found
+
+
+def _is_harmless(op: Op, mutant: Mutant) -> bool:
+    """On a GPU, a stray access or an endless loop can take other programs down too. Data may give a loop's length."""
+    values = [store.value for block in blocks(op.body) for store in block.stores]
+    return mutant.only_floats and not any(isinstance(node, Index) and node.extent.loads for node in walk(*values))
+
+
+def _described(mutant: Mutant, batches: Sequence[Batch]) -> str | None:
+    """What it does to the first build that it changes. None if there is none, or if that is then ill formed."""
+    job = batches[0].job
+    sources = sources_of(job.op)
+    for build in dict.fromkeys(each for batch in batches for each in sorted(batch.variant.builds)):
+        if mutant not in sources.of(build, None).mutants:
+            continue
+        try:
+            original, mutated = (sources.of(build, each).text.split("\n") for each in (None, mutant))
+        except DeviceError:
+            return None
+        if changes := [line for line in list(unified_diff(original, mutated, n=0))[2:] if line[0] in "+-"]:
+            firsts = (
+                next((f"\n  {sign} {line[1:].strip()}" for line in changes if line[0] == sign), "") for sign in "-+"
+            )
+            place = f"{mutant.function} ({mutant.owner})" if mutant.shared else mutant.function
+            return f"{job.subject.name}: {mutant.kind} in {place}, as in {build[0]}:{''.join(firsts)}"
+    return None
 
 
 def sampled(count: int, sample: int | None, seed: int) -> dict[int, int | None]:

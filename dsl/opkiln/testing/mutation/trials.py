@@ -10,7 +10,7 @@ import contextlib
 import signal
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Literal
@@ -21,6 +21,7 @@ from opkiln.testing.drawing import cases
 from opkiln.testing.drawing.cases import Case
 from opkiln.testing.mutation.compilers import code
 from opkiln.testing.mutation.mutants import Mutant
+from opkiln.testing.mutation.sources import sources_of
 from opkiln.testing.running import oclgrind
 from opkiln.testing.running.findings import is_inconclusive
 from opkiln.testing.running.harness import Harness
@@ -29,12 +30,9 @@ from opkiln_runtime import DeviceError, device
 
 Fate = Literal["caught", "survived", "equivalent", "invalid", "unjudged"]
 
-PRELUDE = "prelude.cl"
 _SAME_CODE = "it compiles to the same code as the original, in every build of this op's check that holds it"
 # These are by whether the device is simulated. First, how many builds a mutant gets in a first and a second trial.
 _FIRST_BUILDS, _FURTHER_BUILDS = {True: 8, False: 3}, {True: 36, False: 8}
-# One that has an excuse is still run, in case the excuse is wrong.
-_EXCUSED_BUILDS = {True: 2, False: 1}
 # Processor seconds for one case, after which a mutant is taken to loop forever.
 _SECONDS = {True: 10.0, False: 30.0}
 # That counts only if the original is this many times as quick.
@@ -46,7 +44,7 @@ class Verdict:
     fate: Fate
     kind: str
     description: str
-    # Whether the check that caught it was that of another op, which shares the helper.
+    # Whether the check that caught it was that of another op, which shares the function.
     elsewhere: bool = False
 
 
@@ -57,23 +55,8 @@ class Reached:
     position: int
 
 
-def parts(job: Job) -> tuple[str, str]:
-    return PRELUDE, f"{job.op.definition.module}.cl"
-
-
 def is_simulated(batch: Batch) -> bool:
     return batch.job.settings.device == oclgrind.NAME
-
-
-@dataclass(frozen=True)
-class _Edited:
-    """A package's files, with a mutant in one of them."""
-
-    files: Callable[[str], str]
-    mutant: Mutant
-
-    def __call__(self, path: str) -> str:
-        return self.mutant.applied(self.files(path)) if path == self.mutant.file else self.files(path)
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,32 +65,24 @@ class Trial:
 
     job: Job
     mutant: Mutant
-    # The parts of the checks whose builds hold the mutated text, the simulated ones first.
+    description: str
+    # The parts of the checks whose builds hold the mutant, the simulated ones first.
     batches: tuple[Batch, ...]
     is_second: bool = False
     # The processor seconds that the original has been seen to need for a case.
     slowest: float = 0.0
 
     def __call__(self, send: Send) -> None:
-        excused = self.mutant.excuse(self.job.op.files(self.mutant.file))
-        most = _EXCUSED_BUILDS if excused else _FURTHER_BUILDS if self.is_second else _FIRST_BUILDS
-        fate, batches = self._fate(send, most)
-        if fate == "survived" and not (excused or self.is_second):
+        fate, batches = self._fate(send, _FURTHER_BUILDS if self.is_second else _FIRST_BUILDS)
+        if fate == "survived" and not self.is_second:
             send(replace(self, batches=tuple(batches), is_second=True))
         else:
             send(self.verdict(fate, batches[0] if fate in ("caught", "unjudged") else None))
 
     def verdict(self, fate: Fate, catcher: Batch | None = None) -> Verdict:
-        text, name = self.job.op.files(self.mutant.file), self.job.op.definition.name
-        reason = _SAME_CODE if fate == "equivalent" else self.mutant.excuse(text) if fate == "survived" else None
-        description = f"{name}: {self.mutant.describe(text)}"
-        if catcher and catcher.job.op.definition.name != name:
-            return Verdict(
-                fate, self.mutant.kind, f"{description}\n  by {catcher.job.op.definition.name}", fate == "caught"
-            )
-        if reason is None:
-            return Verdict(fate, self.mutant.kind, description)
-        return Verdict("equivalent", self.mutant.kind, f"{description}\n  because {reason}")
+        if catcher and (other := catcher.job.op.definition.name) != self.job.op.definition.name:
+            return Verdict(fate, self.mutant.kind, f"{self.description}\n  by {other}", fate == "caught")
+        return Verdict(fate, self.mutant.kind, self.description + f"\n  because {_SAME_CODE}" * (fate == "equivalent"))
 
     def seconds(self, batch: Batch) -> float:
         return max(_SECONDS[is_simulated(batch)], 2 * _MARGIN * self.slowest)
@@ -132,28 +107,34 @@ class Trial:
 
     def _changes_code(self, batch: Batch) -> bool:
         """A CPU driver's binaries differ whenever the sources do, so Oclgrind's compiler speaks for it if it can."""
-        where, builds, files = batch.job.settings.device, sorted(batch.variant.builds), batch.job.op.files
+        where, sources = batch.job.settings.device, sources_of(batch.job.op)
+        holding = (each for each in sorted(batch.variant.builds) if self.mutant in sources.of(each, None).mutants)
+        pairs = ((sources.of(each, None).text, sources.of(each, self.mutant).text) for each in holding)
+        changed = (pair for pair in pairs if pair[0] != pair[1])
         if not is_simulated(batch) and device(where).kind != "gpu":
-            if not any(map(is_simulated, self.batches)):
-                return True
+            if not oclgrind.available():
+                return any(changed)
             where = oclgrind.NAME
-        original, mutated = ("\n".join(map(each, parts(batch.job))) for each in (files, _Edited(files, self.mutant)))
-        return any(code(where, original, options) != code(where, mutated, options) for _, options in builds)
+        return any(code(where, original) != code(where, mutated) for original, mutated in changed)
 
     def _run(self, batch: Batch) -> Fate:
         """What becomes of the mutant in one batch."""
         job = batch.job
         workload = _workload(_Keyed(batch, (job.op, job.settings, batch.number)))
-        mutated = type(job.op)(_Edited(job.op.files, self.mutant), batch.variant.steering)
-        harness = Harness(job.subject, mutated, job.settings.device)
+        harness = _harness(batch, self.mutant)
         for case, evaluation in workload:
             with _time_limit(self.seconds(batch)):
-                fault = harness.run(case, evaluation=evaluation).finding
-            if fault is not None:
-                if "could not build" in fault.text:
+                finding = harness.run(case, evaluation=evaluation).finding
+            if finding is not None:
+                if "could not build" in finding.text:
                     return "invalid"
-                return "unjudged" if workload.harness.run(case, evaluation=evaluation).finding else "caught"
+                return "unjudged" if workload.control.run(case, evaluation=evaluation).finding else "caught"
         return "survived"
+
+
+def _harness(batch: Batch, mutant: Mutant | None) -> Harness:
+    job = batch.job
+    return Harness(job.subject, sources_of(job.op).op(batch.variant.steering, mutant), job.settings.device)
 
 
 @dataclass(frozen=True)
@@ -174,7 +155,9 @@ class Control:
         workload, slowest = _Workload(self.batch), 0.0
         for case, evaluation in workload:
             started = time.process_time()
-            workload.harness.run(case, evaluation=evaluation)
+            if workload.control.run(case, evaluation=evaluation).finding:
+                send(self.trial.verdict("unjudged", self.batch))
+                return
             slowest = max(slowest, time.process_time() - started)
             send(Reached(0))
         in_time = _MARGIN * slowest <= self.trial.seconds(self.batch)
@@ -193,7 +176,8 @@ class _Workload:
     """A batch's cases with their reference results, each made when a mutant first gets that far."""
 
     def __init__(self, batch: Batch) -> None:
-        self.harness = batch.harness()
+        # The same plain source as a mutant's, without the fault.
+        self.control = _harness(batch, None)
         self._made: list[tuple[Case, reference.Evaluation]] = []
         self._rest = self._make(batch)
 
@@ -204,9 +188,9 @@ class _Workload:
             yield pair
 
     def _make(self, batch: Batch) -> Iterator[tuple[Case, reference.Evaluation]]:
-        stream = batch.stream(self.harness)
+        stream = batch.stream(self.control)
         for case in stream.cases(batch.count):
-            evaluation = cases.evaluate(self.harness.subject, case, self.harness.precision)
+            evaluation = cases.evaluate(self.control.subject, case, self.control.precision)
             if is_inconclusive(evaluation):
                 stream.shorten(case)
             yield case, evaluation
