@@ -70,5 +70,5 @@ def test_each_schedule_s_gpu_form_is_sound_for_any_knobs(name):
             return given[-1]
 
         arguments = [unpacked(kernel.geometry, 4, word)[0], *kernel.entry.parameters[1:]]
-        facts = Facts({"GPU": 1, "TUNED": 1, "SHADER": 0, "ACROSS": 0}, ())
+        facts = Facts({"GPU": 1, "TUNED": 1, "SHADER": 0, "ACROSS": 0, **kernel.fixed}, ())
         verify(kernel.entry.name, fold(kernel, LIBRARY.shared, facts, arguments), given)

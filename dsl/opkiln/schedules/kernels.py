@@ -148,7 +148,7 @@ class _Entry:
         routine = self._routine
         flags = {"lanes": routine.lanes.along != "none", "returns": routine.returns, "coarsened": routine.body.steady}
         frame = self._frame("general", **flags, interior=self._interior, team=bool(routine.lowering.lowered.shared))
-        return self._calling(frame, *self._output * routine.returns, VEC=1, GPU=0)
+        return self._calling(frame, *self._output * routine.returns, VEC=1, GPU=0, TEAM=1)
 
     def map(self, repeatable: bool) -> Kernel:
         routine, coarsened = self._routine, self._routine.body.steady

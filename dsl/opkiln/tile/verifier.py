@@ -10,7 +10,7 @@ from opkiln.tile.nodes import Assign, Barrier, Block, Call, Expr, If, Let, Loop,
 from opkiln.tile.types import TRUTH, Array, Buffer, TileType, Value, size_of
 
 # The primitives whose value differs among a group's work-items, whatever their operands.
-_OWN = ("item_number", "exchange")
+_OWN = ("item_number", "item_by_sub_groups", "exchange")
 
 
 def verify(

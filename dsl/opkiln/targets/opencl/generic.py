@@ -111,8 +111,11 @@ class GenericPrinter(Printer):
                 return self._directive(statement)
             case nodes.Each(call=call, variables=variables, body=body):
                 opening = self(call).removesuffix(")")
+                self._in_argument = True
                 with self.scope():
-                    return [f"{opening}, {', '.join(map(self.name, variables))}, {{", *self.indented(body), "});"]
+                    lines = [f"{opening}, {', '.join(map(self.name, variables))}, {{", *self.indented(body), "});"]
+                self._in_argument = False
+                return lines
             case nodes.Yield(values=values):
                 # It is the last statement of its block.
                 assert self._macro is not None

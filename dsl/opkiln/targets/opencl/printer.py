@@ -38,6 +38,8 @@ class Printer(c_like.Printer):
         self._lent: set[Expr] = set()
         # The parameters that are the address of a large record.
         self._addresses: set[Expr] = set()
+        # Whether the statements in hand are a macro's argument, which a bare comma would end.
+        self._in_argument = False
 
     @abstractmethod
     def _value_type(self, type_: Value) -> str: ...
@@ -104,6 +106,8 @@ class Printer(c_like.Printer):
 
     def lines(self, block: Block) -> list[str]:
         """A blocked sum and its levels share a declaration."""
+        if self._in_argument:
+            return super().lines(block)
         found: list[str] = []
         for before, statement in zip((None, *block), block, strict=False):
             own = self._statement(statement)
