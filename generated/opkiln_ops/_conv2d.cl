@@ -246,10 +246,12 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
     if (runs(team, 0)) EACH_VECTOR(team, g->KW, skew, v, live, slot, due, count, {
         const ix_v total_place = left + lanes_from(v) * g->dilation_1;
         const truth_v total_place_inside = (EVERY(interior) | MASK(0 <= total_place)) & (EVERY(interior) | MASK(total_place < g->R));
-        T_sum_v c_sum = (T_sum_v)0, c_sum_levels[3] = {(T_sum_v)0};
+        T_sum_v c_sum = (T_sum_v)0;
+        T_sum_v c_sum_levels[3] = {(T_sum_v)0};
         for (ix c = 0; c < g->C; c++) {
             const truth c_inside = interior || c < g->P;
-            T_sum_v u_sum = (T_sum_v)0, u_sum_levels[3] = {(T_sum_v)0};
+            T_sum_v u_sum = (T_sum_v)0;
+            T_sum_v u_sum_levels[3] = {(T_sum_v)0};
             for (ix u = 0; u < g->KH; u++) {
                 const ix total_place_2 = top + u * g->dilation_0;
                 const truth_v x_inside = EVERY(c_inside && ((interior || 0 <= total_place_2) && (interior || total_place_2 < g->Q)))
@@ -340,10 +342,12 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     if (runs(team, 0)) EACH_STEP(team, g->KW, v, slot, due, count, {
         const ix total_place = left + v * g->dilation_1;
         const truth total_place_inside = (interior || 0 <= total_place) && (interior || total_place < g->R);
-        T_sum_v c_sum = (T_sum_v)0, c_sum_levels[3] = {(T_sum_v)0};
+        T_sum_v c_sum = (T_sum_v)0;
+        T_sum_v c_sum_levels[3] = {(T_sum_v)0};
         for (ix c = 0; c < g->C; c++) {
             const truth c_inside = interior || c < g->P;
-            T_sum_v u_sum = (T_sum_v)0, u_sum_levels[3] = {(T_sum_v)0};
+            T_sum_v u_sum = (T_sum_v)0;
+            T_sum_v u_sum_levels[3] = {(T_sum_v)0};
             for (ix u = 0; u < g->KH; u++) {
                 const ix total_place_2 = top + u * g->dilation_0;
                 const truth x_inside = c_inside && ((interior || 0 <= total_place_2) && (interior || total_place_2 < g->Q))
@@ -433,10 +437,12 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     if (runs(team, 0)) EACH_STEP(team, g->KW, v, slot, due, count, {
         const ix_v total_place = left + v * g->dilation_1;
         const truth_v total_place_inside = (EVERY(interior) | MASK(0 <= total_place)) & (EVERY(interior) | MASK(total_place < g->R));
-        T_sum_v c_sum = (T_sum_v)0, c_sum_levels[3] = {(T_sum_v)0};
+        T_sum_v c_sum = (T_sum_v)0;
+        T_sum_v c_sum_levels[3] = {(T_sum_v)0};
         for (ix c = 0; c < g->C; c++) {
             const truth c_inside = interior || c < g->P;
-            T_sum_v u_sum = (T_sum_v)0, u_sum_levels[3] = {(T_sum_v)0};
+            T_sum_v u_sum = (T_sum_v)0;
+            T_sum_v u_sum_levels[3] = {(T_sum_v)0};
             for (ix u = 0; u < g->KH; u++) {
                 const ix_v total_place_2 = top + u * g->dilation_0;
                 const truth_v x_inside = EVERY(c_inside) & ((EVERY(interior) | MASK(0 <= total_place_2))
@@ -619,10 +625,12 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
     if (runs(team, 0)) EACH_VECTOR(team, g->KW, skew, v, live, slot, due, count, {
         const ix_v total_place = left + lanes_from(v) * g->dilation_1;
         const truth_v total_place_inside = (EVERY(interior) | MASK(0 <= total_place)) & (EVERY(interior) | MASK(total_place < g->Q));
-        T_sum_v c_sum = (T_sum_v)0, c_sum_levels[3] = {(T_sum_v)0};
+        T_sum_v c_sum = (T_sum_v)0;
+        T_sum_v c_sum_levels[3] = {(T_sum_v)0};
         for (ix c = 0; c < g->C; c++) {
             const truth c_inside = interior || c < g->R;
-            T_sum_v u_sum = (T_sum_v)0, u_sum_levels[3] = {(T_sum_v)0};
+            T_sum_v u_sum = (T_sum_v)0;
+            T_sum_v u_sum_levels[3] = {(T_sum_v)0};
             for (ix u = 0; u < g->KH; u++) {
                 const ix total_place_2 = top + u * g->dilation_0;
                 const truth_v x_inside = EVERY((interior || 0 <= total_place_2) && (interior || total_place_2 < g->P)) & total_place_inside
@@ -713,10 +721,12 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     if (runs(team, 0)) EACH_STEP(team, g->KW, v, slot, due, count, {
         const ix total_place = left + v * g->dilation_1;
         const truth total_place_inside = (interior || 0 <= total_place) && (interior || total_place < g->Q);
-        T_sum_v c_sum = (T_sum_v)0, c_sum_levels[3] = {(T_sum_v)0};
+        T_sum_v c_sum = (T_sum_v)0;
+        T_sum_v c_sum_levels[3] = {(T_sum_v)0};
         for (ix c = 0; c < g->C; c++) {
             const truth c_inside = interior || c < g->R;
-            T_sum_v u_sum = (T_sum_v)0, u_sum_levels[3] = {(T_sum_v)0};
+            T_sum_v u_sum = (T_sum_v)0;
+            T_sum_v u_sum_levels[3] = {(T_sum_v)0};
             for (ix u = 0; u < g->KH; u++) {
                 const ix total_place_2 = top + u * g->dilation_0;
                 const truth x_inside = (interior || 0 <= total_place_2) && (interior || total_place_2 < g->P) && total_place_inside
@@ -806,10 +816,12 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     if (runs(team, 0)) EACH_STEP(team, g->KW, v, slot, due, count, {
         const ix_v total_place = left + v * g->dilation_1;
         const truth_v total_place_inside = (EVERY(interior) | MASK(0 <= total_place)) & (EVERY(interior) | MASK(total_place < g->Q));
-        T_sum_v c_sum = (T_sum_v)0, c_sum_levels[3] = {(T_sum_v)0};
+        T_sum_v c_sum = (T_sum_v)0;
+        T_sum_v c_sum_levels[3] = {(T_sum_v)0};
         for (ix c = 0; c < g->C; c++) {
             const truth c_inside = interior || c < g->R;
-            T_sum_v u_sum = (T_sum_v)0, u_sum_levels[3] = {(T_sum_v)0};
+            T_sum_v u_sum = (T_sum_v)0;
+            T_sum_v u_sum_levels[3] = {(T_sum_v)0};
             for (ix u = 0; u < g->KH; u++) {
                 const ix_v total_place_2 = top + u * g->dilation_0;
                 const truth_v x_inside = (EVERY(interior) | MASK(0 <= total_place_2)) & (EVERY(interior) | MASK(total_place_2 < g->P))
@@ -1016,12 +1028,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
     RUNNING(T_sum_t) total_so_far = (RUNNING(T_sum_t))0, total_levels[3] = {(RUNNING(T_sum_t))0};
     if (runs(team, 0)) EACH_VECTOR(team, g->KW, skew, v, live, slot, due, count, {
         const ix_v total_place = left + lanes_from(v) * g->dilation_1;
-        T_sum_v c_sum = (T_sum_v)0, c_sum_levels[3] = {(T_sum_v)0};
+        T_sum_v c_sum = (T_sum_v)0;
+        T_sum_v c_sum_levels[3] = {(T_sum_v)0};
         for (ix c = 0; c < g->C; c++) {
             const ix total_place_2 = total_product + c;
             const ix_v total_choice = OPT_layout == is_NCHW ? total_place : (ix_v)total_place_2;
             const truth_v total_choice_inside = MASK(0 <= total_choice) & MASK(total_choice < g->R);
-            T_sum_v u_sum = (T_sum_v)0, u_sum_levels[3] = {(T_sum_v)0};
+            T_sum_v u_sum = (T_sum_v)0;
+            T_sum_v u_sum_levels[3] = {(T_sum_v)0};
             for (ix u = 0; u < g->KH; u++) {
                 const ix total_place_3 = top + u * g->dilation_0;
                 const ix total_choice_2 = OPT_layout == is_NCHW ? total_place_2 : total_place_3;
@@ -1139,12 +1153,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     T_sum_v total = (T_sum_v)0, total_levels[3] = {(T_sum_v)0};
     if (runs(team, 0)) EACH_STEP(team, g->KW, v, slot, due, count, {
         const ix total_place = left + v * g->dilation_1;
-        T_sum_v c_sum = (T_sum_v)0, c_sum_levels[3] = {(T_sum_v)0};
+        T_sum_v c_sum = (T_sum_v)0;
+        T_sum_v c_sum_levels[3] = {(T_sum_v)0};
         for (ix c = 0; c < g->C; c++) {
             const ix total_place_2 = total_product + c;
             const ix total_choice = OPT_layout == is_NCHW ? total_place : total_place_2;
             const truth total_choice_inside = 0 <= total_choice && total_choice < g->R;
-            T_sum_v u_sum = (T_sum_v)0, u_sum_levels[3] = {(T_sum_v)0};
+            T_sum_v u_sum = (T_sum_v)0;
+            T_sum_v u_sum_levels[3] = {(T_sum_v)0};
             for (ix u = 0; u < g->KH; u++) {
                 const ix total_place_3 = top + u * g->dilation_0;
                 const ix total_choice_2 = OPT_layout == is_NCHW ? total_place_2 : total_place_3;
@@ -1261,12 +1277,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     T_sum_v total = (T_sum_v)0, total_levels[3] = {(T_sum_v)0};
     if (runs(team, 0)) EACH_STEP(team, g->KW, v, slot, due, count, {
         const ix_v total_place = left + v * g->dilation_1;
-        T_sum_v c_sum = (T_sum_v)0, c_sum_levels[3] = {(T_sum_v)0};
+        T_sum_v c_sum = (T_sum_v)0;
+        T_sum_v c_sum_levels[3] = {(T_sum_v)0};
         for (ix c = 0; c < g->C; c++) {
             const ix_v total_place_2 = total_product + c;
             const ix_v total_choice = OPT_layout == is_NCHW ? total_place : total_place_2;
             const truth_v total_choice_inside = MASK(0 <= total_choice) & MASK(total_choice < g->R);
-            T_sum_v u_sum = (T_sum_v)0, u_sum_levels[3] = {(T_sum_v)0};
+            T_sum_v u_sum = (T_sum_v)0;
+            T_sum_v u_sum_levels[3] = {(T_sum_v)0};
             for (ix u = 0; u < g->KH; u++) {
                 const ix_v total_place_3 = top + u * g->dilation_0;
                 const ix_v total_choice_2 = OPT_layout == is_NCHW ? total_place_2 : total_place_3;

@@ -612,7 +612,7 @@ class Conv2dOp(Op):
 OP = Conv2dOp
 
 DIGESTS = {
-    "_conv2d.cl": "628c6be9d137c0c7d58825da784c595e07ccec0feb75233417d2015fd1d6160b",
+    "_conv2d.cl": "cb7eefc28df73cc29cd5a2317f0abb131aa3e055b2d4dbe65b9426fda50e4e8b",
     "frames/contraction_smmm_by_m.cl": "745e60b4cd3b8d105b8b513263992c6ec3a8fb5c7391bddcedfda85903e93da5",
     "frames/teams_split_interior.cl": "40e9b2d793a8a97bad27fd040cc6b9cc5f75a78f984b0b01ff08188b0eee6af3",
     "frames/teams_interior.cl": "1bac24bb6d3772c7dd4cf895f3b2b6b98e35b69c0b1cd2283fe88070e28d5634",

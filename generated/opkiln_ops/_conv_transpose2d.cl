@@ -500,7 +500,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
         const truth_v stamps_place_inside = MASK(0 <= stamps_place) & MASK(stamps_place < g->W);
         const truth_v stamps_index_inside_3 = MASK(0 <= stamps_index_3) & MASK(stamps_index_3 < g->KW);
         const truth_v total_test = MASK(MOD(ix_v, total_place, (ix_v)((ix)OPT_dilation_1)) == 0);
-        T_sum_4_v s_sum = (T_sum_4_v)0, s_sum_levels[3] = {(T_sum_4_v)0};
+        T_sum_4_v s_sum = (T_sum_4_v)0;
+        T_sum_4_v s_sum_levels[3] = {(T_sum_4_v)0};
         for (ix s = 0; s < g->total_size_2; s++) {
             const ix total_place_2 = u + s * (ix)OPT_stride_0;
             const ix stamps_index_4 = FLOORDIV(ix, total_place_2, (ix)OPT_dilation_0);
@@ -596,7 +597,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
         const ix stamps_place = j - t;
         const truth stamps_place_inside = 0 <= stamps_place && stamps_place < g->W;
         const truth stamps_index_inside_3 = 0 <= stamps_index_3 && stamps_index_3 < g->KW;
-        T_sum_4_v s_sum = (T_sum_4_v)0, s_sum_levels[3] = {(T_sum_4_v)0};
+        T_sum_4_v s_sum = (T_sum_4_v)0;
+        T_sum_4_v s_sum_levels[3] = {(T_sum_4_v)0};
         for (ix s = 0; s < g->total_size_2; s++) {
             const ix total_place_2 = u + s * (ix)OPT_stride_0;
             const ix stamps_index_4 = FLOORDIV(ix, total_place_2, (ix)OPT_dilation_0);
@@ -690,7 +692,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
         const truth_v stamps_place_inside = MASK(0 <= stamps_place) & MASK(stamps_place < g->W);
         const truth_v stamps_index_inside_3 = MASK(0 <= stamps_index_3) & MASK(stamps_index_3 < g->KW);
         const truth_v total_test = MASK(MOD(ix_v, total_place, (ix_v)((ix)OPT_dilation_1)) == 0);
-        T_sum_4_v s_sum = (T_sum_4_v)0, s_sum_levels[3] = {(T_sum_4_v)0};
+        T_sum_4_v s_sum = (T_sum_4_v)0;
+        T_sum_4_v s_sum_levels[3] = {(T_sum_4_v)0};
         for (ix s = 0; s < g->total_size_2; s++) {
             const ix_v total_place_2 = u + s * (ix)OPT_stride_0;
             const ix_v stamps_index_4 = FLOORDIV(ix_v, total_place_2, (ix_v)((ix)OPT_dilation_0));

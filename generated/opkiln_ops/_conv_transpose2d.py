@@ -388,7 +388,7 @@ class ConvTranspose2dOp(Op):
 OP = ConvTranspose2dOp
 
 DIGESTS = {
-    "_conv_transpose2d.cl": "244ee9b0e050aa91bfc2fcd1ed8368e4236f1b90b1c7b5a4995e0f51c729841b",
+    "_conv_transpose2d.cl": "c768b9d6f44a466528bdc2a0cb1eff995019042c79a62cdd591bf4ee45bc39b2",
     "frames/contraction_mmmm_by_mm.cl": "32411f602d60a6513e404d290fdcbb5e9dfd31841e95cdb7a4d0302e768559bc",
     "frames/teams_split_interior.cl": "40e9b2d793a8a97bad27fd040cc6b9cc5f75a78f984b0b01ff08188b0eee6af3",
     "frames/teams_interior.cl": "1bac24bb6d3772c7dd4cf895f3b2b6b98e35b69c0b1cd2283fe88070e28d5634",

@@ -53,7 +53,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
     // Pass 1: centre_sum.
     RUNNING(T_wide_t) centre_sum_so_far = (RUNNING(T_wide_t))0.0f, centre_sum_levels[3] = {(RUNNING(T_wide_t))0};
     if (runs(team, 0)) EACH_VECTOR(team, g->size_of_S, skew, s, live, slot, due, count, {
-        T_wide_v m_sum = (T_wide_v)0.0f, m_sum_levels[3] = {(T_wide_v)0};
+        T_wide_v m_sum = (T_wide_v)0.0f;
+        T_wide_v m_sum_levels[3] = {(T_wide_v)0};
         for (ix m = 0; m < g->M; m++) {
             const ix x_place = fault_product + m;
             const T_wide_v x_value_2 = WIDEN(T_v, READ_WHEN(T_t, data.x, along_row(&g->x_at_2, p, s, g->x_per_s, m * g->x_per_m), live,
@@ -74,7 +75,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
     // Pass 2: variance_sum.
     RUNNING(T_wide_t) variance_sum_so_far = (RUNNING(T_wide_t))0.0f, variance_sum_levels[3] = {(RUNNING(T_wide_t))0};
     if (runs(team, 1)) EACH_VECTOR(team, g->size_of_S, skew, s, live, slot, due, count, {
-        T_wide_v m_sum = (T_wide_v)0.0f, m_sum_levels[3] = {(T_wide_v)0};
+        T_wide_v m_sum = (T_wide_v)0.0f;
+        T_wide_v m_sum_levels[3] = {(T_wide_v)0};
         for (ix m = 0; m < g->M; m++) {
             const ix x_place = fault_product + m;
             const T_wide_v x_value_2 = WIDEN(T_v, READ_WHEN(T_t, data.x, along_row(&g->x_at_2, p, s, g->x_per_s, m * g->x_per_m), live,
@@ -265,7 +267,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     // Pass 1: centre_sum.
     T_wide_v centre_sum = (T_wide_v)0.0f, centre_sum_levels[3] = {(T_wide_v)0};
     if (runs(team, 0)) EACH_STEP(team, g->size_of_S, s, slot, due, count, {
-        T_wide_v m_sum = (T_wide_v)0.0f, m_sum_levels[3] = {(T_wide_v)0};
+        T_wide_v m_sum = (T_wide_v)0.0f;
+        T_wide_v m_sum_levels[3] = {(T_wide_v)0};
         for (ix m = 0; m < g->M; m++) {
             const ix x_place = fault_product + m;
             const T_wide_v x_value_2 = WIDEN(T_v, READ_WHEN(T_t, data.x, across(&g->x_at_2, p, m * g->x_per_m + s * g->x_per_s), live,
@@ -283,7 +286,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     // Pass 2: variance_sum.
     T_wide_v variance_sum = (T_wide_v)0.0f, variance_sum_levels[3] = {(T_wide_v)0};
     if (runs(team, 1)) EACH_STEP(team, g->size_of_S, s, slot, due, count, {
-        T_wide_v m_sum = (T_wide_v)0.0f, m_sum_levels[3] = {(T_wide_v)0};
+        T_wide_v m_sum = (T_wide_v)0.0f;
+        T_wide_v m_sum_levels[3] = {(T_wide_v)0};
         for (ix m = 0; m < g->M; m++) {
             const ix x_place = fault_product + m;
             const T_wide_v x_value_2 = WIDEN(T_v, READ_WHEN(T_t, data.x, across(&g->x_at_2, p, m * g->x_per_m + s * g->x_per_s), live,
@@ -475,7 +479,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     // Pass 1: centre_sum.
     T_wide_v centre_sum = (T_wide_v)0.0f, centre_sum_levels[3] = {(T_wide_v)0};
     if (runs(team, 0)) EACH_STEP(team, g->size_of_S, s, slot, due, count, {
-        T_wide_v m_sum = (T_wide_v)0.0f, m_sum_levels[3] = {(T_wide_v)0};
+        T_wide_v m_sum = (T_wide_v)0.0f;
+        T_wide_v m_sum_levels[3] = {(T_wide_v)0};
         for (ix m = 0; m < g->M; m++) {
             const ix_v x_place = fault_product + m;
             const truth_v x_inside = (EVERY(interior) | MASK(0 <= x_place)) & (EVERY(interior) | MASK(x_place < g->C))
@@ -495,7 +500,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     // Pass 2: variance_sum.
     T_wide_v variance_sum = (T_wide_v)0.0f, variance_sum_levels[3] = {(T_wide_v)0};
     if (runs(team, 1)) EACH_STEP(team, g->size_of_S, s, slot, due, count, {
-        T_wide_v m_sum = (T_wide_v)0.0f, m_sum_levels[3] = {(T_wide_v)0};
+        T_wide_v m_sum = (T_wide_v)0.0f;
+        T_wide_v m_sum_levels[3] = {(T_wide_v)0};
         for (ix m = 0; m < g->M; m++) {
             const ix_v x_place = fault_product + m;
             const truth_v x_inside = (EVERY(interior) | MASK(0 <= x_place)) & (EVERY(interior) | MASK(x_place < g->C))

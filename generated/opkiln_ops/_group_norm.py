@@ -200,7 +200,7 @@ class GroupNormOp(Op):
 OP = GroupNormOp
 
 DIGESTS = {
-    "_group_norm.cl": "a631a3ba237a16a0241a7c404bbb4b2739c5ecbcfad1425bccea7a0e542d7760",
+    "_group_norm.cl": "99f39b61f62f7ef6d8366e9478755c334ca8495263a1eb3034a713124f16ca9e",
     "frames/teams_split_interior.cl": "40e9b2d793a8a97bad27fd040cc6b9cc5f75a78f984b0b01ff08188b0eee6af3",
     "frames/teams_interior.cl": "1bac24bb6d3772c7dd4cf895f3b2b6b98e35b69c0b1cd2283fe88070e28d5634",
     "frames/teams_columns_split_interior.cl": "339c7d7212553144a75d43a42586dbda60eaeafca4ad210993b7222ad1fef044",
