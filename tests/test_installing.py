@@ -53,7 +53,17 @@ def new_environment(folder):
 
 
 def install(binaries, requirement):
-    run(binaries / "python", "-m", "pip", "install", *OFFLINE, "--ignore-installed", requirement, cwd=binaries)
+    run(
+        binaries / "python",
+        "-m",
+        "pip",
+        "install",
+        *OFFLINE,
+        "--no-compile",
+        "--ignore-installed",
+        requirement,
+        cwd=binaries,
+    )
     return binaries
 
 
@@ -109,22 +119,28 @@ def test_the_wheel_holds_every_source_file_and_nothing_else(source, wheel):
     assert {"opkiln/py.typed", "opkiln_ops/py.typed", "opkiln_runtime/py.typed"} <= expected
 
 
-@pytest.mark.parametrize("installed", ["from_wheel", "from_git"])
-def test_gen_check_and_run_work_on_a_users_spec(installed, request, tmp_path):
-    binaries = request.getfixturevalue(installed)
+def test_an_install_from_git_is_the_wheels(from_git, wheel):
+    packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(from_git.parent)}))
+    with zipfile.ZipFile(wheel) as archive:
+        for name in (name for name in archive.namelist() if not name.endswith("/RECORD")):
+            assert (packages / name).read_bytes() == archive.read(name), name
+    assert "explain" in run(from_git / "opkiln", "--help", cwd=from_git)
+
+
+def test_gen_check_and_run_work_on_a_users_spec(from_wheel, tmp_path):
     script = (
         "import opkiln, opkiln_runtime; from opkiln.ops import relu;"
         "assert relu.reference([-1.0, 2.0]).tolist() == [0, 2];"
         "print(opkiln.__file__, opkiln.ops.__file__, opkiln_runtime.__file__, sep='\\n')"
     )
-    homes = run(binaries / "python", "-c", script, cwd=tmp_path).splitlines()
-    assert [Path(home).is_relative_to(binaries.parent) for home in homes] == [True] * 3
+    homes = run(from_wheel / "python", "-c", script, cwd=tmp_path).splitlines()
+    assert [Path(home).is_relative_to(from_wheel.parent) for home in homes] == [True] * 3
 
     (tmp_path / "mine.op").write_text(SPEC)
-    run(binaries / "opkiln", "gen", "mine.op", "-o", "my_ops", cwd=tmp_path)
+    run(from_wheel / "opkiln", "gen", "mine.op", "-o", "my_ops", cwd=tmp_path)
     assert list(json.loads((tmp_path / "my_ops/manifest.json").read_text())["ops"]) == ["twice"]
-    assert "twice: ok" in run(binaries / "opkiln", "check", "mine.op", "--profile", "quick", cwd=tmp_path)
-    run(binaries / "opkiln", "run", "mine.op", "twice", "a=[1.0,2.0]", "b=[3.0,4.0]", "-o", "y.npz", cwd=tmp_path)
+    assert "twice: ok" in run(from_wheel / "opkiln", "check", "mine.op", "--profile", "quick", cwd=tmp_path)
+    run(from_wheel / "opkiln", "run", "mine.op", "twice", "a=[1.0,2.0]", "b=[3.0,4.0]", "-o", "y.npz", cwd=tmp_path)
     assert np.load(tmp_path / "y.npz")["y"].tolist() == [8, 12]
 
 
