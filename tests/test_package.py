@@ -33,7 +33,8 @@ def test_the_errors_share_a_base():
 def test_the_library_loads_no_compiler_and_only_the_ops_that_are_used():
     modules = modules_after("import opkiln.ops\nfrom opkiln.ops import softmax\nopkiln.device, opkiln.SpecError")
     assert not modules & {"lark", "jinja2", "hypothesis"}
-    assert len([name for name in modules if name.startswith("opkiln_ops.")]) <= 2
+    own = {name.removeprefix("opkiln_ops.") for name in modules if name.startswith("opkiln_ops.")}
+    assert own == {"_planning", "_schedules", "_softmax"}
 
 
 def test_ops_is_the_generated_package():

@@ -126,8 +126,8 @@ def test_the_ledger_reaches_nothing_outside_its_folder(tmp_path):
 @pytest.mark.parametrize("name", ["manifest.json", LEDGER])
 def test_a_newer_format_is_refused(tmp_path, name):
     write(tmp_path, OLD)
-    (tmp_path / name).write_text('{"format": 2}')
-    with pytest.raises(FolderError, match="format 2.*upgrade opkiln"):
+    (tmp_path / name).write_text('{"format": 3}')
+    with pytest.raises(FolderError, match="format 3.*upgrade opkiln"):
         compare(tmp_path, NEW)
 
 

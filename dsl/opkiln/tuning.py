@@ -1,6 +1,5 @@
 """Searches the knobs that a manifest lists for one call's kernels, one knob at a time."""
 
-import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 from opkiln import timing
 from opkiln.calling import ReadyCall, options
 from opkiln.reference import Evaluation
+from opkiln.targets.manifest import read
 from opkiln_runtime import Device, Error, Op, Tensor
 from opkiln_runtime.calls.op import for_device
 from opkiln_runtime.steering import Steering, steer
@@ -54,7 +54,7 @@ class Search:
     def _knobs(self, call: ReadyCall) -> dict[tuple[str, str], list[int]]:
         launched = {launch.name for launch in call.plan.kernels}
         manifest = for_device(self.op, self.device).files("manifest.json")
-        kernels = json.loads(manifest)["ops"][self.op.definition.name]["kernels"]
+        kernels = read(manifest)["ops"][self.op.definition.name]["kernels"]
         return {
             (kernel["name"], name): choices
             for kernel in kernels

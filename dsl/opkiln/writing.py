@@ -12,14 +12,16 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 
-from opkiln.targets.brackets import wrap_json
+from opkiln.targets.wrapping import wrap_python
 from opkiln_runtime import Error
 from opkiln_runtime.abi import FORMAT
 from opkiln_runtime.package import digest
 
 LEDGER = "written.json"
-_LEDGER_FORMAT = 1
+_LEDGER_FORMAT = 2
 _MANIFEST = "manifest.json"
+# Of a digest: enough to tell an edit.
+_DIGITS = 16
 
 
 class FolderError(Error):
@@ -63,7 +65,7 @@ def compare(folder: Path, files: Mapping[str, str], sources: Collection[Path] = 
     conflicts = sorted(name for name in writes if name not in ours and _is_taken(folder, name))
     removals = sorted(ours - contents.keys())
     lost = {name: digest((folder / name).read_bytes()) for name in sorted(ours & {*writes, *removals})}
-    edited = [name for name, found in lost.items() if listed[name] and found not in listed[name]]
+    edited = [name for name, found in lost.items() if listed[name] and not found.startswith(tuple(listed[name]))]
     unproven = [name for name in lost if not listed[name]]
     final = {name: [digest(contents[name])] for name in written}
     interim = final | {name: [found, *final.get(name, ())] for name, found in lost.items()}
@@ -176,9 +178,9 @@ def _is_taken(folder: Path, name: str) -> bool:
 
 
 def _ledger(files: Mapping[str, list[str]]) -> bytes:
-    digests = {name: " ".join(files[name]) for name in sorted(files)}
-    content = {"format": _LEDGER_FORMAT, "written by opkiln gen": list(digests), "sha256": digests}
-    return (wrap_json(json.dumps(content, indent=2)) + "\n").encode()
+    digests = {name: " ".join(each[:_DIGITS] for each in files[name]) for name in sorted(files)}
+    content = {"format": _LEDGER_FORMAT, "written by opkiln gen": digests}
+    return (wrap_python(json.dumps(content, indent=2)) + "\n").encode()
 
 
 def _read_ledger(folder: Path) -> dict[str, list[str]]:
@@ -187,6 +189,9 @@ def _read_ledger(folder: Path) -> dict[str, list[str]]:
     if not path.exists():
         return {}
     match _read_json(path):
+        case {"written by opkiln gen": dict(files)}:
+            return {name: str(each).split() for name, each in files.items()}
+        # Format 1.
         case {"written by opkiln gen": list(names), **rest} if all(isinstance(name, str) for name in names):
             if isinstance(digests := rest.get("sha256", {}), dict):
                 return {name: str(digests.get(name, "")).split() for name in names}

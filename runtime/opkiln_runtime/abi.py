@@ -1,4 +1,4 @@
-"""What generated packages build on: format 1.
+"""What generated packages build on: formats 1 and 2.
 
 Users store generated packages, so everything here keeps its meaning in later releases. Beside
 this module, generated code uses only `Op`, `Plan`, `RunOptions` and `package.exports`.
@@ -6,14 +6,18 @@ this module, generated code uses only `Op`, `Plan`, `RunOptions` and `package.ex
 A package is a folder:
 
     __init__.py        loads an op's module on first use
-    manifest.json      format, ops, kernels and build options; a kernel's `guard` may be a key of `guards`,
-                       and a long text may be a list of its pieces
+    manifest.json      format, ops, kernels and build options. Format 1 lists each op's `kernels`. In format 2 an op
+                       has `stages`, each with keys of `kernels`; what stands before a key's dot goes after the stage's
+                       name. A guard, a form's knobs and an option's values may be keys of `guards`, `knobs` and
+                       `choices`, and a long text is a list of its pieces
     _planning.py       the integer helpers that planners call
-    _schedules.py      optionally, the schedules' choices of kernels and knobs, which planners share
+    _schedules.py      from format 2: the schedules' choices of kernels and knobs, which planners share, and the
+                       `DIGESTS` of the prelude and of the files that kernel files include
     prelude.cl         goes before every kernel file
     <module>.py        one per op: its `Definition`, and an `Op` subclass with typed signatures;
-                       optionally `DIGESTS`, the `package.digest` of each file that it was generated with
-    <module>.cl        one per op: its kernels
+                       in format 1 optionally `DIGESTS`, the `package.digest` of each file that it was generated with
+    <module>.cl        one per op: its kernels. From format 2, a line `#include "path"` stands for that file's text
+    frames/<name>.cl   from format 2: the kernels' loops, which ops include
     specs/<name>.op    the specs that it came from, with all they import; in `_specs/` if `specs/` is the user's
     written.json       the files that `opkiln gen` wrote, and so may replace; optionally their digests
 
@@ -34,7 +38,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, NoReturn, Protocol
 
-FORMAT = 1
+FORMAT = 2
 
 # Stands for the workspace among a launch's buffers; the others go by their tensor's name.
 WORKSPACE = "$workspace"
@@ -163,3 +167,5 @@ class Definition:
     type_defaults: Sequence[tuple[str, str]] = ()
     # By input or output, the types that its spec allows and `opkiln gen --type` has left out.
     left_out: Sequence[tuple[str, Sequence[str]]] = ()
+    # From format 2: how the `package.digest` of its kernel file and of each of its specs starts.
+    digests: Mapping[str, str] | None = None

@@ -72,7 +72,9 @@ class Files:
         return None if data is None else data.decode()
 
     def _expect(self, path: str, found: str | None) -> None:
-        if self._digests.setdefault(path, found) != found:
+        known = self._digests.setdefault(path, found)
+        # A module may give only the start of a digest.
+        if known != found and not (known and found and known[: len(found)] == found[: len(known)]):
             raise self._changed(path, "is missing" if found is None else "has changed")
 
     def _changed(self, path: str, how: str) -> Error:
@@ -93,8 +95,10 @@ class Files:
             if error.name != f"{self.package}.{name}":
                 raise
             raise self._changed(f"{name}.py", "is missing") from None
-        if hasattr(module, "DIGESTS"):
-            for path, expected in module.DIGESTS.items():
+        # In format 1 they stand in the module.
+        if digests := _op_in(module).definition.digests or getattr(module, "DIGESTS", None):
+            shared = getattr(sys.modules.get(f"{self.package}._schedules"), "DIGESTS", {})
+            for path, expected in {**shared, **digests}.items():
                 self._expect(path, expected)
         else:
             # A module need not list them. Its files are then those that lie beside it now.
@@ -110,6 +114,10 @@ class Files:
     def __reduce__(self) -> tuple[Any, ...]:
         # Another process can import a package that is on disk. One in memory has to travel.
         return (_register, (_in_memory[self.package],)) if self.package in _in_memory else (_files_of, (self.package,))
+
+
+def _op_in(module: ModuleType) -> Any:
+    return next(each for each in vars(module).values() if isinstance(each, type) and hasattr(each, "definition"))
 
 
 def _files_of(package: str) -> Files:
@@ -138,7 +146,7 @@ def exports(name: str, ops: Mapping[str, str]) -> tuple[Callable[[str], Any], Ca
             # With `name` and `obj`, Python's traceback suggests the nearest op.
             raise AttributeError(f"there is no op named {attribute!r}", name=attribute, obj=sys.modules[name])
         # Threads that race here must all get the same op.
-        return namespace.setdefault(op, files.load(ops[op]).OP(files))
+        return namespace.setdefault(op, _op_in(files.load(ops[op]))(files))
 
     return load, lambda: sorted(ops), list(ops)
 

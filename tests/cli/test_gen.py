@@ -1,4 +1,3 @@
-import json
 from importlib.resources import files
 from pathlib import Path
 from types import SimpleNamespace
@@ -7,6 +6,7 @@ import pytest
 
 from opkiln.cli import gen, parts
 from opkiln.frontend.semantics import check_file
+from opkiln.targets import manifest
 from opkiln.targets.package import Generator, generate
 
 
@@ -15,7 +15,7 @@ def spec(name, factor=2):
 
 
 def ops_in(folder):
-    return sorted(json.loads(Path(folder, "manifest.json").read_text())["ops"])
+    return sorted(manifest.read(Path(folder, "manifest.json").read_text())["ops"])
 
 
 def snapshot(folder):
@@ -39,7 +39,7 @@ def test_types_and_forms_are_chosen_and_cached_apart(command):
         (("--type", "f32", "--type", "f16", "--form", "gpu"), ["f16", "f32"], {"gpu", "any"}),
     ):
         assert command("gen", "a.op", "-o", "out", *options).status == 0
-        described = json.loads(Path("out/manifest.json").read_text())["ops"]["f"]
+        described = manifest.read(Path("out/manifest.json").read_text())["ops"]["f"]
         assert described["options"]["T"] == types
         assert {kernel["form"] for kernel in described["kernels"]} == forms
 
@@ -147,6 +147,33 @@ def test_one_template_can_be_overridden(command):
     Path("a.op").write_text(spec("first"))
     assert command("gen", "a.op", "-o", "out", "--templates", "mine").status == 0
     assert "// Made to measure." in Path("out/prelude.cl").read_text()
+
+
+@pytest.mark.parametrize(
+    ("template", "old", "new", "file"),
+    [
+        ("tile/frames/general.tile.j2", "along", "made_to_measure", "frames/*"),
+        ("python/schedules/blocks.py.j2", "GENERAL_GROUP = 128", "GENERAL_GROUP = 37", "_schedules.py"),
+        ("python/planning.py.j2", "def form(", "def form(  # Made to measure.\n", "_planning.py"),
+        ("c/source/device.c.j2", "/* ", "/* Made to measure. ", "opkiln.c"),
+    ],
+)
+def test_a_template_of_any_folder_can_be_overridden(command, template, old, new, file):
+    Path("mine", template).parent.mkdir(parents=True)
+    Path("mine", template).write_text(files("opkiln.templates").joinpath(template).read_text().replace(old, new))
+    Path("a.op").write_text(spec("first"))
+    assert command("gen", "a.op", "-o", "out", "--host", "c", "--templates", "mine").status == 0
+    assert any(new in path.read_text() for path in Path("out").glob(file))
+
+
+def test_a_template_that_replaces_none_is_refused_unless_it_is_included(command):
+    override, text = prelude_template()
+    override.write_text(text)
+    Path("mine/opencl/map.cl.j2").write_text("// Made to measure.\n")
+    Path("a.op").write_text(spec("first"))
+    assert "map.cl.j2: replaces no built-in template" in command("gen", "a.op", "-o", "out", "--templates", "mine").err
+    override.write_text('{% include "opencl/map.cl.j2" %}' + text)
+    assert command("gen", "a.op", "-o", "out", "--templates", "mine").status == 0
 
 
 @pytest.mark.parametrize("text", ["{% if %}", "{{ nothing.at_all }}"])

@@ -25,8 +25,8 @@ def test_a_package_lists_its_ops(ops):
 
 
 def test_a_newer_format_is_refused_with_what_to_upgrade(ops):
-    files = {"__init__.py": ops.add.files("__init__.py"), "manifest.json": json.dumps({"format": 2})}
-    with pytest.raises(opkiln.Error, match="format 2.*upgrade opkiln"):
+    files = {"__init__.py": ops.add.files("__init__.py"), "manifest.json": json.dumps({"format": 3})}
+    with pytest.raises(opkiln.Error, match="format 3.*upgrade opkiln"):
         package.from_files(files)
 
 

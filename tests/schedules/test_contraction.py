@@ -1,13 +1,12 @@
 """The contraction schedule, on users' specs. Inputs are small whole numbers, so that every sum is exact."""
 
-import json
-
 import numpy as np
 import pytest
 import torch
 
 import opkiln
 from opkiln.frontend.semantics import check_text
+from opkiln.targets import manifest
 from opkiln.targets.package import generate
 from opkiln_runtime.steering import Steering, steer
 
@@ -236,5 +235,5 @@ def test_only_matrices_of_some_size_are_taken(ops, gpu, m, k, n, taken):
 )
 def test_the_form_decides_who_gets_the_kernel(value, found):
     spec = f"op f(a: f32[N, N], b: f32[N, N]) -> (y: f32[N, N]) {{\n for i in N, j in N {{ y[i, j] = {value} }}\n}}\n"
-    kernels = json.loads(generate([check_text(spec)])["manifest.json"])["ops"]["f"]["kernels"]
+    kernels = manifest.read(generate([check_text(spec)])["manifest.json"])["ops"]["f"]["kernels"]
     assert any(kernel["schedule"] == "contraction" for kernel in kernels) == found

@@ -93,4 +93,4 @@ def test_ops_whose_names_differ_in_case_get_files_that_do_not():
         [check_text("op f(x: f32[N]) -> (y: f32[N]) { y = x }\nop F(x: f32[N]) -> (y: f32[N]) { y = -x }")]
     )
     assert len({path.lower() for path in files}) == len(files)
-    assert len({entry["module"] for entry in json.loads(files["manifest.json"])["ops"].values()}) == 2
+    assert len({name.lower() for name in files if name.endswith(".cl") and name[0] == "_"}) == 2

@@ -1,12 +1,11 @@
 """A package that holds only some types or one form."""
 
-import json
-
 import numpy as np
 import pytest
 
 import opkiln
 from opkiln.frontend.semantics import check_text
+from opkiln.targets import manifest
 from opkiln.targets.package import Generator
 from opkiln_runtime import layouts
 from opkiln_runtime.package import from_files
@@ -75,7 +74,7 @@ def test_a_type_that_was_left_out_is_refused_with_the_remedy(halves):
 @pytest.mark.parametrize(("form", "other"), [("cpu", "gpu"), ("gpu", "cpu")])
 def test_one_form_serves_its_devices_and_refuses_the_others(form, other):
     files = files_for(forms=(form,))
-    described = json.loads(files["manifest.json"])["ops"].values()
+    described = manifest.read(files["manifest.json"])["ops"].values()
     assert {kernel["form"] for op in described for kernel in op["kernels"]} == {form, "any"}
     assert f"total_row_{other}" not in files["_total.cl"]
     op = from_files(files).total

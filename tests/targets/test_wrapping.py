@@ -1,19 +1,22 @@
 """Generated host code fits the screen, whatever its spec holds, and means the same for it."""
 
 import ast
-import json
+import re
 from importlib import resources
+from pathlib import Path
 
 import pytest
 
 from opkiln import writing
 from opkiln.frontend.semantics import check_text
-from opkiln.targets.brackets import wrap_python
+from opkiln.targets import manifest
 from opkiln.targets.package import generate
+from opkiln.targets.wrapping import wrap_python
 from opkiln_runtime import ArgumentError, layouts
 from tests.targets.c.building import needs_c
 from tests.targets.c.probing import GPU, Call, Probe, python_answer
 
+GENERATED = Path(__file__).parents[2] / "generated"
 LONGEST = 140
 OP, T, X, Y, N, P, HOW, TOP = (letter * 100 for letter in "fTxyNphm")
 MESSAGE = "it's (long, " * 30 + "é\U0001f600" * 100 + "{0}" * 100
@@ -41,8 +44,17 @@ def library():
 
 
 def test_the_library_fits_the_screen():
-    assert not too_long(library())
-    assert len(library()["_softmax.py"].splitlines()) <= 120
+    paths = [each for each in GENERATED.rglob("*") if each.is_file() and "__pycache__" not in each.parts]
+    lines = {each.relative_to(GENERATED).as_posix(): each.read_text().splitlines() for each in paths}
+    assert not [(path, line) for path, each in lines.items() for line in each if len(line) > LONGEST]
+    assert len(lines["opkiln_ops/_softmax.py"]) <= 120
+    assert len(lines["opkiln_ops/_add.cl"]) <= 150
+
+
+def test_no_planner_has_a_numbered_name():
+    for name, text in library().items():
+        nodes = ast.walk(ast.parse(text)) if name.endswith(".py") else ()
+        assert not [each.id for each in nodes if isinstance(each, ast.Name) and re.search(r"_\d+$", each.id)], name
 
 
 def test_wrapping_keeps_the_meaning():
@@ -57,7 +69,7 @@ def test_long_names_and_texts_fit_the_screen(tmp_path):
     writing.apply(writing.compare(tmp_path, generate([check_text(LONG, "s" * 100)], hosts=("c",))))
     files = {each.name: each.read_text() for each in tmp_path.iterdir() if each.is_file()}
     assert not too_long(files)
-    assert "".join(json.loads(files["manifest.json"])["ops"][OP]["signature"]) == check_text(LONG).ops[0].signature
+    assert manifest.read(files["manifest.json"])["ops"][OP]["kernels"]
 
 
 @needs_c

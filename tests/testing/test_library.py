@@ -3,19 +3,19 @@
 Builds take most of the time, so each op gets the kernels whose schedule and form have run least so far.
 """
 
-import json
 from collections import Counter
 from dataclasses import replace
 
 import pytest
 
 from opkiln import ops
+from opkiln.targets import manifest
 from opkiln.testing.checking import campaign
 from opkiln.testing.checking.repro import origin_of
 from opkiln.testing.checking.settings import PROFILES
 
 BUILDS = 200
-MANIFEST = json.loads(ops.softmax.files("manifest.json"))["ops"]
+MANIFEST = manifest.read(ops.softmax.files("manifest.json"))["ops"]
 
 
 def form_of(kernel):

@@ -1,6 +1,5 @@
 """The whole library, in the ways in which drivers differ. CI runs `test_a_form` on a second driver too."""
 
-import json
 from dataclasses import replace
 from random import Random
 
@@ -10,6 +9,7 @@ import opkiln
 from opkiln import ops
 from opkiln.ir.expressions import Const
 from opkiln.ir.types import STORABLE, Scalar
+from opkiln.targets import manifest
 from opkiln.testing.checking import campaign, repro
 from opkiln.testing.checking.settings import PROFILES
 from opkiln.testing.drawing import cases, solving
@@ -21,7 +21,7 @@ from tests.targets.opencl.clang import compile_launch, needs_clang
 
 pytestmark = pytest.mark.sweep
 
-MANIFEST = json.loads(ops.softmax.files("manifest.json"))["ops"]
+MANIFEST = manifest.read(ops.softmax.files("manifest.json"))["ops"]
 FORMS = sorted({(kernel["schedule"], kernel["form"]) for entry in MANIFEST.values() for kernel in entry["kernels"]})
 SETTINGS = replace(PROFILES["quick"], device="cpu")
 TRANSPOSED = View(depths=(1, 0))

@@ -52,12 +52,17 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _require_overrides(folder: Path) -> None:
-    """A folder whose files are all misplaced would otherwise be ignored in silence."""
+    """A misplaced template, or one for another release, would otherwise be ignored in silence."""
     if not folder.is_dir():
         raise CommandError(f"{folder}: no such folder of templates")
     built_in = Path(str(resources.files("opkiln.templates")))
-    if not any((built_in / path.relative_to(folder)).is_file() for path in folder.rglob("*")):
+    names = sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+    if not (overrides := [name for name in names if (built_in / name).is_file()]):
         raise CommandError(f"{folder}: no file has the relative path of a built-in template; those are in {built_in}")
+    texts = [(folder / name).read_text(errors="replace") for name in names if name.endswith(".j2")]
+    for name in names:
+        if name.endswith(".j2") and name not in overrides and not any(Path(name).name in text for text in texts):
+            raise CommandError(f"{folder / name}: replaces no built-in template, and none includes it; see {built_in}")
 
 
 def _place_in(templates: Path, error: Exception) -> str | None:

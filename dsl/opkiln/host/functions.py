@@ -1,12 +1,14 @@
 """The functions that all planners of a package share: each schedule's choice of knobs, and its launch arithmetic.
 
 They are written once, in `templates/python/schedules/`. A package gets those that its ops call: as they stand for
-Python, and translated for C. So they keep to the part of Python that `emit/c_host_functions.py` lists.
+Python, and translated for C. So they keep to the part of Python that `targets/c/functions.py` lists.
 """
 
 from __future__ import annotations
 
 import ast
+import re
+import symtable
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache, lru_cache
@@ -32,6 +34,7 @@ class Functions:
     def __init__(self, source: str) -> None:
         self.passages: list[Passage] = []
         self.nodes: dict[str, ast.stmt] = {}
+        self._uses: dict[str, set[str]] = {}
         lines, start = source.split("\n"), 0
         for node in ast.parse(source).body:
             text, nodes = "\n".join(lines[start : node.end_lineno]), (node,)
@@ -39,9 +42,20 @@ class Functions:
                 earlier = self.passages.pop()
                 text, nodes = f"{earlier.text}\n{text}", (*earlier.nodes, node)  # type: ignore[assignment]
             self.passages.append(Passage(text.strip("\n"), nodes))
+            self._uses[name_of(node)] = outer_names("\n".join(lines[start : node.end_lineno]))
             self.nodes[name_of(node)], start = node, node.end_lineno or 0
-        self._uses = {name: _free_names(node) for name, node in self.nodes.items()}
         self._reasons: dict[tuple[str, frozenset[str]], list[tuple[str, str]]] = {}
+
+    def text(self, roots: Iterable[str]) -> str:
+        """The source of some definitions and of all that they need, and no other constant."""
+        passages, names = self.needed(roots)
+        text, last = "", None
+        for each in passages:
+            text += "" if last is None else "\n\n" if last.is_constant and each.is_constant else "\n\n\n"
+            unused = [name for name in map(name_of, each.nodes) if name not in names]
+            text += re.sub(rf"(?m)^(?:{'|'.join(unused)}) = .*\n?", "", each.text).rstrip() if unused else each.text
+            last = each
+        return text
 
     def needed(self, roots: Iterable[str]) -> tuple[list[Passage], set[str]]:
         """The passages that some definitions need, and all names that occur in those."""
@@ -79,15 +93,20 @@ class Functions:
             yield from self._search(child, false)
 
 
-def _free_names(node: ast.stmt) -> set[str]:
-    names = [each for each in ast.walk(node) if isinstance(each, ast.Name)]
-    bound = {each.arg for each in ast.walk(node) if isinstance(each, ast.arg)}
-    return {each.id for each in names} - bound - {each.id for each in names if isinstance(each.ctx, ast.Store)}
+def outer_names(source: str) -> set[str]:
+    """Those that some source uses, other than a function's own variables."""
+    scopes, names = [symtable.symtable(source, "generated", "exec")], set[str]()
+    for scope in scopes:
+        scopes += scope.get_children()
+        names |= {each.get_name() for each in scope.get_symbols() if each.is_referenced() and each.is_global()}
+    return names
 
 
 def name_of(node: ast.stmt) -> str:
     match node:
         case ast.FunctionDef(name=name) | ast.ClassDef(name=name) | ast.Assign(targets=[ast.Name(id=name)]):
+            return name
+        case ast.AnnAssign(target=ast.Name(id=name)):
             return name
     raise ValueError(f"a schedule's template cannot hold {ast.unparse(node)!r}")
 

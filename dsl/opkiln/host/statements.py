@@ -122,4 +122,7 @@ def rewritten(statement: Statement, change: Callable[[Expr], Expr]) -> Statement
         changes[name] = tuple(rewritten(inner, change) for inner in getattr(statement, name))
     if isinstance(statement, Require):
         changes["message"] = tuple(part if isinstance(part, str) else change(part) for part in statement.message)
+    if isinstance(statement, Declare):
+        changes["tensor"] = replace(statement.tensor, shape=change(statement.tensor.shape))
+        changes["quantization"] = tuple(map(change, statement.quantization))
     return replace(statement, **changes)

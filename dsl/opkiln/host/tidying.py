@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable
+from itertools import groupby
+from typing import Any
 
-from opkiln.host.descriptions import Item, Label
+from opkiln.host import statements as host
+from opkiln.host.descriptions import Item, Label, Listing
 from opkiln.host.intrinsics import Intrinsic, Window
 from opkiln.ir import build
 from opkiln.ir.build import ONE, ZERO
-from opkiln.ir.expressions import Apply, Attribute, Const, Expr, Symbol, Tensor, integer
-from opkiln.ir.types import INT, STRING
+from opkiln.ir.expressions import TRUE, Apply, Attribute, Const, Expr, Symbol, Tensor, TypeTest, integer, walk
+from opkiln.ir.program import Require
+from opkiln.ir.types import INT, STRING, Scalar, variable
 
 
 def tidier(tensors: Iterable[Tensor]) -> Callable[[Expr], Expr]:
@@ -51,6 +56,12 @@ def tidier(tensors: Iterable[Tensor]) -> Callable[[Expr], Expr]:
                 return build.apply("neg", other)
             case Apply(operation="add", operands=(a, Apply(operation="neg", operands=(b,)))) if node.type == INT:
                 return build.sub(a, b)
+            case Apply(operation="add", operands=(a, b)) if node.type == INT and not node.vector:
+                return _plain_sum(node, a, b)
+            case Listing(kind="Guards", operands=tests, texts=reasons):
+                runs = [list(run) for _, run in groupby(zip(tests, reasons, strict=True), lambda guard: guard[1])]
+                tests = tuple(build.all_of(test for test, _ in run) for run in runs)
+                return Listing(INT, "Guards", tests, tuple(run[0][1] for run in runs))
             case Intrinsic(name="form", operands=(base, steps, start)):
                 is_origin = set(build.items(start.value if isinstance(start, Label) else start)) <= {ZERO}
                 if is_origin and _terms(length(steps)) == _terms(length(start)):
@@ -58,6 +69,53 @@ def tidier(tensors: Iterable[Tensor]) -> Callable[[Expr], Expr]:
         return node
 
     return build.rewriter(rule)
+
+
+def _plain_sum(node: Expr, a: Expr, b: Expr) -> Expr:
+    match a, b:
+        case Const(value=int(value)), _ if -(1 << 31) < value < 0:
+            return Apply(INT, "sub", (b, integer(-value)))
+        case _, Apply(operation="mul", operands=(factor, Apply(operation="neg", operands=(other,)))):
+            return build.sub(a, build.mul(factor, other))
+        case Apply(operation="select", operands=(test, *ours)), Apply(operation="select", operands=(same, *others)):
+            return build.select(test, *map(build.add, ours, others)) if test is same else node
+    return node
+
+
+def is_zero(item: Expr) -> bool:
+    """Of a scalar, or of each element of a vector."""
+    return item is ZERO or (isinstance(item, Apply) and item.operation == "splat" and item.operands[0] is ZERO)
+
+
+def without_repeats(planner: Iterable[host.Statement]) -> list[host.Statement]:
+    """Each inlined op or `fn` brings its own copy of a size, a check or a loop. Those that are alike become one."""
+    symbols: dict[Expr, Expr] = {}
+    earlier: dict[Expr, Expr] = {}
+    change = build.rewriter(lambda node: _renumbered(node) if node.binds else symbols.get(node, node))
+    checked, kept = {TRUE}, list[host.Statement]()
+    for statement in planner:
+        match statement := host.rewritten(statement, change):
+            case host.Assign(symbol=symbol, value=value) if value in earlier and re.search(r"_\d+$", symbol.name):
+                symbols[symbol] = earlier[value]
+                continue
+            case host.Assign(symbol=symbol, value=value):
+                earlier.setdefault(value, symbol)
+            case Require(condition=condition) if condition in checked:
+                continue
+            case Require(condition=condition):
+                checked.add(condition)
+        kept.append(statement)
+    return kept
+
+
+def _renumbered(loop: Expr) -> Expr:
+    """Its variables get serials that depend only on the loops inside it, and that none of those has."""
+    inner = sum(len(node.binds) for node in walk(loop))
+    for number in range(len(loop.binds)):
+        variable: Any = loop.binds[number]
+        facts = [getattr(variable, name) for name in type(variable).field_names[:-1]]
+        loop = build.substitute(loop, {variable: type(variable)(*facts, number - inner)})
+    return loop
 
 
 def _stretch(item: Expr) -> tuple[Expr, Expr, Expr] | None:
@@ -115,6 +173,29 @@ def choice_of(test: Expr) -> Expr | None:
     return None
 
 
+def _with_types_joined(cases: list[list[Expr]]) -> list[list[Expr]]:
+    """Cases that differ only in what they ask of one type variable are one, and those that others imply go."""
+    tests = [node for case in cases for node in walk(*case) if isinstance(node, TypeTest)]
+    if not (first := next((each.subject.variables[0] for each in tests if each.subject.variables), None)):
+        return cases
+    allowed: dict[tuple[Expr, ...], set[Scalar]] = {}
+    for case in cases:
+        scalars, rest = set(first.domain), []
+        for test in case:
+            inner = test.operands[0] if isinstance(test, Apply) and test.operation == "not" else test
+            if isinstance(inner, TypeTest) and inner.subject.variables == (first,):
+                scalars = {n for n in scalars if (inner.subject.at({first.name: n}) in inner.among) == (inner is test)}
+            else:
+                rest.append(test)
+        allowed.setdefault(tuple(rest), set()).update(scalars)
+    needed = {
+        rest: scalars
+        for rest, scalars in allowed.items()
+        if not any(set(other) < set(rest) and scalars <= more for other, more in allowed.items())
+    }
+    return [[build.type_test(variable(first), scalars), *rest] for rest, scalars in needed.items()]
+
+
 def factored(condition: Expr) -> Expr:
     """A condition that lists its cases, without what a case's choice implies, and with what all share said once."""
     cases = []
@@ -124,6 +205,7 @@ def factored(condition: Expr) -> Expr:
         denied = {test: build.apply("not", test) for test in tests}
         implied = {test for test, other in denied.items() if chosen.get(choice_of(other), other) is not other}
         cases.append([test for test in tests if test not in implied])
+    cases = _with_types_joined(cases)
     shared = [test for test in cases[0] if all(test in case for case in cases)]
     rest = dict.fromkeys(build.all_of(test for test in case if test not in shared) for case in cases)
     return build.all_of([*shared, build.any_of(rest)])

@@ -9,11 +9,11 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from opkiln.host import functions, intrinsics
-from opkiln.host.descriptions import CALL, TARGET, Listing, invoke, is_blank, label
+from opkiln.host.descriptions import CALL, TARGET, Label, Listing, invoke, is_blank, label
 from opkiln.host.intrinsics import Intrinsic, intrinsic, item_size
 from opkiln.host.naming import own_symbol
 from opkiln.host.statements import Assign, For, Guard, SetMember, Statement
-from opkiln.host.tidying import factored
+from opkiln.host.tidying import factored, is_zero
 from opkiln.ir import build
 from opkiln.ir.build import ONE
 from opkiln.ir.expressions import FALSE, TRUE, Const, Expr, Symbol, Tensor, integer, string, walk
@@ -25,7 +25,6 @@ from opkiln.schedules.lowering.spans import Spans
 from opkiln.schedules.lowering.static import to_host
 from opkiln.schedules.routines.names import spelled
 from opkiln.schedules.stage import Kernel, Lowering, Stage
-from opkiln_runtime.abi import WORKSPACE
 
 BLOCK = own_symbol("block", TRUE)
 # By form, the knobs that every kernel has. Each is as small as the call allows, unless it is pinned higher.
@@ -49,7 +48,7 @@ class _NamedSpans(Spans):
 
     def of(self, node: Expr) -> Expr:
         span, name = super().of(node), self._names.get(getattr(node, "form", node), "").removesuffix("_at")
-        is_long = isinstance(span, Intrinsic) and span.name.startswith("span")
+        is_long = isinstance(span, Intrinsic) and span.name.startswith(("span", "reach"))
         return label(f"{name}_span", span, always=False) if name and is_long else span
 
 
@@ -60,7 +59,15 @@ def _unproved(spans: list[Expr], values: Expr) -> Expr:
     }
     ends = dict.fromkeys(build.items(build.join(*spans)))
     small = {end for end in ends if isinstance(end, Const) and abs(int(end.value)) < 1 << 31}
-    return build.join(*(end for end in ends if end not in proved and end not in small))
+    return build.join(*(end for end in ends if end not in proved and end not in small and not _is_of_axis(end)))
+
+
+def _is_of_axis(span: Expr) -> bool:
+    """Whether it is that of an outer index, which the block's count bounds."""
+    match span.value if isinstance(span, Label) else span:
+        case Intrinsic(name="reach", operands=(_, steps, Const(value=0))):
+            return [step for step in build.items(steps) if not is_zero(step)] == [ONE]
+    return False
 
 
 class Description:
@@ -178,9 +185,9 @@ class Description:
         return fields | self.facts
 
     def _buffer(self, tensor: Tensor) -> Expr:
-        name = Listing(INT, "BufferName", (), (WORKSPACE if tensor.role == "temp" else tensor.name,))
-        changes = truth(self.stage.is_rewritten(tensor, self.lowering.geometry))
-        return invoke("Buffer", name, Symbol(INT, tensor.name), changes=changes)
+        name = [Listing(INT, "BufferName", (), (tensor.name,))] * (tensor.role != "temp")
+        changes = self.stage.is_rewritten(tensor, self.lowering.geometry)
+        return invoke("changed" if changes else "unchanged", Symbol(INT, tensor.name), *name)
 
     def _options(self) -> Expr:
         lowering, lowered = self.lowering, self.lowering.lowered

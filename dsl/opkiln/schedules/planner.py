@@ -10,7 +10,7 @@ from opkiln.host import statements as host_ir
 from opkiln.host.descriptions import Member, label
 from opkiln.host.intrinsics import TargetFact, Window, intrinsic, item_size
 from opkiln.host.naming import with_names
-from opkiln.host.tidying import tidier
+from opkiln.host.tidying import tidier, without_repeats
 from opkiln.ir import build
 from opkiln.ir.build import ONE, ZERO
 from opkiln.ir.expressions import TRUE, Apply, Const, Expr, Load, Symbol, Tensor, integer, walk
@@ -70,7 +70,7 @@ class _Planner:
         inputs = [each.tensor for each in op.parameters if isinstance(each, TensorParameter)]
         tidy = tidier([*inputs, *op.outputs, *self._lifetimes])
         planner = [*steps, host_ir.StopIfInferring(), *(host_ir.rewritten(each, tidy) for each in launching)]
-        return Scheduled(op, with_names(planner), tuple(self._stages), self._windows)
+        return Scheduled(op, with_names(without_repeats(planner)), tuple(self._stages), self._windows)
 
     def _require_form(self) -> list[Require]:
         if (form := self._abilities.only_form) is None:

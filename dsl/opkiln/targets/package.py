@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import keyword
 import zlib
 from collections.abc import Sequence
@@ -17,13 +16,13 @@ from opkiln.passes.narrowing import narrow_types
 from opkiln.schedules.planner import Scheduled, schedule, shortened
 from opkiln.schedules.routines.names import Reserved, spelled
 from opkiln.targets import headings
-from opkiln.targets.brackets import wrap_python
 from opkiln.targets.c import host as c_host
 from opkiln.targets.dialects import DIALECTS
 from opkiln.targets.files import Packager, Piece
 from opkiln.targets.manifest import manifest
 from opkiln.targets.python import modules as python_modules
-from opkiln.targets.text import environment
+from opkiln.targets.text import environment, python_literal
+from opkiln.targets.wrapping import wrap_python
 from opkiln_runtime.errors import Error
 from opkiln_runtime.package import INCLUDE, digest
 
@@ -90,17 +89,18 @@ class Generator:
 
     def part(self, module: Module) -> Part:
         jinja, dialect, packager = environment(self.templates), DIALECTS[self.target], self._packager
-        part = Part(module.name, {f"specs/{name}.op": text for name, text in module.sources}, {}, set(), [])
+        specs = {f"specs/{name}.op": text for name, text in module.sources}
+        part = Part(module.name, dict(specs), {}, set(), [])
         for op in module.ops:
             entry = _entry(op.name)
             scheduled = self.scheduled(op)
             kernels = packager.files(scheduled, module.name)
             part.files.update({f"{entry.module}{dialect.suffix}": kernels.source, **kernels.shared})
             part.pieces.update(kernels.pieces)
-            part.files[f"{entry.module}.py"] = python_modules.op_module(
-                jinja, scheduled, entry.module, entry.class_name, module.name
-            )
-            part.ops[op.name] = {"module": entry.module, "spec": module.name, **_describe(scheduled)}
+            digests = _digests(part.files, [f"{entry.module}{dialect.suffix}", *specs])
+            text = python_modules.op_module(jinja, scheduled, entry.class_name, module.name, digests)
+            part.files[f"{entry.module}.py"] = text
+            part.ops[op.name] = {"spec": module.name, **_describe(scheduled)}
             if self.hosts:
                 part.for_c.append((scheduled, kernels.source))
         return part
@@ -108,7 +108,7 @@ class Generator:
     def assemble(self, parts: Sequence[Part]) -> dict[str, str]:
         jinja, dialect = environment(self.templates), DIALECTS[self.target]
         prelude = self._packager.prelude({piece for part in parts for piece in part.pieces})
-        files = {f"prelude{dialect.suffix}": prelude, "_planning.py": python_modules.planning_module(jinja)}
+        files = {f"prelude{dialect.suffix}": prelude}
         parts = sorted(parts, key=lambda part: part.spec)
         ops: dict[str, dict[str, object]] = {}
         for part in parts:
@@ -118,20 +118,22 @@ class Generator:
             for path, text in part.files.items():
                 if files.setdefault(path, text) != text:
                     raise Error(f"two different specs are both named {Path(path).name}; one package cannot hold both")
-            specs = [path for path in part.files if path.startswith("specs/")]
-            for module in (str(each["module"]) for each in part.ops.values()):
-                own = f"{module}{dialect.suffix}"
-                needed = (own, *INCLUDE.findall(files[own]), f"prelude{dialect.suffix}", *specs)
-                files[f"{module}.py"] += _digests({path: files[path] for path in needed})
-        planners = [files[f"{each['module']}.py"] for each in ops.values()]
-        files["_schedules.py"] = python_modules.schedules_module(jinja, planners, dialect.abilities.pinned)
+        entries = list(map(_entry, ops))
+        included = {path for each in entries for path in INCLUDE.findall(files[f"{each.module}{dialect.suffix}"])}
+        files |= python_modules.shared_modules(
+            jinja,
+            [files[f"{each.module}.py"] for each in entries],
+            dialect.abilities.pinned,
+            _digests(files, [f"prelude{dialect.suffix}", *sorted(included)]),
+        )
         if self.hosts:
             files |= c_host.files(
                 jinja,
                 prelude,
                 [(op, INCLUDE.sub(lambda line: files[line[1]], text)) for part in parts for op, text in part.for_c],
             )
-        files["__init__.py"] = wrap_python(jinja.get_template("python/init.py.j2").render(ops=list(map(_entry, ops))))
+        init, modules = jinja.get_template("python/init.py.j2"), {each.name: each.module for each in entries}
+        files["__init__.py"] = wrap_python(init.render(ops=entries, modules=modules))
         files["manifest.json"] = manifest(self.target, ops)
         files["py.typed"] = ""
         return files
@@ -144,13 +146,9 @@ def _packager(target: str, templates: Path | None, form: str | None) -> Packager
 _built_in_packager = cache(_packager)
 
 
-def _digests(files: dict[str, str]) -> str:
-    """The end of an op's module, by which the runtime knows the files that its planner was made with."""
-    lines = [
-        f"    {json.dumps(path, ensure_ascii=False)}: {json.dumps(digest(text.encode()))},\n"
-        for path, text in files.items()
-    ]
-    return wrap_python(f"\nDIGESTS = {{\n{''.join(lines)}}}\n")
+def _digests(files: dict[str, str], paths: list[str]) -> str:
+    """By these the runtime knows the files that a module was made with."""
+    return python_literal({path: digest(files[path].encode())[:8] for path in paths})
 
 
 def _entry(name: str) -> _Entry:
@@ -167,17 +165,12 @@ def _entry(name: str) -> _Entry:
 def _describe(scheduled: Scheduled) -> dict[str, object]:
     options: dict[str, object] = {each.name: list(map(str, each.domain)) for each in scheduled.op.type_variables}
     options |= {name: list(values) or "int" for name, values in headings.option_values(scheduled).items()}
-    described = [
-        {
-            "name": kernel.name if form == "any" else f"{kernel.name}_{form}",
-            "stage": number,
-            "schedule": kernel.schedule,
-            "form": form,
-            "guard": kernel.guard,
-            "knobs": knobs,
-        }
-        for number, stage in enumerate(scheduled.stages, start=1)
-        for kernel in stage.kernels
-        for form, knobs in kernel.knobs.items()
-    ]
-    return {"signature": scheduled.op.signature, "options": options, "kernels": described}
+    stages = {
+        stage.prefix: [
+            {"suffix": each.name.removeprefix(stage.name(""))}
+            | {"schedule": each.schedule, "guard": each.guard, "knobs": each.knobs}
+            for each in stage.kernels
+        ]
+        for stage in scheduled.stages
+    }
+    return {"options": options, "stages": stages}

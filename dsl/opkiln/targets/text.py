@@ -11,7 +11,10 @@ from pathlib import Path
 from jinja2 import BaseLoader, ChoiceLoader, Environment, FileSystemLoader, StrictUndefined
 
 from opkiln.host import functions
-from opkiln.targets.brackets import WIDTH, cut
+from opkiln.targets.wrapping import WIDTH, cut
+
+# A planner's variable keeps no more of the name that a spec gave it.
+LONGEST_LOCAL = 48
 
 
 def environment(overrides: Path | None) -> Environment:
@@ -52,7 +55,7 @@ def shared_functions(templates: Environment) -> functions.Functions:
 def python_literal(value: object) -> str:
     match value:
         case str():
-            return json.dumps(value) if value.isascii() else ascii(value)
+            return json.dumps(value) if value.isascii() and '"' not in value else ascii(value)
         case tuple() | list():
             return f"({', '.join(map(python_literal, value))}{',' * (len(value) == 1)})"
         case dict():
@@ -65,7 +68,7 @@ def python_literal(value: object) -> str:
 def docstring(text: str) -> str:
     escaped = "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text.replace("\\", "\\\\"))
     escaped = escaped.replace('"""', '\\"\\"\\"')
-    lines = [piece.rstrip(" ") for line in escaped.split("\n") for piece in cut(line, WIDTH - len('    """"""'))]
+    lines = [piece.rstrip(" ") for line in escaped.split("\n") for piece in cut(line, WIDTH - len('    """"""') - 4)]
     escaped = "\n".join(lines)
     return f'"""{escaped}\n"""' if "\n" in escaped or escaped.endswith('"') else f'"""{escaped}"""'
 

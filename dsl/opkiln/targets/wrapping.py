@@ -1,53 +1,146 @@
-"""Breaks the long lines of C-like text."""
+"""Breaks the long lines of generated text: kernels, C, Python and JSON."""
 
 from __future__ import annotations
 
 import re
 import textwrap
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 WIDTH = 140
-# Where a line may break, the loosest first.
-_BREAKS = (
-    r"(?<=[{;]) ",
-    r"(?<=,) ",
-    r" (?=[?:] )",
-    r" (?=\|\| |&& )",
-    r" (?=[-+|&<>=!]+ )",
-    r" (?=[*/%] )",
-    r"(?<=\()",
+STRING = r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'"""
+_CHARACTER = re.compile(r"\\(?:ud[89ab]..\\ud...|x..|u....|U.{8}|[0-7]{1,3}|.)|.", re.DOTALL)
+_COMMENT = re.compile(r"(//|# |/\* |\* ) *")
+# What goes before a value that needs brackets before it can break, and what after it.
+_PYTHON_STATEMENT = re.compile(r"( *(?:if |from \S+ import |[^(=\"']* = |(?=\w+\()))(.*?)(:(?:  # .*)?)?")
+_DEEPEST = 5
+
+
+class _Language(NamedTuple):
+    # Where a line may break, the loosest first. The last is for long names alone.
+    joints: tuple[str, ...]
+    string: str
+    # A line that goes on inside these is indented further for each. Without any, all have one indent.
+    nests: str = ""
+
+
+_C = _Language(
+    (
+        r"(?<=[{;]) ",
+        r"(?<=,) ",
+        r" (?=[?:] )",
+        r" (?=\|\| |&& )",
+        r" (?=[-+|&<>=!]+ )",
+        r" (?=[*/%] )",
+        r"(?<=\()",
+        " ",
+    ),
+    r'"(?:[^"\\]|\\.)*"',
 )
-_PATTERN = re.compile("|".join(f"({each})" for each in _BREAKS))
+_PYTHON = _Language(
+    (
+        r"(?<=,) ",
+        " (?=for |else |or )",
+        " (?=if |and )",
+        r" (?=[<>=!]=? |[-+] )",
+        r" (?=\* |// |% )",
+        r"(?<=[(\[{])",
+        r" (?! # )|(?<=\w=)(?=[\"'])",
+    ),
+    STRING,
+    "([{",
+)
 
 
 def wrapped(lines: Iterable[str], *, in_macro: bool = False) -> str:
-    """The lines as one text. A macro's are joined by backslashes."""
-    joint = " \\\n" if in_macro else "\n"
-    return joint.join(piece for line in lines for piece in _pieces(line, in_macro))
+    """Lines of a C-like language as one text. A macro's are joined by backslashes."""
+    found: list[str] = []
+    for line in lines:
+        is_directive = not in_macro and line.lstrip().startswith("#")
+        width = WIDTH - 2 * (in_macro or is_directive)
+        if len(line) <= width:
+            found.append(line)
+        else:
+            pieces = _comment(line, width) or [piece for piece, _ in _pieces(line, width, _C)]
+            found += [" \\\n".join(pieces)] if is_directive else pieces
+    return (" \\\n" if in_macro else "\n").join(found)
 
 
-def _pieces(line: str, in_macro: bool) -> Iterator[str]:
+def wrap_python(text: str) -> str:
+    """It serves for JSON too, if each string there fits a line."""
+    return "\n".join(line if len(line) <= WIDTH else _python_line(line) for line in text.split("\n"))
+
+
+def cut(text: str, width: int) -> list[str]:
+    """Pieces that join to give the text again. They end after a space where they can, and never inside an escape."""
+    pieces = [""]
+    for word in re.findall(r" *(?:\[[^]]{,40}\]|: |-> |[^ ])+ ?| +", text):
+        for part in _CHARACTER.findall(word) if len(word) > width else [word]:
+            if len(pieces[-1]) + len(part) > width:
+                pieces.append("")
+            pieces[-1] += part
+    return pieces
+
+
+def _comment(line: str, width: int) -> list[str]:
     text = line.lstrip()
-    indent, is_directive = line[: len(line) - len(text)], text.startswith("#") and not in_macro
-    width = WIDTH - 2 * (in_macro or is_directive)
-    if len(line) > width and text.startswith("//"):
-        yield from textwrap.wrap(
-            text[2:].lstrip(), width, initial_indent=f"{indent}// ", subsequent_indent=f"{indent}// "
+    if not (found := _COMMENT.match(text)):
+        return []
+    indent, mark = line[: -len(text)], found[1].strip()
+    later = f"{indent}{' *' if mark == '/*' else mark} "
+    return textwrap.wrap(text[found.end() :], width, initial_indent=f"{indent}{mark} ", subsequent_indent=later)
+
+
+def _python_line(line: str) -> str:
+    if comment := _comment(line, WIDTH):
+        return "\n".join(comment)
+    pieces = list(_pieces(line, WIDTH, _PYTHON))
+    if (found := _PYTHON_STATEMENT.fullmatch(line)) and not all(depth for _, depth in pieces[:-1]):
+        pieces = list(_pieces("{}({}){}".format(*found.groups("")), WIDTH, _PYTHON))
+    is_statement = not line.lstrip().startswith('"')
+    return "".join(piece + " \\" * (is_statement and not depth) + "\n" for piece, depth in pieces[:-1]) + pieces[-1][0]
+
+
+def _pieces(line: str, width: int, language: _Language) -> Iterator[tuple[str, int]]:
+    """Each with how many brackets are open at its end. Few of those count most, and then a line that is well filled."""
+    indent = len(line) - len(line.lstrip())
+    # A heading goes on further in than its body does.
+    later = indent + 4 * bool(language.nests and re.match(r" *(if|for) ", line))
+    line = re.sub(language.string, lambda found: _in_pieces(found[0], width - later - 24), line)
+    joints, start = list(_joints(line, language)), indent
+    while indent + len(line) - start > width and (joints := [each for each in joints if each[0] > start + 3]):
+        end = start + width - indent
+        fitting = [each for each in joints if each[0] <= end - 2 * bool(language.nests and not each[1])] or joints[:1]
+        at, depth, _ = max(
+            fitting, key=lambda each: (each[0] - each[2] - 1000 * (indent + each[0] - start < width // 3), each[0])
         )
-        return
-    while len(line) > width and (at := _best_break(line, len(indent) + 8, width)):
-        yield line[:at].rstrip() + " \\" * is_directive
-        line = f"{indent}    {line[at:].lstrip()}"
-    yield line
+        yield " " * indent + line[start:at].rstrip(), depth
+        start = len(line) - len(line[at:].lstrip())
+        indent = later + 4 * (min(max(depth, 1), _DEEPEST) if language.nests else 1)
+    yield " " * indent + line[start:], 0
 
 
-def _best_break(line: str, least: int, most: int) -> int:
-    """Few brackets around it count most, and then a line that is well filled."""
-    best = (0.0, 0)
-    for match in _PATTERN.finditer(line, least, most + 3):
-        before = line[: match.start()]
-        if match.start() <= most and before.count('"') % 2 == 0:
-            depth = before.count("(") + before.count("[") - before.count(")") - before.count("]")
-            score = match.start() - 25 * depth - 4 * (match.lastindex or 0) - 1000 * (match.start() < most // 3)
-            best = max(best, (score + 1e6, match.start()))
-    return best[1]
+def _in_pieces(string: str, width: int) -> str:
+    """Strings side by side are one."""
+    if len(string) <= width:
+        return string
+    return " ".join(string[0] + piece + string[0] for piece in cut(string[1:-1], max(width - 2, WIDTH // 4)))
+
+
+def _joints(line: str, language: _Language) -> Iterator[tuple[int, int, int]]:
+    """Where the line may break, how many brackets are open there, and what a break there costs, in columns."""
+    kinds, depth = len(language.joints), 0
+    marks = "|".join(
+        [*(f"({each})" for each in language.joints), language.string, r"[(\[{}\])]", *["  # .*"] * bool(language.nests)]
+    )
+    for mark in re.finditer(marks, line):
+        if kind := mark.lastindex:
+            is_between_strings = kind == kinds and line[mark.start() - 1] in "\"'" and line[mark.end()] in "\"'"
+            last_resort = kind == kinds and not is_between_strings
+            yield (
+                mark.start(),
+                depth,
+                (64 if language.nests else 25) * depth + (10 if language.nests else 4) * kind + 2000 * last_resort,
+            )
+        elif len(mark[0]) == 1:
+            depth += (mark[0] in (language.nests or "([")) - (mark[0] in (")]}" if language.nests else ")]"))

@@ -1,12 +1,11 @@
 """Steering, tuning, and a driver that allows less than its device."""
 
-import json
-
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
 from opkiln import DeviceError, Error
+from opkiln.targets import manifest
 from opkiln_runtime.backends.interface import GroupTooLargeError
 from opkiln_runtime.calls import tuning
 from opkiln_runtime.steering import Steering, steer
@@ -54,7 +53,7 @@ def tuning_file(ops, dev, tmp_path, monkeypatch):
 
 def another_vector_width(plan):
     kernel = plan.kernels[0]
-    entries = json.loads(plan._op.files("manifest.json"))["ops"]["add"]["kernels"]
+    entries = manifest.read(plan._op.files("manifest.json"))["ops"]["add"]["kernels"]
     widths = next(entry["knobs"]["VEC"] for entry in entries if entry["name"] == kernel.name)
     return kernel.name, next(width for width in widths if f"-DVEC={width}" not in kernel.options)
 

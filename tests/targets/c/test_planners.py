@@ -49,7 +49,7 @@ def valid_calls(op, rng, count):
         # C can only name the type of an output, and not that of an input that is left out.
         if options.get("$dtype") != next(iter(out.values())).dtype:
             options.pop("$dtype", None)
-        yield Call(op, given | options), Call(op, given, out=out, window=replace(case, placement=placed).window)
+        yield Call(op, given | options), Call(op, given, out=out, window=replace(case, arrangement=placed).window)
 
 
 def changed(call, rng, numbers):

@@ -2,12 +2,20 @@
 
 import itertools
 import math
+import re
+from types import ModuleType
 
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from opkiln_ops import _planning as planning
+from opkiln.frontend.semantics import check_text
+from opkiln.targets.package import generate
+from opkiln.targets.python.modules import planning_module
+from opkiln.targets.text import environment
+
+planning = ModuleType("planning")
+exec(planning_module(environment(None)), vars(planning))
 
 extents = st.lists(st.integers(1, 4), max_size=4).map(tuple)
 
@@ -84,27 +92,27 @@ def test_temps_that_take_turns_share_their_bytes():
 
 spans = st.tuples(st.integers(-9, 9), st.integers(0, 6)).map(lambda pair: (pair[0], sum(pair)))
 RULES = {
-    "span_add": ["add"],
-    "span_sub": ["sub"],
-    "span_mul": ["mul"],
-    "span_div": ["floordiv"],
-    "span_mod": ["mod"],
-    "span_min": ["min"],
-    "span_max": ["max"],
-    "span_bits": ["bit_and", "bit_or", "bit_xor", "shr"],
-    "span_shl": ["shl"],
+    planning.Span.__add__: ["add"],
+    planning.Span.__sub__: ["sub"],
+    planning.Span.__mul__: ["mul"],
+    planning.Span.__floordiv__: ["floordiv"],
+    planning.Span.__mod__: ["mod"],
+    planning.span_min: ["min"],
+    planning.span_max: ["max"],
+    planning.span_bits: ["bit_and", "bit_or", "bit_xor", "shr"],
+    planning.span_shl: ["shl"],
 }
 
 
 @given(st.sampled_from(list(RULES)), spans, spans)
 def test_a_span_holds_every_result(rule, a, b):
-    low, high = getattr(planning, rule)(a, b)
+    low, high = rule(planning.Span(a), b)
     for operation, x, y in itertools.product(RULES[rule], range(a[0], a[1] + 1), range(b[0], b[1] + 1)):
         assert low <= planning.compute(operation, "int", x, y) <= high
 
 
 def test_an_overflow_on_the_way_is_not_forgotten():
-    product = planning.span_mul((0, 1 << 20), (0, 1 << 20))
+    product = planning.between(0, 1 << 20) * (0, 1 << 20)
     assert not planning.fits_32_bits(planning.span_min(product, (5, 5)))
 
 
@@ -124,3 +132,9 @@ def test_host_numbers_follow_the_language():
     assert planning.convert(1.00390625, "bf16") == 1.0
     assert planning.compute("add", "f32", 0.1, 0.2) == np.float32(0.1 + 0.2)
     assert planning.position_of("argmax", enumerate([1.0, math.nan, 7.0, math.nan])) == 1
+
+
+def test_a_package_has_only_the_helpers_that_it_calls():
+    files = generate([check_text("op twice(x: f32[N]) -> (y: f32[N]) { y = 2 * x }")])
+    for name in re.findall(r"(?m)^def (\w+)", files["_planning.py"] + files["_schedules.py"]):
+        assert sum(len(re.findall(rf"\b{name}\b", text)) for path, text in files.items() if path.endswith(".py")) > 1

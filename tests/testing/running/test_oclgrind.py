@@ -1,12 +1,12 @@
 """Every schedule's CPU and GPU form, free of stray accesses, races and divergent barriers."""
 
-import json
 import os
 from dataclasses import replace
 
 import pytest
 
 from opkiln import ops
+from opkiln.targets import manifest
 from opkiln.testing.checking import campaign
 from opkiln.testing.checking.repro import origin_of
 from opkiln.testing.checking.settings import PROFILES
@@ -18,7 +18,7 @@ from tests.testing.spoiled import DOUBLE, SOFTMAX, doubling_after, edited, impos
 
 # Between them, these have every schedule. Any other op adds the schedules that none before it has.
 FIRST = ("softmax", "add", "max_pool2d", "argmax")
-MANIFEST = json.loads(ops.softmax.files("manifest.json"))["ops"]
+MANIFEST = manifest.read(ops.softmax.files("manifest.json"))["ops"]
 SETTINGS = replace(PROFILES["quick"].simulated(), thorough=True, builds=1)
 CASES_PER_KERNEL = 4
 

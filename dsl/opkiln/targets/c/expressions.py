@@ -36,10 +36,9 @@ from opkiln.ir.operations import ELEMENTWISE
 from opkiln.ir.program import Op
 from opkiln.ir.types import INT, STRING, TRUTH, Planned, Scalar, Type, TypeVariable, variable
 from opkiln.schedules.routines.names import spelled
-from opkiln.targets.brackets import LONGEST_LOCAL
 from opkiln.targets.c.functions import Translator, bare, joined
 from opkiln.targets.c.text import distinct, literal, type_constant
-from opkiln_runtime.abi import WORKSPACE
+from opkiln.targets.text import LONGEST_LOCAL
 
 _C_TYPES = {INT: "int64_t", TRUTH: "bool", STRING: "const char *"}
 _SIGNS = {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
@@ -183,7 +182,7 @@ class Printer:
         values, texts = node.operands, node.texts
         match node.kind:
             case "BufferName":
-                return "OK_WORKSPACE" if texts[0] == WORKSPACE else str(self.fields[texts[0]])
+                return str(self.fields[texts[0]])
             case "Faults":
                 if texts not in self._fault_positions:
                     self._fault_positions[texts] = len(self.faults) + 1

@@ -15,12 +15,12 @@ from opkiln.ir.types import BY_NAME, STORABLE, Scalar
 from opkiln.schedules.aliasing import in_place_inputs
 from opkiln.schedules.planner import Scheduled
 from opkiln.schedules.routines.names import spelled
-from opkiln.targets.brackets import wrap_c
 from opkiln.targets.c.functions import Translator
 from opkiln.targets.c.planner import Planner
 from opkiln.targets.c.pruning import pruned
 from opkiln.targets.c.text import distinct, field_name, for_the_driver, literal, pieces, type_constant
 from opkiln.targets.text import comment, shared_functions
+from opkiln.targets.wrapping import wrapped
 
 # The operations that `ok_on_floats` spells out. The other functions of floats have their names in <math.h>.
 _NOT_IN_MATH_H = ("rsqrt", "sinpi", "cospi", "isnan", "isinf")
@@ -57,7 +57,7 @@ def files(templates: Environment, prelude: str, ops: Sequence[tuple[Scheduled, s
         ops=own,
     )
     header = templates.get_template("c/header.h.j2").render(ops=described, types=STORABLE)
-    return {"opkiln.h": wrap_c(header), "opkiln.c": wrap_c(source)}
+    return {"opkiln.h": wrapped(header.split("\n")), "opkiln.c": wrapped(source.split("\n"))}
 
 
 def helpers(templates: Environment, called: Iterable[str]) -> str:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import keyword
-import math
+import re
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
@@ -32,10 +33,9 @@ from opkiln.ir.expressions import (
     walk,
 )
 from opkiln.ir.operations import ELEMENTWISE
-from opkiln.ir.types import CLASSES, F32, INT, Planned, Scalar, Type, TypeVariable, instantiations, variable
+from opkiln.ir.types import CLASSES, F32, F64, I32, INT, Planned, Scalar, Type, TypeVariable, instantiations, variable
 from opkiln.schedules.routines.names import spelled
-from opkiln.targets.brackets import LONGEST_LOCAL
-from opkiln.targets.text import python_literal
+from opkiln.targets.text import LONGEST_LOCAL, python_literal
 
 _ATOM, _UNARY, _SUM, _COMPARISON, _NOT, _CHOICE = 16, 14, 12, 6, 5, 1
 _ARITHMETIC = {"mul": ("*", 13), "add": ("+", _SUM), "sub": ("-", _SUM)}
@@ -43,9 +43,24 @@ _LOGIC = {"and": ("and", 4), "or": ("or", 3)}
 _COMPARISONS = {"lt": "<", "le": "<=", "eq": "==", "ne": "!=", "same": "=="}
 _OPPOSITES = {"<": ">=", "<=": ">", "==": "!=", "!=": "=="}
 _MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<="}
-_BUILT_INS = {"rank": "len", "size": "math.prod", "every": "all"}
+_BUILT_INS = {"rank": "len", "size": "prod", "every": "all"}
+_ON_INTS = {"shl": "shl", "shr": "shr", "pow": "power"}
+_ON_SPANS = {f"span_{name}": each for name, each in (_ARITHMETIC | {"div": ("//", 13), "mod": ("%", 13)}).items()}
+_ORDINALS = [
+    "second",
+    "third",
+    "fourth",
+    "fifth",
+    "sixth",
+    "seventh",
+    "eighth",
+    "ninth",
+    "tenth",
+    "eleventh",
+    "twelfth",
+]
 # What a planner's own text needs.
-_RESERVED = "call target schedules math len min max abs all any sum range tuple plan _ l O I"
+_RESERVED = "call target float len min max abs all any sum range tuple plan _ l O I"
 
 Text = tuple[str, int]
 
@@ -54,9 +69,14 @@ class Printer:
     """Spec names keep clear of the `helpers`: those that the text may import."""
 
     def __init__(self, helpers: Iterable[str] = ()) -> None:
-        # The lines that name each type that the text has used: those that a call gives, and those that it plans.
+        # The variable for each of the call's types that the text has used, and the lines that name other types.
+        self.given_types: dict[str, str] = {}
         self.types: dict[str, None] = {}
         self.planned_types: dict[str, None] = {}
+        # Those of the vectors that the planner has checked so far.
+        self.lengths: dict[Expr, int] = {}
+        # The variables that hold a `Span` now.
+        self.spans: set[Expr] = set()
         self._names: dict[object, str] = {}
         self._texts: dict[Expr, Text] = {}
         self._taken = {*_RESERVED.split(), *helpers}
@@ -65,7 +85,7 @@ class Printer:
         """The identifier for a symbol or tensor; or, with a `key`, for something else that has this name."""
         key = key or name
         if key not in self._names:
-            unique = spelled(name)[:LONGEST_LOCAL]
+            unique = _with_ordinal(spelled(name)[:LONGEST_LOCAL])
             while unique in self._taken or keyword.iskeyword(unique):
                 unique += "_"
             self._taken.add(unique)
@@ -79,21 +99,36 @@ class Printer:
         """An expression for the type's name."""
         if not type_.variables:
             return python_literal(str(type_.table[0]))
-        names = list(map(self._chosen, type_.variables))
-        if type_ == variable(type_.variables[0]):
-            return names[0]
-        if type_ == variable(type_.variables[0]).wide:
-            return self._type_variable(f"{names[0]}_wide", f"WIDE[{names[0]}]", type_)
-        usual = max(type_.scalars, key=type_.table.count)
-        cases = [case for case in instantiations(type_.variables) if type_.at(case) is not usual]
-        table = {" ".join(map(str, case.values())): str(type_.at(case)) for case in cases}
-        key = ' + " " + '.join(names)
-        value = f"{python_literal(table)}.get({key}, {python_literal(str(usual))})"
-        return self._type_variable(f"{'_'.join(names)}_{'_or_'.join(map(str, type_.scalars[:3]))}", value, type_)
+        first = type_.variables[0]
+        if type_ == variable(first):
+            return self._chosen(first)
+        if type_ == variable(first).wide:
+            return self._type_variable(f"{self._chosen(first)}_wide", f"WIDE[{self._chosen(first)}]", type_)
+        name = f"{type_.variables[-1].name}_{'_or_'.join(map(str, type_.scalars[:3]))}"
+        return self._type_variable(name, self._looked_up(type_, list(instantiations(type_.variables))), type_)
+
+    def _looked_up(self, type_: Type, cases: list[Any]) -> str:
+        """A type's name in some of its instantiations."""
+        varying = [each for each in type_.variables if len({case[each.name] for case in cases}) > 1]
+        for each in varying:
+            if isinstance(each, Planned):
+                a, b = (self._looked_up(type_, [n for n in cases if n[each.name] is one]) for one in each.domain)
+                return a if a == b else f"{f'({a})' if ' if ' in a else a} if {self.name(each.name)} else {b}"
+        found = {" ".join(str(case[each.name]) for each in varying): str(type_.at(case)) for case in cases}
+        usual = max(found.values(), key=list(found.values()).count)
+        if not (table := {key: value for key, value in found.items() if value != usual}):
+            return python_literal(usual)
+        key = ' + " " + '.join(map(self._chosen, varying))
+        if len(varying) == 1:
+            other = {str(each): found[str(each)] for each in varying[0].domain if str(each.wide) != found[str(each)]}
+            if len(other) < len(table):
+                return f"{python_literal(other)}.get({key}, WIDE[{key}])" if other else f"WIDE[{key}]"
+        return f"{python_literal(table)}.get({key}, {python_literal(usual)})"
 
     def _chosen(self, each: TypeVariable) -> str:
         if not isinstance(each, Planned):
-            return self._type_variable(each.name, f"call.types[{python_literal(each.name)}]", variable(each))
+            self.given_types[each.name] = self.name(each.name, ("type", each.name))
+            return self.given_types[each.name]
         first, second = (python_literal(str(scalar)) for scalar in each.domain)
         return self._type_variable(
             f"{each.name}_type", f"{first} if {self.name(each.name)} else {second}", variable(each)
@@ -117,6 +152,10 @@ class Printer:
             self._texts[node] = self._spelled(node)
         return self._texts[node]
 
+    def forget(self) -> None:
+        """For when variables come to stand for other things."""
+        self._texts.clear()
+
     def _spelled(self, node: Expr) -> Text:
         match node:
             case Const():
@@ -133,23 +172,41 @@ class Printer:
                 return f"{self.name(tensor)}.{name}", _ATOM
             case TypeTest():
                 return self._type_test(node, True)
+            case Convert(value=value, quantization=()) if node.type == INT and value.type == I32:
+                return self._text(value)
+            case Convert(value=value, quantization=()) if node.type == F64 and value.type in (INT, F32):
+                return self._call("float", value)
             case Convert(value=value, saturate=saturate, quantization=quantization):
                 more: tuple[Expr | str, ...] = (str(saturate), *quantization) if saturate or quantization else ()
                 return self._call("convert", value, self.type(node.type), *more)
             case Widen(value=value, quantization=quantization):
                 return self._call("widen", value, self.type(value.type), *quantization)
+            case Apply(operation="neg", operands=(Apply(operation="floordiv", operands=(a, b)),)) if (
+                node.type == INT and not node.vector and isinstance(a, Apply) and a.operation == "neg"
+            ):
+                return self._call("ceildiv", a.operands[0], b)
             case Apply():
                 return self._operation(node)
             case Comprehension() | Reduce() | Fold():
-                return self._loop(node)
+                return self._in_own_scope(node)
         return self._of_schedule(node)
 
     def _of_schedule(self, node: Expr) -> Text:
         match node:
+            case Intrinsic(name=name, operands=(a, b)) if name in _ON_SPANS:
+                sign, binds = _ON_SPANS[name]
+                a, b = (b, a) if sign in "+*" and _span_or_value(a) is not a else (a, b)
+                value = _span_or_value(b)
+                right = self._span(b, binds + 1) if value is b else self._operand(value, binds + 1)
+                return f"{self._span(a, binds)} {sign} {right}", binds
             case Intrinsic(name=name, operands=operands) if name.startswith("span_"):
-                # A lone integer is the span of that value.
-                ends = [build.items(each) for each in operands]
-                return self._call(name, *(n[0] if len(n) == 2 and n[0] is n[1] else build.join(*n) for n in ends))
+                return self._call(name, *map(_span_or_value, operands))
+            case Intrinsic(name="reach", operands=(shape, steps, Const(value=0))):
+                return self._call("reach", shape, steps)
+            case Intrinsic(name="form", operands=(Attribute(tensor=tensor) as base, steps, start)) if (
+                base.name == "offset" and steps is Attribute(INT, tensor, "strides")
+            ):
+                return self._call("place", self.name(tensor), start)
             case Intrinsic(name=name, operands=operands):
                 return self._call(f"{name}", *operands)
             case TargetFact(name=name):
@@ -160,9 +217,7 @@ class Printer:
                 return self.type(subject), _ATOM
             case Invoke(function=function, operands=operands, keywords=keywords):
                 prefixes = [*[""] * (len(operands) - len(keywords)), *(f"{each}=" for each in keywords)]
-                return self._call(
-                    "schedules." * function.islower() + function, *map(str.__add__, prefixes, map(self, operands))
-                )
+                return self._call(function, *map(str.__add__, prefixes, map(self, operands)))
             case Member(record=record, name=name):
                 return f"{self(record)}.{name}", _ATOM
             case Item(source=source, position=position):
@@ -175,6 +230,26 @@ class Printer:
                 return self.name(f"{tensor}_{part}", node), _ATOM
         raise TypeError(f"{type(node).__name__} is no host expression")
 
+    def is_span(self, node: Expr) -> bool:
+        if isinstance(node, Apply) and node.operation == "select":
+            return any(map(self.is_span, node.operands[1:]))
+        return (
+            node.name.startswith(("span_", "reach", "unbounded")) if isinstance(node, Intrinsic) else node in self.spans
+        )
+
+    def _span(self, node: Expr, binds: int) -> str:
+        """A vector of two as a `Span`."""
+        if self.is_span(node):
+            return self._operand(node, binds)
+        if (value := _span_or_value(node)) is not node:
+            return self._call("exactly", value)[0]
+        return f"between({self.items(node)})"
+
+    def items(self, vector: Expr) -> str:
+        return ", ".join(
+            f"*{self._operand(each, _ATOM)}" if each.vector else self(each) for each in build.items(vector)
+        )
+
     def _listing(self, node: Listing) -> str:
         texts, values = list(map(python_literal, node.texts)), list(map(self, node.operands))
         match node.kind:
@@ -185,13 +260,27 @@ class Printer:
             case "Guards":
                 values = list(map("({}, {})".format, values, texts))
             case "Scalars":
-                values = list(map(self._scalar, node.operands))
+                text = ", ".join(map(self._scalar, node.operands))
+                text = re.sub(r'\("f32", (\w+)\.scale\), \("i32", \1\.zero_point\)', r"*quantization(\1)", text)
+                while (joined := re.sub(r"(\*quantization\([\w, ]+)\), \*quantization\(", r"\1, ", text)) != text:
+                    text = joined
+                if re.fullmatch(r"\*quantization\([\w, ]+\)", text):
+                    return text[1:]
+                return f"({text}{',' * (len(values) == 1)})"
         return f"({', '.join(values or texts)}{',' * (len(values or texts) == 1)})"
 
     def _scalar(self, node: Expr) -> str:
         if isinstance(node, Convert) and not node.saturate and not node.quantization:
             return self._call("typed", self.type(node.type), node.value)[0]
         return f"({self.type(node.type)}, {self(node)})"
+
+    def _in_own_scope(self, node: Comprehension | Reduce | Fold) -> Text:
+        """Later loops may give their indices the same names."""
+        known, text = set(self._texts), self._loop(node)
+        for each in node.binds:
+            self._taken.discard(self._names.pop(getattr(each, "serial", None), ""))
+        self._texts = {each: found for each, found in self._texts.items() if each in known or not each.free}
+        return text
 
     def _loop(self, node: Comprehension | Reduce | Fold) -> Text:
         if isinstance(node, Comprehension):
@@ -221,8 +310,9 @@ class Printer:
             return self._on_each(node)
         match name, operands:
             case "pack" | "concat", _:
-                parts = [f"*{self._operand(each, _SUM)}" if each.vector else self(each) for each in build.items(node)]
-                return f"({', '.join(parts)}{',' * (len(parts) == 1)})", _ATOM
+                return f"({self.items(node)}{',' * (len(build.items(node)) == 1)})", _ATOM
+            case "splat", (Const(value=0), length) if node.type == INT:
+                return self._call("zeros", length)
             case "splat", (value, length):
                 return f"({self(value)},) * {self._operand(length, _UNARY)}", _ARITHMETIC["mul"][1]
             case "slice", (vector, start, stop):
@@ -231,11 +321,16 @@ class Printer:
                     "" if stop is build.rank(vector) else self(stop),
                 )
                 return f"{self._operand(vector, _ATOM)}[{first}:{last}]", _ATOM
+            case "element", (vector, Const(value=position)) if 0 <= int(position) < self.lengths.get(vector, 0):
+                return f"{self._operand(vector, _ATOM)}[{position}]", _ATOM
             case "element", _:
                 return self._call("at", *operands)
             case "select", (condition, a, b):
-                taken, test = self._operand(a, _CHOICE + 1), self._operand(condition, _CHOICE + 1)
-                return f"{taken} if {test} else {self._operand(b, _CHOICE)}", _CHOICE
+                branch, test = (
+                    self._span if self.is_span(node) else self._operand,
+                    self._operand(condition, _CHOICE + 1),
+                )
+                return f"{branch(a, _CHOICE + 1)} if {test} else {branch(b, _CHOICE)}", _CHOICE
             case "or", _ if len(subjects := set(map(choice_of, tests := operands_of("or", node)))) == 1 and all(
                 subjects
             ):
@@ -279,7 +374,7 @@ class Printer:
     def _arithmetic(self, node: Apply) -> Text:
         name, operands, type_ = node.operation, node.operands, node.operands[0].type
         divides = name in ("floordiv", "mod") and isinstance(operands[1], Const) and operands[1].value != 0
-        if name in _LOGIC or (type_ == INT and (name in _ARITHMETIC or divides)):
+        if name in _LOGIC or (type_ in (INT, F64) and name in _ARITHMETIC) or (type_ == INT and divides):
             sign, precedence = (_LOGIC | _ARITHMETIC).get(name) or ("//" if name == "floordiv" else "%", 13)
             # `and` inside `or` is clearer in brackets.
             tighter = 5 if name == "or" else precedence + 1
@@ -288,10 +383,12 @@ class Printer:
             return f"{left} {sign} {self._operand(operands[1], tighter)}", precedence
         if type_ == INT and name == "neg":
             return f"-{self._operand(operands[0], _ATOM)}", _UNARY
+        if type_ == INT and name in _ON_INTS:
+            return self._call(_ON_INTS[name], *operands)
         if name in _BUILT_INS or (type_ == INT and name in ("min", "max", "abs")):
             return self._call(_BUILT_INS.get(name, name), *operands)
         if name not in ELEMENTWISE or (type_ == INT and name in ("floordiv", "mod")):
-            return self._call(f"{name}", *operands)
+            return self._call(name, *operands)
         return self._call("compute", f'"{name}"', self.type(type_), *operands)
 
     def _on_each(self, node: Apply) -> Text:
@@ -301,6 +398,21 @@ class Printer:
         scalars = tuple(Symbol(each.type, letter) for each, letter in zip(node.operands, "abc", strict=False))
         function = f"lambda {', '.join(map(self, scalars))}: {self(Apply(node.type, node.operation, scalars))}"
         return self._call("each", function, *node.operands)
+
+
+def _with_ordinal(name: str) -> str:
+    """`second_x_at` for `x_2_at`: the number of one of several that had the same name."""
+    found = re.fullmatch(r"(\D\w*)_([2-9]|1[012])(?!_split)(_\D+)?", name)
+    if found is None:
+        return name
+    stem, ordinal = found[1] + (found[3] or ""), _ORDINALS[int(found[2]) - 2]
+    return f"{ordinal}_{stem}" if _with_ordinal(stem) == stem else f"{_with_ordinal(stem)}_{ordinal}"
+
+
+def _span_or_value(span: Expr) -> Expr:
+    """A lone integer is the span of that value."""
+    ends = build.items(span)
+    return ends[0] if len(ends) == 2 and ends[0] is ends[1] else span
 
 
 def _is_plain(node: Expr) -> int:
@@ -316,7 +428,5 @@ def _constant(node: Const) -> Text:
     if node.type.always("float") and not isinstance(value, str):
         with np.errstate(over="ignore"):
             value = float(np.float32(value)) if node.type == F32 else float(value)
-    if isinstance(value, float) and not math.isfinite(value):
-        return "math.nan" if math.isnan(value) else f"{'-' * (value < 0)}math.inf", _UNARY
     text = python_literal(value)
     return text, _UNARY if text[0] == "-" else _ATOM

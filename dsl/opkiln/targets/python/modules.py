@@ -2,108 +2,130 @@
 
 from __future__ import annotations
 
-import ast
 import keyword
 import re
-from collections import Counter
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
+from itertools import combinations, permutations
 
 from jinja2 import Environment
 
-from opkiln.host import statements as host
-from opkiln.host.intrinsics import Intrinsic, Window
-from opkiln.ir import build
-from opkiln.ir.expressions import FALSE, TRUE, Apply, Const, Expr, Symbol
+from opkiln.host.functions import Functions, outer_names
+from opkiln.ir.expressions import Apply, Const, Symbol
 from opkiln.ir.operations import ELEMENTWISE
-from opkiln.ir.program import Declare, Default, Op, Parameter, Require, TensorParameter
-from opkiln.ir.types import CLASSES, INT, STORABLE, Scalar
+from opkiln.ir.program import Op, Parameter, TensorParameter
+from opkiln.ir.types import CLASSES, STORABLE, Scalar
 from opkiln.schedules.aliasing import in_place_inputs
 from opkiln.schedules.planner import Scheduled
 from opkiln.schedules.routines.names import spelled
-from opkiln.targets.brackets import LONGEST_LOCAL, STRING, wrap_python
 from opkiln.targets.python.expressions import Printer
-from opkiln.targets.text import comment, python_literal, shared_functions
+from opkiln.targets.python.planner import planner_lines
+from opkiln.targets.text import LONGEST_LOCAL, comment, python_literal, shared_functions
+from opkiln.targets.wrapping import wrap_python
 from opkiln_runtime.abi import FORMAT
 from opkiln_runtime.calls.binding import OPTIONS
+
+_IMPORT = re.compile(r"^((?:from [\w.]+ )?import )([\w., ]+)\n", re.MULTILINE)
 
 
 @lru_cache(maxsize=2)
 def planning_module(templates: Environment) -> str:
+    """With every helper."""
     whole = [each for each in (*STORABLE, Scalar.INT) if each.kind in ("integer", "quantized")]
-    text = templates.get_template("python/planning.py.j2").render(
+    return templates.get_template("python/planning.py.j2").render(
+        format=FORMAT,
         type_bytes={str(each): each.bits // 8 for each in STORABLE} | {"int": 8, "truth": 4},
         wide_types={str(each): str(each.wide) for each in STORABLE},
         type_limits={str(each): each.limits for each in whole},
         classes={name.upper(): tuple(map(str, scalars)) for name, scalars in CLASSES.items()},
         numpy_names={name: each.numpy for name, each in ELEMENTWISE.items() if each.numpy},
     )
-    return wrap_python(text)
 
 
-def schedules_module(templates: Environment, op_modules: Iterable[str], pinned: Mapping[str, int]) -> str:
-    """The shared functions that some ops' modules call."""
-    passages, names = shared_functions(templates).needed(
-        set(re.findall(r"\b(?:(?<=schedules\.)|(?=[A-Z]))\w+", "".join(op_modules)))
+@lru_cache(maxsize=2)
+def _planning(templates: Environment) -> tuple[str, Functions]:
+    """The module's docstring and imports, and its definitions. The titles of its parts are only for its template."""
+    text = re.sub(r"(?m)^# ----.*\n", "", planning_module(templates))
+    end = [*_IMPORT.finditer(text)][-1].end()
+    return text[:end], Functions(text[end:])
+
+
+def shared_modules(
+    templates: Environment, ops: Iterable[str], pinned: Mapping[str, int], digests: str
+) -> dict[str, str]:
+    """The files that hold what these ops' modules call."""
+    modules, (opening, helpers) = "".join(ops), _planning(templates)
+    called = _imported("_schedules", modules)
+    schedules = templates.get_template("python/schedules.py.j2").render(
+        definitions=shared_functions(templates).text(called),
+        imported=sorted(_exports(templates)["_planning"] - {"Call", "Sequence"}),
+        pinned=pinned,
+        digests=digests,
     )
-    text = ""
-    for last, each in zip([None, *passages], passages, strict=False):
-        text += ("" if last is None else "\n\n" if last.is_constant and each.is_constant else "\n\n\n") + each.text
-    imported = sorted(names & _exports(templates)["_planning"])
-    template = templates.get_template("python/schedules.py.j2")
-    return wrap_python(template.render(definitions=text, imported=imported, pinned=pinned))
+    schedules = _finished(schedules)
+    planning = f"{opening}\n{helpers.text(_imported('_planning', modules + schedules))}\n"
+    return {"_planning.py": _finished(planning), "_schedules.py": schedules}
+
+
+def _imported(module: str, text: str) -> set[str]:
+    return set(re.findall(r"\w+", " ".join(re.findall(rf"(?m)^from \.{module} import (\([^)]*|.*)", text))))
+
+
+def _finished(text: str) -> str:
+    """With lines that fit, and without the imports that nothing uses."""
+    used = outer_names(text.replace("from __future__ import annotations", ""))
+
+    def kept(line: re.Match[str]) -> str:
+        names = [name for name in line[2].split(", ") if name.split()[-1].partition(".")[0] in used]
+        return line[0] if "__future__" in line[1] else f"{line[1]}{', '.join(names)}\n" * bool(names)
+
+    return wrap_python(_IMPORT.sub(kept, text))
 
 
 @lru_cache(maxsize=2)
 def _exports(templates: Environment) -> dict[str, set[str]]:
-    """The names that an op's module may import, by where from. It calls schedules through their module."""
-    helpers = re.findall(r"^(?:def )?([A-Za-z]\w*)(?:\(| = )", planning_module(templates), re.MULTILINE)
-    records = [name for name, node in shared_functions(templates).nodes.items() if isinstance(node, ast.ClassDef)]
-    return {"_planning": set(helpers), "_schedules": {*records, "OUTPUT", "LEFT", "RIGHT"}}
+    """The names that an op's module may import, by where from."""
+    helpers = {name for name in _planning(templates)[1].nodes if name[0] != "_"}
+    return {"_planning": helpers, "_schedules": set(shared_functions(templates).nodes) - helpers}
 
 
-def op_module(templates: Environment, scheduled: Scheduled, module: str, class_name: str, spec: str) -> str:
-    op = scheduled.op
-    exports = _exports(templates)
-    planner = _PlannerText(scheduled, Printer(name for names in exports.values() for name in names)).lines()
-    code = re.sub(rf"{STRING}|#.*", "", "\n".join(planner))
-    words = set(re.findall(r"(?<![.\w])\w+\b(?!=)", code))
-    aliases = _aliases(op)
-    arguments = _typed_arguments(op, aliases)
-    names = {each.name for each in op.parameters}
+def op_module(templates: Environment, scheduled: Scheduled, class_name: str, spec: str, digests: str) -> str:
+    op, exports = scheduled.op, _exports(templates)
+    aliases, names = _aliases(op), {each.name for each in op.parameters}
     # A parameter that is named like a run option hides it, so the options cannot be spelled out then.
     options = "options" + "_" * ("options" in names) + (": Any" if names & set(OPTIONS) else ": Unpack[RunOptions]")
-    text = " ".join([*arguments, *aliases.values()])
-    typing_names = [
-        "TYPE_CHECKING",
-        "Any",
-        *(["Literal"] * ("Literal[" in text)),
-        *(["Unpack"] * ("Unpack" in options)),
-        *(["get_args"] * bool(aliases)),
-    ]
     text = templates.get_template("python/op.py.j2").render(
         op=op,
         spec=re.sub(r'["\\]', "_", comment(spec)),
-        spec_name=spec,
-        module=module,
         class_name=class_name,
         doc=f"{op.doc}\n\n{op.signature}" if op.doc else op.signature,
-        format=FORMAT,
-        planner=planner,
-        words=words,
-        imports={source: sorted(names & words) for source, names in exports.items()},
+        definition=_definition(scheduled, spec, aliases, digests),
+        planner=planner_lines(scheduled, exports["_planning"]),
+        exports=exports,
         aliases=aliases,
-        uses_sequence="Sequence[" in text,
-        typing_names=typing_names,
-        type_variables={each.name: tuple(map(str, each.domain)) for each in op.type_variables},
-        parameters=[_parameter(each, aliases) for each in op.parameters],
-        outputs=tuple(tensor.name for tensor in op.outputs),
-        windows=scheduled.windows,
-        in_place=in_place_inputs(op),
-        arguments=arguments,
+        arguments=_typed_arguments(op, aliases),
         options_name=options,
     )
-    return wrap_python(text)
+    return _finished(text)
+
+
+def _definition(scheduled: Scheduled, spec: str, aliases: Mapping[str, str], digests: str) -> str:
+    op = scheduled.op
+    operands = ["plan", *map(python_literal, (spec, op.signature, [tensor.name for tensor in op.outputs]))]
+    operands += [_parameter(each, aliases) for each in op.parameters]
+    if domains := [f"{python_literal(each.name)}: {_domain(each.domain)}" for each in op.type_variables]:
+        operands.append(f"types={{{', '.join(domains)}}}")
+    usually_empty = {"in_place": in_place_inputs(op), "type_defaults": op.type_defaults, "left_out": op.left_out}
+    operands += [f"{name}={python_literal(value)}" for name, value in usually_empty.items() if value]
+    operands += ["windows=False"] * (not scheduled.windows)
+    return f"define({', '.join(operands)}, digests={digests})"
+
+
+def _domain(scalars: tuple[Scalar, ...]) -> str:
+    for names in (*combinations(CLASSES, 1), *permutations(CLASSES, 2)):
+        if scalars == tuple(each for name in names for each in CLASSES[name]):
+            return " + ".join(names).upper()
+    return python_literal(tuple(map(str, scalars)))
 
 
 def _default(parameter: Parameter) -> str | None:
@@ -121,27 +143,22 @@ def _default(parameter: Parameter) -> str | None:
 
 
 def _parameter(parameter: Parameter, aliases: Mapping[str, str]) -> str:
-    default = _default(parameter)
+    default, named = _default(parameter), {}
     if isinstance(parameter, TensorParameter):
-        fields = ["tensor", str(parameter.tensor.type)]
+        kind, type_ = "tensor", str(parameter.tensor.type)
     else:
-        fields = [
-            "ints" if parameter.kind == "perm" else parameter.kind,
-            *([str(parameter.type)] * (parameter.kind == "scalar")),
-        ]
-    text = [python_literal(each) for each in (parameter.name, *fields)]
-    if default is not None:
-        source = None if isinstance(parameter, TensorParameter) else parameter.default
-        shown = source.name if isinstance(source, Symbol) else default
-        text += ["required=False", f"default={python_literal(shown)}"]
-    if not isinstance(parameter, TensorParameter) and parameter.choices:
-        alias = _annotation(parameter, aliases)
-        text.append(
-            f"choices=get_args({alias})" if alias in aliases else f"choices={python_literal(parameter.choices)}"
-        )
-    if length := _fixed_length(parameter):
-        text.append(f"length={length}")
-    return f"Parameter({', '.join(text)})"
+        kind, type_ = parameter.kind.replace("perm", "ints"), str(parameter.type) * (parameter.kind == "scalar")
+        default = parameter.default.name if isinstance(parameter.default, Symbol) else default
+        if parameter.choices:
+            alias = _annotation(parameter, aliases)
+            named["choices"] = alias if default and alias in aliases else python_literal(parameter.choices)
+        if length := _fixed_length(parameter):
+            named["length"] = str(length)
+    if default and type_:
+        named["type"] = python_literal(type_)
+    third = type_ if default is None else default * (default != "...")
+    operands = [*map(python_literal, filter(None, (parameter.name, kind, third))), *map("=".join, named.items())]
+    return f"{'Parameter' if default is None else 'optional'}({', '.join(operands)})"
 
 
 def _fixed_length(parameter: Parameter) -> int | None:
@@ -180,89 +197,3 @@ def _annotation(parameter: Parameter, aliases: Mapping[str, str]) -> str:
     if parameter.kind == "scalar":
         return "int" if parameter.type.always("integer") else "float"
     return {"ints": "int | Sequence[int]", "perm": "Sequence[int]"}.get(parameter.kind, parameter.kind)
-
-
-class _PlannerText:
-    def __init__(self, scheduled: Scheduled, text: Printer) -> None:
-        self._scheduled, self._text = scheduled, text
-        statements = [each for statement in scheduled.planner for each in host.inside(statement)]
-        # A vector that is set more than once needs a type that serves for any length.
-        assigned = Counter(each.symbol for each in statements if isinstance(each, host.Assign))
-        self._untyped = {symbol for symbol, count in assigned.items() if count > 1}
-
-    def lines(self) -> list[str]:
-        """Arguments come first, those with a literal default together with it."""
-        text, planner = self._text, self._scheduled.planner
-        literal = {each.symbol.name: each for each in planner if isinstance(each, Default) and _is_literal(each.value)}
-        arguments = []
-        for each in self._scheduled.op.parameters:
-            key, absent = python_literal(each.name), isinstance(each, TensorParameter) and each.tensor.optional
-            value = f"call.arguments[{key}]{' or ABSENT' * absent}"
-            value = f"argument(call, {key}, {text(literal[each.name].value)})" if each.name in literal else value
-            arguments.append(f"{text.name(each.name)} = {value}")
-        end = planner.index(host.StopIfInferring()) + 1
-        inferring = self._lines(tuple(each for each in planner[:end] if each not in literal.values()))
-        launching = self._lines(planner[end:])
-        return [*text.types, *arguments, *inferring, *text.planned_types, *launching]
-
-    def _lines(self, body: tuple[host.Statement, ...]) -> list[str]:
-        return [line for statement in body for line in self._statement(statement)]
-
-    def _block(self, opening: str, body: list[str]) -> list[str]:
-        return [opening, *(f"    {line}" if line else "" for line in body or ["pass"])]
-
-    def _statement(self, statement: host.Statement) -> list[str]:
-        text = self._text
-        match statement:
-            case host.Assign(symbol=symbol, value=value):
-                annotation = ": Ints" * (symbol.vector and symbol in self._untyped and not isinstance(value, Intrinsic))
-                self._untyped.discard(symbol)
-                return [f"{text(symbol)}{annotation} = {text(value)}"]
-            case host.SetMember(record=record, name=name, value=value):
-                return [f"{text(record)}.{name} = {text(value)}"]
-            case host.Do(value=value):
-                return [text(value)]
-            case Default(symbol=symbol, value=value):
-                return self._block(f"if {text(symbol)} is None:", [f"{text(symbol)} = {text(value)}"])
-            case Require(condition=condition, message=message):
-                refusal = [f"call.refuse({self._message(message)})"]
-                return (
-                    refusal
-                    if condition is FALSE
-                    else self._block(f"if {text(build.apply('not', condition))}:", refusal)
-                )
-            case Declare(tensor=tensor, quantization=quantization):
-                facts = [python_literal(tensor.name), text.type(tensor.type), *map(text, (tensor.shape, *quantization))]
-                return [f"{text.name(tensor.name)} = call.output({', '.join(facts)})"]
-            case host.StopIfInferring():
-                return ["if (target := call.target) is None:", "    return"] if self._scheduled.stages else []
-            case host.ReadWindow(tensor=name):
-                start, extent = (text(Window(INT, name, part)) for part in ("start", "extent"))
-                return [f"{start}, {extent} = call.window({text.name(name)}.shape)"]
-            case host.Place(tensor=tensor, shape=shape, byte_offset=offset):
-                return [f"{text.name(tensor.name)} = temp({text.type(tensor.type)}, {text(shape)}, {text(offset)})"]
-            case host.Reserve(workspace_bytes=size):
-                return [f"call.reserve({text(size)})"]
-            case host.If(condition=condition, body=body, otherwise=otherwise):
-                lines = self._block(f"if {text(condition)}:", self._lines(body))
-                return [*lines, *self._block("else:", self._lines(otherwise))] if otherwise else lines
-            case host.For(counter=counter, count=count, body=body):
-                return self._block(f"for {text(counter)} in range({text(count)}):", self._lines(body))
-        lines = self._lines(statement.body)
-        lines = lines if statement.condition is TRUE else self._block(f"if {text(statement.condition)}:", lines)
-        return ["", f"# Computes {comment(statement.purpose)}.", *lines]
-
-    def _message(self, parts: tuple[str | Expr, ...]) -> str:
-        pattern = "".join(
-            part.replace("{", "{{").replace("}", "}}") if isinstance(part, str) else "{}" for part in parts
-        )
-        values = [self._text(part) for part in parts if not isinstance(part, str)]
-        return (
-            f"say({python_literal(pattern)}, {', '.join(values)})"
-            if values
-            else python_literal("".join(map(str, parts)))
-        )
-
-
-def _is_literal(value: Expr) -> bool:
-    return all(isinstance(item, Const) for item in build.items(value))

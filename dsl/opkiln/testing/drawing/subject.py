@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
 from opkiln.reference.hook import checked_spec
+from opkiln.targets import manifest
 from opkiln.testing.drawing.unknowns import Unknowns
 from opkiln_runtime import Error, Op
 from opkiln_runtime.calls.binding import spellings
@@ -41,12 +41,7 @@ class Subject:
 
 
 def kernels_of(op: Op) -> tuple[Kernel, ...]:
-    manifest = json.loads(op.files("manifest.json"))
-    guards = {key: "".join(pieces) for key, pieces in manifest.get("guards", {}).items()}
-    entries = [
-        each | {"guard": guards.get(each["guard"], each["guard"])}
-        for each in manifest["ops"][op.definition.name]["kernels"]
-    ]
+    entries = manifest.read(op.files("manifest.json"))["ops"][op.definition.name]["kernels"]
     return tuple(Kernel(*(each[key] for key in Kernel.__match_args__)) for each in entries)
 
 
