@@ -7,298 +7,131 @@ import typing as _typing
 from opkiln_runtime import package as _package
 
 if _typing.TYPE_CHECKING:
-    from ._abs import AbsOp as _abs_Op
-    from ._add import AddOp as _add_Op
-    from ._argmax import ArgmaxOp as _argmax_Op
-    from ._argmin import ArgminOp as _argmin_Op
-    from ._avg_pool1d import AvgPool1dOp as _avg_pool1d_Op
-    from ._avg_pool2d import AvgPool2dOp as _avg_pool2d_Op
-    from ._avg_pool3d import AvgPool3dOp as _avg_pool3d_Op
-    from ._batch_norm import BatchNormOp as _batch_norm_Op
-    from ._batch_to_space import BatchToSpaceOp as _batch_to_space_Op
-    from ._cast import CastOp as _cast_Op
-    from ._clip import ClipOp as _clip_Op
-    from ._concat import ConcatOp as _concat_Op
-    from ._conv2d import Conv2dOp as _conv2d_Op
-    from ._conv_transpose2d import ConvTranspose2dOp as _conv_transpose2d_Op
-    from ._copy import CopyOp as _copy_Op
-    from ._crop import CropOp as _crop_Op
-    from ._crop_resize import CropResizeOp as _crop_resize_Op
-    from ._cumsum import CumsumOp as _cumsum_Op
-    from ._dense import DenseOp as _dense_Op
-    from ._dequantize import DequantizeOp as _dequantize_Op
-    from ._div import DivOp as _div_Op
-    from ._elu import EluOp as _elu_Op
-    from ._equal import EqualOp as _equal_Op
-    from ._exp import ExpOp as _exp_Op
-    from ._fft import FftOp as _fft_Op
-    from ._fft_conv2d import FftConv2dOp as _fft_conv2d_Op
-    from ._fill import FillOp as _fill_Op
-    from ._flip import FlipOp as _flip_Op
-    from ._floor_div import FloorDivOp as _floor_div_Op
-    from ._gather import GatherOp as _gather_Op
-    from ._gelu import GeluOp as _gelu_Op
-    from ._generate_proposals import GenerateProposalsOp as _generate_proposals_Op
-    from ._global_avg_pool2d import GlobalAvgPool2dOp as _global_avg_pool2d_Op
-    from ._greater import GreaterOp as _greater_Op
-    from ._greater_equal import GreaterEqualOp as _greater_equal_Op
-    from ._group_norm import GroupNormOp as _group_norm_Op
-    from ._hard_swish import HardSwishOp as _hard_swish_Op
-    from ._l2_pool2d import L2Pool2dOp as _l2_pool2d_Op
-    from ._layer_norm import LayerNormOp as _layer_norm_Op
-    from ._layer_norm_stats import LayerNormStatsOp as _layer_norm_stats_Op
-    from ._leaky_relu import LeakyReluOp as _leaky_relu_Op
-    from ._less import LessOp as _less_Op
-    from ._less_equal import LessEqualOp as _less_equal_Op
-    from ._linear import LinearOp as _linear_Op
-    from ._log import LogOp as _log_Op
-    from ._log_softmax import LogSoftmaxOp as _log_softmax_Op
-    from ._logical_and import LogicalAndOp as _logical_and_Op
-    from ._logical_not import LogicalNotOp as _logical_not_Op
-    from ._logical_or import LogicalOrOp as _logical_or_Op
-    from ._logical_xor import LogicalXorOp as _logical_xor_Op
-    from ._lp_norm import LpNormOp as _lp_norm_Op
-    from ._lp_pool2d import LpPool2dOp as _lp_pool2d_Op
-    from ._lrn import LrnOp as _lrn_Op
-    from ._lstm import LstmOp as _lstm_Op
-    from ._matmul import MatmulOp as _matmul_Op
-    from ._max_pool1d import MaxPool1dOp as _max_pool1d_Op
-    from ._max_pool2d import MaxPool2dOp as _max_pool2d_Op
-    from ._max_pool2d_with_indices import MaxPool2dWithIndicesOp as _max_pool2d_with_indices_Op
-    from ._max_pool3d import MaxPool3dOp as _max_pool3d_Op
-    from ._max_unpool2d import MaxUnpool2dOp as _max_unpool2d_Op
-    from ._maximum import MaximumOp as _maximum_Op
-    from ._mean_std_norm import MeanStdNormOp as _mean_std_norm_Op
-    from ._minimum import MinimumOp as _minimum_Op
-    from ._mod import ModOp as _mod_Op
-    from ._mul import MulOp as _mul_Op
-    from ._nms import NmsOp as _nms_Op
-    from ._pad import PadOp as _pad_Op
-    from ._permute import PermuteOp as _permute_Op
-    from ._power import PowerOp as _power_Op
-    from ._prelu import PreluOp as _prelu_Op
-    from ._qlstm import QlstmOp as _qlstm_Op
-    from ._quantize import QuantizeOp as _quantize_Op
-    from ._reduce_max import ReduceMaxOp as _reduce_max_Op
-    from ._reduce_mean import ReduceMeanOp as _reduce_mean_Op
-    from ._reduce_min import ReduceMinOp as _reduce_min_Op
-    from ._reduce_sum import ReduceSumOp as _reduce_sum_Op
-    from ._relu import ReluOp as _relu_Op
-    from ._reshape import ReshapeOp as _reshape_Op
-    from ._resize import ResizeOp as _resize_Op
-    from ._rms_norm import RmsNormOp as _rms_norm_Op
-    from ._rnn import RnnOp as _rnn_Op
-    from ._sigmoid import SigmoidOp as _sigmoid_Op
-    from ._silu import SiluOp as _silu_Op
-    from ._slice import SliceOp as _slice_Op
-    from ._softmax import SoftmaxOp as _softmax_Op
-    from ._softplus import SoftplusOp as _softplus_Op
-    from ._space_to_batch import SpaceToBatchOp as _space_to_batch_Op
-    from ._sqrt import SqrtOp as _sqrt_Op
-    from ._square import SquareOp as _square_Op
-    from ._squared_diff import SquaredDiffOp as _squared_diff_Op
-    from ._sub import SubOp as _sub_Op
-    from ._tanh import TanhOp as _tanh_Op
-    from ._tanh_rnn import TanhRnnOp as _tanh_rnn_Op
-    from ._top_k import TopKOp as _top_k_Op
-    from ._upsample_zeros import UpsampleZerosOp as _upsample_zeros_Op
-    from ._where import WhereOp as _where_Op
+    from . import (_abs, _add, _argmax, _argmin, _avg_pool1d, _avg_pool2d, _avg_pool3d, _batch_norm, _batch_to_space, _cast, _clip, _concat,
+        _conv2d, _conv_transpose2d, _copy, _crop, _crop_resize, _cumsum, _dense, _dequantize, _div, _elu, _equal, _exp, _fft, _fft_conv2d,
+        _fill, _flip, _floor_div, _gather, _gelu, _generate_proposals, _global_avg_pool2d, _greater, _greater_equal, _group_norm,
+        _hard_swish, _l2_pool2d, _layer_norm, _layer_norm_stats, _leaky_relu, _less, _less_equal, _linear, _log, _log_softmax, _logical_and,
+        _logical_not, _logical_or, _logical_xor, _lp_norm, _lp_pool2d, _lrn, _lstm, _matmul, _max_pool1d, _max_pool2d,
+        _max_pool2d_with_indices, _max_pool3d, _max_unpool2d, _maximum, _mean_std_norm, _minimum, _mod, _mul, _nms, _pad, _permute, _power,
+        _prelu, _qlstm, _quantize, _reduce_max, _reduce_mean, _reduce_min, _reduce_sum, _relu, _reshape, _resize, _rms_norm, _rnn, _sigmoid,
+        _silu, _slice, _softmax, _softplus, _space_to_batch, _sqrt, _square, _squared_diff, _sub, _tanh, _tanh_rnn, _top_k, _upsample_zeros,
+        _where)
 
-    relu: _relu_Op
-    leaky_relu: _leaky_relu_Op
-    elu: _elu_Op
-    softplus: _softplus_Op
-    clip: _clip_Op
-    sigmoid: _sigmoid_Op
-    tanh: _tanh_Op
-    silu: _silu_Op
-    gelu: _gelu_Op
-    hard_swish: _hard_swish_Op
-    abs: _abs_Op
-    square: _square_Op
-    sqrt: _sqrt_Op
-    exp: _exp_Op
-    log: _log_Op
-    linear: _linear_Op
-    matmul: _matmul_Op
-    dense: _dense_Op
-    conv2d: _conv2d_Op
-    conv_transpose2d: _conv_transpose2d_Op
-    cast: _cast_Op
-    quantize: _quantize_Op
-    dequantize: _dequantize_Op
-    top_k: _top_k_Op
-    nms: _nms_Op
-    generate_proposals: _generate_proposals_Op
-    add: _add_Op
-    sub: _sub_Op
-    mul: _mul_Op
-    div: _div_Op
-    floor_div: _floor_div_Op
-    mod: _mod_Op
-    maximum: _maximum_Op
-    minimum: _minimum_Op
-    squared_diff: _squared_diff_Op
-    power: _power_Op
-    prelu: _prelu_Op
-    fill: _fill_Op
-    crop: _crop_Op
-    crop_resize: _crop_resize_Op
-    resize: _resize_Op
-    logical_and: _logical_and_Op
-    logical_or: _logical_or_Op
-    logical_xor: _logical_xor_Op
-    logical_not: _logical_not_Op
-    equal: _equal_Op
-    less: _less_Op
-    less_equal: _less_equal_Op
-    greater: _greater_Op
-    greater_equal: _greater_equal_Op
-    where: _where_Op
-    copy: _copy_Op
-    reshape: _reshape_Op
-    permute: _permute_Op
-    pad: _pad_Op
-    slice: _slice_Op
-    flip: _flip_Op
-    concat: _concat_Op
-    gather: _gather_Op
-    space_to_batch: _space_to_batch_Op
-    batch_to_space: _batch_to_space_Op
-    upsample_zeros: _upsample_zeros_Op
-    batch_norm: _batch_norm_Op
-    layer_norm: _layer_norm_Op
-    layer_norm_stats: _layer_norm_stats_Op
-    mean_std_norm: _mean_std_norm_Op
-    rms_norm: _rms_norm_Op
-    group_norm: _group_norm_Op
-    lp_norm: _lp_norm_Op
-    lrn: _lrn_Op
-    max_pool2d: _max_pool2d_Op
-    avg_pool2d: _avg_pool2d_Op
-    l2_pool2d: _l2_pool2d_Op
-    lp_pool2d: _lp_pool2d_Op
-    global_avg_pool2d: _global_avg_pool2d_Op
-    max_pool2d_with_indices: _max_pool2d_with_indices_Op
-    max_unpool2d: _max_unpool2d_Op
-    max_pool1d: _max_pool1d_Op
-    avg_pool1d: _avg_pool1d_Op
-    max_pool3d: _max_pool3d_Op
-    avg_pool3d: _avg_pool3d_Op
-    qlstm: _qlstm_Op
-    rnn: _rnn_Op
-    tanh_rnn: _tanh_rnn_Op
-    lstm: _lstm_Op
-    reduce_sum: _reduce_sum_Op
-    reduce_mean: _reduce_mean_Op
-    reduce_max: _reduce_max_Op
-    reduce_min: _reduce_min_Op
-    argmax: _argmax_Op
-    argmin: _argmin_Op
-    cumsum: _cumsum_Op
-    softmax: _softmax_Op
-    log_softmax: _log_softmax_Op
-    fft: _fft_Op
-    fft_conv2d: _fft_conv2d_Op
+    relu: _relu.ReluOp
+    leaky_relu: _leaky_relu.LeakyReluOp
+    elu: _elu.EluOp
+    softplus: _softplus.SoftplusOp
+    clip: _clip.ClipOp
+    sigmoid: _sigmoid.SigmoidOp
+    tanh: _tanh.TanhOp
+    silu: _silu.SiluOp
+    gelu: _gelu.GeluOp
+    hard_swish: _hard_swish.HardSwishOp
+    abs: _abs.AbsOp
+    square: _square.SquareOp
+    sqrt: _sqrt.SqrtOp
+    exp: _exp.ExpOp
+    log: _log.LogOp
+    linear: _linear.LinearOp
+    matmul: _matmul.MatmulOp
+    dense: _dense.DenseOp
+    conv2d: _conv2d.Conv2dOp
+    conv_transpose2d: _conv_transpose2d.ConvTranspose2dOp
+    cast: _cast.CastOp
+    quantize: _quantize.QuantizeOp
+    dequantize: _dequantize.DequantizeOp
+    top_k: _top_k.TopKOp
+    nms: _nms.NmsOp
+    generate_proposals: _generate_proposals.GenerateProposalsOp
+    add: _add.AddOp
+    sub: _sub.SubOp
+    mul: _mul.MulOp
+    div: _div.DivOp
+    floor_div: _floor_div.FloorDivOp
+    mod: _mod.ModOp
+    maximum: _maximum.MaximumOp
+    minimum: _minimum.MinimumOp
+    squared_diff: _squared_diff.SquaredDiffOp
+    power: _power.PowerOp
+    prelu: _prelu.PreluOp
+    fill: _fill.FillOp
+    crop: _crop.CropOp
+    crop_resize: _crop_resize.CropResizeOp
+    resize: _resize.ResizeOp
+    logical_and: _logical_and.LogicalAndOp
+    logical_or: _logical_or.LogicalOrOp
+    logical_xor: _logical_xor.LogicalXorOp
+    logical_not: _logical_not.LogicalNotOp
+    equal: _equal.EqualOp
+    less: _less.LessOp
+    less_equal: _less_equal.LessEqualOp
+    greater: _greater.GreaterOp
+    greater_equal: _greater_equal.GreaterEqualOp
+    where: _where.WhereOp
+    copy: _copy.CopyOp
+    reshape: _reshape.ReshapeOp
+    permute: _permute.PermuteOp
+    pad: _pad.PadOp
+    slice: _slice.SliceOp
+    flip: _flip.FlipOp
+    concat: _concat.ConcatOp
+    gather: _gather.GatherOp
+    space_to_batch: _space_to_batch.SpaceToBatchOp
+    batch_to_space: _batch_to_space.BatchToSpaceOp
+    upsample_zeros: _upsample_zeros.UpsampleZerosOp
+    batch_norm: _batch_norm.BatchNormOp
+    layer_norm: _layer_norm.LayerNormOp
+    layer_norm_stats: _layer_norm_stats.LayerNormStatsOp
+    mean_std_norm: _mean_std_norm.MeanStdNormOp
+    rms_norm: _rms_norm.RmsNormOp
+    group_norm: _group_norm.GroupNormOp
+    lp_norm: _lp_norm.LpNormOp
+    lrn: _lrn.LrnOp
+    max_pool2d: _max_pool2d.MaxPool2dOp
+    avg_pool2d: _avg_pool2d.AvgPool2dOp
+    l2_pool2d: _l2_pool2d.L2Pool2dOp
+    lp_pool2d: _lp_pool2d.LpPool2dOp
+    global_avg_pool2d: _global_avg_pool2d.GlobalAvgPool2dOp
+    max_pool2d_with_indices: _max_pool2d_with_indices.MaxPool2dWithIndicesOp
+    max_unpool2d: _max_unpool2d.MaxUnpool2dOp
+    max_pool1d: _max_pool1d.MaxPool1dOp
+    avg_pool1d: _avg_pool1d.AvgPool1dOp
+    max_pool3d: _max_pool3d.MaxPool3dOp
+    avg_pool3d: _avg_pool3d.AvgPool3dOp
+    qlstm: _qlstm.QlstmOp
+    rnn: _rnn.RnnOp
+    tanh_rnn: _tanh_rnn.TanhRnnOp
+    lstm: _lstm.LstmOp
+    reduce_sum: _reduce_sum.ReduceSumOp
+    reduce_mean: _reduce_mean.ReduceMeanOp
+    reduce_max: _reduce_max.ReduceMaxOp
+    reduce_min: _reduce_min.ReduceMinOp
+    argmax: _argmax.ArgmaxOp
+    argmin: _argmin.ArgminOp
+    cumsum: _cumsum.CumsumOp
+    softmax: _softmax.SoftmaxOp
+    log_softmax: _log_softmax.LogSoftmaxOp
+    fft: _fft.FftOp
+    fft_conv2d: _fft_conv2d.FftConv2dOp
 
-__getattr__, __dir__, __all__ = _package.exports(
-    __name__,
-    {
-        "relu": "_relu",
-        "leaky_relu": "_leaky_relu",
-        "elu": "_elu",
-        "softplus": "_softplus",
-        "clip": "_clip",
-        "sigmoid": "_sigmoid",
-        "tanh": "_tanh",
-        "silu": "_silu",
-        "gelu": "_gelu",
-        "hard_swish": "_hard_swish",
-        "abs": "_abs",
-        "square": "_square",
-        "sqrt": "_sqrt",
-        "exp": "_exp",
-        "log": "_log",
-        "linear": "_linear",
-        "matmul": "_matmul",
-        "dense": "_dense",
-        "conv2d": "_conv2d",
-        "conv_transpose2d": "_conv_transpose2d",
-        "cast": "_cast",
-        "quantize": "_quantize",
-        "dequantize": "_dequantize",
-        "top_k": "_top_k",
-        "nms": "_nms",
-        "generate_proposals": "_generate_proposals",
-        "add": "_add",
-        "sub": "_sub",
-        "mul": "_mul",
-        "div": "_div",
-        "floor_div": "_floor_div",
-        "mod": "_mod",
-        "maximum": "_maximum",
-        "minimum": "_minimum",
-        "squared_diff": "_squared_diff",
-        "power": "_power",
-        "prelu": "_prelu",
-        "fill": "_fill",
-        "crop": "_crop",
-        "crop_resize": "_crop_resize",
-        "resize": "_resize",
-        "logical_and": "_logical_and",
-        "logical_or": "_logical_or",
-        "logical_xor": "_logical_xor",
-        "logical_not": "_logical_not",
-        "equal": "_equal",
-        "less": "_less",
-        "less_equal": "_less_equal",
-        "greater": "_greater",
-        "greater_equal": "_greater_equal",
-        "where": "_where",
-        "copy": "_copy",
-        "reshape": "_reshape",
-        "permute": "_permute",
-        "pad": "_pad",
-        "slice": "_slice",
-        "flip": "_flip",
-        "concat": "_concat",
-        "gather": "_gather",
-        "space_to_batch": "_space_to_batch",
-        "batch_to_space": "_batch_to_space",
-        "upsample_zeros": "_upsample_zeros",
-        "batch_norm": "_batch_norm",
-        "layer_norm": "_layer_norm",
-        "layer_norm_stats": "_layer_norm_stats",
-        "mean_std_norm": "_mean_std_norm",
-        "rms_norm": "_rms_norm",
-        "group_norm": "_group_norm",
-        "lp_norm": "_lp_norm",
-        "lrn": "_lrn",
-        "max_pool2d": "_max_pool2d",
-        "avg_pool2d": "_avg_pool2d",
-        "l2_pool2d": "_l2_pool2d",
-        "lp_pool2d": "_lp_pool2d",
-        "global_avg_pool2d": "_global_avg_pool2d",
-        "max_pool2d_with_indices": "_max_pool2d_with_indices",
-        "max_unpool2d": "_max_unpool2d",
-        "max_pool1d": "_max_pool1d",
-        "avg_pool1d": "_avg_pool1d",
-        "max_pool3d": "_max_pool3d",
-        "avg_pool3d": "_avg_pool3d",
-        "qlstm": "_qlstm",
-        "rnn": "_rnn",
-        "tanh_rnn": "_tanh_rnn",
-        "lstm": "_lstm",
-        "reduce_sum": "_reduce_sum",
-        "reduce_mean": "_reduce_mean",
-        "reduce_max": "_reduce_max",
-        "reduce_min": "_reduce_min",
-        "argmax": "_argmax",
-        "argmin": "_argmin",
-        "cumsum": "_cumsum",
-        "softmax": "_softmax",
-        "log_softmax": "_log_softmax",
-        "fft": "_fft",
-        "fft_conv2d": "_fft_conv2d",
-    },
-)
+__getattr__, __dir__, __all__ = _package.exports(__name__,
+    {"relu": "_relu", "leaky_relu": "_leaky_relu", "elu": "_elu", "softplus": "_softplus", "clip": "_clip", "sigmoid": "_sigmoid",
+        "tanh": "_tanh", "silu": "_silu", "gelu": "_gelu", "hard_swish": "_hard_swish", "abs": "_abs", "square": "_square", "sqrt": "_sqrt",
+        "exp": "_exp", "log": "_log", "linear": "_linear", "matmul": "_matmul", "dense": "_dense", "conv2d": "_conv2d",
+        "conv_transpose2d": "_conv_transpose2d", "cast": "_cast", "quantize": "_quantize", "dequantize": "_dequantize", "top_k": "_top_k",
+        "nms": "_nms", "generate_proposals": "_generate_proposals", "add": "_add", "sub": "_sub", "mul": "_mul", "div": "_div",
+        "floor_div": "_floor_div", "mod": "_mod", "maximum": "_maximum", "minimum": "_minimum", "squared_diff": "_squared_diff",
+        "power": "_power", "prelu": "_prelu", "fill": "_fill", "crop": "_crop", "crop_resize": "_crop_resize", "resize": "_resize",
+        "logical_and": "_logical_and", "logical_or": "_logical_or", "logical_xor": "_logical_xor", "logical_not": "_logical_not",
+        "equal": "_equal", "less": "_less", "less_equal": "_less_equal", "greater": "_greater", "greater_equal": "_greater_equal",
+        "where": "_where", "copy": "_copy", "reshape": "_reshape", "permute": "_permute", "pad": "_pad", "slice": "_slice", "flip": "_flip",
+        "concat": "_concat", "gather": "_gather", "space_to_batch": "_space_to_batch", "batch_to_space": "_batch_to_space",
+        "upsample_zeros": "_upsample_zeros", "batch_norm": "_batch_norm", "layer_norm": "_layer_norm",
+        "layer_norm_stats": "_layer_norm_stats", "mean_std_norm": "_mean_std_norm", "rms_norm": "_rms_norm", "group_norm": "_group_norm",
+        "lp_norm": "_lp_norm", "lrn": "_lrn", "max_pool2d": "_max_pool2d", "avg_pool2d": "_avg_pool2d", "l2_pool2d": "_l2_pool2d",
+        "lp_pool2d": "_lp_pool2d", "global_avg_pool2d": "_global_avg_pool2d", "max_pool2d_with_indices": "_max_pool2d_with_indices",
+        "max_unpool2d": "_max_unpool2d", "max_pool1d": "_max_pool1d", "avg_pool1d": "_avg_pool1d", "max_pool3d": "_max_pool3d",
+        "avg_pool3d": "_avg_pool3d", "qlstm": "_qlstm", "rnn": "_rnn", "tanh_rnn": "_tanh_rnn", "lstm": "_lstm",
+        "reduce_sum": "_reduce_sum", "reduce_mean": "_reduce_mean", "reduce_max": "_reduce_max", "reduce_min": "_reduce_min",
+        "argmax": "_argmax", "argmin": "_argmin", "cumsum": "_cumsum", "softmax": "_softmax", "log_softmax": "_log_softmax", "fft": "_fft",
+        "fft_conv2d": "_fft_conv2d"})

@@ -220,8 +220,8 @@ KERNEL(conv2d_1_contraction)(GIVEN_GEOMETRY given, INPUT(B_t) bias, INPUT(T_t) x
 #endif
 
 // ======== Stage 1: y, by the fast kernels ========
-#if BUILD_conv2d_1_split_row || BUILD_conv2d_1_row || BUILD_conv2d_1_split_column || BUILD_conv2d_1_column \
-    || BUILD_conv2d_1_column_masked || BUILD_conv2d_1_general
+#if BUILD_conv2d_1_split_row || BUILD_conv2d_1_row || BUILD_conv2d_1_split_column || BUILD_conv2d_1_column || BUILD_conv2d_1_column_masked \
+    || BUILD_conv2d_1_general
 typedef struct SLOT {
     SLOT i32 x_zero_point; SLOT f32 x_scale; SLOT i32 w_zero_point; SLOT f32 w_scale, bias_scale; SLOT i32 bias_zero_point;
         SLOT T_wide_t alpha, beta; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest;
@@ -599,8 +599,8 @@ KERNEL(conv2d_2_contraction)(GIVEN_GEOMETRY given, INPUT(B_t) bias, INPUT(T_t) x
 #endif
 
 // ======== Stage 2: y, by the fast kernels ========
-#if BUILD_conv2d_2_split_row || BUILD_conv2d_2_row || BUILD_conv2d_2_split_column || BUILD_conv2d_2_column \
-    || BUILD_conv2d_2_column_masked || BUILD_conv2d_2_general
+#if BUILD_conv2d_2_split_row || BUILD_conv2d_2_row || BUILD_conv2d_2_split_column || BUILD_conv2d_2_column || BUILD_conv2d_2_column_masked \
+    || BUILD_conv2d_2_general
 typedef struct SLOT {
     SLOT i32 x_zero_point; SLOT f32 x_scale; SLOT i32 w_zero_point; SLOT f32 w_scale, bias_scale; SLOT i32 bias_zero_point;
         SLOT T_wide_t alpha, beta; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest;
@@ -994,8 +994,8 @@ KERNEL(conv2d_3_contraction)(GIVEN_GEOMETRY given, INPUT(B_t) bias, INPUT(T_t) x
 #endif
 
 // ======== Stage 3: y, by the fast kernels ========
-#if BUILD_conv2d_3_split_row || BUILD_conv2d_3_row || BUILD_conv2d_3_split_column || BUILD_conv2d_3_column \
-    || BUILD_conv2d_3_column_masked || BUILD_conv2d_3_general
+#if BUILD_conv2d_3_split_row || BUILD_conv2d_3_row || BUILD_conv2d_3_split_column || BUILD_conv2d_3_column || BUILD_conv2d_3_column_masked \
+    || BUILD_conv2d_3_general
 typedef struct SLOT {
     SLOT i32 x_zero_point; SLOT f32 x_scale; SLOT i32 w_zero_point; SLOT f32 w_scale, bias_scale; SLOT i32 bias_zero_point;
         SLOT T_wide_t alpha, beta; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest;

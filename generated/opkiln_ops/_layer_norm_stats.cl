@@ -21,8 +21,8 @@
 #define T_mixed_v LANES(T_mixed_t)
 
 // ======== average, inv_std ========
-#if BUILD_layer_norm_stats_split_row || BUILD_layer_norm_stats_row || BUILD_layer_norm_stats_split_column \
-    || BUILD_layer_norm_stats_column || BUILD_layer_norm_stats_general
+#if BUILD_layer_norm_stats_split_row || BUILD_layer_norm_stats_row || BUILD_layer_norm_stats_split_column || BUILD_layer_norm_stats_column \
+    || BUILD_layer_norm_stats_general
 typedef struct SLOT {
     SLOT T_wide_t eps, N; SLOT Nest nest;
     Form average_at, x_at, inv_std_at;

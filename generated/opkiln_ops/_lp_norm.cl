@@ -57,8 +57,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     if ((ix)OPT_p > 2) COMBINE_ROW_MAX(T_wide_t, team, 1, 1, unit_max);
     const T_wide_t power = MAX(T_wide_t, total, (ix)OPT_p == 1 ? power_abs : (ix)OPT_p == 2 ? g->eps * g->eps : POW(T_wide_t, power_abs,
         (T_wide_t)(ix)OPT_p));
-    const truth gained_test = has_run(team, 2)
-        && (!IS(T_t, f16) && (power < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) || power == (T_wide_t)INFINITY));
+    const truth gained_test = has_run(team, 2) && (!IS(T_t, f16) && (power < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30))
+        || power == (T_wide_t)INFINITY));
     const T_mixed_t gain = gained_test ? CONVERT(T_mixed_t, T_wide_t, power < (T_wide_t)1.0f
         ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f) : IS(T_t, f64)
         ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f) : (T_mixed_t)1;

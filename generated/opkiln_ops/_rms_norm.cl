@@ -49,8 +49,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     FINISH_SUM(T_wide_t, power_sum, power_sum_so_far);
     COMBINE_ROW_SUM(T_wide_t, team, 0, 0, power_sum);
     const T_wide_t power = power_sum / g->N + g->eps;
-    const truth factor_test = has_run(team, 1)
-        && (!IS(T_t, f16) && (power < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) || power == (T_wide_t)INFINITY));
+    const truth factor_test = has_run(team, 1) && (!IS(T_t, f16) && (power < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30))
+        || power == (T_wide_t)INFINITY));
     const T_mixed_t gain = factor_test ? CONVERT(T_mixed_t, T_wide_t, power < (T_wide_t)1.0f
         ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f) : IS(T_t, f64)
         ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f) : (T_mixed_t)1;

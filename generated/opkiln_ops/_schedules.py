@@ -15,10 +15,26 @@ from typing import Any
 
 from opkiln_runtime.abi import WORKSPACE, Call, Launch, Layout, Target
 
-from ._planning import (
-    ABSENT, AXES, Ints, aligned, ceildiv, collapse, divisor, divisors, fits_32_bits, flag, geometry, is_steady, lead_with, ones,
-    place_boxes, place_forms, power_of_two, quotients, reach, span, stack_axes, steady_axis, step, still, sub, tile_count, tiles,
-    unit_axis)
+from ._planning import (ABSENT, AXES, Ints, aligned, ceildiv, collapse, divisor, divisors, fits_32_bits, flag, geometry, is_steady,
+    lead_with, ones, place_boxes, place_forms, power_of_two, quotients, reach, span, stack_axes, steady_axis, step, still, sub, tile_count,
+    tiles, unit_axis)
+
+DIGESTS = {"prelude.cl": "6b46e236", "frames/contraction_m_by_m.cl": "fdac23a7", "frames/contraction_mmmm_by_mm.cl": "32411f60",
+    "frames/contraction_mmsm_by_m.cl": "88b098f8", "frames/contraction_smmm_by_m.cl": "745e60b4", "frames/general.cl": "5f33cda7",
+    "frames/general_lanes.cl": "2afcd63d", "frames/general_lanes_coarsened.cl": "a8d0c938",
+    "frames/general_lanes_coarsened_interior.cl": "9c278e05", "frames/general_lanes_interior_team.cl": "19a8a14d",
+    "frames/general_lanes_returns.cl": "3b88a6af", "frames/general_lanes_returns_interior.cl": "b29ac53d",
+    "frames/general_lanes_team.cl": "fff730e6", "frames/lookup.cl": "8ff843f7", "frames/map_coarsened.cl": "65b6d54f",
+    "frames/map_coarsened_interior.cl": "50dd502e", "frames/map_coarsened_interior_repeatable.cl": "ac51eab3",
+    "frames/map_coarsened_repeatable.cl": "69a93935", "frames/map_coarsened_runs.cl": "afa098bc",
+    "frames/map_coarsened_runs_interior_repeatable.cl": "5f847404", "frames/map_coarsened_runs_repeatable.cl": "16c71116",
+    "frames/map_interior.cl": "abced6a3", "frames/map_interior_repeatable.cl": "65b9da4a", "frames/map_repeatable.cl": "19ef1b9e",
+    "frames/map_returns.cl": "0b748364", "frames/map_returns_interior.cl": "31de246a",
+    "frames/map_returns_interior_repeatable.cl": "214cd764", "frames/map_returns_repeatable.cl": "b1a2539c",
+    "frames/short_rows.cl": "eb5ed16e", "frames/short_rows_interior.cl": "a54e0d51", "frames/teams.cl": "78986682",
+    "frames/teams_columns.cl": "021213f5", "frames/teams_columns_interior.cl": "da0c4c7a", "frames/teams_columns_split.cl": "9dd07949",
+    "frames/teams_columns_split_interior.cl": "339c7d72", "frames/teams_interior.cl": "1bac24bb", "frames/teams_split.cl": "fa890e33",
+    "frames/teams_split_interior.cl": "40e9b2d7", "frames/transpose.cl": "eb4d48e9", "frames/transpose_interior.cl": "d9ec85f4"}
 
 # The knobs that have one value in this package's kernel language.
 PINNED: dict[str, int] = {}
@@ -82,6 +98,14 @@ class Buffer:
     name: BufferName
     layout: Layout
     changes: bool = False
+
+
+def unchanged(layout: Layout, name: BufferName = WORKSPACE) -> Buffer:
+    return Buffer(name, layout)
+
+
+def changed(layout: Layout, name: BufferName = WORKSPACE) -> Buffer:
+    return Buffer(name, layout, True)
 
 
 @dataclass(slots=True)
@@ -336,7 +360,7 @@ GENERAL_GROUP = 128
 GENERAL_RUN = 1024
 
 
-def general(block: Block, anew: bool = False) -> None:
+def general(block: Block, anew: bool = False) -> bool:
     """One element at a time, for any strides. It takes every block, whatever the steering says."""
     if anew:
         # Its forms may differ from those that the other kernels were offered, and it has no interior and no teams.
@@ -352,6 +376,7 @@ def general(block: Block, anew: bool = False) -> None:
     else:
         run = min(kernel.axes[0], GENERAL_RUN, ceildiv(block.count, ITEMS_PER_CORE * target.compute_units))
     launch(kernel, ceildiv(tile_count(kernel.axes, run, 1), kernel.group), {}, tiles(kernel.axes, run, 1, UNSPLIT))
+    return True
 
 
 MAP_GROUP = 256

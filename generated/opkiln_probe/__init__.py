@@ -7,16 +7,9 @@ import typing as _typing
 from opkiln_runtime import package as _package
 
 if _typing.TYPE_CHECKING:
-    from ._shares import SharesOp as _shares_Op
-    from ._wave import WaveOp as _wave_Op
+    from . import _shares, _wave
 
-    wave: _wave_Op
-    shares: _shares_Op
+    wave: _wave.WaveOp
+    shares: _shares.SharesOp
 
-__getattr__, __dir__, __all__ = _package.exports(
-    __name__,
-    {
-        "wave": "_wave",
-        "shares": "_shares",
-    },
-)
+__getattr__, __dir__, __all__ = _package.exports(__name__, {"wave": "_wave", "shares": "_shares"})

@@ -13,53 +13,46 @@ A *span* is (lowest, highest).
 
 from __future__ import annotations
 
-import functools
+import collections.abc
+import dataclasses
 import itertools
 import math
 import re
 import struct
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, ParamSpec, Protocol
 
 import numpy as np
 
-from opkiln_runtime.abi import Call, Layout
+import opkiln_runtime
+from opkiln_runtime import abi
+
+# What an op's module needs from elsewhere.
+RunOptions = opkiln_runtime.RunOptions
+Call = abi.Call
+Parameter = abi.Parameter
+Sequence = collections.abc.Sequence
+replace = dataclasses.replace
+prod = math.prod
 
 Ints = tuple[int, ...]
+_Arguments = ParamSpec("_Arguments")
 
 AXES = 8
-ABSENT = Layout("u8", (), ())
-BYTES = {
-    "bool": 1, "i8": 1, "i16": 2, "i32": 4, "i64": 8, "u8": 1, "u16": 2, "u32": 4, "u64": 8, "f16": 2, "bf16": 2, "f32": 4, "f64": 8,
+ABSENT = abi.Layout("u8", (), ())
+BYTES = {"bool": 1, "i8": 1, "i16": 2, "i32": 4, "i64": 8, "u8": 1, "u16": 2, "u32": 4, "u64": 8, "f16": 2, "bf16": 2, "f32": 4, "f64": 8,
     "qu8": 1, "qi8": 1, "qi16": 2, "int": 8, "truth": 4}
-WIDE = {
-    "bool": "truth", "i8": "i32", "i16": "i32", "i32": "i32", "i64": "i64", "u8": "i32", "u16": "i32", "u32": "u32", "u64": "u64",
-    "f16": "f32", "bf16": "f32", "f32": "f32", "f64": "f64", "qu8": "f32", "qi8": "f32", "qi16": "f32"}
-FLOAT = ("f16", "bf16", "f32", "f64")
-INTEGER = ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64")
-QUANTIZED = ("qu8", "qi8", "qi16")
-NUMBER = ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64", "f16", "bf16", "f32", "f64", "qu8", "qi8", "qi16")
-ANY = ("bool", "i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64", "f16", "bf16", "f32", "f64", "qu8", "qi8", "qi16")
-_LIMITS = {
-    "i8": (-128, 127), "i16": (-32768, 32767), "i32": (-2147483648, 2147483647), "i64": (-9223372036854775808, 9223372036854775807),
+_LIMITS = {"i8": (-128, 127), "i16": (-32768, 32767), "i32": (-2147483648, 2147483647), "i64": (-9223372036854775808, 9223372036854775807),
     "u8": (0, 255), "u16": (0, 65535), "u32": (0, 4294967295), "u64": (0, 18446744073709551615), "qu8": (0, 255), "qi8": (-128, 127),
     "qi16": (-32768, 32767), "int": (-9223372036854775808, 9223372036854775807)}
-_UFUNCS = {
-    "add": "add", "sub": "subtract", "mul": "multiply", "add_sat": "add", "sub_sat": "subtract", "mul_sat": "multiply", "div": "divide",
-    "floordiv": "floor_divide", "mod": "remainder", "pow": "power", "neg": "negative", "abs": "absolute", "sign": "sign",
-    "min": "minimum", "max": "maximum", "floor": "floor", "ceil": "ceil", "trunc": "trunc", "round": "rint", "sqrt": "sqrt",
-    "exp": "exp", "exp2": "exp2", "expm1": "expm1", "log": "log", "log2": "log2", "log1p": "log1p", "tanh": "tanh", "erf": "erf",
-    "erfc": "erfc", "sin": "sin", "cos": "cos", "atan": "arctan", "isnan": "isnan", "isinf": "isinf", "bit_and": "bitwise_and",
-    "bit_or": "bitwise_or", "bit_xor": "bitwise_xor", "bit_not": "invert", "lt": "less", "le": "less_equal", "eq": "equal",
-    "ne": "not_equal", "close": "equal", "and": "logical_and", "or": "logical_or", "not": "logical_not"}
+_UFUNCS = {"add": "add", "sub": "subtract", "mul": "multiply", "add_sat": "add", "sub_sat": "subtract", "mul_sat": "multiply",
+    "div": "divide", "floordiv": "floor_divide", "mod": "remainder", "pow": "power", "neg": "negative", "abs": "absolute", "sign": "sign",
+    "min": "minimum", "max": "maximum", "floor": "floor", "ceil": "ceil", "trunc": "trunc", "round": "rint", "sqrt": "sqrt", "exp": "exp",
+    "exp2": "exp2", "expm1": "expm1", "log": "log", "log2": "log2", "log1p": "log1p", "tanh": "tanh", "erf": "erf", "erfc": "erfc",
+    "sin": "sin", "cos": "cos", "atan": "arctan", "isnan": "isnan", "isinf": "isinf", "bit_and": "bitwise_and", "bit_or": "bitwise_or",
+    "bit_xor": "bitwise_xor", "bit_not": "invert", "lt": "less", "le": "less_equal", "eq": "equal", "ne": "not_equal", "close": "equal",
+    "and": "logical_and", "or": "logical_or", "not": "logical_not"}
 _HUGE = 1 << 62
-
-
-# ---- The language's operations ----
-
-
-def at(vector: Sequence[Any], position: int) -> Any:
-    return vector[position] if 0 <= position < len(vector) else 0
 
 
 def floordiv(a: int, b: int) -> int:
@@ -78,73 +71,8 @@ def each(operation: Callable[..., Any], *vectors: Sequence[Any]) -> tuple[Any, .
     return tuple(operation(*row) for row in itertools.zip_longest(*vectors, fillvalue=0))
 
 
-def add(a: Ints, b: Ints) -> Ints:
-    return each(lambda x, y: x + y, a, b)
-
-
 def sub(a: Ints, b: Ints) -> Ints:
     return each(lambda x, y: x - y, a, b)
-
-
-def mul(a: Ints, b: Ints) -> Ints:
-    return each(lambda x, y: x * y, a, b)
-
-
-def neg(a: Ints) -> Ints:
-    return tuple(-x for x in a)
-
-
-def quotients(a: Ints, b: Ints) -> Ints:
-    return each(floordiv, a, b)
-
-
-def ones(count: int) -> Ints:
-    return (1,) * count
-
-
-def take(vector: Ints, positions: Ints) -> Ints:
-    return tuple(at(vector, position) for position in positions)
-
-
-def inverse(order: Ints) -> Ints:
-    return spread(tuple(range(len(order))), order, len(order))
-
-
-def is_permutation(order: Ints) -> bool:
-    return sorted(order) == list(range(len(order)))
-
-
-def _paired(a: Ints, b: Ints) -> Iterable[tuple[int, int]]:
-    return itertools.zip_longest(reversed(a), reversed(b), fillvalue=1)
-
-
-def broadcast(a: Ints, b: Ints) -> Ints:
-    return tuple(y if x == 1 else x for x, y in _paired(a, b))[::-1]
-
-
-def broadcastable(a: Ints, b: Ints) -> bool:
-    return all(x == y or 1 in (x, y) for x, y in _paired(a, b))
-
-
-def align(position: Ints, shape: Ints) -> Ints:
-    skipped = len(position) - len(shape)
-    return tuple(0 if size == 1 else at(position, skipped + d) for d, size in enumerate(shape))
-
-
-def ravel(position: Ints, shape: Ints) -> int:
-    return dot(position, row_major(shape))
-
-
-def unravel(ordinal: int, shape: Ints) -> Ints:
-    return each(lambda inner, size: mod(floordiv(ordinal, inner), size), row_major(shape), shape)
-
-
-def inside(position: Ints, shape: Ints) -> bool:
-    return all(each(lambda index, size: 0 <= index < size, position, shape))
-
-
-def positions(shape: Ints) -> Iterable[Ints]:
-    return itertools.product(*map(range, shape))
 
 
 def convert(value: Any, to: str, saturate: bool = False, scale: float = 1.0, zero_point: int = 0) -> Any:
@@ -167,14 +95,6 @@ def convert(value: Any, to: str, saturate: bool = False, scale: float = 1.0, zer
     return min(max(value, low), high) if saturate else (value - low) % (high - low + 1) + low
 
 
-def clamp_code(code: int, quantized: str) -> int:
-    return min(max(code, _LIMITS[quantized][0]), _LIMITS[quantized][1]) if quantized in _LIMITS else 0
-
-
-def widen(value: Any, stored: str, scale: float = 1.0, zero_point: int = 0) -> Any:
-    return convert((value - zero_point) * scale, "f32") if stored.startswith("q") else value
-
-
 _ON_INTEGERS: dict[str, Callable[..., int]] = {
     "add": lambda a, b: a + b,
     "sub": lambda a, b: a - b,
@@ -194,6 +114,8 @@ _ON_INTEGERS: dict[str, Callable[..., int]] = {
     "shl": lambda a, b: a << (b if 0 <= b < 64 else 64),
     "shr": lambda a, b: a >> (b if 0 <= b < 64 else 64),
 }
+
+
 _ON_FLOATS: dict[str, Callable[..., Any]] = {
     "rsqrt": lambda a: 1 / np.sqrt(a),
     "erf": math.erf,
@@ -213,37 +135,6 @@ def compute(operation: str, type_: str, *operands: Any) -> Any:
     return bool(result) if operation.startswith("is") else convert(float(result), type_)
 
 
-def _in_pairs(type_: str, terms: Iterable[Any]) -> list[Any]:
-    """Sums of runs of the terms, added as balanced trees, which bounds a float sum's rounding error."""
-    runs: list[Any] = []
-    for count, term in enumerate(terms, start=1):
-        for _ in range((count & -count).bit_length() - 1):
-            term = compute("add", type_, runs.pop(), term)
-        runs.append(term)
-    return runs
-
-
-def reduce(kind: str, type_: str, terms: Iterable[Any]) -> Any:
-    terms = _in_pairs(type_, terms) if kind == "sum" else terms
-    low, high = _LIMITS.get(type_, (-math.inf, math.inf))
-    operation, start = {"sum": ("add", 0), "prod": ("mul", 1), "max": ("max", low), "min": ("min", high)}[kind]
-    start = convert(start, type_)
-    return functools.reduce(lambda a, b: compute(operation, type_, a, b), terms, start)
-
-
-def position_of(kind: str, terms: Iterable[tuple[int, Any]]) -> int:
-    """argmax or argmin: the first NaN, else the first of the best."""
-    sign = -1 if kind == "argmax" else 1
-    return min(((term == term, sign * term if term == term else 0, k) for k, term in terms), default=(0, 0, -1))[2]
-
-
-def fold(step: Callable[[Any, int], Any], count: int, start: Any) -> Any:
-    return functools.reduce(step, range(count), start)
-
-
-# ---- Strides, and weights pushed through a subscript ----
-
-
 def row_major(shape: Ints) -> Ints:
     return tuple(math.prod(shape[d + 1 :]) for d in range(len(shape)))
 
@@ -256,49 +147,12 @@ def padded(vector: Ints, length: int) -> Ints:
     return (*vector, *(0,) * length)[:length]
 
 
-def table(call: Call, vector: Ints, length: int) -> Ints:
-    """A vector that a kernel can index. This alone refuses a call."""
-    if len(vector) > length:
-        call.refuse(f"a kernel cannot index a vector of more than {length} elements: {vector}")
-    return padded(vector, length)
-
-
-def embed(weights: Ints, start: int, length: int) -> Ints:
-    """The transpose of a slice."""
-    return tuple(at(weights, d - start) for d in range(length))
-
-
-def spread(weights: Ints, positions: Ints, length: int) -> Ints:
-    """The transpose of `take`."""
-    return tuple(sum(w for w, position in zip(weights, positions, strict=False) if position == d) for d in range(length))
-
-
-def unalign(weights: Ints, shape: Ints, length: int) -> Ints:
-    """The transpose of `align`: a broadcast axis has no stride."""
-    return embed(align(padded(weights, len(shape)), shape), length - len(shape), length)
-
-
-def flat_step(shape: Ints, weights: Ints) -> int:
-    """The weight of the last axis that has more than one element."""
-    return next((at(weights, d) for d in reversed(range(len(shape))) if shape[d] > 1), 1)
-
-
-def is_flat(shape: Ints, weights: Ints) -> bool:
-    """Whether the weighted position is the row-major ordinal times `flat_step`."""
-    step = flat_step(shape, weights)
-    return all(size <= 1 or at(weights, d) == step * inner for d, (size, inner) in enumerate(zip(shape, row_major(shape), strict=True)))
-
-
-def reach(shape: Ints, steps: Ints, base: int) -> Ints:
+def reach(shape: Ints, steps: Ints, base: int = 0) -> Span:
     """The span of a form over a box of this shape."""
     ends = [(size - 1) * step for size, step in zip(shape, steps, strict=False)]
     if 0 in shape or len(steps) < len(shape):
-        return 1, 0
-    return base + sum(min(end, 0) for end in ends), base + sum(max(end, 0) for end in ends)
-
-
-def temp(type_: str, shape: Ints, byte_offset: int) -> Layout:
-    return Layout(type_, shape, row_major(shape), byte_offset // BYTES[type_])
+        return Span((1, 0))
+    return Span((base + sum(min(end, 0) for end in ends), base + sum(max(end, 0) for end in ends)))
 
 
 def pack_temps(sizes: Ints, first: Ints, last: Ints) -> Ints:
@@ -313,44 +167,14 @@ def pack_temps(sizes: Ints, first: Ints, last: Ints) -> Ints:
     return (*(offsets[n] for n in range(len(sizes))), max(offsets[n] + sizes[n] for n in offsets))
 
 
-# ---- Forms, boxes and axes ----
-
-
 def form(base: int, steps: Ints, start: Ints) -> Ints:
     """The form that counts from `start`."""
     return (base + dot(steps, start), *padded(steps, len(start)))
 
 
-def whole_box(extent: Ints) -> Ints:
-    return (1, 0, *(0,) * len(extent), *extent)
-
-
-def limit(box: Ints, form: Ints) -> Ints:
-    """The part of a box where a form is not negative."""
-    rank = len(form) - 1
-    exact, empty, low, high = box[0], box[1], list(box[2 : 2 + rank]), list(box[2 + rank :])
-    moving = [d for d in range(rank) if form[1 + d] and high[d] - low[d] > 1]
-    ends = [min(form[1 + d] * low[d], form[1 + d] * (high[d] - 1)) for d in range(rank)]
-    if empty or form[0] + sum(ends) >= 0:
-        return box
-    if not moving:
-        return (exact, 1, *low, *high)
-    # One axis gives way, for the worst case on the others.
-    d = moving[-1]
-    step, rest = form[1 + d], form[0] + sum(ends) - ends[d]
-    if step > 0:
-        low[d] = ceildiv(-rest, step)
-    else:
-        high[d] = rest // -step + 1
-    return (int(exact and len(moving) == 1), int(low[d] >= high[d]), *low, *high)
-
-
-def is_exact(box: Ints) -> bool:
-    return bool(box[0])
-
-
-def covers(box: Ints, extent: Ints) -> bool:
-    return box[1:] == whole_box(extent)[1:]
+def place(tensor: abi.Layout, start: Ints) -> Ints:
+    """The form of a tensor whose axes are the block's."""
+    return form(tensor.offset, tensor.strides, start)
 
 
 def _pieces(vector: Ints, length: int) -> list[Ints]:
@@ -411,23 +235,6 @@ def lead_with(axes: Ints, d: int) -> Ints:
     return tuple(axes[start + each] for start in (0, AXES, 2 * AXES) for each in order)
 
 
-def still(extent: Ints, forms: Ints) -> Ints:
-    """The extents of the axes along which none of these forms changes, and 1 for the others."""
-    steps = [each[1:] for each in _pieces(forms, len(extent) + 1)]
-    return tuple(1 if any(step[d] for step in steps) else size for d, size in enumerate(extent))
-
-
-def stack_axes(first: Ints, second: Ints, third: Ints) -> Ints:
-    """Three axes of the first, three of the second and two of the third; or nothing, if any has more."""
-    parts = ((first, 3), (second, 3), (third, 2))
-    if any(axes[count] > 1 for axes, count in parts):
-        return ()
-    return tuple(axes[start + d] for start in (0, AXES, 2 * AXES) for axes, count in parts for d in range(count))
-
-
-# ---- A kernel's geometry ----
-
-
 def power_of_two(n: int) -> int:
     """The largest that is at most n, or 1."""
     return 1 << max(n, 1).bit_length() - 1
@@ -486,57 +293,83 @@ def geometry(index_bits: int, scalars: Sequence[tuple[str, Any]], words: Ints) -
     return b"".join(slots) + packed + bytes(len(packed) % 8)
 
 
-# ---- Spans. One that has left 32 bits stays unbounded, so that the last span vouches for all before it. ----
-
-
 def fits_32_bits(values: Ints) -> bool:
     return min(values) >= -(1 << 31) and max(values) < 1 << 31
 
 
-def unbounded() -> Ints:
-    return -_HUGE, _HUGE
+def unbounded() -> Span:
+    return Span((-_HUGE, _HUGE))
 
 
 def span(values: Ints) -> Ints:
     return min(values), max(values)
 
 
-def _on_spans(rule: Callable[[int, int, int, int], Ints]) -> Callable[[Ints | int, Ints | int], Ints]:
+def _on_spans(a: Ints | int, b: Ints | int, rule: Callable[[int, int, int, int], Ints]) -> Span:
     """A lone integer is the span of that value."""
-
-    def on_spans(a: Ints | int, b: Ints | int) -> Ints:
-        ends = (*((a, a) if isinstance(a, int) else a), *((b, b) if isinstance(b, int) else b))
-        return span(rule(*ends)) if fits_32_bits(ends) else unbounded()
-
-    return on_spans
+    ends = (*((a, a) if isinstance(a, int) else a), *((b, b) if isinstance(b, int) else b))
+    return Span(span(rule(*ends))) if fits_32_bits(ends) else unbounded()
 
 
-span_add = _on_spans(lambda a, b, c, d: (a + c, b + d))
-span_sub = _on_spans(lambda a, b, c, d: (a - d, b - c))
-span_mul = _on_spans(lambda a, b, c, d: (a * c, a * d, b * c, b * d))
-span_div = _on_spans(lambda a, b, c, d: (a // c, a // d, b // c, b // d) if 0 < c <= d else (a, b, -a, -b))
-span_mod = _on_spans(lambda a, b, c, d: (0, c, d))
-span_min = _on_spans(lambda a, b, c, d: (min(a, c), min(b, d)))
-span_max = _on_spans(lambda a, b, c, d: (max(a, c), max(b, d)))
-span_join = _on_spans(lambda a, b, c, d: (a, b, c, d))
-span_bits = _on_spans(lambda a, b, c, d: (-(top := 1 << max(-a, b, -c, d, 0).bit_length()), top - 1))
-span_shl = _on_spans(lambda a, b, c, d: (0, a << min(max(d, 0), 31), b << min(max(d, 0), 31), _HUGE * (d > 31)))
+class Span(tuple[int, ...]):
+    """Arithmetic on it gives the span of the results."""
+
+    def __add__(self, other: Ints | int) -> Span:  # type: ignore[override]
+        return _on_spans(self, other, lambda a, b, c, d: (a + c, b + d))
+
+    def __sub__(self, other: Ints | int) -> Span:
+        return _on_spans(self, other, lambda a, b, c, d: (a - d, b - c))
+
+    def __mul__(self, other: Ints | int) -> Span:  # type: ignore[override]
+        return _on_spans(self, other, lambda a, b, c, d: (a * c, a * d, b * c, b * d))
+
+    def __floordiv__(self, other: Ints | int) -> Span:
+        return _on_spans(self, other, lambda a, b, c, d: (a // c, a // d, b // c, b // d) if 0 < c <= d else (a, b, -a, -b))
+
+    def __mod__(self, other: Ints | int) -> Span:
+        return _on_spans(self, other, lambda a, b, c, d: (0, c, d))
 
 
-# ---- Arguments, messages and build options ----
+def define(plan: Callable[[Call], None], spec: str, signature: str, outputs: Sequence[str], *parameters: Parameter, **more: Any) -> Any:
+    name, module = re.split("[<(]", signature)[0], plan.__module__.rpartition(".")[2]
+    return abi.Definition(2, name, signature, more.pop("types", {}), parameters, outputs, plan, module, spec, **more)
 
 
-def argument(call: Call, name: str, default: Any) -> Any:
-    return default if call.arguments[name] is None else call.arguments[name]
+class _Typed(Protocol[_Arguments]):
+    def __call__(self, *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> Any: ...
+
+
+class Op(opkiln_runtime.Op):
+    """Tells a type checker that an op's `plan` takes what a call of it takes."""
+
+    if TYPE_CHECKING:
+        def plan(self: _Typed[_Arguments], /, *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> opkiln_runtime.Plan: ...
+
+
+def arguments(call: Call, /, *names: str, **defaults: Any) -> list[Any]:
+    """Those that are named, and then those that have a default here. `<T>` stands for the call's type T."""
+    named = [call.types[name[1:-1]] if name[0] == "<" else call.arguments[name] for name in names]
+    return named + [given(call.arguments[name], value) for name, value in defaults.items()]
+
+
+def given(argument: Any, otherwise: Any) -> Any:
+    return otherwise if argument is None else argument
+
+
+def require(call: Call, holds: object, message: str, *values: object) -> None:
+    """Refuses the call otherwise. If there are values, they fill the message's braces."""
+    if not holds:
+        call.refuse(message.format(*values) if values else message)
+
+
+def shape_of(call: Call, name: str, tensor: abi.Layout) -> Ints:
+    require(call, len(tensor.shape) <= AXES, "{} has {} axes, but at most {} are supported", name, len(tensor.shape), AXES)
+    return tensor.shape
 
 
 def typed(type_: str, value: Any) -> tuple[str, Any]:
     """A value as a scalar of a geometry."""
     return type_, convert(value, type_)
-
-
-def say(pattern: str, *values: object) -> str:
-    return pattern.format(*values)
 
 
 def flag(name: str, value: object) -> str:

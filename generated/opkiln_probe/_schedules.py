@@ -15,9 +15,13 @@ from typing import Any
 
 from opkiln_runtime.abi import WORKSPACE, Call, Launch, Layout, Target
 
-from ._planning import (
-    ABSENT, AXES, Ints, aligned, ceildiv, collapse, divisor, fits_32_bits, flag, geometry, is_steady, lead_with, place_boxes,
-    place_forms, power_of_two, reach, span, steady_axis, step, sub, tile_count, tiles, unit_axis)
+from ._planning import (ABSENT, AXES, Ints, aligned, ceildiv, collapse, divisor, fits_32_bits, flag, geometry, is_steady, lead_with,
+    place_boxes, place_forms, power_of_two, reach, span, steady_axis, step, sub, tile_count, tiles, unit_axis)
+
+DIGESTS = {"prelude.cl": "8733a14a", "frames/general.cl": "5f33cda7", "frames/general_lanes_returns.cl": "3b88a6af",
+    "frames/map_returns.cl": "0b748364", "frames/short_rows.cl": "eb5ed16e", "frames/teams.cl": "78986682",
+    "frames/teams_columns.cl": "021213f5", "frames/teams_columns_split.cl": "9dd07949", "frames/teams_split.cl": "fa890e33",
+    "frames/transpose.cl": "eb4d48e9"}
 
 # The knobs that have one value in this package's kernel language.
 PINNED: dict[str, int] = {}
@@ -81,6 +85,14 @@ class Buffer:
     name: BufferName
     layout: Layout
     changes: bool = False
+
+
+def unchanged(layout: Layout, name: BufferName = WORKSPACE) -> Buffer:
+    return Buffer(name, layout)
+
+
+def changed(layout: Layout, name: BufferName = WORKSPACE) -> Buffer:
+    return Buffer(name, layout, True)
 
 
 @dataclass(slots=True)
@@ -335,7 +347,7 @@ GENERAL_GROUP = 128
 GENERAL_RUN = 1024
 
 
-def general(block: Block, anew: bool = False) -> None:
+def general(block: Block, anew: bool = False) -> bool:
     """One element at a time, for any strides. It takes every block, whatever the steering says."""
     if anew:
         # Its forms may differ from those that the other kernels were offered, and it has no interior and no teams.
@@ -351,6 +363,7 @@ def general(block: Block, anew: bool = False) -> None:
     else:
         run = min(kernel.axes[0], GENERAL_RUN, ceildiv(block.count, ITEMS_PER_CORE * target.compute_units))
     launch(kernel, ceildiv(tile_count(kernel.axes, run, 1), kernel.group), {}, tiles(kernel.axes, run, 1, UNSPLIT))
+    return True
 
 
 MAP_GROUP = 256
@@ -572,7 +585,6 @@ LEAST_GPU_SIDE = 12
 LEAST_CPU_SIDE = 4
 
 # Sums of more terms than this keep a GPU busy only if there are so many of them.
-SHORT_SUM = 512
 LEAST_LONG_SUMS = 16384
 
 
