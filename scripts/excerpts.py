@@ -95,7 +95,7 @@ class Excerpts:
         return _between(self._files[f"_{self._name}.cl"], r"// Pass 1", r"\n *COMBINE_")
 
     def planner(self) -> str:
-        return _between(self._files[f"_{self._name}.py"], r"# Computes", r"\n *\):")
+        return _between(self._files[f"_{self._name}.py"], r"# Computes", r"\bgeneral\(")
 
     def output(self, command: str) -> str:
         with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
