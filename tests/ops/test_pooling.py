@@ -1,6 +1,7 @@
 import itertools
 import math
 from fractions import Fraction
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -195,3 +196,11 @@ def test_a_dilated_window_may_miss_the_image(type_):
 def test_impossible_windows_are_refused(name, shape, options, message):
     with pytest.raises(ArgumentError, match=message):
         getattr(ops, name)(np.zeros(shape, np.float32), (2, 2), **options)
+
+
+@pytest.mark.parametrize("pool", [ops.global_avg_pool2d, partial(ops.avg_pool2d, kernel=2)])
+def test_any_of_a_vectors_lanes_may_overflow(pool):
+    huge = (np.arange(256)[:, None] >> np.arange(8) & 1).astype(bool).ravel()
+    channels = np.where(huge, np.float32(3e38), np.float32(1))
+    x = np.broadcast_to(channels, (3, 2, 2, channels.size)).copy()
+    np.testing.assert_allclose(pool(x, layout="NHWC"), x[:, :1, :1], rtol=1e-6)

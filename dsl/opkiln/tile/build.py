@@ -191,12 +191,12 @@ def unary(operation: str, node: Expr) -> Expr:
         return splat(Literal(TRUTH, not value), type_.width)
     if operation == "neg" and isinstance(node, Literal) and not isinstance(node.value, str):
         return Literal(type_, -node.value)
-    if operation == "not" and isinstance(node, Apply):
-        if node.operation == "not":
-            return node.operands[0]
-        # With NaN, an order and its opposite can both be false.
-        if node.operation in _OPPOSITES and not value_type(node.operands[0]).scalar.ever("float"):
-            return Apply(type_, _OPPOSITES[node.operation], node.operands)
+    if isinstance(node, Apply) and node.operation == operation:
+        return node.operands[0]
+    # With NaN, an order and its opposite can both be false.
+    is_order = operation == "not" and isinstance(node, Apply) and node.operation in _OPPOSITES
+    if isinstance(node, Apply) and is_order and not value_type(node.operands[0]).scalar.ever("float"):
+        return Apply(type_, _OPPOSITES[node.operation], node.operands)
     return Apply(type_, operation, (node,))
 
 

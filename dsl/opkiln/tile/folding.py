@@ -104,6 +104,13 @@ class _Folder:
         outer, self._before, self._is_conditional = (self._before, self._is_conditional), [], False
         for statement in block:
             found = self._statement(statement, frame)
+            if (
+                not found
+                and isinstance(statement, Let)
+                and self._before
+                and isinstance(self._before[-1], nodes.Comment)
+            ):
+                self._before.pop()
             self._before += found
         found = tuple(self._before)
         self._before, self._is_conditional = outer

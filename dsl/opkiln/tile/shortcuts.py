@@ -56,6 +56,8 @@ def simplified(call: Call, library: Module, one_lane: bool) -> Expr:
         return other
     if name in ("first_lane", "any_lane") and isinstance(first, Apply) and first.operation == "splat":
         return first.operands[0]
+    if name == "floordiv" and build.constant(operands[1]) == 1:
+        return first
     if name == "either":
         return build.select(*operands)
     return _of_one_lane(call) if one_lane else call

@@ -54,12 +54,14 @@ def _dead(block: Block) -> set[Expr]:
 
 def _without_dead(block: Block, dead: set[Expr]) -> Block:
     found: list[Statement] = []
-    for statement in block:
+    for before, statement in zip((None, *block), block, strict=False):
         statement = nodes.with_blocks(statement, lambda inner: _without_dead(inner, dead))
         if isinstance(statement, If):
             found += build.branch(statement.condition, statement.then, statement.otherwise, statement.static)
         elif _owner(statement) not in dead and not (isinstance(statement, Loop) and not statement.body):
             found.append(statement)
+        elif isinstance(before, Comment):
+            found.pop()
     # A comment speaks of the statement after it.
     while found and isinstance(found[-1], Comment):
         found.pop()

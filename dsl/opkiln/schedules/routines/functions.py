@@ -90,6 +90,8 @@ class RoutineBuilder:
         self._held: dict[ir.Expr, Variable] = {}
         # The build options that a branch has found to hold.
         self._tested: dict[Scope, list[ir.Expr]] = {}
+        # The rare test that leads to a scope, and that nothing within it need make again.
+        self._rare: dict[Scope, Rarely] = {}
         self._partials = 0
         self._skew: Expr = build.index(0)
         self.p = Variable("p", library.record("Point"))
@@ -367,8 +369,12 @@ class RoutineBuilder:
         return self._library.call("has_run", self.team, build.integer(needed)) if needed else build.TRUE
 
     def _select(self, node: Apply, scope: Scope, taken: Scope, untaken: Scope) -> tuple[list[Statement], Expr]:
+        if any(self._rare.get(each) is node.operands[0] for each in scope.outward()):
+            return self._statements(taken), self._value(node.operands[1], taken)
         condition = self._value(node.operands[0], scope)
         self._tested[taken] = [each for each in conjuncts(node.operands[0]) if each in self._statics]
+        if isinstance(node.operands[0], Rarely):
+            self._rare[taken] = node.operands[0]
         first, second = self._statements(taken), self._statements(untaken)
         a, b = self._value(node.operands[1], taken), self._value(node.operands[2], untaken)
         if isinstance(node.operands[0], Rarely) and first:

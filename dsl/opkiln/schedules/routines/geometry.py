@@ -106,7 +106,8 @@ def _name(value: Expr, depth: int = 2) -> str | None:
     if isinstance(value, Symbol | Named):
         return value.name
     if isinstance(value, Convert):
-        return _name(value.value, depth)
+        name, kinds = _name(value.value, depth), {each.kind for each in value.type.scalars}
+        return f"{name}_as_{kinds.pop() if len(kinds) == 1 else 'number'}" if name and value.value.type == INT else name
     if isinstance(value, Attribute):
         return f"{value.tensor}_{value.name}"
     match getattr(value, "operation", None), value.children:
