@@ -99,7 +99,7 @@ typedef struct { __global const T_t *x; __global T_t *y; } Buffers;
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix layers, ix vectors) {
     const ix j = form_at(&g->j_at, p);
     const ix left = j * (ix)OPT_stride_0 - g->pad_0;
-    const ix first = OPT_count_pad ? 0 : MAX(ix, -FLOORDIV(ix, -(-left), (ix)OPT_dilation_0), 0);
+    const ix first = OPT_count_pad ? 0 : MAX(ix, -FLOORDIV(ix, left, (ix)OPT_dilation_0), 0);
     const ix count = MAX(ix, MIN(ix, -FLOORDIV(ix, -(g->end - left), (ix)OPT_dilation_0), (ix)OPT_kernel_0) - first, 1);
     const T_wide_t shares_converted = CONVERT(T_wide_t, ix, count);
     const T_sum_t shares_choice = IS(T_t, f64) ? CONVERT(T_sum_t, T_float_t, REAL(T_float_t, 6.441148769597133e-232))
@@ -163,25 +163,20 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                     const T_float_t y_converted = (T_float_t)count;
                     T_float_v y_choice_3 = CAST(T_float_v, total) / y_converted;
                     if (seldom(any_lane(y_test))) {
-                        T_sum_3_v shares = (T_sum_3_v)0;
-                        if (seldom(any_lane(y_test))) {
-                            T_sum_3_v shares_sum = (T_sum_3_v)0, shares_sum_levels[3] = {(T_sum_3_v)0};
-                            NO_UNROLL for (ix v = 0; v < (ix)OPT_kernel_0; v++) {
-                                const ix shares_place = left + v * (ix)OPT_dilation_0;
-                                const truth x_inside = (interior || 0 <= shares_place) && (interior || shares_place < g->W);
-                                const T_wide_v x_value = DEQUANTIZE(T_v, READ_WHEN(T_t, data.x, across(&g->x_at, here, v * g->x_per_v_step),
-                                    live, g->x_reach, x_inside), g->x_scale, g->x_zero_point);
-                                const T_sum_3_v shares_converted_2 = CONVERT(T_sum_3_v, T_sum_v, IS_INTEGER(T_t)
-                                    ? CONVERT(T_sum_v, T_wide_v, FLOORDIV(T_wide_v, x_inside ? x_value : (T_wide_v)0,
-                                    (T_wide_v)shares_converted)) : MUL(T_sum_v, x_inside ? CONVERT(T_sum_v, T_wide_v, x_value) : (T_sum_v)0,
-                                    (T_sum_v)shares_choice));
-                                shares_sum = ADD(T_sum_3_v, shares_sum, shares_converted_2);
-                                CARRY(T_sum_3_v, shares_sum, shares_sum_levels, (v + 1));
-                            }
-                            ADD_LEVELS(T_sum_3_v, shares_sum, shares_sum_levels, (ix)OPT_kernel_0);
-                            shares = SELECT(T_sum_3_v, y_test, shares_sum, shares);
+                        T_sum_3_v shares_sum = (T_sum_3_v)0, shares_sum_levels[3] = {(T_sum_3_v)0};
+                        NO_UNROLL for (ix v = 0; v < (ix)OPT_kernel_0; v++) {
+                            const ix shares_place = left + v * (ix)OPT_dilation_0;
+                            const truth x_inside = (interior || 0 <= shares_place) && (interior || shares_place < g->W);
+                            const T_wide_v x_value = DEQUANTIZE(T_v, READ_WHEN(T_t, data.x, across(&g->x_at, here, v * g->x_per_v_step),
+                                live, g->x_reach, x_inside), g->x_scale, g->x_zero_point);
+                            const T_sum_3_v shares_converted_2 = CONVERT(T_sum_3_v, T_sum_v, IS_INTEGER(T_t) ? CONVERT(T_sum_v, T_wide_v,
+                                FLOORDIV(T_wide_v, x_inside ? x_value : (T_wide_v)0, (T_wide_v)shares_converted))
+                                : MUL(T_sum_v, x_inside ? CONVERT(T_sum_v, T_wide_v, x_value) : (T_sum_v)0, (T_sum_v)shares_choice));
+                            shares_sum = ADD(T_sum_3_v, shares_sum, shares_converted_2);
+                            CARRY(T_sum_3_v, shares_sum, shares_sum_levels, (v + 1));
                         }
-                        const T_float_v y_ratio = CAST(T_float_v, shares) / y_converted;
+                        ADD_LEVELS(T_sum_3_v, shares_sum, shares_sum_levels, (ix)OPT_kernel_0);
+                        const T_float_v y_ratio = CAST(T_float_v, shares_sum) / y_converted;
                         const T_float_v y_min = MIN(T_float_v,
                             MAX(T_float_v, y_ratio / (T_float_t)(IS(T_t, f64) ? CONVERT(T_wide_t, T_float_t,
                             REAL(T_float_t, 6.441148769597133e-232)) : CONVERT(T_wide_t, T_float_t, (T_float_t)0x1p-96f)),
@@ -212,7 +207,7 @@ KERNEL(avg_pool1d_stencil)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y) {
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix layers) {
     const ix_v j = at_lanes(&g->j_at, p);
     const ix_v left = j * (ix)OPT_stride_0 - g->pad_0;
-    const ix_v first = OPT_count_pad ? (ix_v)0 : MAX(ix_v, -FLOORDIV(ix_v, -(-left), (ix_v)((ix)OPT_dilation_0)), (ix_v)0);
+    const ix_v first = OPT_count_pad ? (ix_v)0 : MAX(ix_v, -FLOORDIV(ix_v, left, (ix_v)((ix)OPT_dilation_0)), (ix_v)0);
     const ix_v count = MAX(ix_v, MIN(ix_v, -FLOORDIV(ix_v, -(g->end - left), (ix_v)((ix)OPT_dilation_0)), (ix_v)((ix)OPT_kernel_0)) - first,
         (ix_v)1);
     const T_wide_v shares_converted = CONVERT(T_wide_v, ix_v, count);
@@ -276,25 +271,21 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                 const T_float_v y_converted = CAST(T_float_v, count);
                 T_float_v y_choice_3 = CAST(T_float_v, total) / y_converted;
                 if (seldom(any_lane(y_test))) {
-                    T_sum_3_v shares = (T_sum_3_v)0;
-                    if (seldom(any_lane(y_test))) {
-                        T_sum_3_v shares_sum = (T_sum_3_v)0, shares_sum_levels[3] = {(T_sum_3_v)0};
-                        NO_UNROLL for (ix v = 0; v < (ix)OPT_kernel_0; v++) {
-                            const ix_v shares_place = left + v * (ix)OPT_dilation_0;
-                            const truth_v x_inside = (EVERY(interior) | MASK(0 <= shares_place))
-                                & (EVERY(interior) | MASK(shares_place < g->W));
-                            const T_wide_v x_value = DEQUANTIZE(T_v, READ_IF(T_t, data.x, across(&g->x_at, here, v * g->x_per_v_step), live,
-                                g->x_reach, x_inside), g->x_scale, g->x_zero_point);
-                            shares_sum = ADD(T_sum_3_v, shares_sum, CONVERT(T_sum_3_v, T_sum_v, IS_INTEGER(T_t) ? CONVERT(T_sum_v, T_wide_v,
-                                FLOORDIV(T_wide_v, SELECT(T_wide_v, x_inside, x_value, (T_wide_v)0), shares_converted))
-                                : MUL(T_sum_v, SELECT(T_sum_v, x_inside, CONVERT(T_sum_v, T_wide_v, x_value), (T_sum_v)0),
-                                (T_sum_v)shares_choice)));
-                            CARRY(T_sum_3_v, shares_sum, shares_sum_levels, (v + 1));
-                        }
-                        ADD_LEVELS(T_sum_3_v, shares_sum, shares_sum_levels, (ix)OPT_kernel_0);
-                        shares = SELECT(T_sum_3_v, y_test, shares_sum, shares);
+                    T_sum_3_v shares_sum = (T_sum_3_v)0, shares_sum_levels[3] = {(T_sum_3_v)0};
+                    NO_UNROLL for (ix v = 0; v < (ix)OPT_kernel_0; v++) {
+                        const ix_v shares_place = left + v * (ix)OPT_dilation_0;
+                        const truth_v x_inside = (EVERY(interior) | MASK(0 <= shares_place))
+                            & (EVERY(interior) | MASK(shares_place < g->W));
+                        const T_wide_v x_value = DEQUANTIZE(T_v, READ_IF(T_t, data.x, across(&g->x_at, here, v * g->x_per_v_step), live,
+                            g->x_reach, x_inside), g->x_scale, g->x_zero_point);
+                        shares_sum = ADD(T_sum_3_v, shares_sum, CONVERT(T_sum_3_v, T_sum_v, IS_INTEGER(T_t) ? CONVERT(T_sum_v, T_wide_v,
+                            FLOORDIV(T_wide_v, SELECT(T_wide_v, x_inside, x_value, (T_wide_v)0), shares_converted))
+                            : MUL(T_sum_v, SELECT(T_sum_v, x_inside, CONVERT(T_sum_v, T_wide_v, x_value), (T_sum_v)0),
+                            (T_sum_v)shares_choice)));
+                        CARRY(T_sum_3_v, shares_sum, shares_sum_levels, (v + 1));
                     }
-                    const T_float_v y_ratio = CAST(T_float_v, shares) / y_converted;
+                    ADD_LEVELS(T_sum_3_v, shares_sum, shares_sum_levels, (ix)OPT_kernel_0);
+                    const T_float_v y_ratio = CAST(T_float_v, shares_sum) / y_converted;
                     const T_float_v y_min = MIN(T_float_v, MAX(T_float_v, y_ratio / (T_float_t)(IS(T_t, f64) ? CONVERT(T_wide_t, T_float_t,
                         REAL(T_float_t, 6.441148769597133e-232)) : CONVERT(T_wide_t, T_float_t, (T_float_t)0x1p-96f)),
                         (T_float_v)((T_float_t)NEG(T_wide_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_float_t,

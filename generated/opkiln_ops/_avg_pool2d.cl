@@ -103,11 +103,11 @@ typedef struct { __global const T_t *x; __global T_t *y; } Buffers;
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix layers, ix vectors) {
     const ix i = form_at(&g->i_at, p);
     const ix top = i * (ix)OPT_stride_0 - g->pad_0;
-    const ix first = OPT_count_pad ? 0 : MAX(ix, -FLOORDIV(ix, -(-top), (ix)OPT_dilation_0), 0);
+    const ix first = OPT_count_pad ? 0 : MAX(ix, -FLOORDIV(ix, top, (ix)OPT_dilation_0), 0);
     const ix rows = MAX(ix, MIN(ix, -FLOORDIV(ix, -(g->end - top), (ix)OPT_dilation_0), (ix)OPT_kernel_0) - first, 1);
     const ix j = form_at(&g->j_at, p);
     const ix left = j * (ix)OPT_stride_1 - g->pad_1;
-    const ix first_2 = OPT_count_pad ? 0 : MAX(ix, -FLOORDIV(ix, -(-left), (ix)OPT_dilation_1), 0);
+    const ix first_2 = OPT_count_pad ? 0 : MAX(ix, -FLOORDIV(ix, left, (ix)OPT_dilation_1), 0);
     const ix columns = MAX(ix, MIN(ix, -FLOORDIV(ix, -(g->end_2 - left), (ix)OPT_dilation_1), (ix)OPT_kernel_1) - first_2, 1);
     const ix y_product = rows * columns;
     const T_wide_t shares_converted = CONVERT(T_wide_t, ix, y_product);
@@ -191,35 +191,31 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                     const T_float_t y_converted = (T_float_t)y_product;
                     T_float_v y_choice_3 = CAST(T_float_v, total) / y_converted;
                     if (seldom(any_lane(y_test))) {
-                        T_sum_3_v shares = (T_sum_3_v)0;
-                        if (seldom(any_lane(y_test))) {
-                            T_sum_3_v shares_sum = (T_sum_3_v)0, shares_sum_levels[3] = {(T_sum_3_v)0};
-                            NO_UNROLL for (ix u = 0; u < (ix)OPT_kernel_0; u++) {
-                                const ix shares_place = top + u * (ix)OPT_dilation_0;
-                                const truth shares_place_inside = (interior || 0 <= shares_place) && (interior || shares_place < g->H);
-                                T_sum_3_v v_sum = (T_sum_3_v)0, v_sum_levels[3] = {(T_sum_3_v)0};
-                                NO_UNROLL for (ix v = 0; v < (ix)OPT_kernel_1; v++) {
-                                    const ix shares_place_2 = left + v * (ix)OPT_dilation_1;
-                                    const truth x_inside = shares_place_inside && ((interior || 0 <= shares_place_2)
-                                        && (interior || shares_place_2 < g->W));
-                                    const T_wide_v x_value = DEQUANTIZE(T_v,
-                                        READ_WHEN(T_t, data.x, across(&g->x_at, here, u * g->x_per_u + v * g->x_per_v_step), live,
-                                        g->x_reach, x_inside), g->x_scale, g->x_zero_point);
-                                    const T_sum_3_v shares_converted_2 = CONVERT(T_sum_3_v, T_sum_v, IS_INTEGER(T_t)
-                                        ? CONVERT(T_sum_v, T_wide_v, FLOORDIV(T_wide_v, x_inside ? x_value : (T_wide_v)0,
-                                        (T_wide_v)shares_converted)) : MUL(T_sum_v, x_inside ? CONVERT(T_sum_v, T_wide_v, x_value)
-                                        : (T_sum_v)0, (T_sum_v)shares_choice));
-                                    v_sum = ADD(T_sum_3_v, v_sum, shares_converted_2);
-                                    CARRY(T_sum_3_v, v_sum, v_sum_levels, (v + 1));
-                                }
-                                ADD_LEVELS(T_sum_3_v, v_sum, v_sum_levels, (ix)OPT_kernel_1);
-                                shares_sum = ADD(T_sum_3_v, shares_sum, v_sum);
-                                CARRY(T_sum_3_v, shares_sum, shares_sum_levels, (u + 1));
+                        T_sum_3_v shares_sum = (T_sum_3_v)0, shares_sum_levels[3] = {(T_sum_3_v)0};
+                        NO_UNROLL for (ix u = 0; u < (ix)OPT_kernel_0; u++) {
+                            const ix shares_place = top + u * (ix)OPT_dilation_0;
+                            const truth shares_place_inside = (interior || 0 <= shares_place) && (interior || shares_place < g->H);
+                            T_sum_3_v v_sum = (T_sum_3_v)0, v_sum_levels[3] = {(T_sum_3_v)0};
+                            NO_UNROLL for (ix v = 0; v < (ix)OPT_kernel_1; v++) {
+                                const ix shares_place_2 = left + v * (ix)OPT_dilation_1;
+                                const truth x_inside = shares_place_inside && ((interior || 0 <= shares_place_2)
+                                    && (interior || shares_place_2 < g->W));
+                                const T_wide_v x_value = DEQUANTIZE(T_v,
+                                    READ_WHEN(T_t, data.x, across(&g->x_at, here, u * g->x_per_u + v * g->x_per_v_step), live, g->x_reach,
+                                    x_inside), g->x_scale, g->x_zero_point);
+                                const T_sum_3_v shares_converted_2 = CONVERT(T_sum_3_v, T_sum_v, IS_INTEGER(T_t)
+                                    ? CONVERT(T_sum_v, T_wide_v, FLOORDIV(T_wide_v, x_inside ? x_value : (T_wide_v)0,
+                                    (T_wide_v)shares_converted)) : MUL(T_sum_v, x_inside ? CONVERT(T_sum_v, T_wide_v, x_value) : (T_sum_v)0,
+                                    (T_sum_v)shares_choice));
+                                v_sum = ADD(T_sum_3_v, v_sum, shares_converted_2);
+                                CARRY(T_sum_3_v, v_sum, v_sum_levels, (v + 1));
                             }
-                            ADD_LEVELS(T_sum_3_v, shares_sum, shares_sum_levels, (ix)OPT_kernel_0);
-                            shares = SELECT(T_sum_3_v, y_test, shares_sum, shares);
+                            ADD_LEVELS(T_sum_3_v, v_sum, v_sum_levels, (ix)OPT_kernel_1);
+                            shares_sum = ADD(T_sum_3_v, shares_sum, v_sum);
+                            CARRY(T_sum_3_v, shares_sum, shares_sum_levels, (u + 1));
                         }
-                        const T_float_v y_ratio = CAST(T_float_v, shares) / y_converted;
+                        ADD_LEVELS(T_sum_3_v, shares_sum, shares_sum_levels, (ix)OPT_kernel_0);
+                        const T_float_v y_ratio = CAST(T_float_v, shares_sum) / y_converted;
                         const T_float_v y_min = MIN(T_float_v,
                             MAX(T_float_v, y_ratio / (T_float_t)(IS(T_t, f64) ? CONVERT(T_wide_t, T_float_t,
                             REAL(T_float_t, 6.441148769597133e-232)) : CONVERT(T_wide_t, T_float_t, (T_float_t)0x1p-96f)),
@@ -250,12 +246,12 @@ KERNEL(avg_pool2d_stencil)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y) {
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix layers) {
     const ix_v i = at_lanes(&g->i_at, p);
     const ix_v top = i * (ix)OPT_stride_0 - g->pad_0;
-    const ix_v first = OPT_count_pad ? (ix_v)0 : MAX(ix_v, -FLOORDIV(ix_v, -(-top), (ix_v)((ix)OPT_dilation_0)), (ix_v)0);
+    const ix_v first = OPT_count_pad ? (ix_v)0 : MAX(ix_v, -FLOORDIV(ix_v, top, (ix_v)((ix)OPT_dilation_0)), (ix_v)0);
     const ix_v rows = MAX(ix_v, MIN(ix_v, -FLOORDIV(ix_v, -(g->end - top), (ix_v)((ix)OPT_dilation_0)), (ix_v)((ix)OPT_kernel_0)) - first,
         (ix_v)1);
     const ix_v j = at_lanes(&g->j_at, p);
     const ix_v left = j * (ix)OPT_stride_1 - g->pad_1;
-    const ix_v first_2 = OPT_count_pad ? (ix_v)0 : MAX(ix_v, -FLOORDIV(ix_v, -(-left), (ix_v)((ix)OPT_dilation_1)), (ix_v)0);
+    const ix_v first_2 = OPT_count_pad ? (ix_v)0 : MAX(ix_v, -FLOORDIV(ix_v, left, (ix_v)((ix)OPT_dilation_1)), (ix_v)0);
     const ix_v columns = MAX(ix_v, MIN(ix_v, -FLOORDIV(ix_v, -(g->end_2 - left), (ix_v)((ix)OPT_dilation_1)), (ix_v)((ix)OPT_kernel_1))
         - first_2, (ix_v)1);
     const ix_v y_product = rows * columns;
@@ -342,35 +338,31 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                 const T_float_v y_converted = CAST(T_float_v, y_product);
                 T_float_v y_choice_3 = CAST(T_float_v, total) / y_converted;
                 if (seldom(any_lane(y_test))) {
-                    T_sum_3_v shares = (T_sum_3_v)0;
-                    if (seldom(any_lane(y_test))) {
-                        T_sum_3_v shares_sum = (T_sum_3_v)0, shares_sum_levels[3] = {(T_sum_3_v)0};
-                        NO_UNROLL for (ix u = 0; u < (ix)OPT_kernel_0; u++) {
-                            const ix_v shares_place = top + u * (ix)OPT_dilation_0;
-                            const truth_v shares_place_inside = (EVERY(interior) | MASK(0 <= shares_place))
-                                & (EVERY(interior) | MASK(shares_place < g->H));
-                            T_sum_3_v v_sum = (T_sum_3_v)0, v_sum_levels[3] = {(T_sum_3_v)0};
-                            NO_UNROLL for (ix v = 0; v < (ix)OPT_kernel_1; v++) {
-                                const ix_v shares_place_2 = left + v * (ix)OPT_dilation_1;
-                                const truth_v x_inside = shares_place_inside & ((EVERY(interior) | MASK(0 <= shares_place_2))
-                                    & (EVERY(interior) | MASK(shares_place_2 < g->W)));
-                                const T_wide_v x_value = DEQUANTIZE(T_v,
-                                    READ_IF(T_t, data.x, across(&g->x_at, here, u * g->x_per_u + v * g->x_per_v_step), live, g->x_reach,
-                                    x_inside), g->x_scale, g->x_zero_point);
-                                v_sum = ADD(T_sum_3_v, v_sum, CONVERT(T_sum_3_v, T_sum_v, IS_INTEGER(T_t) ? CONVERT(T_sum_v, T_wide_v,
-                                    FLOORDIV(T_wide_v, SELECT(T_wide_v, x_inside, x_value, (T_wide_v)0), shares_converted))
-                                    : MUL(T_sum_v, SELECT(T_sum_v, x_inside, CONVERT(T_sum_v, T_wide_v, x_value), (T_sum_v)0),
-                                    (T_sum_v)shares_choice)));
-                                CARRY(T_sum_3_v, v_sum, v_sum_levels, (v + 1));
-                            }
-                            ADD_LEVELS(T_sum_3_v, v_sum, v_sum_levels, (ix)OPT_kernel_1);
-                            shares_sum = ADD(T_sum_3_v, shares_sum, v_sum);
-                            CARRY(T_sum_3_v, shares_sum, shares_sum_levels, (u + 1));
+                    T_sum_3_v shares_sum = (T_sum_3_v)0, shares_sum_levels[3] = {(T_sum_3_v)0};
+                    NO_UNROLL for (ix u = 0; u < (ix)OPT_kernel_0; u++) {
+                        const ix_v shares_place = top + u * (ix)OPT_dilation_0;
+                        const truth_v shares_place_inside = (EVERY(interior) | MASK(0 <= shares_place))
+                            & (EVERY(interior) | MASK(shares_place < g->H));
+                        T_sum_3_v v_sum = (T_sum_3_v)0, v_sum_levels[3] = {(T_sum_3_v)0};
+                        NO_UNROLL for (ix v = 0; v < (ix)OPT_kernel_1; v++) {
+                            const ix_v shares_place_2 = left + v * (ix)OPT_dilation_1;
+                            const truth_v x_inside = shares_place_inside & ((EVERY(interior) | MASK(0 <= shares_place_2))
+                                & (EVERY(interior) | MASK(shares_place_2 < g->W)));
+                            const T_wide_v x_value = DEQUANTIZE(T_v,
+                                READ_IF(T_t, data.x, across(&g->x_at, here, u * g->x_per_u + v * g->x_per_v_step), live, g->x_reach,
+                                x_inside), g->x_scale, g->x_zero_point);
+                            v_sum = ADD(T_sum_3_v, v_sum, CONVERT(T_sum_3_v, T_sum_v, IS_INTEGER(T_t) ? CONVERT(T_sum_v, T_wide_v,
+                                FLOORDIV(T_wide_v, SELECT(T_wide_v, x_inside, x_value, (T_wide_v)0), shares_converted))
+                                : MUL(T_sum_v, SELECT(T_sum_v, x_inside, CONVERT(T_sum_v, T_wide_v, x_value), (T_sum_v)0),
+                                (T_sum_v)shares_choice)));
+                            CARRY(T_sum_3_v, v_sum, v_sum_levels, (v + 1));
                         }
-                        ADD_LEVELS(T_sum_3_v, shares_sum, shares_sum_levels, (ix)OPT_kernel_0);
-                        shares = SELECT(T_sum_3_v, y_test, shares_sum, shares);
+                        ADD_LEVELS(T_sum_3_v, v_sum, v_sum_levels, (ix)OPT_kernel_1);
+                        shares_sum = ADD(T_sum_3_v, shares_sum, v_sum);
+                        CARRY(T_sum_3_v, shares_sum, shares_sum_levels, (u + 1));
                     }
-                    const T_float_v y_ratio = CAST(T_float_v, shares) / y_converted;
+                    ADD_LEVELS(T_sum_3_v, shares_sum, shares_sum_levels, (ix)OPT_kernel_0);
+                    const T_float_v y_ratio = CAST(T_float_v, shares_sum) / y_converted;
                     const T_float_v y_min = MIN(T_float_v, MAX(T_float_v, y_ratio / (T_float_t)(IS(T_t, f64) ? CONVERT(T_wide_t, T_float_t,
                         REAL(T_float_t, 6.441148769597133e-232)) : CONVERT(T_wide_t, T_float_t, (T_float_t)0x1p-96f)),
                         (T_float_v)((T_float_t)NEG(T_wide_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_float_t,

@@ -26,7 +26,8 @@ enum { is_bilinear, is_nearest };
 // ======== y ========
 #if BUILD_crop_resize_map || BUILD_crop_resize_map_masked || BUILD_crop_resize_general
 typedef struct SLOT {
-    SLOT f32 H_minus_one, step_constant, W_minus_one, step_constant_2, x_scale; SLOT i32 x_zero_point; SLOT f32 outside; SLOT Nest nest;
+    SLOT f32 H_minus_one_as_float, step_constant, W_minus_one_as_float, step_constant_2, x_scale; SLOT i32 x_zero_point; SLOT f32 outside;
+        SLOT Nest nest;
     Form y_at, boxes_at, boxes_at_2, i_at, boxes_at_3, boxes_at_4, j_at, batch_at, x_at;
     Reach boxes_reach, batch_reach, x_reach, y_reach;
     ix size_0_is_one, size_0, size_0_minus_one, size_1_is_one, size_1, size_1_minus_one, N, H, W, x_per_n, x_per_step, x_per_step_2;
@@ -38,9 +39,9 @@ typedef struct { __global const f32 *boxes; __global const I_t *batch; __global 
 // Writes y for `live` points from p on, which share their subscripts.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layers, ix vectors) {
     const f32 boxes_read = data.boxes[form_at(&g->boxes_at, p)];
-    const f32 down_value = rounded_product_f32(boxes_read, g->H_minus_one);
+    const f32 down_value = rounded_product_f32(boxes_read, g->H_minus_one_as_float);
     const f32 boxes_read_2 = data.boxes[form_at(&g->boxes_at_2, p)];
-    const f32 down_value_2 = rounded_product_f32(boxes_read_2, g->H_minus_one);
+    const f32 down_value_2 = rounded_product_f32(boxes_read_2, g->H_minus_one_as_float);
     f32 down_choice;
     if (g->size_0_is_one != 0) {
         down_choice = rounded_product_f32(0.5f, down_value + down_value_2);
@@ -51,9 +52,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
             step, down_value_2);
     }
     const f32 boxes_read_3 = data.boxes[form_at(&g->boxes_at_3, p)];
-    const f32 across_value = rounded_product_f32(boxes_read_3, g->W_minus_one);
+    const f32 across_value = rounded_product_f32(boxes_read_3, g->W_minus_one_as_float);
     const f32 boxes_read_4 = data.boxes[form_at(&g->boxes_at_4, p)];
-    const f32 across_value_2 = rounded_product_f32(boxes_read_4, g->W_minus_one);
+    const f32 across_value_2 = rounded_product_f32(boxes_read_4, g->W_minus_one_as_float);
     f32 across_choice;
     if (g->size_1_is_one != 0) {
         across_choice = rounded_product_f32(0.5f, across_value + across_value_2);
@@ -70,7 +71,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
         for (ix vector = 0; vector < vectors; vector++) {
             const Point here = moved(p, vector * VEC, 0, layer);
             f32_v y_choice;
-            if (0.0f <= down_choice && down_choice <= g->H_minus_one && (0.0f <= across_choice && across_choice <= g->W_minus_one)) {
+            if (0.0f <= down_choice && down_choice <= g->H_minus_one_as_float && (0.0f <= across_choice && across_choice
+                <= g->W_minus_one_as_float)) {
                 const i32 top = convert_f32_i32(down_choice);
                 const f32 down = down_choice - (f32)top;
                 const i32 left = convert_f32_i32(across_choice);
@@ -134,9 +136,9 @@ KERNEL(crop_resize_map)(GIVEN_GEOMETRY given, INPUT(f32) boxes, INPUT(I_t) batch
 // Writes y for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layers) {
     const f32_v boxes_read = READ(f32, data.boxes, across(&g->boxes_at, p, 0), live, g->boxes_reach);
-    const f32_v down_value = rounded_product_f32_v(boxes_read, (f32_v)(g->H_minus_one));
+    const f32_v down_value = rounded_product_f32_v(boxes_read, (f32_v)(g->H_minus_one_as_float));
     const f32_v boxes_read_2 = READ(f32, data.boxes, across(&g->boxes_at_2, p, 0), live, g->boxes_reach);
-    const f32_v down_value_2 = rounded_product_f32_v(boxes_read_2, (f32_v)(g->H_minus_one));
+    const f32_v down_value_2 = rounded_product_f32_v(boxes_read_2, (f32_v)(g->H_minus_one_as_float));
     f32_v down_choice;
     if (g->size_0_is_one != 0) {
         down_choice = rounded_product_f32_v((f32_v)0.5f, down_value + down_value_2);
@@ -147,9 +149,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
             : multiply_add_f32_v(-CAST(f32_v, g->size_0_minus_one - i), step, down_value_2);
     }
     const f32_v boxes_read_3 = READ(f32, data.boxes, across(&g->boxes_at_3, p, 0), live, g->boxes_reach);
-    const f32_v across_value = rounded_product_f32_v(boxes_read_3, (f32_v)(g->W_minus_one));
+    const f32_v across_value = rounded_product_f32_v(boxes_read_3, (f32_v)(g->W_minus_one_as_float));
     const f32_v boxes_read_4 = READ(f32, data.boxes, across(&g->boxes_at_4, p, 0), live, g->boxes_reach);
-    const f32_v across_value_2 = rounded_product_f32_v(boxes_read_4, (f32_v)(g->W_minus_one));
+    const f32_v across_value_2 = rounded_product_f32_v(boxes_read_4, (f32_v)(g->W_minus_one_as_float));
     f32_v across_choice;
     if (g->size_1_is_one != 0) {
         across_choice = rounded_product_f32_v((f32_v)0.5f, across_value + across_value_2);
@@ -159,8 +161,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
         across_choice = MASK(2 * j < g->size_1) ? multiply_add_f32_v(CAST(f32_v, j), step, across_value)
             : multiply_add_f32_v(-CAST(f32_v, g->size_1_minus_one - j), step, across_value_2);
     }
-    const truth_v y_test = (0.0f <= down_choice) & (down_choice <= g->H_minus_one) & ((0.0f <= across_choice)
-        & (across_choice <= g->W_minus_one));
+    const truth_v y_test = (0.0f <= down_choice) & (down_choice <= g->H_minus_one_as_float) & ((0.0f <= across_choice)
+        & (across_choice <= g->W_minus_one_as_float));
     const I_wide_v batch_value = WIDEN(I_v, READ(I_t, data.batch, across(&g->batch_at, p, 0), live, g->batch_reach));
     const ix_v n = CAST(ix_v, batch_value);
     const truth_v n_inside = MASK(0 <= n) & MASK(n < g->N);

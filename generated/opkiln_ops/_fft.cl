@@ -20,11 +20,11 @@
 // ======== Stage 1: roots ========
 #if BUILD_fft_1_map_masked || BUILD_fft_1_general
 typedef struct SLOT {
-    SLOT T_wide_t N; SLOT Nest nest;
+    SLOT T_wide_t my_N_as_float; SLOT Nest nest;
     Form roots_at, p_at, n_at;
     Reach roots_reach;
     Divisor by_N;
-    ix N_is_zero, N_over_two, N2;
+    ix N_is_zero, N_over_two, N;
 } Geometry;
 typedef struct { __global T_wide_t *roots; } Buffers;
 
@@ -35,9 +35,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
     if (g->N_is_zero == 0) {
         const ix_v n = at_lanes(&g->n_at, p);
         const ix_v halves_place = (OPT_inverse ? n : -n) + g->N_over_two;
-        halves_choice = halves_place - quotient_lanes(halves_place, g->by_N) * g->N2;
+        halves_choice = halves_place - quotient_lanes(halves_place, g->by_N) * g->N;
     }
-    const T_wide_v halves = CAST(T_wide_v, 2 * (halves_choice - g->N_over_two)) / g->N;
+    const T_wide_v halves = CAST(T_wide_v, 2 * (halves_choice - g->N_over_two)) / g->my_N_as_float;
     const T_wide_v sine = SINPI(T_wide_v, halves);
     const T_wide_v cosine = COSPI(T_wide_v, halves);
     UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
@@ -289,7 +289,7 @@ __kernel void fft_3_general(GIVEN_GEOMETRY given, INPUT(T_wide_t) roots, OUTPUT(
 // ======== Stage 4: real, imag ========
 #if BUILD_fft_4_map || BUILD_fft_4_general
 typedef struct SLOT {
-    SLOT T_wide_t N; SLOT Nest nest;
+    SLOT T_wide_t my_N_as_float; SLOT Nest nest;
     Form real_at, p_pair_at, imag_at, q_pair_at;
     Reach p_pair_reach, q_pair_reach, real_reach, imag_reach;
 } Geometry;
@@ -299,8 +299,10 @@ typedef struct { __global const T_wide_t *p_pair, *q_pair; __global T_t *real, *
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live) {
     const T_wide_v p_pair_read = READ(T_wide_t, data.p_pair, across(&g->p_pair_at, p, 0), live, g->p_pair_reach);
     const T_wide_v q_pair_read = READ(T_wide_t, data.q_pair, across(&g->q_pair_at, p, 0), live, g->q_pair_reach);
-    WRITE(T_t, data.real, across(&g->real_at, p, 0), live, CONVERT(T_v, T_wide_v, OPT_inverse ? p_pair_read / g->N : p_pair_read));
-    WRITE(T_t, data.imag, across(&g->imag_at, p, 0), live, CONVERT(T_v, T_wide_v, OPT_inverse ? q_pair_read / g->N : q_pair_read));
+    WRITE(T_t, data.real, across(&g->real_at, p, 0), live, CONVERT(T_v, T_wide_v, OPT_inverse ? p_pair_read / g->my_N_as_float
+        : p_pair_read));
+    WRITE(T_t, data.imag, across(&g->imag_at, p, 0), live, CONVERT(T_v, T_wide_v, OPT_inverse ? q_pair_read / g->my_N_as_float
+        : q_pair_read));
 }
 
 #if BUILD_fft_4_map

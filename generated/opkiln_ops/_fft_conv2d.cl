@@ -16,11 +16,11 @@ enum { is_NCHW, is_NHWC };
 // ======== Stage 1: fft_roots, fft_roots_4 ========
 #if BUILD_fft_conv2d_1_map_masked || BUILD_fft_conv2d_1_general
 typedef struct SLOT {
-    SLOT f32 FW; SLOT Nest nest;
+    SLOT f32 my_FW_as_float; SLOT Nest nest;
     Form fft_roots_at, p_at, n_at, fft_roots_4_at;
     Reach fft_roots_reach, fft_roots_4_reach;
     Divisor by_FW;
-    ix FW_is_zero, FW_over_two, FW_2;
+    ix FW_is_zero, FW_over_two, FW;
 } Geometry;
 typedef struct { __global f32 *fft_roots, *fft_roots_4; } Buffers;
 
@@ -31,17 +31,17 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
     ix_v halves_choice = (ix_v)0;
     if (g->FW_is_zero == 0) {
         const ix_v halves_place = -n + g->FW_over_two;
-        halves_choice = halves_place - quotient_lanes(halves_place, g->by_FW) * g->FW_2;
+        halves_choice = halves_place - quotient_lanes(halves_place, g->by_FW) * g->FW;
     }
-    const f32_v halves = CAST(f32_v, 2 * (halves_choice - g->FW_over_two)) / g->FW;
+    const f32_v halves = CAST(f32_v, 2 * (halves_choice - g->FW_over_two)) / g->my_FW_as_float;
     const f32_v sine = sinpi_f32_v(halves);
     const f32_v cosine = cospi_f32_v(halves);
     ix_v halves_choice_2 = (ix_v)0;
     if (g->FW_is_zero == 0) {
         const ix_v halves_place = n + g->FW_over_two;
-        halves_choice_2 = halves_place - quotient_lanes(halves_place, g->by_FW) * g->FW_2;
+        halves_choice_2 = halves_place - quotient_lanes(halves_place, g->by_FW) * g->FW;
     }
-    const f32_v halves_2 = CAST(f32_v, 2 * (halves_choice_2 - g->FW_over_two)) / g->FW;
+    const f32_v halves_2 = CAST(f32_v, 2 * (halves_choice_2 - g->FW_over_two)) / g->my_FW_as_float;
     const f32_v sine_2 = sinpi_f32_v(halves_2);
     const f32_v cosine_2 = cospi_f32_v(halves_2);
     UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
@@ -348,11 +348,11 @@ __kernel void fft_conv2d_3_general(GIVEN_GEOMETRY given, INPUT(f32) fft_roots, O
 // ======== Stage 4: fft_roots_2, fft_roots_3 ========
 #if BUILD_fft_conv2d_4_map_masked || BUILD_fft_conv2d_4_general
 typedef struct SLOT {
-    SLOT f32 FH; SLOT Nest nest;
+    SLOT f32 my_FH_as_float; SLOT Nest nest;
     Form fft_roots_2_at, p_at, n_at, fft_roots_3_at;
     Reach fft_roots_2_reach, fft_roots_3_reach;
     Divisor by_FH;
-    ix FH_is_zero, FH_over_two, FH_2;
+    ix FH_is_zero, FH_over_two, FH;
 } Geometry;
 typedef struct { __global f32 *fft_roots_2, *fft_roots_3; } Buffers;
 
@@ -363,17 +363,17 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
     ix_v halves_choice = (ix_v)0;
     if (g->FH_is_zero == 0) {
         const ix_v halves_place = -n + g->FH_over_two;
-        halves_choice = halves_place - quotient_lanes(halves_place, g->by_FH) * g->FH_2;
+        halves_choice = halves_place - quotient_lanes(halves_place, g->by_FH) * g->FH;
     }
-    const f32_v halves = CAST(f32_v, 2 * (halves_choice - g->FH_over_two)) / g->FH;
+    const f32_v halves = CAST(f32_v, 2 * (halves_choice - g->FH_over_two)) / g->my_FH_as_float;
     const f32_v sine = sinpi_f32_v(halves);
     const f32_v cosine = cospi_f32_v(halves);
     ix_v halves_choice_2 = (ix_v)0;
     if (g->FH_is_zero == 0) {
         const ix_v halves_place = n + g->FH_over_two;
-        halves_choice_2 = halves_place - quotient_lanes(halves_place, g->by_FH) * g->FH_2;
+        halves_choice_2 = halves_place - quotient_lanes(halves_place, g->by_FH) * g->FH;
     }
-    const f32_v halves_2 = CAST(f32_v, 2 * (halves_choice_2 - g->FH_over_two)) / g->FH;
+    const f32_v halves_2 = CAST(f32_v, 2 * (halves_choice_2 - g->FH_over_two)) / g->my_FH_as_float;
     const f32_v sine_2 = sinpi_f32_v(halves_2);
     const f32_v cosine_2 = cospi_f32_v(halves_2);
     UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
@@ -664,11 +664,11 @@ __kernel void fft_conv2d_6_general(GIVEN_GEOMETRY given, INPUT(f32) fft_roots_2,
 // ======== Stage 7: my_across ========
 #if BUILD_fft_conv2d_7_map_masked || BUILD_fft_conv2d_7_general
 typedef struct SLOT {
-    SLOT f32 FW; SLOT Nest nest;
+    SLOT f32 my_FW_as_float; SLOT Nest nest;
     Form across_at, part_at, band_at, j_at, v_at;
     Reach my_across_reach;
     Divisor by_FW;
-    ix FW_is_zero, Band, FW_over_two, FW_2;
+    ix FW_is_zero, Band, FW_over_two, FW;
 } Geometry;
 typedef struct { __global f32 *my_across; } Buffers;
 
@@ -681,9 +681,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
         const ix_v j = at_lanes(&g->j_at, p);
         const ix_v v = at_lanes(&g->v_at, p);
         const ix_v halves_place = (band * g->Band + j) * v + g->FW_over_two;
-        halves_choice = halves_place - quotient_lanes(halves_place, g->by_FW) * g->FW_2;
+        halves_choice = halves_place - quotient_lanes(halves_place, g->by_FW) * g->FW;
     }
-    const f32_v halves = CAST(f32_v, 2 * (halves_choice - g->FW_over_two)) / g->FW;
+    const f32_v halves = CAST(f32_v, 2 * (halves_choice - g->FW_over_two)) / g->my_FW_as_float;
     const f32_v cosine = cospi_f32_v(halves);
     const f32_v sine = sinpi_f32_v(halves);
     UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
@@ -710,11 +710,11 @@ __kernel void fft_conv2d_7_general(GIVEN_GEOMETRY given, OUTPUT(f32) my_across) 
 // ======== Stage 8: down ========
 #if BUILD_fft_conv2d_8_map_masked || BUILD_fft_conv2d_8_general
 typedef struct SLOT {
-    SLOT f32 FH; SLOT Nest nest;
+    SLOT f32 my_FH_as_float; SLOT Nest nest;
     Form down_at, part_at, source_at, i_at, u_at;
     Reach down_reach;
     Divisor by_FH;
-    ix FH_is_zero, FH_over_two, FH_2;
+    ix FH_is_zero, FH_over_two, FH;
 } Geometry;
 typedef struct { __global f32 *down; } Buffers;
 
@@ -727,9 +727,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
         const ix_v i = at_lanes(&g->i_at, p);
         const ix_v u = at_lanes(&g->u_at, p);
         const ix_v halves_place = i * u + g->FH_over_two;
-        halves_choice = halves_place - quotient_lanes(halves_place, g->by_FH) * g->FH_2;
+        halves_choice = halves_place - quotient_lanes(halves_place, g->by_FH) * g->FH;
     }
-    const f32_v halves = CAST(f32_v, 2 * (halves_choice - g->FH_over_two)) / g->FH;
+    const f32_v halves = CAST(f32_v, 2 * (halves_choice - g->FH_over_two)) / g->my_FH_as_float;
     const f32_v cosine = cospi_f32_v(halves);
     const f32_v sine = sinpi_f32_v(halves);
     UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
@@ -1500,11 +1500,11 @@ __kernel void fft_conv2d_14_general(GIVEN_GEOMETRY given, INPUT(f32) fft_roots_3
 // ======== Stage 15: fft_p_4_pair, fft_q_4_pair ========
 #if BUILD_fft_conv2d_15_map || BUILD_fft_conv2d_15_map_masked || BUILD_fft_conv2d_15_general
 typedef struct SLOT {
-    SLOT f32 FH; SLOT Nest nest;
+    SLOT f32 my_FH_as_float; SLOT Nest nest;
     Form fft_p_4_pair_at, n_at, a_at, fft_p_3_pair_at, fft_q_4_pair_at, fft_q_3_pair_at;
     Reach fft_p_3_pair_reach, fft_q_3_pair_reach, fft_p_4_pair_reach, fft_q_4_pair_reach;
     Divisor by_FH;
-    ix FW, Half, FH_is_zero, pad_0, FH_2, fft_p_3_pair_per_row, fft_p_3_pair_per_column, fft_q_3_pair_in_bounds, fft_q_3_pair_per_row,
+    ix FW, Half, FH_is_zero, pad_0, FH, fft_p_3_pair_per_row, fft_p_3_pair_per_column, fft_q_3_pair_in_bounds, fft_q_3_pair_per_row,
         fft_q_3_pair_per_column;
 } Geometry;
 typedef struct { __global const f32 *fft_p_3_pair, *fft_q_3_pair; __global f32 *fft_p_4_pair, *fft_q_4_pair; } Buffers;
@@ -1518,9 +1518,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
     if (g->FH_is_zero == 0) {
         const ix a = form_at(&g->a_at, p);
         const ix row_place = a - g->pad_0;
-        row = row_place - quotient(row_place, g->by_FH) * g->FH_2;
+        row = row_place - quotient(row_place, g->by_FH) * g->FH;
     }
-    const truth fft_p_3_pair_inside = g->fft_q_3_pair_in_bounds != 0 && (0 <= row && row < g->FH_2) && (0 <= column && column < g->Half);
+    const truth fft_p_3_pair_inside = g->fft_q_3_pair_in_bounds != 0 && (0 <= row && row < g->FH) && (0 <= column && column < g->Half);
     UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
         for (ix vector = 0; vector < vectors; vector++) {
             const Point here = moved(p, vector * VEC, 0, layer);
@@ -1528,13 +1528,13 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
             if (column < g->Half) {
                 const f32_v fft_p_3_pair_read = READ_WHEN(f32, data.fft_p_3_pair, across(&g->fft_p_3_pair_at, here,
                     row * g->fft_p_3_pair_per_row + column * g->fft_p_3_pair_per_column), live, g->fft_p_3_pair_reach, fft_p_3_pair_inside);
-                fft_p_4_pair_choice = fft_p_3_pair_read / g->FH;
+                fft_p_4_pair_choice = fft_p_3_pair_read / g->my_FH_as_float;
             }
             f32_v fft_q_4_pair_choice = 0.0f;
             if (column < g->Half) {
                 const f32_v fft_q_3_pair_read = READ_WHEN(f32, data.fft_q_3_pair, across(&g->fft_q_3_pair_at, here,
                     row * g->fft_q_3_pair_per_row + column * g->fft_q_3_pair_per_column), live, g->fft_q_3_pair_reach, fft_p_3_pair_inside);
-                fft_q_4_pair_choice = fft_q_3_pair_read / g->FH;
+                fft_q_4_pair_choice = fft_q_3_pair_read / g->my_FH_as_float;
             }
             WRITE(f32, data.fft_p_4_pair, across(&g->fft_p_4_pair_at, here, 0), live, fft_p_4_pair_choice);
             WRITE(f32, data.fft_q_4_pair, across(&g->fft_q_4_pair_at, here, 0), live, fft_q_4_pair_choice * (f32)(n < g->Half ? 1 : -1));
@@ -1559,9 +1559,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
     if (g->FH_is_zero == 0) {
         const ix_v a = at_lanes(&g->a_at, p);
         const ix_v row_place = a - g->pad_0;
-        row = row_place - quotient_lanes(row_place, g->by_FH) * g->FH_2;
+        row = row_place - quotient_lanes(row_place, g->by_FH) * g->FH;
     }
-    const truth_v fft_p_3_pair_inside = EVERY(g->fft_q_3_pair_in_bounds != 0) & (MASK(0 <= row) & MASK(row < g->FH_2))
+    const truth_v fft_p_3_pair_inside = EVERY(g->fft_q_3_pair_in_bounds != 0) & (MASK(0 <= row) & MASK(row < g->FH))
         & (MASK(0 <= column) & MASK(column < g->Half));
     UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
         const Point here = moved(p, 0, 0, layer);
@@ -1570,14 +1570,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
         if (any_lane(fft_p_4_pair_choice_test)) {
             const f32_v fft_p_3_pair_read = GATHER(f32, data.fft_p_3_pair, at_lanes(&g->fft_p_3_pair_at, here) + row
                 * g->fft_p_3_pair_per_row + column * g->fft_p_3_pair_per_column, fft_p_3_pair_inside & live_lanes(live));
-            fft_p_4_pair_choice = fft_p_4_pair_choice_test ? fft_p_3_pair_read / g->FH : fft_p_4_pair_choice;
+            fft_p_4_pair_choice = fft_p_4_pair_choice_test ? fft_p_3_pair_read / g->my_FH_as_float : fft_p_4_pair_choice;
         }
         const truth_v fft_q_4_pair_choice_test = MASK(column < g->Half);
         f32_v fft_q_4_pair_choice = 0.0f;
         if (any_lane(fft_q_4_pair_choice_test)) {
             const f32_v fft_q_3_pair_read = GATHER(f32, data.fft_q_3_pair, at_lanes(&g->fft_q_3_pair_at, here) + row
                 * g->fft_q_3_pair_per_row + column * g->fft_q_3_pair_per_column, fft_p_3_pair_inside & live_lanes(live));
-            fft_q_4_pair_choice = fft_q_4_pair_choice_test ? fft_q_3_pair_read / g->FH : fft_q_4_pair_choice;
+            fft_q_4_pair_choice = fft_q_4_pair_choice_test ? fft_q_3_pair_read / g->my_FH_as_float : fft_q_4_pair_choice;
         }
         WRITE(f32, data.fft_p_4_pair, across(&g->fft_p_4_pair_at, here, 0), live, fft_p_4_pair_choice);
         WRITE(f32, data.fft_q_4_pair, across(&g->fft_q_4_pair_at, here, 0), live, fft_q_4_pair_choice * CAST(f32_v,
@@ -1806,12 +1806,12 @@ __kernel void fft_conv2d_16_general(GIVEN_GEOMETRY given, INPUT(f32) fft_roots_4
 // ======== Stage 17: y ========
 #if BUILD_fft_conv2d_17_transpose || BUILD_fft_conv2d_17_map || BUILD_fft_conv2d_17_map_masked || BUILD_fft_conv2d_17_general
 typedef struct SLOT {
-    SLOT f32 FW; SLOT Nest nest;
+    SLOT f32 my_FW_as_float; SLOT Nest nest;
     Form y_at, q_at, p_at, r_at, fft_p_4_pair_at, bias_at;
     Box interior;
     Reach fft_p_4_pair_reach, bias_reach, y_reach;
     Divisor by_FW;
-    ix OH, O, FW_is_zero, pad_1, FW_2, fft_p_4_pair_per_step, fft_p_4_pair_in_bounds;
+    ix OH, O, FW_is_zero, pad_1, FW, fft_p_4_pair_per_step, fft_p_4_pair_in_bounds;
 } Geometry;
 typedef struct { __global const f32 *fft_p_4_pair, *bias; __global f32 *y; } Buffers;
 
@@ -1833,13 +1833,13 @@ INLINE f32_v compute(const Geometry *g, Buffers data, Point p, i32 live, truth i
         if (g->FW_is_zero == 0) {
             const ix_v j = OPT_layout == is_NCHW ? r : q;
             const ix_v fft_p_4_pair_place = j - g->pad_1;
-            fft_p_4_pair_index = fft_p_4_pair_place - quotient_lanes(fft_p_4_pair_place, g->by_FW) * g->FW_2;
+            fft_p_4_pair_index = fft_p_4_pair_place - quotient_lanes(fft_p_4_pair_place, g->by_FW) * g->FW;
         }
         const truth_v fft_p_4_pair_index_inside = EVERY(g->fft_p_4_pair_in_bounds != 0) & ((EVERY(interior) | MASK(0 <= i)) & i_inside)
-            & (MASK(0 <= fft_p_4_pair_index) & MASK(fft_p_4_pair_index < g->FW_2));
+            & (MASK(0 <= fft_p_4_pair_index) & MASK(fft_p_4_pair_index < g->FW));
         const f32_v fft_p_4_pair_read = GATHER(f32, data.fft_p_4_pair, at_lanes(&g->fft_p_4_pair_at, p) + fft_p_4_pair_index
             * g->fft_p_4_pair_per_step, fft_p_4_pair_index_inside & o_inside_2 & live_lanes(live));
-        y_choice = y_choice_test ? fft_p_4_pair_read / g->FW : y_choice;
+        y_choice = y_choice_test ? fft_p_4_pair_read / g->my_FW_as_float : y_choice;
     }
     const f32_v bias_read = READ_IF(f32, data.bias, across(&g->bias_at, p, 0), live, g->bias_reach, o_inside_2);
     return y_choice + (EVERY(OPT_has_bias) & o_inside ? bias_read : (f32_v)0.0f);
@@ -1874,13 +1874,13 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                 if (g->FW_is_zero == 0) {
                     const ix j = OPT_layout == is_NCHW ? r : q;
                     const ix fft_p_4_pair_place = j - g->pad_1;
-                    fft_p_4_pair_index = fft_p_4_pair_place - quotient(fft_p_4_pair_place, g->by_FW) * g->FW_2;
+                    fft_p_4_pair_index = fft_p_4_pair_place - quotient(fft_p_4_pair_place, g->by_FW) * g->FW;
                 }
                 const truth fft_p_4_pair_index_inside = g->fft_p_4_pair_in_bounds != 0 && ((interior || 0 <= i) && i_inside)
-                    && (0 <= fft_p_4_pair_index && fft_p_4_pair_index < g->FW_2);
+                    && (0 <= fft_p_4_pair_index && fft_p_4_pair_index < g->FW);
                 const f32_v fft_p_4_pair_read = READ_WHEN(f32, data.fft_p_4_pair, across(&g->fft_p_4_pair_at, here, fft_p_4_pair_index
                     * g->fft_p_4_pair_per_step), live, g->fft_p_4_pair_reach, fft_p_4_pair_index_inside && o_inside_2);
-                y_choice = fft_p_4_pair_read / g->FW;
+                y_choice = fft_p_4_pair_read / g->my_FW_as_float;
             }
             const f32_v y_choice_2 = OPT_has_bias && o_inside ? READ_WHEN(f32, data.bias, across(&g->bias_at, here, 0), live, g->bias_reach,
                 o_inside_2) : (f32_v)0.0f;
@@ -1916,13 +1916,13 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
             if (g->FW_is_zero == 0) {
                 const ix_v j = OPT_layout == is_NCHW ? r : q;
                 const ix_v fft_p_4_pair_place = j - g->pad_1;
-                fft_p_4_pair_index = fft_p_4_pair_place - quotient_lanes(fft_p_4_pair_place, g->by_FW) * g->FW_2;
+                fft_p_4_pair_index = fft_p_4_pair_place - quotient_lanes(fft_p_4_pair_place, g->by_FW) * g->FW;
             }
             const truth_v fft_p_4_pair_index_inside = EVERY(g->fft_p_4_pair_in_bounds != 0) & ((EVERY(interior) | MASK(0 <= i)) & i_inside)
-                & (MASK(0 <= fft_p_4_pair_index) & MASK(fft_p_4_pair_index < g->FW_2));
+                & (MASK(0 <= fft_p_4_pair_index) & MASK(fft_p_4_pair_index < g->FW));
             const f32_v fft_p_4_pair_read = GATHER(f32, data.fft_p_4_pair, at_lanes(&g->fft_p_4_pair_at, here) + fft_p_4_pair_index
                 * g->fft_p_4_pair_per_step, fft_p_4_pair_index_inside & o_inside_2 & live_lanes(live));
-            y_choice = y_choice_test ? fft_p_4_pair_read / g->FW : y_choice;
+            y_choice = y_choice_test ? fft_p_4_pair_read / g->my_FW_as_float : y_choice;
         }
         const f32_v bias_read = READ_IF(f32, data.bias, across(&g->bias_at, here, 0), live, g->bias_reach, o_inside_2);
         WRITE(f32, data.y, across(&g->y_at, here, 0), live, y_choice + (EVERY(OPT_has_bias) & o_inside ? bias_read : (f32_v)0.0f));

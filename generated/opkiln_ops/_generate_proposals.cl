@@ -140,11 +140,11 @@ __kernel void generate_proposals_2_general(GIVEN_GEOMETRY given, INPUT(T_t) flat
 // ======== Stage 3: top_k_keys, top_k_places ========
 #if BUILD_generate_proposals_3_stencil || BUILD_generate_proposals_3_stencil_masked || BUILD_generate_proposals_3_general
 typedef struct SLOT {
-    SLOT i32 held, my_run; SLOT Nest nest;
+    SLOT i32 held_as_integer, run_as_integer; SLOT Nest nest;
     Form top_k_keys_at, n_at, top_k_keys_at_2, top_k_places_at, top_k_places_at_2;
     Reach top_k_keys_reach, top_k_places_reach;
     Divisor by_merged;
-    ix bits, merged_is_zero, merged, my_run_2, bits_minus_one, P_times_Q_times_R, top_k_keys_per_step, top_k_places_in_bounds,
+    ix bits, merged_is_zero, merged, my_run, bits_minus_one, P_times_Q_times_R, top_k_keys_per_step, top_k_places_in_bounds,
         top_k_places_per_step;
 } Geometry;
 typedef struct { __global T_t *top_k_keys; __global i32 *top_k_places; } Buffers;
@@ -155,10 +155,10 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
     const ix n = form_at(&g->n_at, p);
     const ix left_quotient = quotient(n, g->by_merged);
     const i32 before = (i32)(g->merged_is_zero != 0 ? 0 : n - left_quotient * g->merged);
-    const i32 left = (i32)(left_quotient * 2 * g->my_run_2);
-    const i32 right = add_i32(left, g->my_run);
-    const i32 rights = min_i32(max_i32(sub_i32(g->held, right), 0), g->my_run);
-    const i32 lefts = min_i32(sub_i32(g->held, left), g->my_run);
+    const i32 left = (i32)(left_quotient * 2 * g->my_run);
+    const i32 right = add_i32(left, g->run_as_integer);
+    const i32 rights = min_i32(max_i32(sub_i32(g->held_as_integer, right), 0), g->run_as_integer);
+    const i32 lefts = min_i32(sub_i32(g->held_as_integer, left), g->run_as_integer);
     const i32 taken_min = min_i32(before, lefts);
     const i32 q_sum = add_i32(right, before);
     i32 found = max_i32(sub_i32(before, rights), 0);
@@ -218,10 +218,10 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
     const ix_v n = at_lanes(&g->n_at, p);
     const ix_v left_quotient = quotient_lanes(n, g->by_merged);
     const i32_v before = CAST(i32_v, g->merged_is_zero != 0 ? (ix_v)0 : n - left_quotient * g->merged);
-    const i32_v left = CAST(i32_v, left_quotient * 2 * g->my_run_2);
-    const i32_v right = add_i32_v(left, (i32_v)(g->my_run));
-    const i32_v rights = min_i32_v(max_i32_v(sub_i32_v((i32_v)(g->held), right), (i32_v)0), (i32_v)(g->my_run));
-    const i32_v lefts = min_i32_v(sub_i32_v((i32_v)(g->held), left), (i32_v)(g->my_run));
+    const i32_v left = CAST(i32_v, left_quotient * 2 * g->my_run);
+    const i32_v right = add_i32_v(left, (i32_v)(g->run_as_integer));
+    const i32_v rights = min_i32_v(max_i32_v(sub_i32_v((i32_v)(g->held_as_integer), right), (i32_v)0), (i32_v)(g->run_as_integer));
+    const i32_v lefts = min_i32_v(sub_i32_v((i32_v)(g->held_as_integer), left), (i32_v)(g->run_as_integer));
     const i32_v taken_min = min_i32_v(before, lefts);
     const i32_v q_sum = add_i32_v(right, before);
     i32_v found = max_i32_v(sub_i32_v(before, rights), (i32_v)0);
@@ -305,7 +305,7 @@ __kernel void generate_proposals_3_general(GIVEN_GEOMETRY given, OUTPUT(T_t) top
 // ======== Stage 4: boxes, by the fast kernels ========
 #if BUILD_generate_proposals_4_map || BUILD_generate_proposals_4_map_masked
 typedef struct SLOT {
-    SLOT T_wide_t spatial_scale, image_size_0_minus_one, image_size_1_minus_one; SLOT Nest nest;
+    SLOT T_wide_t spatial_scale, image_size_0_minus_one_as_float, image_size_1_minus_one_as_float; SLOT Nest nest;
     Form boxes_at, p_at, top_k_places_at, deltas_at, anchors_at, anchors_at_2, deltas_at_2, deltas_at_3, anchors_at_3, anchors_at_4,
         deltas_at_4;
     Box interior, box;
@@ -384,7 +384,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
             T_wide_v boxes_choice;
             if (p2 == 3) {
                 const T_wide_v y1 = MIN(T_wide_v, MAX(T_wide_v, centre + reach - (T_wide_t)convert_truth_i32(OPT_correct_coords),
-                    (T_wide_v)0.0f), (T_wide_v)(g->image_size_0_minus_one));
+                    (T_wide_v)0.0f), (T_wide_v)(g->image_size_0_minus_one_as_float));
                 boxes_choice = y1;
             } else {
                 const ix_v deltas_choice_6 = OPT_layout == is_NCHW ? deltas_product : deltas_index;
@@ -434,14 +434,15 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                     EXP(T_wide_v, MIN(T_wide_v, reach_choice_2, (T_wide_v)(LOG(T_wide_t, (T_wide_t)62.5f)))));
                 if (p2 == 2) {
                     const T_wide_v x1 = MIN(T_wide_v, MAX(T_wide_v, centre_2 + reach_2 - (T_wide_t)convert_truth_i32(OPT_correct_coords),
-                        (T_wide_v)0.0f), (T_wide_v)(g->image_size_1_minus_one));
+                        (T_wide_v)0.0f), (T_wide_v)(g->image_size_1_minus_one_as_float));
                     boxes_choice = x1;
                 } else if (p2 == 1) {
-                    const T_wide_v y0 = MIN(T_wide_v, MAX(T_wide_v, centre - reach, (T_wide_v)0.0f), (T_wide_v)(g->image_size_0_minus_one));
+                    const T_wide_v y0 = MIN(T_wide_v, MAX(T_wide_v, centre - reach, (T_wide_v)0.0f),
+                        (T_wide_v)(g->image_size_0_minus_one_as_float));
                     boxes_choice = y0;
                 } else {
                     const T_wide_v x0 = MIN(T_wide_v, MAX(T_wide_v, centre_2 - reach_2, (T_wide_v)0.0f),
-                        (T_wide_v)(g->image_size_1_minus_one));
+                        (T_wide_v)(g->image_size_1_minus_one_as_float));
                     boxes_choice = x0;
                 }
             }
@@ -524,7 +525,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
         T_wide_v boxes_choice = (T_wide_v)0.0f;
         if (any_lane(boxes_choice_test)) {
             const T_wide_v y1 = MIN(T_wide_v, MAX(T_wide_v, centre + reach - (T_wide_t)convert_truth_i32(OPT_correct_coords),
-                (T_wide_v)0.0f), (T_wide_v)(g->image_size_0_minus_one));
+                (T_wide_v)0.0f), (T_wide_v)(g->image_size_0_minus_one_as_float));
             boxes_choice = y1;
         }
         if (any_lane(!boxes_choice_test)) {
@@ -574,9 +575,11 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
             const T_wide_v reach_2 = ROUNDED_PRODUCT(T_wide_v, (T_wide_t)0.5f * length_2,
                 EXP(T_wide_v, MIN(T_wide_v, reach_choice_2, (T_wide_v)(LOG(T_wide_t, (T_wide_t)62.5f)))));
             const T_wide_v x1 = MIN(T_wide_v, MAX(T_wide_v, centre_2 + reach_2 - (T_wide_t)convert_truth_i32(OPT_correct_coords),
-                (T_wide_v)0.0f), (T_wide_v)(g->image_size_1_minus_one));
-            const T_wide_v y0 = MIN(T_wide_v, MAX(T_wide_v, centre - reach, (T_wide_v)0.0f), (T_wide_v)(g->image_size_0_minus_one));
-            const T_wide_v x0 = MIN(T_wide_v, MAX(T_wide_v, centre_2 - reach_2, (T_wide_v)0.0f), (T_wide_v)(g->image_size_1_minus_one));
+                (T_wide_v)0.0f), (T_wide_v)(g->image_size_1_minus_one_as_float));
+            const T_wide_v y0 = MIN(T_wide_v, MAX(T_wide_v, centre - reach, (T_wide_v)0.0f),
+                (T_wide_v)(g->image_size_0_minus_one_as_float));
+            const T_wide_v x0 = MIN(T_wide_v, MAX(T_wide_v, centre_2 - reach_2, (T_wide_v)0.0f),
+                (T_wide_v)(g->image_size_1_minus_one_as_float));
             boxes_choice = SELECT(T_wide_v, boxes_choice_test, boxes_choice, SELECT(T_wide_v, MASK(p2 == 2), x1,
                 SELECT(T_wide_v, MASK(p2 == 1), y0, x0)));
         }
@@ -597,7 +600,7 @@ KERNEL(generate_proposals_4_map_masked)(GIVEN_GEOMETRY given, INPUT(i32) top_k_p
 // ======== Stage 4: boxes, by generate_proposals_4_general ========
 #if BUILD_generate_proposals_4_general
 typedef struct SLOT {
-    SLOT T_wide_t spatial_scale, image_size_0_minus_one, image_size_1_minus_one; SLOT Nest nest;
+    SLOT T_wide_t spatial_scale, image_size_0_minus_one_as_float, image_size_1_minus_one_as_float; SLOT Nest nest;
     Form boxes_at, p_at, n_at, top_k_places_at, deltas_at, anchors_at, anchors_at_2, deltas_at_2, deltas_at_3, anchors_at_3, anchors_at_4,
         deltas_at_4;
     Reach top_k_places_reach, deltas_reach, anchors_reach, boxes_reach;
@@ -650,7 +653,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
     T_wide_t boxes_choice;
     if (p2 == 3) {
         const T_wide_t y1 = MIN(T_wide_t, MAX(T_wide_t, centre + reach - (T_wide_t)convert_truth_i32(OPT_correct_coords), (T_wide_t)0.0f),
-            g->image_size_0_minus_one);
+            g->image_size_0_minus_one_as_float);
         boxes_choice = y1;
     } else {
         const ix deltas_choice_6 = OPT_layout == is_NCHW ? deltas_product : deltas_index;
@@ -678,13 +681,13 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
             EXP(T_wide_t, MIN(T_wide_t, reach_choice_2, LOG(T_wide_t, (T_wide_t)62.5f))));
         if (p2 == 2) {
             const T_wide_t x1 = MIN(T_wide_t, MAX(T_wide_t, centre_2 + reach_2 - (T_wide_t)convert_truth_i32(OPT_correct_coords),
-                (T_wide_t)0.0f), g->image_size_1_minus_one);
+                (T_wide_t)0.0f), g->image_size_1_minus_one_as_float);
             boxes_choice = x1;
         } else if (p2 == 1) {
-            const T_wide_t y0 = MIN(T_wide_t, MAX(T_wide_t, centre - reach, (T_wide_t)0.0f), g->image_size_0_minus_one);
+            const T_wide_t y0 = MIN(T_wide_t, MAX(T_wide_t, centre - reach, (T_wide_t)0.0f), g->image_size_0_minus_one_as_float);
             boxes_choice = y0;
         } else {
-            const T_wide_t x0 = MIN(T_wide_t, MAX(T_wide_t, centre_2 - reach_2, (T_wide_t)0.0f), g->image_size_1_minus_one);
+            const T_wide_t x0 = MIN(T_wide_t, MAX(T_wide_t, centre_2 - reach_2, (T_wide_t)0.0f), g->image_size_1_minus_one_as_float);
             boxes_choice = x0;
         }
     }
@@ -703,7 +706,7 @@ __kernel void generate_proposals_4_general(GIVEN_GEOMETRY given, INPUT(i32) top_
 // ======== Stage 5: nms_top_k_x, by the fast kernels ========
 #if BUILD_generate_proposals_5_map || BUILD_generate_proposals_5_map_masked
 typedef struct SLOT {
-    SLOT T_wide_t min_size, spatial_scale, image_size_1_minus_one, image_size_0_minus_one; SLOT Nest nest;
+    SLOT T_wide_t min_size, spatial_scale, image_size_1_minus_one_as_float, image_size_0_minus_one_as_float; SLOT Nest nest;
     Form nms_top_k_x_at, top_k_places_at, deltas_at, anchors_at, anchors_at_2, deltas_at_2, deltas_at_3, anchors_at_3, anchors_at_4,
         deltas_at_4, top_k_keys_at;
     Box interior, box;
@@ -775,8 +778,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const T_wide_v reach = ROUNDED_PRODUCT(T_wide_v, (T_wide_t)0.5f * length,
         EXP(T_wide_v, MIN(T_wide_v, reach_choice, (T_wide_v)(LOG(T_wide_t, (T_wide_t)62.5f)))));
     const T_wide_v x1 = MIN(T_wide_v, MAX(T_wide_v, centre + reach - (T_wide_t)convert_truth_i32(OPT_correct_coords), (T_wide_v)0.0f),
-        (T_wide_v)(g->image_size_1_minus_one));
-    const T_wide_v x0 = MIN(T_wide_v, MAX(T_wide_v, centre - reach, (T_wide_v)0.0f), (T_wide_v)(g->image_size_1_minus_one));
+        (T_wide_v)(g->image_size_1_minus_one_as_float));
+    const T_wide_v x0 = MIN(T_wide_v, MAX(T_wide_v, centre - reach, (T_wide_v)0.0f), (T_wide_v)(g->image_size_1_minus_one_as_float));
     const ix_v deltas_place_2 = deltas_product + 1;
     const ix_v deltas_choice_6 = OPT_layout == is_NCHW ? deltas_place_2 : deltas_index;
     const truth_v deltas_choice_inside_4 = MASK(0 <= deltas_choice_6) & MASK(deltas_choice_6 < g->deltas_size) & deltas_choice_inside;
@@ -822,8 +825,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const T_wide_v reach_2 = ROUNDED_PRODUCT(T_wide_v, (T_wide_t)0.5f * length_2,
         EXP(T_wide_v, MIN(T_wide_v, reach_choice_2, (T_wide_v)(LOG(T_wide_t, (T_wide_t)62.5f)))));
     const T_wide_v y1 = MIN(T_wide_v, MAX(T_wide_v, centre_2 + reach_2 - (T_wide_t)convert_truth_i32(OPT_correct_coords), (T_wide_v)0.0f),
-        (T_wide_v)(g->image_size_0_minus_one));
-    const T_wide_v y0 = MIN(T_wide_v, MAX(T_wide_v, centre_2 - reach_2, (T_wide_v)0.0f), (T_wide_v)(g->image_size_0_minus_one));
+        (T_wide_v)(g->image_size_0_minus_one_as_float));
+    const T_wide_v y0 = MIN(T_wide_v, MAX(T_wide_v, centre_2 - reach_2, (T_wide_v)0.0f), (T_wide_v)(g->image_size_0_minus_one_as_float));
     const truth_v fault_test = MASK(g->min_size <= MIN(T_wide_v, x1 - x0, y1 - y0) + (T_wide_t)1.0f);
     const T_wide_v top_k_keys_value = WIDEN(T_v, READ_IF(T_t, data.top_k_keys, across(&g->top_k_keys_at, p, 0), live, g->top_k_keys_reach,
         top_k_places_inside));
@@ -908,8 +911,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const T_wide_v reach = ROUNDED_PRODUCT(T_wide_v, (T_wide_t)0.5f * length,
         EXP(T_wide_v, MIN(T_wide_v, reach_choice, (T_wide_v)(LOG(T_wide_t, (T_wide_t)62.5f)))));
     const T_wide_v x1 = MIN(T_wide_v, MAX(T_wide_v, centre + reach - (T_wide_t)convert_truth_i32(OPT_correct_coords), (T_wide_v)0.0f),
-        (T_wide_v)(g->image_size_1_minus_one));
-    const T_wide_v x0 = MIN(T_wide_v, MAX(T_wide_v, centre - reach, (T_wide_v)0.0f), (T_wide_v)(g->image_size_1_minus_one));
+        (T_wide_v)(g->image_size_1_minus_one_as_float));
+    const T_wide_v x0 = MIN(T_wide_v, MAX(T_wide_v, centre - reach, (T_wide_v)0.0f), (T_wide_v)(g->image_size_1_minus_one_as_float));
     const ix_v deltas_place_2 = deltas_product + 1;
     const ix_v deltas_choice_6 = OPT_layout == is_NCHW ? deltas_place_2 : deltas_index;
     const truth_v deltas_choice_inside_4 = MASK(0 <= deltas_choice_6) & MASK(deltas_choice_6 < g->deltas_size) & deltas_choice_inside;
@@ -955,8 +958,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const T_wide_v reach_2 = ROUNDED_PRODUCT(T_wide_v, (T_wide_t)0.5f * length_2,
         EXP(T_wide_v, MIN(T_wide_v, reach_choice_2, (T_wide_v)(LOG(T_wide_t, (T_wide_t)62.5f)))));
     const T_wide_v y1 = MIN(T_wide_v, MAX(T_wide_v, centre_2 + reach_2 - (T_wide_t)convert_truth_i32(OPT_correct_coords), (T_wide_v)0.0f),
-        (T_wide_v)(g->image_size_0_minus_one));
-    const T_wide_v y0 = MIN(T_wide_v, MAX(T_wide_v, centre_2 - reach_2, (T_wide_v)0.0f), (T_wide_v)(g->image_size_0_minus_one));
+        (T_wide_v)(g->image_size_0_minus_one_as_float));
+    const T_wide_v y0 = MIN(T_wide_v, MAX(T_wide_v, centre_2 - reach_2, (T_wide_v)0.0f), (T_wide_v)(g->image_size_0_minus_one_as_float));
     const truth_v fault_test = MASK(g->min_size <= MIN(T_wide_v, x1 - x0, y1 - y0) + (T_wide_t)1.0f);
     const T_wide_v top_k_keys_value = WIDEN(T_v, READ_IF(T_t, data.top_k_keys, across(&g->top_k_keys_at, p, 0), live, g->top_k_keys_reach,
         top_k_places_inside));
@@ -985,7 +988,7 @@ KERNEL(generate_proposals_5_map_masked)(GIVEN_GEOMETRY given, INPUT(i32) top_k_p
 // ======== Stage 5: nms_top_k_x, by generate_proposals_5_general ========
 #if BUILD_generate_proposals_5_general
 typedef struct SLOT {
-    SLOT T_wide_t min_size, spatial_scale, image_size_1_minus_one, image_size_0_minus_one; SLOT Nest nest;
+    SLOT T_wide_t min_size, spatial_scale, image_size_1_minus_one_as_float, image_size_0_minus_one_as_float; SLOT Nest nest;
     Form nms_top_k_x_at, k_at, top_k_places_at, deltas_at, anchors_at, anchors_at_2, deltas_at_2, deltas_at_3, anchors_at_3, anchors_at_4,
         deltas_at_4, top_k_keys_at;
     Reach top_k_places_reach, deltas_reach, anchors_reach, top_k_keys_reach, nms_top_k_x_reach;
@@ -1034,8 +1037,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
     const T_wide_t reach = ROUNDED_PRODUCT(T_wide_t, (T_wide_t)0.5f * length,
         EXP(T_wide_t, MIN(T_wide_t, reach_choice, LOG(T_wide_t, (T_wide_t)62.5f))));
     const T_wide_t x1 = MIN(T_wide_t, MAX(T_wide_t, centre + reach - (T_wide_t)convert_truth_i32(OPT_correct_coords), (T_wide_t)0.0f),
-        g->image_size_1_minus_one);
-    const T_wide_t x0 = MIN(T_wide_t, MAX(T_wide_t, centre - reach, (T_wide_t)0.0f), g->image_size_1_minus_one);
+        g->image_size_1_minus_one_as_float);
+    const T_wide_t x0 = MIN(T_wide_t, MAX(T_wide_t, centre - reach, (T_wide_t)0.0f), g->image_size_1_minus_one_as_float);
     const ix deltas_place_2 = deltas_product + 1;
     const ix deltas_choice_6 = OPT_layout == is_NCHW ? deltas_place_2 : deltas_index;
     const truth deltas_choice_inside_4 = 0 <= deltas_choice_6 && deltas_choice_6 < g->deltas_size && deltas_choice_inside;
@@ -1061,8 +1064,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
     const T_wide_t reach_2 = ROUNDED_PRODUCT(T_wide_t, (T_wide_t)0.5f * length_2,
         EXP(T_wide_t, MIN(T_wide_t, reach_choice_2, LOG(T_wide_t, (T_wide_t)62.5f))));
     const T_wide_t y1 = MIN(T_wide_t, MAX(T_wide_t, centre_2 + reach_2 - (T_wide_t)convert_truth_i32(OPT_correct_coords), (T_wide_t)0.0f),
-        g->image_size_0_minus_one);
-    const T_wide_t y0 = MIN(T_wide_t, MAX(T_wide_t, centre_2 - reach_2, (T_wide_t)0.0f), g->image_size_0_minus_one);
+        g->image_size_0_minus_one_as_float);
+    const T_wide_t y0 = MIN(T_wide_t, MAX(T_wide_t, centre_2 - reach_2, (T_wide_t)0.0f), g->image_size_0_minus_one_as_float);
     const truth fault_test = g->min_size <= MIN(T_wide_t, x1 - x0, y1 - y0) + (T_wide_t)1.0f;
     const T_wide_t nms_top_k_x_choice = fault_test ? WIDEN(T_t, top_k_places_inside ? data.top_k_keys[form_at(&g->top_k_keys_at, p)]
         : (T_t)0) : (T_wide_t)-INFINITY;
@@ -1145,11 +1148,11 @@ __kernel void generate_proposals_6_general(GIVEN_GEOMETRY given, INPUT(T_wide_t)
 // ======== Stage 7: top_k_keys_2, top_k_places_2 ========
 #if BUILD_generate_proposals_7_stencil || BUILD_generate_proposals_7_stencil_masked || BUILD_generate_proposals_7_general
 typedef struct SLOT {
-    SLOT i32 held, my_run; SLOT Nest nest;
+    SLOT i32 held_as_integer, run_as_integer; SLOT Nest nest;
     Form top_k_keys_2_at, n_at, top_k_keys_2_at_2, top_k_places_2_at, top_k_places_2_at_2;
     Reach top_k_keys_2_reach, top_k_places_2_reach;
     Divisor by_merged;
-    ix bits, merged_is_zero, merged, my_run_2, bits_minus_one, K, top_k_keys_2_per_step, top_k_places_2_in_bounds, top_k_places_2_per_step;
+    ix bits, merged_is_zero, merged, my_run, bits_minus_one, K, top_k_keys_2_per_step, top_k_places_2_in_bounds, top_k_places_2_per_step;
 } Geometry;
 typedef struct { __global T_wide_t *top_k_keys_2; __global i32 *top_k_places_2; } Buffers;
 
@@ -1159,10 +1162,10 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
     const ix n = form_at(&g->n_at, p);
     const ix left_quotient = quotient(n, g->by_merged);
     const i32 before = (i32)(g->merged_is_zero != 0 ? 0 : n - left_quotient * g->merged);
-    const i32 left = (i32)(left_quotient * 2 * g->my_run_2);
-    const i32 right = add_i32(left, g->my_run);
-    const i32 rights = min_i32(max_i32(sub_i32(g->held, right), 0), g->my_run);
-    const i32 lefts = min_i32(sub_i32(g->held, left), g->my_run);
+    const i32 left = (i32)(left_quotient * 2 * g->my_run);
+    const i32 right = add_i32(left, g->run_as_integer);
+    const i32 rights = min_i32(max_i32(sub_i32(g->held_as_integer, right), 0), g->run_as_integer);
+    const i32 lefts = min_i32(sub_i32(g->held_as_integer, left), g->run_as_integer);
     const i32 taken_min = min_i32(before, lefts);
     const i32 q_sum = add_i32(right, before);
     i32 found = max_i32(sub_i32(before, rights), 0);
@@ -1222,10 +1225,10 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
     const ix_v n = at_lanes(&g->n_at, p);
     const ix_v left_quotient = quotient_lanes(n, g->by_merged);
     const i32_v before = CAST(i32_v, g->merged_is_zero != 0 ? (ix_v)0 : n - left_quotient * g->merged);
-    const i32_v left = CAST(i32_v, left_quotient * 2 * g->my_run_2);
-    const i32_v right = add_i32_v(left, (i32_v)(g->my_run));
-    const i32_v rights = min_i32_v(max_i32_v(sub_i32_v((i32_v)(g->held), right), (i32_v)0), (i32_v)(g->my_run));
-    const i32_v lefts = min_i32_v(sub_i32_v((i32_v)(g->held), left), (i32_v)(g->my_run));
+    const i32_v left = CAST(i32_v, left_quotient * 2 * g->my_run);
+    const i32_v right = add_i32_v(left, (i32_v)(g->run_as_integer));
+    const i32_v rights = min_i32_v(max_i32_v(sub_i32_v((i32_v)(g->held_as_integer), right), (i32_v)0), (i32_v)(g->run_as_integer));
+    const i32_v lefts = min_i32_v(sub_i32_v((i32_v)(g->held_as_integer), left), (i32_v)(g->run_as_integer));
     const i32_v taken_min = min_i32_v(before, lefts);
     const i32_v q_sum = add_i32_v(right, before);
     i32_v found = max_i32_v(sub_i32_v(before, rights), (i32_v)0);

@@ -489,7 +489,7 @@ class GenerateProposalsOp(Op):
             optional("pre_nms", "int", "6000"), optional("post_nms", "int", "300"), optional("threshold", "scalar", "0.7", type="f64"),
             optional("min_size", "scalar", "16.0", type="f64"), optional("layout", "choice", '"NCHW"', choices=("NCHW", "NHWC")),
             optional("correct_coords", "bool", "False"), types={"T": FLOAT}, windows=False,
-            digests={"_generate_proposals.cl": "7fb1d8eb", "specs/detection.op": "06e41628", "specs/layouts.op": "5342de6a",
+            digests={"_generate_proposals.cl": "1c57ea66", "specs/detection.op": "06e41628", "specs/layouts.op": "5342de6a",
                 "specs/rescaling.op": "774947be"}))
     if TYPE_CHECKING:
         def __call__(self, scores: Any, deltas: Any, anchors: Any, image_size: int | Sequence[int], spatial_scale: float = 0.0625,

@@ -78,8 +78,8 @@ enum { is_NCHW, is_NHWC };
 #define T_integer_2_v LANES(T_integer_2_t)
 
 #if BUILD_global_avg_pool2d_general
-INLINE T_mixed_t fn_rounded(T_mixed_t H_times_W, T_mixed_t rest, T_mixed_t whole) {
-    const T_mixed_t lacking = SUB(T_mixed_t, H_times_W, rest);
+INLINE T_mixed_t fn_rounded(T_mixed_t H_times_W_as_number, T_mixed_t rest, T_mixed_t whole) {
+    const T_mixed_t lacking = SUB(T_mixed_t, H_times_W_as_number, rest);
     const truth up = lacking < rest || (rest == lacking && (CONVERT(T_integer_2_t, T_mixed_t, whole) & (T_integer_2_t)1)
         == (T_integer_2_t)1);
     return up ? ADD(T_mixed_t, whole, (T_mixed_t)1) : whole;
@@ -90,11 +90,12 @@ INLINE T_mixed_t fn_rounded(T_mixed_t H_times_W, T_mixed_t rest, T_mixed_t whole
 #if BUILD_global_avg_pool2d_split_row || BUILD_global_avg_pool2d_row || BUILD_global_avg_pool2d_split_column \
     || BUILD_global_avg_pool2d_column
 typedef struct SLOT {
-    SLOT T_mixed_t H_times_W; SLOT i32 x_zero_point; SLOT f32 x_scale; SLOT T_wide_t H_times_W_2; SLOT T_integer_t H_times_W_3;
-        SLOT f32 y_scale, H_times_W_4; SLOT T_float_t H_times_W_5; SLOT i32 y_zero_point; SLOT Nest nest;
+    SLOT T_mixed_t H_times_W_as_number; SLOT i32 x_zero_point; SLOT f32 x_scale; SLOT T_wide_t H_times_W_as_number_2;
+        SLOT T_integer_t H_times_W_as_integer; SLOT f32 y_scale, H_times_W_as_float; SLOT T_float_t H_times_W_as_float_2;
+        SLOT i32 y_zero_point; SLOT Nest nest;
     Form y_at, x_at;
     Reach x_reach, y_reach;
-    ix H_times_W_6, x_per_uv;
+    ix H_times_W, x_per_uv;
 } Geometry;
 typedef struct { __global const T_t *x; __global T_t *y; } Buffers;
 
@@ -107,7 +108,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
         : CONVERT(T_sum_t, T_wide_t, CONVERT(T_wide_t, T_float_t, (T_float_t)0x1p-96f));
     // Pass 1: total.
     RUNNING(T_sum_2_t) total_so_far = (RUNNING(T_sum_2_t))0, total_levels[3] = {(RUNNING(T_sum_2_t))0};
-    if (runs(team, 0)) EACH_VECTOR(team, g->H_times_W_6, skew, uv, live, slot, due, count, {
+    if (runs(team, 0)) EACH_VECTOR(team, g->H_times_W, skew, uv, live, slot, due, count, {
         const T_v x_read = READ(T_t, data.x, along_row(&g->x_at, p, uv, g->x_per_uv, 0), live, g->x_reach);
         const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
         if (GPU && HELD) x_value_held[slot] = x_value;
@@ -115,13 +116,13 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
             (i32_v)(g->x_zero_point))) : CONVERT(T_sum_2_v, T_mixed_v, CONVERT(T_mixed_v, T_wide_v, x_value))), live, due);
         CARRY(RUNNING(T_sum_2_t), total_so_far, total_levels, count);
     });
-    ADD_LEVELS(RUNNING(T_sum_2_t), total_so_far, total_levels, most_count(g->H_times_W_6, VEC));
+    ADD_LEVELS(RUNNING(T_sum_2_t), total_so_far, total_levels, most_count(g->H_times_W, VEC));
     T_sum_2_t total;
     FINISH_SUM(T_sum_2_t, total, total_so_far);
     COMBINE_ROW_SUM(T_sum_2_t, team, 0, 0, total);
     // Pass 2: shares.
     RUNNING(T_sum_3_t) shares_so_far = (RUNNING(T_sum_3_t))0, shares_levels[3] = {(RUNNING(T_sum_3_t))0};
-    if (IS_INTEGER(T_t) && (IS(T_t, i64) || IS(T_t, u64)) && runs(team, 1)) EACH_VECTOR(team, g->H_times_W_6, skew, uv, live, slot, due,
+    if (IS_INTEGER(T_t) && (IS(T_t, i64) || IS(T_t, u64)) && runs(team, 1)) EACH_VECTOR(team, g->H_times_W, skew, uv, live, slot, due,
         count, {
         T_wide_v x_value;
         if (GPU && HELD) {
@@ -131,11 +132,11 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
             x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
         }
         TAKE_SUM(T_sum_3_t, shares_so_far, CONVERT(T_sum_3_v, T_sum_v, IS_INTEGER(T_t) ? CONVERT(T_sum_v, T_wide_v,
-            FLOORDIV(T_wide_v, x_value, (T_wide_v)(g->H_times_W_2))) : MUL(T_sum_v, CONVERT(T_sum_v, T_wide_v, x_value),
+            FLOORDIV(T_wide_v, x_value, (T_wide_v)(g->H_times_W_as_number_2))) : MUL(T_sum_v, CONVERT(T_sum_v, T_wide_v, x_value),
             (T_sum_v)shares_choice)), live, due);
         CARRY(RUNNING(T_sum_3_t), shares_so_far, shares_levels, count);
     });
-    ADD_LEVELS(RUNNING(T_sum_3_t), shares_so_far, shares_levels, most_count(g->H_times_W_6, VEC));
+    ADD_LEVELS(RUNNING(T_sum_3_t), shares_so_far, shares_levels, most_count(g->H_times_W, VEC));
     T_sum_3_t shares;
     FINISH_SUM(T_sum_3_t, shares, shares_so_far);
     if (IS_INTEGER(T_t) && (IS(T_t, i64) || IS(T_t, u64))) COMBINE_ROW_SUM(T_sum_3_t, team, 1, 1, shares);
@@ -144,36 +145,34 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
         T_mixed_2_t y_choice;
         if (IS_INTEGER(T_t)) {
             const T_integer_t base = (IS(T_t, i64) || IS(T_t, u64)) ? CONVERT(T_integer_t, T_sum_3_t, shares) : (T_integer_t)0;
-            const T_mixed_t rest = SUB(T_mixed_t, total_2, CONVERT(T_mixed_t, T_integer_t, MUL(T_integer_t, base, g->H_times_W_3)));
-            const T_mixed_t up_remainder = MOD(T_mixed_t, rest, g->H_times_W);
-            const T_mixed_t lacking = SUB(T_mixed_t, g->H_times_W, up_remainder);
-            const T_mixed_t y_sum = ADD(T_mixed_t, CONVERT(T_mixed_t, T_integer_t, base), FLOORDIV(T_mixed_t, rest, g->H_times_W));
+            const T_mixed_t rest = SUB(T_mixed_t, total_2, CONVERT(T_mixed_t, T_integer_t,
+                MUL(T_integer_t, base, g->H_times_W_as_integer)));
+            const T_mixed_t up_remainder = MOD(T_mixed_t, rest, g->H_times_W_as_number);
+            const T_mixed_t lacking = SUB(T_mixed_t, g->H_times_W_as_number, up_remainder);
+            const T_mixed_t y_sum = ADD(T_mixed_t, CONVERT(T_mixed_t, T_integer_t, base), FLOORDIV(T_mixed_t, rest,
+                g->H_times_W_as_number));
             const truth up = lacking < up_remainder || (up_remainder == lacking && (CONVERT(T_integer_2_t, T_mixed_t, y_sum)
                 & (T_integer_2_t)1) == (T_integer_2_t)1);
             y_choice = CONVERT(T_mixed_2_t, T_mixed_t, up ? ADD(T_mixed_t, y_sum, (T_mixed_t)1) : y_sum);
         } else {
             T_float_t y_choice_2;
             if (IS_QUANTIZED(T_t)) {
-                y_choice_2 = (T_float_t)(round_f32((f32)total * (g->x_scale / g->y_scale) / g->H_times_W_4) * g->y_scale);
+                y_choice_2 = (T_float_t)(round_f32((f32)total * (g->x_scale / g->y_scale) / g->H_times_W_as_float) * g->y_scale);
             } else {
                 const truth y_test = has_run(team, 2) && (!IS(T_t, f16) && !((T_float_t)ABS(T_mixed_t, total_2) < (T_float_t)INFINITY));
-                T_float_t y_choice_3 = (T_float_t)total / g->H_times_W_5;
+                T_float_t y_choice_3 = (T_float_t)total / g->H_times_W_as_float_2;
                 if (seldom(y_test)) {
-                    T_sum_3_t shares_2 = (T_sum_3_t)0;
-                    if (seldom(y_test)) {
-                        T_sum_3_t shares_sum = (T_sum_3_t)0, shares_sum_levels[3] = {(T_sum_3_t)0};
-                        NO_UNROLL for (ix uv = 0; uv < g->H_times_W_6; uv++) {
-                            const T_wide_t x_value = DEQUANTIZE(T_t, data.x[form_at(&g->x_at, p) + uv * g->x_per_uv], g->x_scale,
-                                g->x_zero_point);
-                            shares_sum = ADD(T_sum_3_t, shares_sum, CONVERT(T_sum_3_t, T_sum_t, IS_INTEGER(T_t) ? CONVERT(T_sum_t, T_wide_t,
-                                FLOORDIV(T_wide_t, x_value, g->H_times_W_2)) : MUL(T_sum_t, CONVERT(T_sum_t, T_wide_t, x_value),
-                                shares_choice)));
-                            CARRY(T_sum_3_t, shares_sum, shares_sum_levels, (uv + 1));
-                        }
-                        ADD_LEVELS(T_sum_3_t, shares_sum, shares_sum_levels, g->H_times_W_6);
-                        shares_2 = shares_sum;
+                    T_sum_3_t shares_sum = (T_sum_3_t)0, shares_sum_levels[3] = {(T_sum_3_t)0};
+                    NO_UNROLL for (ix uv = 0; uv < g->H_times_W; uv++) {
+                        const T_wide_t x_value = DEQUANTIZE(T_t, data.x[form_at(&g->x_at, p) + uv * g->x_per_uv], g->x_scale,
+                            g->x_zero_point);
+                        shares_sum = ADD(T_sum_3_t, shares_sum, CONVERT(T_sum_3_t, T_sum_t, IS_INTEGER(T_t) ? CONVERT(T_sum_t, T_wide_t,
+                            FLOORDIV(T_wide_t, x_value, g->H_times_W_as_number_2)) : MUL(T_sum_t, CONVERT(T_sum_t, T_wide_t, x_value),
+                            shares_choice)));
+                        CARRY(T_sum_3_t, shares_sum, shares_sum_levels, (uv + 1));
                     }
-                    const T_float_t y_ratio = (T_float_t)shares_2 / g->H_times_W_5;
+                    ADD_LEVELS(T_sum_3_t, shares_sum, shares_sum_levels, g->H_times_W);
+                    const T_float_t y_ratio = (T_float_t)shares_sum / g->H_times_W_as_float_2;
                     y_choice_3 = ISINF(T_float_t, y_ratio) ? y_ratio
                         : MIN(T_float_t, MAX(T_float_t, y_ratio / (T_float_t)(IS(T_t, f64) ? CONVERT(T_wide_t, T_float_t,
                         REAL(T_float_t, 6.441148769597133e-232)) : CONVERT(T_wide_t, T_float_t, (T_float_t)0x1p-96f)),
@@ -214,7 +213,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
         : CONVERT(T_sum_t, T_wide_t, CONVERT(T_wide_t, T_float_t, (T_float_t)0x1p-96f));
     // Pass 1: total.
     T_sum_2_v total = (T_sum_2_v)0, total_levels[3] = {(T_sum_2_v)0};
-    if (runs(team, 0)) EACH_STEP(team, g->H_times_W_6, uv, slot, due, count, {
+    if (runs(team, 0)) EACH_STEP(team, g->H_times_W, uv, slot, due, count, {
         const T_v x_read = READ(T_t, data.x, across(&g->x_at, p, uv * g->x_per_uv), live, g->x_reach);
         const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
         if (HELD) x_value_held[slot] = x_value;
@@ -222,11 +221,11 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
             (i32_v)(g->x_zero_point))) : CONVERT(T_sum_2_v, T_mixed_v, CONVERT(T_mixed_v, T_wide_v, x_value))) : (T_sum_2_v)0);
         CARRY(T_sum_2_v, total, total_levels, count);
     });
-    ADD_LEVELS(T_sum_2_v, total, total_levels, most_count(g->H_times_W_6, 1));
+    ADD_LEVELS(T_sum_2_v, total, total_levels, most_count(g->H_times_W, 1));
     COMBINE_COLUMNS_SUM(T_sum_2_t, team, live, 0, 0, total);
     // Pass 2: shares.
     T_sum_3_v shares = (T_sum_3_v)0, shares_levels[3] = {(T_sum_3_v)0};
-    if (IS_INTEGER(T_t) && (IS(T_t, i64) || IS(T_t, u64)) && runs(team, 1)) EACH_STEP(team, g->H_times_W_6, uv, slot, due, count, {
+    if (IS_INTEGER(T_t) && (IS(T_t, i64) || IS(T_t, u64)) && runs(team, 1)) EACH_STEP(team, g->H_times_W, uv, slot, due, count, {
         T_wide_v x_value;
         if (HELD) {
             x_value = x_value_held[slot];
@@ -235,11 +234,11 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
             x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
         }
         shares = ADD(T_sum_3_v, shares, due ? CONVERT(T_sum_3_v, T_sum_v, IS_INTEGER(T_t) ? CONVERT(T_sum_v, T_wide_v,
-            FLOORDIV(T_wide_v, x_value, (T_wide_v)(g->H_times_W_2))) : MUL(T_sum_v, CONVERT(T_sum_v, T_wide_v, x_value),
+            FLOORDIV(T_wide_v, x_value, (T_wide_v)(g->H_times_W_as_number_2))) : MUL(T_sum_v, CONVERT(T_sum_v, T_wide_v, x_value),
             (T_sum_v)shares_choice)) : (T_sum_3_v)0);
         CARRY(T_sum_3_v, shares, shares_levels, count);
     });
-    ADD_LEVELS(T_sum_3_v, shares, shares_levels, most_count(g->H_times_W_6, 1));
+    ADD_LEVELS(T_sum_3_v, shares, shares_levels, most_count(g->H_times_W, 1));
     if (IS_INTEGER(T_t) && (IS(T_t, i64) || IS(T_t, u64))) COMBINE_COLUMNS_SUM(T_sum_3_t, team, live, 1, 1, shares);
     if (runs(team, 2) && leads(team)) {
         const T_mixed_v total_2 = CONVERT(T_mixed_v, T_sum_2_v, total);
@@ -247,38 +246,35 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
         if (IS_INTEGER(T_t)) {
             const T_integer_v base = (IS(T_t, i64) || IS(T_t, u64)) ? CONVERT(T_integer_v, T_sum_3_v, shares) : (T_integer_v)0;
             const T_mixed_v rest = SUB(T_mixed_v, total_2, CONVERT(T_mixed_v, T_integer_v,
-                MUL(T_integer_v, base, (T_integer_v)(g->H_times_W_3))));
-            const T_mixed_v up_remainder = MOD(T_mixed_v, rest, (T_mixed_v)(g->H_times_W));
-            const T_mixed_v lacking = SUB(T_mixed_v, (T_mixed_v)(g->H_times_W), up_remainder);
+                MUL(T_integer_v, base, (T_integer_v)(g->H_times_W_as_integer))));
+            const T_mixed_v up_remainder = MOD(T_mixed_v, rest, (T_mixed_v)(g->H_times_W_as_number));
+            const T_mixed_v lacking = SUB(T_mixed_v, (T_mixed_v)(g->H_times_W_as_number), up_remainder);
             const T_mixed_v y_sum = ADD(T_mixed_v, CONVERT(T_mixed_v, T_integer_v, base), FLOORDIV(T_mixed_v, rest,
-                (T_mixed_v)(g->H_times_W)));
+                (T_mixed_v)(g->H_times_W_as_number)));
             const truth_v up = MASK(lacking < up_remainder) | (MASK(up_remainder == lacking)
                 & MASK((CONVERT(T_integer_2_v, T_mixed_v, y_sum) & (T_integer_2_t)1) == (T_integer_2_t)1));
             y_choice = CONVERT(T_mixed_2_v, T_mixed_v, SELECT(T_mixed_v, up, ADD(T_mixed_v, y_sum, (T_mixed_v)1), y_sum));
         } else {
             T_float_v y_choice_2;
             if (IS_QUANTIZED(T_t)) {
-                y_choice_2 = CAST(T_float_v, round_f32_v(CAST(f32_v, total) * (g->x_scale / g->y_scale) / g->H_times_W_4) * g->y_scale);
+                y_choice_2 = CAST(T_float_v, round_f32_v(CAST(f32_v, total) * (g->x_scale / g->y_scale) / g->H_times_W_as_float)
+                    * g->y_scale);
             } else {
                 const truth_v y_test = EVERY(has_run(team, 2)) & (EVERY(!IS(T_t, f16)) & !MASK(CAST(T_float_v, ABS(T_mixed_v, total_2))
                     < (T_float_t)INFINITY));
-                T_float_v y_choice_3 = CAST(T_float_v, total) / g->H_times_W_5;
+                T_float_v y_choice_3 = CAST(T_float_v, total) / g->H_times_W_as_float_2;
                 if (seldom(any_lane(y_test))) {
-                    T_sum_3_v shares_2 = (T_sum_3_v)0;
-                    if (seldom(any_lane(y_test))) {
-                        T_sum_3_v shares_sum = (T_sum_3_v)0, shares_sum_levels[3] = {(T_sum_3_v)0};
-                        NO_UNROLL for (ix uv = 0; uv < g->H_times_W_6; uv++) {
-                            const T_wide_v x_value = DEQUANTIZE(T_v, READ(T_t, data.x, across(&g->x_at, p, uv * g->x_per_uv), live,
-                                g->x_reach), g->x_scale, g->x_zero_point);
-                            shares_sum = ADD(T_sum_3_v, shares_sum, CONVERT(T_sum_3_v, T_sum_v, IS_INTEGER(T_t) ? CONVERT(T_sum_v, T_wide_v,
-                                FLOORDIV(T_wide_v, x_value, (T_wide_v)(g->H_times_W_2))) : MUL(T_sum_v, CONVERT(T_sum_v, T_wide_v, x_value),
-                                (T_sum_v)shares_choice)));
-                            CARRY(T_sum_3_v, shares_sum, shares_sum_levels, (uv + 1));
-                        }
-                        ADD_LEVELS(T_sum_3_v, shares_sum, shares_sum_levels, g->H_times_W_6);
-                        shares_2 = SELECT(T_sum_3_v, y_test, shares_sum, shares_2);
+                    T_sum_3_v shares_sum = (T_sum_3_v)0, shares_sum_levels[3] = {(T_sum_3_v)0};
+                    NO_UNROLL for (ix uv = 0; uv < g->H_times_W; uv++) {
+                        const T_wide_v x_value = DEQUANTIZE(T_v, READ(T_t, data.x, across(&g->x_at, p, uv * g->x_per_uv), live, g->x_reach),
+                            g->x_scale, g->x_zero_point);
+                        shares_sum = ADD(T_sum_3_v, shares_sum, CONVERT(T_sum_3_v, T_sum_v, IS_INTEGER(T_t) ? CONVERT(T_sum_v, T_wide_v,
+                            FLOORDIV(T_wide_v, x_value, (T_wide_v)(g->H_times_W_as_number_2)))
+                            : MUL(T_sum_v, CONVERT(T_sum_v, T_wide_v, x_value), (T_sum_v)shares_choice)));
+                        CARRY(T_sum_3_v, shares_sum, shares_sum_levels, (uv + 1));
                     }
-                    const T_float_v y_ratio = CAST(T_float_v, shares_2) / g->H_times_W_5;
+                    ADD_LEVELS(T_sum_3_v, shares_sum, shares_sum_levels, g->H_times_W);
+                    const T_float_v y_ratio = CAST(T_float_v, shares_sum) / g->H_times_W_as_float_2;
                     const T_float_v y_min = MIN(T_float_v, MAX(T_float_v, y_ratio / (T_float_t)(IS(T_t, f64) ? CONVERT(T_wide_t, T_float_t,
                         REAL(T_float_t, 6.441148769597133e-232)) : CONVERT(T_wide_t, T_float_t, (T_float_t)0x1p-96f)),
                         (T_float_v)((T_float_t)NEG(T_wide_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_float_t,
@@ -316,19 +312,20 @@ KERNEL(global_avg_pool2d_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t)
 // ======== y, by global_avg_pool2d_general ========
 #if BUILD_global_avg_pool2d_general
 typedef struct SLOT {
-    SLOT T_mixed_t H_times_W; SLOT i32 x_zero_point; SLOT f32 x_scale; SLOT T_wide_t H_times_W_2; SLOT T_integer_t H_times_W_3;
-        SLOT f32 y_scale, H_times_W_4; SLOT T_float_t H_times_W_5; SLOT i32 y_zero_point; SLOT Nest nest;
+    SLOT T_mixed_t H_times_W_as_number; SLOT i32 x_zero_point; SLOT f32 x_scale; SLOT T_wide_t H_times_W_as_number_2;
+        SLOT T_integer_t H_times_W_as_integer; SLOT f32 y_scale, H_times_W_as_float; SLOT T_float_t H_times_W_as_float_2;
+        SLOT i32 y_zero_point; SLOT Nest nest;
     Form y_at, x_at;
     Reach x_reach, y_reach;
     Divisor by_size, by_H, by_size_2, by_W;
-    ix H_times_W_6, H_is_zero, H, W_is_zero, W, x_per_step, x_per_step_2;
+    ix H_times_W, H_is_zero, H, W_is_zero, W, x_per_step, x_per_step_2;
 } Geometry;
 typedef struct { __global const T_t *x; __global T_t *y; } Buffers;
 
 // Writes y at the point p.
 INLINE void compute(const Geometry *g, Buffers data, Point p) {
     T_sum_2_t total = (T_sum_2_t)0, total_levels[3] = {(T_sum_2_t)0};
-    for (ix uv = 0; uv < g->H_times_W_6; uv++) {
+    for (ix uv = 0; uv < g->H_times_W; uv++) {
         ix x_index = 0;
         if (g->H_is_zero == 0) {
             const ix x_quotient = quotient(uv, g->by_size);
@@ -350,7 +347,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
         total = ADD(T_sum_2_t, total, total_choice);
         CARRY(T_sum_2_t, total, total_levels, (uv + 1));
     }
-    ADD_LEVELS(T_sum_2_t, total, total_levels, g->H_times_W_6);
+    ADD_LEVELS(T_sum_2_t, total, total_levels, g->H_times_W);
     const T_mixed_t total_2 = CONVERT(T_mixed_t, T_sum_2_t, total);
     const T_sum_t shares_choice = IS(T_t, f64) ? CONVERT(T_sum_t, T_float_t, REAL(T_float_t, 6.441148769597133e-232))
         : CONVERT(T_sum_t, T_wide_t, CONVERT(T_wide_t, T_float_t, (T_float_t)0x1p-96f));
@@ -359,7 +356,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
         T_integer_t base = (T_integer_t)0;
         if (IS(T_t, i64) || IS(T_t, u64)) {
             T_sum_3_t shares = (T_sum_3_t)0, shares_levels[3] = {(T_sum_3_t)0};
-            for (ix uv = 0; uv < g->H_times_W_6; uv++) {
+            for (ix uv = 0; uv < g->H_times_W; uv++) {
                 ix x_index = 0;
                 if (g->H_is_zero == 0) {
                     const ix x_quotient = quotient(uv, g->by_size);
@@ -373,48 +370,45 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
                 const T_wide_t x_value = DEQUANTIZE(T_t, data.x[form_at(&g->x_at, p) + x_index * g->x_per_step + x_index_2
                     * g->x_per_step_2], g->x_scale, g->x_zero_point);
                 shares = ADD(T_sum_3_t, shares, CONVERT(T_sum_3_t, T_sum_t, IS_INTEGER(T_t) ? CONVERT(T_sum_t, T_wide_t,
-                    FLOORDIV(T_wide_t, x_value, g->H_times_W_2)) : MUL(T_sum_t, CONVERT(T_sum_t, T_wide_t, x_value), shares_choice)));
+                    FLOORDIV(T_wide_t, x_value, g->H_times_W_as_number_2)) : MUL(T_sum_t, CONVERT(T_sum_t, T_wide_t, x_value),
+                    shares_choice)));
                 CARRY(T_sum_3_t, shares, shares_levels, (uv + 1));
             }
-            ADD_LEVELS(T_sum_3_t, shares, shares_levels, g->H_times_W_6);
+            ADD_LEVELS(T_sum_3_t, shares, shares_levels, g->H_times_W);
             base = CONVERT(T_integer_t, T_sum_3_t, shares);
         }
-        const T_mixed_t rest = SUB(T_mixed_t, total_2, CONVERT(T_mixed_t, T_integer_t, MUL(T_integer_t, base, g->H_times_W_3)));
-        y_choice = CONVERT(T_mixed_2_t, T_mixed_t, fn_rounded(g->H_times_W, MOD(T_mixed_t, rest, g->H_times_W),
-            ADD(T_mixed_t, CONVERT(T_mixed_t, T_integer_t, base), FLOORDIV(T_mixed_t, rest, g->H_times_W))));
+        const T_mixed_t rest = SUB(T_mixed_t, total_2, CONVERT(T_mixed_t, T_integer_t, MUL(T_integer_t, base, g->H_times_W_as_integer)));
+        y_choice = CONVERT(T_mixed_2_t, T_mixed_t, fn_rounded(g->H_times_W_as_number, MOD(T_mixed_t, rest, g->H_times_W_as_number),
+            ADD(T_mixed_t, CONVERT(T_mixed_t, T_integer_t, base), FLOORDIV(T_mixed_t, rest, g->H_times_W_as_number))));
     } else {
         T_float_t y_choice_2;
         if (IS_QUANTIZED(T_t)) {
-            y_choice_2 = (T_float_t)(round_f32((f32)total * (g->x_scale / g->y_scale) / g->H_times_W_4) * g->y_scale);
+            y_choice_2 = (T_float_t)(round_f32((f32)total * (g->x_scale / g->y_scale) / g->H_times_W_as_float) * g->y_scale);
         } else {
             const truth y_test = !IS(T_t, f16) && !((T_float_t)ABS(T_mixed_t, total_2) < (T_float_t)INFINITY);
-            T_float_t y_choice_3 = (T_float_t)total / g->H_times_W_5;
+            T_float_t y_choice_3 = (T_float_t)total / g->H_times_W_as_float_2;
             if (seldom(y_test)) {
-                T_sum_3_t shares = (T_sum_3_t)0;
-                if (seldom(y_test)) {
-                    T_sum_3_t shares_sum = (T_sum_3_t)0, shares_sum_levels[3] = {(T_sum_3_t)0};
-                    NO_UNROLL for (ix uv = 0; uv < g->H_times_W_6; uv++) {
-                        ix x_index = 0;
-                        if (g->H_is_zero == 0) {
-                            const ix x_quotient = quotient(uv, g->by_size);
-                            x_index = x_quotient - quotient(x_quotient, g->by_H) * g->H;
-                        }
-                        ix x_index_2 = 0;
-                        if (g->W_is_zero == 0) {
-                            const ix x_quotient = quotient(uv, g->by_size_2);
-                            x_index_2 = x_quotient - quotient(x_quotient, g->by_W) * g->W;
-                        }
-                        const T_wide_t x_value = DEQUANTIZE(T_t, data.x[form_at(&g->x_at, p) + x_index * g->x_per_step + x_index_2
-                            * g->x_per_step_2], g->x_scale, g->x_zero_point);
-                        shares_sum = ADD(T_sum_3_t, shares_sum, CONVERT(T_sum_3_t, T_sum_t, IS_INTEGER(T_t) ? CONVERT(T_sum_t, T_wide_t,
-                            FLOORDIV(T_wide_t, x_value, g->H_times_W_2)) : MUL(T_sum_t, CONVERT(T_sum_t, T_wide_t, x_value),
-                            shares_choice)));
-                        CARRY(T_sum_3_t, shares_sum, shares_sum_levels, (uv + 1));
+                T_sum_3_t shares_sum = (T_sum_3_t)0, shares_sum_levels[3] = {(T_sum_3_t)0};
+                NO_UNROLL for (ix uv = 0; uv < g->H_times_W; uv++) {
+                    ix x_index = 0;
+                    if (g->H_is_zero == 0) {
+                        const ix x_quotient = quotient(uv, g->by_size);
+                        x_index = x_quotient - quotient(x_quotient, g->by_H) * g->H;
                     }
-                    ADD_LEVELS(T_sum_3_t, shares_sum, shares_sum_levels, g->H_times_W_6);
-                    shares = shares_sum;
+                    ix x_index_2 = 0;
+                    if (g->W_is_zero == 0) {
+                        const ix x_quotient = quotient(uv, g->by_size_2);
+                        x_index_2 = x_quotient - quotient(x_quotient, g->by_W) * g->W;
+                    }
+                    const T_wide_t x_value = DEQUANTIZE(T_t, data.x[form_at(&g->x_at, p) + x_index * g->x_per_step + x_index_2
+                        * g->x_per_step_2], g->x_scale, g->x_zero_point);
+                    shares_sum = ADD(T_sum_3_t, shares_sum, CONVERT(T_sum_3_t, T_sum_t, IS_INTEGER(T_t) ? CONVERT(T_sum_t, T_wide_t,
+                        FLOORDIV(T_wide_t, x_value, g->H_times_W_as_number_2)) : MUL(T_sum_t, CONVERT(T_sum_t, T_wide_t, x_value),
+                        shares_choice)));
+                    CARRY(T_sum_3_t, shares_sum, shares_sum_levels, (uv + 1));
                 }
-                const T_float_t y_ratio = (T_float_t)shares / g->H_times_W_5;
+                ADD_LEVELS(T_sum_3_t, shares_sum, shares_sum_levels, g->H_times_W);
+                const T_float_t y_ratio = (T_float_t)shares_sum / g->H_times_W_as_float_2;
                 y_choice_3 = ISINF(T_float_t, y_ratio) ? y_ratio
                     : MIN(T_float_t, MAX(T_float_t, y_ratio / (T_float_t)(IS(T_t, f64) ? CONVERT(T_wide_t, T_float_t,
                     REAL(T_float_t, 6.441148769597133e-232)) : CONVERT(T_wide_t, T_float_t, (T_float_t)0x1p-96f)), (T_float_t)NEG(T_wide_t,

@@ -28,7 +28,7 @@
 #if BUILD_group_norm_1_split_row || BUILD_group_norm_1_row || BUILD_group_norm_1_split_column || BUILD_group_norm_1_column \
     || BUILD_group_norm_1_column_masked
 typedef struct SLOT {
-    SLOT T_wide_t eps, M_times_size_of_S; SLOT Nest nest;
+    SLOT T_wide_t eps, M_times_size_of_S_as_float; SLOT Nest nest;
     Form gains_at, x_at, g_at, x_at_2, centres_at, factors_at;
     Box interior, box, box_2;
     Reach x_reach, gains_reach, centres_reach, factors_reach;
@@ -71,7 +71,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
     T_wide_t centre_sum;
     FINISH_SUM(T_wide_t, centre_sum, centre_sum_so_far);
     COMBINE_ROW_SUM(T_wide_t, team, 0, 0, centre_sum);
-    const T_wide_t centre = centre_sum / g->M_times_size_of_S;
+    const T_wide_t centre = centre_sum / g->M_times_size_of_S_as_float;
     // Pass 2: variance_sum.
     RUNNING(T_wide_t) variance_sum_so_far = (RUNNING(T_wide_t))0.0f, variance_sum_levels[3] = {(RUNNING(T_wide_t))0};
     if (runs(team, 1)) EACH_VECTOR(team, g->size_of_S, skew, s, live, slot, due, count, {
@@ -97,7 +97,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
     if (runs(team, 2) && leads(team)) {
         const T_mixed_t unit = MUL(T_mixed_t, variance_choice, (T_mixed_t)1);
         const T_wide_t variance_converted_2 = (T_wide_t)unit;
-        const T_wide_t variance = variance_sum / g->M_times_size_of_S;
+        const T_wide_t variance = variance_sum / g->M_times_size_of_S_as_float;
         const T_wide_t variance_2 = MULTIPLY_ADD(T_wide_t, g->eps * variance_converted_2, variance_converted_2, variance);
         const truth fault_test = variance_2 < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30));
         const truth fault_test_2 = fault_test || variance_2 == (T_wide_t)INFINITY;
@@ -123,32 +123,28 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
             ADD_LEVELS(T_wide_t, centre_sum_2, centre_sum_levels_2, g->size_of_S);
             centre_choice = centre_sum_2;
         }
-        const T_wide_t centre_2 = centre_choice / g->M_times_size_of_S;
+        const T_wide_t centre_2 = centre_choice / g->M_times_size_of_S_as_float;
         T_wide_t factors_choice = variance_2;
         if (seldom(fault_test_3)) {
             const T_wide_t unit_2 = variance_converted * gain;
-            T_wide_t variance_choice_2 = (T_wide_t)0.0f;
-            if (seldom(fault_test_3)) {
-                T_wide_t variance_sum_2 = (T_wide_t)0.0f, variance_sum_levels_2[3] = {(T_wide_t)0};
-                NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) {
-                    T_wide_t m_sum = (T_wide_t)0.0f, m_sum_levels[3] = {(T_wide_t)0};
-                    NO_UNROLL for (ix m = 0; m < g->M; m++) {
-                        const ix x_place = fault_product + m;
-                        const T_wide_t x_value_2 = WIDEN(T_t, (interior || 0 <= x_place) && (interior || x_place < g->C)
-                            && g->zero_below_size_of_S != 0 ? data.x[form_at(&g->x_at_2, p) + m * g->x_per_m + s * g->x_per_s] : (T_t)0);
-                        const T_wide_t variance_difference = ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value_2,
-                            variance_converted) - variance_value, gain) - centre_2;
-                        m_sum += variance_difference * variance_difference;
-                        CARRY(T_wide_t, m_sum, m_sum_levels, (m + 1));
-                    }
-                    ADD_LEVELS(T_wide_t, m_sum, m_sum_levels, g->M);
-                    variance_sum_2 += m_sum;
-                    CARRY(T_wide_t, variance_sum_2, variance_sum_levels_2, (s + 1));
+            T_wide_t variance_sum_2 = (T_wide_t)0.0f, variance_sum_levels_2[3] = {(T_wide_t)0};
+            NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) {
+                T_wide_t m_sum = (T_wide_t)0.0f, m_sum_levels[3] = {(T_wide_t)0};
+                NO_UNROLL for (ix m = 0; m < g->M; m++) {
+                    const ix x_place = fault_product + m;
+                    const T_wide_t x_value_2 = WIDEN(T_t, (interior || 0 <= x_place) && (interior || x_place < g->C)
+                        && g->zero_below_size_of_S != 0 ? data.x[form_at(&g->x_at_2, p) + m * g->x_per_m + s * g->x_per_s] : (T_t)0);
+                    const T_wide_t variance_difference = ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value_2, variance_converted)
+                        - variance_value, gain) - centre_2;
+                    m_sum += variance_difference * variance_difference;
+                    CARRY(T_wide_t, m_sum, m_sum_levels, (m + 1));
                 }
-                ADD_LEVELS(T_wide_t, variance_sum_2, variance_sum_levels_2, g->size_of_S);
-                variance_choice_2 = variance_sum_2;
+                ADD_LEVELS(T_wide_t, m_sum, m_sum_levels, g->M);
+                variance_sum_2 += m_sum;
+                CARRY(T_wide_t, variance_sum_2, variance_sum_levels_2, (s + 1));
             }
-            const T_wide_t variance_3 = variance_choice_2 / g->M_times_size_of_S;
+            ADD_LEVELS(T_wide_t, variance_sum_2, variance_sum_levels_2, g->size_of_S);
+            const T_wide_t variance_3 = variance_sum_2 / g->M_times_size_of_S_as_float;
             const T_wide_t new_variance = MULTIPLY_ADD(T_wide_t, g->eps * unit_2, unit_2, variance_3);
             factors_choice = new_variance;
         }
@@ -172,26 +168,22 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
             const i32 fault_max_4 = max_i32(fault_max_3, 0);
             i32 fault_choice_2 = 0;
             if (seldom(fault_test_3)) {
-                i32 fault_choice_3 = 0;
-                if (seldom(fault_test_3)) {
-                    i32 fault_max_5 = INT_MIN;
-                    NO_UNROLL for (ix m = 0; m < g->M; m++) {
-                        const i32 fault_choice_4 = fault_product + m < g->C ? 0 : 2;
-                        i32 fault_max_6 = INT_MIN;
-                        NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) fault_max_6 = max_i32(fault_max_6, fault_choice_4);
-                        fault_max_5 = max_i32(fault_max_5, max_i32(fault_max_6, 0));
-                    }
-                    fault_choice_3 = fault_max_5;
-                }
-                const i32 fault_max_5 = max_i32(fault_choice_3, 0);
-                i32 fault_max_6 = INT_MIN;
+                i32 fault_max_5 = INT_MIN;
                 NO_UNROLL for (ix m = 0; m < g->M; m++) {
-                    const i32 fault_max_7 = max_i32(fault_product + m < g->C ? 0 : 1, fault_max_5);
-                    i32 fault_max_8 = INT_MIN;
-                    NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) fault_max_8 = max_i32(fault_max_8, fault_max_7);
-                    fault_max_6 = max_i32(fault_max_6, max_i32(fault_max_8, 0));
+                    const i32 fault_choice_3 = fault_product + m < g->C ? 0 : 2;
+                    i32 fault_max_6 = INT_MIN;
+                    NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) fault_max_6 = max_i32(fault_max_6, fault_choice_3);
+                    fault_max_5 = max_i32(fault_max_5, max_i32(fault_max_6, 0));
                 }
-                fault_choice_2 = fault_max_6;
+                const i32 fault_max_6 = max_i32(fault_max_5, 0);
+                i32 fault_max_7 = INT_MIN;
+                NO_UNROLL for (ix m = 0; m < g->M; m++) {
+                    const i32 fault_max_8 = max_i32(fault_product + m < g->C ? 0 : 1, fault_max_6);
+                    i32 fault_max_9 = INT_MIN;
+                    NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) fault_max_9 = max_i32(fault_max_9, fault_max_8);
+                    fault_max_7 = max_i32(fault_max_7, max_i32(fault_max_9, 0));
+                }
+                fault_choice_2 = fault_max_7;
             }
             const i32 fault_max_5 = max_i32(fault_choice_2, 0);
             i32 fault_choice_3 = 0;
@@ -210,18 +202,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
                 ? 0 : fault_max_4) : 0, fault_test_3 ? fault_max_5 : 0), fault_test_3 ? fault_max_6 : fault_max_2);
             i32 fault_choice_4 = fault_max_4;
             if (seldom(fault_test_3)) {
-                i32 fault_choice_5 = 0;
-                if (seldom(fault_test_3)) {
-                    i32 fault_max_8 = INT_MIN;
-                    NO_UNROLL for (ix m = 0; m < g->M; m++) {
-                        const i32 fault_max_9 = max_i32(max_i32(fault_product + m < g->C ? 0 : 1, fault_max_5), fault_max_6);
-                        i32 fault_max_10 = INT_MIN;
-                        NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) fault_max_10 = max_i32(fault_max_10, fault_max_9);
-                        fault_max_8 = max_i32(fault_max_8, max_i32(fault_max_10, 0));
-                    }
-                    fault_choice_5 = fault_max_8;
+                i32 fault_max_8 = INT_MIN;
+                NO_UNROLL for (ix m = 0; m < g->M; m++) {
+                    const i32 fault_max_9 = max_i32(max_i32(fault_product + m < g->C ? 0 : 1, fault_max_5), fault_max_6);
+                    i32 fault_max_10 = INT_MIN;
+                    NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) fault_max_10 = max_i32(fault_max_10, fault_max_9);
+                    fault_max_8 = max_i32(fault_max_8, max_i32(fault_max_10, 0));
                 }
-                fault_choice_4 = max_i32(fault_max_5, max_i32(fault_choice_5, 0));
+                fault_choice_4 = max_i32(fault_max_5, max_i32(fault_max_8, 0));
             }
             fault_choice = max_i32(fault_max_7, fault_choice_4);
         }
@@ -282,7 +270,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     });
     ADD_LEVELS(T_wide_v, centre_sum, centre_sum_levels, most_count(g->size_of_S, 1));
     COMBINE_COLUMNS_SUM(T_wide_t, team, live, 0, 0, centre_sum);
-    const T_wide_v centre = centre_sum / g->M_times_size_of_S;
+    const T_wide_v centre = centre_sum / g->M_times_size_of_S_as_float;
     // Pass 2: variance_sum.
     T_wide_v variance_sum = (T_wide_v)0.0f, variance_sum_levels[3] = {(T_wide_v)0};
     if (runs(team, 1)) EACH_STEP(team, g->size_of_S, s, slot, due, count, {
@@ -306,7 +294,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     if (runs(team, 2) && leads(team)) {
         const T_mixed_v unit = MUL(T_mixed_v, variance_choice, (T_mixed_v)1);
         const T_wide_v variance_converted_2 = CAST(T_wide_v, unit);
-        const T_wide_v variance = variance_sum / g->M_times_size_of_S;
+        const T_wide_v variance = variance_sum / g->M_times_size_of_S_as_float;
         const T_wide_v variance_2 = MULTIPLY_ADD(T_wide_v, g->eps * variance_converted_2, variance_converted_2, variance);
         const truth_v fault_test = MASK(variance_2 < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)));
         const truth_v fault_test_2 = fault_test | MASK(variance_2 == (T_wide_t)INFINITY);
@@ -333,32 +321,28 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
             ADD_LEVELS(T_wide_v, centre_sum_2, centre_sum_levels_2, g->size_of_S);
             centre_choice = SELECT(T_wide_v, fault_test_3, centre_sum_2, centre_choice);
         }
-        const T_wide_v centre_2 = centre_choice / g->M_times_size_of_S;
+        const T_wide_v centre_2 = centre_choice / g->M_times_size_of_S_as_float;
         T_wide_v factors_choice = variance_2;
         if (seldom(any_lane(fault_test_3))) {
             const T_wide_v unit_2 = variance_converted * gain;
-            T_wide_v variance_choice_2 = (T_wide_v)0.0f;
-            if (seldom(any_lane(fault_test_3))) {
-                T_wide_v variance_sum_2 = (T_wide_v)0.0f, variance_sum_levels_2[3] = {(T_wide_v)0};
-                NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) {
-                    T_wide_v m_sum = (T_wide_v)0.0f, m_sum_levels[3] = {(T_wide_v)0};
-                    NO_UNROLL for (ix m = 0; m < g->M; m++) {
-                        const ix x_place = fault_product + m;
-                        const T_wide_v x_value_2 = WIDEN(T_v, READ_WHEN(T_t, data.x, across(&g->x_at_2, p, m * g->x_per_m + s * g->x_per_s),
-                            live, g->x_reach, (interior || 0 <= x_place) && (interior || x_place < g->C) && g->zero_below_size_of_S != 0));
-                        const T_wide_v variance_difference = ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_2,
-                            variance_converted) - variance_value, gain) - centre_2;
-                        m_sum += variance_difference * variance_difference;
-                        CARRY(T_wide_v, m_sum, m_sum_levels, (m + 1));
-                    }
-                    ADD_LEVELS(T_wide_v, m_sum, m_sum_levels, g->M);
-                    variance_sum_2 += m_sum;
-                    CARRY(T_wide_v, variance_sum_2, variance_sum_levels_2, (s + 1));
+            T_wide_v variance_sum_2 = (T_wide_v)0.0f, variance_sum_levels_2[3] = {(T_wide_v)0};
+            NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) {
+                T_wide_v m_sum = (T_wide_v)0.0f, m_sum_levels[3] = {(T_wide_v)0};
+                NO_UNROLL for (ix m = 0; m < g->M; m++) {
+                    const ix x_place = fault_product + m;
+                    const T_wide_v x_value_2 = WIDEN(T_v, READ_WHEN(T_t, data.x, across(&g->x_at_2, p, m * g->x_per_m + s * g->x_per_s),
+                        live, g->x_reach, (interior || 0 <= x_place) && (interior || x_place < g->C) && g->zero_below_size_of_S != 0));
+                    const T_wide_v variance_difference = ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_2, variance_converted)
+                        - variance_value, gain) - centre_2;
+                    m_sum += variance_difference * variance_difference;
+                    CARRY(T_wide_v, m_sum, m_sum_levels, (m + 1));
                 }
-                ADD_LEVELS(T_wide_v, variance_sum_2, variance_sum_levels_2, g->size_of_S);
-                variance_choice_2 = SELECT(T_wide_v, fault_test_3, variance_sum_2, variance_choice_2);
+                ADD_LEVELS(T_wide_v, m_sum, m_sum_levels, g->M);
+                variance_sum_2 += m_sum;
+                CARRY(T_wide_v, variance_sum_2, variance_sum_levels_2, (s + 1));
             }
-            const T_wide_v variance_3 = variance_choice_2 / g->M_times_size_of_S;
+            ADD_LEVELS(T_wide_v, variance_sum_2, variance_sum_levels_2, g->size_of_S);
+            const T_wide_v variance_3 = variance_sum_2 / g->M_times_size_of_S_as_float;
             const T_wide_v new_variance = MULTIPLY_ADD(T_wide_v, g->eps * unit_2, unit_2, variance_3);
             factors_choice = SELECT(T_wide_v, fault_test_3, new_variance, factors_choice);
         }
@@ -384,26 +368,22 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                 : (i32_v)fault_max_4), fault_test_2 ? (i32_v)0 : (i32_v)fault_max_4) : (i32_v)0;
             i32_v fault_choice_3 = 0;
             if (seldom(any_lane(fault_test_3))) {
-                i32_v fault_choice_4 = 0;
-                if (seldom(any_lane(fault_test_3))) {
-                    i32 fault_max_5 = INT_MIN;
-                    NO_UNROLL for (ix m = 0; m < g->M; m++) {
-                        const i32 fault_choice_5 = fault_product + m < g->C ? 0 : 2;
-                        i32 fault_max_6 = INT_MIN;
-                        NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) fault_max_6 = max_i32(fault_max_6, fault_choice_5);
-                        fault_max_5 = max_i32(fault_max_5, max_i32(fault_max_6, 0));
-                    }
-                    fault_choice_4 = fault_test_3 ? (i32_v)fault_max_5 : fault_choice_4;
-                }
-                const i32_v fault_max_5 = max_i32_v(fault_choice_4, (i32_v)0);
-                i32_v fault_max_6 = INT_MIN;
+                i32 fault_max_5 = INT_MIN;
                 NO_UNROLL for (ix m = 0; m < g->M; m++) {
-                    const i32_v fault_max_7 = max_i32_v((i32_v)(fault_product + m < g->C ? 0 : 1), fault_max_5);
-                    i32_v fault_max_8 = INT_MIN;
-                    NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) fault_max_8 = max_i32_v(fault_max_8, fault_max_7);
-                    fault_max_6 = max_i32_v(fault_max_6, max_i32_v(fault_max_8, (i32_v)0));
+                    const i32 fault_choice_4 = fault_product + m < g->C ? 0 : 2;
+                    i32 fault_max_6 = INT_MIN;
+                    NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) fault_max_6 = max_i32(fault_max_6, fault_choice_4);
+                    fault_max_5 = max_i32(fault_max_5, max_i32(fault_max_6, 0));
                 }
-                fault_choice_3 = fault_test_3 ? fault_max_6 : fault_choice_3;
+                const i32_v fault_max_6 = (i32_v)(max_i32(fault_max_5, 0));
+                i32_v fault_max_7 = INT_MIN;
+                NO_UNROLL for (ix m = 0; m < g->M; m++) {
+                    const i32_v fault_max_8 = max_i32_v((i32_v)(fault_product + m < g->C ? 0 : 1), fault_max_6);
+                    i32_v fault_max_9 = INT_MIN;
+                    NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) fault_max_9 = max_i32_v(fault_max_9, fault_max_8);
+                    fault_max_7 = max_i32_v(fault_max_7, max_i32_v(fault_max_9, (i32_v)0));
+                }
+                fault_choice_3 = fault_test_3 ? fault_max_7 : fault_choice_3;
             }
             const i32_v fault_max_5 = max_i32_v(fault_choice_3, (i32_v)0);
             i32_v fault_choice_4 = 0;
@@ -420,18 +400,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
             const i32_v fault_max_6 = max_i32_v(fault_choice_4, (i32_v)0);
             i32_v fault_choice_5 = (i32_v)fault_max_4;
             if (seldom(any_lane(fault_test_3))) {
-                i32_v fault_choice_6 = 0;
-                if (seldom(any_lane(fault_test_3))) {
-                    i32_v fault_max_7 = INT_MIN;
-                    NO_UNROLL for (ix m = 0; m < g->M; m++) {
-                        const i32_v fault_max_8 = max_i32_v(max_i32_v((i32_v)(fault_product + m < g->C ? 0 : 1), fault_max_5), fault_max_6);
-                        i32_v fault_max_9 = INT_MIN;
-                        NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) fault_max_9 = max_i32_v(fault_max_9, fault_max_8);
-                        fault_max_7 = max_i32_v(fault_max_7, max_i32_v(fault_max_9, (i32_v)0));
-                    }
-                    fault_choice_6 = fault_test_3 ? fault_max_7 : fault_choice_6;
+                i32_v fault_max_7 = INT_MIN;
+                NO_UNROLL for (ix m = 0; m < g->M; m++) {
+                    const i32_v fault_max_8 = max_i32_v(max_i32_v((i32_v)(fault_product + m < g->C ? 0 : 1), fault_max_5), fault_max_6);
+                    i32_v fault_max_9 = INT_MIN;
+                    NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) fault_max_9 = max_i32_v(fault_max_9, fault_max_8);
+                    fault_max_7 = max_i32_v(fault_max_7, max_i32_v(fault_max_9, (i32_v)0));
                 }
-                fault_choice_5 = fault_test_3 ? max_i32_v(fault_max_5, max_i32_v(fault_choice_6, (i32_v)0)) : fault_choice_5;
+                fault_choice_5 = fault_test_3 ? max_i32_v(fault_max_5, max_i32_v(fault_max_7, (i32_v)0)) : fault_choice_5;
             }
             fault_choice = max_i32_v(max_i32_v(max_i32_v(fault_choice_2, fault_test_3 ? fault_max_5 : (i32_v)0), fault_test_3 ? fault_max_6
                 : (i32_v)fault_max_2), fault_choice_5);
@@ -496,7 +472,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     });
     ADD_LEVELS(T_wide_v, centre_sum, centre_sum_levels, most_count(g->size_of_S, 1));
     COMBINE_COLUMNS_SUM(T_wide_t, team, live, 0, 0, centre_sum);
-    const T_wide_v centre = centre_sum / g->M_times_size_of_S;
+    const T_wide_v centre = centre_sum / g->M_times_size_of_S_as_float;
     // Pass 2: variance_sum.
     T_wide_v variance_sum = (T_wide_v)0.0f, variance_sum_levels[3] = {(T_wide_v)0};
     if (runs(team, 1)) EACH_STEP(team, g->size_of_S, s, slot, due, count, {
@@ -522,7 +498,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     if (runs(team, 2) && leads(team)) {
         const T_mixed_v unit = MUL(T_mixed_v, variance_choice, (T_mixed_v)1);
         const T_wide_v variance_converted_2 = CAST(T_wide_v, unit);
-        const T_wide_v variance = variance_sum / g->M_times_size_of_S;
+        const T_wide_v variance = variance_sum / g->M_times_size_of_S_as_float;
         const T_wide_v variance_2 = MULTIPLY_ADD(T_wide_v, g->eps * variance_converted_2, variance_converted_2, variance);
         const truth_v fault_test = MASK(variance_2 < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)));
         const truth_v fault_test_2 = fault_test | MASK(variance_2 == (T_wide_t)INFINITY);
@@ -551,34 +527,30 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
             ADD_LEVELS(T_wide_v, centre_sum_2, centre_sum_levels_2, g->size_of_S);
             centre_choice = SELECT(T_wide_v, fault_test_3, centre_sum_2, centre_choice);
         }
-        const T_wide_v centre_2 = centre_choice / g->M_times_size_of_S;
+        const T_wide_v centre_2 = centre_choice / g->M_times_size_of_S_as_float;
         T_wide_v factors_choice = variance_2;
         if (seldom(any_lane(fault_test_3))) {
             const T_wide_v unit_2 = variance_converted * gain;
-            T_wide_v variance_choice_2 = (T_wide_v)0.0f;
-            if (seldom(any_lane(fault_test_3))) {
-                T_wide_v variance_sum_2 = (T_wide_v)0.0f, variance_sum_levels_2[3] = {(T_wide_v)0};
-                NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) {
-                    T_wide_v m_sum = (T_wide_v)0.0f, m_sum_levels[3] = {(T_wide_v)0};
-                    NO_UNROLL for (ix m = 0; m < g->M; m++) {
-                        const ix_v x_place = fault_product + m;
-                        const truth_v x_inside = (EVERY(interior) | MASK(0 <= x_place)) & (EVERY(interior) | MASK(x_place < g->C))
-                            & EVERY(g->zero_below_size_of_S != 0);
-                        const T_wide_v x_value_2 = WIDEN(T_v, READ_IF(T_t, data.x, across(&g->x_at_2, p, m * g->x_per_m + s * g->x_per_s),
-                            live, g->x_reach, x_inside));
-                        const T_wide_v variance_difference = ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_2,
-                            variance_converted) - variance_value, gain) - centre_2;
-                        m_sum += variance_difference * variance_difference;
-                        CARRY(T_wide_v, m_sum, m_sum_levels, (m + 1));
-                    }
-                    ADD_LEVELS(T_wide_v, m_sum, m_sum_levels, g->M);
-                    variance_sum_2 += m_sum;
-                    CARRY(T_wide_v, variance_sum_2, variance_sum_levels_2, (s + 1));
+            T_wide_v variance_sum_2 = (T_wide_v)0.0f, variance_sum_levels_2[3] = {(T_wide_v)0};
+            NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) {
+                T_wide_v m_sum = (T_wide_v)0.0f, m_sum_levels[3] = {(T_wide_v)0};
+                NO_UNROLL for (ix m = 0; m < g->M; m++) {
+                    const ix_v x_place = fault_product + m;
+                    const truth_v x_inside = (EVERY(interior) | MASK(0 <= x_place)) & (EVERY(interior) | MASK(x_place < g->C))
+                        & EVERY(g->zero_below_size_of_S != 0);
+                    const T_wide_v x_value_2 = WIDEN(T_v, READ_IF(T_t, data.x, across(&g->x_at_2, p, m * g->x_per_m + s * g->x_per_s), live,
+                        g->x_reach, x_inside));
+                    const T_wide_v variance_difference = ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_2, variance_converted)
+                        - variance_value, gain) - centre_2;
+                    m_sum += variance_difference * variance_difference;
+                    CARRY(T_wide_v, m_sum, m_sum_levels, (m + 1));
                 }
-                ADD_LEVELS(T_wide_v, variance_sum_2, variance_sum_levels_2, g->size_of_S);
-                variance_choice_2 = SELECT(T_wide_v, fault_test_3, variance_sum_2, variance_choice_2);
+                ADD_LEVELS(T_wide_v, m_sum, m_sum_levels, g->M);
+                variance_sum_2 += m_sum;
+                CARRY(T_wide_v, variance_sum_2, variance_sum_levels_2, (s + 1));
             }
-            const T_wide_v variance_3 = variance_choice_2 / g->M_times_size_of_S;
+            ADD_LEVELS(T_wide_v, variance_sum_2, variance_sum_levels_2, g->size_of_S);
+            const T_wide_v variance_3 = variance_sum_2 / g->M_times_size_of_S_as_float;
             const T_wide_v new_variance = MULTIPLY_ADD(T_wide_v, g->eps * unit_2, unit_2, variance_3);
             factors_choice = SELECT(T_wide_v, fault_test_3, new_variance, factors_choice);
         }
@@ -602,26 +574,22 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
             const i32_v fault_max_4 = max_i32_v(fault_max_3, (i32_v)0);
             i32_v fault_choice_2 = 0;
             if (seldom(any_lane(fault_test_3))) {
-                i32_v fault_choice_3 = 0;
-                if (seldom(any_lane(fault_test_3))) {
-                    i32_v fault_max_5 = INT_MIN;
-                    NO_UNROLL for (ix m = 0; m < g->M; m++) {
-                        const i32_v fault_choice_4 = MASK(fault_product + m < g->C) ? (i32_v)0 : (i32_v)2;
-                        i32_v fault_max_6 = INT_MIN;
-                        NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) fault_max_6 = max_i32_v(fault_max_6, fault_choice_4);
-                        fault_max_5 = max_i32_v(fault_max_5, max_i32_v(fault_max_6, (i32_v)0));
-                    }
-                    fault_choice_3 = fault_test_3 ? fault_max_5 : fault_choice_3;
-                }
-                const i32_v fault_max_5 = max_i32_v(fault_choice_3, (i32_v)0);
-                i32_v fault_max_6 = INT_MIN;
+                i32_v fault_max_5 = INT_MIN;
                 NO_UNROLL for (ix m = 0; m < g->M; m++) {
-                    const i32_v fault_max_7 = max_i32_v(MASK(fault_product + m < g->C) ? (i32_v)0 : (i32_v)1, fault_max_5);
-                    i32_v fault_max_8 = INT_MIN;
-                    NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) fault_max_8 = max_i32_v(fault_max_8, fault_max_7);
-                    fault_max_6 = max_i32_v(fault_max_6, max_i32_v(fault_max_8, (i32_v)0));
+                    const i32_v fault_choice_3 = MASK(fault_product + m < g->C) ? (i32_v)0 : (i32_v)2;
+                    i32_v fault_max_6 = INT_MIN;
+                    NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) fault_max_6 = max_i32_v(fault_max_6, fault_choice_3);
+                    fault_max_5 = max_i32_v(fault_max_5, max_i32_v(fault_max_6, (i32_v)0));
                 }
-                fault_choice_2 = fault_test_3 ? fault_max_6 : fault_choice_2;
+                const i32_v fault_max_6 = max_i32_v(fault_max_5, (i32_v)0);
+                i32_v fault_max_7 = INT_MIN;
+                NO_UNROLL for (ix m = 0; m < g->M; m++) {
+                    const i32_v fault_max_8 = max_i32_v(MASK(fault_product + m < g->C) ? (i32_v)0 : (i32_v)1, fault_max_6);
+                    i32_v fault_max_9 = INT_MIN;
+                    NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) fault_max_9 = max_i32_v(fault_max_9, fault_max_8);
+                    fault_max_7 = max_i32_v(fault_max_7, max_i32_v(fault_max_9, (i32_v)0));
+                }
+                fault_choice_2 = fault_test_3 ? fault_max_7 : fault_choice_2;
             }
             const i32_v fault_max_5 = max_i32_v(fault_choice_2, (i32_v)0);
             const i32_v fault_max_6 = max_i32_v(!IS(T_t, f16) ? max_i32_v(max_i32_v(fault_max_4, fault_test ? (i32_v)0 : fault_max_4),
@@ -640,19 +608,15 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
             const i32_v fault_max_7 = max_i32_v(fault_choice_3, (i32_v)0);
             i32_v fault_choice_4 = fault_max_4;
             if (seldom(any_lane(fault_test_3))) {
-                i32_v fault_choice_5 = 0;
-                if (seldom(any_lane(fault_test_3))) {
-                    i32_v fault_max_8 = INT_MIN;
-                    NO_UNROLL for (ix m = 0; m < g->M; m++) {
-                        const i32_v fault_max_9 = max_i32_v(max_i32_v(MASK(fault_product + m < g->C) ? (i32_v)0 : (i32_v)1, fault_max_5),
-                            fault_max_7);
-                        i32_v fault_max_10 = INT_MIN;
-                        NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) fault_max_10 = max_i32_v(fault_max_10, fault_max_9);
-                        fault_max_8 = max_i32_v(fault_max_8, max_i32_v(fault_max_10, (i32_v)0));
-                    }
-                    fault_choice_5 = fault_test_3 ? fault_max_8 : fault_choice_5;
+                i32_v fault_max_8 = INT_MIN;
+                NO_UNROLL for (ix m = 0; m < g->M; m++) {
+                    const i32_v fault_max_9 = max_i32_v(max_i32_v(MASK(fault_product + m < g->C) ? (i32_v)0 : (i32_v)1, fault_max_5),
+                        fault_max_7);
+                    i32_v fault_max_10 = INT_MIN;
+                    NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) fault_max_10 = max_i32_v(fault_max_10, fault_max_9);
+                    fault_max_8 = max_i32_v(fault_max_8, max_i32_v(fault_max_10, (i32_v)0));
                 }
-                fault_choice_4 = fault_test_3 ? max_i32_v(fault_max_5, max_i32_v(fault_choice_5, (i32_v)0)) : fault_choice_4;
+                fault_choice_4 = fault_test_3 ? max_i32_v(fault_max_5, max_i32_v(fault_max_8, (i32_v)0)) : fault_choice_4;
             }
             fault_choice = max_i32_v(max_i32_v(fault_max_6, fault_test_3 ? fault_max_7 : fault_max_2), fault_choice_4);
         }
@@ -677,7 +641,7 @@ KERNEL(group_norm_1_column_masked)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_
 // ======== Stage 1: gains, centres, factors, by group_norm_1_general ========
 #if BUILD_group_norm_1_general
 typedef struct SLOT {
-    SLOT T_wide_t eps, M_times_size_of_S; SLOT Nest nest;
+    SLOT T_wide_t eps, M_times_size_of_S_as_float; SLOT Nest nest;
     Form gains_at, g_at, x_at, x_at_2, centres_at, factors_at;
     Reach x_reach, gains_reach, centres_reach, factors_reach;
     ix table[8], S[8], table_2[8], M, C, x_in_bounds, size_of_S, rank_of_S, x_per_m, zero_below_size_of_S;
@@ -727,7 +691,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
         CARRY(T_wide_t, centre_sum, centre_sum_levels, (m + 1));
     }
     ADD_LEVELS(T_wide_t, centre_sum, centre_sum_levels, g->M);
-    const T_wide_t centre = centre_sum / g->M_times_size_of_S;
+    const T_wide_t centre = centre_sum / g->M_times_size_of_S_as_float;
     T_wide_t variance_sum = (T_wide_t)0.0f, variance_sum_levels[3] = {(T_wide_t)0};
     for (ix m = 0; m < g->M; m++) {
         const ix x_place = fault_product + m;
@@ -749,7 +713,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
         CARRY(T_wide_t, variance_sum, variance_sum_levels, (m + 1));
     }
     ADD_LEVELS(T_wide_t, variance_sum, variance_sum_levels, g->M);
-    const T_wide_t variance = variance_sum / g->M_times_size_of_S;
+    const T_wide_t variance = variance_sum / g->M_times_size_of_S_as_float;
     const T_wide_t variance_2 = MULTIPLY_ADD(T_wide_t, g->eps * variance_converted, variance_converted, variance);
     const truth fault_test = variance_2 < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30));
     const truth fault_test_2 = fault_test || variance_2 == (T_wide_t)INFINITY;
@@ -779,36 +743,32 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
         ADD_LEVELS(T_wide_t, centre_sum_2, centre_sum_levels_2, g->M);
         centre_choice = centre_sum_2;
     }
-    const T_wide_t centre_2 = centre_choice / g->M_times_size_of_S;
+    const T_wide_t centre_2 = centre_choice / g->M_times_size_of_S_as_float;
     T_wide_t factors_choice = variance_2;
     if (seldom(fault_test_3)) {
         const T_wide_t unit_2 = variance_converted_2 * gain;
-        T_wide_t variance_choice_2 = (T_wide_t)0.0f;
-        if (seldom(fault_test_3)) {
-            T_wide_t variance_sum_2 = (T_wide_t)0.0f, variance_sum_levels_2[3] = {(T_wide_t)0};
-            NO_UNROLL for (ix m = 0; m < g->M; m++) {
-                const ix x_place = fault_product + m;
-                const truth x_inside = 0 <= x_place && x_place < g->C && g->zero_below_size_of_S != 0;
-                T_wide_t s_sum = (T_wide_t)0.0f, s_sum_levels[3] = {(T_wide_t)0};
-                NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) {
-                    ix x_index = 0;
-                    NO_UNROLL for (ix axis = 0; axis < g->rank_of_S; axis++) {
-                        x_index += MOD(ix, FLOORDIV(ix, s, element_of_table(g, axis)), element_of_S(g, axis)) * element_of_table_2(g, axis);
-                    }
-                    const T_wide_t x_value = WIDEN(T_t, x_inside ? data.x[form_at(&g->x_at_2, p) + m * g->x_per_m + x_index] : (T_t)0);
-                    const T_wide_t variance_difference = ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value, variance_converted_2)
-                        - variance_value, gain) - centre_2;
-                    s_sum += variance_difference * variance_difference;
-                    CARRY(T_wide_t, s_sum, s_sum_levels, (s + 1));
+        T_wide_t variance_sum_2 = (T_wide_t)0.0f, variance_sum_levels_2[3] = {(T_wide_t)0};
+        NO_UNROLL for (ix m = 0; m < g->M; m++) {
+            const ix x_place = fault_product + m;
+            const truth x_inside = 0 <= x_place && x_place < g->C && g->zero_below_size_of_S != 0;
+            T_wide_t s_sum = (T_wide_t)0.0f, s_sum_levels[3] = {(T_wide_t)0};
+            NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) {
+                ix x_index = 0;
+                NO_UNROLL for (ix axis = 0; axis < g->rank_of_S; axis++) {
+                    x_index += MOD(ix, FLOORDIV(ix, s, element_of_table(g, axis)), element_of_S(g, axis)) * element_of_table_2(g, axis);
                 }
-                ADD_LEVELS(T_wide_t, s_sum, s_sum_levels, g->size_of_S);
-                variance_sum_2 += s_sum;
-                CARRY(T_wide_t, variance_sum_2, variance_sum_levels_2, (m + 1));
+                const T_wide_t x_value = WIDEN(T_t, x_inside ? data.x[form_at(&g->x_at_2, p) + m * g->x_per_m + x_index] : (T_t)0);
+                const T_wide_t variance_difference = ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value, variance_converted_2)
+                    - variance_value, gain) - centre_2;
+                s_sum += variance_difference * variance_difference;
+                CARRY(T_wide_t, s_sum, s_sum_levels, (s + 1));
             }
-            ADD_LEVELS(T_wide_t, variance_sum_2, variance_sum_levels_2, g->M);
-            variance_choice_2 = variance_sum_2;
+            ADD_LEVELS(T_wide_t, s_sum, s_sum_levels, g->size_of_S);
+            variance_sum_2 += s_sum;
+            CARRY(T_wide_t, variance_sum_2, variance_sum_levels_2, (m + 1));
         }
-        const T_wide_t variance_3 = variance_choice_2 / g->M_times_size_of_S;
+        ADD_LEVELS(T_wide_t, variance_sum_2, variance_sum_levels_2, g->M);
+        const T_wide_t variance_3 = variance_sum_2 / g->M_times_size_of_S_as_float;
         const T_wide_t new_variance = MULTIPLY_ADD(T_wide_t, g->eps * unit_2, unit_2, variance_3);
         factors_choice = new_variance;
     }
@@ -830,26 +790,22 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
     const i32 fault_max_4 = max_i32(fault_max_3, 0);
     i32 fault_choice = 0;
     if (seldom(fault_test_3)) {
-        i32 fault_choice_2 = 0;
-        if (seldom(fault_test_3)) {
-            i32 fault_max_5 = INT_MIN;
-            NO_UNROLL for (ix m = 0; m < g->M; m++) {
-                const i32 fault_choice_3 = fault_product + m < g->C ? 0 : 2;
-                i32 fault_max_6 = INT_MIN;
-                NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) fault_max_6 = max_i32(fault_max_6, fault_choice_3);
-                fault_max_5 = max_i32(fault_max_5, max_i32(fault_max_6, 0));
-            }
-            fault_choice_2 = fault_max_5;
-        }
-        const i32 fault_max_5 = max_i32(fault_choice_2, 0);
-        i32 fault_max_6 = INT_MIN;
+        i32 fault_max_5 = INT_MIN;
         NO_UNROLL for (ix m = 0; m < g->M; m++) {
-            const i32 fault_max_7 = max_i32(fault_product + m < g->C ? 0 : 1, fault_max_5);
-            i32 fault_max_8 = INT_MIN;
-            NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) fault_max_8 = max_i32(fault_max_8, fault_max_7);
-            fault_max_6 = max_i32(fault_max_6, max_i32(fault_max_8, 0));
+            const i32 fault_choice_2 = fault_product + m < g->C ? 0 : 2;
+            i32 fault_max_6 = INT_MIN;
+            NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) fault_max_6 = max_i32(fault_max_6, fault_choice_2);
+            fault_max_5 = max_i32(fault_max_5, max_i32(fault_max_6, 0));
         }
-        fault_choice = fault_max_6;
+        const i32 fault_max_6 = max_i32(fault_max_5, 0);
+        i32 fault_max_7 = INT_MIN;
+        NO_UNROLL for (ix m = 0; m < g->M; m++) {
+            const i32 fault_max_8 = max_i32(fault_product + m < g->C ? 0 : 1, fault_max_6);
+            i32 fault_max_9 = INT_MIN;
+            NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) fault_max_9 = max_i32(fault_max_9, fault_max_8);
+            fault_max_7 = max_i32(fault_max_7, max_i32(fault_max_9, 0));
+        }
+        fault_choice = fault_max_7;
     }
     const i32 fault_max_5 = max_i32(fault_choice, 0);
     i32 fault_choice_2 = 0;
@@ -868,18 +824,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
         : fault_max_4) : 0, fault_test_3 ? fault_max_5 : 0), fault_test_3 ? fault_max_6 : fault_max_2);
     i32 fault_choice_3 = fault_max_4;
     if (seldom(fault_test_3)) {
-        i32 fault_choice_4 = 0;
-        if (seldom(fault_test_3)) {
-            i32 fault_max_8 = INT_MIN;
-            NO_UNROLL for (ix m = 0; m < g->M; m++) {
-                const i32 fault_max_9 = max_i32(max_i32(fault_product + m < g->C ? 0 : 1, fault_max_5), fault_max_6);
-                i32 fault_max_10 = INT_MIN;
-                NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) fault_max_10 = max_i32(fault_max_10, fault_max_9);
-                fault_max_8 = max_i32(fault_max_8, max_i32(fault_max_10, 0));
-            }
-            fault_choice_4 = fault_max_8;
+        i32 fault_max_8 = INT_MIN;
+        NO_UNROLL for (ix m = 0; m < g->M; m++) {
+            const i32 fault_max_9 = max_i32(max_i32(fault_product + m < g->C ? 0 : 1, fault_max_5), fault_max_6);
+            i32 fault_max_10 = INT_MIN;
+            NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) fault_max_10 = max_i32(fault_max_10, fault_max_9);
+            fault_max_8 = max_i32(fault_max_8, max_i32(fault_max_10, 0));
         }
-        fault_choice_3 = max_i32(fault_max_5, max_i32(fault_choice_4, 0));
+        fault_choice_3 = max_i32(fault_max_5, max_i32(fault_max_8, 0));
     }
     report(data.status, data.token, max_i32(fault_max_7, fault_choice_3));
     data.gains[form_at(&g->gains_at, p)] = (T_wide_t)(fault_test_3 ? CONVERT(T_mixed_t, T_wide_t, gain) : (T_mixed_t)1);

@@ -41,9 +41,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const ix top = i * (ix)OPT_stride_0 - g->pad_0;
     const ix j = form_at(&g->j_at, p);
     const ix left = j * (ix)OPT_stride_1 - g->pad_1;
-    const ix first = OPT_count_pad ? 0 : MAX(ix, -FLOORDIV(ix, -(-top), (ix)OPT_dilation_0), 0);
+    const ix first = OPT_count_pad ? 0 : MAX(ix, -FLOORDIV(ix, top, (ix)OPT_dilation_0), 0);
     const ix rows = MAX(ix, MIN(ix, -FLOORDIV(ix, -(g->end - top), (ix)OPT_dilation_0), (ix)OPT_kernel_0) - first, 1);
-    const ix first_2 = OPT_count_pad ? 0 : MAX(ix, -FLOORDIV(ix, -(-left), (ix)OPT_dilation_1), 0);
+    const ix first_2 = OPT_count_pad ? 0 : MAX(ix, -FLOORDIV(ix, left, (ix)OPT_dilation_1), 0);
     const ix columns = MAX(ix, MIN(ix, -FLOORDIV(ix, -(g->end_2 - left), (ix)OPT_dilation_1), (ix)OPT_kernel_1) - first_2, 1);
     const T_wide_t y_converted = (T_wide_t)(rows * columns);
     UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
@@ -75,32 +75,28 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                 const T_wide_v gain = SELECT(T_wide_v, MASK(total < (T_wide_t)1.0f),
                     (T_wide_v)(IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f),
                     (T_wide_v)(IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f));
-                T_wide_v gained_choice = (T_wide_v)0.0f;
-                if (seldom(any_lane(y_test))) {
-                    T_wide_v gained_sum = (T_wide_v)0.0f, gained_sum_levels[3] = {(T_wide_v)0};
-                    NO_UNROLL for (ix u = 0; u < (ix)OPT_kernel_0; u++) {
-                        const ix gained_place = top + u * (ix)OPT_dilation_0;
-                        const truth gained_place_inside = (interior || 0 <= gained_place) && (interior || gained_place < g->H);
-                        T_wide_v v_sum = (T_wide_v)0.0f, v_sum_levels[3] = {(T_wide_v)0};
-                        NO_UNROLL for (ix v = 0; v < (ix)OPT_kernel_1; v++) {
-                            const ix gained_place_2 = left + v * (ix)OPT_dilation_1;
-                            const truth x_inside = gained_place_inside && ((interior || 0 <= gained_place_2) && (interior || gained_place_2
-                                < g->W));
-                            const T_wide_v x_value = WIDEN(T_v,
-                                READ_WHEN(T_t, data.x, across(&g->x_at, here, u * g->x_per_u + v * g->x_per_v_step), live, g->x_reach,
-                                x_inside));
-                            const T_wide_v gained_product = (x_inside ? x_value : (T_wide_v)0.0f) * gain;
-                            v_sum += gained_product * gained_product;
-                            CARRY(T_wide_v, v_sum, v_sum_levels, (v + 1));
-                        }
-                        ADD_LEVELS(T_wide_v, v_sum, v_sum_levels, (ix)OPT_kernel_1);
-                        gained_sum += v_sum;
-                        CARRY(T_wide_v, gained_sum, gained_sum_levels, (u + 1));
+                T_wide_v gained_sum = (T_wide_v)0.0f, gained_sum_levels[3] = {(T_wide_v)0};
+                NO_UNROLL for (ix u = 0; u < (ix)OPT_kernel_0; u++) {
+                    const ix gained_place = top + u * (ix)OPT_dilation_0;
+                    const truth gained_place_inside = (interior || 0 <= gained_place) && (interior || gained_place < g->H);
+                    T_wide_v v_sum = (T_wide_v)0.0f, v_sum_levels[3] = {(T_wide_v)0};
+                    NO_UNROLL for (ix v = 0; v < (ix)OPT_kernel_1; v++) {
+                        const ix gained_place_2 = left + v * (ix)OPT_dilation_1;
+                        const truth x_inside = gained_place_inside && ((interior || 0 <= gained_place_2) && (interior || gained_place_2
+                            < g->W));
+                        const T_wide_v x_value = WIDEN(T_v,
+                            READ_WHEN(T_t, data.x, across(&g->x_at, here, u * g->x_per_u + v * g->x_per_v_step), live, g->x_reach,
+                            x_inside));
+                        const T_wide_v gained_product = (x_inside ? x_value : (T_wide_v)0.0f) * gain;
+                        v_sum += gained_product * gained_product;
+                        CARRY(T_wide_v, v_sum, v_sum_levels, (v + 1));
                     }
-                    ADD_LEVELS(T_wide_v, gained_sum, gained_sum_levels, (ix)OPT_kernel_0);
-                    gained_choice = SELECT(T_wide_v, y_test, gained_sum, gained_choice);
+                    ADD_LEVELS(T_wide_v, v_sum, v_sum_levels, (ix)OPT_kernel_1);
+                    gained_sum += v_sum;
+                    CARRY(T_wide_v, gained_sum, gained_sum_levels, (u + 1));
                 }
-                const T_wide_v gained = SQRT(T_wide_v, gained_choice / y_converted);
+                ADD_LEVELS(T_wide_v, gained_sum, gained_sum_levels, (ix)OPT_kernel_0);
+                const T_wide_v gained = SQRT(T_wide_v, gained_sum / y_converted);
                 y_choice = SELECT(T_wide_v, y_test, SELECT(T_wide_v, ISINF(T_wide_v, gained), gained,
                     MIN(T_wide_v, MAX(T_wide_v, gained / gain, (T_wide_v)(-(IS(T_t, f64) ? REAL(T_wide_t, 1.7976931348623157e+308)
                     : (T_wide_t)3.4028235e+38f))), (T_wide_v)(IS(T_t, f64) ? REAL(T_wide_t, 1.7976931348623157e+308)
@@ -125,10 +121,10 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const ix_v top = i * (ix)OPT_stride_0 - g->pad_0;
     const ix_v j = at_lanes(&g->j_at, p);
     const ix_v left = j * (ix)OPT_stride_1 - g->pad_1;
-    const ix_v first = OPT_count_pad ? (ix_v)0 : MAX(ix_v, -FLOORDIV(ix_v, -(-top), (ix_v)((ix)OPT_dilation_0)), (ix_v)0);
+    const ix_v first = OPT_count_pad ? (ix_v)0 : MAX(ix_v, -FLOORDIV(ix_v, top, (ix_v)((ix)OPT_dilation_0)), (ix_v)0);
     const ix_v rows = MAX(ix_v, MIN(ix_v, -FLOORDIV(ix_v, -(g->end - top), (ix_v)((ix)OPT_dilation_0)), (ix_v)((ix)OPT_kernel_0)) - first,
         (ix_v)1);
-    const ix_v first_2 = OPT_count_pad ? (ix_v)0 : MAX(ix_v, -FLOORDIV(ix_v, -(-left), (ix_v)((ix)OPT_dilation_1)), (ix_v)0);
+    const ix_v first_2 = OPT_count_pad ? (ix_v)0 : MAX(ix_v, -FLOORDIV(ix_v, left, (ix_v)((ix)OPT_dilation_1)), (ix_v)0);
     const ix_v columns = MAX(ix_v, MIN(ix_v, -FLOORDIV(ix_v, -(g->end_2 - left), (ix_v)((ix)OPT_dilation_1)), (ix_v)((ix)OPT_kernel_1))
         - first_2, (ix_v)1);
     const T_wide_v y_converted = CAST(T_wide_v, rows * columns);
@@ -161,32 +157,28 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
             const T_wide_v gain = SELECT(T_wide_v, MASK(total < (T_wide_t)1.0f),
                 (T_wide_v)(IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f),
                 (T_wide_v)(IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f));
-            T_wide_v gained_choice = (T_wide_v)0.0f;
-            if (seldom(any_lane(y_test))) {
-                T_wide_v gained_sum = (T_wide_v)0.0f, gained_sum_levels[3] = {(T_wide_v)0};
-                NO_UNROLL for (ix u = 0; u < (ix)OPT_kernel_0; u++) {
-                    const ix_v gained_place = top + u * (ix)OPT_dilation_0;
-                    const truth_v gained_place_inside = (EVERY(interior) | MASK(0 <= gained_place))
-                        & (EVERY(interior) | MASK(gained_place < g->H));
-                    T_wide_v v_sum = (T_wide_v)0.0f, v_sum_levels[3] = {(T_wide_v)0};
-                    NO_UNROLL for (ix v = 0; v < (ix)OPT_kernel_1; v++) {
-                        const ix_v gained_place_2 = left + v * (ix)OPT_dilation_1;
-                        const truth_v x_inside = gained_place_inside & ((EVERY(interior) | MASK(0 <= gained_place_2))
-                            & (EVERY(interior) | MASK(gained_place_2 < g->W)));
-                        const T_wide_v x_value = WIDEN(T_v,
-                            READ_IF(T_t, data.x, across(&g->x_at, here, u * g->x_per_u + v * g->x_per_v_step), live, g->x_reach, x_inside));
-                        const T_wide_v gained_product = SELECT(T_wide_v, x_inside, x_value, (T_wide_v)0.0f) * gain;
-                        v_sum += gained_product * gained_product;
-                        CARRY(T_wide_v, v_sum, v_sum_levels, (v + 1));
-                    }
-                    ADD_LEVELS(T_wide_v, v_sum, v_sum_levels, (ix)OPT_kernel_1);
-                    gained_sum += v_sum;
-                    CARRY(T_wide_v, gained_sum, gained_sum_levels, (u + 1));
+            T_wide_v gained_sum = (T_wide_v)0.0f, gained_sum_levels[3] = {(T_wide_v)0};
+            NO_UNROLL for (ix u = 0; u < (ix)OPT_kernel_0; u++) {
+                const ix_v gained_place = top + u * (ix)OPT_dilation_0;
+                const truth_v gained_place_inside = (EVERY(interior) | MASK(0 <= gained_place))
+                    & (EVERY(interior) | MASK(gained_place < g->H));
+                T_wide_v v_sum = (T_wide_v)0.0f, v_sum_levels[3] = {(T_wide_v)0};
+                NO_UNROLL for (ix v = 0; v < (ix)OPT_kernel_1; v++) {
+                    const ix_v gained_place_2 = left + v * (ix)OPT_dilation_1;
+                    const truth_v x_inside = gained_place_inside & ((EVERY(interior) | MASK(0 <= gained_place_2))
+                        & (EVERY(interior) | MASK(gained_place_2 < g->W)));
+                    const T_wide_v x_value = WIDEN(T_v, READ_IF(T_t, data.x, across(&g->x_at, here, u * g->x_per_u + v * g->x_per_v_step),
+                        live, g->x_reach, x_inside));
+                    const T_wide_v gained_product = SELECT(T_wide_v, x_inside, x_value, (T_wide_v)0.0f) * gain;
+                    v_sum += gained_product * gained_product;
+                    CARRY(T_wide_v, v_sum, v_sum_levels, (v + 1));
                 }
-                ADD_LEVELS(T_wide_v, gained_sum, gained_sum_levels, (ix)OPT_kernel_0);
-                gained_choice = SELECT(T_wide_v, y_test, gained_sum, gained_choice);
+                ADD_LEVELS(T_wide_v, v_sum, v_sum_levels, (ix)OPT_kernel_1);
+                gained_sum += v_sum;
+                CARRY(T_wide_v, gained_sum, gained_sum_levels, (u + 1));
             }
-            const T_wide_v gained = SQRT(T_wide_v, gained_choice / y_converted);
+            ADD_LEVELS(T_wide_v, gained_sum, gained_sum_levels, (ix)OPT_kernel_0);
+            const T_wide_v gained = SQRT(T_wide_v, gained_sum / y_converted);
             y_choice = SELECT(T_wide_v, y_test, SELECT(T_wide_v, ISINF(T_wide_v, gained), gained,
                 MIN(T_wide_v, MAX(T_wide_v, gained / gain, (T_wide_v)(-(IS(T_t, f64) ? REAL(T_wide_t, 1.7976931348623157e+308)
                 : (T_wide_t)3.4028235e+38f))), (T_wide_v)(IS(T_t, f64) ? REAL(T_wide_t, 1.7976931348623157e+308)

@@ -24,11 +24,11 @@
 #if BUILD_layer_norm_stats_split_row || BUILD_layer_norm_stats_row || BUILD_layer_norm_stats_split_column || BUILD_layer_norm_stats_column \
     || BUILD_layer_norm_stats_general
 typedef struct SLOT {
-    SLOT T_wide_t eps, N; SLOT Nest nest;
+    SLOT T_wide_t eps, my_N_as_float; SLOT Nest nest;
     Form average_at, x_at, inv_std_at;
     Box interior;
     Reach x_reach, average_reach, inv_std_reach;
-    ix zero_below_N, N2, x_per_k;
+    ix zero_below_N, N, x_per_k;
 } Geometry;
 typedef struct { __global const T_t *x; __global T_t *average, *inv_std; } Buffers;
 
@@ -45,7 +45,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
     const T_wide_t new_variance_value = ROUNDED_PRODUCT(T_wide_t, origin, new_variance_converted);
     // Pass 1: centre_sum.
     RUNNING(T_wide_t) centre_sum_so_far = (RUNNING(T_wide_t))0.0f, centre_sum_levels[3] = {(RUNNING(T_wide_t))0};
-    if (runs(team, 0)) EACH_VECTOR(team, g->N2, skew, k, live, slot, due, count, {
+    if (runs(team, 0)) EACH_VECTOR(team, g->N, skew, k, live, slot, due, count, {
         const T_wide_v x_value_2 = WIDEN(T_v, READ(T_t, data.x, along_row(&g->x_at, p, k, g->x_per_k, 0), live, g->x_reach));
         const T_wide_v variance_value = ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_2, (T_wide_v)new_variance_converted)
             - new_variance_value, (T_wide_v)1.0f);
@@ -53,14 +53,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
         TAKE_SUM(T_wide_t, centre_sum_so_far, variance_value, live, due);
         CARRY(RUNNING(T_wide_t), centre_sum_so_far, centre_sum_levels, count);
     });
-    ADD_LEVELS(RUNNING(T_wide_t), centre_sum_so_far, centre_sum_levels, most_count(g->N2, VEC));
+    ADD_LEVELS(RUNNING(T_wide_t), centre_sum_so_far, centre_sum_levels, most_count(g->N, VEC));
     T_wide_t centre_sum;
     FINISH_SUM(T_wide_t, centre_sum, centre_sum_so_far);
     COMBINE_ROW_SUM(T_wide_t, team, 0, 0, centre_sum);
-    const T_wide_t centre = centre_sum / g->N;
+    const T_wide_t centre = centre_sum / g->my_N_as_float;
     // Pass 2: variance_sum.
     RUNNING(T_wide_t) variance_sum_so_far = (RUNNING(T_wide_t))0.0f, variance_sum_levels[3] = {(RUNNING(T_wide_t))0};
-    if (runs(team, 1)) EACH_VECTOR(team, g->N2, skew, k, live, slot, due, count, {
+    if (runs(team, 1)) EACH_VECTOR(team, g->N, skew, k, live, slot, due, count, {
         T_wide_v variance_value;
         if (HELD) {
             variance_value = variance_value_held[slot];
@@ -73,14 +73,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
         TAKE_SUM(T_wide_t, variance_sum_so_far, (variance_difference * variance_difference), live, due);
         CARRY(RUNNING(T_wide_t), variance_sum_so_far, variance_sum_levels, count);
     });
-    ADD_LEVELS(RUNNING(T_wide_t), variance_sum_so_far, variance_sum_levels, most_count(g->N2, VEC));
+    ADD_LEVELS(RUNNING(T_wide_t), variance_sum_so_far, variance_sum_levels, most_count(g->N, VEC));
     T_wide_t variance_sum;
     FINISH_SUM(T_wide_t, variance_sum, variance_sum_so_far);
     COMBINE_ROW_SUM(T_wide_t, team, 1, 1, variance_sum);
     if (runs(team, 2) && leads(team)) {
         const T_mixed_t unit = MUL(T_mixed_t, unit_choice, (T_mixed_t)1);
         const T_wide_t variance_converted = (T_wide_t)unit;
-        const T_wide_t variance = MULTIPLY_ADD(T_wide_t, g->eps * variance_converted, variance_converted, variance_sum / g->N);
+        const T_wide_t variance = MULTIPLY_ADD(T_wide_t, g->eps * variance_converted, variance_converted, variance_sum / g->my_N_as_float);
         const truth variance_test = has_run(team, 2) && (!IS(T_t, f16) && (variance < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290)
             : REAL(T_wide_t, 1e-30)) || variance == (T_wide_t)INFINITY || ISNAN(T_wide_t, variance)));
         const T_mixed_t gain = variance_test ? CONVERT(T_mixed_t, T_wide_t, variance < (T_wide_t)1.0f
@@ -92,16 +92,16 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
         T_wide_t centre_choice = (T_wide_t)0.0f;
         if (seldom(variance_test)) {
             T_wide_t centre_sum_2 = (T_wide_t)0.0f, centre_sum_levels_2[3] = {(T_wide_t)0};
-            NO_UNROLL for (ix k = 0; k < g->N2; k++) {
+            NO_UNROLL for (ix k = 0; k < g->N; k++) {
                 const T_wide_t x_value_2 = WIDEN(T_t, data.x[form_at(&g->x_at, p) + k * g->x_per_k]);
                 centre_sum_2 += ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value_2, new_variance_converted) - new_variance_value,
                     new_variance_converted_2);
                 CARRY(T_wide_t, centre_sum_2, centre_sum_levels_2, (k + 1));
             }
-            ADD_LEVELS(T_wide_t, centre_sum_2, centre_sum_levels_2, g->N2);
+            ADD_LEVELS(T_wide_t, centre_sum_2, centre_sum_levels_2, g->N);
             centre_choice = centre_sum_2;
         }
-        const T_wide_t centre_2 = centre_choice / g->N;
+        const T_wide_t centre_2 = centre_choice / g->my_N_as_float;
         const T_wide_t centre_3 = variance_test ? centre_2 : centre;
         T_wide_t average_choice;
         if (unit_2 < (T_mixed_t)1) {
@@ -114,20 +114,17 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
         }
         T_wide_t variance_2 = variance;
         if (seldom(variance_test)) {
-            T_wide_t new_variance_choice = (T_wide_t)0.0f;
-            if (seldom(variance_test)) {
-                T_wide_t new_variance_sum = (T_wide_t)0.0f, new_variance_sum_levels[3] = {(T_wide_t)0};
-                NO_UNROLL for (ix k = 0; k < g->N2; k++) {
-                    const T_wide_t x_value_2 = WIDEN(T_t, data.x[form_at(&g->x_at, p) + k * g->x_per_k]);
-                    const T_wide_t new_variance_difference = ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value_2,
-                        new_variance_converted) - new_variance_value, new_variance_converted_2) - centre_2;
-                    new_variance_sum += new_variance_difference * new_variance_difference;
-                    CARRY(T_wide_t, new_variance_sum, new_variance_sum_levels, (k + 1));
-                }
-                ADD_LEVELS(T_wide_t, new_variance_sum, new_variance_sum_levels, g->N2);
-                new_variance_choice = new_variance_sum;
+            T_wide_t new_variance_sum = (T_wide_t)0.0f, new_variance_sum_levels[3] = {(T_wide_t)0};
+            NO_UNROLL for (ix k = 0; k < g->N; k++) {
+                const T_wide_t x_value_2 = WIDEN(T_t, data.x[form_at(&g->x_at, p) + k * g->x_per_k]);
+                const T_wide_t new_variance_difference = ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value_2,
+                    new_variance_converted) - new_variance_value, new_variance_converted_2) - centre_2;
+                new_variance_sum += new_variance_difference * new_variance_difference;
+                CARRY(T_wide_t, new_variance_sum, new_variance_sum_levels, (k + 1));
             }
-            const T_wide_t new_variance = MULTIPLY_ADD(T_wide_t, g->eps * inv_std_converted, inv_std_converted, new_variance_choice / g->N);
+            ADD_LEVELS(T_wide_t, new_variance_sum, new_variance_sum_levels, g->N);
+            const T_wide_t new_variance = MULTIPLY_ADD(T_wide_t, g->eps * inv_std_converted, inv_std_converted, new_variance_sum
+                / g->my_N_as_float);
             variance_2 = new_variance;
         }
         data.average[form_at(&g->average_at, p)] = CONVERT(T_t, T_wide_t, average_choice);
@@ -164,7 +161,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const T_wide_v new_variance_value = ROUNDED_PRODUCT(T_wide_v, origin, new_variance_converted);
     // Pass 1: centre_sum.
     T_wide_v centre_sum = (T_wide_v)0.0f, centre_sum_levels[3] = {(T_wide_v)0};
-    if (runs(team, 0)) EACH_STEP(team, g->N2, k, slot, due, count, {
+    if (runs(team, 0)) EACH_STEP(team, g->N, k, slot, due, count, {
         const T_wide_v x_value_2 = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at, p, k * g->x_per_k), live, g->x_reach));
         const T_wide_v variance_value = ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_2, new_variance_converted)
             - new_variance_value, (T_wide_v)1.0f);
@@ -172,12 +169,12 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
         centre_sum += due ? variance_value : (T_wide_v)0.0f;
         CARRY(T_wide_v, centre_sum, centre_sum_levels, count);
     });
-    ADD_LEVELS(T_wide_v, centre_sum, centre_sum_levels, most_count(g->N2, 1));
+    ADD_LEVELS(T_wide_v, centre_sum, centre_sum_levels, most_count(g->N, 1));
     COMBINE_COLUMNS_SUM(T_wide_t, team, live, 0, 0, centre_sum);
-    const T_wide_v centre = centre_sum / g->N;
+    const T_wide_v centre = centre_sum / g->my_N_as_float;
     // Pass 2: variance_sum.
     T_wide_v variance_sum = (T_wide_v)0.0f, variance_sum_levels[3] = {(T_wide_v)0};
-    if (runs(team, 1)) EACH_STEP(team, g->N2, k, slot, due, count, {
+    if (runs(team, 1)) EACH_STEP(team, g->N, k, slot, due, count, {
         T_wide_v variance_value;
         if (HELD) {
             variance_value = variance_value_held[slot];
@@ -190,12 +187,12 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
         variance_sum += due ? variance_difference * variance_difference : (T_wide_v)0.0f;
         CARRY(T_wide_v, variance_sum, variance_sum_levels, count);
     });
-    ADD_LEVELS(T_wide_v, variance_sum, variance_sum_levels, most_count(g->N2, 1));
+    ADD_LEVELS(T_wide_v, variance_sum, variance_sum_levels, most_count(g->N, 1));
     COMBINE_COLUMNS_SUM(T_wide_t, team, live, 1, 1, variance_sum);
     if (runs(team, 2) && leads(team)) {
         const T_mixed_v unit = MUL(T_mixed_v, unit_choice, (T_mixed_v)1);
         const T_wide_v variance_converted = CAST(T_wide_v, unit);
-        const T_wide_v variance = MULTIPLY_ADD(T_wide_v, g->eps * variance_converted, variance_converted, variance_sum / g->N);
+        const T_wide_v variance = MULTIPLY_ADD(T_wide_v, g->eps * variance_converted, variance_converted, variance_sum / g->my_N_as_float);
         const truth_v variance_test = EVERY(has_run(team, 2))
             & (EVERY(!IS(T_t, f16)) & (MASK(variance < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)))
             | MASK(variance == (T_wide_t)INFINITY) | ISNAN(T_wide_v, variance)));
@@ -208,16 +205,16 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
         T_wide_v centre_choice = (T_wide_v)0.0f;
         if (seldom(any_lane(variance_test))) {
             T_wide_v centre_sum_2 = (T_wide_v)0.0f, centre_sum_levels_2[3] = {(T_wide_v)0};
-            NO_UNROLL for (ix k = 0; k < g->N2; k++) {
+            NO_UNROLL for (ix k = 0; k < g->N; k++) {
                 const T_wide_v x_value_2 = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at, p, k * g->x_per_k), live, g->x_reach));
                 centre_sum_2 += ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_2, new_variance_converted) - new_variance_value,
                     new_variance_converted_2);
                 CARRY(T_wide_v, centre_sum_2, centre_sum_levels_2, (k + 1));
             }
-            ADD_LEVELS(T_wide_v, centre_sum_2, centre_sum_levels_2, g->N2);
+            ADD_LEVELS(T_wide_v, centre_sum_2, centre_sum_levels_2, g->N);
             centre_choice = SELECT(T_wide_v, variance_test, centre_sum_2, centre_choice);
         }
-        const T_wide_v centre_2 = centre_choice / g->N;
+        const T_wide_v centre_2 = centre_choice / g->my_N_as_float;
         const T_wide_v centre_3 = SELECT(T_wide_v, variance_test, centre_2, centre);
         const T_wide_v average_value = MULTIPLY_ADD(T_wide_v, origin, inv_std_converted, centre_3);
         const T_wide_v average_choice = SELECT(T_wide_v, MASK(unit_2 < (T_mixed_t)1), SELECT(T_wide_v, ISINF(T_wide_v, average_value),
@@ -227,20 +224,17 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
             / inv_std_converted);
         T_wide_v variance_2 = variance;
         if (seldom(any_lane(variance_test))) {
-            T_wide_v new_variance_choice = (T_wide_v)0.0f;
-            if (seldom(any_lane(variance_test))) {
-                T_wide_v new_variance_sum = (T_wide_v)0.0f, new_variance_sum_levels[3] = {(T_wide_v)0};
-                NO_UNROLL for (ix k = 0; k < g->N2; k++) {
-                    const T_wide_v x_value_2 = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at, p, k * g->x_per_k), live, g->x_reach));
-                    const T_wide_v new_variance_difference = ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_2,
-                        new_variance_converted) - new_variance_value, new_variance_converted_2) - centre_2;
-                    new_variance_sum += new_variance_difference * new_variance_difference;
-                    CARRY(T_wide_v, new_variance_sum, new_variance_sum_levels, (k + 1));
-                }
-                ADD_LEVELS(T_wide_v, new_variance_sum, new_variance_sum_levels, g->N2);
-                new_variance_choice = SELECT(T_wide_v, variance_test, new_variance_sum, new_variance_choice);
+            T_wide_v new_variance_sum = (T_wide_v)0.0f, new_variance_sum_levels[3] = {(T_wide_v)0};
+            NO_UNROLL for (ix k = 0; k < g->N; k++) {
+                const T_wide_v x_value_2 = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at, p, k * g->x_per_k), live, g->x_reach));
+                const T_wide_v new_variance_difference = ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_2,
+                    new_variance_converted) - new_variance_value, new_variance_converted_2) - centre_2;
+                new_variance_sum += new_variance_difference * new_variance_difference;
+                CARRY(T_wide_v, new_variance_sum, new_variance_sum_levels, (k + 1));
             }
-            const T_wide_v new_variance = MULTIPLY_ADD(T_wide_v, g->eps * inv_std_converted, inv_std_converted, new_variance_choice / g->N);
+            ADD_LEVELS(T_wide_v, new_variance_sum, new_variance_sum_levels, g->N);
+            const T_wide_v new_variance = MULTIPLY_ADD(T_wide_v, g->eps * inv_std_converted, inv_std_converted, new_variance_sum
+                / g->my_N_as_float);
             variance_2 = SELECT(T_wide_v, variance_test, new_variance, variance_2);
         }
         WRITE(T_t, data.average, across(&g->average_at, p, 0), live, CONVERT(T_v, T_wide_v, average_choice));

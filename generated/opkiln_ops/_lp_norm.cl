@@ -65,21 +65,17 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     const T_wide_t reciprocal_converted = (T_wide_t)gain;
     T_wide_t gained_choice = total;
     if (seldom(gained_test)) {
-        T_wide_t gained_choice_2 = (T_wide_t)0.0f;
-        if (seldom(gained_test)) {
-            T_wide_t gained_sum = (T_wide_t)0.0f, gained_sum_levels[3] = {(T_wide_t)0};
-            NO_UNROLL for (ix n = 0; n < g->N; n++) {
-                const T_wide_t own = WIDEN(T_t, data.x[form_at(&g->x_at, p) + n * g->x_per_n]);
-                const T_wide_t gained_product = own * reciprocal_converted;
-                const T_wide_t gained_abs = ABS(T_wide_t, gained_product);
-                gained_sum += (ix)OPT_p == 1 ? gained_abs : (ix)OPT_p == 2 ? gained_product * gained_product : POW(T_wide_t, gained_abs,
-                    (T_wide_t)(ix)OPT_p);
-                CARRY(T_wide_t, gained_sum, gained_sum_levels, (n + 1));
-            }
-            ADD_LEVELS(T_wide_t, gained_sum, gained_sum_levels, g->N);
-            gained_choice_2 = gained_sum;
+        T_wide_t gained_sum = (T_wide_t)0.0f, gained_sum_levels[3] = {(T_wide_t)0};
+        NO_UNROLL for (ix n = 0; n < g->N; n++) {
+            const T_wide_t own = WIDEN(T_t, data.x[form_at(&g->x_at, p) + n * g->x_per_n]);
+            const T_wide_t gained_product = own * reciprocal_converted;
+            const T_wide_t gained_abs = ABS(T_wide_t, gained_product);
+            gained_sum += (ix)OPT_p == 1 ? gained_abs : (ix)OPT_p == 2 ? gained_product * gained_product : POW(T_wide_t, gained_abs,
+                (T_wide_t)(ix)OPT_p);
+            CARRY(T_wide_t, gained_sum, gained_sum_levels, (n + 1));
         }
-        gained_choice = gained_choice_2;
+        ADD_LEVELS(T_wide_t, gained_sum, gained_sum_levels, g->N);
+        gained_choice = gained_sum;
     }
     const T_wide_t gained = (ix)OPT_p == 1 ? gained_choice : (ix)OPT_p == 2 ? SQRT(T_wide_t, gained_choice) : POW(T_wide_t, gained_choice,
         (T_wide_t)1.0f / (T_wide_t)(ix)OPT_p);
@@ -178,21 +174,17 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
     const T_wide_v reciprocal_converted = CAST(T_wide_v, gain);
     T_wide_v gained_choice = total;
     if (seldom(any_lane(gained_test))) {
-        T_wide_v gained_choice_2 = (T_wide_v)0.0f;
-        if (seldom(any_lane(gained_test))) {
-            T_wide_v gained_sum = (T_wide_v)0.0f, gained_sum_levels[3] = {(T_wide_v)0};
-            NO_UNROLL for (ix n = 0; n < g->N; n++) {
-                const T_wide_v own = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at, p, n * g->x_per_n), live, g->x_reach));
-                const T_wide_v gained_product = own * reciprocal_converted;
-                const T_wide_v gained_abs = ABS(T_wide_v, gained_product);
-                gained_sum += (ix)OPT_p == 1 ? gained_abs : (ix)OPT_p == 2 ? gained_product * gained_product : POW(T_wide_v, gained_abs,
-                    (T_wide_v)((T_wide_t)(ix)OPT_p));
-                CARRY(T_wide_v, gained_sum, gained_sum_levels, (n + 1));
-            }
-            ADD_LEVELS(T_wide_v, gained_sum, gained_sum_levels, g->N);
-            gained_choice_2 = SELECT(T_wide_v, gained_test, gained_sum, gained_choice_2);
+        T_wide_v gained_sum = (T_wide_v)0.0f, gained_sum_levels[3] = {(T_wide_v)0};
+        NO_UNROLL for (ix n = 0; n < g->N; n++) {
+            const T_wide_v own = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at, p, n * g->x_per_n), live, g->x_reach));
+            const T_wide_v gained_product = own * reciprocal_converted;
+            const T_wide_v gained_abs = ABS(T_wide_v, gained_product);
+            gained_sum += (ix)OPT_p == 1 ? gained_abs : (ix)OPT_p == 2 ? gained_product * gained_product : POW(T_wide_v, gained_abs,
+                (T_wide_v)((T_wide_t)(ix)OPT_p));
+            CARRY(T_wide_v, gained_sum, gained_sum_levels, (n + 1));
         }
-        gained_choice = SELECT(T_wide_v, gained_test, gained_choice_2, gained_choice);
+        ADD_LEVELS(T_wide_v, gained_sum, gained_sum_levels, g->N);
+        gained_choice = SELECT(T_wide_v, gained_test, gained_sum, gained_choice);
     }
     const T_wide_v gained = (ix)OPT_p == 1 ? gained_choice : (ix)OPT_p == 2 ? SQRT(T_wide_v, gained_choice) : POW(T_wide_v, gained_choice,
         (T_wide_v)((T_wide_t)1.0f / (T_wide_t)(ix)OPT_p));
@@ -281,21 +273,17 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
     const T_wide_t y_converted = (T_wide_t)gain;
     T_wide_t gained_choice = total;
     if (seldom(gained_test)) {
-        T_wide_t gained_choice_2 = (T_wide_t)0.0f;
-        if (seldom(gained_test)) {
-            T_wide_t gained_sum = (T_wide_t)0.0f, gained_sum_levels[3] = {(T_wide_t)0};
-            NO_UNROLL for (ix k = 0; k < g->N; k++) {
-                const T_wide_t x_value = WIDEN(T_t, data.x[form_at(&g->x_at_2, p) + k * g->x_per_n]);
-                const T_wide_t gained_product = x_value * y_converted;
-                const T_wide_t gained_abs = ABS(T_wide_t, gained_product);
-                gained_sum += (ix)OPT_p == 1 ? gained_abs : (ix)OPT_p == 2 ? gained_product * gained_product : POW(T_wide_t, gained_abs,
-                    (T_wide_t)(ix)OPT_p);
-                CARRY(T_wide_t, gained_sum, gained_sum_levels, (k + 1));
-            }
-            ADD_LEVELS(T_wide_t, gained_sum, gained_sum_levels, g->N);
-            gained_choice_2 = gained_sum;
+        T_wide_t gained_sum = (T_wide_t)0.0f, gained_sum_levels[3] = {(T_wide_t)0};
+        NO_UNROLL for (ix k = 0; k < g->N; k++) {
+            const T_wide_t x_value = WIDEN(T_t, data.x[form_at(&g->x_at_2, p) + k * g->x_per_n]);
+            const T_wide_t gained_product = x_value * y_converted;
+            const T_wide_t gained_abs = ABS(T_wide_t, gained_product);
+            gained_sum += (ix)OPT_p == 1 ? gained_abs : (ix)OPT_p == 2 ? gained_product * gained_product : POW(T_wide_t, gained_abs,
+                (T_wide_t)(ix)OPT_p);
+            CARRY(T_wide_t, gained_sum, gained_sum_levels, (k + 1));
         }
-        gained_choice = gained_choice_2;
+        ADD_LEVELS(T_wide_t, gained_sum, gained_sum_levels, g->N);
+        gained_choice = gained_sum;
     }
     const T_wide_t gained = (ix)OPT_p == 1 ? gained_choice : (ix)OPT_p == 2 ? SQRT(T_wide_t, gained_choice) : POW(T_wide_t, gained_choice,
         (T_wide_t)1.0f / (T_wide_t)(ix)OPT_p);

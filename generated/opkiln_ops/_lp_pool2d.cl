@@ -120,32 +120,28 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                         const T_wide_v gain = SELECT(T_wide_v, MASK(total < (T_wide_t)1.0f),
                             (T_wide_v)(IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f),
                             (T_wide_v)(IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f));
-                        T_wide_v gained_choice = (T_wide_v)0.0f;
-                        if (seldom(any_lane(y_test))) {
-                            T_wide_v gained_sum = (T_wide_v)0.0f, gained_sum_levels[3] = {(T_wide_v)0};
-                            NO_UNROLL for (ix u = 0; u < (ix)OPT_kernel_0; u++) {
-                                const ix gained_place = top + u * (ix)OPT_dilation_0;
-                                const truth gained_place_inside = (interior || 0 <= gained_place) && (interior || gained_place < g->H);
-                                T_wide_v v_sum = (T_wide_v)0.0f, v_sum_levels[3] = {(T_wide_v)0};
-                                NO_UNROLL for (ix v = 0; v < (ix)OPT_kernel_1; v++) {
-                                    const ix gained_place_2 = left + v * (ix)OPT_dilation_1;
-                                    const truth x_inside = gained_place_inside && ((interior || 0 <= gained_place_2)
-                                        && (interior || gained_place_2 < g->W));
-                                    const T_wide_v x_value = WIDEN(T_v,
-                                        READ_WHEN(T_t, data.x, across(&g->x_at, here, u * g->x_per_u + v * g->x_per_v_step), live,
-                                        g->x_reach, x_inside));
-                                    const T_wide_v gained_product = (x_inside ? x_value : (T_wide_v)0.0f) * gain;
-                                    v_sum += gained_product * gained_product;
-                                    CARRY(T_wide_v, v_sum, v_sum_levels, (v + 1));
-                                }
-                                ADD_LEVELS(T_wide_v, v_sum, v_sum_levels, (ix)OPT_kernel_1);
-                                gained_sum += v_sum;
-                                CARRY(T_wide_v, gained_sum, gained_sum_levels, (u + 1));
+                        T_wide_v gained_sum = (T_wide_v)0.0f, gained_sum_levels[3] = {(T_wide_v)0};
+                        NO_UNROLL for (ix u = 0; u < (ix)OPT_kernel_0; u++) {
+                            const ix gained_place = top + u * (ix)OPT_dilation_0;
+                            const truth gained_place_inside = (interior || 0 <= gained_place) && (interior || gained_place < g->H);
+                            T_wide_v v_sum = (T_wide_v)0.0f, v_sum_levels[3] = {(T_wide_v)0};
+                            NO_UNROLL for (ix v = 0; v < (ix)OPT_kernel_1; v++) {
+                                const ix gained_place_2 = left + v * (ix)OPT_dilation_1;
+                                const truth x_inside = gained_place_inside && ((interior || 0 <= gained_place_2)
+                                    && (interior || gained_place_2 < g->W));
+                                const T_wide_v x_value = WIDEN(T_v,
+                                    READ_WHEN(T_t, data.x, across(&g->x_at, here, u * g->x_per_u + v * g->x_per_v_step), live, g->x_reach,
+                                    x_inside));
+                                const T_wide_v gained_product = (x_inside ? x_value : (T_wide_v)0.0f) * gain;
+                                v_sum += gained_product * gained_product;
+                                CARRY(T_wide_v, v_sum, v_sum_levels, (v + 1));
                             }
-                            ADD_LEVELS(T_wide_v, gained_sum, gained_sum_levels, (ix)OPT_kernel_0);
-                            gained_choice = SELECT(T_wide_v, y_test, gained_sum, gained_choice);
+                            ADD_LEVELS(T_wide_v, v_sum, v_sum_levels, (ix)OPT_kernel_1);
+                            gained_sum += v_sum;
+                            CARRY(T_wide_v, gained_sum, gained_sum_levels, (u + 1));
                         }
-                        const T_wide_v gained = SQRT(T_wide_v, gained_choice);
+                        ADD_LEVELS(T_wide_v, gained_sum, gained_sum_levels, (ix)OPT_kernel_0);
+                        const T_wide_v gained = SQRT(T_wide_v, gained_sum);
                         y_choice_2 = SELECT(T_wide_v, y_test, gained / gain, y_choice_2);
                     }
                     y_choice = y_choice_2;
@@ -248,33 +244,29 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                     const T_wide_v gain = SELECT(T_wide_v, MASK(total < (T_wide_t)1.0f),
                         (T_wide_v)(IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f),
                         (T_wide_v)(IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f));
-                    T_wide_v gained_choice = (T_wide_v)0.0f;
-                    if (seldom(any_lane(y_test))) {
-                        T_wide_v gained_sum = (T_wide_v)0.0f, gained_sum_levels[3] = {(T_wide_v)0};
-                        NO_UNROLL for (ix u = 0; u < (ix)OPT_kernel_0; u++) {
-                            const ix_v gained_place = top + u * (ix)OPT_dilation_0;
-                            const truth_v gained_place_inside = (EVERY(interior) | MASK(0 <= gained_place))
-                                & (EVERY(interior) | MASK(gained_place < g->H));
-                            T_wide_v v_sum = (T_wide_v)0.0f, v_sum_levels[3] = {(T_wide_v)0};
-                            NO_UNROLL for (ix v = 0; v < (ix)OPT_kernel_1; v++) {
-                                const ix_v gained_place_2 = left + v * (ix)OPT_dilation_1;
-                                const truth_v x_inside = gained_place_inside & ((EVERY(interior) | MASK(0 <= gained_place_2))
-                                    & (EVERY(interior) | MASK(gained_place_2 < g->W)));
-                                const T_wide_v x_value = WIDEN(T_v,
-                                    READ_IF(T_t, data.x, across(&g->x_at, here, u * g->x_per_u + v * g->x_per_v_step), live, g->x_reach,
-                                    x_inside));
-                                const T_wide_v gained_product = SELECT(T_wide_v, x_inside, x_value, (T_wide_v)0.0f) * gain;
-                                v_sum += gained_product * gained_product;
-                                CARRY(T_wide_v, v_sum, v_sum_levels, (v + 1));
-                            }
-                            ADD_LEVELS(T_wide_v, v_sum, v_sum_levels, (ix)OPT_kernel_1);
-                            gained_sum += v_sum;
-                            CARRY(T_wide_v, gained_sum, gained_sum_levels, (u + 1));
+                    T_wide_v gained_sum = (T_wide_v)0.0f, gained_sum_levels[3] = {(T_wide_v)0};
+                    NO_UNROLL for (ix u = 0; u < (ix)OPT_kernel_0; u++) {
+                        const ix_v gained_place = top + u * (ix)OPT_dilation_0;
+                        const truth_v gained_place_inside = (EVERY(interior) | MASK(0 <= gained_place))
+                            & (EVERY(interior) | MASK(gained_place < g->H));
+                        T_wide_v v_sum = (T_wide_v)0.0f, v_sum_levels[3] = {(T_wide_v)0};
+                        NO_UNROLL for (ix v = 0; v < (ix)OPT_kernel_1; v++) {
+                            const ix_v gained_place_2 = left + v * (ix)OPT_dilation_1;
+                            const truth_v x_inside = gained_place_inside & ((EVERY(interior) | MASK(0 <= gained_place_2))
+                                & (EVERY(interior) | MASK(gained_place_2 < g->W)));
+                            const T_wide_v x_value = WIDEN(T_v,
+                                READ_IF(T_t, data.x, across(&g->x_at, here, u * g->x_per_u + v * g->x_per_v_step), live, g->x_reach,
+                                x_inside));
+                            const T_wide_v gained_product = SELECT(T_wide_v, x_inside, x_value, (T_wide_v)0.0f) * gain;
+                            v_sum += gained_product * gained_product;
+                            CARRY(T_wide_v, v_sum, v_sum_levels, (v + 1));
                         }
-                        ADD_LEVELS(T_wide_v, gained_sum, gained_sum_levels, (ix)OPT_kernel_0);
-                        gained_choice = SELECT(T_wide_v, y_test, gained_sum, gained_choice);
+                        ADD_LEVELS(T_wide_v, v_sum, v_sum_levels, (ix)OPT_kernel_1);
+                        gained_sum += v_sum;
+                        CARRY(T_wide_v, gained_sum, gained_sum_levels, (u + 1));
                     }
-                    const T_wide_v gained = SQRT(T_wide_v, gained_choice);
+                    ADD_LEVELS(T_wide_v, gained_sum, gained_sum_levels, (ix)OPT_kernel_0);
+                    const T_wide_v gained = SQRT(T_wide_v, gained_sum);
                     y_choice_2 = SELECT(T_wide_v, y_test, gained / gain, y_choice_2);
                 }
                 y_choice = y_choice_2;

@@ -90,41 +90,36 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                     : REAL(T_wide_t, 1e-30))), (T_wide_v)(IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f),
                     SELECT(T_wide_v, MASK(base < (T_wide_t)INFINITY), (T_wide_v)1.0f,
                     (T_wide_v)(IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f)));
-                T_wide_v gained_choice = (T_wide_v)0.0f;
-                if (seldom(any_lane(y_test))) {
-                    T_wide_v gained_sum = (T_wide_v)0.0f, gained_sum_levels[3] = {(T_wide_v)0};
-                    NO_UNROLL for (ix t = 0; t < window; t++) {
-                        const ix gained_place_4 = gained_place + t;
-                        const truth gained_place_inside = (interior || 0 <= gained_place_4) && (interior || gained_place_4 < g->P);
-                        T_wide_v u_sum = (T_wide_v)0.0f, u_sum_levels[3] = {(T_wide_v)0};
-                        NO_UNROLL for (ix u = 0; u < window_2; u++) {
-                            const ix gained_place_5 = gained_place_2 + u;
-                            const truth gained_place_inside_2 = gained_place_inside && ((interior || 0 <= gained_place_5)
-                                && (interior || gained_place_5 < g->Q));
-                            T_wide_v v_sum = (T_wide_v)0.0f, v_sum_levels[3] = {(T_wide_v)0};
-                            NO_UNROLL for (ix v = 0; v < window_3; v++) {
-                                const ix gained_place_6 = gained_place_3 + v;
-                                const truth x_inside = gained_place_inside_2 && ((interior || 0 <= gained_place_6)
-                                    && (interior || gained_place_6 < g->R));
-                                const T_wide_v x_value_2 = WIDEN(T_v, READ_WHEN(T_t, data.x, across(&g->x_at, here, t * g->x_per_t_step + u
-                                    * g->x_per_u + v * g->x_per_v_step), live, g->x_reach, x_inside));
-                                const T_wide_v gained_product = (x_inside ? x_value_2 : (T_wide_v)0.0f) * gain;
-                                v_sum += gained_product * gained_product;
-                                CARRY(T_wide_v, v_sum, v_sum_levels, (v + 1));
-                            }
-                            ADD_LEVELS(T_wide_v, v_sum, v_sum_levels, window_3);
-                            u_sum += v_sum;
-                            CARRY(T_wide_v, u_sum, u_sum_levels, (u + 1));
+                T_wide_v gained_sum = (T_wide_v)0.0f, gained_sum_levels[3] = {(T_wide_v)0};
+                NO_UNROLL for (ix t = 0; t < window; t++) {
+                    const ix gained_place_4 = gained_place + t;
+                    const truth gained_place_inside = (interior || 0 <= gained_place_4) && (interior || gained_place_4 < g->P);
+                    T_wide_v u_sum = (T_wide_v)0.0f, u_sum_levels[3] = {(T_wide_v)0};
+                    NO_UNROLL for (ix u = 0; u < window_2; u++) {
+                        const ix gained_place_5 = gained_place_2 + u;
+                        const truth gained_place_inside_2 = gained_place_inside && ((interior || 0 <= gained_place_5)
+                            && (interior || gained_place_5 < g->Q));
+                        T_wide_v v_sum = (T_wide_v)0.0f, v_sum_levels[3] = {(T_wide_v)0};
+                        NO_UNROLL for (ix v = 0; v < window_3; v++) {
+                            const ix gained_place_6 = gained_place_3 + v;
+                            const truth x_inside = gained_place_inside_2 && ((interior || 0 <= gained_place_6)
+                                && (interior || gained_place_6 < g->R));
+                            const T_wide_v x_value_2 = WIDEN(T_v, READ_WHEN(T_t, data.x, across(&g->x_at, here, t * g->x_per_t_step + u
+                                * g->x_per_u + v * g->x_per_v_step), live, g->x_reach, x_inside));
+                            const T_wide_v gained_product = (x_inside ? x_value_2 : (T_wide_v)0.0f) * gain;
+                            v_sum += gained_product * gained_product;
+                            CARRY(T_wide_v, v_sum, v_sum_levels, (v + 1));
                         }
-                        ADD_LEVELS(T_wide_v, u_sum, u_sum_levels, window_2);
-                        gained_sum += u_sum;
-                        CARRY(T_wide_v, gained_sum, gained_sum_levels, (t + 1));
+                        ADD_LEVELS(T_wide_v, v_sum, v_sum_levels, window_3);
+                        u_sum += v_sum;
+                        CARRY(T_wide_v, u_sum, u_sum_levels, (u + 1));
                     }
-                    ADD_LEVELS(T_wide_v, gained_sum, gained_sum_levels, window);
-                    gained_choice = SELECT(T_wide_v, y_test, gained_sum, gained_choice);
+                    ADD_LEVELS(T_wide_v, u_sum, u_sum_levels, window_2);
+                    gained_sum += u_sum;
+                    CARRY(T_wide_v, gained_sum, gained_sum_levels, (t + 1));
                 }
-                const T_wide_v gained = MULTIPLY_ADD(T_wide_v, g->kappa * gain, gain, ROUNDED_PRODUCT(T_wide_v, (T_wide_v)c,
-                    gained_choice));
+                ADD_LEVELS(T_wide_v, gained_sum, gained_sum_levels, window);
+                const T_wide_v gained = MULTIPLY_ADD(T_wide_v, g->kappa * gain, gain, ROUNDED_PRODUCT(T_wide_v, (T_wide_v)c, gained_sum));
                 const T_wide_v step = POW(T_wide_v, MAX(T_wide_v, SQRT(T_wide_v, SQRT(T_wide_v, gained)) / SQRT(T_wide_v, gain),
                     (T_wide_v)(SQRT(T_wide_t, SQRT(T_wide_t, g->kappa)))), (T_wide_v)(g->beta));
                 y_choice = SELECT(T_wide_v, y_test, x_value / step / step / step / step, y_choice);
@@ -199,41 +194,37 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                 : REAL(T_wide_t, 1e-30))), (T_wide_v)(IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f),
                 SELECT(T_wide_v, MASK(base < (T_wide_t)INFINITY), (T_wide_v)1.0f,
                 (T_wide_v)(IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f)));
-            T_wide_v gained_choice = (T_wide_v)0.0f;
-            if (seldom(any_lane(y_test))) {
-                T_wide_v gained_sum = (T_wide_v)0.0f, gained_sum_levels[3] = {(T_wide_v)0};
-                NO_UNROLL for (ix t = 0; t < window; t++) {
-                    const ix_v gained_place_4 = gained_place + t;
-                    const truth_v gained_place_inside = (EVERY(interior) | MASK(0 <= gained_place_4))
-                        & (EVERY(interior) | MASK(gained_place_4 < g->P));
-                    T_wide_v u_sum = (T_wide_v)0.0f, u_sum_levels[3] = {(T_wide_v)0};
-                    NO_UNROLL for (ix u = 0; u < window_2; u++) {
-                        const ix_v gained_place_5 = gained_place_2 + u;
-                        const truth_v gained_place_inside_2 = gained_place_inside & ((EVERY(interior) | MASK(0 <= gained_place_5))
-                            & (EVERY(interior) | MASK(gained_place_5 < g->Q)));
-                        T_wide_v v_sum = (T_wide_v)0.0f, v_sum_levels[3] = {(T_wide_v)0};
-                        NO_UNROLL for (ix v = 0; v < window_3; v++) {
-                            const ix_v gained_place_6 = gained_place_3 + v;
-                            const truth_v x_inside = gained_place_inside_2 & ((EVERY(interior) | MASK(0 <= gained_place_6))
-                                & (EVERY(interior) | MASK(gained_place_6 < g->R)));
-                            const T_wide_v x_value_2 = WIDEN(T_v, READ_IF(T_t, data.x, across(&g->x_at, here, t * g->x_per_t_step + u
-                                * g->x_per_u + v * g->x_per_v_step), live, g->x_reach, x_inside));
-                            const T_wide_v gained_product = SELECT(T_wide_v, x_inside, x_value_2, (T_wide_v)0.0f) * gain;
-                            v_sum += gained_product * gained_product;
-                            CARRY(T_wide_v, v_sum, v_sum_levels, (v + 1));
-                        }
-                        ADD_LEVELS(T_wide_v, v_sum, v_sum_levels, window_3);
-                        u_sum += v_sum;
-                        CARRY(T_wide_v, u_sum, u_sum_levels, (u + 1));
+            T_wide_v gained_sum = (T_wide_v)0.0f, gained_sum_levels[3] = {(T_wide_v)0};
+            NO_UNROLL for (ix t = 0; t < window; t++) {
+                const ix_v gained_place_4 = gained_place + t;
+                const truth_v gained_place_inside = (EVERY(interior) | MASK(0 <= gained_place_4))
+                    & (EVERY(interior) | MASK(gained_place_4 < g->P));
+                T_wide_v u_sum = (T_wide_v)0.0f, u_sum_levels[3] = {(T_wide_v)0};
+                NO_UNROLL for (ix u = 0; u < window_2; u++) {
+                    const ix_v gained_place_5 = gained_place_2 + u;
+                    const truth_v gained_place_inside_2 = gained_place_inside & ((EVERY(interior) | MASK(0 <= gained_place_5))
+                        & (EVERY(interior) | MASK(gained_place_5 < g->Q)));
+                    T_wide_v v_sum = (T_wide_v)0.0f, v_sum_levels[3] = {(T_wide_v)0};
+                    NO_UNROLL for (ix v = 0; v < window_3; v++) {
+                        const ix_v gained_place_6 = gained_place_3 + v;
+                        const truth_v x_inside = gained_place_inside_2 & ((EVERY(interior) | MASK(0 <= gained_place_6))
+                            & (EVERY(interior) | MASK(gained_place_6 < g->R)));
+                        const T_wide_v x_value_2 = WIDEN(T_v, READ_IF(T_t, data.x, across(&g->x_at, here, t * g->x_per_t_step + u
+                            * g->x_per_u + v * g->x_per_v_step), live, g->x_reach, x_inside));
+                        const T_wide_v gained_product = SELECT(T_wide_v, x_inside, x_value_2, (T_wide_v)0.0f) * gain;
+                        v_sum += gained_product * gained_product;
+                        CARRY(T_wide_v, v_sum, v_sum_levels, (v + 1));
                     }
-                    ADD_LEVELS(T_wide_v, u_sum, u_sum_levels, window_2);
-                    gained_sum += u_sum;
-                    CARRY(T_wide_v, gained_sum, gained_sum_levels, (t + 1));
+                    ADD_LEVELS(T_wide_v, v_sum, v_sum_levels, window_3);
+                    u_sum += v_sum;
+                    CARRY(T_wide_v, u_sum, u_sum_levels, (u + 1));
                 }
-                ADD_LEVELS(T_wide_v, gained_sum, gained_sum_levels, window);
-                gained_choice = SELECT(T_wide_v, y_test, gained_sum, gained_choice);
+                ADD_LEVELS(T_wide_v, u_sum, u_sum_levels, window_2);
+                gained_sum += u_sum;
+                CARRY(T_wide_v, gained_sum, gained_sum_levels, (t + 1));
             }
-            const T_wide_v gained = MULTIPLY_ADD(T_wide_v, g->kappa * gain, gain, ROUNDED_PRODUCT(T_wide_v, (T_wide_v)c, gained_choice));
+            ADD_LEVELS(T_wide_v, gained_sum, gained_sum_levels, window);
+            const T_wide_v gained = MULTIPLY_ADD(T_wide_v, g->kappa * gain, gain, ROUNDED_PRODUCT(T_wide_v, (T_wide_v)c, gained_sum));
             const T_wide_v step = POW(T_wide_v, MAX(T_wide_v, SQRT(T_wide_v, SQRT(T_wide_v, gained)) / SQRT(T_wide_v, gain),
                 (T_wide_v)(SQRT(T_wide_t, SQRT(T_wide_t, g->kappa)))), (T_wide_v)(g->beta));
             y_choice = SELECT(T_wide_v, y_test, x_value / step / step / step / step, y_choice);

@@ -511,12 +511,12 @@ __kernel void lstm_5_general(GIVEN_GEOMETRY given, INPUT(T_t) peephole, INPUT(T_
 // ======== Stage 6: fresh ========
 #if BUILD_lstm_6_short_rows || BUILD_lstm_6_row || BUILD_lstm_6_column || BUILD_lstm_6_general
 typedef struct SLOT {
-    SLOT T_wide_t H, eps, cell_clip; SLOT Nest nest;
+    SLOT T_wide_t my_H_as_float, eps, cell_clip; SLOT Nest nest;
     Form fresh_at, peephole_at, cell_at, summed_at, norm_at, bias_at, peephole_at_2, summed_at_2, norm_at_2, bias_at_2, summed_at_3,
         norm_at_3, bias_at_3;
     Box interior;
     Reach peephole_reach, cell_reach, summed_reach, norm_reach, bias_reach, fresh_reach;
-    ix H2, fresh_per_j, zero_below_cell_clip, peephole_per_j, cell_per_j, summed_per_j, norm_per_j, bias_per_j, fault_size, zero_below_H,
+    ix H, fresh_per_j, zero_below_cell_clip, peephole_per_j, cell_per_j, summed_per_j, norm_per_j, bias_per_j, fault_size, zero_below_H,
         fault_in_bounds, fault_in_bounds_2;
 } Geometry;
 typedef struct { __global const T_t *peephole; __global const T_wide_t *cell, *summed; __global const T_t *norm, *bias;
@@ -537,7 +537,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
     // Pass 1: centre_sum, centre_sum.
     RUNNING(T_wide_t) centre_sum_so_far = (RUNNING(T_wide_t))0.0f, centre_sum_levels[3] = {(RUNNING(T_wide_t))0};
     RUNNING(T_wide_t) centre_sum_so_far_2 = (RUNNING(T_wide_t))0.0f, centre_sum_levels_2[3] = {(RUNNING(T_wide_t))0};
-    if (OPT_has_norm && runs(team, 0)) EACH_VECTOR(team, g->H2, skew, j, live, slot, due, count, {
+    if (OPT_has_norm && runs(team, 0)) EACH_VECTOR(team, g->H, skew, j, live, slot, due, count, {
         const T_wide_v own = READ(T_wide_t, data.summed, along_row(&g->summed_at, p, j, g->summed_per_j, 0), live, g->summed_reach);
         T_wide_v own_2 = own;
         if (own_test) {
@@ -556,17 +556,17 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
         TAKE_SUM(T_wide_t, centre_sum_so_far_2, variance_value_3, live, due);
         CARRY(RUNNING(T_wide_t), centre_sum_so_far_2, centre_sum_levels_2, count);
     });
-    ADD_LEVELS(RUNNING(T_wide_t), centre_sum_so_far, centre_sum_levels, most_count(g->H2, VEC));
+    ADD_LEVELS(RUNNING(T_wide_t), centre_sum_so_far, centre_sum_levels, most_count(g->H, VEC));
     T_wide_t centre_sum;
     FINISH_SUM(T_wide_t, centre_sum, centre_sum_so_far);
     if (OPT_has_norm) COMBINE_ROW_SUM(T_wide_t, team, 0, 0, centre_sum);
-    ADD_LEVELS(RUNNING(T_wide_t), centre_sum_so_far_2, centre_sum_levels_2, most_count(g->H2, VEC));
+    ADD_LEVELS(RUNNING(T_wide_t), centre_sum_so_far_2, centre_sum_levels_2, most_count(g->H, VEC));
     T_wide_t centre_sum_2;
     FINISH_SUM(T_wide_t, centre_sum_2, centre_sum_so_far_2);
     if (OPT_has_norm) COMBINE_ROW_SUM(T_wide_t, team, 0, 1, centre_sum_2);
     // Pass 2: centre_sum.
     RUNNING(T_wide_t) centre_sum_so_far_3 = (RUNNING(T_wide_t))0.0f, centre_sum_levels_3[3] = {(RUNNING(T_wide_t))0};
-    if (!OPT_coupled && OPT_has_norm && runs(team, 1)) EACH_VECTOR(team, g->H2, skew, j, live, slot, due, count, {
+    if (!OPT_coupled && OPT_has_norm && runs(team, 1)) EACH_VECTOR(team, g->H, skew, j, live, slot, due, count, {
         const T_wide_v own = READ(T_wide_t, data.summed, along_row(&g->summed_at_2, p, j, g->summed_per_j, 0), live, g->summed_reach);
         T_wide_v own_2 = own;
         if (OPT_has_peephole) {
@@ -580,17 +580,17 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
         TAKE_SUM(T_wide_t, centre_sum_so_far_3, variance_value_2, live, due);
         CARRY(RUNNING(T_wide_t), centre_sum_so_far_3, centre_sum_levels_3, count);
     });
-    ADD_LEVELS(RUNNING(T_wide_t), centre_sum_so_far_3, centre_sum_levels_3, most_count(g->H2, VEC));
+    ADD_LEVELS(RUNNING(T_wide_t), centre_sum_so_far_3, centre_sum_levels_3, most_count(g->H, VEC));
     T_wide_t centre_sum_3;
     FINISH_SUM(T_wide_t, centre_sum_3, centre_sum_so_far_3);
     if (!OPT_coupled && OPT_has_norm) COMBINE_ROW_SUM(T_wide_t, team, 1, 2, centre_sum_3);
-    const T_wide_t centre = centre_sum / g->H;
-    const T_wide_t centre_2 = centre_sum_3 / g->H;
-    const T_wide_t centre_3 = centre_sum_2 / g->H;
+    const T_wide_t centre = centre_sum / g->my_H_as_float;
+    const T_wide_t centre_2 = centre_sum_3 / g->my_H_as_float;
+    const T_wide_t centre_3 = centre_sum_2 / g->my_H_as_float;
     // Pass 3: variance_sum, variance_sum.
     RUNNING(T_wide_t) variance_sum_so_far = (RUNNING(T_wide_t))0.0f, variance_sum_levels[3] = {(RUNNING(T_wide_t))0};
     RUNNING(T_wide_t) variance_sum_so_far_2 = (RUNNING(T_wide_t))0.0f, variance_sum_levels_2[3] = {(RUNNING(T_wide_t))0};
-    if (OPT_has_norm && runs(team, 2)) EACH_VECTOR(team, g->H2, skew, j, live, slot, due, count, {
+    if (OPT_has_norm && runs(team, 2)) EACH_VECTOR(team, g->H, skew, j, live, slot, due, count, {
         FETCH_NEXT_ROW(T_t, data.peephole, &g->peephole_at, p, j);
         FETCH_NEXT_ROW(T_wide_t, data.cell, &g->cell_at, p, j);
         FETCH_NEXT_ROW(T_wide_t, data.summed, &g->summed_at, p, j);
@@ -631,17 +631,17 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
         TAKE_SUM(T_wide_t, variance_sum_so_far_2, (variance_difference_2 * variance_difference_2), live, due);
         CARRY(RUNNING(T_wide_t), variance_sum_so_far_2, variance_sum_levels_2, count);
     });
-    ADD_LEVELS(RUNNING(T_wide_t), variance_sum_so_far, variance_sum_levels, most_count(g->H2, VEC));
+    ADD_LEVELS(RUNNING(T_wide_t), variance_sum_so_far, variance_sum_levels, most_count(g->H, VEC));
     T_wide_t variance_sum;
     FINISH_SUM(T_wide_t, variance_sum, variance_sum_so_far);
     if (OPT_has_norm) COMBINE_ROW_SUM(T_wide_t, team, 2, 3, variance_sum);
-    ADD_LEVELS(RUNNING(T_wide_t), variance_sum_so_far_2, variance_sum_levels_2, most_count(g->H2, VEC));
+    ADD_LEVELS(RUNNING(T_wide_t), variance_sum_so_far_2, variance_sum_levels_2, most_count(g->H, VEC));
     T_wide_t variance_sum_2;
     FINISH_SUM(T_wide_t, variance_sum_2, variance_sum_so_far_2);
     if (OPT_has_norm) COMBINE_ROW_SUM(T_wide_t, team, 2, 4, variance_sum_2);
     // Pass 4: variance_sum.
     RUNNING(T_wide_t) variance_sum_so_far_3 = (RUNNING(T_wide_t))0.0f, variance_sum_levels_3[3] = {(RUNNING(T_wide_t))0};
-    if (!OPT_coupled && OPT_has_norm && runs(team, 3)) EACH_VECTOR(team, g->H2, skew, j, live, slot, due, count, {
+    if (!OPT_coupled && OPT_has_norm && runs(team, 3)) EACH_VECTOR(team, g->H, skew, j, live, slot, due, count, {
         T_wide_v variance_value_2;
         if (GPU && HELD) {
             variance_value_2 = variance_value_held_3[slot];
@@ -660,11 +660,11 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
         TAKE_SUM(T_wide_t, variance_sum_so_far_3, (variance_difference * variance_difference), live, due);
         CARRY(RUNNING(T_wide_t), variance_sum_so_far_3, variance_sum_levels_3, count);
     });
-    ADD_LEVELS(RUNNING(T_wide_t), variance_sum_so_far_3, variance_sum_levels_3, most_count(g->H2, VEC));
+    ADD_LEVELS(RUNNING(T_wide_t), variance_sum_so_far_3, variance_sum_levels_3, most_count(g->H, VEC));
     T_wide_t variance_sum_3;
     FINISH_SUM(T_wide_t, variance_sum_3, variance_sum_so_far_3);
     if (!OPT_coupled && OPT_has_norm) COMBINE_ROW_SUM(T_wide_t, team, 3, 5, variance_sum_3);
-    const T_wide_t variance = variance_sum / g->H;
+    const T_wide_t variance = variance_sum / g->my_H_as_float;
     const T_wide_t variance_2 = variance + variance_value;
     const truth standard_test = has_run(team, 4) && (!IS(T_t, f16) && (variance_2 < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290)
         : REAL(T_wide_t, 1e-30)) || variance_2 == (T_wide_t)INFINITY || ISNAN(T_wide_t, variance_2)));
@@ -675,7 +675,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
     T_wide_t centre_choice = (T_wide_t)0.0f;
     if (seldom(standard_test)) {
         T_wide_t centre_sum_4 = (T_wide_t)0.0f, centre_sum_levels_4[3] = {(T_wide_t)0};
-        NO_UNROLL for (ix j = 0; j < g->H2; j++) {
+        NO_UNROLL for (ix j = 0; j < g->H; j++) {
             const T_wide_t own = data.summed[form_at(&g->summed_at, p) + j * g->summed_per_j];
             T_wide_t own_2 = own;
             if (own_test) {
@@ -686,37 +686,33 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
             centre_sum_4 += ROUNDED_PRODUCT(T_wide_t, own_2, new_variance_converted);
             CARRY(T_wide_t, centre_sum_4, centre_sum_levels_4, (j + 1));
         }
-        ADD_LEVELS(T_wide_t, centre_sum_4, centre_sum_levels_4, g->H2);
+        ADD_LEVELS(T_wide_t, centre_sum_4, centre_sum_levels_4, g->H);
         centre_choice = centre_sum_4;
     }
-    const T_wide_t centre_4 = centre_choice / g->H;
+    const T_wide_t centre_4 = centre_choice / g->my_H_as_float;
     const T_wide_t standard_choice = standard_test ? centre_4 : centre;
     T_wide_t standard_choice_2 = variance_2;
     if (seldom(standard_test)) {
-        T_wide_t variance_choice = (T_wide_t)0.0f;
-        if (seldom(standard_test)) {
-            T_wide_t variance_sum_4 = (T_wide_t)0.0f, variance_sum_levels_4[3] = {(T_wide_t)0};
-            NO_UNROLL for (ix j = 0; j < g->H2; j++) {
-                const T_wide_t own = data.summed[form_at(&g->summed_at, p) + j * g->summed_per_j];
-                T_wide_t own_2 = own;
-                if (own_test) {
-                    const T_wide_t peephole_value = WIDEN(T_t, data.peephole[form_at(&g->peephole_at, p) + j * g->peephole_per_j]);
-                    const T_wide_t cell_read = data.cell[form_at(&g->cell_at, p) + j * g->cell_per_j];
-                    own_2 = MULTIPLY_ADD(T_wide_t, peephole_value, cell_read, own);
-                }
-                const T_wide_t variance_difference = ROUNDED_PRODUCT(T_wide_t, own_2, new_variance_converted) - centre_4;
-                variance_sum_4 += variance_difference * variance_difference;
-                CARRY(T_wide_t, variance_sum_4, variance_sum_levels_4, (j + 1));
+        T_wide_t variance_sum_4 = (T_wide_t)0.0f, variance_sum_levels_4[3] = {(T_wide_t)0};
+        NO_UNROLL for (ix j = 0; j < g->H; j++) {
+            const T_wide_t own = data.summed[form_at(&g->summed_at, p) + j * g->summed_per_j];
+            T_wide_t own_2 = own;
+            if (own_test) {
+                const T_wide_t peephole_value = WIDEN(T_t, data.peephole[form_at(&g->peephole_at, p) + j * g->peephole_per_j]);
+                const T_wide_t cell_read = data.cell[form_at(&g->cell_at, p) + j * g->cell_per_j];
+                own_2 = MULTIPLY_ADD(T_wide_t, peephole_value, cell_read, own);
             }
-            ADD_LEVELS(T_wide_t, variance_sum_4, variance_sum_levels_4, g->H2);
-            variance_choice = variance_sum_4;
+            const T_wide_t variance_difference = ROUNDED_PRODUCT(T_wide_t, own_2, new_variance_converted) - centre_4;
+            variance_sum_4 += variance_difference * variance_difference;
+            CARRY(T_wide_t, variance_sum_4, variance_sum_levels_4, (j + 1));
         }
-        const T_wide_t variance_3 = variance_choice / g->H;
+        ADD_LEVELS(T_wide_t, variance_sum_4, variance_sum_levels_4, g->H);
+        const T_wide_t variance_3 = variance_sum_4 / g->my_H_as_float;
         const T_wide_t new_variance = variance_3 + ROUNDED_PRODUCT(T_wide_t, g->eps * new_variance_converted, new_variance_converted);
         standard_choice_2 = new_variance;
     }
     const T_wide_t standard_rsqrt = RSQRT(T_wide_t, standard_choice_2);
-    const T_wide_t variance_3 = variance_sum_3 / g->H;
+    const T_wide_t variance_3 = variance_sum_3 / g->my_H_as_float;
     const T_wide_t variance_4 = variance_3 + variance_value;
     const truth fault_test = variance_4 < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30));
     const truth fault_test_2 = fault_test || variance_4 == (T_wide_t)INFINITY;
@@ -728,7 +724,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
     T_wide_t centre_choice_2 = (T_wide_t)0.0f;
     if (seldom(fault_test_3)) {
         T_wide_t centre_sum_4 = (T_wide_t)0.0f, centre_sum_levels_4[3] = {(T_wide_t)0};
-        NO_UNROLL for (ix j = 0; j < g->H2; j++) {
+        NO_UNROLL for (ix j = 0; j < g->H; j++) {
             const T_wide_t own = data.summed[form_at(&g->summed_at_2, p) + j * g->summed_per_j];
             T_wide_t own_2 = own;
             if (OPT_has_peephole) {
@@ -740,38 +736,34 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
             centre_sum_4 += ROUNDED_PRODUCT(T_wide_t, own_2, new_variance_converted_2);
             CARRY(T_wide_t, centre_sum_4, centre_sum_levels_4, (j + 1));
         }
-        ADD_LEVELS(T_wide_t, centre_sum_4, centre_sum_levels_4, g->H2);
+        ADD_LEVELS(T_wide_t, centre_sum_4, centre_sum_levels_4, g->H);
         centre_choice_2 = centre_sum_4;
     }
-    const T_wide_t centre_5 = centre_choice_2 / g->H;
+    const T_wide_t centre_5 = centre_choice_2 / g->my_H_as_float;
     const T_wide_t standard_choice_3 = fault_test_3 ? centre_5 : centre_2;
     T_wide_t standard_choice_4 = variance_4;
     if (seldom(fault_test_3)) {
-        T_wide_t variance_choice = (T_wide_t)0.0f;
-        if (seldom(fault_test_3)) {
-            T_wide_t variance_sum_4 = (T_wide_t)0.0f, variance_sum_levels_4[3] = {(T_wide_t)0};
-            NO_UNROLL for (ix j = 0; j < g->H2; j++) {
-                const T_wide_t own = data.summed[form_at(&g->summed_at_2, p) + j * g->summed_per_j];
-                T_wide_t own_2 = own;
-                if (OPT_has_peephole) {
-                    const T_wide_t cell_read = data.cell[form_at(&g->cell_at, p) + j * g->cell_per_j];
-                    const T_wide_t peephole_value = WIDEN(T_t, interior || j < g->fault_size ? data.peephole[form_at(&g->peephole_at_2, p)
-                        + j * g->peephole_per_j] : (T_t)0);
-                    own_2 = MULTIPLY_ADD(T_wide_t, peephole_value, cell_read, own);
-                }
-                const T_wide_t variance_difference = ROUNDED_PRODUCT(T_wide_t, own_2, new_variance_converted_2) - centre_5;
-                variance_sum_4 += variance_difference * variance_difference;
-                CARRY(T_wide_t, variance_sum_4, variance_sum_levels_4, (j + 1));
+        T_wide_t variance_sum_4 = (T_wide_t)0.0f, variance_sum_levels_4[3] = {(T_wide_t)0};
+        NO_UNROLL for (ix j = 0; j < g->H; j++) {
+            const T_wide_t own = data.summed[form_at(&g->summed_at_2, p) + j * g->summed_per_j];
+            T_wide_t own_2 = own;
+            if (OPT_has_peephole) {
+                const T_wide_t cell_read = data.cell[form_at(&g->cell_at, p) + j * g->cell_per_j];
+                const T_wide_t peephole_value = WIDEN(T_t, interior || j < g->fault_size ? data.peephole[form_at(&g->peephole_at_2, p) + j
+                    * g->peephole_per_j] : (T_t)0);
+                own_2 = MULTIPLY_ADD(T_wide_t, peephole_value, cell_read, own);
             }
-            ADD_LEVELS(T_wide_t, variance_sum_4, variance_sum_levels_4, g->H2);
-            variance_choice = variance_sum_4;
+            const T_wide_t variance_difference = ROUNDED_PRODUCT(T_wide_t, own_2, new_variance_converted_2) - centre_5;
+            variance_sum_4 += variance_difference * variance_difference;
+            CARRY(T_wide_t, variance_sum_4, variance_sum_levels_4, (j + 1));
         }
-        const T_wide_t variance_5 = variance_choice / g->H;
+        ADD_LEVELS(T_wide_t, variance_sum_4, variance_sum_levels_4, g->H);
+        const T_wide_t variance_5 = variance_sum_4 / g->my_H_as_float;
         const T_wide_t new_variance = variance_5 + ROUNDED_PRODUCT(T_wide_t, g->eps * new_variance_converted_2, new_variance_converted_2);
         standard_choice_4 = new_variance;
     }
     const T_wide_t standard_rsqrt_2 = RSQRT(T_wide_t, standard_choice_4);
-    const T_wide_t variance_5 = variance_sum_2 / g->H;
+    const T_wide_t variance_5 = variance_sum_2 / g->my_H_as_float;
     const T_wide_t variance_6 = variance_5 + variance_value;
     const truth standard_test_2 = has_run(team, 4) && (!IS(T_t, f16) && (variance_6 < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290)
         : REAL(T_wide_t, 1e-30)) || variance_6 == (T_wide_t)INFINITY || ISNAN(T_wide_t, variance_6)));
@@ -782,31 +774,27 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
     T_wide_t centre_choice_3 = (T_wide_t)0.0f;
     if (seldom(standard_test_2)) {
         T_wide_t centre_sum_4 = (T_wide_t)0.0f, centre_sum_levels_4[3] = {(T_wide_t)0};
-        NO_UNROLL for (ix j = 0; j < g->H2; j++) {
+        NO_UNROLL for (ix j = 0; j < g->H; j++) {
             const T_wide_t own = data.summed[form_at(&g->summed_at_3, p) + j * g->summed_per_j];
             centre_sum_4 += ROUNDED_PRODUCT(T_wide_t, own, new_variance_converted_3);
             CARRY(T_wide_t, centre_sum_4, centre_sum_levels_4, (j + 1));
         }
-        ADD_LEVELS(T_wide_t, centre_sum_4, centre_sum_levels_4, g->H2);
+        ADD_LEVELS(T_wide_t, centre_sum_4, centre_sum_levels_4, g->H);
         centre_choice_3 = centre_sum_4;
     }
-    const T_wide_t centre_6 = centre_choice_3 / g->H;
+    const T_wide_t centre_6 = centre_choice_3 / g->my_H_as_float;
     const T_wide_t standard_choice_5 = standard_test_2 ? centre_6 : centre_3;
     T_wide_t standard_choice_6 = variance_6;
     if (seldom(standard_test_2)) {
-        T_wide_t variance_choice = (T_wide_t)0.0f;
-        if (seldom(standard_test_2)) {
-            T_wide_t variance_sum_4 = (T_wide_t)0.0f, variance_sum_levels_4[3] = {(T_wide_t)0};
-            NO_UNROLL for (ix j = 0; j < g->H2; j++) {
-                const T_wide_t own = data.summed[form_at(&g->summed_at_3, p) + j * g->summed_per_j];
-                const T_wide_t variance_difference = ROUNDED_PRODUCT(T_wide_t, own, new_variance_converted_3) - centre_6;
-                variance_sum_4 += variance_difference * variance_difference;
-                CARRY(T_wide_t, variance_sum_4, variance_sum_levels_4, (j + 1));
-            }
-            ADD_LEVELS(T_wide_t, variance_sum_4, variance_sum_levels_4, g->H2);
-            variance_choice = variance_sum_4;
+        T_wide_t variance_sum_4 = (T_wide_t)0.0f, variance_sum_levels_4[3] = {(T_wide_t)0};
+        NO_UNROLL for (ix j = 0; j < g->H; j++) {
+            const T_wide_t own = data.summed[form_at(&g->summed_at_3, p) + j * g->summed_per_j];
+            const T_wide_t variance_difference = ROUNDED_PRODUCT(T_wide_t, own, new_variance_converted_3) - centre_6;
+            variance_sum_4 += variance_difference * variance_difference;
+            CARRY(T_wide_t, variance_sum_4, variance_sum_levels_4, (j + 1));
         }
-        const T_wide_t variance_7 = variance_choice / g->H;
+        ADD_LEVELS(T_wide_t, variance_sum_4, variance_sum_levels_4, g->H);
+        const T_wide_t variance_7 = variance_sum_4 / g->my_H_as_float;
         const T_wide_t new_variance = variance_7 + ROUNDED_PRODUCT(T_wide_t, g->eps * new_variance_converted_3, new_variance_converted_3);
         standard_choice_6 = new_variance;
     }
@@ -817,7 +805,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
     i32 fault_choice_4 = 0;
     if (seldom(fault_test_3)) {
         i32 fault_max = INT_MIN;
-        NO_UNROLL for (ix j = 0; j < g->H2; j++) {
+        NO_UNROLL for (ix j = 0; j < g->H; j++) {
             fault_max = max_i32(fault_max, max_i32(max_i32(OPT_has_peephole ? (interior || j < g->fault_size ? 0 : 1) : 0, fault_choice_2),
                 fault_choice_3));
         }
@@ -827,19 +815,15 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
     const i32 fault_choice_5 = fault_test_3 ? fault_max : fault_choice;
     i32 fault_choice_6 = fault_choice;
     if (seldom(fault_test_3)) {
-        i32 fault_choice_7 = 0;
-        if (seldom(fault_test_3)) {
-            i32 fault_max_2 = INT_MIN;
-            NO_UNROLL for (ix j = 0; j < g->H2; j++) {
-                fault_max_2 = max_i32(fault_max_2, max_i32(max_i32(max_i32(OPT_has_peephole ? (interior || j < g->fault_size ? 0 : 1) : 0,
-                    fault_choice_2), fault_choice_3), fault_max));
-            }
-            fault_choice_7 = fault_max_2;
+        i32 fault_max_2 = INT_MIN;
+        NO_UNROLL for (ix j = 0; j < g->H; j++) {
+            fault_max_2 = max_i32(fault_max_2, max_i32(max_i32(max_i32(OPT_has_peephole ? (interior || j < g->fault_size ? 0 : 1) : 0,
+                fault_choice_2), fault_choice_3), fault_max));
         }
-        fault_choice_6 = max_i32(max_i32(max_i32(fault_choice_7, 0), fault_choice_2), fault_choice_3);
+        fault_choice_6 = max_i32(max_i32(max_i32(fault_max_2, 0), fault_choice_2), fault_choice_3);
     }
     // The results.
-    if (runs(team, 4)) EACH_VECTOR(team, g->H2, skew, j, live, slot, due, count, {
+    if (runs(team, 4)) EACH_VECTOR(team, g->H, skew, j, live, slot, due, count, {
         const T_wide_v cell_read = READ(T_wide_t, data.cell, along_row(&g->cell_at, p, j, g->cell_per_j, 0), live, g->cell_reach);
         const T_wide_v own = READ(T_wide_t, data.summed, along_row(&g->summed_at, p, j, g->summed_per_j, 0), live, g->summed_reach);
         T_wide_v own_2 = own;
@@ -948,7 +932,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     // Pass 1: centre_sum, centre_sum.
     T_wide_v centre_sum = (T_wide_v)0.0f, centre_sum_levels[3] = {(T_wide_v)0};
     T_wide_v centre_sum_2 = (T_wide_v)0.0f, centre_sum_levels_2[3] = {(T_wide_v)0};
-    if (OPT_has_norm && runs(team, 0)) EACH_STEP(team, g->H2, j, slot, due, count, {
+    if (OPT_has_norm && runs(team, 0)) EACH_STEP(team, g->H, j, slot, due, count, {
         const T_wide_v own = READ(T_wide_t, data.summed, across(&g->summed_at, p, j * g->summed_per_j), live, g->summed_reach);
         T_wide_v own_2 = own;
         if (own_test) {
@@ -967,13 +951,13 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
         centre_sum_2 += due ? variance_value_3 : (T_wide_v)0.0f;
         CARRY(T_wide_v, centre_sum_2, centre_sum_levels_2, count);
     });
-    ADD_LEVELS(T_wide_v, centre_sum, centre_sum_levels, most_count(g->H2, 1));
+    ADD_LEVELS(T_wide_v, centre_sum, centre_sum_levels, most_count(g->H, 1));
     if (OPT_has_norm) COMBINE_COLUMNS_SUM(T_wide_t, team, live, 0, 0, centre_sum);
-    ADD_LEVELS(T_wide_v, centre_sum_2, centre_sum_levels_2, most_count(g->H2, 1));
+    ADD_LEVELS(T_wide_v, centre_sum_2, centre_sum_levels_2, most_count(g->H, 1));
     if (OPT_has_norm) COMBINE_COLUMNS_SUM(T_wide_t, team, live, 0, 1, centre_sum_2);
     // Pass 2: centre_sum.
     T_wide_v centre_sum_3 = (T_wide_v)0.0f, centre_sum_levels_3[3] = {(T_wide_v)0};
-    if (!OPT_coupled && OPT_has_norm && runs(team, 1)) EACH_STEP(team, g->H2, j, slot, due, count, {
+    if (!OPT_coupled && OPT_has_norm && runs(team, 1)) EACH_STEP(team, g->H, j, slot, due, count, {
         const T_wide_v own = READ(T_wide_t, data.summed, across(&g->summed_at_2, p, j * g->summed_per_j), live, g->summed_reach);
         T_wide_v own_2 = own;
         if (OPT_has_peephole) {
@@ -987,15 +971,15 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
         centre_sum_3 += due ? variance_value_2 : (T_wide_v)0.0f;
         CARRY(T_wide_v, centre_sum_3, centre_sum_levels_3, count);
     });
-    ADD_LEVELS(T_wide_v, centre_sum_3, centre_sum_levels_3, most_count(g->H2, 1));
+    ADD_LEVELS(T_wide_v, centre_sum_3, centre_sum_levels_3, most_count(g->H, 1));
     if (!OPT_coupled && OPT_has_norm) COMBINE_COLUMNS_SUM(T_wide_t, team, live, 1, 2, centre_sum_3);
-    const T_wide_v centre = centre_sum / g->H;
-    const T_wide_v centre_2 = centre_sum_3 / g->H;
-    const T_wide_v centre_3 = centre_sum_2 / g->H;
+    const T_wide_v centre = centre_sum / g->my_H_as_float;
+    const T_wide_v centre_2 = centre_sum_3 / g->my_H_as_float;
+    const T_wide_v centre_3 = centre_sum_2 / g->my_H_as_float;
     // Pass 3: variance_sum, variance_sum.
     T_wide_v variance_sum = (T_wide_v)0.0f, variance_sum_levels[3] = {(T_wide_v)0};
     T_wide_v variance_sum_2 = (T_wide_v)0.0f, variance_sum_levels_2[3] = {(T_wide_v)0};
-    if (OPT_has_norm && runs(team, 2)) EACH_STEP(team, g->H2, j, slot, due, count, {
+    if (OPT_has_norm && runs(team, 2)) EACH_STEP(team, g->H, j, slot, due, count, {
         T_wide_v variance_value_2;
         if (HELD) {
             variance_value_2 = variance_value_held[slot];
@@ -1024,13 +1008,13 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
         variance_sum_2 += due ? variance_difference_2 * variance_difference_2 : (T_wide_v)0.0f;
         CARRY(T_wide_v, variance_sum_2, variance_sum_levels_2, count);
     });
-    ADD_LEVELS(T_wide_v, variance_sum, variance_sum_levels, most_count(g->H2, 1));
+    ADD_LEVELS(T_wide_v, variance_sum, variance_sum_levels, most_count(g->H, 1));
     if (OPT_has_norm) COMBINE_COLUMNS_SUM(T_wide_t, team, live, 2, 3, variance_sum);
-    ADD_LEVELS(T_wide_v, variance_sum_2, variance_sum_levels_2, most_count(g->H2, 1));
+    ADD_LEVELS(T_wide_v, variance_sum_2, variance_sum_levels_2, most_count(g->H, 1));
     if (OPT_has_norm) COMBINE_COLUMNS_SUM(T_wide_t, team, live, 2, 4, variance_sum_2);
     // Pass 4: variance_sum.
     T_wide_v variance_sum_3 = (T_wide_v)0.0f, variance_sum_levels_3[3] = {(T_wide_v)0};
-    if (!OPT_coupled && OPT_has_norm && runs(team, 3)) EACH_STEP(team, g->H2, j, slot, due, count, {
+    if (!OPT_coupled && OPT_has_norm && runs(team, 3)) EACH_STEP(team, g->H, j, slot, due, count, {
         T_wide_v variance_value_2;
         if (HELD) {
             variance_value_2 = variance_value_held_3[slot];
@@ -1049,9 +1033,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
         variance_sum_3 += due ? variance_difference * variance_difference : (T_wide_v)0.0f;
         CARRY(T_wide_v, variance_sum_3, variance_sum_levels_3, count);
     });
-    ADD_LEVELS(T_wide_v, variance_sum_3, variance_sum_levels_3, most_count(g->H2, 1));
+    ADD_LEVELS(T_wide_v, variance_sum_3, variance_sum_levels_3, most_count(g->H, 1));
     if (!OPT_coupled && OPT_has_norm) COMBINE_COLUMNS_SUM(T_wide_t, team, live, 3, 5, variance_sum_3);
-    const T_wide_v variance = variance_sum / g->H;
+    const T_wide_v variance = variance_sum / g->my_H_as_float;
     const T_wide_v variance_2 = variance + variance_value;
     const truth_v standard_test = EVERY(has_run(team, 4))
         & (EVERY(!IS(T_t, f16)) & (MASK(variance_2 < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)))
@@ -1063,7 +1047,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     T_wide_v centre_choice = (T_wide_v)0.0f;
     if (seldom(any_lane(standard_test))) {
         T_wide_v centre_sum_4 = (T_wide_v)0.0f, centre_sum_levels_4[3] = {(T_wide_v)0};
-        NO_UNROLL for (ix j = 0; j < g->H2; j++) {
+        NO_UNROLL for (ix j = 0; j < g->H; j++) {
             const T_wide_v own = READ(T_wide_t, data.summed, across(&g->summed_at, p, j * g->summed_per_j), live, g->summed_reach);
             T_wide_v own_2 = own;
             if (own_test) {
@@ -1075,38 +1059,34 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
             centre_sum_4 += ROUNDED_PRODUCT(T_wide_v, own_2, new_variance_converted);
             CARRY(T_wide_v, centre_sum_4, centre_sum_levels_4, (j + 1));
         }
-        ADD_LEVELS(T_wide_v, centre_sum_4, centre_sum_levels_4, g->H2);
+        ADD_LEVELS(T_wide_v, centre_sum_4, centre_sum_levels_4, g->H);
         centre_choice = SELECT(T_wide_v, standard_test, centre_sum_4, centre_choice);
     }
-    const T_wide_v centre_4 = centre_choice / g->H;
+    const T_wide_v centre_4 = centre_choice / g->my_H_as_float;
     const T_wide_v standard_choice = SELECT(T_wide_v, standard_test, centre_4, centre);
     T_wide_v standard_choice_2 = variance_2;
     if (seldom(any_lane(standard_test))) {
-        T_wide_v variance_choice = (T_wide_v)0.0f;
-        if (seldom(any_lane(standard_test))) {
-            T_wide_v variance_sum_4 = (T_wide_v)0.0f, variance_sum_levels_4[3] = {(T_wide_v)0};
-            NO_UNROLL for (ix j = 0; j < g->H2; j++) {
-                const T_wide_v own = READ(T_wide_t, data.summed, across(&g->summed_at, p, j * g->summed_per_j), live, g->summed_reach);
-                T_wide_v own_2 = own;
-                if (own_test) {
-                    const T_wide_v peephole_value = WIDEN(T_v, READ(T_t, data.peephole, across(&g->peephole_at, p, j * g->peephole_per_j),
-                        live, g->peephole_reach));
-                    const T_wide_v cell_read = READ(T_wide_t, data.cell, across(&g->cell_at, p, j * g->cell_per_j), live, g->cell_reach);
-                    own_2 = MULTIPLY_ADD(T_wide_v, peephole_value, cell_read, own);
-                }
-                const T_wide_v variance_difference = ROUNDED_PRODUCT(T_wide_v, own_2, new_variance_converted) - centre_4;
-                variance_sum_4 += variance_difference * variance_difference;
-                CARRY(T_wide_v, variance_sum_4, variance_sum_levels_4, (j + 1));
+        T_wide_v variance_sum_4 = (T_wide_v)0.0f, variance_sum_levels_4[3] = {(T_wide_v)0};
+        NO_UNROLL for (ix j = 0; j < g->H; j++) {
+            const T_wide_v own = READ(T_wide_t, data.summed, across(&g->summed_at, p, j * g->summed_per_j), live, g->summed_reach);
+            T_wide_v own_2 = own;
+            if (own_test) {
+                const T_wide_v peephole_value = WIDEN(T_v, READ(T_t, data.peephole, across(&g->peephole_at, p, j * g->peephole_per_j), live,
+                    g->peephole_reach));
+                const T_wide_v cell_read = READ(T_wide_t, data.cell, across(&g->cell_at, p, j * g->cell_per_j), live, g->cell_reach);
+                own_2 = MULTIPLY_ADD(T_wide_v, peephole_value, cell_read, own);
             }
-            ADD_LEVELS(T_wide_v, variance_sum_4, variance_sum_levels_4, g->H2);
-            variance_choice = SELECT(T_wide_v, standard_test, variance_sum_4, variance_choice);
+            const T_wide_v variance_difference = ROUNDED_PRODUCT(T_wide_v, own_2, new_variance_converted) - centre_4;
+            variance_sum_4 += variance_difference * variance_difference;
+            CARRY(T_wide_v, variance_sum_4, variance_sum_levels_4, (j + 1));
         }
-        const T_wide_v variance_3 = variance_choice / g->H;
+        ADD_LEVELS(T_wide_v, variance_sum_4, variance_sum_levels_4, g->H);
+        const T_wide_v variance_3 = variance_sum_4 / g->my_H_as_float;
         const T_wide_v new_variance = variance_3 + ROUNDED_PRODUCT(T_wide_v, g->eps * new_variance_converted, new_variance_converted);
         standard_choice_2 = SELECT(T_wide_v, standard_test, new_variance, standard_choice_2);
     }
     const T_wide_v standard_rsqrt = RSQRT(T_wide_v, standard_choice_2);
-    const T_wide_v variance_3 = variance_sum_3 / g->H;
+    const T_wide_v variance_3 = variance_sum_3 / g->my_H_as_float;
     const T_wide_v variance_4 = variance_3 + variance_value;
     const truth_v fault_test = MASK(variance_4 < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)));
     const truth_v fault_test_2 = fault_test | MASK(variance_4 == (T_wide_t)INFINITY);
@@ -1118,7 +1098,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     T_wide_v centre_choice_2 = (T_wide_v)0.0f;
     if (seldom(any_lane(fault_test_3))) {
         T_wide_v centre_sum_4 = (T_wide_v)0.0f, centre_sum_levels_4[3] = {(T_wide_v)0};
-        NO_UNROLL for (ix j = 0; j < g->H2; j++) {
+        NO_UNROLL for (ix j = 0; j < g->H; j++) {
             const T_wide_v own = READ(T_wide_t, data.summed, across(&g->summed_at_2, p, j * g->summed_per_j), live, g->summed_reach);
             T_wide_v own_2 = own;
             if (OPT_has_peephole) {
@@ -1130,38 +1110,34 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
             centre_sum_4 += ROUNDED_PRODUCT(T_wide_v, own_2, new_variance_converted_2);
             CARRY(T_wide_v, centre_sum_4, centre_sum_levels_4, (j + 1));
         }
-        ADD_LEVELS(T_wide_v, centre_sum_4, centre_sum_levels_4, g->H2);
+        ADD_LEVELS(T_wide_v, centre_sum_4, centre_sum_levels_4, g->H);
         centre_choice_2 = SELECT(T_wide_v, fault_test_3, centre_sum_4, centre_choice_2);
     }
-    const T_wide_v centre_5 = centre_choice_2 / g->H;
+    const T_wide_v centre_5 = centre_choice_2 / g->my_H_as_float;
     const T_wide_v standard_choice_3 = SELECT(T_wide_v, fault_test_3, centre_5, centre_2);
     T_wide_v standard_choice_4 = variance_4;
     if (seldom(any_lane(fault_test_3))) {
-        T_wide_v variance_choice = (T_wide_v)0.0f;
-        if (seldom(any_lane(fault_test_3))) {
-            T_wide_v variance_sum_4 = (T_wide_v)0.0f, variance_sum_levels_4[3] = {(T_wide_v)0};
-            NO_UNROLL for (ix j = 0; j < g->H2; j++) {
-                const T_wide_v own = READ(T_wide_t, data.summed, across(&g->summed_at_2, p, j * g->summed_per_j), live, g->summed_reach);
-                T_wide_v own_2 = own;
-                if (OPT_has_peephole) {
-                    const T_wide_v cell_read = READ(T_wide_t, data.cell, across(&g->cell_at, p, j * g->cell_per_j), live, g->cell_reach);
-                    const T_wide_v peephole_value = WIDEN(T_v, READ_WHEN(T_t, data.peephole, across(&g->peephole_at_2, p,
-                        j * g->peephole_per_j), live, g->peephole_reach, interior || j < g->fault_size));
-                    own_2 = MULTIPLY_ADD(T_wide_v, peephole_value, cell_read, own);
-                }
-                const T_wide_v variance_difference = ROUNDED_PRODUCT(T_wide_v, own_2, new_variance_converted_2) - centre_5;
-                variance_sum_4 += variance_difference * variance_difference;
-                CARRY(T_wide_v, variance_sum_4, variance_sum_levels_4, (j + 1));
+        T_wide_v variance_sum_4 = (T_wide_v)0.0f, variance_sum_levels_4[3] = {(T_wide_v)0};
+        NO_UNROLL for (ix j = 0; j < g->H; j++) {
+            const T_wide_v own = READ(T_wide_t, data.summed, across(&g->summed_at_2, p, j * g->summed_per_j), live, g->summed_reach);
+            T_wide_v own_2 = own;
+            if (OPT_has_peephole) {
+                const T_wide_v cell_read = READ(T_wide_t, data.cell, across(&g->cell_at, p, j * g->cell_per_j), live, g->cell_reach);
+                const T_wide_v peephole_value = WIDEN(T_v, READ_WHEN(T_t, data.peephole, across(&g->peephole_at_2, p,
+                    j * g->peephole_per_j), live, g->peephole_reach, interior || j < g->fault_size));
+                own_2 = MULTIPLY_ADD(T_wide_v, peephole_value, cell_read, own);
             }
-            ADD_LEVELS(T_wide_v, variance_sum_4, variance_sum_levels_4, g->H2);
-            variance_choice = SELECT(T_wide_v, fault_test_3, variance_sum_4, variance_choice);
+            const T_wide_v variance_difference = ROUNDED_PRODUCT(T_wide_v, own_2, new_variance_converted_2) - centre_5;
+            variance_sum_4 += variance_difference * variance_difference;
+            CARRY(T_wide_v, variance_sum_4, variance_sum_levels_4, (j + 1));
         }
-        const T_wide_v variance_5 = variance_choice / g->H;
+        ADD_LEVELS(T_wide_v, variance_sum_4, variance_sum_levels_4, g->H);
+        const T_wide_v variance_5 = variance_sum_4 / g->my_H_as_float;
         const T_wide_v new_variance = variance_5 + ROUNDED_PRODUCT(T_wide_v, g->eps * new_variance_converted_2, new_variance_converted_2);
         standard_choice_4 = SELECT(T_wide_v, fault_test_3, new_variance, standard_choice_4);
     }
     const T_wide_v standard_rsqrt_2 = RSQRT(T_wide_v, standard_choice_4);
-    const T_wide_v variance_5 = variance_sum_2 / g->H;
+    const T_wide_v variance_5 = variance_sum_2 / g->my_H_as_float;
     const T_wide_v variance_6 = variance_5 + variance_value;
     const truth_v standard_test_2 = EVERY(has_run(team, 4))
         & (EVERY(!IS(T_t, f16)) & (MASK(variance_6 < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)))
@@ -1173,31 +1149,27 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     T_wide_v centre_choice_3 = (T_wide_v)0.0f;
     if (seldom(any_lane(standard_test_2))) {
         T_wide_v centre_sum_4 = (T_wide_v)0.0f, centre_sum_levels_4[3] = {(T_wide_v)0};
-        NO_UNROLL for (ix j = 0; j < g->H2; j++) {
+        NO_UNROLL for (ix j = 0; j < g->H; j++) {
             const T_wide_v own = READ(T_wide_t, data.summed, across(&g->summed_at_3, p, j * g->summed_per_j), live, g->summed_reach);
             centre_sum_4 += ROUNDED_PRODUCT(T_wide_v, own, new_variance_converted_3);
             CARRY(T_wide_v, centre_sum_4, centre_sum_levels_4, (j + 1));
         }
-        ADD_LEVELS(T_wide_v, centre_sum_4, centre_sum_levels_4, g->H2);
+        ADD_LEVELS(T_wide_v, centre_sum_4, centre_sum_levels_4, g->H);
         centre_choice_3 = SELECT(T_wide_v, standard_test_2, centre_sum_4, centre_choice_3);
     }
-    const T_wide_v centre_6 = centre_choice_3 / g->H;
+    const T_wide_v centre_6 = centre_choice_3 / g->my_H_as_float;
     const T_wide_v standard_choice_5 = SELECT(T_wide_v, standard_test_2, centre_6, centre_3);
     T_wide_v standard_choice_6 = variance_6;
     if (seldom(any_lane(standard_test_2))) {
-        T_wide_v variance_choice = (T_wide_v)0.0f;
-        if (seldom(any_lane(standard_test_2))) {
-            T_wide_v variance_sum_4 = (T_wide_v)0.0f, variance_sum_levels_4[3] = {(T_wide_v)0};
-            NO_UNROLL for (ix j = 0; j < g->H2; j++) {
-                const T_wide_v own = READ(T_wide_t, data.summed, across(&g->summed_at_3, p, j * g->summed_per_j), live, g->summed_reach);
-                const T_wide_v variance_difference = ROUNDED_PRODUCT(T_wide_v, own, new_variance_converted_3) - centre_6;
-                variance_sum_4 += variance_difference * variance_difference;
-                CARRY(T_wide_v, variance_sum_4, variance_sum_levels_4, (j + 1));
-            }
-            ADD_LEVELS(T_wide_v, variance_sum_4, variance_sum_levels_4, g->H2);
-            variance_choice = SELECT(T_wide_v, standard_test_2, variance_sum_4, variance_choice);
+        T_wide_v variance_sum_4 = (T_wide_v)0.0f, variance_sum_levels_4[3] = {(T_wide_v)0};
+        NO_UNROLL for (ix j = 0; j < g->H; j++) {
+            const T_wide_v own = READ(T_wide_t, data.summed, across(&g->summed_at_3, p, j * g->summed_per_j), live, g->summed_reach);
+            const T_wide_v variance_difference = ROUNDED_PRODUCT(T_wide_v, own, new_variance_converted_3) - centre_6;
+            variance_sum_4 += variance_difference * variance_difference;
+            CARRY(T_wide_v, variance_sum_4, variance_sum_levels_4, (j + 1));
         }
-        const T_wide_v variance_7 = variance_choice / g->H;
+        ADD_LEVELS(T_wide_v, variance_sum_4, variance_sum_levels_4, g->H);
+        const T_wide_v variance_7 = variance_sum_4 / g->my_H_as_float;
         const T_wide_v new_variance = variance_7 + ROUNDED_PRODUCT(T_wide_v, g->eps * new_variance_converted_3, new_variance_converted_3);
         standard_choice_6 = SELECT(T_wide_v, standard_test_2, new_variance, standard_choice_6);
     }
@@ -1208,7 +1180,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     i32_v fault_choice_4 = 0;
     if (seldom(any_lane(fault_test_3))) {
         i32_v fault_max = INT_MIN;
-        NO_UNROLL for (ix j = 0; j < g->H2; j++) {
+        NO_UNROLL for (ix j = 0; j < g->H; j++) {
             fault_max = max_i32_v(fault_max, max_i32_v(max_i32_v((i32_v)(OPT_has_peephole ? (interior || j < g->fault_size ? 0 : 1) : 0),
                 fault_choice_2), fault_choice_3));
         }
@@ -1218,21 +1190,17 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const i32_v fault_choice_5 = fault_test_3 ? fault_max : (i32_v)fault_choice;
     i32_v fault_choice_6 = (i32_v)fault_choice;
     if (seldom(any_lane(fault_test_3))) {
-        i32_v fault_choice_7 = 0;
-        if (seldom(any_lane(fault_test_3))) {
-            i32_v fault_max_2 = INT_MIN;
-            NO_UNROLL for (ix j = 0; j < g->H2; j++) {
-                fault_max_2 = max_i32_v(fault_max_2,
-                    max_i32_v(max_i32_v(max_i32_v((i32_v)(OPT_has_peephole ? (interior || j < g->fault_size ? 0 : 1) : 0), fault_choice_2),
-                    fault_choice_3), fault_max));
-            }
-            fault_choice_7 = fault_test_3 ? fault_max_2 : fault_choice_7;
+        i32_v fault_max_2 = INT_MIN;
+        NO_UNROLL for (ix j = 0; j < g->H; j++) {
+            fault_max_2 = max_i32_v(fault_max_2,
+                max_i32_v(max_i32_v(max_i32_v((i32_v)(OPT_has_peephole ? (interior || j < g->fault_size ? 0 : 1) : 0), fault_choice_2),
+                fault_choice_3), fault_max));
         }
-        fault_choice_6 = fault_test_3 ? max_i32_v(max_i32_v(max_i32_v(fault_choice_7, (i32_v)0), fault_choice_2), fault_choice_3)
+        fault_choice_6 = fault_test_3 ? max_i32_v(max_i32_v(max_i32_v(fault_max_2, (i32_v)0), fault_choice_2), fault_choice_3)
             : fault_choice_6;
     }
     // The results.
-    if (runs(team, 4)) EACH_STEP(team, g->H2, j, slot, due, count, {
+    if (runs(team, 4)) EACH_STEP(team, g->H, j, slot, due, count, {
         const T_wide_v cell_read = READ(T_wide_t, data.cell, across(&g->cell_at, p, j * g->cell_per_j), live, g->cell_reach);
         const T_wide_v own = READ(T_wide_t, data.summed, across(&g->summed_at, p, j * g->summed_per_j), live, g->summed_reach);
         T_wide_v own_2 = own;
@@ -1325,10 +1293,10 @@ __kernel void lstm_6_general(GIVEN_GEOMETRY given, INPUT(T_t) peephole, INPUT(T_
 // ======== Stage 7: hidden, cell ========
 #if BUILD_lstm_7_row || BUILD_lstm_7_column || BUILD_lstm_7_general
 typedef struct SLOT {
-    SLOT T_wide_t H, eps; SLOT Nest nest;
+    SLOT T_wide_t my_H_as_float, eps; SLOT Nest nest;
     Form hidden_at, peephole_at, fresh_at, summed_at, norm_at, bias_at, cell_at;
     Reach peephole_reach, fresh_reach, summed_reach, norm_reach, bias_reach, hidden_reach, cell_reach;
-    ix H2, hidden_per_j, peephole_per_j, fresh_per_j, summed_per_j, norm_per_j, bias_per_j, cell_per_j;
+    ix H, hidden_per_j, peephole_per_j, fresh_per_j, summed_per_j, norm_per_j, bias_per_j, cell_per_j;
 } Geometry;
 typedef struct { __global const T_t *peephole; __global const T_wide_t *fresh, *summed; __global const T_t *norm, *bias;
     __global T_wide_t *hidden, *cell; } Buffers;
@@ -1341,7 +1309,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     const truth own_test = OPT_has_peephole && 0 <= (OPT_coupled ? 3 : 4) - 3 + 1;
     // Pass 1: centre_sum.
     RUNNING(T_wide_t) centre_sum_so_far = (RUNNING(T_wide_t))0.0f, centre_sum_levels[3] = {(RUNNING(T_wide_t))0};
-    if (OPT_has_norm && runs(team, 0)) EACH_VECTOR(team, g->H2, skew, j, live, slot, due, count, {
+    if (OPT_has_norm && runs(team, 0)) EACH_VECTOR(team, g->H, skew, j, live, slot, due, count, {
         const T_wide_v own = READ(T_wide_t, data.summed, along_row(&g->summed_at, p, j, g->summed_per_j, 0), live, g->summed_reach);
         T_wide_v own_2 = own;
         if (own_test) {
@@ -1355,14 +1323,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
         TAKE_SUM(T_wide_t, centre_sum_so_far, variance_value, live, due);
         CARRY(RUNNING(T_wide_t), centre_sum_so_far, centre_sum_levels, count);
     });
-    ADD_LEVELS(RUNNING(T_wide_t), centre_sum_so_far, centre_sum_levels, most_count(g->H2, VEC));
+    ADD_LEVELS(RUNNING(T_wide_t), centre_sum_so_far, centre_sum_levels, most_count(g->H, VEC));
     T_wide_t centre_sum;
     FINISH_SUM(T_wide_t, centre_sum, centre_sum_so_far);
     if (OPT_has_norm) COMBINE_ROW_SUM(T_wide_t, team, 0, 0, centre_sum);
-    const T_wide_t centre = centre_sum / g->H;
+    const T_wide_t centre = centre_sum / g->my_H_as_float;
     // Pass 2: variance_sum.
     RUNNING(T_wide_t) variance_sum_so_far = (RUNNING(T_wide_t))0.0f, variance_sum_levels[3] = {(RUNNING(T_wide_t))0};
-    if (OPT_has_norm && runs(team, 1)) EACH_VECTOR(team, g->H2, skew, j, live, slot, due, count, {
+    if (OPT_has_norm && runs(team, 1)) EACH_VECTOR(team, g->H, skew, j, live, slot, due, count, {
         FETCH_NEXT_ROW(T_t, data.peephole, &g->peephole_at, p, j);
         FETCH_NEXT_ROW(T_wide_t, data.fresh, &g->fresh_at, p, j);
         FETCH_NEXT_ROW(T_wide_t, data.summed, &g->summed_at, p, j);
@@ -1387,11 +1355,11 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
         TAKE_SUM(T_wide_t, variance_sum_so_far, (variance_difference * variance_difference), live, due);
         CARRY(RUNNING(T_wide_t), variance_sum_so_far, variance_sum_levels, count);
     });
-    ADD_LEVELS(RUNNING(T_wide_t), variance_sum_so_far, variance_sum_levels, most_count(g->H2, VEC));
+    ADD_LEVELS(RUNNING(T_wide_t), variance_sum_so_far, variance_sum_levels, most_count(g->H, VEC));
     T_wide_t variance_sum;
     FINISH_SUM(T_wide_t, variance_sum, variance_sum_so_far);
     if (OPT_has_norm) COMBINE_ROW_SUM(T_wide_t, team, 1, 1, variance_sum);
-    const T_wide_t variance = variance_sum / g->H;
+    const T_wide_t variance = variance_sum / g->my_H_as_float;
     const T_wide_t variance_2 = variance + ROUNDED_PRODUCT(T_wide_t, g->eps * (T_wide_t)1.0f, (T_wide_t)1.0f);
     const truth standard_test = has_run(team, 2) && (!IS(T_t, f16) && (variance_2 < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290)
         : REAL(T_wide_t, 1e-30)) || variance_2 == (T_wide_t)INFINITY || ISNAN(T_wide_t, variance_2)));
@@ -1402,7 +1370,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     T_wide_t centre_choice = (T_wide_t)0.0f;
     if (seldom(standard_test)) {
         T_wide_t centre_sum_2 = (T_wide_t)0.0f, centre_sum_levels_2[3] = {(T_wide_t)0};
-        NO_UNROLL for (ix j = 0; j < g->H2; j++) {
+        NO_UNROLL for (ix j = 0; j < g->H; j++) {
             const T_wide_t own = data.summed[form_at(&g->summed_at, p) + j * g->summed_per_j];
             T_wide_t own_2 = own;
             if (own_test) {
@@ -1413,38 +1381,34 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
             centre_sum_2 += ROUNDED_PRODUCT(T_wide_t, own_2, new_variance_converted);
             CARRY(T_wide_t, centre_sum_2, centre_sum_levels_2, (j + 1));
         }
-        ADD_LEVELS(T_wide_t, centre_sum_2, centre_sum_levels_2, g->H2);
+        ADD_LEVELS(T_wide_t, centre_sum_2, centre_sum_levels_2, g->H);
         centre_choice = centre_sum_2;
     }
-    const T_wide_t centre_2 = centre_choice / g->H;
+    const T_wide_t centre_2 = centre_choice / g->my_H_as_float;
     const T_wide_t standard_choice = standard_test ? centre_2 : centre;
     T_wide_t standard_choice_2 = variance_2;
     if (seldom(standard_test)) {
-        T_wide_t variance_choice = (T_wide_t)0.0f;
-        if (seldom(standard_test)) {
-            T_wide_t variance_sum_2 = (T_wide_t)0.0f, variance_sum_levels_2[3] = {(T_wide_t)0};
-            NO_UNROLL for (ix j = 0; j < g->H2; j++) {
-                const T_wide_t own = data.summed[form_at(&g->summed_at, p) + j * g->summed_per_j];
-                T_wide_t own_2 = own;
-                if (own_test) {
-                    const T_wide_t peephole_value = WIDEN(T_t, data.peephole[form_at(&g->peephole_at, p) + j * g->peephole_per_j]);
-                    const T_wide_t fresh_read = data.fresh[form_at(&g->fresh_at, p) + j * g->fresh_per_j];
-                    own_2 = MULTIPLY_ADD(T_wide_t, peephole_value, fresh_read, own);
-                }
-                const T_wide_t variance_difference = ROUNDED_PRODUCT(T_wide_t, own_2, new_variance_converted) - centre_2;
-                variance_sum_2 += variance_difference * variance_difference;
-                CARRY(T_wide_t, variance_sum_2, variance_sum_levels_2, (j + 1));
+        T_wide_t variance_sum_2 = (T_wide_t)0.0f, variance_sum_levels_2[3] = {(T_wide_t)0};
+        NO_UNROLL for (ix j = 0; j < g->H; j++) {
+            const T_wide_t own = data.summed[form_at(&g->summed_at, p) + j * g->summed_per_j];
+            T_wide_t own_2 = own;
+            if (own_test) {
+                const T_wide_t peephole_value = WIDEN(T_t, data.peephole[form_at(&g->peephole_at, p) + j * g->peephole_per_j]);
+                const T_wide_t fresh_read = data.fresh[form_at(&g->fresh_at, p) + j * g->fresh_per_j];
+                own_2 = MULTIPLY_ADD(T_wide_t, peephole_value, fresh_read, own);
             }
-            ADD_LEVELS(T_wide_t, variance_sum_2, variance_sum_levels_2, g->H2);
-            variance_choice = variance_sum_2;
+            const T_wide_t variance_difference = ROUNDED_PRODUCT(T_wide_t, own_2, new_variance_converted) - centre_2;
+            variance_sum_2 += variance_difference * variance_difference;
+            CARRY(T_wide_t, variance_sum_2, variance_sum_levels_2, (j + 1));
         }
-        const T_wide_t variance_3 = variance_choice / g->H;
+        ADD_LEVELS(T_wide_t, variance_sum_2, variance_sum_levels_2, g->H);
+        const T_wide_t variance_3 = variance_sum_2 / g->my_H_as_float;
         const T_wide_t new_variance = variance_3 + ROUNDED_PRODUCT(T_wide_t, g->eps * new_variance_converted, new_variance_converted);
         standard_choice_2 = new_variance;
     }
     const T_wide_t standard_rsqrt = RSQRT(T_wide_t, standard_choice_2);
     // The results.
-    if (runs(team, 2)) EACH_VECTOR(team, g->H2, skew, j, live, slot, due, count, {
+    if (runs(team, 2)) EACH_VECTOR(team, g->H, skew, j, live, slot, due, count, {
         const T_wide_v fresh_read = READ(T_wide_t, data.fresh, along_row(&g->fresh_at, p, j, g->fresh_per_j, 0), live, g->fresh_reach);
         const T_wide_v own = READ(T_wide_t, data.summed, along_row(&g->summed_at, p, j, g->summed_per_j, 0), live, g->summed_reach);
         T_wide_v own_2 = own;
@@ -1487,7 +1451,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
     const truth own_test = OPT_has_peephole && 0 <= (OPT_coupled ? 3 : 4) - 3 + 1;
     // Pass 1: centre_sum.
     T_wide_v centre_sum = (T_wide_v)0.0f, centre_sum_levels[3] = {(T_wide_v)0};
-    if (OPT_has_norm && runs(team, 0)) EACH_STEP(team, g->H2, j, slot, due, count, {
+    if (OPT_has_norm && runs(team, 0)) EACH_STEP(team, g->H, j, slot, due, count, {
         const T_wide_v own = READ(T_wide_t, data.summed, across(&g->summed_at, p, j * g->summed_per_j), live, g->summed_reach);
         T_wide_v own_2 = own;
         if (own_test) {
@@ -1501,12 +1465,12 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
         centre_sum += due ? variance_value : (T_wide_v)0.0f;
         CARRY(T_wide_v, centre_sum, centre_sum_levels, count);
     });
-    ADD_LEVELS(T_wide_v, centre_sum, centre_sum_levels, most_count(g->H2, 1));
+    ADD_LEVELS(T_wide_v, centre_sum, centre_sum_levels, most_count(g->H, 1));
     if (OPT_has_norm) COMBINE_COLUMNS_SUM(T_wide_t, team, live, 0, 0, centre_sum);
-    const T_wide_v centre = centre_sum / g->H;
+    const T_wide_v centre = centre_sum / g->my_H_as_float;
     // Pass 2: variance_sum.
     T_wide_v variance_sum = (T_wide_v)0.0f, variance_sum_levels[3] = {(T_wide_v)0};
-    if (OPT_has_norm && runs(team, 1)) EACH_STEP(team, g->H2, j, slot, due, count, {
+    if (OPT_has_norm && runs(team, 1)) EACH_STEP(team, g->H, j, slot, due, count, {
         T_wide_v variance_value;
         if (HELD) {
             variance_value = variance_value_held[slot];
@@ -1525,9 +1489,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
         variance_sum += due ? variance_difference * variance_difference : (T_wide_v)0.0f;
         CARRY(T_wide_v, variance_sum, variance_sum_levels, count);
     });
-    ADD_LEVELS(T_wide_v, variance_sum, variance_sum_levels, most_count(g->H2, 1));
+    ADD_LEVELS(T_wide_v, variance_sum, variance_sum_levels, most_count(g->H, 1));
     if (OPT_has_norm) COMBINE_COLUMNS_SUM(T_wide_t, team, live, 1, 1, variance_sum);
-    const T_wide_v variance = variance_sum / g->H;
+    const T_wide_v variance = variance_sum / g->my_H_as_float;
     const T_wide_v variance_2 = variance + ROUNDED_PRODUCT(T_wide_t, g->eps * (T_wide_t)1.0f, (T_wide_t)1.0f);
     const truth_v standard_test = EVERY(has_run(team, 2))
         & (EVERY(!IS(T_t, f16)) & (MASK(variance_2 < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)))
@@ -1539,7 +1503,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
     T_wide_v centre_choice = (T_wide_v)0.0f;
     if (seldom(any_lane(standard_test))) {
         T_wide_v centre_sum_2 = (T_wide_v)0.0f, centre_sum_levels_2[3] = {(T_wide_v)0};
-        NO_UNROLL for (ix j = 0; j < g->H2; j++) {
+        NO_UNROLL for (ix j = 0; j < g->H; j++) {
             const T_wide_v own = READ(T_wide_t, data.summed, across(&g->summed_at, p, j * g->summed_per_j), live, g->summed_reach);
             T_wide_v own_2 = own;
             if (own_test) {
@@ -1551,40 +1515,35 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
             centre_sum_2 += ROUNDED_PRODUCT(T_wide_v, own_2, new_variance_converted);
             CARRY(T_wide_v, centre_sum_2, centre_sum_levels_2, (j + 1));
         }
-        ADD_LEVELS(T_wide_v, centre_sum_2, centre_sum_levels_2, g->H2);
+        ADD_LEVELS(T_wide_v, centre_sum_2, centre_sum_levels_2, g->H);
         centre_choice = SELECT(T_wide_v, standard_test, centre_sum_2, centre_choice);
     }
-    const T_wide_v centre_2 = centre_choice / g->H;
+    const T_wide_v centre_2 = centre_choice / g->my_H_as_float;
     const T_wide_v standard_choice = SELECT(T_wide_v, standard_test, centre_2, centre);
     T_wide_v standard_choice_2 = variance_2;
     if (seldom(any_lane(standard_test))) {
-        T_wide_v variance_choice = (T_wide_v)0.0f;
-        if (seldom(any_lane(standard_test))) {
-            T_wide_v variance_sum_2 = (T_wide_v)0.0f, variance_sum_levels_2[3] = {(T_wide_v)0};
-            NO_UNROLL for (ix j = 0; j < g->H2; j++) {
-                const T_wide_v own = READ(T_wide_t, data.summed, across(&g->summed_at, p, j * g->summed_per_j), live, g->summed_reach);
-                T_wide_v own_2 = own;
-                if (own_test) {
-                    const T_wide_v peephole_value = WIDEN(T_v, READ(T_t, data.peephole, across(&g->peephole_at, p, j * g->peephole_per_j),
-                        live, g->peephole_reach));
-                    const T_wide_v fresh_read = READ(T_wide_t, data.fresh, across(&g->fresh_at, p, j * g->fresh_per_j), live,
-                        g->fresh_reach);
-                    own_2 = MULTIPLY_ADD(T_wide_v, peephole_value, fresh_read, own);
-                }
-                const T_wide_v variance_difference = ROUNDED_PRODUCT(T_wide_v, own_2, new_variance_converted) - centre_2;
-                variance_sum_2 += variance_difference * variance_difference;
-                CARRY(T_wide_v, variance_sum_2, variance_sum_levels_2, (j + 1));
+        T_wide_v variance_sum_2 = (T_wide_v)0.0f, variance_sum_levels_2[3] = {(T_wide_v)0};
+        NO_UNROLL for (ix j = 0; j < g->H; j++) {
+            const T_wide_v own = READ(T_wide_t, data.summed, across(&g->summed_at, p, j * g->summed_per_j), live, g->summed_reach);
+            T_wide_v own_2 = own;
+            if (own_test) {
+                const T_wide_v peephole_value = WIDEN(T_v, READ(T_t, data.peephole, across(&g->peephole_at, p, j * g->peephole_per_j), live,
+                    g->peephole_reach));
+                const T_wide_v fresh_read = READ(T_wide_t, data.fresh, across(&g->fresh_at, p, j * g->fresh_per_j), live, g->fresh_reach);
+                own_2 = MULTIPLY_ADD(T_wide_v, peephole_value, fresh_read, own);
             }
-            ADD_LEVELS(T_wide_v, variance_sum_2, variance_sum_levels_2, g->H2);
-            variance_choice = SELECT(T_wide_v, standard_test, variance_sum_2, variance_choice);
+            const T_wide_v variance_difference = ROUNDED_PRODUCT(T_wide_v, own_2, new_variance_converted) - centre_2;
+            variance_sum_2 += variance_difference * variance_difference;
+            CARRY(T_wide_v, variance_sum_2, variance_sum_levels_2, (j + 1));
         }
-        const T_wide_v variance_3 = variance_choice / g->H;
+        ADD_LEVELS(T_wide_v, variance_sum_2, variance_sum_levels_2, g->H);
+        const T_wide_v variance_3 = variance_sum_2 / g->my_H_as_float;
         const T_wide_v new_variance = variance_3 + ROUNDED_PRODUCT(T_wide_v, g->eps * new_variance_converted, new_variance_converted);
         standard_choice_2 = SELECT(T_wide_v, standard_test, new_variance, standard_choice_2);
     }
     const T_wide_v standard_rsqrt = RSQRT(T_wide_v, standard_choice_2);
     // The results.
-    if (runs(team, 2)) EACH_STEP(team, g->H2, j, slot, due, count, {
+    if (runs(team, 2)) EACH_STEP(team, g->H, j, slot, due, count, {
         const T_wide_v fresh_read = READ(T_wide_t, data.fresh, across(&g->fresh_at, p, j * g->fresh_per_j), live, g->fresh_reach);
         const T_wide_v own = READ(T_wide_t, data.summed, across(&g->summed_at, p, j * g->summed_per_j), live, g->summed_reach);
         T_wide_v own_2 = own;

@@ -24,11 +24,11 @@
 #if BUILD_mean_std_norm_short_rows || BUILD_mean_std_norm_split_row || BUILD_mean_std_norm_row || BUILD_mean_std_norm_split_column \
     || BUILD_mean_std_norm_column
 typedef struct SLOT {
-    SLOT T_wide_t eps, N; SLOT Nest nest;
+    SLOT T_wide_t eps, my_N_as_float; SLOT Nest nest;
     Form y_at, x_at;
     Box interior;
     Reach x_reach, y_reach;
-    ix N2, y_per_n, x_per_n, zero_below_N;
+    ix N, y_per_n, x_per_n, zero_below_N;
 } Geometry;
 typedef struct { __global const T_t *x; __global T_t *y; } Buffers;
 
@@ -48,7 +48,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
     const T_wide_t variance_converted = (T_wide_t)unit;
     // Pass 1: centre_sum.
     RUNNING(T_wide_t) centre_sum_so_far = (RUNNING(T_wide_t))0.0f, centre_sum_levels[3] = {(RUNNING(T_wide_t))0};
-    if (runs(team, 0)) EACH_VECTOR(team, g->N2, skew, n, live, slot, due, count, {
+    if (runs(team, 0)) EACH_VECTOR(team, g->N, skew, n, live, slot, due, count, {
         FETCH_NEXT_ROW(T_t, data.x, &g->x_at, p, n);
         const T_wide_v x_value_2 = WIDEN(T_v, READ(T_t, data.x, along_row(&g->x_at, p, n, g->x_per_n, 0), live, g->x_reach));
         const T_wide_v normal_difference = ROUNDED_PRODUCT(T_wide_v, x_value_2, (T_wide_v)new_variance_converted) - new_variance_value;
@@ -58,14 +58,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
         TAKE_SUM(T_wide_t, centre_sum_so_far, variance_value, live, due);
         CARRY(RUNNING(T_wide_t), centre_sum_so_far, centre_sum_levels, count);
     });
-    ADD_LEVELS(RUNNING(T_wide_t), centre_sum_so_far, centre_sum_levels, most_count(g->N2, VEC));
+    ADD_LEVELS(RUNNING(T_wide_t), centre_sum_so_far, centre_sum_levels, most_count(g->N, VEC));
     T_wide_t centre_sum;
     FINISH_SUM(T_wide_t, centre_sum, centre_sum_so_far);
     COMBINE_ROW_SUM(T_wide_t, team, 0, 0, centre_sum);
-    const T_wide_t centre = centre_sum / g->N;
+    const T_wide_t centre = centre_sum / g->my_N_as_float;
     // Pass 2: variance_sum.
     RUNNING(T_wide_t) variance_sum_so_far = (RUNNING(T_wide_t))0.0f, variance_sum_levels[3] = {(RUNNING(T_wide_t))0};
-    if (runs(team, 1)) EACH_VECTOR(team, g->N2, skew, n, live, slot, due, count, {
+    if (runs(team, 1)) EACH_VECTOR(team, g->N, skew, n, live, slot, due, count, {
         T_wide_v variance_value;
         if (HELD) {
             variance_value = variance_value_held[slot];
@@ -78,11 +78,11 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
         TAKE_SUM(T_wide_t, variance_sum_so_far, (variance_difference * variance_difference), live, due);
         CARRY(RUNNING(T_wide_t), variance_sum_so_far, variance_sum_levels, count);
     });
-    ADD_LEVELS(RUNNING(T_wide_t), variance_sum_so_far, variance_sum_levels, most_count(g->N2, VEC));
+    ADD_LEVELS(RUNNING(T_wide_t), variance_sum_so_far, variance_sum_levels, most_count(g->N, VEC));
     T_wide_t variance_sum;
     FINISH_SUM(T_wide_t, variance_sum, variance_sum_so_far);
     COMBINE_ROW_SUM(T_wide_t, team, 1, 1, variance_sum);
-    const T_wide_t variance = MULTIPLY_ADD(T_wide_t, g->eps * variance_converted, variance_converted, variance_sum / g->N);
+    const T_wide_t variance = MULTIPLY_ADD(T_wide_t, g->eps * variance_converted, variance_converted, variance_sum / g->my_N_as_float);
     const truth variance_test = has_run(team, 2) && (!IS(T_t, f16) && (variance < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290)
         : REAL(T_wide_t, 1e-30)) || variance == (T_wide_t)INFINITY || ISNAN(T_wide_t, variance)));
     const T_mixed_t gain = variance_test ? CONVERT(T_mixed_t, T_wide_t, variance < (T_wide_t)1.0f
@@ -92,41 +92,37 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
     T_wide_t centre_choice = (T_wide_t)0.0f;
     if (seldom(variance_test)) {
         T_wide_t centre_sum_2 = (T_wide_t)0.0f, centre_sum_levels_2[3] = {(T_wide_t)0};
-        NO_UNROLL for (ix n = 0; n < g->N2; n++) {
+        NO_UNROLL for (ix n = 0; n < g->N; n++) {
             const T_wide_t x_value_2 = WIDEN(T_t, data.x[form_at(&g->x_at, p) + n * g->x_per_n]);
             centre_sum_2 += ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value_2, new_variance_converted) - new_variance_value,
                 new_variance_converted_2);
             CARRY(T_wide_t, centre_sum_2, centre_sum_levels_2, (n + 1));
         }
-        ADD_LEVELS(T_wide_t, centre_sum_2, centre_sum_levels_2, g->N2);
+        ADD_LEVELS(T_wide_t, centre_sum_2, centre_sum_levels_2, g->N);
         centre_choice = centre_sum_2;
     }
-    const T_wide_t centre_2 = centre_choice / g->N;
+    const T_wide_t centre_2 = centre_choice / g->my_N_as_float;
     const T_wide_t centre_3 = variance_test ? centre_2 : centre;
     T_wide_t variance_2 = variance;
     if (seldom(variance_test)) {
         const T_mixed_t unit_2 = MUL(T_mixed_t, unit_choice, gain);
         const T_wide_t new_variance_converted_3 = (T_wide_t)unit_2;
-        T_wide_t new_variance_choice = (T_wide_t)0.0f;
-        if (seldom(variance_test)) {
-            T_wide_t new_variance_sum = (T_wide_t)0.0f, new_variance_sum_levels[3] = {(T_wide_t)0};
-            NO_UNROLL for (ix n = 0; n < g->N2; n++) {
-                const T_wide_t x_value_2 = WIDEN(T_t, data.x[form_at(&g->x_at, p) + n * g->x_per_n]);
-                const T_wide_t new_variance_difference = ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value_2,
-                    new_variance_converted) - new_variance_value, new_variance_converted_2) - centre_2;
-                new_variance_sum += new_variance_difference * new_variance_difference;
-                CARRY(T_wide_t, new_variance_sum, new_variance_sum_levels, (n + 1));
-            }
-            ADD_LEVELS(T_wide_t, new_variance_sum, new_variance_sum_levels, g->N2);
-            new_variance_choice = new_variance_sum;
+        T_wide_t new_variance_sum = (T_wide_t)0.0f, new_variance_sum_levels[3] = {(T_wide_t)0};
+        NO_UNROLL for (ix n = 0; n < g->N; n++) {
+            const T_wide_t x_value_2 = WIDEN(T_t, data.x[form_at(&g->x_at, p) + n * g->x_per_n]);
+            const T_wide_t new_variance_difference = ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value_2, new_variance_converted)
+                - new_variance_value, new_variance_converted_2) - centre_2;
+            new_variance_sum += new_variance_difference * new_variance_difference;
+            CARRY(T_wide_t, new_variance_sum, new_variance_sum_levels, (n + 1));
         }
-        const T_wide_t new_variance = MULTIPLY_ADD(T_wide_t, g->eps * new_variance_converted_3, new_variance_converted_3,
-            new_variance_choice / g->N);
+        ADD_LEVELS(T_wide_t, new_variance_sum, new_variance_sum_levels, g->N);
+        const T_wide_t new_variance = MULTIPLY_ADD(T_wide_t, g->eps * new_variance_converted_3, new_variance_converted_3, new_variance_sum
+            / g->my_N_as_float);
         variance_2 = new_variance;
     }
     const T_wide_t normal_rsqrt = RSQRT(T_wide_t, variance_2);
     // The results.
-    if (runs(team, 2)) EACH_VECTOR(team, g->N2, skew, n, live, slot, due, count, {
+    if (runs(team, 2)) EACH_VECTOR(team, g->N, skew, n, live, slot, due, count, {
         T_wide_v normal_difference;
         if (HELD) {
             normal_difference = normal_difference_held[slot];
@@ -183,7 +179,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const T_wide_v variance_converted = CAST(T_wide_v, unit);
     // Pass 1: centre_sum.
     T_wide_v centre_sum = (T_wide_v)0.0f, centre_sum_levels[3] = {(T_wide_v)0};
-    if (runs(team, 0)) EACH_STEP(team, g->N2, n, slot, due, count, {
+    if (runs(team, 0)) EACH_STEP(team, g->N, n, slot, due, count, {
         const T_wide_v x_value_2 = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at, p, n * g->x_per_n), live, g->x_reach));
         const T_wide_v normal_difference = ROUNDED_PRODUCT(T_wide_v, x_value_2, new_variance_converted) - new_variance_value;
         if (HELD) normal_difference_held[slot] = normal_difference;
@@ -192,12 +188,12 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
         centre_sum += due ? variance_value : (T_wide_v)0.0f;
         CARRY(T_wide_v, centre_sum, centre_sum_levels, count);
     });
-    ADD_LEVELS(T_wide_v, centre_sum, centre_sum_levels, most_count(g->N2, 1));
+    ADD_LEVELS(T_wide_v, centre_sum, centre_sum_levels, most_count(g->N, 1));
     COMBINE_COLUMNS_SUM(T_wide_t, team, live, 0, 0, centre_sum);
-    const T_wide_v centre = centre_sum / g->N;
+    const T_wide_v centre = centre_sum / g->my_N_as_float;
     // Pass 2: variance_sum.
     T_wide_v variance_sum = (T_wide_v)0.0f, variance_sum_levels[3] = {(T_wide_v)0};
-    if (runs(team, 1)) EACH_STEP(team, g->N2, n, slot, due, count, {
+    if (runs(team, 1)) EACH_STEP(team, g->N, n, slot, due, count, {
         T_wide_v variance_value;
         if (HELD) {
             variance_value = variance_value_held[slot];
@@ -210,9 +206,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
         variance_sum += due ? variance_difference * variance_difference : (T_wide_v)0.0f;
         CARRY(T_wide_v, variance_sum, variance_sum_levels, count);
     });
-    ADD_LEVELS(T_wide_v, variance_sum, variance_sum_levels, most_count(g->N2, 1));
+    ADD_LEVELS(T_wide_v, variance_sum, variance_sum_levels, most_count(g->N, 1));
     COMBINE_COLUMNS_SUM(T_wide_t, team, live, 1, 1, variance_sum);
-    const T_wide_v variance = MULTIPLY_ADD(T_wide_v, g->eps * variance_converted, variance_converted, variance_sum / g->N);
+    const T_wide_v variance = MULTIPLY_ADD(T_wide_v, g->eps * variance_converted, variance_converted, variance_sum / g->my_N_as_float);
     const truth_v variance_test = EVERY(has_run(team, 2))
         & (EVERY(!IS(T_t, f16)) & (MASK(variance < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)))
         | MASK(variance == (T_wide_t)INFINITY) | ISNAN(T_wide_v, variance)));
@@ -223,41 +219,37 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     T_wide_v centre_choice = (T_wide_v)0.0f;
     if (seldom(any_lane(variance_test))) {
         T_wide_v centre_sum_2 = (T_wide_v)0.0f, centre_sum_levels_2[3] = {(T_wide_v)0};
-        NO_UNROLL for (ix n = 0; n < g->N2; n++) {
+        NO_UNROLL for (ix n = 0; n < g->N; n++) {
             const T_wide_v x_value_2 = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at, p, n * g->x_per_n), live, g->x_reach));
             centre_sum_2 += ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_2, new_variance_converted) - new_variance_value,
                 new_variance_converted_2);
             CARRY(T_wide_v, centre_sum_2, centre_sum_levels_2, (n + 1));
         }
-        ADD_LEVELS(T_wide_v, centre_sum_2, centre_sum_levels_2, g->N2);
+        ADD_LEVELS(T_wide_v, centre_sum_2, centre_sum_levels_2, g->N);
         centre_choice = SELECT(T_wide_v, variance_test, centre_sum_2, centre_choice);
     }
-    const T_wide_v centre_2 = centre_choice / g->N;
+    const T_wide_v centre_2 = centre_choice / g->my_N_as_float;
     const T_wide_v centre_3 = SELECT(T_wide_v, variance_test, centre_2, centre);
     T_wide_v variance_2 = variance;
     if (seldom(any_lane(variance_test))) {
         const T_mixed_v unit_2 = MUL(T_mixed_v, unit_choice, gain);
         const T_wide_v new_variance_converted_3 = CAST(T_wide_v, unit_2);
-        T_wide_v new_variance_choice = (T_wide_v)0.0f;
-        if (seldom(any_lane(variance_test))) {
-            T_wide_v new_variance_sum = (T_wide_v)0.0f, new_variance_sum_levels[3] = {(T_wide_v)0};
-            NO_UNROLL for (ix n = 0; n < g->N2; n++) {
-                const T_wide_v x_value_2 = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at, p, n * g->x_per_n), live, g->x_reach));
-                const T_wide_v new_variance_difference = ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_2,
-                    new_variance_converted) - new_variance_value, new_variance_converted_2) - centre_2;
-                new_variance_sum += new_variance_difference * new_variance_difference;
-                CARRY(T_wide_v, new_variance_sum, new_variance_sum_levels, (n + 1));
-            }
-            ADD_LEVELS(T_wide_v, new_variance_sum, new_variance_sum_levels, g->N2);
-            new_variance_choice = SELECT(T_wide_v, variance_test, new_variance_sum, new_variance_choice);
+        T_wide_v new_variance_sum = (T_wide_v)0.0f, new_variance_sum_levels[3] = {(T_wide_v)0};
+        NO_UNROLL for (ix n = 0; n < g->N; n++) {
+            const T_wide_v x_value_2 = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at, p, n * g->x_per_n), live, g->x_reach));
+            const T_wide_v new_variance_difference = ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_2, new_variance_converted)
+                - new_variance_value, new_variance_converted_2) - centre_2;
+            new_variance_sum += new_variance_difference * new_variance_difference;
+            CARRY(T_wide_v, new_variance_sum, new_variance_sum_levels, (n + 1));
         }
-        const T_wide_v new_variance = MULTIPLY_ADD(T_wide_v, g->eps * new_variance_converted_3, new_variance_converted_3,
-            new_variance_choice / g->N);
+        ADD_LEVELS(T_wide_v, new_variance_sum, new_variance_sum_levels, g->N);
+        const T_wide_v new_variance = MULTIPLY_ADD(T_wide_v, g->eps * new_variance_converted_3, new_variance_converted_3, new_variance_sum
+            / g->my_N_as_float);
         variance_2 = SELECT(T_wide_v, variance_test, new_variance, variance_2);
     }
     const T_wide_v normal_rsqrt = RSQRT(T_wide_v, variance_2);
     // The results.
-    if (runs(team, 2)) EACH_STEP(team, g->N2, n, slot, due, count, {
+    if (runs(team, 2)) EACH_STEP(team, g->N, n, slot, due, count, {
         T_wide_v normal_difference;
         if (HELD) {
             normal_difference = normal_difference_held[slot];
@@ -294,10 +286,10 @@ KERNEL(mean_std_norm_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y) 
 // ======== y, by mean_std_norm_general ========
 #if BUILD_mean_std_norm_general
 typedef struct SLOT {
-    SLOT T_wide_t eps, N; SLOT Nest nest;
+    SLOT T_wide_t eps, my_N_as_float; SLOT Nest nest;
     Form y_at, x_at, x_at_2;
     Reach x_reach, y_reach;
-    ix x_size, y_per_n, x_per_n, zero_below_N, N2;
+    ix x_size, y_per_n, x_per_n, zero_below_N, N;
 } Geometry;
 typedef struct { __global const T_t *x; __global T_t *y; } Buffers;
 
@@ -312,24 +304,24 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
     const T_mixed_t unit = MUL(T_mixed_t, unit_choice, (T_mixed_t)1);
     const T_wide_t variance_converted = (T_wide_t)unit;
     T_wide_t centre_sum = (T_wide_t)0.0f, centre_sum_levels[3] = {(T_wide_t)0};
-    for (ix k = 0; k < g->N2; k++) {
+    for (ix k = 0; k < g->N; k++) {
         const T_wide_t x_value = WIDEN(T_t, data.x[form_at(&g->x_at_2, p) + k * g->x_per_n]);
         centre_sum += ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value, new_variance_converted) - new_variance_value,
             (T_wide_t)1.0f);
         CARRY(T_wide_t, centre_sum, centre_sum_levels, (k + 1));
     }
-    ADD_LEVELS(T_wide_t, centre_sum, centre_sum_levels, g->N2);
-    const T_wide_t centre = centre_sum / g->N;
+    ADD_LEVELS(T_wide_t, centre_sum, centre_sum_levels, g->N);
+    const T_wide_t centre = centre_sum / g->my_N_as_float;
     T_wide_t variance_sum = (T_wide_t)0.0f, variance_sum_levels[3] = {(T_wide_t)0};
-    for (ix k = 0; k < g->N2; k++) {
+    for (ix k = 0; k < g->N; k++) {
         const T_wide_t x_value = WIDEN(T_t, data.x[form_at(&g->x_at_2, p) + k * g->x_per_n]);
         const T_wide_t variance_difference = ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value, new_variance_converted)
             - new_variance_value, (T_wide_t)1.0f) - centre;
         variance_sum += variance_difference * variance_difference;
         CARRY(T_wide_t, variance_sum, variance_sum_levels, (k + 1));
     }
-    ADD_LEVELS(T_wide_t, variance_sum, variance_sum_levels, g->N2);
-    const T_wide_t variance = MULTIPLY_ADD(T_wide_t, g->eps * variance_converted, variance_converted, variance_sum / g->N);
+    ADD_LEVELS(T_wide_t, variance_sum, variance_sum_levels, g->N);
+    const T_wide_t variance = MULTIPLY_ADD(T_wide_t, g->eps * variance_converted, variance_converted, variance_sum / g->my_N_as_float);
     const truth variance_test = !IS(T_t, f16) && (variance < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) || variance
         == (T_wide_t)INFINITY || ISNAN(T_wide_t, variance));
     const T_mixed_t gain = variance_test ? CONVERT(T_mixed_t, T_wide_t, variance < (T_wide_t)1.0f
@@ -339,36 +331,32 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
     T_wide_t centre_choice = (T_wide_t)0.0f;
     if (seldom(variance_test)) {
         T_wide_t centre_sum_2 = (T_wide_t)0.0f, centre_sum_levels_2[3] = {(T_wide_t)0};
-        NO_UNROLL for (ix k = 0; k < g->N2; k++) {
+        NO_UNROLL for (ix k = 0; k < g->N; k++) {
             const T_wide_t x_value = WIDEN(T_t, data.x[form_at(&g->x_at_2, p) + k * g->x_per_n]);
             centre_sum_2 += ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value, new_variance_converted) - new_variance_value,
                 new_variance_converted_2);
             CARRY(T_wide_t, centre_sum_2, centre_sum_levels_2, (k + 1));
         }
-        ADD_LEVELS(T_wide_t, centre_sum_2, centre_sum_levels_2, g->N2);
+        ADD_LEVELS(T_wide_t, centre_sum_2, centre_sum_levels_2, g->N);
         centre_choice = centre_sum_2;
     }
-    const T_wide_t centre_2 = centre_choice / g->N;
+    const T_wide_t centre_2 = centre_choice / g->my_N_as_float;
     const T_wide_t centre_3 = variance_test ? centre_2 : centre;
     T_wide_t variance_2 = variance;
     if (seldom(variance_test)) {
         const T_mixed_t unit_2 = MUL(T_mixed_t, unit_choice, gain);
         const T_wide_t new_variance_converted_3 = (T_wide_t)unit_2;
-        T_wide_t new_variance_choice = (T_wide_t)0.0f;
-        if (seldom(variance_test)) {
-            T_wide_t new_variance_sum = (T_wide_t)0.0f, new_variance_sum_levels[3] = {(T_wide_t)0};
-            NO_UNROLL for (ix k = 0; k < g->N2; k++) {
-                const T_wide_t x_value = WIDEN(T_t, data.x[form_at(&g->x_at_2, p) + k * g->x_per_n]);
-                const T_wide_t new_variance_difference = ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value,
-                    new_variance_converted) - new_variance_value, new_variance_converted_2) - centre_2;
-                new_variance_sum += new_variance_difference * new_variance_difference;
-                CARRY(T_wide_t, new_variance_sum, new_variance_sum_levels, (k + 1));
-            }
-            ADD_LEVELS(T_wide_t, new_variance_sum, new_variance_sum_levels, g->N2);
-            new_variance_choice = new_variance_sum;
+        T_wide_t new_variance_sum = (T_wide_t)0.0f, new_variance_sum_levels[3] = {(T_wide_t)0};
+        NO_UNROLL for (ix k = 0; k < g->N; k++) {
+            const T_wide_t x_value = WIDEN(T_t, data.x[form_at(&g->x_at_2, p) + k * g->x_per_n]);
+            const T_wide_t new_variance_difference = ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value, new_variance_converted)
+                - new_variance_value, new_variance_converted_2) - centre_2;
+            new_variance_sum += new_variance_difference * new_variance_difference;
+            CARRY(T_wide_t, new_variance_sum, new_variance_sum_levels, (k + 1));
         }
-        const T_wide_t new_variance = MULTIPLY_ADD(T_wide_t, g->eps * new_variance_converted_3, new_variance_converted_3,
-            new_variance_choice / g->N);
+        ADD_LEVELS(T_wide_t, new_variance_sum, new_variance_sum_levels, g->N);
+        const T_wide_t new_variance = MULTIPLY_ADD(T_wide_t, g->eps * new_variance_converted_3, new_variance_converted_3, new_variance_sum
+            / g->my_N_as_float);
         variance_2 = new_variance;
     }
     const T_wide_t normal_rsqrt = RSQRT(T_wide_t, variance_2);

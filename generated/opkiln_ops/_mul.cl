@@ -255,8 +255,8 @@ INLINE T_U_mixed_v fn_finish_lanes(T_U_mixed_v result, U_float_t alpha, U_float_
 // ======== Stage 1: y ========
 #if BUILD_mul_1_transpose || BUILD_mul_1_map || BUILD_mul_1_general
 typedef struct SLOT {
-    SLOT f32 a_scale; SLOT i32 a_zero_point; SLOT f32 b_scale; SLOT i32 b_zero_point; SLOT T_integer_2_t my_half; SLOT T_integer_t shift;
-        SLOT U_float_t alpha, beta; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest;
+    SLOT f32 a_scale; SLOT i32 a_zero_point; SLOT f32 b_scale; SLOT i32 b_zero_point; SLOT T_integer_2_t half_as_integer;
+        SLOT T_integer_t shift_as_integer; SLOT U_float_t alpha, beta; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest;
     Form y_at, a_at, b_at;
     Reach a_reach, b_reach, y_reach;
     ix up_in_bounds, shift_below_zero, zero_below_shift, up_in_bounds_2;
@@ -272,28 +272,28 @@ INLINE U_v compute(const Geometry *g, Buffers data, Point p, i32 live) {
         : (IS(T_t, i32) || IS(T_t, i64)) ? CONVERT(T_mixed_v, i64_v, abs_i64_v(CONVERT(i64_v, T_wide_v, a_value))) : CONVERT(T_mixed_v,
         T_wide_v, a_value);
     const T_integer_v p2 = CONVERT(T_integer_v, T_mixed_v, p_choice);
-    const T_integer_v p_whole_shr = SHR(T_integer_v, p2, (T_integer_v)(g->shift));
+    const T_integer_v p_whole_shr = SHR(T_integer_v, p2, (T_integer_v)(g->shift_as_integer));
     const T_integer_v p_rest = g->shift_below_zero != 0 ? MOD(T_integer_v, p2, (T_integer_v)255) : SUB(T_integer_v, p2,
-        SHL(T_integer_v, p_whole_shr, (T_integer_v)(g->shift)));
+        SHL(T_integer_v, p_whole_shr, (T_integer_v)(g->shift_as_integer)));
     const T_mixed_v q_choice = (IS(T_t, i8) || IS(T_t, i16)) ? CONVERT(T_mixed_v, T_wide_v, ABS(T_wide_v, b_value))
         : (IS(T_t, i32) || IS(T_t, i64)) ? CONVERT(T_mixed_v, i64_v, abs_i64_v(CONVERT(i64_v, T_wide_v, b_value))) : CONVERT(T_mixed_v,
         T_wide_v, b_value);
     const T_integer_v q = CONVERT(T_integer_v, T_mixed_v, q_choice);
-    const T_integer_v q_whole_shr = SHR(T_integer_v, q, (T_integer_v)(g->shift));
+    const T_integer_v q_whole_shr = SHR(T_integer_v, q, (T_integer_v)(g->shift_as_integer));
     const T_integer_v q_rest = g->shift_below_zero != 0 ? MOD(T_integer_v, q, (T_integer_v)255) : SUB(T_integer_v, q,
-        SHL(T_integer_v, q_whole_shr, (T_integer_v)(g->shift)));
+        SHL(T_integer_v, q_whole_shr, (T_integer_v)(g->shift_as_integer)));
     const T_integer_v carry_product = MUL(T_integer_v, p_rest, q_rest);
-    const T_integer_v carry_shr = SHR(T_integer_v, carry_product, (T_integer_v)(g->shift));
+    const T_integer_v carry_shr = SHR(T_integer_v, carry_product, (T_integer_v)(g->shift_as_integer));
     const T_integer_v whole_product = MUL(T_integer_v, p2, q);
-    const T_integer_v whole_shr = SHR(T_integer_v, whole_product, (T_integer_v)(g->shift));
+    const T_integer_v whole_shr = SHR(T_integer_v, whole_product, (T_integer_v)(g->shift_as_integer));
     T_integer_v rest;
     if (IS(T_t, i64) || IS(T_t, u64)) {
         const T_integer_v rest_2 = g->shift_below_zero != 0 ? MOD(T_integer_v, carry_product, (T_integer_v)255)
-            : SUB(T_integer_v, carry_product, SHL(T_integer_v, carry_shr, (T_integer_v)(g->shift)));
+            : SUB(T_integer_v, carry_product, SHL(T_integer_v, carry_shr, (T_integer_v)(g->shift_as_integer)));
         rest = rest_2;
     } else {
         rest = g->shift_below_zero != 0 ? MOD(T_integer_v, whole_product, (T_integer_v)255) : SUB(T_integer_v, whole_product,
-            SHL(T_integer_v, whole_shr, (T_integer_v)(g->shift)));
+            SHL(T_integer_v, whole_shr, (T_integer_v)(g->shift_as_integer)));
     }
     const T_integer_2_v up_converted = CAST(T_integer_2_v, rest);
     T_integer_v whole;
@@ -310,8 +310,8 @@ INLINE U_v compute(const Geometry *g, Buffers data, Point p, i32 live) {
         whole = g->shift_below_zero != 0 ? FLOORDIV(T_integer_v, whole_product, (T_integer_v)255) : whole_shr;
     }
     const truth_v tie_up = OPT_rounding == is_half_up ? !negative : MASK((whole & (T_integer_t)1) == (T_integer_t)1);
-    const truth_v up_test = EVERY(g->up_in_bounds != 0) | MASK(g->my_half < up_converted) | (EVERY(g->zero_below_shift != 0)
-        & (EVERY(g->up_in_bounds_2 != 0) & MASK(up_converted == g->my_half)) & tie_up);
+    const truth_v up_test = EVERY(g->up_in_bounds != 0) | MASK(g->half_as_integer < up_converted) | (EVERY(g->zero_below_shift != 0)
+        & (EVERY(g->up_in_bounds_2 != 0) & MASK(up_converted == g->half_as_integer)) & tie_up);
     const truth_v up = EVERY(OPT_rounding != is_zero) & up_test;
     const T_integer_v larger_sum = ADD(T_integer_v, whole, (T_integer_v)1);
     const T_integer_v larger = (IS(T_t, i64) || IS(T_t, u64)) ? CAST(T_integer_v, OPT_overflow == is_saturate

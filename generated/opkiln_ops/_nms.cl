@@ -84,11 +84,11 @@ __kernel void nms_1_general(GIVEN_GEOMETRY given, INPUT(T_t) scores, OUTPUT(T_wi
 // ======== Stage 2: top_k_keys, top_k_places ========
 #if BUILD_nms_2_stencil || BUILD_nms_2_stencil_masked || BUILD_nms_2_general
 typedef struct SLOT {
-    SLOT i32 held, my_run; SLOT Nest nest;
+    SLOT i32 held_as_integer, run_as_integer; SLOT Nest nest;
     Form top_k_keys_at, n_at, top_k_keys_at_2, top_k_places_at, top_k_places_at_2;
     Reach top_k_keys_reach, top_k_places_reach;
     Divisor by_merged;
-    ix bits, merged_is_zero, merged, my_run_2, bits_minus_one, N, top_k_keys_per_step, top_k_places_in_bounds, top_k_places_per_step;
+    ix bits, merged_is_zero, merged, my_run, bits_minus_one, N, top_k_keys_per_step, top_k_places_in_bounds, top_k_places_per_step;
 } Geometry;
 typedef struct { __global T_wide_t *top_k_keys; __global i32 *top_k_places; } Buffers;
 
@@ -98,10 +98,10 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
     const ix n = form_at(&g->n_at, p);
     const ix left_quotient = quotient(n, g->by_merged);
     const i32 before = (i32)(g->merged_is_zero != 0 ? 0 : n - left_quotient * g->merged);
-    const i32 left = (i32)(left_quotient * 2 * g->my_run_2);
-    const i32 right = add_i32(left, g->my_run);
-    const i32 rights = min_i32(max_i32(sub_i32(g->held, right), 0), g->my_run);
-    const i32 lefts = min_i32(sub_i32(g->held, left), g->my_run);
+    const i32 left = (i32)(left_quotient * 2 * g->my_run);
+    const i32 right = add_i32(left, g->run_as_integer);
+    const i32 rights = min_i32(max_i32(sub_i32(g->held_as_integer, right), 0), g->run_as_integer);
+    const i32 lefts = min_i32(sub_i32(g->held_as_integer, left), g->run_as_integer);
     const i32 taken_min = min_i32(before, lefts);
     const i32 q_sum = add_i32(right, before);
     i32 found = max_i32(sub_i32(before, rights), 0);
@@ -161,10 +161,10 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
     const ix_v n = at_lanes(&g->n_at, p);
     const ix_v left_quotient = quotient_lanes(n, g->by_merged);
     const i32_v before = CAST(i32_v, g->merged_is_zero != 0 ? (ix_v)0 : n - left_quotient * g->merged);
-    const i32_v left = CAST(i32_v, left_quotient * 2 * g->my_run_2);
-    const i32_v right = add_i32_v(left, (i32_v)(g->my_run));
-    const i32_v rights = min_i32_v(max_i32_v(sub_i32_v((i32_v)(g->held), right), (i32_v)0), (i32_v)(g->my_run));
-    const i32_v lefts = min_i32_v(sub_i32_v((i32_v)(g->held), left), (i32_v)(g->my_run));
+    const i32_v left = CAST(i32_v, left_quotient * 2 * g->my_run);
+    const i32_v right = add_i32_v(left, (i32_v)(g->run_as_integer));
+    const i32_v rights = min_i32_v(max_i32_v(sub_i32_v((i32_v)(g->held_as_integer), right), (i32_v)0), (i32_v)(g->run_as_integer));
+    const i32_v lefts = min_i32_v(sub_i32_v((i32_v)(g->held_as_integer), left), (i32_v)(g->run_as_integer));
     const i32_v taken_min = min_i32_v(before, lefts);
     const i32_v q_sum = add_i32_v(right, before);
     i32_v found = max_i32_v(sub_i32_v(before, rights), (i32_v)0);
@@ -1044,7 +1044,7 @@ __kernel void nms_10_general(GIVEN_GEOMETRY given, INPUT(i32) kept, INPUT(i32) t
 // ======== Stage 11: count ========
 #if BUILD_nms_11_map || BUILD_nms_11_general
 typedef struct SLOT {
-    SLOT i32 Slots; SLOT Nest nest;
+    SLOT i32 Slots_as_integer; SLOT Nest nest;
     Form count_at, totals_at;
     Box interior;
     Reach totals_reach, count_reach;
@@ -1055,7 +1055,7 @@ typedef struct { __global const i32 *totals; __global i64 *count; } Buffers;
 // Gives count for `live` points from p on.
 INLINE i64_v compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior) {
     const i32_v totals_read = READ_WHEN(i32, data.totals, across(&g->totals_at, p, 0), live, g->totals_reach, g->totals_in_bounds != 0);
-    return CAST(i64_v, min_i32_v(g->zero_up_to_Words_minus_one != 0 ? totals_read : (i32_v)0, (i32_v)(g->Slots)));
+    return CAST(i64_v, min_i32_v(g->zero_up_to_Words_minus_one != 0 ? totals_read : (i32_v)0, (i32_v)(g->Slots_as_integer)));
 }
 
 #define Result i64

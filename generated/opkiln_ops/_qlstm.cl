@@ -63,8 +63,8 @@
 // ======== Stage 1: fed, by qlstm_1_contraction ========
 #if BUILD_qlstm_1_contraction
 typedef struct SLOT {
-    SLOT i64 multiplier, upper_constant, rescaled_sum_constant, multiplier_2, rescaled_sum_constant_2, shift; SLOT i32 x_zero_point,
-        w_zero_point; SLOT Product nest;
+    SLOT i64 multiplier_as_integer, upper_constant, rescaled_sum_constant, multiplier_as_integer_2, rescaled_sum_constant_2,
+        shift_as_integer; SLOT i32 x_zero_point, w_zero_point; SLOT Product nest;
     Form fed_at, bias_at, x_at, w_at;
     Reach bias_reach, x_reach, w_reach, fed_reach;
     ix rescaled_sum_in_bounds;
@@ -92,12 +92,12 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, short_su
     if (g->rescaled_sum_in_bounds != 0) {
         const i64_v high = shr_i64_v(total, (i64_v)31L);
         const i64_v low = total & 2147483647L;
-        const i64_v upper = add_i64_v(mul_i64_v(high, (i64_v)(g->multiplier)), shr_i64_v(add_i64_v(mul_i64_v(low, (i64_v)(g->multiplier)),
-            (i64_v)(g->upper_constant)), (i64_v)31L));
+        const i64_v upper = add_i64_v(mul_i64_v(high, (i64_v)(g->multiplier_as_integer)),
+            shr_i64_v(add_i64_v(mul_i64_v(low, (i64_v)(g->multiplier_as_integer)), (i64_v)(g->upper_constant)), (i64_v)31L));
         rescaled_sum_choice = shr_i64_v(upper, (i64_v)(g->rescaled_sum_constant));
     } else {
-        rescaled_sum_choice = shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, saturate_i64_i32_v(total)), (i64_v)(g->multiplier_2)),
-            (i64_v)(g->rescaled_sum_constant_2)), (i64_v)(g->shift));
+        rescaled_sum_choice = shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, saturate_i64_i32_v(total)), (i64_v)(g->multiplier_as_integer_2)),
+            (i64_v)(g->rescaled_sum_constant_2)), (i64_v)(g->shift_as_integer));
     }
     WRITE(i16, data.fed, across(&g->fed_at, p, 0), live, saturate_i64_i16_v(rescaled_sum_choice));
 }
@@ -117,8 +117,8 @@ KERNEL(qlstm_1_contraction)(GIVEN_GEOMETRY given, INPUT(i32) bias, INPUT(qi8) x,
 // ======== Stage 1: fed, by the fast kernels ========
 #if BUILD_qlstm_1_split_row || BUILD_qlstm_1_row || BUILD_qlstm_1_split_column || BUILD_qlstm_1_column || BUILD_qlstm_1_general
 typedef struct SLOT {
-    SLOT i32 x_zero_point, w_zero_point; SLOT i64 multiplier, upper_constant, rescaled_sum_constant, multiplier_2, rescaled_sum_constant_2,
-        shift; SLOT Nest nest;
+    SLOT i32 x_zero_point, w_zero_point; SLOT i64 multiplier_as_integer, upper_constant, rescaled_sum_constant, multiplier_as_integer_2,
+        rescaled_sum_constant_2, shift_as_integer; SLOT Nest nest;
     Form fed_at, x_at, w_at, bias_at;
     Reach x_reach, w_reach, bias_reach, fed_reach;
     ix rescaled_sum_in_bounds, I, x_per_k, w_per_k;
@@ -147,11 +147,12 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
         if (g->rescaled_sum_in_bounds != 0) {
             const i64 high = shr_i64(total, 31L);
             const i64 low = total & 2147483647L;
-            const i64 upper = add_i64(mul_i64(high, g->multiplier), shr_i64(add_i64(mul_i64(low, g->multiplier), g->upper_constant), 31L));
+            const i64 upper = add_i64(mul_i64(high, g->multiplier_as_integer), shr_i64(add_i64(mul_i64(low, g->multiplier_as_integer),
+                g->upper_constant), 31L));
             rescaled_sum_choice = shr_i64(upper, g->rescaled_sum_constant);
         } else {
-            rescaled_sum_choice = shr_i64(add_i64(mul_i64((i64)saturate_i64_i32(total), g->multiplier_2), g->rescaled_sum_constant_2),
-                g->shift);
+            rescaled_sum_choice = shr_i64(add_i64(mul_i64((i64)saturate_i64_i32(total), g->multiplier_as_integer_2),
+                g->rescaled_sum_constant_2), g->shift_as_integer);
         }
         data.fed[form_at(&g->fed_at, p)] = saturate_i64_i16(rescaled_sum_choice);
     }
@@ -194,12 +195,12 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
         if (g->rescaled_sum_in_bounds != 0) {
             const i64_v high = shr_i64_v(total, (i64_v)31L);
             const i64_v low = total & 2147483647L;
-            const i64_v upper = add_i64_v(mul_i64_v(high, (i64_v)(g->multiplier)),
-                shr_i64_v(add_i64_v(mul_i64_v(low, (i64_v)(g->multiplier)), (i64_v)(g->upper_constant)), (i64_v)31L));
+            const i64_v upper = add_i64_v(mul_i64_v(high, (i64_v)(g->multiplier_as_integer)),
+                shr_i64_v(add_i64_v(mul_i64_v(low, (i64_v)(g->multiplier_as_integer)), (i64_v)(g->upper_constant)), (i64_v)31L));
             rescaled_sum_choice = shr_i64_v(upper, (i64_v)(g->rescaled_sum_constant));
         } else {
-            rescaled_sum_choice = shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, saturate_i64_i32_v(total)), (i64_v)(g->multiplier_2)),
-                (i64_v)(g->rescaled_sum_constant_2)), (i64_v)(g->shift));
+            rescaled_sum_choice = shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, saturate_i64_i32_v(total)),
+                (i64_v)(g->multiplier_as_integer_2)), (i64_v)(g->rescaled_sum_constant_2)), (i64_v)(g->shift_as_integer));
         }
         WRITE(i16, data.fed, across(&g->fed_at, p, 0), live, saturate_i64_i16_v(rescaled_sum_choice));
     }
@@ -298,8 +299,8 @@ __kernel void qlstm_3_general(GIVEN_GEOMETRY given, INPUT(qi16) c0, OUTPUT(qi16)
 // ======== Stage 4: summed, by qlstm_4_contraction ========
 #if BUILD_qlstm_4_contraction
 typedef struct SLOT {
-    SLOT i64 multiplier, upper_constant, rescaled_sum_constant, multiplier_2, rescaled_sum_constant_2, shift; SLOT i32 h0_zero_point,
-        r_zero_point; SLOT Product nest;
+    SLOT i64 multiplier_as_integer, upper_constant, rescaled_sum_constant, multiplier_as_integer_2, rescaled_sum_constant_2,
+        shift_as_integer; SLOT i32 h0_zero_point, r_zero_point; SLOT Product nest;
     Form summed_at, fed_at, states_at, r_at;
     Reach fed_reach, states_reach, r_reach, summed_reach;
     ix rescaled_sum_in_bounds;
@@ -326,12 +327,12 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, short_su
     if (g->rescaled_sum_in_bounds != 0) {
         const i64_v high = shr_i64_v(rescaled_sum_converted, (i64_v)31L);
         const i64_v low = rescaled_sum_converted & 2147483647L;
-        const i64_v upper = add_i64_v(mul_i64_v(high, (i64_v)(g->multiplier)), shr_i64_v(add_i64_v(mul_i64_v(low, (i64_v)(g->multiplier)),
-            (i64_v)(g->upper_constant)), (i64_v)31L));
+        const i64_v upper = add_i64_v(mul_i64_v(high, (i64_v)(g->multiplier_as_integer)),
+            shr_i64_v(add_i64_v(mul_i64_v(low, (i64_v)(g->multiplier_as_integer)), (i64_v)(g->upper_constant)), (i64_v)31L));
         rescaled_sum_choice = shr_i64_v(upper, (i64_v)(g->rescaled_sum_constant));
     } else {
         rescaled_sum_choice = shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, saturate_i64_i32_v(rescaled_sum_converted)),
-            (i64_v)(g->multiplier_2)), (i64_v)(g->rescaled_sum_constant_2)), (i64_v)(g->shift));
+            (i64_v)(g->multiplier_as_integer_2)), (i64_v)(g->rescaled_sum_constant_2)), (i64_v)(g->shift_as_integer));
     }
     const i32_v steps = widen_i16_v(saturate_i64_i16_v(rescaled_sum_choice));
     WRITE(i16, data.summed, across(&g->summed_at, p, 0), live, saturate_i32_i16_v(add_i32_v(fed_value, steps)));
@@ -352,8 +353,8 @@ KERNEL(qlstm_4_contraction)(GIVEN_GEOMETRY given, INPUT(i16) fed, INPUT(qi8) sta
 // ======== Stage 4: summed, by the fast kernels ========
 #if BUILD_qlstm_4_row || BUILD_qlstm_4_column || BUILD_qlstm_4_general
 typedef struct SLOT {
-    SLOT i32 h0_zero_point, r_zero_point; SLOT i64 multiplier, upper_constant, rescaled_sum_constant, multiplier_2, rescaled_sum_constant_2,
-        shift; SLOT Nest nest;
+    SLOT i32 h0_zero_point, r_zero_point; SLOT i64 multiplier_as_integer, upper_constant, rescaled_sum_constant, multiplier_as_integer_2,
+        rescaled_sum_constant_2, shift_as_integer; SLOT Nest nest;
     Form summed_at, fed_at, states_at, r_at;
     Reach fed_reach, states_reach, r_reach, summed_reach;
     ix rescaled_sum_in_bounds, P, states_per_k, r_per_k;
@@ -382,11 +383,12 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
         if (g->rescaled_sum_in_bounds != 0) {
             const i64 high = shr_i64(rescaled_sum_converted, 31L);
             const i64 low = rescaled_sum_converted & 2147483647L;
-            const i64 upper = add_i64(mul_i64(high, g->multiplier), shr_i64(add_i64(mul_i64(low, g->multiplier), g->upper_constant), 31L));
+            const i64 upper = add_i64(mul_i64(high, g->multiplier_as_integer), shr_i64(add_i64(mul_i64(low, g->multiplier_as_integer),
+                g->upper_constant), 31L));
             rescaled_sum_choice = shr_i64(upper, g->rescaled_sum_constant);
         } else {
-            rescaled_sum_choice = shr_i64(add_i64(mul_i64((i64)saturate_i64_i32(rescaled_sum_converted), g->multiplier_2),
-                g->rescaled_sum_constant_2), g->shift);
+            rescaled_sum_choice = shr_i64(add_i64(mul_i64((i64)saturate_i64_i32(rescaled_sum_converted), g->multiplier_as_integer_2),
+                g->rescaled_sum_constant_2), g->shift_as_integer);
         }
         const i32 steps = widen_i16(saturate_i64_i16(rescaled_sum_choice));
         data.summed[form_at(&g->summed_at, p)] = saturate_i32_i16(add_i32(fed_value, steps));
@@ -420,12 +422,12 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
         if (g->rescaled_sum_in_bounds != 0) {
             const i64_v high = shr_i64_v(rescaled_sum_converted, (i64_v)31L);
             const i64_v low = rescaled_sum_converted & 2147483647L;
-            const i64_v upper = add_i64_v(mul_i64_v(high, (i64_v)(g->multiplier)),
-                shr_i64_v(add_i64_v(mul_i64_v(low, (i64_v)(g->multiplier)), (i64_v)(g->upper_constant)), (i64_v)31L));
+            const i64_v upper = add_i64_v(mul_i64_v(high, (i64_v)(g->multiplier_as_integer)),
+                shr_i64_v(add_i64_v(mul_i64_v(low, (i64_v)(g->multiplier_as_integer)), (i64_v)(g->upper_constant)), (i64_v)31L));
             rescaled_sum_choice = shr_i64_v(upper, (i64_v)(g->rescaled_sum_constant));
         } else {
             rescaled_sum_choice = shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, saturate_i64_i32_v(rescaled_sum_converted)),
-                (i64_v)(g->multiplier_2)), (i64_v)(g->rescaled_sum_constant_2)), (i64_v)(g->shift));
+                (i64_v)(g->multiplier_as_integer_2)), (i64_v)(g->rescaled_sum_constant_2)), (i64_v)(g->shift_as_integer));
         }
         const i32_v steps = widen_i16_v(saturate_i64_i16_v(rescaled_sum_choice));
         WRITE(i16, data.summed, across(&g->summed_at, p, 0), live, saturate_i32_i16_v(add_i32_v(fed_value, steps)));
@@ -452,13 +454,14 @@ __kernel void qlstm_4_general(GIVEN_GEOMETRY given, INPUT(i16) fed, INPUT(qi8) s
 // ======== Stage 5: fresh ========
 #if BUILD_qlstm_5_short_rows || BUILD_qlstm_5_row || BUILD_qlstm_5_column || BUILD_qlstm_5_general
 typedef struct SLOT {
-    SLOT i32 peephole_zero_point, c0_zero_point; SLOT i64 multiplier, own_constant, shift, H, H_times_H; SLOT i32 norm_zero_point;
-        SLOT i64 multiplier_2, exponent_constant, shift_2, multiplier_3, next_constant, shift_3, minus_steps, steps; SLOT Nest nest;
+    SLOT i32 peephole_zero_point, c0_zero_point; SLOT i64 multiplier_as_integer, own_constant, shift_as_integer, my_H_as_integer,
+        H_times_H_as_integer; SLOT i32 norm_zero_point; SLOT i64 multiplier_as_integer_2, exponent_constant, shift_as_integer_2,
+        multiplier_as_integer_3, next_constant, shift_as_integer_3, minus_steps_as_integer, steps_as_integer; SLOT Nest nest;
     Form fresh_at, summed_at, peephole_at, cell_at, norm_at, bias_at, summed_at_2, peephole_at_2, norm_at_2, bias_at_2, summed_at_3,
         norm_at_3, bias_at_3;
     Box interior;
     Reach summed_reach, peephole_reach, cell_reach, norm_reach, bias_reach, fresh_reach;
-    ix H2, fresh_per_j, zero_below_cell_clip, summed_per_j, peephole_per_j, cell_per_j, norm_per_j, bias_per_j, fault_size, zero_below_H,
+    ix H, fresh_per_j, zero_below_cell_clip, summed_per_j, peephole_per_j, cell_per_j, norm_per_j, bias_per_j, fault_size, zero_below_H,
         fault_in_bounds, fault_in_bounds_2;
 } Geometry;
 typedef struct { __global const i16 *summed; __global const qi16 *peephole, *cell, *norm; __global const i32 *bias; __global qi16 *fresh;
@@ -469,7 +472,8 @@ typedef struct { __global const i16 *summed; __global const qi16 *peephole, *cel
 INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Team team) {
     const ix skew = skew_of(&g->fresh_at, p);
     const truth product_test = OPT_has_peephole && 0 <= (OPT_coupled ? 3 : 4) - 3;
-    const i32 own_converted = widen_i16(saturate_i64_i16(shr_i64(add_i64(mul_i64(0L, g->multiplier), g->own_constant), g->shift)));
+    const i32 own_converted = widen_i16(saturate_i64_i16(shr_i64(add_i64(mul_i64(0L, g->multiplier_as_integer), g->own_constant),
+        g->shift_as_integer)));
     const i64 fresh_converted = (i64)g->c0_zero_point;
     const i32 fault_choice = g->zero_below_H != 0 ? max_i32(OPT_has_peephole ? (g->fault_in_bounds != 0 ? 0 : 1) : 0, OPT_has_peephole
         ? (g->fault_in_bounds_2 != 0 ? 0 : 1) : 0) : 0;
@@ -478,7 +482,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
     RUNNING(short_sum4_t) squares_sum_so_far = (RUNNING(short_sum4_t))0;
     RUNNING(short_sum3_t) total_sum_so_far_2 = (RUNNING(short_sum3_t))0;
     RUNNING(short_sum4_t) squares_sum_so_far_2 = (RUNNING(short_sum4_t))0;
-    if (OPT_has_norm && runs(team, 0)) EACH_VECTOR(team, g->H2, skew, j, live, slot, due, count, {
+    if (OPT_has_norm && runs(team, 0)) EACH_VECTOR(team, g->H, skew, j, live, slot, due, count, {
         const i32_v own = widen_i16_v(READ(i16, data.summed, along_row(&g->summed_at, p, j, g->summed_per_j, 0), live, g->summed_reach));
         i32_v product = 0;
         if (product_test) {
@@ -489,8 +493,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
                 (i32_v)(g->c0_zero_point)));
         }
         const i32_v own_2 = widen_i16_v(saturate_i32_i16_v(add_i32_v(own,
-            widen_i16_v(saturate_i64_i16_v(shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, product), (i64_v)(g->multiplier)),
-            (i64_v)(g->own_constant)), (i64_v)(g->shift)))))));
+            widen_i16_v(saturate_i64_i16_v(shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, product), (i64_v)(g->multiplier_as_integer)),
+            (i64_v)(g->own_constant)), (i64_v)(g->shift_as_integer)))))));
         const short_sum4_v squares_converted = CAST(short_sum4_v, own_2);
         const i32_v own_3 = widen_i16_v(READ(i16, data.summed, along_row(&g->summed_at_3, p, j, g->summed_per_j, 0), live,
             g->summed_reach));
@@ -516,7 +520,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
     // Pass 2: total_sum, squares_sum.
     RUNNING(short_sum3_t) total_sum_so_far_3 = (RUNNING(short_sum3_t))0;
     RUNNING(short_sum4_t) squares_sum_so_far_3 = (RUNNING(short_sum4_t))0;
-    if (!OPT_coupled && OPT_has_norm && runs(team, 1)) EACH_VECTOR(team, g->H2, skew, j, live, slot, due, count, {
+    if (!OPT_coupled && OPT_has_norm && runs(team, 1)) EACH_VECTOR(team, g->H, skew, j, live, slot, due, count, {
         const i32_v own = widen_i16_v(READ(i16, data.summed, along_row(&g->summed_at_2, p, j, g->summed_per_j, 0), live, g->summed_reach));
         i32_v product = 0;
         if (OPT_has_peephole) {
@@ -527,8 +531,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
                 (i32_v)(g->c0_zero_point)));
         }
         const i32_v own_2 = widen_i16_v(saturate_i32_i16_v(add_i32_v(own,
-            widen_i16_v(saturate_i64_i16_v(shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, product), (i64_v)(g->multiplier)),
-            (i64_v)(g->own_constant)), (i64_v)(g->shift)))))));
+            widen_i16_v(saturate_i64_i16_v(shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, product), (i64_v)(g->multiplier_as_integer)),
+            (i64_v)(g->own_constant)), (i64_v)(g->shift_as_integer)))))));
         const short_sum4_v squares_converted = CAST(short_sum4_v, own_2);
         TAKE_SUM(short_sum3_t, total_sum_so_far_3, CAST(short_sum3_v, own_2), live, due);
         TAKE_SUM(short_sum4_t, squares_sum_so_far_3, MUL(short_sum4_v, squares_converted, squares_converted), live, due);
@@ -541,7 +545,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
     if (!OPT_coupled && OPT_has_norm) COMBINE_ROW_SUM(short_sum4_t, team, 1, 5, squares_sum_3);
     const i64 total = (i64)total_sum;
     const i64 squares = (i64)squares_sum;
-    const i64 standard_sum = add_i64(sub_i64(mul_i64(squares, g->H), mul_i64(total, total)), g->H_times_H);
+    const i64 standard_sum = add_i64(sub_i64(mul_i64(squares, g->my_H_as_integer), mul_i64(total, total)), g->H_times_H_as_integer);
     i64 root = 0L;
     for (ix n = 0; n < 31; n++) {
         const i64 standard_sum_2 = add_i64(root, (i64)SHL(ix, 1, 30 - n));
@@ -549,7 +553,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
     }
     const i64 total_2 = (i64)total_sum_3;
     const i64 squares_2 = (i64)squares_sum_3;
-    const i64 fault_sum = add_i64(sub_i64(mul_i64(squares_2, g->H), mul_i64(total_2, total_2)), g->H_times_H);
+    const i64 fault_sum = add_i64(sub_i64(mul_i64(squares_2, g->my_H_as_integer), mul_i64(total_2, total_2)), g->H_times_H_as_integer);
     i64 root_2 = 0L;
     for (ix n = 0; n < 31; n++) {
         const i64 fault_sum_2 = add_i64(root_2, (i64)SHL(ix, 1, 30 - n));
@@ -557,7 +561,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
     }
     const i64 total_3 = (i64)total_sum_2;
     const i64 squares_3 = (i64)squares_sum_2;
-    const i64 standard_sum_2 = add_i64(sub_i64(mul_i64(squares_3, g->H), mul_i64(total_3, total_3)), g->H_times_H);
+    const i64 standard_sum_2 = add_i64(sub_i64(mul_i64(squares_3, g->my_H_as_integer), mul_i64(total_3, total_3)), g->H_times_H_as_integer);
     i64 root_3 = 0L;
     for (ix n = 0; n < 31; n++) {
         const i64 standard_sum_3 = add_i64(root_3, (i64)SHL(ix, 1, 30 - n));
@@ -571,7 +575,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
         root_4 = mul_i64(fault_sum_2, fault_sum_2) <= fault_sum ? fault_sum_2 : root_4;
     }
     // The results.
-    if (runs(team, 2)) EACH_VECTOR(team, g->H2, skew, j, live, slot, due, count, {
+    if (runs(team, 2)) EACH_VECTOR(team, g->H, skew, j, live, slot, due, count, {
         FETCH_NEXT_ROW(i16, data.summed, &g->summed_at, p, j);
         FETCH_NEXT_ROW(qi16, data.peephole, &g->peephole_at, p, j);
         FETCH_NEXT_ROW(qi16, data.cell, &g->cell_at, p, j);
@@ -594,14 +598,15 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
             product = mul_i32_v(sub_i32_v(code_qi16_v(peephole_read), (i32_v)(g->peephole_zero_point)), product_converted);
         }
         const i32_v own_2 = widen_i16_v(saturate_i32_i16_v(add_i32_v(own,
-            widen_i16_v(saturate_i64_i16_v(shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, product), (i64_v)(g->multiplier)),
-            (i64_v)(g->own_constant)), (i64_v)(g->shift)))))));
+            widen_i16_v(saturate_i64_i16_v(shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, product), (i64_v)(g->multiplier_as_integer)),
+            (i64_v)(g->own_constant)), (i64_v)(g->shift_as_integer)))))));
         i32_v exponent_choice = own_2;
         if (OPT_has_norm) {
             i64_v weighted = (i64_v)0L;
             if (OPT_has_norm) {
-                const i32_v standard = CAST(i32_v, floordiv_i64_v(mul_i64_v(sub_i64_v(mul_i64_v(CAST(i64_v, own_2), (i64_v)(g->H)),
-                    (i64_v)total), (i64_v)1024L), (i64_v)root));
+                const i32_v standard = CAST(i32_v,
+                    floordiv_i64_v(mul_i64_v(sub_i64_v(mul_i64_v(CAST(i64_v, own_2), (i64_v)(g->my_H_as_integer)), (i64_v)total),
+                    (i64_v)1024L), (i64_v)root));
                 const qi16_v norm_read = READ(qi16, data.norm, along_row(&g->norm_at, p, j, g->norm_per_j, 0), live, g->norm_reach);
                 i64_v weighted_choice = (i64_v)0L;
                 if (OPT_has_bias) {
@@ -612,7 +617,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
                     CAST(i64_v, sub_i32_v(code_qi16_v(norm_read), (i32_v)(g->norm_zero_point)))), weighted_choice);
             }
             exponent_choice = widen_i16_v(saturate_i64_i16_v(shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, saturate_i64_i32_v(weighted)),
-                (i64_v)(g->multiplier_2)), (i64_v)(g->exponent_constant)), (i64_v)(g->shift_2))));
+                (i64_v)(g->multiplier_as_integer_2)), (i64_v)(g->exponent_constant)), (i64_v)(g->shift_as_integer_2))));
         }
         const i32_v exponent_product = mul_i32_v((i32_v)16, exponent_choice);
         const i64_v exponent = shl_i64_v(min_i64_v(CAST(i64_v, abs_i32_v(exponent_product)), (i64_v)2097152L), (i64_v)14L);
@@ -635,14 +640,15 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
             product_2 = mul_i32_v(sub_i32_v(code_qi16_v(peephole_read), (i32_v)(g->peephole_zero_point)), product_converted);
         }
         const i32_v own_4 = widen_i16_v(saturate_i32_i16_v(add_i32_v(own_3,
-            widen_i16_v(saturate_i64_i16_v(shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, product_2), (i64_v)(g->multiplier)),
-            (i64_v)(g->own_constant)), (i64_v)(g->shift)))))));
+            widen_i16_v(saturate_i64_i16_v(shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, product_2), (i64_v)(g->multiplier_as_integer)),
+            (i64_v)(g->own_constant)), (i64_v)(g->shift_as_integer)))))));
         i32_v exponent_choice_2 = own_4;
         if (OPT_has_norm) {
             i64_v weighted = (i64_v)0L;
             if (OPT_has_norm) {
-                const i32_v standard = CAST(i32_v, floordiv_i64_v(mul_i64_v(sub_i64_v(mul_i64_v(CAST(i64_v, own_4), (i64_v)(g->H)),
-                    (i64_v)total_2), (i64_v)1024L), (i64_v)root_2));
+                const i32_v standard = CAST(i32_v,
+                    floordiv_i64_v(mul_i64_v(sub_i64_v(mul_i64_v(CAST(i64_v, own_4), (i64_v)(g->my_H_as_integer)), (i64_v)total_2),
+                    (i64_v)1024L), (i64_v)root_2));
                 const qi16_v norm_read = READ(qi16, data.norm, along_row(&g->norm_at_2, p, j, g->norm_per_j, 0), live, g->norm_reach);
                 i64_v weighted_choice = (i64_v)0L;
                 if (OPT_has_bias) {
@@ -653,7 +659,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
                     CAST(i64_v, sub_i32_v(code_qi16_v(norm_read), (i32_v)(g->norm_zero_point)))), weighted_choice);
             }
             exponent_choice_2 = widen_i16_v(saturate_i64_i16_v(shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, saturate_i64_i32_v(weighted)),
-                (i64_v)(g->multiplier_2)), (i64_v)(g->exponent_constant)), (i64_v)(g->shift_2))));
+                (i64_v)(g->multiplier_as_integer_2)), (i64_v)(g->exponent_constant)), (i64_v)(g->shift_as_integer_2))));
         }
         const i32_v exponent_product_2 = mul_i32_v((i32_v)16, exponent_choice_2);
         const i64_v exponent_2 = shl_i64_v(min_i64_v(CAST(i64_v, abs_i32_v(exponent_product_2)), (i64_v)2097152L), (i64_v)14L);
@@ -680,8 +686,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
         if (OPT_has_norm) {
             i64_v weighted = (i64_v)0L;
             if (OPT_has_norm) {
-                const i32_v standard = CAST(i32_v, floordiv_i64_v(mul_i64_v(sub_i64_v(mul_i64_v(CAST(i64_v, own_6), (i64_v)(g->H)),
-                    (i64_v)total_3), (i64_v)1024L), (i64_v)root_3));
+                const i32_v standard = CAST(i32_v,
+                    floordiv_i64_v(mul_i64_v(sub_i64_v(mul_i64_v(CAST(i64_v, own_6), (i64_v)(g->my_H_as_integer)), (i64_v)total_3),
+                    (i64_v)1024L), (i64_v)root_3));
                 const qi16_v norm_read = READ(qi16, data.norm, along_row(&g->norm_at_3, p, j, g->norm_per_j, 0), live, g->norm_reach);
                 i64_v weighted_choice = (i64_v)0L;
                 if (OPT_has_bias) {
@@ -692,7 +699,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
                     CAST(i64_v, sub_i32_v(code_qi16_v(norm_read), (i32_v)(g->norm_zero_point)))), weighted_choice);
             }
             exponent_choice_3 = widen_i16_v(saturate_i64_i16_v(shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, saturate_i64_i32_v(weighted)),
-                (i64_v)(g->multiplier_2)), (i64_v)(g->exponent_constant)), (i64_v)(g->shift_2))));
+                (i64_v)(g->multiplier_as_integer_2)), (i64_v)(g->exponent_constant)), (i64_v)(g->shift_as_integer_2))));
         }
         const i32_v exponent_product_3 = mul_i32_v((i32_v)16, exponent_choice_3);
         const i64_v exponent_3 = shl_i64_v(min_i64_v(CAST(i64_v, mul_i32_v((i32_v)2, min_i32_v(abs_i32_v(exponent_product_3),
@@ -710,8 +717,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
         const i32_v candidate = min_i32_v(exponent_product_3 < 0 ? neg_i32_v(candidate_converted) : candidate_converted, (i32_v)32767);
         const i32_v admitted = mul_i32_v(admitted_choice, candidate);
         const i64_v next = add_i64_v(shr_i64_v(add_i64_v(CAST(i64_v, mul_i32_v(forget, product_converted)), (i64_v)16384L), (i64_v)15L),
-            shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, admitted), (i64_v)(g->multiplier_3)), (i64_v)(g->next_constant)),
-            (i64_v)(g->shift_3)));
+            shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, admitted), (i64_v)(g->multiplier_as_integer_3)), (i64_v)(g->next_constant)),
+            (i64_v)(g->shift_as_integer_3)));
         i32_v fault_choice_2 = 0;
         if (!interior) {
             i32_v fault_choice_3 = 0;
@@ -734,7 +741,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
         if (due) {
             WRITE_ROW(qi16, team, data.fresh, along_row(&g->fresh_at, p, j, g->fresh_per_j, 0), live,
                 from_code_i32_qi16_v(saturate_i64_i32_v(add_i64_v(g->zero_below_cell_clip != 0
-                ? min_i64_v(max_i64_v(next, (i64_v)(g->minus_steps)), (i64_v)(g->steps)) : next, (i64_v)fresh_converted))));
+                ? min_i64_v(max_i64_v(next, (i64_v)(g->minus_steps_as_integer)), (i64_v)(g->steps_as_integer)) : next,
+                (i64_v)fresh_converted))));
         }
     });
 }
@@ -763,7 +771,8 @@ KERNEL(qlstm_5_row)(GIVEN_GEOMETRY given, INPUT(i16) summed, INPUT(qi16) peephol
 // Writes fresh for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, Team team) {
     const truth product_test = OPT_has_peephole && 0 <= (OPT_coupled ? 3 : 4) - 3;
-    const i32 own_converted = widen_i16(saturate_i64_i16(shr_i64(add_i64(mul_i64(0L, g->multiplier), g->own_constant), g->shift)));
+    const i32 own_converted = widen_i16(saturate_i64_i16(shr_i64(add_i64(mul_i64(0L, g->multiplier_as_integer), g->own_constant),
+        g->shift_as_integer)));
     const i64 fresh_converted = (i64)g->c0_zero_point;
     const i32 fault_choice = g->zero_below_H != 0 ? max_i32(OPT_has_peephole ? (g->fault_in_bounds != 0 ? 0 : 1) : 0, OPT_has_peephole
         ? (g->fault_in_bounds_2 != 0 ? 0 : 1) : 0) : 0;
@@ -772,7 +781,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     short_sum4_v squares_sum = (short_sum4_v)0;
     short_sum3_v total_sum_2 = (short_sum3_v)0;
     short_sum4_v squares_sum_2 = (short_sum4_v)0;
-    if (OPT_has_norm && runs(team, 0)) EACH_STEP(team, g->H2, j, slot, due, count, {
+    if (OPT_has_norm && runs(team, 0)) EACH_STEP(team, g->H, j, slot, due, count, {
         const i32_v own = widen_i16_v(READ(i16, data.summed, across(&g->summed_at, p, j * g->summed_per_j), live, g->summed_reach));
         i32_v product = 0;
         if (product_test) {
@@ -783,8 +792,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                 (i32_v)(g->c0_zero_point)));
         }
         const i32_v own_2 = widen_i16_v(saturate_i32_i16_v(add_i32_v(own,
-            widen_i16_v(saturate_i64_i16_v(shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, product), (i64_v)(g->multiplier)),
-            (i64_v)(g->own_constant)), (i64_v)(g->shift)))))));
+            widen_i16_v(saturate_i64_i16_v(shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, product), (i64_v)(g->multiplier_as_integer)),
+            (i64_v)(g->own_constant)), (i64_v)(g->shift_as_integer)))))));
         const short_sum4_v squares_converted = CAST(short_sum4_v, own_2);
         const i32_v own_3 = widen_i16_v(READ(i16, data.summed, across(&g->summed_at_3, p, j * g->summed_per_j), live, g->summed_reach));
         const i32_v own_4 = widen_i16_v(saturate_i32_i16_v(add_i32_v(own_3, (i32_v)own_converted)));
@@ -802,7 +811,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     // Pass 2: total_sum, squares_sum.
     short_sum3_v total_sum_3 = (short_sum3_v)0;
     short_sum4_v squares_sum_3 = (short_sum4_v)0;
-    if (!OPT_coupled && OPT_has_norm && runs(team, 1)) EACH_STEP(team, g->H2, j, slot, due, count, {
+    if (!OPT_coupled && OPT_has_norm && runs(team, 1)) EACH_STEP(team, g->H, j, slot, due, count, {
         const i32_v own = widen_i16_v(READ(i16, data.summed, across(&g->summed_at_2, p, j * g->summed_per_j), live, g->summed_reach));
         i32_v product = 0;
         if (OPT_has_peephole) {
@@ -813,8 +822,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                 (i32_v)(g->c0_zero_point)));
         }
         const i32_v own_2 = widen_i16_v(saturate_i32_i16_v(add_i32_v(own,
-            widen_i16_v(saturate_i64_i16_v(shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, product), (i64_v)(g->multiplier)),
-            (i64_v)(g->own_constant)), (i64_v)(g->shift)))))));
+            widen_i16_v(saturate_i64_i16_v(shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, product), (i64_v)(g->multiplier_as_integer)),
+            (i64_v)(g->own_constant)), (i64_v)(g->shift_as_integer)))))));
         const short_sum4_v squares_converted = CAST(short_sum4_v, own_2);
         total_sum_3 = ADD(short_sum3_v, total_sum_3, due ? CAST(short_sum3_v, own_2) : (short_sum3_v)0);
         squares_sum_3 = ADD(short_sum4_v, squares_sum_3, due ? MUL(short_sum4_v, squares_converted, squares_converted) : (short_sum4_v)0);
@@ -823,7 +832,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     if (!OPT_coupled && OPT_has_norm) COMBINE_COLUMNS_SUM(short_sum4_t, team, live, 1, 5, squares_sum_3);
     const i64_v total = CAST(i64_v, total_sum);
     const i64_v squares = CAST(i64_v, squares_sum);
-    const i64_v standard_sum = add_i64_v(sub_i64_v(mul_i64_v(squares, (i64_v)(g->H)), mul_i64_v(total, total)), (i64_v)(g->H_times_H));
+    const i64_v standard_sum = add_i64_v(sub_i64_v(mul_i64_v(squares, (i64_v)(g->my_H_as_integer)), mul_i64_v(total, total)),
+        (i64_v)(g->H_times_H_as_integer));
     i64_v root = (i64_v)0L;
     for (ix n = 0; n < 31; n++) {
         const i64_v standard_sum_2 = add_i64_v(root, (i64_v)((i64)SHL(ix, 1, 30 - n)));
@@ -831,7 +841,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     }
     const i64_v total_2 = CAST(i64_v, total_sum_3);
     const i64_v squares_2 = CAST(i64_v, squares_sum_3);
-    const i64_v fault_sum = add_i64_v(sub_i64_v(mul_i64_v(squares_2, (i64_v)(g->H)), mul_i64_v(total_2, total_2)), (i64_v)(g->H_times_H));
+    const i64_v fault_sum = add_i64_v(sub_i64_v(mul_i64_v(squares_2, (i64_v)(g->my_H_as_integer)), mul_i64_v(total_2, total_2)),
+        (i64_v)(g->H_times_H_as_integer));
     i64_v root_2 = (i64_v)0L;
     for (ix n = 0; n < 31; n++) {
         const i64_v fault_sum_2 = add_i64_v(root_2, (i64_v)((i64)SHL(ix, 1, 30 - n)));
@@ -839,8 +850,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     }
     const i64_v total_3 = CAST(i64_v, total_sum_2);
     const i64_v squares_3 = CAST(i64_v, squares_sum_2);
-    const i64_v standard_sum_2 = add_i64_v(sub_i64_v(mul_i64_v(squares_3, (i64_v)(g->H)), mul_i64_v(total_3, total_3)),
-        (i64_v)(g->H_times_H));
+    const i64_v standard_sum_2 = add_i64_v(sub_i64_v(mul_i64_v(squares_3, (i64_v)(g->my_H_as_integer)), mul_i64_v(total_3, total_3)),
+        (i64_v)(g->H_times_H_as_integer));
     i64_v root_3 = (i64_v)0L;
     for (ix n = 0; n < 31; n++) {
         const i64_v standard_sum_3 = add_i64_v(root_3, (i64_v)((i64)SHL(ix, 1, 30 - n)));
@@ -854,7 +865,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
         root_4 = SELECT(i64_v, MASK(mul_i64_v(fault_sum_2, fault_sum_2) <= fault_sum), fault_sum_2, root_4);
     }
     // The results.
-    if (runs(team, 2)) EACH_STEP(team, g->H2, j, slot, due, count, {
+    if (runs(team, 2)) EACH_STEP(team, g->H, j, slot, due, count, {
         const i32_v own = widen_i16_v(READ(i16, data.summed, across(&g->summed_at, p, j * g->summed_per_j), live, g->summed_reach));
         const qi16_v cell_read = READ(qi16, data.cell, across(&g->cell_at, p, j * g->cell_per_j), live, g->cell_reach);
         const i32_v product_converted = sub_i32_v(code_qi16_v(cell_read), (i32_v)(g->c0_zero_point));
@@ -865,14 +876,15 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
             product = mul_i32_v(sub_i32_v(code_qi16_v(peephole_read), (i32_v)(g->peephole_zero_point)), product_converted);
         }
         const i32_v own_2 = widen_i16_v(saturate_i32_i16_v(add_i32_v(own,
-            widen_i16_v(saturate_i64_i16_v(shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, product), (i64_v)(g->multiplier)),
-            (i64_v)(g->own_constant)), (i64_v)(g->shift)))))));
+            widen_i16_v(saturate_i64_i16_v(shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, product), (i64_v)(g->multiplier_as_integer)),
+            (i64_v)(g->own_constant)), (i64_v)(g->shift_as_integer)))))));
         i32_v exponent_choice = own_2;
         if (OPT_has_norm) {
             i64_v weighted = (i64_v)0L;
             if (OPT_has_norm) {
-                const i32_v standard = CAST(i32_v, floordiv_i64_v(mul_i64_v(sub_i64_v(mul_i64_v(CAST(i64_v, own_2), (i64_v)(g->H)), total),
-                    (i64_v)1024L), root));
+                const i32_v standard = CAST(i32_v,
+                    floordiv_i64_v(mul_i64_v(sub_i64_v(mul_i64_v(CAST(i64_v, own_2), (i64_v)(g->my_H_as_integer)), total), (i64_v)1024L),
+                    root));
                 const qi16_v norm_read = READ(qi16, data.norm, across(&g->norm_at, p, j * g->norm_per_j), live, g->norm_reach);
                 i64_v weighted_choice = (i64_v)0L;
                 if (OPT_has_bias) {
@@ -883,7 +895,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                     CAST(i64_v, sub_i32_v(code_qi16_v(norm_read), (i32_v)(g->norm_zero_point)))), weighted_choice);
             }
             exponent_choice = widen_i16_v(saturate_i64_i16_v(shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, saturate_i64_i32_v(weighted)),
-                (i64_v)(g->multiplier_2)), (i64_v)(g->exponent_constant)), (i64_v)(g->shift_2))));
+                (i64_v)(g->multiplier_as_integer_2)), (i64_v)(g->exponent_constant)), (i64_v)(g->shift_as_integer_2))));
         }
         const i32_v exponent_product = mul_i32_v((i32_v)16, exponent_choice);
         const i64_v exponent = shl_i64_v(min_i64_v(CAST(i64_v, abs_i32_v(exponent_product)), (i64_v)2097152L), (i64_v)14L);
@@ -905,14 +917,15 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
             product_2 = mul_i32_v(sub_i32_v(code_qi16_v(peephole_read), (i32_v)(g->peephole_zero_point)), product_converted);
         }
         const i32_v own_4 = widen_i16_v(saturate_i32_i16_v(add_i32_v(own_3,
-            widen_i16_v(saturate_i64_i16_v(shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, product_2), (i64_v)(g->multiplier)),
-            (i64_v)(g->own_constant)), (i64_v)(g->shift)))))));
+            widen_i16_v(saturate_i64_i16_v(shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, product_2), (i64_v)(g->multiplier_as_integer)),
+            (i64_v)(g->own_constant)), (i64_v)(g->shift_as_integer)))))));
         i32_v exponent_choice_2 = own_4;
         if (OPT_has_norm) {
             i64_v weighted = (i64_v)0L;
             if (OPT_has_norm) {
-                const i32_v standard = CAST(i32_v, floordiv_i64_v(mul_i64_v(sub_i64_v(mul_i64_v(CAST(i64_v, own_4), (i64_v)(g->H)),
-                    total_2), (i64_v)1024L), root_2));
+                const i32_v standard = CAST(i32_v,
+                    floordiv_i64_v(mul_i64_v(sub_i64_v(mul_i64_v(CAST(i64_v, own_4), (i64_v)(g->my_H_as_integer)), total_2), (i64_v)1024L),
+                    root_2));
                 const qi16_v norm_read = READ(qi16, data.norm, across(&g->norm_at_2, p, j * g->norm_per_j), live, g->norm_reach);
                 i64_v weighted_choice = (i64_v)0L;
                 if (OPT_has_bias) {
@@ -923,7 +936,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                     CAST(i64_v, sub_i32_v(code_qi16_v(norm_read), (i32_v)(g->norm_zero_point)))), weighted_choice);
             }
             exponent_choice_2 = widen_i16_v(saturate_i64_i16_v(shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, saturate_i64_i32_v(weighted)),
-                (i64_v)(g->multiplier_2)), (i64_v)(g->exponent_constant)), (i64_v)(g->shift_2))));
+                (i64_v)(g->multiplier_as_integer_2)), (i64_v)(g->exponent_constant)), (i64_v)(g->shift_as_integer_2))));
         }
         const i32_v exponent_product_2 = mul_i32_v((i32_v)16, exponent_choice_2);
         const i64_v exponent_2 = shl_i64_v(min_i64_v(CAST(i64_v, abs_i32_v(exponent_product_2)), (i64_v)2097152L), (i64_v)14L);
@@ -949,8 +962,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
         if (OPT_has_norm) {
             i64_v weighted = (i64_v)0L;
             if (OPT_has_norm) {
-                const i32_v standard = CAST(i32_v, floordiv_i64_v(mul_i64_v(sub_i64_v(mul_i64_v(CAST(i64_v, own_6), (i64_v)(g->H)),
-                    total_3), (i64_v)1024L), root_3));
+                const i32_v standard = CAST(i32_v,
+                    floordiv_i64_v(mul_i64_v(sub_i64_v(mul_i64_v(CAST(i64_v, own_6), (i64_v)(g->my_H_as_integer)), total_3), (i64_v)1024L),
+                    root_3));
                 const qi16_v norm_read = READ(qi16, data.norm, across(&g->norm_at_3, p, j * g->norm_per_j), live, g->norm_reach);
                 i64_v weighted_choice = (i64_v)0L;
                 if (OPT_has_bias) {
@@ -961,7 +975,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                     CAST(i64_v, sub_i32_v(code_qi16_v(norm_read), (i32_v)(g->norm_zero_point)))), weighted_choice);
             }
             exponent_choice_3 = widen_i16_v(saturate_i64_i16_v(shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, saturate_i64_i32_v(weighted)),
-                (i64_v)(g->multiplier_2)), (i64_v)(g->exponent_constant)), (i64_v)(g->shift_2))));
+                (i64_v)(g->multiplier_as_integer_2)), (i64_v)(g->exponent_constant)), (i64_v)(g->shift_as_integer_2))));
         }
         const i32_v exponent_product_3 = mul_i32_v((i32_v)16, exponent_choice_3);
         const i64_v exponent_3 = shl_i64_v(min_i64_v(CAST(i64_v, mul_i32_v((i32_v)2, min_i32_v(abs_i32_v(exponent_product_3),
@@ -979,8 +993,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
         const i32_v candidate = min_i32_v(exponent_product_3 < 0 ? neg_i32_v(candidate_converted) : candidate_converted, (i32_v)32767);
         const i32_v admitted = mul_i32_v(admitted_choice, candidate);
         const i64_v next = add_i64_v(shr_i64_v(add_i64_v(CAST(i64_v, mul_i32_v(forget, product_converted)), (i64_v)16384L), (i64_v)15L),
-            shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, admitted), (i64_v)(g->multiplier_3)), (i64_v)(g->next_constant)),
-            (i64_v)(g->shift_3)));
+            shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, admitted), (i64_v)(g->multiplier_as_integer_3)), (i64_v)(g->next_constant)),
+            (i64_v)(g->shift_as_integer_3)));
         i32_v fault_choice_2 = 0;
         if (!interior) {
             i32_v fault_choice_3 = 0;
@@ -1003,7 +1017,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
         if (due) {
             WRITE(qi16, data.fresh, across(&g->fresh_at, p, j * g->fresh_per_j), live,
                 from_code_i32_qi16_v(saturate_i64_i32_v(add_i64_v(g->zero_below_cell_clip != 0
-                ? min_i64_v(max_i64_v(next, (i64_v)(g->minus_steps)), (i64_v)(g->steps)) : next, (i64_v)fresh_converted))));
+                ? min_i64_v(max_i64_v(next, (i64_v)(g->minus_steps_as_integer)), (i64_v)(g->steps_as_integer)) : next,
+                (i64_v)fresh_converted))));
         }
     });
 }
@@ -1030,12 +1045,13 @@ __kernel void qlstm_5_general(GIVEN_GEOMETRY given, INPUT(i16) summed, INPUT(qi1
 // ======== Stage 6: hidden, cell ========
 #if BUILD_qlstm_6_row || BUILD_qlstm_6_column || BUILD_qlstm_6_general
 typedef struct SLOT {
-    SLOT i32 peephole_zero_point, c0_zero_point; SLOT i64 multiplier, own_constant, shift, H, H_times_H; SLOT i32 norm_zero_point;
-        SLOT i64 multiplier_2, exponent_constant, shift_2, multiplier_3, exponent_constant_2, shift_3, multiplier_4, hidden_constant,
-        shift_4; SLOT i32 hidden_zero_point, h0_zero_point; SLOT Nest nest;
+    SLOT i32 peephole_zero_point, c0_zero_point; SLOT i64 multiplier_as_integer, own_constant, shift_as_integer, my_H_as_integer,
+        H_times_H_as_integer; SLOT i32 norm_zero_point; SLOT i64 multiplier_as_integer_2, exponent_constant, shift_as_integer_2,
+        multiplier_as_integer_3, exponent_constant_2, shift_as_integer_3, multiplier_as_integer_4, hidden_constant, shift_as_integer_4;
+        SLOT i32 hidden_zero_point_as_integer, h0_zero_point; SLOT Nest nest;
     Form hidden_at, summed_at, peephole_at, fresh_at, norm_at, bias_at, cell_at;
     Reach summed_reach, peephole_reach, fresh_reach, norm_reach, bias_reach, hidden_reach, cell_reach;
-    ix H2, hidden_per_j, summed_per_j, peephole_per_j, fresh_per_j, norm_per_j, bias_per_j, cell_per_j;
+    ix H, hidden_per_j, summed_per_j, peephole_per_j, fresh_per_j, norm_per_j, bias_per_j, cell_per_j;
 } Geometry;
 typedef struct { __global const i16 *summed; __global const qi16 *peephole, *fresh, *norm; __global const i32 *bias; __global i8 *hidden;
     __global qi16 *cell; } Buffers;
@@ -1045,12 +1061,12 @@ typedef struct { __global const i16 *summed; __global const qi16 *peephole, *fre
 INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     const ix skew = skew_of(&g->hidden_at, p);
     const truth product_test = OPT_has_peephole && 0 <= (OPT_coupled ? 3 : 4) - 3 + 1;
-    const i32 out_zero_point = OPT_has_projection ? g->hidden_zero_point : g->h0_zero_point;
+    const i32 out_zero_point = OPT_has_projection ? g->hidden_zero_point_as_integer : g->h0_zero_point;
     const i64 hidden_converted = (i64)out_zero_point;
     // Pass 1: total_sum, squares_sum.
     RUNNING(short_sum3_t) total_sum_so_far = (RUNNING(short_sum3_t))0;
     RUNNING(short_sum4_t) squares_sum_so_far = (RUNNING(short_sum4_t))0;
-    if (OPT_has_norm && runs(team, 0)) EACH_VECTOR(team, g->H2, skew, j, live, slot, due, count, {
+    if (OPT_has_norm && runs(team, 0)) EACH_VECTOR(team, g->H, skew, j, live, slot, due, count, {
         const i32_v own = widen_i16_v(READ(i16, data.summed, along_row(&g->summed_at, p, j, g->summed_per_j, 0), live, g->summed_reach));
         i32_v product = 0;
         if (product_test) {
@@ -1061,8 +1077,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
                 (i32_v)(g->c0_zero_point)));
         }
         const i32_v own_2 = widen_i16_v(saturate_i32_i16_v(add_i32_v(own,
-            widen_i16_v(saturate_i64_i16_v(shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, product), (i64_v)(g->multiplier)),
-            (i64_v)(g->own_constant)), (i64_v)(g->shift)))))));
+            widen_i16_v(saturate_i64_i16_v(shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, product), (i64_v)(g->multiplier_as_integer)),
+            (i64_v)(g->own_constant)), (i64_v)(g->shift_as_integer)))))));
         const short_sum4_v squares_converted = CAST(short_sum4_v, own_2);
         TAKE_SUM(short_sum3_t, total_sum_so_far, CAST(short_sum3_v, own_2), live, due);
         TAKE_SUM(short_sum4_t, squares_sum_so_far, MUL(short_sum4_v, squares_converted, squares_converted), live, due);
@@ -1075,14 +1091,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     if (OPT_has_norm) COMBINE_ROW_SUM(short_sum4_t, team, 0, 1, squares_sum);
     const i64 total = (i64)total_sum;
     const i64 squares = (i64)squares_sum;
-    const i64 standard_sum = add_i64(sub_i64(mul_i64(squares, g->H), mul_i64(total, total)), g->H_times_H);
+    const i64 standard_sum = add_i64(sub_i64(mul_i64(squares, g->my_H_as_integer), mul_i64(total, total)), g->H_times_H_as_integer);
     i64 root = 0L;
     for (ix n = 0; n < 31; n++) {
         const i64 standard_sum_2 = add_i64(root, (i64)SHL(ix, 1, 30 - n));
         root = mul_i64(standard_sum_2, standard_sum_2) <= standard_sum ? standard_sum_2 : root;
     }
     // The results.
-    if (runs(team, 1)) EACH_VECTOR(team, g->H2, skew, j, live, slot, due, count, {
+    if (runs(team, 1)) EACH_VECTOR(team, g->H, skew, j, live, slot, due, count, {
         FETCH_NEXT_ROW(i16, data.summed, &g->summed_at, p, j);
         FETCH_NEXT_ROW(qi16, data.peephole, &g->peephole_at, p, j);
         FETCH_NEXT_ROW(qi16, data.fresh, &g->fresh_at, p, j);
@@ -1098,14 +1114,15 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
             product = mul_i32_v(sub_i32_v(code_qi16_v(peephole_read), (i32_v)(g->peephole_zero_point)), exponent_converted);
         }
         const i32_v own_2 = widen_i16_v(saturate_i32_i16_v(add_i32_v(own,
-            widen_i16_v(saturate_i64_i16_v(shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, product), (i64_v)(g->multiplier)),
-            (i64_v)(g->own_constant)), (i64_v)(g->shift)))))));
+            widen_i16_v(saturate_i64_i16_v(shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, product), (i64_v)(g->multiplier_as_integer)),
+            (i64_v)(g->own_constant)), (i64_v)(g->shift_as_integer)))))));
         i32_v exponent_choice = own_2;
         if (OPT_has_norm) {
             i64_v weighted = (i64_v)0L;
             if (OPT_has_norm) {
-                const i32_v standard = CAST(i32_v, floordiv_i64_v(mul_i64_v(sub_i64_v(mul_i64_v(CAST(i64_v, own_2), (i64_v)(g->H)),
-                    (i64_v)total), (i64_v)1024L), (i64_v)root));
+                const i32_v standard = CAST(i32_v,
+                    floordiv_i64_v(mul_i64_v(sub_i64_v(mul_i64_v(CAST(i64_v, own_2), (i64_v)(g->my_H_as_integer)), (i64_v)total),
+                    (i64_v)1024L), (i64_v)root));
                 const qi16_v norm_read = READ(qi16, data.norm, along_row(&g->norm_at, p, j, g->norm_per_j, 0), live, g->norm_reach);
                 i64_v weighted_choice = (i64_v)0L;
                 if (OPT_has_bias) {
@@ -1116,7 +1133,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
                     CAST(i64_v, sub_i32_v(code_qi16_v(norm_read), (i32_v)(g->norm_zero_point)))), weighted_choice);
             }
             exponent_choice = widen_i16_v(saturate_i64_i16_v(shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, saturate_i64_i32_v(weighted)),
-                (i64_v)(g->multiplier_2)), (i64_v)(g->exponent_constant)), (i64_v)(g->shift_2))));
+                (i64_v)(g->multiplier_as_integer_2)), (i64_v)(g->exponent_constant)), (i64_v)(g->shift_as_integer_2))));
         }
         const i32_v exponent_product = mul_i32_v((i32_v)16, exponent_choice);
         const i64_v exponent = shl_i64_v(min_i64_v(CAST(i64_v, abs_i32_v(exponent_product)), (i64_v)2097152L), (i64_v)14L);
@@ -1129,8 +1146,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
             add_i64_v((i64_v)1073741824L, shr_i64_v(series, floordiv_i64_v(exponent, (i64_v)744261118L)))), (i64_v)1L), (i64_v)1L);
         const i32_v upper = CAST(i32_v, upper_shr);
         const i32_v output = min_i32_v(exponent_product < 0 ? sub_i32_v((i32_v)32768, upper) : upper, (i32_v)32767);
-        const i64_v exponent_converted_2 = shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, exponent_converted), (i64_v)(g->multiplier_3)),
-            (i64_v)(g->exponent_constant_2)), (i64_v)(g->shift_3));
+        const i64_v exponent_converted_2 = shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, exponent_converted),
+            (i64_v)(g->multiplier_as_integer_3)), (i64_v)(g->exponent_constant_2)), (i64_v)(g->shift_as_integer_3));
         const i64_v exponent_2 = shl_i64_v(min_i64_v(mul_i64_v((i64_v)2L, min_i64_v(abs_i64_v(exponent_converted_2), (i64_v)2097152L)),
             (i64_v)2097152L), (i64_v)14L);
         const i64_v rest_2 = mod_i64_v(exponent_2, (i64_v)744261118L);
@@ -1146,7 +1163,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
         const i32_v squashed = min_i32_v(MASK(exponent_converted_2 < 0L) ? neg_i32_v(squashed_converted) : squashed_converted,
             (i32_v)32767);
         const i64_v hidden_max = max_i64_v(add_i64_v(shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, mul_i32_v(output, squashed)),
-            (i64_v)(g->multiplier_4)), (i64_v)(g->hidden_constant)), (i64_v)(g->shift_4)), (i64_v)hidden_converted), (i64_v)(-128L));
+            (i64_v)(g->multiplier_as_integer_4)), (i64_v)(g->hidden_constant)), (i64_v)(g->shift_as_integer_4)), (i64_v)hidden_converted),
+            (i64_v)(-128L));
         if (due) {
             WRITE(i8, data.hidden, along_row(&g->hidden_at, p, j, g->hidden_per_j, 0), live,
                 CAST(i8_v, min_i64_v(hidden_max, (i64_v)127L)));
@@ -1168,12 +1186,12 @@ KERNEL(qlstm_6_row)(GIVEN_GEOMETRY given, INPUT(i16) summed, INPUT(qi16) peephol
 // Writes hidden, cell for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team team) {
     const truth product_test = OPT_has_peephole && 0 <= (OPT_coupled ? 3 : 4) - 3 + 1;
-    const i32 out_zero_point = OPT_has_projection ? g->hidden_zero_point : g->h0_zero_point;
+    const i32 out_zero_point = OPT_has_projection ? g->hidden_zero_point_as_integer : g->h0_zero_point;
     const i64 hidden_converted = (i64)out_zero_point;
     // Pass 1: total_sum, squares_sum.
     short_sum3_v total_sum = (short_sum3_v)0;
     short_sum4_v squares_sum = (short_sum4_v)0;
-    if (OPT_has_norm && runs(team, 0)) EACH_STEP(team, g->H2, j, slot, due, count, {
+    if (OPT_has_norm && runs(team, 0)) EACH_STEP(team, g->H, j, slot, due, count, {
         const i32_v own = widen_i16_v(READ(i16, data.summed, across(&g->summed_at, p, j * g->summed_per_j), live, g->summed_reach));
         i32_v product = 0;
         if (product_test) {
@@ -1184,8 +1202,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
                 (i32_v)(g->c0_zero_point)));
         }
         const i32_v own_2 = widen_i16_v(saturate_i32_i16_v(add_i32_v(own,
-            widen_i16_v(saturate_i64_i16_v(shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, product), (i64_v)(g->multiplier)),
-            (i64_v)(g->own_constant)), (i64_v)(g->shift)))))));
+            widen_i16_v(saturate_i64_i16_v(shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, product), (i64_v)(g->multiplier_as_integer)),
+            (i64_v)(g->own_constant)), (i64_v)(g->shift_as_integer)))))));
         const short_sum4_v squares_converted = CAST(short_sum4_v, own_2);
         total_sum = ADD(short_sum3_v, total_sum, due ? CAST(short_sum3_v, own_2) : (short_sum3_v)0);
         squares_sum = ADD(short_sum4_v, squares_sum, due ? MUL(short_sum4_v, squares_converted, squares_converted) : (short_sum4_v)0);
@@ -1194,14 +1212,15 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
     if (OPT_has_norm) COMBINE_COLUMNS_SUM(short_sum4_t, team, live, 0, 1, squares_sum);
     const i64_v total = CAST(i64_v, total_sum);
     const i64_v squares = CAST(i64_v, squares_sum);
-    const i64_v standard_sum = add_i64_v(sub_i64_v(mul_i64_v(squares, (i64_v)(g->H)), mul_i64_v(total, total)), (i64_v)(g->H_times_H));
+    const i64_v standard_sum = add_i64_v(sub_i64_v(mul_i64_v(squares, (i64_v)(g->my_H_as_integer)), mul_i64_v(total, total)),
+        (i64_v)(g->H_times_H_as_integer));
     i64_v root = (i64_v)0L;
     for (ix n = 0; n < 31; n++) {
         const i64_v standard_sum_2 = add_i64_v(root, (i64_v)((i64)SHL(ix, 1, 30 - n)));
         root = SELECT(i64_v, MASK(mul_i64_v(standard_sum_2, standard_sum_2) <= standard_sum), standard_sum_2, root);
     }
     // The results.
-    if (runs(team, 1)) EACH_STEP(team, g->H2, j, slot, due, count, {
+    if (runs(team, 1)) EACH_STEP(team, g->H, j, slot, due, count, {
         const i32_v own = widen_i16_v(READ(i16, data.summed, across(&g->summed_at, p, j * g->summed_per_j), live, g->summed_reach));
         const qi16_v fresh_read = READ(qi16, data.fresh, across(&g->fresh_at, p, j * g->fresh_per_j), live, g->fresh_reach);
         const i32_v exponent_converted = sub_i32_v(code_qi16_v(fresh_read), (i32_v)(g->c0_zero_point));
@@ -1212,14 +1231,15 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
             product = mul_i32_v(sub_i32_v(code_qi16_v(peephole_read), (i32_v)(g->peephole_zero_point)), exponent_converted);
         }
         const i32_v own_2 = widen_i16_v(saturate_i32_i16_v(add_i32_v(own,
-            widen_i16_v(saturate_i64_i16_v(shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, product), (i64_v)(g->multiplier)),
-            (i64_v)(g->own_constant)), (i64_v)(g->shift)))))));
+            widen_i16_v(saturate_i64_i16_v(shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, product), (i64_v)(g->multiplier_as_integer)),
+            (i64_v)(g->own_constant)), (i64_v)(g->shift_as_integer)))))));
         i32_v exponent_choice = own_2;
         if (OPT_has_norm) {
             i64_v weighted = (i64_v)0L;
             if (OPT_has_norm) {
-                const i32_v standard = CAST(i32_v, floordiv_i64_v(mul_i64_v(sub_i64_v(mul_i64_v(CAST(i64_v, own_2), (i64_v)(g->H)), total),
-                    (i64_v)1024L), root));
+                const i32_v standard = CAST(i32_v,
+                    floordiv_i64_v(mul_i64_v(sub_i64_v(mul_i64_v(CAST(i64_v, own_2), (i64_v)(g->my_H_as_integer)), total), (i64_v)1024L),
+                    root));
                 const qi16_v norm_read = READ(qi16, data.norm, across(&g->norm_at, p, j * g->norm_per_j), live, g->norm_reach);
                 i64_v weighted_choice = (i64_v)0L;
                 if (OPT_has_bias) {
@@ -1230,7 +1250,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
                     CAST(i64_v, sub_i32_v(code_qi16_v(norm_read), (i32_v)(g->norm_zero_point)))), weighted_choice);
             }
             exponent_choice = widen_i16_v(saturate_i64_i16_v(shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, saturate_i64_i32_v(weighted)),
-                (i64_v)(g->multiplier_2)), (i64_v)(g->exponent_constant)), (i64_v)(g->shift_2))));
+                (i64_v)(g->multiplier_as_integer_2)), (i64_v)(g->exponent_constant)), (i64_v)(g->shift_as_integer_2))));
         }
         const i32_v exponent_product = mul_i32_v((i32_v)16, exponent_choice);
         const i64_v exponent = shl_i64_v(min_i64_v(CAST(i64_v, abs_i32_v(exponent_product)), (i64_v)2097152L), (i64_v)14L);
@@ -1243,8 +1263,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
             add_i64_v((i64_v)1073741824L, shr_i64_v(series, floordiv_i64_v(exponent, (i64_v)744261118L)))), (i64_v)1L), (i64_v)1L);
         const i32_v upper = CAST(i32_v, upper_shr);
         const i32_v output = min_i32_v(exponent_product < 0 ? sub_i32_v((i32_v)32768, upper) : upper, (i32_v)32767);
-        const i64_v exponent_converted_2 = shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, exponent_converted), (i64_v)(g->multiplier_3)),
-            (i64_v)(g->exponent_constant_2)), (i64_v)(g->shift_3));
+        const i64_v exponent_converted_2 = shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, exponent_converted),
+            (i64_v)(g->multiplier_as_integer_3)), (i64_v)(g->exponent_constant_2)), (i64_v)(g->shift_as_integer_3));
         const i64_v exponent_2 = shl_i64_v(min_i64_v(mul_i64_v((i64_v)2L, min_i64_v(abs_i64_v(exponent_converted_2), (i64_v)2097152L)),
             (i64_v)2097152L), (i64_v)14L);
         const i64_v rest_2 = mod_i64_v(exponent_2, (i64_v)744261118L);
@@ -1260,7 +1280,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
         const i32_v squashed = min_i32_v(MASK(exponent_converted_2 < 0L) ? neg_i32_v(squashed_converted) : squashed_converted,
             (i32_v)32767);
         const i64_v hidden_max = max_i64_v(add_i64_v(shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, mul_i32_v(output, squashed)),
-            (i64_v)(g->multiplier_4)), (i64_v)(g->hidden_constant)), (i64_v)(g->shift_4)), (i64_v)hidden_converted), (i64_v)(-128L));
+            (i64_v)(g->multiplier_as_integer_4)), (i64_v)(g->hidden_constant)), (i64_v)(g->shift_as_integer_4)), (i64_v)hidden_converted),
+            (i64_v)(-128L));
         if (due) {
             WRITE(i8, data.hidden, across(&g->hidden_at, p, j * g->hidden_per_j), live, CAST(i8_v, min_i64_v(hidden_max, (i64_v)127L)));
             WRITE(qi16, data.cell, across(&g->cell_at, p, j * g->cell_per_j), live, fresh_read);
@@ -1290,8 +1311,9 @@ __kernel void qlstm_6_general(GIVEN_GEOMETRY given, INPUT(i16) summed, INPUT(qi1
 // ======== Stage 7: states, by qlstm_7_contraction ========
 #if BUILD_qlstm_7_contraction
 typedef struct SLOT {
-    SLOT i64 multiplier, upper_constant, states_constant, multiplier_2, states_constant_2, shift, minus_steps, steps;
-        SLOT i32 h0_zero_point, hidden_zero_point, projection_zero_point; SLOT Product nest;
+    SLOT i64 multiplier_as_integer, upper_constant, states_constant, multiplier_as_integer_2, states_constant_2, shift_as_integer,
+        minus_steps_as_integer, steps_as_integer; SLOT i32 h0_zero_point, hidden_zero_point_as_integer, projection_zero_point;
+        SLOT Product nest;
     Form states_at, projection_bias_at, hidden_at, projection_at;
     Reach projection_bias_reach, hidden_reach, projection_reach, states_reach;
     ix zero_below_projection_clip, states_in_bounds;
@@ -1302,7 +1324,7 @@ typedef struct { __global const i32 *projection_bias; __global const i8 *hidden;
 // The left factor of the sum's terms.
 INLINE short_sum5_v left_factor(const Geometry *g, Buffers data, Listed hidden_at) {
     const i32_v hidden_value = widen_i8_v(FETCH(i8, data.hidden, hidden_at, g->hidden_reach, EVERY(true)));
-    return CAST(short_sum5_v, sub_i32_v(hidden_value, (i32_v)(g->hidden_zero_point)));
+    return CAST(short_sum5_v, sub_i32_v(hidden_value, (i32_v)(g->hidden_zero_point_as_integer)));
 }
 
 // The right factor of the sum's terms.
@@ -1321,15 +1343,15 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, short_su
     if (g->states_in_bounds != 0) {
         const i64_v high = shr_i64_v(states_converted, (i64_v)31L);
         const i64_v low = states_converted & 2147483647L;
-        const i64_v upper = add_i64_v(mul_i64_v(high, (i64_v)(g->multiplier)), shr_i64_v(add_i64_v(mul_i64_v(low, (i64_v)(g->multiplier)),
-            (i64_v)(g->upper_constant)), (i64_v)31L));
+        const i64_v upper = add_i64_v(mul_i64_v(high, (i64_v)(g->multiplier_as_integer)),
+            shr_i64_v(add_i64_v(mul_i64_v(low, (i64_v)(g->multiplier_as_integer)), (i64_v)(g->upper_constant)), (i64_v)31L));
         states_choice_2 = shr_i64_v(upper, (i64_v)(g->states_constant));
     } else {
-        states_choice_2 = shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, saturate_i64_i32_v(states_converted)), (i64_v)(g->multiplier_2)),
-            (i64_v)(g->states_constant_2)), (i64_v)(g->shift));
+        states_choice_2 = shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, saturate_i64_i32_v(states_converted)),
+            (i64_v)(g->multiplier_as_integer_2)), (i64_v)(g->states_constant_2)), (i64_v)(g->shift_as_integer));
     }
     const i32_v states_converted_2 = saturate_i64_i32_v(add_i64_v(g->zero_below_projection_clip != 0
-        ? min_i64_v(max_i64_v(states_choice_2, (i64_v)(g->minus_steps)), (i64_v)(g->steps)) : states_choice_2,
+        ? min_i64_v(max_i64_v(states_choice_2, (i64_v)(g->minus_steps_as_integer)), (i64_v)(g->steps_as_integer)) : states_choice_2,
         (i64_v)((i64)g->h0_zero_point)));
     WRITE(qi8, data.states, across(&g->states_at, p, 0), live, from_code_i32_qi8_v(states_converted_2));
 }
@@ -1349,8 +1371,9 @@ KERNEL(qlstm_7_contraction)(GIVEN_GEOMETRY given, INPUT(i32) projection_bias, IN
 // ======== Stage 7: states, by the fast kernels ========
 #if BUILD_qlstm_7_row || BUILD_qlstm_7_column || BUILD_qlstm_7_general
 typedef struct SLOT {
-    SLOT i32 hidden_zero_point, projection_zero_point; SLOT i64 multiplier, upper_constant, states_constant, multiplier_2,
-        states_constant_2, shift, minus_steps, steps; SLOT i32 h0_zero_point; SLOT Nest nest;
+    SLOT i32 hidden_zero_point_as_integer, projection_zero_point; SLOT i64 multiplier_as_integer, upper_constant, states_constant,
+        multiplier_as_integer_2, states_constant_2, shift_as_integer, minus_steps_as_integer, steps_as_integer; SLOT i32 h0_zero_point;
+        SLOT Nest nest;
     Form states_at, hidden_at, projection_at, projection_bias_at;
     Reach hidden_reach, projection_reach, projection_bias_reach, states_reach;
     ix zero_below_projection_clip, states_in_bounds, H, hidden_per_k, projection_per_k;
@@ -1369,7 +1392,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
             g->hidden_reach));
         const qi8_v projection_read = READ_WHEN(qi8, data.projection, along_row(&g->projection_at, p, k, g->projection_per_k, 0), live,
             g->projection_reach, OPT_has_projection);
-        TAKE_SUM(short_sum5_t, total_sum_so_far, CAST(short_sum5_v, mul_i32_v(sub_i32_v(hidden_value, (i32_v)(g->hidden_zero_point)),
+        TAKE_SUM(short_sum5_t, total_sum_so_far,
+            CAST(short_sum5_v, mul_i32_v(sub_i32_v(hidden_value, (i32_v)(g->hidden_zero_point_as_integer)),
             sub_i32_v(code_qi8_v(projection_read), (i32_v)(g->projection_zero_point)))), live, due);
     });
     short_sum5_t total_sum;
@@ -1383,14 +1407,15 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
         if (g->states_in_bounds != 0) {
             const i64 high = shr_i64(states_converted, 31L);
             const i64 low = states_converted & 2147483647L;
-            const i64 upper = add_i64(mul_i64(high, g->multiplier), shr_i64(add_i64(mul_i64(low, g->multiplier), g->upper_constant), 31L));
+            const i64 upper = add_i64(mul_i64(high, g->multiplier_as_integer), shr_i64(add_i64(mul_i64(low, g->multiplier_as_integer),
+                g->upper_constant), 31L));
             states_choice_2 = shr_i64(upper, g->states_constant);
         } else {
-            states_choice_2 = shr_i64(add_i64(mul_i64((i64)saturate_i64_i32(states_converted), g->multiplier_2), g->states_constant_2),
-                g->shift);
+            states_choice_2 = shr_i64(add_i64(mul_i64((i64)saturate_i64_i32(states_converted), g->multiplier_as_integer_2),
+                g->states_constant_2), g->shift_as_integer);
         }
         data.states[form_at(&g->states_at, p)] = from_code_i32_qi8(saturate_i64_i32(add_i64(g->zero_below_projection_clip != 0
-            ? min_i64(max_i64(states_choice_2, g->minus_steps), g->steps) : states_choice_2, (i64)g->h0_zero_point)));
+            ? min_i64(max_i64(states_choice_2, g->minus_steps_as_integer), g->steps_as_integer) : states_choice_2, (i64)g->h0_zero_point)));
     }
 }
 
@@ -1411,8 +1436,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
         const i32_v hidden_value = widen_i8_v(READ(i8, data.hidden, across(&g->hidden_at, p, k * g->hidden_per_k), live, g->hidden_reach));
         const qi8_v projection_read = READ_WHEN(qi8, data.projection, across(&g->projection_at, p, k * g->projection_per_k), live,
             g->projection_reach, OPT_has_projection);
-        total_sum = ADD(short_sum5_v, total_sum, due ? CAST(short_sum5_v, mul_i32_v(sub_i32_v(hidden_value, (i32_v)(g->hidden_zero_point)),
-            sub_i32_v(code_qi8_v(projection_read), (i32_v)(g->projection_zero_point)))) : (short_sum5_v)0);
+        total_sum = ADD(short_sum5_v, total_sum, due ? CAST(short_sum5_v,
+            mul_i32_v(sub_i32_v(hidden_value, (i32_v)(g->hidden_zero_point_as_integer)), sub_i32_v(code_qi8_v(projection_read),
+            (i32_v)(g->projection_zero_point)))) : (short_sum5_v)0);
     });
     COMBINE_COLUMNS_SUM(short_sum5_t, team, live, 0, 0, total_sum);
     if (runs(team, 1) && leads(team)) {
@@ -1424,15 +1450,15 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
         if (g->states_in_bounds != 0) {
             const i64_v high = shr_i64_v(states_converted, (i64_v)31L);
             const i64_v low = states_converted & 2147483647L;
-            const i64_v upper = add_i64_v(mul_i64_v(high, (i64_v)(g->multiplier)),
-                shr_i64_v(add_i64_v(mul_i64_v(low, (i64_v)(g->multiplier)), (i64_v)(g->upper_constant)), (i64_v)31L));
+            const i64_v upper = add_i64_v(mul_i64_v(high, (i64_v)(g->multiplier_as_integer)),
+                shr_i64_v(add_i64_v(mul_i64_v(low, (i64_v)(g->multiplier_as_integer)), (i64_v)(g->upper_constant)), (i64_v)31L));
             states_choice_2 = shr_i64_v(upper, (i64_v)(g->states_constant));
         } else {
-            states_choice_2 = shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, saturate_i64_i32_v(states_converted)), (i64_v)(g->multiplier_2)),
-                (i64_v)(g->states_constant_2)), (i64_v)(g->shift));
+            states_choice_2 = shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, saturate_i64_i32_v(states_converted)),
+                (i64_v)(g->multiplier_as_integer_2)), (i64_v)(g->states_constant_2)), (i64_v)(g->shift_as_integer));
         }
         const i32_v states_converted_2 = saturate_i64_i32_v(add_i64_v(g->zero_below_projection_clip != 0
-            ? min_i64_v(max_i64_v(states_choice_2, (i64_v)(g->minus_steps)), (i64_v)(g->steps)) : states_choice_2,
+            ? min_i64_v(max_i64_v(states_choice_2, (i64_v)(g->minus_steps_as_integer)), (i64_v)(g->steps_as_integer)) : states_choice_2,
             (i64_v)((i64)g->h0_zero_point)));
         WRITE(qi8, data.states, across(&g->states_at, p, 0), live, from_code_i32_qi8_v(states_converted_2));
     }

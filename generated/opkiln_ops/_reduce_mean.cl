@@ -81,12 +81,12 @@ enum { is_zero, is_half_up, is_half_even };
 #define T_integer_2_v LANES(T_integer_2_t)
 
 #if BUILD_reduce_mean_split_row || BUILD_reduce_mean_row
-INLINE T_mixed_t fn_rounded(T_mixed_t whole, T_mixed_t rest, T_mixed_t count_3) {
+INLINE T_mixed_t fn_rounded(T_mixed_t whole, T_mixed_t rest, T_mixed_t count_as_number_2) {
     truth up;
     if (OPT_rounding == is_zero) {
         up = whole < (T_mixed_t)0 && (T_mixed_t)0 < rest;
     } else {
-        const T_mixed_t lacking = SUB(T_mixed_t, count_3, rest);
+        const T_mixed_t lacking = SUB(T_mixed_t, count_as_number_2, rest);
         up = OPT_rounding == is_half_up ? lacking <= rest : lacking < rest || (rest == lacking && (CONVERT(T_integer_2_t, T_mixed_t, whole)
             & (T_integer_2_t)1) == (T_integer_2_t)1);
     }
@@ -95,12 +95,12 @@ INLINE T_mixed_t fn_rounded(T_mixed_t whole, T_mixed_t rest, T_mixed_t count_3) 
 #endif
 
 #if BUILD_reduce_mean_split_column || BUILD_reduce_mean_column || BUILD_reduce_mean_general
-INLINE T_mixed_v fn_rounded_lanes(T_mixed_v whole, T_mixed_v rest, T_mixed_t count_3) {
+INLINE T_mixed_v fn_rounded_lanes(T_mixed_v whole, T_mixed_v rest, T_mixed_t count_as_number_2) {
     truth_v up;
     if (OPT_rounding == is_zero) {
         up = MASK(whole < (T_mixed_t)0) & MASK((T_mixed_t)0 < rest);
     } else {
-        const T_mixed_v lacking = SUB(T_mixed_v, (T_mixed_v)count_3, rest);
+        const T_mixed_v lacking = SUB(T_mixed_v, (T_mixed_v)count_as_number_2, rest);
         up = OPT_rounding == is_half_up ? MASK(lacking <= rest) : MASK(lacking < rest) | (MASK(rest == lacking)
             & MASK((CONVERT(T_integer_2_v, T_mixed_v, whole) & (T_integer_2_t)1) == (T_integer_2_t)1));
     }
@@ -112,8 +112,9 @@ INLINE T_mixed_v fn_rounded_lanes(T_mixed_v whole, T_mixed_v rest, T_mixed_t cou
 #if BUILD_reduce_mean_split_row || BUILD_reduce_mean_row || BUILD_reduce_mean_split_column || BUILD_reduce_mean_column \
     || BUILD_reduce_mean_general
 typedef struct SLOT {
-    SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT T_wide_t count; SLOT T_integer_t count_2; SLOT T_mixed_t count_3; SLOT f32 y_scale,
-        count_4; SLOT T_float_t count_5; SLOT i32 y_zero_point; SLOT Nest nest;
+    SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT T_wide_t count_as_number; SLOT T_integer_t count_as_integer;
+        SLOT T_mixed_t count_as_number_2; SLOT f32 y_scale, count_as_float; SLOT T_float_t count_as_float_2; SLOT i32 y_zero_point;
+        SLOT Nest nest;
     Form y_at, x_at;
     Reach x_reach, y_reach;
     ix N, x_per_k;
@@ -132,8 +133,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
         const T_wide_v x_value = DEQUANTIZE(T_v, READ(T_t, data.x, along_row(&g->x_at, p, k, g->x_per_k, 0), live, g->x_reach), g->x_scale,
             g->x_zero_point);
         TAKE_SUM(T_sum_2_t, shares_so_far, CONVERT(T_sum_2_v, T_sum_v, IS_INTEGER(T_t) ? CONVERT(T_sum_v, T_wide_v,
-            FLOORDIV(T_wide_v, x_value, (T_wide_v)(g->count))) : MUL(T_sum_v, CONVERT(T_sum_v, T_wide_v, x_value), (T_sum_v)shares_choice)),
-            live, due);
+            FLOORDIV(T_wide_v, x_value, (T_wide_v)(g->count_as_number))) : MUL(T_sum_v, CONVERT(T_sum_v, T_wide_v, x_value),
+            (T_sum_v)shares_choice)), live, due);
         CARRY(RUNNING(T_sum_2_t), shares_so_far, shares_levels, count);
     });
     ADD_LEVELS(RUNNING(T_sum_2_t), shares_so_far, shares_levels, most_count(g->N, VEC));
@@ -163,31 +164,28 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
         T_mixed_2_t y_choice;
         if (IS_INTEGER(T_t)) {
             const T_integer_t base = (IS(T_t, i64) || IS(T_t, u64)) ? CONVERT(T_integer_t, T_sum_2_t, shares) : (T_integer_t)0;
-            const T_mixed_t rest = SUB(T_mixed_t, total_2, CONVERT(T_mixed_t, T_integer_t, MUL(T_integer_t, base, g->count_2)));
+            const T_mixed_t rest = SUB(T_mixed_t, total_2, CONVERT(T_mixed_t, T_integer_t, MUL(T_integer_t, base, g->count_as_integer)));
             y_choice = CONVERT(T_mixed_2_t, T_mixed_t, fn_rounded(ADD(T_mixed_t, CONVERT(T_mixed_t, T_integer_t, base),
-                FLOORDIV(T_mixed_t, rest, g->count_3)), MOD(T_mixed_t, rest, g->count_3), g->count_3));
+                FLOORDIV(T_mixed_t, rest, g->count_as_number_2)), MOD(T_mixed_t, rest, g->count_as_number_2), g->count_as_number_2));
         } else {
             T_float_t y_choice_2;
             if (IS_QUANTIZED(T_t)) {
-                y_choice_2 = (T_float_t)(round_f32((f32)total * (g->x_scale / g->y_scale) / g->count_4) * g->y_scale);
+                y_choice_2 = (T_float_t)(round_f32((f32)total * (g->x_scale / g->y_scale) / g->count_as_float) * g->y_scale);
             } else {
                 const truth y_test = has_run(team, 2) && (!IS(T_t, f16) && !((T_float_t)ABS(T_mixed_t, total_2) < (T_float_t)INFINITY));
-                T_float_t y_choice_3 = (T_float_t)total / g->count_5;
+                T_float_t y_choice_3 = (T_float_t)total / g->count_as_float_2;
                 if (seldom(y_test)) {
-                    T_sum_2_t shares_2 = (T_sum_2_t)0;
-                    if (seldom(y_test)) {
-                        T_sum_2_t shares_sum = (T_sum_2_t)0, shares_sum_levels[3] = {(T_sum_2_t)0};
-                        NO_UNROLL for (ix k = 0; k < g->N; k++) {
-                            const T_wide_t x_value = DEQUANTIZE(T_t, data.x[form_at(&g->x_at, p) + k * g->x_per_k], g->x_scale,
-                                g->x_zero_point);
-                            shares_sum = ADD(T_sum_2_t, shares_sum, CONVERT(T_sum_2_t, T_sum_t, IS_INTEGER(T_t) ? CONVERT(T_sum_t, T_wide_t,
-                                FLOORDIV(T_wide_t, x_value, g->count)) : MUL(T_sum_t, CONVERT(T_sum_t, T_wide_t, x_value), shares_choice)));
-                            CARRY(T_sum_2_t, shares_sum, shares_sum_levels, (k + 1));
-                        }
-                        ADD_LEVELS(T_sum_2_t, shares_sum, shares_sum_levels, g->N);
-                        shares_2 = shares_sum;
+                    T_sum_2_t shares_sum = (T_sum_2_t)0, shares_sum_levels[3] = {(T_sum_2_t)0};
+                    NO_UNROLL for (ix k = 0; k < g->N; k++) {
+                        const T_wide_t x_value = DEQUANTIZE(T_t, data.x[form_at(&g->x_at, p) + k * g->x_per_k], g->x_scale,
+                            g->x_zero_point);
+                        shares_sum = ADD(T_sum_2_t, shares_sum, CONVERT(T_sum_2_t, T_sum_t, IS_INTEGER(T_t) ? CONVERT(T_sum_t, T_wide_t,
+                            FLOORDIV(T_wide_t, x_value, g->count_as_number)) : MUL(T_sum_t, CONVERT(T_sum_t, T_wide_t, x_value),
+                            shares_choice)));
+                        CARRY(T_sum_2_t, shares_sum, shares_sum_levels, (k + 1));
                     }
-                    const T_float_t y_ratio = (T_float_t)shares_2 / g->count_5;
+                    ADD_LEVELS(T_sum_2_t, shares_sum, shares_sum_levels, g->N);
+                    const T_float_t y_ratio = (T_float_t)shares_sum / g->count_as_float_2;
                     y_choice_3 = ISINF(T_float_t, y_ratio) ? y_ratio
                         : MIN(T_float_t, MAX(T_float_t, y_ratio / (T_float_t)(IS(T_t, f64) ? CONVERT(T_wide_t, T_float_t,
                         REAL(T_float_t, 6.441148769597133e-232)) : CONVERT(T_wide_t, T_float_t, (T_float_t)0x1p-96f)),
@@ -231,8 +229,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
         const T_wide_v x_value = DEQUANTIZE(T_v, READ(T_t, data.x, across(&g->x_at, p, k * g->x_per_k), live, g->x_reach), g->x_scale,
             g->x_zero_point);
         shares = ADD(T_sum_2_v, shares, due ? CONVERT(T_sum_2_v, T_sum_v, IS_INTEGER(T_t) ? CONVERT(T_sum_v, T_wide_v,
-            FLOORDIV(T_wide_v, x_value, (T_wide_v)(g->count))) : MUL(T_sum_v, CONVERT(T_sum_v, T_wide_v, x_value), (T_sum_v)shares_choice))
-            : (T_sum_2_v)0);
+            FLOORDIV(T_wide_v, x_value, (T_wide_v)(g->count_as_number))) : MUL(T_sum_v, CONVERT(T_sum_v, T_wide_v, x_value),
+            (T_sum_v)shares_choice)) : (T_sum_2_v)0);
         CARRY(T_sum_2_v, shares, shares_levels, count);
     });
     ADD_LEVELS(T_sum_2_v, shares, shares_levels, most_count(g->N, 1));
@@ -259,33 +257,30 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
         if (IS_INTEGER(T_t)) {
             const T_integer_v base = (IS(T_t, i64) || IS(T_t, u64)) ? CONVERT(T_integer_v, T_sum_2_v, shares) : (T_integer_v)0;
             const T_mixed_v rest = SUB(T_mixed_v, total_2, CONVERT(T_mixed_v, T_integer_v,
-                MUL(T_integer_v, base, (T_integer_v)(g->count_2))));
+                MUL(T_integer_v, base, (T_integer_v)(g->count_as_integer))));
             y_choice = CONVERT(T_mixed_2_v, T_mixed_v, fn_rounded_lanes(ADD(T_mixed_v, CONVERT(T_mixed_v, T_integer_v, base),
-                FLOORDIV(T_mixed_v, rest, (T_mixed_v)(g->count_3))), MOD(T_mixed_v, rest, (T_mixed_v)(g->count_3)), g->count_3));
+                FLOORDIV(T_mixed_v, rest, (T_mixed_v)(g->count_as_number_2))), MOD(T_mixed_v, rest, (T_mixed_v)(g->count_as_number_2)),
+                g->count_as_number_2));
         } else {
             T_float_v y_choice_2;
             if (IS_QUANTIZED(T_t)) {
-                y_choice_2 = CAST(T_float_v, round_f32_v(CAST(f32_v, total) * (g->x_scale / g->y_scale) / g->count_4) * g->y_scale);
+                y_choice_2 = CAST(T_float_v, round_f32_v(CAST(f32_v, total) * (g->x_scale / g->y_scale) / g->count_as_float) * g->y_scale);
             } else {
                 const truth_v y_test = EVERY(has_run(team, 2)) & (EVERY(!IS(T_t, f16)) & !MASK(CAST(T_float_v, ABS(T_mixed_v, total_2))
                     < (T_float_t)INFINITY));
-                T_float_v y_choice_3 = CAST(T_float_v, total) / g->count_5;
+                T_float_v y_choice_3 = CAST(T_float_v, total) / g->count_as_float_2;
                 if (seldom(any_lane(y_test))) {
-                    T_sum_2_v shares_2 = (T_sum_2_v)0;
-                    if (seldom(any_lane(y_test))) {
-                        T_sum_2_v shares_sum = (T_sum_2_v)0, shares_sum_levels[3] = {(T_sum_2_v)0};
-                        NO_UNROLL for (ix k = 0; k < g->N; k++) {
-                            const T_wide_v x_value = DEQUANTIZE(T_v, READ(T_t, data.x, across(&g->x_at, p, k * g->x_per_k), live,
-                                g->x_reach), g->x_scale, g->x_zero_point);
-                            shares_sum = ADD(T_sum_2_v, shares_sum, CONVERT(T_sum_2_v, T_sum_v, IS_INTEGER(T_t) ? CONVERT(T_sum_v, T_wide_v,
-                                FLOORDIV(T_wide_v, x_value, (T_wide_v)(g->count))) : MUL(T_sum_v, CONVERT(T_sum_v, T_wide_v, x_value),
-                                (T_sum_v)shares_choice)));
-                            CARRY(T_sum_2_v, shares_sum, shares_sum_levels, (k + 1));
-                        }
-                        ADD_LEVELS(T_sum_2_v, shares_sum, shares_sum_levels, g->N);
-                        shares_2 = SELECT(T_sum_2_v, y_test, shares_sum, shares_2);
+                    T_sum_2_v shares_sum = (T_sum_2_v)0, shares_sum_levels[3] = {(T_sum_2_v)0};
+                    NO_UNROLL for (ix k = 0; k < g->N; k++) {
+                        const T_wide_v x_value = DEQUANTIZE(T_v, READ(T_t, data.x, across(&g->x_at, p, k * g->x_per_k), live, g->x_reach),
+                            g->x_scale, g->x_zero_point);
+                        shares_sum = ADD(T_sum_2_v, shares_sum, CONVERT(T_sum_2_v, T_sum_v, IS_INTEGER(T_t) ? CONVERT(T_sum_v, T_wide_v,
+                            FLOORDIV(T_wide_v, x_value, (T_wide_v)(g->count_as_number))) : MUL(T_sum_v, CONVERT(T_sum_v, T_wide_v, x_value),
+                            (T_sum_v)shares_choice)));
+                        CARRY(T_sum_2_v, shares_sum, shares_sum_levels, (k + 1));
                     }
-                    const T_float_v y_ratio = CAST(T_float_v, shares_2) / g->count_5;
+                    ADD_LEVELS(T_sum_2_v, shares_sum, shares_sum_levels, g->N);
+                    const T_float_v y_ratio = CAST(T_float_v, shares_sum) / g->count_as_float_2;
                     const T_float_v y_min = MIN(T_float_v, MAX(T_float_v, y_ratio / (T_float_t)(IS(T_t, f64) ? CONVERT(T_wide_t, T_float_t,
                         REAL(T_float_t, 6.441148769597133e-232)) : CONVERT(T_wide_t, T_float_t, (T_float_t)0x1p-96f)),
                         (T_float_v)((T_float_t)NEG(T_wide_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_float_t,

@@ -88,21 +88,16 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
             const truth y_test = has_run(team, 1) && (!IS(T_t, f16) && !((U_float_t)ABS(U_mixed_t, total_3) < (U_float_t)INFINITY));
             U_wide_t y_choice_2 = total_2;
             if (seldom(y_test)) {
-                U_wide_t y_choice_3 = (U_wide_t)0;
-                if (seldom(y_test)) {
-                    U_wide_t y_sum = (U_wide_t)0, y_sum_levels[3] = {(U_wide_t)0};
-                    NO_UNROLL for (ix k = 0; k < g->N; k++) {
-                        const T_wide_t x_value = DEQUANTIZE(T_t, data.x[form_at(&g->x_at, p) + k * g->x_per_k], g->x_scale,
-                            g->x_zero_point);
-                        y_sum = ADD(U_wide_t, y_sum, MUL(U_wide_t, CONVERT(U_wide_t, T_wide_t, x_value), IS(U_t, f64)
-                            ? CONVERT(U_wide_t, U_float_t, REAL(U_float_t, 6.441148769597133e-232)) : CONVERT(U_wide_t, U_float_t,
-                            (U_float_t)0x1p-96f)));
-                        CARRY(U_wide_t, y_sum, y_sum_levels, (k + 1));
-                    }
-                    ADD_LEVELS(U_wide_t, y_sum, y_sum_levels, g->N);
-                    y_choice_3 = y_sum;
+                U_wide_t y_sum = (U_wide_t)0, y_sum_levels[3] = {(U_wide_t)0};
+                NO_UNROLL for (ix k = 0; k < g->N; k++) {
+                    const T_wide_t x_value = DEQUANTIZE(T_t, data.x[form_at(&g->x_at, p) + k * g->x_per_k], g->x_scale, g->x_zero_point);
+                    y_sum = ADD(U_wide_t, y_sum, MUL(U_wide_t, CONVERT(U_wide_t, T_wide_t, x_value), IS(U_t, f64)
+                        ? CONVERT(U_wide_t, U_float_t, REAL(U_float_t, 6.441148769597133e-232)) : CONVERT(U_wide_t, U_float_t,
+                        (U_float_t)0x1p-96f)));
+                    CARRY(U_wide_t, y_sum, y_sum_levels, (k + 1));
                 }
-                y_choice_2 = MUL(U_wide_t, y_choice_3, IS(U_t, f64) ? CONVERT(U_wide_t, U_float_t, REAL(U_float_t, 1.552518092300709e+231))
+                ADD_LEVELS(U_wide_t, y_sum, y_sum_levels, g->N);
+                y_choice_2 = MUL(U_wide_t, y_sum, IS(U_t, f64) ? CONVERT(U_wide_t, U_float_t, REAL(U_float_t, 1.552518092300709e+231))
                     : CONVERT(U_wide_t, U_float_t, (U_float_t)0x1p96f));
             }
             y_choice = y_choice_2;
@@ -151,21 +146,17 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
                 < (U_float_t)INFINITY));
             U_wide_v y_choice_2 = total_2;
             if (seldom(any_lane(y_test))) {
-                U_wide_v y_choice_3 = (U_wide_v)0;
-                if (seldom(any_lane(y_test))) {
-                    U_wide_v y_sum = (U_wide_v)0, y_sum_levels[3] = {(U_wide_v)0};
-                    NO_UNROLL for (ix k = 0; k < g->N; k++) {
-                        const T_wide_v x_value = DEQUANTIZE(T_v, READ(T_t, data.x, across(&g->x_at, p, k * g->x_per_k), live, g->x_reach),
-                            g->x_scale, g->x_zero_point);
-                        y_sum = ADD(U_wide_v, y_sum, MUL(U_wide_v, CONVERT(U_wide_v, T_wide_v, x_value),
-                            (U_wide_v)(IS(U_t, f64) ? CONVERT(U_wide_t, U_float_t, REAL(U_float_t, 6.441148769597133e-232))
-                            : CONVERT(U_wide_t, U_float_t, (U_float_t)0x1p-96f))));
-                        CARRY(U_wide_v, y_sum, y_sum_levels, (k + 1));
-                    }
-                    ADD_LEVELS(U_wide_v, y_sum, y_sum_levels, g->N);
-                    y_choice_3 = SELECT(U_wide_v, y_test, y_sum, y_choice_3);
+                U_wide_v y_sum = (U_wide_v)0, y_sum_levels[3] = {(U_wide_v)0};
+                NO_UNROLL for (ix k = 0; k < g->N; k++) {
+                    const T_wide_v x_value = DEQUANTIZE(T_v, READ(T_t, data.x, across(&g->x_at, p, k * g->x_per_k), live, g->x_reach),
+                        g->x_scale, g->x_zero_point);
+                    y_sum = ADD(U_wide_v, y_sum, MUL(U_wide_v, CONVERT(U_wide_v, T_wide_v, x_value),
+                        (U_wide_v)(IS(U_t, f64) ? CONVERT(U_wide_t, U_float_t, REAL(U_float_t, 6.441148769597133e-232))
+                        : CONVERT(U_wide_t, U_float_t, (U_float_t)0x1p-96f))));
+                    CARRY(U_wide_v, y_sum, y_sum_levels, (k + 1));
                 }
-                y_choice_2 = SELECT(U_wide_v, y_test, MUL(U_wide_v, y_choice_3, (U_wide_v)(IS(U_t, f64) ? CONVERT(U_wide_t, U_float_t,
+                ADD_LEVELS(U_wide_v, y_sum, y_sum_levels, g->N);
+                y_choice_2 = SELECT(U_wide_v, y_test, MUL(U_wide_v, y_sum, (U_wide_v)(IS(U_t, f64) ? CONVERT(U_wide_t, U_float_t,
                     REAL(U_float_t, 1.552518092300709e+231)) : CONVERT(U_wide_t, U_float_t, (U_float_t)0x1p96f))), y_choice_2);
             }
             y_choice = y_choice_2;

@@ -196,13 +196,13 @@ __kernel void resize_1_general(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y
 // ======== Stage 2: y ========
 #if BUILD_resize_2_map || BUILD_resize_2_map_masked || BUILD_resize_2_general
 typedef struct SLOT {
-    SLOT T_float_t denominator, denominator_2; SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT f32 y_scale; SLOT i32 y_zero_point;
-        SLOT Nest nest;
+    SLOT T_float_t denominator_as_float, denominator_as_float_2; SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT f32 y_scale;
+        SLOT i32 y_zero_point; SLOT Nest nest;
     Form y_at, i_at, j_at, x_at;
     Box interior;
     Reach x_reach, y_reach;
     Divisor by_denominator, by_denominator_2;
-    ix H, OH, H_minus_one, H_minus_one_times_denominator, denominator_3, W, OW, W_minus_one, W_minus_one_times_denominator, denominator_4,
+    ix H, OH, H_minus_one, H_minus_one_times_denominator, denominator, W, OW, W_minus_one, W_minus_one_times_denominator, denominator_2,
         x_per_first, x_per_first_2;
 } Geometry;
 typedef struct { __global const T_t *x; __global T_t *y; __global u32 *status; u32 token; } Buffers;
@@ -216,16 +216,16 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
         ? numerator_product * g->H : numerator_product * g->H_minus_one;
     const ix numerator_2 = MIN(ix, MAX(ix, numerator, 0), g->H_minus_one_times_denominator);
     const ix first = quotient(numerator_2, g->by_denominator);
-    const ix down_place = numerator_2 - first * g->denominator_3;
-    const T_float_t down = (T_float_t)down_place / g->denominator;
+    const ix down_place = numerator_2 - first * g->denominator;
+    const T_float_t down = (T_float_t)down_place / g->denominator_as_float;
     const ix j = form_at(&g->j_at, p);
     const ix numerator_product_2 = 2 * j;
     const ix numerator_3 = OPT_sampling == is_center ? (numerator_product_2 + 1) * g->W - g->OW : OPT_sampling == is_top_left
         ? numerator_product_2 * g->W : numerator_product_2 * g->W_minus_one;
     const ix numerator_4 = MIN(ix, MAX(ix, numerator_3, 0), g->W_minus_one_times_denominator);
     const ix first_2 = quotient(numerator_4, g->by_denominator_2);
-    const ix across_place = numerator_4 - first_2 * g->denominator_4;
-    const T_float_t my_across = (T_float_t)across_place / g->denominator_2;
+    const ix across_place = numerator_4 - first_2 * g->denominator_2;
+    const T_float_t my_across = (T_float_t)across_place / g->denominator_as_float_2;
     const truth first_inside = (interior || 0 <= first) && (interior || first < g->H);
     const truth fault_test = interior || 0 <= first_2;
     const truth first_inside_2 = interior || first_2 < g->W;
@@ -336,16 +336,16 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
         ? numerator_product * g->H : numerator_product * g->H_minus_one;
     const ix_v numerator_2 = MIN(ix_v, MAX(ix_v, numerator, (ix_v)0), (ix_v)(g->H_minus_one_times_denominator));
     const ix_v first = quotient_lanes(numerator_2, g->by_denominator);
-    const ix_v down_place = numerator_2 - first * g->denominator_3;
-    const T_float_v down = CAST(T_float_v, down_place) / g->denominator;
+    const ix_v down_place = numerator_2 - first * g->denominator;
+    const T_float_v down = CAST(T_float_v, down_place) / g->denominator_as_float;
     const ix_v j = at_lanes(&g->j_at, p);
     const ix_v numerator_product_2 = 2 * j;
     const ix_v numerator_3 = OPT_sampling == is_center ? (numerator_product_2 + 1) * g->W - g->OW : OPT_sampling == is_top_left
         ? numerator_product_2 * g->W : numerator_product_2 * g->W_minus_one;
     const ix_v numerator_4 = MIN(ix_v, MAX(ix_v, numerator_3, (ix_v)0), (ix_v)(g->W_minus_one_times_denominator));
     const ix_v first_2 = quotient_lanes(numerator_4, g->by_denominator_2);
-    const ix_v across_place = numerator_4 - first_2 * g->denominator_4;
-    const T_float_v my_across = CAST(T_float_v, across_place) / g->denominator_2;
+    const ix_v across_place = numerator_4 - first_2 * g->denominator_2;
+    const T_float_v my_across = CAST(T_float_v, across_place) / g->denominator_as_float_2;
     const truth_v first_inside = (EVERY(interior) | MASK(0 <= first)) & (EVERY(interior) | MASK(first < g->H));
     const truth_v fault_test = EVERY(interior) | MASK(0 <= first_2);
     const truth_v first_inside_2 = EVERY(interior) | MASK(first_2 < g->W);
@@ -444,12 +444,12 @@ __kernel void resize_2_general(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y
 // ======== Stage 3: y, by resize_3_stencil ========
 #if BUILD_resize_3_stencil
 typedef struct SLOT {
-    SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT T_float_t OH, OW; SLOT f64_t H_times_W; SLOT f32 H_times_W_2; SLOT T_float_t OH_times_OW;
-        SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest;
+    SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT T_float_t my_OH_as_float, my_OW_as_float; SLOT f64_t H_times_W_as_float;
+        SLOT f32 H_times_W_as_float_2; SLOT T_float_t OH_times_OW_as_float; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest;
     Form y_at, i_at, j_at, x_at;
     Reach x_reach, y_reach;
     Divisor by_OH, by_OW;
-    ix H, W, x_per_step, x_per_step_2, OH_2, OW_2;
+    ix H, W, x_per_step, x_per_step_2, OH, OW;
 } Geometry;
 typedef struct { __global const T_t *x; __global T_t *y; __global u32 *status; u32 token; } Buffers;
 
@@ -465,8 +465,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
     const ix overlap_product_4 = j * g->W;
     const ix x_index_2 = quotient(overlap_product_4, g->by_OW);
     const ix fault_max_2 = MAX(ix, -quotient(-overlap_product_3, g->by_OW) - x_index_2, 0);
-    const T_float_t pixels = ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? (T_float_t)g->H_times_W
-        : (T_float_t)g->H_times_W_2) / g->OH_times_OW;
+    const T_float_t pixels = ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64))
+        ? (T_float_t)g->H_times_W_as_float : (T_float_t)g->H_times_W_as_float_2) / g->OH_times_OW_as_float;
     i32 fault_max_3 = INT_MIN;
     for (ix u = 0; u < fault_max; u++) {
         const truth fault_place_inside = x_index + u < g->H;
@@ -488,19 +488,19 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
             for (ix u = 0; u < fault_max; u++) {
                 const ix overlap_place = x_index + u;
                 const truth overlap_place_inside = 0 <= overlap_place && overlap_place < g->H;
-                const ix overlap = MIN(ix, (overlap_place + 1) * g->OH_2, overlap_product) - MAX(ix, overlap_place * g->OH_2,
+                const ix overlap = MIN(ix, (overlap_place + 1) * g->OH, overlap_product) - MAX(ix, overlap_place * g->OH,
                     overlap_product_2);
-                const T_float_t total_ratio = (T_float_t)overlap / g->OH;
+                const T_float_t total_ratio = (T_float_t)overlap / g->my_OH_as_float;
                 T_float_v v_sum = (T_float_v)0.0f, v_sum_levels[3] = {(T_float_v)0};
                 for (ix v = 0; v < fault_max_2; v++) {
                     const ix overlap_place_2 = x_index_2 + v;
                     const T_wide_v x_value_2 = DEQUANTIZE(T_v, READ_WHEN(T_t, data.x, across(&g->x_at, here, x_index * g->x_per_step + u
                         * g->x_per_step + x_index_2 * g->x_per_step_2 + v * g->x_per_step_2), live, g->x_reach, overlap_place_inside
                         && (0 <= overlap_place_2 && overlap_place_2 < g->W)), g->x_scale, g->x_zero_point);
-                    const ix overlap_2 = MIN(ix, (overlap_place_2 + 1) * g->OW_2, overlap_product_3) - MAX(ix, overlap_place_2 * g->OW_2,
+                    const ix overlap_2 = MIN(ix, (overlap_place_2 + 1) * g->OW, overlap_product_3) - MAX(ix, overlap_place_2 * g->OW,
                         overlap_product_4);
                     const T_float_v total_product = fn_blended_pixel_lanes_2(first, x_value_2) * (T_float_t)1.0f
-                        * (total_ratio * ((T_float_t)overlap_2 / g->OW));
+                        * (total_ratio * ((T_float_t)overlap_2 / g->my_OW_as_float));
                     v_sum += total_product;
                     CARRY(T_float_v, v_sum, v_sum_levels, (v + 1));
                 }
@@ -520,45 +520,39 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
                 if (seldom(any_lane(fault_test))) {
                     const T_float_t value_converted = (T_float_t)(IS(T_t, f64) ? CONVERT(T_wide_t, T_float_2_t,
                         REAL(T_float_2_t, 6.441148769597133e-232)) : CONVERT(T_wide_t, T_float_2_t, (T_float_2_t)0x1p-96f));
-                    T_float_v value_choice_2 = (T_float_v)0.0f;
-                    if (seldom(any_lane(fault_test))) {
-                        T_float_v value_sum = (T_float_v)0.0f, value_sum_levels[3] = {(T_float_v)0};
-                        NO_UNROLL for (ix u = 0; u < fault_max; u++) {
-                            const ix overlap_place = x_index + u;
-                            const truth overlap_place_inside = 0 <= overlap_place && overlap_place < g->H;
-                            const ix overlap = MIN(ix, (overlap_place + 1) * g->OH_2, overlap_product) - MAX(ix, overlap_place * g->OH_2,
-                                overlap_product_2);
-                            const T_float_t value_ratio_2 = (T_float_t)overlap / g->OH;
-                            T_float_v v_sum = (T_float_v)0.0f, v_sum_levels[3] = {(T_float_v)0};
-                            NO_UNROLL for (ix v = 0; v < fault_max_2; v++) {
-                                const ix overlap_place_2 = x_index_2 + v;
-                                const T_wide_v x_value_2 = DEQUANTIZE(T_v,
-                                    READ_WHEN(T_t, data.x, across(&g->x_at, here, x_index * g->x_per_step + u * g->x_per_step + x_index_2
-                                    * g->x_per_step_2 + v * g->x_per_step_2), live, g->x_reach, overlap_place_inside
-                                    && (0 <= overlap_place_2 && overlap_place_2 < g->W)), g->x_scale, g->x_zero_point);
-                                T_float_v value_choice_3;
-                                if (IS(T_t, i64) || IS(T_t, u64)) {
-                                    const u64_v value_converted_2 = CONVERT(u64_v, T_wide_v, x_value_2);
-                                    const u64_v value_choice_4 = IS(T_t, i64) ? value_converted_2 ^ shl_u64(1uL, 63uL) : value_converted_2;
-                                    value_choice_3 = CAST(T_float_v, SELECT(f64_t_v, MASK(origin <= value_choice_4),
-                                        CAST(f64_t_v, sub_u64_v(value_choice_4, origin)),
-                                        -CAST(f64_t_v, sub_u64_v(origin, value_choice_4))));
-                                } else {
-                                    value_choice_3 = CAST(T_float_v, x_value_2);
-                                }
-                                const ix overlap_2 = MIN(ix, (overlap_place_2 + 1) * g->OW_2, overlap_product_3)
-                                    - MAX(ix, overlap_place_2 * g->OW_2, overlap_product_4);
-                                v_sum += value_choice_3 * value_converted * (value_ratio_2 * ((T_float_t)overlap_2 / g->OW));
-                                CARRY(T_float_v, v_sum, v_sum_levels, (v + 1));
+                    T_float_v value_sum = (T_float_v)0.0f, value_sum_levels[3] = {(T_float_v)0};
+                    NO_UNROLL for (ix u = 0; u < fault_max; u++) {
+                        const ix overlap_place = x_index + u;
+                        const truth overlap_place_inside = 0 <= overlap_place && overlap_place < g->H;
+                        const ix overlap = MIN(ix, (overlap_place + 1) * g->OH, overlap_product) - MAX(ix, overlap_place * g->OH,
+                            overlap_product_2);
+                        const T_float_t value_ratio_2 = (T_float_t)overlap / g->my_OH_as_float;
+                        T_float_v v_sum = (T_float_v)0.0f, v_sum_levels[3] = {(T_float_v)0};
+                        NO_UNROLL for (ix v = 0; v < fault_max_2; v++) {
+                            const ix overlap_place_2 = x_index_2 + v;
+                            const T_wide_v x_value_2 = DEQUANTIZE(T_v, READ_WHEN(T_t, data.x, across(&g->x_at, here, x_index * g->x_per_step
+                                + u * g->x_per_step + x_index_2 * g->x_per_step_2 + v * g->x_per_step_2), live, g->x_reach,
+                                overlap_place_inside && (0 <= overlap_place_2 && overlap_place_2 < g->W)), g->x_scale, g->x_zero_point);
+                            T_float_v value_choice_2;
+                            if (IS(T_t, i64) || IS(T_t, u64)) {
+                                const u64_v value_converted_2 = CONVERT(u64_v, T_wide_v, x_value_2);
+                                const u64_v value_choice_3 = IS(T_t, i64) ? value_converted_2 ^ shl_u64(1uL, 63uL) : value_converted_2;
+                                value_choice_2 = CAST(T_float_v, SELECT(f64_t_v, MASK(origin <= value_choice_3),
+                                    CAST(f64_t_v, sub_u64_v(value_choice_3, origin)), -CAST(f64_t_v, sub_u64_v(origin, value_choice_3))));
+                            } else {
+                                value_choice_2 = CAST(T_float_v, x_value_2);
                             }
-                            ADD_LEVELS(T_float_v, v_sum, v_sum_levels, fault_max_2);
-                            value_sum += v_sum;
-                            CARRY(T_float_v, value_sum, value_sum_levels, (u + 1));
+                            const ix overlap_2 = MIN(ix, (overlap_place_2 + 1) * g->OW, overlap_product_3)
+                                - MAX(ix, overlap_place_2 * g->OW, overlap_product_4);
+                            v_sum += value_choice_2 * value_converted * (value_ratio_2 * ((T_float_t)overlap_2 / g->my_OW_as_float));
+                            CARRY(T_float_v, v_sum, v_sum_levels, (v + 1));
                         }
-                        ADD_LEVELS(T_float_v, value_sum, value_sum_levels, fault_max);
-                        value_choice_2 = SELECT(T_float_v, fault_test, value_sum, value_choice_2);
+                        ADD_LEVELS(T_float_v, v_sum, v_sum_levels, fault_max_2);
+                        value_sum += v_sum;
+                        CARRY(T_float_v, value_sum, value_sum_levels, (u + 1));
                     }
-                    const T_float_v value_ratio_2 = value_choice_2 / pixels;
+                    ADD_LEVELS(T_float_v, value_sum, value_sum_levels, fault_max);
+                    const T_float_v value_ratio_2 = value_sum / pixels;
                     const T_float_v value_min = MIN(T_float_v, MAX(T_float_v, value_ratio_2 / value_converted,
                         (T_float_v)((T_float_t)NEG(T_wide_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_float_2_t,
                         REAL(T_float_2_t, 1.7976931348623157e+308)) : CONVERT(T_wide_t, T_float_2_t, (T_float_2_t)3.4028235e+38f)))),
@@ -583,20 +577,16 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
             if (!IS_INTEGER(T_t)) {
                 i32_v fault_choice_2 = (i32_v)fault_max_4;
                 if (seldom(any_lane(fault_test))) {
-                    i32_v fault_choice_3 = 0;
-                    if (seldom(any_lane(fault_test))) {
-                        i32 fault_max_5 = INT_MIN;
-                        NO_UNROLL for (ix u = 0; u < fault_max; u++) {
-                            const truth fault_place_inside = x_index + u < g->H;
-                            i32 fault_max_6 = INT_MIN;
-                            NO_UNROLL for (ix v = 0; v < fault_max_2; v++) {
-                                fault_max_6 = max_i32(fault_max_6, fault_place_inside && x_index_2 + v < g->W ? 0 : 1);
-                            }
-                            fault_max_5 = max_i32(fault_max_5, max_i32(fault_max_6, 0));
+                    i32 fault_max_5 = INT_MIN;
+                    NO_UNROLL for (ix u = 0; u < fault_max; u++) {
+                        const truth fault_place_inside = x_index + u < g->H;
+                        i32 fault_max_6 = INT_MIN;
+                        NO_UNROLL for (ix v = 0; v < fault_max_2; v++) {
+                            fault_max_6 = max_i32(fault_max_6, fault_place_inside && x_index_2 + v < g->W ? 0 : 1);
                         }
-                        fault_choice_3 = fault_test ? (i32_v)fault_max_5 : fault_choice_3;
+                        fault_max_5 = max_i32(fault_max_5, max_i32(fault_max_6, 0));
                     }
-                    fault_choice_2 = fault_test ? max_i32_v(fault_choice_3, (i32_v)0) : fault_choice_2;
+                    fault_choice_2 = fault_test ? (i32_v)(max_i32(fault_max_5, 0)) : fault_choice_2;
                 }
                 fault_choice = max_i32_v((i32_v)(!IS(T_t, f16) ? fault_max_4 : 0), fault_choice_2);
             }
@@ -616,12 +606,12 @@ KERNEL(resize_3_stencil)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y, OUTP
 // ======== Stage 3: y, by resize_3_general ========
 #if BUILD_resize_3_general
 typedef struct SLOT {
-    SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT T_float_t OH, OW; SLOT f64_t H_times_W; SLOT f32 H_times_W_2; SLOT T_float_t OH_times_OW;
-        SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest;
+    SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT T_float_t my_OH_as_float, my_OW_as_float; SLOT f64_t H_times_W_as_float;
+        SLOT f32 H_times_W_as_float_2; SLOT T_float_t OH_times_OW_as_float; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest;
     Form y_at, i_at, j_at, x_at;
     Reach x_reach, y_reach;
     Divisor by_OH, by_OW;
-    ix H, W, x_per_step, x_per_step_2, OH_2, OW_2;
+    ix H, W, x_per_step, x_per_step_2, OH, OW;
 } Geometry;
 typedef struct { __global const T_t *x; __global T_t *y; __global u32 *status; u32 token; } Buffers;
 
@@ -646,17 +636,17 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
     for (ix u = 0; u < fault_max; u++) {
         const ix overlap_place = x_index + u;
         const truth overlap_place_inside = 0 <= overlap_place && overlap_place < g->H;
-        const ix overlap = MIN(ix, (overlap_place + 1) * g->OH_2, overlap_product) - MAX(ix, overlap_place * g->OH_2, overlap_product_2);
-        const T_float_t total_ratio = (T_float_t)overlap / g->OH;
+        const ix overlap = MIN(ix, (overlap_place + 1) * g->OH, overlap_product) - MAX(ix, overlap_place * g->OH, overlap_product_2);
+        const T_float_t total_ratio = (T_float_t)overlap / g->my_OH_as_float;
         T_float_t v_sum = (T_float_t)0.0f, v_sum_levels[3] = {(T_float_t)0};
         for (ix v = 0; v < fault_max_2; v++) {
             const ix overlap_place_2 = x_index_2 + v;
             const T_wide_t x_value = DEQUANTIZE(T_t, overlap_place_inside && (0 <= overlap_place_2 && overlap_place_2 < g->W)
                 ? data.x[form_at(&g->x_at, p) + x_index * g->x_per_step + u * g->x_per_step + x_index_2 * g->x_per_step_2 + v
                 * g->x_per_step_2] : (T_t)0, g->x_scale, g->x_zero_point);
-            const ix overlap_2 = MIN(ix, (overlap_place_2 + 1) * g->OW_2, overlap_product_3) - MAX(ix, overlap_place_2 * g->OW_2,
+            const ix overlap_2 = MIN(ix, (overlap_place_2 + 1) * g->OW, overlap_product_3) - MAX(ix, overlap_place_2 * g->OW,
                 overlap_product_4);
-            v_sum += fn_blended_pixel(first, x_value) * (T_float_t)1.0f * (total_ratio * ((T_float_t)overlap_2 / g->OW));
+            v_sum += fn_blended_pixel(first, x_value) * (T_float_t)1.0f * (total_ratio * ((T_float_t)overlap_2 / g->my_OW_as_float));
             CARRY(T_float_t, v_sum, v_sum_levels, (v + 1));
         }
         ADD_LEVELS(T_float_t, v_sum, v_sum_levels, fault_max_2);
@@ -664,8 +654,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
         CARRY(T_float_t, total, total_levels, (u + 1));
     }
     ADD_LEVELS(T_float_t, total, total_levels, fault_max);
-    const T_float_t pixels = ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) ? (T_float_t)g->H_times_W
-        : (T_float_t)g->H_times_W_2) / g->OH_times_OW;
+    const T_float_t pixels = ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64))
+        ? (T_float_t)g->H_times_W_as_float : (T_float_t)g->H_times_W_as_float_2) / g->OH_times_OW_as_float;
     const T_float_t value_ratio = total / pixels;
     const truth fault_test = !IS(T_t, f16) && !(ABS(T_float_t, total) < (T_float_t)INFINITY);
     const u64 origin_converted = CONVERT(u64, T_wide_t, first);
@@ -676,43 +666,39 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
         if (seldom(fault_test)) {
             const T_float_t value_converted = (T_float_t)(IS(T_t, f64) ? CONVERT(T_wide_t, T_float_2_t,
                 REAL(T_float_2_t, 6.441148769597133e-232)) : CONVERT(T_wide_t, T_float_2_t, (T_float_2_t)0x1p-96f));
-            T_float_t value_choice_2 = (T_float_t)0.0f;
-            if (seldom(fault_test)) {
-                T_float_t value_sum = (T_float_t)0.0f, value_sum_levels[3] = {(T_float_t)0};
-                NO_UNROLL for (ix u = 0; u < fault_max; u++) {
-                    const ix overlap_place = x_index + u;
-                    const truth overlap_place_inside = 0 <= overlap_place && overlap_place < g->H;
-                    const ix overlap = MIN(ix, (overlap_place + 1) * g->OH_2, overlap_product) - MAX(ix, overlap_place * g->OH_2,
-                        overlap_product_2);
-                    const T_float_t value_ratio_2 = (T_float_t)overlap / g->OH;
-                    T_float_t v_sum = (T_float_t)0.0f, v_sum_levels[3] = {(T_float_t)0};
-                    NO_UNROLL for (ix v = 0; v < fault_max_2; v++) {
-                        const ix overlap_place_2 = x_index_2 + v;
-                        const T_wide_t x_value = DEQUANTIZE(T_t, overlap_place_inside && (0 <= overlap_place_2 && overlap_place_2 < g->W)
-                            ? data.x[form_at(&g->x_at, p) + x_index * g->x_per_step + u * g->x_per_step + x_index_2 * g->x_per_step_2 + v
-                            * g->x_per_step_2] : (T_t)0, g->x_scale, g->x_zero_point);
-                        T_float_t value_choice_3;
-                        if (IS(T_t, i64) || IS(T_t, u64)) {
-                            const u64 value_converted_2 = CONVERT(u64, T_wide_t, x_value);
-                            const u64 value_choice_4 = IS(T_t, i64) ? value_converted_2 ^ shl_u64(1uL, 63uL) : value_converted_2;
-                            value_choice_3 = (T_float_t)(origin <= value_choice_4 ? (f64_t)sub_u64(value_choice_4, origin)
-                                : -((f64_t)sub_u64(origin, value_choice_4)));
-                        } else {
-                            value_choice_3 = (T_float_t)x_value;
-                        }
-                        const ix overlap_2 = MIN(ix, (overlap_place_2 + 1) * g->OW_2, overlap_product_3)
-                            - MAX(ix, overlap_place_2 * g->OW_2, overlap_product_4);
-                        v_sum += value_choice_3 * value_converted * (value_ratio_2 * ((T_float_t)overlap_2 / g->OW));
-                        CARRY(T_float_t, v_sum, v_sum_levels, (v + 1));
+            T_float_t value_sum = (T_float_t)0.0f, value_sum_levels[3] = {(T_float_t)0};
+            NO_UNROLL for (ix u = 0; u < fault_max; u++) {
+                const ix overlap_place = x_index + u;
+                const truth overlap_place_inside = 0 <= overlap_place && overlap_place < g->H;
+                const ix overlap = MIN(ix, (overlap_place + 1) * g->OH, overlap_product) - MAX(ix, overlap_place * g->OH,
+                    overlap_product_2);
+                const T_float_t value_ratio_2 = (T_float_t)overlap / g->my_OH_as_float;
+                T_float_t v_sum = (T_float_t)0.0f, v_sum_levels[3] = {(T_float_t)0};
+                NO_UNROLL for (ix v = 0; v < fault_max_2; v++) {
+                    const ix overlap_place_2 = x_index_2 + v;
+                    const T_wide_t x_value = DEQUANTIZE(T_t, overlap_place_inside && (0 <= overlap_place_2 && overlap_place_2 < g->W)
+                        ? data.x[form_at(&g->x_at, p) + x_index * g->x_per_step + u * g->x_per_step + x_index_2 * g->x_per_step_2 + v
+                        * g->x_per_step_2] : (T_t)0, g->x_scale, g->x_zero_point);
+                    T_float_t value_choice_2;
+                    if (IS(T_t, i64) || IS(T_t, u64)) {
+                        const u64 value_converted_2 = CONVERT(u64, T_wide_t, x_value);
+                        const u64 value_choice_3 = IS(T_t, i64) ? value_converted_2 ^ shl_u64(1uL, 63uL) : value_converted_2;
+                        value_choice_2 = (T_float_t)(origin <= value_choice_3 ? (f64_t)sub_u64(value_choice_3, origin)
+                            : -((f64_t)sub_u64(origin, value_choice_3)));
+                    } else {
+                        value_choice_2 = (T_float_t)x_value;
                     }
-                    ADD_LEVELS(T_float_t, v_sum, v_sum_levels, fault_max_2);
-                    value_sum += v_sum;
-                    CARRY(T_float_t, value_sum, value_sum_levels, (u + 1));
+                    const ix overlap_2 = MIN(ix, (overlap_place_2 + 1) * g->OW, overlap_product_3) - MAX(ix, overlap_place_2 * g->OW,
+                        overlap_product_4);
+                    v_sum += value_choice_2 * value_converted * (value_ratio_2 * ((T_float_t)overlap_2 / g->my_OW_as_float));
+                    CARRY(T_float_t, v_sum, v_sum_levels, (v + 1));
                 }
-                ADD_LEVELS(T_float_t, value_sum, value_sum_levels, fault_max);
-                value_choice_2 = value_sum;
+                ADD_LEVELS(T_float_t, v_sum, v_sum_levels, fault_max_2);
+                value_sum += v_sum;
+                CARRY(T_float_t, value_sum, value_sum_levels, (u + 1));
             }
-            const T_float_t value_ratio_2 = value_choice_2 / pixels;
+            ADD_LEVELS(T_float_t, value_sum, value_sum_levels, fault_max);
+            const T_float_t value_ratio_2 = value_sum / pixels;
             value_choice = ISINF(T_float_t, value_ratio_2) ? value_ratio_2 : MIN(T_float_t, MAX(T_float_t, value_ratio_2 / value_converted,
                 (T_float_t)NEG(T_wide_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_float_2_t, REAL(T_float_2_t, 1.7976931348623157e+308))
                 : CONVERT(T_wide_t, T_float_2_t, (T_float_2_t)3.4028235e+38f))), (T_float_t)(IS(T_t, f64) ? CONVERT(T_wide_t, T_float_2_t,
@@ -743,20 +729,16 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
     if (!IS_INTEGER(T_t)) {
         i32 fault_choice_2 = fault_max_4;
         if (seldom(fault_test)) {
-            i32 fault_choice_3 = 0;
-            if (seldom(fault_test)) {
-                i32 fault_max_5 = INT_MIN;
-                NO_UNROLL for (ix u = 0; u < fault_max; u++) {
-                    const truth fault_place_inside = x_index + u < g->H;
-                    i32 fault_max_6 = INT_MIN;
-                    NO_UNROLL for (ix v = 0; v < fault_max_2; v++) {
-                        fault_max_6 = max_i32(fault_max_6, fault_place_inside && x_index_2 + v < g->W ? 0 : 1);
-                    }
-                    fault_max_5 = max_i32(fault_max_5, max_i32(fault_max_6, 0));
+            i32 fault_max_5 = INT_MIN;
+            NO_UNROLL for (ix u = 0; u < fault_max; u++) {
+                const truth fault_place_inside = x_index + u < g->H;
+                i32 fault_max_6 = INT_MIN;
+                NO_UNROLL for (ix v = 0; v < fault_max_2; v++) {
+                    fault_max_6 = max_i32(fault_max_6, fault_place_inside && x_index_2 + v < g->W ? 0 : 1);
                 }
-                fault_choice_3 = fault_max_5;
+                fault_max_5 = max_i32(fault_max_5, max_i32(fault_max_6, 0));
             }
-            fault_choice_2 = max_i32(fault_choice_3, 0);
+            fault_choice_2 = max_i32(fault_max_5, 0);
         }
         fault_choice = max_i32(!IS(T_t, f16) ? fault_max_4 : 0, fault_choice_2);
     }

@@ -24,10 +24,10 @@
 // ======== y, by the fast kernels ========
 #if BUILD_rms_norm_short_rows || BUILD_rms_norm_split_row || BUILD_rms_norm_row || BUILD_rms_norm_split_column || BUILD_rms_norm_column
 typedef struct SLOT {
-    SLOT T_wide_t N, eps; SLOT Nest nest;
+    SLOT T_wide_t my_N_as_float, eps; SLOT Nest nest;
     Form y_at, x_at, weight_at;
     Reach x_reach, weight_reach, y_reach;
-    ix N2, y_per_n, x_per_n, weight_per_n;
+    ix N, y_per_n, x_per_n, weight_per_n;
 } Geometry;
 typedef struct { __global const T_t *x, *weight; __global T_t *y; } Buffers;
 
@@ -38,17 +38,17 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     const ix skew = skew_of(&g->y_at, p);
     // Pass 1: power_sum.
     RUNNING(T_wide_t) power_sum_so_far = (RUNNING(T_wide_t))0.0f, power_sum_levels[3] = {(RUNNING(T_wide_t))0};
-    if (runs(team, 0)) EACH_VECTOR(team, g->N2, skew, n, live, slot, due, count, {
+    if (runs(team, 0)) EACH_VECTOR(team, g->N, skew, n, live, slot, due, count, {
         const T_wide_v x_value = WIDEN(T_v, READ(T_t, data.x, along_row(&g->x_at, p, n, g->x_per_n, 0), live, g->x_reach));
         if (GPU && HELD) x_value_held[slot] = x_value;
         TAKE_SUM(T_wide_t, power_sum_so_far, (x_value * x_value), live, due);
         CARRY(RUNNING(T_wide_t), power_sum_so_far, power_sum_levels, count);
     });
-    ADD_LEVELS(RUNNING(T_wide_t), power_sum_so_far, power_sum_levels, most_count(g->N2, VEC));
+    ADD_LEVELS(RUNNING(T_wide_t), power_sum_so_far, power_sum_levels, most_count(g->N, VEC));
     T_wide_t power_sum;
     FINISH_SUM(T_wide_t, power_sum, power_sum_so_far);
     COMBINE_ROW_SUM(T_wide_t, team, 0, 0, power_sum);
-    const T_wide_t power = power_sum / g->N + g->eps;
+    const T_wide_t power = power_sum / g->my_N_as_float + g->eps;
     const truth factor_test = has_run(team, 1) && (!IS(T_t, f16) && (power < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30))
         || power == (T_wide_t)INFINITY));
     const T_mixed_t gain = factor_test ? CONVERT(T_mixed_t, T_wide_t, power < (T_wide_t)1.0f
@@ -57,23 +57,19 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     const T_wide_t factor_converted = (T_wide_t)gain;
     T_wide_t factor_choice = power;
     if (seldom(factor_test)) {
-        T_wide_t factor_choice_2 = (T_wide_t)0.0f;
-        if (seldom(factor_test)) {
-            T_wide_t factor_sum = (T_wide_t)0.0f, factor_sum_levels[3] = {(T_wide_t)0};
-            NO_UNROLL for (ix n = 0; n < g->N2; n++) {
-                const T_wide_t x_value = WIDEN(T_t, data.x[form_at(&g->x_at, p) + n * g->x_per_n]);
-                const T_wide_t factor_product = x_value * factor_converted;
-                factor_sum += factor_product * factor_product;
-                CARRY(T_wide_t, factor_sum, factor_sum_levels, (n + 1));
-            }
-            ADD_LEVELS(T_wide_t, factor_sum, factor_sum_levels, g->N2);
-            factor_choice_2 = factor_sum;
+        T_wide_t factor_sum = (T_wide_t)0.0f, factor_sum_levels[3] = {(T_wide_t)0};
+        NO_UNROLL for (ix n = 0; n < g->N; n++) {
+            const T_wide_t x_value = WIDEN(T_t, data.x[form_at(&g->x_at, p) + n * g->x_per_n]);
+            const T_wide_t factor_product = x_value * factor_converted;
+            factor_sum += factor_product * factor_product;
+            CARRY(T_wide_t, factor_sum, factor_sum_levels, (n + 1));
         }
-        factor_choice = MULTIPLY_ADD(T_wide_t, g->eps * factor_converted, factor_converted, factor_choice_2 / g->N);
+        ADD_LEVELS(T_wide_t, factor_sum, factor_sum_levels, g->N);
+        factor_choice = MULTIPLY_ADD(T_wide_t, g->eps * factor_converted, factor_converted, factor_sum / g->my_N_as_float);
     }
     const T_wide_t factor = RSQRT(T_wide_t, factor_choice);
     // The results.
-    if (runs(team, 1)) EACH_VECTOR(team, g->N2, skew, n, live, slot, due, count, {
+    if (runs(team, 1)) EACH_VECTOR(team, g->N, skew, n, live, slot, due, count, {
         FETCH_NEXT_ROW(T_t, data.x, &g->x_at, p, n);
         FETCH_NEXT_ROW(T_t, data.weight, &g->weight_at, p, n);
         T_wide_v x_value;
@@ -123,15 +119,15 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
     T_wide_v x_value_held[HELD_LENGTH];
     // Pass 1: power_sum.
     T_wide_v power_sum = (T_wide_v)0.0f, power_sum_levels[3] = {(T_wide_v)0};
-    if (runs(team, 0)) EACH_STEP(team, g->N2, n, slot, due, count, {
+    if (runs(team, 0)) EACH_STEP(team, g->N, n, slot, due, count, {
         const T_wide_v x_value = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at, p, n * g->x_per_n), live, g->x_reach));
         if (HELD) x_value_held[slot] = x_value;
         power_sum += due ? x_value * x_value : (T_wide_v)0.0f;
         CARRY(T_wide_v, power_sum, power_sum_levels, count);
     });
-    ADD_LEVELS(T_wide_v, power_sum, power_sum_levels, most_count(g->N2, 1));
+    ADD_LEVELS(T_wide_v, power_sum, power_sum_levels, most_count(g->N, 1));
     COMBINE_COLUMNS_SUM(T_wide_t, team, live, 0, 0, power_sum);
-    const T_wide_v power = power_sum / g->N + g->eps;
+    const T_wide_v power = power_sum / g->my_N_as_float + g->eps;
     const truth_v factor_test = EVERY(has_run(team, 1))
         & (EVERY(!IS(T_t, f16)) & (MASK(power < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)))
         | MASK(power == (T_wide_t)INFINITY)));
@@ -141,24 +137,20 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
     const T_wide_v factor_converted = CAST(T_wide_v, gain);
     T_wide_v factor_choice = power;
     if (seldom(any_lane(factor_test))) {
-        T_wide_v factor_choice_2 = (T_wide_v)0.0f;
-        if (seldom(any_lane(factor_test))) {
-            T_wide_v factor_sum = (T_wide_v)0.0f, factor_sum_levels[3] = {(T_wide_v)0};
-            NO_UNROLL for (ix n = 0; n < g->N2; n++) {
-                const T_wide_v x_value = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at, p, n * g->x_per_n), live, g->x_reach));
-                const T_wide_v factor_product = x_value * factor_converted;
-                factor_sum += factor_product * factor_product;
-                CARRY(T_wide_v, factor_sum, factor_sum_levels, (n + 1));
-            }
-            ADD_LEVELS(T_wide_v, factor_sum, factor_sum_levels, g->N2);
-            factor_choice_2 = SELECT(T_wide_v, factor_test, factor_sum, factor_choice_2);
+        T_wide_v factor_sum = (T_wide_v)0.0f, factor_sum_levels[3] = {(T_wide_v)0};
+        NO_UNROLL for (ix n = 0; n < g->N; n++) {
+            const T_wide_v x_value = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at, p, n * g->x_per_n), live, g->x_reach));
+            const T_wide_v factor_product = x_value * factor_converted;
+            factor_sum += factor_product * factor_product;
+            CARRY(T_wide_v, factor_sum, factor_sum_levels, (n + 1));
         }
-        factor_choice = SELECT(T_wide_v, factor_test, MULTIPLY_ADD(T_wide_v, g->eps * factor_converted, factor_converted, factor_choice_2
-            / g->N), factor_choice);
+        ADD_LEVELS(T_wide_v, factor_sum, factor_sum_levels, g->N);
+        factor_choice = SELECT(T_wide_v, factor_test, MULTIPLY_ADD(T_wide_v, g->eps * factor_converted, factor_converted,
+            factor_sum / g->my_N_as_float), factor_choice);
     }
     const T_wide_v factor = RSQRT(T_wide_v, factor_choice);
     // The results.
-    if (runs(team, 1)) EACH_STEP(team, g->N2, n, slot, due, count, {
+    if (runs(team, 1)) EACH_STEP(team, g->N, n, slot, due, count, {
         T_wide_v x_value;
         if (HELD) {
             x_value = x_value_held[slot];
@@ -196,23 +188,23 @@ KERNEL(rms_norm_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) weight, O
 // ======== y, by rms_norm_general ========
 #if BUILD_rms_norm_general
 typedef struct SLOT {
-    SLOT T_wide_t N, eps; SLOT Nest nest;
+    SLOT T_wide_t my_N_as_float, eps; SLOT Nest nest;
     Form y_at, x_at, x_at_2, weight_at;
     Reach x_reach, weight_reach, y_reach;
-    ix weight_size, y_per_n, x_per_n, N2, weight_per_n;
+    ix weight_size, y_per_n, x_per_n, N, weight_per_n;
 } Geometry;
 typedef struct { __global const T_t *x, *weight; __global T_t *y; } Buffers;
 
 // Writes y at the point p.
 INLINE void compute(const Geometry *g, Buffers data, Point p) {
     T_wide_t power_sum = (T_wide_t)0.0f, power_sum_levels[3] = {(T_wide_t)0};
-    for (ix k = 0; k < g->N2; k++) {
+    for (ix k = 0; k < g->N; k++) {
         const T_wide_t x_value = WIDEN(T_t, data.x[form_at(&g->x_at_2, p) + k * g->x_per_n]);
         power_sum += x_value * x_value;
         CARRY(T_wide_t, power_sum, power_sum_levels, (k + 1));
     }
-    ADD_LEVELS(T_wide_t, power_sum, power_sum_levels, g->N2);
-    const T_wide_t power = power_sum / g->N + g->eps;
+    ADD_LEVELS(T_wide_t, power_sum, power_sum_levels, g->N);
+    const T_wide_t power = power_sum / g->my_N_as_float + g->eps;
     const truth factor_test = !IS(T_t, f16) && (power < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) || power
         == (T_wide_t)INFINITY);
     const T_mixed_t gain = factor_test ? CONVERT(T_mixed_t, T_wide_t, power < (T_wide_t)1.0f
@@ -221,19 +213,15 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
     const T_wide_t factor_converted = (T_wide_t)gain;
     T_wide_t factor_choice = power;
     if (seldom(factor_test)) {
-        T_wide_t factor_choice_2 = (T_wide_t)0.0f;
-        if (seldom(factor_test)) {
-            T_wide_t factor_sum = (T_wide_t)0.0f, factor_sum_levels[3] = {(T_wide_t)0};
-            NO_UNROLL for (ix k = 0; k < g->N2; k++) {
-                const T_wide_t x_value = WIDEN(T_t, data.x[form_at(&g->x_at_2, p) + k * g->x_per_n]);
-                const T_wide_t factor_product = x_value * factor_converted;
-                factor_sum += factor_product * factor_product;
-                CARRY(T_wide_t, factor_sum, factor_sum_levels, (k + 1));
-            }
-            ADD_LEVELS(T_wide_t, factor_sum, factor_sum_levels, g->N2);
-            factor_choice_2 = factor_sum;
+        T_wide_t factor_sum = (T_wide_t)0.0f, factor_sum_levels[3] = {(T_wide_t)0};
+        NO_UNROLL for (ix k = 0; k < g->N; k++) {
+            const T_wide_t x_value = WIDEN(T_t, data.x[form_at(&g->x_at_2, p) + k * g->x_per_n]);
+            const T_wide_t factor_product = x_value * factor_converted;
+            factor_sum += factor_product * factor_product;
+            CARRY(T_wide_t, factor_sum, factor_sum_levels, (k + 1));
         }
-        factor_choice = MULTIPLY_ADD(T_wide_t, g->eps * factor_converted, factor_converted, factor_choice_2 / g->N);
+        ADD_LEVELS(T_wide_t, factor_sum, factor_sum_levels, g->N);
+        factor_choice = MULTIPLY_ADD(T_wide_t, g->eps * factor_converted, factor_converted, factor_sum / g->my_N_as_float);
     }
     const T_wide_t factor = RSQRT(T_wide_t, factor_choice);
     for (ix n = 0; n < g->weight_size; n++) {

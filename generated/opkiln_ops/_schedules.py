@@ -19,7 +19,7 @@ from ._planning import (ABSENT, AXES, Ints, aligned, ceildiv, collapse, divisor,
     lead_with, ones, place_boxes, place_forms, power_of_two, quotients, reach, span, stack_axes, steady_axis, step, still, sub, tile_count,
     tiles, unit_axis)
 
-DIGESTS = {"prelude.cl": "6b46e236", "frames/contraction_m_by_m.cl": "fdac23a7", "frames/contraction_mmmm_by_mm.cl": "32411f60",
+DIGESTS = {"prelude.cl": "f2448f36", "frames/contraction_m_by_m.cl": "fdac23a7", "frames/contraction_mmmm_by_mm.cl": "32411f60",
     "frames/contraction_mmsm_by_m.cl": "88b098f8", "frames/contraction_smmm_by_m.cl": "745e60b4", "frames/general.cl": "5f33cda7",
     "frames/general_lanes.cl": "2afcd63d", "frames/general_lanes_coarsened.cl": "a8d0c938",
     "frames/general_lanes_coarsened_interior.cl": "9c278e05", "frames/general_lanes_interior_team.cl": "19a8a14d",

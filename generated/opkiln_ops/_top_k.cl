@@ -141,11 +141,11 @@ __kernel void top_k_1_general(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) ke
 // ======== Stage 2: keys, places ========
 #if BUILD_top_k_2_stencil || BUILD_top_k_2_stencil_masked || BUILD_top_k_2_general
 typedef struct SLOT {
-    SLOT i32 held, my_run; SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT Nest nest;
+    SLOT i32 held_as_integer, run_as_integer; SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT Nest nest;
     Form keys_at, n_at, keys_at_2, places_at, places_at_2;
     Reach keys_reach, places_reach;
     Divisor by_merged;
-    ix bits, merged_is_zero, merged, my_run_2, bits_minus_one, N, keys_per_step, places_in_bounds, places_per_step;
+    ix bits, merged_is_zero, merged, my_run, bits_minus_one, N, keys_per_step, places_in_bounds, places_per_step;
 } Geometry;
 typedef struct { __global T_t *keys; __global i32 *places; } Buffers;
 
@@ -155,10 +155,10 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
     const ix n = form_at(&g->n_at, p);
     const ix left_quotient = quotient(n, g->by_merged);
     const i32 before = (i32)(g->merged_is_zero != 0 ? 0 : n - left_quotient * g->merged);
-    const i32 left = (i32)(left_quotient * 2 * g->my_run_2);
-    const i32 right = add_i32(left, g->my_run);
-    const i32 rights = min_i32(max_i32(sub_i32(g->held, right), 0), g->my_run);
-    const i32 lefts = min_i32(sub_i32(g->held, left), g->my_run);
+    const i32 left = (i32)(left_quotient * 2 * g->my_run);
+    const i32 right = add_i32(left, g->run_as_integer);
+    const i32 rights = min_i32(max_i32(sub_i32(g->held_as_integer, right), 0), g->run_as_integer);
+    const i32 lefts = min_i32(sub_i32(g->held_as_integer, left), g->run_as_integer);
     const i32 taken_min = min_i32(before, lefts);
     const i32 q_sum = add_i32(right, before);
     i32 found = max_i32(sub_i32(before, rights), 0);
@@ -223,10 +223,10 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
     const ix_v n = at_lanes(&g->n_at, p);
     const ix_v left_quotient = quotient_lanes(n, g->by_merged);
     const i32_v before = CAST(i32_v, g->merged_is_zero != 0 ? (ix_v)0 : n - left_quotient * g->merged);
-    const i32_v left = CAST(i32_v, left_quotient * 2 * g->my_run_2);
-    const i32_v right = add_i32_v(left, (i32_v)(g->my_run));
-    const i32_v rights = min_i32_v(max_i32_v(sub_i32_v((i32_v)(g->held), right), (i32_v)0), (i32_v)(g->my_run));
-    const i32_v lefts = min_i32_v(sub_i32_v((i32_v)(g->held), left), (i32_v)(g->my_run));
+    const i32_v left = CAST(i32_v, left_quotient * 2 * g->my_run);
+    const i32_v right = add_i32_v(left, (i32_v)(g->run_as_integer));
+    const i32_v rights = min_i32_v(max_i32_v(sub_i32_v((i32_v)(g->held_as_integer), right), (i32_v)0), (i32_v)(g->run_as_integer));
+    const i32_v lefts = min_i32_v(sub_i32_v((i32_v)(g->held_as_integer), left), (i32_v)(g->run_as_integer));
     const i32_v taken_min = min_i32_v(before, lefts);
     const i32_v q_sum = add_i32_v(right, before);
     i32_v found = max_i32_v(sub_i32_v(before, rights), (i32_v)0);

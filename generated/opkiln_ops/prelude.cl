@@ -1989,6 +1989,12 @@ INLINE bool any_lane(truth_v m) {
     return m;
 #elif !TUNED
     return any(m);
+#elif PTX
+    // NVIDIA's assembler drops a negation when it turns a tree of `|` into predicates. A sum it leaves alone.
+    const union { truth_v all; int lane[VEC]; } lanes = {m};
+    int total = 0;
+    UNROLL for (int lane = 0; lane < VEC; lane++) total += lanes.lane[lane];
+    return total != 0;
 #elif X86 && VEC >= 8
     const union { truth_v all; float8 eight[VEC / 8]; } halves = {m};
     return __builtin_ia32_movmskps256(as_float8(as_int8(halves.eight[0]) | as_int8(halves.eight[VEC / 8 - 1]))) != 0;
@@ -3175,16 +3181,14 @@ INLINE void fetch_next_row_u64(__global const u64 *buffer, const Form *form, Poi
 
 // ---- Reductions ----
 
-// Keeps the best value and where it is, -1 at first. The first of equals wins, and so does the first NaN.
+// Keeps the best value and where it is: -1 at first, which as unsigned is last. The first of equals or of NaNs wins.
 #define MERGE_ARGMAX(t, value, where, given, given_at) do { \
     const t other_ = given; \
     const LIKE(t, ix) other_at_ = given_at; \
-    const LIKE(t, truth) better_ = CAST(LIKE(t, truth), other_ > value) | (CAST(LIKE(t, truth), other_ != other_) & CAST(LIKE(t, truth), \
-        value == value)); \
-    const LIKE(t, truth) equal_ = CAST(LIKE(t, truth), other_ == value) | (CAST(LIKE(t, truth), other_ != other_) & CAST(LIKE(t, truth), \
-        value != value)); \
-    const LIKE(t, truth) wins_ = CAST(LIKE(t, truth), other_at_ >= 0) & (CAST(LIKE(t, truth), where < 0) | better_ \
-        | (equal_ & CAST(LIKE(t, truth), other_at_ < where))); \
+    const LIKE(t, truth) better_ = !CAST(LIKE(t, truth), value >= other_) & CAST(LIKE(t, truth), value == value); \
+    const LIKE(t, truth) no_worse_ = CAST(LIKE(t, truth), other_ >= value) | CAST(LIKE(t, truth), other_ != other_); \
+    const LIKE(t, truth) wins_ = better_ | (no_worse_ & CAST(LIKE(t, truth), AS(LIKE(t, UNSIGNED_OF(ix)), other_at_) \
+        < AS(LIKE(t, UNSIGNED_OF(ix)), where))); \
     value = SELECT(t, wins_, other_, value); \
     where = SELECT(LIKE(t, ix), wins_, other_at_, where); \
 } while (0)
@@ -3209,16 +3213,14 @@ INLINE void fetch_next_row_u64(__global const u64 *buffer, const Form *form, Poi
     } \
 } while (0)
 
-// Keeps the best value and where it is, -1 at first. The first of equals wins, and so does the first NaN.
+// Keeps the best value and where it is: -1 at first, which as unsigned is last. The first of equals or of NaNs wins.
 #define MERGE_ARGMIN(t, value, where, given, given_at) do { \
     const t other_ = given; \
     const LIKE(t, ix) other_at_ = given_at; \
-    const LIKE(t, truth) better_ = CAST(LIKE(t, truth), other_ < value) | (CAST(LIKE(t, truth), other_ != other_) & CAST(LIKE(t, truth), \
-        value == value)); \
-    const LIKE(t, truth) equal_ = CAST(LIKE(t, truth), other_ == value) | (CAST(LIKE(t, truth), other_ != other_) & CAST(LIKE(t, truth), \
-        value != value)); \
-    const LIKE(t, truth) wins_ = CAST(LIKE(t, truth), other_at_ >= 0) & (CAST(LIKE(t, truth), where < 0) | better_ \
-        | (equal_ & CAST(LIKE(t, truth), other_at_ < where))); \
+    const LIKE(t, truth) better_ = !CAST(LIKE(t, truth), value <= other_) & CAST(LIKE(t, truth), value == value); \
+    const LIKE(t, truth) no_worse_ = CAST(LIKE(t, truth), other_ <= value) | CAST(LIKE(t, truth), other_ != other_); \
+    const LIKE(t, truth) wins_ = better_ | (no_worse_ & CAST(LIKE(t, truth), AS(LIKE(t, UNSIGNED_OF(ix)), other_at_) \
+        < AS(LIKE(t, UNSIGNED_OF(ix)), where))); \
     value = SELECT(t, wins_, other_, value); \
     where = SELECT(LIKE(t, ix), wins_, other_at_, where); \
 } while (0)
