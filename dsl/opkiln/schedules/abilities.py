@@ -14,24 +14,22 @@ Knobs = Mapping[str, Mapping[str, tuple[int, ...]]]
 class Abilities:
     """The defaults restrict nothing."""
 
-    # The schedules that it has a skeleton for; None stands for all.
-    schedules: frozenset[str] | None = None
     cpu_forms: bool = True
     # "cpu" or "gpu", if the package is to have no other, and to refuse a device that wants the other.
     only_form: str | None = None
     # The knobs that have only one value.
     pinned: Mapping[str, int] = field(default_factory=dict)
+    # The values of VEC, if it has only some.
+    widths: tuple[int, ...] = ()
     missing_types: frozenset[Scalar] = frozenset()
     # Whether a driver may cut loops short after `Target.loop_rounds`.
     counts_rounds: bool = False
 
-    def has(self, schedule: str) -> bool:
-        return self.schedules is None or schedule in self.schedules
-
     def narrowed(self, knobs: Knobs) -> Knobs:
         """What is left of a kernel's forms, and of the values of their knobs."""
+        own = {"VEC": self.widths} | {name: (value,) for name, value in self.pinned.items()}
         return {
-            form: {name: (self.pinned[name],) if name in self.pinned else values for name, values in each.items()}
+            form: {name: own.get(name) or values for name, values in each.items()}
             for form, each in knobs.items()
             if (self.cpu_forms or form != "cpu") and (self.only_form is None or form in (self.only_form, "any"))
         }

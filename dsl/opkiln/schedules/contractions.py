@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from opkiln.host import functions
 from opkiln.host.descriptions import Shared, invoke, label
 from opkiln.host.intrinsics import intrinsic, item_size
 from opkiln.host.statements import Guard
@@ -15,7 +16,9 @@ from opkiln.ir import build
 from opkiln.ir.build import ZERO
 from opkiln.ir.expressions import Expr, Index, walk
 from opkiln.ir.types import INT
+from opkiln.schedules.abilities import Knobs
 from opkiln.schedules.description import Description
+from opkiln.schedules.limits import product_fits
 from opkiln.schedules.lowering.nodes import Access, Form, Given, Lowered, Position
 from opkiln.schedules.lowering.products import Product, follows_outer_axes
 from opkiln.schedules.lowering.spans import Spans
@@ -26,7 +29,7 @@ from opkiln.schedules.stage import Factor, Kernel, Lowering, Routine, Stage
 from opkiln.schedules.vectors import CPU_WIDTHS, TILE_GROUP
 
 _SIDES = ("left", "right")
-_KNOBS = {
+_KNOBS: Knobs = {
     "cpu": {"SWAP": (0, 1), "VEC": CPU_WIDTHS, "ROWS": (4, 6, 8, 12), "COLUMNS": (16, 32), "PANEL": (24, 120, 264)},
     "gpu": {"SWAP": (0, 1), **TILE_GROUP, "ROWS": (32, 64, 128), "COLUMNS": (32, 64, 128), "SLAB": (8, 16, 32)},
 }
@@ -48,9 +51,14 @@ def schedule(stage: Stage) -> Description | None:
     for side, factor in zip(_SIDES, product.factors, strict=True):
         owners |= dict.fromkeys(forms := _factor_forms(factor), side.upper())
         factors.append(invoke("Factor", build.join(*map(block.form, forms)), block.form(_main_read(factor))))
+    knobs, pinned = _KNOBS, stage.abilities.pinned
+    if "ROWS" in pinned:
+        knobs = {"gpu": {**_KNOBS["gpu"], "GROUP": (functions.built_in().constant("PINNED_TILE_GROUP"),)}}
+    if stage.abilities.counts_rounds:
+        block.guards.append(Guard(product_fits(product, pinned["SLAB"]), "a work-item would loop too often"))
     purpose = "A sum of products, a tile at a time, from copies of its factors that lie close at hand."
     block.offer(
-        Kernel(stage.name("contraction"), "contraction", purpose, routine, _KNOBS),
+        Kernel(stage.name("contraction"), "contraction", purpose, routine, knobs),
         "contraction",
         *factors,
         owners=build.pack(*(Shared(INT, owner) for owner in owners.values())),

@@ -18,7 +18,7 @@ from opkiln.ir import build
 from opkiln.ir.build import ONE
 from opkiln.ir.expressions import FALSE, TRUE, Const, Expr, Symbol, Tensor, integer, string, walk
 from opkiln.ir.types import INT, TRUTH, Scalar, variable
-from opkiln.schedules.limits import has_own, uses
+from opkiln.schedules.limits import has_looping_operation, has_own, uses
 from opkiln.schedules.lowering.blocks import AXIS
 from opkiln.schedules.lowering.nodes import Form, Limit
 from opkiln.schedules.lowering.spans import Spans
@@ -113,6 +113,8 @@ class Description:
         """Adds what all kernels on the fast lowering need."""
         stage, lowered = self.stage, self.lowering.lowered
         self.guards += lowered.guards
+        if stage.abilities.counts_rounds:
+            self.facts["lanes_loop"] = has_looping_operation(lowered)
         tested = {getattr(node, "limits", None) for node in walk(*lowered.roots)}
         for limits, box in self._boxes.items():
             if limits in tested:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from opkiln.host.descriptions import label
@@ -192,7 +192,11 @@ class Stage:
     @cached_property
     def product(self) -> Product | None:
         """The block as a sum of products, if the contraction schedule can take it."""
-        return lower_product(self.block) if self.abilities.has("contraction") and not self.sweep else None
+        product = None if self.sweep else lower_product(self.block)
+        if product is None or self.abilities.pinned.get("INDEX") != 32:
+            return product
+        left, right = map(widened, product.factors)
+        return replace(product, factors=(left, right), epilogue=widened(product.epilogue))
 
     def _lowering(self, lowered: Lowered) -> Lowering:
         # A driver that counts a work-item's rounds would stop one that runs through a long row alone.

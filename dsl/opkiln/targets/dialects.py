@@ -11,6 +11,7 @@ from opkiln.ir.types import Scalar
 from opkiln.schedules.abilities import Abilities
 from opkiln.targets.files import Packager
 from opkiln.targets.gles import package as gles
+from opkiln.targets.gles.lanes import LANES
 from opkiln.targets.opencl import package as opencl
 
 
@@ -24,14 +25,18 @@ class Dialect:
     packager: Callable[[Environment, str | None], Packager]
 
 
+# A shader's loops over a tile of sums are written out, so it has one tile. This one fits the least that OpenGL ES
+# promises: groups of 128 work-items, and 16 KB of local memory.
+_GLES_PRODUCT_TILE = {"ROWS": 64, "COLUMNS": 64, "SLAB": 8}
+
 OPENCL = Dialect("opencl", ".cl", Abilities(), opencl.Packager)
 GLES = Dialect(
     "gles",
     ".glsl",
     Abilities(
-        schedules=frozenset({"general", "map", "stencil", "transpose", "row", "column", "split"}),
         cpu_forms=False,
-        pinned={"VEC": 1, "STEP": 0, "ACROSS": 0, "COARSENING": 1, "RAGGED": 0, "RANK": 4, "TILE": 32, "INDEX": 32},
+        pinned={"ACROSS": 0, "COARSENING": 1, "RAGGED": 0, "RANK": 4, "TILE": 32, "INDEX": 32} | _GLES_PRODUCT_TILE,
+        widths=(1, LANES),
         missing_types=frozenset({Scalar.F64}),
         counts_rounds=True,
     ),

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from opkiln.tile import build
-from opkiln.tile.nodes import Apply, Call, Expr, Literal, Variable
+from opkiln.tile.nodes import Apply, Call, Expr, Literal, Option, Variable
 from opkiln.tile.types import Value
 
 Span = tuple[int, int]
 
 
 class Spans:
-    """`primitives` has the span of each that takes no operand, where that is known."""
+    """`primitives` has the span of each that takes no operand, and of each build option, where that is known."""
 
     def __init__(self, primitives: dict[str, Span]) -> None:
         self._primitives = primitives
@@ -24,7 +24,7 @@ class Spans:
         if isinstance(node, Variable):
             return self.variables.get(node)
         if not isinstance(node, Apply | Call):
-            return None
+            return self._primitives.get(node.name) if isinstance(node, Option) else None
         name = _name(node)
         spans = [self(each) for each in node.operands[name == "select" :]]
         found = (
@@ -47,6 +47,7 @@ class Spans:
         if name in build.COMPARISONS:
             # The sign of a - b decides, so try each sign that it can have.
             signs = [-1] * (a[0] < b[1]) + [0] * (a[0] <= b[1] and b[0] <= a[1]) + [1] * (a[1] > b[0])
+            signs = [0] if isinstance(first, Option) and first == second else signs
             results = {build.COMPARISONS[name](sign, 0) for sign in signs}
             return Literal(node.type, results.pop()) if len(results) == 1 else node
         if name in ("min", "max") and (a[1] <= b[0] or b[1] <= a[0]):

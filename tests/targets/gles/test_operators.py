@@ -1,4 +1,4 @@
-"""The library's ops, and each schedule's skeleton."""
+"""The library's ops, and each schedule."""
 
 import numpy as np
 import pytest
@@ -18,7 +18,7 @@ CALLS = [
     ("softmax", "row", (5, 333), {}),
     ("softmax", "column", (3, 21, 37), {"axis": 1}),
     ("softmax", "split", (1, 70_001), {}),
-    ("log_softmax", "row", (7, 9), {}),
+    ("log_softmax", "short_rows", (131, 9), {}),
     ("log_softmax", "split", (9001, 33), {"axis": 0}),
     ("max_pool2d", "stencil", (1, 3, 9, 11), {"kernel": (3, 3), "stride": (2, 2), "pad": (1, 1, 1, 1)}),
     ("avg_pool2d", "stencil", (1, 3, 9, 11), {"kernel": (2, 3), "pad": (1, 0, 1, 2)}),
@@ -103,10 +103,19 @@ op gl_main(input: f32[length, words], filter: f32[words], sample: f32, shared: i
     assert op(np.ones((2, 3), np.float32), np.float32([1, 2, 3]), 0.5, 1, device=gles).tolist() == [22, 22]
 
 
-@pytest.mark.parametrize(("spec", "name"), [("softmax", "softmax"), ("movement", "pad"), ("activation", "tanh")])
-def test_check_passes(gles, spec, name, capsys):
+@pytest.mark.parametrize(
+    ("spec", "name", "only"),
+    [
+        ("softmax", "softmax", []),
+        ("movement", "pad", []),
+        ("activation", "tanh", []),
+        ("contraction", "matmul", ["--kernel", "contraction", "--builds", "2"]),
+    ],
+    ids=["softmax", "pad", "tanh", "matmul"],
+)
+def test_check_passes(gles, spec, name, only, capsys):
     arguments = [f"dsl/ops/{spec}.op", "--op", name, "--device", "gles", "--profile", "quick", "--jobs", "1"]
-    assert main(["check", *arguments]) == 0
+    assert main(["check", *arguments, *only]) == 0
     printed = capsys.readouterr().out
     assert "OpenGL ES" in printed
     assert f"{name}: ok" in printed

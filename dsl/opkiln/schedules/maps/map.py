@@ -51,7 +51,7 @@ def schedule(block: Description) -> None:
         purpose = "Reads along one axis and writes along another, a square tile at a time."
         kernel = Kernel(stage.name("transpose"), "transpose", purpose, routine, _TRANSPOSE_KNOBS)
         block.offer(kernel, "transpose", strides.record())
-    if transposes and stage.abilities.has("lookup"):
+    if transposes:
         lookup.offer(block, ways[-1])
     for suffix, routine in routines.items():
         _offer(block, name, suffix, routine, routine.returns or bool(steady and routine.body.steady))

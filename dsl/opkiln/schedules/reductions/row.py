@@ -24,7 +24,7 @@ def schedule(block: Description) -> None:
     if leader := leading_access(lowered, lanes):
         block.facts["leader"] = block.form(leader.form)
     has_one_row = lowered.sweep and len(lowered.writes) == 1 and len(lowered.shared) == 1 and strides.writes
-    if has_one_row and stage.abilities.has("short_rows"):
+    if has_one_row:
         purpose = "A work-item for each short row. A group writes its rows together."
         kernel = Kernel(stage.name("short_rows"), "short_rows", purpose, routine, _SHORT_KNOBS)
         block.offer(kernel, "short_rows", record)

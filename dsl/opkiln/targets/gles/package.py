@@ -9,11 +9,13 @@ from functools import cached_property
 from jinja2 import Environment
 
 from opkiln.ir import types as ir
+from opkiln.schedules import stage
 from opkiln.schedules.kernels import build_kernels
 from opkiln.schedules.planner import Scheduled
 from opkiln.targets import headings
 from opkiln.targets.files import KernelFiles, Piece
-from opkiln.targets.gles.printer import Printer
+from opkiln.targets.gles.lanes import LANES, Splitter
+from opkiln.targets.gles.printer import UNROLLED, Printer
 from opkiln.targets.gles.types import GlslTypeNames, rows
 from opkiln.targets.text import comment, string_name
 from opkiln.targets.type_names import kind_tests
@@ -74,7 +76,7 @@ class Packager:
             if name not in _FIXED
         ]
         text = self._templates.get_template("gles/prelude.glsl.j2").render(
-            types=rows(), kinds=kind_tests(), options=listed
+            lanes=LANES, unrolled=UNROLLED, types=rows(), kinds=kind_tests(), options=listed
         )
         return wrapped(text.split("\n"))
 
@@ -84,8 +86,8 @@ class Packager:
     def files(self, scheduled: Scheduled, spec: str) -> KernelFiles:
         names = GlslTypeNames()
         kernels = (each for own in build_kernels(scheduled.stages, self._library) for each in own)
-        built = list(zip(kernels, (each for stage in scheduled.stages for each in stage.kernels), strict=True))
-        shaders = [self._shader(kernel, _pinned(planned.knobs), names) for kernel, planned in built]
+        built = list(zip(kernels, (each for own in scheduled.stages for each in own.kernels), strict=True))
+        shaders = [self._shader(kernel, _pinned(planned), names) for kernel, planned in built]
         strings = headings.strings(scheduled, [hook for kernel, _ in built for hook in kernel.hooks.values()])
         constants = [f"const int {string_name(each)} = {number};" for number, each in enumerate(strings)]
         source = self._templates.get_template("gles/op.glsl.j2").render(
@@ -119,10 +121,11 @@ class Packager:
             name = "workspace" if kernel.tensors.get(each) == WORKSPACE else each.name
             arguments.append(build.view(blocks.setdefault(name, Variable(name, Buffer(I32))), type_.item))
         options = {**pinned, **kernel.fixed, **_FIXED}
-        body = fold(kernel, self._library.shared, Facts(options, _INDICES, pointers=False), arguments, tuple(opening))
+        facts = Facts(options, _INDICES, spans={"VEC": (1, LANES), "STEP": (0, 1)}, pointers=False)
+        body = fold(kernel, self._library.shared, facts, arguments, tuple(opening))
         verify(kernel.entry.name, body, ())
         main = Function("main", "part", (), None, body, comments=kernel.entry.comments)
-        functions = [*nodes.callees([main], lambda each: not each.has_body), main]
+        functions = list(map(Splitter().function, [*nodes.callees([main], lambda each: not each.has_body), main]))
         local = [
             each.variable
             for each in body
@@ -149,20 +152,18 @@ class Packager:
         }
 
 
-def _pinned(knobs: Mapping[str, Mapping[str, tuple[int, ...]]]) -> dict[str, int]:
+def _pinned(kernel: stage.Kernel) -> dict[str, int]:
     """A knob of one value, or a build option that the kernel has no knob for, is known."""
-    (own,) = knobs.values()
-    known = {
-        name: DEFAULTS[name] for name in ("VEC", "STEP", "ACROSS", "COARSENING", "RAGGED", "HELD") if name not in own
-    }
+    (own,) = kernel.knobs.values()
+    # The length of short rows decides how many values are held.
+    unset = ("VEC", "STEP", "ACROSS", "COARSENING", "RAGGED", "TEAM", *["HELD"] * (kernel.schedule != "short_rows"))
+    known = {name: DEFAULTS[name] for name in unset if name not in own}
     return known | {name: values[0] for name, values in own.items() if len(values) == 1 and name != "RANK"}
 
 
 _WORD = Function("word", "primitive", (Variable("number", I32),), I32)
-_SLOT = Function("slot", "primitive", (Variable("type", I32), Variable("number", I32)), I32)
+_SLOT = Function("slot", "primitive", (Variable("number", I32),), I32)
 
 
 def _word(number: int, type_: TileType) -> Expr:
-    if type_ == I32:
-        return Call(type_, _WORD, (build.integer(number),))
-    return Call(type_, _SLOT, (nodes.Literal(type_, 0), build.integer(number)))
+    return Call(type_, _WORD if type_ == I32 else _SLOT, (build.integer(number),))

@@ -10,6 +10,7 @@ import numpy as np
 from opkiln.ir import types as ir
 from opkiln.targets import c_like
 from opkiln.targets.c_like import ATOM, PREFIX, UNARY, Text
+from opkiln.targets.gles.lanes import VEC
 from opkiln.targets.gles.types import GlslTypeNames, glsl_name
 from opkiln.targets.text import string_name
 from opkiln.targets.type_names import tests_for
@@ -44,8 +45,11 @@ _PRIMITIVES = {
     "from_code": "narrow({to}(0), {}, true, 1.0, 0)",
     "raise_to": "atomicMax({}[{}], {})",
     "set_once": "atomicCompSwap({}[0], 0, int({}))",
+    "load": "LOAD({t}, {}, {}, {})",
     "store": "STORE({t}, {}, {}, {})",
 }
+# The prelude has a macro that writes out a loop of each of these lengths.
+UNROLLED = (2, 3, 4, 8, 28, 32)
 
 
 class Printer(c_like.Printer):
@@ -97,6 +101,25 @@ class Printer(c_like.Printer):
             return self.call("SET", self.type(target.type), *target.operands, value)[0]
         return super()._assignment(target, value)
 
+    def _statement(self, statement: nodes.Statement) -> list[str]:
+        """A macro that is a statement takes no semicolon, which would part an `if` from its `else`."""
+        if isinstance(statement, nodes.Do) and statement.call.function.name in ("load", "store"):
+            return [self(statement.call)]
+        return super()._statement(statement)
+
+    def _loop(self, loop: nodes.Loop) -> list[str]:
+        """GLSL cannot ask for a loop to be unrolled, so a macro writes it out."""
+        start, stop, step = map(build.constant, (loop.start, loop.stop, loop.step))
+        rounds = len(range(0, stop, step)) if stop and step else 0
+        if loop.unrolling != "UNROLL" or start != 0 or not (rounds in UNROLLED or loop.stop == VEC):
+            return super()._loop(loop)
+        with self.scope():
+            turn = loop.counter if step == 1 else Variable("turn", loop.counter.type)
+            opening = f"{f'UNROLL_{rounds}' if rounds else 'EACH_LANE'}({self.name(turn)}, "
+            stepping = [nodes.Let(loop.counter, build.binary("mul", turn, loop.step))] * (step != 1)
+            body = self.indented((*stepping, *loop.body))
+        return [f"{opening}{body[0].strip()})"] if len(body) == 1 else [f"{opening}{{", *body, "})"]
+
     def _barrier(self) -> list[str]:
         return ["memoryBarrierShared();", "barrier();"]
 
@@ -136,9 +159,13 @@ class Printer(c_like.Printer):
         name = node.function.name
         if node.function in self._helpers:
             return self.call(self._helpers[node.function], *node.operands)
+        if name in ("word", "slot"):
+            vector, part = divmod(build.constant(node.operands[0]) or 0, 4)
+            words = f"words[{vector}].{'xyzw'[part : part + 1 + (name == 'slot')]}"
+            return (words, ATOM) if name == "word" else self.call("from_words", Literal(node.type, 0), words)
         if name not in _PRIMITIVES:
             return self.call(name.upper(), *node.operands)
-        own = self._types(node.types[0]) if name == "store" else ""
+        own = self._types(node.types[0]) if name in ("load", "store") else ""
         return _PRIMITIVES[name].format(*map(self, node.operands), to=self.type(node.type), t=own), ATOM
 
     def _operation(self, node: Apply) -> Text:
