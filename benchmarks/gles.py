@@ -1,13 +1,18 @@
-"""Row softmax on OpenGL ES, against the three launches that it is often written as: `python -m benchmarks.gles`."""
+"""Speed on OpenGL ES: `python -m benchmarks.gles`.
+
+It times row softmax against the three launches that it is often written as, and some calls against plainer kernels.
+"""
 
 from __future__ import annotations
 
 import sys
+from functools import partial
 
 import numpy as np
 
 import opkiln
 from opkiln import timing
+from opkiln_runtime.steering import Steering, steer
 
 THREE_LAUNCHES = """
 op row_maximum<T: float>(x: T[M, N]) -> (top: f32[M]) {
@@ -35,6 +40,17 @@ op normalise<T: float>(raised: f32[M, N], total: f32[M]) -> (y: T[M, N]) {
 """
 SHAPES = [(16384, 30), (1024, 1000), (256, 4000), (32, 32000)]
 GOAL = 1.0
+# An op, its tensors' shapes, its other arguments, and the kernel that it is held against, with one lane.
+CALLS: list[tuple[str, list[tuple[int, ...]], dict[str, object], str]] = [
+    ("add", [(512, 1024), (512, 1024)], {}, "add_map_gpu"),
+    ("softmax", [(512, 1000)], {}, "softmax_row_gpu"),
+    ("softmax", [(50, 8192)], {"axis": 0}, "softmax_column_gpu"),
+    ("softmax", [(32768, 7)], {}, "softmax_row_gpu"),
+    ("reduce_sum", [(512, 1024)], {"axis": 0}, "reduce_sum_column_gpu"),
+    ("permute", [(512, 1024)], {"order": (1, 0)}, "permute_transpose_gpu"),
+    ("matmul", [(256, 256), (256, 256)], {}, "matmul_column_gpu"),
+    ("conv2d", [(1, 32, 28, 28), (64, 32, 3, 3)], {"pad": (1, 1, 1, 1)}, "conv2d_1_row_gpu"),
+]
 
 
 def measure(device: opkiln.Device, shape: tuple[int, int], dtype: str) -> dict[str, timing.Timing]:
@@ -67,6 +83,21 @@ def measure(device: opkiln.Device, shape: tuple[int, int], dtype: str) -> dict[s
     return timing.interleave(stopwatches)
 
 
+def gain(
+    device: opkiln.Device, dtype: str, name: str, shapes: list[tuple[int, ...]], named: dict[str, object], plain: str
+) -> float:
+    """How many times as long a call takes on the `plain` kernel as on the planner's choice."""
+    op, random = getattr(opkiln.ops, name), np.random.default_rng(0)
+    inputs = [device.tensor(random.integers(-3, 4, shape).astype(dtype)) for shape in shapes]
+    steered = steer(op, Steering(kernels=frozenset({plain}), knobs={(plain, "VEC"): 1}))
+    assert [launch.name for launch in steered.plan(*inputs, **named).kernels] == [plain]
+    outs = {each: each(*inputs, **named) for each in (op, steered)}
+    np.testing.assert_allclose(outs[op].numpy(), outs[steered].numpy(), rtol=max(np.finfo(dtype).eps, 1e-5), atol=1e-7)
+    runs = {each: partial(each.plan(*inputs, **named, out=out).run, *inputs, out=out) for each, out in outs.items()}
+    times = timing.interleave({each: timing.host_stopwatch(run, device.wait) for each, run in runs.items()})
+    return times[steered].median / times[op].median
+
+
 def main() -> int:
     try:
         device = opkiln.device("gles")
@@ -80,6 +111,10 @@ def main() -> int:
             ratio = times["three"].median / times["row"].median
             cells = [f"{dtype}{list(shape)}", str(times["row"]), str(times["three"]), f"{ratio:.2f}"]
             print("|", " | ".join([*cells, "met" if ratio >= GOAL else "MISSED"]), "|", flush=True)
+    print(f"\n| call | against | gain in f32 | in f16 |\n{'|---' * 4}|")
+    for name, shapes, named, plain in CALLS:
+        gains = [f"{gain(device, dtype, name, shapes, named, plain):.2f}" for dtype in ("float32", "float16")]
+        print("|", " | ".join([f"{name} {shapes} {named or ''}", plain, *gains]), "|", flush=True)
     return 0
 
 

@@ -69,7 +69,7 @@ class Splitter:
         return found
 
     def _block(self, block: Block) -> Block:
-        return self._apart(lambda: [self._statement(each) for each in block])
+        return tuple(new for each in block for new in self._apart(partial(self._statement, each)))
 
     def _statement(self, statement: nodes.Statement) -> None:
         new: nodes.Statement = statement

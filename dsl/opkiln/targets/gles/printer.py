@@ -1,4 +1,4 @@
-"""Prints folded functions as GLSL ES 3.10. Types and knobs stay options, and every value is a scalar or an array."""
+"""Prints folded functions that have no vectors left as GLSL ES 3.10. Types and knobs stay options."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ _PRIMITIVES = {
     "load": "LOAD({t}, {}, {}, {})",
     "store": "STORE({t}, {}, {}, {})",
 }
-# The prelude has a macro that writes out a loop of each of these lengths.
+# The prelude has a macro that writes out a loop of each of these lengths: those that the frames have.
 UNROLLED = (2, 3, 4, 8, 28, 32)
 
 
