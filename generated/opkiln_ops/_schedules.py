@@ -143,11 +143,14 @@ class Block:
     shares_much: bool = False
     # The form of the access whose addresses decide where a row's whole vectors start.
     leader: Ints = ()
+    # Whether each lane would run loops of its own, on a driver that counts their rounds.
+    lanes_loop: bool = False
     # The schedules note these: the merged axes, how far kernels count, and how the one that runs shares a loop.
     axes: Ints = ()
     count: int = 0
     team: int = 1
     parts: int = 1
+    width: int = 1
 
 
 @dataclass(slots=True)
@@ -394,6 +397,14 @@ LONG_RUN = 1024
 # More planes at once than this would push each other out of a CPU's first cache.
 MOST_CPU_LAYERS = 8
 
+# The lanes in a kernel language that pins RAGGED, and so has no code for partial vectors.
+WHOLE_LANES = 4
+
+
+def whole_width(kernel: Kernel, are_whole: bool) -> int:
+    """VEC in such a language: one, unless all vectors `are_whole` and aligned."""
+    return WHOLE_LANES if are_whole and not kernel.block.lanes_loop and kernel.knob("VEC", WHOLE_LANES) > 1 else 1
+
 
 def choose_tile_group(kernel: Kernel, wanted: int) -> None:
     """A smaller group than the one `wanted` does the same work in more rounds."""
@@ -409,6 +420,11 @@ def moves_in_words(kernel: Kernel, accesses: Sequence[Access], width: int) -> bo
         if apart != 0 and not (apart == 1 and is_aligned(kernel, access, width)):
             return False
     return True
+
+
+def map_is_whole(kernel: Kernel, lanes: Lanes) -> bool:
+    reads_words = kernel.axes[0] % WHOLE_LANES == 0 and moves_in_words(kernel, lanes.reads, WHOLE_LANES)
+    return reads_words and moves_in_words(kernel, lanes.writes, WHOLE_LANES)
 
 
 def choose_map_lanes(kernel: Kernel, lanes: Lanes, is_stencil: bool) -> int:
@@ -440,7 +456,7 @@ def choose_map_lanes(kernel: Kernel, lanes: Lanes, is_stencil: bool) -> int:
     elif not kernel.shares and block.costly and widest == 8 and axes[0] % 16 == 0:
         # A costly function on short elements leaves little time for anything else, such as finding them.
         vec = 16
-    kernel.vec = kernel.knob("VEC", vec)
+    kernel.vec = whole_width(kernel, map_is_whole(kernel, lanes)) if "RAGGED" in PINNED else kernel.knob("VEC", vec)
     if across == 1:
         kernel.axes = lead_with(axes, lane_axis)
     return across
@@ -528,6 +544,8 @@ def lookup(block: Block, lanes: Lanes, read_item: int) -> bool:
     gpu = kernel.gpu
     axes = kernel.axes
     vec = kernel.knob("VEC", max(WORD_BYTES // lanes.item, 4)) if gpu else 1
+    if "RAGGED" in PINNED:
+        vec = whole_width(kernel, map_is_whole(kernel, lanes))
     kernel.require(read_item == 1, "its input has more than 8 bits")
     choose_tile_group(kernel, TABLE_ENTRIES)
     kernel.assume()
@@ -590,6 +608,9 @@ def transpose(block: Block, lanes: Lanes) -> bool:
         is_wide = unit_steps and shorter > 32 and turns_in_words(kernel, lanes, write, widest)
         vec = widest if is_wide else 4 if unit_steps and turns_in_words(kernel, lanes, write, 4) else 1
     vec = kernel.knob("VEC", vec)
+    if "RAGGED" in PINNED:
+        divides = axes[0] % WHOLE_LANES == 0 and axes[1] % WHOLE_LANES == 0
+        vec = whole_width(kernel, divides and unit_steps and turns_in_words(kernel, lanes, write, WHOLE_LANES))
     dense = unit_steps and (not gpu or turns_in_words(kernel, lanes, write, vec))
     read_step = kernel.knob("STEP", int(dense))
     choose_tile_group(kernel, TRANSPOSE_GROUP)
@@ -642,6 +663,9 @@ TILE_COLUMNS = (128, 128, 64, 64, 32)
 TILE_SLABS = (8, 16, 16, 16, 32)
 TILE_GROUPS = (128, 256, 256, 128, 256)
 LEAST_SLAB = 8
+
+# The group in a kernel language that pins the tile.
+PINNED_TILE_GROUP = 128
 
 # How many of each a compute unit needs to be busy, and how long they take it, in proportions measured on an H200.
 TILES_TOGETHER = (2, 1, 1, 1, 1)
@@ -783,6 +807,9 @@ def contraction(block: Block, left: Factor, right: Factor, owners: Ints, item: i
     most_terms = power_of_two(target.local_bytes // term_bytes(height, width, item))
     slab = kernel.knob("SLAB", max(min(TILE_SLABS[best] * 4 // item, most_terms), LEAST_SLAB)) if gpu else 0
     choose_tile_group(kernel, TILE_GROUPS[best])
+    if "ROWS" in PINNED:
+        kernel.group = PINNED_TILE_GROUP
+        require_group(kernel, kernel.group)
     vec = kernel.knob("VEC", 1 if gpu else 16 if item <= 4 else 8)
     panel = kernel.knob("PANEL", 0 if gpu else LARGE_PANEL if target.lanes > 1 else SMALL_PANEL)
     kernel.require(slab <= most_terms, "its tiles do not fit in local memory")
@@ -938,6 +965,7 @@ def offer_parts(kernel: Kernel, cut: Split, few: bool) -> None:
 def team_groups(kernel: Kernel, run: int) -> int:
     """How many work-groups it takes to give each `run` points a team."""
     kernel.block.team = kernel.team
+    kernel.block.width = kernel.vec if kernel.in_rows else 1
     return ceildiv(tile_count(kernel.axes, run, 1), kernel.group // kernel.team)
 
 
@@ -1047,6 +1075,9 @@ def row_options(kernel: Kernel, lanes: Lanes, largest_group: int, holds: bool, c
     length = longest_loop(block)
     kernel.in_rows = True
     vec = kernel.knob("VEC", gpu_row_width(kernel, lanes, holds) if gpu else 16 if length > 8 else 8)
+    if "RAGGED" in PINNED:
+        vec = whole_width(kernel, is_dense(kernel, lanes) and rows_are_whole(kernel, lanes, WHOLE_LANES))
+    kernel.vec = vec
     whole = gpu and rows_are_whole(kernel, lanes, vec)
     # How many elements of its row a work-item should take at most: more if it need not hold them.
     share = 4 if length <= SHORT_ROW else 8 * vec
@@ -1126,6 +1157,8 @@ def column_options(kernel: Kernel, lanes: Lanes, abreast: int, values: int) -> O
     holds = values > 0
     is_wide = gpu and width % 4 == 0 and is_dense(kernel, lanes) and lanes_are_aligned(kernel, lanes, 4)
     vec = kernel.knob("VEC", (4 if is_wide else 1) if gpu else 16 if width > 8 else 4)
+    if "RAGGED" in PINNED:
+        vec = whole_width(kernel, is_wide)
     kernel.vec = vec
     size = min(COLUMN_GROUP // 2 if length <= SHORT_COLUMN else COLUMN_GROUP, block.stage.target.largest_group)
     kernel.group = kernel.knob("GROUP", power_of_two(size) if gpu else 1)
