@@ -76,8 +76,8 @@ class Generator:
 
     def scheduled(self, op: Op) -> Scheduled:
         abilities = DIALECTS[self.target].abilities
-        if len({*self.forms}) == 1 and abilities.cpu_forms:
-            abilities = replace(abilities, only_form=self.forms[0])
+        if abilities.cpu_forms:
+            abilities = replace(abilities, only_form=self._only_form)
         op = narrow_types(op, [BY_NAME[name] for name in self.types]) if self.types else op
         reserved = self._packager.reserved
         return schedule(optimize(op), Reserved(reserved, reserved), abilities)
@@ -85,7 +85,11 @@ class Generator:
     @property
     def _packager(self) -> Packager:
         build = _built_in_packager if self.templates is None else _packager
-        return build(self.target, self.templates, self.forms[0] if len({*self.forms}) == 1 else None)
+        return build(self.target, self.templates, self._only_form)
+
+    @property
+    def _only_form(self) -> str | None:
+        return self.forms[0] if len({*self.forms}) == 1 else None
 
     def part(self, module: Module) -> Part:
         jinja, dialect, packager = environment(self.templates), DIALECTS[self.target], self._packager
@@ -131,6 +135,7 @@ class Generator:
                 jinja,
                 prelude,
                 [(op, INCLUDE.sub(lambda line: files[line[1]], text)) for part in parts for op, text in part.for_c],
+                self._only_form,
             )
         init, modules = jinja.get_template("python/init.py.j2"), {each.name: each.module for each in entries}
         files["__init__.py"] = wrap_python(init.render(ops=entries, modules=modules))

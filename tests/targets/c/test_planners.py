@@ -226,7 +226,7 @@ def test_every_intrinsic_and_operation_has_a_c_definition():
     with_call = set(re.findall(r"^OK_HELPER \w+ ok_(\w+)\(\s*ok_call \*c", source, re.MULTILINE))
     assert set(INTRINSICS) - with_call == set()
     # These are printed as C's own operators, or as `ok_at`. Only laws have `close`.
-    assert set(STRUCTURAL) - defined == {"select", "element"}
+    assert set(STRUCTURAL) - defined == {"select", "element", "rank"}
     assert {name for name in ELEMENTWISE if f"case OK_OP_{name.upper()}:" not in source} == {
         "and",
         "or",

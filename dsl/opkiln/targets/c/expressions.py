@@ -34,7 +34,7 @@ from opkiln.ir.expressions import (
 )
 from opkiln.ir.operations import ELEMENTWISE
 from opkiln.ir.program import Op
-from opkiln.ir.types import INT, STRING, TRUTH, Planned, Scalar, Type, TypeVariable, variable
+from opkiln.ir.types import F64, INT, STRING, TRUTH, Planned, Scalar, Type, TypeVariable, variable
 from opkiln.schedules.routines.names import spelled
 from opkiln.targets.c.functions import Translator, bare, joined
 from opkiln.targets.c.text import distinct, literal, type_constant
@@ -79,10 +79,11 @@ class Printer:
         return name
 
     @contextmanager
-    def block(self, opening: str, closing: str = "}") -> Iterator[None]:
+    def block(self, opening: str, braced: bool = True) -> Iterator[None]:
         outer, self.lines = self.lines, []
         yield
-        self.lines = [*outer, f"{opening} {{", *(f"    {line}" if line else "" for line in self.lines), closing]
+        inner = [f"{opening} {{", *(f"    {line}" if line else "" for line in self.lines), "}"]
+        self.lines = [*outer, *([f"{opening} {self.lines[0]}"] if len(self.lines) == 1 and not braced else inner)]
 
     @contextmanager
     def loop(self, counter: str, count: str) -> Iterator[None]:
@@ -208,6 +209,8 @@ class Printer:
         """A value as text."""
         if value.vector:
             return f"ok_show_vector(c, {self(value)}, {self.type(value.type)})"
+        if value.type == INT:
+            return self._call("show_int", "c", value)
         return self(value) if value.type == STRING else f"ok_show(c, {self.number(value)})"
 
     def _temporary(self, name: str) -> str:
@@ -232,7 +235,8 @@ class Printer:
             exact = f"ok_real({text})"
         else:
             exact = f"ok_int({int(value)})" if value <= _HIGHEST else f"ok_wrapped(OPKILN_U64, {value}u)"
-        return self._call("convert", exact, self.type(node.type), "false")
+        is_f64 = node.type == F64 and exact.startswith("ok_real")
+        return exact if is_f64 else self._call("convert", exact, self.type(node.type), "false")
 
     def _operation(self, node: Apply) -> str:
         name, operands = node.operation, node.operands
@@ -252,13 +256,15 @@ class Printer:
             case "element", _:
                 return self._call("at", *operands)
             case "rank", (vector,):
-                return f"ok_rank({self(vector)})"
+                return f"{self.operand(vector)}.count"
+            case "add" | "sub", (a, b) if _is_small(node):
+                return f"({self.operand(a)} {'+' if name == 'add' else '-'} {self.operand(b)})"
             case "code", (value,):
                 return self._call("code", self.number(value))
             case "from_code", (value,):
                 return unboxed(node.type, self._call("from_code", self.number(value), self.type(node.type)))
             case "eq" | "ne", (a, b) if a.type == STRING:
-                return f"(strcmp({self(a)}, {self(b)}) {_SIGNS[name]} 0)"
+                return f"ok_is({self(a)}, {self(b)})" if name == "eq" else f"(!ok_is({self(a)}, {self(b)}))"
             case _, (a, b) if name in _SIGNS and a.type in (INT, TRUTH):
                 return f"({self.operand(a)} {_SIGNS[name]} {self.operand(b)})"
         if name not in ELEMENTWISE or (operands[0].type == INT and name in (*_MAY_REFUSE, *_TOTAL)):
@@ -282,6 +288,7 @@ class Printer:
         if not a_lines and not b_lines:
             if node.operation == "select":
                 return f"({test} ? {a_text} : {b_text})"
+            test = bare(test) if getattr(condition, "operation", None) == node.operation else test
             return f"({test} && {a_text})" if node.operation == "and" else f"({test} || {b_text})"
         result = self.declare(node, self._temporary("chosen"))
         for opening, lines, text in ((f"if ({test})", a_lines, a_text), ("else", b_lines, b_text)):
@@ -378,6 +385,14 @@ class Printer:
             with self.block(f"if ({found} < 0 || ok_beats({term}, {best}, {str(node.kind == 'argmax').lower()}))"):
                 self.lines += [f"{found} = {self(node.indices[0])};", f"{best} = {term};"]
         return found
+
+
+def _is_small(node: Expr) -> bool:
+    """Whether it is a sum of lengths and small numbers, which cannot overflow."""
+    if isinstance(node, Apply) and node.operation in ("add", "sub"):
+        return all(map(_is_small, node.operands))
+    is_short = isinstance(node, Const) and node.type == INT and abs(int(node.value)) < 1 << 16
+    return is_short or (isinstance(node, Apply) and node.operation == "rank")
 
 
 def unboxed(type_: Type, number: str) -> str:

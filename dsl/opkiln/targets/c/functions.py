@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import reduce
 from itertools import groupby
 
@@ -29,8 +29,8 @@ _MEMBERS = {"gpu": "bool", "shape": "Ints", "strides": "Ints"}
 _METHODS = {
     "knob": ("{2}", "int"),
     "wants": ("{2}", "bool"),
-    "require": ("{0}->problem |= !{1}", "None"),
-    "prefer": ("{0}->problem |= !{1}", "None"),
+    "require": ("OK_NEED({0}, {1})", "None"),
+    "prefer": ("OK_NEED({0}, {1})", "None"),
     "assume": ("{0}->problem |= {0}->block->assumes", "None"),
     "is_taken": ("(!{0}->problem)", "bool"),
     "refuse": ("OK_REFUSE({1})", "None"),
@@ -71,8 +71,9 @@ def joined(items: Sequence[tuple[str, bool]]) -> str:
 
 
 class Translator:
-    def __init__(self, functions: Functions) -> None:
-        self._functions = functions
+    def __init__(self, functions: Functions, form: str | None) -> None:
+        """With a `form`, it leaves out what only devices of the other form would run."""
+        self._functions, self._form = functions, form
         self._locals: dict[str, str] = {}
 
     def definitions(self, roots: Iterable[str]) -> tuple[list[str], list[str]]:
@@ -111,7 +112,9 @@ class Translator:
             defaults = [*[None] * (len(arguments) - len(node.args.defaults)), *node.args.defaults]
             return [(a.arg, ast.unparse(a.annotation or a), d) for a, d in zip(arguments, defaults, strict=True)]
         fields = [each for each in getattr(node, "body", ()) if isinstance(each, ast.AnnAssign)]
-        return [(ast.unparse(each.target), ast.unparse(each.annotation), each.value) for each in fields]
+        # The call has the target.
+        kinds = [ast.unparse(each.annotation).replace("Target", "Call") for each in fields]
+        return [(ast.unparse(each.target), kind, each.value) for each, kind in zip(fields, kinds, strict=True)]
 
     def _constant(self, node: ast.Assign) -> str:
         if isinstance(node.value, ast.Tuple):
@@ -133,11 +136,39 @@ class Translator:
 
     def _block(self, opening: str, body: list[ast.stmt], braced: bool = False) -> list[str]:
         outer = dict(self._locals)
+        body = list(self._reached(body))
         lines = [line for statement in body for line in self._statement(statement)]
         self._locals = outer
         if len(lines) == 1 and not braced and isinstance(body[0], ast.Assign | ast.Return | ast.Expr):
             return [f"{opening} {lines[0]}"]
         return [f"{opening} {{", *(f"    {line}" for line in lines), "}"]
+
+    def _reached(self, body: list[ast.stmt]) -> Iterator[ast.stmt]:
+        for node in body:
+            known = self._known(node.test) if isinstance(node, ast.If) else None
+            for each in (
+                self._reached(node.body if known else node.orelse)
+                if isinstance(node, ast.If) and known is not None
+                else [node]
+            ):
+                yield each
+                if isinstance(each, ast.Return):
+                    return
+
+    def _known(self, test: ast.expr) -> bool | None:
+        """What a condition is in every call, if anything."""
+        match test:
+            case ast.Name(id="gpu") | ast.Attribute(attr="gpu") if self._form:
+                return self._form == "gpu"
+            # Only a kernel language that has no C host pins any knob.
+            case ast.Compare(ops=[ast.In()], comparators=[ast.Name(id="PINNED")]):
+                return False
+            case ast.UnaryOp(op=ast.Not(), operand=operand) if (known := self._known(operand)) is not None:
+                return not known
+            case ast.BoolOp(op=operator, values=values):
+                decides, found = isinstance(operator, ast.Or), set(map(self._known, values))
+                return decides if decides in found else None if None in found else not decides
+        return None
 
     def _statement(self, node: ast.stmt) -> list[str]:
         match node:
@@ -150,14 +181,14 @@ class Translator:
                 if isinstance(target, ast.Name) and target.id not in self._locals:
                     self._locals[target.id] = type_
                     return [f"{self.c_type(type_)}{target.id} = {bare(text)};"]
-                return [f"{self._bare(target)} = {bare(text)};"]
+                return [f"{self._bare(target)} = {bare(text)};"] * (self._bare(target) != text)
             case ast.Return(value=ast.Call(func=ast.Name(id="all"), args=[ast.GeneratorExp(term, [loop])])):
                 leave = ast.If(ast.UnaryOp(ast.Not(), term), [ast.Return(ast.Constant(False))], [])
                 return [*self._loop(loop.target, loop.iter, [leave]), "return true;"]
             case ast.Return(value=ast.expr() as value):
                 return [f"return {self._bare(value)};"]
             case ast.If(test=test, body=body, orelse=otherwise):
-                lines = self._block(f"if ({self._bare(test)})", body)
+                lines, otherwise = self._block(f"if ({self._bare(test)})", body), list(self._reached(otherwise))
                 if len(otherwise) == 1 and isinstance(otherwise[0], ast.If):
                     first, *rest = self._statement(otherwise[0])
                     return [*lines, f"else {first}", *rest]
@@ -181,6 +212,8 @@ class Translator:
         return bare(self._expression(node)[0])
 
     def _expression(self, node: ast.expr) -> Typed:
+        if (known := self._known(node)) is not None and isinstance(getattr(node, "ctx", ast.Load()), ast.Load):
+            return str(known).lower(), "bool"
         match node:
             case ast.Constant(value=str(text)):
                 return literal(text), "str"
@@ -191,6 +224,10 @@ class Translator:
             case ast.Name(id=name) if name.isupper():
                 is_vector = isinstance(getattr(self._functions.nodes.get(name), "value", None), ast.Tuple)
                 return f"OK_{name}", "Ints" if is_vector else "int"
+            case ast.Attribute(attr="target"):
+                return "(&c->target)", "Target"
+            case ast.Attribute(value=ast.Attribute(attr="target"), attr=name):
+                return f"c->target.{name}", _MEMBERS.get(name, "int")
             case ast.Attribute(value=owner, attr=name):
                 text, type_ = self._expression(owner)
                 fields = self._parameters(type_) if type_ in self._functions.nodes else ()
@@ -227,13 +264,13 @@ class Translator:
                 return f"{_ARITHMETIC[type(operator)]}{self._bare(a)}, {self._bare(b)})", "int"
             case ast.BoolOp(op=operator, values=values):
                 sign = " && " if isinstance(operator, ast.And) else " || "
+                values = [each for each in values if self._known(each) is None]
                 return f"({sign.join(map(self._condition, values))})", "bool"
+            case ast.IfExp(test=test, body=a, orelse=b) if (known := self._known(test)) is not None:
+                return self._expression(a if known else b)
             case ast.IfExp(test=test, body=a, orelse=b):
                 (taken, type_), other = self._expression(a), self._bare(b)
                 return f"({self._condition(test)} ? {taken} : {other})", type_
-            # Only a kernel language that has no C host pins any knob.
-            case ast.Compare(ops=[ast.In()], comparators=[ast.Name(id="PINNED")]):
-                return "false", "bool"
             case ast.Compare(left=layout, ops=[ast.Is()], comparators=[ast.Name(id="ABSENT")]):
                 return f"(!{self._bare(layout)}.present)", "bool"
             case ast.Compare(left=first, ops=operators, comparators=others):
@@ -263,6 +300,7 @@ class Translator:
             return f"ok_{name}(c, {', '.join(map(bare, operands))})", result
         if isinstance(node.func, ast.Attribute) and node.func.attr in _METHODS:
             pattern, result = _METHODS[node.func.attr]
+            operands = list(map(bare, operands)) if result == "None" else operands
             return pattern.format(self._expression(node.func.value)[0], *operands), result
         if name in _BUILT_INS:
             return _BUILT_INS[name][0].format(*operands), _BUILT_INS[name][1]

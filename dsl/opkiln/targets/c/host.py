@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 from jinja2 import Environment
 
@@ -16,11 +17,12 @@ from opkiln.schedules.aliasing import in_place_inputs
 from opkiln.schedules.planner import Scheduled
 from opkiln.schedules.routines.names import spelled
 from opkiln.targets.c.functions import Translator
+from opkiln.targets.c.packing import packed
 from opkiln.targets.c.planner import Planner
 from opkiln.targets.c.pruning import pruned
-from opkiln.targets.c.text import distinct, field_name, for_the_driver, literal, pieces, type_constant
+from opkiln.targets.c.text import distinct, field_name, for_the_driver, literal, type_constant
 from opkiln.targets.text import comment, shared_functions
-from opkiln.targets.wrapping import wrapped
+from opkiln.targets.wrapping import WIDTH, wrapped
 
 # The operations that `ok_on_floats` spells out. The other functions of floats have their names in <math.h>.
 _NOT_IN_MATH_H = ("rsqrt", "sinpi", "cospi", "isnan", "isinf")
@@ -45,26 +47,54 @@ class _Field:
     description: str
 
 
-def files(templates: Environment, prelude: str, ops: Sequence[tuple[Scheduled, str]]) -> dict[str, str]:
-    """`ops` come with the text of their kernel files."""
+def files(
+    templates: Environment, prelude: str, ops: Sequence[tuple[Scheduled, str]], form: str | None
+) -> dict[str, str]:
+    """`ops` come with the text of their kernel files. `form` is the only one that those have, if any is."""
     stems: set[str] = set()
-    shared = Translator(shared_functions(templates))
-    described = [_describe(each, shared, distinct(spelled(each.op.name), stems), kernels) for each, kernels in ops]
+    shared = Translator(shared_functions(templates), form)
+    texts = [for_the_driver(each).encode() for each in (prelude, *(kernels for _, kernels in ops))]
+    ends = list(accumulate(map(len, texts)))
+    described = [
+        _describe(each, shared, distinct(spelled(each.op.name), stems))
+        | {"text": (ends[0], *ends[number : number + 2])}
+        for number, (each, _) in enumerate(ops)
+    ]
     own = "".join(templates.get_template("c/op.c.j2").render(op=each) for each in described)
-    source = templates.get_template("c/source.c.j2").render(
-        helpers=pruned(helpers(templates, re.findall(r"\b(?:plan_|OK_NEW\(ok_|OK_)(\w+)", own)), own),
-        prelude=pieces(for_the_driver(prelude)) if ops else [],
+    called = re.findall(r"\b(?:plan_|OK_NEW\(ok_|OK_)(\w+)", own)
+    opening = templates.get_template("c/source.c.j2")
+    source = opening.render(
+        helpers=pruned(
+            helpers(templates, called, form, lambda word: word in own), opening.render(helpers="", packed=(), ops=own)
+        ),
+        packed=re.findall(f".{{1,{WIDTH - 3}}}", packed(b"".join(texts))),
         ops=own,
     )
+    # The constants that are left make one list.
+    source = re.sub(r"(?m)(?<=^enum { )OK_\w+ = [^,}]+( };\n\nenum { OK_\w+ = [^,}]+)+(?= };$)", _one_list, source)
     header = templates.get_template("c/header.h.j2").render(ops=described, types=STORABLE)
-    return {"opkiln.h": wrapped(header.split("\n")), "opkiln.c": wrapped(source.split("\n"))}
+    return {"opkiln.h": wrapped(header.split("\n")), "opkiln.c": _with_tabs(wrapped(source.split("\n")))}
 
 
-def helpers(templates: Environment, called: Iterable[str]) -> str:
-    """All that any op may need, and of the planners' shared functions those that are `called`."""
-    records, schedules = Translator(shared_functions(templates)).definitions(called)
+def _one_list(constants: re.Match[str]) -> str:
+    return constants[0].replace(" };\n\nenum { ", ", ")
+
+
+def _with_tabs(source: str) -> str:
+    return re.sub(r"(?m)^(?:    )+", lambda indent: "\t" * (len(indent[0]) // 4), source)
+
+
+def helpers(
+    templates: Environment, called: Iterable[str], form: str | None = None, has: Callable[[str], bool] = bool
+) -> str:
+    """All that any op may need, and of the planners' shared functions those that are `called`.
+
+    `has` says whether the ops' own text has a word. Templates leave out the cases that no op can meet.
+    """
+    records, schedules = Translator(shared_functions(templates), form).definitions(called)
     functions = [name for name, each in ELEMENTWISE.items() if each.accepts == "float" and each.callable]
     return templates.get_template("c/helpers.c.j2").render(
+        has=has,
         records=records,
         schedules=schedules,
         types=STORABLE,
@@ -79,7 +109,7 @@ def _type_row(scalar: Scalar) -> str:
     return f'{{"{scalar}", {_KINDS[scalar.kind]}, {size}, {str(scalar.signed).lower()}, {type_constant(scalar.wide)}}}'
 
 
-def _describe(scheduled: Scheduled, shared: Translator, stem: str, kernels: str) -> dict[str, object]:
+def _describe(scheduled: Scheduled, shared: Translator, stem: str) -> dict[str, object]:
     op, planner = scheduled.op, Planner(scheduled, shared)
     members: tuple[Parameter | Tensor, ...] = (*op.parameters, *op.outputs)
     # A name that needs no change keeps its spelling, whatever the others become.
@@ -101,10 +131,9 @@ def _describe(scheduled: Scheduled, shared: Translator, stem: str, kernels: str)
         "windows": scheduled.windows,
         "variables": variables,
         "first_output": len(op.parameters),
-        "fields": [_field(op, f"opkiln_{stem}_args", each, name) for each, name in zip(members, names, strict=True)],
+        "fields": [_field(op, stem, each, name) for each, name in zip(members, names, strict=True)],
         "faults": [literal(message) for message in planner.faults],
         "planner": planner.lines,
-        "kernels": pieces(for_the_driver(kernels)),
     }
 
 
@@ -132,7 +161,7 @@ def _kind(parameter: ValueParameter) -> str:
     return "OK_INT64" if parameter.type.always("integer") and Scalar.U64 not in parameter.type.scalars else "OK_NUMBER"
 
 
-def _field(op: Op, struct: str, member: Parameter | Tensor, name: str) -> _Field:
+def _field(op: Op, stem: str, member: Parameter | Tensor, name: str) -> _Field:
     facts = []
     if isinstance(member, ValueParameter):
         kind, type_, optional = _kind(member), member.type, member.default is not None
@@ -147,17 +176,14 @@ def _field(op: Op, struct: str, member: Parameter | Tensor, name: str) -> _Field
     else:
         kind, type_, optional, remark = "OK_TENSOR", member.type, False, "output"
     if left_out := dict(op.left_out).get(member.name):
-        facts.append(f".left_out = {' | '.join(f'OK_BIT({type_constant(BY_NAME[each])})' for each in left_out)}")
+        facts.append(f".left_out = {sum(2 << STORABLE.index(BY_NAME[each]) for each in left_out):#x}")
     declaration = f"{_C_TYPES[kind]}{name}"
     if optional and kind not in ("OK_TENSOR", "OK_INTS", "OK_CHOICE"):
         declaration = f"struct {{ {_C_TYPES[kind]}value; bool given; }} {name}"
-        facts.append(f".given = offsetof({struct}, {name}.given)")
-    facts = [
-        f".name = {literal(member.name)}",
-        f".kind = {kind}",
-        f".offset = offsetof({struct}, {name})",
-        f".type = {_typing(op, str(type_))}",
-        *[".optional = true"] * optional,
-        *facts,
-    ]
+        facts.append(f"OK_GIVEN({stem}, {name})")
+    named = f"OK_FIELD({stem}, {name})"
+    if name != member.name:
+        named = f".name = {literal(member.name)}, .offset = offsetof(opkiln_{stem}_args, {name})"
+    typed = [f".type = {_typing(op, str(type_))}"] * (kind not in ("OK_INTS", "OK_CHOICE"))
+    facts = [named, f".kind = {kind}", *typed, *[".optional = true"] * optional, *facts]
     return _Field(declaration, remark, f"{{{', '.join(facts)}}}")

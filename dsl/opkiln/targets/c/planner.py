@@ -57,10 +57,10 @@ class Planner:
             case host.Do(value=value):
                 self._add(f"{text(value)};")
             case Default(symbol=symbol, value=value):
-                with text.block(f"if (!c->values[{self._fields[symbol.name]}].given)"):
+                with text.block(f"if (!c->values[{self._fields[symbol.name]}].given)", braced=False):
                     self._add(f"{text(symbol)} = {text(value)};")
             case Require(condition=condition, message=message):
-                with text.block(f"if (!{text.operand(condition)})"):
+                with text.block(f"if (!{text.operand(condition)})", braced=False):
                     parts = [part if isinstance(part, str) else [text.shown(part)] for part in message]
                     self._add(f"OK_REFUSE({_listed(parts)});")
             case Declare(tensor=tensor, quantization=quantization):
@@ -81,7 +81,7 @@ class Planner:
                 self._add("if (c->goal == OK_WORKSPACE_SIZE) return;")
             # Only a kernel language that has no C host gives one an `otherwise`.
             case host.If(condition=condition, body=body, otherwise=()):
-                with text.block(f"if ({text(condition)})"):
+                with text.block(f"if ({text(condition)})", braced=not isinstance(body[0], host.Do)):
                     self._statements(body, declared)
             case host.For(counter=counter, count=count, body=body):
                 with text.loop(text(counter), text(count)):

@@ -1,10 +1,12 @@
-"""Leaves out of a C host the helpers that nothing in it calls."""
+"""Leaves out of a C host the helpers that nothing in it calls, and the comments of the others."""
 
 from __future__ import annotations
 
 import re
 
 _COMMENT_OR_STRING = re.compile(r'/\*.*?\*/|"(?:[^"\\\n]|\\.)*"', re.DOTALL)
+# A comment on lines of its own, other than a part's title.
+_REMARK = re.compile(r"^ */\* (?!----)(?:(?!\*/).)*\*/\n", re.DOTALL | re.MULTILINE)
 _NAME = re.compile(r"\b(?:ok|OK|plan)_\w+")
 _FUNCTION = re.compile(r"(?:static|OK_HELPER|OK_ESCAPES) [^(={]*?(\w+)(?:\(| = )")
 
@@ -21,7 +23,7 @@ def pruned(shared: str, users: str) -> str:
         found = {owners[name] for name in _NAME.findall(pending.pop()) if name in owners} - kept
         kept |= found
         pending += [codes[number] for number in found]
-    return "\n\n".join(paragraphs[number] for number in sorted(kept))
+    return _REMARK.sub("", "\n\n".join(paragraphs[number] for number in sorted(kept)))
 
 
 def _defined_by(code: str) -> list[str]:

@@ -9,7 +9,6 @@ from opkiln.schedules.routines.names import spelled
 
 # C99 promises 4095 bytes for a string, after its pieces are joined, and as many for a line.
 _LONGEST_STRING = 4000
-_LONGEST_PIECE = 900
 _ESCAPES = {ord("\n"): "\\n", ord('"'): '\\"', ord("\\"): "\\\\"}
 _KEYWORDS = """
 alignas alignof and and_eq asm auto bitand bitor bool break case catch char class co_await co_return co_yield compl
@@ -67,21 +66,6 @@ def for_the_driver(source: str) -> str:
         elif text and not (text.startswith("//") and "*/" not in text and not text.endswith("\\")):
             lines.append(text)
     return "".join(f"{line}\n" for line in lines)
-
-
-def pieces(text: str) -> list[str]:
-    """The lines of an initializer list whose strings, joined, are the text."""
-    lines: list[str] = []
-    length = 0
-    for line in text.encode().splitlines(keepends=True):
-        for start in range(0, len(line), _LONGEST_PIECE):
-            piece = line[start : start + _LONGEST_PIECE]
-            if length + len(piece) > _LONGEST_STRING:
-                lines[-1] += ","
-                length = 0
-            lines.append(_quoted(piece))
-            length += len(piece)
-    return [*lines[:-1], f"{lines[-1]},"] if lines else []
 
 
 def _quoted(data: bytes) -> str:
