@@ -22,7 +22,7 @@ from opkiln.schedules.limits import product_fits
 from opkiln.schedules.lowering.nodes import Access, Form, Given, Lowered, Position
 from opkiln.schedules.lowering.products import Product, follows_outer_axes
 from opkiln.schedules.lowering.spans import Spans
-from opkiln.schedules.routines.body import build_body
+from opkiln.schedules.routines.body import Body
 from opkiln.schedules.routines.geometry import lay_out
 from opkiln.schedules.routines.lanes import Lanes
 from opkiln.schedules.stage import Factor, Kernel, Lowering, Routine, Stage
@@ -95,12 +95,12 @@ def _routine(stage: Stage, product: Product) -> Routine:
             side,
             factor.writes[0].value.type,
             {geometry.forms[form]: follows_outer_axes(product, form.steps) for form in _factor_forms(factor)},
-            build_body(factor, geometry, Lanes("listed", sources), stage.reserved, True),
+            Body(factor, Lanes("listed", sources), returns=True),
         )
         for side, factor in zip(_SIDES, product.factors, strict=True)
     )
     lanes = Lanes("outer", sources)
-    body = build_body(replace(product.epilogue, names=whole.names), geometry, lanes, stage.reserved, False)
+    body = Body(replace(product.epilogue, names=whole.names), lanes)
     return Routine(stage.name("contraction_at"), lowering, lanes, body, False, factors)
 
 

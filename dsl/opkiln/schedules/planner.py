@@ -26,7 +26,7 @@ from opkiln.schedules.lowering.static import Statics
 from opkiln.schedules.maps import map as map_
 from opkiln.schedules.reductions import column, row, teams
 from opkiln.schedules.routines.lanes import NO_LANES
-from opkiln.schedules.routines.names import Reserved, spelled
+from opkiln.schedules.routines.names import spelled
 from opkiln.schedules.stage import Kernel, Stage
 
 _LONGEST_STEM = 48
@@ -41,7 +41,7 @@ class Scheduled:
     windows: bool
 
 
-def schedule(op: Op, reserved: Reserved, abilities: Abilities) -> Scheduled:
+def schedule(op: Op, reserved: frozenset[str], abilities: Abilities) -> Scheduled:
     """`op` has been through the passes. Kernels avoid the `reserved` identifiers."""
     op = settle_products(choose_accumulators(_with_static_dimensions_inlined(op)))
     return _Planner(op, reserved, abilities).run()
@@ -53,7 +53,7 @@ def shortened(name: str) -> str:
 
 
 class _Planner:
-    def __init__(self, op: Op, reserved: Reserved, abilities: Abilities) -> None:
+    def __init__(self, op: Op, reserved: frozenset[str], abilities: Abilities) -> None:
         self._op, self._reserved, self._abilities = op, reserved, abilities
         self._blocks = blocks(op.body)
         self._windows = not any(isinstance(statement, Repeat) for statement in op.body)

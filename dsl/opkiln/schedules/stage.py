@@ -22,10 +22,9 @@ from opkiln.schedules.lowering.products import Product, lower_product
 from opkiln.schedules.lowering.rarity import deferred
 from opkiln.schedules.lowering.static import is_function, needs, to_host
 from opkiln.schedules.lowering.widening import widened
-from opkiln.schedules.routines.body import Body, build_body
+from opkiln.schedules.routines.body import Body
 from opkiln.schedules.routines.geometry import Geometry, lay_out
 from opkiln.schedules.routines.lanes import Lanes
-from opkiln.schedules.routines.names import Reserved
 from opkiln.schedules.routines.placement import Pass, Placement
 
 
@@ -128,7 +127,7 @@ class Stage:
     block: Block
     # Goes before the names of its kernels.
     prefix: str
-    reserved: Reserved
+    reserved: frozenset[str]
     abilities: Abilities
     # The start and extent of the call's window, if the block is limited to it.
     window: tuple[Expr, Expr] | None
@@ -212,7 +211,7 @@ class Stage:
     def routine(
         self, suffix: str, lowering: Lowering, lanes: Lanes, returns: bool = False, moving: Lanes | None = None
     ) -> Routine:
-        body = build_body(lowering.lowered, lowering.geometry, lanes, self.reserved, returns, moving)
+        body = Body(lowering.lowered, lanes, returns, moving)
         return Routine(self.name(f"{suffix}_at"), lowering, lanes, body, returns)
 
     @property

@@ -14,7 +14,7 @@ from opkiln.ir.types import BY_NAME
 from opkiln.passes import optimize
 from opkiln.passes.narrowing import narrow_types
 from opkiln.schedules.planner import Scheduled, schedule, shortened
-from opkiln.schedules.routines.names import Reserved, spelled
+from opkiln.schedules.routines.names import spelled
 from opkiln.targets import headings
 from opkiln.targets.c import host as c_host
 from opkiln.targets.dialects import DIALECTS
@@ -79,8 +79,7 @@ class Generator:
         if abilities.cpu_forms:
             abilities = replace(abilities, only_form=self._only_form)
         op = narrow_types(op, [BY_NAME[name] for name in self.types]) if self.types else op
-        reserved = self._packager.reserved
-        return schedule(optimize(op), Reserved(reserved, reserved), abilities)
+        return schedule(optimize(op), self._packager.reserved, abilities)
 
     @property
     def _packager(self) -> Packager:

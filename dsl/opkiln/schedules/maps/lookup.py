@@ -11,7 +11,7 @@ from opkiln.schedules.abilities import Knobs
 from opkiln.schedules.description import Description
 from opkiln.schedules.lowering.faults import NO_FAULT
 from opkiln.schedules.lowering.nodes import Given
-from opkiln.schedules.routines.body import build_body
+from opkiln.schedules.routines.body import Body
 from opkiln.schedules.routines.lanes import NO_LANES, Lanes
 from opkiln.schedules.stage import Kernel, Routine, Stage
 from opkiln.schedules.vectors import RAGGED, TILE_GROUP, Strides
@@ -39,5 +39,5 @@ def _entry_routine(stage: Stage) -> Routine | None:
     if not is_plain or value.free != {element} or not any(scalar.bits == 8 for scalar in read.type.scalars):
         return None
     entry = replace(lowered, writes=(replace(write, value=value),))
-    body = build_body(entry, fast.geometry, NO_LANES, stage.reserved, returns=True)
+    body = Body(entry, NO_LANES, returns=True)
     return Routine(stage.name("lookup_at"), fast, NO_LANES, body, returns=True, looked_up=read)

@@ -8,9 +8,7 @@ from functools import cached_property, lru_cache
 from opkiln.ir.expressions import Expr, walk
 from opkiln.schedules.lowering.nodes import Access, Lowered
 from opkiln.schedules.lowering.static import Statics, is_slow
-from opkiln.schedules.routines.geometry import Geometry
 from opkiln.schedules.routines.lanes import Lanes
-from opkiln.schedules.routines.names import Reserved
 from opkiln.schedules.routines.placement import Placement
 
 
@@ -68,12 +66,6 @@ class Body:
             )
             for each in shared
         )
-
-
-def build_body(
-    lowered: Lowered, geometry: Geometry, lanes: Lanes, reserved: Reserved, returns: bool, moving: Lanes | None = None
-) -> Body:
-    return Body(lowered, lanes, returns, moving)
 
 
 @lru_cache(maxsize=4096)

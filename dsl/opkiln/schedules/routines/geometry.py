@@ -20,7 +20,7 @@ from opkiln.schedules.lowering.nodes import (
     Position,
     Quotient,
 )
-from opkiln.schedules.routines.names import Names, Reserved
+from opkiln.schedules.routines.names import Names
 from opkiln.schedules.routines.naming import Naming
 
 _Key = TypeVar("_Key")
@@ -47,11 +47,11 @@ class Geometry:
     options: tuple[Option, ...]
 
 
-def lay_out(lowered: Lowered, reserved: Reserved) -> Geometry:
+def lay_out(lowered: Lowered, reserved: frozenset[str]) -> Geometry:
     nodes = list(walk(*lowered.roots))
     members, parameters = (
-        Names({*reserved.variables, "nest", "interior"}),
-        Names({*reserved.buffers, "status", "token"}),
+        Names({*reserved, "nest", "interior"}),
+        Names({*reserved, "status", "token"}),
     )
 
     def named(keys: Iterable[tuple[_Key, str]]) -> dict[_Key, str]:

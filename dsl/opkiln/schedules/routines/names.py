@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
 
 # Spellings that a C-like language keeps for itself, or that a driver may have made a macro: long names in
 # capitals, vector types, and whatever starts like an implementation's names or ends like a prelude's.
@@ -14,14 +13,6 @@ _SUSPECT = re.compile(
     r"|\w*_(q?[iu]|b?f|b)(8|16|32|64)|\w*_truth"
     r"|(u?(char|short|int|long)|half|float|double|bool|quad|[biud]?vec|d?mat)(\d+(x\d+)?)?"
 )
-
-
-@dataclass(frozen=True)
-class Reserved:
-    """What a dialect keeps for itself, where a routine's variables and where a kernel's buffers are named."""
-
-    variables: frozenset[str]
-    buffers: frozenset[str]
 
 
 def spelled(name: str) -> str:

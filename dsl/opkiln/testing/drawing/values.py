@@ -14,7 +14,6 @@ Array = NDArray[Any]
 
 # These give finite results and narrow bounds on nearly any op.
 TAME = ("ordinary", "ties", "negative", "positive", "faint", "equal", "ramp")
-WILD = ("special", "wide", "offset", "masked", "spike", "extreme")
 # Kinds take turns in this order. Its length shares no factor with the number of sizes.
 KINDS = (
     *("ordinary", "special", "negative", "wide", "ties", "positive", "spike", "ordinary", "masked", "extreme"),
