@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any, Unpack
 from ._planning import (arguments, at, between, broadcast, broadcastable, BYTES, Call, covers, define, each, embed, fits_32_bits, FLOAT,
-    form, Ints, ints, is_exact, limit, mul, neg, Op, pack_temps, Parameter, place, prod, quantization, QUANTIZED, reach, replace, require,
+    form, ints, Ints, is_exact, limit, mul, neg, Op, pack_temps, Parameter, place, prod, quantization, QUANTIZED, reach, replace, require,
     row_major, RunOptions, shape_of, span, sub, table, unbounded, whole_box, WIDE, zeros)
 from ._schedules import (Access, Block, changed, column, contraction, Factor, general, Lanes, LEFT, OUTPUT, RIGHT, row, split, split_column,
     split_row, Stage, unchanged)
