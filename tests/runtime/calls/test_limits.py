@@ -15,7 +15,7 @@ import opkiln
 from opkiln import ops
 from opkiln_runtime.backends.opencl.backend import OpenCLBackend
 from opkiln_runtime.steering import Steering, steer
-from tests.stored.test_format_1 import FROZEN
+from tests.stored.test_formats import FIRST
 
 RNG = np.random.default_rng(0)
 
@@ -61,7 +61,7 @@ def test_any_geometry_can_go_in_a_buffer(limited, gpu):
 
 def test_a_stored_package_fits_too(limited, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
-    shutil.copytree(FROZEN / "opencl", tmp_path / "limited_ops")
+    shutil.copytree(FIRST / "opencl", tmp_path / "limited_ops")
     package, x = importlib.import_module("limited_ops"), np.float32([[1, 2], [3, 4]])
     try:
         assert_array_equal(package.affine(x, x[0], 3, "down", device=limited(64)), 3 * x - x[0])

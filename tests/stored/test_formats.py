@@ -1,4 +1,4 @@
-"""What the first release wrote goes on working. Never regenerate or edit `format_1/`."""
+"""What was written in each format goes on working. Never regenerate or edit a `format_*/`."""
 
 import importlib
 import json
@@ -16,16 +16,17 @@ from opkiln_runtime import abi
 from opkiln_runtime.calls import tuning
 from opkiln_runtime.system import storage
 
-FROZEN = Path(__file__).with_name("format_1")
+FIRST = Path(__file__).with_name("format_1")
+ONLY_FIRST = pytest.mark.parametrize("copied", [1], indirect=True)
 X = np.arange(8 * 64, dtype=np.float32).reshape(8, 64)
 TABLE, IDS = np.float32([10, 20, 30]), np.int32([2, 0, 1, 1])
 
 
-@pytest.fixture
-def copied(tmp_path, monkeypatch):
+@pytest.fixture(params=range(1, abi.FORMAT + 1))
+def copied(request, tmp_path, monkeypatch):
     """Copies a frozen package to a folder that is on the import path."""
     monkeypatch.syspath_prepend(tmp_path)
-    yield lambda target: shutil.copytree(FROZEN / target, tmp_path / "kept_ops")
+    yield lambda target: shutil.copytree(FIRST.with_name(f"format_{request.param}") / target, tmp_path / "kept_ops")
     for name in [name for name in sys.modules if name.partition(".")[0] == "kept_ops"]:
         del sys.modules[name]
 
@@ -69,6 +70,7 @@ def test_its_specs_still_give_a_reference_and_other_targets(copied, gles):
     assert_array_equal(package.affine(X, device=gles), 2 * X)
 
 
+@ONLY_FIRST
 def test_a_tuning_file_still_sets_its_knobs(copied, tmp_path, monkeypatch):
     package, device = imported(copied("opencl")), opkiln.device()
     width = "-DVEC=4" if device.kind == "cpu" else "-DVEC=2"
@@ -76,7 +78,7 @@ def test_a_tuning_file_still_sets_its_knobs(copied, tmp_path, monkeypatch):
     assert width not in package.affine.plan(X).kernels[0].options
 
     monkeypatch.setenv("OPKILN_CACHE_DIR", str(tmp_path / "tuned"))
-    storage.replace(tmp_path / f"tuned/tuning/{device._traits.fingerprint}.json", (FROZEN / "tuning.json").read_bytes())
+    storage.replace(tmp_path / f"tuned/tuning/{device._traits.fingerprint}.json", (FIRST / "tuning.json").read_bytes())
     assert width in package.affine.plan(X).kernels[0].options
     assert_array_equal(package.affine(X), 2 * X)
 
@@ -84,7 +86,7 @@ def test_a_tuning_file_still_sets_its_knobs(copied, tmp_path, monkeypatch):
 def test_tuning_again_keeps_the_settings_of_earlier_packages(tmp_path, monkeypatch):
     """They may name knobs that today's kernels no longer have."""
     monkeypatch.setenv("OPKILN_CACHE_DIR", str(tmp_path))
-    traits, stored = opkiln.device()._traits, json.loads((FROZEN / "tuning.json").read_text())
+    traits, stored = opkiln.device()._traits, json.loads((FIRST / "tuning.json").read_text())
     ((entry, calls),) = stored["ops"].items()
     ((call, kernels),) = calls.items()
     kernels["affine_map_gpu"]["LAYERS"] = 2
@@ -92,7 +94,7 @@ def test_tuning_again_keeps_the_settings_of_earlier_packages(tmp_path, monkeypat
 
     file = tuning.save(traits, "affine", "other kernels", call, {("affine_map_gpu", "COARSENING"): 4})
     assert json.loads(file.read_text())["ops"][entry] == calls
-    old = tuning.knobs(traits, "affine", (FROZEN / "opencl/_affine.cl").read_text(), call)
+    old = tuning.knobs(traits, "affine", (FIRST / "opencl/_affine.cl").read_text(), call)
     assert old["affine_map_gpu", "LAYERS"] == 2
     assert tuning.knobs(traits, "affine", "other kernels", call) == {("affine_map_gpu", "COARSENING"): 4}
 
@@ -111,13 +113,20 @@ def test_gen_upgrades_a_package_in_place(copied, tmp_path):
     (folder / "notes.txt").write_text("mine")
     spec = tmp_path / "kept.op"
     spec.write_text((folder / "specs/kept.op").read_text().replace("op ring(", "op wheel("))
-    (folder / "_ring.cl").write_text("an edit that this ledger cannot show")
     assert main(["gen", str(spec), "-o", str(folder)]) == 0
-    (kept,) = folder.glob(".replaced-*")
-    assert (kept / "_ring.cl").read_text() == "an edit that this ledger cannot show"
     assert main(["gen", str(spec), "-o", str(folder), "--check"]) == 0
 
     assert (folder / "notes.txt").read_text() == "mine"
     assert list(folder.glob("_ring.*")) == []
     assert json.loads((folder / "manifest.json").read_text())["format"] == abi.FORMAT
     assert imported(folder).wheel(TABLE, IDS, turns=3).tolist() == [20, 30, 10, 20]
+
+
+@ONLY_FIRST
+def test_gen_keeps_what_it_replaces_where_the_ledger_has_no_digests(copied, tmp_path):
+    folder = copied("opencl")
+    spec = shutil.copy(folder / "specs/kept.op", tmp_path)
+    (folder / "_ring.cl").write_text("an edit that this ledger cannot show")
+    assert main(["gen", spec, "-o", str(folder)]) == 0
+    (kept,) = folder.glob(".replaced-*")
+    assert (kept / "_ring.cl").read_text() == "an edit that this ledger cannot show"
