@@ -38,6 +38,16 @@ from opkiln.schedules.routines.naming import Naming
 from opkiln.schedules.routines.outlining import Called, Fn, outlined
 from opkiln.schedules.routines.placement import Pass, Placed, Scope
 from opkiln.schedules.routines.records import Records
+from opkiln.schedules.routines.statements import (
+    LINE,
+    choice,
+    ending_in,
+    named,
+    returning,
+    rolled,
+    unrolled_levels,
+    without,
+)
 from opkiln.schedules.routines.strides import is_strided, leading_access
 from opkiln.tile import build, nodes
 from opkiln.tile.conversions import shortened
@@ -52,15 +62,12 @@ from opkiln.tile.nodes import (
     If,
     Let,
     Loop,
-    Return,
     Statement,
     Variable,
 )
 from opkiln.tile.reading import Module
 from opkiln.tile.types import I32, INDEX, TRUTH, Array, Value, Width, of_spec
 
-# An expression of more nodes than this gets a line of its own.
-_LINE = 20
 # A choice whose sides have no more reads than this makes them all, without a branch.
 _EARLY_READS = 2
 
@@ -219,7 +226,7 @@ class RoutineBuilder:
         if lowered.fault is not NO_FAULT:
             body.append(self._report(self._value(lowered.fault, scope), scope))
         if result:
-            return _returning(body, build.coerce(self._value(lowered.writes[0].value, scope), result))
+            return returning(body, build.coerce(self._value(lowered.writes[0].value, scope), result))
         team = self.team if self._stages_rows else None
         writes = [line for write in lowered.writes for line in self._memory(scope).write(write, team)]
         if not lowered.shared:
@@ -255,7 +262,7 @@ class RoutineBuilder:
                 and not any(isinstance(each.node, Widen) and each.node.value is node for each in placed.scope.placed)
             )
             or (isinstance(node, Widen) and isinstance(node.value, Access))
-            or len(nodes.walk(value)) > _LINE * (1 + isinstance(node, Access))
+            or len(nodes.walk(value)) > LINE * (1 + isinstance(node, Access))
             or (wants_name and not _is_brief(node, self._statics) and not self._is_plain(placed, value))
         ):
             variable = self._variable(node)
@@ -275,7 +282,7 @@ class RoutineBuilder:
         is_light = node.type == ir_types.TRUTH or (isinstance(node, ir.Convert) and node.type == ir_types.INT)
         if not is_light or placed.kept or node in self._lowered.names or not isinstance(value, nodes.Apply):
             return False
-        return value.operation not in ("and", "or") and len(nodes.walk(value)) <= _LINE // 4
+        return value.operation not in ("and", "or") and len(nodes.walk(value)) <= LINE // 4
 
     def _holds(self, node: ir.Expr) -> Expr:
         """The builds in which a value is held. Along a row, a CPU reads a cheap one again from its cache instead."""
@@ -290,8 +297,8 @@ class RoutineBuilder:
         before = self._statements(fallback)
         statements, value = self._evaluate(placed, fallback)
         self._values[placed] = variable
-        recalled, anew = _ending_in(variable, [], self._slot(placed)), _ending_in(variable, before + statements, value)
-        return _choice(variable, self._holds(placed.node), recalled, anew)
+        recalled, anew = ending_in(variable, [], self._slot(placed)), ending_in(variable, before + statements, value)
+        return choice(variable, self._holds(placed.node), recalled, anew)
 
     def _evaluate(self, placed: Placed, scope: Scope) -> tuple[list[Statement], Expr]:
         node, library, records = placed.node, self._library, self._records
@@ -331,7 +338,7 @@ class RoutineBuilder:
             if mask in made
             else value
             if isinstance(value, Variable)
-            else _without(value, {self._static(each) for each in made})
+            else without(value, {self._static(each) for each in made})
         )
 
     def _fn(self, fn: Fn, varying: tuple[bool, ...]) -> Function:
@@ -378,21 +385,21 @@ class RoutineBuilder:
         first, second = self._statements(taken), self._statements(untaken)
         a, b = self._value(node.operands[1], taken), self._value(node.operands[2], untaken)
         if isinstance(node.operands[0], Rarely) and first:
-            return self._mended(node, condition, (_rolled(first), a), (second, b))
-        is_long = not build.varies(condition) and len(nodes.walk(a, b)) > _LINE and node.operands[0] in self._statics
+            return self._mended(node, condition, (rolled(first), a), (second, b))
+        is_long = not build.varies(condition) and len(nodes.walk(a, b)) > LINE and node.operands[0] in self._statics
         if not (first or second or is_long) or self._takes_both(node, condition, taken, untaken):
             return [*first, *second], build.select(condition, a, b)
         if build.varies(condition) and not any(map(self._is_costly, _inside(untaken))):
             return self._mended(node, condition, (first, a), (second, b))
         result = self._variable(node, mutable=True)
         if not build.varies(condition):
-            return _choice(result, condition, _ending_in(result, first, a), _ending_in(result, second, b)), result
-        opening, mask = _named(condition, f"{result.name}_test")
-        otherwise = _ending_in(result, second, build.select(mask, result, b))
+            return choice(result, condition, ending_in(result, first, a), ending_in(result, second, b)), result
+        opening, mask = named(condition, f"{result.name}_test")
+        otherwise = ending_in(result, second, build.select(mask, result, b))
         return [
             *opening,
             Let(result, build.coerce(values.zero(build.value_type(result).scalar), result.type)),
-            If(self._library.call("any_lane", mask), _ending_in(result, first, a)),
+            If(self._library.call("any_lane", mask), ending_in(result, first, a)),
             If(self._library.call("any_lane", build.unary("not", mask)), otherwise),
         ], result
 
@@ -401,10 +408,10 @@ class RoutineBuilder:
         result = self._variable(node, mutable=True)
         opening, test, value = list[Statement](), condition, taken[1]
         if build.varies(condition):
-            opening, mask = _named(condition, f"{result.name}_test")
+            opening, mask = named(condition, f"{result.name}_test")
             test, value = self._library.call("any_lane", mask), build.select(mask, value, result)
         test = self._library.call("seldom", test) if isinstance(node.operands[0], Rarely) else test
-        mend = If(test, _ending_in(result, taken[0], value))
+        mend = If(test, ending_in(result, taken[0], value))
         return [*opening, *untaken[0], Let(result, build.coerce(untaken[1], result.type)), mend], result
 
     def _is_costly(self, node: ir.Expr) -> bool:
@@ -438,7 +445,7 @@ class RoutineBuilder:
         body = self._statements(inner)
         body += state.take(self._value(node.term, inner), self._value(node.condition, inner), loop.counter, turn)
         # Each level multiplies the copies, and a third would make a build take half a minute.
-        unrolled = index.extent in self._statics and _unrolled_levels(body) < 2
+        unrolled = index.extent in self._statics and unrolled_levels(body) < 2
         loop = replace(loop, body=tuple(body), unrolling="UNROLL_8" if unrolled else "")
         return [*state.start(), loop, *state.finish(loop.stop)], state.result
 
@@ -505,36 +512,9 @@ def _is_leaf(node: ir.Expr) -> bool:
     return isinstance(node, Const | Option | TypeTest | Field | Index | Accumulator | Given | Interior)
 
 
-def _without(condition: Expr, holding: set[Expr]) -> Expr:
-    if isinstance(condition, nodes.Apply) and condition.operation == "and":
-        return build.all_of(*(_without(each, holding) for each in condition.operands))
-    spread = isinstance(condition, nodes.Apply) and condition.operation == "splat" and condition.operands[0] in holding
-    return build.TRUE if spread or condition in holding else condition
-
-
-def _named(value: Expr, name: str) -> tuple[list[Statement], Expr]:
-    variable = value if isinstance(value, Variable) else Variable(name, value.type)
-    return [] if variable is value else [Let(variable, value)], variable
-
-
-def _rolled(body: Sequence[Statement]) -> Block:
-    """Unrolled, a rare side's loops would keep the usual side's reads in registers, to share them."""
-    inner = (nodes.with_blocks(each, _rolled) for each in body)
-    return tuple(replace(each, unrolling="NO_UNROLL") if isinstance(each, Loop) else each for each in inner)
-
-
-def _unrolled_levels(body: Sequence[Statement]) -> int:
-    inner = [
-        (getattr(each, "unrolling", "") == "UNROLL_8") + _unrolled_levels(block)
-        for each in body
-        for block in nodes.parts(each)[1]
-    ]
-    return max(inner, default=0)
-
-
 def _is_brief(node: ir.Expr, statics: Statics) -> bool:
     """A short static expression is clearer written out."""
-    return node in statics and sum(1 for _ in ir.walk(node)) <= _LINE // 3
+    return node in statics and sum(1 for _ in ir.walk(node)) <= LINE // 3
 
 
 def _inside(scope: Scope) -> list[ir.Expr]:
@@ -545,48 +525,3 @@ def _inside(scope: Scope) -> list[ir.Expr]:
 def _between(inner: Scope, outer: Scope) -> list[Scope]:
     scopes = list(inner.outward())
     return scopes[: scopes.index(outer)]
-
-
-def _choice(result: Variable, condition: Expr, then: Block, otherwise: Block) -> list[Statement]:
-    """Each arm ends by giving `result` its value. If that is all that they do, one expression says the same."""
-    match then, otherwise:
-        case (Assign(value=a),), (Assign(value=b),) if len(nodes.walk(a, b)) <= 2 * _LINE:
-            result.mutable = False
-            return [Let(result, build.select(condition, a, b))]
-        # A side that costs nothing is the start, which the other replaces.
-        case (Assign(value=start),), _ if _is_free(start):
-            return [Let(result, start), *build.branch(build.unary("not", condition), otherwise)]
-        case _, (Assign(value=start),) if _is_free(start):
-            return [Let(result, start), *build.branch(condition, then)]
-    return [Let(result), *build.branch(condition, then, otherwise)]
-
-
-def _is_free(value: Expr) -> bool:
-    if isinstance(value, nodes.Apply) and value.operation == "splat":
-        return _is_free(value.operands[0])
-    return isinstance(value, nodes.Literal | Variable)
-
-
-def _ending_in(result: Variable, statements: Sequence[Statement], value: Expr) -> Block:
-    """`statements`, and then `result = value`. A last variable that only carries the value is left out."""
-    match statements:
-        case [*before, Let(variable=variable, value=None), If() as choice] if (
-            variable is value and value.type == result.type
-        ):
-            return (*before, _redirected(choice, variable, result))
-        case [*before, Let(variable=variable, value=given)] if variable is value and given and not variable.named:
-            return (*before, Assign(result, build.coerce(given, result.type)))
-    return (*statements, Assign(result, build.coerce(value, result.type)))
-
-
-def _returning(statements: list[Statement], value: Expr) -> list[Statement]:
-    match statements:
-        case [*before, Let(variable=variable, value=given)] if variable is value and given and not variable.named:
-            return [*before, Return(given)]
-    return [*statements, Return(value)]
-
-
-def _redirected(statement: Statement, old: Variable, new: Variable) -> Statement:
-    if isinstance(statement, Assign) and statement.target is old:
-        return Assign(new, statement.value)
-    return nodes.with_blocks(statement, lambda block: tuple(_redirected(each, old, new) for each in block))

@@ -6,6 +6,7 @@ from functools import reduce
 
 from opkiln.ir.expressions import Tensor
 from opkiln.ir.types import INT, Scalar, fixed
+from opkiln.schedules.lowering.blocks import MAX_RANK
 from opkiln.schedules.lowering.nodes import Field, Form, Limit, Lookup, Lowered, Quotient
 from opkiln.schedules.routines.geometry import Geometry
 from opkiln.tile import build
@@ -20,7 +21,7 @@ class Records:
     """`g` is the geometry, whose `nest` is of the named record. `data` has the buffers and the status word."""
 
     def __init__(self, library: Module, lowered: Lowered, geometry: Geometry, nest: str) -> None:
-        self.geometry = geometry
+        self._library, self.geometry = library, geometry
         members: dict[str, TileType] = {name: Value(of_spec(field.type)) for field, name in geometry.scalars.items()}
         members["nest"] = library.record(nest)
         for record, names in (
@@ -30,7 +31,8 @@ class Records:
             ("Divisor", geometry.divisors),
         ):
             members |= dict.fromkeys(names.values(), library.record(record))
-        members |= {name: Array(INDEX, build.integer(length)) for (_, length), name in geometry.tables.items()}
+        for (_, length), name in geometry.tables.items():
+            members[name] = library.record("Axes") if length == MAX_RANK else Array(INDEX, build.integer(length))
         members |= dict.fromkeys(geometry.integers.values(), INDEX)
         buffers: dict[str, TileType] = {
             name: Buffer(Value(of_spec(tensor.type)), writable=tensor in geometry.written)
@@ -66,6 +68,8 @@ class Records:
     def looked_up(self, node: Lookup, position: Expr) -> Expr:
         """Compares the position with each of the table's: a subscript would take the geometry out of its registers."""
         name, varying = self.geometry.tables[node.table.value, node.length], build.varies(position)
+        if node.length == MAX_RANK:
+            return self._library.call("of_axis" + "_lanes" * varying, build.member(self.g, name), position)
         if (name, varying) not in self._pickers:
             table, wanted = build.member(self.g, name), Variable("position", position.type)
             entries = [(build.integer(d), build.item(table, build.integer(d))) for d in reversed(range(node.length))]

@@ -105,14 +105,14 @@ class Printer(c_like.Printer):
         self._lent = {each for node in lends for each in node.operands if isinstance(each, Variable)}
 
     def lines(self, block: Block) -> list[str]:
-        """A blocked sum and its levels share a declaration."""
+        """A blocked sum and its levels share a declaration, and so do arrays of one type."""
         if self._in_argument:
             return super().lines(block)
         found: list[str] = []
         for before, statement in zip((None, *block), block, strict=False):
             own = self._statement(statement)
-            if isinstance(before, Let) and isinstance(statement, Let) and _holds_levels(statement, before):
-                found[-1] = f"{found[-1][:-1]}, {own.pop().removeprefix(self.type(before.variable.type)).strip()}"
+            if isinstance(before, Let) and isinstance(statement, Let) and _goes_with(statement, before):
+                found[-1] = f"{found[-1][:-1]}, {own.pop().partition(' ')[2]}"
             found += own
         return found
 
@@ -278,10 +278,12 @@ class Printer(c_like.Printer):
         return text
 
 
-def _holds_levels(array: Let, before: Let) -> bool:
+def _goes_with(array: Let, before: Let) -> bool:
     type_, other = array.variable.type, before.variable
-    is_zeroed = isinstance(type_, Array) and type_.item == other.type and isinstance(array.value, Literal)
-    return is_zeroed and other.mutable and not (other.by_lane or array.variable.by_lane)
+    if not isinstance(type_, Array) or type_.space != "private" or other.by_lane or array.variable.by_lane:
+        return False
+    is_levels = type_.item == other.type and isinstance(array.value, Literal)
+    return other.mutable and array.variable.mutable and (is_levels or type_ == other.type)
 
 
 def _is_32_bits(type_: TileType, or_truth: bool) -> bool:
