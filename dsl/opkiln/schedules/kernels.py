@@ -99,7 +99,9 @@ class _Builder:
 
 def _forms(factor: planned.Factor) -> list[Form]:
     nodes = walk(factor.body.lowered.writes[0].value)
-    return list(dict.fromkeys(node.form for node in nodes if isinstance(node, Access | Position)))
+    forms = dict.fromkeys(node.form for node in nodes if isinstance(node, Access | Position))
+    # Those that move come first, so that more ops share a frame.
+    return [form for form, _ in sorted(zip(forms, factor.forms.values(), strict=True), key=lambda each: not each[1])]
 
 
 def _purpose(routine: Routine) -> str:
@@ -211,7 +213,7 @@ class _Entry:
 
     def contraction(self) -> Kernel:
         factors, records = self._routine.factors, self._records
-        sides = {each.side: tuple(each.forms.values()) for each in factors}
+        sides = {each.side: sorted(each.forms.values(), reverse=True) for each in factors}
         self._name = "contraction_" + "_by_".join(
             "".join("m" if moves else "s" for moves in each) for each in sides.values()
         )

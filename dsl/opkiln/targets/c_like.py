@@ -122,24 +122,16 @@ class Printer(ABC):
             first, *others = self.lines(choice.then)
             return [f"{opening} {first}", *others]
         then = self.indented(choice.then)
-        brief = len(then) == 1 and not isinstance(choice.then[0], nodes.If | nodes.Let | nodes.Comment)
-        lines = (
-            [f"{opening} {then[0].strip()}"]
-            if brief and len(opening + then[0]) < 125
-            else [f"{opening} {{", *then, "}"]
-        )
-        if not choice.otherwise:
-            return lines
-        if isinstance(choice.then[-1], nodes.Return):
-            return lines + self.lines(choice.otherwise)
-        rest = self.indented(choice.otherwise)
+        if not choice.otherwise or isinstance(choice.then[-1], nodes.Return):
+            return [*_headed(opening, choice.then, then), *self.lines(choice.otherwise)]
+        rest, is_bare = self.indented(choice.otherwise), _is_bare(choice.then, then)
         if len(choice.otherwise) == 1 and isinstance(choice.otherwise[0], nodes.If) and rest[0].startswith("    if "):
             first, *others = (line.removeprefix("    ") for line in rest)
-            if len(lines) == 1 and not first.endswith("{"):
-                return [*lines, f"else {first}", *others]
+            if is_bare and not first.endswith("{"):
+                return [*_headed(opening, choice.then, then), f"else {first}", *others]
             return [f"{opening} {{", *then, f"}} else {first}", *others]
-        if len(lines) == 1 and len(rest) == 1 and isinstance(choice.otherwise[0], nodes.Assign | nodes.Do):
-            return [*lines, f"else {rest[0].strip()}"]
+        if is_bare and _is_bare(choice.otherwise, rest):
+            return [*_headed(opening, choice.then, then), *_headed("else", choice.otherwise, rest)]
         return [f"{opening} {{", *then, "} else {", *rest, "}"]
 
     def _loop(self, loop: nodes.Loop) -> list[str]:
@@ -149,13 +141,7 @@ class Printer(ABC):
             turn = f"{k}++" if step == "1" else f"{k} += {step}"
             opening = f"{self._unrolling(loop)}for ({self.type(loop.counter.type)} {k} = {start}; {k} < {stop}; {turn})"
             body = self.indented(loop.body)
-        if (
-            len(body) == 1
-            and len(opening + body[0]) < 120
-            and isinstance(loop.body[0], nodes.Assign | nodes.Do | nodes.If)
-        ):
-            return [f"{opening} {body[0].strip()}"]
-        return [f"{opening} {{", *body, "}"]
+        return _headed(opening, loop.body, body)
 
     def _declare(self, variable: Variable) -> str:
         return self.name(variable)
@@ -208,6 +194,17 @@ class Printer(ABC):
     def _choice(self, operands: Sequence[Expr]) -> Text:
         test, taken = bracketed(self._condition(operands[0]), CHOICE + 1), self.operand(operands[1], CHOICE + 1)
         return f"{test} ? {taken} : {self.operand(operands[2], CHOICE)}", CHOICE
+
+
+def _is_bare(block: Block, lines: list[str]) -> bool:
+    """Whether a block needs no braces."""
+    return len(lines) == 1 and isinstance(block[0], nodes.Assign | nodes.Do | nodes.Return)
+
+
+def _headed(opening: str, block: Block, lines: list[str]) -> list[str]:
+    if not _is_bare(block, lines):
+        return [f"{opening} {{", *lines, "}"]
+    return [f"{opening} {lines[0].strip()}"] if len(opening + lines[0]) < 125 else [opening, *lines]
 
 
 def bracketed(text: Text, binds: int) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection
 
 from opkiln.ir.types import CLASSES, Planned, Scalar, Type, TypeVariable, fixed, instantiations, variable
@@ -31,6 +32,8 @@ class TypeNames:
     def __init__(self) -> None:
         self._stems: dict[Type, str] = {}
         self.definitions: list[str] = []
+        # Those that are the same in any file: of a variable whose name is one capital.
+        self.common: set[str] = set()
 
     def __call__(self, type_: Type, many: bool = False) -> str:
         if not type_.variables:
@@ -54,10 +57,14 @@ class TypeNames:
             given = [each for each in type_.variables if not isinstance(each, Planned)]
             kind = kind if len(given) == len(type_.variables) else "sum"
             stem = "_".join([*(spelled(each.name).strip("_") or "T" for each in given), kind])
+        is_common = len(ways) == 1 and re.fullmatch("[A-Z]", type_.variables[0].name)
+        stem += "_type" * bool(not is_common and re.fullmatch("[A-Z](_wide)?", stem))
         taken = sum(each == stem or each.rpartition("_")[0] == stem for each in self._stems.values())
         self._stems[type_] = stem = f"{stem}_{taken + 1}" if stem in self._stems.values() else stem
         if len(ways) == 1:
-            self.definitions += [f"#define {stem}_t {ways[0][1]}", *self._derived(stem)]
+            lines = [f"#define {stem}_t {ways[0][1]}", *self._derived(stem)]
+            self.definitions += lines
+            self.common.update(lines if is_common else ())
             return
         # A build gets only the types that its kernel needs.
         self.definitions.append(f"#if {' || '.join(f'!defined({option_of(each)})' for each in type_.variables)}")

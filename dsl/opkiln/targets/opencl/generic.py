@@ -11,7 +11,7 @@ from opkiln.targets.opencl.primitives import instance_name
 from opkiln.targets.opencl.printer import Printer
 from opkiln.targets.opencl.spelling import Spelled
 from opkiln.targets.type_names import TypeNames, is_among
-from opkiln.targets.wrapping import wrapped
+from opkiln.targets.wrapping import WIDTH, wrapped
 from opkiln.tile import build, nodes
 from opkiln.tile.nodes import Apply, Block, Call, Expr, Function, Option, Statement, TypeTest, Variable
 from opkiln.tile.types import GENERIC, IX, TRUTH, Binding, Buffer, Record, TileType, Value, substituted, unsigned
@@ -222,13 +222,22 @@ class GenericPrinter(Printer):
             else:
                 rows += [*comments, (slot + kind, [declarator])]
         members = [kind + ", ".join(names) + ";" * bool(names) for kind, names in rows]
-        slots = sum(each.startswith("SLOT ") for each in members)
-        members[:slots] = [" ".join(members[:slots])] * bool(slots)
         opening = "typedef struct SLOT {" if record.name == "Geometry" else "typedef struct {"
         lines = [" ".join([opening, *members, f"}} {record.name};"])]
-        if "//" in lines[0] or (len(lines[0]) > 140 and record.name != "Buffers"):
-            lines = [opening, *(f"    {each}" for each in members), f"}} {record.name};"]
+        if "//" in lines[0] or (len(lines[0]) > WIDTH and record.name != "Buffers"):
+            lines = [opening, *(f"    {each}" for each in _filled(members)), f"}} {record.name};"]
         return wrapped([*(f"// {each}" for each in record.comments.get("", ())), *lines])
+
+
+def _filled(members: list[str]) -> list[str]:
+    """As many to a line as fit, unless there are comments among them."""
+    lines, is_plain = list[str](), not any(each.startswith("//") for each in members)
+    for each in members:
+        if lines and is_plain and len(lines[-1] + each) < WIDTH - 5:
+            lines[-1] += f" {each}"
+        else:
+            lines.append(each)
+    return lines
 
 
 def _declared_in_callees(body: Block) -> set[str]:

@@ -58,17 +58,19 @@ class Packager:
         outlined = [each for each in nodes.callees(hooks, self._library.has) if each.stays]
         functions = [self._outlined(each, kernels, names) for each in outlined]
         strings = list(map(string_name, headings.strings(scheduled, hooks)))
+        own_types = [each for each in names.definitions if each not in names.common]
         source = self._templates.get_template("opencl/op.cl.j2").render(
             spec=comment(spec),
             heading=headings.heading(scheduled),
             options=headings.option_lines(scheduled),
-            definitions=wrapped([*[f"enum {{ {', '.join(strings)} }};"] * bool(strings), *names.definitions]),
+            definitions=wrapped([*[f"enum {{ {', '.join(strings)} }};"] * bool(strings), *own_types]),
             functions=functions,
             sections=sections,
         )
         pieces = set[Piece]().union(
             *map(self._prelude.needs, hooks), *(self._frame_needs(each.frame, each.types) for each in kernels)
         )
+        pieces |= {Piece((-1,), "The specs' type variables, and their wide types", each) for each in names.common}
         return KernelFiles(source, {_path(each.frame): self._frame(each.frame) for each in kernels}, frozenset(pieces))
 
     def _outlined(self, function: Function, kernels: Sequence[Kernel], names: TypeNames) -> str:

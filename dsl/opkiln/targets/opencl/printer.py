@@ -112,7 +112,8 @@ class Printer(c_like.Printer):
         for before, statement in zip((None, *block), block, strict=False):
             own = self._statement(statement)
             if isinstance(before, Let) and isinstance(statement, Let) and _goes_with(statement, before):
-                found[-1] = f"{found[-1][:-1]}, {own.pop().partition(' ')[2]}"
+                _, name, rest = own.pop().partition(f" {self._names[statement.variable]}[")
+                found[-1] = f"{found[-1][:-1]},{name}{rest}"
             found += own
         return found
 
