@@ -31,7 +31,8 @@ class TypeNames:
 
     def __init__(self) -> None:
         self._stems: dict[Type, str] = {}
-        self.definitions: list[str] = []
+        # The lines that define types, by the test that a build has their variables.
+        self._lines: dict[str, list[str]] = {"": []}
         # Those that are the same in any file: of a variable whose name is one capital.
         self.common: set[str] = set()
 
@@ -41,6 +42,11 @@ class TypeNames:
         if type_ not in self._stems:
             self._define(type_)
         return self._stems[type_] + ("_v" if many else "_t")
+
+    @property
+    def definitions(self) -> list[str]:
+        """A build gets only the type variables that its kernel needs."""
+        return [line for test, own in self._lines.items() for line in ([test, *own, "#endif"] if test else own)]
 
     def fixed(self, scalar: Scalar, many: bool) -> str:
         return ("f64_t" if scalar is Scalar.F64 else tag(scalar)) + "_v" * many
@@ -63,17 +69,14 @@ class TypeNames:
         self._stems[type_] = stem = f"{stem}_{taken + 1}" if stem in self._stems.values() else stem
         if len(ways) == 1:
             lines = [f"#define {stem}_t {ways[0][1]}", *self._derived(stem)]
-            self.definitions += lines
+            self._lines[""] += lines
             self.common.update(lines if is_common else ())
             return
-        # A build gets only the types that its kernel needs.
-        self.definitions.append(f"#if {' || '.join(f'!defined({option_of(each)})' for each in type_.variables)}")
-        for _, spelling, cases in ways[:-1]:
-            self.definitions += [
-                f"#elif {' || '.join(tests_for(type_.variables, cases))}",
-                f"#define {stem}_t {spelling}",
-            ]
-        self.definitions += ["#else", f"#define {stem}_t {ways[-1][1]}", "#endif", *self._derived(stem)]
+        lines = self._lines.setdefault(f"#if {' && '.join(f'defined({option_of(v)})' for v in type_.variables)}", [])
+        for number, (_, spelling, cases) in enumerate(ways[:-1]):
+            test = " || ".join(tests_for(type_.variables, cases))
+            lines += [f"#{'elif' if number else 'if'} {test}", f"#define {stem}_t {spelling}"]
+        lines += ["#else", f"#define {stem}_t {ways[-1][1]}", "#endif", *self._derived(stem)]
 
     def _derived(self, stem: str) -> list[str]:
         return [f"#define {stem}_v LANES({stem}_t)"]

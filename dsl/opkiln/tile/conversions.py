@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
@@ -44,12 +45,14 @@ def _statement(statement: Statement, convert: Function, known: _Known) -> Statem
 def _expression(node: Expr, convert: Function, known: _Known) -> Expr:
     if not isinstance(node, Apply | Call):
         return node
+    test = node.operands[0] if isinstance(node, Apply) and node.operation == "select" else None
+    if isinstance(test, TypeTest) and len(outcomes := _outcomes(test, known)) == 1:
+        return _expression(node.operands[1 if True in outcomes else 2], convert, known)
     source, route = _route(node, convert)
     if route and route[1:] != ((),) and _is_one_step(_scalar(source), route, known):
         source, to = _expression(source, convert, known), _scalar(node)
         is_plain = _scalar(source) is to or is_cast(_scalar(source), to)
         return build.cast(source, to) if is_plain else build.call(convert, source, types=(to,))
-    test = node.operands[0] if isinstance(node, Apply) and node.operation == "select" else None
     operands = [
         _expression(each, convert, known | {(test, place == 1)} if place and isinstance(test, TypeTest) else known)
         for place, each in enumerate(node.operands)
@@ -79,12 +82,21 @@ def _route(node: Expr, convert: Function) -> tuple[Expr, _Route]:
 
 @lru_cache(maxsize=4096)
 def _is_one_step(source: Type, route: _Route, known: _Known) -> bool:
-    types = [source, *_types(route), *(test.subject for test, _ in known)]
-    return source.wide is source and all(
-        len(_steps(source, route, case)) <= 2
-        for case in instantiations(tuple({each for type_ in types for each in type_.variables}))
-        if all((test.subject.at(case) in test.among) == holds for test, holds in known)
-    )
+    cases = _cases([source, *_types(route)], known)
+    return source.wide is source and all(len(_steps(source, route, case)) <= 2 for case in cases)
+
+
+@lru_cache(maxsize=1024)
+def _outcomes(test: TypeTest, known: _Known) -> frozenset[bool]:
+    return frozenset(test.subject.at(case) in test.among for case in _cases([test.subject], known))
+
+
+def _cases(types: list[Type], known: _Known) -> Iterator[dict[str, Scalar]]:
+    """The instantiations of these types that agree with what is known."""
+    variables = {each for type_ in (*types, *(test.subject for test, _ in known)) for each in type_.variables}
+    for case in instantiations(tuple(variables)):
+        if all((test.subject.at(case) in test.among) == holds for test, holds in known):
+            yield case
 
 
 def _types(route: _Route) -> list[Type]:

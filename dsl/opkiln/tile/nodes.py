@@ -260,6 +260,21 @@ def with_blocks(statement: Statement, change: Callable[[Block], Block]) -> State
     return statement
 
 
+def replaced(statement: Statement, variable: Variable, value: Expr) -> Statement:
+    """With `value` wherever it uses `variable`."""
+
+    def change(node: Expr) -> Expr:
+        if isinstance(node, Apply | Call):
+            return replace(node, operands=tuple(map(change, node.operands)))
+        return value if node is variable else node
+
+    names = ("value", "target", "condition", "start", "stop", "step", "call")
+    changed: dict[str, typing.Any] = {name: change(own) for name in names if (own := getattr(statement, name, None))}
+    return with_blocks(
+        replace(statement, **changed), lambda block: tuple(replaced(each, variable, value) for each in block)
+    )
+
+
 def statements(block: Iterable[Statement]) -> Iterator[Statement]:
     """Those of a block, and of the blocks within it."""
     for statement in block:

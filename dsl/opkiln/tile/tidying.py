@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import replace
-from typing import Any
 
 from opkiln.tile import build, nodes
-from opkiln.tile.nodes import Apply, Assign, Block, Call, Comment, Expr, If, Let, Loop, Statement, Variable, While
+from opkiln.tile.nodes import Assign, Block, Comment, Expr, If, Let, Loop, Statement, Variable, While
 from opkiln.tile.types import Array, Buffer
 
 # A value of more nodes than this keeps its name, unless the statement that uses it is as short as that.
@@ -120,13 +118,6 @@ def _may_move(let: Let, user: Statement, between: list[Statement], room: int) ->
 
 
 def _with_value(statement: Statement, variable: Variable, value: Expr) -> Statement:
-    def change(node: Expr) -> Expr:
-        if isinstance(node, Apply | Call):
-            return replace(node, operands=tuple(map(change, node.operands)))
-        return value if node is variable else node
-
     if isinstance(statement, Let) and statement.value is variable and variable.named:
         statement.variable.name, statement.variable.named = variable.name, True
-    fields = ("value", "target", "condition", "start", "stop", "step", "call")
-    changed: dict[str, Any] = {name: change(own) for name in fields if (own := getattr(statement, name, None))}
-    return replace(statement, **changed)
+    return nodes.replaced(statement, variable, value)

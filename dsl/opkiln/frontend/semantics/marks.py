@@ -8,7 +8,7 @@ from functools import partial
 from opkiln.frontend.semantics.operands import lifted
 from opkiln.frontend.semantics.promotion import floating
 from opkiln.frontend.semantics.values import Loose, Value
-from opkiln.ir.expressions import Expr, Fold, Load, Reduce, Returned
+from opkiln.ir.expressions import Apply, Expr, Fold, Load, Named, Reduce, Returned
 from opkiln.ir.types import INT, TRUTH
 
 # A fn of fewer operations reads better written out.
@@ -23,6 +23,10 @@ def marked(name: str, arguments: Mapping[str, Value], result: Value) -> Value:
 
 
 def _marked(name: str, arguments: Mapping[str, Value], result: Expr) -> Expr:
+    is_constant = not any(isinstance(each, Expr | Loose | tuple) for each in arguments.values()) and result.on_host
+    if is_constant and result.type.ever("float") and isinstance(result, Apply):
+        # A float that depends on types alone. The fn's name says what it is.
+        return Named(result.type, name, result)
     if not result.loads or result.vector or result.type in (INT, TRUTH):
         return result
     values = {

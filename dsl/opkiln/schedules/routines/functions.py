@@ -513,8 +513,11 @@ def _is_leaf(node: ir.Expr) -> bool:
 
 
 def _is_brief(node: ir.Expr, statics: Statics) -> bool:
-    """A short static expression is clearer written out."""
-    return node in statics and sum(1 for _ in ir.walk(node)) <= LINE // 3
+    """A short static expression is clearer written out, unless it chooses among floats, which a name explains."""
+    if node not in statics:
+        return False
+    parts = list(ir.walk(node))
+    return len(parts) <= LINE // 3 and sum(isinstance(each, Const) and each.type.ever("float") for each in parts) < 2
 
 
 def _inside(scope: Scope) -> list[ir.Expr]:

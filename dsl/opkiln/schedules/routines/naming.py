@@ -46,7 +46,8 @@ class Naming:
                 return f"{tensor.name}_value"
             case Reduce(kind=kind, indices=(index,)) if node in self._inner:
                 return f"{index.name}_{kind}"
-        return self._roles.get(node) or self._bounded(node) or f"{self._goal[node]}_{_word(node)}"
+        returned = self._names.get(("returned", node))
+        return self._roles.get(node) or returned or self._bounded(node) or f"{self._goal[node]}_{_word(node)}"
 
     def of_field(self, node: Field) -> str:
         """For a value that the host computes."""

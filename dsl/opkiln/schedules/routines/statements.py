@@ -62,10 +62,10 @@ def _is_free(value: Expr) -> bool:
 def ending_in(result: Variable, statements: Sequence[Statement], value: Expr) -> Block:
     """`statements`, and then `result = value`. A last variable that only carries the value is left out."""
     match statements:
-        case [*before, Let(variable=variable, value=None), If() as last] if (
+        case [*before, Let(variable=variable, value=start), If() as last] if (
             variable is value and value.type == result.type
         ):
-            return (*before, _redirected(last, variable, result))
+            return (*before, *([Assign(result, start)] if start else []), nodes.replaced(last, variable, result))
         case [*before, Let(variable=variable, value=given)] if variable is value and given and not variable.named:
             return (*before, Assign(result, build.coerce(given, result.type)))
     return (*statements, Assign(result, build.coerce(value, result.type)))
@@ -76,9 +76,3 @@ def returning(statements: list[Statement], value: Expr) -> list[Statement]:
         case [*before, Let(variable=variable, value=given)] if variable is value and given and not variable.named:
             return [*before, Return(given)]
     return [*statements, Return(value)]
-
-
-def _redirected(statement: Statement, old: Variable, new: Variable) -> Statement:
-    if isinstance(statement, Assign) and statement.target is old:
-        return Assign(new, statement.value)
-    return nodes.with_blocks(statement, lambda block: tuple(_redirected(each, old, new) for each in block))

@@ -224,7 +224,7 @@ class GenericPrinter(Printer):
         members = [kind + ", ".join(names) + ";" * bool(names) for kind, names in rows]
         opening = "typedef struct SLOT {" if record.name == "Geometry" else "typedef struct {"
         lines = [" ".join([opening, *members, f"}} {record.name};"])]
-        if "//" in lines[0] or (len(lines[0]) > WIDTH and record.name != "Buffers"):
+        if "//" in lines[0] or len(lines[0]) > 2 * WIDTH - 20:
             lines = [opening, *(f"    {each}" for each in _filled(members)), f"}} {record.name};"]
         return wrapped([*(f"// {each}" for each in record.comments.get("", ())), *lines])
 
