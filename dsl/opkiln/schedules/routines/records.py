@@ -32,7 +32,7 @@ class Records:
         ):
             members |= dict.fromkeys(names.values(), library.record(record))
         for (_, length), name in geometry.tables.items():
-            members[name] = library.record("Axes") if length == MAX_RANK else Array(INDEX, build.integer(length))
+            members[name] = library.record("PerAxis") if length == MAX_RANK else Array(INDEX, build.integer(length))
         members |= dict.fromkeys(geometry.integers.values(), INDEX)
         buffers: dict[str, TileType] = {
             name: Buffer(Value(of_spec(tensor.type)), writable=tensor in geometry.written)
