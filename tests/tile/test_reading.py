@@ -60,3 +60,8 @@ def test_a_fault_is_named_with_its_line(body, message):
 def test_a_function_must_always_return():
     with pytest.raises(TileError, match="does not always return"):
         read("def f(n: ix) -> ix:\n    if n < 0:\n        return 0")
+
+
+def test_a_shared_name_cannot_be_defined_again():
+    with pytest.raises(TileError, match="mine defines Point again"):
+        read("class Point:\n    x: i32")

@@ -34,8 +34,7 @@ def type_variables(scheduled: Scheduled) -> list[TypeVariable]:
 
 
 def option_lines(scheduled: Scheduled) -> list[str]:
-    options = {"BUILD_<kernel>": "1, for the kernel to build"}
-    options |= {option_of(each): " | ".join(map(str, each.domain)) for each in type_variables(scheduled)}
+    options = {option_of(each): " | ".join(map(str, each.domain)) for each in type_variables(scheduled)}
     for name, values in option_values(scheduled).items():
         names = [string_name(each) if isinstance(each, str) else str(int(each)) for each in values]
         options[f"OPT_{spelled(name)}"] = " | ".join(names) or "an integer"

@@ -65,6 +65,8 @@ class Module:
         except SyntaxError as error:
             raise TileError(f"the template {name} is not well formed: {error.msg} in: {error.text}") from None
         self._trees = {_defined(node): (node, comments) for node, comments in _commented(tree.body)}
+        if taken := [each for each in self._trees if outer and outer.owner(each)]:
+            raise TileError(f"the template {name} defines {taken[0]} again")
         self._read: dict[str, Definition] = {}
 
     @property
