@@ -5,8 +5,7 @@
 //
 // Adds two tensors, broadcasting as NumPy does. An integer sum that does not fit wraps or saturates.
 //
-// Build prelude.cl and then this file, with the options that the prelude lists, and these:
-//   BUILD_<kernel>       1, for the kernel to build
+// Build prelude.cl and then this file, with BUILD_<kernel>=1 and the options that the prelude lists, and these:
 //   TYPE_T               i8 | i16 | i32 | i64 | u8 | u16 | u32 | u64 | f16 | bf16 | f32 | f64 | qu8 | qi8 | qi16
 //   OPT_activation       is_identity | is_relu | is_leaky_relu | is_elu | is_softplus | is_clip | is_sigmoid | is_tanh | is_silu |
 //                        is_gelu | is_gelu_tanh | is_hard_swish | is_abs | is_square | is_sqrt | is_exp | is_log | is_linear
@@ -14,31 +13,26 @@
 
 enum { is_wrap, is_saturate, is_identity, is_relu, is_leaky_relu, is_elu, is_softplus, is_clip, is_sigmoid, is_tanh, is_silu, is_gelu,
     is_gelu_tanh, is_hard_swish, is_abs, is_square, is_sqrt, is_exp, is_log, is_linear };
-#define T_t TYPE_T
-#define T_v LANES(T_t)
-#define T_wide_t WIDE(TYPE_T)
-#define T_wide_v LANES(T_wide_t)
-#if !defined(TYPE_T)
-#elif (IS(TYPE_T, i8) || IS(TYPE_T, i16) || IS(TYPE_T, u8) || IS(TYPE_T, u16))
+#if defined(TYPE_T)
+#if (IS(TYPE_T, i8) || IS(TYPE_T, i16) || IS(TYPE_T, u8) || IS(TYPE_T, u16))
 #define T_mixed_t TYPE_T
 #else
 #define T_mixed_t WIDE(TYPE_T)
 #endif
 #define T_mixed_v LANES(T_mixed_t)
-#if !defined(TYPE_T)
-#elif IS_QUANTIZED(TYPE_T)
+#if IS_QUANTIZED(TYPE_T)
 #define T_mixed_2_t WIDE(TYPE_T)
 #else
 #define T_mixed_2_t TYPE_T
 #endif
 #define T_mixed_2_v LANES(T_mixed_2_t)
-#if !defined(TYPE_T)
-#elif IS(TYPE_T, f64)
+#if IS(TYPE_T, f64)
 #define T_float_t TYPE_T
 #else
 #define T_float_t f32
 #endif
 #define T_float_v LANES(T_float_t)
+#endif
 
 INLINE T_float_v fn_activate_lanes(T_wide_v v, T_float_t alpha, T_float_t beta) {
     if (OPT_activation == is_relu) return CAST(T_float_v, MAX(T_wide_v, v, (T_wide_v)0));
@@ -51,20 +45,16 @@ INLINE T_float_v fn_activate_lanes(T_wide_v v, T_float_t alpha, T_float_t beta) 
         const T_float_v activate_converted = CAST(T_float_v, v);
         return SELECT(T_float_v, MASK(v < (T_wide_t)0), alpha * EXPM1(T_float_v, activate_converted), activate_converted);
     }
-    if (OPT_activation == is_softplus) {
+    if (OPT_activation == is_softplus)
         return CAST(T_float_v, MAX(T_wide_v, v, (T_wide_v)0)) + LOG1P(T_float_v,
             EXP(T_float_v, CAST(T_float_v, NEG(T_wide_v, ABS(T_wide_v, v)))));
-    }
-    if (OPT_activation == is_clip) {
+    if (OPT_activation == is_clip)
         return MIN(T_float_v, MAX(T_float_v, CAST(T_float_v, v), (T_float_v)alpha), (T_float_v)beta);
-    }
-    if (OPT_activation == is_sigmoid) {
+    if (OPT_activation == is_sigmoid)
         return (T_float_t)1.0f / ((T_float_t)1.0f + EXP(T_float_v, CAST(T_float_v, NEG(T_wide_v, v))));
-    }
     if (OPT_activation == is_tanh) return TANH(T_float_v, CAST(T_float_v, v));
-    if (OPT_activation == is_silu) {
+    if (OPT_activation == is_silu)
         return CAST(T_float_v, v) * ((T_float_t)1.0f / ((T_float_t)1.0f + EXP(T_float_v, CAST(T_float_v, NEG(T_wide_v, v)))));
-    }
     if (OPT_activation == is_gelu) {
         const T_float_v activate_converted = CAST(T_float_v, v);
         return (T_float_t)0.5f * activate_converted * ((T_float_t)1.0f + ERF(T_float_v, REAL(T_float_t, 0.7071067811865476)
@@ -76,10 +66,9 @@ INLINE T_float_v fn_activate_lanes(T_wide_v v, T_float_t alpha, T_float_t beta) 
             -(REAL(T_float_t, 1.5957691216057308) * MULTIPLY_ADD(T_float_v, REAL(T_float_t, 0.044715) * activate_converted
             * activate_converted, activate_converted, activate_converted)))));
     }
-    if (OPT_activation == is_hard_swish) {
+    if (OPT_activation == is_hard_swish)
         return CAST(T_float_v, v) * (CAST(T_float_v, MIN(T_wide_v, MAX(T_wide_v, ADD(T_wide_v, v, (T_wide_v)3), (T_wide_v)0), (T_wide_v)6))
             * REAL(T_float_t, 0.16666666666666666));
-    }
     if (OPT_activation == is_abs) return CAST(T_float_v, ABS(T_wide_v, v));
     if (OPT_activation == is_square) return CAST(T_float_v, MUL(T_wide_v, v, v));
     if (OPT_activation == is_sqrt) return SQRT(T_float_v, CAST(T_float_v, v));
@@ -91,12 +80,8 @@ INLINE T_float_v fn_activate_lanes(T_wide_v v, T_float_t alpha, T_float_t beta) 
 
 // ======== y ========
 #if BUILD_add_transpose || BUILD_add_map || BUILD_add_general
-typedef struct SLOT {
-    SLOT f32 a_scale; SLOT i32 a_zero_point; SLOT f32 b_scale; SLOT i32 b_zero_point; SLOT T_float_t alpha, beta; SLOT f32 y_scale;
-        SLOT i32 y_zero_point; SLOT Nest nest;
-    Form y_at, a_at, b_at;
-    Reach a_reach, b_reach, y_reach;
-} Geometry;
+typedef struct SLOT { SLOT f32 a_scale; SLOT i32 a_zero_point; SLOT f32 b_scale; SLOT i32 b_zero_point; SLOT T_float_t alpha, beta;
+    SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest; Form y_at, a_at, b_at; Reach a_reach, b_reach, y_reach; } Geometry;
 typedef struct { __global const T_t *a, *b; __global T_t *y; } Buffers;
 
 // Gives y for `live` points from p on.
@@ -111,14 +96,13 @@ INLINE T_v compute(const Geometry *g, Buffers data, Point p, i32 live) {
         if (OPT_activation == is_relu) {
             y_choice = MAX(T_wide_v, y_choice_2, (T_wide_v)0);
         } else {
-            T_wide_v y_choice_3 = y_choice_2;
+            y_choice = y_choice_2;
             if (OPT_activation == is_clip) {
                 const T_wide_v clipped = MIN(T_wide_v, MAX(T_wide_v, y_choice_2,
                     (T_wide_v)(WIDEN(T_mixed_t, SATURATE(T_mixed_t, T_float_t, g->alpha)))),
                     (T_wide_v)(WIDEN(T_mixed_t, SATURATE(T_mixed_t, T_float_t, g->beta))));
-                y_choice_3 = clipped;
+                y_choice = clipped;
             }
-            y_choice = y_choice_3;
         }
     } else {
         y_choice = CONVERT(T_wide_v, T_float_v, fn_activate_lanes(y_sum, g->alpha, g->beta));

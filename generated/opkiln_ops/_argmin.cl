@@ -4,25 +4,14 @@
 //
 // Where the smallest value along one axis is; NaN counts as smallest. The first of equals wins, or with `last` the last.
 //
-// Build prelude.cl and then this file, with the options that the prelude lists, and these:
-//   BUILD_<kernel>       1, for the kernel to build
+// Build prelude.cl and then this file, with BUILD_<kernel>=1 and the options that the prelude lists, and these:
 //   TYPE_T               i8 | i16 | i32 | i64 | u8 | u16 | u32 | u64 | f16 | bf16 | f32 | f64 | qu8 | qi8 | qi16
 //   OPT_last             0 | 1
 
-#define T_wide_t WIDE(TYPE_T)
-#define T_wide_v LANES(T_wide_t)
-#define T_t TYPE_T
-#define T_v LANES(T_t)
-
 // ======== y ========
 #if BUILD_argmin_split_row || BUILD_argmin_row || BUILD_argmin_split_column || BUILD_argmin_column || BUILD_argmin_general
-typedef struct SLOT {
-    SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT Nest nest;
-    Form y_at, x_at;
-    Box interior;
-    Reach x_reach, y_reach;
-    ix last_times_N_minus_one, N, x_per_k, zero_below_N, fault_in_bounds, fault_in_bounds_2;
-} Geometry;
+typedef struct SLOT { SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT Nest nest; Form y_at, x_at; Box interior; Reach x_reach, y_reach;
+    ix last_times_N_minus_one, N, x_per_k, zero_below_N, fault_in_bounds, fault_in_bounds_2; } Geometry;
 typedef struct { __global const T_t *x; __global i64 *y; __global u32 *status; u32 token; } Buffers;
 
 #if BUILD_argmin_split_row || BUILD_argmin_row

@@ -89,7 +89,7 @@ class AvgPool1dOp(Op):
             optional("pad", "ints", "(0, 0)", length=2), optional("ceil_mode", "bool", "False"),
             optional("layout", "choice", '"NCHW"', choices=("NCHW", "NHWC")), optional("count_pad", "bool", "False"),
             optional("dilation", "ints", "(1,)", length=1), types={"T": NUMBER},
-            digests={"_avg_pool1d.cl": "f6c0cfa6", "specs/pooling.op": "5a062868", "specs/layouts.op": "5342de6a",
+            digests={"_avg_pool1d.cl": "30d82c50", "specs/pooling.op": "5a062868", "specs/layouts.op": "5342de6a",
                 "specs/norms.op": "9960d79d", "specs/rescaling.op": "774947be", "specs/rounding.op": "e2ac52cb",
                 "specs/windows.op": "ca6adb56"}))
     if TYPE_CHECKING:

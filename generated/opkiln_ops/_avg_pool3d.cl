@@ -6,8 +6,7 @@
 //
 // `avg_pool2d` over volumes. `pad` is (front, top, left, back, bottom, right).
 //
-// Build prelude.cl and then this file, with the options that the prelude lists, and these:
-//   BUILD_<kernel>       1, for the kernel to build
+// Build prelude.cl and then this file, with BUILD_<kernel>=1 and the options that the prelude lists, and these:
 //   TYPE_T               i8 | i16 | i32 | i64 | u8 | u16 | u32 | u64 | f16 | bf16 | f32 | f64 | qu8 | qi8 | qi16
 //   TYPE_short_sum1      i32 | i64
 //   TYPE_short_sum2      i32 | i64
@@ -23,54 +22,14 @@
 //   OPT_kernel_2         an integer
 
 enum { is_NCHW, is_NHWC };
-#define T_wide_t WIDE(TYPE_T)
-#define T_wide_v LANES(T_wide_t)
-#define T_t TYPE_T
-#define T_v LANES(T_t)
-#if !defined(TYPE_T) || !defined(TYPE_short_sum2)
-#elif (IS(TYPE_T, i64) && IS(TYPE_short_sum2, i32))
+#if defined(TYPE_T) && defined(TYPE_short_sum2)
+#if (IS(TYPE_T, i64) && IS(TYPE_short_sum2, i32))
 #define T_sum_t TYPE_short_sum2
 #else
 #define T_sum_t WIDE(TYPE_T)
 #endif
 #define T_sum_v LANES(T_sum_t)
-#if !defined(TYPE_T)
-#elif IS(TYPE_T, f64)
-#define T_float_t TYPE_T
-#else
-#define T_float_t f32
-#endif
-#define T_float_v LANES(T_float_t)
-#if !defined(TYPE_T) || !defined(TYPE_short_sum1)
-#elif ((IS_FLOAT(TYPE_T) || IS(TYPE_T, u64)) && IS_INTEGER(TYPE_short_sum1))
-#define T_sum_2_t WIDE(TYPE_T)
-#else
-#define T_sum_2_t TYPE_short_sum1
-#endif
-#define T_sum_2_v LANES(T_sum_2_t)
-#if !defined(TYPE_T)
-#elif (IS_FLOAT(TYPE_T) || IS(TYPE_T, u64))
-#define T_mixed_t WIDE(TYPE_T)
-#else
-#define T_mixed_t i64
-#endif
-#define T_mixed_v LANES(T_mixed_t)
-#if !defined(TYPE_T)
-#elif (IS(TYPE_T, i8) || IS(TYPE_T, i16) || IS(TYPE_T, i32) || IS(TYPE_T, u8) || IS(TYPE_T, u16) || IS(TYPE_T, u32))
-#define T_mixed_2_t i64
-#else
-#define T_mixed_2_t WIDE(TYPE_T)
-#endif
-#define T_mixed_2_v LANES(T_mixed_2_t)
-#if !defined(TYPE_T)
-#elif IS(TYPE_T, u64)
-#define T_integer_t TYPE_T
-#else
-#define T_integer_t i64
-#endif
-#define T_integer_v LANES(T_integer_t)
-#if !defined(TYPE_T) || !defined(TYPE_short_sum2)
-#elif (IS(TYPE_T, u32) && IS_INTEGER(TYPE_short_sum2))
+#if (IS(TYPE_T, u32) && IS_INTEGER(TYPE_short_sum2))
 #define T_sum_3_t u64
 #elif ((IS(TYPE_T, i8) || IS(TYPE_T, i16) || IS(TYPE_T, i32) || IS(TYPE_T, u8) || IS(TYPE_T, u16)) && IS(TYPE_short_sum2, i64)) \
     || (IS(TYPE_T, i64) && IS(TYPE_short_sum2, i32))
@@ -79,8 +38,33 @@ enum { is_NCHW, is_NHWC };
 #define T_sum_3_t WIDE(TYPE_T)
 #endif
 #define T_sum_3_v LANES(T_sum_3_t)
-#if !defined(TYPE_T)
-#elif IS(TYPE_T, u64)
+#endif
+#if defined(TYPE_T)
+#if IS(TYPE_T, f64)
+#define T_float_t TYPE_T
+#else
+#define T_float_t f32
+#endif
+#define T_float_v LANES(T_float_t)
+#if (IS_FLOAT(TYPE_T) || IS(TYPE_T, u64))
+#define T_mixed_t WIDE(TYPE_T)
+#else
+#define T_mixed_t i64
+#endif
+#define T_mixed_v LANES(T_mixed_t)
+#if (IS(TYPE_T, i8) || IS(TYPE_T, i16) || IS(TYPE_T, i32) || IS(TYPE_T, u8) || IS(TYPE_T, u16) || IS(TYPE_T, u32))
+#define T_mixed_2_t i64
+#else
+#define T_mixed_2_t WIDE(TYPE_T)
+#endif
+#define T_mixed_2_v LANES(T_mixed_2_t)
+#if IS(TYPE_T, u64)
+#define T_integer_t TYPE_T
+#else
+#define T_integer_t i64
+#endif
+#define T_integer_v LANES(T_integer_t)
+#if IS(TYPE_T, u64)
 #define T_integer_2_t TYPE_T
 #elif IS_FLOAT(TYPE_T)
 #define T_integer_2_t i32
@@ -88,15 +72,21 @@ enum { is_NCHW, is_NHWC };
 #define T_integer_2_t i64
 #endif
 #define T_integer_2_v LANES(T_integer_2_t)
+#endif
+#if defined(TYPE_T) && defined(TYPE_short_sum1)
+#if ((IS_FLOAT(TYPE_T) || IS(TYPE_T, u64)) && IS_INTEGER(TYPE_short_sum1))
+#define T_sum_2_t WIDE(TYPE_T)
+#else
+#define T_sum_2_t TYPE_short_sum1
+#endif
+#define T_sum_2_v LANES(T_sum_2_t)
+#endif
 
 // ======== y ========
 #if BUILD_avg_pool3d_stencil || BUILD_avg_pool3d_stencil_masked || BUILD_avg_pool3d_general
 typedef struct SLOT {
-    SLOT i32 x_zero_point; SLOT f32 x_scale, y_scale; SLOT i32 y_zero_point; SLOT Nest nest;
-    Form y_at, h_at, i_at, j_at, x_at;
-    Box interior;
-    Reach x_reach, y_reach;
-    ix end, pad_0, end_2, pad_1, end_3, pad_2, D, H, W, x_per_t_step, x_per_u, x_per_v_step;
+    SLOT i32 x_zero_point; SLOT f32 x_scale, y_scale; SLOT i32 y_zero_point; SLOT Nest nest; Form y_at, h_at, i_at, j_at, x_at;
+    Box interior; Reach x_reach, y_reach; ix end, pad_0, end_2, pad_1, end_3, pad_2, D, H, W, x_per_t_step, x_per_u, x_per_v_step;
 } Geometry;
 typedef struct { __global const T_t *x; __global T_t *y; } Buffers;
 
@@ -116,7 +106,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const ix first_3 = OPT_count_pad ? 0 : MAX(ix, -FLOORDIV(ix, left, (ix)OPT_dilation_2), 0);
     const ix count = count_product * MAX(ix, MIN(ix, -FLOORDIV(ix, -(g->end_3 - left), (ix)OPT_dilation_2), (ix)OPT_kernel_2) - first_3, 1);
     const T_wide_t shares_converted = CONVERT(T_wide_t, ix, count);
-    const T_sum_t shares_choice = IS(T_t, f64) ? CONVERT(T_sum_t, T_float_t, REAL(T_float_t, 6.441148769597133e-232))
+    const T_sum_t shrinking = IS(T_t, f64) ? CONVERT(T_sum_t, T_float_t, REAL(T_float_t, 6.441148769597133e-232))
         : CONVERT(T_sum_t, T_wide_t, CONVERT(T_wide_t, T_float_t, (T_float_t)0x1p-96f));
     UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
         for (ix vector = 0; vector < vectors; vector++) {
@@ -179,10 +169,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                                     && (interior || shares_place_3 < g->W));
                                 const T_wide_v x_value = DEQUANTIZE(T_v, READ_WHEN(T_t, data.x, across(&g->x_at, here, t * g->x_per_t_step
                                     + u * g->x_per_u + v * g->x_per_v_step), live, g->x_reach, x_inside), g->x_scale, g->x_zero_point);
-                                const T_sum_3_v shares_converted_2 = CONVERT(T_sum_3_v, T_sum_v, IS_INTEGER(T_t)
-                                    ? CONVERT(T_sum_v, T_wide_v, FLOORDIV(T_wide_v, x_inside ? x_value : (T_wide_v)0,
-                                    (T_wide_v)shares_converted)) : MUL(T_sum_v, x_inside ? CONVERT(T_sum_v, T_wide_v, x_value) : (T_sum_v)0,
-                                    (T_sum_v)shares_choice));
+                                const T_sum_3_v shares_converted_2 = CONVERT(T_sum_3_v, T_sum_v, CONVERT(T_sum_v, T_wide_v,
+                                    FLOORDIV(T_wide_v, x_inside ? x_value : (T_wide_v)0, (T_wide_v)shares_converted)));
                                 v_sum = ADD(T_sum_3_v, v_sum, shares_converted_2);
                                 CARRY(T_sum_3_v, v_sum, v_sum_levels, (v + 1));
                             }
@@ -213,7 +201,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                 } else {
                     const truth_v y_test = EVERY(!IS(T_t, f16)) & !MASK(CAST(T_float_v, ABS(T_mixed_v, total_2)) < (T_float_t)INFINITY);
                     const T_float_t y_converted = (T_float_t)count;
-                    T_float_v y_choice_3 = CAST(T_float_v, total) / y_converted;
+                    y_choice_2 = CAST(T_float_v, total) / y_converted;
                     if (seldom(any_lane(y_test))) {
                         T_sum_3_v shares_sum = (T_sum_3_v)0, shares_sum_levels[3] = {(T_sum_3_v)0};
                         NO_UNROLL for (ix t = 0; t < (ix)OPT_kernel_0; t++) {
@@ -232,10 +220,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                                     const T_wide_v x_value = DEQUANTIZE(T_v,
                                         READ_WHEN(T_t, data.x, across(&g->x_at, here, t * g->x_per_t_step + u * g->x_per_u + v
                                         * g->x_per_v_step), live, g->x_reach, x_inside), g->x_scale, g->x_zero_point);
-                                    const T_sum_3_v shares_converted_2 = CONVERT(T_sum_3_v, T_sum_v, IS_INTEGER(T_t)
-                                        ? CONVERT(T_sum_v, T_wide_v, FLOORDIV(T_wide_v, x_inside ? x_value : (T_wide_v)0,
-                                        (T_wide_v)shares_converted)) : MUL(T_sum_v, x_inside ? CONVERT(T_sum_v, T_wide_v, x_value)
-                                        : (T_sum_v)0, (T_sum_v)shares_choice));
+                                    const T_sum_3_v shares_converted_2 = CONVERT(T_sum_3_v, T_sum_v,
+                                        MUL(T_sum_v, x_inside ? CONVERT(T_sum_v, T_wide_v, x_value) : (T_sum_v)0, (T_sum_v)shrinking));
                                     v_sum = ADD(T_sum_3_v, v_sum, shares_converted_2);
                                     CARRY(T_sum_3_v, v_sum, v_sum_levels, (v + 1));
                                 }
@@ -249,16 +235,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                         }
                         ADD_LEVELS(T_sum_3_v, shares_sum, shares_sum_levels, (ix)OPT_kernel_0);
                         const T_float_v y_ratio = CAST(T_float_v, shares_sum) / y_converted;
-                        const T_float_v y_min = MIN(T_float_v,
-                            MAX(T_float_v, y_ratio / (T_float_t)(IS(T_t, f64) ? CONVERT(T_wide_t, T_float_t,
-                            REAL(T_float_t, 6.441148769597133e-232)) : CONVERT(T_wide_t, T_float_t, (T_float_t)0x1p-96f)),
-                            (T_float_v)((T_float_t)NEG(T_wide_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_float_t,
-                            REAL(T_float_t, 1.7976931348623157e+308)) : CONVERT(T_wide_t, T_float_t, (T_float_t)3.4028235e+38f)))),
-                            (T_float_v)((T_float_t)(IS(T_t, f64) ? CONVERT(T_wide_t, T_float_t, REAL(T_float_t, 1.7976931348623157e+308))
-                            : CONVERT(T_wide_t, T_float_t, (T_float_t)3.4028235e+38f))));
-                        y_choice_3 = SELECT(T_float_v, y_test, SELECT(T_float_v, ISINF(T_float_v, y_ratio), y_ratio, y_min), y_choice_3);
+                        const T_wide_t shrinking_2 = IS(T_t, f64) ? CONVERT(T_wide_t, T_float_t, REAL(T_float_t, 6.441148769597133e-232))
+                            : CONVERT(T_wide_t, T_float_t, (T_float_t)0x1p-96f);
+                        const T_wide_t largest_finite = IS(T_t, f64) ? CONVERT(T_wide_t, T_float_t,
+                            REAL(T_float_t, 1.7976931348623157e+308)) : CONVERT(T_wide_t, T_float_t, (T_float_t)3.4028235e+38f);
+                        y_choice_2 = SELECT(T_float_v, y_test, SELECT(T_float_v, ISINF(T_float_v, y_ratio), y_ratio,
+                            MIN(T_float_v, MAX(T_float_v, y_ratio / (T_float_t)shrinking_2,
+                            (T_float_v)((T_float_t)NEG(T_wide_t, largest_finite))), (T_float_v)((T_float_t)largest_finite))), y_choice_2);
                     }
-                    y_choice_2 = y_choice_3;
                 }
                 y_choice = CONVERT(T_mixed_2_v, T_float_v, y_choice_2);
             }
@@ -292,7 +276,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const ix_v count = count_product * MAX(ix_v, MIN(ix_v, -FLOORDIV(ix_v, -(g->end_3 - left), (ix_v)((ix)OPT_dilation_2)),
         (ix_v)((ix)OPT_kernel_2)) - first_3, (ix_v)1);
     const T_wide_v shares_converted = CONVERT(T_wide_v, ix_v, count);
-    const T_sum_t shares_choice = IS(T_t, f64) ? CONVERT(T_sum_t, T_float_t, REAL(T_float_t, 6.441148769597133e-232))
+    const T_sum_t shrinking = IS(T_t, f64) ? CONVERT(T_sum_t, T_float_t, REAL(T_float_t, 6.441148769597133e-232))
         : CONVERT(T_sum_t, T_wide_t, CONVERT(T_wide_t, T_float_t, (T_float_t)0x1p-96f));
     UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
         const Point here = moved(p, 0, 0, layer);
@@ -356,10 +340,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                                 & (EVERY(interior) | MASK(shares_place_3 < g->W)));
                             const T_wide_v x_value = DEQUANTIZE(T_v, READ_IF(T_t, data.x, across(&g->x_at, here, t * g->x_per_t_step + u
                                 * g->x_per_u + v * g->x_per_v_step), live, g->x_reach, x_inside), g->x_scale, g->x_zero_point);
-                            v_sum = ADD(T_sum_3_v, v_sum, CONVERT(T_sum_3_v, T_sum_v, IS_INTEGER(T_t) ? CONVERT(T_sum_v, T_wide_v,
-                                FLOORDIV(T_wide_v, SELECT(T_wide_v, x_inside, x_value, (T_wide_v)0), shares_converted))
-                                : MUL(T_sum_v, SELECT(T_sum_v, x_inside, CONVERT(T_sum_v, T_wide_v, x_value), (T_sum_v)0),
-                                (T_sum_v)shares_choice)));
+                            v_sum = ADD(T_sum_3_v, v_sum, CONVERT(T_sum_3_v, T_sum_v, CONVERT(T_sum_v, T_wide_v,
+                                FLOORDIV(T_wide_v, SELECT(T_wide_v, x_inside, x_value, (T_wide_v)0), shares_converted))));
                             CARRY(T_sum_3_v, v_sum, v_sum_levels, (v + 1));
                         }
                         ADD_LEVELS(T_sum_3_v, v_sum, v_sum_levels, (ix)OPT_kernel_2);
@@ -388,7 +370,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
             } else {
                 const truth_v y_test = EVERY(!IS(T_t, f16)) & !MASK(CAST(T_float_v, ABS(T_mixed_v, total_2)) < (T_float_t)INFINITY);
                 const T_float_v y_converted = CAST(T_float_v, count);
-                T_float_v y_choice_3 = CAST(T_float_v, total) / y_converted;
+                y_choice_2 = CAST(T_float_v, total) / y_converted;
                 if (seldom(any_lane(y_test))) {
                     T_sum_3_v shares_sum = (T_sum_3_v)0, shares_sum_levels[3] = {(T_sum_3_v)0};
                     NO_UNROLL for (ix t = 0; t < (ix)OPT_kernel_0; t++) {
@@ -407,10 +389,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                                     & (EVERY(interior) | MASK(shares_place_3 < g->W)));
                                 const T_wide_v x_value = DEQUANTIZE(T_v, READ_IF(T_t, data.x, across(&g->x_at, here, t * g->x_per_t_step + u
                                     * g->x_per_u + v * g->x_per_v_step), live, g->x_reach, x_inside), g->x_scale, g->x_zero_point);
-                                v_sum = ADD(T_sum_3_v, v_sum, CONVERT(T_sum_3_v, T_sum_v, IS_INTEGER(T_t) ? CONVERT(T_sum_v, T_wide_v,
-                                    FLOORDIV(T_wide_v, SELECT(T_wide_v, x_inside, x_value, (T_wide_v)0), shares_converted))
-                                    : MUL(T_sum_v, SELECT(T_sum_v, x_inside, CONVERT(T_sum_v, T_wide_v, x_value), (T_sum_v)0),
-                                    (T_sum_v)shares_choice)));
+                                v_sum = ADD(T_sum_3_v, v_sum, CONVERT(T_sum_3_v, T_sum_v,
+                                    MUL(T_sum_v, SELECT(T_sum_v, x_inside, CONVERT(T_sum_v, T_wide_v, x_value), (T_sum_v)0),
+                                    (T_sum_v)shrinking)));
                                 CARRY(T_sum_3_v, v_sum, v_sum_levels, (v + 1));
                             }
                             ADD_LEVELS(T_sum_3_v, v_sum, v_sum_levels, (ix)OPT_kernel_2);
@@ -423,15 +404,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                     }
                     ADD_LEVELS(T_sum_3_v, shares_sum, shares_sum_levels, (ix)OPT_kernel_0);
                     const T_float_v y_ratio = CAST(T_float_v, shares_sum) / y_converted;
-                    const T_float_v y_min = MIN(T_float_v, MAX(T_float_v, y_ratio / (T_float_t)(IS(T_t, f64) ? CONVERT(T_wide_t, T_float_t,
-                        REAL(T_float_t, 6.441148769597133e-232)) : CONVERT(T_wide_t, T_float_t, (T_float_t)0x1p-96f)),
-                        (T_float_v)((T_float_t)NEG(T_wide_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_float_t,
-                        REAL(T_float_t, 1.7976931348623157e+308)) : CONVERT(T_wide_t, T_float_t, (T_float_t)3.4028235e+38f)))),
-                        (T_float_v)((T_float_t)(IS(T_t, f64) ? CONVERT(T_wide_t, T_float_t, REAL(T_float_t, 1.7976931348623157e+308))
-                        : CONVERT(T_wide_t, T_float_t, (T_float_t)3.4028235e+38f))));
-                    y_choice_3 = SELECT(T_float_v, y_test, SELECT(T_float_v, ISINF(T_float_v, y_ratio), y_ratio, y_min), y_choice_3);
+                    const T_wide_t shrinking_2 = IS(T_t, f64) ? CONVERT(T_wide_t, T_float_t, REAL(T_float_t, 6.441148769597133e-232))
+                        : CONVERT(T_wide_t, T_float_t, (T_float_t)0x1p-96f);
+                    const T_wide_t largest_finite = IS(T_t, f64) ? CONVERT(T_wide_t, T_float_t, REAL(T_float_t, 1.7976931348623157e+308))
+                        : CONVERT(T_wide_t, T_float_t, (T_float_t)3.4028235e+38f);
+                    y_choice_2 = SELECT(T_float_v, y_test, SELECT(T_float_v, ISINF(T_float_v, y_ratio), y_ratio,
+                        MIN(T_float_v, MAX(T_float_v, y_ratio / (T_float_t)shrinking_2,
+                        (T_float_v)((T_float_t)NEG(T_wide_t, largest_finite))), (T_float_v)((T_float_t)largest_finite))), y_choice_2);
                 }
-                y_choice_2 = y_choice_3;
             }
             y_choice = CONVERT(T_mixed_2_v, T_float_v, y_choice_2);
         }

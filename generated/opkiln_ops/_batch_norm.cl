@@ -7,8 +7,7 @@
 // Normalises each channel by statistics that are given: `(x - mean) / sqrt(var + eps) * gamma + beta`.
 // Since `beta` is a tensor here, the activation's second scalar is `activation_beta`.
 //
-// Build prelude.cl and then this file, with the options that the prelude lists, and these:
-//   BUILD_<kernel>       1, for the kernel to build
+// Build prelude.cl and then this file, with BUILD_<kernel>=1 and the options that the prelude lists, and these:
 //   TYPE_T               f16 | bf16 | f32 | f64
 //   OPT_activation       is_identity | is_relu | is_leaky_relu | is_elu | is_softplus | is_clip | is_sigmoid | is_tanh | is_silu |
 //                        is_gelu | is_gelu_tanh | is_hard_swish | is_abs | is_square | is_sqrt | is_exp | is_log | is_linear
@@ -17,41 +16,33 @@
 
 enum { is_identity, is_relu, is_leaky_relu, is_elu, is_softplus, is_clip, is_sigmoid, is_tanh, is_silu, is_gelu, is_gelu_tanh,
     is_hard_swish, is_abs, is_square, is_sqrt, is_exp, is_log, is_linear };
-#define T_t TYPE_T
-#define T_v LANES(T_t)
-#define T_wide_t WIDE(TYPE_T)
-#define T_wide_v LANES(T_wide_t)
-#if !defined(TYPE_T)
-#elif IS(TYPE_T, f16)
+#if defined(TYPE_T)
+#if IS(TYPE_T, f16)
 #define T_mixed_t i64
 #else
 #define T_mixed_t WIDE(TYPE_T)
 #endif
 #define T_mixed_v LANES(T_mixed_t)
+#endif
 
 INLINE T_wide_v fn_activate_lanes(T_wide_v v, T_wide_t alpha, T_wide_t activation_beta) {
     if (OPT_activation == is_relu) return MAX(T_wide_v, v, (T_wide_v)0.0f);
-    if (OPT_activation == is_leaky_relu) {
+    if (OPT_activation == is_leaky_relu)
         return SELECT(T_wide_v, MASK(v < (T_wide_t)0.0f), ROUNDED_PRODUCT(T_wide_v, (T_wide_v)alpha, v), v);
-    }
     if (OPT_activation == is_elu) return SELECT(T_wide_v, MASK(v < (T_wide_t)0.0f), alpha * EXPM1(T_wide_v, v), v);
-    if (OPT_activation == is_softplus) {
+    if (OPT_activation == is_softplus)
         return MAX(T_wide_v, v, (T_wide_v)0.0f) + LOG1P(T_wide_v, EXP(T_wide_v, -ABS(T_wide_v, v)));
-    }
     if (OPT_activation == is_clip) return MIN(T_wide_v, MAX(T_wide_v, v, (T_wide_v)alpha), (T_wide_v)activation_beta);
     if (OPT_activation == is_sigmoid) return (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_v, -v));
     if (OPT_activation == is_tanh) return TANH(T_wide_v, v);
     if (OPT_activation == is_silu) return v * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_v, -v)));
-    if (OPT_activation == is_gelu) {
+    if (OPT_activation == is_gelu)
         return (T_wide_t)0.5f * v * ((T_wide_t)1.0f + ERF(T_wide_v, REAL(T_wide_t, 0.7071067811865476) * v));
-    }
-    if (OPT_activation == is_gelu_tanh) {
+    if (OPT_activation == is_gelu_tanh)
         return v * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_v, -(REAL(T_wide_t, 1.5957691216057308) * MULTIPLY_ADD(T_wide_v,
             REAL(T_wide_t, 0.044715) * v * v, v, v)))));
-    }
-    if (OPT_activation == is_hard_swish) {
+    if (OPT_activation == is_hard_swish)
         return v * (MIN(T_wide_v, MAX(T_wide_v, v + (T_wide_t)3.0f, (T_wide_v)0.0f), (T_wide_v)6.0f) * REAL(T_wide_t, 0.16666666666666666));
-    }
     if (OPT_activation == is_abs) return ABS(T_wide_v, v);
     if (OPT_activation == is_square) return v * v;
     if (OPT_activation == is_sqrt) return SQRT(T_wide_v, v);
@@ -63,20 +54,18 @@ INLINE T_wide_v fn_activate_lanes(T_wide_v v, T_wide_t alpha, T_wide_t activatio
 
 // ======== y ========
 #if BUILD_batch_norm_transpose || BUILD_batch_norm_map || BUILD_batch_norm_map_masked || BUILD_batch_norm_general
-typedef struct SLOT {
-    SLOT T_wide_t eps, alpha, activation_beta; SLOT Nest nest;
-    Form y_at, x_at, mean_at, gamma_at, var_at, beta_at;
-    Reach x_reach, mean_reach, gamma_reach, var_reach, beta_reach, y_reach;
-} Geometry;
+typedef struct SLOT { SLOT T_wide_t eps, alpha, activation_beta; SLOT Nest nest; Form y_at, x_at, mean_at, gamma_at, var_at, beta_at;
+    Reach x_reach, mean_reach, gamma_reach, var_reach, beta_reach, y_reach; } Geometry;
 typedef struct { __global const T_t *x, *mean, *gamma, *var, *beta; __global T_t *y; } Buffers;
 
 #if BUILD_batch_norm_transpose
 // Gives y for `live` points from p on.
 INLINE T_v compute(const Geometry *g, Buffers data, Point p, i32 live) {
     const T_wide_v x_value = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at, p, 0), live, g->x_reach));
+    const T_wide_t tiny_sum = IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30);
     const T_wide_v mean_value = WIDEN(T_v, READ(T_t, data.mean, across(&g->mean_at, p, 0), live, g->mean_reach));
-    const T_mixed_v normal_choice = SELECT(T_mixed_v, EVERY(!IS(T_t, f16)) & MASK((T_wide_t)1.0f / (IS(T_t, f64) ? REAL(T_wide_t, 1e-290)
-        : REAL(T_wide_t, 1e-30)) < ABS(T_wide_v, mean_value)), (T_mixed_v)(CONVERT(T_mixed_t, T_wide_t, (T_wide_t)0.5f)), (T_mixed_v)1);
+    const T_mixed_v normal_choice = SELECT(T_mixed_v, EVERY(!IS(T_t, f16)) & MASK((T_wide_t)1.0f / tiny_sum < ABS(T_wide_v, mean_value)),
+        (T_mixed_v)(CONVERT(T_mixed_t, T_wide_t, (T_wide_t)0.5f)), (T_mixed_v)1);
     const T_wide_v normal_converted = CAST(T_wide_v, normal_choice);
     const T_wide_v factor_choice = OPT_has_gamma ? WIDEN(T_v, READ(T_t, data.gamma, across(&g->gamma_at, p, 0), live, g->gamma_reach))
         : (T_wide_v)1.0f;
@@ -102,9 +91,10 @@ KERNEL(batch_norm_transpose)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) mean
 #if BUILD_batch_norm_map
 // Writes y for `live` points from p on, which share their subscripts.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layers, ix vectors) {
+    const T_wide_t tiny_sum = IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30);
     const T_wide_t mean_value = WIDEN(T_t, data.mean[form_at(&g->mean_at, p)]);
-    const T_mixed_t normal_choice = !IS(T_t, f16) && (T_wide_t)1.0f / (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30))
-        < ABS(T_wide_t, mean_value) ? CONVERT(T_mixed_t, T_wide_t, (T_wide_t)0.5f) : (T_mixed_t)1;
+    const T_mixed_t normal_choice = !IS(T_t, f16) && (T_wide_t)1.0f / tiny_sum < ABS(T_wide_t, mean_value) ? CONVERT(T_mixed_t, T_wide_t,
+        (T_wide_t)0.5f) : (T_mixed_t)1;
     const T_wide_t normal_converted = (T_wide_t)normal_choice;
     const T_wide_t factor_choice = OPT_has_gamma ? WIDEN(T_t, data.gamma[form_at(&g->gamma_at, p)]) : (T_wide_t)1.0f;
     const T_wide_t var_value = WIDEN(T_t, data.var[form_at(&g->var_at, p)]);
@@ -134,9 +124,10 @@ KERNEL(batch_norm_map)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) mean, INPU
 #if BUILD_batch_norm_map_masked || BUILD_batch_norm_general
 // Writes y for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layers) {
+    const T_wide_t tiny_sum = IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30);
     const T_wide_v mean_value = WIDEN(T_v, READ(T_t, data.mean, across(&g->mean_at, p, 0), live, g->mean_reach));
-    const T_mixed_v normal_choice = SELECT(T_mixed_v, EVERY(!IS(T_t, f16)) & MASK((T_wide_t)1.0f / (IS(T_t, f64) ? REAL(T_wide_t, 1e-290)
-        : REAL(T_wide_t, 1e-30)) < ABS(T_wide_v, mean_value)), (T_mixed_v)(CONVERT(T_mixed_t, T_wide_t, (T_wide_t)0.5f)), (T_mixed_v)1);
+    const T_mixed_v normal_choice = SELECT(T_mixed_v, EVERY(!IS(T_t, f16)) & MASK((T_wide_t)1.0f / tiny_sum < ABS(T_wide_v, mean_value)),
+        (T_mixed_v)(CONVERT(T_mixed_t, T_wide_t, (T_wide_t)0.5f)), (T_mixed_v)1);
     const T_wide_v normal_converted = CAST(T_wide_v, normal_choice);
     const T_wide_v factor_choice = OPT_has_gamma ? WIDEN(T_v, READ(T_t, data.gamma, across(&g->gamma_at, p, 0), live, g->gamma_reach))
         : (T_wide_v)1.0f;

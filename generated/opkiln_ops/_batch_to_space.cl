@@ -5,27 +5,19 @@
 //
 // The inverse of `space_to_batch`. `crop` is (top, left, bottom, right).
 //
-// Build prelude.cl and then this file, with the options that the prelude lists, and these:
-//   BUILD_<kernel>       1, for the kernel to build
+// Build prelude.cl and then this file, with BUILD_<kernel>=1 and the options that the prelude lists, and these:
 //   TYPE_T               bool | i8 | i16 | i32 | i64 | u8 | u16 | u32 | u64 | f16 | bf16 | f32 | f64 | qu8 | qi8 | qi16
 //   OPT_rescales_1       0 | 1
 //   OPT_block_0          an integer
 //   OPT_block_1          an integer
 
 enum { is_NCHW, is_NHWC };
-#define T_t TYPE_T
-#define T_v LANES(T_t)
-#define T_wide_t WIDE(TYPE_T)
-#define T_wide_v LANES(T_wide_t)
 
 // ======== y ========
 #if BUILD_batch_to_space_map || BUILD_batch_to_space_map_masked || BUILD_batch_to_space_general
 typedef struct SLOT {
-    SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest;
-    Form y_at, i_at, j_at, n_at, x_at;
-    Box interior;
-    Reach x_reach, y_reach;
-    ix crop_0, crop_1, x_per_step, x_per_step_2, x_per_step_3, x_per_step_4, N, M, H, W;
+    SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest; Form y_at, i_at, j_at, n_at, x_at;
+    Box interior; Reach x_reach, y_reach; ix crop_0, crop_1, x_per_step, x_per_step_2, x_per_step_3, x_per_step_4, N, M, H, W;
 } Geometry;
 typedef struct { __global const T_t *x; __global T_t *y; __global u32 *status; u32 token; } Buffers;
 

@@ -5,31 +5,21 @@
 // Converts x to the type that `dtype=` names. A float becomes an integer by rounding toward zero and clamping, with 0
 // for NaN. An integer that does not fit a narrower one wraps or saturates. Anything but 0 becomes true.
 //
-// Build prelude.cl and then this file, with the options that the prelude lists, and these:
-//   BUILD_<kernel>       1, for the kernel to build
+// Build prelude.cl and then this file, with BUILD_<kernel>=1 and the options that the prelude lists, and these:
 //   TYPE_T               bool | i8 | i16 | i32 | i64 | u8 | u16 | u32 | u64 | f16 | bf16 | f32 | f64 | qu8 | qi8 | qi16
 //   TYPE_U               bool | i8 | i16 | i32 | i64 | u8 | u16 | u32 | u64 | f16 | bf16 | f32 | f64 | qu8 | qi8 | qi16
 //   OPT_overflow         is_wrap | is_saturate
 
 enum { is_wrap, is_saturate };
-#define U_t TYPE_U
-#define U_v LANES(U_t)
-#define T_t TYPE_T
-#define T_v LANES(T_t)
-#define T_wide_t WIDE(TYPE_T)
-#define T_wide_v LANES(T_wide_t)
-#define U_wide_t WIDE(TYPE_U)
-#define U_wide_v LANES(U_wide_t)
-#if !defined(TYPE_T) || !defined(TYPE_U)
-#elif ((IS_QUANTIZED(TYPE_T) || IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32)) && IS(TYPE_U, f64)) \
+#if defined(TYPE_T) && defined(TYPE_U)
+#if ((IS_QUANTIZED(TYPE_T) || IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32)) && IS(TYPE_U, f64)) \
     || (IS(TYPE_T, f64) && (IS_QUANTIZED(TYPE_U) || IS(TYPE_U, f16) || IS(TYPE_U, bf16) || IS(TYPE_U, f32)))
 #define T_U_mixed_t WIDE(TYPE_T)
 #else
 #define T_U_mixed_t WIDE(TYPE_U)
 #endif
 #define T_U_mixed_v LANES(T_U_mixed_t)
-#if !defined(TYPE_T) || !defined(TYPE_U)
-#elif ((IS_QUANTIZED(TYPE_T) || IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32)) && IS(TYPE_U, f64)) \
+#if ((IS_QUANTIZED(TYPE_T) || IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32)) && IS(TYPE_U, f64)) \
     || (IS(TYPE_T, f64) && (IS_QUANTIZED(TYPE_U) || IS(TYPE_U, f16) || IS(TYPE_U, bf16) || IS(TYPE_U, f32)))
 #define T_U_mixed_2_t WIDE(TYPE_T)
 #elif ((IS_FLOAT(TYPE_T) || IS_INTEGER(TYPE_T) || IS_QUANTIZED(TYPE_T) || IS(TYPE_T, b8)) && (IS(TYPE_U, i8) || IS(TYPE_U, i16) \
@@ -39,21 +29,20 @@ enum { is_wrap, is_saturate };
 #define T_U_mixed_2_t WIDE(TYPE_U)
 #endif
 #define T_U_mixed_2_v LANES(T_U_mixed_2_t)
-#if !defined(TYPE_U)
-#elif (IS_QUANTIZED(TYPE_U) || IS(TYPE_U, b8))
+#endif
+#if defined(TYPE_U)
+#if (IS_QUANTIZED(TYPE_U) || IS(TYPE_U, b8))
 #define U_mixed_t WIDE(TYPE_U)
 #else
 #define U_mixed_t TYPE_U
 #endif
 #define U_mixed_v LANES(U_mixed_t)
+#endif
 
 // ======== y ========
 #if BUILD_cast_transpose || BUILD_cast_map || BUILD_cast_general
-typedef struct SLOT {
-    SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest;
-    Form y_at, x_at;
-    Reach x_reach, y_reach;
-} Geometry;
+typedef struct SLOT { SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest; Form y_at, x_at;
+    Reach x_reach, y_reach; } Geometry;
 typedef struct { __global const T_t *x; __global U_t *y; } Buffers;
 
 // Gives y for `live` points from p on.

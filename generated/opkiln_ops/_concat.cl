@@ -4,25 +4,16 @@
 //
 // a and then b along one axis.
 //
-// Build prelude.cl and then this file, with the options that the prelude lists, and these:
-//   BUILD_<kernel>       1, for the kernel to build
+// Build prelude.cl and then this file, with BUILD_<kernel>=1 and the options that the prelude lists, and these:
 //   TYPE_T               bool | i8 | i16 | i32 | i64 | u8 | u16 | u32 | u64 | f16 | bf16 | f32 | f64 | qu8 | qi8 | qi16
 //   OPT_rescales_1       0 | 1
 //   OPT_rescales_2       0 | 1
-
-#define T_t TYPE_T
-#define T_v LANES(T_t)
-#define T_wide_t WIDE(TYPE_T)
-#define T_wide_v LANES(T_wide_t)
 
 // ======== y, by the fast kernels ========
 #if BUILD_concat_transpose || BUILD_concat_map
 typedef struct SLOT {
     SLOT f32 a_scale; SLOT i32 a_zero_point; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT f32 b_scale; SLOT i32 b_zero_point;
-        SLOT Nest nest;
-    Form y_at, a_at, b_at;
-    Box interior, box, box_2, box_3;
-    Reach a_reach, b_reach, y_reach;
+    SLOT Nest nest; Form y_at, a_at, b_at; Box interior, box, box_2, box_3; Reach a_reach, b_reach, y_reach;
 } Geometry;
 typedef struct { __global const T_t *a, *b; __global T_t *y; } Buffers;
 
@@ -64,13 +55,8 @@ KERNEL(concat_map)(GIVEN_GEOMETRY given, INPUT(T_t) a, INPUT(T_t) b, OUTPUT(T_t)
 
 // ======== y, by concat_general ========
 #if BUILD_concat_general
-typedef struct SLOT {
-    SLOT f32 a_scale; SLOT i32 a_zero_point; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT f32 b_scale; SLOT i32 b_zero_point;
-        SLOT Nest nest;
-    Form y_at, k_at, a_at, b_at;
-    Reach a_reach, b_reach, y_reach;
-    ix M, N;
-} Geometry;
+typedef struct SLOT { SLOT f32 a_scale; SLOT i32 a_zero_point; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT f32 b_scale;
+    SLOT i32 b_zero_point; SLOT Nest nest; Form y_at, k_at, a_at, b_at; Reach a_reach, b_reach, y_reach; ix M, N; } Geometry;
 typedef struct { __global const T_t *a, *b; __global T_t *y; } Buffers;
 
 // Writes y at the point p.
@@ -79,21 +65,19 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
     T_t y_choice;
     if (k < g->M) {
         const T_t a_read = k < g->M ? data.a[form_at(&g->a_at, p)] : (T_t)0;
-        T_t y_choice_2 = a_read;
+        y_choice = a_read;
         if (OPT_rescales_1) {
             const T_wide_t a_value = DEQUANTIZE(T_t, a_read, g->a_scale, g->a_zero_point);
-            y_choice_2 = CONVERT_SCALED(T_t, T_wide_t, a_value, g->y_scale, g->y_zero_point);
+            y_choice = CONVERT_SCALED(T_t, T_wide_t, a_value, g->y_scale, g->y_zero_point);
         }
-        y_choice = y_choice_2;
     } else {
         const ix b_place = k - g->M;
         const T_t b_read = 0 <= b_place && b_place < g->N ? data.b[form_at(&g->b_at, p)] : (T_t)0;
-        T_t y_choice_2 = b_read;
+        y_choice = b_read;
         if (OPT_rescales_2) {
             const T_wide_t b_value = DEQUANTIZE(T_t, b_read, g->b_scale, g->b_zero_point);
-            y_choice_2 = CONVERT_SCALED(T_t, T_wide_t, b_value, g->y_scale, g->y_zero_point);
+            y_choice = CONVERT_SCALED(T_t, T_wide_t, b_value, g->y_scale, g->y_zero_point);
         }
-        y_choice = y_choice_2;
     }
     data.y[form_at(&g->y_at, p)] = y_choice;
 }

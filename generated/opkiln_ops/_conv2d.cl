@@ -9,8 +9,7 @@
 // (output channels, input channels / groups, rows, columns). `pad` is (top, left, bottom, right).
 // `bias` is as in `dense`.
 //
-// Build prelude.cl and then this file, with the options that the prelude lists, and these:
-//   BUILD_<kernel>       1, for the kernel to build
+// Build prelude.cl and then this file, with BUILD_<kernel>=1 and the options that the prelude lists, and these:
 //   TYPE_T               f16 | bf16 | f32 | f64 | qu8 | qi8 | qi16
 //   TYPE_B               i32 | f16 | bf16 | f32 | f64 | qu8 | qi8 | qi16
 //   TYPE_short_sum1      i32 | i64
@@ -21,17 +20,14 @@
 
 enum { is_NCHW, is_NHWC, is_identity, is_relu, is_leaky_relu, is_elu, is_softplus, is_clip, is_sigmoid, is_tanh, is_silu, is_gelu,
     is_gelu_tanh, is_hard_swish, is_abs, is_square, is_sqrt, is_exp, is_log, is_linear };
-#if !defined(TYPE_T) || !defined(TYPE_short_sum1)
-#elif (IS_QUANTIZED(TYPE_T) && IS_INTEGER(TYPE_short_sum1))
+#if defined(TYPE_T) && defined(TYPE_short_sum1)
+#if (IS_QUANTIZED(TYPE_T) && IS_INTEGER(TYPE_short_sum1))
 #define T_sum_t TYPE_short_sum1
 #else
 #define T_sum_t WIDE(TYPE_T)
 #endif
 #define T_sum_v LANES(T_sum_t)
-#define T_t TYPE_T
-#define T_v LANES(T_t)
-#if !defined(TYPE_T) || !defined(TYPE_short_sum1)
-#elif (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i64))
+#if (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i64))
 #define T_sum_2_t TYPE_short_sum1
 #elif ((IS(TYPE_T, qu8) || IS(TYPE_T, qi8)) && IS_INTEGER(TYPE_short_sum1)) || (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i32))
 #define T_sum_2_t i32
@@ -39,30 +35,7 @@ enum { is_NCHW, is_NHWC, is_identity, is_relu, is_leaky_relu, is_elu, is_softplu
 #define T_sum_2_t WIDE(TYPE_T)
 #endif
 #define T_sum_2_v LANES(T_sum_2_t)
-#define T_wide_t WIDE(TYPE_T)
-#define T_wide_v LANES(T_wide_t)
-#define B_t TYPE_B
-#define B_v LANES(B_t)
-#define B_wide_t WIDE(TYPE_B)
-#define B_wide_v LANES(B_wide_t)
-#if !defined(TYPE_B)
-#elif IS(TYPE_B, i32)
-#define B_mixed_t i64
-#else
-#define B_mixed_t WIDE(TYPE_B)
-#endif
-#define B_mixed_v LANES(B_mixed_t)
-#if !defined(TYPE_B) || !defined(TYPE_T)
-#elif (IS(TYPE_B, i32) && IS_FLOAT(TYPE_T))
-#define B_T_mixed_t i64
-#elif (IS(TYPE_B, f64) && IS_FLOAT(TYPE_T))
-#define B_T_mixed_t TYPE_B
-#else
-#define B_T_mixed_t f32
-#endif
-#define B_T_mixed_v LANES(B_T_mixed_t)
-#if !defined(TYPE_T) || !defined(TYPE_short_sum1)
-#elif (IS_QUANTIZED(TYPE_T) && IS(TYPE_short_sum1, i64))
+#if (IS_QUANTIZED(TYPE_T) && IS(TYPE_short_sum1, i64))
 #define T_sum_3_t u64
 #elif (IS_QUANTIZED(TYPE_T) && IS(TYPE_short_sum1, i32))
 #define T_sum_3_t u32
@@ -70,6 +43,25 @@ enum { is_NCHW, is_NHWC, is_identity, is_relu, is_leaky_relu, is_elu, is_softplu
 #define T_sum_3_t WIDE(TYPE_T)
 #endif
 #define T_sum_3_v LANES(T_sum_3_t)
+#endif
+#if defined(TYPE_B)
+#if IS(TYPE_B, i32)
+#define B_mixed_t i64
+#else
+#define B_mixed_t WIDE(TYPE_B)
+#endif
+#define B_mixed_v LANES(B_mixed_t)
+#endif
+#if defined(TYPE_B) && defined(TYPE_T)
+#if (IS(TYPE_B, i32) && IS_FLOAT(TYPE_T))
+#define B_T_mixed_t i64
+#elif (IS(TYPE_B, f64) && IS_FLOAT(TYPE_T))
+#define B_T_mixed_t TYPE_B
+#else
+#define B_T_mixed_t f32
+#endif
+#define B_T_mixed_v LANES(B_T_mixed_t)
+#endif
 
 #if BUILD_conv2d_1_contraction || BUILD_conv2d_1_split_column || BUILD_conv2d_1_column || BUILD_conv2d_1_column_masked \
     || BUILD_conv2d_1_general || BUILD_conv2d_2_contraction || BUILD_conv2d_2_split_column || BUILD_conv2d_2_column \
@@ -77,27 +69,22 @@ enum { is_NCHW, is_NHWC, is_identity, is_relu, is_leaky_relu, is_elu, is_softplu
     || BUILD_conv2d_3_column || BUILD_conv2d_3_column_masked || BUILD_conv2d_3_general
 INLINE T_wide_v fn_activate_lanes(T_wide_v v, T_wide_t alpha, T_wide_t beta) {
     if (OPT_activation == is_relu) return MAX(T_wide_v, v, (T_wide_v)0.0f);
-    if (OPT_activation == is_leaky_relu) {
+    if (OPT_activation == is_leaky_relu)
         return SELECT(T_wide_v, MASK(v < (T_wide_t)0.0f), ROUNDED_PRODUCT(T_wide_v, (T_wide_v)alpha, v), v);
-    }
     if (OPT_activation == is_elu) return SELECT(T_wide_v, MASK(v < (T_wide_t)0.0f), alpha * EXPM1(T_wide_v, v), v);
-    if (OPT_activation == is_softplus) {
+    if (OPT_activation == is_softplus)
         return MAX(T_wide_v, v, (T_wide_v)0.0f) + LOG1P(T_wide_v, EXP(T_wide_v, -ABS(T_wide_v, v)));
-    }
     if (OPT_activation == is_clip) return MIN(T_wide_v, MAX(T_wide_v, v, (T_wide_v)alpha), (T_wide_v)beta);
     if (OPT_activation == is_sigmoid) return (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_v, -v));
     if (OPT_activation == is_tanh) return TANH(T_wide_v, v);
     if (OPT_activation == is_silu) return v * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_v, -v)));
-    if (OPT_activation == is_gelu) {
+    if (OPT_activation == is_gelu)
         return (T_wide_t)0.5f * v * ((T_wide_t)1.0f + ERF(T_wide_v, REAL(T_wide_t, 0.7071067811865476) * v));
-    }
-    if (OPT_activation == is_gelu_tanh) {
+    if (OPT_activation == is_gelu_tanh)
         return v * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_v, -(REAL(T_wide_t, 1.5957691216057308) * MULTIPLY_ADD(T_wide_v,
             REAL(T_wide_t, 0.044715) * v * v, v, v)))));
-    }
-    if (OPT_activation == is_hard_swish) {
+    if (OPT_activation == is_hard_swish)
         return v * (MIN(T_wide_v, MAX(T_wide_v, v + (T_wide_t)3.0f, (T_wide_v)0.0f), (T_wide_v)6.0f) * REAL(T_wide_t, 0.16666666666666666));
-    }
     if (OPT_activation == is_abs) return ABS(T_wide_v, v);
     if (OPT_activation == is_square) return v * v;
     if (OPT_activation == is_sqrt) return SQRT(T_wide_v, v);
@@ -114,23 +101,19 @@ INLINE T_wide_t fn_activate(T_wide_t v, T_wide_t alpha, T_wide_t beta) {
     if (OPT_activation == is_relu) return MAX(T_wide_t, v, (T_wide_t)0.0f);
     if (OPT_activation == is_leaky_relu) return v < (T_wide_t)0.0f ? ROUNDED_PRODUCT(T_wide_t, alpha, v) : v;
     if (OPT_activation == is_elu) return v < (T_wide_t)0.0f ? alpha * EXPM1(T_wide_t, v) : v;
-    if (OPT_activation == is_softplus) {
+    if (OPT_activation == is_softplus)
         return MAX(T_wide_t, v, (T_wide_t)0.0f) + LOG1P(T_wide_t, EXP(T_wide_t, -ABS(T_wide_t, v)));
-    }
     if (OPT_activation == is_clip) return MIN(T_wide_t, MAX(T_wide_t, v, alpha), beta);
     if (OPT_activation == is_sigmoid) return (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -v));
     if (OPT_activation == is_tanh) return TANH(T_wide_t, v);
     if (OPT_activation == is_silu) return v * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -v)));
-    if (OPT_activation == is_gelu) {
+    if (OPT_activation == is_gelu)
         return (T_wide_t)0.5f * v * ((T_wide_t)1.0f + ERF(T_wide_t, REAL(T_wide_t, 0.7071067811865476) * v));
-    }
-    if (OPT_activation == is_gelu_tanh) {
+    if (OPT_activation == is_gelu_tanh)
         return v * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -(REAL(T_wide_t, 1.5957691216057308) * MULTIPLY_ADD(T_wide_t,
             REAL(T_wide_t, 0.044715) * v * v, v, v)))));
-    }
-    if (OPT_activation == is_hard_swish) {
+    if (OPT_activation == is_hard_swish)
         return v * (MIN(T_wide_t, MAX(T_wide_t, v + (T_wide_t)3.0f, (T_wide_t)0.0f), (T_wide_t)6.0f) * REAL(T_wide_t, 0.16666666666666666));
-    }
     if (OPT_activation == is_abs) return ABS(T_wide_t, v);
     if (OPT_activation == is_square) return v * v;
     if (OPT_activation == is_sqrt) return SQRT(T_wide_t, v);
@@ -144,16 +127,14 @@ INLINE T_wide_t fn_activate(T_wide_t v, T_wide_t alpha, T_wide_t beta) {
 // ======== Stage 1: y, by conv2d_1_contraction ========
 #if BUILD_conv2d_1_contraction
 typedef struct SLOT {
-    SLOT f32 x_scale, w_scale, bias_scale; SLOT i32 bias_zero_point; SLOT T_wide_t alpha, beta; SLOT f32 y_scale; SLOT i32 y_zero_point,
-        x_zero_point, w_zero_point; SLOT Product nest;
-    Form y_at, bias_at, c_at, subscript_at, subscript_at_2, x_at, w_at;
-    Reach bias_reach, x_reach, w_reach, y_reach;
-    ix P, Q, R;
+    SLOT f32 x_scale, w_scale, bias_scale; SLOT i32 bias_zero_point; SLOT T_wide_t alpha, beta; SLOT f32 y_scale;
+    SLOT i32 y_zero_point, x_zero_point, w_zero_point; SLOT Product nest;
+    Form y_at, bias_at, c_at, subscript_at, subscript_at_2, x_at, w_at; Reach bias_reach, x_reach, w_reach, y_reach; ix P, Q, R;
 } Geometry;
 typedef struct { __global const B_t *bias; __global const T_t *x, *w; __global T_t *y; } Buffers;
 
 // The left factor of the sum's terms.
-INLINE T_sum_v left_factor(const Geometry *g, Buffers data, Listed c_at, Listed subscript_at, Listed subscript_at_2, Listed x_at) {
+INLINE T_sum_v left_factor(const Geometry *g, Buffers data, Listed subscript_at, Listed subscript_at_2, Listed x_at, Listed c_at) {
     const ix_v c = c_at.all;
     const ix_v subscript = subscript_at.all;
     const ix_v subscript_2 = subscript_at_2.all;
@@ -209,10 +190,10 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, T_sum_v 
 
 #define Factor T_sum_t
 #define Sum T_sum_3_t
-#include "frames/contraction_smmm_by_m.cl"
+#include "frames/contraction_mmms_by_m.cl"
 KERNEL(conv2d_1_contraction)(GIVEN_GEOMETRY given, INPUT(B_t) bias, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
-    const Forms forms = {g->c_at, g->subscript_at, g->subscript_at_2, g->x_at, g->w_at};
+    const Forms forms = {g->subscript_at, g->subscript_at_2, g->x_at, g->c_at, g->w_at};
     __local T_sum_3_t left_tile[LEFT_LENGTH] ALIGNED(32);
     __local T_sum_3_t right_tile[RIGHT_LENGTH] ALIGNED(32);
     run(g, (Buffers){bias, x, w, y}, &forms, left_tile, right_tile);
@@ -224,10 +205,8 @@ KERNEL(conv2d_1_contraction)(GIVEN_GEOMETRY given, INPUT(B_t) bias, INPUT(T_t) x
     || BUILD_conv2d_1_general
 typedef struct SLOT {
     SLOT i32 x_zero_point; SLOT f32 x_scale; SLOT i32 w_zero_point; SLOT f32 w_scale, bias_scale; SLOT i32 bias_zero_point;
-        SLOT T_wide_t alpha, beta; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest;
-    Form y_at, i_at, j_at, x_at, w_at, bias_at;
-    Box interior;
-    Reach x_reach, w_reach, bias_reach, y_reach;
+    SLOT T_wide_t alpha, beta; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest; Form y_at, i_at, j_at, x_at, w_at, bias_at;
+    Box interior; Reach x_reach, w_reach, bias_reach, y_reach;
     ix KW, C, KH, P, stride_0, pad_0, dilation_0, Q, stride_1, pad_1, dilation_1, R, x_per_c, x_per_u, x_per_v_step, w_per_c, w_per_u,
         w_per_v_step;
 } Geometry;
@@ -523,16 +502,14 @@ __kernel void conv2d_1_general(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w,
 // ======== Stage 2: y, by conv2d_2_contraction ========
 #if BUILD_conv2d_2_contraction
 typedef struct SLOT {
-    SLOT f32 x_scale, w_scale, bias_scale; SLOT i32 bias_zero_point; SLOT T_wide_t alpha, beta; SLOT f32 y_scale; SLOT i32 y_zero_point,
-        x_zero_point, w_zero_point; SLOT Product nest;
-    Form y_at, bias_at, subscript_at, subscript_at_2, c_at, x_at, w_at;
-    Reach bias_reach, x_reach, w_reach, y_reach;
-    ix P, Q, R;
+    SLOT f32 x_scale, w_scale, bias_scale; SLOT i32 bias_zero_point; SLOT T_wide_t alpha, beta; SLOT f32 y_scale;
+    SLOT i32 y_zero_point, x_zero_point, w_zero_point; SLOT Product nest;
+    Form y_at, bias_at, subscript_at, subscript_at_2, c_at, x_at, w_at; Reach bias_reach, x_reach, w_reach, y_reach; ix P, Q, R;
 } Geometry;
 typedef struct { __global const B_t *bias; __global const T_t *x, *w; __global T_t *y; } Buffers;
 
 // The left factor of the sum's terms.
-INLINE T_sum_v left_factor(const Geometry *g, Buffers data, Listed subscript_at, Listed subscript_at_2, Listed c_at, Listed x_at) {
+INLINE T_sum_v left_factor(const Geometry *g, Buffers data, Listed subscript_at, Listed subscript_at_2, Listed x_at, Listed c_at) {
     const ix_v subscript = subscript_at.all;
     const ix_v subscript_2 = subscript_at_2.all;
     const truth_v subscript_inside = MASK(0 <= subscript) & MASK(subscript < g->P) & (MASK(0 <= subscript_2) & MASK(subscript_2 < g->Q));
@@ -588,10 +565,10 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, T_sum_v 
 
 #define Factor T_sum_t
 #define Sum T_sum_3_t
-#include "frames/contraction_mmsm_by_m.cl"
+#include "frames/contraction_mmms_by_m.cl"
 KERNEL(conv2d_2_contraction)(GIVEN_GEOMETRY given, INPUT(B_t) bias, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
-    const Forms forms = {g->subscript_at, g->subscript_at_2, g->c_at, g->x_at, g->w_at};
+    const Forms forms = {g->subscript_at, g->subscript_at_2, g->x_at, g->c_at, g->w_at};
     __local T_sum_3_t left_tile[LEFT_LENGTH] ALIGNED(32);
     __local T_sum_3_t right_tile[RIGHT_LENGTH] ALIGNED(32);
     run(g, (Buffers){bias, x, w, y}, &forms, left_tile, right_tile);
@@ -603,10 +580,8 @@ KERNEL(conv2d_2_contraction)(GIVEN_GEOMETRY given, INPUT(B_t) bias, INPUT(T_t) x
     || BUILD_conv2d_2_general
 typedef struct SLOT {
     SLOT i32 x_zero_point; SLOT f32 x_scale; SLOT i32 w_zero_point; SLOT f32 w_scale, bias_scale; SLOT i32 bias_zero_point;
-        SLOT T_wide_t alpha, beta; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest;
-    Form y_at, i_at, j_at, x_at, w_at, bias_at;
-    Box interior;
-    Reach x_reach, w_reach, bias_reach, y_reach;
+    SLOT T_wide_t alpha, beta; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest; Form y_at, i_at, j_at, x_at, w_at, bias_at;
+    Box interior; Reach x_reach, w_reach, bias_reach, y_reach;
     ix KW, C, KH, stride_0, pad_0, dilation_0, P, stride_1, pad_1, dilation_1, Q, R, x_per_u, x_per_v_step, x_per_c, w_per_c, w_per_u,
         w_per_v_step;
 } Geometry;
@@ -902,11 +877,10 @@ __kernel void conv2d_2_general(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w,
 // ======== Stage 3: y, by conv2d_3_contraction ========
 #if BUILD_conv2d_3_contraction
 typedef struct SLOT {
-    SLOT f32 x_scale, w_scale, bias_scale; SLOT i32 bias_zero_point; SLOT T_wide_t alpha, beta; SLOT f32 y_scale; SLOT i32 y_zero_point,
-        x_zero_point, w_zero_point; SLOT Product nest;
+    SLOT f32 x_scale, w_scale, bias_scale; SLOT i32 bias_zero_point; SLOT T_wide_t alpha, beta; SLOT f32 y_scale;
+    SLOT i32 y_zero_point, x_zero_point, w_zero_point; SLOT Product nest;
     Form y_at, p_high_at, p_low_at, r_high_at, r_low_at, bias_at, subscript_at, subscript_at_2, subscript_at_3, x_at, subscript_at_4, w_at;
-    Reach bias_reach, x_reach, w_reach, y_reach;
-    ix o_size, o_size_2, O, P, Q, R;
+    Reach bias_reach, x_reach, w_reach, y_reach; ix o_size, o_size_2, O, P, Q, R;
 } Geometry;
 typedef struct { __global const B_t *bias; __global const T_t *x, *w; __global T_t *y; __global u32 *status; u32 token; } Buffers;
 
@@ -998,11 +972,8 @@ KERNEL(conv2d_3_contraction)(GIVEN_GEOMETRY given, INPUT(B_t) bias, INPUT(T_t) x
     || BUILD_conv2d_3_general
 typedef struct SLOT {
     SLOT i32 x_zero_point; SLOT f32 x_scale; SLOT i32 w_zero_point; SLOT f32 w_scale, bias_scale; SLOT i32 bias_zero_point;
-        SLOT T_wide_t alpha, beta; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest;
-    Form y_at, p_at, r_at, q_at, x_at, w_at, bias_at;
-    Box interior;
-    Reach x_reach, w_reach, bias_reach, y_reach;
-    Divisor by_O_over_groups;
+    SLOT T_wide_t alpha, beta; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest; Form y_at, p_at, r_at, q_at, x_at, w_at, bias_at;
+    Box interior; Reach x_reach, w_reach, bias_reach, y_reach; Divisor by_O_over_groups;
     ix KW, C, KH, stride_0, pad_0, dilation_0, P, stride_1, pad_1, dilation_1, Q, R, x_per_step, x_per_c, x_per_u, x_per_v_step, w_per_c,
         w_per_u, w_per_v_step, O;
 } Geometry;

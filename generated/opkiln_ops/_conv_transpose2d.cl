@@ -9,8 +9,7 @@
 // (input channels, output channels / groups, rows, columns). `pad` crops (top, left, bottom, right), after `output_pad`
 // has added rows below and columns to the right. `bias` is as in `dense`.
 //
-// Build prelude.cl and then this file, with the options that the prelude lists, and these:
-//   BUILD_<kernel>       1, for the kernel to build
+// Build prelude.cl and then this file, with BUILD_<kernel>=1 and the options that the prelude lists, and these:
 //   TYPE_T               f16 | bf16 | f32 | f64 | qu8 | qi8 | qi16
 //   TYPE_B               i32 | f16 | bf16 | f32 | f64 | qu8 | qi8 | qi16
 //   TYPE_short_sum1      i32 | i64
@@ -26,17 +25,14 @@
 
 enum { is_NCHW, is_NHWC, is_identity, is_relu, is_leaky_relu, is_elu, is_softplus, is_clip, is_sigmoid, is_tanh, is_silu, is_gelu,
     is_gelu_tanh, is_hard_swish, is_abs, is_square, is_sqrt, is_exp, is_log, is_linear };
-#if !defined(TYPE_T) || !defined(TYPE_short_sum1)
-#elif (IS_QUANTIZED(TYPE_T) && IS_INTEGER(TYPE_short_sum1))
+#if defined(TYPE_T) && defined(TYPE_short_sum1)
+#if (IS_QUANTIZED(TYPE_T) && IS_INTEGER(TYPE_short_sum1))
 #define T_sum_t TYPE_short_sum1
 #else
 #define T_sum_t WIDE(TYPE_T)
 #endif
 #define T_sum_v LANES(T_sum_t)
-#define T_t TYPE_T
-#define T_v LANES(T_t)
-#if !defined(TYPE_T) || !defined(TYPE_short_sum1)
-#elif (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i64))
+#if (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i64))
 #define T_sum_2_t TYPE_short_sum1
 #elif ((IS(TYPE_T, qu8) || IS(TYPE_T, qi8)) && IS_INTEGER(TYPE_short_sum1)) || (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i32))
 #define T_sum_2_t i32
@@ -44,10 +40,7 @@ enum { is_NCHW, is_NHWC, is_identity, is_relu, is_leaky_relu, is_elu, is_softplu
 #define T_sum_2_t WIDE(TYPE_T)
 #endif
 #define T_sum_2_v LANES(T_sum_2_t)
-#define T_wide_t WIDE(TYPE_T)
-#define T_wide_v LANES(T_wide_t)
-#if !defined(TYPE_T) || !defined(TYPE_short_sum1)
-#elif (IS_QUANTIZED(TYPE_T) && IS(TYPE_short_sum1, i64))
+#if (IS_QUANTIZED(TYPE_T) && IS(TYPE_short_sum1, i64))
 #define T_sum_3_t u64
 #elif (IS_QUANTIZED(TYPE_T) && IS(TYPE_short_sum1, i32))
 #define T_sum_3_t u32
@@ -55,26 +48,25 @@ enum { is_NCHW, is_NHWC, is_identity, is_relu, is_leaky_relu, is_elu, is_softplu
 #define T_sum_3_t WIDE(TYPE_T)
 #endif
 #define T_sum_3_v LANES(T_sum_3_t)
-#if !defined(TYPE_T) || !defined(TYPE_short_sum2)
-#elif (IS_QUANTIZED(TYPE_T) && IS_INTEGER(TYPE_short_sum2))
+#endif
+#if defined(TYPE_T) && defined(TYPE_short_sum2)
+#if (IS_QUANTIZED(TYPE_T) && IS_INTEGER(TYPE_short_sum2))
 #define T_sum_4_t TYPE_short_sum2
 #else
 #define T_sum_4_t WIDE(TYPE_T)
 #endif
 #define T_sum_4_v LANES(T_sum_4_t)
-#define B_t TYPE_B
-#define B_v LANES(B_t)
-#define B_wide_t WIDE(TYPE_B)
-#define B_wide_v LANES(B_wide_t)
-#if !defined(TYPE_B)
-#elif IS(TYPE_B, i32)
+#endif
+#if defined(TYPE_B)
+#if IS(TYPE_B, i32)
 #define B_mixed_t i64
 #else
 #define B_mixed_t WIDE(TYPE_B)
 #endif
 #define B_mixed_v LANES(B_mixed_t)
-#if !defined(TYPE_B) || !defined(TYPE_T)
-#elif (IS(TYPE_B, i32) && IS_FLOAT(TYPE_T))
+#endif
+#if defined(TYPE_B) && defined(TYPE_T)
+#if (IS(TYPE_B, i32) && IS_FLOAT(TYPE_T))
 #define B_T_mixed_t i64
 #elif (IS(TYPE_B, f64) && IS_FLOAT(TYPE_T))
 #define B_T_mixed_t TYPE_B
@@ -82,29 +74,26 @@ enum { is_NCHW, is_NHWC, is_identity, is_relu, is_leaky_relu, is_elu, is_softplu
 #define B_T_mixed_t f32
 #endif
 #define B_T_mixed_v LANES(B_T_mixed_t)
+#endif
 
 #if BUILD_conv_transpose2d_2_split_row || BUILD_conv_transpose2d_2_row
 INLINE T_wide_t fn_activate(T_wide_t v, T_wide_t alpha, T_wide_t beta) {
     if (OPT_activation == is_relu) return MAX(T_wide_t, v, (T_wide_t)0.0f);
     if (OPT_activation == is_leaky_relu) return v < (T_wide_t)0.0f ? ROUNDED_PRODUCT(T_wide_t, alpha, v) : v;
     if (OPT_activation == is_elu) return v < (T_wide_t)0.0f ? alpha * EXPM1(T_wide_t, v) : v;
-    if (OPT_activation == is_softplus) {
+    if (OPT_activation == is_softplus)
         return MAX(T_wide_t, v, (T_wide_t)0.0f) + LOG1P(T_wide_t, EXP(T_wide_t, -ABS(T_wide_t, v)));
-    }
     if (OPT_activation == is_clip) return MIN(T_wide_t, MAX(T_wide_t, v, alpha), beta);
     if (OPT_activation == is_sigmoid) return (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -v));
     if (OPT_activation == is_tanh) return TANH(T_wide_t, v);
     if (OPT_activation == is_silu) return v * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -v)));
-    if (OPT_activation == is_gelu) {
+    if (OPT_activation == is_gelu)
         return (T_wide_t)0.5f * v * ((T_wide_t)1.0f + ERF(T_wide_t, REAL(T_wide_t, 0.7071067811865476) * v));
-    }
-    if (OPT_activation == is_gelu_tanh) {
+    if (OPT_activation == is_gelu_tanh)
         return v * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -(REAL(T_wide_t, 1.5957691216057308) * MULTIPLY_ADD(T_wide_t,
             REAL(T_wide_t, 0.044715) * v * v, v, v)))));
-    }
-    if (OPT_activation == is_hard_swish) {
+    if (OPT_activation == is_hard_swish)
         return v * (MIN(T_wide_t, MAX(T_wide_t, v + (T_wide_t)3.0f, (T_wide_t)0.0f), (T_wide_t)6.0f) * REAL(T_wide_t, 0.16666666666666666));
-    }
     if (OPT_activation == is_abs) return ABS(T_wide_t, v);
     if (OPT_activation == is_square) return v * v;
     if (OPT_activation == is_sqrt) return SQRT(T_wide_t, v);
@@ -119,27 +108,22 @@ INLINE T_wide_t fn_activate(T_wide_t v, T_wide_t alpha, T_wide_t beta) {
     || BUILD_conv_transpose2d_2_general
 INLINE T_wide_v fn_activate_lanes(T_wide_v v, T_wide_t alpha, T_wide_t beta) {
     if (OPT_activation == is_relu) return MAX(T_wide_v, v, (T_wide_v)0.0f);
-    if (OPT_activation == is_leaky_relu) {
+    if (OPT_activation == is_leaky_relu)
         return SELECT(T_wide_v, MASK(v < (T_wide_t)0.0f), ROUNDED_PRODUCT(T_wide_v, (T_wide_v)alpha, v), v);
-    }
     if (OPT_activation == is_elu) return SELECT(T_wide_v, MASK(v < (T_wide_t)0.0f), alpha * EXPM1(T_wide_v, v), v);
-    if (OPT_activation == is_softplus) {
+    if (OPT_activation == is_softplus)
         return MAX(T_wide_v, v, (T_wide_v)0.0f) + LOG1P(T_wide_v, EXP(T_wide_v, -ABS(T_wide_v, v)));
-    }
     if (OPT_activation == is_clip) return MIN(T_wide_v, MAX(T_wide_v, v, (T_wide_v)alpha), (T_wide_v)beta);
     if (OPT_activation == is_sigmoid) return (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_v, -v));
     if (OPT_activation == is_tanh) return TANH(T_wide_v, v);
     if (OPT_activation == is_silu) return v * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_v, -v)));
-    if (OPT_activation == is_gelu) {
+    if (OPT_activation == is_gelu)
         return (T_wide_t)0.5f * v * ((T_wide_t)1.0f + ERF(T_wide_v, REAL(T_wide_t, 0.7071067811865476) * v));
-    }
-    if (OPT_activation == is_gelu_tanh) {
+    if (OPT_activation == is_gelu_tanh)
         return v * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_v, -(REAL(T_wide_t, 1.5957691216057308) * MULTIPLY_ADD(T_wide_v,
             REAL(T_wide_t, 0.044715) * v * v, v, v)))));
-    }
-    if (OPT_activation == is_hard_swish) {
+    if (OPT_activation == is_hard_swish)
         return v * (MIN(T_wide_v, MAX(T_wide_v, v + (T_wide_t)3.0f, (T_wide_v)0.0f), (T_wide_v)6.0f) * REAL(T_wide_t, 0.16666666666666666));
-    }
     if (OPT_activation == is_abs) return ABS(T_wide_v, v);
     if (OPT_activation == is_square) return v * v;
     if (OPT_activation == is_sqrt) return SQRT(T_wide_v, v);
@@ -154,8 +138,7 @@ INLINE T_wide_v fn_activate_lanes(T_wide_v v, T_wide_t alpha, T_wide_t beta) {
 #if BUILD_conv_transpose2d_1_contraction
 typedef struct SLOT {
     SLOT i32 x_zero_point; SLOT f32 x_scale; SLOT i32 w_zero_point; SLOT f32 w_scale; SLOT Product nest;
-    Form stamps_at, subscript_at, subscript_at_2, subscript_at_3, x_at, subscript_at_4, w_at;
-    Reach x_reach, w_reach, stamps_reach;
+    Form stamps_at, subscript_at, subscript_at_2, subscript_at_3, x_at, subscript_at_4, w_at; Reach x_reach, w_reach, stamps_reach;
 } Geometry;
 typedef struct { __global const T_t *x, *w; __global T_sum_t *stamps; } Buffers;
 
@@ -214,10 +197,7 @@ KERNEL(conv_transpose2d_1_contraction)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT
     || BUILD_conv_transpose2d_1_column || BUILD_conv_transpose2d_1_column_masked || BUILD_conv_transpose2d_1_general
 typedef struct SLOT {
     SLOT i32 x_zero_point; SLOT f32 x_scale; SLOT i32 w_zero_point; SLOT f32 w_scale; SLOT Nest nest;
-    Form stamps_at, g_at, i_at, j_at, x_at, w_at;
-    Box interior;
-    Reach x_reach, w_reach, stamps_reach;
-    ix C, x_per_c, P, Q, R, w_per_c, I;
+    Form stamps_at, g_at, i_at, j_at, x_at, w_at; Box interior; Reach x_reach, w_reach, stamps_reach; ix C, x_per_c, P, Q, R, w_per_c, I;
 } Geometry;
 typedef struct { __global const T_t *x, *w; __global T_sum_t *stamps; __global u32 *status; u32 token; } Buffers;
 
@@ -464,11 +444,7 @@ __kernel void conv_transpose2d_1_general(GIVEN_GEOMETRY given, INPUT(T_t) x, INP
     || BUILD_conv_transpose2d_2_column || BUILD_conv_transpose2d_2_column_masked || BUILD_conv_transpose2d_2_general
 typedef struct SLOT {
     SLOT f32 x_scale, w_scale, bias_scale; SLOT i32 bias_zero_point; SLOT T_wide_t alpha, beta; SLOT f32 y_scale; SLOT i32 y_zero_point;
-        SLOT Nest nest;
-    Form y_at, p_at, r_at, q_at, stamps_at, bias_at;
-    Box interior;
-    Reach stamps_reach, bias_reach, y_reach;
-    Divisor by_M;
+    SLOT Nest nest; Form y_at, p_at, r_at, q_at, stamps_at, bias_at; Box interior; Reach stamps_reach, bias_reach, y_reach; Divisor by_M;
     ix total_size, total_size_2, groups, M_is_zero, M, pad_0, KH, pad_1, KW, H, W, stamps_per_step, stamps_per_step_2, stamps_per_step_3,
         stamps_per_step_4, stamps_per_i, stamps_per_s, stamps_per_j, stamps_per_t_step, M_times_groups;
 } Geometry;
@@ -609,10 +585,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                 * g->stamps_per_i + s * g->stamps_per_s + j * g->stamps_per_j + t * g->stamps_per_t_step), live, g->stamps_reach,
                 stamps_index_inside_2 && (0 <= stamps_index_4 && stamps_index_4 < g->KH) && stamps_index_inside_3 && stamps_place_inside_2
                 && stamps_place_inside);
-            if (MOD(ix, total_place_2, (ix)OPT_dilation_0) == 0 && MOD(ix, total_place, (ix)OPT_dilation_1) == 0) {
+            if (MOD(ix, total_place_2, (ix)OPT_dilation_0) == 0 && MOD(ix, total_place, (ix)OPT_dilation_1) == 0)
                 s_sum = ADD(T_sum_4_v, s_sum, stamps_index_inside && stamps_index_4 < g->KH && stamps_index_3 < g->KW
                     && stamps_place_inside_2 && stamps_place_inside ? CONVERT(T_sum_4_v, T_sum_v, stamps_read) : (T_sum_4_v)0);
-            }
             CARRY(T_sum_4_v, s_sum, s_sum_levels, (s + 1));
         }
         ADD_LEVELS(T_sum_4_v, s_sum, s_sum_levels, g->total_size_2);

@@ -5,31 +5,22 @@
 // Cuts the rectangle from `start` to `end` (row, column; both included) out of one NHWC image.
 // An end before its start flips that axis. Pixels outside the image read as `outside`.
 //
-// Build prelude.cl and then this file, with the options that the prelude lists, and these:
-//   BUILD_<kernel>       1, for the kernel to build
+// Build prelude.cl and then this file, with BUILD_<kernel>=1 and the options that the prelude lists, and these:
 //   TYPE_T               i8 | i16 | i32 | i64 | u8 | u16 | u32 | u64 | f16 | bf16 | f32 | f64 | qu8 | qi8 | qi16
 
-#define T_t TYPE_T
-#define T_v LANES(T_t)
-#define T_wide_t WIDE(TYPE_T)
-#define T_wide_v LANES(T_wide_t)
-#if !defined(TYPE_T)
-#elif IS(TYPE_T, f64)
+#if defined(TYPE_T)
+#if IS(TYPE_T, f64)
 #define T_float_t TYPE_T
 #else
 #define T_float_t f32
 #endif
 #define T_float_v LANES(T_float_t)
+#endif
 
 // ======== y, by the fast kernels ========
 #if BUILD_crop_transpose || BUILD_crop_map
-typedef struct SLOT {
-    SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT T_float_t outside; SLOT Nest nest;
-    Form y_at, x_at;
-    Box interior, box, box_2, box_3, box_4;
-    Reach x_reach, y_reach;
-    ix x_in_bounds;
-} Geometry;
+typedef struct SLOT { SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT T_float_t outside; SLOT Nest nest; Form y_at, x_at; Box interior, box,
+    box_2, box_3, box_4; Reach x_reach, y_reach; ix x_in_bounds; } Geometry;
 typedef struct { __global const T_t *x; __global f32 *y; } Buffers;
 
 // Gives y for `live` points from p on.
@@ -60,12 +51,8 @@ KERNEL(crop_map)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(f32) y) {
 
 // ======== y, by crop_general ========
 #if BUILD_crop_general
-typedef struct SLOT {
-    SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT T_float_t outside; SLOT Nest nest;
-    Form y_at, i_at, j_at, x_at;
-    Reach x_reach, y_reach;
-    ix start_0, row_size, H, start_1, column_size, W, x_in_bounds;
-} Geometry;
+typedef struct SLOT { SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT T_float_t outside; SLOT Nest nest; Form y_at, i_at, j_at, x_at;
+    Reach x_reach, y_reach; ix start_0, row_size, H, start_1, column_size, W, x_in_bounds; } Geometry;
 typedef struct { __global const T_t *x; __global f32 *y; } Buffers;
 
 // Writes y at the point p.

@@ -7,28 +7,18 @@
 // and is (y0, x0, y1, x1), where 0 and 1 are the centres of the first and last pixel. It may be flipped.
 // Samples outside the image, or at NaN, are `outside`. A batch index out of range is an IndexError.
 //
-// Build prelude.cl and then this file, with the options that the prelude lists, and these:
-//   BUILD_<kernel>       1, for the kernel to build
+// Build prelude.cl and then this file, with BUILD_<kernel>=1 and the options that the prelude lists, and these:
 //   TYPE_T               i8 | i16 | i32 | i64 | u8 | u16 | u32 | u64 | f16 | bf16 | f32 | f64 | qu8 | qi8 | qi16
 //   TYPE_I               i8 | i16 | i32 | i64 | u8 | u16 | u32 | u64
 //   OPT_method           is_bilinear | is_nearest
 
 enum { is_bilinear, is_nearest };
-#define I_t TYPE_I
-#define I_v LANES(I_t)
-#define I_wide_t WIDE(TYPE_I)
-#define I_wide_v LANES(I_wide_t)
-#define T_t TYPE_T
-#define T_v LANES(T_t)
-#define T_wide_t WIDE(TYPE_T)
-#define T_wide_v LANES(T_wide_t)
 
 // ======== y ========
 #if BUILD_crop_resize_map || BUILD_crop_resize_map_masked || BUILD_crop_resize_general
 typedef struct SLOT {
     SLOT f32 H_minus_one_as_float, step_constant, W_minus_one_as_float, step_constant_2, x_scale; SLOT i32 x_zero_point; SLOT f32 outside;
-        SLOT Nest nest;
-    Form y_at, boxes_at, boxes_at_2, i_at, boxes_at_3, boxes_at_4, j_at, batch_at, x_at;
+    SLOT Nest nest; Form y_at, boxes_at, boxes_at_2, i_at, boxes_at_3, boxes_at_4, j_at, batch_at, x_at;
     Reach boxes_reach, batch_reach, x_reach, y_reach;
     ix size_0_is_one, size_0, size_0_minus_one, size_1_is_one, size_1, size_1_minus_one, N, H, W, x_per_n, x_per_step, x_per_step_2;
 } Geometry;
@@ -42,27 +32,27 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
     const f32 down_value = rounded_product_f32(boxes_read, g->H_minus_one_as_float);
     const f32 boxes_read_2 = data.boxes[form_at(&g->boxes_at_2, p)];
     const f32 down_value_2 = rounded_product_f32(boxes_read_2, g->H_minus_one_as_float);
-    f32 down_choice;
+    f32 sample;
     if (g->size_0_is_one != 0) {
-        down_choice = rounded_product_f32(0.5f, down_value + down_value_2);
+        sample = rounded_product_f32(0.5f, down_value + down_value_2);
     } else {
         const ix i = form_at(&g->i_at, p);
         const f32 step = (down_value_2 - down_value) / g->step_constant;
-        down_choice = 2 * i < g->size_0 ? multiply_add_f32((f32)i, step, down_value) : multiply_add_f32(-((f32)(g->size_0_minus_one - i)),
-            step, down_value_2);
+        sample = 2 * i < g->size_0 ? multiply_add_f32((f32)i, step, down_value) : multiply_add_f32(-((f32)(g->size_0_minus_one - i)), step,
+            down_value_2);
     }
     const f32 boxes_read_3 = data.boxes[form_at(&g->boxes_at_3, p)];
     const f32 across_value = rounded_product_f32(boxes_read_3, g->W_minus_one_as_float);
     const f32 boxes_read_4 = data.boxes[form_at(&g->boxes_at_4, p)];
     const f32 across_value_2 = rounded_product_f32(boxes_read_4, g->W_minus_one_as_float);
-    f32 across_choice;
+    f32 sample_2;
     if (g->size_1_is_one != 0) {
-        across_choice = rounded_product_f32(0.5f, across_value + across_value_2);
+        sample_2 = rounded_product_f32(0.5f, across_value + across_value_2);
     } else {
         const ix j = form_at(&g->j_at, p);
         const f32 step = (across_value_2 - across_value) / g->step_constant_2;
-        across_choice = 2 * j < g->size_1 ? multiply_add_f32((f32)j, step, across_value)
-            : multiply_add_f32(-((f32)(g->size_1_minus_one - j)), step, across_value_2);
+        sample_2 = 2 * j < g->size_1 ? multiply_add_f32((f32)j, step, across_value) : multiply_add_f32(-((f32)(g->size_1_minus_one - j)),
+            step, across_value_2);
     }
     const I_wide_t batch_value = WIDEN(I_t, data.batch[form_at(&g->batch_at, p)]);
     const ix n = (ix)batch_value;
@@ -71,12 +61,11 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
         for (ix vector = 0; vector < vectors; vector++) {
             const Point here = moved(p, vector * VEC, 0, layer);
             f32_v y_choice;
-            if (0.0f <= down_choice && down_choice <= g->H_minus_one_as_float && (0.0f <= across_choice && across_choice
-                <= g->W_minus_one_as_float)) {
-                const i32 top = convert_f32_i32(down_choice);
-                const f32 down = down_choice - (f32)top;
-                const i32 left = convert_f32_i32(across_choice);
-                const f32 my_across = across_choice - (f32)left;
+            if (0.0f <= sample && sample <= g->H_minus_one_as_float && (0.0f <= sample_2 && sample_2 <= g->W_minus_one_as_float)) {
+                const i32 top = convert_f32_i32(sample);
+                const f32 down = sample - (f32)top;
+                const i32 left = convert_f32_i32(sample_2);
+                const f32 my_across = sample_2 - (f32)left;
                 if (OPT_method == is_nearest) {
                     const ix x_index = (ix)add_i32(top, convert_truth_i32(0.5f <= down));
                     const ix x_index_2 = (ix)add_i32(left, convert_truth_i32(0.5f <= my_across));
@@ -139,30 +128,30 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
     const f32_v down_value = rounded_product_f32_v(boxes_read, (f32_v)(g->H_minus_one_as_float));
     const f32_v boxes_read_2 = READ(f32, data.boxes, across(&g->boxes_at_2, p, 0), live, g->boxes_reach);
     const f32_v down_value_2 = rounded_product_f32_v(boxes_read_2, (f32_v)(g->H_minus_one_as_float));
-    f32_v down_choice;
+    f32_v sample;
     if (g->size_0_is_one != 0) {
-        down_choice = rounded_product_f32_v((f32_v)0.5f, down_value + down_value_2);
+        sample = rounded_product_f32_v((f32_v)0.5f, down_value + down_value_2);
     } else {
         const ix_v i = at_lanes(&g->i_at, p);
         const f32_v step = (down_value_2 - down_value) / g->step_constant;
-        down_choice = MASK(2 * i < g->size_0) ? multiply_add_f32_v(CAST(f32_v, i), step, down_value)
+        sample = MASK(2 * i < g->size_0) ? multiply_add_f32_v(CAST(f32_v, i), step, down_value)
             : multiply_add_f32_v(-CAST(f32_v, g->size_0_minus_one - i), step, down_value_2);
     }
     const f32_v boxes_read_3 = READ(f32, data.boxes, across(&g->boxes_at_3, p, 0), live, g->boxes_reach);
     const f32_v across_value = rounded_product_f32_v(boxes_read_3, (f32_v)(g->W_minus_one_as_float));
     const f32_v boxes_read_4 = READ(f32, data.boxes, across(&g->boxes_at_4, p, 0), live, g->boxes_reach);
     const f32_v across_value_2 = rounded_product_f32_v(boxes_read_4, (f32_v)(g->W_minus_one_as_float));
-    f32_v across_choice;
+    f32_v sample_2;
     if (g->size_1_is_one != 0) {
-        across_choice = rounded_product_f32_v((f32_v)0.5f, across_value + across_value_2);
+        sample_2 = rounded_product_f32_v((f32_v)0.5f, across_value + across_value_2);
     } else {
         const ix_v j = at_lanes(&g->j_at, p);
         const f32_v step = (across_value_2 - across_value) / g->step_constant_2;
-        across_choice = MASK(2 * j < g->size_1) ? multiply_add_f32_v(CAST(f32_v, j), step, across_value)
+        sample_2 = MASK(2 * j < g->size_1) ? multiply_add_f32_v(CAST(f32_v, j), step, across_value)
             : multiply_add_f32_v(-CAST(f32_v, g->size_1_minus_one - j), step, across_value_2);
     }
-    const truth_v y_test = (0.0f <= down_choice) & (down_choice <= g->H_minus_one_as_float) & ((0.0f <= across_choice)
-        & (across_choice <= g->W_minus_one_as_float));
+    const truth_v y_test = (0.0f <= sample) & (sample <= g->H_minus_one_as_float)
+        & ((0.0f <= sample_2) & (sample_2 <= g->W_minus_one_as_float));
     const I_wide_v batch_value = WIDEN(I_v, READ(I_t, data.batch, across(&g->batch_at, p, 0), live, g->batch_reach));
     const ix_v n = CAST(ix_v, batch_value);
     const truth_v n_inside = MASK(0 <= n) & MASK(n < g->N);
@@ -170,10 +159,10 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
         const Point here = moved(p, 0, 0, layer);
         f32_v y_choice = (f32_v)(g->outside);
         if (any_lane(y_test)) {
-            const i32_v top = convert_f32_i32_v(down_choice);
-            const f32_v down = down_choice - CAST(f32_v, top);
-            const i32_v left = convert_f32_i32_v(across_choice);
-            const f32_v my_across = across_choice - CAST(f32_v, left);
+            const i32_v top = convert_f32_i32_v(sample);
+            const f32_v down = sample - CAST(f32_v, top);
+            const i32_v left = convert_f32_i32_v(sample_2);
+            const f32_v my_across = sample_2 - CAST(f32_v, left);
             f32_v value;
             if (OPT_method == is_nearest) {
                 const ix_v x_index = CAST(ix_v, add_i32_v(top, convert_truth_i32_v(0.5f <= down)));

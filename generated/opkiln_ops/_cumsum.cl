@@ -5,8 +5,7 @@
 // Running sums along one axis; with `exclusive`, each leaves its own element out.
 // An integer sum wraps; `dtype=` names a wider type to add in.
 //
-// Build prelude.cl and then this file, with the options that the prelude lists, and these:
-//   BUILD_<kernel>       1, for the kernel to build
+// Build prelude.cl and then this file, with BUILD_<kernel>=1 and the options that the prelude lists, and these:
 //   TYPE_T               i8 | i16 | i32 | i64 | u8 | u16 | u32 | u64 | f16 | bf16 | f32 | f64 | qu8 | qi8 | qi16
 //   TYPE_U               i8 | i16 | i32 | i64 | u8 | u16 | u32 | u64 | f16 | bf16 | f32 | f64 | qu8 | qi8 | qi16
 //   TYPE_short_sum1      i32 | i64
@@ -15,52 +14,43 @@
 //   TYPE_short_sum4      i32 | i64
 //   OPT_exclusive        0 | 1
 
-#if !defined(TYPE_U) || !defined(TYPE_short_sum1)
-#elif (IS(TYPE_U, i64) && IS(TYPE_short_sum1, i32))
+#if defined(TYPE_U) && defined(TYPE_short_sum1)
+#if (IS(TYPE_U, i64) && IS(TYPE_short_sum1, i32))
 #define U_sum_t TYPE_short_sum1
 #else
 #define U_sum_t WIDE(TYPE_U)
 #endif
 #define U_sum_v LANES(U_sum_t)
-#define T_t TYPE_T
-#define T_v LANES(T_t)
-#define T_wide_t WIDE(TYPE_T)
-#define T_wide_v LANES(T_wide_t)
-#define U_wide_t WIDE(TYPE_U)
-#define U_wide_v LANES(U_wide_t)
-#if !defined(TYPE_U) || !defined(TYPE_short_sum2)
-#elif (IS(TYPE_U, i64) && IS(TYPE_short_sum2, i32))
+#endif
+#if defined(TYPE_U) && defined(TYPE_short_sum2)
+#if (IS(TYPE_U, i64) && IS(TYPE_short_sum2, i32))
 #define U_sum_2_t TYPE_short_sum2
 #else
 #define U_sum_2_t WIDE(TYPE_U)
 #endif
 #define U_sum_2_v LANES(U_sum_2_t)
-#if !defined(TYPE_U) || !defined(TYPE_short_sum3)
-#elif (IS(TYPE_U, i64) && IS(TYPE_short_sum3, i32))
+#endif
+#if defined(TYPE_U) && defined(TYPE_short_sum3)
+#if (IS(TYPE_U, i64) && IS(TYPE_short_sum3, i32))
 #define U_sum_3_t TYPE_short_sum3
 #else
 #define U_sum_3_t WIDE(TYPE_U)
 #endif
 #define U_sum_3_v LANES(U_sum_3_t)
-#if !defined(TYPE_U) || !defined(TYPE_short_sum4)
-#elif (IS(TYPE_U, i64) && IS(TYPE_short_sum4, i32))
+#endif
+#if defined(TYPE_U) && defined(TYPE_short_sum4)
+#if (IS(TYPE_U, i64) && IS(TYPE_short_sum4, i32))
 #define U_sum_4_t TYPE_short_sum4
 #else
 #define U_sum_4_t WIDE(TYPE_U)
 #endif
 #define U_sum_4_v LANES(U_sum_4_t)
-#define U_t TYPE_U
-#define U_v LANES(U_t)
+#endif
 
 // ======== Stage 1: totals ========
 #if BUILD_cumsum_1_stencil || BUILD_cumsum_1_stencil_masked || BUILD_cumsum_1_general
-typedef struct SLOT {
-    SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT Nest nest;
-    Form totals_at, run_at, x_at;
-    Box interior;
-    Reach x_reach, totals_reach;
-    ix N, x_per_member;
-} Geometry;
+typedef struct SLOT { SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT Nest nest; Form totals_at, run_at, x_at; Box interior; Reach x_reach,
+    totals_reach; ix N, x_per_member; } Geometry;
 typedef struct { __global const T_t *x; __global U_sum_t *totals; } Buffers;
 
 #if BUILD_cumsum_1_stencil
@@ -78,10 +68,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                 const truth x_inside = (interior || 0 <= totals_place_2) && (interior || totals_place_2 < g->N);
                 const T_wide_v x_value = DEQUANTIZE(T_v, READ_WHEN(T_t, data.x, across(&g->x_at, here, member * g->x_per_member), live,
                     g->x_reach, x_inside), g->x_scale, g->x_zero_point);
-                if (totals_place < g->N) {
+                if (totals_place < g->N)
                     totals_sum = ADD(U_sum_v, totals_sum, CONVERT(U_sum_v, U_wide_v, CONVERT(U_wide_v, T_wide_v, x_inside ? x_value
                         : (T_wide_v)0)));
-                }
             }
             WRITE(U_sum_t, data.totals, across(&g->totals_at, here, 0), live, totals_sum);
         }
@@ -134,12 +123,8 @@ __kernel void cumsum_1_general(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(U_sum_
 
 // ======== Stage 2: totals_2, by cumsum_2_stencil ========
 #if BUILD_cumsum_2_stencil
-typedef struct SLOT {
-    Nest nest;
-    Form totals_2_at, run_at, totals_at;
-    Reach totals_reach, totals_2_reach;
-    ix totals_2_size, totals_per_member;
-} Geometry;
+typedef struct SLOT { Nest nest; Form totals_2_at, run_at, totals_at; Reach totals_reach, totals_2_reach; ix totals_2_size,
+    totals_per_member; } Geometry;
 typedef struct { __global const U_sum_t *totals; __global U_sum_2_t *totals_2; } Buffers;
 
 // Writes totals_2 for `live` points from p on, which share their subscripts.
@@ -170,12 +155,8 @@ KERNEL(cumsum_2_stencil)(GIVEN_GEOMETRY given, INPUT(U_sum_t) totals, OUTPUT(U_s
 
 // ======== Stage 2: totals_2, by cumsum_2_general ========
 #if BUILD_cumsum_2_general
-typedef struct SLOT {
-    Nest nest;
-    Form totals_2_at, run_at, totals_at;
-    Reach totals_reach, totals_2_reach;
-    ix totals_2_size, totals_per_member;
-} Geometry;
+typedef struct SLOT { Nest nest; Form totals_2_at, run_at, totals_at; Reach totals_reach, totals_2_reach; ix totals_2_size,
+    totals_per_member; } Geometry;
 typedef struct { __global const U_sum_t *totals; __global U_sum_2_t *totals_2; } Buffers;
 
 // Writes totals_2 at the point p.
@@ -200,12 +181,8 @@ __kernel void cumsum_2_general(GIVEN_GEOMETRY given, INPUT(U_sum_t) totals, OUTP
 
 // ======== Stage 3: totals_3, by cumsum_3_stencil ========
 #if BUILD_cumsum_3_stencil
-typedef struct SLOT {
-    Nest nest;
-    Form totals_3_at, run_at, totals_2_at;
-    Reach totals_2_reach, totals_3_reach;
-    ix totals_3_size, totals_2_per_member;
-} Geometry;
+typedef struct SLOT { Nest nest; Form totals_3_at, run_at, totals_2_at; Reach totals_2_reach, totals_3_reach; ix totals_3_size,
+    totals_2_per_member; } Geometry;
 typedef struct { __global const U_sum_2_t *totals_2; __global U_sum_3_t *totals_3; } Buffers;
 
 // Writes totals_3 for `live` points from p on, which share their subscripts.
@@ -236,12 +213,8 @@ KERNEL(cumsum_3_stencil)(GIVEN_GEOMETRY given, INPUT(U_sum_2_t) totals_2, OUTPUT
 
 // ======== Stage 3: totals_3, by cumsum_3_general ========
 #if BUILD_cumsum_3_general
-typedef struct SLOT {
-    Nest nest;
-    Form totals_3_at, run_at, totals_2_at;
-    Reach totals_2_reach, totals_3_reach;
-    ix totals_3_size, totals_2_per_member;
-} Geometry;
+typedef struct SLOT { Nest nest; Form totals_3_at, run_at, totals_2_at; Reach totals_2_reach, totals_3_reach; ix totals_3_size,
+    totals_2_per_member; } Geometry;
 typedef struct { __global const U_sum_2_t *totals_2; __global U_sum_3_t *totals_3; } Buffers;
 
 // Writes totals_3 at the point p.
@@ -266,12 +239,8 @@ __kernel void cumsum_3_general(GIVEN_GEOMETRY given, INPUT(U_sum_2_t) totals_2, 
 
 // ======== Stage 4: carries, by cumsum_4_stencil ========
 #if BUILD_cumsum_4_stencil
-typedef struct SLOT {
-    Nest nest;
-    Form carries_at, run_at, totals_3_at;
-    Reach totals_3_reach, carries_reach;
-    ix totals_3_per_member;
-} Geometry;
+typedef struct SLOT { Nest nest; Form carries_at, run_at, totals_3_at; Reach totals_3_reach, carries_reach; ix totals_3_per_member;
+    } Geometry;
 typedef struct { __global const U_sum_3_t *totals_3; __global U_sum_4_t *carries; } Buffers;
 
 // Writes carries for `live` points from p on, which share their subscripts.
@@ -302,12 +271,8 @@ KERNEL(cumsum_4_stencil)(GIVEN_GEOMETRY given, INPUT(U_sum_3_t) totals_3, OUTPUT
 
 // ======== Stage 4: carries, by cumsum_4_general ========
 #if BUILD_cumsum_4_general
-typedef struct SLOT {
-    Nest nest;
-    Form carries_at, run_at, totals_3_at;
-    Reach totals_3_reach, carries_reach;
-    ix totals_3_per_member;
-} Geometry;
+typedef struct SLOT { Nest nest; Form carries_at, run_at, totals_3_at; Reach totals_3_reach, carries_reach; ix totals_3_per_member;
+    } Geometry;
 typedef struct { __global const U_sum_3_t *totals_3; __global U_sum_4_t *carries; } Buffers;
 
 // Writes carries at the point p.
@@ -332,12 +297,8 @@ __kernel void cumsum_4_general(GIVEN_GEOMETRY given, INPUT(U_sum_3_t) totals_3, 
 
 // ======== Stage 5: carries_2, by cumsum_5_stencil ========
 #if BUILD_cumsum_5_stencil
-typedef struct SLOT {
-    Nest nest;
-    Form carries_2_at, run_at, carries_at, totals_2_at;
-    Reach carries_reach, totals_2_reach, carries_2_reach;
-    ix carries_2_in_bounds, carries_per_step, carries_size, totals_2_per_step, totals_2_per_member;
-} Geometry;
+typedef struct SLOT { Nest nest; Form carries_2_at, run_at, carries_at, totals_2_at; Reach carries_reach, totals_2_reach, carries_2_reach;
+    ix carries_2_in_bounds, carries_per_step, carries_size, totals_2_per_step, totals_2_per_member; } Geometry;
 typedef struct { __global const U_sum_4_t *carries; __global const U_sum_2_t *totals_2; __global U_wide_t *carries_2; } Buffers;
 
 // Writes carries_2 for `live` points from p on, which share their subscripts.
@@ -372,12 +333,8 @@ KERNEL(cumsum_5_stencil)(GIVEN_GEOMETRY given, INPUT(U_sum_4_t) carries, INPUT(U
 
 // ======== Stage 5: carries_2, by cumsum_5_general ========
 #if BUILD_cumsum_5_general
-typedef struct SLOT {
-    Nest nest;
-    Form carries_2_at, run_at, carries_at, totals_2_at;
-    Reach carries_reach, totals_2_reach, carries_2_reach;
-    ix carries_2_in_bounds, carries_per_step, carries_size, totals_2_per_step, totals_2_per_member;
-} Geometry;
+typedef struct SLOT { Nest nest; Form carries_2_at, run_at, carries_at, totals_2_at; Reach carries_reach, totals_2_reach, carries_2_reach;
+    ix carries_2_in_bounds, carries_per_step, carries_size, totals_2_per_step, totals_2_per_member; } Geometry;
 typedef struct { __global const U_sum_4_t *carries; __global const U_sum_2_t *totals_2; __global U_wide_t *carries_2; } Buffers;
 
 // Writes carries_2 at the point p.
@@ -410,12 +367,8 @@ __kernel void cumsum_5_general(GIVEN_GEOMETRY given, INPUT(U_sum_4_t) carries, I
 
 // ======== Stage 6: carries_3, by cumsum_6_stencil ========
 #if BUILD_cumsum_6_stencil
-typedef struct SLOT {
-    Nest nest;
-    Form carries_3_at, run_at, carries_2_at, totals_at;
-    Reach carries_2_reach, totals_reach, carries_3_reach;
-    ix carries_3_in_bounds, carries_2_per_step, carries_2_size, totals_per_step, totals_per_member;
-} Geometry;
+typedef struct SLOT { Nest nest; Form carries_3_at, run_at, carries_2_at, totals_at; Reach carries_2_reach, totals_reach, carries_3_reach;
+    ix carries_3_in_bounds, carries_2_per_step, carries_2_size, totals_per_step, totals_per_member; } Geometry;
 typedef struct { __global const U_wide_t *carries_2; __global const U_sum_t *totals; __global U_wide_t *carries_3; } Buffers;
 
 // Writes carries_3 for `live` points from p on, which share their subscripts.
@@ -450,12 +403,8 @@ KERNEL(cumsum_6_stencil)(GIVEN_GEOMETRY given, INPUT(U_wide_t) carries_2, INPUT(
 
 // ======== Stage 6: carries_3, by cumsum_6_general ========
 #if BUILD_cumsum_6_general
-typedef struct SLOT {
-    Nest nest;
-    Form carries_3_at, run_at, carries_2_at, totals_at;
-    Reach carries_2_reach, totals_reach, carries_3_reach;
-    ix carries_3_in_bounds, carries_2_per_step, carries_2_size, totals_per_step, totals_per_member;
-} Geometry;
+typedef struct SLOT { Nest nest; Form carries_3_at, run_at, carries_2_at, totals_at; Reach carries_2_reach, totals_reach, carries_3_reach;
+    ix carries_3_in_bounds, carries_2_per_step, carries_2_size, totals_per_step, totals_per_member; } Geometry;
 typedef struct { __global const U_wide_t *carries_2; __global const U_sum_t *totals; __global U_wide_t *carries_3; } Buffers;
 
 // Writes carries_3 at the point p.
@@ -489,11 +438,8 @@ __kernel void cumsum_6_general(GIVEN_GEOMETRY given, INPUT(U_wide_t) carries_2, 
 // ======== Stage 7: y ========
 #if BUILD_cumsum_7_stencil || BUILD_cumsum_7_stencil_masked || BUILD_cumsum_7_general
 typedef struct SLOT {
-    SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest;
-    Form y_at, n_at, carries_3_at, x_at;
-    Box interior;
-    Reach carries_3_reach, x_reach, y_reach;
-    ix y_in_bounds, carries_3_per_step, carries_3_size, N, x_per_back;
+    SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest; Form y_at, n_at, carries_3_at, x_at;
+    Box interior; Reach carries_3_reach, x_reach, y_reach; ix y_in_bounds, carries_3_per_step, carries_3_size, N, x_per_back;
 } Geometry;
 typedef struct { __global const U_wide_t *carries_3; __global const T_t *x; __global U_t *y; } Buffers;
 
@@ -511,9 +457,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                 const truth x_inside = (interior || 0 <= y_place) && (interior || y_place < g->N);
                 const T_wide_v x_value = DEQUANTIZE(T_v, READ_WHEN(T_t, data.x, across(&g->x_at, here, back * g->x_per_back), live,
                     g->x_reach, x_inside), g->x_scale, g->x_zero_point);
-                if (back <= y_remainder) {
+                if (back <= y_remainder)
                     y_sum = ADD(U_sum_v, y_sum, CONVERT(U_sum_v, U_wide_v, CONVERT(U_wide_v, T_wide_v, x_inside ? x_value : (T_wide_v)0)));
-                }
             }
             const U_wide_v y_converted = CONVERT(U_wide_v, U_sum_v, y_sum);
             U_wide_v y_choice = y_converted;

@@ -6,8 +6,7 @@
 // A fully connected layer, `x @ w.T + bias`, along the last axis of x.
 // With quantized operands, an `i32` bias counts in steps of `x.scale * w.scale`; any other holds real values.
 //
-// Build prelude.cl and then this file, with the options that the prelude lists, and these:
-//   BUILD_<kernel>       1, for the kernel to build
+// Build prelude.cl and then this file, with BUILD_<kernel>=1 and the options that the prelude lists, and these:
 //   TYPE_T               f16 | bf16 | f32 | f64 | qu8 | qi8 | qi16
 //   TYPE_B               i32 | f16 | bf16 | f32 | f64 | qu8 | qi8 | qi16
 //   TYPE_short_sum1      i32 | i64
@@ -17,17 +16,14 @@
 
 enum { is_identity, is_relu, is_leaky_relu, is_elu, is_softplus, is_clip, is_sigmoid, is_tanh, is_silu, is_gelu, is_gelu_tanh,
     is_hard_swish, is_abs, is_square, is_sqrt, is_exp, is_log, is_linear };
-#if !defined(TYPE_T) || !defined(TYPE_short_sum1)
-#elif (IS_QUANTIZED(TYPE_T) && IS_INTEGER(TYPE_short_sum1))
+#if defined(TYPE_T) && defined(TYPE_short_sum1)
+#if (IS_QUANTIZED(TYPE_T) && IS_INTEGER(TYPE_short_sum1))
 #define T_sum_t TYPE_short_sum1
 #else
 #define T_sum_t WIDE(TYPE_T)
 #endif
 #define T_sum_v LANES(T_sum_t)
-#define T_t TYPE_T
-#define T_v LANES(T_t)
-#if !defined(TYPE_T) || !defined(TYPE_short_sum1)
-#elif (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i64))
+#if (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i64))
 #define T_sum_2_t TYPE_short_sum1
 #elif ((IS(TYPE_T, qu8) || IS(TYPE_T, qi8)) && IS_INTEGER(TYPE_short_sum1)) || (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i32))
 #define T_sum_2_t i32
@@ -35,30 +31,7 @@ enum { is_identity, is_relu, is_leaky_relu, is_elu, is_softplus, is_clip, is_sig
 #define T_sum_2_t WIDE(TYPE_T)
 #endif
 #define T_sum_2_v LANES(T_sum_2_t)
-#define T_wide_t WIDE(TYPE_T)
-#define T_wide_v LANES(T_wide_t)
-#define B_t TYPE_B
-#define B_v LANES(B_t)
-#define B_wide_t WIDE(TYPE_B)
-#define B_wide_v LANES(B_wide_t)
-#if !defined(TYPE_B)
-#elif IS(TYPE_B, i32)
-#define B_mixed_t i64
-#else
-#define B_mixed_t WIDE(TYPE_B)
-#endif
-#define B_mixed_v LANES(B_mixed_t)
-#if !defined(TYPE_B) || !defined(TYPE_T)
-#elif (IS(TYPE_B, i32) && IS_FLOAT(TYPE_T))
-#define B_T_mixed_t i64
-#elif (IS(TYPE_B, f64) && IS_FLOAT(TYPE_T))
-#define B_T_mixed_t TYPE_B
-#else
-#define B_T_mixed_t f32
-#endif
-#define B_T_mixed_v LANES(B_T_mixed_t)
-#if !defined(TYPE_T) || !defined(TYPE_short_sum1)
-#elif (IS_QUANTIZED(TYPE_T) && IS(TYPE_short_sum1, i64))
+#if (IS_QUANTIZED(TYPE_T) && IS(TYPE_short_sum1, i64))
 #define T_sum_3_t u64
 #elif (IS_QUANTIZED(TYPE_T) && IS(TYPE_short_sum1, i32))
 #define T_sum_3_t u32
@@ -66,31 +39,45 @@ enum { is_identity, is_relu, is_leaky_relu, is_elu, is_softplus, is_clip, is_sig
 #define T_sum_3_t WIDE(TYPE_T)
 #endif
 #define T_sum_3_v LANES(T_sum_3_t)
+#endif
+#if defined(TYPE_B)
+#if IS(TYPE_B, i32)
+#define B_mixed_t i64
+#else
+#define B_mixed_t WIDE(TYPE_B)
+#endif
+#define B_mixed_v LANES(B_mixed_t)
+#endif
+#if defined(TYPE_B) && defined(TYPE_T)
+#if (IS(TYPE_B, i32) && IS_FLOAT(TYPE_T))
+#define B_T_mixed_t i64
+#elif (IS(TYPE_B, f64) && IS_FLOAT(TYPE_T))
+#define B_T_mixed_t TYPE_B
+#else
+#define B_T_mixed_t f32
+#endif
+#define B_T_mixed_v LANES(B_T_mixed_t)
+#endif
 
 #if BUILD_dense_contraction || BUILD_dense_split_column || BUILD_dense_column || BUILD_dense_general
 INLINE T_wide_v fn_activate_lanes(T_wide_v v, T_wide_t alpha, T_wide_t beta) {
     if (OPT_activation == is_relu) return MAX(T_wide_v, v, (T_wide_v)0.0f);
-    if (OPT_activation == is_leaky_relu) {
+    if (OPT_activation == is_leaky_relu)
         return SELECT(T_wide_v, MASK(v < (T_wide_t)0.0f), ROUNDED_PRODUCT(T_wide_v, (T_wide_v)alpha, v), v);
-    }
     if (OPT_activation == is_elu) return SELECT(T_wide_v, MASK(v < (T_wide_t)0.0f), alpha * EXPM1(T_wide_v, v), v);
-    if (OPT_activation == is_softplus) {
+    if (OPT_activation == is_softplus)
         return MAX(T_wide_v, v, (T_wide_v)0.0f) + LOG1P(T_wide_v, EXP(T_wide_v, -ABS(T_wide_v, v)));
-    }
     if (OPT_activation == is_clip) return MIN(T_wide_v, MAX(T_wide_v, v, (T_wide_v)alpha), (T_wide_v)beta);
     if (OPT_activation == is_sigmoid) return (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_v, -v));
     if (OPT_activation == is_tanh) return TANH(T_wide_v, v);
     if (OPT_activation == is_silu) return v * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_v, -v)));
-    if (OPT_activation == is_gelu) {
+    if (OPT_activation == is_gelu)
         return (T_wide_t)0.5f * v * ((T_wide_t)1.0f + ERF(T_wide_v, REAL(T_wide_t, 0.7071067811865476) * v));
-    }
-    if (OPT_activation == is_gelu_tanh) {
+    if (OPT_activation == is_gelu_tanh)
         return v * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_v, -(REAL(T_wide_t, 1.5957691216057308) * MULTIPLY_ADD(T_wide_v,
             REAL(T_wide_t, 0.044715) * v * v, v, v)))));
-    }
-    if (OPT_activation == is_hard_swish) {
+    if (OPT_activation == is_hard_swish)
         return v * (MIN(T_wide_v, MAX(T_wide_v, v + (T_wide_t)3.0f, (T_wide_v)0.0f), (T_wide_v)6.0f) * REAL(T_wide_t, 0.16666666666666666));
-    }
     if (OPT_activation == is_abs) return ABS(T_wide_v, v);
     if (OPT_activation == is_square) return v * v;
     if (OPT_activation == is_sqrt) return SQRT(T_wide_v, v);
@@ -106,23 +93,19 @@ INLINE T_wide_t fn_activate(T_wide_t v, T_wide_t alpha, T_wide_t beta) {
     if (OPT_activation == is_relu) return MAX(T_wide_t, v, (T_wide_t)0.0f);
     if (OPT_activation == is_leaky_relu) return v < (T_wide_t)0.0f ? ROUNDED_PRODUCT(T_wide_t, alpha, v) : v;
     if (OPT_activation == is_elu) return v < (T_wide_t)0.0f ? alpha * EXPM1(T_wide_t, v) : v;
-    if (OPT_activation == is_softplus) {
+    if (OPT_activation == is_softplus)
         return MAX(T_wide_t, v, (T_wide_t)0.0f) + LOG1P(T_wide_t, EXP(T_wide_t, -ABS(T_wide_t, v)));
-    }
     if (OPT_activation == is_clip) return MIN(T_wide_t, MAX(T_wide_t, v, alpha), beta);
     if (OPT_activation == is_sigmoid) return (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -v));
     if (OPT_activation == is_tanh) return TANH(T_wide_t, v);
     if (OPT_activation == is_silu) return v * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -v)));
-    if (OPT_activation == is_gelu) {
+    if (OPT_activation == is_gelu)
         return (T_wide_t)0.5f * v * ((T_wide_t)1.0f + ERF(T_wide_t, REAL(T_wide_t, 0.7071067811865476) * v));
-    }
-    if (OPT_activation == is_gelu_tanh) {
+    if (OPT_activation == is_gelu_tanh)
         return v * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -(REAL(T_wide_t, 1.5957691216057308) * MULTIPLY_ADD(T_wide_t,
             REAL(T_wide_t, 0.044715) * v * v, v, v)))));
-    }
-    if (OPT_activation == is_hard_swish) {
+    if (OPT_activation == is_hard_swish)
         return v * (MIN(T_wide_t, MAX(T_wide_t, v + (T_wide_t)3.0f, (T_wide_t)0.0f), (T_wide_t)6.0f) * REAL(T_wide_t, 0.16666666666666666));
-    }
     if (OPT_activation == is_abs) return ABS(T_wide_t, v);
     if (OPT_activation == is_square) return v * v;
     if (OPT_activation == is_sqrt) return SQRT(T_wide_t, v);
@@ -136,9 +119,8 @@ INLINE T_wide_t fn_activate(T_wide_t v, T_wide_t alpha, T_wide_t beta) {
 // ======== y, by dense_contraction ========
 #if BUILD_dense_contraction
 typedef struct SLOT {
-    SLOT f32 x_scale, w_scale, bias_scale; SLOT i32 bias_zero_point; SLOT T_wide_t alpha, beta; SLOT f32 y_scale; SLOT i32 y_zero_point,
-        x_zero_point, w_zero_point; SLOT Product nest;
-    Form y_at, bias_at, x_at, w_at;
+    SLOT f32 x_scale, w_scale, bias_scale; SLOT i32 bias_zero_point; SLOT T_wide_t alpha, beta; SLOT f32 y_scale;
+    SLOT i32 y_zero_point, x_zero_point, w_zero_point; SLOT Product nest; Form y_at, bias_at, x_at, w_at;
     Reach bias_reach, x_reach, w_reach, y_reach;
 } Geometry;
 typedef struct { __global const B_t *bias; __global const T_t *x, *w; __global T_t *y; } Buffers;
@@ -209,10 +191,8 @@ KERNEL(dense_contraction)(GIVEN_GEOMETRY given, INPUT(B_t) bias, INPUT(T_t) x, I
 #if BUILD_dense_split_row || BUILD_dense_row || BUILD_dense_split_column || BUILD_dense_column || BUILD_dense_general
 typedef struct SLOT {
     SLOT i32 x_zero_point; SLOT f32 x_scale; SLOT i32 w_zero_point; SLOT f32 w_scale, bias_scale; SLOT i32 bias_zero_point;
-        SLOT T_wide_t alpha, beta; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest;
-    Form y_at, x_at, w_at, bias_at;
-    Reach x_reach, w_reach, bias_reach, y_reach;
-    ix I, x_per_k, w_per_k;
+    SLOT T_wide_t alpha, beta; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest; Form y_at, x_at, w_at, bias_at;
+    Reach x_reach, w_reach, bias_reach, y_reach; ix I, x_per_k, w_per_k;
 } Geometry;
 typedef struct { __global const T_t *x, *w; __global const B_t *bias; __global T_t *y; } Buffers;
 

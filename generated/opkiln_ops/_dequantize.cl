@@ -4,15 +4,9 @@
 //
 // The real values, `(code - zero_point) * scale`.
 //
-// Build prelude.cl and then this file, with the options that the prelude lists, and these:
-//   BUILD_<kernel>       1, for the kernel to build
+// Build prelude.cl and then this file, with BUILD_<kernel>=1 and the options that the prelude lists, and these:
 //   TYPE_T               qu8 | qi8 | qi16
 //   TYPE_U               f16 | bf16 | f32 | f64
-
-#define U_t TYPE_U
-#define U_v LANES(U_t)
-#define T_t TYPE_T
-#define T_v LANES(T_t)
 
 // ======== y ========
 #if BUILD_dequantize_transpose || BUILD_dequantize_map || BUILD_dequantize_general

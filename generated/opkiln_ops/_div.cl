@@ -5,42 +5,32 @@
 //
 // Divides a by b.
 //
-// Build prelude.cl and then this file, with the options that the prelude lists, and these:
-//   BUILD_<kernel>       1, for the kernel to build
+// Build prelude.cl and then this file, with BUILD_<kernel>=1 and the options that the prelude lists, and these:
 //   TYPE_T               f16 | bf16 | f32 | f64
 //   OPT_activation       is_identity | is_relu | is_leaky_relu | is_elu | is_softplus | is_clip | is_sigmoid | is_tanh | is_silu |
 //                        is_gelu | is_gelu_tanh | is_hard_swish | is_abs | is_square | is_sqrt | is_exp | is_log | is_linear
 
 enum { is_identity, is_relu, is_leaky_relu, is_elu, is_softplus, is_clip, is_sigmoid, is_tanh, is_silu, is_gelu, is_gelu_tanh,
     is_hard_swish, is_abs, is_square, is_sqrt, is_exp, is_log, is_linear };
-#define T_t TYPE_T
-#define T_v LANES(T_t)
-#define T_wide_t WIDE(TYPE_T)
-#define T_wide_v LANES(T_wide_t)
 
 INLINE T_wide_v fn_activate_lanes(T_wide_v v, T_wide_t alpha, T_wide_t beta) {
     if (OPT_activation == is_relu) return MAX(T_wide_v, v, (T_wide_v)0.0f);
-    if (OPT_activation == is_leaky_relu) {
+    if (OPT_activation == is_leaky_relu)
         return SELECT(T_wide_v, MASK(v < (T_wide_t)0.0f), ROUNDED_PRODUCT(T_wide_v, (T_wide_v)alpha, v), v);
-    }
     if (OPT_activation == is_elu) return SELECT(T_wide_v, MASK(v < (T_wide_t)0.0f), alpha * EXPM1(T_wide_v, v), v);
-    if (OPT_activation == is_softplus) {
+    if (OPT_activation == is_softplus)
         return MAX(T_wide_v, v, (T_wide_v)0.0f) + LOG1P(T_wide_v, EXP(T_wide_v, -ABS(T_wide_v, v)));
-    }
     if (OPT_activation == is_clip) return MIN(T_wide_v, MAX(T_wide_v, v, (T_wide_v)alpha), (T_wide_v)beta);
     if (OPT_activation == is_sigmoid) return (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_v, -v));
     if (OPT_activation == is_tanh) return TANH(T_wide_v, v);
     if (OPT_activation == is_silu) return v * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_v, -v)));
-    if (OPT_activation == is_gelu) {
+    if (OPT_activation == is_gelu)
         return (T_wide_t)0.5f * v * ((T_wide_t)1.0f + ERF(T_wide_v, REAL(T_wide_t, 0.7071067811865476) * v));
-    }
-    if (OPT_activation == is_gelu_tanh) {
+    if (OPT_activation == is_gelu_tanh)
         return v * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_v, -(REAL(T_wide_t, 1.5957691216057308) * MULTIPLY_ADD(T_wide_v,
             REAL(T_wide_t, 0.044715) * v * v, v, v)))));
-    }
-    if (OPT_activation == is_hard_swish) {
+    if (OPT_activation == is_hard_swish)
         return v * (MIN(T_wide_v, MAX(T_wide_v, v + (T_wide_t)3.0f, (T_wide_v)0.0f), (T_wide_v)6.0f) * REAL(T_wide_t, 0.16666666666666666));
-    }
     if (OPT_activation == is_abs) return ABS(T_wide_v, v);
     if (OPT_activation == is_square) return v * v;
     if (OPT_activation == is_sqrt) return SQRT(T_wide_v, v);

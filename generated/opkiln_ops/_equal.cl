@@ -4,22 +4,13 @@
 //
 // Whether a equals b. NaN equals nothing, and quantized tensors compare by their real values.
 //
-// Build prelude.cl and then this file, with the options that the prelude lists, and these:
-//   BUILD_<kernel>       1, for the kernel to build
+// Build prelude.cl and then this file, with BUILD_<kernel>=1 and the options that the prelude lists, and these:
 //   TYPE_T               bool | i8 | i16 | i32 | i64 | u8 | u16 | u32 | u64 | f16 | bf16 | f32 | f64 | qu8 | qi8 | qi16
-
-#define T_t TYPE_T
-#define T_v LANES(T_t)
-#define T_wide_t WIDE(TYPE_T)
-#define T_wide_v LANES(T_wide_t)
 
 // ======== y ========
 #if BUILD_equal_transpose || BUILD_equal_map || BUILD_equal_general
-typedef struct SLOT {
-    SLOT f32 a_scale; SLOT i32 a_zero_point; SLOT f32 b_scale; SLOT i32 b_zero_point; SLOT Nest nest;
-    Form y_at, a_at, b_at;
-    Reach a_reach, b_reach, y_reach;
-} Geometry;
+typedef struct SLOT { SLOT f32 a_scale; SLOT i32 a_zero_point; SLOT f32 b_scale; SLOT i32 b_zero_point; SLOT Nest nest; Form y_at, a_at,
+    b_at; Reach a_reach, b_reach, y_reach; } Geometry;
 typedef struct { __global const T_t *a, *b; __global b8 *y; } Buffers;
 
 // Gives y for `live` points from p on.

@@ -6,26 +6,15 @@
 // The discrete Fourier transform of `re + i * im` along one axis, scaled as `numpy.fft.fft` and `numpy.fft.ifft` are.
 // Its length may have no prime factors but 2, 3, 5 and 7. Without `im`, the input is real.
 //
-// Build prelude.cl and then this file, with the options that the prelude lists, and these:
-//   BUILD_<kernel>       1, for the kernel to build
+// Build prelude.cl and then this file, with BUILD_<kernel>=1 and the options that the prelude lists, and these:
 //   TYPE_T               f16 | bf16 | f32 | f64
 //   OPT_inverse          0 | 1
 //   OPT_has_im           0 | 1
 
-#define T_wide_t WIDE(TYPE_T)
-#define T_wide_v LANES(T_wide_t)
-#define T_t TYPE_T
-#define T_v LANES(T_t)
-
 // ======== Stage 1: roots ========
 #if BUILD_fft_1_map_masked || BUILD_fft_1_general
-typedef struct SLOT {
-    SLOT T_wide_t my_N_as_float; SLOT Nest nest;
-    Form roots_at, p_at, n_at;
-    Reach roots_reach;
-    Divisor by_N;
-    ix N_is_zero, N_over_two, N;
-} Geometry;
+typedef struct SLOT { SLOT T_wide_t my_N_as_float; SLOT Nest nest; Form roots_at, p_at, n_at; Reach roots_reach; Divisor by_N; ix N_is_zero,
+    N_over_two, N; } Geometry;
 typedef struct { __global T_wide_t *roots; } Buffers;
 
 // Writes roots for `live` points from p on.
@@ -92,10 +81,8 @@ __kernel void fft_2_general(GIVEN_GEOMETRY given, INPUT(T_t) re, INPUT(T_t) im, 
 // ======== Stage 3: p_pair, q_pair ========
 #if BUILD_fft_3_row || BUILD_fft_3_column || BUILD_fft_3_column_masked || BUILD_fft_3_general
 typedef struct SLOT {
-    Nest nest;
-    Form p_pair_at, n_at, p_pair_at_2, roots_at, q_pair_at, roots_at_2, q_pair_at_2;
-    Reach roots_reach, p_pair_reach, q_pair_reach;
-    Divisor by_runs, by_bins, by_N;
+    Nest nest; Form p_pair_at, n_at, p_pair_at_2, roots_at, q_pair_at, roots_at_2, q_pair_at_2;
+    Reach roots_reach, p_pair_reach, q_pair_reach; Divisor by_runs, by_bins, by_N;
     ix joined, bins_is_zero, bins, N_over_bins_times_joined, runs_is_zero, N, p_pair_per_step, p_pair_per_s, p_pair_per_j, q_pair_in_bounds,
         N_is_zero, roots_per_step, q_pair_per_step, q_pair_per_s, q_pair_per_j;
 } Geometry;
@@ -288,11 +275,8 @@ __kernel void fft_3_general(GIVEN_GEOMETRY given, INPUT(T_wide_t) roots, OUTPUT(
 
 // ======== Stage 4: real, imag ========
 #if BUILD_fft_4_map || BUILD_fft_4_general
-typedef struct SLOT {
-    SLOT T_wide_t my_N_as_float; SLOT Nest nest;
-    Form real_at, p_pair_at, imag_at, q_pair_at;
-    Reach p_pair_reach, q_pair_reach, real_reach, imag_reach;
-} Geometry;
+typedef struct SLOT { SLOT T_wide_t my_N_as_float; SLOT Nest nest; Form real_at, p_pair_at, imag_at, q_pair_at; Reach p_pair_reach,
+    q_pair_reach, real_reach, imag_reach; } Geometry;
 typedef struct { __global const T_wide_t *p_pair, *q_pair; __global T_t *real, *imag; } Buffers;
 
 // Writes real, imag for `live` points from p on.

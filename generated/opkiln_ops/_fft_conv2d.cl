@@ -6,8 +6,7 @@
 // `conv2d` at stride 1, by way of `fft`, which pays for large kernels. Rounding errors are relative to the largest
 // values of a whole image, and one NaN or infinity spoils all of it.
 //
-// Build prelude.cl and then this file, with the options that the prelude lists, and these:
-//   BUILD_<kernel>       1, for the kernel to build
+// Build prelude.cl and then this file, with BUILD_<kernel>=1 and the options that the prelude lists, and these:
 //   OPT_layout           is_NCHW | is_NHWC
 //   OPT_has_bias         0 | 1
 
@@ -15,13 +14,8 @@ enum { is_NCHW, is_NHWC };
 
 // ======== Stage 1: fft_roots, fft_roots_4 ========
 #if BUILD_fft_conv2d_1_map_masked || BUILD_fft_conv2d_1_general
-typedef struct SLOT {
-    SLOT f32 my_FW_as_float; SLOT Nest nest;
-    Form fft_roots_at, p_at, n_at, fft_roots_4_at;
-    Reach fft_roots_reach, fft_roots_4_reach;
-    Divisor by_FW;
-    ix FW_is_zero, FW_over_two, FW;
-} Geometry;
+typedef struct SLOT { SLOT f32 my_FW_as_float; SLOT Nest nest; Form fft_roots_at, p_at, n_at, fft_roots_4_at; Reach fft_roots_reach,
+    fft_roots_4_reach; Divisor by_FW; ix FW_is_zero, FW_over_two, FW; } Geometry;
 typedef struct { __global f32 *fft_roots, *fft_roots_4; } Buffers;
 
 // Writes fft_roots, fft_roots_4 for `live` points from p on.
@@ -68,13 +62,8 @@ __kernel void fft_conv2d_1_general(GIVEN_GEOMETRY given, OUTPUT(f32) fft_roots, 
 
 // ======== Stage 2: fft_p_pair, fft_q_pair ========
 #if BUILD_fft_conv2d_2_map || BUILD_fft_conv2d_2_map_masked || BUILD_fft_conv2d_2_general
-typedef struct SLOT {
-    Nest nest;
-    Form fft_p_pair_at, b1_at, a_at, n_at, x_at, fft_q_pair_at;
-    Box interior;
-    Reach x_reach, fft_p_pair_reach, fft_q_pair_reach;
-    ix P, Q, R;
-} Geometry;
+typedef struct SLOT { Nest nest; Form fft_p_pair_at, b1_at, a_at, n_at, x_at, fft_q_pair_at; Box interior; Reach x_reach, fft_p_pair_reach,
+    fft_q_pair_reach; ix P, Q, R; } Geometry;
 typedef struct { __global const f32 *x; __global f32 *fft_p_pair, *fft_q_pair; } Buffers;
 
 #if BUILD_fft_conv2d_2_map
@@ -151,10 +140,8 @@ __kernel void fft_conv2d_2_general(GIVEN_GEOMETRY given, INPUT(f32) x, OUTPUT(f3
 // ======== Stage 3: fft_p_pair, fft_q_pair ========
 #if BUILD_fft_conv2d_3_row || BUILD_fft_conv2d_3_column || BUILD_fft_conv2d_3_column_masked || BUILD_fft_conv2d_3_general
 typedef struct SLOT {
-    Nest nest;
-    Form fft_p_pair_at, n_at, fft_p_pair_at_2, fft_roots_at, fft_q_pair_at, fft_roots_at_2, fft_q_pair_at_2;
-    Reach fft_roots_reach, fft_p_pair_reach, fft_q_pair_reach;
-    Divisor by_runs, by_bins, by_FW;
+    Nest nest; Form fft_p_pair_at, n_at, fft_p_pair_at_2, fft_roots_at, fft_q_pair_at, fft_roots_at_2, fft_q_pair_at_2;
+    Reach fft_roots_reach, fft_p_pair_reach, fft_q_pair_reach; Divisor by_runs, by_bins, by_FW;
     ix joined, bins_is_zero, bins, FW_over_bins_times_joined, runs_is_zero, FW, fft_p_pair_per_step, fft_p_pair_per_s, fft_p_pair_per_j,
         fft_q_pair_in_bounds, FW_is_zero, fft_roots_per_step, fft_q_pair_per_step, fft_q_pair_per_s, fft_q_pair_per_j;
 } Geometry;
@@ -347,13 +334,8 @@ __kernel void fft_conv2d_3_general(GIVEN_GEOMETRY given, INPUT(f32) fft_roots, O
 
 // ======== Stage 4: fft_roots_2, fft_roots_3 ========
 #if BUILD_fft_conv2d_4_map_masked || BUILD_fft_conv2d_4_general
-typedef struct SLOT {
-    SLOT f32 my_FH_as_float; SLOT Nest nest;
-    Form fft_roots_2_at, p_at, n_at, fft_roots_3_at;
-    Reach fft_roots_2_reach, fft_roots_3_reach;
-    Divisor by_FH;
-    ix FH_is_zero, FH_over_two, FH;
-} Geometry;
+typedef struct SLOT { SLOT f32 my_FH_as_float; SLOT Nest nest; Form fft_roots_2_at, p_at, n_at, fft_roots_3_at; Reach fft_roots_2_reach,
+    fft_roots_3_reach; Divisor by_FH; ix FH_is_zero, FH_over_two, FH; } Geometry;
 typedef struct { __global f32 *fft_roots_2, *fft_roots_3; } Buffers;
 
 // Writes fft_roots_2, fft_roots_3 for `live` points from p on.
@@ -400,13 +382,8 @@ __kernel void fft_conv2d_4_general(GIVEN_GEOMETRY given, OUTPUT(f32) fft_roots_2
 
 // ======== Stage 5: fft_p_2_pair, fft_q_2_pair, by fft_conv2d_5_map ========
 #if BUILD_fft_conv2d_5_map
-typedef struct SLOT {
-    Nest nest;
-    Form fft_p_2_pair_at, fft_p_pair_at, fft_q_2_pair_at, fft_q_pair_at;
-    Box interior, box, box_2;
-    Reach fft_p_pair_reach, fft_q_pair_reach, fft_p_2_pair_reach, fft_q_2_pair_reach;
-    ix fft_q_pair_in_bounds;
-} Geometry;
+typedef struct SLOT { Nest nest; Form fft_p_2_pair_at, fft_p_pair_at, fft_q_2_pair_at, fft_q_pair_at; Box interior, box, box_2;
+    Reach fft_p_pair_reach, fft_q_pair_reach, fft_p_2_pair_reach, fft_q_2_pair_reach; ix fft_q_pair_in_bounds; } Geometry;
 typedef struct { __global const f32 *fft_p_pair, *fft_q_pair; __global f32 *fft_p_2_pair, *fft_q_2_pair; } Buffers;
 
 // Writes fft_p_2_pair, fft_q_2_pair for `live` points from p on.
@@ -433,12 +410,8 @@ KERNEL(fft_conv2d_5_map)(GIVEN_GEOMETRY given, INPUT(f32) fft_p_pair, INPUT(f32)
 
 // ======== Stage 5: fft_p_2_pair, fft_q_2_pair, by fft_conv2d_5_general ========
 #if BUILD_fft_conv2d_5_general
-typedef struct SLOT {
-    Nest nest;
-    Form fft_p_2_pair_at, n_at, b0_at, fft_p_pair_at, fft_q_2_pair_at, fft_q_pair_at;
-    Reach fft_p_pair_reach, fft_q_pair_reach, fft_p_2_pair_reach, fft_q_2_pair_reach;
-    ix H, FW, fft_q_pair_in_bounds;
-} Geometry;
+typedef struct SLOT { Nest nest; Form fft_p_2_pair_at, n_at, b0_at, fft_p_pair_at, fft_q_2_pair_at, fft_q_pair_at; Reach fft_p_pair_reach,
+    fft_q_pair_reach, fft_p_2_pair_reach, fft_q_2_pair_reach; ix H, FW, fft_q_pair_in_bounds; } Geometry;
 typedef struct { __global const f32 *fft_p_pair, *fft_q_pair; __global f32 *fft_p_2_pair, *fft_q_2_pair; } Buffers;
 
 // Writes fft_p_2_pair, fft_q_2_pair at the point p.
@@ -464,10 +437,8 @@ __kernel void fft_conv2d_5_general(GIVEN_GEOMETRY given, INPUT(f32) fft_p_pair, 
 // ======== Stage 6: fft_p_2_pair, fft_q_2_pair ========
 #if BUILD_fft_conv2d_6_row || BUILD_fft_conv2d_6_column || BUILD_fft_conv2d_6_column_masked || BUILD_fft_conv2d_6_general
 typedef struct SLOT {
-    Nest nest;
-    Form fft_p_2_pair_at, n_at, fft_p_2_pair_at_2, fft_roots_2_at, fft_q_2_pair_at, fft_roots_2_at_2, fft_q_2_pair_at_2;
-    Reach fft_roots_2_reach, fft_p_2_pair_reach, fft_q_2_pair_reach;
-    Divisor by_runs, by_bins, by_FH;
+    Nest nest; Form fft_p_2_pair_at, n_at, fft_p_2_pair_at_2, fft_roots_2_at, fft_q_2_pair_at, fft_roots_2_at_2, fft_q_2_pair_at_2;
+    Reach fft_roots_2_reach, fft_p_2_pair_reach, fft_q_2_pair_reach; Divisor by_runs, by_bins, by_FH;
     ix joined, bins_is_zero, bins, FH_over_bins_times_joined, runs_is_zero, FH, fft_p_2_pair_per_step, fft_p_2_pair_per_s,
         fft_p_2_pair_per_j, fft_q_2_pair_in_bounds, FH_is_zero, fft_roots_2_per_step, fft_q_2_pair_per_step, fft_q_2_pair_per_s,
         fft_q_2_pair_per_j;
@@ -663,13 +634,8 @@ __kernel void fft_conv2d_6_general(GIVEN_GEOMETRY given, INPUT(f32) fft_roots_2,
 
 // ======== Stage 7: my_across ========
 #if BUILD_fft_conv2d_7_map_masked || BUILD_fft_conv2d_7_general
-typedef struct SLOT {
-    SLOT f32 my_FW_as_float; SLOT Nest nest;
-    Form across_at, part_at, band_at, j_at, v_at;
-    Reach my_across_reach;
-    Divisor by_FW;
-    ix FW_is_zero, Band, FW_over_two, FW;
-} Geometry;
+typedef struct SLOT { SLOT f32 my_FW_as_float; SLOT Nest nest; Form across_at, part_at, band_at, j_at, v_at; Reach my_across_reach;
+    Divisor by_FW; ix FW_is_zero, Band, FW_over_two, FW; } Geometry;
 typedef struct { __global f32 *my_across; } Buffers;
 
 // Writes across for `live` points from p on.
@@ -709,13 +675,8 @@ __kernel void fft_conv2d_7_general(GIVEN_GEOMETRY given, OUTPUT(f32) my_across) 
 
 // ======== Stage 8: down ========
 #if BUILD_fft_conv2d_8_map_masked || BUILD_fft_conv2d_8_general
-typedef struct SLOT {
-    SLOT f32 my_FH_as_float; SLOT Nest nest;
-    Form down_at, part_at, source_at, i_at, u_at;
-    Reach down_reach;
-    Divisor by_FH;
-    ix FH_is_zero, FH_over_two, FH;
-} Geometry;
+typedef struct SLOT { SLOT f32 my_FH_as_float; SLOT Nest nest; Form down_at, part_at, source_at, i_at, u_at; Reach down_reach;
+    Divisor by_FH; ix FH_is_zero, FH_over_two, FH; } Geometry;
 typedef struct { __global f32 *down; } Buffers;
 
 // Writes down for `live` points from p on.
@@ -755,13 +716,8 @@ __kernel void fft_conv2d_8_general(GIVEN_GEOMETRY given, OUTPUT(f32) down) {
 
 // ======== Stage 9: spectra ========
 #if BUILD_fft_conv2d_9_transpose || BUILD_fft_conv2d_9_map || BUILD_fft_conv2d_9_map_masked || BUILD_fft_conv2d_9_general
-typedef struct SLOT {
-    Nest nest;
-    Form spectra_at, part_at, source_at, band_at, j_at, fft_p_2_pair_at, fft_q_2_pair_at;
-    Box interior;
-    Reach fft_p_2_pair_reach, fft_q_2_pair_reach, spectra_reach;
-    ix Band, Half, fft_q_2_pair_in_bounds;
-} Geometry;
+typedef struct SLOT { Nest nest; Form spectra_at, part_at, source_at, band_at, j_at, fft_p_2_pair_at, fft_q_2_pair_at; Box interior;
+    Reach fft_p_2_pair_reach, fft_q_2_pair_reach, spectra_reach; ix Band, Half, fft_q_2_pair_in_bounds; } Geometry;
 typedef struct { __global const f32 *fft_p_2_pair, *fft_q_2_pair; __global f32 *spectra; } Buffers;
 
 #if BUILD_fft_conv2d_9_transpose
@@ -893,12 +849,8 @@ KERNEL(fft_conv2d_10_contraction)(GIVEN_GEOMETRY given, INPUT(f32) my_across, IN
 
 // ======== Stage 10: filter_rows, by the fast kernels ========
 #if BUILD_fft_conv2d_10_row || BUILD_fft_conv2d_10_column || BUILD_fft_conv2d_10_general
-typedef struct SLOT {
-    Nest nest;
-    Form filter_rows_at, across_at, w_at;
-    Reach my_across_reach, w_reach, filter_rows_reach;
-    ix KW, across_per_v_step, w_per_v_step;
-} Geometry;
+typedef struct SLOT { Nest nest; Form filter_rows_at, across_at, w_at; Reach my_across_reach, w_reach, filter_rows_reach; ix KW,
+    across_per_v_step, w_per_v_step; } Geometry;
 typedef struct { __global const f32 *my_across, *w; __global f32 *filter_rows; } Buffers;
 
 #if BUILD_fft_conv2d_10_row
@@ -964,11 +916,8 @@ __kernel void fft_conv2d_10_general(GIVEN_GEOMETRY given, INPUT(f32) my_across, 
 
 // ======== Stage 11: filters, by fft_conv2d_11_contraction ========
 #if BUILD_fft_conv2d_11_contraction
-typedef struct SLOT {
-    Product nest;
-    Form filters_at, down_at, filter_rows_at;
-    Reach down_reach, filter_rows_reach, filters_reach;
-} Geometry;
+typedef struct SLOT { Product nest; Form filters_at, down_at, filter_rows_at; Reach down_reach, filter_rows_reach, filters_reach;
+    } Geometry;
 typedef struct { __global const f32 *down, *filter_rows; __global f32 *filters; } Buffers;
 
 // The left factor of the sum's terms.
@@ -1000,12 +949,8 @@ KERNEL(fft_conv2d_11_contraction)(GIVEN_GEOMETRY given, INPUT(f32) down, INPUT(f
 
 // ======== Stage 11: filters, by the fast kernels ========
 #if BUILD_fft_conv2d_11_row || BUILD_fft_conv2d_11_column
-typedef struct SLOT {
-    Nest nest;
-    Form filters_at, down_at, filter_rows_at;
-    Reach down_reach, filter_rows_reach, filters_reach;
-    ix two_times_KH, down_per_su, filter_rows_per_su;
-} Geometry;
+typedef struct SLOT { Nest nest; Form filters_at, down_at, filter_rows_at; Reach down_reach, filter_rows_reach, filters_reach;
+    ix two_times_KH, down_per_su, filter_rows_per_su; } Geometry;
 typedef struct { __global const f32 *down, *filter_rows; __global f32 *filters; } Buffers;
 
 #if BUILD_fft_conv2d_11_row
@@ -1065,9 +1010,7 @@ KERNEL(fft_conv2d_11_column)(GIVEN_GEOMETRY given, INPUT(f32) down, INPUT(f32) f
 // ======== Stage 11: filters, by fft_conv2d_11_general ========
 #if BUILD_fft_conv2d_11_general
 typedef struct SLOT {
-    Nest nest;
-    Form filters_at, down_at, filter_rows_at;
-    Reach down_reach, filter_rows_reach, filters_reach;
+    Nest nest; Form filters_at, down_at, filter_rows_at; Reach down_reach, filter_rows_reach, filters_reach;
     Divisor by_size, by_size_2, by_KH;
     ix two_times_KH, KH_is_zero, KH, down_per_step, down_per_step_2, filter_rows_per_step, filter_rows_per_step_2;
 } Geometry;
@@ -1134,12 +1077,8 @@ KERNEL(fft_conv2d_12_contraction)(GIVEN_GEOMETRY given, INPUT(f32) spectra, INPU
 
 // ======== Stage 12: mixed, by the fast kernels ========
 #if BUILD_fft_conv2d_12_row || BUILD_fft_conv2d_12_column || BUILD_fft_conv2d_12_general
-typedef struct SLOT {
-    Nest nest;
-    Form mixed_at, spectra_at, filters_at;
-    Reach spectra_reach, filters_reach, mixed_reach;
-    ix C, spectra_per_s, spectra_per_c, filters_per_s, filters_per_c;
-} Geometry;
+typedef struct SLOT { Nest nest; Form mixed_at, spectra_at, filters_at; Reach spectra_reach, filters_reach, mixed_reach; ix C,
+    spectra_per_s, spectra_per_c, filters_per_s, filters_per_c; } Geometry;
 typedef struct { __global const f32 *spectra, *filters; __global f32 *mixed; } Buffers;
 
 #if BUILD_fft_conv2d_12_row
@@ -1216,13 +1155,8 @@ __kernel void fft_conv2d_12_general(GIVEN_GEOMETRY given, INPUT(f32) spectra, IN
 
 // ======== Stage 13: fft_p_3_pair, fft_q_3_pair ========
 #if BUILD_fft_conv2d_13_map || BUILD_fft_conv2d_13_map_masked || BUILD_fft_conv2d_13_general
-typedef struct SLOT {
-    Nest nest;
-    Form fft_p_3_pair_at, b0_at, mixed_at, fft_q_3_pair_at, mixed_at_2;
-    Reach mixed_reach, fft_p_3_pair_reach, fft_q_3_pair_reach;
-    Divisor by_Band;
-    ix Bands, Band_is_zero, Band, mixed_per_step, mixed_per_step_2;
-} Geometry;
+typedef struct SLOT { Nest nest; Form fft_p_3_pair_at, b0_at, mixed_at, fft_q_3_pair_at, mixed_at_2; Reach mixed_reach, fft_p_3_pair_reach,
+    fft_q_3_pair_reach; Divisor by_Band; ix Bands, Band_is_zero, Band, mixed_per_step, mixed_per_step_2; } Geometry;
 typedef struct { __global const f32 *mixed; __global f32 *fft_p_3_pair, *fft_q_3_pair; } Buffers;
 
 #if BUILD_fft_conv2d_13_map
@@ -1300,10 +1234,8 @@ __kernel void fft_conv2d_13_general(GIVEN_GEOMETRY given, INPUT(f32) mixed, OUTP
 // ======== Stage 14: fft_p_3_pair, fft_q_3_pair ========
 #if BUILD_fft_conv2d_14_row || BUILD_fft_conv2d_14_column || BUILD_fft_conv2d_14_column_masked || BUILD_fft_conv2d_14_general
 typedef struct SLOT {
-    Nest nest;
-    Form fft_p_3_pair_at, n_at, fft_p_3_pair_at_2, fft_roots_3_at, fft_q_3_pair_at, fft_roots_3_at_2, fft_q_3_pair_at_2;
-    Reach fft_roots_3_reach, fft_p_3_pair_reach, fft_q_3_pair_reach;
-    Divisor by_runs, by_bins, by_FH;
+    Nest nest; Form fft_p_3_pair_at, n_at, fft_p_3_pair_at_2, fft_roots_3_at, fft_q_3_pair_at, fft_roots_3_at_2, fft_q_3_pair_at_2;
+    Reach fft_roots_3_reach, fft_p_3_pair_reach, fft_q_3_pair_reach; Divisor by_runs, by_bins, by_FH;
     ix joined, bins_is_zero, bins, FH_over_bins_times_joined, runs_is_zero, FH, fft_p_3_pair_per_step, fft_p_3_pair_per_s,
         fft_p_3_pair_per_j, fft_q_3_pair_in_bounds, FH_is_zero, fft_roots_3_per_step, fft_q_3_pair_per_step, fft_q_3_pair_per_s,
         fft_q_3_pair_per_j;
@@ -1500,10 +1432,8 @@ __kernel void fft_conv2d_14_general(GIVEN_GEOMETRY given, INPUT(f32) fft_roots_3
 // ======== Stage 15: fft_p_4_pair, fft_q_4_pair ========
 #if BUILD_fft_conv2d_15_map || BUILD_fft_conv2d_15_map_masked || BUILD_fft_conv2d_15_general
 typedef struct SLOT {
-    SLOT f32 my_FH_as_float; SLOT Nest nest;
-    Form fft_p_4_pair_at, n_at, a_at, fft_p_3_pair_at, fft_q_4_pair_at, fft_q_3_pair_at;
-    Reach fft_p_3_pair_reach, fft_q_3_pair_reach, fft_p_4_pair_reach, fft_q_4_pair_reach;
-    Divisor by_FH;
+    SLOT f32 my_FH_as_float; SLOT Nest nest; Form fft_p_4_pair_at, n_at, a_at, fft_p_3_pair_at, fft_q_4_pair_at, fft_q_3_pair_at;
+    Reach fft_p_3_pair_reach, fft_q_3_pair_reach, fft_p_4_pair_reach, fft_q_4_pair_reach; Divisor by_FH;
     ix FW, Half, FH_is_zero, pad_0, FH, fft_p_3_pair_per_row, fft_p_3_pair_per_column, fft_q_3_pair_in_bounds, fft_q_3_pair_per_row,
         fft_q_3_pair_per_column;
 } Geometry;
@@ -1606,10 +1536,8 @@ __kernel void fft_conv2d_15_general(GIVEN_GEOMETRY given, INPUT(f32) fft_p_3_pai
 // ======== Stage 16: fft_p_4_pair, fft_q_4_pair ========
 #if BUILD_fft_conv2d_16_row || BUILD_fft_conv2d_16_column || BUILD_fft_conv2d_16_column_masked || BUILD_fft_conv2d_16_general
 typedef struct SLOT {
-    Nest nest;
-    Form fft_p_4_pair_at, n_at, fft_p_4_pair_at_2, fft_roots_4_at, fft_q_4_pair_at, fft_roots_4_at_2, fft_q_4_pair_at_2;
-    Reach fft_roots_4_reach, fft_p_4_pair_reach, fft_q_4_pair_reach;
-    Divisor by_runs, by_bins, by_FW;
+    Nest nest; Form fft_p_4_pair_at, n_at, fft_p_4_pair_at_2, fft_roots_4_at, fft_q_4_pair_at, fft_roots_4_at_2, fft_q_4_pair_at_2;
+    Reach fft_roots_4_reach, fft_p_4_pair_reach, fft_q_4_pair_reach; Divisor by_runs, by_bins, by_FW;
     ix joined, bins_is_zero, bins, FW_over_bins_times_joined, runs_is_zero, FW, fft_p_4_pair_per_step, fft_p_4_pair_per_s,
         fft_p_4_pair_per_j, fft_q_4_pair_in_bounds, FW_is_zero, fft_roots_4_per_step, fft_q_4_pair_per_step, fft_q_4_pair_per_s,
         fft_q_4_pair_per_j;
@@ -1806,11 +1734,8 @@ __kernel void fft_conv2d_16_general(GIVEN_GEOMETRY given, INPUT(f32) fft_roots_4
 // ======== Stage 17: y ========
 #if BUILD_fft_conv2d_17_transpose || BUILD_fft_conv2d_17_map || BUILD_fft_conv2d_17_map_masked || BUILD_fft_conv2d_17_general
 typedef struct SLOT {
-    SLOT f32 my_FW_as_float; SLOT Nest nest;
-    Form y_at, q_at, p_at, r_at, fft_p_4_pair_at, bias_at;
-    Box interior;
-    Reach fft_p_4_pair_reach, bias_reach, y_reach;
-    Divisor by_FW;
+    SLOT f32 my_FW_as_float; SLOT Nest nest; Form y_at, q_at, p_at, r_at, fft_p_4_pair_at, bias_at; Box interior;
+    Reach fft_p_4_pair_reach, bias_reach, y_reach; Divisor by_FW;
     ix OH, O, FW_is_zero, pad_1, FW, fft_p_4_pair_per_step, fft_p_4_pair_in_bounds;
 } Geometry;
 typedef struct { __global const f32 *fft_p_4_pair, *bias; __global f32 *y; } Buffers;

@@ -45,7 +45,7 @@ class FloorDivOp(Op):
         Parameter("a", "tensor", "T"), Parameter("b", "tensor", "T"),
         optional("activation", "choice", '"identity"', choices=ActivationChoice), optional("alpha", "scalar", type="f64"),
         optional("beta", "scalar", type="f64"), types={"T": NUMBER}, in_place=("a", "b"),
-        digests={"_floor_div.cl": "3393931b", "specs/elementwise.op": "3cd78afa", "specs/activation.op": "cb82b4d6",
+        digests={"_floor_div.cl": "0d12dedc", "specs/elementwise.op": "3cd78afa", "specs/activation.op": "cb82b4d6",
             "specs/products.op": "4134692b", "specs/rounding.op": "e2ac52cb", "specs/rescaling.op": "774947be"})
     if TYPE_CHECKING:
         def __call__(self, a: Any, b: Any, activation: ActivationChoice = "identity", alpha: float = ..., beta: float = ...,

@@ -4,36 +4,24 @@
 //
 // Picks positions along one axis. A negative index counts from the end, and one out of range is an IndexError.
 //
-// Build prelude.cl and then this file, with the options that the prelude lists, and these:
-//   BUILD_<kernel>       1, for the kernel to build
+// Build prelude.cl and then this file, with BUILD_<kernel>=1 and the options that the prelude lists, and these:
 //   TYPE_T               bool | i8 | i16 | i32 | i64 | u8 | u16 | u32 | u64 | f16 | bf16 | f32 | f64 | qu8 | qi8 | qi16
 //   TYPE_I               i8 | i16 | i32 | i64 | u8 | u16 | u32 | u64
 //   OPT_rescales_1       0 | 1
 
-#define T_t TYPE_T
-#define T_v LANES(T_t)
-#define I_t TYPE_I
-#define I_v LANES(I_t)
-#define I_wide_t WIDE(TYPE_I)
-#define I_wide_v LANES(I_wide_t)
-#if !defined(TYPE_I)
-#elif (IS(TYPE_I, i8) || IS(TYPE_I, i16) || IS(TYPE_I, i32))
+#if defined(TYPE_I)
+#if (IS(TYPE_I, i8) || IS(TYPE_I, i16) || IS(TYPE_I, i32))
 #define I_integer_t i64
 #else
 #define I_integer_t WIDE(TYPE_I)
 #endif
 #define I_integer_v LANES(I_integer_t)
-#define T_wide_t WIDE(TYPE_T)
-#define T_wide_v LANES(T_wide_t)
+#endif
 
 // ======== y ========
 #if BUILD_gather_transpose || BUILD_gather_map || BUILD_gather_map_masked || BUILD_gather_general
-typedef struct SLOT {
-    SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest;
-    Form y_at, indices_at, x_at;
-    Reach indices_reach, x_reach, y_reach;
-    ix N, x_per_step;
-} Geometry;
+typedef struct SLOT { SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest; Form y_at,
+    indices_at, x_at; Reach indices_reach, x_reach, y_reach; ix N, x_per_step; } Geometry;
 typedef struct { __global const I_t *indices; __global const T_t *x; __global T_t *y; __global u32 *status; u32 token; } Buffers;
 
 #if BUILD_gather_transpose

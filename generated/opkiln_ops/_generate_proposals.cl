@@ -12,30 +12,20 @@
 // and `nms` keeps at most `post_nms`. Rows from `count` on are 0. With `correct_coords`, deltas of 0 give the anchor
 // itself, as in Detectron; without it, x1 and y1 are larger by 1, as in the original.
 //
-// Build prelude.cl and then this file, with the options that the prelude lists, and these:
-//   BUILD_<kernel>       1, for the kernel to build
+// Build prelude.cl and then this file, with BUILD_<kernel>=1 and the options that the prelude lists, and these:
 //   TYPE_T               f16 | bf16 | f32 | f64
 //   TYPE_short_sum1      i32 | i64
 //   OPT_layout           is_NCHW | is_NHWC
 //   OPT_correct_coords   0 | 1
 
 enum { is_NCHW, is_NHWC };
-#define T_t TYPE_T
-#define T_v LANES(T_t)
-#define T_wide_t WIDE(TYPE_T)
-#define T_wide_v LANES(T_wide_t)
 #define short_sum1_t TYPE_short_sum1
 #define short_sum1_v LANES(short_sum1_t)
 
 // ======== Stage 1: flat ========
 #if BUILD_generate_proposals_1_map_masked || BUILD_generate_proposals_1_general
-typedef struct SLOT {
-    Nest nest;
-    Form flat_at, n_at, scores_at;
-    Reach scores_reach, flat_reach;
-    Divisor by_A, by_width;
-    ix A_is_zero, A, P, width_is_zero, width, Q, R, scores_per_step, scores_per_step_2, scores_per_step_3;
-} Geometry;
+typedef struct SLOT { Nest nest; Form flat_at, n_at, scores_at; Reach scores_reach, flat_reach; Divisor by_A, by_width; ix A_is_zero, A, P,
+    width_is_zero, width, Q, R, scores_per_step, scores_per_step_2, scores_per_step_3; } Geometry;
 typedef struct { __global const T_t *scores; __global T_t *flat; } Buffers;
 
 // Writes flat for `live` points from p on.
@@ -81,11 +71,8 @@ __kernel void generate_proposals_1_general(GIVEN_GEOMETRY given, INPUT(T_t) scor
 
 // ======== Stage 2: top_k_keys, top_k_places ========
 #if BUILD_generate_proposals_2_map || BUILD_generate_proposals_2_map_masked || BUILD_generate_proposals_2_general
-typedef struct SLOT {
-    Nest nest;
-    Form top_k_keys_at, flat_at, top_k_places_at, n_at;
-    Reach flat_reach, top_k_keys_reach, top_k_places_reach;
-} Geometry;
+typedef struct SLOT { Nest nest; Form top_k_keys_at, flat_at, top_k_places_at, n_at; Reach flat_reach, top_k_keys_reach, top_k_places_reach;
+    } Geometry;
 typedef struct { __global const T_t *flat; __global T_t *top_k_keys; __global i32 *top_k_places; } Buffers;
 
 #if BUILD_generate_proposals_2_map
@@ -141,8 +128,7 @@ __kernel void generate_proposals_2_general(GIVEN_GEOMETRY given, INPUT(T_t) flat
 #if BUILD_generate_proposals_3_stencil || BUILD_generate_proposals_3_stencil_masked || BUILD_generate_proposals_3_general
 typedef struct SLOT {
     SLOT i32 held_as_integer, run_as_integer; SLOT Nest nest;
-    Form top_k_keys_at, n_at, top_k_keys_at_2, top_k_places_at, top_k_places_at_2;
-    Reach top_k_keys_reach, top_k_places_reach;
+    Form top_k_keys_at, n_at, top_k_keys_at_2, top_k_places_at, top_k_places_at_2; Reach top_k_keys_reach, top_k_places_reach;
     Divisor by_merged;
     ix bits, merged_is_zero, merged, my_run, bits_minus_one, P_times_Q_times_R, top_k_keys_per_step, top_k_places_in_bounds,
         top_k_places_per_step;
@@ -308,9 +294,7 @@ typedef struct SLOT {
     SLOT T_wide_t spatial_scale, image_size_0_minus_one_as_float, image_size_1_minus_one_as_float; SLOT Nest nest;
     Form boxes_at, p_at, top_k_places_at, deltas_at, anchors_at, anchors_at_2, deltas_at_2, deltas_at_3, anchors_at_3, anchors_at_4,
         deltas_at_4;
-    Box interior, box;
-    Reach top_k_places_reach, deltas_reach, anchors_reach, boxes_reach;
-    Divisor by_A, by_width, by_W;
+    Box interior, box; Reach top_k_places_reach, deltas_reach, anchors_reach, boxes_reach; Divisor by_A, by_width, by_W;
     ix A_is_zero, top_k_places_in_bounds, fault_in_bounds, A, deltas_size, width_is_zero, width, Q, deltas_size_2, deltas_per_a,
         deltas_per_step, deltas_per_step_2, centre_size, anchors_per_a, W_is_zero, W;
 } Geometry;
@@ -603,8 +587,7 @@ typedef struct SLOT {
     SLOT T_wide_t spatial_scale, image_size_0_minus_one_as_float, image_size_1_minus_one_as_float; SLOT Nest nest;
     Form boxes_at, p_at, n_at, top_k_places_at, deltas_at, anchors_at, anchors_at_2, deltas_at_2, deltas_at_3, anchors_at_3, anchors_at_4,
         deltas_at_4;
-    Reach top_k_places_reach, deltas_reach, anchors_reach, boxes_reach;
-    Divisor by_A, by_width, by_W;
+    Reach top_k_places_reach, deltas_reach, anchors_reach, boxes_reach; Divisor by_A, by_width, by_W;
     ix A_is_zero, top_k_places_in_bounds, P_times_Q_times_R, fault_in_bounds, A, deltas_size, width_is_zero, width, Q, deltas_size_2,
         deltas_per_a, deltas_per_step, deltas_per_step_2, centre_size, anchors_per_a, W_is_zero, W;
 } Geometry;
@@ -709,8 +692,7 @@ typedef struct SLOT {
     SLOT T_wide_t min_size, spatial_scale, image_size_1_minus_one_as_float, image_size_0_minus_one_as_float; SLOT Nest nest;
     Form nms_top_k_x_at, top_k_places_at, deltas_at, anchors_at, anchors_at_2, deltas_at_2, deltas_at_3, anchors_at_3, anchors_at_4,
         deltas_at_4, top_k_keys_at;
-    Box interior, box;
-    Reach top_k_places_reach, deltas_reach, anchors_reach, top_k_keys_reach, nms_top_k_x_reach;
+    Box interior, box; Reach top_k_places_reach, deltas_reach, anchors_reach, top_k_keys_reach, nms_top_k_x_reach;
     Divisor by_A, by_width, by_W;
     ix A_is_zero, top_k_keys_in_bounds, fault_in_bounds, A, deltas_size, width_is_zero, width, Q, deltas_size_2, deltas_per_a,
         deltas_per_step, deltas_per_step_2, centre_size, anchors_per_a, W_is_zero, W;
@@ -991,8 +973,7 @@ typedef struct SLOT {
     SLOT T_wide_t min_size, spatial_scale, image_size_1_minus_one_as_float, image_size_0_minus_one_as_float; SLOT Nest nest;
     Form nms_top_k_x_at, k_at, top_k_places_at, deltas_at, anchors_at, anchors_at_2, deltas_at_2, deltas_at_3, anchors_at_3, anchors_at_4,
         deltas_at_4, top_k_keys_at;
-    Reach top_k_places_reach, deltas_reach, anchors_reach, top_k_keys_reach, nms_top_k_x_reach;
-    Divisor by_A, by_width, by_W;
+    Reach top_k_places_reach, deltas_reach, anchors_reach, top_k_keys_reach, nms_top_k_x_reach; Divisor by_A, by_width, by_W;
     ix A_is_zero, top_k_keys_in_bounds, P_times_Q_times_R, fault_in_bounds, A, deltas_size, width_is_zero, width, Q, deltas_size_2,
         deltas_per_a, deltas_per_step, deltas_per_step_2, centre_size, anchors_per_a, W_is_zero, W;
 } Geometry;
@@ -1085,11 +1066,8 @@ __kernel void generate_proposals_5_general(GIVEN_GEOMETRY given, INPUT(i32) top_
 
 // ======== Stage 6: top_k_keys_2, top_k_places_2 ========
 #if BUILD_generate_proposals_6_map || BUILD_generate_proposals_6_map_masked || BUILD_generate_proposals_6_general
-typedef struct SLOT {
-    Nest nest;
-    Form top_k_keys_2_at, nms_top_k_x_at, top_k_places_2_at, n_at;
-    Reach nms_top_k_x_reach, top_k_keys_2_reach, top_k_places_2_reach;
-} Geometry;
+typedef struct SLOT { Nest nest; Form top_k_keys_2_at, nms_top_k_x_at, top_k_places_2_at, n_at; Reach nms_top_k_x_reach, top_k_keys_2_reach,
+    top_k_places_2_reach; } Geometry;
 typedef struct { __global const T_wide_t *nms_top_k_x; __global T_wide_t *top_k_keys_2; __global i32 *top_k_places_2; } Buffers;
 
 #if BUILD_generate_proposals_6_map
@@ -1149,8 +1127,7 @@ __kernel void generate_proposals_6_general(GIVEN_GEOMETRY given, INPUT(T_wide_t)
 #if BUILD_generate_proposals_7_stencil || BUILD_generate_proposals_7_stencil_masked || BUILD_generate_proposals_7_general
 typedef struct SLOT {
     SLOT i32 held_as_integer, run_as_integer; SLOT Nest nest;
-    Form top_k_keys_2_at, n_at, top_k_keys_2_at_2, top_k_places_2_at, top_k_places_2_at_2;
-    Reach top_k_keys_2_reach, top_k_places_2_reach;
+    Form top_k_keys_2_at, n_at, top_k_keys_2_at_2, top_k_places_2_at, top_k_places_2_at_2; Reach top_k_keys_2_reach, top_k_places_2_reach;
     Divisor by_merged;
     ix bits, merged_is_zero, merged, my_run, bits_minus_one, K, top_k_keys_2_per_step, top_k_places_2_in_bounds, top_k_places_2_per_step;
 } Geometry;
@@ -1311,13 +1288,8 @@ __kernel void generate_proposals_7_general(GIVEN_GEOMETRY given, OUTPUT(T_wide_t
 
 // ======== Stage 8: top_k_values_2 ========
 #if BUILD_generate_proposals_8_map || BUILD_generate_proposals_8_general
-typedef struct SLOT {
-    Nest nest;
-    Form top_k_values_2_at, top_k_keys_2_at;
-    Box interior;
-    Reach top_k_keys_2_reach, top_k_values_2_reach;
-    ix top_k_keys_2_in_bounds, fault_in_bounds;
-} Geometry;
+typedef struct SLOT { Nest nest; Form top_k_values_2_at, top_k_keys_2_at; Box interior; Reach top_k_keys_2_reach, top_k_values_2_reach;
+    ix top_k_keys_2_in_bounds, fault_in_bounds; } Geometry;
 typedef struct { __global const T_wide_t *top_k_keys_2; __global T_wide_t *top_k_values_2; __global u32 *status; u32 token; } Buffers;
 
 // Gives top_k_values_2 for `live` points from p on.
@@ -1349,9 +1321,7 @@ __kernel void generate_proposals_8_general(GIVEN_GEOMETRY given, INPUT(T_wide_t)
 // ======== Stage 9: nms_corners, by the fast kernels ========
 #if BUILD_generate_proposals_9_map || BUILD_generate_proposals_9_map_masked
 typedef struct SLOT {
-    Nest nest;
-    Form nms_corners_at, d_at, top_k_places_2_at, boxes_at, boxes_at_2;
-    Box interior, box;
+    Nest nest; Form nms_corners_at, d_at, top_k_places_2_at, boxes_at, boxes_at_2; Box interior, box;
     Reach top_k_places_2_reach, boxes_reach, nms_corners_reach;
     ix top_k_places_2_in_bounds, fault_in_bounds, K, boxes_per_step, boxes_per_step_2;
 } Geometry;
@@ -1450,8 +1420,7 @@ KERNEL(generate_proposals_9_map_masked)(GIVEN_GEOMETRY given, INPUT(i32) top_k_p
 // ======== Stage 9: nms_corners, by generate_proposals_9_general ========
 #if BUILD_generate_proposals_9_general
 typedef struct SLOT {
-    Nest nest;
-    Form nms_corners_at, d_at, n_at, top_k_places_2_at, boxes_at, boxes_at_2;
+    Nest nest; Form nms_corners_at, d_at, n_at, top_k_places_2_at, boxes_at, boxes_at_2;
     Reach top_k_places_2_reach, boxes_reach, nms_corners_reach;
     ix K, top_k_places_2_in_bounds, fault_in_bounds, boxes_per_step, boxes_per_step_2;
 } Geometry;
@@ -1502,8 +1471,7 @@ typedef struct SLOT {
     SLOT T_wide_t threshold; SLOT Nest nest;
     Form nms_rivals_at, nms_corners_at, nms_corners_at_2, nms_corners_at_3, nms_corners_at_4, nms_corners_at_5, nms_corners_at_6,
         nms_corners_at_7, nms_corners_at_8;
-    Reach nms_corners_reach, nms_rivals_reach;
-    ix nms_corners_per_e;
+    Reach nms_corners_reach, nms_rivals_reach; ix nms_corners_per_e;
 } Geometry;
 typedef struct { __global const T_wide_t *nms_corners; __global u64 *nms_rivals; } Buffers;
 
@@ -1517,6 +1485,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live) {
     const T_wide_v gained_union_difference_2 = nms_corners_read_3 - nms_corners_read_4;
     const T_wide_v union_value = ROUNDED_PRODUCT(T_wide_v, gained_union_difference * (T_wide_t)1.0f, gained_union_difference_2
         * (T_wide_t)1.0f);
+    const T_wide_t tiny_sum = IS(T_wide_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30);
+    const T_wide_t growing = IS(T_wide_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f;
+    const T_wide_t shrinking = IS(T_wide_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f;
     u64_v nms_rivals_sum = (u64_v)0uL;
     UNROLL_8 for (ix e = 0; e < 64; e++) {
         const T_wide_v nms_corners_read_5 = READ(T_wide_t, data.nms_corners, across(&g->nms_corners_at_5, p, e * g->nms_corners_per_e),
@@ -1539,9 +1510,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live) {
             MAX(T_wide_v, common_difference_2 * (T_wide_t)1.0f, (T_wide_v)0.0f));
         const T_wide_v my_union = union_value + ROUNDED_PRODUCT(T_wide_v, gained_union_difference_3 * (T_wide_t)1.0f,
             gained_union_difference_4 * (T_wide_t)1.0f) - common;
-        const T_wide_v gained_union_choice = SELECT(T_wide_v, MASK(my_union < (T_wide_t)1.0f), (T_wide_v)(IS(T_wide_t, f64)
-            ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f), (T_wide_v)(IS(T_wide_t, f64)
-            ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f));
+        const T_wide_v gained_union_choice = SELECT(T_wide_v, MASK(my_union < (T_wide_t)1.0f), (T_wide_v)growing, (T_wide_v)shrinking);
         const T_wide_v common_2 = ROUNDED_PRODUCT(T_wide_v, MAX(T_wide_v, SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice),
             common_difference * gained_union_choice, MULTIPLY_ADD(T_wide_v, common_min, gained_union_choice, -ROUNDED_PRODUCT(T_wide_v,
             common_max, gained_union_choice))), (T_wide_v)0.0f), MAX(T_wide_v, SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice),
@@ -1560,11 +1529,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live) {
             ROUNDED_PRODUCT(T_wide_v, nms_corners_read_7, gained_union_choice) - ROUNDED_PRODUCT(T_wide_v, nms_corners_read_8,
             gained_union_choice)));
         const T_wide_v gained_union = gained_union_value + gained_union_value_2 - common_2;
-        const T_wide_v nms_rivals_choice = SELECT(T_wide_v, MASK(my_union < (IS(T_wide_t, f64) ? REAL(T_wide_t, 1e-290)
-            : REAL(T_wide_t, 1e-30))) | MASK(my_union == (T_wide_t)INFINITY) | ISNAN(T_wide_v, my_union), common_2 / gained_union,
-            common / my_union);
-        nms_rivals_sum = add_u64_v(nms_rivals_sum, SELECT(u64_v, MASK(g->threshold < nms_rivals_choice), (u64_v)(shl_u64(1uL, (u64)e)),
-            (u64_v)0uL));
+        const truth_v nms_rivals_test = MASK(g->threshold < SELECT(T_wide_v, MASK(my_union < tiny_sum)
+            | MASK(my_union == (T_wide_t)INFINITY) | ISNAN(T_wide_v, my_union), common_2 / gained_union, common / my_union));
+        nms_rivals_sum = add_u64_v(nms_rivals_sum, SELECT(u64_v, nms_rivals_test, (u64_v)(shl_u64(1uL, (u64)e)), (u64_v)0uL));
     }
     write_u64(data.nms_rivals, across(&g->nms_rivals_at, p, 0), live, nms_rivals_sum);
 }
@@ -1586,11 +1553,8 @@ __kernel void generate_proposals_10_general(GIVEN_GEOMETRY given, INPUT(T_wide_t
 
 // ======== Stage 11: nms_kept, nms_kept_corners ========
 #if BUILD_generate_proposals_11_map || BUILD_generate_proposals_11_general
-typedef struct SLOT {
-    Nest nest;
-    Form nms_kept_at, nms_kept_corners_at, nms_kept_corners_at_2, nms_kept_corners_at_3, nms_kept_corners_at_4;
-    Reach nms_kept_reach, nms_kept_corners_reach;
-} Geometry;
+typedef struct SLOT { Nest nest; Form nms_kept_at, nms_kept_corners_at, nms_kept_corners_at_2, nms_kept_corners_at_3, nms_kept_corners_at_4;
+    Reach nms_kept_reach, nms_kept_corners_reach; } Geometry;
 typedef struct { __global i32 *nms_kept; __global T_wide_t *nms_kept_corners; } Buffers;
 
 // Writes nms_kept, nms_kept_corners for `live` points from p on.
@@ -1623,8 +1587,7 @@ typedef struct SLOT {
     SLOT T_wide_t threshold; SLOT Nest nest;
     Form nms_open_at, top_k_values_2_at, nms_kept_corners_at, nms_kept_corners_at_2, nms_kept_corners_at_3, nms_kept_corners_at_4,
         nms_corners_at, nms_corners_at_2, nms_corners_at_3, nms_corners_at_4;
-    Box interior, box, box_2;
-    Reach top_k_values_2_reach, nms_kept_corners_reach, nms_corners_reach, nms_open_reach;
+    Box interior, box, box_2; Reach top_k_values_2_reach, nms_kept_corners_reach, nms_corners_reach, nms_open_reach;
     ix beaten_size, nms_kept_corners_per_s;
 } Geometry;
 typedef struct { __global const T_wide_t *top_k_values_2, *nms_kept_corners, *nms_corners; __global b8 *nms_open; } Buffers;
@@ -1641,6 +1604,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
     const T_wide_t gained_union_difference_2 = nms_corners_read_3 - nms_corners_read_4;
     const T_wide_t union_value = ROUNDED_PRODUCT(T_wide_t, gained_union_difference * (T_wide_t)1.0f, gained_union_difference_2
         * (T_wide_t)1.0f);
+    const T_wide_t tiny_sum = IS(T_wide_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30);
+    const T_wide_t growing = IS(T_wide_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f;
+    const T_wide_t shrinking = IS(T_wide_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f;
     // Pass 1: beaten_max.
     RUNNING(i32) beaten_max_so_far = INT_MIN;
     if (runs(team, 0)) EACH_VECTOR(team, g->beaten_size, skew, s, live, slot, due, count, {
@@ -1664,9 +1630,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
             MAX(T_wide_v, common_difference_2 * (T_wide_t)1.0f, (T_wide_v)0.0f));
         const T_wide_v my_union = MULTIPLY_ADD(T_wide_v, gained_union_difference_3 * (T_wide_t)1.0f, gained_union_difference_4
             * (T_wide_t)1.0f, (T_wide_v)union_value) - common;
-        const T_wide_v gained_union_choice = SELECT(T_wide_v, MASK(my_union < (T_wide_t)1.0f), (T_wide_v)(IS(T_wide_t, f64)
-            ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f), (T_wide_v)(IS(T_wide_t, f64)
-            ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f));
+        const T_wide_v gained_union_choice = SELECT(T_wide_v, MASK(my_union < (T_wide_t)1.0f), (T_wide_v)growing, (T_wide_v)shrinking);
         const T_wide_v common_2 = ROUNDED_PRODUCT(T_wide_v, MAX(T_wide_v, SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice),
             common_difference * gained_union_choice, MULTIPLY_ADD(T_wide_v, common_min, gained_union_choice, -ROUNDED_PRODUCT(T_wide_v,
             common_max, gained_union_choice))), (T_wide_v)0.0f), MAX(T_wide_v, SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice),
@@ -1685,10 +1649,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
             ROUNDED_PRODUCT(T_wide_v, nms_kept_corners_read_3, gained_union_choice) - ROUNDED_PRODUCT(T_wide_v, nms_kept_corners_read_4,
             gained_union_choice)), gained_union_value);
         const T_wide_v gained_union = gained_union_value_2 - common_2;
-        const T_wide_v beaten_choice = SELECT(T_wide_v, MASK(my_union < (IS(T_wide_t, f64) ? REAL(T_wide_t, 1e-290)
-            : REAL(T_wide_t, 1e-30))) | MASK(my_union == (T_wide_t)INFINITY) | ISNAN(T_wide_v, my_union), common_2 / gained_union,
-            common / my_union);
-        TAKE_MAX(i32, beaten_max_so_far, (MASK(g->threshold < beaten_choice) ? (i32_v)1 : (i32_v)0), live, due);
+        const truth_v beaten_test = MASK(g->threshold < SELECT(T_wide_v, MASK(my_union < tiny_sum) | MASK(my_union == (T_wide_t)INFINITY)
+            | ISNAN(T_wide_v, my_union), common_2 / gained_union, common / my_union));
+        TAKE_MAX(i32, beaten_max_so_far, (beaten_test ? (i32_v)1 : (i32_v)0), live, due);
     });
     i32 beaten_max;
     FINISH_MAX(i32, beaten_max, beaten_max_so_far);
@@ -1723,6 +1686,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const T_wide_v gained_union_difference_2 = nms_corners_read_3 - nms_corners_read_4;
     const T_wide_v union_value = ROUNDED_PRODUCT(T_wide_v, gained_union_difference * (T_wide_t)1.0f, gained_union_difference_2
         * (T_wide_t)1.0f);
+    const T_wide_t tiny_sum = IS(T_wide_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30);
+    const T_wide_t growing = IS(T_wide_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f;
+    const T_wide_t shrinking = IS(T_wide_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f;
     // Pass 1: beaten_max.
     i32_v beaten_max = INT_MIN;
     if (runs(team, 0)) EACH_STEP(team, g->beaten_size, s, slot, due, count, {
@@ -1746,9 +1712,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
             MAX(T_wide_v, common_difference_2 * (T_wide_t)1.0f, (T_wide_v)0.0f));
         const T_wide_v my_union = MULTIPLY_ADD(T_wide_v, gained_union_difference_3 * (T_wide_t)1.0f, gained_union_difference_4
             * (T_wide_t)1.0f, union_value) - common;
-        const T_wide_v gained_union_choice = SELECT(T_wide_v, MASK(my_union < (T_wide_t)1.0f), (T_wide_v)(IS(T_wide_t, f64)
-            ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f), (T_wide_v)(IS(T_wide_t, f64)
-            ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f));
+        const T_wide_v gained_union_choice = SELECT(T_wide_v, MASK(my_union < (T_wide_t)1.0f), (T_wide_v)growing, (T_wide_v)shrinking);
         const T_wide_v common_2 = ROUNDED_PRODUCT(T_wide_v, MAX(T_wide_v, SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice),
             common_difference * gained_union_choice, MULTIPLY_ADD(T_wide_v, common_min, gained_union_choice, -ROUNDED_PRODUCT(T_wide_v,
             common_max, gained_union_choice))), (T_wide_v)0.0f), MAX(T_wide_v, SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice),
@@ -1767,10 +1731,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
             ROUNDED_PRODUCT(T_wide_v, nms_kept_corners_read_3, gained_union_choice) - ROUNDED_PRODUCT(T_wide_v, nms_kept_corners_read_4,
             gained_union_choice)), gained_union_value);
         const T_wide_v gained_union = gained_union_value_2 - common_2;
-        const T_wide_v beaten_choice = SELECT(T_wide_v, MASK(my_union < (IS(T_wide_t, f64) ? REAL(T_wide_t, 1e-290)
-            : REAL(T_wide_t, 1e-30))) | MASK(my_union == (T_wide_t)INFINITY) | ISNAN(T_wide_v, my_union), common_2 / gained_union,
-            common / my_union);
-        if (due) beaten_max = max_i32_v(beaten_max, MASK(g->threshold < beaten_choice) ? (i32_v)1 : (i32_v)0);
+        const truth_v beaten_test = MASK(g->threshold < SELECT(T_wide_v, MASK(my_union < tiny_sum) | MASK(my_union == (T_wide_t)INFINITY)
+            | ISNAN(T_wide_v, my_union), common_2 / gained_union, common / my_union));
+        if (due) beaten_max = max_i32_v(beaten_max, beaten_test ? (i32_v)1 : (i32_v)0);
     });
     COMBINE_COLUMNS_MAX(i32, team, live, 0, 0, beaten_max);
     if (runs(team, 1) && leads(team)) {
@@ -1819,6 +1782,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
     const T_wide_t gained_union_difference_2 = nms_corners_read_3 - nms_corners_read_4;
     const T_wide_t union_value = ROUNDED_PRODUCT(T_wide_t, gained_union_difference * (T_wide_t)1.0f, gained_union_difference_2
         * (T_wide_t)1.0f);
+    const T_wide_t tiny_sum = IS(T_wide_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30);
+    const T_wide_t growing = IS(T_wide_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f;
+    const T_wide_t shrinking = IS(T_wide_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f;
     i32 beaten_max = INT_MIN;
     for (ix s = 0; s < g->beaten_size; s++) {
         const T_wide_t nms_kept_corners_read = data.nms_kept_corners[form_at(&g->nms_kept_corners_at, p) + s * g->nms_kept_corners_per_s];
@@ -1841,10 +1807,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
         const T_wide_t my_union = MULTIPLY_ADD(T_wide_t, gained_union_difference_3 * (T_wide_t)1.0f, gained_union_difference_4
             * (T_wide_t)1.0f, union_value) - common;
         T_wide_t beaten_choice;
-        if (my_union < (IS(T_wide_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) || my_union == (T_wide_t)INFINITY
-            || ISNAN(T_wide_t, my_union)) {
-            const T_wide_t gained_union_choice = my_union < (T_wide_t)1.0f ? (IS(T_wide_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231)
-                : (T_wide_t)0x1p96f) : IS(T_wide_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f;
+        if (my_union < tiny_sum || my_union == (T_wide_t)INFINITY || ISNAN(T_wide_t, my_union)) {
+            const T_wide_t gained_union_choice = my_union < (T_wide_t)1.0f ? growing : shrinking;
             const T_wide_t common_2 = ROUNDED_PRODUCT(T_wide_t, MAX(T_wide_t, (T_wide_t)1.0f <= gained_union_choice ? common_difference
                 * gained_union_choice : MULTIPLY_ADD(T_wide_t, common_min, gained_union_choice, -ROUNDED_PRODUCT(T_wide_t, common_max,
                 gained_union_choice)), (T_wide_t)0.0f), MAX(T_wide_t, (T_wide_t)1.0f <= gained_union_choice ? common_difference_2
@@ -1882,9 +1846,7 @@ __kernel void generate_proposals_12_general(GIVEN_GEOMETRY given, INPUT(T_wide_t
 // ======== Stage 13: nms_totals ========
 #if BUILD_generate_proposals_13_stencil_masked || BUILD_generate_proposals_13_general
 typedef struct SLOT {
-    Nest nest;
-    Form nms_totals_at, nms_totals_at_2, c_at, nms_open_at, nms_rivals_at;
-    Box interior;
+    Nest nest; Form nms_totals_at, nms_totals_at_2, c_at, nms_open_at, nms_rivals_at; Box interior;
     Reach nms_open_reach, nms_rivals_reach, nms_totals_reach;
     ix zero_up_to_nms_t_minus_one, nms_totals_in_bounds, winners_size, nms_open_per_e, nms_rivals_per_e;
 } Geometry;
@@ -1908,9 +1870,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
             word = winners_choice;
         }
         i32_v nms_totals_sum = 0;
-        UNROLL_8 for (ix e = 0; e < 64; e++) {
+        UNROLL_8 for (ix e = 0; e < 64; e++)
             nms_totals_sum = add_i32_v(nms_totals_sum, CAST(i32_v, shr_u64_v(word, (u64_v)((u64)e)) & 1uL));
-        }
         WRITE(i32, data.nms_totals, across(&g->nms_totals_at, here, 0), live, add_i32_v(g->zero_up_to_nms_t_minus_one != 0 ? nms_totals_read
             : (i32_v)0, nms_totals_sum));
     }
@@ -2036,9 +1997,7 @@ __kernel void generate_proposals_14_general(GIVEN_GEOMETRY given, INPUT(i32) nms
 // ======== Stage 15: proposals ========
 #if BUILD_generate_proposals_15_map || BUILD_generate_proposals_15_map_masked || BUILD_generate_proposals_15_general
 typedef struct SLOT {
-    Nest nest;
-    Form proposals_at, nms_kept_at, top_k_places_2_at, boxes_at;
-    Box interior;
+    Nest nest; Form proposals_at, nms_kept_at, top_k_places_2_at, boxes_at; Box interior;
     Reach nms_kept_reach, top_k_places_2_reach, boxes_reach, proposals_reach;
     ix K, top_k_places_2_per_step, top_k_places_2_in_bounds, fault_in_bounds, boxes_per_step;
 } Geometry;
@@ -2123,9 +2082,7 @@ __kernel void generate_proposals_15_general(GIVEN_GEOMETRY given, INPUT(i32) nms
 // ======== Stage 16: confidences ========
 #if BUILD_generate_proposals_16_map || BUILD_generate_proposals_16_map_masked || BUILD_generate_proposals_16_general
 typedef struct SLOT {
-    Nest nest;
-    Form confidences_at, nms_kept_at, top_k_places_2_at, top_k_keys_at;
-    Box interior;
+    Nest nest; Form confidences_at, nms_kept_at, top_k_places_2_at, top_k_keys_at; Box interior;
     Reach nms_kept_reach, top_k_places_2_reach, top_k_keys_reach, confidences_reach;
     ix K, top_k_places_2_per_step, top_k_places_2_in_bounds, fault_in_bounds, top_k_keys_per_step, top_k_keys_in_bounds, P_times_Q_times_R;
 } Geometry;
@@ -2222,13 +2179,8 @@ __kernel void generate_proposals_16_general(GIVEN_GEOMETRY given, INPUT(i32) nms
 
 // ======== Stage 17: count ========
 #if BUILD_generate_proposals_17_map || BUILD_generate_proposals_17_general
-typedef struct SLOT {
-    SLOT i32 count_constant; SLOT Nest nest;
-    Form count_at, nms_totals_at;
-    Box interior;
-    Reach nms_totals_reach, count_reach;
-    ix zero_up_to_nms_Words_minus_one, nms_totals_in_bounds;
-} Geometry;
+typedef struct SLOT { SLOT i32 count_constant; SLOT Nest nest; Form count_at, nms_totals_at; Box interior; Reach nms_totals_reach,
+    count_reach; ix zero_up_to_nms_Words_minus_one, nms_totals_in_bounds; } Geometry;
 typedef struct { __global const i32 *nms_totals; __global i64 *count; } Buffers;
 
 // Gives count for `live` points from p on.

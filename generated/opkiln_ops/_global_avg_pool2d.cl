@@ -4,47 +4,20 @@
 //
 // The mean of each whole image and channel, rounded as in `avg_pool2d`. Rows and columns stay, with size 1.
 //
-// Build prelude.cl and then this file, with the options that the prelude lists, and these:
-//   BUILD_<kernel>       1, for the kernel to build
+// Build prelude.cl and then this file, with BUILD_<kernel>=1 and the options that the prelude lists, and these:
 //   TYPE_T               i8 | i16 | i32 | i64 | u8 | u16 | u32 | u64 | f16 | bf16 | f32 | f64 | qu8 | qi8 | qi16
 //   TYPE_short_sum1      i32 | i64
 //   TYPE_short_sum2      i32 | i64
 
 enum { is_NCHW, is_NHWC };
-#define T_wide_t WIDE(TYPE_T)
-#define T_wide_v LANES(T_wide_t)
-#define T_t TYPE_T
-#define T_v LANES(T_t)
-#if !defined(TYPE_T) || !defined(TYPE_short_sum2)
-#elif (IS(TYPE_T, i64) && IS(TYPE_short_sum2, i32))
+#if defined(TYPE_T) && defined(TYPE_short_sum2)
+#if (IS(TYPE_T, i64) && IS(TYPE_short_sum2, i32))
 #define T_sum_t TYPE_short_sum2
 #else
 #define T_sum_t WIDE(TYPE_T)
 #endif
 #define T_sum_v LANES(T_sum_t)
-#if !defined(TYPE_T)
-#elif IS(TYPE_T, f64)
-#define T_float_t TYPE_T
-#else
-#define T_float_t f32
-#endif
-#define T_float_v LANES(T_float_t)
-#if !defined(TYPE_T) || !defined(TYPE_short_sum1)
-#elif ((IS_FLOAT(TYPE_T) || IS(TYPE_T, u64)) && IS_INTEGER(TYPE_short_sum1))
-#define T_sum_2_t WIDE(TYPE_T)
-#else
-#define T_sum_2_t TYPE_short_sum1
-#endif
-#define T_sum_2_v LANES(T_sum_2_t)
-#if !defined(TYPE_T)
-#elif (IS_FLOAT(TYPE_T) || IS(TYPE_T, u64))
-#define T_mixed_t WIDE(TYPE_T)
-#else
-#define T_mixed_t i64
-#endif
-#define T_mixed_v LANES(T_mixed_t)
-#if !defined(TYPE_T) || !defined(TYPE_short_sum2)
-#elif (IS(TYPE_T, u32) && IS_INTEGER(TYPE_short_sum2))
+#if (IS(TYPE_T, u32) && IS_INTEGER(TYPE_short_sum2))
 #define T_sum_3_t u64
 #elif ((IS(TYPE_T, i8) || IS(TYPE_T, i16) || IS(TYPE_T, i32) || IS(TYPE_T, u8) || IS(TYPE_T, u16)) && IS(TYPE_short_sum2, i64)) \
     || (IS(TYPE_T, i64) && IS(TYPE_short_sum2, i32))
@@ -53,22 +26,33 @@ enum { is_NCHW, is_NHWC };
 #define T_sum_3_t WIDE(TYPE_T)
 #endif
 #define T_sum_3_v LANES(T_sum_3_t)
-#if !defined(TYPE_T)
-#elif (IS(TYPE_T, i8) || IS(TYPE_T, i16) || IS(TYPE_T, i32) || IS(TYPE_T, u8) || IS(TYPE_T, u16) || IS(TYPE_T, u32))
+#endif
+#if defined(TYPE_T)
+#if IS(TYPE_T, f64)
+#define T_float_t TYPE_T
+#else
+#define T_float_t f32
+#endif
+#define T_float_v LANES(T_float_t)
+#if (IS_FLOAT(TYPE_T) || IS(TYPE_T, u64))
+#define T_mixed_t WIDE(TYPE_T)
+#else
+#define T_mixed_t i64
+#endif
+#define T_mixed_v LANES(T_mixed_t)
+#if (IS(TYPE_T, i8) || IS(TYPE_T, i16) || IS(TYPE_T, i32) || IS(TYPE_T, u8) || IS(TYPE_T, u16) || IS(TYPE_T, u32))
 #define T_mixed_2_t i64
 #else
 #define T_mixed_2_t WIDE(TYPE_T)
 #endif
 #define T_mixed_2_v LANES(T_mixed_2_t)
-#if !defined(TYPE_T)
-#elif IS(TYPE_T, u64)
+#if IS(TYPE_T, u64)
 #define T_integer_t TYPE_T
 #else
 #define T_integer_t i64
 #endif
 #define T_integer_v LANES(T_integer_t)
-#if !defined(TYPE_T)
-#elif IS(TYPE_T, u64)
+#if IS(TYPE_T, u64)
 #define T_integer_2_t TYPE_T
 #elif IS_FLOAT(TYPE_T)
 #define T_integer_2_t i32
@@ -76,6 +60,15 @@ enum { is_NCHW, is_NHWC };
 #define T_integer_2_t i64
 #endif
 #define T_integer_2_v LANES(T_integer_2_t)
+#endif
+#if defined(TYPE_T) && defined(TYPE_short_sum1)
+#if ((IS_FLOAT(TYPE_T) || IS(TYPE_T, u64)) && IS_INTEGER(TYPE_short_sum1))
+#define T_sum_2_t WIDE(TYPE_T)
+#else
+#define T_sum_2_t TYPE_short_sum1
+#endif
+#define T_sum_2_v LANES(T_sum_2_t)
+#endif
 
 #if BUILD_global_avg_pool2d_general
 INLINE T_mixed_t fn_rounded(T_mixed_t H_times_W_as_number, T_mixed_t rest, T_mixed_t whole) {
@@ -91,11 +84,8 @@ INLINE T_mixed_t fn_rounded(T_mixed_t H_times_W_as_number, T_mixed_t rest, T_mix
     || BUILD_global_avg_pool2d_column
 typedef struct SLOT {
     SLOT T_mixed_t H_times_W_as_number; SLOT i32 x_zero_point; SLOT f32 x_scale; SLOT T_wide_t H_times_W_as_number_2;
-        SLOT T_integer_t H_times_W_as_integer; SLOT f32 y_scale, H_times_W_as_float; SLOT T_float_t H_times_W_as_float_2;
-        SLOT i32 y_zero_point; SLOT Nest nest;
-    Form y_at, x_at;
-    Reach x_reach, y_reach;
-    ix H_times_W, x_per_uv;
+    SLOT T_integer_t H_times_W_as_integer; SLOT f32 y_scale, H_times_W_as_float; SLOT T_float_t H_times_W_as_float_2;
+    SLOT i32 y_zero_point; SLOT Nest nest; Form y_at, x_at; Reach x_reach, y_reach; ix H_times_W, x_per_uv;
 } Geometry;
 typedef struct { __global const T_t *x; __global T_t *y; } Buffers;
 
@@ -104,7 +94,7 @@ typedef struct { __global const T_t *x; __global T_t *y; } Buffers;
 INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     T_wide_v x_value_held[HELD_LENGTH];
     const ix skew = skew_of(&g->x_at, p);
-    const T_sum_t shares_choice = IS(T_t, f64) ? CONVERT(T_sum_t, T_float_t, REAL(T_float_t, 6.441148769597133e-232))
+    const T_sum_t shrinking = IS(T_t, f64) ? CONVERT(T_sum_t, T_float_t, REAL(T_float_t, 6.441148769597133e-232))
         : CONVERT(T_sum_t, T_wide_t, CONVERT(T_wide_t, T_float_t, (T_float_t)0x1p-96f));
     // Pass 1: total.
     RUNNING(T_sum_2_t) total_so_far = (RUNNING(T_sum_2_t))0, total_levels[3] = {(RUNNING(T_sum_2_t))0};
@@ -133,7 +123,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
         }
         TAKE_SUM(T_sum_3_t, shares_so_far, CONVERT(T_sum_3_v, T_sum_v, IS_INTEGER(T_t) ? CONVERT(T_sum_v, T_wide_v,
             FLOORDIV(T_wide_v, x_value, (T_wide_v)(g->H_times_W_as_number_2))) : MUL(T_sum_v, CONVERT(T_sum_v, T_wide_v, x_value),
-            (T_sum_v)shares_choice)), live, due);
+            (T_sum_v)shrinking)), live, due);
         CARRY(RUNNING(T_sum_3_t), shares_so_far, shares_levels, count);
     });
     ADD_LEVELS(RUNNING(T_sum_3_t), shares_so_far, shares_levels, most_count(g->H_times_W, VEC));
@@ -160,27 +150,28 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
                 y_choice_2 = (T_float_t)(round_f32((f32)total * (g->x_scale / g->y_scale) / g->H_times_W_as_float) * g->y_scale);
             } else {
                 const truth y_test = has_run(team, 2) && (!IS(T_t, f16) && !((T_float_t)ABS(T_mixed_t, total_2) < (T_float_t)INFINITY));
-                T_float_t y_choice_3 = (T_float_t)total / g->H_times_W_as_float_2;
+                y_choice_2 = (T_float_t)total / g->H_times_W_as_float_2;
                 if (seldom(y_test)) {
                     T_sum_3_t shares_sum = (T_sum_3_t)0, shares_sum_levels[3] = {(T_sum_3_t)0};
                     NO_UNROLL for (ix uv = 0; uv < g->H_times_W; uv++) {
                         const T_wide_t x_value = DEQUANTIZE(T_t, data.x[form_at(&g->x_at, p) + uv * g->x_per_uv], g->x_scale,
                             g->x_zero_point);
-                        shares_sum = ADD(T_sum_3_t, shares_sum, CONVERT(T_sum_3_t, T_sum_t, IS_INTEGER(T_t) ? CONVERT(T_sum_t, T_wide_t,
-                            FLOORDIV(T_wide_t, x_value, g->H_times_W_as_number_2)) : MUL(T_sum_t, CONVERT(T_sum_t, T_wide_t, x_value),
-                            shares_choice)));
+                        shares_sum = ADD(T_sum_3_t, shares_sum, CONVERT(T_sum_3_t, T_sum_t,
+                            MUL(T_sum_t, CONVERT(T_sum_t, T_wide_t, x_value), shrinking)));
                         CARRY(T_sum_3_t, shares_sum, shares_sum_levels, (uv + 1));
                     }
                     ADD_LEVELS(T_sum_3_t, shares_sum, shares_sum_levels, g->H_times_W);
                     const T_float_t y_ratio = (T_float_t)shares_sum / g->H_times_W_as_float_2;
-                    y_choice_3 = ISINF(T_float_t, y_ratio) ? y_ratio
-                        : MIN(T_float_t, MAX(T_float_t, y_ratio / (T_float_t)(IS(T_t, f64) ? CONVERT(T_wide_t, T_float_t,
-                        REAL(T_float_t, 6.441148769597133e-232)) : CONVERT(T_wide_t, T_float_t, (T_float_t)0x1p-96f)),
-                        (T_float_t)NEG(T_wide_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_float_t, REAL(T_float_t, 1.7976931348623157e+308))
-                        : CONVERT(T_wide_t, T_float_t, (T_float_t)3.4028235e+38f))), (T_float_t)(IS(T_t, f64) ? CONVERT(T_wide_t, T_float_t,
-                        REAL(T_float_t, 1.7976931348623157e+308)) : CONVERT(T_wide_t, T_float_t, (T_float_t)3.4028235e+38f)));
+                    y_choice_2 = y_ratio;
+                    if (!ISINF(T_float_t, y_ratio)) {
+                        const T_wide_t shrinking_2 = IS(T_t, f64) ? CONVERT(T_wide_t, T_float_t, REAL(T_float_t, 6.441148769597133e-232))
+                            : CONVERT(T_wide_t, T_float_t, (T_float_t)0x1p-96f);
+                        const T_wide_t largest_finite = IS(T_t, f64) ? CONVERT(T_wide_t, T_float_t,
+                            REAL(T_float_t, 1.7976931348623157e+308)) : CONVERT(T_wide_t, T_float_t, (T_float_t)3.4028235e+38f);
+                        y_choice_2 = MIN(T_float_t, MAX(T_float_t, y_ratio / (T_float_t)shrinking_2, (T_float_t)NEG(T_wide_t,
+                            largest_finite)), (T_float_t)largest_finite);
+                    }
                 }
-                y_choice_2 = y_choice_3;
             }
             y_choice = CONVERT(T_mixed_2_t, T_float_t, y_choice_2);
         }
@@ -209,7 +200,7 @@ KERNEL(global_avg_pool2d_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y)
 // Writes y for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team team) {
     T_wide_v x_value_held[HELD_LENGTH];
-    const T_sum_t shares_choice = IS(T_t, f64) ? CONVERT(T_sum_t, T_float_t, REAL(T_float_t, 6.441148769597133e-232))
+    const T_sum_t shrinking = IS(T_t, f64) ? CONVERT(T_sum_t, T_float_t, REAL(T_float_t, 6.441148769597133e-232))
         : CONVERT(T_sum_t, T_wide_t, CONVERT(T_wide_t, T_float_t, (T_float_t)0x1p-96f));
     // Pass 1: total.
     T_sum_2_v total = (T_sum_2_v)0, total_levels[3] = {(T_sum_2_v)0};
@@ -235,7 +226,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
         }
         shares = ADD(T_sum_3_v, shares, due ? CONVERT(T_sum_3_v, T_sum_v, IS_INTEGER(T_t) ? CONVERT(T_sum_v, T_wide_v,
             FLOORDIV(T_wide_v, x_value, (T_wide_v)(g->H_times_W_as_number_2))) : MUL(T_sum_v, CONVERT(T_sum_v, T_wide_v, x_value),
-            (T_sum_v)shares_choice)) : (T_sum_3_v)0);
+            (T_sum_v)shrinking)) : (T_sum_3_v)0);
         CARRY(T_sum_3_v, shares, shares_levels, count);
     });
     ADD_LEVELS(T_sum_3_v, shares, shares_levels, most_count(g->H_times_W, 1));
@@ -262,28 +253,26 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
             } else {
                 const truth_v y_test = EVERY(has_run(team, 2)) & (EVERY(!IS(T_t, f16)) & !MASK(CAST(T_float_v, ABS(T_mixed_v, total_2))
                     < (T_float_t)INFINITY));
-                T_float_v y_choice_3 = CAST(T_float_v, total) / g->H_times_W_as_float_2;
+                y_choice_2 = CAST(T_float_v, total) / g->H_times_W_as_float_2;
                 if (seldom(any_lane(y_test))) {
                     T_sum_3_v shares_sum = (T_sum_3_v)0, shares_sum_levels[3] = {(T_sum_3_v)0};
                     NO_UNROLL for (ix uv = 0; uv < g->H_times_W; uv++) {
                         const T_wide_v x_value = DEQUANTIZE(T_v, READ(T_t, data.x, across(&g->x_at, p, uv * g->x_per_uv), live, g->x_reach),
                             g->x_scale, g->x_zero_point);
-                        shares_sum = ADD(T_sum_3_v, shares_sum, CONVERT(T_sum_3_v, T_sum_v, IS_INTEGER(T_t) ? CONVERT(T_sum_v, T_wide_v,
-                            FLOORDIV(T_wide_v, x_value, (T_wide_v)(g->H_times_W_as_number_2)))
-                            : MUL(T_sum_v, CONVERT(T_sum_v, T_wide_v, x_value), (T_sum_v)shares_choice)));
+                        shares_sum = ADD(T_sum_3_v, shares_sum, CONVERT(T_sum_3_v, T_sum_v,
+                            MUL(T_sum_v, CONVERT(T_sum_v, T_wide_v, x_value), (T_sum_v)shrinking)));
                         CARRY(T_sum_3_v, shares_sum, shares_sum_levels, (uv + 1));
                     }
                     ADD_LEVELS(T_sum_3_v, shares_sum, shares_sum_levels, g->H_times_W);
                     const T_float_v y_ratio = CAST(T_float_v, shares_sum) / g->H_times_W_as_float_2;
-                    const T_float_v y_min = MIN(T_float_v, MAX(T_float_v, y_ratio / (T_float_t)(IS(T_t, f64) ? CONVERT(T_wide_t, T_float_t,
-                        REAL(T_float_t, 6.441148769597133e-232)) : CONVERT(T_wide_t, T_float_t, (T_float_t)0x1p-96f)),
-                        (T_float_v)((T_float_t)NEG(T_wide_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_float_t,
-                        REAL(T_float_t, 1.7976931348623157e+308)) : CONVERT(T_wide_t, T_float_t, (T_float_t)3.4028235e+38f)))),
-                        (T_float_v)((T_float_t)(IS(T_t, f64) ? CONVERT(T_wide_t, T_float_t, REAL(T_float_t, 1.7976931348623157e+308))
-                        : CONVERT(T_wide_t, T_float_t, (T_float_t)3.4028235e+38f))));
-                    y_choice_3 = SELECT(T_float_v, y_test, SELECT(T_float_v, ISINF(T_float_v, y_ratio), y_ratio, y_min), y_choice_3);
+                    const T_wide_t shrinking_2 = IS(T_t, f64) ? CONVERT(T_wide_t, T_float_t, REAL(T_float_t, 6.441148769597133e-232))
+                        : CONVERT(T_wide_t, T_float_t, (T_float_t)0x1p-96f);
+                    const T_wide_t largest_finite = IS(T_t, f64) ? CONVERT(T_wide_t, T_float_t, REAL(T_float_t, 1.7976931348623157e+308))
+                        : CONVERT(T_wide_t, T_float_t, (T_float_t)3.4028235e+38f);
+                    y_choice_2 = SELECT(T_float_v, y_test, SELECT(T_float_v, ISINF(T_float_v, y_ratio), y_ratio,
+                        MIN(T_float_v, MAX(T_float_v, y_ratio / (T_float_t)shrinking_2,
+                        (T_float_v)((T_float_t)NEG(T_wide_t, largest_finite))), (T_float_v)((T_float_t)largest_finite))), y_choice_2);
                 }
-                y_choice_2 = y_choice_3;
             }
             y_choice = CONVERT(T_mixed_2_v, T_float_v, y_choice_2);
         }
@@ -313,11 +302,8 @@ KERNEL(global_avg_pool2d_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t)
 #if BUILD_global_avg_pool2d_general
 typedef struct SLOT {
     SLOT T_mixed_t H_times_W_as_number; SLOT i32 x_zero_point; SLOT f32 x_scale; SLOT T_wide_t H_times_W_as_number_2;
-        SLOT T_integer_t H_times_W_as_integer; SLOT f32 y_scale, H_times_W_as_float; SLOT T_float_t H_times_W_as_float_2;
-        SLOT i32 y_zero_point; SLOT Nest nest;
-    Form y_at, x_at;
-    Reach x_reach, y_reach;
-    Divisor by_size, by_H, by_size_2, by_W;
+    SLOT T_integer_t H_times_W_as_integer; SLOT f32 y_scale, H_times_W_as_float; SLOT T_float_t H_times_W_as_float_2;
+    SLOT i32 y_zero_point; SLOT Nest nest; Form y_at, x_at; Reach x_reach, y_reach; Divisor by_size, by_H, by_size_2, by_W;
     ix H_times_W, H_is_zero, H, W_is_zero, W, x_per_step, x_per_step_2;
 } Geometry;
 typedef struct { __global const T_t *x; __global T_t *y; } Buffers;
@@ -349,7 +335,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
     }
     ADD_LEVELS(T_sum_2_t, total, total_levels, g->H_times_W);
     const T_mixed_t total_2 = CONVERT(T_mixed_t, T_sum_2_t, total);
-    const T_sum_t shares_choice = IS(T_t, f64) ? CONVERT(T_sum_t, T_float_t, REAL(T_float_t, 6.441148769597133e-232))
+    const T_sum_t shrinking = IS(T_t, f64) ? CONVERT(T_sum_t, T_float_t, REAL(T_float_t, 6.441148769597133e-232))
         : CONVERT(T_sum_t, T_wide_t, CONVERT(T_wide_t, T_float_t, (T_float_t)0x1p-96f));
     T_mixed_2_t y_choice;
     if (IS_INTEGER(T_t)) {
@@ -369,9 +355,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
                 }
                 const T_wide_t x_value = DEQUANTIZE(T_t, data.x[form_at(&g->x_at, p) + x_index * g->x_per_step + x_index_2
                     * g->x_per_step_2], g->x_scale, g->x_zero_point);
-                shares = ADD(T_sum_3_t, shares, CONVERT(T_sum_3_t, T_sum_t, IS_INTEGER(T_t) ? CONVERT(T_sum_t, T_wide_t,
-                    FLOORDIV(T_wide_t, x_value, g->H_times_W_as_number_2)) : MUL(T_sum_t, CONVERT(T_sum_t, T_wide_t, x_value),
-                    shares_choice)));
+                shares = ADD(T_sum_3_t, shares, CONVERT(T_sum_3_t, T_sum_t, CONVERT(T_sum_t, T_wide_t, FLOORDIV(T_wide_t, x_value,
+                    g->H_times_W_as_number_2))));
                 CARRY(T_sum_3_t, shares, shares_levels, (uv + 1));
             }
             ADD_LEVELS(T_sum_3_t, shares, shares_levels, g->H_times_W);
@@ -386,7 +371,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
             y_choice_2 = (T_float_t)(round_f32((f32)total * (g->x_scale / g->y_scale) / g->H_times_W_as_float) * g->y_scale);
         } else {
             const truth y_test = !IS(T_t, f16) && !((T_float_t)ABS(T_mixed_t, total_2) < (T_float_t)INFINITY);
-            T_float_t y_choice_3 = (T_float_t)total / g->H_times_W_as_float_2;
+            y_choice_2 = (T_float_t)total / g->H_times_W_as_float_2;
             if (seldom(y_test)) {
                 T_sum_3_t shares_sum = (T_sum_3_t)0, shares_sum_levels[3] = {(T_sum_3_t)0};
                 NO_UNROLL for (ix uv = 0; uv < g->H_times_W; uv++) {
@@ -402,21 +387,22 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
                     }
                     const T_wide_t x_value = DEQUANTIZE(T_t, data.x[form_at(&g->x_at, p) + x_index * g->x_per_step + x_index_2
                         * g->x_per_step_2], g->x_scale, g->x_zero_point);
-                    shares_sum = ADD(T_sum_3_t, shares_sum, CONVERT(T_sum_3_t, T_sum_t, IS_INTEGER(T_t) ? CONVERT(T_sum_t, T_wide_t,
-                        FLOORDIV(T_wide_t, x_value, g->H_times_W_as_number_2)) : MUL(T_sum_t, CONVERT(T_sum_t, T_wide_t, x_value),
-                        shares_choice)));
+                    shares_sum = ADD(T_sum_3_t, shares_sum, CONVERT(T_sum_3_t, T_sum_t, MUL(T_sum_t, CONVERT(T_sum_t, T_wide_t, x_value),
+                        shrinking)));
                     CARRY(T_sum_3_t, shares_sum, shares_sum_levels, (uv + 1));
                 }
                 ADD_LEVELS(T_sum_3_t, shares_sum, shares_sum_levels, g->H_times_W);
                 const T_float_t y_ratio = (T_float_t)shares_sum / g->H_times_W_as_float_2;
-                y_choice_3 = ISINF(T_float_t, y_ratio) ? y_ratio
-                    : MIN(T_float_t, MAX(T_float_t, y_ratio / (T_float_t)(IS(T_t, f64) ? CONVERT(T_wide_t, T_float_t,
-                    REAL(T_float_t, 6.441148769597133e-232)) : CONVERT(T_wide_t, T_float_t, (T_float_t)0x1p-96f)), (T_float_t)NEG(T_wide_t,
-                    IS(T_t, f64) ? CONVERT(T_wide_t, T_float_t, REAL(T_float_t, 1.7976931348623157e+308)) : CONVERT(T_wide_t, T_float_t,
-                    (T_float_t)3.4028235e+38f))), (T_float_t)(IS(T_t, f64) ? CONVERT(T_wide_t, T_float_t,
-                    REAL(T_float_t, 1.7976931348623157e+308)) : CONVERT(T_wide_t, T_float_t, (T_float_t)3.4028235e+38f)));
+                y_choice_2 = y_ratio;
+                if (!ISINF(T_float_t, y_ratio)) {
+                    const T_wide_t shrinking_2 = IS(T_t, f64) ? CONVERT(T_wide_t, T_float_t, REAL(T_float_t, 6.441148769597133e-232))
+                        : CONVERT(T_wide_t, T_float_t, (T_float_t)0x1p-96f);
+                    const T_wide_t largest_finite = IS(T_t, f64) ? CONVERT(T_wide_t, T_float_t, REAL(T_float_t, 1.7976931348623157e+308))
+                        : CONVERT(T_wide_t, T_float_t, (T_float_t)3.4028235e+38f);
+                    y_choice_2 = MIN(T_float_t, MAX(T_float_t, y_ratio / (T_float_t)shrinking_2, (T_float_t)NEG(T_wide_t, largest_finite)),
+                        (T_float_t)largest_finite);
+                }
             }
-            y_choice_2 = y_choice_3;
         }
         y_choice = CONVERT(T_mixed_2_t, T_float_t, y_choice_2);
     }

@@ -4,22 +4,13 @@
 //
 // Whether a is above b.
 //
-// Build prelude.cl and then this file, with the options that the prelude lists, and these:
-//   BUILD_<kernel>       1, for the kernel to build
+// Build prelude.cl and then this file, with BUILD_<kernel>=1 and the options that the prelude lists, and these:
 //   TYPE_T               i8 | i16 | i32 | i64 | u8 | u16 | u32 | u64 | f16 | bf16 | f32 | f64 | qu8 | qi8 | qi16
-
-#define T_t TYPE_T
-#define T_v LANES(T_t)
-#define T_wide_t WIDE(TYPE_T)
-#define T_wide_v LANES(T_wide_t)
 
 // ======== y ========
 #if BUILD_greater_transpose || BUILD_greater_map || BUILD_greater_general
-typedef struct SLOT {
-    SLOT f32 b_scale; SLOT i32 b_zero_point; SLOT f32 a_scale; SLOT i32 a_zero_point; SLOT Nest nest;
-    Form y_at, b_at, a_at;
-    Reach b_reach, a_reach, y_reach;
-} Geometry;
+typedef struct SLOT { SLOT f32 b_scale; SLOT i32 b_zero_point; SLOT f32 a_scale; SLOT i32 a_zero_point; SLOT Nest nest; Form y_at, b_at,
+    a_at; Reach b_reach, a_reach, y_reach; } Geometry;
 typedef struct { __global const T_t *b, *a; __global b8 *y; } Buffers;
 
 // Gives y for `live` points from p on.

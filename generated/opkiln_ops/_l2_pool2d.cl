@@ -6,8 +6,7 @@
 //
 // The root of the mean square of each window, which is counted as in `avg_pool2d`.
 //
-// Build prelude.cl and then this file, with the options that the prelude lists, and these:
-//   BUILD_<kernel>       1, for the kernel to build
+// Build prelude.cl and then this file, with BUILD_<kernel>=1 and the options that the prelude lists, and these:
 //   TYPE_T               f16 | bf16 | f32 | f64
 //   OPT_kernel_0         an integer
 //   OPT_kernel_1         an integer
@@ -18,20 +17,11 @@
 //   OPT_count_pad        0 | 1
 
 enum { is_NCHW, is_NHWC };
-#define T_wide_t WIDE(TYPE_T)
-#define T_wide_v LANES(T_wide_t)
-#define T_t TYPE_T
-#define T_v LANES(T_t)
 
 // ======== y ========
 #if BUILD_l2_pool2d_stencil || BUILD_l2_pool2d_stencil_masked || BUILD_l2_pool2d_general
-typedef struct SLOT {
-    Nest nest;
-    Form y_at, i_at, j_at, x_at;
-    Box interior;
-    Reach x_reach, y_reach;
-    ix pad_0, H, pad_1, W, x_per_u, x_per_v_step, end, end_2;
-} Geometry;
+typedef struct SLOT { Nest nest; Form y_at, i_at, j_at, x_at; Box interior; Reach x_reach, y_reach; ix pad_0, H, pad_1, W, x_per_u,
+    x_per_v_step, end, end_2; } Geometry;
 typedef struct { __global const T_t *x; __global T_t *y; } Buffers;
 
 #if BUILD_l2_pool2d_stencil
@@ -41,6 +31,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const ix top = i * (ix)OPT_stride_0 - g->pad_0;
     const ix j = form_at(&g->j_at, p);
     const ix left = j * (ix)OPT_stride_1 - g->pad_1;
+    const T_wide_t tiny_sum = IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30);
     const ix first = OPT_count_pad ? 0 : MAX(ix, -FLOORDIV(ix, top, (ix)OPT_dilation_0), 0);
     const ix rows = MAX(ix, MIN(ix, -FLOORDIV(ix, -(g->end - top), (ix)OPT_dilation_0), (ix)OPT_kernel_0) - first, 1);
     const ix first_2 = OPT_count_pad ? 0 : MAX(ix, -FLOORDIV(ix, left, (ix)OPT_dilation_1), 0);
@@ -68,13 +59,12 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                 CARRY(T_wide_v, total, total_levels, (u + 1));
             }
             ADD_LEVELS(T_wide_v, total, total_levels, (ix)OPT_kernel_0);
-            const truth_v y_test = EVERY(!IS(T_t, f16)) & (MASK(total < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)))
-                | MASK(total == (T_wide_t)INFINITY));
+            const truth_v y_test = EVERY(!IS(T_t, f16)) & (MASK(total < tiny_sum) | MASK(total == (T_wide_t)INFINITY));
             T_wide_v y_choice = SQRT(T_wide_v, total / y_converted);
             if (seldom(any_lane(y_test))) {
-                const T_wide_v gain = SELECT(T_wide_v, MASK(total < (T_wide_t)1.0f),
-                    (T_wide_v)(IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f),
-                    (T_wide_v)(IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f));
+                const T_wide_t growing = IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f;
+                const T_wide_t shrinking = IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f;
+                const T_wide_v gain = SELECT(T_wide_v, MASK(total < (T_wide_t)1.0f), (T_wide_v)growing, (T_wide_v)shrinking);
                 T_wide_v gained_sum = (T_wide_v)0.0f, gained_sum_levels[3] = {(T_wide_v)0};
                 NO_UNROLL for (ix u = 0; u < (ix)OPT_kernel_0; u++) {
                     const ix gained_place = top + u * (ix)OPT_dilation_0;
@@ -97,10 +87,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                 }
                 ADD_LEVELS(T_wide_v, gained_sum, gained_sum_levels, (ix)OPT_kernel_0);
                 const T_wide_v gained = SQRT(T_wide_v, gained_sum / y_converted);
+                const T_wide_t largest_finite = IS(T_t, f64) ? REAL(T_wide_t, 1.7976931348623157e+308) : (T_wide_t)3.4028235e+38f;
                 y_choice = SELECT(T_wide_v, y_test, SELECT(T_wide_v, ISINF(T_wide_v, gained), gained,
-                    MIN(T_wide_v, MAX(T_wide_v, gained / gain, (T_wide_v)(-(IS(T_t, f64) ? REAL(T_wide_t, 1.7976931348623157e+308)
-                    : (T_wide_t)3.4028235e+38f))), (T_wide_v)(IS(T_t, f64) ? REAL(T_wide_t, 1.7976931348623157e+308)
-                    : (T_wide_t)3.4028235e+38f))), y_choice);
+                    MIN(T_wide_v, MAX(T_wide_v, gained / gain, (T_wide_v)(-largest_finite)), (T_wide_v)largest_finite)), y_choice);
             }
             WRITE(T_t, data.y, across(&g->y_at, here, 0), live, CONVERT(T_v, T_wide_v, y_choice));
         }
@@ -121,6 +110,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const ix_v top = i * (ix)OPT_stride_0 - g->pad_0;
     const ix_v j = at_lanes(&g->j_at, p);
     const ix_v left = j * (ix)OPT_stride_1 - g->pad_1;
+    const T_wide_t tiny_sum = IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30);
     const ix_v first = OPT_count_pad ? (ix_v)0 : MAX(ix_v, -FLOORDIV(ix_v, top, (ix_v)((ix)OPT_dilation_0)), (ix_v)0);
     const ix_v rows = MAX(ix_v, MIN(ix_v, -FLOORDIV(ix_v, -(g->end - top), (ix_v)((ix)OPT_dilation_0)), (ix_v)((ix)OPT_kernel_0)) - first,
         (ix_v)1);
@@ -150,13 +140,12 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
             CARRY(T_wide_v, total, total_levels, (u + 1));
         }
         ADD_LEVELS(T_wide_v, total, total_levels, (ix)OPT_kernel_0);
-        const truth_v y_test = EVERY(!IS(T_t, f16)) & (MASK(total < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)))
-            | MASK(total == (T_wide_t)INFINITY));
+        const truth_v y_test = EVERY(!IS(T_t, f16)) & (MASK(total < tiny_sum) | MASK(total == (T_wide_t)INFINITY));
         T_wide_v y_choice = SQRT(T_wide_v, total / y_converted);
         if (seldom(any_lane(y_test))) {
-            const T_wide_v gain = SELECT(T_wide_v, MASK(total < (T_wide_t)1.0f),
-                (T_wide_v)(IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f),
-                (T_wide_v)(IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f));
+            const T_wide_t growing = IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f;
+            const T_wide_t shrinking = IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f;
+            const T_wide_v gain = SELECT(T_wide_v, MASK(total < (T_wide_t)1.0f), (T_wide_v)growing, (T_wide_v)shrinking);
             T_wide_v gained_sum = (T_wide_v)0.0f, gained_sum_levels[3] = {(T_wide_v)0};
             NO_UNROLL for (ix u = 0; u < (ix)OPT_kernel_0; u++) {
                 const ix_v gained_place = top + u * (ix)OPT_dilation_0;
@@ -179,10 +168,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
             }
             ADD_LEVELS(T_wide_v, gained_sum, gained_sum_levels, (ix)OPT_kernel_0);
             const T_wide_v gained = SQRT(T_wide_v, gained_sum / y_converted);
+            const T_wide_t largest_finite = IS(T_t, f64) ? REAL(T_wide_t, 1.7976931348623157e+308) : (T_wide_t)3.4028235e+38f;
             y_choice = SELECT(T_wide_v, y_test, SELECT(T_wide_v, ISINF(T_wide_v, gained), gained,
-                MIN(T_wide_v, MAX(T_wide_v, gained / gain, (T_wide_v)(-(IS(T_t, f64) ? REAL(T_wide_t, 1.7976931348623157e+308)
-                : (T_wide_t)3.4028235e+38f))), (T_wide_v)(IS(T_t, f64) ? REAL(T_wide_t, 1.7976931348623157e+308)
-                : (T_wide_t)3.4028235e+38f))), y_choice);
+                MIN(T_wide_v, MAX(T_wide_v, gained / gain, (T_wide_v)(-largest_finite)), (T_wide_v)largest_finite)), y_choice);
         }
         WRITE(T_t, data.y, across(&g->y_at, here, 0), live, CONVERT(T_v, T_wide_v, y_choice));
     }

@@ -4,32 +4,23 @@
 //
 // What `layer_norm` works out for each row: its mean, and `1 / sqrt(variance + eps)`.
 //
-// Build prelude.cl and then this file, with the options that the prelude lists, and these:
-//   BUILD_<kernel>       1, for the kernel to build
+// Build prelude.cl and then this file, with BUILD_<kernel>=1 and the options that the prelude lists, and these:
 //   TYPE_T               f16 | bf16 | f32 | f64
 
-#define T_wide_t WIDE(TYPE_T)
-#define T_wide_v LANES(T_wide_t)
-#define T_t TYPE_T
-#define T_v LANES(T_t)
-#if !defined(TYPE_T)
-#elif IS(TYPE_T, f16)
+#if defined(TYPE_T)
+#if IS(TYPE_T, f16)
 #define T_mixed_t i64
 #else
 #define T_mixed_t WIDE(TYPE_T)
 #endif
 #define T_mixed_v LANES(T_mixed_t)
+#endif
 
 // ======== average, inv_std ========
 #if BUILD_layer_norm_stats_split_row || BUILD_layer_norm_stats_row || BUILD_layer_norm_stats_split_column || BUILD_layer_norm_stats_column \
     || BUILD_layer_norm_stats_general
-typedef struct SLOT {
-    SLOT T_wide_t eps, my_N_as_float; SLOT Nest nest;
-    Form average_at, x_at, inv_std_at;
-    Box interior;
-    Reach x_reach, average_reach, inv_std_reach;
-    ix zero_below_N, N, x_per_k;
-} Geometry;
+typedef struct SLOT { SLOT T_wide_t eps, my_N_as_float; SLOT Nest nest; Form average_at, x_at, inv_std_at; Box interior; Reach x_reach,
+    average_reach, inv_std_reach; ix zero_below_N, N, x_per_k; } Geometry;
 typedef struct { __global const T_t *x; __global T_t *average, *inv_std; } Buffers;
 
 #if BUILD_layer_norm_stats_split_row || BUILD_layer_norm_stats_row
@@ -37,10 +28,11 @@ typedef struct { __global const T_t *x; __global T_t *average, *inv_std; } Buffe
 INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Team team) {
     T_wide_v variance_value_held[HELD_LENGTH];
     const ix skew = skew_of(&g->x_at, p);
+    const T_wide_t tiny_sum = IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30);
     const T_wide_t x_value = WIDEN(T_t, g->zero_below_N != 0 ? data.x[form_at(&g->x_at, p)] : (T_t)0);
     const T_wide_t origin = g->zero_below_N != 0 ? x_value : (T_wide_t)0.0f;
-    const T_mixed_t unit_choice = !IS(T_t, f16) && (T_wide_t)1.0f / (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30))
-        < ABS(T_wide_t, origin) ? CONVERT(T_mixed_t, T_wide_t, (T_wide_t)0.5f) : (T_mixed_t)1;
+    const T_mixed_t unit_choice = !IS(T_t, f16) && (T_wide_t)1.0f / tiny_sum < ABS(T_wide_t, origin) ? CONVERT(T_mixed_t, T_wide_t,
+        (T_wide_t)0.5f) : (T_mixed_t)1;
     const T_wide_t new_variance_converted = (T_wide_t)unit_choice;
     const T_wide_t new_variance_value = ROUNDED_PRODUCT(T_wide_t, origin, new_variance_converted);
     // Pass 1: centre_sum.
@@ -81,11 +73,20 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
         const T_mixed_t unit = MUL(T_mixed_t, unit_choice, (T_mixed_t)1);
         const T_wide_t variance_converted = (T_wide_t)unit;
         const T_wide_t variance = MULTIPLY_ADD(T_wide_t, g->eps * variance_converted, variance_converted, variance_sum / g->my_N_as_float);
-        const truth variance_test = has_run(team, 2) && (!IS(T_t, f16) && (variance < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290)
-            : REAL(T_wide_t, 1e-30)) || variance == (T_wide_t)INFINITY || ISNAN(T_wide_t, variance)));
-        const T_mixed_t gain = variance_test ? CONVERT(T_mixed_t, T_wide_t, variance < (T_wide_t)1.0f
-            ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f) : IS(T_t, f64)
-            ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f) : (T_mixed_t)1;
+        const truth variance_test = has_run(team, 2) && (!IS(T_t, f16) && (variance < tiny_sum || variance == (T_wide_t)INFINITY
+            || ISNAN(T_wide_t, variance)));
+        T_mixed_t gain = (T_mixed_t)1;
+        if (seldom(variance_test)) {
+            T_wide_t gain_choice;
+            if (variance < (T_wide_t)1.0f) {
+                const T_wide_t growing = IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f;
+                gain_choice = growing;
+            } else {
+                const T_wide_t shrinking = IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f;
+                gain_choice = shrinking;
+            }
+            gain = CONVERT(T_mixed_t, T_wide_t, gain_choice);
+        }
         const T_mixed_t unit_2 = MUL(T_mixed_t, unit_choice, gain);
         const T_wide_t inv_std_converted = (T_wide_t)unit_2;
         const T_wide_t new_variance_converted_2 = (T_wide_t)gain;
@@ -106,9 +107,11 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
         T_wide_t average_choice;
         if (unit_2 < (T_mixed_t)1) {
             const T_wide_t average_value = MULTIPLY_ADD(T_wide_t, origin, inv_std_converted, centre_3);
-            average_choice = ISINF(T_wide_t, average_value) ? average_value : MIN(T_wide_t, MAX(T_wide_t, average_value / inv_std_converted,
-                -(IS(T_t, f64) ? REAL(T_wide_t, 1.7976931348623157e+308) : (T_wide_t)3.4028235e+38f)), IS(T_t, f64)
-                ? REAL(T_wide_t, 1.7976931348623157e+308) : (T_wide_t)3.4028235e+38f);
+            average_choice = average_value;
+            if (!ISINF(T_wide_t, average_value)) {
+                const T_wide_t largest_finite = IS(T_t, f64) ? REAL(T_wide_t, 1.7976931348623157e+308) : (T_wide_t)3.4028235e+38f;
+                average_choice = MIN(T_wide_t, MAX(T_wide_t, average_value / inv_std_converted, -largest_finite), largest_finite);
+            }
         } else {
             average_choice = origin + centre_3 / inv_std_converted;
         }
@@ -153,10 +156,11 @@ KERNEL(layer_norm_stats_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) ave
 // Writes average, inv_std for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, Team team) {
     T_wide_v variance_value_held[HELD_LENGTH];
+    const T_wide_t tiny_sum = IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30);
     const T_wide_v x_value = WIDEN(T_v, READ_WHEN(T_t, data.x, across(&g->x_at, p, 0), live, g->x_reach, g->zero_below_N != 0));
     const T_wide_v origin = g->zero_below_N != 0 ? x_value : (T_wide_v)0.0f;
-    const T_mixed_v unit_choice = SELECT(T_mixed_v, EVERY(!IS(T_t, f16)) & MASK((T_wide_t)1.0f / (IS(T_t, f64) ? REAL(T_wide_t, 1e-290)
-        : REAL(T_wide_t, 1e-30)) < ABS(T_wide_v, origin)), (T_mixed_v)(CONVERT(T_mixed_t, T_wide_t, (T_wide_t)0.5f)), (T_mixed_v)1);
+    const T_mixed_v unit_choice = SELECT(T_mixed_v, EVERY(!IS(T_t, f16)) & MASK((T_wide_t)1.0f / tiny_sum < ABS(T_wide_v, origin)),
+        (T_mixed_v)(CONVERT(T_mixed_t, T_wide_t, (T_wide_t)0.5f)), (T_mixed_v)1);
     const T_wide_v new_variance_converted = CAST(T_wide_v, unit_choice);
     const T_wide_v new_variance_value = ROUNDED_PRODUCT(T_wide_v, origin, new_variance_converted);
     // Pass 1: centre_sum.
@@ -193,12 +197,15 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
         const T_mixed_v unit = MUL(T_mixed_v, unit_choice, (T_mixed_v)1);
         const T_wide_v variance_converted = CAST(T_wide_v, unit);
         const T_wide_v variance = MULTIPLY_ADD(T_wide_v, g->eps * variance_converted, variance_converted, variance_sum / g->my_N_as_float);
-        const truth_v variance_test = EVERY(has_run(team, 2))
-            & (EVERY(!IS(T_t, f16)) & (MASK(variance < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)))
+        const truth_v variance_test = EVERY(has_run(team, 2)) & (EVERY(!IS(T_t, f16)) & (MASK(variance < tiny_sum)
             | MASK(variance == (T_wide_t)INFINITY) | ISNAN(T_wide_v, variance)));
-        const T_mixed_v gain = SELECT(T_mixed_v, variance_test, CONVERT(T_mixed_v, T_wide_v,
-            SELECT(T_wide_v, MASK(variance < (T_wide_t)1.0f), (T_wide_v)(IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231)
-            : (T_wide_t)0x1p96f), (T_wide_v)(IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f))), (T_mixed_v)1);
+        T_mixed_v gain = (T_mixed_v)1;
+        if (seldom(any_lane(variance_test))) {
+            const T_wide_t growing = IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f;
+            const T_wide_t shrinking = IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f;
+            gain = SELECT(T_mixed_v, variance_test, CONVERT(T_mixed_v, T_wide_v, SELECT(T_wide_v, MASK(variance < (T_wide_t)1.0f),
+                (T_wide_v)growing, (T_wide_v)shrinking)), gain);
+        }
         const T_mixed_v unit_2 = MUL(T_mixed_v, unit_choice, gain);
         const T_wide_v inv_std_converted = CAST(T_wide_v, unit_2);
         const T_wide_v new_variance_converted_2 = CAST(T_wide_v, gain);
@@ -217,11 +224,10 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
         const T_wide_v centre_2 = centre_choice / g->my_N_as_float;
         const T_wide_v centre_3 = SELECT(T_wide_v, variance_test, centre_2, centre);
         const T_wide_v average_value = MULTIPLY_ADD(T_wide_v, origin, inv_std_converted, centre_3);
+        const T_wide_t largest_finite = IS(T_t, f64) ? REAL(T_wide_t, 1.7976931348623157e+308) : (T_wide_t)3.4028235e+38f;
         const T_wide_v average_choice = SELECT(T_wide_v, MASK(unit_2 < (T_mixed_t)1), SELECT(T_wide_v, ISINF(T_wide_v, average_value),
-            average_value, MIN(T_wide_v, MAX(T_wide_v, average_value / inv_std_converted,
-            (T_wide_v)(-(IS(T_t, f64) ? REAL(T_wide_t, 1.7976931348623157e+308) : (T_wide_t)3.4028235e+38f))),
-            (T_wide_v)(IS(T_t, f64) ? REAL(T_wide_t, 1.7976931348623157e+308) : (T_wide_t)3.4028235e+38f))), origin + centre_3
-            / inv_std_converted);
+            average_value, MIN(T_wide_v, MAX(T_wide_v, average_value / inv_std_converted, (T_wide_v)(-largest_finite)),
+            (T_wide_v)largest_finite)), origin + centre_3 / inv_std_converted);
         T_wide_v variance_2 = variance;
         if (seldom(any_lane(variance_test))) {
             T_wide_v new_variance_sum = (T_wide_v)0.0f, new_variance_sum_levels[3] = {(T_wide_v)0};

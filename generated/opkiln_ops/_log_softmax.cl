@@ -5,31 +5,23 @@
 // The logarithm of `softmax`, accurate for probabilities near 0 and near 1.
 // A quantized result has scale 1/16 and the highest code as its zero point, unless the call gives its own.
 //
-// Build prelude.cl and then this file, with the options that the prelude lists, and these:
-//   BUILD_<kernel>       1, for the kernel to build
+// Build prelude.cl and then this file, with BUILD_<kernel>=1 and the options that the prelude lists, and these:
 //   TYPE_T               f16 | bf16 | f32 | f64 | qu8 | qi8 | qi16
 
-#define T_wide_t WIDE(TYPE_T)
-#define T_wide_v LANES(T_wide_t)
-#define T_t TYPE_T
-#define T_v LANES(T_t)
-#if !defined(TYPE_T)
-#elif IS(TYPE_T, f16)
+#if defined(TYPE_T)
+#if IS(TYPE_T, f16)
 #define T_mixed_t i64
 #else
 #define T_mixed_t WIDE(TYPE_T)
 #endif
 #define T_mixed_v LANES(T_mixed_t)
+#endif
 
 // ======== y, by the fast kernels ========
 #if BUILD_log_softmax_short_rows || BUILD_log_softmax_split_row || BUILD_log_softmax_row || BUILD_log_softmax_split_column \
     || BUILD_log_softmax_column
-typedef struct SLOT {
-    SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT T_wide_t beta; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest;
-    Form y_at, x_at;
-    Reach x_reach, y_reach;
-    ix N, y_per_n, beta_below_one, x_per_n;
-} Geometry;
+typedef struct SLOT { SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT T_wide_t beta; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest;
+    Form y_at, x_at; Reach x_reach, y_reach; ix N, y_per_n, beta_below_one, x_per_n; } Geometry;
 typedef struct { __global const T_t *x; __global T_t *y; } Buffers;
 
 #if BUILD_log_softmax_short_rows || BUILD_log_softmax_split_row || BUILD_log_softmax_row
@@ -48,8 +40,12 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     T_wide_t top;
     FINISH_MAX(T_wide_t, top, top_so_far);
     COMBINE_ROW_MAX(T_wide_t, team, 0, 0, top);
-    const T_mixed_t part = g->beta_below_one != 0 ? (!IS(T_t, f16) && (T_wide_t)1.0f / (IS(T_t, f64) ? REAL(T_wide_t, 1e-290)
-        : REAL(T_wide_t, 1e-30)) < ABS(T_wide_t, top) ? CONVERT(T_mixed_t, T_wide_t, (T_wide_t)0.5f) : (T_mixed_t)1) : (T_mixed_t)1;
+    T_mixed_t part = (T_mixed_t)1;
+    if (g->beta_below_one != 0) {
+        const T_wide_t tiny_sum = IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30);
+        part = !IS(T_t, f16) && (T_wide_t)1.0f / tiny_sum < ABS(T_wide_t, top) ? CONVERT(T_mixed_t, T_wide_t, (T_wide_t)0.5f)
+            : (T_mixed_t)1;
+    }
     const T_wide_t y_choice = part < (T_mixed_t)1 ? (T_wide_t)2.0f * g->beta : g->beta;
     const T_wide_t y_converted = (T_wide_t)part;
     const T_wide_t y_negated = -ROUNDED_PRODUCT(T_wide_t, top, y_converted);
@@ -108,11 +104,10 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
             const T_v x_read = READ(T_t, data.x, along_row(&g->x_at, p, n, g->x_per_n, 0), live, g->x_reach);
             x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
         }
-        if (due) {
+        if (due)
             WRITE_ROW(T_t, team, data.y, along_row(&g->y_at, p, n, g->y_per_n, 0), live, CONVERT_SCALED(T_v, T_wide_v,
                 MULTIPLY_ADD(T_wide_v, (T_wide_v)y_choice, MULTIPLY_ADD(T_wide_v, x_value, (T_wide_v)y_converted, (T_wide_v)y_negated),
                 (T_wide_v)y_negated_2), g->y_scale, g->y_zero_point));
-        }
     });
 }
 
@@ -154,9 +149,12 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
         if (due) top = MAX(T_wide_v, top, x_value);
     });
     COMBINE_COLUMNS_MAX(T_wide_t, team, live, 0, 0, top);
-    const T_mixed_v part = g->beta_below_one != 0 ? SELECT(T_mixed_v, EVERY(!IS(T_t, f16))
-        & MASK((T_wide_t)1.0f / (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) < ABS(T_wide_v, top)),
-        (T_mixed_v)(CONVERT(T_mixed_t, T_wide_t, (T_wide_t)0.5f)), (T_mixed_v)1) : (T_mixed_v)1;
+    T_mixed_v part = (T_mixed_v)1;
+    if (g->beta_below_one != 0) {
+        const T_wide_t tiny_sum = IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30);
+        part = SELECT(T_mixed_v, EVERY(!IS(T_t, f16)) & MASK((T_wide_t)1.0f / tiny_sum < ABS(T_wide_v, top)),
+            (T_mixed_v)(CONVERT(T_mixed_t, T_wide_t, (T_wide_t)0.5f)), (T_mixed_v)1);
+    }
     const T_wide_v y_choice = SELECT(T_wide_v, MASK(part < (T_mixed_t)1), (T_wide_v)((T_wide_t)2.0f * g->beta), (T_wide_v)(g->beta));
     const T_wide_v y_converted = CAST(T_wide_v, part);
     const T_wide_v y_negated = -ROUNDED_PRODUCT(T_wide_v, top, y_converted);
@@ -208,10 +206,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
             const T_v x_read = READ(T_t, data.x, across(&g->x_at, p, n * g->x_per_n), live, g->x_reach);
             x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
         }
-        if (due) {
+        if (due)
             WRITE(T_t, data.y, across(&g->y_at, p, n * g->y_per_n), live, CONVERT_SCALED(T_v, T_wide_v, MULTIPLY_ADD(T_wide_v, y_choice,
                 MULTIPLY_ADD(T_wide_v, x_value, y_converted, y_negated), y_negated_2), g->y_scale, g->y_zero_point));
-        }
     });
 }
 
@@ -235,12 +232,8 @@ KERNEL(log_softmax_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y) {
 
 // ======== y, by log_softmax_general ========
 #if BUILD_log_softmax_general
-typedef struct SLOT {
-    SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT T_wide_t beta; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest;
-    Form y_at, x_at, x_at_2;
-    Reach x_reach, y_reach;
-    ix x_size, y_per_n, beta_below_one, N, x_per_k;
-} Geometry;
+typedef struct SLOT { SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT T_wide_t beta; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest;
+    Form y_at, x_at, x_at_2; Reach x_reach, y_reach; ix x_size, y_per_n, beta_below_one, N, x_per_k; } Geometry;
 typedef struct { __global const T_t *x; __global T_t *y; } Buffers;
 
 // Writes y at the point p.
@@ -250,8 +243,12 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
         const T_wide_t x_value = DEQUANTIZE(T_t, data.x[form_at(&g->x_at, p) + k * g->x_per_k], g->x_scale, g->x_zero_point);
         top = MAX(T_wide_t, top, x_value);
     }
-    const T_mixed_t part = g->beta_below_one != 0 ? (!IS(T_t, f16) && (T_wide_t)1.0f / (IS(T_t, f64) ? REAL(T_wide_t, 1e-290)
-        : REAL(T_wide_t, 1e-30)) < ABS(T_wide_t, top) ? CONVERT(T_mixed_t, T_wide_t, (T_wide_t)0.5f) : (T_mixed_t)1) : (T_mixed_t)1;
+    T_mixed_t part = (T_mixed_t)1;
+    if (g->beta_below_one != 0) {
+        const T_wide_t tiny_sum = IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30);
+        part = !IS(T_t, f16) && (T_wide_t)1.0f / tiny_sum < ABS(T_wide_t, top) ? CONVERT(T_mixed_t, T_wide_t, (T_wide_t)0.5f)
+            : (T_mixed_t)1;
+    }
     const T_wide_t y_choice = part < (T_mixed_t)1 ? (T_wide_t)2.0f * g->beta : g->beta;
     const T_wide_t y_converted = (T_wide_t)part;
     const T_wide_t y_negated = -ROUNDED_PRODUCT(T_wide_t, top, y_converted);

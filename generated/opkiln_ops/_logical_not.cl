@@ -4,21 +4,17 @@
 //
 // Whether x is false. Any `u8` but 0 is true, and a `u8` result is 0 or 1.
 //
-// Build prelude.cl and then this file, with the options that the prelude lists, and these:
-//   BUILD_<kernel>       1, for the kernel to build
+// Build prelude.cl and then this file, with BUILD_<kernel>=1 and the options that the prelude lists, and these:
 //   TYPE_T               bool | u8
 
-#define T_t TYPE_T
-#define T_v LANES(T_t)
-#define T_wide_t WIDE(TYPE_T)
-#define T_wide_v LANES(T_wide_t)
-#if !defined(TYPE_T)
-#elif IS(TYPE_T, b8)
+#if defined(TYPE_T)
+#if IS(TYPE_T, b8)
 #define T_mixed_t WIDE(TYPE_T)
 #else
 #define T_mixed_t TYPE_T
 #endif
 #define T_mixed_v LANES(T_mixed_t)
+#endif
 
 // ======== y ========
 #if BUILD_logical_not_transpose || BUILD_logical_not_map || BUILD_logical_not_general

@@ -5,22 +5,18 @@
 //
 // Divides x by its p-norm along one axis, or by `eps` if that is larger.
 //
-// Build prelude.cl and then this file, with the options that the prelude lists, and these:
-//   BUILD_<kernel>       1, for the kernel to build
+// Build prelude.cl and then this file, with BUILD_<kernel>=1 and the options that the prelude lists, and these:
 //   TYPE_T               f16 | bf16 | f32 | f64
 //   OPT_p                an integer
 
-#define T_wide_t WIDE(TYPE_T)
-#define T_wide_v LANES(T_wide_t)
-#define T_t TYPE_T
-#define T_v LANES(T_t)
-#if !defined(TYPE_T)
-#elif IS(TYPE_T, f16)
+#if defined(TYPE_T)
+#if IS(TYPE_T, f16)
 #define T_mixed_t i64
 #else
 #define T_mixed_t WIDE(TYPE_T)
 #endif
 #define T_mixed_v LANES(T_mixed_t)
+#endif
 
 // ======== y, by the fast kernels ========
 #if BUILD_lp_norm_short_rows || BUILD_lp_norm_split_row || BUILD_lp_norm_row || BUILD_lp_norm_split_column || BUILD_lp_norm_column
@@ -32,6 +28,7 @@ typedef struct { __global const T_t *x; __global T_t *y; } Buffers;
 INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     const ix skew = skew_of(&g->y_at, p);
     const T_wide_t power_abs = ABS(T_wide_t, g->eps);
+    const T_wide_t tiny_sum = IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30);
     // Pass 1: total.
     RUNNING(T_wide_t) total_so_far = (RUNNING(T_wide_t))0.0f, total_levels[3] = {(RUNNING(T_wide_t))0};
     if ((ix)OPT_p <= 2 && runs(team, 0)) EACH_VECTOR(team, g->N, skew, n, live, slot, due, count, {
@@ -57,11 +54,19 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     if ((ix)OPT_p > 2) COMBINE_ROW_MAX(T_wide_t, team, 1, 1, unit_max);
     const T_wide_t power = MAX(T_wide_t, total, (ix)OPT_p == 1 ? power_abs : (ix)OPT_p == 2 ? g->eps * g->eps : POW(T_wide_t, power_abs,
         (T_wide_t)(ix)OPT_p));
-    const truth gained_test = has_run(team, 2) && (!IS(T_t, f16) && (power < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30))
-        || power == (T_wide_t)INFINITY));
-    const T_mixed_t gain = gained_test ? CONVERT(T_mixed_t, T_wide_t, power < (T_wide_t)1.0f
-        ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f) : IS(T_t, f64)
-        ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f) : (T_mixed_t)1;
+    const truth gained_test = has_run(team, 2) && (!IS(T_t, f16) && (power < tiny_sum || power == (T_wide_t)INFINITY));
+    T_mixed_t gain = (T_mixed_t)1;
+    if (seldom(gained_test)) {
+        T_wide_t gain_choice;
+        if (power < (T_wide_t)1.0f) {
+            const T_wide_t growing = IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f;
+            gain_choice = growing;
+        } else {
+            const T_wide_t shrinking = IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f;
+            gain_choice = shrinking;
+        }
+        gain = CONVERT(T_mixed_t, T_wide_t, gain_choice);
+    }
     const T_wide_t reciprocal_converted = (T_wide_t)gain;
     T_wide_t gained_choice = total;
     if (seldom(gained_test)) {
@@ -145,6 +150,7 @@ KERNEL(lp_norm_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y) {
 // Writes y for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team team) {
     const T_wide_t power_abs = ABS(T_wide_t, g->eps);
+    const T_wide_t tiny_sum = IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30);
     // Pass 1: total.
     T_wide_v total = (T_wide_v)0.0f, total_levels[3] = {(T_wide_v)0};
     if ((ix)OPT_p <= 2 && runs(team, 0)) EACH_STEP(team, g->N, n, slot, due, count, {
@@ -165,12 +171,15 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
     if ((ix)OPT_p > 2) COMBINE_COLUMNS_MAX(T_wide_t, team, live, 1, 1, unit_max);
     const T_wide_v power = MAX(T_wide_v, total, (T_wide_v)((ix)OPT_p == 1 ? power_abs : (ix)OPT_p == 2 ? g->eps * g->eps
         : POW(T_wide_t, power_abs, (T_wide_t)(ix)OPT_p)));
-    const truth_v gained_test = EVERY(has_run(team, 2))
-        & (EVERY(!IS(T_t, f16)) & (MASK(power < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)))
+    const truth_v gained_test = EVERY(has_run(team, 2)) & (EVERY(!IS(T_t, f16)) & (MASK(power < tiny_sum)
         | MASK(power == (T_wide_t)INFINITY)));
-    const T_mixed_v gain = SELECT(T_mixed_v, gained_test, CONVERT(T_mixed_v, T_wide_v, SELECT(T_wide_v, MASK(power < (T_wide_t)1.0f),
-        (T_wide_v)(IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f),
-        (T_wide_v)(IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f))), (T_mixed_v)1);
+    T_mixed_v gain = (T_mixed_v)1;
+    if (seldom(any_lane(gained_test))) {
+        const T_wide_t growing = IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f;
+        const T_wide_t shrinking = IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f;
+        gain = SELECT(T_mixed_v, gained_test, CONVERT(T_mixed_v, T_wide_v, SELECT(T_wide_v, MASK(power < (T_wide_t)1.0f), (T_wide_v)growing,
+            (T_wide_v)shrinking)), gain);
+    }
     const T_wide_v reciprocal_converted = CAST(T_wide_v, gain);
     T_wide_v gained_choice = total;
     if (seldom(any_lane(gained_test))) {
@@ -217,10 +226,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
     // The results.
     if (runs(team, 3)) EACH_STEP(team, g->N, n, slot, due, count, {
         const T_wide_v own = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at, p, n * g->x_per_n), live, g->x_reach));
-        if (due) {
+        if (due)
             WRITE(T_t, data.y, across(&g->y_at, p, n * g->y_per_n), live, CONVERT(T_v, T_wide_v, (ix)OPT_p <= 2 ? ROUNDED_PRODUCT(T_wide_v,
                 own * reciprocal_converted * scale, reciprocal) : ROUNDED_PRODUCT(T_wide_v, own / unit * scale_2, reciprocal_2)));
-        }
     });
 }
 
@@ -244,12 +252,8 @@ KERNEL(lp_norm_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y) {
 
 // ======== y, by lp_norm_general ========
 #if BUILD_lp_norm_general
-typedef struct SLOT {
-    SLOT T_wide_t eps; SLOT Nest nest;
-    Form y_at, x_at, x_at_2;
-    Reach x_reach, y_reach;
-    ix x_size, y_per_n, x_per_n, N;
-} Geometry;
+typedef struct SLOT { SLOT T_wide_t eps; SLOT Nest nest; Form y_at, x_at, x_at_2; Reach x_reach, y_reach; ix x_size, y_per_n, x_per_n, N;
+    } Geometry;
 typedef struct { __global const T_t *x; __global T_t *y; } Buffers;
 
 // Writes y at the point p.
@@ -265,11 +269,20 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
     const T_wide_t power_abs = ABS(T_wide_t, g->eps);
     const T_wide_t power = MAX(T_wide_t, total, (ix)OPT_p == 1 ? power_abs : (ix)OPT_p == 2 ? g->eps * g->eps : POW(T_wide_t, power_abs,
         (T_wide_t)(ix)OPT_p));
-    const truth gained_test = !IS(T_t, f16) && (power < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) || power
-        == (T_wide_t)INFINITY);
-    const T_mixed_t gain = gained_test ? CONVERT(T_mixed_t, T_wide_t, power < (T_wide_t)1.0f
-        ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f) : IS(T_t, f64)
-        ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f) : (T_mixed_t)1;
+    const T_wide_t tiny_sum = IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30);
+    const truth gained_test = !IS(T_t, f16) && (power < tiny_sum || power == (T_wide_t)INFINITY);
+    T_mixed_t gain = (T_mixed_t)1;
+    if (seldom(gained_test)) {
+        T_wide_t gain_choice;
+        if (power < (T_wide_t)1.0f) {
+            const T_wide_t growing = IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f;
+            gain_choice = growing;
+        } else {
+            const T_wide_t shrinking = IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f;
+            gain_choice = shrinking;
+        }
+        gain = CONVERT(T_mixed_t, T_wide_t, gain_choice);
+    }
     const T_wide_t y_converted = (T_wide_t)gain;
     T_wide_t gained_choice = total;
     if (seldom(gained_test)) {

@@ -6,8 +6,7 @@
 //
 // The p-norm of each window. Unlike `l2_pool2d`, it does not divide by the window's size.
 //
-// Build prelude.cl and then this file, with the options that the prelude lists, and these:
-//   BUILD_<kernel>       1, for the kernel to build
+// Build prelude.cl and then this file, with BUILD_<kernel>=1 and the options that the prelude lists, and these:
 //   TYPE_T               f16 | bf16 | f32 | f64
 //   OPT_p                an integer
 //   OPT_kernel_0         an integer
@@ -18,20 +17,11 @@
 //   OPT_dilation_1       an integer
 
 enum { is_NCHW, is_NHWC };
-#define T_wide_t WIDE(TYPE_T)
-#define T_wide_v LANES(T_wide_t)
-#define T_t TYPE_T
-#define T_v LANES(T_t)
 
 // ======== y ========
 #if BUILD_lp_pool2d_stencil || BUILD_lp_pool2d_stencil_masked || BUILD_lp_pool2d_general
-typedef struct SLOT {
-    Nest nest;
-    Form y_at, i_at, j_at, x_at;
-    Box interior;
-    Reach x_reach, y_reach;
-    ix pad_0, H, pad_1, W, x_per_u, x_per_v_step;
-} Geometry;
+typedef struct SLOT { Nest nest; Form y_at, i_at, j_at, x_at; Box interior; Reach x_reach, y_reach; ix pad_0, H, pad_1, W, x_per_u,
+    x_per_v_step; } Geometry;
 typedef struct { __global const T_t *x; __global T_t *y; } Buffers;
 
 #if BUILD_lp_pool2d_stencil
@@ -112,14 +102,13 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                     y_choice = ((ix)OPT_p == 1 ? units : (ix)OPT_p == 2 ? SQRT(T_wide_v, units) : POW(T_wide_v, units,
                         (T_wide_v)((T_wide_t)1.0f / (T_wide_t)(ix)OPT_p))) * unit;
                 } else {
-                    const truth_v y_test = EVERY(!IS(T_t, f16))
-                        & (MASK(total < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)))
-                        | MASK(total == (T_wide_t)INFINITY));
-                    T_wide_v y_choice_2 = SQRT(T_wide_v, total);
+                    const T_wide_t tiny_sum = IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30);
+                    const truth_v y_test = EVERY(!IS(T_t, f16)) & (MASK(total < tiny_sum) | MASK(total == (T_wide_t)INFINITY));
+                    y_choice = SQRT(T_wide_v, total);
                     if (seldom(any_lane(y_test))) {
-                        const T_wide_v gain = SELECT(T_wide_v, MASK(total < (T_wide_t)1.0f),
-                            (T_wide_v)(IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f),
-                            (T_wide_v)(IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f));
+                        const T_wide_t growing = IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f;
+                        const T_wide_t shrinking = IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f;
+                        const T_wide_v gain = SELECT(T_wide_v, MASK(total < (T_wide_t)1.0f), (T_wide_v)growing, (T_wide_v)shrinking);
                         T_wide_v gained_sum = (T_wide_v)0.0f, gained_sum_levels[3] = {(T_wide_v)0};
                         NO_UNROLL for (ix u = 0; u < (ix)OPT_kernel_0; u++) {
                             const ix gained_place = top + u * (ix)OPT_dilation_0;
@@ -142,9 +131,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                         }
                         ADD_LEVELS(T_wide_v, gained_sum, gained_sum_levels, (ix)OPT_kernel_0);
                         const T_wide_v gained = SQRT(T_wide_v, gained_sum);
-                        y_choice_2 = SELECT(T_wide_v, y_test, gained / gain, y_choice_2);
+                        y_choice = SELECT(T_wide_v, y_test, gained / gain, y_choice);
                     }
-                    y_choice = y_choice_2;
                 }
             }
             WRITE(T_t, data.y, across(&g->y_at, here, 0), live, CONVERT(T_v, T_wide_v, y_choice));
@@ -237,13 +225,13 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                 y_choice = ((ix)OPT_p == 1 ? units : (ix)OPT_p == 2 ? SQRT(T_wide_v, units) : POW(T_wide_v, units,
                     (T_wide_v)((T_wide_t)1.0f / (T_wide_t)(ix)OPT_p))) * unit;
             } else {
-                const truth_v y_test = EVERY(!IS(T_t, f16)) & (MASK(total < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)))
-                    | MASK(total == (T_wide_t)INFINITY));
-                T_wide_v y_choice_2 = SQRT(T_wide_v, total);
+                const T_wide_t tiny_sum = IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30);
+                const truth_v y_test = EVERY(!IS(T_t, f16)) & (MASK(total < tiny_sum) | MASK(total == (T_wide_t)INFINITY));
+                y_choice = SQRT(T_wide_v, total);
                 if (seldom(any_lane(y_test))) {
-                    const T_wide_v gain = SELECT(T_wide_v, MASK(total < (T_wide_t)1.0f),
-                        (T_wide_v)(IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f),
-                        (T_wide_v)(IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f));
+                    const T_wide_t growing = IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f;
+                    const T_wide_t shrinking = IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f;
+                    const T_wide_v gain = SELECT(T_wide_v, MASK(total < (T_wide_t)1.0f), (T_wide_v)growing, (T_wide_v)shrinking);
                     T_wide_v gained_sum = (T_wide_v)0.0f, gained_sum_levels[3] = {(T_wide_v)0};
                     NO_UNROLL for (ix u = 0; u < (ix)OPT_kernel_0; u++) {
                         const ix_v gained_place = top + u * (ix)OPT_dilation_0;
@@ -267,9 +255,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                     }
                     ADD_LEVELS(T_wide_v, gained_sum, gained_sum_levels, (ix)OPT_kernel_0);
                     const T_wide_v gained = SQRT(T_wide_v, gained_sum);
-                    y_choice_2 = SELECT(T_wide_v, y_test, gained / gain, y_choice_2);
+                    y_choice = SELECT(T_wide_v, y_test, gained / gain, y_choice);
                 }
-                y_choice = y_choice_2;
             }
         }
         WRITE(T_t, data.y, across(&g->y_at, here, 0), live, CONVERT(T_v, T_wide_v, y_choice));

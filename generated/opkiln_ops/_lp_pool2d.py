@@ -83,7 +83,7 @@ class LpPool2dOp(Op):
             optional("pad", "ints", "(0, 0, 0, 0)", length=4), optional("ceil_mode", "bool", "False"),
             optional("layout", "choice", '"NCHW"', choices=("NCHW", "NHWC")), optional("p", "int", "2"),
             optional("dilation", "ints", "(1, 1)", length=2), types={"T": FLOAT},
-            digests={"_lp_pool2d.cl": "5ce940ac", "specs/pooling.op": "5a062868", "specs/layouts.op": "5342de6a",
+            digests={"_lp_pool2d.cl": "f0ac219a", "specs/pooling.op": "5a062868", "specs/layouts.op": "5342de6a",
                 "specs/norms.op": "9960d79d", "specs/rescaling.op": "774947be", "specs/rounding.op": "e2ac52cb",
                 "specs/windows.op": "ca6adb56"}))
     if TYPE_CHECKING:

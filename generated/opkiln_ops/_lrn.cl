@@ -7,8 +7,7 @@
 // row, or a square of that side. `c` is `alpha`, over the window's nominal size if `scaled`.
 // A window of even size reaches further forward than back.
 //
-// Build prelude.cl and then this file, with the options that the prelude lists, and these:
-//   BUILD_<kernel>       1, for the kernel to build
+// Build prelude.cl and then this file, with BUILD_<kernel>=1 and the options that the prelude lists, and these:
 //   TYPE_T               f16 | bf16 | f32 | f64
 //   OPT_scaled           0 | 1
 //   OPT_layout           is_NCHW | is_NHWC
@@ -16,20 +15,11 @@
 //   OPT_size             an integer
 
 enum { is_channels, is_row, is_square, is_NCHW, is_NHWC };
-#define T_wide_t WIDE(TYPE_T)
-#define T_wide_v LANES(T_wide_t)
-#define T_t TYPE_T
-#define T_v LANES(T_t)
 
 // ======== y ========
 #if BUILD_lrn_stencil || BUILD_lrn_stencil_masked || BUILD_lrn_general
-typedef struct SLOT {
-    SLOT T_wide_t alpha, kappa, beta; SLOT Nest nest;
-    Form y_at, p_at, q_at, r_at, x_at, x_at_2;
-    Box interior;
-    Reach x_reach, y_reach;
-    ix P, Q, R, x_per_t_step, x_per_u, x_per_v_step;
-} Geometry;
+typedef struct SLOT { SLOT T_wide_t alpha, kappa, beta; SLOT Nest nest; Form y_at, p_at, q_at, r_at, x_at, x_at_2; Box interior;
+    Reach x_reach, y_reach; ix P, Q, R, x_per_t_step, x_per_u, x_per_v_step; } Geometry;
 typedef struct { __global const T_t *x; __global T_t *y; } Buffers;
 
 #if BUILD_lrn_stencil
@@ -46,6 +36,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const ix gained_place_2 = q - FLOORDIV(ix, window_2 - 1, 2);
     const ix r = form_at(&g->r_at, p);
     const ix gained_place_3 = r - FLOORDIV(ix, window_3 - 1, 2);
+    const T_wide_t tiny_sum = IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30);
     UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
         for (ix vector = 0; vector < vectors; vector++) {
             const Point here = moved(p, vector * VEC, 0, layer);
@@ -81,15 +72,15 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
             const T_wide_v base = MULTIPLY_ADD(T_wide_v, (T_wide_v)c, squares, (T_wide_v)(g->kappa));
             const T_wide_v divisor = POW(T_wide_v, base, (T_wide_v)(g->beta));
             const T_wide_v y_min = MIN(T_wide_v, base, divisor);
-            const truth_v y_test = EVERY(!IS(T_t, f16)) & (MASK(y_min < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)))
-                | MASK(y_min == (T_wide_t)INFINITY) | !MASK(MAX(T_wide_v, base, divisor) < (T_wide_t)INFINITY));
+            const truth_v y_test = EVERY(!IS(T_t, f16)) & (MASK(y_min < tiny_sum) | MASK(y_min == (T_wide_t)INFINITY)
+                | !MASK(MAX(T_wide_v, base, divisor) < (T_wide_t)INFINITY));
             const T_wide_v x_value = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at_2, here, 0), live, g->x_reach));
             T_wide_v y_choice = x_value / divisor;
             if (seldom(any_lane(y_test))) {
-                const T_wide_v gain = SELECT(T_wide_v, MASK(MAX(T_wide_v, base, squares) < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290)
-                    : REAL(T_wide_t, 1e-30))), (T_wide_v)(IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f),
-                    SELECT(T_wide_v, MASK(base < (T_wide_t)INFINITY), (T_wide_v)1.0f,
-                    (T_wide_v)(IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f)));
+                const T_wide_t growing = IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f;
+                const T_wide_t shrinking = IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f;
+                const T_wide_v gain = SELECT(T_wide_v, MASK(MAX(T_wide_v, base, squares) < tiny_sum), (T_wide_v)growing,
+                    SELECT(T_wide_v, MASK(base < (T_wide_t)INFINITY), (T_wide_v)1.0f, (T_wide_v)shrinking));
                 T_wide_v gained_sum = (T_wide_v)0.0f, gained_sum_levels[3] = {(T_wide_v)0};
                 NO_UNROLL for (ix t = 0; t < window; t++) {
                     const ix gained_place_4 = gained_place + t;
@@ -150,6 +141,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const ix_v gained_place_2 = q - FLOORDIV(ix, window_2 - 1, 2);
     const ix_v r = at_lanes(&g->r_at, p);
     const ix_v gained_place_3 = r - FLOORDIV(ix, window_3 - 1, 2);
+    const T_wide_t tiny_sum = IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30);
     UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
         const Point here = moved(p, 0, 0, layer);
         T_wide_v squares = (T_wide_v)0.0f, squares_levels[3] = {(T_wide_v)0};
@@ -185,15 +177,15 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
         const T_wide_v base = MULTIPLY_ADD(T_wide_v, (T_wide_v)c, squares, (T_wide_v)(g->kappa));
         const T_wide_v divisor = POW(T_wide_v, base, (T_wide_v)(g->beta));
         const T_wide_v y_min = MIN(T_wide_v, base, divisor);
-        const truth_v y_test = EVERY(!IS(T_t, f16)) & (MASK(y_min < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)))
-            | MASK(y_min == (T_wide_t)INFINITY) | !MASK(MAX(T_wide_v, base, divisor) < (T_wide_t)INFINITY));
+        const truth_v y_test = EVERY(!IS(T_t, f16)) & (MASK(y_min < tiny_sum) | MASK(y_min == (T_wide_t)INFINITY)
+            | !MASK(MAX(T_wide_v, base, divisor) < (T_wide_t)INFINITY));
         const T_wide_v x_value = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at_2, here, 0), live, g->x_reach));
         T_wide_v y_choice = x_value / divisor;
         if (seldom(any_lane(y_test))) {
-            const T_wide_v gain = SELECT(T_wide_v, MASK(MAX(T_wide_v, base, squares) < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290)
-                : REAL(T_wide_t, 1e-30))), (T_wide_v)(IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f),
-                SELECT(T_wide_v, MASK(base < (T_wide_t)INFINITY), (T_wide_v)1.0f,
-                (T_wide_v)(IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f)));
+            const T_wide_t growing = IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f;
+            const T_wide_t shrinking = IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f;
+            const T_wide_v gain = SELECT(T_wide_v, MASK(MAX(T_wide_v, base, squares) < tiny_sum), (T_wide_v)growing,
+                SELECT(T_wide_v, MASK(base < (T_wide_t)INFINITY), (T_wide_v)1.0f, (T_wide_v)shrinking));
             T_wide_v gained_sum = (T_wide_v)0.0f, gained_sum_levels[3] = {(T_wide_v)0};
             NO_UNROLL for (ix t = 0; t < window; t++) {
                 const ix_v gained_place_4 = gained_place + t;

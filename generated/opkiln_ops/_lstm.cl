@@ -11,8 +11,7 @@
 // `norm` gives each gate a layer norm with these weights, before `bias`. `projection` maps the output to P values.
 // The clips bound the size of the cell state and of the projection, unless they are 0. Absent states are zeros.
 //
-// Build prelude.cl and then this file, with the options that the prelude lists, and these:
-//   BUILD_<kernel>       1, for the kernel to build
+// Build prelude.cl and then this file, with BUILD_<kernel>=1 and the options that the prelude lists, and these:
 //   TYPE_T               f16 | bf16 | f32 | f64
 //   OPT_has_norm         0 | 1
 //   OPT_has_bias         0 | 1
@@ -23,17 +22,14 @@
 //   OPT_has_projection_bias 0 | 1
 //   OPT_has_projection   0 | 1
 
-#define T_wide_t WIDE(TYPE_T)
-#define T_wide_v LANES(T_wide_t)
-#define T_t TYPE_T
-#define T_v LANES(T_t)
-#if !defined(TYPE_T)
-#elif IS(TYPE_T, f16)
+#if defined(TYPE_T)
+#if IS(TYPE_T, f16)
 #define T_mixed_t i64
 #else
 #define T_mixed_t WIDE(TYPE_T)
 #endif
 #define T_mixed_v LANES(T_mixed_t)
+#endif
 
 // ======== Stage 1: fed, by lstm_1_contraction ========
 #if BUILD_lstm_1_contraction
@@ -71,12 +67,8 @@ KERNEL(lstm_1_contraction)(GIVEN_GEOMETRY given, INPUT(T_t) bias, INPUT(T_t) x, 
 
 // ======== Stage 1: fed, by the fast kernels ========
 #if BUILD_lstm_1_split_row || BUILD_lstm_1_row || BUILD_lstm_1_split_column || BUILD_lstm_1_column || BUILD_lstm_1_general
-typedef struct SLOT {
-    Nest nest;
-    Form fed_at, x_at, w_at, bias_at;
-    Reach x_reach, w_reach, bias_reach, fed_reach;
-    ix I, x_per_k, w_per_k;
-} Geometry;
+typedef struct SLOT { Nest nest; Form fed_at, x_at, w_at, bias_at; Reach x_reach, w_reach, bias_reach, fed_reach; ix I, x_per_k, w_per_k;
+    } Geometry;
 typedef struct { __global const T_t *x, *w, *bias; __global T_wide_t *fed; } Buffers;
 
 #if BUILD_lstm_1_split_row || BUILD_lstm_1_row
@@ -265,12 +257,8 @@ KERNEL(lstm_4_contraction)(GIVEN_GEOMETRY given, INPUT(T_wide_t) fed, INPUT(T_wi
 
 // ======== Stage 4: summed, by the fast kernels ========
 #if BUILD_lstm_4_row || BUILD_lstm_4_column || BUILD_lstm_4_general
-typedef struct SLOT {
-    Nest nest;
-    Form summed_at, fed_at, state_at, r_at;
-    Reach fed_reach, state_reach, r_reach, summed_reach;
-    ix P, state_per_k, r_per_k;
-} Geometry;
+typedef struct SLOT { Nest nest; Form summed_at, fed_at, state_at, r_at; Reach fed_reach, state_reach, r_reach, summed_reach; ix P,
+    state_per_k, r_per_k; } Geometry;
 typedef struct { __global const T_wide_t *fed, *state; __global const T_t *r; __global T_wide_t *summed; } Buffers;
 
 #if BUILD_lstm_4_row
@@ -345,8 +333,7 @@ typedef struct SLOT {
     SLOT T_wide_t cell_clip; SLOT Nest nest;
     Form cell_at, peephole_at, summed_at, peephole_at_2, summed_at_2, summed_at_3, state_at, summed_at_4, peephole_at_3, y_at;
     Box interior, box, box_2, box_3, box_4, box_5, box_6, box_7, box_8, box_9, box_10, box_11;
-    Reach peephole_reach, summed_reach, cell_reach, state_reach, y_reach;
-    ix zero_below_cell_clip;
+    Reach peephole_reach, summed_reach, cell_reach, state_reach, y_reach; ix zero_below_cell_clip;
 } Geometry;
 typedef struct { __global const T_t *peephole; __global const T_wide_t *summed; __global T_wide_t *cell, *state; __global T_t *y;
     __global u32 *status; u32 token; } Buffers;
@@ -388,7 +375,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
         & fault_test_5);
     const T_wide_v cell_value = MULTIPLY_ADD(T_wide_v, (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_v, admitted_negated)), cell_read,
         ROUNDED_PRODUCT(T_wide_v, admitted, TANH(T_wide_v, summed_read)));
-    const T_wide_v cell_choice = g->zero_below_cell_clip != 0 ? MIN(T_wide_v, MAX(T_wide_v, cell_value, (T_wide_v)(-g->cell_clip)),
+    const T_wide_v next_cell = g->zero_below_cell_clip != 0 ? MIN(T_wide_v, MAX(T_wide_v, cell_value, (T_wide_v)(-g->cell_clip)),
         (T_wide_v)(g->cell_clip)) : cell_value;
     const truth_v fault_test_6 = EVERY(interior) | lanes_in_box(&g->box_10, p);
     const T_wide_v summed_read_2 = READ_IF(T_wide_t, data.summed, across(&g->summed_at_4, p, 0), live, g->summed_reach,
@@ -398,9 +385,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     if (OPT_has_peephole) {
         const T_wide_v peephole_value = WIDEN(T_v, READ_IF(T_t, data.peephole, across(&g->peephole_at_3, p, 0), live, g->peephole_reach,
             peephole_test & fault_test_7));
-        looked = ROUNDED_PRODUCT(T_wide_v, peephole_value, cell_choice);
+        looked = ROUNDED_PRODUCT(T_wide_v, peephole_value, next_cell);
     }
-    const T_wide_v output = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_v, -(summed_read_2 + looked))) * TANH(T_wide_v, cell_choice);
+    const T_wide_v output = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_v, -(summed_read_2 + looked))) * TANH(T_wide_v, next_cell);
     i32_v fault_choice = 0;
     if (!interior) {
         const i32_v fault_choice_2 = cell_inside ? (i32_v)0 : (i32_v)2;
@@ -418,7 +405,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
         fault_choice = max_i32_v(fault_max, OPT_has_peephole ? (fault_test_7 ? (i32_v)0 : (i32_v)7) : (i32_v)0);
     }
     report_lanes(data.status, data.token, fault_choice, live);
-    WRITE(T_wide_t, data.cell, across(&g->cell_at, p, 0), live, cell_choice);
+    WRITE(T_wide_t, data.cell, across(&g->cell_at, p, 0), live, next_cell);
     WRITE(T_wide_t, data.state, across(&g->state_at, p, 0), live, output);
     WRITE(T_t, data.y, across(&g->y_at, p, 0), live, CONVERT(T_v, T_wide_v, output));
 }
@@ -472,7 +459,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
     const T_wide_t summed_read = 0 <= fault_place_2 && fault_place_2 < g->G ? data.summed[form_at(&g->summed_at_3, p)] : (T_wide_t)0.0f;
     const T_wide_t cell_value = MULTIPLY_ADD(T_wide_t, (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, admitted_negated)), cell_read,
         ROUNDED_PRODUCT(T_wide_t, admitted, TANH(T_wide_t, summed_read)));
-    const T_wide_t cell_choice = g->zero_below_cell_clip != 0 ? MIN(T_wide_t, MAX(T_wide_t, cell_value, -g->cell_clip), g->cell_clip)
+    const T_wide_t next_cell = g->zero_below_cell_clip != 0 ? MIN(T_wide_t, MAX(T_wide_t, cell_value, -g->cell_clip), g->cell_clip)
         : cell_value;
     const ix fault_place_3 = g->f_plus_two_times_H + j;
     const T_wide_t summed_read_2 = 0 <= fault_place_3 && fault_place_3 < g->G ? data.summed[form_at(&g->summed_at_4, p)] : (T_wide_t)0.0f;
@@ -480,9 +467,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
     if (OPT_has_peephole) {
         const T_wide_t peephole_value = WIDEN(T_t, 0 <= fault_place_2 && fault_place_2 < g->fault_size
             ? data.peephole[form_at(&g->peephole_at_3, p)] : (T_t)0);
-        looked = ROUNDED_PRODUCT(T_wide_t, peephole_value, cell_choice);
+        looked = ROUNDED_PRODUCT(T_wide_t, peephole_value, next_cell);
     }
-    const T_wide_t output = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -(summed_read_2 + looked))) * TANH(T_wide_t, cell_choice);
+    const T_wide_t output = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -(summed_read_2 + looked))) * TANH(T_wide_t, next_cell);
     const i32 fault_choice = j < g->H ? 0 : 2;
     const i32 fault_choice_2 = fault_place < g->G ? 0 : 3;
     const i32 fault_choice_3 = fault_test ? max_i32(max_i32(fault_place < g->fault_size ? 0 : 1, fault_choice), fault_choice_2)
@@ -495,7 +482,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
     const i32 fault_max = max_i32(max_i32(max_i32(max_i32(fault_choice_3, j < g->H ? 0 : 4), fault_choice_4), fault_place_2 < g->G ? 0 : 5),
         fault_place_3 < g->G ? 0 : 6);
     report(data.status, data.token, max_i32(fault_max, OPT_has_peephole ? (fault_place_2 < g->fault_size ? 0 : 7) : 0));
-    data.cell[form_at(&g->cell_at, p)] = cell_choice;
+    data.cell[form_at(&g->cell_at, p)] = next_cell;
     data.state[form_at(&g->state_at, p)] = output;
     data.y[form_at(&g->y_at, p)] = CONVERT(T_t, T_wide_t, output);
 }
@@ -514,8 +501,7 @@ typedef struct SLOT {
     SLOT T_wide_t my_H_as_float, eps, cell_clip; SLOT Nest nest;
     Form fresh_at, peephole_at, cell_at, summed_at, norm_at, bias_at, peephole_at_2, summed_at_2, norm_at_2, bias_at_2, summed_at_3,
         norm_at_3, bias_at_3;
-    Box interior;
-    Reach peephole_reach, cell_reach, summed_reach, norm_reach, bias_reach, fresh_reach;
+    Box interior; Reach peephole_reach, cell_reach, summed_reach, norm_reach, bias_reach, fresh_reach;
     ix H, fresh_per_j, zero_below_cell_clip, peephole_per_j, cell_per_j, summed_per_j, norm_per_j, bias_per_j, fault_size, zero_below_H,
         fault_in_bounds, fault_in_bounds_2;
 } Geometry;
@@ -525,12 +511,13 @@ typedef struct { __global const T_t *peephole; __global const T_wide_t *cell, *s
 #if BUILD_lstm_6_short_rows || BUILD_lstm_6_row
 // Writes fresh at the point p, with vectors along its long loops.
 INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Team team) {
-    T_wide_v variance_value_held[HELD_LENGTH];
-    T_wide_v variance_value_held_2[HELD_LENGTH];
-    T_wide_v variance_value_held_3[HELD_LENGTH];
+    T_wide_v variance_value_held[HELD_LENGTH], variance_value_held_2[HELD_LENGTH], variance_value_held_3[HELD_LENGTH];
     const ix skew = skew_of(&g->fresh_at, p);
     const truth own_test = OPT_has_peephole && 0 <= (OPT_coupled ? 3 : 4) - 3;
     const T_wide_t variance_value = ROUNDED_PRODUCT(T_wide_t, g->eps * (T_wide_t)1.0f, (T_wide_t)1.0f);
+    const T_wide_t tiny_sum = IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30);
+    const T_wide_t growing = IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f;
+    const T_wide_t shrinking = IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f;
     const T_wide_t fresh_negated = -g->cell_clip;
     const i32 fault_choice = g->zero_below_H != 0 ? max_i32(OPT_has_peephole ? (g->fault_in_bounds != 0 ? 0 : 1) : 0, OPT_has_peephole
         ? (g->fault_in_bounds_2 != 0 ? 0 : 1) : 0) : 0;
@@ -666,11 +653,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
     if (!OPT_coupled && OPT_has_norm) COMBINE_ROW_SUM(T_wide_t, team, 3, 5, variance_sum_3);
     const T_wide_t variance = variance_sum / g->my_H_as_float;
     const T_wide_t variance_2 = variance + variance_value;
-    const truth standard_test = has_run(team, 4) && (!IS(T_t, f16) && (variance_2 < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290)
-        : REAL(T_wide_t, 1e-30)) || variance_2 == (T_wide_t)INFINITY || ISNAN(T_wide_t, variance_2)));
-    const T_mixed_t gain = standard_test ? CONVERT(T_mixed_t, T_wide_t, variance_2 < (T_wide_t)1.0f
-        ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f) : IS(T_t, f64)
-        ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f) : (T_mixed_t)1;
+    const truth standard_test = has_run(team, 4) && (!IS(T_t, f16) && (variance_2 < tiny_sum || variance_2 == (T_wide_t)INFINITY
+        || ISNAN(T_wide_t, variance_2)));
+    const T_mixed_t gain = standard_test ? CONVERT(T_mixed_t, T_wide_t, variance_2 < (T_wide_t)1.0f ? growing : shrinking) : (T_mixed_t)1;
     const T_wide_t new_variance_converted = (T_wide_t)gain;
     T_wide_t centre_choice = (T_wide_t)0.0f;
     if (seldom(standard_test)) {
@@ -714,15 +699,12 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
     const T_wide_t standard_rsqrt = RSQRT(T_wide_t, standard_choice_2);
     const T_wide_t variance_3 = variance_sum_3 / g->my_H_as_float;
     const T_wide_t variance_4 = variance_3 + variance_value;
-    const truth fault_test = variance_4 < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30));
-    const truth fault_test_2 = fault_test || variance_4 == (T_wide_t)INFINITY;
-    const truth fault_test_3 = has_run(team, 4) && (!IS(T_t, f16) && (fault_test_2 || ISNAN(T_wide_t, variance_4)));
-    const T_mixed_t gain_2 = fault_test_3 ? CONVERT(T_mixed_t, T_wide_t, variance_4 < (T_wide_t)1.0f
-        ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f) : IS(T_t, f64)
-        ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f) : (T_mixed_t)1;
+    const truth fault_test = variance_4 < tiny_sum || variance_4 == (T_wide_t)INFINITY;
+    const truth fault_test_2 = has_run(team, 4) && (!IS(T_t, f16) && (fault_test || ISNAN(T_wide_t, variance_4)));
+    const T_mixed_t gain_2 = fault_test_2 ? CONVERT(T_mixed_t, T_wide_t, variance_4 < (T_wide_t)1.0f ? growing : shrinking) : (T_mixed_t)1;
     const T_wide_t new_variance_converted_2 = (T_wide_t)gain_2;
     T_wide_t centre_choice_2 = (T_wide_t)0.0f;
-    if (seldom(fault_test_3)) {
+    if (seldom(fault_test_2)) {
         T_wide_t centre_sum_4 = (T_wide_t)0.0f, centre_sum_levels_4[3] = {(T_wide_t)0};
         NO_UNROLL for (ix j = 0; j < g->H; j++) {
             const T_wide_t own = data.summed[form_at(&g->summed_at_2, p) + j * g->summed_per_j];
@@ -740,9 +722,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
         centre_choice_2 = centre_sum_4;
     }
     const T_wide_t centre_5 = centre_choice_2 / g->my_H_as_float;
-    const T_wide_t standard_choice_3 = fault_test_3 ? centre_5 : centre_2;
+    const T_wide_t standard_choice_3 = fault_test_2 ? centre_5 : centre_2;
     T_wide_t standard_choice_4 = variance_4;
-    if (seldom(fault_test_3)) {
+    if (seldom(fault_test_2)) {
         T_wide_t variance_sum_4 = (T_wide_t)0.0f, variance_sum_levels_4[3] = {(T_wide_t)0};
         NO_UNROLL for (ix j = 0; j < g->H; j++) {
             const T_wide_t own = data.summed[form_at(&g->summed_at_2, p) + j * g->summed_per_j];
@@ -765,11 +747,10 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
     const T_wide_t standard_rsqrt_2 = RSQRT(T_wide_t, standard_choice_4);
     const T_wide_t variance_5 = variance_sum_2 / g->my_H_as_float;
     const T_wide_t variance_6 = variance_5 + variance_value;
-    const truth standard_test_2 = has_run(team, 4) && (!IS(T_t, f16) && (variance_6 < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290)
-        : REAL(T_wide_t, 1e-30)) || variance_6 == (T_wide_t)INFINITY || ISNAN(T_wide_t, variance_6)));
-    const T_mixed_t gain_3 = standard_test_2 ? CONVERT(T_mixed_t, T_wide_t, variance_6 < (T_wide_t)1.0f
-        ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f) : IS(T_t, f64)
-        ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f) : (T_mixed_t)1;
+    const truth standard_test_2 = has_run(team, 4) && (!IS(T_t, f16) && (variance_6 < tiny_sum || variance_6 == (T_wide_t)INFINITY
+        || ISNAN(T_wide_t, variance_6)));
+    const T_mixed_t gain_3 = standard_test_2 ? CONVERT(T_mixed_t, T_wide_t, variance_6 < (T_wide_t)1.0f ? growing : shrinking)
+        : (T_mixed_t)1;
     const T_wide_t new_variance_converted_3 = (T_wide_t)gain_3;
     T_wide_t centre_choice_3 = (T_wide_t)0.0f;
     if (seldom(standard_test_2)) {
@@ -799,27 +780,25 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
         standard_choice_6 = new_variance;
     }
     const T_wide_t standard_rsqrt_3 = RSQRT(T_wide_t, standard_choice_6);
-    const i32 fault_choice_2 = !IS(T_t, f16) ? max_i32(max_i32(fault_choice, fault_test ? 0 : fault_choice), fault_test_2 ? 0
+    const i32 fault_choice_2 = !IS(T_t, f16) ? max_i32(max_i32(fault_choice, variance_4 < tiny_sum ? 0 : fault_choice), fault_test ? 0
         : fault_choice) : 0;
-    const i32 fault_choice_3 = fault_test_3 ? fault_choice : 0;
+    const i32 fault_choice_3 = fault_test_2 ? fault_choice : 0;
     i32 fault_choice_4 = 0;
-    if (seldom(fault_test_3)) {
+    if (seldom(fault_test_2)) {
         i32 fault_max = INT_MIN;
-        NO_UNROLL for (ix j = 0; j < g->H; j++) {
+        NO_UNROLL for (ix j = 0; j < g->H; j++)
             fault_max = max_i32(fault_max, max_i32(max_i32(OPT_has_peephole ? (interior || j < g->fault_size ? 0 : 1) : 0, fault_choice_2),
                 fault_choice_3));
-        }
         fault_choice_4 = fault_max;
     }
     const i32 fault_max = max_i32(fault_choice_4, 0);
-    const i32 fault_choice_5 = fault_test_3 ? fault_max : fault_choice;
+    const i32 fault_choice_5 = fault_test_2 ? fault_max : fault_choice;
     i32 fault_choice_6 = fault_choice;
-    if (seldom(fault_test_3)) {
+    if (seldom(fault_test_2)) {
         i32 fault_max_2 = INT_MIN;
-        NO_UNROLL for (ix j = 0; j < g->H; j++) {
+        NO_UNROLL for (ix j = 0; j < g->H; j++)
             fault_max_2 = max_i32(fault_max_2, max_i32(max_i32(max_i32(OPT_has_peephole ? (interior || j < g->fault_size ? 0 : 1) : 0,
                 fault_choice_2), fault_choice_3), fault_max));
-        }
         fault_choice_6 = max_i32(max_i32(max_i32(fault_max_2, 0), fault_choice_2), fault_choice_3);
     }
     // The results.
@@ -882,19 +861,17 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
             ROUNDED_PRODUCT(T_wide_v, admitted, TANH(T_wide_v, candidate)));
         i32_v fault_choice_7 = 0;
         if (!interior) {
-            i32_v fault_choice_8 = 0;
+            fault_choice_7 = (i32_v)0;
             if (!OPT_coupled) {
-                const i32_v fault_choice_9 = OPT_has_peephole ? (j_inside ? (i32_v)0 : (i32_v)1) : (i32_v)0;
-                fault_choice_8 = OPT_has_norm ? max_i32_v(max_i32_v(max_i32_v(max_i32_v(fault_choice_9, (i32_v)fault_choice_2),
-                    (i32_v)fault_choice_3), (i32_v)fault_choice_5), (i32_v)fault_choice_6) : fault_choice_9;
+                const i32_v fault_choice_8 = OPT_has_peephole ? (j_inside ? (i32_v)0 : (i32_v)1) : (i32_v)0;
+                fault_choice_7 = OPT_has_norm ? max_i32_v(max_i32_v(max_i32_v(max_i32_v(fault_choice_8, (i32_v)fault_choice_2),
+                    (i32_v)fault_choice_3), (i32_v)fault_choice_5), (i32_v)fault_choice_6) : fault_choice_8;
             }
-            fault_choice_7 = fault_choice_8;
         }
         report_lanes(data.status, data.token, fault_choice_7, live);
-        if (due) {
+        if (due)
             WRITE_ROW(T_wide_t, team, data.fresh, along_row(&g->fresh_at, p, j, g->fresh_per_j, 0), live, (g->zero_below_cell_clip != 0
                 ? MIN(T_wide_v, MAX(T_wide_v, fresh_value, (T_wide_v)fresh_negated), (T_wide_v)(g->cell_clip)) : fresh_value));
-        }
     });
 }
 
@@ -921,11 +898,12 @@ KERNEL(lstm_6_row)(GIVEN_GEOMETRY given, INPUT(T_t) peephole, INPUT(T_wide_t) ce
 #if BUILD_lstm_6_column || BUILD_lstm_6_general
 // Writes fresh for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, Team team) {
-    T_wide_v variance_value_held[HELD_LENGTH];
-    T_wide_v variance_value_held_2[HELD_LENGTH];
-    T_wide_v variance_value_held_3[HELD_LENGTH];
+    T_wide_v variance_value_held[HELD_LENGTH], variance_value_held_2[HELD_LENGTH], variance_value_held_3[HELD_LENGTH];
     const truth own_test = OPT_has_peephole && 0 <= (OPT_coupled ? 3 : 4) - 3;
     const T_wide_t variance_value = ROUNDED_PRODUCT(T_wide_t, g->eps * (T_wide_t)1.0f, (T_wide_t)1.0f);
+    const T_wide_t tiny_sum = IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30);
+    const T_wide_t growing = IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f;
+    const T_wide_t shrinking = IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f;
     const T_wide_t fresh_negated = -g->cell_clip;
     const i32 fault_choice = g->zero_below_H != 0 ? max_i32(OPT_has_peephole ? (g->fault_in_bounds != 0 ? 0 : 1) : 0, OPT_has_peephole
         ? (g->fault_in_bounds_2 != 0 ? 0 : 1) : 0) : 0;
@@ -1037,12 +1015,10 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     if (!OPT_coupled && OPT_has_norm) COMBINE_COLUMNS_SUM(T_wide_t, team, live, 3, 5, variance_sum_3);
     const T_wide_v variance = variance_sum / g->my_H_as_float;
     const T_wide_v variance_2 = variance + variance_value;
-    const truth_v standard_test = EVERY(has_run(team, 4))
-        & (EVERY(!IS(T_t, f16)) & (MASK(variance_2 < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)))
+    const truth_v standard_test = EVERY(has_run(team, 4)) & (EVERY(!IS(T_t, f16)) & (MASK(variance_2 < tiny_sum)
         | MASK(variance_2 == (T_wide_t)INFINITY) | ISNAN(T_wide_v, variance_2)));
     const T_mixed_v gain = SELECT(T_mixed_v, standard_test, CONVERT(T_mixed_v, T_wide_v, SELECT(T_wide_v, MASK(variance_2 < (T_wide_t)1.0f),
-        (T_wide_v)(IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f),
-        (T_wide_v)(IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f))), (T_mixed_v)1);
+        (T_wide_v)growing, (T_wide_v)shrinking)), (T_mixed_v)1);
     const T_wide_v new_variance_converted = CAST(T_wide_v, gain);
     T_wide_v centre_choice = (T_wide_v)0.0f;
     if (seldom(any_lane(standard_test))) {
@@ -1088,15 +1064,13 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const T_wide_v standard_rsqrt = RSQRT(T_wide_v, standard_choice_2);
     const T_wide_v variance_3 = variance_sum_3 / g->my_H_as_float;
     const T_wide_v variance_4 = variance_3 + variance_value;
-    const truth_v fault_test = MASK(variance_4 < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)));
-    const truth_v fault_test_2 = fault_test | MASK(variance_4 == (T_wide_t)INFINITY);
-    const truth_v fault_test_3 = EVERY(has_run(team, 4)) & (EVERY(!IS(T_t, f16)) & (fault_test_2 | ISNAN(T_wide_v, variance_4)));
-    const T_mixed_v gain_2 = SELECT(T_mixed_v, fault_test_3, CONVERT(T_mixed_v, T_wide_v,
-        SELECT(T_wide_v, MASK(variance_4 < (T_wide_t)1.0f), (T_wide_v)(IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231)
-        : (T_wide_t)0x1p96f), (T_wide_v)(IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f))), (T_mixed_v)1);
+    const truth_v fault_test = MASK(variance_4 < tiny_sum) | MASK(variance_4 == (T_wide_t)INFINITY);
+    const truth_v fault_test_2 = EVERY(has_run(team, 4)) & (EVERY(!IS(T_t, f16)) & (fault_test | ISNAN(T_wide_v, variance_4)));
+    const T_mixed_v gain_2 = SELECT(T_mixed_v, fault_test_2, CONVERT(T_mixed_v, T_wide_v,
+        SELECT(T_wide_v, MASK(variance_4 < (T_wide_t)1.0f), (T_wide_v)growing, (T_wide_v)shrinking)), (T_mixed_v)1);
     const T_wide_v new_variance_converted_2 = CAST(T_wide_v, gain_2);
     T_wide_v centre_choice_2 = (T_wide_v)0.0f;
-    if (seldom(any_lane(fault_test_3))) {
+    if (seldom(any_lane(fault_test_2))) {
         T_wide_v centre_sum_4 = (T_wide_v)0.0f, centre_sum_levels_4[3] = {(T_wide_v)0};
         NO_UNROLL for (ix j = 0; j < g->H; j++) {
             const T_wide_v own = READ(T_wide_t, data.summed, across(&g->summed_at_2, p, j * g->summed_per_j), live, g->summed_reach);
@@ -1111,12 +1085,12 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
             CARRY(T_wide_v, centre_sum_4, centre_sum_levels_4, (j + 1));
         }
         ADD_LEVELS(T_wide_v, centre_sum_4, centre_sum_levels_4, g->H);
-        centre_choice_2 = SELECT(T_wide_v, fault_test_3, centre_sum_4, centre_choice_2);
+        centre_choice_2 = SELECT(T_wide_v, fault_test_2, centre_sum_4, centre_choice_2);
     }
     const T_wide_v centre_5 = centre_choice_2 / g->my_H_as_float;
-    const T_wide_v standard_choice_3 = SELECT(T_wide_v, fault_test_3, centre_5, centre_2);
+    const T_wide_v standard_choice_3 = SELECT(T_wide_v, fault_test_2, centre_5, centre_2);
     T_wide_v standard_choice_4 = variance_4;
-    if (seldom(any_lane(fault_test_3))) {
+    if (seldom(any_lane(fault_test_2))) {
         T_wide_v variance_sum_4 = (T_wide_v)0.0f, variance_sum_levels_4[3] = {(T_wide_v)0};
         NO_UNROLL for (ix j = 0; j < g->H; j++) {
             const T_wide_v own = READ(T_wide_t, data.summed, across(&g->summed_at_2, p, j * g->summed_per_j), live, g->summed_reach);
@@ -1134,17 +1108,15 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
         ADD_LEVELS(T_wide_v, variance_sum_4, variance_sum_levels_4, g->H);
         const T_wide_v variance_5 = variance_sum_4 / g->my_H_as_float;
         const T_wide_v new_variance = variance_5 + ROUNDED_PRODUCT(T_wide_v, g->eps * new_variance_converted_2, new_variance_converted_2);
-        standard_choice_4 = SELECT(T_wide_v, fault_test_3, new_variance, standard_choice_4);
+        standard_choice_4 = SELECT(T_wide_v, fault_test_2, new_variance, standard_choice_4);
     }
     const T_wide_v standard_rsqrt_2 = RSQRT(T_wide_v, standard_choice_4);
     const T_wide_v variance_5 = variance_sum_2 / g->my_H_as_float;
     const T_wide_v variance_6 = variance_5 + variance_value;
-    const truth_v standard_test_2 = EVERY(has_run(team, 4))
-        & (EVERY(!IS(T_t, f16)) & (MASK(variance_6 < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)))
+    const truth_v standard_test_2 = EVERY(has_run(team, 4)) & (EVERY(!IS(T_t, f16)) & (MASK(variance_6 < tiny_sum)
         | MASK(variance_6 == (T_wide_t)INFINITY) | ISNAN(T_wide_v, variance_6)));
     const T_mixed_v gain_3 = SELECT(T_mixed_v, standard_test_2, CONVERT(T_mixed_v, T_wide_v,
-        SELECT(T_wide_v, MASK(variance_6 < (T_wide_t)1.0f), (T_wide_v)(IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231)
-        : (T_wide_t)0x1p96f), (T_wide_v)(IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f))), (T_mixed_v)1);
+        SELECT(T_wide_v, MASK(variance_6 < (T_wide_t)1.0f), (T_wide_v)growing, (T_wide_v)shrinking)), (T_mixed_v)1);
     const T_wide_v new_variance_converted_3 = CAST(T_wide_v, gain_3);
     T_wide_v centre_choice_3 = (T_wide_v)0.0f;
     if (seldom(any_lane(standard_test_2))) {
@@ -1174,29 +1146,27 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
         standard_choice_6 = SELECT(T_wide_v, standard_test_2, new_variance, standard_choice_6);
     }
     const T_wide_v standard_rsqrt_3 = RSQRT(T_wide_v, standard_choice_6);
-    const i32_v fault_choice_2 = !IS(T_t, f16) ? max_i32_v(max_i32_v((i32_v)fault_choice, fault_test ? (i32_v)0 : (i32_v)fault_choice),
-        fault_test_2 ? (i32_v)0 : (i32_v)fault_choice) : (i32_v)0;
-    const i32_v fault_choice_3 = fault_test_3 ? (i32_v)fault_choice : (i32_v)0;
+    const i32_v fault_choice_2 = !IS(T_t, f16) ? max_i32_v(max_i32_v((i32_v)fault_choice, MASK(variance_4 < tiny_sum) ? (i32_v)0
+        : (i32_v)fault_choice), fault_test ? (i32_v)0 : (i32_v)fault_choice) : (i32_v)0;
+    const i32_v fault_choice_3 = fault_test_2 ? (i32_v)fault_choice : (i32_v)0;
     i32_v fault_choice_4 = 0;
-    if (seldom(any_lane(fault_test_3))) {
+    if (seldom(any_lane(fault_test_2))) {
         i32_v fault_max = INT_MIN;
-        NO_UNROLL for (ix j = 0; j < g->H; j++) {
+        NO_UNROLL for (ix j = 0; j < g->H; j++)
             fault_max = max_i32_v(fault_max, max_i32_v(max_i32_v((i32_v)(OPT_has_peephole ? (interior || j < g->fault_size ? 0 : 1) : 0),
                 fault_choice_2), fault_choice_3));
-        }
-        fault_choice_4 = fault_test_3 ? fault_max : fault_choice_4;
+        fault_choice_4 = fault_test_2 ? fault_max : fault_choice_4;
     }
     const i32_v fault_max = max_i32_v(fault_choice_4, (i32_v)0);
-    const i32_v fault_choice_5 = fault_test_3 ? fault_max : (i32_v)fault_choice;
+    const i32_v fault_choice_5 = fault_test_2 ? fault_max : (i32_v)fault_choice;
     i32_v fault_choice_6 = (i32_v)fault_choice;
-    if (seldom(any_lane(fault_test_3))) {
+    if (seldom(any_lane(fault_test_2))) {
         i32_v fault_max_2 = INT_MIN;
-        NO_UNROLL for (ix j = 0; j < g->H; j++) {
+        NO_UNROLL for (ix j = 0; j < g->H; j++)
             fault_max_2 = max_i32_v(fault_max_2,
                 max_i32_v(max_i32_v(max_i32_v((i32_v)(OPT_has_peephole ? (interior || j < g->fault_size ? 0 : 1) : 0), fault_choice_2),
                 fault_choice_3), fault_max));
-        }
-        fault_choice_6 = fault_test_3 ? max_i32_v(max_i32_v(max_i32_v(fault_max_2, (i32_v)0), fault_choice_2), fault_choice_3)
+        fault_choice_6 = fault_test_2 ? max_i32_v(max_i32_v(max_i32_v(fault_max_2, (i32_v)0), fault_choice_2), fault_choice_3)
             : fault_choice_6;
     }
     // The results.
@@ -1255,19 +1225,17 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
             ROUNDED_PRODUCT(T_wide_v, admitted, TANH(T_wide_v, candidate)));
         i32_v fault_choice_7 = 0;
         if (!interior) {
-            i32_v fault_choice_8 = 0;
+            fault_choice_7 = (i32_v)0;
             if (!OPT_coupled) {
-                const i32 fault_choice_9 = OPT_has_peephole ? (j_inside ? 0 : 1) : 0;
-                fault_choice_8 = OPT_has_norm ? max_i32_v(max_i32_v(max_i32_v(max_i32_v((i32_v)fault_choice_9, fault_choice_2),
-                    fault_choice_3), fault_choice_5), fault_choice_6) : (i32_v)fault_choice_9;
+                const i32 fault_choice_8 = OPT_has_peephole ? (j_inside ? 0 : 1) : 0;
+                fault_choice_7 = OPT_has_norm ? max_i32_v(max_i32_v(max_i32_v(max_i32_v((i32_v)fault_choice_8, fault_choice_2),
+                    fault_choice_3), fault_choice_5), fault_choice_6) : (i32_v)fault_choice_8;
             }
-            fault_choice_7 = fault_choice_8;
         }
         report_lanes(data.status, data.token, fault_choice_7, live);
-        if (due) {
+        if (due)
             WRITE(T_wide_t, data.fresh, across(&g->fresh_at, p, j * g->fresh_per_j), live, g->zero_below_cell_clip != 0
                 ? MIN(T_wide_v, MAX(T_wide_v, fresh_value, (T_wide_v)fresh_negated), (T_wide_v)(g->cell_clip)) : fresh_value);
-        }
     });
 }
 
@@ -1293,8 +1261,7 @@ __kernel void lstm_6_general(GIVEN_GEOMETRY given, INPUT(T_t) peephole, INPUT(T_
 // ======== Stage 7: hidden, cell ========
 #if BUILD_lstm_7_row || BUILD_lstm_7_column || BUILD_lstm_7_general
 typedef struct SLOT {
-    SLOT T_wide_t my_H_as_float, eps; SLOT Nest nest;
-    Form hidden_at, peephole_at, fresh_at, summed_at, norm_at, bias_at, cell_at;
+    SLOT T_wide_t my_H_as_float, eps; SLOT Nest nest; Form hidden_at, peephole_at, fresh_at, summed_at, norm_at, bias_at, cell_at;
     Reach peephole_reach, fresh_reach, summed_reach, norm_reach, bias_reach, hidden_reach, cell_reach;
     ix H, hidden_per_j, peephole_per_j, fresh_per_j, summed_per_j, norm_per_j, bias_per_j, cell_per_j;
 } Geometry;
@@ -1307,6 +1274,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     T_wide_v variance_value_held[HELD_LENGTH];
     const ix skew = skew_of(&g->hidden_at, p);
     const truth own_test = OPT_has_peephole && 0 <= (OPT_coupled ? 3 : 4) - 3 + 1;
+    const T_wide_t tiny_sum = IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30);
     // Pass 1: centre_sum.
     RUNNING(T_wide_t) centre_sum_so_far = (RUNNING(T_wide_t))0.0f, centre_sum_levels[3] = {(RUNNING(T_wide_t))0};
     if (OPT_has_norm && runs(team, 0)) EACH_VECTOR(team, g->H, skew, j, live, slot, due, count, {
@@ -1361,11 +1329,20 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     if (OPT_has_norm) COMBINE_ROW_SUM(T_wide_t, team, 1, 1, variance_sum);
     const T_wide_t variance = variance_sum / g->my_H_as_float;
     const T_wide_t variance_2 = variance + ROUNDED_PRODUCT(T_wide_t, g->eps * (T_wide_t)1.0f, (T_wide_t)1.0f);
-    const truth standard_test = has_run(team, 2) && (!IS(T_t, f16) && (variance_2 < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290)
-        : REAL(T_wide_t, 1e-30)) || variance_2 == (T_wide_t)INFINITY || ISNAN(T_wide_t, variance_2)));
-    const T_mixed_t gain = standard_test ? CONVERT(T_mixed_t, T_wide_t, variance_2 < (T_wide_t)1.0f
-        ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f) : IS(T_t, f64)
-        ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f) : (T_mixed_t)1;
+    const truth standard_test = has_run(team, 2) && (!IS(T_t, f16) && (variance_2 < tiny_sum || variance_2 == (T_wide_t)INFINITY
+        || ISNAN(T_wide_t, variance_2)));
+    T_mixed_t gain = (T_mixed_t)1;
+    if (seldom(standard_test)) {
+        T_wide_t gain_choice;
+        if (variance_2 < (T_wide_t)1.0f) {
+            const T_wide_t growing = IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f;
+            gain_choice = growing;
+        } else {
+            const T_wide_t shrinking = IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f;
+            gain_choice = shrinking;
+        }
+        gain = CONVERT(T_mixed_t, T_wide_t, gain_choice);
+    }
     const T_wide_t new_variance_converted = (T_wide_t)gain;
     T_wide_t centre_choice = (T_wide_t)0.0f;
     if (seldom(standard_test)) {
@@ -1449,6 +1426,7 @@ KERNEL(lstm_7_row)(GIVEN_GEOMETRY given, INPUT(T_t) peephole, INPUT(T_wide_t) fr
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team team) {
     T_wide_v variance_value_held[HELD_LENGTH];
     const truth own_test = OPT_has_peephole && 0 <= (OPT_coupled ? 3 : 4) - 3 + 1;
+    const T_wide_t tiny_sum = IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30);
     // Pass 1: centre_sum.
     T_wide_v centre_sum = (T_wide_v)0.0f, centre_sum_levels[3] = {(T_wide_v)0};
     if (OPT_has_norm && runs(team, 0)) EACH_STEP(team, g->H, j, slot, due, count, {
@@ -1493,12 +1471,15 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
     if (OPT_has_norm) COMBINE_COLUMNS_SUM(T_wide_t, team, live, 1, 1, variance_sum);
     const T_wide_v variance = variance_sum / g->my_H_as_float;
     const T_wide_v variance_2 = variance + ROUNDED_PRODUCT(T_wide_t, g->eps * (T_wide_t)1.0f, (T_wide_t)1.0f);
-    const truth_v standard_test = EVERY(has_run(team, 2))
-        & (EVERY(!IS(T_t, f16)) & (MASK(variance_2 < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)))
+    const truth_v standard_test = EVERY(has_run(team, 2)) & (EVERY(!IS(T_t, f16)) & (MASK(variance_2 < tiny_sum)
         | MASK(variance_2 == (T_wide_t)INFINITY) | ISNAN(T_wide_v, variance_2)));
-    const T_mixed_v gain = SELECT(T_mixed_v, standard_test, CONVERT(T_mixed_v, T_wide_v, SELECT(T_wide_v, MASK(variance_2 < (T_wide_t)1.0f),
-        (T_wide_v)(IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f),
-        (T_wide_v)(IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f))), (T_mixed_v)1);
+    T_mixed_v gain = (T_mixed_v)1;
+    if (seldom(any_lane(standard_test))) {
+        const T_wide_t growing = IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f;
+        const T_wide_t shrinking = IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f;
+        gain = SELECT(T_mixed_v, standard_test, CONVERT(T_mixed_v, T_wide_v, SELECT(T_wide_v, MASK(variance_2 < (T_wide_t)1.0f),
+            (T_wide_v)growing, (T_wide_v)shrinking)), gain);
+    }
     const T_wide_v new_variance_converted = CAST(T_wide_v, gain);
     T_wide_v centre_choice = (T_wide_v)0.0f;
     if (seldom(any_lane(standard_test))) {
@@ -1590,10 +1571,8 @@ __kernel void lstm_7_general(GIVEN_GEOMETRY given, INPUT(T_t) peephole, INPUT(T_
 // ======== Stage 8: state, y, by lstm_8_contraction ========
 #if BUILD_lstm_8_contraction
 typedef struct SLOT {
-    SLOT T_wide_t projection_clip; SLOT Product nest;
-    Form state_at, projection_bias_at, y_at, hidden_at, projection_at;
-    Reach projection_bias_reach, hidden_reach, projection_reach, state_reach, y_reach;
-    ix zero_below_projection_clip;
+    SLOT T_wide_t projection_clip; SLOT Product nest; Form state_at, projection_bias_at, y_at, hidden_at, projection_at;
+    Reach projection_bias_reach, hidden_reach, projection_reach, state_reach, y_reach; ix zero_below_projection_clip;
 } Geometry;
 typedef struct { __global const T_t *projection_bias; __global const T_wide_t *hidden; __global const T_t *projection;
     __global T_wide_t *state; __global T_t *y; } Buffers;
@@ -1635,8 +1614,7 @@ KERNEL(lstm_8_contraction)(GIVEN_GEOMETRY given, INPUT(T_t) projection_bias, INP
 // ======== Stage 8: state, y, by the fast kernels ========
 #if BUILD_lstm_8_row || BUILD_lstm_8_column || BUILD_lstm_8_general
 typedef struct SLOT {
-    SLOT T_wide_t projection_clip; SLOT Nest nest;
-    Form state_at, hidden_at, projection_at, projection_bias_at, y_at;
+    SLOT T_wide_t projection_clip; SLOT Nest nest; Form state_at, hidden_at, projection_at, projection_bias_at, y_at;
     Reach hidden_reach, projection_reach, projection_bias_reach, state_reach, y_reach;
     ix zero_below_projection_clip, H, hidden_per_k, projection_per_k;
 } Geometry;

@@ -5,22 +5,18 @@
 // The matrix product, as `numpy.matmul`: leading axes broadcast, and a vector is a row on the left or a column on the
 // right, whose added axis the result lacks.
 //
-// Build prelude.cl and then this file, with the options that the prelude lists, and these:
-//   BUILD_<kernel>       1, for the kernel to build
+// Build prelude.cl and then this file, with BUILD_<kernel>=1 and the options that the prelude lists, and these:
 //   TYPE_T               f16 | bf16 | f32 | f64 | qu8 | qi8 | qi16
 //   TYPE_short_sum1      i32 | i64
 
-#if !defined(TYPE_T) || !defined(TYPE_short_sum1)
-#elif (IS_QUANTIZED(TYPE_T) && IS_INTEGER(TYPE_short_sum1))
+#if defined(TYPE_T) && defined(TYPE_short_sum1)
+#if (IS_QUANTIZED(TYPE_T) && IS_INTEGER(TYPE_short_sum1))
 #define T_sum_t TYPE_short_sum1
 #else
 #define T_sum_t WIDE(TYPE_T)
 #endif
 #define T_sum_v LANES(T_sum_t)
-#define T_t TYPE_T
-#define T_v LANES(T_t)
-#if !defined(TYPE_T) || !defined(TYPE_short_sum1)
-#elif (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i64))
+#if (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i64))
 #define T_sum_2_t TYPE_short_sum1
 #elif ((IS(TYPE_T, qu8) || IS(TYPE_T, qi8)) && IS_INTEGER(TYPE_short_sum1)) || (IS(TYPE_T, qi16) && IS(TYPE_short_sum1, i32))
 #define T_sum_2_t i32
@@ -28,10 +24,7 @@
 #define T_sum_2_t WIDE(TYPE_T)
 #endif
 #define T_sum_2_v LANES(T_sum_2_t)
-#define T_wide_t WIDE(TYPE_T)
-#define T_wide_v LANES(T_wide_t)
-#if !defined(TYPE_T) || !defined(TYPE_short_sum1)
-#elif (IS_QUANTIZED(TYPE_T) && IS(TYPE_short_sum1, i64))
+#if (IS_QUANTIZED(TYPE_T) && IS(TYPE_short_sum1, i64))
 #define T_sum_3_t u64
 #elif (IS_QUANTIZED(TYPE_T) && IS(TYPE_short_sum1, i32))
 #define T_sum_3_t u32
@@ -39,14 +32,12 @@
 #define T_sum_3_t WIDE(TYPE_T)
 #endif
 #define T_sum_3_v LANES(T_sum_3_t)
+#endif
 
 // ======== y, by matmul_contraction ========
 #if BUILD_matmul_contraction
-typedef struct SLOT {
-    SLOT f32 a_scale, b_scale, y_scale; SLOT i32 y_zero_point, a_zero_point, b_zero_point; SLOT Product nest;
-    Form y_at, a_at, b_at;
-    Reach a_reach, b_reach, y_reach;
-} Geometry;
+typedef struct SLOT { SLOT f32 a_scale, b_scale, y_scale; SLOT i32 y_zero_point, a_zero_point, b_zero_point; SLOT Product nest; Form y_at,
+    a_at, b_at; Reach a_reach, b_reach, y_reach; } Geometry;
 typedef struct { __global const T_t *a, *b; __global T_t *y; } Buffers;
 
 // The left factor of the sum's terms.
@@ -99,9 +90,7 @@ KERNEL(matmul_contraction)(GIVEN_GEOMETRY given, INPUT(T_t) a, INPUT(T_t) b, OUT
 #if BUILD_matmul_split_row || BUILD_matmul_row || BUILD_matmul_split_column || BUILD_matmul_column
 typedef struct SLOT {
     SLOT i32 a_zero_point; SLOT f32 a_scale; SLOT i32 b_zero_point; SLOT f32 b_scale, y_scale; SLOT i32 y_zero_point; SLOT Nest nest;
-    Form y_at, a_at, b_at;
-    Box interior, box, box_2, box_3, box_4;
-    Reach a_reach, b_reach, y_reach;
+    Form y_at, a_at, b_at; Box interior, box, box_2, box_3, box_4; Reach a_reach, b_reach, y_reach;
     ix K, a_per_k, fault_size, b_per_k, B_element;
 } Geometry;
 typedef struct { __global const T_t *a, *b; __global T_t *y; __global u32 *status; u32 token; } Buffers;
@@ -252,61 +241,11 @@ KERNEL(matmul_column)(GIVEN_GEOMETRY given, INPUT(T_t) a, INPUT(T_t) b, OUTPUT(T
 #if BUILD_matmul_general
 typedef struct SLOT {
     SLOT i32 a_zero_point; SLOT f32 a_scale; SLOT i32 b_zero_point; SLOT f32 b_scale, y_scale; SLOT i32 y_zero_point; SLOT Nest nest;
-    Form y_at, p_ordinal_at, i_ordinal_at, a_at, j_ordinal_at, b_at;
-    Reach a_reach, b_reach, y_reach;
-    ix table[8], Batch[8], table_2[8], table_3[8], table_4[8], Rows[8], table_5[8], table_6[8], table_7[8], table_8[8], Columns[8],
-        table_9[8], K, a_per_k, fault_size, fault_size_2, rank_of_Rows, fault_size_3, b_per_k, fault_size_4, fault_size_5, B_element,
-        rank_of_Columns;
+    Form y_at, p_ordinal_at, i_ordinal_at, a_at, j_ordinal_at, b_at; Reach a_reach, b_reach, y_reach;
+    PerAxis table, Batch, table_2, table_3, table_4, Rows, table_5, table_6, table_7, table_8, Columns, table_9;
+    ix K, a_per_k, fault_size, fault_size_2, rank_of_Rows, fault_size_3, b_per_k, fault_size_4, fault_size_5, B_element, rank_of_Columns;
 } Geometry;
 typedef struct { __global const T_t *a, *b; __global T_t *y; __global u32 *status; u32 token; } Buffers;
-INLINE ix element_of_table_2(const Geometry *g, ix position) {
-    return position == 0 ? g->table_2[0] : position == 1 ? g->table_2[1] : position == 2 ? g->table_2[2] : position == 3 ? g->table_2[3]
-        : position == 4 ? g->table_2[4] : position == 5 ? g->table_2[5] : position == 6 ? g->table_2[6] : position == 7 ? g->table_2[7] : 0;
-}
-INLINE ix element_of_Rows(const Geometry *g, ix position) {
-    return position == 0 ? g->Rows[0] : position == 1 ? g->Rows[1] : position == 2 ? g->Rows[2] : position == 3 ? g->Rows[3] : position == 4
-        ? g->Rows[4] : position == 5 ? g->Rows[5] : position == 6 ? g->Rows[6] : position == 7 ? g->Rows[7] : 0;
-}
-INLINE ix element_of_table_6(const Geometry *g, ix position) {
-    return position == 0 ? g->table_6[0] : position == 1 ? g->table_6[1] : position == 2 ? g->table_6[2] : position == 3 ? g->table_6[3]
-        : position == 4 ? g->table_6[4] : position == 5 ? g->table_6[5] : position == 6 ? g->table_6[6] : position == 7 ? g->table_6[7] : 0;
-}
-INLINE ix element_of_Columns(const Geometry *g, ix position) {
-    return position == 0 ? g->Columns[0] : position == 1 ? g->Columns[1] : position == 2 ? g->Columns[2] : position == 3 ? g->Columns[3]
-        : position == 4 ? g->Columns[4] : position == 5 ? g->Columns[5] : position == 6 ? g->Columns[6] : position == 7 ? g->Columns[7] : 0;
-}
-INLINE ix element_of_Batch(const Geometry *g, ix position) {
-    return position == 0 ? g->Batch[0] : position == 1 ? g->Batch[1] : position == 2 ? g->Batch[2] : position == 3 ? g->Batch[3] : position
-        == 4 ? g->Batch[4] : position == 5 ? g->Batch[5] : position == 6 ? g->Batch[6] : position == 7 ? g->Batch[7] : 0;
-}
-INLINE ix element_of_table_4(const Geometry *g, ix position) {
-    return position == 0 ? g->table_4[0] : position == 1 ? g->table_4[1] : position == 2 ? g->table_4[2] : position == 3 ? g->table_4[3]
-        : position == 4 ? g->table_4[4] : position == 5 ? g->table_4[5] : position == 6 ? g->table_4[6] : position == 7 ? g->table_4[7] : 0;
-}
-INLINE ix element_of_table_8(const Geometry *g, ix position) {
-    return position == 0 ? g->table_8[0] : position == 1 ? g->table_8[1] : position == 2 ? g->table_8[2] : position == 3 ? g->table_8[3]
-        : position == 4 ? g->table_8[4] : position == 5 ? g->table_8[5] : position == 6 ? g->table_8[6] : position == 7 ? g->table_8[7] : 0;
-}
-INLINE ix element_of_table(const Geometry *g, ix position) {
-    return position == 0 ? g->table[0] : position == 1 ? g->table[1] : position == 2 ? g->table[2] : position == 3 ? g->table[3] : position
-        == 4 ? g->table[4] : position == 5 ? g->table[5] : position == 6 ? g->table[6] : position == 7 ? g->table[7] : 0;
-}
-INLINE ix element_of_table_3(const Geometry *g, ix position) {
-    return position == 0 ? g->table_3[0] : position == 1 ? g->table_3[1] : position == 2 ? g->table_3[2] : position == 3 ? g->table_3[3]
-        : position == 4 ? g->table_3[4] : position == 5 ? g->table_3[5] : position == 6 ? g->table_3[6] : position == 7 ? g->table_3[7] : 0;
-}
-INLINE ix element_of_table_5(const Geometry *g, ix position) {
-    return position == 0 ? g->table_5[0] : position == 1 ? g->table_5[1] : position == 2 ? g->table_5[2] : position == 3 ? g->table_5[3]
-        : position == 4 ? g->table_5[4] : position == 5 ? g->table_5[5] : position == 6 ? g->table_5[6] : position == 7 ? g->table_5[7] : 0;
-}
-INLINE ix element_of_table_7(const Geometry *g, ix position) {
-    return position == 0 ? g->table_7[0] : position == 1 ? g->table_7[1] : position == 2 ? g->table_7[2] : position == 3 ? g->table_7[3]
-        : position == 4 ? g->table_7[4] : position == 5 ? g->table_7[5] : position == 6 ? g->table_7[6] : position == 7 ? g->table_7[7] : 0;
-}
-INLINE ix element_of_table_9(const Geometry *g, ix position) {
-    return position == 0 ? g->table_9[0] : position == 1 ? g->table_9[1] : position == 2 ? g->table_9[2] : position == 3 ? g->table_9[3]
-        : position == 4 ? g->table_9[4] : position == 5 ? g->table_9[5] : position == 6 ? g->table_9[6] : position == 7 ? g->table_9[7] : 0;
-}
 
 // Writes y at the point p.
 INLINE void compute(const Geometry *g, Buffers data, Point p) {
@@ -314,29 +253,29 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
     i32 fault_min = 2147483647;
     for (ix axis = 0; axis < g->fault_size; axis++) {
         const ix fault_place = axis + g->fault_size_2;
-        const ix fault_product = MOD(ix, FLOORDIV(ix, p_ordinal, element_of_table(g, fault_place)), element_of_Batch(g, fault_place))
-            * element_of_table_2(g, axis);
-        fault_min = min_i32(fault_min, 0 <= fault_product && fault_product < element_of_table_3(g, axis) ? 1 : 0);
+        const ix fault_product = MOD(ix, FLOORDIV(ix, p_ordinal, of_axis(&g->table, fault_place)), of_axis(&g->Batch, fault_place))
+            * of_axis(&g->table_2, axis);
+        fault_min = min_i32(fault_min, 0 <= fault_product && fault_product < of_axis(&g->table_3, axis) ? 1 : 0);
     }
     const ix i_ordinal = form_at(&g->i_ordinal_at, p);
     i32 fault_min_2 = 2147483647;
     for (ix axis = 0; axis < g->rank_of_Rows; axis++) {
-        const ix fault_remainder = MOD(ix, FLOORDIV(ix, i_ordinal, element_of_table_4(g, axis)), element_of_Rows(g, axis));
-        fault_min_2 = min_i32(fault_min_2, 0 <= fault_remainder && fault_remainder < element_of_table_5(g, axis) ? 1 : 0);
+        const ix fault_remainder = MOD(ix, FLOORDIV(ix, i_ordinal, of_axis(&g->table_4, axis)), of_axis(&g->Rows, axis));
+        fault_min_2 = min_i32(fault_min_2, 0 <= fault_remainder && fault_remainder < of_axis(&g->table_5, axis) ? 1 : 0);
     }
     const truth fault_test = 0 < fault_min && 0 < fault_min_2;
     i32 fault_min_3 = 2147483647;
     for (ix axis = 0; axis < g->fault_size_4; axis++) {
         const ix fault_place = axis + g->fault_size_5;
-        const ix fault_product = MOD(ix, FLOORDIV(ix, p_ordinal, element_of_table(g, fault_place)), element_of_Batch(g, fault_place))
-            * element_of_table_6(g, axis);
-        fault_min_3 = min_i32(fault_min_3, 0 <= fault_product && fault_product < element_of_table_7(g, axis) ? 1 : 0);
+        const ix fault_product = MOD(ix, FLOORDIV(ix, p_ordinal, of_axis(&g->table, fault_place)), of_axis(&g->Batch, fault_place))
+            * of_axis(&g->table_6, axis);
+        fault_min_3 = min_i32(fault_min_3, 0 <= fault_product && fault_product < of_axis(&g->table_7, axis) ? 1 : 0);
     }
     const ix j_ordinal = form_at(&g->j_ordinal_at, p);
     i32 fault_min_4 = 2147483647;
     for (ix axis = 0; axis < g->rank_of_Columns; axis++) {
-        const ix fault_remainder = MOD(ix, FLOORDIV(ix, j_ordinal, element_of_table_8(g, axis)), element_of_Columns(g, axis));
-        fault_min_4 = min_i32(fault_min_4, 0 <= fault_remainder && fault_remainder < element_of_table_9(g, axis) ? 1 : 0);
+        const ix fault_remainder = MOD(ix, FLOORDIV(ix, j_ordinal, of_axis(&g->table_8, axis)), of_axis(&g->Columns, axis));
+        fault_min_4 = min_i32(fault_min_4, 0 <= fault_remainder && fault_remainder < of_axis(&g->table_9, axis) ? 1 : 0);
     }
     T_sum_t total = (T_sum_t)0, total_levels[3] = {(T_sum_t)0};
     for (ix k = 0; k < g->K; k++) {

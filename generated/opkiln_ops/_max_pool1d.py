@@ -67,7 +67,7 @@ class MaxPool1dOp(Op):
             Parameter("kernel", "ints", length=1), optional("stride", "ints", "kernel", length=1),
             optional("pad", "ints", "(0, 0)", length=2), optional("ceil_mode", "bool", "False"),
             optional("layout", "choice", '"NCHW"', choices=("NCHW", "NHWC")), optional("dilation", "ints", "(1,)", length=1),
-            types={"T": NUMBER}, digests={"_max_pool1d.cl": "05fa93c1", "specs/pooling.op": "5a062868", "specs/layouts.op": "5342de6a",
+            types={"T": NUMBER}, digests={"_max_pool1d.cl": "37af31c2", "specs/pooling.op": "5a062868", "specs/layouts.op": "5342de6a",
                 "specs/norms.op": "9960d79d", "specs/rescaling.op": "774947be", "specs/rounding.op": "e2ac52cb",
                 "specs/windows.op": "ca6adb56"}))
     if TYPE_CHECKING:

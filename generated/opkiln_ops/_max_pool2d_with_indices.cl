@@ -6,8 +6,7 @@
 //
 // `max_pool2d`, and where each value was: `row * W + column` within its image and channel. The first of equals wins.
 //
-// Build prelude.cl and then this file, with the options that the prelude lists, and these:
-//   BUILD_<kernel>       1, for the kernel to build
+// Build prelude.cl and then this file, with BUILD_<kernel>=1 and the options that the prelude lists, and these:
 //   TYPE_T               i8 | i16 | i32 | i64 | u8 | u16 | u32 | u64 | f16 | bf16 | f32 | f64 | qu8 | qi8 | qi16
 //   OPT_kernel_0         an integer
 //   OPT_kernel_1         an integer
@@ -18,33 +17,25 @@
 //   OPT_rescales_1       0 | 1
 
 enum { is_NCHW, is_NHWC };
-#define T_wide_t WIDE(TYPE_T)
-#define T_wide_v LANES(T_wide_t)
-#define T_t TYPE_T
-#define T_v LANES(T_t)
-#if !defined(TYPE_T)
-#elif IS_QUANTIZED(TYPE_T)
+#if defined(TYPE_T)
+#if IS_QUANTIZED(TYPE_T)
 #define T_mixed_t i32
 #else
 #define T_mixed_t WIDE(TYPE_T)
 #endif
 #define T_mixed_v LANES(T_mixed_t)
-#if !defined(TYPE_T)
-#elif IS(TYPE_T, f64)
+#if IS(TYPE_T, f64)
 #define T_float_t TYPE_T
 #else
 #define T_float_t f32
 #endif
 #define T_float_v LANES(T_float_t)
+#endif
 
 // ======== y, indices ========
 #if BUILD_max_pool2d_with_indices_stencil || BUILD_max_pool2d_with_indices_stencil_masked || BUILD_max_pool2d_with_indices_general
-typedef struct SLOT {
-    SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest;
-    Form y_at, i_at, j_at, x_at, indices_at;
-    Reach x_reach, y_reach, indices_reach;
-    ix x_per_step, x_per_step_2, pad_0, H, pad_1, W;
-} Geometry;
+typedef struct SLOT { SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest; Form y_at, i_at,
+    j_at, x_at, indices_at; Reach x_reach, y_reach, indices_reach; ix x_per_step, x_per_step_2, pad_0, H, pad_1, W; } Geometry;
 typedef struct { __global const T_t *x; __global T_t *y; __global i64 *indices; } Buffers;
 
 #if BUILD_max_pool2d_with_indices_stencil
@@ -77,21 +68,21 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
         const T_wide_t x_value = DEQUANTIZE(T_t, x_read, g->x_scale, g->x_zero_point);
         y_choice = CONVERT_SCALED(T_t, T_wide_t, x_value, g->y_scale, g->y_zero_point);
     }
-    T_wide_t y_choice_2;
+    T_wide_t least;
     if (IS_INTEGER(T_t)) {
-        const T_mixed_t y_choice_3 = IS_FLOAT(T_t) ? CONVERT(T_mixed_t, f32, -INFINITY) : (IS_UNSIGNED(T_t) || IS(T_t, qu8)) ? (T_mixed_t)0
-            : IS(T_t, i64) ? CONVERT(T_mixed_t, i64, LONG_MIN) : IS(T_t, i32) ? CONVERT(T_mixed_t, i64, -2147483648L)
-            : (IS(T_t, i16) || IS(T_t, qi16)) ? CONVERT(T_mixed_t, i64, -32768L) : CONVERT(T_mixed_t, i64, -128L);
-        y_choice_2 = CONVERT(T_wide_t, T_mixed_t, y_choice_3);
+        const T_mixed_t least_choice = (IS_UNSIGNED(T_t) || IS(T_t, qu8)) ? (T_mixed_t)0 : IS(T_t, i64) ? CONVERT(T_mixed_t, i64, LONG_MIN)
+            : IS(T_t, i32) ? CONVERT(T_mixed_t, i64, -2147483648L) : (IS(T_t, i16) || IS(T_t, qi16)) ? CONVERT(T_mixed_t, i64, -32768L)
+            : CONVERT(T_mixed_t, i64, -128L);
+        least = CONVERT(T_wide_t, T_mixed_t, least_choice);
     } else {
-        y_choice_2 = CONVERT(T_wide_t, T_float_t, (T_float_t)-INFINITY);
+        least = CONVERT(T_wide_t, T_float_t, (T_float_t)-INFINITY);
     }
     UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
         for (ix vector = 0; vector < vectors; vector++) {
             const Point here = moved(p, vector * VEC, 0, layer);
             WRITE(T_t, data.y, across(&g->y_at, here, 0), live,
                 (T_v)(0 <= down ? (x_inside ? y_choice : CONVERT_SCALED(T_t, T_wide_t, (T_wide_t)0, g->y_scale, g->y_zero_point))
-                : CONVERT_SCALED(T_t, T_wide_t, y_choice_2, g->y_scale, g->y_zero_point)));
+                : CONVERT_SCALED(T_t, T_wide_t, least, g->y_scale, g->y_zero_point)));
             WRITE(i64, data.indices, across(&g->indices_at, here, 0), live, (i64_v)((i64)(0 <= down ? row * g->W + column : -1)));
         }
     }
@@ -129,34 +120,34 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
     const ix_v my_across = SELECT(ix_v, MASK(across_argmax < 0), (ix_v)(-1), MOD(ix_v, across_argmax, (ix_v)((ix)OPT_kernel_1)));
     const ix_v column = left + my_across * (ix)OPT_dilation_1;
     const truth_v y_choice_test = MASK(0 <= down);
-    T_wide_t y_choice;
+    T_wide_t least;
     if (IS_INTEGER(T_t)) {
-        const T_mixed_t y_choice_2 = IS_FLOAT(T_t) ? CONVERT(T_mixed_t, f32, -INFINITY) : (IS_UNSIGNED(T_t) || IS(T_t, qu8)) ? (T_mixed_t)0
-            : IS(T_t, i64) ? CONVERT(T_mixed_t, i64, LONG_MIN) : IS(T_t, i32) ? CONVERT(T_mixed_t, i64, -2147483648L)
-            : (IS(T_t, i16) || IS(T_t, qi16)) ? CONVERT(T_mixed_t, i64, -32768L) : CONVERT(T_mixed_t, i64, -128L);
-        y_choice = CONVERT(T_wide_t, T_mixed_t, y_choice_2);
+        const T_mixed_t least_choice = (IS_UNSIGNED(T_t) || IS(T_t, qu8)) ? (T_mixed_t)0 : IS(T_t, i64) ? CONVERT(T_mixed_t, i64, LONG_MIN)
+            : IS(T_t, i32) ? CONVERT(T_mixed_t, i64, -2147483648L) : (IS(T_t, i16) || IS(T_t, qi16)) ? CONVERT(T_mixed_t, i64, -32768L)
+            : CONVERT(T_mixed_t, i64, -128L);
+        least = CONVERT(T_wide_t, T_mixed_t, least_choice);
     } else {
-        y_choice = CONVERT(T_wide_t, T_float_t, (T_float_t)-INFINITY);
+        least = CONVERT(T_wide_t, T_float_t, (T_float_t)-INFINITY);
     }
-    T_v y_choice_2 = (T_v)(CONVERT_SCALED(T_t, T_wide_t, y_choice, g->y_scale, g->y_zero_point));
+    T_v y_choice = (T_v)(CONVERT_SCALED(T_t, T_wide_t, least, g->y_scale, g->y_zero_point));
     if (any_lane(y_choice_test)) {
         const truth_v x_inside = MASK(0 <= row) & MASK(row < g->H) & (MASK(0 <= column) & MASK(column < g->W));
-        T_v y_choice_3 = (T_v)(CONVERT_SCALED(T_t, T_wide_t, (T_wide_t)0, g->y_scale, g->y_zero_point));
+        T_v y_choice_2 = (T_v)(CONVERT_SCALED(T_t, T_wide_t, (T_wide_t)0, g->y_scale, g->y_zero_point));
         if (any_lane(x_inside)) {
             const T_v x_read = GATHER(T_t, data.x, at_lanes(&g->x_at, p) + down * g->x_per_step + my_across * g->x_per_step_2,
                 x_inside & live_lanes(live));
-            T_v y_choice_4 = x_read;
+            T_v y_choice_3 = x_read;
             if (OPT_rescales_1) {
                 const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
-                y_choice_4 = CONVERT_SCALED(T_v, T_wide_v, x_value, g->y_scale, g->y_zero_point);
+                y_choice_3 = CONVERT_SCALED(T_v, T_wide_v, x_value, g->y_scale, g->y_zero_point);
             }
-            y_choice_3 = SELECT(T_v, x_inside, y_choice_4, y_choice_3);
+            y_choice_2 = SELECT(T_v, x_inside, y_choice_3, y_choice_2);
         }
-        y_choice_2 = SELECT(T_v, y_choice_test, y_choice_3, y_choice_2);
+        y_choice = SELECT(T_v, y_choice_test, y_choice_2, y_choice);
     }
     UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
         const Point here = moved(p, 0, 0, layer);
-        WRITE(T_t, data.y, across(&g->y_at, here, 0), live, y_choice_2);
+        WRITE(T_t, data.y, across(&g->y_at, here, 0), live, y_choice);
         WRITE(i64, data.indices, across(&g->indices_at, here, 0), live, CAST(i64_v, SELECT(ix_v, MASK(0 <= down), row * g->W + column,
             (ix_v)(-1))));
     }

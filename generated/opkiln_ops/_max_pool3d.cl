@@ -6,8 +6,7 @@
 //
 // `max_pool2d` over volumes. `pad` is (front, top, left, back, bottom, right).
 //
-// Build prelude.cl and then this file, with the options that the prelude lists, and these:
-//   BUILD_<kernel>       1, for the kernel to build
+// Build prelude.cl and then this file, with BUILD_<kernel>=1 and the options that the prelude lists, and these:
 //   TYPE_T               i8 | i16 | i32 | i64 | u8 | u16 | u32 | u64 | f16 | bf16 | f32 | f64 | qu8 | qi8 | qi16
 //   OPT_kernel_0         an integer
 //   OPT_kernel_1         an integer
@@ -21,33 +20,26 @@
 //   OPT_rescales_1       0 | 1
 
 enum { is_NCHW, is_NHWC };
-#define T_t TYPE_T
-#define T_v LANES(T_t)
-#define T_wide_t WIDE(TYPE_T)
-#define T_wide_v LANES(T_wide_t)
-#if !defined(TYPE_T)
-#elif IS_QUANTIZED(TYPE_T)
+#if defined(TYPE_T)
+#if IS_QUANTIZED(TYPE_T)
 #define T_mixed_t i32
 #else
 #define T_mixed_t WIDE(TYPE_T)
 #endif
 #define T_mixed_v LANES(T_mixed_t)
-#if !defined(TYPE_T)
-#elif IS(TYPE_T, f64)
+#if IS(TYPE_T, f64)
 #define T_float_t TYPE_T
 #else
 #define T_float_t f32
 #endif
 #define T_float_v LANES(T_float_t)
+#endif
 
 // ======== y ========
 #if BUILD_max_pool3d_stencil || BUILD_max_pool3d_stencil_masked || BUILD_max_pool3d_general
 typedef struct SLOT {
-    SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT Nest nest;
-    Form y_at, h_at, i_at, j_at, x_at;
-    Box interior;
-    Reach x_reach, y_reach;
-    ix pad_0, D, pad_1, H, pad_2, W, x_per_t_step, x_per_u, x_per_v_step;
+    SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT Nest nest; Form y_at, h_at, i_at, j_at, x_at;
+    Box interior; Reach x_reach, y_reach; ix pad_0, D, pad_1, H, pad_2, W, x_per_t_step, x_per_u, x_per_v_step;
 } Geometry;
 typedef struct { __global const T_t *x; __global T_t *y; } Buffers;
 
@@ -92,14 +84,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                     g->y_scale, g->y_zero_point)), OPT_rescales_1 ? CONVERT_SCALED(T_v, T_wide_v, DEQUANTIZE(T_v, y_from_code, g->x_scale,
                     g->x_zero_point), g->y_scale, g->y_zero_point) : y_from_code);
             } else {
-                T_wide_t y_choice_2;
+                T_wide_t least;
                 if (IS_INTEGER(T_t)) {
-                    const T_mixed_t y_choice_3 = IS_FLOAT(T_t) ? CONVERT(T_mixed_t, f32, -INFINITY) : (IS_UNSIGNED(T_t) || IS(T_t, qu8))
-                        ? (T_mixed_t)0 : IS(T_t, i64) ? CONVERT(T_mixed_t, i64, LONG_MIN) : IS(T_t, i32) ? CONVERT(T_mixed_t, i64,
-                        -2147483648L) : (IS(T_t, i16) || IS(T_t, qi16)) ? CONVERT(T_mixed_t, i64, -32768L) : CONVERT(T_mixed_t, i64, -128L);
-                    y_choice_2 = CONVERT(T_wide_t, T_mixed_t, y_choice_3);
+                    const T_mixed_t least_choice = (IS_UNSIGNED(T_t) || IS(T_t, qu8)) ? (T_mixed_t)0 : IS(T_t, i64) ? CONVERT(T_mixed_t,
+                        i64, LONG_MIN) : IS(T_t, i32) ? CONVERT(T_mixed_t, i64, -2147483648L) : (IS(T_t, i16) || IS(T_t, qi16))
+                        ? CONVERT(T_mixed_t, i64, -32768L) : CONVERT(T_mixed_t, i64, -128L);
+                    least = CONVERT(T_wide_t, T_mixed_t, least_choice);
                 } else {
-                    y_choice_2 = CONVERT(T_wide_t, T_float_t, (T_float_t)-INFINITY);
+                    least = CONVERT(T_wide_t, T_float_t, (T_float_t)-INFINITY);
                 }
                 T_wide_v y_max = (T_wide_v)(LOWEST(T_wide_t));
                 for (ix t = 0; t < (ix)OPT_kernel_0; t++) {
@@ -115,7 +107,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                             const truth x_inside = y_place_inside_2 && ((interior || 0 <= y_place_3) && (interior || y_place_3 < g->W));
                             const T_wide_v x_value = DEQUANTIZE(T_v, READ_WHEN(T_t, data.x, across(&g->x_at, here, t * g->x_per_t_step + u
                                 * g->x_per_u + v * g->x_per_v_step), live, g->x_reach, x_inside), g->x_scale, g->x_zero_point);
-                            v_max = MAX(T_wide_v, v_max, x_inside ? x_value : (T_wide_v)y_choice_2);
+                            v_max = MAX(T_wide_v, v_max, x_inside ? x_value : (T_wide_v)least);
                         }
                         u_max = MAX(T_wide_v, u_max, v_max);
                     }
@@ -176,14 +168,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                 g->y_zero_point)), OPT_rescales_1 ? CONVERT_SCALED(T_v, T_wide_v, DEQUANTIZE(T_v, y_from_code, g->x_scale, g->x_zero_point),
                 g->y_scale, g->y_zero_point) : y_from_code);
         } else {
-            T_wide_t y_choice_2;
+            T_wide_t least;
             if (IS_INTEGER(T_t)) {
-                const T_mixed_t y_choice_3 = IS_FLOAT(T_t) ? CONVERT(T_mixed_t, f32, -INFINITY) : (IS_UNSIGNED(T_t) || IS(T_t, qu8))
-                    ? (T_mixed_t)0 : IS(T_t, i64) ? CONVERT(T_mixed_t, i64, LONG_MIN) : IS(T_t, i32) ? CONVERT(T_mixed_t, i64, -2147483648L)
-                    : (IS(T_t, i16) || IS(T_t, qi16)) ? CONVERT(T_mixed_t, i64, -32768L) : CONVERT(T_mixed_t, i64, -128L);
-                y_choice_2 = CONVERT(T_wide_t, T_mixed_t, y_choice_3);
+                const T_mixed_t least_choice = (IS_UNSIGNED(T_t) || IS(T_t, qu8)) ? (T_mixed_t)0 : IS(T_t, i64) ? CONVERT(T_mixed_t, i64,
+                    LONG_MIN) : IS(T_t, i32) ? CONVERT(T_mixed_t, i64, -2147483648L) : (IS(T_t, i16) || IS(T_t, qi16)) ? CONVERT(T_mixed_t,
+                    i64, -32768L) : CONVERT(T_mixed_t, i64, -128L);
+                least = CONVERT(T_wide_t, T_mixed_t, least_choice);
             } else {
-                y_choice_2 = CONVERT(T_wide_t, T_float_t, (T_float_t)-INFINITY);
+                least = CONVERT(T_wide_t, T_float_t, (T_float_t)-INFINITY);
             }
             T_wide_v y_max = (T_wide_v)(LOWEST(T_wide_t));
             for (ix t = 0; t < (ix)OPT_kernel_0; t++) {
@@ -201,7 +193,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                             & (EVERY(interior) | MASK(y_place_3 < g->W)));
                         const T_wide_v x_value = DEQUANTIZE(T_v, READ_IF(T_t, data.x, across(&g->x_at, here, t * g->x_per_t_step + u
                             * g->x_per_u + v * g->x_per_v_step), live, g->x_reach, x_inside), g->x_scale, g->x_zero_point);
-                        v_max = MAX(T_wide_v, v_max, SELECT(T_wide_v, x_inside, x_value, (T_wide_v)y_choice_2));
+                        v_max = MAX(T_wide_v, v_max, SELECT(T_wide_v, x_inside, x_value, (T_wide_v)least));
                     }
                     u_max = MAX(T_wide_v, u_max, v_max);
                 }

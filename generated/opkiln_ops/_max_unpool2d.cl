@@ -7,21 +7,12 @@
 // Puts each value back where `indices` says that it was, in images of zeros. If two share an index, the later wins.
 // `size` defaults to the smallest image that pools to x. An index outside the image is an IndexError.
 //
-// Build prelude.cl and then this file, with the options that the prelude lists, and these:
-//   BUILD_<kernel>       1, for the kernel to build
+// Build prelude.cl and then this file, with BUILD_<kernel>=1 and the options that the prelude lists, and these:
 //   TYPE_T               i8 | i16 | i32 | i64 | u8 | u16 | u32 | u64 | f16 | bf16 | f32 | f64 | qu8 | qi8 | qi16
 //   TYPE_I               i8 | i16 | i32 | i64 | u8 | u16 | u32 | u64
 //   OPT_rescales_1       0 | 1
 
 enum { is_NCHW, is_NHWC };
-#define I_t TYPE_I
-#define I_v LANES(I_t)
-#define I_wide_t WIDE(TYPE_I)
-#define I_wide_v LANES(I_wide_t)
-#define T_t TYPE_T
-#define T_v LANES(T_t)
-#define T_wide_t WIDE(TYPE_T)
-#define T_wide_v LANES(T_wide_t)
 
 // ======== Stage 1: found ========
 #if BUILD_max_unpool2d_1_map || BUILD_max_unpool2d_1_general
@@ -50,13 +41,8 @@ __kernel void max_unpool2d_1_general(GIVEN_GEOMETRY given, OUTPUT(i32) found) {
 
 // ======== Stage 2: found ========
 #if BUILD_max_unpool2d_2_general
-typedef struct SLOT {
-    Nest nest;
-    Form found_at, k_at, indices_at;
-    Reach indices_reach, found_reach;
-    Divisor by_W;
-    ix W_is_zero, W, indices_per_step, indices_per_step_2, H, found_per_step, OH_times_OW;
-} Geometry;
+typedef struct SLOT { Nest nest; Form found_at, k_at, indices_at; Reach indices_reach, found_reach; Divisor by_W; ix W_is_zero, W,
+    indices_per_step, indices_per_step_2, H, found_per_step, OH_times_OW; } Geometry;
 typedef struct { __global const I_t *indices; __global i32 *found; __global u32 *status; u32 token; } Buffers;
 
 // Writes found at the point p.
@@ -70,9 +56,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
     const truth found_inside = 0 <= (ix)indices_value && (ix)indices_value < g->OH_times_OW;
     const i32 fault_choice = indices_index < g->H && indices_index_2 < g->W ? 0 : 2;
     report(data.status, data.token, max_i32(fault_choice, found_inside ? fault_choice : 1));
-    if (found_inside) {
+    if (found_inside)
         raise_to(data.found, form_at(&g->found_at, p) + (ix)indices_value * g->found_per_step, found_inside ? (i32)k : INT_MIN);
-    }
 }
 
 #include "frames/general.cl"
@@ -84,13 +69,8 @@ __kernel void max_unpool2d_2_general(GIVEN_GEOMETRY given, INPUT(I_t) indices, O
 
 // ======== Stage 3: y ========
 #if BUILD_max_unpool2d_3_transpose || BUILD_max_unpool2d_3_map || BUILD_max_unpool2d_3_map_masked || BUILD_max_unpool2d_3_general
-typedef struct SLOT {
-    SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest;
-    Form y_at, found_at, x_at;
-    Reach found_reach, x_reach, y_reach;
-    Divisor by_W;
-    ix H, W_is_zero, W, x_per_step, x_per_step_2;
-} Geometry;
+typedef struct SLOT { SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest; Form y_at, found_at,
+    x_at; Reach found_reach, x_reach, y_reach; Divisor by_W; ix H, W_is_zero, W, x_per_step, x_per_step_2; } Geometry;
 typedef struct { __global const i32 *found; __global const T_t *x; __global T_t *y; } Buffers;
 
 #if BUILD_max_unpool2d_3_transpose

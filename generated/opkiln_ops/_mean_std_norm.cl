@@ -4,44 +4,35 @@
 //
 // Gives each row mean 0 and variance 1.
 //
-// Build prelude.cl and then this file, with the options that the prelude lists, and these:
-//   BUILD_<kernel>       1, for the kernel to build
+// Build prelude.cl and then this file, with BUILD_<kernel>=1 and the options that the prelude lists, and these:
 //   TYPE_T               f16 | bf16 | f32 | f64
 
-#define T_wide_t WIDE(TYPE_T)
-#define T_wide_v LANES(T_wide_t)
-#define T_t TYPE_T
-#define T_v LANES(T_t)
-#if !defined(TYPE_T)
-#elif IS(TYPE_T, f16)
+#if defined(TYPE_T)
+#if IS(TYPE_T, f16)
 #define T_mixed_t i64
 #else
 #define T_mixed_t WIDE(TYPE_T)
 #endif
 #define T_mixed_v LANES(T_mixed_t)
+#endif
 
 // ======== y, by the fast kernels ========
 #if BUILD_mean_std_norm_short_rows || BUILD_mean_std_norm_split_row || BUILD_mean_std_norm_row || BUILD_mean_std_norm_split_column \
     || BUILD_mean_std_norm_column
-typedef struct SLOT {
-    SLOT T_wide_t eps, my_N_as_float; SLOT Nest nest;
-    Form y_at, x_at;
-    Box interior;
-    Reach x_reach, y_reach;
-    ix N, y_per_n, x_per_n, zero_below_N;
-} Geometry;
+typedef struct SLOT { SLOT T_wide_t eps, my_N_as_float; SLOT Nest nest; Form y_at, x_at; Box interior; Reach x_reach, y_reach; ix N,
+    y_per_n, x_per_n, zero_below_N; } Geometry;
 typedef struct { __global const T_t *x; __global T_t *y; } Buffers;
 
 #if BUILD_mean_std_norm_short_rows || BUILD_mean_std_norm_split_row || BUILD_mean_std_norm_row
 // Writes y at the point p, with vectors along its long loops.
 INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Team team) {
-    T_wide_v normal_difference_held[HELD_LENGTH];
-    T_wide_v variance_value_held[HELD_LENGTH];
+    T_wide_v normal_difference_held[HELD_LENGTH], variance_value_held[HELD_LENGTH];
     const ix skew = skew_of(&g->y_at, p);
+    const T_wide_t tiny_sum = IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30);
     const T_wide_t x_value = WIDEN(T_t, g->zero_below_N != 0 ? data.x[form_at(&g->x_at, p)] : (T_t)0);
     const T_wide_t origin = g->zero_below_N != 0 ? x_value : (T_wide_t)0.0f;
-    const T_mixed_t unit_choice = !IS(T_t, f16) && (T_wide_t)1.0f / (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30))
-        < ABS(T_wide_t, origin) ? CONVERT(T_mixed_t, T_wide_t, (T_wide_t)0.5f) : (T_mixed_t)1;
+    const T_mixed_t unit_choice = !IS(T_t, f16) && (T_wide_t)1.0f / tiny_sum < ABS(T_wide_t, origin) ? CONVERT(T_mixed_t, T_wide_t,
+        (T_wide_t)0.5f) : (T_mixed_t)1;
     const T_wide_t new_variance_converted = (T_wide_t)unit_choice;
     const T_wide_t new_variance_value = ROUNDED_PRODUCT(T_wide_t, origin, new_variance_converted);
     const T_mixed_t unit = MUL(T_mixed_t, unit_choice, (T_mixed_t)1);
@@ -83,11 +74,20 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
     FINISH_SUM(T_wide_t, variance_sum, variance_sum_so_far);
     COMBINE_ROW_SUM(T_wide_t, team, 1, 1, variance_sum);
     const T_wide_t variance = MULTIPLY_ADD(T_wide_t, g->eps * variance_converted, variance_converted, variance_sum / g->my_N_as_float);
-    const truth variance_test = has_run(team, 2) && (!IS(T_t, f16) && (variance < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290)
-        : REAL(T_wide_t, 1e-30)) || variance == (T_wide_t)INFINITY || ISNAN(T_wide_t, variance)));
-    const T_mixed_t gain = variance_test ? CONVERT(T_mixed_t, T_wide_t, variance < (T_wide_t)1.0f
-        ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f) : IS(T_t, f64)
-        ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f) : (T_mixed_t)1;
+    const truth variance_test = has_run(team, 2) && (!IS(T_t, f16) && (variance < tiny_sum || variance == (T_wide_t)INFINITY
+        || ISNAN(T_wide_t, variance)));
+    T_mixed_t gain = (T_mixed_t)1;
+    if (seldom(variance_test)) {
+        T_wide_t gain_choice;
+        if (variance < (T_wide_t)1.0f) {
+            const T_wide_t growing = IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f;
+            gain_choice = growing;
+        } else {
+            const T_wide_t shrinking = IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f;
+            gain_choice = shrinking;
+        }
+        gain = CONVERT(T_mixed_t, T_wide_t, gain_choice);
+    }
     const T_wide_t new_variance_converted_2 = (T_wide_t)gain;
     T_wide_t centre_choice = (T_wide_t)0.0f;
     if (seldom(variance_test)) {
@@ -132,10 +132,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
         }
         const T_wide_v normal = (ROUNDED_PRODUCT(T_wide_v, normal_difference, (T_wide_v)new_variance_converted_2) - centre_3)
             * normal_rsqrt;
-        if (due) {
+        if (due)
             WRITE_ROW(T_t, team, data.y, along_row(&g->y_at, p, n, g->y_per_n, 0), live,
                 CONVERT(T_v, T_wide_v, MULTIPLY_ADD(T_wide_v, normal, (T_wide_v)1.0f, (T_wide_v)0.0f)));
-        }
     });
 }
 
@@ -167,12 +166,12 @@ KERNEL(mean_std_norm_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y) {
 #if BUILD_mean_std_norm_split_column || BUILD_mean_std_norm_column
 // Writes y for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, Team team) {
-    T_wide_v normal_difference_held[HELD_LENGTH];
-    T_wide_v variance_value_held[HELD_LENGTH];
+    T_wide_v normal_difference_held[HELD_LENGTH], variance_value_held[HELD_LENGTH];
+    const T_wide_t tiny_sum = IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30);
     const T_wide_v x_value = WIDEN(T_v, READ_WHEN(T_t, data.x, across(&g->x_at, p, 0), live, g->x_reach, g->zero_below_N != 0));
     const T_wide_v origin = g->zero_below_N != 0 ? x_value : (T_wide_v)0.0f;
-    const T_mixed_v unit_choice = SELECT(T_mixed_v, EVERY(!IS(T_t, f16)) & MASK((T_wide_t)1.0f / (IS(T_t, f64) ? REAL(T_wide_t, 1e-290)
-        : REAL(T_wide_t, 1e-30)) < ABS(T_wide_v, origin)), (T_mixed_v)(CONVERT(T_mixed_t, T_wide_t, (T_wide_t)0.5f)), (T_mixed_v)1);
+    const T_mixed_v unit_choice = SELECT(T_mixed_v, EVERY(!IS(T_t, f16)) & MASK((T_wide_t)1.0f / tiny_sum < ABS(T_wide_v, origin)),
+        (T_mixed_v)(CONVERT(T_mixed_t, T_wide_t, (T_wide_t)0.5f)), (T_mixed_v)1);
     const T_wide_v new_variance_converted = CAST(T_wide_v, unit_choice);
     const T_wide_v new_variance_value = ROUNDED_PRODUCT(T_wide_v, origin, new_variance_converted);
     const T_mixed_v unit = MUL(T_mixed_v, unit_choice, (T_mixed_v)1);
@@ -209,12 +208,15 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     ADD_LEVELS(T_wide_v, variance_sum, variance_sum_levels, most_count(g->N, 1));
     COMBINE_COLUMNS_SUM(T_wide_t, team, live, 1, 1, variance_sum);
     const T_wide_v variance = MULTIPLY_ADD(T_wide_v, g->eps * variance_converted, variance_converted, variance_sum / g->my_N_as_float);
-    const truth_v variance_test = EVERY(has_run(team, 2))
-        & (EVERY(!IS(T_t, f16)) & (MASK(variance < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)))
+    const truth_v variance_test = EVERY(has_run(team, 2)) & (EVERY(!IS(T_t, f16)) & (MASK(variance < tiny_sum)
         | MASK(variance == (T_wide_t)INFINITY) | ISNAN(T_wide_v, variance)));
-    const T_mixed_v gain = SELECT(T_mixed_v, variance_test, CONVERT(T_mixed_v, T_wide_v, SELECT(T_wide_v, MASK(variance < (T_wide_t)1.0f),
-        (T_wide_v)(IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f),
-        (T_wide_v)(IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f))), (T_mixed_v)1);
+    T_mixed_v gain = (T_mixed_v)1;
+    if (seldom(any_lane(variance_test))) {
+        const T_wide_t growing = IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f;
+        const T_wide_t shrinking = IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f;
+        gain = SELECT(T_mixed_v, variance_test, CONVERT(T_mixed_v, T_wide_v, SELECT(T_wide_v, MASK(variance < (T_wide_t)1.0f),
+            (T_wide_v)growing, (T_wide_v)shrinking)), gain);
+    }
     const T_wide_v new_variance_converted_2 = CAST(T_wide_v, gain);
     T_wide_v centre_choice = (T_wide_v)0.0f;
     if (seldom(any_lane(variance_test))) {
@@ -258,10 +260,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
             normal_difference = ROUNDED_PRODUCT(T_wide_v, x_value_2, new_variance_converted) - new_variance_value;
         }
         const T_wide_v normal = (ROUNDED_PRODUCT(T_wide_v, normal_difference, new_variance_converted_2) - centre_3) * normal_rsqrt;
-        if (due) {
+        if (due)
             WRITE(T_t, data.y, across(&g->y_at, p, n * g->y_per_n), live, CONVERT(T_v, T_wide_v, MULTIPLY_ADD(T_wide_v, normal,
                 (T_wide_v)1.0f, (T_wide_v)0.0f)));
-        }
     });
 }
 
@@ -285,20 +286,17 @@ KERNEL(mean_std_norm_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y) 
 
 // ======== y, by mean_std_norm_general ========
 #if BUILD_mean_std_norm_general
-typedef struct SLOT {
-    SLOT T_wide_t eps, my_N_as_float; SLOT Nest nest;
-    Form y_at, x_at, x_at_2;
-    Reach x_reach, y_reach;
-    ix x_size, y_per_n, x_per_n, zero_below_N, N;
-} Geometry;
+typedef struct SLOT { SLOT T_wide_t eps, my_N_as_float; SLOT Nest nest; Form y_at, x_at, x_at_2; Reach x_reach, y_reach; ix x_size, y_per_n,
+    x_per_n, zero_below_N, N; } Geometry;
 typedef struct { __global const T_t *x; __global T_t *y; } Buffers;
 
 // Writes y at the point p.
 INLINE void compute(const Geometry *g, Buffers data, Point p) {
+    const T_wide_t tiny_sum = IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30);
     const T_wide_t origin = g->zero_below_N != 0 ? WIDEN(T_t, g->zero_below_N != 0 ? data.x[form_at(&g->x_at_2, p)] : (T_t)0)
         : (T_wide_t)0.0f;
-    const T_mixed_t unit_choice = !IS(T_t, f16) && (T_wide_t)1.0f / (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30))
-        < ABS(T_wide_t, origin) ? CONVERT(T_mixed_t, T_wide_t, (T_wide_t)0.5f) : (T_mixed_t)1;
+    const T_mixed_t unit_choice = !IS(T_t, f16) && (T_wide_t)1.0f / tiny_sum < ABS(T_wide_t, origin) ? CONVERT(T_mixed_t, T_wide_t,
+        (T_wide_t)0.5f) : (T_mixed_t)1;
     const T_wide_t new_variance_converted = (T_wide_t)unit_choice;
     const T_wide_t new_variance_value = ROUNDED_PRODUCT(T_wide_t, origin, new_variance_converted);
     const T_mixed_t unit = MUL(T_mixed_t, unit_choice, (T_mixed_t)1);
@@ -322,11 +320,19 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
     }
     ADD_LEVELS(T_wide_t, variance_sum, variance_sum_levels, g->N);
     const T_wide_t variance = MULTIPLY_ADD(T_wide_t, g->eps * variance_converted, variance_converted, variance_sum / g->my_N_as_float);
-    const truth variance_test = !IS(T_t, f16) && (variance < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) || variance
-        == (T_wide_t)INFINITY || ISNAN(T_wide_t, variance));
-    const T_mixed_t gain = variance_test ? CONVERT(T_mixed_t, T_wide_t, variance < (T_wide_t)1.0f
-        ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f) : IS(T_t, f64)
-        ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f) : (T_mixed_t)1;
+    const truth variance_test = !IS(T_t, f16) && (variance < tiny_sum || variance == (T_wide_t)INFINITY || ISNAN(T_wide_t, variance));
+    T_mixed_t gain = (T_mixed_t)1;
+    if (seldom(variance_test)) {
+        T_wide_t gain_choice;
+        if (variance < (T_wide_t)1.0f) {
+            const T_wide_t growing = IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f;
+            gain_choice = growing;
+        } else {
+            const T_wide_t shrinking = IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f;
+            gain_choice = shrinking;
+        }
+        gain = CONVERT(T_mixed_t, T_wide_t, gain_choice);
+    }
     const T_wide_t new_variance_converted_2 = (T_wide_t)gain;
     T_wide_t centre_choice = (T_wide_t)0.0f;
     if (seldom(variance_test)) {

@@ -49,7 +49,7 @@ class MeanStdNormOp(Op):
 
     definition = define(plan, "normalisation", "mean_std_norm<T: float>(x: T[*R, N], eps: float in 0.0.. = 1e-8) -> (y: T[*R, N])", ("y",),
         Parameter("x", "tensor", "T"), optional("eps", "scalar", "1e-08", type="f64"), types={"T": FLOAT},
-        digests={"_mean_std_norm.cl": "dcb413f3", "specs/normalisation.op": "99a511d8", "specs/activation.op": "cb82b4d6",
+        digests={"_mean_std_norm.cl": "6b23524b", "specs/normalisation.op": "99a511d8", "specs/activation.op": "cb82b4d6",
             "specs/layouts.op": "5342de6a", "specs/norms.op": "9960d79d", "specs/rescaling.op": "774947be"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, eps: float = 1e-08, **options: Unpack[RunOptions]) -> Any: ...

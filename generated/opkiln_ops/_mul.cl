@@ -8,8 +8,7 @@
 // For integers `scale` is 1/255 or 2^-n with n up to 32, and the exact product is rounded once, as `rounding` says:
 // toward zero, or to the nearest with ties going up or to even.
 //
-// Build prelude.cl and then this file, with the options that the prelude lists, and these:
-//   BUILD_<kernel>       1, for the kernel to build
+// Build prelude.cl and then this file, with BUILD_<kernel>=1 and the options that the prelude lists, and these:
 //   TYPE_T               i8 | i16 | i32 | i64 | u8 | u16 | u32 | u64 | f16 | bf16 | f32 | f64 | qu8 | qi8 | qi16
 //   TYPE_U               i8 | i16 | i32 | i64 | u8 | u16 | u32 | u64 | f16 | bf16 | f32 | f64 | qu8 | qi8 | qi16
 //   OPT_activation       is_identity | is_relu | is_leaky_relu | is_elu | is_softplus | is_clip | is_sigmoid | is_tanh | is_silu |
@@ -19,100 +18,86 @@
 
 enum { is_wrap, is_saturate, is_zero, is_half_up, is_half_even, is_identity, is_relu, is_leaky_relu, is_elu, is_softplus, is_clip,
     is_sigmoid, is_tanh, is_silu, is_gelu, is_gelu_tanh, is_hard_swish, is_abs, is_square, is_sqrt, is_exp, is_log, is_linear };
-#define U_t TYPE_U
-#define U_v LANES(U_t)
-#define T_t TYPE_T
-#define T_v LANES(T_t)
-#define T_wide_t WIDE(TYPE_T)
-#define T_wide_v LANES(T_wide_t)
-#if !defined(TYPE_T)
-#elif IS(TYPE_T, i32)
+#if defined(TYPE_T)
+#if IS(TYPE_T, i32)
 #define T_mixed_t i64
 #else
 #define T_mixed_t WIDE(TYPE_T)
 #endif
 #define T_mixed_v LANES(T_mixed_t)
-#if !defined(TYPE_T)
-#elif (IS(TYPE_T, i8) || IS(TYPE_T, i16) || IS(TYPE_T, u8) || IS(TYPE_T, u16))
+#if (IS(TYPE_T, i8) || IS(TYPE_T, i16) || IS(TYPE_T, u8) || IS(TYPE_T, u16))
 #define T_integer_t u32
 #else
 #define T_integer_t u64
 #endif
 #define T_integer_v LANES(T_integer_t)
-#if !defined(TYPE_T)
-#elif (IS(TYPE_T, i8) || IS(TYPE_T, i16) || IS(TYPE_T, u8) || IS(TYPE_T, u16))
+#if (IS(TYPE_T, i8) || IS(TYPE_T, i16) || IS(TYPE_T, u8) || IS(TYPE_T, u16))
 #define T_integer_2_t i64
 #else
 #define T_integer_2_t u64
 #endif
 #define T_integer_2_v LANES(T_integer_2_t)
-#define U_wide_t WIDE(TYPE_U)
-#define U_wide_v LANES(U_wide_t)
-#if !defined(TYPE_U)
-#elif IS_QUANTIZED(TYPE_U)
-#define U_mixed_t WIDE(TYPE_U)
-#else
-#define U_mixed_t TYPE_U
-#endif
-#define U_mixed_v LANES(U_mixed_t)
-#if !defined(TYPE_T)
-#elif (IS(TYPE_T, i8) || IS(TYPE_T, i16) || IS(TYPE_T, u8))
+#if (IS(TYPE_T, i8) || IS(TYPE_T, i16) || IS(TYPE_T, u8))
 #define T_integer_3_t WIDE(TYPE_T)
 #else
 #define T_integer_3_t i64
 #endif
 #define T_integer_3_v LANES(T_integer_3_t)
-#if !defined(TYPE_U)
-#elif (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, u8) || IS(TYPE_U, u16))
+#endif
+#if defined(TYPE_U)
+#if IS_QUANTIZED(TYPE_U)
+#define U_mixed_t WIDE(TYPE_U)
+#else
+#define U_mixed_t TYPE_U
+#endif
+#define U_mixed_v LANES(U_mixed_t)
+#if (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, u8) || IS(TYPE_U, u16))
 #define U_mixed_2_t TYPE_U
 #else
 #define U_mixed_2_t WIDE(TYPE_U)
 #endif
 #define U_mixed_2_v LANES(U_mixed_2_t)
-#if !defined(TYPE_U)
-#elif IS(TYPE_U, f64)
+#if IS(TYPE_U, f64)
 #define U_float_t TYPE_U
 #else
 #define U_float_t f32
 #endif
 #define U_float_v LANES(U_float_t)
-#if !defined(TYPE_T) || !defined(TYPE_U)
-#elif (IS(TYPE_T, f64) && (IS_QUANTIZED(TYPE_U) || IS(TYPE_U, f16) || IS(TYPE_U, bf16) || IS(TYPE_U, f32)))
+#endif
+#if defined(TYPE_T) && defined(TYPE_U)
+#if (IS(TYPE_T, f64) && (IS_QUANTIZED(TYPE_U) || IS(TYPE_U, f16) || IS(TYPE_U, bf16) || IS(TYPE_U, f32)))
 #define T_U_mixed_t TYPE_T
 #else
 #define T_U_mixed_t WIDE(TYPE_U)
 #endif
 #define T_U_mixed_v LANES(T_U_mixed_t)
-#if !defined(TYPE_T) || !defined(TYPE_U)
-#elif (IS(TYPE_T, f64) && (IS_INTEGER(TYPE_U) || IS_QUANTIZED(TYPE_U) || IS(TYPE_U, f16) || IS(TYPE_U, bf16) || IS(TYPE_U, f32)))
+#if (IS(TYPE_T, f64) && (IS_INTEGER(TYPE_U) || IS_QUANTIZED(TYPE_U) || IS(TYPE_U, f16) || IS(TYPE_U, bf16) || IS(TYPE_U, f32)))
 #define T_U_mixed_2_t TYPE_T
 #else
 #define T_U_mixed_2_t WIDE(TYPE_U)
 #endif
 #define T_U_mixed_2_v LANES(T_U_mixed_2_t)
-#if !defined(TYPE_T) || !defined(TYPE_U)
-#elif ((IS_INTEGER(TYPE_T) || IS_QUANTIZED(TYPE_T) || IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32)) && IS(TYPE_U, f64)) \
+#if ((IS_INTEGER(TYPE_T) || IS_QUANTIZED(TYPE_T) || IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32)) && IS(TYPE_U, f64)) \
     || (IS(TYPE_T, f64) && (IS_FLOAT(TYPE_U) || IS_INTEGER(TYPE_U) || IS_QUANTIZED(TYPE_U)))
 #define T_U_float_t f64_t
 #else
 #define T_U_float_t f32
 #endif
 #define T_U_float_v LANES(T_U_float_t)
-#if !defined(TYPE_T) || !defined(TYPE_U)
-#elif (IS(TYPE_T, f64) && (IS_INTEGER(TYPE_U) || IS_QUANTIZED(TYPE_U) || IS(TYPE_U, f16) || IS(TYPE_U, bf16) || IS(TYPE_U, f32)))
+#if (IS(TYPE_T, f64) && (IS_INTEGER(TYPE_U) || IS_QUANTIZED(TYPE_U) || IS(TYPE_U, f16) || IS(TYPE_U, bf16) || IS(TYPE_U, f32)))
 #define T_U_mixed_3_t TYPE_T
 #else
 #define T_U_mixed_3_t TYPE_U
 #endif
 #define T_U_mixed_3_v LANES(T_U_mixed_3_t)
-#if !defined(TYPE_T) || !defined(TYPE_U)
-#elif ((IS_INTEGER(TYPE_T) || IS_QUANTIZED(TYPE_T) || IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32)) && IS(TYPE_U, f64)) \
+#if ((IS_INTEGER(TYPE_T) || IS_QUANTIZED(TYPE_T) || IS(TYPE_T, f16) || IS(TYPE_T, bf16) || IS(TYPE_T, f32)) && IS(TYPE_U, f64)) \
     || (IS(TYPE_T, f64) && (IS_FLOAT(TYPE_U) || IS_QUANTIZED(TYPE_U)))
 #define T_U_float_2_t f64_t
 #else
 #define T_U_float_2_t f32
 #endif
 #define T_U_float_2_v LANES(T_U_float_2_t)
+#endif
 
 #if BUILD_mul_1_transpose || BUILD_mul_1_map || BUILD_mul_1_general
 INLINE U_float_v fn_activate_lanes(U_wide_v v, U_float_t alpha, U_float_t beta) {
@@ -126,20 +111,16 @@ INLINE U_float_v fn_activate_lanes(U_wide_v v, U_float_t alpha, U_float_t beta) 
         const U_float_v activate_converted = CAST(U_float_v, v);
         return SELECT(U_float_v, MASK(v < (U_wide_t)0), alpha * EXPM1(U_float_v, activate_converted), activate_converted);
     }
-    if (OPT_activation == is_softplus) {
+    if (OPT_activation == is_softplus)
         return CAST(U_float_v, MAX(U_wide_v, v, (U_wide_v)0)) + LOG1P(U_float_v,
             EXP(U_float_v, CAST(U_float_v, NEG(U_wide_v, ABS(U_wide_v, v)))));
-    }
-    if (OPT_activation == is_clip) {
+    if (OPT_activation == is_clip)
         return MIN(U_float_v, MAX(U_float_v, CAST(U_float_v, v), (U_float_v)alpha), (U_float_v)beta);
-    }
-    if (OPT_activation == is_sigmoid) {
+    if (OPT_activation == is_sigmoid)
         return (U_float_t)1.0f / ((U_float_t)1.0f + EXP(U_float_v, CAST(U_float_v, NEG(U_wide_v, v))));
-    }
     if (OPT_activation == is_tanh) return TANH(U_float_v, CAST(U_float_v, v));
-    if (OPT_activation == is_silu) {
+    if (OPT_activation == is_silu)
         return CAST(U_float_v, v) * ((U_float_t)1.0f / ((U_float_t)1.0f + EXP(U_float_v, CAST(U_float_v, NEG(U_wide_v, v)))));
-    }
     if (OPT_activation == is_gelu) {
         const U_float_v activate_converted = CAST(U_float_v, v);
         return (U_float_t)0.5f * activate_converted * ((U_float_t)1.0f + ERF(U_float_v, REAL(U_float_t, 0.7071067811865476)
@@ -151,10 +132,9 @@ INLINE U_float_v fn_activate_lanes(U_wide_v v, U_float_t alpha, U_float_t beta) 
             -(REAL(U_float_t, 1.5957691216057308) * MULTIPLY_ADD(U_float_v, REAL(U_float_t, 0.044715) * activate_converted
             * activate_converted, activate_converted, activate_converted)))));
     }
-    if (OPT_activation == is_hard_swish) {
+    if (OPT_activation == is_hard_swish)
         return CAST(U_float_v, v) * (CAST(U_float_v, MIN(U_wide_v, MAX(U_wide_v, ADD(U_wide_v, v, (U_wide_v)3), (U_wide_v)0), (U_wide_v)6))
             * REAL(U_float_t, 0.16666666666666666));
-    }
     if (OPT_activation == is_abs) return CAST(U_float_v, ABS(U_wide_v, v));
     if (OPT_activation == is_square) return CAST(U_float_v, MUL(U_wide_v, v, v));
     if (OPT_activation == is_sqrt) return SQRT(U_float_v, CAST(U_float_v, v));
@@ -184,10 +164,9 @@ INLINE U_wide_v fn_signed_lanes(truth_v negative, T_integer_v size) {
 #if BUILD_mul_2_transpose || BUILD_mul_2_map || BUILD_mul_2_general
 INLINE T_U_mixed_v fn_finish_lanes(T_U_mixed_v result, U_float_t alpha, U_float_t beta, T_U_float_2_t alpha_2, T_U_float_2_t beta_2) {
     if (IS_INTEGER(U_t)) {
-        if (OPT_activation == is_relu) {
+        if (OPT_activation == is_relu)
             return MAX(T_U_mixed_v, CONVERT(T_U_mixed_v, U_wide_v, WIDEN(U_mixed_v, CONVERT(U_mixed_v, T_U_mixed_v, result))),
                 (T_U_mixed_v)0);
-        }
         if (OPT_activation == is_clip) {
             const T_U_mixed_v clipped = MIN(T_U_mixed_v,
                 MAX(T_U_mixed_v, CONVERT(T_U_mixed_v, U_wide_v, WIDEN(U_mixed_v, CONVERT(U_mixed_v, T_U_mixed_v, result))),
@@ -218,32 +197,28 @@ INLINE T_U_mixed_v fn_finish_lanes(T_U_mixed_v result, U_float_t alpha, U_float_
                 } else {
                     const T_U_float_2_v finish_ratio = (T_U_float_2_t)1.0f / ((T_U_float_2_t)1.0f + EXP(T_U_float_2_v,
                         CAST(T_U_float_2_v, NEG(T_U_mixed_v, result))));
-                    T_U_float_2_v finish_choice_2 = finish_ratio;
+                    finish_choice = finish_ratio;
                     if (OPT_activation != is_sigmoid) {
-                        if (OPT_activation == is_tanh) {
-                            finish_choice_2 = TANH(T_U_float_2_v, finish_converted_2);
-                        } else if (OPT_activation == is_silu) {
-                            finish_choice_2 = finish_converted_2 * finish_ratio;
-                        } else if (OPT_activation == is_gelu) {
-                            finish_choice_2 = (T_U_float_2_t)0.5f * finish_converted_2 * ((T_U_float_2_t)1.0f + ERF(T_U_float_2_v,
+                        if (OPT_activation == is_tanh) finish_choice = TANH(T_U_float_2_v, finish_converted_2);
+                        else if (OPT_activation == is_silu) finish_choice = finish_converted_2 * finish_ratio;
+                        else if (OPT_activation == is_gelu)
+                            finish_choice = (T_U_float_2_t)0.5f * finish_converted_2 * ((T_U_float_2_t)1.0f + ERF(T_U_float_2_v,
                                 REAL(T_U_float_2_t, 0.7071067811865476) * finish_converted_2));
-                        } else if (OPT_activation == is_gelu_tanh) {
-                            finish_choice_2 = finish_converted_2 * ((T_U_float_2_t)1.0f / ((T_U_float_2_t)1.0f + EXP(T_U_float_2_v,
+                        else if (OPT_activation == is_gelu_tanh)
+                            finish_choice = finish_converted_2 * ((T_U_float_2_t)1.0f / ((T_U_float_2_t)1.0f + EXP(T_U_float_2_v,
                                 -(REAL(T_U_float_2_t, 1.5957691216057308) * MULTIPLY_ADD(T_U_float_2_v, REAL(T_U_float_2_t, 0.044715)
                                 * finish_converted_2 * finish_converted_2, finish_converted_2, finish_converted_2)))));
-                        } else if (OPT_activation == is_hard_swish) {
-                            finish_choice_2 = finish_converted_2
+                        else if (OPT_activation == is_hard_swish)
+                            finish_choice = finish_converted_2
                                 * (CAST(T_U_float_2_v, MIN(T_U_mixed_v, MAX(T_U_mixed_v, ADD(T_U_mixed_v, result, (T_U_mixed_v)3),
                                 (T_U_mixed_v)0), (T_U_mixed_v)6)) * REAL(T_U_float_2_t, 0.16666666666666666));
-                        } else {
-                            finish_choice_2 = OPT_activation == is_abs ? CAST(T_U_float_2_v, finish_abs) : OPT_activation == is_square
+                        else
+                            finish_choice = OPT_activation == is_abs ? CAST(T_U_float_2_v, finish_abs) : OPT_activation == is_square
                                 ? CAST(T_U_float_2_v, MUL(T_U_mixed_v, result, result)) : OPT_activation == is_sqrt ? SQRT(T_U_float_2_v,
                                 finish_converted_2) : OPT_activation == is_exp ? EXP(T_U_float_2_v, finish_converted_2) : OPT_activation
                                 == is_log ? LOG(T_U_float_2_v, finish_converted_2) : OPT_activation == is_linear ? finish_value + beta_2
                                 : finish_converted_2;
-                        }
                     }
-                    finish_choice = finish_choice_2;
                 }
             }
         }
@@ -256,10 +231,8 @@ INLINE T_U_mixed_v fn_finish_lanes(T_U_mixed_v result, U_float_t alpha, U_float_
 #if BUILD_mul_1_transpose || BUILD_mul_1_map || BUILD_mul_1_general
 typedef struct SLOT {
     SLOT f32 a_scale; SLOT i32 a_zero_point; SLOT f32 b_scale; SLOT i32 b_zero_point; SLOT T_integer_2_t half_as_integer;
-        SLOT T_integer_t shift_as_integer; SLOT U_float_t alpha, beta; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest;
-    Form y_at, a_at, b_at;
-    Reach a_reach, b_reach, y_reach;
-    ix up_in_bounds, shift_below_zero, zero_below_shift, up_in_bounds_2;
+    SLOT T_integer_t shift_as_integer; SLOT U_float_t alpha, beta; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest;
+    Form y_at, a_at, b_at; Reach a_reach, b_reach, y_reach; ix up_in_bounds, shift_below_zero, zero_below_shift, up_in_bounds_2;
 } Geometry;
 typedef struct { __global const T_t *a, *b; __global U_t *y; } Buffers;
 
@@ -337,14 +310,13 @@ INLINE U_v compute(const Geometry *g, Buffers data, Point p, i32 live) {
         if (OPT_activation == is_relu) {
             y_choice_2 = MAX(U_wide_v, y_converted, (U_wide_v)0);
         } else {
-            U_wide_v y_choice_4 = y_converted;
+            y_choice_2 = y_converted;
             if (OPT_activation == is_clip) {
                 const U_wide_v clipped = MIN(U_wide_v, MAX(U_wide_v, y_converted,
                     (U_wide_v)(WIDEN(U_mixed_2_t, SATURATE(U_mixed_2_t, U_float_t, g->alpha)))),
                     (U_wide_v)(WIDEN(U_mixed_2_t, SATURATE(U_mixed_2_t, U_float_t, g->beta))));
-                y_choice_4 = clipped;
+                y_choice_2 = clipped;
             }
-            y_choice_2 = y_choice_4;
         }
     } else {
         y_choice_2 = CONVERT(U_wide_v, U_float_v, fn_activate_lanes(fn_signed_lanes(negative, y_choice), g->alpha, g->beta));
@@ -379,10 +351,8 @@ __kernel void mul_1_general(GIVEN_GEOMETRY given, INPUT(T_t) a, INPUT(T_t) b, OU
 #if BUILD_mul_2_transpose || BUILD_mul_2_map || BUILD_mul_2_general
 typedef struct SLOT {
     SLOT f32 a_scale; SLOT i32 a_zero_point; SLOT f32 b_scale; SLOT i32 b_zero_point; SLOT T_U_float_t scale; SLOT U_float_t alpha, beta;
-        SLOT T_U_float_2_t alpha_2, beta_2; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest;
-    Form y_at, a_at, b_at;
-    Reach a_reach, b_reach, y_reach;
-    ix scale_is_one;
+    SLOT T_U_float_2_t alpha_2, beta_2; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest; Form y_at, a_at, b_at;
+    Reach a_reach, b_reach, y_reach; ix scale_is_one;
 } Geometry;
 typedef struct { __global const T_t *a, *b; __global U_t *y; } Buffers;
 
@@ -399,25 +369,24 @@ INLINE U_v compute(const Geometry *g, Buffers data, Point p, i32 live) {
         const T_U_mixed_2_v large_converted_2 = CONVERT(T_U_mixed_2_v, T_wide_v, b_value);
         const T_U_mixed_2_v y_value = ROUNDED_PRODUCT(T_U_mixed_2_v, large_converted, large_converted_2);
         const T_U_float_v y_converted = CAST(T_U_float_v, y_value);
-        T_U_float_v y_choice_2 = y_converted;
+        T_U_float_v real_product = y_converted;
         if (g->scale_is_one == 0) {
             const T_U_mixed_2_v y_abs = ABS(T_U_mixed_2_v, y_value);
-            const truth_v y_choice_test = EVERY(!IS(T_U_mixed_3_t, f16))
-                & (MASK(y_abs < (IS(T_U_mixed_3_t, f64) ? CONVERT(T_U_mixed_2_t, T_U_float_t, REAL(T_U_float_t, 1e-290))
-                : CONVERT(T_U_mixed_2_t, T_U_float_t, REAL(T_U_float_t, 1e-30)))) | MASK(CAST(T_U_float_v, y_abs)
+            const T_U_mixed_2_t tiny_sum = IS(T_U_mixed_3_t, f64) ? CONVERT(T_U_mixed_2_t, T_U_float_t, REAL(T_U_float_t, 1e-290))
+                : CONVERT(T_U_mixed_2_t, T_U_float_t, REAL(T_U_float_t, 1e-30));
+            const truth_v y_choice_test = EVERY(!IS(T_U_mixed_3_t, f16)) & (MASK(y_abs < tiny_sum) | MASK(CAST(T_U_float_v, y_abs)
                 == (T_U_float_t)INFINITY));
-            T_U_float_v y_choice_3 = ROUNDED_PRODUCT(T_U_float_v, y_converted, (T_U_float_v)(g->scale));
+            real_product = ROUNDED_PRODUCT(T_U_float_v, y_converted, (T_U_float_v)(g->scale));
             if (seldom(any_lane(y_choice_test))) {
                 const T_U_mixed_2_v small = SELECT(T_U_mixed_2_v, MASK(ABS(T_U_mixed_2_v, large_converted) < ABS(T_U_mixed_2_v,
                     large_converted_2)), large_converted, large_converted_2);
                 const T_U_mixed_2_v large = SELECT(T_U_mixed_2_v, MASK(ABS(T_U_mixed_2_v, large_converted) < ABS(T_U_mixed_2_v,
                     large_converted_2)), large_converted_2, large_converted);
-                y_choice_3 = SELECT(T_U_float_v, y_choice_test, ROUNDED_PRODUCT(T_U_float_v, CAST(T_U_float_v, small) * g->scale,
-                    CAST(T_U_float_v, large)), y_choice_3);
+                real_product = SELECT(T_U_float_v, y_choice_test, ROUNDED_PRODUCT(T_U_float_v, CAST(T_U_float_v, small) * g->scale,
+                    CAST(T_U_float_v, large)), real_product);
             }
-            y_choice_2 = y_choice_3;
         }
-        y_choice = CONVERT(T_U_mixed_v, T_U_float_v, y_choice_2);
+        y_choice = CONVERT(T_U_mixed_v, T_U_float_v, real_product);
     }
     return CONVERT_SCALED(U_v, T_U_mixed_v, fn_finish_lanes(y_choice, g->alpha, g->beta, g->alpha_2, g->beta_2), g->y_scale,
         g->y_zero_point);

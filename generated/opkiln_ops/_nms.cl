@@ -9,25 +9,17 @@
 // Only the best `candidates` boxes whose score exceeds `score_threshold` take part; of equal scores the first is better.
 // The first `count` of the `limit` indices are the boxes kept, and the rest are -1.
 //
-// Build prelude.cl and then this file, with the options that the prelude lists, and these:
-//   BUILD_<kernel>       1, for the kernel to build
+// Build prelude.cl and then this file, with BUILD_<kernel>=1 and the options that the prelude lists, and these:
 //   TYPE_T               f16 | bf16 | f32 | f64
 //   TYPE_short_sum1      i32 | i64
 
-#define T_t TYPE_T
-#define T_v LANES(T_t)
-#define T_wide_t WIDE(TYPE_T)
-#define T_wide_v LANES(T_wide_t)
 #define short_sum1_t TYPE_short_sum1
 #define short_sum1_v LANES(short_sum1_t)
 
 // ======== Stage 1: top_k_keys, top_k_places ========
 #if BUILD_nms_1_map || BUILD_nms_1_map_masked || BUILD_nms_1_general
-typedef struct SLOT {
-    Nest nest;
-    Form top_k_keys_at, scores_at, top_k_places_at, n_at;
-    Reach scores_reach, top_k_keys_reach, top_k_places_reach;
-} Geometry;
+typedef struct SLOT { Nest nest; Form top_k_keys_at, scores_at, top_k_places_at, n_at; Reach scores_reach, top_k_keys_reach,
+    top_k_places_reach; } Geometry;
 typedef struct { __global const T_t *scores; __global T_wide_t *top_k_keys; __global i32 *top_k_places; } Buffers;
 
 #if BUILD_nms_1_map
@@ -85,8 +77,7 @@ __kernel void nms_1_general(GIVEN_GEOMETRY given, INPUT(T_t) scores, OUTPUT(T_wi
 #if BUILD_nms_2_stencil || BUILD_nms_2_stencil_masked || BUILD_nms_2_general
 typedef struct SLOT {
     SLOT i32 held_as_integer, run_as_integer; SLOT Nest nest;
-    Form top_k_keys_at, n_at, top_k_keys_at_2, top_k_places_at, top_k_places_at_2;
-    Reach top_k_keys_reach, top_k_places_reach;
+    Form top_k_keys_at, n_at, top_k_keys_at_2, top_k_places_at, top_k_places_at_2; Reach top_k_keys_reach, top_k_places_reach;
     Divisor by_merged;
     ix bits, merged_is_zero, merged, my_run, bits_minus_one, N, top_k_keys_per_step, top_k_places_in_bounds, top_k_places_per_step;
 } Geometry;
@@ -247,13 +238,8 @@ __kernel void nms_2_general(GIVEN_GEOMETRY given, OUTPUT(T_wide_t) top_k_keys, O
 
 // ======== Stage 3: top_k_values, by nms_3_map ========
 #if BUILD_nms_3_map
-typedef struct SLOT {
-    Nest nest;
-    Form top_k_values_at, top_k_keys_at;
-    Box interior, box;
-    Reach top_k_keys_reach, top_k_values_reach;
-    ix top_k_keys_in_bounds, fault_in_bounds;
-} Geometry;
+typedef struct SLOT { Nest nest; Form top_k_values_at, top_k_keys_at; Box interior, box; Reach top_k_keys_reach, top_k_values_reach;
+    ix top_k_keys_in_bounds, fault_in_bounds; } Geometry;
 typedef struct { __global const T_wide_t *top_k_keys; __global T_wide_t *top_k_values; __global u32 *status; u32 token; } Buffers;
 
 // Gives top_k_values for `live` points from p on.
@@ -274,12 +260,8 @@ KERNEL(nms_3_map)(GIVEN_GEOMETRY given, INPUT(T_wide_t) top_k_keys, OUTPUT(T_wid
 
 // ======== Stage 3: top_k_values, by nms_3_general ========
 #if BUILD_nms_3_general
-typedef struct SLOT {
-    Nest nest;
-    Form top_k_values_at, n_at, top_k_keys_at;
-    Reach top_k_keys_reach, top_k_values_reach;
-    ix top_k_keys_in_bounds, N, fault_in_bounds;
-} Geometry;
+typedef struct SLOT { Nest nest; Form top_k_values_at, n_at, top_k_keys_at; Reach top_k_keys_reach, top_k_values_reach;
+    ix top_k_keys_in_bounds, N, fault_in_bounds; } Geometry;
 typedef struct { __global const T_wide_t *top_k_keys; __global T_wide_t *top_k_values; __global u32 *status; u32 token; } Buffers;
 
 // Writes top_k_values at the point p.
@@ -302,9 +284,7 @@ __kernel void nms_3_general(GIVEN_GEOMETRY given, INPUT(T_wide_t) top_k_keys, OU
 // ======== Stage 4: corners, by nms_4_map_masked ========
 #if BUILD_nms_4_map_masked
 typedef struct SLOT {
-    Nest nest;
-    Form corners_at, d_at, n_at, top_k_places_at, boxes_at, boxes_at_2;
-    Box interior, box;
+    Nest nest; Form corners_at, d_at, n_at, top_k_places_at, boxes_at, boxes_at_2; Box interior, box;
     Reach top_k_places_reach, boxes_reach, corners_reach;
     ix K, top_k_places_in_bounds, fault_in_bounds, N, boxes_per_step, boxes_per_step_2;
 } Geometry;
@@ -354,12 +334,8 @@ KERNEL(nms_4_map_masked)(GIVEN_GEOMETRY given, INPUT(i32) top_k_places, INPUT(T_
 
 // ======== Stage 4: corners, by nms_4_general ========
 #if BUILD_nms_4_general
-typedef struct SLOT {
-    Nest nest;
-    Form corners_at, d_at, n_at, top_k_places_at, boxes_at, boxes_at_2;
-    Reach top_k_places_reach, boxes_reach, corners_reach;
-    ix K, top_k_places_in_bounds, N, fault_in_bounds, boxes_per_step, boxes_per_step_2;
-} Geometry;
+typedef struct SLOT { Nest nest; Form corners_at, d_at, n_at, top_k_places_at, boxes_at, boxes_at_2; Reach top_k_places_reach, boxes_reach,
+    corners_reach; ix K, top_k_places_in_bounds, N, fault_in_bounds, boxes_per_step, boxes_per_step_2; } Geometry;
 typedef struct { __global const i32 *top_k_places; __global const T_t *boxes; __global T_wide_t *corners; __global u32 *status; u32 token;
     } Buffers;
 
@@ -398,12 +374,8 @@ __kernel void nms_4_general(GIVEN_GEOMETRY given, INPUT(i32) top_k_places, INPUT
 
 // ======== Stage 5: rivals ========
 #if BUILD_nms_5_stencil || BUILD_nms_5_general
-typedef struct SLOT {
-    SLOT T_wide_t threshold; SLOT Nest nest;
-    Form rivals_at, corners_at, corners_at_2, corners_at_3, corners_at_4, corners_at_5, corners_at_6, corners_at_7, corners_at_8;
-    Reach corners_reach, rivals_reach;
-    ix corners_per_e;
-} Geometry;
+typedef struct SLOT { SLOT T_wide_t threshold; SLOT Nest nest; Form rivals_at, corners_at, corners_at_2, corners_at_3, corners_at_4,
+    corners_at_5, corners_at_6, corners_at_7, corners_at_8; Reach corners_reach, rivals_reach; ix corners_per_e; } Geometry;
 typedef struct { __global const T_wide_t *corners; __global u64 *rivals; } Buffers;
 
 // Writes rivals for `live` points from p on.
@@ -416,6 +388,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live) {
     const T_wide_v gained_union_difference_2 = corners_read_3 - corners_read_4;
     const T_wide_v union_value = ROUNDED_PRODUCT(T_wide_v, gained_union_difference * (T_wide_t)1.0f, gained_union_difference_2
         * (T_wide_t)1.0f);
+    const T_wide_t tiny_sum = IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30);
+    const T_wide_t growing = IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f;
+    const T_wide_t shrinking = IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f;
     u64_v rivals_sum = (u64_v)0uL;
     UNROLL_8 for (ix e = 0; e < 64; e++) {
         const T_wide_v corners_read_5 = READ(T_wide_t, data.corners, across(&g->corners_at_5, p, e * g->corners_per_e), live,
@@ -438,14 +413,11 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live) {
             MAX(T_wide_v, common_difference_2 * (T_wide_t)1.0f, (T_wide_v)0.0f));
         const T_wide_v my_union = union_value + ROUNDED_PRODUCT(T_wide_v, gained_union_difference_3 * (T_wide_t)1.0f,
             gained_union_difference_4 * (T_wide_t)1.0f) - common;
-        const truth_v rivals_choice_test = EVERY(!IS(T_t, f16))
-            & (MASK(my_union < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30))) | MASK(my_union == (T_wide_t)INFINITY)
+        const truth_v rivals_choice_test = EVERY(!IS(T_t, f16)) & (MASK(my_union < tiny_sum) | MASK(my_union == (T_wide_t)INFINITY)
             | ISNAN(T_wide_v, my_union));
         T_wide_v rivals_choice = common / my_union;
         if (seldom(any_lane(rivals_choice_test))) {
-            const T_wide_v gained_union_choice = SELECT(T_wide_v, MASK(my_union < (T_wide_t)1.0f),
-                (T_wide_v)(IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f),
-                (T_wide_v)(IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f));
+            const T_wide_v gained_union_choice = SELECT(T_wide_v, MASK(my_union < (T_wide_t)1.0f), (T_wide_v)growing, (T_wide_v)shrinking);
             const T_wide_v common_2 = ROUNDED_PRODUCT(T_wide_v, MAX(T_wide_v, SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice),
                 common_difference * gained_union_choice, MULTIPLY_ADD(T_wide_v, common_min, gained_union_choice, -ROUNDED_PRODUCT(T_wide_v,
                 common_max, gained_union_choice))), (T_wide_v)0.0f),
@@ -489,11 +461,8 @@ __kernel void nms_5_general(GIVEN_GEOMETRY given, INPUT(T_wide_t) corners, OUTPU
 
 // ======== Stage 6: kept, kept_corners ========
 #if BUILD_nms_6_map || BUILD_nms_6_general
-typedef struct SLOT {
-    Nest nest;
-    Form kept_at, kept_corners_at, kept_corners_at_2, kept_corners_at_3, kept_corners_at_4;
-    Reach kept_reach, kept_corners_reach;
-} Geometry;
+typedef struct SLOT { Nest nest; Form kept_at, kept_corners_at, kept_corners_at_2, kept_corners_at_3, kept_corners_at_4; Reach kept_reach,
+    kept_corners_reach; } Geometry;
 typedef struct { __global i32 *kept; __global T_wide_t *kept_corners; } Buffers;
 
 // Writes kept, kept_corners for `live` points from p on.
@@ -526,9 +495,7 @@ typedef struct SLOT {
     SLOT T_wide_t score_threshold, threshold; SLOT Nest nest;
     Form open_at, top_k_values_at, kept_corners_at, kept_corners_at_2, kept_corners_at_3, kept_corners_at_4, corners_at, corners_at_2,
         corners_at_3, corners_at_4;
-    Box interior, box, box_2;
-    Reach top_k_values_reach, kept_corners_reach, corners_reach, open_reach;
-    ix beaten_size, kept_corners_per_s;
+    Box interior, box, box_2; Reach top_k_values_reach, kept_corners_reach, corners_reach, open_reach; ix beaten_size, kept_corners_per_s;
 } Geometry;
 typedef struct { __global const T_wide_t *top_k_values, *kept_corners, *corners; __global b8 *open; } Buffers;
 
@@ -544,6 +511,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
     const T_wide_t gained_union_difference_2 = corners_read_3 - corners_read_4;
     const T_wide_t union_value = ROUNDED_PRODUCT(T_wide_t, gained_union_difference * (T_wide_t)1.0f, gained_union_difference_2
         * (T_wide_t)1.0f);
+    const T_wide_t tiny_sum = IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30);
+    const T_wide_t growing = IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f;
+    const T_wide_t shrinking = IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f;
     // Pass 1: beaten_max.
     RUNNING(i32) beaten_max_so_far = INT_MIN;
     if (runs(team, 0)) EACH_VECTOR(team, g->beaten_size, skew, s, live, slot, due, count, {
@@ -567,14 +537,11 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
             MAX(T_wide_v, common_difference_2 * (T_wide_t)1.0f, (T_wide_v)0.0f));
         const T_wide_v my_union = MULTIPLY_ADD(T_wide_v, gained_union_difference_3 * (T_wide_t)1.0f, gained_union_difference_4
             * (T_wide_t)1.0f, (T_wide_v)union_value) - common;
-        const truth_v beaten_choice_test = EVERY(!IS(T_t, f16))
-            & (MASK(my_union < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30))) | MASK(my_union == (T_wide_t)INFINITY)
+        const truth_v beaten_choice_test = EVERY(!IS(T_t, f16)) & (MASK(my_union < tiny_sum) | MASK(my_union == (T_wide_t)INFINITY)
             | ISNAN(T_wide_v, my_union));
         T_wide_v beaten_choice = common / my_union;
         if (seldom(any_lane(beaten_choice_test))) {
-            const T_wide_v gained_union_choice = SELECT(T_wide_v, MASK(my_union < (T_wide_t)1.0f),
-                (T_wide_v)(IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f),
-                (T_wide_v)(IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f));
+            const T_wide_v gained_union_choice = SELECT(T_wide_v, MASK(my_union < (T_wide_t)1.0f), (T_wide_v)growing, (T_wide_v)shrinking);
             const T_wide_v common_2 = ROUNDED_PRODUCT(T_wide_v, MAX(T_wide_v, SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice),
                 common_difference * gained_union_choice, MULTIPLY_ADD(T_wide_v, common_min, gained_union_choice, -ROUNDED_PRODUCT(T_wide_v,
                 common_max, gained_union_choice))), (T_wide_v)0.0f),
@@ -631,6 +598,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const T_wide_v gained_union_difference_2 = corners_read_3 - corners_read_4;
     const T_wide_v union_value = ROUNDED_PRODUCT(T_wide_v, gained_union_difference * (T_wide_t)1.0f, gained_union_difference_2
         * (T_wide_t)1.0f);
+    const T_wide_t tiny_sum = IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30);
+    const T_wide_t growing = IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f;
+    const T_wide_t shrinking = IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f;
     // Pass 1: beaten_max.
     i32_v beaten_max = INT_MIN;
     if (runs(team, 0)) EACH_STEP(team, g->beaten_size, s, slot, due, count, {
@@ -654,14 +624,11 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
             MAX(T_wide_v, common_difference_2 * (T_wide_t)1.0f, (T_wide_v)0.0f));
         const T_wide_v my_union = MULTIPLY_ADD(T_wide_v, gained_union_difference_3 * (T_wide_t)1.0f, gained_union_difference_4
             * (T_wide_t)1.0f, union_value) - common;
-        const truth_v beaten_choice_test = EVERY(!IS(T_t, f16))
-            & (MASK(my_union < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30))) | MASK(my_union == (T_wide_t)INFINITY)
+        const truth_v beaten_choice_test = EVERY(!IS(T_t, f16)) & (MASK(my_union < tiny_sum) | MASK(my_union == (T_wide_t)INFINITY)
             | ISNAN(T_wide_v, my_union));
         T_wide_v beaten_choice = common / my_union;
         if (seldom(any_lane(beaten_choice_test))) {
-            const T_wide_v gained_union_choice = SELECT(T_wide_v, MASK(my_union < (T_wide_t)1.0f),
-                (T_wide_v)(IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f),
-                (T_wide_v)(IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f));
+            const T_wide_v gained_union_choice = SELECT(T_wide_v, MASK(my_union < (T_wide_t)1.0f), (T_wide_v)growing, (T_wide_v)shrinking);
             const T_wide_v common_2 = ROUNDED_PRODUCT(T_wide_v, MAX(T_wide_v, SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice),
                 common_difference * gained_union_choice, MULTIPLY_ADD(T_wide_v, common_min, gained_union_choice, -ROUNDED_PRODUCT(T_wide_v,
                 common_max, gained_union_choice))), (T_wide_v)0.0f),
@@ -712,8 +679,7 @@ typedef struct SLOT {
     SLOT T_wide_t score_threshold, threshold; SLOT Nest nest;
     Form open_at, c_at, top_k_values_at, kept_corners_at, kept_corners_at_2, kept_corners_at_3, kept_corners_at_4, corners_at, corners_at_2,
         corners_at_3, corners_at_4;
-    Reach top_k_values_reach, kept_corners_reach, corners_reach, open_reach;
-    ix top_k_values_size, K, beaten_size, kept_corners_per_s;
+    Reach top_k_values_reach, kept_corners_reach, corners_reach, open_reach; ix top_k_values_size, K, beaten_size, kept_corners_per_s;
 } Geometry;
 typedef struct { __global const T_wide_t *top_k_values, *kept_corners, *corners; __global b8 *open; } Buffers;
 
@@ -731,6 +697,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
     const T_wide_t gained_union_difference_2 = corners_read_3 - corners_read_4;
     const T_wide_t union_value = ROUNDED_PRODUCT(T_wide_t, gained_union_difference * (T_wide_t)1.0f, gained_union_difference_2
         * (T_wide_t)1.0f);
+    const T_wide_t tiny_sum = IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30);
+    const T_wide_t growing = IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f;
+    const T_wide_t shrinking = IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f;
     i32 beaten_max = INT_MIN;
     for (ix s = 0; s < g->beaten_size; s++) {
         const T_wide_t kept_corners_read = data.kept_corners[form_at(&g->kept_corners_at, p) + s * g->kept_corners_per_s];
@@ -750,10 +719,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
         const T_wide_t my_union = MULTIPLY_ADD(T_wide_t, gained_union_difference_3 * (T_wide_t)1.0f, gained_union_difference_4
             * (T_wide_t)1.0f, union_value) - common;
         T_wide_t beaten_choice = common / my_union;
-        if (seldom(!IS(T_t, f16) && (my_union < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) || my_union
-            == (T_wide_t)INFINITY || ISNAN(T_wide_t, my_union)))) {
-            const T_wide_t gained_union_choice = my_union < (T_wide_t)1.0f ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231)
-                : (T_wide_t)0x1p96f) : IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f;
+        if (seldom(!IS(T_t, f16) && (my_union < tiny_sum || my_union == (T_wide_t)INFINITY || ISNAN(T_wide_t, my_union)))) {
+            const T_wide_t gained_union_choice = my_union < (T_wide_t)1.0f ? growing : shrinking;
             const T_wide_t common_2 = ROUNDED_PRODUCT(T_wide_t, MAX(T_wide_t, (T_wide_t)1.0f <= gained_union_choice ? common_difference
                 * gained_union_choice : MULTIPLY_ADD(T_wide_t, common_min, gained_union_choice, -ROUNDED_PRODUCT(T_wide_t, common_max,
                 gained_union_choice)), (T_wide_t)0.0f), MAX(T_wide_t, (T_wide_t)1.0f <= gained_union_choice ? common_difference_2
@@ -788,13 +755,8 @@ __kernel void nms_7_general(GIVEN_GEOMETRY given, INPUT(T_wide_t) top_k_values, 
 
 // ======== Stage 8: totals ========
 #if BUILD_nms_8_stencil_masked || BUILD_nms_8_general
-typedef struct SLOT {
-    Nest nest;
-    Form totals_at, totals_at_2, c_at, open_at, rivals_at;
-    Box interior;
-    Reach open_reach, rivals_reach, totals_reach;
-    ix zero_up_to_t_minus_one, totals_in_bounds, winners_size, open_per_e, rivals_per_e;
-} Geometry;
+typedef struct SLOT { Nest nest; Form totals_at, totals_at_2, c_at, open_at, rivals_at; Box interior; Reach open_reach, rivals_reach,
+    totals_reach; ix zero_up_to_t_minus_one, totals_in_bounds, winners_size, open_per_e, rivals_per_e; } Geometry;
 typedef struct { __global const b8 *open; __global const u64 *rivals; __global i32 *totals; } Buffers;
 
 // Writes totals for `live` points from p on.
@@ -813,9 +775,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
             word = winners_choice;
         }
         i32_v totals_sum = 0;
-        UNROLL_8 for (ix e = 0; e < 64; e++) {
+        UNROLL_8 for (ix e = 0; e < 64; e++)
             totals_sum = add_i32_v(totals_sum, CAST(i32_v, shr_u64_v(word, (u64_v)((u64)e)) & 1uL));
-        }
         WRITE(i32, data.totals, across(&g->totals_at, here, 0), live, add_i32_v(g->zero_up_to_t_minus_one != 0 ? totals_read : (i32_v)0,
             totals_sum));
     }
@@ -842,8 +803,7 @@ typedef struct SLOT {
     SLOT i64 n_constant; SLOT Nest nest;
     Form kept_at, s_at, totals_at, totals_at_2, kept_corners_at, corners_at, kept_corners_at_2, corners_at_2, kept_corners_at_3,
         corners_at_3, kept_corners_at_4, corners_at_4;
-    Reach totals_reach, corners_reach, kept_reach, kept_corners_reach;
-    ix totals_per_c, kept_corners_size, corners_per_step;
+    Reach totals_reach, corners_reach, kept_reach, kept_corners_reach; ix totals_per_c, kept_corners_size, corners_per_step;
 } Geometry;
 typedef struct { __global const i32 *totals; __global const T_wide_t *corners; __global i32 *kept; __global T_wide_t *kept_corners;
     } Buffers;
@@ -939,13 +899,8 @@ __kernel void nms_9_general(GIVEN_GEOMETRY given, INPUT(i32) totals, INPUT(T_wid
 
 // ======== Stage 10: indices, by the fast kernels ========
 #if BUILD_nms_10_map || BUILD_nms_10_map_masked
-typedef struct SLOT {
-    Nest nest;
-    Form indices_at, kept_at, top_k_places_at;
-    Box interior, box;
-    Reach kept_reach, top_k_places_reach, indices_reach;
-    ix K, top_k_places_per_step, top_k_places_in_bounds, N, fault_in_bounds;
-} Geometry;
+typedef struct SLOT { Nest nest; Form indices_at, kept_at, top_k_places_at; Box interior, box; Reach kept_reach, top_k_places_reach,
+    indices_reach; ix K, top_k_places_per_step, top_k_places_in_bounds, N, fault_in_bounds; } Geometry;
 typedef struct { __global const i32 *kept, *top_k_places; __global i64 *indices; __global u32 *status; u32 token; } Buffers;
 
 #if BUILD_nms_10_map
@@ -1009,12 +964,8 @@ KERNEL(nms_10_map_masked)(GIVEN_GEOMETRY given, INPUT(i32) kept, INPUT(i32) top_
 
 // ======== Stage 10: indices, by nms_10_general ========
 #if BUILD_nms_10_general
-typedef struct SLOT {
-    Nest nest;
-    Form indices_at, s_at, kept_at, top_k_places_at;
-    Reach kept_reach, top_k_places_reach, indices_reach;
-    ix Slots, K, top_k_places_per_step, top_k_places_in_bounds, N, fault_in_bounds;
-} Geometry;
+typedef struct SLOT { Nest nest; Form indices_at, s_at, kept_at, top_k_places_at; Reach kept_reach, top_k_places_reach, indices_reach;
+    ix Slots, K, top_k_places_per_step, top_k_places_in_bounds, N, fault_in_bounds; } Geometry;
 typedef struct { __global const i32 *kept, *top_k_places; __global i64 *indices; __global u32 *status; u32 token; } Buffers;
 
 // Writes indices at the point p.
@@ -1043,13 +994,8 @@ __kernel void nms_10_general(GIVEN_GEOMETRY given, INPUT(i32) kept, INPUT(i32) t
 
 // ======== Stage 11: count ========
 #if BUILD_nms_11_map || BUILD_nms_11_general
-typedef struct SLOT {
-    SLOT i32 Slots_as_integer; SLOT Nest nest;
-    Form count_at, totals_at;
-    Box interior;
-    Reach totals_reach, count_reach;
-    ix zero_up_to_Words_minus_one, totals_in_bounds;
-} Geometry;
+typedef struct SLOT { SLOT i32 Slots_as_integer; SLOT Nest nest; Form count_at, totals_at; Box interior; Reach totals_reach, count_reach;
+    ix zero_up_to_Words_minus_one, totals_in_bounds; } Geometry;
 typedef struct { __global const i32 *totals; __global i64 *count; } Buffers;
 
 // Gives count for `live` points from p on.

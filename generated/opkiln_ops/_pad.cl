@@ -5,77 +5,21 @@
 //
 // Surrounds x with `value`, or with its own elements in one of the other modes of `numpy.pad`.
 //
-// Build prelude.cl and then this file, with the options that the prelude lists, and these:
-//   BUILD_<kernel>       1, for the kernel to build
+// Build prelude.cl and then this file, with BUILD_<kernel>=1 and the options that the prelude lists, and these:
 //   TYPE_T               bool | i8 | i16 | i32 | i64 | u8 | u16 | u32 | u64 | f16 | bf16 | f32 | f64 | qu8 | qi8 | qi16
 //   OPT_rescales_1       0 | 1
 //   OPT_mode             is_constant | is_reflect | is_symmetric | is_edge | is_wrap
 
 enum { is_constant, is_reflect, is_symmetric, is_edge, is_wrap };
-#define T_t TYPE_T
-#define T_v LANES(T_t)
-#define T_wide_t WIDE(TYPE_T)
-#define T_wide_v LANES(T_wide_t)
 
 // ======== y, by the fast kernels ========
 #if BUILD_pad_transpose || BUILD_pad_map || BUILD_pad_map_masked
 typedef struct SLOT {
     SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT T_wide_t value; SLOT Nest nest;
-    Form y_at, x_at, o_ordinal_at, x_at_2;
-    Box interior;
-    Reach x_reach, y_reach;
-    ix table[8], P[8], before[8], period[8], table_2[8], table_3[8], table_4[8], S[8], table_5[8], table_6[8], table_7[8], table_8[8],
-        rank_of_P;
+    Form y_at, x_at, o_ordinal_at, x_at_2; Box interior; Reach x_reach, y_reach;
+    PerAxis table, P, before, period, table_2, table_3, table_4, S, table_5, table_6, table_7, table_8; ix rank_of_P;
 } Geometry;
 typedef struct { __global const T_t *x; __global T_t *y; } Buffers;
-INLINE ix element_of_period(const Geometry *g, ix position) {
-    return position == 0 ? g->period[0] : position == 1 ? g->period[1] : position == 2 ? g->period[2] : position == 3 ? g->period[3]
-        : position == 4 ? g->period[4] : position == 5 ? g->period[5] : position == 6 ? g->period[6] : position == 7 ? g->period[7] : 0;
-}
-INLINE ix element_of_before(const Geometry *g, ix position) {
-    return position == 0 ? g->before[0] : position == 1 ? g->before[1] : position == 2 ? g->before[2] : position == 3 ? g->before[3]
-        : position == 4 ? g->before[4] : position == 5 ? g->before[5] : position == 6 ? g->before[6] : position == 7 ? g->before[7] : 0;
-}
-INLINE ix element_of_table_3(const Geometry *g, ix position) {
-    return position == 0 ? g->table_3[0] : position == 1 ? g->table_3[1] : position == 2 ? g->table_3[2] : position == 3 ? g->table_3[3]
-        : position == 4 ? g->table_3[4] : position == 5 ? g->table_3[5] : position == 6 ? g->table_3[6] : position == 7 ? g->table_3[7] : 0;
-}
-INLINE ix element_of_P(const Geometry *g, ix position) {
-    return position == 0 ? g->P[0] : position == 1 ? g->P[1] : position == 2 ? g->P[2] : position == 3 ? g->P[3] : position == 4 ? g->P[4]
-        : position == 5 ? g->P[5] : position == 6 ? g->P[6] : position == 7 ? g->P[7] : 0;
-}
-INLINE ix element_of_table_5(const Geometry *g, ix position) {
-    return position == 0 ? g->table_5[0] : position == 1 ? g->table_5[1] : position == 2 ? g->table_5[2] : position == 3 ? g->table_5[3]
-        : position == 4 ? g->table_5[4] : position == 5 ? g->table_5[5] : position == 6 ? g->table_5[6] : position == 7 ? g->table_5[7] : 0;
-}
-INLINE ix element_of_table_6(const Geometry *g, ix position) {
-    return position == 0 ? g->table_6[0] : position == 1 ? g->table_6[1] : position == 2 ? g->table_6[2] : position == 3 ? g->table_6[3]
-        : position == 4 ? g->table_6[4] : position == 5 ? g->table_6[5] : position == 6 ? g->table_6[6] : position == 7 ? g->table_6[7] : 0;
-}
-INLINE ix element_of_table_7(const Geometry *g, ix position) {
-    return position == 0 ? g->table_7[0] : position == 1 ? g->table_7[1] : position == 2 ? g->table_7[2] : position == 3 ? g->table_7[3]
-        : position == 4 ? g->table_7[4] : position == 5 ? g->table_7[5] : position == 6 ? g->table_7[6] : position == 7 ? g->table_7[7] : 0;
-}
-INLINE ix element_of_table_8(const Geometry *g, ix position) {
-    return position == 0 ? g->table_8[0] : position == 1 ? g->table_8[1] : position == 2 ? g->table_8[2] : position == 3 ? g->table_8[3]
-        : position == 4 ? g->table_8[4] : position == 5 ? g->table_8[5] : position == 6 ? g->table_8[6] : position == 7 ? g->table_8[7] : 0;
-}
-INLINE ix element_of_table(const Geometry *g, ix position) {
-    return position == 0 ? g->table[0] : position == 1 ? g->table[1] : position == 2 ? g->table[2] : position == 3 ? g->table[3] : position
-        == 4 ? g->table[4] : position == 5 ? g->table[5] : position == 6 ? g->table[6] : position == 7 ? g->table[7] : 0;
-}
-INLINE ix element_of_table_4(const Geometry *g, ix position) {
-    return position == 0 ? g->table_4[0] : position == 1 ? g->table_4[1] : position == 2 ? g->table_4[2] : position == 3 ? g->table_4[3]
-        : position == 4 ? g->table_4[4] : position == 5 ? g->table_4[5] : position == 6 ? g->table_4[6] : position == 7 ? g->table_4[7] : 0;
-}
-INLINE ix element_of_table_2(const Geometry *g, ix position) {
-    return position == 0 ? g->table_2[0] : position == 1 ? g->table_2[1] : position == 2 ? g->table_2[2] : position == 3 ? g->table_2[3]
-        : position == 4 ? g->table_2[4] : position == 5 ? g->table_2[5] : position == 6 ? g->table_2[6] : position == 7 ? g->table_2[7] : 0;
-}
-INLINE ix element_of_S(const Geometry *g, ix position) {
-    return position == 0 ? g->S[0] : position == 1 ? g->S[1] : position == 2 ? g->S[2] : position == 3 ? g->S[3] : position == 4 ? g->S[4]
-        : position == 5 ? g->S[5] : position == 6 ? g->S[6] : position == 7 ? g->S[7] : 0;
-}
 
 #if BUILD_pad_transpose
 // Gives y for `live` points from p on.
@@ -84,12 +28,11 @@ INLINE T_v compute(const Geometry *g, Buffers data, Point p, i32 live, truth int
     T_v y_choice = (T_v)0;
     if (any_lane(x_inside)) {
         const T_v x_read = READ_IF(T_t, data.x, across(&g->x_at, p, 0), live, g->x_reach, x_inside);
-        T_v y_choice_2 = x_read;
+        y_choice = x_read;
         if (OPT_rescales_1) {
             const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
-            y_choice_2 = CONVERT_SCALED(T_v, T_wide_v, x_value, g->y_scale, g->y_zero_point);
+            y_choice = CONVERT_SCALED(T_v, T_wide_v, x_value, g->y_scale, g->y_zero_point);
         }
-        y_choice = y_choice_2;
     }
     if (any_lane(!x_inside)) {
         const T_t y_converted = CONVERT_SCALED(T_t, T_wide_t, g->value, g->y_scale, g->y_zero_point);
@@ -98,53 +41,52 @@ INLINE T_v compute(const Geometry *g, Buffers data, Point p, i32 live, truth int
             const ix_v o_ordinal = at_lanes(&g->o_ordinal_at, p);
             i32_v y_min = 2147483647;
             for (ix axis = 0; axis < g->rank_of_P; axis++) {
-                const ix_v y_place = MOD(ix_v, FLOORDIV(ix_v, o_ordinal, (ix_v)(element_of_table(g, axis))), (ix_v)(element_of_P(g, axis)))
-                    - element_of_before(g, axis);
-                const ix y_value = element_of_period(g, axis);
+                const ix_v y_place = MOD(ix_v, FLOORDIV(ix_v, o_ordinal, (ix_v)(of_axis(&g->table, axis))), (ix_v)(of_axis(&g->P, axis)))
+                    - of_axis(&g->before, axis);
+                const ix y_value = of_axis(&g->period, axis);
                 const ix_v y_remainder = MOD(ix_v, y_place, (ix_v)y_value);
                 const ix_v y_choice_3 = OPT_mode == is_reflect ? MIN(ix_v, y_remainder, y_value - y_remainder) : OPT_mode == is_symmetric
-                    ? MIN(ix_v, y_remainder, element_of_table_2(g, axis) - y_remainder) : OPT_mode == is_wrap ? y_remainder
-                    : MAX(ix_v, MIN(ix_v, y_place, (ix_v)(element_of_table_3(g, axis))), (ix_v)(element_of_table_4(g, axis)));
-                y_min = min_i32_v(y_min, MASK(0 <= y_choice_3) & MASK(y_choice_3 < element_of_S(g, axis)) ? (i32_v)1 : (i32_v)0);
+                    ? MIN(ix_v, y_remainder, of_axis(&g->table_2, axis) - y_remainder) : OPT_mode == is_wrap ? y_remainder
+                    : MAX(ix_v, MIN(ix_v, y_place, (ix_v)(of_axis(&g->table_3, axis))), (ix_v)(of_axis(&g->table_4, axis)));
+                y_min = min_i32_v(y_min, MASK(0 <= y_choice_3) & MASK(y_choice_3 < of_axis(&g->S, axis)) ? (i32_v)1 : (i32_v)0);
             }
             const truth_v y_choice_test = 0 < y_min;
-            T_v y_choice_3 = (T_v)y_converted;
+            y_choice_2 = (T_v)y_converted;
             if (any_lane(y_choice_test)) {
                 ix_v x_index = (ix_v)0;
                 for (ix axis = 0; axis < g->rank_of_P; axis++) {
-                    const ix x_value = element_of_period(g, axis);
-                    const ix_v x_remainder = MOD(ix_v, MOD(ix_v, FLOORDIV(ix_v, o_ordinal, (ix_v)(element_of_table(g, axis))),
-                        (ix_v)(element_of_P(g, axis))) - element_of_before(g, axis), (ix_v)x_value);
-                    x_index += MIN(ix_v, x_remainder, x_value - x_remainder) * element_of_table_5(g, axis);
+                    const ix x_value = of_axis(&g->period, axis);
+                    const ix_v x_remainder = MOD(ix_v, MOD(ix_v, FLOORDIV(ix_v, o_ordinal, (ix_v)(of_axis(&g->table, axis))),
+                        (ix_v)(of_axis(&g->P, axis))) - of_axis(&g->before, axis), (ix_v)x_value);
+                    x_index += MIN(ix_v, x_remainder, x_value - x_remainder) * of_axis(&g->table_5, axis);
                 }
                 ix_v x_index_2 = (ix_v)0;
                 for (ix axis = 0; axis < g->rank_of_P; axis++) {
-                    const ix_v x_remainder = MOD(ix_v, MOD(ix_v, FLOORDIV(ix_v, o_ordinal, (ix_v)(element_of_table(g, axis))),
-                        (ix_v)(element_of_P(g, axis))) - element_of_before(g, axis), (ix_v)(element_of_period(g, axis)));
-                    x_index_2 += MIN(ix_v, x_remainder, element_of_table_2(g, axis) - x_remainder) * element_of_table_6(g, axis);
+                    const ix_v x_remainder = MOD(ix_v, MOD(ix_v, FLOORDIV(ix_v, o_ordinal, (ix_v)(of_axis(&g->table, axis))),
+                        (ix_v)(of_axis(&g->P, axis))) - of_axis(&g->before, axis), (ix_v)(of_axis(&g->period, axis)));
+                    x_index_2 += MIN(ix_v, x_remainder, of_axis(&g->table_2, axis) - x_remainder) * of_axis(&g->table_6, axis);
                 }
                 ix_v x_index_3 = (ix_v)0;
                 for (ix axis = 0; axis < g->rank_of_P; axis++) {
-                    const ix_v x_remainder = MOD(ix_v, MOD(ix_v, FLOORDIV(ix_v, o_ordinal, (ix_v)(element_of_table(g, axis))),
-                        (ix_v)(element_of_P(g, axis))) - element_of_before(g, axis), (ix_v)(element_of_period(g, axis)));
-                    x_index_3 += x_remainder * element_of_table_7(g, axis);
+                    const ix_v x_remainder = MOD(ix_v, MOD(ix_v, FLOORDIV(ix_v, o_ordinal, (ix_v)(of_axis(&g->table, axis))),
+                        (ix_v)(of_axis(&g->P, axis))) - of_axis(&g->before, axis), (ix_v)(of_axis(&g->period, axis)));
+                    x_index_3 += x_remainder * of_axis(&g->table_7, axis);
                 }
                 ix_v x_index_4 = (ix_v)0;
                 for (ix axis = 0; axis < g->rank_of_P; axis++) {
-                    const ix_v x_min = MIN(ix_v, MOD(ix_v, FLOORDIV(ix_v, o_ordinal, (ix_v)(element_of_table(g, axis))),
-                        (ix_v)(element_of_P(g, axis))) - element_of_before(g, axis), (ix_v)(element_of_table_3(g, axis)));
-                    x_index_4 += MAX(ix_v, x_min, (ix_v)(element_of_table_4(g, axis))) * element_of_table_8(g, axis);
+                    const ix_v x_min = MIN(ix_v, MOD(ix_v, FLOORDIV(ix_v, o_ordinal, (ix_v)(of_axis(&g->table, axis))),
+                        (ix_v)(of_axis(&g->P, axis))) - of_axis(&g->before, axis), (ix_v)(of_axis(&g->table_3, axis)));
+                    x_index_4 += MAX(ix_v, x_min, (ix_v)(of_axis(&g->table_4, axis))) * of_axis(&g->table_8, axis);
                 }
                 const T_v x_read = GATHER(T_t, data.x, at_lanes(&g->x_at_2, p) + x_index + x_index_2 + x_index_3 + x_index_4, (0 < y_min)
                     & live_lanes(live));
-                T_v y_choice_4 = x_read;
+                T_v y_choice_3 = x_read;
                 if (OPT_rescales_1) {
                     const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
-                    y_choice_4 = CONVERT_SCALED(T_v, T_wide_v, x_value, g->y_scale, g->y_zero_point);
+                    y_choice_3 = CONVERT_SCALED(T_v, T_wide_v, x_value, g->y_scale, g->y_zero_point);
                 }
-                y_choice_3 = SELECT(T_v, y_choice_test, y_choice_4, y_choice_3);
+                y_choice_2 = SELECT(T_v, y_choice_test, y_choice_3, y_choice_2);
             }
-            y_choice_2 = y_choice_3;
         }
         y_choice = SELECT(T_v, x_inside, y_choice, y_choice_2);
     }
@@ -167,12 +109,11 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     T_v y_choice = (T_v)0;
     if (any_lane(x_inside)) {
         const T_v x_read = READ_IF(T_t, data.x, across(&g->x_at, p, 0), live, g->x_reach, x_inside);
-        T_v y_choice_2 = x_read;
+        y_choice = x_read;
         if (OPT_rescales_1) {
             const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
-            y_choice_2 = CONVERT_SCALED(T_v, T_wide_v, x_value, g->y_scale, g->y_zero_point);
+            y_choice = CONVERT_SCALED(T_v, T_wide_v, x_value, g->y_scale, g->y_zero_point);
         }
-        y_choice = y_choice_2;
     }
     if (any_lane(!x_inside)) {
         const T_t y_converted = CONVERT_SCALED(T_t, T_wide_t, g->value, g->y_scale, g->y_zero_point);
@@ -181,52 +122,50 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
             const ix o_ordinal = form_at(&g->o_ordinal_at, p);
             i32 y_min = 2147483647;
             for (ix axis = 0; axis < g->rank_of_P; axis++) {
-                const ix y_place = MOD(ix, FLOORDIV(ix, o_ordinal, element_of_table(g, axis)), element_of_P(g, axis)) - element_of_before(g,
+                const ix y_place = MOD(ix, FLOORDIV(ix, o_ordinal, of_axis(&g->table, axis)), of_axis(&g->P, axis)) - of_axis(&g->before,
                     axis);
-                const ix y_value = element_of_period(g, axis);
+                const ix y_value = of_axis(&g->period, axis);
                 const ix y_remainder = MOD(ix, y_place, y_value);
                 const ix y_choice_3 = OPT_mode == is_reflect ? MIN(ix, y_remainder, y_value - y_remainder) : OPT_mode == is_symmetric
-                    ? MIN(ix, y_remainder, element_of_table_2(g, axis) - y_remainder) : OPT_mode == is_wrap ? y_remainder
-                    : MAX(ix, MIN(ix, y_place, element_of_table_3(g, axis)), element_of_table_4(g, axis));
-                y_min = min_i32(y_min, 0 <= y_choice_3 && y_choice_3 < element_of_S(g, axis) ? 1 : 0);
+                    ? MIN(ix, y_remainder, of_axis(&g->table_2, axis) - y_remainder) : OPT_mode == is_wrap ? y_remainder
+                    : MAX(ix, MIN(ix, y_place, of_axis(&g->table_3, axis)), of_axis(&g->table_4, axis));
+                y_min = min_i32(y_min, 0 <= y_choice_3 && y_choice_3 < of_axis(&g->S, axis) ? 1 : 0);
             }
-            T_v y_choice_3 = (T_v)y_converted;
+            y_choice_2 = (T_v)y_converted;
             if (0 < y_min) {
                 ix x_index = 0;
                 for (ix axis = 0; axis < g->rank_of_P; axis++) {
-                    const ix x_value = element_of_period(g, axis);
-                    const ix x_remainder = MOD(ix, MOD(ix, FLOORDIV(ix, o_ordinal, element_of_table(g, axis)), element_of_P(g, axis))
-                        - element_of_before(g, axis), x_value);
-                    x_index += MIN(ix, x_remainder, x_value - x_remainder) * element_of_table_5(g, axis);
+                    const ix x_value = of_axis(&g->period, axis);
+                    const ix x_remainder = MOD(ix, MOD(ix, FLOORDIV(ix, o_ordinal, of_axis(&g->table, axis)), of_axis(&g->P, axis))
+                        - of_axis(&g->before, axis), x_value);
+                    x_index += MIN(ix, x_remainder, x_value - x_remainder) * of_axis(&g->table_5, axis);
                 }
                 ix x_index_2 = 0;
                 for (ix axis = 0; axis < g->rank_of_P; axis++) {
-                    const ix x_remainder = MOD(ix, MOD(ix, FLOORDIV(ix, o_ordinal, element_of_table(g, axis)), element_of_P(g, axis))
-                        - element_of_before(g, axis), element_of_period(g, axis));
-                    x_index_2 += MIN(ix, x_remainder, element_of_table_2(g, axis) - x_remainder) * element_of_table_6(g, axis);
+                    const ix x_remainder = MOD(ix, MOD(ix, FLOORDIV(ix, o_ordinal, of_axis(&g->table, axis)), of_axis(&g->P, axis))
+                        - of_axis(&g->before, axis), of_axis(&g->period, axis));
+                    x_index_2 += MIN(ix, x_remainder, of_axis(&g->table_2, axis) - x_remainder) * of_axis(&g->table_6, axis);
                 }
                 ix x_index_3 = 0;
                 for (ix axis = 0; axis < g->rank_of_P; axis++) {
-                    const ix x_product = MOD(ix, MOD(ix, FLOORDIV(ix, o_ordinal, element_of_table(g, axis)), element_of_P(g, axis))
-                        - element_of_before(g, axis), element_of_period(g, axis)) * element_of_table_7(g, axis);
-                    x_index_3 += x_product;
+                    const ix x_remainder = MOD(ix, MOD(ix, FLOORDIV(ix, o_ordinal, of_axis(&g->table, axis)), of_axis(&g->P, axis))
+                        - of_axis(&g->before, axis), of_axis(&g->period, axis));
+                    x_index_3 += x_remainder * of_axis(&g->table_7, axis);
                 }
                 ix x_index_4 = 0;
                 for (ix axis = 0; axis < g->rank_of_P; axis++) {
-                    const ix x_max = MAX(ix, MIN(ix, MOD(ix, FLOORDIV(ix, o_ordinal, element_of_table(g, axis)), element_of_P(g, axis))
-                        - element_of_before(g, axis), element_of_table_3(g, axis)), element_of_table_4(g, axis));
-                    x_index_4 += x_max * element_of_table_8(g, axis);
+                    const ix x_min = MIN(ix, MOD(ix, FLOORDIV(ix, o_ordinal, of_axis(&g->table, axis)), of_axis(&g->P, axis))
+                        - of_axis(&g->before, axis), of_axis(&g->table_3, axis));
+                    x_index_4 += MAX(ix, x_min, of_axis(&g->table_4, axis)) * of_axis(&g->table_8, axis);
                 }
                 const T_v x_read = READ_WHEN(T_t, data.x, across(&g->x_at_2, p, x_index + x_index_2 + x_index_3 + x_index_4), live,
                     g->x_reach, 0 < y_min);
-                T_v y_choice_4 = x_read;
+                y_choice_2 = x_read;
                 if (OPT_rescales_1) {
                     const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
-                    y_choice_4 = CONVERT_SCALED(T_v, T_wide_v, x_value, g->y_scale, g->y_zero_point);
+                    y_choice_2 = CONVERT_SCALED(T_v, T_wide_v, x_value, g->y_scale, g->y_zero_point);
                 }
-                y_choice_3 = y_choice_4;
             }
-            y_choice_2 = y_choice_3;
         }
         y_choice = SELECT(T_v, x_inside, y_choice, y_choice_2);
     }
@@ -247,12 +186,11 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     T_v y_choice = (T_v)0;
     if (any_lane(x_inside)) {
         const T_v x_read = READ_IF(T_t, data.x, across(&g->x_at, p, 0), live, g->x_reach, x_inside);
-        T_v y_choice_2 = x_read;
+        y_choice = x_read;
         if (OPT_rescales_1) {
             const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
-            y_choice_2 = CONVERT_SCALED(T_v, T_wide_v, x_value, g->y_scale, g->y_zero_point);
+            y_choice = CONVERT_SCALED(T_v, T_wide_v, x_value, g->y_scale, g->y_zero_point);
         }
-        y_choice = y_choice_2;
     }
     if (any_lane(!x_inside)) {
         const T_t y_converted = CONVERT_SCALED(T_t, T_wide_t, g->value, g->y_scale, g->y_zero_point);
@@ -261,53 +199,52 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
             const ix_v o_ordinal = at_lanes(&g->o_ordinal_at, p);
             i32_v y_min = 2147483647;
             for (ix axis = 0; axis < g->rank_of_P; axis++) {
-                const ix_v y_place = MOD(ix_v, FLOORDIV(ix_v, o_ordinal, (ix_v)(element_of_table(g, axis))), (ix_v)(element_of_P(g, axis)))
-                    - element_of_before(g, axis);
-                const ix y_value = element_of_period(g, axis);
+                const ix_v y_place = MOD(ix_v, FLOORDIV(ix_v, o_ordinal, (ix_v)(of_axis(&g->table, axis))), (ix_v)(of_axis(&g->P, axis)))
+                    - of_axis(&g->before, axis);
+                const ix y_value = of_axis(&g->period, axis);
                 const ix_v y_remainder = MOD(ix_v, y_place, (ix_v)y_value);
                 const ix_v y_choice_3 = OPT_mode == is_reflect ? MIN(ix_v, y_remainder, y_value - y_remainder) : OPT_mode == is_symmetric
-                    ? MIN(ix_v, y_remainder, element_of_table_2(g, axis) - y_remainder) : OPT_mode == is_wrap ? y_remainder
-                    : MAX(ix_v, MIN(ix_v, y_place, (ix_v)(element_of_table_3(g, axis))), (ix_v)(element_of_table_4(g, axis)));
-                y_min = min_i32_v(y_min, MASK(0 <= y_choice_3) & MASK(y_choice_3 < element_of_S(g, axis)) ? (i32_v)1 : (i32_v)0);
+                    ? MIN(ix_v, y_remainder, of_axis(&g->table_2, axis) - y_remainder) : OPT_mode == is_wrap ? y_remainder
+                    : MAX(ix_v, MIN(ix_v, y_place, (ix_v)(of_axis(&g->table_3, axis))), (ix_v)(of_axis(&g->table_4, axis)));
+                y_min = min_i32_v(y_min, MASK(0 <= y_choice_3) & MASK(y_choice_3 < of_axis(&g->S, axis)) ? (i32_v)1 : (i32_v)0);
             }
             const truth_v y_choice_test = 0 < y_min;
-            T_v y_choice_3 = (T_v)y_converted;
+            y_choice_2 = (T_v)y_converted;
             if (any_lane(y_choice_test)) {
                 ix_v x_index = (ix_v)0;
                 for (ix axis = 0; axis < g->rank_of_P; axis++) {
-                    const ix x_value = element_of_period(g, axis);
-                    const ix_v x_remainder = MOD(ix_v, MOD(ix_v, FLOORDIV(ix_v, o_ordinal, (ix_v)(element_of_table(g, axis))),
-                        (ix_v)(element_of_P(g, axis))) - element_of_before(g, axis), (ix_v)x_value);
-                    x_index += MIN(ix_v, x_remainder, x_value - x_remainder) * element_of_table_5(g, axis);
+                    const ix x_value = of_axis(&g->period, axis);
+                    const ix_v x_remainder = MOD(ix_v, MOD(ix_v, FLOORDIV(ix_v, o_ordinal, (ix_v)(of_axis(&g->table, axis))),
+                        (ix_v)(of_axis(&g->P, axis))) - of_axis(&g->before, axis), (ix_v)x_value);
+                    x_index += MIN(ix_v, x_remainder, x_value - x_remainder) * of_axis(&g->table_5, axis);
                 }
                 ix_v x_index_2 = (ix_v)0;
                 for (ix axis = 0; axis < g->rank_of_P; axis++) {
-                    const ix_v x_remainder = MOD(ix_v, MOD(ix_v, FLOORDIV(ix_v, o_ordinal, (ix_v)(element_of_table(g, axis))),
-                        (ix_v)(element_of_P(g, axis))) - element_of_before(g, axis), (ix_v)(element_of_period(g, axis)));
-                    x_index_2 += MIN(ix_v, x_remainder, element_of_table_2(g, axis) - x_remainder) * element_of_table_6(g, axis);
+                    const ix_v x_remainder = MOD(ix_v, MOD(ix_v, FLOORDIV(ix_v, o_ordinal, (ix_v)(of_axis(&g->table, axis))),
+                        (ix_v)(of_axis(&g->P, axis))) - of_axis(&g->before, axis), (ix_v)(of_axis(&g->period, axis)));
+                    x_index_2 += MIN(ix_v, x_remainder, of_axis(&g->table_2, axis) - x_remainder) * of_axis(&g->table_6, axis);
                 }
                 ix_v x_index_3 = (ix_v)0;
                 for (ix axis = 0; axis < g->rank_of_P; axis++) {
-                    const ix_v x_remainder = MOD(ix_v, MOD(ix_v, FLOORDIV(ix_v, o_ordinal, (ix_v)(element_of_table(g, axis))),
-                        (ix_v)(element_of_P(g, axis))) - element_of_before(g, axis), (ix_v)(element_of_period(g, axis)));
-                    x_index_3 += x_remainder * element_of_table_7(g, axis);
+                    const ix_v x_remainder = MOD(ix_v, MOD(ix_v, FLOORDIV(ix_v, o_ordinal, (ix_v)(of_axis(&g->table, axis))),
+                        (ix_v)(of_axis(&g->P, axis))) - of_axis(&g->before, axis), (ix_v)(of_axis(&g->period, axis)));
+                    x_index_3 += x_remainder * of_axis(&g->table_7, axis);
                 }
                 ix_v x_index_4 = (ix_v)0;
                 for (ix axis = 0; axis < g->rank_of_P; axis++) {
-                    const ix_v x_min = MIN(ix_v, MOD(ix_v, FLOORDIV(ix_v, o_ordinal, (ix_v)(element_of_table(g, axis))),
-                        (ix_v)(element_of_P(g, axis))) - element_of_before(g, axis), (ix_v)(element_of_table_3(g, axis)));
-                    x_index_4 += MAX(ix_v, x_min, (ix_v)(element_of_table_4(g, axis))) * element_of_table_8(g, axis);
+                    const ix_v x_min = MIN(ix_v, MOD(ix_v, FLOORDIV(ix_v, o_ordinal, (ix_v)(of_axis(&g->table, axis))),
+                        (ix_v)(of_axis(&g->P, axis))) - of_axis(&g->before, axis), (ix_v)(of_axis(&g->table_3, axis)));
+                    x_index_4 += MAX(ix_v, x_min, (ix_v)(of_axis(&g->table_4, axis))) * of_axis(&g->table_8, axis);
                 }
                 const T_v x_read = GATHER(T_t, data.x, at_lanes(&g->x_at_2, p) + x_index + x_index_2 + x_index_3 + x_index_4, (0 < y_min)
                     & live_lanes(live));
-                T_v y_choice_4 = x_read;
+                T_v y_choice_3 = x_read;
                 if (OPT_rescales_1) {
                     const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
-                    y_choice_4 = CONVERT_SCALED(T_v, T_wide_v, x_value, g->y_scale, g->y_zero_point);
+                    y_choice_3 = CONVERT_SCALED(T_v, T_wide_v, x_value, g->y_scale, g->y_zero_point);
                 }
-                y_choice_3 = SELECT(T_v, y_choice_test, y_choice_4, y_choice_3);
+                y_choice_2 = SELECT(T_v, y_choice_test, y_choice_3, y_choice_2);
             }
-            y_choice_2 = y_choice_3;
         }
         y_choice = SELECT(T_v, x_inside, y_choice, y_choice_2);
     }
@@ -326,131 +263,77 @@ KERNEL(pad_map_masked)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y) {
 #if BUILD_pad_general
 typedef struct SLOT {
     SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT T_wide_t value; SLOT Nest nest;
-    Form y_at, o_ordinal_at, x_at, x_at_2;
-    Reach x_reach, y_reach;
-    ix table[8], P[8], before[8], S[8], period[8], table_2[8], table_3[8], table_4[8], table_5[8], table_6[8], table_7[8], table_8[8],
-        rank_of_P;
+    Form y_at, o_ordinal_at, x_at, x_at_2; Reach x_reach, y_reach;
+    PerAxis table, P, before, S, period, table_2, table_3, table_4, table_5, table_6, table_7, table_8; ix rank_of_P;
 } Geometry;
 typedef struct { __global const T_t *x; __global T_t *y; } Buffers;
-INLINE ix element_of_period(const Geometry *g, ix position) {
-    return position == 0 ? g->period[0] : position == 1 ? g->period[1] : position == 2 ? g->period[2] : position == 3 ? g->period[3]
-        : position == 4 ? g->period[4] : position == 5 ? g->period[5] : position == 6 ? g->period[6] : position == 7 ? g->period[7] : 0;
-}
-INLINE ix element_of_before(const Geometry *g, ix position) {
-    return position == 0 ? g->before[0] : position == 1 ? g->before[1] : position == 2 ? g->before[2] : position == 3 ? g->before[3]
-        : position == 4 ? g->before[4] : position == 5 ? g->before[5] : position == 6 ? g->before[6] : position == 7 ? g->before[7] : 0;
-}
-INLINE ix element_of_table_7(const Geometry *g, ix position) {
-    return position == 0 ? g->table_7[0] : position == 1 ? g->table_7[1] : position == 2 ? g->table_7[2] : position == 3 ? g->table_7[3]
-        : position == 4 ? g->table_7[4] : position == 5 ? g->table_7[5] : position == 6 ? g->table_7[6] : position == 7 ? g->table_7[7] : 0;
-}
-INLINE ix element_of_table_4(const Geometry *g, ix position) {
-    return position == 0 ? g->table_4[0] : position == 1 ? g->table_4[1] : position == 2 ? g->table_4[2] : position == 3 ? g->table_4[3]
-        : position == 4 ? g->table_4[4] : position == 5 ? g->table_4[5] : position == 6 ? g->table_4[6] : position == 7 ? g->table_4[7] : 0;
-}
-INLINE ix element_of_P(const Geometry *g, ix position) {
-    return position == 0 ? g->P[0] : position == 1 ? g->P[1] : position == 2 ? g->P[2] : position == 3 ? g->P[3] : position == 4 ? g->P[4]
-        : position == 5 ? g->P[5] : position == 6 ? g->P[6] : position == 7 ? g->P[7] : 0;
-}
-INLINE ix element_of_table_5(const Geometry *g, ix position) {
-    return position == 0 ? g->table_5[0] : position == 1 ? g->table_5[1] : position == 2 ? g->table_5[2] : position == 3 ? g->table_5[3]
-        : position == 4 ? g->table_5[4] : position == 5 ? g->table_5[5] : position == 6 ? g->table_5[6] : position == 7 ? g->table_5[7] : 0;
-}
-INLINE ix element_of_table_6(const Geometry *g, ix position) {
-    return position == 0 ? g->table_6[0] : position == 1 ? g->table_6[1] : position == 2 ? g->table_6[2] : position == 3 ? g->table_6[3]
-        : position == 4 ? g->table_6[4] : position == 5 ? g->table_6[5] : position == 6 ? g->table_6[6] : position == 7 ? g->table_6[7] : 0;
-}
-INLINE ix element_of_table_3(const Geometry *g, ix position) {
-    return position == 0 ? g->table_3[0] : position == 1 ? g->table_3[1] : position == 2 ? g->table_3[2] : position == 3 ? g->table_3[3]
-        : position == 4 ? g->table_3[4] : position == 5 ? g->table_3[5] : position == 6 ? g->table_3[6] : position == 7 ? g->table_3[7] : 0;
-}
-INLINE ix element_of_table_8(const Geometry *g, ix position) {
-    return position == 0 ? g->table_8[0] : position == 1 ? g->table_8[1] : position == 2 ? g->table_8[2] : position == 3 ? g->table_8[3]
-        : position == 4 ? g->table_8[4] : position == 5 ? g->table_8[5] : position == 6 ? g->table_8[6] : position == 7 ? g->table_8[7] : 0;
-}
-INLINE ix element_of_table(const Geometry *g, ix position) {
-    return position == 0 ? g->table[0] : position == 1 ? g->table[1] : position == 2 ? g->table[2] : position == 3 ? g->table[3] : position
-        == 4 ? g->table[4] : position == 5 ? g->table[5] : position == 6 ? g->table[6] : position == 7 ? g->table[7] : 0;
-}
-INLINE ix element_of_S(const Geometry *g, ix position) {
-    return position == 0 ? g->S[0] : position == 1 ? g->S[1] : position == 2 ? g->S[2] : position == 3 ? g->S[3] : position == 4 ? g->S[4]
-        : position == 5 ? g->S[5] : position == 6 ? g->S[6] : position == 7 ? g->S[7] : 0;
-}
-INLINE ix element_of_table_2(const Geometry *g, ix position) {
-    return position == 0 ? g->table_2[0] : position == 1 ? g->table_2[1] : position == 2 ? g->table_2[2] : position == 3 ? g->table_2[3]
-        : position == 4 ? g->table_2[4] : position == 5 ? g->table_2[5] : position == 6 ? g->table_2[6] : position == 7 ? g->table_2[7] : 0;
-}
 
 // Writes y at the point p.
 INLINE void compute(const Geometry *g, Buffers data, Point p) {
     const ix o_ordinal = form_at(&g->o_ordinal_at, p);
     i32 y_min = 2147483647;
     for (ix axis = 0; axis < g->rank_of_P; axis++) {
-        const ix y_place = MOD(ix, FLOORDIV(ix, o_ordinal, element_of_table(g, axis)), element_of_P(g, axis)) - element_of_before(g, axis);
-        y_min = min_i32(y_min, 0 <= y_place && y_place < element_of_S(g, axis) ? 1 : 0);
+        const ix y_place = MOD(ix, FLOORDIV(ix, o_ordinal, of_axis(&g->table, axis)), of_axis(&g->P, axis)) - of_axis(&g->before, axis);
+        y_min = min_i32(y_min, 0 <= y_place && y_place < of_axis(&g->S, axis) ? 1 : 0);
     }
     T_t y_choice;
     if (0 < y_min) {
         const T_t x_read = 0 < y_min ? data.x[form_at(&g->x_at, p)] : (T_t)0;
-        T_t y_choice_2 = x_read;
+        y_choice = x_read;
         if (OPT_rescales_1) {
             const T_wide_t x_value = DEQUANTIZE(T_t, x_read, g->x_scale, g->x_zero_point);
-            y_choice_2 = CONVERT_SCALED(T_t, T_wide_t, x_value, g->y_scale, g->y_zero_point);
+            y_choice = CONVERT_SCALED(T_t, T_wide_t, x_value, g->y_scale, g->y_zero_point);
         }
-        y_choice = y_choice_2;
     } else {
         const T_t y_converted = CONVERT_SCALED(T_t, T_wide_t, g->value, g->y_scale, g->y_zero_point);
-        T_t y_choice_2 = y_converted;
+        y_choice = y_converted;
         if (OPT_mode != is_constant) {
             i32 y_min_2 = 2147483647;
             for (ix axis = 0; axis < g->rank_of_P; axis++) {
-                const ix y_place = MOD(ix, FLOORDIV(ix, o_ordinal, element_of_table(g, axis)), element_of_P(g, axis)) - element_of_before(g,
+                const ix y_place = MOD(ix, FLOORDIV(ix, o_ordinal, of_axis(&g->table, axis)), of_axis(&g->P, axis)) - of_axis(&g->before,
                     axis);
-                const ix y_value = element_of_period(g, axis);
+                const ix y_value = of_axis(&g->period, axis);
                 const ix y_remainder = MOD(ix, y_place, y_value);
-                const ix y_choice_3 = OPT_mode == is_reflect ? MIN(ix, y_remainder, y_value - y_remainder) : OPT_mode == is_symmetric
-                    ? MIN(ix, y_remainder, element_of_table_2(g, axis) - y_remainder) : OPT_mode == is_wrap ? y_remainder
-                    : MAX(ix, MIN(ix, y_place, element_of_table_3(g, axis)), element_of_table_4(g, axis));
-                y_min_2 = min_i32(y_min_2, 0 <= y_choice_3 && y_choice_3 < element_of_S(g, axis) ? 1 : 0);
+                const ix y_choice_2 = OPT_mode == is_reflect ? MIN(ix, y_remainder, y_value - y_remainder) : OPT_mode == is_symmetric
+                    ? MIN(ix, y_remainder, of_axis(&g->table_2, axis) - y_remainder) : OPT_mode == is_wrap ? y_remainder
+                    : MAX(ix, MIN(ix, y_place, of_axis(&g->table_3, axis)), of_axis(&g->table_4, axis));
+                y_min_2 = min_i32(y_min_2, 0 <= y_choice_2 && y_choice_2 < of_axis(&g->S, axis) ? 1 : 0);
             }
-            T_t y_choice_3 = y_converted;
+            y_choice = y_converted;
             if (0 < y_min_2) {
                 ix x_index = 0;
                 for (ix axis = 0; axis < g->rank_of_P; axis++) {
-                    const ix x_value = element_of_period(g, axis);
-                    const ix x_remainder = MOD(ix, MOD(ix, FLOORDIV(ix, o_ordinal, element_of_table(g, axis)), element_of_P(g, axis))
-                        - element_of_before(g, axis), x_value);
-                    x_index += MIN(ix, x_remainder, x_value - x_remainder) * element_of_table_5(g, axis);
+                    const ix x_value = of_axis(&g->period, axis);
+                    const ix x_remainder = MOD(ix, MOD(ix, FLOORDIV(ix, o_ordinal, of_axis(&g->table, axis)), of_axis(&g->P, axis))
+                        - of_axis(&g->before, axis), x_value);
+                    x_index += MIN(ix, x_remainder, x_value - x_remainder) * of_axis(&g->table_5, axis);
                 }
                 ix x_index_2 = 0;
                 for (ix axis = 0; axis < g->rank_of_P; axis++) {
-                    const ix x_remainder = MOD(ix, MOD(ix, FLOORDIV(ix, o_ordinal, element_of_table(g, axis)), element_of_P(g, axis))
-                        - element_of_before(g, axis), element_of_period(g, axis));
-                    x_index_2 += MIN(ix, x_remainder, element_of_table_2(g, axis) - x_remainder) * element_of_table_6(g, axis);
+                    const ix x_remainder = MOD(ix, MOD(ix, FLOORDIV(ix, o_ordinal, of_axis(&g->table, axis)), of_axis(&g->P, axis))
+                        - of_axis(&g->before, axis), of_axis(&g->period, axis));
+                    x_index_2 += MIN(ix, x_remainder, of_axis(&g->table_2, axis) - x_remainder) * of_axis(&g->table_6, axis);
                 }
                 ix x_index_3 = 0;
                 for (ix axis = 0; axis < g->rank_of_P; axis++) {
-                    const ix x_product = MOD(ix, MOD(ix, FLOORDIV(ix, o_ordinal, element_of_table(g, axis)), element_of_P(g, axis))
-                        - element_of_before(g, axis), element_of_period(g, axis)) * element_of_table_7(g, axis);
-                    x_index_3 += x_product;
+                    const ix x_remainder = MOD(ix, MOD(ix, FLOORDIV(ix, o_ordinal, of_axis(&g->table, axis)), of_axis(&g->P, axis))
+                        - of_axis(&g->before, axis), of_axis(&g->period, axis));
+                    x_index_3 += x_remainder * of_axis(&g->table_7, axis);
                 }
                 ix x_index_4 = 0;
                 for (ix axis = 0; axis < g->rank_of_P; axis++) {
-                    const ix x_max = MAX(ix, MIN(ix, MOD(ix, FLOORDIV(ix, o_ordinal, element_of_table(g, axis)), element_of_P(g, axis))
-                        - element_of_before(g, axis), element_of_table_3(g, axis)), element_of_table_4(g, axis));
-                    x_index_4 += x_max * element_of_table_8(g, axis);
+                    const ix x_min = MIN(ix, MOD(ix, FLOORDIV(ix, o_ordinal, of_axis(&g->table, axis)), of_axis(&g->P, axis))
+                        - of_axis(&g->before, axis), of_axis(&g->table_3, axis));
+                    x_index_4 += MAX(ix, x_min, of_axis(&g->table_4, axis)) * of_axis(&g->table_8, axis);
                 }
                 const T_t x_read = 0 < y_min_2 ? data.x[form_at(&g->x_at_2, p) + x_index + x_index_2 + x_index_3 + x_index_4] : (T_t)0;
-                T_t y_choice_4 = x_read;
+                y_choice = x_read;
                 if (OPT_rescales_1) {
                     const T_wide_t x_value = DEQUANTIZE(T_t, x_read, g->x_scale, g->x_zero_point);
-                    y_choice_4 = CONVERT_SCALED(T_t, T_wide_t, x_value, g->y_scale, g->y_zero_point);
+                    y_choice = CONVERT_SCALED(T_t, T_wide_t, x_value, g->y_scale, g->y_zero_point);
                 }
-                y_choice_3 = y_choice_4;
             }
-            y_choice_2 = y_choice_3;
         }
-        y_choice = y_choice_2;
     }
     data.y[form_at(&g->y_at, p)] = y_choice;
 }

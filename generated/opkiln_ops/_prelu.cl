@@ -5,39 +5,33 @@
 //
 // x where it is positive, and `slope * x` elsewhere.
 //
-// Build prelude.cl and then this file, with the options that the prelude lists, and these:
-//   BUILD_<kernel>       1, for the kernel to build
+// Build prelude.cl and then this file, with BUILD_<kernel>=1 and the options that the prelude lists, and these:
 //   TYPE_T               i8 | i16 | i32 | i64 | u8 | u16 | u32 | u64 | f16 | bf16 | f32 | f64 | qu8 | qi8 | qi16
 //   OPT_activation       is_identity | is_relu | is_leaky_relu | is_elu | is_softplus | is_clip | is_sigmoid | is_tanh | is_silu |
 //                        is_gelu | is_gelu_tanh | is_hard_swish | is_abs | is_square | is_sqrt | is_exp | is_log | is_linear
 
 enum { is_identity, is_relu, is_leaky_relu, is_elu, is_softplus, is_clip, is_sigmoid, is_tanh, is_silu, is_gelu, is_gelu_tanh,
     is_hard_swish, is_abs, is_square, is_sqrt, is_exp, is_log, is_linear };
-#define T_t TYPE_T
-#define T_v LANES(T_t)
-#define T_wide_t WIDE(TYPE_T)
-#define T_wide_v LANES(T_wide_t)
-#if !defined(TYPE_T)
-#elif IS(TYPE_T, f64)
+#if defined(TYPE_T)
+#if IS(TYPE_T, f64)
 #define T_float_t TYPE_T
 #else
 #define T_float_t f32
 #endif
 #define T_float_v LANES(T_float_t)
-#if !defined(TYPE_T)
-#elif IS_QUANTIZED(TYPE_T)
+#if IS_QUANTIZED(TYPE_T)
 #define T_mixed_t WIDE(TYPE_T)
 #else
 #define T_mixed_t TYPE_T
 #endif
 #define T_mixed_v LANES(T_mixed_t)
-#if !defined(TYPE_T)
-#elif (IS(TYPE_T, i8) || IS(TYPE_T, i16) || IS(TYPE_T, u8) || IS(TYPE_T, u16))
+#if (IS(TYPE_T, i8) || IS(TYPE_T, i16) || IS(TYPE_T, u8) || IS(TYPE_T, u16))
 #define T_mixed_2_t TYPE_T
 #else
 #define T_mixed_2_t WIDE(TYPE_T)
 #endif
 #define T_mixed_2_v LANES(T_mixed_2_t)
+#endif
 
 INLINE T_wide_v fn_finish_lanes(T_wide_v result, T_float_t alpha, T_float_t beta) {
     if (IS_INTEGER(T_t)) {
@@ -69,33 +63,29 @@ INLINE T_wide_v fn_finish_lanes(T_wide_v result, T_float_t alpha, T_float_t beta
                 } else {
                     const T_float_v finish_ratio = (T_float_t)1.0f / ((T_float_t)1.0f + EXP(T_float_v,
                         CAST(T_float_v, NEG(T_wide_v, result))));
-                    T_float_v finish_choice_2 = finish_ratio;
+                    finish_choice = finish_ratio;
                     if (OPT_activation != is_sigmoid) {
-                        if (OPT_activation == is_tanh) {
-                            finish_choice_2 = TANH(T_float_v, finish_converted_2);
-                        } else if (OPT_activation == is_silu) {
-                            finish_choice_2 = finish_converted_2 * finish_ratio;
-                        } else if (OPT_activation == is_gelu) {
-                            finish_choice_2 = (T_float_t)0.5f * finish_converted_2 * ((T_float_t)1.0f + ERF(T_float_v,
+                        if (OPT_activation == is_tanh) finish_choice = TANH(T_float_v, finish_converted_2);
+                        else if (OPT_activation == is_silu) finish_choice = finish_converted_2 * finish_ratio;
+                        else if (OPT_activation == is_gelu)
+                            finish_choice = (T_float_t)0.5f * finish_converted_2 * ((T_float_t)1.0f + ERF(T_float_v,
                                 REAL(T_float_t, 0.7071067811865476) * finish_converted_2));
-                        } else if (OPT_activation == is_gelu_tanh) {
-                            finish_choice_2 = finish_converted_2
+                        else if (OPT_activation == is_gelu_tanh)
+                            finish_choice = finish_converted_2
                                 * ((T_float_t)1.0f / ((T_float_t)1.0f + EXP(T_float_v,
                                 -(REAL(T_float_t, 1.5957691216057308) * MULTIPLY_ADD(T_float_v, REAL(T_float_t, 0.044715)
                                 * finish_converted_2 * finish_converted_2, finish_converted_2, finish_converted_2)))));
-                        } else if (OPT_activation == is_hard_swish) {
-                            finish_choice_2 = finish_converted_2
+                        else if (OPT_activation == is_hard_swish)
+                            finish_choice = finish_converted_2
                                 * (CAST(T_float_v, MIN(T_wide_v, MAX(T_wide_v, ADD(T_wide_v, result, (T_wide_v)3), (T_wide_v)0),
                                 (T_wide_v)6)) * REAL(T_float_t, 0.16666666666666666));
-                        } else {
-                            finish_choice_2 = OPT_activation == is_abs ? CAST(T_float_v, finish_abs) : OPT_activation == is_square
+                        else
+                            finish_choice = OPT_activation == is_abs ? CAST(T_float_v, finish_abs) : OPT_activation == is_square
                                 ? CAST(T_float_v, MUL(T_wide_v, result, result)) : OPT_activation == is_sqrt
                                 ? SQRT(T_float_v, finish_converted_2) : OPT_activation == is_exp ? EXP(T_float_v, finish_converted_2)
                                 : OPT_activation == is_log ? LOG(T_float_v, finish_converted_2) : OPT_activation == is_linear ? finish_value
                                 + beta : finish_converted_2;
-                        }
                     }
-                    finish_choice = finish_choice_2;
                 }
             }
         }
@@ -107,9 +97,7 @@ INLINE T_wide_v fn_finish_lanes(T_wide_v result, T_float_t alpha, T_float_t beta
 #if BUILD_prelu_transpose || BUILD_prelu_map || BUILD_prelu_general
 typedef struct SLOT {
     SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT f32 slope_scale; SLOT i32 slope_zero_point; SLOT T_float_t alpha, beta; SLOT f32 y_scale;
-        SLOT i32 y_zero_point; SLOT Nest nest;
-    Form y_at, x_at, slope_at;
-    Reach x_reach, slope_reach, y_reach;
+    SLOT i32 y_zero_point; SLOT Nest nest; Form y_at, x_at, slope_at; Reach x_reach, slope_reach, y_reach;
 } Geometry;
 typedef struct { __global const T_t *x, *slope; __global T_t *y; } Buffers;
 

@@ -13,8 +13,7 @@
 // What goes into `projection` is 8 bits wide, with `hidden_scale` and `hidden_zero_point`.
 // `projection_bias` counts in steps of `hidden_scale * projection.scale`.
 //
-// Build prelude.cl and then this file, with the options that the prelude lists, and these:
-//   BUILD_<kernel>       1, for the kernel to build
+// Build prelude.cl and then this file, with BUILD_<kernel>=1 and the options that the prelude lists, and these:
 //   TYPE_short_sum1      i32 | i64
 //   TYPE_short_sum2      i32 | i64
 //   TYPE_short_sum3      i32 | i64
@@ -30,44 +29,46 @@
 
 #define short_sum1_t TYPE_short_sum1
 #define short_sum1_v LANES(short_sum1_t)
-#if !defined(TYPE_short_sum1)
-#elif IS(TYPE_short_sum1, i64)
-#define sum_t u64
-#else
-#define sum_t u32
-#endif
-#define sum_v LANES(sum_t)
 #define short_sum2_t TYPE_short_sum2
 #define short_sum2_v LANES(short_sum2_t)
-#if !defined(TYPE_short_sum2)
-#elif IS(TYPE_short_sum2, i64)
-#define sum_2_t u64
-#else
-#define sum_2_t u32
-#endif
-#define sum_2_v LANES(sum_2_t)
 #define short_sum3_t TYPE_short_sum3
 #define short_sum3_v LANES(short_sum3_t)
 #define short_sum4_t TYPE_short_sum4
 #define short_sum4_v LANES(short_sum4_t)
 #define short_sum5_t TYPE_short_sum5
 #define short_sum5_v LANES(short_sum5_t)
-#if !defined(TYPE_short_sum5)
-#elif IS(TYPE_short_sum5, i64)
+#if defined(TYPE_short_sum1)
+#if IS(TYPE_short_sum1, i64)
+#define sum_t u64
+#else
+#define sum_t u32
+#endif
+#define sum_v LANES(sum_t)
+#endif
+#if defined(TYPE_short_sum2)
+#if IS(TYPE_short_sum2, i64)
+#define sum_2_t u64
+#else
+#define sum_2_t u32
+#endif
+#define sum_2_v LANES(sum_2_t)
+#endif
+#if defined(TYPE_short_sum5)
+#if IS(TYPE_short_sum5, i64)
 #define sum_3_t u64
 #else
 #define sum_3_t u32
 #endif
 #define sum_3_v LANES(sum_3_t)
+#endif
 
 // ======== Stage 1: fed, by qlstm_1_contraction ========
 #if BUILD_qlstm_1_contraction
 typedef struct SLOT {
     SLOT i64 multiplier_as_integer, upper_constant, rescaled_sum_constant, multiplier_as_integer_2, rescaled_sum_constant_2,
-        shift_as_integer; SLOT i32 x_zero_point, w_zero_point; SLOT Product nest;
-    Form fed_at, bias_at, x_at, w_at;
-    Reach bias_reach, x_reach, w_reach, fed_reach;
-    ix rescaled_sum_in_bounds;
+        shift_as_integer;
+    SLOT i32 x_zero_point, w_zero_point; SLOT Product nest; Form fed_at, bias_at, x_at, w_at;
+    Reach bias_reach, x_reach, w_reach, fed_reach; ix rescaled_sum_in_bounds;
 } Geometry;
 typedef struct { __global const i32 *bias; __global const qi8 *x, *w; __global i16 *fed; } Buffers;
 
@@ -117,10 +118,10 @@ KERNEL(qlstm_1_contraction)(GIVEN_GEOMETRY given, INPUT(i32) bias, INPUT(qi8) x,
 // ======== Stage 1: fed, by the fast kernels ========
 #if BUILD_qlstm_1_split_row || BUILD_qlstm_1_row || BUILD_qlstm_1_split_column || BUILD_qlstm_1_column || BUILD_qlstm_1_general
 typedef struct SLOT {
-    SLOT i32 x_zero_point, w_zero_point; SLOT i64 multiplier_as_integer, upper_constant, rescaled_sum_constant, multiplier_as_integer_2,
-        rescaled_sum_constant_2, shift_as_integer; SLOT Nest nest;
-    Form fed_at, x_at, w_at, bias_at;
-    Reach x_reach, w_reach, bias_reach, fed_reach;
+    SLOT i32 x_zero_point, w_zero_point;
+    SLOT i64 multiplier_as_integer, upper_constant, rescaled_sum_constant, multiplier_as_integer_2, rescaled_sum_constant_2,
+        shift_as_integer;
+    SLOT Nest nest; Form fed_at, x_at, w_at, bias_at; Reach x_reach, w_reach, bias_reach, fed_reach;
     ix rescaled_sum_in_bounds, I, x_per_k, w_per_k;
 } Geometry;
 typedef struct { __global const qi8 *x, *w; __global const i32 *bias; __global i16 *fed; } Buffers;
@@ -300,10 +301,9 @@ __kernel void qlstm_3_general(GIVEN_GEOMETRY given, INPUT(qi16) c0, OUTPUT(qi16)
 #if BUILD_qlstm_4_contraction
 typedef struct SLOT {
     SLOT i64 multiplier_as_integer, upper_constant, rescaled_sum_constant, multiplier_as_integer_2, rescaled_sum_constant_2,
-        shift_as_integer; SLOT i32 h0_zero_point, r_zero_point; SLOT Product nest;
-    Form summed_at, fed_at, states_at, r_at;
-    Reach fed_reach, states_reach, r_reach, summed_reach;
-    ix rescaled_sum_in_bounds;
+        shift_as_integer;
+    SLOT i32 h0_zero_point, r_zero_point; SLOT Product nest; Form summed_at, fed_at, states_at, r_at;
+    Reach fed_reach, states_reach, r_reach, summed_reach; ix rescaled_sum_in_bounds;
 } Geometry;
 typedef struct { __global const i16 *fed; __global const qi8 *states, *r; __global i16 *summed; } Buffers;
 
@@ -353,10 +353,10 @@ KERNEL(qlstm_4_contraction)(GIVEN_GEOMETRY given, INPUT(i16) fed, INPUT(qi8) sta
 // ======== Stage 4: summed, by the fast kernels ========
 #if BUILD_qlstm_4_row || BUILD_qlstm_4_column || BUILD_qlstm_4_general
 typedef struct SLOT {
-    SLOT i32 h0_zero_point, r_zero_point; SLOT i64 multiplier_as_integer, upper_constant, rescaled_sum_constant, multiplier_as_integer_2,
-        rescaled_sum_constant_2, shift_as_integer; SLOT Nest nest;
-    Form summed_at, fed_at, states_at, r_at;
-    Reach fed_reach, states_reach, r_reach, summed_reach;
+    SLOT i32 h0_zero_point, r_zero_point;
+    SLOT i64 multiplier_as_integer, upper_constant, rescaled_sum_constant, multiplier_as_integer_2, rescaled_sum_constant_2,
+        shift_as_integer;
+    SLOT Nest nest; Form summed_at, fed_at, states_at, r_at; Reach fed_reach, states_reach, r_reach, summed_reach;
     ix rescaled_sum_in_bounds, P, states_per_k, r_per_k;
 } Geometry;
 typedef struct { __global const i16 *fed; __global const qi8 *states, *r; __global i16 *summed; } Buffers;
@@ -454,13 +454,14 @@ __kernel void qlstm_4_general(GIVEN_GEOMETRY given, INPUT(i16) fed, INPUT(qi8) s
 // ======== Stage 5: fresh ========
 #if BUILD_qlstm_5_short_rows || BUILD_qlstm_5_row || BUILD_qlstm_5_column || BUILD_qlstm_5_general
 typedef struct SLOT {
-    SLOT i32 peephole_zero_point, c0_zero_point; SLOT i64 multiplier_as_integer, own_constant, shift_as_integer, my_H_as_integer,
-        H_times_H_as_integer; SLOT i32 norm_zero_point; SLOT i64 multiplier_as_integer_2, exponent_constant, shift_as_integer_2,
-        multiplier_as_integer_3, next_constant, shift_as_integer_3, minus_steps_as_integer, steps_as_integer; SLOT Nest nest;
+    SLOT i32 peephole_zero_point, c0_zero_point;
+    SLOT i64 multiplier_as_integer, own_constant, shift_as_integer, my_H_as_integer, H_times_H_as_integer; SLOT i32 norm_zero_point;
+    SLOT i64 multiplier_as_integer_2, exponent_constant, shift_as_integer_2, multiplier_as_integer_3, next_constant, shift_as_integer_3,
+        minus_steps_as_integer, steps_as_integer;
+    SLOT Nest nest;
     Form fresh_at, summed_at, peephole_at, cell_at, norm_at, bias_at, summed_at_2, peephole_at_2, norm_at_2, bias_at_2, summed_at_3,
         norm_at_3, bias_at_3;
-    Box interior;
-    Reach summed_reach, peephole_reach, cell_reach, norm_reach, bias_reach, fresh_reach;
+    Box interior; Reach summed_reach, peephole_reach, cell_reach, norm_reach, bias_reach, fresh_reach;
     ix H, fresh_per_j, zero_below_cell_clip, summed_per_j, peephole_per_j, cell_per_j, norm_per_j, bias_per_j, fault_size, zero_below_H,
         fault_in_bounds, fault_in_bounds_2;
 } Geometry;
@@ -623,9 +624,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
         const i64_v exponent = shl_i64_v(min_i64_v(CAST(i64_v, abs_i32_v(exponent_product)), (i64_v)2097152L), (i64_v)14L);
         const i64_v rest = mod_i64_v(exponent, (i64_v)744261118L);
         i64_v series = (i64_v)1073741824L;
-        for (ix n = 0; n < 7; n++) {
+        for (ix n = 0; n < 7; n++)
             series = sub_i64_v((i64_v)1073741824L, floordiv_i64_v(shr_i64_v(mul_i64_v(rest, series), (i64_v)30L), (i64_v)((i64)(7 - n))));
-        }
         const i64_v upper_shr = shr_i64_v(add_i64_v(floordiv_i64_v((i64_v)(shl_i64(sub_i64(1073741824L, 0L), 16L)),
             add_i64_v((i64_v)1073741824L, shr_i64_v(series, floordiv_i64_v(exponent, (i64_v)744261118L)))), (i64_v)1L), (i64_v)1L);
         const i32_v upper = CAST(i32_v, upper_shr);
@@ -669,10 +669,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
             admitted_choice = sub_i32_v((i32_v)32767, forget);
         } else {
             i64_v series_2 = (i64_v)1073741824L;
-            for (ix n = 0; n < 7; n++) {
+            for (ix n = 0; n < 7; n++)
                 series_2 = sub_i64_v((i64_v)1073741824L, floordiv_i64_v(shr_i64_v(mul_i64_v(rest_2, series_2), (i64_v)30L),
                     (i64_v)((i64)(7 - n))));
-            }
             const i64_v upper_shr_2 = shr_i64_v(add_i64_v(floordiv_i64_v((i64_v)(shl_i64(sub_i64(1073741824L, 0L), 16L)),
                 add_i64_v((i64_v)1073741824L, shr_i64_v(series_2, floordiv_i64_v(exponent_2, (i64_v)744261118L)))), (i64_v)1L), (i64_v)1L);
             const i32_v upper_2 = CAST(i32_v, upper_shr_2);
@@ -706,10 +705,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
             (i32_v)2097152))), (i64_v)2097152L), (i64_v)14L);
         const i64_v rest_3 = mod_i64_v(exponent_3, (i64_v)744261118L);
         i64_v series_2 = (i64_v)1073741824L;
-        for (ix n = 0; n < 7; n++) {
+        for (ix n = 0; n < 7; n++)
             series_2 = sub_i64_v((i64_v)1073741824L, floordiv_i64_v(shr_i64_v(mul_i64_v(rest_3, series_2), (i64_v)30L),
                 (i64_v)((i64)(7 - n))));
-        }
         const i64_v tail = shr_i64_v(series_2, floordiv_i64_v(exponent_3, (i64_v)744261118L));
         const i32_v candidate_converted = CAST(i32_v,
             shr_i64_v(add_i64_v(floordiv_i64_v(shl_i64_v(sub_i64_v((i64_v)1073741824L, tail), (i64_v)16L), add_i64_v((i64_v)1073741824L,
@@ -721,29 +719,27 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
             (i64_v)(g->shift_as_integer_3)));
         i32_v fault_choice_2 = 0;
         if (!interior) {
-            i32_v fault_choice_3 = 0;
+            fault_choice_2 = (i32_v)0;
             if (!OPT_coupled) {
-                const i32_v fault_choice_4 = OPT_has_peephole ? (j_inside ? (i32_v)0 : (i32_v)1) : (i32_v)0;
-                const i32_v fault_choice_5 = OPT_has_norm ? (OPT_has_norm ? max_i32_v(max_i32_v(fault_choice_4, (i32_v)fault_choice),
-                    (i32_v)fault_value) : (i32_v)0) : fault_choice_4;
+                const i32_v fault_choice_3 = OPT_has_peephole ? (j_inside ? (i32_v)0 : (i32_v)1) : (i32_v)0;
+                const i32_v fault_choice_4 = OPT_has_norm ? (OPT_has_norm ? max_i32_v(max_i32_v(fault_choice_3, (i32_v)fault_choice),
+                    (i32_v)fault_value) : (i32_v)0) : fault_choice_3;
                 i64_v series_3 = (i64_v)1073741824L;
                 i32_v fault_value_2 = 0;
                 for (ix n = 0; n < 7; n++) {
-                    fault_value_2 = max_i32_v(fault_value_2, fault_choice_5);
+                    fault_value_2 = max_i32_v(fault_value_2, fault_choice_4);
                     series_3 = sub_i64_v((i64_v)1073741824L, floordiv_i64_v(shr_i64_v(mul_i64_v(rest_2, series_3), (i64_v)30L),
                         (i64_v)((i64)(7 - n))));
                 }
-                fault_choice_3 = max_i32_v(fault_choice_5, fault_value_2);
+                fault_choice_2 = max_i32_v(fault_choice_4, fault_value_2);
             }
-            fault_choice_2 = fault_choice_3;
         }
         report_lanes(data.status, data.token, fault_choice_2, live);
-        if (due) {
+        if (due)
             WRITE_ROW(qi16, team, data.fresh, along_row(&g->fresh_at, p, j, g->fresh_per_j, 0), live,
                 from_code_i32_qi16_v(saturate_i64_i32_v(add_i64_v(g->zero_below_cell_clip != 0
                 ? min_i64_v(max_i64_v(next, (i64_v)(g->minus_steps_as_integer)), (i64_v)(g->steps_as_integer)) : next,
                 (i64_v)fresh_converted))));
-        }
     });
 }
 
@@ -901,9 +897,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
         const i64_v exponent = shl_i64_v(min_i64_v(CAST(i64_v, abs_i32_v(exponent_product)), (i64_v)2097152L), (i64_v)14L);
         const i64_v rest = mod_i64_v(exponent, (i64_v)744261118L);
         i64_v series = (i64_v)1073741824L;
-        for (ix n = 0; n < 7; n++) {
+        for (ix n = 0; n < 7; n++)
             series = sub_i64_v((i64_v)1073741824L, floordiv_i64_v(shr_i64_v(mul_i64_v(rest, series), (i64_v)30L), (i64_v)((i64)(7 - n))));
-        }
         const i64_v upper_shr = shr_i64_v(add_i64_v(floordiv_i64_v((i64_v)(shl_i64(sub_i64(1073741824L, 0L), 16L)),
             add_i64_v((i64_v)1073741824L, shr_i64_v(series, floordiv_i64_v(exponent, (i64_v)744261118L)))), (i64_v)1L), (i64_v)1L);
         const i32_v upper = CAST(i32_v, upper_shr);
@@ -946,10 +941,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
             admitted_choice = sub_i32_v((i32_v)32767, forget);
         } else {
             i64_v series_2 = (i64_v)1073741824L;
-            for (ix n = 0; n < 7; n++) {
+            for (ix n = 0; n < 7; n++)
                 series_2 = sub_i64_v((i64_v)1073741824L, floordiv_i64_v(shr_i64_v(mul_i64_v(rest_2, series_2), (i64_v)30L),
                     (i64_v)((i64)(7 - n))));
-            }
             const i64_v upper_shr_2 = shr_i64_v(add_i64_v(floordiv_i64_v((i64_v)(shl_i64(sub_i64(1073741824L, 0L), 16L)),
                 add_i64_v((i64_v)1073741824L, shr_i64_v(series_2, floordiv_i64_v(exponent_2, (i64_v)744261118L)))), (i64_v)1L), (i64_v)1L);
             const i32_v upper_2 = CAST(i32_v, upper_shr_2);
@@ -982,10 +976,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
             (i32_v)2097152))), (i64_v)2097152L), (i64_v)14L);
         const i64_v rest_3 = mod_i64_v(exponent_3, (i64_v)744261118L);
         i64_v series_2 = (i64_v)1073741824L;
-        for (ix n = 0; n < 7; n++) {
+        for (ix n = 0; n < 7; n++)
             series_2 = sub_i64_v((i64_v)1073741824L, floordiv_i64_v(shr_i64_v(mul_i64_v(rest_3, series_2), (i64_v)30L),
                 (i64_v)((i64)(7 - n))));
-        }
         const i64_v tail = shr_i64_v(series_2, floordiv_i64_v(exponent_3, (i64_v)744261118L));
         const i32_v candidate_converted = CAST(i32_v,
             shr_i64_v(add_i64_v(floordiv_i64_v(shl_i64_v(sub_i64_v((i64_v)1073741824L, tail), (i64_v)16L), add_i64_v((i64_v)1073741824L,
@@ -997,29 +990,27 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
             (i64_v)(g->shift_as_integer_3)));
         i32_v fault_choice_2 = 0;
         if (!interior) {
-            i32_v fault_choice_3 = 0;
+            fault_choice_2 = (i32_v)0;
             if (!OPT_coupled) {
-                const i32 fault_choice_4 = OPT_has_peephole ? (j_inside ? 0 : 1) : 0;
-                const i32_v fault_choice_5 = OPT_has_norm ? (OPT_has_norm ? max_i32_v((i32_v)(max_i32(fault_choice_4, fault_choice)),
-                    fault_value) : (i32_v)0) : (i32_v)fault_choice_4;
+                const i32 fault_choice_3 = OPT_has_peephole ? (j_inside ? 0 : 1) : 0;
+                const i32_v fault_choice_4 = OPT_has_norm ? (OPT_has_norm ? max_i32_v((i32_v)(max_i32(fault_choice_3, fault_choice)),
+                    fault_value) : (i32_v)0) : (i32_v)fault_choice_3;
                 i64_v series_3 = (i64_v)1073741824L;
                 i32_v fault_value_2 = 0;
                 for (ix n = 0; n < 7; n++) {
-                    fault_value_2 = max_i32_v(fault_value_2, fault_choice_5);
+                    fault_value_2 = max_i32_v(fault_value_2, fault_choice_4);
                     series_3 = sub_i64_v((i64_v)1073741824L, floordiv_i64_v(shr_i64_v(mul_i64_v(rest_2, series_3), (i64_v)30L),
                         (i64_v)((i64)(7 - n))));
                 }
-                fault_choice_3 = max_i32_v(fault_choice_5, fault_value_2);
+                fault_choice_2 = max_i32_v(fault_choice_4, fault_value_2);
             }
-            fault_choice_2 = fault_choice_3;
         }
         report_lanes(data.status, data.token, fault_choice_2, live);
-        if (due) {
+        if (due)
             WRITE(qi16, data.fresh, across(&g->fresh_at, p, j * g->fresh_per_j), live,
                 from_code_i32_qi16_v(saturate_i64_i32_v(add_i64_v(g->zero_below_cell_clip != 0
                 ? min_i64_v(max_i64_v(next, (i64_v)(g->minus_steps_as_integer)), (i64_v)(g->steps_as_integer)) : next,
                 (i64_v)fresh_converted))));
-        }
     });
 }
 
@@ -1045,10 +1036,11 @@ __kernel void qlstm_5_general(GIVEN_GEOMETRY given, INPUT(i16) summed, INPUT(qi1
 // ======== Stage 6: hidden, cell ========
 #if BUILD_qlstm_6_row || BUILD_qlstm_6_column || BUILD_qlstm_6_general
 typedef struct SLOT {
-    SLOT i32 peephole_zero_point, c0_zero_point; SLOT i64 multiplier_as_integer, own_constant, shift_as_integer, my_H_as_integer,
-        H_times_H_as_integer; SLOT i32 norm_zero_point; SLOT i64 multiplier_as_integer_2, exponent_constant, shift_as_integer_2,
-        multiplier_as_integer_3, exponent_constant_2, shift_as_integer_3, multiplier_as_integer_4, hidden_constant, shift_as_integer_4;
-        SLOT i32 hidden_zero_point_as_integer, h0_zero_point; SLOT Nest nest;
+    SLOT i32 peephole_zero_point, c0_zero_point;
+    SLOT i64 multiplier_as_integer, own_constant, shift_as_integer, my_H_as_integer, H_times_H_as_integer; SLOT i32 norm_zero_point;
+    SLOT i64 multiplier_as_integer_2, exponent_constant, shift_as_integer_2, multiplier_as_integer_3, exponent_constant_2,
+        shift_as_integer_3, multiplier_as_integer_4, hidden_constant, shift_as_integer_4;
+    SLOT i32 hidden_zero_point_as_integer, h0_zero_point; SLOT Nest nest;
     Form hidden_at, summed_at, peephole_at, fresh_at, norm_at, bias_at, cell_at;
     Reach summed_reach, peephole_reach, fresh_reach, norm_reach, bias_reach, hidden_reach, cell_reach;
     ix H, hidden_per_j, summed_per_j, peephole_per_j, fresh_per_j, norm_per_j, bias_per_j, cell_per_j;
@@ -1139,9 +1131,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
         const i64_v exponent = shl_i64_v(min_i64_v(CAST(i64_v, abs_i32_v(exponent_product)), (i64_v)2097152L), (i64_v)14L);
         const i64_v rest = mod_i64_v(exponent, (i64_v)744261118L);
         i64_v series = (i64_v)1073741824L;
-        for (ix n = 0; n < 7; n++) {
+        for (ix n = 0; n < 7; n++)
             series = sub_i64_v((i64_v)1073741824L, floordiv_i64_v(shr_i64_v(mul_i64_v(rest, series), (i64_v)30L), (i64_v)((i64)(7 - n))));
-        }
         const i64_v upper_shr = shr_i64_v(add_i64_v(floordiv_i64_v((i64_v)(shl_i64(sub_i64(1073741824L, 0L), 16L)),
             add_i64_v((i64_v)1073741824L, shr_i64_v(series, floordiv_i64_v(exponent, (i64_v)744261118L)))), (i64_v)1L), (i64_v)1L);
         const i32_v upper = CAST(i32_v, upper_shr);
@@ -1152,10 +1143,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
             (i64_v)2097152L), (i64_v)14L);
         const i64_v rest_2 = mod_i64_v(exponent_2, (i64_v)744261118L);
         i64_v series_2 = (i64_v)1073741824L;
-        for (ix n = 0; n < 7; n++) {
+        for (ix n = 0; n < 7; n++)
             series_2 = sub_i64_v((i64_v)1073741824L, floordiv_i64_v(shr_i64_v(mul_i64_v(rest_2, series_2), (i64_v)30L),
                 (i64_v)((i64)(7 - n))));
-        }
         const i64_v tail = shr_i64_v(series_2, floordiv_i64_v(exponent_2, (i64_v)744261118L));
         const i32_v squashed_converted = CAST(i32_v,
             shr_i64_v(add_i64_v(floordiv_i64_v(shl_i64_v(sub_i64_v((i64_v)1073741824L, tail), (i64_v)16L), add_i64_v((i64_v)1073741824L,
@@ -1256,9 +1246,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
         const i64_v exponent = shl_i64_v(min_i64_v(CAST(i64_v, abs_i32_v(exponent_product)), (i64_v)2097152L), (i64_v)14L);
         const i64_v rest = mod_i64_v(exponent, (i64_v)744261118L);
         i64_v series = (i64_v)1073741824L;
-        for (ix n = 0; n < 7; n++) {
+        for (ix n = 0; n < 7; n++)
             series = sub_i64_v((i64_v)1073741824L, floordiv_i64_v(shr_i64_v(mul_i64_v(rest, series), (i64_v)30L), (i64_v)((i64)(7 - n))));
-        }
         const i64_v upper_shr = shr_i64_v(add_i64_v(floordiv_i64_v((i64_v)(shl_i64(sub_i64(1073741824L, 0L), 16L)),
             add_i64_v((i64_v)1073741824L, shr_i64_v(series, floordiv_i64_v(exponent, (i64_v)744261118L)))), (i64_v)1L), (i64_v)1L);
         const i32_v upper = CAST(i32_v, upper_shr);
@@ -1269,10 +1258,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
             (i64_v)2097152L), (i64_v)14L);
         const i64_v rest_2 = mod_i64_v(exponent_2, (i64_v)744261118L);
         i64_v series_2 = (i64_v)1073741824L;
-        for (ix n = 0; n < 7; n++) {
+        for (ix n = 0; n < 7; n++)
             series_2 = sub_i64_v((i64_v)1073741824L, floordiv_i64_v(shr_i64_v(mul_i64_v(rest_2, series_2), (i64_v)30L),
                 (i64_v)((i64)(7 - n))));
-        }
         const i64_v tail = shr_i64_v(series_2, floordiv_i64_v(exponent_2, (i64_v)744261118L));
         const i32_v squashed_converted = CAST(i32_v,
             shr_i64_v(add_i64_v(floordiv_i64_v(shl_i64_v(sub_i64_v((i64_v)1073741824L, tail), (i64_v)16L), add_i64_v((i64_v)1073741824L,
@@ -1312,11 +1300,10 @@ __kernel void qlstm_6_general(GIVEN_GEOMETRY given, INPUT(i16) summed, INPUT(qi1
 #if BUILD_qlstm_7_contraction
 typedef struct SLOT {
     SLOT i64 multiplier_as_integer, upper_constant, states_constant, multiplier_as_integer_2, states_constant_2, shift_as_integer,
-        minus_steps_as_integer, steps_as_integer; SLOT i32 h0_zero_point, hidden_zero_point_as_integer, projection_zero_point;
-        SLOT Product nest;
+        minus_steps_as_integer, steps_as_integer;
+    SLOT i32 h0_zero_point, hidden_zero_point_as_integer, projection_zero_point; SLOT Product nest;
     Form states_at, projection_bias_at, hidden_at, projection_at;
-    Reach projection_bias_reach, hidden_reach, projection_reach, states_reach;
-    ix zero_below_projection_clip, states_in_bounds;
+    Reach projection_bias_reach, hidden_reach, projection_reach, states_reach; ix zero_below_projection_clip, states_in_bounds;
 } Geometry;
 typedef struct { __global const i32 *projection_bias; __global const i8 *hidden; __global const qi8 *projection; __global qi8 *states;
     } Buffers;
@@ -1371,10 +1358,10 @@ KERNEL(qlstm_7_contraction)(GIVEN_GEOMETRY given, INPUT(i32) projection_bias, IN
 // ======== Stage 7: states, by the fast kernels ========
 #if BUILD_qlstm_7_row || BUILD_qlstm_7_column || BUILD_qlstm_7_general
 typedef struct SLOT {
-    SLOT i32 hidden_zero_point_as_integer, projection_zero_point; SLOT i64 multiplier_as_integer, upper_constant, states_constant,
-        multiplier_as_integer_2, states_constant_2, shift_as_integer, minus_steps_as_integer, steps_as_integer; SLOT i32 h0_zero_point;
-        SLOT Nest nest;
-    Form states_at, hidden_at, projection_at, projection_bias_at;
+    SLOT i32 hidden_zero_point_as_integer, projection_zero_point;
+    SLOT i64 multiplier_as_integer, upper_constant, states_constant, multiplier_as_integer_2, states_constant_2, shift_as_integer,
+        minus_steps_as_integer, steps_as_integer;
+    SLOT i32 h0_zero_point; SLOT Nest nest; Form states_at, hidden_at, projection_at, projection_bias_at;
     Reach hidden_reach, projection_reach, projection_bias_reach, states_reach;
     ix zero_below_projection_clip, states_in_bounds, H, hidden_per_k, projection_per_k;
 } Geometry;
@@ -1534,11 +1521,8 @@ __kernel void qlstm_8_general(GIVEN_GEOMETRY given, INPUT(i8) hidden, OUTPUT(qi8
 
 // ======== Stage 9: y ========
 #if BUILD_qlstm_9_transpose || BUILD_qlstm_9_map || BUILD_qlstm_9_general
-typedef struct SLOT {
-    SLOT f32 h0_scale; SLOT i32 h0_zero_point; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest;
-    Form y_at, states_at;
-    Reach states_reach, y_reach;
-} Geometry;
+typedef struct SLOT { SLOT f32 h0_scale; SLOT i32 h0_zero_point; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest; Form y_at,
+    states_at; Reach states_reach, y_reach; } Geometry;
 typedef struct { __global const qi8 *states; __global qi8 *y; } Buffers;
 
 // Gives y for `live` points from p on.
@@ -1577,11 +1561,8 @@ __kernel void qlstm_9_general(GIVEN_GEOMETRY given, INPUT(qi8) states, OUTPUT(qi
 
 // ======== Stage 10: h ========
 #if BUILD_qlstm_10_transpose || BUILD_qlstm_10_map || BUILD_qlstm_10_general
-typedef struct SLOT {
-    SLOT f32 h0_scale; SLOT i32 h0_zero_point; SLOT f32 h_scale; SLOT i32 h_zero_point; SLOT Nest nest;
-    Form h_at, states_at;
-    Reach states_reach, h_reach;
-} Geometry;
+typedef struct SLOT { SLOT f32 h0_scale; SLOT i32 h0_zero_point; SLOT f32 h_scale; SLOT i32 h_zero_point; SLOT Nest nest; Form h_at,
+    states_at; Reach states_reach, h_reach; } Geometry;
 typedef struct { __global const qi8 *states; __global qi8 *h; } Buffers;
 
 // Gives h for `live` points from p on.
@@ -1620,11 +1601,8 @@ __kernel void qlstm_10_general(GIVEN_GEOMETRY given, INPUT(qi8) states, OUTPUT(q
 
 // ======== Stage 11: c ========
 #if BUILD_qlstm_11_transpose || BUILD_qlstm_11_map || BUILD_qlstm_11_general
-typedef struct SLOT {
-    SLOT f32 c0_scale; SLOT i32 c0_zero_point; SLOT f32 c_scale; SLOT i32 c_zero_point; SLOT Nest nest;
-    Form c_at, cell_at;
-    Reach cell_reach, c_reach;
-} Geometry;
+typedef struct SLOT { SLOT f32 c0_scale; SLOT i32 c0_zero_point; SLOT f32 c_scale; SLOT i32 c_zero_point; SLOT Nest nest; Form c_at,
+    cell_at; Reach cell_reach, c_reach; } Geometry;
 typedef struct { __global const qi16 *cell; __global qi16 *c; } Buffers;
 
 // Gives c for `live` points from p on.

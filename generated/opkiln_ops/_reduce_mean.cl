@@ -6,34 +6,21 @@
 // The mean along one axis. That of integers never overflows, and is rounded once as `rounding` says.
 // An empty axis gives NaN, or 0 for a type without one.
 //
-// Build prelude.cl and then this file, with the options that the prelude lists, and these:
-//   BUILD_<kernel>       1, for the kernel to build
+// Build prelude.cl and then this file, with BUILD_<kernel>=1 and the options that the prelude lists, and these:
 //   TYPE_T               i8 | i16 | i32 | i64 | u8 | u16 | u32 | u64 | f16 | bf16 | f32 | f64 | qu8 | qi8 | qi16
 //   TYPE_short_sum1      i32 | i64
 //   TYPE_short_sum2      i32 | i64
 //   OPT_rounding         is_zero | is_half_up | is_half_even
 
 enum { is_zero, is_half_up, is_half_even };
-#define T_t TYPE_T
-#define T_v LANES(T_t)
-#if !defined(TYPE_T) || !defined(TYPE_short_sum1)
-#elif (IS(TYPE_T, i64) && IS(TYPE_short_sum1, i32))
+#if defined(TYPE_T) && defined(TYPE_short_sum1)
+#if (IS(TYPE_T, i64) && IS(TYPE_short_sum1, i32))
 #define T_sum_t TYPE_short_sum1
 #else
 #define T_sum_t WIDE(TYPE_T)
 #endif
 #define T_sum_v LANES(T_sum_t)
-#if !defined(TYPE_T)
-#elif IS(TYPE_T, f64)
-#define T_float_t TYPE_T
-#else
-#define T_float_t f32
-#endif
-#define T_float_v LANES(T_float_t)
-#define T_wide_t WIDE(TYPE_T)
-#define T_wide_v LANES(T_wide_t)
-#if !defined(TYPE_T) || !defined(TYPE_short_sum1)
-#elif (IS(TYPE_T, u32) && IS_INTEGER(TYPE_short_sum1))
+#if (IS(TYPE_T, u32) && IS_INTEGER(TYPE_short_sum1))
 #define T_sum_2_t u64
 #elif ((IS(TYPE_T, i8) || IS(TYPE_T, i16) || IS(TYPE_T, i32) || IS(TYPE_T, u8) || IS(TYPE_T, u16)) && IS(TYPE_short_sum1, i64)) \
     || (IS(TYPE_T, i64) && IS(TYPE_short_sum1, i32))
@@ -42,36 +29,33 @@ enum { is_zero, is_half_up, is_half_even };
 #define T_sum_2_t WIDE(TYPE_T)
 #endif
 #define T_sum_2_v LANES(T_sum_2_t)
-#if !defined(TYPE_T) || !defined(TYPE_short_sum2)
-#elif ((IS_FLOAT(TYPE_T) || IS(TYPE_T, u64)) && IS_INTEGER(TYPE_short_sum2))
-#define T_sum_3_t WIDE(TYPE_T)
-#else
-#define T_sum_3_t TYPE_short_sum2
 #endif
-#define T_sum_3_v LANES(T_sum_3_t)
-#if !defined(TYPE_T)
-#elif (IS_FLOAT(TYPE_T) || IS(TYPE_T, u64))
+#if defined(TYPE_T)
+#if IS(TYPE_T, f64)
+#define T_float_t TYPE_T
+#else
+#define T_float_t f32
+#endif
+#define T_float_v LANES(T_float_t)
+#if (IS_FLOAT(TYPE_T) || IS(TYPE_T, u64))
 #define T_mixed_t WIDE(TYPE_T)
 #else
 #define T_mixed_t i64
 #endif
 #define T_mixed_v LANES(T_mixed_t)
-#if !defined(TYPE_T)
-#elif (IS(TYPE_T, i8) || IS(TYPE_T, i16) || IS(TYPE_T, i32) || IS(TYPE_T, u8) || IS(TYPE_T, u16) || IS(TYPE_T, u32))
+#if (IS(TYPE_T, i8) || IS(TYPE_T, i16) || IS(TYPE_T, i32) || IS(TYPE_T, u8) || IS(TYPE_T, u16) || IS(TYPE_T, u32))
 #define T_mixed_2_t i64
 #else
 #define T_mixed_2_t WIDE(TYPE_T)
 #endif
 #define T_mixed_2_v LANES(T_mixed_2_t)
-#if !defined(TYPE_T)
-#elif IS(TYPE_T, u64)
+#if IS(TYPE_T, u64)
 #define T_integer_t TYPE_T
 #else
 #define T_integer_t i64
 #endif
 #define T_integer_v LANES(T_integer_t)
-#if !defined(TYPE_T)
-#elif IS(TYPE_T, u64)
+#if IS(TYPE_T, u64)
 #define T_integer_2_t TYPE_T
 #elif IS_FLOAT(TYPE_T)
 #define T_integer_2_t i32
@@ -79,6 +63,15 @@ enum { is_zero, is_half_up, is_half_even };
 #define T_integer_2_t i64
 #endif
 #define T_integer_2_v LANES(T_integer_2_t)
+#endif
+#if defined(TYPE_T) && defined(TYPE_short_sum2)
+#if ((IS_FLOAT(TYPE_T) || IS(TYPE_T, u64)) && IS_INTEGER(TYPE_short_sum2))
+#define T_sum_3_t WIDE(TYPE_T)
+#else
+#define T_sum_3_t TYPE_short_sum2
+#endif
+#define T_sum_3_v LANES(T_sum_3_t)
+#endif
 
 #if BUILD_reduce_mean_split_row || BUILD_reduce_mean_row
 INLINE T_mixed_t fn_rounded(T_mixed_t whole, T_mixed_t rest, T_mixed_t count_as_number_2) {
@@ -113,11 +106,8 @@ INLINE T_mixed_v fn_rounded_lanes(T_mixed_v whole, T_mixed_v rest, T_mixed_t cou
     || BUILD_reduce_mean_general
 typedef struct SLOT {
     SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT T_wide_t count_as_number; SLOT T_integer_t count_as_integer;
-        SLOT T_mixed_t count_as_number_2; SLOT f32 y_scale, count_as_float; SLOT T_float_t count_as_float_2; SLOT i32 y_zero_point;
-        SLOT Nest nest;
-    Form y_at, x_at;
-    Reach x_reach, y_reach;
-    ix N, x_per_k;
+    SLOT T_mixed_t count_as_number_2; SLOT f32 y_scale, count_as_float; SLOT T_float_t count_as_float_2; SLOT i32 y_zero_point;
+    SLOT Nest nest; Form y_at, x_at; Reach x_reach, y_reach; ix N, x_per_k;
 } Geometry;
 typedef struct { __global const T_t *x; __global T_t *y; } Buffers;
 
@@ -125,7 +115,7 @@ typedef struct { __global const T_t *x; __global T_t *y; } Buffers;
 // Writes y at the point p, with vectors along its long loops.
 INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     const ix skew = skew_of(&g->x_at, p);
-    const T_sum_t shares_choice = IS(T_t, f64) ? CONVERT(T_sum_t, T_float_t, REAL(T_float_t, 6.441148769597133e-232))
+    const T_sum_t shrinking = IS(T_t, f64) ? CONVERT(T_sum_t, T_float_t, REAL(T_float_t, 6.441148769597133e-232))
         : CONVERT(T_sum_t, T_wide_t, CONVERT(T_wide_t, T_float_t, (T_float_t)0x1p-96f));
     // Pass 1: shares.
     RUNNING(T_sum_2_t) shares_so_far = (RUNNING(T_sum_2_t))0, shares_levels[3] = {(RUNNING(T_sum_2_t))0};
@@ -134,7 +124,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
             g->x_zero_point);
         TAKE_SUM(T_sum_2_t, shares_so_far, CONVERT(T_sum_2_v, T_sum_v, IS_INTEGER(T_t) ? CONVERT(T_sum_v, T_wide_v,
             FLOORDIV(T_wide_v, x_value, (T_wide_v)(g->count_as_number))) : MUL(T_sum_v, CONVERT(T_sum_v, T_wide_v, x_value),
-            (T_sum_v)shares_choice)), live, due);
+            (T_sum_v)shrinking)), live, due);
         CARRY(RUNNING(T_sum_2_t), shares_so_far, shares_levels, count);
     });
     ADD_LEVELS(RUNNING(T_sum_2_t), shares_so_far, shares_levels, most_count(g->N, VEC));
@@ -173,27 +163,28 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
                 y_choice_2 = (T_float_t)(round_f32((f32)total * (g->x_scale / g->y_scale) / g->count_as_float) * g->y_scale);
             } else {
                 const truth y_test = has_run(team, 2) && (!IS(T_t, f16) && !((T_float_t)ABS(T_mixed_t, total_2) < (T_float_t)INFINITY));
-                T_float_t y_choice_3 = (T_float_t)total / g->count_as_float_2;
+                y_choice_2 = (T_float_t)total / g->count_as_float_2;
                 if (seldom(y_test)) {
                     T_sum_2_t shares_sum = (T_sum_2_t)0, shares_sum_levels[3] = {(T_sum_2_t)0};
                     NO_UNROLL for (ix k = 0; k < g->N; k++) {
                         const T_wide_t x_value = DEQUANTIZE(T_t, data.x[form_at(&g->x_at, p) + k * g->x_per_k], g->x_scale,
                             g->x_zero_point);
-                        shares_sum = ADD(T_sum_2_t, shares_sum, CONVERT(T_sum_2_t, T_sum_t, IS_INTEGER(T_t) ? CONVERT(T_sum_t, T_wide_t,
-                            FLOORDIV(T_wide_t, x_value, g->count_as_number)) : MUL(T_sum_t, CONVERT(T_sum_t, T_wide_t, x_value),
-                            shares_choice)));
+                        shares_sum = ADD(T_sum_2_t, shares_sum, CONVERT(T_sum_2_t, T_sum_t,
+                            MUL(T_sum_t, CONVERT(T_sum_t, T_wide_t, x_value), shrinking)));
                         CARRY(T_sum_2_t, shares_sum, shares_sum_levels, (k + 1));
                     }
                     ADD_LEVELS(T_sum_2_t, shares_sum, shares_sum_levels, g->N);
                     const T_float_t y_ratio = (T_float_t)shares_sum / g->count_as_float_2;
-                    y_choice_3 = ISINF(T_float_t, y_ratio) ? y_ratio
-                        : MIN(T_float_t, MAX(T_float_t, y_ratio / (T_float_t)(IS(T_t, f64) ? CONVERT(T_wide_t, T_float_t,
-                        REAL(T_float_t, 6.441148769597133e-232)) : CONVERT(T_wide_t, T_float_t, (T_float_t)0x1p-96f)),
-                        (T_float_t)NEG(T_wide_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_float_t, REAL(T_float_t, 1.7976931348623157e+308))
-                        : CONVERT(T_wide_t, T_float_t, (T_float_t)3.4028235e+38f))), (T_float_t)(IS(T_t, f64) ? CONVERT(T_wide_t, T_float_t,
-                        REAL(T_float_t, 1.7976931348623157e+308)) : CONVERT(T_wide_t, T_float_t, (T_float_t)3.4028235e+38f)));
+                    y_choice_2 = y_ratio;
+                    if (!ISINF(T_float_t, y_ratio)) {
+                        const T_wide_t shrinking_2 = IS(T_t, f64) ? CONVERT(T_wide_t, T_float_t, REAL(T_float_t, 6.441148769597133e-232))
+                            : CONVERT(T_wide_t, T_float_t, (T_float_t)0x1p-96f);
+                        const T_wide_t largest_finite = IS(T_t, f64) ? CONVERT(T_wide_t, T_float_t,
+                            REAL(T_float_t, 1.7976931348623157e+308)) : CONVERT(T_wide_t, T_float_t, (T_float_t)3.4028235e+38f);
+                        y_choice_2 = MIN(T_float_t, MAX(T_float_t, y_ratio / (T_float_t)shrinking_2, (T_float_t)NEG(T_wide_t,
+                            largest_finite)), (T_float_t)largest_finite);
+                    }
                 }
-                y_choice_2 = y_choice_3;
             }
             y_choice = CONVERT(T_mixed_2_t, T_float_t, y_choice_2);
         }
@@ -221,7 +212,7 @@ KERNEL(reduce_mean_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y) {
 #if BUILD_reduce_mean_split_column || BUILD_reduce_mean_column || BUILD_reduce_mean_general
 // Writes y for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team team) {
-    const T_sum_t shares_choice = IS(T_t, f64) ? CONVERT(T_sum_t, T_float_t, REAL(T_float_t, 6.441148769597133e-232))
+    const T_sum_t shrinking = IS(T_t, f64) ? CONVERT(T_sum_t, T_float_t, REAL(T_float_t, 6.441148769597133e-232))
         : CONVERT(T_sum_t, T_wide_t, CONVERT(T_wide_t, T_float_t, (T_float_t)0x1p-96f));
     // Pass 1: shares.
     T_sum_2_v shares = (T_sum_2_v)0, shares_levels[3] = {(T_sum_2_v)0};
@@ -230,7 +221,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
             g->x_zero_point);
         shares = ADD(T_sum_2_v, shares, due ? CONVERT(T_sum_2_v, T_sum_v, IS_INTEGER(T_t) ? CONVERT(T_sum_v, T_wide_v,
             FLOORDIV(T_wide_v, x_value, (T_wide_v)(g->count_as_number))) : MUL(T_sum_v, CONVERT(T_sum_v, T_wide_v, x_value),
-            (T_sum_v)shares_choice)) : (T_sum_2_v)0);
+            (T_sum_v)shrinking)) : (T_sum_2_v)0);
         CARRY(T_sum_2_v, shares, shares_levels, count);
     });
     ADD_LEVELS(T_sum_2_v, shares, shares_levels, most_count(g->N, 1));
@@ -268,28 +259,26 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
             } else {
                 const truth_v y_test = EVERY(has_run(team, 2)) & (EVERY(!IS(T_t, f16)) & !MASK(CAST(T_float_v, ABS(T_mixed_v, total_2))
                     < (T_float_t)INFINITY));
-                T_float_v y_choice_3 = CAST(T_float_v, total) / g->count_as_float_2;
+                y_choice_2 = CAST(T_float_v, total) / g->count_as_float_2;
                 if (seldom(any_lane(y_test))) {
                     T_sum_2_v shares_sum = (T_sum_2_v)0, shares_sum_levels[3] = {(T_sum_2_v)0};
                     NO_UNROLL for (ix k = 0; k < g->N; k++) {
                         const T_wide_v x_value = DEQUANTIZE(T_v, READ(T_t, data.x, across(&g->x_at, p, k * g->x_per_k), live, g->x_reach),
                             g->x_scale, g->x_zero_point);
-                        shares_sum = ADD(T_sum_2_v, shares_sum, CONVERT(T_sum_2_v, T_sum_v, IS_INTEGER(T_t) ? CONVERT(T_sum_v, T_wide_v,
-                            FLOORDIV(T_wide_v, x_value, (T_wide_v)(g->count_as_number))) : MUL(T_sum_v, CONVERT(T_sum_v, T_wide_v, x_value),
-                            (T_sum_v)shares_choice)));
+                        shares_sum = ADD(T_sum_2_v, shares_sum, CONVERT(T_sum_2_v, T_sum_v,
+                            MUL(T_sum_v, CONVERT(T_sum_v, T_wide_v, x_value), (T_sum_v)shrinking)));
                         CARRY(T_sum_2_v, shares_sum, shares_sum_levels, (k + 1));
                     }
                     ADD_LEVELS(T_sum_2_v, shares_sum, shares_sum_levels, g->N);
                     const T_float_v y_ratio = CAST(T_float_v, shares_sum) / g->count_as_float_2;
-                    const T_float_v y_min = MIN(T_float_v, MAX(T_float_v, y_ratio / (T_float_t)(IS(T_t, f64) ? CONVERT(T_wide_t, T_float_t,
-                        REAL(T_float_t, 6.441148769597133e-232)) : CONVERT(T_wide_t, T_float_t, (T_float_t)0x1p-96f)),
-                        (T_float_v)((T_float_t)NEG(T_wide_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_float_t,
-                        REAL(T_float_t, 1.7976931348623157e+308)) : CONVERT(T_wide_t, T_float_t, (T_float_t)3.4028235e+38f)))),
-                        (T_float_v)((T_float_t)(IS(T_t, f64) ? CONVERT(T_wide_t, T_float_t, REAL(T_float_t, 1.7976931348623157e+308))
-                        : CONVERT(T_wide_t, T_float_t, (T_float_t)3.4028235e+38f))));
-                    y_choice_3 = SELECT(T_float_v, y_test, SELECT(T_float_v, ISINF(T_float_v, y_ratio), y_ratio, y_min), y_choice_3);
+                    const T_wide_t shrinking_2 = IS(T_t, f64) ? CONVERT(T_wide_t, T_float_t, REAL(T_float_t, 6.441148769597133e-232))
+                        : CONVERT(T_wide_t, T_float_t, (T_float_t)0x1p-96f);
+                    const T_wide_t largest_finite = IS(T_t, f64) ? CONVERT(T_wide_t, T_float_t, REAL(T_float_t, 1.7976931348623157e+308))
+                        : CONVERT(T_wide_t, T_float_t, (T_float_t)3.4028235e+38f);
+                    y_choice_2 = SELECT(T_float_v, y_test, SELECT(T_float_v, ISINF(T_float_v, y_ratio), y_ratio,
+                        MIN(T_float_v, MAX(T_float_v, y_ratio / (T_float_t)shrinking_2,
+                        (T_float_v)((T_float_t)NEG(T_wide_t, largest_finite))), (T_float_v)((T_float_t)largest_finite))), y_choice_2);
                 }
-                y_choice_2 = y_choice_3;
             }
             y_choice = CONVERT(T_mixed_2_v, T_float_v, y_choice_2);
         }

@@ -4,25 +4,15 @@
 //
 // The smallest value along one axis, or NaN if there is one. An empty axis gives `inf` or the type's highest value.
 //
-// Build prelude.cl and then this file, with the options that the prelude lists, and these:
-//   BUILD_<kernel>       1, for the kernel to build
+// Build prelude.cl and then this file, with BUILD_<kernel>=1 and the options that the prelude lists, and these:
 //   TYPE_T               i8 | i16 | i32 | i64 | u8 | u16 | u32 | u64 | f16 | bf16 | f32 | f64 | qu8 | qi8 | qi16
 //   OPT_rescales_1       0 | 1
-
-#define T_t TYPE_T
-#define T_v LANES(T_t)
-#define T_wide_t WIDE(TYPE_T)
-#define T_wide_v LANES(T_wide_t)
 
 // ======== y ========
 #if BUILD_reduce_min_split_row || BUILD_reduce_min_row || BUILD_reduce_min_split_column || BUILD_reduce_min_column \
     || BUILD_reduce_min_general
-typedef struct SLOT {
-    SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT Nest nest;
-    Form y_at, x_at;
-    Reach x_reach, y_reach;
-    ix N, x_per_k;
-} Geometry;
+typedef struct SLOT { SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT Nest nest; Form y_at, x_at;
+    Reach x_reach, y_reach; ix N, x_per_k; } Geometry;
 typedef struct { __global const T_t *x; __global T_t *y; } Buffers;
 
 #if BUILD_reduce_min_split_row || BUILD_reduce_min_row

@@ -4,14 +4,13 @@
 //
 // The sum along one axis. An integer sum wraps; `dtype=` names a wider type to add in.
 //
-// Build prelude.cl and then this file, with the options that the prelude lists, and these:
-//   BUILD_<kernel>       1, for the kernel to build
+// Build prelude.cl and then this file, with BUILD_<kernel>=1 and the options that the prelude lists, and these:
 //   TYPE_T               i8 | i16 | i32 | i64 | u8 | u16 | u32 | u64 | f16 | bf16 | f32 | f64 | qu8 | qi8 | qi16
 //   TYPE_U               i8 | i16 | i32 | i64 | u8 | u16 | u32 | u64 | f16 | bf16 | f32 | f64 | qu8 | qi8 | qi16
 //   TYPE_short_sum1      i32 | i64
 
-#if !defined(TYPE_U) || !defined(TYPE_short_sum1)
-#elif (IS(TYPE_U, u32) && IS_INTEGER(TYPE_short_sum1))
+#if defined(TYPE_U) && defined(TYPE_short_sum1)
+#if (IS(TYPE_U, u32) && IS_INTEGER(TYPE_short_sum1))
 #define U_sum_t u64
 #elif ((IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16)) && IS(TYPE_short_sum1, i64)) \
     || (IS(TYPE_U, i64) && IS(TYPE_short_sum1, i32))
@@ -20,23 +19,15 @@
 #define U_sum_t WIDE(TYPE_U)
 #endif
 #define U_sum_v LANES(U_sum_t)
-#define T_t TYPE_T
-#define T_v LANES(T_t)
-#define T_wide_t WIDE(TYPE_T)
-#define T_wide_v LANES(T_wide_t)
-#if !defined(TYPE_U) || !defined(TYPE_short_sum1)
-#elif (IS(TYPE_U, i64) && IS(TYPE_short_sum1, i32))
+#if (IS(TYPE_U, i64) && IS(TYPE_short_sum1, i32))
 #define U_sum_2_t TYPE_short_sum1
 #else
 #define U_sum_2_t WIDE(TYPE_U)
 #endif
 #define U_sum_2_v LANES(U_sum_2_t)
-#define U_wide_t WIDE(TYPE_U)
-#define U_wide_v LANES(U_wide_t)
-#define U_t TYPE_U
-#define U_v LANES(U_t)
-#if !defined(TYPE_U)
-#elif IS(TYPE_U, u32)
+#endif
+#if defined(TYPE_U)
+#if IS(TYPE_U, u32)
 #define U_mixed_t u64
 #elif (IS(TYPE_U, i8) || IS(TYPE_U, i16) || IS(TYPE_U, i32) || IS(TYPE_U, u8) || IS(TYPE_U, u16))
 #define U_mixed_t i64
@@ -44,23 +35,19 @@
 #define U_mixed_t WIDE(TYPE_U)
 #endif
 #define U_mixed_v LANES(U_mixed_t)
-#if !defined(TYPE_U)
-#elif IS(TYPE_U, f64)
+#if IS(TYPE_U, f64)
 #define U_float_t TYPE_U
 #else
 #define U_float_t f32
 #endif
 #define U_float_v LANES(U_float_t)
+#endif
 
 // ======== y ========
 #if BUILD_reduce_sum_split_row || BUILD_reduce_sum_row || BUILD_reduce_sum_split_column || BUILD_reduce_sum_column \
     || BUILD_reduce_sum_general
-typedef struct SLOT {
-    SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest;
-    Form y_at, x_at;
-    Reach x_reach, y_reach;
-    ix N, x_per_k;
-} Geometry;
+typedef struct SLOT { SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest; Form y_at, x_at;
+    Reach x_reach, y_reach; ix N, x_per_k; } Geometry;
 typedef struct { __global const T_t *x; __global U_t *y; } Buffers;
 
 #if BUILD_reduce_sum_split_row || BUILD_reduce_sum_row
@@ -86,21 +73,21 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
         if (!(IS_INTEGER(U_t) || IS_INTEGER(T_t))) {
             const U_mixed_t total_3 = CONVERT(U_mixed_t, U_sum_t, total);
             const truth y_test = has_run(team, 1) && (!IS(T_t, f16) && !((U_float_t)ABS(U_mixed_t, total_3) < (U_float_t)INFINITY));
-            U_wide_t y_choice_2 = total_2;
+            y_choice = total_2;
             if (seldom(y_test)) {
+                const U_wide_t shrinking = IS(U_t, f64) ? CONVERT(U_wide_t, U_float_t, REAL(U_float_t, 6.441148769597133e-232))
+                    : CONVERT(U_wide_t, U_float_t, (U_float_t)0x1p-96f);
                 U_wide_t y_sum = (U_wide_t)0, y_sum_levels[3] = {(U_wide_t)0};
                 NO_UNROLL for (ix k = 0; k < g->N; k++) {
                     const T_wide_t x_value = DEQUANTIZE(T_t, data.x[form_at(&g->x_at, p) + k * g->x_per_k], g->x_scale, g->x_zero_point);
-                    y_sum = ADD(U_wide_t, y_sum, MUL(U_wide_t, CONVERT(U_wide_t, T_wide_t, x_value), IS(U_t, f64)
-                        ? CONVERT(U_wide_t, U_float_t, REAL(U_float_t, 6.441148769597133e-232)) : CONVERT(U_wide_t, U_float_t,
-                        (U_float_t)0x1p-96f)));
+                    y_sum = ADD(U_wide_t, y_sum, MUL(U_wide_t, CONVERT(U_wide_t, T_wide_t, x_value), shrinking));
                     CARRY(U_wide_t, y_sum, y_sum_levels, (k + 1));
                 }
                 ADD_LEVELS(U_wide_t, y_sum, y_sum_levels, g->N);
-                y_choice_2 = MUL(U_wide_t, y_sum, IS(U_t, f64) ? CONVERT(U_wide_t, U_float_t, REAL(U_float_t, 1.552518092300709e+231))
-                    : CONVERT(U_wide_t, U_float_t, (U_float_t)0x1p96f));
+                const U_wide_t growing = IS(U_t, f64) ? CONVERT(U_wide_t, U_float_t, REAL(U_float_t, 1.552518092300709e+231))
+                    : CONVERT(U_wide_t, U_float_t, (U_float_t)0x1p96f);
+                y_choice = MUL(U_wide_t, y_sum, growing);
             }
-            y_choice = y_choice_2;
         }
         data.y[form_at(&g->y_at, p)] = CONVERT_SCALED(U_t, U_wide_t, y_choice, g->y_scale, g->y_zero_point);
     }
@@ -144,22 +131,22 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
             const U_mixed_v total_3 = CONVERT(U_mixed_v, U_sum_v, total);
             const truth_v y_test = EVERY(has_run(team, 1)) & (EVERY(!IS(T_t, f16)) & !MASK(CAST(U_float_v, ABS(U_mixed_v, total_3))
                 < (U_float_t)INFINITY));
-            U_wide_v y_choice_2 = total_2;
+            y_choice = total_2;
             if (seldom(any_lane(y_test))) {
+                const U_wide_t shrinking = IS(U_t, f64) ? CONVERT(U_wide_t, U_float_t, REAL(U_float_t, 6.441148769597133e-232))
+                    : CONVERT(U_wide_t, U_float_t, (U_float_t)0x1p-96f);
                 U_wide_v y_sum = (U_wide_v)0, y_sum_levels[3] = {(U_wide_v)0};
                 NO_UNROLL for (ix k = 0; k < g->N; k++) {
                     const T_wide_v x_value = DEQUANTIZE(T_v, READ(T_t, data.x, across(&g->x_at, p, k * g->x_per_k), live, g->x_reach),
                         g->x_scale, g->x_zero_point);
-                    y_sum = ADD(U_wide_v, y_sum, MUL(U_wide_v, CONVERT(U_wide_v, T_wide_v, x_value),
-                        (U_wide_v)(IS(U_t, f64) ? CONVERT(U_wide_t, U_float_t, REAL(U_float_t, 6.441148769597133e-232))
-                        : CONVERT(U_wide_t, U_float_t, (U_float_t)0x1p-96f))));
+                    y_sum = ADD(U_wide_v, y_sum, MUL(U_wide_v, CONVERT(U_wide_v, T_wide_v, x_value), (U_wide_v)shrinking));
                     CARRY(U_wide_v, y_sum, y_sum_levels, (k + 1));
                 }
                 ADD_LEVELS(U_wide_v, y_sum, y_sum_levels, g->N);
-                y_choice_2 = SELECT(U_wide_v, y_test, MUL(U_wide_v, y_sum, (U_wide_v)(IS(U_t, f64) ? CONVERT(U_wide_t, U_float_t,
-                    REAL(U_float_t, 1.552518092300709e+231)) : CONVERT(U_wide_t, U_float_t, (U_float_t)0x1p96f))), y_choice_2);
+                const U_wide_t growing = IS(U_t, f64) ? CONVERT(U_wide_t, U_float_t, REAL(U_float_t, 1.552518092300709e+231))
+                    : CONVERT(U_wide_t, U_float_t, (U_float_t)0x1p96f);
+                y_choice = SELECT(U_wide_v, y_test, MUL(U_wide_v, y_sum, (U_wide_v)growing), y_choice);
             }
-            y_choice = y_choice_2;
         }
         WRITE(U_t, data.y, across(&g->y_at, p, 0), live, CONVERT_SCALED(U_v, U_wide_v, y_choice, g->y_scale, g->y_zero_point));
     }

@@ -4,25 +4,14 @@
 //
 // The same elements, in row-major order, in another shape. One size may be -1, and is then worked out.
 //
-// Build prelude.cl and then this file, with the options that the prelude lists, and these:
-//   BUILD_<kernel>       1, for the kernel to build
+// Build prelude.cl and then this file, with BUILD_<kernel>=1 and the options that the prelude lists, and these:
 //   TYPE_T               bool | i8 | i16 | i32 | i64 | u8 | u16 | u32 | u64 | f16 | bf16 | f32 | f64 | qu8 | qi8 | qi16
 //   OPT_rescales_1       0 | 1
 
-#define T_t TYPE_T
-#define T_v LANES(T_t)
-#define T_wide_t WIDE(TYPE_T)
-#define T_wide_v LANES(T_wide_t)
-
 // ======== y, by the fast kernels ========
 #if BUILD_reshape_transpose || BUILD_reshape_map
-typedef struct SLOT {
-    SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest;
-    Form y_at, x_at;
-    Box interior;
-    Reach x_reach, y_reach;
-    ix zero_below_size_of_S;
-} Geometry;
+typedef struct SLOT { SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest; Form y_at, x_at;
+    Box interior; Reach x_reach, y_reach; ix zero_below_size_of_S; } Geometry;
 typedef struct { __global const T_t *x; __global T_t *y; __global u32 *status; u32 token; } Buffers;
 
 // Gives y for `live` points from p on.
@@ -57,46 +46,22 @@ KERNEL(reshape_map)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y, OUTPUT(u3
 // ======== y, by reshape_general ========
 #if BUILD_reshape_general
 typedef struct SLOT {
-    SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest;
-    Form y_at, o_ordinal_at, x_at;
-    Reach x_reach, y_reach;
-    ix table[8], R[8], table_2[8], S[8], x_strides[8], rank_of_S, rank_of_R, zero_below_size_of_S;
+    SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest; Form y_at, o_ordinal_at, x_at;
+    Reach x_reach, y_reach; PerAxis table, R, table_2, S, x_strides; ix rank_of_S, rank_of_R, zero_below_size_of_S;
 } Geometry;
 typedef struct { __global const T_t *x; __global T_t *y; __global u32 *status; u32 token; } Buffers;
-INLINE ix element_of_table(const Geometry *g, ix position) {
-    return position == 0 ? g->table[0] : position == 1 ? g->table[1] : position == 2 ? g->table[2] : position == 3 ? g->table[3] : position
-        == 4 ? g->table[4] : position == 5 ? g->table[5] : position == 6 ? g->table[6] : position == 7 ? g->table[7] : 0;
-}
-INLINE ix element_of_x_strides(const Geometry *g, ix position) {
-    return position == 0 ? g->x_strides[0] : position == 1 ? g->x_strides[1] : position == 2 ? g->x_strides[2] : position == 3
-        ? g->x_strides[3] : position == 4 ? g->x_strides[4] : position == 5 ? g->x_strides[5] : position == 6 ? g->x_strides[6] : position
-        == 7 ? g->x_strides[7] : 0;
-}
-INLINE ix element_of_R(const Geometry *g, ix position) {
-    return position == 0 ? g->R[0] : position == 1 ? g->R[1] : position == 2 ? g->R[2] : position == 3 ? g->R[3] : position == 4 ? g->R[4]
-        : position == 5 ? g->R[5] : position == 6 ? g->R[6] : position == 7 ? g->R[7] : 0;
-}
-INLINE ix element_of_S(const Geometry *g, ix position) {
-    return position == 0 ? g->S[0] : position == 1 ? g->S[1] : position == 2 ? g->S[2] : position == 3 ? g->S[3] : position == 4 ? g->S[4]
-        : position == 5 ? g->S[5] : position == 6 ? g->S[6] : position == 7 ? g->S[7] : 0;
-}
-INLINE ix element_of_table_2(const Geometry *g, ix position) {
-    return position == 0 ? g->table_2[0] : position == 1 ? g->table_2[1] : position == 2 ? g->table_2[2] : position == 3 ? g->table_2[3]
-        : position == 4 ? g->table_2[4] : position == 5 ? g->table_2[5] : position == 6 ? g->table_2[6] : position == 7 ? g->table_2[7] : 0;
-}
 
 // Writes y at the point p.
 INLINE void compute(const Geometry *g, Buffers data, Point p) {
     const ix o_ordinal = form_at(&g->o_ordinal_at, p);
     ix x_sum = 0;
     for (ix axis = 0; axis < g->rank_of_R; axis++) {
-        const ix x_value = element_of_table(g, axis);
-        x_sum += MOD(ix, FLOORDIV(ix, o_ordinal, x_value), element_of_R(g, axis)) * x_value;
+        const ix x_value = of_axis(&g->table, axis);
+        x_sum += MOD(ix, FLOORDIV(ix, o_ordinal, x_value), of_axis(&g->R, axis)) * x_value;
     }
     ix x_index = 0;
-    for (ix axis = 0; axis < g->rank_of_S; axis++) {
-        x_index += MOD(ix, FLOORDIV(ix, x_sum, element_of_table_2(g, axis)), element_of_S(g, axis)) * element_of_x_strides(g, axis);
-    }
+    for (ix axis = 0; axis < g->rank_of_S; axis++)
+        x_index += MOD(ix, FLOORDIV(ix, x_sum, of_axis(&g->table_2, axis)), of_axis(&g->S, axis)) * of_axis(&g->x_strides, axis);
     const T_t x_read = g->zero_below_size_of_S != 0 ? data.x[form_at(&g->x_at, p) + x_index] : (T_t)0;
     T_t y_choice = x_read;
     if (OPT_rescales_1) {

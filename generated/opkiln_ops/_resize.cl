@@ -8,39 +8,33 @@
 // corner pixels. "area" ignores it, and averages what each pixel covers. `nearest` says how "nearest" rounds a
 // position, which is exact. Integers are blended as floats, and rounded to the nearest with ties to even.
 //
-// Build prelude.cl and then this file, with the options that the prelude lists, and these:
-//   BUILD_<kernel>       1, for the kernel to build
+// Build prelude.cl and then this file, with BUILD_<kernel>=1 and the options that the prelude lists, and these:
 //   TYPE_T               i8 | i16 | i32 | i64 | u8 | u16 | u32 | u64 | f16 | bf16 | f32 | f64 | qu8 | qi8 | qi16
 //   OPT_rescales_1       0 | 1
 //   OPT_sampling         is_center | is_top_left | is_corners
 
 enum { is_nearest, is_bilinear, is_area, is_center, is_top_left, is_corners, is_NCHW, is_NHWC, is_half_up, is_half_down, is_floor,
     is_ceil };
-#define T_t TYPE_T
-#define T_v LANES(T_t)
-#define T_wide_t WIDE(TYPE_T)
-#define T_wide_v LANES(T_wide_t)
-#if !defined(TYPE_T)
-#elif (IS(TYPE_T, i32) || IS(TYPE_T, i64) || IS(TYPE_T, u32) || IS(TYPE_T, u64) || IS(TYPE_T, f64))
+#if defined(TYPE_T)
+#if (IS(TYPE_T, i32) || IS(TYPE_T, i64) || IS(TYPE_T, u32) || IS(TYPE_T, u64) || IS(TYPE_T, f64))
 #define T_float_t f64_t
 #else
 #define T_float_t f32
 #endif
 #define T_float_v LANES(T_float_t)
-#if !defined(TYPE_T)
-#elif IS_QUANTIZED(TYPE_T)
+#if IS_QUANTIZED(TYPE_T)
 #define T_mixed_t WIDE(TYPE_T)
 #else
 #define T_mixed_t TYPE_T
 #endif
 #define T_mixed_v LANES(T_mixed_t)
-#if !defined(TYPE_T)
-#elif IS(TYPE_T, f64)
+#if IS(TYPE_T, f64)
 #define T_float_2_t TYPE_T
 #else
 #define T_float_2_t f32
 #endif
 #define T_float_2_v LANES(T_float_2_t)
+#endif
 
 #if BUILD_resize_2_map || BUILD_resize_2_map_masked || BUILD_resize_2_general
 INLINE T_float_v fn_blended_pixel_lanes(T_wide_v first) {
@@ -51,9 +45,8 @@ INLINE T_float_v fn_blended_pixel_lanes(T_wide_v first) {
         return CAST(T_float_v, SELECT(f64_t_v, MASK(origin <= blended_pixel_choice), CAST(f64_t_v, sub_u64_v(blended_pixel_choice, origin)),
             -CAST(f64_t_v, sub_u64_v(origin, blended_pixel_choice))));
     }
-    if (IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) {
+    if (IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64))
         return CAST(T_float_v, CAST(f64_t_v, first));
-    }
     return CAST(T_float_v, CAST(f32_v, first));
 }
 #endif
@@ -69,9 +62,8 @@ INLINE T_float_v fn_blended_pixel_lanes_2(T_wide_v first, T_wide_v v) {
         return CAST(T_float_v, SELECT(f64_t_v, MASK(origin <= blended_pixel_choice), CAST(f64_t_v, sub_u64_v(blended_pixel_choice, origin)),
             -CAST(f64_t_v, sub_u64_v(origin, blended_pixel_choice))));
     }
-    if (IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64)) {
+    if (IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64))
         return CAST(T_float_v, CAST(f64_t_v, v));
-    }
     return CAST(T_float_v, CAST(f32_v, v));
 }
 #endif
@@ -94,11 +86,8 @@ INLINE T_float_t fn_blended_pixel(T_wide_t first, T_wide_t v) {
 // ======== Stage 1: y ========
 #if BUILD_resize_1_map || BUILD_resize_1_map_masked || BUILD_resize_1_general
 typedef struct SLOT {
-    SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest;
-    Form y_at, i_at, j_at, x_at;
-    Box interior;
-    Reach x_reach, y_reach;
-    Divisor by_denominator, by_denominator_2;
+    SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest; Form y_at, i_at, j_at, x_at;
+    Box interior; Reach x_reach, y_reach; Divisor by_denominator, by_denominator_2;
     ix H, OH, H_minus_one, H_minus_one_times_denominator, bias, W, OW, W_minus_one, W_minus_one_times_denominator, bias_2, x_per_row,
         x_per_column;
 } Geometry;
@@ -197,10 +186,7 @@ __kernel void resize_1_general(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y
 #if BUILD_resize_2_map || BUILD_resize_2_map_masked || BUILD_resize_2_general
 typedef struct SLOT {
     SLOT T_float_t denominator_as_float, denominator_as_float_2; SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT f32 y_scale;
-        SLOT i32 y_zero_point; SLOT Nest nest;
-    Form y_at, i_at, j_at, x_at;
-    Box interior;
-    Reach x_reach, y_reach;
+    SLOT i32 y_zero_point; SLOT Nest nest; Form y_at, i_at, j_at, x_at; Box interior; Reach x_reach, y_reach;
     Divisor by_denominator, by_denominator_2;
     ix H, OH, H_minus_one, H_minus_one_times_denominator, denominator, W, OW, W_minus_one, W_minus_one_times_denominator, denominator_2,
         x_per_first, x_per_first_2;
@@ -445,11 +431,8 @@ __kernel void resize_2_general(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y
 #if BUILD_resize_3_stencil
 typedef struct SLOT {
     SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT T_float_t my_OH_as_float, my_OW_as_float; SLOT f64_t H_times_W_as_float;
-        SLOT f32 H_times_W_as_float_2; SLOT T_float_t OH_times_OW_as_float; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest;
-    Form y_at, i_at, j_at, x_at;
-    Reach x_reach, y_reach;
-    Divisor by_OH, by_OW;
-    ix H, W, x_per_step, x_per_step_2, OH, OW;
+    SLOT f32 H_times_W_as_float_2; SLOT T_float_t OH_times_OW_as_float; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest;
+    Form y_at, i_at, j_at, x_at; Reach x_reach, y_reach; Divisor by_OH, by_OW; ix H, W, x_per_step, x_per_step_2, OH, OW;
 } Geometry;
 typedef struct { __global const T_t *x; __global T_t *y; __global u32 *status; u32 token; } Buffers;
 
@@ -471,9 +454,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
     for (ix u = 0; u < fault_max; u++) {
         const truth fault_place_inside = x_index + u < g->H;
         i32 fault_max_4 = INT_MIN;
-        for (ix v = 0; v < fault_max_2; v++) {
+        for (ix v = 0; v < fault_max_2; v++)
             fault_max_4 = max_i32(fault_max_4, fault_place_inside && x_index_2 + v < g->W ? 0 : 1);
-        }
         fault_max_3 = max_i32(fault_max_3, max_i32(fault_max_4, 0));
     }
     const i32 fault_max_4 = max_i32(fault_max_3, 0);
@@ -516,10 +498,11 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
                 (u64_v)1uL);
             T_float_v value = value_ratio;
             if (!IS_INTEGER(T_t)) {
-                T_float_v value_choice = value_ratio;
+                value = value_ratio;
                 if (seldom(any_lane(fault_test))) {
-                    const T_float_t value_converted = (T_float_t)(IS(T_t, f64) ? CONVERT(T_wide_t, T_float_2_t,
-                        REAL(T_float_2_t, 6.441148769597133e-232)) : CONVERT(T_wide_t, T_float_2_t, (T_float_2_t)0x1p-96f));
+                    const T_wide_t shrinking = IS(T_t, f64) ? CONVERT(T_wide_t, T_float_2_t, REAL(T_float_2_t, 6.441148769597133e-232))
+                        : CONVERT(T_wide_t, T_float_2_t, (T_float_2_t)0x1p-96f);
+                    const T_float_t value_converted = (T_float_t)shrinking;
                     T_float_v value_sum = (T_float_v)0.0f, value_sum_levels[3] = {(T_float_v)0};
                     NO_UNROLL for (ix u = 0; u < fault_max; u++) {
                         const ix overlap_place = x_index + u;
@@ -533,18 +516,18 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
                             const T_wide_v x_value_2 = DEQUANTIZE(T_v, READ_WHEN(T_t, data.x, across(&g->x_at, here, x_index * g->x_per_step
                                 + u * g->x_per_step + x_index_2 * g->x_per_step_2 + v * g->x_per_step_2), live, g->x_reach,
                                 overlap_place_inside && (0 <= overlap_place_2 && overlap_place_2 < g->W)), g->x_scale, g->x_zero_point);
-                            T_float_v value_choice_2;
+                            T_float_v value_choice;
                             if (IS(T_t, i64) || IS(T_t, u64)) {
                                 const u64_v value_converted_2 = CONVERT(u64_v, T_wide_v, x_value_2);
-                                const u64_v value_choice_3 = IS(T_t, i64) ? value_converted_2 ^ shl_u64(1uL, 63uL) : value_converted_2;
-                                value_choice_2 = CAST(T_float_v, SELECT(f64_t_v, MASK(origin <= value_choice_3),
-                                    CAST(f64_t_v, sub_u64_v(value_choice_3, origin)), -CAST(f64_t_v, sub_u64_v(origin, value_choice_3))));
+                                const u64_v value_choice_2 = IS(T_t, i64) ? value_converted_2 ^ shl_u64(1uL, 63uL) : value_converted_2;
+                                value_choice = CAST(T_float_v, SELECT(f64_t_v, MASK(origin <= value_choice_2),
+                                    CAST(f64_t_v, sub_u64_v(value_choice_2, origin)), -CAST(f64_t_v, sub_u64_v(origin, value_choice_2))));
                             } else {
-                                value_choice_2 = CAST(T_float_v, x_value_2);
+                                value_choice = CAST(T_float_v, x_value_2);
                             }
                             const ix overlap_2 = MIN(ix, (overlap_place_2 + 1) * g->OW, overlap_product_3)
                                 - MAX(ix, overlap_place_2 * g->OW, overlap_product_4);
-                            v_sum += value_choice_2 * value_converted * (value_ratio_2 * ((T_float_t)overlap_2 / g->my_OW_as_float));
+                            v_sum += value_choice * value_converted * (value_ratio_2 * ((T_float_t)overlap_2 / g->my_OW_as_float));
                             CARRY(T_float_v, v_sum, v_sum_levels, (v + 1));
                         }
                         ADD_LEVELS(T_float_v, v_sum, v_sum_levels, fault_max_2);
@@ -553,15 +536,12 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
                     }
                     ADD_LEVELS(T_float_v, value_sum, value_sum_levels, fault_max);
                     const T_float_v value_ratio_2 = value_sum / pixels;
-                    const T_float_v value_min = MIN(T_float_v, MAX(T_float_v, value_ratio_2 / value_converted,
-                        (T_float_v)((T_float_t)NEG(T_wide_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_float_2_t,
-                        REAL(T_float_2_t, 1.7976931348623157e+308)) : CONVERT(T_wide_t, T_float_2_t, (T_float_2_t)3.4028235e+38f)))),
-                        (T_float_v)((T_float_t)(IS(T_t, f64) ? CONVERT(T_wide_t, T_float_2_t, REAL(T_float_2_t, 1.7976931348623157e+308))
-                        : CONVERT(T_wide_t, T_float_2_t, (T_float_2_t)3.4028235e+38f))));
-                    value_choice = SELECT(T_float_v, fault_test, SELECT(T_float_v, ISINF(T_float_v, value_ratio_2), value_ratio_2,
-                        value_min), value_choice);
+                    const T_wide_t largest_finite = IS(T_t, f64) ? CONVERT(T_wide_t, T_float_2_t,
+                        REAL(T_float_2_t, 1.7976931348623157e+308)) : CONVERT(T_wide_t, T_float_2_t, (T_float_2_t)3.4028235e+38f);
+                    value = SELECT(T_float_v, fault_test, SELECT(T_float_v, ISINF(T_float_v, value_ratio_2), value_ratio_2,
+                        MIN(T_float_v, MAX(T_float_v, value_ratio_2 / value_converted,
+                        (T_float_v)((T_float_t)NEG(T_wide_t, largest_finite))), (T_float_v)((T_float_t)largest_finite))), value);
                 }
-                value = value_choice;
             }
             T_v y_choice;
             if (IS(T_t, i64) || IS(T_t, u64)) {
@@ -581,9 +561,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
                     NO_UNROLL for (ix u = 0; u < fault_max; u++) {
                         const truth fault_place_inside = x_index + u < g->H;
                         i32 fault_max_6 = INT_MIN;
-                        NO_UNROLL for (ix v = 0; v < fault_max_2; v++) {
+                        NO_UNROLL for (ix v = 0; v < fault_max_2; v++)
                             fault_max_6 = max_i32(fault_max_6, fault_place_inside && x_index_2 + v < g->W ? 0 : 1);
-                        }
                         fault_max_5 = max_i32(fault_max_5, max_i32(fault_max_6, 0));
                     }
                     fault_choice_2 = fault_test ? (i32_v)(max_i32(fault_max_5, 0)) : fault_choice_2;
@@ -607,11 +586,8 @@ KERNEL(resize_3_stencil)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y, OUTP
 #if BUILD_resize_3_general
 typedef struct SLOT {
     SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT T_float_t my_OH_as_float, my_OW_as_float; SLOT f64_t H_times_W_as_float;
-        SLOT f32 H_times_W_as_float_2; SLOT T_float_t OH_times_OW_as_float; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest;
-    Form y_at, i_at, j_at, x_at;
-    Reach x_reach, y_reach;
-    Divisor by_OH, by_OW;
-    ix H, W, x_per_step, x_per_step_2, OH, OW;
+    SLOT f32 H_times_W_as_float_2; SLOT T_float_t OH_times_OW_as_float; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest;
+    Form y_at, i_at, j_at, x_at; Reach x_reach, y_reach; Divisor by_OH, by_OW; ix H, W, x_per_step, x_per_step_2, OH, OW;
 } Geometry;
 typedef struct { __global const T_t *x; __global T_t *y; __global u32 *status; u32 token; } Buffers;
 
@@ -628,10 +604,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
     const ix x_index_2 = quotient(overlap_product_4, g->by_OW);
     const ix fault_max_2 = MAX(ix, -quotient(-overlap_product_3, g->by_OW) - x_index_2, 0);
     T_wide_t first = (T_wide_t)0;
-    if (x_index < g->H && x_index_2 < g->W) {
+    if (x_index < g->H && x_index_2 < g->W)
         first = DEQUANTIZE(T_t, 0 <= x_index && x_index < g->H && (0 <= x_index_2 && x_index_2 < g->W)
             ? data.x[form_at(&g->x_at, p) + x_index * g->x_per_step + x_index_2 * g->x_per_step_2] : (T_t)0, g->x_scale, g->x_zero_point);
-    }
     T_float_t total = (T_float_t)0.0f, total_levels[3] = {(T_float_t)0};
     for (ix u = 0; u < fault_max; u++) {
         const ix overlap_place = x_index + u;
@@ -662,10 +637,11 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
     const u64 origin = shl_u64(shr_u64(IS(T_t, i64) ? origin_converted ^ shl_u64(1uL, 63uL) : origin_converted, 1uL), 1uL);
     T_float_t value = value_ratio;
     if (!IS_INTEGER(T_t)) {
-        T_float_t value_choice = value_ratio;
+        value = value_ratio;
         if (seldom(fault_test)) {
-            const T_float_t value_converted = (T_float_t)(IS(T_t, f64) ? CONVERT(T_wide_t, T_float_2_t,
-                REAL(T_float_2_t, 6.441148769597133e-232)) : CONVERT(T_wide_t, T_float_2_t, (T_float_2_t)0x1p-96f));
+            const T_wide_t shrinking = IS(T_t, f64) ? CONVERT(T_wide_t, T_float_2_t, REAL(T_float_2_t, 6.441148769597133e-232))
+                : CONVERT(T_wide_t, T_float_2_t, (T_float_2_t)0x1p-96f);
+            const T_float_t value_converted = (T_float_t)shrinking;
             T_float_t value_sum = (T_float_t)0.0f, value_sum_levels[3] = {(T_float_t)0};
             NO_UNROLL for (ix u = 0; u < fault_max; u++) {
                 const ix overlap_place = x_index + u;
@@ -679,18 +655,18 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
                     const T_wide_t x_value = DEQUANTIZE(T_t, overlap_place_inside && (0 <= overlap_place_2 && overlap_place_2 < g->W)
                         ? data.x[form_at(&g->x_at, p) + x_index * g->x_per_step + u * g->x_per_step + x_index_2 * g->x_per_step_2 + v
                         * g->x_per_step_2] : (T_t)0, g->x_scale, g->x_zero_point);
-                    T_float_t value_choice_2;
+                    T_float_t value_choice;
                     if (IS(T_t, i64) || IS(T_t, u64)) {
                         const u64 value_converted_2 = CONVERT(u64, T_wide_t, x_value);
-                        const u64 value_choice_3 = IS(T_t, i64) ? value_converted_2 ^ shl_u64(1uL, 63uL) : value_converted_2;
-                        value_choice_2 = (T_float_t)(origin <= value_choice_3 ? (f64_t)sub_u64(value_choice_3, origin)
-                            : -((f64_t)sub_u64(origin, value_choice_3)));
+                        const u64 value_choice_2 = IS(T_t, i64) ? value_converted_2 ^ shl_u64(1uL, 63uL) : value_converted_2;
+                        value_choice = (T_float_t)(origin <= value_choice_2 ? (f64_t)sub_u64(value_choice_2, origin)
+                            : -((f64_t)sub_u64(origin, value_choice_2)));
                     } else {
-                        value_choice_2 = (T_float_t)x_value;
+                        value_choice = (T_float_t)x_value;
                     }
                     const ix overlap_2 = MIN(ix, (overlap_place_2 + 1) * g->OW, overlap_product_3) - MAX(ix, overlap_place_2 * g->OW,
                         overlap_product_4);
-                    v_sum += value_choice_2 * value_converted * (value_ratio_2 * ((T_float_t)overlap_2 / g->my_OW_as_float));
+                    v_sum += value_choice * value_converted * (value_ratio_2 * ((T_float_t)overlap_2 / g->my_OW_as_float));
                     CARRY(T_float_t, v_sum, v_sum_levels, (v + 1));
                 }
                 ADD_LEVELS(T_float_t, v_sum, v_sum_levels, fault_max_2);
@@ -699,12 +675,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
             }
             ADD_LEVELS(T_float_t, value_sum, value_sum_levels, fault_max);
             const T_float_t value_ratio_2 = value_sum / pixels;
-            value_choice = ISINF(T_float_t, value_ratio_2) ? value_ratio_2 : MIN(T_float_t, MAX(T_float_t, value_ratio_2 / value_converted,
-                (T_float_t)NEG(T_wide_t, IS(T_t, f64) ? CONVERT(T_wide_t, T_float_2_t, REAL(T_float_2_t, 1.7976931348623157e+308))
-                : CONVERT(T_wide_t, T_float_2_t, (T_float_2_t)3.4028235e+38f))), (T_float_t)(IS(T_t, f64) ? CONVERT(T_wide_t, T_float_2_t,
-                REAL(T_float_2_t, 1.7976931348623157e+308)) : CONVERT(T_wide_t, T_float_2_t, (T_float_2_t)3.4028235e+38f)));
+            value = value_ratio_2;
+            if (!ISINF(T_float_t, value_ratio_2)) {
+                const T_wide_t largest_finite = IS(T_t, f64) ? CONVERT(T_wide_t, T_float_2_t, REAL(T_float_2_t, 1.7976931348623157e+308))
+                    : CONVERT(T_wide_t, T_float_2_t, (T_float_2_t)3.4028235e+38f);
+                value = MIN(T_float_t, MAX(T_float_t, value_ratio_2 / value_converted, (T_float_t)NEG(T_wide_t, largest_finite)),
+                    (T_float_t)largest_finite);
+            }
         }
-        value = value_choice;
     }
     T_t y_choice;
     if (IS(T_t, i64) || IS(T_t, u64)) {
@@ -719,9 +697,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
     for (ix u = 0; u < fault_max; u++) {
         const truth fault_place_inside = x_index + u < g->H;
         i32 fault_max_4 = INT_MIN;
-        for (ix v = 0; v < fault_max_2; v++) {
+        for (ix v = 0; v < fault_max_2; v++)
             fault_max_4 = max_i32(fault_max_4, fault_place_inside && x_index_2 + v < g->W ? 0 : 1);
-        }
         fault_max_3 = max_i32(fault_max_3, max_i32(fault_max_4, 0));
     }
     const i32 fault_max_4 = max_i32(fault_max_3, 0);
@@ -733,9 +710,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
             NO_UNROLL for (ix u = 0; u < fault_max; u++) {
                 const truth fault_place_inside = x_index + u < g->H;
                 i32 fault_max_6 = INT_MIN;
-                NO_UNROLL for (ix v = 0; v < fault_max_2; v++) {
+                NO_UNROLL for (ix v = 0; v < fault_max_2; v++)
                     fault_max_6 = max_i32(fault_max_6, fault_place_inside && x_index_2 + v < g->W ? 0 : 1);
-                }
                 fault_max_5 = max_i32(fault_max_5, max_i32(fault_max_6, 0));
             }
             fault_choice_2 = max_i32(fault_max_5, 0);

@@ -4,31 +4,23 @@
 //
 // Divides each row by its root mean square, then applies `weight`.
 //
-// Build prelude.cl and then this file, with the options that the prelude lists, and these:
-//   BUILD_<kernel>       1, for the kernel to build
+// Build prelude.cl and then this file, with BUILD_<kernel>=1 and the options that the prelude lists, and these:
 //   TYPE_T               f16 | bf16 | f32 | f64
 //   OPT_has_weight       0 | 1
 
-#define T_wide_t WIDE(TYPE_T)
-#define T_wide_v LANES(T_wide_t)
-#define T_t TYPE_T
-#define T_v LANES(T_t)
-#if !defined(TYPE_T)
-#elif IS(TYPE_T, f16)
+#if defined(TYPE_T)
+#if IS(TYPE_T, f16)
 #define T_mixed_t i64
 #else
 #define T_mixed_t WIDE(TYPE_T)
 #endif
 #define T_mixed_v LANES(T_mixed_t)
+#endif
 
 // ======== y, by the fast kernels ========
 #if BUILD_rms_norm_short_rows || BUILD_rms_norm_split_row || BUILD_rms_norm_row || BUILD_rms_norm_split_column || BUILD_rms_norm_column
-typedef struct SLOT {
-    SLOT T_wide_t my_N_as_float, eps; SLOT Nest nest;
-    Form y_at, x_at, weight_at;
-    Reach x_reach, weight_reach, y_reach;
-    ix N, y_per_n, x_per_n, weight_per_n;
-} Geometry;
+typedef struct SLOT { SLOT T_wide_t my_N_as_float, eps; SLOT Nest nest; Form y_at, x_at, weight_at; Reach x_reach, weight_reach, y_reach;
+    ix N, y_per_n, x_per_n, weight_per_n; } Geometry;
 typedef struct { __global const T_t *x, *weight; __global T_t *y; } Buffers;
 
 #if BUILD_rms_norm_short_rows || BUILD_rms_norm_split_row || BUILD_rms_norm_row
@@ -36,6 +28,7 @@ typedef struct { __global const T_t *x, *weight; __global T_t *y; } Buffers;
 INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     T_wide_v x_value_held[HELD_LENGTH];
     const ix skew = skew_of(&g->y_at, p);
+    const T_wide_t tiny_sum = IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30);
     // Pass 1: power_sum.
     RUNNING(T_wide_t) power_sum_so_far = (RUNNING(T_wide_t))0.0f, power_sum_levels[3] = {(RUNNING(T_wide_t))0};
     if (runs(team, 0)) EACH_VECTOR(team, g->N, skew, n, live, slot, due, count, {
@@ -49,11 +42,19 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     FINISH_SUM(T_wide_t, power_sum, power_sum_so_far);
     COMBINE_ROW_SUM(T_wide_t, team, 0, 0, power_sum);
     const T_wide_t power = power_sum / g->my_N_as_float + g->eps;
-    const truth factor_test = has_run(team, 1) && (!IS(T_t, f16) && (power < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30))
-        || power == (T_wide_t)INFINITY));
-    const T_mixed_t gain = factor_test ? CONVERT(T_mixed_t, T_wide_t, power < (T_wide_t)1.0f
-        ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f) : IS(T_t, f64)
-        ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f) : (T_mixed_t)1;
+    const truth factor_test = has_run(team, 1) && (!IS(T_t, f16) && (power < tiny_sum || power == (T_wide_t)INFINITY));
+    T_mixed_t gain = (T_mixed_t)1;
+    if (seldom(factor_test)) {
+        T_wide_t gain_choice;
+        if (power < (T_wide_t)1.0f) {
+            const T_wide_t growing = IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f;
+            gain_choice = growing;
+        } else {
+            const T_wide_t shrinking = IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f;
+            gain_choice = shrinking;
+        }
+        gain = CONVERT(T_mixed_t, T_wide_t, gain_choice);
+    }
     const T_wide_t factor_converted = (T_wide_t)gain;
     T_wide_t factor_choice = power;
     if (seldom(factor_test)) {
@@ -81,10 +82,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
         }
         const T_wide_v y_choice = OPT_has_weight ? WIDEN(T_v, READ(T_t, data.weight, along_row(&g->weight_at, p, n, g->weight_per_n, 0),
             live, g->weight_reach)) : (T_wide_v)1.0f;
-        if (due) {
+        if (due)
             WRITE_ROW(T_t, team, data.y, along_row(&g->y_at, p, n, g->y_per_n, 0), live, CONVERT(T_v, T_wide_v, x_value * factor_converted
                 * factor * y_choice));
-        }
     });
 }
 
@@ -117,6 +117,7 @@ KERNEL(rms_norm_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) weight, OUTP
 // Writes y for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team team) {
     T_wide_v x_value_held[HELD_LENGTH];
+    const T_wide_t tiny_sum = IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30);
     // Pass 1: power_sum.
     T_wide_v power_sum = (T_wide_v)0.0f, power_sum_levels[3] = {(T_wide_v)0};
     if (runs(team, 0)) EACH_STEP(team, g->N, n, slot, due, count, {
@@ -128,12 +129,15 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
     ADD_LEVELS(T_wide_v, power_sum, power_sum_levels, most_count(g->N, 1));
     COMBINE_COLUMNS_SUM(T_wide_t, team, live, 0, 0, power_sum);
     const T_wide_v power = power_sum / g->my_N_as_float + g->eps;
-    const truth_v factor_test = EVERY(has_run(team, 1))
-        & (EVERY(!IS(T_t, f16)) & (MASK(power < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)))
+    const truth_v factor_test = EVERY(has_run(team, 1)) & (EVERY(!IS(T_t, f16)) & (MASK(power < tiny_sum)
         | MASK(power == (T_wide_t)INFINITY)));
-    const T_mixed_v gain = SELECT(T_mixed_v, factor_test, CONVERT(T_mixed_v, T_wide_v, SELECT(T_wide_v, MASK(power < (T_wide_t)1.0f),
-        (T_wide_v)(IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f),
-        (T_wide_v)(IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f))), (T_mixed_v)1);
+    T_mixed_v gain = (T_mixed_v)1;
+    if (seldom(any_lane(factor_test))) {
+        const T_wide_t growing = IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f;
+        const T_wide_t shrinking = IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f;
+        gain = SELECT(T_mixed_v, factor_test, CONVERT(T_mixed_v, T_wide_v, SELECT(T_wide_v, MASK(power < (T_wide_t)1.0f), (T_wide_v)growing,
+            (T_wide_v)shrinking)), gain);
+    }
     const T_wide_v factor_converted = CAST(T_wide_v, gain);
     T_wide_v factor_choice = power;
     if (seldom(any_lane(factor_test))) {
@@ -160,10 +164,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
         }
         const T_wide_v y_choice = OPT_has_weight ? WIDEN(T_v, READ(T_t, data.weight, across(&g->weight_at, p, n * g->weight_per_n), live,
             g->weight_reach)) : (T_wide_v)1.0f;
-        if (due) {
+        if (due)
             WRITE(T_t, data.y, across(&g->y_at, p, n * g->y_per_n), live, CONVERT(T_v, T_wide_v, x_value * factor_converted * factor
                 * y_choice));
-        }
     });
 }
 
@@ -187,12 +190,8 @@ KERNEL(rms_norm_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) weight, O
 
 // ======== y, by rms_norm_general ========
 #if BUILD_rms_norm_general
-typedef struct SLOT {
-    SLOT T_wide_t my_N_as_float, eps; SLOT Nest nest;
-    Form y_at, x_at, x_at_2, weight_at;
-    Reach x_reach, weight_reach, y_reach;
-    ix weight_size, y_per_n, x_per_n, N, weight_per_n;
-} Geometry;
+typedef struct SLOT { SLOT T_wide_t my_N_as_float, eps; SLOT Nest nest; Form y_at, x_at, x_at_2, weight_at; Reach x_reach, weight_reach,
+    y_reach; ix weight_size, y_per_n, x_per_n, N, weight_per_n; } Geometry;
 typedef struct { __global const T_t *x, *weight; __global T_t *y; } Buffers;
 
 // Writes y at the point p.
@@ -205,11 +204,20 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
     }
     ADD_LEVELS(T_wide_t, power_sum, power_sum_levels, g->N);
     const T_wide_t power = power_sum / g->my_N_as_float + g->eps;
-    const truth factor_test = !IS(T_t, f16) && (power < (IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30)) || power
-        == (T_wide_t)INFINITY);
-    const T_mixed_t gain = factor_test ? CONVERT(T_mixed_t, T_wide_t, power < (T_wide_t)1.0f
-        ? (IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f) : IS(T_t, f64)
-        ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f) : (T_mixed_t)1;
+    const T_wide_t tiny_sum = IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30);
+    const truth factor_test = !IS(T_t, f16) && (power < tiny_sum || power == (T_wide_t)INFINITY);
+    T_mixed_t gain = (T_mixed_t)1;
+    if (seldom(factor_test)) {
+        T_wide_t gain_choice;
+        if (power < (T_wide_t)1.0f) {
+            const T_wide_t growing = IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f;
+            gain_choice = growing;
+        } else {
+            const T_wide_t shrinking = IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f;
+            gain_choice = shrinking;
+        }
+        gain = CONVERT(T_mixed_t, T_wide_t, gain_choice);
+    }
     const T_wide_t factor_converted = (T_wide_t)gain;
     T_wide_t factor_choice = power;
     if (seldom(factor_test)) {

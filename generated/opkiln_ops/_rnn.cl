@@ -7,8 +7,7 @@
 // A plain recurrent layer over L time steps: `h = activation(x[t] @ w.T + h @ r.T + bias)`. y holds every step's state,
 // and h the last. The state starts as `h0`, or as zeros. `reverse` goes from the last step to the first.
 //
-// Build prelude.cl and then this file, with the options that the prelude lists, and these:
-//   BUILD_<kernel>       1, for the kernel to build
+// Build prelude.cl and then this file, with BUILD_<kernel>=1 and the options that the prelude lists, and these:
 //   TYPE_T               f16 | bf16 | f32 | f64
 //   OPT_has_bias         0 | 1
 //   OPT_has_h0           0 | 1
@@ -17,35 +16,26 @@
 
 enum { is_identity, is_relu, is_leaky_relu, is_elu, is_softplus, is_clip, is_sigmoid, is_tanh, is_silu, is_gelu, is_gelu_tanh,
     is_hard_swish, is_abs, is_square, is_sqrt, is_exp, is_log, is_linear };
-#define T_wide_t WIDE(TYPE_T)
-#define T_wide_v LANES(T_wide_t)
-#define T_t TYPE_T
-#define T_v LANES(T_t)
 
 #if BUILD_rnn_3_contraction || BUILD_rnn_3_column || BUILD_rnn_3_general
 INLINE T_wide_v fn_activate_lanes(T_wide_v v, T_wide_t alpha, T_wide_t beta) {
     if (OPT_activation == is_relu) return MAX(T_wide_v, v, (T_wide_v)0.0f);
-    if (OPT_activation == is_leaky_relu) {
+    if (OPT_activation == is_leaky_relu)
         return SELECT(T_wide_v, MASK(v < (T_wide_t)0.0f), ROUNDED_PRODUCT(T_wide_v, (T_wide_v)alpha, v), v);
-    }
     if (OPT_activation == is_elu) return SELECT(T_wide_v, MASK(v < (T_wide_t)0.0f), alpha * EXPM1(T_wide_v, v), v);
-    if (OPT_activation == is_softplus) {
+    if (OPT_activation == is_softplus)
         return MAX(T_wide_v, v, (T_wide_v)0.0f) + LOG1P(T_wide_v, EXP(T_wide_v, -ABS(T_wide_v, v)));
-    }
     if (OPT_activation == is_clip) return MIN(T_wide_v, MAX(T_wide_v, v, (T_wide_v)alpha), (T_wide_v)beta);
     if (OPT_activation == is_sigmoid) return (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_v, -v));
     if (OPT_activation == is_tanh) return TANH(T_wide_v, v);
     if (OPT_activation == is_silu) return v * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_v, -v)));
-    if (OPT_activation == is_gelu) {
+    if (OPT_activation == is_gelu)
         return (T_wide_t)0.5f * v * ((T_wide_t)1.0f + ERF(T_wide_v, REAL(T_wide_t, 0.7071067811865476) * v));
-    }
-    if (OPT_activation == is_gelu_tanh) {
+    if (OPT_activation == is_gelu_tanh)
         return v * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_v, -(REAL(T_wide_t, 1.5957691216057308) * MULTIPLY_ADD(T_wide_v,
             REAL(T_wide_t, 0.044715) * v * v, v, v)))));
-    }
-    if (OPT_activation == is_hard_swish) {
+    if (OPT_activation == is_hard_swish)
         return v * (MIN(T_wide_v, MAX(T_wide_v, v + (T_wide_t)3.0f, (T_wide_v)0.0f), (T_wide_v)6.0f) * REAL(T_wide_t, 0.16666666666666666));
-    }
     if (OPT_activation == is_abs) return ABS(T_wide_v, v);
     if (OPT_activation == is_square) return v * v;
     if (OPT_activation == is_sqrt) return SQRT(T_wide_v, v);
@@ -61,23 +51,19 @@ INLINE T_wide_t fn_activate(T_wide_t v, T_wide_t alpha, T_wide_t beta) {
     if (OPT_activation == is_relu) return MAX(T_wide_t, v, (T_wide_t)0.0f);
     if (OPT_activation == is_leaky_relu) return v < (T_wide_t)0.0f ? ROUNDED_PRODUCT(T_wide_t, alpha, v) : v;
     if (OPT_activation == is_elu) return v < (T_wide_t)0.0f ? alpha * EXPM1(T_wide_t, v) : v;
-    if (OPT_activation == is_softplus) {
+    if (OPT_activation == is_softplus)
         return MAX(T_wide_t, v, (T_wide_t)0.0f) + LOG1P(T_wide_t, EXP(T_wide_t, -ABS(T_wide_t, v)));
-    }
     if (OPT_activation == is_clip) return MIN(T_wide_t, MAX(T_wide_t, v, alpha), beta);
     if (OPT_activation == is_sigmoid) return (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -v));
     if (OPT_activation == is_tanh) return TANH(T_wide_t, v);
     if (OPT_activation == is_silu) return v * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -v)));
-    if (OPT_activation == is_gelu) {
+    if (OPT_activation == is_gelu)
         return (T_wide_t)0.5f * v * ((T_wide_t)1.0f + ERF(T_wide_t, REAL(T_wide_t, 0.7071067811865476) * v));
-    }
-    if (OPT_activation == is_gelu_tanh) {
+    if (OPT_activation == is_gelu_tanh)
         return v * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -(REAL(T_wide_t, 1.5957691216057308) * MULTIPLY_ADD(T_wide_t,
             REAL(T_wide_t, 0.044715) * v * v, v, v)))));
-    }
-    if (OPT_activation == is_hard_swish) {
+    if (OPT_activation == is_hard_swish)
         return v * (MIN(T_wide_t, MAX(T_wide_t, v + (T_wide_t)3.0f, (T_wide_t)0.0f), (T_wide_t)6.0f) * REAL(T_wide_t, 0.16666666666666666));
-    }
     if (OPT_activation == is_abs) return ABS(T_wide_t, v);
     if (OPT_activation == is_square) return v * v;
     if (OPT_activation == is_sqrt) return SQRT(T_wide_t, v);
@@ -124,12 +110,8 @@ KERNEL(rnn_1_contraction)(GIVEN_GEOMETRY given, INPUT(T_t) bias, INPUT(T_t) x, I
 
 // ======== Stage 1: fed, by the fast kernels ========
 #if BUILD_rnn_1_split_row || BUILD_rnn_1_row || BUILD_rnn_1_split_column || BUILD_rnn_1_column || BUILD_rnn_1_general
-typedef struct SLOT {
-    Nest nest;
-    Form fed_at, bias_at, x_at, w_at;
-    Reach bias_reach, x_reach, w_reach, fed_reach;
-    ix I, x_per_k, w_per_k;
-} Geometry;
+typedef struct SLOT { Nest nest; Form fed_at, bias_at, x_at, w_at; Reach bias_reach, x_reach, w_reach, fed_reach; ix I, x_per_k, w_per_k;
+    } Geometry;
 typedef struct { __global const T_t *bias, *x, *w; __global T_wide_t *fed; } Buffers;
 
 #if BUILD_rnn_1_split_row || BUILD_rnn_1_row
@@ -250,11 +232,8 @@ __kernel void rnn_2_general(GIVEN_GEOMETRY given, INPUT(T_t) h0, OUTPUT(T_t) sta
 
 // ======== Stage 3: state_pair, y, by rnn_3_contraction ========
 #if BUILD_rnn_3_contraction
-typedef struct SLOT {
-    SLOT T_wide_t alpha, beta; SLOT Product nest;
-    Form state_pair_at, fed_at, y_at, state_pair_at_2, r_at;
-    Reach fed_reach, r_reach, state_pair_reach, y_reach;
-} Geometry;
+typedef struct SLOT { SLOT T_wide_t alpha, beta; SLOT Product nest; Form state_pair_at, fed_at, y_at, state_pair_at_2, r_at;
+    Reach fed_reach, r_reach, state_pair_reach, y_reach; } Geometry;
 typedef struct { __global const T_wide_t *fed; __global const T_t *r; __global T_t *state_pair, *y; } Buffers;
 
 // The left factor of the sum's terms.
@@ -289,12 +268,8 @@ KERNEL(rnn_3_contraction)(GIVEN_GEOMETRY given, INPUT(T_wide_t) fed, INPUT(T_t) 
 
 // ======== Stage 3: state_pair, y, by the fast kernels ========
 #if BUILD_rnn_3_row || BUILD_rnn_3_column || BUILD_rnn_3_general
-typedef struct SLOT {
-    SLOT T_wide_t alpha, beta; SLOT Nest nest;
-    Form state_pair_at, fed_at, state_pair_at_2, r_at, y_at;
-    Reach fed_reach, r_reach, state_pair_reach, y_reach;
-    ix H, state_pair_per_k, r_per_k;
-} Geometry;
+typedef struct SLOT { SLOT T_wide_t alpha, beta; SLOT Nest nest; Form state_pair_at, fed_at, state_pair_at_2, r_at, y_at; Reach fed_reach,
+    r_reach, state_pair_reach, y_reach; ix H, state_pair_per_k, r_per_k; } Geometry;
 typedef struct { __global const T_wide_t *fed; __global const T_t *r; __global T_t *state_pair, *y; } Buffers;
 
 #if BUILD_rnn_3_row

@@ -4,24 +4,14 @@
 //
 // `x[start:stop:step]` along every axis, as in NumPy.
 //
-// Build prelude.cl and then this file, with the options that the prelude lists, and these:
-//   BUILD_<kernel>       1, for the kernel to build
+// Build prelude.cl and then this file, with BUILD_<kernel>=1 and the options that the prelude lists, and these:
 //   TYPE_T               bool | i8 | i16 | i32 | i64 | u8 | u16 | u32 | u64 | f16 | bf16 | f32 | f64 | qu8 | qi8 | qi16
 //   OPT_rescales_1       0 | 1
 
-#define T_t TYPE_T
-#define T_v LANES(T_t)
-#define T_wide_t WIDE(TYPE_T)
-#define T_wide_v LANES(T_wide_t)
-
 // ======== y, by the fast kernels ========
 #if BUILD_slice_transpose || BUILD_slice_map
-typedef struct SLOT {
-    SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest;
-    Form y_at, x_at;
-    Box interior;
-    Reach x_reach, y_reach;
-} Geometry;
+typedef struct SLOT { SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest; Form y_at, x_at;
+    Box interior; Reach x_reach, y_reach; } Geometry;
 typedef struct { __global const T_t *x; __global T_t *y; __global u32 *status; u32 token; } Buffers;
 
 // Gives y for `live` points from p on.
@@ -56,42 +46,18 @@ KERNEL(slice_map)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y, OUTPUT(u32)
 
 // ======== y, by slice_general ========
 #if BUILD_slice_general
-typedef struct SLOT {
-    SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest;
-    Form y_at, o_ordinal_at, x_at;
-    Reach x_reach, y_reach;
-    ix first[8], table[8], R[8], stride[8], S[8], rank_of_S;
-} Geometry;
+typedef struct SLOT { SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest; Form y_at,
+    o_ordinal_at, x_at; Reach x_reach, y_reach; PerAxis first, table, R, stride, S; ix rank_of_S; } Geometry;
 typedef struct { __global const T_t *x; __global T_t *y; __global u32 *status; u32 token; } Buffers;
-INLINE ix element_of_first(const Geometry *g, ix position) {
-    return position == 0 ? g->first[0] : position == 1 ? g->first[1] : position == 2 ? g->first[2] : position == 3 ? g->first[3] : position
-        == 4 ? g->first[4] : position == 5 ? g->first[5] : position == 6 ? g->first[6] : position == 7 ? g->first[7] : 0;
-}
-INLINE ix element_of_stride(const Geometry *g, ix position) {
-    return position == 0 ? g->stride[0] : position == 1 ? g->stride[1] : position == 2 ? g->stride[2] : position == 3 ? g->stride[3]
-        : position == 4 ? g->stride[4] : position == 5 ? g->stride[5] : position == 6 ? g->stride[6] : position == 7 ? g->stride[7] : 0;
-}
-INLINE ix element_of_R(const Geometry *g, ix position) {
-    return position == 0 ? g->R[0] : position == 1 ? g->R[1] : position == 2 ? g->R[2] : position == 3 ? g->R[3] : position == 4 ? g->R[4]
-        : position == 5 ? g->R[5] : position == 6 ? g->R[6] : position == 7 ? g->R[7] : 0;
-}
-INLINE ix element_of_table(const Geometry *g, ix position) {
-    return position == 0 ? g->table[0] : position == 1 ? g->table[1] : position == 2 ? g->table[2] : position == 3 ? g->table[3] : position
-        == 4 ? g->table[4] : position == 5 ? g->table[5] : position == 6 ? g->table[6] : position == 7 ? g->table[7] : 0;
-}
-INLINE ix element_of_S(const Geometry *g, ix position) {
-    return position == 0 ? g->S[0] : position == 1 ? g->S[1] : position == 2 ? g->S[2] : position == 3 ? g->S[3] : position == 4 ? g->S[4]
-        : position == 5 ? g->S[5] : position == 6 ? g->S[6] : position == 7 ? g->S[7] : 0;
-}
 
 // Writes y at the point p.
 INLINE void compute(const Geometry *g, Buffers data, Point p) {
     const ix o_ordinal = form_at(&g->o_ordinal_at, p);
     i32 fault_min = 2147483647;
     for (ix axis = 0; axis < g->rank_of_S; axis++) {
-        const ix fault_place = element_of_first(g, axis) + MOD(ix, FLOORDIV(ix, o_ordinal, element_of_table(g, axis)),
-            element_of_R(g, axis)) * element_of_stride(g, axis);
-        fault_min = min_i32(fault_min, 0 <= fault_place && fault_place < element_of_S(g, axis) ? 1 : 0);
+        const ix fault_place = of_axis(&g->first, axis) + MOD(ix, FLOORDIV(ix, o_ordinal, of_axis(&g->table, axis)), of_axis(&g->R, axis))
+            * of_axis(&g->stride, axis);
+        fault_min = min_i32(fault_min, 0 <= fault_place && fault_place < of_axis(&g->S, axis) ? 1 : 0);
     }
     const T_t x_read = 0 < fault_min ? data.x[form_at(&g->x_at, p)] : (T_t)0;
     T_t y_choice = x_read;

@@ -5,30 +5,19 @@
 // Turns scores into probabilities along one axis: `exp(beta * x)` over its sum.
 // A quantized result has scale 1/256 and the lowest code as its zero point, unless the call gives its own.
 //
-// Build prelude.cl and then this file, with the options that the prelude lists, and these:
-//   BUILD_<kernel>       1, for the kernel to build
+// Build prelude.cl and then this file, with BUILD_<kernel>=1 and the options that the prelude lists, and these:
 //   TYPE_T               f16 | bf16 | f32 | f64 | qu8 | qi8 | qi16
-
-#define T_wide_t WIDE(TYPE_T)
-#define T_wide_v LANES(T_wide_t)
-#define T_t TYPE_T
-#define T_v LANES(T_t)
 
 // ======== y, by the fast kernels ========
 #if BUILD_softmax_short_rows || BUILD_softmax_split_row || BUILD_softmax_row || BUILD_softmax_split_column || BUILD_softmax_column
-typedef struct SLOT {
-    SLOT T_wide_t beta; SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest;
-    Form y_at, x_at;
-    Reach x_reach, y_reach;
-    ix N, y_per_n, x_per_n;
-} Geometry;
+typedef struct SLOT { SLOT T_wide_t beta; SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest;
+    Form y_at, x_at; Reach x_reach, y_reach; ix N, y_per_n, x_per_n; } Geometry;
 typedef struct { __global const T_t *x; __global T_t *y; } Buffers;
 
 #if BUILD_softmax_short_rows || BUILD_softmax_split_row || BUILD_softmax_row
 // Writes y at the point p, with vectors along its long loops.
 INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
-    T_wide_v x_value_held[HELD_LENGTH];
-    T_wide_v y_exp_held[HELD_LENGTH];
+    T_wide_v x_value_held[HELD_LENGTH], y_exp_held[HELD_LENGTH];
     const ix skew = skew_of(&g->y_at, p);
     // Pass 1: top.
     RUNNING(T_wide_t) top_so_far = (RUNNING(T_wide_t))(LOWEST(T_wide_t));
@@ -76,10 +65,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
                 g->x_scale, g->x_zero_point);
             y_exp = EXP(T_wide_v, g->beta * (x_value - top));
         }
-        if (due) {
+        if (due)
             WRITE_ROW(T_t, team, data.y, along_row(&g->y_at, p, n, g->y_per_n, 0), live, CONVERT_SCALED(T_v, T_wide_v,
                 ROUNDED_PRODUCT(T_wide_v, y_exp * scale, (T_wide_v)reciprocal), g->y_scale, g->y_zero_point));
-        }
     });
 }
 
@@ -111,8 +99,7 @@ KERNEL(softmax_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y) {
 #if BUILD_softmax_split_column || BUILD_softmax_column
 // Writes y for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team team) {
-    T_wide_v x_value_held[HELD_LENGTH];
-    T_wide_v y_exp_held[HELD_LENGTH];
+    T_wide_v x_value_held[HELD_LENGTH], y_exp_held[HELD_LENGTH];
     // Pass 1: top.
     T_wide_v top = (T_wide_v)(LOWEST(T_wide_t));
     if (runs(team, 0)) EACH_STEP(team, g->N, n, slot, due, count, {
@@ -154,10 +141,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
                 g->x_zero_point);
             y_exp = EXP(T_wide_v, g->beta * (x_value - top));
         }
-        if (due) {
+        if (due)
             WRITE(T_t, data.y, across(&g->y_at, p, n * g->y_per_n), live, CONVERT_SCALED(T_v, T_wide_v, ROUNDED_PRODUCT(T_wide_v,
                 y_exp * scale, reciprocal), g->y_scale, g->y_zero_point));
-        }
     });
 }
 
@@ -181,12 +167,8 @@ KERNEL(softmax_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y) {
 
 // ======== y, by softmax_general ========
 #if BUILD_softmax_general
-typedef struct SLOT {
-    SLOT T_wide_t beta; SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest;
-    Form y_at, x_at, x_at_2;
-    Reach x_reach, y_reach;
-    ix x_size, y_per_n, x_per_n, N;
-} Geometry;
+typedef struct SLOT { SLOT T_wide_t beta; SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest;
+    Form y_at, x_at, x_at_2; Reach x_reach, y_reach; ix x_size, y_per_n, x_per_n, N; } Geometry;
 typedef struct { __global const T_t *x; __global T_t *y; } Buffers;
 
 // Writes y at the point p.

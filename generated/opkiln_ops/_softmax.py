@@ -53,6 +53,6 @@ class SoftmaxOp(Op):
         = (define(plan, "softmax", "softmax<T: float | quantized>(x: T[*A, N @ axis, *B], axis: int = -1, beta: float in 1e-30.. = 1.0) "
             "-> (y: T[*A, N, *B])", ("y",), Parameter("x", "tensor", "T"), optional("axis", "int", "-1"),
             optional("beta", "scalar", "1.0", type="f64"), types={"T": FLOAT + QUANTIZED},
-            digests={"_softmax.cl": "2563f294", "specs/softmax.op": "6c2b0548", "specs/rescaling.op": "774947be"}))
+            digests={"_softmax.cl": "1b26b2fb", "specs/softmax.op": "6c2b0548", "specs/rescaling.op": "774947be"}))
     if TYPE_CHECKING:
         def __call__(self, x: Any, axis: int = -1, beta: float = 1.0, **options: Unpack[RunOptions]) -> Any: ...

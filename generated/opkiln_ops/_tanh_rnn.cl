@@ -5,14 +5,8 @@
 //
 // `rnn` with its usual activation, and with every tensor given.
 //
-// Build prelude.cl and then this file, with the options that the prelude lists, and these:
-//   BUILD_<kernel>       1, for the kernel to build
+// Build prelude.cl and then this file, with BUILD_<kernel>=1 and the options that the prelude lists, and these:
 //   TYPE_T               f16 | bf16 | f32 | f64
-
-#define T_wide_t WIDE(TYPE_T)
-#define T_wide_v LANES(T_wide_t)
-#define T_t TYPE_T
-#define T_v LANES(T_t)
 
 // ======== Stage 1: rnn_fed, by tanh_rnn_1_contraction ========
 #if BUILD_tanh_rnn_1_contraction
@@ -50,12 +44,8 @@ KERNEL(tanh_rnn_1_contraction)(GIVEN_GEOMETRY given, INPUT(T_t) bias, INPUT(T_t)
 // ======== Stage 1: rnn_fed, by the fast kernels ========
 #if BUILD_tanh_rnn_1_split_row || BUILD_tanh_rnn_1_row || BUILD_tanh_rnn_1_split_column || BUILD_tanh_rnn_1_column \
     || BUILD_tanh_rnn_1_general
-typedef struct SLOT {
-    Nest nest;
-    Form rnn_fed_at, bias_at, x_at, w_at;
-    Reach bias_reach, x_reach, w_reach, rnn_fed_reach;
-    ix I, x_per_k, w_per_k;
-} Geometry;
+typedef struct SLOT { Nest nest; Form rnn_fed_at, bias_at, x_at, w_at; Reach bias_reach, x_reach, w_reach, rnn_fed_reach; ix I, x_per_k,
+    w_per_k; } Geometry;
 typedef struct { __global const T_t *bias, *x, *w; __global T_wide_t *rnn_fed; } Buffers;
 
 #if BUILD_tanh_rnn_1_split_row || BUILD_tanh_rnn_1_row
@@ -177,11 +167,8 @@ __kernel void tanh_rnn_2_general(GIVEN_GEOMETRY given, INPUT(T_t) h0, OUTPUT(T_t
 
 // ======== Stage 3: rnn_state_pair, y, by tanh_rnn_3_contraction ========
 #if BUILD_tanh_rnn_3_contraction
-typedef struct SLOT {
-    Product nest;
-    Form rnn_state_pair_at, rnn_fed_at, y_at, rnn_state_pair_at_2, r_at;
-    Reach rnn_fed_reach, r_reach, rnn_state_pair_reach, y_reach;
-} Geometry;
+typedef struct SLOT { Product nest; Form rnn_state_pair_at, rnn_fed_at, y_at, rnn_state_pair_at_2, r_at; Reach rnn_fed_reach, r_reach,
+    rnn_state_pair_reach, y_reach; } Geometry;
 typedef struct { __global const T_wide_t *rnn_fed; __global const T_t *r; __global T_t *rnn_state_pair, *y; } Buffers;
 
 // The left factor of the sum's terms.
@@ -217,12 +204,8 @@ KERNEL(tanh_rnn_3_contraction)(GIVEN_GEOMETRY given, INPUT(T_wide_t) rnn_fed, IN
 
 // ======== Stage 3: rnn_state_pair, y, by the fast kernels ========
 #if BUILD_tanh_rnn_3_row || BUILD_tanh_rnn_3_column || BUILD_tanh_rnn_3_general
-typedef struct SLOT {
-    Nest nest;
-    Form rnn_state_pair_at, rnn_fed_at, rnn_state_pair_at_2, r_at, y_at;
-    Reach rnn_fed_reach, r_reach, rnn_state_pair_reach, y_reach;
-    ix H, rnn_state_pair_per_k, r_per_k;
-} Geometry;
+typedef struct SLOT { Nest nest; Form rnn_state_pair_at, rnn_fed_at, rnn_state_pair_at_2, r_at, y_at; Reach rnn_fed_reach, r_reach,
+    rnn_state_pair_reach, y_reach; ix H, rnn_state_pair_per_k, r_per_k; } Geometry;
 typedef struct { __global const T_wide_t *rnn_fed; __global const T_t *r; __global T_t *rnn_state_pair, *y; } Buffers;
 
 #if BUILD_tanh_rnn_3_row

@@ -6,33 +6,24 @@
 // The k largest values along an axis, or the smallest, best first, and where each was.
 // Equal values keep their order, and NaN is larger than every number.
 //
-// Build prelude.cl and then this file, with the options that the prelude lists, and these:
-//   BUILD_<kernel>       1, for the kernel to build
+// Build prelude.cl and then this file, with BUILD_<kernel>=1 and the options that the prelude lists, and these:
 //   TYPE_T               i8 | i16 | i32 | i64 | u8 | u16 | u32 | u64 | f16 | bf16 | f32 | f64 | qu8 | qi8 | qi16
 //   OPT_largest          0 | 1
 //   OPT_rescales_1       0 | 1
 
-#define T_t TYPE_T
-#define T_v LANES(T_t)
-#define T_wide_t WIDE(TYPE_T)
-#define T_wide_v LANES(T_wide_t)
-#if !defined(TYPE_T)
-#elif IS(TYPE_T, f64)
+#if defined(TYPE_T)
+#if IS(TYPE_T, f64)
 #define T_float_t TYPE_T
 #else
 #define T_float_t f32
 #endif
 #define T_float_v LANES(T_float_t)
+#endif
 
 // ======== Stage 1: keys, places, by the fast kernels ========
 #if BUILD_top_k_1_map || BUILD_top_k_1_map_masked
-typedef struct SLOT {
-    Nest nest;
-    Form keys_at, x_at, places_at, n_at;
-    Box interior;
-    Reach x_reach, keys_reach, places_reach;
-    ix fault_in_bounds;
-} Geometry;
+typedef struct SLOT { Nest nest; Form keys_at, x_at, places_at, n_at; Box interior; Reach x_reach, keys_reach, places_reach;
+    ix fault_in_bounds; } Geometry;
 typedef struct { __global const T_t *x; __global T_t *keys; __global i32 *places; __global u32 *status; u32 token; } Buffers;
 
 #if BUILD_top_k_1_map
@@ -80,50 +71,20 @@ KERNEL(top_k_1_map_masked)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) keys,
 
 // ======== Stage 1: keys, places, by top_k_1_general ========
 #if BUILD_top_k_1_general
-typedef struct SLOT {
-    Nest nest;
-    Form keys_at, a_at, b_at, x_at, places_at, n_at;
-    Reach x_reach, keys_reach, places_reach;
-    ix table[8], A[8], table_2[8], table_3[8], B[8], table_4[8], rank_of_A, rank_of_B, fault_in_bounds;
-} Geometry;
+typedef struct SLOT { Nest nest; Form keys_at, a_at, b_at, x_at, places_at, n_at; Reach x_reach, keys_reach, places_reach; PerAxis table, A,
+    table_2, table_3, B, table_4; ix rank_of_A, rank_of_B, fault_in_bounds; } Geometry;
 typedef struct { __global const T_t *x; __global T_t *keys; __global i32 *places; __global u32 *status; u32 token; } Buffers;
-INLINE ix element_of_table_2(const Geometry *g, ix position) {
-    return position == 0 ? g->table_2[0] : position == 1 ? g->table_2[1] : position == 2 ? g->table_2[2] : position == 3 ? g->table_2[3]
-        : position == 4 ? g->table_2[4] : position == 5 ? g->table_2[5] : position == 6 ? g->table_2[6] : position == 7 ? g->table_2[7] : 0;
-}
-INLINE ix element_of_table_4(const Geometry *g, ix position) {
-    return position == 0 ? g->table_4[0] : position == 1 ? g->table_4[1] : position == 2 ? g->table_4[2] : position == 3 ? g->table_4[3]
-        : position == 4 ? g->table_4[4] : position == 5 ? g->table_4[5] : position == 6 ? g->table_4[6] : position == 7 ? g->table_4[7] : 0;
-}
-INLINE ix element_of_A(const Geometry *g, ix position) {
-    return position == 0 ? g->A[0] : position == 1 ? g->A[1] : position == 2 ? g->A[2] : position == 3 ? g->A[3] : position == 4 ? g->A[4]
-        : position == 5 ? g->A[5] : position == 6 ? g->A[6] : position == 7 ? g->A[7] : 0;
-}
-INLINE ix element_of_B(const Geometry *g, ix position) {
-    return position == 0 ? g->B[0] : position == 1 ? g->B[1] : position == 2 ? g->B[2] : position == 3 ? g->B[3] : position == 4 ? g->B[4]
-        : position == 5 ? g->B[5] : position == 6 ? g->B[6] : position == 7 ? g->B[7] : 0;
-}
-INLINE ix element_of_table(const Geometry *g, ix position) {
-    return position == 0 ? g->table[0] : position == 1 ? g->table[1] : position == 2 ? g->table[2] : position == 3 ? g->table[3] : position
-        == 4 ? g->table[4] : position == 5 ? g->table[5] : position == 6 ? g->table[6] : position == 7 ? g->table[7] : 0;
-}
-INLINE ix element_of_table_3(const Geometry *g, ix position) {
-    return position == 0 ? g->table_3[0] : position == 1 ? g->table_3[1] : position == 2 ? g->table_3[2] : position == 3 ? g->table_3[3]
-        : position == 4 ? g->table_3[4] : position == 5 ? g->table_3[5] : position == 6 ? g->table_3[6] : position == 7 ? g->table_3[7] : 0;
-}
 
 // Writes keys, places at the point p.
 INLINE void compute(const Geometry *g, Buffers data, Point p) {
     const ix a = form_at(&g->a_at, p);
     ix x_index = 0;
-    for (ix axis = 0; axis < g->rank_of_A; axis++) {
-        x_index += MOD(ix, FLOORDIV(ix, a, element_of_table(g, axis)), element_of_A(g, axis)) * element_of_table_2(g, axis);
-    }
+    for (ix axis = 0; axis < g->rank_of_A; axis++)
+        x_index += MOD(ix, FLOORDIV(ix, a, of_axis(&g->table, axis)), of_axis(&g->A, axis)) * of_axis(&g->table_2, axis);
     const ix b = form_at(&g->b_at, p);
     ix x_index_2 = 0;
-    for (ix axis = 0; axis < g->rank_of_B; axis++) {
-        x_index_2 += MOD(ix, FLOORDIV(ix, b, element_of_table_3(g, axis)), element_of_B(g, axis)) * element_of_table_4(g, axis);
-    }
+    for (ix axis = 0; axis < g->rank_of_B; axis++)
+        x_index_2 += MOD(ix, FLOORDIV(ix, b, of_axis(&g->table_3, axis)), of_axis(&g->B, axis)) * of_axis(&g->table_4, axis);
     const T_t x_read = g->fault_in_bounds != 0 ? data.x[form_at(&g->x_at, p) + x_index + x_index_2] : (T_t)0;
     const ix n = form_at(&g->n_at, p);
     report(data.status, data.token, g->fault_in_bounds != 0 ? 0 : 1);
@@ -142,9 +103,7 @@ __kernel void top_k_1_general(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) ke
 #if BUILD_top_k_2_stencil || BUILD_top_k_2_stencil_masked || BUILD_top_k_2_general
 typedef struct SLOT {
     SLOT i32 held_as_integer, run_as_integer; SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT Nest nest;
-    Form keys_at, n_at, keys_at_2, places_at, places_at_2;
-    Reach keys_reach, places_reach;
-    Divisor by_merged;
+    Form keys_at, n_at, keys_at_2, places_at, places_at_2; Reach keys_reach, places_reach; Divisor by_merged;
     ix bits, merged_is_zero, merged, my_run, bits_minus_one, N, keys_per_step, places_in_bounds, places_per_step;
 } Geometry;
 typedef struct { __global T_t *keys; __global i32 *places; } Buffers;
@@ -317,29 +276,12 @@ __kernel void top_k_2_general(GIVEN_GEOMETRY given, OUTPUT(T_t) keys, OUTPUT(i32
 #if BUILD_top_k_3_map || BUILD_top_k_3_map_masked
 typedef struct SLOT {
     SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT f32 values_scale; SLOT i32 values_zero_point; SLOT Nest nest;
-    Form values_at, a_ordinal_at, b_ordinal_at, keys_at, indices_at, places_at;
-    Box interior, box;
-    Reach keys_reach, places_reach, values_reach, indices_reach;
-    ix table[8], A[8], table_2[8], B[8], places_in_bounds, rank_of_A, size_of_A, rank_of_B, size_of_B;
+    Form values_at, a_ordinal_at, b_ordinal_at, keys_at, indices_at, places_at; Box interior, box;
+    Reach keys_reach, places_reach, values_reach, indices_reach; PerAxis table, A, table_2, B;
+    ix places_in_bounds, rank_of_A, size_of_A, rank_of_B, size_of_B;
 } Geometry;
 typedef struct { __global const T_t *keys; __global const i32 *places; __global T_t *values; __global i64 *indices; __global u32 *status;
     u32 token; } Buffers;
-INLINE ix element_of_table(const Geometry *g, ix position) {
-    return position == 0 ? g->table[0] : position == 1 ? g->table[1] : position == 2 ? g->table[2] : position == 3 ? g->table[3] : position
-        == 4 ? g->table[4] : position == 5 ? g->table[5] : position == 6 ? g->table[6] : position == 7 ? g->table[7] : 0;
-}
-INLINE ix element_of_table_2(const Geometry *g, ix position) {
-    return position == 0 ? g->table_2[0] : position == 1 ? g->table_2[1] : position == 2 ? g->table_2[2] : position == 3 ? g->table_2[3]
-        : position == 4 ? g->table_2[4] : position == 5 ? g->table_2[5] : position == 6 ? g->table_2[6] : position == 7 ? g->table_2[7] : 0;
-}
-INLINE ix element_of_A(const Geometry *g, ix position) {
-    return position == 0 ? g->A[0] : position == 1 ? g->A[1] : position == 2 ? g->A[2] : position == 3 ? g->A[3] : position == 4 ? g->A[4]
-        : position == 5 ? g->A[5] : position == 6 ? g->A[6] : position == 7 ? g->A[7] : 0;
-}
-INLINE ix element_of_B(const Geometry *g, ix position) {
-    return position == 0 ? g->B[0] : position == 1 ? g->B[1] : position == 2 ? g->B[2] : position == 3 ? g->B[3] : position == 4 ? g->B[4]
-        : position == 5 ? g->B[5] : position == 6 ? g->B[6] : position == 7 ? g->B[7] : 0;
-}
 
 #if BUILD_top_k_3_map
 // Writes values, indices for `live` points from p on, which share their subscripts.
@@ -347,15 +289,15 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const ix a_ordinal = form_at(&g->a_ordinal_at, p);
     ix fault_sum = 0;
     for (ix axis = 0; axis < g->rank_of_A; axis++) {
-        const ix fault_value = element_of_table(g, axis);
-        fault_sum += MOD(ix, FLOORDIV(ix, a_ordinal, fault_value), element_of_A(g, axis)) * fault_value;
+        const ix fault_value = of_axis(&g->table, axis);
+        fault_sum += MOD(ix, FLOORDIV(ix, a_ordinal, fault_value), of_axis(&g->A, axis)) * fault_value;
     }
     const truth fault_sum_inside = (interior || 0 <= fault_sum) && (interior || fault_sum < g->size_of_A);
     const ix b_ordinal = form_at(&g->b_ordinal_at, p);
     ix fault_sum_2 = 0;
     for (ix axis = 0; axis < g->rank_of_B; axis++) {
-        const ix fault_value = element_of_table_2(g, axis);
-        fault_sum_2 += MOD(ix, FLOORDIV(ix, b_ordinal, fault_value), element_of_B(g, axis)) * fault_value;
+        const ix fault_value = of_axis(&g->table_2, axis);
+        fault_sum_2 += MOD(ix, FLOORDIV(ix, b_ordinal, fault_value), of_axis(&g->B, axis)) * fault_value;
     }
     const truth fault_test = interior || 0 <= fault_sum_2;
     const truth fault_sum_inside_2 = interior || fault_sum_2 < g->size_of_B;
@@ -397,15 +339,15 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const ix_v a_ordinal = at_lanes(&g->a_ordinal_at, p);
     ix_v fault_sum = (ix_v)0;
     for (ix axis = 0; axis < g->rank_of_A; axis++) {
-        const ix fault_value = element_of_table(g, axis);
-        fault_sum += MOD(ix_v, FLOORDIV(ix_v, a_ordinal, (ix_v)fault_value), (ix_v)(element_of_A(g, axis))) * fault_value;
+        const ix fault_value = of_axis(&g->table, axis);
+        fault_sum += MOD(ix_v, FLOORDIV(ix_v, a_ordinal, (ix_v)fault_value), (ix_v)(of_axis(&g->A, axis))) * fault_value;
     }
     const truth_v fault_sum_inside = (EVERY(interior) | MASK(0 <= fault_sum)) & (EVERY(interior) | MASK(fault_sum < g->size_of_A));
     const ix_v b_ordinal = at_lanes(&g->b_ordinal_at, p);
     ix_v fault_sum_2 = (ix_v)0;
     for (ix axis = 0; axis < g->rank_of_B; axis++) {
-        const ix fault_value = element_of_table_2(g, axis);
-        fault_sum_2 += MOD(ix_v, FLOORDIV(ix_v, b_ordinal, (ix_v)fault_value), (ix_v)(element_of_B(g, axis))) * fault_value;
+        const ix fault_value = of_axis(&g->table_2, axis);
+        fault_sum_2 += MOD(ix_v, FLOORDIV(ix_v, b_ordinal, (ix_v)fault_value), (ix_v)(of_axis(&g->B, axis))) * fault_value;
     }
     const truth_v fault_test = EVERY(interior) | MASK(0 <= fault_sum_2);
     const truth_v fault_sum_inside_2 = EVERY(interior) | MASK(fault_sum_2 < g->size_of_B);
@@ -445,43 +387,27 @@ KERNEL(top_k_3_map_masked)(GIVEN_GEOMETRY given, INPUT(T_t) keys, INPUT(i32) pla
 typedef struct SLOT {
     SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT f32 values_scale; SLOT i32 values_zero_point; SLOT Nest nest;
     Form values_at, a_ordinal_at, n_at, b_ordinal_at, keys_at, indices_at, places_at;
-    Reach keys_reach, places_reach, values_reach, indices_reach;
-    ix table[8], A[8], table_2[8], B[8], places_in_bounds, rank_of_A, size_of_A, N, rank_of_B, size_of_B;
+    Reach keys_reach, places_reach, values_reach, indices_reach; PerAxis table, A, table_2, B;
+    ix places_in_bounds, rank_of_A, size_of_A, N, rank_of_B, size_of_B;
 } Geometry;
 typedef struct { __global const T_t *keys; __global const i32 *places; __global T_t *values; __global i64 *indices; __global u32 *status;
     u32 token; } Buffers;
-INLINE ix element_of_table(const Geometry *g, ix position) {
-    return position == 0 ? g->table[0] : position == 1 ? g->table[1] : position == 2 ? g->table[2] : position == 3 ? g->table[3] : position
-        == 4 ? g->table[4] : position == 5 ? g->table[5] : position == 6 ? g->table[6] : position == 7 ? g->table[7] : 0;
-}
-INLINE ix element_of_table_2(const Geometry *g, ix position) {
-    return position == 0 ? g->table_2[0] : position == 1 ? g->table_2[1] : position == 2 ? g->table_2[2] : position == 3 ? g->table_2[3]
-        : position == 4 ? g->table_2[4] : position == 5 ? g->table_2[5] : position == 6 ? g->table_2[6] : position == 7 ? g->table_2[7] : 0;
-}
-INLINE ix element_of_A(const Geometry *g, ix position) {
-    return position == 0 ? g->A[0] : position == 1 ? g->A[1] : position == 2 ? g->A[2] : position == 3 ? g->A[3] : position == 4 ? g->A[4]
-        : position == 5 ? g->A[5] : position == 6 ? g->A[6] : position == 7 ? g->A[7] : 0;
-}
-INLINE ix element_of_B(const Geometry *g, ix position) {
-    return position == 0 ? g->B[0] : position == 1 ? g->B[1] : position == 2 ? g->B[2] : position == 3 ? g->B[3] : position == 4 ? g->B[4]
-        : position == 5 ? g->B[5] : position == 6 ? g->B[6] : position == 7 ? g->B[7] : 0;
-}
 
 // Writes values, indices at the point p.
 INLINE void compute(const Geometry *g, Buffers data, Point p) {
     const ix a_ordinal = form_at(&g->a_ordinal_at, p);
     ix fault_sum = 0;
     for (ix axis = 0; axis < g->rank_of_A; axis++) {
-        const ix fault_value = element_of_table(g, axis);
-        fault_sum += MOD(ix, FLOORDIV(ix, a_ordinal, fault_value), element_of_A(g, axis)) * fault_value;
+        const ix fault_value = of_axis(&g->table, axis);
+        fault_sum += MOD(ix, FLOORDIV(ix, a_ordinal, fault_value), of_axis(&g->A, axis)) * fault_value;
     }
     const truth fault_sum_inside = 0 <= fault_sum && fault_sum < g->size_of_A;
     const ix n = form_at(&g->n_at, p);
     const ix b_ordinal = form_at(&g->b_ordinal_at, p);
     ix fault_sum_2 = 0;
     for (ix axis = 0; axis < g->rank_of_B; axis++) {
-        const ix fault_value = element_of_table_2(g, axis);
-        fault_sum_2 += MOD(ix, FLOORDIV(ix, b_ordinal, fault_value), element_of_B(g, axis)) * fault_value;
+        const ix fault_value = of_axis(&g->table_2, axis);
+        fault_sum_2 += MOD(ix, FLOORDIV(ix, b_ordinal, fault_value), of_axis(&g->B, axis)) * fault_value;
     }
     const truth keys_inside = g->places_in_bounds != 0 && fault_sum_inside && n < g->N && (0 <= fault_sum_2 && fault_sum_2 < g->size_of_B);
     const T_t keys_read = keys_inside ? data.keys[form_at(&g->keys_at, p)] : (T_t)0;

@@ -124,7 +124,7 @@ class TopKOp(Op):
         = (define(plan, "detection", "top_k<T: number>(x: T[*A, N @ axis, *B], k: int in 0..N + 1, axis: int = -1, largest: bool = true) "
             "-> (values: T[*A, k, *B], indices: i64[*A, k, *B])", ("values", "indices"), Parameter("x", "tensor", "T"),
             Parameter("k", "int"), optional("axis", "int", "-1"), optional("largest", "bool", "True"), types={"T": NUMBER}, windows=False,
-            digests={"_top_k.cl": "c8dcbecd", "specs/detection.op": "06e41628", "specs/layouts.op": "5342de6a",
+            digests={"_top_k.cl": "6940d490", "specs/detection.op": "06e41628", "specs/layouts.op": "5342de6a",
                 "specs/rescaling.op": "774947be"}))
     if TYPE_CHECKING:
         def __call__(self, x: Any, k: int, axis: int = -1, largest: bool = True, **options: Unpack[RunOptions]) -> Any: ...

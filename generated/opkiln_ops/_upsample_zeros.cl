@@ -5,27 +5,18 @@
 //
 // Spreads pixels `stride` apart and pads the result, filling with the real value 0.
 //
-// Build prelude.cl and then this file, with the options that the prelude lists, and these:
-//   BUILD_<kernel>       1, for the kernel to build
+// Build prelude.cl and then this file, with BUILD_<kernel>=1 and the options that the prelude lists, and these:
 //   TYPE_T               bool | i8 | i16 | i32 | i64 | u8 | u16 | u32 | u64 | f16 | bf16 | f32 | f64 | qu8 | qi8 | qi16
 //   OPT_stride_0         an integer
 //   OPT_stride_1         an integer
 //   OPT_rescales_1       0 | 1
 
 enum { is_NCHW, is_NHWC };
-#define T_t TYPE_T
-#define T_v LANES(T_t)
-#define T_wide_t WIDE(TYPE_T)
-#define T_wide_v LANES(T_wide_t)
 
 // ======== y ========
 #if BUILD_upsample_zeros_map || BUILD_upsample_zeros_map_masked || BUILD_upsample_zeros_general
-typedef struct SLOT {
-    SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest;
-    Form y_at, i_at, j_at, x_at;
-    Reach x_reach, y_reach;
-    ix pad_0, pad_1, H, W, x_per_step, x_per_step_2;
-} Geometry;
+typedef struct SLOT { SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest; Form y_at, i_at,
+    j_at, x_at; Reach x_reach, y_reach; ix pad_0, pad_1, H, W, x_per_step, x_per_step_2; } Geometry;
 typedef struct { __global const T_t *x; __global T_t *y; } Buffers;
 
 #if BUILD_upsample_zeros_map

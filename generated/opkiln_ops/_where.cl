@@ -4,30 +4,16 @@
 //
 // a where `cond` is true, and b elsewhere. All three broadcast.
 //
-// Build prelude.cl and then this file, with the options that the prelude lists, and these:
-//   BUILD_<kernel>       1, for the kernel to build
+// Build prelude.cl and then this file, with BUILD_<kernel>=1 and the options that the prelude lists, and these:
 //   TYPE_C               bool | u8
 //   TYPE_T               bool | i8 | i16 | i32 | i64 | u8 | u16 | u32 | u64 | f16 | bf16 | f32 | f64 | qu8 | qi8 | qi16
 //   OPT_rescales_1       0 | 1
 //   OPT_rescales_2       0 | 1
 
-#define T_t TYPE_T
-#define T_v LANES(T_t)
-#define C_t TYPE_C
-#define C_v LANES(C_t)
-#define C_wide_t WIDE(TYPE_C)
-#define C_wide_v LANES(C_wide_t)
-#define T_wide_t WIDE(TYPE_T)
-#define T_wide_v LANES(T_wide_t)
-
 // ======== y ========
 #if BUILD_where_transpose || BUILD_where_map || BUILD_where_general
-typedef struct SLOT {
-    SLOT f32 a_scale; SLOT i32 a_zero_point; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT f32 b_scale; SLOT i32 b_zero_point;
-        SLOT Nest nest;
-    Form y_at, cond_at, a_at, b_at;
-    Reach cond_reach, a_reach, b_reach, y_reach;
-} Geometry;
+typedef struct SLOT { SLOT f32 a_scale; SLOT i32 a_zero_point; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT f32 b_scale;
+    SLOT i32 b_zero_point; SLOT Nest nest; Form y_at, cond_at, a_at, b_at; Reach cond_reach, a_reach, b_reach, y_reach; } Geometry;
 typedef struct { __global const C_t *cond; __global const T_t *a, *b; __global T_t *y; } Buffers;
 
 // Gives y for `live` points from p on.

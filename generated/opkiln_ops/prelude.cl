@@ -341,6 +341,29 @@ typedef int truth; typedef VECTOR(int) truth_v;
 #define REAL_u32(t, literal) ((t)CAT(literal, f))
 #define REAL_u64(t, literal) ((t)literal)
 
+// ---- The specs' type variables, and their wide types ----
+
+#define B_t TYPE_B
+#define B_v LANES(B_t)
+#define B_wide_t WIDE(TYPE_B)
+#define B_wide_v LANES(B_wide_t)
+#define C_t TYPE_C
+#define C_v LANES(C_t)
+#define C_wide_t WIDE(TYPE_C)
+#define C_wide_v LANES(C_wide_t)
+#define I_t TYPE_I
+#define I_v LANES(I_t)
+#define I_wide_t WIDE(TYPE_I)
+#define I_wide_v LANES(I_wide_t)
+#define T_t TYPE_T
+#define T_v LANES(T_t)
+#define T_wide_t WIDE(TYPE_T)
+#define T_wide_v LANES(T_wide_t)
+#define U_t TYPE_U
+#define U_v LANES(U_t)
+#define U_wide_t WIDE(TYPE_U)
+#define U_wide_v LANES(U_wide_t)
+
 // ---- Arithmetic ----
 
 INLINE ix group_number(void) { return (ix)get_group_id(0); }
@@ -2634,6 +2657,9 @@ typedef struct { ix base, step[8]; } Form;
 
 typedef struct { ix low[8], high[8]; } Box;
 
+// A number for each axis of a tensor.
+typedef struct { ix at[8]; } PerAxis;
+
 // For a number that is not negative, and a positive divisor.
 INLINE ix divide(ix number, Divisor by) {
 #if INDEX == 32
@@ -2654,6 +2680,12 @@ INLINE ix quotient(ix number, Divisor by) {
         return (ix)(AS(i32, (upper_half_u32(size, (u32)by.multiplier) + size) >> (u32)by.shift) ^ negative);
     }
     return FLOORDIV(ix, number, by.value);
+}
+
+// One axis's number, or 0. A subscript would take the geometry out of its registers.
+INLINE ix of_axis(const PerAxis *axes, ix d) {
+    return d == 0 ? axes->at[0] : d == 1 ? axes->at[1] : d == 2 ? axes->at[2] : d == 3 ? axes->at[3] : d == 4 ? axes->at[4] : d == 5
+        ? axes->at[5] : d == 6 ? axes->at[6] : d == 7 ? axes->at[7] : 0;
 }
 
 // Floor division.
@@ -2753,36 +2785,32 @@ RARE u8_v pick_lanes_u8(__global const u8 *buffer, ix_v at, truth_v mask) {
     const BY_LANE(ix) addresses = {at};
     const BY_LANE(truth) wanted = {mask};
     BY_LANE(u8) found;
-    UNROLL for (i32 lane = 0; lane < VEC; lane++) {
+    UNROLL for (i32 lane = 0; lane < VEC; lane++)
         found.lane[lane] = wanted.lane[lane] ? buffer[addresses.lane[lane]] : (u8)0;
-    }
     return found.all;
 }
 RARE u16_v pick_lanes_u16(__global const u16 *buffer, ix_v at, truth_v mask) {
     const BY_LANE(ix) addresses = {at};
     const BY_LANE(truth) wanted = {mask};
     BY_LANE(u16) found;
-    UNROLL for (i32 lane = 0; lane < VEC; lane++) {
+    UNROLL for (i32 lane = 0; lane < VEC; lane++)
         found.lane[lane] = wanted.lane[lane] ? buffer[addresses.lane[lane]] : (u16)0;
-    }
     return found.all;
 }
 RARE u32_v pick_lanes_u32(__global const u32 *buffer, ix_v at, truth_v mask) {
     const BY_LANE(ix) addresses = {at};
     const BY_LANE(truth) wanted = {mask};
     BY_LANE(u32) found;
-    UNROLL for (i32 lane = 0; lane < VEC; lane++) {
+    UNROLL for (i32 lane = 0; lane < VEC; lane++)
         found.lane[lane] = wanted.lane[lane] ? buffer[addresses.lane[lane]] : (u32)0;
-    }
     return found.all;
 }
 RARE u64_v pick_lanes_u64(__global const u64 *buffer, ix_v at, truth_v mask) {
     const BY_LANE(ix) addresses = {at};
     const BY_LANE(truth) wanted = {mask};
     BY_LANE(u64) found;
-    UNROLL for (i32 lane = 0; lane < VEC; lane++) {
+    UNROLL for (i32 lane = 0; lane < VEC; lane++)
         found.lane[lane] = wanted.lane[lane] ? buffer[addresses.lane[lane]] : (u64)0;
-    }
     return found.all;
 }
 
@@ -2846,27 +2874,23 @@ RARE u64_v stride_through_u64(__global const u64 *buffer, Offset at, ix step) {
 // Lanes from anywhere. Where `mask` is false, they may hold anything.
 #define GATHER(t, buffer, at, mask) AS(LANES(t), CAT(gather_, UNSIGNED_OF(t))((__global const UNSIGNED_OF(t) *)(buffer), at, mask))
 INLINE u8_v gather_u8(__global const u8 *buffer, ix_v at, truth_v mask) {
-    if (TUNED && !GPU && !any_lane(!mask | MASK(at != lanes_from(FIRST_LANE(ix, at))))) {
+    if (TUNED && !GPU && !any_lane(!mask | MASK(at != lanes_from(FIRST_LANE(ix, at)))))
         return load_u8(buffer, FIRST_LANE(ix, at));
-    }
     return pick_lanes_u8(buffer, at, mask);
 }
 INLINE u16_v gather_u16(__global const u16 *buffer, ix_v at, truth_v mask) {
-    if (TUNED && !GPU && !any_lane(!mask | MASK(at != lanes_from(FIRST_LANE(ix, at))))) {
+    if (TUNED && !GPU && !any_lane(!mask | MASK(at != lanes_from(FIRST_LANE(ix, at)))))
         return load_u16(buffer, FIRST_LANE(ix, at));
-    }
     return pick_lanes_u16(buffer, at, mask);
 }
 INLINE u32_v gather_u32(__global const u32 *buffer, ix_v at, truth_v mask) {
-    if (TUNED && !GPU && !any_lane(!mask | MASK(at != lanes_from(FIRST_LANE(ix, at))))) {
+    if (TUNED && !GPU && !any_lane(!mask | MASK(at != lanes_from(FIRST_LANE(ix, at)))))
         return load_u32(buffer, FIRST_LANE(ix, at));
-    }
     return pick_lanes_u32(buffer, at, mask);
 }
 INLINE u64_v gather_u64(__global const u64 *buffer, ix_v at, truth_v mask) {
-    if (TUNED && !GPU && !any_lane(!mask | MASK(at != lanes_from(FIRST_LANE(ix, at))))) {
+    if (TUNED && !GPU && !any_lane(!mask | MASK(at != lanes_from(FIRST_LANE(ix, at)))))
         return load_u64(buffer, FIRST_LANE(ix, at));
-    }
     return pick_lanes_u64(buffer, at, mask);
 }
 
@@ -2983,9 +3007,8 @@ INLINE u8_v read_if_u8(__global const u8 *buffer, Strided place, i32 live, Reach
     return (u8_v)(any_lane(wanted) ? buffer[place.at] : (u8)0);
 #else
     const ix step = STEP && !GPU ? STEP : place.step;
-    if (ends_within(place.at, step, reach) && place.at >= reach.low) {
+    if (ends_within(place.at, step, reach) && place.at >= reach.low)
         return SELECT(u8_v, wanted, read_whole_u8(buffer, place.at, step), (u8_v)0);
-    }
     if (TUNED && !ACROSS && (GPU || STEP == 0) && !any_lane(!wanted)) return read_whole_u8(buffer, place.at, step);
     return pick_lanes_u8(buffer, (ix)place.at + CAST(ix_v, lane_numbers()) * step, wanted);
 #endif
@@ -2996,9 +3019,8 @@ INLINE u16_v read_if_u16(__global const u16 *buffer, Strided place, i32 live, Re
     return (u16_v)(any_lane(wanted) ? buffer[place.at] : (u16)0);
 #else
     const ix step = STEP && !GPU ? STEP : place.step;
-    if (ends_within(place.at, step, reach) && place.at >= reach.low) {
+    if (ends_within(place.at, step, reach) && place.at >= reach.low)
         return SELECT(u16_v, wanted, read_whole_u16(buffer, place.at, step), (u16_v)0);
-    }
     if (TUNED && !ACROSS && (GPU || STEP == 0) && !any_lane(!wanted)) return read_whole_u16(buffer, place.at, step);
     return pick_lanes_u16(buffer, (ix)place.at + CAST(ix_v, lane_numbers()) * step, wanted);
 #endif
@@ -3009,9 +3031,8 @@ INLINE u32_v read_if_u32(__global const u32 *buffer, Strided place, i32 live, Re
     return (u32_v)(any_lane(wanted) ? buffer[place.at] : (u32)0);
 #else
     const ix step = STEP && !GPU ? STEP : place.step;
-    if (ends_within(place.at, step, reach) && place.at >= reach.low) {
+    if (ends_within(place.at, step, reach) && place.at >= reach.low)
         return SELECT(u32_v, wanted, read_whole_u32(buffer, place.at, step), (u32_v)0);
-    }
     if (TUNED && !ACROSS && (GPU || STEP == 0) && !any_lane(!wanted)) return read_whole_u32(buffer, place.at, step);
     return pick_lanes_u32(buffer, (ix)place.at + CAST(ix_v, lane_numbers()) * step, wanted);
 #endif
@@ -3022,9 +3043,8 @@ INLINE u64_v read_if_u64(__global const u64 *buffer, Strided place, i32 live, Re
     return (u64_v)(any_lane(wanted) ? buffer[place.at] : (u64)0);
 #else
     const ix step = STEP && !GPU ? STEP : place.step;
-    if (ends_within(place.at, step, reach) && place.at >= reach.low) {
+    if (ends_within(place.at, step, reach) && place.at >= reach.low)
         return SELECT(u64_v, wanted, read_whole_u64(buffer, place.at, step), (u64_v)0);
-    }
     if (TUNED && !ACROSS && (GPU || STEP == 0) && !any_lane(!wanted)) return read_whole_u64(buffer, place.at, step);
     return pick_lanes_u64(buffer, (ix)place.at + CAST(ix_v, lane_numbers()) * step, wanted);
 #endif
@@ -3054,19 +3074,27 @@ INLINE u64_v read_when_u64(__global const u64 *buffer, Strided place, i32 live, 
     live, AS(LANES(UNSIGNED_OF(t)), (LANES(t))(value)))
 RARE void write_lanes_u8(__global u8 *buffer, Offset at, ix step, i32 live, u8_v value) {
     const BY_LANE(u8) values = {value};
-    UNROLL for (i32 lane = 0; lane < VEC; lane++) if (lane < live) buffer[at + lane * step] = values.lane[lane];
+    UNROLL for (i32 lane = 0; lane < VEC; lane++) {
+        if (lane < live) buffer[at + lane * step] = values.lane[lane];
+    }
 }
 RARE void write_lanes_u16(__global u16 *buffer, Offset at, ix step, i32 live, u16_v value) {
     const BY_LANE(u16) values = {value};
-    UNROLL for (i32 lane = 0; lane < VEC; lane++) if (lane < live) buffer[at + lane * step] = values.lane[lane];
+    UNROLL for (i32 lane = 0; lane < VEC; lane++) {
+        if (lane < live) buffer[at + lane * step] = values.lane[lane];
+    }
 }
 RARE void write_lanes_u32(__global u32 *buffer, Offset at, ix step, i32 live, u32_v value) {
     const BY_LANE(u32) values = {value};
-    UNROLL for (i32 lane = 0; lane < VEC; lane++) if (lane < live) buffer[at + lane * step] = values.lane[lane];
+    UNROLL for (i32 lane = 0; lane < VEC; lane++) {
+        if (lane < live) buffer[at + lane * step] = values.lane[lane];
+    }
 }
 RARE void write_lanes_u64(__global u64 *buffer, Offset at, ix step, i32 live, u64_v value) {
     const BY_LANE(u64) values = {value};
-    UNROLL for (i32 lane = 0; lane < VEC; lane++) if (lane < live) buffer[at + lane * step] = values.lane[lane];
+    UNROLL for (i32 lane = 0; lane < VEC; lane++) {
+        if (lane < live) buffer[at + lane * step] = values.lane[lane];
+    }
 }
 
 // The first `live` lanes, fewer than VEC, in pieces whose sizes are powers of two.
@@ -3144,24 +3172,20 @@ INLINE void write_u64(__global u64 *buffer, Strided place, i32 live, u64_v value
 #define FETCH_NEXT_ROW(t, buffer, form, p, along) CAT(fetch_next_row_, UNSIGNED_OF(t))((__global const UNSIGNED_OF(t) *)(buffer), form, p, \
     along)
 INLINE void fetch_next_row_u8(__global const u8 *buffer, const Form *form, Point p, ix along) {
-    if (!GPU && STEP && form->step[0] != 0) {
+    if (!GPU && STEP && form->step[0] != 0)
         fetch_past_u8(buffer, (i64)form_at(form, p) + (form->step[0] < 512 ? 4 : 1) * (i64)form->step[0] + along, 0);
-    }
 }
 INLINE void fetch_next_row_u16(__global const u16 *buffer, const Form *form, Point p, ix along) {
-    if (!GPU && STEP && form->step[0] != 0) {
+    if (!GPU && STEP && form->step[0] != 0)
         fetch_past_u16(buffer, (i64)form_at(form, p) + (form->step[0] < 512 ? 4 : 1) * (i64)form->step[0] + along, 0);
-    }
 }
 INLINE void fetch_next_row_u32(__global const u32 *buffer, const Form *form, Point p, ix along) {
-    if (!GPU && STEP && form->step[0] != 0) {
+    if (!GPU && STEP && form->step[0] != 0)
         fetch_past_u32(buffer, (i64)form_at(form, p) + (form->step[0] < 512 ? 4 : 1) * (i64)form->step[0] + along, 0);
-    }
 }
 INLINE void fetch_next_row_u64(__global const u64 *buffer, const Form *form, Point p, ix along) {
-    if (!GPU && STEP && form->step[0] != 0) {
+    if (!GPU && STEP && form->step[0] != 0)
         fetch_past_u64(buffer, (i64)form_at(form, p) + (form->step[0] < 512 ? 4 : 1) * (i64)form->step[0] + along, 0);
-    }
 }
 
 // How many times VEC can be halved.
@@ -3530,17 +3554,15 @@ INLINE ix most_count(ix length, i32 width) { return GPU && HELD ? 0 : (length + 
     barrier(CLK_LOCAL_MEM_FENCE); \
     if (TEAM > 16) { \
         if (team.member < 16) { \
-            for (i32 m_ = team.member + 16; m_ < TEAM; m_ += 16) { \
+            for (i32 m_ = team.member + 16; m_ < TEAM; m_ += 16) \
                 value = ADD(t, value, ((__local t *)team.scratch)[team.first + m_ * team.stride]); \
-            } \
             ((__local t *)team.scratch)[team.first + team.member * team.stride] = value; \
         } \
         barrier(CLK_LOCAL_MEM_FENCE); \
     } \
     value = ((__local t *)team.scratch)[team.first]; \
-    for (i32 m_ = 1; m_ < min_i32(TEAM, 16); m_++) { \
+    for (i32 m_ = 1; m_ < min_i32(TEAM, 16); m_++) \
         value = ADD(t, value, ((__local t *)team.scratch)[team.first + m_ * team.stride]); \
-    } \
 } while (0)
 #else
 #define ACROSS_TEAM_SUM(t, team, value) do {} while (0)
@@ -3552,9 +3574,8 @@ INLINE ix most_count(ix length, i32 width) { return GPU && HELD ? 0 : (length + 
     ((__local t *)team.scratch)[team.first + team.member * team.stride] = value; \
     barrier(CLK_LOCAL_MEM_FENCE); \
     value = ((__local t *)team.scratch)[team.first]; \
-    for (i32 m_ = run; m_ < TEAM; m_ += run) { \
+    for (i32 m_ = run; m_ < TEAM; m_ += run) \
         value = ADD(t, value, ((__local t *)team.scratch)[team.first + m_ * team.stride]); \
-    } \
 } while (0)
 
 // The same for a team of neighbours. A warp's 32 exchange registers. The first 32 values that a kernel combines, by
@@ -3565,10 +3586,11 @@ INLINE ix most_count(ix length, i32 width) { return GPU && HELD ? 0 : (length + 
         if ((1 << halvings_) < TEAM) value = ADD(t, value, EXCHANGE(t, value, 1 << halvings_)); \
     } \
     if (TEAM > 32) { \
-        if (number + 1 > 32) barrier(CLK_LOCAL_MEM_FENCE); \
-        if (team.member % 32 == 0) { \
-            ((__local t *)team.scratch)[(team.first + number % 32 * (TEAM / 32)) * (8 / (int)sizeof(t)) + team.member / 32] = value; \
+        if (number + 1 > 32) { \
+            barrier(CLK_LOCAL_MEM_FENCE); \
         } \
+        if (team.member % 32 == 0) \
+            ((__local t *)team.scratch)[(team.first + number % 32 * (TEAM / 32)) * (8 / (int)sizeof(t)) + team.member / 32] = value; \
         barrier(CLK_LOCAL_MEM_FENCE); \
         value = ((__local t *)team.scratch)[(team.first + number % 32 * (TEAM / 32)) * (8 / (int)sizeof(t)) \
             + (team.member & (TEAM / 32 - 1))]; \
@@ -3594,28 +3616,24 @@ INLINE ix most_count(ix length, i32 width) { return GPU && HELD ? 0 : (length + 
 // Ends a pass: takes in the parts if an earlier launch ran it, combines the team, and leaves a part if this one did.
 #define COMBINE_ROW_SUM(t, team, own_phase, number, value) do { \
     if (SPLIT && team.phase > own_phase) { \
-        for (ix part_ = (ix)team.member; part_ < team.parts; part_ += TEAM) { \
+        for (ix part_ = (ix)team.member; part_ < team.parts; part_ += TEAM) \
             value = ADD(t, value, ((__global t *)team.workspace)[partials_of(team, number, part_, (int)sizeof(t)) + team.point]); \
-        } \
     } \
     ACROSS_NEIGHBOURS_SUM(t, team, number, value); \
-    if (SPLIT && team.phase == own_phase && leads(team)) { \
+    if (SPLIT && team.phase == own_phase && leads(team)) \
         ((__global t *)team.workspace)[partials_of(team, number, team.part, (int)sizeof(t)) + team.point] = value; \
-    } \
 } while (0)
 
 // Ends a pass: takes in the parts if an earlier launch ran it, combines the team, and leaves a part if this one did.
 #define COMBINE_COLUMNS_SUM(t, team, live, own_phase, number, value) do { \
     if (SPLIT && team.phase > own_phase) { \
-        for (ix part_ = (ix)team.member; part_ < team.parts; part_ += TEAM) { \
+        for (ix part_ = (ix)team.member; part_ < team.parts; part_ += TEAM) \
             value = ADD(LANES(t), value, READ_DENSE(t, (__global t *)team.workspace, partials_of(team, number, part_, (int)sizeof(t)) \
                 + team.point, live)); \
-        } \
     } \
     ACROSS_TEAM_SUM(LANES(t), team, value); \
-    if (SPLIT && team.phase == own_phase && leads(team)) { \
+    if (SPLIT && team.phase == own_phase && leads(team)) \
         WRITE_LANES(t, (__global t *)team.workspace, partials_of(team, number, team.part, (int)sizeof(t)) + team.point, 1, live, value); \
-    } \
 } while (0)
 
 // Leaves the max of the lanes in the first.
@@ -3656,17 +3674,15 @@ INLINE ix most_count(ix length, i32 width) { return GPU && HELD ? 0 : (length + 
     barrier(CLK_LOCAL_MEM_FENCE); \
     if (TEAM > 16) { \
         if (team.member < 16) { \
-            for (i32 m_ = team.member + 16; m_ < TEAM; m_ += 16) { \
+            for (i32 m_ = team.member + 16; m_ < TEAM; m_ += 16) \
                 value = MAX(t, value, ((__local t *)team.scratch)[team.first + m_ * team.stride]); \
-            } \
             ((__local t *)team.scratch)[team.first + team.member * team.stride] = value; \
         } \
         barrier(CLK_LOCAL_MEM_FENCE); \
     } \
     value = ((__local t *)team.scratch)[team.first]; \
-    for (i32 m_ = 1; m_ < min_i32(TEAM, 16); m_++) { \
+    for (i32 m_ = 1; m_ < min_i32(TEAM, 16); m_++) \
         value = MAX(t, value, ((__local t *)team.scratch)[team.first + m_ * team.stride]); \
-    } \
 } while (0)
 #else
 #define ACROSS_TEAM_MAX(t, team, value) do {} while (0)
@@ -3678,9 +3694,8 @@ INLINE ix most_count(ix length, i32 width) { return GPU && HELD ? 0 : (length + 
     ((__local t *)team.scratch)[team.first + team.member * team.stride] = value; \
     barrier(CLK_LOCAL_MEM_FENCE); \
     value = ((__local t *)team.scratch)[team.first]; \
-    for (i32 m_ = run; m_ < TEAM; m_ += run) { \
+    for (i32 m_ = run; m_ < TEAM; m_ += run) \
         value = MAX(t, value, ((__local t *)team.scratch)[team.first + m_ * team.stride]); \
-    } \
 } while (0)
 
 // The same for a team of neighbours. A warp's 32 exchange registers. The first 32 values that a kernel combines, by
@@ -3691,10 +3706,11 @@ INLINE ix most_count(ix length, i32 width) { return GPU && HELD ? 0 : (length + 
         if ((1 << halvings_) < TEAM) value = MAX(t, value, EXCHANGE(t, value, 1 << halvings_)); \
     } \
     if (TEAM > 32) { \
-        if (number + 1 > 32) barrier(CLK_LOCAL_MEM_FENCE); \
-        if (team.member % 32 == 0) { \
-            ((__local t *)team.scratch)[(team.first + number % 32 * (TEAM / 32)) * (8 / (int)sizeof(t)) + team.member / 32] = value; \
+        if (number + 1 > 32) { \
+            barrier(CLK_LOCAL_MEM_FENCE); \
         } \
+        if (team.member % 32 == 0) \
+            ((__local t *)team.scratch)[(team.first + number % 32 * (TEAM / 32)) * (8 / (int)sizeof(t)) + team.member / 32] = value; \
         barrier(CLK_LOCAL_MEM_FENCE); \
         value = ((__local t *)team.scratch)[(team.first + number % 32 * (TEAM / 32)) * (8 / (int)sizeof(t)) \
             + (team.member & (TEAM / 32 - 1))]; \
@@ -3720,28 +3736,24 @@ INLINE ix most_count(ix length, i32 width) { return GPU && HELD ? 0 : (length + 
 // Ends a pass: takes in the parts if an earlier launch ran it, combines the team, and leaves a part if this one did.
 #define COMBINE_ROW_MAX(t, team, own_phase, number, value) do { \
     if (SPLIT && team.phase > own_phase) { \
-        for (ix part_ = (ix)team.member; part_ < team.parts; part_ += TEAM) { \
+        for (ix part_ = (ix)team.member; part_ < team.parts; part_ += TEAM) \
             value = MAX(t, value, ((__global t *)team.workspace)[partials_of(team, number, part_, (int)sizeof(t)) + team.point]); \
-        } \
     } \
     ACROSS_NEIGHBOURS_MAX(t, team, number, value); \
-    if (SPLIT && team.phase == own_phase && leads(team)) { \
+    if (SPLIT && team.phase == own_phase && leads(team)) \
         ((__global t *)team.workspace)[partials_of(team, number, team.part, (int)sizeof(t)) + team.point] = value; \
-    } \
 } while (0)
 
 // Ends a pass: takes in the parts if an earlier launch ran it, combines the team, and leaves a part if this one did.
 #define COMBINE_COLUMNS_MAX(t, team, live, own_phase, number, value) do { \
     if (SPLIT && team.phase > own_phase) { \
-        for (ix part_ = (ix)team.member; part_ < team.parts; part_ += TEAM) { \
+        for (ix part_ = (ix)team.member; part_ < team.parts; part_ += TEAM) \
             value = MAX(LANES(t), value, READ_DENSE(t, (__global t *)team.workspace, partials_of(team, number, part_, (int)sizeof(t)) \
                 + team.point, live)); \
-        } \
     } \
     ACROSS_TEAM_MAX(LANES(t), team, value); \
-    if (SPLIT && team.phase == own_phase && leads(team)) { \
+    if (SPLIT && team.phase == own_phase && leads(team)) \
         WRITE_LANES(t, (__global t *)team.workspace, partials_of(team, number, team.part, (int)sizeof(t)) + team.point, 1, live, value); \
-    } \
 } while (0)
 
 // Leaves the min of the lanes in the first.
@@ -3782,17 +3794,15 @@ INLINE ix most_count(ix length, i32 width) { return GPU && HELD ? 0 : (length + 
     barrier(CLK_LOCAL_MEM_FENCE); \
     if (TEAM > 16) { \
         if (team.member < 16) { \
-            for (i32 m_ = team.member + 16; m_ < TEAM; m_ += 16) { \
+            for (i32 m_ = team.member + 16; m_ < TEAM; m_ += 16) \
                 value = MIN(t, value, ((__local t *)team.scratch)[team.first + m_ * team.stride]); \
-            } \
             ((__local t *)team.scratch)[team.first + team.member * team.stride] = value; \
         } \
         barrier(CLK_LOCAL_MEM_FENCE); \
     } \
     value = ((__local t *)team.scratch)[team.first]; \
-    for (i32 m_ = 1; m_ < min_i32(TEAM, 16); m_++) { \
+    for (i32 m_ = 1; m_ < min_i32(TEAM, 16); m_++) \
         value = MIN(t, value, ((__local t *)team.scratch)[team.first + m_ * team.stride]); \
-    } \
 } while (0)
 #else
 #define ACROSS_TEAM_MIN(t, team, value) do {} while (0)
@@ -3804,9 +3814,8 @@ INLINE ix most_count(ix length, i32 width) { return GPU && HELD ? 0 : (length + 
     ((__local t *)team.scratch)[team.first + team.member * team.stride] = value; \
     barrier(CLK_LOCAL_MEM_FENCE); \
     value = ((__local t *)team.scratch)[team.first]; \
-    for (i32 m_ = run; m_ < TEAM; m_ += run) { \
+    for (i32 m_ = run; m_ < TEAM; m_ += run) \
         value = MIN(t, value, ((__local t *)team.scratch)[team.first + m_ * team.stride]); \
-    } \
 } while (0)
 
 // The same for a team of neighbours. A warp's 32 exchange registers. The first 32 values that a kernel combines, by
@@ -3817,10 +3826,11 @@ INLINE ix most_count(ix length, i32 width) { return GPU && HELD ? 0 : (length + 
         if ((1 << halvings_) < TEAM) value = MIN(t, value, EXCHANGE(t, value, 1 << halvings_)); \
     } \
     if (TEAM > 32) { \
-        if (number + 1 > 32) barrier(CLK_LOCAL_MEM_FENCE); \
-        if (team.member % 32 == 0) { \
-            ((__local t *)team.scratch)[(team.first + number % 32 * (TEAM / 32)) * (8 / (int)sizeof(t)) + team.member / 32] = value; \
+        if (number + 1 > 32) { \
+            barrier(CLK_LOCAL_MEM_FENCE); \
         } \
+        if (team.member % 32 == 0) \
+            ((__local t *)team.scratch)[(team.first + number % 32 * (TEAM / 32)) * (8 / (int)sizeof(t)) + team.member / 32] = value; \
         barrier(CLK_LOCAL_MEM_FENCE); \
         value = ((__local t *)team.scratch)[(team.first + number % 32 * (TEAM / 32)) * (8 / (int)sizeof(t)) \
             + (team.member & (TEAM / 32 - 1))]; \
@@ -3846,28 +3856,24 @@ INLINE ix most_count(ix length, i32 width) { return GPU && HELD ? 0 : (length + 
 // Ends a pass: takes in the parts if an earlier launch ran it, combines the team, and leaves a part if this one did.
 #define COMBINE_ROW_MIN(t, team, own_phase, number, value) do { \
     if (SPLIT && team.phase > own_phase) { \
-        for (ix part_ = (ix)team.member; part_ < team.parts; part_ += TEAM) { \
+        for (ix part_ = (ix)team.member; part_ < team.parts; part_ += TEAM) \
             value = MIN(t, value, ((__global t *)team.workspace)[partials_of(team, number, part_, (int)sizeof(t)) + team.point]); \
-        } \
     } \
     ACROSS_NEIGHBOURS_MIN(t, team, number, value); \
-    if (SPLIT && team.phase == own_phase && leads(team)) { \
+    if (SPLIT && team.phase == own_phase && leads(team)) \
         ((__global t *)team.workspace)[partials_of(team, number, team.part, (int)sizeof(t)) + team.point] = value; \
-    } \
 } while (0)
 
 // Ends a pass: takes in the parts if an earlier launch ran it, combines the team, and leaves a part if this one did.
 #define COMBINE_COLUMNS_MIN(t, team, live, own_phase, number, value) do { \
     if (SPLIT && team.phase > own_phase) { \
-        for (ix part_ = (ix)team.member; part_ < team.parts; part_ += TEAM) { \
+        for (ix part_ = (ix)team.member; part_ < team.parts; part_ += TEAM) \
             value = MIN(LANES(t), value, READ_DENSE(t, (__global t *)team.workspace, partials_of(team, number, part_, (int)sizeof(t)) \
                 + team.point, live)); \
-        } \
     } \
     ACROSS_TEAM_MIN(LANES(t), team, value); \
-    if (SPLIT && team.phase == own_phase && leads(team)) { \
+    if (SPLIT && team.phase == own_phase && leads(team)) \
         WRITE_LANES(t, (__global t *)team.workspace, partials_of(team, number, team.part, (int)sizeof(t)) + team.point, 1, live, value); \
-    } \
 } while (0)
 
 // Leaves the argmax of the lanes in the first.
@@ -3888,11 +3894,10 @@ INLINE ix most_count(ix length, i32 width) { return GPU && HELD ? 0 : (length + 
     barrier(CLK_LOCAL_MEM_FENCE); \
     if (TEAM > 16) { \
         if (team.member < 16) { \
-            for (i32 m_ = team.member + 16; m_ < TEAM; m_ += 16) { \
+            for (i32 m_ = team.member + 16; m_ < TEAM; m_ += 16) \
                 MERGE_ARGMAX(t, value, where, ((__local t *)team.scratch)[team.first + m_ * team.stride], \
                     ((__local LIKE(t, ix) *)team.scratch)[GROUP * (int)sizeof(SCALAR_OF(t)) / (int)sizeof(ix) + team.first + m_ \
                     * team.stride]); \
-            } \
             ((__local t *)team.scratch)[team.first + team.member * team.stride] = value; \
             ((__local LIKE(t, ix) *)team.scratch)[GROUP * (int)sizeof(SCALAR_OF(t)) / (int)sizeof(ix) + team.first + team.member \
                 * team.stride] = where; \
@@ -3901,10 +3906,9 @@ INLINE ix most_count(ix length, i32 width) { return GPU && HELD ? 0 : (length + 
     } \
     value = ((__local t *)team.scratch)[team.first]; \
     where = ((__local LIKE(t, ix) *)team.scratch)[GROUP * (int)sizeof(SCALAR_OF(t)) / (int)sizeof(ix) + team.first]; \
-    for (i32 m_ = 1; m_ < min_i32(TEAM, 16); m_++) { \
+    for (i32 m_ = 1; m_ < min_i32(TEAM, 16); m_++) \
         MERGE_ARGMAX(t, value, where, ((__local t *)team.scratch)[team.first + m_ * team.stride], \
             ((__local LIKE(t, ix) *)team.scratch)[GROUP * (int)sizeof(SCALAR_OF(t)) / (int)sizeof(ix) + team.first + m_ * team.stride]); \
-    } \
 } while (0)
 #else
 #define ACROSS_TEAM_ARGMAX(t, team, value, where) do {} while (0)
@@ -3919,10 +3923,9 @@ INLINE ix most_count(ix length, i32 width) { return GPU && HELD ? 0 : (length + 
     barrier(CLK_LOCAL_MEM_FENCE); \
     value = ((__local t *)team.scratch)[team.first]; \
     where = ((__local LIKE(t, ix) *)team.scratch)[GROUP * (int)sizeof(SCALAR_OF(t)) / (int)sizeof(ix) + team.first]; \
-    for (i32 m_ = run; m_ < TEAM; m_ += run) { \
+    for (i32 m_ = run; m_ < TEAM; m_ += run) \
         MERGE_ARGMAX(t, value, where, ((__local t *)team.scratch)[team.first + m_ * team.stride], \
             ((__local LIKE(t, ix) *)team.scratch)[GROUP * (int)sizeof(SCALAR_OF(t)) / (int)sizeof(ix) + team.first + m_ * team.stride]); \
-    } \
 } while (0)
 
 // The same for a team of neighbours. A warp's 32 exchange registers. The first 32 values that a kernel combines, by
@@ -3930,12 +3933,13 @@ INLINE ix most_count(ix length, i32 width) { return GPU && HELD ? 0 : (length + 
 #if PTX
 #define ACROSS_NEIGHBOURS_ARGMAX(t, team, number, value, where) do { \
     UNROLL for (i32 halvings_ = 0; halvings_ < 5; halvings_++) { \
-        if ((1 << halvings_) < TEAM) { \
+        if ((1 << halvings_) < TEAM) \
             MERGE_ARGMAX(t, value, where, EXCHANGE(t, value, 1 << halvings_), EXCHANGE(ix, where, 1 << halvings_)); \
-        } \
     } \
     if (TEAM > 32) { \
-        if (number + 2 > 32) barrier(CLK_LOCAL_MEM_FENCE); \
+        if (number + 2 > 32) { \
+            barrier(CLK_LOCAL_MEM_FENCE); \
+        } \
         if (team.member % 32 == 0) { \
             ((__local t *)team.scratch)[(team.first + number % 32 * (TEAM / 32)) * (8 / (int)sizeof(t)) + team.member / 32] = value; \
             ((__local ix *)team.scratch)[(team.first + (number + 1) % 32 * (TEAM / 32)) * (8 / (int)sizeof(ix)) + team.member / 32] \
@@ -3947,9 +3951,8 @@ INLINE ix most_count(ix length, i32 width) { return GPU && HELD ? 0 : (length + 
         where = ((__local ix *)team.scratch)[(team.first + (number + 1) % 32 * (TEAM / 32)) * (8 / (int)sizeof(ix)) \
             + (team.member & (TEAM / 32 - 1))]; \
         UNROLL for (i32 halvings_ = 0; halvings_ < 5; halvings_++) { \
-            if ((1 << halvings_) < TEAM / 32) { \
+            if ((1 << halvings_) < TEAM / 32) \
                 MERGE_ARGMAX(t, value, where, EXCHANGE(t, value, 1 << halvings_), EXCHANGE(ix, where, 1 << halvings_)); \
-            } \
         } \
     } \
 } while (0)
@@ -3970,10 +3973,9 @@ INLINE ix most_count(ix length, i32 width) { return GPU && HELD ? 0 : (length + 
 // Ends a pass: takes in the parts if an earlier launch ran it, combines the team, and leaves a part if this one did.
 #define COMBINE_ROW_ARGMAX(t, team, own_phase, number, value, where) do { \
     if (SPLIT && team.phase > own_phase) { \
-        for (ix part_ = (ix)team.member; part_ < team.parts; part_ += TEAM) { \
+        for (ix part_ = (ix)team.member; part_ < team.parts; part_ += TEAM) \
             MERGE_ARGMAX(t, value, where, ((__global t *)team.workspace)[partials_of(team, number, part_, (int)sizeof(t)) + team.point], \
                 ((__global ix *)team.workspace)[partials_of(team, number + 1, part_, (int)sizeof(ix)) + team.point]); \
-        } \
     } \
     ACROSS_NEIGHBOURS_ARGMAX(t, team, number, value, where); \
     if (SPLIT && team.phase == own_phase && leads(team)) { \
@@ -3985,11 +3987,10 @@ INLINE ix most_count(ix length, i32 width) { return GPU && HELD ? 0 : (length + 
 // Ends a pass: takes in the parts if an earlier launch ran it, combines the team, and leaves a part if this one did.
 #define COMBINE_COLUMNS_ARGMAX(t, team, live, own_phase, number, value, where) do { \
     if (SPLIT && team.phase > own_phase) { \
-        for (ix part_ = (ix)team.member; part_ < team.parts; part_ += TEAM) { \
+        for (ix part_ = (ix)team.member; part_ < team.parts; part_ += TEAM) \
             MERGE_ARGMAX(LANES(t), value, where, READ_DENSE(t, (__global t *)team.workspace, partials_of(team, number, part_, \
                 (int)sizeof(t)) + team.point, live), READ_DENSE(ix, (__global ix *)team.workspace, partials_of(team, number + 1, part_, \
                 (int)sizeof(ix)) + team.point, live)); \
-        } \
     } \
     ACROSS_TEAM_ARGMAX(LANES(t), team, value, where); \
     if (SPLIT && team.phase == own_phase && leads(team)) { \
@@ -4017,11 +4018,10 @@ INLINE ix most_count(ix length, i32 width) { return GPU && HELD ? 0 : (length + 
     barrier(CLK_LOCAL_MEM_FENCE); \
     if (TEAM > 16) { \
         if (team.member < 16) { \
-            for (i32 m_ = team.member + 16; m_ < TEAM; m_ += 16) { \
+            for (i32 m_ = team.member + 16; m_ < TEAM; m_ += 16) \
                 MERGE_ARGMIN(t, value, where, ((__local t *)team.scratch)[team.first + m_ * team.stride], \
                     ((__local LIKE(t, ix) *)team.scratch)[GROUP * (int)sizeof(SCALAR_OF(t)) / (int)sizeof(ix) + team.first + m_ \
                     * team.stride]); \
-            } \
             ((__local t *)team.scratch)[team.first + team.member * team.stride] = value; \
             ((__local LIKE(t, ix) *)team.scratch)[GROUP * (int)sizeof(SCALAR_OF(t)) / (int)sizeof(ix) + team.first + team.member \
                 * team.stride] = where; \
@@ -4030,10 +4030,9 @@ INLINE ix most_count(ix length, i32 width) { return GPU && HELD ? 0 : (length + 
     } \
     value = ((__local t *)team.scratch)[team.first]; \
     where = ((__local LIKE(t, ix) *)team.scratch)[GROUP * (int)sizeof(SCALAR_OF(t)) / (int)sizeof(ix) + team.first]; \
-    for (i32 m_ = 1; m_ < min_i32(TEAM, 16); m_++) { \
+    for (i32 m_ = 1; m_ < min_i32(TEAM, 16); m_++) \
         MERGE_ARGMIN(t, value, where, ((__local t *)team.scratch)[team.first + m_ * team.stride], \
             ((__local LIKE(t, ix) *)team.scratch)[GROUP * (int)sizeof(SCALAR_OF(t)) / (int)sizeof(ix) + team.first + m_ * team.stride]); \
-    } \
 } while (0)
 #else
 #define ACROSS_TEAM_ARGMIN(t, team, value, where) do {} while (0)
@@ -4048,10 +4047,9 @@ INLINE ix most_count(ix length, i32 width) { return GPU && HELD ? 0 : (length + 
     barrier(CLK_LOCAL_MEM_FENCE); \
     value = ((__local t *)team.scratch)[team.first]; \
     where = ((__local LIKE(t, ix) *)team.scratch)[GROUP * (int)sizeof(SCALAR_OF(t)) / (int)sizeof(ix) + team.first]; \
-    for (i32 m_ = run; m_ < TEAM; m_ += run) { \
+    for (i32 m_ = run; m_ < TEAM; m_ += run) \
         MERGE_ARGMIN(t, value, where, ((__local t *)team.scratch)[team.first + m_ * team.stride], \
             ((__local LIKE(t, ix) *)team.scratch)[GROUP * (int)sizeof(SCALAR_OF(t)) / (int)sizeof(ix) + team.first + m_ * team.stride]); \
-    } \
 } while (0)
 
 // The same for a team of neighbours. A warp's 32 exchange registers. The first 32 values that a kernel combines, by
@@ -4059,12 +4057,13 @@ INLINE ix most_count(ix length, i32 width) { return GPU && HELD ? 0 : (length + 
 #if PTX
 #define ACROSS_NEIGHBOURS_ARGMIN(t, team, number, value, where) do { \
     UNROLL for (i32 halvings_ = 0; halvings_ < 5; halvings_++) { \
-        if ((1 << halvings_) < TEAM) { \
+        if ((1 << halvings_) < TEAM) \
             MERGE_ARGMIN(t, value, where, EXCHANGE(t, value, 1 << halvings_), EXCHANGE(ix, where, 1 << halvings_)); \
-        } \
     } \
     if (TEAM > 32) { \
-        if (number + 2 > 32) barrier(CLK_LOCAL_MEM_FENCE); \
+        if (number + 2 > 32) { \
+            barrier(CLK_LOCAL_MEM_FENCE); \
+        } \
         if (team.member % 32 == 0) { \
             ((__local t *)team.scratch)[(team.first + number % 32 * (TEAM / 32)) * (8 / (int)sizeof(t)) + team.member / 32] = value; \
             ((__local ix *)team.scratch)[(team.first + (number + 1) % 32 * (TEAM / 32)) * (8 / (int)sizeof(ix)) + team.member / 32] \
@@ -4076,9 +4075,8 @@ INLINE ix most_count(ix length, i32 width) { return GPU && HELD ? 0 : (length + 
         where = ((__local ix *)team.scratch)[(team.first + (number + 1) % 32 * (TEAM / 32)) * (8 / (int)sizeof(ix)) \
             + (team.member & (TEAM / 32 - 1))]; \
         UNROLL for (i32 halvings_ = 0; halvings_ < 5; halvings_++) { \
-            if ((1 << halvings_) < TEAM / 32) { \
+            if ((1 << halvings_) < TEAM / 32) \
                 MERGE_ARGMIN(t, value, where, EXCHANGE(t, value, 1 << halvings_), EXCHANGE(ix, where, 1 << halvings_)); \
-            } \
         } \
     } \
 } while (0)
@@ -4099,10 +4097,9 @@ INLINE ix most_count(ix length, i32 width) { return GPU && HELD ? 0 : (length + 
 // Ends a pass: takes in the parts if an earlier launch ran it, combines the team, and leaves a part if this one did.
 #define COMBINE_ROW_ARGMIN(t, team, own_phase, number, value, where) do { \
     if (SPLIT && team.phase > own_phase) { \
-        for (ix part_ = (ix)team.member; part_ < team.parts; part_ += TEAM) { \
+        for (ix part_ = (ix)team.member; part_ < team.parts; part_ += TEAM) \
             MERGE_ARGMIN(t, value, where, ((__global t *)team.workspace)[partials_of(team, number, part_, (int)sizeof(t)) + team.point], \
                 ((__global ix *)team.workspace)[partials_of(team, number + 1, part_, (int)sizeof(ix)) + team.point]); \
-        } \
     } \
     ACROSS_NEIGHBOURS_ARGMIN(t, team, number, value, where); \
     if (SPLIT && team.phase == own_phase && leads(team)) { \
@@ -4114,11 +4111,10 @@ INLINE ix most_count(ix length, i32 width) { return GPU && HELD ? 0 : (length + 
 // Ends a pass: takes in the parts if an earlier launch ran it, combines the team, and leaves a part if this one did.
 #define COMBINE_COLUMNS_ARGMIN(t, team, live, own_phase, number, value, where) do { \
     if (SPLIT && team.phase > own_phase) { \
-        for (ix part_ = (ix)team.member; part_ < team.parts; part_ += TEAM) { \
+        for (ix part_ = (ix)team.member; part_ < team.parts; part_ += TEAM) \
             MERGE_ARGMIN(LANES(t), value, where, READ_DENSE(t, (__global t *)team.workspace, partials_of(team, number, part_, \
                 (int)sizeof(t)) + team.point, live), READ_DENSE(ix, (__global ix *)team.workspace, partials_of(team, number + 1, part_, \
                 (int)sizeof(ix)) + team.point, live)); \
-        } \
     } \
     ACROSS_TEAM_ARGMIN(LANES(t), team, value, where); \
     if (SPLIT && team.phase == own_phase && leads(team)) { \
@@ -4191,30 +4187,26 @@ INLINE Listed listed_plus(Listed values, ix more) { return (Listed){values.all +
     mask))
 INLINE u8_v fetch_u8(__global const u8 *buffer, Listed at, Reach reach, truth_v mask) {
     // The unwanted lanes may be read too, if they lie within the tensor's bytes.
-    if (at.dense && at.first >= reach.low && at.first <= reach.high - (VEC - 1)) {
+    if (at.dense && at.first >= reach.low && at.first <= reach.high - (VEC - 1))
         return SELECT(u8_v, mask, load_u8(buffer, at.first), (u8_v)0);
-    }
     return pick_lanes_u8(buffer, at.all, mask);
 }
 INLINE u16_v fetch_u16(__global const u16 *buffer, Listed at, Reach reach, truth_v mask) {
     // The unwanted lanes may be read too, if they lie within the tensor's bytes.
-    if (at.dense && at.first >= reach.low && at.first <= reach.high - (VEC - 1)) {
+    if (at.dense && at.first >= reach.low && at.first <= reach.high - (VEC - 1))
         return SELECT(u16_v, mask, load_u16(buffer, at.first), (u16_v)0);
-    }
     return pick_lanes_u16(buffer, at.all, mask);
 }
 INLINE u32_v fetch_u32(__global const u32 *buffer, Listed at, Reach reach, truth_v mask) {
     // The unwanted lanes may be read too, if they lie within the tensor's bytes.
-    if (at.dense && at.first >= reach.low && at.first <= reach.high - (VEC - 1)) {
+    if (at.dense && at.first >= reach.low && at.first <= reach.high - (VEC - 1))
         return SELECT(u32_v, mask, load_u32(buffer, at.first), (u32_v)0);
-    }
     return pick_lanes_u32(buffer, at.all, mask);
 }
 INLINE u64_v fetch_u64(__global const u64 *buffer, Listed at, Reach reach, truth_v mask) {
     // The unwanted lanes may be read too, if they lie within the tensor's bytes.
-    if (at.dense && at.first >= reach.low && at.first <= reach.high - (VEC - 1)) {
+    if (at.dense && at.first >= reach.low && at.first <= reach.high - (VEC - 1))
         return SELECT(u64_v, mask, load_u64(buffer, at.first), (u64_v)0);
-    }
     return pick_lanes_u64(buffer, at.all, mask);
 }
 
@@ -4227,8 +4219,7 @@ INLINE u64_v fetch_u64(__global const u64 *buffer, Listed at, Reach reach, truth
 // Adds the outer product of two lines to a tile of sums in registers.
 #define MULTIPLY_TILE(t, tile, rows, height, columns, width) do { \
     UNROLL for (i32 i_ = 0; i_ < height; i_++) { \
-        UNROLL for (i32 j_ = 0; j_ < width; j_++) { \
+        UNROLL for (i32 j_ = 0; j_ < width; j_++) \
             tile[i_ * width + j_] = MULTIPLY_ADD(t, rows[i_], columns[j_], tile[i_ * width + j_]); \
-        } \
     } \
 } while (0)

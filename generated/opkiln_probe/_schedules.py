@@ -18,10 +18,10 @@ from opkiln_runtime.abi import WORKSPACE, Call, Launch, Layout, Target
 from ._planning import (ABSENT, AXES, Ints, aligned, ceildiv, collapse, divisor, fits_32_bits, flag, geometry, is_steady, lead_with,
     place_boxes, place_forms, power_of_two, reach, span, steady_axis, step, sub, tile_count, tiles, unit_axis)
 
-DIGESTS = {"prelude.cl": "8733a14a", "frames/general.cl": "5f33cda7", "frames/general_lanes_returns.cl": "3b88a6af",
-    "frames/map_returns.cl": "0b748364", "frames/short_rows.cl": "eb5ed16e", "frames/teams.cl": "78986682",
-    "frames/teams_columns.cl": "021213f5", "frames/teams_columns_split.cl": "9dd07949", "frames/teams_split.cl": "fa890e33",
-    "frames/transpose.cl": "eb4d48e9"}
+DIGESTS = {"prelude.cl": "698b5a01", "frames/general.cl": "ee4a7e4d", "frames/general_lanes_returns.cl": "7f99519f",
+    "frames/map_returns.cl": "d2901361", "frames/short_rows.cl": "910e2cb1", "frames/teams.cl": "09f8caad",
+    "frames/teams_columns.cl": "c682d677", "frames/teams_columns_split.cl": "65e9b9bb", "frames/teams_split.cl": "6fe427a3",
+    "frames/transpose.cl": "2fcd105b"}
 
 # The knobs that have one value in this package's kernel language.
 PINNED: dict[str, int] = {}

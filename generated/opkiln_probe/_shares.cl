@@ -4,8 +4,7 @@
 //
 // Rows that a group of work-items shares on a GPU, through local memory and barriers.
 //
-// Build prelude.cl and then this file, with the options that the prelude lists, and these:
-//   BUILD_<kernel>       1, for the kernel to build
+// Build prelude.cl and then this file, with BUILD_<kernel>=1 and the options that the prelude lists.
 
 // ======== y, by the fast kernels ========
 #if BUILD_shares_short_rows || BUILD_shares_split_row || BUILD_shares_row || BUILD_shares_split_column || BUILD_shares_column
@@ -44,10 +43,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
             const f32_v x_read = READ(f32, data.x, along_row(&g->x_at, p, n, g->x_per_n, 0), live, g->x_reach);
             y_exp = exp_f32_v(x_read);
         }
-        if (due) {
+        if (due)
             WRITE_ROW(f32, team, data.y, along_row(&g->y_at, p, n, g->y_per_n, 0), live, rounded_product_f32_v(y_exp * scale,
                 (f32_v)reciprocal));
-        }
     });
 }
 

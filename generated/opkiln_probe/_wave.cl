@@ -5,12 +5,8 @@
 // A driver's own function, on the widest vectors. The struct argument holds a scalar, and ends in padding.
 // Drivers inline such a function for every lane, and each further one would cost some of them seconds.
 //
-// Build prelude.cl and then this file, with the options that the prelude lists, and these:
-//   BUILD_<kernel>       1, for the kernel to build
+// Build prelude.cl and then this file, with BUILD_<kernel>=1 and the options that the prelude lists, and these:
 //   TYPE_T               f32 | f64
-
-#define T_t TYPE_T
-#define T_v LANES(T_t)
 
 // ======== y ========
 #if BUILD_wave_transpose || BUILD_wave_map || BUILD_wave_general

@@ -341,6 +341,11 @@ typedef int truth; typedef VECTOR(int) truth_v;
 #define REAL_u32(t, literal) ((t)CAT(literal, f))
 #define REAL_u64(t, literal) ((t)literal)
 
+// ---- The specs' type variables, and their wide types ----
+
+#define T_t TYPE_T
+#define T_v LANES(T_t)
+
 // ---- Arithmetic ----
 
 INLINE ix group_number(void) { return (ix)get_group_id(0); }
@@ -798,6 +803,9 @@ typedef struct { ix base, step[8]; } Form;
 
 typedef struct { ix low[8], high[8]; } Box;
 
+// A number for each axis of a tensor.
+typedef struct { ix at[8]; } PerAxis;
+
 // For a number that is not negative, and a positive divisor.
 INLINE ix divide(ix number, Divisor by) {
 #if INDEX == 32
@@ -964,11 +972,15 @@ INLINE u64_v read_u64(__global const u64 *buffer, Strided place, i32 live, Reach
     live, AS(LANES(UNSIGNED_OF(t)), (LANES(t))(value)))
 RARE void write_lanes_u32(__global u32 *buffer, Offset at, ix step, i32 live, u32_v value) {
     const BY_LANE(u32) values = {value};
-    UNROLL for (i32 lane = 0; lane < VEC; lane++) if (lane < live) buffer[at + lane * step] = values.lane[lane];
+    UNROLL for (i32 lane = 0; lane < VEC; lane++) {
+        if (lane < live) buffer[at + lane * step] = values.lane[lane];
+    }
 }
 RARE void write_lanes_u64(__global u64 *buffer, Offset at, ix step, i32 live, u64_v value) {
     const BY_LANE(u64) values = {value};
-    UNROLL for (i32 lane = 0; lane < VEC; lane++) if (lane < live) buffer[at + lane * step] = values.lane[lane];
+    UNROLL for (i32 lane = 0; lane < VEC; lane++) {
+        if (lane < live) buffer[at + lane * step] = values.lane[lane];
+    }
 }
 
 // The first `live` lanes, fewer than VEC, in pieces whose sizes are powers of two.
@@ -1014,9 +1026,8 @@ INLINE void write_u64(__global u64 *buffer, Strided place, i32 live, u64_v value
 #define FETCH_NEXT_ROW(t, buffer, form, p, along) CAT(fetch_next_row_, UNSIGNED_OF(t))((__global const UNSIGNED_OF(t) *)(buffer), form, p, \
     along)
 INLINE void fetch_next_row_u32(__global const u32 *buffer, const Form *form, Point p, ix along) {
-    if (!GPU && STEP && form->step[0] != 0) {
+    if (!GPU && STEP && form->step[0] != 0)
         fetch_past_u32(buffer, (i64)form_at(form, p) + (form->step[0] < 512 ? 4 : 1) * (i64)form->step[0] + along, 0);
-    }
 }
 
 // How many times VEC can be halved.
@@ -1329,17 +1340,15 @@ INLINE ix most_count(ix length, i32 width) { return GPU && HELD ? 0 : (length + 
     barrier(CLK_LOCAL_MEM_FENCE); \
     if (TEAM > 16) { \
         if (team.member < 16) { \
-            for (i32 m_ = team.member + 16; m_ < TEAM; m_ += 16) { \
+            for (i32 m_ = team.member + 16; m_ < TEAM; m_ += 16) \
                 value = ADD(t, value, ((__local t *)team.scratch)[team.first + m_ * team.stride]); \
-            } \
             ((__local t *)team.scratch)[team.first + team.member * team.stride] = value; \
         } \
         barrier(CLK_LOCAL_MEM_FENCE); \
     } \
     value = ((__local t *)team.scratch)[team.first]; \
-    for (i32 m_ = 1; m_ < min_i32(TEAM, 16); m_++) { \
+    for (i32 m_ = 1; m_ < min_i32(TEAM, 16); m_++) \
         value = ADD(t, value, ((__local t *)team.scratch)[team.first + m_ * team.stride]); \
-    } \
 } while (0)
 #else
 #define ACROSS_TEAM_SUM(t, team, value) do {} while (0)
@@ -1351,9 +1360,8 @@ INLINE ix most_count(ix length, i32 width) { return GPU && HELD ? 0 : (length + 
     ((__local t *)team.scratch)[team.first + team.member * team.stride] = value; \
     barrier(CLK_LOCAL_MEM_FENCE); \
     value = ((__local t *)team.scratch)[team.first]; \
-    for (i32 m_ = run; m_ < TEAM; m_ += run) { \
+    for (i32 m_ = run; m_ < TEAM; m_ += run) \
         value = ADD(t, value, ((__local t *)team.scratch)[team.first + m_ * team.stride]); \
-    } \
 } while (0)
 
 // The same for a team of neighbours. A warp's 32 exchange registers. The first 32 values that a kernel combines, by
@@ -1364,10 +1372,11 @@ INLINE ix most_count(ix length, i32 width) { return GPU && HELD ? 0 : (length + 
         if ((1 << halvings_) < TEAM) value = ADD(t, value, EXCHANGE(t, value, 1 << halvings_)); \
     } \
     if (TEAM > 32) { \
-        if (number + 1 > 32) barrier(CLK_LOCAL_MEM_FENCE); \
-        if (team.member % 32 == 0) { \
-            ((__local t *)team.scratch)[(team.first + number % 32 * (TEAM / 32)) * (8 / (int)sizeof(t)) + team.member / 32] = value; \
+        if (number + 1 > 32) { \
+            barrier(CLK_LOCAL_MEM_FENCE); \
         } \
+        if (team.member % 32 == 0) \
+            ((__local t *)team.scratch)[(team.first + number % 32 * (TEAM / 32)) * (8 / (int)sizeof(t)) + team.member / 32] = value; \
         barrier(CLK_LOCAL_MEM_FENCE); \
         value = ((__local t *)team.scratch)[(team.first + number % 32 * (TEAM / 32)) * (8 / (int)sizeof(t)) \
             + (team.member & (TEAM / 32 - 1))]; \
@@ -1393,26 +1402,22 @@ INLINE ix most_count(ix length, i32 width) { return GPU && HELD ? 0 : (length + 
 // Ends a pass: takes in the parts if an earlier launch ran it, combines the team, and leaves a part if this one did.
 #define COMBINE_ROW_SUM(t, team, own_phase, number, value) do { \
     if (SPLIT && team.phase > own_phase) { \
-        for (ix part_ = (ix)team.member; part_ < team.parts; part_ += TEAM) { \
+        for (ix part_ = (ix)team.member; part_ < team.parts; part_ += TEAM) \
             value = ADD(t, value, ((__global t *)team.workspace)[partials_of(team, number, part_, (int)sizeof(t)) + team.point]); \
-        } \
     } \
     ACROSS_NEIGHBOURS_SUM(t, team, number, value); \
-    if (SPLIT && team.phase == own_phase && leads(team)) { \
+    if (SPLIT && team.phase == own_phase && leads(team)) \
         ((__global t *)team.workspace)[partials_of(team, number, team.part, (int)sizeof(t)) + team.point] = value; \
-    } \
 } while (0)
 
 // Ends a pass: takes in the parts if an earlier launch ran it, combines the team, and leaves a part if this one did.
 #define COMBINE_COLUMNS_SUM(t, team, live, own_phase, number, value) do { \
     if (SPLIT && team.phase > own_phase) { \
-        for (ix part_ = (ix)team.member; part_ < team.parts; part_ += TEAM) { \
+        for (ix part_ = (ix)team.member; part_ < team.parts; part_ += TEAM) \
             value = ADD(LANES(t), value, READ_DENSE(t, (__global t *)team.workspace, partials_of(team, number, part_, (int)sizeof(t)) \
                 + team.point, live)); \
-        } \
     } \
     ACROSS_TEAM_SUM(LANES(t), team, value); \
-    if (SPLIT && team.phase == own_phase && leads(team)) { \
+    if (SPLIT && team.phase == own_phase && leads(team)) \
         WRITE_LANES(t, (__global t *)team.workspace, partials_of(team, number, team.part, (int)sizeof(t)) + team.point, 1, live, value); \
-    } \
 } while (0)
