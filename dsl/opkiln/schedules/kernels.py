@@ -214,10 +214,10 @@ class _Entry:
     def contraction(self) -> Kernel:
         factors, records = self._routine.factors, self._records
         sides = {each.side: sorted(each.forms.values(), reverse=True) for each in factors}
-        self._name = "contraction_" + "_by_".join(
-            "".join("m" if moves else "s" for moves in each) for each in sides.values()
-        )
-        frame = self._library.frame(self._name, "contraction", sides=sides)
+        variant = "factors_" + "_by_".join("".join("m" if moves else "s" for moves in each) for each in sides.values())
+        self._library.frame(variant, "factors", sides=sides)
+        self._name = f"contraction {variant}"
+        frame = self._library.frame(self._name, "contraction")
         factor = of_spec(factors[0].type)
         self._types |= {"Factor": factor, "Sum": derive(_summed, factor)}
         forms = Variable("forms", frame.record("Forms"))

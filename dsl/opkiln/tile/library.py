@@ -33,7 +33,8 @@ class Library:
         self._templates, self._fixed, self._to_fold = templates, fixed, to_fold
         self.modules: list[Module] = []
         for name in _SHARED:
-            self.modules.append(self._read(name, {"operations": OPERATIONS, "rules": RULES.values()}))
+            values = {"operations": OPERATIONS, "rules": RULES.values()}
+            self.modules.append(self._read(name, values, self.shared if self.modules else None))
         self.frames: dict[str, Module] = {}
 
     @property
@@ -48,12 +49,16 @@ class Library:
         return self.shared.is_generic(name)
 
     def frame(self, name: str, template: str, **variant: object) -> Module:
-        """One `name` always stands for the same template and variant."""
+        """One `name` always stands for the same template and variant.
+
+        A name of two words is that of a frame which stands within another, and sees its names: the second word's.
+        """
         if name not in self.frames:
-            self.frames[name] = self._read(f"frames/{template}", variant)
+            outer = self.frames.get(name.partition(" ")[2], self.shared)
+            self.frames[name] = self._read(f"frames/{template}", variant, outer)
         return self.frames[name]
 
-    def _read(self, template: str, values: Mapping[str, object]) -> Module:
+    def _read(self, template: str, values: Mapping[str, object], outer: Module | None) -> Module:
         path = f"tile/{template}.tile.j2"
         text = self._templates.get_template(path).render(values)
-        return Module(path, text, self.shared if self.modules else None, self._fixed, self._to_fold)
+        return Module(path, text, outer, self._fixed, self._to_fold)

@@ -23,6 +23,7 @@ from opkiln.targets.wrapping import wrapped
 from opkiln.tile import nodes
 from opkiln.tile.library import OPERATIONS, Library
 from opkiln.tile.nodes import Function, Kernel
+from opkiln.tile.reading import Module
 from opkiln.tile.types import Binding, Buffer, Value
 
 # The prelude's and the frames' own types, and what every kernel file defines.
@@ -39,7 +40,7 @@ class Packager:
         called = {name for name in plain if not self._library.is_generic(name)}
         self.reserved = frozenset({*KEYWORDS, *_TAKEN.split(), *map(tag, ALL), *called})
         self._prelude = Prelude(templates, self._library, Primitives(templates), self.reserved)
-        self._frame = cache(self._frame_text)
+        self._frame = cache(self._frame_files)
         self._frame_needs = cache(self._find_frame_needs)
 
     def prelude(self, pieces: Iterable[Piece]) -> str:
@@ -71,7 +72,8 @@ class Packager:
             *map(self._prelude.needs, hooks), *(self._frame_needs(each.frame, each.types) for each in kernels)
         )
         pieces |= {Piece((-1,), "The specs' type variables, and their wide types", each) for each in names.common}
-        return KernelFiles(source, {_path(each.frame): self._frame(each.frame) for each in kernels}, frozenset(pieces))
+        frames = {path: text for each in kernels for path, text in self._frame(each.frame).items()}
+        return KernelFiles(source, frames, frozenset(pieces))
 
     def _outlined(self, function: Function, kernels: Sequence[Kernel], names: TypeNames) -> str:
         users = [each for each in kernels if function in nodes.callees(each.hooks.values(), self._library.has)]
@@ -114,26 +116,30 @@ class Packager:
             body = printer.indented(entry.body)
         opening = f"KERNEL({entry.name})" if kernel.has_forms else f"__kernel void {entry.name}"
         lines = [f"{opening}(GIVEN_GEOMETRY {given}, {parameters}) {{", f"    OPEN_GEOMETRY({g}, {given});", *body, "}"]
-        return {"name": entry.name, "frame": _path(kernel.frame), "entry": wrapped(lines)}
+        return {"name": entry.name, "frames": self._frame(kernel.frame), "entry": wrapped(lines)}
 
     def _find_frame_needs(self, name: str, types: Binding) -> set[Piece]:
         return self._prelude.needs(self._library.frames[name].function("run"), types)
 
-    def _frame_text(self, name: str) -> str:
-        frame, printer = self._library.frames[name], GenericPrinter(self.reserved, TypeNames())
+    def _frame_files(self, name: str) -> dict[str, str]:
+        """A frame's text by its path, after that of any frame that it stands within."""
+        frame, (own, *outer) = self._library.frames[name], name.split()
         run = frame.function("run")
         used = [*nodes.callees([run], self._library.has), run]
+        modules = {**{each: self._library.frames[each] for each in outer}, own: frame}
+        return {f"frames/{stem}.cl": self._frame_text(module, used) for stem, module in modules.items()}
+
+    def _frame_text(self, frame: Module, called: list[Function]) -> str:
+        printer = GenericPrinter(self.reserved, TypeNames())
+        used = [each for each in called if frame.owner(each.name) is frame]
         left_open = [
             each for each in frame.declared if each in ("Geometry", "Buffers") or isinstance(frame[each], Value)
         ]
         declared = "\n".join(declaration(printer, frame[each]) for each in frame.declared if each not in left_open)
         hooks = ", ".join([*left_open, *(each.name for each in used if each.kind == "hook")])
+        hooks += " and included the frame that it stands within" * (frame.outer is not self._library.shared)
         pieces = [*[declared] * bool(declared), *(printer.definition(each) for each in used if each.has_body)]
         return self._templates.get_template("opencl/frame.cl.j2").render(hooks=hooks, pieces=pieces)
-
-
-def _path(frame: str) -> str:
-    return f"frames/{frame}.cl"
 
 
 def _grouped(kernels: Sequence[Kernel], attribute: str) -> list[list[Kernel]]:
