@@ -190,7 +190,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, T_sum_v 
 
 #define Factor T_sum_t
 #define Sum T_sum_3_t
-#include "frames/contraction_mmms_by_m.cl"
+#include "frames/factors_mmms_by_m.cl"
+#include "frames/contraction.cl"
 KERNEL(conv2d_1_contraction)(GIVEN_GEOMETRY given, INPUT(B_t) bias, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     const Forms forms = {g->subscript_at, g->subscript_at_2, g->x_at, g->c_at, g->w_at};
@@ -565,7 +566,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, T_sum_v 
 
 #define Factor T_sum_t
 #define Sum T_sum_3_t
-#include "frames/contraction_mmms_by_m.cl"
+#include "frames/factors_mmms_by_m.cl"
+#include "frames/contraction.cl"
 KERNEL(conv2d_2_contraction)(GIVEN_GEOMETRY given, INPUT(B_t) bias, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     const Forms forms = {g->subscript_at, g->subscript_at_2, g->x_at, g->c_at, g->w_at};
@@ -956,7 +958,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, T_sum_v 
 
 #define Factor T_sum_t
 #define Sum T_sum_3_t
-#include "frames/contraction_mmmm_by_mm.cl"
+#include "frames/factors_mmmm_by_mm.cl"
+#include "frames/contraction.cl"
 KERNEL(conv2d_3_contraction)(GIVEN_GEOMETRY given, INPUT(B_t) bias, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_t) y, OUTPUT(u32) status,
     u32 token) {
     OPEN_GEOMETRY(g, given);

@@ -182,7 +182,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, T_sum_v 
 
 #define Factor T_sum_t
 #define Sum T_sum_3_t
-#include "frames/contraction_mmmm_by_mm.cl"
+#include "frames/factors_mmmm_by_mm.cl"
+#include "frames/contraction.cl"
 KERNEL(conv_transpose2d_1_contraction)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_sum_t) stamps) {
     OPEN_GEOMETRY(g, given);
     const Forms forms = {g->subscript_at, g->subscript_at_2, g->subscript_at_3, g->x_at, g->subscript_at_4, g->w_at};

@@ -90,7 +90,7 @@ class DenseOp(Op):
             optional("bias", "tensor", "None", type="B"), optional("activation", "choice", '"identity"', choices=ActivationChoice),
             optional("alpha", "scalar", type="f64"), optional("beta", "scalar", type="f64"),
             types={"T": FLOAT + QUANTIZED, "B": ("i32", "f16", "bf16", "f32", "f64", "qu8", "qi8", "qi16")}, type_defaults=(("B", "T"),),
-            digests={"_dense.cl": "f0c5d607", "specs/contraction.op": "05983e9e", "specs/activation.op": "cb82b4d6",
+            digests={"_dense.cl": "d94ea3e6", "specs/contraction.op": "05983e9e", "specs/activation.op": "cb82b4d6",
                 "specs/layouts.op": "5342de6a"}))
     if TYPE_CHECKING:
         def __call__(self, x: Any, w: Any, bias: Any = None, activation: ActivationChoice = "identity", alpha: float = ...,

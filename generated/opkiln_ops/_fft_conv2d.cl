@@ -837,7 +837,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, f32_v su
 
 #define Factor f32
 #define Sum f32
-#include "frames/contraction_m_by_m.cl"
+#include "frames/factors_m_by_m.cl"
+#include "frames/contraction.cl"
 KERNEL(fft_conv2d_10_contraction)(GIVEN_GEOMETRY given, INPUT(f32) my_across, INPUT(f32) w, OUTPUT(f32) filter_rows) {
     OPEN_GEOMETRY(g, given);
     const Forms forms = {g->across_at, g->w_at};
@@ -937,7 +938,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, f32_v su
 
 #define Factor f32
 #define Sum f32
-#include "frames/contraction_m_by_m.cl"
+#include "frames/factors_m_by_m.cl"
+#include "frames/contraction.cl"
 KERNEL(fft_conv2d_11_contraction)(GIVEN_GEOMETRY given, INPUT(f32) down, INPUT(f32) filter_rows, OUTPUT(f32) filters) {
     OPEN_GEOMETRY(g, given);
     const Forms forms = {g->down_at, g->filter_rows_at};
@@ -1065,7 +1067,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, f32_v su
 
 #define Factor f32
 #define Sum f32
-#include "frames/contraction_m_by_m.cl"
+#include "frames/factors_m_by_m.cl"
+#include "frames/contraction.cl"
 KERNEL(fft_conv2d_12_contraction)(GIVEN_GEOMETRY given, INPUT(f32) spectra, INPUT(f32) filters, OUTPUT(f32) mixed) {
     OPEN_GEOMETRY(g, given);
     const Forms forms = {g->spectra_at, g->filters_at};

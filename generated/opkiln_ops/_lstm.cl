@@ -55,7 +55,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, T_wide_v
 
 #define Factor T_wide_t
 #define Sum T_wide_t
-#include "frames/contraction_m_by_m.cl"
+#include "frames/factors_m_by_m.cl"
+#include "frames/contraction.cl"
 KERNEL(lstm_1_contraction)(GIVEN_GEOMETRY given, INPUT(T_t) bias, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_wide_t) fed) {
     OPEN_GEOMETRY(g, given);
     const Forms forms = {g->x_at, g->w_at};
@@ -245,7 +246,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, T_wide_v
 
 #define Factor T_wide_t
 #define Sum T_wide_t
-#include "frames/contraction_m_by_m.cl"
+#include "frames/factors_m_by_m.cl"
+#include "frames/contraction.cl"
 KERNEL(lstm_4_contraction)(GIVEN_GEOMETRY given, INPUT(T_wide_t) fed, INPUT(T_wide_t) state, INPUT(T_t) r, OUTPUT(T_wide_t) summed) {
     OPEN_GEOMETRY(g, given);
     const Forms forms = {g->state_at, g->r_at};
@@ -1600,7 +1602,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, T_wide_v
 
 #define Factor T_wide_t
 #define Sum T_wide_t
-#include "frames/contraction_m_by_m.cl"
+#include "frames/factors_m_by_m.cl"
+#include "frames/contraction.cl"
 KERNEL(lstm_8_contraction)(GIVEN_GEOMETRY given, INPUT(T_t) projection_bias, INPUT(T_wide_t) hidden, INPUT(T_t) projection,
     OUTPUT(T_wide_t) state, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);

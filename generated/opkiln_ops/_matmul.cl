@@ -76,7 +76,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, T_sum_v 
 
 #define Factor T_sum_t
 #define Sum T_sum_3_t
-#include "frames/contraction_m_by_m.cl"
+#include "frames/factors_m_by_m.cl"
+#include "frames/contraction.cl"
 KERNEL(matmul_contraction)(GIVEN_GEOMETRY given, INPUT(T_t) a, INPUT(T_t) b, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     const Forms forms = {g->a_at, g->b_at};

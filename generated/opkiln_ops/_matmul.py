@@ -247,7 +247,7 @@ class MatmulOp(Op):
 
     definition = define(plan, "contraction", "matmul<T: float | quantized>(a: T[*A, K], b: T[*B]) -> (y: T[*Batch, *Rows, *Columns])",
         ("y",), Parameter("a", "tensor", "T"), Parameter("b", "tensor", "T"), types={"T": FLOAT + QUANTIZED},
-        digests={"_matmul.cl": "c78cf47b", "specs/contraction.op": "05983e9e", "specs/activation.op": "cb82b4d6",
+        digests={"_matmul.cl": "06789c94", "specs/contraction.op": "05983e9e", "specs/activation.op": "cb82b4d6",
             "specs/layouts.op": "5342de6a"})
     if TYPE_CHECKING:
         def __call__(self, a: Any, b: Any, **options: Unpack[RunOptions]) -> Any: ...

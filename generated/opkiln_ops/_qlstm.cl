@@ -105,7 +105,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, short_su
 
 #define Factor short_sum1_t
 #define Sum sum_t
-#include "frames/contraction_m_by_m.cl"
+#include "frames/factors_m_by_m.cl"
+#include "frames/contraction.cl"
 KERNEL(qlstm_1_contraction)(GIVEN_GEOMETRY given, INPUT(i32) bias, INPUT(qi8) x, INPUT(qi8) w, OUTPUT(i16) fed) {
     OPEN_GEOMETRY(g, given);
     const Forms forms = {g->x_at, g->w_at};
@@ -340,7 +341,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, short_su
 
 #define Factor short_sum2_t
 #define Sum sum_2_t
-#include "frames/contraction_m_by_m.cl"
+#include "frames/factors_m_by_m.cl"
+#include "frames/contraction.cl"
 KERNEL(qlstm_4_contraction)(GIVEN_GEOMETRY given, INPUT(i16) fed, INPUT(qi8) states, INPUT(qi8) r, OUTPUT(i16) summed) {
     OPEN_GEOMETRY(g, given);
     const Forms forms = {g->states_at, g->r_at};
@@ -1345,7 +1347,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, short_su
 
 #define Factor short_sum5_t
 #define Sum sum_3_t
-#include "frames/contraction_m_by_m.cl"
+#include "frames/factors_m_by_m.cl"
+#include "frames/contraction.cl"
 KERNEL(qlstm_7_contraction)(GIVEN_GEOMETRY given, INPUT(i32) projection_bias, INPUT(i8) hidden, INPUT(qi8) projection, OUTPUT(qi8) states) {
     OPEN_GEOMETRY(g, given);
     const Forms forms = {g->hidden_at, g->projection_at};

@@ -98,7 +98,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, T_wide_v
 
 #define Factor T_wide_t
 #define Sum T_wide_t
-#include "frames/contraction_m_by_m.cl"
+#include "frames/factors_m_by_m.cl"
+#include "frames/contraction.cl"
 KERNEL(rnn_1_contraction)(GIVEN_GEOMETRY given, INPUT(T_t) bias, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_wide_t) fed) {
     OPEN_GEOMETRY(g, given);
     const Forms forms = {g->x_at, g->w_at};
@@ -256,7 +257,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, T_wide_v
 
 #define Factor T_wide_t
 #define Sum T_wide_t
-#include "frames/contraction_m_by_m.cl"
+#include "frames/factors_m_by_m.cl"
+#include "frames/contraction.cl"
 KERNEL(rnn_3_contraction)(GIVEN_GEOMETRY given, INPUT(T_wide_t) fed, INPUT(T_t) r, OUTPUT(T_t) state_pair, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     const Forms forms = {g->state_pair_at_2, g->r_at};

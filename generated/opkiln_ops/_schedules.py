@@ -19,22 +19,22 @@ from ._planning import (ABSENT, AXES, Ints, aligned, ceildiv, collapse, divisor,
     lead_with, ones, place_boxes, place_forms, power_of_two, quotients, reach, span, stack_axes, steady_axis, step, still, sub, tile_count,
     tiles, unit_axis)
 
-DIGESTS = {"prelude.cl": "3043b1a8", "frames/contraction_m_by_m.cl": "716fd37b", "frames/contraction_mmmm_by_mm.cl": "597558b4",
-    "frames/contraction_mmms_by_m.cl": "a6103288", "frames/general.cl": "ee4a7e4d", "frames/general_lanes.cl": "d1a88c0c",
-    "frames/general_lanes_coarsened.cl": "f9618e97", "frames/general_lanes_coarsened_interior.cl": "02718429",
-    "frames/general_lanes_interior_team.cl": "4a43c6d5", "frames/general_lanes_returns.cl": "7f99519f",
-    "frames/general_lanes_returns_interior.cl": "2da4e6e0", "frames/general_lanes_team.cl": "fddb2805", "frames/lookup.cl": "58ccf21c",
-    "frames/map_coarsened.cl": "f555737a", "frames/map_coarsened_interior.cl": "018f10ee",
-    "frames/map_coarsened_interior_repeatable.cl": "ca649e9e", "frames/map_coarsened_repeatable.cl": "d94e8480",
-    "frames/map_coarsened_runs.cl": "03707cfc", "frames/map_coarsened_runs_interior_repeatable.cl": "2621f2bf",
-    "frames/map_coarsened_runs_repeatable.cl": "b7dbc36d", "frames/map_interior.cl": "b656b72f",
-    "frames/map_interior_repeatable.cl": "6a227c21", "frames/map_repeatable.cl": "11ac80a5", "frames/map_returns.cl": "d2901361",
-    "frames/map_returns_interior.cl": "aeabd4d4", "frames/map_returns_interior_repeatable.cl": "ce5867d0",
-    "frames/map_returns_repeatable.cl": "3b45ae75", "frames/short_rows.cl": "910e2cb1", "frames/short_rows_interior.cl": "30b1532a",
-    "frames/teams.cl": "09f8caad", "frames/teams_columns.cl": "c682d677", "frames/teams_columns_interior.cl": "b293beb8",
-    "frames/teams_columns_split.cl": "65e9b9bb", "frames/teams_columns_split_interior.cl": "53e06225",
-    "frames/teams_interior.cl": "4d11fe3c", "frames/teams_split.cl": "6fe427a3", "frames/teams_split_interior.cl": "487670ab",
-    "frames/transpose.cl": "2fcd105b", "frames/transpose_interior.cl": "6b8f9fff"}
+DIGESTS = {"prelude.cl": "3043b1a8", "frames/contraction.cl": "e5aaf2dc", "frames/factors_m_by_m.cl": "79caeb30",
+    "frames/factors_mmmm_by_mm.cl": "29368456", "frames/factors_mmms_by_m.cl": "9fd31516", "frames/general.cl": "ee4a7e4d",
+    "frames/general_lanes.cl": "d1a88c0c", "frames/general_lanes_coarsened.cl": "f9618e97",
+    "frames/general_lanes_coarsened_interior.cl": "02718429", "frames/general_lanes_interior_team.cl": "4a43c6d5",
+    "frames/general_lanes_returns.cl": "7f99519f", "frames/general_lanes_returns_interior.cl": "2da4e6e0",
+    "frames/general_lanes_team.cl": "fddb2805", "frames/lookup.cl": "58ccf21c", "frames/map_coarsened.cl": "f555737a",
+    "frames/map_coarsened_interior.cl": "018f10ee", "frames/map_coarsened_interior_repeatable.cl": "ca649e9e",
+    "frames/map_coarsened_repeatable.cl": "d94e8480", "frames/map_coarsened_runs.cl": "03707cfc",
+    "frames/map_coarsened_runs_interior_repeatable.cl": "2621f2bf", "frames/map_coarsened_runs_repeatable.cl": "b7dbc36d",
+    "frames/map_interior.cl": "b656b72f", "frames/map_interior_repeatable.cl": "6a227c21", "frames/map_repeatable.cl": "11ac80a5",
+    "frames/map_returns.cl": "d2901361", "frames/map_returns_interior.cl": "aeabd4d4",
+    "frames/map_returns_interior_repeatable.cl": "ce5867d0", "frames/map_returns_repeatable.cl": "3b45ae75",
+    "frames/short_rows.cl": "910e2cb1", "frames/short_rows_interior.cl": "30b1532a", "frames/teams.cl": "09f8caad",
+    "frames/teams_columns.cl": "c682d677", "frames/teams_columns_interior.cl": "b293beb8", "frames/teams_columns_split.cl": "65e9b9bb",
+    "frames/teams_columns_split_interior.cl": "53e06225", "frames/teams_interior.cl": "4d11fe3c", "frames/teams_split.cl": "6fe427a3",
+    "frames/teams_split_interior.cl": "487670ab", "frames/transpose.cl": "2fcd105b", "frames/transpose_interior.cl": "6b8f9fff"}
 
 # The knobs that have one value in this package's kernel language.
 PINNED: dict[str, int] = {}

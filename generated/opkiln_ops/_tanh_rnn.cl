@@ -31,7 +31,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, T_wide_v
 
 #define Factor T_wide_t
 #define Sum T_wide_t
-#include "frames/contraction_m_by_m.cl"
+#include "frames/factors_m_by_m.cl"
+#include "frames/contraction.cl"
 KERNEL(tanh_rnn_1_contraction)(GIVEN_GEOMETRY given, INPUT(T_t) bias, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_wide_t) rnn_fed) {
     OPEN_GEOMETRY(g, given);
     const Forms forms = {g->x_at, g->w_at};
@@ -192,7 +193,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, T_wide_v
 
 #define Factor T_wide_t
 #define Sum T_wide_t
-#include "frames/contraction_m_by_m.cl"
+#include "frames/factors_m_by_m.cl"
+#include "frames/contraction.cl"
 KERNEL(tanh_rnn_3_contraction)(GIVEN_GEOMETRY given, INPUT(T_wide_t) rnn_fed, INPUT(T_t) r, OUTPUT(T_t) rnn_state_pair, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     const Forms forms = {g->rnn_state_pair_at_2, g->r_at};
