@@ -155,7 +155,7 @@ def test_one_template_can_be_overridden(command):
         ("tile/frames/general.tile.j2", "along", "made_to_measure", "frames/*"),
         ("python/schedules/blocks.py.j2", "GENERAL_GROUP = 128", "GENERAL_GROUP = 37", "_schedules.py"),
         ("python/planning.py.j2", "def form(", "def form(  # Made to measure.\n", "_planning.py"),
-        ("c/source/device.c.j2", "/* ", "/* Made to measure. ", "opkiln.c"),
+        ("c/source/device.c.j2", "OK_BUCKETS = 256", "OK_BUCKETS = 37", "opkiln.c"),
     ],
 )
 def test_a_template_of_any_folder_can_be_overridden(command, template, old, new, file):

@@ -7,21 +7,23 @@ import json
 import multiprocessing
 import os
 import sys
+import threading
 from concurrent.futures import ProcessPoolExecutor
 from importlib import metadata, resources
 from pathlib import Path
 
 from opkiln.cli.sources import check_all
 from opkiln.diagnostics import SpecError
+from opkiln.frontend.semantics import check_text
 from opkiln.frontend.semantics.imports import possible_sources
 from opkiln.targets.files import Piece
 from opkiln.targets.package import Generator, Part
-from opkiln_runtime.system import storage
+from opkiln_runtime.system import forking, storage
 
-# A worker takes about a second to start, in which one could compile this much.
+# A worker may take a second to start, in which one could compile this much.
 _BYTES_WORTH_SHARING = 16_000
 # The compiler makes millions of objects and few cycles, so Python's default wastes an eighth of its time.
-_OBJECTS_BETWEEN_COLLECTIONS = 100_000
+_OBJECTS_BETWEEN_COLLECTIONS = 1_000_000
 
 
 def parts_of(generator: Generator, paths: list[Path]) -> list[Part]:
@@ -49,13 +51,22 @@ def _compiled(generator: Generator, paths: list[Path]) -> dict[Path, Part]:
     cores = min(os.cpu_count() or 1, len(paths))
     if cores < 2 or sum(sizes.values()) < _BYTES_WORTH_SHARING:
         return dict(zip(paths, map(generator.part, check_all(paths)), strict=True))
-    spawn = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(cores, spawn, gc.set_threshold, (_OBJECTS_BETWEEN_COLLECTIONS,)) as pool:
+    # A copy of this process has its imports and tables already, but would have no other thread, such as a driver's.
+    forks = sys.platform == "linux" and threading.active_count() == 1 and not forking.driver_started
+    if forks:
+        generator.part(check_text("op same(x: f32[N]) -> (y: f32[N]) { y = x }"))
+    context = multiprocessing.get_context("fork" if forks else "spawn")
+    with ProcessPoolExecutor(cores, context, _collect_seldom) as pool:
         jobs = {path: pool.submit(_part, generator, path) for path in sorted(paths, key=lambda path: -sizes[path])}
     errors = [error for path in paths if isinstance(error := jobs[path].exception(), SpecError)]
     if errors:
         raise SpecError([each for error in errors for each in error.diagnostics])
     return {path: jobs[path].result() for path in paths}
+
+
+def _collect_seldom() -> None:
+    gc.freeze()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
 
 
 def _part(generator: Generator, path: Path) -> Part:

@@ -20,10 +20,25 @@ from typing import Any, ClassVar, Literal, dataclass_transform
 
 from opkiln.ir.types import INT, STRING, TRUTH, Scalar, Type
 
-_interned: weakref.WeakValueDictionary[tuple[object, ...], Expr] = weakref.WeakValueDictionary()
-_interning = threading.Lock()
+
+class _Entry(weakref.ref["Expr"]):
+    """A `WeakValueDictionary` would do, but takes a tenth of the compiler's time."""
+
+    __slots__ = ("key",)
+    key: tuple[object, ...]
+
+
+_interned: dict[tuple[object, ...], _Entry] = {}
+_interning = threading.RLock()
 _serials = itertools.count()
 _NOTHING: frozenset[Expr] = frozenset()
+
+
+def _forget(entry: Any, entries: dict[tuple[object, ...], _Entry] = _interned, lock: Any = _interning) -> None:
+    """It may run while Python exits and the module's names are gone."""
+    with lock:
+        if entries.get(key := entry.key) is entry:
+            del entries[key]
 
 
 @dataclass_transform(frozen_default=True, eq_default=False)
@@ -43,12 +58,15 @@ class _Interned(type):
             values += tuple(map(named.get, cls.field_names[given:], cls.defaults[given:]))
         # repr tells 0.0 from -0.0 and 1 from True, and makes NaN equal to itself.
         key = (cls, values[0], repr(values[1])) if cls.__name__ == "Const" else (cls, *values)
-        node = _interned.get(key)
-        if node is None:
-            node = cls._create(values)
-            with _interning:
-                node = _interned.setdefault(key, node)
-        return node
+        if (entry := _interned.get(key)) and (node := entry()):
+            return node
+        made = cls._create(values)
+        with _interning:
+            if (entry := _interned.get(key)) and (node := entry()):
+                return node
+            _interned[key] = new = _Entry(made, _forget)
+            new.key = key
+        return made
 
     def _create(cls, values: tuple[Any, ...]) -> Expr:
         node: Expr = object.__new__(cls)  # type: ignore[arg-type]
@@ -97,14 +115,14 @@ class Expr(_Facts, metaclass=_Interned):
         changed = tuple(map(change, self.children))
         if changed == self.children:
             return self
-        supply = iter(changed)
-
-        def replaced(value: object) -> object:
+        supply, facts = iter(changed), self.__dict__
+        values = [facts[name] for name in type(self).field_names]
+        for number, value in enumerate(values):
             if type(value) is tuple:
-                return tuple([next(supply) if isinstance(item, Expr) else item for item in value])
-            return next(supply) if isinstance(value, Expr) else value
-
-        return type(self)(*[replaced(getattr(self, name)) for name in type(self).field_names])  # type: ignore[arg-type]
+                values[number] = tuple([next(supply) if isinstance(item, Expr) else item for item in value])
+            elif isinstance(value, Expr):
+                values[number] = next(supply)
+        return type(self)(*values)
 
     @property
     def binds(self) -> tuple[Expr, ...]:

@@ -170,9 +170,10 @@ def derive(rule: Callable[..., Scalar], *operands: Type) -> Type:
     """The type that `rule` gives for the operands' types, in every instantiation."""
     found = {each for operand in operands for each in operand.variables}
     variables = tuple(sorted(found, key=lambda each: each.name))
-    table = {
-        tuple(case.values()): rule(*(operand.at(case) for operand in operands)) for case in instantiations(variables)
-    }
+    cases = list(instantiations(variables))
+    columns = [each.table if each.variables == variables else map(each.at, cases) for each in operands]
+    results = map(rule, *columns) if operands else [rule()]
+    table = dict(zip(itertools.product(*(each.domain for each in variables)), results, strict=True))
     for position in reversed(range(len(variables))):
         without = {key[:position] + key[position + 1 :]: value for key, value in table.items()}
         if all(without[key[:position] + key[position + 1 :]] is value for key, value in table.items()):

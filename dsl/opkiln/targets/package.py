@@ -136,8 +136,8 @@ class Generator:
                 [(op, INCLUDE.sub(lambda line: files[line[1]], text)) for part in parts for op, text in part.for_c],
                 self._only_form,
             )
-        init, modules = jinja.get_template("python/init.py.j2"), {each.name: each.module for each in entries}
-        files["__init__.py"] = wrap_python(init.render(ops=entries, modules=modules))
+        odd = {each.name: each.module for each in entries if each.module != f"_{each.name}"}
+        files["__init__.py"] = wrap_python(jinja.get_template("python/init.py.j2").render(ops=entries, odd=odd))
         files["manifest.json"] = manifest(self.target, ops)
         files["py.typed"] = ""
         return files

@@ -68,7 +68,7 @@ def python_literal(value: object) -> str:
 def docstring(text: str) -> str:
     escaped = "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text.replace("\\", "\\\\"))
     escaped = escaped.replace('"""', '\\"\\"\\"')
-    lines = [piece.rstrip(" ") for line in escaped.split("\n") for piece in cut(line, WIDTH - len('    """"""') - 4)]
+    lines = [piece.rstrip(" ") for line in escaped.split("\n") for piece in cut(line, WIDTH - len('    """"""'))]
     escaped = "\n".join(lines)
     return f'"""{escaped}\n"""' if "\n" in escaped or escaped.endswith('"') else f'"""{escaped}"""'
 

@@ -5,10 +5,11 @@ from __future__ import annotations
 import re
 import textwrap
 from collections.abc import Iterable, Iterator
+from functools import cache
 from typing import NamedTuple
 
 WIDTH = 140
-STRING = r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'"""
+_STRING = r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'"""
 _CHARACTER = re.compile(r"\\(?:ud[89ab]..\\ud...|x..|u....|U.{8}|[0-7]{1,3}|.)|.", re.DOTALL)
 _COMMENT = re.compile(r"(//|# |/\* |\* ) *")
 # What goes before a value that needs brackets before it can break, and what after it.
@@ -20,6 +21,8 @@ class _Language(NamedTuple):
     # Where a line may break, the loosest first. The last is for long names alone.
     joints: tuple[str, ...]
     string: str
+    # In columns left empty: what it is worth to break outside one more bracket, and at the next looser joint.
+    costs: tuple[int, int]
     # A line that goes on inside these is indented further for each. Without any, all have one indent.
     nests: str = ""
 
@@ -36,6 +39,7 @@ _C = _Language(
         " ",
     ),
     r'"(?:[^"\\]|\\.)*"',
+    (25, 4),
 )
 _PYTHON = _Language(
     (
@@ -47,7 +51,8 @@ _PYTHON = _Language(
         r"(?<=[(\[{])",
         r" (?! # )|(?<=\w=)(?=[\"'])",
     ),
-    STRING,
+    _STRING,
+    (64, 10),
     "([{",
 )
 
@@ -127,20 +132,20 @@ def _in_pieces(string: str, width: int) -> str:
     return " ".join(string[0] + piece + string[0] for piece in cut(string[1:-1], max(width - 2, WIDTH // 4)))
 
 
+@cache
+def _marks(language: _Language) -> re.Pattern[str]:
+    """Joints, and the brackets, strings and comments that bear on them. The first test only saves time."""
+    others = language.string, r"[(\[{}\])]", *["  # .*"] * bool(language.nests)
+    return re.compile(rf"(?!\B\w)(?:{'|'.join([*(f'({each})' for each in language.joints), *others])})")
+
+
 def _joints(line: str, language: _Language) -> Iterator[tuple[int, int, int]]:
     """Where the line may break, how many brackets are open there, and what a break there costs, in columns."""
     kinds, depth = len(language.joints), 0
-    marks = "|".join(
-        [*(f"({each})" for each in language.joints), language.string, r"[(\[{}\])]", *["  # .*"] * bool(language.nests)]
-    )
-    for mark in re.finditer(marks, line):
+    for mark in _marks(language).finditer(line):
         if kind := mark.lastindex:
             is_between_strings = kind == kinds and line[mark.start() - 1] in "\"'" and line[mark.end()] in "\"'"
             last_resort = kind == kinds and not is_between_strings
-            yield (
-                mark.start(),
-                depth,
-                (64 if language.nests else 25) * depth + (10 if language.nests else 4) * kind + 2000 * last_resort,
-            )
+            yield mark.start(), depth, language.costs[0] * depth + language.costs[1] * kind + 2000 * last_resort
         elif len(mark[0]) == 1:
             depth += (mark[0] in (language.nests or "([")) - (mark[0] in (")]}" if language.nests else ")]"))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Iterable
+from functools import lru_cache
 
 # Spellings that a C-like language keeps for itself, or that a driver may have made a macro: long names in
 # capitals, vector types, and whatever starts like an implementation's names or ends like a prelude's.
@@ -15,6 +16,7 @@ _SUSPECT = re.compile(
 )
 
 
+@lru_cache(maxsize=4096)
 def spelled(name: str) -> str:
     """`name` in ASCII, with no two underscores in a row."""
     plain = "".join(c if c.isascii() and (c.isalnum() or c == "_") else f"u{ord(c):x}" for c in name.strip())

@@ -24,8 +24,9 @@ from opkiln.targets.wrapping import WIDTH
 
 _ASSIGNMENT = re.compile(r"( +)(\w+(?:, \w+)*) = (.*)")
 _MOST_SIDE_BY_SIDE = 4
-# The checks that the front end adds to many ops, and the helpers that say the same.
-_USUAL_CHECKS = {
+# What many planners have, such as the checks that the front end adds, and the helpers that say the same.
+_USUAL_LINES = {
+    r"(\w+) = pack_temps\((.*(?:\n.* = temp\(.*)*)\n    call\.reserve\(\1\[\d+\]\)": r"\1 = reserve(call, \2",
     r'(\w+) = (\w+)\.shape\n +require\(call, len\(\1\) <= 8, "(\w+) has {} axes, but at most 8 are supported", '
     r"len\(\1\)\)": r'\1 = shape_of(call, "\3", \2)',
     r'require\(call, len\((\w+)\) == (\d+), "\1 is {}, but must have length \2", '
@@ -72,7 +73,7 @@ class _PlannerText:
         launching = self._lines(planner[end:])
         lines = [*self._arguments(defaults), *text.types, *inferring, *text.planned_types, *launching]
         body = "\n".join(self._block("", lines)[1:]).replace("\n\n", "\n", 1)
-        for spelled_out, short in _USUAL_CHECKS.items():
+        for spelled_out, short in _USUAL_LINES.items():
             body = re.sub(rf"(?m)(?<=^    ){spelled_out}$", short, body)
         while _SAME_CHECK.search(body):
             body = _SAME_CHECK.sub(r"\1, ", body)
