@@ -12,4 +12,4 @@ if _typing.TYPE_CHECKING:
     wave: _wave.WaveOp
     shares: _shares.SharesOp
 
-__getattr__, __dir__, __all__ = _package.exports(__name__, {"wave": "_wave", "shares": "_shares"})
+__getattr__, __dir__, __all__ = _package.exports(__name__, {name: "_" + name for name in ("wave", "shares")})

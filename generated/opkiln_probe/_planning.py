@@ -167,6 +167,12 @@ def pack_temps(sizes: Ints, first: Ints, last: Ints) -> Ints:
     return (*(offsets[n] for n in range(len(sizes))), max(offsets[n] + sizes[n] for n in offsets))
 
 
+def reserve(call: Call, sizes: Ints, first: Ints, last: Ints) -> Ints:
+    """Asks for a workspace in which `pack_temps` finds room, and gives the offsets."""
+    call.reserve((offsets := pack_temps(sizes, first, last))[-1])
+    return offsets
+
+
 def form(base: int, steps: Ints, start: Ints) -> Ints:
     """The form that counts from `start`."""
     return (base + dot(steps, start), *padded(steps, len(start)))
