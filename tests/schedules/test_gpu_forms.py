@@ -4,6 +4,9 @@ import numpy as np
 import pytest
 
 import opkiln
+from opkiln.frontend.semantics import check_text
+from opkiln.targets.package import generate
+from opkiln_runtime.package import from_files
 from opkiln_runtime.steering import Steering, steer
 
 specs = opkiln.compile("""
@@ -79,6 +82,17 @@ def test_a_team_may_be_smaller_or_larger_than_a_sub_group(team):
     x = numbers(37, 1200, most=30_000)
     np.testing.assert_array_equal(pinned(specs.first_top, "row", TEAM=team)(x), x.argmax(1))
     np.testing.assert_array_equal(pinned(specs.below_top, "row", TEAM=team)(x), x.max(1, keepdims=True) - x)
+
+
+def test_a_team_uses_sub_groups_where_the_device_has_them():
+    dev, x = opkiln.device(), numbers(3, 640)
+    shuffles = {"cl_intel_subgroups", "cl_khr_subgroup_shuffle"} & set(dev.queue.device.extensions.split())
+    files = generate(
+        [check_text("op top(x: i16[M, N]) -> (y: i16[M]) { for m in M { y[m] = max(x[m, k] for k in N) } }")]
+    )
+    files["prelude.cl"] = files["prelude.cl"].replace("SHUFFLE_XOR(own, distance)", "30000")
+    found = pinned(from_files(files).top, "row", TEAM=16)(x)
+    np.testing.assert_array_equal(found, [30_000] * 3 if shuffles else x.max(1))
 
 
 def test_the_first_of_equals_wins_in_a_ragged_row():

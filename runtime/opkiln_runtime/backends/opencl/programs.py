@@ -63,6 +63,8 @@ class Programs:
         if "cl_nv_compiler_options" in device.extensions:
             # This holds only for kernels that name no group size, and lets any size run.
             self.options.append("-cl-nv-maxrregcount=64")
+        if "cl_intel_subgroups" in device.extensions or "cl_khr_subgroup_shuffle" in device.extensions:
+            self.options.append("-DSHUFFLES=1")
         self._preamble = ""
         if drivers.kind(device) == "simulator":
             # Oclgrind ignores -w, and cannot run what LLVM makes of an inlined function with `restrict`.
