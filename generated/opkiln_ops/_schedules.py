@@ -19,7 +19,7 @@ from ._planning import (ABSENT, AXES, Ints, aligned, ceildiv, collapse, divisor,
     lead_with, ones, place_boxes, place_forms, power_of_two, quotients, reach, span, stack_axes, steady_axis, step, still, sub, tile_count,
     tiles, unit_axis)
 
-DIGESTS = {"prelude.cl": "3043b1a8", "frames/contraction.cl": "e5aaf2dc", "frames/factors_m_by_m.cl": "79caeb30",
+DIGESTS = {"prelude.cl": "070ef7aa", "frames/contraction.cl": "e5aaf2dc", "frames/factors_m_by_m.cl": "79caeb30",
     "frames/factors_mmmm_by_mm.cl": "29368456", "frames/factors_mmms_by_m.cl": "9fd31516", "frames/general.cl": "ee4a7e4d",
     "frames/general_lanes.cl": "d1a88c0c", "frames/general_lanes_coarsened.cl": "f9618e97",
     "frames/general_lanes_coarsened_interior.cl": "02718429", "frames/general_lanes_interior_team.cl": "4a43c6d5",

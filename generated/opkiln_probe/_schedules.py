@@ -18,7 +18,7 @@ from opkiln_runtime.abi import WORKSPACE, Call, Launch, Layout, Target
 from ._planning import (ABSENT, AXES, Ints, aligned, ceildiv, collapse, divisor, fits_32_bits, flag, geometry, is_steady, lead_with,
     place_boxes, place_forms, power_of_two, reach, span, steady_axis, step, sub, tile_count, tiles, unit_axis)
 
-DIGESTS = {"prelude.cl": "698b5a01", "frames/general.cl": "ee4a7e4d", "frames/general_lanes_returns.cl": "7f99519f",
+DIGESTS = {"prelude.cl": "d081b643", "frames/general.cl": "ee4a7e4d", "frames/general_lanes_returns.cl": "7f99519f",
     "frames/map_returns.cl": "d2901361", "frames/short_rows.cl": "910e2cb1", "frames/teams.cl": "09f8caad",
     "frames/teams_columns.cl": "c682d677", "frames/teams_columns_split.cl": "65e9b9bb", "frames/teams_split.cl": "6fe427a3",
     "frames/transpose.cl": "2fcd105b"}

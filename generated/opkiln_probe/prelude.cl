@@ -105,6 +105,10 @@
 #ifndef NVIDIA
 #define NVIDIA 0
 #endif
+// Whether the device lists cl_intel_subgroups or cl_khr_subgroup_shuffle. Some compilers define those macros regardless.
+#ifndef SHUFFLES
+#define SHUFFLES 0
+#endif
 
 // ---- What the compiler can do ----
 
@@ -116,10 +120,10 @@
 #else
 #define PTX 0
 #endif
-#if GPU && TEAM > 1 && defined(cl_intel_subgroups)
+#if GPU && TEAM > 1 && SHUFFLES && defined(cl_intel_subgroups)
 #define SUB_GROUPS 1
 #define SHUFFLE_XOR intel_sub_group_shuffle_xor
-#elif GPU && TEAM > 1 && defined(cl_khr_subgroups) && defined(cl_khr_subgroup_shuffle)
+#elif GPU && TEAM > 1 && SHUFFLES && defined(cl_khr_subgroups) && defined(cl_khr_subgroup_shuffle)
 #pragma OPENCL EXTENSION cl_khr_subgroups : enable
 #define SUB_GROUPS 1
 #define SHUFFLE_XOR sub_group_shuffle_xor
