@@ -143,8 +143,11 @@ def test_a_fault_in_the_top_level_of_a_blocked_sum_is_caught_and_can_be_run_agai
     assert_reproduces(op, failure)
 
 
-def test_fast_kernels_get_calls_whose_eight_axes_cannot_merge():
-    op = edited(DOUBLE, {"prelude.cl": (" + p.at[7] * form->step[7]", "")})
+@pytest.mark.parametrize(
+    "edit", [(" + p.at[7] * form->step[7]", ""), ("tiles[6]", "tiles[7]")], ids=["last ignored", "two confused"]
+)
+def test_fast_kernels_get_calls_whose_eight_axes_differ_and_cannot_merge(edit):
+    op = edited(DOUBLE, {"prelude.cl": edit})
     assert run(op, kernels=("double_map_cpu",), builds=4, examples=80).failures[0].startswith("kernel double_map_cpu")
 
 

@@ -94,7 +94,9 @@ def test_a_fold_of_constant_length_does_not_limit_the_call():
 
 def test_some_calls_have_the_highest_rank_with_no_axis_of_one():
     calls = drawn("op both(a: f32[*A], b: f32[*B]) -> (y: f32[*broadcast(A, B)]) {\n y = a + b\n}\n")
-    assert sum(call["A"] == (2,) * 8 for call in calls) == 3
+    deep = [call["A"] for call in calls if len(call["A"]) == 8 and min(call["A"]) > 1]
+    assert len(deep) == 3
+    assert any(len(set(shape)) > 1 for shape in deep)
 
 
 @pytest.mark.parametrize("name", ["conv2d", "softmax", "permute", "reshape", "add", "max_pool2d", "fft", "pad"])

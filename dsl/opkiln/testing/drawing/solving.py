@@ -83,7 +83,7 @@ def construct(
         if start:
             first = first.changed(_smaller(first, search), search)
         if size == "deep" and attempt < 2:
-            first = first.changed(_deepened(first), search)
+            first = _deepened(first, search, limits)
         if size == "least" and attempt < 2:
             first = first.changed(_ones(first), search)
         if any(_hopeless(first, problem) for problem in first.problems):
@@ -163,14 +163,23 @@ def _allowed(partial: PartialCall, name: str, value: Any, may_be_empty: bool) ->
     return len(sizes) <= distributions.MAX_RANK and all((0 if may_be_empty else 1) <= size < 1 << 31 for size in sizes)
 
 
-def _deepened(partial: PartialCall) -> Choices:
-    """Groups of short axes that bring each tensor up to the highest rank. A pinned axis may cut one short."""
-    changes = {}
+def _deepened(partial: PartialCall, rng: Random, limits: Limits) -> PartialCall:
+    """With groups of short axes that bring each tensor up to the highest rank. A pinned axis may cut one short.
+
+    Their lengths differ as far as the limits allow, or a kernel could take one axis for another and still be right.
+    """
+    ranks = {}
     for name, (tensor, _) in partial.unknowns.sizes.items():
         if isinstance(sizes := partial.value(name), tuple):
             groups = sum(axes.size.vector for axes in tensor.axes)
-            changes[name] = (2,) * (len(sizes) + (distributions.MAX_RANK - len(partial.shape(tensor.name))) // groups)
-    return changes
+            ranks[name] = len(sizes) + (distributions.MAX_RANK - len(partial.shape(tensor.name))) // groups
+    for percent in (50, 25, 25, 0):
+        # All groups end alike, so that they broadcast.
+        axes = tuple(2 + distributions.happens(rng, percent) for _ in range(distributions.MAX_RANK))
+        deep = partial.changed({name: axes[len(axes) - rank :] for name, rank in ranks.items()}, rng)
+        if deep.problems or limits.admit(deep):
+            break
+    return deep
 
 
 def _ones(partial: PartialCall) -> Choices:
