@@ -34,7 +34,7 @@ class Shrinker:
         self._tries = _TRIES
 
     def shrink(self, case: Case, finding: Finding) -> tuple[Case, Finding]:
-        self._fault = finding
+        self._finding = finding
         for _ in range(_ROUNDS):
             start = case
             for simplify in (self._arrangements, self._calls, self._data):
@@ -42,14 +42,14 @@ class Shrinker:
                     case = smaller
             if case is start:
                 break
-        return case, self._fault
+        return case, self._finding
 
     def _fails(self, case: Case) -> bool:
         self._tries -= 1
         finding = self._test(case) if self._tries >= 0 else None
-        if finding is None or finding.kind != self._fault.kind:
+        if finding is None or finding.kind != self._finding.kind:
             return False
-        self._fault = finding
+        self._finding = finding
         return True
 
     def _arrangements(self, case: Case) -> Iterator[Case]:
@@ -59,7 +59,7 @@ class Shrinker:
             plainer = [View(), *(replace(view, **{each.name: each.default}) for each in fields(view))]  # type: ignore[arg-type]
             simpler += [replace(now, views={**now.views, name: each}) for each in plainer]
         # Without guards, a stray write would land in the process's own memory.
-        if self._fault.kind != "stray":
+        if self._finding.kind != "stray":
             simpler.append(replace(now, guard=0))
         return (case.arranged(each) for each in simpler if each != now)
 

@@ -16,7 +16,7 @@ from opkiln.ir.program import Op, blocks
 from opkiln.testing.checking import campaign
 from opkiln.testing.checking.campaign import Batch, Job
 from opkiln.testing.mutation.mutants import Mutant
-from opkiln.testing.mutation.sources import sources_of
+from opkiln.testing.mutation.sources import GEOMETRY, sources_of
 from opkiln.testing.mutation.trials import Again, Control, Reached, Trial, Verdict, is_simulated
 from opkiln.testing.running import oclgrind
 from opkiln.testing.running.workers import Lost, Patience, Pool, Send
@@ -91,6 +91,8 @@ def _described(mutant: Mutant, batches: Sequence[Batch]) -> str | None:
         except DeviceError:
             return None
         if changes := [line for line in list(unified_diff(original, mutated, n=0))[2:] if line[0] in "+-"]:
+            # Which numbers a kernel reads from its geometry only follows from the change.
+            changes.sort(key=lambda line: GEOMETRY in line)
             firsts = (
                 next((f"\n  {sign} {line[1:].strip()}" for line in changes if line[0] == sign), "") for sign in "-+"
             )

@@ -34,14 +34,14 @@ from opkiln_runtime.steering import Steering, steer
 
 # A package's faster ways, but for those that only some compilers take.
 _FIXED = {"TUNED": 1, "PTX": 0, "SUB_GROUPS": 0, "SHADER": 0}
-_GEOMETRY = "packed_geometry"
+GEOMETRY = "packed_geometry"
 _OPENING = f"""\
 #ifdef cl_khr_fp64
 #pragma OPENCL EXTENSION cl_khr_fp64 : enable
 #endif
 #if GEOMETRY_IN_BUFFER
 #define Geometry __global const struct Geometry
-#define {_GEOMETRY} (*{_GEOMETRY})
+#define {GEOMETRY} (*{GEOMETRY})
 #else
 #define Geometry const struct Geometry
 #endif
@@ -88,7 +88,7 @@ class Sources:
         options |= {key: int(numbers.get(value, value)) for key, value in given.items() if not key.startswith("TYPE_")}
         types, opening = self._types(given, options["INDEX"]), list[Let]()
         members, declarations = dict[str, TileType](), list[str]()
-        packed = Variable(_GEOMETRY, Record("Geometry", members))
+        packed = Variable(GEOMETRY, Record("Geometry", members))
 
         def read(leaf: Leaf) -> Expr:
             type_, member = Value(substituted(leaf.type.scalar, types)), f"at_{leaf.offset}"
