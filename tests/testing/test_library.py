@@ -1,60 +1,47 @@
 """Every op of the standard library against its spec, on a few builds each.
 
-Builds take most of the time, so each op gets the kernels whose schedule and form have run least so far.
+Builds take most of the time, so each op gets the kernels of the families that have run least so far.
 """
 
 from collections import Counter
-from dataclasses import replace
 
 import pytest
 
-from opkiln import ops
-from opkiln.targets import manifest
-from opkiln.testing.checking import campaign
-from opkiln.testing.checking.repro import origin_of
-from opkiln.testing.checking.settings import PROFILES
+from tests.testing.library import KERNELS, MANIFEST, STAGES, UNREACHED, assert_they_run_and_are_right, family_of
 
-BUILDS = 200
-MANIFEST = manifest.read(ops.softmax.files("manifest.json"))["ops"]
-
-
-def form_of(kernel):
-    return kernel["schedule"], kernel["form"]
+BUILDS_PER_OP = 2
 
 
 def spread():
-    share = max(BUILDS // len(MANIFEST), 1)
     runs, chosen = Counter(), {}
-    for name, entry in MANIFEST.items():
-        # A call takes a build for each stage that it runs.
-        count = max(share // len({kernel["stage"] for kernel in entry["kernels"]}), 1)
-        chosen[name] = []
-        for _ in range(min(count, len(entry["kernels"]))):
-            kernel = min(
-                (each for each in entry["kernels"] if each not in chosen[name]), key=lambda k: runs[form_of(k)]
-            )
-            runs[form_of(kernel)] += 1
-            chosen[name].append(kernel)
+    # A call takes a build for each stage that it runs, so an op of several gets one kernel, and the first choice.
+    for name, kernels in sorted(KERNELS.items(), key=lambda each: -STAGES[each[0]]):
+        count = max(BUILDS_PER_OP // STAGES[name], 1)
+        chosen[name] = sorted(kernels, key=lambda each: runs[family_of(name, each)])[:count]
+        runs.update(family_of(name, each) for each in chosen[name])
     return chosen
 
 
-KERNELS = spread()
+CHOSEN = spread()
 
 
-def test_every_schedule_and_form_runs_several_times():
-    runs = Counter(form_of(kernel) for kernels in KERNELS.values() for kernel in kernels)
-    offers = Counter(form for entry in MANIFEST.values() for form in set(map(form_of, entry["kernels"])))
-    assert {form: runs[form] for form, count in offers.items() if runs[form] < min(count, 3)} == {}
+def test_every_schedule_is_asked_for_several_times_in_each_form():
+    def ops_by_form(kernels):
+        return Counter(form for own in kernels.values() for form in {(each["schedule"], each["form"]) for each in own})
+
+    asked = ops_by_form(CHOSEN)
+    assert {form: asked[form] for form, count in ops_by_form(KERNELS).items() if asked[form] < min(count, 3)} == {}
 
 
-@pytest.mark.parametrize("name", MANIFEST)
+def test_only_kernels_that_exist_are_excused():
+    assert {each["name"] for entry in MANIFEST.values() for each in entry["kernels"]} >= UNREACHED
+
+
+def test_a_kernel_that_does_not_run_fails_the_test():
+    with pytest.raises(AssertionError, match=r"\['abs_row_cpu'\] ran in too few cases"):
+        assert_they_run_and_are_right("abs", ["abs_general", "abs_row_cpu"], examples=8)
+
+
+@pytest.mark.parametrize("name", KERNELS)
 def test_an_op_agrees_with_its_spec(name):
-    op, kernels = getattr(ops, name), tuple(kernel["name"] for kernel in KERNELS[name])
-    settings = replace(PROFILES["quick"], kernels=kernels, builds=len(kernels))
-    tally = campaign.run_here(campaign.Job(op, origin_of(op, None), settings))
-    if not tally.cases and tally.unreached:
-        # A manifest may list a kernel whose guard no call of this op can meet.
-        settings = replace(settings, kernels=("general",), builds=1)
-        tally = campaign.run_here(campaign.Job(op, origin_of(op, None), settings))
-    assert not tally.failures, tally.failures[0]
-    assert tally.cases >= settings.examples
+    assert_they_run_and_are_right(name, [each["name"] for each in CHOSEN[name]])

@@ -1,6 +1,8 @@
 """The whole library, in the ways in which drivers differ. CI runs `test_a_form` on a second driver too."""
 
+import sys
 from dataclasses import replace
+from itertools import islice
 from random import Random
 
 import pytest
@@ -9,28 +11,21 @@ import opkiln
 from opkiln import ops
 from opkiln.ir.expressions import Const
 from opkiln.ir.types import STORABLE, Scalar
-from opkiln.targets import manifest
-from opkiln.testing.checking import campaign, repro
-from opkiln.testing.checking.settings import PROFILES
+from opkiln.testing.checking import repro
 from opkiln.testing.drawing import cases, solving
 from opkiln.testing.drawing.arrangement import Arrangement, View
 from opkiln.testing.drawing.statics import Coverage, valid_statics
 from opkiln.testing.running.harness import Harness
 from opkiln_runtime.steering import Steering, steer
 from tests.targets.opencl.clang import compile_launch, needs_clang
+from tests.testing.library import KERNELS, STAGES, assert_they_run_and_are_right, job_of
 
 pytestmark = pytest.mark.sweep
 
-MANIFEST = manifest.read(ops.softmax.files("manifest.json"))["ops"]
-FORMS = sorted({(kernel["schedule"], kernel["form"]) for entry in MANIFEST.values() for kernel in entry["kernels"]})
-SETTINGS = replace(PROFILES["quick"], device="cpu")
+FORMS = sorted({(each["schedule"], each["form"]) for kernels in KERNELS.values() for each in kernels})
 TRANSPOSED = View(depths=(1, 0))
-WITHOUT_F64 = "-target", "spir", "-Xclang", "-cl-ext=-cl_khr_fp64", "-fsyntax-only", "-w"
-
-
-def job_of(name, **changes):
-    op = getattr(ops, name)
-    return campaign.Job(op, repro.origin_of(op, "cpu"), replace(SETTINGS, **changes))
+WITH_F64 = "-target", "spir", "-fsyntax-only", "-w"
+WITHOUT_F64 = *WITH_F64, "-Xclang", "-cl-ext=-cl_khr_fp64"
 
 
 def floats_of(name):
@@ -66,9 +61,9 @@ def usual_call(job, scalar):
     return cases.filled(subject, *max(calls, key=breadth), rng, "ordinary")
 
 
-@pytest.mark.parametrize(("name", "scalar"), [(name, each) for name in MANIFEST for each in floats_of(name)], ids=str)
+@pytest.mark.parametrize(("name", "scalar"), [(name, each) for name in KERNELS for each in floats_of(name)], ids=str)
 def test_a_default_plan_is_right_contiguous_and_transposed(name, scalar):
-    job = job_of(name)
+    job = job_of(name, device="cpu")
     harness, plain = Harness(job.subject, steer(job.op, Steering()), "cpu"), usual_call(job, scalar)
     for case in plain, plain.arranged(Arrangement(dict.fromkeys(plain.inputs, TRANSPOSED))):
         outcome = harness.run(case)
@@ -79,39 +74,43 @@ def test_a_default_plan_is_right_contiguous_and_transposed(name, scalar):
 @pytest.mark.parametrize(("schedule", "form"), FORMS)
 def test_a_form_is_right_in_three_ops(schedule, form):
     """Or in all that have it. Ops of one stage come first, as they take the fewest builds."""
-    offers = []
-    for name, entry in MANIFEST.items():
-        found = [each["name"] for each in entry["kernels"] if (each["schedule"], each["form"]) == (schedule, form)]
-        offers += [(len({each["stage"] for each in entry["kernels"]}), name, kernel) for kernel in found[:1]]
+    offers = [
+        (name, found[0])
+        for name, kernels in KERNELS.items()
+        if (found := [each["name"] for each in kernels if (each["schedule"], each["form"]) == (schedule, form)])
+    ]
     Random(schedule + form).shuffle(offers)
-    passed = 0
-    for _, name, kernel in sorted(offers, key=lambda offer: offer[0]):
-        tally = campaign.run_here(job_of(name, kernels=(kernel,), builds=1, examples=16))
-        # A manifest may list a kernel whose guard no call of this op can meet.
-        if tally.kernels[kernel] or tally.cases:
-            assert not tally.failures, tally.failures[0]
-            passed += bool(tally.kernels[kernel])
-        if passed == 3:
+    for name, kernel in sorted(offers, key=lambda offer: STAGES[offer[0]])[:3]:
+        assert_they_run_and_are_right(name, [kernel], examples=16, device="cpu")
+
+
+def left_after_compiling(name, wanted, flags):
+    """Finds a call for each of these kernels and compiles its build. Gives those for which there is no call."""
+    job, left = job_of(name, kernels=tuple(wanted), device="cpu"), set(wanted)
+    # With no limit on builds, the search spends no time on sharing them.
+    for variant in islice(job.chooser().variants(job.kernels, sys.maxsize, every_kernel=True), len(wanted)):
+        harness = Harness(job.subject, steer(job.op, variant.steering), "cpu")
+        for launch in harness.plan(variant.witness).kernels:
+            if launch.name in left:
+                left.remove(launch.name)
+                done = compile_launch(job.op, harness.device, launch, *flags)
+                assert done.returncode == 0, f"{' '.join(launch.options)}\n{done.stderr}"
+        if not left:
             break
-    assert passed
+    return sorted(left)
 
 
 @needs_clang
-@pytest.mark.parametrize("name", MANIFEST)
-def test_the_gpu_forms_compile_for_a_device_without_f64(name, monkeypatch):
+@pytest.mark.parametrize("name", KERNELS)
+def test_every_kernel_has_a_call_and_compiles_without_f64_if_it_can(name, monkeypatch):
     dev = opkiln.device("cpu")
-    lacking = replace(dev._traits, kind="gpu", missing_types=frozenset({"f64"}))
-    monkeypatch.setattr(dev, "_traits", lacking)
-    monkeypatch.setattr(dev._backend, "traits", lacking)
-    job, compiled = job_of(name), set()
-    for variant in job.chooser().variants(job.kernels, 0, every_kernel=True):
-        harness = Harness(job.subject, steer(job.op, variant.steering), "cpu")
-        for launch in harness.plan(variant.witness).kernels:
-            if launch.name not in compiled:
-                compiled.add(launch.name)
-                done = compile_launch(job.op, dev, launch, *WITHOUT_F64)
-                assert done.returncode == 0, f"{' '.join(launch.options)}\n{done.stderr}"
-    assert compiled
+    lacking = replace(dev._traits, missing_types=frozenset({"f64"}))
+    with monkeypatch.context() as patch:
+        patch.setattr(dev, "_traits", lacking)
+        patch.setattr(dev._backend, "traits", lacking)
+        left = left_after_compiling(name, [each["name"] for each in KERNELS[name]], WITHOUT_F64)
+    assert len(left) < len(KERNELS[name])
+    assert not (left and left_after_compiling(name, left, WITH_F64))
 
 
 @needs_clang
@@ -119,4 +118,4 @@ def test_that_compiler_does_lack_f64():
     dev, op = opkiln.device("cpu"), steer(ops.add, Steering(gpu=True))
     (launch,) = op.plan(dev.empty((9,), "f64"), 1.0).kernels
     assert compile_launch(op, dev, launch, *WITHOUT_F64).returncode
-    assert not compile_launch(op, dev, launch, "-target", "spir", "-fsyntax-only").returncode
+    assert not compile_launch(op, dev, launch, *WITH_F64).returncode

@@ -1,0 +1,47 @@
+"""The standard library's kernels, and a check that fails unless those it asks for have run."""
+
+import re
+from dataclasses import replace
+
+from opkiln import ops
+from opkiln.targets import manifest
+from opkiln.testing.checking import campaign, repro
+from opkiln.testing.checking.settings import PROFILES
+
+MANIFEST = manifest.read(ops.softmax.files("manifest.json"))["ops"]
+# No call that a check can find meets their guards. A sweep holds that every other kernel has one.
+UNREACHED = {
+    f"{kernel}_{form}"
+    for kernel in (
+        *("generate_proposals_4_map", "generate_proposals_7_stencil", "generate_proposals_9_map"),
+        *("qlstm_8_transpose", "fft_conv2d_9_transpose", "fft_conv2d_17_transpose"),
+    )
+    for form in ("cpu", "gpu")
+}
+KERNELS = {
+    name: [each for each in entry["kernels"] if each["name"] not in UNREACHED] for name, entry in MANIFEST.items()
+}
+STAGES = {name: len({each["stage"] for each in kernels}) for name, kernels in KERNELS.items()}
+# The last stages of a scan run only on a longer axis than the quick profile has.
+_WORK = {"cumsum": PROFILES["default"].work}
+_FEWEST_CASES = 4
+
+
+def family_of(op, kernel):
+    """A kernel's name without its op and stage, such as `split_row_gpu`."""
+    return re.sub(rf"^{op}_(\d+_)?", "", kernel["name"])
+
+
+def job_of(name, **changes):
+    op, settings = getattr(ops, name), PROFILES["quick"]
+    settings = replace(settings, work=_WORK.get(name, settings.work), **changes)
+    return campaign.Job(op, repro.origin_of(op, settings.device), settings)
+
+
+def assert_they_run_and_are_right(name, kernels, **changes):
+    job = job_of(name, kernels=tuple(kernels), builds=len(kernels), thorough=True, **changes)
+    tally = campaign.run_here(job)
+    assert not tally.failures, tally.failures[0]
+    assert tally.cases >= job.settings.examples
+    seldom = [each for each in kernels if tally.kernels[each] < _FEWEST_CASES]
+    assert not seldom, f"{seldom} ran in too few cases; these ran: {dict(tally.kernels)}"
