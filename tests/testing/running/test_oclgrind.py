@@ -29,8 +29,8 @@ def _needs_oclgrind():
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("Oclgrind is not installed")
 
 
-def simulate(op, kernels):
-    settings = replace(SETTINGS, kernels=tuple(kernels), examples=CASES_PER_KERNEL * len(kernels))
+def simulate(op, kernels, **changes):
+    settings = replace(SETTINGS, **changes, kernels=tuple(kernels), examples=CASES_PER_KERNEL * len(kernels))
     return campaign.Job(op, origin_of(op, oclgrind.NAME), settings)
 
 
@@ -63,7 +63,7 @@ def test_wrong_results_and_faults_that_leave_them_right_are_found():
     overrunning = doubling_after("int spare[2]; for (int n = 0; n <= 2; n++) spare[n] = n;")
     wrong = impostor(DOUBLE, DOUBLE.replace("* 2", "* 3"))
     general = [simulate(op, ["general"]) for op in (reading, overrunning, wrong)]
-    race, read, overrun, value = tallies([simulate(racing, ["softmax_row_gpu"]), *general])
+    race, read, overrun, value = tallies([simulate(racing, ["softmax_row_gpu"], work=60), *general])
     assert "outside a private or local array" in overrun.failures[0]
     assert "expected" in value.failures[0]
     assert "data race" in race.failures[0]
