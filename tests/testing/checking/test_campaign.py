@@ -156,6 +156,16 @@ def test_bounds_that_mean_nothing_fail_the_check():
     assert "cases are inconclusive" in run(op).failures[0]
 
 
+def test_an_op_that_only_wild_values_spoil_gets_more_tame_ones(monkeypatch):
+    op = compiled(
+        "op wavy(x: f32[N]) -> (y: f32[N]) {\n for n in N { y[n] = sin(max(x[k] ** 8 for k in N) + x[n]) }\n}\n"
+    )
+    tamed = run(op, builds=1, examples=68)
+    monkeypatch.setattr(campaign, "_WILD_SHARE", 1)
+    assert not tamed.failures
+    assert tamed.inconclusive < run(op, builds=1, examples=68).inconclusive
+
+
 def test_a_recurrence_whose_bounds_grow_gets_short_sequences():
     op = compiled("""
         op chaos(x: f32[L, N] in 0.1..0.9) -> (h: f32[N]) {

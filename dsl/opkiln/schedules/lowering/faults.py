@@ -149,11 +149,14 @@ def _terms(fault: Expr) -> Iterator[Expr]:
             yield each
 
 
-def _beyond(fault: Expr, counted: set[Expr]) -> Expr:
-    """A fault that holds under a condition, without those of its terms that count anyway."""
-    if not (isinstance(fault, Apply) and fault.operation == "select" and fault.operands[2] is NO_FAULT):
+def _beyond(fault: Expr, counted: set[Expr], depth: int = 3) -> Expr:
+    """A choice between faults, without those of their terms that count anyway."""
+    if not (depth and isinstance(fault, Apply) and fault.operation == "select"):
         return fault
-    terms = list(islice(_terms(fault.operands[1]), _FEW + 1))
-    if len(terms) > _FEW or counted.isdisjoint(terms):
-        return fault
-    return _either(fault.operands[0], _worst(term for term in terms if term not in counted), NO_FAULT)
+    sides = list(fault.operands[1:])
+    for number, side in enumerate(sides):
+        terms = list(islice(_terms(side), _FEW + 1))
+        left = [_beyond(term, counted, depth - 1) for term in terms if term not in counted]
+        if len(terms) <= _FEW and left != terms:
+            sides[number] = _worst(left)
+    return _either(fault.operands[0], *sides)

@@ -441,7 +441,13 @@ class RoutineBuilder:
         (index,) = node.indices
         state = Running(self._library, node, self._naming(node), self._lanes.vary(node))
         loop = self._loop(index, scope, inner)
-        turn = Round(loop.counter, self.live, loop.counter, build.TRUE, build.binary("add", loop.counter, loop.step))
+        count = build.binary("add", loop.counter, loop.step)
+        if index.extent in self._statics:
+            # A compiler keeps registers for a short sum's levels, unless it unrolls the loop or is told.
+            count = build.select(
+                build.binary("lt", loop.stop, self._library.value("LEVEL_SIZE")), build.index(0), count
+            )
+        turn = Round(loop.counter, self.live, loop.counter, build.TRUE, count)
         body = self._statements(inner)
         body += state.take(self._value(node.term, inner), self._value(node.condition, inner), loop.counter, turn)
         # Each level multiplies the copies, and a third would make a build take half a minute.

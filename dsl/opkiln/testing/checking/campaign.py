@@ -31,6 +31,8 @@ from opkiln_runtime.steering import Steering, steer
 
 _REFUSAL_ROUNDS = 3
 SURVEY_SECONDS = 3600.0
+# Where one NaN or huge element spoils a whole result, only so many cases are spent on learning that.
+_WILD_SHARE = 1 / 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,6 +93,7 @@ class Batch:
             if outcome.finding:
                 send(self._shrunk(harness, case, outcome.finding))
                 break
+            stream.is_tame = tally.inconclusive > _WILD_SHARE * tally.cases
             if outcome.inconclusive and stream.shorten(case):
                 tally.notes = ["error bounds grow too wide over long sequences, so short ones are used"]
         send(tally)

@@ -96,6 +96,8 @@ class Stream:
         self._harness, self._variant, self._rng, self._limits = harness, variant, Random(seed), limits
         self._kept = [variant.witness]
         self._starts = [self._rng.randrange(len(turns)) for turns in (solving.SIZES, arrangement.STYLES, values.KINDS)]
+        # Whether the next cases keep to values that give narrow bounds.
+        self.is_tame = False
         self._items = self._new_calls = self._new_taken = 0
 
     def cases(self, count: int) -> Iterator[Case]:
@@ -111,6 +113,7 @@ class Stream:
             partial, case = self._accepted(size, "reversed" if size == "deep" else style)
             # The roundings of a long sum add up only if its terms are alike.
             kind = "flat" if size == "longest" and distributions.happens(self._rng, 70) else kind
+            kind = self._rng.choice(values.TAME) if self.is_tame else kind
             astray = number % _ASTRAY_EVERY == 1
             yield cases.filled(self._harness.subject, partial, case, self._rng, kind, astray=astray)
 
