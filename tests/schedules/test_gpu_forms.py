@@ -117,7 +117,7 @@ def test_stacked_rows_are_transposed(dtype, tile):
 
 
 @pytest.mark.parametrize("planes", [4, 8])
-def test_layers_meet_the_border(planes):
+def test_coarsened_points_meet_the_border(planes):
     x = numbers(planes, 5, 6, 8, dtype=np.int32)
     expected = np.concatenate([x[1:], np.full_like(x[:1], 7)])
     expected[:, :, 1:] -= x[:, np.arange(5) // 2, :-1]

@@ -47,7 +47,7 @@ def test_a_scalar_spreads_over_lanes_and_comments_stay():
         ("x = p.nothing", "Point has no member nothing"),
         ("x = unknown", "unknown is not defined"),
         ("x = data[lane_numbers()]", "a subscript cannot be"),
-        ("x = form_at(p)", "form_at takes 2 operands, not 1"),
+        ("x = affine_at(p)", "affine_at takes 2 operands, not 1"),
         ("del n", "no such statement"),
     ],
 )

@@ -13,8 +13,8 @@ from opkiln.ir.expressions import Attribute, Expr, Tensor, integer
 from opkiln.ir.types import INT, STRING, TRUTH, Scalar, Type, derive
 
 _VECTORS = (
-    "row_major embed spread unalign padded table form whole_box limit collapse lead_with tiles place_forms place_boxes "
-    "reach divisor divisors still stack_axes pack_temps "
+    "row_major embed spread unalign padded table affine whole_box limit collapse lead_with tiles place_affines "
+    "place_boxes reach divisor divisors still stack_axes pack_temps "
     "span span_add span_sub span_mul span_div span_mod span_min span_max span_join span_bits span_shl unbounded"
 )
 _INTEGERS = "dot flat_step ceildiv power_of_two step unit_axis steady_axis tile_count"

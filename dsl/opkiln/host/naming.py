@@ -99,7 +99,7 @@ class _Scope:
 
 class _Uses(NamedTuple):
     counts: Counter[Expr]
-    # Names for the parts of forms.
+    # Names for the parts of affines.
     hints: dict[Expr, str]
 
 
@@ -108,7 +108,7 @@ def _uses(statements: Sequence[host.Statement]) -> _Uses:
     roots += [value for each in statements for value in getattr(each, "quantization", ())]
     nodes, hints = list(walk(*roots)), dict[Expr, str]()
     for node in nodes:
-        if isinstance(node, Label) and isinstance(node.value, Intrinsic) and node.value.name == "form":
+        if isinstance(node, Label) and isinstance(node.value, Intrinsic) and node.value.name == "affine":
             stem = node.name.removeprefix("product_").replace("_at", "")
             hints = dict(zip(node.value.operands, (f"{stem}_base", f"{stem}_steps"), strict=False)) | hints
     return _Uses(Counter([*roots, *(child for node in nodes for child in node.children)]), hints)

@@ -62,7 +62,7 @@ def tidier(tensors: Iterable[Tensor]) -> Callable[[Expr], Expr]:
                 runs = [list(run) for _, run in groupby(zip(tests, reasons, strict=True), lambda guard: guard[1])]
                 tests = tuple(build.all_of(test for test, _ in run) for run in runs)
                 return Listing(INT, "Guards", tests, tuple(run[0][1] for run in runs))
-            case Intrinsic(name="form", operands=(base, steps, start)):
+            case Intrinsic(name="affine", operands=(base, steps, start)):
                 is_origin = set(build.items(start.value if isinstance(start, Label) else start)) <= {ZERO}
                 if is_origin and _terms(length(steps)) == _terms(length(start)):
                     return build.join(base, steps)

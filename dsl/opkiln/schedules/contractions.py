@@ -19,7 +19,7 @@ from opkiln.ir.types import INT
 from opkiln.schedules.abilities import Knobs
 from opkiln.schedules.description import Description
 from opkiln.schedules.limits import product_fits
-from opkiln.schedules.lowering.nodes import Access, Form, Given, Lowered, Position
+from opkiln.schedules.lowering.nodes import Access, Affine, Given, Lowered, Position
 from opkiln.schedules.lowering.products import Product, follows_outer_axes
 from opkiln.schedules.lowering.spans import Spans
 from opkiln.schedules.routines.body import Body
@@ -45,12 +45,12 @@ def schedule(stage: Stage) -> Description | None:
         safe = intrinsic("covers", block.box(product.limits, "safe"), block.extent)
         block.guards.append(Guard(safe, "a read may leave its tensor"))
     block.spans = _spans(product)
-    # A form that both factors have moves along neither's own axes, so either's axes serve it.
-    owners = dict.fromkeys(routine.lowering.geometry.forms, "OUTPUT")
+    # An affine that both factors have moves along neither's own axes, so either's axes serve it.
+    owners = dict.fromkeys(routine.lowering.geometry.affines, "OUTPUT")
     factors = []
     for side, factor in zip(_SIDES, product.factors, strict=True):
-        owners |= dict.fromkeys(forms := _factor_forms(factor), side.upper())
-        factors.append(invoke("Factor", build.join(*map(block.form, forms)), block.form(_main_read(factor))))
+        owners |= dict.fromkeys(affines := _factor_affines(factor), side.upper())
+        factors.append(invoke("Factor", build.join(*map(block.affine, affines)), block.affine(_main_read(factor))))
     knobs, pinned = _KNOBS, stage.abilities.pinned
     if "ROWS" in pinned:
         knobs = {"gpu": {**_KNOBS["gpu"], "GROUP": (functions.built_in().constant("PINNED_TILE_GROUP"),)}}
@@ -75,12 +75,12 @@ def factor_sizes(stage: Stage) -> Expr:
     return build.pack(*dict.fromkeys(build.apply("size", read.tensor.shape) for read in reads))
 
 
-def _forms(*roots: Expr) -> list[Form]:
-    return list(dict.fromkeys(node.form for node in walk(*roots) if isinstance(node, Access | Position)))
+def _affines(*roots: Expr) -> list[Affine]:
+    return list(dict.fromkeys(node.affine for node in walk(*roots) if isinstance(node, Access | Position)))
 
 
-def _factor_forms(factor: Lowered) -> list[Form]:
-    return _forms(factor.writes[0].value)
+def _factor_affines(factor: Lowered) -> list[Affine]:
+    return _affines(factor.writes[0].value)
 
 
 def _routine(stage: Stage, product: Product) -> Routine:
@@ -88,13 +88,16 @@ def _routine(stage: Stage, product: Product) -> Routine:
     lowering = Lowering(whole, lay_out(whole, stage.reserved))
     geometry = lowering.geometry
     sources = frozenset(
-        [*(Position(INT, form) for form in geometry.forms), *(n for n in walk(*whole.roots) if isinstance(n, Given))]
+        [
+            *(Position(INT, affine) for affine in geometry.affines),
+            *(n for n in walk(*whole.roots) if isinstance(n, Given)),
+        ]
     )
     factors = tuple(
         Factor(
             side,
             factor.writes[0].value.type,
-            {geometry.forms[form]: follows_outer_axes(product, form.steps) for form in _factor_forms(factor)},
+            {geometry.affines[affine]: follows_outer_axes(product, affine.steps) for affine in _factor_affines(factor)},
             Body(factor, Lanes("listed", sources), returns=True),
         )
         for side, factor in zip(_SIDES, product.factors, strict=True)
@@ -128,7 +131,7 @@ def _spans(product: Product) -> list[Expr]:
     return found + Spans(build.join(*outer)).computed_in(*product.epilogue.roots)
 
 
-def _main_read(factor: Lowered) -> Form:
+def _main_read(factor: Lowered) -> Affine:
     """The read whose strides matter most: that which can move along the most axes."""
-    forms = [node.form for node in walk(factor.writes[0].value) if isinstance(node, Access)]
-    return max(forms, key=lambda form: sum(step is not ZERO for step in build.items(form.steps)))
+    affines = [node.affine for node in walk(factor.writes[0].value) if isinstance(node, Access)]
+    return max(affines, key=lambda affine: sum(step is not ZERO for step in build.items(affine.steps)))

@@ -20,7 +20,7 @@ from opkiln.ir.expressions import FALSE, TRUE, Const, Expr, Symbol, Tensor, inte
 from opkiln.ir.types import INT, TRUTH, Scalar, variable
 from opkiln.schedules.limits import has_looping_operation, has_own, uses
 from opkiln.schedules.lowering.blocks import AXIS
-from opkiln.schedules.lowering.nodes import Form, Limit
+from opkiln.schedules.lowering.nodes import Affine, Limit
 from opkiln.schedules.lowering.spans import Spans
 from opkiln.schedules.lowering.static import to_host
 from opkiln.schedules.routines.names import spelled
@@ -47,7 +47,7 @@ class _NamedSpans(Spans):
         self._names = names
 
     def of(self, node: Expr) -> Expr:
-        span, name = super().of(node), self._names.get(getattr(node, "form", node), "").removesuffix("_at")
+        span, name = super().of(node), self._names.get(getattr(node, "affine", node), "").removesuffix("_at")
         is_long = isinstance(span, Intrinsic) and span.name.startswith(("span", "reach"))
         return label(f"{name}_span", span, always=False) if name and is_long else span
 
@@ -87,14 +87,14 @@ class Description:
         # Each is true if its kernel has taken the block. The fastest comes first.
         self.offers: list[Expr] = []
 
-    def form(self, form: Form) -> Expr:
-        """A form as a host vector, counted from the start of the box."""
+    def affine(self, affine: Affine) -> Expr:
+        """An affine as a host vector, counted from the start of the box."""
         known = self.stage.fast if self._is_exact else self.lowering
-        name = known.geometry.forms.get(form) or f"general_{self.lowering.geometry.forms[form]}"
-        return label(self._prefix + name, self._shifted(form), always=False)
+        name = known.geometry.affines.get(affine) or f"general_{self.lowering.geometry.affines[affine]}"
+        return label(self._prefix + name, self._shifted(affine), always=False)
 
-    def _shifted(self, form: Form) -> Expr:
-        return intrinsic("form", form.base, form.steps, self._start)
+    def _shifted(self, affine: Affine) -> Expr:
+        return intrinsic("affine", affine.base, affine.steps, self._start)
 
     def box(self, limits: tuple[Limit, ...], name: str) -> Expr:
         """The part of the call's box in which the limits hold."""
@@ -104,7 +104,7 @@ class Description:
             self._statements.append(Assign(box, whole))
             whole = box
         for limit in limits:
-            narrowed = Assign(box, intrinsic("limit", whole, self._shifted(limit.form)))
+            narrowed = Assign(box, intrinsic("limit", whole, self._shifted(limit.affine)))
             self._statements.append(narrowed if limit.count is None else For(AXIS, limit.count, (narrowed,)))
             whole = box
         return box
@@ -147,8 +147,8 @@ class Description:
             changed = [name for name in changed if name in known or not is_blank(fields[name])]
             statements += [SetMember(BLOCK, name, fields[name]) for name in changed]
         else:
-            required = [fields[name] for name in ("extent", "forms", "buffers")]
-            named = {name: value for name, value in fields.items() if name not in ("extent", "forms", "buffers")}
+            required = [fields[name] for name in ("extent", "affines", "buffers")]
+            named = {name: value for name, value in fields.items() if name not in ("extent", "affines", "buffers")}
             statements.append(Assign(BLOCK, invoke("Block", stage_record(self.stage), *required, **named)))
         known |= fields
         return statements
@@ -165,7 +165,7 @@ class Description:
             may_fault = build.apply("not", intrinsic("covers", self._boxes[lowered.limits], self.extent))
         fields = {
             "extent": self.extent,
-            "forms": build.join(*map(self.form, geometry.forms)),
+            "affines": build.join(*map(self.affine, geometry.affines)),
             "buffers": Listing(INT, "Buffer", tuple(map(self._buffer, geometry.buffers))),
             "options": self._options(),
             "scalars": Listing(INT, "Scalars", tuple(each.host.value for each in geometry.scalars)),

@@ -9,7 +9,7 @@ from functools import reduce
 from opkiln.ir.expressions import walk
 from opkiln.ir.types import Scalar, Type, derive, fixed
 from opkiln.schedules import stage as planned
-from opkiln.schedules.lowering.nodes import Access, Form, Position
+from opkiln.schedules.lowering.nodes import Access, Affine, Position
 from opkiln.schedules.routines.functions import Fns, RoutineBuilder
 from opkiln.schedules.routines.records import Records
 from opkiln.schedules.stage import Lowering, Routine, Stage
@@ -84,7 +84,8 @@ class _Builder:
         for factor in routine.factors:
             own = RoutineBuilder(self._shared, records, factor.body, self._fns)
             listed = {
-                form: Variable(records.geometry.forms[form], self._shared.record("Listed")) for form in _forms(factor)
+                affine: Variable(records.geometry.affines[affine], self._shared.record("Listed"))
+                for affine in _affines(factor)
             }
             own.listed.update(listed)
             name = f"{factor.side}_factor"
@@ -92,16 +93,18 @@ class _Builder:
         if lowered.shared:
             parameters.append(builder.team)
         if body.steady:
-            parameters += [builder.layers, *[builder.vectors] * bool(routine.lanes.steady)]
+            parameters += [builder.coarsening, *[builder.vectors] * bool(routine.lanes.steady)]
         hooks["compute"] = builder.function("compute", parameters, _purpose(routine))
         return _Built(hooks, builder.pair_bytes)
 
 
-def _forms(factor: planned.Factor) -> list[Form]:
+def _affines(factor: planned.Factor) -> list[Affine]:
     nodes = walk(factor.body.lowered.writes[0].value)
-    forms = dict.fromkeys(node.form for node in nodes if isinstance(node, Access | Position))
+    affines = dict.fromkeys(node.affine for node in nodes if isinstance(node, Access | Position))
     # Those that move come first, so that more ops share a frame.
-    return [form for form, _ in sorted(zip(forms, factor.forms.values(), strict=True), key=lambda each: not each[1])]
+    return [
+        affine for affine, _ in sorted(zip(affines, factor.affines.values(), strict=True), key=lambda each: not each[1])
+    ]
 
 
 def _purpose(routine: Routine) -> str:
@@ -142,7 +145,7 @@ class _Entry:
         self._result = of_spec(place.type)
         self._types = {"Result": self._result}
         self._buffers = {name: Variable(name, type_) for name, type_ in _record(records.data).members.items()}
-        self._output = [self._buffers[records.geometry.buffers[place.tensor]], records.form(place.form)]
+        self._output = [self._buffers[records.geometry.buffers[place.tensor]], records.affine(place.affine)]
         self._opening: list[Let] = []
         self._name = ""
 
@@ -175,7 +178,7 @@ class _Entry:
         self._types["Element"] = of_spec(read.type)
         source = (
             self._buffers[records.geometry.buffers[read.tensor]],
-            records.form(read.form),
+            records.affine(read.affine),
             records.reach(read.tensor),
         )
         return self._calling(
@@ -213,20 +216,20 @@ class _Entry:
 
     def contraction(self) -> Kernel:
         factors, records = self._routine.factors, self._records
-        sides = {each.side: sorted(each.forms.values(), reverse=True) for each in factors}
+        sides = {each.side: sorted(each.affines.values(), reverse=True) for each in factors}
         variant = "factors_" + "_by_".join("".join("m" if moves else "s" for moves in each) for each in sides.values())
         self._library.frame(variant, "factors", sides=sides)
         self._name = f"contraction {variant}"
         frame = self._library.frame(self._name, "contraction")
         factor = of_spec(factors[0].type)
         self._types |= {"Factor": factor, "Sum": derive(_summed, factor)}
-        forms = Variable("forms", frame.record("Forms"))
-        listed = [records.form(form) for each in factors for form in _forms(each)]
-        self._opening.append(Let(forms, build.make(frame.record("Forms"), listed)))
+        affines = Variable("affines", frame.record("Affines"))
+        listed = [records.affine(affine) for each in factors for affine in _affines(each)]
+        self._opening.append(Let(affines, build.make(frame.record("Affines"), listed)))
         tiles = (
             self._local(f"{side}_tile", self._types["Sum"], frame.value(f"{side.upper()}_LENGTH")) for side in sides
         )
-        return self._calling(frame, forms, *tiles)
+        return self._calling(frame, affines, *tiles)
 
     def _frame(self, template: str, **flags: bool) -> Module:
         self._name = "_".join([template, *(name for name, holds in flags.items() if holds)])

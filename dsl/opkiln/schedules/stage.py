@@ -17,7 +17,7 @@ from opkiln.passes import sweep_index
 from opkiln.schedules.abilities import Abilities
 from opkiln.schedules.aliasing import in_place_inputs
 from opkiln.schedules.lowering.blocks import lower_exactly, lower_fast
-from opkiln.schedules.lowering.nodes import Access, Form, Lowered, Position
+from opkiln.schedules.lowering.nodes import Access, Affine, Lowered, Position
 from opkiln.schedules.lowering.products import Product, lower_product
 from opkiln.schedules.lowering.rarity import deferred
 from opkiln.schedules.lowering.static import is_function, needs, to_host
@@ -54,9 +54,9 @@ class Lowering:
         """For each access, the host condition under which a build has it."""
         return {access: to_host(self._conditions[access]) for access in (*self.reads, *self.writes)}
 
-    def has_form(self, form: Form) -> Expr:
-        """The host condition under which a build uses a form."""
-        users = [node for node in self._conditions if isinstance(node, Access | Position) and node.form == form]
+    def has_affine(self, affine: Affine) -> Expr:
+        """The host condition under which a build uses an affine."""
+        users = [node for node in self._conditions if isinstance(node, Access | Position) and node.affine == affine]
         return factored(to_host(build.any_of(self._conditions[node] for node in users)))
 
     @cached_property
@@ -81,8 +81,8 @@ class Factor:
 
     side: str
     type: Type
-    # The names of the forms that it takes, and whether each can change from one sum to another.
-    forms: Mapping[str, bool]
+    # The names of the affines that it takes, and whether each can change from one sum to another.
+    affines: Mapping[str, bool]
     body: Body
 
 

@@ -9,7 +9,7 @@ from opkiln.ir import build
 from opkiln.ir.expressions import TRUE, Const, Expr
 from opkiln.ir.types import I32, INT
 from opkiln.schedules.description import Description
-from opkiln.schedules.lowering.nodes import Access, Form
+from opkiln.schedules.lowering.nodes import Access, Affine
 from opkiln.schedules.lowering.static import to_host
 from opkiln.schedules.routines.lanes import Lanes
 from opkiln.schedules.routines.strides import is_strided
@@ -40,7 +40,7 @@ class Strides:
     def _listing(self, accesses: list[Access], verb: str) -> Expr:
         """Accesses that differ only in what the planner does not see are one."""
         lowering = self._block.lowering
-        needs: dict[tuple[str, Form, Expr], dict[Expr, None]] = {}
+        needs: dict[tuple[str, Affine, Expr], dict[Expr, None]] = {}
         for access in accesses:
             pairs = sorted(
                 zip(access.terms, access.factors, strict=True), key=lambda n: n[0] not in lowering.lowered.shared
@@ -48,28 +48,30 @@ class Strides:
             if self._lanes.along == "shared":
                 pairs.sort(key=lambda pair: not self._lanes.vary(pair[0]))
             factors = build.pack(*(to_host(factor) for _, factor in pairs))
-            needs.setdefault((access.tensor.name, access.form, factors), {})[lowering.needs[access]] = None
+            needs.setdefault((access.tensor.name, access.affine, factors), {})[lowering.needs[access]] = None
         records = []
-        for (name, form, factors), conditions in needs.items():
+        for (name, affine, factors), conditions in needs.items():
             unused = build.apply("not", TRUE if TRUE in conditions else factored(build.any_of(conditions)))
-            record = invoke("Access", self._block.form(form), factors=factors, unused=unused)
+            record = invoke("Access", self._block.affine(affine), factors=factors, unused=unused)
             records.append(label(f"{name}_{verb}", record, always=False) if len(record.children) > 1 else record)
         return Listing(INT, "Access", tuple(records))
 
     def may_turn(self) -> bool:
         """Whether a read may move along two axes, as it must to jump along one and be dense along another."""
-        known = [build.elements(access.form.steps) for access in self.reads]
+        known = [build.elements(access.affine.steps) for access in self.reads]
         return any(steps is None or sum(step is not build.ZERO for step in steps) > 1 for steps in known)
 
     def may_be_steady(self) -> bool:
         """False if the lanes would disagree along every axis, in every build."""
         lowering = self._block.lowering
-        always = [build.elements(form.steps) for form in self._lanes.steady if lowering.has_form(form) is TRUE]
+        always = [build.elements(affine.steps) for affine in self._lanes.steady if lowering.has_affine(affine) is TRUE]
         axes = list(zip(*filter(None, always), strict=True))
         return not axes or not all(any(isinstance(step, Const) and step.value for step in axis) for axis in axes)
 
 
 def describe_sharing(block: Description, lanes: Lanes) -> None:
-    """Notes the forms that a build's steady lanes must agree on."""
-    forms = [build.select(block.lowering.has_form(form), block.form(form), build.EMPTY) for form in lanes.steady]
-    block.facts |= {"shares": TRUE, "steady": build.join(*forms)}
+    """Notes the affines that a build's steady lanes must agree on."""
+    affines = [
+        build.select(block.lowering.has_affine(affine), block.affine(affine), build.EMPTY) for affine in lanes.steady
+    ]
+    block.facts |= {"shares": TRUE, "steady": build.join(*affines)}

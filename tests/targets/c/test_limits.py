@@ -13,7 +13,7 @@ from tests.targets.c.building import compile_c, needs_c, write_host
 from tests.targets.c.calling import CError, Host
 
 pytestmark = needs_c
-# Each read has a form of its own in the geometry, which so has over 1,024 bytes.
+# Each read has an affine of its own in the geometry, which so has over 1,024 bytes.
 READS = 30
 SPEC = f"""
 op many(x: f32[{READS}, N], at: i32[N]) -> (y: f32[N]) {{

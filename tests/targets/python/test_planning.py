@@ -20,7 +20,7 @@ exec(planning_module(environment(None)), vars(planning))
 extents = st.lists(st.integers(1, 4), max_size=4).map(tuple)
 
 
-def forms_over(extent):
+def affines_over(extent):
     dense = st.permutations(range(len(extent))).map(
         lambda order: planning.spread(planning.row_major(planning.take(extent, order)), order, len(extent))
     )
@@ -28,8 +28,8 @@ def forms_over(extent):
     return st.builds(lambda base, steps: (base, *steps), st.integers(-6, 6), steps)
 
 
-def value(form, position):
-    return form[0] + planning.dot(form[1:], position)
+def value(affine, position):
+    return affine[0] + planning.dot(affine[1:], position)
 
 
 def in_box(box, position):
@@ -39,21 +39,21 @@ def in_box(box, position):
 
 @given(st.data(), extents)
 def test_a_limited_box_holds_only_points_that_pass(data, extent):
-    forms = data.draw(st.lists(forms_over(extent), min_size=1, max_size=3))
+    affines = data.draw(st.lists(affines_over(extent), min_size=1, max_size=3))
     box = planning.whole_box(extent)
-    for form in forms:
-        box = planning.limit(box, form)
+    for affine in affines:
+        box = planning.limit(box, affine)
     for position in planning.positions(extent):
-        passes = all(value(form, position) >= 0 for form in forms)
+        passes = all(value(affine, position) >= 0 for affine in affines)
         assert in_box(box, position) == passes if planning.is_exact(box) else in_box(box, position) <= passes
 
 
 @given(st.data(), extents)
 def test_merged_axes_visit_the_same_addresses_and_box(data, extent):
-    first, second, bound = (data.draw(forms_over(extent)) for _ in range(3))
+    first, second, bound = (data.draw(affines_over(extent)) for _ in range(3))
     box = planning.limit(planning.whole_box(extent), bound)
     axes = planning.collapse(extent, first + second, box)
-    words, ends = planning.place_forms(axes, extent, first + second), planning.place_boxes(axes, extent, box)
+    words, ends = planning.place_affines(axes, extent, first + second), planning.place_boxes(axes, extent, box)
     merged = [
         (value(words[:9], at), value(words[9:], at), all(ends[d] <= at[d] < ends[8 + d] for d in range(8)))
         for at in planning.positions(axes[:8])
@@ -118,7 +118,7 @@ def test_an_overflow_on_the_way_is_not_forgotten():
 
 @given(st.data(), extents)
 def test_flat_weights_are_the_ordinal_times_a_step(data, extent):
-    weights = data.draw(forms_over(extent))[1:]
+    weights = data.draw(affines_over(extent))[1:]
     step = planning.flat_step(extent, weights)
     is_so = all(planning.dot(weights, at) == n * step for n, at in enumerate(planning.positions(extent)))
     assert planning.is_flat(extent, weights) == is_so

@@ -58,8 +58,8 @@ def test_a_fault_in_one_rare_value_shrinks_to_that_value():
 @pytest.mark.parametrize(
     ("statement", "message"),
     [
-        ("data.y[form_at(&g->y_at, p) + 1] = 1;", "which is outside the"),
-        ("((__global float *)data.x)[form_at(&g->x_at, p) - 1] = 1;", "the memory of the input x was written"),
+        ("data.y[affine_at(&g->y_at, p) + 1] = 1;", "which is outside the"),
+        ("((__global float *)data.x)[affine_at(&g->x_at, p) - 1] = 1;", "the memory of the input x was written"),
     ],
 )
 def test_a_stray_write_is_caught(statement, message):
@@ -70,7 +70,9 @@ def test_a_stray_write_is_caught(statement, message):
 
 
 def test_an_element_that_is_never_written_is_caught():
-    op = edited(DOUBLE, {"frames/general_lanes_returns.cl": ("output[form_at(", "if (p.at[0] != 32) output[form_at(")})
+    op = edited(
+        DOUBLE, {"frames/general_lanes_returns.cl": ("output[affine_at(", "if (p.at[0] != 32) output[affine_at(")}
+    )
     (failure,) = run(op).failures
     assert "expected 0.0 (exactly)" in failure
     assert_reproduces(op, failure)
@@ -144,7 +146,7 @@ def test_a_fault_in_the_top_level_of_a_blocked_sum_is_caught_and_can_be_run_agai
 
 
 @pytest.mark.parametrize(
-    "edit", [(" + p.at[7] * form->step[7]", ""), ("tiles[6]", "tiles[7]")], ids=["last ignored", "two confused"]
+    "edit", [(" + p.at[7] * affine->step[7]", ""), ("tiles[6]", "tiles[7]")], ids=["last ignored", "two confused"]
 )
 def test_fast_kernels_get_calls_whose_eight_axes_differ_and_cannot_merge(edit):
     op = edited(DOUBLE, {"prelude.cl": edit})

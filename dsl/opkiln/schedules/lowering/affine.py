@@ -14,7 +14,7 @@ from opkiln.ir import build
 from opkiln.ir.build import ONE, ZERO, apply, select
 from opkiln.ir.expressions import Apply, Checked, Const, Expr, Index, Named, integer
 from opkiln.schedules.lowering import vectors
-from opkiln.schedules.lowering.nodes import Form
+from opkiln.schedules.lowering.nodes import Affine
 from opkiln.schedules.lowering.vectors import length
 
 # Beyond this many steps, what is left of an expression is a term. Shared parts would multiply otherwise.
@@ -35,8 +35,8 @@ class Linear:
     _steps: int = 0
 
     @property
-    def form(self) -> Form:
-        return Form(self.constant, build.join(*(self.weights.get(index) or _zero(index) for index in self.outer)))
+    def affine(self) -> Affine:
+        return Affine(self.constant, build.join(*(self.weights.get(index) or _zero(index) for index in self.outer)))
 
     def add(self, value: Expr, weight: Expr = ONE) -> Linear:
         """Adds `value * weight`, or their dot product if they are vectors."""

@@ -45,8 +45,8 @@ from opkiln.schedules.lowering.faults import NO_FAULT, Faults
 from opkiln.schedules.lowering.multiply_adds import RoundedProduct
 from opkiln.schedules.lowering.nodes import (
     Access,
+    Affine,
     Field,
-    Form,
     Host,
     InBox,
     Interior,
@@ -115,7 +115,7 @@ class BlockLowering:
         self._limits: dict[Limit, None] = {}
         self._guards: dict[Guard, None] = {}
         self._rescalings: dict[Expr, int] = {}
-        self._broadcast: set[Form] = set()
+        self._broadcast: set[Affine] = set()
 
     def run(self, sweep: Index | None, values: Mapping[Expr, Expr]) -> Lowered:
         stores = [
@@ -231,10 +231,10 @@ class BlockLowering:
         return Field(node.type, Host(node))
 
     def _position(self, value: Expr, name: str) -> Expr:
-        form = Linear(self._outer).add(value).form
-        self._names.setdefault(form, f"{name}_at")
-        self._names.setdefault(Position(INT, form), name)
-        return Position(INT, form)
+        affine = Linear(self._outer).add(value).affine
+        self._names.setdefault(affine, f"{name}_at")
+        self._names.setdefault(Position(INT, affine), name)
+        return Position(INT, affine)
 
     def _operation(self, node: Apply) -> Expr:
         match node.operation, node.operands:
@@ -288,9 +288,9 @@ class BlockLowering:
         for condition in address.assumptions:
             if condition is not TRUE:
                 self._guards[Guard(condition, f"the axes of {tensor.name} that it runs through do not merge")] = None
-        self._names.setdefault(address.form, f"{tensor.name}_at")
+        self._names.setdefault(address.affine, f"{tensor.name}_at")
         if self._outer and self._outer[-1] not in subscript.free:
-            self._broadcast.add(address.form)
+            self._broadcast.add(address.affine)
         terms, factors = self._each(tuple(address.terms)), self._each(tuple(address.terms.values()))
         for term, factor in zip(terms, factors, strict=True):
             along = term.name if isinstance(term, Index) else self._names.get(term, "step")
@@ -302,7 +302,7 @@ class BlockLowering:
         mask = self.lower(apply("and", present, inside))
         if proved and any(map(_may_wrap, address.terms)):
             mask = apply("and", mask, apply("or", _NO_INT_WRAPS, self.lower(apply("inside", subscript, tensor.shape))))
-        return Access(tensor.type, tensor, address.form, terms, factors, mask)
+        return Access(tensor.type, tensor, address.affine, terms, factors, mask)
 
     def _reduction(self, node: Reduce, may_share: bool = True) -> Expr:
         """Nests a reduction into loops of one scalar index each, a long one outermost."""
@@ -375,7 +375,7 @@ class BlockLowering:
         spans = Spans(build.join(*(index.extent for index in self._outer)))
         smaller, larger = (spans.of(self.lower(side)) for side in test.operands)
         gap = build.sub(apply("element", larger, ZERO), apply("element", smaller, ONE))
-        return Limit(Linear(self._outer, constant=build.sub(gap, ONE) if test.operation == "lt" else gap).form)
+        return Limit(Linear(self._outer, constant=build.sub(gap, ONE) if test.operation == "lt" else gap).affine)
 
     def _box(self, test: Apply, over_loops: bool = False) -> tuple[Limit, ...]:
         """The limits that say `inside(position, shape)`, if the position is affine in the outer indices.
@@ -400,13 +400,13 @@ def _name_key(node: Named, lowered: Expr) -> object:
     return ("returned", lowered) if isinstance(node, Returned) else lowered
 
 
-def _least(margin: Linear) -> Form | None:
+def _least(margin: Linear) -> Affine | None:
     """The least that a margin can be over the loops in it, if the host knows their extents."""
     for term, factor in margin.terms.items():
         if not isinstance(term, Index) or not term.extent.on_host:
             return None
         margin.add(apply("min", ZERO, build.mul(factor, build.sub(term.extent, ONE))))
-    return margin.form
+    return margin.affine
 
 
 def _may_wrap(term: Expr) -> bool:

@@ -1,7 +1,7 @@
 """The nodes that lowering adds, and what it returns.
 
 A lowered expression has no vectors, names or checked reads, and each reduction has one index. The
-block's *outer* indices, which are all but its sweep index, appear only through `Form`s: the host may
+block's *outer* indices, which are all but its sweep index, appear only through `Affine`s: the host may
 then reorder and merge their axes as the strides allow.
 """
 
@@ -23,7 +23,7 @@ class Host:
 
 
 @dataclass(frozen=True)
-class Form:
+class Affine:
     """`base + dot(steps, position)`, over the axes of the outer indices. Both are host values."""
 
     base: Expr
@@ -32,9 +32,9 @@ class Form:
 
 @dataclass(frozen=True)
 class Limit:
-    """`form >= 0`, for each value of `counter` below `count` if it has one."""
+    """`affine >= 0`, for each value of `counter` below `count` if it has one."""
 
-    form: Form
+    affine: Affine
     counter: Symbol | None = None
     count: Expr | None = None
 
@@ -68,9 +68,9 @@ class Quotient(Expr):
 
 
 class Position(Expr):
-    """A form's value where the work-item is."""
+    """An affine's value where the work-item is."""
 
-    form: Form
+    affine: Affine
 
     @property
     def stands_for(self) -> tuple[Expr, ...]:
@@ -102,10 +102,10 @@ class InBox(Expr):
 
 
 class Access(Expr):
-    """The element at `form + sum(term * factor)` in a tensor's buffer. Unless `mask`, nothing uses its value."""
+    """The element at `affine + sum(term * factor)` in a tensor's buffer. Unless `mask`, nothing uses its value."""
 
     tensor: Tensor
-    form: Form
+    affine: Affine
     terms: tuple[Expr, ...]
     factors: tuple[Expr, ...]
     mask: Expr
@@ -114,7 +114,7 @@ class Access(Expr):
 
     @property
     def position(self) -> Position:
-        return Position(INT, self.form)
+        return Position(INT, self.affine)
 
     @property
     def stands_for(self) -> tuple[Expr, ...]:
@@ -165,11 +165,11 @@ class Lowered:
     limits: tuple[Limit, ...]
     # What the lowering took for granted.
     guards: tuple[Guard, ...]
-    # What the spec calls a node or a form. ("returned", node) has the name of the fn that gave it, and
+    # What the spec calls a node or an affine. ("returned", node) has the name of the fn that gave it, and
     # ("passed", fn, node) that of the parameter that took it.
     names: Mapping[object, str]
-    # The forms of the reads that do not depend on the last outer index, as one of a channel's scale does not.
-    broadcast: frozenset[Form] = frozenset()
+    # The affines of the reads that do not depend on the last outer index, as one of a channel's scale does not.
+    broadcast: frozenset[Affine] = frozenset()
 
     @property
     def roots(self) -> tuple[Expr, ...]:

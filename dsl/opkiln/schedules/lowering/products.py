@@ -1,7 +1,7 @@
 """Finds the sum of products in a block, and lowers its two factors and what follows it, each on its own.
 
 The sum's indices count as outer axes of the factors, after the block's. So every affine subscript and bound in
-a factor becomes one `Form`, and the host can tell from the forms' steps which axes are a matrix's rows,
+a factor becomes one `Affine`, and the host can tell from the affines' steps which axes are a matrix's rows,
 its columns, or a batch.
 """
 
@@ -220,5 +220,5 @@ class _FactorLowering(BlockLowering):
 
 
 def follows_outer_axes(product: Product, steps: Expr) -> bool:
-    """Whether a factor's form may depend on more than the sum's indices."""
+    """Whether a factor's affine may depend on more than the sum's indices."""
     return any(item is not ZERO for item in build.items(steps)[: len(product.outer)])

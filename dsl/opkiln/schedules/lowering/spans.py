@@ -47,8 +47,8 @@ class Spans:
         if isinstance(node, Field) or node in self._statics:
             return _exactly(to_host(node))
         match node:
-            case Position(form=form):
-                return intrinsic("reach", self._extent, form.steps, form.base)
+            case Position(affine=affine):
+                return intrinsic("reach", self._extent, affine.steps, affine.base)
             case Index(extent=extent):
                 if isinstance(extent, Field) or extent in self._statics:
                     return build.pack(ZERO, build.sub(to_host(extent), ONE))

@@ -22,7 +22,7 @@ def schedule(block: Description) -> None:
     routine, strides = stage.routine("row", stage.fast, lanes), Strides(block, lanes)
     record, holds = strides.record(), bool(routine.body.held)
     if leader := leading_access(lowered, lanes):
-        block.facts["leader"] = block.form(leader.form)
+        block.facts["leader"] = block.affine(leader.affine)
     has_one_row = lowered.sweep and len(lowered.writes) == 1 and len(lowered.shared) == 1 and strides.writes
     if has_one_row:
         purpose = "A work-item for each short row. A group writes its rows together."

@@ -13,8 +13,8 @@ from opkiln.ir.expressions import Accumulator, Apply, Const, Fold, Index, Reduce
 from opkiln.schedules.lowering.faults import NO_FAULT
 from opkiln.schedules.lowering.nodes import (
     Access,
+    Affine,
     Field,
-    Form,
     Given,
     InBox,
     Interior,
@@ -105,9 +105,9 @@ class RoutineBuilder:
         self.live = Variable("live", I32)
         self.interior = Variable("interior", TRUTH)
         self.team = Variable("team", library.record("Team"))
-        self.layers, self.vectors = Variable("layers", INDEX), Variable("vectors", INDEX)
+        self.coarsening, self.vectors = Variable("coarsening", INDEX), Variable("vectors", INDEX)
         self.given: dict[str, Variable] = {}
-        self.listed: dict[Form, Expr] = {}
+        self.listed: dict[Affine, Expr] = {}
         self._point: Expr = self.p
         # The size of each state of two parts that a team shares.
         self.pair_bytes: list[Expr] = []
@@ -126,7 +126,7 @@ class RoutineBuilder:
             result = Value(
                 of_spec(self._lowered.writes[0].value.type), "one" if self._lanes.along == "none" else "many"
             )
-        statements += self._in_layers(self.vectors in parameters) if self._body.steady else self._ending(result)
+        statements += self._coarsened(self.vectors in parameters) if self._body.steady else self._ending(result)
         parameters = (self._records.g, self._records.data, *parameters)
         body = shortened((*map(Let, self._held.values()), *statements), self._library.function("convert"))
         return Function(name, "part", parameters, result, body, comments=(comment,))
@@ -136,19 +136,19 @@ class RoutineBuilder:
         if leader is None:
             return []
         self._skew = skew = Variable("skew", INDEX)
-        return [Let(skew, self._library.call("skew_of", self._records.form(leader.form), self.p))]
+        return [Let(skew, self._library.call("skew_of", self._records.affine(leader.affine), self.p))]
 
-    def _in_layers(self, runs: bool) -> list[Statement]:
+    def _coarsened(self, runs: bool) -> list[Statement]:
         """The work that all vectors share, and then a loop over them."""
         moving, placed = self._body.moving, self._placement.ending.placed
         assert moving is not None
         statements = [line for each in placed if not moving.vary(each.node) for line in self._compute(each)]
-        layer, vector, zero, one = Variable("layer", INDEX), Variable("vector", INDEX), build.index(0), build.index(1)
+        plane, vector, zero, one = Variable("plane", INDEX), Variable("vector", INDEX), build.index(0), build.index(1)
         along = build.binary("mul", vector, self._library.value("VEC")) if runs else zero
         self._point = here = Variable("here", self.p.type)
-        body: Block = (Let(here, self._library.call("moved", self.p, along, zero, layer)), *self._ending(None))
+        body: Block = (Let(here, self._library.call("moved", self.p, along, zero, plane)), *self._ending(None))
         body = (Loop(vector, zero, self.vectors, one, body),) if runs else body
-        return [*statements, Loop(layer, zero, self.layers, one, body, "UNROLL_ON_GPU")]
+        return [*statements, Loop(plane, zero, self.coarsening, one, body, "UNROLL_ON_GPU")]
 
     def _shared_loop(self, index: Index, scope: Scope) -> Each:
         """Its body is yet to come."""
@@ -173,11 +173,11 @@ class RoutineBuilder:
             return []
         places = [write.place for write in lowered.writes]
         reads = [node for node in ir.walk(*lowered.roots) if isinstance(node, Access) and node not in places]
-        rows = dict.fromkeys((read.tensor, read.form) for read in reads if read.terms == scope.binds)
+        rows = dict.fromkeys((read.tensor, read.affine) for read in reads if read.terms == scope.binds)
         counter = self._rounds[scope].counter
         return [
-            Do(self._library.call("fetch_next_row", records.buffer(each), records.form(form), self.p, counter))
-            for each, form in rows
+            Do(self._library.call("fetch_next_row", records.buffer(each), records.affine(affine), self.p, counter))
+            for each, affine in rows
         ]
 
     def _runs(self, phase: int) -> Expr:
@@ -316,8 +316,8 @@ class RoutineBuilder:
                 return [], build.all_of(self._is_known(test), self._value(test, scope))
             case Access():
                 return [], self._memory(scope).read(node, self._mask(node.mask, scope))
-            case Position(form=form):
-                return [], self._memory(scope).position(form, self._lanes.vary(node))
+            case Position(affine=affine):
+                return [], self._memory(scope).position(affine, self._lanes.vary(node))
             case InBox(limits=limits) if self._lanes.vary(node):
                 return [], library.call("lanes_in_box", records.box(limits), self._point)
             case InBox(limits=limits):
@@ -364,7 +364,7 @@ class RoutineBuilder:
             then, otherwise = (self._returning(fn, each, lanes, given) for each in node.operands[1:])
             return build.branch(self._static(node.operands[0]), then, otherwise)
         place = self._lowered.writes[0].place
-        place = Access(place.type, replace(place.tensor, name=fn.name), place.form, (), (), ir.TRUE)
+        place = Access(place.type, replace(place.tensor, name=fn.name), place.affine, (), (), ir.TRUE)
         lowered = Lowered((Write(place, node, False),), None, NO_FAULT, (), True, (), (), (), dict(fn.names))
         inner = RoutineBuilder(self._library, self._records, Body(lowered, lanes, returns=True), self._fns)
         inner.given = given

@@ -10,8 +10,8 @@ from opkiln.ir.expressions import Attribute, Const, Convert, Expr, Named, Symbol
 from opkiln.ir.types import INT, TRUTH
 from opkiln.schedules.lowering.nodes import (
     Access,
+    Affine,
     Field,
-    Form,
     InBox,
     Limit,
     Lookup,
@@ -32,10 +32,10 @@ _COUNTS: dict[float, str] = {0: "zero", 1: "one", 2: "two"}
 
 @dataclass(frozen=True)
 class Geometry:
-    """Member names by what they hold, in the struct's order. The nest comes between `scalars` and `forms`."""
+    """Member names by what they hold, in the struct's order. The nest comes between `scalars` and `affines`."""
 
     scalars: dict[Field, str]
-    forms: dict[Form, str]
+    affines: dict[Affine, str]
     boxes: dict[tuple[Limit, ...], str]
     # The range of addresses that a tensor's view covers, within which a whole vector may be read.
     reaches: dict[Tensor, str]
@@ -72,12 +72,12 @@ def lay_out(lowered: Lowered, reserved: frozenset[str]) -> Geometry:
     tensors = sorted(dict.fromkeys(access.tensor for access in accesses), key=lambda tensor: tensor in written)
     buffers = {tensor: parameters.fresh(tensor.name) for tensor in tensors}
     reaches = {tensor: members.claim(f"{name}_reach") for tensor, name in buffers.items()}
-    # The first write's form leads: the host orders the axes by its steps.
-    forms = [lowered.writes[0].place.form, *(node.form for node in nodes if isinstance(node, Access | Position))]
+    # The first write's affine leads: the host orders the axes by its steps.
+    affines = [lowered.writes[0].place.affine, *(node.affine for node in nodes if isinstance(node, Access | Position))]
     interior = {lowered.limits: "interior"} if lowered.limits else {}
     return Geometry(
         scalars=named(each for each in fields if each[0].type not in (INT, TRUTH)),
-        forms=named((form, lowered.names[form]) for form in forms),
+        affines=named((affine, lowered.names[affine]) for affine in affines),
         boxes=interior
         | named((node.limits, "box") for node in nodes if isinstance(node, InBox) and node.limits not in interior),
         reaches=reaches,

@@ -7,7 +7,7 @@ from typing import Literal
 
 from opkiln.ir.expressions import Expr, Fold, Index, Reduce, walk
 from opkiln.ir.types import INT
-from opkiln.schedules.lowering.nodes import Access, Form, InBox, Lowered, Position, Watch
+from opkiln.schedules.lowering.nodes import Access, Affine, InBox, Lowered, Position, Watch
 from opkiln.schedules.lowering.static import is_slow
 
 
@@ -15,14 +15,14 @@ from opkiln.schedules.lowering.static import is_slow
 class Lanes:
     """Lanes run along the innermost `outer` axis or along the `shared` loops, or there are `none`.
 
-    `listed` lanes are anywhere: the kernel passes each form's value for each of them.
+    `listed` lanes are anywhere: the kernel passes each affine's value for each of them.
     """
 
     along: Literal["none", "outer", "shared", "listed"]
     # The nodes that differ from lane to lane, and with them all that depends on one.
     sources: frozenset[Expr] = frozenset()
-    # The forms that must not change along the innermost axis.
-    steady: tuple[Form, ...] = ()
+    # The affines that must not change along the innermost axis.
+    steady: tuple[Affine, ...] = ()
 
     def vary(self, node: Expr) -> bool:
         return not node.free.isdisjoint(self.sources)
@@ -45,14 +45,14 @@ def along_outer_axis(lowered: Lowered) -> list[Lanes]:
     steering += [
         each.position for node in nodes if isinstance(node, Index) for each in walk(node) if isinstance(each, Access)
     ]
-    broadcast = [access.position for access in accesses if access.form in lowered.broadcast]
+    broadcast = [access.position for access in accesses if access.affine in lowered.broadcast]
     if any(is_slow(node) and node.free and node.free <= set(broadcast) for node in nodes):
         steering += broadcast
     everything = {*steering, *(access.position for access in accesses), *(n for n in nodes if isinstance(n, InBox))}
     ways = [_closed(nodes, "outer", everything, ())]
     if steering and not any(write.place.position in steering for write in lowered.writes):
-        steady = tuple(dict.fromkeys(position.form for position in steering))
-        ways.insert(0, _closed(nodes, "outer", everything - {Position(INT, form) for form in steady}, steady))
+        steady = tuple(dict.fromkeys(position.affine for position in steering))
+        ways.insert(0, _closed(nodes, "outer", everything - {Position(INT, affine) for affine in steady}, steady))
     return [way for way in ways if way is not None]
 
 
@@ -61,7 +61,7 @@ def along_shared_loops(lowered: Lowered) -> Lanes | None:
 
 
 def _closed(
-    nodes: list[Expr], along: Literal["outer", "shared"], sources: set[Expr], steady: tuple[Form, ...]
+    nodes: list[Expr], along: Literal["outer", "shared"], sources: set[Expr], steady: tuple[Affine, ...]
 ) -> Lanes | None:
     """Adds the accumulators that vary. Lanes cannot run loops of different lengths, so then there is no way."""
     sources = set(sources)

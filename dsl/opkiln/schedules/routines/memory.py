@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import reduce
 
 from opkiln.ir import expressions as ir
-from opkiln.schedules.lowering.nodes import Access, Form, Write
+from opkiln.schedules.lowering.nodes import Access, Affine, Write
 from opkiln.schedules.routines.lanes import Lanes
 from opkiln.schedules.routines.records import Records
 from opkiln.schedules.routines.strides import is_strided
@@ -25,21 +25,21 @@ class Memory:
     library: Module
     records: Records
     lanes: Lanes
-    # Where the work-item is; or, with listed lanes, each form's values.
-    point: Expr | dict[Form, Expr]
+    # Where the work-item is; or, with listed lanes, each affine's values.
+    point: Expr | dict[Affine, Expr]
     live: Expr
     value: Callable[[ir.Expr], Expr]
     counter: Callable[[ir.Index], Expr]
 
-    def position(self, form: Form, varying: bool) -> Expr:
+    def position(self, affine: Affine, varying: bool) -> Expr:
         if isinstance(self.point, dict):
-            return build.member(self.point[form], "all")
-        return self.library.call("at_lanes" if varying else "form_at", self.records.form(form), self.point)
+            return build.member(self.point[affine], "all")
+        return self.library.call("at_lanes" if varying else "affine_at", self.records.affine(affine), self.point)
 
     def read(self, access: Access, mask: Expr) -> Expr:
         call, buffer, reach = self.library.call, self.records.buffer(access.tensor), self.records.reach(access.tensor)
         if isinstance(self.point, dict) and not access.terms:
-            return call("fetch", buffer, self.point[access.form], reach, mask)
+            return call("fetch", buffer, self.point[access.affine], reach, mask)
         place = self._place(access)
         if not self.lanes.vary(access):
             element = build.item(buffer, place)
@@ -67,7 +67,7 @@ class Memory:
     def _place(self, access: Access) -> Expr:
         """Where evenly spaced lanes lie; or else each lane's address."""
         strided = is_strided(access, self.lanes) and self.lanes.along != "listed"
-        parts = [] if strided else [self.position(access.form, access.position in self.lanes.sources)]
+        parts = [] if strided else [self.position(access.affine, access.position in self.lanes.sources)]
         along_row: list[Expr] = []
         for term, factor in zip(access.terms, access.factors, strict=True):
             if strided and isinstance(term, ir.Index) and self.lanes.vary(term):
@@ -78,5 +78,5 @@ class Memory:
         if not strided or isinstance(self.point, dict):
             return total
         return self.library.call(
-            "along_row" if along_row else "across", self.records.form(access.form), self.point, *along_row, total
+            "along_row" if along_row else "across", self.records.affine(access.affine), self.point, *along_row, total
         )

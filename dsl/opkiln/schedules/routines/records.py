@@ -7,7 +7,7 @@ from functools import reduce
 from opkiln.ir.expressions import Tensor
 from opkiln.ir.types import INT, Scalar, fixed
 from opkiln.schedules.lowering.blocks import MAX_RANK
-from opkiln.schedules.lowering.nodes import Field, Form, Limit, Lookup, Lowered, Quotient
+from opkiln.schedules.lowering.nodes import Affine, Field, Limit, Lookup, Lowered, Quotient
 from opkiln.schedules.routines.geometry import Geometry
 from opkiln.tile import build
 from opkiln.tile.nodes import Expr, Function, Return, Variable
@@ -25,7 +25,7 @@ class Records:
         members: dict[str, TileType] = {name: Value(of_spec(field.type)) for field, name in geometry.scalars.items()}
         members["nest"] = library.record(nest)
         for record, names in (
-            ("Form", geometry.forms),
+            ("Affine", geometry.affines),
             ("Box", geometry.boxes),
             ("Reach", geometry.reaches),
             ("Divisor", geometry.divisors),
@@ -44,8 +44,8 @@ class Records:
         self.data = Variable("data", Record("Buffers", buffers))
         self._pickers: dict[tuple[str, bool], Function] = {}
 
-    def form(self, form: Form) -> Expr:
-        return build.member(self.g, self.geometry.forms[form])
+    def affine(self, affine: Affine) -> Expr:
+        return build.member(self.g, self.geometry.affines[affine])
 
     def box(self, limits: tuple[Limit, ...]) -> Expr:
         return build.member(self.g, self.geometry.boxes[limits])

@@ -203,7 +203,7 @@ class Printer:
                 return self._call(name, *map(_span_or_value, operands))
             case Intrinsic(name="reach", operands=(shape, steps, Const(value=0))):
                 return self._call("reach", shape, steps)
-            case Intrinsic(name="form", operands=(Attribute(tensor=tensor) as base, steps, start)) if (
+            case Intrinsic(name="affine", operands=(Attribute(tensor=tensor) as base, steps, start)) if (
                 base.name == "offset" and steps is Attribute(INT, tensor, "strides")
             ):
                 return self._call("place", self.name(tensor), start)

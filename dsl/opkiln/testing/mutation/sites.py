@@ -22,7 +22,7 @@ _FLIPPED = {"lt": "ge", "le": "gt", "gt": "le", "ge": "lt", "eq": "ne", "ne": "e
 _WRAPPING = {"saturate": "convert", "saturate_scaled": "convert_scaled", "add_sat": "add", "sub_sat": "sub"}
 _WRAPPING |= {"mul_sat": "mul"}
 # The templates' names for a position in a buffer: as a function's result, and as a parameter.
-_ADDRESSES, _POSITIONS = ("form_at", "at_lanes"), ("at", "offset")
+_ADDRESSES, _POSITIONS = ("affine_at", "at_lanes"), ("at", "offset")
 # And for how many of a vector's lanes hold elements, and which.
 _LIVE, _LIVE_LANES = "live", "live_lanes"
 # Their operand only shows a type.
