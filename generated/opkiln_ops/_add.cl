@@ -81,7 +81,7 @@ INLINE T_float_v fn_activate_lanes(T_wide_v v, T_float_t alpha, T_float_t beta) 
 // ======== y ========
 #if BUILD_add_transpose || BUILD_add_map || BUILD_add_general
 typedef struct SLOT { SLOT f32 a_scale; SLOT i32 a_zero_point; SLOT f32 b_scale; SLOT i32 b_zero_point; SLOT T_float_t alpha, beta;
-    SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest; Form y_at, a_at, b_at; Reach a_reach, b_reach, y_reach; } Geometry;
+    SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest; Affine y_at, a_at, b_at; Reach a_reach, b_reach, y_reach; } Geometry;
 typedef struct { __global const T_t *a, *b; __global T_t *y; } Buffers;
 
 // Gives y for `live` points from p on.

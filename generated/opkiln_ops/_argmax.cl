@@ -10,7 +10,7 @@
 
 // ======== y ========
 #if BUILD_argmax_split_row || BUILD_argmax_row || BUILD_argmax_split_column || BUILD_argmax_column || BUILD_argmax_general
-typedef struct SLOT { SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT Nest nest; Form y_at, x_at; Box interior; Reach x_reach, y_reach;
+typedef struct SLOT { SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT Nest nest; Affine y_at, x_at; Box interior; Reach x_reach, y_reach;
     ix last_times_N_minus_one, N, x_per_k, zero_below_N, fault_in_bounds, fault_in_bounds_2; } Geometry;
 typedef struct { __global const T_t *x; __global i64 *y; __global u32 *status; u32 token; } Buffers;
 
@@ -35,7 +35,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
         const i32 fault_choice = interior ? 0 : g->zero_below_N != 0 ? max_i32(g->fault_in_bounds != 0 ? 0 : 1, g->fault_in_bounds_2 != 0
             ? 0 : 1) : 0;
         report(data.status, data.token, fault_choice);
-        data.y[form_at(&g->y_at, p)] = (i64)(g->last_times_N_minus_one + (1 - 2 * CONVERT(ix, truth, OPT_last)) * y_argmax);
+        data.y[affine_at(&g->y_at, p)] = (i64)(g->last_times_N_minus_one + (1 - 2 * CONVERT(ix, truth, OPT_last)) * y_argmax);
     }
 }
 

@@ -82,18 +82,18 @@ enum { is_NCHW, is_NHWC };
 
 // ======== y ========
 #if BUILD_avg_pool2d_stencil || BUILD_avg_pool2d_stencil_masked || BUILD_avg_pool2d_general
-typedef struct SLOT { SLOT i32 x_zero_point; SLOT f32 x_scale, y_scale; SLOT i32 y_zero_point; SLOT Nest nest; Form y_at, i_at, j_at, x_at;
-    Box interior; Reach x_reach, y_reach; ix end, pad_0, end_2, pad_1, H, W, x_per_u, x_per_v_step; } Geometry;
+typedef struct SLOT { SLOT i32 x_zero_point; SLOT f32 x_scale, y_scale; SLOT i32 y_zero_point; SLOT Nest nest; Affine y_at, i_at, j_at,
+    x_at; Box interior; Reach x_reach, y_reach; ix end, pad_0, end_2, pad_1, H, W, x_per_u, x_per_v_step; } Geometry;
 typedef struct { __global const T_t *x; __global T_t *y; } Buffers;
 
 #if BUILD_avg_pool2d_stencil
 // Writes y for `live` points from p on, which share their subscripts.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix layers, ix vectors) {
-    const ix i = form_at(&g->i_at, p);
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix coarsening, ix vectors) {
+    const ix i = affine_at(&g->i_at, p);
     const ix top = i * (ix)OPT_stride_0 - g->pad_0;
     const ix first = OPT_count_pad ? 0 : MAX(ix, -FLOORDIV(ix, top, (ix)OPT_dilation_0), 0);
     const ix rows = MAX(ix, MIN(ix, -FLOORDIV(ix, -(g->end - top), (ix)OPT_dilation_0), (ix)OPT_kernel_0) - first, 1);
-    const ix j = form_at(&g->j_at, p);
+    const ix j = affine_at(&g->j_at, p);
     const ix left = j * (ix)OPT_stride_1 - g->pad_1;
     const ix first_2 = OPT_count_pad ? 0 : MAX(ix, -FLOORDIV(ix, left, (ix)OPT_dilation_1), 0);
     const ix columns = MAX(ix, MIN(ix, -FLOORDIV(ix, -(g->end_2 - left), (ix)OPT_dilation_1), (ix)OPT_kernel_1) - first_2, 1);
@@ -101,9 +101,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const T_wide_t shares_converted = CONVERT(T_wide_t, ix, y_product);
     const T_sum_t shrinking = IS(T_t, f64) ? CONVERT(T_sum_t, T_float_t, REAL(T_float_t, 6.441148769597133e-232))
         : CONVERT(T_sum_t, T_wide_t, CONVERT(T_wide_t, T_float_t, (T_float_t)0x1p-96f));
-    UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
         for (ix vector = 0; vector < vectors; vector++) {
-            const Point here = moved(p, vector * VEC, 0, layer);
+            const Point here = moved(p, vector * VEC, 0, plane);
             T_sum_2_v total = (T_sum_2_v)0, total_levels[3] = {(T_sum_2_v)0};
             UNROLL_8 for (ix u = 0; u < (ix)OPT_kernel_0; u++) {
                 const ix total_place = top + u * (ix)OPT_dilation_0;
@@ -123,11 +123,11 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                         total_choice = CONVERT(T_sum_2_v, T_mixed_v, CONVERT(T_mixed_v, T_wide_v, total_choice_2));
                     }
                     v_sum = ADD(T_sum_2_v, v_sum, total_choice);
-                    CARRY(T_sum_2_v, v_sum, v_sum_levels, (v + 1));
+                    CARRY(T_sum_2_v, v_sum, v_sum_levels, ((ix)OPT_kernel_1 < LEVEL_SIZE ? 0 : v + 1));
                 }
                 ADD_LEVELS(T_sum_2_v, v_sum, v_sum_levels, (ix)OPT_kernel_1);
                 total = ADD(T_sum_2_v, total, v_sum);
-                CARRY(T_sum_2_v, total, total_levels, (u + 1));
+                CARRY(T_sum_2_v, total, total_levels, ((ix)OPT_kernel_0 < LEVEL_SIZE ? 0 : u + 1));
             }
             ADD_LEVELS(T_sum_2_v, total, total_levels, (ix)OPT_kernel_0);
             const T_mixed_v total_2 = CONVERT(T_mixed_v, T_sum_2_v, total);
@@ -151,11 +151,11 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                             const T_sum_3_v shares_converted_2 = CONVERT(T_sum_3_v, T_sum_v, CONVERT(T_sum_v, T_wide_v,
                                 FLOORDIV(T_wide_v, x_inside ? x_value : (T_wide_v)0, (T_wide_v)shares_converted)));
                             v_sum = ADD(T_sum_3_v, v_sum, shares_converted_2);
-                            CARRY(T_sum_3_v, v_sum, v_sum_levels, (v + 1));
+                            CARRY(T_sum_3_v, v_sum, v_sum_levels, ((ix)OPT_kernel_1 < LEVEL_SIZE ? 0 : v + 1));
                         }
                         ADD_LEVELS(T_sum_3_v, v_sum, v_sum_levels, (ix)OPT_kernel_1);
                         shares = ADD(T_sum_3_v, shares, v_sum);
-                        CARRY(T_sum_3_v, shares, shares_levels, (u + 1));
+                        CARRY(T_sum_3_v, shares, shares_levels, ((ix)OPT_kernel_0 < LEVEL_SIZE ? 0 : u + 1));
                     }
                     ADD_LEVELS(T_sum_3_v, shares, shares_levels, (ix)OPT_kernel_0);
                     base = CONVERT(T_integer_v, T_sum_3_v, shares);
@@ -193,11 +193,11 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                                 const T_sum_3_v shares_converted_2 = CONVERT(T_sum_3_v, T_sum_v,
                                     MUL(T_sum_v, x_inside ? CONVERT(T_sum_v, T_wide_v, x_value) : (T_sum_v)0, (T_sum_v)shrinking));
                                 v_sum = ADD(T_sum_3_v, v_sum, shares_converted_2);
-                                CARRY(T_sum_3_v, v_sum, v_sum_levels, (v + 1));
+                                CARRY(T_sum_3_v, v_sum, v_sum_levels, ((ix)OPT_kernel_1 < LEVEL_SIZE ? 0 : v + 1));
                             }
                             ADD_LEVELS(T_sum_3_v, v_sum, v_sum_levels, (ix)OPT_kernel_1);
                             shares_sum = ADD(T_sum_3_v, shares_sum, v_sum);
-                            CARRY(T_sum_3_v, shares_sum, shares_sum_levels, (u + 1));
+                            CARRY(T_sum_3_v, shares_sum, shares_sum_levels, ((ix)OPT_kernel_0 < LEVEL_SIZE ? 0 : u + 1));
                         }
                         ADD_LEVELS(T_sum_3_v, shares_sum, shares_sum_levels, (ix)OPT_kernel_0);
                         const T_float_v y_ratio = CAST(T_float_v, shares_sum) / y_converted;
@@ -226,7 +226,7 @@ KERNEL(avg_pool2d_stencil)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y) {
 
 #if BUILD_avg_pool2d_stencil_masked || BUILD_avg_pool2d_general
 // Writes y for `live` points from p on.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix layers) {
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix coarsening) {
     const ix_v i = at_lanes(&g->i_at, p);
     const ix_v top = i * (ix)OPT_stride_0 - g->pad_0;
     const ix_v first = OPT_count_pad ? (ix_v)0 : MAX(ix_v, -FLOORDIV(ix_v, top, (ix_v)((ix)OPT_dilation_0)), (ix_v)0);
@@ -241,8 +241,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const T_wide_v shares_converted = CONVERT(T_wide_v, ix_v, y_product);
     const T_sum_t shrinking = IS(T_t, f64) ? CONVERT(T_sum_t, T_float_t, REAL(T_float_t, 6.441148769597133e-232))
         : CONVERT(T_sum_t, T_wide_t, CONVERT(T_wide_t, T_float_t, (T_float_t)0x1p-96f));
-    UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
-        const Point here = moved(p, 0, 0, layer);
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
+        const Point here = moved(p, 0, 0, plane);
         T_sum_2_v total = (T_sum_2_v)0, total_levels[3] = {(T_sum_2_v)0};
         UNROLL_8 for (ix u = 0; u < (ix)OPT_kernel_0; u++) {
             const ix_v total_place = top + u * (ix)OPT_dilation_0;
@@ -264,11 +264,11 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                     total_choice = CONVERT(T_sum_2_v, T_mixed_v, CONVERT(T_mixed_v, T_wide_v, total_choice_2));
                 }
                 v_sum = ADD(T_sum_2_v, v_sum, total_choice);
-                CARRY(T_sum_2_v, v_sum, v_sum_levels, (v + 1));
+                CARRY(T_sum_2_v, v_sum, v_sum_levels, ((ix)OPT_kernel_1 < LEVEL_SIZE ? 0 : v + 1));
             }
             ADD_LEVELS(T_sum_2_v, v_sum, v_sum_levels, (ix)OPT_kernel_1);
             total = ADD(T_sum_2_v, total, v_sum);
-            CARRY(T_sum_2_v, total, total_levels, (u + 1));
+            CARRY(T_sum_2_v, total, total_levels, ((ix)OPT_kernel_0 < LEVEL_SIZE ? 0 : u + 1));
         }
         ADD_LEVELS(T_sum_2_v, total, total_levels, (ix)OPT_kernel_0);
         const T_mixed_v total_2 = CONVERT(T_mixed_v, T_sum_2_v, total);
@@ -292,11 +292,11 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                             g->x_scale, g->x_zero_point);
                         v_sum = ADD(T_sum_3_v, v_sum, CONVERT(T_sum_3_v, T_sum_v, CONVERT(T_sum_v, T_wide_v,
                             FLOORDIV(T_wide_v, SELECT(T_wide_v, x_inside, x_value, (T_wide_v)0), shares_converted))));
-                        CARRY(T_sum_3_v, v_sum, v_sum_levels, (v + 1));
+                        CARRY(T_sum_3_v, v_sum, v_sum_levels, ((ix)OPT_kernel_1 < LEVEL_SIZE ? 0 : v + 1));
                     }
                     ADD_LEVELS(T_sum_3_v, v_sum, v_sum_levels, (ix)OPT_kernel_1);
                     shares = ADD(T_sum_3_v, shares, v_sum);
-                    CARRY(T_sum_3_v, shares, shares_levels, (u + 1));
+                    CARRY(T_sum_3_v, shares, shares_levels, ((ix)OPT_kernel_0 < LEVEL_SIZE ? 0 : u + 1));
                 }
                 ADD_LEVELS(T_sum_3_v, shares, shares_levels, (ix)OPT_kernel_0);
                 base = CONVERT(T_integer_v, T_sum_3_v, shares);
@@ -335,11 +335,11 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                             v_sum = ADD(T_sum_3_v, v_sum, CONVERT(T_sum_3_v, T_sum_v,
                                 MUL(T_sum_v, SELECT(T_sum_v, x_inside, CONVERT(T_sum_v, T_wide_v, x_value), (T_sum_v)0),
                                 (T_sum_v)shrinking)));
-                            CARRY(T_sum_3_v, v_sum, v_sum_levels, (v + 1));
+                            CARRY(T_sum_3_v, v_sum, v_sum_levels, ((ix)OPT_kernel_1 < LEVEL_SIZE ? 0 : v + 1));
                         }
                         ADD_LEVELS(T_sum_3_v, v_sum, v_sum_levels, (ix)OPT_kernel_1);
                         shares_sum = ADD(T_sum_3_v, shares_sum, v_sum);
-                        CARRY(T_sum_3_v, shares_sum, shares_sum_levels, (u + 1));
+                        CARRY(T_sum_3_v, shares_sum, shares_sum_levels, ((ix)OPT_kernel_0 < LEVEL_SIZE ? 0 : u + 1));
                     }
                     ADD_LEVELS(T_sum_3_v, shares_sum, shares_sum_levels, (ix)OPT_kernel_0);
                     const T_float_v y_ratio = CAST(T_float_v, shares_sum) / y_converted;

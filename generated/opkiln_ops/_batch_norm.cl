@@ -54,7 +54,7 @@ INLINE T_wide_v fn_activate_lanes(T_wide_v v, T_wide_t alpha, T_wide_t activatio
 
 // ======== y ========
 #if BUILD_batch_norm_transpose || BUILD_batch_norm_map || BUILD_batch_norm_map_masked || BUILD_batch_norm_general
-typedef struct SLOT { SLOT T_wide_t eps, alpha, activation_beta; SLOT Nest nest; Form y_at, x_at, mean_at, gamma_at, var_at, beta_at;
+typedef struct SLOT { SLOT T_wide_t eps, alpha, activation_beta; SLOT Nest nest; Affine y_at, x_at, mean_at, gamma_at, var_at, beta_at;
     Reach x_reach, mean_reach, gamma_reach, var_reach, beta_reach, y_reach; } Geometry;
 typedef struct { __global const T_t *x, *mean, *gamma, *var, *beta; __global T_t *y; } Buffers;
 
@@ -90,19 +90,19 @@ KERNEL(batch_norm_transpose)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) mean
 
 #if BUILD_batch_norm_map
 // Writes y for `live` points from p on, which share their subscripts.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layers, ix vectors) {
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coarsening, ix vectors) {
     const T_wide_t tiny_sum = IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30);
-    const T_wide_t mean_value = WIDEN(T_t, data.mean[form_at(&g->mean_at, p)]);
+    const T_wide_t mean_value = WIDEN(T_t, data.mean[affine_at(&g->mean_at, p)]);
     const T_mixed_t normal_choice = !IS(T_t, f16) && (T_wide_t)1.0f / tiny_sum < ABS(T_wide_t, mean_value) ? CONVERT(T_mixed_t, T_wide_t,
         (T_wide_t)0.5f) : (T_mixed_t)1;
     const T_wide_t normal_converted = (T_wide_t)normal_choice;
-    const T_wide_t factor_choice = OPT_has_gamma ? WIDEN(T_t, data.gamma[form_at(&g->gamma_at, p)]) : (T_wide_t)1.0f;
-    const T_wide_t var_value = WIDEN(T_t, data.var[form_at(&g->var_at, p)]);
+    const T_wide_t factor_choice = OPT_has_gamma ? WIDEN(T_t, data.gamma[affine_at(&g->gamma_at, p)]) : (T_wide_t)1.0f;
+    const T_wide_t var_value = WIDEN(T_t, data.var[affine_at(&g->var_at, p)]);
     const T_wide_t factor = factor_choice * RSQRT(T_wide_t, var_value + g->eps);
-    const T_wide_t normal_choice_2 = OPT_has_beta ? WIDEN(T_t, data.beta[form_at(&g->beta_at, p)]) : (T_wide_t)0.0f;
-    UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
+    const T_wide_t normal_choice_2 = OPT_has_beta ? WIDEN(T_t, data.beta[affine_at(&g->beta_at, p)]) : (T_wide_t)0.0f;
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
         for (ix vector = 0; vector < vectors; vector++) {
-            const Point here = moved(p, vector * VEC, 0, layer);
+            const Point here = moved(p, vector * VEC, 0, plane);
             const T_wide_v x_value = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at, here, 0), live, g->x_reach));
             const T_wide_v normal = MULTIPLY_ADD(T_wide_v, MULTIPLY_ADD(T_wide_v, x_value, (T_wide_v)normal_converted,
                 (T_wide_v)(-ROUNDED_PRODUCT(T_wide_t, mean_value, normal_converted))), (T_wide_v)(normal_choice < (T_mixed_t)1
@@ -123,7 +123,7 @@ KERNEL(batch_norm_map)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) mean, INPU
 
 #if BUILD_batch_norm_map_masked || BUILD_batch_norm_general
 // Writes y for `live` points from p on.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layers) {
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coarsening) {
     const T_wide_t tiny_sum = IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30);
     const T_wide_v mean_value = WIDEN(T_v, READ(T_t, data.mean, across(&g->mean_at, p, 0), live, g->mean_reach));
     const T_mixed_v normal_choice = SELECT(T_mixed_v, EVERY(!IS(T_t, f16)) & MASK((T_wide_t)1.0f / tiny_sum < ABS(T_wide_v, mean_value)),
@@ -135,8 +135,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
     const T_wide_v factor = factor_choice * RSQRT(T_wide_v, var_value + g->eps);
     const T_wide_v normal_choice_2 = OPT_has_beta ? WIDEN(T_v, READ(T_t, data.beta, across(&g->beta_at, p, 0), live, g->beta_reach))
         : (T_wide_v)0.0f;
-    UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
-        const Point here = moved(p, 0, 0, layer);
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
+        const Point here = moved(p, 0, 0, plane);
         const T_wide_v x_value = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at, here, 0), live, g->x_reach));
         const T_wide_v normal = MULTIPLY_ADD(T_wide_v, MULTIPLY_ADD(T_wide_v, x_value, normal_converted, -ROUNDED_PRODUCT(T_wide_v,
             mean_value, normal_converted)), SELECT(T_wide_v, MASK(normal_choice < (T_mixed_t)1), (T_wide_t)2.0f * factor, factor),

@@ -16,30 +16,30 @@ enum { is_NCHW, is_NHWC };
 // ======== y ========
 #if BUILD_batch_to_space_map || BUILD_batch_to_space_map_masked || BUILD_batch_to_space_general
 typedef struct SLOT {
-    SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest; Form y_at, i_at, j_at, n_at, x_at;
+    SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest; Affine y_at, i_at, j_at, n_at, x_at;
     Box interior; Reach x_reach, y_reach; ix crop_0, crop_1, x_per_step, x_per_step_2, x_per_step_3, x_per_step_4, N, M, H, W;
 } Geometry;
 typedef struct { __global const T_t *x; __global T_t *y; __global u32 *status; u32 token; } Buffers;
 
 #if BUILD_batch_to_space_map
 // Writes y for `live` points from p on, which share their subscripts.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix layers, ix vectors) {
-    const ix i = form_at(&g->i_at, p);
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix coarsening, ix vectors) {
+    const ix i = affine_at(&g->i_at, p);
     const ix row = i + g->crop_0;
     const ix x_index = MOD(ix, row, (ix)OPT_block_0);
-    const ix j = form_at(&g->j_at, p);
+    const ix j = affine_at(&g->j_at, p);
     const ix column = j + g->crop_1;
     const ix x_index_2 = MOD(ix, column, (ix)OPT_block_1);
     const ix x_index_3 = FLOORDIV(ix, row, (ix)OPT_block_0);
     const ix x_index_4 = FLOORDIV(ix, column, (ix)OPT_block_1);
-    const ix n = form_at(&g->n_at, p);
+    const ix n = affine_at(&g->n_at, p);
     const ix source = (x_index * (ix)OPT_block_1 + x_index_2) * g->N + n;
     const truth source_inside = interior || source < g->M;
     const truth x_index_inside = interior || x_index_3 < g->H;
     const truth x_index_inside_2 = interior || x_index_4 < g->W;
-    UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
         for (ix vector = 0; vector < vectors; vector++) {
-            const Point here = moved(p, vector * VEC, 0, layer);
+            const Point here = moved(p, vector * VEC, 0, plane);
             const T_v x_read = READ_WHEN(T_t, data.x, across(&g->x_at, here, x_index * g->x_per_step + x_index_2 * g->x_per_step_2
                 + x_index_3 * g->x_per_step_3 + x_index_4 * g->x_per_step_4), live, g->x_reach, 0 <= source && source_inside
                 && (0 <= x_index_3 && x_index_inside) && (0 <= x_index_4 && x_index_inside_2));
@@ -63,7 +63,7 @@ KERNEL(batch_to_space_map)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y, OU
 
 #if BUILD_batch_to_space_map_masked || BUILD_batch_to_space_general
 // Writes y for `live` points from p on.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix layers) {
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix coarsening) {
     const ix_v i = at_lanes(&g->i_at, p);
     const ix_v row = i + g->crop_0;
     const ix_v x_index = MOD(ix_v, row, (ix_v)((ix)OPT_block_0));
@@ -77,8 +77,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const truth_v source_inside = EVERY(interior) | MASK(source < g->M);
     const truth_v x_index_inside = EVERY(interior) | MASK(x_index_3 < g->H);
     const truth_v x_index_inside_2 = EVERY(interior) | MASK(x_index_4 < g->W);
-    UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
-        const Point here = moved(p, 0, 0, layer);
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
+        const Point here = moved(p, 0, 0, plane);
         const T_v x_read = GATHER(T_t, data.x, at_lanes(&g->x_at, here) + x_index * g->x_per_step + x_index_2 * g->x_per_step_2 + x_index_3
             * g->x_per_step_3 + x_index_4 * g->x_per_step_4, MASK(0 <= source) & source_inside & (MASK(0 <= x_index_3) & x_index_inside)
             & (MASK(0 <= x_index_4) & x_index_inside_2) & live_lanes(live));

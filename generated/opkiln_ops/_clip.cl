@@ -10,7 +10,7 @@
 // ======== y ========
 #if BUILD_clip_transpose || BUILD_clip_map || BUILD_clip_general
 typedef struct SLOT { SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT T_wide_t low, high; SLOT f32 y_scale; SLOT i32 y_zero_point;
-    SLOT Nest nest; Form y_at, x_at; Reach x_reach, y_reach; } Geometry;
+    SLOT Nest nest; Affine y_at, x_at; Reach x_reach, y_reach; } Geometry;
 typedef struct { __global const T_t *x; __global T_t *y; } Buffers;
 
 // Gives y for `live` points from p on.

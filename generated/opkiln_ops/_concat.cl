@@ -13,7 +13,7 @@
 #if BUILD_concat_transpose || BUILD_concat_map
 typedef struct SLOT {
     SLOT f32 a_scale; SLOT i32 a_zero_point; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT f32 b_scale; SLOT i32 b_zero_point;
-    SLOT Nest nest; Form y_at, a_at, b_at; Box interior, box, box_2, box_3; Reach a_reach, b_reach, y_reach;
+    SLOT Nest nest; Affine y_at, a_at, b_at; Box interior, box, box_2, box_3; Reach a_reach, b_reach, y_reach;
 } Geometry;
 typedef struct { __global const T_t *a, *b; __global T_t *y; } Buffers;
 
@@ -56,15 +56,15 @@ KERNEL(concat_map)(GIVEN_GEOMETRY given, INPUT(T_t) a, INPUT(T_t) b, OUTPUT(T_t)
 // ======== y, by concat_general ========
 #if BUILD_concat_general
 typedef struct SLOT { SLOT f32 a_scale; SLOT i32 a_zero_point; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT f32 b_scale;
-    SLOT i32 b_zero_point; SLOT Nest nest; Form y_at, k_at, a_at, b_at; Reach a_reach, b_reach, y_reach; ix M, N; } Geometry;
+    SLOT i32 b_zero_point; SLOT Nest nest; Affine y_at, k_at, a_at, b_at; Reach a_reach, b_reach, y_reach; ix M, N; } Geometry;
 typedef struct { __global const T_t *a, *b; __global T_t *y; } Buffers;
 
 // Writes y at the point p.
 INLINE void compute(const Geometry *g, Buffers data, Point p) {
-    const ix k = form_at(&g->k_at, p);
+    const ix k = affine_at(&g->k_at, p);
     T_t y_choice;
     if (k < g->M) {
-        const T_t a_read = k < g->M ? data.a[form_at(&g->a_at, p)] : (T_t)0;
+        const T_t a_read = k < g->M ? data.a[affine_at(&g->a_at, p)] : (T_t)0;
         y_choice = a_read;
         if (OPT_rescales_1) {
             const T_wide_t a_value = DEQUANTIZE(T_t, a_read, g->a_scale, g->a_zero_point);
@@ -72,14 +72,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
         }
     } else {
         const ix b_place = k - g->M;
-        const T_t b_read = 0 <= b_place && b_place < g->N ? data.b[form_at(&g->b_at, p)] : (T_t)0;
+        const T_t b_read = 0 <= b_place && b_place < g->N ? data.b[affine_at(&g->b_at, p)] : (T_t)0;
         y_choice = b_read;
         if (OPT_rescales_2) {
             const T_wide_t b_value = DEQUANTIZE(T_t, b_read, g->b_scale, g->b_zero_point);
             y_choice = CONVERT_SCALED(T_t, T_wide_t, b_value, g->y_scale, g->y_zero_point);
         }
     }
-    data.y[form_at(&g->y_at, p)] = y_choice;
+    data.y[affine_at(&g->y_at, p)] = y_choice;
 }
 
 #include "frames/general.cl"

@@ -129,7 +129,7 @@ INLINE T_wide_t fn_activate(T_wide_t v, T_wide_t alpha, T_wide_t beta) {
 typedef struct SLOT {
     SLOT f32 x_scale, w_scale, bias_scale; SLOT i32 bias_zero_point; SLOT T_wide_t alpha, beta; SLOT f32 y_scale;
     SLOT i32 y_zero_point, x_zero_point, w_zero_point; SLOT Product nest;
-    Form y_at, bias_at, c_at, subscript_at, subscript_at_2, x_at, w_at; Reach bias_reach, x_reach, w_reach, y_reach; ix P, Q, R;
+    Affine y_at, bias_at, c_at, subscript_at, subscript_at_2, x_at, w_at; Reach bias_reach, x_reach, w_reach, y_reach; ix P, Q, R;
 } Geometry;
 typedef struct { __global const B_t *bias; __global const T_t *x, *w; __global T_t *y; } Buffers;
 
@@ -194,10 +194,10 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, T_sum_v 
 #include "frames/contraction.cl"
 KERNEL(conv2d_1_contraction)(GIVEN_GEOMETRY given, INPUT(B_t) bias, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
-    const Forms forms = {g->subscript_at, g->subscript_at_2, g->x_at, g->c_at, g->w_at};
+    const Affines affines = {g->subscript_at, g->subscript_at_2, g->x_at, g->c_at, g->w_at};
     __local T_sum_3_t left_tile[LEFT_LENGTH] ALIGNED(32);
     __local T_sum_3_t right_tile[RIGHT_LENGTH] ALIGNED(32);
-    run(g, (Buffers){bias, x, w, y}, &forms, left_tile, right_tile);
+    run(g, (Buffers){bias, x, w, y}, &affines, left_tile, right_tile);
 }
 #endif
 
@@ -206,7 +206,7 @@ KERNEL(conv2d_1_contraction)(GIVEN_GEOMETRY given, INPUT(B_t) bias, INPUT(T_t) x
     || BUILD_conv2d_1_general
 typedef struct SLOT {
     SLOT i32 x_zero_point; SLOT f32 x_scale; SLOT i32 w_zero_point; SLOT f32 w_scale, bias_scale; SLOT i32 bias_zero_point;
-    SLOT T_wide_t alpha, beta; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest; Form y_at, i_at, j_at, x_at, w_at, bias_at;
+    SLOT T_wide_t alpha, beta; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest; Affine y_at, i_at, j_at, x_at, w_at, bias_at;
     Box interior; Reach x_reach, w_reach, bias_reach, y_reach;
     ix KW, C, KH, P, stride_0, pad_0, dilation_0, Q, stride_1, pad_1, dilation_1, R, x_per_c, x_per_u, x_per_v_step, w_per_c, w_per_u,
         w_per_v_step;
@@ -217,9 +217,9 @@ typedef struct { __global const T_t *x, *w; __global const B_t *bias; __global T
 // Writes y at the point p, with vectors along its long loops.
 INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Team team) {
     const ix skew = skew_of(&g->x_at, p);
-    const ix i = form_at(&g->i_at, p);
+    const ix i = affine_at(&g->i_at, p);
     const ix top = i * g->stride_0 - g->pad_0;
-    const ix j = form_at(&g->j_at, p);
+    const ix j = affine_at(&g->j_at, p);
     const ix left = j * g->stride_1 - g->pad_1;
     // Pass 1: total.
     RUNNING(T_sum_t) total_so_far = (RUNNING(T_sum_t))0, total_levels[3] = {(RUNNING(T_sum_t))0};
@@ -277,7 +277,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
         const T_wide_t y_choice = IS_QUANTIZED(T_t) ? (T_wide_t)rounded_product_f32((f32)total, y_product) : (T_wide_t)total;
         T_wide_t y_choice_2 = y_choice;
         if (OPT_has_bias) {
-            const B_wide_t bias_value = DEQUANTIZE(B_t, OPT_has_bias ? data.bias[form_at(&g->bias_at, p)] : (B_t)0, g->bias_scale,
+            const B_wide_t bias_value = DEQUANTIZE(B_t, OPT_has_bias ? data.bias[affine_at(&g->bias_at, p)] : (B_t)0, g->bias_scale,
                 g->bias_zero_point);
             if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
                 const B_mixed_t y_sum = ADD(B_mixed_t, CONVERT(B_mixed_t, i64, CONVERT(i64, T_sum_t, total)), CONVERT(B_mixed_t, B_wide_t,
@@ -288,7 +288,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
                 y_choice_2 = y_choice + (T_wide_t)bias_value;
             }
         }
-        data.y[form_at(&g->y_at, p)] = CONVERT_SCALED(T_t, T_wide_t, fn_activate(y_choice_2, g->alpha, g->beta), g->y_scale,
+        data.y[affine_at(&g->y_at, p)] = CONVERT_SCALED(T_t, T_wide_t, fn_activate(y_choice_2, g->alpha, g->beta), g->y_scale,
             g->y_zero_point);
     }
 }
@@ -313,9 +313,9 @@ KERNEL(conv2d_1_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, INPUT(B_t
 #if BUILD_conv2d_1_split_column || BUILD_conv2d_1_column
 // Writes y for `live` points from p on, which share their subscripts.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, Team team) {
-    const ix i = form_at(&g->i_at, p);
+    const ix i = affine_at(&g->i_at, p);
     const ix top = i * g->stride_0 - g->pad_0;
-    const ix j = form_at(&g->j_at, p);
+    const ix j = affine_at(&g->j_at, p);
     const ix left = j * g->stride_1 - g->pad_1;
     // Pass 1: total.
     T_sum_v total = (T_sum_v)0, total_levels[3] = {(T_sum_v)0};
@@ -505,7 +505,7 @@ __kernel void conv2d_1_general(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w,
 typedef struct SLOT {
     SLOT f32 x_scale, w_scale, bias_scale; SLOT i32 bias_zero_point; SLOT T_wide_t alpha, beta; SLOT f32 y_scale;
     SLOT i32 y_zero_point, x_zero_point, w_zero_point; SLOT Product nest;
-    Form y_at, bias_at, subscript_at, subscript_at_2, c_at, x_at, w_at; Reach bias_reach, x_reach, w_reach, y_reach; ix P, Q, R;
+    Affine y_at, bias_at, subscript_at, subscript_at_2, c_at, x_at, w_at; Reach bias_reach, x_reach, w_reach, y_reach; ix P, Q, R;
 } Geometry;
 typedef struct { __global const B_t *bias; __global const T_t *x, *w; __global T_t *y; } Buffers;
 
@@ -570,10 +570,10 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, T_sum_v 
 #include "frames/contraction.cl"
 KERNEL(conv2d_2_contraction)(GIVEN_GEOMETRY given, INPUT(B_t) bias, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
-    const Forms forms = {g->subscript_at, g->subscript_at_2, g->x_at, g->c_at, g->w_at};
+    const Affines affines = {g->subscript_at, g->subscript_at_2, g->x_at, g->c_at, g->w_at};
     __local T_sum_3_t left_tile[LEFT_LENGTH] ALIGNED(32);
     __local T_sum_3_t right_tile[RIGHT_LENGTH] ALIGNED(32);
-    run(g, (Buffers){bias, x, w, y}, &forms, left_tile, right_tile);
+    run(g, (Buffers){bias, x, w, y}, &affines, left_tile, right_tile);
 }
 #endif
 
@@ -582,7 +582,7 @@ KERNEL(conv2d_2_contraction)(GIVEN_GEOMETRY given, INPUT(B_t) bias, INPUT(T_t) x
     || BUILD_conv2d_2_general
 typedef struct SLOT {
     SLOT i32 x_zero_point; SLOT f32 x_scale; SLOT i32 w_zero_point; SLOT f32 w_scale, bias_scale; SLOT i32 bias_zero_point;
-    SLOT T_wide_t alpha, beta; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest; Form y_at, i_at, j_at, x_at, w_at, bias_at;
+    SLOT T_wide_t alpha, beta; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest; Affine y_at, i_at, j_at, x_at, w_at, bias_at;
     Box interior; Reach x_reach, w_reach, bias_reach, y_reach;
     ix KW, C, KH, stride_0, pad_0, dilation_0, P, stride_1, pad_1, dilation_1, Q, R, x_per_u, x_per_v_step, x_per_c, w_per_c, w_per_u,
         w_per_v_step;
@@ -593,9 +593,9 @@ typedef struct { __global const T_t *x, *w; __global const B_t *bias; __global T
 // Writes y at the point p, with vectors along its long loops.
 INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Team team) {
     const ix skew = skew_of(&g->x_at, p);
-    const ix i = form_at(&g->i_at, p);
+    const ix i = affine_at(&g->i_at, p);
     const ix top = i * g->stride_0 - g->pad_0;
-    const ix j = form_at(&g->j_at, p);
+    const ix j = affine_at(&g->j_at, p);
     const ix left = j * g->stride_1 - g->pad_1;
     // Pass 1: total.
     RUNNING(T_sum_t) total_so_far = (RUNNING(T_sum_t))0, total_levels[3] = {(RUNNING(T_sum_t))0};
@@ -653,7 +653,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
         const T_wide_t y_choice = IS_QUANTIZED(T_t) ? (T_wide_t)rounded_product_f32((f32)total, y_product) : (T_wide_t)total;
         T_wide_t y_choice_2 = y_choice;
         if (OPT_has_bias) {
-            const B_wide_t bias_value = DEQUANTIZE(B_t, OPT_has_bias ? data.bias[form_at(&g->bias_at, p)] : (B_t)0, g->bias_scale,
+            const B_wide_t bias_value = DEQUANTIZE(B_t, OPT_has_bias ? data.bias[affine_at(&g->bias_at, p)] : (B_t)0, g->bias_scale,
                 g->bias_zero_point);
             if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
                 const B_mixed_t y_sum = ADD(B_mixed_t, CONVERT(B_mixed_t, i64, CONVERT(i64, T_sum_t, total)), CONVERT(B_mixed_t, B_wide_t,
@@ -664,7 +664,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
                 y_choice_2 = y_choice + (T_wide_t)bias_value;
             }
         }
-        data.y[form_at(&g->y_at, p)] = CONVERT_SCALED(T_t, T_wide_t, fn_activate(y_choice_2, g->alpha, g->beta), g->y_scale,
+        data.y[affine_at(&g->y_at, p)] = CONVERT_SCALED(T_t, T_wide_t, fn_activate(y_choice_2, g->alpha, g->beta), g->y_scale,
             g->y_zero_point);
     }
 }
@@ -689,9 +689,9 @@ KERNEL(conv2d_2_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, INPUT(B_t
 #if BUILD_conv2d_2_split_column || BUILD_conv2d_2_column
 // Writes y for `live` points from p on, which share their subscripts.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, Team team) {
-    const ix i = form_at(&g->i_at, p);
+    const ix i = affine_at(&g->i_at, p);
     const ix top = i * g->stride_0 - g->pad_0;
-    const ix j = form_at(&g->j_at, p);
+    const ix j = affine_at(&g->j_at, p);
     const ix left = j * g->stride_1 - g->pad_1;
     // Pass 1: total.
     T_sum_v total = (T_sum_v)0, total_levels[3] = {(T_sum_v)0};
@@ -881,7 +881,8 @@ __kernel void conv2d_2_general(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w,
 typedef struct SLOT {
     SLOT f32 x_scale, w_scale, bias_scale; SLOT i32 bias_zero_point; SLOT T_wide_t alpha, beta; SLOT f32 y_scale;
     SLOT i32 y_zero_point, x_zero_point, w_zero_point; SLOT Product nest;
-    Form y_at, p_high_at, p_low_at, r_high_at, r_low_at, bias_at, subscript_at, subscript_at_2, subscript_at_3, x_at, subscript_at_4, w_at;
+    Affine y_at, p_high_at, p_low_at, r_high_at, r_low_at, bias_at, subscript_at, subscript_at_2, subscript_at_3, x_at, subscript_at_4,
+        w_at;
     Reach bias_reach, x_reach, w_reach, y_reach; ix o_size, o_size_2, O, P, Q, R;
 } Geometry;
 typedef struct { __global const B_t *bias; __global const T_t *x, *w; __global T_t *y; __global u32 *status; u32 token; } Buffers;
@@ -963,10 +964,10 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, T_sum_v 
 KERNEL(conv2d_3_contraction)(GIVEN_GEOMETRY given, INPUT(B_t) bias, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_t) y, OUTPUT(u32) status,
     u32 token) {
     OPEN_GEOMETRY(g, given);
-    const Forms forms = {g->subscript_at, g->subscript_at_2, g->subscript_at_3, g->x_at, g->subscript_at_4, g->w_at};
+    const Affines affines = {g->subscript_at, g->subscript_at_2, g->subscript_at_3, g->x_at, g->subscript_at_4, g->w_at};
     __local T_sum_3_t left_tile[LEFT_LENGTH] ALIGNED(32);
     __local T_sum_3_t right_tile[RIGHT_LENGTH] ALIGNED(32);
-    run(g, (Buffers){bias, x, w, y, status, token}, &forms, left_tile, right_tile);
+    run(g, (Buffers){bias, x, w, y, status, token}, &affines, left_tile, right_tile);
 }
 #endif
 
@@ -975,7 +976,7 @@ KERNEL(conv2d_3_contraction)(GIVEN_GEOMETRY given, INPUT(B_t) bias, INPUT(T_t) x
     || BUILD_conv2d_3_general
 typedef struct SLOT {
     SLOT i32 x_zero_point; SLOT f32 x_scale; SLOT i32 w_zero_point; SLOT f32 w_scale, bias_scale; SLOT i32 bias_zero_point;
-    SLOT T_wide_t alpha, beta; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest; Form y_at, p_at, r_at, q_at, x_at, w_at, bias_at;
+    SLOT T_wide_t alpha, beta; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest; Affine y_at, p_at, r_at, q_at, x_at, w_at, bias_at;
     Box interior; Reach x_reach, w_reach, bias_reach, y_reach; Divisor by_O_over_groups;
     ix KW, C, KH, stride_0, pad_0, dilation_0, P, stride_1, pad_1, dilation_1, Q, R, x_per_step, x_per_c, x_per_u, x_per_v_step, w_per_c,
         w_per_u, w_per_v_step, O;
@@ -986,12 +987,12 @@ typedef struct { __global const T_t *x, *w; __global const B_t *bias; __global T
 // Writes y at the point p, with vectors along its long loops.
 INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Team team) {
     const ix skew = skew_of(&g->x_at, p);
-    const ix p2 = form_at(&g->p_at, p);
-    const ix r = form_at(&g->r_at, p);
+    const ix p2 = affine_at(&g->p_at, p);
+    const ix r = affine_at(&g->r_at, p);
     const ix o = OPT_layout == is_NCHW ? p2 : r;
     const ix x_index = quotient(o, g->by_O_over_groups);
     const ix total_product = x_index * g->C;
-    const ix q = form_at(&g->q_at, p);
+    const ix q = affine_at(&g->q_at, p);
     const ix i = OPT_layout == is_NCHW ? q : p2;
     const ix top = i * g->stride_0 - g->pad_0;
     const ix j = OPT_layout == is_NCHW ? r : q;
@@ -1058,7 +1059,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
         const T_wide_t y_choice = IS_QUANTIZED(T_t) ? (T_wide_t)rounded_product_f32((f32)total, y_product) : (T_wide_t)total;
         T_wide_t y_choice_2 = y_choice;
         if (OPT_has_bias) {
-            const B_wide_t bias_value = DEQUANTIZE(B_t, OPT_has_bias && w_inside ? data.bias[form_at(&g->bias_at, p)] : (B_t)0,
+            const B_wide_t bias_value = DEQUANTIZE(B_t, OPT_has_bias && w_inside ? data.bias[affine_at(&g->bias_at, p)] : (B_t)0,
                 g->bias_scale, g->bias_zero_point);
             if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
                 const B_mixed_t y_sum = ADD(B_mixed_t, CONVERT(B_mixed_t, i64, CONVERT(i64, T_sum_t, total)), CONVERT(B_mixed_t, B_wide_t,
@@ -1085,7 +1086,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
                 : max_i32(fault_max_6, o_inside ? 0 : 3);
         }
         report(data.status, data.token, fault_choice);
-        data.y[form_at(&g->y_at, p)] = CONVERT_SCALED(T_t, T_wide_t, fn_activate(y_choice_2, g->alpha, g->beta), g->y_scale,
+        data.y[affine_at(&g->y_at, p)] = CONVERT_SCALED(T_t, T_wide_t, fn_activate(y_choice_2, g->alpha, g->beta), g->y_scale,
             g->y_zero_point);
     }
 }
@@ -1111,12 +1112,12 @@ KERNEL(conv2d_3_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, INPUT(B_t
 #if BUILD_conv2d_3_split_column || BUILD_conv2d_3_column
 // Writes y for `live` points from p on, which share their subscripts.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, Team team) {
-    const ix p2 = form_at(&g->p_at, p);
-    const ix r = form_at(&g->r_at, p);
+    const ix p2 = affine_at(&g->p_at, p);
+    const ix r = affine_at(&g->r_at, p);
     const ix o = OPT_layout == is_NCHW ? p2 : r;
     const ix x_index = quotient(o, g->by_O_over_groups);
     const ix total_product = x_index * g->C;
-    const ix q = form_at(&g->q_at, p);
+    const ix q = affine_at(&g->q_at, p);
     const ix i = OPT_layout == is_NCHW ? q : p2;
     const ix top = i * g->stride_0 - g->pad_0;
     const ix j = OPT_layout == is_NCHW ? r : q;

@@ -138,7 +138,7 @@ INLINE T_wide_v fn_activate_lanes(T_wide_v v, T_wide_t alpha, T_wide_t beta) {
 #if BUILD_conv_transpose2d_1_contraction
 typedef struct SLOT {
     SLOT i32 x_zero_point; SLOT f32 x_scale; SLOT i32 w_zero_point; SLOT f32 w_scale; SLOT Product nest;
-    Form stamps_at, subscript_at, subscript_at_2, subscript_at_3, x_at, subscript_at_4, w_at; Reach x_reach, w_reach, stamps_reach;
+    Affine stamps_at, subscript_at, subscript_at_2, subscript_at_3, x_at, subscript_at_4, w_at; Reach x_reach, w_reach, stamps_reach;
 } Geometry;
 typedef struct { __global const T_t *x, *w; __global T_sum_t *stamps; } Buffers;
 
@@ -186,10 +186,10 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, T_sum_v 
 #include "frames/contraction.cl"
 KERNEL(conv_transpose2d_1_contraction)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_sum_t) stamps) {
     OPEN_GEOMETRY(g, given);
-    const Forms forms = {g->subscript_at, g->subscript_at_2, g->subscript_at_3, g->x_at, g->subscript_at_4, g->w_at};
+    const Affines affines = {g->subscript_at, g->subscript_at_2, g->subscript_at_3, g->x_at, g->subscript_at_4, g->w_at};
     __local T_sum_3_t left_tile[LEFT_LENGTH] ALIGNED(32);
     __local T_sum_3_t right_tile[RIGHT_LENGTH] ALIGNED(32);
-    run(g, (Buffers){x, w, stamps}, &forms, left_tile, right_tile);
+    run(g, (Buffers){x, w, stamps}, &affines, left_tile, right_tile);
 }
 #endif
 
@@ -198,7 +198,7 @@ KERNEL(conv_transpose2d_1_contraction)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT
     || BUILD_conv_transpose2d_1_column || BUILD_conv_transpose2d_1_column_masked || BUILD_conv_transpose2d_1_general
 typedef struct SLOT {
     SLOT i32 x_zero_point; SLOT f32 x_scale; SLOT i32 w_zero_point; SLOT f32 w_scale; SLOT Nest nest;
-    Form stamps_at, g_at, i_at, j_at, x_at, w_at; Box interior; Reach x_reach, w_reach, stamps_reach; ix C, x_per_c, P, Q, R, w_per_c, I;
+    Affine stamps_at, g_at, i_at, j_at, x_at, w_at; Box interior; Reach x_reach, w_reach, stamps_reach; ix C, x_per_c, P, Q, R, w_per_c, I;
 } Geometry;
 typedef struct { __global const T_t *x, *w; __global T_sum_t *stamps; __global u32 *status; u32 token; } Buffers;
 
@@ -206,10 +206,10 @@ typedef struct { __global const T_t *x, *w; __global T_sum_t *stamps; __global u
 // Writes stamps at the point p, with vectors along its long loops.
 INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Team team) {
     const ix skew = skew_of(&g->x_at, p);
-    const ix g2 = form_at(&g->g_at, p);
+    const ix g2 = affine_at(&g->g_at, p);
     const ix fault_product = g2 * g->C;
-    const ix i = form_at(&g->i_at, p);
-    const ix j = form_at(&g->j_at, p);
+    const ix i = affine_at(&g->i_at, p);
+    const ix j = affine_at(&g->j_at, p);
     const ix fault_choice = OPT_layout == is_NCHW ? i : j;
     const truth fault_choice_inside = interior || fault_choice < g->Q;
     const truth fault_choice_inside_2 = (interior || 0 <= fault_choice) && fault_choice_inside;
@@ -260,7 +260,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
             fault_choice_2 = max_i32(fault_max, 0);
         }
         report(data.status, data.token, fault_choice_2);
-        data.stamps[form_at(&g->stamps_at, p)] = stamps_sum;
+        data.stamps[affine_at(&g->stamps_at, p)] = stamps_sum;
     }
 }
 
@@ -285,10 +285,10 @@ KERNEL(conv_transpose2d_1_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w,
 #if BUILD_conv_transpose2d_1_split_column || BUILD_conv_transpose2d_1_column
 // Writes stamps for `live` points from p on, which share their subscripts.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, Team team) {
-    const ix g2 = form_at(&g->g_at, p);
+    const ix g2 = affine_at(&g->g_at, p);
     const ix fault_product = g2 * g->C;
-    const ix i = form_at(&g->i_at, p);
-    const ix j = form_at(&g->j_at, p);
+    const ix i = affine_at(&g->i_at, p);
+    const ix j = affine_at(&g->j_at, p);
     const ix fault_choice = OPT_layout == is_NCHW ? i : j;
     const truth fault_choice_inside = interior || fault_choice < g->Q;
     const truth fault_choice_inside_2 = (interior || 0 <= fault_choice) && fault_choice_inside;
@@ -445,7 +445,7 @@ __kernel void conv_transpose2d_1_general(GIVEN_GEOMETRY given, INPUT(T_t) x, INP
     || BUILD_conv_transpose2d_2_column || BUILD_conv_transpose2d_2_column_masked || BUILD_conv_transpose2d_2_general
 typedef struct SLOT {
     SLOT f32 x_scale, w_scale, bias_scale; SLOT i32 bias_zero_point; SLOT T_wide_t alpha, beta; SLOT f32 y_scale; SLOT i32 y_zero_point;
-    SLOT Nest nest; Form y_at, p_at, r_at, q_at, stamps_at, bias_at; Box interior; Reach stamps_reach, bias_reach, y_reach; Divisor by_M;
+    SLOT Nest nest; Affine y_at, p_at, r_at, q_at, stamps_at, bias_at; Box interior; Reach stamps_reach, bias_reach, y_reach; Divisor by_M;
     ix total_size, total_size_2, groups, M_is_zero, M, pad_0, KH, pad_1, KW, H, W, stamps_per_step, stamps_per_step_2, stamps_per_step_3,
         stamps_per_step_4, stamps_per_i, stamps_per_s, stamps_per_j, stamps_per_t_step, M_times_groups;
 } Geometry;
@@ -454,13 +454,13 @@ typedef struct { __global const T_sum_t *stamps; __global const B_t *bias; __glo
 #if BUILD_conv_transpose2d_2_split_row || BUILD_conv_transpose2d_2_row
 // Writes y at the point p, with vectors along its long loops.
 INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Team team) {
-    const ix p2 = form_at(&g->p_at, p);
-    const ix r = form_at(&g->r_at, p);
+    const ix p2 = affine_at(&g->p_at, p);
+    const ix r = affine_at(&g->r_at, p);
     const ix o = OPT_layout == is_NCHW ? p2 : r;
     const ix stamps_index = quotient(o, g->by_M);
     const ix stamps_index_2 = g->M_is_zero != 0 ? 0 : o - stamps_index * g->M;
     const truth stamps_index_inside = stamps_index < g->groups && stamps_index_2 < g->M;
-    const ix q = form_at(&g->q_at, p);
+    const ix q = affine_at(&g->q_at, p);
     const ix row = OPT_layout == is_NCHW ? q + g->pad_0 : p2 + g->pad_0;
     const ix u = MOD(ix, row, (ix)OPT_stride_0);
     const ix column = OPT_layout == is_NCHW ? r + g->pad_1 : q + g->pad_1;
@@ -488,7 +488,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
                 & EVERY(stamps_place_inside_2) & stamps_place_inside;
             T_sum_4_v total_choice = (T_sum_4_v)0;
             if (any_lane(total_choice_test)) {
-                const T_sum_v stamps_read = GATHER(T_sum_t, data.stamps, form_at(&g->stamps_at, p) + stamps_index * g->stamps_per_step
+                const T_sum_v stamps_read = GATHER(T_sum_t, data.stamps, affine_at(&g->stamps_at, p) + stamps_index * g->stamps_per_step
                     + stamps_index_2 * g->stamps_per_step_2 + stamps_index_4 * g->stamps_per_step_3 + stamps_index_3 * g->stamps_per_step_4
                     + i * g->stamps_per_i + s * g->stamps_per_s + j * g->stamps_per_j + lanes_from(t) * g->stamps_per_t_step,
                     EVERY(stamps_index_inside_2 && (0 <= stamps_index_4 && stamps_index_4 < g->KH)) & stamps_index_inside_3
@@ -514,7 +514,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
         T_wide_t y_choice_2 = y_choice;
         if (OPT_has_bias) {
             const B_wide_t bias_value = DEQUANTIZE(B_t, OPT_has_bias && ((interior || 0 <= o) && o_inside)
-                ? data.bias[form_at(&g->bias_at, p)] : (B_t)0, g->bias_scale, g->bias_zero_point);
+                ? data.bias[affine_at(&g->bias_at, p)] : (B_t)0, g->bias_scale, g->bias_zero_point);
             if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
                 const B_mixed_t y_sum = ADD(B_mixed_t, CONVERT(B_mixed_t, i64, CONVERT(i64, T_sum_4_t, total)), CONVERT(B_mixed_t, B_wide_t,
                     bias_value));
@@ -526,7 +526,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
         }
         report(data.status, data.token, interior ? 0 : !OPT_has_bias ? 0 : IS(B_t, i32) && IS_QUANTIZED(T_t) ? (o_inside ? 0 : 1) : o_inside
             ? 0 : 2);
-        data.y[form_at(&g->y_at, p)] = CONVERT_SCALED(T_t, T_wide_t, fn_activate(y_choice_2, g->alpha, g->beta), g->y_scale,
+        data.y[affine_at(&g->y_at, p)] = CONVERT_SCALED(T_t, T_wide_t, fn_activate(y_choice_2, g->alpha, g->beta), g->y_scale,
             g->y_zero_point);
     }
 }
@@ -552,13 +552,13 @@ KERNEL(conv_transpose2d_2_row)(GIVEN_GEOMETRY given, INPUT(T_sum_t) stamps, INPU
 #if BUILD_conv_transpose2d_2_split_column || BUILD_conv_transpose2d_2_column
 // Writes y for `live` points from p on, which share their subscripts.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, Team team) {
-    const ix p2 = form_at(&g->p_at, p);
-    const ix r = form_at(&g->r_at, p);
+    const ix p2 = affine_at(&g->p_at, p);
+    const ix r = affine_at(&g->r_at, p);
     const ix o = OPT_layout == is_NCHW ? p2 : r;
     const ix stamps_index = quotient(o, g->by_M);
     const ix stamps_index_2 = g->M_is_zero != 0 ? 0 : o - stamps_index * g->M;
     const truth stamps_index_inside = stamps_index < g->groups && stamps_index_2 < g->M;
-    const ix q = form_at(&g->q_at, p);
+    const ix q = affine_at(&g->q_at, p);
     const ix row = OPT_layout == is_NCHW ? q + g->pad_0 : p2 + g->pad_0;
     const ix u = MOD(ix, row, (ix)OPT_stride_0);
     const ix column = OPT_layout == is_NCHW ? r + g->pad_1 : q + g->pad_1;

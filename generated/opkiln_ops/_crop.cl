@@ -19,7 +19,7 @@
 
 // ======== y, by the fast kernels ========
 #if BUILD_crop_transpose || BUILD_crop_map
-typedef struct SLOT { SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT T_float_t outside; SLOT Nest nest; Form y_at, x_at; Box interior, box,
+typedef struct SLOT { SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT T_float_t outside; SLOT Nest nest; Affine y_at, x_at; Box interior, box,
     box_2, box_3, box_4; Reach x_reach, y_reach; ix x_in_bounds; } Geometry;
 typedef struct { __global const T_t *x; __global f32 *y; } Buffers;
 
@@ -51,27 +51,27 @@ KERNEL(crop_map)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(f32) y) {
 
 // ======== y, by crop_general ========
 #if BUILD_crop_general
-typedef struct SLOT { SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT T_float_t outside; SLOT Nest nest; Form y_at, i_at, j_at, x_at;
+typedef struct SLOT { SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT T_float_t outside; SLOT Nest nest; Affine y_at, i_at, j_at, x_at;
     Reach x_reach, y_reach; ix start_0, row_size, H, start_1, column_size, W, x_in_bounds; } Geometry;
 typedef struct { __global const T_t *x; __global f32 *y; } Buffers;
 
 // Writes y at the point p.
 INLINE void compute(const Geometry *g, Buffers data, Point p) {
-    const ix i = form_at(&g->i_at, p);
+    const ix i = affine_at(&g->i_at, p);
     const ix row = g->start_0 + i * g->row_size;
     const truth row_inside = 0 <= row && row < g->H;
-    const ix j = form_at(&g->j_at, p);
+    const ix j = affine_at(&g->j_at, p);
     const ix column = g->start_1 + j * g->column_size;
     const truth column_inside = 0 <= column && column < g->W;
     T_float_t y_choice;
     if (row_inside && column_inside) {
-        const T_wide_t x_value = DEQUANTIZE(T_t, g->x_in_bounds != 0 && row_inside && column_inside ? data.x[form_at(&g->x_at, p)] : (T_t)0,
-            g->x_scale, g->x_zero_point);
+        const T_wide_t x_value = DEQUANTIZE(T_t, g->x_in_bounds != 0 && row_inside && column_inside ? data.x[affine_at(&g->x_at, p)]
+            : (T_t)0, g->x_scale, g->x_zero_point);
         y_choice = (T_float_t)x_value;
     } else {
         y_choice = g->outside;
     }
-    data.y[form_at(&g->y_at, p)] = (f32)y_choice;
+    data.y[affine_at(&g->y_at, p)] = (f32)y_choice;
 }
 
 #include "frames/general.cl"

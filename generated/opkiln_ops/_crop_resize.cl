@@ -18,7 +18,7 @@ enum { is_bilinear, is_nearest };
 #if BUILD_crop_resize_map || BUILD_crop_resize_map_masked || BUILD_crop_resize_general
 typedef struct SLOT {
     SLOT f32 H_minus_one_as_float, step_constant, W_minus_one_as_float, step_constant_2, x_scale; SLOT i32 x_zero_point; SLOT f32 outside;
-    SLOT Nest nest; Form y_at, boxes_at, boxes_at_2, i_at, boxes_at_3, boxes_at_4, j_at, batch_at, x_at;
+    SLOT Nest nest; Affine y_at, boxes_at, boxes_at_2, i_at, boxes_at_3, boxes_at_4, j_at, batch_at, x_at;
     Reach boxes_reach, batch_reach, x_reach, y_reach;
     ix size_0_is_one, size_0, size_0_minus_one, size_1_is_one, size_1, size_1_minus_one, N, H, W, x_per_n, x_per_step, x_per_step_2;
 } Geometry;
@@ -27,39 +27,39 @@ typedef struct { __global const f32 *boxes; __global const I_t *batch; __global 
 
 #if BUILD_crop_resize_map
 // Writes y for `live` points from p on, which share their subscripts.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layers, ix vectors) {
-    const f32 boxes_read = data.boxes[form_at(&g->boxes_at, p)];
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coarsening, ix vectors) {
+    const f32 boxes_read = data.boxes[affine_at(&g->boxes_at, p)];
     const f32 down_value = rounded_product_f32(boxes_read, g->H_minus_one_as_float);
-    const f32 boxes_read_2 = data.boxes[form_at(&g->boxes_at_2, p)];
+    const f32 boxes_read_2 = data.boxes[affine_at(&g->boxes_at_2, p)];
     const f32 down_value_2 = rounded_product_f32(boxes_read_2, g->H_minus_one_as_float);
     f32 sample;
     if (g->size_0_is_one != 0) {
         sample = rounded_product_f32(0.5f, down_value + down_value_2);
     } else {
-        const ix i = form_at(&g->i_at, p);
+        const ix i = affine_at(&g->i_at, p);
         const f32 step = (down_value_2 - down_value) / g->step_constant;
         sample = 2 * i < g->size_0 ? multiply_add_f32((f32)i, step, down_value) : multiply_add_f32(-((f32)(g->size_0_minus_one - i)), step,
             down_value_2);
     }
-    const f32 boxes_read_3 = data.boxes[form_at(&g->boxes_at_3, p)];
+    const f32 boxes_read_3 = data.boxes[affine_at(&g->boxes_at_3, p)];
     const f32 across_value = rounded_product_f32(boxes_read_3, g->W_minus_one_as_float);
-    const f32 boxes_read_4 = data.boxes[form_at(&g->boxes_at_4, p)];
+    const f32 boxes_read_4 = data.boxes[affine_at(&g->boxes_at_4, p)];
     const f32 across_value_2 = rounded_product_f32(boxes_read_4, g->W_minus_one_as_float);
     f32 sample_2;
     if (g->size_1_is_one != 0) {
         sample_2 = rounded_product_f32(0.5f, across_value + across_value_2);
     } else {
-        const ix j = form_at(&g->j_at, p);
+        const ix j = affine_at(&g->j_at, p);
         const f32 step = (across_value_2 - across_value) / g->step_constant_2;
         sample_2 = 2 * j < g->size_1 ? multiply_add_f32((f32)j, step, across_value) : multiply_add_f32(-((f32)(g->size_1_minus_one - j)),
             step, across_value_2);
     }
-    const I_wide_t batch_value = WIDEN(I_t, data.batch[form_at(&g->batch_at, p)]);
+    const I_wide_t batch_value = WIDEN(I_t, data.batch[affine_at(&g->batch_at, p)]);
     const ix n = (ix)batch_value;
     const truth n_inside = 0 <= n && n < g->N;
-    UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
         for (ix vector = 0; vector < vectors; vector++) {
-            const Point here = moved(p, vector * VEC, 0, layer);
+            const Point here = moved(p, vector * VEC, 0, plane);
             f32_v y_choice;
             if (0.0f <= sample && sample <= g->H_minus_one_as_float && (0.0f <= sample_2 && sample_2 <= g->W_minus_one_as_float)) {
                 const i32 top = convert_f32_i32(sample);
@@ -123,7 +123,7 @@ KERNEL(crop_resize_map)(GIVEN_GEOMETRY given, INPUT(f32) boxes, INPUT(I_t) batch
 
 #if BUILD_crop_resize_map_masked || BUILD_crop_resize_general
 // Writes y for `live` points from p on.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layers) {
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coarsening) {
     const f32_v boxes_read = READ(f32, data.boxes, across(&g->boxes_at, p, 0), live, g->boxes_reach);
     const f32_v down_value = rounded_product_f32_v(boxes_read, (f32_v)(g->H_minus_one_as_float));
     const f32_v boxes_read_2 = READ(f32, data.boxes, across(&g->boxes_at_2, p, 0), live, g->boxes_reach);
@@ -155,8 +155,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
     const I_wide_v batch_value = WIDEN(I_v, READ(I_t, data.batch, across(&g->batch_at, p, 0), live, g->batch_reach));
     const ix_v n = CAST(ix_v, batch_value);
     const truth_v n_inside = MASK(0 <= n) & MASK(n < g->N);
-    UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
-        const Point here = moved(p, 0, 0, layer);
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
+        const Point here = moved(p, 0, 0, plane);
         f32_v y_choice = (f32_v)(g->outside);
         if (any_lane(y_test)) {
             const i32_v top = convert_f32_i32_v(sample);

@@ -49,18 +49,18 @@
 
 // ======== Stage 1: totals ========
 #if BUILD_cumsum_1_stencil || BUILD_cumsum_1_stencil_masked || BUILD_cumsum_1_general
-typedef struct SLOT { SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT Nest nest; Form totals_at, run_at, x_at; Box interior; Reach x_reach,
+typedef struct SLOT { SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT Nest nest; Affine totals_at, run_at, x_at; Box interior; Reach x_reach,
     totals_reach; ix N, x_per_member; } Geometry;
 typedef struct { __global const T_t *x; __global U_sum_t *totals; } Buffers;
 
 #if BUILD_cumsum_1_stencil
 // Writes totals for `live` points from p on, which share their subscripts.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix layers, ix vectors) {
-    const ix my_run = form_at(&g->run_at, p);
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix coarsening, ix vectors) {
+    const ix my_run = affine_at(&g->run_at, p);
     const ix totals_product = my_run * 8;
-    UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
         for (ix vector = 0; vector < vectors; vector++) {
-            const Point here = moved(p, vector * VEC, 0, layer);
+            const Point here = moved(p, vector * VEC, 0, plane);
             U_sum_v totals_sum = (U_sum_v)0;
             UNROLL_8 for (ix member = 0; member < 8; member++) {
                 const ix totals_place = totals_product + member;
@@ -86,11 +86,11 @@ KERNEL(cumsum_1_stencil)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(U_sum_t) tot
 
 #if BUILD_cumsum_1_stencil_masked || BUILD_cumsum_1_general
 // Writes totals for `live` points from p on.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix layers) {
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix coarsening) {
     const ix_v my_run = at_lanes(&g->run_at, p);
     const ix_v totals_product = my_run * 8;
-    UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
-        const Point here = moved(p, 0, 0, layer);
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
+        const Point here = moved(p, 0, 0, plane);
         U_sum_v totals_sum = (U_sum_v)0;
         UNROLL_8 for (ix member = 0; member < 8; member++) {
             const ix_v totals_place = totals_product + member;
@@ -123,16 +123,16 @@ __kernel void cumsum_1_general(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(U_sum_
 
 // ======== Stage 2: totals_2, by cumsum_2_stencil ========
 #if BUILD_cumsum_2_stencil
-typedef struct SLOT { Nest nest; Form totals_2_at, run_at, totals_at; Reach totals_reach, totals_2_reach; ix totals_2_size,
+typedef struct SLOT { Nest nest; Affine totals_2_at, run_at, totals_at; Reach totals_reach, totals_2_reach; ix totals_2_size,
     totals_per_member; } Geometry;
 typedef struct { __global const U_sum_t *totals; __global U_sum_2_t *totals_2; } Buffers;
 
 // Writes totals_2 for `live` points from p on, which share their subscripts.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layers, ix vectors) {
-    const ix my_run = form_at(&g->run_at, p);
-    UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coarsening, ix vectors) {
+    const ix my_run = affine_at(&g->run_at, p);
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
         for (ix vector = 0; vector < vectors; vector++) {
-            const Point here = moved(p, vector * VEC, 0, layer);
+            const Point here = moved(p, vector * VEC, 0, plane);
             U_sum_2_v totals_2_sum = (U_sum_2_v)0, totals_2_sum_levels[3] = {(U_sum_2_v)0};
             for (ix member = 0; member < MAX(ix, MIN(ix, 16, g->totals_2_size - my_run * 16), 0); member++) {
                 const U_sum_v totals_read = READ(U_sum_t, data.totals, across(&g->totals_at, here, member * g->totals_per_member), live,
@@ -155,21 +155,21 @@ KERNEL(cumsum_2_stencil)(GIVEN_GEOMETRY given, INPUT(U_sum_t) totals, OUTPUT(U_s
 
 // ======== Stage 2: totals_2, by cumsum_2_general ========
 #if BUILD_cumsum_2_general
-typedef struct SLOT { Nest nest; Form totals_2_at, run_at, totals_at; Reach totals_reach, totals_2_reach; ix totals_2_size,
+typedef struct SLOT { Nest nest; Affine totals_2_at, run_at, totals_at; Reach totals_reach, totals_2_reach; ix totals_2_size,
     totals_per_member; } Geometry;
 typedef struct { __global const U_sum_t *totals; __global U_sum_2_t *totals_2; } Buffers;
 
 // Writes totals_2 at the point p.
 INLINE void compute(const Geometry *g, Buffers data, Point p) {
-    const ix my_run = form_at(&g->run_at, p);
+    const ix my_run = affine_at(&g->run_at, p);
     U_sum_2_t totals_2_sum = (U_sum_2_t)0, totals_2_sum_levels[3] = {(U_sum_2_t)0};
     for (ix member = 0; member < MAX(ix, MIN(ix, 16, g->totals_2_size - my_run * 16), 0); member++) {
-        const U_sum_t totals_read = data.totals[form_at(&g->totals_at, p) + member * g->totals_per_member];
+        const U_sum_t totals_read = data.totals[affine_at(&g->totals_at, p) + member * g->totals_per_member];
         totals_2_sum = ADD(U_sum_2_t, totals_2_sum, CONVERT(U_sum_2_t, U_sum_t, totals_read));
         CARRY(U_sum_2_t, totals_2_sum, totals_2_sum_levels, (member + 1));
     }
     ADD_LEVELS(U_sum_2_t, totals_2_sum, totals_2_sum_levels, MAX(ix, MIN(ix, 16, g->totals_2_size - my_run * 16), 0));
-    data.totals_2[form_at(&g->totals_2_at, p)] = totals_2_sum;
+    data.totals_2[affine_at(&g->totals_2_at, p)] = totals_2_sum;
 }
 
 #include "frames/general.cl"
@@ -181,16 +181,16 @@ __kernel void cumsum_2_general(GIVEN_GEOMETRY given, INPUT(U_sum_t) totals, OUTP
 
 // ======== Stage 3: totals_3, by cumsum_3_stencil ========
 #if BUILD_cumsum_3_stencil
-typedef struct SLOT { Nest nest; Form totals_3_at, run_at, totals_2_at; Reach totals_2_reach, totals_3_reach; ix totals_3_size,
+typedef struct SLOT { Nest nest; Affine totals_3_at, run_at, totals_2_at; Reach totals_2_reach, totals_3_reach; ix totals_3_size,
     totals_2_per_member; } Geometry;
 typedef struct { __global const U_sum_2_t *totals_2; __global U_sum_3_t *totals_3; } Buffers;
 
 // Writes totals_3 for `live` points from p on, which share their subscripts.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layers, ix vectors) {
-    const ix my_run = form_at(&g->run_at, p);
-    UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coarsening, ix vectors) {
+    const ix my_run = affine_at(&g->run_at, p);
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
         for (ix vector = 0; vector < vectors; vector++) {
-            const Point here = moved(p, vector * VEC, 0, layer);
+            const Point here = moved(p, vector * VEC, 0, plane);
             U_sum_3_v totals_3_sum = (U_sum_3_v)0, totals_3_sum_levels[3] = {(U_sum_3_v)0};
             for (ix member = 0; member < MAX(ix, MIN(ix, 128, g->totals_3_size - my_run * 128), 0); member++) {
                 const U_sum_2_v totals_2_read = READ(U_sum_2_t, data.totals_2, across(&g->totals_2_at, here,
@@ -213,21 +213,21 @@ KERNEL(cumsum_3_stencil)(GIVEN_GEOMETRY given, INPUT(U_sum_2_t) totals_2, OUTPUT
 
 // ======== Stage 3: totals_3, by cumsum_3_general ========
 #if BUILD_cumsum_3_general
-typedef struct SLOT { Nest nest; Form totals_3_at, run_at, totals_2_at; Reach totals_2_reach, totals_3_reach; ix totals_3_size,
+typedef struct SLOT { Nest nest; Affine totals_3_at, run_at, totals_2_at; Reach totals_2_reach, totals_3_reach; ix totals_3_size,
     totals_2_per_member; } Geometry;
 typedef struct { __global const U_sum_2_t *totals_2; __global U_sum_3_t *totals_3; } Buffers;
 
 // Writes totals_3 at the point p.
 INLINE void compute(const Geometry *g, Buffers data, Point p) {
-    const ix my_run = form_at(&g->run_at, p);
+    const ix my_run = affine_at(&g->run_at, p);
     U_sum_3_t totals_3_sum = (U_sum_3_t)0, totals_3_sum_levels[3] = {(U_sum_3_t)0};
     for (ix member = 0; member < MAX(ix, MIN(ix, 128, g->totals_3_size - my_run * 128), 0); member++) {
-        const U_sum_2_t totals_2_read = data.totals_2[form_at(&g->totals_2_at, p) + member * g->totals_2_per_member];
+        const U_sum_2_t totals_2_read = data.totals_2[affine_at(&g->totals_2_at, p) + member * g->totals_2_per_member];
         totals_3_sum = ADD(U_sum_3_t, totals_3_sum, CONVERT(U_sum_3_t, U_sum_2_t, totals_2_read));
         CARRY(U_sum_3_t, totals_3_sum, totals_3_sum_levels, (member + 1));
     }
     ADD_LEVELS(U_sum_3_t, totals_3_sum, totals_3_sum_levels, MAX(ix, MIN(ix, 128, g->totals_3_size - my_run * 128), 0));
-    data.totals_3[form_at(&g->totals_3_at, p)] = totals_3_sum;
+    data.totals_3[affine_at(&g->totals_3_at, p)] = totals_3_sum;
 }
 
 #include "frames/general.cl"
@@ -239,16 +239,16 @@ __kernel void cumsum_3_general(GIVEN_GEOMETRY given, INPUT(U_sum_2_t) totals_2, 
 
 // ======== Stage 4: carries, by cumsum_4_stencil ========
 #if BUILD_cumsum_4_stencil
-typedef struct SLOT { Nest nest; Form carries_at, run_at, totals_3_at; Reach totals_3_reach, carries_reach; ix totals_3_per_member;
+typedef struct SLOT { Nest nest; Affine carries_at, run_at, totals_3_at; Reach totals_3_reach, carries_reach; ix totals_3_per_member;
     } Geometry;
 typedef struct { __global const U_sum_3_t *totals_3; __global U_sum_4_t *carries; } Buffers;
 
 // Writes carries for `live` points from p on, which share their subscripts.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layers, ix vectors) {
-    const ix my_run = form_at(&g->run_at, p);
-    UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coarsening, ix vectors) {
+    const ix my_run = affine_at(&g->run_at, p);
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
         for (ix vector = 0; vector < vectors; vector++) {
-            const Point here = moved(p, vector * VEC, 0, layer);
+            const Point here = moved(p, vector * VEC, 0, plane);
             U_sum_4_v carries_sum = (U_sum_4_v)0, carries_sum_levels[3] = {(U_sum_4_v)0};
             for (ix member = 0; member < my_run; member++) {
                 const U_sum_3_v totals_3_read = READ(U_sum_3_t, data.totals_3, across(&g->totals_3_at, here,
@@ -271,21 +271,21 @@ KERNEL(cumsum_4_stencil)(GIVEN_GEOMETRY given, INPUT(U_sum_3_t) totals_3, OUTPUT
 
 // ======== Stage 4: carries, by cumsum_4_general ========
 #if BUILD_cumsum_4_general
-typedef struct SLOT { Nest nest; Form carries_at, run_at, totals_3_at; Reach totals_3_reach, carries_reach; ix totals_3_per_member;
+typedef struct SLOT { Nest nest; Affine carries_at, run_at, totals_3_at; Reach totals_3_reach, carries_reach; ix totals_3_per_member;
     } Geometry;
 typedef struct { __global const U_sum_3_t *totals_3; __global U_sum_4_t *carries; } Buffers;
 
 // Writes carries at the point p.
 INLINE void compute(const Geometry *g, Buffers data, Point p) {
-    const ix my_run = form_at(&g->run_at, p);
+    const ix my_run = affine_at(&g->run_at, p);
     U_sum_4_t carries_sum = (U_sum_4_t)0, carries_sum_levels[3] = {(U_sum_4_t)0};
     for (ix member = 0; member < my_run; member++) {
-        const U_sum_3_t totals_3_read = data.totals_3[form_at(&g->totals_3_at, p) + member * g->totals_3_per_member];
+        const U_sum_3_t totals_3_read = data.totals_3[affine_at(&g->totals_3_at, p) + member * g->totals_3_per_member];
         carries_sum = ADD(U_sum_4_t, carries_sum, CONVERT(U_sum_4_t, U_sum_3_t, totals_3_read));
         CARRY(U_sum_4_t, carries_sum, carries_sum_levels, (member + 1));
     }
     ADD_LEVELS(U_sum_4_t, carries_sum, carries_sum_levels, my_run);
-    data.carries[form_at(&g->carries_at, p)] = carries_sum;
+    data.carries[affine_at(&g->carries_at, p)] = carries_sum;
 }
 
 #include "frames/general.cl"
@@ -297,17 +297,17 @@ __kernel void cumsum_4_general(GIVEN_GEOMETRY given, INPUT(U_sum_3_t) totals_3, 
 
 // ======== Stage 5: carries_2, by cumsum_5_stencil ========
 #if BUILD_cumsum_5_stencil
-typedef struct SLOT { Nest nest; Form carries_2_at, run_at, carries_at, totals_2_at; Reach carries_reach, totals_2_reach, carries_2_reach;
+typedef struct SLOT { Nest nest; Affine carries_2_at, run_at, carries_at, totals_2_at; Reach carries_reach, totals_2_reach, carries_2_reach;
     ix carries_2_in_bounds, carries_per_step, carries_size, totals_2_per_step, totals_2_per_member; } Geometry;
 typedef struct { __global const U_sum_4_t *carries; __global const U_sum_2_t *totals_2; __global U_wide_t *carries_2; } Buffers;
 
 // Writes carries_2 for `live` points from p on, which share their subscripts.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layers, ix vectors) {
-    const ix my_run = form_at(&g->run_at, p);
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coarsening, ix vectors) {
+    const ix my_run = affine_at(&g->run_at, p);
     const ix carries_index = FLOORDIV(ix, my_run, 128);
-    UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
         for (ix vector = 0; vector < vectors; vector++) {
-            const Point here = moved(p, vector * VEC, 0, layer);
+            const Point here = moved(p, vector * VEC, 0, plane);
             U_wide_v carries_2_sum = (U_wide_v)0, carries_2_sum_levels[3] = {(U_wide_v)0};
             for (ix member = 0; member < MOD(ix, my_run, 128); member++) {
                 const U_sum_2_v totals_2_read = READ(U_sum_2_t, data.totals_2, across(&g->totals_2_at, here,
@@ -333,17 +333,17 @@ KERNEL(cumsum_5_stencil)(GIVEN_GEOMETRY given, INPUT(U_sum_4_t) carries, INPUT(U
 
 // ======== Stage 5: carries_2, by cumsum_5_general ========
 #if BUILD_cumsum_5_general
-typedef struct SLOT { Nest nest; Form carries_2_at, run_at, carries_at, totals_2_at; Reach carries_reach, totals_2_reach, carries_2_reach;
+typedef struct SLOT { Nest nest; Affine carries_2_at, run_at, carries_at, totals_2_at; Reach carries_reach, totals_2_reach, carries_2_reach;
     ix carries_2_in_bounds, carries_per_step, carries_size, totals_2_per_step, totals_2_per_member; } Geometry;
 typedef struct { __global const U_sum_4_t *carries; __global const U_sum_2_t *totals_2; __global U_wide_t *carries_2; } Buffers;
 
 // Writes carries_2 at the point p.
 INLINE void compute(const Geometry *g, Buffers data, Point p) {
-    const ix my_run = form_at(&g->run_at, p);
+    const ix my_run = affine_at(&g->run_at, p);
     const ix carries_index = FLOORDIV(ix, my_run, 128);
     U_wide_t carries_2_sum = (U_wide_t)0, carries_2_sum_levels[3] = {(U_wide_t)0};
     for (ix member = 0; member < MOD(ix, my_run, 128); member++) {
-        const U_sum_2_t totals_2_read = data.totals_2[form_at(&g->totals_2_at, p) + carries_index * g->totals_2_per_step + member
+        const U_sum_2_t totals_2_read = data.totals_2[affine_at(&g->totals_2_at, p) + carries_index * g->totals_2_per_step + member
             * g->totals_2_per_member];
         carries_2_sum = ADD(U_wide_t, carries_2_sum, CONVERT(U_wide_t, U_sum_2_t, totals_2_read));
         CARRY(U_wide_t, carries_2_sum, carries_2_sum_levels, (member + 1));
@@ -351,11 +351,11 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
     ADD_LEVELS(U_wide_t, carries_2_sum, carries_2_sum_levels, MOD(ix, my_run, 128));
     U_wide_t carries_2_choice = carries_2_sum;
     if (g->carries_2_in_bounds != 0) {
-        const U_sum_4_t carries_read = 0 <= carries_index && carries_index < g->carries_size ? data.carries[form_at(&g->carries_at, p)
+        const U_sum_4_t carries_read = 0 <= carries_index && carries_index < g->carries_size ? data.carries[affine_at(&g->carries_at, p)
             + carries_index * g->carries_per_step] : (U_sum_4_t)0;
         carries_2_choice = ADD(U_wide_t, CONVERT(U_wide_t, U_sum_4_t, carries_read), carries_2_sum);
     }
-    data.carries_2[form_at(&g->carries_2_at, p)] = carries_2_choice;
+    data.carries_2[affine_at(&g->carries_2_at, p)] = carries_2_choice;
 }
 
 #include "frames/general.cl"
@@ -367,17 +367,17 @@ __kernel void cumsum_5_general(GIVEN_GEOMETRY given, INPUT(U_sum_4_t) carries, I
 
 // ======== Stage 6: carries_3, by cumsum_6_stencil ========
 #if BUILD_cumsum_6_stencil
-typedef struct SLOT { Nest nest; Form carries_3_at, run_at, carries_2_at, totals_at; Reach carries_2_reach, totals_reach, carries_3_reach;
+typedef struct SLOT { Nest nest; Affine carries_3_at, run_at, carries_2_at, totals_at; Reach carries_2_reach, totals_reach, carries_3_reach;
     ix carries_3_in_bounds, carries_2_per_step, carries_2_size, totals_per_step, totals_per_member; } Geometry;
 typedef struct { __global const U_wide_t *carries_2; __global const U_sum_t *totals; __global U_wide_t *carries_3; } Buffers;
 
 // Writes carries_3 for `live` points from p on, which share their subscripts.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layers, ix vectors) {
-    const ix my_run = form_at(&g->run_at, p);
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coarsening, ix vectors) {
+    const ix my_run = affine_at(&g->run_at, p);
     const ix carries_2_index = FLOORDIV(ix, my_run, 16);
-    UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
         for (ix vector = 0; vector < vectors; vector++) {
-            const Point here = moved(p, vector * VEC, 0, layer);
+            const Point here = moved(p, vector * VEC, 0, plane);
             U_wide_v carries_3_sum = (U_wide_v)0, carries_3_sum_levels[3] = {(U_wide_v)0};
             for (ix member = 0; member < MOD(ix, my_run, 16); member++) {
                 const U_sum_v totals_read = READ(U_sum_t, data.totals, across(&g->totals_at, here, carries_2_index * g->totals_per_step
@@ -403,17 +403,17 @@ KERNEL(cumsum_6_stencil)(GIVEN_GEOMETRY given, INPUT(U_wide_t) carries_2, INPUT(
 
 // ======== Stage 6: carries_3, by cumsum_6_general ========
 #if BUILD_cumsum_6_general
-typedef struct SLOT { Nest nest; Form carries_3_at, run_at, carries_2_at, totals_at; Reach carries_2_reach, totals_reach, carries_3_reach;
+typedef struct SLOT { Nest nest; Affine carries_3_at, run_at, carries_2_at, totals_at; Reach carries_2_reach, totals_reach, carries_3_reach;
     ix carries_3_in_bounds, carries_2_per_step, carries_2_size, totals_per_step, totals_per_member; } Geometry;
 typedef struct { __global const U_wide_t *carries_2; __global const U_sum_t *totals; __global U_wide_t *carries_3; } Buffers;
 
 // Writes carries_3 at the point p.
 INLINE void compute(const Geometry *g, Buffers data, Point p) {
-    const ix my_run = form_at(&g->run_at, p);
+    const ix my_run = affine_at(&g->run_at, p);
     const ix carries_2_index = FLOORDIV(ix, my_run, 16);
     U_wide_t carries_3_sum = (U_wide_t)0, carries_3_sum_levels[3] = {(U_wide_t)0};
     for (ix member = 0; member < MOD(ix, my_run, 16); member++) {
-        const U_sum_t totals_read = data.totals[form_at(&g->totals_at, p) + carries_2_index * g->totals_per_step + member
+        const U_sum_t totals_read = data.totals[affine_at(&g->totals_at, p) + carries_2_index * g->totals_per_step + member
             * g->totals_per_member];
         carries_3_sum = ADD(U_wide_t, carries_3_sum, CONVERT(U_wide_t, U_sum_t, totals_read));
         CARRY(U_wide_t, carries_3_sum, carries_3_sum_levels, (member + 1));
@@ -422,10 +422,10 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
     U_wide_t carries_3_choice = carries_3_sum;
     if (g->carries_3_in_bounds != 0) {
         const U_wide_t carries_2_read = 0 <= carries_2_index && carries_2_index < g->carries_2_size
-            ? data.carries_2[form_at(&g->carries_2_at, p) + carries_2_index * g->carries_2_per_step] : (U_wide_t)0;
+            ? data.carries_2[affine_at(&g->carries_2_at, p) + carries_2_index * g->carries_2_per_step] : (U_wide_t)0;
         carries_3_choice = ADD(U_wide_t, carries_2_read, carries_3_sum);
     }
-    data.carries_3[form_at(&g->carries_3_at, p)] = carries_3_choice;
+    data.carries_3[affine_at(&g->carries_3_at, p)] = carries_3_choice;
 }
 
 #include "frames/general.cl"
@@ -438,19 +438,20 @@ __kernel void cumsum_6_general(GIVEN_GEOMETRY given, INPUT(U_wide_t) carries_2, 
 // ======== Stage 7: y ========
 #if BUILD_cumsum_7_stencil || BUILD_cumsum_7_stencil_masked || BUILD_cumsum_7_general
 typedef struct SLOT {
-    SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest; Form y_at, n_at, carries_3_at, x_at;
-    Box interior; Reach carries_3_reach, x_reach, y_reach; ix y_in_bounds, carries_3_per_step, carries_3_size, N, x_per_back;
+    SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest;
+    Affine y_at, n_at, carries_3_at, x_at; Box interior; Reach carries_3_reach, x_reach, y_reach;
+    ix y_in_bounds, carries_3_per_step, carries_3_size, N, x_per_back;
 } Geometry;
 typedef struct { __global const U_wide_t *carries_3; __global const T_t *x; __global U_t *y; } Buffers;
 
 #if BUILD_cumsum_7_stencil
 // Writes y for `live` points from p on, which share their subscripts.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix layers, ix vectors) {
-    const ix n = form_at(&g->n_at, p);
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix coarsening, ix vectors) {
+    const ix n = affine_at(&g->n_at, p);
     const ix y_remainder = MOD(ix, n, 8);
-    UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
         for (ix vector = 0; vector < vectors; vector++) {
-            const Point here = moved(p, vector * VEC, 0, layer);
+            const Point here = moved(p, vector * VEC, 0, plane);
             U_sum_v y_sum = (U_sum_v)0;
             UNROLL_8 for (ix back = 0; back < 8; back++) {
                 const ix y_place = n - back - CONVERT(ix, truth, OPT_exclusive);
@@ -482,11 +483,11 @@ KERNEL(cumsum_7_stencil)(GIVEN_GEOMETRY given, INPUT(U_wide_t) carries_3, INPUT(
 
 #if BUILD_cumsum_7_stencil_masked || BUILD_cumsum_7_general
 // Writes y for `live` points from p on.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix layers) {
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix coarsening) {
     const ix_v n = at_lanes(&g->n_at, p);
     const ix_v y_remainder = MOD(ix_v, n, (ix_v)8);
-    UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
-        const Point here = moved(p, 0, 0, layer);
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
+        const Point here = moved(p, 0, 0, plane);
         U_sum_v y_sum = (U_sum_v)0;
         UNROLL_8 for (ix back = 0; back < 8; back++) {
             const ix_v y_place = n - back - CONVERT(ix, truth, OPT_exclusive);

@@ -120,7 +120,7 @@ INLINE T_wide_t fn_activate(T_wide_t v, T_wide_t alpha, T_wide_t beta) {
 #if BUILD_dense_contraction
 typedef struct SLOT {
     SLOT f32 x_scale, w_scale, bias_scale; SLOT i32 bias_zero_point; SLOT T_wide_t alpha, beta; SLOT f32 y_scale;
-    SLOT i32 y_zero_point, x_zero_point, w_zero_point; SLOT Product nest; Form y_at, bias_at, x_at, w_at;
+    SLOT i32 y_zero_point, x_zero_point, w_zero_point; SLOT Product nest; Affine y_at, bias_at, x_at, w_at;
     Reach bias_reach, x_reach, w_reach, y_reach;
 } Geometry;
 typedef struct { __global const B_t *bias; __global const T_t *x, *w; __global T_t *y; } Buffers;
@@ -181,10 +181,10 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, T_sum_v 
 #include "frames/contraction.cl"
 KERNEL(dense_contraction)(GIVEN_GEOMETRY given, INPUT(B_t) bias, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
-    const Forms forms = {g->x_at, g->w_at};
+    const Affines affines = {g->x_at, g->w_at};
     __local T_sum_3_t left_tile[LEFT_LENGTH] ALIGNED(32);
     __local T_sum_3_t right_tile[RIGHT_LENGTH] ALIGNED(32);
-    run(g, (Buffers){bias, x, w, y}, &forms, left_tile, right_tile);
+    run(g, (Buffers){bias, x, w, y}, &affines, left_tile, right_tile);
 }
 #endif
 
@@ -192,7 +192,7 @@ KERNEL(dense_contraction)(GIVEN_GEOMETRY given, INPUT(B_t) bias, INPUT(T_t) x, I
 #if BUILD_dense_split_row || BUILD_dense_row || BUILD_dense_split_column || BUILD_dense_column || BUILD_dense_general
 typedef struct SLOT {
     SLOT i32 x_zero_point; SLOT f32 x_scale; SLOT i32 w_zero_point; SLOT f32 w_scale, bias_scale; SLOT i32 bias_zero_point;
-    SLOT T_wide_t alpha, beta; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest; Form y_at, x_at, w_at, bias_at;
+    SLOT T_wide_t alpha, beta; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest; Affine y_at, x_at, w_at, bias_at;
     Reach x_reach, w_reach, bias_reach, y_reach; ix I, x_per_k, w_per_k;
 } Geometry;
 typedef struct { __global const T_t *x, *w; __global const B_t *bias; __global T_t *y; } Buffers;
@@ -234,7 +234,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
         const T_wide_t y_choice = IS_QUANTIZED(T_t) ? (T_wide_t)rounded_product_f32((f32)total, y_product) : (T_wide_t)total;
         T_wide_t y_choice_2 = y_choice;
         if (OPT_has_bias) {
-            const B_wide_t bias_value = DEQUANTIZE(B_t, OPT_has_bias ? data.bias[form_at(&g->bias_at, p)] : (B_t)0, g->bias_scale,
+            const B_wide_t bias_value = DEQUANTIZE(B_t, OPT_has_bias ? data.bias[affine_at(&g->bias_at, p)] : (B_t)0, g->bias_scale,
                 g->bias_zero_point);
             if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
                 const B_mixed_t y_sum = ADD(B_mixed_t, CONVERT(B_mixed_t, i64, CONVERT(i64, T_sum_t, total)), CONVERT(B_mixed_t, B_wide_t,
@@ -245,7 +245,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
                 y_choice_2 = y_choice + (T_wide_t)bias_value;
             }
         }
-        data.y[form_at(&g->y_at, p)] = CONVERT_SCALED(T_t, T_wide_t, fn_activate(y_choice_2, g->alpha, g->beta), g->y_scale,
+        data.y[affine_at(&g->y_at, p)] = CONVERT_SCALED(T_t, T_wide_t, fn_activate(y_choice_2, g->alpha, g->beta), g->y_scale,
             g->y_zero_point);
     }
 }

@@ -10,7 +10,7 @@
 
 // ======== y ========
 #if BUILD_dequantize_transpose || BUILD_dequantize_map || BUILD_dequantize_general
-typedef struct SLOT { SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT Nest nest; Form y_at, x_at; Reach x_reach, y_reach; } Geometry;
+typedef struct SLOT { SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT Nest nest; Affine y_at, x_at; Reach x_reach, y_reach; } Geometry;
 typedef struct { __global const T_t *x; __global U_t *y; } Buffers;
 
 // Gives y for `live` points from p on.

@@ -11,7 +11,7 @@
 // ======== y ========
 #if BUILD_elu_transpose || BUILD_elu_lookup || BUILD_elu_map || BUILD_elu_general
 typedef struct SLOT { SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT T_wide_t alpha; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest;
-    Form y_at, x_at; Reach x_reach, y_reach; } Geometry;
+    Affine y_at, x_at; Reach x_reach, y_reach; } Geometry;
 typedef struct { __global const T_t *x; __global T_t *y; } Buffers;
 
 #if BUILD_elu_transpose || BUILD_elu_map || BUILD_elu_general

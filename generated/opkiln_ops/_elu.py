@@ -30,6 +30,6 @@ class EluOp(Op):
 
     definition = define(plan, "activation", "elu<T: float | quantized>(x: T[*S], alpha: float = 1.0) -> (y: T[*S])", ("y",),
         Parameter("x", "tensor", "T"), optional("alpha", "scalar", "1.0", type="f64"), types={"T": FLOAT + QUANTIZED}, in_place=("x",),
-        digests={"_elu.cl": "dc6f3284", "specs/activation.op": "cb82b4d6"})
+        digests={"_elu.cl": "ba939cde", "specs/activation.op": "cb82b4d6"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, alpha: float = 1.0, **options: Unpack[RunOptions]) -> Any: ...

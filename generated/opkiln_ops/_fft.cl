@@ -13,12 +13,12 @@
 
 // ======== Stage 1: roots ========
 #if BUILD_fft_1_map_masked || BUILD_fft_1_general
-typedef struct SLOT { SLOT T_wide_t my_N_as_float; SLOT Nest nest; Form roots_at, p_at, n_at; Reach roots_reach; Divisor by_N; ix N_is_zero,
-    N_over_two, N; } Geometry;
+typedef struct SLOT { SLOT T_wide_t my_N_as_float; SLOT Nest nest; Affine roots_at, p_at, n_at; Reach roots_reach; Divisor by_N;
+    ix N_is_zero, N_over_two, N; } Geometry;
 typedef struct { __global T_wide_t *roots; } Buffers;
 
 // Writes roots for `live` points from p on.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layers) {
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coarsening) {
     const ix_v p2 = at_lanes(&g->p_at, p);
     ix_v halves_choice = (ix_v)0;
     if (g->N_is_zero == 0) {
@@ -29,8 +29,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
     const T_wide_v halves = CAST(T_wide_v, 2 * (halves_choice - g->N_over_two)) / g->my_N_as_float;
     const T_wide_v sine = SINPI(T_wide_v, halves);
     const T_wide_v cosine = COSPI(T_wide_v, halves);
-    UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
-        const Point here = moved(p, 0, 0, layer);
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
+        const Point here = moved(p, 0, 0, plane);
         WRITE(T_wide_t, data.roots, across(&g->roots_at, here, 0), live, SELECT(T_wide_v, MASK(p2 == 1), sine, cosine));
     }
 }
@@ -52,7 +52,8 @@ __kernel void fft_1_general(GIVEN_GEOMETRY given, OUTPUT(T_wide_t) roots) {
 
 // ======== Stage 2: p_pair, q_pair ========
 #if BUILD_fft_2_map || BUILD_fft_2_general
-typedef struct SLOT { Nest nest; Form p_pair_at, re_at, q_pair_at, im_at; Reach re_reach, im_reach, p_pair_reach, q_pair_reach; } Geometry;
+typedef struct SLOT { Nest nest; Affine p_pair_at, re_at, q_pair_at, im_at; Reach re_reach, im_reach, p_pair_reach, q_pair_reach;
+    } Geometry;
 typedef struct { __global const T_t *re, *im; __global T_wide_t *p_pair, *q_pair; } Buffers;
 
 // Writes p_pair, q_pair for `live` points from p on.
@@ -81,7 +82,7 @@ __kernel void fft_2_general(GIVEN_GEOMETRY given, INPUT(T_t) re, INPUT(T_t) im, 
 // ======== Stage 3: p_pair, q_pair ========
 #if BUILD_fft_3_row || BUILD_fft_3_column || BUILD_fft_3_column_masked || BUILD_fft_3_general
 typedef struct SLOT {
-    Nest nest; Form p_pair_at, n_at, p_pair_at_2, roots_at, q_pair_at, roots_at_2, q_pair_at_2;
+    Nest nest; Affine p_pair_at, n_at, p_pair_at_2, roots_at, q_pair_at, roots_at_2, q_pair_at_2;
     Reach roots_reach, p_pair_reach, q_pair_reach; Divisor by_runs, by_bins, by_N;
     ix joined, bins_is_zero, bins, N_over_bins_times_joined, runs_is_zero, N, p_pair_per_step, p_pair_per_s, p_pair_per_j, q_pair_in_bounds,
         N_is_zero, roots_per_step, q_pair_per_step, q_pair_per_s, q_pair_per_j;
@@ -92,7 +93,7 @@ typedef struct { __global const T_wide_t *roots; __global T_wide_t *p_pair, *q_p
 // Writes p_pair, q_pair at the point p, with vectors along its long loops.
 INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     const ix skew = skew_of(&g->p_pair_at_2, p);
-    const ix n = form_at(&g->n_at, p);
+    const ix n = affine_at(&g->n_at, p);
     const ix k = quotient(n, g->by_runs);
     const ix p_pair_index = g->bins_is_zero != 0 ? 0 : k - quotient(k, g->by_bins) * g->bins;
     const ix s = g->runs_is_zero != 0 ? 0 : n - k * g->N_over_bins_times_joined;
@@ -112,12 +113,12 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
             const ix_v roots_product = lanes_from(j) * k * g->N_over_bins_times_joined;
             roots_index = roots_product - quotient_lanes(roots_product, g->by_N) * g->N;
         }
-        const T_wide_v roots_read = GATHER(T_wide_t, data.roots, form_at(&g->roots_at, p) + roots_index * g->roots_per_step,
+        const T_wide_v roots_read = GATHER(T_wide_t, data.roots, affine_at(&g->roots_at, p) + roots_index * g->roots_per_step,
             live_lanes(live));
         const T_wide_v q_pair_read = READ_IF(T_wide_t, data.q_pair, along_row(&g->q_pair_at, p, j, g->q_pair_per_j,
             p_pair_index * g->q_pair_per_step + s * g->q_pair_per_s), live, g->q_pair_reach, p_pair_inside);
         const T_wide_v q_pair_choice_2 = SELECT(T_wide_v, q_pair_place_inside, q_pair_read, (T_wide_v)0.0f);
-        const T_wide_v roots_read_2 = GATHER(T_wide_t, data.roots, form_at(&g->roots_at_2, p) + roots_index * g->roots_per_step,
+        const T_wide_v roots_read_2 = GATHER(T_wide_t, data.roots, affine_at(&g->roots_at_2, p) + roots_index * g->roots_per_step,
             live_lanes(live));
         TAKE_SUM(T_wide_t, p_pair_sum_so_far, MULTIPLY_ADD(T_wide_v, q_pair_choice, roots_read, -ROUNDED_PRODUCT(T_wide_v, q_pair_choice_2,
             roots_read_2)), live, due);
@@ -135,8 +136,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     FINISH_SUM(T_wide_t, q_pair_sum, q_pair_sum_so_far);
     COMBINE_ROW_SUM(T_wide_t, team, 0, 1, q_pair_sum);
     if (runs(team, 1) && leads(team)) {
-        data.p_pair[form_at(&g->p_pair_at, p)] = p_pair_sum;
-        data.q_pair[form_at(&g->q_pair_at_2, p)] = q_pair_sum;
+        data.p_pair[affine_at(&g->p_pair_at, p)] = p_pair_sum;
+        data.q_pair[affine_at(&g->q_pair_at_2, p)] = q_pair_sum;
     }
 }
 
@@ -151,7 +152,7 @@ KERNEL(fft_3_row)(GIVEN_GEOMETRY given, INPUT(T_wide_t) roots, OUTPUT(T_wide_t) 
 #if BUILD_fft_3_column
 // Writes p_pair, q_pair for `live` points from p on, which share their subscripts.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team team) {
-    const ix n = form_at(&g->n_at, p);
+    const ix n = affine_at(&g->n_at, p);
     const ix k = quotient(n, g->by_runs);
     const ix p_pair_index = g->bins_is_zero != 0 ? 0 : k - quotient(k, g->by_bins) * g->bins;
     const ix s = g->runs_is_zero != 0 ? 0 : n - k * g->N_over_bins_times_joined;
@@ -275,7 +276,7 @@ __kernel void fft_3_general(GIVEN_GEOMETRY given, INPUT(T_wide_t) roots, OUTPUT(
 
 // ======== Stage 4: real, imag ========
 #if BUILD_fft_4_map || BUILD_fft_4_general
-typedef struct SLOT { SLOT T_wide_t my_N_as_float; SLOT Nest nest; Form real_at, p_pair_at, imag_at, q_pair_at; Reach p_pair_reach,
+typedef struct SLOT { SLOT T_wide_t my_N_as_float; SLOT Nest nest; Affine real_at, p_pair_at, imag_at, q_pair_at; Reach p_pair_reach,
     q_pair_reach, real_reach, imag_reach; } Geometry;
 typedef struct { __global const T_wide_t *p_pair, *q_pair; __global T_t *real, *imag; } Buffers;
 

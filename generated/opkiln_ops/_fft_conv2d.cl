@@ -14,12 +14,12 @@ enum { is_NCHW, is_NHWC };
 
 // ======== Stage 1: fft_roots, fft_roots_4 ========
 #if BUILD_fft_conv2d_1_map_masked || BUILD_fft_conv2d_1_general
-typedef struct SLOT { SLOT f32 my_FW_as_float; SLOT Nest nest; Form fft_roots_at, p_at, n_at, fft_roots_4_at; Reach fft_roots_reach,
+typedef struct SLOT { SLOT f32 my_FW_as_float; SLOT Nest nest; Affine fft_roots_at, p_at, n_at, fft_roots_4_at; Reach fft_roots_reach,
     fft_roots_4_reach; Divisor by_FW; ix FW_is_zero, FW_over_two, FW; } Geometry;
 typedef struct { __global f32 *fft_roots, *fft_roots_4; } Buffers;
 
 // Writes fft_roots, fft_roots_4 for `live` points from p on.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layers) {
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coarsening) {
     const ix_v p2 = at_lanes(&g->p_at, p);
     const ix_v n = at_lanes(&g->n_at, p);
     ix_v halves_choice = (ix_v)0;
@@ -38,8 +38,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
     const f32_v halves_2 = CAST(f32_v, 2 * (halves_choice_2 - g->FW_over_two)) / g->my_FW_as_float;
     const f32_v sine_2 = sinpi_f32_v(halves_2);
     const f32_v cosine_2 = cospi_f32_v(halves_2);
-    UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
-        const Point here = moved(p, 0, 0, layer);
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
+        const Point here = moved(p, 0, 0, plane);
         WRITE(f32, data.fft_roots, across(&g->fft_roots_at, here, 0), live, MASK(p2 == 1) ? sine : cosine);
         WRITE(f32, data.fft_roots_4, across(&g->fft_roots_4_at, here, 0), live, MASK(p2 == 1) ? sine_2 : cosine_2);
     }
@@ -62,25 +62,25 @@ __kernel void fft_conv2d_1_general(GIVEN_GEOMETRY given, OUTPUT(f32) fft_roots, 
 
 // ======== Stage 2: fft_p_pair, fft_q_pair ========
 #if BUILD_fft_conv2d_2_map || BUILD_fft_conv2d_2_map_masked || BUILD_fft_conv2d_2_general
-typedef struct SLOT { Nest nest; Form fft_p_pair_at, b1_at, a_at, n_at, x_at, fft_q_pair_at; Box interior; Reach x_reach, fft_p_pair_reach,
-    fft_q_pair_reach; ix P, Q, R; } Geometry;
+typedef struct SLOT { Nest nest; Affine fft_p_pair_at, b1_at, a_at, n_at, x_at, fft_q_pair_at; Box interior; Reach x_reach,
+    fft_p_pair_reach, fft_q_pair_reach; ix P, Q, R; } Geometry;
 typedef struct { __global const f32 *x; __global f32 *fft_p_pair, *fft_q_pair; } Buffers;
 
 #if BUILD_fft_conv2d_2_map
 // Writes fft_p_pair, fft_q_pair for `live` points from p on, which share their subscripts.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix layers, ix vectors) {
-    const ix b1 = form_at(&g->b1_at, p);
-    const ix a = form_at(&g->a_at, p);
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix coarsening, ix vectors) {
+    const ix b1 = affine_at(&g->b1_at, p);
+    const ix a = affine_at(&g->a_at, p);
     const ix x_choice = OPT_layout == is_NCHW ? b1 : a;
     const truth x_choice_inside = interior || x_choice < g->P;
-    const ix n = form_at(&g->n_at, p);
+    const ix n = affine_at(&g->n_at, p);
     const ix x_choice_2 = OPT_layout == is_NCHW ? a : n;
     const truth x_choice_inside_2 = interior || x_choice_2 < g->Q;
     const ix x_choice_3 = OPT_layout == is_NCHW ? n : b1;
     const truth x_choice_inside_3 = interior || x_choice_3 < g->R;
-    UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
         for (ix vector = 0; vector < vectors; vector++) {
-            const Point here = moved(p, vector * VEC, 0, layer);
+            const Point here = moved(p, vector * VEC, 0, plane);
             const truth x_inside = (interior || 0 <= x_choice) && x_choice_inside && ((interior || 0 <= x_choice_2) && x_choice_inside_2)
                 && ((interior || 0 <= x_choice_3) && x_choice_inside_3);
             const f32_v x_read = READ_WHEN(f32, data.x, across(&g->x_at, here, 0), live, g->x_reach, x_inside);
@@ -100,7 +100,7 @@ KERNEL(fft_conv2d_2_map)(GIVEN_GEOMETRY given, INPUT(f32) x, OUTPUT(f32) fft_p_p
 
 #if BUILD_fft_conv2d_2_map_masked || BUILD_fft_conv2d_2_general
 // Writes fft_p_pair, fft_q_pair for `live` points from p on.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix layers) {
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix coarsening) {
     const ix_v b1 = at_lanes(&g->b1_at, p);
     const ix_v a = at_lanes(&g->a_at, p);
     const ix_v x_choice = OPT_layout == is_NCHW ? b1 : a;
@@ -110,8 +110,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const truth_v x_choice_inside_2 = EVERY(interior) | MASK(x_choice_2 < g->Q);
     const ix_v x_choice_3 = OPT_layout == is_NCHW ? n : b1;
     const truth_v x_choice_inside_3 = EVERY(interior) | MASK(x_choice_3 < g->R);
-    UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
-        const Point here = moved(p, 0, 0, layer);
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
+        const Point here = moved(p, 0, 0, plane);
         const truth_v x_inside = (EVERY(interior) | MASK(0 <= x_choice)) & x_choice_inside & ((EVERY(interior) | MASK(0 <= x_choice_2))
             & x_choice_inside_2) & ((EVERY(interior) | MASK(0 <= x_choice_3)) & x_choice_inside_3);
         const f32_v x_read = READ_IF(f32, data.x, across(&g->x_at, here, 0), live, g->x_reach, x_inside);
@@ -140,7 +140,7 @@ __kernel void fft_conv2d_2_general(GIVEN_GEOMETRY given, INPUT(f32) x, OUTPUT(f3
 // ======== Stage 3: fft_p_pair, fft_q_pair ========
 #if BUILD_fft_conv2d_3_row || BUILD_fft_conv2d_3_column || BUILD_fft_conv2d_3_column_masked || BUILD_fft_conv2d_3_general
 typedef struct SLOT {
-    Nest nest; Form fft_p_pair_at, n_at, fft_p_pair_at_2, fft_roots_at, fft_q_pair_at, fft_roots_at_2, fft_q_pair_at_2;
+    Nest nest; Affine fft_p_pair_at, n_at, fft_p_pair_at_2, fft_roots_at, fft_q_pair_at, fft_roots_at_2, fft_q_pair_at_2;
     Reach fft_roots_reach, fft_p_pair_reach, fft_q_pair_reach; Divisor by_runs, by_bins, by_FW;
     ix joined, bins_is_zero, bins, FW_over_bins_times_joined, runs_is_zero, FW, fft_p_pair_per_step, fft_p_pair_per_s, fft_p_pair_per_j,
         fft_q_pair_in_bounds, FW_is_zero, fft_roots_per_step, fft_q_pair_per_step, fft_q_pair_per_s, fft_q_pair_per_j;
@@ -151,7 +151,7 @@ typedef struct { __global const f32 *fft_roots; __global f32 *fft_p_pair, *fft_q
 // Writes fft_p_pair, fft_q_pair at the point p, with vectors along its long loops.
 INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     const ix skew = skew_of(&g->fft_p_pair_at_2, p);
-    const ix n = form_at(&g->n_at, p);
+    const ix n = affine_at(&g->n_at, p);
     const ix k = quotient(n, g->by_runs);
     const ix fft_p_pair_index = g->bins_is_zero != 0 ? 0 : k - quotient(k, g->by_bins) * g->bins;
     const ix s = g->runs_is_zero != 0 ? 0 : n - k * g->FW_over_bins_times_joined;
@@ -171,13 +171,13 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
             const ix_v fft_roots_product = lanes_from(j) * k * g->FW_over_bins_times_joined;
             fft_roots_index = fft_roots_product - quotient_lanes(fft_roots_product, g->by_FW) * g->FW;
         }
-        const f32_v fft_roots_read = GATHER(f32, data.fft_roots, form_at(&g->fft_roots_at, p) + fft_roots_index * g->fft_roots_per_step,
+        const f32_v fft_roots_read = GATHER(f32, data.fft_roots, affine_at(&g->fft_roots_at, p) + fft_roots_index * g->fft_roots_per_step,
             live_lanes(live));
         const f32_v fft_q_pair_read = READ_IF(f32, data.fft_q_pair, along_row(&g->fft_q_pair_at, p, j, g->fft_q_pair_per_j, fft_p_pair_index
             * g->fft_q_pair_per_step + s * g->fft_q_pair_per_s), live, g->fft_q_pair_reach, fft_p_pair_inside);
         const f32_v fft_q_pair_choice_2 = fft_q_pair_place_inside ? fft_q_pair_read : (f32_v)0.0f;
-        const f32_v fft_roots_read_2 = GATHER(f32, data.fft_roots, form_at(&g->fft_roots_at_2, p) + fft_roots_index * g->fft_roots_per_step,
-            live_lanes(live));
+        const f32_v fft_roots_read_2 = GATHER(f32, data.fft_roots, affine_at(&g->fft_roots_at_2, p) + fft_roots_index
+            * g->fft_roots_per_step, live_lanes(live));
         TAKE_SUM(f32, fft_p_pair_sum_so_far, multiply_add_f32_v(fft_q_pair_choice, fft_roots_read,
             -rounded_product_f32_v(fft_q_pair_choice_2, fft_roots_read_2)), live, due);
         CARRY(RUNNING(f32), fft_p_pair_sum_so_far, fft_p_pair_sum_levels, count);
@@ -194,8 +194,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     FINISH_SUM(f32, fft_q_pair_sum, fft_q_pair_sum_so_far);
     COMBINE_ROW_SUM(f32, team, 0, 1, fft_q_pair_sum);
     if (runs(team, 1) && leads(team)) {
-        data.fft_p_pair[form_at(&g->fft_p_pair_at, p)] = fft_p_pair_sum;
-        data.fft_q_pair[form_at(&g->fft_q_pair_at_2, p)] = fft_q_pair_sum;
+        data.fft_p_pair[affine_at(&g->fft_p_pair_at, p)] = fft_p_pair_sum;
+        data.fft_q_pair[affine_at(&g->fft_q_pair_at_2, p)] = fft_q_pair_sum;
     }
 }
 
@@ -210,7 +210,7 @@ KERNEL(fft_conv2d_3_row)(GIVEN_GEOMETRY given, INPUT(f32) fft_roots, OUTPUT(f32)
 #if BUILD_fft_conv2d_3_column
 // Writes fft_p_pair, fft_q_pair for `live` points from p on, which share their subscripts.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team team) {
-    const ix n = form_at(&g->n_at, p);
+    const ix n = affine_at(&g->n_at, p);
     const ix k = quotient(n, g->by_runs);
     const ix fft_p_pair_index = g->bins_is_zero != 0 ? 0 : k - quotient(k, g->by_bins) * g->bins;
     const ix s = g->runs_is_zero != 0 ? 0 : n - k * g->FW_over_bins_times_joined;
@@ -334,12 +334,12 @@ __kernel void fft_conv2d_3_general(GIVEN_GEOMETRY given, INPUT(f32) fft_roots, O
 
 // ======== Stage 4: fft_roots_2, fft_roots_3 ========
 #if BUILD_fft_conv2d_4_map_masked || BUILD_fft_conv2d_4_general
-typedef struct SLOT { SLOT f32 my_FH_as_float; SLOT Nest nest; Form fft_roots_2_at, p_at, n_at, fft_roots_3_at; Reach fft_roots_2_reach,
+typedef struct SLOT { SLOT f32 my_FH_as_float; SLOT Nest nest; Affine fft_roots_2_at, p_at, n_at, fft_roots_3_at; Reach fft_roots_2_reach,
     fft_roots_3_reach; Divisor by_FH; ix FH_is_zero, FH_over_two, FH; } Geometry;
 typedef struct { __global f32 *fft_roots_2, *fft_roots_3; } Buffers;
 
 // Writes fft_roots_2, fft_roots_3 for `live` points from p on.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layers) {
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coarsening) {
     const ix_v p2 = at_lanes(&g->p_at, p);
     const ix_v n = at_lanes(&g->n_at, p);
     ix_v halves_choice = (ix_v)0;
@@ -358,8 +358,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
     const f32_v halves_2 = CAST(f32_v, 2 * (halves_choice_2 - g->FH_over_two)) / g->my_FH_as_float;
     const f32_v sine_2 = sinpi_f32_v(halves_2);
     const f32_v cosine_2 = cospi_f32_v(halves_2);
-    UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
-        const Point here = moved(p, 0, 0, layer);
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
+        const Point here = moved(p, 0, 0, plane);
         WRITE(f32, data.fft_roots_2, across(&g->fft_roots_2_at, here, 0), live, MASK(p2 == 1) ? sine : cosine);
         WRITE(f32, data.fft_roots_3, across(&g->fft_roots_3_at, here, 0), live, MASK(p2 == 1) ? sine_2 : cosine_2);
     }
@@ -382,7 +382,7 @@ __kernel void fft_conv2d_4_general(GIVEN_GEOMETRY given, OUTPUT(f32) fft_roots_2
 
 // ======== Stage 5: fft_p_2_pair, fft_q_2_pair, by fft_conv2d_5_map ========
 #if BUILD_fft_conv2d_5_map
-typedef struct SLOT { Nest nest; Form fft_p_2_pair_at, fft_p_pair_at, fft_q_2_pair_at, fft_q_pair_at; Box interior, box, box_2;
+typedef struct SLOT { Nest nest; Affine fft_p_2_pair_at, fft_p_pair_at, fft_q_2_pair_at, fft_q_pair_at; Box interior, box, box_2;
     Reach fft_p_pair_reach, fft_q_pair_reach, fft_p_2_pair_reach, fft_q_2_pair_reach; ix fft_q_pair_in_bounds; } Geometry;
 typedef struct { __global const f32 *fft_p_pair, *fft_q_pair; __global f32 *fft_p_2_pair, *fft_q_2_pair; } Buffers;
 
@@ -410,20 +410,20 @@ KERNEL(fft_conv2d_5_map)(GIVEN_GEOMETRY given, INPUT(f32) fft_p_pair, INPUT(f32)
 
 // ======== Stage 5: fft_p_2_pair, fft_q_2_pair, by fft_conv2d_5_general ========
 #if BUILD_fft_conv2d_5_general
-typedef struct SLOT { Nest nest; Form fft_p_2_pair_at, n_at, b0_at, fft_p_pair_at, fft_q_2_pair_at, fft_q_pair_at; Reach fft_p_pair_reach,
+typedef struct SLOT { Nest nest; Affine fft_p_2_pair_at, n_at, b0_at, fft_p_pair_at, fft_q_2_pair_at, fft_q_pair_at; Reach fft_p_pair_reach,
     fft_q_pair_reach, fft_p_2_pair_reach, fft_q_2_pair_reach; ix H, FW, fft_q_pair_in_bounds; } Geometry;
 typedef struct { __global const f32 *fft_p_pair, *fft_q_pair; __global f32 *fft_p_2_pair, *fft_q_2_pair; } Buffers;
 
 // Writes fft_p_2_pair, fft_q_2_pair at the point p.
 INLINE void compute(const Geometry *g, Buffers data, Point p) {
-    const ix n = form_at(&g->n_at, p);
-    const ix b0 = form_at(&g->b0_at, p);
+    const ix n = affine_at(&g->n_at, p);
+    const ix b0 = affine_at(&g->b0_at, p);
     const truth b0_inside = n < g->H && b0 < g->FW;
     const truth fft_p_pair_inside = g->fft_q_pair_in_bounds != 0 && n < g->H && b0 < g->FW;
-    const f32 fft_p_2_pair_choice = b0_inside ? (fft_p_pair_inside ? data.fft_p_pair[form_at(&g->fft_p_pair_at, p)] : 0.0f) : 0.0f;
-    const f32 fft_q_2_pair_choice = b0_inside ? (fft_p_pair_inside ? data.fft_q_pair[form_at(&g->fft_q_pair_at, p)] : 0.0f) : 0.0f;
-    data.fft_p_2_pair[form_at(&g->fft_p_2_pair_at, p)] = fft_p_2_pair_choice;
-    data.fft_q_2_pair[form_at(&g->fft_q_2_pair_at, p)] = fft_q_2_pair_choice;
+    const f32 fft_p_2_pair_choice = b0_inside ? (fft_p_pair_inside ? data.fft_p_pair[affine_at(&g->fft_p_pair_at, p)] : 0.0f) : 0.0f;
+    const f32 fft_q_2_pair_choice = b0_inside ? (fft_p_pair_inside ? data.fft_q_pair[affine_at(&g->fft_q_pair_at, p)] : 0.0f) : 0.0f;
+    data.fft_p_2_pair[affine_at(&g->fft_p_2_pair_at, p)] = fft_p_2_pair_choice;
+    data.fft_q_2_pair[affine_at(&g->fft_q_2_pair_at, p)] = fft_q_2_pair_choice;
 }
 
 #include "frames/general.cl"
@@ -437,7 +437,7 @@ __kernel void fft_conv2d_5_general(GIVEN_GEOMETRY given, INPUT(f32) fft_p_pair, 
 // ======== Stage 6: fft_p_2_pair, fft_q_2_pair ========
 #if BUILD_fft_conv2d_6_row || BUILD_fft_conv2d_6_column || BUILD_fft_conv2d_6_column_masked || BUILD_fft_conv2d_6_general
 typedef struct SLOT {
-    Nest nest; Form fft_p_2_pair_at, n_at, fft_p_2_pair_at_2, fft_roots_2_at, fft_q_2_pair_at, fft_roots_2_at_2, fft_q_2_pair_at_2;
+    Nest nest; Affine fft_p_2_pair_at, n_at, fft_p_2_pair_at_2, fft_roots_2_at, fft_q_2_pair_at, fft_roots_2_at_2, fft_q_2_pair_at_2;
     Reach fft_roots_2_reach, fft_p_2_pair_reach, fft_q_2_pair_reach; Divisor by_runs, by_bins, by_FH;
     ix joined, bins_is_zero, bins, FH_over_bins_times_joined, runs_is_zero, FH, fft_p_2_pair_per_step, fft_p_2_pair_per_s,
         fft_p_2_pair_per_j, fft_q_2_pair_in_bounds, FH_is_zero, fft_roots_2_per_step, fft_q_2_pair_per_step, fft_q_2_pair_per_s,
@@ -449,7 +449,7 @@ typedef struct { __global const f32 *fft_roots_2; __global f32 *fft_p_2_pair, *f
 // Writes fft_p_2_pair, fft_q_2_pair at the point p, with vectors along its long loops.
 INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     const ix skew = skew_of(&g->fft_p_2_pair_at_2, p);
-    const ix n = form_at(&g->n_at, p);
+    const ix n = affine_at(&g->n_at, p);
     const ix k = quotient(n, g->by_runs);
     const ix fft_p_2_pair_index = g->bins_is_zero != 0 ? 0 : k - quotient(k, g->by_bins) * g->bins;
     const ix s = g->runs_is_zero != 0 ? 0 : n - k * g->FH_over_bins_times_joined;
@@ -469,12 +469,12 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
             const ix_v fft_roots_2_product = lanes_from(j) * k * g->FH_over_bins_times_joined;
             fft_roots_2_index = fft_roots_2_product - quotient_lanes(fft_roots_2_product, g->by_FH) * g->FH;
         }
-        const f32_v fft_roots_2_read = GATHER(f32, data.fft_roots_2, form_at(&g->fft_roots_2_at, p) + fft_roots_2_index
+        const f32_v fft_roots_2_read = GATHER(f32, data.fft_roots_2, affine_at(&g->fft_roots_2_at, p) + fft_roots_2_index
             * g->fft_roots_2_per_step, live_lanes(live));
         const f32_v fft_q_2_pair_read = READ_IF(f32, data.fft_q_2_pair, along_row(&g->fft_q_2_pair_at, p, j, g->fft_q_2_pair_per_j,
             fft_p_2_pair_index * g->fft_q_2_pair_per_step + s * g->fft_q_2_pair_per_s), live, g->fft_q_2_pair_reach, fft_p_2_pair_inside);
         const f32_v fft_q_2_pair_choice_2 = fft_q_2_pair_place_inside ? fft_q_2_pair_read : (f32_v)0.0f;
-        const f32_v fft_roots_2_read_2 = GATHER(f32, data.fft_roots_2, form_at(&g->fft_roots_2_at_2, p) + fft_roots_2_index
+        const f32_v fft_roots_2_read_2 = GATHER(f32, data.fft_roots_2, affine_at(&g->fft_roots_2_at_2, p) + fft_roots_2_index
             * g->fft_roots_2_per_step, live_lanes(live));
         TAKE_SUM(f32, fft_p_2_pair_sum_so_far, multiply_add_f32_v(fft_q_2_pair_choice, fft_roots_2_read,
             -rounded_product_f32_v(fft_q_2_pair_choice_2, fft_roots_2_read_2)), live, due);
@@ -492,8 +492,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     FINISH_SUM(f32, fft_q_2_pair_sum, fft_q_2_pair_sum_so_far);
     COMBINE_ROW_SUM(f32, team, 0, 1, fft_q_2_pair_sum);
     if (runs(team, 1) && leads(team)) {
-        data.fft_p_2_pair[form_at(&g->fft_p_2_pair_at, p)] = fft_p_2_pair_sum;
-        data.fft_q_2_pair[form_at(&g->fft_q_2_pair_at_2, p)] = fft_q_2_pair_sum;
+        data.fft_p_2_pair[affine_at(&g->fft_p_2_pair_at, p)] = fft_p_2_pair_sum;
+        data.fft_q_2_pair[affine_at(&g->fft_q_2_pair_at_2, p)] = fft_q_2_pair_sum;
     }
 }
 
@@ -508,7 +508,7 @@ KERNEL(fft_conv2d_6_row)(GIVEN_GEOMETRY given, INPUT(f32) fft_roots_2, OUTPUT(f3
 #if BUILD_fft_conv2d_6_column
 // Writes fft_p_2_pair, fft_q_2_pair for `live` points from p on, which share their subscripts.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team team) {
-    const ix n = form_at(&g->n_at, p);
+    const ix n = affine_at(&g->n_at, p);
     const ix k = quotient(n, g->by_runs);
     const ix fft_p_2_pair_index = g->bins_is_zero != 0 ? 0 : k - quotient(k, g->by_bins) * g->bins;
     const ix s = g->runs_is_zero != 0 ? 0 : n - k * g->FH_over_bins_times_joined;
@@ -634,12 +634,12 @@ __kernel void fft_conv2d_6_general(GIVEN_GEOMETRY given, INPUT(f32) fft_roots_2,
 
 // ======== Stage 7: my_across ========
 #if BUILD_fft_conv2d_7_map_masked || BUILD_fft_conv2d_7_general
-typedef struct SLOT { SLOT f32 my_FW_as_float; SLOT Nest nest; Form across_at, part_at, band_at, j_at, v_at; Reach my_across_reach;
+typedef struct SLOT { SLOT f32 my_FW_as_float; SLOT Nest nest; Affine across_at, part_at, band_at, j_at, v_at; Reach my_across_reach;
     Divisor by_FW; ix FW_is_zero, Band, FW_over_two, FW; } Geometry;
 typedef struct { __global f32 *my_across; } Buffers;
 
 // Writes across for `live` points from p on.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layers) {
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coarsening) {
     const ix_v part = at_lanes(&g->part_at, p);
     ix_v halves_choice = (ix_v)0;
     if (g->FW_is_zero == 0) {
@@ -652,8 +652,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
     const f32_v halves = CAST(f32_v, 2 * (halves_choice - g->FW_over_two)) / g->my_FW_as_float;
     const f32_v cosine = cospi_f32_v(halves);
     const f32_v sine = sinpi_f32_v(halves);
-    UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
-        const Point here = moved(p, 0, 0, layer);
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
+        const Point here = moved(p, 0, 0, plane);
         WRITE(f32, data.my_across, across(&g->across_at, here, 0), live, MASK(part == 0) ? cosine : sine);
     }
 }
@@ -675,12 +675,12 @@ __kernel void fft_conv2d_7_general(GIVEN_GEOMETRY given, OUTPUT(f32) my_across) 
 
 // ======== Stage 8: down ========
 #if BUILD_fft_conv2d_8_map_masked || BUILD_fft_conv2d_8_general
-typedef struct SLOT { SLOT f32 my_FH_as_float; SLOT Nest nest; Form down_at, part_at, source_at, i_at, u_at; Reach down_reach;
+typedef struct SLOT { SLOT f32 my_FH_as_float; SLOT Nest nest; Affine down_at, part_at, source_at, i_at, u_at; Reach down_reach;
     Divisor by_FH; ix FH_is_zero, FH_over_two, FH; } Geometry;
 typedef struct { __global f32 *down; } Buffers;
 
 // Writes down for `live` points from p on.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layers) {
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coarsening) {
     const ix_v part = at_lanes(&g->part_at, p);
     const ix_v source = at_lanes(&g->source_at, p);
     ix_v halves_choice = (ix_v)0;
@@ -693,8 +693,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
     const f32_v halves = CAST(f32_v, 2 * (halves_choice - g->FH_over_two)) / g->my_FH_as_float;
     const f32_v cosine = cospi_f32_v(halves);
     const f32_v sine = sinpi_f32_v(halves);
-    UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
-        const Point here = moved(p, 0, 0, layer);
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
+        const Point here = moved(p, 0, 0, plane);
         WRITE(f32, data.down, across(&g->down_at, here, 0), live, MASK(part == source) ? cosine : MASK(source < part) ? sine : -sine);
     }
 }
@@ -716,7 +716,7 @@ __kernel void fft_conv2d_8_general(GIVEN_GEOMETRY given, OUTPUT(f32) down) {
 
 // ======== Stage 9: spectra ========
 #if BUILD_fft_conv2d_9_transpose || BUILD_fft_conv2d_9_map || BUILD_fft_conv2d_9_map_masked || BUILD_fft_conv2d_9_general
-typedef struct SLOT { Nest nest; Form spectra_at, part_at, source_at, band_at, j_at, fft_p_2_pair_at, fft_q_2_pair_at; Box interior;
+typedef struct SLOT { Nest nest; Affine spectra_at, part_at, source_at, band_at, j_at, fft_p_2_pair_at, fft_q_2_pair_at; Box interior;
     Reach fft_p_2_pair_reach, fft_q_2_pair_reach, spectra_reach; ix Band, Half, fft_q_2_pair_in_bounds; } Geometry;
 typedef struct { __global const f32 *fft_p_2_pair, *fft_q_2_pair; __global f32 *spectra; } Buffers;
 
@@ -750,17 +750,17 @@ KERNEL(fft_conv2d_9_transpose)(GIVEN_GEOMETRY given, INPUT(f32) fft_p_2_pair, IN
 
 #if BUILD_fft_conv2d_9_map
 // Writes spectra for `live` points from p on, which share their subscripts.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix layers, ix vectors) {
-    const ix part = form_at(&g->part_at, p);
-    const ix source = form_at(&g->source_at, p);
-    const ix band = form_at(&g->band_at, p);
-    const ix j = form_at(&g->j_at, p);
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix coarsening, ix vectors) {
+    const ix part = affine_at(&g->part_at, p);
+    const ix source = affine_at(&g->source_at, p);
+    const ix band = affine_at(&g->band_at, p);
+    const ix j = affine_at(&g->j_at, p);
     const ix bin = band * g->Band + j;
     const truth bin_inside = interior || bin < g->Half;
     const truth fft_p_2_pair_inside = g->fft_q_2_pair_in_bounds != 0 && ((interior || 0 <= bin) && bin_inside);
-    UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
         for (ix vector = 0; vector < vectors; vector++) {
-            const Point here = moved(p, vector * VEC, 0, layer);
+            const Point here = moved(p, vector * VEC, 0, plane);
             const f32_v fft_p_2_pair_read = READ_WHEN(f32, data.fft_p_2_pair, across(&g->fft_p_2_pair_at, here, 0), live,
                 g->fft_p_2_pair_reach, fft_p_2_pair_inside);
             const f32_v re = bin_inside ? fft_p_2_pair_read : (f32_v)0.0f;
@@ -781,7 +781,7 @@ KERNEL(fft_conv2d_9_map)(GIVEN_GEOMETRY given, INPUT(f32) fft_p_2_pair, INPUT(f3
 
 #if BUILD_fft_conv2d_9_map_masked || BUILD_fft_conv2d_9_general
 // Writes spectra for `live` points from p on.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix layers) {
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix coarsening) {
     const ix_v part = at_lanes(&g->part_at, p);
     const ix_v source = at_lanes(&g->source_at, p);
     const ix_v band = at_lanes(&g->band_at, p);
@@ -789,8 +789,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const ix_v bin = band * g->Band + j;
     const truth_v bin_inside = EVERY(interior) | MASK(bin < g->Half);
     const truth_v fft_p_2_pair_inside = EVERY(g->fft_q_2_pair_in_bounds != 0) & ((EVERY(interior) | MASK(0 <= bin)) & bin_inside);
-    UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
-        const Point here = moved(p, 0, 0, layer);
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
+        const Point here = moved(p, 0, 0, plane);
         const f32_v fft_p_2_pair_read = READ_IF(f32, data.fft_p_2_pair, across(&g->fft_p_2_pair_at, here, 0), live, g->fft_p_2_pair_reach,
             fft_p_2_pair_inside);
         const f32_v re = bin_inside ? fft_p_2_pair_read : (f32_v)0.0f;
@@ -819,7 +819,7 @@ __kernel void fft_conv2d_9_general(GIVEN_GEOMETRY given, INPUT(f32) fft_p_2_pair
 
 // ======== Stage 10: filter_rows, by fft_conv2d_10_contraction ========
 #if BUILD_fft_conv2d_10_contraction
-typedef struct SLOT { Product nest; Form filter_rows_at, across_at, w_at; Reach my_across_reach, w_reach, filter_rows_reach; } Geometry;
+typedef struct SLOT { Product nest; Affine filter_rows_at, across_at, w_at; Reach my_across_reach, w_reach, filter_rows_reach; } Geometry;
 typedef struct { __global const f32 *my_across, *w; __global f32 *filter_rows; } Buffers;
 
 // The left factor of the sum's terms.
@@ -841,16 +841,16 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, f32_v su
 #include "frames/contraction.cl"
 KERNEL(fft_conv2d_10_contraction)(GIVEN_GEOMETRY given, INPUT(f32) my_across, INPUT(f32) w, OUTPUT(f32) filter_rows) {
     OPEN_GEOMETRY(g, given);
-    const Forms forms = {g->across_at, g->w_at};
+    const Affines affines = {g->across_at, g->w_at};
     __local f32 left_tile[LEFT_LENGTH] ALIGNED(32);
     __local f32 right_tile[RIGHT_LENGTH] ALIGNED(32);
-    run(g, (Buffers){my_across, w, filter_rows}, &forms, left_tile, right_tile);
+    run(g, (Buffers){my_across, w, filter_rows}, &affines, left_tile, right_tile);
 }
 #endif
 
 // ======== Stage 10: filter_rows, by the fast kernels ========
 #if BUILD_fft_conv2d_10_row || BUILD_fft_conv2d_10_column || BUILD_fft_conv2d_10_general
-typedef struct SLOT { Nest nest; Form filter_rows_at, across_at, w_at; Reach my_across_reach, w_reach, filter_rows_reach; ix KW,
+typedef struct SLOT { Nest nest; Affine filter_rows_at, across_at, w_at; Reach my_across_reach, w_reach, filter_rows_reach; ix KW,
     across_per_v_step, w_per_v_step; } Geometry;
 typedef struct { __global const f32 *my_across, *w; __global f32 *filter_rows; } Buffers;
 
@@ -871,7 +871,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     f32 filter_rows_sum;
     FINISH_SUM(f32, filter_rows_sum, filter_rows_sum_so_far);
     COMBINE_ROW_SUM(f32, team, 0, 0, filter_rows_sum);
-    if (runs(team, 1) && leads(team)) data.filter_rows[form_at(&g->filter_rows_at, p)] = filter_rows_sum;
+    if (runs(team, 1) && leads(team)) data.filter_rows[affine_at(&g->filter_rows_at, p)] = filter_rows_sum;
 }
 
 #include "frames/teams.cl"
@@ -917,7 +917,7 @@ __kernel void fft_conv2d_10_general(GIVEN_GEOMETRY given, INPUT(f32) my_across, 
 
 // ======== Stage 11: filters, by fft_conv2d_11_contraction ========
 #if BUILD_fft_conv2d_11_contraction
-typedef struct SLOT { Product nest; Form filters_at, down_at, filter_rows_at; Reach down_reach, filter_rows_reach, filters_reach;
+typedef struct SLOT { Product nest; Affine filters_at, down_at, filter_rows_at; Reach down_reach, filter_rows_reach, filters_reach;
     } Geometry;
 typedef struct { __global const f32 *down, *filter_rows; __global f32 *filters; } Buffers;
 
@@ -942,16 +942,16 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, f32_v su
 #include "frames/contraction.cl"
 KERNEL(fft_conv2d_11_contraction)(GIVEN_GEOMETRY given, INPUT(f32) down, INPUT(f32) filter_rows, OUTPUT(f32) filters) {
     OPEN_GEOMETRY(g, given);
-    const Forms forms = {g->down_at, g->filter_rows_at};
+    const Affines affines = {g->down_at, g->filter_rows_at};
     __local f32 left_tile[LEFT_LENGTH] ALIGNED(32);
     __local f32 right_tile[RIGHT_LENGTH] ALIGNED(32);
-    run(g, (Buffers){down, filter_rows, filters}, &forms, left_tile, right_tile);
+    run(g, (Buffers){down, filter_rows, filters}, &affines, left_tile, right_tile);
 }
 #endif
 
 // ======== Stage 11: filters, by the fast kernels ========
 #if BUILD_fft_conv2d_11_row || BUILD_fft_conv2d_11_column
-typedef struct SLOT { Nest nest; Form filters_at, down_at, filter_rows_at; Reach down_reach, filter_rows_reach, filters_reach;
+typedef struct SLOT { Nest nest; Affine filters_at, down_at, filter_rows_at; Reach down_reach, filter_rows_reach, filters_reach;
     ix two_times_KH, down_per_su, filter_rows_per_su; } Geometry;
 typedef struct { __global const f32 *down, *filter_rows; __global f32 *filters; } Buffers;
 
@@ -972,7 +972,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     f32 filters_sum;
     FINISH_SUM(f32, filters_sum, filters_sum_so_far);
     COMBINE_ROW_SUM(f32, team, 0, 0, filters_sum);
-    if (runs(team, 1) && leads(team)) data.filters[form_at(&g->filters_at, p)] = filters_sum;
+    if (runs(team, 1) && leads(team)) data.filters[affine_at(&g->filters_at, p)] = filters_sum;
 }
 
 #include "frames/teams.cl"
@@ -1012,7 +1012,7 @@ KERNEL(fft_conv2d_11_column)(GIVEN_GEOMETRY given, INPUT(f32) down, INPUT(f32) f
 // ======== Stage 11: filters, by fft_conv2d_11_general ========
 #if BUILD_fft_conv2d_11_general
 typedef struct SLOT {
-    Nest nest; Form filters_at, down_at, filter_rows_at; Reach down_reach, filter_rows_reach, filters_reach;
+    Nest nest; Affine filters_at, down_at, filter_rows_at; Reach down_reach, filter_rows_reach, filters_reach;
     Divisor by_size, by_size_2, by_KH;
     ix two_times_KH, KH_is_zero, KH, down_per_step, down_per_step_2, filter_rows_per_step, filter_rows_per_step_2;
 } Geometry;
@@ -1028,14 +1028,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
             const ix filter_rows_quotient = quotient(su, g->by_size_2);
             down_index_2 = filter_rows_quotient - quotient(filter_rows_quotient, g->by_KH) * g->KH;
         }
-        const f32 down_read = data.down[form_at(&g->down_at, p) + down_index * g->down_per_step + down_index_2 * g->down_per_step_2];
-        const f32 filter_rows_read = data.filter_rows[form_at(&g->filter_rows_at, p) + down_index * g->filter_rows_per_step + down_index_2
+        const f32 down_read = data.down[affine_at(&g->down_at, p) + down_index * g->down_per_step + down_index_2 * g->down_per_step_2];
+        const f32 filter_rows_read = data.filter_rows[affine_at(&g->filter_rows_at, p) + down_index * g->filter_rows_per_step + down_index_2
             * g->filter_rows_per_step_2];
         filters_sum += down_read * filter_rows_read;
         CARRY(f32, filters_sum, filters_sum_levels, (su + 1));
     }
     ADD_LEVELS(f32, filters_sum, filters_sum_levels, g->two_times_KH);
-    data.filters[form_at(&g->filters_at, p)] = filters_sum;
+    data.filters[affine_at(&g->filters_at, p)] = filters_sum;
 }
 
 #include "frames/general.cl"
@@ -1047,7 +1047,7 @@ __kernel void fft_conv2d_11_general(GIVEN_GEOMETRY given, INPUT(f32) down, INPUT
 
 // ======== Stage 12: mixed, by fft_conv2d_12_contraction ========
 #if BUILD_fft_conv2d_12_contraction
-typedef struct SLOT { Product nest; Form mixed_at, spectra_at, filters_at; Reach spectra_reach, filters_reach, mixed_reach; } Geometry;
+typedef struct SLOT { Product nest; Affine mixed_at, spectra_at, filters_at; Reach spectra_reach, filters_reach, mixed_reach; } Geometry;
 typedef struct { __global const f32 *spectra, *filters; __global f32 *mixed; } Buffers;
 
 // The left factor of the sum's terms.
@@ -1071,16 +1071,16 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, f32_v su
 #include "frames/contraction.cl"
 KERNEL(fft_conv2d_12_contraction)(GIVEN_GEOMETRY given, INPUT(f32) spectra, INPUT(f32) filters, OUTPUT(f32) mixed) {
     OPEN_GEOMETRY(g, given);
-    const Forms forms = {g->spectra_at, g->filters_at};
+    const Affines affines = {g->spectra_at, g->filters_at};
     __local f32 left_tile[LEFT_LENGTH] ALIGNED(32);
     __local f32 right_tile[RIGHT_LENGTH] ALIGNED(32);
-    run(g, (Buffers){spectra, filters, mixed}, &forms, left_tile, right_tile);
+    run(g, (Buffers){spectra, filters, mixed}, &affines, left_tile, right_tile);
 }
 #endif
 
 // ======== Stage 12: mixed, by the fast kernels ========
 #if BUILD_fft_conv2d_12_row || BUILD_fft_conv2d_12_column || BUILD_fft_conv2d_12_general
-typedef struct SLOT { Nest nest; Form mixed_at, spectra_at, filters_at; Reach spectra_reach, filters_reach, mixed_reach; ix C,
+typedef struct SLOT { Nest nest; Affine mixed_at, spectra_at, filters_at; Reach spectra_reach, filters_reach, mixed_reach; ix C,
     spectra_per_s, spectra_per_c, filters_per_s, filters_per_c; } Geometry;
 typedef struct { __global const f32 *spectra, *filters; __global f32 *mixed; } Buffers;
 
@@ -1106,7 +1106,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     f32 mixed_sum;
     FINISH_SUM(f32, mixed_sum, mixed_sum_so_far);
     COMBINE_ROW_SUM(f32, team, 0, 0, mixed_sum);
-    if (runs(team, 1) && leads(team)) data.mixed[form_at(&g->mixed_at, p)] = mixed_sum;
+    if (runs(team, 1) && leads(team)) data.mixed[affine_at(&g->mixed_at, p)] = mixed_sum;
 }
 
 #include "frames/teams.cl"
@@ -1158,20 +1158,20 @@ __kernel void fft_conv2d_12_general(GIVEN_GEOMETRY given, INPUT(f32) spectra, IN
 
 // ======== Stage 13: fft_p_3_pair, fft_q_3_pair ========
 #if BUILD_fft_conv2d_13_map || BUILD_fft_conv2d_13_map_masked || BUILD_fft_conv2d_13_general
-typedef struct SLOT { Nest nest; Form fft_p_3_pair_at, b0_at, mixed_at, fft_q_3_pair_at, mixed_at_2; Reach mixed_reach, fft_p_3_pair_reach,
-    fft_q_3_pair_reach; Divisor by_Band; ix Bands, Band_is_zero, Band, mixed_per_step, mixed_per_step_2; } Geometry;
+typedef struct SLOT { Nest nest; Affine fft_p_3_pair_at, b0_at, mixed_at, fft_q_3_pair_at, mixed_at_2; Reach mixed_reach,
+    fft_p_3_pair_reach, fft_q_3_pair_reach; Divisor by_Band; ix Bands, Band_is_zero, Band, mixed_per_step, mixed_per_step_2; } Geometry;
 typedef struct { __global const f32 *mixed; __global f32 *fft_p_3_pair, *fft_q_3_pair; } Buffers;
 
 #if BUILD_fft_conv2d_13_map
 // Writes fft_p_3_pair, fft_q_3_pair for `live` points from p on, which share their subscripts.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layers, ix vectors) {
-    const ix b0 = form_at(&g->b0_at, p);
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coarsening, ix vectors) {
+    const ix b0 = affine_at(&g->b0_at, p);
     const ix mixed_index = quotient(b0, g->by_Band);
     const ix mixed_index_2 = g->Band_is_zero != 0 ? 0 : b0 - mixed_index * g->Band;
     const truth mixed_inside = 0 <= mixed_index && mixed_index < g->Bands && (0 <= mixed_index_2 && mixed_index_2 < g->Band);
-    UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
         for (ix vector = 0; vector < vectors; vector++) {
-            const Point here = moved(p, vector * VEC, 0, layer);
+            const Point here = moved(p, vector * VEC, 0, plane);
             const f32_v mixed_read = READ_WHEN(f32, data.mixed, across(&g->mixed_at, here, mixed_index * g->mixed_per_step + mixed_index_2
                 * g->mixed_per_step_2), live, g->mixed_reach, mixed_inside);
             const f32_v mixed_read_2 = READ_WHEN(f32, data.mixed, across(&g->mixed_at_2, here, mixed_index * g->mixed_per_step
@@ -1191,14 +1191,14 @@ KERNEL(fft_conv2d_13_map)(GIVEN_GEOMETRY given, INPUT(f32) mixed, OUTPUT(f32) ff
 
 #if BUILD_fft_conv2d_13_map_masked || BUILD_fft_conv2d_13_general
 // Writes fft_p_3_pair, fft_q_3_pair for `live` points from p on.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layers) {
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coarsening) {
     const ix_v b0 = at_lanes(&g->b0_at, p);
     const ix_v mixed_index = quotient_lanes(b0, g->by_Band);
     const ix_v mixed_index_2 = g->Band_is_zero != 0 ? (ix_v)0 : b0 - mixed_index * g->Band;
     const truth_v mixed_inside = MASK(0 <= mixed_index) & MASK(mixed_index < g->Bands) & (MASK(0 <= mixed_index_2)
         & MASK(mixed_index_2 < g->Band));
-    UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
-        const Point here = moved(p, 0, 0, layer);
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
+        const Point here = moved(p, 0, 0, plane);
         const truth_v fft_p_3_pair_choice_test = MASK(mixed_index < g->Bands);
         f32_v fft_p_3_pair_choice = 0.0f;
         if (any_lane(fft_p_3_pair_choice_test)) {
@@ -1237,7 +1237,7 @@ __kernel void fft_conv2d_13_general(GIVEN_GEOMETRY given, INPUT(f32) mixed, OUTP
 // ======== Stage 14: fft_p_3_pair, fft_q_3_pair ========
 #if BUILD_fft_conv2d_14_row || BUILD_fft_conv2d_14_column || BUILD_fft_conv2d_14_column_masked || BUILD_fft_conv2d_14_general
 typedef struct SLOT {
-    Nest nest; Form fft_p_3_pair_at, n_at, fft_p_3_pair_at_2, fft_roots_3_at, fft_q_3_pair_at, fft_roots_3_at_2, fft_q_3_pair_at_2;
+    Nest nest; Affine fft_p_3_pair_at, n_at, fft_p_3_pair_at_2, fft_roots_3_at, fft_q_3_pair_at, fft_roots_3_at_2, fft_q_3_pair_at_2;
     Reach fft_roots_3_reach, fft_p_3_pair_reach, fft_q_3_pair_reach; Divisor by_runs, by_bins, by_FH;
     ix joined, bins_is_zero, bins, FH_over_bins_times_joined, runs_is_zero, FH, fft_p_3_pair_per_step, fft_p_3_pair_per_s,
         fft_p_3_pair_per_j, fft_q_3_pair_in_bounds, FH_is_zero, fft_roots_3_per_step, fft_q_3_pair_per_step, fft_q_3_pair_per_s,
@@ -1249,7 +1249,7 @@ typedef struct { __global const f32 *fft_roots_3; __global f32 *fft_p_3_pair, *f
 // Writes fft_p_3_pair, fft_q_3_pair at the point p, with vectors along its long loops.
 INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     const ix skew = skew_of(&g->fft_p_3_pair_at_2, p);
-    const ix n = form_at(&g->n_at, p);
+    const ix n = affine_at(&g->n_at, p);
     const ix k = quotient(n, g->by_runs);
     const ix fft_p_3_pair_index = g->bins_is_zero != 0 ? 0 : k - quotient(k, g->by_bins) * g->bins;
     const ix s = g->runs_is_zero != 0 ? 0 : n - k * g->FH_over_bins_times_joined;
@@ -1269,12 +1269,12 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
             const ix_v fft_roots_3_product = lanes_from(j) * k * g->FH_over_bins_times_joined;
             fft_roots_3_index = fft_roots_3_product - quotient_lanes(fft_roots_3_product, g->by_FH) * g->FH;
         }
-        const f32_v fft_roots_3_read = GATHER(f32, data.fft_roots_3, form_at(&g->fft_roots_3_at, p) + fft_roots_3_index
+        const f32_v fft_roots_3_read = GATHER(f32, data.fft_roots_3, affine_at(&g->fft_roots_3_at, p) + fft_roots_3_index
             * g->fft_roots_3_per_step, live_lanes(live));
         const f32_v fft_q_3_pair_read = READ_IF(f32, data.fft_q_3_pair, along_row(&g->fft_q_3_pair_at, p, j, g->fft_q_3_pair_per_j,
             fft_p_3_pair_index * g->fft_q_3_pair_per_step + s * g->fft_q_3_pair_per_s), live, g->fft_q_3_pair_reach, fft_p_3_pair_inside);
         const f32_v fft_q_3_pair_choice_2 = fft_q_3_pair_place_inside ? fft_q_3_pair_read : (f32_v)0.0f;
-        const f32_v fft_roots_3_read_2 = GATHER(f32, data.fft_roots_3, form_at(&g->fft_roots_3_at_2, p) + fft_roots_3_index
+        const f32_v fft_roots_3_read_2 = GATHER(f32, data.fft_roots_3, affine_at(&g->fft_roots_3_at_2, p) + fft_roots_3_index
             * g->fft_roots_3_per_step, live_lanes(live));
         TAKE_SUM(f32, fft_p_3_pair_sum_so_far, multiply_add_f32_v(fft_q_3_pair_choice, fft_roots_3_read,
             -rounded_product_f32_v(fft_q_3_pair_choice_2, fft_roots_3_read_2)), live, due);
@@ -1292,8 +1292,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     FINISH_SUM(f32, fft_q_3_pair_sum, fft_q_3_pair_sum_so_far);
     COMBINE_ROW_SUM(f32, team, 0, 1, fft_q_3_pair_sum);
     if (runs(team, 1) && leads(team)) {
-        data.fft_p_3_pair[form_at(&g->fft_p_3_pair_at, p)] = fft_p_3_pair_sum;
-        data.fft_q_3_pair[form_at(&g->fft_q_3_pair_at_2, p)] = fft_q_3_pair_sum;
+        data.fft_p_3_pair[affine_at(&g->fft_p_3_pair_at, p)] = fft_p_3_pair_sum;
+        data.fft_q_3_pair[affine_at(&g->fft_q_3_pair_at_2, p)] = fft_q_3_pair_sum;
     }
 }
 
@@ -1308,7 +1308,7 @@ KERNEL(fft_conv2d_14_row)(GIVEN_GEOMETRY given, INPUT(f32) fft_roots_3, OUTPUT(f
 #if BUILD_fft_conv2d_14_column
 // Writes fft_p_3_pair, fft_q_3_pair for `live` points from p on, which share their subscripts.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team team) {
-    const ix n = form_at(&g->n_at, p);
+    const ix n = affine_at(&g->n_at, p);
     const ix k = quotient(n, g->by_runs);
     const ix fft_p_3_pair_index = g->bins_is_zero != 0 ? 0 : k - quotient(k, g->by_bins) * g->bins;
     const ix s = g->runs_is_zero != 0 ? 0 : n - k * g->FH_over_bins_times_joined;
@@ -1435,7 +1435,7 @@ __kernel void fft_conv2d_14_general(GIVEN_GEOMETRY given, INPUT(f32) fft_roots_3
 // ======== Stage 15: fft_p_4_pair, fft_q_4_pair ========
 #if BUILD_fft_conv2d_15_map || BUILD_fft_conv2d_15_map_masked || BUILD_fft_conv2d_15_general
 typedef struct SLOT {
-    SLOT f32 my_FH_as_float; SLOT Nest nest; Form fft_p_4_pair_at, n_at, a_at, fft_p_3_pair_at, fft_q_4_pair_at, fft_q_3_pair_at;
+    SLOT f32 my_FH_as_float; SLOT Nest nest; Affine fft_p_4_pair_at, n_at, a_at, fft_p_3_pair_at, fft_q_4_pair_at, fft_q_3_pair_at;
     Reach fft_p_3_pair_reach, fft_q_3_pair_reach, fft_p_4_pair_reach, fft_q_4_pair_reach; Divisor by_FH;
     ix FW, Half, FH_is_zero, pad_0, FH, fft_p_3_pair_per_row, fft_p_3_pair_per_column, fft_q_3_pair_in_bounds, fft_q_3_pair_per_row,
         fft_q_3_pair_per_column;
@@ -1444,19 +1444,19 @@ typedef struct { __global const f32 *fft_p_3_pair, *fft_q_3_pair; __global f32 *
 
 #if BUILD_fft_conv2d_15_map
 // Writes fft_p_4_pair, fft_q_4_pair for `live` points from p on, which share their subscripts.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layers, ix vectors) {
-    const ix n = form_at(&g->n_at, p);
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coarsening, ix vectors) {
+    const ix n = affine_at(&g->n_at, p);
     const ix column = MIN(ix, n, g->FW - n);
     ix row = 0;
     if (g->FH_is_zero == 0) {
-        const ix a = form_at(&g->a_at, p);
+        const ix a = affine_at(&g->a_at, p);
         const ix row_place = a - g->pad_0;
         row = row_place - quotient(row_place, g->by_FH) * g->FH;
     }
     const truth fft_p_3_pair_inside = g->fft_q_3_pair_in_bounds != 0 && (0 <= row && row < g->FH) && (0 <= column && column < g->Half);
-    UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
         for (ix vector = 0; vector < vectors; vector++) {
-            const Point here = moved(p, vector * VEC, 0, layer);
+            const Point here = moved(p, vector * VEC, 0, plane);
             f32_v fft_p_4_pair_choice = 0.0f;
             if (column < g->Half) {
                 const f32_v fft_p_3_pair_read = READ_WHEN(f32, data.fft_p_3_pair, across(&g->fft_p_3_pair_at, here,
@@ -1485,7 +1485,7 @@ KERNEL(fft_conv2d_15_map)(GIVEN_GEOMETRY given, INPUT(f32) fft_p_3_pair, INPUT(f
 
 #if BUILD_fft_conv2d_15_map_masked || BUILD_fft_conv2d_15_general
 // Writes fft_p_4_pair, fft_q_4_pair for `live` points from p on.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layers) {
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coarsening) {
     const ix_v n = at_lanes(&g->n_at, p);
     const ix_v column = MIN(ix_v, n, g->FW - n);
     ix_v row = (ix_v)0;
@@ -1496,8 +1496,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
     }
     const truth_v fft_p_3_pair_inside = EVERY(g->fft_q_3_pair_in_bounds != 0) & (MASK(0 <= row) & MASK(row < g->FH))
         & (MASK(0 <= column) & MASK(column < g->Half));
-    UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
-        const Point here = moved(p, 0, 0, layer);
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
+        const Point here = moved(p, 0, 0, plane);
         const truth_v fft_p_4_pair_choice_test = MASK(column < g->Half);
         f32_v fft_p_4_pair_choice = 0.0f;
         if (any_lane(fft_p_4_pair_choice_test)) {
@@ -1539,7 +1539,7 @@ __kernel void fft_conv2d_15_general(GIVEN_GEOMETRY given, INPUT(f32) fft_p_3_pai
 // ======== Stage 16: fft_p_4_pair, fft_q_4_pair ========
 #if BUILD_fft_conv2d_16_row || BUILD_fft_conv2d_16_column || BUILD_fft_conv2d_16_column_masked || BUILD_fft_conv2d_16_general
 typedef struct SLOT {
-    Nest nest; Form fft_p_4_pair_at, n_at, fft_p_4_pair_at_2, fft_roots_4_at, fft_q_4_pair_at, fft_roots_4_at_2, fft_q_4_pair_at_2;
+    Nest nest; Affine fft_p_4_pair_at, n_at, fft_p_4_pair_at_2, fft_roots_4_at, fft_q_4_pair_at, fft_roots_4_at_2, fft_q_4_pair_at_2;
     Reach fft_roots_4_reach, fft_p_4_pair_reach, fft_q_4_pair_reach; Divisor by_runs, by_bins, by_FW;
     ix joined, bins_is_zero, bins, FW_over_bins_times_joined, runs_is_zero, FW, fft_p_4_pair_per_step, fft_p_4_pair_per_s,
         fft_p_4_pair_per_j, fft_q_4_pair_in_bounds, FW_is_zero, fft_roots_4_per_step, fft_q_4_pair_per_step, fft_q_4_pair_per_s,
@@ -1551,7 +1551,7 @@ typedef struct { __global const f32 *fft_roots_4; __global f32 *fft_p_4_pair, *f
 // Writes fft_p_4_pair, fft_q_4_pair at the point p, with vectors along its long loops.
 INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     const ix skew = skew_of(&g->fft_p_4_pair_at_2, p);
-    const ix n = form_at(&g->n_at, p);
+    const ix n = affine_at(&g->n_at, p);
     const ix k = quotient(n, g->by_runs);
     const ix fft_p_4_pair_index = g->bins_is_zero != 0 ? 0 : k - quotient(k, g->by_bins) * g->bins;
     const ix s = g->runs_is_zero != 0 ? 0 : n - k * g->FW_over_bins_times_joined;
@@ -1571,12 +1571,12 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
             const ix_v fft_roots_4_product = lanes_from(j) * k * g->FW_over_bins_times_joined;
             fft_roots_4_index = fft_roots_4_product - quotient_lanes(fft_roots_4_product, g->by_FW) * g->FW;
         }
-        const f32_v fft_roots_4_read = GATHER(f32, data.fft_roots_4, form_at(&g->fft_roots_4_at, p) + fft_roots_4_index
+        const f32_v fft_roots_4_read = GATHER(f32, data.fft_roots_4, affine_at(&g->fft_roots_4_at, p) + fft_roots_4_index
             * g->fft_roots_4_per_step, live_lanes(live));
         const f32_v fft_q_4_pair_read = READ_IF(f32, data.fft_q_4_pair, along_row(&g->fft_q_4_pair_at, p, j, g->fft_q_4_pair_per_j,
             fft_p_4_pair_index * g->fft_q_4_pair_per_step + s * g->fft_q_4_pair_per_s), live, g->fft_q_4_pair_reach, fft_p_4_pair_inside);
         const f32_v fft_q_4_pair_choice_2 = fft_q_4_pair_place_inside ? fft_q_4_pair_read : (f32_v)0.0f;
-        const f32_v fft_roots_4_read_2 = GATHER(f32, data.fft_roots_4, form_at(&g->fft_roots_4_at_2, p) + fft_roots_4_index
+        const f32_v fft_roots_4_read_2 = GATHER(f32, data.fft_roots_4, affine_at(&g->fft_roots_4_at_2, p) + fft_roots_4_index
             * g->fft_roots_4_per_step, live_lanes(live));
         TAKE_SUM(f32, fft_p_4_pair_sum_so_far, multiply_add_f32_v(fft_q_4_pair_choice, fft_roots_4_read,
             -rounded_product_f32_v(fft_q_4_pair_choice_2, fft_roots_4_read_2)), live, due);
@@ -1594,8 +1594,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     FINISH_SUM(f32, fft_q_4_pair_sum, fft_q_4_pair_sum_so_far);
     COMBINE_ROW_SUM(f32, team, 0, 1, fft_q_4_pair_sum);
     if (runs(team, 1) && leads(team)) {
-        data.fft_p_4_pair[form_at(&g->fft_p_4_pair_at, p)] = fft_p_4_pair_sum;
-        data.fft_q_4_pair[form_at(&g->fft_q_4_pair_at_2, p)] = fft_q_4_pair_sum;
+        data.fft_p_4_pair[affine_at(&g->fft_p_4_pair_at, p)] = fft_p_4_pair_sum;
+        data.fft_q_4_pair[affine_at(&g->fft_q_4_pair_at_2, p)] = fft_q_4_pair_sum;
     }
 }
 
@@ -1610,7 +1610,7 @@ KERNEL(fft_conv2d_16_row)(GIVEN_GEOMETRY given, INPUT(f32) fft_roots_4, OUTPUT(f
 #if BUILD_fft_conv2d_16_column
 // Writes fft_p_4_pair, fft_q_4_pair for `live` points from p on, which share their subscripts.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team team) {
-    const ix n = form_at(&g->n_at, p);
+    const ix n = affine_at(&g->n_at, p);
     const ix k = quotient(n, g->by_runs);
     const ix fft_p_4_pair_index = g->bins_is_zero != 0 ? 0 : k - quotient(k, g->by_bins) * g->bins;
     const ix s = g->runs_is_zero != 0 ? 0 : n - k * g->FW_over_bins_times_joined;
@@ -1737,7 +1737,7 @@ __kernel void fft_conv2d_16_general(GIVEN_GEOMETRY given, INPUT(f32) fft_roots_4
 // ======== Stage 17: y ========
 #if BUILD_fft_conv2d_17_transpose || BUILD_fft_conv2d_17_map || BUILD_fft_conv2d_17_map_masked || BUILD_fft_conv2d_17_general
 typedef struct SLOT {
-    SLOT f32 my_FW_as_float; SLOT Nest nest; Form y_at, q_at, p_at, r_at, fft_p_4_pair_at, bias_at; Box interior;
+    SLOT f32 my_FW_as_float; SLOT Nest nest; Affine y_at, q_at, p_at, r_at, fft_p_4_pair_at, bias_at; Box interior;
     Reach fft_p_4_pair_reach, bias_reach, y_reach; Divisor by_FW;
     ix OH, O, FW_is_zero, pad_1, FW, fft_p_4_pair_per_step, fft_p_4_pair_in_bounds;
 } Geometry;
@@ -1784,18 +1784,18 @@ KERNEL(fft_conv2d_17_transpose)(GIVEN_GEOMETRY given, INPUT(f32) fft_p_4_pair, I
 
 #if BUILD_fft_conv2d_17_map
 // Writes y for `live` points from p on, which share their subscripts.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix layers, ix vectors) {
-    const ix q = form_at(&g->q_at, p);
-    const ix p2 = form_at(&g->p_at, p);
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix coarsening, ix vectors) {
+    const ix q = affine_at(&g->q_at, p);
+    const ix p2 = affine_at(&g->p_at, p);
     const ix i = OPT_layout == is_NCHW ? q : p2;
     const truth i_inside = interior || i < g->OH;
-    const ix r = form_at(&g->r_at, p);
+    const ix r = affine_at(&g->r_at, p);
     const ix o = OPT_layout == is_NCHW ? p2 : r;
     const truth o_inside = interior || o < g->O;
     const truth o_inside_2 = (interior || 0 <= o) && o_inside;
-    UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
         for (ix vector = 0; vector < vectors; vector++) {
-            const Point here = moved(p, vector * VEC, 0, layer);
+            const Point here = moved(p, vector * VEC, 0, plane);
             f32_v y_choice = 0.0f;
             if (i_inside && o_inside) {
                 ix fft_p_4_pair_index = 0;
@@ -1826,7 +1826,7 @@ KERNEL(fft_conv2d_17_map)(GIVEN_GEOMETRY given, INPUT(f32) fft_p_4_pair, INPUT(f
 
 #if BUILD_fft_conv2d_17_map_masked || BUILD_fft_conv2d_17_general
 // Writes y for `live` points from p on.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix layers) {
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix coarsening) {
     const ix_v q = at_lanes(&g->q_at, p);
     const ix_v p2 = at_lanes(&g->p_at, p);
     const ix_v i = OPT_layout == is_NCHW ? q : p2;
@@ -1835,8 +1835,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const ix_v o = OPT_layout == is_NCHW ? p2 : r;
     const truth_v o_inside = EVERY(interior) | MASK(o < g->O);
     const truth_v o_inside_2 = (EVERY(interior) | MASK(0 <= o)) & o_inside;
-    UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
-        const Point here = moved(p, 0, 0, layer);
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
+        const Point here = moved(p, 0, 0, plane);
         const truth_v y_choice_test = i_inside & o_inside;
         f32_v y_choice = 0.0f;
         if (any_lane(y_choice_test)) {

@@ -9,7 +9,7 @@
 
 // ======== y ========
 #if BUILD_fill_map || BUILD_fill_general
-typedef struct SLOT { SLOT T_wide_t value; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest; Form y_at; Reach y_reach; } Geometry;
+typedef struct SLOT { SLOT T_wide_t value; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest; Affine y_at; Reach y_reach; } Geometry;
 typedef struct { __global T_t *y; } Buffers;
 
 // Writes y for `live` points from p on.

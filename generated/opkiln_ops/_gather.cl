@@ -20,7 +20,7 @@
 
 // ======== y ========
 #if BUILD_gather_transpose || BUILD_gather_map || BUILD_gather_map_masked || BUILD_gather_general
-typedef struct SLOT { SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest; Form y_at,
+typedef struct SLOT { SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest; Affine y_at,
     indices_at, x_at; Reach indices_reach, x_reach, y_reach; ix N, x_per_step; } Geometry;
 typedef struct { __global const I_t *indices; __global const T_t *x; __global T_t *y; __global u32 *status; u32 token; } Buffers;
 
@@ -53,15 +53,15 @@ KERNEL(gather_transpose)(GIVEN_GEOMETRY given, INPUT(I_t) indices, INPUT(T_t) x,
 
 #if BUILD_gather_map
 // Writes y for `live` points from p on, which share their subscripts.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layers, ix vectors) {
-    const I_wide_t index = WIDEN(I_t, data.indices[form_at(&g->indices_at, p)]);
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coarsening, ix vectors) {
+    const I_wide_t index = WIDEN(I_t, data.indices[affine_at(&g->indices_at, p)]);
     const I_integer_t position = IS_UNSIGNED(I_t) ? (I_integer_t)index : (I_integer_t)add_i64((i64)index, (i64)(index < (I_wide_t)0 ? g->N
         : 0));
     const ix x_index = SATURATE(ix, I_integer_t, position);
     const truth x_inside = 0 <= x_index && x_index < g->N;
-    UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
         for (ix vector = 0; vector < vectors; vector++) {
-            const Point here = moved(p, vector * VEC, 0, layer);
+            const Point here = moved(p, vector * VEC, 0, plane);
             const T_v x_read = READ_WHEN(T_t, data.x, across(&g->x_at, here, x_index * g->x_per_step), live, g->x_reach, x_inside);
             T_v y_choice = x_read;
             if (OPT_rescales_1) {
@@ -83,14 +83,14 @@ KERNEL(gather_map)(GIVEN_GEOMETRY given, INPUT(I_t) indices, INPUT(T_t) x, OUTPU
 
 #if BUILD_gather_map_masked || BUILD_gather_general
 // Writes y for `live` points from p on.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layers) {
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coarsening) {
     const I_wide_v index = WIDEN(I_v, READ(I_t, data.indices, across(&g->indices_at, p, 0), live, g->indices_reach));
     const I_integer_v position = IS_UNSIGNED(I_t) ? CAST(I_integer_v, index) : CAST(I_integer_v, add_i64_v(CAST(i64_v, index),
         CAST(i64_v, SELECT(ix_v, MASK(index < (I_wide_t)0), (ix_v)(g->N), (ix_v)0))));
     const ix_v x_index = SATURATE(ix_v, I_integer_v, position);
     const truth_v x_inside = MASK(0 <= x_index) & MASK(x_index < g->N);
-    UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
-        const Point here = moved(p, 0, 0, layer);
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
+        const Point here = moved(p, 0, 0, plane);
         const T_v x_read = GATHER(T_t, data.x, at_lanes(&g->x_at, here) + x_index * g->x_per_step, x_inside & live_lanes(live));
         T_v y_choice = x_read;
         if (OPT_rescales_1) {

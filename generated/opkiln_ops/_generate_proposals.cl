@@ -24,12 +24,12 @@ enum { is_NCHW, is_NHWC };
 
 // ======== Stage 1: flat ========
 #if BUILD_generate_proposals_1_map_masked || BUILD_generate_proposals_1_general
-typedef struct SLOT { Nest nest; Form flat_at, n_at, scores_at; Reach scores_reach, flat_reach; Divisor by_A, by_width; ix A_is_zero, A, P,
-    width_is_zero, width, Q, R, scores_per_step, scores_per_step_2, scores_per_step_3; } Geometry;
+typedef struct SLOT { Nest nest; Affine flat_at, n_at, scores_at; Reach scores_reach, flat_reach; Divisor by_A, by_width; ix A_is_zero, A,
+    P, width_is_zero, width, Q, R, scores_per_step, scores_per_step_2, scores_per_step_3; } Geometry;
 typedef struct { __global const T_t *scores; __global T_t *flat; } Buffers;
 
 // Writes flat for `live` points from p on.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layers) {
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coarsening) {
     const ix_v n = at_lanes(&g->n_at, p);
     const ix_v scores_quotient = quotient_lanes(n, g->by_A);
     const ix_v scores_index = g->A_is_zero != 0 ? (ix_v)0 : n - scores_quotient * g->A;
@@ -41,8 +41,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
     const truth_v scores_choice_inside = MASK(scores_choice < g->P) & MASK(scores_choice_2 < g->Q) & MASK(scores_choice_3 < g->R);
     const truth_v scores_choice_inside_2 = MASK(0 <= scores_choice) & MASK(scores_choice < g->P) & (MASK(0 <= scores_choice_2)
         & MASK(scores_choice_2 < g->Q));
-    UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
-        const Point here = moved(p, 0, 0, layer);
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
+        const Point here = moved(p, 0, 0, plane);
         const T_v scores_read = GATHER(T_t, data.scores, at_lanes(&g->scores_at, here) + scores_index * g->scores_per_step + scores_index_2
             * g->scores_per_step_2 + scores_index_3 * g->scores_per_step_3, scores_choice_inside_2 & (MASK(0 <= scores_choice_3)
             & MASK(scores_choice_3 < g->R)) & live_lanes(live));
@@ -71,17 +71,17 @@ __kernel void generate_proposals_1_general(GIVEN_GEOMETRY given, INPUT(T_t) scor
 
 // ======== Stage 2: top_k_keys, top_k_places ========
 #if BUILD_generate_proposals_2_map || BUILD_generate_proposals_2_map_masked || BUILD_generate_proposals_2_general
-typedef struct SLOT { Nest nest; Form top_k_keys_at, flat_at, top_k_places_at, n_at; Reach flat_reach, top_k_keys_reach, top_k_places_reach;
-    } Geometry;
+typedef struct SLOT { Nest nest; Affine top_k_keys_at, flat_at, top_k_places_at, n_at; Reach flat_reach, top_k_keys_reach,
+    top_k_places_reach; } Geometry;
 typedef struct { __global const T_t *flat; __global T_t *top_k_keys; __global i32 *top_k_places; } Buffers;
 
 #if BUILD_generate_proposals_2_map
 // Writes top_k_keys, top_k_places for `live` points from p on, which share their subscripts.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layers, ix vectors) {
-    const ix n = form_at(&g->n_at, p);
-    UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coarsening, ix vectors) {
+    const ix n = affine_at(&g->n_at, p);
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
         for (ix vector = 0; vector < vectors; vector++) {
-            const Point here = moved(p, vector * VEC, 0, layer);
+            const Point here = moved(p, vector * VEC, 0, plane);
             const T_v flat_read = READ(T_t, data.flat, across(&g->flat_at, here, 0), live, g->flat_reach);
             WRITE(T_t, data.top_k_keys, across(&g->top_k_keys_at, here, 0), live, flat_read);
             WRITE(i32, data.top_k_places, across(&g->top_k_places_at, here, 0), live, (i32_v)((i32)n));
@@ -98,10 +98,10 @@ KERNEL(generate_proposals_2_map)(GIVEN_GEOMETRY given, INPUT(T_t) flat, OUTPUT(T
 
 #if BUILD_generate_proposals_2_map_masked || BUILD_generate_proposals_2_general
 // Writes top_k_keys, top_k_places for `live` points from p on.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layers) {
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coarsening) {
     const ix_v n = at_lanes(&g->n_at, p);
-    UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
-        const Point here = moved(p, 0, 0, layer);
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
+        const Point here = moved(p, 0, 0, plane);
         const T_v flat_read = READ(T_t, data.flat, across(&g->flat_at, here, 0), live, g->flat_reach);
         WRITE(T_t, data.top_k_keys, across(&g->top_k_keys_at, here, 0), live, flat_read);
         WRITE(i32, data.top_k_places, across(&g->top_k_places_at, here, 0), live, CAST(i32_v, n));
@@ -128,7 +128,7 @@ __kernel void generate_proposals_2_general(GIVEN_GEOMETRY given, INPUT(T_t) flat
 #if BUILD_generate_proposals_3_stencil || BUILD_generate_proposals_3_stencil_masked || BUILD_generate_proposals_3_general
 typedef struct SLOT {
     SLOT i32 held_as_integer, run_as_integer; SLOT Nest nest;
-    Form top_k_keys_at, n_at, top_k_keys_at_2, top_k_places_at, top_k_places_at_2; Reach top_k_keys_reach, top_k_places_reach;
+    Affine top_k_keys_at, n_at, top_k_keys_at_2, top_k_places_at, top_k_places_at_2; Reach top_k_keys_reach, top_k_places_reach;
     Divisor by_merged;
     ix bits, merged_is_zero, merged, my_run, bits_minus_one, P_times_Q_times_R, top_k_keys_per_step, top_k_places_in_bounds,
         top_k_places_per_step;
@@ -137,8 +137,8 @@ typedef struct { __global T_t *top_k_keys; __global i32 *top_k_places; } Buffers
 
 #if BUILD_generate_proposals_3_stencil
 // Writes top_k_keys, top_k_places for `live` points from p on, which share their subscripts.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layers, ix vectors) {
-    const ix n = form_at(&g->n_at, p);
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coarsening, ix vectors) {
+    const ix n = affine_at(&g->n_at, p);
     const ix left_quotient = quotient(n, g->by_merged);
     const i32 before = (i32)(g->merged_is_zero != 0 ? 0 : n - left_quotient * g->merged);
     const i32 left = (i32)(left_quotient * 2 * g->my_run);
@@ -153,34 +153,34 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
         const ix top_k_keys_index = (ix)sub_i32(add_i32(left, more), 1);
         const truth top_k_keys_index_inside = 0 <= top_k_keys_index && top_k_keys_index < g->P_times_Q_times_R;
         const T_wide_t top_k_keys_value = WIDEN(T_t, g->top_k_places_in_bounds != 0 && top_k_keys_index_inside
-            ? data.top_k_keys[form_at(&g->top_k_keys_at_2, p) + top_k_keys_index * g->top_k_keys_per_step] : (T_t)0);
+            ? data.top_k_keys[affine_at(&g->top_k_keys_at_2, p) + top_k_keys_index * g->top_k_keys_per_step] : (T_t)0);
         const T_wide_t last = top_k_keys_index_inside ? top_k_keys_value : (T_wide_t)0.0f;
         const truth top_k_keys_index_inside_2 = 0 <= (ix)sub_i32(q_sum, more) && (ix)sub_i32(q_sum, more) < g->P_times_Q_times_R;
         const T_wide_t top_k_keys_value_2 = WIDEN(T_t, g->top_k_places_in_bounds != 0 && top_k_keys_index_inside_2
-            ? data.top_k_keys[form_at(&g->top_k_keys_at_2, p) + (ix)sub_i32(q_sum, more) * g->top_k_keys_per_step] : (T_t)0);
+            ? data.top_k_keys[affine_at(&g->top_k_keys_at_2, p) + (ix)sub_i32(q_sum, more) * g->top_k_keys_per_step] : (T_t)0);
         const T_wide_t rival = top_k_keys_index_inside_2 ? top_k_keys_value_2 : (T_wide_t)0.0f;
         found = more <= taken_min && !(last < rival || (ISNAN(T_wide_t, rival) && !ISNAN(T_wide_t, last))) ? more : found;
     }
     const i32 p2 = add_i32(left, found);
     const truth top_k_keys_index_inside = 0 <= (ix)p2 && (ix)p2 < g->P_times_Q_times_R;
     const T_wide_t top_k_keys_value = WIDEN(T_t, g->top_k_places_in_bounds != 0 && top_k_keys_index_inside
-        ? data.top_k_keys[form_at(&g->top_k_keys_at_2, p) + (ix)p2 * g->top_k_keys_per_step] : (T_t)0);
+        ? data.top_k_keys[affine_at(&g->top_k_keys_at_2, p) + (ix)p2 * g->top_k_keys_per_step] : (T_t)0);
     const T_wide_t overtakes_choice = top_k_keys_index_inside ? top_k_keys_value : (T_wide_t)0.0f;
     const i32 q = sub_i32(q_sum, found);
     const truth top_k_keys_index_inside_2 = 0 <= (ix)q && (ix)q < g->P_times_Q_times_R;
     const T_wide_t top_k_keys_value_2 = WIDEN(T_t, g->top_k_places_in_bounds != 0 && top_k_keys_index_inside_2
-        ? data.top_k_keys[form_at(&g->top_k_keys_at_2, p) + (ix)q * g->top_k_keys_per_step] : (T_t)0);
+        ? data.top_k_keys[affine_at(&g->top_k_keys_at_2, p) + (ix)q * g->top_k_keys_per_step] : (T_t)0);
     const T_wide_t overtakes_choice_2 = top_k_keys_index_inside_2 ? top_k_keys_value_2 : (T_wide_t)0.0f;
     const truth overtakes = overtakes_choice < overtakes_choice_2 || (ISNAN(T_wide_t, overtakes_choice_2) && !ISNAN(T_wide_t,
         overtakes_choice));
     const i32 source = found == lefts || (sub_i32(before, found) < rights && overtakes) ? q : p2;
     const truth top_k_keys_index_inside_3 = 0 <= (ix)source && (ix)source < g->P_times_Q_times_R;
     const truth top_k_keys_inside = g->top_k_places_in_bounds != 0 && top_k_keys_index_inside_3;
-    const T_t top_k_keys_read = top_k_keys_inside ? data.top_k_keys[form_at(&g->top_k_keys_at_2, p) + (ix)source * g->top_k_keys_per_step]
+    const T_t top_k_keys_read = top_k_keys_inside ? data.top_k_keys[affine_at(&g->top_k_keys_at_2, p) + (ix)source * g->top_k_keys_per_step]
         : (T_t)0;
-    UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
         for (ix vector = 0; vector < vectors; vector++) {
-            const Point here = moved(p, vector * VEC, 0, layer);
+            const Point here = moved(p, vector * VEC, 0, plane);
             const i32_v top_k_places_read = READ_WHEN(i32, data.top_k_places, across(&g->top_k_places_at_2, here,
                 (ix)source * g->top_k_places_per_step), live, g->top_k_places_reach, top_k_keys_inside);
             WRITE(T_t, data.top_k_keys, across(&g->top_k_keys_at, here, 0), live, (T_v)(top_k_keys_index_inside_3 ? top_k_keys_read
@@ -200,7 +200,7 @@ KERNEL(generate_proposals_3_stencil)(GIVEN_GEOMETRY given, OUTPUT(T_t) top_k_key
 
 #if BUILD_generate_proposals_3_stencil_masked || BUILD_generate_proposals_3_general
 // Writes top_k_keys, top_k_places for `live` points from p on.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layers) {
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coarsening) {
     const ix_v n = at_lanes(&g->n_at, p);
     const ix_v left_quotient = quotient_lanes(n, g->by_merged);
     const i32_v before = CAST(i32_v, g->merged_is_zero != 0 ? (ix_v)0 : n - left_quotient * g->merged);
@@ -259,8 +259,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
             * g->top_k_keys_per_step, top_k_keys_inside & live_lanes(live));
         top_k_keys_choice = SELECT(T_v, top_k_keys_index_inside_3, top_k_keys_read, top_k_keys_choice);
     }
-    UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
-        const Point here = moved(p, 0, 0, layer);
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
+        const Point here = moved(p, 0, 0, plane);
         i32_v top_k_places_choice = 0;
         if (any_lane(top_k_keys_index_inside_3)) {
             const i32_v top_k_places_read = GATHER(i32, data.top_k_places, at_lanes(&g->top_k_places_at_2, here) + CAST(ix_v, source)
@@ -292,7 +292,7 @@ __kernel void generate_proposals_3_general(GIVEN_GEOMETRY given, OUTPUT(T_t) top
 #if BUILD_generate_proposals_4_map || BUILD_generate_proposals_4_map_masked
 typedef struct SLOT {
     SLOT T_wide_t spatial_scale, image_size_0_minus_one_as_float, image_size_1_minus_one_as_float; SLOT Nest nest;
-    Form boxes_at, p_at, top_k_places_at, deltas_at, anchors_at, anchors_at_2, deltas_at_2, deltas_at_3, anchors_at_3, anchors_at_4,
+    Affine boxes_at, p_at, top_k_places_at, deltas_at, anchors_at, anchors_at_2, deltas_at_2, deltas_at_3, anchors_at_3, anchors_at_4,
         deltas_at_4;
     Box interior, box; Reach top_k_places_reach, deltas_reach, anchors_reach, boxes_reach; Divisor by_A, by_width, by_W;
     ix A_is_zero, top_k_places_in_bounds, fault_in_bounds, A, deltas_size, width_is_zero, width, Q, deltas_size_2, deltas_per_a,
@@ -303,12 +303,12 @@ typedef struct { __global const i32 *top_k_places; __global const T_t *deltas, *
 
 #if BUILD_generate_proposals_4_map
 // Writes boxes for `live` points from p on, which share their subscripts.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix layers, ix vectors) {
-    const ix p2 = form_at(&g->p_at, p);
-    UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix coarsening, ix vectors) {
+    const ix p2 = affine_at(&g->p_at, p);
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
         for (ix vector = 0; vector < vectors; vector++) {
-            const Point here = moved(p, vector * VEC, 0, layer);
-            const i32_v top_k_places_read = GATHER(i32, data.top_k_places, (ix_v)(form_at(&g->top_k_places_at, here)),
+            const Point here = moved(p, vector * VEC, 0, plane);
+            const i32_v top_k_places_read = GATHER(i32, data.top_k_places, (ix_v)(affine_at(&g->top_k_places_at, here)),
                 EVERY(g->top_k_places_in_bounds != 0) & (EVERY(interior) | lanes_in_box(&g->box, here)) & EVERY(g->fault_in_bounds != 0)
                 & live_lanes(live));
             const ix_v pixel = quotient_lanes(CAST(ix_v, CAST(i32_v, CAST(i64_v, top_k_places_read))), g->by_A);
@@ -446,10 +446,10 @@ KERNEL(generate_proposals_4_map)(GIVEN_GEOMETRY given, INPUT(i32) top_k_places, 
 
 #if BUILD_generate_proposals_4_map_masked
 // Writes boxes for `live` points from p on.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix layers) {
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix coarsening) {
     const ix_v p2 = at_lanes(&g->p_at, p);
-    UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
-        const Point here = moved(p, 0, 0, layer);
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
+        const Point here = moved(p, 0, 0, plane);
         const i32_v top_k_places_read = READ_IF(i32, data.top_k_places, across(&g->top_k_places_at, here, 0), live, g->top_k_places_reach,
             EVERY(g->top_k_places_in_bounds != 0) & (EVERY(interior) | lanes_in_box(&g->box, here)) & EVERY(g->fault_in_bounds != 0));
         const ix_v pixel = quotient_lanes(CAST(ix_v, CAST(i32_v, CAST(i64_v, top_k_places_read))), g->by_A);
@@ -585,7 +585,7 @@ KERNEL(generate_proposals_4_map_masked)(GIVEN_GEOMETRY given, INPUT(i32) top_k_p
 #if BUILD_generate_proposals_4_general
 typedef struct SLOT {
     SLOT T_wide_t spatial_scale, image_size_0_minus_one_as_float, image_size_1_minus_one_as_float; SLOT Nest nest;
-    Form boxes_at, p_at, n_at, top_k_places_at, deltas_at, anchors_at, anchors_at_2, deltas_at_2, deltas_at_3, anchors_at_3, anchors_at_4,
+    Affine boxes_at, p_at, n_at, top_k_places_at, deltas_at, anchors_at, anchors_at_2, deltas_at_2, deltas_at_3, anchors_at_3, anchors_at_4,
         deltas_at_4;
     Reach top_k_places_reach, deltas_reach, anchors_reach, boxes_reach; Divisor by_A, by_width, by_W;
     ix A_is_zero, top_k_places_in_bounds, P_times_Q_times_R, fault_in_bounds, A, deltas_size, width_is_zero, width, Q, deltas_size_2,
@@ -596,10 +596,10 @@ typedef struct { __global const i32 *top_k_places; __global const T_t *deltas, *
 
 // Writes boxes at the point p.
 INLINE void compute(const Geometry *g, Buffers data, Point p) {
-    const ix p2 = form_at(&g->p_at, p);
-    const ix n = form_at(&g->n_at, p);
+    const ix p2 = affine_at(&g->p_at, p);
+    const ix n = affine_at(&g->n_at, p);
     const i32 top_k_places_read = g->top_k_places_in_bounds != 0 && n < g->P_times_Q_times_R && g->fault_in_bounds != 0
-        ? data.top_k_places[form_at(&g->top_k_places_at, p)] : 0;
+        ? data.top_k_places[affine_at(&g->top_k_places_at, p)] : 0;
     const ix pixel = quotient((ix)(i32)(i64)top_k_places_read, g->by_A);
     const ix a = g->A_is_zero != 0 ? 0 : (ix)(i32)(i64)top_k_places_read - pixel * g->A;
     const ix deltas_product = 4 * a;
@@ -612,14 +612,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
     const truth deltas_choice_inside_2 = 0 <= deltas_choice && deltas_choice < g->deltas_size && deltas_choice_inside;
     const ix deltas_choice_3 = OPT_layout == is_NCHW ? deltas_index_2 : deltas_place;
     const T_wide_t centre_choice = deltas_choice_inside_2 && deltas_choice_3 < g->deltas_size_2 ? WIDEN(T_t, deltas_choice_inside_2
-        && (0 <= deltas_choice_3 && deltas_choice_3 < g->deltas_size_2) ? data.deltas[form_at(&g->deltas_at, p) + a * g->deltas_per_a
+        && (0 <= deltas_choice_3 && deltas_choice_3 < g->deltas_size_2) ? data.deltas[affine_at(&g->deltas_at, p) + a * g->deltas_per_a
         + deltas_index * g->deltas_per_step + deltas_index_2 * g->deltas_per_step_2] : (T_t)0) : (T_wide_t)0.0f;
     const truth anchors_inside = 0 <= a && a < g->centre_size;
-    const T_wide_t length_choice = a < g->centre_size ? WIDEN(T_t, anchors_inside ? data.anchors[form_at(&g->anchors_at, p) + a
+    const T_wide_t length_choice = a < g->centre_size ? WIDEN(T_t, anchors_inside ? data.anchors[affine_at(&g->anchors_at, p) + a
         * g->anchors_per_a] : (T_t)0) : (T_wide_t)0.0f;
     const ix across_quotient = quotient(pixel, g->by_W);
     const T_wide_t down = (T_wide_t)across_quotient / g->spatial_scale;
-    const T_wide_t centre_choice_2 = a < g->centre_size ? WIDEN(T_t, anchors_inside ? data.anchors[form_at(&g->anchors_at_2, p) + a
+    const T_wide_t centre_choice_2 = a < g->centre_size ? WIDEN(T_t, anchors_inside ? data.anchors[affine_at(&g->anchors_at_2, p) + a
         * g->anchors_per_a] : (T_t)0) : (T_wide_t)0.0f;
     const T_wide_t centre_sum = centre_choice_2 + down;
     const T_wide_t length = length_choice + down - centre_sum + (T_wide_t)1.0f;
@@ -629,7 +629,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
     const truth deltas_choice_inside_3 = 0 <= deltas_choice_4 && deltas_choice_4 < g->deltas_size && deltas_choice_inside;
     const ix deltas_choice_5 = OPT_layout == is_NCHW ? deltas_index_2 : deltas_place_2;
     const T_wide_t reach_choice = deltas_choice_inside_3 && deltas_choice_5 < g->deltas_size_2 ? WIDEN(T_t, deltas_choice_inside_3
-        && (0 <= deltas_choice_5 && deltas_choice_5 < g->deltas_size_2) ? data.deltas[form_at(&g->deltas_at_2, p) + a * g->deltas_per_a
+        && (0 <= deltas_choice_5 && deltas_choice_5 < g->deltas_size_2) ? data.deltas[affine_at(&g->deltas_at_2, p) + a * g->deltas_per_a
         + deltas_index * g->deltas_per_step + deltas_index_2 * g->deltas_per_step_2] : (T_t)0) : (T_wide_t)0.0f;
     const T_wide_t reach = ROUNDED_PRODUCT(T_wide_t, (T_wide_t)0.5f * length,
         EXP(T_wide_t, MIN(T_wide_t, reach_choice, LOG(T_wide_t, (T_wide_t)62.5f))));
@@ -643,12 +643,12 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
         const truth deltas_choice_inside_4 = 0 <= deltas_choice_6 && deltas_choice_6 < g->deltas_size && deltas_choice_inside;
         const ix deltas_choice_7 = OPT_layout == is_NCHW ? deltas_index_2 : deltas_product;
         const T_wide_t centre_choice_3 = deltas_choice_inside_4 && deltas_choice_7 < g->deltas_size_2 ? WIDEN(T_t, deltas_choice_inside_4
-            && (0 <= deltas_choice_7 && deltas_choice_7 < g->deltas_size_2) ? data.deltas[form_at(&g->deltas_at_3, p) + a * g->deltas_per_a
-            + deltas_index * g->deltas_per_step + deltas_index_2 * g->deltas_per_step_2] : (T_t)0) : (T_wide_t)0.0f;
-        const T_wide_t length_choice_2 = a < g->centre_size ? WIDEN(T_t, anchors_inside ? data.anchors[form_at(&g->anchors_at_3, p) + a
+            && (0 <= deltas_choice_7 && deltas_choice_7 < g->deltas_size_2) ? data.deltas[affine_at(&g->deltas_at_3, p) + a
+            * g->deltas_per_a + deltas_index * g->deltas_per_step + deltas_index_2 * g->deltas_per_step_2] : (T_t)0) : (T_wide_t)0.0f;
+        const T_wide_t length_choice_2 = a < g->centre_size ? WIDEN(T_t, anchors_inside ? data.anchors[affine_at(&g->anchors_at_3, p) + a
             * g->anchors_per_a] : (T_t)0) : (T_wide_t)0.0f;
         const T_wide_t my_across = (T_wide_t)(g->W_is_zero != 0 ? 0 : pixel - across_quotient * g->W) / g->spatial_scale;
-        const T_wide_t centre_choice_4 = a < g->centre_size ? WIDEN(T_t, anchors_inside ? data.anchors[form_at(&g->anchors_at_4, p) + a
+        const T_wide_t centre_choice_4 = a < g->centre_size ? WIDEN(T_t, anchors_inside ? data.anchors[affine_at(&g->anchors_at_4, p) + a
             * g->anchors_per_a] : (T_t)0) : (T_wide_t)0.0f;
         const T_wide_t centre_sum_2 = centre_choice_4 + my_across;
         const T_wide_t length_2 = length_choice_2 + my_across - centre_sum_2 + (T_wide_t)1.0f;
@@ -658,8 +658,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
         const truth deltas_choice_inside_5 = 0 <= deltas_choice_8 && deltas_choice_8 < g->deltas_size && deltas_choice_inside;
         const ix deltas_choice_9 = OPT_layout == is_NCHW ? deltas_index_2 : deltas_place_3;
         const T_wide_t reach_choice_2 = deltas_choice_inside_5 && deltas_choice_9 < g->deltas_size_2 ? WIDEN(T_t, deltas_choice_inside_5
-            && (0 <= deltas_choice_9 && deltas_choice_9 < g->deltas_size_2) ? data.deltas[form_at(&g->deltas_at_4, p) + a * g->deltas_per_a
-            + deltas_index * g->deltas_per_step + deltas_index_2 * g->deltas_per_step_2] : (T_t)0) : (T_wide_t)0.0f;
+            && (0 <= deltas_choice_9 && deltas_choice_9 < g->deltas_size_2) ? data.deltas[affine_at(&g->deltas_at_4, p) + a
+            * g->deltas_per_a + deltas_index * g->deltas_per_step + deltas_index_2 * g->deltas_per_step_2] : (T_t)0) : (T_wide_t)0.0f;
         const T_wide_t reach_2 = ROUNDED_PRODUCT(T_wide_t, (T_wide_t)0.5f * length_2,
             EXP(T_wide_t, MIN(T_wide_t, reach_choice_2, LOG(T_wide_t, (T_wide_t)62.5f))));
         if (p2 == 2) {
@@ -675,7 +675,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
         }
     }
     report(data.status, data.token, g->fault_in_bounds != 0 ? 0 : 1);
-    data.boxes[form_at(&g->boxes_at, p)] = boxes_choice;
+    data.boxes[affine_at(&g->boxes_at, p)] = boxes_choice;
 }
 
 #include "frames/general.cl"
@@ -690,7 +690,7 @@ __kernel void generate_proposals_4_general(GIVEN_GEOMETRY given, INPUT(i32) top_
 #if BUILD_generate_proposals_5_map || BUILD_generate_proposals_5_map_masked
 typedef struct SLOT {
     SLOT T_wide_t min_size, spatial_scale, image_size_1_minus_one_as_float, image_size_0_minus_one_as_float; SLOT Nest nest;
-    Form nms_top_k_x_at, top_k_places_at, deltas_at, anchors_at, anchors_at_2, deltas_at_2, deltas_at_3, anchors_at_3, anchors_at_4,
+    Affine nms_top_k_x_at, top_k_places_at, deltas_at, anchors_at, anchors_at_2, deltas_at_2, deltas_at_3, anchors_at_3, anchors_at_4,
         deltas_at_4, top_k_keys_at;
     Box interior, box; Reach top_k_places_reach, deltas_reach, anchors_reach, top_k_keys_reach, nms_top_k_x_reach;
     Divisor by_A, by_width, by_W;
@@ -705,7 +705,7 @@ typedef struct { __global const i32 *top_k_places; __global const T_t *deltas, *
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior) {
     const truth_v top_k_places_inside = EVERY(g->top_k_keys_in_bounds != 0) & (EVERY(interior) | lanes_in_box(&g->box, p))
         & EVERY(g->fault_in_bounds != 0);
-    const i32_v top_k_places_read = GATHER(i32, data.top_k_places, (ix_v)(form_at(&g->top_k_places_at, p)), top_k_places_inside
+    const i32_v top_k_places_read = GATHER(i32, data.top_k_places, (ix_v)(affine_at(&g->top_k_places_at, p)), top_k_places_inside
         & live_lanes(live));
     const ix_v pixel = quotient_lanes(CAST(ix_v, CAST(i32_v, CAST(i64_v, top_k_places_read))), g->by_A);
     const ix_v a = g->A_is_zero != 0 ? (ix_v)0 : CAST(ix_v, CAST(i32_v, CAST(i64_v, top_k_places_read))) - pixel * g->A;
@@ -813,16 +813,11 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const T_wide_v top_k_keys_value = WIDEN(T_v, READ_IF(T_t, data.top_k_keys, across(&g->top_k_keys_at, p, 0), live, g->top_k_keys_reach,
         top_k_places_inside));
     const T_wide_v nms_top_k_x_choice = SELECT(T_wide_v, fault_test, top_k_keys_value, (T_wide_v)(-INFINITY));
-    const truth_v fault_test_2 = ISNAN(T_wide_v, nms_top_k_x_choice);
-    i32_v fault_choice = 0;
-    if (!interior) {
-        const i32_v fault_max = max_i32_v((i32_v)(g->fault_in_bounds != 0 ? 0 : 2), fault_test ? (i32_v)(g->fault_in_bounds != 0 ? 0 : 1)
-            : (i32_v)0);
-        fault_choice = max_i32_v(fault_max, fault_test_2 ? (i32_v)0 : fault_max);
-    }
+    const i32_v fault_choice = interior ? (i32_v)0 : max_i32_v((i32_v)(g->fault_in_bounds != 0 ? 0 : 2), fault_test
+        ? (i32_v)(g->fault_in_bounds != 0 ? 0 : 1) : (i32_v)0);
     report_lanes(data.status, data.token, fault_choice, live);
-    WRITE(T_wide_t, data.nms_top_k_x, across(&g->nms_top_k_x_at, p, 0), live, SELECT(T_wide_v, fault_test_2, (T_wide_v)(-INFINITY),
-        nms_top_k_x_choice));
+    WRITE(T_wide_t, data.nms_top_k_x, across(&g->nms_top_k_x_at, p, 0), live, SELECT(T_wide_v, ISNAN(T_wide_v, nms_top_k_x_choice),
+        (T_wide_v)(-INFINITY), nms_top_k_x_choice));
 }
 
 #include "frames/map_interior_repeatable.cl"
@@ -946,16 +941,11 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const T_wide_v top_k_keys_value = WIDEN(T_v, READ_IF(T_t, data.top_k_keys, across(&g->top_k_keys_at, p, 0), live, g->top_k_keys_reach,
         top_k_places_inside));
     const T_wide_v nms_top_k_x_choice = SELECT(T_wide_v, fault_test, top_k_keys_value, (T_wide_v)(-INFINITY));
-    const truth_v fault_test_2 = ISNAN(T_wide_v, nms_top_k_x_choice);
-    i32_v fault_choice = 0;
-    if (!interior) {
-        const i32_v fault_max = max_i32_v((i32_v)(g->fault_in_bounds != 0 ? 0 : 2), fault_test ? (i32_v)(g->fault_in_bounds != 0 ? 0 : 1)
-            : (i32_v)0);
-        fault_choice = max_i32_v(fault_max, fault_test_2 ? (i32_v)0 : fault_max);
-    }
+    const i32_v fault_choice = interior ? (i32_v)0 : max_i32_v((i32_v)(g->fault_in_bounds != 0 ? 0 : 2), fault_test
+        ? (i32_v)(g->fault_in_bounds != 0 ? 0 : 1) : (i32_v)0);
     report_lanes(data.status, data.token, fault_choice, live);
-    WRITE(T_wide_t, data.nms_top_k_x, across(&g->nms_top_k_x_at, p, 0), live, SELECT(T_wide_v, fault_test_2, (T_wide_v)(-INFINITY),
-        nms_top_k_x_choice));
+    WRITE(T_wide_t, data.nms_top_k_x, across(&g->nms_top_k_x_at, p, 0), live, SELECT(T_wide_v, ISNAN(T_wide_v, nms_top_k_x_choice),
+        (T_wide_v)(-INFINITY), nms_top_k_x_choice));
 }
 
 #include "frames/map_interior_repeatable.cl"
@@ -971,7 +961,7 @@ KERNEL(generate_proposals_5_map_masked)(GIVEN_GEOMETRY given, INPUT(i32) top_k_p
 #if BUILD_generate_proposals_5_general
 typedef struct SLOT {
     SLOT T_wide_t min_size, spatial_scale, image_size_1_minus_one_as_float, image_size_0_minus_one_as_float; SLOT Nest nest;
-    Form nms_top_k_x_at, k_at, top_k_places_at, deltas_at, anchors_at, anchors_at_2, deltas_at_2, deltas_at_3, anchors_at_3, anchors_at_4,
+    Affine nms_top_k_x_at, k_at, top_k_places_at, deltas_at, anchors_at, anchors_at_2, deltas_at_2, deltas_at_3, anchors_at_3, anchors_at_4,
         deltas_at_4, top_k_keys_at;
     Reach top_k_places_reach, deltas_reach, anchors_reach, top_k_keys_reach, nms_top_k_x_reach; Divisor by_A, by_width, by_W;
     ix A_is_zero, top_k_keys_in_bounds, P_times_Q_times_R, fault_in_bounds, A, deltas_size, width_is_zero, width, Q, deltas_size_2,
@@ -982,9 +972,9 @@ typedef struct { __global const i32 *top_k_places; __global const T_t *deltas, *
 
 // Writes nms_top_k_x at the point p.
 INLINE void compute(const Geometry *g, Buffers data, Point p) {
-    const ix k = form_at(&g->k_at, p);
+    const ix k = affine_at(&g->k_at, p);
     const truth top_k_places_inside = g->top_k_keys_in_bounds != 0 && k < g->P_times_Q_times_R && g->fault_in_bounds != 0;
-    const i32 top_k_places_read = top_k_places_inside ? data.top_k_places[form_at(&g->top_k_places_at, p)] : 0;
+    const i32 top_k_places_read = top_k_places_inside ? data.top_k_places[affine_at(&g->top_k_places_at, p)] : 0;
     const ix pixel = quotient((ix)(i32)(i64)top_k_places_read, g->by_A);
     const ix a = g->A_is_zero != 0 ? 0 : (ix)(i32)(i64)top_k_places_read - pixel * g->A;
     const ix deltas_product = 4 * a;
@@ -996,14 +986,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
     const truth deltas_choice_inside_2 = 0 <= deltas_choice && deltas_choice < g->deltas_size && deltas_choice_inside;
     const ix deltas_choice_3 = OPT_layout == is_NCHW ? deltas_index_2 : deltas_product;
     const T_wide_t centre_choice = deltas_choice_inside_2 && deltas_choice_3 < g->deltas_size_2 ? WIDEN(T_t, deltas_choice_inside_2
-        && (0 <= deltas_choice_3 && deltas_choice_3 < g->deltas_size_2) ? data.deltas[form_at(&g->deltas_at, p) + a * g->deltas_per_a
+        && (0 <= deltas_choice_3 && deltas_choice_3 < g->deltas_size_2) ? data.deltas[affine_at(&g->deltas_at, p) + a * g->deltas_per_a
         + deltas_index * g->deltas_per_step + deltas_index_2 * g->deltas_per_step_2] : (T_t)0) : (T_wide_t)0.0f;
     const truth anchors_inside = 0 <= a && a < g->centre_size;
-    const T_wide_t length_choice = a < g->centre_size ? WIDEN(T_t, anchors_inside ? data.anchors[form_at(&g->anchors_at, p) + a
+    const T_wide_t length_choice = a < g->centre_size ? WIDEN(T_t, anchors_inside ? data.anchors[affine_at(&g->anchors_at, p) + a
         * g->anchors_per_a] : (T_t)0) : (T_wide_t)0.0f;
     const ix down_quotient = quotient(pixel, g->by_W);
     const T_wide_t my_across = (T_wide_t)(g->W_is_zero != 0 ? 0 : pixel - down_quotient * g->W) / g->spatial_scale;
-    const T_wide_t centre_choice_2 = a < g->centre_size ? WIDEN(T_t, anchors_inside ? data.anchors[form_at(&g->anchors_at_2, p) + a
+    const T_wide_t centre_choice_2 = a < g->centre_size ? WIDEN(T_t, anchors_inside ? data.anchors[affine_at(&g->anchors_at_2, p) + a
         * g->anchors_per_a] : (T_t)0) : (T_wide_t)0.0f;
     const T_wide_t centre_sum = centre_choice_2 + my_across;
     const T_wide_t length = length_choice + my_across - centre_sum + (T_wide_t)1.0f;
@@ -1013,7 +1003,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
     const truth deltas_choice_inside_3 = 0 <= deltas_choice_4 && deltas_choice_4 < g->deltas_size && deltas_choice_inside;
     const ix deltas_choice_5 = OPT_layout == is_NCHW ? deltas_index_2 : deltas_place;
     const T_wide_t reach_choice = deltas_choice_inside_3 && deltas_choice_5 < g->deltas_size_2 ? WIDEN(T_t, deltas_choice_inside_3
-        && (0 <= deltas_choice_5 && deltas_choice_5 < g->deltas_size_2) ? data.deltas[form_at(&g->deltas_at_2, p) + a * g->deltas_per_a
+        && (0 <= deltas_choice_5 && deltas_choice_5 < g->deltas_size_2) ? data.deltas[affine_at(&g->deltas_at_2, p) + a * g->deltas_per_a
         + deltas_index * g->deltas_per_step + deltas_index_2 * g->deltas_per_step_2] : (T_t)0) : (T_wide_t)0.0f;
     const T_wide_t reach = ROUNDED_PRODUCT(T_wide_t, (T_wide_t)0.5f * length,
         EXP(T_wide_t, MIN(T_wide_t, reach_choice, LOG(T_wide_t, (T_wide_t)62.5f))));
@@ -1025,12 +1015,12 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
     const truth deltas_choice_inside_4 = 0 <= deltas_choice_6 && deltas_choice_6 < g->deltas_size && deltas_choice_inside;
     const ix deltas_choice_7 = OPT_layout == is_NCHW ? deltas_index_2 : deltas_place_2;
     const T_wide_t centre_choice_3 = deltas_choice_inside_4 && deltas_choice_7 < g->deltas_size_2 ? WIDEN(T_t, deltas_choice_inside_4
-        && (0 <= deltas_choice_7 && deltas_choice_7 < g->deltas_size_2) ? data.deltas[form_at(&g->deltas_at_3, p) + a * g->deltas_per_a
+        && (0 <= deltas_choice_7 && deltas_choice_7 < g->deltas_size_2) ? data.deltas[affine_at(&g->deltas_at_3, p) + a * g->deltas_per_a
         + deltas_index * g->deltas_per_step + deltas_index_2 * g->deltas_per_step_2] : (T_t)0) : (T_wide_t)0.0f;
-    const T_wide_t length_choice_2 = a < g->centre_size ? WIDEN(T_t, anchors_inside ? data.anchors[form_at(&g->anchors_at_3, p) + a
+    const T_wide_t length_choice_2 = a < g->centre_size ? WIDEN(T_t, anchors_inside ? data.anchors[affine_at(&g->anchors_at_3, p) + a
         * g->anchors_per_a] : (T_t)0) : (T_wide_t)0.0f;
     const T_wide_t down = (T_wide_t)down_quotient / g->spatial_scale;
-    const T_wide_t centre_choice_4 = a < g->centre_size ? WIDEN(T_t, anchors_inside ? data.anchors[form_at(&g->anchors_at_4, p) + a
+    const T_wide_t centre_choice_4 = a < g->centre_size ? WIDEN(T_t, anchors_inside ? data.anchors[affine_at(&g->anchors_at_4, p) + a
         * g->anchors_per_a] : (T_t)0) : (T_wide_t)0.0f;
     const T_wide_t centre_sum_2 = centre_choice_4 + down;
     const T_wide_t length_2 = length_choice_2 + down - centre_sum_2 + (T_wide_t)1.0f;
@@ -1040,7 +1030,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
     const truth deltas_choice_inside_5 = 0 <= deltas_choice_8 && deltas_choice_8 < g->deltas_size && deltas_choice_inside;
     const ix deltas_choice_9 = OPT_layout == is_NCHW ? deltas_index_2 : deltas_place_3;
     const T_wide_t reach_choice_2 = deltas_choice_inside_5 && deltas_choice_9 < g->deltas_size_2 ? WIDEN(T_t, deltas_choice_inside_5
-        && (0 <= deltas_choice_9 && deltas_choice_9 < g->deltas_size_2) ? data.deltas[form_at(&g->deltas_at_4, p) + a * g->deltas_per_a
+        && (0 <= deltas_choice_9 && deltas_choice_9 < g->deltas_size_2) ? data.deltas[affine_at(&g->deltas_at_4, p) + a * g->deltas_per_a
         + deltas_index * g->deltas_per_step + deltas_index_2 * g->deltas_per_step_2] : (T_t)0) : (T_wide_t)0.0f;
     const T_wide_t reach_2 = ROUNDED_PRODUCT(T_wide_t, (T_wide_t)0.5f * length_2,
         EXP(T_wide_t, MIN(T_wide_t, reach_choice_2, LOG(T_wide_t, (T_wide_t)62.5f))));
@@ -1048,12 +1038,10 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
         g->image_size_0_minus_one_as_float);
     const T_wide_t y0 = MIN(T_wide_t, MAX(T_wide_t, centre_2 - reach_2, (T_wide_t)0.0f), g->image_size_0_minus_one_as_float);
     const truth fault_test = g->min_size <= MIN(T_wide_t, x1 - x0, y1 - y0) + (T_wide_t)1.0f;
-    const T_wide_t nms_top_k_x_choice = fault_test ? WIDEN(T_t, top_k_places_inside ? data.top_k_keys[form_at(&g->top_k_keys_at, p)]
+    const T_wide_t nms_top_k_x_choice = fault_test ? WIDEN(T_t, top_k_places_inside ? data.top_k_keys[affine_at(&g->top_k_keys_at, p)]
         : (T_t)0) : (T_wide_t)-INFINITY;
-    const truth fault_test_2 = ISNAN(T_wide_t, nms_top_k_x_choice);
-    const i32 fault_max = max_i32(g->fault_in_bounds != 0 ? 0 : 2, fault_test ? (g->fault_in_bounds != 0 ? 0 : 1) : 0);
-    report(data.status, data.token, max_i32(fault_max, fault_test_2 ? 0 : fault_max));
-    data.nms_top_k_x[form_at(&g->nms_top_k_x_at, p)] = fault_test_2 ? (T_wide_t)-INFINITY : nms_top_k_x_choice;
+    report(data.status, data.token, max_i32(g->fault_in_bounds != 0 ? 0 : 2, fault_test ? (g->fault_in_bounds != 0 ? 0 : 1) : 0));
+    data.nms_top_k_x[affine_at(&g->nms_top_k_x_at, p)] = ISNAN(T_wide_t, nms_top_k_x_choice) ? (T_wide_t)-INFINITY : nms_top_k_x_choice;
 }
 
 #include "frames/general.cl"
@@ -1066,17 +1054,17 @@ __kernel void generate_proposals_5_general(GIVEN_GEOMETRY given, INPUT(i32) top_
 
 // ======== Stage 6: top_k_keys_2, top_k_places_2 ========
 #if BUILD_generate_proposals_6_map || BUILD_generate_proposals_6_map_masked || BUILD_generate_proposals_6_general
-typedef struct SLOT { Nest nest; Form top_k_keys_2_at, nms_top_k_x_at, top_k_places_2_at, n_at; Reach nms_top_k_x_reach, top_k_keys_2_reach,
-    top_k_places_2_reach; } Geometry;
+typedef struct SLOT { Nest nest; Affine top_k_keys_2_at, nms_top_k_x_at, top_k_places_2_at, n_at; Reach nms_top_k_x_reach,
+    top_k_keys_2_reach, top_k_places_2_reach; } Geometry;
 typedef struct { __global const T_wide_t *nms_top_k_x; __global T_wide_t *top_k_keys_2; __global i32 *top_k_places_2; } Buffers;
 
 #if BUILD_generate_proposals_6_map
 // Writes top_k_keys_2, top_k_places_2 for `live` points from p on, which share their subscripts.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layers, ix vectors) {
-    const ix n = form_at(&g->n_at, p);
-    UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coarsening, ix vectors) {
+    const ix n = affine_at(&g->n_at, p);
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
         for (ix vector = 0; vector < vectors; vector++) {
-            const Point here = moved(p, vector * VEC, 0, layer);
+            const Point here = moved(p, vector * VEC, 0, plane);
             const T_wide_v nms_top_k_x_read = READ(T_wide_t, data.nms_top_k_x, across(&g->nms_top_k_x_at, here, 0), live,
                 g->nms_top_k_x_reach);
             WRITE(T_wide_t, data.top_k_keys_2, across(&g->top_k_keys_2_at, here, 0), live, nms_top_k_x_read);
@@ -1095,10 +1083,10 @@ KERNEL(generate_proposals_6_map)(GIVEN_GEOMETRY given, INPUT(T_wide_t) nms_top_k
 
 #if BUILD_generate_proposals_6_map_masked || BUILD_generate_proposals_6_general
 // Writes top_k_keys_2, top_k_places_2 for `live` points from p on.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layers) {
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coarsening) {
     const ix_v n = at_lanes(&g->n_at, p);
-    UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
-        const Point here = moved(p, 0, 0, layer);
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
+        const Point here = moved(p, 0, 0, plane);
         const T_wide_v nms_top_k_x_read = READ(T_wide_t, data.nms_top_k_x, across(&g->nms_top_k_x_at, here, 0), live, g->nms_top_k_x_reach);
         WRITE(T_wide_t, data.top_k_keys_2, across(&g->top_k_keys_2_at, here, 0), live, nms_top_k_x_read);
         WRITE(i32, data.top_k_places_2, across(&g->top_k_places_2_at, here, 0), live, CAST(i32_v, n));
@@ -1127,16 +1115,16 @@ __kernel void generate_proposals_6_general(GIVEN_GEOMETRY given, INPUT(T_wide_t)
 #if BUILD_generate_proposals_7_stencil || BUILD_generate_proposals_7_stencil_masked || BUILD_generate_proposals_7_general
 typedef struct SLOT {
     SLOT i32 held_as_integer, run_as_integer; SLOT Nest nest;
-    Form top_k_keys_2_at, n_at, top_k_keys_2_at_2, top_k_places_2_at, top_k_places_2_at_2; Reach top_k_keys_2_reach, top_k_places_2_reach;
-    Divisor by_merged;
+    Affine top_k_keys_2_at, n_at, top_k_keys_2_at_2, top_k_places_2_at, top_k_places_2_at_2;
+    Reach top_k_keys_2_reach, top_k_places_2_reach; Divisor by_merged;
     ix bits, merged_is_zero, merged, my_run, bits_minus_one, K, top_k_keys_2_per_step, top_k_places_2_in_bounds, top_k_places_2_per_step;
 } Geometry;
 typedef struct { __global T_wide_t *top_k_keys_2; __global i32 *top_k_places_2; } Buffers;
 
 #if BUILD_generate_proposals_7_stencil
 // Writes top_k_keys_2, top_k_places_2 for `live` points from p on, which share their subscripts.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layers, ix vectors) {
-    const ix n = form_at(&g->n_at, p);
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coarsening, ix vectors) {
+    const ix n = affine_at(&g->n_at, p);
     const ix left_quotient = quotient(n, g->by_merged);
     const i32 before = (i32)(g->merged_is_zero != 0 ? 0 : n - left_quotient * g->merged);
     const i32 left = (i32)(left_quotient * 2 * g->my_run);
@@ -1151,34 +1139,34 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
         const ix top_k_keys_2_index = (ix)sub_i32(add_i32(left, more), 1);
         const truth top_k_keys_2_index_inside = 0 <= top_k_keys_2_index && top_k_keys_2_index < g->K;
         const T_wide_t top_k_keys_2_read = g->top_k_places_2_in_bounds != 0 && top_k_keys_2_index_inside
-            ? data.top_k_keys_2[form_at(&g->top_k_keys_2_at_2, p) + top_k_keys_2_index * g->top_k_keys_2_per_step] : (T_wide_t)0.0f;
+            ? data.top_k_keys_2[affine_at(&g->top_k_keys_2_at_2, p) + top_k_keys_2_index * g->top_k_keys_2_per_step] : (T_wide_t)0.0f;
         const T_wide_t last = top_k_keys_2_index_inside ? top_k_keys_2_read : (T_wide_t)0.0f;
         const truth top_k_keys_2_index_inside_2 = 0 <= (ix)sub_i32(q_sum, more) && (ix)sub_i32(q_sum, more) < g->K;
         const T_wide_t top_k_keys_2_read_2 = g->top_k_places_2_in_bounds != 0 && top_k_keys_2_index_inside_2
-            ? data.top_k_keys_2[form_at(&g->top_k_keys_2_at_2, p) + (ix)sub_i32(q_sum, more) * g->top_k_keys_2_per_step] : (T_wide_t)0.0f;
+            ? data.top_k_keys_2[affine_at(&g->top_k_keys_2_at_2, p) + (ix)sub_i32(q_sum, more) * g->top_k_keys_2_per_step] : (T_wide_t)0.0f;
         const T_wide_t rival = top_k_keys_2_index_inside_2 ? top_k_keys_2_read_2 : (T_wide_t)0.0f;
         found = more <= taken_min && !(last < rival || (ISNAN(T_wide_t, rival) && !ISNAN(T_wide_t, last))) ? more : found;
     }
     const i32 p2 = add_i32(left, found);
     const truth top_k_keys_2_index_inside = 0 <= (ix)p2 && (ix)p2 < g->K;
     const T_wide_t top_k_keys_2_read = g->top_k_places_2_in_bounds != 0 && top_k_keys_2_index_inside
-        ? data.top_k_keys_2[form_at(&g->top_k_keys_2_at_2, p) + (ix)p2 * g->top_k_keys_2_per_step] : (T_wide_t)0.0f;
+        ? data.top_k_keys_2[affine_at(&g->top_k_keys_2_at_2, p) + (ix)p2 * g->top_k_keys_2_per_step] : (T_wide_t)0.0f;
     const T_wide_t overtakes_choice = top_k_keys_2_index_inside ? top_k_keys_2_read : (T_wide_t)0.0f;
     const i32 q = sub_i32(q_sum, found);
     const truth top_k_keys_2_index_inside_2 = 0 <= (ix)q && (ix)q < g->K;
     const T_wide_t top_k_keys_2_read_2 = g->top_k_places_2_in_bounds != 0 && top_k_keys_2_index_inside_2
-        ? data.top_k_keys_2[form_at(&g->top_k_keys_2_at_2, p) + (ix)q * g->top_k_keys_2_per_step] : (T_wide_t)0.0f;
+        ? data.top_k_keys_2[affine_at(&g->top_k_keys_2_at_2, p) + (ix)q * g->top_k_keys_2_per_step] : (T_wide_t)0.0f;
     const T_wide_t overtakes_choice_2 = top_k_keys_2_index_inside_2 ? top_k_keys_2_read_2 : (T_wide_t)0.0f;
     const truth overtakes = overtakes_choice < overtakes_choice_2 || (ISNAN(T_wide_t, overtakes_choice_2) && !ISNAN(T_wide_t,
         overtakes_choice));
     const i32 source = found == lefts || (sub_i32(before, found) < rights && overtakes) ? q : p2;
     const truth top_k_keys_2_index_inside_3 = 0 <= (ix)source && (ix)source < g->K;
     const truth top_k_keys_2_inside = g->top_k_places_2_in_bounds != 0 && top_k_keys_2_index_inside_3;
-    const T_wide_t top_k_keys_2_read_3 = top_k_keys_2_inside ? data.top_k_keys_2[form_at(&g->top_k_keys_2_at_2, p) + (ix)source
+    const T_wide_t top_k_keys_2_read_3 = top_k_keys_2_inside ? data.top_k_keys_2[affine_at(&g->top_k_keys_2_at_2, p) + (ix)source
         * g->top_k_keys_2_per_step] : (T_wide_t)0.0f;
-    UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
         for (ix vector = 0; vector < vectors; vector++) {
-            const Point here = moved(p, vector * VEC, 0, layer);
+            const Point here = moved(p, vector * VEC, 0, plane);
             const i32_v top_k_places_2_read = READ_WHEN(i32, data.top_k_places_2, across(&g->top_k_places_2_at_2, here,
                 (ix)source * g->top_k_places_2_per_step), live, g->top_k_places_2_reach, top_k_keys_2_inside);
             WRITE(T_wide_t, data.top_k_keys_2, across(&g->top_k_keys_2_at, here, 0), live, (T_wide_v)(top_k_keys_2_index_inside_3
@@ -1198,7 +1186,7 @@ KERNEL(generate_proposals_7_stencil)(GIVEN_GEOMETRY given, OUTPUT(T_wide_t) top_
 
 #if BUILD_generate_proposals_7_stencil_masked || BUILD_generate_proposals_7_general
 // Writes top_k_keys_2, top_k_places_2 for `live` points from p on.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layers) {
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coarsening) {
     const ix_v n = at_lanes(&g->n_at, p);
     const ix_v left_quotient = quotient_lanes(n, g->by_merged);
     const i32_v before = CAST(i32_v, g->merged_is_zero != 0 ? (ix_v)0 : n - left_quotient * g->merged);
@@ -1257,8 +1245,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
             * g->top_k_keys_2_per_step, top_k_keys_2_inside & live_lanes(live));
         top_k_keys_2_choice = SELECT(T_wide_v, top_k_keys_2_index_inside_3, top_k_keys_2_read, top_k_keys_2_choice);
     }
-    UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
-        const Point here = moved(p, 0, 0, layer);
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
+        const Point here = moved(p, 0, 0, plane);
         i32_v top_k_places_2_choice = 0;
         if (any_lane(top_k_keys_2_index_inside_3)) {
             const i32_v top_k_places_2_read = GATHER(i32, data.top_k_places_2, at_lanes(&g->top_k_places_2_at_2, here) + CAST(ix_v, source)
@@ -1288,7 +1276,7 @@ __kernel void generate_proposals_7_general(GIVEN_GEOMETRY given, OUTPUT(T_wide_t
 
 // ======== Stage 8: top_k_values_2 ========
 #if BUILD_generate_proposals_8_map || BUILD_generate_proposals_8_general
-typedef struct SLOT { Nest nest; Form top_k_values_2_at, top_k_keys_2_at; Box interior; Reach top_k_keys_2_reach, top_k_values_2_reach;
+typedef struct SLOT { Nest nest; Affine top_k_values_2_at, top_k_keys_2_at; Box interior; Reach top_k_keys_2_reach, top_k_values_2_reach;
     ix top_k_keys_2_in_bounds, fault_in_bounds; } Geometry;
 typedef struct { __global const T_wide_t *top_k_keys_2; __global T_wide_t *top_k_values_2; __global u32 *status; u32 token; } Buffers;
 
@@ -1321,7 +1309,7 @@ __kernel void generate_proposals_8_general(GIVEN_GEOMETRY given, INPUT(T_wide_t)
 // ======== Stage 9: nms_corners, by the fast kernels ========
 #if BUILD_generate_proposals_9_map || BUILD_generate_proposals_9_map_masked
 typedef struct SLOT {
-    Nest nest; Form nms_corners_at, d_at, top_k_places_2_at, boxes_at, boxes_at_2; Box interior, box;
+    Nest nest; Affine nms_corners_at, d_at, top_k_places_2_at, boxes_at, boxes_at_2; Box interior, box;
     Reach top_k_places_2_reach, boxes_reach, nms_corners_reach;
     ix top_k_places_2_in_bounds, fault_in_bounds, K, boxes_per_step, boxes_per_step_2;
 } Geometry;
@@ -1330,16 +1318,16 @@ typedef struct { __global const i32 *top_k_places_2; __global const T_wide_t *bo
 
 #if BUILD_generate_proposals_9_map
 // Writes nms_corners for `live` points from p on, which share their subscripts.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix layers, ix vectors) {
-    const ix d = form_at(&g->d_at, p);
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix coarsening, ix vectors) {
+    const ix d = affine_at(&g->d_at, p);
     const ix boxes_index = MOD(ix, d, 2);
-    UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
         for (ix vector = 0; vector < vectors; vector++) {
-            const Point here = moved(p, vector * VEC, 0, layer);
+            const Point here = moved(p, vector * VEC, 0, plane);
             const truth_v fault_test = EVERY(interior) | lanes_in_box(&g->box, here);
             i64_v box_choice = (i64_v)(-1L);
             if (any_lane(fault_test)) {
-                const i32_v top_k_places_2_read = GATHER(i32, data.top_k_places_2, (ix_v)(form_at(&g->top_k_places_2_at, here)),
+                const i32_v top_k_places_2_read = GATHER(i32, data.top_k_places_2, (ix_v)(affine_at(&g->top_k_places_2_at, here)),
                     EVERY(g->top_k_places_2_in_bounds != 0) & fault_test & EVERY(g->fault_in_bounds != 0) & live_lanes(live));
                 box_choice = SELECT(i64_v, fault_test, CAST(i64_v, top_k_places_2_read), box_choice);
             }
@@ -1378,11 +1366,11 @@ KERNEL(generate_proposals_9_map)(GIVEN_GEOMETRY given, INPUT(i32) top_k_places_2
 
 #if BUILD_generate_proposals_9_map_masked
 // Writes nms_corners for `live` points from p on.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix layers) {
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix coarsening) {
     const ix_v d = at_lanes(&g->d_at, p);
     const ix_v boxes_index = MOD(ix_v, d, (ix_v)2);
-    UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
-        const Point here = moved(p, 0, 0, layer);
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
+        const Point here = moved(p, 0, 0, plane);
         const truth_v fault_test = EVERY(interior) | lanes_in_box(&g->box, here);
         const i32_v top_k_places_2_read = READ_IF(i32, data.top_k_places_2, across(&g->top_k_places_2_at, here, 0), live,
             g->top_k_places_2_reach, EVERY(g->top_k_places_2_in_bounds != 0) & fault_test & EVERY(g->fault_in_bounds != 0));
@@ -1420,7 +1408,7 @@ KERNEL(generate_proposals_9_map_masked)(GIVEN_GEOMETRY given, INPUT(i32) top_k_p
 // ======== Stage 9: nms_corners, by generate_proposals_9_general ========
 #if BUILD_generate_proposals_9_general
 typedef struct SLOT {
-    Nest nest; Form nms_corners_at, d_at, n_at, top_k_places_2_at, boxes_at, boxes_at_2;
+    Nest nest; Affine nms_corners_at, d_at, n_at, top_k_places_2_at, boxes_at, boxes_at_2;
     Reach top_k_places_2_reach, boxes_reach, nms_corners_reach;
     ix K, top_k_places_2_in_bounds, fault_in_bounds, boxes_per_step, boxes_per_step_2;
 } Geometry;
@@ -1429,12 +1417,12 @@ typedef struct { __global const i32 *top_k_places_2; __global const T_wide_t *bo
 
 // Writes nms_corners at the point p.
 INLINE void compute(const Geometry *g, Buffers data, Point p) {
-    const ix d = form_at(&g->d_at, p);
-    const ix n = form_at(&g->n_at, p);
+    const ix d = affine_at(&g->d_at, p);
+    const ix n = affine_at(&g->n_at, p);
     i64 box_choice = -1L;
     if (n < g->K) {
         const i32 top_k_places_2_read = g->top_k_places_2_in_bounds != 0 && n < g->K && g->fault_in_bounds != 0
-            ? data.top_k_places_2[form_at(&g->top_k_places_2_at, p)] : 0;
+            ? data.top_k_places_2[affine_at(&g->top_k_places_2_at, p)] : 0;
         box_choice = (i64)top_k_places_2_read;
     }
     const i32 box = (i32)box_choice;
@@ -1442,19 +1430,19 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
     const ix boxes_index = MOD(ix, d, 2);
     T_wide_t p2 = (T_wide_t)0.0f;
     if (boxes_index_inside) {
-        const T_wide_t boxes_read = boxes_index_inside && (0 <= boxes_index && boxes_index < 4) ? data.boxes[form_at(&g->boxes_at, p)
+        const T_wide_t boxes_read = boxes_index_inside && (0 <= boxes_index && boxes_index < 4) ? data.boxes[affine_at(&g->boxes_at, p)
             + (ix)box * g->boxes_per_step + boxes_index * g->boxes_per_step_2] : (T_wide_t)0.0f;
         p2 = boxes_read + (T_wide_t)FLOORDIV(ix, boxes_index, 2);
     }
     T_wide_t q = (T_wide_t)0.0f;
     if (boxes_index_inside) {
         const ix q_place = boxes_index + 2;
-        const T_wide_t boxes_read = boxes_index_inside && (0 <= q_place && q_place < 4) ? data.boxes[form_at(&g->boxes_at_2, p) + (ix)box
+        const T_wide_t boxes_read = boxes_index_inside && (0 <= q_place && q_place < 4) ? data.boxes[affine_at(&g->boxes_at_2, p) + (ix)box
             * g->boxes_per_step + boxes_index * g->boxes_per_step_2] : (T_wide_t)0.0f;
         q = boxes_read + (T_wide_t)FLOORDIV(ix, q_place, 2);
     }
     report(data.status, data.token, n < g->K ? (g->fault_in_bounds != 0 ? 0 : 1) : 0);
-    data.nms_corners[form_at(&g->nms_corners_at, p)] = d < 2 ? MIN(T_wide_t, p2, q) : MAX(T_wide_t, p2, q);
+    data.nms_corners[affine_at(&g->nms_corners_at, p)] = d < 2 ? MIN(T_wide_t, p2, q) : MAX(T_wide_t, p2, q);
 }
 
 #include "frames/general.cl"
@@ -1469,7 +1457,7 @@ __kernel void generate_proposals_9_general(GIVEN_GEOMETRY given, INPUT(i32) top_
 #if BUILD_generate_proposals_10_stencil || BUILD_generate_proposals_10_general
 typedef struct SLOT {
     SLOT T_wide_t threshold; SLOT Nest nest;
-    Form nms_rivals_at, nms_corners_at, nms_corners_at_2, nms_corners_at_3, nms_corners_at_4, nms_corners_at_5, nms_corners_at_6,
+    Affine nms_rivals_at, nms_corners_at, nms_corners_at_2, nms_corners_at_3, nms_corners_at_4, nms_corners_at_5, nms_corners_at_6,
         nms_corners_at_7, nms_corners_at_8;
     Reach nms_corners_reach, nms_rivals_reach; ix nms_corners_per_e;
 } Geometry;
@@ -1553,8 +1541,8 @@ __kernel void generate_proposals_10_general(GIVEN_GEOMETRY given, INPUT(T_wide_t
 
 // ======== Stage 11: nms_kept, nms_kept_corners ========
 #if BUILD_generate_proposals_11_map || BUILD_generate_proposals_11_general
-typedef struct SLOT { Nest nest; Form nms_kept_at, nms_kept_corners_at, nms_kept_corners_at_2, nms_kept_corners_at_3, nms_kept_corners_at_4;
-    Reach nms_kept_reach, nms_kept_corners_reach; } Geometry;
+typedef struct SLOT { Nest nest; Affine nms_kept_at, nms_kept_corners_at, nms_kept_corners_at_2, nms_kept_corners_at_3,
+    nms_kept_corners_at_4; Reach nms_kept_reach, nms_kept_corners_reach; } Geometry;
 typedef struct { __global i32 *nms_kept; __global T_wide_t *nms_kept_corners; } Buffers;
 
 // Writes nms_kept, nms_kept_corners for `live` points from p on.
@@ -1585,7 +1573,7 @@ __kernel void generate_proposals_11_general(GIVEN_GEOMETRY given, OUTPUT(i32) nm
 #if BUILD_generate_proposals_12_row || BUILD_generate_proposals_12_column
 typedef struct SLOT {
     SLOT T_wide_t threshold; SLOT Nest nest;
-    Form nms_open_at, top_k_values_2_at, nms_kept_corners_at, nms_kept_corners_at_2, nms_kept_corners_at_3, nms_kept_corners_at_4,
+    Affine nms_open_at, top_k_values_2_at, nms_kept_corners_at, nms_kept_corners_at_2, nms_kept_corners_at_3, nms_kept_corners_at_4,
         nms_corners_at, nms_corners_at_2, nms_corners_at_3, nms_corners_at_4;
     Box interior, box, box_2; Reach top_k_values_2_reach, nms_kept_corners_reach, nms_corners_reach, nms_open_reach;
     ix beaten_size, nms_kept_corners_per_s;
@@ -1596,11 +1584,11 @@ typedef struct { __global const T_wide_t *top_k_values_2, *nms_kept_corners, *nm
 // Writes nms_open at the point p, with vectors along its long loops.
 INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Team team) {
     const ix skew = skew_of(&g->nms_kept_corners_at, p);
-    const T_wide_t nms_corners_read = data.nms_corners[form_at(&g->nms_corners_at, p)];
-    const T_wide_t nms_corners_read_2 = data.nms_corners[form_at(&g->nms_corners_at_2, p)];
+    const T_wide_t nms_corners_read = data.nms_corners[affine_at(&g->nms_corners_at, p)];
+    const T_wide_t nms_corners_read_2 = data.nms_corners[affine_at(&g->nms_corners_at_2, p)];
     const T_wide_t gained_union_difference = nms_corners_read - nms_corners_read_2;
-    const T_wide_t nms_corners_read_3 = data.nms_corners[form_at(&g->nms_corners_at_3, p)];
-    const T_wide_t nms_corners_read_4 = data.nms_corners[form_at(&g->nms_corners_at_4, p)];
+    const T_wide_t nms_corners_read_3 = data.nms_corners[affine_at(&g->nms_corners_at_3, p)];
+    const T_wide_t nms_corners_read_4 = data.nms_corners[affine_at(&g->nms_corners_at_4, p)];
     const T_wide_t gained_union_difference_2 = nms_corners_read_3 - nms_corners_read_4;
     const T_wide_t union_value = ROUNDED_PRODUCT(T_wide_t, gained_union_difference * (T_wide_t)1.0f, gained_union_difference_2
         * (T_wide_t)1.0f);
@@ -1659,9 +1647,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
     if (runs(team, 1) && leads(team)) {
         const truth nms_open_test = interior || in_box(&g->box, p, 1);
         const T_wide_t top_k_values_2_read = (interior || in_box(&g->box_2, p, 1)) && nms_open_test
-            ? data.top_k_values_2[form_at(&g->top_k_values_2_at, p)] : (T_wide_t)0.0f;
+            ? data.top_k_values_2[affine_at(&g->top_k_values_2_at, p)] : (T_wide_t)0.0f;
         const truth beaten = 0 < beaten_max;
-        data.nms_open[form_at(&g->nms_open_at, p)] = convert_truth_b8((T_wide_t)-INFINITY < (nms_open_test ? top_k_values_2_read
+        data.nms_open[affine_at(&g->nms_open_at, p)] = convert_truth_b8((T_wide_t)-INFINITY < (nms_open_test ? top_k_values_2_read
             : (T_wide_t)-INFINITY) && !beaten);
     }
 }
@@ -1761,7 +1749,7 @@ KERNEL(generate_proposals_12_column)(GIVEN_GEOMETRY given, INPUT(T_wide_t) top_k
 #if BUILD_generate_proposals_12_general
 typedef struct SLOT {
     SLOT T_wide_t threshold; SLOT Nest nest;
-    Form nms_open_at, c_at, top_k_values_2_at, nms_kept_corners_at, nms_kept_corners_at_2, nms_kept_corners_at_3, nms_kept_corners_at_4,
+    Affine nms_open_at, c_at, top_k_values_2_at, nms_kept_corners_at, nms_kept_corners_at_2, nms_kept_corners_at_3, nms_kept_corners_at_4,
         nms_corners_at, nms_corners_at_2, nms_corners_at_3, nms_corners_at_4;
     Reach top_k_values_2_reach, nms_kept_corners_reach, nms_corners_reach, nms_open_reach;
     ix top_k_values_2_size, K, beaten_size, nms_kept_corners_per_s;
@@ -1770,15 +1758,15 @@ typedef struct { __global const T_wide_t *top_k_values_2, *nms_kept_corners, *nm
 
 // Writes nms_open at the point p.
 INLINE void compute(const Geometry *g, Buffers data, Point p) {
-    const ix c = form_at(&g->c_at, p);
+    const ix c = affine_at(&g->c_at, p);
     const ix top_k_values_2_place = g->top_k_values_2_size + c;
     const T_wide_t nms_open_choice = top_k_values_2_place < g->K ? (0 <= top_k_values_2_place && top_k_values_2_place < g->K
-        ? data.top_k_values_2[form_at(&g->top_k_values_2_at, p)] : (T_wide_t)0.0f) : (T_wide_t)-INFINITY;
-    const T_wide_t nms_corners_read = data.nms_corners[form_at(&g->nms_corners_at, p)];
-    const T_wide_t nms_corners_read_2 = data.nms_corners[form_at(&g->nms_corners_at_2, p)];
+        ? data.top_k_values_2[affine_at(&g->top_k_values_2_at, p)] : (T_wide_t)0.0f) : (T_wide_t)-INFINITY;
+    const T_wide_t nms_corners_read = data.nms_corners[affine_at(&g->nms_corners_at, p)];
+    const T_wide_t nms_corners_read_2 = data.nms_corners[affine_at(&g->nms_corners_at_2, p)];
     const T_wide_t gained_union_difference = nms_corners_read - nms_corners_read_2;
-    const T_wide_t nms_corners_read_3 = data.nms_corners[form_at(&g->nms_corners_at_3, p)];
-    const T_wide_t nms_corners_read_4 = data.nms_corners[form_at(&g->nms_corners_at_4, p)];
+    const T_wide_t nms_corners_read_3 = data.nms_corners[affine_at(&g->nms_corners_at_3, p)];
+    const T_wide_t nms_corners_read_4 = data.nms_corners[affine_at(&g->nms_corners_at_4, p)];
     const T_wide_t gained_union_difference_2 = nms_corners_read_3 - nms_corners_read_4;
     const T_wide_t union_value = ROUNDED_PRODUCT(T_wide_t, gained_union_difference * (T_wide_t)1.0f, gained_union_difference_2
         * (T_wide_t)1.0f);
@@ -1787,13 +1775,13 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
     const T_wide_t shrinking = IS(T_wide_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f;
     i32 beaten_max = INT_MIN;
     for (ix s = 0; s < g->beaten_size; s++) {
-        const T_wide_t nms_kept_corners_read = data.nms_kept_corners[form_at(&g->nms_kept_corners_at, p) + s * g->nms_kept_corners_per_s];
-        const T_wide_t nms_kept_corners_read_2 = data.nms_kept_corners[form_at(&g->nms_kept_corners_at_2, p) + s
+        const T_wide_t nms_kept_corners_read = data.nms_kept_corners[affine_at(&g->nms_kept_corners_at, p) + s * g->nms_kept_corners_per_s];
+        const T_wide_t nms_kept_corners_read_2 = data.nms_kept_corners[affine_at(&g->nms_kept_corners_at_2, p) + s
             * g->nms_kept_corners_per_s];
         const T_wide_t gained_union_difference_3 = nms_kept_corners_read - nms_kept_corners_read_2;
-        const T_wide_t nms_kept_corners_read_3 = data.nms_kept_corners[form_at(&g->nms_kept_corners_at_3, p) + s
+        const T_wide_t nms_kept_corners_read_3 = data.nms_kept_corners[affine_at(&g->nms_kept_corners_at_3, p) + s
             * g->nms_kept_corners_per_s];
-        const T_wide_t nms_kept_corners_read_4 = data.nms_kept_corners[form_at(&g->nms_kept_corners_at_4, p) + s
+        const T_wide_t nms_kept_corners_read_4 = data.nms_kept_corners[affine_at(&g->nms_kept_corners_at_4, p) + s
             * g->nms_kept_corners_per_s];
         const T_wide_t gained_union_difference_4 = nms_kept_corners_read_3 - nms_kept_corners_read_4;
         const T_wide_t common_min = MIN(T_wide_t, nms_corners_read, nms_kept_corners_read);
@@ -1832,7 +1820,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
         beaten_max = max_i32(beaten_max, g->threshold < beaten_choice ? 1 : 0);
     }
     const truth beaten = 0 < beaten_max;
-    data.nms_open[form_at(&g->nms_open_at, p)] = convert_truth_b8((T_wide_t)-INFINITY < nms_open_choice && !beaten);
+    data.nms_open[affine_at(&g->nms_open_at, p)] = convert_truth_b8((T_wide_t)-INFINITY < nms_open_choice && !beaten);
 }
 
 #include "frames/general.cl"
@@ -1846,17 +1834,17 @@ __kernel void generate_proposals_12_general(GIVEN_GEOMETRY given, INPUT(T_wide_t
 // ======== Stage 13: nms_totals ========
 #if BUILD_generate_proposals_13_stencil_masked || BUILD_generate_proposals_13_general
 typedef struct SLOT {
-    Nest nest; Form nms_totals_at, nms_totals_at_2, c_at, nms_open_at, nms_rivals_at; Box interior;
+    Nest nest; Affine nms_totals_at, nms_totals_at_2, c_at, nms_open_at, nms_rivals_at; Box interior;
     Reach nms_open_reach, nms_rivals_reach, nms_totals_reach;
     ix zero_up_to_nms_t_minus_one, nms_totals_in_bounds, winners_size, nms_open_per_e, nms_rivals_per_e;
 } Geometry;
 typedef struct { __global const b8 *nms_open; __global const u64 *nms_rivals; __global i32 *nms_totals; } Buffers;
 
 // Writes nms_totals for `live` points from p on.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix layers) {
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix coarsening) {
     const ix_v c = at_lanes(&g->c_at, p);
-    UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
-        const Point here = moved(p, 0, 0, layer);
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
+        const Point here = moved(p, 0, 0, plane);
         const i32_v nms_totals_read = READ_WHEN(i32, data.nms_totals, across(&g->nms_totals_at_2, here, 0), live, g->nms_totals_reach,
             g->nms_totals_in_bounds != 0);
         u64_v word = (u64_v)0uL;
@@ -1896,7 +1884,7 @@ __kernel void generate_proposals_13_general(GIVEN_GEOMETRY given, INPUT(b8) nms_
 #if BUILD_generate_proposals_14_stencil_masked || BUILD_generate_proposals_14_general
 typedef struct SLOT {
     SLOT i64 n_constant; SLOT Nest nest;
-    Form nms_kept_at, s_at, nms_totals_at, nms_totals_at_2, nms_kept_corners_at, nms_corners_at, nms_kept_corners_at_2, nms_corners_at_2,
+    Affine nms_kept_at, s_at, nms_totals_at, nms_totals_at_2, nms_kept_corners_at, nms_corners_at, nms_kept_corners_at_2, nms_corners_at_2,
         nms_kept_corners_at_3, nms_corners_at_3, nms_kept_corners_at_4, nms_corners_at_4;
     Reach nms_totals_reach, nms_corners_reach, nms_kept_reach, nms_kept_corners_reach;
     ix nms_totals_per_c, nms_kept_corners_size, nms_corners_per_step;
@@ -1905,7 +1893,7 @@ typedef struct { __global const i32 *nms_totals; __global const T_wide_t *nms_co
     __global T_wide_t *nms_kept_corners; } Buffers;
 
 // Writes nms_kept, nms_kept_corners for `live` points from p on.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layers) {
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coarsening) {
     const ix_v s = at_lanes(&g->s_at, p);
     short_sum1_v n_sum = (short_sum1_v)0;
     UNROLL_8 for (ix c = 0; c < 64; c++) {
@@ -1916,8 +1904,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
     const i64_v n = add_i64_v((i64_v)(g->n_constant), CAST(i64_v, n_sum));
     const ix_v nms_corners_index = SATURATE(ix_v, i64_v, n);
     const truth_v nms_corners_inside = MASK(0 <= nms_corners_index) & MASK(nms_corners_index < g->nms_kept_corners_size);
-    UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
-        const Point here = moved(p, 0, 0, layer);
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
+        const Point here = moved(p, 0, 0, plane);
         const i32_v nms_kept_read = READ(i32, data.nms_kept, across(&g->nms_kept_at, here, 0), live, g->nms_kept_reach);
         const i32_v nms_totals_read = READ(i32, data.nms_totals, across(&g->nms_totals_at, here, 0), live, g->nms_totals_reach);
         const truth_v fills = (nms_kept_read < 0) & MASK(s < SATURATE(ix_v, i32_v, nms_totals_read));
@@ -1997,7 +1985,7 @@ __kernel void generate_proposals_14_general(GIVEN_GEOMETRY given, INPUT(i32) nms
 // ======== Stage 15: proposals ========
 #if BUILD_generate_proposals_15_map || BUILD_generate_proposals_15_map_masked || BUILD_generate_proposals_15_general
 typedef struct SLOT {
-    Nest nest; Form proposals_at, nms_kept_at, top_k_places_2_at, boxes_at; Box interior;
+    Nest nest; Affine proposals_at, nms_kept_at, top_k_places_2_at, boxes_at; Box interior;
     Reach nms_kept_reach, top_k_places_2_reach, boxes_reach, proposals_reach;
     ix K, top_k_places_2_per_step, top_k_places_2_in_bounds, fault_in_bounds, boxes_per_step;
 } Geometry;
@@ -2006,16 +1994,16 @@ typedef struct { __global const i32 *nms_kept, *top_k_places_2; __global const T
 
 #if BUILD_generate_proposals_15_map
 // Writes proposals for `live` points from p on, which share their subscripts.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix layers, ix vectors) {
-    const i32 nms_kept_read = data.nms_kept[form_at(&g->nms_kept_at, p)];
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix coarsening, ix vectors) {
+    const i32 nms_kept_read = data.nms_kept[affine_at(&g->nms_kept_at, p)];
     const truth top_k_places_2_index_inside = 0 <= (ix)nms_kept_read && (ix)nms_kept_read < g->K;
     const i32 top_k_places_2_read = g->top_k_places_2_in_bounds != 0 && top_k_places_2_index_inside && g->fault_in_bounds != 0
-        ? data.top_k_places_2[form_at(&g->top_k_places_2_at, p) + (ix)nms_kept_read * g->top_k_places_2_per_step] : 0;
+        ? data.top_k_places_2[affine_at(&g->top_k_places_2_at, p) + (ix)nms_kept_read * g->top_k_places_2_per_step] : 0;
     const ix boxes_index = SATURATE(ix, i64, top_k_places_2_index_inside ? (i64)top_k_places_2_read : -1L);
     const truth boxes_inside = 0 <= boxes_index && boxes_index < g->K;
-    UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
         for (ix vector = 0; vector < vectors; vector++) {
-            const Point here = moved(p, vector * VEC, 0, layer);
+            const Point here = moved(p, vector * VEC, 0, plane);
             const T_wide_v boxes_read = READ_WHEN(T_wide_t, data.boxes, across(&g->boxes_at, here, boxes_index * g->boxes_per_step), live,
                 g->boxes_reach, boxes_inside);
             report(data.status, data.token, interior ? 0 : top_k_places_2_index_inside ? (g->fault_in_bounds != 0 ? 0 : 1) : 0);
@@ -2035,7 +2023,7 @@ KERNEL(generate_proposals_15_map)(GIVEN_GEOMETRY given, INPUT(i32) nms_kept, INP
 
 #if BUILD_generate_proposals_15_map_masked || BUILD_generate_proposals_15_general
 // Writes proposals for `live` points from p on.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix layers) {
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix coarsening) {
     const i32_v nms_kept_read = READ(i32, data.nms_kept, across(&g->nms_kept_at, p, 0), live, g->nms_kept_reach);
     const truth_v top_k_places_2_index_inside = MASK(0 <= CAST(ix_v, nms_kept_read)) & MASK(CAST(ix_v, nms_kept_read) < g->K);
     i64_v boxes_choice = (i64_v)(-1L);
@@ -2047,8 +2035,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     }
     const ix_v boxes_index = SATURATE(ix_v, i64_v, boxes_choice);
     const truth_v boxes_inside = MASK(0 <= boxes_index) & MASK(boxes_index < g->K);
-    UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
-        const Point here = moved(p, 0, 0, layer);
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
+        const Point here = moved(p, 0, 0, plane);
         T_wide_v proposals_choice = (T_wide_v)0.0f;
         if (any_lane(boxes_inside)) {
             const T_wide_v boxes_read = GATHER(T_wide_t, data.boxes, at_lanes(&g->boxes_at, here) + boxes_index * g->boxes_per_step,
@@ -2082,7 +2070,7 @@ __kernel void generate_proposals_15_general(GIVEN_GEOMETRY given, INPUT(i32) nms
 // ======== Stage 16: confidences ========
 #if BUILD_generate_proposals_16_map || BUILD_generate_proposals_16_map_masked || BUILD_generate_proposals_16_general
 typedef struct SLOT {
-    Nest nest; Form confidences_at, nms_kept_at, top_k_places_2_at, top_k_keys_at; Box interior;
+    Nest nest; Affine confidences_at, nms_kept_at, top_k_places_2_at, top_k_keys_at; Box interior;
     Reach nms_kept_reach, top_k_places_2_reach, top_k_keys_reach, confidences_reach;
     ix K, top_k_places_2_per_step, top_k_places_2_in_bounds, fault_in_bounds, top_k_keys_per_step, top_k_keys_in_bounds, P_times_Q_times_R;
 } Geometry;
@@ -2091,21 +2079,18 @@ typedef struct { __global const i32 *nms_kept, *top_k_places_2; __global const T
 
 #if BUILD_generate_proposals_16_map
 // Writes confidences for `live` points from p on, which share their subscripts.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix layers, ix vectors) {
-    const i32 nms_kept_read = data.nms_kept[form_at(&g->nms_kept_at, p)];
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix coarsening, ix vectors) {
+    const i32 nms_kept_read = data.nms_kept[affine_at(&g->nms_kept_at, p)];
     const truth top_k_places_2_index_inside = 0 <= (ix)nms_kept_read && (ix)nms_kept_read < g->K;
     const i32 top_k_places_2_read = g->top_k_places_2_in_bounds != 0 && top_k_places_2_index_inside && g->fault_in_bounds != 0
-        ? data.top_k_places_2[form_at(&g->top_k_places_2_at, p) + (ix)nms_kept_read * g->top_k_places_2_per_step] : 0;
+        ? data.top_k_places_2[affine_at(&g->top_k_places_2_at, p) + (ix)nms_kept_read * g->top_k_places_2_per_step] : 0;
     const ix top_k_keys_index = SATURATE(ix, i64, top_k_places_2_index_inside ? (i64)top_k_places_2_read : -1L);
     const truth top_k_keys_index_inside = 0 <= top_k_keys_index && top_k_keys_index < g->K;
-    i32 fault_choice = 0;
-    if (!interior) {
-        const i32 fault_choice_2 = top_k_places_2_index_inside ? (g->fault_in_bounds != 0 ? 0 : 2) : 0;
-        fault_choice = max_i32(fault_choice_2, top_k_keys_index_inside ? (g->fault_in_bounds != 0 ? fault_choice_2 : 1) : 0);
-    }
-    UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
+    const i32 fault_choice = interior ? 0 : max_i32(top_k_places_2_index_inside ? (g->fault_in_bounds != 0 ? 0 : 2) : 0,
+        top_k_keys_index_inside ? (g->fault_in_bounds != 0 ? 0 : 1) : 0);
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
         for (ix vector = 0; vector < vectors; vector++) {
-            const Point here = moved(p, vector * VEC, 0, layer);
+            const Point here = moved(p, vector * VEC, 0, plane);
             const T_v top_k_keys_read = READ_WHEN(T_t, data.top_k_keys, across(&g->top_k_keys_at, here, top_k_keys_index
                 * g->top_k_keys_per_step), live, g->top_k_keys_reach, g->top_k_keys_in_bounds != 0 && (0 <= top_k_keys_index
                 && top_k_keys_index < g->P_times_Q_times_R) && g->fault_in_bounds != 0);
@@ -2126,7 +2111,7 @@ KERNEL(generate_proposals_16_map)(GIVEN_GEOMETRY given, INPUT(i32) nms_kept, INP
 
 #if BUILD_generate_proposals_16_map_masked || BUILD_generate_proposals_16_general
 // Writes confidences for `live` points from p on.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix layers) {
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix coarsening) {
     const i32_v nms_kept_read = READ(i32, data.nms_kept, across(&g->nms_kept_at, p, 0), live, g->nms_kept_reach);
     const truth_v top_k_places_2_index_inside = MASK(0 <= CAST(ix_v, nms_kept_read)) & MASK(CAST(ix_v, nms_kept_read) < g->K);
     i64_v top_k_keys_choice = (i64_v)(-1L);
@@ -2138,14 +2123,10 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     }
     const ix_v top_k_keys_index = SATURATE(ix_v, i64_v, top_k_keys_choice);
     const truth_v top_k_keys_index_inside = MASK(0 <= top_k_keys_index) & MASK(top_k_keys_index < g->K);
-    i32_v fault_choice = 0;
-    if (!interior) {
-        const i32_v fault_choice_2 = top_k_places_2_index_inside ? (i32_v)(g->fault_in_bounds != 0 ? 0 : 2) : (i32_v)0;
-        fault_choice = max_i32_v(fault_choice_2, top_k_keys_index_inside ? (g->fault_in_bounds != 0 ? fault_choice_2 : (i32_v)1)
-            : (i32_v)0);
-    }
-    UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
-        const Point here = moved(p, 0, 0, layer);
+    const i32_v fault_choice = interior ? (i32_v)0 : max_i32_v(top_k_places_2_index_inside ? (i32_v)(g->fault_in_bounds != 0 ? 0 : 2)
+        : (i32_v)0, top_k_keys_index_inside ? (i32_v)(g->fault_in_bounds != 0 ? 0 : 1) : (i32_v)0);
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
+        const Point here = moved(p, 0, 0, plane);
         T_v confidences_choice = (T_v)(CONVERT(T_t, T_wide_t, (T_wide_t)0.0f));
         if (any_lane(top_k_keys_index_inside)) {
             const truth_v top_k_keys_inside = EVERY(g->top_k_keys_in_bounds != 0) & (MASK(0 <= top_k_keys_index)
@@ -2179,7 +2160,7 @@ __kernel void generate_proposals_16_general(GIVEN_GEOMETRY given, INPUT(i32) nms
 
 // ======== Stage 17: count ========
 #if BUILD_generate_proposals_17_map || BUILD_generate_proposals_17_general
-typedef struct SLOT { SLOT i32 count_constant; SLOT Nest nest; Form count_at, nms_totals_at; Box interior; Reach nms_totals_reach,
+typedef struct SLOT { SLOT i32 count_constant; SLOT Nest nest; Affine count_at, nms_totals_at; Box interior; Reach nms_totals_reach,
     count_reach; ix zero_up_to_nms_Words_minus_one, nms_totals_in_bounds; } Geometry;
 typedef struct { __global const i32 *nms_totals; __global i64 *count; } Buffers;
 

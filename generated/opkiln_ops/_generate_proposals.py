@@ -150,7 +150,7 @@ def plan(call: Call) -> None:
         lanes = Lanes((), (Access(boxes_at),), BYTES[T_wide])
         outer_lanes = Lanes((Access(top_k_places_at),), (Access(boxes_at),), max(4, BYTES[T_wide]))
         if not (vectors(block, lanes, "map", shares=True, coarsens=True) or vectors(block, outer_lanes, "map_masked", coarsens=True)):
-            block = replace(block, forms=(*boxes_at, *p_at, 0, 1, 0, *top_k_places_at, *deltas_at, *anchors_at, *second_anchors_at,
+            block = replace(block, affines=(*boxes_at, *p_at, 0, 1, 0, *top_k_places_at, *deltas_at, *anchors_at, *second_anchors_at,
                     *second_deltas_at, *third_deltas_at, *third_anchors_at, *fourth_anchors_at, *fourth_deltas_at),
                 values=(A == 0, rounds_holds, P * Q * R, constant_holds, A, P_layout_choice, P_element == 0, P_element, Q, R_layout_choice,
                     layout_choice * 4 + second_layout_choice * 4, deltas.strides[2] if layout == "NCHW" else deltas.strides[1],
@@ -205,7 +205,7 @@ def plan(call: Call) -> None:
         lanes = Lanes((Access(top_k_keys_at),), (Access(nms_top_k_x_at),), BYTES[T_wide])
         outer_lanes = Lanes((Access(top_k_places_at), Access(top_k_keys_at)), (Access(nms_top_k_x_at),), max(4, BYTES[T_wide]))
         if not (vectors(block, lanes, "map", shares=True) or vectors(block, outer_lanes, "map_masked")):
-            block = replace(block, forms=(*nms_top_k_x_at, 0, 1, *top_k_places_at, *deltas_at, *anchors_at, *second_anchors_at,
+            block = replace(block, affines=(*nms_top_k_x_at, 0, 1, *top_k_places_at, *deltas_at, *anchors_at, *second_anchors_at,
                     *second_deltas_at, *third_deltas_at, *third_anchors_at, *fourth_anchors_at, *fourth_deltas_at, *top_k_keys_at),
                 values=(A == 0, rounds_holds, P * Q * R, constant_holds, A, P_layout_choice, P_element == 0, P_element, Q, R_layout_choice,
                     layout_choice * 4 + second_layout_choice * 4, deltas.strides[2] if layout == "NCHW" else deltas.strides[1],
@@ -290,7 +290,7 @@ def plan(call: Call) -> None:
         lanes = Lanes((), (Access(nms_corners_at),), BYTES[T_wide])
         outer_lanes = Lanes((Access(second_top_k_places_at_),), (Access(nms_corners_at),), max(4, BYTES[T_wide]))
         if not (vectors(block, lanes, "map", shares=True, coarsens=True) or vectors(block, outer_lanes, "map_masked", coarsens=True)):
-            block = replace(block, forms=(*nms_corners_at, *d_at, 0, 0, 1, *second_top_k_places_at_, *boxes_at, *second_boxes_at),
+            block = replace(block, affines=(*nms_corners_at, *d_at, 0, 0, 1, *second_top_k_places_at_, *boxes_at, *second_boxes_at),
                 values=(K, K_holds, constant_holds, *boxes.strides), may_fault=True)
             general(block, anew=True)
 
@@ -363,7 +363,7 @@ def plan(call: Call) -> None:
                 third_nms_kept_corners_read, fourth_nms_kept_corners_read, Access(nms_corners_at), Access(second_nms_corners_at),
                 Access(third_nms_corners_at), Access(fourth_nms_corners_at)), (Access(nms_open_at),), max(BYTES[T_wide], 1))
         if not (row(block, lanes) or column(block, outer_lanes)):
-            block = replace(block, forms=(*nms_open_at, 0, 1, *second_top_k_values_at, *nms_kept_corners_at, *second_nms_kept_corners_at,
+            block = replace(block, affines=(*nms_open_at, 0, 1, *second_top_k_values_at, *nms_kept_corners_at, *second_nms_kept_corners_at,
                     *third_nms_kept_corners_at, *fourth_nms_kept_corners_at, *nms_corners_at, *second_nms_corners_at, *third_nms_corners_at,
                     *fourth_nms_corners_at), values=(nms_t * 64, K, nms_t_min, nms_kept_corners.strides[1]),
                 spans=reach(extent, (1,)) + nms_t * 64)
@@ -488,7 +488,7 @@ class GenerateProposalsOp(Op):
             optional("pre_nms", "int", "6000"), optional("post_nms", "int", "300"), optional("threshold", "scalar", "0.7", type="f64"),
             optional("min_size", "scalar", "16.0", type="f64"), optional("layout", "choice", '"NCHW"', choices=("NCHW", "NHWC")),
             optional("correct_coords", "bool", "False"), types={"T": FLOAT}, windows=False,
-            digests={"_generate_proposals.cl": "9b8c47bb", "specs/detection.op": "06e41628", "specs/layouts.op": "5342de6a",
+            digests={"_generate_proposals.cl": "7e01110c", "specs/detection.op": "06e41628", "specs/layouts.op": "5342de6a",
                 "specs/rescaling.op": "774947be"}))
     if TYPE_CHECKING:
         def __call__(self, scores: Any, deltas: Any, anchors: Any, image_size: int | Sequence[int], spatial_scale: float = 0.0625,

@@ -85,7 +85,7 @@ INLINE T_mixed_t fn_rounded(T_mixed_t H_times_W_as_number, T_mixed_t rest, T_mix
 typedef struct SLOT {
     SLOT T_mixed_t H_times_W_as_number; SLOT i32 x_zero_point; SLOT f32 x_scale; SLOT T_wide_t H_times_W_as_number_2;
     SLOT T_integer_t H_times_W_as_integer; SLOT f32 y_scale, H_times_W_as_float; SLOT T_float_t H_times_W_as_float_2;
-    SLOT i32 y_zero_point; SLOT Nest nest; Form y_at, x_at; Reach x_reach, y_reach; ix H_times_W, x_per_uv;
+    SLOT i32 y_zero_point; SLOT Nest nest; Affine y_at, x_at; Reach x_reach, y_reach; ix H_times_W, x_per_uv;
 } Geometry;
 typedef struct { __global const T_t *x; __global T_t *y; } Buffers;
 
@@ -154,7 +154,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
                 if (seldom(y_test)) {
                     T_sum_3_t shares_sum = (T_sum_3_t)0, shares_sum_levels[3] = {(T_sum_3_t)0};
                     NO_UNROLL for (ix uv = 0; uv < g->H_times_W; uv++) {
-                        const T_wide_t x_value = DEQUANTIZE(T_t, data.x[form_at(&g->x_at, p) + uv * g->x_per_uv], g->x_scale,
+                        const T_wide_t x_value = DEQUANTIZE(T_t, data.x[affine_at(&g->x_at, p) + uv * g->x_per_uv], g->x_scale,
                             g->x_zero_point);
                         shares_sum = ADD(T_sum_3_t, shares_sum, CONVERT(T_sum_3_t, T_sum_t,
                             MUL(T_sum_t, CONVERT(T_sum_t, T_wide_t, x_value), shrinking)));
@@ -175,7 +175,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
             }
             y_choice = CONVERT(T_mixed_2_t, T_float_t, y_choice_2);
         }
-        data.y[form_at(&g->y_at, p)] = CONVERT_SCALED(T_t, T_mixed_2_t, y_choice, g->y_scale, g->y_zero_point);
+        data.y[affine_at(&g->y_at, p)] = CONVERT_SCALED(T_t, T_mixed_2_t, y_choice, g->y_scale, g->y_zero_point);
     }
 }
 
@@ -303,7 +303,7 @@ KERNEL(global_avg_pool2d_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t)
 typedef struct SLOT {
     SLOT T_mixed_t H_times_W_as_number; SLOT i32 x_zero_point; SLOT f32 x_scale; SLOT T_wide_t H_times_W_as_number_2;
     SLOT T_integer_t H_times_W_as_integer; SLOT f32 y_scale, H_times_W_as_float; SLOT T_float_t H_times_W_as_float_2;
-    SLOT i32 y_zero_point; SLOT Nest nest; Form y_at, x_at; Reach x_reach, y_reach; Divisor by_size, by_H, by_size_2, by_W;
+    SLOT i32 y_zero_point; SLOT Nest nest; Affine y_at, x_at; Reach x_reach, y_reach; Divisor by_size, by_H, by_size_2, by_W;
     ix H_times_W, H_is_zero, H, W_is_zero, W, x_per_step, x_per_step_2;
 } Geometry;
 typedef struct { __global const T_t *x; __global T_t *y; } Buffers;
@@ -322,7 +322,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
             const ix x_quotient = quotient(uv, g->by_size_2);
             x_index_2 = x_quotient - quotient(x_quotient, g->by_W) * g->W;
         }
-        const T_t x_read = data.x[form_at(&g->x_at, p) + x_index * g->x_per_step + x_index_2 * g->x_per_step_2];
+        const T_t x_read = data.x[affine_at(&g->x_at, p) + x_index * g->x_per_step + x_index_2 * g->x_per_step_2];
         T_sum_2_t total_choice;
         if (IS_QUANTIZED(T_t)) {
             total_choice = CONVERT(T_sum_2_t, i32, sub_i32(CODE(T_t, x_read), g->x_zero_point));
@@ -353,7 +353,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
                     const ix x_quotient = quotient(uv, g->by_size_2);
                     x_index_2 = x_quotient - quotient(x_quotient, g->by_W) * g->W;
                 }
-                const T_wide_t x_value = DEQUANTIZE(T_t, data.x[form_at(&g->x_at, p) + x_index * g->x_per_step + x_index_2
+                const T_wide_t x_value = DEQUANTIZE(T_t, data.x[affine_at(&g->x_at, p) + x_index * g->x_per_step + x_index_2
                     * g->x_per_step_2], g->x_scale, g->x_zero_point);
                 shares = ADD(T_sum_3_t, shares, CONVERT(T_sum_3_t, T_sum_t, CONVERT(T_sum_t, T_wide_t, FLOORDIV(T_wide_t, x_value,
                     g->H_times_W_as_number_2))));
@@ -385,7 +385,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
                         const ix x_quotient = quotient(uv, g->by_size_2);
                         x_index_2 = x_quotient - quotient(x_quotient, g->by_W) * g->W;
                     }
-                    const T_wide_t x_value = DEQUANTIZE(T_t, data.x[form_at(&g->x_at, p) + x_index * g->x_per_step + x_index_2
+                    const T_wide_t x_value = DEQUANTIZE(T_t, data.x[affine_at(&g->x_at, p) + x_index * g->x_per_step + x_index_2
                         * g->x_per_step_2], g->x_scale, g->x_zero_point);
                     shares_sum = ADD(T_sum_3_t, shares_sum, CONVERT(T_sum_3_t, T_sum_t, MUL(T_sum_t, CONVERT(T_sum_t, T_wide_t, x_value),
                         shrinking)));
@@ -406,7 +406,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
         }
         y_choice = CONVERT(T_mixed_2_t, T_float_t, y_choice_2);
     }
-    data.y[form_at(&g->y_at, p)] = CONVERT_SCALED(T_t, T_mixed_2_t, y_choice, g->y_scale, g->y_zero_point);
+    data.y[affine_at(&g->y_at, p)] = CONVERT_SCALED(T_t, T_mixed_2_t, y_choice, g->y_scale, g->y_zero_point);
 }
 
 #include "frames/general.cl"

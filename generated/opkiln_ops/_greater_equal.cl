@@ -9,7 +9,7 @@
 
 // ======== y ========
 #if BUILD_greater_equal_transpose || BUILD_greater_equal_map || BUILD_greater_equal_general
-typedef struct SLOT { SLOT f32 b_scale; SLOT i32 b_zero_point; SLOT f32 a_scale; SLOT i32 a_zero_point; SLOT Nest nest; Form y_at, b_at,
+typedef struct SLOT { SLOT f32 b_scale; SLOT i32 b_zero_point; SLOT f32 a_scale; SLOT i32 a_zero_point; SLOT Nest nest; Affine y_at, b_at,
     a_at; Reach b_reach, a_reach, y_reach; } Geometry;
 typedef struct { __global const T_t *b, *a; __global b8 *y; } Buffers;
 

@@ -24,7 +24,7 @@
 #if BUILD_group_norm_1_split_row || BUILD_group_norm_1_row || BUILD_group_norm_1_split_column || BUILD_group_norm_1_column \
     || BUILD_group_norm_1_column_masked
 typedef struct SLOT {
-    SLOT T_wide_t eps, M_times_size_of_S_as_float; SLOT Nest nest; Form gains_at, x_at, g_at, x_at_2, centres_at, factors_at;
+    SLOT T_wide_t eps, M_times_size_of_S_as_float; SLOT Nest nest; Affine gains_at, x_at, g_at, x_at_2, centres_at, factors_at;
     Box interior, box, box_2; Reach x_reach, gains_reach, centres_reach, factors_reach;
     ix x_in_bounds, size_of_S, M, x_per_m, x_per_s, C, zero_below_size_of_S;
 } Geometry;
@@ -37,11 +37,11 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
     const T_wide_t tiny_sum = IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30);
     const truth x_test = interior || in_box(&g->box, p, 1);
     const T_wide_t x_value = WIDEN(T_t, (interior || in_box(&g->box_2, p, 1)) && x_test && g->x_in_bounds != 0
-        ? data.x[form_at(&g->x_at, p)] : (T_t)0);
+        ? data.x[affine_at(&g->x_at, p)] : (T_t)0);
     const T_wide_t origin = x_test && g->x_in_bounds != 0 ? x_value : (T_wide_t)0.0f;
     const T_mixed_t variance_choice = !IS(T_t, f16) && (T_wide_t)1.0f / tiny_sum < ABS(T_wide_t, origin) ? CONVERT(T_mixed_t, T_wide_t,
         (T_wide_t)0.5f) : (T_mixed_t)1;
-    const ix g2 = form_at(&g->g_at, p);
+    const ix g2 = affine_at(&g->g_at, p);
     const ix fault_product = g2 * g->M;
     const T_wide_t variance_converted = (T_wide_t)variance_choice;
     const T_wide_t variance_value = ROUNDED_PRODUCT(T_wide_t, origin, variance_converted);
@@ -94,8 +94,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
         const T_wide_t variance_converted_2 = (T_wide_t)unit;
         const T_wide_t variance = variance_sum / g->M_times_size_of_S_as_float;
         const T_wide_t variance_2 = MULTIPLY_ADD(T_wide_t, g->eps * variance_converted_2, variance_converted_2, variance);
-        const truth fault_test = variance_2 < tiny_sum || variance_2 == (T_wide_t)INFINITY;
-        const truth fault_test_2 = has_run(team, 2) && (!IS(T_t, f16) && (fault_test || ISNAN(T_wide_t, variance_2)));
+        const truth fault_test = has_run(team, 2) && (!IS(T_t, f16) && (variance_2 < tiny_sum || variance_2 == (T_wide_t)INFINITY
+            || ISNAN(T_wide_t, variance_2)));
         T_wide_t gain;
         if (variance_2 < (T_wide_t)1.0f) {
             const T_wide_t growing = IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f;
@@ -105,14 +105,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
             gain = shrinking;
         }
         T_wide_t centre_choice = (T_wide_t)0.0f;
-        if (seldom(fault_test_2)) {
+        if (seldom(fault_test)) {
             T_wide_t centre_sum_2 = (T_wide_t)0.0f, centre_sum_levels_2[3] = {(T_wide_t)0};
             NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) {
                 T_wide_t m_sum = (T_wide_t)0.0f, m_sum_levels[3] = {(T_wide_t)0};
                 NO_UNROLL for (ix m = 0; m < g->M; m++) {
                     const ix x_place = fault_product + m;
                     const T_wide_t x_value_2 = WIDEN(T_t, (interior || 0 <= x_place) && (interior || x_place < g->C)
-                        && g->zero_below_size_of_S != 0 ? data.x[form_at(&g->x_at_2, p) + m * g->x_per_m + s * g->x_per_s] : (T_t)0);
+                        && g->zero_below_size_of_S != 0 ? data.x[affine_at(&g->x_at_2, p) + m * g->x_per_m + s * g->x_per_s] : (T_t)0);
                     m_sum += ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value_2, variance_converted) - variance_value, gain);
                     CARRY(T_wide_t, m_sum, m_sum_levels, (m + 1));
                 }
@@ -125,7 +125,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
         }
         const T_wide_t centre_2 = centre_choice / g->M_times_size_of_S_as_float;
         T_wide_t factors_choice = variance_2;
-        if (seldom(fault_test_2)) {
+        if (seldom(fault_test)) {
             const T_wide_t unit_2 = variance_converted * gain;
             T_wide_t variance_sum_2 = (T_wide_t)0.0f, variance_sum_levels_2[3] = {(T_wide_t)0};
             NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) {
@@ -133,7 +133,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
                 NO_UNROLL for (ix m = 0; m < g->M; m++) {
                     const ix x_place = fault_product + m;
                     const T_wide_t x_value_2 = WIDEN(T_t, (interior || 0 <= x_place) && (interior || x_place < g->C)
-                        && g->zero_below_size_of_S != 0 ? data.x[form_at(&g->x_at_2, p) + m * g->x_per_m + s * g->x_per_s] : (T_t)0);
+                        && g->zero_below_size_of_S != 0 ? data.x[affine_at(&g->x_at_2, p) + m * g->x_per_m + s * g->x_per_s] : (T_t)0);
                     const T_wide_t variance_difference = ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value_2, variance_converted)
                         - variance_value, gain) - centre_2;
                     m_sum += variance_difference * variance_difference;
@@ -167,7 +167,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
             }
             const i32 fault_max_4 = max_i32(fault_max_3, 0);
             i32 fault_choice_2 = 0;
-            if (seldom(fault_test_2)) {
+            if (seldom(fault_test)) {
                 i32 fault_max_5 = INT_MIN;
                 NO_UNROLL for (ix m = 0; m < g->M; m++) {
                     const i32 fault_choice_3 = fault_product + m < g->C ? 0 : 2;
@@ -186,37 +186,36 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
                 fault_choice_2 = fault_max_7;
             }
             const i32 fault_max_5 = max_i32(fault_choice_2, 0);
-            const i32 fault_max_6 = max_i32(!IS(T_t, f16) ? max_i32(max_i32(fault_max_4, variance_2 < tiny_sum ? 0 : fault_max_4),
-                fault_test ? 0 : fault_max_4) : 0, fault_test_2 ? fault_max_5 : 0);
             i32 fault_choice_3 = 0;
-            if (seldom(fault_test_2)) {
+            if (seldom(fault_test)) {
+                i32 fault_max_6 = INT_MIN;
+                NO_UNROLL for (ix m = 0; m < g->M; m++) {
+                    const i32 fault_max_7 = max_i32(fault_product + m < g->C ? 0 : 2, fault_max_5);
+                    i32 fault_max_8 = INT_MIN;
+                    NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) fault_max_8 = max_i32(fault_max_8, fault_max_7);
+                    fault_max_6 = max_i32(fault_max_6, max_i32(fault_max_8, 0));
+                }
+                fault_choice_3 = fault_max_6;
+            }
+            const i32 fault_max_6 = max_i32(fault_choice_3, 0);
+            i32 fault_choice_4 = fault_max_4;
+            if (seldom(fault_test)) {
                 i32 fault_max_7 = INT_MIN;
                 NO_UNROLL for (ix m = 0; m < g->M; m++) {
-                    const i32 fault_max_8 = max_i32(fault_product + m < g->C ? 0 : 2, fault_max_5);
+                    const i32 fault_max_8 = max_i32(max_i32(fault_product + m < g->C ? 0 : 1, fault_max_5), fault_max_6);
                     i32 fault_max_9 = INT_MIN;
                     NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) fault_max_9 = max_i32(fault_max_9, fault_max_8);
                     fault_max_7 = max_i32(fault_max_7, max_i32(fault_max_9, 0));
                 }
-                fault_choice_3 = fault_max_7;
+                fault_choice_4 = max_i32(fault_max_5, max_i32(fault_max_7, 0));
             }
-            const i32 fault_max_7 = max_i32(fault_choice_3, 0);
-            i32 fault_choice_4 = fault_max_4;
-            if (seldom(fault_test_2)) {
-                i32 fault_max_8 = INT_MIN;
-                NO_UNROLL for (ix m = 0; m < g->M; m++) {
-                    const i32 fault_max_9 = max_i32(max_i32(fault_product + m < g->C ? 0 : 1, fault_max_5), fault_max_7);
-                    i32 fault_max_10 = INT_MIN;
-                    NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) fault_max_10 = max_i32(fault_max_10, fault_max_9);
-                    fault_max_8 = max_i32(fault_max_8, max_i32(fault_max_10, 0));
-                }
-                fault_choice_4 = max_i32(fault_max_5, max_i32(fault_max_8, 0));
-            }
-            fault_choice = max_i32(max_i32(fault_max_6, fault_test_2 ? fault_max_7 : fault_max_2), fault_choice_4);
+            fault_choice = max_i32(max_i32(max_i32(!IS(T_t, f16) ? fault_max_4 : 0, fault_test ? fault_max_5 : 0), fault_test ? fault_max_6
+                : fault_max_2), fault_choice_4);
         }
         report(data.status, data.token, fault_choice);
-        data.gains[form_at(&g->gains_at, p)] = (T_wide_t)(fault_test_2 ? CONVERT(T_mixed_t, T_wide_t, gain) : (T_mixed_t)1);
-        data.centres[form_at(&g->centres_at, p)] = fault_test_2 ? centre_2 : centre;
-        data.factors[form_at(&g->factors_at, p)] = RSQRT(T_wide_t, factors_choice);
+        data.gains[affine_at(&g->gains_at, p)] = (T_wide_t)(fault_test ? CONVERT(T_mixed_t, T_wide_t, gain) : (T_mixed_t)1);
+        data.centres[affine_at(&g->centres_at, p)] = fault_test ? centre_2 : centre;
+        data.factors[affine_at(&g->factors_at, p)] = RSQRT(T_wide_t, factors_choice);
     }
 }
 
@@ -249,7 +248,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const T_wide_v origin = SELECT(T_wide_v, x_test & EVERY(g->x_in_bounds != 0), x_value, (T_wide_v)0.0f);
     const T_mixed_v variance_choice = SELECT(T_mixed_v, EVERY(!IS(T_t, f16)) & MASK((T_wide_t)1.0f / tiny_sum < ABS(T_wide_v, origin)),
         (T_mixed_v)(CONVERT(T_mixed_t, T_wide_t, (T_wide_t)0.5f)), (T_mixed_v)1);
-    const ix g2 = form_at(&g->g_at, p);
+    const ix g2 = affine_at(&g->g_at, p);
     const ix fault_product = g2 * g->M;
     const T_wide_v variance_converted = CAST(T_wide_v, variance_choice);
     const T_wide_v variance_value = ROUNDED_PRODUCT(T_wide_v, origin, variance_converted);
@@ -297,13 +296,13 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
         const T_wide_v variance_converted_2 = CAST(T_wide_v, unit);
         const T_wide_v variance = variance_sum / g->M_times_size_of_S_as_float;
         const T_wide_v variance_2 = MULTIPLY_ADD(T_wide_v, g->eps * variance_converted_2, variance_converted_2, variance);
-        const truth_v fault_test = MASK(variance_2 < tiny_sum) | MASK(variance_2 == (T_wide_t)INFINITY);
-        const truth_v fault_test_2 = EVERY(has_run(team, 2)) & (EVERY(!IS(T_t, f16)) & (fault_test | ISNAN(T_wide_v, variance_2)));
+        const truth_v fault_test = EVERY(has_run(team, 2)) & (EVERY(!IS(T_t, f16)) & (MASK(variance_2 < tiny_sum)
+            | MASK(variance_2 == (T_wide_t)INFINITY) | ISNAN(T_wide_v, variance_2)));
         const T_wide_t growing = IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f;
         const T_wide_t shrinking = IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f;
         const T_wide_v gain = SELECT(T_wide_v, MASK(variance_2 < (T_wide_t)1.0f), (T_wide_v)growing, (T_wide_v)shrinking);
         T_wide_v centre_choice = (T_wide_v)0.0f;
-        if (seldom(any_lane(fault_test_2))) {
+        if (seldom(any_lane(fault_test))) {
             T_wide_v centre_sum_2 = (T_wide_v)0.0f, centre_sum_levels_2[3] = {(T_wide_v)0};
             NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) {
                 T_wide_v m_sum = (T_wide_v)0.0f, m_sum_levels[3] = {(T_wide_v)0};
@@ -319,11 +318,11 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                 CARRY(T_wide_v, centre_sum_2, centre_sum_levels_2, (s + 1));
             }
             ADD_LEVELS(T_wide_v, centre_sum_2, centre_sum_levels_2, g->size_of_S);
-            centre_choice = SELECT(T_wide_v, fault_test_2, centre_sum_2, centre_choice);
+            centre_choice = SELECT(T_wide_v, fault_test, centre_sum_2, centre_choice);
         }
         const T_wide_v centre_2 = centre_choice / g->M_times_size_of_S_as_float;
         T_wide_v factors_choice = variance_2;
-        if (seldom(any_lane(fault_test_2))) {
+        if (seldom(any_lane(fault_test))) {
             const T_wide_v unit_2 = variance_converted * gain;
             T_wide_v variance_sum_2 = (T_wide_v)0.0f, variance_sum_levels_2[3] = {(T_wide_v)0};
             NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) {
@@ -344,7 +343,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
             ADD_LEVELS(T_wide_v, variance_sum_2, variance_sum_levels_2, g->size_of_S);
             const T_wide_v variance_3 = variance_sum_2 / g->M_times_size_of_S_as_float;
             const T_wide_v new_variance = MULTIPLY_ADD(T_wide_v, g->eps * unit_2, unit_2, variance_3);
-            factors_choice = SELECT(T_wide_v, fault_test_2, new_variance, factors_choice);
+            factors_choice = SELECT(T_wide_v, fault_test, new_variance, factors_choice);
         }
         i32_v fault_choice = 0;
         if (!interior) {
@@ -364,15 +363,13 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                 fault_max_3 = max_i32(fault_max_3, max_i32(fault_max_5, 0));
             }
             const i32 fault_max_4 = max_i32(fault_max_3, 0);
-            const i32_v fault_choice_2 = !IS(T_t, f16) ? max_i32_v(max_i32_v((i32_v)fault_max_4, MASK(variance_2 < tiny_sum) ? (i32_v)0
-                : (i32_v)fault_max_4), fault_test ? (i32_v)0 : (i32_v)fault_max_4) : (i32_v)0;
-            i32_v fault_choice_3 = 0;
-            if (seldom(any_lane(fault_test_2))) {
+            i32_v fault_choice_2 = 0;
+            if (seldom(any_lane(fault_test))) {
                 i32 fault_max_5 = INT_MIN;
                 NO_UNROLL for (ix m = 0; m < g->M; m++) {
-                    const i32 fault_choice_4 = fault_product + m < g->C ? 0 : 2;
+                    const i32 fault_choice_3 = fault_product + m < g->C ? 0 : 2;
                     i32 fault_max_6 = INT_MIN;
-                    NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) fault_max_6 = max_i32(fault_max_6, fault_choice_4);
+                    NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) fault_max_6 = max_i32(fault_max_6, fault_choice_3);
                     fault_max_5 = max_i32(fault_max_5, max_i32(fault_max_6, 0));
                 }
                 const i32_v fault_max_6 = (i32_v)(max_i32(fault_max_5, 0));
@@ -383,11 +380,11 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                     NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) fault_max_9 = max_i32_v(fault_max_9, fault_max_8);
                     fault_max_7 = max_i32_v(fault_max_7, max_i32_v(fault_max_9, (i32_v)0));
                 }
-                fault_choice_3 = fault_test_2 ? fault_max_7 : fault_choice_3;
+                fault_choice_2 = fault_test ? fault_max_7 : fault_choice_2;
             }
-            const i32_v fault_max_5 = max_i32_v(fault_choice_3, (i32_v)0);
-            i32_v fault_choice_4 = 0;
-            if (seldom(any_lane(fault_test_2))) {
+            const i32_v fault_max_5 = max_i32_v(fault_choice_2, (i32_v)0);
+            i32_v fault_choice_3 = 0;
+            if (seldom(any_lane(fault_test))) {
                 i32_v fault_max_6 = INT_MIN;
                 NO_UNROLL for (ix m = 0; m < g->M; m++) {
                     const i32_v fault_max_7 = max_i32_v((i32_v)(fault_product + m < g->C ? 0 : 2), fault_max_5);
@@ -395,11 +392,11 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                     NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) fault_max_8 = max_i32_v(fault_max_8, fault_max_7);
                     fault_max_6 = max_i32_v(fault_max_6, max_i32_v(fault_max_8, (i32_v)0));
                 }
-                fault_choice_4 = fault_test_2 ? fault_max_6 : fault_choice_4;
+                fault_choice_3 = fault_test ? fault_max_6 : fault_choice_3;
             }
-            const i32_v fault_max_6 = max_i32_v(fault_choice_4, (i32_v)0);
-            i32_v fault_choice_5 = (i32_v)fault_max_4;
-            if (seldom(any_lane(fault_test_2))) {
+            const i32_v fault_max_6 = max_i32_v(fault_choice_3, (i32_v)0);
+            i32_v fault_choice_4 = (i32_v)fault_max_4;
+            if (seldom(any_lane(fault_test))) {
                 i32_v fault_max_7 = INT_MIN;
                 NO_UNROLL for (ix m = 0; m < g->M; m++) {
                     const i32_v fault_max_8 = max_i32_v(max_i32_v((i32_v)(fault_product + m < g->C ? 0 : 1), fault_max_5), fault_max_6);
@@ -407,15 +404,15 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                     NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) fault_max_9 = max_i32_v(fault_max_9, fault_max_8);
                     fault_max_7 = max_i32_v(fault_max_7, max_i32_v(fault_max_9, (i32_v)0));
                 }
-                fault_choice_5 = fault_test_2 ? max_i32_v(fault_max_5, max_i32_v(fault_max_7, (i32_v)0)) : fault_choice_5;
+                fault_choice_4 = fault_test ? max_i32_v(fault_max_5, max_i32_v(fault_max_7, (i32_v)0)) : fault_choice_4;
             }
-            fault_choice = max_i32_v(max_i32_v(max_i32_v(fault_choice_2, fault_test_2 ? fault_max_5 : (i32_v)0), fault_test_2 ? fault_max_6
-                : (i32_v)fault_max_2), fault_choice_5);
+            fault_choice = max_i32_v(max_i32_v(max_i32_v((i32_v)(!IS(T_t, f16) ? fault_max_4 : 0), fault_test ? fault_max_5 : (i32_v)0),
+                fault_test ? fault_max_6 : (i32_v)fault_max_2), fault_choice_4);
         }
         report_lanes(data.status, data.token, fault_choice, live);
         WRITE(T_wide_t, data.gains, across(&g->gains_at, p, 0), live,
-            CAST(T_wide_v, SELECT(T_mixed_v, fault_test_2, CONVERT(T_mixed_v, T_wide_v, gain), (T_mixed_v)1)));
-        WRITE(T_wide_t, data.centres, across(&g->centres_at, p, 0), live, SELECT(T_wide_v, fault_test_2, centre_2, centre));
+            CAST(T_wide_v, SELECT(T_mixed_v, fault_test, CONVERT(T_mixed_v, T_wide_v, gain), (T_mixed_v)1)));
+        WRITE(T_wide_t, data.centres, across(&g->centres_at, p, 0), live, SELECT(T_wide_v, fault_test, centre_2, centre));
         WRITE(T_wide_t, data.factors, across(&g->factors_at, p, 0), live, RSQRT(T_wide_v, factors_choice));
     }
 }
@@ -501,13 +498,13 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
         const T_wide_v variance_converted_2 = CAST(T_wide_v, unit);
         const T_wide_v variance = variance_sum / g->M_times_size_of_S_as_float;
         const T_wide_v variance_2 = MULTIPLY_ADD(T_wide_v, g->eps * variance_converted_2, variance_converted_2, variance);
-        const truth_v fault_test = MASK(variance_2 < tiny_sum) | MASK(variance_2 == (T_wide_t)INFINITY);
-        const truth_v fault_test_2 = EVERY(has_run(team, 2)) & (EVERY(!IS(T_t, f16)) & (fault_test | ISNAN(T_wide_v, variance_2)));
+        const truth_v fault_test = EVERY(has_run(team, 2)) & (EVERY(!IS(T_t, f16)) & (MASK(variance_2 < tiny_sum)
+            | MASK(variance_2 == (T_wide_t)INFINITY) | ISNAN(T_wide_v, variance_2)));
         const T_wide_t growing = IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f;
         const T_wide_t shrinking = IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f;
         const T_wide_v gain = SELECT(T_wide_v, MASK(variance_2 < (T_wide_t)1.0f), (T_wide_v)growing, (T_wide_v)shrinking);
         T_wide_v centre_choice = (T_wide_v)0.0f;
-        if (seldom(any_lane(fault_test_2))) {
+        if (seldom(any_lane(fault_test))) {
             T_wide_v centre_sum_2 = (T_wide_v)0.0f, centre_sum_levels_2[3] = {(T_wide_v)0};
             NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) {
                 T_wide_v m_sum = (T_wide_v)0.0f, m_sum_levels[3] = {(T_wide_v)0};
@@ -525,11 +522,11 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                 CARRY(T_wide_v, centre_sum_2, centre_sum_levels_2, (s + 1));
             }
             ADD_LEVELS(T_wide_v, centre_sum_2, centre_sum_levels_2, g->size_of_S);
-            centre_choice = SELECT(T_wide_v, fault_test_2, centre_sum_2, centre_choice);
+            centre_choice = SELECT(T_wide_v, fault_test, centre_sum_2, centre_choice);
         }
         const T_wide_v centre_2 = centre_choice / g->M_times_size_of_S_as_float;
         T_wide_v factors_choice = variance_2;
-        if (seldom(any_lane(fault_test_2))) {
+        if (seldom(any_lane(fault_test))) {
             const T_wide_v unit_2 = variance_converted * gain;
             T_wide_v variance_sum_2 = (T_wide_v)0.0f, variance_sum_levels_2[3] = {(T_wide_v)0};
             NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) {
@@ -552,7 +549,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
             ADD_LEVELS(T_wide_v, variance_sum_2, variance_sum_levels_2, g->size_of_S);
             const T_wide_v variance_3 = variance_sum_2 / g->M_times_size_of_S_as_float;
             const T_wide_v new_variance = MULTIPLY_ADD(T_wide_v, g->eps * unit_2, unit_2, variance_3);
-            factors_choice = SELECT(T_wide_v, fault_test_2, new_variance, factors_choice);
+            factors_choice = SELECT(T_wide_v, fault_test, new_variance, factors_choice);
         }
         i32_v fault_choice = 0;
         if (!interior) {
@@ -572,15 +569,13 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                 fault_max_3 = max_i32_v(fault_max_3, max_i32_v(fault_max_5, (i32_v)0));
             }
             const i32_v fault_max_4 = max_i32_v(fault_max_3, (i32_v)0);
-            const i32_v fault_choice_2 = !IS(T_t, f16) ? max_i32_v(max_i32_v(fault_max_4, MASK(variance_2 < tiny_sum) ? (i32_v)0
-                : fault_max_4), fault_test ? (i32_v)0 : fault_max_4) : (i32_v)0;
-            i32_v fault_choice_3 = 0;
-            if (seldom(any_lane(fault_test_2))) {
+            i32_v fault_choice_2 = 0;
+            if (seldom(any_lane(fault_test))) {
                 i32_v fault_max_5 = INT_MIN;
                 NO_UNROLL for (ix m = 0; m < g->M; m++) {
-                    const i32_v fault_choice_4 = MASK(fault_product + m < g->C) ? (i32_v)0 : (i32_v)2;
+                    const i32_v fault_choice_3 = MASK(fault_product + m < g->C) ? (i32_v)0 : (i32_v)2;
                     i32_v fault_max_6 = INT_MIN;
-                    NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) fault_max_6 = max_i32_v(fault_max_6, fault_choice_4);
+                    NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) fault_max_6 = max_i32_v(fault_max_6, fault_choice_3);
                     fault_max_5 = max_i32_v(fault_max_5, max_i32_v(fault_max_6, (i32_v)0));
                 }
                 const i32_v fault_max_6 = max_i32_v(fault_max_5, (i32_v)0);
@@ -591,11 +586,11 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                     NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) fault_max_9 = max_i32_v(fault_max_9, fault_max_8);
                     fault_max_7 = max_i32_v(fault_max_7, max_i32_v(fault_max_9, (i32_v)0));
                 }
-                fault_choice_3 = fault_test_2 ? fault_max_7 : fault_choice_3;
+                fault_choice_2 = fault_test ? fault_max_7 : fault_choice_2;
             }
-            const i32_v fault_max_5 = max_i32_v(fault_choice_3, (i32_v)0);
-            i32_v fault_choice_4 = 0;
-            if (seldom(any_lane(fault_test_2))) {
+            const i32_v fault_max_5 = max_i32_v(fault_choice_2, (i32_v)0);
+            i32_v fault_choice_3 = 0;
+            if (seldom(any_lane(fault_test))) {
                 i32_v fault_max_6 = INT_MIN;
                 NO_UNROLL for (ix m = 0; m < g->M; m++) {
                     const i32_v fault_max_7 = max_i32_v(MASK(fault_product + m < g->C) ? (i32_v)0 : (i32_v)2, fault_max_5);
@@ -603,11 +598,11 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                     NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) fault_max_8 = max_i32_v(fault_max_8, fault_max_7);
                     fault_max_6 = max_i32_v(fault_max_6, max_i32_v(fault_max_8, (i32_v)0));
                 }
-                fault_choice_4 = fault_test_2 ? fault_max_6 : fault_choice_4;
+                fault_choice_3 = fault_test ? fault_max_6 : fault_choice_3;
             }
-            const i32_v fault_max_6 = max_i32_v(fault_choice_4, (i32_v)0);
-            i32_v fault_choice_5 = fault_max_4;
-            if (seldom(any_lane(fault_test_2))) {
+            const i32_v fault_max_6 = max_i32_v(fault_choice_3, (i32_v)0);
+            i32_v fault_choice_4 = fault_max_4;
+            if (seldom(any_lane(fault_test))) {
                 i32_v fault_max_7 = INT_MIN;
                 NO_UNROLL for (ix m = 0; m < g->M; m++) {
                     const i32_v fault_max_8 = max_i32_v(max_i32_v(MASK(fault_product + m < g->C) ? (i32_v)0 : (i32_v)1, fault_max_5),
@@ -616,15 +611,15 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                     NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) fault_max_9 = max_i32_v(fault_max_9, fault_max_8);
                     fault_max_7 = max_i32_v(fault_max_7, max_i32_v(fault_max_9, (i32_v)0));
                 }
-                fault_choice_5 = fault_test_2 ? max_i32_v(fault_max_5, max_i32_v(fault_max_7, (i32_v)0)) : fault_choice_5;
+                fault_choice_4 = fault_test ? max_i32_v(fault_max_5, max_i32_v(fault_max_7, (i32_v)0)) : fault_choice_4;
             }
-            fault_choice = max_i32_v(max_i32_v(max_i32_v(fault_choice_2, fault_test_2 ? fault_max_5 : (i32_v)0), fault_test_2 ? fault_max_6
-                : fault_max_2), fault_choice_5);
+            fault_choice = max_i32_v(max_i32_v(max_i32_v(!IS(T_t, f16) ? fault_max_4 : (i32_v)0, fault_test ? fault_max_5 : (i32_v)0),
+                fault_test ? fault_max_6 : fault_max_2), fault_choice_4);
         }
         report_lanes(data.status, data.token, fault_choice, live);
         WRITE(T_wide_t, data.gains, across(&g->gains_at, p, 0), live,
-            CAST(T_wide_v, SELECT(T_mixed_v, fault_test_2, CONVERT(T_mixed_v, T_wide_v, gain), (T_mixed_v)1)));
-        WRITE(T_wide_t, data.centres, across(&g->centres_at, p, 0), live, SELECT(T_wide_v, fault_test_2, centre_2, centre));
+            CAST(T_wide_v, SELECT(T_mixed_v, fault_test, CONVERT(T_mixed_v, T_wide_v, gain), (T_mixed_v)1)));
+        WRITE(T_wide_t, data.centres, across(&g->centres_at, p, 0), live, SELECT(T_wide_v, fault_test, centre_2, centre));
         WRITE(T_wide_t, data.factors, across(&g->factors_at, p, 0), live, RSQRT(T_wide_v, factors_choice));
     }
 }
@@ -642,7 +637,7 @@ KERNEL(group_norm_1_column_masked)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_
 // ======== Stage 1: gains, centres, factors, by group_norm_1_general ========
 #if BUILD_group_norm_1_general
 typedef struct SLOT {
-    SLOT T_wide_t eps, M_times_size_of_S_as_float; SLOT Nest nest; Form gains_at, g_at, x_at, x_at_2, centres_at, factors_at;
+    SLOT T_wide_t eps, M_times_size_of_S_as_float; SLOT Nest nest; Affine gains_at, g_at, x_at, x_at_2, centres_at, factors_at;
     Reach x_reach, gains_reach, centres_reach, factors_reach; PerAxis table, S, table_2;
     ix M, C, x_in_bounds, size_of_S, rank_of_S, x_per_m, zero_below_size_of_S;
 } Geometry;
@@ -651,10 +646,10 @@ typedef struct { __global const T_t *x; __global T_wide_t *gains, *centres, *fac
 // Writes gains, centres, factors at the point p.
 INLINE void compute(const Geometry *g, Buffers data, Point p) {
     const T_wide_t tiny_sum = IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30);
-    const ix g2 = form_at(&g->g_at, p);
+    const ix g2 = affine_at(&g->g_at, p);
     const ix fault_product = g2 * g->M;
     const T_wide_t origin = fault_product < g->C && g->x_in_bounds != 0 ? WIDEN(T_t, 0 <= fault_product && fault_product < g->C
-        && g->x_in_bounds != 0 ? data.x[form_at(&g->x_at, p)] : (T_t)0) : (T_wide_t)0.0f;
+        && g->x_in_bounds != 0 ? data.x[affine_at(&g->x_at, p)] : (T_t)0) : (T_wide_t)0.0f;
     const T_mixed_t variance_choice = !IS(T_t, f16) && (T_wide_t)1.0f / tiny_sum < ABS(T_wide_t, origin) ? CONVERT(T_mixed_t, T_wide_t,
         (T_wide_t)0.5f) : (T_mixed_t)1;
     const T_mixed_t unit = MUL(T_mixed_t, variance_choice, (T_mixed_t)1);
@@ -670,7 +665,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
             ix x_index = 0;
             for (ix axis = 0; axis < g->rank_of_S; axis++)
                 x_index += MOD(ix, FLOORDIV(ix, s, of_axis(&g->table, axis)), of_axis(&g->S, axis)) * of_axis(&g->table_2, axis);
-            const T_wide_t x_value = WIDEN(T_t, x_inside ? data.x[form_at(&g->x_at_2, p) + m * g->x_per_m + x_index] : (T_t)0);
+            const T_wide_t x_value = WIDEN(T_t, x_inside ? data.x[affine_at(&g->x_at_2, p) + m * g->x_per_m + x_index] : (T_t)0);
             s_sum += ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value, variance_converted_2) - variance_value, (T_wide_t)1.0f);
             CARRY(T_wide_t, s_sum, s_sum_levels, (s + 1));
         }
@@ -689,7 +684,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
             ix x_index = 0;
             for (ix axis = 0; axis < g->rank_of_S; axis++)
                 x_index += MOD(ix, FLOORDIV(ix, s, of_axis(&g->table, axis)), of_axis(&g->S, axis)) * of_axis(&g->table_2, axis);
-            const T_wide_t x_value = WIDEN(T_t, x_inside ? data.x[form_at(&g->x_at_2, p) + m * g->x_per_m + x_index] : (T_t)0);
+            const T_wide_t x_value = WIDEN(T_t, x_inside ? data.x[affine_at(&g->x_at_2, p) + m * g->x_per_m + x_index] : (T_t)0);
             const T_wide_t variance_difference = ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value, variance_converted_2)
                 - variance_value, (T_wide_t)1.0f) - centre;
             s_sum += variance_difference * variance_difference;
@@ -702,8 +697,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
     ADD_LEVELS(T_wide_t, variance_sum, variance_sum_levels, g->M);
     const T_wide_t variance = variance_sum / g->M_times_size_of_S_as_float;
     const T_wide_t variance_2 = MULTIPLY_ADD(T_wide_t, g->eps * variance_converted, variance_converted, variance);
-    const truth fault_test = variance_2 < tiny_sum || variance_2 == (T_wide_t)INFINITY;
-    const truth fault_test_2 = !IS(T_t, f16) && (fault_test || ISNAN(T_wide_t, variance_2));
+    const truth fault_test = !IS(T_t, f16) && (variance_2 < tiny_sum || variance_2 == (T_wide_t)INFINITY || ISNAN(T_wide_t, variance_2));
     T_wide_t gain;
     if (variance_2 < (T_wide_t)1.0f) {
         const T_wide_t growing = IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f;
@@ -713,7 +707,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
         gain = shrinking;
     }
     T_wide_t centre_choice = (T_wide_t)0.0f;
-    if (seldom(fault_test_2)) {
+    if (seldom(fault_test)) {
         T_wide_t centre_sum_2 = (T_wide_t)0.0f, centre_sum_levels_2[3] = {(T_wide_t)0};
         NO_UNROLL for (ix m = 0; m < g->M; m++) {
             const ix x_place = fault_product + m;
@@ -723,7 +717,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
                 ix x_index = 0;
                 NO_UNROLL for (ix axis = 0; axis < g->rank_of_S; axis++)
                     x_index += MOD(ix, FLOORDIV(ix, s, of_axis(&g->table, axis)), of_axis(&g->S, axis)) * of_axis(&g->table_2, axis);
-                const T_wide_t x_value = WIDEN(T_t, x_inside ? data.x[form_at(&g->x_at_2, p) + m * g->x_per_m + x_index] : (T_t)0);
+                const T_wide_t x_value = WIDEN(T_t, x_inside ? data.x[affine_at(&g->x_at_2, p) + m * g->x_per_m + x_index] : (T_t)0);
                 s_sum += ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value, variance_converted_2) - variance_value, gain);
                 CARRY(T_wide_t, s_sum, s_sum_levels, (s + 1));
             }
@@ -736,7 +730,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
     }
     const T_wide_t centre_2 = centre_choice / g->M_times_size_of_S_as_float;
     T_wide_t factors_choice = variance_2;
-    if (seldom(fault_test_2)) {
+    if (seldom(fault_test)) {
         const T_wide_t unit_2 = variance_converted_2 * gain;
         T_wide_t variance_sum_2 = (T_wide_t)0.0f, variance_sum_levels_2[3] = {(T_wide_t)0};
         NO_UNROLL for (ix m = 0; m < g->M; m++) {
@@ -747,7 +741,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
                 ix x_index = 0;
                 NO_UNROLL for (ix axis = 0; axis < g->rank_of_S; axis++)
                     x_index += MOD(ix, FLOORDIV(ix, s, of_axis(&g->table, axis)), of_axis(&g->S, axis)) * of_axis(&g->table_2, axis);
-                const T_wide_t x_value = WIDEN(T_t, x_inside ? data.x[form_at(&g->x_at_2, p) + m * g->x_per_m + x_index] : (T_t)0);
+                const T_wide_t x_value = WIDEN(T_t, x_inside ? data.x[affine_at(&g->x_at_2, p) + m * g->x_per_m + x_index] : (T_t)0);
                 const T_wide_t variance_difference = ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value, variance_converted_2)
                     - variance_value, gain) - centre_2;
                 s_sum += variance_difference * variance_difference;
@@ -779,7 +773,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
     }
     const i32 fault_max_4 = max_i32(fault_max_3, 0);
     i32 fault_choice = 0;
-    if (seldom(fault_test_2)) {
+    if (seldom(fault_test)) {
         i32 fault_max_5 = INT_MIN;
         NO_UNROLL for (ix m = 0; m < g->M; m++) {
             const i32 fault_choice_2 = fault_product + m < g->C ? 0 : 2;
@@ -798,35 +792,34 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
         fault_choice = fault_max_7;
     }
     const i32 fault_max_5 = max_i32(fault_choice, 0);
-    const i32 fault_max_6 = max_i32(!IS(T_t, f16) ? max_i32(max_i32(fault_max_4, variance_2 < tiny_sum ? 0 : fault_max_4), fault_test ? 0
-        : fault_max_4) : 0, fault_test_2 ? fault_max_5 : 0);
     i32 fault_choice_2 = 0;
-    if (seldom(fault_test_2)) {
+    if (seldom(fault_test)) {
+        i32 fault_max_6 = INT_MIN;
+        NO_UNROLL for (ix m = 0; m < g->M; m++) {
+            const i32 fault_max_7 = max_i32(fault_product + m < g->C ? 0 : 2, fault_max_5);
+            i32 fault_max_8 = INT_MIN;
+            NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) fault_max_8 = max_i32(fault_max_8, fault_max_7);
+            fault_max_6 = max_i32(fault_max_6, max_i32(fault_max_8, 0));
+        }
+        fault_choice_2 = fault_max_6;
+    }
+    const i32 fault_max_6 = max_i32(fault_choice_2, 0);
+    i32 fault_choice_3 = fault_max_4;
+    if (seldom(fault_test)) {
         i32 fault_max_7 = INT_MIN;
         NO_UNROLL for (ix m = 0; m < g->M; m++) {
-            const i32 fault_max_8 = max_i32(fault_product + m < g->C ? 0 : 2, fault_max_5);
+            const i32 fault_max_8 = max_i32(max_i32(fault_product + m < g->C ? 0 : 1, fault_max_5), fault_max_6);
             i32 fault_max_9 = INT_MIN;
             NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) fault_max_9 = max_i32(fault_max_9, fault_max_8);
             fault_max_7 = max_i32(fault_max_7, max_i32(fault_max_9, 0));
         }
-        fault_choice_2 = fault_max_7;
+        fault_choice_3 = max_i32(fault_max_5, max_i32(fault_max_7, 0));
     }
-    const i32 fault_max_7 = max_i32(fault_choice_2, 0);
-    i32 fault_choice_3 = fault_max_4;
-    if (seldom(fault_test_2)) {
-        i32 fault_max_8 = INT_MIN;
-        NO_UNROLL for (ix m = 0; m < g->M; m++) {
-            const i32 fault_max_9 = max_i32(max_i32(fault_product + m < g->C ? 0 : 1, fault_max_5), fault_max_7);
-            i32 fault_max_10 = INT_MIN;
-            NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) fault_max_10 = max_i32(fault_max_10, fault_max_9);
-            fault_max_8 = max_i32(fault_max_8, max_i32(fault_max_10, 0));
-        }
-        fault_choice_3 = max_i32(fault_max_5, max_i32(fault_max_8, 0));
-    }
-    report(data.status, data.token, max_i32(max_i32(fault_max_6, fault_test_2 ? fault_max_7 : fault_max_2), fault_choice_3));
-    data.gains[form_at(&g->gains_at, p)] = (T_wide_t)(fault_test_2 ? CONVERT(T_mixed_t, T_wide_t, gain) : (T_mixed_t)1);
-    data.centres[form_at(&g->centres_at, p)] = fault_test_2 ? centre_2 : centre;
-    data.factors[form_at(&g->factors_at, p)] = RSQRT(T_wide_t, factors_choice);
+    report(data.status, data.token, max_i32(max_i32(max_i32(!IS(T_t, f16) ? fault_max_4 : 0, fault_test ? fault_max_5 : 0), fault_test
+        ? fault_max_6 : fault_max_2), fault_choice_3));
+    data.gains[affine_at(&g->gains_at, p)] = (T_wide_t)(fault_test ? CONVERT(T_mixed_t, T_wide_t, gain) : (T_mixed_t)1);
+    data.centres[affine_at(&g->centres_at, p)] = fault_test ? centre_2 : centre;
+    data.factors[affine_at(&g->factors_at, p)] = RSQRT(T_wide_t, factors_choice);
 }
 
 #include "frames/general.cl"
@@ -840,7 +833,7 @@ __kernel void group_norm_1_general(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_
 // ======== Stage 2: y ========
 #if BUILD_group_norm_2_transpose || BUILD_group_norm_2_map || BUILD_group_norm_2_map_masked || BUILD_group_norm_2_general
 typedef struct SLOT {
-    Nest nest; Form y_at, x_at, c_at, x_at_2, gains_at, centres_at, factors_at, weight_at, bias_at; Box interior;
+    Nest nest; Affine y_at, x_at, c_at, x_at_2, gains_at, centres_at, factors_at, weight_at, bias_at; Box interior;
     Reach x_reach, gains_reach, centres_reach, factors_reach, weight_reach, bias_reach, y_reach; Divisor by_M;
     ix M, C, x_in_bounds, x_per_g, gains_per_g, groups, centres_per_g, factors_per_g;
 } Geometry;
@@ -896,16 +889,16 @@ KERNEL(group_norm_2_transpose)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_wide_
 
 #if BUILD_group_norm_2_map
 // Writes y for `live` points from p on, which share their subscripts.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix layers, ix vectors) {
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix coarsening, ix vectors) {
     const T_wide_t tiny_sum = IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30);
-    const ix c = form_at(&g->c_at, p);
+    const ix c = affine_at(&g->c_at, p);
     const ix g2 = quotient(c, g->by_M);
     const ix x_product = g2 * g->M;
     const truth g_inside = interior || g2 < g->groups;
     const truth gains_inside = 0 <= g2 && g_inside;
-    UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
         for (ix vector = 0; vector < vectors; vector++) {
-            const Point here = moved(p, vector * VEC, 0, layer);
+            const Point here = moved(p, vector * VEC, 0, plane);
             const T_wide_v x_value = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at, here, 0), live, g->x_reach));
             const T_wide_v x_value_2 = WIDEN(T_v, READ_WHEN(T_t, data.x, across(&g->x_at_2, here, g2 * g->x_per_g), live, g->x_reach,
                 0 <= x_product && x_product < g->C && g->x_in_bounds != 0));
@@ -941,7 +934,7 @@ KERNEL(group_norm_2_map)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_wide_t) gai
 
 #if BUILD_group_norm_2_map_masked || BUILD_group_norm_2_general
 // Writes y for `live` points from p on.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix layers) {
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix coarsening) {
     const T_wide_t tiny_sum = IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30);
     const ix_v c = at_lanes(&g->c_at, p);
     const ix_v g2 = quotient_lanes(c, g->by_M);
@@ -950,8 +943,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const truth_v gains_inside = MASK(0 <= g2) & g_inside;
     const i32_v fault_choice = interior ? (i32_v)0 : max_i32_v(max_i32_v(g_inside ? (i32_v)0 : (i32_v)1, g_inside ? (i32_v)0 : (i32_v)2),
         g_inside ? (i32_v)0 : (i32_v)3);
-    UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
-        const Point here = moved(p, 0, 0, layer);
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
+        const Point here = moved(p, 0, 0, plane);
         const T_wide_v x_value = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at, here, 0), live, g->x_reach));
         const truth_v origin_test = MASK(x_product < g->C) & EVERY(g->x_in_bounds != 0);
         T_wide_v origin = (T_wide_v)0.0f;

@@ -20,16 +20,16 @@ enum { is_NCHW, is_NHWC };
 
 // ======== y ========
 #if BUILD_l2_pool2d_stencil || BUILD_l2_pool2d_stencil_masked || BUILD_l2_pool2d_general
-typedef struct SLOT { Nest nest; Form y_at, i_at, j_at, x_at; Box interior; Reach x_reach, y_reach; ix pad_0, H, pad_1, W, x_per_u,
+typedef struct SLOT { Nest nest; Affine y_at, i_at, j_at, x_at; Box interior; Reach x_reach, y_reach; ix pad_0, H, pad_1, W, x_per_u,
     x_per_v_step, end, end_2; } Geometry;
 typedef struct { __global const T_t *x; __global T_t *y; } Buffers;
 
 #if BUILD_l2_pool2d_stencil
 // Writes y for `live` points from p on, which share their subscripts.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix layers, ix vectors) {
-    const ix i = form_at(&g->i_at, p);
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix coarsening, ix vectors) {
+    const ix i = affine_at(&g->i_at, p);
     const ix top = i * (ix)OPT_stride_0 - g->pad_0;
-    const ix j = form_at(&g->j_at, p);
+    const ix j = affine_at(&g->j_at, p);
     const ix left = j * (ix)OPT_stride_1 - g->pad_1;
     const T_wide_t tiny_sum = IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30);
     const ix first = OPT_count_pad ? 0 : MAX(ix, -FLOORDIV(ix, top, (ix)OPT_dilation_0), 0);
@@ -37,9 +37,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const ix first_2 = OPT_count_pad ? 0 : MAX(ix, -FLOORDIV(ix, left, (ix)OPT_dilation_1), 0);
     const ix columns = MAX(ix, MIN(ix, -FLOORDIV(ix, -(g->end_2 - left), (ix)OPT_dilation_1), (ix)OPT_kernel_1) - first_2, 1);
     const T_wide_t y_converted = (T_wide_t)(rows * columns);
-    UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
         for (ix vector = 0; vector < vectors; vector++) {
-            const Point here = moved(p, vector * VEC, 0, layer);
+            const Point here = moved(p, vector * VEC, 0, plane);
             T_wide_v total = (T_wide_v)0.0f, total_levels[3] = {(T_wide_v)0};
             UNROLL_8 for (ix u = 0; u < (ix)OPT_kernel_0; u++) {
                 const ix total_place = top + u * (ix)OPT_dilation_0;
@@ -52,11 +52,11 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                         live, g->x_reach, x_inside));
                     const T_wide_v total_product = (x_inside ? x_value : (T_wide_v)0.0f) * (T_wide_t)1.0f;
                     v_sum += total_product * total_product;
-                    CARRY(T_wide_v, v_sum, v_sum_levels, (v + 1));
+                    CARRY(T_wide_v, v_sum, v_sum_levels, ((ix)OPT_kernel_1 < LEVEL_SIZE ? 0 : v + 1));
                 }
                 ADD_LEVELS(T_wide_v, v_sum, v_sum_levels, (ix)OPT_kernel_1);
                 total += v_sum;
-                CARRY(T_wide_v, total, total_levels, (u + 1));
+                CARRY(T_wide_v, total, total_levels, ((ix)OPT_kernel_0 < LEVEL_SIZE ? 0 : u + 1));
             }
             ADD_LEVELS(T_wide_v, total, total_levels, (ix)OPT_kernel_0);
             const truth_v y_test = EVERY(!IS(T_t, f16)) & (MASK(total < tiny_sum) | MASK(total == (T_wide_t)INFINITY));
@@ -79,11 +79,11 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                             x_inside));
                         const T_wide_v gained_product = (x_inside ? x_value : (T_wide_v)0.0f) * gain;
                         v_sum += gained_product * gained_product;
-                        CARRY(T_wide_v, v_sum, v_sum_levels, (v + 1));
+                        CARRY(T_wide_v, v_sum, v_sum_levels, ((ix)OPT_kernel_1 < LEVEL_SIZE ? 0 : v + 1));
                     }
                     ADD_LEVELS(T_wide_v, v_sum, v_sum_levels, (ix)OPT_kernel_1);
                     gained_sum += v_sum;
-                    CARRY(T_wide_v, gained_sum, gained_sum_levels, (u + 1));
+                    CARRY(T_wide_v, gained_sum, gained_sum_levels, ((ix)OPT_kernel_0 < LEVEL_SIZE ? 0 : u + 1));
                 }
                 ADD_LEVELS(T_wide_v, gained_sum, gained_sum_levels, (ix)OPT_kernel_0);
                 const T_wide_v gained = SQRT(T_wide_v, gained_sum / y_converted);
@@ -105,7 +105,7 @@ KERNEL(l2_pool2d_stencil)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y) {
 
 #if BUILD_l2_pool2d_stencil_masked || BUILD_l2_pool2d_general
 // Writes y for `live` points from p on.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix layers) {
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix coarsening) {
     const ix_v i = at_lanes(&g->i_at, p);
     const ix_v top = i * (ix)OPT_stride_0 - g->pad_0;
     const ix_v j = at_lanes(&g->j_at, p);
@@ -118,8 +118,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const ix_v columns = MAX(ix_v, MIN(ix_v, -FLOORDIV(ix_v, -(g->end_2 - left), (ix_v)((ix)OPT_dilation_1)), (ix_v)((ix)OPT_kernel_1))
         - first_2, (ix_v)1);
     const T_wide_v y_converted = CAST(T_wide_v, rows * columns);
-    UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
-        const Point here = moved(p, 0, 0, layer);
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
+        const Point here = moved(p, 0, 0, plane);
         T_wide_v total = (T_wide_v)0.0f, total_levels[3] = {(T_wide_v)0};
         UNROLL_8 for (ix u = 0; u < (ix)OPT_kernel_0; u++) {
             const ix_v total_place = top + u * (ix)OPT_dilation_0;
@@ -133,11 +133,11 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                     g->x_reach, x_inside));
                 const T_wide_v total_product = SELECT(T_wide_v, x_inside, x_value, (T_wide_v)0.0f) * (T_wide_t)1.0f;
                 v_sum += total_product * total_product;
-                CARRY(T_wide_v, v_sum, v_sum_levels, (v + 1));
+                CARRY(T_wide_v, v_sum, v_sum_levels, ((ix)OPT_kernel_1 < LEVEL_SIZE ? 0 : v + 1));
             }
             ADD_LEVELS(T_wide_v, v_sum, v_sum_levels, (ix)OPT_kernel_1);
             total += v_sum;
-            CARRY(T_wide_v, total, total_levels, (u + 1));
+            CARRY(T_wide_v, total, total_levels, ((ix)OPT_kernel_0 < LEVEL_SIZE ? 0 : u + 1));
         }
         ADD_LEVELS(T_wide_v, total, total_levels, (ix)OPT_kernel_0);
         const truth_v y_test = EVERY(!IS(T_t, f16)) & (MASK(total < tiny_sum) | MASK(total == (T_wide_t)INFINITY));
@@ -160,11 +160,11 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                         live, g->x_reach, x_inside));
                     const T_wide_v gained_product = SELECT(T_wide_v, x_inside, x_value, (T_wide_v)0.0f) * gain;
                     v_sum += gained_product * gained_product;
-                    CARRY(T_wide_v, v_sum, v_sum_levels, (v + 1));
+                    CARRY(T_wide_v, v_sum, v_sum_levels, ((ix)OPT_kernel_1 < LEVEL_SIZE ? 0 : v + 1));
                 }
                 ADD_LEVELS(T_wide_v, v_sum, v_sum_levels, (ix)OPT_kernel_1);
                 gained_sum += v_sum;
-                CARRY(T_wide_v, gained_sum, gained_sum_levels, (u + 1));
+                CARRY(T_wide_v, gained_sum, gained_sum_levels, ((ix)OPT_kernel_0 < LEVEL_SIZE ? 0 : u + 1));
             }
             ADD_LEVELS(T_wide_v, gained_sum, gained_sum_levels, (ix)OPT_kernel_0);
             const T_wide_v gained = SQRT(T_wide_v, gained_sum / y_converted);

@@ -19,7 +19,7 @@
 // ======== average, inv_std ========
 #if BUILD_layer_norm_stats_split_row || BUILD_layer_norm_stats_row || BUILD_layer_norm_stats_split_column || BUILD_layer_norm_stats_column \
     || BUILD_layer_norm_stats_general
-typedef struct SLOT { SLOT T_wide_t eps, my_N_as_float; SLOT Nest nest; Form average_at, x_at, inv_std_at; Box interior; Reach x_reach,
+typedef struct SLOT { SLOT T_wide_t eps, my_N_as_float; SLOT Nest nest; Affine average_at, x_at, inv_std_at; Box interior; Reach x_reach,
     average_reach, inv_std_reach; ix zero_below_N, N, x_per_k; } Geometry;
 typedef struct { __global const T_t *x; __global T_t *average, *inv_std; } Buffers;
 
@@ -29,7 +29,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
     T_wide_v variance_value_held[HELD_LENGTH];
     const ix skew = skew_of(&g->x_at, p);
     const T_wide_t tiny_sum = IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30);
-    const T_wide_t x_value = WIDEN(T_t, g->zero_below_N != 0 ? data.x[form_at(&g->x_at, p)] : (T_t)0);
+    const T_wide_t x_value = WIDEN(T_t, g->zero_below_N != 0 ? data.x[affine_at(&g->x_at, p)] : (T_t)0);
     const T_wide_t origin = g->zero_below_N != 0 ? x_value : (T_wide_t)0.0f;
     const T_mixed_t unit_choice = !IS(T_t, f16) && (T_wide_t)1.0f / tiny_sum < ABS(T_wide_t, origin) ? CONVERT(T_mixed_t, T_wide_t,
         (T_wide_t)0.5f) : (T_mixed_t)1;
@@ -94,7 +94,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
         if (seldom(variance_test)) {
             T_wide_t centre_sum_2 = (T_wide_t)0.0f, centre_sum_levels_2[3] = {(T_wide_t)0};
             NO_UNROLL for (ix k = 0; k < g->N; k++) {
-                const T_wide_t x_value_2 = WIDEN(T_t, data.x[form_at(&g->x_at, p) + k * g->x_per_k]);
+                const T_wide_t x_value_2 = WIDEN(T_t, data.x[affine_at(&g->x_at, p) + k * g->x_per_k]);
                 centre_sum_2 += ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value_2, new_variance_converted) - new_variance_value,
                     new_variance_converted_2);
                 CARRY(T_wide_t, centre_sum_2, centre_sum_levels_2, (k + 1));
@@ -119,7 +119,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
         if (seldom(variance_test)) {
             T_wide_t new_variance_sum = (T_wide_t)0.0f, new_variance_sum_levels[3] = {(T_wide_t)0};
             NO_UNROLL for (ix k = 0; k < g->N; k++) {
-                const T_wide_t x_value_2 = WIDEN(T_t, data.x[form_at(&g->x_at, p) + k * g->x_per_k]);
+                const T_wide_t x_value_2 = WIDEN(T_t, data.x[affine_at(&g->x_at, p) + k * g->x_per_k]);
                 const T_wide_t new_variance_difference = ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value_2,
                     new_variance_converted) - new_variance_value, new_variance_converted_2) - centre_2;
                 new_variance_sum += new_variance_difference * new_variance_difference;
@@ -130,8 +130,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
                 / g->my_N_as_float);
             variance_2 = new_variance;
         }
-        data.average[form_at(&g->average_at, p)] = CONVERT(T_t, T_wide_t, average_choice);
-        data.inv_std[form_at(&g->inv_std_at, p)] = CONVERT(T_t, T_wide_t, RSQRT(T_wide_t, variance_2) * inv_std_converted);
+        data.average[affine_at(&g->average_at, p)] = CONVERT(T_t, T_wide_t, average_choice);
+        data.inv_std[affine_at(&g->inv_std_at, p)] = CONVERT(T_t, T_wide_t, RSQRT(T_wide_t, variance_2) * inv_std_converted);
     }
 }
 

@@ -9,7 +9,7 @@
 
 // ======== y ========
 #if BUILD_less_transpose || BUILD_less_map || BUILD_less_general
-typedef struct SLOT { SLOT f32 a_scale; SLOT i32 a_zero_point; SLOT f32 b_scale; SLOT i32 b_zero_point; SLOT Nest nest; Form y_at, a_at,
+typedef struct SLOT { SLOT f32 a_scale; SLOT i32 a_zero_point; SLOT f32 b_scale; SLOT i32 b_zero_point; SLOT Nest nest; Affine y_at, a_at,
     b_at; Reach a_reach, b_reach, y_reach; } Geometry;
 typedef struct { __global const T_t *a, *b; __global b8 *y; } Buffers;
 

@@ -10,7 +10,7 @@
 // ======== y ========
 #if BUILD_linear_transpose || BUILD_linear_map || BUILD_linear_general
 typedef struct SLOT { SLOT T_wide_t a; SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT T_wide_t b; SLOT f32 y_scale; SLOT i32 y_zero_point;
-    SLOT Nest nest; Form y_at, x_at; Reach x_reach, y_reach; } Geometry;
+    SLOT Nest nest; Affine y_at, x_at; Reach x_reach, y_reach; } Geometry;
 typedef struct { __global const T_t *x; __global T_t *y; } Buffers;
 
 // Gives y for `live` points from p on.

@@ -21,7 +21,7 @@
 #if BUILD_log_softmax_short_rows || BUILD_log_softmax_split_row || BUILD_log_softmax_row || BUILD_log_softmax_split_column \
     || BUILD_log_softmax_column
 typedef struct SLOT { SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT T_wide_t beta; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest;
-    Form y_at, x_at; Reach x_reach, y_reach; ix N, y_per_n, beta_below_one, x_per_n; } Geometry;
+    Affine y_at, x_at; Reach x_reach, y_reach; ix N, y_per_n, beta_below_one, x_per_n; } Geometry;
 typedef struct { __global const T_t *x; __global T_t *y; } Buffers;
 
 #if BUILD_log_softmax_short_rows || BUILD_log_softmax_split_row || BUILD_log_softmax_row
@@ -233,14 +233,14 @@ KERNEL(log_softmax_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y) {
 // ======== y, by log_softmax_general ========
 #if BUILD_log_softmax_general
 typedef struct SLOT { SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT T_wide_t beta; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest;
-    Form y_at, x_at, x_at_2; Reach x_reach, y_reach; ix x_size, y_per_n, beta_below_one, N, x_per_k; } Geometry;
+    Affine y_at, x_at, x_at_2; Reach x_reach, y_reach; ix x_size, y_per_n, beta_below_one, N, x_per_k; } Geometry;
 typedef struct { __global const T_t *x; __global T_t *y; } Buffers;
 
 // Writes y at the point p.
 INLINE void compute(const Geometry *g, Buffers data, Point p) {
     T_wide_t top = LOWEST(T_wide_t);
     for (ix k = 0; k < g->N; k++) {
-        const T_wide_t x_value = DEQUANTIZE(T_t, data.x[form_at(&g->x_at, p) + k * g->x_per_k], g->x_scale, g->x_zero_point);
+        const T_wide_t x_value = DEQUANTIZE(T_t, data.x[affine_at(&g->x_at, p) + k * g->x_per_k], g->x_scale, g->x_zero_point);
         top = MAX(T_wide_t, top, x_value);
     }
     T_mixed_t part = (T_mixed_t)1;
@@ -256,7 +256,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
     if (IS_FLOAT(T_t)) {
         T_wide_t others = (T_wide_t)0.0f, others_levels[3] = {(T_wide_t)0};
         for (ix k = 0; k < g->N; k++) {
-            const T_wide_t x_value = DEQUANTIZE(T_t, data.x[form_at(&g->x_at, p) + k * g->x_per_k], g->x_scale, g->x_zero_point);
+            const T_wide_t x_value = DEQUANTIZE(T_t, data.x[affine_at(&g->x_at, p) + k * g->x_per_k], g->x_scale, g->x_zero_point);
             const T_wide_t others_difference = x_value - top;
             others += x_value == top ? others_difference : EXP(T_wide_t, g->beta * others_difference);
             CARRY(T_wide_t, others, others_levels, (k + 1));
@@ -264,7 +264,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
         ADD_LEVELS(T_wide_t, others, others_levels, g->N);
         T_wide_t ties = (T_wide_t)0.0f, ties_levels[3] = {(T_wide_t)0};
         for (ix k = 0; k < g->N; k++) {
-            const T_wide_t x_value = DEQUANTIZE(T_t, data.x[form_at(&g->x_at, p) + k * g->x_per_k], g->x_scale, g->x_zero_point);
+            const T_wide_t x_value = DEQUANTIZE(T_t, data.x[affine_at(&g->x_at, p) + k * g->x_per_k], g->x_scale, g->x_zero_point);
             ties += CONVERT(T_wide_t, truth, x_value == top);
             CARRY(T_wide_t, ties, ties_levels, (k + 1));
         }
@@ -273,7 +273,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
     } else {
         T_wide_t total = (T_wide_t)0.0f, total_levels[3] = {(T_wide_t)0};
         for (ix k = 0; k < g->N; k++) {
-            const T_wide_t x_value = DEQUANTIZE(T_t, data.x[form_at(&g->x_at, p) + k * g->x_per_k], g->x_scale, g->x_zero_point);
+            const T_wide_t x_value = DEQUANTIZE(T_t, data.x[affine_at(&g->x_at, p) + k * g->x_per_k], g->x_scale, g->x_zero_point);
             total += EXP(T_wide_t, g->beta * (x_value - top));
             CARRY(T_wide_t, total, total_levels, (k + 1));
         }
@@ -282,8 +282,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
     }
     const T_wide_t y_negated_2 = -offset;
     for (ix n = 0; n < g->x_size; n++) {
-        const T_wide_t x_value = DEQUANTIZE(T_t, data.x[form_at(&g->x_at_2, p) + n * g->x_per_k], g->x_scale, g->x_zero_point);
-        data.y[form_at(&g->y_at, p) + n * g->y_per_n] = CONVERT_SCALED(T_t, T_wide_t, MULTIPLY_ADD(T_wide_t, y_choice,
+        const T_wide_t x_value = DEQUANTIZE(T_t, data.x[affine_at(&g->x_at_2, p) + n * g->x_per_k], g->x_scale, g->x_zero_point);
+        data.y[affine_at(&g->y_at, p) + n * g->y_per_n] = CONVERT_SCALED(T_t, T_wide_t, MULTIPLY_ADD(T_wide_t, y_choice,
             MULTIPLY_ADD(T_wide_t, x_value, y_converted, y_negated), y_negated_2), g->y_scale, g->y_zero_point);
     }
 }

@@ -18,7 +18,7 @@
 
 // ======== y ========
 #if BUILD_logical_not_transpose || BUILD_logical_not_map || BUILD_logical_not_general
-typedef struct SLOT { Nest nest; Form y_at, x_at; Reach x_reach, y_reach; } Geometry;
+typedef struct SLOT { Nest nest; Affine y_at, x_at; Reach x_reach, y_reach; } Geometry;
 typedef struct { __global const T_t *x; __global T_t *y; } Buffers;
 
 // Gives y for `live` points from p on.

@@ -18,7 +18,7 @@
 
 // ======== y ========
 #if BUILD_logical_xor_transpose || BUILD_logical_xor_map || BUILD_logical_xor_general
-typedef struct SLOT { Nest nest; Form y_at, a_at, b_at; Reach a_reach, b_reach, y_reach; } Geometry;
+typedef struct SLOT { Nest nest; Affine y_at, a_at, b_at; Reach a_reach, b_reach, y_reach; } Geometry;
 typedef struct { __global const T_t *a, *b; __global T_t *y; } Buffers;
 
 // Gives y for `live` points from p on.

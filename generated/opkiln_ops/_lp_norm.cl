@@ -20,7 +20,7 @@
 
 // ======== y, by the fast kernels ========
 #if BUILD_lp_norm_short_rows || BUILD_lp_norm_split_row || BUILD_lp_norm_row || BUILD_lp_norm_split_column || BUILD_lp_norm_column
-typedef struct SLOT { SLOT T_wide_t eps; SLOT Nest nest; Form y_at, x_at; Reach x_reach, y_reach; ix N, y_per_n, x_per_n; } Geometry;
+typedef struct SLOT { SLOT T_wide_t eps; SLOT Nest nest; Affine y_at, x_at; Reach x_reach, y_reach; ix N, y_per_n, x_per_n; } Geometry;
 typedef struct { __global const T_t *x; __global T_t *y; } Buffers;
 
 #if BUILD_lp_norm_short_rows || BUILD_lp_norm_split_row || BUILD_lp_norm_row
@@ -72,7 +72,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     if (seldom(gained_test)) {
         T_wide_t gained_sum = (T_wide_t)0.0f, gained_sum_levels[3] = {(T_wide_t)0};
         NO_UNROLL for (ix n = 0; n < g->N; n++) {
-            const T_wide_t own = WIDEN(T_t, data.x[form_at(&g->x_at, p) + n * g->x_per_n]);
+            const T_wide_t own = WIDEN(T_t, data.x[affine_at(&g->x_at, p) + n * g->x_per_n]);
             const T_wide_t gained_product = own * reciprocal_converted;
             const T_wide_t gained_abs = ABS(T_wide_t, gained_product);
             gained_sum += (ix)OPT_p == 1 ? gained_abs : (ix)OPT_p == 2 ? gained_product * gained_product : POW(T_wide_t, gained_abs,
@@ -252,7 +252,7 @@ KERNEL(lp_norm_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y) {
 
 // ======== y, by lp_norm_general ========
 #if BUILD_lp_norm_general
-typedef struct SLOT { SLOT T_wide_t eps; SLOT Nest nest; Form y_at, x_at, x_at_2; Reach x_reach, y_reach; ix x_size, y_per_n, x_per_n, N;
+typedef struct SLOT { SLOT T_wide_t eps; SLOT Nest nest; Affine y_at, x_at, x_at_2; Reach x_reach, y_reach; ix x_size, y_per_n, x_per_n, N;
     } Geometry;
 typedef struct { __global const T_t *x; __global T_t *y; } Buffers;
 
@@ -260,7 +260,7 @@ typedef struct { __global const T_t *x; __global T_t *y; } Buffers;
 INLINE void compute(const Geometry *g, Buffers data, Point p) {
     T_wide_t total = (T_wide_t)0.0f, total_levels[3] = {(T_wide_t)0};
     for (ix k = 0; k < g->N; k++) {
-        const T_wide_t x_value = WIDEN(T_t, data.x[form_at(&g->x_at_2, p) + k * g->x_per_n]);
+        const T_wide_t x_value = WIDEN(T_t, data.x[affine_at(&g->x_at_2, p) + k * g->x_per_n]);
         const T_wide_t total_abs = ABS(T_wide_t, x_value);
         total += (ix)OPT_p == 1 ? total_abs : (ix)OPT_p == 2 ? x_value * x_value : POW(T_wide_t, total_abs, (T_wide_t)(ix)OPT_p);
         CARRY(T_wide_t, total, total_levels, (k + 1));
@@ -288,7 +288,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
     if (seldom(gained_test)) {
         T_wide_t gained_sum = (T_wide_t)0.0f, gained_sum_levels[3] = {(T_wide_t)0};
         NO_UNROLL for (ix k = 0; k < g->N; k++) {
-            const T_wide_t x_value = WIDEN(T_t, data.x[form_at(&g->x_at_2, p) + k * g->x_per_n]);
+            const T_wide_t x_value = WIDEN(T_t, data.x[affine_at(&g->x_at_2, p) + k * g->x_per_n]);
             const T_wide_t gained_product = x_value * y_converted;
             const T_wide_t gained_abs = ABS(T_wide_t, gained_product);
             gained_sum += (ix)OPT_p == 1 ? gained_abs : (ix)OPT_p == 2 ? gained_product * gained_product : POW(T_wide_t, gained_abs,
@@ -303,13 +303,13 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
     const T_wide_t y_max = MAX(T_wide_t, gained, g->eps * y_converted);
     T_wide_t unit_max = LOWEST(T_wide_t);
     for (ix k = 0; k < g->N; k++) {
-        const T_wide_t x_value = WIDEN(T_t, data.x[form_at(&g->x_at_2, p) + k * g->x_per_n]);
+        const T_wide_t x_value = WIDEN(T_t, data.x[affine_at(&g->x_at_2, p) + k * g->x_per_n]);
         unit_max = MAX(T_wide_t, unit_max, ABS(T_wide_t, x_value));
     }
     const T_wide_t unit = (T_wide_t)0.0f < unit_max && unit_max < (T_wide_t)INFINITY ? unit_max : (T_wide_t)1.0f;
     T_wide_t units_sum = (T_wide_t)0.0f, units_sum_levels[3] = {(T_wide_t)0};
     for (ix k = 0; k < g->N; k++) {
-        const T_wide_t x_value = WIDEN(T_t, data.x[form_at(&g->x_at_2, p) + k * g->x_per_n]);
+        const T_wide_t x_value = WIDEN(T_t, data.x[affine_at(&g->x_at_2, p) + k * g->x_per_n]);
         const T_wide_t units_ratio = x_value / unit;
         const T_wide_t units_abs = ABS(T_wide_t, units_ratio);
         units_sum += (ix)OPT_p == 1 ? units_abs : (ix)OPT_p == 2 ? units_ratio * units_ratio : POW(T_wide_t, units_abs,
@@ -321,8 +321,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
         (T_wide_t)1.0f / (T_wide_t)(ix)OPT_p);
     const T_wide_t y_max_2 = MAX(T_wide_t, units, g->eps / unit);
     for (ix n = 0; n < g->x_size; n++) {
-        const T_wide_t own = WIDEN(T_t, data.x[form_at(&g->x_at, p) + n * g->x_per_n]);
-        data.y[form_at(&g->y_at, p) + n * g->y_per_n] = CONVERT(T_t, T_wide_t, (ix)OPT_p <= 2 ? own * y_converted / y_max : own / unit
+        const T_wide_t own = WIDEN(T_t, data.x[affine_at(&g->x_at, p) + n * g->x_per_n]);
+        data.y[affine_at(&g->y_at, p) + n * g->y_per_n] = CONVERT(T_t, T_wide_t, (ix)OPT_p <= 2 ? own * y_converted / y_max : own / unit
             / y_max_2);
     }
 }

@@ -20,20 +20,20 @@ enum { is_NCHW, is_NHWC };
 
 // ======== y ========
 #if BUILD_lp_pool2d_stencil || BUILD_lp_pool2d_stencil_masked || BUILD_lp_pool2d_general
-typedef struct SLOT { Nest nest; Form y_at, i_at, j_at, x_at; Box interior; Reach x_reach, y_reach; ix pad_0, H, pad_1, W, x_per_u,
+typedef struct SLOT { Nest nest; Affine y_at, i_at, j_at, x_at; Box interior; Reach x_reach, y_reach; ix pad_0, H, pad_1, W, x_per_u,
     x_per_v_step; } Geometry;
 typedef struct { __global const T_t *x; __global T_t *y; } Buffers;
 
 #if BUILD_lp_pool2d_stencil
 // Writes y for `live` points from p on, which share their subscripts.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix layers, ix vectors) {
-    const ix i = form_at(&g->i_at, p);
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix coarsening, ix vectors) {
+    const ix i = affine_at(&g->i_at, p);
     const ix top = i * (ix)OPT_stride_0 - g->pad_0;
-    const ix j = form_at(&g->j_at, p);
+    const ix j = affine_at(&g->j_at, p);
     const ix left = j * (ix)OPT_stride_1 - g->pad_1;
-    UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
         for (ix vector = 0; vector < vectors; vector++) {
-            const Point here = moved(p, vector * VEC, 0, layer);
+            const Point here = moved(p, vector * VEC, 0, plane);
             T_wide_v total = (T_wide_v)0.0f, total_levels[3] = {(T_wide_v)0};
             UNROLL_8 for (ix u = 0; u < (ix)OPT_kernel_0; u++) {
                 const ix total_place = top + u * (ix)OPT_dilation_0;
@@ -48,11 +48,11 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                     const T_wide_v total_abs = ABS(T_wide_v, total_product);
                     v_sum += (ix)OPT_p == 1 ? total_abs : (ix)OPT_p == 2 ? total_product * total_product : POW(T_wide_v, total_abs,
                         (T_wide_v)((T_wide_t)(ix)OPT_p));
-                    CARRY(T_wide_v, v_sum, v_sum_levels, (v + 1));
+                    CARRY(T_wide_v, v_sum, v_sum_levels, ((ix)OPT_kernel_1 < LEVEL_SIZE ? 0 : v + 1));
                 }
                 ADD_LEVELS(T_wide_v, v_sum, v_sum_levels, (ix)OPT_kernel_1);
                 total += v_sum;
-                CARRY(T_wide_v, total, total_levels, (u + 1));
+                CARRY(T_wide_v, total, total_levels, ((ix)OPT_kernel_0 < LEVEL_SIZE ? 0 : u + 1));
             }
             ADD_LEVELS(T_wide_v, total, total_levels, (ix)OPT_kernel_0);
             T_wide_v y_choice = total;
@@ -92,11 +92,11 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                             const T_wide_v units_abs = ABS(T_wide_v, units_ratio);
                             v_sum += (ix)OPT_p == 1 ? units_abs : (ix)OPT_p == 2 ? units_ratio * units_ratio : POW(T_wide_v, units_abs,
                                 (T_wide_v)((T_wide_t)(ix)OPT_p));
-                            CARRY(T_wide_v, v_sum, v_sum_levels, (v + 1));
+                            CARRY(T_wide_v, v_sum, v_sum_levels, ((ix)OPT_kernel_1 < LEVEL_SIZE ? 0 : v + 1));
                         }
                         ADD_LEVELS(T_wide_v, v_sum, v_sum_levels, (ix)OPT_kernel_1);
                         units += v_sum;
-                        CARRY(T_wide_v, units, units_levels, (u + 1));
+                        CARRY(T_wide_v, units, units_levels, ((ix)OPT_kernel_0 < LEVEL_SIZE ? 0 : u + 1));
                     }
                     ADD_LEVELS(T_wide_v, units, units_levels, (ix)OPT_kernel_0);
                     y_choice = ((ix)OPT_p == 1 ? units : (ix)OPT_p == 2 ? SQRT(T_wide_v, units) : POW(T_wide_v, units,
@@ -123,11 +123,11 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                                     x_inside));
                                 const T_wide_v gained_product = (x_inside ? x_value : (T_wide_v)0.0f) * gain;
                                 v_sum += gained_product * gained_product;
-                                CARRY(T_wide_v, v_sum, v_sum_levels, (v + 1));
+                                CARRY(T_wide_v, v_sum, v_sum_levels, ((ix)OPT_kernel_1 < LEVEL_SIZE ? 0 : v + 1));
                             }
                             ADD_LEVELS(T_wide_v, v_sum, v_sum_levels, (ix)OPT_kernel_1);
                             gained_sum += v_sum;
-                            CARRY(T_wide_v, gained_sum, gained_sum_levels, (u + 1));
+                            CARRY(T_wide_v, gained_sum, gained_sum_levels, ((ix)OPT_kernel_0 < LEVEL_SIZE ? 0 : u + 1));
                         }
                         ADD_LEVELS(T_wide_v, gained_sum, gained_sum_levels, (ix)OPT_kernel_0);
                         const T_wide_v gained = SQRT(T_wide_v, gained_sum);
@@ -149,13 +149,13 @@ KERNEL(lp_pool2d_stencil)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y) {
 
 #if BUILD_lp_pool2d_stencil_masked || BUILD_lp_pool2d_general
 // Writes y for `live` points from p on.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix layers) {
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix coarsening) {
     const ix_v i = at_lanes(&g->i_at, p);
     const ix_v top = i * (ix)OPT_stride_0 - g->pad_0;
     const ix_v j = at_lanes(&g->j_at, p);
     const ix_v left = j * (ix)OPT_stride_1 - g->pad_1;
-    UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
-        const Point here = moved(p, 0, 0, layer);
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
+        const Point here = moved(p, 0, 0, plane);
         T_wide_v total = (T_wide_v)0.0f, total_levels[3] = {(T_wide_v)0};
         UNROLL_8 for (ix u = 0; u < (ix)OPT_kernel_0; u++) {
             const ix_v total_place = top + u * (ix)OPT_dilation_0;
@@ -171,11 +171,11 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                 const T_wide_v total_abs = ABS(T_wide_v, total_product);
                 v_sum += (ix)OPT_p == 1 ? total_abs : (ix)OPT_p == 2 ? total_product * total_product : POW(T_wide_v, total_abs,
                     (T_wide_v)((T_wide_t)(ix)OPT_p));
-                CARRY(T_wide_v, v_sum, v_sum_levels, (v + 1));
+                CARRY(T_wide_v, v_sum, v_sum_levels, ((ix)OPT_kernel_1 < LEVEL_SIZE ? 0 : v + 1));
             }
             ADD_LEVELS(T_wide_v, v_sum, v_sum_levels, (ix)OPT_kernel_1);
             total += v_sum;
-            CARRY(T_wide_v, total, total_levels, (u + 1));
+            CARRY(T_wide_v, total, total_levels, ((ix)OPT_kernel_0 < LEVEL_SIZE ? 0 : u + 1));
         }
         ADD_LEVELS(T_wide_v, total, total_levels, (ix)OPT_kernel_0);
         T_wide_v y_choice = total;
@@ -215,11 +215,11 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                         const T_wide_v units_abs = ABS(T_wide_v, units_ratio);
                         v_sum += (ix)OPT_p == 1 ? units_abs : (ix)OPT_p == 2 ? units_ratio * units_ratio : POW(T_wide_v, units_abs,
                             (T_wide_v)((T_wide_t)(ix)OPT_p));
-                        CARRY(T_wide_v, v_sum, v_sum_levels, (v + 1));
+                        CARRY(T_wide_v, v_sum, v_sum_levels, ((ix)OPT_kernel_1 < LEVEL_SIZE ? 0 : v + 1));
                     }
                     ADD_LEVELS(T_wide_v, v_sum, v_sum_levels, (ix)OPT_kernel_1);
                     units += v_sum;
-                    CARRY(T_wide_v, units, units_levels, (u + 1));
+                    CARRY(T_wide_v, units, units_levels, ((ix)OPT_kernel_0 < LEVEL_SIZE ? 0 : u + 1));
                 }
                 ADD_LEVELS(T_wide_v, units, units_levels, (ix)OPT_kernel_0);
                 y_choice = ((ix)OPT_p == 1 ? units : (ix)OPT_p == 2 ? SQRT(T_wide_v, units) : POW(T_wide_v, units,
@@ -247,11 +247,11 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                                 x_inside));
                             const T_wide_v gained_product = SELECT(T_wide_v, x_inside, x_value, (T_wide_v)0.0f) * gain;
                             v_sum += gained_product * gained_product;
-                            CARRY(T_wide_v, v_sum, v_sum_levels, (v + 1));
+                            CARRY(T_wide_v, v_sum, v_sum_levels, ((ix)OPT_kernel_1 < LEVEL_SIZE ? 0 : v + 1));
                         }
                         ADD_LEVELS(T_wide_v, v_sum, v_sum_levels, (ix)OPT_kernel_1);
                         gained_sum += v_sum;
-                        CARRY(T_wide_v, gained_sum, gained_sum_levels, (u + 1));
+                        CARRY(T_wide_v, gained_sum, gained_sum_levels, ((ix)OPT_kernel_0 < LEVEL_SIZE ? 0 : u + 1));
                     }
                     ADD_LEVELS(T_wide_v, gained_sum, gained_sum_levels, (ix)OPT_kernel_0);
                     const T_wide_v gained = SQRT(T_wide_v, gained_sum);

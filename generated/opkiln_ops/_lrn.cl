@@ -18,28 +18,28 @@ enum { is_channels, is_row, is_square, is_NCHW, is_NHWC };
 
 // ======== y ========
 #if BUILD_lrn_stencil || BUILD_lrn_stencil_masked || BUILD_lrn_general
-typedef struct SLOT { SLOT T_wide_t alpha, kappa, beta; SLOT Nest nest; Form y_at, p_at, q_at, r_at, x_at, x_at_2; Box interior;
+typedef struct SLOT { SLOT T_wide_t alpha, kappa, beta; SLOT Nest nest; Affine y_at, p_at, q_at, r_at, x_at, x_at_2; Box interior;
     Reach x_reach, y_reach; ix P, Q, R, x_per_t_step, x_per_u, x_per_v_step; } Geometry;
 typedef struct { __global const T_t *x; __global T_t *y; } Buffers;
 
 #if BUILD_lrn_stencil
 // Writes y for `live` points from p on, which share their subscripts.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix layers, ix vectors) {
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix coarsening, ix vectors) {
     const ix window = OPT_layout == is_NHWC ? (OPT_region == is_square ? (ix)OPT_size : 1) : OPT_region == is_channels ? (ix)OPT_size : 1;
     const ix window_2 = OPT_layout == is_NHWC ? (OPT_region == is_channels ? 1 : (ix)OPT_size) : OPT_region == is_square ? (ix)OPT_size : 1;
     const ix window_3 = OPT_layout == is_NHWC ? (OPT_region == is_channels ? (ix)OPT_size : 1) : OPT_region == is_channels ? 1
         : (ix)OPT_size;
     const T_wide_t c = OPT_scaled ? g->alpha / (T_wide_t)(window * window_2 * window_3) : g->alpha;
-    const ix p2 = form_at(&g->p_at, p);
+    const ix p2 = affine_at(&g->p_at, p);
     const ix gained_place = p2 - FLOORDIV(ix, window - 1, 2);
-    const ix q = form_at(&g->q_at, p);
+    const ix q = affine_at(&g->q_at, p);
     const ix gained_place_2 = q - FLOORDIV(ix, window_2 - 1, 2);
-    const ix r = form_at(&g->r_at, p);
+    const ix r = affine_at(&g->r_at, p);
     const ix gained_place_3 = r - FLOORDIV(ix, window_3 - 1, 2);
     const T_wide_t tiny_sum = IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30);
-    UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
         for (ix vector = 0; vector < vectors; vector++) {
-            const Point here = moved(p, vector * VEC, 0, layer);
+            const Point here = moved(p, vector * VEC, 0, plane);
             T_wide_v squares = (T_wide_v)0.0f, squares_levels[3] = {(T_wide_v)0};
             for (ix t = 0; t < window; t++) {
                 const ix squares_place = gained_place + t;
@@ -58,15 +58,15 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                             * g->x_per_u + v * g->x_per_v_step), live, g->x_reach, x_inside));
                         const T_wide_v squares_product = (x_inside ? x_value : (T_wide_v)0.0f) * (T_wide_t)1.0f;
                         v_sum += squares_product * squares_product;
-                        CARRY(T_wide_v, v_sum, v_sum_levels, (v + 1));
+                        CARRY(T_wide_v, v_sum, v_sum_levels, (window_3 < LEVEL_SIZE ? 0 : v + 1));
                     }
                     ADD_LEVELS(T_wide_v, v_sum, v_sum_levels, window_3);
                     u_sum += v_sum;
-                    CARRY(T_wide_v, u_sum, u_sum_levels, (u + 1));
+                    CARRY(T_wide_v, u_sum, u_sum_levels, (window_2 < LEVEL_SIZE ? 0 : u + 1));
                 }
                 ADD_LEVELS(T_wide_v, u_sum, u_sum_levels, window_2);
                 squares += u_sum;
-                CARRY(T_wide_v, squares, squares_levels, (t + 1));
+                CARRY(T_wide_v, squares, squares_levels, (window < LEVEL_SIZE ? 0 : t + 1));
             }
             ADD_LEVELS(T_wide_v, squares, squares_levels, window);
             const T_wide_v base = MULTIPLY_ADD(T_wide_v, (T_wide_v)c, squares, (T_wide_v)(g->kappa));
@@ -99,15 +99,15 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                                 * g->x_per_u + v * g->x_per_v_step), live, g->x_reach, x_inside));
                             const T_wide_v gained_product = (x_inside ? x_value_2 : (T_wide_v)0.0f) * gain;
                             v_sum += gained_product * gained_product;
-                            CARRY(T_wide_v, v_sum, v_sum_levels, (v + 1));
+                            CARRY(T_wide_v, v_sum, v_sum_levels, (window_3 < LEVEL_SIZE ? 0 : v + 1));
                         }
                         ADD_LEVELS(T_wide_v, v_sum, v_sum_levels, window_3);
                         u_sum += v_sum;
-                        CARRY(T_wide_v, u_sum, u_sum_levels, (u + 1));
+                        CARRY(T_wide_v, u_sum, u_sum_levels, (window_2 < LEVEL_SIZE ? 0 : u + 1));
                     }
                     ADD_LEVELS(T_wide_v, u_sum, u_sum_levels, window_2);
                     gained_sum += u_sum;
-                    CARRY(T_wide_v, gained_sum, gained_sum_levels, (t + 1));
+                    CARRY(T_wide_v, gained_sum, gained_sum_levels, (window < LEVEL_SIZE ? 0 : t + 1));
                 }
                 ADD_LEVELS(T_wide_v, gained_sum, gained_sum_levels, window);
                 const T_wide_v gained = MULTIPLY_ADD(T_wide_v, g->kappa * gain, gain, ROUNDED_PRODUCT(T_wide_v, (T_wide_v)c, gained_sum));
@@ -129,7 +129,7 @@ KERNEL(lrn_stencil)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y) {
 
 #if BUILD_lrn_stencil_masked || BUILD_lrn_general
 // Writes y for `live` points from p on.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix layers) {
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix coarsening) {
     const ix window = OPT_layout == is_NHWC ? (OPT_region == is_square ? (ix)OPT_size : 1) : OPT_region == is_channels ? (ix)OPT_size : 1;
     const ix window_2 = OPT_layout == is_NHWC ? (OPT_region == is_channels ? 1 : (ix)OPT_size) : OPT_region == is_square ? (ix)OPT_size : 1;
     const ix window_3 = OPT_layout == is_NHWC ? (OPT_region == is_channels ? (ix)OPT_size : 1) : OPT_region == is_channels ? 1
@@ -142,8 +142,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const ix_v r = at_lanes(&g->r_at, p);
     const ix_v gained_place_3 = r - FLOORDIV(ix, window_3 - 1, 2);
     const T_wide_t tiny_sum = IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30);
-    UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
-        const Point here = moved(p, 0, 0, layer);
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
+        const Point here = moved(p, 0, 0, plane);
         T_wide_v squares = (T_wide_v)0.0f, squares_levels[3] = {(T_wide_v)0};
         for (ix t = 0; t < window; t++) {
             const ix_v squares_place = gained_place + t;
@@ -163,15 +163,15 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                         * g->x_per_v_step), live, g->x_reach, x_inside));
                     const T_wide_v squares_product = SELECT(T_wide_v, x_inside, x_value, (T_wide_v)0.0f) * (T_wide_t)1.0f;
                     v_sum += squares_product * squares_product;
-                    CARRY(T_wide_v, v_sum, v_sum_levels, (v + 1));
+                    CARRY(T_wide_v, v_sum, v_sum_levels, (window_3 < LEVEL_SIZE ? 0 : v + 1));
                 }
                 ADD_LEVELS(T_wide_v, v_sum, v_sum_levels, window_3);
                 u_sum += v_sum;
-                CARRY(T_wide_v, u_sum, u_sum_levels, (u + 1));
+                CARRY(T_wide_v, u_sum, u_sum_levels, (window_2 < LEVEL_SIZE ? 0 : u + 1));
             }
             ADD_LEVELS(T_wide_v, u_sum, u_sum_levels, window_2);
             squares += u_sum;
-            CARRY(T_wide_v, squares, squares_levels, (t + 1));
+            CARRY(T_wide_v, squares, squares_levels, (window < LEVEL_SIZE ? 0 : t + 1));
         }
         ADD_LEVELS(T_wide_v, squares, squares_levels, window);
         const T_wide_v base = MULTIPLY_ADD(T_wide_v, (T_wide_v)c, squares, (T_wide_v)(g->kappa));
@@ -205,15 +205,15 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                             * g->x_per_u + v * g->x_per_v_step), live, g->x_reach, x_inside));
                         const T_wide_v gained_product = SELECT(T_wide_v, x_inside, x_value_2, (T_wide_v)0.0f) * gain;
                         v_sum += gained_product * gained_product;
-                        CARRY(T_wide_v, v_sum, v_sum_levels, (v + 1));
+                        CARRY(T_wide_v, v_sum, v_sum_levels, (window_3 < LEVEL_SIZE ? 0 : v + 1));
                     }
                     ADD_LEVELS(T_wide_v, v_sum, v_sum_levels, window_3);
                     u_sum += v_sum;
-                    CARRY(T_wide_v, u_sum, u_sum_levels, (u + 1));
+                    CARRY(T_wide_v, u_sum, u_sum_levels, (window_2 < LEVEL_SIZE ? 0 : u + 1));
                 }
                 ADD_LEVELS(T_wide_v, u_sum, u_sum_levels, window_2);
                 gained_sum += u_sum;
-                CARRY(T_wide_v, gained_sum, gained_sum_levels, (t + 1));
+                CARRY(T_wide_v, gained_sum, gained_sum_levels, (window < LEVEL_SIZE ? 0 : t + 1));
             }
             ADD_LEVELS(T_wide_v, gained_sum, gained_sum_levels, window);
             const T_wide_v gained = MULTIPLY_ADD(T_wide_v, g->kappa * gain, gain, ROUNDED_PRODUCT(T_wide_v, (T_wide_v)c, gained_sum));

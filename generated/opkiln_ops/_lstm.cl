@@ -33,7 +33,7 @@
 
 // ======== Stage 1: fed, by lstm_1_contraction ========
 #if BUILD_lstm_1_contraction
-typedef struct SLOT { Product nest; Form fed_at, bias_at, x_at, w_at; Reach bias_reach, x_reach, w_reach, fed_reach; } Geometry;
+typedef struct SLOT { Product nest; Affine fed_at, bias_at, x_at, w_at; Reach bias_reach, x_reach, w_reach, fed_reach; } Geometry;
 typedef struct { __global const T_t *bias, *x, *w; __global T_wide_t *fed; } Buffers;
 
 // The left factor of the sum's terms.
@@ -59,16 +59,16 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, T_wide_v
 #include "frames/contraction.cl"
 KERNEL(lstm_1_contraction)(GIVEN_GEOMETRY given, INPUT(T_t) bias, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_wide_t) fed) {
     OPEN_GEOMETRY(g, given);
-    const Forms forms = {g->x_at, g->w_at};
+    const Affines affines = {g->x_at, g->w_at};
     __local T_wide_t left_tile[LEFT_LENGTH] ALIGNED(32);
     __local T_wide_t right_tile[RIGHT_LENGTH] ALIGNED(32);
-    run(g, (Buffers){bias, x, w, fed}, &forms, left_tile, right_tile);
+    run(g, (Buffers){bias, x, w, fed}, &affines, left_tile, right_tile);
 }
 #endif
 
 // ======== Stage 1: fed, by the fast kernels ========
 #if BUILD_lstm_1_split_row || BUILD_lstm_1_row || BUILD_lstm_1_split_column || BUILD_lstm_1_column || BUILD_lstm_1_general
-typedef struct SLOT { Nest nest; Form fed_at, x_at, w_at, bias_at; Reach x_reach, w_reach, bias_reach, fed_reach; ix I, x_per_k, w_per_k;
+typedef struct SLOT { Nest nest; Affine fed_at, x_at, w_at, bias_at; Reach x_reach, w_reach, bias_reach, fed_reach; ix I, x_per_k, w_per_k;
     } Geometry;
 typedef struct { __global const T_t *x, *w, *bias; __global T_wide_t *fed; } Buffers;
 
@@ -89,9 +89,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     FINISH_SUM(T_wide_t, fed_sum, fed_sum_so_far);
     COMBINE_ROW_SUM(T_wide_t, team, 0, 0, fed_sum);
     if (runs(team, 1) && leads(team)) {
-        const T_wide_t fed_choice = OPT_has_norm ? (T_wide_t)0.0f : OPT_has_bias ? WIDEN(T_t, data.bias[form_at(&g->bias_at, p)])
+        const T_wide_t fed_choice = OPT_has_norm ? (T_wide_t)0.0f : OPT_has_bias ? WIDEN(T_t, data.bias[affine_at(&g->bias_at, p)])
             : (T_wide_t)0.0f;
-        data.fed[form_at(&g->fed_at, p)] = fed_sum + fed_choice;
+        data.fed[affine_at(&g->fed_at, p)] = fed_sum + fed_choice;
     }
 }
 
@@ -159,7 +159,7 @@ __kernel void lstm_1_general(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, I
 
 // ======== Stage 2: state ========
 #if BUILD_lstm_2_transpose || BUILD_lstm_2_map || BUILD_lstm_2_general
-typedef struct SLOT { Nest nest; Form state_at, h0_at; Reach h0_reach, state_reach; } Geometry;
+typedef struct SLOT { Nest nest; Affine state_at, h0_at; Reach h0_reach, state_reach; } Geometry;
 typedef struct { __global const T_t *h0; __global T_wide_t *state; } Buffers;
 
 // Gives state for `live` points from p on.
@@ -192,7 +192,7 @@ __kernel void lstm_2_general(GIVEN_GEOMETRY given, INPUT(T_t) h0, OUTPUT(T_wide_
 
 // ======== Stage 3: cell ========
 #if BUILD_lstm_3_transpose || BUILD_lstm_3_map || BUILD_lstm_3_general
-typedef struct SLOT { Nest nest; Form cell_at, c0_at; Reach c0_reach, cell_reach; } Geometry;
+typedef struct SLOT { Nest nest; Affine cell_at, c0_at; Reach c0_reach, cell_reach; } Geometry;
 typedef struct { __global const T_t *c0; __global T_wide_t *cell; } Buffers;
 
 // Gives cell for `live` points from p on.
@@ -225,7 +225,8 @@ __kernel void lstm_3_general(GIVEN_GEOMETRY given, INPUT(T_t) c0, OUTPUT(T_wide_
 
 // ======== Stage 4: summed, by lstm_4_contraction ========
 #if BUILD_lstm_4_contraction
-typedef struct SLOT { Product nest; Form summed_at, fed_at, state_at, r_at; Reach fed_reach, state_reach, r_reach, summed_reach; } Geometry;
+typedef struct SLOT { Product nest; Affine summed_at, fed_at, state_at, r_at; Reach fed_reach, state_reach, r_reach, summed_reach;
+    } Geometry;
 typedef struct { __global const T_wide_t *fed, *state; __global const T_t *r; __global T_wide_t *summed; } Buffers;
 
 // The left factor of the sum's terms.
@@ -250,16 +251,16 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, T_wide_v
 #include "frames/contraction.cl"
 KERNEL(lstm_4_contraction)(GIVEN_GEOMETRY given, INPUT(T_wide_t) fed, INPUT(T_wide_t) state, INPUT(T_t) r, OUTPUT(T_wide_t) summed) {
     OPEN_GEOMETRY(g, given);
-    const Forms forms = {g->state_at, g->r_at};
+    const Affines affines = {g->state_at, g->r_at};
     __local T_wide_t left_tile[LEFT_LENGTH] ALIGNED(32);
     __local T_wide_t right_tile[RIGHT_LENGTH] ALIGNED(32);
-    run(g, (Buffers){fed, state, r, summed}, &forms, left_tile, right_tile);
+    run(g, (Buffers){fed, state, r, summed}, &affines, left_tile, right_tile);
 }
 #endif
 
 // ======== Stage 4: summed, by the fast kernels ========
 #if BUILD_lstm_4_row || BUILD_lstm_4_column || BUILD_lstm_4_general
-typedef struct SLOT { Nest nest; Form summed_at, fed_at, state_at, r_at; Reach fed_reach, state_reach, r_reach, summed_reach; ix P,
+typedef struct SLOT { Nest nest; Affine summed_at, fed_at, state_at, r_at; Reach fed_reach, state_reach, r_reach, summed_reach; ix P,
     state_per_k, r_per_k; } Geometry;
 typedef struct { __global const T_wide_t *fed, *state; __global const T_t *r; __global T_wide_t *summed; } Buffers;
 
@@ -280,8 +281,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     FINISH_SUM(T_wide_t, summed_sum, summed_sum_so_far);
     COMBINE_ROW_SUM(T_wide_t, team, 0, 0, summed_sum);
     if (runs(team, 1) && leads(team)) {
-        const T_wide_t fed_read = data.fed[form_at(&g->fed_at, p)];
-        data.summed[form_at(&g->summed_at, p)] = fed_read + summed_sum;
+        const T_wide_t fed_read = data.fed[affine_at(&g->fed_at, p)];
+        data.summed[affine_at(&g->summed_at, p)] = fed_read + summed_sum;
     }
 }
 
@@ -333,7 +334,7 @@ __kernel void lstm_4_general(GIVEN_GEOMETRY given, INPUT(T_wide_t) fed, INPUT(T_
 #if BUILD_lstm_5_map
 typedef struct SLOT {
     SLOT T_wide_t cell_clip; SLOT Nest nest;
-    Form cell_at, peephole_at, summed_at, peephole_at_2, summed_at_2, summed_at_3, state_at, summed_at_4, peephole_at_3, y_at;
+    Affine cell_at, peephole_at, summed_at, peephole_at_2, summed_at_2, summed_at_3, state_at, summed_at_4, peephole_at_3, y_at;
     Box interior, box, box_2, box_3, box_4, box_5, box_6, box_7, box_8, box_9, box_10, box_11;
     Reach peephole_reach, summed_reach, cell_reach, state_reach, y_reach; ix zero_below_cell_clip;
 } Geometry;
@@ -394,17 +395,16 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     if (!interior) {
         const i32_v fault_choice_2 = cell_inside ? (i32_v)0 : (i32_v)2;
         const i32_v fault_choice_3 = fault_test_3 ? (i32_v)0 : (i32_v)3;
-        const i32_v fault_choice_4 = fault_test ? max_i32_v(max_i32_v(fault_test_2 ? (i32_v)0 : (i32_v)1, fault_choice_2), fault_choice_3)
-            : fault_choice_3;
-        i32_v fault_choice_5 = fault_choice_4;
+        i32_v fault_choice_4 = 0;
         if (!OPT_coupled) {
-            const i32_v fault_choice_6 = summed_inside ? (i32_v)0 : (i32_v)3;
-            fault_choice_5 = OPT_has_peephole ? max_i32_v(max_i32_v(fault_test_4 ? (i32_v)0 : (i32_v)1, fault_choice_2), fault_choice_6)
-                : fault_choice_6;
+            const i32_v fault_choice_5 = summed_inside ? (i32_v)0 : (i32_v)3;
+            fault_choice_4 = OPT_has_peephole ? max_i32_v(max_i32_v(fault_test_4 ? (i32_v)0 : (i32_v)1, fault_choice_2), fault_choice_5)
+                : fault_choice_5;
         }
-        const i32_v fault_max = max_i32_v(max_i32_v(max_i32_v(max_i32_v(fault_choice_4, cell_inside ? (i32_v)0 : (i32_v)4), fault_choice_5),
-            fault_test_5 ? (i32_v)0 : (i32_v)5), fault_test_6 ? (i32_v)0 : (i32_v)6);
-        fault_choice = max_i32_v(fault_max, OPT_has_peephole ? (fault_test_7 ? (i32_v)0 : (i32_v)7) : (i32_v)0);
+        const i32_v fault_max = max_i32_v(max_i32_v(fault_test ? max_i32_v(max_i32_v(fault_test_2 ? (i32_v)0 : (i32_v)1, fault_choice_2),
+            fault_choice_3) : fault_choice_3, cell_inside ? (i32_v)0 : (i32_v)4), fault_choice_4);
+        fault_choice = max_i32_v(max_i32_v(max_i32_v(fault_max, fault_test_5 ? (i32_v)0 : (i32_v)5), fault_test_6 ? (i32_v)0 : (i32_v)6),
+            OPT_has_peephole ? (fault_test_7 ? (i32_v)0 : (i32_v)7) : (i32_v)0);
     }
     report_lanes(data.status, data.token, fault_choice, live);
     WRITE(T_wide_t, data.cell, across(&g->cell_at, p, 0), live, next_cell);
@@ -424,7 +424,7 @@ KERNEL(lstm_5_map)(GIVEN_GEOMETRY given, INPUT(T_t) peephole, INPUT(T_wide_t) su
 #if BUILD_lstm_5_general
 typedef struct SLOT {
     SLOT T_wide_t cell_clip; SLOT Nest nest;
-    Form cell_at, j_at, peephole_at, summed_at, peephole_at_2, summed_at_2, summed_at_3, state_at, summed_at_4, peephole_at_3, y_at;
+    Affine cell_at, j_at, peephole_at, summed_at, peephole_at_2, summed_at_2, summed_at_3, state_at, summed_at_4, peephole_at_3, y_at;
     Reach peephole_reach, summed_reach, cell_reach, state_reach, y_reach;
     ix zero_below_cell_clip, f_times_H, fault_size, H, G, f_plus_one_times_H, f_plus_two_times_H;
 } Geometry;
@@ -434,14 +434,14 @@ typedef struct { __global const T_t *peephole; __global const T_wide_t *summed; 
 // Writes cell, state, y at the point p.
 INLINE void compute(const Geometry *g, Buffers data, Point p) {
     const truth fault_test = OPT_has_peephole && 0 <= (OPT_coupled ? 3 : 4) - 3;
-    const ix j = form_at(&g->j_at, p);
+    const ix j = affine_at(&g->j_at, p);
     const ix fault_place = g->f_times_H + j;
-    const T_wide_t cell_read = j < g->H ? data.cell[form_at(&g->cell_at, p)] : (T_wide_t)0.0f;
-    const T_wide_t own = 0 <= fault_place && fault_place < g->G ? data.summed[form_at(&g->summed_at, p)] : (T_wide_t)0.0f;
+    const T_wide_t cell_read = j < g->H ? data.cell[affine_at(&g->cell_at, p)] : (T_wide_t)0.0f;
+    const T_wide_t own = 0 <= fault_place && fault_place < g->G ? data.summed[affine_at(&g->summed_at, p)] : (T_wide_t)0.0f;
     T_wide_t forget = own;
     if (fault_test) {
         const T_wide_t peephole_value = WIDEN(T_t, 0 <= fault_place && fault_place < g->fault_size
-            ? data.peephole[form_at(&g->peephole_at, p)] : (T_t)0);
+            ? data.peephole[affine_at(&g->peephole_at, p)] : (T_t)0);
         forget = MULTIPLY_ADD(T_wide_t, peephole_value, cell_read, own);
     }
     const T_wide_t admitted_negated = -forget;
@@ -449,44 +449,44 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
     if (OPT_coupled) {
         admitted = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -admitted_negated));
     } else {
-        const T_wide_t own_2 = j < g->G ? data.summed[form_at(&g->summed_at_2, p)] : (T_wide_t)0.0f;
+        const T_wide_t own_2 = j < g->G ? data.summed[affine_at(&g->summed_at_2, p)] : (T_wide_t)0.0f;
         T_wide_t input = own_2;
         if (OPT_has_peephole) {
-            const T_wide_t peephole_value = WIDEN(T_t, j < g->fault_size ? data.peephole[form_at(&g->peephole_at_2, p)] : (T_t)0);
+            const T_wide_t peephole_value = WIDEN(T_t, j < g->fault_size ? data.peephole[affine_at(&g->peephole_at_2, p)] : (T_t)0);
             input = MULTIPLY_ADD(T_wide_t, peephole_value, cell_read, own_2);
         }
         admitted = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -input));
     }
     const ix fault_place_2 = g->f_plus_one_times_H + j;
-    const T_wide_t summed_read = 0 <= fault_place_2 && fault_place_2 < g->G ? data.summed[form_at(&g->summed_at_3, p)] : (T_wide_t)0.0f;
+    const T_wide_t summed_read = 0 <= fault_place_2 && fault_place_2 < g->G ? data.summed[affine_at(&g->summed_at_3, p)] : (T_wide_t)0.0f;
     const T_wide_t cell_value = MULTIPLY_ADD(T_wide_t, (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, admitted_negated)), cell_read,
         ROUNDED_PRODUCT(T_wide_t, admitted, TANH(T_wide_t, summed_read)));
     const T_wide_t next_cell = g->zero_below_cell_clip != 0 ? MIN(T_wide_t, MAX(T_wide_t, cell_value, -g->cell_clip), g->cell_clip)
         : cell_value;
     const ix fault_place_3 = g->f_plus_two_times_H + j;
-    const T_wide_t summed_read_2 = 0 <= fault_place_3 && fault_place_3 < g->G ? data.summed[form_at(&g->summed_at_4, p)] : (T_wide_t)0.0f;
+    const T_wide_t summed_read_2 = 0 <= fault_place_3 && fault_place_3 < g->G ? data.summed[affine_at(&g->summed_at_4, p)] : (T_wide_t)0.0f;
     T_wide_t looked = (T_wide_t)0.0f;
     if (OPT_has_peephole) {
         const T_wide_t peephole_value = WIDEN(T_t, 0 <= fault_place_2 && fault_place_2 < g->fault_size
-            ? data.peephole[form_at(&g->peephole_at_3, p)] : (T_t)0);
+            ? data.peephole[affine_at(&g->peephole_at_3, p)] : (T_t)0);
         looked = ROUNDED_PRODUCT(T_wide_t, peephole_value, next_cell);
     }
     const T_wide_t output = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -(summed_read_2 + looked))) * TANH(T_wide_t, next_cell);
     const i32 fault_choice = j < g->H ? 0 : 2;
     const i32 fault_choice_2 = fault_place < g->G ? 0 : 3;
-    const i32 fault_choice_3 = fault_test ? max_i32(max_i32(fault_place < g->fault_size ? 0 : 1, fault_choice), fault_choice_2)
-        : fault_choice_2;
-    i32 fault_choice_4 = fault_choice_3;
+    const i32 fault_max = max_i32(fault_test ? max_i32(max_i32(fault_place < g->fault_size ? 0 : 1, fault_choice), fault_choice_2)
+        : fault_choice_2, j < g->H ? 0 : 4);
+    i32 fault_choice_3 = 0;
     if (!OPT_coupled) {
-        const i32 fault_choice_5 = j < g->G ? 0 : 3;
-        fault_choice_4 = OPT_has_peephole ? max_i32(max_i32(j < g->fault_size ? 0 : 1, fault_choice), fault_choice_5) : fault_choice_5;
+        const i32 fault_choice_4 = j < g->G ? 0 : 3;
+        fault_choice_3 = OPT_has_peephole ? max_i32(max_i32(j < g->fault_size ? 0 : 1, fault_choice), fault_choice_4) : fault_choice_4;
     }
-    const i32 fault_max = max_i32(max_i32(max_i32(max_i32(fault_choice_3, j < g->H ? 0 : 4), fault_choice_4), fault_place_2 < g->G ? 0 : 5),
-        fault_place_3 < g->G ? 0 : 6);
-    report(data.status, data.token, max_i32(fault_max, OPT_has_peephole ? (fault_place_2 < g->fault_size ? 0 : 7) : 0));
-    data.cell[form_at(&g->cell_at, p)] = next_cell;
-    data.state[form_at(&g->state_at, p)] = output;
-    data.y[form_at(&g->y_at, p)] = CONVERT(T_t, T_wide_t, output);
+    const i32 fault_max_2 = max_i32(max_i32(max_i32(max_i32(fault_max, fault_choice_3), fault_place_2 < g->G ? 0 : 5), fault_place_3 < g->G
+        ? 0 : 6), OPT_has_peephole ? (fault_place_2 < g->fault_size ? 0 : 7) : 0);
+    report(data.status, data.token, fault_max_2);
+    data.cell[affine_at(&g->cell_at, p)] = next_cell;
+    data.state[affine_at(&g->state_at, p)] = output;
+    data.y[affine_at(&g->y_at, p)] = CONVERT(T_t, T_wide_t, output);
 }
 
 #include "frames/general.cl"
@@ -501,7 +501,7 @@ __kernel void lstm_5_general(GIVEN_GEOMETRY given, INPUT(T_t) peephole, INPUT(T_
 #if BUILD_lstm_6_short_rows || BUILD_lstm_6_row || BUILD_lstm_6_column || BUILD_lstm_6_general
 typedef struct SLOT {
     SLOT T_wide_t my_H_as_float, eps, cell_clip; SLOT Nest nest;
-    Form fresh_at, peephole_at, cell_at, summed_at, norm_at, bias_at, peephole_at_2, summed_at_2, norm_at_2, bias_at_2, summed_at_3,
+    Affine fresh_at, peephole_at, cell_at, summed_at, norm_at, bias_at, peephole_at_2, summed_at_2, norm_at_2, bias_at_2, summed_at_3,
         norm_at_3, bias_at_3;
     Box interior; Reach peephole_reach, cell_reach, summed_reach, norm_reach, bias_reach, fresh_reach;
     ix H, fresh_per_j, zero_below_cell_clip, peephole_per_j, cell_per_j, summed_per_j, norm_per_j, bias_per_j, fault_size, zero_below_H,
@@ -523,6 +523,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
     const T_wide_t fresh_negated = -g->cell_clip;
     const i32 fault_choice = g->zero_below_H != 0 ? max_i32(OPT_has_peephole ? (g->fault_in_bounds != 0 ? 0 : 1) : 0, OPT_has_peephole
         ? (g->fault_in_bounds_2 != 0 ? 0 : 1) : 0) : 0;
+    const i32 fault_choice_2 = !IS(T_t, f16) ? fault_choice : 0;
     // Pass 1: centre_sum, centre_sum.
     RUNNING(T_wide_t) centre_sum_so_far = (RUNNING(T_wide_t))0.0f, centre_sum_levels[3] = {(RUNNING(T_wide_t))0};
     RUNNING(T_wide_t) centre_sum_so_far_2 = (RUNNING(T_wide_t))0.0f, centre_sum_levels_2[3] = {(RUNNING(T_wide_t))0};
@@ -663,11 +664,11 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
     if (seldom(standard_test)) {
         T_wide_t centre_sum_4 = (T_wide_t)0.0f, centre_sum_levels_4[3] = {(T_wide_t)0};
         NO_UNROLL for (ix j = 0; j < g->H; j++) {
-            const T_wide_t own = data.summed[form_at(&g->summed_at, p) + j * g->summed_per_j];
+            const T_wide_t own = data.summed[affine_at(&g->summed_at, p) + j * g->summed_per_j];
             T_wide_t own_2 = own;
             if (own_test) {
-                const T_wide_t peephole_value = WIDEN(T_t, data.peephole[form_at(&g->peephole_at, p) + j * g->peephole_per_j]);
-                const T_wide_t cell_read = data.cell[form_at(&g->cell_at, p) + j * g->cell_per_j];
+                const T_wide_t peephole_value = WIDEN(T_t, data.peephole[affine_at(&g->peephole_at, p) + j * g->peephole_per_j]);
+                const T_wide_t cell_read = data.cell[affine_at(&g->cell_at, p) + j * g->cell_per_j];
                 own_2 = MULTIPLY_ADD(T_wide_t, peephole_value, cell_read, own);
             }
             centre_sum_4 += ROUNDED_PRODUCT(T_wide_t, own_2, new_variance_converted);
@@ -682,11 +683,11 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
     if (seldom(standard_test)) {
         T_wide_t variance_sum_4 = (T_wide_t)0.0f, variance_sum_levels_4[3] = {(T_wide_t)0};
         NO_UNROLL for (ix j = 0; j < g->H; j++) {
-            const T_wide_t own = data.summed[form_at(&g->summed_at, p) + j * g->summed_per_j];
+            const T_wide_t own = data.summed[affine_at(&g->summed_at, p) + j * g->summed_per_j];
             T_wide_t own_2 = own;
             if (own_test) {
-                const T_wide_t peephole_value = WIDEN(T_t, data.peephole[form_at(&g->peephole_at, p) + j * g->peephole_per_j]);
-                const T_wide_t cell_read = data.cell[form_at(&g->cell_at, p) + j * g->cell_per_j];
+                const T_wide_t peephole_value = WIDEN(T_t, data.peephole[affine_at(&g->peephole_at, p) + j * g->peephole_per_j]);
+                const T_wide_t cell_read = data.cell[affine_at(&g->cell_at, p) + j * g->cell_per_j];
                 own_2 = MULTIPLY_ADD(T_wide_t, peephole_value, cell_read, own);
             }
             const T_wide_t variance_difference = ROUNDED_PRODUCT(T_wide_t, own_2, new_variance_converted) - centre_4;
@@ -701,19 +702,19 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
     const T_wide_t standard_rsqrt = RSQRT(T_wide_t, standard_choice_2);
     const T_wide_t variance_3 = variance_sum_3 / g->my_H_as_float;
     const T_wide_t variance_4 = variance_3 + variance_value;
-    const truth fault_test = variance_4 < tiny_sum || variance_4 == (T_wide_t)INFINITY;
-    const truth fault_test_2 = has_run(team, 4) && (!IS(T_t, f16) && (fault_test || ISNAN(T_wide_t, variance_4)));
-    const T_mixed_t gain_2 = fault_test_2 ? CONVERT(T_mixed_t, T_wide_t, variance_4 < (T_wide_t)1.0f ? growing : shrinking) : (T_mixed_t)1;
+    const truth fault_test = has_run(team, 4) && (!IS(T_t, f16) && (variance_4 < tiny_sum || variance_4 == (T_wide_t)INFINITY
+        || ISNAN(T_wide_t, variance_4)));
+    const T_mixed_t gain_2 = fault_test ? CONVERT(T_mixed_t, T_wide_t, variance_4 < (T_wide_t)1.0f ? growing : shrinking) : (T_mixed_t)1;
     const T_wide_t new_variance_converted_2 = (T_wide_t)gain_2;
     T_wide_t centre_choice_2 = (T_wide_t)0.0f;
-    if (seldom(fault_test_2)) {
+    if (seldom(fault_test)) {
         T_wide_t centre_sum_4 = (T_wide_t)0.0f, centre_sum_levels_4[3] = {(T_wide_t)0};
         NO_UNROLL for (ix j = 0; j < g->H; j++) {
-            const T_wide_t own = data.summed[form_at(&g->summed_at_2, p) + j * g->summed_per_j];
+            const T_wide_t own = data.summed[affine_at(&g->summed_at_2, p) + j * g->summed_per_j];
             T_wide_t own_2 = own;
             if (OPT_has_peephole) {
-                const T_wide_t cell_read = data.cell[form_at(&g->cell_at, p) + j * g->cell_per_j];
-                const T_wide_t peephole_value = WIDEN(T_t, interior || j < g->fault_size ? data.peephole[form_at(&g->peephole_at_2, p) + j
+                const T_wide_t cell_read = data.cell[affine_at(&g->cell_at, p) + j * g->cell_per_j];
+                const T_wide_t peephole_value = WIDEN(T_t, interior || j < g->fault_size ? data.peephole[affine_at(&g->peephole_at_2, p) + j
                     * g->peephole_per_j] : (T_t)0);
                 own_2 = MULTIPLY_ADD(T_wide_t, peephole_value, cell_read, own);
             }
@@ -724,16 +725,16 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
         centre_choice_2 = centre_sum_4;
     }
     const T_wide_t centre_5 = centre_choice_2 / g->my_H_as_float;
-    const T_wide_t standard_choice_3 = fault_test_2 ? centre_5 : centre_2;
+    const T_wide_t standard_choice_3 = fault_test ? centre_5 : centre_2;
     T_wide_t standard_choice_4 = variance_4;
-    if (seldom(fault_test_2)) {
+    if (seldom(fault_test)) {
         T_wide_t variance_sum_4 = (T_wide_t)0.0f, variance_sum_levels_4[3] = {(T_wide_t)0};
         NO_UNROLL for (ix j = 0; j < g->H; j++) {
-            const T_wide_t own = data.summed[form_at(&g->summed_at_2, p) + j * g->summed_per_j];
+            const T_wide_t own = data.summed[affine_at(&g->summed_at_2, p) + j * g->summed_per_j];
             T_wide_t own_2 = own;
             if (OPT_has_peephole) {
-                const T_wide_t cell_read = data.cell[form_at(&g->cell_at, p) + j * g->cell_per_j];
-                const T_wide_t peephole_value = WIDEN(T_t, interior || j < g->fault_size ? data.peephole[form_at(&g->peephole_at_2, p) + j
+                const T_wide_t cell_read = data.cell[affine_at(&g->cell_at, p) + j * g->cell_per_j];
+                const T_wide_t peephole_value = WIDEN(T_t, interior || j < g->fault_size ? data.peephole[affine_at(&g->peephole_at_2, p) + j
                     * g->peephole_per_j] : (T_t)0);
                 own_2 = MULTIPLY_ADD(T_wide_t, peephole_value, cell_read, own);
             }
@@ -758,7 +759,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
     if (seldom(standard_test_2)) {
         T_wide_t centre_sum_4 = (T_wide_t)0.0f, centre_sum_levels_4[3] = {(T_wide_t)0};
         NO_UNROLL for (ix j = 0; j < g->H; j++) {
-            const T_wide_t own = data.summed[form_at(&g->summed_at_3, p) + j * g->summed_per_j];
+            const T_wide_t own = data.summed[affine_at(&g->summed_at_3, p) + j * g->summed_per_j];
             centre_sum_4 += ROUNDED_PRODUCT(T_wide_t, own, new_variance_converted_3);
             CARRY(T_wide_t, centre_sum_4, centre_sum_levels_4, (j + 1));
         }
@@ -771,7 +772,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
     if (seldom(standard_test_2)) {
         T_wide_t variance_sum_4 = (T_wide_t)0.0f, variance_sum_levels_4[3] = {(T_wide_t)0};
         NO_UNROLL for (ix j = 0; j < g->H; j++) {
-            const T_wide_t own = data.summed[form_at(&g->summed_at_3, p) + j * g->summed_per_j];
+            const T_wide_t own = data.summed[affine_at(&g->summed_at_3, p) + j * g->summed_per_j];
             const T_wide_t variance_difference = ROUNDED_PRODUCT(T_wide_t, own, new_variance_converted_3) - centre_6;
             variance_sum_4 += variance_difference * variance_difference;
             CARRY(T_wide_t, variance_sum_4, variance_sum_levels_4, (j + 1));
@@ -782,11 +783,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
         standard_choice_6 = new_variance;
     }
     const T_wide_t standard_rsqrt_3 = RSQRT(T_wide_t, standard_choice_6);
-    const i32 fault_choice_2 = !IS(T_t, f16) ? max_i32(max_i32(fault_choice, variance_4 < tiny_sum ? 0 : fault_choice), fault_test ? 0
-        : fault_choice) : 0;
-    const i32 fault_choice_3 = fault_test_2 ? fault_choice : 0;
+    const i32 fault_choice_3 = fault_test ? fault_choice : 0;
     i32 fault_choice_4 = 0;
-    if (seldom(fault_test_2)) {
+    if (seldom(fault_test)) {
         i32 fault_max = INT_MIN;
         NO_UNROLL for (ix j = 0; j < g->H; j++)
             fault_max = max_i32(fault_max, max_i32(max_i32(OPT_has_peephole ? (interior || j < g->fault_size ? 0 : 1) : 0, fault_choice_2),
@@ -794,14 +793,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
         fault_choice_4 = fault_max;
     }
     const i32 fault_max = max_i32(fault_choice_4, 0);
-    const i32 fault_choice_5 = fault_test_2 ? fault_max : fault_choice;
+    const i32 fault_choice_5 = fault_test ? fault_max : fault_choice;
     i32 fault_choice_6 = fault_choice;
-    if (seldom(fault_test_2)) {
+    if (seldom(fault_test)) {
         i32 fault_max_2 = INT_MIN;
         NO_UNROLL for (ix j = 0; j < g->H; j++)
             fault_max_2 = max_i32(fault_max_2, max_i32(max_i32(max_i32(OPT_has_peephole ? (interior || j < g->fault_size ? 0 : 1) : 0,
                 fault_choice_2), fault_choice_3), fault_max));
-        fault_choice_6 = max_i32(max_i32(max_i32(fault_max_2, 0), fault_choice_2), fault_choice_3);
+        fault_choice_6 = max_i32(fault_max_2, 0);
     }
     // The results.
     if (runs(team, 4)) EACH_VECTOR(team, g->H, skew, j, live, slot, due, count, {
@@ -909,6 +908,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const T_wide_t fresh_negated = -g->cell_clip;
     const i32 fault_choice = g->zero_below_H != 0 ? max_i32(OPT_has_peephole ? (g->fault_in_bounds != 0 ? 0 : 1) : 0, OPT_has_peephole
         ? (g->fault_in_bounds_2 != 0 ? 0 : 1) : 0) : 0;
+    const i32 fault_choice_2 = !IS(T_t, f16) ? fault_choice : 0;
     // Pass 1: centre_sum, centre_sum.
     T_wide_v centre_sum = (T_wide_v)0.0f, centre_sum_levels[3] = {(T_wide_v)0};
     T_wide_v centre_sum_2 = (T_wide_v)0.0f, centre_sum_levels_2[3] = {(T_wide_v)0};
@@ -1066,13 +1066,13 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const T_wide_v standard_rsqrt = RSQRT(T_wide_v, standard_choice_2);
     const T_wide_v variance_3 = variance_sum_3 / g->my_H_as_float;
     const T_wide_v variance_4 = variance_3 + variance_value;
-    const truth_v fault_test = MASK(variance_4 < tiny_sum) | MASK(variance_4 == (T_wide_t)INFINITY);
-    const truth_v fault_test_2 = EVERY(has_run(team, 4)) & (EVERY(!IS(T_t, f16)) & (fault_test | ISNAN(T_wide_v, variance_4)));
-    const T_mixed_v gain_2 = SELECT(T_mixed_v, fault_test_2, CONVERT(T_mixed_v, T_wide_v,
-        SELECT(T_wide_v, MASK(variance_4 < (T_wide_t)1.0f), (T_wide_v)growing, (T_wide_v)shrinking)), (T_mixed_v)1);
+    const truth_v fault_test = EVERY(has_run(team, 4)) & (EVERY(!IS(T_t, f16)) & (MASK(variance_4 < tiny_sum)
+        | MASK(variance_4 == (T_wide_t)INFINITY) | ISNAN(T_wide_v, variance_4)));
+    const T_mixed_v gain_2 = SELECT(T_mixed_v, fault_test, CONVERT(T_mixed_v, T_wide_v, SELECT(T_wide_v, MASK(variance_4 < (T_wide_t)1.0f),
+        (T_wide_v)growing, (T_wide_v)shrinking)), (T_mixed_v)1);
     const T_wide_v new_variance_converted_2 = CAST(T_wide_v, gain_2);
     T_wide_v centre_choice_2 = (T_wide_v)0.0f;
-    if (seldom(any_lane(fault_test_2))) {
+    if (seldom(any_lane(fault_test))) {
         T_wide_v centre_sum_4 = (T_wide_v)0.0f, centre_sum_levels_4[3] = {(T_wide_v)0};
         NO_UNROLL for (ix j = 0; j < g->H; j++) {
             const T_wide_v own = READ(T_wide_t, data.summed, across(&g->summed_at_2, p, j * g->summed_per_j), live, g->summed_reach);
@@ -1087,12 +1087,12 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
             CARRY(T_wide_v, centre_sum_4, centre_sum_levels_4, (j + 1));
         }
         ADD_LEVELS(T_wide_v, centre_sum_4, centre_sum_levels_4, g->H);
-        centre_choice_2 = SELECT(T_wide_v, fault_test_2, centre_sum_4, centre_choice_2);
+        centre_choice_2 = SELECT(T_wide_v, fault_test, centre_sum_4, centre_choice_2);
     }
     const T_wide_v centre_5 = centre_choice_2 / g->my_H_as_float;
-    const T_wide_v standard_choice_3 = SELECT(T_wide_v, fault_test_2, centre_5, centre_2);
+    const T_wide_v standard_choice_3 = SELECT(T_wide_v, fault_test, centre_5, centre_2);
     T_wide_v standard_choice_4 = variance_4;
-    if (seldom(any_lane(fault_test_2))) {
+    if (seldom(any_lane(fault_test))) {
         T_wide_v variance_sum_4 = (T_wide_v)0.0f, variance_sum_levels_4[3] = {(T_wide_v)0};
         NO_UNROLL for (ix j = 0; j < g->H; j++) {
             const T_wide_v own = READ(T_wide_t, data.summed, across(&g->summed_at_2, p, j * g->summed_per_j), live, g->summed_reach);
@@ -1110,7 +1110,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
         ADD_LEVELS(T_wide_v, variance_sum_4, variance_sum_levels_4, g->H);
         const T_wide_v variance_5 = variance_sum_4 / g->my_H_as_float;
         const T_wide_v new_variance = variance_5 + ROUNDED_PRODUCT(T_wide_v, g->eps * new_variance_converted_2, new_variance_converted_2);
-        standard_choice_4 = SELECT(T_wide_v, fault_test_2, new_variance, standard_choice_4);
+        standard_choice_4 = SELECT(T_wide_v, fault_test, new_variance, standard_choice_4);
     }
     const T_wide_v standard_rsqrt_2 = RSQRT(T_wide_v, standard_choice_4);
     const T_wide_v variance_5 = variance_sum_2 / g->my_H_as_float;
@@ -1148,28 +1148,25 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
         standard_choice_6 = SELECT(T_wide_v, standard_test_2, new_variance, standard_choice_6);
     }
     const T_wide_v standard_rsqrt_3 = RSQRT(T_wide_v, standard_choice_6);
-    const i32_v fault_choice_2 = !IS(T_t, f16) ? max_i32_v(max_i32_v((i32_v)fault_choice, MASK(variance_4 < tiny_sum) ? (i32_v)0
-        : (i32_v)fault_choice), fault_test ? (i32_v)0 : (i32_v)fault_choice) : (i32_v)0;
-    const i32_v fault_choice_3 = fault_test_2 ? (i32_v)fault_choice : (i32_v)0;
+    const i32_v fault_choice_3 = fault_test ? (i32_v)fault_choice : (i32_v)0;
     i32_v fault_choice_4 = 0;
-    if (seldom(any_lane(fault_test_2))) {
+    if (seldom(any_lane(fault_test))) {
         i32_v fault_max = INT_MIN;
         NO_UNROLL for (ix j = 0; j < g->H; j++)
-            fault_max = max_i32_v(fault_max, max_i32_v(max_i32_v((i32_v)(OPT_has_peephole ? (interior || j < g->fault_size ? 0 : 1) : 0),
-                fault_choice_2), fault_choice_3));
-        fault_choice_4 = fault_test_2 ? fault_max : fault_choice_4;
+            fault_max = max_i32_v(fault_max, max_i32_v((i32_v)(max_i32(OPT_has_peephole ? (interior || j < g->fault_size ? 0 : 1) : 0,
+                fault_choice_2)), fault_choice_3));
+        fault_choice_4 = fault_test ? fault_max : fault_choice_4;
     }
     const i32_v fault_max = max_i32_v(fault_choice_4, (i32_v)0);
-    const i32_v fault_choice_5 = fault_test_2 ? fault_max : (i32_v)fault_choice;
+    const i32_v fault_choice_5 = fault_test ? fault_max : (i32_v)fault_choice;
     i32_v fault_choice_6 = (i32_v)fault_choice;
-    if (seldom(any_lane(fault_test_2))) {
+    if (seldom(any_lane(fault_test))) {
         i32_v fault_max_2 = INT_MIN;
         NO_UNROLL for (ix j = 0; j < g->H; j++)
             fault_max_2 = max_i32_v(fault_max_2,
-                max_i32_v(max_i32_v(max_i32_v((i32_v)(OPT_has_peephole ? (interior || j < g->fault_size ? 0 : 1) : 0), fault_choice_2),
+                max_i32_v(max_i32_v((i32_v)(max_i32(OPT_has_peephole ? (interior || j < g->fault_size ? 0 : 1) : 0, fault_choice_2)),
                 fault_choice_3), fault_max));
-        fault_choice_6 = fault_test_2 ? max_i32_v(max_i32_v(max_i32_v(fault_max_2, (i32_v)0), fault_choice_2), fault_choice_3)
-            : fault_choice_6;
+        fault_choice_6 = fault_test ? max_i32_v(fault_max_2, (i32_v)0) : fault_choice_6;
     }
     // The results.
     if (runs(team, 4)) EACH_STEP(team, g->H, j, slot, due, count, {
@@ -1230,7 +1227,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
             fault_choice_7 = (i32_v)0;
             if (!OPT_coupled) {
                 const i32 fault_choice_8 = OPT_has_peephole ? (j_inside ? 0 : 1) : 0;
-                fault_choice_7 = OPT_has_norm ? max_i32_v(max_i32_v(max_i32_v(max_i32_v((i32_v)fault_choice_8, fault_choice_2),
+                fault_choice_7 = OPT_has_norm ? max_i32_v(max_i32_v(max_i32_v((i32_v)(max_i32(fault_choice_8, fault_choice_2)),
                     fault_choice_3), fault_choice_5), fault_choice_6) : (i32_v)fault_choice_8;
             }
         }
@@ -1263,7 +1260,7 @@ __kernel void lstm_6_general(GIVEN_GEOMETRY given, INPUT(T_t) peephole, INPUT(T_
 // ======== Stage 7: hidden, cell ========
 #if BUILD_lstm_7_row || BUILD_lstm_7_column || BUILD_lstm_7_general
 typedef struct SLOT {
-    SLOT T_wide_t my_H_as_float, eps; SLOT Nest nest; Form hidden_at, peephole_at, fresh_at, summed_at, norm_at, bias_at, cell_at;
+    SLOT T_wide_t my_H_as_float, eps; SLOT Nest nest; Affine hidden_at, peephole_at, fresh_at, summed_at, norm_at, bias_at, cell_at;
     Reach peephole_reach, fresh_reach, summed_reach, norm_reach, bias_reach, hidden_reach, cell_reach;
     ix H, hidden_per_j, peephole_per_j, fresh_per_j, summed_per_j, norm_per_j, bias_per_j, cell_per_j;
 } Geometry;
@@ -1350,11 +1347,11 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     if (seldom(standard_test)) {
         T_wide_t centre_sum_2 = (T_wide_t)0.0f, centre_sum_levels_2[3] = {(T_wide_t)0};
         NO_UNROLL for (ix j = 0; j < g->H; j++) {
-            const T_wide_t own = data.summed[form_at(&g->summed_at, p) + j * g->summed_per_j];
+            const T_wide_t own = data.summed[affine_at(&g->summed_at, p) + j * g->summed_per_j];
             T_wide_t own_2 = own;
             if (own_test) {
-                const T_wide_t peephole_value = WIDEN(T_t, data.peephole[form_at(&g->peephole_at, p) + j * g->peephole_per_j]);
-                const T_wide_t fresh_read = data.fresh[form_at(&g->fresh_at, p) + j * g->fresh_per_j];
+                const T_wide_t peephole_value = WIDEN(T_t, data.peephole[affine_at(&g->peephole_at, p) + j * g->peephole_per_j]);
+                const T_wide_t fresh_read = data.fresh[affine_at(&g->fresh_at, p) + j * g->fresh_per_j];
                 own_2 = MULTIPLY_ADD(T_wide_t, peephole_value, fresh_read, own);
             }
             centre_sum_2 += ROUNDED_PRODUCT(T_wide_t, own_2, new_variance_converted);
@@ -1369,11 +1366,11 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     if (seldom(standard_test)) {
         T_wide_t variance_sum_2 = (T_wide_t)0.0f, variance_sum_levels_2[3] = {(T_wide_t)0};
         NO_UNROLL for (ix j = 0; j < g->H; j++) {
-            const T_wide_t own = data.summed[form_at(&g->summed_at, p) + j * g->summed_per_j];
+            const T_wide_t own = data.summed[affine_at(&g->summed_at, p) + j * g->summed_per_j];
             T_wide_t own_2 = own;
             if (own_test) {
-                const T_wide_t peephole_value = WIDEN(T_t, data.peephole[form_at(&g->peephole_at, p) + j * g->peephole_per_j]);
-                const T_wide_t fresh_read = data.fresh[form_at(&g->fresh_at, p) + j * g->fresh_per_j];
+                const T_wide_t peephole_value = WIDEN(T_t, data.peephole[affine_at(&g->peephole_at, p) + j * g->peephole_per_j]);
+                const T_wide_t fresh_read = data.fresh[affine_at(&g->fresh_at, p) + j * g->fresh_per_j];
                 own_2 = MULTIPLY_ADD(T_wide_t, peephole_value, fresh_read, own);
             }
             const T_wide_t variance_difference = ROUNDED_PRODUCT(T_wide_t, own_2, new_variance_converted) - centre_2;
@@ -1573,7 +1570,7 @@ __kernel void lstm_7_general(GIVEN_GEOMETRY given, INPUT(T_t) peephole, INPUT(T_
 // ======== Stage 8: state, y, by lstm_8_contraction ========
 #if BUILD_lstm_8_contraction
 typedef struct SLOT {
-    SLOT T_wide_t projection_clip; SLOT Product nest; Form state_at, projection_bias_at, y_at, hidden_at, projection_at;
+    SLOT T_wide_t projection_clip; SLOT Product nest; Affine state_at, projection_bias_at, y_at, hidden_at, projection_at;
     Reach projection_bias_reach, hidden_reach, projection_reach, state_reach, y_reach; ix zero_below_projection_clip;
 } Geometry;
 typedef struct { __global const T_t *projection_bias; __global const T_wide_t *hidden; __global const T_t *projection;
@@ -1607,17 +1604,17 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, T_wide_v
 KERNEL(lstm_8_contraction)(GIVEN_GEOMETRY given, INPUT(T_t) projection_bias, INPUT(T_wide_t) hidden, INPUT(T_t) projection,
     OUTPUT(T_wide_t) state, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
-    const Forms forms = {g->hidden_at, g->projection_at};
+    const Affines affines = {g->hidden_at, g->projection_at};
     __local T_wide_t left_tile[LEFT_LENGTH] ALIGNED(32);
     __local T_wide_t right_tile[RIGHT_LENGTH] ALIGNED(32);
-    run(g, (Buffers){projection_bias, hidden, projection, state, y}, &forms, left_tile, right_tile);
+    run(g, (Buffers){projection_bias, hidden, projection, state, y}, &affines, left_tile, right_tile);
 }
 #endif
 
 // ======== Stage 8: state, y, by the fast kernels ========
 #if BUILD_lstm_8_row || BUILD_lstm_8_column || BUILD_lstm_8_general
 typedef struct SLOT {
-    SLOT T_wide_t projection_clip; SLOT Nest nest; Form state_at, hidden_at, projection_at, projection_bias_at, y_at;
+    SLOT T_wide_t projection_clip; SLOT Nest nest; Affine state_at, hidden_at, projection_at, projection_bias_at, y_at;
     Reach hidden_reach, projection_reach, projection_bias_reach, state_reach, y_reach;
     ix zero_below_projection_clip, H, hidden_per_k, projection_per_k;
 } Geometry;
@@ -1642,13 +1639,13 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     FINISH_SUM(T_wide_t, total_sum, total_sum_so_far);
     COMBINE_ROW_SUM(T_wide_t, team, 0, 0, total_sum);
     if (runs(team, 1) && leads(team)) {
-        const T_wide_t total_choice = OPT_has_projection_bias ? WIDEN(T_t, data.projection_bias[form_at(&g->projection_bias_at, p)])
+        const T_wide_t total_choice = OPT_has_projection_bias ? WIDEN(T_t, data.projection_bias[affine_at(&g->projection_bias_at, p)])
             : (T_wide_t)0.0f;
         const T_wide_t total = total_sum + total_choice;
         const T_wide_t state_choice = g->zero_below_projection_clip != 0 ? MIN(T_wide_t, MAX(T_wide_t, total, -g->projection_clip),
             g->projection_clip) : total;
-        data.state[form_at(&g->state_at, p)] = state_choice;
-        data.y[form_at(&g->y_at, p)] = CONVERT(T_t, T_wide_t, state_choice);
+        data.state[affine_at(&g->state_at, p)] = state_choice;
+        data.y[affine_at(&g->y_at, p)] = CONVERT(T_t, T_wide_t, state_choice);
     }
 }
 
@@ -1707,7 +1704,7 @@ __kernel void lstm_8_general(GIVEN_GEOMETRY given, INPUT(T_wide_t) hidden, INPUT
 
 // ======== Stage 9: state, y, by lstm_9_map ========
 #if BUILD_lstm_9_map
-typedef struct SLOT { Nest nest; Form state_at, hidden_at, y_at; Box interior; Reach hidden_reach, state_reach, y_reach; } Geometry;
+typedef struct SLOT { Nest nest; Affine state_at, hidden_at, y_at; Box interior; Reach hidden_reach, state_reach, y_reach; } Geometry;
 typedef struct { __global const T_wide_t *hidden; __global T_wide_t *state; __global T_t *y; __global u32 *status; u32 token; } Buffers;
 
 // Writes state, y for `live` points from p on.
@@ -1729,16 +1726,16 @@ KERNEL(lstm_9_map)(GIVEN_GEOMETRY given, INPUT(T_wide_t) hidden, OUTPUT(T_wide_t
 
 // ======== Stage 9: state, y, by lstm_9_general ========
 #if BUILD_lstm_9_general
-typedef struct SLOT { Nest nest; Form state_at, p_at, hidden_at, y_at; Reach hidden_reach, state_reach, y_reach; ix H; } Geometry;
+typedef struct SLOT { Nest nest; Affine state_at, p_at, hidden_at, y_at; Reach hidden_reach, state_reach, y_reach; ix H; } Geometry;
 typedef struct { __global const T_wide_t *hidden; __global T_wide_t *state; __global T_t *y; __global u32 *status; u32 token; } Buffers;
 
 // Writes state, y at the point p.
 INLINE void compute(const Geometry *g, Buffers data, Point p) {
-    const ix p2 = form_at(&g->p_at, p);
-    const T_wide_t hidden_read = p2 < g->H ? data.hidden[form_at(&g->hidden_at, p)] : (T_wide_t)0.0f;
+    const ix p2 = affine_at(&g->p_at, p);
+    const T_wide_t hidden_read = p2 < g->H ? data.hidden[affine_at(&g->hidden_at, p)] : (T_wide_t)0.0f;
     report(data.status, data.token, max_i32(p2 < g->H ? 0 : 1, p2 < g->H ? 0 : 2));
-    data.state[form_at(&g->state_at, p)] = hidden_read;
-    data.y[form_at(&g->y_at, p)] = CONVERT(T_t, T_wide_t, hidden_read);
+    data.state[affine_at(&g->state_at, p)] = hidden_read;
+    data.y[affine_at(&g->y_at, p)] = CONVERT(T_t, T_wide_t, hidden_read);
 }
 
 #include "frames/general.cl"
@@ -1751,7 +1748,7 @@ __kernel void lstm_9_general(GIVEN_GEOMETRY given, INPUT(T_wide_t) hidden, OUTPU
 
 // ======== Stage 10: h ========
 #if BUILD_lstm_10_transpose || BUILD_lstm_10_map || BUILD_lstm_10_general
-typedef struct SLOT { Nest nest; Form h_at, state_at; Reach state_reach, h_reach; } Geometry;
+typedef struct SLOT { Nest nest; Affine h_at, state_at; Reach state_reach, h_reach; } Geometry;
 typedef struct { __global const T_wide_t *state; __global T_t *h; } Buffers;
 
 // Gives h for `live` points from p on.
@@ -1785,7 +1782,7 @@ __kernel void lstm_10_general(GIVEN_GEOMETRY given, INPUT(T_wide_t) state, OUTPU
 
 // ======== Stage 11: c ========
 #if BUILD_lstm_11_transpose || BUILD_lstm_11_map || BUILD_lstm_11_general
-typedef struct SLOT { Nest nest; Form c_at, cell_at; Reach cell_reach, c_reach; } Geometry;
+typedef struct SLOT { Nest nest; Affine c_at, cell_at; Reach cell_reach, c_reach; } Geometry;
 typedef struct { __global const T_wide_t *cell; __global T_t *c; } Buffers;
 
 // Gives c for `live` points from p on.

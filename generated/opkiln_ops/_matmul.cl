@@ -36,7 +36,7 @@
 
 // ======== y, by matmul_contraction ========
 #if BUILD_matmul_contraction
-typedef struct SLOT { SLOT f32 a_scale, b_scale, y_scale; SLOT i32 y_zero_point, a_zero_point, b_zero_point; SLOT Product nest; Form y_at,
+typedef struct SLOT { SLOT f32 a_scale, b_scale, y_scale; SLOT i32 y_zero_point, a_zero_point, b_zero_point; SLOT Product nest; Affine y_at,
     a_at, b_at; Reach a_reach, b_reach, y_reach; } Geometry;
 typedef struct { __global const T_t *a, *b; __global T_t *y; } Buffers;
 
@@ -80,10 +80,10 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, T_sum_v 
 #include "frames/contraction.cl"
 KERNEL(matmul_contraction)(GIVEN_GEOMETRY given, INPUT(T_t) a, INPUT(T_t) b, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
-    const Forms forms = {g->a_at, g->b_at};
+    const Affines affines = {g->a_at, g->b_at};
     __local T_sum_3_t left_tile[LEFT_LENGTH] ALIGNED(32);
     __local T_sum_3_t right_tile[RIGHT_LENGTH] ALIGNED(32);
-    run(g, (Buffers){a, b, y}, &forms, left_tile, right_tile);
+    run(g, (Buffers){a, b, y}, &affines, left_tile, right_tile);
 }
 #endif
 
@@ -91,7 +91,7 @@ KERNEL(matmul_contraction)(GIVEN_GEOMETRY given, INPUT(T_t) a, INPUT(T_t) b, OUT
 #if BUILD_matmul_split_row || BUILD_matmul_row || BUILD_matmul_split_column || BUILD_matmul_column
 typedef struct SLOT {
     SLOT i32 a_zero_point; SLOT f32 a_scale; SLOT i32 b_zero_point; SLOT f32 b_scale, y_scale; SLOT i32 y_zero_point; SLOT Nest nest;
-    Form y_at, a_at, b_at; Box interior, box, box_2, box_3, box_4; Reach a_reach, b_reach, y_reach;
+    Affine y_at, a_at, b_at; Box interior, box, box_2, box_3, box_4; Reach a_reach, b_reach, y_reach;
     ix K, a_per_k, fault_size, b_per_k, B_element;
 } Geometry;
 typedef struct { __global const T_t *a, *b; __global T_t *y; __global u32 *status; u32 token; } Buffers;
@@ -145,8 +145,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
             fault_choice = max_i32(fault_max, 0);
         }
         report(data.status, data.token, fault_choice);
-        data.y[form_at(&g->y_at, p)] = CONVERT_SCALED(T_t, T_wide_t, IS_QUANTIZED(T_t) ? (T_wide_t)((f32)total * (g->a_scale * g->b_scale))
-            : (T_wide_t)total, g->y_scale, g->y_zero_point);
+        data.y[affine_at(&g->y_at, p)] = CONVERT_SCALED(T_t, T_wide_t, IS_QUANTIZED(T_t)
+            ? (T_wide_t)((f32)total * (g->a_scale * g->b_scale)) : (T_wide_t)total, g->y_scale, g->y_zero_point);
     }
 }
 
@@ -242,7 +242,7 @@ KERNEL(matmul_column)(GIVEN_GEOMETRY given, INPUT(T_t) a, INPUT(T_t) b, OUTPUT(T
 #if BUILD_matmul_general
 typedef struct SLOT {
     SLOT i32 a_zero_point; SLOT f32 a_scale; SLOT i32 b_zero_point; SLOT f32 b_scale, y_scale; SLOT i32 y_zero_point; SLOT Nest nest;
-    Form y_at, p_ordinal_at, i_ordinal_at, a_at, j_ordinal_at, b_at; Reach a_reach, b_reach, y_reach;
+    Affine y_at, p_ordinal_at, i_ordinal_at, a_at, j_ordinal_at, b_at; Reach a_reach, b_reach, y_reach;
     PerAxis table, Batch, table_2, table_3, table_4, Rows, table_5, table_6, table_7, table_8, Columns, table_9;
     ix K, a_per_k, fault_size, fault_size_2, rank_of_Rows, fault_size_3, b_per_k, fault_size_4, fault_size_5, B_element, rank_of_Columns;
 } Geometry;
@@ -250,7 +250,7 @@ typedef struct { __global const T_t *a, *b; __global T_t *y; __global u32 *statu
 
 // Writes y at the point p.
 INLINE void compute(const Geometry *g, Buffers data, Point p) {
-    const ix p_ordinal = form_at(&g->p_ordinal_at, p);
+    const ix p_ordinal = affine_at(&g->p_ordinal_at, p);
     i32 fault_min = 2147483647;
     for (ix axis = 0; axis < g->fault_size; axis++) {
         const ix fault_place = axis + g->fault_size_2;
@@ -258,7 +258,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
             * of_axis(&g->table_2, axis);
         fault_min = min_i32(fault_min, 0 <= fault_product && fault_product < of_axis(&g->table_3, axis) ? 1 : 0);
     }
-    const ix i_ordinal = form_at(&g->i_ordinal_at, p);
+    const ix i_ordinal = affine_at(&g->i_ordinal_at, p);
     i32 fault_min_2 = 2147483647;
     for (ix axis = 0; axis < g->rank_of_Rows; axis++) {
         const ix fault_remainder = MOD(ix, FLOORDIV(ix, i_ordinal, of_axis(&g->table_4, axis)), of_axis(&g->Rows, axis));
@@ -272,7 +272,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
             * of_axis(&g->table_6, axis);
         fault_min_3 = min_i32(fault_min_3, 0 <= fault_product && fault_product < of_axis(&g->table_7, axis) ? 1 : 0);
     }
-    const ix j_ordinal = form_at(&g->j_ordinal_at, p);
+    const ix j_ordinal = affine_at(&g->j_ordinal_at, p);
     i32 fault_min_4 = 2147483647;
     for (ix axis = 0; axis < g->rank_of_Columns; axis++) {
         const ix fault_remainder = MOD(ix, FLOORDIV(ix, j_ordinal, of_axis(&g->table_8, axis)), of_axis(&g->Columns, axis));
@@ -280,7 +280,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
     }
     T_sum_t total = (T_sum_t)0, total_levels[3] = {(T_sum_t)0};
     for (ix k = 0; k < g->K; k++) {
-        const T_t a_read = fault_test && k < g->fault_size_3 ? data.a[form_at(&g->a_at, p) + k * g->a_per_k] : (T_t)0;
+        const T_t a_read = fault_test && k < g->fault_size_3 ? data.a[affine_at(&g->a_at, p) + k * g->a_per_k] : (T_t)0;
         T_sum_2_t total_choice;
         if (IS_QUANTIZED(T_t)) {
             const i32 total_difference = sub_i32(CODE(T_t, a_read), g->a_zero_point);
@@ -289,7 +289,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
             const T_wide_t a_value = DEQUANTIZE(T_t, a_read, g->a_scale, g->a_zero_point);
             total_choice = CONVERT(T_sum_2_t, T_wide_t, a_value);
         }
-        const T_t b_read = 0 < fault_min_3 && k < g->B_element && 0 < fault_min_4 ? data.b[form_at(&g->b_at, p) + k * g->b_per_k] : (T_t)0;
+        const T_t b_read = 0 < fault_min_3 && k < g->B_element && 0 < fault_min_4 ? data.b[affine_at(&g->b_at, p) + k * g->b_per_k]
+            : (T_t)0;
         T_sum_2_t total_choice_2;
         if (IS_QUANTIZED(T_t)) {
             const i32 total_difference = sub_i32(CODE(T_t, b_read), g->b_zero_point);
@@ -309,7 +310,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
         fault_max = max_i32(fault_max, fault_max_2);
     }
     report(data.status, data.token, max_i32(fault_max, 0));
-    data.y[form_at(&g->y_at, p)] = CONVERT_SCALED(T_t, T_wide_t, IS_QUANTIZED(T_t) ? (T_wide_t)((f32)total * (g->a_scale * g->b_scale))
+    data.y[affine_at(&g->y_at, p)] = CONVERT_SCALED(T_t, T_wide_t, IS_QUANTIZED(T_t) ? (T_wide_t)((f32)total * (g->a_scale * g->b_scale))
         : (T_wide_t)total, g->y_scale, g->y_zero_point);
 }
 

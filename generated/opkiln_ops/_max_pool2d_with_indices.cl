@@ -34,16 +34,18 @@ enum { is_NCHW, is_NHWC };
 
 // ======== y, indices ========
 #if BUILD_max_pool2d_with_indices_stencil || BUILD_max_pool2d_with_indices_stencil_masked || BUILD_max_pool2d_with_indices_general
-typedef struct SLOT { SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest; Form y_at, i_at,
-    j_at, x_at, indices_at; Reach x_reach, y_reach, indices_reach; ix x_per_step, x_per_step_2, pad_0, H, pad_1, W; } Geometry;
+typedef struct SLOT {
+    SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest;
+    Affine y_at, i_at, j_at, x_at, indices_at; Reach x_reach, y_reach, indices_reach; ix x_per_step, x_per_step_2, pad_0, H, pad_1, W;
+} Geometry;
 typedef struct { __global const T_t *x; __global T_t *y; __global i64 *indices; } Buffers;
 
 #if BUILD_max_pool2d_with_indices_stencil
 // Writes y, indices for `live` points from p on, which share their subscripts.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layers, ix vectors) {
-    const ix i = form_at(&g->i_at, p);
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coarsening, ix vectors) {
+    const ix i = affine_at(&g->i_at, p);
     const ix top = i * (ix)OPT_stride_0 - g->pad_0;
-    const ix j = form_at(&g->j_at, p);
+    const ix j = affine_at(&g->j_at, p);
     const ix left = j * (ix)OPT_stride_1 - g->pad_1;
     T_wide_t across_argmax_best = LOWEST(T_wide_t);
     ix across_argmax = -1;
@@ -53,7 +55,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
         const ix across_place = top + x_index * (ix)OPT_dilation_0;
         const ix across_place_2 = left + x_index_2 * (ix)OPT_dilation_1;
         const truth x_inside = 0 <= across_place && across_place < g->H && (0 <= across_place_2 && across_place_2 < g->W);
-        const T_wide_t x_value = DEQUANTIZE(T_t, x_inside ? data.x[form_at(&g->x_at, p) + x_index * g->x_per_step + x_index_2
+        const T_wide_t x_value = DEQUANTIZE(T_t, x_inside ? data.x[affine_at(&g->x_at, p) + x_index * g->x_per_step + x_index_2
             * g->x_per_step_2] : (T_t)0, g->x_scale, g->x_zero_point);
         TAKE_ARGMAX(T_wide_t, across_argmax_best, across_argmax, x_value, uv, x_inside);
     }
@@ -62,7 +64,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
     const ix my_across = across_argmax < 0 ? -1 : MOD(ix, across_argmax, (ix)OPT_kernel_1);
     const ix column = left + my_across * (ix)OPT_dilation_1;
     const truth x_inside = 0 <= row && row < g->H && (0 <= column && column < g->W);
-    const T_t x_read = x_inside ? data.x[form_at(&g->x_at, p) + down * g->x_per_step + my_across * g->x_per_step_2] : (T_t)0;
+    const T_t x_read = x_inside ? data.x[affine_at(&g->x_at, p) + down * g->x_per_step + my_across * g->x_per_step_2] : (T_t)0;
     T_t y_choice = x_read;
     if (OPT_rescales_1) {
         const T_wide_t x_value = DEQUANTIZE(T_t, x_read, g->x_scale, g->x_zero_point);
@@ -77,9 +79,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
     } else {
         least = CONVERT(T_wide_t, T_float_t, (T_float_t)-INFINITY);
     }
-    UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
         for (ix vector = 0; vector < vectors; vector++) {
-            const Point here = moved(p, vector * VEC, 0, layer);
+            const Point here = moved(p, vector * VEC, 0, plane);
             WRITE(T_t, data.y, across(&g->y_at, here, 0), live,
                 (T_v)(0 <= down ? (x_inside ? y_choice : CONVERT_SCALED(T_t, T_wide_t, (T_wide_t)0, g->y_scale, g->y_zero_point))
                 : CONVERT_SCALED(T_t, T_wide_t, least, g->y_scale, g->y_zero_point)));
@@ -97,7 +99,7 @@ KERNEL(max_pool2d_with_indices_stencil)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTP
 
 #if BUILD_max_pool2d_with_indices_stencil_masked || BUILD_max_pool2d_with_indices_general
 // Writes y, indices for `live` points from p on.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layers) {
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coarsening) {
     const ix_v i = at_lanes(&g->i_at, p);
     const ix_v top = i * (ix)OPT_stride_0 - g->pad_0;
     const ix_v j = at_lanes(&g->j_at, p);
@@ -145,8 +147,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
         }
         y_choice = SELECT(T_v, y_choice_test, y_choice_2, y_choice);
     }
-    UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
-        const Point here = moved(p, 0, 0, layer);
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
+        const Point here = moved(p, 0, 0, plane);
         WRITE(T_t, data.y, across(&g->y_at, here, 0), live, y_choice);
         WRITE(i64, data.indices, across(&g->indices_at, here, 0), live, CAST(i64_v, SELECT(ix_v, MASK(0 <= down), row * g->W + column,
             (ix_v)(-1))));

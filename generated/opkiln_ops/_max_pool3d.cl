@@ -38,23 +38,23 @@ enum { is_NCHW, is_NHWC };
 // ======== y ========
 #if BUILD_max_pool3d_stencil || BUILD_max_pool3d_stencil_masked || BUILD_max_pool3d_general
 typedef struct SLOT {
-    SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT Nest nest; Form y_at, h_at, i_at, j_at, x_at;
+    SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT Nest nest; Affine y_at, h_at, i_at, j_at, x_at;
     Box interior; Reach x_reach, y_reach; ix pad_0, D, pad_1, H, pad_2, W, x_per_t_step, x_per_u, x_per_v_step;
 } Geometry;
 typedef struct { __global const T_t *x; __global T_t *y; } Buffers;
 
 #if BUILD_max_pool3d_stencil
 // Writes y for `live` points from p on, which share their subscripts.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix layers, ix vectors) {
-    const ix h = form_at(&g->h_at, p);
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix coarsening, ix vectors) {
+    const ix h = affine_at(&g->h_at, p);
     const ix front = h * (ix)OPT_stride_0 - g->pad_0;
-    const ix i = form_at(&g->i_at, p);
+    const ix i = affine_at(&g->i_at, p);
     const ix top = i * (ix)OPT_stride_1 - g->pad_1;
-    const ix j = form_at(&g->j_at, p);
+    const ix j = affine_at(&g->j_at, p);
     const ix left = j * (ix)OPT_stride_2 - g->pad_2;
-    UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
         for (ix vector = 0; vector < vectors; vector++) {
-            const Point here = moved(p, vector * VEC, 0, layer);
+            const Point here = moved(p, vector * VEC, 0, plane);
             T_v y_choice;
             if (IS_QUANTIZED(T_t)) {
                 i32_v max_code = INT_MIN;
@@ -129,15 +129,15 @@ KERNEL(max_pool3d_stencil)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y) {
 
 #if BUILD_max_pool3d_stencil_masked || BUILD_max_pool3d_general
 // Writes y for `live` points from p on.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix layers) {
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix coarsening) {
     const ix_v h = at_lanes(&g->h_at, p);
     const ix_v front = h * (ix)OPT_stride_0 - g->pad_0;
     const ix_v i = at_lanes(&g->i_at, p);
     const ix_v top = i * (ix)OPT_stride_1 - g->pad_1;
     const ix_v j = at_lanes(&g->j_at, p);
     const ix_v left = j * (ix)OPT_stride_2 - g->pad_2;
-    UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
-        const Point here = moved(p, 0, 0, layer);
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
+        const Point here = moved(p, 0, 0, plane);
         T_v y_choice;
         if (IS_QUANTIZED(T_t)) {
             i32_v max_code = INT_MIN;

@@ -16,7 +16,7 @@ enum { is_NCHW, is_NHWC };
 
 // ======== Stage 1: found ========
 #if BUILD_max_unpool2d_1_map || BUILD_max_unpool2d_1_general
-typedef struct SLOT { Nest nest; Form found_at; Reach found_reach; } Geometry;
+typedef struct SLOT { Nest nest; Affine found_at; Reach found_reach; } Geometry;
 typedef struct { __global i32 *found; } Buffers;
 
 // Writes found for `live` points from p on.
@@ -41,23 +41,22 @@ __kernel void max_unpool2d_1_general(GIVEN_GEOMETRY given, OUTPUT(i32) found) {
 
 // ======== Stage 2: found ========
 #if BUILD_max_unpool2d_2_general
-typedef struct SLOT { Nest nest; Form found_at, k_at, indices_at; Reach indices_reach, found_reach; Divisor by_W; ix W_is_zero, W,
+typedef struct SLOT { Nest nest; Affine found_at, k_at, indices_at; Reach indices_reach, found_reach; Divisor by_W; ix W_is_zero, W,
     indices_per_step, indices_per_step_2, H, found_per_step, OH_times_OW; } Geometry;
 typedef struct { __global const I_t *indices; __global i32 *found; __global u32 *status; u32 token; } Buffers;
 
 // Writes found at the point p.
 INLINE void compute(const Geometry *g, Buffers data, Point p) {
-    const ix k = form_at(&g->k_at, p);
+    const ix k = affine_at(&g->k_at, p);
     const ix indices_index = quotient(k, g->by_W);
     const ix indices_index_2 = g->W_is_zero != 0 ? 0 : k - indices_index * g->W;
     const I_wide_t indices_value = WIDEN(I_t, 0 <= indices_index && indices_index < g->H && (0 <= indices_index_2 && indices_index_2 < g->W)
-        ? data.indices[form_at(&g->indices_at, p) + indices_index * g->indices_per_step + indices_index_2 * g->indices_per_step_2]
+        ? data.indices[affine_at(&g->indices_at, p) + indices_index * g->indices_per_step + indices_index_2 * g->indices_per_step_2]
         : (I_t)0);
     const truth found_inside = 0 <= (ix)indices_value && (ix)indices_value < g->OH_times_OW;
-    const i32 fault_choice = indices_index < g->H && indices_index_2 < g->W ? 0 : 2;
-    report(data.status, data.token, max_i32(fault_choice, found_inside ? fault_choice : 1));
+    report(data.status, data.token, max_i32(indices_index < g->H && indices_index_2 < g->W ? 0 : 2, found_inside ? 0 : 1));
     if (found_inside)
-        raise_to(data.found, form_at(&g->found_at, p) + (ix)indices_value * g->found_per_step, found_inside ? (i32)k : INT_MIN);
+        raise_to(data.found, affine_at(&g->found_at, p) + (ix)indices_value * g->found_per_step, found_inside ? (i32)k : INT_MIN);
 }
 
 #include "frames/general.cl"
@@ -69,8 +68,8 @@ __kernel void max_unpool2d_2_general(GIVEN_GEOMETRY given, INPUT(I_t) indices, O
 
 // ======== Stage 3: y ========
 #if BUILD_max_unpool2d_3_transpose || BUILD_max_unpool2d_3_map || BUILD_max_unpool2d_3_map_masked || BUILD_max_unpool2d_3_general
-typedef struct SLOT { SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest; Form y_at, found_at,
-    x_at; Reach found_reach, x_reach, y_reach; Divisor by_W; ix H, W_is_zero, W, x_per_step, x_per_step_2; } Geometry;
+typedef struct SLOT { SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest; Affine y_at,
+    found_at, x_at; Reach found_reach, x_reach, y_reach; Divisor by_W; ix H, W_is_zero, W, x_per_step, x_per_step_2; } Geometry;
 typedef struct { __global const i32 *found; __global const T_t *x; __global T_t *y; } Buffers;
 
 #if BUILD_max_unpool2d_3_transpose
@@ -113,13 +112,13 @@ KERNEL(max_unpool2d_3_transpose)(GIVEN_GEOMETRY given, INPUT(i32) found, INPUT(T
 
 #if BUILD_max_unpool2d_3_map
 // Writes y for `live` points from p on, which share their subscripts.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layers, ix vectors) {
-    const i32 found_read = data.found[form_at(&g->found_at, p)];
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coarsening, ix vectors) {
+    const i32 found_read = data.found[affine_at(&g->found_at, p)];
     const ix source = found_read != INT_MIN ? (ix)found_read : (ix)LONG_MIN;
     const T_t y_converted = CONVERT_SCALED(T_t, T_wide_t, (T_wide_t)0, g->y_scale, g->y_zero_point);
-    UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
         for (ix vector = 0; vector < vectors; vector++) {
-            const Point here = moved(p, vector * VEC, 0, layer);
+            const Point here = moved(p, vector * VEC, 0, plane);
             const ix x_index = quotient(source, g->by_W);
             const truth x_index_inside = 0 <= x_index && x_index < g->H;
             const ix x_index_2 = g->W_is_zero != 0 ? 0 : source - x_index * g->W;
@@ -145,12 +144,12 @@ KERNEL(max_unpool2d_3_map)(GIVEN_GEOMETRY given, INPUT(i32) found, INPUT(T_t) x,
 
 #if BUILD_max_unpool2d_3_map_masked || BUILD_max_unpool2d_3_general
 // Writes y for `live` points from p on.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layers) {
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coarsening) {
     const i32_v found_read = READ(i32, data.found, across(&g->found_at, p, 0), live, g->found_reach);
     const ix_v source = SELECT(ix_v, found_read != INT_MIN, CAST(ix_v, found_read), (ix_v)LONG_MIN);
     const T_t y_converted = CONVERT_SCALED(T_t, T_wide_t, (T_wide_t)0, g->y_scale, g->y_zero_point);
-    UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
-        const Point here = moved(p, 0, 0, layer);
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
+        const Point here = moved(p, 0, 0, plane);
         const truth_v y_choice_test = MASK(0 <= source);
         T_v y_choice = (T_v)y_converted;
         if (any_lane(y_choice_test)) {

@@ -96,7 +96,7 @@ INLINE T_wide_v fn_finish_lanes(T_wide_v result, T_float_t alpha, T_float_t beta
 // ======== y ========
 #if BUILD_maximum_transpose || BUILD_maximum_map || BUILD_maximum_general
 typedef struct SLOT { SLOT f32 a_scale; SLOT i32 a_zero_point; SLOT f32 b_scale; SLOT i32 b_zero_point; SLOT T_float_t alpha, beta;
-    SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest; Form y_at, a_at, b_at; Reach a_reach, b_reach, y_reach; } Geometry;
+    SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest; Affine y_at, a_at, b_at; Reach a_reach, b_reach, y_reach; } Geometry;
 typedef struct { __global const T_t *a, *b; __global T_t *y; } Buffers;
 
 // Gives y for `live` points from p on.

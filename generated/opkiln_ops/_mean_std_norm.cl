@@ -19,7 +19,7 @@
 // ======== y, by the fast kernels ========
 #if BUILD_mean_std_norm_short_rows || BUILD_mean_std_norm_split_row || BUILD_mean_std_norm_row || BUILD_mean_std_norm_split_column \
     || BUILD_mean_std_norm_column
-typedef struct SLOT { SLOT T_wide_t eps, my_N_as_float; SLOT Nest nest; Form y_at, x_at; Box interior; Reach x_reach, y_reach; ix N,
+typedef struct SLOT { SLOT T_wide_t eps, my_N_as_float; SLOT Nest nest; Affine y_at, x_at; Box interior; Reach x_reach, y_reach; ix N,
     y_per_n, x_per_n, zero_below_N; } Geometry;
 typedef struct { __global const T_t *x; __global T_t *y; } Buffers;
 
@@ -29,7 +29,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
     T_wide_v normal_difference_held[HELD_LENGTH], variance_value_held[HELD_LENGTH];
     const ix skew = skew_of(&g->y_at, p);
     const T_wide_t tiny_sum = IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30);
-    const T_wide_t x_value = WIDEN(T_t, g->zero_below_N != 0 ? data.x[form_at(&g->x_at, p)] : (T_t)0);
+    const T_wide_t x_value = WIDEN(T_t, g->zero_below_N != 0 ? data.x[affine_at(&g->x_at, p)] : (T_t)0);
     const T_wide_t origin = g->zero_below_N != 0 ? x_value : (T_wide_t)0.0f;
     const T_mixed_t unit_choice = !IS(T_t, f16) && (T_wide_t)1.0f / tiny_sum < ABS(T_wide_t, origin) ? CONVERT(T_mixed_t, T_wide_t,
         (T_wide_t)0.5f) : (T_mixed_t)1;
@@ -93,7 +93,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
     if (seldom(variance_test)) {
         T_wide_t centre_sum_2 = (T_wide_t)0.0f, centre_sum_levels_2[3] = {(T_wide_t)0};
         NO_UNROLL for (ix n = 0; n < g->N; n++) {
-            const T_wide_t x_value_2 = WIDEN(T_t, data.x[form_at(&g->x_at, p) + n * g->x_per_n]);
+            const T_wide_t x_value_2 = WIDEN(T_t, data.x[affine_at(&g->x_at, p) + n * g->x_per_n]);
             centre_sum_2 += ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value_2, new_variance_converted) - new_variance_value,
                 new_variance_converted_2);
             CARRY(T_wide_t, centre_sum_2, centre_sum_levels_2, (n + 1));
@@ -109,7 +109,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
         const T_wide_t new_variance_converted_3 = (T_wide_t)unit_2;
         T_wide_t new_variance_sum = (T_wide_t)0.0f, new_variance_sum_levels[3] = {(T_wide_t)0};
         NO_UNROLL for (ix n = 0; n < g->N; n++) {
-            const T_wide_t x_value_2 = WIDEN(T_t, data.x[form_at(&g->x_at, p) + n * g->x_per_n]);
+            const T_wide_t x_value_2 = WIDEN(T_t, data.x[affine_at(&g->x_at, p) + n * g->x_per_n]);
             const T_wide_t new_variance_difference = ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value_2, new_variance_converted)
                 - new_variance_value, new_variance_converted_2) - centre_2;
             new_variance_sum += new_variance_difference * new_variance_difference;
@@ -286,14 +286,14 @@ KERNEL(mean_std_norm_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y) 
 
 // ======== y, by mean_std_norm_general ========
 #if BUILD_mean_std_norm_general
-typedef struct SLOT { SLOT T_wide_t eps, my_N_as_float; SLOT Nest nest; Form y_at, x_at, x_at_2; Reach x_reach, y_reach; ix x_size, y_per_n,
-    x_per_n, zero_below_N, N; } Geometry;
+typedef struct SLOT { SLOT T_wide_t eps, my_N_as_float; SLOT Nest nest; Affine y_at, x_at, x_at_2; Reach x_reach, y_reach; ix x_size,
+    y_per_n, x_per_n, zero_below_N, N; } Geometry;
 typedef struct { __global const T_t *x; __global T_t *y; } Buffers;
 
 // Writes y at the point p.
 INLINE void compute(const Geometry *g, Buffers data, Point p) {
     const T_wide_t tiny_sum = IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30);
-    const T_wide_t origin = g->zero_below_N != 0 ? WIDEN(T_t, g->zero_below_N != 0 ? data.x[form_at(&g->x_at_2, p)] : (T_t)0)
+    const T_wide_t origin = g->zero_below_N != 0 ? WIDEN(T_t, g->zero_below_N != 0 ? data.x[affine_at(&g->x_at_2, p)] : (T_t)0)
         : (T_wide_t)0.0f;
     const T_mixed_t unit_choice = !IS(T_t, f16) && (T_wide_t)1.0f / tiny_sum < ABS(T_wide_t, origin) ? CONVERT(T_mixed_t, T_wide_t,
         (T_wide_t)0.5f) : (T_mixed_t)1;
@@ -303,7 +303,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
     const T_wide_t variance_converted = (T_wide_t)unit;
     T_wide_t centre_sum = (T_wide_t)0.0f, centre_sum_levels[3] = {(T_wide_t)0};
     for (ix k = 0; k < g->N; k++) {
-        const T_wide_t x_value = WIDEN(T_t, data.x[form_at(&g->x_at_2, p) + k * g->x_per_n]);
+        const T_wide_t x_value = WIDEN(T_t, data.x[affine_at(&g->x_at_2, p) + k * g->x_per_n]);
         centre_sum += ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value, new_variance_converted) - new_variance_value,
             (T_wide_t)1.0f);
         CARRY(T_wide_t, centre_sum, centre_sum_levels, (k + 1));
@@ -312,7 +312,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
     const T_wide_t centre = centre_sum / g->my_N_as_float;
     T_wide_t variance_sum = (T_wide_t)0.0f, variance_sum_levels[3] = {(T_wide_t)0};
     for (ix k = 0; k < g->N; k++) {
-        const T_wide_t x_value = WIDEN(T_t, data.x[form_at(&g->x_at_2, p) + k * g->x_per_n]);
+        const T_wide_t x_value = WIDEN(T_t, data.x[affine_at(&g->x_at_2, p) + k * g->x_per_n]);
         const T_wide_t variance_difference = ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value, new_variance_converted)
             - new_variance_value, (T_wide_t)1.0f) - centre;
         variance_sum += variance_difference * variance_difference;
@@ -338,7 +338,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
     if (seldom(variance_test)) {
         T_wide_t centre_sum_2 = (T_wide_t)0.0f, centre_sum_levels_2[3] = {(T_wide_t)0};
         NO_UNROLL for (ix k = 0; k < g->N; k++) {
-            const T_wide_t x_value = WIDEN(T_t, data.x[form_at(&g->x_at_2, p) + k * g->x_per_n]);
+            const T_wide_t x_value = WIDEN(T_t, data.x[affine_at(&g->x_at_2, p) + k * g->x_per_n]);
             centre_sum_2 += ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value, new_variance_converted) - new_variance_value,
                 new_variance_converted_2);
             CARRY(T_wide_t, centre_sum_2, centre_sum_levels_2, (k + 1));
@@ -354,7 +354,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
         const T_wide_t new_variance_converted_3 = (T_wide_t)unit_2;
         T_wide_t new_variance_sum = (T_wide_t)0.0f, new_variance_sum_levels[3] = {(T_wide_t)0};
         NO_UNROLL for (ix k = 0; k < g->N; k++) {
-            const T_wide_t x_value = WIDEN(T_t, data.x[form_at(&g->x_at_2, p) + k * g->x_per_n]);
+            const T_wide_t x_value = WIDEN(T_t, data.x[affine_at(&g->x_at_2, p) + k * g->x_per_n]);
             const T_wide_t new_variance_difference = ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value, new_variance_converted)
                 - new_variance_value, new_variance_converted_2) - centre_2;
             new_variance_sum += new_variance_difference * new_variance_difference;
@@ -367,10 +367,10 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
     }
     const T_wide_t normal_rsqrt = RSQRT(T_wide_t, variance_2);
     for (ix n = 0; n < g->x_size; n++) {
-        const T_wide_t x_value = WIDEN(T_t, data.x[form_at(&g->x_at, p) + n * g->x_per_n]);
+        const T_wide_t x_value = WIDEN(T_t, data.x[affine_at(&g->x_at, p) + n * g->x_per_n]);
         const T_wide_t normal = (ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value, new_variance_converted) - new_variance_value,
             new_variance_converted_2) - centre_3) * normal_rsqrt;
-        data.y[form_at(&g->y_at, p) + n * g->y_per_n] = CONVERT(T_t, T_wide_t, MULTIPLY_ADD(T_wide_t, normal, (T_wide_t)1.0f,
+        data.y[affine_at(&g->y_at, p) + n * g->y_per_n] = CONVERT(T_t, T_wide_t, MULTIPLY_ADD(T_wide_t, normal, (T_wide_t)1.0f,
             (T_wide_t)0.0f));
     }
 }

@@ -232,7 +232,7 @@ INLINE T_U_mixed_v fn_finish_lanes(T_U_mixed_v result, U_float_t alpha, U_float_
 typedef struct SLOT {
     SLOT f32 a_scale; SLOT i32 a_zero_point; SLOT f32 b_scale; SLOT i32 b_zero_point; SLOT T_integer_2_t half_as_integer;
     SLOT T_integer_t shift_as_integer; SLOT U_float_t alpha, beta; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest;
-    Form y_at, a_at, b_at; Reach a_reach, b_reach, y_reach; ix up_in_bounds, shift_below_zero, zero_below_shift, up_in_bounds_2;
+    Affine y_at, a_at, b_at; Reach a_reach, b_reach, y_reach; ix up_in_bounds, shift_below_zero, zero_below_shift, up_in_bounds_2;
 } Geometry;
 typedef struct { __global const T_t *a, *b; __global U_t *y; } Buffers;
 
@@ -351,7 +351,7 @@ __kernel void mul_1_general(GIVEN_GEOMETRY given, INPUT(T_t) a, INPUT(T_t) b, OU
 #if BUILD_mul_2_transpose || BUILD_mul_2_map || BUILD_mul_2_general
 typedef struct SLOT {
     SLOT f32 a_scale; SLOT i32 a_zero_point; SLOT f32 b_scale; SLOT i32 b_zero_point; SLOT T_U_float_t scale; SLOT U_float_t alpha, beta;
-    SLOT T_U_float_2_t alpha_2, beta_2; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest; Form y_at, a_at, b_at;
+    SLOT T_U_float_2_t alpha_2, beta_2; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest; Affine y_at, a_at, b_at;
     Reach a_reach, b_reach, y_reach; ix scale_is_one;
 } Geometry;
 typedef struct { __global const T_t *a, *b; __global U_t *y; } Buffers;

@@ -18,17 +18,17 @@
 
 // ======== Stage 1: top_k_keys, top_k_places ========
 #if BUILD_nms_1_map || BUILD_nms_1_map_masked || BUILD_nms_1_general
-typedef struct SLOT { Nest nest; Form top_k_keys_at, scores_at, top_k_places_at, n_at; Reach scores_reach, top_k_keys_reach,
+typedef struct SLOT { Nest nest; Affine top_k_keys_at, scores_at, top_k_places_at, n_at; Reach scores_reach, top_k_keys_reach,
     top_k_places_reach; } Geometry;
 typedef struct { __global const T_t *scores; __global T_wide_t *top_k_keys; __global i32 *top_k_places; } Buffers;
 
 #if BUILD_nms_1_map
 // Writes top_k_keys, top_k_places for `live` points from p on, which share their subscripts.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layers, ix vectors) {
-    const ix n = form_at(&g->n_at, p);
-    UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coarsening, ix vectors) {
+    const ix n = affine_at(&g->n_at, p);
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
         for (ix vector = 0; vector < vectors; vector++) {
-            const Point here = moved(p, vector * VEC, 0, layer);
+            const Point here = moved(p, vector * VEC, 0, plane);
             const T_wide_v scores_value = WIDEN(T_v, READ(T_t, data.scores, across(&g->scores_at, here, 0), live, g->scores_reach));
             WRITE(T_wide_t, data.top_k_keys, across(&g->top_k_keys_at, here, 0), live, SELECT(T_wide_v, ISNAN(T_wide_v, scores_value),
                 (T_wide_v)(WIDEN(T_t, CONVERT(T_t, T_wide_t, (T_wide_t)-INFINITY))), scores_value));
@@ -46,10 +46,10 @@ KERNEL(nms_1_map)(GIVEN_GEOMETRY given, INPUT(T_t) scores, OUTPUT(T_wide_t) top_
 
 #if BUILD_nms_1_map_masked || BUILD_nms_1_general
 // Writes top_k_keys, top_k_places for `live` points from p on.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layers) {
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coarsening) {
     const ix_v n = at_lanes(&g->n_at, p);
-    UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
-        const Point here = moved(p, 0, 0, layer);
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
+        const Point here = moved(p, 0, 0, plane);
         const T_wide_v scores_value = WIDEN(T_v, READ(T_t, data.scores, across(&g->scores_at, here, 0), live, g->scores_reach));
         WRITE(T_wide_t, data.top_k_keys, across(&g->top_k_keys_at, here, 0), live, SELECT(T_wide_v, ISNAN(T_wide_v, scores_value),
             (T_wide_v)(WIDEN(T_t, CONVERT(T_t, T_wide_t, (T_wide_t)-INFINITY))), scores_value));
@@ -77,7 +77,7 @@ __kernel void nms_1_general(GIVEN_GEOMETRY given, INPUT(T_t) scores, OUTPUT(T_wi
 #if BUILD_nms_2_stencil || BUILD_nms_2_stencil_masked || BUILD_nms_2_general
 typedef struct SLOT {
     SLOT i32 held_as_integer, run_as_integer; SLOT Nest nest;
-    Form top_k_keys_at, n_at, top_k_keys_at_2, top_k_places_at, top_k_places_at_2; Reach top_k_keys_reach, top_k_places_reach;
+    Affine top_k_keys_at, n_at, top_k_keys_at_2, top_k_places_at, top_k_places_at_2; Reach top_k_keys_reach, top_k_places_reach;
     Divisor by_merged;
     ix bits, merged_is_zero, merged, my_run, bits_minus_one, N, top_k_keys_per_step, top_k_places_in_bounds, top_k_places_per_step;
 } Geometry;
@@ -85,8 +85,8 @@ typedef struct { __global T_wide_t *top_k_keys; __global i32 *top_k_places; } Bu
 
 #if BUILD_nms_2_stencil
 // Writes top_k_keys, top_k_places for `live` points from p on, which share their subscripts.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layers, ix vectors) {
-    const ix n = form_at(&g->n_at, p);
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coarsening, ix vectors) {
+    const ix n = affine_at(&g->n_at, p);
     const ix left_quotient = quotient(n, g->by_merged);
     const i32 before = (i32)(g->merged_is_zero != 0 ? 0 : n - left_quotient * g->merged);
     const i32 left = (i32)(left_quotient * 2 * g->my_run);
@@ -101,34 +101,34 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
         const ix top_k_keys_index = (ix)sub_i32(add_i32(left, more), 1);
         const truth top_k_keys_index_inside = 0 <= top_k_keys_index && top_k_keys_index < g->N;
         const T_wide_t top_k_keys_read = g->top_k_places_in_bounds != 0 && top_k_keys_index_inside
-            ? data.top_k_keys[form_at(&g->top_k_keys_at_2, p) + top_k_keys_index * g->top_k_keys_per_step] : (T_wide_t)0.0f;
+            ? data.top_k_keys[affine_at(&g->top_k_keys_at_2, p) + top_k_keys_index * g->top_k_keys_per_step] : (T_wide_t)0.0f;
         const T_wide_t last = top_k_keys_index_inside ? top_k_keys_read : (T_wide_t)0.0f;
         const truth top_k_keys_index_inside_2 = 0 <= (ix)sub_i32(q_sum, more) && (ix)sub_i32(q_sum, more) < g->N;
         const T_wide_t top_k_keys_read_2 = g->top_k_places_in_bounds != 0 && top_k_keys_index_inside_2
-            ? data.top_k_keys[form_at(&g->top_k_keys_at_2, p) + (ix)sub_i32(q_sum, more) * g->top_k_keys_per_step] : (T_wide_t)0.0f;
+            ? data.top_k_keys[affine_at(&g->top_k_keys_at_2, p) + (ix)sub_i32(q_sum, more) * g->top_k_keys_per_step] : (T_wide_t)0.0f;
         const T_wide_t rival = top_k_keys_index_inside_2 ? top_k_keys_read_2 : (T_wide_t)0.0f;
         found = more <= taken_min && !(last < rival || (ISNAN(T_wide_t, rival) && !ISNAN(T_wide_t, last))) ? more : found;
     }
     const i32 p2 = add_i32(left, found);
     const truth top_k_keys_index_inside = 0 <= (ix)p2 && (ix)p2 < g->N;
     const T_wide_t top_k_keys_read = g->top_k_places_in_bounds != 0 && top_k_keys_index_inside
-        ? data.top_k_keys[form_at(&g->top_k_keys_at_2, p) + (ix)p2 * g->top_k_keys_per_step] : (T_wide_t)0.0f;
+        ? data.top_k_keys[affine_at(&g->top_k_keys_at_2, p) + (ix)p2 * g->top_k_keys_per_step] : (T_wide_t)0.0f;
     const T_wide_t overtakes_choice = top_k_keys_index_inside ? top_k_keys_read : (T_wide_t)0.0f;
     const i32 q = sub_i32(q_sum, found);
     const truth top_k_keys_index_inside_2 = 0 <= (ix)q && (ix)q < g->N;
     const T_wide_t top_k_keys_read_2 = g->top_k_places_in_bounds != 0 && top_k_keys_index_inside_2
-        ? data.top_k_keys[form_at(&g->top_k_keys_at_2, p) + (ix)q * g->top_k_keys_per_step] : (T_wide_t)0.0f;
+        ? data.top_k_keys[affine_at(&g->top_k_keys_at_2, p) + (ix)q * g->top_k_keys_per_step] : (T_wide_t)0.0f;
     const T_wide_t overtakes_choice_2 = top_k_keys_index_inside_2 ? top_k_keys_read_2 : (T_wide_t)0.0f;
     const truth overtakes = overtakes_choice < overtakes_choice_2 || (ISNAN(T_wide_t, overtakes_choice_2) && !ISNAN(T_wide_t,
         overtakes_choice));
     const i32 source = found == lefts || (sub_i32(before, found) < rights && overtakes) ? q : p2;
     const truth top_k_keys_index_inside_3 = 0 <= (ix)source && (ix)source < g->N;
     const truth top_k_keys_inside = g->top_k_places_in_bounds != 0 && top_k_keys_index_inside_3;
-    const T_wide_t top_k_keys_read_3 = top_k_keys_inside ? data.top_k_keys[form_at(&g->top_k_keys_at_2, p) + (ix)source
+    const T_wide_t top_k_keys_read_3 = top_k_keys_inside ? data.top_k_keys[affine_at(&g->top_k_keys_at_2, p) + (ix)source
         * g->top_k_keys_per_step] : (T_wide_t)0.0f;
-    UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
         for (ix vector = 0; vector < vectors; vector++) {
-            const Point here = moved(p, vector * VEC, 0, layer);
+            const Point here = moved(p, vector * VEC, 0, plane);
             const i32_v top_k_places_read = READ_WHEN(i32, data.top_k_places, across(&g->top_k_places_at_2, here,
                 (ix)source * g->top_k_places_per_step), live, g->top_k_places_reach, top_k_keys_inside);
             WRITE(T_wide_t, data.top_k_keys, across(&g->top_k_keys_at, here, 0), live, (T_wide_v)(top_k_keys_index_inside_3
@@ -148,7 +148,7 @@ KERNEL(nms_2_stencil)(GIVEN_GEOMETRY given, OUTPUT(T_wide_t) top_k_keys, OUTPUT(
 
 #if BUILD_nms_2_stencil_masked || BUILD_nms_2_general
 // Writes top_k_keys, top_k_places for `live` points from p on.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layers) {
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coarsening) {
     const ix_v n = at_lanes(&g->n_at, p);
     const ix_v left_quotient = quotient_lanes(n, g->by_merged);
     const i32_v before = CAST(i32_v, g->merged_is_zero != 0 ? (ix_v)0 : n - left_quotient * g->merged);
@@ -207,8 +207,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
             * g->top_k_keys_per_step, top_k_keys_inside & live_lanes(live));
         top_k_keys_choice = SELECT(T_wide_v, top_k_keys_index_inside_3, top_k_keys_read, top_k_keys_choice);
     }
-    UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
-        const Point here = moved(p, 0, 0, layer);
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
+        const Point here = moved(p, 0, 0, plane);
         i32_v top_k_places_choice = 0;
         if (any_lane(top_k_keys_index_inside_3)) {
             const i32_v top_k_places_read = GATHER(i32, data.top_k_places, at_lanes(&g->top_k_places_at_2, here) + CAST(ix_v, source)
@@ -238,7 +238,7 @@ __kernel void nms_2_general(GIVEN_GEOMETRY given, OUTPUT(T_wide_t) top_k_keys, O
 
 // ======== Stage 3: top_k_values, by nms_3_map ========
 #if BUILD_nms_3_map
-typedef struct SLOT { Nest nest; Form top_k_values_at, top_k_keys_at; Box interior, box; Reach top_k_keys_reach, top_k_values_reach;
+typedef struct SLOT { Nest nest; Affine top_k_values_at, top_k_keys_at; Box interior, box; Reach top_k_keys_reach, top_k_values_reach;
     ix top_k_keys_in_bounds, fault_in_bounds; } Geometry;
 typedef struct { __global const T_wide_t *top_k_keys; __global T_wide_t *top_k_values; __global u32 *status; u32 token; } Buffers;
 
@@ -260,17 +260,17 @@ KERNEL(nms_3_map)(GIVEN_GEOMETRY given, INPUT(T_wide_t) top_k_keys, OUTPUT(T_wid
 
 // ======== Stage 3: top_k_values, by nms_3_general ========
 #if BUILD_nms_3_general
-typedef struct SLOT { Nest nest; Form top_k_values_at, n_at, top_k_keys_at; Reach top_k_keys_reach, top_k_values_reach;
+typedef struct SLOT { Nest nest; Affine top_k_values_at, n_at, top_k_keys_at; Reach top_k_keys_reach, top_k_values_reach;
     ix top_k_keys_in_bounds, N, fault_in_bounds; } Geometry;
 typedef struct { __global const T_wide_t *top_k_keys; __global T_wide_t *top_k_values; __global u32 *status; u32 token; } Buffers;
 
 // Writes top_k_values at the point p.
 INLINE void compute(const Geometry *g, Buffers data, Point p) {
-    const ix n = form_at(&g->n_at, p);
+    const ix n = affine_at(&g->n_at, p);
     const T_wide_t top_k_keys_read = g->top_k_keys_in_bounds != 0 && n < g->N && g->fault_in_bounds != 0
-        ? data.top_k_keys[form_at(&g->top_k_keys_at, p)] : (T_wide_t)0.0f;
+        ? data.top_k_keys[affine_at(&g->top_k_keys_at, p)] : (T_wide_t)0.0f;
     report(data.status, data.token, g->fault_in_bounds != 0 ? 0 : 1);
-    data.top_k_values[form_at(&g->top_k_values_at, p)] = top_k_keys_read;
+    data.top_k_values[affine_at(&g->top_k_values_at, p)] = top_k_keys_read;
 }
 
 #include "frames/general.cl"
@@ -284,7 +284,7 @@ __kernel void nms_3_general(GIVEN_GEOMETRY given, INPUT(T_wide_t) top_k_keys, OU
 // ======== Stage 4: corners, by nms_4_map_masked ========
 #if BUILD_nms_4_map_masked
 typedef struct SLOT {
-    Nest nest; Form corners_at, d_at, n_at, top_k_places_at, boxes_at, boxes_at_2; Box interior, box;
+    Nest nest; Affine corners_at, d_at, n_at, top_k_places_at, boxes_at, boxes_at_2; Box interior, box;
     Reach top_k_places_reach, boxes_reach, corners_reach;
     ix K, top_k_places_in_bounds, fault_in_bounds, N, boxes_per_step, boxes_per_step_2;
 } Geometry;
@@ -292,12 +292,12 @@ typedef struct { __global const i32 *top_k_places; __global const T_t *boxes; __
     } Buffers;
 
 // Writes corners for `live` points from p on.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix layers) {
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix coarsening) {
     const ix_v d = at_lanes(&g->d_at, p);
     const ix_v n = at_lanes(&g->n_at, p);
     const ix_v boxes_index = MOD(ix_v, d, (ix_v)2);
-    UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
-        const Point here = moved(p, 0, 0, layer);
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
+        const Point here = moved(p, 0, 0, plane);
         const i32_v top_k_places_read = READ_IF(i32, data.top_k_places, across(&g->top_k_places_at, here, 0), live, g->top_k_places_reach,
             EVERY(g->top_k_places_in_bounds != 0) & (EVERY(interior) | lanes_in_box(&g->box, here)) & EVERY(g->fault_in_bounds != 0));
         const i32_v box = CAST(i32_v, SELECT(i64_v, MASK(n < g->K), CAST(i64_v, top_k_places_read), (i64_v)(-1L)));
@@ -334,34 +334,35 @@ KERNEL(nms_4_map_masked)(GIVEN_GEOMETRY given, INPUT(i32) top_k_places, INPUT(T_
 
 // ======== Stage 4: corners, by nms_4_general ========
 #if BUILD_nms_4_general
-typedef struct SLOT { Nest nest; Form corners_at, d_at, n_at, top_k_places_at, boxes_at, boxes_at_2; Reach top_k_places_reach, boxes_reach,
-    corners_reach; ix K, top_k_places_in_bounds, N, fault_in_bounds, boxes_per_step, boxes_per_step_2; } Geometry;
+typedef struct SLOT { Nest nest; Affine corners_at, d_at, n_at, top_k_places_at, boxes_at, boxes_at_2; Reach top_k_places_reach,
+    boxes_reach, corners_reach; ix K, top_k_places_in_bounds, N, fault_in_bounds, boxes_per_step, boxes_per_step_2; } Geometry;
 typedef struct { __global const i32 *top_k_places; __global const T_t *boxes; __global T_wide_t *corners; __global u32 *status; u32 token;
     } Buffers;
 
 // Writes corners at the point p.
 INLINE void compute(const Geometry *g, Buffers data, Point p) {
-    const ix d = form_at(&g->d_at, p);
-    const ix n = form_at(&g->n_at, p);
+    const ix d = affine_at(&g->d_at, p);
+    const ix n = affine_at(&g->n_at, p);
     i64 box_choice = -1L;
     if (n < g->K) {
         const i32 top_k_places_read = g->top_k_places_in_bounds != 0 && n < g->N && g->fault_in_bounds != 0
-            ? data.top_k_places[form_at(&g->top_k_places_at, p)] : 0;
+            ? data.top_k_places[affine_at(&g->top_k_places_at, p)] : 0;
         box_choice = (i64)top_k_places_read;
     }
     const i32 box = (i32)box_choice;
     const truth boxes_index_inside = 0 <= (ix)box && (ix)box < g->N;
     const ix boxes_index = MOD(ix, d, 2);
     const T_wide_t p2 = boxes_index_inside ? WIDEN(T_t, boxes_index_inside && (0 <= boxes_index && boxes_index < 4)
-        ? data.boxes[form_at(&g->boxes_at, p) + (ix)box * g->boxes_per_step + boxes_index * g->boxes_per_step_2] : (T_t)0) : (T_wide_t)0.0f;
+        ? data.boxes[affine_at(&g->boxes_at, p) + (ix)box * g->boxes_per_step + boxes_index * g->boxes_per_step_2] : (T_t)0)
+        : (T_wide_t)0.0f;
     T_wide_t q = (T_wide_t)0.0f;
     if (boxes_index_inside) {
         const ix boxes_place = boxes_index + 2;
-        q = WIDEN(T_t, boxes_index_inside && (0 <= boxes_place && boxes_place < 4) ? data.boxes[form_at(&g->boxes_at_2, p) + (ix)box
+        q = WIDEN(T_t, boxes_index_inside && (0 <= boxes_place && boxes_place < 4) ? data.boxes[affine_at(&g->boxes_at_2, p) + (ix)box
             * g->boxes_per_step + boxes_index * g->boxes_per_step_2] : (T_t)0);
     }
     report(data.status, data.token, n < g->K ? (g->fault_in_bounds != 0 ? 0 : 1) : 0);
-    data.corners[form_at(&g->corners_at, p)] = d < 2 ? MIN(T_wide_t, p2, q) : MAX(T_wide_t, p2, q);
+    data.corners[affine_at(&g->corners_at, p)] = d < 2 ? MIN(T_wide_t, p2, q) : MAX(T_wide_t, p2, q);
 }
 
 #include "frames/general.cl"
@@ -374,7 +375,7 @@ __kernel void nms_4_general(GIVEN_GEOMETRY given, INPUT(i32) top_k_places, INPUT
 
 // ======== Stage 5: rivals ========
 #if BUILD_nms_5_stencil || BUILD_nms_5_general
-typedef struct SLOT { SLOT T_wide_t threshold; SLOT Nest nest; Form rivals_at, corners_at, corners_at_2, corners_at_3, corners_at_4,
+typedef struct SLOT { SLOT T_wide_t threshold; SLOT Nest nest; Affine rivals_at, corners_at, corners_at_2, corners_at_3, corners_at_4,
     corners_at_5, corners_at_6, corners_at_7, corners_at_8; Reach corners_reach, rivals_reach; ix corners_per_e; } Geometry;
 typedef struct { __global const T_wide_t *corners; __global u64 *rivals; } Buffers;
 
@@ -461,7 +462,7 @@ __kernel void nms_5_general(GIVEN_GEOMETRY given, INPUT(T_wide_t) corners, OUTPU
 
 // ======== Stage 6: kept, kept_corners ========
 #if BUILD_nms_6_map || BUILD_nms_6_general
-typedef struct SLOT { Nest nest; Form kept_at, kept_corners_at, kept_corners_at_2, kept_corners_at_3, kept_corners_at_4; Reach kept_reach,
+typedef struct SLOT { Nest nest; Affine kept_at, kept_corners_at, kept_corners_at_2, kept_corners_at_3, kept_corners_at_4; Reach kept_reach,
     kept_corners_reach; } Geometry;
 typedef struct { __global i32 *kept; __global T_wide_t *kept_corners; } Buffers;
 
@@ -493,7 +494,7 @@ __kernel void nms_6_general(GIVEN_GEOMETRY given, OUTPUT(i32) kept, OUTPUT(T_wid
 #if BUILD_nms_7_row || BUILD_nms_7_column
 typedef struct SLOT {
     SLOT T_wide_t score_threshold, threshold; SLOT Nest nest;
-    Form open_at, top_k_values_at, kept_corners_at, kept_corners_at_2, kept_corners_at_3, kept_corners_at_4, corners_at, corners_at_2,
+    Affine open_at, top_k_values_at, kept_corners_at, kept_corners_at_2, kept_corners_at_3, kept_corners_at_4, corners_at, corners_at_2,
         corners_at_3, corners_at_4;
     Box interior, box, box_2; Reach top_k_values_reach, kept_corners_reach, corners_reach, open_reach; ix beaten_size, kept_corners_per_s;
 } Geometry;
@@ -503,11 +504,11 @@ typedef struct { __global const T_wide_t *top_k_values, *kept_corners, *corners;
 // Writes open at the point p, with vectors along its long loops.
 INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Team team) {
     const ix skew = skew_of(&g->kept_corners_at, p);
-    const T_wide_t corners_read = data.corners[form_at(&g->corners_at, p)];
-    const T_wide_t corners_read_2 = data.corners[form_at(&g->corners_at_2, p)];
+    const T_wide_t corners_read = data.corners[affine_at(&g->corners_at, p)];
+    const T_wide_t corners_read_2 = data.corners[affine_at(&g->corners_at_2, p)];
     const T_wide_t gained_union_difference = corners_read - corners_read_2;
-    const T_wide_t corners_read_3 = data.corners[form_at(&g->corners_at_3, p)];
-    const T_wide_t corners_read_4 = data.corners[form_at(&g->corners_at_4, p)];
+    const T_wide_t corners_read_3 = data.corners[affine_at(&g->corners_at_3, p)];
+    const T_wide_t corners_read_4 = data.corners[affine_at(&g->corners_at_4, p)];
     const T_wide_t gained_union_difference_2 = corners_read_3 - corners_read_4;
     const T_wide_t union_value = ROUNDED_PRODUCT(T_wide_t, gained_union_difference * (T_wide_t)1.0f, gained_union_difference_2
         * (T_wide_t)1.0f);
@@ -571,9 +572,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
     if (runs(team, 1) && leads(team)) {
         const truth open_test = interior || in_box(&g->box, p, 1);
         const T_wide_t top_k_values_read = (interior || in_box(&g->box_2, p, 1)) && open_test
-            ? data.top_k_values[form_at(&g->top_k_values_at, p)] : (T_wide_t)0.0f;
+            ? data.top_k_values[affine_at(&g->top_k_values_at, p)] : (T_wide_t)0.0f;
         const truth beaten = 0 < beaten_max;
-        data.open[form_at(&g->open_at, p)] = convert_truth_b8(g->score_threshold < (open_test ? top_k_values_read : (T_wide_t)-INFINITY)
+        data.open[affine_at(&g->open_at, p)] = convert_truth_b8(g->score_threshold < (open_test ? top_k_values_read : (T_wide_t)-INFINITY)
             && !beaten);
     }
 }
@@ -677,23 +678,23 @@ KERNEL(nms_7_column)(GIVEN_GEOMETRY given, INPUT(T_wide_t) top_k_values, INPUT(T
 #if BUILD_nms_7_general
 typedef struct SLOT {
     SLOT T_wide_t score_threshold, threshold; SLOT Nest nest;
-    Form open_at, c_at, top_k_values_at, kept_corners_at, kept_corners_at_2, kept_corners_at_3, kept_corners_at_4, corners_at, corners_at_2,
-        corners_at_3, corners_at_4;
+    Affine open_at, c_at, top_k_values_at, kept_corners_at, kept_corners_at_2, kept_corners_at_3, kept_corners_at_4, corners_at,
+        corners_at_2, corners_at_3, corners_at_4;
     Reach top_k_values_reach, kept_corners_reach, corners_reach, open_reach; ix top_k_values_size, K, beaten_size, kept_corners_per_s;
 } Geometry;
 typedef struct { __global const T_wide_t *top_k_values, *kept_corners, *corners; __global b8 *open; } Buffers;
 
 // Writes open at the point p.
 INLINE void compute(const Geometry *g, Buffers data, Point p) {
-    const ix c = form_at(&g->c_at, p);
+    const ix c = affine_at(&g->c_at, p);
     const ix top_k_values_place = g->top_k_values_size + c;
     const T_wide_t open_choice = top_k_values_place < g->K ? (0 <= top_k_values_place && top_k_values_place < g->K
-        ? data.top_k_values[form_at(&g->top_k_values_at, p)] : (T_wide_t)0.0f) : (T_wide_t)-INFINITY;
-    const T_wide_t corners_read = data.corners[form_at(&g->corners_at, p)];
-    const T_wide_t corners_read_2 = data.corners[form_at(&g->corners_at_2, p)];
+        ? data.top_k_values[affine_at(&g->top_k_values_at, p)] : (T_wide_t)0.0f) : (T_wide_t)-INFINITY;
+    const T_wide_t corners_read = data.corners[affine_at(&g->corners_at, p)];
+    const T_wide_t corners_read_2 = data.corners[affine_at(&g->corners_at_2, p)];
     const T_wide_t gained_union_difference = corners_read - corners_read_2;
-    const T_wide_t corners_read_3 = data.corners[form_at(&g->corners_at_3, p)];
-    const T_wide_t corners_read_4 = data.corners[form_at(&g->corners_at_4, p)];
+    const T_wide_t corners_read_3 = data.corners[affine_at(&g->corners_at_3, p)];
+    const T_wide_t corners_read_4 = data.corners[affine_at(&g->corners_at_4, p)];
     const T_wide_t gained_union_difference_2 = corners_read_3 - corners_read_4;
     const T_wide_t union_value = ROUNDED_PRODUCT(T_wide_t, gained_union_difference * (T_wide_t)1.0f, gained_union_difference_2
         * (T_wide_t)1.0f);
@@ -702,11 +703,11 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
     const T_wide_t shrinking = IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f;
     i32 beaten_max = INT_MIN;
     for (ix s = 0; s < g->beaten_size; s++) {
-        const T_wide_t kept_corners_read = data.kept_corners[form_at(&g->kept_corners_at, p) + s * g->kept_corners_per_s];
-        const T_wide_t kept_corners_read_2 = data.kept_corners[form_at(&g->kept_corners_at_2, p) + s * g->kept_corners_per_s];
+        const T_wide_t kept_corners_read = data.kept_corners[affine_at(&g->kept_corners_at, p) + s * g->kept_corners_per_s];
+        const T_wide_t kept_corners_read_2 = data.kept_corners[affine_at(&g->kept_corners_at_2, p) + s * g->kept_corners_per_s];
         const T_wide_t gained_union_difference_3 = kept_corners_read - kept_corners_read_2;
-        const T_wide_t kept_corners_read_3 = data.kept_corners[form_at(&g->kept_corners_at_3, p) + s * g->kept_corners_per_s];
-        const T_wide_t kept_corners_read_4 = data.kept_corners[form_at(&g->kept_corners_at_4, p) + s * g->kept_corners_per_s];
+        const T_wide_t kept_corners_read_3 = data.kept_corners[affine_at(&g->kept_corners_at_3, p) + s * g->kept_corners_per_s];
+        const T_wide_t kept_corners_read_4 = data.kept_corners[affine_at(&g->kept_corners_at_4, p) + s * g->kept_corners_per_s];
         const T_wide_t gained_union_difference_4 = kept_corners_read_3 - kept_corners_read_4;
         const T_wide_t common_min = MIN(T_wide_t, corners_read, kept_corners_read);
         const T_wide_t common_max = MAX(T_wide_t, corners_read_2, kept_corners_read_2);
@@ -742,7 +743,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
         beaten_max = max_i32(beaten_max, g->threshold < beaten_choice ? 1 : 0);
     }
     const truth beaten = 0 < beaten_max;
-    data.open[form_at(&g->open_at, p)] = convert_truth_b8(g->score_threshold < open_choice && !beaten);
+    data.open[affine_at(&g->open_at, p)] = convert_truth_b8(g->score_threshold < open_choice && !beaten);
 }
 
 #include "frames/general.cl"
@@ -755,15 +756,15 @@ __kernel void nms_7_general(GIVEN_GEOMETRY given, INPUT(T_wide_t) top_k_values, 
 
 // ======== Stage 8: totals ========
 #if BUILD_nms_8_stencil_masked || BUILD_nms_8_general
-typedef struct SLOT { Nest nest; Form totals_at, totals_at_2, c_at, open_at, rivals_at; Box interior; Reach open_reach, rivals_reach,
+typedef struct SLOT { Nest nest; Affine totals_at, totals_at_2, c_at, open_at, rivals_at; Box interior; Reach open_reach, rivals_reach,
     totals_reach; ix zero_up_to_t_minus_one, totals_in_bounds, winners_size, open_per_e, rivals_per_e; } Geometry;
 typedef struct { __global const b8 *open; __global const u64 *rivals; __global i32 *totals; } Buffers;
 
 // Writes totals for `live` points from p on.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix layers) {
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix coarsening) {
     const ix_v c = at_lanes(&g->c_at, p);
-    UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
-        const Point here = moved(p, 0, 0, layer);
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
+        const Point here = moved(p, 0, 0, plane);
         const i32_v totals_read = READ_WHEN(i32, data.totals, across(&g->totals_at_2, here, 0), live, g->totals_reach, g->totals_in_bounds
             != 0);
         u64_v word = (u64_v)0uL;
@@ -801,7 +802,7 @@ __kernel void nms_8_general(GIVEN_GEOMETRY given, INPUT(b8) open, INPUT(u64) riv
 #if BUILD_nms_9_stencil_masked || BUILD_nms_9_general
 typedef struct SLOT {
     SLOT i64 n_constant; SLOT Nest nest;
-    Form kept_at, s_at, totals_at, totals_at_2, kept_corners_at, corners_at, kept_corners_at_2, corners_at_2, kept_corners_at_3,
+    Affine kept_at, s_at, totals_at, totals_at_2, kept_corners_at, corners_at, kept_corners_at_2, corners_at_2, kept_corners_at_3,
         corners_at_3, kept_corners_at_4, corners_at_4;
     Reach totals_reach, corners_reach, kept_reach, kept_corners_reach; ix totals_per_c, kept_corners_size, corners_per_step;
 } Geometry;
@@ -809,7 +810,7 @@ typedef struct { __global const i32 *totals; __global const T_wide_t *corners; _
     } Buffers;
 
 // Writes kept, kept_corners for `live` points from p on.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layers) {
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coarsening) {
     const ix_v s = at_lanes(&g->s_at, p);
     short_sum1_v n_sum = (short_sum1_v)0;
     UNROLL_8 for (ix c = 0; c < 64; c++) {
@@ -819,8 +820,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
     const i64_v n = add_i64_v((i64_v)(g->n_constant), CAST(i64_v, n_sum));
     const ix_v corners_index = SATURATE(ix_v, i64_v, n);
     const truth_v corners_inside = MASK(0 <= corners_index) & MASK(corners_index < g->kept_corners_size);
-    UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
-        const Point here = moved(p, 0, 0, layer);
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
+        const Point here = moved(p, 0, 0, plane);
         const i32_v kept_read = READ(i32, data.kept, across(&g->kept_at, here, 0), live, g->kept_reach);
         const i32_v totals_read = READ(i32, data.totals, across(&g->totals_at, here, 0), live, g->totals_reach);
         const truth_v fills = (kept_read < 0) & MASK(s < SATURATE(ix_v, i32_v, totals_read));
@@ -899,7 +900,7 @@ __kernel void nms_9_general(GIVEN_GEOMETRY given, INPUT(i32) totals, INPUT(T_wid
 
 // ======== Stage 10: indices, by the fast kernels ========
 #if BUILD_nms_10_map || BUILD_nms_10_map_masked
-typedef struct SLOT { Nest nest; Form indices_at, kept_at, top_k_places_at; Box interior, box; Reach kept_reach, top_k_places_reach,
+typedef struct SLOT { Nest nest; Affine indices_at, kept_at, top_k_places_at; Box interior, box; Reach kept_reach, top_k_places_reach,
     indices_reach; ix K, top_k_places_per_step, top_k_places_in_bounds, N, fault_in_bounds; } Geometry;
 typedef struct { __global const i32 *kept, *top_k_places; __global i64 *indices; __global u32 *status; u32 token; } Buffers;
 
@@ -909,7 +910,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const truth_v kept_inside = EVERY(interior) | lanes_in_box(&g->box, p);
     i32_v top_k_places_choice = -1;
     if (any_lane(kept_inside)) {
-        const i32_v kept_read = GATHER(i32, data.kept, (ix_v)(form_at(&g->kept_at, p)), kept_inside & live_lanes(live));
+        const i32_v kept_read = GATHER(i32, data.kept, (ix_v)(affine_at(&g->kept_at, p)), kept_inside & live_lanes(live));
         top_k_places_choice = kept_inside ? kept_read : top_k_places_choice;
     }
     const truth_v top_k_places_index_inside = MASK(0 <= CAST(ix_v, top_k_places_choice)) & MASK(CAST(ix_v, top_k_places_choice) < g->K);
@@ -964,24 +965,24 @@ KERNEL(nms_10_map_masked)(GIVEN_GEOMETRY given, INPUT(i32) kept, INPUT(i32) top_
 
 // ======== Stage 10: indices, by nms_10_general ========
 #if BUILD_nms_10_general
-typedef struct SLOT { Nest nest; Form indices_at, s_at, kept_at, top_k_places_at; Reach kept_reach, top_k_places_reach, indices_reach;
+typedef struct SLOT { Nest nest; Affine indices_at, s_at, kept_at, top_k_places_at; Reach kept_reach, top_k_places_reach, indices_reach;
     ix Slots, K, top_k_places_per_step, top_k_places_in_bounds, N, fault_in_bounds; } Geometry;
 typedef struct { __global const i32 *kept, *top_k_places; __global i64 *indices; __global u32 *status; u32 token; } Buffers;
 
 // Writes indices at the point p.
 INLINE void compute(const Geometry *g, Buffers data, Point p) {
-    const ix s = form_at(&g->s_at, p);
-    const i32 top_k_places_choice = s < g->Slots ? (s < g->Slots ? data.kept[form_at(&g->kept_at, p)] : 0) : -1;
+    const ix s = affine_at(&g->s_at, p);
+    const i32 top_k_places_choice = s < g->Slots ? (s < g->Slots ? data.kept[affine_at(&g->kept_at, p)] : 0) : -1;
     const truth top_k_places_index_inside = 0 <= (ix)top_k_places_choice && (ix)top_k_places_choice < g->K;
     i64 indices_choice = -1L;
     if (top_k_places_index_inside) {
         const i32 top_k_places_read = g->top_k_places_in_bounds != 0 && (0 <= (ix)top_k_places_choice && (ix)top_k_places_choice < g->N)
-            && g->fault_in_bounds != 0 ? data.top_k_places[form_at(&g->top_k_places_at, p) + (ix)top_k_places_choice
+            && g->fault_in_bounds != 0 ? data.top_k_places[affine_at(&g->top_k_places_at, p) + (ix)top_k_places_choice
             * g->top_k_places_per_step] : 0;
         indices_choice = (i64)top_k_places_read;
     }
     report(data.status, data.token, top_k_places_index_inside ? (g->fault_in_bounds != 0 ? 0 : 1) : 0);
-    data.indices[form_at(&g->indices_at, p)] = indices_choice;
+    data.indices[affine_at(&g->indices_at, p)] = indices_choice;
 }
 
 #include "frames/general.cl"
@@ -994,7 +995,7 @@ __kernel void nms_10_general(GIVEN_GEOMETRY given, INPUT(i32) kept, INPUT(i32) t
 
 // ======== Stage 11: count ========
 #if BUILD_nms_11_map || BUILD_nms_11_general
-typedef struct SLOT { SLOT i32 Slots_as_integer; SLOT Nest nest; Form count_at, totals_at; Box interior; Reach totals_reach, count_reach;
+typedef struct SLOT { SLOT i32 Slots_as_integer; SLOT Nest nest; Affine count_at, totals_at; Box interior; Reach totals_reach, count_reach;
     ix zero_up_to_Words_minus_one, totals_in_bounds; } Geometry;
 typedef struct { __global const i32 *totals; __global i64 *count; } Buffers;
 

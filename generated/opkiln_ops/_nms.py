@@ -86,7 +86,8 @@ def plan(call: Call) -> None:
             item=BYTES[T_wide])
         lanes = Lanes((Access(top_k_keys_at),), (Access(top_k_values_at),), BYTES[T_wide])
         if not vectors(block, lanes, "map", coarsens=True):
-            block = replace(block, forms=(*top_k_values_at, 0, 1, *top_k_keys_at), values=(rounds_holds, N, constant_holds), may_fault=True)
+            block = replace(block, affines=(*top_k_values_at, 0, 1, *top_k_keys_at), values=(rounds_holds, N, constant_holds),
+                may_fault=True)
             general(block, anew=True)
 
     if 4 * (Words * 64) > 0:  # Computes corners.
@@ -170,7 +171,7 @@ def plan(call: Call) -> None:
                 fourth_kept_corners_read, Access(corners_at), Access(second_corners_at), Access(third_corners_at),
                 Access(fourth_corners_at)), (Access(open_at),), max(BYTES[T_wide], 1))
         if not (row(block, lanes) or column(block, outer_lanes)):
-            block = replace(block, forms=(*open_at, 0, 1, *top_k_values_at, *kept_corners_at, *second_kept_corners_at,
+            block = replace(block, affines=(*open_at, 0, 1, *top_k_values_at, *kept_corners_at, *second_kept_corners_at,
                     *third_kept_corners_at, *fourth_kept_corners_at, *corners_at, *second_corners_at, *third_corners_at,
                     *fourth_corners_at), values=(t * 64, K, min(t * 64, Slots), kept_corners.strides[1]),
                 spans=reach(extent, (1,)) + t * 64)
@@ -226,7 +227,7 @@ def plan(call: Call) -> None:
             item=8, shares=True, steady=kept_at)
         lanes, outer_lanes = Lanes((), (Access(indices_at),), 8), Lanes((Access(kept_at),), (Access(indices_at),), 8)
         if not (vectors(block, lanes, "map", shares=True) or vectors(block, outer_lanes, "map_masked")):
-            block = replace(block, forms=(*indices_at, 0, 1, *kept_at, *top_k_places_at),
+            block = replace(block, affines=(*indices_at, 0, 1, *kept_at, *top_k_places_at),
                 values=(Slots, K, top_k_places.strides[2], rounds_holds, N, constant_holds), may_fault=True)
             general(block, anew=True)
 
@@ -254,7 +255,7 @@ class NmsOp(Op):
         "score_threshold: float = -inf, candidates: int in 0.. = N) -> (indices: i64[limit], count: i64[])", ("indices", "count"),
         Parameter("boxes", "tensor", "T"), Parameter("scores", "tensor", "T"), Parameter("threshold", "scalar", "f64"),
         Parameter("limit", "int"), optional("score_threshold", "scalar", type="f64"), optional("candidates", "int", "N"),
-        types={"T": FLOAT}, windows=False, digests={"_nms.cl": "b7200d31", "specs/detection.op": "06e41628", "specs/layouts.op": "5342de6a",
+        types={"T": FLOAT}, windows=False, digests={"_nms.cl": "657a8480", "specs/detection.op": "06e41628", "specs/layouts.op": "5342de6a",
             "specs/rescaling.op": "774947be"})
     if TYPE_CHECKING:
         def __call__(self, boxes: Any, scores: Any, threshold: float, limit: int, score_threshold: float = ..., candidates: int = ...,

@@ -16,7 +16,7 @@ enum { is_constant, is_reflect, is_symmetric, is_edge, is_wrap };
 #if BUILD_pad_transpose || BUILD_pad_map || BUILD_pad_map_masked
 typedef struct SLOT {
     SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT T_wide_t value; SLOT Nest nest;
-    Form y_at, x_at, o_ordinal_at, x_at_2; Box interior; Reach x_reach, y_reach;
+    Affine y_at, x_at, o_ordinal_at, x_at_2; Box interior; Reach x_reach, y_reach;
     PerAxis table, P, before, period, table_2, table_3, table_4, S, table_5, table_6, table_7, table_8; ix rank_of_P;
 } Geometry;
 typedef struct { __global const T_t *x; __global T_t *y; } Buffers;
@@ -119,7 +119,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
         const T_t y_converted = CONVERT_SCALED(T_t, T_wide_t, g->value, g->y_scale, g->y_zero_point);
         T_v y_choice_2 = (T_v)y_converted;
         if (OPT_mode != is_constant) {
-            const ix o_ordinal = form_at(&g->o_ordinal_at, p);
+            const ix o_ordinal = affine_at(&g->o_ordinal_at, p);
             i32 y_min = 2147483647;
             for (ix axis = 0; axis < g->rank_of_P; axis++) {
                 const ix y_place = MOD(ix, FLOORDIV(ix, o_ordinal, of_axis(&g->table, axis)), of_axis(&g->P, axis)) - of_axis(&g->before,
@@ -263,14 +263,14 @@ KERNEL(pad_map_masked)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y) {
 #if BUILD_pad_general
 typedef struct SLOT {
     SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT T_wide_t value; SLOT Nest nest;
-    Form y_at, o_ordinal_at, x_at, x_at_2; Reach x_reach, y_reach;
+    Affine y_at, o_ordinal_at, x_at, x_at_2; Reach x_reach, y_reach;
     PerAxis table, P, before, S, period, table_2, table_3, table_4, table_5, table_6, table_7, table_8; ix rank_of_P;
 } Geometry;
 typedef struct { __global const T_t *x; __global T_t *y; } Buffers;
 
 // Writes y at the point p.
 INLINE void compute(const Geometry *g, Buffers data, Point p) {
-    const ix o_ordinal = form_at(&g->o_ordinal_at, p);
+    const ix o_ordinal = affine_at(&g->o_ordinal_at, p);
     i32 y_min = 2147483647;
     for (ix axis = 0; axis < g->rank_of_P; axis++) {
         const ix y_place = MOD(ix, FLOORDIV(ix, o_ordinal, of_axis(&g->table, axis)), of_axis(&g->P, axis)) - of_axis(&g->before, axis);
@@ -278,7 +278,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
     }
     T_t y_choice;
     if (0 < y_min) {
-        const T_t x_read = 0 < y_min ? data.x[form_at(&g->x_at, p)] : (T_t)0;
+        const T_t x_read = 0 < y_min ? data.x[affine_at(&g->x_at, p)] : (T_t)0;
         y_choice = x_read;
         if (OPT_rescales_1) {
             const T_wide_t x_value = DEQUANTIZE(T_t, x_read, g->x_scale, g->x_zero_point);
@@ -326,7 +326,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
                         - of_axis(&g->before, axis), of_axis(&g->table_3, axis));
                     x_index_4 += MAX(ix, x_min, of_axis(&g->table_4, axis)) * of_axis(&g->table_8, axis);
                 }
-                const T_t x_read = 0 < y_min_2 ? data.x[form_at(&g->x_at_2, p) + x_index + x_index_2 + x_index_3 + x_index_4] : (T_t)0;
+                const T_t x_read = 0 < y_min_2 ? data.x[affine_at(&g->x_at_2, p) + x_index + x_index_2 + x_index_3 + x_index_4] : (T_t)0;
                 y_choice = x_read;
                 if (OPT_rescales_1) {
                     const T_wide_t x_value = DEQUANTIZE(T_t, x_read, g->x_scale, g->x_zero_point);
@@ -335,7 +335,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
             }
         }
     }
-    data.y[form_at(&g->y_at, p)] = y_choice;
+    data.y[affine_at(&g->y_at, p)] = y_choice;
 }
 
 #include "frames/general.cl"

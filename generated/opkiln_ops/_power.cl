@@ -42,7 +42,7 @@ INLINE T_wide_v fn_activate_lanes(T_wide_v v, T_wide_t alpha, T_wide_t beta) {
 
 // ======== y ========
 #if BUILD_power_transpose || BUILD_power_map || BUILD_power_general
-typedef struct SLOT { SLOT T_wide_t alpha, beta; SLOT Nest nest; Form y_at, a_at, b_at; Reach a_reach, b_reach, y_reach; } Geometry;
+typedef struct SLOT { SLOT T_wide_t alpha, beta; SLOT Nest nest; Affine y_at, a_at, b_at; Reach a_reach, b_reach, y_reach; } Geometry;
 typedef struct { __global const T_t *a, *b; __global T_t *y; } Buffers;
 
 // Gives y for `live` points from p on.

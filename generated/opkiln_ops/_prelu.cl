@@ -97,7 +97,7 @@ INLINE T_wide_v fn_finish_lanes(T_wide_v result, T_float_t alpha, T_float_t beta
 #if BUILD_prelu_transpose || BUILD_prelu_map || BUILD_prelu_general
 typedef struct SLOT {
     SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT f32 slope_scale; SLOT i32 slope_zero_point; SLOT T_float_t alpha, beta; SLOT f32 y_scale;
-    SLOT i32 y_zero_point; SLOT Nest nest; Form y_at, x_at, slope_at; Reach x_reach, slope_reach, y_reach;
+    SLOT i32 y_zero_point; SLOT Nest nest; Affine y_at, x_at, slope_at; Reach x_reach, slope_reach, y_reach;
 } Geometry;
 typedef struct { __global const T_t *x, *slope; __global T_t *y; } Buffers;
 

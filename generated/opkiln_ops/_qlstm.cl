@@ -67,7 +67,7 @@
 typedef struct SLOT {
     SLOT i64 multiplier_as_integer, upper_constant, rescaled_sum_constant, multiplier_as_integer_2, rescaled_sum_constant_2,
         shift_as_integer;
-    SLOT i32 x_zero_point, w_zero_point; SLOT Product nest; Form fed_at, bias_at, x_at, w_at;
+    SLOT i32 x_zero_point, w_zero_point; SLOT Product nest; Affine fed_at, bias_at, x_at, w_at;
     Reach bias_reach, x_reach, w_reach, fed_reach; ix rescaled_sum_in_bounds;
 } Geometry;
 typedef struct { __global const i32 *bias; __global const qi8 *x, *w; __global i16 *fed; } Buffers;
@@ -109,10 +109,10 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, short_su
 #include "frames/contraction.cl"
 KERNEL(qlstm_1_contraction)(GIVEN_GEOMETRY given, INPUT(i32) bias, INPUT(qi8) x, INPUT(qi8) w, OUTPUT(i16) fed) {
     OPEN_GEOMETRY(g, given);
-    const Forms forms = {g->x_at, g->w_at};
+    const Affines affines = {g->x_at, g->w_at};
     __local sum_t left_tile[LEFT_LENGTH] ALIGNED(32);
     __local sum_t right_tile[RIGHT_LENGTH] ALIGNED(32);
-    run(g, (Buffers){bias, x, w, fed}, &forms, left_tile, right_tile);
+    run(g, (Buffers){bias, x, w, fed}, &affines, left_tile, right_tile);
 }
 #endif
 
@@ -122,7 +122,7 @@ typedef struct SLOT {
     SLOT i32 x_zero_point, w_zero_point;
     SLOT i64 multiplier_as_integer, upper_constant, rescaled_sum_constant, multiplier_as_integer_2, rescaled_sum_constant_2,
         shift_as_integer;
-    SLOT Nest nest; Form fed_at, x_at, w_at, bias_at; Reach x_reach, w_reach, bias_reach, fed_reach;
+    SLOT Nest nest; Affine fed_at, x_at, w_at, bias_at; Reach x_reach, w_reach, bias_reach, fed_reach;
     ix rescaled_sum_in_bounds, I, x_per_k, w_per_k;
 } Geometry;
 typedef struct { __global const qi8 *x, *w; __global const i32 *bias; __global i16 *fed; } Buffers;
@@ -143,7 +143,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     FINISH_SUM(short_sum1_t, total_sum, total_sum_so_far);
     COMBINE_ROW_SUM(short_sum1_t, team, 0, 0, total_sum);
     if (runs(team, 1) && leads(team)) {
-        const i32 total_choice = OPT_has_norm ? 0 : OPT_has_bias ? data.bias[form_at(&g->bias_at, p)] : 0;
+        const i32 total_choice = OPT_has_norm ? 0 : OPT_has_bias ? data.bias[affine_at(&g->bias_at, p)] : 0;
         const i64 total = add_i64((i64)total_sum, (i64)total_choice);
         i64 rescaled_sum_choice;
         if (g->rescaled_sum_in_bounds != 0) {
@@ -156,7 +156,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
             rescaled_sum_choice = shr_i64(add_i64(mul_i64((i64)saturate_i64_i32(total), g->multiplier_as_integer_2),
                 g->rescaled_sum_constant_2), g->shift_as_integer);
         }
-        data.fed[form_at(&g->fed_at, p)] = saturate_i64_i16(rescaled_sum_choice);
+        data.fed[affine_at(&g->fed_at, p)] = saturate_i64_i16(rescaled_sum_choice);
     }
 }
 
@@ -234,7 +234,7 @@ __kernel void qlstm_1_general(GIVEN_GEOMETRY given, INPUT(qi8) x, INPUT(qi8) w, 
 
 // ======== Stage 2: states ========
 #if BUILD_qlstm_2_transpose || BUILD_qlstm_2_map || BUILD_qlstm_2_general
-typedef struct SLOT { Nest nest; Form states_at, h0_at; Reach h0_reach, states_reach; } Geometry;
+typedef struct SLOT { Nest nest; Affine states_at, h0_at; Reach h0_reach, states_reach; } Geometry;
 typedef struct { __global const qi8 *h0; __global qi8 *states; } Buffers;
 
 // Gives states for `live` points from p on.
@@ -267,7 +267,7 @@ __kernel void qlstm_2_general(GIVEN_GEOMETRY given, INPUT(qi8) h0, OUTPUT(qi8) s
 
 // ======== Stage 3: cell ========
 #if BUILD_qlstm_3_transpose || BUILD_qlstm_3_map || BUILD_qlstm_3_general
-typedef struct SLOT { Nest nest; Form cell_at, c0_at; Reach c0_reach, cell_reach; } Geometry;
+typedef struct SLOT { Nest nest; Affine cell_at, c0_at; Reach c0_reach, cell_reach; } Geometry;
 typedef struct { __global const qi16 *c0; __global qi16 *cell; } Buffers;
 
 // Gives cell for `live` points from p on.
@@ -303,7 +303,7 @@ __kernel void qlstm_3_general(GIVEN_GEOMETRY given, INPUT(qi16) c0, OUTPUT(qi16)
 typedef struct SLOT {
     SLOT i64 multiplier_as_integer, upper_constant, rescaled_sum_constant, multiplier_as_integer_2, rescaled_sum_constant_2,
         shift_as_integer;
-    SLOT i32 h0_zero_point, r_zero_point; SLOT Product nest; Form summed_at, fed_at, states_at, r_at;
+    SLOT i32 h0_zero_point, r_zero_point; SLOT Product nest; Affine summed_at, fed_at, states_at, r_at;
     Reach fed_reach, states_reach, r_reach, summed_reach; ix rescaled_sum_in_bounds;
 } Geometry;
 typedef struct { __global const i16 *fed; __global const qi8 *states, *r; __global i16 *summed; } Buffers;
@@ -345,10 +345,10 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, short_su
 #include "frames/contraction.cl"
 KERNEL(qlstm_4_contraction)(GIVEN_GEOMETRY given, INPUT(i16) fed, INPUT(qi8) states, INPUT(qi8) r, OUTPUT(i16) summed) {
     OPEN_GEOMETRY(g, given);
-    const Forms forms = {g->states_at, g->r_at};
+    const Affines affines = {g->states_at, g->r_at};
     __local sum_2_t left_tile[LEFT_LENGTH] ALIGNED(32);
     __local sum_2_t right_tile[RIGHT_LENGTH] ALIGNED(32);
-    run(g, (Buffers){fed, states, r, summed}, &forms, left_tile, right_tile);
+    run(g, (Buffers){fed, states, r, summed}, &affines, left_tile, right_tile);
 }
 #endif
 
@@ -358,7 +358,7 @@ typedef struct SLOT {
     SLOT i32 h0_zero_point, r_zero_point;
     SLOT i64 multiplier_as_integer, upper_constant, rescaled_sum_constant, multiplier_as_integer_2, rescaled_sum_constant_2,
         shift_as_integer;
-    SLOT Nest nest; Form summed_at, fed_at, states_at, r_at; Reach fed_reach, states_reach, r_reach, summed_reach;
+    SLOT Nest nest; Affine summed_at, fed_at, states_at, r_at; Reach fed_reach, states_reach, r_reach, summed_reach;
     ix rescaled_sum_in_bounds, P, states_per_k, r_per_k;
 } Geometry;
 typedef struct { __global const i16 *fed; __global const qi8 *states, *r; __global i16 *summed; } Buffers;
@@ -379,7 +379,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     FINISH_SUM(short_sum2_t, total, total_so_far);
     COMBINE_ROW_SUM(short_sum2_t, team, 0, 0, total);
     if (runs(team, 1) && leads(team)) {
-        const i32 fed_value = widen_i16(data.fed[form_at(&g->fed_at, p)]);
+        const i32 fed_value = widen_i16(data.fed[affine_at(&g->fed_at, p)]);
         const i64 rescaled_sum_converted = (i64)total;
         i64 rescaled_sum_choice;
         if (g->rescaled_sum_in_bounds != 0) {
@@ -393,7 +393,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
                 g->rescaled_sum_constant_2), g->shift_as_integer);
         }
         const i32 steps = widen_i16(saturate_i64_i16(rescaled_sum_choice));
-        data.summed[form_at(&g->summed_at, p)] = saturate_i32_i16(add_i32(fed_value, steps));
+        data.summed[affine_at(&g->summed_at, p)] = saturate_i32_i16(add_i32(fed_value, steps));
     }
 }
 
@@ -461,7 +461,7 @@ typedef struct SLOT {
     SLOT i64 multiplier_as_integer_2, exponent_constant, shift_as_integer_2, multiplier_as_integer_3, next_constant, shift_as_integer_3,
         minus_steps_as_integer, steps_as_integer;
     SLOT Nest nest;
-    Form fresh_at, summed_at, peephole_at, cell_at, norm_at, bias_at, summed_at_2, peephole_at_2, norm_at_2, bias_at_2, summed_at_3,
+    Affine fresh_at, summed_at, peephole_at, cell_at, norm_at, bias_at, summed_at_2, peephole_at_2, norm_at_2, bias_at_2, summed_at_3,
         norm_at_3, bias_at_3;
     Box interior; Reach summed_reach, peephole_reach, cell_reach, norm_reach, bias_reach, fresh_reach;
     ix H, fresh_per_j, zero_below_cell_clip, summed_per_j, peephole_per_j, cell_per_j, norm_per_j, bias_per_j, fault_size, zero_below_H,
@@ -1043,7 +1043,7 @@ typedef struct SLOT {
     SLOT i64 multiplier_as_integer_2, exponent_constant, shift_as_integer_2, multiplier_as_integer_3, exponent_constant_2,
         shift_as_integer_3, multiplier_as_integer_4, hidden_constant, shift_as_integer_4;
     SLOT i32 hidden_zero_point_as_integer, h0_zero_point; SLOT Nest nest;
-    Form hidden_at, summed_at, peephole_at, fresh_at, norm_at, bias_at, cell_at;
+    Affine hidden_at, summed_at, peephole_at, fresh_at, norm_at, bias_at, cell_at;
     Reach summed_reach, peephole_reach, fresh_reach, norm_reach, bias_reach, hidden_reach, cell_reach;
     ix H, hidden_per_j, summed_per_j, peephole_per_j, fresh_per_j, norm_per_j, bias_per_j, cell_per_j;
 } Geometry;
@@ -1304,7 +1304,7 @@ typedef struct SLOT {
     SLOT i64 multiplier_as_integer, upper_constant, states_constant, multiplier_as_integer_2, states_constant_2, shift_as_integer,
         minus_steps_as_integer, steps_as_integer;
     SLOT i32 h0_zero_point, hidden_zero_point_as_integer, projection_zero_point; SLOT Product nest;
-    Form states_at, projection_bias_at, hidden_at, projection_at;
+    Affine states_at, projection_bias_at, hidden_at, projection_at;
     Reach projection_bias_reach, hidden_reach, projection_reach, states_reach; ix zero_below_projection_clip, states_in_bounds;
 } Geometry;
 typedef struct { __global const i32 *projection_bias; __global const i8 *hidden; __global const qi8 *projection; __global qi8 *states;
@@ -1351,10 +1351,10 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, short_su
 #include "frames/contraction.cl"
 KERNEL(qlstm_7_contraction)(GIVEN_GEOMETRY given, INPUT(i32) projection_bias, INPUT(i8) hidden, INPUT(qi8) projection, OUTPUT(qi8) states) {
     OPEN_GEOMETRY(g, given);
-    const Forms forms = {g->hidden_at, g->projection_at};
+    const Affines affines = {g->hidden_at, g->projection_at};
     __local sum_3_t left_tile[LEFT_LENGTH] ALIGNED(32);
     __local sum_3_t right_tile[RIGHT_LENGTH] ALIGNED(32);
-    run(g, (Buffers){projection_bias, hidden, projection, states}, &forms, left_tile, right_tile);
+    run(g, (Buffers){projection_bias, hidden, projection, states}, &affines, left_tile, right_tile);
 }
 #endif
 
@@ -1364,7 +1364,7 @@ typedef struct SLOT {
     SLOT i32 hidden_zero_point_as_integer, projection_zero_point;
     SLOT i64 multiplier_as_integer, upper_constant, states_constant, multiplier_as_integer_2, states_constant_2, shift_as_integer,
         minus_steps_as_integer, steps_as_integer;
-    SLOT i32 h0_zero_point; SLOT Nest nest; Form states_at, hidden_at, projection_at, projection_bias_at;
+    SLOT i32 h0_zero_point; SLOT Nest nest; Affine states_at, hidden_at, projection_at, projection_bias_at;
     Reach hidden_reach, projection_reach, projection_bias_reach, states_reach;
     ix zero_below_projection_clip, states_in_bounds, H, hidden_per_k, projection_per_k;
 } Geometry;
@@ -1391,7 +1391,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     COMBINE_ROW_SUM(short_sum5_t, team, 0, 0, total_sum);
     if (runs(team, 1) && leads(team)) {
         const i64 total = (i64)total_sum;
-        const i32 states_choice = OPT_has_projection_bias ? data.projection_bias[form_at(&g->projection_bias_at, p)] : 0;
+        const i32 states_choice = OPT_has_projection_bias ? data.projection_bias[affine_at(&g->projection_bias_at, p)] : 0;
         const i64 states_converted = add_i64(total, (i64)states_choice);
         i64 states_choice_2;
         if (g->states_in_bounds != 0) {
@@ -1404,7 +1404,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
             states_choice_2 = shr_i64(add_i64(mul_i64((i64)saturate_i64_i32(states_converted), g->multiplier_as_integer_2),
                 g->states_constant_2), g->shift_as_integer);
         }
-        data.states[form_at(&g->states_at, p)] = from_code_i32_qi8(saturate_i64_i32(add_i64(g->zero_below_projection_clip != 0
+        data.states[affine_at(&g->states_at, p)] = from_code_i32_qi8(saturate_i64_i32(add_i64(g->zero_below_projection_clip != 0
             ? min_i64(max_i64(states_choice_2, g->minus_steps_as_integer), g->steps_as_integer) : states_choice_2, (i64)g->h0_zero_point)));
     }
 }
@@ -1474,7 +1474,7 @@ __kernel void qlstm_7_general(GIVEN_GEOMETRY given, INPUT(i8) hidden, INPUT(qi8)
 
 // ======== Stage 8: states, by the fast kernels ========
 #if BUILD_qlstm_8_transpose || BUILD_qlstm_8_map
-typedef struct SLOT { Nest nest; Form states_at, hidden_at; Box interior; Reach hidden_reach, states_reach; } Geometry;
+typedef struct SLOT { Nest nest; Affine states_at, hidden_at; Box interior; Reach hidden_reach, states_reach; } Geometry;
 typedef struct { __global const i8 *hidden; __global qi8 *states; __global u32 *status; u32 token; } Buffers;
 
 // Gives states for `live` points from p on.
@@ -1504,15 +1504,15 @@ KERNEL(qlstm_8_map)(GIVEN_GEOMETRY given, INPUT(i8) hidden, OUTPUT(qi8) states, 
 
 // ======== Stage 8: states, by qlstm_8_general ========
 #if BUILD_qlstm_8_general
-typedef struct SLOT { Nest nest; Form states_at, p_at, hidden_at; Reach hidden_reach, states_reach; ix H; } Geometry;
+typedef struct SLOT { Nest nest; Affine states_at, p_at, hidden_at; Reach hidden_reach, states_reach; ix H; } Geometry;
 typedef struct { __global const i8 *hidden; __global qi8 *states; __global u32 *status; u32 token; } Buffers;
 
 // Writes states at the point p.
 INLINE void compute(const Geometry *g, Buffers data, Point p) {
-    const ix p2 = form_at(&g->p_at, p);
-    const i32 hidden_value = widen_i8(p2 < g->H ? data.hidden[form_at(&g->hidden_at, p)] : (i8)0);
+    const ix p2 = affine_at(&g->p_at, p);
+    const i32 hidden_value = widen_i8(p2 < g->H ? data.hidden[affine_at(&g->hidden_at, p)] : (i8)0);
     report(data.status, data.token, p2 < g->H ? 0 : 1);
-    data.states[form_at(&g->states_at, p)] = from_code_i32_qi8(hidden_value);
+    data.states[affine_at(&g->states_at, p)] = from_code_i32_qi8(hidden_value);
 }
 
 #include "frames/general.cl"
@@ -1524,7 +1524,7 @@ __kernel void qlstm_8_general(GIVEN_GEOMETRY given, INPUT(i8) hidden, OUTPUT(qi8
 
 // ======== Stage 9: y ========
 #if BUILD_qlstm_9_transpose || BUILD_qlstm_9_map || BUILD_qlstm_9_general
-typedef struct SLOT { SLOT f32 h0_scale; SLOT i32 h0_zero_point; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest; Form y_at,
+typedef struct SLOT { SLOT f32 h0_scale; SLOT i32 h0_zero_point; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest; Affine y_at,
     states_at; Reach states_reach, y_reach; } Geometry;
 typedef struct { __global const qi8 *states; __global qi8 *y; } Buffers;
 
@@ -1564,7 +1564,7 @@ __kernel void qlstm_9_general(GIVEN_GEOMETRY given, INPUT(qi8) states, OUTPUT(qi
 
 // ======== Stage 10: h ========
 #if BUILD_qlstm_10_transpose || BUILD_qlstm_10_map || BUILD_qlstm_10_general
-typedef struct SLOT { SLOT f32 h0_scale; SLOT i32 h0_zero_point; SLOT f32 h_scale; SLOT i32 h_zero_point; SLOT Nest nest; Form h_at,
+typedef struct SLOT { SLOT f32 h0_scale; SLOT i32 h0_zero_point; SLOT f32 h_scale; SLOT i32 h_zero_point; SLOT Nest nest; Affine h_at,
     states_at; Reach states_reach, h_reach; } Geometry;
 typedef struct { __global const qi8 *states; __global qi8 *h; } Buffers;
 
@@ -1604,7 +1604,7 @@ __kernel void qlstm_10_general(GIVEN_GEOMETRY given, INPUT(qi8) states, OUTPUT(q
 
 // ======== Stage 11: c ========
 #if BUILD_qlstm_11_transpose || BUILD_qlstm_11_map || BUILD_qlstm_11_general
-typedef struct SLOT { SLOT f32 c0_scale; SLOT i32 c0_zero_point; SLOT f32 c_scale; SLOT i32 c_zero_point; SLOT Nest nest; Form c_at,
+typedef struct SLOT { SLOT f32 c0_scale; SLOT i32 c0_zero_point; SLOT f32 c_scale; SLOT i32 c_zero_point; SLOT Nest nest; Affine c_at,
     cell_at; Reach cell_reach, c_reach; } Geometry;
 typedef struct { __global const qi16 *cell; __global qi16 *c; } Buffers;
 

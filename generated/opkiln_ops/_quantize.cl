@@ -10,7 +10,7 @@
 
 // ======== y ========
 #if BUILD_quantize_transpose || BUILD_quantize_map || BUILD_quantize_general
-typedef struct SLOT { SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest; Form y_at, x_at;
+typedef struct SLOT { SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest; Affine y_at, x_at;
     Reach x_reach, y_reach; } Geometry;
 typedef struct { __global const T_t *x; __global U_t *y; } Buffers;
 

@@ -11,7 +11,7 @@
 // ======== y ========
 #if BUILD_reduce_max_split_row || BUILD_reduce_max_row || BUILD_reduce_max_split_column || BUILD_reduce_max_column \
     || BUILD_reduce_max_general
-typedef struct SLOT { SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT Nest nest; Form y_at, x_at;
+typedef struct SLOT { SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT Nest nest; Affine y_at, x_at;
     Reach x_reach, y_reach; ix N, x_per_k; } Geometry;
 typedef struct { __global const T_t *x; __global T_t *y; } Buffers;
 
@@ -51,7 +51,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
         } else {
             y_choice = SATURATE_SCALED(T_t, T_wide_t, y_max, g->y_scale, g->y_zero_point);
         }
-        data.y[form_at(&g->y_at, p)] = y_choice;
+        data.y[affine_at(&g->y_at, p)] = y_choice;
     }
 }
 

@@ -107,7 +107,7 @@ INLINE T_mixed_v fn_rounded_lanes(T_mixed_v whole, T_mixed_v rest, T_mixed_t cou
 typedef struct SLOT {
     SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT T_wide_t count_as_number; SLOT T_integer_t count_as_integer;
     SLOT T_mixed_t count_as_number_2; SLOT f32 y_scale, count_as_float; SLOT T_float_t count_as_float_2; SLOT i32 y_zero_point;
-    SLOT Nest nest; Form y_at, x_at; Reach x_reach, y_reach; ix N, x_per_k;
+    SLOT Nest nest; Affine y_at, x_at; Reach x_reach, y_reach; ix N, x_per_k;
 } Geometry;
 typedef struct { __global const T_t *x; __global T_t *y; } Buffers;
 
@@ -167,7 +167,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
                 if (seldom(y_test)) {
                     T_sum_2_t shares_sum = (T_sum_2_t)0, shares_sum_levels[3] = {(T_sum_2_t)0};
                     NO_UNROLL for (ix k = 0; k < g->N; k++) {
-                        const T_wide_t x_value = DEQUANTIZE(T_t, data.x[form_at(&g->x_at, p) + k * g->x_per_k], g->x_scale,
+                        const T_wide_t x_value = DEQUANTIZE(T_t, data.x[affine_at(&g->x_at, p) + k * g->x_per_k], g->x_scale,
                             g->x_zero_point);
                         shares_sum = ADD(T_sum_2_t, shares_sum, CONVERT(T_sum_2_t, T_sum_t,
                             MUL(T_sum_t, CONVERT(T_sum_t, T_wide_t, x_value), shrinking)));
@@ -188,7 +188,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
             }
             y_choice = CONVERT(T_mixed_2_t, T_float_t, y_choice_2);
         }
-        data.y[form_at(&g->y_at, p)] = CONVERT_SCALED(T_t, T_mixed_2_t, y_choice, g->y_scale, g->y_zero_point);
+        data.y[affine_at(&g->y_at, p)] = CONVERT_SCALED(T_t, T_mixed_2_t, y_choice, g->y_scale, g->y_zero_point);
     }
 }
 

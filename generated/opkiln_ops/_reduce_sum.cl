@@ -46,7 +46,7 @@
 // ======== y ========
 #if BUILD_reduce_sum_split_row || BUILD_reduce_sum_row || BUILD_reduce_sum_split_column || BUILD_reduce_sum_column \
     || BUILD_reduce_sum_general
-typedef struct SLOT { SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest; Form y_at, x_at;
+typedef struct SLOT { SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest; Affine y_at, x_at;
     Reach x_reach, y_reach; ix N, x_per_k; } Geometry;
 typedef struct { __global const T_t *x; __global U_t *y; } Buffers;
 
@@ -79,7 +79,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
                     : CONVERT(U_wide_t, U_float_t, (U_float_t)0x1p-96f);
                 U_wide_t y_sum = (U_wide_t)0, y_sum_levels[3] = {(U_wide_t)0};
                 NO_UNROLL for (ix k = 0; k < g->N; k++) {
-                    const T_wide_t x_value = DEQUANTIZE(T_t, data.x[form_at(&g->x_at, p) + k * g->x_per_k], g->x_scale, g->x_zero_point);
+                    const T_wide_t x_value = DEQUANTIZE(T_t, data.x[affine_at(&g->x_at, p) + k * g->x_per_k], g->x_scale, g->x_zero_point);
                     y_sum = ADD(U_wide_t, y_sum, MUL(U_wide_t, CONVERT(U_wide_t, T_wide_t, x_value), shrinking));
                     CARRY(U_wide_t, y_sum, y_sum_levels, (k + 1));
                 }
@@ -89,7 +89,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
                 y_choice = MUL(U_wide_t, y_sum, growing);
             }
         }
-        data.y[form_at(&g->y_at, p)] = CONVERT_SCALED(U_t, U_wide_t, y_choice, g->y_scale, g->y_zero_point);
+        data.y[affine_at(&g->y_at, p)] = CONVERT_SCALED(U_t, U_wide_t, y_choice, g->y_scale, g->y_zero_point);
     }
 }
 

@@ -86,7 +86,7 @@ INLINE T_float_t fn_blended_pixel(T_wide_t first, T_wide_t v) {
 // ======== Stage 1: y ========
 #if BUILD_resize_1_map || BUILD_resize_1_map_masked || BUILD_resize_1_general
 typedef struct SLOT {
-    SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest; Form y_at, i_at, j_at, x_at;
+    SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest; Affine y_at, i_at, j_at, x_at;
     Box interior; Reach x_reach, y_reach; Divisor by_denominator, by_denominator_2;
     ix H, OH, H_minus_one, H_minus_one_times_denominator, bias, W, OW, W_minus_one, W_minus_one_times_denominator, bias_2, x_per_row,
         x_per_column;
@@ -95,14 +95,14 @@ typedef struct { __global const T_t *x; __global T_t *y; __global u32 *status; u
 
 #if BUILD_resize_1_map
 // Writes y for `live` points from p on, which share their subscripts.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix layers, ix vectors) {
-    const ix i = form_at(&g->i_at, p);
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix coarsening, ix vectors) {
+    const ix i = affine_at(&g->i_at, p);
     const ix numerator_product = 2 * i;
     const ix numerator = OPT_sampling == is_center ? (numerator_product + 1) * g->H - g->OH : OPT_sampling == is_top_left
         ? numerator_product * g->H : numerator_product * g->H_minus_one;
     const ix numerator_2 = MIN(ix, MAX(ix, numerator, 0), g->H_minus_one_times_denominator);
     const ix row = quotient(numerator_2 + g->bias, g->by_denominator);
-    const ix j = form_at(&g->j_at, p);
+    const ix j = affine_at(&g->j_at, p);
     const ix numerator_product_2 = 2 * j;
     const ix numerator_3 = OPT_sampling == is_center ? (numerator_product_2 + 1) * g->W - g->OW : OPT_sampling == is_top_left
         ? numerator_product_2 * g->W : numerator_product_2 * g->W_minus_one;
@@ -111,9 +111,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const truth row_inside = (interior || 0 <= row) && (interior || row < g->H);
     const truth fault_test = interior || 0 <= column;
     const truth column_inside = interior || column < g->W;
-    UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
         for (ix vector = 0; vector < vectors; vector++) {
-            const Point here = moved(p, vector * VEC, 0, layer);
+            const Point here = moved(p, vector * VEC, 0, plane);
             const T_v x_read = READ_WHEN(T_t, data.x, across(&g->x_at, here, row * g->x_per_row + column * g->x_per_column), live,
                 g->x_reach, row_inside && (fault_test && column_inside));
             T_v y_choice = x_read;
@@ -136,7 +136,7 @@ KERNEL(resize_1_map)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y, OUTPUT(u
 
 #if BUILD_resize_1_map_masked || BUILD_resize_1_general
 // Writes y for `live` points from p on.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix layers) {
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix coarsening) {
     const ix_v i = at_lanes(&g->i_at, p);
     const ix_v numerator_product = 2 * i;
     const ix_v numerator = OPT_sampling == is_center ? (numerator_product + 1) * g->H - g->OH : OPT_sampling == is_top_left
@@ -152,8 +152,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const truth_v row_inside = (EVERY(interior) | MASK(0 <= row)) & (EVERY(interior) | MASK(row < g->H));
     const truth_v fault_test = EVERY(interior) | MASK(0 <= column);
     const truth_v column_inside = EVERY(interior) | MASK(column < g->W);
-    UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
-        const Point here = moved(p, 0, 0, layer);
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
+        const Point here = moved(p, 0, 0, plane);
         const T_v x_read = GATHER(T_t, data.x, at_lanes(&g->x_at, here) + row * g->x_per_row + column * g->x_per_column,
             row_inside & (fault_test & column_inside) & live_lanes(live));
         T_v y_choice = x_read;
@@ -186,7 +186,7 @@ __kernel void resize_1_general(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y
 #if BUILD_resize_2_map || BUILD_resize_2_map_masked || BUILD_resize_2_general
 typedef struct SLOT {
     SLOT T_float_t denominator_as_float, denominator_as_float_2; SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT f32 y_scale;
-    SLOT i32 y_zero_point; SLOT Nest nest; Form y_at, i_at, j_at, x_at; Box interior; Reach x_reach, y_reach;
+    SLOT i32 y_zero_point; SLOT Nest nest; Affine y_at, i_at, j_at, x_at; Box interior; Reach x_reach, y_reach;
     Divisor by_denominator, by_denominator_2;
     ix H, OH, H_minus_one, H_minus_one_times_denominator, denominator, W, OW, W_minus_one, W_minus_one_times_denominator, denominator_2,
         x_per_first, x_per_first_2;
@@ -195,8 +195,8 @@ typedef struct { __global const T_t *x; __global T_t *y; __global u32 *status; u
 
 #if BUILD_resize_2_map
 // Writes y for `live` points from p on, which share their subscripts.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix layers, ix vectors) {
-    const ix i = form_at(&g->i_at, p);
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix coarsening, ix vectors) {
+    const ix i = affine_at(&g->i_at, p);
     const ix numerator_product = 2 * i;
     const ix numerator = OPT_sampling == is_center ? (numerator_product + 1) * g->H - g->OH : OPT_sampling == is_top_left
         ? numerator_product * g->H : numerator_product * g->H_minus_one;
@@ -204,7 +204,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const ix first = quotient(numerator_2, g->by_denominator);
     const ix down_place = numerator_2 - first * g->denominator;
     const T_float_t down = (T_float_t)down_place / g->denominator_as_float;
-    const ix j = form_at(&g->j_at, p);
+    const ix j = affine_at(&g->j_at, p);
     const ix numerator_product_2 = 2 * j;
     const ix numerator_3 = OPT_sampling == is_center ? (numerator_product_2 + 1) * g->W - g->OW : OPT_sampling == is_top_left
         ? numerator_product_2 * g->W : numerator_product_2 * g->W_minus_one;
@@ -222,35 +222,60 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const truth right_inside = fault_test_2 && right < g->W;
     const ix bottom = MIN(ix, first + 1, g->H_minus_one);
     const truth fault_test_3 = interior || 0 <= bottom;
-    const truth bottom_inside = fault_test_3 && bottom < g->H;
-    UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
+    i32 fault_choice = 0;
+    if (!interior) {
+        const i32 fault_choice_2 = first_inside && fault_test_2 ? 0 : 2;
+        const i32 fault_choice_3 = fault_test_3 && fault_test && first_inside_2 ? 0 : 3;
+        const i32 fault_choice_4 = fault_test_3 && fault_test_2 ? 0 : 4;
+        const i32 fault_choice_5 = first_inside && fault_test && first_inside_2 ? 0 : 1;
+        if (IS(T_t, i64) || IS(T_t, u64)) {
+            const i32 fault_choice_6 = my_across == (T_float_t)0.0f ? 0 : fault_choice_2;
+            fault_choice = max_i32(down == (T_float_t)0.0f ? fault_choice_6 : max_i32(fault_choice_6, my_across == (T_float_t)0.0f
+                ? fault_choice_3 : max_i32(fault_choice_3, fault_choice_4)), fault_choice_5);
+        } else {
+            const i32 fault_choice_6 = my_across == (T_float_t)0.0f ? fault_choice_5 : max_i32(fault_choice_5, fault_choice_2);
+            fault_choice = fault_choice_6;
+            if (!(down == (T_float_t)0.0f)) {
+                const i32 fault_choice_7 = fault_choice_3;
+                fault_choice = max_i32(fault_choice_6, my_across == (T_float_t)0.0f ? fault_choice_7 : max_i32(fault_choice_7,
+                    fault_choice_4));
+            }
+        }
+    }
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
         for (ix vector = 0; vector < vectors; vector++) {
-            const Point here = moved(p, vector * VEC, 0, layer);
+            const Point here = moved(p, vector * VEC, 0, plane);
             const T_wide_v first_3 = DEQUANTIZE(T_v, READ_WHEN(T_t, data.x, across(&g->x_at, here, first * g->x_per_first + first_2
                 * g->x_per_first_2), live, g->x_reach, first_inside && first_inside_3), g->x_scale, g->x_zero_point);
             const T_float_v upper_value = fn_blended_pixel_lanes(first_3);
-            const T_wide_v second = DEQUANTIZE(T_v, READ_WHEN(T_t, data.x, across(&g->x_at, here, first * g->x_per_first + right
-                * g->x_per_first_2), live, g->x_reach, first_inside && right_inside), g->x_scale, g->x_zero_point);
-            const T_float_v upper = my_across == (T_float_t)0.0f ? upper_value : MULTIPLY_ADD(T_float_v, upper_value,
-                (T_float_v)lower_difference, ROUNDED_PRODUCT(T_float_v, fn_blended_pixel_lanes_2(first_3, second), (T_float_v)my_across));
-            const T_wide_v third = DEQUANTIZE(T_v, READ_WHEN(T_t, data.x, across(&g->x_at, here, bottom * g->x_per_first + first_2
-                * g->x_per_first_2), live, g->x_reach, bottom_inside && first_inside_3), g->x_scale, g->x_zero_point);
-            const T_wide_v fourth = DEQUANTIZE(T_v, READ_WHEN(T_t, data.x, across(&g->x_at, here, bottom * g->x_per_first + right
-                * g->x_per_first_2), live, g->x_reach, bottom_inside && right_inside), g->x_scale, g->x_zero_point);
+            T_float_v upper = upper_value;
+            if (!(my_across == (T_float_t)0.0f)) {
+                const T_wide_v second = DEQUANTIZE(T_v, READ_WHEN(T_t, data.x, across(&g->x_at, here, first * g->x_per_first + right
+                    * g->x_per_first_2), live, g->x_reach, first_inside && right_inside), g->x_scale, g->x_zero_point);
+                upper = MULTIPLY_ADD(T_float_v, upper_value, (T_float_v)lower_difference, ROUNDED_PRODUCT(T_float_v,
+                    fn_blended_pixel_lanes_2(first_3, second), (T_float_v)my_across));
+            }
             T_float_v value = upper;
             if (!(down == (T_float_t)0.0f)) {
+                const truth bottom_inside = fault_test_3 && bottom < g->H;
+                const T_wide_v third = DEQUANTIZE(T_v, READ_WHEN(T_t, data.x, across(&g->x_at, here, bottom * g->x_per_first + first_2
+                    * g->x_per_first_2), live, g->x_reach, bottom_inside && first_inside_3), g->x_scale, g->x_zero_point);
                 const T_float_v lower_value = fn_blended_pixel_lanes_2(first_3, third);
-                const T_float_v lower = my_across == (T_float_t)0.0f ? lower_value : MULTIPLY_ADD(T_float_v, lower_value,
-                    (T_float_v)lower_difference, ROUNDED_PRODUCT(T_float_v, fn_blended_pixel_lanes_2(first_3, fourth),
-                    (T_float_v)my_across));
+                T_float_v lower = lower_value;
+                if (!(my_across == (T_float_t)0.0f)) {
+                    const T_wide_v fourth = DEQUANTIZE(T_v, READ_WHEN(T_t, data.x, across(&g->x_at, here, bottom * g->x_per_first + right
+                        * g->x_per_first_2), live, g->x_reach, bottom_inside && right_inside), g->x_scale, g->x_zero_point);
+                    lower = MULTIPLY_ADD(T_float_v, lower_value, (T_float_v)lower_difference, ROUNDED_PRODUCT(T_float_v,
+                        fn_blended_pixel_lanes_2(first_3, fourth), (T_float_v)my_across));
+                }
                 value = MULTIPLY_ADD(T_float_v, upper, (T_float_v)((T_float_t)1.0f - down), ROUNDED_PRODUCT(T_float_v, lower,
                     (T_float_v)down));
             }
-            const u64_v origin_converted = CONVERT(u64_v, T_wide_v, first_3);
-            const u64_v origin = shl_u64_v(shr_u64_v(IS(T_t, i64) ? origin_converted ^ shl_u64(1uL, 63uL) : origin_converted, (u64_v)1uL),
-                (u64_v)1uL);
             T_v y_choice;
             if (IS(T_t, i64) || IS(T_t, u64)) {
+                const u64_v origin_converted = CONVERT(u64_v, T_wide_v, first_3);
+                const u64_v origin = shl_u64_v(shr_u64_v(IS(T_t, i64) ? origin_converted ^ shl_u64(1uL, 63uL) : origin_converted,
+                    (u64_v)1uL), (u64_v)1uL);
                 const u64_v size = SATURATE(u64_v, T_float_v, ABS(T_float_v, value));
                 const u64_v y_converted = SELECT(u64_v, MASK((T_float_t)0.0f <= value), add_u64_v(origin, min_u64_v(size, ~origin)),
                     sub_u64_v(origin, min_u64_v(size, origin)));
@@ -259,48 +284,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
             } else {
                 y_choice = SATURATE_SCALED(T_v, T_float_v, value, g->y_scale, g->y_zero_point);
             }
-            i32_v fault_choice = 0;
-            if (!interior) {
-                const i32 fault_choice_2 = first_inside && fault_test && first_inside_2 ? 0 : 1;
-                i32_v fault_choice_3 = (i32_v)fault_choice_2;
-                if (!(my_across == (T_float_t)0.0f)) {
-                    const i32 fault_choice_4 = first_inside && fault_test_2 ? 0 : 2;
-                    i32_v fault_choice_5 = (i32_v)fault_choice_4;
-                    if (IS(T_t, i64) || IS(T_t, u64)) {
-                        const i32 fault_max = max_i32(fault_choice_2, fault_choice_4);
-                        const u64_v fault_converted = CONVERT(u64_v, T_wide_v, second);
-                        fault_choice_5 = max_i32_v((i32_v)fault_max, MASK(origin <= (IS(T_t, i64) ? fault_converted ^ shl_u64(1uL, 63uL)
-                            : fault_converted)) ? (i32_v)(max_i32(fault_choice_4, fault_choice_2)) : (i32_v)fault_max);
-                    }
-                    fault_choice_3 = max_i32_v((i32_v)fault_choice_2, fault_choice_5);
-                }
-                i32_v fault_choice_4 = fault_choice_3;
-                if (!(down == (T_float_t)0.0f)) {
-                    const i32 fault_choice_5 = fault_test_3 && fault_test && first_inside_2 ? 0 : 3;
-                    i32_v fault_choice_6 = (i32_v)fault_choice_5;
-                    if (IS(T_t, i64) || IS(T_t, u64)) {
-                        const i32 fault_max = max_i32(fault_choice_2, fault_choice_5);
-                        const u64_v fault_converted = CONVERT(u64_v, T_wide_v, third);
-                        fault_choice_6 = max_i32_v((i32_v)fault_max, MASK(origin <= (IS(T_t, i64) ? fault_converted ^ shl_u64(1uL, 63uL)
-                            : fault_converted)) ? (i32_v)(max_i32(fault_choice_5, fault_choice_2)) : (i32_v)fault_max);
-                    }
-                    i32_v fault_choice_7 = fault_choice_6;
-                    if (!(my_across == (T_float_t)0.0f)) {
-                        const i32 fault_choice_8 = fault_test_3 && fault_test_2 ? 0 : 4;
-                        i32_v fault_choice_9 = (i32_v)fault_choice_8;
-                        if (IS(T_t, i64) || IS(T_t, u64)) {
-                            const i32 fault_max = max_i32(fault_choice_2, fault_choice_8);
-                            const u64_v fault_converted = CONVERT(u64_v, T_wide_v, fourth);
-                            fault_choice_9 = max_i32_v((i32_v)fault_max, MASK(origin <= (IS(T_t, i64) ? fault_converted ^ shl_u64(1uL, 63uL)
-                                : fault_converted)) ? (i32_v)(max_i32(fault_choice_8, fault_choice_2)) : (i32_v)fault_max);
-                        }
-                        fault_choice_7 = max_i32_v(fault_choice_6, fault_choice_9);
-                    }
-                    fault_choice_4 = max_i32_v(fault_choice_3, fault_choice_7);
-                }
-                fault_choice = (IS(T_t, i64) || IS(T_t, u64)) ? max_i32_v(fault_choice_4, (i32_v)fault_choice_2) : fault_choice_4;
-            }
-            report_lanes(data.status, data.token, fault_choice, live);
+            report(data.status, data.token, fault_choice);
             WRITE(T_t, data.y, across(&g->y_at, here, 0), live, y_choice);
         }
     }
@@ -315,7 +299,7 @@ KERNEL(resize_2_map)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y, OUTPUT(u
 
 #if BUILD_resize_2_map_masked || BUILD_resize_2_general
 // Writes y for `live` points from p on.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix layers) {
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix coarsening) {
     const ix_v i = at_lanes(&g->i_at, p);
     const ix_v numerator_product = 2 * i;
     const ix_v numerator = OPT_sampling == is_center ? (numerator_product + 1) * g->H - g->OH : OPT_sampling == is_top_left
@@ -342,30 +326,62 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const truth_v right_inside = fault_test_2 & MASK(right < g->W);
     const ix_v bottom = MIN(ix_v, first + 1, (ix_v)(g->H_minus_one));
     const truth_v fault_test_3 = EVERY(interior) | MASK(0 <= bottom);
-    const truth_v bottom_inside = fault_test_3 & MASK(bottom < g->H);
-    UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
-        const Point here = moved(p, 0, 0, layer);
+    i32_v fault_choice = 0;
+    if (!interior) {
+        const i32_v fault_choice_2 = first_inside & fault_test_2 ? (i32_v)0 : (i32_v)2;
+        const i32_v fault_choice_3 = fault_test_3 & fault_test & first_inside_2 ? (i32_v)0 : (i32_v)3;
+        const i32_v fault_choice_4 = fault_test_3 & fault_test_2 ? (i32_v)0 : (i32_v)4;
+        const i32_v fault_choice_5 = first_inside & fault_test & first_inside_2 ? (i32_v)0 : (i32_v)1;
+        if (IS(T_t, i64) || IS(T_t, u64)) {
+            const i32_v fault_choice_6 = MASK(my_across == (T_float_t)0.0f) ? (i32_v)0 : fault_choice_2;
+            fault_choice = max_i32_v(MASK(down == (T_float_t)0.0f) ? fault_choice_6 : max_i32_v(fault_choice_6,
+                MASK(my_across == (T_float_t)0.0f) ? fault_choice_3 : max_i32_v(fault_choice_3, fault_choice_4)), fault_choice_5);
+        } else {
+            const i32_v fault_choice_6 = MASK(my_across == (T_float_t)0.0f) ? fault_choice_5 : max_i32_v(fault_choice_5, fault_choice_2);
+            const i32_v fault_choice_7 = fault_choice_3;
+            fault_choice = MASK(down == (T_float_t)0.0f) ? fault_choice_6 : max_i32_v(fault_choice_6, MASK(my_across == (T_float_t)0.0f)
+                ? fault_choice_7 : max_i32_v(fault_choice_7, fault_choice_4));
+        }
+    }
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
+        const Point here = moved(p, 0, 0, plane);
         const T_wide_v first_3 = DEQUANTIZE(T_v, GATHER(T_t, data.x, at_lanes(&g->x_at, here) + first * g->x_per_first + first_2
             * g->x_per_first_2, first_inside & first_inside_3 & live_lanes(live)), g->x_scale, g->x_zero_point);
         const T_float_v upper_value = fn_blended_pixel_lanes(first_3);
-        const T_wide_v second = DEQUANTIZE(T_v, GATHER(T_t, data.x, at_lanes(&g->x_at, here) + first * g->x_per_first + right
-            * g->x_per_first_2, first_inside & right_inside & live_lanes(live)), g->x_scale, g->x_zero_point);
-        const T_float_v upper = SELECT(T_float_v, MASK(my_across == (T_float_t)0.0f), upper_value, MULTIPLY_ADD(T_float_v, upper_value,
-            lower_difference, ROUNDED_PRODUCT(T_float_v, fn_blended_pixel_lanes_2(first_3, second), my_across)));
-        const T_wide_v third = DEQUANTIZE(T_v, GATHER(T_t, data.x, at_lanes(&g->x_at, here) + bottom * g->x_per_first + first_2
-            * g->x_per_first_2, bottom_inside & first_inside_3 & live_lanes(live)), g->x_scale, g->x_zero_point);
-        const T_wide_v fourth = DEQUANTIZE(T_v, GATHER(T_t, data.x, at_lanes(&g->x_at, here) + bottom * g->x_per_first + right
-            * g->x_per_first_2, bottom_inside & right_inside & live_lanes(live)), g->x_scale, g->x_zero_point);
-        const T_float_v lower_value = fn_blended_pixel_lanes_2(first_3, third);
-        const T_float_v lower = SELECT(T_float_v, MASK(my_across == (T_float_t)0.0f), lower_value, MULTIPLY_ADD(T_float_v, lower_value,
-            lower_difference, ROUNDED_PRODUCT(T_float_v, fn_blended_pixel_lanes_2(first_3, fourth), my_across)));
-        const T_float_v value = SELECT(T_float_v, MASK(down == (T_float_t)0.0f), upper, MULTIPLY_ADD(T_float_v, upper, (T_float_t)1.0f
-            - down, ROUNDED_PRODUCT(T_float_v, lower, down)));
-        const u64_v origin_converted = CONVERT(u64_v, T_wide_v, first_3);
-        const u64_v origin = shl_u64_v(shr_u64_v(IS(T_t, i64) ? origin_converted ^ shl_u64(1uL, 63uL) : origin_converted, (u64_v)1uL),
-            (u64_v)1uL);
+        const truth_v upper_test = MASK(my_across == (T_float_t)0.0f);
+        T_float_v upper = (T_float_v)0.0f;
+        if (any_lane(upper_test)) upper = upper_value;
+        if (any_lane(!upper_test)) {
+            const T_wide_v second = DEQUANTIZE(T_v, GATHER(T_t, data.x, at_lanes(&g->x_at, here) + first * g->x_per_first + right
+                * g->x_per_first_2, first_inside & right_inside & live_lanes(live)), g->x_scale, g->x_zero_point);
+            upper = SELECT(T_float_v, upper_test, upper, MULTIPLY_ADD(T_float_v, upper_value, lower_difference, ROUNDED_PRODUCT(T_float_v,
+                fn_blended_pixel_lanes_2(first_3, second), my_across)));
+        }
+        const truth_v value_test = MASK(down == (T_float_t)0.0f);
+        T_float_v value = (T_float_v)0.0f;
+        if (any_lane(value_test)) value = upper;
+        if (any_lane(!value_test)) {
+            const truth_v bottom_inside = fault_test_3 & MASK(bottom < g->H);
+            const T_wide_v third = DEQUANTIZE(T_v, GATHER(T_t, data.x, at_lanes(&g->x_at, here) + bottom * g->x_per_first + first_2
+                * g->x_per_first_2, bottom_inside & first_inside_3 & live_lanes(live)), g->x_scale, g->x_zero_point);
+            const T_float_v lower_value = fn_blended_pixel_lanes_2(first_3, third);
+            const truth_v lower_test = MASK(my_across == (T_float_t)0.0f);
+            T_float_v lower = (T_float_v)0.0f;
+            if (any_lane(lower_test)) lower = lower_value;
+            if (any_lane(!lower_test)) {
+                const T_wide_v fourth = DEQUANTIZE(T_v, GATHER(T_t, data.x, at_lanes(&g->x_at, here) + bottom * g->x_per_first + right
+                    * g->x_per_first_2, bottom_inside & right_inside & live_lanes(live)), g->x_scale, g->x_zero_point);
+                lower = SELECT(T_float_v, lower_test, lower, MULTIPLY_ADD(T_float_v, lower_value, lower_difference,
+                    ROUNDED_PRODUCT(T_float_v, fn_blended_pixel_lanes_2(first_3, fourth), my_across)));
+            }
+            value = SELECT(T_float_v, value_test, value, MULTIPLY_ADD(T_float_v, upper, (T_float_t)1.0f - down, ROUNDED_PRODUCT(T_float_v,
+                lower, down)));
+        }
         T_v y_choice;
         if (IS(T_t, i64) || IS(T_t, u64)) {
+            const u64_v origin_converted = CONVERT(u64_v, T_wide_v, first_3);
+            const u64_v origin = shl_u64_v(shr_u64_v(IS(T_t, i64) ? origin_converted ^ shl_u64(1uL, 63uL) : origin_converted, (u64_v)1uL),
+                (u64_v)1uL);
             const u64_v size = SATURATE(u64_v, T_float_v, ABS(T_float_v, value));
             const u64_v y_converted = SELECT(u64_v, MASK((T_float_t)0.0f <= value), add_u64_v(origin, min_u64_v(size, ~origin)),
                 sub_u64_v(origin, min_u64_v(size, origin)));
@@ -373,38 +389,6 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                 63uL) : y_converted)), g->y_scale, g->y_zero_point);
         } else {
             y_choice = SATURATE_SCALED(T_v, T_float_v, value, g->y_scale, g->y_zero_point);
-        }
-        i32_v fault_choice = 0;
-        if (!interior) {
-            const i32_v fault_choice_2 = first_inside & fault_test & first_inside_2 ? (i32_v)0 : (i32_v)1;
-            const i32_v fault_choice_3 = first_inside & fault_test_2 ? (i32_v)0 : (i32_v)2;
-            i32_v fault_choice_4 = fault_choice_3;
-            if (IS(T_t, i64) || IS(T_t, u64)) {
-                const i32_v fault_max = max_i32_v(fault_choice_2, fault_choice_3);
-                const u64_v fault_converted = CONVERT(u64_v, T_wide_v, second);
-                fault_choice_4 = max_i32_v(fault_max, MASK(origin <= (IS(T_t, i64) ? fault_converted ^ shl_u64(1uL, 63uL)
-                    : fault_converted)) ? max_i32_v(fault_choice_3, fault_choice_2) : fault_max);
-            }
-            const i32_v fault_choice_5 = MASK(my_across == (T_float_t)0.0f) ? fault_choice_2 : max_i32_v(fault_choice_2, fault_choice_4);
-            const i32_v fault_choice_6 = fault_test_3 & fault_test & first_inside_2 ? (i32_v)0 : (i32_v)3;
-            i32_v fault_choice_7 = fault_choice_6;
-            if (IS(T_t, i64) || IS(T_t, u64)) {
-                const i32_v fault_max = max_i32_v(fault_choice_2, fault_choice_6);
-                const u64_v fault_converted = CONVERT(u64_v, T_wide_v, third);
-                fault_choice_7 = max_i32_v(fault_max, MASK(origin <= (IS(T_t, i64) ? fault_converted ^ shl_u64(1uL, 63uL)
-                    : fault_converted)) ? max_i32_v(fault_choice_6, fault_choice_2) : fault_max);
-            }
-            const i32_v fault_choice_8 = fault_test_3 & fault_test_2 ? (i32_v)0 : (i32_v)4;
-            i32_v fault_choice_9 = fault_choice_8;
-            if (IS(T_t, i64) || IS(T_t, u64)) {
-                const i32_v fault_max = max_i32_v(fault_choice_2, fault_choice_8);
-                const u64_v fault_converted = CONVERT(u64_v, T_wide_v, fourth);
-                fault_choice_9 = max_i32_v(fault_max, MASK(origin <= (IS(T_t, i64) ? fault_converted ^ shl_u64(1uL, 63uL)
-                    : fault_converted)) ? max_i32_v(fault_choice_8, fault_choice_2) : fault_max);
-            }
-            const i32_v fault_choice_10 = MASK(down == (T_float_t)0.0f) ? fault_choice_5 : max_i32_v(fault_choice_5,
-                MASK(my_across == (T_float_t)0.0f) ? fault_choice_7 : max_i32_v(fault_choice_7, fault_choice_9));
-            fault_choice = (IS(T_t, i64) || IS(T_t, u64)) ? max_i32_v(fault_choice_10, fault_choice_2) : fault_choice_10;
         }
         report_lanes(data.status, data.token, fault_choice, live);
         WRITE(T_t, data.y, across(&g->y_at, here, 0), live, y_choice);
@@ -432,18 +416,18 @@ __kernel void resize_2_general(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y
 typedef struct SLOT {
     SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT T_float_t my_OH_as_float, my_OW_as_float; SLOT f64_t H_times_W_as_float;
     SLOT f32 H_times_W_as_float_2; SLOT T_float_t OH_times_OW_as_float; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest;
-    Form y_at, i_at, j_at, x_at; Reach x_reach, y_reach; Divisor by_OH, by_OW; ix H, W, x_per_step, x_per_step_2, OH, OW;
+    Affine y_at, i_at, j_at, x_at; Reach x_reach, y_reach; Divisor by_OH, by_OW; ix H, W, x_per_step, x_per_step_2, OH, OW;
 } Geometry;
 typedef struct { __global const T_t *x; __global T_t *y; __global u32 *status; u32 token; } Buffers;
 
 // Writes y for `live` points from p on, which share their subscripts.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layers, ix vectors) {
-    const ix i = form_at(&g->i_at, p);
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coarsening, ix vectors) {
+    const ix i = affine_at(&g->i_at, p);
     const ix overlap_product = (i + 1) * g->H;
     const ix overlap_product_2 = i * g->H;
     const ix x_index = quotient(overlap_product_2, g->by_OH);
     const ix fault_max = MAX(ix, -quotient(-overlap_product, g->by_OH) - x_index, 0);
-    const ix j = form_at(&g->j_at, p);
+    const ix j = affine_at(&g->j_at, p);
     const ix overlap_product_3 = (j + 1) * g->W;
     const ix overlap_product_4 = j * g->W;
     const ix x_index_2 = quotient(overlap_product_4, g->by_OW);
@@ -459,9 +443,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
         fault_max_3 = max_i32(fault_max_3, max_i32(fault_max_4, 0));
     }
     const i32 fault_max_4 = max_i32(fault_max_3, 0);
-    UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
         for (ix vector = 0; vector < vectors; vector++) {
-            const Point here = moved(p, vector * VEC, 0, layer);
+            const Point here = moved(p, vector * VEC, 0, plane);
             const T_wide_v x_value = DEQUANTIZE(T_v, READ_WHEN(T_t, data.x, across(&g->x_at, here, x_index * g->x_per_step + x_index_2
                 * g->x_per_step_2), live, g->x_reach, 0 <= x_index && x_index < g->H && (0 <= x_index_2 && x_index_2 < g->W)), g->x_scale,
                 g->x_zero_point);
@@ -587,18 +571,18 @@ KERNEL(resize_3_stencil)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y, OUTP
 typedef struct SLOT {
     SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT T_float_t my_OH_as_float, my_OW_as_float; SLOT f64_t H_times_W_as_float;
     SLOT f32 H_times_W_as_float_2; SLOT T_float_t OH_times_OW_as_float; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest;
-    Form y_at, i_at, j_at, x_at; Reach x_reach, y_reach; Divisor by_OH, by_OW; ix H, W, x_per_step, x_per_step_2, OH, OW;
+    Affine y_at, i_at, j_at, x_at; Reach x_reach, y_reach; Divisor by_OH, by_OW; ix H, W, x_per_step, x_per_step_2, OH, OW;
 } Geometry;
 typedef struct { __global const T_t *x; __global T_t *y; __global u32 *status; u32 token; } Buffers;
 
 // Writes y at the point p.
 INLINE void compute(const Geometry *g, Buffers data, Point p) {
-    const ix i = form_at(&g->i_at, p);
+    const ix i = affine_at(&g->i_at, p);
     const ix overlap_product = (i + 1) * g->H;
     const ix overlap_product_2 = i * g->H;
     const ix x_index = quotient(overlap_product_2, g->by_OH);
     const ix fault_max = MAX(ix, -quotient(-overlap_product, g->by_OH) - x_index, 0);
-    const ix j = form_at(&g->j_at, p);
+    const ix j = affine_at(&g->j_at, p);
     const ix overlap_product_3 = (j + 1) * g->W;
     const ix overlap_product_4 = j * g->W;
     const ix x_index_2 = quotient(overlap_product_4, g->by_OW);
@@ -606,7 +590,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
     T_wide_t first = (T_wide_t)0;
     if (x_index < g->H && x_index_2 < g->W)
         first = DEQUANTIZE(T_t, 0 <= x_index && x_index < g->H && (0 <= x_index_2 && x_index_2 < g->W)
-            ? data.x[form_at(&g->x_at, p) + x_index * g->x_per_step + x_index_2 * g->x_per_step_2] : (T_t)0, g->x_scale, g->x_zero_point);
+            ? data.x[affine_at(&g->x_at, p) + x_index * g->x_per_step + x_index_2 * g->x_per_step_2] : (T_t)0, g->x_scale, g->x_zero_point);
     T_float_t total = (T_float_t)0.0f, total_levels[3] = {(T_float_t)0};
     for (ix u = 0; u < fault_max; u++) {
         const ix overlap_place = x_index + u;
@@ -617,7 +601,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
         for (ix v = 0; v < fault_max_2; v++) {
             const ix overlap_place_2 = x_index_2 + v;
             const T_wide_t x_value = DEQUANTIZE(T_t, overlap_place_inside && (0 <= overlap_place_2 && overlap_place_2 < g->W)
-                ? data.x[form_at(&g->x_at, p) + x_index * g->x_per_step + u * g->x_per_step + x_index_2 * g->x_per_step_2 + v
+                ? data.x[affine_at(&g->x_at, p) + x_index * g->x_per_step + u * g->x_per_step + x_index_2 * g->x_per_step_2 + v
                 * g->x_per_step_2] : (T_t)0, g->x_scale, g->x_zero_point);
             const ix overlap_2 = MIN(ix, (overlap_place_2 + 1) * g->OW, overlap_product_3) - MAX(ix, overlap_place_2 * g->OW,
                 overlap_product_4);
@@ -653,7 +637,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
                 NO_UNROLL for (ix v = 0; v < fault_max_2; v++) {
                     const ix overlap_place_2 = x_index_2 + v;
                     const T_wide_t x_value = DEQUANTIZE(T_t, overlap_place_inside && (0 <= overlap_place_2 && overlap_place_2 < g->W)
-                        ? data.x[form_at(&g->x_at, p) + x_index * g->x_per_step + u * g->x_per_step + x_index_2 * g->x_per_step_2 + v
+                        ? data.x[affine_at(&g->x_at, p) + x_index * g->x_per_step + u * g->x_per_step + x_index_2 * g->x_per_step_2 + v
                         * g->x_per_step_2] : (T_t)0, g->x_scale, g->x_zero_point);
                     T_float_t value_choice;
                     if (IS(T_t, i64) || IS(T_t, u64)) {
@@ -719,7 +703,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
         fault_choice = max_i32(!IS(T_t, f16) ? fault_max_4 : 0, fault_choice_2);
     }
     report(data.status, data.token, fault_choice);
-    data.y[form_at(&g->y_at, p)] = y_choice;
+    data.y[affine_at(&g->y_at, p)] = y_choice;
 }
 
 #include "frames/general.cl"

@@ -19,7 +19,7 @@
 
 // ======== y, by the fast kernels ========
 #if BUILD_rms_norm_short_rows || BUILD_rms_norm_split_row || BUILD_rms_norm_row || BUILD_rms_norm_split_column || BUILD_rms_norm_column
-typedef struct SLOT { SLOT T_wide_t my_N_as_float, eps; SLOT Nest nest; Form y_at, x_at, weight_at; Reach x_reach, weight_reach, y_reach;
+typedef struct SLOT { SLOT T_wide_t my_N_as_float, eps; SLOT Nest nest; Affine y_at, x_at, weight_at; Reach x_reach, weight_reach, y_reach;
     ix N, y_per_n, x_per_n, weight_per_n; } Geometry;
 typedef struct { __global const T_t *x, *weight; __global T_t *y; } Buffers;
 
@@ -60,7 +60,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     if (seldom(factor_test)) {
         T_wide_t factor_sum = (T_wide_t)0.0f, factor_sum_levels[3] = {(T_wide_t)0};
         NO_UNROLL for (ix n = 0; n < g->N; n++) {
-            const T_wide_t x_value = WIDEN(T_t, data.x[form_at(&g->x_at, p) + n * g->x_per_n]);
+            const T_wide_t x_value = WIDEN(T_t, data.x[affine_at(&g->x_at, p) + n * g->x_per_n]);
             const T_wide_t factor_product = x_value * factor_converted;
             factor_sum += factor_product * factor_product;
             CARRY(T_wide_t, factor_sum, factor_sum_levels, (n + 1));
@@ -190,7 +190,7 @@ KERNEL(rms_norm_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) weight, O
 
 // ======== y, by rms_norm_general ========
 #if BUILD_rms_norm_general
-typedef struct SLOT { SLOT T_wide_t my_N_as_float, eps; SLOT Nest nest; Form y_at, x_at, x_at_2, weight_at; Reach x_reach, weight_reach,
+typedef struct SLOT { SLOT T_wide_t my_N_as_float, eps; SLOT Nest nest; Affine y_at, x_at, x_at_2, weight_at; Reach x_reach, weight_reach,
     y_reach; ix weight_size, y_per_n, x_per_n, N, weight_per_n; } Geometry;
 typedef struct { __global const T_t *x, *weight; __global T_t *y; } Buffers;
 
@@ -198,7 +198,7 @@ typedef struct { __global const T_t *x, *weight; __global T_t *y; } Buffers;
 INLINE void compute(const Geometry *g, Buffers data, Point p) {
     T_wide_t power_sum = (T_wide_t)0.0f, power_sum_levels[3] = {(T_wide_t)0};
     for (ix k = 0; k < g->N; k++) {
-        const T_wide_t x_value = WIDEN(T_t, data.x[form_at(&g->x_at_2, p) + k * g->x_per_n]);
+        const T_wide_t x_value = WIDEN(T_t, data.x[affine_at(&g->x_at_2, p) + k * g->x_per_n]);
         power_sum += x_value * x_value;
         CARRY(T_wide_t, power_sum, power_sum_levels, (k + 1));
     }
@@ -223,7 +223,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
     if (seldom(factor_test)) {
         T_wide_t factor_sum = (T_wide_t)0.0f, factor_sum_levels[3] = {(T_wide_t)0};
         NO_UNROLL for (ix k = 0; k < g->N; k++) {
-            const T_wide_t x_value = WIDEN(T_t, data.x[form_at(&g->x_at_2, p) + k * g->x_per_n]);
+            const T_wide_t x_value = WIDEN(T_t, data.x[affine_at(&g->x_at_2, p) + k * g->x_per_n]);
             const T_wide_t factor_product = x_value * factor_converted;
             factor_sum += factor_product * factor_product;
             CARRY(T_wide_t, factor_sum, factor_sum_levels, (k + 1));
@@ -233,10 +233,10 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
     }
     const T_wide_t factor = RSQRT(T_wide_t, factor_choice);
     for (ix n = 0; n < g->weight_size; n++) {
-        const T_wide_t x_value = WIDEN(T_t, data.x[form_at(&g->x_at, p) + n * g->x_per_n]);
-        const T_wide_t y_choice = OPT_has_weight ? WIDEN(T_t, data.weight[form_at(&g->weight_at, p) + n * g->weight_per_n])
+        const T_wide_t x_value = WIDEN(T_t, data.x[affine_at(&g->x_at, p) + n * g->x_per_n]);
+        const T_wide_t y_choice = OPT_has_weight ? WIDEN(T_t, data.weight[affine_at(&g->weight_at, p) + n * g->weight_per_n])
             : (T_wide_t)1.0f;
-        data.y[form_at(&g->y_at, p) + n * g->y_per_n] = CONVERT(T_t, T_wide_t, x_value * factor_converted * factor * y_choice);
+        data.y[affine_at(&g->y_at, p) + n * g->y_per_n] = CONVERT(T_t, T_wide_t, x_value * factor_converted * factor * y_choice);
     }
 }
 

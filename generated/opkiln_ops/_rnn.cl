@@ -76,7 +76,7 @@ INLINE T_wide_t fn_activate(T_wide_t v, T_wide_t alpha, T_wide_t beta) {
 
 // ======== Stage 1: fed, by rnn_1_contraction ========
 #if BUILD_rnn_1_contraction
-typedef struct SLOT { Product nest; Form fed_at, bias_at, x_at, w_at; Reach bias_reach, x_reach, w_reach, fed_reach; } Geometry;
+typedef struct SLOT { Product nest; Affine fed_at, bias_at, x_at, w_at; Reach bias_reach, x_reach, w_reach, fed_reach; } Geometry;
 typedef struct { __global const T_t *bias, *x, *w; __global T_wide_t *fed; } Buffers;
 
 // The left factor of the sum's terms.
@@ -102,16 +102,16 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, T_wide_v
 #include "frames/contraction.cl"
 KERNEL(rnn_1_contraction)(GIVEN_GEOMETRY given, INPUT(T_t) bias, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_wide_t) fed) {
     OPEN_GEOMETRY(g, given);
-    const Forms forms = {g->x_at, g->w_at};
+    const Affines affines = {g->x_at, g->w_at};
     __local T_wide_t left_tile[LEFT_LENGTH] ALIGNED(32);
     __local T_wide_t right_tile[RIGHT_LENGTH] ALIGNED(32);
-    run(g, (Buffers){bias, x, w, fed}, &forms, left_tile, right_tile);
+    run(g, (Buffers){bias, x, w, fed}, &affines, left_tile, right_tile);
 }
 #endif
 
 // ======== Stage 1: fed, by the fast kernels ========
 #if BUILD_rnn_1_split_row || BUILD_rnn_1_row || BUILD_rnn_1_split_column || BUILD_rnn_1_column || BUILD_rnn_1_general
-typedef struct SLOT { Nest nest; Form fed_at, bias_at, x_at, w_at; Reach bias_reach, x_reach, w_reach, fed_reach; ix I, x_per_k, w_per_k;
+typedef struct SLOT { Nest nest; Affine fed_at, bias_at, x_at, w_at; Reach bias_reach, x_reach, w_reach, fed_reach; ix I, x_per_k, w_per_k;
     } Geometry;
 typedef struct { __global const T_t *bias, *x, *w; __global T_wide_t *fed; } Buffers;
 
@@ -132,8 +132,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     FINISH_SUM(T_wide_t, fed_sum, fed_sum_so_far);
     COMBINE_ROW_SUM(T_wide_t, team, 0, 0, fed_sum);
     if (runs(team, 1) && leads(team)) {
-        const T_wide_t fed_choice = OPT_has_bias ? WIDEN(T_t, data.bias[form_at(&g->bias_at, p)]) : (T_wide_t)0.0f;
-        data.fed[form_at(&g->fed_at, p)] = fed_choice + fed_sum;
+        const T_wide_t fed_choice = OPT_has_bias ? WIDEN(T_t, data.bias[affine_at(&g->bias_at, p)]) : (T_wide_t)0.0f;
+        data.fed[affine_at(&g->fed_at, p)] = fed_choice + fed_sum;
     }
 }
 
@@ -200,7 +200,7 @@ __kernel void rnn_1_general(GIVEN_GEOMETRY given, INPUT(T_t) bias, INPUT(T_t) x,
 
 // ======== Stage 2: state_pair ========
 #if BUILD_rnn_2_transpose || BUILD_rnn_2_map || BUILD_rnn_2_general
-typedef struct SLOT { Nest nest; Form state_pair_at, h0_at; Reach h0_reach, state_pair_reach; } Geometry;
+typedef struct SLOT { Nest nest; Affine state_pair_at, h0_at; Reach h0_reach, state_pair_reach; } Geometry;
 typedef struct { __global const T_t *h0; __global T_t *state_pair; } Buffers;
 
 // Gives state_pair for `live` points from p on.
@@ -233,7 +233,7 @@ __kernel void rnn_2_general(GIVEN_GEOMETRY given, INPUT(T_t) h0, OUTPUT(T_t) sta
 
 // ======== Stage 3: state_pair, y, by rnn_3_contraction ========
 #if BUILD_rnn_3_contraction
-typedef struct SLOT { SLOT T_wide_t alpha, beta; SLOT Product nest; Form state_pair_at, fed_at, y_at, state_pair_at_2, r_at;
+typedef struct SLOT { SLOT T_wide_t alpha, beta; SLOT Product nest; Affine state_pair_at, fed_at, y_at, state_pair_at_2, r_at;
     Reach fed_reach, r_reach, state_pair_reach, y_reach; } Geometry;
 typedef struct { __global const T_wide_t *fed; __global const T_t *r; __global T_t *state_pair, *y; } Buffers;
 
@@ -261,16 +261,16 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, T_wide_v
 #include "frames/contraction.cl"
 KERNEL(rnn_3_contraction)(GIVEN_GEOMETRY given, INPUT(T_wide_t) fed, INPUT(T_t) r, OUTPUT(T_t) state_pair, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
-    const Forms forms = {g->state_pair_at_2, g->r_at};
+    const Affines affines = {g->state_pair_at_2, g->r_at};
     __local T_wide_t left_tile[LEFT_LENGTH] ALIGNED(32);
     __local T_wide_t right_tile[RIGHT_LENGTH] ALIGNED(32);
-    run(g, (Buffers){fed, r, state_pair, y}, &forms, left_tile, right_tile);
+    run(g, (Buffers){fed, r, state_pair, y}, &affines, left_tile, right_tile);
 }
 #endif
 
 // ======== Stage 3: state_pair, y, by the fast kernels ========
 #if BUILD_rnn_3_row || BUILD_rnn_3_column || BUILD_rnn_3_general
-typedef struct SLOT { SLOT T_wide_t alpha, beta; SLOT Nest nest; Form state_pair_at, fed_at, state_pair_at_2, r_at, y_at; Reach fed_reach,
+typedef struct SLOT { SLOT T_wide_t alpha, beta; SLOT Nest nest; Affine state_pair_at, fed_at, state_pair_at_2, r_at, y_at; Reach fed_reach,
     r_reach, state_pair_reach, y_reach; ix H, state_pair_per_k, r_per_k; } Geometry;
 typedef struct { __global const T_wide_t *fed; __global const T_t *r; __global T_t *state_pair, *y; } Buffers;
 
@@ -292,10 +292,10 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     FINISH_SUM(T_wide_t, y_sum, y_sum_so_far);
     COMBINE_ROW_SUM(T_wide_t, team, 0, 0, y_sum);
     if (runs(team, 1) && leads(team)) {
-        const T_wide_t fed_read = data.fed[form_at(&g->fed_at, p)];
+        const T_wide_t fed_read = data.fed[affine_at(&g->fed_at, p)];
         const T_t y_converted = CONVERT(T_t, T_wide_t, fn_activate(fed_read + y_sum, g->alpha, g->beta));
-        data.state_pair[form_at(&g->state_pair_at, p)] = y_converted;
-        data.y[form_at(&g->y_at, p)] = y_converted;
+        data.state_pair[affine_at(&g->state_pair_at, p)] = y_converted;
+        data.y[affine_at(&g->y_at, p)] = y_converted;
     }
 }
 
@@ -348,7 +348,7 @@ __kernel void rnn_3_general(GIVEN_GEOMETRY given, INPUT(T_wide_t) fed, INPUT(T_t
 
 // ======== Stage 4: h ========
 #if BUILD_rnn_4_transpose || BUILD_rnn_4_map || BUILD_rnn_4_general
-typedef struct SLOT { Nest nest; Form h_at, state_pair_at; Reach state_pair_reach, h_reach; } Geometry;
+typedef struct SLOT { Nest nest; Affine h_at, state_pair_at; Reach state_pair_reach, h_reach; } Geometry;
 typedef struct { __global const T_t *state_pair; __global T_t *h; } Buffers;
 
 // Gives h for `live` points from p on.

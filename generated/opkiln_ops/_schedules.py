@@ -3,7 +3,7 @@
 How each schedule picks its kernel's knobs and lays out its launch, whatever the op. An op's planner describes a
 block, and offers it to one schedule after another. Each says whether it has taken the block.
 
-`_planning.py` says what forms, boxes, axes and spans are.
+`_planning.py` says what affines, boxes, axes and spans are.
 """
 
 from __future__ import annotations
@@ -16,25 +16,25 @@ from typing import Any
 from opkiln_runtime.abi import WORKSPACE, Call, Launch, Layout, Target
 
 from ._planning import (ABSENT, AXES, Ints, aligned, ceildiv, collapse, divisor, divisors, fits_32_bits, flag, geometry, is_steady,
-    lead_with, ones, place_boxes, place_forms, power_of_two, quotients, reach, span, stack_axes, steady_axis, step, still, sub, tile_count,
-    tiles, unit_axis)
+    lead_with, ones, place_affines, place_boxes, power_of_two, quotients, reach, span, stack_axes, steady_axis, step, still, sub,
+    tile_count, tiles, unit_axis)
 
-DIGESTS = {"prelude.cl": "070ef7aa", "frames/contraction.cl": "e5aaf2dc", "frames/factors_m_by_m.cl": "79caeb30",
-    "frames/factors_mmmm_by_mm.cl": "29368456", "frames/factors_mmms_by_m.cl": "9fd31516", "frames/general.cl": "ee4a7e4d",
+DIGESTS = {"prelude.cl": "a260264c", "frames/contraction.cl": "e700a1df", "frames/factors_m_by_m.cl": "3d16efae",
+    "frames/factors_mmmm_by_mm.cl": "9885d833", "frames/factors_mmms_by_m.cl": "ee56918b", "frames/general.cl": "ee4a7e4d",
     "frames/general_lanes.cl": "d1a88c0c", "frames/general_lanes_coarsened.cl": "f9618e97",
     "frames/general_lanes_coarsened_interior.cl": "02718429", "frames/general_lanes_interior_team.cl": "4a43c6d5",
-    "frames/general_lanes_returns.cl": "7f99519f", "frames/general_lanes_returns_interior.cl": "2da4e6e0",
-    "frames/general_lanes_team.cl": "fddb2805", "frames/lookup.cl": "58ccf21c", "frames/map_coarsened.cl": "f555737a",
-    "frames/map_coarsened_interior.cl": "018f10ee", "frames/map_coarsened_interior_repeatable.cl": "ca649e9e",
-    "frames/map_coarsened_repeatable.cl": "d94e8480", "frames/map_coarsened_runs.cl": "03707cfc",
-    "frames/map_coarsened_runs_interior_repeatable.cl": "2621f2bf", "frames/map_coarsened_runs_repeatable.cl": "b7dbc36d",
+    "frames/general_lanes_returns.cl": "0db10b3d", "frames/general_lanes_returns_interior.cl": "26f83aa6",
+    "frames/general_lanes_team.cl": "fddb2805", "frames/lookup.cl": "33dcd30d", "frames/map_coarsened.cl": "df1b4b35",
+    "frames/map_coarsened_interior.cl": "3589d270", "frames/map_coarsened_interior_repeatable.cl": "aefd2c30",
+    "frames/map_coarsened_repeatable.cl": "cadad0d9", "frames/map_coarsened_runs.cl": "ec3de65a",
+    "frames/map_coarsened_runs_interior_repeatable.cl": "2802f23b", "frames/map_coarsened_runs_repeatable.cl": "ab8ab18e",
     "frames/map_interior.cl": "b656b72f", "frames/map_interior_repeatable.cl": "6a227c21", "frames/map_repeatable.cl": "11ac80a5",
-    "frames/map_returns.cl": "d2901361", "frames/map_returns_interior.cl": "aeabd4d4",
-    "frames/map_returns_interior_repeatable.cl": "ce5867d0", "frames/map_returns_repeatable.cl": "3b45ae75",
-    "frames/short_rows.cl": "910e2cb1", "frames/short_rows_interior.cl": "30b1532a", "frames/teams.cl": "09f8caad",
+    "frames/map_returns.cl": "44674d1e", "frames/map_returns_interior.cl": "8305e2e5",
+    "frames/map_returns_interior_repeatable.cl": "d5ca65b6", "frames/map_returns_repeatable.cl": "b0674172",
+    "frames/short_rows.cl": "316f86bd", "frames/short_rows_interior.cl": "90387857", "frames/teams.cl": "09f8caad",
     "frames/teams_columns.cl": "c682d677", "frames/teams_columns_interior.cl": "b293beb8", "frames/teams_columns_split.cl": "65e9b9bb",
     "frames/teams_columns_split_interior.cl": "53e06225", "frames/teams_interior.cl": "4d11fe3c", "frames/teams_split.cl": "6fe427a3",
-    "frames/teams_split_interior.cl": "487670ab", "frames/transpose.cl": "2fcd105b", "frames/transpose_interior.cl": "6b8f9fff"}
+    "frames/teams_split_interior.cl": "487670ab", "frames/transpose.cl": "32805ea0", "frames/transpose_interior.cl": "1f5c1926"}
 
 # The knobs that have one value in this package's kernel language.
 PINNED: dict[str, int] = {}
@@ -113,9 +113,9 @@ class Block:
     """A block, as its kernels take it."""
 
     stage: Stage
-    # Of the outer axes. The forms and boxes run over those, and the first form is the first write's.
+    # Of the outer axes. The affines and boxes run over those, and the first affine is the first write's.
     extent: Ints
-    forms: Ints
+    affines: Ints
     buffers: Sequence[Buffer]
     # The bytes of an element that it writes.
     item: int = 0
@@ -136,12 +136,12 @@ class Block:
     may_fault: bool = False
     # Whether it calls a function such as `exp`.
     costly: bool = False
-    # Whether neighbours can share their work on subscripts, which they do along an axis where the `steady` forms
+    # Whether neighbours can share their work on subscripts, which they do along an axis where the `steady` affines
     # do not change; and whether a division or a function is among that work.
     shares: bool = False
     steady: Ints = ()
     shares_much: bool = False
-    # The form of the access whose addresses decide where a row's whole vectors start.
+    # The affine of the access whose addresses decide where a row's whole vectors start.
     leader: Ints = ()
     # Whether each lane would run loops of its own, on a driver that counts their rounds.
     lanes_loop: bool = False
@@ -157,7 +157,7 @@ class Block:
 class Access:
     """A read or write. Inner loops move it by multiples of `factors`; that of a long loop comes first."""
 
-    form: Ints
+    affine: Ints
     factors: Ints = ()
     # Whether this call's build leaves it out.
     unused: bool = False
@@ -240,7 +240,7 @@ class Kernel:
 def offer(block: Block, suffix: str, schedule: str) -> Kernel:
     """A kernel that runs over the block's merged axes."""
     if len(block.axes) == 0:
-        block.axes = collapse(block.extent, block.forms, block.boxes)
+        block.axes = collapse(block.extent, block.affines, block.boxes)
         block.count = math.prod(block.extent)
     if len(block.axes) > 3 * AXES:
         block.stage.refuse("an intermediate has more than 8 axes that do not merge")
@@ -264,7 +264,7 @@ def reach_of(buffer: Buffer) -> Ints:
 def is_narrow(block: Block) -> bool:
     """Whether 32 bits hold every index."""
     longest = span((block.count, *block.lengths))[1]
-    integers = (longest + OVERSHOOT, *block.forms, *block.values, *block.divisors, *block.spans)
+    integers = (longest + OVERSHOOT, *block.affines, *block.values, *block.divisors, *block.spans)
     for buffer in block.buffers:
         integers = (*integers, *reach_of(buffer))
     return fits_32_bits(integers)
@@ -291,13 +291,13 @@ def launch(kernel: Kernel, groups: int, options: Options, nest: Ints) -> None:
         is_flat = kernel.gpu and math.prod(axes[1:4]) == 1
         rank = AXES if math.prod(axes[4:AXES]) > 1 else kernel.knob("RANK", 1) if is_flat else 4
         form = {"GPU": int(kernel.gpu), "RANK": rank}
-    words = (*nest, *place_forms(axes, block.extent, block.forms), *place_boxes(axes, block.extent, block.boxes))
+    words = (*nest, *place_affines(axes, block.extent, block.affines), *place_boxes(axes, block.extent, block.boxes))
     launch_with(kernel, groups, form, options, words)
 
 
 def lane_step(kernel: Kernel, access: Access) -> int:
     """How far the address moves from one lane to the next."""
-    return access.factors[0] if kernel.in_rows else step(kernel.axes, access.form, 0)
+    return access.factors[0] if kernel.in_rows else step(kernel.axes, access.affine, 0)
 
 
 def steps_within(kernel: Kernel, accesses: Sequence[Access], lowest: int, highest: int) -> bool:
@@ -311,8 +311,8 @@ def is_dense(kernel: Kernel, lanes: Lanes) -> bool:
 def is_aligned(kernel: Kernel, access: Access, width: int) -> bool:
     """Whether each of its vectors starts at a multiple of the width."""
     if kernel.in_rows:
-        return aligned(kernel.axes, access.form, 0, access.factors[1:], width)
-    return aligned(kernel.axes, access.form, 1, access.factors, width)
+        return aligned(kernel.axes, access.affine, 0, access.factors[1:], width)
+    return aligned(kernel.axes, access.affine, 1, access.factors, width)
 
 
 def are_aligned(kernel: Kernel, accesses: Sequence[Access], width: int) -> bool:
@@ -366,7 +366,7 @@ GENERAL_RUN = 1024
 def general(block: Block, anew: bool = False) -> bool:
     """One element at a time, for any strides. It takes every block, whatever the steering says."""
     if anew:
-        # Its forms may differ from those that the other kernels were offered, and it has no interior and no teams.
+        # Its affines may differ from those that the other kernels were offered, and it has no interior and no teams.
         block.axes = ()
         block.boxes = ()
         block.lengths = ()
@@ -451,7 +451,7 @@ def choose_map_lanes(kernel: Kernel, lanes: Lanes, is_stencil: bool) -> int:
         # Its taps are all in flight at once, and wider ones would run out of registers.
         vec = min(widest, 8)
     elif kernel.shares and lane_axis == 0 and axes[0] % (2 * widest) == 0:
-        # Without layers to share its work on subscripts, a vector had better be wide.
+        # Without coarsening to share its work on subscripts, a vector had better be wide.
         vec = min(2 * widest, 16)
     elif not kernel.shares and block.costly and widest == 8 and axes[0] % 16 == 0:
         # A costly function on short elements leaves little time for anything else, such as finding them.
@@ -473,7 +473,7 @@ def gpu_coarsening(block: Block, lanes: Lanes, is_stencil: bool, read_step: int)
 
 
 def coarsen(kernel: Kernel, wanted: int) -> int:
-    """How many layers one work-item takes together: points along axis 3, such as planes or images.
+    """How many points along axis 3 one work-item takes together, such as planes or images.
 
     They share the work on subscripts, and on a GPU their reads are in flight at once.
     """
@@ -484,10 +484,10 @@ def coarsen(kernel: Kernel, wanted: int) -> int:
             axes = lead_with(lead_with(axes, 2), 1)
         axes = lead_with(lead_with(lead_with(axes, 3), 2), 2)
     kernel.axes = axes
-    layers = wanted if is_steady(axes, kernel.block.extent, kernel.block.steady, 3) else 1
-    while axes[3] % layers != 0:
-        layers = layers // 2 if kernel.gpu else layers - 1
-    return layers
+    coarsening = wanted if is_steady(axes, kernel.block.extent, kernel.block.steady, 3) else 1
+    while axes[3] % coarsening != 0:
+        coarsening = coarsening // 2 if kernel.gpu else coarsening - 1
+    return coarsening
 
 
 def vectors(
@@ -510,21 +510,21 @@ def vectors(
     options: Options = {"VEC": vec, "STEP": read_step, "ACROSS": across}
     options = {**options, "RAGGED": choose_ragged(kernel, width % vec != 0)}
     options = {**options, **cache_options(kernel, FAR_AHEAD, block.count, whole_lines)}
-    layers = 1
+    coarsening = 1
     if coarsens:
-        # A CPU has no use for layers that share no work.
+        # A CPU has no use for coarsening that shares no work.
         wanted = MOST_CPU_LAYERS if block.shares else 1
         if gpu:
             wanted = kernel.knob("COARSENING", gpu_coarsening(block, lanes, is_stencil, read_step)) if across == 0 else 1
-        layers = coarsen(kernel, wanted)
-        options = {**options, "COARSENING": layers if gpu else 1}
-    tiled = (*kernel.axes[:3], kernel.axes[3] // layers, *kernel.axes[4:])
+        coarsening = coarsen(kernel, wanted)
+        options = {**options, "COARSENING": coarsening if gpu else 1}
+    tiled = (*kernel.axes[:3], kernel.axes[3] // coarsening, *kernel.axes[4:])
     kernel.group = power_of_two(min(MAP_GROUP, block.stage.target.largest_group)) if gpu else 1
     tile = max(min(points_per_item(block), MOST_MAP_TILE), LEAST_MAP_TILE)
     run = vec if gpu else ceildiv(min(width, tile), vec) * vec
-    rows = 1 if gpu else max(tile // (run * layers), 1)
+    rows = 1 if gpu else max(tile // (run * coarsening), 1)
     groups = ceildiv(tile_count(tiled, run, rows), kernel.group)
-    launch(kernel, groups, options, tiles(tiled, run, rows, (layers, 0, 0)))
+    launch(kernel, groups, options, tiles(tiled, run, rows, (coarsening, 0, 0)))
     return True
 
 
@@ -586,12 +586,12 @@ def transpose(block: Block, lanes: Lanes) -> bool:
     gpu = kernel.gpu
     local_bytes = block.stage.target.local_bytes
     item = lanes.item
-    write = lanes.writes[0].form
+    write = lanes.writes[0].affine
     writes_densely = step(block.axes, write, 0) == 1
-    read_forms: Ints = ()
+    read_affines: Ints = ()
     for read in lanes.reads:
-        read_forms = (*read_forms, *read.form)
-    read_axis = unit_axis(block.axes, block.extent, read_forms)
+        read_affines = (*read_affines, *read.affine)
+    read_axis = unit_axis(block.axes, block.extent, read_affines)
     kernel.assume()
     kernel.require(read_axis > 0, "its reads and its write are contiguous along the same axis")
     if read_axis == 0:
@@ -680,7 +680,7 @@ SMALL_TILE_SUMS = 64 * 64
 SMALL_PANEL = 24
 LARGE_PANEL = 264
 
-# Whose axes a form runs over.
+# Whose axes an affine runs over.
 OUTPUT = 0
 LEFT = 1
 RIGHT = 2
@@ -688,9 +688,9 @@ RIGHT = 2
 
 @dataclass(slots=True)
 class Factor:
-    """One side of a sum of products: its forms, and that of the read whose strides matter most."""
+    """One side of a sum of products: its affines, and that of the read whose strides matter most."""
 
-    forms: Ints
+    affines: Ints
     read: Ints
 
 
@@ -715,13 +715,13 @@ def expects_tiles(target: Target, length: int, points: int, sizes: Ints) -> bool
 
 
 def side_of(factor: Factor, own: Ints, written: Ints) -> Side:
-    rows = collapse(own, (*written, *factor.forms), ())
+    rows = collapse(own, (*written, *factor.affines), ())
     return Side(factor, own, rows, abs(step(rows, factor.read, 0)))
 
 
 def factor_axes(side: Side, summed: Ints, order: Ints, batch: Ints, written: Ints) -> Ints:
-    forms = side.factor.forms
-    return stack_axes(side.rows, collapse(summed, (*order, *forms), ()), collapse(batch, (*written, *forms), ()))
+    affines = side.factor.affines
+    return stack_axes(side.rows, collapse(summed, (*order, *affines), ()), collapse(batch, (*written, *affines), ()))
 
 
 def factor_words(side: Side, axes: Ints) -> Ints:
@@ -755,7 +755,7 @@ def contraction(block: Block, left: Factor, right: Factor, owners: Ints, item: i
     """A sum of products as a batch of matrix products, a tile of the result at a time.
 
     The block's last `sum_rank` axes are the sum's. The others are sorted by which factor moves along them: one's are
-    the rows, the other's the columns, and those of both the batch. `owners` has OUTPUT, LEFT or RIGHT for each form,
+    the rows, the other's the columns, and those of both the batch. `owners` has OUTPUT, LEFT or RIGHT for each affine,
     and a factor's element has `item` bytes.
     """
     target = block.stage.target
@@ -765,13 +765,13 @@ def contraction(block: Block, left: Factor, right: Factor, owners: Ints, item: i
     rank = len(extent)
     outer = (*extent[: rank - sum_rank], *ones(sum_rank))
     summed = quotients(extent, outer)
-    written = block.forms[: rank + 1]
-    output_forms: Ints = ()
+    written = block.affines[: rank + 1]
+    output_affines: Ints = ()
     for n in range(len(owners)):
         if owners[n] == OUTPUT:
-            output_forms = (*output_forms, *block.forms[n * (rank + 1) : (n + 1) * (rank + 1)])
-    first = side_of(left, still(outer, right.forms), written)
-    second = side_of(right, still(quotients(outer, first.own), left.forms), written)
+            output_affines = (*output_affines, *block.affines[n * (rank + 1) : (n + 1) * (rank + 1)])
+    first = side_of(left, still(outer, right.affines), written)
+    second = side_of(right, still(quotients(outer, first.own), left.affines), written)
     batch = quotients(quotients(outer, first.own), second.own)
     batches = math.prod(batch)
     depth = math.prod(summed)
@@ -792,7 +792,7 @@ def contraction(block: Block, left: Factor, right: Factor, owners: Ints, item: i
     left_axes = factor_axes(first, summed, order, batch, written)
     right_axes = factor_axes(second, summed, order, batch, written)
     output_axes = stack_axes(
-        collapse(column_axes, output_forms, ()), collapse(row_axes, output_forms, ()), collapse(batch, output_forms, ())
+        collapse(column_axes, output_affines, ()), collapse(row_axes, output_affines, ()), collapse(batch, output_affines, ())
     )
     kernel.assume()
     kernel.require(min(len(output_axes), len(left_axes), len(right_axes)) > 0, "too many of its axes do not merge")
@@ -839,7 +839,7 @@ def contraction(block: Block, left: Factor, right: Factor, owners: Ints, item: i
     words = (*words, *divisors(output_axes), *factor_words(first, left_axes), *factor_words(second, right_axes))
     for n in range(len(owners)):
         axes = left_axes if owners[n] == LEFT else right_axes if owners[n] == RIGHT else output_axes
-        words = (*words, *place_forms(axes, extent, block.forms[n * (rank + 1) : (n + 1) * (rank + 1)]))
+        words = (*words, *place_affines(axes, extent, block.affines[n * (rank + 1) : (n + 1) * (rank + 1)]))
     block.count = max(math.prod(outer), depth)
     options: Options = {"VEC": vec, "SWAP": swap, "ROWS": height, "COLUMNS": width, "SLAB": slab, "PANEL": panel}
     launch_with(kernel, across * down * batches, {"GPU": int(gpu), "RANK": AXES}, options, words)
@@ -998,7 +998,7 @@ def short_rows(block: Block, lanes: Lanes) -> bool:
     kernel.in_rows = True
     length = longest_loop(block)
     write = lanes.writes[0]
-    end_to_end = write.factors[0] == 1 and step(kernel.axes, write.form, 0) == length and kernel.axes[1] == 1
+    end_to_end = write.factors[0] == 1 and step(kernel.axes, write.affine, 0) == length and kernel.axes[1] == 1
     kernel.require(kernel.gpu, "the device is no GPU")
     choose_tile_group(kernel, SHORT_ROW_GROUP)
     kernel.require(length <= SHORT_ROW, "its rows are not short")
@@ -1042,7 +1042,7 @@ def rows_are_whole(kernel: Kernel, lanes: Lanes, width: int) -> bool:
 
 def follow_leader(kernel: Kernel, accesses: Sequence[Access], width: int) -> bool:
     for access in accesses:
-        apart = Access(sub(access.form, kernel.block.leader), access.factors)
+        apart = Access(sub(access.affine, kernel.block.leader), access.factors)
         if not access.unused and not is_aligned(kernel, apart, width):
             return False
     return True

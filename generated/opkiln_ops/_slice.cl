@@ -10,7 +10,7 @@
 
 // ======== y, by the fast kernels ========
 #if BUILD_slice_transpose || BUILD_slice_map
-typedef struct SLOT { SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest; Form y_at, x_at;
+typedef struct SLOT { SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest; Affine y_at, x_at;
     Box interior; Reach x_reach, y_reach; } Geometry;
 typedef struct { __global const T_t *x; __global T_t *y; __global u32 *status; u32 token; } Buffers;
 
@@ -46,27 +46,27 @@ KERNEL(slice_map)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y, OUTPUT(u32)
 
 // ======== y, by slice_general ========
 #if BUILD_slice_general
-typedef struct SLOT { SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest; Form y_at,
+typedef struct SLOT { SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest; Affine y_at,
     o_ordinal_at, x_at; Reach x_reach, y_reach; PerAxis first, table, R, stride, S; ix rank_of_S; } Geometry;
 typedef struct { __global const T_t *x; __global T_t *y; __global u32 *status; u32 token; } Buffers;
 
 // Writes y at the point p.
 INLINE void compute(const Geometry *g, Buffers data, Point p) {
-    const ix o_ordinal = form_at(&g->o_ordinal_at, p);
+    const ix o_ordinal = affine_at(&g->o_ordinal_at, p);
     i32 fault_min = 2147483647;
     for (ix axis = 0; axis < g->rank_of_S; axis++) {
         const ix fault_place = of_axis(&g->first, axis) + MOD(ix, FLOORDIV(ix, o_ordinal, of_axis(&g->table, axis)), of_axis(&g->R, axis))
             * of_axis(&g->stride, axis);
         fault_min = min_i32(fault_min, 0 <= fault_place && fault_place < of_axis(&g->S, axis) ? 1 : 0);
     }
-    const T_t x_read = 0 < fault_min ? data.x[form_at(&g->x_at, p)] : (T_t)0;
+    const T_t x_read = 0 < fault_min ? data.x[affine_at(&g->x_at, p)] : (T_t)0;
     T_t y_choice = x_read;
     if (OPT_rescales_1) {
         const T_wide_t x_value = DEQUANTIZE(T_t, x_read, g->x_scale, g->x_zero_point);
         y_choice = CONVERT_SCALED(T_t, T_wide_t, x_value, g->y_scale, g->y_zero_point);
     }
     report(data.status, data.token, 0 < fault_min ? 0 : 1);
-    data.y[form_at(&g->y_at, p)] = y_choice;
+    data.y[affine_at(&g->y_at, p)] = y_choice;
 }
 
 #include "frames/general.cl"

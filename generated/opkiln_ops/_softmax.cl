@@ -11,7 +11,7 @@
 // ======== y, by the fast kernels ========
 #if BUILD_softmax_short_rows || BUILD_softmax_split_row || BUILD_softmax_row || BUILD_softmax_split_column || BUILD_softmax_column
 typedef struct SLOT { SLOT T_wide_t beta; SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest;
-    Form y_at, x_at; Reach x_reach, y_reach; ix N, y_per_n, x_per_n; } Geometry;
+    Affine y_at, x_at; Reach x_reach, y_reach; ix N, y_per_n, x_per_n; } Geometry;
 typedef struct { __global const T_t *x; __global T_t *y; } Buffers;
 
 #if BUILD_softmax_short_rows || BUILD_softmax_split_row || BUILD_softmax_row
@@ -168,26 +168,26 @@ KERNEL(softmax_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y) {
 // ======== y, by softmax_general ========
 #if BUILD_softmax_general
 typedef struct SLOT { SLOT T_wide_t beta; SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest;
-    Form y_at, x_at, x_at_2; Reach x_reach, y_reach; ix x_size, y_per_n, x_per_n, N; } Geometry;
+    Affine y_at, x_at, x_at_2; Reach x_reach, y_reach; ix x_size, y_per_n, x_per_n, N; } Geometry;
 typedef struct { __global const T_t *x; __global T_t *y; } Buffers;
 
 // Writes y at the point p.
 INLINE void compute(const Geometry *g, Buffers data, Point p) {
     T_wide_t top = LOWEST(T_wide_t);
     for (ix k = 0; k < g->N; k++) {
-        const T_wide_t x_value = DEQUANTIZE(T_t, data.x[form_at(&g->x_at_2, p) + k * g->x_per_n], g->x_scale, g->x_zero_point);
+        const T_wide_t x_value = DEQUANTIZE(T_t, data.x[affine_at(&g->x_at_2, p) + k * g->x_per_n], g->x_scale, g->x_zero_point);
         top = MAX(T_wide_t, top, x_value);
     }
     T_wide_t total = (T_wide_t)0.0f, total_levels[3] = {(T_wide_t)0};
     for (ix k = 0; k < g->N; k++) {
-        const T_wide_t x_value = DEQUANTIZE(T_t, data.x[form_at(&g->x_at_2, p) + k * g->x_per_n], g->x_scale, g->x_zero_point);
+        const T_wide_t x_value = DEQUANTIZE(T_t, data.x[affine_at(&g->x_at_2, p) + k * g->x_per_n], g->x_scale, g->x_zero_point);
         total += EXP(T_wide_t, g->beta * (x_value - top));
         CARRY(T_wide_t, total, total_levels, (k + 1));
     }
     ADD_LEVELS(T_wide_t, total, total_levels, g->N);
     for (ix n = 0; n < g->x_size; n++) {
-        const T_wide_t x_value = DEQUANTIZE(T_t, data.x[form_at(&g->x_at, p) + n * g->x_per_n], g->x_scale, g->x_zero_point);
-        data.y[form_at(&g->y_at, p) + n * g->y_per_n] = CONVERT_SCALED(T_t, T_wide_t, EXP(T_wide_t, g->beta * (x_value - top)) / total,
+        const T_wide_t x_value = DEQUANTIZE(T_t, data.x[affine_at(&g->x_at, p) + n * g->x_per_n], g->x_scale, g->x_zero_point);
+        data.y[affine_at(&g->y_at, p) + n * g->y_per_n] = CONVERT_SCALED(T_t, T_wide_t, EXP(T_wide_t, g->beta * (x_value - top)) / total,
             g->y_scale, g->y_zero_point);
     }
 }

@@ -9,7 +9,7 @@
 
 // ======== y ========
 #if BUILD_softplus_transpose || BUILD_softplus_lookup || BUILD_softplus_map || BUILD_softplus_general
-typedef struct SLOT { SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest; Form y_at, x_at;
+typedef struct SLOT { SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest; Affine y_at, x_at;
     Reach x_reach, y_reach; } Geometry;
 typedef struct { __global const T_t *x; __global T_t *y; } Buffers;
 

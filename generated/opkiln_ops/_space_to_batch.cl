@@ -17,28 +17,28 @@ enum { is_NCHW, is_NHWC };
 // ======== y ========
 #if BUILD_space_to_batch_map || BUILD_space_to_batch_map_masked || BUILD_space_to_batch_general
 typedef struct SLOT {
-    SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest; Form y_at, m_at, i_at, j_at, x_at;
+    SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest; Affine y_at, m_at, i_at, j_at, x_at;
     Reach x_reach, y_reach; Divisor by_N; ix N_is_zero, N, pad_0, H, pad_1, W, x_per_step, x_per_step_2, x_per_step_3;
 } Geometry;
 typedef struct { __global const T_t *x; __global T_t *y; } Buffers;
 
 #if BUILD_space_to_batch_map
 // Writes y for `live` points from p on, which share their subscripts.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layers, ix vectors) {
-    const ix m = form_at(&g->m_at, p);
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coarsening, ix vectors) {
+    const ix m = affine_at(&g->m_at, p);
     const ix x_quotient = quotient(m, g->by_N);
     const ix x_index = g->N_is_zero != 0 ? 0 : m - x_quotient * g->N;
-    const ix i = form_at(&g->i_at, p);
+    const ix i = affine_at(&g->i_at, p);
     const ix x_index_2 = FLOORDIV(ix, x_quotient, (ix)OPT_block_1);
     const ix row = i * (ix)OPT_block_0 + x_index_2 - g->pad_0;
     const truth row_inside = 0 <= row && row < g->H;
-    const ix j = form_at(&g->j_at, p);
+    const ix j = affine_at(&g->j_at, p);
     const ix x_index_3 = MOD(ix, x_quotient, (ix)OPT_block_1);
     const ix column = j * (ix)OPT_block_1 + x_index_3 - g->pad_1;
     const truth column_inside = 0 <= column && column < g->W;
-    UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
         for (ix vector = 0; vector < vectors; vector++) {
-            const Point here = moved(p, vector * VEC, 0, layer);
+            const Point here = moved(p, vector * VEC, 0, plane);
             const T_v x_read = READ_WHEN(T_t, data.x, across(&g->x_at, here, x_index * g->x_per_step + x_index_2 * g->x_per_step_2
                 + x_index_3 * g->x_per_step_3), live, g->x_reach, 0 <= x_index && x_index < g->N && row_inside && column_inside);
             T_v y_choice = x_read;
@@ -61,7 +61,7 @@ KERNEL(space_to_batch_map)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y) {
 
 #if BUILD_space_to_batch_map_masked || BUILD_space_to_batch_general
 // Writes y for `live` points from p on.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layers) {
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coarsening) {
     const ix_v m = at_lanes(&g->m_at, p);
     const ix_v x_quotient = quotient_lanes(m, g->by_N);
     const ix_v x_index = g->N_is_zero != 0 ? (ix_v)0 : m - x_quotient * g->N;
@@ -73,8 +73,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
     const ix_v x_index_3 = MOD(ix_v, x_quotient, (ix_v)((ix)OPT_block_1));
     const ix_v column = j * (ix)OPT_block_1 + x_index_3 - g->pad_1;
     const truth_v column_inside = MASK(0 <= column) & MASK(column < g->W);
-    UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
-        const Point here = moved(p, 0, 0, layer);
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
+        const Point here = moved(p, 0, 0, plane);
         const truth_v y_choice_test = MASK(x_index < g->N) & row_inside & column_inside;
         T_v y_choice = (T_v)(CONVERT_SCALED(T_t, T_wide_t, (T_wide_t)0, g->y_scale, g->y_zero_point));
         if (any_lane(y_choice_test)) {

@@ -10,7 +10,7 @@
 
 // ======== Stage 1: rnn_fed, by tanh_rnn_1_contraction ========
 #if BUILD_tanh_rnn_1_contraction
-typedef struct SLOT { Product nest; Form rnn_fed_at, bias_at, x_at, w_at; Reach bias_reach, x_reach, w_reach, rnn_fed_reach; } Geometry;
+typedef struct SLOT { Product nest; Affine rnn_fed_at, bias_at, x_at, w_at; Reach bias_reach, x_reach, w_reach, rnn_fed_reach; } Geometry;
 typedef struct { __global const T_t *bias, *x, *w; __global T_wide_t *rnn_fed; } Buffers;
 
 // The left factor of the sum's terms.
@@ -35,17 +35,17 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, T_wide_v
 #include "frames/contraction.cl"
 KERNEL(tanh_rnn_1_contraction)(GIVEN_GEOMETRY given, INPUT(T_t) bias, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_wide_t) rnn_fed) {
     OPEN_GEOMETRY(g, given);
-    const Forms forms = {g->x_at, g->w_at};
+    const Affines affines = {g->x_at, g->w_at};
     __local T_wide_t left_tile[LEFT_LENGTH] ALIGNED(32);
     __local T_wide_t right_tile[RIGHT_LENGTH] ALIGNED(32);
-    run(g, (Buffers){bias, x, w, rnn_fed}, &forms, left_tile, right_tile);
+    run(g, (Buffers){bias, x, w, rnn_fed}, &affines, left_tile, right_tile);
 }
 #endif
 
 // ======== Stage 1: rnn_fed, by the fast kernels ========
 #if BUILD_tanh_rnn_1_split_row || BUILD_tanh_rnn_1_row || BUILD_tanh_rnn_1_split_column || BUILD_tanh_rnn_1_column \
     || BUILD_tanh_rnn_1_general
-typedef struct SLOT { Nest nest; Form rnn_fed_at, bias_at, x_at, w_at; Reach bias_reach, x_reach, w_reach, rnn_fed_reach; ix I, x_per_k,
+typedef struct SLOT { Nest nest; Affine rnn_fed_at, bias_at, x_at, w_at; Reach bias_reach, x_reach, w_reach, rnn_fed_reach; ix I, x_per_k,
     w_per_k; } Geometry;
 typedef struct { __global const T_t *bias, *x, *w; __global T_wide_t *rnn_fed; } Buffers;
 
@@ -66,8 +66,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     FINISH_SUM(T_wide_t, rnn_fed_sum, rnn_fed_sum_so_far);
     COMBINE_ROW_SUM(T_wide_t, team, 0, 0, rnn_fed_sum);
     if (runs(team, 1) && leads(team)) {
-        const T_wide_t bias_value = WIDEN(T_t, data.bias[form_at(&g->bias_at, p)]);
-        data.rnn_fed[form_at(&g->rnn_fed_at, p)] = bias_value + rnn_fed_sum;
+        const T_wide_t bias_value = WIDEN(T_t, data.bias[affine_at(&g->bias_at, p)]);
+        data.rnn_fed[affine_at(&g->rnn_fed_at, p)] = bias_value + rnn_fed_sum;
     }
 }
 
@@ -135,7 +135,7 @@ __kernel void tanh_rnn_1_general(GIVEN_GEOMETRY given, INPUT(T_t) bias, INPUT(T_
 
 // ======== Stage 2: rnn_state_pair ========
 #if BUILD_tanh_rnn_2_transpose || BUILD_tanh_rnn_2_map || BUILD_tanh_rnn_2_general
-typedef struct SLOT { Nest nest; Form rnn_state_pair_at, h0_at; Reach h0_reach, rnn_state_pair_reach; } Geometry;
+typedef struct SLOT { Nest nest; Affine rnn_state_pair_at, h0_at; Reach h0_reach, rnn_state_pair_reach; } Geometry;
 typedef struct { __global const T_t *h0; __global T_t *rnn_state_pair; } Buffers;
 
 // Gives rnn_state_pair for `live` points from p on.
@@ -168,7 +168,7 @@ __kernel void tanh_rnn_2_general(GIVEN_GEOMETRY given, INPUT(T_t) h0, OUTPUT(T_t
 
 // ======== Stage 3: rnn_state_pair, y, by tanh_rnn_3_contraction ========
 #if BUILD_tanh_rnn_3_contraction
-typedef struct SLOT { Product nest; Form rnn_state_pair_at, rnn_fed_at, y_at, rnn_state_pair_at_2, r_at; Reach rnn_fed_reach, r_reach,
+typedef struct SLOT { Product nest; Affine rnn_state_pair_at, rnn_fed_at, y_at, rnn_state_pair_at_2, r_at; Reach rnn_fed_reach, r_reach,
     rnn_state_pair_reach, y_reach; } Geometry;
 typedef struct { __global const T_wide_t *rnn_fed; __global const T_t *r; __global T_t *rnn_state_pair, *y; } Buffers;
 
@@ -197,16 +197,16 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, T_wide_v
 #include "frames/contraction.cl"
 KERNEL(tanh_rnn_3_contraction)(GIVEN_GEOMETRY given, INPUT(T_wide_t) rnn_fed, INPUT(T_t) r, OUTPUT(T_t) rnn_state_pair, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
-    const Forms forms = {g->rnn_state_pair_at_2, g->r_at};
+    const Affines affines = {g->rnn_state_pair_at_2, g->r_at};
     __local T_wide_t left_tile[LEFT_LENGTH] ALIGNED(32);
     __local T_wide_t right_tile[RIGHT_LENGTH] ALIGNED(32);
-    run(g, (Buffers){rnn_fed, r, rnn_state_pair, y}, &forms, left_tile, right_tile);
+    run(g, (Buffers){rnn_fed, r, rnn_state_pair, y}, &affines, left_tile, right_tile);
 }
 #endif
 
 // ======== Stage 3: rnn_state_pair, y, by the fast kernels ========
 #if BUILD_tanh_rnn_3_row || BUILD_tanh_rnn_3_column || BUILD_tanh_rnn_3_general
-typedef struct SLOT { Nest nest; Form rnn_state_pair_at, rnn_fed_at, rnn_state_pair_at_2, r_at, y_at; Reach rnn_fed_reach, r_reach,
+typedef struct SLOT { Nest nest; Affine rnn_state_pair_at, rnn_fed_at, rnn_state_pair_at_2, r_at, y_at; Reach rnn_fed_reach, r_reach,
     rnn_state_pair_reach, y_reach; ix H, rnn_state_pair_per_k, r_per_k; } Geometry;
 typedef struct { __global const T_wide_t *rnn_fed; __global const T_t *r; __global T_t *rnn_state_pair, *y; } Buffers;
 
@@ -228,11 +228,11 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     FINISH_SUM(T_wide_t, next_sum, next_sum_so_far);
     COMBINE_ROW_SUM(T_wide_t, team, 0, 0, next_sum);
     if (runs(team, 1) && leads(team)) {
-        const T_wide_t rnn_fed_read = data.rnn_fed[form_at(&g->rnn_fed_at, p)];
+        const T_wide_t rnn_fed_read = data.rnn_fed[affine_at(&g->rnn_fed_at, p)];
         const T_wide_t next = TANH(T_wide_t, rnn_fed_read + next_sum);
         const T_t y_converted = CONVERT(T_t, T_wide_t, next);
-        data.rnn_state_pair[form_at(&g->rnn_state_pair_at, p)] = y_converted;
-        data.y[form_at(&g->y_at, p)] = y_converted;
+        data.rnn_state_pair[affine_at(&g->rnn_state_pair_at, p)] = y_converted;
+        data.y[affine_at(&g->y_at, p)] = y_converted;
     }
 }
 
@@ -286,7 +286,7 @@ __kernel void tanh_rnn_3_general(GIVEN_GEOMETRY given, INPUT(T_wide_t) rnn_fed, 
 
 // ======== Stage 4: h ========
 #if BUILD_tanh_rnn_4_transpose || BUILD_tanh_rnn_4_map || BUILD_tanh_rnn_4_general
-typedef struct SLOT { Nest nest; Form h_at, rnn_state_pair_at; Reach rnn_state_pair_reach, h_reach; } Geometry;
+typedef struct SLOT { Nest nest; Affine h_at, rnn_state_pair_at; Reach rnn_state_pair_reach, h_reach; } Geometry;
 typedef struct { __global const T_t *rnn_state_pair; __global T_t *h; } Buffers;
 
 // Gives h for `live` points from p on.

@@ -22,17 +22,17 @@
 
 // ======== Stage 1: keys, places, by the fast kernels ========
 #if BUILD_top_k_1_map || BUILD_top_k_1_map_masked
-typedef struct SLOT { Nest nest; Form keys_at, x_at, places_at, n_at; Box interior; Reach x_reach, keys_reach, places_reach;
+typedef struct SLOT { Nest nest; Affine keys_at, x_at, places_at, n_at; Box interior; Reach x_reach, keys_reach, places_reach;
     ix fault_in_bounds; } Geometry;
 typedef struct { __global const T_t *x; __global T_t *keys; __global i32 *places; __global u32 *status; u32 token; } Buffers;
 
 #if BUILD_top_k_1_map
 // Writes keys, places for `live` points from p on, which share their subscripts.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix layers, ix vectors) {
-    const ix n = form_at(&g->n_at, p);
-    UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix coarsening, ix vectors) {
+    const ix n = affine_at(&g->n_at, p);
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
         for (ix vector = 0; vector < vectors; vector++) {
-            const Point here = moved(p, vector * VEC, 0, layer);
+            const Point here = moved(p, vector * VEC, 0, plane);
             const T_v x_read = READ_WHEN(T_t, data.x, across(&g->x_at, here, 0), live, g->x_reach, g->fault_in_bounds != 0);
             report(data.status, data.token, interior ? 0 : g->fault_in_bounds != 0 ? 0 : 1);
             WRITE(T_t, data.keys, across(&g->keys_at, here, 0), live, x_read);
@@ -50,10 +50,10 @@ KERNEL(top_k_1_map)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) keys, OUTPUT
 
 #if BUILD_top_k_1_map_masked
 // Writes keys, places for `live` points from p on.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix layers) {
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix coarsening) {
     const ix_v n = at_lanes(&g->n_at, p);
-    UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
-        const Point here = moved(p, 0, 0, layer);
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
+        const Point here = moved(p, 0, 0, plane);
         const T_v x_read = READ_WHEN(T_t, data.x, across(&g->x_at, here, 0), live, g->x_reach, g->fault_in_bounds != 0);
         report(data.status, data.token, interior ? 0 : g->fault_in_bounds != 0 ? 0 : 1);
         WRITE(T_t, data.keys, across(&g->keys_at, here, 0), live, x_read);
@@ -71,25 +71,25 @@ KERNEL(top_k_1_map_masked)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) keys,
 
 // ======== Stage 1: keys, places, by top_k_1_general ========
 #if BUILD_top_k_1_general
-typedef struct SLOT { Nest nest; Form keys_at, a_at, b_at, x_at, places_at, n_at; Reach x_reach, keys_reach, places_reach; PerAxis table, A,
-    table_2, table_3, B, table_4; ix rank_of_A, rank_of_B, fault_in_bounds; } Geometry;
+typedef struct SLOT { Nest nest; Affine keys_at, a_at, b_at, x_at, places_at, n_at; Reach x_reach, keys_reach, places_reach; PerAxis table,
+    A, table_2, table_3, B, table_4; ix rank_of_A, rank_of_B, fault_in_bounds; } Geometry;
 typedef struct { __global const T_t *x; __global T_t *keys; __global i32 *places; __global u32 *status; u32 token; } Buffers;
 
 // Writes keys, places at the point p.
 INLINE void compute(const Geometry *g, Buffers data, Point p) {
-    const ix a = form_at(&g->a_at, p);
+    const ix a = affine_at(&g->a_at, p);
     ix x_index = 0;
     for (ix axis = 0; axis < g->rank_of_A; axis++)
         x_index += MOD(ix, FLOORDIV(ix, a, of_axis(&g->table, axis)), of_axis(&g->A, axis)) * of_axis(&g->table_2, axis);
-    const ix b = form_at(&g->b_at, p);
+    const ix b = affine_at(&g->b_at, p);
     ix x_index_2 = 0;
     for (ix axis = 0; axis < g->rank_of_B; axis++)
         x_index_2 += MOD(ix, FLOORDIV(ix, b, of_axis(&g->table_3, axis)), of_axis(&g->B, axis)) * of_axis(&g->table_4, axis);
-    const T_t x_read = g->fault_in_bounds != 0 ? data.x[form_at(&g->x_at, p) + x_index + x_index_2] : (T_t)0;
-    const ix n = form_at(&g->n_at, p);
+    const T_t x_read = g->fault_in_bounds != 0 ? data.x[affine_at(&g->x_at, p) + x_index + x_index_2] : (T_t)0;
+    const ix n = affine_at(&g->n_at, p);
     report(data.status, data.token, g->fault_in_bounds != 0 ? 0 : 1);
-    data.keys[form_at(&g->keys_at, p)] = x_read;
-    data.places[form_at(&g->places_at, p)] = (i32)n;
+    data.keys[affine_at(&g->keys_at, p)] = x_read;
+    data.places[affine_at(&g->places_at, p)] = (i32)n;
 }
 
 #include "frames/general.cl"
@@ -103,15 +103,15 @@ __kernel void top_k_1_general(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) ke
 #if BUILD_top_k_2_stencil || BUILD_top_k_2_stencil_masked || BUILD_top_k_2_general
 typedef struct SLOT {
     SLOT i32 held_as_integer, run_as_integer; SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT Nest nest;
-    Form keys_at, n_at, keys_at_2, places_at, places_at_2; Reach keys_reach, places_reach; Divisor by_merged;
+    Affine keys_at, n_at, keys_at_2, places_at, places_at_2; Reach keys_reach, places_reach; Divisor by_merged;
     ix bits, merged_is_zero, merged, my_run, bits_minus_one, N, keys_per_step, places_in_bounds, places_per_step;
 } Geometry;
 typedef struct { __global T_t *keys; __global i32 *places; } Buffers;
 
 #if BUILD_top_k_2_stencil
 // Writes keys, places for `live` points from p on, which share their subscripts.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layers, ix vectors) {
-    const ix n = form_at(&g->n_at, p);
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coarsening, ix vectors) {
+    const ix n = affine_at(&g->n_at, p);
     const ix left_quotient = quotient(n, g->by_merged);
     const i32 before = (i32)(g->merged_is_zero != 0 ? 0 : n - left_quotient * g->merged);
     const i32 left = (i32)(left_quotient * 2 * g->my_run);
@@ -125,12 +125,12 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
         const i32 more = add_i32(found, shl_i32(1, (i32)(g->bits_minus_one - e)));
         const ix keys_index = (ix)sub_i32(add_i32(left, more), 1);
         const truth keys_index_inside = 0 <= keys_index && keys_index < g->N;
-        const T_wide_t keys_value = DEQUANTIZE(T_t, g->places_in_bounds != 0 && keys_index_inside ? data.keys[form_at(&g->keys_at_2, p)
+        const T_wide_t keys_value = DEQUANTIZE(T_t, g->places_in_bounds != 0 && keys_index_inside ? data.keys[affine_at(&g->keys_at_2, p)
             + keys_index * g->keys_per_step] : (T_t)0, g->x_scale, g->x_zero_point);
         const T_wide_t last = keys_index_inside ? keys_value : (T_wide_t)0;
         const truth keys_index_inside_2 = 0 <= (ix)sub_i32(q_sum, more) && (ix)sub_i32(q_sum, more) < g->N;
-        const T_wide_t keys_value_2 = DEQUANTIZE(T_t, g->places_in_bounds != 0 && keys_index_inside_2 ? data.keys[form_at(&g->keys_at_2, p)
-            + (ix)sub_i32(q_sum, more) * g->keys_per_step] : (T_t)0, g->x_scale, g->x_zero_point);
+        const T_wide_t keys_value_2 = DEQUANTIZE(T_t, g->places_in_bounds != 0 && keys_index_inside_2
+            ? data.keys[affine_at(&g->keys_at_2, p) + (ix)sub_i32(q_sum, more) * g->keys_per_step] : (T_t)0, g->x_scale, g->x_zero_point);
         const T_wide_t rival = keys_index_inside_2 ? keys_value_2 : (T_wide_t)0;
         const truth taken_test = ISNAN(T_float_t, (T_float_t)rival);
         const truth taken_test_2 = ISNAN(T_float_t, (T_float_t)last);
@@ -140,12 +140,12 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
     }
     const i32 p2 = add_i32(left, found);
     const truth keys_index_inside = 0 <= (ix)p2 && (ix)p2 < g->N;
-    const T_wide_t keys_value = DEQUANTIZE(T_t, g->places_in_bounds != 0 && keys_index_inside ? data.keys[form_at(&g->keys_at_2, p) + (ix)p2
-        * g->keys_per_step] : (T_t)0, g->x_scale, g->x_zero_point);
+    const T_wide_t keys_value = DEQUANTIZE(T_t, g->places_in_bounds != 0 && keys_index_inside ? data.keys[affine_at(&g->keys_at_2, p)
+        + (ix)p2 * g->keys_per_step] : (T_t)0, g->x_scale, g->x_zero_point);
     const T_wide_t overtakes_choice = keys_index_inside ? keys_value : (T_wide_t)0;
     const i32 q = sub_i32(q_sum, found);
     const truth keys_index_inside_2 = 0 <= (ix)q && (ix)q < g->N;
-    const T_wide_t keys_value_2 = DEQUANTIZE(T_t, g->places_in_bounds != 0 && keys_index_inside_2 ? data.keys[form_at(&g->keys_at_2, p)
+    const T_wide_t keys_value_2 = DEQUANTIZE(T_t, g->places_in_bounds != 0 && keys_index_inside_2 ? data.keys[affine_at(&g->keys_at_2, p)
         + (ix)q * g->keys_per_step] : (T_t)0, g->x_scale, g->x_zero_point);
     const T_wide_t overtakes_choice_2 = keys_index_inside_2 ? keys_value_2 : (T_wide_t)0;
     const truth overtakes_test = ISNAN(T_float_t, (T_float_t)overtakes_choice_2);
@@ -156,10 +156,10 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
     const i32 source = found == lefts || (sub_i32(before, found) < rights && overtakes) ? q : p2;
     const truth keys_index_inside_3 = 0 <= (ix)source && (ix)source < g->N;
     const truth keys_inside = g->places_in_bounds != 0 && keys_index_inside_3;
-    const T_t keys_read = keys_inside ? data.keys[form_at(&g->keys_at_2, p) + (ix)source * g->keys_per_step] : (T_t)0;
-    UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
+    const T_t keys_read = keys_inside ? data.keys[affine_at(&g->keys_at_2, p) + (ix)source * g->keys_per_step] : (T_t)0;
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
         for (ix vector = 0; vector < vectors; vector++) {
-            const Point here = moved(p, vector * VEC, 0, layer);
+            const Point here = moved(p, vector * VEC, 0, plane);
             const i32_v places_read = READ_WHEN(i32, data.places, across(&g->places_at_2, here, (ix)source * g->places_per_step), live,
                 g->places_reach, keys_inside);
             WRITE(T_t, data.keys, across(&g->keys_at, here, 0), live, (T_v)(keys_index_inside_3 ? keys_read : CONVERT_SCALED(T_t, T_wide_t,
@@ -178,7 +178,7 @@ KERNEL(top_k_2_stencil)(GIVEN_GEOMETRY given, OUTPUT(T_t) keys, OUTPUT(i32) plac
 
 #if BUILD_top_k_2_stencil_masked || BUILD_top_k_2_general
 // Writes keys, places for `live` points from p on.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layers) {
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coarsening) {
     const ix_v n = at_lanes(&g->n_at, p);
     const ix_v left_quotient = quotient_lanes(n, g->by_merged);
     const i32_v before = CAST(i32_v, g->merged_is_zero != 0 ? (ix_v)0 : n - left_quotient * g->merged);
@@ -243,8 +243,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layer
             & live_lanes(live));
         keys_choice = SELECT(T_v, keys_index_inside_3, keys_read, keys_choice);
     }
-    UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
-        const Point here = moved(p, 0, 0, layer);
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
+        const Point here = moved(p, 0, 0, plane);
         i32_v places_choice = 0;
         if (any_lane(keys_index_inside_3)) {
             const i32_v places_read = GATHER(i32, data.places, at_lanes(&g->places_at_2, here) + CAST(ix_v, source) * g->places_per_step,
@@ -276,7 +276,7 @@ __kernel void top_k_2_general(GIVEN_GEOMETRY given, OUTPUT(T_t) keys, OUTPUT(i32
 #if BUILD_top_k_3_map || BUILD_top_k_3_map_masked
 typedef struct SLOT {
     SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT f32 values_scale; SLOT i32 values_zero_point; SLOT Nest nest;
-    Form values_at, a_ordinal_at, b_ordinal_at, keys_at, indices_at, places_at; Box interior, box;
+    Affine values_at, a_ordinal_at, b_ordinal_at, keys_at, indices_at, places_at; Box interior, box;
     Reach keys_reach, places_reach, values_reach, indices_reach; PerAxis table, A, table_2, B;
     ix places_in_bounds, rank_of_A, size_of_A, rank_of_B, size_of_B;
 } Geometry;
@@ -285,15 +285,15 @@ typedef struct { __global const T_t *keys; __global const i32 *places; __global 
 
 #if BUILD_top_k_3_map
 // Writes values, indices for `live` points from p on, which share their subscripts.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix layers, ix vectors) {
-    const ix a_ordinal = form_at(&g->a_ordinal_at, p);
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix coarsening, ix vectors) {
+    const ix a_ordinal = affine_at(&g->a_ordinal_at, p);
     ix fault_sum = 0;
     for (ix axis = 0; axis < g->rank_of_A; axis++) {
         const ix fault_value = of_axis(&g->table, axis);
         fault_sum += MOD(ix, FLOORDIV(ix, a_ordinal, fault_value), of_axis(&g->A, axis)) * fault_value;
     }
     const truth fault_sum_inside = (interior || 0 <= fault_sum) && (interior || fault_sum < g->size_of_A);
-    const ix b_ordinal = form_at(&g->b_ordinal_at, p);
+    const ix b_ordinal = affine_at(&g->b_ordinal_at, p);
     ix fault_sum_2 = 0;
     for (ix axis = 0; axis < g->rank_of_B; axis++) {
         const ix fault_value = of_axis(&g->table_2, axis);
@@ -306,9 +306,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
         const truth fault_sum_inside_3 = fault_sum_inside && fault_test && fault_sum_inside_2;
         fault_choice = max_i32(fault_sum_inside_3 ? 0 : 1, fault_sum_inside_3 ? 0 : 2);
     }
-    UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
         for (ix vector = 0; vector < vectors; vector++) {
-            const Point here = moved(p, vector * VEC, 0, layer);
+            const Point here = moved(p, vector * VEC, 0, plane);
             const truth_v keys_inside = EVERY(g->places_in_bounds != 0 && fault_sum_inside) & (EVERY(interior) | lanes_in_box(&g->box,
                 here)) & EVERY(fault_test && fault_sum_inside_2);
             const T_v keys_read = READ_IF(T_t, data.keys, across(&g->keys_at, here, 0), live, g->keys_reach, keys_inside);
@@ -335,7 +335,7 @@ KERNEL(top_k_3_map)(GIVEN_GEOMETRY given, INPUT(T_t) keys, INPUT(i32) places, OU
 
 #if BUILD_top_k_3_map_masked
 // Writes values, indices for `live` points from p on.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix layers) {
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix coarsening) {
     const ix_v a_ordinal = at_lanes(&g->a_ordinal_at, p);
     ix_v fault_sum = (ix_v)0;
     for (ix axis = 0; axis < g->rank_of_A; axis++) {
@@ -356,8 +356,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
         const truth_v fault_sum_inside_3 = fault_sum_inside & fault_test & fault_sum_inside_2;
         fault_choice = max_i32_v(fault_sum_inside_3 ? (i32_v)0 : (i32_v)1, fault_sum_inside_3 ? (i32_v)0 : (i32_v)2);
     }
-    UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
-        const Point here = moved(p, 0, 0, layer);
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
+        const Point here = moved(p, 0, 0, plane);
         const truth_v keys_inside = EVERY(g->places_in_bounds != 0) & fault_sum_inside & (EVERY(interior) | lanes_in_box(&g->box, here))
             & (fault_test & fault_sum_inside_2);
         const T_v keys_read = READ_IF(T_t, data.keys, across(&g->keys_at, here, 0), live, g->keys_reach, keys_inside);
@@ -386,7 +386,7 @@ KERNEL(top_k_3_map_masked)(GIVEN_GEOMETRY given, INPUT(T_t) keys, INPUT(i32) pla
 #if BUILD_top_k_3_general
 typedef struct SLOT {
     SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT f32 values_scale; SLOT i32 values_zero_point; SLOT Nest nest;
-    Form values_at, a_ordinal_at, n_at, b_ordinal_at, keys_at, indices_at, places_at;
+    Affine values_at, a_ordinal_at, n_at, b_ordinal_at, keys_at, indices_at, places_at;
     Reach keys_reach, places_reach, values_reach, indices_reach; PerAxis table, A, table_2, B;
     ix places_in_bounds, rank_of_A, size_of_A, N, rank_of_B, size_of_B;
 } Geometry;
@@ -395,32 +395,32 @@ typedef struct { __global const T_t *keys; __global const i32 *places; __global 
 
 // Writes values, indices at the point p.
 INLINE void compute(const Geometry *g, Buffers data, Point p) {
-    const ix a_ordinal = form_at(&g->a_ordinal_at, p);
+    const ix a_ordinal = affine_at(&g->a_ordinal_at, p);
     ix fault_sum = 0;
     for (ix axis = 0; axis < g->rank_of_A; axis++) {
         const ix fault_value = of_axis(&g->table, axis);
         fault_sum += MOD(ix, FLOORDIV(ix, a_ordinal, fault_value), of_axis(&g->A, axis)) * fault_value;
     }
     const truth fault_sum_inside = 0 <= fault_sum && fault_sum < g->size_of_A;
-    const ix n = form_at(&g->n_at, p);
-    const ix b_ordinal = form_at(&g->b_ordinal_at, p);
+    const ix n = affine_at(&g->n_at, p);
+    const ix b_ordinal = affine_at(&g->b_ordinal_at, p);
     ix fault_sum_2 = 0;
     for (ix axis = 0; axis < g->rank_of_B; axis++) {
         const ix fault_value = of_axis(&g->table_2, axis);
         fault_sum_2 += MOD(ix, FLOORDIV(ix, b_ordinal, fault_value), of_axis(&g->B, axis)) * fault_value;
     }
     const truth keys_inside = g->places_in_bounds != 0 && fault_sum_inside && n < g->N && (0 <= fault_sum_2 && fault_sum_2 < g->size_of_B);
-    const T_t keys_read = keys_inside ? data.keys[form_at(&g->keys_at, p)] : (T_t)0;
+    const T_t keys_read = keys_inside ? data.keys[affine_at(&g->keys_at, p)] : (T_t)0;
     T_t values_choice = keys_read;
     if (OPT_rescales_1) {
         const T_wide_t keys_value = DEQUANTIZE(T_t, keys_read, g->x_scale, g->x_zero_point);
         values_choice = CONVERT_SCALED(T_t, T_wide_t, keys_value, g->values_scale, g->values_zero_point);
     }
-    const i32 places_read = keys_inside ? data.places[form_at(&g->places_at, p)] : 0;
+    const i32 places_read = keys_inside ? data.places[affine_at(&g->places_at, p)] : 0;
     const truth fault_sum_inside_2 = fault_sum_inside && 0 <= fault_sum_2 && fault_sum_2 < g->size_of_B;
     report(data.status, data.token, max_i32(fault_sum_inside_2 ? 0 : 1, fault_sum_inside_2 ? 0 : 2));
-    data.values[form_at(&g->values_at, p)] = values_choice;
-    data.indices[form_at(&g->indices_at, p)] = (i64)places_read;
+    data.values[affine_at(&g->values_at, p)] = values_choice;
+    data.indices[affine_at(&g->indices_at, p)] = (i64)places_read;
 }
 
 #include "frames/general.cl"

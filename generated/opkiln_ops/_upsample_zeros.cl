@@ -15,22 +15,22 @@ enum { is_NCHW, is_NHWC };
 
 // ======== y ========
 #if BUILD_upsample_zeros_map || BUILD_upsample_zeros_map_masked || BUILD_upsample_zeros_general
-typedef struct SLOT { SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest; Form y_at, i_at,
+typedef struct SLOT { SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest; Affine y_at, i_at,
     j_at, x_at; Reach x_reach, y_reach; ix pad_0, pad_1, H, W, x_per_step, x_per_step_2; } Geometry;
 typedef struct { __global const T_t *x; __global T_t *y; } Buffers;
 
 #if BUILD_upsample_zeros_map
 // Writes y for `live` points from p on, which share their subscripts.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layers, ix vectors) {
-    const ix i = form_at(&g->i_at, p);
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coarsening, ix vectors) {
+    const ix i = affine_at(&g->i_at, p);
     const ix row = i - g->pad_0;
-    const ix j = form_at(&g->j_at, p);
+    const ix j = affine_at(&g->j_at, p);
     const ix column = j - g->pad_1;
     const truth hit = MOD(ix, row, (ix)OPT_stride_0) == 0 && MOD(ix, column, (ix)OPT_stride_1) == 0;
     const T_t y_converted = CONVERT_SCALED(T_t, T_wide_t, (T_wide_t)0, g->y_scale, g->y_zero_point);
-    UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
         for (ix vector = 0; vector < vectors; vector++) {
-            const Point here = moved(p, vector * VEC, 0, layer);
+            const Point here = moved(p, vector * VEC, 0, plane);
             T_v y_choice = (T_v)y_converted;
             if (hit) {
                 const ix x_index = FLOORDIV(ix, row, (ix)OPT_stride_0);
@@ -59,15 +59,15 @@ KERNEL(upsample_zeros_map)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y) {
 
 #if BUILD_upsample_zeros_map_masked || BUILD_upsample_zeros_general
 // Writes y for `live` points from p on.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix layers) {
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coarsening) {
     const ix_v i = at_lanes(&g->i_at, p);
     const ix_v row = i - g->pad_0;
     const ix_v j = at_lanes(&g->j_at, p);
     const ix_v column = j - g->pad_1;
     const truth_v hit = MASK(MOD(ix_v, row, (ix_v)((ix)OPT_stride_0)) == 0) & MASK(MOD(ix_v, column, (ix_v)((ix)OPT_stride_1)) == 0);
     const T_t y_converted = CONVERT_SCALED(T_t, T_wide_t, (T_wide_t)0, g->y_scale, g->y_zero_point);
-    UNROLL_ON_GPU for (ix layer = 0; layer < layers; layer++) {
-        const Point here = moved(p, 0, 0, layer);
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
+        const Point here = moved(p, 0, 0, plane);
         T_v y_choice = (T_v)y_converted;
         if (any_lane(hit)) {
             const ix_v x_index = FLOORDIV(ix_v, row, (ix_v)((ix)OPT_stride_0));

@@ -13,7 +13,7 @@
 // ======== y ========
 #if BUILD_where_transpose || BUILD_where_map || BUILD_where_general
 typedef struct SLOT { SLOT f32 a_scale; SLOT i32 a_zero_point; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT f32 b_scale;
-    SLOT i32 b_zero_point; SLOT Nest nest; Form y_at, cond_at, a_at, b_at; Reach cond_reach, a_reach, b_reach, y_reach; } Geometry;
+    SLOT i32 b_zero_point; SLOT Nest nest; Affine y_at, cond_at, a_at, b_at; Reach cond_reach, a_reach, b_reach, y_reach; } Geometry;
 typedef struct { __global const C_t *cond; __global const T_t *a, *b; __global T_t *y; } Buffers;
 
 // Gives y for `live` points from p on.

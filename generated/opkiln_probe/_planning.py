@@ -3,8 +3,8 @@
 The integer arithmetic that this package's planners share. Everything is an int or a tuple of ints, and
 nothing here raises: a position outside a tuple reads as 0, and so does a division by zero.
 
-A *form* is (base, *steps): the value `base + dot(steps, position)` over a block's outer axes.
-A *box* is (exact, empty, *low, *high): where some forms are not negative. If it is not exact, they may be
+A *affine* is (base, *steps): the value `base + dot(steps, position)` over a block's outer axes.
+A *box* is (exact, empty, *low, *high): where some affines are not negative. If it is not exact, they may be
 elsewhere too.
 *Axes* are the outer axes, sorted and merged: 8 extents, innermost first; then which of the block's axes is
 the innermost of each, and which the outermost, or -1.
@@ -148,7 +148,7 @@ def padded(vector: Ints, length: int) -> Ints:
 
 
 def reach(shape: Ints, steps: Ints, base: int = 0) -> Span:
-    """The span of a form over a box of this shape."""
+    """The span of an affine over a box of this shape."""
     ends = [(size - 1) * step for size, step in zip(shape, steps, strict=False)]
     if 0 in shape or len(steps) < len(shape):
         return Span((1, 0))
@@ -173,24 +173,24 @@ def reserve(call: Call, sizes: Ints, first: Ints, last: Ints) -> Ints:
     return offsets
 
 
-def form(base: int, steps: Ints, start: Ints) -> Ints:
-    """The form that counts from `start`."""
+def affine(base: int, steps: Ints, start: Ints) -> Ints:
+    """The affine that counts from `start`."""
     return (base + dot(steps, start), *padded(steps, len(start)))
 
 
 def place(tensor: abi.Layout, start: Ints) -> Ints:
-    """The form of a tensor whose axes are the block's."""
-    return form(tensor.offset, tensor.strides, start)
+    """The affine of a tensor whose axes are the block's."""
+    return affine(tensor.offset, tensor.strides, start)
 
 
 def _pieces(vector: Ints, length: int) -> list[Ints]:
     return [vector[start : start + length] for start in range(0, len(vector), length)]
 
 
-def collapse(extent: Ints, forms: Ints, boxes: Ints) -> Ints:
-    """Sorts the axes by the first form's steps, and merges neighbours wherever no form or box can tell."""
+def collapse(extent: Ints, affines: Ints, boxes: Ints) -> Ints:
+    """Sorts the axes by the first affine's steps, and merges neighbours wherever no affine or box can tell."""
     rank = len(extent)
-    steps = [each[1:] for each in _pieces(forms, rank + 1)]
+    steps = [each[1:] for each in _pieces(affines, rank + 1)]
     live_boxes = [box for box in _pieces(boxes, 2 * rank + 2) if not box[1]]
     sizes: list[int] = []
     inner: list[int] = []
@@ -211,29 +211,29 @@ def collapse(extent: Ints, forms: Ints, boxes: Ints) -> Ints:
     return (*sizes, *(1,) * unused, *inner, *(-1,) * unused, *outer, *(-1,) * unused)
 
 
-def step(axes: Ints, form: Ints, d: int) -> int:
-    return form[1 + axes[AXES + d]] if axes[AXES + d] >= 0 else 0
+def step(axes: Ints, affine: Ints, d: int) -> int:
+    return affine[1 + axes[AXES + d]] if axes[AXES + d] >= 0 else 0
 
 
-def aligned(axes: Ints, form: Ints, first: int, others: Ints, width: int) -> bool:
-    """Whether a form's base, its steps from axis `first` outward, and some other steps are multiples of `width`."""
-    return all(mod(value, width) == 0 for value in (form[0], *others, *(step(axes, form, d) for d in range(first, AXES))))
+def aligned(axes: Ints, affine: Ints, first: int, others: Ints, width: int) -> bool:
+    """Whether an affine's base, its steps from axis `first` outward, and some other steps are multiples of `width`."""
+    return all(mod(value, width) == 0 for value in (affine[0], *others, *(step(axes, affine, d) for d in range(first, AXES))))
 
 
-def unit_axis(axes: Ints, extent: Ints, forms: Ints) -> int:
-    """The axis along which the first form that jumps along axis 0 is dense, or 0."""
-    jumping = [each for each in _pieces(forms, len(extent) + 1) if abs(step(axes, each, 0)) > 1]
+def unit_axis(axes: Ints, extent: Ints, affines: Ints) -> int:
+    """The axis along which the first affine that jumps along axis 0 is dense, or 0."""
+    jumping = [each for each in _pieces(affines, len(extent) + 1) if abs(step(axes, each, 0)) > 1]
     return next((d for each in jumping for d in range(1, AXES) if step(axes, each, d) == 1), 0)
 
 
-def is_steady(axes: Ints, extent: Ints, forms: Ints, d: int) -> bool:
-    """Whether none of these forms changes along axis d."""
-    return not any(step(axes, each, d) for each in _pieces(forms, len(extent) + 1))
+def is_steady(axes: Ints, extent: Ints, affines: Ints, d: int) -> bool:
+    """Whether none of these affines changes along axis d."""
+    return not any(step(axes, each, d) for each in _pieces(affines, len(extent) + 1))
 
 
-def steady_axis(axes: Ints, extent: Ints, forms: Ints) -> int:
-    """An outer axis of some length along which none of these forms changes, or 0. Axis 1 comes last."""
-    return next((d for d in (*range(2, AXES), 1) if axes[d] >= 4 and is_steady(axes, extent, forms, d)), 0)
+def steady_axis(axes: Ints, extent: Ints, affines: Ints) -> int:
+    """An outer axis of some length along which none of these affines changes, or 0. Axis 1 comes last."""
+    return next((d for d in (*range(2, AXES), 1) if axes[d] >= 4 and is_steady(axes, extent, affines, d)), 0)
 
 
 def lead_with(axes: Ints, d: int) -> Ints:
@@ -273,11 +273,11 @@ def tiles(axes: Ints, run: int, rows: int, split: Ints) -> Ints:
     return (math.prod(counts), run, rows, *split, *axes[:AXES], *divisors(counts))
 
 
-def place_forms(axes: Ints, extent: Ints, forms: Ints) -> Ints:
-    """The words of each `Form`."""
+def place_affines(axes: Ints, extent: Ints, affines: Ints) -> Ints:
+    """The words of each `Affine`."""
     inner = axes[AXES : 2 * AXES]
     return tuple(
-        word for each in _pieces(forms, len(extent) + 1) for word in (each[0], *(each[1 + d] if d >= 0 else 0 for d in inner))
+        word for each in _pieces(affines, len(extent) + 1) for word in (each[0], *(each[1 + d] if d >= 0 else 0 for d in inner))
     )
 
 

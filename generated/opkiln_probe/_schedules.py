@@ -3,7 +3,7 @@
 How each schedule picks its kernel's knobs and lays out its launch, whatever the op. An op's planner describes a
 block, and offers it to one schedule after another. Each says whether it has taken the block.
 
-`_planning.py` says what forms, boxes, axes and spans are.
+`_planning.py` says what affines, boxes, axes and spans are.
 """
 
 from __future__ import annotations
@@ -16,12 +16,12 @@ from typing import Any
 from opkiln_runtime.abi import WORKSPACE, Call, Launch, Layout, Target
 
 from ._planning import (ABSENT, AXES, Ints, aligned, ceildiv, collapse, divisor, fits_32_bits, flag, geometry, is_steady, lead_with,
-    place_boxes, place_forms, power_of_two, reach, span, steady_axis, step, sub, tile_count, tiles, unit_axis)
+    place_affines, place_boxes, power_of_two, reach, span, steady_axis, step, sub, tile_count, tiles, unit_axis)
 
-DIGESTS = {"prelude.cl": "d081b643", "frames/general.cl": "ee4a7e4d", "frames/general_lanes_returns.cl": "7f99519f",
-    "frames/map_returns.cl": "d2901361", "frames/short_rows.cl": "910e2cb1", "frames/teams.cl": "09f8caad",
+DIGESTS = {"prelude.cl": "9f3157a7", "frames/general.cl": "ee4a7e4d", "frames/general_lanes_returns.cl": "0db10b3d",
+    "frames/map_returns.cl": "44674d1e", "frames/short_rows.cl": "316f86bd", "frames/teams.cl": "09f8caad",
     "frames/teams_columns.cl": "c682d677", "frames/teams_columns_split.cl": "65e9b9bb", "frames/teams_split.cl": "6fe427a3",
-    "frames/transpose.cl": "2fcd105b"}
+    "frames/transpose.cl": "32805ea0"}
 
 # The knobs that have one value in this package's kernel language.
 PINNED: dict[str, int] = {}
@@ -100,9 +100,9 @@ class Block:
     """A block, as its kernels take it."""
 
     stage: Stage
-    # Of the outer axes. The forms and boxes run over those, and the first form is the first write's.
+    # Of the outer axes. The affines and boxes run over those, and the first affine is the first write's.
     extent: Ints
-    forms: Ints
+    affines: Ints
     buffers: Sequence[Buffer]
     # The bytes of an element that it writes.
     item: int = 0
@@ -123,12 +123,12 @@ class Block:
     may_fault: bool = False
     # Whether it calls a function such as `exp`.
     costly: bool = False
-    # Whether neighbours can share their work on subscripts, which they do along an axis where the `steady` forms
+    # Whether neighbours can share their work on subscripts, which they do along an axis where the `steady` affines
     # do not change; and whether a division or a function is among that work.
     shares: bool = False
     steady: Ints = ()
     shares_much: bool = False
-    # The form of the access whose addresses decide where a row's whole vectors start.
+    # The affine of the access whose addresses decide where a row's whole vectors start.
     leader: Ints = ()
     # Whether each lane would run loops of its own, on a driver that counts their rounds.
     lanes_loop: bool = False
@@ -144,7 +144,7 @@ class Block:
 class Access:
     """A read or write. Inner loops move it by multiples of `factors`; that of a long loop comes first."""
 
-    form: Ints
+    affine: Ints
     factors: Ints = ()
     # Whether this call's build leaves it out.
     unused: bool = False
@@ -227,7 +227,7 @@ class Kernel:
 def offer(block: Block, suffix: str, schedule: str) -> Kernel:
     """A kernel that runs over the block's merged axes."""
     if len(block.axes) == 0:
-        block.axes = collapse(block.extent, block.forms, block.boxes)
+        block.axes = collapse(block.extent, block.affines, block.boxes)
         block.count = math.prod(block.extent)
     if len(block.axes) > 3 * AXES:
         block.stage.refuse("an intermediate has more than 8 axes that do not merge")
@@ -251,7 +251,7 @@ def reach_of(buffer: Buffer) -> Ints:
 def is_narrow(block: Block) -> bool:
     """Whether 32 bits hold every index."""
     longest = span((block.count, *block.lengths))[1]
-    integers = (longest + OVERSHOOT, *block.forms, *block.values, *block.divisors, *block.spans)
+    integers = (longest + OVERSHOOT, *block.affines, *block.values, *block.divisors, *block.spans)
     for buffer in block.buffers:
         integers = (*integers, *reach_of(buffer))
     return fits_32_bits(integers)
@@ -278,13 +278,13 @@ def launch(kernel: Kernel, groups: int, options: Options, nest: Ints) -> None:
         is_flat = kernel.gpu and math.prod(axes[1:4]) == 1
         rank = AXES if math.prod(axes[4:AXES]) > 1 else kernel.knob("RANK", 1) if is_flat else 4
         form = {"GPU": int(kernel.gpu), "RANK": rank}
-    words = (*nest, *place_forms(axes, block.extent, block.forms), *place_boxes(axes, block.extent, block.boxes))
+    words = (*nest, *place_affines(axes, block.extent, block.affines), *place_boxes(axes, block.extent, block.boxes))
     launch_with(kernel, groups, form, options, words)
 
 
 def lane_step(kernel: Kernel, access: Access) -> int:
     """How far the address moves from one lane to the next."""
-    return access.factors[0] if kernel.in_rows else step(kernel.axes, access.form, 0)
+    return access.factors[0] if kernel.in_rows else step(kernel.axes, access.affine, 0)
 
 
 def steps_within(kernel: Kernel, accesses: Sequence[Access], lowest: int, highest: int) -> bool:
@@ -298,8 +298,8 @@ def is_dense(kernel: Kernel, lanes: Lanes) -> bool:
 def is_aligned(kernel: Kernel, access: Access, width: int) -> bool:
     """Whether each of its vectors starts at a multiple of the width."""
     if kernel.in_rows:
-        return aligned(kernel.axes, access.form, 0, access.factors[1:], width)
-    return aligned(kernel.axes, access.form, 1, access.factors, width)
+        return aligned(kernel.axes, access.affine, 0, access.factors[1:], width)
+    return aligned(kernel.axes, access.affine, 1, access.factors, width)
 
 
 def are_aligned(kernel: Kernel, accesses: Sequence[Access], width: int) -> bool:
@@ -353,7 +353,7 @@ GENERAL_RUN = 1024
 def general(block: Block, anew: bool = False) -> bool:
     """One element at a time, for any strides. It takes every block, whatever the steering says."""
     if anew:
-        # Its forms may differ from those that the other kernels were offered, and it has no interior and no teams.
+        # Its affines may differ from those that the other kernels were offered, and it has no interior and no teams.
         block.axes = ()
         block.boxes = ()
         block.lengths = ()
@@ -438,7 +438,7 @@ def choose_map_lanes(kernel: Kernel, lanes: Lanes, is_stencil: bool) -> int:
         # Its taps are all in flight at once, and wider ones would run out of registers.
         vec = min(widest, 8)
     elif kernel.shares and lane_axis == 0 and axes[0] % (2 * widest) == 0:
-        # Without layers to share its work on subscripts, a vector had better be wide.
+        # Without coarsening to share its work on subscripts, a vector had better be wide.
         vec = min(2 * widest, 16)
     elif not kernel.shares and block.costly and widest == 8 and axes[0] % 16 == 0:
         # A costly function on short elements leaves little time for anything else, such as finding them.
@@ -460,7 +460,7 @@ def gpu_coarsening(block: Block, lanes: Lanes, is_stencil: bool, read_step: int)
 
 
 def coarsen(kernel: Kernel, wanted: int) -> int:
-    """How many layers one work-item takes together: points along axis 3, such as planes or images.
+    """How many points along axis 3 one work-item takes together, such as planes or images.
 
     They share the work on subscripts, and on a GPU their reads are in flight at once.
     """
@@ -471,10 +471,10 @@ def coarsen(kernel: Kernel, wanted: int) -> int:
             axes = lead_with(lead_with(axes, 2), 1)
         axes = lead_with(lead_with(lead_with(axes, 3), 2), 2)
     kernel.axes = axes
-    layers = wanted if is_steady(axes, kernel.block.extent, kernel.block.steady, 3) else 1
-    while axes[3] % layers != 0:
-        layers = layers // 2 if kernel.gpu else layers - 1
-    return layers
+    coarsening = wanted if is_steady(axes, kernel.block.extent, kernel.block.steady, 3) else 1
+    while axes[3] % coarsening != 0:
+        coarsening = coarsening // 2 if kernel.gpu else coarsening - 1
+    return coarsening
 
 
 def vectors(
@@ -497,21 +497,21 @@ def vectors(
     options: Options = {"VEC": vec, "STEP": read_step, "ACROSS": across}
     options = {**options, "RAGGED": choose_ragged(kernel, width % vec != 0)}
     options = {**options, **cache_options(kernel, FAR_AHEAD, block.count, whole_lines)}
-    layers = 1
+    coarsening = 1
     if coarsens:
-        # A CPU has no use for layers that share no work.
+        # A CPU has no use for coarsening that shares no work.
         wanted = MOST_CPU_LAYERS if block.shares else 1
         if gpu:
             wanted = kernel.knob("COARSENING", gpu_coarsening(block, lanes, is_stencil, read_step)) if across == 0 else 1
-        layers = coarsen(kernel, wanted)
-        options = {**options, "COARSENING": layers if gpu else 1}
-    tiled = (*kernel.axes[:3], kernel.axes[3] // layers, *kernel.axes[4:])
+        coarsening = coarsen(kernel, wanted)
+        options = {**options, "COARSENING": coarsening if gpu else 1}
+    tiled = (*kernel.axes[:3], kernel.axes[3] // coarsening, *kernel.axes[4:])
     kernel.group = power_of_two(min(MAP_GROUP, block.stage.target.largest_group)) if gpu else 1
     tile = max(min(points_per_item(block), MOST_MAP_TILE), LEAST_MAP_TILE)
     run = vec if gpu else ceildiv(min(width, tile), vec) * vec
-    rows = 1 if gpu else max(tile // (run * layers), 1)
+    rows = 1 if gpu else max(tile // (run * coarsening), 1)
     groups = ceildiv(tile_count(tiled, run, rows), kernel.group)
-    launch(kernel, groups, options, tiles(tiled, run, rows, (layers, 0, 0)))
+    launch(kernel, groups, options, tiles(tiled, run, rows, (coarsening, 0, 0)))
     return True
 
 
@@ -539,12 +539,12 @@ def transpose(block: Block, lanes: Lanes) -> bool:
     gpu = kernel.gpu
     local_bytes = block.stage.target.local_bytes
     item = lanes.item
-    write = lanes.writes[0].form
+    write = lanes.writes[0].affine
     writes_densely = step(block.axes, write, 0) == 1
-    read_forms: Ints = ()
+    read_affines: Ints = ()
     for read in lanes.reads:
-        read_forms = (*read_forms, *read.form)
-    read_axis = unit_axis(block.axes, block.extent, read_forms)
+        read_affines = (*read_affines, *read.affine)
+    read_axis = unit_axis(block.axes, block.extent, read_affines)
     kernel.assume()
     kernel.require(read_axis > 0, "its reads and its write are contiguous along the same axis")
     if read_axis == 0:
@@ -768,7 +768,7 @@ def short_rows(block: Block, lanes: Lanes) -> bool:
     kernel.in_rows = True
     length = longest_loop(block)
     write = lanes.writes[0]
-    end_to_end = write.factors[0] == 1 and step(kernel.axes, write.form, 0) == length and kernel.axes[1] == 1
+    end_to_end = write.factors[0] == 1 and step(kernel.axes, write.affine, 0) == length and kernel.axes[1] == 1
     kernel.require(kernel.gpu, "the device is no GPU")
     choose_tile_group(kernel, SHORT_ROW_GROUP)
     kernel.require(length <= SHORT_ROW, "its rows are not short")
@@ -812,7 +812,7 @@ def rows_are_whole(kernel: Kernel, lanes: Lanes, width: int) -> bool:
 
 def follow_leader(kernel: Kernel, accesses: Sequence[Access], width: int) -> bool:
     for access in accesses:
-        apart = Access(sub(access.form, kernel.block.leader), access.factors)
+        apart = Access(sub(access.affine, kernel.block.leader), access.factors)
         if not access.unused and not is_aligned(kernel, apart, width):
             return False
     return True

@@ -8,7 +8,7 @@
 
 // ======== y, by the fast kernels ========
 #if BUILD_shares_short_rows || BUILD_shares_split_row || BUILD_shares_row || BUILD_shares_split_column || BUILD_shares_column
-typedef struct SLOT { Nest nest; Form y_at, x_at; Reach x_reach, y_reach; ix N, y_per_n, x_per_n; } Geometry;
+typedef struct SLOT { Nest nest; Affine y_at, x_at; Reach x_reach, y_reach; ix N, y_per_n, x_per_n; } Geometry;
 typedef struct { __global const f32 *x; __global f32 *y; } Buffers;
 
 #if BUILD_shares_short_rows || BUILD_shares_split_row || BUILD_shares_row
@@ -126,21 +126,21 @@ KERNEL(shares_column)(GIVEN_GEOMETRY given, INPUT(f32) x, OUTPUT(f32) y) {
 
 // ======== y, by shares_general ========
 #if BUILD_shares_general
-typedef struct SLOT { Nest nest; Form y_at, x_at, x_at_2; Reach x_reach, y_reach; ix x_size, y_per_n, x_per_n, N; } Geometry;
+typedef struct SLOT { Nest nest; Affine y_at, x_at, x_at_2; Reach x_reach, y_reach; ix x_size, y_per_n, x_per_n, N; } Geometry;
 typedef struct { __global const f32 *x; __global f32 *y; } Buffers;
 
 // Writes y at the point p.
 INLINE void compute(const Geometry *g, Buffers data, Point p) {
     f32 y_sum = 0.0f, y_sum_levels[3] = {(f32)0};
     for (ix k = 0; k < g->N; k++) {
-        const f32 x_read = data.x[form_at(&g->x_at_2, p) + k * g->x_per_n];
+        const f32 x_read = data.x[affine_at(&g->x_at_2, p) + k * g->x_per_n];
         y_sum += exp_f32(x_read);
         CARRY(f32, y_sum, y_sum_levels, (k + 1));
     }
     ADD_LEVELS(f32, y_sum, y_sum_levels, g->N);
     for (ix n = 0; n < g->x_size; n++) {
-        const f32 x_read = data.x[form_at(&g->x_at, p) + n * g->x_per_n];
-        data.y[form_at(&g->y_at, p) + n * g->y_per_n] = exp_f32(x_read) / y_sum;
+        const f32 x_read = data.x[affine_at(&g->x_at, p) + n * g->x_per_n];
+        data.y[affine_at(&g->y_at, p) + n * g->y_per_n] = exp_f32(x_read) / y_sum;
     }
 }
 

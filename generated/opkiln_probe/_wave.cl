@@ -10,7 +10,7 @@
 
 // ======== y ========
 #if BUILD_wave_transpose || BUILD_wave_map || BUILD_wave_general
-typedef struct SLOT { SLOT T_t shift; SLOT Nest nest; Form y_at, gain_at, x_at; Reach gain_reach, x_reach, y_reach; } Geometry;
+typedef struct SLOT { SLOT T_t shift; SLOT Nest nest; Affine y_at, gain_at, x_at; Reach gain_reach, x_reach, y_reach; } Geometry;
 typedef struct { __global const T_t *gain, *x; __global T_t *y; } Buffers;
 
 // Gives y for `live` points from p on.

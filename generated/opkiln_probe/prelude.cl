@@ -793,7 +793,7 @@ typedef struct { ix value, multiplier, shift; } Divisor;
 // and 1 into tiles of `run` by `rows`, and numbers the tiles. Unused axes have extent 1.
 typedef struct {
     ix count, run, rows;
-    // How many parts a split kernel cuts its loops into, or how many layers a CPU takes in a map.
+    // How many parts a split kernel cuts its loops into, or a CPU's coarsening in a map.
     ix parts;
     // Which of a split kernel's launches this is, and where its partial results go.
     ix phase, partials_at, extent[8];
@@ -803,7 +803,7 @@ typedef struct {
 typedef struct { ix at[8]; } Point;
 
 // base + sum(step * at): an address, or the value of one of the spec's indices.
-typedef struct { ix base, step[8]; } Form;
+typedef struct { ix base, step[8]; } Affine;
 
 typedef struct { ix low[8], high[8]; } Box;
 
@@ -846,14 +846,14 @@ INLINE Point locate(const Nest *nest, ix tile) {
 }
 
 // A point so far on along axes 0, 1 and 3.
-INLINE Point moved(Point p, ix along, ix rows, ix layers) {
-    return (Point){{p.at[0] + along, p.at[1] + rows, p.at[2], p.at[3] + layers, p.at[4], p.at[5], p.at[6], p.at[7]}};
+INLINE Point moved(Point p, ix along, ix rows, ix planes) {
+    return (Point){{p.at[0] + along, p.at[1] + rows, p.at[2], p.at[3] + planes, p.at[4], p.at[5], p.at[6], p.at[7]}};
 }
 
-// A form's value. The terms that change least come first, so that a compiler can lift them out of loops.
-INLINE ix form_at(const Form *form, Point p) {
-    const ix value = form->base + p.at[7] * form->step[7] + p.at[6] * form->step[6] + p.at[5] * form->step[5] + p.at[4] * form->step[4]
-        + p.at[3] * form->step[3] + p.at[2] * form->step[2] + p.at[1] * form->step[1] + p.at[0] * form->step[0];
+// An affine's value. The terms that change least come first, so that a compiler can lift them out of loops.
+INLINE ix affine_at(const Affine *affine, Point p) {
+    const ix value = affine->base + p.at[7] * affine->step[7] + p.at[6] * affine->step[6] + p.at[5] * affine->step[5] + p.at[4]
+        * affine->step[4] + p.at[3] * affine->step[3] + p.at[2] * affine->step[2] + p.at[1] * affine->step[1] + p.at[0] * affine->step[0];
     return PTX && INDEX == 32 && RANK > 1 ? OPAQUE(ix, value) : value;
 }
 
@@ -871,13 +871,13 @@ typedef struct { ix low, high; } Reach;
 // Where a vector's first lane lies, and how far apart the lanes are.
 typedef struct { Offset at; ix step; } Strided;
 
-// Lanes along axis 0, `offset` past a form's value.
-INLINE Strided across(const Form *form, Point p, ix offset) { return (Strided){form_at(form, p) + offset, form->step[0]}; }
+// Lanes along axis 0, `offset` past an affine's value.
+INLINE Strided across(const Affine *affine, Point p, ix offset) { return (Strided){affine_at(affine, p) + offset, affine->step[0]}; }
 
 // Lanes along a team's loop, from its element k on. They are a constant apart where STEP says so.
-INLINE Strided along_row(const Form *form, Point p, ix k, ix step, ix offset) {
+INLINE Strided along_row(const Affine *affine, Point p, ix k, ix step, ix offset) {
     const Offset apart = STEP ? STEP : step;
-    return (Strided){form_at(form, p) + offset + k * apart, apart};
+    return (Strided){affine_at(affine, p) + offset + k * apart, apart};
 }
 
 // The first `live` of some lanes that are `step` apart.
@@ -1027,11 +1027,11 @@ INLINE void write_u64(__global u64 *buffer, Strided place, i32 live, u64_v value
 }
 
 // While it computes on one row, a CPU fetches the next; or the fourth, if rows are too short to hide the wait.
-#define FETCH_NEXT_ROW(t, buffer, form, p, along) CAT(fetch_next_row_, UNSIGNED_OF(t))((__global const UNSIGNED_OF(t) *)(buffer), form, p, \
-    along)
-INLINE void fetch_next_row_u32(__global const u32 *buffer, const Form *form, Point p, ix along) {
-    if (!GPU && STEP && form->step[0] != 0)
-        fetch_past_u32(buffer, (i64)form_at(form, p) + (form->step[0] < 512 ? 4 : 1) * (i64)form->step[0] + along, 0);
+#define FETCH_NEXT_ROW(t, buffer, affine, p, along) CAT(fetch_next_row_, UNSIGNED_OF(t))((__global const UNSIGNED_OF(t) *)(buffer), \
+    affine, p, along)
+INLINE void fetch_next_row_u32(__global const u32 *buffer, const Affine *affine, Point p, ix along) {
+    if (!GPU && STEP && affine->step[0] != 0)
+        fetch_past_u32(buffer, (i64)affine_at(affine, p) + (affine->step[0] < 512 ? 4 : 1) * (i64)affine->step[0] + along, 0);
 }
 
 // How many times VEC can be halved.
@@ -1119,7 +1119,7 @@ INLINE ix partials_of(Team team, i32 number, ix part, i32 bytes) {
 #define HELD_LENGTH (HELD ? HELD : 1)
 
 // How many elements of a row lie before its first aligned vector.
-INLINE ix skew_of(const Form *form, Point p) { return -form_at(form, p) & (VEC - 1); }
+INLINE ix skew_of(const Affine *affine, Point p) { return -affine_at(affine, p) & (VEC - 1); }
 
 // Runs a work-item's share of a long loop. `slot` is the place in an array of held values. `due` is false in a round
 // whose results must be dropped. `count` is for a blocked sum.

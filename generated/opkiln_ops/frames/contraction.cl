@@ -44,7 +44,7 @@ INLINE void write_sum(const Geometry *g, Buffers data, ix column, ix row, ix bat
 }
 
 // Both factors go through local memory, a slab of terms at a time.
-INLINE void multiply_in_tiles(const Geometry *g, Buffers data, const Forms *forms, __local Sum *left_tile, __local Sum *right_tile) {
+INLINE void multiply_in_tiles(const Geometry *g, Buffers data, const Affines *affines, __local Sum *left_tile, __local Sum *right_tile) {
 #if GPU
     const ix column_tiles = divide(group_number(), g->nest.across);
     const ix batch = divide(column_tiles, g->nest.down);
@@ -56,28 +56,28 @@ INLINE void multiply_in_tiles(const Geometry *g, Buffers data, const Forms *form
     const i32 y = item / 64 * 4 + item / 16 % 2 * 2 + item % 2;
     const i32 left_term = g->nest.left.along_sum != 0 ? item % SLAB : item / SPREAD;
     const i32 left_row = g->nest.left.along_sum != 0 ? item / SLAB : item % SPREAD;
-    ix left_rows[LEFT_FORMS * (LEFT_SIZE / SPREAD)] ALIGNED(128);
+    ix left_rows[LEFT_AFFINES * (LEFT_SIZE / SPREAD)] ALIGNED(128);
     UNROLL for (i32 n = 0; n < LEFT_SIZE / SPREAD; n++) {
         const ix row = (SWAP ? left : top) + left_row + n * SPREAD;
         const Point p = unravel(&g->nest.left.axes, MIN(ix, row, (SWAP ? g->nest.columns : g->nest.rows) - 1), 0, batch);
-        note_left(forms, left_rows, LEFT_SIZE / SPREAD, n, false, p);
+        note_left(affines, left_rows, LEFT_SIZE / SPREAD, n, false, p);
     }
     Sum left_next[LEFT_SIZE / SPREAD];
     const Point left_start = unravel(&g->nest.left.axes, 0, MIN(ix, left_term, g->nest.depth - 1), 0);
     UNROLL for (i32 n = 0; n < LEFT_SIZE / SPREAD; n++)
-        left_next[n] = one_left(g, data, forms, left_rows, LEFT_SIZE / SPREAD, n, left_start);
+        left_next[n] = one_left(g, data, affines, left_rows, LEFT_SIZE / SPREAD, n, left_start);
     const i32 right_term = g->nest.right.along_sum != 0 ? item % SLAB : item / SPREAD;
     const i32 right_row = g->nest.right.along_sum != 0 ? item / SLAB : item % SPREAD;
-    ix right_rows[RIGHT_FORMS * (RIGHT_SIZE / SPREAD)] ALIGNED(128);
+    ix right_rows[RIGHT_AFFINES * (RIGHT_SIZE / SPREAD)] ALIGNED(128);
     UNROLL for (i32 n = 0; n < RIGHT_SIZE / SPREAD; n++) {
         const ix row = (!SWAP ? left : top) + right_row + n * SPREAD;
         const Point p = unravel(&g->nest.right.axes, MIN(ix, row, (!SWAP ? g->nest.columns : g->nest.rows) - 1), 0, batch);
-        note_right(forms, right_rows, RIGHT_SIZE / SPREAD, n, false, p);
+        note_right(affines, right_rows, RIGHT_SIZE / SPREAD, n, false, p);
     }
     Sum right_next[RIGHT_SIZE / SPREAD];
     const Point right_start = unravel(&g->nest.right.axes, 0, MIN(ix, right_term, g->nest.depth - 1), 0);
     UNROLL for (i32 n = 0; n < RIGHT_SIZE / SPREAD; n++)
-        right_next[n] = one_right(g, data, forms, right_rows, RIGHT_SIZE / SPREAD, n, right_start);
+        right_next[n] = one_right(g, data, affines, right_rows, RIGHT_SIZE / SPREAD, n, right_start);
     Sum tile[OWN_ROWS * OWN_COLUMNS];
     Sum sums[2 * OWN_ROWS * OWN_COLUMNS];
     i32 turn = 0;
@@ -96,10 +96,10 @@ INLINE void multiply_in_tiles(const Geometry *g, Buffers data, const Forms *form
             // The next terms are on their way while these are multiplied.
             const Point left_at = unravel(&g->nest.left.axes, 0, MIN(ix, slab + SLAB + left_term, g->nest.depth - 1), 0);
             UNROLL for (i32 n = 0; n < LEFT_SIZE / SPREAD; n++)
-                left_next[n] = one_left(g, data, forms, left_rows, LEFT_SIZE / SPREAD, n, left_at);
+                left_next[n] = one_left(g, data, affines, left_rows, LEFT_SIZE / SPREAD, n, left_at);
             const Point right_at = unravel(&g->nest.right.axes, 0, MIN(ix, slab + SLAB + right_term, g->nest.depth - 1), 0);
             UNROLL for (i32 n = 0; n < RIGHT_SIZE / SPREAD; n++)
-                right_next[n] = one_right(g, data, forms, right_rows, RIGHT_SIZE / SPREAD, n, right_at);
+                right_next[n] = one_right(g, data, affines, right_rows, RIGHT_SIZE / SPREAD, n, right_at);
             UNROLL for (i32 term = 0; term < SLAB; term++) {
                 Sum rows[OWN_ROWS] ALIGNED(128);
                 Sum columns[OWN_COLUMNS] ALIGNED(128);
@@ -151,31 +151,31 @@ INLINE void multiply_in_tiles(const Geometry *g, Buffers data, const Forms *form
 #endif
 }
 
-// Lists the parts of the right factor's forms for `count` rows or terms, repeating the last up to a whole vector.
-RARE void list_right(const Geometry *g, const Forms *forms, ix *lists, truth of_terms, ix first, i32 count, ix batch) {
+// Lists the parts of the right factor's affines for `count` rows or terms, repeating the last up to a whole vector.
+RARE void list_right(const Geometry *g, const Affines *affines, ix *lists, truth of_terms, ix first, i32 count, ix batch) {
 #if !GPU
     for (i32 n = 0; n < (count + VEC - 1) / VEC * VEC; n++) {
         const ix number = first + min_i32(n, count - 1);
-        if (of_terms) note_right(forms, lists, LISTED, n, true, unravel(&g->nest.right.axes, 0, number, 0));
-        else note_right(forms, lists, LISTED, n, false, unravel(&g->nest.right.axes, number, 0, batch));
+        if (of_terms) note_right(affines, lists, LISTED, n, true, unravel(&g->nest.right.axes, 0, number, 0));
+        else note_right(affines, lists, LISTED, n, false, unravel(&g->nest.right.axes, number, 0, batch));
     }
 #endif
 }
 
-// Lists the parts of the left factor's forms for `count` rows or terms, repeating the last up to a whole vector.
-RARE void list_left(const Geometry *g, const Forms *forms, ix *lists, truth of_terms, ix first, i32 count, ix batch) {
+// Lists the parts of the left factor's affines for `count` rows or terms, repeating the last up to a whole vector.
+RARE void list_left(const Geometry *g, const Affines *affines, ix *lists, truth of_terms, ix first, i32 count, ix batch) {
 #if !GPU
     for (i32 n = 0; n < (count + VEC - 1) / VEC * VEC; n++) {
         const ix number = first + min_i32(n, count - 1);
-        if (of_terms) note_left(forms, lists, LISTED, n, true, unravel(&g->nest.left.axes, 0, number, 0));
-        else note_left(forms, lists, LISTED, n, false, unravel(&g->nest.left.axes, number, 0, batch));
+        if (of_terms) note_left(affines, lists, LISTED, n, true, unravel(&g->nest.left.axes, 0, number, 0));
+        else note_left(affines, lists, LISTED, n, false, unravel(&g->nest.left.axes, number, 0, batch));
     }
 #endif
 }
 
-INLINE void list_side(const Geometry *g, const Forms *forms, truth right, ix *lists, truth of_terms, ix first, i32 count, ix batch) {
-    if (right) list_right(g, forms, lists, of_terms, first, count, batch);
-    else list_left(g, forms, lists, of_terms, first, count, batch);
+INLINE void list_side(const Geometry *g, const Affines *affines, truth right, ix *lists, truth of_terms, ix first, i32 count, ix batch) {
+    if (right) list_right(g, affines, lists, of_terms, first, count, batch);
+    else list_left(g, affines, lists, of_terms, first, count, batch);
 }
 
 // Evaluates it into lines that lie `apart`. It reads with vectors along the list `along`, from its vector `start`, for
@@ -237,7 +237,7 @@ INLINE void copy_side(const Geometry *g, Buffers data, truth right, LANES(Sum) *
 }
 
 // A work-item has many register tiles, so that each element that it copies serves many sums.
-INLINE void multiply_in_panels(const Geometry *g, Buffers data, const Forms *forms) {
+INLINE void multiply_in_panels(const Geometry *g, Buffers data, const Affines *affines) {
 #if !GPU
     const ix column_tiles = divide(group_number(), g->nest.across);
     const ix batch = divide(column_tiles, g->nest.down);
@@ -245,11 +245,12 @@ INLINE void multiply_in_panels(const Geometry *g, Buffers data, const Forms *for
     const ix top = left_over(column_tiles, g->nest.down, batch) * g->nest.tile_rows;
     const i32 width = (i32)MIN(ix, g->nest.tile_columns, g->nest.columns - left);
     const i32 height = (i32)MIN(ix, g->nest.tile_rows, g->nest.rows - top);
-    ix rows[(SWAP ? RIGHT_FORMS : LEFT_FORMS) * LISTED] ALIGNED(128), row_terms[(SWAP ? RIGHT_FORMS : LEFT_FORMS) * LISTED] ALIGNED(128);
-    ix columns[(!SWAP ? RIGHT_FORMS : LEFT_FORMS) * LISTED] ALIGNED(128), column_terms[(!SWAP ? RIGHT_FORMS : LEFT_FORMS) * LISTED] ALIGNED(
+    ix rows[(SWAP ? RIGHT_AFFINES : LEFT_AFFINES) * LISTED] ALIGNED(128), row_terms[(SWAP ? RIGHT_AFFINES : LEFT_AFFINES) * LISTED] ALIGNED(
         128);
-    list_side(g, forms, SWAP, rows, false, top, height, batch);
-    list_side(g, forms, !SWAP, columns, false, left, width, batch);
+    ix columns[(!SWAP ? RIGHT_AFFINES : LEFT_AFFINES) * LISTED] ALIGNED(128), column_terms[(!SWAP ? RIGHT_AFFINES : LEFT_AFFINES)
+        * LISTED] ALIGNED(128);
+    list_side(g, affines, SWAP, rows, false, top, height, batch);
+    list_side(g, affines, !SWAP, columns, false, left, width, batch);
     // The panel has a line of terms for each row, and the strip a line of columns for each term. A register tile may
     // hang over their edges, where it works on zeros.
     LANES(Sum) panel[(PANEL + 15) / 16 * 16 * RUN / VEC];
@@ -259,8 +260,8 @@ INLINE void multiply_in_panels(const Geometry *g, Buffers data, const Forms *for
     for (ix first = 0; first < g->nest.depth; first += RUN) {
         const i32 depth = (i32)MIN(ix, RUN, g->nest.depth - first);
         const i32 term_vectors = (depth + VEC - 1) / VEC;
-        list_side(g, forms, SWAP, row_terms, true, first, depth, 0);
-        list_side(g, forms, !SWAP, column_terms, true, first, depth, 0);
+        list_side(g, affines, SWAP, row_terms, true, first, depth, 0);
+        list_side(g, affines, !SWAP, column_terms, true, first, depth, 0);
         if ((SWAP ? g->nest.right.along_sum : g->nest.left.along_sum) != 0)
             copy_side(g, data, SWAP, panel, RUN / VEC, row_terms, 0, term_vectors, rows, 0, height, false);
         else copy_side(g, data, SWAP, panel, RUN / VEC, rows, 0, (height + VEC - 1) / VEC, row_terms, 0, depth, true);
@@ -316,10 +317,10 @@ INLINE void multiply_in_panels(const Geometry *g, Buffers data, const Forms *for
 #endif
 }
 
-INLINE void run(const Geometry *g, Buffers data, const Forms *forms, __local Sum *left_tile, __local Sum *right_tile) {
+INLINE void run(const Geometry *g, Buffers data, const Affines *affines, __local Sum *left_tile, __local Sum *right_tile) {
 #if GPU
-    multiply_in_tiles(g, data, forms, left_tile, right_tile);
+    multiply_in_tiles(g, data, affines, left_tile, right_tile);
 #else
-    multiply_in_panels(g, data, forms);
+    multiply_in_panels(g, data, affines);
 #endif
 }

@@ -2,12 +2,12 @@
 // A kernel file includes this frame after it has defined Geometry, Buffers, Result, compute.
 
 // A work-item takes a run of points, one at a time.
-INLINE void run(const Geometry *g, Buffers data, __global Result *output, const Form *output_at) {
+INLINE void run(const Geometry *g, Buffers data, __global Result *output, const Affine *output_at) {
     const ix tile = group_number() * GROUP + item_number();
     if (tile >= g->nest.count) return;
     const Point first = locate(&g->nest, tile);
     for (ix along = 0; along < MIN(ix, g->nest.run, g->nest.extent[0] - first.at[0]); along++) {
         const Point p = moved(first, along, 0, 0);
-        output[form_at(output_at, p)] = FIRST_LANE(Result, compute(g, data, p, 1));
+        output[affine_at(output_at, p)] = FIRST_LANE(Result, compute(g, data, p, 1));
     }
 }

@@ -6,8 +6,8 @@
 #define TABLE_LENGTH (GPU ? ENTRIES : 1)
 
 // Fills a table of all results, and looks each element up in it.
-INLINE void run(const Geometry *g, Buffers data, __global Result *output, const Form *output_at, __global const Element *input,
-    const Form *input_at, Reach reach, __local Result *shared) {
+INLINE void run(const Geometry *g, Buffers data, __global Result *output, const Affine *output_at, __global const Element *input,
+    const Affine *input_at, Reach reach, __local Result *shared) {
     const ix tile = group_number() * GROUP + item_number();
     const Point corner = locate(&g->nest, MIN(ix, tile, g->nest.count - 1));
 #if GPU
@@ -29,7 +29,7 @@ INLINE void run(const Geometry *g, Buffers data, __global Result *output, const 
     for (ix row = 0; row < MIN(ix, g->nest.rows, g->nest.extent[1] - corner.at[1]); row++) {
         UNROLL_8 for (ix along = 0; along < MIN(ix, g->nest.run, g->nest.extent[0] - corner.at[0]); along++) {
             const Point p = moved(corner, along, row, 0);
-            output[form_at(output_at, p)] = table[AS(u8, input[form_at(input_at, p)])];
+            output[affine_at(output_at, p)] = table[AS(u8, input[affine_at(input_at, p)])];
         }
     }
 #endif

@@ -5,16 +5,16 @@
 INLINE void run(const Geometry *g, Buffers data) {
     const ix tile = group_number() * GROUP + item_number();
     if (tile >= g->nest.count) return;
-    // A tile has several layers: points along axis 3.
-    const ix layers = GPU ? COARSENING : g->nest.parts;
+    // A tile is coarsened: it has several points along axis 3.
+    const ix coarsening = GPU ? COARSENING : g->nest.parts;
     const Point numbered = locate(&g->nest, tile);
-    const Point corner = moved(numbered, 0, 0, numbered.at[3] * (layers - 1));
+    const Point corner = moved(numbered, 0, 0, numbered.at[3] * (coarsening - 1));
 #if GPU
     const i32 live = live_of(g->nest.extent[0] - corner.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (live == VEC && (ACROSS || (in_box(&g->interior, corner, VEC) && corner.at[3] + layers <= g->interior.high[3])))
-        compute(g, data, corner, VEC, !ACROSS, layers, 1);
-    else compute(g, data, corner, live, false, layers, 1);
+    if (live == VEC && (ACROSS || (in_box(&g->interior, corner, VEC) && corner.at[3] + coarsening <= g->interior.high[3])))
+        compute(g, data, corner, VEC, !ACROSS, coarsening, 1);
+    else compute(g, data, corner, live, false, coarsening, 1);
 #else
     const ix length = MIN(ix, g->nest.run, g->nest.extent[0] - corner.at[0]);
     for (ix row = 0; row < MIN(ix, g->nest.rows, g->nest.extent[1] - corner.at[1]); row++) {
@@ -23,14 +23,14 @@ INLINE void run(const Geometry *g, Buffers data) {
             // The last vector steps back to be a whole one, and writes some elements again.
             const ix along = length >= VEC ? MIN(ix, done, length - VEC) : done;
             const Point first = moved(corner, along, row, 0);
-            const ix whole = in_box(&g->interior, first, VEC) && first.at[3] + layers <= g->interior.high[3] ? MIN(ix, length - along,
+            const ix whole = in_box(&g->interior, first, VEC) && first.at[3] + coarsening <= g->interior.high[3] ? MIN(ix, length - along,
                 g->interior.high[0] - first.at[0]) / VEC : 0;
             if (whole > 0) {
-                compute(g, data, first, VEC, true, layers, whole);
+                compute(g, data, first, VEC, true, coarsening, whole);
                 done = along + whole * VEC;
             } else {
                 const i32 live = (i32)MIN(ix, VEC, length - along);
-                compute(g, data, first, live, false, layers, 1);
+                compute(g, data, first, live, false, coarsening, 1);
                 done = along + VEC;
             }
         }

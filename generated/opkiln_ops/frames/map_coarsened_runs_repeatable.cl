@@ -5,14 +5,14 @@
 INLINE void run(const Geometry *g, Buffers data) {
     const ix tile = group_number() * GROUP + item_number();
     if (tile >= g->nest.count) return;
-    // A tile has several layers: points along axis 3.
-    const ix layers = GPU ? COARSENING : g->nest.parts;
+    // A tile is coarsened: it has several points along axis 3.
+    const ix coarsening = GPU ? COARSENING : g->nest.parts;
     const Point numbered = locate(&g->nest, tile);
-    const Point corner = moved(numbered, 0, 0, numbered.at[3] * (layers - 1));
+    const Point corner = moved(numbered, 0, 0, numbered.at[3] * (coarsening - 1));
 #if GPU
     const i32 live = live_of(g->nest.extent[0] - corner.at[0]);
-    if (live == VEC) compute(g, data, corner, VEC, layers, 1);
-    else compute(g, data, corner, live, layers, 1);
+    if (live == VEC) compute(g, data, corner, VEC, coarsening, 1);
+    else compute(g, data, corner, live, coarsening, 1);
 #else
     const ix length = MIN(ix, g->nest.run, g->nest.extent[0] - corner.at[0]);
     for (ix row = 0; row < MIN(ix, g->nest.rows, g->nest.extent[1] - corner.at[1]); row++) {
@@ -23,11 +23,11 @@ INLINE void run(const Geometry *g, Buffers data) {
             const Point first = moved(corner, along, row, 0);
             const ix whole = (length - along) / VEC;
             if (whole > 0) {
-                compute(g, data, first, VEC, layers, whole);
+                compute(g, data, first, VEC, coarsening, whole);
                 done = along + whole * VEC;
             } else {
                 const i32 live = (i32)MIN(ix, VEC, length - along);
-                compute(g, data, first, live, layers, 1);
+                compute(g, data, first, live, coarsening, 1);
                 done = along + VEC;
             }
         }

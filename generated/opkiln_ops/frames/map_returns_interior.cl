@@ -2,25 +2,25 @@
 // A kernel file includes this frame after it has defined Geometry, Buffers, Result, compute.
 
 // Vectors along axis 0.
-INLINE void run(const Geometry *g, Buffers data, __global Result *output, const Form *output_at) {
+INLINE void run(const Geometry *g, Buffers data, __global Result *output, const Affine *output_at) {
     const ix tile = group_number() * GROUP + item_number();
     if (tile >= g->nest.count) return;
-    // A tile has several layers: points along axis 3.
-    const ix layers = GPU ? COARSENING : g->nest.parts;
+    // A tile is coarsened: it has several points along axis 3.
+    const ix coarsening = GPU ? COARSENING : g->nest.parts;
     const Point numbered = locate(&g->nest, tile);
-    const Point corner = moved(numbered, 0, 0, numbered.at[3] * (layers - 1));
+    const Point corner = moved(numbered, 0, 0, numbered.at[3] * (coarsening - 1));
 #if GPU
     const i32 live = live_of(g->nest.extent[0] - corner.at[0]);
     // Across, most warps reach a border, and would run both ways if there were two.
-    if (live == VEC && (ACROSS || (in_box(&g->interior, corner, VEC) && corner.at[3] + layers <= g->interior.high[3]))) {
+    if (live == VEC && (ACROSS || (in_box(&g->interior, corner, VEC) && corner.at[3] + coarsening <= g->interior.high[3]))) {
         LANES(Result) values[COARSENING];
-        UNROLL for (i32 layer = 0; layer < COARSENING; layer++)
-            values[layer] = compute(g, data, moved(corner, 0, 0, layer), VEC, !ACROSS);
-        UNROLL for (i32 layer = 0; layer < COARSENING; layer++)
-            WRITE(Result, output, across(output_at, moved(corner, 0, 0, layer), 0), VEC, values[layer]);
+        UNROLL for (i32 plane = 0; plane < COARSENING; plane++)
+            values[plane] = compute(g, data, moved(corner, 0, 0, plane), VEC, !ACROSS);
+        UNROLL for (i32 plane = 0; plane < COARSENING; plane++)
+            WRITE(Result, output, across(output_at, moved(corner, 0, 0, plane), 0), VEC, values[plane]);
     } else {
-        UNROLL for (i32 layer = 0; layer < COARSENING; layer++) {
-            const Point p = moved(corner, 0, 0, layer);
+        UNROLL for (i32 plane = 0; plane < COARSENING; plane++) {
+            const Point p = moved(corner, 0, 0, plane);
             WRITE(Result, output, across(output_at, p, 0), live, compute(g, data, p, live, false));
         }
     }
@@ -31,7 +31,7 @@ INLINE void run(const Geometry *g, Buffers data, __global Result *output, const 
         while (done < length) {
             const ix along = done;
             const Point first = moved(corner, along, row, 0);
-            const ix whole = in_box(&g->interior, first, VEC) && first.at[3] + layers <= g->interior.high[3] ? MIN(ix, length - along,
+            const ix whole = in_box(&g->interior, first, VEC) && first.at[3] + coarsening <= g->interior.high[3] ? MIN(ix, length - along,
                 g->interior.high[0] - first.at[0]) / VEC : 0;
             if (whole > 0) {
                 for (ix vector = 0; vector < whole; vector++) {

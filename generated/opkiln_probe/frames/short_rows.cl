@@ -4,7 +4,7 @@
 #define STAGED_LENGTH (GROUP * HELD)
 
 // A work-item for each row. A group gathers its rows in local memory, and writes them together.
-INLINE void run(const Geometry *g, Buffers data, __global Result *output, const Form *output_at, __local Result *staged) {
+INLINE void run(const Geometry *g, Buffers data, __global Result *output, const Affine *output_at, __local Result *staged) {
     const i32 item = item_number();
     const i32 length = (i32)output_at->step[0];
     const ix first = group_number() * GROUP;

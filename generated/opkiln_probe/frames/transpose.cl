@@ -9,7 +9,7 @@
 #define ROWS_AT_ONCE (GROUP * VEC / TILE)
 
 // Reads along axis 0 and writes along axis 1, a tile at a time.
-INLINE void run(const Geometry *g, Buffers data, __global Result *output, const Form *output_at, __local Result *tile) {
+INLINE void run(const Geometry *g, Buffers data, __global Result *output, const Affine *output_at, __local Result *tile) {
     const Point corner = locate(&g->nest, group_number());
     const i32 width = (i32)MIN(ix, INTERLEAVED ? g->nest.run : TILE, g->nest.extent[0] - corner.at[0]);
     const i32 height = (i32)MIN(ix, TILE, g->nest.extent[1] - corner.at[1]);
@@ -49,7 +49,7 @@ INLINE void run(const Geometry *g, Buffers data, __global Result *output, const 
 #endif
         }
         if (column < width && along < height)
-            WRITE(Result, output, ((Strided){form_at(output_at, moved(corner, column, along, 0)), output_at->step[1]}),
+            WRITE(Result, output, ((Strided){affine_at(output_at, moved(corner, column, along, 0)), output_at->step[1]}),
                 live_of(height - along), turned.all);
     }
 #elif INTERLEAVED
@@ -65,7 +65,7 @@ INLINE void run(const Geometry *g, Buffers data, __global Result *output, const 
                 next.lane[lane] = block[(first + lane) % INTERLEAVED].lane[(first + lane) / INTERLEAVED];
             const i32 live = min_i32(columns * INTERLEAVED - first, VEC);
             if (live > 0)
-                WRITE(Result, output, ((Strided){form_at(output_at, moved(corner, left, 0, 0)) + first, 1}), live, next.all);
+                WRITE(Result, output, ((Strided){affine_at(output_at, moved(corner, left, 0, 0)) + first, 1}), live, next.all);
         }
     }
     end_stream();
@@ -79,14 +79,14 @@ INLINE void run(const Geometry *g, Buffers data, __global Result *output, const 
                 for (i32 row = 0; row < VEC; row++) square[row] = compute(g, data, moved(corner, left, top + row, 0), VEC);
                 TRANSPOSE_SQUARE(Result, square);
                 UNROLL for (i32 column = 0; column < VEC; column++)
-                    WRITE(Result, output, ((Strided){form_at(output_at, moved(corner, left + column, top, 0)), output_at->step[1]}), VEC,
+                    WRITE(Result, output, ((Strided){affine_at(output_at, moved(corner, left + column, top, 0)), output_at->step[1]}), VEC,
                         square[column]);
             } else {
                 for (i32 row = 0; row < VEC; row++)
                     square[row] = row < rows ? compute(g, data, moved(corner, left, top + row, 0), columns) : (LANES(Result))0;
                 TRANSPOSE_SQUARE(Result, square);
                 for (i32 column = 0; column < columns; column++)
-                    WRITE(Result, output, ((Strided){form_at(output_at, moved(corner, left + column, top, 0)), output_at->step[1]}), rows,
+                    WRITE(Result, output, ((Strided){affine_at(output_at, moved(corner, left + column, top, 0)), output_at->step[1]}), rows,
                         square[column]);
             }
         }
