@@ -3,15 +3,11 @@
 from graphlib import CycleError, TopologicalSorter
 
 from grimp import ImportGraph
-from importlinter import Contract, ContractCheck, fields, output
-from importlinter.application import contract_utils
+from importlinter import Contract, ContractCheck, output
 
 
 class NoCircles(Contract):
-    ignored_imports = fields.SetField(subfield=fields.ImportExpressionField(), required=False)
-
     def check(self, graph: ImportGraph, verbose: bool) -> ContractCheck:
-        contract_utils.remove_ignored_imports(graph, self.ignored_imports, contract_utils.AlertLevel.ERROR)
         try:
             TopologicalSorter({each: graph.find_modules_that_directly_import(each) for each in graph.modules}).prepare()
         except CycleError as error:

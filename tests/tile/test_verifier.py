@@ -12,8 +12,9 @@ from opkiln.tile.build import TileError
 from opkiln.tile.folding import Facts, fold
 from opkiln.tile.geometry import unpacked
 from opkiln.tile.library import Library
+from opkiln.tile.nodes import Array
 from opkiln.tile.reading import Module
-from opkiln.tile.types import I32, Array, Buffer
+from opkiln.tile.types import I32, Buffer
 from opkiln.tile.verifier import verify
 
 LIBRARY = Library(environment(None), {}, to_fold=True)

@@ -15,9 +15,9 @@ from opkiln.schedules.routines.records import Records
 from opkiln.schedules.stage import Lowering, Routine, Stage
 from opkiln.tile import build, types
 from opkiln.tile.library import Library
-from opkiln.tile.nodes import Do, Expr, Function, Kernel, Let, Variable
+from opkiln.tile.nodes import Array, Do, Expr, Function, Kernel, Let, Record, Variable
 from opkiln.tile.reading import Module
-from opkiln.tile.types import Array, Buffer, Record, Value, of_spec
+from opkiln.tile.types import Buffer, Value, of_spec
 from opkiln_runtime.abi import WORKSPACE
 
 _SLOT = Value(fixed(Scalar.U64))

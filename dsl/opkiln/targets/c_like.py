@@ -9,8 +9,7 @@ from contextlib import contextmanager
 from opkiln.schedules.routines.names import identifier
 from opkiln.targets.text import comment
 from opkiln.tile import build, nodes
-from opkiln.tile.nodes import Apply, Block, Call, Expr, Literal, Option, Statement, TypeTest, Variable
-from opkiln.tile.types import TileType
+from opkiln.tile.nodes import Apply, Block, Call, Expr, Literal, Option, Statement, TileType, TypeTest, Variable
 
 ATOM, UNARY, CHOICE = 15, 14, 3
 INFIX = {

@@ -8,7 +8,21 @@ from collections.abc import Callable, Sequence
 
 from opkiln.ir import types as ir
 from opkiln.ir.types import Scalar, Type
-from opkiln.tile.nodes import Apply, Block, Call, Expr, Function, If, Literal, Statement, TypeTest, Variable
+from opkiln.tile.nodes import (
+    Apply,
+    Array,
+    Block,
+    Call,
+    Expr,
+    Function,
+    If,
+    Literal,
+    Record,
+    Statement,
+    TileType,
+    TypeTest,
+    Variable,
+)
 from opkiln.tile.types import (
     GENERIC,
     I32,
@@ -16,11 +30,8 @@ from opkiln.tile.types import (
     IX,
     OFFSET,
     TRUTH,
-    Array,
     Binding,
     Buffer,
-    Record,
-    TileType,
     Value,
     Width,
     bind,

@@ -13,6 +13,7 @@ from opkiln.ir import types as ir
 from opkiln.tile import build, nodes, shortcuts
 from opkiln.tile.nodes import (
     Apply,
+    Array,
     Block,
     Call,
     Expr,
@@ -21,14 +22,16 @@ from opkiln.tile.nodes import (
     Let,
     Literal,
     Option,
+    Record,
     Return,
     Statement,
+    TileType,
     Variable,
 )
 from opkiln.tile.reading import Module
 from opkiln.tile.spans import Span, Spans
 from opkiln.tile.tidying import reads_memory, tidied
-from opkiln.tile.types import GENERIC, Array, Binding, Buffer, Record, TileType, Value, Width, bind, substituted
+from opkiln.tile.types import GENERIC, Binding, Buffer, Value, Width, bind, substituted
 
 # Primitives that only make a kernel faster on some drivers.
 _HINTS = ("fetch_past", "end_stream")

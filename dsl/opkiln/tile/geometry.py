@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from opkiln.tile import build
-from opkiln.tile.nodes import Apply, Expr
-from opkiln.tile.types import Array, Record, TileType, Value
+from opkiln.tile.nodes import Apply, Array, Expr, Record, TileType
+from opkiln.tile.types import Value
 
 SLOT_BYTES = 8
 

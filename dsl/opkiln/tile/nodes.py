@@ -1,4 +1,4 @@
-"""The expressions, statements and functions of the tile IR. Make expressions with `opkiln.tile.build`."""
+"""The tile IR's records, arrays, expressions, statements and functions. Make expressions with `opkiln.tile.build`."""
 
 from __future__ import annotations
 
@@ -7,7 +7,32 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from opkiln.ir.types import Scalar, Type
-from opkiln.tile.types import TRUTH, Binding, Record, TileType, Value, Width
+from opkiln.tile.types import TRUTH, Binding, Buffer, Space, Value, Width
+
+
+@dataclass(frozen=True)
+class Record:
+    """Nothing changes a record once it is made. A `large` one is passed by its address."""
+
+    name: str
+    members: Mapping[str, TileType] = field(compare=False)
+    large: bool = field(default=False, compare=False)
+    # How many members, at the start, lie in the low bytes of 8.
+    slots: int = field(default=0, compare=False)
+    # What to say of the record, under the key "", and of its members.
+    comments: Mapping[str, tuple[str, ...]] = field(default_factory=dict, compare=False)
+
+
+@dataclass(frozen=True)
+class Array:
+    """Memory that a kernel declares, or a record's member. Its length is known when the kernel is built."""
+
+    item: TileType
+    length: Expr
+    space: Space = "private"
+
+
+TileType = Value | Record | Array | Buffer
 
 
 @dataclass(frozen=True, slots=True)

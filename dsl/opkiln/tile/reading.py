@@ -16,8 +16,21 @@ from typing import TypeVar, get_args
 from opkiln.ir import types as ir
 from opkiln.tile import build, nodes, types
 from opkiln.tile.build import TileError
-from opkiln.tile.nodes import Apply, Block, Call, Expr, Function, Literal, Option, Statement, Variable
-from opkiln.tile.types import GENERIC, I32, INDEX, OFFSET, TRUTH, Array, Buffer, Record, TileType, Value
+from opkiln.tile.nodes import (
+    Apply,
+    Array,
+    Block,
+    Call,
+    Expr,
+    Function,
+    Literal,
+    Option,
+    Record,
+    Statement,
+    TileType,
+    Variable,
+)
+from opkiln.tile.types import GENERIC, I32, INDEX, OFFSET, TRUTH, Buffer, Value
 
 _OPERATORS: dict[type[ast.AST], str] = {
     ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.FloorDiv: "div", ast.Mod: "mod", ast.LShift: "shl",

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import Counter
 
 from opkiln.tile import build, nodes
-from opkiln.tile.nodes import Assign, Block, Comment, Expr, If, Let, Loop, Statement, Variable, While
-from opkiln.tile.types import Array, Buffer
+from opkiln.tile.nodes import Array, Assign, Block, Comment, Expr, If, Let, Loop, Statement, Variable, While
+from opkiln.tile.types import Buffer
 
 # A value of more nodes than this keeps its name, unless the statement that uses it is as short as that.
 _BRIEF = 12

@@ -1,17 +1,13 @@
-"""The types of the tile IR: numbers and vectors of them, records, arrays and buffers."""
+"""The tile IR's numbers, vectors and buffers. Records and arrays can hold expressions, so they are in `nodes`."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cache
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from opkiln.ir import types as ir
 from opkiln.ir.types import STORABLE, Scalar, Type, TypeVariable, derive, variable
-
-if TYPE_CHECKING:
-    from opkiln.tile.nodes import Expr
 
 # "many" is VEC lanes. A "running" value has them on a CPU, and one on a GPU. In a generic function, "like" is the
 # width that its caller has.
@@ -35,37 +31,12 @@ class Value:
 
 
 @dataclass(frozen=True)
-class Record:
-    """Nothing changes a record once it is made. A `large` one is passed by its address."""
-
-    name: str
-    members: Mapping[str, TileType] = field(compare=False)
-    large: bool = field(default=False, compare=False)
-    # How many members, at the start, lie in the low bytes of 8.
-    slots: int = field(default=0, compare=False)
-    # What to say of the record, under the key "", and of its members.
-    comments: Mapping[str, tuple[str, ...]] = field(default_factory=dict, compare=False)
-
-
-@dataclass(frozen=True)
-class Array:
-    """Memory that a kernel declares, or a record's member. Its length is known when the kernel is built."""
-
-    item: TileType
-    length: Expr
-    space: Space = "private"
-
-
-@dataclass(frozen=True)
 class Buffer:
     """Memory that belongs to someone else."""
 
     item: Value
     space: Space = "global"
     writable: bool = True
-
-
-TileType = Value | Record | Array | Buffer
 
 
 def placeholder(name: str, domain: tuple[Scalar, ...] = (*STORABLE, Scalar.TRUTH)) -> Type:

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 
 from opkiln.tile import build, nodes
 from opkiln.tile.build import TileError
-from opkiln.tile.nodes import Assign, Barrier, Block, Call, Expr, If, Let, Loop, Variable, While
-from opkiln.tile.types import TRUTH, Array, Buffer, TileType, Value, size_of
+from opkiln.tile.nodes import Array, Assign, Barrier, Block, Call, Expr, If, Let, Loop, TileType, Variable, While
+from opkiln.tile.types import TRUTH, Buffer, Value, size_of
 
 # The primitives whose value differs among a group's work-items, whatever their operands.
 _OWN = ("item_number", "item_by_sub_groups", "exchange")

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from opkiln.ir.expressions import Const, Reduce
 from opkiln.schedules.routines.values import operation
 from opkiln.tile import build
-from opkiln.tile.nodes import Assign, Block, Do, Expr, Let, Literal, Statement, Variable
+from opkiln.tile.nodes import Array, Assign, Block, Do, Expr, Let, Literal, Statement, Variable
 from opkiln.tile.reading import Module
 from opkiln.tile.rules import RULES
-from opkiln.tile.types import INDEX, Array, Value, Width, of_spec
+from opkiln.tile.types import INDEX, Value, Width, of_spec
 
 # How many levels a blocked sum has above the lowest, and how many terms need none of them.
 _LEVELS = 3

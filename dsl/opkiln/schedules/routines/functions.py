@@ -52,6 +52,7 @@ from opkiln.schedules.routines.strides import is_strided, leading_access
 from opkiln.tile import build, nodes
 from opkiln.tile.conversions import shortened
 from opkiln.tile.nodes import (
+    Array,
     Assign,
     Block,
     Comment,
@@ -66,7 +67,7 @@ from opkiln.tile.nodes import (
     Variable,
 )
 from opkiln.tile.reading import Module
-from opkiln.tile.types import I32, INDEX, TRUTH, Array, Value, Width, of_spec
+from opkiln.tile.types import I32, INDEX, TRUTH, Value, Width, of_spec
 
 # A choice whose sides have no more reads than this makes them all, without a branch.
 _EARLY_READS = 2

@@ -10,9 +10,9 @@ from opkiln.schedules.lowering.blocks import MAX_RANK
 from opkiln.schedules.lowering.nodes import Affine, Field, Limit, Lookup, Lowered, Quotient
 from opkiln.schedules.routines.geometry import Geometry
 from opkiln.tile import build
-from opkiln.tile.nodes import Expr, Function, Return, Variable
+from opkiln.tile.nodes import Array, Expr, Function, Record, Return, TileType, Variable
 from opkiln.tile.reading import Module
-from opkiln.tile.types import INDEX, Array, Buffer, Record, TileType, Value, of_spec
+from opkiln.tile.types import INDEX, Buffer, Value, of_spec
 
 _WORD = Value(fixed(Scalar.U32))
 

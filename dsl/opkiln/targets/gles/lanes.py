@@ -10,8 +10,23 @@ from dataclasses import replace
 from functools import partial
 
 from opkiln.tile import build, nodes
-from opkiln.tile.nodes import Apply, Assign, Block, Call, Do, Expr, Function, Let, Literal, Loop, Option, Variable
-from opkiln.tile.types import I32, Array, Buffer, TileType, Value
+from opkiln.tile.nodes import (
+    Apply,
+    Array,
+    Assign,
+    Block,
+    Call,
+    Do,
+    Expr,
+    Function,
+    Let,
+    Literal,
+    Loop,
+    Option,
+    TileType,
+    Variable,
+)
+from opkiln.tile.types import I32, Buffer, Value
 
 # How many lanes VEC is, where it is not one.
 LANES = 4

@@ -24,8 +24,8 @@ from opkiln.tile import build, nodes
 from opkiln.tile.folding import Facts, fold
 from opkiln.tile.geometry import Leaf, unpacked
 from opkiln.tile.library import DEFAULTS, Library
-from opkiln.tile.nodes import Call, Expr, Function, Kernel, Let, Option, Variable
-from opkiln.tile.types import I32, IX, OFFSET, Array, Buffer, TileType, Value, bind
+from opkiln.tile.nodes import Array, Call, Expr, Function, Kernel, Let, Option, TileType, Variable
+from opkiln.tile.types import I32, IX, OFFSET, Buffer, Value, bind
 from opkiln.tile.verifier import verify
 from opkiln_runtime.abi import WORKSPACE
 

@@ -15,8 +15,8 @@ from opkiln.targets.gles.types import GlslTypeNames, glsl_name
 from opkiln.targets.text import string_name
 from opkiln.targets.type_names import tests_for
 from opkiln.tile import build, nodes
-from opkiln.tile.nodes import Apply, Call, Expr, Function, Literal, Option, TypeTest, Variable
-from opkiln.tile.types import Array, Buffer, TileType, Value, size_of
+from opkiln.tile.nodes import Apply, Array, Call, Expr, Function, Literal, Option, TileType, TypeTest, Variable
+from opkiln.tile.types import Buffer, Value, size_of
 
 # The GLSL types in which an operator means what the tile IR's does. The prelude has a function for the rest.
 _WORDS = frozenset({"int", "uint"})

@@ -15,8 +15,8 @@ from opkiln.targets.opencl.printer import KEYWORDS, Printer
 from opkiln.targets.opencl.spelling import Spelled
 from opkiln.targets.wrapping import wrapped
 from opkiln.tile import build, nodes
-from opkiln.tile.nodes import Apply, Call, Expr, Function, Let, Literal, TypeTest, Variable
-from opkiln.tile.types import Array, Buffer, Value, size_of
+from opkiln.tile.nodes import Apply, Array, Call, Expr, Function, Let, Literal, TypeTest, Variable
+from opkiln.tile.types import Buffer, Value, size_of
 
 # What the prelude finds out about a compiler. Plain source counts on none of it.
 _TRAITS = dict.fromkeys(("NVIDIA", "X86", "CLANG_ON_CPU", "__clang_major__"), 0)

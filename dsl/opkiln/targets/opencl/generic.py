@@ -13,8 +13,20 @@ from opkiln.targets.opencl.spelling import Spelled
 from opkiln.targets.type_names import TypeNames, is_among
 from opkiln.targets.wrapping import WIDTH, wrapped
 from opkiln.tile import build, nodes
-from opkiln.tile.nodes import Apply, Block, Call, Expr, Function, Option, Statement, TypeTest, Variable
-from opkiln.tile.types import GENERIC, IX, TRUTH, Binding, Buffer, Record, TileType, Value, substituted, unsigned
+from opkiln.tile.nodes import (
+    Apply,
+    Block,
+    Call,
+    Expr,
+    Function,
+    Option,
+    Record,
+    Statement,
+    TileType,
+    TypeTest,
+    Variable,
+)
+from opkiln.tile.types import GENERIC, IX, TRUTH, Binding, Buffer, Value, substituted, unsigned
 
 
 def moves_bits(function: Function) -> bool:

@@ -18,9 +18,9 @@ from opkiln.targets.type_names import TypeNames, kind_tests
 from opkiln.targets.wrapping import wrapped
 from opkiln.tile import nodes
 from opkiln.tile.library import DEFAULTS, Library
-from opkiln.tile.nodes import Call, Function, Option
+from opkiln.tile.nodes import Call, Function, Option, Record
 from opkiln.tile.reading import Module
-from opkiln.tile.types import GENERIC, Binding, Record, Width, bind, substituted, unsigned
+from opkiln.tile.types import GENERIC, Binding, Width, bind, substituted, unsigned
 
 _TITLES = {
     "nest": "Where a work-item is",

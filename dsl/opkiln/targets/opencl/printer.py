@@ -15,8 +15,8 @@ from opkiln.targets.c_like import ATOM, PREFIX, UNARY, Text
 from opkiln.targets.opencl.spelling import integer_literal
 from opkiln.targets.text import string_name
 from opkiln.tile import build, nodes
-from opkiln.tile.nodes import Apply, Block, Call, Expr, Function, Let, Literal, Variable
-from opkiln.tile.types import IX, OFFSET, Array, Buffer, Record, TileType, Value
+from opkiln.tile.nodes import Apply, Array, Block, Call, Expr, Function, Let, Literal, Record, TileType, Variable
+from opkiln.tile.types import IX, OFFSET, Buffer, Value
 
 _KEYWORDS = """
     asm auto break case char const continue default do double else enum extern float for goto if inline int long

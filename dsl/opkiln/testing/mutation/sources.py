@@ -24,8 +24,8 @@ from opkiln.tile import build
 from opkiln.tile.folding import Facts, fold
 from opkiln.tile.geometry import SLOT_BYTES, Leaf, unpacked
 from opkiln.tile.library import DEFAULTS, Library
-from opkiln.tile.nodes import Expr, Function, Let, Variable
-from opkiln.tile.types import IX, OFFSET, Binding, Record, TileType, Value, bind, substituted
+from opkiln.tile.nodes import Expr, Function, Let, Record, TileType, Variable
+from opkiln.tile.types import IX, OFFSET, Binding, Value, bind, substituted
 from opkiln_runtime import Device, DeviceError, Op
 from opkiln_runtime.abi import Launch
 from opkiln_runtime.calls.planner import Planner
