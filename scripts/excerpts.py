@@ -24,7 +24,7 @@ PAGES = (ROOT / "README.md", ROOT / "docs" / "architecture.md")
 _SPEC = re.compile(r'^```op title="(\w+)\.op"\n(.*?)^```$', re.MULTILINE | re.DOTALL)
 _SHOWN = re.compile(r'^```\w+ shows="(\w+)"\n(.*?)^```$', re.MULTILINE | re.DOTALL)
 _COMMAND = re.compile(r"^\$ opkiln (.*)$", re.MULTILINE)
-_LEFT_OUT = ("span", "type", "proved", "types", "width", "scatter", "condition")
+_LEFT_OUT = ("span", "type", "proved", "types", "width", "scatter", "condition", "mask")
 
 
 def brief(node: Any) -> str:
