@@ -430,7 +430,8 @@ class RoutineBuilder:
         sides = _inside(taken) + _inside(untaken)
         reads = sum(isinstance(node, Access) for node in sides)
         return 0 < reads <= _EARLY_READS and not any(
-            self._is_costly(node) or is_slow(node) or isinstance(node, Called) for node in sides
+            self._is_costly(node) or is_slow(node) or (isinstance(node, Called) and calls_function(node.fn.value))
+            for node in sides
         )
 
     def _loop(self, index: Index, scope: Scope, inner: Scope) -> Loop:
