@@ -248,29 +248,20 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
             const T_wide_v first_3 = DEQUANTIZE(T_v, READ_WHEN(T_t, data.x, across(&g->x_at, here, first * g->x_per_first + first_2
                 * g->x_per_first_2), live, g->x_reach, first_inside && first_inside_3), g->x_scale, g->x_zero_point);
             const T_float_v upper_value = fn_blended_pixel_lanes(first_3);
-            T_float_v upper = upper_value;
-            if (!(my_across == (T_float_t)0.0f)) {
-                const T_wide_v second = DEQUANTIZE(T_v, READ_WHEN(T_t, data.x, across(&g->x_at, here, first * g->x_per_first + right
-                    * g->x_per_first_2), live, g->x_reach, first_inside && right_inside), g->x_scale, g->x_zero_point);
-                upper = MULTIPLY_ADD(T_float_v, upper_value, (T_float_v)lower_difference, ROUNDED_PRODUCT(T_float_v,
-                    fn_blended_pixel_lanes_2(first_3, second), (T_float_v)my_across));
-            }
-            T_float_v value = upper;
-            if (!(down == (T_float_t)0.0f)) {
-                const truth bottom_inside = fault_test_3 && bottom < g->H;
-                const T_wide_v third = DEQUANTIZE(T_v, READ_WHEN(T_t, data.x, across(&g->x_at, here, bottom * g->x_per_first + first_2
-                    * g->x_per_first_2), live, g->x_reach, bottom_inside && first_inside_3), g->x_scale, g->x_zero_point);
-                const T_float_v lower_value = fn_blended_pixel_lanes_2(first_3, third);
-                T_float_v lower = lower_value;
-                if (!(my_across == (T_float_t)0.0f)) {
-                    const T_wide_v fourth = DEQUANTIZE(T_v, READ_WHEN(T_t, data.x, across(&g->x_at, here, bottom * g->x_per_first + right
-                        * g->x_per_first_2), live, g->x_reach, bottom_inside && right_inside), g->x_scale, g->x_zero_point);
-                    lower = MULTIPLY_ADD(T_float_v, lower_value, (T_float_v)lower_difference, ROUNDED_PRODUCT(T_float_v,
-                        fn_blended_pixel_lanes_2(first_3, fourth), (T_float_v)my_across));
-                }
-                value = MULTIPLY_ADD(T_float_v, upper, (T_float_v)((T_float_t)1.0f - down), ROUNDED_PRODUCT(T_float_v, lower,
-                    (T_float_v)down));
-            }
+            const T_wide_v second = DEQUANTIZE(T_v, READ_WHEN(T_t, data.x, across(&g->x_at, here, first * g->x_per_first + right
+                * g->x_per_first_2), live, g->x_reach, first_inside && right_inside), g->x_scale, g->x_zero_point);
+            const T_float_v upper = my_across == (T_float_t)0.0f ? upper_value : MULTIPLY_ADD(T_float_v, upper_value,
+                (T_float_v)lower_difference, ROUNDED_PRODUCT(T_float_v, fn_blended_pixel_lanes_2(first_3, second), (T_float_v)my_across));
+            const truth bottom_inside = fault_test_3 && bottom < g->H;
+            const T_wide_v third = DEQUANTIZE(T_v, READ_WHEN(T_t, data.x, across(&g->x_at, here, bottom * g->x_per_first + first_2
+                * g->x_per_first_2), live, g->x_reach, bottom_inside && first_inside_3), g->x_scale, g->x_zero_point);
+            const T_float_v lower_value = fn_blended_pixel_lanes_2(first_3, third);
+            const T_wide_v fourth = DEQUANTIZE(T_v, READ_WHEN(T_t, data.x, across(&g->x_at, here, bottom * g->x_per_first + right
+                * g->x_per_first_2), live, g->x_reach, bottom_inside && right_inside), g->x_scale, g->x_zero_point);
+            const T_float_v lower = my_across == (T_float_t)0.0f ? lower_value : MULTIPLY_ADD(T_float_v, lower_value,
+                (T_float_v)lower_difference, ROUNDED_PRODUCT(T_float_v, fn_blended_pixel_lanes_2(first_3, fourth), (T_float_v)my_across));
+            const T_float_v value = down == (T_float_t)0.0f ? upper : MULTIPLY_ADD(T_float_v, upper, (T_float_v)((T_float_t)1.0f - down),
+                ROUNDED_PRODUCT(T_float_v, lower, (T_float_v)down));
             T_v y_choice;
             if (IS(T_t, i64) || IS(T_t, u64)) {
                 const u64_v origin_converted = CONVERT(u64_v, T_wide_v, first_3);

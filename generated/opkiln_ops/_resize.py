@@ -147,7 +147,7 @@ class ResizeOp(Op):
             optional("sampling", "choice", '"center"', choices=("center", "top_left", "corners")),
             optional("layout", "choice", '"NCHW"', choices=("NCHW", "NHWC")),
             optional("nearest", "choice", choices=("half_up", "half_down", "floor", "ceil")), types={"T": NUMBER},
-            digests={"_resize.cl": "7121b676", "specs/image.op": "98bef0c4", "specs/layouts.op": "5342de6a",
+            digests={"_resize.cl": "d3d06462", "specs/image.op": "98bef0c4", "specs/layouts.op": "5342de6a",
                 "specs/rescaling.op": "774947be"}))
     if TYPE_CHECKING:
         def __call__(self, x: Any, size: int | Sequence[int], method: Literal["nearest", "bilinear", "area"] = "bilinear",
