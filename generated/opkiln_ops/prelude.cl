@@ -525,7 +525,7 @@ INLINE f32 either_f32(bool test, f32 a, f32 b) { return test ? a : b; }
 INLINE f64 either_f64(bool test, f64 a, f64 b) { return test ? a : b; }
 #endif
 
-#if X86
+#if CLANG_ON_CPU
 #define seldom(test) __builtin_expect((test) != 0, 0)
 #else
 INLINE bool seldom(bool test) { return test; }
@@ -2775,7 +2775,10 @@ typedef struct { ix low, high; } Reach;
 typedef struct { Offset at; ix step; } Strided;
 
 // Lanes along axis 0, `offset` past an affine's value.
-INLINE Strided across(const Affine *affine, Point p, ix offset) { return (Strided){affine_at(affine, p) + offset, affine->step[0]}; }
+INLINE Strided across(const Affine *affine, Point p, ix offset) {
+    // As wide as a pointer before the offset comes in, so that a stencil's reads share one running address.
+    return (Strided){(Offset)affine_at(affine, p) + offset, affine->step[0]};
+}
 
 // Lanes along a team's loop, from its element k on. They are a constant apart where STEP says so.
 INLINE Strided along_row(const Affine *affine, Point p, ix k, ix step, ix offset) {
