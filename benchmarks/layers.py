@@ -5,7 +5,6 @@ python -m benchmarks.layers [crossover] [scaling] [workspace]
 
 import argparse
 import math
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 from unittest import mock
@@ -94,7 +93,7 @@ def workspace(device: opkiln.Device, rounds: int) -> Iterator[str]:
     yield "| | workspace_bytes | plain sum | share |\n|---|---|---|---|"
     for label, plan in rows.items():
         # Only the planner knows each intermediate's size, and it tells them to the function that packs them.
-        with mock.patch.object(sys.modules[plan()._op.__module__], "pack_temps", wraps=planning.pack_temps) as packing:
+        with mock.patch.object(planning, "pack_temps", wraps=planning.pack_temps) as packing:
             packed = plan().workspace_bytes
         plain = sum(packing.call_args.args[0])
         yield f"| {label} | {packed:,} | {plain:,} | {packed / plain:.0%} |"

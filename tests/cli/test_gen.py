@@ -154,7 +154,7 @@ def test_one_template_can_be_overridden(command):
     [
         ("tile/frames/general.tile.j2", "along", "made_to_measure", "frames/*"),
         ("python/schedules/blocks.py.j2", "GENERAL_GROUP = 128", "GENERAL_GROUP = 37", "_schedules.py"),
-        ("python/planning.py.j2", "def form(", "def form(  # Made to measure.\n", "_planning.py"),
+        ("python/planning.py.j2", "def affine(", "def affine(  # Made to measure.\n", "_planning.py"),
         ("c/source/device.c.j2", "OK_BUCKETS = 256", "OK_BUCKETS = 37", "opkiln.c"),
     ],
 )

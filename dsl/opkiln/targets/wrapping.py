@@ -14,6 +14,7 @@ _CHARACTER = re.compile(r"\\(?:ud[89ab]..\\ud...|x..|u....|U.{8}|[0-7]{1,3}|.)|.
 _COMMENT = re.compile(r"(//|# |/\* |\* ) *")
 # What goes before a value that needs brackets before it can break, and what after it.
 _PYTHON_STATEMENT = re.compile(r"( *(?:if |from \S+ import |[^(=\"']* = |(?=\w+\()))(.*?)(:(?:  # .*)?)?")
+_SIDE_BY_SIDE = re.compile(rf"(?:{_STRING})(?: (?:{_STRING}))*")
 _DEEPEST = 5
 
 
@@ -46,7 +47,7 @@ _PYTHON = _Language(
         r"(?<=,) ",
         " (?=for |else |or )",
         " (?=if |and )",
-        r" (?=[<>=!]=? |[-+] )",
+        r" (?=[<>]=? |[=!]= |[-+] )",
         r" (?=\* |// |% )",
         r"(?<=[(\[{])",
         r" (?! # )|(?<=\w=)(?=[\"'])",
@@ -102,8 +103,16 @@ def _python_line(line: str) -> str:
     pieces = list(_pieces(line, WIDTH, _PYTHON))
     if (found := _PYTHON_STATEMENT.fullmatch(line)) and not all(depth for _, depth in pieces[:-1]):
         pieces = list(_pieces("{}({}){}".format(*found.groups("")), WIDTH, _PYTHON))
+    pieces = [(_SIDE_BY_SIDE.sub(_as_one, piece), depth) for piece, depth in pieces]
     is_statement = not line.lstrip().startswith('"')
     return "".join(piece + " \\" * (is_statement and not depth) + "\n" for piece, depth in pieces[:-1]) + pieces[-1][0]
+
+
+def _as_one(strings: re.Match[str]) -> str:
+    """The pieces of a string that have ended up on one line."""
+    pieces, quote = re.findall(_STRING, strings[0]), strings[0][0]
+    is_alike = all(each[0] == quote for each in pieces)
+    return quote + "".join(each[1:-1] for each in pieces) + quote if is_alike else strings[0]
 
 
 def _pieces(line: str, width: int, language: _Language) -> Iterator[tuple[str, int]]:
