@@ -40,16 +40,15 @@ class AddOp(Op):
     default_alpha(activation), beta: float = default_beta(activation)) -> (y: T[*broadcast(A, B)])
     """
 
-    definition \
-        = (define(plan, "elementwise",
-            'add<T: number>(a: T[*A], b: T[*B], overflow: Overflow = "wrap", activation: Activation = "identity", '
-            'alpha: float = default_alpha(activation), beta: float = default_beta(activation)) -> (y: T[*broadcast(A, B)])', ("y",),
-            Parameter("a", "tensor", "T"), Parameter("b", "tensor", "T"),
-            optional("overflow", "choice", '"wrap"', choices=("wrap", "saturate")),
-            optional("activation", "choice", '"identity"', choices=ActivationChoice), optional("alpha", "scalar", type="f64"),
-            optional("beta", "scalar", type="f64"), types={"T": NUMBER}, in_place=("a", "b"),
-            digests={"_add.cl": "40716bd5", "specs/elementwise.op": "3cd78afa", "specs/activation.op": "cb82b4d6",
-                "specs/products.op": "4134692b", "specs/rounding.op": "e2ac52cb", "specs/rescaling.op": "774947be"}))
+    definition = define(plan, "elementwise",
+        'add<T: number>(a: T[*A], b: T[*B], overflow: Overflow = "wrap", activation: Activation = "identity", '
+        'alpha: float = default_alpha(activation), beta: float = default_beta(activation)) -> (y: T[*broadcast(A, B)])', ("y",),
+        Parameter("a", "tensor", "T"), Parameter("b", "tensor", "T"),
+        optional("overflow", "choice", '"wrap"', choices=("wrap", "saturate")),
+        optional("activation", "choice", '"identity"', choices=ActivationChoice), optional("alpha", "scalar", type="f64"),
+        optional("beta", "scalar", type="f64"), types={"T": NUMBER}, in_place=("a", "b"),
+        digests={"_add.cl": "40716bd5", "specs/elementwise.op": "3cd78afa", "specs/activation.op": "cb82b4d6",
+            "specs/products.op": "4134692b", "specs/rounding.op": "e2ac52cb", "specs/rescaling.op": "774947be"})
     if TYPE_CHECKING:
         def __call__(self, a: Any, b: Any, overflow: Literal["wrap", "saturate"] = "wrap", activation: ActivationChoice = "identity",
             alpha: float = ..., beta: float = ..., **options: Unpack[RunOptions]) -> Any: ...

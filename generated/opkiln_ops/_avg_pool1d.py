@@ -81,18 +81,17 @@ class AvgPool1dOp(Op):
     dilation: int[1] in 1.. = [1]) -> (y: T[*A, OW, *B])
     """
 
-    definition \
-        = (define(plan, "pooling", 'avg_pool1d<T: number>(x: T[*A, W @ spatial_axis(layout, 1), *B], const kernel: int[1] in 1.., const '
-            'stride: int[1] in 1.. = kernel, pad: int[2] in 0.. = (0, 0), ceil_mode: bool = false, layout: Layout = '
-            '"NCHW", count_pad: bool = false, const dilation: int[1] in 1.. = [1]) -> (y: T[*A, OW, *B])', ("y",),
-            Parameter("x", "tensor", "T"), Parameter("kernel", "ints", length=1), optional("stride", "ints", "kernel", length=1),
-            optional("pad", "ints", "(0, 0)", length=2), optional("ceil_mode", "bool", "False"),
-            optional("layout", "choice", '"NCHW"', choices=("NCHW", "NHWC")), optional("count_pad", "bool", "False"),
-            optional("dilation", "ints", "(1,)", length=1), types={"T": NUMBER},
-            digests={"_avg_pool1d.cl": "3a6456a5", "specs/pooling.op": "5a062868", "specs/layouts.op": "5342de6a",
-                "specs/norms.op": "9960d79d", "specs/rescaling.op": "774947be", "specs/rounding.op": "e2ac52cb",
-                "specs/windows.op": "ca6adb56"}))
+    definition = define(plan, "pooling",
+        'avg_pool1d<T: number>(x: T[*A, W @ spatial_axis(layout, 1), *B], const kernel: int[1] in 1.., const '
+        'stride: int[1] in 1.. = kernel, pad: int[2] in 0.. = (0, 0), ceil_mode: bool = false, layout: Layout = '
+        '"NCHW", count_pad: bool = false, const dilation: int[1] in 1.. = [1]) -> (y: T[*A, OW, *B])', ("y",),
+        Parameter("x", "tensor", "T"), Parameter("kernel", "ints", length=1), optional("stride", "ints", "kernel", length=1),
+        optional("pad", "ints", "(0, 0)", length=2), optional("ceil_mode", "bool", "False"),
+        optional("layout", "choice", '"NCHW"', choices=("NCHW", "NHWC")), optional("count_pad", "bool", "False"),
+        optional("dilation", "ints", "(1,)", length=1), types={"T": NUMBER},
+        digests={"_avg_pool1d.cl": "3a6456a5", "specs/pooling.op": "5a062868", "specs/layouts.op": "5342de6a", "specs/norms.op": "9960d79d",
+            "specs/rescaling.op": "774947be", "specs/rounding.op": "e2ac52cb", "specs/windows.op": "ca6adb56"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, kernel: int | Sequence[int], stride: int | Sequence[int] = ..., pad: int | Sequence[int] = (0, 0),
-            ceil_mode: bool = False, layout: Literal["NCHW", "NHWC"] = "NCHW", count_pad: bool = False, dilation: int | Sequence[int]
-            = (1,), **options: Unpack[RunOptions]) -> Any: ...
+            ceil_mode: bool = False, layout: Literal["NCHW", "NHWC"] = "NCHW", count_pad: bool = False,
+            dilation: int | Sequence[int] = (1,), **options: Unpack[RunOptions]) -> Any: ...

@@ -113,5 +113,5 @@ class AvgPool2dOp(Op):
             "specs/rescaling.op": "774947be", "specs/rounding.op": "e2ac52cb", "specs/windows.op": "ca6adb56"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, kernel: int | Sequence[int], stride: int | Sequence[int] = ..., pad: int | Sequence[int] = (0, 0, 0, 0),
-            ceil_mode: bool = False, layout: Literal["NCHW", "NHWC"] = "NCHW", count_pad: bool = False, dilation: int | Sequence[int]
-            = (1, 1), **options: Unpack[RunOptions]) -> Any: ...
+            ceil_mode: bool = False, layout: Literal["NCHW", "NHWC"] = "NCHW", count_pad: bool = False,
+            dilation: int | Sequence[int] = (1, 1), **options: Unpack[RunOptions]) -> Any: ...

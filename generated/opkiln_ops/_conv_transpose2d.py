@@ -190,21 +190,20 @@ class ConvTranspose2dOp(Op):
     alpha: float = default_alpha(activation), beta: float = default_beta(activation)) -> (y: T[N, U, V, Z])
     """
 
-    definition \
-        = (define(plan, "contraction",
-            'conv_transpose2d<T: float | quantized, B: float | quantized | i32 = T>(x: T[N, P, Q, R], w: T[I, M, KH, KW], '
-            'bias: B[M * groups]?, const stride: int[2] in 1.. = (1, 1), pad: int[4] in 0.. = (0, 0, 0, 0), '
-            'output_pad: int[2] in 0.. = (0, 0), layout: Layout = "NCHW", const dilation: int[2] in 1.. = (1, 1), '
-            'groups: int in 1.. = 1, activation: Activation = "identity", alpha: float = default_alpha(activation), '
-            'beta: float = default_beta(activation)) -> (y: T[N, U, V, Z])', ("y",), Parameter("x", "tensor", "T"),
-            Parameter("w", "tensor", "T"), optional("bias", "tensor", "None", type="B"), optional("stride", "ints", "(1, 1)", length=2),
-            optional("pad", "ints", "(0, 0, 0, 0)", length=4), optional("output_pad", "ints", "(0, 0)", length=2),
-            optional("layout", "choice", '"NCHW"', choices=("NCHW", "NHWC")), optional("dilation", "ints", "(1, 1)", length=2),
-            optional("groups", "int", "1"), optional("activation", "choice", '"identity"', choices=ActivationChoice),
-            optional("alpha", "scalar", type="f64"), optional("beta", "scalar", type="f64"),
-            types={"T": FLOAT + QUANTIZED, "B": ("i32", "f16", "bf16", "f32", "f64", "qu8", "qi8", "qi16")}, type_defaults=(("B", "T"),),
-            digests={"_conv_transpose2d.cl": "518716eb", "specs/contraction.op": "05983e9e", "specs/activation.op": "cb82b4d6",
-                "specs/layouts.op": "5342de6a"}))
+    definition = define(plan, "contraction",
+        'conv_transpose2d<T: float | quantized, B: float | quantized | i32 = T>(x: T[N, P, Q, R], w: T[I, M, KH, KW], '
+        'bias: B[M * groups]?, const stride: int[2] in 1.. = (1, 1), pad: int[4] in 0.. = (0, 0, 0, 0), '
+        'output_pad: int[2] in 0.. = (0, 0), layout: Layout = "NCHW", const dilation: int[2] in 1.. = (1, 1), '
+        'groups: int in 1.. = 1, activation: Activation = "identity", alpha: float = default_alpha(activation), '
+        'beta: float = default_beta(activation)) -> (y: T[N, U, V, Z])', ("y",), Parameter("x", "tensor", "T"),
+        Parameter("w", "tensor", "T"), optional("bias", "tensor", "None", type="B"), optional("stride", "ints", "(1, 1)", length=2),
+        optional("pad", "ints", "(0, 0, 0, 0)", length=4), optional("output_pad", "ints", "(0, 0)", length=2),
+        optional("layout", "choice", '"NCHW"', choices=("NCHW", "NHWC")), optional("dilation", "ints", "(1, 1)", length=2),
+        optional("groups", "int", "1"), optional("activation", "choice", '"identity"', choices=ActivationChoice),
+        optional("alpha", "scalar", type="f64"), optional("beta", "scalar", type="f64"),
+        types={"T": FLOAT + QUANTIZED, "B": ("i32", "f16", "bf16", "f32", "f64", "qu8", "qi8", "qi16")}, type_defaults=(("B", "T"),),
+        digests={"_conv_transpose2d.cl": "518716eb", "specs/contraction.op": "05983e9e", "specs/activation.op": "cb82b4d6",
+            "specs/layouts.op": "5342de6a"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, w: Any, bias: Any = None, stride: int | Sequence[int] = (1, 1), pad: int | Sequence[int] = (0, 0, 0, 0),
             output_pad: int | Sequence[int] = (0, 0), layout: Literal["NCHW", "NHWC"] = "NCHW", dilation: int | Sequence[int] = (1, 1),

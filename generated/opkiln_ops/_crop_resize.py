@@ -56,14 +56,14 @@ class CropResizeOp(Op):
     method: "bilinear" | "nearest" = "bilinear", outside: f32 = 0.0) -> (y: f32[K, size[0], size[1], C])
     """
 
-    definition \
-        = (define(plan, "image", 'crop_resize<T: number, I: integer>(x: T[N, H, W, C], boxes: f32[K, 4] in -0.5..1.5, batch: I[K] in 0..N, '
-            'size: int[2] in 0.., method: "bilinear" | "nearest" = "bilinear", outside: f32 = 0.0) -> (y: f32[K, size[0], ' 'size[1], C])',
-            ("y",), Parameter("x", "tensor", "T"), Parameter("boxes", "tensor", "f32"), Parameter("batch", "tensor", "I"),
-            Parameter("size", "ints", length=2), optional("method", "choice", '"bilinear"', choices=("bilinear", "nearest")),
-            optional("outside", "scalar", "0.0", type="f32"), types={"T": NUMBER, "I": INTEGER},
-            digests={"_crop_resize.cl": "7ae3fa6a", "specs/image.op": "98bef0c4", "specs/layouts.op": "5342de6a",
-                "specs/rescaling.op": "774947be"}))
+    definition = define(plan, "image",
+        'crop_resize<T: number, I: integer>(x: T[N, H, W, C], boxes: f32[K, 4] in -0.5..1.5, batch: I[K] in 0..N, '
+        'size: int[2] in 0.., method: "bilinear" | "nearest" = "bilinear", outside: f32 = 0.0) -> (y: f32[K, size[0], size[1], C])',
+        ("y",), Parameter("x", "tensor", "T"), Parameter("boxes", "tensor", "f32"), Parameter("batch", "tensor", "I"),
+        Parameter("size", "ints", length=2), optional("method", "choice", '"bilinear"', choices=("bilinear", "nearest")),
+        optional("outside", "scalar", "0.0", type="f32"), types={"T": NUMBER, "I": INTEGER},
+        digests={"_crop_resize.cl": "7ae3fa6a", "specs/image.op": "98bef0c4", "specs/layouts.op": "5342de6a",
+            "specs/rescaling.op": "774947be"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, boxes: Any, batch: Any, size: int | Sequence[int], method: Literal["bilinear", "nearest"] = "bilinear",
             outside: float = 0.0, **options: Unpack[RunOptions]) -> Any: ...

@@ -171,11 +171,10 @@ class CumsumOp(Op):
     cumsum<T: number, U: number = T>(x: T[*A, N @ axis, *B], axis: int = -1, exclusive: bool = false) -> (y: U[*A, N, *B])
     """
 
-    definition \
-        = (define(plan, "reduction", "cumsum<T: number, U: number = T>(x: T[*A, N @ axis, *B], axis: int = -1, exclusive: bool = false) "
-            "-> (y: U[*A, N, *B])", ("y",), Parameter("x", "tensor", "T"), optional("axis", "int", "-1"),
-            optional("exclusive", "bool", "False"), types={"T": NUMBER, "U": NUMBER}, type_defaults=(("U", "T"),),
-            digests={"_cumsum.cl": "35ac267a", "specs/reduction.op": "95cb7e7b", "specs/rescaling.op": "774947be",
-                "specs/rounding.op": "e2ac52cb"}))
+    definition = define(plan, "reduction",
+        "cumsum<T: number, U: number = T>(x: T[*A, N @ axis, *B], axis: int = -1, exclusive: bool = false) -> (y: U[*A, N, *B])", ("y",),
+        Parameter("x", "tensor", "T"), optional("axis", "int", "-1"), optional("exclusive", "bool", "False"),
+        types={"T": NUMBER, "U": NUMBER}, type_defaults=(("U", "T"),), digests={"_cumsum.cl": "35ac267a", "specs/reduction.op": "95cb7e7b",
+            "specs/rescaling.op": "774947be", "specs/rounding.op": "e2ac52cb"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, axis: int = -1, exclusive: bool = False, **options: Unpack[RunOptions]) -> Any: ...

@@ -82,15 +82,15 @@ class DenseOp(Op):
     "identity", alpha: float = default_alpha(activation), beta: float = default_beta(activation)) -> (y: T[*A, O])
     """
 
-    definition \
-        = (define(plan, "contraction", 'dense<T: float | quantized, B: float | quantized | i32 = T>(x: T[*A, I], w: T[O, I], bias: B[O]?, '
-            'activation: Activation = "identity", alpha: float = default_alpha(activation), beta: float = '
-            'default_beta(activation)) -> (y: T[*A, O])', ("y",), Parameter("x", "tensor", "T"), Parameter("w", "tensor", "T"),
-            optional("bias", "tensor", "None", type="B"), optional("activation", "choice", '"identity"', choices=ActivationChoice),
-            optional("alpha", "scalar", type="f64"), optional("beta", "scalar", type="f64"),
-            types={"T": FLOAT + QUANTIZED, "B": ("i32", "f16", "bf16", "f32", "f64", "qu8", "qi8", "qi16")}, type_defaults=(("B", "T"),),
-            digests={"_dense.cl": "248bc6fe", "specs/contraction.op": "05983e9e", "specs/activation.op": "cb82b4d6",
-                "specs/layouts.op": "5342de6a"}))
+    definition = define(plan, "contraction",
+        'dense<T: float | quantized, B: float | quantized | i32 = T>(x: T[*A, I], w: T[O, I], bias: B[O]?, '
+        'activation: Activation = "identity", alpha: float = default_alpha(activation), beta: float = '
+        'default_beta(activation)) -> (y: T[*A, O])', ("y",), Parameter("x", "tensor", "T"), Parameter("w", "tensor", "T"),
+        optional("bias", "tensor", "None", type="B"), optional("activation", "choice", '"identity"', choices=ActivationChoice),
+        optional("alpha", "scalar", type="f64"), optional("beta", "scalar", type="f64"),
+        types={"T": FLOAT + QUANTIZED, "B": ("i32", "f16", "bf16", "f32", "f64", "qu8", "qi8", "qi16")}, type_defaults=(("B", "T"),),
+        digests={"_dense.cl": "248bc6fe", "specs/contraction.op": "05983e9e", "specs/activation.op": "cb82b4d6",
+            "specs/layouts.op": "5342de6a"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, w: Any, bias: Any = None, activation: ActivationChoice = "identity", alpha: float = ...,
             beta: float = ..., **options: Unpack[RunOptions]) -> Any: ...

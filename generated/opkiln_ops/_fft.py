@@ -119,12 +119,11 @@ class FftOp(Op):
     imag: T[*A, N, *B])
     """
 
-    definition \
-        = (define(plan, "spectral",
-            "fft<T: float>(re: T[*A, N @ axis, *B], im: T[*A, N @ axis, *B]?, axis: int = -1, inverse: bool = false) "
-            "-> (real: T[*A, N, *B], imag: T[*A, N, *B])", ("real", "imag"), Parameter("re", "tensor", "T"),
-            optional("im", "tensor", "None", type="T"), optional("axis", "int", "-1"), optional("inverse", "bool", "False"),
-            types={"T": FLOAT}, windows=False, digests={"_fft.cl": "e70d9f6b", "specs/spectral.op": "3a029702",
-                "specs/contraction.op": "05983e9e", "specs/activation.op": "cb82b4d6", "specs/layouts.op": "5342de6a"}))
+    definition = define(plan, "spectral",
+        "fft<T: float>(re: T[*A, N @ axis, *B], im: T[*A, N @ axis, *B]?, axis: int = -1, inverse: bool = false) "
+        "-> (real: T[*A, N, *B], imag: T[*A, N, *B])", ("real", "imag"), Parameter("re", "tensor", "T"),
+        optional("im", "tensor", "None", type="T"), optional("axis", "int", "-1"), optional("inverse", "bool", "False"), types={"T": FLOAT},
+        windows=False, digests={"_fft.cl": "e70d9f6b", "specs/spectral.op": "3a029702", "specs/contraction.op": "05983e9e",
+            "specs/activation.op": "cb82b4d6", "specs/layouts.op": "5342de6a"})
     if TYPE_CHECKING:
         def __call__(self, re: Any, im: Any = None, axis: int = -1, inverse: bool = False, **options: Unpack[RunOptions]) -> Any: ...

@@ -533,14 +533,13 @@ class FftConv2dOp(Op):
     -> (y: f32[N, U, V, Z])
     """
 
-    definition \
-        = (define(plan, "spectral",
-            'fft_conv2d(x: f32[N, P, Q, R], w: f32[O, C, KH, KW], bias: f32[O]?, pad: int[4] in 0.. = (0, 0, 0, 0), '
-            'layout: Layout = "NCHW") -> (y: f32[N, U, V, Z])', ("y",), Parameter("x", "tensor", "f32"), Parameter("w", "tensor", "f32"),
-            optional("bias", "tensor", "None", type="f32"), optional("pad", "ints", "(0, 0, 0, 0)", length=4),
-            optional("layout", "choice", '"NCHW"', choices=("NCHW", "NHWC")), windows=False,
-            digests={"_fft_conv2d.cl": "6e5ca31e", "specs/spectral.op": "3a029702", "specs/contraction.op": "05983e9e",
-                "specs/activation.op": "cb82b4d6", "specs/layouts.op": "5342de6a"}))
+    definition = define(plan, "spectral",
+        'fft_conv2d(x: f32[N, P, Q, R], w: f32[O, C, KH, KW], bias: f32[O]?, pad: int[4] in 0.. = (0, 0, 0, 0), '
+        'layout: Layout = "NCHW") -> (y: f32[N, U, V, Z])', ("y",), Parameter("x", "tensor", "f32"), Parameter("w", "tensor", "f32"),
+        optional("bias", "tensor", "None", type="f32"), optional("pad", "ints", "(0, 0, 0, 0)", length=4),
+        optional("layout", "choice", '"NCHW"', choices=("NCHW", "NHWC")), windows=False,
+        digests={"_fft_conv2d.cl": "6e5ca31e", "specs/spectral.op": "3a029702", "specs/contraction.op": "05983e9e",
+            "specs/activation.op": "cb82b4d6", "specs/layouts.op": "5342de6a"})
     if TYPE_CHECKING:
-        def __call__(self, x: Any, w: Any, bias: Any = None, pad: int | Sequence[int] = (0, 0, 0, 0), layout: Literal["NCHW", "NHWC"]
-            = "NCHW", **options: Unpack[RunOptions]) -> Any: ...
+        def __call__(self, x: Any, w: Any, bias: Any = None, pad: int | Sequence[int] = (0, 0, 0, 0),
+            layout: Literal["NCHW", "NHWC"] = "NCHW", **options: Unpack[RunOptions]) -> Any: ...

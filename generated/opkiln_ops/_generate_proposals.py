@@ -476,21 +476,20 @@ class GenerateProposalsOp(Op):
     count: i64[])
     """
 
-    definition \
-        = (define(plan, "detection",
-            'generate_proposals<T: float>(scores: T[1, P, Q, R], deltas: T[1, 4 * P if layout == "NCHW" else P, Q, R if '
-            'layout == "NCHW" else 4 * R] in -1.0..1.0, anchors: T[P if layout == "NCHW" else R, 4] in -32.0..32.0, '
-            'image_size: int[2] in 1.., spatial_scale: float in 0.001..1000.0 = 0.0625, pre_nms: int in 0.. = 6000, '
-            'post_nms: int in 0.. = 300, threshold: float in 0.0.. = 0.7, min_size: float = 16.0, layout: Layout = "NCHW", '
-            'correct_coords: bool = false) -> (proposals: T[M, 4], confidences: T[M], count: i64[])', ("proposals", "confidences", "count"),
-            Parameter("scores", "tensor", "T"), Parameter("deltas", "tensor", "T"), Parameter("anchors", "tensor", "T"),
-            Parameter("image_size", "ints", length=2), optional("spatial_scale", "scalar", "0.0625", type="f64"),
-            optional("pre_nms", "int", "6000"), optional("post_nms", "int", "300"), optional("threshold", "scalar", "0.7", type="f64"),
-            optional("min_size", "scalar", "16.0", type="f64"), optional("layout", "choice", '"NCHW"', choices=("NCHW", "NHWC")),
-            optional("correct_coords", "bool", "False"), types={"T": FLOAT}, windows=False,
-            digests={"_generate_proposals.cl": "7e01110c", "specs/detection.op": "06e41628", "specs/layouts.op": "5342de6a",
-                "specs/rescaling.op": "774947be"}))
+    definition = define(plan, "detection",
+        'generate_proposals<T: float>(scores: T[1, P, Q, R], deltas: T[1, 4 * P if layout == "NCHW" else P, Q, R if '
+        'layout == "NCHW" else 4 * R] in -1.0..1.0, anchors: T[P if layout == "NCHW" else R, 4] in -32.0..32.0, '
+        'image_size: int[2] in 1.., spatial_scale: float in 0.001..1000.0 = 0.0625, pre_nms: int in 0.. = 6000, '
+        'post_nms: int in 0.. = 300, threshold: float in 0.0.. = 0.7, min_size: float = 16.0, layout: Layout = "NCHW", '
+        'correct_coords: bool = false) -> (proposals: T[M, 4], confidences: T[M], count: i64[])', ("proposals", "confidences", "count"),
+        Parameter("scores", "tensor", "T"), Parameter("deltas", "tensor", "T"), Parameter("anchors", "tensor", "T"),
+        Parameter("image_size", "ints", length=2), optional("spatial_scale", "scalar", "0.0625", type="f64"),
+        optional("pre_nms", "int", "6000"), optional("post_nms", "int", "300"), optional("threshold", "scalar", "0.7", type="f64"),
+        optional("min_size", "scalar", "16.0", type="f64"), optional("layout", "choice", '"NCHW"', choices=("NCHW", "NHWC")),
+        optional("correct_coords", "bool", "False"), types={"T": FLOAT}, windows=False,
+        digests={"_generate_proposals.cl": "7e01110c", "specs/detection.op": "06e41628", "specs/layouts.op": "5342de6a",
+            "specs/rescaling.op": "774947be"})
     if TYPE_CHECKING:
         def __call__(self, scores: Any, deltas: Any, anchors: Any, image_size: int | Sequence[int], spatial_scale: float = 0.0625,
-            pre_nms: int = 6000, post_nms: int = 300, threshold: float = 0.7, min_size: float = 16.0, layout: Literal["NCHW", "NHWC"]
-            = "NCHW", correct_coords: bool = False, **options: Unpack[RunOptions]) -> Any: ...
+            pre_nms: int = 6000, post_nms: int = 300, threshold: float = 0.7, min_size: float = 16.0,
+            layout: Literal["NCHW", "NHWC"] = "NCHW", correct_coords: bool = False, **options: Unpack[RunOptions]) -> Any: ...

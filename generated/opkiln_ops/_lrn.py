@@ -71,7 +71,7 @@ class LrnOp(Op):
 
     definition = define(plan, "normalisation",
         'lrn<T: float>(x: T[*A, P, Q, R], const size: int in 1.., alpha: float in 0.0.. = 1e-4, beta: float = 0.75, '
-        'kappa: float in 0.0.. = 1.0, region: Region = "channels", scaled: bool = true, layout: Layout = "NCHW") ' '-> (y: T[*A, P, Q, R])',
+        'kappa: float in 0.0.. = 1.0, region: Region = "channels", scaled: bool = true, layout: Layout = "NCHW") -> (y: T[*A, P, Q, R])',
         ("y",), Parameter("x", "tensor", "T"), Parameter("size", "int"), optional("alpha", "scalar", "0.0001", type="f64"),
         optional("beta", "scalar", "0.75", type="f64"), optional("kappa", "scalar", "1.0", type="f64"),
         optional("region", "choice", '"channels"', choices=("channels", "row", "square")), optional("scaled", "bool", "True"),

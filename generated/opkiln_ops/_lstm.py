@@ -293,22 +293,21 @@ class LstmOp(Op):
     0.0.. = 0.0, reverse: bool = false, eps: float in 0.0.. = 1e-8) -> (y: T[L, B, P], h: T[B, P], c: T[B, H])
     """
 
-    definition \
-        = (define(plan, "recurrent",
-            "lstm<T: float>(x: T[L, B, I], w: T[G, I] in -1.0..1.0, r: T[G, P] in -1.0..1.0, bias: T[G]?, h0: T[B, P]?, "
-            "c0: T[B, G // gates(coupled)]?, peephole: T[G - G // gates(coupled)]? in -1.0..1.0, "
-            "projection: T[P, G // gates(coupled)]? in -1.0..1.0, projection_bias: T[P]?, norm: T[G]?, coupled: bool = "
-            "false, cell_clip: float in 0.0.. = 0.0, projection_clip: float in 0.0.. = 0.0, reverse: bool = false, "
-            "eps: float in 0.0.. = 1e-8) -> (y: T[L, B, P], h: T[B, P], c: T[B, H])", ("y", "h", "c"), Parameter("x", "tensor", "T"),
-            Parameter("w", "tensor", "T"), Parameter("r", "tensor", "T"), optional("bias", "tensor", "None", type="T"),
-            optional("h0", "tensor", "None", type="T"), optional("c0", "tensor", "None", type="T"),
-            optional("peephole", "tensor", "None", type="T"), optional("projection", "tensor", "None", type="T"),
-            optional("projection_bias", "tensor", "None", type="T"), optional("norm", "tensor", "None", type="T"),
-            optional("coupled", "bool", "False"), optional("cell_clip", "scalar", "0.0", type="f64"),
-            optional("projection_clip", "scalar", "0.0", type="f64"), optional("reverse", "bool", "False"),
-            optional("eps", "scalar", "1e-08", type="f64"), types={"T": FLOAT}, windows=False,
-            digests={"_lstm.cl": "13b7141f", "specs/recurrent.op": "c4593ab4", "specs/activation.op": "cb82b4d6",
-                "specs/rescaling.op": "774947be"}))
+    definition = define(plan, "recurrent",
+        "lstm<T: float>(x: T[L, B, I], w: T[G, I] in -1.0..1.0, r: T[G, P] in -1.0..1.0, bias: T[G]?, h0: T[B, P]?, "
+        "c0: T[B, G // gates(coupled)]?, peephole: T[G - G // gates(coupled)]? in -1.0..1.0, "
+        "projection: T[P, G // gates(coupled)]? in -1.0..1.0, projection_bias: T[P]?, norm: T[G]?, coupled: bool = "
+        "false, cell_clip: float in 0.0.. = 0.0, projection_clip: float in 0.0.. = 0.0, reverse: bool = false, "
+        "eps: float in 0.0.. = 1e-8) -> (y: T[L, B, P], h: T[B, P], c: T[B, H])", ("y", "h", "c"), Parameter("x", "tensor", "T"),
+        Parameter("w", "tensor", "T"), Parameter("r", "tensor", "T"), optional("bias", "tensor", "None", type="T"),
+        optional("h0", "tensor", "None", type="T"), optional("c0", "tensor", "None", type="T"),
+        optional("peephole", "tensor", "None", type="T"), optional("projection", "tensor", "None", type="T"),
+        optional("projection_bias", "tensor", "None", type="T"), optional("norm", "tensor", "None", type="T"),
+        optional("coupled", "bool", "False"), optional("cell_clip", "scalar", "0.0", type="f64"),
+        optional("projection_clip", "scalar", "0.0", type="f64"), optional("reverse", "bool", "False"),
+        optional("eps", "scalar", "1e-08", type="f64"), types={"T": FLOAT}, windows=False,
+        digests={"_lstm.cl": "13b7141f", "specs/recurrent.op": "c4593ab4", "specs/activation.op": "cb82b4d6",
+            "specs/rescaling.op": "774947be"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, w: Any, r: Any, bias: Any = None, h0: Any = None, c0: Any = None, peephole: Any = None,
             projection: Any = None, projection_bias: Any = None, norm: Any = None, coupled: bool = False, cell_clip: float = 0.0,

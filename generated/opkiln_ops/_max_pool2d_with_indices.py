@@ -80,17 +80,16 @@ class MaxPool2dWithIndicesOp(Op):
     = (1, 1)) -> (y: T[*A, OH, OW, *B], indices: i64[*A, OH, OW, *B])
     """
 
-    definition \
-        = (define(plan, "pooling",
-            'max_pool2d_with_indices<T: number>(x: T[*A, H @ rows_axis(layout), W, *B], const kernel: int[2] in 1.., const '
-            'stride: int[2] in 1.. = kernel, pad: int[4] in 0.. = (0, 0, 0, 0), ceil_mode: bool = false, layout: Layout = '
-            '"NCHW", const dilation: int[2] in 1.. = (1, 1)) -> (y: T[*A, OH, OW, *B], indices: i64[*A, OH, OW, *B])', ("y", "indices"),
-            Parameter("x", "tensor", "T"), Parameter("kernel", "ints", length=2), optional("stride", "ints", "kernel", length=2),
-            optional("pad", "ints", "(0, 0, 0, 0)", length=4), optional("ceil_mode", "bool", "False"),
-            optional("layout", "choice", '"NCHW"', choices=("NCHW", "NHWC")), optional("dilation", "ints", "(1, 1)", length=2),
-            types={"T": NUMBER}, digests={"_max_pool2d_with_indices.cl": "07075ecc", "specs/pooling.op": "5a062868",
-                "specs/layouts.op": "5342de6a", "specs/norms.op": "9960d79d", "specs/rescaling.op": "774947be",
-                "specs/rounding.op": "e2ac52cb", "specs/windows.op": "ca6adb56"}))
+    definition = define(plan, "pooling",
+        'max_pool2d_with_indices<T: number>(x: T[*A, H @ rows_axis(layout), W, *B], const kernel: int[2] in 1.., const '
+        'stride: int[2] in 1.. = kernel, pad: int[4] in 0.. = (0, 0, 0, 0), ceil_mode: bool = false, layout: Layout = '
+        '"NCHW", const dilation: int[2] in 1.. = (1, 1)) -> (y: T[*A, OH, OW, *B], indices: i64[*A, OH, OW, *B])', ("y", "indices"),
+        Parameter("x", "tensor", "T"), Parameter("kernel", "ints", length=2), optional("stride", "ints", "kernel", length=2),
+        optional("pad", "ints", "(0, 0, 0, 0)", length=4), optional("ceil_mode", "bool", "False"),
+        optional("layout", "choice", '"NCHW"', choices=("NCHW", "NHWC")), optional("dilation", "ints", "(1, 1)", length=2),
+        types={"T": NUMBER}, digests={"_max_pool2d_with_indices.cl": "07075ecc", "specs/pooling.op": "5a062868",
+            "specs/layouts.op": "5342de6a", "specs/norms.op": "9960d79d", "specs/rescaling.op": "774947be", "specs/rounding.op": "e2ac52cb",
+            "specs/windows.op": "ca6adb56"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, kernel: int | Sequence[int], stride: int | Sequence[int] = ..., pad: int | Sequence[int] = (0, 0, 0, 0),
             ceil_mode: bool = False, layout: Literal["NCHW", "NHWC"] = "NCHW", dilation: int | Sequence[int] = (1, 1),

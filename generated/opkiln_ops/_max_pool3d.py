@@ -90,17 +90,16 @@ class MaxPool3dOp(Op):
     = (1, 1, 1)) -> (y: T[*A, OD, OH, OW, *B])
     """
 
-    definition \
-        = (define(plan, "pooling",
-            'max_pool3d<T: number>(x: T[*A, D @ spatial_axis(layout, 3), H, W, *B], const kernel: int[3] in 1.., const '
-            'stride: int[3] in 1.. = kernel, pad: int[6] in 0.. = (0, 0, 0, 0, 0, 0), ceil_mode: bool = false, '
-            'layout: Layout = "NCHW", const dilation: int[3] in 1.. = (1, 1, 1)) -> (y: T[*A, OD, OH, OW, *B])', ("y",),
-            Parameter("x", "tensor", "T"), Parameter("kernel", "ints", length=3), optional("stride", "ints", "kernel", length=3),
-            optional("pad", "ints", "(0, 0, 0, 0, 0, 0)", length=6), optional("ceil_mode", "bool", "False"),
-            optional("layout", "choice", '"NCHW"', choices=("NCHW", "NHWC")), optional("dilation", "ints", "(1, 1, 1)", length=3),
-            types={"T": NUMBER}, digests={"_max_pool3d.cl": "a85ec6c8", "specs/pooling.op": "5a062868", "specs/layouts.op": "5342de6a",
-                "specs/norms.op": "9960d79d", "specs/rescaling.op": "774947be", "specs/rounding.op": "e2ac52cb",
-                "specs/windows.op": "ca6adb56"}))
+    definition = define(plan, "pooling",
+        'max_pool3d<T: number>(x: T[*A, D @ spatial_axis(layout, 3), H, W, *B], const kernel: int[3] in 1.., const '
+        'stride: int[3] in 1.. = kernel, pad: int[6] in 0.. = (0, 0, 0, 0, 0, 0), ceil_mode: bool = false, '
+        'layout: Layout = "NCHW", const dilation: int[3] in 1.. = (1, 1, 1)) -> (y: T[*A, OD, OH, OW, *B])', ("y",),
+        Parameter("x", "tensor", "T"), Parameter("kernel", "ints", length=3), optional("stride", "ints", "kernel", length=3),
+        optional("pad", "ints", "(0, 0, 0, 0, 0, 0)", length=6), optional("ceil_mode", "bool", "False"),
+        optional("layout", "choice", '"NCHW"', choices=("NCHW", "NHWC")), optional("dilation", "ints", "(1, 1, 1)", length=3),
+        types={"T": NUMBER}, digests={"_max_pool3d.cl": "a85ec6c8", "specs/pooling.op": "5a062868", "specs/layouts.op": "5342de6a",
+            "specs/norms.op": "9960d79d", "specs/rescaling.op": "774947be", "specs/rounding.op": "e2ac52cb",
+            "specs/windows.op": "ca6adb56"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, kernel: int | Sequence[int], stride: int | Sequence[int] = ...,
             pad: int | Sequence[int] = (0, 0, 0, 0, 0, 0), ceil_mode: bool = False, layout: Literal["NCHW", "NHWC"] = "NCHW",

@@ -78,17 +78,17 @@ class MulOp(Op):
     -> (y: U[*broadcast(A, B)])
     """
 
-    definition \
-        = (define(plan, "elementwise", 'mul<T: number, U: number = T>(a: T[*A], b: T[*B], scale: float = 1.0, overflow: Overflow = "wrap", '
-            'rounding: Rounding = "zero", activation: Activation = "identity", alpha: float = default_alpha(activation), '
-            'beta: float = default_beta(activation)) -> (y: U[*broadcast(A, B)])', ("y",), Parameter("a", "tensor", "T"),
-            Parameter("b", "tensor", "T"), optional("scale", "scalar", "1.0", type="f64"),
-            optional("overflow", "choice", '"wrap"', choices=("wrap", "saturate")),
-            optional("rounding", "choice", '"zero"', choices=("zero", "half_up", "half_even")),
-            optional("activation", "choice", '"identity"', choices=ActivationChoice), optional("alpha", "scalar", type="f64"),
-            optional("beta", "scalar", type="f64"), types={"T": NUMBER, "U": NUMBER}, type_defaults=(("U", "T"),),
-            digests={"_mul.cl": "76eb04cc", "specs/elementwise.op": "3cd78afa", "specs/activation.op": "cb82b4d6",
-                "specs/products.op": "4134692b", "specs/rounding.op": "e2ac52cb", "specs/rescaling.op": "774947be"}))
+    definition = define(plan, "elementwise",
+        'mul<T: number, U: number = T>(a: T[*A], b: T[*B], scale: float = 1.0, overflow: Overflow = "wrap", '
+        'rounding: Rounding = "zero", activation: Activation = "identity", alpha: float = default_alpha(activation), '
+        'beta: float = default_beta(activation)) -> (y: U[*broadcast(A, B)])', ("y",), Parameter("a", "tensor", "T"),
+        Parameter("b", "tensor", "T"), optional("scale", "scalar", "1.0", type="f64"),
+        optional("overflow", "choice", '"wrap"', choices=("wrap", "saturate")),
+        optional("rounding", "choice", '"zero"', choices=("zero", "half_up", "half_even")),
+        optional("activation", "choice", '"identity"', choices=ActivationChoice), optional("alpha", "scalar", type="f64"),
+        optional("beta", "scalar", type="f64"), types={"T": NUMBER, "U": NUMBER}, type_defaults=(("U", "T"),),
+        digests={"_mul.cl": "76eb04cc", "specs/elementwise.op": "3cd78afa", "specs/activation.op": "cb82b4d6",
+            "specs/products.op": "4134692b", "specs/rounding.op": "e2ac52cb", "specs/rescaling.op": "774947be"})
     if TYPE_CHECKING:
         def __call__(self, a: Any, b: Any, scale: float = 1.0, overflow: Literal["wrap", "saturate"] = "wrap",
             rounding: Literal["zero", "half_up", "half_even"] = "zero", activation: ActivationChoice = "identity", alpha: float = ...,

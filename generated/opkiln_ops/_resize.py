@@ -138,17 +138,15 @@ class ResizeOp(Op):
     "half_up") -> (y: T[*A, OH, OW, *B])
     """
 
-    definition \
-        = (define(plan, "image",
-            'resize<T: number>(x: T[*A, H @ rows_axis(layout), W, *B], size: int[2] in 0.., method: "nearest" | "bilinear" '
-            '| "area" = "bilinear", sampling: Sampling = "center", layout: Layout = "NCHW", nearest: Nearest = "floor" if '
-            'sampling == "top_left" else "half_up") -> (y: T[*A, OH, OW, *B])', ("y",), Parameter("x", "tensor", "T"),
-            Parameter("size", "ints", length=2), optional("method", "choice", '"bilinear"', choices=("nearest", "bilinear", "area")),
-            optional("sampling", "choice", '"center"', choices=("center", "top_left", "corners")),
-            optional("layout", "choice", '"NCHW"', choices=("NCHW", "NHWC")),
-            optional("nearest", "choice", choices=("half_up", "half_down", "floor", "ceil")), types={"T": NUMBER},
-            digests={"_resize.cl": "d3d06462", "specs/image.op": "98bef0c4", "specs/layouts.op": "5342de6a",
-                "specs/rescaling.op": "774947be"}))
+    definition = define(plan, "image",
+        'resize<T: number>(x: T[*A, H @ rows_axis(layout), W, *B], size: int[2] in 0.., method: "nearest" | "bilinear" '
+        '| "area" = "bilinear", sampling: Sampling = "center", layout: Layout = "NCHW", nearest: Nearest = "floor" if '
+        'sampling == "top_left" else "half_up") -> (y: T[*A, OH, OW, *B])', ("y",), Parameter("x", "tensor", "T"),
+        Parameter("size", "ints", length=2), optional("method", "choice", '"bilinear"', choices=("nearest", "bilinear", "area")),
+        optional("sampling", "choice", '"center"', choices=("center", "top_left", "corners")),
+        optional("layout", "choice", '"NCHW"', choices=("NCHW", "NHWC")),
+        optional("nearest", "choice", choices=("half_up", "half_down", "floor", "ceil")), types={"T": NUMBER},
+        digests={"_resize.cl": "d3d06462", "specs/image.op": "98bef0c4", "specs/layouts.op": "5342de6a", "specs/rescaling.op": "774947be"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, size: int | Sequence[int], method: Literal["nearest", "bilinear", "area"] = "bilinear",
             sampling: Literal["center", "top_left", "corners"] = "center", layout: Literal["NCHW", "NHWC"] = "NCHW",

@@ -104,17 +104,16 @@ class RnnOp(Op):
     -> (y: T[L, B, H], h: T[B, H])
     """
 
-    definition \
-        = (define(plan, "recurrent",
-            'rnn<T: float>(x: T[L, B, I], w: T[H, I] in -1.0..1.0, r: T[H, H] in -1.0..1.0, bias: T[H]?, h0: T[B, H]?, '
-            'reverse: bool = false, activation: Activation = "tanh", alpha: float = default_alpha(activation), beta: float '
-            '= default_beta(activation)) -> (y: T[L, B, H], h: T[B, H])', ("y", "h"), Parameter("x", "tensor", "T"),
-            Parameter("w", "tensor", "T"), Parameter("r", "tensor", "T"), optional("bias", "tensor", "None", type="T"),
-            optional("h0", "tensor", "None", type="T"), optional("reverse", "bool", "False"),
-            optional("activation", "choice", '"tanh"', choices=ActivationChoice), optional("alpha", "scalar", type="f64"),
-            optional("beta", "scalar", type="f64"), types={"T": FLOAT}, windows=False,
-            digests={"_rnn.cl": "0b43523c", "specs/recurrent.op": "c4593ab4", "specs/activation.op": "cb82b4d6",
-                "specs/rescaling.op": "774947be"}))
+    definition = define(plan, "recurrent",
+        'rnn<T: float>(x: T[L, B, I], w: T[H, I] in -1.0..1.0, r: T[H, H] in -1.0..1.0, bias: T[H]?, h0: T[B, H]?, '
+        'reverse: bool = false, activation: Activation = "tanh", alpha: float = default_alpha(activation), beta: float '
+        '= default_beta(activation)) -> (y: T[L, B, H], h: T[B, H])', ("y", "h"), Parameter("x", "tensor", "T"),
+        Parameter("w", "tensor", "T"), Parameter("r", "tensor", "T"), optional("bias", "tensor", "None", type="T"),
+        optional("h0", "tensor", "None", type="T"), optional("reverse", "bool", "False"),
+        optional("activation", "choice", '"tanh"', choices=ActivationChoice), optional("alpha", "scalar", type="f64"),
+        optional("beta", "scalar", type="f64"), types={"T": FLOAT}, windows=False,
+        digests={"_rnn.cl": "0b43523c", "specs/recurrent.op": "c4593ab4", "specs/activation.op": "cb82b4d6",
+            "specs/rescaling.op": "774947be"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, w: Any, r: Any, bias: Any = None, h0: Any = None, reverse: bool = False,
             activation: ActivationChoice = "tanh", alpha: float = ..., beta: float = ..., **options: Unpack[RunOptions]) -> Any: ...

@@ -19,7 +19,7 @@ from ._planning import (ABSENT, AXES, Ints, aligned, ceildiv, collapse, divisor,
     lead_with, ones, place_affines, place_boxes, power_of_two, quotients, reach, span, stack_axes, steady_axis, step, still, sub,
     tile_count, tiles, unit_axis)
 
-DIGESTS = {"prelude.cl": "06e5dabe", "frames/contraction.cl": "e700a1df", "frames/factors_m_by_m.cl": "3d16efae",
+DIGESTS = {"prelude.cl": "f906f2a8", "frames/contraction.cl": "e700a1df", "frames/factors_m_by_m.cl": "3d16efae",
     "frames/factors_mmmm_by_mm.cl": "9885d833", "frames/factors_mmms_by_m.cl": "ee56918b", "frames/general.cl": "ee4a7e4d",
     "frames/general_lanes.cl": "d1a88c0c", "frames/general_lanes_coarsened.cl": "f9618e97",
     "frames/general_lanes_coarsened_interior.cl": "02718429", "frames/general_lanes_interior_team.cl": "4a43c6d5",
@@ -32,8 +32,8 @@ DIGESTS = {"prelude.cl": "06e5dabe", "frames/contraction.cl": "e700a1df", "frame
     "frames/map_returns.cl": "44674d1e", "frames/map_returns_interior.cl": "8305e2e5",
     "frames/map_returns_interior_repeatable.cl": "d5ca65b6", "frames/map_returns_repeatable.cl": "b0674172",
     "frames/short_rows.cl": "316f86bd", "frames/short_rows_interior.cl": "90387857", "frames/teams.cl": "09f8caad",
-    "frames/teams_columns.cl": "e502371e", "frames/teams_columns_interior.cl": "d141c593", "frames/teams_columns_split.cl": "7b8e6d4c",
-    "frames/teams_columns_split_interior.cl": "2be6d114", "frames/teams_interior.cl": "4d11fe3c", "frames/teams_split.cl": "6fe427a3",
+    "frames/teams_columns.cl": "55876a3e", "frames/teams_columns_interior.cl": "326eaa1d", "frames/teams_columns_split.cl": "9b702773",
+    "frames/teams_columns_split_interior.cl": "70580b6c", "frames/teams_interior.cl": "4d11fe3c", "frames/teams_split.cl": "6fe427a3",
     "frames/teams_split_interior.cl": "487670ab", "frames/transpose.cl": "32805ea0", "frames/transpose_interior.cl": "1f5c1926"}
 
 # The knobs that have one value in this package's kernel language.

@@ -56,14 +56,13 @@ class SpaceToBatchOp(Op):
     layout: Layout = "NCHW") -> (y: T[M, *A, OH, OW, *B])
     """
 
-    definition \
-        = (define(plan, "movement",
-            'space_to_batch<T: any>(x: T[N, *A, H @ rows_axis(layout), W, *B], const block: int[2] in 1.., pad: int[4] in '
-            '0.. = (0, 0, 0, 0), layout: Layout = "NCHW") -> (y: T[M, *A, OH, OW, *B])', ("y",), Parameter("x", "tensor", "T"),
-            Parameter("block", "ints", length=2), optional("pad", "ints", "(0, 0, 0, 0)", length=4),
-            optional("layout", "choice", '"NCHW"', choices=("NCHW", "NHWC")), types={"T": ANY},
-            digests={"_space_to_batch.cl": "2d0e7f8d", "specs/movement.op": "e1319c9f", "specs/image.op": "98bef0c4",
-                "specs/layouts.op": "5342de6a", "specs/rescaling.op": "774947be"}))
+    definition = define(plan, "movement",
+        'space_to_batch<T: any>(x: T[N, *A, H @ rows_axis(layout), W, *B], const block: int[2] in 1.., pad: int[4] in '
+        '0.. = (0, 0, 0, 0), layout: Layout = "NCHW") -> (y: T[M, *A, OH, OW, *B])', ("y",), Parameter("x", "tensor", "T"),
+        Parameter("block", "ints", length=2), optional("pad", "ints", "(0, 0, 0, 0)", length=4),
+        optional("layout", "choice", '"NCHW"', choices=("NCHW", "NHWC")), types={"T": ANY},
+        digests={"_space_to_batch.cl": "2d0e7f8d", "specs/movement.op": "e1319c9f", "specs/image.op": "98bef0c4",
+            "specs/layouts.op": "5342de6a", "specs/rescaling.op": "774947be"})
     if TYPE_CHECKING:
-        def __call__(self, x: Any, block: int | Sequence[int], pad: int | Sequence[int] = (0, 0, 0, 0), layout: Literal["NCHW", "NHWC"]
-            = "NCHW", **options: Unpack[RunOptions]) -> Any: ...
+        def __call__(self, x: Any, block: int | Sequence[int], pad: int | Sequence[int] = (0, 0, 0, 0),
+            layout: Literal["NCHW", "NHWC"] = "NCHW", **options: Unpack[RunOptions]) -> Any: ...

@@ -119,11 +119,11 @@ class TopKOp(Op):
     indices: i64[*A, k, *B])
     """
 
-    definition \
-        = (define(plan, "detection", "top_k<T: number>(x: T[*A, N @ axis, *B], k: int in 0..N + 1, axis: int = -1, largest: bool = true) "
-            "-> (values: T[*A, k, *B], indices: i64[*A, k, *B])", ("values", "indices"), Parameter("x", "tensor", "T"),
-            Parameter("k", "int"), optional("axis", "int", "-1"), optional("largest", "bool", "True"), types={"T": NUMBER}, windows=False,
-            digests={"_top_k.cl": "a61ae85d", "specs/detection.op": "06e41628", "specs/layouts.op": "5342de6a",
-                "specs/rescaling.op": "774947be"}))
+    definition = define(plan, "detection",
+        "top_k<T: number>(x: T[*A, N @ axis, *B], k: int in 0..N + 1, axis: int = -1, largest: bool = true) "
+        "-> (values: T[*A, k, *B], indices: i64[*A, k, *B])", ("values", "indices"), Parameter("x", "tensor", "T"), Parameter("k", "int"),
+        optional("axis", "int", "-1"), optional("largest", "bool", "True"), types={"T": NUMBER}, windows=False,
+        digests={"_top_k.cl": "a61ae85d", "specs/detection.op": "06e41628", "specs/layouts.op": "5342de6a",
+            "specs/rescaling.op": "774947be"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, k: int, axis: int = -1, largest: bool = True, **options: Unpack[RunOptions]) -> Any: ...

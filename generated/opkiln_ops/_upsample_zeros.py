@@ -45,14 +45,13 @@ class UpsampleZerosOp(Op):
     layout: Layout = "NCHW") -> (y: T[*A, OH, OW, *B])
     """
 
-    definition \
-        = (define(plan, "movement",
-            'upsample_zeros<T: any>(x: T[*A, H @ rows_axis(layout), W, *B], const stride: int[2] in 1.., pad: int[4] in '
-            '0.. = (0, 0, 0, 0), layout: Layout = "NCHW") -> (y: T[*A, OH, OW, *B])', ("y",), Parameter("x", "tensor", "T"),
-            Parameter("stride", "ints", length=2), optional("pad", "ints", "(0, 0, 0, 0)", length=4),
-            optional("layout", "choice", '"NCHW"', choices=("NCHW", "NHWC")), types={"T": ANY},
-            digests={"_upsample_zeros.cl": "1e33128c", "specs/movement.op": "e1319c9f", "specs/image.op": "98bef0c4",
-                "specs/layouts.op": "5342de6a", "specs/rescaling.op": "774947be"}))
+    definition = define(plan, "movement",
+        'upsample_zeros<T: any>(x: T[*A, H @ rows_axis(layout), W, *B], const stride: int[2] in 1.., pad: int[4] in '
+        '0.. = (0, 0, 0, 0), layout: Layout = "NCHW") -> (y: T[*A, OH, OW, *B])', ("y",), Parameter("x", "tensor", "T"),
+        Parameter("stride", "ints", length=2), optional("pad", "ints", "(0, 0, 0, 0)", length=4),
+        optional("layout", "choice", '"NCHW"', choices=("NCHW", "NHWC")), types={"T": ANY},
+        digests={"_upsample_zeros.cl": "1e33128c", "specs/movement.op": "e1319c9f", "specs/image.op": "98bef0c4",
+            "specs/layouts.op": "5342de6a", "specs/rescaling.op": "774947be"})
     if TYPE_CHECKING:
-        def __call__(self, x: Any, stride: int | Sequence[int], pad: int | Sequence[int] = (0, 0, 0, 0), layout: Literal["NCHW", "NHWC"]
-            = "NCHW", **options: Unpack[RunOptions]) -> Any: ...
+        def __call__(self, x: Any, stride: int | Sequence[int], pad: int | Sequence[int] = (0, 0, 0, 0),
+            layout: Literal["NCHW", "NHWC"] = "NCHW", **options: Unpack[RunOptions]) -> Any: ...

@@ -2774,9 +2774,8 @@ typedef struct { ix low, high; } Reach;
 // Where a vector's first lane lies, and how far apart the lanes are.
 typedef struct { Offset at; ix step; } Strided;
 
-// Lanes along axis 0, `offset` past an affine's value.
+// Lanes along axis 0, `offset` past an affine's value. That is widened first, so that a stencil's reads share it.
 INLINE Strided across(const Affine *affine, Point p, ix offset) {
-    // As wide as a pointer before the offset comes in, so that a stencil's reads share one running address.
     return (Strided){(Offset)affine_at(affine, p) + offset, affine->step[0]};
 }
 

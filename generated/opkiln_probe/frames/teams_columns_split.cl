@@ -39,7 +39,6 @@ INLINE void run(const Geometry *g, Buffers data, __local u64 *scratch, __global 
     for (ix along = 0; along < length; along += VEC) {
         const Point p = moved(first, along, 0, 0);
         const i32 live = (i32)MIN(ix, VEC, length - along);
-        // Not every compiler takes this test out of the long loops by itself.
         if (TUNED && live == VEC)
             compute(g, data, p, VEC, (Team){.active = true, .part = turn % parts, .parts = g->nest.parts, .phase = g->nest.phase,
                 .workspace = workspace, .partials_at = g->nest.partials_at, .point = point_number(&g->nest, p),
