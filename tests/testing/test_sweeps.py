@@ -84,6 +84,11 @@ def test_a_form_is_right_in_three_ops(schedule, form):
         assert_they_run_and_are_right(name, [kernel], examples=16, device="cpu")
 
 
+@pytest.mark.parametrize("name", sorted(KERNELS, key=lambda name: -len(KERNELS[name])))
+def test_every_kernel_runs_and_is_right(name):
+    assert_they_run_and_are_right(name, [each["name"] for each in KERNELS[name]], fewest=7, device="cpu")
+
+
 def left_after_compiling(name, wanted, flags):
     """Finds a call for each of these kernels and compiles its build. Gives those for which there is no call."""
     job, left = job_of(name, kernels=tuple(wanted), device="cpu"), set(wanted)
