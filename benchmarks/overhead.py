@@ -72,7 +72,7 @@ def contenders(device: opkiln.Device) -> dict[str, Callable[[], object]]:
     plan = add.plan(a, b)
     (launch,) = plan.kernels
     queue = device.queue
-    source = add.files("prelude.cl") + add.files(add.definition.module + ".cl")
+    source = add._planner._source(device._traits)
     (kernel,) = cl.Program(queue.context, source).build(["-w", "-cl-std=CL1.2", *launch.options]).all_kernels()
     # Without this, pyopencl would find each argument's kind by trial, and be easier to match.
     kernel.set_scalar_arg_dtypes([np.dtype(f"V{len(launch.geometry)}"), *[None] * len(launch.buffers)])
