@@ -90,7 +90,10 @@ class Faults:
             # It stays in the list until it is read, for other threads and for Ctrl-C.
             verdict = self._unread[0]
             self._backend.read(verdict.word.buffer, 0, word.view(np.uint8))
-            verdict.message = self._messages[word[0]]
+            known = word[0] < len(self._messages)
+            verdict.message = (
+                self._messages[word[0]] if known else f"the driver gave a status of {word[0]}, which no read sets"
+            )
             if verdict.message:
                 self._unraised.setdefault(verdict.thread, verdict)
             self._unread.popleft()

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from types import SimpleNamespace
 
+import numpy as np
 import pyopencl as cl
 import pytest
 from numpy.testing import assert_array_equal
@@ -13,6 +14,7 @@ import opkiln
 from opkiln import ArgumentError, DeviceError
 from opkiln_runtime.backends.opencl import drivers, programs
 from opkiln_runtime.choosing import discovery, probe
+from opkiln_runtime.steering import Steering, steer
 from tests.runtime.specs import ramp
 
 
@@ -114,6 +116,15 @@ def test_nvidias_option_goes_only_to_a_compiler_that_takes_it(extensions, limits
     options = programs.Programs(None, listed).options
     assert "-DNVIDIA=90" in options
     assert any(option.startswith("-cl-nv-") for option in options) == limits_registers
+
+
+def test_oclgrind_runs_integer_idioms_that_llvm_has_names_for():
+    if not drivers.oclgrind():
+        pytest.skip("Oclgrind is not installed")
+    spec = "op f(a: i64[N], b: u64[N]) -> (y: i64[N], z: u64[N]) {\n y = abs(a)\n z = b - min(b, 5)\n}"
+    op = steer(opkiln.compile(spec).f, Steering(kernels=frozenset()))
+    y, z = op(np.array([-3, 4]), np.array([2, 9], np.uint64), device=opkiln.device("oclgrind"))
+    assert_array_equal([y, z], [[3, 4], [0, 4]])
 
 
 def test_oclgrind_runs_beside_the_default_device(ops, dev, capfd):

@@ -25,6 +25,15 @@ def test_a_call_on_tensors_raises_at_the_next_wait_and_only_once(ops, dev):
     dev.wait()
 
 
+def test_a_status_that_no_read_sets_is_raised_once(ops, dev):
+    verdict = dev._faults.begin()
+    dev._backend.write(verdict.word.buffer, 0, np.full(4, 0x7F, np.uint8))
+    dev._faults.queued(verdict)
+    with pytest.raises(IndexError, match="the driver gave a status of 2139062143"):
+        dev.wait()
+    assert_array_equal(ops.look_up(TABLE, GOOD), [2, 0])
+
+
 def assert_spoiled(*tensors):
     for tensor in tensors:
         with pytest.raises(IndexError, match="look_up: .*table"):

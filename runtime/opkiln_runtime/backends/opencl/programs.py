@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import threading
 from typing import Any
 
@@ -14,6 +15,8 @@ from opkiln_runtime.system import storage
 from opkiln_runtime.system.bounded import Bounded
 
 _IN_MEMORY = 1024
+# LLVM's optimiser makes these of plain integer arithmetic, and Oclgrind cannot run them.
+_NOT_SIMULATED = re.compile(rb"llvm\.(abs|fsh[lr]|ctpop|bitreverse|[su](add|sub|mul)\.(sat|with)|vector\.reduce)\.")
 
 
 # `pyopencl.Program` adds a cache of its own and warns of every build log; the class that it wraps does neither.
@@ -92,6 +95,9 @@ class Programs:
                 return _kernel(_from_binary(self._context, self._device, binary, flags), name)
         try:
             program = from_source(self._context, self._device, self._preamble + source, flags)
+            if drivers.kind(self._device) == "simulator" and _NOT_SIMULATED.search(self._binary(program)):
+                unoptimised = f"{flags} -cl-opt-disable -Dalways_inline="
+                program = from_source(self._context, self._device, self._preamble + source, unoptimised)
             kernel = _kernel(program, name)
         except (cl.Error, DeviceError) as error:
             raise DeviceError(f"{self._device.name} could not build kernel {name} with {flags}:\n{error}") from None
@@ -105,8 +111,11 @@ class Programs:
         if not storage.can_write(storage.folder() / "programs"):
             return
         with contextlib.suppress(cl.Error):
-            devices = program.get_info(cl.program_info.DEVICES)
-            storage.store(entry, bytes(program.get_info(cl.program_info.BINARIES)[devices.index(self._device)]))
+            storage.store(entry, self._binary(program))
+
+    def _binary(self, program: Any) -> bytes:
+        devices = program.get_info(cl.program_info.DEVICES)
+        return bytes(program.get_info(cl.program_info.BINARIES)[devices.index(self._device)])
 
 
 def _kernel(program: Any, name: str) -> Kernel:
