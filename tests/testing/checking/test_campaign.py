@@ -216,8 +216,11 @@ def test_a_kernel_must_be_right_outside_a_tensors_range():
     assert "it must be NaN" in run(impostor(spec % "x", spec % "x if not x < 0 else 0.0")).failures[0]
 
 
-def test_a_gpu_gets_no_cpu_forms(monkeypatch):
-    monkeypatch.setattr(opkiln.Device, "kind", "gpu")
+@pytest.mark.parametrize("kind", ["gpu", "cpu"])
+def test_a_device_that_runs_gpu_forms_gets_no_cpu_forms(kind, monkeypatch):
+    dev = opkiln.device()
+    monkeypatch.setattr(opkiln.Device, "kind", kind)
+    monkeypatch.setattr(dev, "_traits", replace(dev._traits, target=dev._traits.target._replace(gpu=True)))
     job = campaign.Job(compiled(DOUBLE), Origin("op"), replace(PROFILES["default"], builds=4))
     chooser = job.chooser()
     variants = [batch.variant for batch in campaign.batches(job, chooser) if batch.variant.kernel]

@@ -41,7 +41,9 @@ class Chooser:
         harness = Harness(subject, subject.op, where)
         self._among = [scalar for scalar in among if str(scalar) not in harness.lacking]
         # A CPU form keeps so much for each work-item that it would exhaust a GPU.
-        self._gpu_forms_only = harness.device.kind == "gpu"
+        # A CPU whose driver is given GPU forms, as rusticl is, can take minutes to build a CPU form.
+        kind, traits = harness.device.kind, harness.device._traits
+        self._gpu_forms_only = kind == "gpu" or (kind == "cpu" and traits.target.gpu)
         forms = (True,) if self._gpu_forms_only else (False, True)
         self._search = Search(harness, where, forms, Random(f"{seed} {subject.name} scout"), limits, self._among)
         is_opencl = harness.device._traits.target.language == "opencl"
