@@ -1,0 +1,1 @@
+"""Whole jobs, mostly from users' specs as they were written. Each module but `workload` has a `workloads()`."""

@@ -1,0 +1,43 @@
+"""Times whole jobs beside their peers on the CPU, and says which miss their goals.
+
+python -m benchmarks.workloads [GROUP ...] [-k TEXT]
+"""
+
+import argparse
+import pkgutil
+from importlib import import_module
+
+import benchmarks.workloads
+from benchmarks.workloads.workload import OURS, measure
+from opkiln import timing
+
+
+def groups() -> list[str]:
+    found = pkgutil.iter_modules(benchmarks.workloads.__path__)
+    return [each.name for each in found if each.name not in ("__main__", "workload")]
+
+
+def main(words: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("groups", nargs="*", metavar="GROUP", help=f"some of {', '.join(groups())} (default: all)")
+    parser.add_argument("-k", dest="text", default="", help="only workloads whose label has this text")
+    parser.add_argument("--rounds", type=int, default=timing.ROUNDS, help="turns for each contender")
+    parser.add_argument("--cpu-time", action="store_true", help="count processor time, for tuning on a busy machine")
+    arguments = parser.parse_args(words)
+    if unknown := set(arguments.groups) - set(groups()):
+        parser.error(f"no group {unknown.pop()!r}")
+    device = timing.open_device("cpu")
+    print(f"{device.name}\n")
+    print("| work | ms | spread | beside | speed | goal | launches | workspace |\n|---|---|---|---|---|---|---|---|")
+    for group in arguments.groups or groups():
+        for workload in import_module(f"benchmarks.workloads.{group}").workloads():
+            if arguments.text in workload.label:
+                outcome = measure(workload, device, arguments.rounds, arguments.cpu_time)
+                ours, missed = outcome.timings[OURS], ", missed" if outcome.speed < workload.goal else ""
+                cells = (workload.label, f"{ours.median * 1e3:.3g}", f"{ours.spread:.0%}", outcome.rival)
+                cells += (f"{outcome.speed:.2f}", f"{workload.goal:g}{missed}", str(outcome.launches))
+                print(f"| {' | '.join(cells)} | {outcome.workspace_bytes:,} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

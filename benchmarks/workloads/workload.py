@@ -1,0 +1,115 @@
+"""One job, the peers that can do it too, and how to check and time them all."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import opkiln
+from opkiln import timing
+from opkiln.calling import ReadyCall
+
+OURS = "opkiln"
+COPY = "copy"
+
+
+@dataclass(frozen=True)
+class Job:
+    op: opkiln.Op
+    # NumPy arrays go to the device before the clock starts.
+    arguments: Mapping[str, Any]
+    # Each does the whole job on the host. The first one's result, an array or a sequence of them, is the reference.
+    peers: Mapping[str, Callable[[], Any]]
+    # The largest error, as a share of the reference's largest value.
+    tolerance: float = 0.0
+    # A reference of its own, where the peers define the job a little otherwise.
+    expected: Callable[[], Any] | None = None
+    # The scale and zero point of quantized arguments, by name.
+    quantization: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    # Calls that are timed with this one, as a backward pass is with its forward pass. Their results follow its own.
+    then: Sequence[tuple[opkiln.Op, Mapping[str, Any]]] = ()
+
+
+@dataclass(frozen=True)
+class Workload:
+    label: str
+    # Makes the data, so that only the workload being timed takes memory.
+    job: Callable[[], Job]
+    # The speed to reach, as a multiple of the fastest peer's, or of a copy's if `against_copy`.
+    goal: float
+    against_copy: bool = False
+
+
+@dataclass(frozen=True)
+class Outcome:
+    timings: dict[str, timing.Timing]
+    rival: str
+    launches: int
+    workspace_bytes: int
+
+    @property
+    def speed(self) -> float:
+        return self.timings[self.rival].median / self.timings[OURS].median
+
+
+@cache
+def specs(name: str) -> Any:
+    """The ops of a file in `specs/`."""
+    return opkiln.load(Path(__file__).parent / "specs" / f"{name}.op")
+
+
+def normal(*shape: int, seed: int = 0) -> Any:
+    return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
+
+
+def measure(workload: Workload, device: opkiln.Device, rounds: int, cpu_time: bool = False) -> Outcome:
+    job = workload.job()
+    calls, moved = [], 0
+    for op, arguments in ((job.op, job.arguments), *job.then):
+        arrays = {name: value for name, value in arguments.items() if isinstance(value, np.ndarray)}
+        tensors = {name: device.tensor(array, **job.quantization.get(name, {})) for name, array in arrays.items()}
+        calls.append(ReadyCall(op, device, tensors, {name: arguments[name] for name in arguments.keys() - arrays}))
+        moved += sum(each.nbytes for each in (*arrays.values(), *calls[-1].plan.outputs))
+
+    def run() -> None:
+        for call in calls:
+            call.run()
+
+    run()
+    _check([output.numpy() for call in calls for output in call.outputs], job)
+    if workload.against_copy:
+        rivals = {COPY: timing.copy_stopwatch(device, moved)}
+    else:
+        rivals = {name: timing.host_stopwatch(peer) for name, peer in job.peers.items()}
+    stopwatches = {OURS: timing.device_stopwatch(device, run), **rivals}
+    if cpu_time:
+        stopwatches = {name: _by_cpu_time(each) for name, each in stopwatches.items()}
+    timings = timing.interleave(stopwatches, rounds)
+    return Outcome(
+        timings,
+        min(rivals, key=lambda name: timings[name].median),
+        sum(len(call.plan.kernels) for call in calls),
+        max(call.plan.workspace_bytes for call in calls),
+    )
+
+
+def _by_cpu_time(stopwatch: timing.Stopwatch) -> timing.Stopwatch:
+    def seconds_each(count: int) -> float:
+        start = time.process_time()
+        stopwatch(count)
+        # A host stopwatch makes one more run than it counts.
+        return (time.process_time() - start) / (count + 1)
+
+    return seconds_each
+
+
+def _check(results: Sequence[Any], job: Job) -> None:
+    expected = (job.expected or next(iter(job.peers.values())))()
+    for ours, theirs in zip(results, expected if isinstance(expected, tuple | list) else [expected], strict=True):
+        wanted = np.asarray(theirs, np.float64)
+        most = job.tolerance * np.abs(wanted).max(initial=0, where=np.isfinite(wanted))
+        np.testing.assert_allclose(ours.astype(np.float64), wanted, rtol=0, atol=most)
