@@ -15,7 +15,9 @@ from functools import cache, lru_cache
 from importlib import resources
 from typing import Any
 
-_FILES = ("blocks", "maps", "contractions", "reductions")
+_FOLDER = "python/schedules"
+# The folder's other files build on these, and follow in the order of their names.
+_FIRST = ("blocks.py.j2", "maps.py.j2", "contractions.py.j2", "reductions.py.j2")
 
 
 @dataclass(frozen=True)
@@ -116,7 +118,9 @@ _parsed = lru_cache(maxsize=2)(Functions)
 
 def read(template: Callable[[str], str]) -> Functions:
     """`template` gives a template's text by its path."""
-    return _parsed("\n".join(template(f"python/schedules/{name}.py.j2") for name in _FILES))
+    names = sorted(each.name for each in resources.files("opkiln.templates").joinpath(_FOLDER).iterdir())
+    others = [name for name in names if name.endswith(".py.j2") and name not in _FIRST]
+    return _parsed("\n".join(template(f"{_FOLDER}/{name}") for name in (*_FIRST, *others)))
 
 
 @cache
