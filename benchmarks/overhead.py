@@ -5,6 +5,7 @@ The bare launch is pyopencl's usual `kernel(queue, ...)`, on the kernel, geometr
 
 from __future__ import annotations
 
+import itertools
 import os
 import statistics
 import subprocess
@@ -19,6 +20,7 @@ import numpy as np
 import pyopencl as cl
 
 import opkiln
+from opkiln_runtime.abi import Launch
 from opkiln_runtime.backends.opencl import drivers
 from opkiln_runtime.system import storage
 
@@ -26,6 +28,8 @@ ROUNDS, CALLS = 101, 200
 FIRST_CALL_ROUNDS = 7
 BARE = "bare pyopencl launch"
 GOALS = {"planned run, out=": 1.3, "plain call, out=": 2.0, "plain call, new output": 2.0}
+REPLAY_GOALS = {"replay": 1.1}
+RECORDED_CALLS = 16
 FIRST_CALL_GOAL_MS = 100
 
 FIRST_CALL = """
@@ -66,14 +70,18 @@ print(opened * 1e3, elapsed * 1e3)
 """
 
 
+def bare_program(device: opkiln.Device, launch: Launch) -> cl.Program:
+    source = opkiln.ops.add._planner._source(device._traits)
+    return cl.Program(device.queue.context, source).build(["-w", "-cl-std=CL1.2", *launch.options])
+
+
 def contenders(device: opkiln.Device) -> dict[str, Callable[[], object]]:
     add, values = opkiln.ops.add, np.arange(64, dtype=np.float32)
     a, b, out = device.tensor(values), device.tensor(values + 1), device.empty(values.shape)
     plan = add.plan(a, b)
     (launch,) = plan.kernels
     queue = device.queue
-    source = add._planner._source(device._traits)
-    (kernel,) = cl.Program(queue.context, source).build(["-w", "-cl-std=CL1.2", *launch.options]).all_kernels()
+    (kernel,) = bare_program(device, launch).all_kernels()
     # Without this, pyopencl would find each argument's kind by trial, and be easier to match.
     kernel.set_scalar_arg_dtypes([np.dtype(f"V{len(launch.geometry)}"), *[None] * len(launch.buffers)])
     buffers = [{"a": a, "b": b, "y": out}[name]._memory.buffer for name in launch.buffers]
@@ -88,6 +96,28 @@ def contenders(device: opkiln.Device) -> dict[str, Callable[[], object]]:
         "plain call, out=": lambda: add(a, b, out=out),
         "plain call, new output": lambda: add(a, b),
     }
+
+
+def replays(device: opkiln.Device) -> dict[str, Callable[[], object]]:
+    """A chain of calls. Each bare launch has a kernel object of its own, whose arguments are set beforehand."""
+    one, *chain = (device.tensor(np.ones(64, np.float32)) for _ in range(RECORDED_CALLS + 2))
+    launches, queue, enqueue = [], device.queue, cl.enqueue_nd_range_kernel
+    with device.record() as step:
+        for x, y in itertools.pairwise(chain):
+            opkiln.ops.add(x, one, out=y)
+    program = bare_program(device, step.kernels[0])
+    for launch, (x, y) in zip(step.kernels, itertools.pairwise(chain), strict=True):
+        (kernel,) = program.all_kernels()
+        kernel.set_args(launch.geometry, *({"a": x, "b": one, "y": y}[name]._memory.buffer for name in launch.buffers))
+        launches.append((kernel, (launch.groups * launch.group_size,), (launch.group_size,)))
+
+    def bare() -> opkiln.Tensor:
+        for kernel, items, group in launches:
+            enqueue(queue, kernel, items, group)
+        return chain[-1]
+
+    np.testing.assert_array_equal(bare().numpy(), RECORDED_CALLS + 1)
+    return {BARE: bare, "replay": step.run}
 
 
 def measure(calls: Mapping[str, Callable[[], object]], wait: Callable[[], None], each: bool) -> dict[str, list[float]]:
@@ -107,11 +137,12 @@ def measure(calls: Mapping[str, Callable[[], object]], wait: Callable[[], None],
 
 def report(title: str, times: Mapping[str, list[float]]) -> None:
     print(f"\n{title}: median microseconds; ratio to the bare launch of the same round (quartiles)")
+    goals = GOALS | REPLAY_GOALS
     for name, rounds in times.items():
         low, ratio, high = statistics.quantiles(ours / bare for ours, bare in zip(rounds, times[BARE], strict=True))
         line = f"  {name:24}{statistics.median(rounds):7.1f}"
-        if name in GOALS:
-            line += f"  {ratio:.2f} ({low:.2f} to {high:.2f})  goal {GOALS[name]}: {verdict(ratio <= GOALS[name])}"
+        if name in goals:
+            line += f"  {ratio:.2f} ({low:.2f} to {high:.2f})  goal {goals[name]}: {verdict(ratio <= goals[name])}"
         print(line)
 
 
@@ -162,6 +193,7 @@ def main() -> None:
     calls = contenders(device)
     report("Launches back to back", measure(calls, device.queue.finish, each=False))
     report("A launch and a wait", measure(calls, device.queue.finish, each=True))
+    report(f"{RECORDED_CALLS} launches and a wait", measure(replays(device), device.queue.finish, each=True))
     first_calls(device)
 
 

@@ -5,6 +5,7 @@ from opkiln_runtime.calls.plan import Plan
 from opkiln_runtime.choosing.discovery import device
 from opkiln_runtime.errors import ArgumentError, DeviceError, Error
 from opkiln_runtime.memory.devices import Device, Tensor, Workspace
+from opkiln_runtime.memory.recording import Recording
 
 __all__ = [
     "ArgumentError",
@@ -13,6 +14,7 @@ __all__ = [
     "Error",
     "Op",
     "Plan",
+    "Recording",
     "RunOptions",
     "Tensor",
     "Workspace",

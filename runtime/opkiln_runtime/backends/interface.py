@@ -34,6 +34,8 @@ NO_MEMORY = Memory(None, 0)
 
 # Queues one launch. Its buffers are the memories at the given positions.
 Step: TypeAlias = Callable[[Sequence[Memory], Sequence[int]], None]
+# Queues work on buffers that are settled. It takes the status word.
+Command: TypeAlias = Callable[[Memory], None]
 
 
 class OutOfMemoryError(DeviceError):
@@ -74,6 +76,15 @@ class Adopted(NamedTuple):
     layout: Layout
 
 
+class Pinned(NamedTuple):
+    """What `Backend.build` takes, and the launch's buffers."""
+
+    source: str
+    launch: Launch
+    token: int
+    memories: Sequence[Memory]
+
+
 class Backend(ABC):
     """One in-order queue on one device. Any thread may call any method. Failures are `DeviceError`s."""
 
@@ -108,6 +119,24 @@ class Backend(ABC):
     @abstractmethod
     def wait(self) -> None:
         """Returns when everything queued has run."""
+
+    def pin(self, launches: Sequence[Pinned], relieve: Callable[[], None]) -> Command:
+        """Makes launches ready to queue in turn, from one thread at a time. The caller keeps their memories alive.
+
+        A launch that finds no memory is tried once more, after `relieve`.
+        """
+        steps = [(self.build(source, launch, token), memories, token) for source, launch, token, memories in launches]
+
+        def command(word: Memory) -> None:
+            for step, memories, token in steps:
+                arguments = [*memories, word], range(len(memories) + bool(token))
+                try:
+                    step(*arguments)
+                except OutOfMemoryError:
+                    relieve()
+                    step(*arguments)
+
+        return command
 
     def vet(self, launch: Launch) -> None:  # noqa: B027
         """Raises `UnsupportedError` if a launch is beyond a limit that planners do not know of."""

@@ -124,4 +124,5 @@ class Planner:
     def _build_one(self, device: Device, launch: Launch) -> Built:
         messages = tuple(f"{self.definition.name}: {message}" for message in launch.faults)
         token = device._faults.token(messages) if messages else 0
-        return Built(launch, device._backend.build(self._source(device._traits), launch, token))
+        source = self._source(device._traits)
+        return Built(launch, device._backend.build(source, launch, token), source, token)

@@ -11,6 +11,7 @@ from opkiln_runtime.backends.interface import NO_MEMORY, Memory, OutOfMemoryErro
 from opkiln_runtime.calls.windows import Box
 from opkiln_runtime.memory import spoilage
 from opkiln_runtime.memory.devices import Device, Tensor, layout_key
+from opkiln_runtime.memory.recording import SHARED_WORKSPACE, Recorder
 
 _STATUS = "$status"
 
@@ -18,6 +19,8 @@ _STATUS = "$status"
 class Built(NamedTuple):
     launch: Launch
     step: Step
+    source: str
+    token: int
 
 
 class Routine:
@@ -34,6 +37,7 @@ class Routine:
         window: Box | None,
     ) -> None:
         self.device = device
+        self._built = built
         self.workspace_bytes = workspace_bytes
         pool = device._pool
         fresh = {name: layout for name, layout in outputs.items() if name not in given}
@@ -44,15 +48,15 @@ class Routine:
         pool.check(workspace_bytes, "the workspace")
         self._scratch = 0 if WORKSPACE in given else pool.size_class(workspace_bytes)
         self._takes_turns = WORKSPACE in given and workspace_bytes > 0
-        self._checked = any(launch.faults for launch, _ in built)
-        self._may_fault = any(launch.faults and launch.may_fault for launch, _ in built)
+        self._checked = any(launch.faults for launch, *_ in built)
+        self._may_fault = any(launch.faults and launch.may_fault for launch, *_ in built)
 
         # The order in which `run` appends to the memories. The last one stands for all that are absent.
         names = [*given, *fresh, *[WORKSPACE] * bool(self._scratch), *[_STATUS] * self._checked]
         slots = {name: slot for slot, name in enumerate(names)}
         self._steps = [
             (step, [slots.get(name, -1) for name in (*launch.buffers, *[_STATUS] * bool(launch.faults))])
-            for launch, step in built
+            for launch, step, *_ in built
         ]
         self._reads = [(slots[name], spoilage.region(arguments[name])) for name in given if name in arguments]
         self._writes = [
@@ -84,6 +88,23 @@ class Routine:
                 step(memories, slots)
             except OutOfMemoryError:
                 self.retry(step, memories, slots)
+        return results
+
+    def note(self, recorder: Recorder, memories: list[Memory], op: str) -> list[Tensor]:
+        """As `run`, but the launches go to a recording."""
+        results = [
+            Tensor(self.device, recorder.result(size, spoilage.region(layout), op), layout, key)
+            for size, layout, key in self._fresh
+        ]
+        memories += [result._memory for result in results]
+        if self._scratch:
+            memories.append(SHARED_WORKSPACE)
+            recorder.workspace_bytes = max(recorder.workspace_bytes, self.workspace_bytes)
+        memories.append(NO_MEMORY)
+        for (launch, _, source, token), (_, slots) in zip(self._built, self._steps, strict=True):
+            recorder.launch(source, launch, token, [memories[slot] for slot in slots[: len(launch.buffers)]])
+        reads, writes = ([(memories[slot], region) for slot, region in each] for each in (self._reads, self._writes))
+        recorder.touch(reads, writes)
         return results
 
     def _run_with_care(self, memories: list[Memory]) -> None:

@@ -19,7 +19,9 @@ from opkiln_runtime.choosing import discovery
 from opkiln_runtime.dtypes import CODES, describe
 from opkiln_runtime.errors import ArgumentError
 from opkiln_runtime.host import HostTensor
+from opkiln_runtime.memory import recording, spoilage
 from opkiln_runtime.memory.devices import Device, Tensor, Workspace
+from opkiln_runtime.memory.recording import Recorder
 from opkiln_runtime.system import forking
 
 
@@ -66,6 +68,8 @@ def run(planner: Planner, bound: Bound, fallback: Device | None = None) -> Ran:
     staging.check_outputs(definition.name, list(targets.values()))
     forking.check()
     device = named_device(definition.name, bound.options, bound.tensors) or fallback or planner.default_device()
+    if recorder := recording.current():
+        _check_recordable(definition.name, recorder, device, bound, window is not None and len(targets) < len(outputs))
     for name, layout in outputs.items():
         device._pool.check(layouts.byte_count(layout), f"{definition.name}: {name}")
 
@@ -79,7 +83,9 @@ def run(planner: Planner, bound: Bound, fallback: Device | None = None) -> Ran:
     for name in bound.out:
         host.announce_write(results[name])
     adopted = [each._adopted for each in _device_tensors(bound) if each._adopted is not None]
-    if adopted:
+    if recorder:
+        recorder.adopted |= {id(each): each for each in adopted}
+    elif adopted:
         device._backend.follow(adopted)
     transfers = _stage(planner, device, bound, targets, outputs)
     routine, operands, fresh = _launch(planner, device, bound, transfers, window, adopted)
@@ -95,6 +101,19 @@ def run(planner: Planner, bound: Bound, fallback: Device | None = None) -> Ran:
     lent = transfers.lent_anywhere.issuperset(operands.keys() - bound.literals)
     on_arrays = lent and not on_device and not bound.out and window is None
     return Ran([results[name] for name in definition.outputs], routine, operands, on_tensors, on_arrays)
+
+
+def _check_recordable(op: str, recorder: Recorder, device: Device, bound: Bound, zeroed: bool) -> None:
+    refuse = recording.refuse_while_recording
+    for name, tensor in bound.tensors.items():
+        if isinstance(tensor, HostTensor) and name not in bound.literals:
+            refuse(f"{op}: {name} is an array, which", "make it a tensor with dev.tensor() before the `with` block")
+    if not _results_stay_on_device(bound):
+        refuse(f"{op}: a call without a device tensor gives an array, which", "pass device=")
+    if zeroed:
+        refuse(f"{op}: zeroing a new output around its window", "pass out=")
+    if device._pool is not recorder.pool:
+        raise ArgumentError(f"{op}: runs on {device.name}, which is not the device that this thread is recording")
 
 
 def _results_stay_on_device(bound: Bound) -> bool:
@@ -128,6 +147,8 @@ def _stage(
     for name, source in bound.tensors.items():
         if name not in bound.out:
             copy = staging.endangered(planner.definition, name, source, written)
+            if copy and isinstance(source, Tensor) and (recorder := recording.current()):
+                source, copy = _noted_copy(recorder, source, planner.definition.name), False
             transfers.input(name, source, copy, literal=name in bound.literals)
     for name, target in targets.items():
         if isinstance(target, HostTensor):
@@ -136,6 +157,12 @@ def _stage(
         transfers.output(name, target)
     transfers.lend()
     return transfers
+
+
+def _noted_copy(recorder: Recorder, tensor: Tensor, op: str) -> Tensor:
+    layout = tensor._layout
+    memory = recorder.copy(tensor._memory, spoilage.region(layout), op)
+    return Tensor(tensor.device, memory, layout._replace(offset=layout.offset - layouts.span(layout)[0]))
 
 
 def _launch(
@@ -159,8 +186,11 @@ def _launch(
         for name, tensor in bound.tensors.items():
             if staging.overlap(workspace._bytes, tensor):
                 raise ArgumentError(f"{op}: workspace overlaps {name}")
+    memories = [tensor._memory for tensor in operands.values()]
+    if recorder := recording.current():
+        return routine, operands, routine.note(recorder, memories, op)
     try:
-        fresh = routine.run([tensor._memory for tensor in operands.values()])
+        fresh = routine.run(memories)
         transfers.collect(window)
     finally:
         # Even after Ctrl-C, lent memory must not be freed under a running kernel.

@@ -23,7 +23,9 @@ from opkiln_runtime.calls.planner import CACHED_CALLS, Planner
 from opkiln_runtime.calls.running import Ran
 from opkiln_runtime.choosing import discovery
 from opkiln_runtime.dtypes import ITEM_BYTES
+from opkiln_runtime.memory import recording
 from opkiln_runtime.memory.devices import Device, Tensor, Workspace
+from opkiln_runtime.memory.recording import recorders
 from opkiln_runtime.system import forking
 from opkiln_runtime.system.bounded import Bounded
 
@@ -162,7 +164,7 @@ class Caller(ABC):
             else:
                 key.append(value if type(value) is int else (_token(value, memories),))
         shortcut = self._shortcuts.get(tuple(key))
-        if shortcut is None or forking.stranded:
+        if shortcut is None or forking.stranded or (recorders and recording.current()):
             return self._call_in_full(args, kwargs, tuple(key), memories)
         for one, other in shortcut.apart:
             if memories[one] is memories[other]:
@@ -190,7 +192,7 @@ class Caller(ABC):
     ) -> Any:
         definition = self._planner.definition
         on_arrays = self._array_shortcuts.get(key)
-        if on_arrays and not forking.stranded and on_arrays.applies(data):
+        if on_arrays and not forking.stranded and not recording.current() and on_arrays.applies(data):
             return results.pack(definition.outputs, on_arrays.run(data))
 
         bound, fallback = self._bind(args, kwargs)

@@ -17,6 +17,7 @@ from opkiln_runtime.errors import ArgumentError
 from opkiln_runtime.memory import spoilage
 from opkiln_runtime.memory.coercion import integers, is_literal, literal_tensor, natural_type
 from opkiln_runtime.memory.pool import Pool
+from opkiln_runtime.memory.recording import Recording, refuse_while_recording
 from opkiln_runtime.memory.status import Faults, Verdict
 from opkiln_runtime.memory.views import Viewable
 from opkiln_runtime.system import forking
@@ -33,7 +34,7 @@ class Device:
         self._number = next(_numbers)
         self._pool = Pool(backend)
         self._faults = Faults(backend)
-        # Held while a run that uses a caller's workspace queues its launches.
+        # Held while a replay, or a run that uses a caller's workspace, queues its launches.
         self._turn = threading.Lock()
 
     @property
@@ -67,6 +68,7 @@ class Device:
         layout = _quantize(layout, scale, zero_point, "tensor")
         if host.is_opencl_array(data):
             return Tensor(self, memory, layout, adopted=data)
+        refuse_while_recording("dev.tensor() of host data", "make the tensor before the `with` block")
         self._pool.check(layouts.byte_count(layout))
         source = host.HostTensor(source.array, layout.dtype, layout.scale, layout.zero_point)
         return self._upload(source if source.array.flags.c_contiguous else host.packed(source))
@@ -99,9 +101,14 @@ class Device:
             raise ArgumentError(f"workspace: needs a flat u8 tensor that starts its buffer on {self!r}, not {nbytes!r}")
         return Workspace(nbytes)
 
+    def record(self) -> Recording:
+        """In `with dev.record() as step:`, this thread's calls are noted and not run. `step.run()` runs them."""
+        return Recording(self._pool, self._faults, self._turn)
+
     def wait(self) -> None:
         """Returns when everything queued has run. Raises `IndexError` if a checked read was out of range."""
         forking.check()
+        refuse_while_recording("dev.wait()", "wait after run()")
         self._backend.wait()
         self._faults.check(every_thread=True)
 
@@ -144,6 +151,7 @@ class Tensor(Viewable):
     def numpy(self) -> host.Array:
         """Waits, and gives a contiguous copy of the elements: if quantized, of the codes, with their scale."""
         forking.check()
+        refuse_while_recording("reading a tensor, as numpy() does,", "read it after run()")
         elements = self._read()
         self._device._faults.check(self._sources())
         return quantized.result(elements, self._layout)

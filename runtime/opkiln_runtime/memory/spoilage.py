@@ -63,6 +63,9 @@ def sources(memory: Memory, read: Region) -> frozenset[Verdict]:
 def write(memory: Memory, written: Region, verdicts: frozenset[Verdict]) -> None:
     """Notes that a region now holds what depends on just these runs."""
     with _lock:
+        if len(memory.marks) == 1 and memory.marks[0].region == written:
+            memory.marks = (Mark(written, verdicts),) if verdicts else ()
+            return
         marks = [
             Mark(rest, doubtful)
             for mark in memory.marks

@@ -18,10 +18,10 @@ _MOST_UNREAD = 256
 class Verdict:
     """What becomes of one run that may fault."""
 
-    __slots__ = ("message", "thread", "word")
+    __slots__ = ("error", "message", "thread", "word")
 
-    def __init__(self, word: Memory) -> None:
-        self.word = word
+    def __init__(self, word: Memory, error: type[Exception] = IndexError) -> None:
+        self.word, self.error = word, error
         self.thread = threading.current_thread()
         # None until the word is read, and then empty if nothing went wrong.
         self.message: str | None = None
@@ -82,7 +82,7 @@ class Faults:
                 if every_thread or thread is me or not thread.is_alive() or verdict in failed:
                     failed.append(self._unraised.pop(thread))
         if failed:
-            raise IndexError(failed[0].message)
+            raise failed[0].error(failed[0].message)
 
     def _read_words(self) -> None:
         word = np.zeros(1, np.uint32)

@@ -9,7 +9,8 @@ import functools
 import re
 import struct
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -20,14 +21,16 @@ from opkiln_runtime.abi import Launch, Target
 from opkiln_runtime.backends.interface import (
     Adopted,
     Backend,
+    Command,
     GroupTooLargeError,
     Memory,
     OutOfMemoryError,
+    Pinned,
     Step,
     Traits,
 )
 from opkiln_runtime.backends.opencl import arrays, drivers, pages
-from opkiln_runtime.backends.opencl.programs import Programs
+from opkiln_runtime.backends.opencl.programs import Kernel, Programs
 from opkiln_runtime.errors import ArgumentError, DeviceError, UnsupportedError
 from opkiln_runtime.system import forking
 
@@ -215,7 +218,8 @@ class OpenCLBackend(Backend):
             limit = f"the device's {self._argument_bytes} bytes of arguments"
             raise UnsupportedError(f"the {len(launch.buffers)} tensors of {launch.name} do not fit in {limit}")
 
-    def build(self, source: str, launch: Launch, token: int) -> Step:
+    def _kernel(self, source: str, launch: Launch) -> tuple[Kernel, Any, Callable[[Any, int, Any], None]]:
+        """A launch's kernel, its first argument, and the function that sets that."""
         geometry: Any = launch.geometry
         options, set_geometry = launch.options, cl.Kernel._set_arg_buf  # type: ignore[attr-defined]
         if len(geometry) > self._room_for_geometry(launch):
@@ -229,7 +233,10 @@ class OpenCLBackend(Backend):
         if launch.group_size > limit and "cl_nv_" not in self.queue.device.extensions:
             message = f"{self.traits.name} runs {launch.name} in groups of at most {limit}, not {launch.group_size}"
             raise GroupTooLargeError(message, limit)
+        return per_thread, geometry, set_geometry
 
+    def build(self, source: str, launch: Launch, token: int) -> Step:
+        per_thread, geometry, set_geometry = self._kernel(source, launch)
         queue, enqueue = self.queue, cl.enqueue_nd_range_kernel
         items, group = (launch.groups * launch.group_size,), (launch.group_size,)
 
@@ -266,6 +273,49 @@ class OpenCLBackend(Backend):
                 step(memories, slots)
 
         return ordered_step if self._unordered else step
+
+    def pin(self, launches: Sequence[Pinned], relieve: Callable[[], None]) -> Command:
+        if self._unordered:
+            return super().pin(launches, relieve)
+        queue, enqueue = self.queue, cl.enqueue_nd_range_kernel
+        grids, checked, geometries = [], [], []
+        for source, launch, token, memories in launches:
+            shared, geometry, set_geometry = self._kernel(source, launch)
+            with self._command():
+                kernel = shared.another()
+                set_geometry(kernel, 0, geometry)
+                for position, memory in enumerate(memories, 1):
+                    kernel.set_arg(position, memory.buffer)
+                if token:
+                    kernel._set_arg_buf(len(memories) + 2, struct.pack("=I", token))
+                    checked.append((kernel, len(memories) + 1))
+            grids.append((kernel, (launch.groups * launch.group_size,), (launch.group_size,)))
+            geometries.append(geometry)
+        # The serial of the status word that is set. A geometry may be a buffer, which no kernel keeps alive.
+        told = SimpleNamespace(word=0, geometries=geometries)
+
+        def command(word: Memory) -> None:
+            try:
+                if told.word != word.serial:
+                    told.word = 0
+                    for kernel, position in checked:
+                        kernel.set_arg(position, word.buffer)
+                    told.word = word.serial
+                for kernel, items, group in grids:
+                    try:
+                        event = enqueue(queue, kernel, items, group)
+                    except cl.Error as error:
+                        if error.code not in _OUT_OF_MEMORY:
+                            raise
+                        relieve()
+                        event = enqueue(queue, kernel, items, group)
+                self._until_milestone -= len(grids)
+                if self._until_milestone <= 0:
+                    self._pass_milestone(event)
+            except cl.Error as error:
+                raise self._failure(error) from None
+
+        return command
 
     def _pass_milestone(self, event: Any) -> None:
         self._until_milestone = _RUN_AHEAD

@@ -51,7 +51,12 @@ class Kernel(threading.local):
     """A built kernel. Setting arguments is not thread-safe, so each thread sees an instance of its own."""
 
     def __init__(self, program: Any, name: str) -> None:
-        self.instance = Instance(cl.Kernel(program, name))
+        self._program, self._name = program, name
+        self.instance = Instance(self.another())
+
+    def another(self) -> Any:
+        """A kernel object with arguments of its own."""
+        return cl.Kernel(self._program, self._name)
 
 
 class Programs:
