@@ -286,7 +286,8 @@ def _settle(
     results = re.findall(r": (\w+)\[", definition.signature.rpartition(" -> ")[2])
     asked_results = [types[each] for each in results if each in types]
 
-    def resolve(variable: str) -> str:
+    # It is passed itself: as a closure that named itself, it would keep the call's tensors until a garbage collection.
+    def resolve(variable: str, again: Any) -> str:
         if variable in types or variable not in variables:
             return types.get(variable, variable)
         domain = variables[variable]
@@ -294,7 +295,7 @@ def _settle(
         # Arrays in a list count as a tensor does, and so come before a default.
         lists = [given[user.name] for user in users(variable) if isinstance(given.get(user.name), list | tuple)]
         if variable in defaults and not any(map(coercion.holds_typed, lists)):
-            name = resolve(defaults[variable])
+            name = again(defaults[variable], again)
         elif written:
             with about(f"{definition.name}: {' or '.join(written)}"):
                 stored = [types.get(each, defaults.get(each, each)) for each in results]
@@ -310,7 +311,7 @@ def _settle(
         types[variable] = name
         return name
 
-    return {variable: resolve(variable) for variable in variables}
+    return {variable: resolve(variable, resolve) for variable in variables}
 
 
 def _literal(value: Any, name: str, arguments: Mapping[str, Any]) -> HostTensor:
