@@ -3,6 +3,7 @@ import pytest
 import torch
 from torch.nn import functional
 
+from benchmarks.workloads.contractions import matmul_n_bits
 from opkiln import ArgumentError, ops
 from opkiln_runtime.host import HostTensor
 from tests.ops.drawing import FLOATS, LAYOUTS, QUANTIZED, both_ways, by_kernel, matrix
@@ -81,6 +82,48 @@ def test_a_quantized_output_takes_the_scale_of_x():
     assert_holds(ops.dense.reference(x, w, np.array([1.5], "f4")), [11.5], "qi8", quantization(x))
 
 
+@matrix([("f32", "i8"), ("qu8", "qi8")], examples=2, type_=("f16", "f32", "qu8"), weights=("bf16", "i8", "qi8", "qi16"))
+def test_dense_takes_other_weights_with_a_scale_for_each_channel(run, draw, type_, weights):
+    shape, outputs = draw.shape(), draw.length()
+    x, w, scales = draw.tensor(type_, shape), draw.tensor(weights, (outputs, shape[-1])), draw.tensor("f32", (outputs,))
+    bias, options = draw.tensor("f32", (outputs,)), output_codes(type_)
+    if type_ in QUANTIZED and weights not in QUANTIZED:
+        with pytest.raises(ArgumentError, match="needs quantized weights"):
+            run("dense", x, w, bias, w_scale=scales)
+        return
+
+    def layer(x, w, bias, scales):
+        return in_torch(functional.linear, x, w.astype(float) * scales[:, None], bias)
+
+    holds(run("dense", x, w, bias, w_scale=scales, **options), layer, (x, w, bias, scales), type_, options)
+
+
+@both_ways
+@pytest.mark.parametrize("name", ["matmul", "dense", "conv1d", "conv2d", "conv3d", "conv_transpose2d"])
+def test_each_output_channel_has_its_own_scale_and_an_i32_bias_counts_in_it(run, name):
+    x, w = np.array([[5, 6]], "i1"), np.array([[1, 2], [3, 4], [-1, 0]], "i1")
+    ones = (1,) * int(name[-2]) if name.startswith("conv") else ()
+    w = w.T if name in ("matmul", "conv_transpose2d") else w
+    x, w = (HostTensor(each.reshape(*each.shape, *ones), "qi8", scale, 0) for each, scale in ((x, 0.5), (w, 4.0)))
+    bias = () if name == "matmul" else (np.array([1, 1, 9], "i4"),)
+    y = run(name, x, w, *bias, w_scale=np.array([1, 0.5, 2], "f4"), out_scale=1.0, out_zero_point=0)
+    assert y.ravel().tolist() == ([36, 40, 16] if bias else [34, 39, -20])
+
+
+@both_ways
+@pytest.mark.parametrize(
+    ("rows", "depth", "block", "shifted"), [(1, 96, 32, False), (2, 70, 16, True), (19, 160, 64, True)]
+)
+def test_dense_4bit_is_matmul_n_bits(run, rows, depth, block, shifted):
+    random, blocks = np.random.default_rng(depth), -(-depth // block)
+    x, scales, bias = (random.standard_normal(shape, "f4") for shape in ((rows, depth), (21, blocks), 21))
+    w, zero_points = (
+        random.integers(0, 256, shape, "u1") for shape in ((21, blocks, block // 2), (21, -(-blocks // 2)))
+    )
+    operands = x, w, scales, zero_points if shifted else None, bias
+    np.testing.assert_allclose(run("dense_4bit", *operands), matmul_n_bits(*operands)(), rtol=0, atol=2e-4)
+
+
 def drawn_images(run, draw, type_, groups):
     channels, filters = (draw.length() if groups == 1 else draw.integer(1, 3) for _ in range(2))
     kernel, stride, dilation = (
@@ -109,6 +152,30 @@ def test_conv2d(run, draw, type_, layout, groups):
         return laid_out(in_torch(functional.conv2d, padded, w, bias, **sliding), layout)
 
     actual = run("conv2d", laid_out(x, layout), w, bias, pad=pad, layout=layout, **sliding, **options)
+    holds(actual, convolved, (x, w, bias), type_, options)
+
+
+@matrix(
+    [(1, "f32", "NCHW", 1), (1, "qi8", "NHWC", 2), (3, "f32", "NHWC", 1), (3, "f16", "NCHW", 2)],
+    examples=2,
+    axes=(1, 3),
+    type_=("f16", "f32", "qi8"),
+    layout=LAYOUTS,
+    groups=(1, 2),
+)
+def test_conv1d_and_conv3d(run, draw, axes, type_, layout, groups):
+    kernel, stride, dilation = (draw.integers(axes, 1, 2) for _ in range(3))
+    channels, filters, pad = draw.integer(1, 3), draw.integer(1, 6), draw.integers(2 * axes, 0, 2)
+    x = draw.tensor(type_, (2, channels * groups, *draw.integers(axes, 3, 6)))
+    w, bias = draw.tensor(type_, (filters * groups, channels, *kernel)), draw.tensor(type_, (filters * groups,))
+    name, options = f"conv{axes}d", output_codes(type_)
+    sliding = {"stride": stride, "dilation": dilation, "groups": groups}
+
+    def convolved(x, w, bias):
+        padded = np.pad(x, ((0, 0), (0, 0), *zip(pad[:axes], pad[axes:], strict=True)))
+        return laid_out(in_torch(getattr(functional, name), padded, w, bias, **sliding), layout)
+
+    actual = run(name, laid_out(x, layout), w, bias, pad=pad, layout=layout, **sliding, **options)
     holds(actual, convolved, (x, w, bias), type_, options)
 
 
@@ -145,6 +212,9 @@ def test_conv_transpose2d_multiplies_by_no_inserted_zero(run):
         ("conv2d", [(1, 3, 5, 5), (4, 2, 3, 3)], {}, "channels"),
         ("conv2d", [(1, 4, 5, 5), (3, 2, 3, 3)], {"groups": 2}, "groups must divide"),
         ("conv2d", [(1, 1, 4, 5), (1, 1, 3, 3)], {"dilation": (2, 2)}, "exceeds the padded image"),
+        ("conv2d", [(1, 1, 4, 5), (2, 1, 3, 3)], {"w_scale": np.ones(3, "f4")}, "w_scale"),
+        ("conv1d", [(1, 3, 5), (4, 2, 3)], {}, "channels"),
+        ("conv3d", [(1, 1, 2, 5, 5), (1, 1, 3, 3, 3)], {}, "exceeds the padded image"),
         ("conv_transpose2d", [(1, 3, 5, 5), (4, 3, 3, 3)], {}, "channels"),
         ("conv_transpose2d", [(1, 1, 1, 1), (1, 1, 2, 2)], {"pad": (2, 0, 1, 0)}, "pad exceeds"),
     ],

@@ -58,6 +58,13 @@ def test_row_statistics(run, draw, type_):
     assert_holds(run("mean_std_norm", x), expected, type_, size=8)
 
 
+@matrix(type_=("qu8", "qi8"), kernels=["qu8"])
+def test_mean_std_norm_takes_codes(run, draw, type_):
+    x = draw.tensor(type_, draw.shape())
+    expected = functional.layer_norm(torch.from_numpy(real(x)), x.array.shape[-1:], eps=1e-8).numpy()
+    assert_holds(run("mean_std_norm", x, out_scale=0.03, out_zero_point=60), expected, type_, (0.03, 60), size=8)
+
+
 @matrix(type_=FLOATS, given=("weight", "neither"), kernels=[("f16", "neither")])
 def test_rms_norm(run, draw, type_, given):
     x = draw.tensor(type_, draw.shape())

@@ -104,20 +104,34 @@ def cast(ops, node):
     return ops.cast(node.inputs[0], dtype=node.output_types[0])
 
 
+def has_one_scale(node, codes):
+    return node.input(1).size == 1 and codes.name in QUANTIZED
+
+
 def quantization(node, codes):
-    scale, zero_point = node.input(1), node.input(2, np.zeros((), int))
-    need(scale.size == 1, "a scale for each channel or block")
-    need(codes.name in QUANTIZED, "unsigned 16-bit codes")
-    return QUANTIZED[codes.name], scale.item(), zero_point.item()
+    return QUANTIZED[codes.name], node.input(1).item(), node.input(2, np.zeros((), int)).item()
+
+
+def by_axis(node):
+    """The arguments of `quantize_linear` and `dequantize_linear`. One scale serves all of the last axis."""
+    x, *parameters = map(node.input, range(3))
+    if parameters[0].size > 1:
+        return x, *parameters, node.get("axis", 1), node.get("block_size", 0)
+    return x, *(None if each is None else np.broadcast_to(each, x.shape[-1]) for each in parameters), -1
 
 
 @maps("QuantizeLinear")
 def quantize(ops, node):
-    type_, scale, zero_point = quantization(node, node.output_types[0])
+    codes = node.output_types[0]
+    if not has_one_scale(node, codes):
+        return ops.quantize_linear(*by_axis(node), dtype=codes)
+    type_, scale, zero_point = quantization(node, codes)
     return ops.quantize(node.inputs[0], out_scale=scale, out_zero_point=zero_point, dtype=type_)
 
 
 @maps("DequantizeLinear")
 def dequantize(ops, node):
     codes = node.inputs[0]
+    if not has_one_scale(node, codes.dtype):
+        return ops.dequantize_linear(*by_axis(node))
     return ops.dequantize(HostTensor(codes, *quantization(node, codes.dtype)), dtype=node.output_types[0])

@@ -1,10 +1,14 @@
 import functools
 import itertools
+from dataclasses import replace
 
 import numpy as np
 
+from opkiln_runtime.host import HostTensor
 from tests.onnx_cases.adapter import maps, need
+from tests.onnx_cases.mappings.elementwise import QUANTIZED
 from tests.onnx_cases.mappings.pooling import padding
+from tests.ops.expecting import stored
 
 
 @maps("MatMul")
@@ -20,18 +24,10 @@ def gemm(ops, node):
     return y if c is None else ops.add(y, ops.linear(c, node.get("beta", 1.0)))
 
 
-def convolution(operator, node, pad, **extras):
-    """A 1-D case runs as images of one row."""
-    x, w = node.inputs[:2]
-    need(x.ndim <= 4, "a convolution over three or more axes")
-    lifted = 4 - x.ndim
-    options = {"stride": node.get("strides", []), "dilation": node.get("dilations", [])}
-    options = {name: [1, 1, *value][-2:] for name, value in options.items()}
-    options |= {name: [0, *value][-2:] for name, value in extras.items()}
-    if lifted:
-        x, w, pad = x[:, :, None], w[:, :, None], [0, pad[0], 0, pad[1]]
-    y = operator(x, w, node.input(2), pad=pad, groups=node.get("group", 1), **options)
-    return y[:, :, 0] if lifted else y
+def sliding(node):
+    """The options that all convolutions have."""
+    _, _, stride, dilation = geometry(node)
+    return {"stride": stride, "dilation": dilation, "groups": node.get("group", 1)}
 
 
 def geometry(node):
@@ -41,9 +37,60 @@ def geometry(node):
     return x.shape[2:], w.shape[2:], *steps
 
 
+def convolution(ops, node, x, w, bias=None, **more):
+    node = replace(node, inputs=tuple(map(stored, (x, w))))
+    operator, options = getattr(ops, f"conv{node.inputs[0].ndim - 2}d"), sliding(node)
+    return operator(x, w, bias, pad=padding(node, *geometry(node)), **options, **more)
+
+
 @maps("Conv")
 def conv(ops, node):
-    return convolution(ops.conv2d, node, padding(node, *geometry(node)))
+    return convolution(ops, node, *node.inputs)
+
+
+def with_scale(codes, scale, zero_point):
+    return HostTensor(codes, QUANTIZED[codes.dtype.name], float(scale.item()), zero_point.item())
+
+
+def quantized_operands(node):
+    """The two operands of a QLinear node, and the options for the weights' scales and for the result."""
+    x, x_scale, x_zero_point, w, w_scale, w_zero_point, y_scale, y_zero_point = node.inputs[:8]
+    need(len(np.unique(w_zero_point)) == 1, "a zero point for each channel of quantized weights")
+    options = {"out_scale": float(y_scale.item()), "out_zero_point": y_zero_point.item()}
+    if w_scale.size > 1:
+        w_scale, options["w_scale"] = np.float32(1), w_scale
+    return with_scale(x, x_scale, x_zero_point), with_scale(w, w_scale, w_zero_point.flat[0]), options
+
+
+@maps("QLinearMatMul")
+def quantized_matmul(ops, node):
+    a, b, options = quantized_operands(node)
+    return ops.matmul(a, b, **options)
+
+
+@maps("QLinearConv")
+def quantized_conv(ops, node):
+    x, w, options = quantized_operands(node)
+    return convolution(ops, node, x, w, node.input(8), **options)
+
+
+def steps(ops, codes, zero_point, axis):
+    """Codes less their zero points, as `f64`, in which their products add up exactly."""
+    shape = codes.shape[axis]
+    zero_points = None if zero_point is None else np.broadcast_to(zero_point, shape)
+    return ops.dequantize_linear(codes, np.ones(shape), zero_points, axis)
+
+
+@maps("MatMulInteger")
+def integer_matmul(ops, node):
+    a, b = steps(ops, node.input(0), node.input(2), -2), steps(ops, node.input(1), node.input(3), -1)
+    return ops.cast(ops.matmul(a, b), dtype="i32")
+
+
+@maps("ConvInteger")
+def integer_conv(ops, node):
+    x, w = steps(ops, node.input(0), node.input(2), 1), steps(ops, node.input(1), node.input(3), 0)
+    return ops.cast(convolution(ops, node, x, w), dtype="i32")
 
 
 @maps("ConvTranspose")
@@ -56,7 +103,15 @@ def conv_transpose(ops, node):
         extra, surplus = extra - surplus.clip(max=0), surplus.clip(min=0)
         smaller, larger = (surplus // 2).tolist(), (surplus - surplus // 2).tolist()
         pad = smaller + larger if node.get("auto_pad") == "SAME_UPPER" else larger + smaller
-    return convolution(ops.conv_transpose2d, node, pad, output_pad=extra.tolist())
+    x, w, options = *node.inputs[:2], sliding(node) | {"output_pad": extra.tolist()}
+    need(x.ndim <= 4, "a transposed convolution over three or more axes")
+    if x.ndim == 4:
+        return ops.conv_transpose2d(x, w, node.input(2), pad=pad, **options)
+    # A 1-D case runs as images of one row.
+    options |= {name: [first, *options[name]] for name, first in (("stride", 1), ("dilation", 1), ("output_pad", 0))}
+    return ops.conv_transpose2d(x[:, :, None], w[:, :, None], node.input(2), pad=[0, pad[0], 0, pad[1]], **options)[
+        :, :, 0
+    ]
 
 
 def recurrence(ops, node, layer):
