@@ -2,12 +2,12 @@
 //
 // conv2d<T: float | quantized, B: float | quantized | i32 = T>(x: T[N, P, Q, R], w: T[O, C, KH, KW], bias: B[O]?, stride: int[2] in
 //     1.. = (1, 1), pad: int[4] in 0.. = (0, 0, 0, 0), dilation: int[2] in 1.. = (1, 1), groups: int in 1.. = 1, layout: Layout =
-//     "NCHW", activation: Activation = "identity", alpha: float = default_alpha(activation), beta: float = default_beta(activation))
-//     -> (y: T[N, U, V, Z])
+//     "NCHW", activation: Activation = "identity", alpha: float = default_alpha(activation), beta: float = default_beta(activation),
+//     w_scale: f32[O]?) -> (y: T[N, U, V, Z])
 //
 // Slides filters over images, as `torch.nn.functional.conv2d` does. In both layouts w is
 // (output channels, input channels / groups, rows, columns). `pad` is (top, left, bottom, right).
-// `bias` is as in `dense`.
+// `bias` and `w_scale` are as in `dense`.
 //
 // Build prelude.cl and then this file, with BUILD_<kernel>=1 and the options that the prelude lists, and these:
 //   TYPE_T               f16 | bf16 | f32 | f64 | qu8 | qi8 | qi16
@@ -16,6 +16,7 @@
 //   OPT_activation       is_identity | is_relu | is_leaky_relu | is_elu | is_softplus | is_clip | is_sigmoid | is_tanh | is_silu |
 //                        is_gelu | is_gelu_tanh | is_hard_swish | is_abs | is_square | is_sqrt | is_exp | is_log | is_linear
 //   OPT_has_bias         0 | 1
+//   OPT_has_w_scale      0 | 1
 //   OPT_layout           is_NCHW | is_NHWC
 
 enum { is_NCHW, is_NHWC, is_identity, is_relu, is_leaky_relu, is_elu, is_softplus, is_clip, is_sigmoid, is_tanh, is_silu, is_gelu,
@@ -61,12 +62,17 @@ enum { is_NCHW, is_NHWC, is_identity, is_relu, is_leaky_relu, is_elu, is_softplu
 #define B_T_mixed_t f32
 #endif
 #define B_T_mixed_v LANES(B_T_mixed_t)
+#if (IS(TYPE_B, f64) && IS_FLOAT(TYPE_T))
+#define B_T_float_t TYPE_B
+#else
+#define B_T_float_t f32
+#endif
+#define B_T_float_v LANES(B_T_float_t)
 #endif
 
 #if BUILD_conv2d_1_contraction || BUILD_conv2d_1_split_column || BUILD_conv2d_1_column || BUILD_conv2d_1_column_masked \
     || BUILD_conv2d_1_general || BUILD_conv2d_2_contraction || BUILD_conv2d_2_split_column || BUILD_conv2d_2_column \
-    || BUILD_conv2d_2_column_masked || BUILD_conv2d_2_general || BUILD_conv2d_3_contraction || BUILD_conv2d_3_split_column \
-    || BUILD_conv2d_3_column || BUILD_conv2d_3_column_masked || BUILD_conv2d_3_general
+    || BUILD_conv2d_2_column_masked || BUILD_conv2d_2_general
 INLINE T_wide_v fn_activate_lanes(T_wide_v v, T_wide_t alpha, T_wide_t beta) {
     if (OPT_activation == is_relu) return MAX(T_wide_v, v, (T_wide_v)0.0f);
     if (OPT_activation == is_leaky_relu)
@@ -95,8 +101,7 @@ INLINE T_wide_v fn_activate_lanes(T_wide_v v, T_wide_t alpha, T_wide_t beta) {
 }
 #endif
 
-#if BUILD_conv2d_1_split_row || BUILD_conv2d_1_row || BUILD_conv2d_2_split_row || BUILD_conv2d_2_row || BUILD_conv2d_3_split_row \
-    || BUILD_conv2d_3_row
+#if BUILD_conv2d_1_split_row || BUILD_conv2d_1_row || BUILD_conv2d_2_split_row || BUILD_conv2d_2_row
 INLINE T_wide_t fn_activate(T_wide_t v, T_wide_t alpha, T_wide_t beta) {
     if (OPT_activation == is_relu) return MAX(T_wide_t, v, (T_wide_t)0.0f);
     if (OPT_activation == is_leaky_relu) return v < (T_wide_t)0.0f ? ROUNDED_PRODUCT(T_wide_t, alpha, v) : v;
@@ -129,9 +134,10 @@ INLINE T_wide_t fn_activate(T_wide_t v, T_wide_t alpha, T_wide_t beta) {
 typedef struct SLOT {
     SLOT f32 x_scale, w_scale, bias_scale; SLOT i32 bias_zero_point; SLOT T_wide_t alpha, beta; SLOT f32 y_scale;
     SLOT i32 y_zero_point, x_zero_point, w_zero_point; SLOT Product nest;
-    Affine y_at, bias_at, c_at, subscript_at, subscript_at_2, x_at, w_at; Reach bias_reach, x_reach, w_reach, y_reach; ix P, Q, R;
+    Affine y_at, w_scale_at, bias_at, c_at, subscript_at, subscript_at_2, x_at, w_at;
+    Reach w_scale_reach, bias_reach, x_reach, w_reach, y_reach; ix P, Q, R;
 } Geometry;
-typedef struct { __global const B_t *bias; __global const T_t *x, *w; __global T_t *y; } Buffers;
+typedef struct { __global const f32 *w_scale; __global const B_t *bias; __global const T_t *x, *w; __global T_t *y; } Buffers;
 
 // The left factor of the sum's terms.
 INLINE T_sum_v left_factor(const Geometry *g, Buffers data, Listed subscript_at, Listed subscript_at_2, Listed x_at, Listed c_at) {
@@ -168,18 +174,23 @@ INLINE T_sum_v right_factor(const Geometry *g, Buffers data, Listed w_at) {
 
 // Writes y, given the sums for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, T_sum_v sum) {
-    const f32 y_product = g->x_scale * g->w_scale;
-    const T_wide_v y_choice = IS_QUANTIZED(T_t) ? CAST(T_wide_v, rounded_product_f32_v(CAST(f32_v, sum), (f32_v)y_product))
+    const f32 value_product = g->x_scale * g->w_scale;
+    const T_wide_v value = IS_QUANTIZED(T_t) ? CAST(T_wide_v, rounded_product_f32_v(CAST(f32_v, sum), (f32_v)value_product))
         : CAST(T_wide_v, sum);
+    const f32_v w_scale_read = READ_WHEN(f32, data.w_scale, across(&g->w_scale_at, p, 0), live, g->w_scale_reach, OPT_has_w_scale);
+    const T_wide_v y_choice = OPT_has_w_scale ? ROUNDED_PRODUCT(T_wide_v, value, CAST(T_wide_v, w_scale_read)) : value;
     T_wide_v y_choice_2 = y_choice;
     if (OPT_has_bias) {
         const B_wide_v bias_value = DEQUANTIZE(B_v, READ_WHEN(B_t, data.bias, across(&g->bias_at, p, 0), live, g->bias_reach, OPT_has_bias),
             g->bias_scale, g->bias_zero_point);
         if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
-            const B_mixed_v y_sum = ADD(B_mixed_v, CONVERT(B_mixed_v, i64_v, CONVERT(i64_v, T_sum_v, sum)), CONVERT(B_mixed_v, B_wide_v,
+            const B_mixed_v value_sum = ADD(B_mixed_v, CONVERT(B_mixed_v, i64_v, CONVERT(i64_v, T_sum_v, sum)), CONVERT(B_mixed_v, B_wide_v,
                 bias_value));
-            y_choice_2 = CAST(T_wide_v, IS_QUANTIZED(T_t) ? CONVERT(B_T_mixed_v, f32_v, rounded_product_f32_v(CAST(f32_v, y_sum),
-                (f32_v)y_product)) : CONVERT(B_T_mixed_v, B_mixed_v, y_sum));
+            const B_T_mixed_v value_2 = IS_QUANTIZED(T_t) ? CONVERT(B_T_mixed_v, f32_v, rounded_product_f32_v(CAST(f32_v, value_sum),
+                (f32_v)value_product)) : CONVERT(B_T_mixed_v, B_mixed_v, value_sum);
+            const B_T_float_v y_converted = CAST(B_T_float_v, value_2);
+            y_choice_2 = CAST(T_wide_v, OPT_has_w_scale ? ROUNDED_PRODUCT(B_T_float_v, y_converted, CAST(B_T_float_v, w_scale_read))
+                : y_converted);
         } else {
             y_choice_2 = y_choice + CAST(T_wide_v, bias_value);
         }
@@ -192,12 +203,12 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, T_sum_v 
 #define Sum T_sum_3_t
 #include "frames/factors_mmms_by_m.cl"
 #include "frames/contraction.cl"
-KERNEL(conv2d_1_contraction)(GIVEN_GEOMETRY given, INPUT(B_t) bias, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_t) y) {
+KERNEL(conv2d_1_contraction)(GIVEN_GEOMETRY given, INPUT(f32) w_scale, INPUT(B_t) bias, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     const Affines affines = {g->subscript_at, g->subscript_at_2, g->x_at, g->c_at, g->w_at};
     __local T_sum_3_t left_tile[LEFT_LENGTH] ALIGNED(32);
     __local T_sum_3_t right_tile[RIGHT_LENGTH] ALIGNED(32);
-    run(g, (Buffers){bias, x, w, y}, &affines, left_tile, right_tile);
+    run(g, (Buffers){w_scale, bias, x, w, y}, &affines, left_tile, right_tile);
 }
 #endif
 
@@ -206,12 +217,12 @@ KERNEL(conv2d_1_contraction)(GIVEN_GEOMETRY given, INPUT(B_t) bias, INPUT(T_t) x
     || BUILD_conv2d_1_general
 typedef struct SLOT {
     SLOT i32 x_zero_point; SLOT f32 x_scale; SLOT i32 w_zero_point; SLOT f32 w_scale, bias_scale; SLOT i32 bias_zero_point;
-    SLOT T_wide_t alpha, beta; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest; Affine y_at, i_at, j_at, x_at, w_at, bias_at;
-    Box interior; Reach x_reach, w_reach, bias_reach, y_reach;
+    SLOT T_wide_t alpha, beta; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest;
+    Affine y_at, i_at, j_at, x_at, w_at, w_scale_at, bias_at; Box interior; Reach x_reach, w_reach, w_scale_reach, bias_reach, y_reach;
     ix KW, C, KH, P, stride_0, pad_0, dilation_0, Q, stride_1, pad_1, dilation_1, R, x_per_c, x_per_u, x_per_v_step, w_per_c, w_per_u,
         w_per_v_step;
 } Geometry;
-typedef struct { __global const T_t *x, *w; __global const B_t *bias; __global T_t *y; } Buffers;
+typedef struct { __global const T_t *x, *w; __global const f32 *w_scale; __global const B_t *bias; __global T_t *y; } Buffers;
 
 #if BUILD_conv2d_1_split_row || BUILD_conv2d_1_row
 // Writes y at the point p, with vectors along its long loops.
@@ -273,17 +284,22 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
     FINISH_SUM(T_sum_t, total, total_so_far);
     COMBINE_ROW_SUM(T_sum_t, team, 0, 0, total);
     if (runs(team, 1) && leads(team)) {
-        const f32 y_product = g->x_scale * g->w_scale;
-        const T_wide_t y_choice = IS_QUANTIZED(T_t) ? (T_wide_t)rounded_product_f32((f32)total, y_product) : (T_wide_t)total;
+        const f32 value_product = g->x_scale * g->w_scale;
+        const T_wide_t value = IS_QUANTIZED(T_t) ? (T_wide_t)rounded_product_f32((f32)total, value_product) : (T_wide_t)total;
+        const f32 w_scale_read = OPT_has_w_scale ? data.w_scale[affine_at(&g->w_scale_at, p)] : 0.0f;
+        const T_wide_t y_choice = OPT_has_w_scale ? ROUNDED_PRODUCT(T_wide_t, value, (T_wide_t)w_scale_read) : value;
         T_wide_t y_choice_2 = y_choice;
         if (OPT_has_bias) {
             const B_wide_t bias_value = DEQUANTIZE(B_t, OPT_has_bias ? data.bias[affine_at(&g->bias_at, p)] : (B_t)0, g->bias_scale,
                 g->bias_zero_point);
             if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
-                const B_mixed_t y_sum = ADD(B_mixed_t, CONVERT(B_mixed_t, i64, CONVERT(i64, T_sum_t, total)), CONVERT(B_mixed_t, B_wide_t,
-                    bias_value));
-                y_choice_2 = (T_wide_t)(IS_QUANTIZED(T_t) ? CONVERT(B_T_mixed_t, f32, rounded_product_f32((f32)y_sum, y_product))
-                    : CONVERT(B_T_mixed_t, B_mixed_t, y_sum));
+                const B_mixed_t value_sum = ADD(B_mixed_t, CONVERT(B_mixed_t, i64, CONVERT(i64, T_sum_t, total)),
+                    CONVERT(B_mixed_t, B_wide_t, bias_value));
+                const B_T_mixed_t value_2 = IS_QUANTIZED(T_t) ? CONVERT(B_T_mixed_t, f32, rounded_product_f32((f32)value_sum,
+                    value_product)) : CONVERT(B_T_mixed_t, B_mixed_t, value_sum);
+                const B_T_float_t y_converted = (B_T_float_t)value_2;
+                y_choice_2 = (T_wide_t)(OPT_has_w_scale ? ROUNDED_PRODUCT(B_T_float_t, y_converted, (B_T_float_t)w_scale_read)
+                    : y_converted);
             } else {
                 y_choice_2 = y_choice + (T_wide_t)bias_value;
             }
@@ -295,17 +311,18 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
 
 #if BUILD_conv2d_1_split_row
 #include "frames/teams_split_interior.cl"
-KERNEL(conv2d_1_split_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, INPUT(B_t) bias, OUTPUT(T_t) y, OUTPUT(u64) workspace) {
+KERNEL(conv2d_1_split_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, INPUT(f32) w_scale, INPUT(B_t) bias, OUTPUT(T_t) y,
+    OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP] ALIGNED(32);
-    run(g, (Buffers){x, w, bias, y}, scratch, workspace, g->nest.phase < 1 ? g->nest.parts : 1);
+    run(g, (Buffers){x, w, w_scale, bias, y}, scratch, workspace, g->nest.phase < 1 ? g->nest.parts : 1);
 }
 #elif BUILD_conv2d_1_row
 #include "frames/teams_interior.cl"
-KERNEL(conv2d_1_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, INPUT(B_t) bias, OUTPUT(T_t) y) {
+KERNEL(conv2d_1_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, INPUT(f32) w_scale, INPUT(B_t) bias, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP] ALIGNED(32);
-    run(g, (Buffers){x, w, bias, y}, scratch);
+    run(g, (Buffers){x, w, w_scale, bias, y}, scratch);
 }
 #endif
 #endif
@@ -367,18 +384,23 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     ADD_LEVELS(T_sum_v, total, total_levels, most_count(g->KW, 1));
     COMBINE_COLUMNS_SUM(T_sum_t, team, live, 0, 0, total);
     if (runs(team, 1) && leads(team)) {
-        const f32 y_product = g->x_scale * g->w_scale;
-        const T_wide_v y_choice = IS_QUANTIZED(T_t) ? CAST(T_wide_v, rounded_product_f32_v(CAST(f32_v, total), (f32_v)y_product))
+        const f32 value_product = g->x_scale * g->w_scale;
+        const T_wide_v value = IS_QUANTIZED(T_t) ? CAST(T_wide_v, rounded_product_f32_v(CAST(f32_v, total), (f32_v)value_product))
             : CAST(T_wide_v, total);
+        const f32_v w_scale_read = READ_WHEN(f32, data.w_scale, across(&g->w_scale_at, p, 0), live, g->w_scale_reach, OPT_has_w_scale);
+        const T_wide_v y_choice = OPT_has_w_scale ? ROUNDED_PRODUCT(T_wide_v, value, CAST(T_wide_v, w_scale_read)) : value;
         T_wide_v y_choice_2 = y_choice;
         if (OPT_has_bias) {
             const B_wide_v bias_value = DEQUANTIZE(B_v, READ_WHEN(B_t, data.bias, across(&g->bias_at, p, 0), live, g->bias_reach,
                 OPT_has_bias), g->bias_scale, g->bias_zero_point);
             if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
-                const B_mixed_v y_sum = ADD(B_mixed_v, CONVERT(B_mixed_v, i64_v, CONVERT(i64_v, T_sum_v, total)),
+                const B_mixed_v value_sum = ADD(B_mixed_v, CONVERT(B_mixed_v, i64_v, CONVERT(i64_v, T_sum_v, total)),
                     CONVERT(B_mixed_v, B_wide_v, bias_value));
-                y_choice_2 = CAST(T_wide_v, IS_QUANTIZED(T_t) ? CONVERT(B_T_mixed_v, f32_v, rounded_product_f32_v(CAST(f32_v, y_sum),
-                    (f32_v)y_product)) : CONVERT(B_T_mixed_v, B_mixed_v, y_sum));
+                const B_T_mixed_v value_2 = IS_QUANTIZED(T_t) ? CONVERT(B_T_mixed_v, f32_v, rounded_product_f32_v(CAST(f32_v, value_sum),
+                    (f32_v)value_product)) : CONVERT(B_T_mixed_v, B_mixed_v, value_sum);
+                const B_T_float_v y_converted = CAST(B_T_float_v, value_2);
+                y_choice_2 = CAST(T_wide_v, OPT_has_w_scale ? ROUNDED_PRODUCT(B_T_float_v, y_converted, CAST(B_T_float_v, w_scale_read))
+                    : y_converted);
             } else {
                 y_choice_2 = y_choice + CAST(T_wide_v, bias_value);
             }
@@ -390,17 +412,18 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
 
 #if BUILD_conv2d_1_split_column
 #include "frames/teams_columns_split_interior.cl"
-KERNEL(conv2d_1_split_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, INPUT(B_t) bias, OUTPUT(T_t) y, OUTPUT(u64) workspace) {
+KERNEL(conv2d_1_split_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, INPUT(f32) w_scale, INPUT(B_t) bias, OUTPUT(T_t) y,
+    OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
-    run(g, (Buffers){x, w, bias, y}, scratch, workspace, g->nest.phase < 1 ? g->nest.parts : 1);
+    run(g, (Buffers){x, w, w_scale, bias, y}, scratch, workspace, g->nest.phase < 1 ? g->nest.parts : 1);
 }
 #elif BUILD_conv2d_1_column
 #include "frames/teams_columns_interior.cl"
-KERNEL(conv2d_1_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, INPUT(B_t) bias, OUTPUT(T_t) y) {
+KERNEL(conv2d_1_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, INPUT(f32) w_scale, INPUT(B_t) bias, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
-    run(g, (Buffers){x, w, bias, y}, scratch);
+    run(g, (Buffers){x, w, w_scale, bias, y}, scratch);
 }
 #endif
 #endif
@@ -462,18 +485,23 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     ADD_LEVELS(T_sum_v, total, total_levels, most_count(g->KW, 1));
     COMBINE_COLUMNS_SUM(T_sum_t, team, live, 0, 0, total);
     if (runs(team, 1) && leads(team)) {
-        const f32 y_product = g->x_scale * g->w_scale;
-        const T_wide_v y_choice = IS_QUANTIZED(T_t) ? CAST(T_wide_v, rounded_product_f32_v(CAST(f32_v, total), (f32_v)y_product))
+        const f32 value_product = g->x_scale * g->w_scale;
+        const T_wide_v value = IS_QUANTIZED(T_t) ? CAST(T_wide_v, rounded_product_f32_v(CAST(f32_v, total), (f32_v)value_product))
             : CAST(T_wide_v, total);
+        const f32_v w_scale_read = READ_WHEN(f32, data.w_scale, across(&g->w_scale_at, p, 0), live, g->w_scale_reach, OPT_has_w_scale);
+        const T_wide_v y_choice = OPT_has_w_scale ? ROUNDED_PRODUCT(T_wide_v, value, CAST(T_wide_v, w_scale_read)) : value;
         T_wide_v y_choice_2 = y_choice;
         if (OPT_has_bias) {
             const B_wide_v bias_value = DEQUANTIZE(B_v, READ_WHEN(B_t, data.bias, across(&g->bias_at, p, 0), live, g->bias_reach,
                 OPT_has_bias), g->bias_scale, g->bias_zero_point);
             if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
-                const B_mixed_v y_sum = ADD(B_mixed_v, CONVERT(B_mixed_v, i64_v, CONVERT(i64_v, T_sum_v, total)),
+                const B_mixed_v value_sum = ADD(B_mixed_v, CONVERT(B_mixed_v, i64_v, CONVERT(i64_v, T_sum_v, total)),
                     CONVERT(B_mixed_v, B_wide_v, bias_value));
-                y_choice_2 = CAST(T_wide_v, IS_QUANTIZED(T_t) ? CONVERT(B_T_mixed_v, f32_v, rounded_product_f32_v(CAST(f32_v, y_sum),
-                    (f32_v)y_product)) : CONVERT(B_T_mixed_v, B_mixed_v, y_sum));
+                const B_T_mixed_v value_2 = IS_QUANTIZED(T_t) ? CONVERT(B_T_mixed_v, f32_v, rounded_product_f32_v(CAST(f32_v, value_sum),
+                    (f32_v)value_product)) : CONVERT(B_T_mixed_v, B_mixed_v, value_sum);
+                const B_T_float_v y_converted = CAST(B_T_float_v, value_2);
+                y_choice_2 = CAST(T_wide_v, OPT_has_w_scale ? ROUNDED_PRODUCT(B_T_float_v, y_converted, CAST(B_T_float_v, w_scale_read))
+                    : y_converted);
             } else {
                 y_choice_2 = y_choice + CAST(T_wide_v, bias_value);
             }
@@ -485,16 +513,16 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
 
 #if BUILD_conv2d_1_column_masked
 #include "frames/teams_columns_interior.cl"
-KERNEL(conv2d_1_column_masked)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, INPUT(B_t) bias, OUTPUT(T_t) y) {
+KERNEL(conv2d_1_column_masked)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, INPUT(f32) w_scale, INPUT(B_t) bias, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
-    run(g, (Buffers){x, w, bias, y}, scratch);
+    run(g, (Buffers){x, w, w_scale, bias, y}, scratch);
 }
 #elif BUILD_conv2d_1_general
 #include "frames/general_lanes_interior_team.cl"
-__kernel void conv2d_1_general(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, INPUT(B_t) bias, OUTPUT(T_t) y) {
+__kernel void conv2d_1_general(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, INPUT(f32) w_scale, INPUT(B_t) bias, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){x, w, bias, y});
+    run(g, (Buffers){x, w, w_scale, bias, y});
 }
 #endif
 #endif
@@ -505,387 +533,12 @@ __kernel void conv2d_1_general(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w,
 typedef struct SLOT {
     SLOT f32 x_scale, w_scale, bias_scale; SLOT i32 bias_zero_point; SLOT T_wide_t alpha, beta; SLOT f32 y_scale;
     SLOT i32 y_zero_point, x_zero_point, w_zero_point; SLOT Product nest;
-    Affine y_at, bias_at, subscript_at, subscript_at_2, c_at, x_at, w_at; Reach bias_reach, x_reach, w_reach, y_reach; ix P, Q, R;
+    Affine y_at, p_high_at, p_low_at, r_high_at, r_low_at, w_scale_at, bias_at, subscript_at, subscript_at_2, subscript_at_3, x_at,
+        subscript_at_4, w_at;
+    Reach w_scale_reach, bias_reach, x_reach, w_reach, y_reach; ix o_size, o_size_2, O, P, Q, R;
 } Geometry;
-typedef struct { __global const B_t *bias; __global const T_t *x, *w; __global T_t *y; } Buffers;
-
-// The left factor of the sum's terms.
-INLINE T_sum_v left_factor(const Geometry *g, Buffers data, Listed subscript_at, Listed subscript_at_2, Listed x_at, Listed c_at) {
-    const ix_v subscript = subscript_at.all;
-    const ix_v subscript_2 = subscript_at_2.all;
-    const truth_v subscript_inside = MASK(0 <= subscript) & MASK(subscript < g->P) & (MASK(0 <= subscript_2) & MASK(subscript_2 < g->Q));
-    const ix_v c = c_at.all;
-    const truth_v x_inside = subscript_inside & MASK(c < g->R);
-    const T_v x_read = FETCH(T_t, data.x, x_at, g->x_reach, x_inside);
-    T_sum_2_v y_choice;
-    if (IS_QUANTIZED(T_t)) {
-        const i32_v y_difference = sub_i32_v(x_inside ? CODE(T_v, x_read) : (i32_v)(g->x_zero_point), (i32_v)(g->x_zero_point));
-        y_choice = CONVERT(T_sum_2_v, i32_v, y_difference);
-    } else {
-        const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
-        y_choice = CONVERT(T_sum_2_v, T_wide_v, SELECT(T_wide_v, x_inside, x_value, (T_wide_v)0.0f));
-    }
-    return CONVERT(T_sum_v, T_sum_2_v, y_choice);
-}
-
-// The right factor of the sum's terms.
-INLINE T_sum_v right_factor(const Geometry *g, Buffers data, Listed w_at) {
-    const T_v w_read = FETCH(T_t, data.w, w_at, g->w_reach, EVERY(true));
-    T_sum_2_v y_choice;
-    if (IS_QUANTIZED(T_t)) {
-        const i32_v y_difference = sub_i32_v(CODE(T_v, w_read), (i32_v)(g->w_zero_point));
-        y_choice = CONVERT(T_sum_2_v, i32_v, y_difference);
-    } else {
-        const T_wide_v w_value = DEQUANTIZE(T_v, w_read, g->w_scale, g->w_zero_point);
-        y_choice = CONVERT(T_sum_2_v, T_wide_v, w_value);
-    }
-    return CONVERT(T_sum_v, T_sum_2_v, y_choice);
-}
-
-// Writes y, given the sums for `live` points from p on.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, T_sum_v sum) {
-    const f32 y_product = g->x_scale * g->w_scale;
-    const T_wide_v y_choice = IS_QUANTIZED(T_t) ? CAST(T_wide_v, rounded_product_f32_v(CAST(f32_v, sum), (f32_v)y_product))
-        : CAST(T_wide_v, sum);
-    T_wide_v y_choice_2 = y_choice;
-    if (OPT_has_bias) {
-        const B_wide_v bias_value = DEQUANTIZE(B_v, READ_WHEN(B_t, data.bias, across(&g->bias_at, p, 0), live, g->bias_reach, OPT_has_bias),
-            g->bias_scale, g->bias_zero_point);
-        if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
-            const B_mixed_v y_sum = ADD(B_mixed_v, CONVERT(B_mixed_v, i64_v, CONVERT(i64_v, T_sum_v, sum)), CONVERT(B_mixed_v, B_wide_v,
-                bias_value));
-            y_choice_2 = CAST(T_wide_v, IS_QUANTIZED(T_t) ? CONVERT(B_T_mixed_v, f32_v, rounded_product_f32_v(CAST(f32_v, y_sum),
-                (f32_v)y_product)) : CONVERT(B_T_mixed_v, B_mixed_v, y_sum));
-        } else {
-            y_choice_2 = y_choice + CAST(T_wide_v, bias_value);
-        }
-    }
-    WRITE(T_t, data.y, across(&g->y_at, p, 0), live, CONVERT_SCALED(T_v, T_wide_v, fn_activate_lanes(y_choice_2, g->alpha, g->beta),
-        g->y_scale, g->y_zero_point));
-}
-
-#define Factor T_sum_t
-#define Sum T_sum_3_t
-#include "frames/factors_mmms_by_m.cl"
-#include "frames/contraction.cl"
-KERNEL(conv2d_2_contraction)(GIVEN_GEOMETRY given, INPUT(B_t) bias, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_t) y) {
-    OPEN_GEOMETRY(g, given);
-    const Affines affines = {g->subscript_at, g->subscript_at_2, g->x_at, g->c_at, g->w_at};
-    __local T_sum_3_t left_tile[LEFT_LENGTH] ALIGNED(32);
-    __local T_sum_3_t right_tile[RIGHT_LENGTH] ALIGNED(32);
-    run(g, (Buffers){bias, x, w, y}, &affines, left_tile, right_tile);
-}
-#endif
-
-// ======== Stage 2: y, by the fast kernels ========
-#if BUILD_conv2d_2_split_row || BUILD_conv2d_2_row || BUILD_conv2d_2_split_column || BUILD_conv2d_2_column || BUILD_conv2d_2_column_masked \
-    || BUILD_conv2d_2_general
-typedef struct SLOT {
-    SLOT i32 x_zero_point; SLOT f32 x_scale; SLOT i32 w_zero_point; SLOT f32 w_scale, bias_scale; SLOT i32 bias_zero_point;
-    SLOT T_wide_t alpha, beta; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest; Affine y_at, i_at, j_at, x_at, w_at, bias_at;
-    Box interior; Reach x_reach, w_reach, bias_reach, y_reach;
-    ix KW, C, KH, stride_0, pad_0, dilation_0, P, stride_1, pad_1, dilation_1, Q, R, x_per_u, x_per_v_step, x_per_c, w_per_c, w_per_u,
-        w_per_v_step;
-} Geometry;
-typedef struct { __global const T_t *x, *w; __global const B_t *bias; __global T_t *y; } Buffers;
-
-#if BUILD_conv2d_2_split_row || BUILD_conv2d_2_row
-// Writes y at the point p, with vectors along its long loops.
-INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Team team) {
-    const ix skew = skew_of(&g->x_at, p);
-    const ix i = affine_at(&g->i_at, p);
-    const ix top = i * g->stride_0 - g->pad_0;
-    const ix j = affine_at(&g->j_at, p);
-    const ix left = j * g->stride_1 - g->pad_1;
-    // Pass 1: total.
-    RUNNING(T_sum_t) total_so_far = (RUNNING(T_sum_t))0, total_levels[3] = {(RUNNING(T_sum_t))0};
-    if (runs(team, 0)) EACH_VECTOR(team, g->KW, skew, v, live, slot, due, count, {
-        const ix_v total_place = left + lanes_from(v) * g->dilation_1;
-        const truth_v total_place_inside = (EVERY(interior) | MASK(0 <= total_place)) & (EVERY(interior) | MASK(total_place < g->Q));
-        T_sum_v c_sum = (T_sum_v)0;
-        T_sum_v c_sum_levels[3] = {(T_sum_v)0};
-        for (ix c = 0; c < g->C; c++) {
-            const truth c_inside = interior || c < g->R;
-            T_sum_v u_sum = (T_sum_v)0;
-            T_sum_v u_sum_levels[3] = {(T_sum_v)0};
-            for (ix u = 0; u < g->KH; u++) {
-                const ix total_place_2 = top + u * g->dilation_0;
-                const truth_v x_inside = EVERY((interior || 0 <= total_place_2) && (interior || total_place_2 < g->P)) & total_place_inside
-                    & EVERY(c_inside);
-                const T_v x_read = READ_IF(T_t, data.x, along_row(&g->x_at, p, v, g->x_per_v_step, u * g->x_per_u + c * g->x_per_c), live,
-                    g->x_reach, x_inside);
-                T_sum_2_v total_choice;
-                if (IS_QUANTIZED(T_t)) {
-                    const i32_v total_difference = sub_i32_v(x_inside ? CODE(T_v, x_read) : (i32_v)(g->x_zero_point),
-                        (i32_v)(g->x_zero_point));
-                    total_choice = CONVERT(T_sum_2_v, i32_v, total_difference);
-                } else {
-                    const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
-                    total_choice = CONVERT(T_sum_2_v, T_wide_v, SELECT(T_wide_v, x_inside, x_value, (T_wide_v)0.0f));
-                }
-                const T_v w_read = READ(T_t, data.w, along_row(&g->w_at, p, v, g->w_per_v_step, c * g->w_per_c + u * g->w_per_u), live,
-                    g->w_reach);
-                T_sum_2_v total_choice_2;
-                if (IS_QUANTIZED(T_t)) {
-                    const i32_v total_difference = sub_i32_v(CODE(T_v, w_read), (i32_v)(g->w_zero_point));
-                    total_choice_2 = CONVERT(T_sum_2_v, i32_v, total_difference);
-                } else {
-                    const T_wide_v w_value = DEQUANTIZE(T_v, w_read, g->w_scale, g->w_zero_point);
-                    total_choice_2 = CONVERT(T_sum_2_v, T_wide_v, w_value);
-                }
-                u_sum = ADD(T_sum_v, u_sum, CONVERT(T_sum_v, T_sum_2_v, MUL(T_sum_2_v, total_choice, total_choice_2)));
-                CARRY(T_sum_v, u_sum, u_sum_levels, (u + 1));
-            }
-            ADD_LEVELS(T_sum_v, u_sum, u_sum_levels, g->KH);
-            c_sum = ADD(T_sum_v, c_sum, u_sum);
-            CARRY(T_sum_v, c_sum, c_sum_levels, (c + 1));
-        }
-        ADD_LEVELS(T_sum_v, c_sum, c_sum_levels, g->C);
-        TAKE_SUM(T_sum_t, total_so_far, c_sum, live, due);
-        CARRY(RUNNING(T_sum_t), total_so_far, total_levels, count);
-    });
-    ADD_LEVELS(RUNNING(T_sum_t), total_so_far, total_levels, most_count(g->KW, VEC));
-    T_sum_t total;
-    FINISH_SUM(T_sum_t, total, total_so_far);
-    COMBINE_ROW_SUM(T_sum_t, team, 0, 0, total);
-    if (runs(team, 1) && leads(team)) {
-        const f32 y_product = g->x_scale * g->w_scale;
-        const T_wide_t y_choice = IS_QUANTIZED(T_t) ? (T_wide_t)rounded_product_f32((f32)total, y_product) : (T_wide_t)total;
-        T_wide_t y_choice_2 = y_choice;
-        if (OPT_has_bias) {
-            const B_wide_t bias_value = DEQUANTIZE(B_t, OPT_has_bias ? data.bias[affine_at(&g->bias_at, p)] : (B_t)0, g->bias_scale,
-                g->bias_zero_point);
-            if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
-                const B_mixed_t y_sum = ADD(B_mixed_t, CONVERT(B_mixed_t, i64, CONVERT(i64, T_sum_t, total)), CONVERT(B_mixed_t, B_wide_t,
-                    bias_value));
-                y_choice_2 = (T_wide_t)(IS_QUANTIZED(T_t) ? CONVERT(B_T_mixed_t, f32, rounded_product_f32((f32)y_sum, y_product))
-                    : CONVERT(B_T_mixed_t, B_mixed_t, y_sum));
-            } else {
-                y_choice_2 = y_choice + (T_wide_t)bias_value;
-            }
-        }
-        data.y[affine_at(&g->y_at, p)] = CONVERT_SCALED(T_t, T_wide_t, fn_activate(y_choice_2, g->alpha, g->beta), g->y_scale,
-            g->y_zero_point);
-    }
-}
-
-#if BUILD_conv2d_2_split_row
-#include "frames/teams_split_interior.cl"
-KERNEL(conv2d_2_split_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, INPUT(B_t) bias, OUTPUT(T_t) y, OUTPUT(u64) workspace) {
-    OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP] ALIGNED(32);
-    run(g, (Buffers){x, w, bias, y}, scratch, workspace, g->nest.phase < 1 ? g->nest.parts : 1);
-}
-#elif BUILD_conv2d_2_row
-#include "frames/teams_interior.cl"
-KERNEL(conv2d_2_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, INPUT(B_t) bias, OUTPUT(T_t) y) {
-    OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP] ALIGNED(32);
-    run(g, (Buffers){x, w, bias, y}, scratch);
-}
-#endif
-#endif
-
-#if BUILD_conv2d_2_split_column || BUILD_conv2d_2_column
-// Writes y for `live` points from p on, which share their subscripts.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, Team team) {
-    const ix i = affine_at(&g->i_at, p);
-    const ix top = i * g->stride_0 - g->pad_0;
-    const ix j = affine_at(&g->j_at, p);
-    const ix left = j * g->stride_1 - g->pad_1;
-    // Pass 1: total.
-    T_sum_v total = (T_sum_v)0, total_levels[3] = {(T_sum_v)0};
-    if (runs(team, 0)) EACH_STEP(team, g->KW, v, slot, due, count, {
-        const ix total_place = left + v * g->dilation_1;
-        const truth total_place_inside = (interior || 0 <= total_place) && (interior || total_place < g->Q);
-        T_sum_v c_sum = (T_sum_v)0;
-        T_sum_v c_sum_levels[3] = {(T_sum_v)0};
-        for (ix c = 0; c < g->C; c++) {
-            const truth c_inside = interior || c < g->R;
-            T_sum_v u_sum = (T_sum_v)0;
-            T_sum_v u_sum_levels[3] = {(T_sum_v)0};
-            for (ix u = 0; u < g->KH; u++) {
-                const ix total_place_2 = top + u * g->dilation_0;
-                const truth x_inside = (interior || 0 <= total_place_2) && (interior || total_place_2 < g->P) && total_place_inside
-                    && c_inside;
-                const T_v x_read = READ_WHEN(T_t, data.x, across(&g->x_at, p, u * g->x_per_u + v * g->x_per_v_step + c * g->x_per_c), live,
-                    g->x_reach, x_inside);
-                T_sum_2_v total_choice;
-                if (IS_QUANTIZED(T_t)) {
-                    const i32_v total_difference = sub_i32_v(x_inside ? CODE(T_v, x_read) : (i32_v)(g->x_zero_point),
-                        (i32_v)(g->x_zero_point));
-                    total_choice = CONVERT(T_sum_2_v, i32_v, total_difference);
-                } else {
-                    const T_wide_v total_choice_2 = x_inside ? DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point) : (T_wide_v)0.0f;
-                    total_choice = CONVERT(T_sum_2_v, T_wide_v, total_choice_2);
-                }
-                const T_v w_read = READ(T_t, data.w, across(&g->w_at, p, c * g->w_per_c + u * g->w_per_u + v * g->w_per_v_step), live,
-                    g->w_reach);
-                T_sum_2_v total_choice_2;
-                if (IS_QUANTIZED(T_t)) {
-                    const i32_v total_difference = sub_i32_v(CODE(T_v, w_read), (i32_v)(g->w_zero_point));
-                    total_choice_2 = CONVERT(T_sum_2_v, i32_v, total_difference);
-                } else {
-                    const T_wide_v w_value = DEQUANTIZE(T_v, w_read, g->w_scale, g->w_zero_point);
-                    total_choice_2 = CONVERT(T_sum_2_v, T_wide_v, w_value);
-                }
-                u_sum = ADD(T_sum_v, u_sum, CONVERT(T_sum_v, T_sum_2_v, MUL(T_sum_2_v, total_choice, total_choice_2)));
-                CARRY(T_sum_v, u_sum, u_sum_levels, (u + 1));
-            }
-            ADD_LEVELS(T_sum_v, u_sum, u_sum_levels, g->KH);
-            c_sum = ADD(T_sum_v, c_sum, u_sum);
-            CARRY(T_sum_v, c_sum, c_sum_levels, (c + 1));
-        }
-        ADD_LEVELS(T_sum_v, c_sum, c_sum_levels, g->C);
-        total = ADD(T_sum_v, total, due ? c_sum : (T_sum_v)0);
-        CARRY(T_sum_v, total, total_levels, count);
-    });
-    ADD_LEVELS(T_sum_v, total, total_levels, most_count(g->KW, 1));
-    COMBINE_COLUMNS_SUM(T_sum_t, team, live, 0, 0, total);
-    if (runs(team, 1) && leads(team)) {
-        const f32 y_product = g->x_scale * g->w_scale;
-        const T_wide_v y_choice = IS_QUANTIZED(T_t) ? CAST(T_wide_v, rounded_product_f32_v(CAST(f32_v, total), (f32_v)y_product))
-            : CAST(T_wide_v, total);
-        T_wide_v y_choice_2 = y_choice;
-        if (OPT_has_bias) {
-            const B_wide_v bias_value = DEQUANTIZE(B_v, READ_WHEN(B_t, data.bias, across(&g->bias_at, p, 0), live, g->bias_reach,
-                OPT_has_bias), g->bias_scale, g->bias_zero_point);
-            if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
-                const B_mixed_v y_sum = ADD(B_mixed_v, CONVERT(B_mixed_v, i64_v, CONVERT(i64_v, T_sum_v, total)),
-                    CONVERT(B_mixed_v, B_wide_v, bias_value));
-                y_choice_2 = CAST(T_wide_v, IS_QUANTIZED(T_t) ? CONVERT(B_T_mixed_v, f32_v, rounded_product_f32_v(CAST(f32_v, y_sum),
-                    (f32_v)y_product)) : CONVERT(B_T_mixed_v, B_mixed_v, y_sum));
-            } else {
-                y_choice_2 = y_choice + CAST(T_wide_v, bias_value);
-            }
-        }
-        WRITE(T_t, data.y, across(&g->y_at, p, 0), live, CONVERT_SCALED(T_v, T_wide_v, fn_activate_lanes(y_choice_2, g->alpha, g->beta),
-            g->y_scale, g->y_zero_point));
-    }
-}
-
-#if BUILD_conv2d_2_split_column
-#include "frames/teams_columns_split_interior.cl"
-KERNEL(conv2d_2_split_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, INPUT(B_t) bias, OUTPUT(T_t) y, OUTPUT(u64) workspace) {
-    OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP * VEC] ALIGNED(32);
-    run(g, (Buffers){x, w, bias, y}, scratch, workspace, g->nest.phase < 1 ? g->nest.parts : 1);
-}
-#elif BUILD_conv2d_2_column
-#include "frames/teams_columns_interior.cl"
-KERNEL(conv2d_2_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, INPUT(B_t) bias, OUTPUT(T_t) y) {
-    OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP * VEC] ALIGNED(32);
-    run(g, (Buffers){x, w, bias, y}, scratch);
-}
-#endif
-#endif
-
-#if BUILD_conv2d_2_column_masked || BUILD_conv2d_2_general
-// Writes y for `live` points from p on.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, Team team) {
-    const ix_v i = at_lanes(&g->i_at, p);
-    const ix_v top = i * g->stride_0 - g->pad_0;
-    const ix_v j = at_lanes(&g->j_at, p);
-    const ix_v left = j * g->stride_1 - g->pad_1;
-    // Pass 1: total.
-    T_sum_v total = (T_sum_v)0, total_levels[3] = {(T_sum_v)0};
-    if (runs(team, 0)) EACH_STEP(team, g->KW, v, slot, due, count, {
-        const ix_v total_place = left + v * g->dilation_1;
-        const truth_v total_place_inside = (EVERY(interior) | MASK(0 <= total_place)) & (EVERY(interior) | MASK(total_place < g->Q));
-        T_sum_v c_sum = (T_sum_v)0;
-        T_sum_v c_sum_levels[3] = {(T_sum_v)0};
-        for (ix c = 0; c < g->C; c++) {
-            const truth c_inside = interior || c < g->R;
-            T_sum_v u_sum = (T_sum_v)0;
-            T_sum_v u_sum_levels[3] = {(T_sum_v)0};
-            for (ix u = 0; u < g->KH; u++) {
-                const ix_v total_place_2 = top + u * g->dilation_0;
-                const truth_v x_inside = (EVERY(interior) | MASK(0 <= total_place_2)) & (EVERY(interior) | MASK(total_place_2 < g->P))
-                    & total_place_inside & EVERY(c_inside);
-                const T_v x_read = READ_IF(T_t, data.x, across(&g->x_at, p, u * g->x_per_u + v * g->x_per_v_step + c * g->x_per_c), live,
-                    g->x_reach, x_inside);
-                T_sum_2_v total_choice;
-                if (IS_QUANTIZED(T_t)) {
-                    const i32_v total_difference = sub_i32_v(x_inside ? CODE(T_v, x_read) : (i32_v)(g->x_zero_point),
-                        (i32_v)(g->x_zero_point));
-                    total_choice = CONVERT(T_sum_2_v, i32_v, total_difference);
-                } else {
-                    const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
-                    total_choice = CONVERT(T_sum_2_v, T_wide_v, SELECT(T_wide_v, x_inside, x_value, (T_wide_v)0.0f));
-                }
-                const T_v w_read = READ(T_t, data.w, across(&g->w_at, p, c * g->w_per_c + u * g->w_per_u + v * g->w_per_v_step), live,
-                    g->w_reach);
-                T_sum_2_v total_choice_2;
-                if (IS_QUANTIZED(T_t)) {
-                    const i32_v total_difference = sub_i32_v(CODE(T_v, w_read), (i32_v)(g->w_zero_point));
-                    total_choice_2 = CONVERT(T_sum_2_v, i32_v, total_difference);
-                } else {
-                    const T_wide_v w_value = DEQUANTIZE(T_v, w_read, g->w_scale, g->w_zero_point);
-                    total_choice_2 = CONVERT(T_sum_2_v, T_wide_v, w_value);
-                }
-                u_sum = ADD(T_sum_v, u_sum, CONVERT(T_sum_v, T_sum_2_v, MUL(T_sum_2_v, total_choice, total_choice_2)));
-                CARRY(T_sum_v, u_sum, u_sum_levels, (u + 1));
-            }
-            ADD_LEVELS(T_sum_v, u_sum, u_sum_levels, g->KH);
-            c_sum = ADD(T_sum_v, c_sum, u_sum);
-            CARRY(T_sum_v, c_sum, c_sum_levels, (c + 1));
-        }
-        ADD_LEVELS(T_sum_v, c_sum, c_sum_levels, g->C);
-        total = ADD(T_sum_v, total, due ? c_sum : (T_sum_v)0);
-        CARRY(T_sum_v, total, total_levels, count);
-    });
-    ADD_LEVELS(T_sum_v, total, total_levels, most_count(g->KW, 1));
-    COMBINE_COLUMNS_SUM(T_sum_t, team, live, 0, 0, total);
-    if (runs(team, 1) && leads(team)) {
-        const f32 y_product = g->x_scale * g->w_scale;
-        const T_wide_v y_choice = IS_QUANTIZED(T_t) ? CAST(T_wide_v, rounded_product_f32_v(CAST(f32_v, total), (f32_v)y_product))
-            : CAST(T_wide_v, total);
-        T_wide_v y_choice_2 = y_choice;
-        if (OPT_has_bias) {
-            const B_wide_v bias_value = DEQUANTIZE(B_v, READ_WHEN(B_t, data.bias, across(&g->bias_at, p, 0), live, g->bias_reach,
-                OPT_has_bias), g->bias_scale, g->bias_zero_point);
-            if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
-                const B_mixed_v y_sum = ADD(B_mixed_v, CONVERT(B_mixed_v, i64_v, CONVERT(i64_v, T_sum_v, total)),
-                    CONVERT(B_mixed_v, B_wide_v, bias_value));
-                y_choice_2 = CAST(T_wide_v, IS_QUANTIZED(T_t) ? CONVERT(B_T_mixed_v, f32_v, rounded_product_f32_v(CAST(f32_v, y_sum),
-                    (f32_v)y_product)) : CONVERT(B_T_mixed_v, B_mixed_v, y_sum));
-            } else {
-                y_choice_2 = y_choice + CAST(T_wide_v, bias_value);
-            }
-        }
-        WRITE(T_t, data.y, across(&g->y_at, p, 0), live, CONVERT_SCALED(T_v, T_wide_v, fn_activate_lanes(y_choice_2, g->alpha, g->beta),
-            g->y_scale, g->y_zero_point));
-    }
-}
-
-#if BUILD_conv2d_2_column_masked
-#include "frames/teams_columns_interior.cl"
-KERNEL(conv2d_2_column_masked)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, INPUT(B_t) bias, OUTPUT(T_t) y) {
-    OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP * VEC] ALIGNED(32);
-    run(g, (Buffers){x, w, bias, y}, scratch);
-}
-#elif BUILD_conv2d_2_general
-#include "frames/general_lanes_interior_team.cl"
-__kernel void conv2d_2_general(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, INPUT(B_t) bias, OUTPUT(T_t) y) {
-    OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){x, w, bias, y});
-}
-#endif
-#endif
-#endif
-
-// ======== Stage 3: y, by conv2d_3_contraction ========
-#if BUILD_conv2d_3_contraction
-typedef struct SLOT {
-    SLOT f32 x_scale, w_scale, bias_scale; SLOT i32 bias_zero_point; SLOT T_wide_t alpha, beta; SLOT f32 y_scale;
-    SLOT i32 y_zero_point, x_zero_point, w_zero_point; SLOT Product nest;
-    Affine y_at, p_high_at, p_low_at, r_high_at, r_low_at, bias_at, subscript_at, subscript_at_2, subscript_at_3, x_at, subscript_at_4,
-        w_at;
-    Reach bias_reach, x_reach, w_reach, y_reach; ix o_size, o_size_2, O, P, Q, R;
-} Geometry;
-typedef struct { __global const B_t *bias; __global const T_t *x, *w; __global T_t *y; __global u32 *status; u32 token; } Buffers;
+typedef struct { __global const f32 *w_scale; __global const B_t *bias; __global const T_t *x, *w; __global T_t *y; __global u32 *status;
+    u32 token; } Buffers;
 
 // The left factor of the sum's terms.
 INLINE T_sum_v left_factor(const Geometry *g, Buffers data, Listed subscript_at, Listed subscript_at_2, Listed subscript_at_3,
@@ -924,8 +577,8 @@ INLINE T_sum_v right_factor(const Geometry *g, Buffers data, Listed subscript_at
 
 // Writes y, given the sums for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, T_sum_v sum) {
-    const f32 y_product = g->x_scale * g->w_scale;
-    const T_wide_v y_choice = IS_QUANTIZED(T_t) ? CAST(T_wide_v, rounded_product_f32_v(CAST(f32_v, sum), (f32_v)y_product))
+    const f32 value_product = g->x_scale * g->w_scale;
+    const T_wide_v value = IS_QUANTIZED(T_t) ? CAST(T_wide_v, rounded_product_f32_v(CAST(f32_v, sum), (f32_v)value_product))
         : CAST(T_wide_v, sum);
     ix_v o;
     if (OPT_layout == is_NCHW) {
@@ -937,22 +590,38 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, T_sum_v 
         const ix_v r_low = at_lanes(&g->r_low_at, p);
         o = r_high * g->o_size_2 + r_low;
     }
+    const truth_v o_inside = MASK(0 <= o) & MASK(o < g->O);
+    const f32_v w_scale_read = READ_IF(f32, data.w_scale, across(&g->w_scale_at, p, 0), live, g->w_scale_reach, EVERY(OPT_has_w_scale)
+        & o_inside);
+    const T_wide_v y_choice = OPT_has_w_scale ? ROUNDED_PRODUCT(T_wide_v, value, CAST(T_wide_v, w_scale_read)) : value;
     T_wide_v y_choice_2 = y_choice;
     if (OPT_has_bias) {
         const B_wide_v bias_value = DEQUANTIZE(B_v, READ_IF(B_t, data.bias, across(&g->bias_at, p, 0), live, g->bias_reach,
-            EVERY(OPT_has_bias) & (MASK(0 <= o) & MASK(o < g->O))), g->bias_scale, g->bias_zero_point);
+            EVERY(OPT_has_bias) & o_inside), g->bias_scale, g->bias_zero_point);
         if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
-            const B_mixed_v y_sum = ADD(B_mixed_v, CONVERT(B_mixed_v, i64_v, CONVERT(i64_v, T_sum_v, sum)), CONVERT(B_mixed_v, B_wide_v,
+            const B_mixed_v value_sum = ADD(B_mixed_v, CONVERT(B_mixed_v, i64_v, CONVERT(i64_v, T_sum_v, sum)), CONVERT(B_mixed_v, B_wide_v,
                 bias_value));
-            y_choice_2 = CAST(T_wide_v, IS_QUANTIZED(T_t) ? CONVERT(B_T_mixed_v, f32_v, rounded_product_f32_v(CAST(f32_v, y_sum),
-                (f32_v)y_product)) : CONVERT(B_T_mixed_v, B_mixed_v, y_sum));
+            const B_T_mixed_v value_2 = IS_QUANTIZED(T_t) ? CONVERT(B_T_mixed_v, f32_v, rounded_product_f32_v(CAST(f32_v, value_sum),
+                (f32_v)value_product)) : CONVERT(B_T_mixed_v, B_mixed_v, value_sum);
+            const B_T_float_v y_converted = CAST(B_T_float_v, value_2);
+            y_choice_2 = CAST(T_wide_v, OPT_has_w_scale ? ROUNDED_PRODUCT(B_T_float_v, y_converted, CAST(B_T_float_v, w_scale_read))
+                : y_converted);
         } else {
             y_choice_2 = y_choice + CAST(T_wide_v, bias_value);
         }
     }
-    const i32_v fault_choice = !OPT_has_bias ? (i32_v)0 : IS(B_t, i32) && IS_QUANTIZED(T_t) ? (MASK(o < g->O) ? (i32_v)0 : (i32_v)1)
-        : MASK(o < g->O) ? (i32_v)0 : (i32_v)2;
-    report_lanes(data.status, data.token, fault_choice, live);
+    const i32_v fault_choice = MASK(o < g->O) ? (i32_v)0 : (i32_v)1;
+    const i32_v fault_choice_2 = OPT_has_w_scale ? fault_choice : (i32_v)0;
+    i32_v fault_choice_3 = fault_choice_2;
+    if (OPT_has_bias) {
+        if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
+            const i32_v fault_choice_4 = MASK(o < g->O) ? (i32_v)0 : (i32_v)2;
+            fault_choice_3 = OPT_has_w_scale ? max_i32_v(fault_choice_4, fault_choice) : fault_choice_4;
+        } else {
+            fault_choice_3 = max_i32_v(fault_choice_2, MASK(o < g->O) ? (i32_v)0 : (i32_v)3);
+        }
+    }
+    report_lanes(data.status, data.token, fault_choice_3, live);
     WRITE(T_t, data.y, across(&g->y_at, p, 0), live, CONVERT_SCALED(T_v, T_wide_v, fn_activate_lanes(y_choice_2, g->alpha, g->beta),
         g->y_scale, g->y_zero_point));
 }
@@ -961,29 +630,31 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, T_sum_v 
 #define Sum T_sum_3_t
 #include "frames/factors_mmmm_by_mm.cl"
 #include "frames/contraction.cl"
-KERNEL(conv2d_3_contraction)(GIVEN_GEOMETRY given, INPUT(B_t) bias, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_t) y, OUTPUT(u32) status,
-    u32 token) {
+KERNEL(conv2d_2_contraction)(GIVEN_GEOMETRY given, INPUT(f32) w_scale, INPUT(B_t) bias, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_t) y,
+    OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
     const Affines affines = {g->subscript_at, g->subscript_at_2, g->subscript_at_3, g->x_at, g->subscript_at_4, g->w_at};
     __local T_sum_3_t left_tile[LEFT_LENGTH] ALIGNED(32);
     __local T_sum_3_t right_tile[RIGHT_LENGTH] ALIGNED(32);
-    run(g, (Buffers){bias, x, w, y, status, token}, &affines, left_tile, right_tile);
+    run(g, (Buffers){w_scale, bias, x, w, y, status, token}, &affines, left_tile, right_tile);
 }
 #endif
 
-// ======== Stage 3: y, by the fast kernels ========
-#if BUILD_conv2d_3_split_row || BUILD_conv2d_3_row || BUILD_conv2d_3_split_column || BUILD_conv2d_3_column || BUILD_conv2d_3_column_masked \
-    || BUILD_conv2d_3_general
+// ======== Stage 2: y, by the fast kernels ========
+#if BUILD_conv2d_2_split_row || BUILD_conv2d_2_row || BUILD_conv2d_2_split_column || BUILD_conv2d_2_column || BUILD_conv2d_2_column_masked \
+    || BUILD_conv2d_2_general
 typedef struct SLOT {
     SLOT i32 x_zero_point; SLOT f32 x_scale; SLOT i32 w_zero_point; SLOT f32 w_scale, bias_scale; SLOT i32 bias_zero_point;
-    SLOT T_wide_t alpha, beta; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest; Affine y_at, p_at, r_at, q_at, x_at, w_at, bias_at;
-    Box interior; Reach x_reach, w_reach, bias_reach, y_reach; Divisor by_O_over_groups;
+    SLOT T_wide_t alpha, beta; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest;
+    Affine y_at, p_at, r_at, q_at, x_at, w_at, w_scale_at, bias_at; Box interior;
+    Reach x_reach, w_reach, w_scale_reach, bias_reach, y_reach; Divisor by_O_over_groups;
     ix KW, C, KH, stride_0, pad_0, dilation_0, P, stride_1, pad_1, dilation_1, Q, R, x_per_step, x_per_c, x_per_u, x_per_v_step, w_per_c,
         w_per_u, w_per_v_step, O;
 } Geometry;
-typedef struct { __global const T_t *x, *w; __global const B_t *bias; __global T_t *y; __global u32 *status; u32 token; } Buffers;
+typedef struct { __global const T_t *x, *w; __global const f32 *w_scale; __global const B_t *bias; __global T_t *y; __global u32 *status;
+    u32 token; } Buffers;
 
-#if BUILD_conv2d_3_split_row || BUILD_conv2d_3_row
+#if BUILD_conv2d_2_split_row || BUILD_conv2d_2_row
 // Writes y at the point p, with vectors along its long loops.
 INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Team team) {
     const ix skew = skew_of(&g->x_at, p);
@@ -1055,17 +726,22 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
     FINISH_SUM(T_sum_t, total, total_so_far);
     COMBINE_ROW_SUM(T_sum_t, team, 0, 0, total);
     if (runs(team, 1) && leads(team)) {
-        const f32 y_product = g->x_scale * g->w_scale;
-        const T_wide_t y_choice = IS_QUANTIZED(T_t) ? (T_wide_t)rounded_product_f32((f32)total, y_product) : (T_wide_t)total;
+        const f32 value_product = g->x_scale * g->w_scale;
+        const T_wide_t value = IS_QUANTIZED(T_t) ? (T_wide_t)rounded_product_f32((f32)total, value_product) : (T_wide_t)total;
+        const f32 w_scale_read = OPT_has_w_scale && w_inside ? data.w_scale[affine_at(&g->w_scale_at, p)] : 0.0f;
+        const T_wide_t y_choice = OPT_has_w_scale ? ROUNDED_PRODUCT(T_wide_t, value, (T_wide_t)w_scale_read) : value;
         T_wide_t y_choice_2 = y_choice;
         if (OPT_has_bias) {
             const B_wide_t bias_value = DEQUANTIZE(B_t, OPT_has_bias && w_inside ? data.bias[affine_at(&g->bias_at, p)] : (B_t)0,
                 g->bias_scale, g->bias_zero_point);
             if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
-                const B_mixed_t y_sum = ADD(B_mixed_t, CONVERT(B_mixed_t, i64, CONVERT(i64, T_sum_t, total)), CONVERT(B_mixed_t, B_wide_t,
-                    bias_value));
-                y_choice_2 = (T_wide_t)(IS_QUANTIZED(T_t) ? CONVERT(B_T_mixed_t, f32, rounded_product_f32((f32)y_sum, y_product))
-                    : CONVERT(B_T_mixed_t, B_mixed_t, y_sum));
+                const B_mixed_t value_sum = ADD(B_mixed_t, CONVERT(B_mixed_t, i64, CONVERT(i64, T_sum_t, total)),
+                    CONVERT(B_mixed_t, B_wide_t, bias_value));
+                const B_T_mixed_t value_2 = IS_QUANTIZED(T_t) ? CONVERT(B_T_mixed_t, f32, rounded_product_f32((f32)value_sum,
+                    value_product)) : CONVERT(B_T_mixed_t, B_mixed_t, value_sum);
+                const B_T_float_t y_converted = (B_T_float_t)value_2;
+                y_choice_2 = (T_wide_t)(OPT_has_w_scale ? ROUNDED_PRODUCT(B_T_float_t, y_converted, (B_T_float_t)w_scale_read)
+                    : y_converted);
             } else {
                 y_choice_2 = y_choice + (T_wide_t)bias_value;
             }
@@ -1082,8 +758,17 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
             i32 fault_max_5 = INT_MIN;
             for (ix c = 0; c < g->C; c++) fault_max_5 = max_i32(fault_max_5, fault_max_4);
             const i32 fault_max_6 = max_i32(fault_max_5, 0);
-            fault_choice = !OPT_has_bias ? fault_max_6 : IS(B_t, i32) && IS_QUANTIZED(T_t) ? max_i32(fault_max_6, o_inside ? 0 : 2)
-                : max_i32(fault_max_6, o_inside ? 0 : 3);
+            const i32 fault_choice_3 = o_inside ? 0 : 2;
+            const i32 fault_choice_4 = OPT_has_w_scale ? max_i32(fault_max_6, fault_choice_3) : fault_max_6;
+            fault_choice = fault_choice_4;
+            if (OPT_has_bias) {
+                if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
+                    const i32 fault_max_7 = max_i32(fault_max_6, o_inside ? 0 : 3);
+                    fault_choice = OPT_has_w_scale ? max_i32(fault_max_7, fault_choice_3) : fault_max_7;
+                } else {
+                    fault_choice = max_i32(fault_choice_4, o_inside ? 0 : 4);
+                }
+            }
         }
         report(data.status, data.token, fault_choice);
         data.y[affine_at(&g->y_at, p)] = CONVERT_SCALED(T_t, T_wide_t, fn_activate(y_choice_2, g->alpha, g->beta), g->y_scale,
@@ -1091,25 +776,26 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
     }
 }
 
-#if BUILD_conv2d_3_split_row
+#if BUILD_conv2d_2_split_row
 #include "frames/teams_split_interior.cl"
-KERNEL(conv2d_3_split_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, INPUT(B_t) bias, OUTPUT(T_t) y, OUTPUT(u64) workspace,
+KERNEL(conv2d_2_split_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, INPUT(f32) w_scale, INPUT(B_t) bias, OUTPUT(T_t) y,
+    OUTPUT(u64) workspace, OUTPUT(u32) status, u32 token) {
+    OPEN_GEOMETRY(g, given);
+    __local u64 scratch[GROUP] ALIGNED(32);
+    run(g, (Buffers){x, w, w_scale, bias, y, status, token}, scratch, workspace, g->nest.phase < 1 ? g->nest.parts : 1);
+}
+#elif BUILD_conv2d_2_row
+#include "frames/teams_interior.cl"
+KERNEL(conv2d_2_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, INPUT(f32) w_scale, INPUT(B_t) bias, OUTPUT(T_t) y,
     OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP] ALIGNED(32);
-    run(g, (Buffers){x, w, bias, y, status, token}, scratch, workspace, g->nest.phase < 1 ? g->nest.parts : 1);
-}
-#elif BUILD_conv2d_3_row
-#include "frames/teams_interior.cl"
-KERNEL(conv2d_3_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, INPUT(B_t) bias, OUTPUT(T_t) y, OUTPUT(u32) status, u32 token) {
-    OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP] ALIGNED(32);
-    run(g, (Buffers){x, w, bias, y, status, token}, scratch);
+    run(g, (Buffers){x, w, w_scale, bias, y, status, token}, scratch);
 }
 #endif
 #endif
 
-#if BUILD_conv2d_3_split_column || BUILD_conv2d_3_column
+#if BUILD_conv2d_2_split_column || BUILD_conv2d_2_column
 // Writes y for `live` points from p on, which share their subscripts.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, Team team) {
     const ix p2 = affine_at(&g->p_at, p);
@@ -1178,18 +864,24 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     ADD_LEVELS(T_sum_v, total, total_levels, most_count(g->KW, 1));
     COMBINE_COLUMNS_SUM(T_sum_t, team, live, 0, 0, total);
     if (runs(team, 1) && leads(team)) {
-        const f32 y_product = g->x_scale * g->w_scale;
-        const T_wide_v y_choice = IS_QUANTIZED(T_t) ? CAST(T_wide_v, rounded_product_f32_v(CAST(f32_v, total), (f32_v)y_product))
+        const f32 value_product = g->x_scale * g->w_scale;
+        const T_wide_v value = IS_QUANTIZED(T_t) ? CAST(T_wide_v, rounded_product_f32_v(CAST(f32_v, total), (f32_v)value_product))
             : CAST(T_wide_v, total);
+        const f32_v w_scale_read = READ_WHEN(f32, data.w_scale, across(&g->w_scale_at, p, 0), live, g->w_scale_reach, OPT_has_w_scale
+            && w_inside);
+        const T_wide_v y_choice = OPT_has_w_scale ? ROUNDED_PRODUCT(T_wide_v, value, CAST(T_wide_v, w_scale_read)) : value;
         T_wide_v y_choice_2 = y_choice;
         if (OPT_has_bias) {
             const B_wide_v bias_value = DEQUANTIZE(B_v, READ_WHEN(B_t, data.bias, across(&g->bias_at, p, 0), live, g->bias_reach,
                 OPT_has_bias && w_inside), g->bias_scale, g->bias_zero_point);
             if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
-                const B_mixed_v y_sum = ADD(B_mixed_v, CONVERT(B_mixed_v, i64_v, CONVERT(i64_v, T_sum_v, total)),
+                const B_mixed_v value_sum = ADD(B_mixed_v, CONVERT(B_mixed_v, i64_v, CONVERT(i64_v, T_sum_v, total)),
                     CONVERT(B_mixed_v, B_wide_v, bias_value));
-                y_choice_2 = CAST(T_wide_v, IS_QUANTIZED(T_t) ? CONVERT(B_T_mixed_v, f32_v, rounded_product_f32_v(CAST(f32_v, y_sum),
-                    (f32_v)y_product)) : CONVERT(B_T_mixed_v, B_mixed_v, y_sum));
+                const B_T_mixed_v value_2 = IS_QUANTIZED(T_t) ? CONVERT(B_T_mixed_v, f32_v, rounded_product_f32_v(CAST(f32_v, value_sum),
+                    (f32_v)value_product)) : CONVERT(B_T_mixed_v, B_mixed_v, value_sum);
+                const B_T_float_v y_converted = CAST(B_T_float_v, value_2);
+                y_choice_2 = CAST(T_wide_v, OPT_has_w_scale ? ROUNDED_PRODUCT(B_T_float_v, y_converted, CAST(B_T_float_v, w_scale_read))
+                    : y_converted);
             } else {
                 y_choice_2 = y_choice + CAST(T_wide_v, bias_value);
             }
@@ -1206,8 +898,17 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
             i32 fault_max_5 = INT_MIN;
             for (ix c = 0; c < g->C; c++) fault_max_5 = max_i32(fault_max_5, fault_max_4);
             const i32 fault_max_6 = max_i32(fault_max_5, 0);
-            fault_choice = !OPT_has_bias ? fault_max_6 : IS(B_t, i32) && IS_QUANTIZED(T_t) ? max_i32(fault_max_6, o_inside ? 0 : 2)
-                : max_i32(fault_max_6, o_inside ? 0 : 3);
+            const i32 fault_choice_3 = o_inside ? 0 : 2;
+            const i32 fault_choice_4 = OPT_has_w_scale ? max_i32(fault_max_6, fault_choice_3) : fault_max_6;
+            fault_choice = fault_choice_4;
+            if (OPT_has_bias) {
+                if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
+                    const i32 fault_max_7 = max_i32(fault_max_6, o_inside ? 0 : 3);
+                    fault_choice = OPT_has_w_scale ? max_i32(fault_max_7, fault_choice_3) : fault_max_7;
+                } else {
+                    fault_choice = max_i32(fault_choice_4, o_inside ? 0 : 4);
+                }
+            }
         }
         report(data.status, data.token, fault_choice);
         WRITE(T_t, data.y, across(&g->y_at, p, 0), live, CONVERT_SCALED(T_v, T_wide_v, fn_activate_lanes(y_choice_2, g->alpha, g->beta),
@@ -1215,25 +916,26 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     }
 }
 
-#if BUILD_conv2d_3_split_column
+#if BUILD_conv2d_2_split_column
 #include "frames/teams_columns_split_interior.cl"
-KERNEL(conv2d_3_split_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, INPUT(B_t) bias, OUTPUT(T_t) y, OUTPUT(u64) workspace,
+KERNEL(conv2d_2_split_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, INPUT(f32) w_scale, INPUT(B_t) bias, OUTPUT(T_t) y,
+    OUTPUT(u64) workspace, OUTPUT(u32) status, u32 token) {
+    OPEN_GEOMETRY(g, given);
+    __local u64 scratch[GROUP * VEC] ALIGNED(32);
+    run(g, (Buffers){x, w, w_scale, bias, y, status, token}, scratch, workspace, g->nest.phase < 1 ? g->nest.parts : 1);
+}
+#elif BUILD_conv2d_2_column
+#include "frames/teams_columns_interior.cl"
+KERNEL(conv2d_2_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, INPUT(f32) w_scale, INPUT(B_t) bias, OUTPUT(T_t) y,
     OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
-    run(g, (Buffers){x, w, bias, y, status, token}, scratch, workspace, g->nest.phase < 1 ? g->nest.parts : 1);
-}
-#elif BUILD_conv2d_3_column
-#include "frames/teams_columns_interior.cl"
-KERNEL(conv2d_3_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, INPUT(B_t) bias, OUTPUT(T_t) y, OUTPUT(u32) status, u32 token) {
-    OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP * VEC] ALIGNED(32);
-    run(g, (Buffers){x, w, bias, y, status, token}, scratch);
+    run(g, (Buffers){x, w, w_scale, bias, y, status, token}, scratch);
 }
 #endif
 #endif
 
-#if BUILD_conv2d_3_column_masked || BUILD_conv2d_3_general
+#if BUILD_conv2d_2_column_masked || BUILD_conv2d_2_general
 // Writes y for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, Team team) {
     const ix_v p2 = at_lanes(&g->p_at, p);
@@ -1302,18 +1004,24 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     ADD_LEVELS(T_sum_v, total, total_levels, most_count(g->KW, 1));
     COMBINE_COLUMNS_SUM(T_sum_t, team, live, 0, 0, total);
     if (runs(team, 1) && leads(team)) {
-        const f32 y_product = g->x_scale * g->w_scale;
-        const T_wide_v y_choice = IS_QUANTIZED(T_t) ? CAST(T_wide_v, rounded_product_f32_v(CAST(f32_v, total), (f32_v)y_product))
+        const f32 value_product = g->x_scale * g->w_scale;
+        const T_wide_v value = IS_QUANTIZED(T_t) ? CAST(T_wide_v, rounded_product_f32_v(CAST(f32_v, total), (f32_v)value_product))
             : CAST(T_wide_v, total);
+        const f32_v w_scale_read = READ_IF(f32, data.w_scale, across(&g->w_scale_at, p, 0), live, g->w_scale_reach, EVERY(OPT_has_w_scale)
+            & w_inside);
+        const T_wide_v y_choice = OPT_has_w_scale ? ROUNDED_PRODUCT(T_wide_v, value, CAST(T_wide_v, w_scale_read)) : value;
         T_wide_v y_choice_2 = y_choice;
         if (OPT_has_bias) {
             const B_wide_v bias_value = DEQUANTIZE(B_v, READ_IF(B_t, data.bias, across(&g->bias_at, p, 0), live, g->bias_reach,
                 EVERY(OPT_has_bias) & w_inside), g->bias_scale, g->bias_zero_point);
             if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
-                const B_mixed_v y_sum = ADD(B_mixed_v, CONVERT(B_mixed_v, i64_v, CONVERT(i64_v, T_sum_v, total)),
+                const B_mixed_v value_sum = ADD(B_mixed_v, CONVERT(B_mixed_v, i64_v, CONVERT(i64_v, T_sum_v, total)),
                     CONVERT(B_mixed_v, B_wide_v, bias_value));
-                y_choice_2 = CAST(T_wide_v, IS_QUANTIZED(T_t) ? CONVERT(B_T_mixed_v, f32_v, rounded_product_f32_v(CAST(f32_v, y_sum),
-                    (f32_v)y_product)) : CONVERT(B_T_mixed_v, B_mixed_v, y_sum));
+                const B_T_mixed_v value_2 = IS_QUANTIZED(T_t) ? CONVERT(B_T_mixed_v, f32_v, rounded_product_f32_v(CAST(f32_v, value_sum),
+                    (f32_v)value_product)) : CONVERT(B_T_mixed_v, B_mixed_v, value_sum);
+                const B_T_float_v y_converted = CAST(B_T_float_v, value_2);
+                y_choice_2 = CAST(T_wide_v, OPT_has_w_scale ? ROUNDED_PRODUCT(B_T_float_v, y_converted, CAST(B_T_float_v, w_scale_read))
+                    : y_converted);
             } else {
                 y_choice_2 = y_choice + CAST(T_wide_v, bias_value);
             }
@@ -1330,8 +1038,17 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
             i32_v fault_max_5 = INT_MIN;
             for (ix c = 0; c < g->C; c++) fault_max_5 = max_i32_v(fault_max_5, fault_max_4);
             const i32_v fault_max_6 = max_i32_v(fault_max_5, (i32_v)0);
-            fault_choice = !OPT_has_bias ? fault_max_6 : IS(B_t, i32) && IS_QUANTIZED(T_t) ? max_i32_v(fault_max_6, o_inside ? (i32_v)0
-                : (i32_v)2) : max_i32_v(fault_max_6, o_inside ? (i32_v)0 : (i32_v)3);
+            const i32_v fault_choice_3 = o_inside ? (i32_v)0 : (i32_v)2;
+            const i32_v fault_choice_4 = OPT_has_w_scale ? max_i32_v(fault_max_6, fault_choice_3) : fault_max_6;
+            fault_choice = fault_choice_4;
+            if (OPT_has_bias) {
+                if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
+                    const i32_v fault_max_7 = max_i32_v(fault_max_6, o_inside ? (i32_v)0 : (i32_v)3);
+                    fault_choice = OPT_has_w_scale ? max_i32_v(fault_max_7, fault_choice_3) : fault_max_7;
+                } else {
+                    fault_choice = max_i32_v(fault_choice_4, o_inside ? (i32_v)0 : (i32_v)4);
+                }
+            }
         }
         report_lanes(data.status, data.token, fault_choice, live);
         WRITE(T_t, data.y, across(&g->y_at, p, 0), live, CONVERT_SCALED(T_v, T_wide_v, fn_activate_lanes(y_choice_2, g->alpha, g->beta),
@@ -1339,20 +1056,20 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     }
 }
 
-#if BUILD_conv2d_3_column_masked
+#if BUILD_conv2d_2_column_masked
 #include "frames/teams_columns_interior.cl"
-KERNEL(conv2d_3_column_masked)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, INPUT(B_t) bias, OUTPUT(T_t) y, OUTPUT(u32) status,
-    u32 token) {
+KERNEL(conv2d_2_column_masked)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, INPUT(f32) w_scale, INPUT(B_t) bias, OUTPUT(T_t) y,
+    OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
-    run(g, (Buffers){x, w, bias, y, status, token}, scratch);
+    run(g, (Buffers){x, w, w_scale, bias, y, status, token}, scratch);
 }
-#elif BUILD_conv2d_3_general
+#elif BUILD_conv2d_2_general
 #include "frames/general_lanes_interior_team.cl"
-__kernel void conv2d_3_general(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, INPUT(B_t) bias, OUTPUT(T_t) y, OUTPUT(u32) status,
-    u32 token) {
+__kernel void conv2d_2_general(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, INPUT(f32) w_scale, INPUT(B_t) bias, OUTPUT(T_t) y,
+    OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){x, w, bias, y, status, token});
+    run(g, (Buffers){x, w, w_scale, bias, y, status, token});
 }
 #endif
 #endif

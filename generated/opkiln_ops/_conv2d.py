@@ -12,9 +12,9 @@ ActivationChoice = Literal["identity", "relu", "leaky_relu", "elu", "softplus", 
 
 
 def plan(call: Call) -> None:
-    B, T, x, w, alpha, beta, bias, stride, pad, dilation, groups, layout, \
-        activation = (arguments(call, "<B>", "<T>", "x", "w", "alpha", "beta", bias=ABSENT, stride=(1, 1), pad=(0, 0, 0, 0),
-            dilation=(1, 1), groups=1, layout="NCHW", activation="identity"))
+    B, T, x, w, alpha, beta, bias, stride, pad, dilation, groups, layout, activation, \
+        w_scale = (arguments(call, "<B>", "<T>", "x", "w", "alpha", "beta", bias=ABSENT, stride=(1, 1), pad=(0, 0, 0, 0), dilation=(1, 1),
+            groups=1, layout="NCHW", activation="identity", w_scale=ABSENT))
     T_f32_or_f64_or_i64 = {"qu8": "i64", "qi8": "i64", "qi16": "i64"}.get(T, WIDE[T])
     T_f32_or_f64_or_i32, T_wide = {"qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(T, WIDE[T]), WIDE[T]
     require(call, len(x.shape) == 4, "x has shape {}, but must have 4 axes: [N, P, Q, R]", x.shape)
@@ -27,6 +27,8 @@ def plan(call: Call) -> None:
     require_length(call, 2, dilation=dilation)
     alpha = given(alpha, 0.01 if activation == "leaky_relu" else -inf if activation == "clip" else 1.0)
     beta = given(beta, inf if activation == "clip" else 0.0)
+    require(call, w_scale is ABSENT or w_scale.shape == (O_,), "w_scale has shape {}, but [O] must be {} to agree with w", w_scale.shape,
+        (O_,))
     require_least(call, 1, stride=stride)
     require_least(call, 0, pad=pad)
     require_least(call, 1, dilation=dilation)
@@ -48,8 +50,7 @@ def plan(call: Call) -> None:
     V = OH if planar else OW
     Z = OW if planar else O_
     require(call, not (groups == 1 and planar) or (B != "i32" or T in QUANTIZED), "an i32 bias needs quantized operands")
-    require(call, not (groups == 1 and not planar) or (B != "i32" or T in QUANTIZED), "an i32 bias needs quantized operands")
-    require(call, groups == 1 or (B != "i32" or T in QUANTIZED), "an i32 bias needs quantized operands")
+    require(call, (groups == 1 and planar) or (B != "i32" or T in QUANTIZED), "an i32 bias needs quantized operands")
     y = call.output("y", T, (N, U, V, Z), x.scale, x.zero_point)
     constant_choice = (between(-32768, 32767) if T == "qi16" else between(-128, 127) if T == "qi8" else between(0, 255) if T == "qu8"
         else unbounded())
@@ -65,17 +66,15 @@ def plan(call: Call) -> None:
         else {"qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(T, WIDE[T]))
     short_sum1_f32_or_f64_or_i32_ = ({"qu8": "i32", "qi8": "i32", "qi16": "i32"}.get(T, WIDE[T]) if short_sum1
         else {"qu8": "i64", "qi8": "i64", "qi16": "i64"}.get(T, WIDE[T]))
-    N_product, bytes_read = N * U * V * Z, N * P * Q * R * BYTES[T] + O_ * C * KH * KW * BYTES[T] + O_ * BYTES[B]
-    O_holds, factor_sizes = abs(row_major((O_, C, KH, KW))[3]) > 1, (N * P * Q * R, O_ * C * KH * KW)
-    conv2d_1_split = split(Stage(call, target, "conv2d_1"), KW, N_product, passes=(True,), slots=1, bytes_read=bytes_read,
-        strided=abs(row_major((N, P, Q, R))[3] * dilation[1]) > 1 or O_holds, factor_sizes=factor_sizes)
-    conv2d_2_split = split(Stage(call, target, "conv2d_2"), KW, N_product, passes=(True,), slots=1, bytes_read=bytes_read,
-        strided=abs(row_major((N, P, Q, R))[2] * dilation[1]) > 1 or O_holds, factor_sizes=factor_sizes)
-    conv2d_3_split = split(Stage(call, target, "conv2d_3"), KW, N_product, passes=(True,), slots=1, bytes_read=bytes_read,
+    bytes_read = N * P * Q * R * BYTES[T] + O_ * C * KH * KW * BYTES[T] + O_ * 4 + O_ * BYTES[B]
+    factor_sizes = (N * P * Q * R, O_ * C * KH * KW)
+    conv2d_1_split = split(Stage(call, target, "conv2d_1"), KW, N * U * V * Z, passes=(True,), slots=1, bytes_read=bytes_read,
+        strided=abs(row_major((N, P, Q, R))[3] * dilation[1]) > 1 or abs(row_major((O_, C, KH, KW))[3]) > 1, factor_sizes=factor_sizes)
+    conv2d_2_split = split(Stage(call, target, "conv2d_2"), KW, N * U * V * Z, passes=(True,), slots=1, bytes_read=bytes_read,
         strided=abs((0 if planar else row_major((N, P, Q, R))[2]) * dilation[1] + (row_major((N, P, Q, R))[3] if planar else 0)
-            * dilation[1]) > 1 or O_holds, factor_sizes=factor_sizes)
-    offsets = reserve(call, (conv2d_1_split.workspace_bytes if groups == 1 and planar else 0, conv2d_2_split.workspace_bytes if groups == 1
-            and not planar else 0, conv2d_3_split.workspace_bytes if groups != 1 else 0), (0, 1, 2), (0, 1, 2))
+            * dilation[1]) > 1 or abs(row_major((O_, C, KH, KW))[3]) > 1, factor_sizes=factor_sizes)
+    offsets = reserve(call, (conv2d_1_split.workspace_bytes if groups == 1 and planar else 0, conv2d_2_split.workspace_bytes
+            if not (groups == 1 and planar) else 0), (0, 1), (0, 1))
     y_start, y_extent = call.window(y.shape)
     if groups == 1 and planar and prod(y_extent) > 0:  # Computes y.
         product_start = ints(*y_start, 0, 0, 0)
@@ -89,12 +88,14 @@ def plan(call: Call) -> None:
                 second_x_strides_product), product_start)
         product_w_at = affine(w.offset, (0, w.strides[0], 0, 0, *w.strides[1:]), product_start)
         block = Block(Stage(call, target, "conv2d_1"), (*y_extent, C, KH, KW),
-            (*place(y, product_start), *affine(bias.offset, (0, at(bias.strides, 0), 0, 0), product_start), *product_c_at,
-                *product_subscript_at, *second_product_subscript_at, *product_x_at, *product_w_at),
-            (unchanged(bias, "bias"), unchanged(x, "x"), unchanged(w, "w"), changed(y, "y")),
+            (*place(y, product_start), *affine(w_scale.offset, (0, at(w_scale.strides, 0), 0, 0), product_start),
+                *affine(bias.offset, (0, at(bias.strides, 0), 0, 0), product_start), *product_c_at, *product_subscript_at,
+                *second_product_subscript_at, *product_x_at, *product_w_at),
+            (unchanged(w_scale, "w_scale"), unchanged(bias, "bias"), unchanged(x, "x"), unchanged(w, "w"), changed(y, "y")),
             options={"TYPE_B": B, "TYPE_T": T, "TYPE_short_sum1": short_sum1_type, "OPT_activation": activation,
-                "OPT_has_bias": bias is not ABSENT}, scalars=(("f32", x.scale), ("f32", w.scale), *quantization(bias), typed(T_wide, alpha),
-                typed(T_wide, beta), *quantization(y), ("i32", x.zero_point), ("i32", w.zero_point)), values=(P, Q, R),
+                "OPT_has_bias": bias is not ABSENT, "OPT_has_w_scale": w_scale is not ABSENT},
+            scalars=(("f32", x.scale), ("f32", w.scale), *quantization(bias), typed(T_wide, alpha), typed(T_wide, beta), *quantization(y),
+                ("i32", x.zero_point), ("i32", w.zero_point)), values=(P, Q, R),
             spans=(*reach((N, U, V, Z, C, KH, KW), subscript_steps, -pad[0]),
                 *reach((N, U, V, Z, C, KH, KW), second_subscript_steps, -pad[1])),
             assumes=((short_sum1_i32_or_i64 == "i32"
@@ -102,7 +103,7 @@ def plan(call: Call) -> None:
                         and fits_32_bits((span_join(constant_choice, x.zero_point) - x.zero_point if T in QUANTIZED else unbounded())
                             * (constant_choice - w.zero_point if T in QUANTIZED else unbounded()))), "its products may wrap"),))
         if not contraction(block, Factor((*product_c_at, *product_subscript_at, *second_product_subscript_at, *product_x_at), product_x_at),
-                Factor(product_w_at, product_w_at), owners=(OUTPUT, OUTPUT, LEFT, LEFT, LEFT, LEFT, RIGHT),
+                Factor(product_w_at, product_w_at), owners=(OUTPUT, OUTPUT, OUTPUT, LEFT, LEFT, LEFT, LEFT, RIGHT),
                 item=BYTES[short_sum1_f32_or_f64_or_i32_], sum_rank=3):
             interior = limit(whole_box(y_extent), affine(P - 1 + min(0, -(C - 1)), (0, 0, 0, 0), y_start),
                 affine(-pad[0] + min(0, dilation[0] * (KH - 1)), (0, 0, stride[0], 0), y_start),
@@ -111,13 +112,18 @@ def plan(call: Call) -> None:
                 affine(R - 1 + pad[1] + min(0, -dilation[1] * (KW - 1)), (0, 0, 0, -stride[1]), y_start))
             y_at, i_at, j_at = place(y, y_start), affine(0, (0, 0, 1, 0), y_start), affine(0, (0, 0, 0, 1), y_start)
             x_at = affine(x_base, (x.strides[0], 0, x.strides[2] * stride[0], x.strides[3] * stride[1]), y_start)
-            w_at, bias_at = affine(w.offset, (0, w.strides[0], 0, 0), y_start), affine(bias.offset, (0, at(bias.strides, 0), 0, 0), y_start)
+            w_at = affine(w.offset, (0, w.strides[0], 0, 0), y_start)
+            w_scale_at = affine(w_scale.offset, (0, at(w_scale.strides, 0), 0, 0), y_start)
+            bias_at = affine(bias.offset, (0, at(bias.strides, 0), 0, 0), y_start)
             x_read = Access(x_at, factors=(second_x_strides_product, x.strides[1], x_strides_product))
             w_read = Access(w_at, factors=(w.strides[3], *w.strides[1:3]))
             lanes = Lanes((x_read, w_read), (), BYTES[T])
-            sharing_lanes = Lanes((x_read, w_read, Access(bias_at, unused=bias is ABSENT)), (Access(y_at),), max(BYTES[T], BYTES[B]))
-            block = replace(block, extent=y_extent, affines=(*y_at, *i_at, *j_at, *x_at, *w_at, *bias_at),
-                buffers=(unchanged(x, "x"), unchanged(w, "w"), unchanged(bias, "bias"), changed(y, "y")),
+            sharing_lanes = Lanes((x_read, w_read,
+                    Access(w_scale_at, unused=not (w_scale is not ABSENT and ((B == "i32" and bias is not ABSENT and T in QUANTIZED)
+                                or bias is ABSENT or (bias is not ABSENT and not (B == "i32" and T in QUANTIZED))))),
+                    Access(bias_at, unused=bias is ABSENT)), (Access(y_at),), max(max(BYTES[T], 4), BYTES[B]))
+            block = replace(block, extent=y_extent, affines=(*y_at, *i_at, *j_at, *x_at, *w_at, *w_scale_at, *bias_at),
+                buffers=(unchanged(x, "x"), unchanged(w, "w"), unchanged(w_scale, "w_scale"), unchanged(bias, "bias"), changed(y, "y")),
                 scalars=(("i32", x.zero_point), ("f32", x.scale), ("i32", w.zero_point), ("f32", w.scale), *quantization(bias),
                     typed(T_wide, alpha), typed(T_wide, beta), *quantization(y)),
                 values=(KW, C, KH, P, stride[0], pad[0], dilation[0], Q, stride[1], pad[1], dilation[1], R, x.strides[1], x_strides_product,
@@ -129,58 +135,7 @@ def plan(call: Call) -> None:
                     offsets[0], shares=True) or column(block, sharing_lanes, shares=True) or column(block, sharing_lanes, masked=True)
                 or general(block))
 
-    if groups == 1 and not planar and prod(y_extent) > 0:  # Computes y.
-        product_start, subscript_steps = ints(*y_start, 0, 0, 0), ints(0, stride[0], 0, 0, 0, dilation[0], 0)
-        product_subscript_at = affine(-pad[0], subscript_steps, product_start)
-        second_subscript_steps = ints(0, 0, stride[1], 0, 0, 0, dilation[1])
-        second_product_subscript_at = affine(-pad[1], second_subscript_steps, product_start)
-        product_c_at, x_base = affine(0, (0, 0, 0, 0, 1, 0, 0), product_start), x.offset - pad[0] * x.strides[1] - pad[1] * x.strides[2]
-        x_strides_product, second_x_strides_product = x.strides[1] * dilation[0], x.strides[2] * dilation[1]
-        product_x_at = affine(x_base, (x.strides[0], x.strides[1] * stride[0], x.strides[2] * stride[1], 0, x.strides[3], x_strides_product,
-                second_x_strides_product), product_start)
-        product_w_at = affine(w.offset, (0, 0, 0, *w.strides), product_start)
-        block = Block(Stage(call, target, "conv2d_2"), (*y_extent, C, KH, KW),
-            (*place(y, product_start), *affine(bias.offset, (0, 0, 0, at(bias.strides, 0)), product_start), *product_subscript_at,
-                *second_product_subscript_at, *product_c_at, *product_x_at, *product_w_at),
-            (unchanged(bias, "bias"), unchanged(x, "x"), unchanged(w, "w"), changed(y, "y")),
-            options={"TYPE_B": B, "TYPE_T": T, "TYPE_short_sum1": short_sum1_type, "OPT_activation": activation,
-                "OPT_has_bias": bias is not ABSENT}, scalars=(("f32", x.scale), ("f32", w.scale), *quantization(bias), typed(T_wide, alpha),
-                typed(T_wide, beta), *quantization(y), ("i32", x.zero_point), ("i32", w.zero_point)), values=(P, Q, R),
-            spans=(*reach((N, U, V, Z, C, KH, KW), subscript_steps, -pad[0]),
-                *reach((N, U, V, Z, C, KH, KW), second_subscript_steps, -pad[1])),
-            assumes=((short_sum1_i32_or_i64 == "i32"
-                    or (short_sum1_f32_or_f64_or_i32 == "i32"
-                        and fits_32_bits((span_join(constant_choice, x.zero_point) - x.zero_point if T in QUANTIZED else unbounded())
-                            * (constant_choice - w.zero_point if T in QUANTIZED else unbounded()))), "its products may wrap"),))
-        if not contraction(block, Factor((*product_subscript_at, *second_product_subscript_at, *product_c_at, *product_x_at), product_x_at),
-                Factor(product_w_at, product_w_at), owners=(OUTPUT, OUTPUT, LEFT, LEFT, LEFT, LEFT, RIGHT),
-                item=BYTES[short_sum1_f32_or_f64_or_i32_], sum_rank=3):
-            interior = limit(whole_box(y_extent), affine(-pad[0] + min(0, dilation[0] * (KH - 1)), (0, stride[0], 0, 0), y_start),
-                affine(P - 1 + pad[0] + min(0, -dilation[0] * (KH - 1)), (0, -stride[0], 0, 0), y_start),
-                affine(-pad[1] + min(0, dilation[1] * (KW - 1)), (0, 0, stride[1], 0), y_start),
-                affine(Q - 1 + pad[1] + min(0, -dilation[1] * (KW - 1)), (0, 0, -stride[1], 0), y_start),
-                affine(R - 1 + min(0, -(C - 1)), (0, 0, 0, 0), y_start))
-            y_at, i_at, j_at = place(y, y_start), affine(0, (0, 1, 0, 0), y_start), affine(0, (0, 0, 1, 0), y_start)
-            x_at = affine(x_base, (x.strides[0], x.strides[1] * stride[0], x.strides[2] * stride[1], 0), y_start)
-            w_at, bias_at = affine(w.offset, (0, 0, 0, w.strides[0]), y_start), affine(bias.offset, (0, 0, 0, at(bias.strides, 0)), y_start)
-            x_read = Access(x_at, factors=(second_x_strides_product, x_strides_product, x.strides[3]))
-            w_read = Access(w_at, factors=(w.strides[3], *w.strides[1:3]))
-            lanes = Lanes((x_read, w_read), (), BYTES[T])
-            sharing_lanes = Lanes((x_read, w_read, Access(bias_at, unused=bias is ABSENT)), (Access(y_at),), max(BYTES[T], BYTES[B]))
-            block = replace(block, extent=y_extent, affines=(*y_at, *i_at, *j_at, *x_at, *w_at, *bias_at),
-                buffers=(unchanged(x, "x"), unchanged(w, "w"), unchanged(bias, "bias"), changed(y, "y")),
-                scalars=(("i32", x.zero_point), ("f32", x.scale), ("i32", w.zero_point), ("f32", w.scale), *quantization(bias),
-                    typed(T_wide, alpha), typed(T_wide, beta), *quantization(y)),
-                values=(KW, C, KH, stride[0], pad[0], dilation[0], P, stride[1], pad[1], dilation[1], Q, R, x_strides_product,
-                    second_x_strides_product, x.strides[3], *w.strides[1:]),
-                spans=(*(reach(y_extent, (0, 1, 0, 0)) * stride[0] - pad[0] + between(0, KH - 1) * dilation[0]),
-                    *(reach(y_extent, (0, 0, 1, 0)) * stride[1] - pad[1] + between(0, KW - 1) * dilation[1])), boxes=interior,
-                lengths=(KW,), assumes=(), item=BYTES[T], leader=x_at, shares=True, steady=(*i_at, *j_at))
-            (split_row(block, lanes, conv2d_2_split, offsets[1]) or row(block, lanes) or split_column(block, sharing_lanes, conv2d_2_split,
-                    offsets[1], shares=True) or column(block, sharing_lanes, shares=True) or column(block, sharing_lanes, masked=True)
-                or general(block))
-
-    if groups != 1 and prod(y_extent) > 0:  # Computes y.
+    if not (groups == 1 and planar) and prod(y_extent) > 0:  # Computes y.
         planar_choice = floordiv(O_, groups) if not planar else 1
         product_extent = (y_extent[0], floordiv(y_extent[1], floordiv(O_, groups) if planar else 1), floordiv(O_, groups) if planar else 1,
             y_extent[2], floordiv(y_extent[3], planar_choice), planar_choice, C, KH, KW)
@@ -232,27 +187,31 @@ def plan(call: Call) -> None:
             floordiv(Z, planar_choice), planar_choice, C, KH, KW)
         second_N_packed = (N, floordiv(U, floordiv(O_, groups) if planar else 1), floordiv(O_, groups) if planar else 1, V,
             floordiv(Z, planar_choice), planar_choice)
-        block = Block(Stage(call, target, "conv2d_3"), product_extent,
+        block = Block(Stage(call, target, "conv2d_2"), product_extent,
             (*affine(y.offset, (y.strides[0], y.strides[1] * (floordiv(O_, groups) if planar else 1), *y.strides[1:3],
                         y.strides[3] * planar_choice, y.strides[3]), product_start), *affine(0, (0, 1, 0, 0, 0, 0), product_start),
                 *affine(0, (0, 0, 1, 0, 0, 0), product_start), *affine(0, (0, 0, 0, 0, 1, 0), product_start),
                 *affine(0, (0, 0, 0, 0, 0, 1), product_start),
+                *affine(w_scale.offset, (0, (at(w_scale.strides, 0) if planar else 0) * (floordiv(O_, groups) if planar else 1),
+                        at(w_scale.strides, 0) if planar else 0, 0, (0 if planar else at(w_scale.strides, 0)) * planar_choice, 0 if planar
+                        else at(w_scale.strides, 0)), product_start),
                 *affine(bias.offset, (0, (at(bias.strides, 0) if planar else 0) * (floordiv(O_, groups) if planar else 1),
                         at(bias.strides, 0) if planar else 0, 0, (0 if planar else at(bias.strides, 0)) * planar_choice, 0 if planar
                         else at(bias.strides, 0)), product_start), *product_subscript_at, *second_product_subscript_at,
                 *third_product_subscript_at, *product_x_at, *fourth_product_subscript_at, *product_w_at),
-            (unchanged(bias, "bias"), unchanged(x, "x"), unchanged(w, "w"), changed(y, "y")),
+            (unchanged(w_scale, "w_scale"), unchanged(bias, "bias"), unchanged(x, "x"), unchanged(w, "w"), changed(y, "y")),
             options={"TYPE_B": B, "TYPE_T": T, "TYPE_short_sum1": short_sum1_type, "OPT_activation": activation,
-                "OPT_has_bias": bias is not ABSENT, "OPT_layout": layout}, scalars=(("f32", x.scale), ("f32", w.scale), *quantization(bias),
-                typed(T_wide, alpha), typed(T_wide, beta), *quantization(y), ("i32", x.zero_point), ("i32", w.zero_point)),
-            values=(floordiv(O_, groups) if planar else 1, planar_choice, O_, P, Q, R),
+                "OPT_has_bias": bias is not ABSENT, "OPT_has_w_scale": w_scale is not ABSENT, "OPT_layout": layout},
+            scalars=(("f32", x.scale), ("f32", w.scale), *quantization(bias), typed(T_wide, alpha), typed(T_wide, beta), *quantization(y),
+                ("i32", x.zero_point), ("i32", w.zero_point)), values=(floordiv(O_, groups) if planar else 1, planar_choice, O_, P, Q, R),
             spans=(*reach(N_packed, subscript_steps, pad[0] * -(0 if planar else 1)),
                 *reach(N_packed, second_subscript_steps, second_subscript_base),
                 *reach(N_packed, third_subscript_steps, pad[1] * -(1 if planar else 0)), *reach(N_packed, fourth_subscript_steps),
                 *span_join(reach(second_N_packed, (0, 1, 0, 0, 0, 0)) * (floordiv(O_, groups) if planar else 1)
                     + reach(second_N_packed, (0, 0, 1, 0, 0, 0)), reach(second_N_packed, (0, 0, 0, 0, 1, 0)) * planar_choice
                     + reach(second_N_packed, (0, 0, 0, 0, 0, 1)))),
-            faults=("contraction.op:19: bias[o] is outside bias", "contraction.op:20: bias[o] is outside bias"), may_fault=True,
+            faults=("contraction.op:17: w_scale[o] is outside w_scale", "contraction.op:25: bias[o] is outside bias",
+                "contraction.op:26: bias[o] is outside bias"), may_fault=True,
             assumes=(((floordiv(O_, groups) if planar else 1) > 0 and mod(y_start[1], floordiv(O_, groups) if planar else 1) == 0
                     and mod(y_extent[1], floordiv(O_, groups) if planar else 1) == 0, "axis p does not fall into whole groups"),
                 (planar_choice > 0 and mod(y_start[3], planar_choice) == 0 and mod(y_extent[3], planar_choice) == 0,
@@ -264,7 +223,7 @@ def plan(call: Call) -> None:
                 (covers(product_safe, product_extent), "a read may leave its tensor")))
         if not contraction(block, Factor((*product_subscript_at, *second_product_subscript_at, *third_product_subscript_at, *product_x_at),
                     product_x_at), Factor((*fourth_product_subscript_at, *product_w_at), product_w_at),
-                owners=(OUTPUT, OUTPUT, OUTPUT, OUTPUT, OUTPUT, OUTPUT, LEFT, LEFT, LEFT, LEFT, RIGHT, RIGHT),
+                owners=(OUTPUT, OUTPUT, OUTPUT, OUTPUT, OUTPUT, OUTPUT, OUTPUT, LEFT, LEFT, LEFT, LEFT, RIGHT, RIGHT),
                 item=BYTES[short_sum1_f32_or_f64_or_i32_], sum_rank=3):
             interior = limit(whole_box(y_extent),
                 affine(second_subscript_base + min(0, (1 if planar else 0) * dilation[0] * (KH - 1))
@@ -281,6 +240,8 @@ def plan(call: Call) -> None:
             x_at = affine(x_base, (x.strides[0], 0 if planar else x_strides_planar_sum, x_strides_planar_sum if planar
                     else stride_planar_sum, stride_planar_sum if planar else 0), y_start)
             w_at = affine(w.offset, (0, w.strides[0] if planar else 0, 0, 0 if planar else w.strides[0]), y_start)
+            w_scale_at = affine(w_scale.offset, (0, at(w_scale.strides, 0) if planar else 0, 0, 0 if planar else at(w_scale.strides, 0)),
+                y_start)
             bias_at = affine(bias.offset, (0, at(bias.strides, 0) if planar else 0, 0, 0 if planar else at(bias.strides, 0)), y_start)
             p_span, r_span = reach(y_extent, (0, 1, 0, 0)), reach(y_extent, (0, 0, 0, 1))
             o_span = span_join(p_span, r_span)
@@ -290,11 +251,14 @@ def plan(call: Call) -> None:
             x_read = Access(x_at, factors=(second_planar_sum, planar_product + second_planar_product, x_strides_planar_choice,
                     dilation_planar_sum))
             w_read = Access(w_at, factors=(w.strides[3], *w.strides[1:3]))
-            lanes, bias_read = Lanes((x_read, w_read), (), BYTES[T]), Access(bias_at, unused=bias is ABSENT)
-            sharing_lanes = Lanes((x_read, w_read, bias_read), (Access(y_at),), max(BYTES[T], BYTES[B]))
-            outer_lanes = Lanes((w_read, bias_read), (Access(y_at),), max(BYTES[T], BYTES[B]))
-            block = replace(block, extent=y_extent, affines=(*y_at, *p_at, *r_at, *q_at, *x_at, *w_at, *bias_at),
-                buffers=(unchanged(x, "x"), unchanged(w, "w"), unchanged(bias, "bias"), changed(y, "y")),
+            lanes = Lanes((x_read, w_read), (), BYTES[T])
+            w_scale_read = Access(w_scale_at, unused=not (w_scale is not ABSENT and ((B == "i32" and bias is not ABSENT and T in QUANTIZED)
+                        or bias is ABSENT or (bias is not ABSENT and not (B == "i32" and T in QUANTIZED)))))
+            bias_read = Access(bias_at, unused=bias is ABSENT)
+            sharing_lanes = Lanes((x_read, w_read, w_scale_read, bias_read), (Access(y_at),), max(max(BYTES[T], 4), BYTES[B]))
+            outer_lanes = Lanes((w_read, w_scale_read, bias_read), (Access(y_at),), max(max(BYTES[T], 4), BYTES[B]))
+            block = replace(block, extent=y_extent, affines=(*y_at, *p_at, *r_at, *q_at, *x_at, *w_at, *w_scale_at, *bias_at),
+                buffers=(unchanged(x, "x"), unchanged(w, "w"), unchanged(w_scale, "w_scale"), unchanged(bias, "bias"), changed(y, "y")),
                 scalars=(("i32", x.zero_point), ("f32", x.scale), ("i32", w.zero_point), ("f32", w.scale), *quantization(bias),
                     typed(T_wide, alpha), typed(T_wide, beta), *quantization(y)),
                 values=(KW, C, KH, stride[0], pad[0], dilation[0], P, stride[1], pad[1], dilation[1], Q, R,
@@ -302,39 +266,42 @@ def plan(call: Call) -> None:
                     O_), divisors=(floordiv(O_, groups),),
                 spans=(*o_span, *span_join(O_o_span, stride_q_span), *span_join(stride_q_span, q_r_span), *span_join(q_r_span, O_o_span),
                     *(o_span // floordiv(O_, groups))),
-                faults=("contraction.op:5: x[*at] is outside w", "contraction.op:19: bias[o] is outside bias",
-                    "contraction.op:20: bias[o] is outside bias"), may_fault=not covers(interior, y_extent), boxes=interior, lengths=(KW,),
-                assumes=(), item=BYTES[T], leader=x_at, shares=True, steady=(*p_at, *r_at, *q_at))
-            (split_row(block, lanes, conv2d_3_split, offsets[2]) or row(block, lanes) or split_column(block, sharing_lanes, conv2d_3_split,
-                    offsets[2], shares=True) or column(block, sharing_lanes, shares=True) or column(block, outer_lanes, masked=True)
+                faults=("contraction.op:5: x[*at] is outside w", "contraction.op:17: w_scale[o] is outside w_scale",
+                    "contraction.op:25: bias[o] is outside bias", "contraction.op:26: bias[o] is outside bias"),
+                may_fault=not covers(interior, y_extent), boxes=interior, lengths=(KW,), assumes=(), item=BYTES[T], leader=x_at,
+                shares=True, steady=(*p_at, *r_at, *q_at))
+            (split_row(block, lanes, conv2d_2_split, offsets[1]) or row(block, lanes) or split_column(block, sharing_lanes, conv2d_2_split,
+                    offsets[1], shares=True) or column(block, sharing_lanes, shares=True) or column(block, outer_lanes, masked=True)
                 or general(block))
 
 
 class Conv2dOp(Op):
     """Slides filters over images, as `torch.nn.functional.conv2d` does. In both layouts w is
     (output channels, input channels / groups, rows, columns). `pad` is (top, left, bottom, right).
-    `bias` is as in `dense`.
+    `bias` and `w_scale` are as in `dense`.
 
     conv2d<T: float | quantized, B: float | quantized | i32 = T>(x: T[N, P, Q, R], w: T[O, C, KH, KW], bias: B[O]?, stride: int[2] in
     1.. = (1, 1), pad: int[4] in 0.. = (0, 0, 0, 0), dilation: int[2] in 1.. = (1, 1), groups: int in 1.. = 1, layout: Layout =
-    "NCHW", activation: Activation = "identity", alpha: float = default_alpha(activation), beta: float = default_beta(activation))
-    -> (y: T[N, U, V, Z])
+    "NCHW", activation: Activation = "identity", alpha: float = default_alpha(activation), beta: float = default_beta(activation),
+    w_scale: f32[O]?) -> (y: T[N, U, V, Z])
     """
 
     definition = define(plan, "contraction",
         'conv2d<T: float | quantized, B: float | quantized | i32 = T>(x: T[N, P, Q, R], w: T[O, C, KH, KW], '
         'bias: B[O]?, stride: int[2] in 1.. = (1, 1), pad: int[4] in 0.. = (0, 0, 0, 0), dilation: int[2] in 1.. = (1, '
         '1), groups: int in 1.. = 1, layout: Layout = "NCHW", activation: Activation = "identity", alpha: float = '
-        'default_alpha(activation), beta: float = default_beta(activation)) -> (y: T[N, U, V, Z])', ("y",), Parameter("x", "tensor", "T"),
-        Parameter("w", "tensor", "T"), optional("bias", "tensor", "None", type="B"), optional("stride", "ints", "(1, 1)", length=2),
-        optional("pad", "ints", "(0, 0, 0, 0)", length=4), optional("dilation", "ints", "(1, 1)", length=2), optional("groups", "int", "1"),
+        'default_alpha(activation), beta: float = default_beta(activation), w_scale: f32[O]?) -> (y: T[N, U, V, Z])', ("y",),
+        Parameter("x", "tensor", "T"), Parameter("w", "tensor", "T"), optional("bias", "tensor", "None", type="B"),
+        optional("stride", "ints", "(1, 1)", length=2), optional("pad", "ints", "(0, 0, 0, 0)", length=4),
+        optional("dilation", "ints", "(1, 1)", length=2), optional("groups", "int", "1"),
         optional("layout", "choice", '"NCHW"', choices=("NCHW", "NHWC")),
         optional("activation", "choice", '"identity"', choices=ActivationChoice), optional("alpha", "scalar", type="f64"),
-        optional("beta", "scalar", type="f64"),
+        optional("beta", "scalar", type="f64"), optional("w_scale", "tensor", "None", type="f32"),
         types={"T": FLOAT + QUANTIZED, "B": ("i32", "f16", "bf16", "f32", "f64", "qu8", "qi8", "qi16")}, type_defaults=(("B", "T"),),
-        digests={"_conv2d.cl": "5c482012", "specs/contraction.op": "05983e9e", "specs/activation.op": "cb82b4d6",
+        digests={"_conv2d.cl": "99d2b1d4", "specs/contraction.op": "098a974f", "specs/activation.op": "cb82b4d6",
             "specs/layouts.op": "5342de6a"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, w: Any, bias: Any = None, stride: int | Sequence[int] = (1, 1), pad: int | Sequence[int] = (0, 0, 0, 0),
             dilation: int | Sequence[int] = (1, 1), groups: int = 1, layout: Literal["NCHW", "NHWC"] = "NCHW",
-            activation: ActivationChoice = "identity", alpha: float = ..., beta: float = ..., **options: Unpack[RunOptions]) -> Any: ...
+            activation: ActivationChoice = "identity", alpha: float = ..., beta: float = ..., w_scale: Any = None,
+            **options: Unpack[RunOptions]) -> Any: ...

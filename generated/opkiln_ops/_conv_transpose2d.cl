@@ -3,11 +3,11 @@
 // conv_transpose2d<T: float | quantized, B: float | quantized | i32 = T>(x: T[N, P, Q, R], w: T[I, M, KH, KW], bias: B[M * groups]?,
 //     const stride: int[2] in 1.. = (1, 1), pad: int[4] in 0.. = (0, 0, 0, 0), output_pad: int[2] in 0.. = (0, 0), layout: Layout =
 //     "NCHW", const dilation: int[2] in 1.. = (1, 1), groups: int in 1.. = 1, activation: Activation = "identity", alpha: float =
-//     default_alpha(activation), beta: float = default_beta(activation)) -> (y: T[N, U, V, Z])
+//     default_alpha(activation), beta: float = default_beta(activation), w_scale: f32[M * groups]?) -> (y: T[N, U, V, Z])
 //
 // Each pixel stamps the filters onto a larger image, as in `torch.nn.functional.conv_transpose2d`. In both layouts w is
 // (input channels, output channels / groups, rows, columns). `pad` crops (top, left, bottom, right), after `output_pad`
-// has added rows below and columns to the right. `bias` is as in `dense`.
+// has added rows below and columns to the right. `bias` and `w_scale` are as in `dense`.
 //
 // Build prelude.cl and then this file, with BUILD_<kernel>=1 and the options that the prelude lists, and these:
 //   TYPE_T               f16 | bf16 | f32 | f64 | qu8 | qi8 | qi16
@@ -18,6 +18,7 @@
 //   OPT_activation       is_identity | is_relu | is_leaky_relu | is_elu | is_softplus | is_clip | is_sigmoid | is_tanh | is_silu |
 //                        is_gelu | is_gelu_tanh | is_hard_swish | is_abs | is_square | is_sqrt | is_exp | is_log | is_linear
 //   OPT_has_bias         0 | 1
+//   OPT_has_w_scale      0 | 1
 //   OPT_stride_0         an integer
 //   OPT_dilation_0       an integer
 //   OPT_stride_1         an integer
@@ -74,6 +75,12 @@ enum { is_NCHW, is_NHWC, is_identity, is_relu, is_leaky_relu, is_elu, is_softplu
 #define B_T_mixed_t f32
 #endif
 #define B_T_mixed_v LANES(B_T_mixed_t)
+#if (IS(TYPE_B, f64) && IS_FLOAT(TYPE_T))
+#define B_T_float_t TYPE_B
+#else
+#define B_T_float_t f32
+#endif
+#define B_T_float_v LANES(B_T_float_t)
 #endif
 
 #if BUILD_conv_transpose2d_2_split_row || BUILD_conv_transpose2d_2_row
@@ -445,11 +452,13 @@ __kernel void conv_transpose2d_1_general(GIVEN_GEOMETRY given, INPUT(T_t) x, INP
     || BUILD_conv_transpose2d_2_column || BUILD_conv_transpose2d_2_column_masked || BUILD_conv_transpose2d_2_general
 typedef struct SLOT {
     SLOT f32 x_scale, w_scale, bias_scale; SLOT i32 bias_zero_point; SLOT T_wide_t alpha, beta; SLOT f32 y_scale; SLOT i32 y_zero_point;
-    SLOT Nest nest; Affine y_at, p_at, r_at, q_at, stamps_at, bias_at; Box interior; Reach stamps_reach, bias_reach, y_reach; Divisor by_M;
+    SLOT Nest nest; Affine y_at, p_at, r_at, q_at, stamps_at, w_scale_at, bias_at; Box interior;
+    Reach stamps_reach, w_scale_reach, bias_reach, y_reach; Divisor by_M;
     ix total_size, total_size_2, groups, M_is_zero, M, pad_0, KH, pad_1, KW, H, W, stamps_per_step, stamps_per_step_2, stamps_per_step_3,
         stamps_per_step_4, stamps_per_i, stamps_per_s, stamps_per_j, stamps_per_t_step, M_times_groups;
 } Geometry;
-typedef struct { __global const T_sum_t *stamps; __global const B_t *bias; __global T_t *y; __global u32 *status; u32 token; } Buffers;
+typedef struct { __global const T_sum_t *stamps; __global const f32 *w_scale; __global const B_t *bias; __global T_t *y;
+    __global u32 *status; u32 token; } Buffers;
 
 #if BUILD_conv_transpose2d_2_split_row || BUILD_conv_transpose2d_2_row
 // Writes y at the point p, with vectors along its long loops.
@@ -508,24 +517,43 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
     FINISH_SUM(T_sum_4_t, total, total_so_far);
     COMBINE_ROW_SUM(T_sum_4_t, team, 0, 0, total);
     if (runs(team, 1) && leads(team)) {
-        const f32 y_product = g->x_scale * g->w_scale;
-        const T_wide_t y_choice = IS_QUANTIZED(T_t) ? (T_wide_t)rounded_product_f32((f32)total, y_product) : (T_wide_t)total;
+        const f32 value_product = g->x_scale * g->w_scale;
+        const T_wide_t value = IS_QUANTIZED(T_t) ? (T_wide_t)rounded_product_f32((f32)total, value_product) : (T_wide_t)total;
         const truth o_inside = interior || o < g->M_times_groups;
+        const truth o_inside_2 = (interior || 0 <= o) && o_inside;
+        const f32 w_scale_read = OPT_has_w_scale && o_inside_2 ? data.w_scale[affine_at(&g->w_scale_at, p)] : 0.0f;
+        const T_wide_t y_choice = OPT_has_w_scale ? ROUNDED_PRODUCT(T_wide_t, value, (T_wide_t)w_scale_read) : value;
         T_wide_t y_choice_2 = y_choice;
         if (OPT_has_bias) {
-            const B_wide_t bias_value = DEQUANTIZE(B_t, OPT_has_bias && ((interior || 0 <= o) && o_inside)
-                ? data.bias[affine_at(&g->bias_at, p)] : (B_t)0, g->bias_scale, g->bias_zero_point);
+            const B_wide_t bias_value = DEQUANTIZE(B_t, OPT_has_bias && o_inside_2 ? data.bias[affine_at(&g->bias_at, p)] : (B_t)0,
+                g->bias_scale, g->bias_zero_point);
             if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
-                const B_mixed_t y_sum = ADD(B_mixed_t, CONVERT(B_mixed_t, i64, CONVERT(i64, T_sum_4_t, total)), CONVERT(B_mixed_t, B_wide_t,
-                    bias_value));
-                y_choice_2 = (T_wide_t)(IS_QUANTIZED(T_t) ? CONVERT(B_T_mixed_t, f32, rounded_product_f32((f32)y_sum, y_product))
-                    : CONVERT(B_T_mixed_t, B_mixed_t, y_sum));
+                const B_mixed_t value_sum = ADD(B_mixed_t, CONVERT(B_mixed_t, i64, CONVERT(i64, T_sum_4_t, total)),
+                    CONVERT(B_mixed_t, B_wide_t, bias_value));
+                const B_T_mixed_t value_2 = IS_QUANTIZED(T_t) ? CONVERT(B_T_mixed_t, f32, rounded_product_f32((f32)value_sum,
+                    value_product)) : CONVERT(B_T_mixed_t, B_mixed_t, value_sum);
+                const B_T_float_t y_converted = (B_T_float_t)value_2;
+                y_choice_2 = (T_wide_t)(OPT_has_w_scale ? ROUNDED_PRODUCT(B_T_float_t, y_converted, (B_T_float_t)w_scale_read)
+                    : y_converted);
             } else {
                 y_choice_2 = y_choice + (T_wide_t)bias_value;
             }
         }
-        report(data.status, data.token, interior ? 0 : !OPT_has_bias ? 0 : IS(B_t, i32) && IS_QUANTIZED(T_t) ? (o_inside ? 0 : 1) : o_inside
-            ? 0 : 2);
+        i32 fault_choice = 0;
+        if (!interior) {
+            const i32 fault_choice_2 = o_inside ? 0 : 1;
+            const i32 fault_choice_3 = OPT_has_w_scale ? fault_choice_2 : 0;
+            fault_choice = fault_choice_3;
+            if (OPT_has_bias) {
+                if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
+                    const i32 fault_choice_4 = o_inside ? 0 : 2;
+                    fault_choice = OPT_has_w_scale ? max_i32(fault_choice_4, fault_choice_2) : fault_choice_4;
+                } else {
+                    fault_choice = max_i32(fault_choice_3, o_inside ? 0 : 3);
+                }
+            }
+        }
+        report(data.status, data.token, fault_choice);
         data.y[affine_at(&g->y_at, p)] = CONVERT_SCALED(T_t, T_wide_t, fn_activate(y_choice_2, g->alpha, g->beta), g->y_scale,
             g->y_zero_point);
     }
@@ -533,18 +561,19 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
 
 #if BUILD_conv_transpose2d_2_split_row
 #include "frames/teams_split_interior.cl"
-KERNEL(conv_transpose2d_2_split_row)(GIVEN_GEOMETRY given, INPUT(T_sum_t) stamps, INPUT(B_t) bias, OUTPUT(T_t) y, OUTPUT(u64) workspace,
-    OUTPUT(u32) status, u32 token) {
+KERNEL(conv_transpose2d_2_split_row)(GIVEN_GEOMETRY given, INPUT(T_sum_t) stamps, INPUT(f32) w_scale, INPUT(B_t) bias, OUTPUT(T_t) y,
+    OUTPUT(u64) workspace, OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP] ALIGNED(32);
-    run(g, (Buffers){stamps, bias, y, status, token}, scratch, workspace, g->nest.phase < 1 ? g->nest.parts : 1);
+    run(g, (Buffers){stamps, w_scale, bias, y, status, token}, scratch, workspace, g->nest.phase < 1 ? g->nest.parts : 1);
 }
 #elif BUILD_conv_transpose2d_2_row
 #include "frames/teams_interior.cl"
-KERNEL(conv_transpose2d_2_row)(GIVEN_GEOMETRY given, INPUT(T_sum_t) stamps, INPUT(B_t) bias, OUTPUT(T_t) y, OUTPUT(u32) status, u32 token) {
+KERNEL(conv_transpose2d_2_row)(GIVEN_GEOMETRY given, INPUT(T_sum_t) stamps, INPUT(f32) w_scale, INPUT(B_t) bias, OUTPUT(T_t) y,
+    OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP] ALIGNED(32);
-    run(g, (Buffers){stamps, bias, y, status, token}, scratch);
+    run(g, (Buffers){stamps, w_scale, bias, y, status, token}, scratch);
 }
 #endif
 #endif
@@ -598,25 +627,45 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     ADD_LEVELS(T_sum_4_v, total, total_levels, most_count(g->total_size, 1));
     COMBINE_COLUMNS_SUM(T_sum_4_t, team, live, 0, 0, total);
     if (runs(team, 1) && leads(team)) {
-        const f32 y_product = g->x_scale * g->w_scale;
-        const T_wide_v y_choice = IS_QUANTIZED(T_t) ? CAST(T_wide_v, rounded_product_f32_v(CAST(f32_v, total), (f32_v)y_product))
+        const f32 value_product = g->x_scale * g->w_scale;
+        const T_wide_v value = IS_QUANTIZED(T_t) ? CAST(T_wide_v, rounded_product_f32_v(CAST(f32_v, total), (f32_v)value_product))
             : CAST(T_wide_v, total);
         const truth o_inside = interior || o < g->M_times_groups;
+        const truth o_inside_2 = (interior || 0 <= o) && o_inside;
+        const f32_v w_scale_read = READ_WHEN(f32, data.w_scale, across(&g->w_scale_at, p, 0), live, g->w_scale_reach, OPT_has_w_scale
+            && o_inside_2);
+        const T_wide_v y_choice = OPT_has_w_scale ? ROUNDED_PRODUCT(T_wide_v, value, CAST(T_wide_v, w_scale_read)) : value;
         T_wide_v y_choice_2 = y_choice;
         if (OPT_has_bias) {
             const B_wide_v bias_value = DEQUANTIZE(B_v, READ_WHEN(B_t, data.bias, across(&g->bias_at, p, 0), live, g->bias_reach,
-                OPT_has_bias && ((interior || 0 <= o) && o_inside)), g->bias_scale, g->bias_zero_point);
+                OPT_has_bias && o_inside_2), g->bias_scale, g->bias_zero_point);
             if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
-                const B_mixed_v y_sum = ADD(B_mixed_v, CONVERT(B_mixed_v, i64_v, CONVERT(i64_v, T_sum_4_v, total)),
+                const B_mixed_v value_sum = ADD(B_mixed_v, CONVERT(B_mixed_v, i64_v, CONVERT(i64_v, T_sum_4_v, total)),
                     CONVERT(B_mixed_v, B_wide_v, bias_value));
-                y_choice_2 = CAST(T_wide_v, IS_QUANTIZED(T_t) ? CONVERT(B_T_mixed_v, f32_v, rounded_product_f32_v(CAST(f32_v, y_sum),
-                    (f32_v)y_product)) : CONVERT(B_T_mixed_v, B_mixed_v, y_sum));
+                const B_T_mixed_v value_2 = IS_QUANTIZED(T_t) ? CONVERT(B_T_mixed_v, f32_v, rounded_product_f32_v(CAST(f32_v, value_sum),
+                    (f32_v)value_product)) : CONVERT(B_T_mixed_v, B_mixed_v, value_sum);
+                const B_T_float_v y_converted = CAST(B_T_float_v, value_2);
+                y_choice_2 = CAST(T_wide_v, OPT_has_w_scale ? ROUNDED_PRODUCT(B_T_float_v, y_converted, CAST(B_T_float_v, w_scale_read))
+                    : y_converted);
             } else {
                 y_choice_2 = y_choice + CAST(T_wide_v, bias_value);
             }
         }
-        report(data.status, data.token, interior ? 0 : !OPT_has_bias ? 0 : IS(B_t, i32) && IS_QUANTIZED(T_t) ? (o_inside ? 0 : 1) : o_inside
-            ? 0 : 2);
+        i32 fault_choice = 0;
+        if (!interior) {
+            const i32 fault_choice_2 = o_inside ? 0 : 1;
+            const i32 fault_choice_3 = OPT_has_w_scale ? fault_choice_2 : 0;
+            fault_choice = fault_choice_3;
+            if (OPT_has_bias) {
+                if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
+                    const i32 fault_choice_4 = o_inside ? 0 : 2;
+                    fault_choice = OPT_has_w_scale ? max_i32(fault_choice_4, fault_choice_2) : fault_choice_4;
+                } else {
+                    fault_choice = max_i32(fault_choice_3, o_inside ? 0 : 3);
+                }
+            }
+        }
+        report(data.status, data.token, fault_choice);
         WRITE(T_t, data.y, across(&g->y_at, p, 0), live, CONVERT_SCALED(T_v, T_wide_v, fn_activate_lanes(y_choice_2, g->alpha, g->beta),
             g->y_scale, g->y_zero_point));
     }
@@ -624,19 +673,19 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
 
 #if BUILD_conv_transpose2d_2_split_column
 #include "frames/teams_columns_split_interior.cl"
-KERNEL(conv_transpose2d_2_split_column)(GIVEN_GEOMETRY given, INPUT(T_sum_t) stamps, INPUT(B_t) bias, OUTPUT(T_t) y, OUTPUT(u64) workspace,
-    OUTPUT(u32) status, u32 token) {
+KERNEL(conv_transpose2d_2_split_column)(GIVEN_GEOMETRY given, INPUT(T_sum_t) stamps, INPUT(f32) w_scale, INPUT(B_t) bias, OUTPUT(T_t) y,
+    OUTPUT(u64) workspace, OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
-    run(g, (Buffers){stamps, bias, y, status, token}, scratch, workspace, g->nest.phase < 1 ? g->nest.parts : 1);
+    run(g, (Buffers){stamps, w_scale, bias, y, status, token}, scratch, workspace, g->nest.phase < 1 ? g->nest.parts : 1);
 }
 #elif BUILD_conv_transpose2d_2_column
 #include "frames/teams_columns_interior.cl"
-KERNEL(conv_transpose2d_2_column)(GIVEN_GEOMETRY given, INPUT(T_sum_t) stamps, INPUT(B_t) bias, OUTPUT(T_t) y, OUTPUT(u32) status,
-    u32 token) {
+KERNEL(conv_transpose2d_2_column)(GIVEN_GEOMETRY given, INPUT(T_sum_t) stamps, INPUT(f32) w_scale, INPUT(B_t) bias, OUTPUT(T_t) y,
+    OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
-    run(g, (Buffers){stamps, bias, y, status, token}, scratch);
+    run(g, (Buffers){stamps, w_scale, bias, y, status, token}, scratch);
 }
 #endif
 #endif
@@ -697,25 +746,44 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     ADD_LEVELS(T_sum_4_v, total, total_levels, most_count(g->total_size, 1));
     COMBINE_COLUMNS_SUM(T_sum_4_t, team, live, 0, 0, total);
     if (runs(team, 1) && leads(team)) {
-        const f32 y_product = g->x_scale * g->w_scale;
-        const T_wide_v y_choice = IS_QUANTIZED(T_t) ? CAST(T_wide_v, rounded_product_f32_v(CAST(f32_v, total), (f32_v)y_product))
+        const f32 value_product = g->x_scale * g->w_scale;
+        const T_wide_v value = IS_QUANTIZED(T_t) ? CAST(T_wide_v, rounded_product_f32_v(CAST(f32_v, total), (f32_v)value_product))
             : CAST(T_wide_v, total);
         const truth_v o_inside = EVERY(interior) | MASK(o < g->M_times_groups);
+        const truth_v o_inside_2 = (EVERY(interior) | MASK(0 <= o)) & o_inside;
+        const f32_v w_scale_read = READ_IF(f32, data.w_scale, across(&g->w_scale_at, p, 0), live, g->w_scale_reach, EVERY(OPT_has_w_scale)
+            & o_inside_2);
+        const T_wide_v y_choice = OPT_has_w_scale ? ROUNDED_PRODUCT(T_wide_v, value, CAST(T_wide_v, w_scale_read)) : value;
         T_wide_v y_choice_2 = y_choice;
         if (OPT_has_bias) {
             const B_wide_v bias_value = DEQUANTIZE(B_v, READ_IF(B_t, data.bias, across(&g->bias_at, p, 0), live, g->bias_reach,
-                EVERY(OPT_has_bias) & ((EVERY(interior) | MASK(0 <= o)) & o_inside)), g->bias_scale, g->bias_zero_point);
+                EVERY(OPT_has_bias) & o_inside_2), g->bias_scale, g->bias_zero_point);
             if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
-                const B_mixed_v y_sum = ADD(B_mixed_v, CONVERT(B_mixed_v, i64_v, CONVERT(i64_v, T_sum_4_v, total)),
+                const B_mixed_v value_sum = ADD(B_mixed_v, CONVERT(B_mixed_v, i64_v, CONVERT(i64_v, T_sum_4_v, total)),
                     CONVERT(B_mixed_v, B_wide_v, bias_value));
-                y_choice_2 = CAST(T_wide_v, IS_QUANTIZED(T_t) ? CONVERT(B_T_mixed_v, f32_v, rounded_product_f32_v(CAST(f32_v, y_sum),
-                    (f32_v)y_product)) : CONVERT(B_T_mixed_v, B_mixed_v, y_sum));
+                const B_T_mixed_v value_2 = IS_QUANTIZED(T_t) ? CONVERT(B_T_mixed_v, f32_v, rounded_product_f32_v(CAST(f32_v, value_sum),
+                    (f32_v)value_product)) : CONVERT(B_T_mixed_v, B_mixed_v, value_sum);
+                const B_T_float_v y_converted = CAST(B_T_float_v, value_2);
+                y_choice_2 = CAST(T_wide_v, OPT_has_w_scale ? ROUNDED_PRODUCT(B_T_float_v, y_converted, CAST(B_T_float_v, w_scale_read))
+                    : y_converted);
             } else {
                 y_choice_2 = y_choice + CAST(T_wide_v, bias_value);
             }
         }
-        const i32_v fault_choice = interior ? (i32_v)0 : !OPT_has_bias ? (i32_v)0 : IS(B_t, i32) && IS_QUANTIZED(T_t)
-            ? (o_inside ? (i32_v)0 : (i32_v)1) : o_inside ? (i32_v)0 : (i32_v)2;
+        i32_v fault_choice = 0;
+        if (!interior) {
+            const i32_v fault_choice_2 = o_inside ? (i32_v)0 : (i32_v)1;
+            const i32_v fault_choice_3 = OPT_has_w_scale ? fault_choice_2 : (i32_v)0;
+            fault_choice = fault_choice_3;
+            if (OPT_has_bias) {
+                if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
+                    const i32_v fault_choice_4 = o_inside ? (i32_v)0 : (i32_v)2;
+                    fault_choice = OPT_has_w_scale ? max_i32_v(fault_choice_4, fault_choice_2) : fault_choice_4;
+                } else {
+                    fault_choice = max_i32_v(fault_choice_3, o_inside ? (i32_v)0 : (i32_v)3);
+                }
+            }
+        }
         report_lanes(data.status, data.token, fault_choice, live);
         WRITE(T_t, data.y, across(&g->y_at, p, 0), live, CONVERT_SCALED(T_v, T_wide_v, fn_activate_lanes(y_choice_2, g->alpha, g->beta),
             g->y_scale, g->y_zero_point));
@@ -724,18 +792,18 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
 
 #if BUILD_conv_transpose2d_2_column_masked
 #include "frames/teams_columns_interior.cl"
-KERNEL(conv_transpose2d_2_column_masked)(GIVEN_GEOMETRY given, INPUT(T_sum_t) stamps, INPUT(B_t) bias, OUTPUT(T_t) y, OUTPUT(u32) status,
-    u32 token) {
+KERNEL(conv_transpose2d_2_column_masked)(GIVEN_GEOMETRY given, INPUT(T_sum_t) stamps, INPUT(f32) w_scale, INPUT(B_t) bias, OUTPUT(T_t) y,
+    OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
-    run(g, (Buffers){stamps, bias, y, status, token}, scratch);
+    run(g, (Buffers){stamps, w_scale, bias, y, status, token}, scratch);
 }
 #elif BUILD_conv_transpose2d_2_general
 #include "frames/general_lanes_interior_team.cl"
-__kernel void conv_transpose2d_2_general(GIVEN_GEOMETRY given, INPUT(T_sum_t) stamps, INPUT(B_t) bias, OUTPUT(T_t) y, OUTPUT(u32) status,
-    u32 token) {
+__kernel void conv_transpose2d_2_general(GIVEN_GEOMETRY given, INPUT(T_sum_t) stamps, INPUT(f32) w_scale, INPUT(B_t) bias, OUTPUT(T_t) y,
+    OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){stamps, bias, y, status, token});
+    run(g, (Buffers){stamps, w_scale, bias, y, status, token});
 }
 #endif
 #endif

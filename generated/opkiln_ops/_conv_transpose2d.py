@@ -12,9 +12,9 @@ ActivationChoice = Literal["identity", "relu", "leaky_relu", "elu", "softplus", 
 
 
 def plan(call: Call) -> None:
-    B, T, x, w, alpha, beta, bias, stride, pad, output_pad, layout, dilation, groups, \
-        activation = (arguments(call, "<B>", "<T>", "x", "w", "alpha", "beta", bias=ABSENT, stride=(1, 1), pad=(0, 0, 0, 0),
-            output_pad=(0, 0), layout="NCHW", dilation=(1, 1), groups=1, activation="identity"))
+    B, T, x, w, alpha, beta, bias, stride, pad, output_pad, layout, dilation, groups, activation, \
+        w_scale = (arguments(call, "<B>", "<T>", "x", "w", "alpha", "beta", bias=ABSENT, stride=(1, 1), pad=(0, 0, 0, 0), output_pad=(0, 0),
+            layout="NCHW", dilation=(1, 1), groups=1, activation="identity", w_scale=ABSENT))
     T_f32_or_f64_or_i32 = {"qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(T, WIDE[T])
     T_f32_or_f64_or_i64, T_wide = {"qu8": "i64", "qi8": "i64", "qi16": "i64"}.get(T, WIDE[T]), WIDE[T]
     require(call, len(x.shape) == 4, "x has shape {}, but must have 4 axes: [N, P, Q, R]", x.shape)
@@ -28,6 +28,8 @@ def plan(call: Call) -> None:
     require_length(call, 2, output_pad=output_pad, dilation=dilation)
     alpha = given(alpha, 0.01 if activation == "leaky_relu" else -inf if activation == "clip" else 1.0)
     beta = given(beta, inf if activation == "clip" else 0.0)
+    require(call, w_scale is ABSENT or w_scale.shape == (M * groups,), "w_scale has shape {}, but [M * groups] must be {} to agree with w",
+        w_scale.shape, (M * groups,))
     require(call, groups >= 1, "groups is {}, but must be at least 1", groups)
     require_least(call, 1, stride=stride)
     require_least(call, 0, pad=pad, output_pad=output_pad)
@@ -76,8 +78,8 @@ def plan(call: Call) -> None:
         strided=abs(row_major((N, P, Q, R))[1] if planar else row_major((N, P, Q, R))[3]) > 1 or abs(row_major((I_, M, KH, KW))[0]) > 1,
         factor_sizes=(N * P * Q * R, I_ * M * KH * KW))
     conv_transpose2d_2_split = split(Stage(call, target, "conv_transpose2d_2"), max(floordiv((KW - 1) * dilation[1], stride[1]) + 1, 0),
-        N * U * V * Z, passes=(True,), slots=1, bytes_read=N_product * BYTES[short_sum1_f32_or_f64_or_i32] + M * groups * BYTES[B],
-        strided=abs(-row_major((N, groups, M, KH, KW, H, W))[6]) > 1)
+        N * U * V * Z, passes=(True,), slots=1, bytes_read=N_product * BYTES[short_sum1_f32_or_f64_or_i32] + M * groups * 4 + M * groups
+        * BYTES[B], strided=abs(-row_major((N, groups, M, KH, KW, H, W))[6]) > 1)
     offsets = reserve(call, (max(N_product, 0) * BYTES[short_sum1_f32_or_f64_or_i32], conv_transpose2d_1_split.workspace_bytes,
             conv_transpose2d_2_split.workspace_bytes), (0, 0, 1), (1, 0, 1))
     stamps = temp(short_sum1_f32_or_f64_or_i32, (N, groups, M, KH, KW, H, W), offsets[0])
@@ -146,6 +148,8 @@ def plan(call: Call) -> None:
             affine(M * groups - 1, (0, -1 if planar else 0, 0, 0 if planar else -1), y_start))
         y_at, p_at, r_at = place(y, y_start), affine(0, (0, 1, 0, 0), y_start), affine(0, (0, 0, 0, 1), y_start)
         q_at, stamps_at = affine(0, (0, 0, 1, 0), y_start), affine(stamps.offset, (stamps.strides[0], 0, 0, 0), y_start)
+        w_scale_at = affine(w_scale.offset, (0, at(w_scale.strides, 0) if planar else 0, 0, 0 if planar else at(w_scale.strides, 0)),
+            y_start)
         bias_at = affine(bias.offset, (0, at(bias.strides, 0) if planar else 0, 0, 0 if planar else at(bias.strides, 0)), y_start)
         KW_max, KH_max = max(floordiv((KW - 1) * dilation[1], stride[1]) + 1, 0), max(floordiv((KH - 1) * dilation[0], stride[0]) + 1, 0)
         p_span, r_span = reach(y_extent, (0, 1, 0, 0)), reach(y_extent, (0, 0, 0, 1))
@@ -153,27 +157,30 @@ def plan(call: Call) -> None:
         row_span, stride_packed = span_join(q_span + pad[0], p_span + pad[0]), (stride[0], stride[0])
         column_span, second_stride_packed = span_join(r_span + pad[1], q_span + pad[1]), (stride[1], stride[1])
         i_span, j_span = row_span // between(*stride_packed), column_span // between(*second_stride_packed)
-        block = Block(Stage(call, target, "conv_transpose2d_2"), y_extent, (*y_at, *p_at, *r_at, *q_at, *stamps_at, *bias_at),
-            (unchanged(stamps), unchanged(bias, "bias"), changed(y, "y")),
+        block = Block(Stage(call, target, "conv_transpose2d_2"), y_extent, (*y_at, *p_at, *r_at, *q_at, *stamps_at, *w_scale_at, *bias_at),
+            (unchanged(stamps), unchanged(w_scale, "w_scale"), unchanged(bias, "bias"), changed(y, "y")),
             options={"TYPE_B": B, "TYPE_T": T, "TYPE_short_sum1": short_sum1_type, "TYPE_short_sum2": short_sum2_type,
-                "OPT_activation": activation, "OPT_has_bias": bias is not ABSENT, "OPT_layout": layout, "OPT_stride_0": stride[0],
-                "OPT_dilation_0": dilation[0], "OPT_stride_1": stride[1], "OPT_dilation_1": dilation[1]},
-            scalars=(("f32", x.scale), ("f32", w.scale), *quantization(bias), typed(T_wide, alpha), typed(T_wide, beta), *quantization(y)),
-            values=(KW_max, KH_max, groups, M == 0, M, pad[0], KH, pad[1], KW, H, W, *stamps.strides[1:6], -stamps.strides[5],
-                stamps.strides[6], -stamps.strides[6], M * groups), divisors=(M,),
+                "OPT_activation": activation, "OPT_has_bias": bias is not ABSENT, "OPT_has_w_scale": w_scale is not ABSENT,
+                "OPT_layout": layout, "OPT_stride_0": stride[0], "OPT_dilation_0": dilation[0], "OPT_stride_1": stride[1],
+                "OPT_dilation_1": dilation[1]}, scalars=(("f32", x.scale), ("f32", w.scale), *quantization(bias), typed(T_wide, alpha),
+                typed(T_wide, beta), *quantization(y)), values=(KW_max, KH_max, groups, M == 0, M, pad[0], KH, pad[1], KW, H, W,
+                *stamps.strides[1:6], -stamps.strides[5], stamps.strides[6], -stamps.strides[6], M * groups), divisors=(M,),
             spans=(*o_span, *(o_span // M), *span_join(0, o_span - o_span // M * M),
                 *((row_span % between(*stride_packed) + between(0, KH_max - 1) * between(*stride_packed)) // dilation[0]),
                 *((column_span % between(*second_stride_packed) + between(0, KW_max - 1) * between(*second_stride_packed)) // dilation[1]),
                 *(i_span - between(0, KH_max - 1)), *(j_span - between(0, KW_max - 1)), *i_span, *j_span,
                 *((row_span % between(*stride_packed) + between(0, KH_max - 1) * between(*stride_packed)) % dilation[0]),
                 *((column_span % between(*second_stride_packed) + between(0, KW_max - 1) * between(*second_stride_packed)) % dilation[1])),
-            faults=("contraction.op:19: bias[o] is outside bias", "contraction.op:20: bias[o] is outside bias"),
-            may_fault=not covers(interior, y_extent), boxes=interior, lengths=(KW_max,), item=BYTES[T], shares=True,
-            steady=(*p_at, *r_at, *q_at))
-        lanes, bias_read = Lanes((), (), 4), Access(bias_at, unused=bias is ABSENT)
+            faults=("contraction.op:17: w_scale[o] is outside w_scale", "contraction.op:25: bias[o] is outside bias",
+                "contraction.op:26: bias[o] is outside bias"), may_fault=not covers(interior, y_extent), boxes=interior, lengths=(KW_max,),
+            item=BYTES[T], shares=True, steady=(*p_at, *r_at, *q_at))
+        lanes = Lanes((), (), 4)
+        w_scale_read = Access(w_scale_at, unused=not (w_scale is not ABSENT and ((B == "i32" and bias is not ABSENT and T in QUANTIZED)
+                    or bias is ABSENT or (bias is not ABSENT and not (B == "i32" and T in QUANTIZED)))))
+        bias_read = Access(bias_at, unused=bias is ABSENT)
         sharing_lanes = Lanes((Access(stamps_at, factors=(-stamps.strides[6], *stamps.strides[1:6], -stamps.strides[5], stamps.strides[6])),
-                bias_read), (Access(y_at),), max(max(BYTES[short_sum1_f32_or_f64_or_i32], BYTES[B]), BYTES[T]))
-        outer_lanes = Lanes((bias_read,), (Access(y_at),), max(BYTES[B], BYTES[T]))
+                w_scale_read, bias_read), (Access(y_at),), max(max(max(BYTES[short_sum1_f32_or_f64_or_i32], 4), BYTES[B]), BYTES[T]))
+        outer_lanes = Lanes((w_scale_read, bias_read), (Access(y_at),), max(max(4, BYTES[B]), BYTES[T]))
         (split_row(block, lanes, conv_transpose2d_2_split, offsets[2]) or row(block, lanes)
             or split_column(block, sharing_lanes, conv_transpose2d_2_split, offsets[2], shares=True)
             or column(block, sharing_lanes, shares=True) or column(block, outer_lanes, masked=True) or general(block))
@@ -182,12 +189,12 @@ def plan(call: Call) -> None:
 class ConvTranspose2dOp(Op):
     """Each pixel stamps the filters onto a larger image, as in `torch.nn.functional.conv_transpose2d`. In both layouts w is
     (input channels, output channels / groups, rows, columns). `pad` crops (top, left, bottom, right), after `output_pad`
-    has added rows below and columns to the right. `bias` is as in `dense`.
+    has added rows below and columns to the right. `bias` and `w_scale` are as in `dense`.
 
     conv_transpose2d<T: float | quantized, B: float | quantized | i32 = T>(x: T[N, P, Q, R], w: T[I, M, KH, KW],
     bias: B[M * groups]?, const stride: int[2] in 1.. = (1, 1), pad: int[4] in 0.. = (0, 0, 0, 0), output_pad: int[2] in 0.. = (0,
     0), layout: Layout = "NCHW", const dilation: int[2] in 1.. = (1, 1), groups: int in 1.. = 1, activation: Activation = "identity",
-    alpha: float = default_alpha(activation), beta: float = default_beta(activation)) -> (y: T[N, U, V, Z])
+    alpha: float = default_alpha(activation), beta: float = default_beta(activation), w_scale: f32[M * groups]?) -> (y: T[N, U, V, Z])
     """
 
     definition = define(plan, "contraction",
@@ -195,17 +202,17 @@ class ConvTranspose2dOp(Op):
         'bias: B[M * groups]?, const stride: int[2] in 1.. = (1, 1), pad: int[4] in 0.. = (0, 0, 0, 0), '
         'output_pad: int[2] in 0.. = (0, 0), layout: Layout = "NCHW", const dilation: int[2] in 1.. = (1, 1), '
         'groups: int in 1.. = 1, activation: Activation = "identity", alpha: float = default_alpha(activation), '
-        'beta: float = default_beta(activation)) -> (y: T[N, U, V, Z])', ("y",), Parameter("x", "tensor", "T"),
+        'beta: float = default_beta(activation), w_scale: f32[M * groups]?) -> (y: T[N, U, V, Z])', ("y",), Parameter("x", "tensor", "T"),
         Parameter("w", "tensor", "T"), optional("bias", "tensor", "None", type="B"), optional("stride", "ints", "(1, 1)", length=2),
         optional("pad", "ints", "(0, 0, 0, 0)", length=4), optional("output_pad", "ints", "(0, 0)", length=2),
         optional("layout", "choice", '"NCHW"', choices=("NCHW", "NHWC")), optional("dilation", "ints", "(1, 1)", length=2),
         optional("groups", "int", "1"), optional("activation", "choice", '"identity"', choices=ActivationChoice),
-        optional("alpha", "scalar", type="f64"), optional("beta", "scalar", type="f64"),
+        optional("alpha", "scalar", type="f64"), optional("beta", "scalar", type="f64"), optional("w_scale", "tensor", "None", type="f32"),
         types={"T": FLOAT + QUANTIZED, "B": ("i32", "f16", "bf16", "f32", "f64", "qu8", "qi8", "qi16")}, type_defaults=(("B", "T"),),
-        digests={"_conv_transpose2d.cl": "518716eb", "specs/contraction.op": "05983e9e", "specs/activation.op": "cb82b4d6",
+        digests={"_conv_transpose2d.cl": "b41f15e8", "specs/contraction.op": "098a974f", "specs/activation.op": "cb82b4d6",
             "specs/layouts.op": "5342de6a"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, w: Any, bias: Any = None, stride: int | Sequence[int] = (1, 1), pad: int | Sequence[int] = (0, 0, 0, 0),
             output_pad: int | Sequence[int] = (0, 0), layout: Literal["NCHW", "NHWC"] = "NCHW", dilation: int | Sequence[int] = (1, 1),
-            groups: int = 1, activation: ActivationChoice = "identity", alpha: float = ..., beta: float = ...,
+            groups: int = 1, activation: ActivationChoice = "identity", alpha: float = ..., beta: float = ..., w_scale: Any = None,
             **options: Unpack[RunOptions]) -> Any: ...

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any, Literal, Unpack
 from ._planning import (ABSENT, BYTES, Call, FLOAT, Op, Parameter, QUANTIZED, RunOptions, WIDE, affine, arguments, at, between, define,
-    fits_32_bits, given, inf, optional, place, prod, quantization, replace, require, reserve, row_major, typed, unbounded, zeros)
+    exactly, fits_32_bits, given, inf, optional, place, prod, quantization, replace, require, reserve, row_major, typed, unbounded, zeros)
 from ._schedules import (Access, Block, Factor, LEFT, Lanes, OUTPUT, RIGHT, Stage, changed, column, contraction, general, row, split,
     split_column, split_row, unchanged)
 
@@ -11,8 +11,20 @@ ActivationChoice = Literal["identity", "relu", "leaky_relu", "elu", "softplus", 
 
 
 def plan(call: Call) -> None:
-    B, T, x, w, alpha, beta, bias, activation = arguments(call, "<B>", "<T>", "x", "w", "alpha", "beta", bias=ABSENT, activation="identity")
+    T, W, B, x, w, alpha, beta, bias, activation, w_scale = arguments(call, "<T>", "<W>", "<B>", "x", "w", "alpha", "beta", bias=ABSENT,
+        activation="identity", w_scale=ABSENT)
     T_f32_or_f64_or_i64 = {"qu8": "i64", "qi8": "i64", "qi16": "i64"}.get(T, WIDE[T])
+    W_f32_or_f64_or_i32 = {"f64 i8": "f64", "f64 f16": "f64", "f64 bf16": "f64", "f64 f32": "f64", "f64 f64": "f64", "f64 qu8": "f64",
+        "f64 qi8": "f64", "f64 qi16": "f64", "qu8 i8": "i32", "qu8 f16": "i32", "qu8 bf16": "i32", "qu8 f32": "i32", "qu8 f64": "i32",
+        "qu8 qu8": "i32", "qu8 qi8": "i32", "qu8 qi16": "i64", "qi8 i8": "i32", "qi8 f16": "i32", "qi8 bf16": "i32", "qi8 f32": "i32",
+        "qi8 f64": "i32", "qi8 qu8": "i32", "qi8 qi8": "i32", "qi8 qi16": "i64", "qi16 i8": "i64", "qi16 f16": "i64", "qi16 bf16": "i64",
+        "qi16 f32": "i64", "qi16 f64": "i64", "qi16 qu8": "i64", "qi16 qi8": "i64", "qi16 qi16": "i64"}.get(T + " " + W, "f32")
+    W_f32_or_f64_or_int = {"f64 i8": "f64", "f64 f16": "f64", "f64 bf16": "f64", "f64 f32": "f64", "f64 f64": "f64", "f64 qu8": "f64",
+        "f64 qi8": "f64", "f64 qi16": "f64", "qu8 i8": "int", "qu8 f16": "int", "qu8 bf16": "int", "qu8 f32": "int", "qu8 f64": "int",
+        "qu8 qu8": "i32", "qu8 qi8": "i32", "qu8 qi16": "i64", "qi8 i8": "int", "qi8 f16": "int", "qi8 bf16": "int", "qi8 f32": "int",
+        "qi8 f64": "int", "qi8 qu8": "i32", "qi8 qi8": "i32", "qi8 qi16": "i64", "qi16 i8": "int", "qi16 f16": "int", "qi16 bf16": "int",
+        "qi16 f32": "int", "qi16 f64": "int", "qi16 qu8": "i32", "qi16 qi8": "i32", "qi16 qi16": "i64"}.get(T + " " + W, "f32")
+    W_i32_or_f32_or_f64, W_wide = {"qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(W, WIDE[W]), WIDE[W]
     T_f32_or_f64_or_i32, T_wide = {"qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(T, WIDE[T]), WIDE[T]
     require(call, len(x.shape) >= 1, "x has shape {}, but must have at least 1 axis: [*A, I]", x.shape)
     A, I_ = x.shape[:len(x.shape) - 1], at(x.shape, len(x.shape) - 1)
@@ -23,23 +35,65 @@ def plan(call: Call) -> None:
     require(call, bias is ABSENT or bias.shape == (O_,), "bias has shape {}, but [O] must be {} to agree with w", bias.shape, (O_,))
     alpha = given(alpha, 0.01 if activation == "leaky_relu" else -inf if activation == "clip" else 1.0)
     beta = given(beta, inf if activation == "clip" else 0.0)
+    require(call, w_scale is ABSENT or w_scale.shape == (O_,), "w_scale has shape {}, but [O] must be {} to agree with w", w_scale.shape,
+        (O_,))
+    require(call, T in FLOAT or W in QUANTIZED, "a quantized x needs quantized weights")
     require(call, B != "i32" or T in QUANTIZED, "an i32 bias needs quantized operands")
     y = call.output("y", T, (*A, O_), x.scale, x.zero_point)
-    constant_choice = (between(-32768, 32767) if T == "qi16" else between(-128, 127) if T == "qi8" else between(0, 255) if T == "qu8"
-        else unbounded())
-    short_sum1 = T_f32_or_f64_or_i64 == "i64" and fits_32_bits(((constant_choice - x.zero_point if T in QUANTIZED else unbounded())
-            * (constant_choice - w.zero_point if T in QUANTIZED else unbounded()) if T_f32_or_f64_or_i32 in ("i32", "i64") else unbounded())
+    constant_choice = (between(-32768, 32767) if W == "qi16" else between(-128, 127) if W == "qi8" else between(0, 255) if W == "qu8"
+        else between(-128, 127) if W == "i8" else unbounded())
+    short_sum1 = T_f32_or_f64_or_i64 == "i64" and fits_32_bits(
+        ((((between(-32768, 32767) if T == "qi16" else between(-128, 127) if T == "qi8" else between(0, 255) if T == "qu8" else unbounded())
+                    - x.zero_point if T in QUANTIZED else unbounded()) if T_f32_or_f64_or_i32 in ("i32", "i64") else unbounded())
+            * ((unbounded() if T in FLOAT else ((constant_choice - w.zero_point if W in QUANTIZED else constant_choice if W_wide == "i32"
+                        else unbounded()) if W_i32_or_f32_or_f64 in ("i32", "i64") else unbounded()) if W in QUANTIZED else exactly(0))
+                if W_f32_or_f64_or_int in ("i32", "i64", "int") else unbounded()) if W_f32_or_f64_or_i32 in ("i32", "i64") else unbounded())
         * between(0, I_))
     if (target := call.target) is None:
         return
     short_sum1_type = "i32" if short_sum1 else "i64"
-    short_sum1_i32_or_i64 = "i32" if short_sum1 else {"qu8": "i64", "qi8": "i64"}.get(T, "i32")
-    short_sum1_f32_or_f64_or_i32 = ({"qu8": "i32", "qi8": "i32", "qi16": "i32"}.get(T, WIDE[T]) if short_sum1
-        else {"qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(T, WIDE[T]))
+    short_sum1_i32_or_i64 = "i32" if short_sum1 else {"qu8 i8": "i64", "qu8 f16": "i64", "qu8 bf16": "i64", "qu8 f32": "i64",
+        "qu8 f64": "i64", "qu8 qu8": "i64", "qu8 qi8": "i64", "qi8 i8": "i64", "qi8 f16": "i64", "qi8 bf16": "i64", "qi8 f32": "i64",
+        "qi8 f64": "i64", "qi8 qu8": "i64", "qi8 qi8": "i64"}.get(T + " " + W, "i32")
+    short_sum1_f32_or_f64_or_i32 = {"f64 i8": "f64", "f64 f16": "f64", "f64 bf16": "f64", "f64 f32": "f64", "f64 f64": "f64",
+        "f64 qu8": "f64", "f64 qi8": "f64", "f64 qi16": "f64", "qu8 i8": "i32", "qu8 f16": "i32", "qu8 bf16": "i32", "qu8 f32": "i32",
+        "qu8 f64": "i32", "qu8 qu8": "i32", "qu8 qi8": "i32", "qu8 qi16": "i32", "qi8 i8": "i32", "qi8 f16": "i32", "qi8 bf16": "i32",
+        "qi8 f32": "i32", "qi8 f64": "i32", "qi8 qu8": "i32", "qi8 qi8": "i32", "qi8 qi16": "i32", "qi16 i8": "i32", "qi16 f16": "i32",
+        "qi16 bf16": "i32", "qi16 f32": "i32", "qi16 f64": "i32", "qi16 qu8": "i32", "qi16 qi8": "i32", "qi16 qi16": "i32"}.get(T + " " + W,
+        "f32") if short_sum1 else {"f64 i8": "f64", "f64 f16": "f64", "f64 bf16": "f64", "f64 f32": "f64", "f64 f64": "f64",
+        "f64 qu8": "f64", "f64 qi8": "f64", "f64 qi16": "f64", "qu8 i8": "i32", "qu8 f16": "i32", "qu8 bf16": "i32", "qu8 f32": "i32",
+        "qu8 f64": "i32", "qu8 qu8": "i32", "qu8 qi8": "i32", "qu8 qi16": "i64", "qi8 i8": "i32", "qi8 f16": "i32", "qi8 bf16": "i32",
+        "qi8 f32": "i32", "qi8 f64": "i32", "qi8 qu8": "i32", "qi8 qi8": "i32", "qi8 qi16": "i64", "qi16 i8": "i64", "qi16 f16": "i64",
+        "qi16 bf16": "i64", "qi16 f32": "i64", "qi16 f64": "i64", "qi16 qu8": "i64", "qi16 qi8": "i64", "qi16 qi16": "i64"}.get(T + " " + W,
+        "f32")
+    short_sum1_f32_or_f64_or_int = {"f64 i8": "f64", "f64 f16": "f64", "f64 bf16": "f64", "f64 f32": "f64", "f64 f64": "f64",
+        "f64 qu8": "f64", "f64 qi8": "f64", "f64 qi16": "f64", "qu8 i8": "int", "qu8 f16": "int", "qu8 bf16": "int", "qu8 f32": "int",
+        "qu8 f64": "int", "qu8 qu8": "i32", "qu8 qi8": "i32", "qu8 qi16": "i32", "qi8 i8": "int", "qi8 f16": "int", "qi8 bf16": "int",
+        "qi8 f32": "int", "qi8 f64": "int", "qi8 qu8": "i32", "qi8 qi8": "i32", "qi8 qi16": "i32", "qi16 i8": "int", "qi16 f16": "int",
+        "qi16 bf16": "int", "qi16 f32": "int", "qi16 f64": "int", "qi16 qu8": "i32", "qi16 qi8": "i32", "qi16 qi16": "i32"}.get(T + " " + W,
+        "f32") if short_sum1 else {"f64 i8": "f64", "f64 f16": "f64", "f64 bf16": "f64", "f64 f32": "f64", "f64 f64": "f64",
+        "f64 qu8": "f64", "f64 qi8": "f64", "f64 qi16": "f64", "qu8 i8": "int", "qu8 f16": "int", "qu8 bf16": "int", "qu8 f32": "int",
+        "qu8 f64": "int", "qu8 qu8": "i32", "qu8 qi8": "i32", "qu8 qi16": "i64", "qi8 i8": "int", "qi8 f16": "int", "qi8 bf16": "int",
+        "qi8 f32": "int", "qi8 f64": "int", "qi8 qu8": "i32", "qi8 qi8": "i32", "qi8 qi16": "i64", "qi16 i8": "int", "qi16 f16": "int",
+        "qi16 bf16": "int", "qi16 f32": "int", "qi16 f64": "int", "qi16 qu8": "i32", "qi16 qi8": "i32", "qi16 qi16": "i64"}.get(T + " " + W,
+        "f32")
+    short_sum1_i32_or_f32_or_f64 = {"f16 f16": "f32", "f16 bf16": "f32", "f16 f32": "f32", "f16 f64": "f64", "f16 qi16": "i64",
+        "bf16 f16": "f32", "bf16 bf16": "f32", "bf16 f32": "f32", "bf16 f64": "f64", "bf16 qi16": "i64", "f32 f16": "f32",
+        "f32 bf16": "f32", "f32 f32": "f32", "f32 f64": "f64", "f32 qi16": "i64", "f64 f16": "f32", "f64 bf16": "f32", "f64 f32": "f32",
+        "f64 f64": "f64", "f64 qi16": "i64", "qu8 f16": "f32", "qu8 bf16": "f32", "qu8 f32": "f32", "qu8 f64": "f64", "qi8 f16": "f32",
+        "qi8 bf16": "f32", "qi8 f32": "f32", "qi8 f64": "f64", "qi16 f16": "f32", "qi16 bf16": "f32", "qi16 f32": "f32",
+        "qi16 f64": "f64"}.get(T + " " + W, "i32") if short_sum1 else {"f16 f16": "f32", "f16 bf16": "f32", "f16 f32": "f32",
+        "f16 f64": "f64", "f16 qi16": "i64", "bf16 f16": "f32", "bf16 bf16": "f32", "bf16 f32": "f32", "bf16 f64": "f64",
+        "bf16 qi16": "i64", "f32 f16": "f32", "f32 bf16": "f32", "f32 f32": "f32", "f32 f64": "f64", "f32 qi16": "i64", "f64 f16": "f32",
+        "f64 bf16": "f32", "f64 f32": "f32", "f64 f64": "f64", "f64 qi16": "i64", "qu8 f16": "f32", "qu8 bf16": "f32", "qu8 f32": "f32",
+        "qu8 f64": "f64", "qu8 qi16": "i64", "qi8 f16": "f32", "qi8 bf16": "f32", "qi8 f32": "f32", "qi8 f64": "f64", "qi8 qi16": "i64",
+        "qi16 f16": "f32", "qi16 bf16": "f32", "qi16 f32": "f32", "qi16 f64": "f64", "qi16 qi16": "i64"}.get(T + " " + W, "i32")
     short_sum1_f32_or_f64_or_i32_ = ({"qu8": "i32", "qi8": "i32", "qi16": "i32"}.get(T, WIDE[T]) if short_sum1
+        else {"qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(T, WIDE[T]))
+    short_sum1_f32_or_f64_or_i32__ = ({"qu8": "i32", "qi8": "i32", "qi16": "i32"}.get(T, WIDE[T]) if short_sum1
         else {"qu8": "i64", "qi8": "i64", "qi16": "i64"}.get(T, WIDE[T]))
     dense_split = split(Stage(call, target, "dense"), I_, prod(A) * O_, passes=(True,), slots=1, bytes_read=prod(A) * I_ * BYTES[T]
-        + O_ * I_ * BYTES[T] + O_ * BYTES[B], strided=abs(row_major((*A, I_))[len(A)]) > 1 or abs(row_major((O_, I_))[1]) > 1,
+        + O_ * I_ * BYTES[W] + O_ * 4 + O_ * BYTES[B], strided=abs(row_major((*A, I_))[len(A)]) > 1 or abs(row_major((O_, I_))[1]) > 1,
         factor_sizes=(prod(A) * I_, O_ * I_))
     offsets = reserve(call, (dense_split.workspace_bytes,), (0,), (0,))
     y_start, y_extent = call.window(y.shape)
@@ -48,49 +102,66 @@ def plan(call: Call) -> None:
         product_x_at = affine(x.offset, (*x.strides[:len(A)], 0, x.strides[len(A)]), product_start)
         product_w_at = affine(w.offset, (*zeros(len(A)), *w.strides), product_start)
         block = Block(Stage(call, target, "dense"), (*y_extent, I_),
-            (*place(y, product_start), *affine(bias.offset, (*zeros(len(A)), at(bias.strides, 0)), product_start), *product_x_at,
-                *product_w_at), (unchanged(bias, "bias"), unchanged(x, "x"), unchanged(w, "w"), changed(y, "y")),
-            options={"TYPE_B": B, "TYPE_T": T, "TYPE_short_sum1": short_sum1_type, "OPT_activation": activation,
-                "OPT_has_bias": bias is not ABSENT}, scalars=(("f32", x.scale), ("f32", w.scale), *quantization(bias), typed(T_wide, alpha),
-                typed(T_wide, beta), *quantization(y), ("i32", x.zero_point), ("i32", w.zero_point)),
+            (*place(y, product_start), *affine(w_scale.offset, (*zeros(len(A)), at(w_scale.strides, 0)), product_start),
+                *affine(bias.offset, (*zeros(len(A)), at(bias.strides, 0)), product_start), *product_x_at, *product_w_at),
+            (unchanged(w_scale, "w_scale"), unchanged(bias, "bias"), unchanged(x, "x"), unchanged(w, "w"), changed(y, "y")),
+            options={"TYPE_B": B, "TYPE_T": T, "TYPE_W": W, "TYPE_short_sum1": short_sum1_type, "OPT_activation": activation,
+                "OPT_has_bias": bias is not ABSENT, "OPT_has_w_scale": w_scale is not ABSENT},
+            scalars=(("f32", x.scale), ("f32", w.scale), *quantization(bias), typed(T_wide, alpha), typed(T_wide, beta), *quantization(y),
+                ("i32", x.zero_point), ("i32", w.zero_point)),
             assumes=((short_sum1_i32_or_i64 == "i32"
                     or (short_sum1_f32_or_f64_or_i32 == "i32"
-                        and fits_32_bits((constant_choice - x.zero_point if T in QUANTIZED else unbounded())
-                            * (constant_choice - w.zero_point if T in QUANTIZED else unbounded()))), "its products may wrap"),))
+                        and fits_32_bits((((between(-32768, 32767) if T == "qi16" else between(-128, 127) if T == "qi8" else between(0, 255)
+                            if T == "qu8" else unbounded()) - x.zero_point if T in QUANTIZED else unbounded())
+                            if short_sum1_f32_or_f64_or_i32_ in ("i32", "i64") else unbounded())
+                            * ((unbounded() if T in FLOAT
+                            else ((constant_choice - w.zero_point if W in QUANTIZED
+                            else (constant_choice if W_wide == "i32" else unbounded()) if W_i32_or_f32_or_f64 in ("i32", "i64")
+                            else unbounded()) if short_sum1_i32_or_f32_or_f64 in ("i32", "i64") else unbounded()) if W in QUANTIZED
+                            else exactly(0)) if short_sum1_f32_or_f64_or_int in ("i32", "i64", "int") else unbounded()))),
+                    "its products may wrap"),))
         if not contraction(block, Factor(product_x_at, product_x_at), Factor(product_w_at, product_w_at),
-                owners=(OUTPUT, OUTPUT, LEFT, RIGHT), item=BYTES[short_sum1_f32_or_f64_or_i32_], sum_rank=1):
+                owners=(OUTPUT, OUTPUT, OUTPUT, LEFT, RIGHT), item=BYTES[short_sum1_f32_or_f64_or_i32__], sum_rank=1):
             y_at, x_at = place(y, y_start), affine(x.offset, (*x.strides[:len(A)], 0), y_start)
             w_at = affine(w.offset, (*zeros(len(A)), w.strides[0]), y_start)
+            w_scale_at = affine(w_scale.offset, (*zeros(len(A)), at(w_scale.strides, 0)), y_start)
             bias_at = affine(bias.offset, (*zeros(len(A)), at(bias.strides, 0)), y_start)
-            x_read, w_read = Access(x_at, factors=(x.strides[len(A)],)), Access(w_at, factors=(w.strides[1],))
-            lanes = Lanes((x_read, w_read), (), BYTES[T])
-            outer_lanes = Lanes((x_read, w_read, Access(bias_at, unused=bias is ABSENT)), (Access(y_at),), max(BYTES[T], BYTES[B]))
-            block = replace(block, extent=y_extent, affines=(*y_at, *x_at, *w_at, *bias_at),
-                buffers=(unchanged(x, "x"), unchanged(w, "w"), unchanged(bias, "bias"), changed(y, "y")),
-                scalars=(("i32", x.zero_point), ("f32", x.scale), ("i32", w.zero_point), ("f32", w.scale), *quantization(bias),
-                    typed(T_wide, alpha), typed(T_wide, beta), *quantization(y)), values=(I_, x.strides[len(A)], w.strides[1]),
-                lengths=(I_,), assumes=(), item=BYTES[T], leader=x_at)
+            x_read = Access(x_at, factors=(x.strides[len(A)],))
+            w_read = Access(w_at, factors=(w.strides[1],), unused=not ((T in QUANTIZED and W in QUANTIZED) or T in FLOAT))
+            lanes = Lanes((x_read, w_read), (), max(BYTES[T], BYTES[W]))
+            outer_lanes = Lanes((x_read, w_read,
+                    Access(w_scale_at, unused=not (w_scale is not ABSENT and ((B == "i32" and bias is not ABSENT and T in QUANTIZED)
+                                or bias is ABSENT or (bias is not ABSENT and not (B == "i32" and T in QUANTIZED))))),
+                    Access(bias_at, unused=bias is ABSENT)), (Access(y_at),), max(max(max(BYTES[T], BYTES[W]), 4), BYTES[B]))
+            block = replace(block, extent=y_extent, affines=(*y_at, *x_at, *w_at, *w_scale_at, *bias_at),
+                buffers=(unchanged(x, "x"), unchanged(w, "w"), unchanged(w_scale, "w_scale"), unchanged(bias, "bias"), changed(y, "y")),
+                scalars=(("i32", x.zero_point), ("f32", x.scale), *quantization(w, bias), typed(T_wide, alpha), typed(T_wide, beta),
+                    *quantization(y)), values=(I_, x.strides[len(A)], w.strides[1]), lengths=(I_,), assumes=(), item=BYTES[T], leader=x_at)
             (split_row(block, lanes, dense_split, offsets[0]) or row(block, lanes)
                 or split_column(block, outer_lanes, dense_split, offsets[0]) or column(block, outer_lanes) or general(block))
 
 
 class DenseOp(Op):
-    """A fully connected layer, `x @ w.T + bias`, along the last axis of x.
-    With quantized operands, an `i32` bias counts in steps of `x.scale * w.scale`; any other holds real values.
+    """A fully connected layer, `x @ w.T + bias`, along the last axis of x. A float x takes weights of any type, and a
+    quantized x any quantized ones. `w_scale` has a scale for each output channel, which multiplies w's own.
+    With a quantized x, an `i32` bias counts in steps of `x.scale * w.scale * w_scale`; any other holds real values.
 
-    dense<T: float | quantized, B: float | quantized | i32 = T>(x: T[*A, I], w: T[O, I], bias: B[O]?, activation: Activation =
-    "identity", alpha: float = default_alpha(activation), beta: float = default_beta(activation)) -> (y: T[*A, O])
+    dense<T: float | quantized, B: float | quantized | i32 = T, W: float | quantized | i8 = T>(x: T[*A, I], w: W[O, I], bias: B[O]?,
+    activation: Activation = "identity", alpha: float = default_alpha(activation), beta: float = default_beta(activation),
+    w_scale: f32[O]?) -> (y: T[*A, O])
     """
 
     definition = define(plan, "contraction",
-        'dense<T: float | quantized, B: float | quantized | i32 = T>(x: T[*A, I], w: T[O, I], bias: B[O]?, '
-        'activation: Activation = "identity", alpha: float = default_alpha(activation), beta: float = '
-        'default_beta(activation)) -> (y: T[*A, O])', ("y",), Parameter("x", "tensor", "T"), Parameter("w", "tensor", "T"),
-        optional("bias", "tensor", "None", type="B"), optional("activation", "choice", '"identity"', choices=ActivationChoice),
-        optional("alpha", "scalar", type="f64"), optional("beta", "scalar", type="f64"),
-        types={"T": FLOAT + QUANTIZED, "B": ("i32", "f16", "bf16", "f32", "f64", "qu8", "qi8", "qi16")}, type_defaults=(("B", "T"),),
-        digests={"_dense.cl": "248bc6fe", "specs/contraction.op": "05983e9e", "specs/activation.op": "cb82b4d6",
+        'dense<T: float | quantized, B: float | quantized | i32 = T, W: float | quantized | i8 = T>(x: T[*A, I], '
+        'w: W[O, I], bias: B[O]?, activation: Activation = "identity", alpha: float = default_alpha(activation), '
+        'beta: float = default_beta(activation), w_scale: f32[O]?) -> (y: T[*A, O])', ("y",), Parameter("x", "tensor", "T"),
+        Parameter("w", "tensor", "W"), optional("bias", "tensor", "None", type="B"),
+        optional("activation", "choice", '"identity"', choices=ActivationChoice), optional("alpha", "scalar", type="f64"),
+        optional("beta", "scalar", type="f64"), optional("w_scale", "tensor", "None", type="f32"),
+        types={"T": FLOAT + QUANTIZED, "B": ("i32", "f16", "bf16", "f32", "f64", "qu8", "qi8", "qi16"),
+            "W": ("i8", "f16", "bf16", "f32", "f64", "qu8", "qi8", "qi16")}, type_defaults=(("B", "T"), ("W", "T")),
+        digests={"_dense.cl": "39afca6e", "specs/contraction.op": "098a974f", "specs/activation.op": "cb82b4d6",
             "specs/layouts.op": "5342de6a"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, w: Any, bias: Any = None, activation: ActivationChoice = "identity", alpha: float = ...,
-            beta: float = ..., **options: Unpack[RunOptions]) -> Any: ...
+            beta: float = ..., w_scale: Any = None, **options: Unpack[RunOptions]) -> Any: ...

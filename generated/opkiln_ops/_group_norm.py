@@ -46,8 +46,8 @@ def plan(call: Call) -> None:
         block = Block(Stage(call, target, "group_norm_1"), extent, (*gains_at, *x_at, *g_at, *second_x_at, *centres_at, *factors_at),
             (unchanged(x, "x"), changed(gains), changed(centres), changed(factors)), options={"TYPE_T": T},
             scalars=(typed(T_wide, eps), typed(T_wide, M * prod(S))), values=(inside(mul(zeros(len(S)), S), S), prod(S), M, x.strides[1],
-                S_flat_step, C, prod(S) > 0), spans=extent_span, faults=("normalisation.op:89: x[n, first + m, *s] is outside x",
-                "normalisation.op:88: x[n, first + m, *s] is outside x"), may_fault=not covers(interior, extent),
+                S_flat_step, C, prod(S) > 0), spans=extent_span, faults=("normalisation.op:93: x[n, first + m, *s] is outside x",
+                "normalisation.op:92: x[n, first + m, *s] is outside x"), may_fault=not covers(interior, extent),
             boxes=(*interior, *box, *second_box), lengths=(prod(S),),
             assumes=((is_flat(S, x.strides[2:]), "the axes of x that it runs through do not merge"),
                 (is_exact(box) and is_exact(second_box), "a subscript mixes several axes")), item=BYTES[T_wide], leader=second_x_at,
@@ -94,8 +94,8 @@ def plan(call: Call) -> None:
             options={"TYPE_T": T, "OPT_has_weight": weight is not ABSENT, "OPT_has_bias": bias is not ABSENT},
             values=(M, C, inside(mul(zeros(len(S)), S), S), x.strides[1] * M, gains.strides[1], groups, centres.strides[1],
                 factors.strides[1]), divisors=(M,), spans=(*(g_span * M), *g_span),
-            faults=("normalisation.op:115: gains[n, g] is outside gains", "normalisation.op:115: centres[n, g] is outside centres",
-                "normalisation.op:115: factors[n, g] is outside factors"), may_fault=not covers(interior, y_extent), boxes=interior,
+            faults=("normalisation.op:119: gains[n, g] is outside gains", "normalisation.op:119: centres[n, g] is outside centres",
+                "normalisation.op:119: factors[n, g] is outside factors"), may_fault=not covers(interior, y_extent), boxes=interior,
             item=BYTES[T], shares=True, steady=c_at, shares_much=True)
         weight_read, bias_read = Access(weight_at, unused=weight is ABSENT), Access(bias_at, unused=bias is ABSENT)
         lanes = Lanes((Access(x_at), weight_read, bias_read), (Access(y_at),), BYTES[T])
@@ -119,7 +119,7 @@ class GroupNormOp(Op):
         "1e-5) -> (y: T[N, C, *S])", ("y",), Parameter("x", "tensor", "T"), Parameter("groups", "int"),
         optional("weight", "tensor", "None", type="T"), optional("bias", "tensor", "None", type="T"),
         optional("eps", "scalar", "1e-05", type="f64"), types={"T": FLOAT},
-        digests={"_group_norm.cl": "2006a4f9", "specs/normalisation.op": "99a511d8", "specs/activation.op": "cb82b4d6",
+        digests={"_group_norm.cl": "2006a4f9", "specs/normalisation.op": "da9d4a74", "specs/activation.op": "cb82b4d6",
             "specs/layouts.op": "5342de6a", "specs/norms.op": "9960d79d", "specs/rescaling.op": "774947be"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-05,

@@ -359,6 +359,10 @@ typedef int truth; typedef VECTOR(int) truth_v;
 #define I_v LANES(I_t)
 #define I_wide_t WIDE(TYPE_I)
 #define I_wide_v LANES(I_wide_t)
+#define S_t TYPE_S
+#define S_v LANES(S_t)
+#define S_wide_t WIDE(TYPE_S)
+#define S_wide_v LANES(S_wide_t)
 #define T_t TYPE_T
 #define T_v LANES(T_t)
 #define T_wide_t WIDE(TYPE_T)
@@ -367,6 +371,10 @@ typedef int truth; typedef VECTOR(int) truth_v;
 #define U_v LANES(U_t)
 #define U_wide_t WIDE(TYPE_U)
 #define U_wide_v LANES(U_wide_t)
+#define W_t TYPE_W
+#define W_v LANES(W_t)
+#define W_wide_t WIDE(TYPE_W)
+#define W_wide_v LANES(W_wide_t)
 
 // ---- Arithmetic ----
 
@@ -857,8 +865,10 @@ INLINE u64_v shl_u64_v(u64_v a, u64_v b) { return VECTOR(as_ulong)(b) < 64u ? VE
     : (u64_v)0; }
 
 #define SHR(t, a, b) CAT(shr_, t)(a, b)
+INLINE i32 shr_i32(i32 a, i32 b) { return as_uint(b) < 32u ? a >> b : a >> 31; }
 INLINE i64 shr_i64(i64 a, i64 b) { return as_ulong(b) < 64u ? a >> b : a >> 63; }
 INLINE u64 shr_u64(u64 a, u64 b) { return as_ulong(b) < 64u ? a >> b : (u64)0; }
+INLINE i32_v shr_i32_v(i32_v a, i32_v b) { return VECTOR(as_uint)(b) < 32u ? a >> b : a >> 31; }
 INLINE i64_v shr_i64_v(i64_v a, i64_v b) { return VECTOR(as_ulong)(b) < 64u ? a >> b : a >> 63; }
 INLINE u32_v shr_u32_v(u32_v a, u32_v b) { return VECTOR(as_uint)(b) < 32u ? a >> b : (u32_v)0; }
 INLINE u64_v shr_u64_v(u64_v a, u64_v b) { return VECTOR(as_ulong)(b) < 64u ? a >> b : (u64_v)0; }
@@ -1954,11 +1964,22 @@ INLINE i32_v quantize_f64_v(f64_v v, float scale, int zero_point, int low, int h
 #define saturate_scaled_f64_u32(v, scale, zero_point) (whole_f64_u32(round_f64(v)))
 #define saturate_scaled_f64_u64(v, scale, zero_point) (whole_f64_u64(round_f64(v)))
 #define saturate_scaled_f64_f64(v, scale, zero_point) ((v))
+#define saturate_scaled_f64_i8_v(v, scale, zero_point) (CAST(i8_v, min_i32_v(max_i32_v(whole_f64_i32_v(round_f64_v(v)), (i32_v)(-128)), \
+    (i32_v)127)))
+#define saturate_scaled_f64_i16_v(v, scale, zero_point) (CAST(i16_v, min_i32_v(max_i32_v(whole_f64_i32_v(round_f64_v(v)), \
+    (i32_v)(-32768)), (i32_v)32767)))
 #define saturate_scaled_f64_i32_v(v, scale, zero_point) (whole_f64_i32_v(round_f64_v(v)))
 #define saturate_scaled_f64_i64_v(v, scale, zero_point) (whole_f64_i64_v(round_f64_v(v)))
+#define saturate_scaled_f64_u8_v(v, scale, zero_point) (CAST(u8_v, min_i32_v(max_i32_v(whole_f64_i32_v(round_f64_v(v)), (i32_v)0), \
+    (i32_v)255)))
+#define saturate_scaled_f64_u16_v(v, scale, zero_point) (CAST(u16_v, min_i32_v(max_i32_v(whole_f64_i32_v(round_f64_v(v)), (i32_v)0), \
+    (i32_v)65535)))
 #define saturate_scaled_f64_u32_v(v, scale, zero_point) (whole_f64_u32_v(round_f64_v(v)))
 #define saturate_scaled_f64_u64_v(v, scale, zero_point) (whole_f64_u64_v(round_f64_v(v)))
 #define saturate_scaled_f64_f64_v(v, scale, zero_point) ((v))
+#define saturate_scaled_f64_qu8_v(v, scale, zero_point) (CAST(qu8_v, quantize_f64_v(v, scale, zero_point, 0, 255)))
+#define saturate_scaled_f64_qi8_v(v, scale, zero_point) (CAST(qi8_v, quantize_f64_v(v, scale, zero_point, (-128), 127)))
+#define saturate_scaled_f64_qi16_v(v, scale, zero_point) (CAST(qi16_v, quantize_f64_v(v, scale, zero_point, (-32768), 32767)))
 #endif
 
 #define FROM_CODE(u, t, value) CAT(from_code_, CAT(SCALAR_OF(t), CAT(_, u)))(value)

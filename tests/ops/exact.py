@@ -192,6 +192,19 @@ def requantize(name, type_, x, v):
         yield Call((x,), v, {"dtype": target, "out_scale": scale, "out_zero_point": 5}, codes=(scale, 5))
 
 
+@of("quantize_linear")
+def quantize_linear(name, type_, x, v):
+    scales = np.resize(np.float32([2.0**-100, 0.25, 2.0**100]), v.shape[1])
+    steps = np.rint(np.nan_to_num(v / scales)).clip(-1e6, 1e6).astype(int)
+    yield Call((x, scales, np.full(len(scales), 5, "i2")), saturated(steps + 5, "i16"))
+
+
+@of("dequantize_linear")
+def dequantize_linear(name, type_, x, v):
+    scales = np.resize([2.0**-100, 0.25, 2.0**100], v.shape[1])
+    yield Call((x, scales), v.astype(WIDE) * scales)
+
+
 @of("reduce_sum", "cumsum", long=True)
 def total(name, type_, x, v):
     if name == "cumsum":
@@ -350,7 +363,7 @@ def crop(name, type_, x, v):
         yield Call((image, np.float32([[0, 0, 1, 1]]), np.int32([0]), (1, 3)), expected, size=size)
 
 
-@of("matmul", "dense", "conv2d", "conv_transpose2d", long=True)
+@of("matmul", "dense", "conv1d", "conv2d", "conv3d", "conv_transpose2d", long=True)
 def contraction(name, type_, x, v):
     w = changed(x, lambda rows: rows[[1, -2]])
     if type_ in QUANTIZED:
@@ -368,9 +381,19 @@ def contraction(name, type_, x, v):
         size = unless_it_overflows(size, type_) + v.shape[1] * WIDE(np.finfo(np.result_type("f4", x.dtype)).tiny)
     w = changed(w, np.transpose) if name in ("matmul", "conv_transpose2d") else w
     if name.startswith("conv"):
-        x, w = (changed(each, lambda rows: rows[..., None, None]) for each in (x, w))
-        expected, size = expected[..., None, None], np.asarray(size)[..., None, None]
+        pixel = (..., *[None] * int(name[-2]))
+        x, w = (changed(each, lambda rows: rows[pixel]) for each in (x, w))
+        expected, size = expected[pixel], np.asarray(size)[pixel]
     yield Call((x, w), expected, options, size, codes)
+
+
+@of("dense_4bit", long=True)
+def dense_4bit(name, type_, x, v):
+    blocks = -(-v.shape[1] // 32)
+    w = np.random.default_rng(0).integers(0, 256, (2, blocks, 16), np.uint8)
+    weights = (np.stack([w & 15, w >> 4], -1).reshape(2, -1)[:, : v.shape[1]].astype(WIDE) - 8) / 8
+    size = unless_it_overflows(np.abs(v) @ np.abs(weights).T, type_) + v.shape[1] * WIDE(np.finfo("f4").tiny)
+    yield Call((x, w, np.full((2, blocks), 0.125, "f4")), v @ weights.T, size=size)
 
 
 @of("fft")
