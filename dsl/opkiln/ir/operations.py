@@ -22,10 +22,21 @@ class Operation:
     gives_truth: bool = False
     # Whether a spec calls it by this name. The others are operators or come from other constructs.
     callable: bool = False
+    # For each operand, its gradient as a spec would write it, from the operands `a` and `b`, the result `y` and the
+    # result's gradient `g`. A float operation that has none here cannot be differentiated.
+    derivative: tuple[str, ...] = ()
 
 
-def _function(numpy: str | None, ulp: float, arity: int = 1) -> Operation:
-    return Operation(arity, "float", numpy, ulp, callable=True)
+def _function(numpy: str | None, ulp: float, *derivative: str) -> Operation:
+    return Operation(len(derivative), "float", numpy, ulp, callable=True, derivative=derivative)
+
+
+def _arithmetic(numpy: str, ulp: float, *derivative: str) -> Operation:
+    return Operation(len(derivative), "number", numpy, ulp, derivative=derivative)
+
+
+def _exact(numpy: str, *derivative: str) -> Operation:
+    return Operation(len(derivative), "number", numpy, callable=True, derivative=derivative)
 
 
 def _comparison(numpy: str, accepts: Literal["number", "any"] = "number") -> Operation:
@@ -33,47 +44,50 @@ def _comparison(numpy: str, accepts: Literal["number", "any"] = "number") -> Ope
 
 
 ELEMENTWISE: dict[str, Operation] = {
-    "add": Operation(2, "number", "add", 0.5),
-    "sub": Operation(2, "number", "subtract", 0.5),
-    "mul": Operation(2, "number", "multiply", 0.5),
+    "add": _arithmetic("add", 0.5, "g", "g"),
+    "sub": _arithmetic("subtract", 0.5, "g", "-g"),
+    "mul": _arithmetic("multiply", 0.5, "g * b", "g * a"),
     # These clamp an integer result where the plain ones wrap; on floats they are the plain ones.
-    "add_sat": Operation(2, "number", "add", 0.5),
-    "sub_sat": Operation(2, "number", "subtract", 0.5),
-    "mul_sat": Operation(2, "number", "multiply", 0.5),
-    "div": Operation(2, "float", "divide", 2.5),
+    "add_sat": _arithmetic("add", 0.5, "g", "g"),
+    "sub_sat": _arithmetic("subtract", 0.5, "g", "-g"),
+    "mul_sat": _arithmetic("multiply", 0.5, "g * b", "g * a"),
+    "div": Operation(2, "float", "divide", 2.5, derivative=("g / b", "-(g * y / b)")),
     # As in Python. An integer divided by zero gives 0; floats follow NumPy.
-    "floordiv": Operation(2, "number", "floor_divide", 2.5),
-    "mod": Operation(2, "number", "remainder", 0.5),
+    "floordiv": _arithmetic("floor_divide", 2.5, "0", "0"),
+    "mod": _arithmetic("remainder", 0.5, "g", "-(g * (a // b))"),
     # An integer to a negative power is 0, unless the base is 1 or -1.
-    "pow": Operation(2, "number", "power", 16),
-    "neg": Operation(1, "number", "negative"),
-    "abs": Operation(1, "number", "absolute", callable=True),
+    "pow": _arithmetic(
+        "power", 16, "0 if b == 0 and a == 0 else g * (b * a ** (b - 1))", "0 if a == 0 and b >= 0 else g * y * log(a)"
+    ),
+    "neg": _arithmetic("negative", 0, "-g"),
+    "abs": _exact("absolute", "0 if a == 0 else g * sign(a)"),
     # -1, 0 or 1, and NaN for NaN.
-    "sign": Operation(1, "number", "sign", callable=True),
+    "sign": _exact("sign", "0"),
     # These pass NaN on. Either zero may win over the other.
-    "min": Operation(2, "number", "minimum", callable=True),
-    "max": Operation(2, "number", "maximum", callable=True),
+    "min": _exact("minimum", *(f"0 if {wins} else g * (0.5 if a == b else 1)" for wins in ("b < a", "a < b"))),
+    "max": _exact("maximum", *(f"0 if {wins} else g * (0.5 if a == b else 1)" for wins in ("a < b", "b < a"))),
     # These leave an integer as it is; `round` is half to even.
-    "floor": Operation(1, "number", "floor", callable=True),
-    "ceil": Operation(1, "number", "ceil", callable=True),
-    "trunc": Operation(1, "number", "trunc", callable=True),
-    "round": Operation(1, "number", "rint", callable=True),
-    "sqrt": _function("sqrt", 3),
-    "rsqrt": _function(None, 2),
-    "exp": _function("exp", 3),
-    "exp2": _function("exp2", 3),
-    "expm1": _function("expm1", 3),
-    "log": _function("log", 3),
-    "log2": _function("log2", 3),
-    "log1p": _function("log1p", 2),
-    "tanh": _function("tanh", 5),
-    "erf": _function("erf", 16),
-    "erfc": _function("erfc", 16),
-    "sin": _function("sin", 4),
-    "cos": _function("cos", 4),
-    "sinpi": _function(None, 4),
-    "cospi": _function(None, 4),
-    "atan": _function("arctan", 5),
+    "floor": _exact("floor", "0"),
+    "ceil": _exact("ceil", "0"),
+    "trunc": _exact("trunc", "0"),
+    "round": _exact("rint", "0"),
+    "sqrt": _function("sqrt", 3, "0.5 * g / y"),
+    "rsqrt": _function(None, 2, "-0.5 * (g * y * y * y)"),
+    # Where a result overflows, as in `1 / (1 + exp(-v))`, its gradient has underflowed, and their product is no NaN.
+    "exp": _function("exp", 3, "g * (0 if g == 0 and y == inf else y)"),
+    "exp2": _function("exp2", 3, "g * (0 if g == 0 and y == inf else y) * 0.6931471805599453"),
+    "expm1": _function("expm1", 3, "g * (0 if g == 0 and y == inf else exp(a))"),
+    "log": _function("log", 3, "g / a"),
+    "log2": _function("log2", 3, "g / a * 1.4426950408889634"),
+    "log1p": _function("log1p", 2, "g / (1 + a)"),
+    "tanh": _function("tanh", 5, "g * (1 - y * y)"),
+    "erf": _function("erf", 16, "g * (1.1283791670955126 * exp(-(a * a)))"),
+    "erfc": _function("erfc", 16, "g * (-1.1283791670955126 * exp(-(a * a)))"),
+    "sin": _function("sin", 4, "g * cos(a)"),
+    "cos": _function("cos", 4, "-(g * sin(a))"),
+    "sinpi": _function(None, 4, "g * (pi * cospi(a))"),
+    "cospi": _function(None, 4, "-(g * (pi * sinpi(a)))"),
+    "atan": _function("arctan", 5, "g / (1 + a * a)"),
     "isnan": Operation(1, "float", "isnan", gives_truth=True, callable=True),
     "isinf": Operation(1, "float", "isinf", gives_truth=True, callable=True),
     "bit_and": Operation(2, "integer", "bitwise_and"),
