@@ -1,4 +1,5 @@
-/* Turns each row of a matrix into percentages, on the first OpenCL device. */
+/* Turns each row of a matrix into percentages, on the first OpenCL device.
+ * An argument names a folder for built programs, so that the next start compiles nothing. */
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -26,7 +27,7 @@ static cl_mem new_buffer(cl_context opencl, size_t bytes, void *data) {
     return buffer;
 }
 
-int main(void) {
+int main(int argc, char **argv) {
     cl_platform_id platform;
     cl_device_id device;
     cl_int code;
@@ -39,6 +40,7 @@ int main(void) {
 
     opkiln_context *context;
     check(opkiln_open(queue, &context, &error));
+    if (argc > 1) check(opkiln_keep_programs(context, argv[1], &error));
 
     float x[2][3] = {{1, 1, 2}, {1, 3, 6}}, y[2][3];
     opkiln_share_args args = {

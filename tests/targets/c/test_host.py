@@ -5,6 +5,7 @@ import itertools
 import os
 import shutil
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -335,8 +336,15 @@ def test_the_example_runs_under_sanitizers(tmp_path):
         for number, library in enumerate(libraries):
             (tmp_path / "vendors" / f"{number}.icd").write_text(library)
         settings["OCL_ICD_VENDORS"] = str(tmp_path / "vendors")
-    assert run(tmp_path / "rows", env=os.environ | settings).splitlines() == [
-        "25% 25% 50%",
-        "10% 30% 60%",
-        "share: x has shape (2,), but must have 2 axes: [M, N]",
-    ]
+    expected = ["25% 25% 50%", "10% 30% 60%", "share: x has shape (2,), but must have 2 axes: [M, N]"]
+
+    def start(_):
+        assert run(tmp_path / "rows", tmp_path / "programs", env=os.environ | settings).splitlines() == expected
+
+    # Two processes fill one folder at once, and a third only reads it.
+    with ThreadPoolExecutor(2) as threads:
+        list(threads.map(start, range(2)))
+    (entry,) = (tmp_path / "programs").iterdir()
+    written = entry.stat().st_mtime_ns
+    start(2)
+    assert entry.stat().st_mtime_ns == written
