@@ -98,6 +98,15 @@ def check_writable(value: Any, array: Array) -> None:
         )
 
 
+def check_untracked(value: Any, what: str) -> None:
+    """Refuses an input whose graph a plain call would lose."""
+    if (torch := _torch_of(value)) and value.requires_grad and torch.is_grad_enabled():
+        raise ArgumentError(
+            f"{what} requires grad, and a plain call would cut its graph: "
+            "call opkiln.torch.wrap(op), or pass its .detach()"
+        )
+
+
 def announce_write(value: object) -> None:
     """As torch's own in-place ops do, so that autograd refuses a backward pass that needs the old elements."""
     if torch := _torch_of(value):
@@ -117,10 +126,10 @@ def as_host_tensor(value: Any) -> HostTensor:
 
 
 def empty(dtype: str, shape: tuple[int, ...]) -> Array:
-    """A new array that starts on an `ALIGNMENT` boundary."""
+    """A new array that starts on an `ALIGNMENT` boundary. No other starts before the boundary after its end."""
     size = math.prod(shape) * ITEM_BYTES[dtype]
     try:
-        block = np.empty(size + ALIGNMENT, np.uint8)
+        block = np.empty(size + 2 * ALIGNMENT, np.uint8)
     except MemoryError:
         raise DeviceError(f"the host has no memory left for {size:,} bytes") from None
     return np.ndarray(shape, numpy_dtype(dtype), block, -block.ctypes.data % ALIGNMENT)

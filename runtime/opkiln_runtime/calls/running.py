@@ -34,8 +34,9 @@ class Ran(NamedTuple):
     operands: Mapping[str, Tensor]
     # Whether the routine ran on the call's own device tensors, and nothing else had to be done.
     on_given_tensors: bool
-    # Whether it ran on the call's own arrays, wherever they start, and wrote whole new ones.
+    # Whether it ran on lent arrays, and wrote whole new ones.
     on_given_arrays: bool
+    transfers: Transfers
 
 
 def named_device(op: str, options: Mapping[str, Any], values: Mapping[str, Any]) -> Device | None:
@@ -98,9 +99,9 @@ def run(planner: Planner, bound: Bound, fallback: Device | None = None) -> Ran:
     as_given = all(transfers.tensors[name] is each or name in bound.literals for name, each in bound.tensors.items())
     all_or_none = len(targets) == len(bound.out) and len(targets) in (0, len(outputs))
     on_tensors = as_given and all_or_none and not adopted and not transfers.waits
-    lent = transfers.lent_anywhere.issuperset(operands.keys() - bound.literals)
+    lent = transfers.loans.keys() >= operands.keys() - bound.literals
     on_arrays = lent and not on_device and not bound.out and window is None
-    return Ran([results[name] for name in definition.outputs], routine, operands, on_tensors, on_arrays)
+    return Ran([results[name] for name in definition.outputs], routine, operands, on_tensors, on_arrays, transfers)
 
 
 def _check_recordable(op: str, recorder: Recorder, device: Device, bound: Bound, zeroed: bool) -> None:

@@ -6,7 +6,6 @@ tensor's device and layout, so whatever was checked for the first call holds for
 
 from __future__ import annotations
 
-import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -14,14 +13,14 @@ from typing import Any
 
 import numpy as np
 
-from opkiln_runtime import host, quantized
+from opkiln_runtime import host
 from opkiln_runtime.abi import WORKSPACE, Definition
-from opkiln_runtime.backends.interface import NO_MEMORY, Memory, OutOfMemoryError
+from opkiln_runtime.backends.interface import NO_MEMORY, OutOfMemoryError
 from opkiln_runtime.calls import binding, results, running
 from opkiln_runtime.calls.binding import Bound
+from opkiln_runtime.calls.borrowing import ArrayShortcut
 from opkiln_runtime.calls.planner import CACHED_CALLS, Planner
 from opkiln_runtime.calls.running import Ran
-from opkiln_runtime.choosing import discovery
 from opkiln_runtime.dtypes import ITEM_BYTES
 from opkiln_runtime.memory import recording
 from opkiln_runtime.memory.devices import Device, Tensor, Workspace
@@ -50,9 +49,9 @@ def _token(value: Any, data: list[Any]) -> object:
         return kind, value
     if isinstance(value, np.generic):
         return kind, value.tobytes()
-    if kind is np.ndarray and value.size and value.flags.c_contiguous and value.flags.aligned:
+    if kind is np.ndarray and value.size and (flags := value.flags).aligned:
         data.append(value)
-        return kind, value.dtype, value.shape
+        return kind, value.dtype, value.shape, value.strides, flags.writeable
     if kind is slice:
         value = value.start, value.stop, value.step
     elif not isinstance(value, tuple | list) or len(value) > _LONGEST_SEQUENCE:
@@ -94,37 +93,6 @@ class Shortcut:
             for name in slots
             if name != written and (written == WORKSPACE or (written in bound.out and not in_place(name, written)))
         ]
-
-
-class ArrayShortcut:
-    """Repeats a call on contiguous NumPy arrays, on a device that works in the host's memory."""
-
-    def __init__(self, bound: Bound, ran: Ran, names_device: bool) -> None:
-        self._routine = ran.routine
-        self._names_device = names_device
-        self._literals = [tensor._memory for name, tensor in ran.operands.items() if name in bound.literals]
-        self._outputs = [tensor._layout for name, tensor in ran.operands.items() if name not in bound.tensors]
-
-    def applies(self, arrays: Sequence[host.Array]) -> bool:
-        if any(itertools.starmap(np.may_share_memory, itertools.combinations(arrays, 2))):
-            return False
-        return self._names_device or discovery.device() is self._routine.device
-
-    def run(self, arrays: Sequence[host.Array]) -> list[host.Array]:
-        device = self._routine.device
-        outputs = [host.empty(layout.dtype, layout.shape) for layout in self._outputs]
-
-        def lent(arrays: Sequence[host.Array], writable: bool) -> list[Memory]:
-            flat = [array.reshape(-1).view(np.uint8) for array in arrays]
-            return [Memory(device._backend.borrow(data, writable), data.nbytes) for data in flat]
-
-        memories = [*lent(arrays, False), *self._literals, *lent(outputs, True)]
-        try:
-            self._routine.run(memories)
-        finally:
-            device._backend.wait()
-        device._faults.check()
-        return list(map(quantized.result, outputs, self._outputs))
 
 
 class Caller(ABC):
@@ -192,10 +160,15 @@ class Caller(ABC):
     ) -> Any:
         definition = self._planner.definition
         on_arrays = self._array_shortcuts.get(key)
-        if on_arrays and not forking.stranded and not recording.current() and on_arrays.applies(data):
-            return results.pack(definition.outputs, on_arrays.run(data))
+        if on_arrays and not forking.stranded and not recording.current():
+            values = on_arrays.run(data)
+            if values is not None:
+                return results.pack(definition.outputs, values)
 
         bound, fallback = self._bind(args, kwargs)
+        given = [value for value in (*args, *kwargs.values()) if value is not None]
+        for name, value in zip(bound.order, given, strict=False):
+            host.check_untracked(value, f"{definition.name}: {name}")
         ran = running.run(self._planner, bound, fallback)
         # An array that stood for a setting would be in `data`, and its value in no key.
         operands = len(bound.tensors) - len(bound.literals) + ("workspace" in bound.options)
@@ -204,5 +177,7 @@ class Caller(ABC):
                 self._shortcuts.remember(key, Shortcut(definition, bound, ran))
             elif ran.on_given_arrays and all(type(each) is np.ndarray for each in data):
                 names_device = fallback is not None or "device" in bound.options
-                self._array_shortcuts.remember(key, ArrayShortcut(bound, ran, names_device))
+                if on_arrays is None or on_arrays.device is not ran.routine.device:
+                    on_arrays = self._array_shortcuts.remember(key, ArrayShortcut(bound, ran, names_device))
+                on_arrays.learn(data, ran)
         return results.pack(definition.outputs, ran.results)

@@ -211,7 +211,13 @@ def test_quantized_outputs(ops, dev):
 
 def test_buffers_and_torch_tensors_are_inputs(ops):
     torch = pytest.importorskip("torch")
-    assert_array_equal(ops.add(array.array("f", [1, 2]), torch.ones(2, requires_grad=True)), [2, 3])
+    assert_array_equal(ops.add(array.array("f", [1, 2]), torch.ones(2)), [2, 3])
+    tracked = torch.ones(2, requires_grad=True)
+    for call in ops.add, ops.add.plan(tracked, tracked).run:
+        with pytest.raises(opkiln.ArgumentError, match="add: b requires grad.*opkiln.torch.wrap"):
+            call(torch.ones(2), b=tracked)
+    with torch.no_grad():
+        assert_array_equal(ops.add(tracked, tracked), [2, 2])
     out = torch.zeros(2, dtype=torch.bfloat16)
     assert ops.add(out + 1, np.array([1, 2], ml_dtypes.bfloat16), out=out).tolist() == [2, 3]
 
