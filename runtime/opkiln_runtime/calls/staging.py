@@ -15,7 +15,7 @@ from opkiln_runtime.errors import ArgumentError
 from opkiln_runtime.host import HostTensor
 from opkiln_runtime.memory import spoilage
 from opkiln_runtime.memory.devices import Device, Tensor
-from opkiln_runtime.memory.lending import Loans
+from opkiln_runtime.memory.lending import Loan, Loans
 
 # Up to this size, a copy costs less than the wait that lending an array would add.
 _CHEAP_COPY_BYTES = 1 << 16
@@ -65,17 +65,16 @@ class Transfers:
 
     def __init__(self, device: Device, gpu_forms: bool, waits: bool) -> None:
         self._device = device
-        self._alignment = device._traits.host_alignment
-        if self._alignment and gpu_forms:
-            self._alignment = host.ALIGNMENT
+        self.alignment = device._traits.host_alignment
+        if self.alignment and gpu_forms:
+            self.alignment = host.ALIGNMENT
         # Whether the run ends with a wait. It must, once host memory is lent to the device.
         self.waits = waits
         self.tensors: dict[str, Tensor] = {}
-        # The operands whose own memory is used, by a device that does not mind where it starts.
-        self.lent_anywhere: set[str] = set()
-        self._loans = Loans(self._alignment or 1, device._traits.largest_allocation)
+        # Those of the operands that stay in the host's memory.
+        self.loans: dict[str, Loan] = {}
+        self._loans = Loans(self.alignment or 1, device._traits.largest_allocation)
         self._lent_outputs: list[Memory] = []
-        self._packed: set[str] = set()
         self._detours: list[tuple[Tensor, host.Array]] = []
 
     def input(self, name: str, source: Operand, copy: bool, literal: bool) -> None:
@@ -83,14 +82,13 @@ class Transfers:
             self.tensors[name] = self._copied(source) if copy else source
             return
         worth_lending = self.waits or source.array.nbytes > _CHEAP_COPY_BYTES
-        if source.array.size and self._alignment and worth_lending and not literal:
+        if source.array.size and self.alignment and worth_lending and not literal:
             if not copy and self._loans.add(name, source, writable=False):
                 self.waits = True
                 return
             self._device._pool.check(source.array.nbytes, name)
             source = host.packed(source)
             if self._loans.add(name, source, writable=False):
-                self._packed.add(name)
                 self.waits = True
                 return
         self.tensors[name] = self._device._upload(source)
@@ -102,7 +100,7 @@ class Transfers:
         layout = layouts.contiguous(destination.type, destination.array.shape, *destination[2:])
         if not destination.array.size:
             self.tensors[name] = Tensor(self._device, NO_MEMORY, layout)
-        elif not (self._alignment and self._loans.add(name, destination, writable=True)):
+        elif not (self.alignment and self._loans.add(name, destination, writable=True)):
             self.tensors[name] = Tensor(self._device, self._device._pool.allocate(layouts.byte_count(layout)), layout)
             self._detours.append((self.tensors[name], destination.array))
 
@@ -117,8 +115,7 @@ class Transfers:
                 self.tensors[name] = Tensor(self._device, memory, layout, b"lent")
             if loan.writable:
                 self._lent_outputs.append(memory)
-            if self._alignment == 1 and len(loan.tensors) == 1:
-                self.lent_anywhere |= loan.tensors.keys() - self._packed
+            self.loans |= dict.fromkeys(loan.tensors, loan)
 
     def layouts_of(self, names: Iterable[str]) -> dict[str, Layout]:
         return {name: self.tensors[name]._layout for name in names if name in self.tensors}
