@@ -12,6 +12,7 @@ from opkiln.testing import calls, check
 from opkiln.testing.checking import campaign
 from opkiln.testing.checking.repro import Origin
 from opkiln.testing.checking.settings import PROFILES
+from opkiln.testing.coverage import streams
 from opkiln.testing.drawing.solving import SIZES
 from tests.testing.spoiled import DOUBLE, SOFTMAX, compiled, doubling_after, edited, impostor
 
@@ -163,7 +164,7 @@ def test_an_op_that_only_wild_values_spoil_gets_more_tame_ones(monkeypatch):
         "op wavy(x: f32[N]) -> (y: f32[N]) {\n for n in N { y[n] = sin(max(x[k] ** 8 for k in N) + x[n]) }\n}\n"
     )
     tamed = run(op, builds=1, examples=68)
-    monkeypatch.setattr(campaign, "_WILD_SHARE", 1)
+    monkeypatch.setattr(streams, "_WILD_SHARE", 1)
     assert not tamed.failures
     assert tamed.inconclusive < run(op, builds=1, examples=68).inconclusive
 

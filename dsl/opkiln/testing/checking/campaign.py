@@ -1,38 +1,38 @@
 """An op's check, as tasks that can run in this process or in several.
 
-A `Survey` chooses the variants and does what needs no build. Each `Batch` that it sends back runs one
-variant's cases. Both report in `Tally`s, and send back each call that fails as a `Failure`.
+A `Survey` tries earlier failures again, chooses the variants and does what needs no build. Each `Batch` that it
+sends back runs one variant's cases. Both report in `Tally`s, and send back each call that fails as a `Failure`.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from random import Random
 
-from opkiln.testing.checking import examples, refusals
+from opkiln.testing.checking import database, examples, refusals
 from opkiln.testing.checking.causes import Asking, Failure
 from opkiln.testing.checking.repro import Origin
 from opkiln.testing.checking.settings import Settings
-from opkiln.testing.checking.shrinking import Shrinker
+from opkiln.testing.checking.shrinking import shrunk
 from opkiln.testing.coverage.streams import LAW_EVERY, Stream, Variant
 from opkiln.testing.coverage.variants import Chooser
 from opkiln.testing.drawing import cases, solving
 from opkiln.testing.drawing.cases import Case
 from opkiln.testing.drawing.partial_calls import PartialCall
 from opkiln.testing.drawing.subject import Kernel, Subject, subject_of
-from opkiln.testing.running.findings import Finding, Tally
+from opkiln.testing.running import oclgrind
+from opkiln.testing.running.findings import Finding, Outcome, Tally
 from opkiln.testing.running.harness import Build, Harness, builds_of
 from opkiln.testing.running.workers import DEFAULT_PATIENCE, Lost, Patience, Pool, Send
-from opkiln_runtime import Op
+from opkiln_runtime import Op, device
 from opkiln_runtime.errors import UnsupportedError
 from opkiln_runtime.steering import Steering, steer
 
 _REFUSAL_ROUNDS = 3
 SURVEY_SECONDS = 3600.0
-# Where one NaN or huge element spoils a whole result, only so many cases are spent on learning that.
-_WILD_SHARE = 1 / 3
+_IN_EXAMPLE = "in the example, "
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,6 +66,17 @@ class Job:
     def failure(self, steering: Steering, case: Case, finding: Finding, place: str = "") -> Failure:
         return Failure(self.op, self.origin, self.settings.device, steering, case, finding, place)
 
+    @property
+    def database(self) -> database.Database:
+        """For the process that starts the check: a child does not have its Hypothesis settings."""
+        where = self.settings.device
+        return database.Database(self.op, where if where == oclgrind.NAME else device(where).name)
+
+    def keep(self, failure: Failure) -> None:
+        # An example is not drawn, and runs each time anyway.
+        if not failure.place.endswith(_IN_EXAMPLE):
+            self.database.save(database.Kept(failure.case, failure.steering).entry())
+
 
 @dataclass(frozen=True)
 class Running:
@@ -74,6 +85,13 @@ class Running:
     steering: Steering
     case: Case
     kernels: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Mended:
+    """An entry of the database that fails no longer."""
+
+    entry: bytes
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,8 +111,7 @@ class Batch:
             if outcome.finding:
                 send(self._shrunk(harness, case, outcome.finding))
                 break
-            stream.is_tame = tally.inconclusive > _WILD_SHARE * tally.cases
-            if outcome.inconclusive and stream.shorten(case):
+            if outcome.inconclusive and stream.avoid(case):
                 tally.notes = ["error bounds grow too wide over long sequences, so short ones are used"]
         send(tally)
 
@@ -109,26 +126,37 @@ class Batch:
     def _shrunk(self, harness: Harness, case: Case, finding: Finding) -> Failure:
         def test(candidate: Case) -> Finding | None:
             try:
-                if not self.variant.accepts(harness.plan(candidate).kernels):
-                    return None
+                launches = harness.plan(candidate).kernels
             except UnsupportedError:
                 return None
             except Exception:  # Running it gives the same error, as a finding.
                 return harness.run(candidate).finding
-            return harness.run(candidate, laws=finding.kind == "law").finding
+            if not self.variant.accepts(launches):
+                return None
+            # A program that does not build fails on any call, and each try would wait for the compiler again.
+            if "could not build" in finding.text:
+                return finding if builds_of(launches) == builds_of(harness.plan(case).kernels) else None
+            laws = finding.kind == "law" and cases.keeps_to_ranges(harness.subject, self.variant.statics, candidate)
+            return harness.run(candidate, laws=laws).finding
 
-        # A program that does not build fails on any call, and each try would wait for the compiler again.
-        if "could not build" not in finding.text:
-            case, finding = Shrinker(harness.subject, self.variant.statics, test).shrink(case, finding)
-        return self.job.failure(self.variant.steering, case, finding)
+        least, its_finding = shrunk(harness.subject, self.variant.statics, case, finding, test)
+        return self.job.failure(self.variant.steering, least, its_finding)
 
 
 @dataclass(frozen=True, eq=False)
 class Survey:
     job: Job
+    # The op's entries in the database.
+    entries: Sequence[bytes]
 
     def __call__(self, send: Send) -> None:
         job, settings = self.job, self.job.settings
+        for entry in self.entries:
+            if outcome := self._tried_again(entry, send):
+                tally = Tally(notes=["this call failed in an earlier check, and still does, so no other was tried"])
+                tally.count(outcome)
+                send(tally)
+                return
         harness = Harness(job.subject, steer(job.op, Steering()), settings.device)
         # An op of many stages takes long to survey, and no kernel runs meanwhile that could hang.
         send(Patience(SURVEY_SECONDS))
@@ -156,6 +184,26 @@ class Survey:
         tally.add(self._examples(harness, send))
         send(tally)
 
+    def _tried_again(self, entry: bytes, send: Send) -> Outcome | None:
+        """The outcome, if it still fails. An entry of other types or kernels than were asked for is left alone."""
+        job, subject = self.job, self.job.subject
+        if kept := database.read(subject, entry):
+            case, steering = kept.case, kept.steering
+            domains = subject.op.definition.type_variables
+            types = {each for name, each in case.types.items() if len(domains.get(name, ())) > 1}
+            elsewhere = job.settings.kernels and all(each.name not in (steering.kernels or ()) for each in job.kernels)
+            if elsewhere or not types <= set(job.settings.types):
+                return None
+            harness = Harness(subject, steer(job.op, steering), job.settings.device)
+            if harness.supports(case):
+                send(Running(steering, case, ()))
+                outcome = harness.run(case, laws=cases.keeps_to_ranges(subject, kept.statics(subject), case))
+                if outcome.finding:
+                    send(job.failure(steering, case, outcome.finding))
+                    return outcome
+        send(Mended(entry))
+        return None
+
     def _unplannable(self, variant: Variant) -> Failure:
         job, rng = self.job, Random(0)
         batch = Batch(job, variant, 0, 0)
@@ -177,7 +225,7 @@ class Survey:
                 case = case.arranged(replace(case.arrangement, guard=harness.guard))
                 send(Running(Steering(), case, ()))
                 if finding := harness.run(case).finding:
-                    send(job.failure(Steering(), case, finding, f"{example.where}: in the example, "))
+                    send(job.failure(Steering(), case, finding, f"{example.where}: {_IN_EXAMPLE}"))
                 else:
                     built |= builds_of(harness.plan(case).kernels)
         tally.builds = len(built)
@@ -199,14 +247,17 @@ def batches(job: Job, chooser: Chooser) -> Iterator[Batch]:
 
 def run_here(job: Job) -> Tally:
     """Checks one op in this process, up to its first failure."""
-    total, tasks = Tally(), list[Survey | Batch]([Survey(job)])
+    total, tasks = Tally(), list[Survey | Batch]([Survey(job, job.database.fetch())])
 
     def receive(message: object) -> None:
         if isinstance(message, Batch):
             tasks.append(message)
         elif isinstance(message, Tally):
             total.add(message)
+        elif isinstance(message, Mended):
+            job.database.delete(message.entry)
         elif isinstance(message, Failure):
+            job.keep(message)
             total.add(message.tally())
 
     while tasks and not total.failures:
@@ -241,11 +292,12 @@ def run_in_children(jobs: Iterable[Job], processes: int, *, quiet: bool = False)
     asking: dict[Failure, Asking] = {}
 
     def follow_up(state: Progress, failure: Failure) -> None:
+        state.job.keep(failure)
         state.tasks += 1
         failed[failure] = state
         pool.add(failure)
 
-    for task, message in pool.run(map(Survey, jobs)):
+    for task, message in pool.run(Survey(job, job.database.fetch()) for job in jobs):
         if isinstance(task, Failure):
             state = failed[task]
             if isinstance(message, Asking):
@@ -259,6 +311,9 @@ def run_in_children(jobs: Iterable[Job], processes: int, *, quiet: bool = False)
             elif isinstance(message, Batch):
                 state.tasks += 1
                 pool.add(replace(message, job=task.job))
+            elif isinstance(message, Mended):
+                running.pop(task, None)
+                task.job.database.delete(message.entry)
             elif isinstance(message, Failure):
                 follow_up(state, message)
             elif isinstance(message, Tally):

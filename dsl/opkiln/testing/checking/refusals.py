@@ -13,7 +13,7 @@ import numpy as np
 
 from opkiln.ir.types import BY_NAME
 from opkiln.testing.checking import repro
-from opkiln.testing.drawing import cases, distributions
+from opkiln.testing.drawing import cases, pools
 from opkiln.testing.drawing.arrangement import POISONS
 from opkiln.testing.drawing.cases import Case
 from opkiln.testing.drawing.memory import Memory
@@ -38,7 +38,7 @@ def check_refusals(subject: Subject, origin: repro.Origin, device: Device, case:
             invalid.append((f"the spec says: {error}", keywords))
             continue
         modest = all(math.prod(size or 1 for size in each.shape) < _LARGEST for each in outputs)
-        if modest and all(len(each.shape) <= distributions.MAX_RANK for each in outputs):
+        if modest and all(len(each.shape) <= pools.MAX_RANK for each in outputs):
             try:
                 subject.op.plan(**keywords)
             except Exception as error:  # On a valid call, any error is a finding.
@@ -61,7 +61,7 @@ def _neighbours(subject: Subject, case: Case, rng: Random) -> Iterator[Case]:
         for axis, size in enumerate(shape):
             shapes += [(*shape[:axis], other, *shape[axis + 1 :]) for other in (size + 1, rng.choice((0, 1)))]
         for other in dict.fromkeys(shapes):
-            if len(other) <= distributions.MAX_RANK:
+            if len(other) <= pools.MAX_RANK:
                 changed = layouts.contiguous(layout.dtype, other, layout.scale, layout.zero_point)
                 yield replace(case, inputs={**case.inputs, name: changed})
     for name, parameter in subject.unknowns.parameters.items():

@@ -14,12 +14,11 @@ import numpy as np
 
 from opkiln.reference import Mismatch
 from opkiln.reference.formats import bits_of
-from opkiln.testing.checking.shrinking import period
 from opkiln.testing.drawing.arrangement import View
 from opkiln.testing.drawing.cases import Case
 from opkiln.testing.drawing.memory import Memory, Place
 from opkiln.testing.drawing.subject import Subject
-from opkiln.testing.drawing.values import Array
+from opkiln.testing.drawing.values import Array, period
 from opkiln.testing.running.findings import Finding
 from opkiln_runtime import Op
 from opkiln_runtime.abi import WORKSPACE, Layout

@@ -1,10 +1,16 @@
-"""Makes a failing case small and plain, while it still fails in the same way."""
+"""The smaller and plainer calls within a failing one. Hypothesis searches them for the least that fails alike.
+
+Each family of calls is some lists of options, each from the simplest to the case's own, and a function that makes a
+call from one of each.
+"""
 
 from __future__ import annotations
 
+import hashlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from dataclasses import fields, replace
+from functools import partial
 from random import Random
 from typing import Any
 
@@ -12,119 +18,129 @@ import numpy as np
 
 from opkiln.ir.program import Range
 from opkiln.reference.formats import bits_of
-from opkiln.testing.drawing import cases, solving
+from opkiln.testing.drawing import cases, engine, solving
 from opkiln.testing.drawing.arrangement import View
 from opkiln.testing.drawing.cases import Case
 from opkiln.testing.drawing.partial_calls import PartialCall
 from opkiln.testing.drawing.subject import Subject
-from opkiln.testing.drawing.unknowns import Choices, Statics
-from opkiln.testing.drawing.values import Array
+from opkiln.testing.drawing.unknowns import Statics
+from opkiln.testing.drawing.values import Array, period
 from opkiln.testing.running.findings import Finding
 
+Family = tuple[Sequence[Sequence[Any]], Callable[[list[Any]], Case | None]]
+
 _TRIES = 500
-_ROUNDS = 3
+_REPAIRS = 25
 
 
-class Shrinker:
+def shrunk(
+    subject: Subject, statics: Statics, case: Case, finding: Finding, test: Callable[[Case], Finding | None]
+) -> tuple[Case, Finding]:
     """`test` gives a case's finding, or None if it passes or cannot be run."""
+    found: dict[bytes, Finding | None] = {_identity(case): finding}
 
-    def __init__(self, subject: Subject, statics: Statics, test: Callable[[Case], Finding | None]) -> None:
-        self._subject, self._statics, self._test = subject, statics, test
-        self._rng = Random(0)
-        self._tries = _TRIES
-
-    def shrink(self, case: Case, finding: Finding) -> tuple[Case, Finding]:
-        self._finding = finding
-        for _ in range(_ROUNDS):
-            start = case
-            for simplify in (self._arrangements, self._calls, self._data):
-                while smaller := next(filter(self._fails, simplify(case)), None):
-                    case = smaller
-            if case is start:
-                break
-        return case, self._finding
-
-    def _fails(self, case: Case) -> bool:
-        self._tries -= 1
-        finding = self._test(case) if self._tries >= 0 else None
-        if finding is None or finding.kind != self._finding.kind:
+    def fails(make: Callable[[list[Any]], Case | None], picks: list[Any]) -> bool:
+        candidate = make(picks) if len(found) < _TRIES else None
+        if candidate is None:
             return False
-        self._finding = finding
-        return True
+        if (key := _identity(candidate)) not in found:
+            found[key] = test(candidate)
+        return (own := found[key]) is not None and own.kind == finding.kind
 
-    def _arrangements(self, case: Case) -> Iterator[Case]:
-        now = case.arrangement
-        simpler = [replace(now, views={}, margins=(), shared=None), replace(now, shared=None), replace(now, margins=())]
-        for name, view in now.views.items():
-            plainer = [View(), *(replace(view, **{each.name: each.default}) for each in fields(view))]  # type: ignore[arg-type]
-            simpler += [replace(now, views={**now.views, name: each}) for each in plainer]
-        # Without guards, a stray write would land in the process's own memory.
-        if self._finding.kind != "stray":
-            simpler.append(replace(now, guard=0))
-        return (case.arranged(each) for each in simpler if each != now)
-
-    def _calls(self, case: Case) -> Iterator[Case]:
-        partial = PartialCall(self._subject.unknowns, self._statics, case.choices, self._rng)
-        for changes in self._changes(partial):
-            if self._tries <= 0:
-                return
-            smaller = solving.repair(partial.changed(changes, self._rng), self._rng, tuple(changes), 25)
-            outline = smaller and _weight(smaller) < _weight(partial) and cases.outline(self._subject, smaller)
-            if not outline or (case.arrangement.margins and len({each.shape for each in outline.outputs.values()}) > 1):
-                continue
-            for from_end in (False, True):
-                data = {name: _cropped(case.data[name], each.shape, from_end) for name, each in outline.inputs.items()}
-                yield replace(outline, data=data).arranged(case.arrangement)
-                if all(data[name].size == array.size for name, array in case.data.items()):
-                    break
-
-    def _changes(self, partial: PartialCall) -> Iterator[Choices]:
-        for name, position, value in sorted(solving.lengths(partial), key=lambda each: -abs(each[2])):
-            shorter = (1, value // 8, value // 2, value - value // 4, value - 16, value - 1) if value > 1 else (0,)
-            for each in dict.fromkeys(shorter):
-                if each > 0 or (each == 0 and name not in partial.unknowns.sizes):
-                    yield solving.replaced(partial, name, position, each)
-        for name, value in partial.choices.items():
-            if name in partial.statics.choices or value is None:
-                continue
-            if name in partial.unknowns.sizes and isinstance(value, tuple):
-                yield from ({name: value[:at] + value[at + 1 :]} for at, size in enumerate(value) if size == 1)
-            elif name in partial.unknowns.parameters:
-                yield from ({name: plain} for plain in _plainer(value, name in partial.unknowns.defaults))
-            elif name.endswith((".scale", ".zero_point")):
-                yield {name: 1.0 if name.endswith(".scale") else 0}
-
-    def _data(self, case: Case) -> Iterator[Case]:
-        for name, array in case.data.items():
-            ranged = self._subject.unknowns.tensors[name].range != Range()
-            for each in _plainer_arrays(array, ranged) if array.size else ():
-                plainer = replace(case, data={**case.data, name: each}).arranged(case.arrangement)
-                if self._tries > 0 and _clutter(plainer.data[name]) < _clutter(array):
-                    yield plainer
+    # Tensors are cut at one end and then at the other, which closes in on an element that matters.
+    for from_end in (False, True, False, True):
+        start = _identity(case)
+        families: tuple[Callable[[Case], Family], ...] = (
+            partial(_arrangements, guarded=finding.kind == "stray"),
+            partial(_calls, subject, statics, from_end),
+            partial(_contents, subject, from_end),
+        )
+        for family in families:
+            options, make = family(case)
+            picks = engine.simplest(options, partial(fails, make))
+            case = (picks and make(picks)) or case
+        if from_end and _identity(case) == start:
+            break
+    return case, found[_identity(case)] or finding
 
 
-def _weight(partial: PartialCall) -> tuple[float, ...]:
-    shapes = [partial.shape(name) for name in (*partial.unknowns.tensors, *partial.unknowns.outputs)]
-    given = [
-        value for name, value in partial.choices.items() if name not in partial.unknowns.sizes and value is not None
-    ]
-    elements = sum(math.prod(size or 1 for size in shape) for shape in shapes)
-    return elements, sum(map(len, shapes)), len(given), len(repr(given)), sum(map(_magnitude, given))
+def _identity(case: Case) -> bytes:
+    text = repr((case.inputs, case.settings, case.options, case.arrangement))
+    return hashlib.sha256(b"".join([text.encode(), *(each.tobytes() for each in case.data.values())])).digest()
 
 
-def _magnitude(value: Any) -> float:
-    return sum(map(abs, value)) if isinstance(value, tuple) else abs(value) if isinstance(value, int) else 0
+def _ending_in(own: Any, *simpler: Any) -> list[Any]:
+    """The options that come before `own`, if it is among them, and then itself."""
+    return [*simpler[: simpler.index(own) if own in simpler else None], own]
 
 
-def _plainer(value: Any, has_default: bool) -> Iterator[Any]:
-    if has_default:
-        yield None
-    if isinstance(value, float):
-        yield 1.0
-    elif isinstance(value, tuple):
-        yield from ((*value[:at], item // 2, *value[at + 1 :]) for at, item in enumerate(value) if item > 0)
-    elif isinstance(value, int) and not isinstance(value, bool):
-        yield from dict.fromkeys((0, int(value / 2)))
+def _up_to(size: int) -> list[int]:
+    """Sizes from 1, in steps that are finest at both ends."""
+    ladder = {*range(34), *(size * step // 32 for step in range(32)), *range(size - 16, size + 1)}
+    return sorted(each for each in ladder if 0 < each <= size)
+
+
+def _arrangements(case: Case, guarded: bool) -> Family:
+    """A case stays `guarded` if a stray write would else land in the process's own memory."""
+    now, traits = case.arrangement, fields(View)
+    options = [_ending_in(now.shared, None), _ending_in(now.margins, ()), _ending_in(now.guard, now.guard * guarded)]
+    options += [_ending_in(getattr(view, each.name), each.default) for view in now.views.values() for each in traits]
+
+    def make(picks: list[Any]) -> Case:
+        shared, margins, guard, *rest = picks
+        views = {name: View(*rest[at * len(traits) :][: len(traits)]) for at, name in enumerate(now.views)}
+        return case.arranged(replace(now, views=views, margins=margins, shared=shared, guard=guard))
+
+    return options, make
+
+
+def _calls(subject: Subject, statics: Statics, from_end: bool, case: Case) -> Family:
+    """The solver mends what a change breaks. A size of None drops an axis, and a parameter of None is left out."""
+    unknowns = subject.unknowns
+    own = PartialCall(unknowns, statics, case.choices, Random(0))
+    lengths = solving.lengths(own)
+    others = [name for name in own.choices if name not in statics.choices and name not in unknowns.sizes]
+    options: list[list[Any]] = [_plainer(name, own.choices[name], name in unknowns.defaults) for name in others]
+    for name, position, size in lengths:
+        least = [0] if name not in unknowns.sizes else [None] * (position is not None)
+        options.append(_ending_in(size, *least, *_up_to(size)))
+
+    def make(picks: list[Any]) -> Case | None:
+        changes: dict[str, Any] = {}
+        for (name, position, size), pick in zip(lengths, picks[len(others) :], strict=True):
+            if pick != size:
+                old = changes.get(name, own.value(name))
+                changes[name] = pick if position is None else (*old[:position], pick, *old[position + 1 :])
+        for name, value in changes.items():
+            changes[name] = tuple(each for each in value if each is not None) if isinstance(value, tuple) else value
+        changes |= {name: pick for name, pick in zip(others, picks, strict=False) if pick is not own.choices[name]}
+        rng = Random(0)
+        smaller = solving.repair(own.changed(changes, rng), rng, tuple(changes), _REPAIRS)
+        outline = cases.outline(subject, smaller) if smaller and _bulk(smaller) <= _bulk(own) else None
+        if not outline or (case.arrangement.margins and len({each.shape for each in outline.outputs.values()}) > 1):
+            return None
+        data = {name: _cropped(case.data[name], each.shape, from_end) for name, each in outline.inputs.items()}
+        return replace(outline, data=data).arranged(case.arrangement)
+
+    return options, make
+
+
+def _bulk(call: PartialCall) -> tuple[int, int]:
+    shapes = [call.shape(name) for name in (*call.unknowns.tensors, *call.unknowns.outputs)]
+    return sum(math.prod(size or 1 for size in shape) for shape in shapes), sum(map(len, shapes))
+
+
+def _plainer(name: str, value: Any, has_default: bool) -> list[Any]:
+    if value is None or name.endswith(".present"):
+        return [value]
+    simpler: list[Any] = [None] * has_default
+    if isinstance(value, tuple):
+        simpler += [tuple(min(item, most) for item in value) for most in (0, 1, 2)]
+    elif isinstance(value, float):
+        simpler.append(1.0)
+    elif not isinstance(value, bool):
+        simpler += [0] if name.endswith(".zero_point") else [0, int(value / 2)]
+    return _ending_in(value, *simpler)
 
 
 def _cropped(array: Array, shape: tuple[int, ...], from_end: bool) -> Array:
@@ -134,36 +150,33 @@ def _cropped(array: Array, shape: tuple[int, ...], from_end: bool) -> Array:
     return np.array(np.resize(array, shape), order="C")
 
 
-def period(array: Array) -> int:
-    """The length of the shortest run, of up to 64 elements, that the array repeats; else its size."""
-    bits = bits_of(np.ascontiguousarray(array)).ravel()
-    return next((n for n in range(1, min(bits.size, 65)) if np.array_equal(bits[n:], bits[:-n])), bits.size)
+def _contents(subject: Subject, from_end: bool, case: Case) -> Family:
+    """For each tensor: the values that it repeats, and how many of its elements differ from a filler."""
+    flats = {name: array.ravel() for name, array in case.data.items() if array.size}
+    # Only its own values are known to be allowed in a tensor that has a range.
+    free = {name for name in flats if subject.unknowns.tensors[name].range == Range()}
+    options: list[list[Any]] = []
+    for name, flat in flats.items():
+        options += [_runs(flat, name in free), _up_to(flat.size) if period(flat) == flat.size else [flat.size]]
+
+    def make(picks: list[Any]) -> Case:
+        data = dict(case.data)
+        for (name, flat), run, count in zip(flats.items(), picks[::2], picks[1::2], strict=True):
+            values = np.resize(run, flat.size)
+            if run.size == flat.size:
+                cleared = slice(flat.size - count) if from_end else slice(count, None)
+                values[cleared] = 0 if name in free else flat[0]
+            data[name] = values.reshape(data[name].shape)
+        return replace(case, data=data).arranged(case.arrangement)
+
+    return options, make
 
 
-def _clutter(array: Array) -> tuple[int, int]:
-    """How many values it takes to write an array down, and how many of them are no small whole numbers."""
-    counts = np.unique(bits_of(array), return_counts=True)[1]
-    with np.errstate(all="ignore"):
-        numbers = array.astype(np.float64)
-        awkward = np.count_nonzero((numbers != np.rint(numbers)) | (np.abs(numbers) > 9))
-    return min(period(array), int(array.size - counts.max()) + 1), int(awkward)
-
-
-def _plainer_arrays(array: Array, ranged: bool) -> Iterator[Array]:
-    """If the tensor is `ranged`, only its own values are known to be allowed in it."""
-    flat = array.ravel()
-    if not ranged:
-        for pattern in ([0], [1], [1, 2, 3, 4, 5, 6, 7], [-1]):
-            yield np.resize(np.array(pattern).astype(array.dtype), array.shape)
-    yield from (np.resize(flat[:length], array.shape) for length in (1, 7, 61))
-    if not ranged and array.dtype.kind not in "iub":
+def _runs(flat: Array, is_free: bool) -> list[Array]:
+    runs = [np.array(each).astype(flat.dtype) for each in ([0], [1], [1, 2, 3, 4, 5, 6, 7], [-1]) if is_free]
+    runs += [flat[:length] for length in (1, 7, 61) if length < flat.size]
+    if is_free and flat.dtype.kind not in "iub":
         with np.errstate(all="ignore"):
-            rounded = np.array(np.rint(array.astype(np.float64)).astype(array.dtype))
-        yield rounded
-    filler = flat[0] if ranged else np.zeros((), array.dtype)
-    others = np.flatnonzero(bits_of(flat) != bits_of(np.asarray(filler)))
-    for pieces in (2, 4, 8):
-        for piece in np.array_split(others, pieces) if len(others) > pieces // 2 else ():
-            cleared = flat.copy()
-            cleared[piece] = filler
-            yield cleared.reshape(array.shape)
+            runs.append(np.rint(flat.astype(np.float64)).astype(flat.dtype))
+    same = (at for at, run in enumerate(runs) if np.array_equal(bits_of(np.resize(run, flat.size)), bits_of(flat)))
+    return [*runs[: next(same, None)], flat]

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 
 from opkiln.testing.coverage.streams import Variant
-from opkiln.testing.drawing import distributions
+from opkiln.testing.drawing import pools
 from opkiln.testing.drawing.statics import Coverage
 from opkiln.testing.drawing.subject import Kernel, Subject
 from opkiln.testing.drawing.unknowns import Statics
@@ -38,7 +38,7 @@ class Pins:
             # A knob's first setting is its plainest, which leaves some of the kernel out. It waits its turn.
             fuller = percent > 50 and not coverage.uses[("kernel", each.stage), each.name]
             for knob in coverage.rng.sample(list(each.knobs), len(each.knobs)):
-                if distributions.happens(coverage.rng, percent):
+                if pools.happens(coverage.rng, percent):
                     offered = each.knobs[knob][1:] if fuller and len(each.knobs[knob]) > 2 else each.knobs[knob]
                     topics = _topics(each.name, knob, settings, statics, gpu)
                     settings[knob] = coverage.pick(topics, offered, freely=freely)

@@ -10,7 +10,7 @@ from random import Random
 
 from opkiln.ir.types import Scalar
 from opkiln.testing.coverage.streams import SEARCH_SIZES, candidates
-from opkiln.testing.drawing import distributions
+from opkiln.testing.drawing import pools
 from opkiln.testing.drawing.cases import Case
 from opkiln.testing.drawing.solving import Limits
 from opkiln.testing.drawing.statics import Coverage, valid_statics
@@ -68,7 +68,7 @@ class Search:
     def _look(self, kernel: Kernel) -> None:
         """Tries a new call, or one like a call that missed. Each reason for a miss is as likely as another."""
         rng, (size, style, turns) = self._coverage.rng, next(self._turns)
-        if kernel.name in self._missed and distributions.happens(rng, 60):
+        if kernel.name in self._missed and pools.happens(rng, 60):
             near = rng.choice(rng.choice(list(self._missed[kernel.name].values())))
             statics, like = near.statics, near.case
         elif partial := valid_statics(self._harness.subject, self._coverage, self._among, self._limits, {}):

@@ -6,11 +6,12 @@ launches the kernels that its variant stands for.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from random import Random
 
-from opkiln.testing.drawing import arrangement, cases, distributions, solving, values
+from opkiln.testing.drawing import arrangement, cases, engine, pools, solving, values
 from opkiln.testing.drawing.arrangement import Arrangement, Views
 from opkiln.testing.drawing.cases import Case
 from opkiln.testing.drawing.partial_calls import PartialCall
@@ -33,6 +34,9 @@ _FEWEST_TURNS, _USUAL_TURNS = 2, 12
 _ITEM_WEIGHTS = {"contraction": 8}
 # A law may count on the tensors' ranges, so no case is both checked against the laws and sent astray.
 LAW_EVERY, _ASTRAY_EVERY = 3, 6
+# Where one NaN or huge element spoils a whole result, only so many cases are spent on learning that.
+_WILD_SHARE = 1 / 3
+_TURNS = solving.SIZES, arrangement.STYLES, values.KINDS
 # The sizes that fast kernels are the likeliest to take.
 SEARCH_SIZES = ("tiles", "round", "vectors", "long", "group")
 
@@ -72,10 +76,11 @@ def candidates(
         return
     inputs, outputs = list(case.inputs), list(case.outputs)
     first, shapes = case.outputs[outputs[0]], {each.shape for each in case.outputs.values()}
-    windowed = subject.op.definition.windows and len(shapes) == 1 and distributions.happens(rng, 30)
+    # A deep call keeps its axes apart. A window would cut some down to 1, and an overlap lays two tensors out alike.
+    windowed = subject.op.definition.windows and len(shapes) == 1 and size != "deep" and pools.happens(rng, 30)
     margins = arrangement.draw_margins(rng, first.shape) if windowed else ()
-    sources = [name for name, each in case.inputs.items() if each.dtype == first.dtype]
-    shared = rng.choice(sources) if sources and distributions.happens(rng, 15) and harness.may_share else None
+    sources = [name for name, each in case.inputs.items() if each.dtype == first.dtype and size != "deep"]
+    shared = rng.choice(sources) if sources and pools.happens(rng, 15) and harness.may_share else None
     poison = rng.choice(arrangement.POISONS)
 
     second = "apart" if size == "deep" else rng.choice(arrangement.STYLES)
@@ -90,45 +95,45 @@ def candidates(
 
 
 class Stream:
-    """A variant's cases. Sizes, layouts and kinds of data take turns, each at its own pace."""
+    """A variant's cases. Sizes, layouts and kinds of data take turns, each at its pace. Hypothesis draws the rest."""
 
     def __init__(self, harness: Harness, variant: Variant, seed: str, limits: Limits) -> None:
-        self._harness, self._variant, self._rng, self._limits = harness, variant, Random(seed), limits
-        self._kept = [variant.witness]
-        self._starts = [self._rng.randrange(len(turns)) for turns in (solving.SIZES, arrangement.STYLES, values.KINDS)]
-        # Whether the next cases keep to values that give narrow bounds.
-        self.is_tame = False
-        self._items = self._new_calls = self._new_taken = 0
+        self._harness, self._variant, self._seed, self._limits = harness, variant, seed, limits
+        self._kept, rng = [variant.witness], Random(seed)
+        self._starts = [rng.randrange(len(turns)) for turns in _TURNS]
+        self._items = self._new_calls = self._new_taken = self._inconclusive = 0
 
     def cases(self, count: int) -> Iterator[Case]:
         """Fewer, if work-items are limited and each case takes many."""
         for number in range(count):
             if self._items > self._limits.all_items:
                 return
-            size, style, kind = (
-                turns[(start + number) % len(turns)]
-                for turns, start in zip((solving.SIZES, arrangement.STYLES, values.KINDS), self._starts, strict=True)
-            )
-            # Planners merge the axes that all tensors lay out alike, which would leave few of many.
-            partial, case = self._accepted(size, "reversed" if size == "deep" else style)
-            # The roundings of a long sum add up only if its terms are alike.
-            kind = "flat" if size == "longest" and distributions.happens(self._rng, 70) else kind
-            kind = self._rng.choice(values.TAME) if self.is_tame else kind
-            astray = number % _ASTRAY_EVERY == 1
-            yield cases.filled(self._harness.subject, partial, case, self._rng, kind, astray=astray)
+            yield engine.drawn(functools.partial(self._case, number), f"{self._seed} {number}")
 
-    def shorten(self, inconclusive: Case) -> bool:
-        """Keeps later cases to shorter sequences than this one has, if it has any long one."""
+    def avoid(self, inconclusive: Case) -> bool:
+        """Tames later cases' values if many are inconclusive. True if they also get shorter sequences than this one."""
+        self._inconclusive += 1
         turns = self._partial(inconclusive, Random(0)).turns
         if turns > _FEWEST_TURNS:
             self._limits = replace(self._limits, turns=max(turns // 3, _FEWEST_TURNS))
         return turns > _FEWEST_TURNS
 
+    def _case(self, number: int, rng: Random) -> Case:
+        size, style, kind = (
+            turns[(start + number) % len(turns)] for turns, start in zip(_TURNS, self._starts, strict=True)
+        )
+        # Planners merge the axes that all tensors lay out alike, which would leave few of many.
+        partial, case = self._accepted(rng, size, "reversed" if size == "deep" else style)
+        # The roundings of a long sum add up only if its terms are alike.
+        kind = "flat" if size == "longest" and pools.happens(rng, 70) else kind
+        kind = rng.choice(values.TAME) if self._inconclusive > _WILD_SHARE * number else kind
+        return cases.filled(self._harness.subject, partial, case, rng, kind, astray=number % _ASTRAY_EVERY == 1)
+
     def _partial(self, case: Case, rng: Random) -> PartialCall:
         return PartialCall(self._harness.subject.unknowns, self._variant.statics, case.choices, rng)
 
-    def _accepted(self, size: str, style: str) -> tuple[PartialCall, Case]:
-        harness, variant, rng, limits, planned = self._harness, self._variant, self._rng, self._limits, 0
+    def _accepted(self, rng: Random, size: str, style: str) -> tuple[PartialCall, Case]:
+        harness, variant, limits, planned = self._harness, self._variant, self._limits, 0
         if not size.startswith("long"):
             limits = replace(limits, turns=min(limits.turns, _USUAL_TURNS))
         # Where wholly new calls have seldom been taken, few are tried.
@@ -149,7 +154,7 @@ class Stream:
                 if not affordable(self._harness.subject, launches, self._limits):
                     break
                 if variant.accepts(launches) and (launches or size == "empty"):
-                    case = self._disturbed(case) if refused else case
+                    case = self._disturbed(rng, case) if refused else case
                     self._kept += [case] * bool(launches)
                     self._new_taken += like is None
                     self._items += _items(harness.subject, launches)
@@ -160,15 +165,13 @@ class Stream:
         # Only the witness may launch more than the limits allow.
         case = rng.choice(self._kept[1:] or self._kept)
         self._items += _items(harness.subject, harness.plan(case).kernels)
-        return self._partial(case, rng), self._disturbed(case)
+        return self._partial(case, rng), self._disturbed(rng, case)
 
-    def _disturbed(self, case: Case) -> Case:
+    def _disturbed(self, rng: Random, case: Case) -> Case:
         """A kernel that refuses most layouts would get only plain ones, so this seeks odder ones that it takes."""
-        for _ in range(0 if case.arrangement.shared else self._rng.randrange(_DISTURBANCES + 1)):
-            name = self._rng.choice([*case.inputs, *case.inputs, *case.outputs])
-            other = replace(
-                case, arrangement=arrangement.disturbed(self._rng, case.arrangement, name, name in case.inputs)
-            )
+        for _ in range(0 if case.arrangement.shared else rng.randrange(_DISTURBANCES + 1)):
+            name = rng.choice([*case.inputs, *case.inputs, *case.outputs])
+            other = replace(case, arrangement=arrangement.disturbed(rng, case.arrangement, name, name in case.inputs))
             try:
                 launches = self._harness.plan(other).kernels
             except UnsupportedError:

@@ -12,7 +12,7 @@ from opkiln.ir.types import Scalar
 from opkiln.testing.coverage.pins import Pins, overruled
 from opkiln.testing.coverage.search import FEW_TURNS, Search, Sighting
 from opkiln.testing.coverage.streams import SEARCH_SIZES, Variant, affordable, candidates
-from opkiln.testing.drawing import cases, distributions
+from opkiln.testing.drawing import cases, pools
 from opkiln.testing.drawing.cases import Case
 from opkiln.testing.drawing.partial_calls import PartialCall
 from opkiln.testing.drawing.solving import Limits
@@ -95,7 +95,7 @@ class Chooser:
         """A `thrifty` search starts from earlier variants, so that an op's other stages need no new builds."""
         rng = self._coverage.rng
         gpu = self._gpu_forms_only or (
-            distributions.happens(rng, 50) if not kernel or kernel.form == "any" else kernel.form == "gpu"
+            pools.happens(rng, 50) if not kernel or kernel.form == "any" else kernel.form == "gpu"
         )
         known = self._search.sighting(kernel) if kernel else None
         if kernel and not known:
@@ -137,7 +137,7 @@ class Chooser:
             return known.statics
         share = 100 * attempt // (_ATTEMPTS // 2)
         choices = known.statics.choices.items() if known else ()
-        fixed = {name: value for name, value in choices if distributions.happens(trying.rng, share)}
+        fixed = {name: value for name, value in choices if pools.happens(trying.rng, share)}
         partial = valid_statics(self._subject, trying, self._among, self._limits, fixed)
         if partial:
             trying.note(partial.statics)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from random import Random
 from typing import TypeVar
 
-from opkiln.testing.drawing import distributions
+from opkiln.testing.drawing import pools
 from opkiln_runtime.abi import Layout
 
 Item = TypeVar("Item")
@@ -19,7 +19,7 @@ Item = TypeVar("Item")
 GUARD = 128
 # As bytes of any float, the first is a huge number and the second is NaN. Maxima can lose the one, but not the other.
 POISONS = (0x7B, 0xFF)
-_REVERSE = tuple(range(distributions.MAX_RANK, 0, -1))
+_REVERSE = tuple(range(pools.MAX_RANK, 0, -1))
 # Styles take turns in this order.
 STYLES = (
     *("plain", "offset", "turned", "padded", "mixed", "aligned", "stepped"),
@@ -102,7 +102,7 @@ def draw_views(rng: Random, style: str, inputs: Sequence[str], outputs: Sequence
             turned = rng.choice((inputs, outputs, [rng.choice(names)]))
             return dict.fromkeys(turned, View(_depths(rng), pitch=rng.choice((1, 1, 16))))
         case "apart":
-            return dict.fromkeys(names, View(gaps=(*(1,) * (distributions.MAX_RANK - 1), 16), pitch=16))
+            return dict.fromkeys(names, View(gaps=(*(1,) * (pools.MAX_RANK - 1), 16), pitch=16))
         case "reversed":
             return dict.fromkeys(rng.choice((inputs, inputs, outputs)), View(_REVERSE))
         case "stepped":
@@ -111,9 +111,7 @@ def draw_views(rng: Random, style: str, inputs: Sequence[str], outputs: Sequence
         case "sparse":
             return {name: View(steps=(rng.choice((2, -1, 3, -2)),)) for name in rng.choice((inputs, names, outputs))}
         case "repeated":
-            return {
-                name: View(steps=rng.choice(((0,), (0,), (0, 1)))) for name in inputs if distributions.happens(rng, 80)
-            }
+            return {name: View(steps=rng.choice(((0,), (0,), (0, 1)))) for name in inputs if pools.happens(rng, 80)}
         case "mixed":
             return {name: _any_view(rng, name in inputs) for name in names}
     return {}
@@ -141,7 +139,7 @@ def disturbed(rng: Random, arrangement: Arrangement, tensor: str, may_repeat: bo
     step = rng.choice((2, -1, -1, -2, *((0, 0) if may_repeat else (3,))))
     views = (
         replace(view, steps=(step,)),
-        replace(view, steps=(step,) * distributions.MAX_RANK if step else (0, 1)),
+        replace(view, steps=(step,) * pools.MAX_RANK if step else (0, 1)),
         replace(view, steps=_steps(rng, may_repeat)),
         replace(view, gaps=_each_axis(rng, (0, 1, 3, 16))),
         replace(view, offset=rng.choice((1, 2, 3, 16))),
@@ -161,13 +159,13 @@ def _depths(rng: Random) -> tuple[int, ...]:
 def _steps(rng: Random, may_repeat: bool) -> tuple[int, ...]:
     steps = _each_axis(rng, (1, 1, -1, -1, 2, -2, 0 if may_repeat else 3))
     # Most fast kernels need unit steps along the last axis.
-    return steps if distributions.happens(rng, 50) else (*steps[:-1], 1)
+    return steps if pools.happens(rng, 50) else (*steps[:-1], 1)
 
 
 def _any_view(rng: Random, may_repeat: bool) -> View:
     return View(
-        depths=_depths(rng) if distributions.happens(rng, 35) else (),
-        steps=_steps(rng, may_repeat) if distributions.happens(rng, 50) else (),
+        depths=_depths(rng) if pools.happens(rng, 35) else (),
+        steps=_steps(rng, may_repeat) if pools.happens(rng, 50) else (),
         gaps=_each_axis(rng, (0, 0, 1, 2)),
         offset=rng.choice((0, 1, 3, 4, 16)),
     )

@@ -11,7 +11,7 @@ import numpy as np
 
 from opkiln import reference
 from opkiln.ir.types import BY_NAME, Scalar
-from opkiln.testing.drawing import distributions, values
+from opkiln.testing.drawing import pools, values
 from opkiln.testing.drawing.arrangement import Arrangement
 from opkiln.testing.drawing.partial_calls import PartialCall
 from opkiln.testing.drawing.subject import Subject
@@ -143,14 +143,8 @@ def filled(subject: Subject, partial: PartialCall, case: Case, rng: Random, kind
     data = {}
     for name, layout in case.inputs.items():
         type_ = BY_NAME[layout.dtype]
-        low, high = partial.ends(subject.unknowns.tensors[name].range)
-        if astray and name not in subject.unknowns.subscripts:
-            low = high = None
-        if layout.dtype in CODES:
-            low, high = (
-                None if end is None else np.ceil(end / layout.scale) + layout.zero_point for end in (low, high)
-            )
-        own = rng.choice(values.TAME) if len(case.inputs) > 1 and distributions.happens(rng, 30) else kind
+        low, high = (None, None) if astray and name not in subject.unknowns.subscripts else _ends(partial, name, layout)
+        own = rng.choice(values.TAME) if len(case.inputs) > 1 and pools.happens(rng, 30) else kind
         subscripts = type_.kind == "integer" and name in subject.unknowns.subscripts
         if subscripts:
             longest = max(max(each.shape, default=1) for each in case.inputs.values())
@@ -161,6 +155,24 @@ def filled(subject: Subject, partial: PartialCall, case: Case, rng: Random, kind
             ends = [end for end in (high, low - 1, *type_.limits) if type_.limits[0] <= end <= type_.limits[1]]
             array.flat[rng.randrange(array.size)] = rng.choice(ends)
     return replace(case, data=data).arranged(case.arrangement)
+
+
+def _ends(partial: PartialCall, name: str, layout: Layout) -> tuple[Any, Any]:
+    """A tensor's range, in codes if it is quantized."""
+    low, high = partial.ends(partial.unknowns.tensors[name].range)
+    if layout.dtype in CODES:
+        low, high = (None if end is None else np.ceil(end / layout.scale) + layout.zero_point for end in (low, high))
+    return low, high
+
+
+def keeps_to_ranges(subject: Subject, statics: Statics, case: Case) -> bool:
+    """Whether its tensors lie in their ranges, as a law may count on."""
+    partial = PartialCall(subject.unknowns, statics, case.choices, Random(0))
+    for name, layout in case.inputs.items():
+        (low, high), numbers = _ends(partial, name, layout), case.data[name].astype(np.float64)
+        if (low is not None and not (numbers >= low).all()) or (high is not None and not (numbers < high).all()):
+            return False
+    return True
 
 
 def evaluate(subject: Subject, case: Case, precision: reference.Precision = reference.OPENCL) -> reference.Evaluation:

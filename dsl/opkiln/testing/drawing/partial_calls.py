@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 from opkiln.ir.expressions import Apply, Attribute, Expr, Fold, Named, Reduce, Symbol, walk
 from opkiln.ir.program import Axes, Range, TensorParameter, ValueParameter
 from opkiln.reference import Shaped, host_value
-from opkiln.testing.drawing import distributions
+from opkiln.testing.drawing import pools
+from opkiln.testing.drawing.pools import pick
 from opkiln.testing.drawing.unknowns import Choices, Statics, Unknowns
 
 # What one turn of a sequential loop costs the reference, in elements.
@@ -185,7 +186,7 @@ class PartialCall:
             if not self.unknowns.tensor(tensor).optional:
                 return True
             if name not in self.choices:
-                self.choices[name] = distributions.happens(self._rng, 60)
+                self.choices[name] = pools.happens(self._rng, 60)
             return self.choices[name]
         return self._quantization(tensor, attribute)
 
@@ -196,7 +197,7 @@ class PartialCall:
             return ()
         items = self.unknowns.tensors[name].axes
         shape = tuple(size for axes in items for size in self._sizes(axes))
-        if len(shape) > distributions.MAX_RANK or any(size < 0 for size in shape):
+        if len(shape) > pools.MAX_RANK or any(size < 0 for size in shape):
             self._unfit.append(Problem(tuple(expr for axes in items for expr in (axes.size, axes.pin) if expr)))
         return shape
 
@@ -210,14 +211,14 @@ class PartialCall:
             return () if is_group else 0
         if not is_group:
             if name not in self.choices:
-                self.choices[name] = self._rng.choice(distributions.SMALL_SIZES)
+                self.choices[name] = self._rng.choice(pools.SMALL_SIZES)
             return int(self.choices[name])
         length = self._pinned_rank(tensor, position)
         if length is None and name not in self.choices:
-            length = distributions.rank(self._rng, sum(axes.size.vector for axes in tensor.axes))
+            length = pick(self._rng, pools.ranks(sum(axes.size.vector for axes in tensor.axes)))
         sizes = list(self.choices.get(name, ()))
         while length is not None and len(sizes) < length:
-            sizes.insert(0, self._rng.choice(distributions.SMALL_SIZES[: None if length < 4 else 7]))
+            sizes.insert(0, self._rng.choice(pools.SMALL_SIZES[: None if length < 4 else 7]))
         self.choices[name] = tuple(sizes if length is None else sizes[len(sizes) - length :])
         return tuple(self.choices[name])
 
@@ -232,7 +233,7 @@ class PartialCall:
                 others = [tensor.axes[each] for each in side if each != position]
                 taken = sum(len(self._sizes(other)) if other.size.vector else 1 for other in others)
                 length = (axis if axis >= 0 else -axis - 1) - taken
-                if 0 <= length < distributions.MAX_RANK:
+                if 0 <= length < pools.MAX_RANK:
                     return int(length)
                 self._unfit.append(Problem((axes.pin,)))
         return None
@@ -241,7 +242,7 @@ class PartialCall:
         name = parameter.name
         default = self.unknowns.defaults.get(name)
         if name not in self.choices:
-            left_out = default is not None and not distributions.happens(self._rng, 75)
+            left_out = default is not None and not pools.happens(self._rng, 75)
             self.choices[name] = None if left_out else self.draw(parameter, self._rng)
         if default is not None and self.choices[name] is None:
             return self.evaluate(default)
@@ -260,18 +261,18 @@ class PartialCall:
         if low is not None and high is not None and low >= high:
             high = None
         if parameter.kind == "scalar":
-            return distributions.scalar(rng, parameter.type.at(self.statics.types), low, high)
+            return pick(rng, pools.scalars(parameter.type.at(self.statics.types), low, high))
         if parameter.kind == "int":
-            return distributions.integer(rng, low, high)
-        length = distributions.rank(rng, 1) if parameter.length is None else self.evaluate(parameter.length)
+            return pick(rng, pools.integers(low, high))
+        length = pick(rng, pools.ranks(1)) if parameter.length is None else self.evaluate(parameter.length)
         length = max(0, min(length, 64))
         if parameter.kind == "perm":
             return tuple(rng.sample(range(length), length))
-        if parameter.length is None and not distributions.happens(rng, 15):
-            sizes = [size for size in distributions.SMALL_SIZES if size >= (low or 0) and (high is None or size < high)]
+        if parameter.length is None and not pools.happens(rng, 15):
+            sizes = [size for size in pools.SMALL_SIZES if size >= (low or 0) and (high is None or size < high)]
             if sizes:
                 return tuple(rng.choice(sizes) for _ in range(length))
-        return tuple(distributions.integer(rng, low, high) for _ in range(length))
+        return tuple(pick(rng, pools.integers(low, high)) for _ in range(length))
 
     def _quantization(self, tensor: str, attribute: str) -> float | int:
         name, type_ = f"{tensor}.{attribute}", self.unknowns.tensor(tensor).type.at(self.statics.types)
@@ -283,9 +284,9 @@ class PartialCall:
         optional = bool(default and default[0]) and type_.limits[0] <= default[1] <= type_.limits[1]
         if name not in self.choices:
             # `out_scale=` goes to all outputs alike, which is seldom what several of them need.
-            left_out = optional and (len(self.unknowns.outputs) > 1 or not distributions.happens(self._rng, 50))
-            self.choices[f"{tensor}.scale"] = None if left_out else distributions.scale(self._rng)
-            self.choices[f"{tensor}.zero_point"] = None if left_out else distributions.zero_point(self._rng, type_)
+            left_out = optional and (len(self.unknowns.outputs) > 1 or not pools.happens(self._rng, 50))
+            self.choices[f"{tensor}.scale"] = None if left_out else pick(self._rng, pools.SCALES)
+            self.choices[f"{tensor}.zero_point"] = None if left_out else pick(self._rng, pools.zero_points(type_))
         chosen: float | int = self.choices[name]
         return default[attribute != "scale"] if chosen is None else chosen
 

@@ -15,7 +15,7 @@ from random import Random
 from typing import Any
 
 from opkiln.ir.expressions import Apply, Expr, walk
-from opkiln.testing.drawing import distributions
+from opkiln.testing.drawing import pools
 from opkiln.testing.drawing.partial_calls import PartialCall, Problem
 from opkiln.testing.drawing.unknowns import Choices, Statics, Unknowns
 
@@ -27,14 +27,14 @@ _GROWTH = {
     "small": (),
     "least": (),
     "deep": (),
-    "vector": (distributions.VECTOR_EDGES,),
-    "tile": (distributions.TILE_EDGES,),
-    "vectors": (distributions.VECTOR_EDGES, distributions.VECTOR_EDGES + distributions.TILE_EDGES),
-    "tiles": (distributions.TILE_EDGES, distributions.TILE_EDGES, distributions.VECTOR_EDGES),
-    "round": (distributions.ROUND_SIZES, distributions.ROUND_SIZES[:6], distributions.ROUND_SIZES[:3]),
-    "group": (distributions.GROUP_EDGES,),
-    "long": (distributions.LONG_SIZES,),
-    "longest": (distributions.LONG_SIZES[-3:],),
+    "vector": (pools.VECTOR_EDGES,),
+    "tile": (pools.TILE_EDGES,),
+    "vectors": (pools.VECTOR_EDGES, pools.VECTOR_EDGES + pools.TILE_EDGES),
+    "tiles": (pools.TILE_EDGES, pools.TILE_EDGES, pools.VECTOR_EDGES),
+    "round": (pools.ROUND_SIZES, pools.ROUND_SIZES[:6], pools.ROUND_SIZES[:3]),
+    "group": (pools.GROUP_EDGES,),
+    "long": (pools.LONG_SIZES,),
+    "longest": (pools.LONG_SIZES[-3:],),
     "empty": ((0,),),
 }
 # Sizes take turns in this order, so that even a few cases differ in kind.
@@ -71,7 +71,7 @@ def construct(
 ) -> PartialCall | None:
     """A valid call of one of the `SIZES` or "least", like `start` if that is given. None if none was found."""
     search = Random(rng.randrange(1 << 32))
-    if start and _GROWTH[size] and distributions.happens(search, 40):
+    if start and _GROWTH[size] and pools.happens(search, 40):
         # A kernel that takes few shapes is the likeliest to take one that differs on a single axis.
         same = PartialCall(unknowns, statics, start, search, size != "empty")
         grown = same if same.problems or not limits.admit(same) else _grow(same, _GROWTH[size][:1], rng, search, limits)
@@ -104,7 +104,7 @@ def repair(
     for attempt in range(attempts):
         if not partial.problems:
             return partial
-        problem = partial.problems[0] if distributions.happens(rng, 60) else rng.choice(partial.problems)
+        problem = partial.problems[0] if pools.happens(rng, 60) else rng.choice(partial.problems)
         names = [name for name in partial.unknowns.sources(*problem.culprits) if _movable(partial, name)]
         tried[problem.culprits] += 1
         # Nudges of the kept choices, and draws of real numbers, settle it soon or never.
@@ -115,9 +115,7 @@ def repair(
         if value == partial.value(name) or not _allowed(partial, name, value, attempt > attempts // 2):
             continue
         candidate = partial.changed({name: value}, rng)
-        if candidate.distance < partial.distance or (
-            candidate.distance == partial.distance and distributions.happens(rng, 12)
-        ):
+        if candidate.distance < partial.distance or (candidate.distance == partial.distance and pools.happens(rng, 12)):
             partial = candidate
     return None if partial.problems else partial
 
@@ -160,7 +158,7 @@ def _allowed(partial: PartialCall, name: str, value: Any, may_be_empty: bool) ->
     may_be_empty = may_be_empty or any(
         size == 0 for other, _, size in lengths(partial) if other in partial.unknowns.sizes
     )
-    return len(sizes) <= distributions.MAX_RANK and all((0 if may_be_empty else 1) <= size < 1 << 31 for size in sizes)
+    return len(sizes) <= pools.MAX_RANK and all((0 if may_be_empty else 1) <= size < 1 << 31 for size in sizes)
 
 
 def _deepened(partial: PartialCall, rng: Random, limits: Limits) -> PartialCall:
@@ -172,10 +170,10 @@ def _deepened(partial: PartialCall, rng: Random, limits: Limits) -> PartialCall:
     for name, (tensor, _) in partial.unknowns.sizes.items():
         if isinstance(sizes := partial.value(name), tuple):
             groups = sum(axes.size.vector for axes in tensor.axes)
-            ranks[name] = len(sizes) + (distributions.MAX_RANK - len(partial.shape(tensor.name))) // groups
+            ranks[name] = len(sizes) + (pools.MAX_RANK - len(partial.shape(tensor.name))) // groups
     for percent in (50, 25, 25, 0):
         # All groups end alike, so that they broadcast.
-        axes = tuple(2 + distributions.happens(rng, percent) for _ in range(distributions.MAX_RANK))
+        axes = tuple(2 + pools.happens(rng, percent) for _ in range(pools.MAX_RANK))
         deep = partial.changed({name: axes[len(axes) - rank :] for name, rank in ranks.items()}, rng)
         if deep.problems or limits.admit(deep):
             break
@@ -189,7 +187,7 @@ def _ones(partial: PartialCall) -> Choices:
 
 def _smaller(partial: PartialCall, rng: Random) -> Choices:
     def reset(size: int) -> int:
-        return size if 0 < size <= 3 else rng.choice(distributions.SMALL_SIZES)
+        return size if 0 < size <= 3 else rng.choice(pools.SMALL_SIZES)
 
     sizes = {name: partial.value(name) for name in partial.unknowns.sizes}
     return {name: tuple(map(reset, old)) if isinstance(old, tuple) else reset(old) for name, old in sizes.items()}
@@ -211,22 +209,20 @@ def _reduce(partial: PartialCall, rng: Random, limits: Limits, kept: Collection[
     return None
 
 
-def _grow(
-    partial: PartialCall, pools: tuple[tuple[int, ...], ...], rng: Random, search: Random, limits: Limits
-) -> PartialCall:
+def _grow(partial: PartialCall, growth: pools.Pools[int], rng: Random, search: Random, limits: Limits) -> PartialCall:
     grown: set[tuple[str, int | None]] = set()
-    for pool in pools:
+    for pool in growth:
         for _ in range(3):
             places = [place for place in _weighted_places(partial) if place not in grown]
             # Only a reduction does anything new at such lengths.
-            if pool[0] > distributions.GROUP_EDGES[-1] and distributions.happens(rng, 60):
+            if pool[0] > pools.GROUP_EDGES[-1] and pools.happens(rng, 60):
                 places = [place for place in places if place[0] in partial.unknowns.reduced] or places
             if not places:
                 return partial
             name, position = place = rng.choice(places)
-            size = rng.choice([size for size in pool if size <= limits.work] or distributions.GROUP_EDGES)
+            size = rng.choice([size for size in pool if size <= limits.work] or pools.GROUP_EDGES)
             # This is how Hypothesis shrinks an axis that has grown.
-            size = size if distributions.happens(rng, 99) else min(size, 3)
+            size = size if pools.happens(rng, 99) else min(size, 3)
             larger = repair(partial.changed(replaced(partial, name, position, size), search), search, (name,), 60)
             larger = larger and _reduce(larger, search, limits, (name,))
             # A longer stride makes a call smaller.
@@ -265,21 +261,21 @@ def _moved(partial: PartialCall, name: str, problem: Problem, rng: Random) -> An
     if name.endswith(".present"):
         return not value
     if name.endswith(".scale"):
-        return distributions.scale(rng)
-    if parameter is not None and name in partial.unknowns.defaults and distributions.happens(rng, 10):
+        return pools.pick(rng, pools.SCALES)
+    if parameter is not None and name in partial.unknowns.defaults and pools.happens(rng, 10):
         return partial.evaluate(partial.unknowns.defaults[name])
     hints = _hints(partial, problem, rng)
     if name.endswith(".zero_point"):
         low, high = partial.unknowns.tensor(name.rpartition(".")[0]).type.at(partial.statics.types).limits
         return rng.choice([0, *(hint for hint in hints if isinstance(hint, int) and low <= hint <= high)])
-    if parameter is not None and (parameter.kind not in ("int", "ints") or distributions.happens(rng, 25)):
+    if parameter is not None and (parameter.kind not in ("int", "ints") or pools.happens(rng, 25)):
         reals = [hint for hint in hints if isinstance(hint, float)] if isinstance(value, float) else []
-        return rng.choice(reals) if reals and distributions.happens(rng, 30) else partial.draw(parameter, rng)
+        return rng.choice(reals) if reals and pools.happens(rng, 30) else partial.draw(parameter, rng)
     numbers = [hint for hint in hints if isinstance(hint, int)]
     vectors = [hint for hint in hints if isinstance(hint, tuple) and hint != value]
     if not isinstance(value, tuple):
         return _moved_integer(value, numbers, rng)
-    if not value or distributions.happens(rng, 45):
+    if not value or pools.happens(rng, 45):
         return _moved_vector(value, vectors, numbers + partial.unknowns.wildcards, rng)
     position = rng.randrange(len(value))
     beside = [vector[position - len(value)] for vector in vectors if len(vector) >= len(value) - position]
@@ -307,8 +303,8 @@ def _plain_parts(exprs: tuple[Expr, ...]) -> list[Expr]:
 def _moved_integer(value: int, hints: list[int], rng: Random) -> int:
     hint = rng.choice(hints) if hints else 1
     unit = abs(hint) or 1
-    divisor = math.prod(distributions.factors(rng, unit, 2)[:1])
-    small = rng.choice(distributions.SMALL_SIZES)
+    divisor = math.prod(_factors(rng, unit, 2)[:1])
+    small = rng.choice(pools.SMALL_SIZES)
     steps = (value + hint, value - hint, value + 1, value - 1, value // 2, value + -value % unit)
     return rng.choice((hint, hint, hint + 1, hint - 1, *steps, unit * small, divisor, small, 1, -1))
 
@@ -320,11 +316,29 @@ def _moved_vector(value: tuple[int, ...], hints: list[tuple[int, ...]], numbers:
     if kind == "copy":
         return other
     if kind == "broadcast":
-        return tuple(1 if distributions.happens(rng, 30) else size for size in other[rng.randint(0, len(other)) // 2 :])
+        return tuple(1 if pools.happens(rng, 30) else size for size in other[rng.randint(0, len(other)) // 2 :])
     if kind == "length":
-        return rng.choice((value[1:], (rng.choice(distributions.SMALL_SIZES), *value)))
-    product = rng.choice(numbers) if numbers and distributions.happens(rng, 30) else math.prod(other)
-    sizes = list(distributions.factors(rng, abs(product), rng.choice((len(value), rng.randint(1, 4)))))
-    if sizes and (wildcards := [number for number in numbers if -2 <= number < 0]) and distributions.happens(rng, 35):
+        return rng.choice((value[1:], (rng.choice(pools.SMALL_SIZES), *value)))
+    product = rng.choice(numbers) if numbers and pools.happens(rng, 30) else math.prod(other)
+    sizes = list(_factors(rng, abs(product), rng.choice((len(value), rng.randint(1, 4)))))
+    if sizes and (wildcards := [number for number in numbers if -2 <= number < 0]) and pools.happens(rng, 35):
         sizes[rng.randrange(len(sizes))] = rng.choice(wildcards)
+    return tuple(sizes)
+
+
+def _factors(rng: Random, product: int, count: int) -> tuple[int, ...]:
+    """`count` sizes that multiply to `product`, unless there are none."""
+    sizes = [1] * count
+    if count and product == 0:
+        sizes = [rng.choice(pools.SMALL_SIZES) for _ in sizes]
+        sizes[rng.randrange(count)] = 0
+    prime = 2
+    while count and product > 1:
+        if prime * prime > product or prime > 1000:
+            prime = product
+        if product % prime:
+            prime += 1
+        else:
+            sizes[rng.randrange(count)] *= prime
+            product //= prime
     return tuple(sizes)

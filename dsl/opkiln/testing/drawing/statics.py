@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from opkiln.ir.expressions import Const
 from opkiln.ir.types import BY_NAME, Scalar
-from opkiln.testing.drawing import cases, distributions, solving
+from opkiln.testing.drawing import cases, pools, solving
 from opkiln.testing.drawing.partial_calls import PartialCall
 from opkiln.testing.drawing.solving import Limits
 from opkiln.testing.drawing.subject import Subject
@@ -58,7 +58,7 @@ def draw_statics(
             options: Sequence[Any] = parameter.choices if parameter and parameter.choices else (False, True)
             default = unknowns.defaults.get(name)
             # A default is the likeliest value to go with any types.
-            if freely and isinstance(default, Const) and distributions.happens(coverage.rng, 40):
+            if freely and isinstance(default, Const) and pools.happens(coverage.rng, 40):
                 options = [default.value]
             choices[name] = coverage.pick([name], options, freely=freely)
     choices |= fixed

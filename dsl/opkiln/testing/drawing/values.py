@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from opkiln.ir.types import Scalar
-from opkiln.reference.formats import FORMATS, dtype_of, encode, nearest
+from opkiln.reference.formats import FORMATS, bits_of, dtype_of, encode, nearest
 
 Array = NDArray[Any]
 
@@ -107,6 +107,12 @@ def draw(
         return np.array(integers(rng, type_, shape, kind, first, max(first, last)), order="C")
     with np.errstate(all="ignore"):
         return np.array(encode(_within(rng, floats(rng, type_, shape, kind), type_, low, high), type_), order="C")
+
+
+def period(array: Array) -> int:
+    """The length of the shortest run, of up to 64 elements, that the array repeats; else its size."""
+    bits = bits_of(np.ascontiguousarray(array)).ravel()
+    return next((n for n in range(1, min(bits.size, 65)) if np.array_equal(bits[n:], bits[:-n])), bits.size)
 
 
 def _within(rng: np.random.Generator, values: Array, type_: Scalar, low: float | None, high: float | None) -> Array:

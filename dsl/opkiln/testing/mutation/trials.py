@@ -192,7 +192,7 @@ class _Workload:
         for case in stream.cases(batch.count):
             evaluation = cases.evaluate(self.control.subject, case, self.control.precision)
             if is_inconclusive(evaluation):
-                stream.shorten(case)
+                stream.avoid(case)
             yield case, evaluation
 
 
