@@ -6,6 +6,7 @@ import inspect
 import textwrap
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
+from functools import partial
 from random import Random
 from typing import Any
 
@@ -15,8 +16,8 @@ from opkiln import reference
 from opkiln.ir.types import Scalar
 from opkiln.testing.checking import repro
 from opkiln.testing.checking.settings import Settings
-from opkiln.testing.checking.shrinking import Shrinker
-from opkiln.testing.drawing import arrangement, cases, solving, strategies, values
+from opkiln.testing.checking.shrinking import shrunk
+from opkiln.testing.drawing import arrangement, cases, engine, solving, strategies, values
 from opkiln.testing.drawing.cases import Case
 from opkiln.testing.drawing.partial_calls import PartialCall
 from opkiln.testing.drawing.subject import Subject
@@ -113,7 +114,7 @@ class Implementation:
             outcome = None if strategies.may_fault(self._subject, candidate) else self.run(candidate, statics)
             return outcome.finding if outcome else None
 
-        case, finding = Shrinker(self._subject, statics, test).shrink(case, finding)
+        case, finding = shrunk(self._subject, statics, case, finding, test)
         positional, keywords = self._split(self._arguments(case, statics, repro.variables(case)))
         script = repro.host_script(case, repro.call_text(keywords, positional), finding)
         return f"the implementation: {finding.text}\n\n{textwrap.indent(script, '    ')}"
@@ -142,7 +143,8 @@ def check_implementation(
     for number in range(settings.examples):
         statics, size, kind = choices[number % len(choices)], rng.choice(solving.SIZES), rng.choice(values.KINDS)
         # Many libraries take no negative strides, and a spec says nothing of layouts.
-        case = strategies.host_case(subject, statics, rng, limits, size, kind, arrangement.STYLES[0])
+        make = partial(strategies.host_case, subject, statics, limits=limits, size=size, kind=kind)
+        case = engine.drawn(partial(make, style=arrangement.STYLES[0]), f"{settings.seed} {subject.name} {number}")
         outcome = implementation.run(case, statics) if case else None
         if case is None or outcome is None:
             continue
