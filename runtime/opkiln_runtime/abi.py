@@ -159,7 +159,7 @@ class Definition:
     # The stem of its kernel file, and of the spec in `specs/` that defines it.
     module: str
     spec: str
-    # False if it uses `repeat`, and so refuses a partial window.
+    # False if it uses `repeat` or `inout`, and so refuses a partial window.
     windows: bool = True
     # Inputs that `out` may be, element for element, without a copy.
     in_place: Sequence[str] = ()
@@ -169,3 +169,7 @@ class Definition:
     left_out: Sequence[tuple[str, Sequence[str]]] = ()
     # From format 2: how the `package.digest` of its kernel file and of each of its specs starts.
     digests: Mapping[str, str] | None = None
+    # The tensor parameters that it updates in place. Such an op takes no window, and may have no outputs.
+    inout: Sequence[str] = ()
+    # Whether a fault may leave wrong values in them. Otherwise it only means that some stores were left out.
+    faults_spoil: bool = False

@@ -37,7 +37,7 @@ class OpkilnLexer(RegexLexer):
             _item("type", Name.Class),
             _item("import", Name.Namespace),
             (words(sorted(RESERVED), suffix=r"\b"), Keyword),
-            (rf"(?:const|temp|dim|repeat)(?=[ \t]+(?:\*\w|(?!{_INFIX}|if\b|for\b|else\b)[A-Za-z_]))", Keyword),
+            (rf"(?:const|inout|temp|dim|repeat)(?=[ \t]+(?:\*\w|(?!{_INFIX}|if\b|for\b|else\b)[A-Za-z_]))", Keyword),
             (r'law(?=[ \t]*")|example(?=[ \t]*\()', Keyword),
             (rf"(?<=\s){_INFIX}{_NOT_AS_NAME}", Keyword),
             (words(("true", "false", "inf", "nan", "pi"), suffix=r"\b"), Keyword.Constant),

@@ -142,12 +142,12 @@ class Expr(_Facts, metaclass=_Interned):
 
 @dataclass(frozen=True, eq=False)
 class Tensor:
-    """An input, output or intermediate. Its name is unique in its op."""
+    """An input, output or intermediate, or a parameter that the op updates in place. Its name is unique in its op."""
 
     name: str
     type: Type
     shape: Expr
-    role: Literal["input", "output", "temp"]
+    role: Literal["input", "inout", "output", "temp"]
     optional: bool = False
 
 

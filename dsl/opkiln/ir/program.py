@@ -9,7 +9,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
+from opkiln.ir.build import items, sub
 from opkiln.ir.expressions import TRUE, Expr, Index, Symbol, Tensor
+from opkiln.ir.polynomials import collected
 from opkiln.ir.types import Type, TypeVariable
 
 
@@ -36,7 +38,7 @@ class Axes:
 
 @dataclass(frozen=True)
 class TensorParameter:
-    """An input. Its `range` only guides tests. If it is absent, the dimensions it binds are 0."""
+    """An input or an `inout` tensor. Its `range` only guides tests. If it is absent, the dimensions it binds are 0."""
 
     tensor: Tensor
     axes: tuple[Axes, ...]
@@ -119,8 +121,10 @@ Step = Define | Default | Require | Declare
 class Store:
     """`value` has the tensor's stored type.
 
-    The subscript is inside the tensor. It holds each parallel index once, alone or plus a host value,
-    and host values elsewhere.
+    No two stores of a block write one element, at whatever values of its indices. The subscript is inside the tensor,
+    and each of its items is a sum of host values and multiples of parallel indices. That of an `indirect` store is
+    anything else, such as a position that comes from data. Where it is outside the tensor nothing is stored, and a
+    `Checked` in the value raises.
 
     A `scatter`, which only passes make, is different: it raises an element of an i32 temp to `value` if
     that is larger, at any subscript, and does nothing outside the temp.
@@ -130,6 +134,15 @@ class Store:
     subscript: Expr
     value: Expr
     scatter: bool = False
+    indirect: bool = False
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the subscript holds each parallel index once, alone or plus a host value, and nothing else moves."""
+        moving = [item for item in items(self.subscript) if not item.on_host]
+        if self.indirect or self.subscript.loads or len(moving) != len(self.subscript.free):
+            return False
+        return all(len(item.free) == 1 and (item.vector or collected(sub(item, *item.free)).on_host) for item in moving)
 
 
 @dataclass(frozen=True)
@@ -213,6 +226,12 @@ class Op:
     type_defaults: tuple[tuple[str, str], ...] = ()
     # By input or output, the types that its spec allows and its package is not to hold.
     left_out: tuple[tuple[str, tuple[str, ...]], ...] = ()
+
+    @property
+    def inout(self) -> tuple[Tensor, ...]:
+        """The parameters that the op updates in place. They are not among its `outputs`."""
+        tensors = (each.tensor for each in self.parameters if isinstance(each, TensorParameter))
+        return tuple(tensor for tensor in tensors if tensor.role == "inout")
 
 
 @dataclass(frozen=True)

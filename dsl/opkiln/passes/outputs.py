@@ -15,7 +15,7 @@ from opkiln.passes.editing import Draft, Temps, copying, each_block, redirect_lo
 
 def draft_outputs(op: Op) -> Op:
     """Computes each other output in a temp, and copies it at the end. Fusion removes most such copies."""
-    if has_repeat(op):
+    if has_repeat(op) or op.inout:
         return op
     shapes, temps, writing = Shapes(op), Temps(op), writers(op.body)
     read = frozenset[Tensor]().union(*map(loaded, op.body))

@@ -12,7 +12,7 @@ from opkiln.passes.analysis.conditions import impossible
 
 
 def drop_dead_stores(op: Op) -> Op:
-    return replace(op, body=_live(op.body, set(op.outputs)))
+    return replace(op, body=_live(op.body, {*op.outputs, *op.inout}))
 
 
 def _live(statements: tuple[Statement, ...], wanted: set[Tensor]) -> tuple[Statement, ...]:
@@ -26,7 +26,11 @@ def _live(statements: tuple[Statement, ...], wanted: set[Tensor]) -> tuple[State
                 count, body = len(wanted), _live(statement.body, wanted)
             kept += [replace(statement, body=body)] if body else []
         elif not impossible(statement.when):
-            stores = tuple(store for store in statement.stores if store.tensor in wanted or checks_data(store.value))
+            stores = tuple(
+                store
+                for store in statement.stores
+                if store.tensor in wanted or checks_data(store.subscript, store.value)
+            )
             if not stores:
                 continue
             kept.append(replace(statement, stores=stores))

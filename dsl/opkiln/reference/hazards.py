@@ -41,7 +41,7 @@ class Hazard:
         """Records where a store met the hazard."""
         self.happens |= bool(met.nominal.any())
         self.possible |= bool(met.high.any())
-        if tensor.role == "output":
+        if tensor.role != "temp":
             self.certain |= bool(met.low.any())
         elif tensor in self._spoiled or met.low.any():
             if tensor not in self._spoiled:

@@ -40,7 +40,7 @@ def checked_spec(files: Callable[[str], str], spec: str) -> Module:
 
 
 def answer(call: ReferenceCall) -> list[Any]:
-    """The outputs of a call that the runtime has validated."""
+    """The outputs of a call that the runtime has validated, and then what its `inout` tensors would hold."""
     op = next(op for op in checked_spec(call.files, call.spec).ops if op.name == call.name)
     quantization = {name: (layout.scale, layout.zero_point) for name, layout in call.outputs.items()}
     evaluation = evaluate(op, call.types, call.arguments, quantization, precision=None)

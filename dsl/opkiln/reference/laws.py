@@ -50,7 +50,7 @@ def check_law(
         if any(hazard.possible for hazard in machine.hazards):
             return "skipped"
         for name, array in (outputs or {}).items():
-            tensor = next(tensor for tensor in op.outputs if tensor.name == name)
+            tensor = next(tensor for tensor in (*op.outputs, *op.inout) if tensor.name == name)
             given = Contents.of(array_of(array), tensor.type.at(host.types), machine.evaluator.rules)
             if not given.finite:
                 return "fails"

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 import math
-from functools import reduce
+from functools import partial, reduce
+from operator import itemgetter
 
 import numpy as np
 
@@ -100,8 +101,31 @@ class Contents:
         return Integers(low, low, high) if isinstance(flat, Integers) else Floats(low, low, high, np.any(flat.nan))
 
     def write(self, subscript: Vector, value: Number, box: tuple[int, ...]) -> None:
-        """Stores a value for each point of a box, at subscripts that are certain and inside."""
+        """Stores a value for each point of a box, but for those whose subscripts are outside."""
         places = np.broadcast_to(self._places(tuple(element.nominal for element in subscript)), box)
+        self._flat = mapped(partial(_filled, length=self._size + 1), self._flat)  # type: ignore[type-var]
+        if not all(element.certain for element in subscript):
+            self._write_anywhere(subscript, places, spread(value, box))  # type: ignore[type-var]
+        elif (places == self._size).any():
+            self._write(places[places < self._size], mapped(lambda a: a[places < self._size], spread(value, box)))  # type: ignore[type-var]
+        else:
+            self._write(places, value)
+
+    def _write_anywhere(self, subscript: Vector, places: Array, value: Number) -> None:
+        """A kernel may round its way to other subscripts: to any element within their bounds."""
+        doubtful = np.broadcast_to(reduce(np.logical_or, (each.low != each.high for each in subscript)), places.shape)
+        before = mapped(np.copy, self._flat)  # type: ignore[type-var]
+        self._write(places[places < self._size], mapped(lambda array: array[places < self._size], value))  # type: ignore[type-var]
+        ends = [
+            (np.broadcast_to(each.low, places.shape), np.broadcast_to(each.high, places.shape)) for each in subscript
+        ]
+        numbers = np.arange(self._size).reshape(self.shape)
+        for at in map(tuple, np.argwhere(doubtful)):
+            reached = numbers[tuple(slice(max(low[at], 0), max(high[at] + 1, 0)) for low, high in ends)].ravel()
+            now, old = (mapped(itemgetter(reached), each) for each in (self._flat, before))  # type: ignore[type-var]
+            self._write(reached, either(either(now, old), mapped(itemgetter(at), value)))  # type: ignore[type-var]
+
+    def _write(self, places: Array, value: Number) -> None:
         # Fields stay one array for as long as they agree, so that certain values stay cheap.
         fields: dict[tuple[int, int], Array] = {}
         taken: set[int] = set()
@@ -113,6 +137,11 @@ class Contents:
         for field, new in {id(field): (field, new) for field, new in zip(flat, value, strict=True)}.values():
             field[places] = new
         self._flat = type(self._flat)(*flat)
+
+
+def _filled(field: Array, length: int) -> Array:
+    """One that an argument has the same for all its elements is a single value until it is written."""
+    return field if np.ndim(field) else np.full(length, field)
 
 
 def _where(condition: Array, a: Number, b: Number) -> Number:

@@ -119,7 +119,7 @@ class Output:
 
 @dataclass(frozen=True)
 class Evaluation:
-    """What a call gives. Where a checked read fails, the outputs mean nothing."""
+    """What a call gives: its outputs, and then its `inout` tensors. Where a checked read fails, they mean nothing."""
 
     outputs: dict[str, Output]
     # The messages of the checked reads that may fail in a correct kernel, and the first that fails in the spec.
@@ -150,10 +150,9 @@ def evaluate(
         checks = machine.watch_checks(op.body)
         machine.run(op.body)
         outputs = {
-            tensor.name: Output(
-                tensor.name, tensor.type.at(host.types), host.outputs[tensor.name], machine.contents(tensor).elements
-            )
-            for tensor in op.outputs
+            tensor.name: Output(tensor.name, tensor.type.at(host.types), shaped, machine.contents(tensor).elements)
+            for tensor in (*op.outputs, *op.inout)
+            if (shaped := host.tensors[tensor.name])
         }
     return Evaluation(
         outputs,

@@ -15,7 +15,7 @@ from opkiln.reference.host import Arguments, Host, array_of
 from opkiln.reference.memory import Contents
 from opkiln.reference.precision import Rules
 from opkiln.reference.scopes import Scope
-from opkiln.reference.values import Floats, Number
+from opkiln.reference.values import Floats, Number, any_of
 
 
 class Machine:
@@ -41,7 +41,7 @@ class Machine:
 
     def watch_checks(self, body: tuple[Statement, ...], *others: Expr) -> list[FailedCheck]:
         """Follows every checked read in some statements and expressions from now on."""
-        roots = [store.value for block in blocks(body) for store in block.stores]
+        roots = [part for block in blocks(body) for store in block.stores for part in (store.subscript, store.value)]
         messages = dict.fromkeys(node.message for node in walk(*roots, *others) if isinstance(node, Checked))
         checks = [FailedCheck(self.evaluator, message) for message in messages]
         self.hazards += checks
@@ -71,7 +71,7 @@ class Machine:
                 store.tensor,
                 evaluator.value(store.subscript, scope),
                 evaluator.value(store.value, scope),
-                [hazard.met(store.value, scope) for hazard in self.hazards],
+                [any_of(each.met(store.subscript, scope), each.met(store.value, scope)) for each in self.hazards],
             )
             for store in block.stores
         ]
@@ -90,7 +90,7 @@ class Machine:
         nominal = np.where(np.isnan(value.nominal), value.nominal, nearest(value.nominal, scalar))
         if rules.precision is None:
             return value._replace(nominal=nominal, low=nominal, high=nominal)
-        if tensor.role != "output" or rules.ideal:
+        if tensor.role == "temp" or rules.ideal:
             return value._replace(nominal=nominal)
         low = nearest(value.low, scalar)
         return value._replace(nominal=nominal, low=low, high=low if value.certain else nearest(value.high, scalar))

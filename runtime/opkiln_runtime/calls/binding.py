@@ -5,6 +5,7 @@ from __future__ import annotations
 import keyword
 import re
 from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -50,6 +51,8 @@ class Bound(NamedTuple):
     literals: tuple[str, ...]
     # The parameters and options (these after a "$") in the order in which the call gave them.
     order: tuple[str, ...]
+    # The `inout` arguments as the call gave them.
+    inout: Mapping[str, Any] = MappingProxyType({})
 
 
 def spellings(definition: Definition) -> dict[str, str]:
@@ -96,6 +99,8 @@ def bind_matched(
     """Binds what `match` gave. `types` stand for the variables that no input tensor fixes."""
     op = definition.name
     options = {name[1:]: value for name, value in given.items() if name[0] == "$"}
+    if definition.inout and "window" in options:
+        raise ArgumentError(f"{op}: takes no window, as it updates {definition.inout[0]} in place: pass it views")
     arguments: dict[str, Any] = {}
     tensors: dict[str, Operand] = {}
     literals = []
@@ -118,6 +123,8 @@ def bind_matched(
                     literals.append(name)
                 else:
                     arguments[name] = layout_of(name, value)
+                    if name in definition.inout and isinstance(updated := tensors.get(name), HostTensor):
+                        host.check_writable(value, updated.array)
             elif parameter.kind != "scalar":
                 arguments[name] = coercion.setting(parameter, value)
 
@@ -145,7 +152,8 @@ def bind_matched(
                 else:
                     literal = tensors[name] = _literal(given[name], wanted, arguments)
                     arguments[name] = _within_rank(literal.layout)
-    return Bound(settled, arguments, tensors if data else {}, out, options, tuple(literals), tuple(given))
+    inout = {name: given[name] for name in definition.inout if data}
+    return Bound(settled, arguments, tensors if data else {}, out, options, tuple(literals), tuple(given), inout)
 
 
 def operand(value: Any, device: Any = None) -> Operand:
@@ -211,6 +219,8 @@ def _outputs_given(definition: Definition, out: Any) -> dict[str, Any]:
     if out is None:
         return {}
     values = listed(out)
+    if values and not definition.outputs:
+        raise ArgumentError(f"{definition.name}: takes no out, as it only updates {', '.join(definition.inout)}")
     if len(values) != len(definition.outputs):
         wanted = f"one tensor for each output ({', '.join(definition.outputs)})"
         raise ArgumentError(f"{definition.name}: out must hold {wanted}, but holds {len(values)}")

@@ -8,9 +8,9 @@ from typing import Any
 from opkiln_runtime import host, layouts
 from opkiln_runtime.abi import Definition, Layout
 from opkiln_runtime.backends.interface import NO_MEMORY, Memory
-from opkiln_runtime.calls.binding import Operand
+from opkiln_runtime.calls.binding import Bound, Operand
 from opkiln_runtime.calls.windows import Box
-from opkiln_runtime.dtypes import ITEM_BYTES
+from opkiln_runtime.dtypes import ITEM_BYTES, describe
 from opkiln_runtime.errors import ArgumentError
 from opkiln_runtime.host import HostTensor
 from opkiln_runtime.memory import spoilage
@@ -35,20 +35,28 @@ def overlap(a: Operand, b: Operand) -> bool:
     return both is not None and layouts.overlap(*both)
 
 
-def check_outputs(op: str, outputs: Sequence[Operand]) -> None:
-    for position, each in enumerate(outputs):
+def check_written(op: str, bound: Bound) -> None:
+    """Refuses the `inout` and `out` tensors that a run could not write, element by element."""
+    checked: list[tuple[str, Operand]] = []
+    for name in (*bound.inout, *bound.out):
+        label, each = name if name in bound.inout else "out", bound.tensors[name]
+        if name in bound.literals:
+            given = describe(bound.inout[name])
+            raise ArgumentError(f"{op}: {name} is updated in place, so it must be a tensor or an array, not {given}")
         if isinstance(each, HostTensor):
             array = each.array
             if not array.flags.writeable:
-                raise ArgumentError(f"{op}: out is read-only")
+                raise ArgumentError(f"{op}: {label} is read-only")
             # In bytes, as an array's strides need not be whole elements.
             layout = Layout("u8", (*array.shape, array.itemsize), (*array.strides, 1))
         else:
             layout = each._layout
         if layouts.overlaps_itself(layout):
-            raise ArgumentError(f"{op}: out overlaps itself: some of its elements share their memory")
-        if any(overlap(each, other) for other in outputs[:position]):
-            raise ArgumentError(f"{op}: the tensors in out overlap each other")
+            raise ArgumentError(f"{op}: {label} overlaps itself: some of its elements share their memory")
+        if earlier := next((other for other, operand in checked if overlap(each, operand)), None):
+            both = "the tensors in out" if earlier == label else f"{earlier} and {label} are both written, and"
+            raise ArgumentError(f"{op}: {both} overlap each other")
+        checked.append((label, each))
 
 
 def endangered(definition: Definition, name: str, source: Operand, outputs: Sequence[Operand]) -> bool:
@@ -93,7 +101,8 @@ class Transfers:
                 return
         self.tensors[name] = self._device._upload(source)
 
-    def output(self, name: str, destination: Operand) -> None:
+    def output(self, name: str, destination: Operand, keeps: bool = False) -> None:
+        """If it `keeps` its elements, the kernels find them there."""
         if isinstance(destination, Tensor):
             self.tensors[name] = destination
             return
@@ -101,7 +110,13 @@ class Transfers:
         if not destination.array.size:
             self.tensors[name] = Tensor(self._device, NO_MEMORY, layout)
         elif not (self.alignment and self._loans.add(name, destination, writable=True)):
-            self.tensors[name] = Tensor(self._device, self._device._pool.allocate(layouts.byte_count(layout)), layout)
+            pool = self._device._pool
+            if keeps:
+                is_packed = destination.array.flags.c_contiguous and host.addressable(destination.array)
+                memory = pool.upload(host.spanned_bytes(destination if is_packed else host.packed(destination)))
+            else:
+                memory = pool.allocate(layouts.byte_count(layout))
+            self.tensors[name] = Tensor(self._device, memory, layout)
             self._detours.append((self.tensors[name], destination.array))
 
     def lend(self) -> None:

@@ -1,28 +1,25 @@
-"""Parallel blocks: their stores, and the proof that no two of them race."""
+"""Parallel blocks and their stores."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from functools import reduce
 
 from opkiln.diagnostics import Span
-from opkiln.frontend.semantics import operands, reach, tensors
-from opkiln.frontend.semantics.context import Context, place
-from opkiln.frontend.semantics.coverage import first_race
+from opkiln.frontend.semantics import operands, positions, reach, tensors
+from opkiln.frontend.semantics.context import Context
 from opkiln.frontend.semantics.lets import let, requirement
 from opkiln.frontend.semantics.loops import bind_loops
 from opkiln.frontend.semantics.mistakes import Cascade, Code, Mistake
-from opkiln.frontend.semantics.names import one_line, resolved
+from opkiln.frontend.semantics.names import resolved
 from opkiln.frontend.semantics.narrowing import stored_code, stored_value
+from opkiln.frontend.semantics.races import first_race
 from opkiln.frontend.semantics.reads import subscript_of
 from opkiln.frontend.semantics.values import POISON, Poison, View, describe
 from opkiln.frontend.syntax import tree
 from opkiln.ir import build
-from opkiln.ir.build import ONE, ZERO, apply
-from opkiln.ir.conditions import bare
-from opkiln.ir.expressions import FALSE, TRUE, Apply, Checked, Const, Expr, Index, Reduce, new_index, walk
+from opkiln.ir.build import ZERO, apply
+from opkiln.ir.expressions import TRUE, Checked, Const, Expr, Index, new_index
 from opkiln.ir.program import Store
-from opkiln.ir.types import TRUTH
 
 
 @dataclass(frozen=True)
@@ -30,10 +27,12 @@ class _Pending:
     store: Store
     indices: tuple[Index, ...]
     span: Span
+    # Whether an element that it does not store keeps its value.
+    keeps: bool
 
 
 def written(cx: Context, node: tree.Expr) -> View:
-    """The output or temp that an assignment names."""
+    """The output, temp or `inout` tensor that an assignment names."""
     view = cx.evaluate(node)
     if isinstance(view, Poison):
         raise Cascade
@@ -44,9 +43,8 @@ def written(cx: Context, node: tree.Expr) -> View:
         )
     if not view.writable:
         what = "an input" if view in cx.frame.inputs else "a let"
-        raise Mistake(
-            Code.TARGET, f"{view.name} is {what}, so it cannot be written", "write an output or a temp", node.span
-        )
+        hint = "write an output or a temp" + f", or declare it as inout {view.name}" * (view in cx.frame.inputs)
+        raise Mistake(Code.TARGET, f"{view.name} is {what}, so it cannot be written", hint, node.span)
     return view
 
 
@@ -63,12 +61,13 @@ def block(cx: Context, node: tree.For | tree.Assign) -> None:
         if each.indices != pending[0].indices:
             hint = "give each loop nest a statement of its own"
             raise Mistake(Code.RACE, "the stores of one block must all be inside the same loops", hint, each.span)
-    if not cx.inlined and (race := first_race([each.store for each in pending], cx.facts)):
+    stores = [each.store for each in pending]
+    if pending and not cx.inlined and (race := first_race(pending[0].indices, stores, cx.facts)):
         earlier, later = (pending[at].span for at in race)
         message = f"this store and the one on line {earlier.line} may write the same element"
         raise Mistake(Code.RACE, message, "put them in blocks of their own, which run in turn", later)
     if pending:
-        tensors.emit(cx, pending[0].indices, (each.store for each in pending), node.span)
+        tensors.emit(cx, pending[0].indices, stores, node.span)
 
 
 def assigned(node: tree.Statement) -> list[str]:
@@ -142,12 +141,21 @@ def _conditional(cx: Context, node: tree.If) -> list[_Pending]:
         raise Cascade
     if isinstance(test, Const):
         return then if test is TRUE else otherwise
-    others = {(each.store.tensor, each.store.subscript): each.store.value for each in otherwise}
-    if len(then) != len(otherwise) or {(each.store.tensor, each.store.subscript) for each in then} != set(others):
+    arms = [{(each.store.tensor, each.store.subscript): each for each in arm} for arm in (then, otherwise)]
+    either = arms[1] | arms[0]
+    alone = [either[key] for key in arms[0].keys() ^ arms[1].keys()]
+    if len(arms[0]) + len(arms[1]) < len(then) + len(otherwise):
+        raise Mistake(Code.RACE, "an arm of this `if` stores one element twice")
+    if not all(each.keeps for each in alone):
         hint = "add an else that stores them too, or move the `if` outside the `for`"
         raise Mistake(Code.TARGET, "inside a block, both arms of an `if` must store the same elements", hint)
-    values = [build.select(test, each.store.value, others[each.store.tensor, each.store.subscript]) for each in then]
-    return [replace(each, store=replace(each.store, value=value)) for each, value in zip(then, values, strict=True)]
+    merged = []
+    for key in arms[0] | arms[1]:
+        indirect = any(arm[key].store.indirect for arm in arms if key in arm)
+        values = [arm[key].store.value if key in arm else build.load(*key, proved=not indirect) for arm in arms]
+        store = replace(either[key].store, value=build.select(test, *values), indirect=indirect)
+        merged.append(replace(either[key], store=store))
+    return merged
 
 
 def _store(cx: Context, target: tree.Expr, source: tree.Expr) -> _Pending:
@@ -162,87 +170,16 @@ def _store(cx: Context, target: tree.Expr, source: tree.Expr) -> _Pending:
         hint = "give it a subscript, or move the statement outside the `for`"
         raise Mistake(Code.TARGET, "a block stores single elements", hint, target.span)
     view = written(cx, target.value)
-    subscript = None
+    position = None
     with cx.recovering(target.span):
-        subscript = _subscript(cx, view, target)
+        subscript = subscript_of(cx, view, target, "store")
+        if _BROKEN in (cx.parallel or ()):
+            raise Cascade
+        position = positions.checked(cx, view, subscript, target.span)
     stored = narrow(cx, value, view, source.span)
-    if subscript is None:
+    if position is None:
         raise Cascade
-    return _Pending(Store(view.tensor, subscript, stored), cx.parallel or (), target.span)
-
-
-def _subscript(cx: Context, view: View, node: tree.Subscript) -> Expr:
-    position = subscript_of(cx, view, node, "store")
-    parallel = cx.parallel or ()
-    if _BROKEN in parallel:
-        raise Cascade
-    parts = [_split(cx, item) for item in build.items(position)]
-    used = [index for index, _ in parts]
-    for index in parallel:
-        if index not in used:
-            hint = f"add {index.name} to the subscript, or reduce over it instead"
-            raise Mistake(Code.RACE, f"every value of {index.name} would store to the same element", hint)
-        if used.count(index) > 1:
-            hint = "loop over both axes, and choose the value with `if`"
-            raise Mistake(Code.RACE, f"{index.name} appears twice in this store's subscript", hint)
-    position = build.join(*(_shifted(index, offset) for index, offset in parts))
-    _require_inside(cx, view, position, parts, node)
-    return position
-
-
-def _shifted(index: Index | None, offset: Expr | None) -> Expr:
-    terms = [term for term in (index, offset) if term is not None]
-    return reduce(build.add, terms)
-
-
-def _split(cx: Context, item: Expr) -> tuple[Index | None, Expr | None]:
-    """A subscript's item as a parallel index plus a host value, of which one may be missing."""
-    item = bare(item)
-    if item.on_host:
-        return None, item
-    if isinstance(item, Index):
-        return item, None
-    match item:
-        case Apply(operation="add", operands=(a, b)) if item.vector:
-            for index, offset in ((bare(a), b), (bare(b), a)):
-                if isinstance(index, Index) and offset.on_host:
-                    return index, offset
-        case _ if not item.vector and not item.loads:
-            for variable in item.free:
-                offset = cx.facts.simplified(build.sub(item, variable)) if not variable.vector else item
-                if isinstance(variable, Index) and offset.on_host:
-                    return variable, None if offset is ZERO else offset
-    hint = "loop over the elements that are written, and work out where each one comes from"
-    raise Mistake(Code.RACE, "a store's subscript may only hold parallel indices, host values, and their sums", hint)
-
-
-def _require_inside(
-    cx: Context, view: View, position: Expr, parts: list[tuple[Index | None, Expr | None]], node: tree.Subscript
-) -> None:
-    """Stores are not checked as they run, so the host makes sure of the box's first and last corner."""
-    if cx.facts.inside(position, view.shape) is TRUE:
-        return
-
-    def last(index: Index) -> Expr:
-        return build.sub(index.extent, apply("splat", ONE, build.rank(index)) if index.vector else ONE)
-
-    def first(index: Index) -> Expr:
-        return apply("splat", ZERO, build.rank(index)) if index.vector else ZERO
-
-    indices = [index for index, _ in parts if index is not None]
-    busy = build.all_of(apply("lt", ZERO, apply("size", build.join(index.extent))) for index in indices)
-    facts = cx.facts.assuming([busy])
-    corners = [build.substitute(position, {index: end(index) for index in indices}) for end in (first, last)]
-    inside = build.all_of(facts.inside(corner, view.shape) for corner in corners)
-    if inside is FALSE and busy is TRUE and not cx.inlined:
-        raise Mistake(Code.ALWAYS_FAILS, f"this store is outside {view.name}", view.declaration)
-    claim = apply("or", apply("not", busy), inside)
-    claim = apply(
-        "or", apply("not", build.all_of(each for each in cx.path if each.on_host and not cx.planned(each))), claim
-    )
-    for counter, count in reversed(cx.facts.counters.items()):
-        if any(each is counter for each in walk(claim)):
-            index = new_index("round", count)
-            claim = Reduce(TRUTH, "all", (index,), build.substitute(claim, {counter: index}), TRUE)
-    where = f"{place(node.span)}: {one_line(node.span)} would be outside {view.name}, whose shape is "
-    cx.require(claim, where, view.shape)
+    for condition, message in position.checks:
+        stored = Checked(stored.type, condition, stored, message)
+    store = Store(view.tensor, position.subscript, stored, indirect=position.indirect)
+    return _Pending(store, cx.parallel or (), target.span, view.inout)

@@ -19,7 +19,7 @@ from opkiln.frontend.semantics.signature import Argument, Signature, coerced
 from opkiln.frontend.semantics.values import POISON, Branches, Definition, Loose, Saturate, Scope, Value, View
 from opkiln.frontend.syntax import tree
 from opkiln.ir import build
-from opkiln.ir.expressions import TRUE, Checked, Expr, Reduce, walk
+from opkiln.ir.expressions import TRUE, Checked, Expr, Reduce, Tensor, walk
 from opkiln.ir.program import blocks
 from opkiln.ir.types import F32, I32, INT, Scalar, Type, derive, fixed
 
@@ -145,6 +145,11 @@ def call_op(cx: Context, definition: Definition, arguments: dict[str, Argument],
         raise Mistake(Code.MISPLACED, "this call can never run")
     cx.spend(_OP_WORK)
     destination = cx.destination if cx.destination and cx.destination.call is call else None
+    if any(each.inout for each in node.parameters) and not (destination and destination.writes):
+        hint = f"write {definition.name}(...) on a line of its own, or as all of the right side of a let or a store"
+        raise Mistake(
+            Code.MISPLACED, f"{definition.name} updates a tensor, so it cannot be part of an expression", hint
+        )
     if destination and len(destination.views) != len(node.outputs):
         destination = None
     own = {each.name.text for each in node.parameters}
@@ -190,6 +195,7 @@ class _Inlining:
         for name, argument in self.arguments.items():
             if isinstance(argument.value, View) and argument.value.loose:
                 self.arguments[name] = Argument(operands.operand(cx, argument.value, argument.span), argument.span)
+        self._separate()
         self._infer_types()
         for name in self.tensors:
             if name in self.arguments:
@@ -206,6 +212,23 @@ class _Inlining:
         if not cx.inlined:
             cx.events += [Access(view.tensor, None, cx.path, self.span, writes=True) for view in views]
         return views
+
+    def _separate(self) -> None:
+        """Checks the `inout` arguments. Any other that is one of them gets a copy of what it holds now."""
+        updated: dict[Tensor, str] = {}
+        for name in (each.name.text for each in self.node.parameters if each.inout):
+            view, span = self.arguments[name].value, self.arguments[name].span
+            if not (isinstance(view, View) and view.writable):
+                message = f"{self.definition.name} updates {name}, so this must be an inout tensor, an output or a temp"
+                raise Mistake(Code.TARGET, message, span=span)
+            if updated.setdefault(view.tensor, name) != name:
+                raise Mistake(Code.RACE, f"{view.name} is given for both {updated[view.tensor]} and {name}", span=span)
+        for name, argument in self.arguments.items():
+            if isinstance(view := argument.value, View) and updated.get(view.tensor, name) != name:
+                with self.cx.guarding(TRUE):
+                    copy = tensors.new_temp(self.cx, f"{view.name}_before", view.tensor.type, view.shape, argument.span)
+                    tensors.copy(self.cx, view, copy, argument.span)
+                self.arguments[name] = Argument(copy, argument.span)
 
     @contextmanager
     def _callee(self) -> Iterator[None]:

@@ -66,7 +66,7 @@ class Frame:
 
 @dataclass(frozen=True)
 class Destination:
-    """The tensors that an op call is assigned to or, in a law, compared with."""
+    """The tensors that an op call is assigned to or, in a law, compared with. It `writes` if it is a statement's."""
 
     call: tree.Expr
     views: tuple[View, ...]

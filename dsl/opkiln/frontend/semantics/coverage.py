@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -13,7 +12,6 @@ from opkiln.ir import build
 from opkiln.ir.build import ONE, ZERO
 from opkiln.ir.conditions import conjuncts
 from opkiln.ir.expressions import FALSE, TRUE, Apply, Const, Expr, Index, Tensor, integer, walk
-from opkiln.ir.program import Store
 from opkiln.ir.prover import Prover
 
 # From low up to high, for each item of a tensor's shape. A group counts as an axis of size 1, all or nothing.
@@ -64,26 +62,6 @@ def check_coverage(events: Sequence[Event], outputs: dict[Tensor, Span], facts: 
                 yield Mistake(Code.UNWRITTEN, f"output {tensor.name} is never written", span=span)
 
 
-def first_race(stores: Sequence[Store], facts: Prover) -> tuple[int, int] | None:
-    """The places of the first two stores that may write the same element."""
-    boxes = [_touched(store.tensor, store.subscript, facts) for store in stores]
-    # The stores so far to a tensor, those at some constant on an axis, and those at one constant.
-    seen: defaultdict[object, set[int]] = defaultdict(set)
-    for later, (store, box) in enumerate(zip(stores, boxes, strict=True)):
-        points = [
-            ((store.tensor, axis), low)
-            for axis, (low, high) in enumerate(box)
-            if isinstance(low, Const) and high is build.add(low, ONE)
-        ]
-        for earlier in sorted(seen[store.tensor].difference(*(seen[axis] - seen[axis, low] for axis, low in points))):
-            pairs = zip(boxes[earlier], box, strict=True)
-            if not any(facts.at_most(p[1], q[0]) or facts.at_most(q[1], p[0]) for p, q in pairs):
-                return earlier, later
-        for key in (store.tensor, *points, *(axis for axis, _ in points)):
-            seen[key].add(later)
-    return None
-
-
 def _writes(events: Sequence[Event]) -> Iterator[Access]:
     for event in events:
         if isinstance(event, Iteration):
@@ -103,7 +81,7 @@ def _check_reads(events: Sequence[Event], regions: list[_Region], facts: Prover)
             yield from _check_reads(event.events, regions + earlier, inner)
         elif not event.writes and FALSE not in event.path:
             own = [region for region in regions if region.tensor is event.tensor]
-            box = _touched(event.tensor, event.subscript, facts)
+            box = touched(event.tensor, event.subscript, facts)
             if not _Search(event.tensor).covered(own, box, _conditions(event.path), facts.assuming(event.path)):
                 hint = "a block reads what tensors held before it began; write it in an earlier statement"
                 message = f"{event.tensor.name} {'may be' if own else 'is'} read here before it is written"
@@ -205,10 +183,10 @@ def _filled(tensor: Tensor, subscript: Expr | None, facts: Prover) -> Box | None
     parts = _parts(tensor, subscript)
     if parts is None or any(p.vector and not (isinstance(p, Index) and p.extent is size) for p, size in parts):
         return None
-    return _touched(tensor, subscript, facts)
+    return touched(tensor, subscript, facts)
 
 
-def _touched(tensor: Tensor, subscript: Expr | None, facts: Prover) -> Box:
+def touched(tensor: Tensor, subscript: Expr | None, facts: Prover) -> Box:
     """A box that holds every element that a subscript reaches."""
     parts = _parts(tensor, subscript)
     if parts is None:

@@ -18,7 +18,7 @@ from opkiln.ir.types import BY_NAME, Type
 def example(cx: Context, node: tree.Example, op: tree.OpDef, parameters: tuple[Parameter, ...]) -> Example:
     tensors = {each.name for each in parameters if isinstance(each, TensorParameter)}
     inputs = [each.name.text for each in op.parameters]
-    outputs = [each.name.text for each in op.outputs]
+    outputs = [each.name.text for each in (*op.outputs, *(each for each in op.parameters if each.inout))]
     arguments: dict[str, object] = {}
     results: dict[str, TensorLiteral] = {}
     with cx.changed(scope=Scope()):

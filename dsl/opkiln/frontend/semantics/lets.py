@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from opkiln.diagnostics import Span
 from opkiln.frontend.semantics import operands, reach, tensors
-from opkiln.frontend.semantics.context import Context, place
+from opkiln.frontend.semantics.context import Context, Destination, place
 from opkiln.frontend.semantics.mistakes import Code, Mistake
 from opkiln.frontend.semantics.names import one_line
 from opkiln.frontend.semantics.promotion import adapt, firm
@@ -29,13 +29,17 @@ from opkiln.ir.types import F32
 def let(cx: Context, node: tree.Let, between_blocks: bool = False) -> None:
     """`between_blocks` says that later statements may change the tensors that the value reads."""
     values: list[Value] = [POISON] * len(node.names)
-    with cx.recovering(node.value.span):
+    with cx.recovering(node.value.span), cx.changed(destination=_destination(cx, node, between_blocks)):
         parts = _unpacked(cx.evaluate(node.value), len(node.names))
         name = kept if between_blocks else _named
         values = [name(cx, each.text, part, node.value.span) for each, part in zip(node.names, parts, strict=True)]
     for each, value in zip(node.names, values, strict=True):
         kind = str(value.type) if isinstance(value, Expr) and not value.vector else describe(value)
         cx.bind(each, f"let {each.text}: {kind.removeprefix('a ').replace('truth', 'bool')}", value)
+
+
+def _destination(cx: Context, node: tree.Let, between_blocks: bool) -> Destination | None:
+    return Destination(node.value, (), writes=True) if between_blocks else cx.destination
 
 
 def _unpacked(value: Value, count: int) -> tuple[Value, ...]:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from bisect import bisect
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 from enum import Enum
 
 from opkiln.diagnostics import Span
+from opkiln.ir.expressions import Expr
 
 MAX_RANK = 8
 MAX_VECTOR = 64
@@ -81,3 +82,12 @@ def did_you_mean(name: str, known: Iterable[str]) -> str | None:
 
 def counted(count: int, noun: str, plural: str | None = None) -> str:
     return f"{count} {noun if count == 1 else plural or noun + 's'}"
+
+
+def axis_name(items: Sequence[Expr], at: int) -> str:
+    """For one item of a shape or a subscript. Axes count from the end where a group stands before them."""
+    if items[at].vector:
+        return "a group of axes"
+    if not any(item.vector for item in items[:at]):
+        return f"axis {at}"
+    return "an axis between its groups" if any(item.vector for item in items[at:]) else f"axis {at - len(items)}"

@@ -41,7 +41,7 @@ def stored_value(cx: Context, value: Value, view: View, span: Span) -> Expr:
         raise Mistake(Code.NARROWING, f"{view.name} holds {target}, but this is {given}{when}", hint, span)
     is_cast = isinstance(expr, Widen) and isinstance(expr.value, Convert) and expr.value.type == tensor.type
     # Fusion may skip a temp's own rounding, so there a cast's must stay apart from it.
-    if is_cast and tensor.role == "output":
+    if is_cast and tensor.role != "temp":
         return expr.children[0]
     return build.convert(expr, tensor.type, False, build.quantization(tensor))
 

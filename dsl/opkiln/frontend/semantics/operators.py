@@ -33,8 +33,9 @@ def check_op(cx: Context, node: tree.OpDef) -> Op:
         tensors.inherit_quantization(cx, tensor)
         return View(tensor.name, tensor, shape, writable=True)
 
-    if not node.outputs:
-        cx.report(Mistake(Code.UNWRITTEN, f"{node.name.text} has no outputs"), node.name.span)
+    if not node.outputs and not any(each.inout for each in node.parameters):
+        hint = "name one, as in -> (y: T[N]), or put inout before a tensor that the op updates"
+        cx.report(Mistake(Code.UNWRITTEN, f"{node.name.text} has no outputs", hint), node.name.span)
     views = zip(statements.op_body(cx, node, output), node.outputs, strict=True)
     outputs = {view.tensor: declared.name.span for view, declared in views if isinstance(view, View)}
     for mistake in check_coverage(cx.events, outputs, cx.facts):

@@ -15,7 +15,7 @@ from opkiln.frontend.semantics.mistakes import Code, Mistake
 from opkiln.ir import build
 from opkiln.ir.build import apply
 from opkiln.ir.expressions import FALSE, TRUE, Apply, Attribute, Const, Expr, Tensor, walk
-from opkiln.ir.program import Block, Declare, Default, Define, Require, Statement, Step
+from opkiln.ir.program import Block, Declare, Default, Define, Require, Statement, Step, Store
 
 
 def resolver(cx: Context) -> Callable[[Expr], Expr]:
@@ -97,8 +97,11 @@ def _step(step: Step, resolve: Callable[[Expr], Expr]) -> Step:
 
 
 def _body(body: Iterable[Statement], resolve: Callable[[Expr], Expr]) -> tuple[Statement, ...]:
+    def settled(store: Store) -> Store:
+        return replace(store, subscript=resolve(store.subscript), value=resolve(store.value))
+
     return tuple(
-        replace(each, stores=tuple(replace(s, value=resolve(s.value)) for s in each.stores), when=resolve(each.when))
+        replace(each, stores=tuple(map(settled, each.stores)), when=resolve(each.when))
         if isinstance(each, Block)
         else replace(each, body=_body(each.body, resolve))
         for each in body

@@ -13,6 +13,7 @@ from opkiln.diagnostics import Span
 from opkiln.frontend.semantics import declarations, names, operands, reach, shapes
 from opkiln.frontend.semantics.arithmetic import cast, check_among, compare
 from opkiln.frontend.semantics.context import Context
+from opkiln.frontend.semantics.coverage import Access
 from opkiln.frontend.semantics.declarations import Annotation
 from opkiln.frontend.semantics.mistakes import MAX_VECTOR, Cascade, Code, Mistake
 from opkiln.frontend.semantics.promotion import adapt, check_literals, expect, firm, is_number, spelled
@@ -70,6 +71,9 @@ class Signature:
         assert node is not None
         with cx.changed(**self._surroundings), cx.recovering(parameter.span):
             kind = declarations.annotation(cx, node)
+            if parameter.inout and (kind.kind != "tensor" or node.optional):
+                hint = "a single value is the tensor T[]" if kind.kind != "tensor" else "drop the ?"
+                raise Mistake(Code.ANNOTATION, "only a tensor that is not optional can be inout", hint)
             make = self._tensor if kind.kind == "tensor" else self._value
             binding.value = make(parameter, node, kind)
 
@@ -126,18 +130,22 @@ class Signature:
         with cx.assuming(match.present):
             self._agree(match, shape)
         declaration = f"{name} is declared as {names.one_line(node.span)} on line {node.span.line}"
+        view = partial(View, name, shape=shape, present=match.present, declaration=declaration)
+        view = partial(view, writable=parameter.inout, inout=parameter.inout)
         if self.arguments is not None:
             given = self.arguments[name].value if name in self.arguments else None
             tensor = given.tensor if isinstance(given, View) else Tensor(name, kind.type, shape, "input", True)
             if match.present is TRUE and shape is not tensor.shape:
                 cx.facts.shapes.setdefault(shape, tensor.shape)
-            return View(name, tensor, shape, present=match.present, declaration=declaration)
-        tensor = Tensor(name, kind.type, shape, "input", node.optional)
+            return view(tensor)
+        tensor = Tensor(name, kind.type, shape, "inout" if parameter.inout else "input", node.optional)
+        if parameter.inout:
+            cx.events.append(Access(tensor, None, (), parameter.span, writes=True))
         axes = tuple(Axes(size, at in match.binds, match.pins.get(at)) for at, size in enumerate(sizes))
         self._parameters[name] = TensorParameter(tensor, axes)
         if parameter.range:
             self._range_checks.append((parameter.range.span, partial(self._guide, name, parameter.range)))
-        return View(name, tensor, shape, present=match.present, declaration=declaration)
+        return view(tensor)
 
     def _agree(self, match: shapes.Match, shape: Expr) -> None:
         cx = self.cx

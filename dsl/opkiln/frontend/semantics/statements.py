@@ -73,7 +73,7 @@ def statements(cx: Context, body: Sequence[tree.Statement]) -> None:
 
 
 def _sets_quantization(node: tree.Statement) -> bool:
-    return isinstance(node, tree.Assign) and isinstance(node.targets[0], tree.Attribute)
+    return isinstance(node, tree.Assign) and any(isinstance(each, tree.Attribute) for each in node.targets[:1])
 
 
 def _guarded(cx: Context, node: tree.Statement) -> None:
@@ -109,6 +109,8 @@ def _statement(cx: Context, node: tree.Statement) -> None:
             _quantization(cx, target, node.value)
         case tree.For() | tree.Assign(targets=(tree.Subscript() | tree.Call(arguments=(tree.Subscript(),)),)):
             blocks.block(cx, node)
+        case tree.Assign(targets=(), value=call):
+            _update(cx, call)
         case tree.Assign():
             _assign(cx, node.targets, node.value)
         case tree.Repeat():
@@ -146,6 +148,9 @@ def _quantization(cx: Context, target: tree.Attribute, source: tree.Expr) -> Non
     if target.name.text not in ("scale", "zero_point"):
         hint = did_you_mean(target.name.text, ("scale", "zero_point"))
         raise Mistake(Code.TARGET, "only a tensor's scale and zero_point can be set", hint, target.name.span)
+    if view.inout:
+        message = f"{view.name} is inout, so it keeps the scale and zero point that it comes with"
+        raise Mistake(Code.TARGET, message, span=target.span)
     if not view.tensor.type.ever("quantized") and not cx.inlined and not view.tensor.type.variables:
         raise Mistake(Code.TARGET, f"{view.name} is not quantized", view.declaration, target.span)
     if not all(map(cx.planned, cx.path)):
@@ -174,6 +179,15 @@ def _calls_op(cx: Context, node: tree.Expr) -> bool:
     )
 
 
+def _update(cx: Context, call: tree.Expr) -> None:
+    """A call that stands alone."""
+    with cx.changed(destination=Destination(call, (), writes=True)):
+        value = cx.evaluate(call)
+    if value != () and value is not POISON:
+        hint = f"name it, as in let t = {one_line(call.span)}"
+        raise Mistake(Code.MISPLACED, "nothing uses the result of this call", hint)
+
+
 def _assign(cx: Context, targets: tuple[tree.Expr, ...], source: tree.Expr) -> None:
     if isinstance(source, tree.Conditional) and _calls_op(cx, source):
         test = cx.evaluate(source.condition)
@@ -193,7 +207,7 @@ def _assign(cx: Context, targets: tuple[tree.Expr, ...], source: tree.Expr) -> N
                 blocks.written(cx, target.arguments[0] if isinstance(target, tree.Call) and is_code else target)
             )
     ready = len(views) == len(targets)
-    with cx.changed(destination=Destination(source, tuple(views), writes=True) if ready and not any(codes) else None):
+    with cx.changed(destination=Destination(source, tuple(views) if ready and not any(codes) else (), writes=True)):
         value = cx.evaluate(source)
     if not ready or isinstance(value, Poison):
         raise Cascade

@@ -91,7 +91,7 @@ def emit(cx: Context, indices: Iterable[Index], stores: Iterable[Store], span: S
     block = Block(tuple(indices), tuple(stores), build.all_of(cx.path))
     for store in block.stores:
         cx.limit_depth(store.value)
-        if not cx.inlined:
+        if not cx.inlined and not store.indirect:
             cx.events.append(Access(store.tensor, store.subscript, cx.path, span, writes=True))
     if not cx.dead and block.stores:
         cx.body.append(block)
@@ -185,6 +185,13 @@ def fill(
                 cx.require(apply("and", apply("broadcastable", target.shape, view.shape), holds), *message)
     indices, element = over_elements(cx, stored, target.tensor.shape, target.shape)
     emit(cx, indices, [Store(target.tensor, build.join(*indices), element)], span)
+
+
+def copy(cx: Context, source: View, target: View, span: Span) -> None:
+    """Gives a new temp the elements of a tensor, and its scale and zero point."""
+    for attribute, value in zip(attributes(target.tensor.name), build.quantization(source.tensor), strict=False):
+        set_quantization(cx, attribute, value)
+    fill(cx, target, source, span, check=False)
 
 
 def materialized(cx: Context, name: str, value: Expr | Loose, type_: Type | None, span: Span) -> View:

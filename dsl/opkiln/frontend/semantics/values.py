@@ -84,6 +84,8 @@ class View:
     declaration: str | None = None
     # For a `let` of a `Loose`: its type, and the tensor that holds it in any closed one.
     loose: tuple[Type, Callable[[Type], Tensor]] | None = None
+    # Whether it is an `inout` parameter, which has its elements before any is stored.
+    inout: bool = False
 
 
 @dataclass(frozen=True, eq=False)

@@ -27,6 +27,7 @@ KEYWORD_BEFORE = {
     "const": ("NAME",),
     "dim": ("NAME", "*"),
     "example": ("(",),
+    "inout": ("NAME",),
     "law": ("STRING",),
     "repeat": ("NAME", "*"),
     "temp": ("NAME",),

@@ -76,8 +76,9 @@ class Builder:
         return tree.TypeVariable(_span(parts), name, bound, default)
 
     def parameter(self, parts: Parts) -> tree.Parameter:
-        const, name, _, declared, _, bounds, _, default = parts
-        return tree.Parameter(_span(parts), name, declared, const is not None, bounds, default)
+        prefix, name, _, declared, _, bounds, _, default = parts
+        word = prefix.text if prefix else None
+        return tree.Parameter(_span(parts), name, declared, word == "const", bounds, default, word == "inout")
 
     def fn_parameter(self, parts: Parts) -> tree.Parameter:
         name, _, declared, _, default = parts
@@ -128,6 +129,9 @@ class Builder:
     def assign(self, parts: Parts) -> tree.Assign:
         *targets, value = parts
         return tree.Assign(_span(parts), _nodes(targets), value)
+
+    def update(self, parts: Parts) -> tree.Assign:
+        return tree.Assign(_span(parts), (), self.call(parts))
 
     def for_(self, parts: Parts) -> tree.For:
         _, loops, body = parts

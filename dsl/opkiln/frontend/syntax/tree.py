@@ -254,6 +254,8 @@ class Parameter(Node):
     const: bool = False
     range: Range | None = None
     default: Expr | None = None
+    # Whether `inout` stands in the place of `const`.
+    inout: bool = False
 
 
 # Statements. The grammar lets any of them stand in any body; the checker says where each belongs.
@@ -288,7 +290,7 @@ class Temp(Node):
 
 @dataclass(frozen=True, slots=True)
 class Assign(Node):
-    """`y = e`, `y[i] = e`, `y.scale = e`, `code(y[i]) = e` or `a, b = e`."""
+    """`y = e`, `y[i] = e`, `y.scale = e`, `code(y[i]) = e` or `a, b = e`. A call on its own has no targets."""
 
     targets: tuple[Expr, ...]
     value: Expr

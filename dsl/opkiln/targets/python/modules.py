@@ -15,7 +15,7 @@ from opkiln.ir.expressions import Apply, Const, Symbol
 from opkiln.ir.operations import ELEMENTWISE
 from opkiln.ir.program import Op, Parameter, TensorParameter
 from opkiln.ir.types import CLASSES, STORABLE, Scalar
-from opkiln.schedules.aliasing import in_place_inputs
+from opkiln.schedules.aliasing import faults_spoil, in_place_inputs
 from opkiln.schedules.planner import Scheduled
 from opkiln.schedules.routines.names import spelled
 from opkiln.targets.python.expressions import Printer
@@ -115,7 +115,9 @@ def _definition(scheduled: Scheduled, spec: str, aliases: Mapping[str, str], dig
     operands += [_parameter(each, aliases) for each in op.parameters]
     if domains := [f"{python_literal(each.name)}: {_domain(each.domain)}" for each in op.type_variables]:
         operands.append(f"types={{{', '.join(domains)}}}")
-    usually_empty = {"in_place": in_place_inputs(op), "type_defaults": op.type_defaults, "left_out": op.left_out}
+    usually_empty: dict[str, object] = {"in_place": in_place_inputs(op), "type_defaults": op.type_defaults}
+    usually_empty |= {"left_out": op.left_out}
+    usually_empty |= {"inout": tuple(tensor.name for tensor in op.inout), "faults_spoil": faults_spoil(op)}
     operands += [f"{name}={python_literal(value)}" for name, value in usually_empty.items() if value]
     operands += ["windows=False"] * (not scheduled.windows)
     return f"define({', '.join(operands)}, digests={digests})"
