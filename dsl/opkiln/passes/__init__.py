@@ -3,8 +3,9 @@
 Each pass is a pure function from `Op` to `Op`. After `optimize`:
 
 - A block loads a tensor that it stores only at the subscript that it stores, or in another row.
-- In an op without `repeat`, no output is loaded. A block that stores outputs stores nothing else, and all of each, at
-  `join(*block.indices)`. Blocks that store the same output have `when`s that exclude each other.
+- In an op without `repeat` or `inout`, no output is loaded. A block that stores outputs stores nothing else, and all of
+  each, at `join(*block.indices)`. Blocks that store the same output have `when`s that exclude each other.
+- A block with an indirect store has no reductions.
 - A block's heavy reductions depend on all of its parallel indices, or on all but its `sweep_index`.
 - A value that is only moved is a `Load`, or `Convert(Widen(...))` of one stored type, under any `select` or `Checked`.
 """

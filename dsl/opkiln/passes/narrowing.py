@@ -24,7 +24,7 @@ def narrow_types(op: Op, wanted: Collection[Scalar]) -> Op:
         refusal = Require(FALSE, (f"the package holds it for no type: generate it with a --type of {names} too",))
         return replace(op, steps=(refusal,), body=())
     for each in op.type_variables:
-        is_written = any(each in tensor.type.variables for tensor in op.outputs)
+        is_written = any(each in tensor.type.variables for tensor in (*op.outputs, *op.inout))
         is_index = len(domains) > 1 and not is_written and variable(each).always("integer")
         if is_index or not domains[each.name]:
             domains[each.name] = {*each.domain}

@@ -38,7 +38,7 @@ def _joinable(tensor: Tensor, writing: list[Block]) -> bool:
         len(stores) <= _MOST_PIECES
         and all(store.tensor is tensor and not store.scatter for store in stores)
         and not checks_data(*(store.value for store in stores[:-1]))
-        and all(len(item.free) <= 1 for store in stores for item in items(store.subscript))
+        and all(store.is_plain for store in stores)
     )
 
 

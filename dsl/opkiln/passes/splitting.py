@@ -40,7 +40,7 @@ def _tidy(block: Block, shapes: Shapes) -> Block:
         stores = [replace(store, subscript=filled) for store in stores]
     parts = items(stores[0].subscript)
     indices = tuple(part for part in parts if isinstance(part, Index))
-    ordered = len(indices) == len(parts) and set(indices) >= set(block.indices)
+    ordered = len(set(indices)) == len(parts) and set(indices) >= set(block.indices)
     return Block(indices if ordered else block.indices, tuple(stores), block.when)
 
 

@@ -14,7 +14,7 @@ from opkiln.host.tidying import tidier, without_repeats
 from opkiln.ir import build
 from opkiln.ir.build import ONE, ZERO
 from opkiln.ir.expressions import TRUE, Apply, Const, Expr, Load, Symbol, Tensor, integer, walk
-from opkiln.ir.program import Block, Define, Op, Repeat, Require, Statement, Store, TensorParameter, blocks
+from opkiln.ir.program import Block, Define, Op, Repeat, Require, Statement, TensorParameter, blocks
 from opkiln.ir.types import INT, TRUTH
 from opkiln.schedules import contractions
 from opkiln.schedules.abilities import Abilities
@@ -56,7 +56,7 @@ class _Planner:
     def __init__(self, op: Op, reserved: frozenset[str], abilities: Abilities) -> None:
         self._op, self._reserved, self._abilities = op, reserved, abilities
         self._blocks = blocks(op.body)
-        self._windows = not any(isinstance(statement, Repeat) for statement in op.body)
+        self._windows = not op.inout and not any(isinstance(statement, Repeat) for statement in op.body)
         self._lifetimes = _lifetimes(op.body)
         self._stages = [self._stage(block, number) for number, block in enumerate(self._blocks)]
 
@@ -212,7 +212,7 @@ def _with_static_dimensions_inlined(op: Op) -> Op:
         if isinstance(statement, Repeat):
             return replace(statement, body=tuple(map(inlined, statement.body)))
         change = partial(build.substitute, values=values)
-        stores = tuple(Store(s.tensor, change(s.subscript), change(s.value), s.scatter) for s in statement.stores)
+        stores = tuple(replace(s, subscript=change(s.subscript), value=change(s.value)) for s in statement.stores)
         return Block(tuple(map(change, statement.indices)), stores, statement.when)  # type: ignore[arg-type]
 
     return replace(op, body=tuple(map(inlined, op.body)))

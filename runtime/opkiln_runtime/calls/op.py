@@ -10,13 +10,13 @@ import numpy as np
 
 from opkiln_runtime import layouts, package, quantized
 from opkiln_runtime.abi import Definition, Layout
-from opkiln_runtime.calls import binding, results, translation
+from opkiln_runtime.calls import binding, results, staging, translation
 from opkiln_runtime.calls.binding import Bound
 from opkiln_runtime.calls.plan import Plan
 from opkiln_runtime.calls.planner import Planner
 from opkiln_runtime.calls.shortcuts import Caller
 from opkiln_runtime.errors import ArgumentError, Error
-from opkiln_runtime.host import HostTensor, addressable, packed
+from opkiln_runtime.host import HostTensor, addressable, announce_write, packed
 from opkiln_runtime.memory.devices import Device, Tensor, Workspace
 from opkiln_runtime.steering import Steering, steer
 from opkiln_runtime.system import hooks
@@ -74,19 +74,27 @@ class Op(Caller):
         return Plan(self, binding.match(self.definition, names, args, kwargs))
 
     def reference(self, /, *args: Any, **kwargs: Any) -> Any:
-        """What the spec says that the result is, worked out by NumPy alone."""
+        """What the spec says that the result is, worked out by NumPy alone. It updates `inout` arrays too."""
         definition = self.definition
         bound = binding.bind(definition, args, kwargs)
         for option in ("out", "workspace", "window", "device"):
             if option in bound.options:
                 raise ArgumentError(f"{definition.name}: reference runs no kernel, so it takes no {option}=")
         inferred = self._planner.outputs(bound)
+        staging.check_written(definition.name, bound)
+        updated = {name: each for name in bound.inout if isinstance(each := bound.tensors[name], HostTensor)}
+        if on_device := next((name for name in bound.inout if name not in updated), None):
+            raise ArgumentError(f"{definition.name}: reference runs no kernel, so {on_device} must be an array")
         outputs = {name: layouts.contiguous(each.dtype, each.shape, *each[4:]) for name, each in inferred.items()}
         arguments = {**bound.arguments, **{name: _on_host(each) for name, each in bound.tensors.items()}}
         call = ReferenceCall(definition.name, definition.spec, self.files, bound.types, arguments, outputs)
         if not (answer := hooks.find("reference")):
             raise Error(f"{definition.name}.reference evaluates the spec, which needs the compiler: install opkiln")
-        return results.pack(definition.outputs, list(map(quantized.result, answer(call), outputs.values())))
+        arrays = answer(call)
+        for (name, tensor), array in zip(updated.items(), arrays[len(outputs) :], strict=True):
+            announce_write(bound.inout[name])
+            tensor.array[...] = array
+        return results.pack(definition.outputs, list(map(quantized.result, arrays, outputs.values())))
 
     def _bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Bound, Device | None]:
         return binding.bind(self.definition, args, kwargs), None

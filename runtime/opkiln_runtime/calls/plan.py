@@ -55,7 +55,7 @@ class Plan(Caller):
     @property
     def window(self) -> tuple[slice, ...]:
         """The box that a run writes, unless it is given another."""
-        return (self._window or windows.whole(self.outputs[0].shape)).slices
+        return (self._window or windows.whole(self.outputs[0].shape if self.outputs else ())).slices
 
     @property
     def device(self) -> Device:

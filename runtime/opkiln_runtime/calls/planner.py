@@ -117,9 +117,8 @@ class Planner:
                     raise DeviceError(f"{self.definition.name}: {error}") from None
                 tried = self._group_limits[device._traits.fingerprint] = error.limit
             else:
-                return Routine(
-                    device, built, planned.workspace_bytes, given, bound.arguments, self.outputs(bound), window
-                )
+                outputs, size = self.outputs(bound), planned.workspace_bytes
+                return Routine(device, built, size, given, bound.arguments, outputs, window, self.definition)
 
     def _build_one(self, device: Device, launch: Launch) -> Built:
         messages = tuple(f"{self.definition.name}: {message}" for message in launch.faults)

@@ -1,4 +1,4 @@
-"""What a call returns: its one output, or a named tuple of several."""
+"""What a call returns: its one output, a named tuple of several, or None."""
 
 from __future__ import annotations
 
@@ -18,4 +18,6 @@ def _tuple_type(names: tuple[str, ...]) -> Any:
 
 
 def pack(names: Sequence[str], values: Sequence[Any]) -> Any:
+    if not names:
+        return None
     return values[0] if len(names) == 1 else _tuple_type(tuple(names))(*values)

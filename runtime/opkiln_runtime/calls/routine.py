@@ -6,12 +6,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from opkiln_runtime import layouts
-from opkiln_runtime.abi import WORKSPACE, Launch, Layout
+from opkiln_runtime.abi import WORKSPACE, Definition, Launch, Layout
 from opkiln_runtime.backends.interface import NO_MEMORY, Memory, OutOfMemoryError, Step
 from opkiln_runtime.calls.windows import Box
 from opkiln_runtime.memory import spoilage
 from opkiln_runtime.memory.devices import Device, Tensor, layout_key
 from opkiln_runtime.memory.recording import SHARED_WORKSPACE, Recorder
+from opkiln_runtime.memory.status import Verdict
 
 _STATUS = "$status"
 
@@ -35,6 +36,7 @@ class Routine:
         arguments: Mapping[str, Any],
         outputs: Mapping[str, Layout],
         window: Box | None,
+        definition: Definition,
     ) -> None:
         self.device = device
         self._built = built
@@ -63,6 +65,8 @@ class Routine:
             (slots[name], spoilage.region(layouts.subscript(layout, window.slices) if window else layout))
             for name, layout in outputs.items()
         ]
+        self._updates = [(slots[name], spoilage.region(arguments[name])) for name in definition.inout]
+        self._faults_spoil = definition.faults_spoil
         self._simple = not (self._scratch or self._takes_turns or self._checked)
         # Set if queuing this step is all that `run` does on memories without marks.
         self.only_step = self._steps[0] if self._simple and not fresh and len(built) == 1 else None
@@ -103,7 +107,8 @@ class Routine:
         memories.append(NO_MEMORY)
         for (launch, _, source, token), (_, slots) in zip(self._built, self._steps, strict=True):
             recorder.launch(source, launch, token, [memories[slot] for slot in slots[: len(launch.buffers)]])
-        reads, writes = ([(memories[slot], region) for slot, region in each] for each in (self._reads, self._writes))
+        written = self._writes + self._updates
+        reads, writes = ([(memories[slot], region) for slot, region in each] for each in (self._reads, written))
         recorder.touch(reads, writes)
         return results
 
@@ -115,10 +120,11 @@ class Routine:
         if self._checked:
             memories.append(verdict.word if verdict else faults.idle_word)
         memories.append(NO_MEMORY)
-        sources = frozenset([verdict] if verdict else ())
+        inherited: frozenset[Verdict] = frozenset()
         for slot, region in self._reads:
             if memories[slot].marks:
-                sources |= spoilage.sources(memories[slot], region)
+                inherited |= spoilage.sources(memories[slot], region)
+        sources = inherited | {verdict} if verdict else inherited
         try:
             self._queue(memories)
         finally:
@@ -127,6 +133,9 @@ class Routine:
             for slot, region in self._writes:
                 if sources or memories[slot].marks:
                     spoilage.write(memories[slot], region, sources)
+            if doubts := sources if self._faults_spoil else inherited:
+                for slot, region in self._updates:
+                    spoilage.write(memories[slot], region, doubts)
 
     def _queue(self, memories: Sequence[Memory]) -> None:
         if self._takes_turns:

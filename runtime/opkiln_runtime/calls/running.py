@@ -66,7 +66,7 @@ def run(planner: Planner, bound: Bound, fallback: Device | None = None) -> Ran:
     outputs = planner.outputs(bound)
     window = planning.partial_window(definition, bound.options.get("window"), outputs)
     targets = {name: bound.tensors[name] for name in bound.out}
-    staging.check_outputs(definition.name, list(targets.values()))
+    staging.check_written(definition.name, bound)
     forking.check()
     device = named_device(definition.name, bound.options, bound.tensors) or fallback or planner.default_device()
     if recorder := recording.current():
@@ -81,8 +81,8 @@ def run(planner: Planner, bound: Bound, fallback: Device | None = None) -> Ran:
             target = targets[name] = _new_output(device, layout, on_device, zeroed=window is not None)
             results[name] = target.array if isinstance(target, HostTensor) else target
 
-    for name in bound.out:
-        host.announce_write(results[name])
+    for value in (*bound.inout.values(), *(results[name] for name in bound.out)):
+        host.announce_write(value)
     adopted = [each._adopted for each in _device_tensors(bound) if each._adopted is not None]
     if recorder:
         recorder.adopted |= {id(each): each for each in adopted}
@@ -100,7 +100,7 @@ def run(planner: Planner, bound: Bound, fallback: Device | None = None) -> Ran:
     all_or_none = len(targets) == len(bound.out) and len(targets) in (0, len(outputs))
     on_tensors = as_given and all_or_none and not adopted and not transfers.waits
     lent = transfers.loans.keys() >= operands.keys() - bound.literals
-    on_arrays = lent and not on_device and not bound.out and window is None
+    on_arrays = lent and not on_device and not bound.out and not bound.inout and window is None
     return Ran([results[name] for name in definition.outputs], routine, operands, on_tensors, on_arrays, transfers)
 
 
@@ -142,11 +142,13 @@ def _new_output(device: Device, layout: Layout, on_device: bool, zeroed: bool) -
 def _stage(
     planner: Planner, device: Device, bound: Bound, targets: Mapping[str, Operand], outputs: Mapping[str, Layout]
 ) -> Transfers:
-    to_host = any(isinstance(each, HostTensor) for each in targets.values())
+    written = [bound.tensors[name] for name in (*bound.out, *bound.inout)]
+    to_host = any(isinstance(each, HostTensor) for each in (*targets.values(), *written))
     transfers = Transfers(device, planner.wants_gpu_forms(device._traits), waits=to_host)
-    written = [bound.tensors[name] for name in bound.out]
     for name, source in bound.tensors.items():
-        if name not in bound.out:
+        if name in bound.inout:
+            transfers.output(name, source, keeps=True)
+        elif name not in bound.out:
             copy = staging.endangered(planner.definition, name, source, written)
             if copy and isinstance(source, Tensor) and (recorder := recording.current()):
                 source, copy = _noted_copy(recorder, source, planner.definition.name), False
@@ -200,5 +202,6 @@ def _launch(
         if adopted:
             device._backend.precede(adopted)
     if transfers.waits:
-        device._faults.check([verdict for name in staged.out for verdict in transfers.tensors[name]._sources()])
+        written = (transfers.tensors[name] for name in (*staged.out, *bound.inout))
+        device._faults.check([verdict for tensor in written for verdict in tensor._sources()])
     return routine, operands, fresh

@@ -77,7 +77,7 @@ class Shortcut:
         self.out = ""
         if bound.out:
             self.out = next(word for word, meaning in binding.spellings(definition).items() if meaning == "$out")
-        if type(bound.options.get("out")) is not Tensor:
+        if definition.outputs and type(bound.options.get("out")) is not Tensor:
             self.only_step = None
 
         def in_place(name: str, output: str) -> bool:
@@ -91,7 +91,8 @@ class Shortcut:
             (slots[name], slots[written])
             for written in slots
             for name in slots
-            if name != written and (written == WORKSPACE or (written in bound.out and not in_place(name, written)))
+            if name != written
+            and (written in (WORKSPACE, *bound.inout) or (written in bound.out and not in_place(name, written)))
         ]
 
 
@@ -149,7 +150,7 @@ class Caller(ABC):
                     step(memories, slots)
                 except OutOfMemoryError:
                     shortcut.routine.retry(step, memories, slots)
-                return kwargs[shortcut.out]
+                return kwargs.get(shortcut.out)
         values = shortcut.routine.run(memories)
         if shortcut.out:
             return results.pack(shortcut.outputs, binding.listed(kwargs[shortcut.out]))

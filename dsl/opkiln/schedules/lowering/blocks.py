@@ -127,7 +127,11 @@ class BlockLowering:
         self._for_kernel = faults.around_loops()
         self._note_bounds_tests(*(value for _, _, value in stores))
         writes = tuple(
-            Write(self._access(store.tensor, subscript, not store.scatter), self.lower(value), store.scatter)
+            Write(
+                self._access(store.tensor, subscript, not (store.scatter or store.indirect)),
+                self.lower(value),
+                store.scatter,
+            )
             for store, subscript, value in stores
         )
         fault = self.lower(faults.fault)

@@ -32,9 +32,8 @@ def schedule(block: Description) -> None:
     has_loops = any(isinstance(node, Reduce | Fold) and node.loads for node in nodes)
     name = "stencil" if has_loops else "map"
     ways = along_outer_axis(lowered)
-    transposes = (
-        not has_loops and len(lowered.writes) == 1 and bool(stage.fast.reads) and bool(ways) and not ways[-1].steady
-    )
+    writes_one = len(lowered.writes) == 1 and not stage.block.stores[0].indirect
+    transposes = not has_loops and writes_one and bool(stage.fast.reads) and bool(ways) and not ways[-1].steady
     steady = ways[0] if ways and ways[0].steady else None
     block.facts["costly"] = stage.fast.is_costly
     if steady:

@@ -56,10 +56,15 @@ class Memory:
         buffer, place = self.records.buffer(write.place.tensor), self._place(write.place)
         if write.scatter:
             return build.branch(self.value(write.place.mask), [Do(call("raise_to", buffer, place, value))])
+        mask = self.value(write.place.mask)
+        if isinstance(place.type, Value) and build.varies(place):
+            return (Do(call("put_lanes", buffer, place, build.all_of(mask, self._live_lanes()), value)),)
         if isinstance(place.type, Value):
-            return (Assign(build.item(buffer, place), value),)
+            return build.branch(mask, [Assign(build.item(buffer, place), value)])
         operands = (buffer, place, self.live, value)
-        return (Do(call("write_row", team, *operands) if team else call("write", *operands)),)
+        if build.varies(mask):
+            return (Do(call("write_if", *operands, mask)),)
+        return build.branch(mask, [Do(call("write_row", team, *operands) if team else call("write", *operands))])
 
     def _live_lanes(self) -> Expr:
         return build.TRUE if self.live == self.library.value("VEC") else self.library.call("live_lanes", self.live)
