@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from opkiln.ir.expressions import Reduce
 from opkiln.ir.operations import ELEMENTWISE
 from opkiln.ir.types import Scalar
+from opkiln.reference.formats import FORMATS, Format
 from opkiln.reference.values import Array
 
 # A constant, or a function of the operands' values. A function is taken at the ends of their intervals.
@@ -19,6 +21,13 @@ Limit = float | Callable[..., Array]
 def blocked_depth(terms: Array) -> Array:
     """The most additions that one of so many terms passes through in a kernel's blocked sum."""
     return (terms - 1).clip(0, 288 + (terms > 1 << 24) * (terms >> 18))
+
+
+class Narrowing(NamedTuple):
+    """A shorter format that a value may pass through, and how many of its units in the last place that can cost."""
+
+    format: Format
+    ulp: float = 0.5
 
 
 @dataclass(frozen=True)
@@ -32,6 +41,10 @@ class Precision:
     sum_depth: Callable[[Array], Array] = blocked_depth
     # Further units in the last place for each term of a sum that kernels compute in another way than it is written.
     allowance: Callable[[Reduce], float] = lambda _: 0.0
+    # What becomes of the factors in an f32 sum of products.
+    factors: Narrowing | None = None
+    # The type in which f32 sums are added up.
+    accumulator: Scalar = Scalar.F32
 
 
 OPENCL = Precision({name: operation.ulp for name, operation in ELEMENTWISE.items()})
@@ -79,6 +92,41 @@ _GLSL_DERIVED: dict[str, Limit] = {
 GLES = Precision({**OPENCL.ulp, **_GLSL_BUILT_INS, **_GLSL_DERIVED})
 
 BY_LANGUAGE = {"opencl": OPENCL, "gles": GLES}
+
+
+def any_order_depth(terms: Array) -> Array:
+    """The same for a sum that another's kernel adds in any order, with up to 65,536 terms in one running total."""
+    return (terms - 1).clip(0, (1 << 16) + (terms >> 18))
+
+
+def _truncating_depth(terms: Array) -> Array:
+    """Matrix units cut their sums off, which costs two roundings for each addition, and two for the product."""
+    return 2 * any_order_depth(terms) + 2
+
+
+# For kernels that opkiln has not written.
+FOREIGN = replace(OPENCL, sum_depth=any_order_depth)
+_HALF, _BRAIN = Narrowing(FORMATS[Scalar.F16]), Narrowing(FORMATS[Scalar.BF16])
+# The ways of summing products that such a kernel may declare, of which it has one.
+_SUMS = {
+    "tf32": replace(FOREIGN, sum_depth=_truncating_depth, factors=Narrowing(Format(19, 10), ulp=1.0)),
+    "f16_factors": replace(FOREIGN, sum_depth=_truncating_depth, factors=_HALF),
+    "bf16_factors": replace(FOREIGN, sum_depth=_truncating_depth, factors=_BRAIN),
+    "f16": replace(FOREIGN, factors=_HALF, accumulator=Scalar.F16),
+    "bf16": replace(FOREIGN, factors=_BRAIN, accumulator=Scalar.BF16),
+}
+DECLARATIONS = (*_SUMS, "fast_exp")
+
+
+def declared(names: Collection[str]) -> Precision:
+    """The rules for another's kernel, which admits to some of the `DECLARATIONS`."""
+    if unknown := [name for name in names if name not in DECLARATIONS]:
+        raise ValueError(f"a precision is one of {', '.join(DECLARATIONS)}, not {unknown[0]!r}")
+    sums = [name for name in _SUMS if name in names]
+    if len(sums) > 1:
+        raise ValueError(f"the precisions {' and '.join(sums)} each say how products are summed: declare one of them")
+    precision = _SUMS[sums[0]] if sums else FOREIGN
+    return replace(precision, ulp={**precision.ulp, "exp": _exponential}) if "fast_exp" in names else precision
 
 
 @dataclass(frozen=True)
