@@ -13,6 +13,7 @@ from typing import Any
 
 from tqdm import tqdm
 
+from opkiln.cli import against
 from opkiln.cli.failures import CommandError, UsageError
 from opkiln.cli.sources import SPECS_HELP, check_all, spec_paths, suggestion
 from opkiln.ir.program import Module
@@ -41,7 +42,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--kernel", action="append", metavar="NAME", help="check only this kernel or schedule; may be repeated")
     add("--type", action="append", choices=BY_NAME, metavar="TYPE", help="check only this type; may be repeated")
     add("--profile", choices=PROFILES, default="default", help="how hard to try")
-    add("--examples", type=_positive, metavar="N", help="cases for each op, in place of the profile's")
+    add("--examples", type=_whole, metavar="N", help="cases for each op, in place of the profile's")
     add("--builds", type=_positive, metavar="N", help="driver builds for each op, in place of the profile's")
     add("--seed", type=int, default=0, metavar="N", help="the same seed gives the same cases (default: 0)")
     add("--jobs", type=_positive, default=_cores(), metavar="N", help="processes to use (default: one for each core)")
@@ -49,12 +50,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--oclgrind", action="store_true", help="run under Oclgrind, which finds stray accesses and races")
     add("--mutate", action="store_true", help="plant faults in the kernels, and count how many are caught")
     add("--sample", type=_positive, metavar="N", help="with --mutate: try only N of the faults, drawn by the seed")
+    against.configure(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
     settings = _settings(arguments)
     paths = spec_paths(arguments.specs)
     chosen = _chosen(dict(zip(paths, check_all(paths), strict=True)), arguments.op or [])
+    if arguments.against:
+        return against.run(arguments, [module for _, module in chosen], settings)
     name = device(settings.device).name
     print(f"checking {len(chosen)} op{'s' * (len(chosen) != 1)} on {name}, with seed {settings.seed}", flush=True)
     if arguments.mutate and _language(settings) != "opencl":
@@ -80,7 +84,14 @@ def _positive(text: str) -> int:
     return int(text)
 
 
+def _whole(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"must be a whole number above 0, not {text!r}")
+    return int(text)
+
+
 def _settings(arguments: argparse.Namespace) -> Settings:
+    against.validate(arguments)
     if arguments.sample and not arguments.mutate:
         raise UsageError("--sample goes with --mutate")
     if arguments.oclgrind and arguments.device:

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from opkiln.testing.checking import campaign
-from opkiln.testing.checking.implementations import check_implementation
 from opkiln.testing.checking.repro import origin_of
 from opkiln.testing.checking.settings import PROFILES
 from opkiln.testing.drawing import arrangement, solving, strategies, values
 from opkiln.testing.drawing.fitting import fitted
 from opkiln.testing.drawing.subject import subject_of
+from opkiln.testing.judging.trials import Judge, Report, Trial
 from opkiln_runtime import Op
 from opkiln_runtime.calls.op import for_device
 from opkiln_runtime.choosing import discovery
@@ -61,38 +61,48 @@ def check(
     where: Callable[[Mapping[str, Any]], bool] | None = None,
     device: str | None = None,
     profile: str = "default",
-) -> None:
+    tensors: str = "numpy",
+    shapes: Sequence[Mapping[str, Any]] = (),
+    precision: str | Collection[str] = (),
+) -> Report | None:
     """Tests an op against its spec, and raises `AssertionError` with a shrunk call if it fails.
-
-    With an `implementation`, tests that callable in place of the op's kernels. It gets the op's arguments
-    as NumPy arrays, on valid calls only, and only on those for which `where(arguments)` holds.
 
     `examples` is the number of cases, `types` names the types to keep to, and `profile` is "quick",
     "default" or "soak".
+
+    With an `implementation`, tests that callable in place of the op's kernels, and returns a report of its worst
+    errors. It gets valid calls only, and only those for which `where(arguments)` holds. Its `tensors` are "numpy"
+    or "torch", on torch's `device`. Each of `shapes` is a further call of any size, such as `{"x": (4096, 1024)}`.
+    `precision` declares what it rounds more coarsely than the spec says, such as "tf32".
     """
     __tracebackhide__ = True
     if profile not in PROFILES:
         raise ValueError(f"profile must be one of {', '.join(PROFILES)}, not {profile!r}")
-    if examples is not None and examples < 1:
-        raise ValueError(f"examples must be at least 1, not {examples}")
+    if examples is not None and examples < (least := 0 if shapes else 1):
+        raise ValueError(f"examples must be at least {least}, not {examples}")
     if where is not None and implementation is None:
         raise ValueError("where= chooses calls for an implementation=, and there is none")
+    if implementation is None and (tensors != "numpy" or shapes or precision):
+        raise ValueError("tensors=, shapes= and precision= are for an implementation=, and there is none")
     subject, among = subject_of(op), None if types is None else strategies.named_types(types)
     settings = replace(PROFILES[profile], seed=seed, device=device, types=among or PROFILES[profile].types)
     settings = settings.simulated() if device == "oclgrind" else settings
     settings = settings.counted(examples)
-    origin = origin_of(op, device)
-    if implementation is None and device != "oclgrind":
-        op = for_device(op, discovery.device(device))
-    job = campaign.Job(op, origin, settings)
     if implementation is not None:
-        tally = check_implementation(subject, implementation, settings, among, where)
-    elif device == "oclgrind":
-        *_, last = campaign.run_in_children([job], 1, quiet=True)
+        declared = (precision,) if isinstance(precision, str) else tuple(precision)
+        sized = (shapes,) if isinstance(shapes, Mapping) else tuple(shapes)
+        report = Judge(Trial(op, settings, among, tensors, declared, sized), implementation, where).run()
+        if report.tally.failures:
+            raise AssertionError(f"{subject.name}: {report.tally.failures[0]}")
+        return report
+    origin = origin_of(op, device)
+    if device == "oclgrind":
+        *_, last = campaign.run_in_children([campaign.Job(op, origin, settings)], 1, quiet=True)
         tally = last.tally
     else:
-        tally = campaign.run_here(job)
+        tally = campaign.run_here(campaign.Job(for_device(op, discovery.device(device)), origin, settings))
     if tally.failures:
         raise AssertionError(f"{subject.name}: {tally.failures[0]}")
     for note in tally.unreached:
         warnings.warn(f"{subject.name}: {note}", stacklevel=2)
+    return None
