@@ -26,7 +26,8 @@ MEMBERS = {
 }
 FLAGS = {
     "gen": "-o --output --target --host --type --form --templates --check --watch",
-    "check": "--op --kernel --type --profile --examples --builds --seed --jobs --device --oclgrind --mutate --sample",
+    "check": "--op --kernel --type --profile --examples --builds --seed --jobs --device --oclgrind --mutate --sample "
+    "--against --tensors --shapes --precision --where --timeout",
     "run": "-o --output --device",
     "explain": "--device --form --source",
     "bench": "--device --tune",

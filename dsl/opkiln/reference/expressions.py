@@ -30,7 +30,7 @@ from opkiln.ir.expressions import (
     walk,
 )
 from opkiln.ir.types import Instantiation, Scalar
-from opkiln.reference import conversions, floats, integers, reductions, vectors
+from opkiln.reference import conversions, floats, integers, narrowing, reductions, vectors
 from opkiln.reference.memory import Contents
 from opkiln.reference.precision import Rules
 from opkiln.reference.scopes import Scope
@@ -153,16 +153,17 @@ class Evaluator:
         return integers.apply(operation, *operands)
 
     def _reduced(self, node: Reduce, scope: Scope) -> Any:
-        scalar, loop = self.scalar_type(node.term), node.indices[0]
+        loop = node.indices[0]
+        scalar, term = narrowing.terms(node, self.scalar_type(node.term), self.rules, self.value)
         if _is_scan(node):
             extent, length = self.value(loop.extent, scope), self.length(loop, scope)
             if extent.certain and 0 < length <= 2 * extent.nominal.size:
                 inner = self.entered(loop, scope, 0, length)
-                terms, included = self.value(node.term, inner), self.value(node.condition, inner)
+                terms, included = term(inner), self.value(node.condition, inner)
                 shape = np.broadcast_shapes((length,) + (1,) * scope.depth, shape_of(terms, included))
                 whole = [reductions.Chunk(spread(terms, shape), spread(included, shape))]
                 return reductions.reduced(node, scalar, self.rules, lambda: whole, extent.nominal)
-        chunks = partial(self.chunks, node, scope, partial(self.value, node.term))
+        chunks = partial(self.chunks, node, scope, term)
         return reductions.reduced(node, scalar, self.rules, chunks)
 
     def length(self, loop: Index, scope: Scope) -> int:
