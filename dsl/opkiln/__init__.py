@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from opkiln import ops, testing
     from opkiln.diagnostics import SpecError
+    from opkiln.differentiating import grad
     from opkiln.loading import compile, load
     from opkiln_runtime import ArgumentError, Device, DeviceError, Error, Op, Plan, Tensor, Workspace, device
 
@@ -24,6 +25,7 @@ __all__ = [
     "Workspace",
     "compile",
     "device",
+    "grad",
     "load",
     "ops",
     "testing",
@@ -31,7 +33,12 @@ __all__ = [
 
 _SUBMODULES = ("ops", "testing")
 # The other names come from the runtime.
-_HOMES = {"SpecError": "opkiln.diagnostics", "compile": "opkiln.loading", "load": "opkiln.loading"}
+_HOMES = {
+    "SpecError": "opkiln.diagnostics",
+    "compile": "opkiln.loading",
+    "grad": "opkiln.differentiating",
+    "load": "opkiln.loading",
+}
 
 # Hidden from type checkers, which would otherwise accept any name.
 if not TYPE_CHECKING:

@@ -1,0 +1,195 @@
+"""Takes the gradients of a block's stores down to its loads.
+
+A node's gradient is a function of the indices that the node depends on. What reaches it with more indices is summed
+first, so each node is visited once, and the work is that of the block itself.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cache
+
+from opkiln.ir.build import ZERO, add, all_of, apply, convert, items, mul, select, sub
+from opkiln.ir.expressions import (
+    FALSE,
+    TRUE,
+    Apply,
+    Const,
+    Convert,
+    Expr,
+    Index,
+    Load,
+    Named,
+    Reduce,
+    Tensor,
+    Widen,
+    walk,
+)
+from opkiln.ir.operations import ELEMENTWISE
+from opkiln.ir.program import Block
+from opkiln.passes.analysis.conditions import both, negate
+from opkiln.passes.analysis.cost import contractions, work
+from opkiln.passes.editing import by_serial, name_of, zero
+from opkiln.passes.gradients.activity import NoDerivative, smooth_operands, varying
+from opkiln.passes.gradients.facts import Facts
+from opkiln.passes.gradients.flows import Flow, guarded, is_zero, merged, spares_work
+from opkiln.passes.gradients.formulas import operand_gradient
+from opkiln.passes.gradients.statistics import Statistics
+from opkiln.passes.gradients.sums import summed
+
+# In additions: a gradient that costs more is stored before a reduction hands it to each of its terms.
+_CHEAP_GRADIENT = 2
+
+
+class Adjoints:
+    def __init__(self, block: Block, facts: Facts, active: set[Tensor]) -> None:
+        self._block, self._facts = block, facts
+        self._roots = [store.value for store in block.stores]
+        self._varying = varying(self._roots, active)
+        self.statistics = Statistics(block, facts)
+        # They fill the temps that the flows read, after the statistics' blocks.
+        self.blocks: list[Block] = []
+        self._only_reads = cache(self._reads_alone)
+
+    def reaching_loads(self, seeds: list[tuple[Expr, Flow]]) -> Iterator[tuple[Load, Flow]]:
+        arrived: dict[Expr, list[Flow]] = {}
+        for node, flow in seeds:
+            arrived.setdefault(node, []).append(flow)
+        for node in reversed(list(walk(*self._roots))):
+            flows = _by_scope(arrived.pop(node, [])) if node in self._varying else []
+            if not self._only_reads(node):
+                flows = _by_scope([self.summed_to(node, flow) for flow in flows])
+            for flow in flows:
+                if isinstance(node, Load):
+                    yield replace(node, subscript=self.statistics.value(node.subscript)), flow
+                    continue
+                for child, share in self._shares(node, flow):
+                    if child in self._varying and not share.dead:
+                        arrived.setdefault(child, []).append(share)
+
+    def _reads_alone(self, node: Expr) -> bool:
+        """Whether a node is a load, at most scaled or chosen. The sums that it needs are then left to its gather."""
+        match node:
+            case _ if node not in self._varying or isinstance(node, Load):
+                return True
+            case Apply(operation="mul", operands=(a, b)) if a.on_host or b.on_host:
+                pass
+            case Widen() | Convert() | Named() | Apply(operation="neg" | "select"):
+                pass
+            case Apply(operation="div", operands=(_, b)) if b.on_host:
+                pass
+            case _:
+                return False
+        return all(map(self._only_reads, smooth_operands(node)))
+
+    def summed_to(self, node: Expr, flow: Flow) -> Flow:
+        """The flow, summed over the indices that the node lacks."""
+        over = by_serial(flow.scope - node.free)
+        if not over:
+            return flow
+        total = summed(over, flow, self._facts)
+        return self._stored_flow(node, total) if self._facts.storable(total.scope) else total
+
+    def _stored_flow(self, node: Expr, flow: Flow) -> Flow:
+        folded = [test for test in flow.tests if test.loads and test.free == flow.scope and not spares_work(test)]
+        kept = tuple(test for test in flow.tests if test not in folded)
+        name = node.name if isinstance(node, Named) else name_of(node, self._block, "sum")
+        value = self._stored(f"grad_{name}", flow.scope, flow.cleaned, (*filter(spares_work, kept), *folded))
+        return Flow(value, flow.scope, kept, is_zero(value) if folded or flow.idle is not FALSE else FALSE)
+
+    def _stored(self, name: str, level: frozenset[Expr], value: Expr, tests: tuple[Expr, ...] = ()) -> Expr:
+        indices = self._facts.ordered(level, self._block.indices)
+        temp, read = self._facts.temp_for(name, indices, value)
+        when = self._block.when
+        if contractions(value):
+            # A contraction runs whatever becomes of its result.
+            when = both(when, all_of(test for test in tests if test.on_host))
+            tests = tuple(test for test in tests if not test.on_host)
+        self.blocks.append(self._facts.filling(indices, {temp: guarded(tests, value)}, when))
+        return read
+
+    def _shares(self, node: Expr, flow: Flow) -> Iterator[tuple[Expr, Flow]]:
+        """What each operand gets of a node's gradient."""
+        if not node.type.always("float"):
+            message = "this has no derivative, since it is a float for some types and not for others"
+            raise NoDerivative(node, message, "let its type variable range over floats alone")
+        value = self.statistics.value
+        match node:
+            case Named(value=inner) | Widen(value=inner) | Convert(value=inner):
+                yield inner, replace(flow, value=convert(flow.value, inner.type.wide))
+            case Apply(operation="select", operands=(test, a, b)):
+                yield a, flow.under(value(test))
+                yield b, flow.under(negate(value(test)))
+            case Apply(operation=operation, operands=operands) if (
+                operation in ELEMENTWISE and ELEMENTWISE[operation].derivative
+            ):
+                values = {"g": flow.value, "y": value(node), **dict(zip("ab", map(value, operands), strict=False))}
+                if operation == "mul" and operands[0] is operands[1]:
+                    half = mul(flow.value, values["a"])
+                    yield operands[0], replace(flow, value=add(half, half))
+                    return
+                for operand, formula in zip(operands, ELEMENTWISE[operation].derivative, strict=True):
+                    if formula != "0":
+                        test, share = operand_gradient(formula, values)
+                        yield operand, replace(flow, value=share).under(test)
+            case Reduce():
+                yield node.term, self._to_terms(node, flow)
+            case _:
+                name = node.operation if isinstance(node, Apply) else "this"
+                raise NoDerivative(node, f"{name} has no derivative", "leave the inputs that reach it out of wrt")
+
+    def _to_terms(self, node: Reduce, flow: Flow) -> Flow:
+        value = self.statistics.value
+        result, term, condition = value(node), value(node.term), value(node.condition)
+        indices: tuple[Index, ...] = tuple(map(value, node.indices))  # type: ignore[arg-type]
+        stores = self.statistics.is_worth_storing(node)
+
+        def beside(name: str, kind: str, terms: Expr, test: Expr = TRUE) -> Expr:
+            """Another reduction over the same terms."""
+            other = Reduce(terms.type, kind, indices, terms, all_of((condition, test)))  # type: ignore[arg-type]
+            return self._stored(name, node.free, other, tuple(filter(spares_work, flow.tests))) if stores else other
+
+        chosen: Expr = TRUE
+        one, nothing = Const(node.type, 1.0), zero(node.type)
+        if node.kind in ("max", "min"):
+            chosen = apply("or", apply("eq", term, result), apply("isnan", term))
+            if _slides(node):
+                place = _ordinal(indices)
+                chosen = apply("eq", place, beside("first", "min", place, chosen))
+            else:
+                flow = replace(
+                    flow, value=apply("div", flow.value, beside("ties", "sum", select(chosen, one, nothing)))
+                )
+        if stores and (work(flow.value) > _CHEAP_GRADIENT or flow.idle not in (FALSE, is_zero(flow.value))):
+            flow = self._stored_flow(node, flow)
+        if node.kind == "prod":
+            # The product of the other terms. A second zero is left in it as a term, to keep its own derivative.
+            empty = is_zero(term)
+            zeros = beside("zeros", "sum", select(empty, one, nothing))
+            other = sub(beside("zero", "sum", select(empty, term, nothing)), term)
+            rest = select(apply("eq", zeros, one), one, select(apply("eq", zeros, add(one, one)), other, nothing))
+            others = mul(beside("nonzero", "prod", select(empty, one, term)), rest)
+            flow = replace(flow, value=mul(flow.value, select(empty, others, apply("div", result, term))))
+        return replace(flow, scope=flow.scope | set(node.indices)).under(condition).under(chosen)
+
+
+def _by_scope(flows: list[Flow]) -> list[Flow]:
+    scopes = dict.fromkeys(flow.scope for flow in flows)
+    return [merged([flow for flow in flows if flow.scope == scope]) for scope in scopes]
+
+
+def _slides(node: Reduce) -> bool:
+    """Whether a reduction is over a window, whose place follows an outer index, as a pool's is."""
+    if not all(index.extent.on_host for index in node.indices):
+        return False
+    parts = (part for load in walk(node.term) if isinstance(load, Load) for part in items(load.subscript))
+    return any(part.free & set(node.indices) and part.free & node.free and not part.loads for part in parts)
+
+
+def _ordinal(indices: tuple[Index, ...]) -> Expr:
+    place: Expr = ZERO
+    for index in indices:
+        size = apply("size", index.extent) if index.vector else index.extent
+        place = add(mul(place, size), apply("ravel", index, index.extent) if index.vector else index)
+    return place

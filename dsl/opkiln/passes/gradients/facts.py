@@ -1,0 +1,102 @@
+"""What is known of an op's host values, and the temps that can be made from that."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from opkiln.ir.build import ONE, ZERO, all_of, apply, convert, join, select, substitute, widen
+from opkiln.ir.conditions import conjuncts
+from opkiln.ir.expressions import TRUE, Apply, Expr, Index, Load, Reduce, Symbol, Tensor, new_index
+from opkiln.ir.program import Block, Define, Op, Repeat, Require, Statement, Store
+from opkiln.ir.prover import Prover, largest
+from opkiln.ir.types import INT
+from opkiln.passes.analysis.access import mentions
+from opkiln.passes.analysis.shapes import Shapes
+from opkiln.passes.editing import Temps, by_serial, unproved, zero
+from opkiln.passes.gradients.binding import assigning
+
+
+class Facts:
+    def __init__(self, op: Op) -> None:
+        self.shapes, self.temps, self.prover = Shapes(op), Temps(op), Prover()
+        # The sizes of temps that the host has to search for.
+        self.steps: list[Define] = []
+        self._required: set[Expr] = set()
+        for step in op.steps:
+            if isinstance(step, Define):
+                self.prover.learn_definition(step.symbol, step.value)
+            elif isinstance(step, Require):
+                self.prover.learn(step.condition)
+                self._required |= {self.shapes.resolve(each) for each, holds in conjuncts(step.condition) if holds}
+        self.add_counters(op.body)
+
+    def add_counters(self, body: Iterable[Statement]) -> None:
+        for statement in body:
+            if isinstance(statement, Repeat):
+                self.prover.counters[statement.counter] = statement.count
+                self.add_counters(statement.body)
+
+    def varies(self, expr: Expr) -> bool:
+        """Whether a value follows the counter of a `repeat`."""
+        return mentions(expr, frozenset(self.prover.counters))
+
+    def positive(self, value: Expr, indices: Iterable[Index]) -> bool:
+        """Whether a host value is positive, given that these indices have any values."""
+        busy = (apply("lt", ZERO, index.extent) for index in indices if not index.vector and index.extent.on_host)
+        prover = self.prover.assuming(busy)
+        match self.shapes.resolve(value):
+            case Apply(operation="floordiv", operands=(a, b)) if (
+                apply("eq", apply("mod", a, b), ZERO) in self._required
+            ):
+                if prover.below(ZERO, a) and prover.below(ZERO, b):
+                    return True
+        return prover.below(ZERO, value)
+
+    def bound(self, extent: Expr) -> Expr | None:
+        """A host value that an extent never passes."""
+        if (most := largest(extent)) is not None:
+            return most
+        span = self.prover.span(extent)
+        return span and apply("max", span[1], ZERO)
+
+    def capacity(self, size: Expr) -> Expr:
+        """The most that a host size is in any turn of the `repeat`s around it."""
+        most = size
+        for counter, count in reversed(self.prover.counters.items()):
+            if not mentions(most, frozenset({counter})):
+                continue
+            turn = new_index("turn", count)
+            most = substitute(most, {counter: turn})
+            most = largest(most) or apply("max", Reduce(INT, "max", (turn,), most, TRUE), ZERO)
+        if most is size:
+            return size
+        self.steps.append(Define(Symbol(INT, self.temps.new("most", INT, ONE).name), most))
+        return self.steps[-1].symbol
+
+    def storable(self, level: Iterable[Expr]) -> bool:
+        """Whether a temp can hold a value for each combination of these variables."""
+        return all(
+            isinstance(each, Index) and self.bound(each.extent) is not None and not (each.vector and self.varies(each))
+            for each in level
+        )
+
+    def ordered(self, level: Iterable[Expr], model: Sequence[Index]) -> list[Index]:
+        """Indices in the order of a block's, and then the others."""
+        own = by_serial(level)
+        return [*(index for index in model if index in own), *(index for index in own if index not in model)]
+
+    def temp_for(self, name: str, indices: Sequence[Index], value: Expr) -> tuple[Tensor, Expr]:
+        """A temp for a value at all values of some indices, and what reads it there."""
+        sizes = (self.capacity(self.bound(index.extent) or index.extent) for index in indices)
+        temp, _ = self.temps.compute(name, indices, value, shape=join(*sizes))
+        return temp, convert(widen(Load(temp.type, temp, join(*indices), True)), value.type)
+
+    def filling(self, indices: Sequence[Index], values: dict[Tensor, Expr], when: Expr) -> Block:
+        """The block that fills temps from `temp_for`."""
+        own = [new_index(index.name, self.bound(index.extent) or index.extent) for index in indices]
+        change = assigning(dict(zip(indices, own, strict=True)))
+        ragged = [index for index in indices if not index.extent.on_host]
+        within = all_of(apply("lt", index, index.extent) for index in ragged)
+        guarded = {temp: select(within, unproved(each, ragged), zero(each.type)) for temp, each in values.items()}
+        stores = (Store(temp, join(*own), convert(change(each), temp.type)) for temp, each in guarded.items())
+        return Block(tuple(own), tuple(stores), when)

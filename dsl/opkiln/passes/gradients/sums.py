@@ -1,0 +1,130 @@
+"""Sums a flow over some indices, in the forms that the passes and schedules make fast."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import reduce
+
+from opkiln.ir.build import ONE, ZERO, add, all_of, apply, mul, sub
+from opkiln.ir.conditions import bare
+from opkiln.ir.expressions import TRUE, Apply, Expr, Index, Reduce, new_index
+from opkiln.ir.polynomials import collected
+from opkiln.ir.types import INT
+from opkiln.passes.analysis.cost import contractions
+from opkiln.passes.editing import by_serial, unproved
+from opkiln.passes.gradients.binding import Change, assigning
+from opkiln.passes.gradients.facts import Facts
+from opkiln.passes.gradients.flows import Flow, guarded, is_zero
+from opkiln.passes.gradients.ranges import bounds
+
+
+def changed(flow: Flow, change: Change) -> Flow:
+    plain = Flow(change(flow.value), flow.scope, (), change(flow.idle))
+    return reduce(Flow.under, map(change, flow.tests), plain)
+
+
+def summed(indices: Sequence[Index], flow: Flow, facts: Facts) -> Flow:
+    """Its tests that none of the indices reach stay outside the sum."""
+    scope = flow.scope - set(indices)
+    loops, flow = _narrowed(list(indices), flow, facts, evenly=True)
+    total = _product(loops, flow) if loops else flow.value
+    if total is None:
+        loops, flow = _narrowed(loops, flow, facts, evenly=False)
+    inner = tuple(test for test in flow.tests if not test.free.isdisjoint(loops))
+    idle_inside = not flow.idle.free.isdisjoint(loops)
+    if total is None:
+        total = Reduce(flow.value.type, "sum", tuple(loops), flow.cleaned if idle_inside else flow.value, all_of(inner))
+    outer = tuple(test for test in flow.tests if test not in inner)
+    return Flow(total, scope, outer, is_zero(total) if inner or idle_inside else flow.idle)
+
+
+def _narrowed(loops: list[Index], flow: Flow, facts: Facts, evenly: bool) -> tuple[list[Index], Flow]:
+    """Runs each loop only as far as the tests let it. `evenly` keeps to loops whose length the host knows."""
+    around = [*by_serial(flow.scope), *loops]
+    for place in reversed(range(len(loops))):
+        index, inner = loops[place], set(loops[place:])
+        if index.vector:
+            continue
+        found = {test: bounds(test, index, facts, around) for test in flow.tests if index in test.free}
+        usable = {
+            test: each
+            for test, each in found.items()
+            if each and not any(end.free & inner or end.loads for end in (*each.lows, *each.highs))
+        }
+        lows, highs = ([end for each in usable.values() for end in each[side]] for side in (0, 1))
+        if evenly:
+            spans = ((low, high, collected(add(sub(high, low), ONE))) for low in lows for high in highs)
+            if (span := next((each for each in spans if each[2].on_host), None)) is None:
+                continue
+            low, high, count = span
+            left = [apply("le", each, index) for each in (ZERO, *lows) if each is not low]
+            left += [apply("le", index, each) for each in (sub(index.extent, ONE), *highs) if each is not high]
+        elif lows or highs:
+            low, high = _extreme("max", [*lows, ZERO], facts), _extreme("min", [*highs, sub(index.extent, ONE)], facts)
+            count, left = collected(add(sub(high, low), ONE)), []
+        else:
+            continue
+        loop = new_index(index.name, count if facts.prover.natural(count) else apply("max", count, ZERO))
+        own = [] if count is ONE else [loop]
+        move = assigning({index: add(low, loop) if own else low})
+        tests = (*(test for test in flow.tests if test not in usable), *left)
+        tests += tuple(other for each in usable.values() for other in each.others)
+        flow = changed(replace(flow, tests=tests), lambda expr: move(unproved(expr, [index])))  # noqa: B023
+        flow = replace(flow, tests=tuple(test for test in flow.tests if not facts.prover.holds(test)))
+        loops[place:] = [*own, *map(move, loops[place + 1 :])]  # type: ignore[list-item]
+    return loops, flow
+
+
+def _extreme(kind: str, ends: list[Expr], facts: Facts) -> Expr:
+    def wins(a: Expr, b: Expr) -> bool:
+        return facts.prover.at_most(*((b, a) if kind == "max" else (a, b)))
+
+    return reduce(lambda a, b: a if wins(a, b) else b if wins(b, a) else apply(kind, a, b), ends)
+
+
+def _product(loops: list[Index], flow: Flow) -> Expr | None:
+    """The sum as one of `left * right` without a filter, if it is a matrix product."""
+    inner = [test for test in flow.tests if not test.free.isdisjoint(loops)]
+    if not all(index.extent.on_host for index in loops) or any(map(_is_search, inner)):
+        return None
+
+    def outer(node: Expr) -> frozenset[Expr]:
+        return node.free - set(loops)
+
+    factors, scales = list[Expr](), list[tuple[str, Expr]]()
+    waiting = [flow.value]
+    while waiting:
+        match bare(node := waiting.pop()):
+            case _ if node.on_host:
+                scales.append(("mul", node))
+            case Apply(operation="div", operands=(a, b)) if b.on_host:
+                scales.append(("div", b))
+                waiting.append(a)
+            case Apply(operation="mul", operands=(a, b)) if outer(node) == outer(flow.value):
+                waiting += [b, a]
+            case _:
+                factors.append(node)
+    reaches = list(dict.fromkeys(map(outer, factors)))
+    sides = [reach for reach in reaches if not any(reach < other for other in reaches)]
+    if len(sides) != 2 or not all(any(outer(test) <= side for side in sides) for test in inner):
+        return None
+    left = reduce(mul, (factor for factor in factors if outer(factor) <= sides[0]))
+    right = reduce(mul, (factor for factor in factors if not outer(factor) <= sides[0]))
+    # A test empties each factor that has all its indices, so that the other's 0 meets no NaN there.
+    on_right = [test for test in inner if test.free <= right.free]
+    on_left = [test for test in inner if test.free <= left.free or (test not in on_right and outer(test) <= sides[0])]
+    on_right += [test for test in inner if test not in on_left and test not in on_right]
+    total: Expr = Reduce(left.type, "sum", tuple(loops), mul(guarded(on_left, left), guarded(on_right, right)), TRUE)
+    if total not in contractions(total):
+        return None
+    for operation, scale in scales:
+        total = apply(operation, total, scale)
+    return total
+
+
+def _is_search(test: Expr) -> bool:
+    """Whether a test picks the few terms that belong to one element, as a scatter's does."""
+    return isinstance(test, Apply) and test.operation == "eq" and all(
+        each.type == INT and each.free for each in test.operands
+    )  # fmt: skip

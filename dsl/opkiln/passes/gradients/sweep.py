@@ -1,0 +1,242 @@
+"""Runs an op's statements backwards, and adds up the gradient of each tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from opkiln.ir.build import ONE, ZERO, add, all_of, any_of, apply, convert, items, join, sub, widen
+from opkiln.ir.expressions import FALSE, TRUE, Expr, Index, Load, Symbol, Tensor, new_index
+from opkiln.ir.polynomials import collected
+from opkiln.ir.program import Block, Repeat, Statement, Store, blocks
+from opkiln.ir.types import INT
+from opkiln.passes.analysis.access import loaded, stored
+from opkiln.passes.analysis.conditions import both, exclusive, implies, impossible, negate
+from opkiln.passes.analysis.cost import contractions
+from opkiln.passes.editing import replacing, rewrite, zero
+from opkiln.passes.gradients.adjoints import Adjoints
+from opkiln.passes.gradients.binding import with_own_indices, with_shared_indices
+from opkiln.passes.gradients.facts import Facts
+from opkiln.passes.gradients.flows import Flow, is_zero, merged
+from opkiln.passes.gradients.gathers import Gather, cases
+from opkiln.passes.gradients.tapes import Loops, overwriting, taped
+from opkiln.passes.gradients.tidying import tidied
+
+
+@dataclass(frozen=True)
+class _Box:
+    """The elements of a tensor that a gather runs over, if `when` holds."""
+
+    tensor: Tensor
+    indices: tuple[Index, ...]
+    position: tuple[Expr, ...]
+    sizes: tuple[Expr, ...]
+    when: Expr
+
+    @property
+    def is_whole(self) -> bool:
+        return self.position == self.indices and tuple(index.extent for index in self.indices) == self.sizes
+
+
+class Sweep:
+    """`forward` recomputes the op, and `backward` follows it. `seeds` has the given gradient of each output."""
+
+    def __init__(self, body: tuple[Statement, ...], active: set[Tensor], seeds: Mapping[Tensor, Tensor], facts: Facts):
+        self._facts, self._active = facts, active
+        self._overwriting = overwriting(body, facts)
+        self._gradients: dict[Tensor, Tensor] = {}
+        # The host condition under which a tensor's gradient is in its temp. Elsewhere it is 0.
+        self._held: dict[Tensor, Expr] = {}
+        # The tensors whose gradient may be 0 because a branch was not taken.
+        self._masked: set[Tensor] = set()
+        self.backward: list[Statement] = []
+        changing = {store.tensor for store in self._overwriting}.union(*map(loaded, body))
+        for output, seed in seeds.items():
+            if output in changing and output in active:
+                self.backward.append(self._filled(output, lambda at: Load(seed.type, seed, at, True), TRUE))  # noqa: B023
+            else:
+                self._gradients[output] = seed
+            self._held[output] = TRUE
+        self.forward = self._reverse(body, ())
+
+    def result(self, tensor: Tensor, output: Tensor) -> None:
+        """Stores an input's gradient in an output."""
+        self._hold(tensor, TRUE)
+        indices = _indices(items(tensor.shape))
+        value = convert(self._read(tensor, join(*indices)), output.type)
+        self.backward.append(Block(indices, (Store(output, join(*indices), value),)))
+
+    def _gradient(self, tensor: Tensor) -> Tensor:
+        if tensor not in self._gradients:
+            self._gradients[tensor] = self._facts.temps.new(f"{tensor.name}_gradient", tensor.type.wide, tensor.shape)
+        return self._gradients[tensor]
+
+    def _read(self, tensor: Tensor, subscript: Expr) -> Expr:
+        gradient = self._gradient(tensor)
+        return widen(Load(gradient.type, gradient, subscript, True))
+
+    def _filled(self, tensor: Tensor, value, when: Expr) -> Block:  # type: ignore[no-untyped-def]
+        indices = _indices(items(tensor.shape))
+        return Block(indices, (Store(self._gradient(tensor), join(*indices), widen(value(join(*indices)))),), when)
+
+    def _hold(self, tensor: Tensor, when: Expr) -> None:
+        """Makes sure that a gradient is in its temp."""
+        held = self._held.get(tensor, FALSE)
+        if not implies(when, held):
+            self.backward.append(self._filled(tensor, lambda _: zero(tensor.type.wide), both(when, negate(held))))
+            self._held[tensor] = _either(held, when)
+
+    def _reverse(self, body: Sequence[Statement], loops: Loops) -> list[Statement]:
+        """Adds the statements' backward sweep, and gives them with the stores that it needs of them."""
+        forward: list[Statement] = []
+        for statement in reversed(body):
+            if isinstance(statement, Repeat):
+                forward.append(self._reverse_loop(statement, loops))
+                continue
+            tapes = [
+                taped(statement, each, loops, self._facts) for each in statement.stores if each in self._overwriting
+            ]
+            forward.append(replace(statement, stores=(*statement.stores, *(save for save, _ in tapes))))
+            self.backward += [replace(statement, stores=tuple(restore for _, restore in tapes))] if tapes else []
+            self._reverse_block(statement)
+        return forward[::-1]
+
+    def _reverse_loop(self, loop: Repeat, loops: Loops) -> Repeat:
+        used = [
+            each for each in sorted(loaded(loop) | stored(loop), key=lambda each: each.name) if each in self._active
+        ]
+        carried = [
+            each for each in used if self._held.get(each, FALSE) is not FALSE or not self._is_scratch(each, loop)
+        ]
+        self._masked.update(stored(loop) & loaded(loop) & set(carried))
+        for tensor in carried:
+            self._hold(tensor, TRUE)
+        outside, self.backward = self.backward, []
+        forward = self._reverse(loop.body, (*loops, loop))
+        for tensor in carried:
+            self._hold(tensor, TRUE)
+        self._held.update({tensor: FALSE for tensor in used if tensor not in carried})
+        turn = Symbol(INT, self._facts.temps.new(f"{loop.counter.name}_back", INT, ONE).name)
+        body = _counted(self.backward, {loop.counter: sub(sub(loop.count, ONE), turn)}, self._facts)
+        self.backward = [*outside, Repeat(turn, loop.count, body)]
+        return replace(loop, body=tuple(forward))
+
+    def _is_scratch(self, tensor: Tensor, loop: Repeat) -> bool:
+        """Whether each turn stores all of a tensor before it reads any of it."""
+        first, *others = [each for each in loop.body if tensor in loaded(each) | stored(each)]
+        if not isinstance(first, Block) or tensor in loaded(first) or self._facts.varies(first.when):
+            return False
+        users = [block for block in blocks(tuple(others)) if tensor in loaded(block)]
+        whole = any(store.tensor is tensor and self._facts.shapes.whole(first, store) for store in first.stores)
+        return whole and all(implies(user.when, first.when) for user in users)
+
+    def _reverse_block(self, original: Block) -> None:
+        stores = [each for each in original.stores if each.tensor in self._active]
+        stores = [each for each in stores if not exclusive(self._held.get(each.tensor, FALSE), original.when)]
+        if not stores:
+            return
+        block = with_shared_indices(replace(original, stores=tuple(stores)))
+        flows = [self._seed(block, store) for store in stores]
+        for store in stores:
+            if store in self._overwriting:
+                self._clear(block, store)
+        adjoints = Adjoints(block, self._facts, self._active)
+        boxes: dict[tuple[object, ...], _Box] = {}
+        totals: dict[_Box, list[Flow]] = {}
+        seeds = [(store.value, flow) for store, flow in zip(block.stores, flows, strict=True)]
+        for load, whole in adjoints.reaching_loads(seeds):
+            for subscript, flow in cases(load.subscript, whole):
+                box = self._box(load.tensor, subscript, boxes)
+                gather = Gather(flow, subscript, box.position, box.sizes, self._facts)
+                if not gather.regular and flow.scope - subscript.free:
+                    flow = adjoints.summed_to(replace(load, subscript=subscript), flow)
+                    gather = Gather(flow, subscript, box.position, box.sizes, self._facts)
+                if not (total := gather.total()).dead:
+                    totals.setdefault(box, []).append(total)
+        outside, self.backward = self.backward, []
+        for box, parts in totals.items():
+            self._add(box, parts, block.when)
+        temps = tidied(adjoints.statistics.blocks(), adjoints.blocks, blocks(tuple(self.backward)))
+        self.backward = [*outside, *map(with_own_indices, temps)]
+
+    def _seed(self, block: Block, store: Store) -> Flow:
+        """The gradient of the elements that a store writes."""
+        self._hold(store.tensor, block.when)
+        value = self._read(store.tensor, store.subscript)
+        if store in self._overwriting:
+            temp, kept = self._facts.temp_for(f"{store.tensor.name}_seed", block.indices, value)
+            self.backward.append(self._facts.filling(block.indices, {temp: value}, block.when))
+            value = kept
+        return Flow(value, frozenset(block.indices), (), is_zero(value) if store.tensor in self._masked else FALSE)
+
+    def _clear(self, block: Block, store: Store) -> None:
+        """The values that a store replaces have no part in what follows it."""
+        tensor = store.tensor
+        if self._facts.shapes.whole(block, store) and not self._facts.varies(block.when):
+            held = both(self._held[tensor], negate(block.when))
+            self._held[tensor] = FALSE if impossible(held) else held
+        else:
+            cleared = replace(store, tensor=self._gradient(tensor), value=zero(tensor.type.wide))
+            self.backward.append(replace(block, stores=(cleared,)))
+        self._masked.add(tensor)
+
+    def _box(self, tensor: Tensor, subscript: Expr, boxes: dict[tuple[object, ...], _Box]) -> _Box:
+        """All of a tensor, but along an axis on which a `repeat` moves only as much as one turn reads."""
+        facts, parts = self._facts, items(subscript)
+        sizes = tuple(facts.shapes.cut(tensor.shape, parts))
+        spans = tuple(facts.prover.span(part) if facts.varies(part) and not part.vector else None for part in parts)
+        if (key := (tensor, sizes, spans)) not in boxes:
+            indices, position, tests = [], list[Expr](), []
+            for index, size, span in zip(_indices(sizes), sizes, spans, strict=True):
+                if span and span[0] is span[1]:
+                    position.append(span[0])
+                    tests.append(facts.prover.inside(join(span[0]), join(size)))
+                    continue
+                low = ZERO if not span else span[0] if facts.prover.natural(span[0]) else apply("max", span[0], ZERO)
+                if span:
+                    end = add(span[1], ONE)
+                    count = collected(sub(end if facts.prover.at_most(end, size) else apply("min", end, size), low))
+                    index = new_index(index.name, count if facts.prover.natural(count) else apply("max", count, ZERO))
+                indices.append(index)
+                position.append(add(index, low) if span else index)
+            boxes[key] = _Box(tensor, tuple(indices), tuple(position), sizes, all_of(tests))
+        return boxes[key]
+
+    def _add(self, box: _Box, flows: list[Flow], when: Expr) -> None:
+        """Adds to a gradient. A matrix product gets a block of its own, which runs only if it is needed."""
+        tensor, subscript = box.tensor, join(*box.position)
+        products = [flow for flow in flows if contractions(flow.value)]
+        rest = [flow for flow in flows if flow not in products]
+        for flow in [*products, *([merged(rest)] if rest else [])]:
+            tests = [test for test in flow.tests if test.on_host and flow in products]
+            runs = both(when, all_of((box.when, *tests)))
+            flow = replace(flow, tests=tuple(test for test in flow.tests if test not in tests))
+            if flow.tests or tests or flow.idle is not FALSE or runs is not TRUE:
+                self._masked.add(tensor)
+            held, value = self._held.get(tensor, FALSE), flow.settled
+            if box.is_whole and exclusive(held, runs) and not self._facts.varies(runs):
+                self._held[tensor] = _either(held, runs)
+            else:
+                self._hold(tensor, TRUE if self._facts.varies(runs) else runs)
+                value = add(self._read(tensor, subscript), value)
+            self.backward.append(Block(box.indices, (Store(self._gradient(tensor), subscript, value),), runs))
+
+
+def _indices(sizes: Sequence[Expr]) -> tuple[Index, ...]:
+    names = (size.name.lower() if isinstance(size, Symbol) and size.name.isupper() else "i" for size in sizes)
+    return tuple(map(new_index, names, sizes))
+
+
+def _either(a: Expr, b: Expr) -> Expr:
+    return TRUE if implies(TRUE, either := any_of((a, b))) else either
+
+
+def _counted(body: Sequence[Statement], values: dict[Expr, Expr], facts: Facts) -> tuple[Statement, ...]:
+    """The statements with other values for the counters of the loops around them."""
+    change = replacing(values)
+    return tuple(
+        Repeat(each.counter, change(each.count), _counted(each.body, values, facts))
+        if isinstance(each, Repeat)
+        else replace(rewrite(each, change), when=change(each.when))
+        for each in body
+    )

@@ -1,0 +1,62 @@
+"""Decides which of the temps that one block's gradient has made are worth their memory."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from opkiln.ir.build import items, rewriter
+from opkiln.ir.expressions import Expr, Load, Tensor
+from opkiln.ir.program import Block
+from opkiln.passes.analysis.access import loaded, loads, roots, stored
+from opkiln.passes.analysis.conditions import both, implies, needed, negate
+from opkiln.passes.analysis.cost import contractions
+from opkiln.passes.editing import rewrite, zero
+from opkiln.passes.gradients.binding import assigning
+
+
+def tidied(statistics: list[Block], sums: list[Block], gathers: list[Block]) -> list[Block]:
+    """The blocks in this order, without those that nothing reads, and with each sum in its reader if it has one."""
+    body = list(gathers)
+    for block in reversed(sums):
+        readers = [each for each in body if loaded(each) & stored(block)]
+        if len(readers) == 1 and (fused := _inlined(block, readers[0])):
+            body[body.index(readers[0])] = fused
+        elif readers:
+            body.insert(0, block)
+    for block in reversed(statistics):
+        wanted = frozenset[Tensor]().union(*map(loaded, body))
+        if stores := tuple(store for store in block.stores if store.tensor in wanted):
+            body = _on_demand(replace(block, stores=stores), body)
+    return body
+
+
+def _inlined(block: Block, reader: Block) -> Block | None:
+    (store,) = block.stores
+    reads = [load for load in loads(reader) if load.tensor is store.tensor]
+    position = items(reads[0].subscript)
+    own = len(set(position)) == len(position) == len(block.indices) and set(position) <= set(reader.indices)
+    if len(reads) > 1 or not own or not reads[0].proved or contractions(*roots(block), *roots(reader)):
+        return None
+    value = assigning(dict(zip(block.indices, position, strict=True)))(store.value)
+    return rewrite(reader, rewriter(lambda node: value if node is reads[0] else node), reader.indices)
+
+
+def _on_demand(block: Block, body: list[Block]) -> list[Block]:
+    """A matrix product that only some options need, such as an activation's, is not run for the others."""
+    if not contractions(*roots(block)):
+        return [block, *body]
+
+    def is_read(node: Expr) -> bool:
+        return isinstance(node, Load) and node.tensor in stored(block)
+
+    readers = [each for each in body if loaded(each) & stored(block)]
+    if len(readers) != 1 or contractions(*roots(readers[0])):
+        return [block, *body]
+    (reader,), place = readers, body.index(readers[0])
+    need = needed(roots(reader), is_read, known=lambda test: test.on_host)
+    if implies(reader.when, need):
+        return [block, *body]
+    without = rewrite(reader, rewriter(lambda node: zero(node.type) if is_read(node) else node), reader.indices)
+    when = both(reader.when, need)
+    cases = [replace(reader, when=when), replace(without, when=both(reader.when, negate(need)))]
+    return [replace(block, when=when), *body[:place], *cases, *body[place + 1 :]]
