@@ -13,7 +13,7 @@ from opkiln.cli import COMMANDS
 
 RUNTIME = "ArgumentError Device DeviceError Error Op Plan Tensor Workspace device"
 EXPORTS = {
-    "opkiln": f"{RUNTIME} SpecError compile load ops testing",
+    "opkiln": f"{RUNTIME} SpecError compile grad load ops testing",
     "opkiln.testing": "calls check",
     "opkiln_runtime": f"{RUNTIME} RunOptions",
 }

@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any
 
 from opkiln.ir import build
-from opkiln.ir.expressions import FALSE, Apply, Attribute, Const, Convert, Expr, TypeTest, Widen
+from opkiln.ir.expressions import FALSE, Apply, Attribute, Const, Convert, Expr, Tensor, TypeTest, Widen
 from opkiln.ir.program import Declare, Op, Require, TensorParameter
 from opkiln.ir.types import BY_NAME, Scalar, Type, TypeVariable, derive, variable
 
@@ -35,18 +35,40 @@ def narrow_types(op: Op, wanted: Collection[Scalar]) -> Op:
         each: TypeVariable(each.name, tuple(scalar for scalar in each.domain if scalar in domains[each.name]))
         for each in op.type_variables
     }
-    if all(old == new for old, new in variables.items()):
+    narrowed = with_domains(op, variables)
+    if narrowed is op:
         return op
-    tensors = [*(each.tensor for each in op.parameters if isinstance(each, TensorParameter)), *op.outputs]
-    narrower = _Narrower(variables, {each.name: each.type for each in tensors})
-    lost = {each.name: [n for n in each.type.scalars if n not in narrower.type(each.type).scalars] for each in tensors}
-    narrowed: Op = narrower.of(replace(op, laws=(), examples=()))
+    pairs = zip(_tensors(op), _tensors(narrowed), strict=True)
+    lost = {old.name: [each for each in old.type.scalars if each not in new.type.scalars] for old, new in pairs}
     return replace(narrowed, left_out=tuple((name, tuple(map(str, each))) for name, each in lost.items() if each))
 
 
+def with_domains(op: Op, variables: dict[TypeVariable, TypeVariable]) -> Op:
+    """The op with each type variable replaced by one that has some of its types."""
+    if all(old == new for old, new in variables.items()):
+        return op
+    narrower = _Narrower(variables, {each.name: each.type for each in _tensors(op)})
+    narrowed: Op = narrower.of(replace(op, laws=(), examples=()))
+    return narrowed
+
+
+def in_doubles(op: Op) -> Op:
+    """The op with `f64` for every float type, whatever its type variables are."""
+    variables = {each: each for each in op.type_variables}
+    narrower = _Narrower(variables, {each.name: each.type for each in _tensors(op)}, Scalar.F64)
+    doubled: Op = narrower.of(replace(op, laws=(), examples=()))
+    return doubled
+
+
+def _tensors(op: Op) -> list[Tensor]:
+    return [*(each.tensor for each in op.parameters if isinstance(each, TensorParameter)), *op.outputs]
+
+
 class _Narrower:
-    def __init__(self, variables: dict[TypeVariable, TypeVariable], tensor_types: dict[str, Type]) -> None:
-        self._variables, self._tensor_types = variables, tensor_types
+    def __init__(
+        self, variables: dict[TypeVariable, TypeVariable], tensor_types: dict[str, Type], floats: Scalar | None = None
+    ) -> None:
+        self._variables, self._tensor_types, self._floats = variables, tensor_types, floats
         self.type = cache(self._type)
         # By identity, as each tensor must stay one object. The original is kept, so that its `id` stays its own.
         self._done: dict[int, tuple[object, object]] = {}
@@ -54,7 +76,12 @@ class _Narrower:
     def _type(self, type_: Type) -> Type:
         names = [each.name for each in type_.variables]
         operands = (variable(self._variables[each]) for each in type_.variables)
-        return derive(lambda *case: type_.at(dict(zip(names, case, strict=True))), *operands)
+
+        def at(*case: Scalar) -> Scalar:
+            scalar = type_.at(dict(zip(names, case, strict=True)))
+            return self._floats if self._floats and scalar.kind == "float" else scalar
+
+        return derive(at, *operands)
 
     def of(self, value: Any) -> Any:
         """Any part of an op."""

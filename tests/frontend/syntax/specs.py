@@ -18,6 +18,8 @@ import elementwise
 
 type Mode = "a" | "b"
 
+op backward = grad(every, wrt = (x, w))
+
 fn twice(v, by: int = 2) = v * by
 
 fn split(v) {

@@ -51,6 +51,7 @@ class Code(Enum):
     UNWRITTEN = "E052"
     READ_TOO_EARLY = "E053"
     EXAMPLE = "E060"
+    NO_DERIVATIVE = "E070"
 
 
 class Mistake(Exception):

@@ -80,6 +80,8 @@ def meaning(definition: Definition) -> Meaning:
             heading = f"fn {definition.name}({_listed(node.parameters)})"
         case tree.OpDef():
             heading = f"op {signature(node)}"
+        case tree.GradDef():
+            heading = f"op {definition.name} = {one_line(node.value.span)}"
     return Meaning(node.name.span, heading, node.doc)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from opkiln.diagnostics import Diagnostic, Span
-from opkiln.frontend.semantics import calls, declarations, expressions, names, operators
+from opkiln.frontend.semantics import calls, declarations, expressions, gradients, names, operators
 from opkiln.frontend.semantics.context import Context, Frame, Meaning
 from opkiln.frontend.semantics.mistakes import MAX_CALL_DEPTH, MAX_FILE_EXPRESSIONS, Cascade, Code, Exhausted, Mistake
 from opkiln.frontend.semantics.values import POISON, Definition, Namespace, Value
@@ -48,9 +48,9 @@ class Session:
             try:
                 self.spend(0)
                 self._check(definition)
-                if isinstance(node, tree.OpDef) and definition in self._ops:
+                if definition in self._ops:
                     cx, op = self._ops.pop(definition)
-                    ops.append(operators.with_tests(cx, node, op))
+                    ops.append(operators.with_tests(cx, node, op) if isinstance(node, tree.OpDef) else op)
                     if cx.failed and not self.diagnostics:
                         self.diagnostics += cx.excused or self._excused
             except (Exhausted, RecursionError) as error:
@@ -97,6 +97,8 @@ class Session:
                 declarations.alias(cx, definition)
             case tree.OpDef() as op:
                 self._ops[definition] = cx, operators.check_op(cx, op)
+            case tree.GradDef() as gradient:
+                self._ops[definition] = cx, gradients.check_gradient(cx, gradient)
             case tree.FnDef() as fn:
                 cx.vetting_fn = cx.in_law = True
                 for parameter in fn.parameters:

@@ -90,7 +90,7 @@ class View:
 
 @dataclass(frozen=True, eq=False)
 class Definition:
-    node: tree.TypeDef | tree.FnDef | tree.OpDef
+    node: tree.TypeDef | tree.FnDef | tree.OpDef | tree.GradDef
     namespace: Namespace
 
     @property
@@ -170,7 +170,7 @@ def describe(value: Value) -> str:
             return "a vector"
         case Expr():
             return {STRING: "a string", TRUTH: "a bool", INT: "an int"}.get(value.type, f"a value of type {value.type}")
-        case Definition(node=tree.OpDef()):
+        case Definition(node=tree.OpDef() | tree.GradDef()):
             return "an op"
         case Definition(node=tree.FnDef()):
             return "a fn"

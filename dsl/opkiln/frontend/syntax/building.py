@@ -71,6 +71,10 @@ class Builder:
         doc = _docstring(keyword.span)
         return tree.OpDef(_span(parts), name, variables, parameters.nodes, outputs.nodes, body.nodes, doc)
 
+    def grad_def(self, parts: Parts) -> tree.GradDef:
+        keyword, name, _, value = parts
+        return tree.GradDef(_span(parts), name, value, _docstring(keyword.span))
+
     def type_variable(self, parts: Parts) -> tree.TypeVariable:
         name, _, bound, _, default = parts
         return tree.TypeVariable(_span(parts), name, bound, default)

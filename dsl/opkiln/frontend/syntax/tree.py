@@ -381,7 +381,16 @@ class OpDef(Node):
     doc: str = ""
 
 
-Item: TypeAlias = Import | TypeDef | FnDef | OpDef
+@dataclass(frozen=True, slots=True)
+class GradDef(Node):
+    """`op backward = grad(forward)`."""
+
+    name: Name
+    value: Expr
+    doc: str = ""
+
+
+Item: TypeAlias = Import | TypeDef | FnDef | OpDef | GradDef
 
 
 @dataclass(frozen=True, slots=True)
