@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 from opkiln.ir.expressions import Apply, Expr, Load, Named, Reduce, Tensor, walk
 from opkiln.ir.operations import ELEMENTWISE
@@ -30,10 +30,12 @@ def smooth_operands(node: Expr) -> tuple[Expr, ...]:
     return node.children
 
 
-def varying(roots: Iterable[Expr], tensors: set[Tensor]) -> set[Expr]:
-    """The nodes below the roots that change gradually with the elements of some tensors."""
+def varying(roots: Iterable[Expr], tensors: set[Tensor], fixed: Container[Expr] = ()) -> set[Expr]:
+    """The nodes below the roots that change gradually with the elements of some tensors, if some are held `fixed`."""
     found: set[Expr] = set()
     for node in walk(*roots):
+        if node in fixed:
+            continue
         if (isinstance(node, Load) and node.tensor in tensors) or not found.isdisjoint(smooth_operands(node)):
             found.add(node)
     return found

@@ -8,9 +8,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cache
+from functools import cache, reduce
+from typing import Literal
 
-from opkiln.ir.build import ZERO, add, all_of, apply, convert, items, mul, select, sub
+from opkiln.ir.build import ONE, ZERO, add, all_of, apply, convert, items, mul, select, sub
 from opkiln.ir.expressions import (
     FALSE,
     TRUE,
@@ -24,17 +25,21 @@ from opkiln.ir.expressions import (
     Reduce,
     Tensor,
     Widen,
+    new_index,
     walk,
 )
 from opkiln.ir.operations import ELEMENTWISE
 from opkiln.ir.program import Block
+from opkiln.ir.types import INT
 from opkiln.passes.analysis.conditions import both, negate
 from opkiln.passes.analysis.cost import contractions, work
 from opkiln.passes.editing import by_serial, name_of, zero
 from opkiln.passes.gradients.activity import NoDerivative, smooth_operands, varying
+from opkiln.passes.gradients.binding import Change, assigning
 from opkiln.passes.gradients.facts import Facts
 from opkiln.passes.gradients.flows import Flow, guarded, is_zero, merged, spares_work
 from opkiln.passes.gradients.formulas import operand_gradient
+from opkiln.passes.gradients.shifts import is_only_a_shift
 from opkiln.passes.gradients.statistics import Statistics
 from opkiln.passes.gradients.sums import summed
 
@@ -51,6 +56,16 @@ class Adjoints:
         # They fill the temps that the flows read, after the statistics' blocks.
         self.blocks: list[Block] = []
         self._only_reads = cache(self._reads_alone)
+        self._varying = varying(self._roots, active, self._shifts())
+
+    def _shifts(self) -> set[Expr]:
+        """The extremes and the elements that are subtracted from a whole row for nothing but its range."""
+        nodes = [node for node in walk(*self._roots) if node in self._varying]
+        spread = {child for node in nodes for child in smooth_operands(node) if child.free < node.free}
+        below = set(walk(*spread))
+        extremes = (node for node in nodes if isinstance(node, Reduce) and node.kind in ("max", "min"))
+        reads = (node for node in nodes if node in below and isinstance(node, Named) and self._only_reads(node))
+        return {node for node in (*extremes, *reads) if node in below and is_only_a_shift(node, self._roots)}
 
     def reaching_loads(self, seeds: list[tuple[Expr, Flow]]) -> Iterator[tuple[Load, Flow]]:
         arrived: dict[Expr, list[Flow]] = {}
@@ -145,22 +160,28 @@ class Adjoints:
         indices: tuple[Index, ...] = tuple(map(value, node.indices))  # type: ignore[arg-type]
         stores = self.statistics.is_worth_storing(node)
 
-        def beside(name: str, kind: str, terms: Expr, test: Expr = TRUE) -> Expr:
-            """Another reduction over the same terms."""
-            other = Reduce(terms.type, kind, indices, terms, all_of((condition, test)))  # type: ignore[arg-type]
+        def kept(name: str, other: Expr) -> Expr:
             return self._stored(name, node.free, other, tuple(filter(spares_work, flow.tests))) if stores else other
+
+        def beside(name: str, kind: Literal["sum", "prod"], terms: Expr) -> Expr:
+            """Another reduction over the same terms."""
+            return kept(name, Reduce(terms.type, kind, indices, terms, condition))
 
         chosen: Expr = TRUE
         one, nothing = Const(node.type, 1.0), zero(node.type)
         if node.kind in ("max", "min"):
             chosen = apply("or", apply("eq", term, result), apply("isnan", term))
-            if _slides(node):
-                place = _ordinal(indices)
-                chosen = apply("eq", place, beside("first", "min", place, chosen))
-            else:
-                flow = replace(
-                    flow, value=apply("div", flow.value, beside("ties", "sum", select(chosen, one, nothing)))
+            # A term that is computed again may not round as it did, so the first extreme is known by its place.
+            if (_slides(node) or _rounds(node.term)) and (flat := _flattened(indices)):
+                place, loop, change = flat
+                kind: Literal["argmax", "argmin"] = "argmax" if node.kind == "max" else "argmin"
+                is_first = apply(
+                    "eq", place, kept("first", Reduce(INT, kind, (loop,), change(term), change(condition)))
                 )
+                chosen = is_first if _slides(node) else apply("or", is_first, chosen)
+            if not _slides(node):
+                ties = beside("ties", "sum", select(chosen, one, nothing))
+                flow = replace(flow, value=apply("div", flow.value, ties))
         if stores and (work(flow.value) > _CHEAP_GRADIENT or flow.idle not in (FALSE, is_zero(flow.value))):
             flow = self._stored_flow(node, flow)
         if node.kind == "prod":
@@ -187,9 +208,28 @@ def _slides(node: Reduce) -> bool:
     return any(part.free & set(node.indices) and part.free & node.free and not part.loads for part in parts)
 
 
-def _ordinal(indices: tuple[Index, ...]) -> Expr:
+def _rounds(term: Expr) -> bool:
+    inexact = (node for node in walk(term) if node.loads and node.type.always("float"))
+    return any(
+        isinstance(node, Reduce)
+        or (isinstance(node, Apply) and node.operation != "select" and ELEMENTWISE[node.operation].ulp)
+        for node in inexact
+    )
+
+
+def _flattened(indices: tuple[Index, ...]) -> tuple[Expr, Index, Change] | None:
+    """The indices' ordinal, one loop over all its values, and the function that puts that loop in their place."""
+    if len(indices) == 1 and not indices[0].vector:
+        return indices[0], indices[0], lambda expr: expr
+    if any(index.extent.free.intersection(indices) for index in indices):
+        return None
+    sizes = [apply("size", index.extent) if index.vector else index.extent for index in indices]
+    loop = new_index("place", reduce(mul, sizes))
     place: Expr = ZERO
-    for index in indices:
-        size = apply("size", index.extent) if index.vector else index.extent
+    values: dict[Expr, Expr] = {}
+    for n, (index, size) in enumerate(zip(indices, sizes, strict=True)):
         place = add(mul(place, size), apply("ravel", index, index.extent) if index.vector else index)
-    return place
+        ordinal = apply("floordiv", loop, reduce(mul, sizes[n + 1 :], ONE))
+        ordinal = apply("mod", ordinal, size) if n else ordinal
+        values[index] = apply("unravel", ordinal, index.extent) if index.vector else ordinal
+    return place, loop, assigning(values)

@@ -26,6 +26,16 @@ def changed(flow: Flow, change: Change) -> Flow:
 
 def summed(indices: Sequence[Index], flow: Flow, facts: Facts) -> Flow:
     """Its tests that none of the indices reach stay outside the sum."""
+    match flow.value:
+        case Apply(operation="neg" | "div" as operation, operands=(inner, *rest)) if (
+            all(each.free.isdisjoint(indices) for each in rest) and indices
+        ):
+            total = summed(indices, replace(flow, value=inner), facts)
+            return replace(total, value=apply(operation, total.value, *rest))
+    return _summed(indices, flow, facts)
+
+
+def _summed(indices: Sequence[Index], flow: Flow, facts: Facts) -> Flow:
     scope = flow.scope - set(indices)
     loops, flow = _narrowed(list(indices), flow, facts, evenly=True)
     total = _product(loops, flow) if loops else flow.value
