@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any, Literal, Unpack
 from ._planning import (BYTES, Call, INTEGER, NUMBER, Op, Parameter, QUANTIZED, RunOptions, Sequence, WIDE, affine, arguments, at, between,
     ceildiv, define, exactly, fits_32_bits, floordiv, given, limit, optional, place, prod, quantization, reach, require, require_least,
-    require_length, require_sizes, span_join, span_max, span_min, unbounded, whole_box, zeros)
+    require_length, span_join, span_max, span_min, unbounded, whole_box, zeros)
 from ._schedules import Access, Block, Lanes, Stage, changed, general, unchanged, vectors
 
 
@@ -50,7 +50,6 @@ def plan(call: Call) -> None:
     W_span = W + pad[2] + pad[5] - third_reach
     W_count = (ceildiv(W_span, stride[2]) if ceil_mode else floordiv(W_span, stride[2])) + 1
     OW = W_count - 1 if W + pad[2] <= (W_count - 1) * stride[2] else W_count
-    require_sizes(call, OD=OD, OH=OH, OW=OW)
     y = call.output("y", T, (*A, OD, OH, OW, *B), x.scale, x.zero_point)
     constant_choice = (between(-32768, 32767) if T == "qi16" else between(-128, 127) if T == "qi8" else between(0, 255) if T == "qu8"
         else between(0, 65535) if T == "u16" else between(0, 255) if T == "u8" else between(-32768, 32767) if T == "i16"

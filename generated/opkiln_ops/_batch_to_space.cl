@@ -17,13 +17,13 @@ enum { is_NCHW, is_NHWC };
 #if BUILD_batch_to_space_map || BUILD_batch_to_space_map_masked || BUILD_batch_to_space_general
 typedef struct SLOT {
     SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest; Affine y_at, i_at, j_at, n_at, x_at;
-    Box interior; Reach x_reach, y_reach; ix crop_0, crop_1, x_per_step, x_per_step_2, x_per_step_3, x_per_step_4, N, M, H, W;
+    Reach x_reach, y_reach; ix crop_0, crop_1, x_per_step, x_per_step_2, x_per_step_3, x_per_step_4, N, M, H, W;
 } Geometry;
-typedef struct { __global const T_t *x; __global T_t *y; __global u32 *status; u32 token; } Buffers;
+typedef struct { __global const T_t *x; __global T_t *y; } Buffers;
 
 #if BUILD_batch_to_space_map
 // Writes y for `live` points from p on, which share their subscripts.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix coarsening, ix vectors) {
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coarsening, ix vectors) {
     const ix i = affine_at(&g->i_at, p);
     const ix row = i + g->crop_0;
     const ix x_index = MOD(ix, row, (ix)OPT_block_0);
@@ -34,36 +34,33 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const ix x_index_4 = FLOORDIV(ix, column, (ix)OPT_block_1);
     const ix n = affine_at(&g->n_at, p);
     const ix source = (x_index * (ix)OPT_block_1 + x_index_2) * g->N + n;
-    const truth source_inside = interior || source < g->M;
-    const truth x_index_inside = interior || x_index_3 < g->H;
-    const truth x_index_inside_2 = interior || x_index_4 < g->W;
+    const truth x_index_inside = 0 <= source && source < g->M && (0 <= x_index_3 && x_index_3 < g->H) && (0 <= x_index_4 && x_index_4
+        < g->W);
     UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
         for (ix vector = 0; vector < vectors; vector++) {
             const Point here = moved(p, vector * VEC, 0, plane);
             const T_v x_read = READ_WHEN(T_t, data.x, across(&g->x_at, here, x_index * g->x_per_step + x_index_2 * g->x_per_step_2
-                + x_index_3 * g->x_per_step_3 + x_index_4 * g->x_per_step_4), live, g->x_reach, 0 <= source && source_inside
-                && (0 <= x_index_3 && x_index_inside) && (0 <= x_index_4 && x_index_inside_2));
+                + x_index_3 * g->x_per_step_3 + x_index_4 * g->x_per_step_4), live, g->x_reach, IS(ix, i32) || x_index_inside);
             T_v y_choice = x_read;
             if (OPT_rescales_1) {
                 const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
                 y_choice = CONVERT_SCALED(T_v, T_wide_v, x_value, g->y_scale, g->y_zero_point);
             }
-            report(data.status, data.token, interior ? 0 : source_inside && x_index_inside && x_index_inside_2 ? 0 : 1);
             WRITE(T_t, data.y, across(&g->y_at, here, 0), live, y_choice);
         }
     }
 }
 
-#include "frames/map_coarsened_runs_interior_repeatable.cl"
-KERNEL(batch_to_space_map)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y, OUTPUT(u32) status, u32 token) {
+#include "frames/map_coarsened_runs_repeatable.cl"
+KERNEL(batch_to_space_map)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){x, y, status, token});
+    run(g, (Buffers){x, y});
 }
 #endif
 
 #if BUILD_batch_to_space_map_masked || BUILD_batch_to_space_general
 // Writes y for `live` points from p on.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix coarsening) {
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coarsening) {
     const ix_v i = at_lanes(&g->i_at, p);
     const ix_v row = i + g->crop_0;
     const ix_v x_index = MOD(ix_v, row, (ix_v)((ix)OPT_block_0));
@@ -74,36 +71,32 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const ix_v x_index_4 = FLOORDIV(ix_v, column, (ix_v)((ix)OPT_block_1));
     const ix_v n = at_lanes(&g->n_at, p);
     const ix_v source = (x_index * (ix)OPT_block_1 + x_index_2) * g->N + n;
-    const truth_v source_inside = EVERY(interior) | MASK(source < g->M);
-    const truth_v x_index_inside = EVERY(interior) | MASK(x_index_3 < g->H);
-    const truth_v x_index_inside_2 = EVERY(interior) | MASK(x_index_4 < g->W);
+    const truth_v x_index_inside = MASK(0 <= source) & MASK(source < g->M) & (MASK(0 <= x_index_3) & MASK(x_index_3 < g->H));
     UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
         const Point here = moved(p, 0, 0, plane);
         const T_v x_read = GATHER(T_t, data.x, at_lanes(&g->x_at, here) + x_index * g->x_per_step + x_index_2 * g->x_per_step_2 + x_index_3
-            * g->x_per_step_3 + x_index_4 * g->x_per_step_4, MASK(0 <= source) & source_inside & (MASK(0 <= x_index_3) & x_index_inside)
-            & (MASK(0 <= x_index_4) & x_index_inside_2) & live_lanes(live));
+            * g->x_per_step_3 + x_index_4 * g->x_per_step_4,
+            (EVERY(IS(ix, i32)) | (x_index_inside & (MASK(0 <= x_index_4) & MASK(x_index_4 < g->W)))) & live_lanes(live));
         T_v y_choice = x_read;
         if (OPT_rescales_1) {
             const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
             y_choice = CONVERT_SCALED(T_v, T_wide_v, x_value, g->y_scale, g->y_zero_point);
         }
-        report_lanes(data.status, data.token, interior ? (i32_v)0 : source_inside & x_index_inside & x_index_inside_2 ? (i32_v)0 : (i32_v)1,
-            live);
         WRITE(T_t, data.y, across(&g->y_at, here, 0), live, y_choice);
     }
 }
 
 #if BUILD_batch_to_space_map_masked
-#include "frames/map_coarsened_interior_repeatable.cl"
-KERNEL(batch_to_space_map_masked)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y, OUTPUT(u32) status, u32 token) {
+#include "frames/map_coarsened_repeatable.cl"
+KERNEL(batch_to_space_map_masked)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){x, y, status, token});
+    run(g, (Buffers){x, y});
 }
 #elif BUILD_batch_to_space_general
-#include "frames/general_lanes_coarsened_interior.cl"
-__kernel void batch_to_space_general(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y, OUTPUT(u32) status, u32 token) {
+#include "frames/general_lanes_coarsened.cl"
+__kernel void batch_to_space_general(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){x, y, status, token});
+    run(g, (Buffers){x, y});
 }
 #endif
 #endif

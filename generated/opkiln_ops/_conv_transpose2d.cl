@@ -143,10 +143,8 @@ INLINE T_wide_v fn_activate_lanes(T_wide_v v, T_wide_t alpha, T_wide_t beta) {
 
 // ======== Stage 1: stamps, by conv_transpose2d_1_contraction ========
 #if BUILD_conv_transpose2d_1_contraction
-typedef struct SLOT {
-    SLOT i32 x_zero_point; SLOT f32 x_scale; SLOT i32 w_zero_point; SLOT f32 w_scale; SLOT Product nest;
-    Affine stamps_at, subscript_at, subscript_at_2, subscript_at_3, x_at, subscript_at_4, w_at; Reach x_reach, w_reach, stamps_reach;
-} Geometry;
+typedef struct SLOT { SLOT i32 x_zero_point; SLOT f32 x_scale; SLOT i32 w_zero_point; SLOT f32 w_scale; SLOT Product nest; Affine stamps_at,
+    subscript_at, subscript_at_2, subscript_at_3, x_at, w_at; Reach x_reach, w_reach, stamps_reach; } Geometry;
 typedef struct { __global const T_t *x, *w; __global T_sum_t *stamps; } Buffers;
 
 // The left factor of the sum's terms.
@@ -168,9 +166,8 @@ INLINE T_sum_v left_factor(const Geometry *g, Buffers data, Listed subscript_at,
 }
 
 // The right factor of the sum's terms.
-INLINE T_sum_v right_factor(const Geometry *g, Buffers data, Listed subscript_at_4, Listed w_at) {
-    const ix_v subscript = subscript_at_4.all;
-    const T_v w_read = FETCH(T_t, data.w, w_at, g->w_reach, MASK(0 <= subscript));
+INLINE T_sum_v right_factor(const Geometry *g, Buffers data, Listed w_at) {
+    const T_v w_read = FETCH(T_t, data.w, w_at, g->w_reach, EVERY(true));
     T_sum_2_v stamps_choice;
     if (IS_QUANTIZED(T_t)) {
         const i32_v stamps_difference = sub_i32_v(CODE(T_v, w_read), (i32_v)(g->w_zero_point));
@@ -189,11 +186,11 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, T_sum_v 
 
 #define Factor T_sum_t
 #define Sum T_sum_3_t
-#include "frames/factors_mmmm_by_mm.cl"
+#include "frames/factors_mmmm_by_m.cl"
 #include "frames/contraction.cl"
 KERNEL(conv_transpose2d_1_contraction)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_sum_t) stamps) {
     OPEN_GEOMETRY(g, given);
-    const Affines affines = {g->subscript_at, g->subscript_at_2, g->subscript_at_3, g->x_at, g->subscript_at_4, g->w_at};
+    const Affines affines = {g->subscript_at, g->subscript_at_2, g->subscript_at_3, g->x_at, g->w_at};
     __local T_sum_3_t left_tile[LEFT_LENGTH] ALIGNED(32);
     __local T_sum_3_t right_tile[RIGHT_LENGTH] ALIGNED(32);
     run(g, (Buffers){x, w, stamps}, &affines, left_tile, right_tile);
@@ -205,7 +202,7 @@ KERNEL(conv_transpose2d_1_contraction)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT
     || BUILD_conv_transpose2d_1_column || BUILD_conv_transpose2d_1_column_masked || BUILD_conv_transpose2d_1_general
 typedef struct SLOT {
     SLOT i32 x_zero_point; SLOT f32 x_scale; SLOT i32 w_zero_point; SLOT f32 w_scale; SLOT Nest nest;
-    Affine stamps_at, g_at, i_at, j_at, x_at, w_at; Box interior; Reach x_reach, w_reach, stamps_reach; ix C, x_per_c, P, Q, R, w_per_c, I;
+    Affine stamps_at, g_at, i_at, j_at, x_at, w_at; Box interior; Reach x_reach, w_reach, stamps_reach; ix C, x_per_c, P, Q, R, w_per_c;
 } Geometry;
 typedef struct { __global const T_t *x, *w; __global T_sum_t *stamps; __global u32 *status; u32 token; } Buffers;
 
@@ -223,9 +220,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
     // Pass 1: stamps_sum.
     RUNNING(T_sum_t) stamps_sum_so_far = (RUNNING(T_sum_t))0, stamps_sum_levels[3] = {(RUNNING(T_sum_t))0};
     if (runs(team, 0)) EACH_VECTOR(team, g->C, skew, c, live, slot, due, count, {
-        const ix_v w_place = fault_product + lanes_from(c);
-        const ix_v x_choice = OPT_layout == is_NCHW ? w_place : (ix_v)i;
-        const ix_v x_choice_2 = OPT_layout == is_NCHW ? (ix_v)j : w_place;
+        const ix_v x_place = fault_product + lanes_from(c);
+        const ix_v x_choice = OPT_layout == is_NCHW ? x_place : (ix_v)i;
+        const ix_v x_choice_2 = OPT_layout == is_NCHW ? (ix_v)j : x_place;
         const truth_v x_inside = (EVERY(interior) | MASK(0 <= x_choice)) & (EVERY(interior) | MASK(x_choice < g->P))
             & EVERY(fault_choice_inside_2) & ((EVERY(interior) | MASK(0 <= x_choice_2)) & (EVERY(interior) | MASK(x_choice_2 < g->R)));
         const T_v x_read = READ_IF(T_t, data.x, along_row(&g->x_at, p, c, g->x_per_c, 0), live, g->x_reach, x_inside);
@@ -237,8 +234,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
             const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
             stamps_choice = CONVERT(T_sum_2_v, T_wide_v, x_value);
         }
-        const T_v w_read = READ_IF(T_t, data.w, along_row(&g->w_at, p, c, g->w_per_c, 0), live, g->w_reach,
-            (EVERY(interior) | MASK(0 <= w_place)) & (EVERY(interior) | MASK(w_place < g->I)));
+        const T_v w_read = READ(T_t, data.w, along_row(&g->w_at, p, c, g->w_per_c, 0), live, g->w_reach);
         T_sum_2_v stamps_choice_2;
         if (IS_QUANTIZED(T_t)) {
             const i32_v stamps_difference = sub_i32_v(CODE(T_v, w_read), (i32_v)(g->w_zero_point));
@@ -262,7 +258,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
                 const ix fault_place = fault_product + c;
                 const truth fault_choice_inside_3 = (OPT_layout == is_NCHW ? fault_place : i) < g->P && fault_choice_inside
                     && (OPT_layout == is_NCHW ? j : fault_place) < g->R;
-                fault_max = max_i32(fault_max, max_i32(fault_choice_inside_3 ? 0 : 1, fault_place < g->I ? 0 : 2));
+                fault_max = max_i32(fault_max, fault_choice_inside_3 ? 0 : 1);
             }
             fault_choice_2 = max_i32(fault_max, 0);
         }
@@ -302,9 +298,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     // Pass 1: stamps_sum.
     T_sum_v stamps_sum = (T_sum_v)0, stamps_sum_levels[3] = {(T_sum_v)0};
     if (runs(team, 0)) EACH_STEP(team, g->C, c, slot, due, count, {
-        const ix w_place = fault_product + c;
-        const ix x_choice = OPT_layout == is_NCHW ? w_place : i;
-        const ix x_choice_2 = OPT_layout == is_NCHW ? j : w_place;
+        const ix x_place = fault_product + c;
+        const ix x_choice = OPT_layout == is_NCHW ? x_place : i;
+        const ix x_choice_2 = OPT_layout == is_NCHW ? j : x_place;
         const truth x_inside = (interior || 0 <= x_choice) && (interior || x_choice < g->P) && fault_choice_inside_2
             && ((interior || 0 <= x_choice_2) && (interior || x_choice_2 < g->R));
         const T_v x_read = READ_WHEN(T_t, data.x, across(&g->x_at, p, c * g->x_per_c), live, g->x_reach, x_inside);
@@ -316,8 +312,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
             const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
             stamps_choice = CONVERT(T_sum_2_v, T_wide_v, x_value);
         }
-        const T_v w_read = READ_WHEN(T_t, data.w, across(&g->w_at, p, c * g->w_per_c), live, g->w_reach, (interior || 0 <= w_place)
-            && (interior || w_place < g->I));
+        const T_v w_read = READ(T_t, data.w, across(&g->w_at, p, c * g->w_per_c), live, g->w_reach);
         T_sum_2_v stamps_choice_2;
         if (IS_QUANTIZED(T_t)) {
             const i32_v stamps_difference = sub_i32_v(CODE(T_v, w_read), (i32_v)(g->w_zero_point));
@@ -340,7 +335,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                 const ix fault_place = fault_product + c;
                 const truth fault_choice_inside_3 = (OPT_layout == is_NCHW ? fault_place : i) < g->P && fault_choice_inside
                     && (OPT_layout == is_NCHW ? j : fault_place) < g->R;
-                fault_max = max_i32(fault_max, max_i32(fault_choice_inside_3 ? 0 : 1, fault_place < g->I ? 0 : 2));
+                fault_max = max_i32(fault_max, fault_choice_inside_3 ? 0 : 1);
             }
             fault_choice_2 = max_i32(fault_max, 0);
         }
@@ -380,9 +375,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     // Pass 1: stamps_sum.
     T_sum_v stamps_sum = (T_sum_v)0, stamps_sum_levels[3] = {(T_sum_v)0};
     if (runs(team, 0)) EACH_STEP(team, g->C, c, slot, due, count, {
-        const ix_v w_place = fault_product + c;
-        const ix_v x_choice = OPT_layout == is_NCHW ? w_place : i;
-        const ix_v x_choice_2 = OPT_layout == is_NCHW ? j : w_place;
+        const ix_v x_place = fault_product + c;
+        const ix_v x_choice = OPT_layout == is_NCHW ? x_place : i;
+        const ix_v x_choice_2 = OPT_layout == is_NCHW ? j : x_place;
         const truth_v x_inside = (EVERY(interior) | MASK(0 <= x_choice)) & (EVERY(interior) | MASK(x_choice < g->P)) & fault_choice_inside_2
             & ((EVERY(interior) | MASK(0 <= x_choice_2)) & (EVERY(interior) | MASK(x_choice_2 < g->R)));
         const T_v x_read = READ_IF(T_t, data.x, across(&g->x_at, p, c * g->x_per_c), live, g->x_reach, x_inside);
@@ -394,8 +389,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
             const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
             stamps_choice = CONVERT(T_sum_2_v, T_wide_v, x_value);
         }
-        const T_v w_read = READ_IF(T_t, data.w, across(&g->w_at, p, c * g->w_per_c), live, g->w_reach,
-            (EVERY(interior) | MASK(0 <= w_place)) & (EVERY(interior) | MASK(w_place < g->I)));
+        const T_v w_read = READ(T_t, data.w, across(&g->w_at, p, c * g->w_per_c), live, g->w_reach);
         T_sum_2_v stamps_choice_2;
         if (IS_QUANTIZED(T_t)) {
             const i32_v stamps_difference = sub_i32_v(CODE(T_v, w_read), (i32_v)(g->w_zero_point));
@@ -418,8 +412,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                 const ix_v fault_place = fault_product + c;
                 const truth_v fault_choice_inside_3 = MASK((OPT_layout == is_NCHW ? fault_place : i) < g->P) & fault_choice_inside
                     & MASK((OPT_layout == is_NCHW ? j : fault_place) < g->R);
-                fault_max = max_i32_v(fault_max, max_i32_v(fault_choice_inside_3 ? (i32_v)0 : (i32_v)1, MASK(fault_place < g->I) ? (i32_v)0
-                    : (i32_v)2));
+                fault_max = max_i32_v(fault_max, fault_choice_inside_3 ? (i32_v)0 : (i32_v)1);
             }
             fault_choice_2 = max_i32_v(fault_max, (i32_v)0);
         }

@@ -88,7 +88,7 @@ def plan(call: Call) -> None:
         N_packed = (N, groups, M, KH, KW, H, W, C)
         product_safe = limit(whole_box(N_packed), (P - 1, 0, (-1 if planar else 0) * C, 0, 0, 0, 0 if planar else -1, 0, -1 if planar
                 else 0), (Q - 1, 0, 0, 0, 0, 0, -1 if planar else 0, 0 if planar else -1, 0),
-            (R - 1, 0, (0 if planar else -1) * C, 0, 0, 0, 0, -1 if planar else 0, 0 if planar else -1), (I_ - 1, 0, -C, 0, 0, 0, 0, 0, -1))
+            (R - 1, 0, (0 if planar else -1) * C, 0, 0, 0, 0, -1 if planar else 0, 0 if planar else -1))
         product_subscript_at = (0, 0, (1 if planar else 0) * C, 0, 0, 0, 0 if planar else 1, 0, 1 if planar else 0)
         second_product_subscript_at = (0, 0, 0, 0, 0, 0, 1 if planar else 0, 0 if planar else 1, 0)
         third_product_subscript_at = (0, 0, (0 if planar else 1) * C, 0, 0, 0, 0, 1 if planar else 0, 0 if planar else 1)
@@ -96,32 +96,29 @@ def plan(call: Call) -> None:
         planar_choice = x.strides[1] if planar else x.strides[3]
         product_x_at = (x.offset, x.strides[0], planar_sum, 0, 0, 0, x.strides[2] if planar else x.strides[1], x.strides[3] if planar
             else x.strides[2], planar_choice)
-        fourth_product_subscript_at = (0, 0, C, 0, 0, 0, 0, 0, 1)
         product_w_at = (w.offset, 0, w.strides[0] * C, *w.strides[1:], 0, 0, w.strides[0])
         block = Block(Stage(call, target, "conv_transpose2d_1"), N_packed, (*place(stamps, (0, 0, 0, 0, 0, 0, 0, 0)), *product_subscript_at,
-                *second_product_subscript_at, *third_product_subscript_at, *product_x_at, *fourth_product_subscript_at, *product_w_at),
+                *second_product_subscript_at, *third_product_subscript_at, *product_x_at, *product_w_at),
             (unchanged(x, "x"), unchanged(w, "w"), changed(stamps)), options={"TYPE_T": T, "TYPE_short_sum1": short_sum1_type},
             scalars=(("i32", x.zero_point), ("f32", x.scale), ("i32", w.zero_point), ("f32", w.scale)),
             spans=(*reach(N_packed, (0, (1 if planar else 0) * C, 0, 0, 0, 0 if planar else 1, 0, 1 if planar else 0)),
                 *reach(N_packed, (0, 0, 0, 0, 0, 1 if planar else 0, 0 if planar else 1, 0)),
-                *reach(N_packed, (0, (0 if planar else 1) * C, 0, 0, 0, 0, 1 if planar else 0, 0 if planar else 1)),
-                *reach(N_packed, (0, C, 0, 0, 0, 0, 0, 1))),
+                *reach(N_packed, (0, (0 if planar else 1) * C, 0, 0, 0, 0, 1 if planar else 0, 0 if planar else 1))),
             assumes=((short_sum1_i32_or_i64 == "i32"
                     or (short_sum1_f32_or_f64_or_i32_ == "i32"
                         and fits_32_bits((constant_choice - x.zero_point if T in QUANTIZED else unbounded())
                             * (constant_choice - w.zero_point if T in QUANTIZED else unbounded()))), "its products may wrap"),
                 (covers(product_safe, N_packed), "a read may leave its tensor")))
         if not contraction(block, Factor((*product_subscript_at, *second_product_subscript_at, *third_product_subscript_at, *product_x_at),
-                    product_x_at), Factor((*fourth_product_subscript_at, *product_w_at), product_w_at),
-                owners=(OUTPUT, LEFT, LEFT, LEFT, LEFT, RIGHT, RIGHT), item=BYTES[short_sum1_f32_or_f64_or_i32], sum_rank=1):
+                    product_x_at), Factor(product_w_at, product_w_at), owners=(OUTPUT, LEFT, LEFT, LEFT, LEFT, RIGHT),
+                item=BYTES[short_sum1_f32_or_f64_or_i32], sum_rank=1):
             extent = (N, groups, M, KH, KW, H, W)
             interior = limit(whole_box(extent), (min(0, (1 if planar else 0) * (C - 1)), 0, (1 if planar else 0) * C, 0, 0, 0, 0 if planar
                     else 1, 0), (P - 1 + min(0, (-1 if planar else 0) * (C - 1)), 0, (-1 if planar else 0) * C, 0, 0, 0, 0 if planar
                     else -1, 0), (0, 0, 0, 0, 0, 0, 1 if planar else 0, 0 if planar else 1),
                 (Q - 1, 0, 0, 0, 0, 0, -1 if planar else 0, 0 if planar else -1),
                 (min(0, (0 if planar else 1) * (C - 1)), 0, (0 if planar else 1) * C, 0, 0, 0, 0, 1 if planar else 0),
-                (R - 1 + min(0, (0 if planar else -1) * (C - 1)), 0, (0 if planar else -1) * C, 0, 0, 0, 0, -1 if planar else 0),
-                (min(0, C - 1), 0, C, 0, 0, 0, 0, 0), (I_ - 1 + min(0, -(C - 1)), 0, -C, 0, 0, 0, 0, 0))
+                (R - 1 + min(0, (0 if planar else -1) * (C - 1)), 0, (0 if planar else -1) * C, 0, 0, 0, 0, -1 if planar else 0))
             stamps_at, g_at, i_at = ints(stamps.offset, *stamps.strides), (0, 0, 1, 0, 0, 0, 0, 0), (0, 0, 0, 0, 0, 0, 1, 0)
             j_at = (0, 0, 0, 0, 0, 0, 0, 1)
             x_at = (x.offset, x.strides[0], planar_sum, 0, 0, 0, x.strides[2] if planar else x.strides[1], x.strides[3] if planar
@@ -134,9 +131,8 @@ def plan(call: Call) -> None:
                 max(BYTES[T], BYTES[short_sum1_f32_or_f64_or_i32]))
             block = replace(block, extent=extent, affines=(*stamps_at, *g_at, *i_at, *j_at, *x_at, *w_at),
                 options={"TYPE_T": T, "TYPE_short_sum1": short_sum1_type, "OPT_layout": layout},
-                values=(C, planar_choice, P, Q, R, w.strides[0], I_), spans=(*span_join(extent_span, i_span), *span_join(i_span, j_span),
-                    *span_join(j_span, extent_span), *extent_span),
-                faults=("contraction.op:5: x[*at] is outside x", "contraction.op:5: x[*at] is outside w"),
+                values=(C, planar_choice, P, Q, R, w.strides[0]), spans=(*span_join(extent_span, i_span), *span_join(i_span, j_span),
+                    *span_join(j_span, extent_span)), faults=("contraction.op:5: x[*at] is outside x",),
                 may_fault=not covers(interior, extent), boxes=interior, lengths=(C,), assumes=(), item=BYTES[short_sum1_f32_or_f64_or_i32],
                 leader=x_at, shares=True, steady=(*g_at, *i_at, *j_at))
             (split_row(block, lanes, conv_transpose2d_1_split, offsets[1]) or row(block, lanes)
@@ -209,7 +205,7 @@ class ConvTranspose2dOp(Op):
         optional("groups", "int", "1"), optional("activation", "choice", '"identity"', choices=ActivationChoice),
         optional("alpha", "scalar", type="f64"), optional("beta", "scalar", type="f64"), optional("w_scale", "tensor", "None", type="f32"),
         types={"T": FLOAT + QUANTIZED, "B": ("i32", "f16", "bf16", "f32", "f64", "qu8", "qi8", "qi16")}, type_defaults=(("B", "T"),),
-        digests={"_conv_transpose2d.cl": "b41f15e8", "specs/contraction.op": "098a974f", "specs/activation.op": "cb82b4d6",
+        digests={"_conv_transpose2d.cl": "5a18a829", "specs/contraction.op": "098a974f", "specs/activation.op": "cb82b4d6",
             "specs/layouts.op": "5342de6a"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, w: Any, bias: Any = None, stride: int | Sequence[int] = (1, 1), pad: int | Sequence[int] = (0, 0, 0, 0),

@@ -13,16 +13,64 @@
 //   OPT_has_bias         0 | 1
 //   OPT_has_zero_points  0 | 1
 
-// ======== y ========
+// ======== y, by dense_4bit_contraction ========
+#if BUILD_dense_4bit_contraction
+typedef struct SLOT { Product nest; Affine y_at, bias_at, subscript_at, x_at, w_at, subscript_at_2, b_at, zero_points_at, scales_at;
+    Reach bias_reach, x_reach, w_reach, zero_points_reach, scales_reach, y_reach; ix I, zero_points_per_step; } Geometry;
+typedef struct { __global const T_t *bias, *x; __global const u8 *w, *zero_points; __global const S_t *scales; __global T_t *y; } Buffers;
+
+// The left factor of the sum's terms.
+INLINE f32_v left_factor(const Geometry *g, Buffers data, Listed subscript_at, Listed x_at) {
+    const ix_v subscript = subscript_at.all;
+    const f32_v x_value = WIDEN(T_v, FETCH(T_t, data.x, x_at, g->x_reach, MASK(0 <= subscript) & MASK(subscript < g->I)));
+    return MASK(subscript < g->I) ? x_value : (f32_v)0.0f;
+}
+
+// The right factor of the sum's terms.
+INLINE f32_v right_factor(const Geometry *g, Buffers data, Listed w_at, Listed subscript_at_2, Listed b_at, Listed zero_points_at,
+    Listed scales_at) {
+    const i32_v w_value = widen_u8_v(fetch_u8(data.w, w_at, g->w_reach, EVERY(true)));
+    const ix_v subscript = subscript_at_2.all;
+    i32_v y_choice = 8;
+    if (OPT_has_zero_points) {
+        const ix_v b = b_at.all;
+        const i32_v zero_points_value = widen_u8_v(gather_u8(data.zero_points, zero_points_at.all + FLOORDIV(ix_v, b, (ix_v)2)
+            * g->zero_points_per_step, EVERY(true)));
+        y_choice = shr_i32_v(zero_points_value, CAST(i32_v, 4 * MOD(ix_v, b, (ix_v)2))) & 15;
+    }
+    const f32_v scales_value = WIDEN(S_v, FETCH(S_t, data.scales, scales_at, g->scales_reach, EVERY(true)));
+    return CAST(f32_v, sub_i32_v(shr_i32_v(w_value, CAST(i32_v, subscript)) & 15, y_choice)) * scales_value;
+}
+
+// Writes y, given the sums for `live` points from p on.
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, f32_v sum) {
+    const f32_v y_choice = OPT_has_bias ? WIDEN(T_v, READ(T_t, data.bias, across(&g->bias_at, p, 0), live, g->bias_reach)) : (f32_v)0.0f;
+    WRITE(T_t, data.y, across(&g->y_at, p, 0), live, CONVERT(T_v, f32_v, y_choice + sum));
+}
+
+#define Factor f32
+#define Sum f32
+#include "frames/factors_mm_by_mmmmm.cl"
+#include "frames/contraction.cl"
+KERNEL(dense_4bit_contraction)(GIVEN_GEOMETRY given, INPUT(T_t) bias, INPUT(T_t) x, INPUT(u8) w, INPUT(u8) zero_points, INPUT(S_t) scales,
+    OUTPUT(T_t) y) {
+    OPEN_GEOMETRY(g, given);
+    const Affines affines = {g->subscript_at, g->x_at, g->w_at, g->subscript_at_2, g->b_at, g->zero_points_at, g->scales_at};
+    __local f32 left_tile[LEFT_LENGTH] ALIGNED(32);
+    __local f32 right_tile[RIGHT_LENGTH] ALIGNED(32);
+    run(g, (Buffers){bias, x, w, zero_points, scales, y}, &affines, left_tile, right_tile);
+}
+#endif
+
+// ======== y, by the fast kernels ========
 #if BUILD_dense_4bit_split_row || BUILD_dense_4bit_row || BUILD_dense_4bit_split_column || BUILD_dense_4bit_column \
     || BUILD_dense_4bit_general
 typedef struct SLOT {
     Nest nest; Affine y_at, bias_at, x_at, w_at, zero_points_at, scales_at; Box interior;
     Reach bias_reach, x_reach, w_reach, zero_points_reach, scales_reach, y_reach;
-    ix H, K, I, x_per_b, x_per_j, x_per_half, w_per_b, w_per_j, zero_points_per_step, minus_minus_K_over_two, scales_per_b;
+    ix H, K, I, x_per_b, x_per_j, x_per_half, w_per_b, w_per_j, zero_points_per_step, scales_per_b;
 } Geometry;
-typedef struct { __global const T_t *bias, *x; __global const u8 *w, *zero_points; __global const S_t *scales; __global T_t *y;
-    __global u32 *status; u32 token; } Buffers;
+typedef struct { __global const T_t *bias, *x; __global const u8 *w, *zero_points; __global const S_t *scales; __global T_t *y; } Buffers;
 
 #if BUILD_dense_4bit_split_row || BUILD_dense_4bit_row
 // Writes y at the point p, with vectors along its long loops.
@@ -38,9 +86,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
             const i32_v w_value = widen_u8_v(read_u8(data.w, along_row(&g->w_at, p, j, g->w_per_j, b * g->w_per_b), live, g->w_reach));
             i32 y_choice = 8;
             if (OPT_has_zero_points) {
-                const ix zero_points_index = FLOORDIV(ix, b, 2);
-                const i32 zero_points_value = widen_u8(0 <= zero_points_index && zero_points_index < g->minus_minus_K_over_two
-                    ? data.zero_points[affine_at(&g->zero_points_at, p) + zero_points_index * g->zero_points_per_step] : (u8)0);
+                const i32 zero_points_value = widen_u8(data.zero_points[affine_at(&g->zero_points_at, p) + FLOORDIV(ix, b, 2)
+                    * g->zero_points_per_step]);
                 y_choice = shr_i32(zero_points_value, (i32)(4 * MOD(ix, b, 2))) & 15;
             }
             const f32 scales_value = WIDEN(S_t, data.scales[affine_at(&g->scales_at, p) + b * g->scales_per_b]);
@@ -67,17 +114,6 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
     COMBINE_ROW_SUM(f32, team, 0, 0, y_sum);
     if (runs(team, 1) && leads(team)) {
         const f32 y_choice = OPT_has_bias ? WIDEN(T_t, data.bias[affine_at(&g->bias_at, p)]) : 0.0f;
-        i32 fault_max = INT_MIN;
-        for (ix b = 0; b < g->K; b++) {
-            const i32 fault_choice = OPT_has_zero_points ? (FLOORDIV(ix, b, 2) < g->minus_minus_K_over_two ? 0 : 1) : 0;
-            i32 fault_max_2 = INT_MIN;
-            UNROLL_8 for (ix my_half = 0; my_half < 2; my_half++) fault_max_2 = max_i32(fault_max_2, fault_choice);
-            const i32 fault_max_3 = max_i32(fault_max_2, 0);
-            i32 fault_max_4 = INT_MIN;
-            for (ix j = 0; j < g->H; j++) fault_max_4 = max_i32(fault_max_4, fault_max_3);
-            fault_max = max_i32(fault_max, max_i32(fault_max_4, 0));
-        }
-        report(data.status, data.token, max_i32(fault_max, 0));
         data.y[affine_at(&g->y_at, p)] = CONVERT(T_t, f32, y_choice + y_sum);
     }
 }
@@ -85,18 +121,18 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
 #if BUILD_dense_4bit_split_row
 #include "frames/teams_split_interior.cl"
 KERNEL(dense_4bit_split_row)(GIVEN_GEOMETRY given, INPUT(T_t) bias, INPUT(T_t) x, INPUT(u8) w, INPUT(u8) zero_points, INPUT(S_t) scales,
-    OUTPUT(T_t) y, OUTPUT(u64) workspace, OUTPUT(u32) status, u32 token) {
+    OUTPUT(T_t) y, OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP] ALIGNED(32);
-    run(g, (Buffers){bias, x, w, zero_points, scales, y, status, token}, scratch, workspace, g->nest.phase < 1 ? g->nest.parts : 1);
+    run(g, (Buffers){bias, x, w, zero_points, scales, y}, scratch, workspace, g->nest.phase < 1 ? g->nest.parts : 1);
 }
 #elif BUILD_dense_4bit_row
 #include "frames/teams_interior.cl"
 KERNEL(dense_4bit_row)(GIVEN_GEOMETRY given, INPUT(T_t) bias, INPUT(T_t) x, INPUT(u8) w, INPUT(u8) zero_points, INPUT(S_t) scales,
-    OUTPUT(T_t) y, OUTPUT(u32) status, u32 token) {
+    OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP] ALIGNED(32);
-    run(g, (Buffers){bias, x, w, zero_points, scales, y, status, token}, scratch);
+    run(g, (Buffers){bias, x, w, zero_points, scales, y}, scratch);
 }
 #endif
 #endif
@@ -114,10 +150,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
             const i32_v w_value = widen_u8_v(read_u8(data.w, across(&g->w_at, p, b * g->w_per_b + j * g->w_per_j), live, g->w_reach));
             i32_v y_choice = 8;
             if (OPT_has_zero_points) {
-                const ix zero_points_index = FLOORDIV(ix, b, 2);
-                const i32_v zero_points_value = widen_u8_v(read_when_u8(data.zero_points, across(&g->zero_points_at, p, zero_points_index
-                    * g->zero_points_per_step), live, g->zero_points_reach, 0 <= zero_points_index && zero_points_index
-                    < g->minus_minus_K_over_two));
+                const i32_v zero_points_value = widen_u8_v(read_u8(data.zero_points, across(&g->zero_points_at, p, FLOORDIV(ix, b, 2)
+                    * g->zero_points_per_step), live, g->zero_points_reach));
                 y_choice = shr_i32_v(zero_points_value, (i32_v)((i32)(4 * MOD(ix, b, 2)))) & 15;
             }
             const f32_v scales_value = WIDEN(S_v, READ(S_t, data.scales, across(&g->scales_at, p, b * g->scales_per_b), live,
@@ -144,17 +178,6 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     if (runs(team, 1) && leads(team)) {
         const f32_v y_choice = OPT_has_bias ? WIDEN(T_v, READ(T_t, data.bias, across(&g->bias_at, p, 0), live, g->bias_reach))
             : (f32_v)0.0f;
-        i32 fault_max = INT_MIN;
-        for (ix b = 0; b < g->K; b++) {
-            const i32 fault_choice = OPT_has_zero_points ? (FLOORDIV(ix, b, 2) < g->minus_minus_K_over_two ? 0 : 1) : 0;
-            i32 fault_max_2 = INT_MIN;
-            UNROLL_8 for (ix my_half = 0; my_half < 2; my_half++) fault_max_2 = max_i32(fault_max_2, fault_choice);
-            const i32 fault_max_3 = max_i32(fault_max_2, 0);
-            i32 fault_max_4 = INT_MIN;
-            for (ix j = 0; j < g->H; j++) fault_max_4 = max_i32(fault_max_4, fault_max_3);
-            fault_max = max_i32(fault_max, max_i32(fault_max_4, 0));
-        }
-        report(data.status, data.token, max_i32(fault_max, 0));
         WRITE(T_t, data.y, across(&g->y_at, p, 0), live, CONVERT(T_v, f32_v, y_choice + y_sum));
     }
 }
@@ -162,25 +185,25 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
 #if BUILD_dense_4bit_split_column
 #include "frames/teams_columns_split_interior.cl"
 KERNEL(dense_4bit_split_column)(GIVEN_GEOMETRY given, INPUT(T_t) bias, INPUT(T_t) x, INPUT(u8) w, INPUT(u8) zero_points, INPUT(S_t) scales,
-    OUTPUT(T_t) y, OUTPUT(u64) workspace, OUTPUT(u32) status, u32 token) {
+    OUTPUT(T_t) y, OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
-    run(g, (Buffers){bias, x, w, zero_points, scales, y, status, token}, scratch, workspace, g->nest.phase < 1 ? g->nest.parts : 1);
+    run(g, (Buffers){bias, x, w, zero_points, scales, y}, scratch, workspace, g->nest.phase < 1 ? g->nest.parts : 1);
 }
 #elif BUILD_dense_4bit_column
 #include "frames/teams_columns_interior.cl"
 KERNEL(dense_4bit_column)(GIVEN_GEOMETRY given, INPUT(T_t) bias, INPUT(T_t) x, INPUT(u8) w, INPUT(u8) zero_points, INPUT(S_t) scales,
-    OUTPUT(T_t) y, OUTPUT(u32) status, u32 token) {
+    OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
-    run(g, (Buffers){bias, x, w, zero_points, scales, y, status, token}, scratch);
+    run(g, (Buffers){bias, x, w, zero_points, scales, y}, scratch);
 }
 #elif BUILD_dense_4bit_general
 #include "frames/general_lanes_interior_team.cl"
 __kernel void dense_4bit_general(GIVEN_GEOMETRY given, INPUT(T_t) bias, INPUT(T_t) x, INPUT(u8) w, INPUT(u8) zero_points, INPUT(S_t) scales,
-    OUTPUT(T_t) y, OUTPUT(u32) status, u32 token) {
+    OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){bias, x, w, zero_points, scales, y, status, token});
+    run(g, (Buffers){bias, x, w, zero_points, scales, y});
 }
 #endif
 #endif

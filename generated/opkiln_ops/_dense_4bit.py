@@ -2,8 +2,9 @@
 
 from typing import TYPE_CHECKING, Any, Unpack
 from ._planning import (ABSENT, BYTES, Call, Op, Parameter, RunOptions, affine, arguments, at, between, ceildiv, define, limit, optional,
-    place, prod, require, reserve, row_major, whole_box, zeros)
-from ._schedules import Access, Block, Lanes, Stage, changed, column, general, row, split, split_column, split_row, unchanged
+    place, prod, reach, replace, require, reserve, row_major, whole_box, zeros)
+from ._schedules import (Access, Block, Factor, LEFT, Lanes, OUTPUT, RIGHT, Stage, changed, column, contraction, general, row, split,
+    split_column, split_row, unchanged)
 
 
 def plan(call: Call) -> None:
@@ -23,32 +24,49 @@ def plan(call: Call) -> None:
         return
     dense_4bit_split = split(Stage(call, target, "dense_4bit"), H, prod(A) * O_, passes=(True,), slots=1,
         bytes_read=O_ * BYTES[T] + prod(A) * I_ * BYTES[T] + O_ * K * H - O_ * (-K // 2) + O_ * K * BYTES[S],
-        strided=abs(row_major((*A, I_))[len(A)] * 2) > 1 or abs(row_major((O_, K, H))[2]) > 1)
+        strided=abs(row_major((*A, I_))[len(A)] * 2) > 1 or abs(row_major((O_, K, H))[2]) > 1,
+        factor_sizes=(prod(A) * I_, O_ * K * H, O_ * ceildiv(K, 2), O_ * K))
     offsets = reserve(call, (dense_4bit_split.workspace_bytes,), (0,), (0,))
     y_start, y_extent = call.window(y.shape)
     if prod(y_extent) > 0:  # Computes y.
-        interior = limit(whole_box(y_extent), affine(I_ - 1 + min(0, -2 * H * (K - 1)) + min(0, -2 * (H - 1)) + -1, (*zeros(len(A)), 0),
-                y_start), affine(min(0, 2 * H * (K - 1)) + min(0, 2 * (H - 1)), (*zeros(len(A)), 0), y_start))
-        y_at, bias_at = place(y, y_start), affine(bias.offset, (*zeros(len(A)), at(bias.strides, 0)), y_start)
-        x_at, w_at = affine(x.offset, (*x.strides[:len(A)], 0), y_start), affine(w.offset, (*zeros(len(A)), w.strides[0]), y_start)
-        zero_points_at = affine(zero_points.offset, (*zeros(len(A)), at(zero_points.strides, 0)), y_start)
-        scales_at = affine(scales.offset, (*zeros(len(A)), scales.strides[0]), y_start)
-        block = Block(Stage(call, target, "dense_4bit"), y_extent, (*y_at, *bias_at, *x_at, *w_at, *zero_points_at, *scales_at),
+        product_start, subscript_steps = (*y_start, 0, 0, 0), (*zeros(len(A)), 0, 2 * H, 2, 1)
+        product_subscript_at, x_strides_product = affine(0, subscript_steps, product_start), x.strides[len(A)] * 2 * H
+        product_x_at = affine(x.offset, (*x.strides[:len(A)], 0, x_strides_product, x.strides[len(A)] * 2, x.strides[len(A)]),
+            product_start)
+        product_w_at = affine(w.offset, (*zeros(len(A)), *w.strides, 0), product_start)
+        second_product_subscript_at = affine(0, (*zeros(len(A)), 0, 0, 0, 4), product_start)
+        product_b_at = affine(0, (*zeros(len(A)), 0, 1, 0, 0), product_start)
+        product_zero_points_at = affine(zero_points.offset, (*zeros(len(A)), at(zero_points.strides, 0), 0, 0, 0), product_start)
+        product_scales_at, A_joined = affine(scales.offset, (*zeros(len(A)), *scales.strides, 0, 0), product_start), (*A, O_, K, H, 2)
+        A_span = reach(A_joined, (*zeros(len(A)), 0, 1, 0, 0))
+        block = Block(Stage(call, target, "dense_4bit"), (*y_extent, K, H, 2),
+            (*place(y, product_start), *affine(bias.offset, (*zeros(len(A)), at(bias.strides, 0)), product_start), *product_subscript_at,
+                *product_x_at, *product_w_at, *second_product_subscript_at, *product_b_at, *product_zero_points_at, *product_scales_at),
             (unchanged(bias, "bias"), unchanged(x, "x"), unchanged(w, "w"), unchanged(zero_points, "zero_points"),
                 unchanged(scales, "scales"), changed(y, "y")), options={"TYPE_S": S, "TYPE_T": T, "OPT_has_bias": bias is not ABSENT,
-                "OPT_has_zero_points": zero_points is not ABSENT}, values=(H, K, I_, x.strides[len(A)] * 2 * H, x.strides[len(A)] * 2,
-                x.strides[len(A)], *w.strides[1:], at(zero_points.strides, 1), ceildiv(K, 2), scales.strides[1]),
-            spans=(*((between(0, K - 1) * H + between(0, H - 1)) * 2 + between(0, 1)), *(between(0, 1) * 4), *(between(0, K - 1) // 2),
-                *(between(0, K - 1) % 2 * 4)), faults=("contraction.op:87: zero_points[o, b // 2] is outside zero_points",), may_fault=True,
-            boxes=interior, lengths=(H,), item=BYTES[T], leader=x_at)
-        x_read = Access(x_at, factors=(x.strides[len(A)] * 2, x.strides[len(A)] * 2 * H, x.strides[len(A)]))
-        w_read = Access(w_at, factors=(w.strides[2], w.strides[1]))
-        lanes = Lanes((x_read, w_read), (), max(BYTES[T], 1))
-        outer_lanes = Lanes((Access(bias_at, unused=bias is ABSENT), x_read, w_read,
-                Access(zero_points_at, factors=(at(zero_points.strides, 1),), unused=zero_points is ABSENT),
-                Access(scales_at, factors=(scales.strides[1],))), (Access(y_at),), max(max(BYTES[T], 1), BYTES[S]))
-        split_row(block, lanes, dense_4bit_split, offsets[0]) or row(block, lanes) or split_column(block, outer_lanes, dense_4bit_split,
-            offsets[0]) or column(block, outer_lanes) or general(block)
+                "OPT_has_zero_points": zero_points is not ABSENT}, values=(I_, at(zero_points.strides, 1)),
+            spans=(*reach(A_joined, subscript_steps), *reach(A_joined, (*zeros(len(A)), 0, 0, 0, 4)), *(A_span // 2), *(A_span % 2 * 4)))
+        if not contraction(block, Factor((*product_subscript_at, *product_x_at), product_x_at),
+                Factor((*product_w_at, *second_product_subscript_at, *product_b_at, *product_zero_points_at, *product_scales_at),
+                    product_w_at), owners=(OUTPUT, OUTPUT, LEFT, LEFT, RIGHT, RIGHT, RIGHT, RIGHT, RIGHT), item=4, sum_rank=3):
+            interior = limit(whole_box(y_extent), affine(I_ - 1 + min(0, -2 * H * (K - 1)) + min(0, -2 * (H - 1)) + -1, (*zeros(len(A)), 0),
+                    y_start), affine(min(0, 2 * H * (K - 1)) + min(0, 2 * (H - 1)), (*zeros(len(A)), 0), y_start))
+            y_at, bias_at = place(y, y_start), affine(bias.offset, (*zeros(len(A)), at(bias.strides, 0)), y_start)
+            x_at, w_at = affine(x.offset, (*x.strides[:len(A)], 0), y_start), affine(w.offset, (*zeros(len(A)), w.strides[0]), y_start)
+            zero_points_at = affine(zero_points.offset, (*zeros(len(A)), at(zero_points.strides, 0)), y_start)
+            scales_at = affine(scales.offset, (*zeros(len(A)), scales.strides[0]), y_start)
+            x_read = Access(x_at, factors=(x.strides[len(A)] * 2, x_strides_product, x.strides[len(A)]))
+            w_read = Access(w_at, factors=(w.strides[2], w.strides[1]))
+            lanes = Lanes((x_read, w_read), (), max(BYTES[T], 1))
+            outer_lanes = Lanes((Access(bias_at, unused=bias is ABSENT), x_read, w_read,
+                    Access(zero_points_at, factors=(at(zero_points.strides, 1),), unused=zero_points is ABSENT),
+                    Access(scales_at, factors=(scales.strides[1],))), (Access(y_at),), max(max(BYTES[T], 1), BYTES[S]))
+            block = replace(block, extent=y_extent, affines=(*y_at, *bias_at, *x_at, *w_at, *zero_points_at, *scales_at),
+                values=(H, K, I_, x_strides_product, x.strides[len(A)] * 2, x.strides[len(A)], *w.strides[1:], at(zero_points.strides, 1),
+                    scales.strides[1]), spans=(*((between(0, K - 1) * H + between(0, H - 1)) * 2 + between(0, 1)), *(between(0, 1) * 4),
+                    *(between(0, K - 1) // 2), *(between(0, K - 1) % 2 * 4)), boxes=interior, lengths=(H,), item=BYTES[T], leader=x_at)
+            split_row(block, lanes, dense_4bit_split, offsets[0]) or row(block, lanes) or split_column(block, outer_lanes, dense_4bit_split,
+                offsets[0]) or column(block, outer_lanes) or general(block)
 
 
 class Dense4bitOp(Op):
@@ -65,7 +83,7 @@ class Dense4bitOp(Op):
         "zero_points: u8[O, ceildiv(K, 2)]?, bias: T[O]?) -> (y: T[*A, O])", ("y",), Parameter("x", "tensor", "T"),
         Parameter("w", "tensor", "u8"), Parameter("scales", "tensor", "S"), optional("zero_points", "tensor", "None", type="u8"),
         optional("bias", "tensor", "None", type="T"), types={"T": ("f16", "bf16", "f32"), "S": ("f16", "bf16", "f32")},
-        digests={"_dense_4bit.cl": "c1ed2146", "specs/contraction.op": "098a974f", "specs/activation.op": "cb82b4d6",
+        digests={"_dense_4bit.cl": "c4c2d6fc", "specs/contraction.op": "098a974f", "specs/activation.op": "cb82b4d6",
             "specs/layouts.op": "5342de6a"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, w: Any, scales: Any, zero_points: Any = None, bias: Any = None,

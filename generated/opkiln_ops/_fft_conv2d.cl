@@ -388,10 +388,9 @@ typedef struct { __global const f32 *fft_p_pair, *fft_q_pair; __global f32 *fft_
 
 // Writes fft_p_2_pair, fft_q_2_pair for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior) {
-    const truth_v fft_q_pair_test = EVERY(interior) | lanes_in_box(&g->box, p);
-    const truth_v fft_q_pair_test_2 = EVERY(interior) | lanes_in_box(&g->box_2, p);
-    const truth_v fft_q_2_pair_test = fft_q_pair_test & fft_q_pair_test_2;
-    const truth_v fft_p_pair_inside = EVERY(g->fft_q_pair_in_bounds != 0) & fft_q_pair_test & fft_q_pair_test_2;
+    const truth_v fft_q_2_pair_test = EVERY(interior) | lanes_in_box(&g->box, p);
+    const truth_v fft_p_pair_inside = EVERY(g->fft_q_pair_in_bounds != 0) & fft_q_2_pair_test & (EVERY(interior) | lanes_in_box(&g->box_2,
+        p));
     const f32_v fft_p_pair_read = READ_IF(f32, data.fft_p_pair, across(&g->fft_p_pair_at, p, 0), live, g->fft_p_pair_reach,
         fft_p_pair_inside);
     const f32_v fft_q_pair_read = READ_IF(f32, data.fft_q_pair, across(&g->fft_q_pair_at, p, 0), live, g->fft_q_pair_reach,
@@ -411,17 +410,16 @@ KERNEL(fft_conv2d_5_map)(GIVEN_GEOMETRY given, INPUT(f32) fft_p_pair, INPUT(f32)
 // ======== Stage 5: fft_p_2_pair, fft_q_2_pair, by fft_conv2d_5_general ========
 #if BUILD_fft_conv2d_5_general
 typedef struct SLOT { Nest nest; Affine fft_p_2_pair_at, n_at, b0_at, fft_p_pair_at, fft_q_2_pair_at, fft_q_pair_at; Reach fft_p_pair_reach,
-    fft_q_pair_reach, fft_p_2_pair_reach, fft_q_2_pair_reach; ix H, FW, fft_q_pair_in_bounds; } Geometry;
+    fft_q_pair_reach, fft_p_2_pair_reach, fft_q_2_pair_reach; ix H, fft_q_pair_in_bounds, FW; } Geometry;
 typedef struct { __global const f32 *fft_p_pair, *fft_q_pair; __global f32 *fft_p_2_pair, *fft_q_2_pair; } Buffers;
 
 // Writes fft_p_2_pair, fft_q_2_pair at the point p.
 INLINE void compute(const Geometry *g, Buffers data, Point p) {
     const ix n = affine_at(&g->n_at, p);
     const ix b0 = affine_at(&g->b0_at, p);
-    const truth b0_inside = n < g->H && b0 < g->FW;
     const truth fft_p_pair_inside = g->fft_q_pair_in_bounds != 0 && n < g->H && b0 < g->FW;
-    const f32 fft_p_2_pair_choice = b0_inside ? (fft_p_pair_inside ? data.fft_p_pair[affine_at(&g->fft_p_pair_at, p)] : 0.0f) : 0.0f;
-    const f32 fft_q_2_pair_choice = b0_inside ? (fft_p_pair_inside ? data.fft_q_pair[affine_at(&g->fft_q_pair_at, p)] : 0.0f) : 0.0f;
+    const f32 fft_p_2_pair_choice = n < g->H ? (fft_p_pair_inside ? data.fft_p_pair[affine_at(&g->fft_p_pair_at, p)] : 0.0f) : 0.0f;
+    const f32 fft_q_2_pair_choice = n < g->H ? (fft_p_pair_inside ? data.fft_q_pair[affine_at(&g->fft_q_pair_at, p)] : 0.0f) : 0.0f;
     data.fft_p_2_pair[affine_at(&g->fft_p_2_pair_at, p)] = fft_p_2_pair_choice;
     data.fft_q_2_pair[affine_at(&g->fft_q_2_pair_at, p)] = fft_q_2_pair_choice;
 }

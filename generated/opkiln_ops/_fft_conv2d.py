@@ -73,7 +73,6 @@ def plan(call: Call) -> None:
     require(call, sixth_fft_Passes >= 0 and eighth_fft_Passes >= 0 and ninth_fft_Passes >= 0 and tenth_fft_Passes >= 0,
         "fft: Passes would be {}, but a size cannot be negative",
         (sixth_fft_Passes, seventh_fft_Passes, eighth_fft_Passes, ninth_fft_Passes, tenth_fft_Passes))
-    require_sizes(call, Bands=Bands)
     y = call.output("y", "f32", (N, U, V, Z))
     if (target := call.target) is None:
         return
@@ -198,7 +197,7 @@ def plan(call: Call) -> None:
         lanes = Lanes((Access(fft_p_pair_at), Access(fft_q_pair_at)), (Access(second_fft_p_pair_at_), Access(second_fft_q_pair_at_)), 4)
         if not vectors(block, lanes, "map"):
             block = replace(block, affines=(*second_fft_p_pair_at_, 0, 1, 0, 0, 0, 0, 0, 1, 0, 0, *fft_p_pair_at, *second_fft_q_pair_at_,
-                    *fft_q_pair_at), values=(H, FW, fft_Rounds_holds))
+                    *fft_q_pair_at), values=(H, fft_Rounds_holds, FW))
             general(block, anew=True)
     for second_fft_t in range(second_fft_Rounds):
         if FH * Half * N * C > 0:  # Computes fft_p_2_pair, fft_q_2_pair.
@@ -538,7 +537,7 @@ class FftConv2dOp(Op):
         'layout: Layout = "NCHW") -> (y: f32[N, U, V, Z])', ("y",), Parameter("x", "tensor", "f32"), Parameter("w", "tensor", "f32"),
         optional("bias", "tensor", "None", type="f32"), optional("pad", "ints", "(0, 0, 0, 0)", length=4),
         optional("layout", "choice", '"NCHW"', choices=("NCHW", "NHWC")), windows=False,
-        digests={"_fft_conv2d.cl": "6e5ca31e", "specs/spectral.op": "3a029702", "specs/contraction.op": "098a974f",
+        digests={"_fft_conv2d.cl": "2a99c02b", "specs/spectral.op": "3a029702", "specs/contraction.op": "098a974f",
             "specs/activation.op": "cb82b4d6", "specs/layouts.op": "5342de6a"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, w: Any, bias: Any = None, pad: int | Sequence[int] = (0, 0, 0, 0),

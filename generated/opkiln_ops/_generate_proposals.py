@@ -33,9 +33,7 @@ def plan(call: Call) -> None:
     K = min(pre_nms, P * Q * R)
     M = min(post_nms, K)
     require(call, P * Q * R < 1073741824, "top_k: the axis must be shorter than 2^30")
-    nms_Words = ceildiv(K, 64)
-    require(call, nms_Words >= 0, "nms: Words would be {}, but a size cannot be negative", nms_Words)
-    proposals, confidences = call.output("proposals", T, (M, 4)), call.output("confidences", T, (M,))
+    nms_Words, proposals, confidences = ceildiv(K, 64), call.output("proposals", T, (M, 4)), call.output("confidences", T, (M,))
     count, short_sum1 = call.output("count", "i64", ()), fits_32_bits(between(0, 1) * between(0, 64))
     if (target := call.target) is None:
         return

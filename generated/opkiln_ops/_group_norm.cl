@@ -21,14 +21,12 @@
 #endif
 
 // ======== Stage 1: gains, centres, factors, by the fast kernels ========
-#if BUILD_group_norm_1_split_row || BUILD_group_norm_1_row || BUILD_group_norm_1_split_column || BUILD_group_norm_1_column \
-    || BUILD_group_norm_1_column_masked
+#if BUILD_group_norm_1_split_row || BUILD_group_norm_1_row || BUILD_group_norm_1_split_column || BUILD_group_norm_1_column
 typedef struct SLOT {
-    SLOT T_wide_t eps, M_times_size_of_S_as_float; SLOT Nest nest; Affine gains_at, x_at, g_at, x_at_2, centres_at, factors_at;
-    Box interior, box, box_2; Reach x_reach, gains_reach, centres_reach, factors_reach;
-    ix x_in_bounds, size_of_S, M, x_per_m, x_per_s, C, zero_below_size_of_S;
+    SLOT T_wide_t eps, M_times_size_of_S_as_float; SLOT Nest nest; Affine gains_at, x_at, x_at_2, centres_at, factors_at;
+    Box interior, box, box_2; Reach x_reach, gains_reach, centres_reach, factors_reach; ix x_in_bounds, size_of_S, M, x_per_m, x_per_s;
 } Geometry;
-typedef struct { __global const T_t *x; __global T_wide_t *gains, *centres, *factors; __global u32 *status; u32 token; } Buffers;
+typedef struct { __global const T_t *x; __global T_wide_t *gains, *centres, *factors; } Buffers;
 
 #if BUILD_group_norm_1_split_row || BUILD_group_norm_1_row
 // Writes gains, centres, factors at the point p, with vectors along its long loops.
@@ -41,8 +39,6 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
     const T_wide_t origin = x_test && g->x_in_bounds != 0 ? x_value : (T_wide_t)0.0f;
     const T_mixed_t variance_choice = !IS(T_t, f16) && (T_wide_t)1.0f / tiny_sum < ABS(T_wide_t, origin) ? CONVERT(T_mixed_t, T_wide_t,
         (T_wide_t)0.5f) : (T_mixed_t)1;
-    const ix g2 = affine_at(&g->g_at, p);
-    const ix fault_product = g2 * g->M;
     const T_wide_t variance_converted = (T_wide_t)variance_choice;
     const T_wide_t variance_value = ROUNDED_PRODUCT(T_wide_t, origin, variance_converted);
     // Pass 1: centre_sum.
@@ -51,9 +47,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
         T_wide_v m_sum = (T_wide_v)0.0f;
         T_wide_v m_sum_levels[3] = {(T_wide_v)0};
         for (ix m = 0; m < g->M; m++) {
-            const ix x_place = fault_product + m;
-            const T_wide_v x_value_2 = WIDEN(T_v, READ_WHEN(T_t, data.x, along_row(&g->x_at_2, p, s, g->x_per_s, m * g->x_per_m), live,
-                g->x_reach, (interior || 0 <= x_place) && (interior || x_place < g->C) && g->zero_below_size_of_S != 0));
+            const T_wide_v x_value_2 = WIDEN(T_v, READ(T_t, data.x, along_row(&g->x_at_2, p, s, g->x_per_s, m * g->x_per_m), live,
+                g->x_reach));
             m_sum += ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_2, (T_wide_v)variance_converted) - variance_value,
                 (T_wide_v)1.0f);
             CARRY(T_wide_v, m_sum, m_sum_levels, (m + 1));
@@ -73,9 +68,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
         T_wide_v m_sum = (T_wide_v)0.0f;
         T_wide_v m_sum_levels[3] = {(T_wide_v)0};
         for (ix m = 0; m < g->M; m++) {
-            const ix x_place = fault_product + m;
-            const T_wide_v x_value_2 = WIDEN(T_v, READ_WHEN(T_t, data.x, along_row(&g->x_at_2, p, s, g->x_per_s, m * g->x_per_m), live,
-                g->x_reach, (interior || 0 <= x_place) && (interior || x_place < g->C) && g->zero_below_size_of_S != 0));
+            const T_wide_v x_value_2 = WIDEN(T_v, READ(T_t, data.x, along_row(&g->x_at_2, p, s, g->x_per_s, m * g->x_per_m), live,
+                g->x_reach));
             const T_wide_v variance_difference = ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_2,
                 (T_wide_v)variance_converted) - variance_value, (T_wide_v)1.0f) - centre;
             m_sum += variance_difference * variance_difference;
@@ -94,7 +88,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
         const T_wide_t variance_converted_2 = (T_wide_t)unit;
         const T_wide_t variance = variance_sum / g->M_times_size_of_S_as_float;
         const T_wide_t variance_2 = MULTIPLY_ADD(T_wide_t, g->eps * variance_converted_2, variance_converted_2, variance);
-        const truth fault_test = has_run(team, 2) && (!IS(T_t, f16) && (variance_2 < tiny_sum || variance_2 == (T_wide_t)INFINITY
+        const truth factors_test = has_run(team, 2) && (!IS(T_t, f16) && (variance_2 < tiny_sum || variance_2 == (T_wide_t)INFINITY
             || ISNAN(T_wide_t, variance_2)));
         T_wide_t gain;
         if (variance_2 < (T_wide_t)1.0f) {
@@ -105,14 +99,12 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
             gain = shrinking;
         }
         T_wide_t centre_choice = (T_wide_t)0.0f;
-        if (seldom(fault_test)) {
+        if (seldom(factors_test)) {
             T_wide_t centre_sum_2 = (T_wide_t)0.0f, centre_sum_levels_2[3] = {(T_wide_t)0};
             NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) {
                 T_wide_t m_sum = (T_wide_t)0.0f, m_sum_levels[3] = {(T_wide_t)0};
                 NO_UNROLL for (ix m = 0; m < g->M; m++) {
-                    const ix x_place = fault_product + m;
-                    const T_wide_t x_value_2 = WIDEN(T_t, (interior || 0 <= x_place) && (interior || x_place < g->C)
-                        && g->zero_below_size_of_S != 0 ? data.x[affine_at(&g->x_at_2, p) + m * g->x_per_m + s * g->x_per_s] : (T_t)0);
+                    const T_wide_t x_value_2 = WIDEN(T_t, data.x[affine_at(&g->x_at_2, p) + m * g->x_per_m + s * g->x_per_s]);
                     m_sum += ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value_2, variance_converted) - variance_value, gain);
                     CARRY(T_wide_t, m_sum, m_sum_levels, (m + 1));
                 }
@@ -125,15 +117,13 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
         }
         const T_wide_t centre_2 = centre_choice / g->M_times_size_of_S_as_float;
         T_wide_t factors_choice = variance_2;
-        if (seldom(fault_test)) {
+        if (seldom(factors_test)) {
             const T_wide_t unit_2 = variance_converted * gain;
             T_wide_t variance_sum_2 = (T_wide_t)0.0f, variance_sum_levels_2[3] = {(T_wide_t)0};
             NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) {
                 T_wide_t m_sum = (T_wide_t)0.0f, m_sum_levels[3] = {(T_wide_t)0};
                 NO_UNROLL for (ix m = 0; m < g->M; m++) {
-                    const ix x_place = fault_product + m;
-                    const T_wide_t x_value_2 = WIDEN(T_t, (interior || 0 <= x_place) && (interior || x_place < g->C)
-                        && g->zero_below_size_of_S != 0 ? data.x[affine_at(&g->x_at_2, p) + m * g->x_per_m + s * g->x_per_s] : (T_t)0);
+                    const T_wide_t x_value_2 = WIDEN(T_t, data.x[affine_at(&g->x_at_2, p) + m * g->x_per_m + s * g->x_per_s]);
                     const T_wide_t variance_difference = ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value_2, variance_converted)
                         - variance_value, gain) - centre_2;
                     m_sum += variance_difference * variance_difference;
@@ -148,73 +138,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
             const T_wide_t new_variance = MULTIPLY_ADD(T_wide_t, g->eps * unit_2, unit_2, variance_3);
             factors_choice = new_variance;
         }
-        i32 fault_choice = 0;
-        if (!interior) {
-            i32 fault_max = INT_MIN;
-            for (ix m = 0; m < g->M; m++) {
-                const i32 fault_choice_2 = fault_product + m < g->C ? 0 : 2;
-                i32 fault_max_2 = INT_MIN;
-                for (ix s = 0; s < g->size_of_S; s++) fault_max_2 = max_i32(fault_max_2, fault_choice_2);
-                fault_max = max_i32(fault_max, max_i32(fault_max_2, 0));
-            }
-            const i32 fault_max_2 = max_i32(fault_max, 0);
-            i32 fault_max_3 = INT_MIN;
-            for (ix m = 0; m < g->M; m++) {
-                const i32 fault_max_4 = max_i32(fault_product + m < g->C ? 0 : 1, fault_max_2);
-                i32 fault_max_5 = INT_MIN;
-                for (ix s = 0; s < g->size_of_S; s++) fault_max_5 = max_i32(fault_max_5, fault_max_4);
-                fault_max_3 = max_i32(fault_max_3, max_i32(fault_max_5, 0));
-            }
-            const i32 fault_max_4 = max_i32(fault_max_3, 0);
-            i32 fault_choice_2 = 0;
-            if (seldom(fault_test)) {
-                i32 fault_max_5 = INT_MIN;
-                NO_UNROLL for (ix m = 0; m < g->M; m++) {
-                    const i32 fault_choice_3 = fault_product + m < g->C ? 0 : 2;
-                    i32 fault_max_6 = INT_MIN;
-                    NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) fault_max_6 = max_i32(fault_max_6, fault_choice_3);
-                    fault_max_5 = max_i32(fault_max_5, max_i32(fault_max_6, 0));
-                }
-                const i32 fault_max_6 = max_i32(fault_max_5, 0);
-                i32 fault_max_7 = INT_MIN;
-                NO_UNROLL for (ix m = 0; m < g->M; m++) {
-                    const i32 fault_max_8 = max_i32(fault_product + m < g->C ? 0 : 1, fault_max_6);
-                    i32 fault_max_9 = INT_MIN;
-                    NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) fault_max_9 = max_i32(fault_max_9, fault_max_8);
-                    fault_max_7 = max_i32(fault_max_7, max_i32(fault_max_9, 0));
-                }
-                fault_choice_2 = fault_max_7;
-            }
-            const i32 fault_max_5 = max_i32(fault_choice_2, 0);
-            i32 fault_choice_3 = 0;
-            if (seldom(fault_test)) {
-                i32 fault_max_6 = INT_MIN;
-                NO_UNROLL for (ix m = 0; m < g->M; m++) {
-                    const i32 fault_max_7 = max_i32(fault_product + m < g->C ? 0 : 2, fault_max_5);
-                    i32 fault_max_8 = INT_MIN;
-                    NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) fault_max_8 = max_i32(fault_max_8, fault_max_7);
-                    fault_max_6 = max_i32(fault_max_6, max_i32(fault_max_8, 0));
-                }
-                fault_choice_3 = fault_max_6;
-            }
-            const i32 fault_max_6 = max_i32(fault_choice_3, 0);
-            i32 fault_choice_4 = fault_max_4;
-            if (seldom(fault_test)) {
-                i32 fault_max_7 = INT_MIN;
-                NO_UNROLL for (ix m = 0; m < g->M; m++) {
-                    const i32 fault_max_8 = max_i32(max_i32(fault_product + m < g->C ? 0 : 1, fault_max_5), fault_max_6);
-                    i32 fault_max_9 = INT_MIN;
-                    NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) fault_max_9 = max_i32(fault_max_9, fault_max_8);
-                    fault_max_7 = max_i32(fault_max_7, max_i32(fault_max_9, 0));
-                }
-                fault_choice_4 = max_i32(fault_max_5, max_i32(fault_max_7, 0));
-            }
-            fault_choice = max_i32(max_i32(max_i32(!IS(T_t, f16) ? fault_max_4 : 0, fault_test ? fault_max_5 : 0), fault_test ? fault_max_6
-                : fault_max_2), fault_choice_4);
-        }
-        report(data.status, data.token, fault_choice);
-        data.gains[affine_at(&g->gains_at, p)] = (T_wide_t)(fault_test ? CONVERT(T_mixed_t, T_wide_t, gain) : (T_mixed_t)1);
-        data.centres[affine_at(&g->centres_at, p)] = fault_test ? centre_2 : centre;
+        data.gains[affine_at(&g->gains_at, p)] = (T_wide_t)(factors_test ? CONVERT(T_mixed_t, T_wide_t, gain) : (T_mixed_t)1);
+        data.centres[affine_at(&g->centres_at, p)] = factors_test ? centre_2 : centre;
         data.factors[affine_at(&g->factors_at, p)] = RSQRT(T_wide_t, factors_choice);
     }
 }
@@ -222,221 +147,22 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
 #if BUILD_group_norm_1_split_row
 #include "frames/teams_split_interior.cl"
 KERNEL(group_norm_1_split_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_wide_t) gains, OUTPUT(T_wide_t) centres,
-    OUTPUT(T_wide_t) factors, OUTPUT(u64) workspace, OUTPUT(u32) status, u32 token) {
+    OUTPUT(T_wide_t) factors, OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP] ALIGNED(32);
-    run(g, (Buffers){x, gains, centres, factors, status, token}, scratch, workspace, g->nest.phase < 2 ? g->nest.parts : 1);
+    run(g, (Buffers){x, gains, centres, factors}, scratch, workspace, g->nest.phase < 2 ? g->nest.parts : 1);
 }
 #elif BUILD_group_norm_1_row
 #include "frames/teams_interior.cl"
-KERNEL(group_norm_1_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_wide_t) gains, OUTPUT(T_wide_t) centres, OUTPUT(T_wide_t) factors,
-    OUTPUT(u32) status, u32 token) {
+KERNEL(group_norm_1_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_wide_t) gains, OUTPUT(T_wide_t) centres, OUTPUT(T_wide_t) factors) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP] ALIGNED(32);
-    run(g, (Buffers){x, gains, centres, factors, status, token}, scratch);
+    run(g, (Buffers){x, gains, centres, factors}, scratch);
 }
 #endif
 #endif
 
 #if BUILD_group_norm_1_split_column || BUILD_group_norm_1_column
-// Writes gains, centres, factors for `live` points from p on, which share their subscripts.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, Team team) {
-    const T_wide_t tiny_sum = IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30);
-    const truth_v x_test = EVERY(interior) | lanes_in_box(&g->box, p);
-    const T_wide_v x_value = WIDEN(T_v, READ_IF(T_t, data.x, across(&g->x_at, p, 0), live, g->x_reach,
-        (EVERY(interior) | lanes_in_box(&g->box_2, p)) & x_test & EVERY(g->x_in_bounds != 0)));
-    const T_wide_v origin = SELECT(T_wide_v, x_test & EVERY(g->x_in_bounds != 0), x_value, (T_wide_v)0.0f);
-    const T_mixed_v variance_choice = SELECT(T_mixed_v, EVERY(!IS(T_t, f16)) & MASK((T_wide_t)1.0f / tiny_sum < ABS(T_wide_v, origin)),
-        (T_mixed_v)(CONVERT(T_mixed_t, T_wide_t, (T_wide_t)0.5f)), (T_mixed_v)1);
-    const ix g2 = affine_at(&g->g_at, p);
-    const ix fault_product = g2 * g->M;
-    const T_wide_v variance_converted = CAST(T_wide_v, variance_choice);
-    const T_wide_v variance_value = ROUNDED_PRODUCT(T_wide_v, origin, variance_converted);
-    // Pass 1: centre_sum.
-    T_wide_v centre_sum = (T_wide_v)0.0f, centre_sum_levels[3] = {(T_wide_v)0};
-    if (runs(team, 0)) EACH_STEP(team, g->size_of_S, s, slot, due, count, {
-        T_wide_v m_sum = (T_wide_v)0.0f;
-        T_wide_v m_sum_levels[3] = {(T_wide_v)0};
-        for (ix m = 0; m < g->M; m++) {
-            const ix x_place = fault_product + m;
-            const T_wide_v x_value_2 = WIDEN(T_v, READ_WHEN(T_t, data.x, across(&g->x_at_2, p, m * g->x_per_m + s * g->x_per_s), live,
-                g->x_reach, (interior || 0 <= x_place) && (interior || x_place < g->C) && g->zero_below_size_of_S != 0));
-            m_sum += ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_2, variance_converted) - variance_value, (T_wide_v)1.0f);
-            CARRY(T_wide_v, m_sum, m_sum_levels, (m + 1));
-        }
-        ADD_LEVELS(T_wide_v, m_sum, m_sum_levels, g->M);
-        centre_sum += due ? m_sum : (T_wide_v)0.0f;
-        CARRY(T_wide_v, centre_sum, centre_sum_levels, count);
-    });
-    ADD_LEVELS(T_wide_v, centre_sum, centre_sum_levels, most_count(g->size_of_S, 1));
-    COMBINE_COLUMNS_SUM(T_wide_t, team, live, 0, 0, centre_sum);
-    const T_wide_v centre = centre_sum / g->M_times_size_of_S_as_float;
-    // Pass 2: variance_sum.
-    T_wide_v variance_sum = (T_wide_v)0.0f, variance_sum_levels[3] = {(T_wide_v)0};
-    if (runs(team, 1)) EACH_STEP(team, g->size_of_S, s, slot, due, count, {
-        T_wide_v m_sum = (T_wide_v)0.0f;
-        T_wide_v m_sum_levels[3] = {(T_wide_v)0};
-        for (ix m = 0; m < g->M; m++) {
-            const ix x_place = fault_product + m;
-            const T_wide_v x_value_2 = WIDEN(T_v, READ_WHEN(T_t, data.x, across(&g->x_at_2, p, m * g->x_per_m + s * g->x_per_s), live,
-                g->x_reach, (interior || 0 <= x_place) && (interior || x_place < g->C) && g->zero_below_size_of_S != 0));
-            const T_wide_v variance_difference = ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_2, variance_converted)
-                - variance_value, (T_wide_v)1.0f) - centre;
-            m_sum += variance_difference * variance_difference;
-            CARRY(T_wide_v, m_sum, m_sum_levels, (m + 1));
-        }
-        ADD_LEVELS(T_wide_v, m_sum, m_sum_levels, g->M);
-        variance_sum += due ? m_sum : (T_wide_v)0.0f;
-        CARRY(T_wide_v, variance_sum, variance_sum_levels, count);
-    });
-    ADD_LEVELS(T_wide_v, variance_sum, variance_sum_levels, most_count(g->size_of_S, 1));
-    COMBINE_COLUMNS_SUM(T_wide_t, team, live, 1, 1, variance_sum);
-    if (runs(team, 2) && leads(team)) {
-        const T_mixed_v unit = MUL(T_mixed_v, variance_choice, (T_mixed_v)1);
-        const T_wide_v variance_converted_2 = CAST(T_wide_v, unit);
-        const T_wide_v variance = variance_sum / g->M_times_size_of_S_as_float;
-        const T_wide_v variance_2 = MULTIPLY_ADD(T_wide_v, g->eps * variance_converted_2, variance_converted_2, variance);
-        const truth_v fault_test = EVERY(has_run(team, 2)) & (EVERY(!IS(T_t, f16)) & (MASK(variance_2 < tiny_sum)
-            | MASK(variance_2 == (T_wide_t)INFINITY) | ISNAN(T_wide_v, variance_2)));
-        const T_wide_t growing = IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f;
-        const T_wide_t shrinking = IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f;
-        const T_wide_v gain = SELECT(T_wide_v, MASK(variance_2 < (T_wide_t)1.0f), (T_wide_v)growing, (T_wide_v)shrinking);
-        T_wide_v centre_choice = (T_wide_v)0.0f;
-        if (seldom(any_lane(fault_test))) {
-            T_wide_v centre_sum_2 = (T_wide_v)0.0f, centre_sum_levels_2[3] = {(T_wide_v)0};
-            NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) {
-                T_wide_v m_sum = (T_wide_v)0.0f, m_sum_levels[3] = {(T_wide_v)0};
-                NO_UNROLL for (ix m = 0; m < g->M; m++) {
-                    const ix x_place = fault_product + m;
-                    const T_wide_v x_value_2 = WIDEN(T_v, READ_WHEN(T_t, data.x, across(&g->x_at_2, p, m * g->x_per_m + s * g->x_per_s),
-                        live, g->x_reach, (interior || 0 <= x_place) && (interior || x_place < g->C) && g->zero_below_size_of_S != 0));
-                    m_sum += ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_2, variance_converted) - variance_value, gain);
-                    CARRY(T_wide_v, m_sum, m_sum_levels, (m + 1));
-                }
-                ADD_LEVELS(T_wide_v, m_sum, m_sum_levels, g->M);
-                centre_sum_2 += m_sum;
-                CARRY(T_wide_v, centre_sum_2, centre_sum_levels_2, (s + 1));
-            }
-            ADD_LEVELS(T_wide_v, centre_sum_2, centre_sum_levels_2, g->size_of_S);
-            centre_choice = SELECT(T_wide_v, fault_test, centre_sum_2, centre_choice);
-        }
-        const T_wide_v centre_2 = centre_choice / g->M_times_size_of_S_as_float;
-        T_wide_v factors_choice = variance_2;
-        if (seldom(any_lane(fault_test))) {
-            const T_wide_v unit_2 = variance_converted * gain;
-            T_wide_v variance_sum_2 = (T_wide_v)0.0f, variance_sum_levels_2[3] = {(T_wide_v)0};
-            NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) {
-                T_wide_v m_sum = (T_wide_v)0.0f, m_sum_levels[3] = {(T_wide_v)0};
-                NO_UNROLL for (ix m = 0; m < g->M; m++) {
-                    const ix x_place = fault_product + m;
-                    const T_wide_v x_value_2 = WIDEN(T_v, READ_WHEN(T_t, data.x, across(&g->x_at_2, p, m * g->x_per_m + s * g->x_per_s),
-                        live, g->x_reach, (interior || 0 <= x_place) && (interior || x_place < g->C) && g->zero_below_size_of_S != 0));
-                    const T_wide_v variance_difference = ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_2, variance_converted)
-                        - variance_value, gain) - centre_2;
-                    m_sum += variance_difference * variance_difference;
-                    CARRY(T_wide_v, m_sum, m_sum_levels, (m + 1));
-                }
-                ADD_LEVELS(T_wide_v, m_sum, m_sum_levels, g->M);
-                variance_sum_2 += m_sum;
-                CARRY(T_wide_v, variance_sum_2, variance_sum_levels_2, (s + 1));
-            }
-            ADD_LEVELS(T_wide_v, variance_sum_2, variance_sum_levels_2, g->size_of_S);
-            const T_wide_v variance_3 = variance_sum_2 / g->M_times_size_of_S_as_float;
-            const T_wide_v new_variance = MULTIPLY_ADD(T_wide_v, g->eps * unit_2, unit_2, variance_3);
-            factors_choice = SELECT(T_wide_v, fault_test, new_variance, factors_choice);
-        }
-        i32_v fault_choice = 0;
-        if (!interior) {
-            i32 fault_max = INT_MIN;
-            for (ix m = 0; m < g->M; m++) {
-                const i32 fault_choice_2 = fault_product + m < g->C ? 0 : 2;
-                i32 fault_max_2 = INT_MIN;
-                for (ix s = 0; s < g->size_of_S; s++) fault_max_2 = max_i32(fault_max_2, fault_choice_2);
-                fault_max = max_i32(fault_max, max_i32(fault_max_2, 0));
-            }
-            const i32 fault_max_2 = max_i32(fault_max, 0);
-            i32 fault_max_3 = INT_MIN;
-            for (ix m = 0; m < g->M; m++) {
-                const i32 fault_max_4 = max_i32(fault_product + m < g->C ? 0 : 1, fault_max_2);
-                i32 fault_max_5 = INT_MIN;
-                for (ix s = 0; s < g->size_of_S; s++) fault_max_5 = max_i32(fault_max_5, fault_max_4);
-                fault_max_3 = max_i32(fault_max_3, max_i32(fault_max_5, 0));
-            }
-            const i32 fault_max_4 = max_i32(fault_max_3, 0);
-            i32_v fault_choice_2 = 0;
-            if (seldom(any_lane(fault_test))) {
-                i32 fault_max_5 = INT_MIN;
-                NO_UNROLL for (ix m = 0; m < g->M; m++) {
-                    const i32 fault_choice_3 = fault_product + m < g->C ? 0 : 2;
-                    i32 fault_max_6 = INT_MIN;
-                    NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) fault_max_6 = max_i32(fault_max_6, fault_choice_3);
-                    fault_max_5 = max_i32(fault_max_5, max_i32(fault_max_6, 0));
-                }
-                const i32_v fault_max_6 = (i32_v)(max_i32(fault_max_5, 0));
-                i32_v fault_max_7 = INT_MIN;
-                NO_UNROLL for (ix m = 0; m < g->M; m++) {
-                    const i32_v fault_max_8 = max_i32_v((i32_v)(fault_product + m < g->C ? 0 : 1), fault_max_6);
-                    i32_v fault_max_9 = INT_MIN;
-                    NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) fault_max_9 = max_i32_v(fault_max_9, fault_max_8);
-                    fault_max_7 = max_i32_v(fault_max_7, max_i32_v(fault_max_9, (i32_v)0));
-                }
-                fault_choice_2 = fault_test ? fault_max_7 : fault_choice_2;
-            }
-            const i32_v fault_max_5 = max_i32_v(fault_choice_2, (i32_v)0);
-            i32_v fault_choice_3 = 0;
-            if (seldom(any_lane(fault_test))) {
-                i32_v fault_max_6 = INT_MIN;
-                NO_UNROLL for (ix m = 0; m < g->M; m++) {
-                    const i32_v fault_max_7 = max_i32_v((i32_v)(fault_product + m < g->C ? 0 : 2), fault_max_5);
-                    i32_v fault_max_8 = INT_MIN;
-                    NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) fault_max_8 = max_i32_v(fault_max_8, fault_max_7);
-                    fault_max_6 = max_i32_v(fault_max_6, max_i32_v(fault_max_8, (i32_v)0));
-                }
-                fault_choice_3 = fault_test ? fault_max_6 : fault_choice_3;
-            }
-            const i32_v fault_max_6 = max_i32_v(fault_choice_3, (i32_v)0);
-            i32_v fault_choice_4 = (i32_v)fault_max_4;
-            if (seldom(any_lane(fault_test))) {
-                i32_v fault_max_7 = INT_MIN;
-                NO_UNROLL for (ix m = 0; m < g->M; m++) {
-                    const i32_v fault_max_8 = max_i32_v(max_i32_v((i32_v)(fault_product + m < g->C ? 0 : 1), fault_max_5), fault_max_6);
-                    i32_v fault_max_9 = INT_MIN;
-                    NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) fault_max_9 = max_i32_v(fault_max_9, fault_max_8);
-                    fault_max_7 = max_i32_v(fault_max_7, max_i32_v(fault_max_9, (i32_v)0));
-                }
-                fault_choice_4 = fault_test ? max_i32_v(fault_max_5, max_i32_v(fault_max_7, (i32_v)0)) : fault_choice_4;
-            }
-            fault_choice = max_i32_v(max_i32_v(max_i32_v((i32_v)(!IS(T_t, f16) ? fault_max_4 : 0), fault_test ? fault_max_5 : (i32_v)0),
-                fault_test ? fault_max_6 : (i32_v)fault_max_2), fault_choice_4);
-        }
-        report_lanes(data.status, data.token, fault_choice, live);
-        WRITE(T_wide_t, data.gains, across(&g->gains_at, p, 0), live,
-            CAST(T_wide_v, SELECT(T_mixed_v, fault_test, CONVERT(T_mixed_v, T_wide_v, gain), (T_mixed_v)1)));
-        WRITE(T_wide_t, data.centres, across(&g->centres_at, p, 0), live, SELECT(T_wide_v, fault_test, centre_2, centre));
-        WRITE(T_wide_t, data.factors, across(&g->factors_at, p, 0), live, RSQRT(T_wide_v, factors_choice));
-    }
-}
-
-#if BUILD_group_norm_1_split_column
-#include "frames/teams_columns_split_interior.cl"
-KERNEL(group_norm_1_split_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_wide_t) gains, OUTPUT(T_wide_t) centres,
-    OUTPUT(T_wide_t) factors, OUTPUT(u64) workspace, OUTPUT(u32) status, u32 token) {
-    OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP * VEC] ALIGNED(32);
-    run(g, (Buffers){x, gains, centres, factors, status, token}, scratch, workspace, g->nest.phase < 2 ? g->nest.parts : 1);
-}
-#elif BUILD_group_norm_1_column
-#include "frames/teams_columns_interior.cl"
-KERNEL(group_norm_1_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_wide_t) gains, OUTPUT(T_wide_t) centres, OUTPUT(T_wide_t) factors,
-    OUTPUT(u32) status, u32 token) {
-    OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP * VEC] ALIGNED(32);
-    run(g, (Buffers){x, gains, centres, factors, status, token}, scratch);
-}
-#endif
-#endif
-
-#if BUILD_group_norm_1_column_masked
 // Writes gains, centres, factors for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, Team team) {
     const T_wide_t tiny_sum = IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30);
@@ -446,8 +172,6 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const T_wide_v origin = SELECT(T_wide_v, x_test & EVERY(g->x_in_bounds != 0), x_value, (T_wide_v)0.0f);
     const T_mixed_v variance_choice = SELECT(T_mixed_v, EVERY(!IS(T_t, f16)) & MASK((T_wide_t)1.0f / tiny_sum < ABS(T_wide_v, origin)),
         (T_mixed_v)(CONVERT(T_mixed_t, T_wide_t, (T_wide_t)0.5f)), (T_mixed_v)1);
-    const ix_v g2 = at_lanes(&g->g_at, p);
-    const ix_v fault_product = g2 * g->M;
     const T_wide_v variance_converted = CAST(T_wide_v, variance_choice);
     const T_wide_v variance_value = ROUNDED_PRODUCT(T_wide_v, origin, variance_converted);
     // Pass 1: centre_sum.
@@ -456,11 +180,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
         T_wide_v m_sum = (T_wide_v)0.0f;
         T_wide_v m_sum_levels[3] = {(T_wide_v)0};
         for (ix m = 0; m < g->M; m++) {
-            const ix_v x_place = fault_product + m;
-            const truth_v x_inside = (EVERY(interior) | MASK(0 <= x_place)) & (EVERY(interior) | MASK(x_place < g->C))
-                & EVERY(g->zero_below_size_of_S != 0);
-            const T_wide_v x_value_2 = WIDEN(T_v, READ_IF(T_t, data.x, across(&g->x_at_2, p, m * g->x_per_m + s * g->x_per_s), live,
-                g->x_reach, x_inside));
+            const T_wide_v x_value_2 = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at_2, p, m * g->x_per_m + s * g->x_per_s), live,
+                g->x_reach));
             m_sum += ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_2, variance_converted) - variance_value, (T_wide_v)1.0f);
             CARRY(T_wide_v, m_sum, m_sum_levels, (m + 1));
         }
@@ -477,11 +198,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
         T_wide_v m_sum = (T_wide_v)0.0f;
         T_wide_v m_sum_levels[3] = {(T_wide_v)0};
         for (ix m = 0; m < g->M; m++) {
-            const ix_v x_place = fault_product + m;
-            const truth_v x_inside = (EVERY(interior) | MASK(0 <= x_place)) & (EVERY(interior) | MASK(x_place < g->C))
-                & EVERY(g->zero_below_size_of_S != 0);
-            const T_wide_v x_value_2 = WIDEN(T_v, READ_IF(T_t, data.x, across(&g->x_at_2, p, m * g->x_per_m + s * g->x_per_s), live,
-                g->x_reach, x_inside));
+            const T_wide_v x_value_2 = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at_2, p, m * g->x_per_m + s * g->x_per_s), live,
+                g->x_reach));
             const T_wide_v variance_difference = ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_2, variance_converted)
                 - variance_value, (T_wide_v)1.0f) - centre;
             m_sum += variance_difference * variance_difference;
@@ -498,22 +216,19 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
         const T_wide_v variance_converted_2 = CAST(T_wide_v, unit);
         const T_wide_v variance = variance_sum / g->M_times_size_of_S_as_float;
         const T_wide_v variance_2 = MULTIPLY_ADD(T_wide_v, g->eps * variance_converted_2, variance_converted_2, variance);
-        const truth_v fault_test = EVERY(has_run(team, 2)) & (EVERY(!IS(T_t, f16)) & (MASK(variance_2 < tiny_sum)
+        const truth_v factors_test = EVERY(has_run(team, 2)) & (EVERY(!IS(T_t, f16)) & (MASK(variance_2 < tiny_sum)
             | MASK(variance_2 == (T_wide_t)INFINITY) | ISNAN(T_wide_v, variance_2)));
         const T_wide_t growing = IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f;
         const T_wide_t shrinking = IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f;
         const T_wide_v gain = SELECT(T_wide_v, MASK(variance_2 < (T_wide_t)1.0f), (T_wide_v)growing, (T_wide_v)shrinking);
         T_wide_v centre_choice = (T_wide_v)0.0f;
-        if (seldom(any_lane(fault_test))) {
+        if (seldom(any_lane(factors_test))) {
             T_wide_v centre_sum_2 = (T_wide_v)0.0f, centre_sum_levels_2[3] = {(T_wide_v)0};
             NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) {
                 T_wide_v m_sum = (T_wide_v)0.0f, m_sum_levels[3] = {(T_wide_v)0};
                 NO_UNROLL for (ix m = 0; m < g->M; m++) {
-                    const ix_v x_place = fault_product + m;
-                    const truth_v x_inside = (EVERY(interior) | MASK(0 <= x_place)) & (EVERY(interior) | MASK(x_place < g->C))
-                        & EVERY(g->zero_below_size_of_S != 0);
-                    const T_wide_v x_value_2 = WIDEN(T_v, READ_IF(T_t, data.x, across(&g->x_at_2, p, m * g->x_per_m + s * g->x_per_s), live,
-                        g->x_reach, x_inside));
+                    const T_wide_v x_value_2 = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at_2, p, m * g->x_per_m + s * g->x_per_s), live,
+                        g->x_reach));
                     m_sum += ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_2, variance_converted) - variance_value, gain);
                     CARRY(T_wide_v, m_sum, m_sum_levels, (m + 1));
                 }
@@ -522,21 +237,18 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                 CARRY(T_wide_v, centre_sum_2, centre_sum_levels_2, (s + 1));
             }
             ADD_LEVELS(T_wide_v, centre_sum_2, centre_sum_levels_2, g->size_of_S);
-            centre_choice = SELECT(T_wide_v, fault_test, centre_sum_2, centre_choice);
+            centre_choice = SELECT(T_wide_v, factors_test, centre_sum_2, centre_choice);
         }
         const T_wide_v centre_2 = centre_choice / g->M_times_size_of_S_as_float;
         T_wide_v factors_choice = variance_2;
-        if (seldom(any_lane(fault_test))) {
+        if (seldom(any_lane(factors_test))) {
             const T_wide_v unit_2 = variance_converted * gain;
             T_wide_v variance_sum_2 = (T_wide_v)0.0f, variance_sum_levels_2[3] = {(T_wide_v)0};
             NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) {
                 T_wide_v m_sum = (T_wide_v)0.0f, m_sum_levels[3] = {(T_wide_v)0};
                 NO_UNROLL for (ix m = 0; m < g->M; m++) {
-                    const ix_v x_place = fault_product + m;
-                    const truth_v x_inside = (EVERY(interior) | MASK(0 <= x_place)) & (EVERY(interior) | MASK(x_place < g->C))
-                        & EVERY(g->zero_below_size_of_S != 0);
-                    const T_wide_v x_value_2 = WIDEN(T_v, READ_IF(T_t, data.x, across(&g->x_at_2, p, m * g->x_per_m + s * g->x_per_s), live,
-                        g->x_reach, x_inside));
+                    const T_wide_v x_value_2 = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at_2, p, m * g->x_per_m + s * g->x_per_s), live,
+                        g->x_reach));
                     const T_wide_v variance_difference = ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_2, variance_converted)
                         - variance_value, gain) - centre_2;
                     m_sum += variance_difference * variance_difference;
@@ -549,88 +261,32 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
             ADD_LEVELS(T_wide_v, variance_sum_2, variance_sum_levels_2, g->size_of_S);
             const T_wide_v variance_3 = variance_sum_2 / g->M_times_size_of_S_as_float;
             const T_wide_v new_variance = MULTIPLY_ADD(T_wide_v, g->eps * unit_2, unit_2, variance_3);
-            factors_choice = SELECT(T_wide_v, fault_test, new_variance, factors_choice);
+            factors_choice = SELECT(T_wide_v, factors_test, new_variance, factors_choice);
         }
-        i32_v fault_choice = 0;
-        if (!interior) {
-            i32_v fault_max = INT_MIN;
-            for (ix m = 0; m < g->M; m++) {
-                const i32_v fault_choice_2 = MASK(fault_product + m < g->C) ? (i32_v)0 : (i32_v)2;
-                i32_v fault_max_2 = INT_MIN;
-                for (ix s = 0; s < g->size_of_S; s++) fault_max_2 = max_i32_v(fault_max_2, fault_choice_2);
-                fault_max = max_i32_v(fault_max, max_i32_v(fault_max_2, (i32_v)0));
-            }
-            const i32_v fault_max_2 = max_i32_v(fault_max, (i32_v)0);
-            i32_v fault_max_3 = INT_MIN;
-            for (ix m = 0; m < g->M; m++) {
-                const i32_v fault_max_4 = max_i32_v(MASK(fault_product + m < g->C) ? (i32_v)0 : (i32_v)1, fault_max_2);
-                i32_v fault_max_5 = INT_MIN;
-                for (ix s = 0; s < g->size_of_S; s++) fault_max_5 = max_i32_v(fault_max_5, fault_max_4);
-                fault_max_3 = max_i32_v(fault_max_3, max_i32_v(fault_max_5, (i32_v)0));
-            }
-            const i32_v fault_max_4 = max_i32_v(fault_max_3, (i32_v)0);
-            i32_v fault_choice_2 = 0;
-            if (seldom(any_lane(fault_test))) {
-                i32_v fault_max_5 = INT_MIN;
-                NO_UNROLL for (ix m = 0; m < g->M; m++) {
-                    const i32_v fault_choice_3 = MASK(fault_product + m < g->C) ? (i32_v)0 : (i32_v)2;
-                    i32_v fault_max_6 = INT_MIN;
-                    NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) fault_max_6 = max_i32_v(fault_max_6, fault_choice_3);
-                    fault_max_5 = max_i32_v(fault_max_5, max_i32_v(fault_max_6, (i32_v)0));
-                }
-                const i32_v fault_max_6 = max_i32_v(fault_max_5, (i32_v)0);
-                i32_v fault_max_7 = INT_MIN;
-                NO_UNROLL for (ix m = 0; m < g->M; m++) {
-                    const i32_v fault_max_8 = max_i32_v(MASK(fault_product + m < g->C) ? (i32_v)0 : (i32_v)1, fault_max_6);
-                    i32_v fault_max_9 = INT_MIN;
-                    NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) fault_max_9 = max_i32_v(fault_max_9, fault_max_8);
-                    fault_max_7 = max_i32_v(fault_max_7, max_i32_v(fault_max_9, (i32_v)0));
-                }
-                fault_choice_2 = fault_test ? fault_max_7 : fault_choice_2;
-            }
-            const i32_v fault_max_5 = max_i32_v(fault_choice_2, (i32_v)0);
-            i32_v fault_choice_3 = 0;
-            if (seldom(any_lane(fault_test))) {
-                i32_v fault_max_6 = INT_MIN;
-                NO_UNROLL for (ix m = 0; m < g->M; m++) {
-                    const i32_v fault_max_7 = max_i32_v(MASK(fault_product + m < g->C) ? (i32_v)0 : (i32_v)2, fault_max_5);
-                    i32_v fault_max_8 = INT_MIN;
-                    NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) fault_max_8 = max_i32_v(fault_max_8, fault_max_7);
-                    fault_max_6 = max_i32_v(fault_max_6, max_i32_v(fault_max_8, (i32_v)0));
-                }
-                fault_choice_3 = fault_test ? fault_max_6 : fault_choice_3;
-            }
-            const i32_v fault_max_6 = max_i32_v(fault_choice_3, (i32_v)0);
-            i32_v fault_choice_4 = fault_max_4;
-            if (seldom(any_lane(fault_test))) {
-                i32_v fault_max_7 = INT_MIN;
-                NO_UNROLL for (ix m = 0; m < g->M; m++) {
-                    const i32_v fault_max_8 = max_i32_v(max_i32_v(MASK(fault_product + m < g->C) ? (i32_v)0 : (i32_v)1, fault_max_5),
-                        fault_max_6);
-                    i32_v fault_max_9 = INT_MIN;
-                    NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) fault_max_9 = max_i32_v(fault_max_9, fault_max_8);
-                    fault_max_7 = max_i32_v(fault_max_7, max_i32_v(fault_max_9, (i32_v)0));
-                }
-                fault_choice_4 = fault_test ? max_i32_v(fault_max_5, max_i32_v(fault_max_7, (i32_v)0)) : fault_choice_4;
-            }
-            fault_choice = max_i32_v(max_i32_v(max_i32_v(!IS(T_t, f16) ? fault_max_4 : (i32_v)0, fault_test ? fault_max_5 : (i32_v)0),
-                fault_test ? fault_max_6 : fault_max_2), fault_choice_4);
-        }
-        report_lanes(data.status, data.token, fault_choice, live);
         WRITE(T_wide_t, data.gains, across(&g->gains_at, p, 0), live,
-            CAST(T_wide_v, SELECT(T_mixed_v, fault_test, CONVERT(T_mixed_v, T_wide_v, gain), (T_mixed_v)1)));
-        WRITE(T_wide_t, data.centres, across(&g->centres_at, p, 0), live, SELECT(T_wide_v, fault_test, centre_2, centre));
+            CAST(T_wide_v, SELECT(T_mixed_v, factors_test, CONVERT(T_mixed_v, T_wide_v, gain), (T_mixed_v)1)));
+        WRITE(T_wide_t, data.centres, across(&g->centres_at, p, 0), live, SELECT(T_wide_v, factors_test, centre_2, centre));
         WRITE(T_wide_t, data.factors, across(&g->factors_at, p, 0), live, RSQRT(T_wide_v, factors_choice));
     }
 }
 
-#include "frames/teams_columns_interior.cl"
-KERNEL(group_norm_1_column_masked)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_wide_t) gains, OUTPUT(T_wide_t) centres,
-    OUTPUT(T_wide_t) factors, OUTPUT(u32) status, u32 token) {
+#if BUILD_group_norm_1_split_column
+#include "frames/teams_columns_split_interior.cl"
+KERNEL(group_norm_1_split_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_wide_t) gains, OUTPUT(T_wide_t) centres,
+    OUTPUT(T_wide_t) factors, OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
-    run(g, (Buffers){x, gains, centres, factors, status, token}, scratch);
+    run(g, (Buffers){x, gains, centres, factors}, scratch, workspace, g->nest.phase < 2 ? g->nest.parts : 1);
 }
+#elif BUILD_group_norm_1_column
+#include "frames/teams_columns_interior.cl"
+KERNEL(group_norm_1_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_wide_t) gains, OUTPUT(T_wide_t) centres,
+    OUTPUT(T_wide_t) factors) {
+    OPEN_GEOMETRY(g, given);
+    __local u64 scratch[GROUP * VEC] ALIGNED(32);
+    run(g, (Buffers){x, gains, centres, factors}, scratch);
+}
+#endif
 #endif
 #endif
 
@@ -641,15 +297,15 @@ typedef struct SLOT {
     Reach x_reach, gains_reach, centres_reach, factors_reach; PerAxis table, S, table_2;
     ix M, C, x_in_bounds, size_of_S, rank_of_S, x_per_m, zero_below_size_of_S;
 } Geometry;
-typedef struct { __global const T_t *x; __global T_wide_t *gains, *centres, *factors; __global u32 *status; u32 token; } Buffers;
+typedef struct { __global const T_t *x; __global T_wide_t *gains, *centres, *factors; } Buffers;
 
 // Writes gains, centres, factors at the point p.
 INLINE void compute(const Geometry *g, Buffers data, Point p) {
     const T_wide_t tiny_sum = IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30);
     const ix g2 = affine_at(&g->g_at, p);
-    const ix fault_product = g2 * g->M;
-    const T_wide_t origin = fault_product < g->C && g->x_in_bounds != 0 ? WIDEN(T_t, 0 <= fault_product && fault_product < g->C
-        && g->x_in_bounds != 0 ? data.x[affine_at(&g->x_at, p)] : (T_t)0) : (T_wide_t)0.0f;
+    const ix x_product = g2 * g->M;
+    const T_wide_t origin = x_product < g->C && g->x_in_bounds != 0 ? WIDEN(T_t, 0 <= x_product && x_product < g->C && g->x_in_bounds != 0
+        ? data.x[affine_at(&g->x_at, p)] : (T_t)0) : (T_wide_t)0.0f;
     const T_mixed_t variance_choice = !IS(T_t, f16) && (T_wide_t)1.0f / tiny_sum < ABS(T_wide_t, origin) ? CONVERT(T_mixed_t, T_wide_t,
         (T_wide_t)0.5f) : (T_mixed_t)1;
     const T_mixed_t unit = MUL(T_mixed_t, variance_choice, (T_mixed_t)1);
@@ -658,8 +314,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
     const T_wide_t variance_value = ROUNDED_PRODUCT(T_wide_t, origin, variance_converted_2);
     T_wide_t centre_sum = (T_wide_t)0.0f, centre_sum_levels[3] = {(T_wide_t)0};
     for (ix m = 0; m < g->M; m++) {
-        const ix x_place = fault_product + m;
-        const truth x_inside = 0 <= x_place && x_place < g->C && g->zero_below_size_of_S != 0;
+        const ix x_place = x_product + m;
+        const truth x_inside = IS(ix, i32) || (0 <= x_place && x_place < g->C && g->zero_below_size_of_S != 0);
         T_wide_t s_sum = (T_wide_t)0.0f, s_sum_levels[3] = {(T_wide_t)0};
         for (ix s = 0; s < g->size_of_S; s++) {
             ix x_index = 0;
@@ -677,8 +333,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
     const T_wide_t centre = centre_sum / g->M_times_size_of_S_as_float;
     T_wide_t variance_sum = (T_wide_t)0.0f, variance_sum_levels[3] = {(T_wide_t)0};
     for (ix m = 0; m < g->M; m++) {
-        const ix x_place = fault_product + m;
-        const truth x_inside = 0 <= x_place && x_place < g->C && g->zero_below_size_of_S != 0;
+        const ix x_place = x_product + m;
+        const truth x_inside = IS(ix, i32) || (0 <= x_place && x_place < g->C && g->zero_below_size_of_S != 0);
         T_wide_t s_sum = (T_wide_t)0.0f, s_sum_levels[3] = {(T_wide_t)0};
         for (ix s = 0; s < g->size_of_S; s++) {
             ix x_index = 0;
@@ -697,7 +353,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
     ADD_LEVELS(T_wide_t, variance_sum, variance_sum_levels, g->M);
     const T_wide_t variance = variance_sum / g->M_times_size_of_S_as_float;
     const T_wide_t variance_2 = MULTIPLY_ADD(T_wide_t, g->eps * variance_converted, variance_converted, variance);
-    const truth fault_test = !IS(T_t, f16) && (variance_2 < tiny_sum || variance_2 == (T_wide_t)INFINITY || ISNAN(T_wide_t, variance_2));
+    const truth factors_test = !IS(T_t, f16) && (variance_2 < tiny_sum || variance_2 == (T_wide_t)INFINITY || ISNAN(T_wide_t, variance_2));
     T_wide_t gain;
     if (variance_2 < (T_wide_t)1.0f) {
         const T_wide_t growing = IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f;
@@ -707,11 +363,11 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
         gain = shrinking;
     }
     T_wide_t centre_choice = (T_wide_t)0.0f;
-    if (seldom(fault_test)) {
+    if (seldom(factors_test)) {
         T_wide_t centre_sum_2 = (T_wide_t)0.0f, centre_sum_levels_2[3] = {(T_wide_t)0};
         NO_UNROLL for (ix m = 0; m < g->M; m++) {
-            const ix x_place = fault_product + m;
-            const truth x_inside = 0 <= x_place && x_place < g->C && g->zero_below_size_of_S != 0;
+            const ix x_place = x_product + m;
+            const truth x_inside = IS(ix, i32) || (0 <= x_place && x_place < g->C && g->zero_below_size_of_S != 0);
             T_wide_t s_sum = (T_wide_t)0.0f, s_sum_levels[3] = {(T_wide_t)0};
             NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) {
                 ix x_index = 0;
@@ -730,12 +386,12 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
     }
     const T_wide_t centre_2 = centre_choice / g->M_times_size_of_S_as_float;
     T_wide_t factors_choice = variance_2;
-    if (seldom(fault_test)) {
+    if (seldom(factors_test)) {
         const T_wide_t unit_2 = variance_converted_2 * gain;
         T_wide_t variance_sum_2 = (T_wide_t)0.0f, variance_sum_levels_2[3] = {(T_wide_t)0};
         NO_UNROLL for (ix m = 0; m < g->M; m++) {
-            const ix x_place = fault_product + m;
-            const truth x_inside = 0 <= x_place && x_place < g->C && g->zero_below_size_of_S != 0;
+            const ix x_place = x_product + m;
+            const truth x_inside = IS(ix, i32) || (0 <= x_place && x_place < g->C && g->zero_below_size_of_S != 0);
             T_wide_t s_sum = (T_wide_t)0.0f, s_sum_levels[3] = {(T_wide_t)0};
             NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) {
                 ix x_index = 0;
@@ -756,77 +412,16 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
         const T_wide_t new_variance = MULTIPLY_ADD(T_wide_t, g->eps * unit_2, unit_2, variance_3);
         factors_choice = new_variance;
     }
-    i32 fault_max = INT_MIN;
-    for (ix m = 0; m < g->M; m++) {
-        const i32 fault_choice = fault_product + m < g->C ? 0 : 2;
-        i32 fault_max_2 = INT_MIN;
-        for (ix s = 0; s < g->size_of_S; s++) fault_max_2 = max_i32(fault_max_2, fault_choice);
-        fault_max = max_i32(fault_max, max_i32(fault_max_2, 0));
-    }
-    const i32 fault_max_2 = max_i32(fault_max, 0);
-    i32 fault_max_3 = INT_MIN;
-    for (ix m = 0; m < g->M; m++) {
-        const i32 fault_max_4 = max_i32(fault_product + m < g->C ? 0 : 1, fault_max_2);
-        i32 fault_max_5 = INT_MIN;
-        for (ix s = 0; s < g->size_of_S; s++) fault_max_5 = max_i32(fault_max_5, fault_max_4);
-        fault_max_3 = max_i32(fault_max_3, max_i32(fault_max_5, 0));
-    }
-    const i32 fault_max_4 = max_i32(fault_max_3, 0);
-    i32 fault_choice = 0;
-    if (seldom(fault_test)) {
-        i32 fault_max_5 = INT_MIN;
-        NO_UNROLL for (ix m = 0; m < g->M; m++) {
-            const i32 fault_choice_2 = fault_product + m < g->C ? 0 : 2;
-            i32 fault_max_6 = INT_MIN;
-            NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) fault_max_6 = max_i32(fault_max_6, fault_choice_2);
-            fault_max_5 = max_i32(fault_max_5, max_i32(fault_max_6, 0));
-        }
-        const i32 fault_max_6 = max_i32(fault_max_5, 0);
-        i32 fault_max_7 = INT_MIN;
-        NO_UNROLL for (ix m = 0; m < g->M; m++) {
-            const i32 fault_max_8 = max_i32(fault_product + m < g->C ? 0 : 1, fault_max_6);
-            i32 fault_max_9 = INT_MIN;
-            NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) fault_max_9 = max_i32(fault_max_9, fault_max_8);
-            fault_max_7 = max_i32(fault_max_7, max_i32(fault_max_9, 0));
-        }
-        fault_choice = fault_max_7;
-    }
-    const i32 fault_max_5 = max_i32(fault_choice, 0);
-    i32 fault_choice_2 = 0;
-    if (seldom(fault_test)) {
-        i32 fault_max_6 = INT_MIN;
-        NO_UNROLL for (ix m = 0; m < g->M; m++) {
-            const i32 fault_max_7 = max_i32(fault_product + m < g->C ? 0 : 2, fault_max_5);
-            i32 fault_max_8 = INT_MIN;
-            NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) fault_max_8 = max_i32(fault_max_8, fault_max_7);
-            fault_max_6 = max_i32(fault_max_6, max_i32(fault_max_8, 0));
-        }
-        fault_choice_2 = fault_max_6;
-    }
-    const i32 fault_max_6 = max_i32(fault_choice_2, 0);
-    i32 fault_choice_3 = fault_max_4;
-    if (seldom(fault_test)) {
-        i32 fault_max_7 = INT_MIN;
-        NO_UNROLL for (ix m = 0; m < g->M; m++) {
-            const i32 fault_max_8 = max_i32(max_i32(fault_product + m < g->C ? 0 : 1, fault_max_5), fault_max_6);
-            i32 fault_max_9 = INT_MIN;
-            NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) fault_max_9 = max_i32(fault_max_9, fault_max_8);
-            fault_max_7 = max_i32(fault_max_7, max_i32(fault_max_9, 0));
-        }
-        fault_choice_3 = max_i32(fault_max_5, max_i32(fault_max_7, 0));
-    }
-    report(data.status, data.token, max_i32(max_i32(max_i32(!IS(T_t, f16) ? fault_max_4 : 0, fault_test ? fault_max_5 : 0), fault_test
-        ? fault_max_6 : fault_max_2), fault_choice_3));
-    data.gains[affine_at(&g->gains_at, p)] = (T_wide_t)(fault_test ? CONVERT(T_mixed_t, T_wide_t, gain) : (T_mixed_t)1);
-    data.centres[affine_at(&g->centres_at, p)] = fault_test ? centre_2 : centre;
+    data.gains[affine_at(&g->gains_at, p)] = (T_wide_t)(factors_test ? CONVERT(T_mixed_t, T_wide_t, gain) : (T_mixed_t)1);
+    data.centres[affine_at(&g->centres_at, p)] = factors_test ? centre_2 : centre;
     data.factors[affine_at(&g->factors_at, p)] = RSQRT(T_wide_t, factors_choice);
 }
 
 #include "frames/general.cl"
 __kernel void group_norm_1_general(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_wide_t) gains, OUTPUT(T_wide_t) centres,
-    OUTPUT(T_wide_t) factors, OUTPUT(u32) status, u32 token) {
+    OUTPUT(T_wide_t) factors) {
     OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){x, gains, centres, factors, status, token});
+    run(g, (Buffers){x, gains, centres, factors});
 }
 #endif
 
@@ -835,10 +430,10 @@ __kernel void group_norm_1_general(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_
 typedef struct SLOT {
     Nest nest; Affine y_at, x_at, c_at, x_at_2, gains_at, centres_at, factors_at, weight_at, bias_at; Box interior;
     Reach x_reach, gains_reach, centres_reach, factors_reach, weight_reach, bias_reach, y_reach; Divisor by_M;
-    ix M, C, x_in_bounds, x_per_g, gains_per_g, groups, centres_per_g, factors_per_g;
+    ix origin_in_bounds, x_per_g, M, C, gains_per_g, centres_per_g, factors_per_g;
 } Geometry;
 typedef struct { __global const T_t *x; __global const T_wide_t *gains, *centres, *factors; __global const T_t *weight, *bias;
-    __global T_t *y; __global u32 *status; u32 token; } Buffers;
+    __global T_t *y; } Buffers;
 
 #if BUILD_group_norm_2_transpose
 // Gives y for `live` points from p on.
@@ -847,43 +442,33 @@ INLINE T_v compute(const Geometry *g, Buffers data, Point p, i32 live, truth int
     const T_wide_t tiny_sum = IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30);
     const ix_v c = at_lanes(&g->c_at, p);
     const ix_v g2 = quotient_lanes(c, g->by_M);
-    const ix_v x_product = g2 * g->M;
-    const truth_v origin_test = MASK(x_product < g->C) & EVERY(g->x_in_bounds != 0);
     T_wide_v origin = (T_wide_v)0.0f;
-    if (any_lane(origin_test)) {
-        const T_wide_v x_value_2 = WIDEN(T_v, GATHER(T_t, data.x, at_lanes(&g->x_at_2, p) + g2 * g->x_per_g, MASK(0 <= x_product)
-            & MASK(x_product < g->C) & EVERY(g->x_in_bounds != 0) & live_lanes(live)));
-        origin = SELECT(T_wide_v, origin_test, x_value_2, origin);
+    if (g->origin_in_bounds != 0) {
+        const ix_v x_product = g2 * g->M;
+        origin = WIDEN(T_v, GATHER(T_t, data.x, at_lanes(&g->x_at_2, p) + g2 * g->x_per_g, MASK(0 <= x_product) & MASK(x_product < g->C)
+            & EVERY(g->origin_in_bounds != 0) & live_lanes(live)));
     }
     const T_wide_v normal_converted = CAST(T_wide_v, SELECT(T_mixed_v, EVERY(!IS(T_t, f16)) & MASK((T_wide_t)1.0f / tiny_sum < ABS(T_wide_v,
         origin)), (T_mixed_v)(CONVERT(T_mixed_t, T_wide_t, (T_wide_t)0.5f)), (T_mixed_v)1));
-    const truth_v g_inside = EVERY(interior) | MASK(g2 < g->groups);
-    const truth_v gains_inside = MASK(0 <= g2) & g_inside;
-    const T_wide_v gains_read = GATHER(T_wide_t, data.gains, at_lanes(&g->gains_at, p) + g2 * g->gains_per_g, gains_inside
-        & live_lanes(live));
-    const T_wide_v centres_read = GATHER(T_wide_t, data.centres, at_lanes(&g->centres_at, p) + g2 * g->centres_per_g, gains_inside
-        & live_lanes(live));
-    const T_wide_v factors_read = GATHER(T_wide_t, data.factors, at_lanes(&g->factors_at, p) + g2 * g->factors_per_g, gains_inside
-        & live_lanes(live));
+    const T_wide_v gains_read = GATHER(T_wide_t, data.gains, at_lanes(&g->gains_at, p) + g2 * g->gains_per_g, live_lanes(live));
+    const T_wide_v centres_read = GATHER(T_wide_t, data.centres, at_lanes(&g->centres_at, p) + g2 * g->centres_per_g, live_lanes(live));
+    const T_wide_v factors_read = GATHER(T_wide_t, data.factors, at_lanes(&g->factors_at, p) + g2 * g->factors_per_g, live_lanes(live));
     const T_wide_v normal = MULTIPLY_ADD(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value, normal_converted) - ROUNDED_PRODUCT(T_wide_v, origin,
         normal_converted), gains_read, -centres_read) * factors_read;
     const T_wide_v y_choice = OPT_has_weight ? WIDEN(T_v, READ(T_t, data.weight, across(&g->weight_at, p, 0), live, g->weight_reach))
         : (T_wide_v)1.0f;
     const T_wide_v y_choice_2 = OPT_has_bias ? WIDEN(T_v, READ(T_t, data.bias, across(&g->bias_at, p, 0), live, g->bias_reach))
         : (T_wide_v)0.0f;
-    const i32_v fault_choice = interior ? (i32_v)0 : max_i32_v(max_i32_v(g_inside ? (i32_v)0 : (i32_v)1, g_inside ? (i32_v)0 : (i32_v)2),
-        g_inside ? (i32_v)0 : (i32_v)3);
-    report_lanes(data.status, data.token, fault_choice, live);
     return CONVERT(T_v, T_wide_v, MULTIPLY_ADD(T_wide_v, normal, y_choice, y_choice_2));
 }
 
 #define Result T_t
 #include "frames/transpose_interior.cl"
 KERNEL(group_norm_2_transpose)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_wide_t) gains, INPUT(T_wide_t) centres, INPUT(T_wide_t) factors,
-    INPUT(T_t) weight, INPUT(T_t) bias, OUTPUT(T_t) y, OUTPUT(u32) status, u32 token) {
+    INPUT(T_t) weight, INPUT(T_t) bias, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     __local T_t tile[TILE_LENGTH] ALIGNED(32);
-    run(g, (Buffers){x, gains, centres, factors, weight, bias, y, status, token}, y, &g->y_at, tile);
+    run(g, (Buffers){x, gains, centres, factors, weight, bias, y}, y, &g->y_at, tile);
 }
 #endif
 
@@ -893,31 +478,27 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const T_wide_t tiny_sum = IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30);
     const ix c = affine_at(&g->c_at, p);
     const ix g2 = quotient(c, g->by_M);
-    const ix x_product = g2 * g->M;
-    const truth g_inside = interior || g2 < g->groups;
-    const truth gains_inside = 0 <= g2 && g_inside;
     UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
         for (ix vector = 0; vector < vectors; vector++) {
             const Point here = moved(p, vector * VEC, 0, plane);
             const T_wide_v x_value = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at, here, 0), live, g->x_reach));
+            const ix x_product = g2 * g->M;
             const T_wide_v x_value_2 = WIDEN(T_v, READ_WHEN(T_t, data.x, across(&g->x_at_2, here, g2 * g->x_per_g), live, g->x_reach,
-                0 <= x_product && x_product < g->C && g->x_in_bounds != 0));
-            const T_wide_v origin = x_product < g->C && g->x_in_bounds != 0 ? x_value_2 : (T_wide_v)0.0f;
+                0 <= x_product && x_product < g->C && g->origin_in_bounds != 0));
+            const T_wide_v origin = g->origin_in_bounds != 0 ? x_value_2 : (T_wide_v)0.0f;
             const T_wide_v normal_converted = CAST(T_wide_v, SELECT(T_mixed_v, EVERY(!IS(T_t, f16)) & MASK((T_wide_t)1.0f / tiny_sum
                 < ABS(T_wide_v, origin)), (T_mixed_v)(CONVERT(T_mixed_t, T_wide_t, (T_wide_t)0.5f)), (T_mixed_v)1));
-            const T_wide_v gains_read = READ_WHEN(T_wide_t, data.gains, across(&g->gains_at, here, g2 * g->gains_per_g), live,
-                g->gains_reach, gains_inside);
-            const T_wide_v centres_read = READ_WHEN(T_wide_t, data.centres, across(&g->centres_at, here, g2 * g->centres_per_g), live,
-                g->centres_reach, gains_inside);
-            const T_wide_v factors_read = READ_WHEN(T_wide_t, data.factors, across(&g->factors_at, here, g2 * g->factors_per_g), live,
-                g->factors_reach, gains_inside);
+            const T_wide_v gains_read = READ(T_wide_t, data.gains, across(&g->gains_at, here, g2 * g->gains_per_g), live, g->gains_reach);
+            const T_wide_v centres_read = READ(T_wide_t, data.centres, across(&g->centres_at, here, g2 * g->centres_per_g), live,
+                g->centres_reach);
+            const T_wide_v factors_read = READ(T_wide_t, data.factors, across(&g->factors_at, here, g2 * g->factors_per_g), live,
+                g->factors_reach);
             const T_wide_v normal = MULTIPLY_ADD(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value, normal_converted) - ROUNDED_PRODUCT(T_wide_v,
                 origin, normal_converted), gains_read, -centres_read) * factors_read;
             const T_wide_v y_choice = OPT_has_weight ? WIDEN(T_v, READ(T_t, data.weight, across(&g->weight_at, here, 0), live,
                 g->weight_reach)) : (T_wide_v)1.0f;
             const T_wide_v y_choice_2 = OPT_has_bias ? WIDEN(T_v, READ(T_t, data.bias, across(&g->bias_at, here, 0), live, g->bias_reach))
                 : (T_wide_v)0.0f;
-            report(data.status, data.token, interior ? 0 : max_i32(max_i32(g_inside ? 0 : 1, g_inside ? 0 : 2), g_inside ? 0 : 3));
             WRITE(T_t, data.y, across(&g->y_at, here, 0), live, CONVERT(T_v, T_wide_v, MULTIPLY_ADD(T_wide_v, normal, y_choice,
                 y_choice_2)));
         }
@@ -926,9 +507,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
 
 #include "frames/map_coarsened_runs_interior_repeatable.cl"
 KERNEL(group_norm_2_map)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_wide_t) gains, INPUT(T_wide_t) centres, INPUT(T_wide_t) factors,
-    INPUT(T_t) weight, INPUT(T_t) bias, OUTPUT(T_t) y, OUTPUT(u32) status, u32 token) {
+    INPUT(T_t) weight, INPUT(T_t) bias, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){x, gains, centres, factors, weight, bias, y, status, token});
+    run(g, (Buffers){x, gains, centres, factors, weight, bias, y});
 }
 #endif
 
@@ -938,36 +519,28 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const T_wide_t tiny_sum = IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30);
     const ix_v c = at_lanes(&g->c_at, p);
     const ix_v g2 = quotient_lanes(c, g->by_M);
-    const ix_v x_product = g2 * g->M;
-    const truth_v g_inside = EVERY(interior) | MASK(g2 < g->groups);
-    const truth_v gains_inside = MASK(0 <= g2) & g_inside;
-    const i32_v fault_choice = interior ? (i32_v)0 : max_i32_v(max_i32_v(g_inside ? (i32_v)0 : (i32_v)1, g_inside ? (i32_v)0 : (i32_v)2),
-        g_inside ? (i32_v)0 : (i32_v)3);
     UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
         const Point here = moved(p, 0, 0, plane);
         const T_wide_v x_value = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at, here, 0), live, g->x_reach));
-        const truth_v origin_test = MASK(x_product < g->C) & EVERY(g->x_in_bounds != 0);
         T_wide_v origin = (T_wide_v)0.0f;
-        if (any_lane(origin_test)) {
-            const T_wide_v x_value_2 = WIDEN(T_v, GATHER(T_t, data.x, at_lanes(&g->x_at_2, here) + g2 * g->x_per_g, MASK(0 <= x_product)
-                & MASK(x_product < g->C) & EVERY(g->x_in_bounds != 0) & live_lanes(live)));
-            origin = SELECT(T_wide_v, origin_test, x_value_2, origin);
+        if (g->origin_in_bounds != 0) {
+            const ix_v x_product = g2 * g->M;
+            origin = WIDEN(T_v, GATHER(T_t, data.x, at_lanes(&g->x_at_2, here) + g2 * g->x_per_g, MASK(0 <= x_product)
+                & MASK(x_product < g->C) & EVERY(g->origin_in_bounds != 0) & live_lanes(live)));
         }
         const T_wide_v normal_converted = CAST(T_wide_v, SELECT(T_mixed_v, EVERY(!IS(T_t, f16)) & MASK((T_wide_t)1.0f / tiny_sum
             < ABS(T_wide_v, origin)), (T_mixed_v)(CONVERT(T_mixed_t, T_wide_t, (T_wide_t)0.5f)), (T_mixed_v)1));
-        const T_wide_v gains_read = GATHER(T_wide_t, data.gains, at_lanes(&g->gains_at, here) + g2 * g->gains_per_g, gains_inside
-            & live_lanes(live));
-        const T_wide_v centres_read = GATHER(T_wide_t, data.centres, at_lanes(&g->centres_at, here) + g2 * g->centres_per_g, gains_inside
-            & live_lanes(live));
-        const T_wide_v factors_read = GATHER(T_wide_t, data.factors, at_lanes(&g->factors_at, here) + g2 * g->factors_per_g, gains_inside
-            & live_lanes(live));
+        const T_wide_v gains_read = GATHER(T_wide_t, data.gains, at_lanes(&g->gains_at, here) + g2 * g->gains_per_g, live_lanes(live));
+        const T_wide_v centres_read = GATHER(T_wide_t, data.centres, at_lanes(&g->centres_at, here) + g2 * g->centres_per_g,
+            live_lanes(live));
+        const T_wide_v factors_read = GATHER(T_wide_t, data.factors, at_lanes(&g->factors_at, here) + g2 * g->factors_per_g,
+            live_lanes(live));
         const T_wide_v normal = MULTIPLY_ADD(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value, normal_converted) - ROUNDED_PRODUCT(T_wide_v,
             origin, normal_converted), gains_read, -centres_read) * factors_read;
         const T_wide_v y_choice = OPT_has_weight ? WIDEN(T_v, READ(T_t, data.weight, across(&g->weight_at, here, 0), live, g->weight_reach))
             : (T_wide_v)1.0f;
         const T_wide_v y_choice_2 = OPT_has_bias ? WIDEN(T_v, READ(T_t, data.bias, across(&g->bias_at, here, 0), live, g->bias_reach))
             : (T_wide_v)0.0f;
-        report_lanes(data.status, data.token, fault_choice, live);
         WRITE(T_t, data.y, across(&g->y_at, here, 0), live, CONVERT(T_v, T_wide_v, MULTIPLY_ADD(T_wide_v, normal, y_choice, y_choice_2)));
     }
 }
@@ -975,16 +548,16 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
 #if BUILD_group_norm_2_map_masked
 #include "frames/map_coarsened_interior_repeatable.cl"
 KERNEL(group_norm_2_map_masked)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_wide_t) gains, INPUT(T_wide_t) centres, INPUT(T_wide_t) factors,
-    INPUT(T_t) weight, INPUT(T_t) bias, OUTPUT(T_t) y, OUTPUT(u32) status, u32 token) {
+    INPUT(T_t) weight, INPUT(T_t) bias, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){x, gains, centres, factors, weight, bias, y, status, token});
+    run(g, (Buffers){x, gains, centres, factors, weight, bias, y});
 }
 #elif BUILD_group_norm_2_general
 #include "frames/general_lanes_coarsened_interior.cl"
 __kernel void group_norm_2_general(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_wide_t) gains, INPUT(T_wide_t) centres,
-    INPUT(T_wide_t) factors, INPUT(T_t) weight, INPUT(T_t) bias, OUTPUT(T_t) y, OUTPUT(u32) status, u32 token) {
+    INPUT(T_wide_t) factors, INPUT(T_t) weight, INPUT(T_t) bias, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){x, gains, centres, factors, weight, bias, y, status, token});
+    run(g, (Buffers){x, gains, centres, factors, weight, bias, y});
 }
 #endif
 #endif

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any, Literal, Unpack
 from ._planning import (BYTES, Call, FLOAT, Op, Parameter, RunOptions, Sequence, affine, arguments, at, between, ceildiv, define, floordiv,
-    given, limit, optional, place, prod, reach, require, require_least, require_length, require_sizes, whole_box, zeros)
+    given, limit, optional, place, prod, reach, require, require_least, require_length, whole_box, zeros)
 from ._schedules import Access, Block, Lanes, Stage, changed, general, unchanged, vectors
 
 
@@ -36,7 +36,6 @@ def plan(call: Call) -> None:
     W_span = W + pad[1] + pad[3] - second_reach
     W_count = (ceildiv(W_span, stride[1]) if ceil_mode else floordiv(W_span, stride[1])) + 1
     OW = W_count - 1 if W + pad[1] <= (W_count - 1) * stride[1] else W_count
-    require_sizes(call, OH=OH, OW=OW)
     y = call.output("y", T, (*A, OH, OW, *B))
     if (target := call.target) is None:
         return

@@ -503,16 +503,15 @@ typedef struct SLOT {
     SLOT T_wide_t my_H_as_float, eps, cell_clip; SLOT Nest nest;
     Affine fresh_at, peephole_at, cell_at, summed_at, norm_at, bias_at, peephole_at_2, summed_at_2, norm_at_2, bias_at_2, summed_at_3,
         norm_at_3, bias_at_3;
-    Box interior; Reach peephole_reach, cell_reach, summed_reach, norm_reach, bias_reach, fresh_reach;
-    ix H, fresh_per_j, zero_below_cell_clip, peephole_per_j, cell_per_j, summed_per_j, norm_per_j, bias_per_j, fault_size, zero_below_H,
-        fault_in_bounds, fault_in_bounds_2;
+    Reach peephole_reach, cell_reach, summed_reach, norm_reach, bias_reach, fresh_reach;
+    ix H, fresh_per_j, zero_below_cell_clip, peephole_per_j, cell_per_j, summed_per_j, norm_per_j, bias_per_j;
 } Geometry;
 typedef struct { __global const T_t *peephole; __global const T_wide_t *cell, *summed; __global const T_t *norm, *bias;
-    __global T_wide_t *fresh; __global u32 *status; u32 token; } Buffers;
+    __global T_wide_t *fresh; } Buffers;
 
 #if BUILD_lstm_6_short_rows || BUILD_lstm_6_row
 // Writes fresh at the point p, with vectors along its long loops.
-INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Team team) {
+INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     T_wide_v variance_value_held[HELD_LENGTH], variance_value_held_2[HELD_LENGTH], variance_value_held_3[HELD_LENGTH];
     const ix skew = skew_of(&g->fresh_at, p);
     const truth own_test = OPT_has_peephole && 0 <= (OPT_coupled ? 3 : 4) - 3;
@@ -521,9 +520,6 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
     const T_wide_t growing = IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f;
     const T_wide_t shrinking = IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f;
     const T_wide_t fresh_negated = -g->cell_clip;
-    const i32 fault_choice = g->zero_below_H != 0 ? max_i32(OPT_has_peephole ? (g->fault_in_bounds != 0 ? 0 : 1) : 0, OPT_has_peephole
-        ? (g->fault_in_bounds_2 != 0 ? 0 : 1) : 0) : 0;
-    const i32 fault_choice_2 = !IS(T_t, f16) ? fault_choice : 0;
     // Pass 1: centre_sum, centre_sum.
     RUNNING(T_wide_t) centre_sum_so_far = (RUNNING(T_wide_t))0.0f, centre_sum_levels[3] = {(RUNNING(T_wide_t))0};
     RUNNING(T_wide_t) centre_sum_so_far_2 = (RUNNING(T_wide_t))0.0f, centre_sum_levels_2[3] = {(RUNNING(T_wide_t))0};
@@ -561,8 +557,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
         T_wide_v own_2 = own;
         if (OPT_has_peephole) {
             const T_wide_v cell_read = READ(T_wide_t, data.cell, along_row(&g->cell_at, p, j, g->cell_per_j, 0), live, g->cell_reach);
-            const T_wide_v peephole_value = WIDEN(T_v, READ_IF(T_t, data.peephole, along_row(&g->peephole_at_2, p, j, g->peephole_per_j, 0),
-                live, g->peephole_reach, EVERY(interior) | MASK(lanes_from(j) < g->fault_size)));
+            const T_wide_v peephole_value = WIDEN(T_v, READ(T_t, data.peephole, along_row(&g->peephole_at_2, p, j, g->peephole_per_j, 0),
+                live, g->peephole_reach));
             own_2 = MULTIPLY_ADD(T_wide_v, peephole_value, cell_read, own);
         }
         const T_wide_v variance_value_2 = ROUNDED_PRODUCT(T_wide_v, own_2, (T_wide_v)1.0f);
@@ -640,8 +636,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
             T_wide_v own_2 = own;
             if (OPT_has_peephole) {
                 const T_wide_v cell_read = READ(T_wide_t, data.cell, along_row(&g->cell_at, p, j, g->cell_per_j, 0), live, g->cell_reach);
-                const T_wide_v peephole_value = WIDEN(T_v, READ_IF(T_t, data.peephole, along_row(&g->peephole_at_2, p, j, g->peephole_per_j,
-                    0), live, g->peephole_reach, EVERY(interior) | MASK(lanes_from(j) < g->fault_size)));
+                const T_wide_v peephole_value = WIDEN(T_v, READ(T_t, data.peephole, along_row(&g->peephole_at_2, p, j, g->peephole_per_j,
+                    0), live, g->peephole_reach));
                 own_2 = MULTIPLY_ADD(T_wide_v, peephole_value, cell_read, own);
             }
             variance_value_2 = ROUNDED_PRODUCT(T_wide_v, own_2, (T_wide_v)1.0f);
@@ -702,20 +698,20 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
     const T_wide_t standard_rsqrt = RSQRT(T_wide_t, standard_choice_2);
     const T_wide_t variance_3 = variance_sum_3 / g->my_H_as_float;
     const T_wide_t variance_4 = variance_3 + variance_value;
-    const truth fault_test = has_run(team, 4) && (!IS(T_t, f16) && (variance_4 < tiny_sum || variance_4 == (T_wide_t)INFINITY
+    const truth standard_test_2 = has_run(team, 4) && (!IS(T_t, f16) && (variance_4 < tiny_sum || variance_4 == (T_wide_t)INFINITY
         || ISNAN(T_wide_t, variance_4)));
-    const T_mixed_t gain_2 = fault_test ? CONVERT(T_mixed_t, T_wide_t, variance_4 < (T_wide_t)1.0f ? growing : shrinking) : (T_mixed_t)1;
+    const T_mixed_t gain_2 = standard_test_2 ? CONVERT(T_mixed_t, T_wide_t, variance_4 < (T_wide_t)1.0f ? growing : shrinking)
+        : (T_mixed_t)1;
     const T_wide_t new_variance_converted_2 = (T_wide_t)gain_2;
     T_wide_t centre_choice_2 = (T_wide_t)0.0f;
-    if (seldom(fault_test)) {
+    if (seldom(standard_test_2)) {
         T_wide_t centre_sum_4 = (T_wide_t)0.0f, centre_sum_levels_4[3] = {(T_wide_t)0};
         NO_UNROLL for (ix j = 0; j < g->H; j++) {
             const T_wide_t own = data.summed[affine_at(&g->summed_at_2, p) + j * g->summed_per_j];
             T_wide_t own_2 = own;
             if (OPT_has_peephole) {
                 const T_wide_t cell_read = data.cell[affine_at(&g->cell_at, p) + j * g->cell_per_j];
-                const T_wide_t peephole_value = WIDEN(T_t, interior || j < g->fault_size ? data.peephole[affine_at(&g->peephole_at_2, p) + j
-                    * g->peephole_per_j] : (T_t)0);
+                const T_wide_t peephole_value = WIDEN(T_t, data.peephole[affine_at(&g->peephole_at_2, p) + j * g->peephole_per_j]);
                 own_2 = MULTIPLY_ADD(T_wide_t, peephole_value, cell_read, own);
             }
             centre_sum_4 += ROUNDED_PRODUCT(T_wide_t, own_2, new_variance_converted_2);
@@ -725,17 +721,16 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
         centre_choice_2 = centre_sum_4;
     }
     const T_wide_t centre_5 = centre_choice_2 / g->my_H_as_float;
-    const T_wide_t standard_choice_3 = fault_test ? centre_5 : centre_2;
+    const T_wide_t standard_choice_3 = standard_test_2 ? centre_5 : centre_2;
     T_wide_t standard_choice_4 = variance_4;
-    if (seldom(fault_test)) {
+    if (seldom(standard_test_2)) {
         T_wide_t variance_sum_4 = (T_wide_t)0.0f, variance_sum_levels_4[3] = {(T_wide_t)0};
         NO_UNROLL for (ix j = 0; j < g->H; j++) {
             const T_wide_t own = data.summed[affine_at(&g->summed_at_2, p) + j * g->summed_per_j];
             T_wide_t own_2 = own;
             if (OPT_has_peephole) {
                 const T_wide_t cell_read = data.cell[affine_at(&g->cell_at, p) + j * g->cell_per_j];
-                const T_wide_t peephole_value = WIDEN(T_t, interior || j < g->fault_size ? data.peephole[affine_at(&g->peephole_at_2, p) + j
-                    * g->peephole_per_j] : (T_t)0);
+                const T_wide_t peephole_value = WIDEN(T_t, data.peephole[affine_at(&g->peephole_at_2, p) + j * g->peephole_per_j]);
                 own_2 = MULTIPLY_ADD(T_wide_t, peephole_value, cell_read, own);
             }
             const T_wide_t variance_difference = ROUNDED_PRODUCT(T_wide_t, own_2, new_variance_converted_2) - centre_5;
@@ -750,13 +745,13 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
     const T_wide_t standard_rsqrt_2 = RSQRT(T_wide_t, standard_choice_4);
     const T_wide_t variance_5 = variance_sum_2 / g->my_H_as_float;
     const T_wide_t variance_6 = variance_5 + variance_value;
-    const truth standard_test_2 = has_run(team, 4) && (!IS(T_t, f16) && (variance_6 < tiny_sum || variance_6 == (T_wide_t)INFINITY
+    const truth standard_test_3 = has_run(team, 4) && (!IS(T_t, f16) && (variance_6 < tiny_sum || variance_6 == (T_wide_t)INFINITY
         || ISNAN(T_wide_t, variance_6)));
-    const T_mixed_t gain_3 = standard_test_2 ? CONVERT(T_mixed_t, T_wide_t, variance_6 < (T_wide_t)1.0f ? growing : shrinking)
+    const T_mixed_t gain_3 = standard_test_3 ? CONVERT(T_mixed_t, T_wide_t, variance_6 < (T_wide_t)1.0f ? growing : shrinking)
         : (T_mixed_t)1;
     const T_wide_t new_variance_converted_3 = (T_wide_t)gain_3;
     T_wide_t centre_choice_3 = (T_wide_t)0.0f;
-    if (seldom(standard_test_2)) {
+    if (seldom(standard_test_3)) {
         T_wide_t centre_sum_4 = (T_wide_t)0.0f, centre_sum_levels_4[3] = {(T_wide_t)0};
         NO_UNROLL for (ix j = 0; j < g->H; j++) {
             const T_wide_t own = data.summed[affine_at(&g->summed_at_3, p) + j * g->summed_per_j];
@@ -767,9 +762,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
         centre_choice_3 = centre_sum_4;
     }
     const T_wide_t centre_6 = centre_choice_3 / g->my_H_as_float;
-    const T_wide_t standard_choice_5 = standard_test_2 ? centre_6 : centre_3;
+    const T_wide_t standard_choice_5 = standard_test_3 ? centre_6 : centre_3;
     T_wide_t standard_choice_6 = variance_6;
-    if (seldom(standard_test_2)) {
+    if (seldom(standard_test_3)) {
         T_wide_t variance_sum_4 = (T_wide_t)0.0f, variance_sum_levels_4[3] = {(T_wide_t)0};
         NO_UNROLL for (ix j = 0; j < g->H; j++) {
             const T_wide_t own = data.summed[affine_at(&g->summed_at_3, p) + j * g->summed_per_j];
@@ -783,25 +778,6 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
         standard_choice_6 = new_variance;
     }
     const T_wide_t standard_rsqrt_3 = RSQRT(T_wide_t, standard_choice_6);
-    const i32 fault_choice_3 = fault_test ? fault_choice : 0;
-    i32 fault_choice_4 = 0;
-    if (seldom(fault_test)) {
-        i32 fault_max = INT_MIN;
-        NO_UNROLL for (ix j = 0; j < g->H; j++)
-            fault_max = max_i32(fault_max, max_i32(max_i32(OPT_has_peephole ? (interior || j < g->fault_size ? 0 : 1) : 0, fault_choice_2),
-                fault_choice_3));
-        fault_choice_4 = fault_max;
-    }
-    const i32 fault_max = max_i32(fault_choice_4, 0);
-    const i32 fault_choice_5 = fault_test ? fault_max : fault_choice;
-    i32 fault_choice_6 = fault_choice;
-    if (seldom(fault_test)) {
-        i32 fault_max_2 = INT_MIN;
-        NO_UNROLL for (ix j = 0; j < g->H; j++)
-            fault_max_2 = max_i32(fault_max_2, max_i32(max_i32(max_i32(OPT_has_peephole ? (interior || j < g->fault_size ? 0 : 1) : 0,
-                fault_choice_2), fault_choice_3), fault_max));
-        fault_choice_6 = max_i32(fault_max_2, 0);
-    }
     // The results.
     if (runs(team, 4)) EACH_VECTOR(team, g->H, skew, j, live, slot, due, count, {
         const T_wide_v cell_read = READ(T_wide_t, data.cell, along_row(&g->cell_at, p, j, g->cell_per_j, 0), live, g->cell_reach);
@@ -823,7 +799,6 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
             forget = MULTIPLY_ADD(T_wide_v, standard, norm_value, forget_choice);
         }
         const T_wide_v admitted_negated = -forget;
-        const truth_v j_inside = EVERY(interior) | MASK(lanes_from(j) < g->fault_size);
         T_wide_v admitted;
         if (OPT_coupled) {
             admitted = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_v, -admitted_negated));
@@ -831,8 +806,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
             const T_wide_v own_3 = READ(T_wide_t, data.summed, along_row(&g->summed_at_2, p, j, g->summed_per_j, 0), live, g->summed_reach);
             T_wide_v own_4 = own_3;
             if (OPT_has_peephole) {
-                const T_wide_v peephole_value = WIDEN(T_v, READ_IF(T_t, data.peephole, along_row(&g->peephole_at_2, p, j, g->peephole_per_j,
-                    0), live, g->peephole_reach, j_inside));
+                const T_wide_v peephole_value = WIDEN(T_v, READ(T_t, data.peephole, along_row(&g->peephole_at_2, p, j, g->peephole_per_j,
+                    0), live, g->peephole_reach));
                 own_4 = MULTIPLY_ADD(T_wide_v, peephole_value, cell_read, own_3);
             }
             T_wide_v input = own_4;
@@ -860,16 +835,6 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
         }
         const T_wide_v fresh_value = MULTIPLY_ADD(T_wide_v, (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_v, admitted_negated)), cell_read,
             ROUNDED_PRODUCT(T_wide_v, admitted, TANH(T_wide_v, candidate)));
-        i32_v fault_choice_7 = 0;
-        if (!interior) {
-            fault_choice_7 = (i32_v)0;
-            if (!OPT_coupled) {
-                const i32_v fault_choice_8 = OPT_has_peephole ? (j_inside ? (i32_v)0 : (i32_v)1) : (i32_v)0;
-                fault_choice_7 = OPT_has_norm ? max_i32_v(max_i32_v(max_i32_v(max_i32_v(fault_choice_8, (i32_v)fault_choice_2),
-                    (i32_v)fault_choice_3), (i32_v)fault_choice_5), (i32_v)fault_choice_6) : fault_choice_8;
-            }
-        }
-        report_lanes(data.status, data.token, fault_choice_7, live);
         if (due)
             WRITE_ROW(T_wide_t, team, data.fresh, along_row(&g->fresh_at, p, j, g->fresh_per_j, 0), live, (g->zero_below_cell_clip != 0
                 ? MIN(T_wide_v, MAX(T_wide_v, fresh_value, (T_wide_v)fresh_negated), (T_wide_v)(g->cell_clip)) : fresh_value));
@@ -878,27 +843,27 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
 
 #define Result T_wide_t
 #if BUILD_lstm_6_short_rows
-#include "frames/short_rows_interior.cl"
+#include "frames/short_rows.cl"
 KERNEL(lstm_6_short_rows)(GIVEN_GEOMETRY given, INPUT(T_t) peephole, INPUT(T_wide_t) cell, INPUT(T_wide_t) summed, INPUT(T_t) norm,
-    INPUT(T_t) bias, OUTPUT(T_wide_t) fresh, OUTPUT(u32) status, u32 token) {
+    INPUT(T_t) bias, OUTPUT(T_wide_t) fresh) {
     OPEN_GEOMETRY(g, given);
     __local T_wide_t staged[STAGED_LENGTH] ALIGNED(32);
-    run(g, (Buffers){peephole, cell, summed, norm, bias, fresh, status, token}, fresh, &g->fresh_at, staged);
+    run(g, (Buffers){peephole, cell, summed, norm, bias, fresh}, fresh, &g->fresh_at, staged);
 }
 #elif BUILD_lstm_6_row
-#include "frames/teams_interior.cl"
+#include "frames/teams.cl"
 KERNEL(lstm_6_row)(GIVEN_GEOMETRY given, INPUT(T_t) peephole, INPUT(T_wide_t) cell, INPUT(T_wide_t) summed, INPUT(T_t) norm,
-    INPUT(T_t) bias, OUTPUT(T_wide_t) fresh, OUTPUT(u32) status, u32 token) {
+    INPUT(T_t) bias, OUTPUT(T_wide_t) fresh) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP] ALIGNED(32);
-    run(g, (Buffers){peephole, cell, summed, norm, bias, fresh, status, token}, scratch);
+    run(g, (Buffers){peephole, cell, summed, norm, bias, fresh}, scratch);
 }
 #endif
 #endif
 
 #if BUILD_lstm_6_column || BUILD_lstm_6_general
 // Writes fresh for `live` points from p on.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, Team team) {
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team team) {
     T_wide_v variance_value_held[HELD_LENGTH], variance_value_held_2[HELD_LENGTH], variance_value_held_3[HELD_LENGTH];
     const truth own_test = OPT_has_peephole && 0 <= (OPT_coupled ? 3 : 4) - 3;
     const T_wide_t variance_value = ROUNDED_PRODUCT(T_wide_t, g->eps * (T_wide_t)1.0f, (T_wide_t)1.0f);
@@ -906,9 +871,6 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const T_wide_t growing = IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f;
     const T_wide_t shrinking = IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f;
     const T_wide_t fresh_negated = -g->cell_clip;
-    const i32 fault_choice = g->zero_below_H != 0 ? max_i32(OPT_has_peephole ? (g->fault_in_bounds != 0 ? 0 : 1) : 0, OPT_has_peephole
-        ? (g->fault_in_bounds_2 != 0 ? 0 : 1) : 0) : 0;
-    const i32 fault_choice_2 = !IS(T_t, f16) ? fault_choice : 0;
     // Pass 1: centre_sum, centre_sum.
     T_wide_v centre_sum = (T_wide_v)0.0f, centre_sum_levels[3] = {(T_wide_v)0};
     T_wide_v centre_sum_2 = (T_wide_v)0.0f, centre_sum_levels_2[3] = {(T_wide_v)0};
@@ -942,8 +904,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
         T_wide_v own_2 = own;
         if (OPT_has_peephole) {
             const T_wide_v cell_read = READ(T_wide_t, data.cell, across(&g->cell_at, p, j * g->cell_per_j), live, g->cell_reach);
-            const T_wide_v peephole_value = WIDEN(T_v, READ_WHEN(T_t, data.peephole, across(&g->peephole_at_2, p, j * g->peephole_per_j),
-                live, g->peephole_reach, interior || j < g->fault_size));
+            const T_wide_v peephole_value = WIDEN(T_v, READ(T_t, data.peephole, across(&g->peephole_at_2, p, j * g->peephole_per_j), live,
+                g->peephole_reach));
             own_2 = MULTIPLY_ADD(T_wide_v, peephole_value, cell_read, own);
         }
         const T_wide_v variance_value_2 = ROUNDED_PRODUCT(T_wide_v, own_2, (T_wide_v)1.0f);
@@ -1003,8 +965,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
             T_wide_v own_2 = own;
             if (OPT_has_peephole) {
                 const T_wide_v cell_read = READ(T_wide_t, data.cell, across(&g->cell_at, p, j * g->cell_per_j), live, g->cell_reach);
-                const T_wide_v peephole_value = WIDEN(T_v, READ_WHEN(T_t, data.peephole, across(&g->peephole_at_2, p,
-                    j * g->peephole_per_j), live, g->peephole_reach, interior || j < g->fault_size));
+                const T_wide_v peephole_value = WIDEN(T_v, READ(T_t, data.peephole, across(&g->peephole_at_2, p, j * g->peephole_per_j),
+                    live, g->peephole_reach));
                 own_2 = MULTIPLY_ADD(T_wide_v, peephole_value, cell_read, own);
             }
             variance_value_2 = ROUNDED_PRODUCT(T_wide_v, own_2, (T_wide_v)1.0f);
@@ -1066,41 +1028,41 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const T_wide_v standard_rsqrt = RSQRT(T_wide_v, standard_choice_2);
     const T_wide_v variance_3 = variance_sum_3 / g->my_H_as_float;
     const T_wide_v variance_4 = variance_3 + variance_value;
-    const truth_v fault_test = EVERY(has_run(team, 4)) & (EVERY(!IS(T_t, f16)) & (MASK(variance_4 < tiny_sum)
+    const truth_v standard_test_2 = EVERY(has_run(team, 4)) & (EVERY(!IS(T_t, f16)) & (MASK(variance_4 < tiny_sum)
         | MASK(variance_4 == (T_wide_t)INFINITY) | ISNAN(T_wide_v, variance_4)));
-    const T_mixed_v gain_2 = SELECT(T_mixed_v, fault_test, CONVERT(T_mixed_v, T_wide_v, SELECT(T_wide_v, MASK(variance_4 < (T_wide_t)1.0f),
-        (T_wide_v)growing, (T_wide_v)shrinking)), (T_mixed_v)1);
+    const T_mixed_v gain_2 = SELECT(T_mixed_v, standard_test_2, CONVERT(T_mixed_v, T_wide_v,
+        SELECT(T_wide_v, MASK(variance_4 < (T_wide_t)1.0f), (T_wide_v)growing, (T_wide_v)shrinking)), (T_mixed_v)1);
     const T_wide_v new_variance_converted_2 = CAST(T_wide_v, gain_2);
     T_wide_v centre_choice_2 = (T_wide_v)0.0f;
-    if (seldom(any_lane(fault_test))) {
+    if (seldom(any_lane(standard_test_2))) {
         T_wide_v centre_sum_4 = (T_wide_v)0.0f, centre_sum_levels_4[3] = {(T_wide_v)0};
         NO_UNROLL for (ix j = 0; j < g->H; j++) {
             const T_wide_v own = READ(T_wide_t, data.summed, across(&g->summed_at_2, p, j * g->summed_per_j), live, g->summed_reach);
             T_wide_v own_2 = own;
             if (OPT_has_peephole) {
                 const T_wide_v cell_read = READ(T_wide_t, data.cell, across(&g->cell_at, p, j * g->cell_per_j), live, g->cell_reach);
-                const T_wide_v peephole_value = WIDEN(T_v, READ_WHEN(T_t, data.peephole, across(&g->peephole_at_2, p,
-                    j * g->peephole_per_j), live, g->peephole_reach, interior || j < g->fault_size));
+                const T_wide_v peephole_value = WIDEN(T_v, READ(T_t, data.peephole, across(&g->peephole_at_2, p, j * g->peephole_per_j),
+                    live, g->peephole_reach));
                 own_2 = MULTIPLY_ADD(T_wide_v, peephole_value, cell_read, own);
             }
             centre_sum_4 += ROUNDED_PRODUCT(T_wide_v, own_2, new_variance_converted_2);
             CARRY(T_wide_v, centre_sum_4, centre_sum_levels_4, (j + 1));
         }
         ADD_LEVELS(T_wide_v, centre_sum_4, centre_sum_levels_4, g->H);
-        centre_choice_2 = SELECT(T_wide_v, fault_test, centre_sum_4, centre_choice_2);
+        centre_choice_2 = SELECT(T_wide_v, standard_test_2, centre_sum_4, centre_choice_2);
     }
     const T_wide_v centre_5 = centre_choice_2 / g->my_H_as_float;
-    const T_wide_v standard_choice_3 = SELECT(T_wide_v, fault_test, centre_5, centre_2);
+    const T_wide_v standard_choice_3 = SELECT(T_wide_v, standard_test_2, centre_5, centre_2);
     T_wide_v standard_choice_4 = variance_4;
-    if (seldom(any_lane(fault_test))) {
+    if (seldom(any_lane(standard_test_2))) {
         T_wide_v variance_sum_4 = (T_wide_v)0.0f, variance_sum_levels_4[3] = {(T_wide_v)0};
         NO_UNROLL for (ix j = 0; j < g->H; j++) {
             const T_wide_v own = READ(T_wide_t, data.summed, across(&g->summed_at_2, p, j * g->summed_per_j), live, g->summed_reach);
             T_wide_v own_2 = own;
             if (OPT_has_peephole) {
                 const T_wide_v cell_read = READ(T_wide_t, data.cell, across(&g->cell_at, p, j * g->cell_per_j), live, g->cell_reach);
-                const T_wide_v peephole_value = WIDEN(T_v, READ_WHEN(T_t, data.peephole, across(&g->peephole_at_2, p,
-                    j * g->peephole_per_j), live, g->peephole_reach, interior || j < g->fault_size));
+                const T_wide_v peephole_value = WIDEN(T_v, READ(T_t, data.peephole, across(&g->peephole_at_2, p, j * g->peephole_per_j),
+                    live, g->peephole_reach));
                 own_2 = MULTIPLY_ADD(T_wide_v, peephole_value, cell_read, own);
             }
             const T_wide_v variance_difference = ROUNDED_PRODUCT(T_wide_v, own_2, new_variance_converted_2) - centre_5;
@@ -1110,18 +1072,18 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
         ADD_LEVELS(T_wide_v, variance_sum_4, variance_sum_levels_4, g->H);
         const T_wide_v variance_5 = variance_sum_4 / g->my_H_as_float;
         const T_wide_v new_variance = variance_5 + ROUNDED_PRODUCT(T_wide_v, g->eps * new_variance_converted_2, new_variance_converted_2);
-        standard_choice_4 = SELECT(T_wide_v, fault_test, new_variance, standard_choice_4);
+        standard_choice_4 = SELECT(T_wide_v, standard_test_2, new_variance, standard_choice_4);
     }
     const T_wide_v standard_rsqrt_2 = RSQRT(T_wide_v, standard_choice_4);
     const T_wide_v variance_5 = variance_sum_2 / g->my_H_as_float;
     const T_wide_v variance_6 = variance_5 + variance_value;
-    const truth_v standard_test_2 = EVERY(has_run(team, 4)) & (EVERY(!IS(T_t, f16)) & (MASK(variance_6 < tiny_sum)
+    const truth_v standard_test_3 = EVERY(has_run(team, 4)) & (EVERY(!IS(T_t, f16)) & (MASK(variance_6 < tiny_sum)
         | MASK(variance_6 == (T_wide_t)INFINITY) | ISNAN(T_wide_v, variance_6)));
-    const T_mixed_v gain_3 = SELECT(T_mixed_v, standard_test_2, CONVERT(T_mixed_v, T_wide_v,
+    const T_mixed_v gain_3 = SELECT(T_mixed_v, standard_test_3, CONVERT(T_mixed_v, T_wide_v,
         SELECT(T_wide_v, MASK(variance_6 < (T_wide_t)1.0f), (T_wide_v)growing, (T_wide_v)shrinking)), (T_mixed_v)1);
     const T_wide_v new_variance_converted_3 = CAST(T_wide_v, gain_3);
     T_wide_v centre_choice_3 = (T_wide_v)0.0f;
-    if (seldom(any_lane(standard_test_2))) {
+    if (seldom(any_lane(standard_test_3))) {
         T_wide_v centre_sum_4 = (T_wide_v)0.0f, centre_sum_levels_4[3] = {(T_wide_v)0};
         NO_UNROLL for (ix j = 0; j < g->H; j++) {
             const T_wide_v own = READ(T_wide_t, data.summed, across(&g->summed_at_3, p, j * g->summed_per_j), live, g->summed_reach);
@@ -1129,12 +1091,12 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
             CARRY(T_wide_v, centre_sum_4, centre_sum_levels_4, (j + 1));
         }
         ADD_LEVELS(T_wide_v, centre_sum_4, centre_sum_levels_4, g->H);
-        centre_choice_3 = SELECT(T_wide_v, standard_test_2, centre_sum_4, centre_choice_3);
+        centre_choice_3 = SELECT(T_wide_v, standard_test_3, centre_sum_4, centre_choice_3);
     }
     const T_wide_v centre_6 = centre_choice_3 / g->my_H_as_float;
-    const T_wide_v standard_choice_5 = SELECT(T_wide_v, standard_test_2, centre_6, centre_3);
+    const T_wide_v standard_choice_5 = SELECT(T_wide_v, standard_test_3, centre_6, centre_3);
     T_wide_v standard_choice_6 = variance_6;
-    if (seldom(any_lane(standard_test_2))) {
+    if (seldom(any_lane(standard_test_3))) {
         T_wide_v variance_sum_4 = (T_wide_v)0.0f, variance_sum_levels_4[3] = {(T_wide_v)0};
         NO_UNROLL for (ix j = 0; j < g->H; j++) {
             const T_wide_v own = READ(T_wide_t, data.summed, across(&g->summed_at_3, p, j * g->summed_per_j), live, g->summed_reach);
@@ -1145,29 +1107,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
         ADD_LEVELS(T_wide_v, variance_sum_4, variance_sum_levels_4, g->H);
         const T_wide_v variance_7 = variance_sum_4 / g->my_H_as_float;
         const T_wide_v new_variance = variance_7 + ROUNDED_PRODUCT(T_wide_v, g->eps * new_variance_converted_3, new_variance_converted_3);
-        standard_choice_6 = SELECT(T_wide_v, standard_test_2, new_variance, standard_choice_6);
+        standard_choice_6 = SELECT(T_wide_v, standard_test_3, new_variance, standard_choice_6);
     }
     const T_wide_v standard_rsqrt_3 = RSQRT(T_wide_v, standard_choice_6);
-    const i32_v fault_choice_3 = fault_test ? (i32_v)fault_choice : (i32_v)0;
-    i32_v fault_choice_4 = 0;
-    if (seldom(any_lane(fault_test))) {
-        i32_v fault_max = INT_MIN;
-        NO_UNROLL for (ix j = 0; j < g->H; j++)
-            fault_max = max_i32_v(fault_max, max_i32_v((i32_v)(max_i32(OPT_has_peephole ? (interior || j < g->fault_size ? 0 : 1) : 0,
-                fault_choice_2)), fault_choice_3));
-        fault_choice_4 = fault_test ? fault_max : fault_choice_4;
-    }
-    const i32_v fault_max = max_i32_v(fault_choice_4, (i32_v)0);
-    const i32_v fault_choice_5 = fault_test ? fault_max : (i32_v)fault_choice;
-    i32_v fault_choice_6 = (i32_v)fault_choice;
-    if (seldom(any_lane(fault_test))) {
-        i32_v fault_max_2 = INT_MIN;
-        NO_UNROLL for (ix j = 0; j < g->H; j++)
-            fault_max_2 = max_i32_v(fault_max_2,
-                max_i32_v(max_i32_v((i32_v)(max_i32(OPT_has_peephole ? (interior || j < g->fault_size ? 0 : 1) : 0, fault_choice_2)),
-                fault_choice_3), fault_max));
-        fault_choice_6 = fault_test ? max_i32_v(fault_max_2, (i32_v)0) : fault_choice_6;
-    }
     // The results.
     if (runs(team, 4)) EACH_STEP(team, g->H, j, slot, due, count, {
         const T_wide_v cell_read = READ(T_wide_t, data.cell, across(&g->cell_at, p, j * g->cell_per_j), live, g->cell_reach);
@@ -1187,7 +1129,6 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
             forget = MULTIPLY_ADD(T_wide_v, standard, norm_value, forget_choice);
         }
         const T_wide_v admitted_negated = -forget;
-        const truth j_inside = interior || j < g->fault_size;
         T_wide_v admitted;
         if (OPT_coupled) {
             admitted = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_v, -admitted_negated));
@@ -1195,8 +1136,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
             const T_wide_v own_3 = READ(T_wide_t, data.summed, across(&g->summed_at_2, p, j * g->summed_per_j), live, g->summed_reach);
             T_wide_v own_4 = own_3;
             if (OPT_has_peephole) {
-                const T_wide_v peephole_value = WIDEN(T_v, READ_WHEN(T_t, data.peephole, across(&g->peephole_at_2, p,
-                    j * g->peephole_per_j), live, g->peephole_reach, j_inside));
+                const T_wide_v peephole_value = WIDEN(T_v, READ(T_t, data.peephole, across(&g->peephole_at_2, p, j * g->peephole_per_j),
+                    live, g->peephole_reach));
                 own_4 = MULTIPLY_ADD(T_wide_v, peephole_value, cell_read, own_3);
             }
             T_wide_v input = own_4;
@@ -1222,16 +1163,6 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
         }
         const T_wide_v fresh_value = MULTIPLY_ADD(T_wide_v, (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_v, admitted_negated)), cell_read,
             ROUNDED_PRODUCT(T_wide_v, admitted, TANH(T_wide_v, candidate)));
-        i32_v fault_choice_7 = 0;
-        if (!interior) {
-            fault_choice_7 = (i32_v)0;
-            if (!OPT_coupled) {
-                const i32 fault_choice_8 = OPT_has_peephole ? (j_inside ? 0 : 1) : 0;
-                fault_choice_7 = OPT_has_norm ? max_i32_v(max_i32_v(max_i32_v((i32_v)(max_i32(fault_choice_8, fault_choice_2)),
-                    fault_choice_3), fault_choice_5), fault_choice_6) : (i32_v)fault_choice_8;
-            }
-        }
-        report_lanes(data.status, data.token, fault_choice_7, live);
         if (due)
             WRITE(T_wide_t, data.fresh, across(&g->fresh_at, p, j * g->fresh_per_j), live, g->zero_below_cell_clip != 0
                 ? MIN(T_wide_v, MAX(T_wide_v, fresh_value, (T_wide_v)fresh_negated), (T_wide_v)(g->cell_clip)) : fresh_value);
@@ -1239,19 +1170,19 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
 }
 
 #if BUILD_lstm_6_column
-#include "frames/teams_columns_interior.cl"
+#include "frames/teams_columns.cl"
 KERNEL(lstm_6_column)(GIVEN_GEOMETRY given, INPUT(T_t) peephole, INPUT(T_wide_t) cell, INPUT(T_wide_t) summed, INPUT(T_t) norm,
-    INPUT(T_t) bias, OUTPUT(T_wide_t) fresh, OUTPUT(u32) status, u32 token) {
+    INPUT(T_t) bias, OUTPUT(T_wide_t) fresh) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
-    run(g, (Buffers){peephole, cell, summed, norm, bias, fresh, status, token}, scratch);
+    run(g, (Buffers){peephole, cell, summed, norm, bias, fresh}, scratch);
 }
 #elif BUILD_lstm_6_general
-#include "frames/general_lanes_interior_team.cl"
+#include "frames/general_lanes_team.cl"
 __kernel void lstm_6_general(GIVEN_GEOMETRY given, INPUT(T_t) peephole, INPUT(T_wide_t) cell, INPUT(T_wide_t) summed, INPUT(T_t) norm,
-    INPUT(T_t) bias, OUTPUT(T_wide_t) fresh, OUTPUT(u32) status, u32 token) {
+    INPUT(T_t) bias, OUTPUT(T_wide_t) fresh) {
     OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){peephole, cell, summed, norm, bias, fresh, status, token});
+    run(g, (Buffers){peephole, cell, summed, norm, bias, fresh});
 }
 #endif
 #endif

@@ -160,8 +160,7 @@ def plan(call: Call) -> None:
                 general(block, anew=True)
 
         if not (norm is ABSENT and projection is ABSENT) and B * H > 0:  # Computes fresh.
-            extent = ints(B)
-            interior, fresh_at = limit(whole_box(extent), (G - H - 1 + min(0, -(H - 1)), 0)), ints(fresh.offset, fresh.strides[0])
+            fresh_at = ints(fresh.offset, fresh.strides[0])
             f = (3 if coupled else 4) - 3
             peephole_at, cell_at = ints(peephole.offset + f * H * at(peephole.strides, 0), 0), ints(cell.offset, cell.strides[0])
             summed_at = ints(summed.offset + f * H * summed.strides[1], summed.strides[0])
@@ -171,7 +170,7 @@ def plan(call: Call) -> None:
             third_summed_at = ints(summed.offset + (f + 1) * H * summed.strides[1], summed.strides[0])
             third_norm_at = (norm.offset + (f + 1) * H * at(norm.strides, 0), 0)
             third_bias_at = (bias.offset + (f + 1) * H * at(bias.strides, 0), 0)
-            block = Block(Stage(call, target, "lstm_6"), extent, (*fresh_at, *peephole_at, *cell_at, *summed_at, *norm_at, *bias_at,
+            block = Block(Stage(call, target, "lstm_6"), (B,), (*fresh_at, *peephole_at, *cell_at, *summed_at, *norm_at, *bias_at,
                     *second_peephole_at, *second_summed_at, *second_norm_at, *second_bias_at, *third_summed_at, *third_norm_at,
                     *third_bias_at), (unchanged(peephole, "peephole"), unchanged(cell), unchanged(summed), unchanged(norm, "norm"),
                     unchanged(bias, "bias"), changed(fresh)),
@@ -179,9 +178,8 @@ def plan(call: Call) -> None:
                     "OPT_coupled": coupled, "OPT_has_bias": bias is not ABSENT},
                 scalars=(typed(T_wide, H), typed(T_wide, eps), typed(T_wide, cell_clip)),
                 values=(H, fresh.strides[1], convert(cell_clip, "f32") > 0.0, at(peephole.strides, 0), cell.strides[1], summed.strides[1],
-                    at(norm.strides, 0), at(bias.strides, 0), G - H, H > 0, G - H > 0, H - 1 < G - H), spans=((3 if coupled else 4) - 3,),
-                faults=("recurrent.op:56: peephole[hole * H + j] is outside peephole",), may_fault=not covers(interior, extent),
-                boxes=interior, lengths=(H,), item=BYTES[T_wide], sweeps=True, leader=fresh_at)
+                    at(norm.strides, 0), at(bias.strides, 0)), spans=((3 if coupled else 4) - 3,), lengths=(H,), item=BYTES[T_wide],
+                sweeps=True, leader=fresh_at)
             lanes = Lanes((Access(peephole_at, factors=(at(peephole.strides, 0),), unused=not (peephole is not ABSENT and f >= 0)),
                     Access(cell_at, factors=(cell.strides[1],)), Access(summed_at, factors=(summed.strides[1],)),
                     Access(norm_at, factors=(at(norm.strides, 0),), unused=norm is ABSENT),
@@ -306,7 +304,7 @@ class LstmOp(Op):
         optional("coupled", "bool", "False"), optional("cell_clip", "scalar", "0.0", type="f64"),
         optional("projection_clip", "scalar", "0.0", type="f64"), optional("reverse", "bool", "False"),
         optional("eps", "scalar", "1e-08", type="f64"), types={"T": FLOAT}, windows=False,
-        digests={"_lstm.cl": "13b7141f", "specs/recurrent.op": "c4593ab4", "specs/activation.op": "cb82b4d6",
+        digests={"_lstm.cl": "53e9219f", "specs/recurrent.op": "c4593ab4", "specs/activation.op": "cb82b4d6",
             "specs/rescaling.op": "774947be"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, w: Any, r: Any, bias: Any = None, h0: Any = None, c0: Any = None, peephole: Any = None,

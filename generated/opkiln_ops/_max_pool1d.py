@@ -2,8 +2,7 @@
 
 from typing import TYPE_CHECKING, Any, Literal, Unpack
 from ._planning import (BYTES, Call, NUMBER, Op, Parameter, QUANTIZED, RunOptions, Sequence, affine, arguments, at, between, ceildiv,
-    define, floordiv, given, limit, optional, place, prod, quantization, reach, require, require_least, require_length, require_sizes,
-    whole_box, zeros)
+    define, floordiv, given, limit, optional, place, prod, quantization, reach, require, require_least, require_length, whole_box, zeros)
 from ._schedules import Access, Block, Lanes, Stage, changed, general, unchanged, vectors
 
 
@@ -29,7 +28,6 @@ def plan(call: Call) -> None:
     span_ = W + pad[0] + pad[1] - reach_
     count = (ceildiv(span_, stride[0]) if ceil_mode else floordiv(span_, stride[0])) + 1
     OW = count - 1 if W + pad[0] <= (count - 1) * stride[0] else count
-    require_sizes(call, OW=OW)
     y = call.output("y", T, (*A, OW, *B), x.scale, x.zero_point)
     if (target := call.target) is None:
         return

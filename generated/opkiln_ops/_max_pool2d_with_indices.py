@@ -2,8 +2,7 @@
 
 from typing import TYPE_CHECKING, Any, Literal, Unpack
 from ._planning import (BYTES, Call, NUMBER, Op, Parameter, QUANTIZED, RunOptions, Sequence, affine, arguments, at, between, ceildiv,
-    define, floordiv, given, optional, place, prod, quantization, reach, require, require_least, require_length, require_sizes, span_join,
-    zeros)
+    define, floordiv, given, optional, place, prod, quantization, reach, require, require_least, require_length, span_join, zeros)
 from ._schedules import Access, Block, Lanes, Stage, changed, general, unchanged, vectors
 
 
@@ -36,7 +35,6 @@ def plan(call: Call) -> None:
     W_span = W + pad[1] + pad[3] - second_reach
     W_count = (ceildiv(W_span, stride[1]) if ceil_mode else floordiv(W_span, stride[1])) + 1
     OW = W_count - 1 if W + pad[1] <= (W_count - 1) * stride[1] else W_count
-    require_sizes(call, OH=OH, OW=OW)
     y, indices = call.output("y", T, (*A, OH, OW, *B), x.scale, x.zero_point), call.output("indices", "i64", (*A, OH, OW, *B))
     if (target := call.target) is None:
         return

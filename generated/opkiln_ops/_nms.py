@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING, Any, Unpack
 from ._planning import (BYTES, Call, FLOAT, Op, Parameter, RunOptions, WIDE, arguments, between, ceildiv, covers, define, dot, exactly,
-    fits_32_bits, given, inf, ints, is_exact, limit, mod, optional, ravel, reach, replace, require, require_sizes, reserve, shl, shr,
-    span_join, temp, typed, unbounded, whole_box)
+    fits_32_bits, given, inf, ints, is_exact, limit, mod, optional, ravel, reach, replace, require, reserve, shl, shr, span_join, temp,
+    typed, unbounded, whole_box)
 from ._schedules import Access, Block, Lanes, Stage, changed, column, general, row, unchanged, vectors
 
 
@@ -22,7 +22,6 @@ def plan(call: Call) -> None:
     K = min(candidates, N)
     Slots, Words = min(limit_, K), ceildiv(K, 64)
     require(call, N < 1073741824, "top_k: the axis must be shorter than 2^30")
-    require_sizes(call, Words=Words)
     indices, count = call.output("indices", "i64", (limit_,)), call.output("count", "i64", ())
     short_sum1 = fits_32_bits(between(0, 1) * between(0, 64))
     if (target := call.target) is None:

@@ -463,23 +463,20 @@ typedef struct SLOT {
     SLOT Nest nest;
     Affine fresh_at, summed_at, peephole_at, cell_at, norm_at, bias_at, summed_at_2, peephole_at_2, norm_at_2, bias_at_2, summed_at_3,
         norm_at_3, bias_at_3;
-    Box interior; Reach summed_reach, peephole_reach, cell_reach, norm_reach, bias_reach, fresh_reach;
-    ix H, fresh_per_j, zero_below_cell_clip, summed_per_j, peephole_per_j, cell_per_j, norm_per_j, bias_per_j, fault_size, zero_below_H,
-        fault_in_bounds, fault_in_bounds_2;
+    Reach summed_reach, peephole_reach, cell_reach, norm_reach, bias_reach, fresh_reach;
+    ix H, fresh_per_j, zero_below_cell_clip, summed_per_j, peephole_per_j, cell_per_j, norm_per_j, bias_per_j;
 } Geometry;
 typedef struct { __global const i16 *summed; __global const qi16 *peephole, *cell, *norm; __global const i32 *bias; __global qi16 *fresh;
-    __global u32 *status; u32 token; } Buffers;
+    } Buffers;
 
 #if BUILD_qlstm_5_short_rows || BUILD_qlstm_5_row
 // Writes fresh at the point p, with vectors along its long loops.
-INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Team team) {
+INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     const ix skew = skew_of(&g->fresh_at, p);
     const truth product_test = OPT_has_peephole && 0 <= (OPT_coupled ? 3 : 4) - 3;
     const i32 own_converted = widen_i16(saturate_i64_i16(shr_i64(add_i64(mul_i64(0L, g->multiplier_as_integer), g->own_constant),
         g->shift_as_integer)));
     const i64 fresh_converted = (i64)g->c0_zero_point;
-    const i32 fault_choice = g->zero_below_H != 0 ? max_i32(OPT_has_peephole ? (g->fault_in_bounds != 0 ? 0 : 1) : 0, OPT_has_peephole
-        ? (g->fault_in_bounds_2 != 0 ? 0 : 1) : 0) : 0;
     // Pass 1: total_sum, squares_sum, total_sum, squares_sum.
     RUNNING(short_sum3_t) total_sum_so_far = (RUNNING(short_sum3_t))0;
     RUNNING(short_sum4_t) squares_sum_so_far = (RUNNING(short_sum4_t))0;
@@ -528,8 +525,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
         i32_v product = 0;
         if (OPT_has_peephole) {
             const qi16_v cell_read = READ(qi16, data.cell, along_row(&g->cell_at, p, j, g->cell_per_j, 0), live, g->cell_reach);
-            const qi16_v peephole_read = READ_IF(qi16, data.peephole, along_row(&g->peephole_at_2, p, j, g->peephole_per_j, 0), live,
-                g->peephole_reach, EVERY(interior) | MASK(lanes_from(j) < g->fault_size));
+            const qi16_v peephole_read = READ(qi16, data.peephole, along_row(&g->peephole_at_2, p, j, g->peephole_per_j, 0), live,
+                g->peephole_reach);
             product = mul_i32_v(sub_i32_v(code_qi16_v(peephole_read), (i32_v)(g->peephole_zero_point)), sub_i32_v(code_qi16_v(cell_read),
                 (i32_v)(g->c0_zero_point)));
         }
@@ -556,26 +553,19 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
     }
     const i64 total_2 = (i64)total_sum_3;
     const i64 squares_2 = (i64)squares_sum_3;
-    const i64 fault_sum = add_i64(sub_i64(mul_i64(squares_2, g->my_H_as_integer), mul_i64(total_2, total_2)), g->H_times_H_as_integer);
+    const i64 standard_sum_2 = add_i64(sub_i64(mul_i64(squares_2, g->my_H_as_integer), mul_i64(total_2, total_2)), g->H_times_H_as_integer);
     i64 root_2 = 0L;
     for (ix n = 0; n < 31; n++) {
-        const i64 fault_sum_2 = add_i64(root_2, (i64)SHL(ix, 1, 30 - n));
-        root_2 = mul_i64(fault_sum_2, fault_sum_2) <= fault_sum ? fault_sum_2 : root_2;
+        const i64 standard_sum_3 = add_i64(root_2, (i64)SHL(ix, 1, 30 - n));
+        root_2 = mul_i64(standard_sum_3, standard_sum_3) <= standard_sum_2 ? standard_sum_3 : root_2;
     }
     const i64 total_3 = (i64)total_sum_2;
     const i64 squares_3 = (i64)squares_sum_2;
-    const i64 standard_sum_2 = add_i64(sub_i64(mul_i64(squares_3, g->my_H_as_integer), mul_i64(total_3, total_3)), g->H_times_H_as_integer);
+    const i64 standard_sum_3 = add_i64(sub_i64(mul_i64(squares_3, g->my_H_as_integer), mul_i64(total_3, total_3)), g->H_times_H_as_integer);
     i64 root_3 = 0L;
     for (ix n = 0; n < 31; n++) {
-        const i64 standard_sum_3 = add_i64(root_3, (i64)SHL(ix, 1, 30 - n));
-        root_3 = mul_i64(standard_sum_3, standard_sum_3) <= standard_sum_2 ? standard_sum_3 : root_3;
-    }
-    i64 root_4 = 0L;
-    i32 fault_value = 0;
-    for (ix n = 0; n < 31; n++) {
-        const i64 fault_sum_2 = add_i64(root_4, (i64)SHL(ix, 1, 30 - n));
-        fault_value = max_i32(fault_value, fault_choice);
-        root_4 = mul_i64(fault_sum_2, fault_sum_2) <= fault_sum ? fault_sum_2 : root_4;
+        const i64 standard_sum_4 = add_i64(root_3, (i64)SHL(ix, 1, 30 - n));
+        root_3 = mul_i64(standard_sum_4, standard_sum_4) <= standard_sum_3 ? standard_sum_4 : root_3;
     }
     // The results.
     if (runs(team, 2)) EACH_VECTOR(team, g->H, skew, j, live, slot, due, count, {
@@ -632,44 +622,43 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
             add_i64_v((i64_v)1073741824L, shr_i64_v(series, floordiv_i64_v(exponent, (i64_v)744261118L)))), (i64_v)1L), (i64_v)1L);
         const i32_v upper = CAST(i32_v, upper_shr);
         const i32_v forget = min_i32_v(exponent_product < 0 ? sub_i32_v((i32_v)32768, upper) : upper, (i32_v)32767);
-        const i32_v own_3 = widen_i16_v(READ(i16, data.summed, along_row(&g->summed_at_2, p, j, g->summed_per_j, 0), live,
-            g->summed_reach));
-        const truth_v j_inside = EVERY(interior) | MASK(lanes_from(j) < g->fault_size);
-        i32_v product_2 = 0;
-        if (OPT_has_peephole) {
-            const qi16_v peephole_read = READ_IF(qi16, data.peephole, along_row(&g->peephole_at_2, p, j, g->peephole_per_j, 0), live,
-                g->peephole_reach, j_inside);
-            product_2 = mul_i32_v(sub_i32_v(code_qi16_v(peephole_read), (i32_v)(g->peephole_zero_point)), product_converted);
-        }
-        const i32_v own_4 = widen_i16_v(saturate_i32_i16_v(add_i32_v(own_3,
-            widen_i16_v(saturate_i64_i16_v(shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, product_2), (i64_v)(g->multiplier_as_integer)),
-            (i64_v)(g->own_constant)), (i64_v)(g->shift_as_integer)))))));
-        i32_v exponent_choice_2 = own_4;
-        if (OPT_has_norm) {
-            i64_v weighted = (i64_v)0L;
-            if (OPT_has_norm) {
-                const i32_v standard = CAST(i32_v,
-                    floordiv_i64_v(mul_i64_v(sub_i64_v(mul_i64_v(CAST(i64_v, own_4), (i64_v)(g->my_H_as_integer)), (i64_v)total_2),
-                    (i64_v)1024L), (i64_v)root_2));
-                const qi16_v norm_read = READ(qi16, data.norm, along_row(&g->norm_at_2, p, j, g->norm_per_j, 0), live, g->norm_reach);
-                i64_v weighted_choice = (i64_v)0L;
-                if (OPT_has_bias) {
-                    const i32_v bias_read = READ(i32, data.bias, along_row(&g->bias_at_2, p, j, g->bias_per_j, 0), live, g->bias_reach);
-                    weighted_choice = CAST(i64_v, bias_read);
-                }
-                weighted = add_i64_v(mul_i64_v(CAST(i64_v, standard),
-                    CAST(i64_v, sub_i32_v(code_qi16_v(norm_read), (i32_v)(g->norm_zero_point)))), weighted_choice);
-            }
-            exponent_choice_2 = widen_i16_v(saturate_i64_i16_v(shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, saturate_i64_i32_v(weighted)),
-                (i64_v)(g->multiplier_as_integer_2)), (i64_v)(g->exponent_constant)), (i64_v)(g->shift_as_integer_2))));
-        }
-        const i32_v exponent_product_2 = mul_i32_v((i32_v)16, exponent_choice_2);
-        const i64_v exponent_2 = shl_i64_v(min_i64_v(CAST(i64_v, abs_i32_v(exponent_product_2)), (i64_v)2097152L), (i64_v)14L);
-        const i64_v rest_2 = mod_i64_v(exponent_2, (i64_v)744261118L);
         i32_v admitted_choice;
         if (OPT_coupled) {
             admitted_choice = sub_i32_v((i32_v)32767, forget);
         } else {
+            const i32_v own_3 = widen_i16_v(READ(i16, data.summed, along_row(&g->summed_at_2, p, j, g->summed_per_j, 0), live,
+                g->summed_reach));
+            i32_v product_2 = 0;
+            if (OPT_has_peephole) {
+                const qi16_v peephole_read = READ(qi16, data.peephole, along_row(&g->peephole_at_2, p, j, g->peephole_per_j, 0), live,
+                    g->peephole_reach);
+                product_2 = mul_i32_v(sub_i32_v(code_qi16_v(peephole_read), (i32_v)(g->peephole_zero_point)), product_converted);
+            }
+            const i32_v own_4 = widen_i16_v(saturate_i32_i16_v(add_i32_v(own_3,
+                widen_i16_v(saturate_i64_i16_v(shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, product_2), (i64_v)(g->multiplier_as_integer)),
+                (i64_v)(g->own_constant)), (i64_v)(g->shift_as_integer)))))));
+            i32_v exponent_choice_2 = own_4;
+            if (OPT_has_norm) {
+                i64_v weighted = (i64_v)0L;
+                if (OPT_has_norm) {
+                    const i32_v standard = CAST(i32_v,
+                        floordiv_i64_v(mul_i64_v(sub_i64_v(mul_i64_v(CAST(i64_v, own_4), (i64_v)(g->my_H_as_integer)), (i64_v)total_2),
+                        (i64_v)1024L), (i64_v)root_2));
+                    const qi16_v norm_read = READ(qi16, data.norm, along_row(&g->norm_at_2, p, j, g->norm_per_j, 0), live, g->norm_reach);
+                    i64_v weighted_choice = (i64_v)0L;
+                    if (OPT_has_bias) {
+                        const i32_v bias_read = READ(i32, data.bias, along_row(&g->bias_at_2, p, j, g->bias_per_j, 0), live, g->bias_reach);
+                        weighted_choice = CAST(i64_v, bias_read);
+                    }
+                    weighted = add_i64_v(mul_i64_v(CAST(i64_v, standard),
+                        CAST(i64_v, sub_i32_v(code_qi16_v(norm_read), (i32_v)(g->norm_zero_point)))), weighted_choice);
+                }
+                exponent_choice_2 = widen_i16_v(saturate_i64_i16_v(shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, saturate_i64_i32_v(weighted)),
+                    (i64_v)(g->multiplier_as_integer_2)), (i64_v)(g->exponent_constant)), (i64_v)(g->shift_as_integer_2))));
+            }
+            const i32_v exponent_product_2 = mul_i32_v((i32_v)16, exponent_choice_2);
+            const i64_v exponent_2 = shl_i64_v(min_i64_v(CAST(i64_v, abs_i32_v(exponent_product_2)), (i64_v)2097152L), (i64_v)14L);
+            const i64_v rest_2 = mod_i64_v(exponent_2, (i64_v)744261118L);
             i64_v series_2 = (i64_v)1073741824L;
             for (ix n = 0; n < 7; n++)
                 series_2 = sub_i64_v((i64_v)1073741824L, floordiv_i64_v(shr_i64_v(mul_i64_v(rest_2, series_2), (i64_v)30L),
@@ -680,15 +669,15 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
             const i32_v input = min_i32_v(exponent_product_2 < 0 ? sub_i32_v((i32_v)32768, upper_2) : upper_2, (i32_v)32767);
             admitted_choice = input;
         }
-        const i32_v own_5 = widen_i16_v(READ(i16, data.summed, along_row(&g->summed_at_3, p, j, g->summed_per_j, 0), live,
+        const i32_v own_3 = widen_i16_v(READ(i16, data.summed, along_row(&g->summed_at_3, p, j, g->summed_per_j, 0), live,
             g->summed_reach));
-        const i32_v own_6 = widen_i16_v(saturate_i32_i16_v(add_i32_v(own_5, (i32_v)own_converted)));
-        i32_v exponent_choice_3 = own_6;
+        const i32_v own_4 = widen_i16_v(saturate_i32_i16_v(add_i32_v(own_3, (i32_v)own_converted)));
+        i32_v exponent_choice_2 = own_4;
         if (OPT_has_norm) {
             i64_v weighted = (i64_v)0L;
             if (OPT_has_norm) {
                 const i32_v standard = CAST(i32_v,
-                    floordiv_i64_v(mul_i64_v(sub_i64_v(mul_i64_v(CAST(i64_v, own_6), (i64_v)(g->my_H_as_integer)), (i64_v)total_3),
+                    floordiv_i64_v(mul_i64_v(sub_i64_v(mul_i64_v(CAST(i64_v, own_4), (i64_v)(g->my_H_as_integer)), (i64_v)total_3),
                     (i64_v)1024L), (i64_v)root_3));
                 const qi16_v norm_read = READ(qi16, data.norm, along_row(&g->norm_at_3, p, j, g->norm_per_j, 0), live, g->norm_reach);
                 i64_v weighted_choice = (i64_v)0L;
@@ -699,44 +688,26 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
                 weighted = add_i64_v(mul_i64_v(CAST(i64_v, standard),
                     CAST(i64_v, sub_i32_v(code_qi16_v(norm_read), (i32_v)(g->norm_zero_point)))), weighted_choice);
             }
-            exponent_choice_3 = widen_i16_v(saturate_i64_i16_v(shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, saturate_i64_i32_v(weighted)),
+            exponent_choice_2 = widen_i16_v(saturate_i64_i16_v(shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, saturate_i64_i32_v(weighted)),
                 (i64_v)(g->multiplier_as_integer_2)), (i64_v)(g->exponent_constant)), (i64_v)(g->shift_as_integer_2))));
         }
-        const i32_v exponent_product_3 = mul_i32_v((i32_v)16, exponent_choice_3);
-        const i64_v exponent_3 = shl_i64_v(min_i64_v(CAST(i64_v, mul_i32_v((i32_v)2, min_i32_v(abs_i32_v(exponent_product_3),
+        const i32_v exponent_product_2 = mul_i32_v((i32_v)16, exponent_choice_2);
+        const i64_v exponent_2 = shl_i64_v(min_i64_v(CAST(i64_v, mul_i32_v((i32_v)2, min_i32_v(abs_i32_v(exponent_product_2),
             (i32_v)2097152))), (i64_v)2097152L), (i64_v)14L);
-        const i64_v rest_3 = mod_i64_v(exponent_3, (i64_v)744261118L);
+        const i64_v rest_2 = mod_i64_v(exponent_2, (i64_v)744261118L);
         i64_v series_2 = (i64_v)1073741824L;
         for (ix n = 0; n < 7; n++)
-            series_2 = sub_i64_v((i64_v)1073741824L, floordiv_i64_v(shr_i64_v(mul_i64_v(rest_3, series_2), (i64_v)30L),
+            series_2 = sub_i64_v((i64_v)1073741824L, floordiv_i64_v(shr_i64_v(mul_i64_v(rest_2, series_2), (i64_v)30L),
                 (i64_v)((i64)(7 - n))));
-        const i64_v tail = shr_i64_v(series_2, floordiv_i64_v(exponent_3, (i64_v)744261118L));
+        const i64_v tail = shr_i64_v(series_2, floordiv_i64_v(exponent_2, (i64_v)744261118L));
         const i32_v candidate_converted = CAST(i32_v,
             shr_i64_v(add_i64_v(floordiv_i64_v(shl_i64_v(sub_i64_v((i64_v)1073741824L, tail), (i64_v)16L), add_i64_v((i64_v)1073741824L,
             tail)), (i64_v)1L), (i64_v)1L));
-        const i32_v candidate = min_i32_v(exponent_product_3 < 0 ? neg_i32_v(candidate_converted) : candidate_converted, (i32_v)32767);
+        const i32_v candidate = min_i32_v(exponent_product_2 < 0 ? neg_i32_v(candidate_converted) : candidate_converted, (i32_v)32767);
         const i32_v admitted = mul_i32_v(admitted_choice, candidate);
         const i64_v next = add_i64_v(shr_i64_v(add_i64_v(CAST(i64_v, mul_i32_v(forget, product_converted)), (i64_v)16384L), (i64_v)15L),
             shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, admitted), (i64_v)(g->multiplier_as_integer_3)), (i64_v)(g->next_constant)),
             (i64_v)(g->shift_as_integer_3)));
-        i32_v fault_choice_2 = 0;
-        if (!interior) {
-            fault_choice_2 = (i32_v)0;
-            if (!OPT_coupled) {
-                const i32_v fault_choice_3 = OPT_has_peephole ? (j_inside ? (i32_v)0 : (i32_v)1) : (i32_v)0;
-                const i32_v fault_choice_4 = OPT_has_norm ? (OPT_has_norm ? max_i32_v(max_i32_v(fault_choice_3, (i32_v)fault_choice),
-                    (i32_v)fault_value) : (i32_v)0) : fault_choice_3;
-                i64_v series_3 = (i64_v)1073741824L;
-                i32_v fault_value_2 = 0;
-                for (ix n = 0; n < 7; n++) {
-                    fault_value_2 = max_i32_v(fault_value_2, fault_choice_4);
-                    series_3 = sub_i64_v((i64_v)1073741824L, floordiv_i64_v(shr_i64_v(mul_i64_v(rest_2, series_3), (i64_v)30L),
-                        (i64_v)((i64)(7 - n))));
-                }
-                fault_choice_2 = max_i32_v(fault_choice_4, fault_value_2);
-            }
-        }
-        report_lanes(data.status, data.token, fault_choice_2, live);
         if (due)
             WRITE_ROW(qi16, team, data.fresh, along_row(&g->fresh_at, p, j, g->fresh_per_j, 0), live,
                 from_code_i32_qi16_v(saturate_i64_i32_v(add_i64_v(g->zero_below_cell_clip != 0
@@ -747,33 +718,31 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
 
 #define Result qi16
 #if BUILD_qlstm_5_short_rows
-#include "frames/short_rows_interior.cl"
+#include "frames/short_rows.cl"
 KERNEL(qlstm_5_short_rows)(GIVEN_GEOMETRY given, INPUT(i16) summed, INPUT(qi16) peephole, INPUT(qi16) cell, INPUT(qi16) norm,
-    INPUT(i32) bias, OUTPUT(qi16) fresh, OUTPUT(u32) status, u32 token) {
+    INPUT(i32) bias, OUTPUT(qi16) fresh) {
     OPEN_GEOMETRY(g, given);
     __local qi16 staged[STAGED_LENGTH] ALIGNED(32);
-    run(g, (Buffers){summed, peephole, cell, norm, bias, fresh, status, token}, fresh, &g->fresh_at, staged);
+    run(g, (Buffers){summed, peephole, cell, norm, bias, fresh}, fresh, &g->fresh_at, staged);
 }
 #elif BUILD_qlstm_5_row
-#include "frames/teams_interior.cl"
+#include "frames/teams.cl"
 KERNEL(qlstm_5_row)(GIVEN_GEOMETRY given, INPUT(i16) summed, INPUT(qi16) peephole, INPUT(qi16) cell, INPUT(qi16) norm, INPUT(i32) bias,
-    OUTPUT(qi16) fresh, OUTPUT(u32) status, u32 token) {
+    OUTPUT(qi16) fresh) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP] ALIGNED(32);
-    run(g, (Buffers){summed, peephole, cell, norm, bias, fresh, status, token}, scratch);
+    run(g, (Buffers){summed, peephole, cell, norm, bias, fresh}, scratch);
 }
 #endif
 #endif
 
 #if BUILD_qlstm_5_column || BUILD_qlstm_5_general
 // Writes fresh for `live` points from p on.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, Team team) {
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team team) {
     const truth product_test = OPT_has_peephole && 0 <= (OPT_coupled ? 3 : 4) - 3;
     const i32 own_converted = widen_i16(saturate_i64_i16(shr_i64(add_i64(mul_i64(0L, g->multiplier_as_integer), g->own_constant),
         g->shift_as_integer)));
     const i64 fresh_converted = (i64)g->c0_zero_point;
-    const i32 fault_choice = g->zero_below_H != 0 ? max_i32(OPT_has_peephole ? (g->fault_in_bounds != 0 ? 0 : 1) : 0, OPT_has_peephole
-        ? (g->fault_in_bounds_2 != 0 ? 0 : 1) : 0) : 0;
     // Pass 1: total_sum, squares_sum, total_sum, squares_sum.
     short_sum3_v total_sum = (short_sum3_v)0;
     short_sum4_v squares_sum = (short_sum4_v)0;
@@ -814,8 +783,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
         i32_v product = 0;
         if (OPT_has_peephole) {
             const qi16_v cell_read = READ(qi16, data.cell, across(&g->cell_at, p, j * g->cell_per_j), live, g->cell_reach);
-            const qi16_v peephole_read = READ_WHEN(qi16, data.peephole, across(&g->peephole_at_2, p, j * g->peephole_per_j), live,
-                g->peephole_reach, interior || j < g->fault_size);
+            const qi16_v peephole_read = READ(qi16, data.peephole, across(&g->peephole_at_2, p, j * g->peephole_per_j), live,
+                g->peephole_reach);
             product = mul_i32_v(sub_i32_v(code_qi16_v(peephole_read), (i32_v)(g->peephole_zero_point)), sub_i32_v(code_qi16_v(cell_read),
                 (i32_v)(g->c0_zero_point)));
         }
@@ -839,28 +808,21 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     }
     const i64_v total_2 = CAST(i64_v, total_sum_3);
     const i64_v squares_2 = CAST(i64_v, squares_sum_3);
-    const i64_v fault_sum = add_i64_v(sub_i64_v(mul_i64_v(squares_2, (i64_v)(g->my_H_as_integer)), mul_i64_v(total_2, total_2)),
+    const i64_v standard_sum_2 = add_i64_v(sub_i64_v(mul_i64_v(squares_2, (i64_v)(g->my_H_as_integer)), mul_i64_v(total_2, total_2)),
         (i64_v)(g->H_times_H_as_integer));
     i64_v root_2 = (i64_v)0L;
     for (ix n = 0; n < 31; n++) {
-        const i64_v fault_sum_2 = add_i64_v(root_2, (i64_v)((i64)SHL(ix, 1, 30 - n)));
-        root_2 = SELECT(i64_v, MASK(mul_i64_v(fault_sum_2, fault_sum_2) <= fault_sum), fault_sum_2, root_2);
+        const i64_v standard_sum_3 = add_i64_v(root_2, (i64_v)((i64)SHL(ix, 1, 30 - n)));
+        root_2 = SELECT(i64_v, MASK(mul_i64_v(standard_sum_3, standard_sum_3) <= standard_sum_2), standard_sum_3, root_2);
     }
     const i64_v total_3 = CAST(i64_v, total_sum_2);
     const i64_v squares_3 = CAST(i64_v, squares_sum_2);
-    const i64_v standard_sum_2 = add_i64_v(sub_i64_v(mul_i64_v(squares_3, (i64_v)(g->my_H_as_integer)), mul_i64_v(total_3, total_3)),
+    const i64_v standard_sum_3 = add_i64_v(sub_i64_v(mul_i64_v(squares_3, (i64_v)(g->my_H_as_integer)), mul_i64_v(total_3, total_3)),
         (i64_v)(g->H_times_H_as_integer));
     i64_v root_3 = (i64_v)0L;
     for (ix n = 0; n < 31; n++) {
-        const i64_v standard_sum_3 = add_i64_v(root_3, (i64_v)((i64)SHL(ix, 1, 30 - n)));
-        root_3 = SELECT(i64_v, MASK(mul_i64_v(standard_sum_3, standard_sum_3) <= standard_sum_2), standard_sum_3, root_3);
-    }
-    i64_v root_4 = (i64_v)0L;
-    i32_v fault_value = 0;
-    for (ix n = 0; n < 31; n++) {
-        const i64_v fault_sum_2 = add_i64_v(root_4, (i64_v)((i64)SHL(ix, 1, 30 - n)));
-        fault_value = max_i32_v(fault_value, (i32_v)fault_choice);
-        root_4 = SELECT(i64_v, MASK(mul_i64_v(fault_sum_2, fault_sum_2) <= fault_sum), fault_sum_2, root_4);
+        const i64_v standard_sum_4 = add_i64_v(root_3, (i64_v)((i64)SHL(ix, 1, 30 - n)));
+        root_3 = SELECT(i64_v, MASK(mul_i64_v(standard_sum_4, standard_sum_4) <= standard_sum_3), standard_sum_4, root_3);
     }
     // The results.
     if (runs(team, 2)) EACH_STEP(team, g->H, j, slot, due, count, {
@@ -905,43 +867,42 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
             add_i64_v((i64_v)1073741824L, shr_i64_v(series, floordiv_i64_v(exponent, (i64_v)744261118L)))), (i64_v)1L), (i64_v)1L);
         const i32_v upper = CAST(i32_v, upper_shr);
         const i32_v forget = min_i32_v(exponent_product < 0 ? sub_i32_v((i32_v)32768, upper) : upper, (i32_v)32767);
-        const i32_v own_3 = widen_i16_v(READ(i16, data.summed, across(&g->summed_at_2, p, j * g->summed_per_j), live, g->summed_reach));
-        const truth j_inside = interior || j < g->fault_size;
-        i32_v product_2 = 0;
-        if (OPT_has_peephole) {
-            const qi16_v peephole_read = READ_WHEN(qi16, data.peephole, across(&g->peephole_at_2, p, j * g->peephole_per_j), live,
-                g->peephole_reach, j_inside);
-            product_2 = mul_i32_v(sub_i32_v(code_qi16_v(peephole_read), (i32_v)(g->peephole_zero_point)), product_converted);
-        }
-        const i32_v own_4 = widen_i16_v(saturate_i32_i16_v(add_i32_v(own_3,
-            widen_i16_v(saturate_i64_i16_v(shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, product_2), (i64_v)(g->multiplier_as_integer)),
-            (i64_v)(g->own_constant)), (i64_v)(g->shift_as_integer)))))));
-        i32_v exponent_choice_2 = own_4;
-        if (OPT_has_norm) {
-            i64_v weighted = (i64_v)0L;
-            if (OPT_has_norm) {
-                const i32_v standard = CAST(i32_v,
-                    floordiv_i64_v(mul_i64_v(sub_i64_v(mul_i64_v(CAST(i64_v, own_4), (i64_v)(g->my_H_as_integer)), total_2), (i64_v)1024L),
-                    root_2));
-                const qi16_v norm_read = READ(qi16, data.norm, across(&g->norm_at_2, p, j * g->norm_per_j), live, g->norm_reach);
-                i64_v weighted_choice = (i64_v)0L;
-                if (OPT_has_bias) {
-                    const i32_v bias_read = READ(i32, data.bias, across(&g->bias_at_2, p, j * g->bias_per_j), live, g->bias_reach);
-                    weighted_choice = CAST(i64_v, bias_read);
-                }
-                weighted = add_i64_v(mul_i64_v(CAST(i64_v, standard),
-                    CAST(i64_v, sub_i32_v(code_qi16_v(norm_read), (i32_v)(g->norm_zero_point)))), weighted_choice);
-            }
-            exponent_choice_2 = widen_i16_v(saturate_i64_i16_v(shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, saturate_i64_i32_v(weighted)),
-                (i64_v)(g->multiplier_as_integer_2)), (i64_v)(g->exponent_constant)), (i64_v)(g->shift_as_integer_2))));
-        }
-        const i32_v exponent_product_2 = mul_i32_v((i32_v)16, exponent_choice_2);
-        const i64_v exponent_2 = shl_i64_v(min_i64_v(CAST(i64_v, abs_i32_v(exponent_product_2)), (i64_v)2097152L), (i64_v)14L);
-        const i64_v rest_2 = mod_i64_v(exponent_2, (i64_v)744261118L);
         i32_v admitted_choice;
         if (OPT_coupled) {
             admitted_choice = sub_i32_v((i32_v)32767, forget);
         } else {
+            const i32_v own_3 = widen_i16_v(READ(i16, data.summed, across(&g->summed_at_2, p, j * g->summed_per_j), live, g->summed_reach));
+            i32_v product_2 = 0;
+            if (OPT_has_peephole) {
+                const qi16_v peephole_read = READ(qi16, data.peephole, across(&g->peephole_at_2, p, j * g->peephole_per_j), live,
+                    g->peephole_reach);
+                product_2 = mul_i32_v(sub_i32_v(code_qi16_v(peephole_read), (i32_v)(g->peephole_zero_point)), product_converted);
+            }
+            const i32_v own_4 = widen_i16_v(saturate_i32_i16_v(add_i32_v(own_3,
+                widen_i16_v(saturate_i64_i16_v(shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, product_2), (i64_v)(g->multiplier_as_integer)),
+                (i64_v)(g->own_constant)), (i64_v)(g->shift_as_integer)))))));
+            i32_v exponent_choice_2 = own_4;
+            if (OPT_has_norm) {
+                i64_v weighted = (i64_v)0L;
+                if (OPT_has_norm) {
+                    const i32_v standard = CAST(i32_v,
+                        floordiv_i64_v(mul_i64_v(sub_i64_v(mul_i64_v(CAST(i64_v, own_4), (i64_v)(g->my_H_as_integer)), total_2),
+                        (i64_v)1024L), root_2));
+                    const qi16_v norm_read = READ(qi16, data.norm, across(&g->norm_at_2, p, j * g->norm_per_j), live, g->norm_reach);
+                    i64_v weighted_choice = (i64_v)0L;
+                    if (OPT_has_bias) {
+                        const i32_v bias_read = READ(i32, data.bias, across(&g->bias_at_2, p, j * g->bias_per_j), live, g->bias_reach);
+                        weighted_choice = CAST(i64_v, bias_read);
+                    }
+                    weighted = add_i64_v(mul_i64_v(CAST(i64_v, standard),
+                        CAST(i64_v, sub_i32_v(code_qi16_v(norm_read), (i32_v)(g->norm_zero_point)))), weighted_choice);
+                }
+                exponent_choice_2 = widen_i16_v(saturate_i64_i16_v(shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, saturate_i64_i32_v(weighted)),
+                    (i64_v)(g->multiplier_as_integer_2)), (i64_v)(g->exponent_constant)), (i64_v)(g->shift_as_integer_2))));
+            }
+            const i32_v exponent_product_2 = mul_i32_v((i32_v)16, exponent_choice_2);
+            const i64_v exponent_2 = shl_i64_v(min_i64_v(CAST(i64_v, abs_i32_v(exponent_product_2)), (i64_v)2097152L), (i64_v)14L);
+            const i64_v rest_2 = mod_i64_v(exponent_2, (i64_v)744261118L);
             i64_v series_2 = (i64_v)1073741824L;
             for (ix n = 0; n < 7; n++)
                 series_2 = sub_i64_v((i64_v)1073741824L, floordiv_i64_v(shr_i64_v(mul_i64_v(rest_2, series_2), (i64_v)30L),
@@ -952,14 +913,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
             const i32_v input = min_i32_v(exponent_product_2 < 0 ? sub_i32_v((i32_v)32768, upper_2) : upper_2, (i32_v)32767);
             admitted_choice = input;
         }
-        const i32_v own_5 = widen_i16_v(READ(i16, data.summed, across(&g->summed_at_3, p, j * g->summed_per_j), live, g->summed_reach));
-        const i32_v own_6 = widen_i16_v(saturate_i32_i16_v(add_i32_v(own_5, (i32_v)own_converted)));
-        i32_v exponent_choice_3 = own_6;
+        const i32_v own_3 = widen_i16_v(READ(i16, data.summed, across(&g->summed_at_3, p, j * g->summed_per_j), live, g->summed_reach));
+        const i32_v own_4 = widen_i16_v(saturate_i32_i16_v(add_i32_v(own_3, (i32_v)own_converted)));
+        i32_v exponent_choice_2 = own_4;
         if (OPT_has_norm) {
             i64_v weighted = (i64_v)0L;
             if (OPT_has_norm) {
                 const i32_v standard = CAST(i32_v,
-                    floordiv_i64_v(mul_i64_v(sub_i64_v(mul_i64_v(CAST(i64_v, own_6), (i64_v)(g->my_H_as_integer)), total_3), (i64_v)1024L),
+                    floordiv_i64_v(mul_i64_v(sub_i64_v(mul_i64_v(CAST(i64_v, own_4), (i64_v)(g->my_H_as_integer)), total_3), (i64_v)1024L),
                     root_3));
                 const qi16_v norm_read = READ(qi16, data.norm, across(&g->norm_at_3, p, j * g->norm_per_j), live, g->norm_reach);
                 i64_v weighted_choice = (i64_v)0L;
@@ -970,44 +931,26 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                 weighted = add_i64_v(mul_i64_v(CAST(i64_v, standard),
                     CAST(i64_v, sub_i32_v(code_qi16_v(norm_read), (i32_v)(g->norm_zero_point)))), weighted_choice);
             }
-            exponent_choice_3 = widen_i16_v(saturate_i64_i16_v(shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, saturate_i64_i32_v(weighted)),
+            exponent_choice_2 = widen_i16_v(saturate_i64_i16_v(shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, saturate_i64_i32_v(weighted)),
                 (i64_v)(g->multiplier_as_integer_2)), (i64_v)(g->exponent_constant)), (i64_v)(g->shift_as_integer_2))));
         }
-        const i32_v exponent_product_3 = mul_i32_v((i32_v)16, exponent_choice_3);
-        const i64_v exponent_3 = shl_i64_v(min_i64_v(CAST(i64_v, mul_i32_v((i32_v)2, min_i32_v(abs_i32_v(exponent_product_3),
+        const i32_v exponent_product_2 = mul_i32_v((i32_v)16, exponent_choice_2);
+        const i64_v exponent_2 = shl_i64_v(min_i64_v(CAST(i64_v, mul_i32_v((i32_v)2, min_i32_v(abs_i32_v(exponent_product_2),
             (i32_v)2097152))), (i64_v)2097152L), (i64_v)14L);
-        const i64_v rest_3 = mod_i64_v(exponent_3, (i64_v)744261118L);
+        const i64_v rest_2 = mod_i64_v(exponent_2, (i64_v)744261118L);
         i64_v series_2 = (i64_v)1073741824L;
         for (ix n = 0; n < 7; n++)
-            series_2 = sub_i64_v((i64_v)1073741824L, floordiv_i64_v(shr_i64_v(mul_i64_v(rest_3, series_2), (i64_v)30L),
+            series_2 = sub_i64_v((i64_v)1073741824L, floordiv_i64_v(shr_i64_v(mul_i64_v(rest_2, series_2), (i64_v)30L),
                 (i64_v)((i64)(7 - n))));
-        const i64_v tail = shr_i64_v(series_2, floordiv_i64_v(exponent_3, (i64_v)744261118L));
+        const i64_v tail = shr_i64_v(series_2, floordiv_i64_v(exponent_2, (i64_v)744261118L));
         const i32_v candidate_converted = CAST(i32_v,
             shr_i64_v(add_i64_v(floordiv_i64_v(shl_i64_v(sub_i64_v((i64_v)1073741824L, tail), (i64_v)16L), add_i64_v((i64_v)1073741824L,
             tail)), (i64_v)1L), (i64_v)1L));
-        const i32_v candidate = min_i32_v(exponent_product_3 < 0 ? neg_i32_v(candidate_converted) : candidate_converted, (i32_v)32767);
+        const i32_v candidate = min_i32_v(exponent_product_2 < 0 ? neg_i32_v(candidate_converted) : candidate_converted, (i32_v)32767);
         const i32_v admitted = mul_i32_v(admitted_choice, candidate);
         const i64_v next = add_i64_v(shr_i64_v(add_i64_v(CAST(i64_v, mul_i32_v(forget, product_converted)), (i64_v)16384L), (i64_v)15L),
             shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, admitted), (i64_v)(g->multiplier_as_integer_3)), (i64_v)(g->next_constant)),
             (i64_v)(g->shift_as_integer_3)));
-        i32_v fault_choice_2 = 0;
-        if (!interior) {
-            fault_choice_2 = (i32_v)0;
-            if (!OPT_coupled) {
-                const i32 fault_choice_3 = OPT_has_peephole ? (j_inside ? 0 : 1) : 0;
-                const i32_v fault_choice_4 = OPT_has_norm ? (OPT_has_norm ? max_i32_v((i32_v)(max_i32(fault_choice_3, fault_choice)),
-                    fault_value) : (i32_v)0) : (i32_v)fault_choice_3;
-                i64_v series_3 = (i64_v)1073741824L;
-                i32_v fault_value_2 = 0;
-                for (ix n = 0; n < 7; n++) {
-                    fault_value_2 = max_i32_v(fault_value_2, fault_choice_4);
-                    series_3 = sub_i64_v((i64_v)1073741824L, floordiv_i64_v(shr_i64_v(mul_i64_v(rest_2, series_3), (i64_v)30L),
-                        (i64_v)((i64)(7 - n))));
-                }
-                fault_choice_2 = max_i32_v(fault_choice_4, fault_value_2);
-            }
-        }
-        report_lanes(data.status, data.token, fault_choice_2, live);
         if (due)
             WRITE(qi16, data.fresh, across(&g->fresh_at, p, j * g->fresh_per_j), live,
                 from_code_i32_qi16_v(saturate_i64_i32_v(add_i64_v(g->zero_below_cell_clip != 0
@@ -1017,19 +960,19 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
 }
 
 #if BUILD_qlstm_5_column
-#include "frames/teams_columns_interior.cl"
+#include "frames/teams_columns.cl"
 KERNEL(qlstm_5_column)(GIVEN_GEOMETRY given, INPUT(i16) summed, INPUT(qi16) peephole, INPUT(qi16) cell, INPUT(qi16) norm, INPUT(i32) bias,
-    OUTPUT(qi16) fresh, OUTPUT(u32) status, u32 token) {
+    OUTPUT(qi16) fresh) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
-    run(g, (Buffers){summed, peephole, cell, norm, bias, fresh, status, token}, scratch);
+    run(g, (Buffers){summed, peephole, cell, norm, bias, fresh}, scratch);
 }
 #elif BUILD_qlstm_5_general
-#include "frames/general_lanes_interior_team.cl"
+#include "frames/general_lanes_team.cl"
 __kernel void qlstm_5_general(GIVEN_GEOMETRY given, INPUT(i16) summed, INPUT(qi16) peephole, INPUT(qi16) cell, INPUT(qi16) norm,
-    INPUT(i32) bias, OUTPUT(qi16) fresh, OUTPUT(u32) status, u32 token) {
+    INPUT(i32) bias, OUTPUT(qi16) fresh) {
     OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){summed, peephole, cell, norm, bias, fresh, status, token});
+    run(g, (Buffers){summed, peephole, cell, norm, bias, fresh});
 }
 #endif
 #endif

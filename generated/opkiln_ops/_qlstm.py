@@ -147,8 +147,7 @@ def plan(call: Call) -> None:
                 row(block, lanes) or column(block, outer_lanes) or general(block)
 
         if B * H > 0:  # Computes fresh.
-            extent = ints(B)
-            interior, fresh_at = limit(whole_box(extent), (G - H - 1 + min(0, -(H - 1)), 0)), ints(fresh.offset, fresh.strides[0])
+            fresh_at = ints(fresh.offset, fresh.strides[0])
             f = (3 if coupled else 4) - 3
             summed_at = ints(summed.offset + f * H * summed.strides[1], summed.strides[0])
             peephole_at, cell_at = ints(peephole.offset + f * H * at(peephole.strides, 0), 0), ints(cell.offset, cell.strides[0])
@@ -175,7 +174,7 @@ def plan(call: Call) -> None:
                     2147483648.0), "int")
             steps = convert(compute("min", "f64", compute("round", "f64", compute("div", "f64", cell_clip, float(c0.scale))), 65536.0),
                 "int")
-            block = Block(Stage(call, target, "qlstm_5"), extent, (*fresh_at, *summed_at, *peephole_at, *cell_at, *norm_at, *bias_at,
+            block = Block(Stage(call, target, "qlstm_5"), (B,), (*fresh_at, *summed_at, *peephole_at, *cell_at, *norm_at, *bias_at,
                     *second_summed_at, *second_peephole_at, *second_norm_at, *second_bias_at, *third_summed_at, *third_norm_at,
                     *third_bias_at), (unchanged(summed), unchanged(peephole, "peephole"), unchanged(cell), unchanged(norm, "norm"),
                     unchanged(bias, "bias"), changed(fresh)),
@@ -187,10 +186,8 @@ def plan(call: Call) -> None:
                     typed("i64", second_multiplier), typed("i64", shl(1, second_shift) // 2), typed("i64", second_shift),
                     typed("i64", -steps), typed("i64", steps)),
                 values=(H, fresh.strides[1], convert(cell_clip, "f32") > 0.0, summed.strides[1], at(peephole.strides, 0), cell.strides[1],
-                    at(norm.strides, 0), at(bias.strides, 0), G - H, H > 0, G - H > 0, H - 1 < G - H),
-                spans=((3 if coupled else 4) - 3, *span_shl(1, exactly(30) - between(0, 30)), *(exactly(7) - between(0, 6))),
-                faults=("quantized_recurrent.op:4: x[*at] is outside peephole",), may_fault=not covers(interior, extent), boxes=interior,
-                lengths=(H,), item=2, sweeps=True, leader=fresh_at)
+                    at(norm.strides, 0), at(bias.strides, 0)), spans=((3 if coupled else 4) - 3, *span_shl(1, exactly(30) - between(0, 30)),
+                    *(exactly(7) - between(0, 6))), lengths=(H,), item=2, sweeps=True, leader=fresh_at)
             lanes = Lanes((Access(summed_at, factors=(summed.strides[1],)),
                     Access(peephole_at, factors=(at(peephole.strides, 0),), unused=not (peephole is not ABSENT and f >= 0)),
                     Access(cell_at, factors=(cell.strides[1],)), Access(norm_at, factors=(at(norm.strides, 0),), unused=norm is ABSENT),
@@ -298,7 +295,7 @@ def plan(call: Call) -> None:
                 row(block, lanes) or column(block, outer_lanes) or general(block)
 
         if projection is ABSENT and B * P > 0:  # Computes states.
-            extent = ints(B, P)
+            extent = (B, P)
             interior = limit(whole_box(extent), (H - 1, 0, -1))
             states_at = ints(states.offset + (step_ + 1) * states.strides[0], *states.strides[1:])
             hidden_at = ints(hidden.offset, *hidden.strides)
@@ -364,7 +361,7 @@ class QlstmOp(Op):
         optional("projection_clip", "scalar", "0.0", type="f64"), optional("reverse", "bool", "False"),
         optional("gate_scale", "scalar", "0.000244140625", type="f32"), optional("hidden_scale", "scalar", "0.0078125", type="f32"),
         optional("hidden_zero_point", "int", "0"), windows=False,
-        digests={"_qlstm.cl": "e57a598a", "specs/quantized_recurrent.op": "1c5d98c1", "specs/fixed_point.op": "f0dd9e92",
+        digests={"_qlstm.cl": "6fdaab2d", "specs/quantized_recurrent.op": "1c5d98c1", "specs/fixed_point.op": "f0dd9e92",
             "specs/recurrent.op": "c4593ab4", "specs/activation.op": "cb82b4d6", "specs/rescaling.op": "774947be"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, w: Any, r: Any, bias: Any = None, h0: Any = ..., c0: Any = ..., peephole: Any = None,

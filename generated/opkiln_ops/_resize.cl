@@ -417,23 +417,23 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
     const ix overlap_product = (i + 1) * g->H;
     const ix overlap_product_2 = i * g->H;
     const ix x_index = quotient(overlap_product_2, g->by_OH);
-    const ix fault_max = MAX(ix, -quotient(-overlap_product, g->by_OH) - x_index, 0);
+    const ix fault_place = -quotient(-overlap_product, g->by_OH) - x_index;
     const ix j = affine_at(&g->j_at, p);
     const ix overlap_product_3 = (j + 1) * g->W;
     const ix overlap_product_4 = j * g->W;
     const ix x_index_2 = quotient(overlap_product_4, g->by_OW);
-    const ix fault_max_2 = MAX(ix, -quotient(-overlap_product_3, g->by_OW) - x_index_2, 0);
+    const ix fault_place_2 = -quotient(-overlap_product_3, g->by_OW) - x_index_2;
     const T_float_t pixels = ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64))
         ? (T_float_t)g->H_times_W_as_float : (T_float_t)g->H_times_W_as_float_2) / g->OH_times_OW_as_float;
-    i32 fault_max_3 = INT_MIN;
-    for (ix u = 0; u < fault_max; u++) {
+    i32 fault_max = INT_MIN;
+    for (ix u = 0; u < fault_place; u++) {
         const truth fault_place_inside = x_index + u < g->H;
-        i32 fault_max_4 = INT_MIN;
-        for (ix v = 0; v < fault_max_2; v++)
-            fault_max_4 = max_i32(fault_max_4, fault_place_inside && x_index_2 + v < g->W ? 0 : 1);
-        fault_max_3 = max_i32(fault_max_3, max_i32(fault_max_4, 0));
+        i32 fault_max_2 = INT_MIN;
+        for (ix v = 0; v < fault_place_2; v++)
+            fault_max_2 = max_i32(fault_max_2, fault_place_inside && x_index_2 + v < g->W ? 0 : 1);
+        fault_max = max_i32(fault_max, max_i32(fault_max_2, 0));
     }
-    const i32 fault_max_4 = max_i32(fault_max_3, 0);
+    const i32 fault_max_2 = max_i32(fault_max, 0);
     UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
         for (ix vector = 0; vector < vectors; vector++) {
             const Point here = moved(p, vector * VEC, 0, plane);
@@ -442,14 +442,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
                 g->x_zero_point);
             const T_wide_v first = x_index < g->H && x_index_2 < g->W ? x_value : (T_wide_v)0;
             T_float_v total = (T_float_v)0.0f, total_levels[3] = {(T_float_v)0};
-            for (ix u = 0; u < fault_max; u++) {
+            for (ix u = 0; u < fault_place; u++) {
                 const ix overlap_place = x_index + u;
                 const truth overlap_place_inside = 0 <= overlap_place && overlap_place < g->H;
                 const ix overlap = MIN(ix, (overlap_place + 1) * g->OH, overlap_product) - MAX(ix, overlap_place * g->OH,
                     overlap_product_2);
                 const T_float_t total_ratio = (T_float_t)overlap / g->my_OH_as_float;
                 T_float_v v_sum = (T_float_v)0.0f, v_sum_levels[3] = {(T_float_v)0};
-                for (ix v = 0; v < fault_max_2; v++) {
+                for (ix v = 0; v < fault_place_2; v++) {
                     const ix overlap_place_2 = x_index_2 + v;
                     const T_wide_v x_value_2 = DEQUANTIZE(T_v, READ_WHEN(T_t, data.x, across(&g->x_at, here, x_index * g->x_per_step + u
                         * g->x_per_step + x_index_2 * g->x_per_step_2 + v * g->x_per_step_2), live, g->x_reach, overlap_place_inside
@@ -461,11 +461,11 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
                     v_sum += total_product;
                     CARRY(T_float_v, v_sum, v_sum_levels, (v + 1));
                 }
-                ADD_LEVELS(T_float_v, v_sum, v_sum_levels, fault_max_2);
+                ADD_LEVELS(T_float_v, v_sum, v_sum_levels, fault_place_2);
                 total += v_sum;
                 CARRY(T_float_v, total, total_levels, (u + 1));
             }
-            ADD_LEVELS(T_float_v, total, total_levels, fault_max);
+            ADD_LEVELS(T_float_v, total, total_levels, fault_place);
             const T_float_v value_ratio = total / pixels;
             const truth_v fault_test = EVERY(!IS(T_t, f16)) & !MASK(ABS(T_float_v, total) < (T_float_t)INFINITY);
             const u64_v origin_converted = CONVERT(u64_v, T_wide_v, first);
@@ -479,14 +479,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
                         : CONVERT(T_wide_t, T_float_2_t, (T_float_2_t)0x1p-96f);
                     const T_float_t value_converted = (T_float_t)shrinking;
                     T_float_v value_sum = (T_float_v)0.0f, value_sum_levels[3] = {(T_float_v)0};
-                    NO_UNROLL for (ix u = 0; u < fault_max; u++) {
+                    NO_UNROLL for (ix u = 0; u < fault_place; u++) {
                         const ix overlap_place = x_index + u;
                         const truth overlap_place_inside = 0 <= overlap_place && overlap_place < g->H;
                         const ix overlap = MIN(ix, (overlap_place + 1) * g->OH, overlap_product) - MAX(ix, overlap_place * g->OH,
                             overlap_product_2);
                         const T_float_t value_ratio_2 = (T_float_t)overlap / g->my_OH_as_float;
                         T_float_v v_sum = (T_float_v)0.0f, v_sum_levels[3] = {(T_float_v)0};
-                        NO_UNROLL for (ix v = 0; v < fault_max_2; v++) {
+                        NO_UNROLL for (ix v = 0; v < fault_place_2; v++) {
                             const ix overlap_place_2 = x_index_2 + v;
                             const T_wide_v x_value_2 = DEQUANTIZE(T_v, READ_WHEN(T_t, data.x, across(&g->x_at, here, x_index * g->x_per_step
                                 + u * g->x_per_step + x_index_2 * g->x_per_step_2 + v * g->x_per_step_2), live, g->x_reach,
@@ -505,11 +505,11 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
                             v_sum += value_choice * value_converted * (value_ratio_2 * ((T_float_t)overlap_2 / g->my_OW_as_float));
                             CARRY(T_float_v, v_sum, v_sum_levels, (v + 1));
                         }
-                        ADD_LEVELS(T_float_v, v_sum, v_sum_levels, fault_max_2);
+                        ADD_LEVELS(T_float_v, v_sum, v_sum_levels, fault_place_2);
                         value_sum += v_sum;
                         CARRY(T_float_v, value_sum, value_sum_levels, (u + 1));
                     }
-                    ADD_LEVELS(T_float_v, value_sum, value_sum_levels, fault_max);
+                    ADD_LEVELS(T_float_v, value_sum, value_sum_levels, fault_place);
                     const T_float_v value_ratio_2 = value_sum / pixels;
                     const T_wide_t largest_finite = IS(T_t, f64) ? CONVERT(T_wide_t, T_float_2_t,
                         REAL(T_float_2_t, 1.7976931348623157e+308)) : CONVERT(T_wide_t, T_float_2_t, (T_float_2_t)3.4028235e+38f);
@@ -528,21 +528,21 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
             } else {
                 y_choice = SATURATE_SCALED(T_v, T_float_v, value, g->y_scale, g->y_zero_point);
             }
-            i32_v fault_choice = (i32_v)fault_max_4;
+            i32_v fault_choice = (i32_v)fault_max_2;
             if (!IS_INTEGER(T_t)) {
-                i32_v fault_choice_2 = (i32_v)fault_max_4;
+                i32_v fault_choice_2 = (i32_v)fault_max_2;
                 if (seldom(any_lane(fault_test))) {
-                    i32 fault_max_5 = INT_MIN;
-                    NO_UNROLL for (ix u = 0; u < fault_max; u++) {
+                    i32 fault_max_3 = INT_MIN;
+                    NO_UNROLL for (ix u = 0; u < fault_place; u++) {
                         const truth fault_place_inside = x_index + u < g->H;
-                        i32 fault_max_6 = INT_MIN;
-                        NO_UNROLL for (ix v = 0; v < fault_max_2; v++)
-                            fault_max_6 = max_i32(fault_max_6, fault_place_inside && x_index_2 + v < g->W ? 0 : 1);
-                        fault_max_5 = max_i32(fault_max_5, max_i32(fault_max_6, 0));
+                        i32 fault_max_4 = INT_MIN;
+                        NO_UNROLL for (ix v = 0; v < fault_place_2; v++)
+                            fault_max_4 = max_i32(fault_max_4, fault_place_inside && x_index_2 + v < g->W ? 0 : 1);
+                        fault_max_3 = max_i32(fault_max_3, max_i32(fault_max_4, 0));
                     }
-                    fault_choice_2 = fault_test ? (i32_v)(max_i32(fault_max_5, 0)) : fault_choice_2;
+                    fault_choice_2 = fault_test ? (i32_v)(max_i32(fault_max_3, 0)) : fault_choice_2;
                 }
-                fault_choice = max_i32_v((i32_v)(!IS(T_t, f16) ? fault_max_4 : 0), fault_choice_2);
+                fault_choice = max_i32_v((i32_v)(!IS(T_t, f16) ? fault_max_2 : 0), fault_choice_2);
             }
             report_lanes(data.status, data.token, fault_choice, live);
             WRITE(T_t, data.y, across(&g->y_at, here, 0), live, y_choice);
@@ -572,24 +572,24 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
     const ix overlap_product = (i + 1) * g->H;
     const ix overlap_product_2 = i * g->H;
     const ix x_index = quotient(overlap_product_2, g->by_OH);
-    const ix fault_max = MAX(ix, -quotient(-overlap_product, g->by_OH) - x_index, 0);
+    const ix fault_place = -quotient(-overlap_product, g->by_OH) - x_index;
     const ix j = affine_at(&g->j_at, p);
     const ix overlap_product_3 = (j + 1) * g->W;
     const ix overlap_product_4 = j * g->W;
     const ix x_index_2 = quotient(overlap_product_4, g->by_OW);
-    const ix fault_max_2 = MAX(ix, -quotient(-overlap_product_3, g->by_OW) - x_index_2, 0);
+    const ix fault_place_2 = -quotient(-overlap_product_3, g->by_OW) - x_index_2;
     T_wide_t first = (T_wide_t)0;
     if (x_index < g->H && x_index_2 < g->W)
         first = DEQUANTIZE(T_t, 0 <= x_index && x_index < g->H && (0 <= x_index_2 && x_index_2 < g->W)
             ? data.x[affine_at(&g->x_at, p) + x_index * g->x_per_step + x_index_2 * g->x_per_step_2] : (T_t)0, g->x_scale, g->x_zero_point);
     T_float_t total = (T_float_t)0.0f, total_levels[3] = {(T_float_t)0};
-    for (ix u = 0; u < fault_max; u++) {
+    for (ix u = 0; u < fault_place; u++) {
         const ix overlap_place = x_index + u;
         const truth overlap_place_inside = 0 <= overlap_place && overlap_place < g->H;
         const ix overlap = MIN(ix, (overlap_place + 1) * g->OH, overlap_product) - MAX(ix, overlap_place * g->OH, overlap_product_2);
         const T_float_t total_ratio = (T_float_t)overlap / g->my_OH_as_float;
         T_float_t v_sum = (T_float_t)0.0f, v_sum_levels[3] = {(T_float_t)0};
-        for (ix v = 0; v < fault_max_2; v++) {
+        for (ix v = 0; v < fault_place_2; v++) {
             const ix overlap_place_2 = x_index_2 + v;
             const T_wide_t x_value = DEQUANTIZE(T_t, overlap_place_inside && (0 <= overlap_place_2 && overlap_place_2 < g->W)
                 ? data.x[affine_at(&g->x_at, p) + x_index * g->x_per_step + u * g->x_per_step + x_index_2 * g->x_per_step_2 + v
@@ -599,11 +599,11 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
             v_sum += fn_blended_pixel(first, x_value) * (T_float_t)1.0f * (total_ratio * ((T_float_t)overlap_2 / g->my_OW_as_float));
             CARRY(T_float_t, v_sum, v_sum_levels, (v + 1));
         }
-        ADD_LEVELS(T_float_t, v_sum, v_sum_levels, fault_max_2);
+        ADD_LEVELS(T_float_t, v_sum, v_sum_levels, fault_place_2);
         total += v_sum;
         CARRY(T_float_t, total, total_levels, (u + 1));
     }
-    ADD_LEVELS(T_float_t, total, total_levels, fault_max);
+    ADD_LEVELS(T_float_t, total, total_levels, fault_place);
     const T_float_t pixels = ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64))
         ? (T_float_t)g->H_times_W_as_float : (T_float_t)g->H_times_W_as_float_2) / g->OH_times_OW_as_float;
     const T_float_t value_ratio = total / pixels;
@@ -618,14 +618,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
                 : CONVERT(T_wide_t, T_float_2_t, (T_float_2_t)0x1p-96f);
             const T_float_t value_converted = (T_float_t)shrinking;
             T_float_t value_sum = (T_float_t)0.0f, value_sum_levels[3] = {(T_float_t)0};
-            NO_UNROLL for (ix u = 0; u < fault_max; u++) {
+            NO_UNROLL for (ix u = 0; u < fault_place; u++) {
                 const ix overlap_place = x_index + u;
                 const truth overlap_place_inside = 0 <= overlap_place && overlap_place < g->H;
                 const ix overlap = MIN(ix, (overlap_place + 1) * g->OH, overlap_product) - MAX(ix, overlap_place * g->OH,
                     overlap_product_2);
                 const T_float_t value_ratio_2 = (T_float_t)overlap / g->my_OH_as_float;
                 T_float_t v_sum = (T_float_t)0.0f, v_sum_levels[3] = {(T_float_t)0};
-                NO_UNROLL for (ix v = 0; v < fault_max_2; v++) {
+                NO_UNROLL for (ix v = 0; v < fault_place_2; v++) {
                     const ix overlap_place_2 = x_index_2 + v;
                     const T_wide_t x_value = DEQUANTIZE(T_t, overlap_place_inside && (0 <= overlap_place_2 && overlap_place_2 < g->W)
                         ? data.x[affine_at(&g->x_at, p) + x_index * g->x_per_step + u * g->x_per_step + x_index_2 * g->x_per_step_2 + v
@@ -644,11 +644,11 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
                     v_sum += value_choice * value_converted * (value_ratio_2 * ((T_float_t)overlap_2 / g->my_OW_as_float));
                     CARRY(T_float_t, v_sum, v_sum_levels, (v + 1));
                 }
-                ADD_LEVELS(T_float_t, v_sum, v_sum_levels, fault_max_2);
+                ADD_LEVELS(T_float_t, v_sum, v_sum_levels, fault_place_2);
                 value_sum += v_sum;
                 CARRY(T_float_t, value_sum, value_sum_levels, (u + 1));
             }
-            ADD_LEVELS(T_float_t, value_sum, value_sum_levels, fault_max);
+            ADD_LEVELS(T_float_t, value_sum, value_sum_levels, fault_place);
             const T_float_t value_ratio_2 = value_sum / pixels;
             value = value_ratio_2;
             if (!ISINF(T_float_t, value_ratio_2)) {
@@ -668,30 +668,30 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
     } else {
         y_choice = SATURATE_SCALED(T_t, T_float_t, value, g->y_scale, g->y_zero_point);
     }
-    i32 fault_max_3 = INT_MIN;
-    for (ix u = 0; u < fault_max; u++) {
+    i32 fault_max = INT_MIN;
+    for (ix u = 0; u < fault_place; u++) {
         const truth fault_place_inside = x_index + u < g->H;
-        i32 fault_max_4 = INT_MIN;
-        for (ix v = 0; v < fault_max_2; v++)
-            fault_max_4 = max_i32(fault_max_4, fault_place_inside && x_index_2 + v < g->W ? 0 : 1);
-        fault_max_3 = max_i32(fault_max_3, max_i32(fault_max_4, 0));
+        i32 fault_max_2 = INT_MIN;
+        for (ix v = 0; v < fault_place_2; v++)
+            fault_max_2 = max_i32(fault_max_2, fault_place_inside && x_index_2 + v < g->W ? 0 : 1);
+        fault_max = max_i32(fault_max, max_i32(fault_max_2, 0));
     }
-    const i32 fault_max_4 = max_i32(fault_max_3, 0);
-    i32 fault_choice = fault_max_4;
+    const i32 fault_max_2 = max_i32(fault_max, 0);
+    i32 fault_choice = fault_max_2;
     if (!IS_INTEGER(T_t)) {
-        i32 fault_choice_2 = fault_max_4;
+        i32 fault_choice_2 = fault_max_2;
         if (seldom(fault_test)) {
-            i32 fault_max_5 = INT_MIN;
-            NO_UNROLL for (ix u = 0; u < fault_max; u++) {
+            i32 fault_max_3 = INT_MIN;
+            NO_UNROLL for (ix u = 0; u < fault_place; u++) {
                 const truth fault_place_inside = x_index + u < g->H;
-                i32 fault_max_6 = INT_MIN;
-                NO_UNROLL for (ix v = 0; v < fault_max_2; v++)
-                    fault_max_6 = max_i32(fault_max_6, fault_place_inside && x_index_2 + v < g->W ? 0 : 1);
-                fault_max_5 = max_i32(fault_max_5, max_i32(fault_max_6, 0));
+                i32 fault_max_4 = INT_MIN;
+                NO_UNROLL for (ix v = 0; v < fault_place_2; v++)
+                    fault_max_4 = max_i32(fault_max_4, fault_place_inside && x_index_2 + v < g->W ? 0 : 1);
+                fault_max_3 = max_i32(fault_max_3, max_i32(fault_max_4, 0));
             }
-            fault_choice_2 = max_i32(fault_max_5, 0);
+            fault_choice_2 = max_i32(fault_max_3, 0);
         }
-        fault_choice = max_i32(!IS(T_t, f16) ? fault_max_4 : 0, fault_choice_2);
+        fault_choice = max_i32(!IS(T_t, f16) ? fault_max_2 : 0, fault_choice_2);
     }
     report(data.status, data.token, fault_choice);
     data.y[affine_at(&g->y_at, p)] = y_choice;

@@ -108,21 +108,20 @@ def plan(call: Call) -> None:
         i_at, j_steps = affine(0, i_steps, y_start), ints(*zeros(len(A)), 0, 1, *zeros(len(B)))
         j_at, x_at = affine(0, j_steps, y_start), affine(x.offset, (*x.strides[:len(A)], 0, 0, *x.strides[len(A) + 2:]), y_start)
         x_strides_slice, i_span = x.strides[len(A):len(A) + 2], reach(y_extent, i_steps)
-        H_i_span, OH_i_span = (i_span + 1) * H * between(-1, 1), i_span * H // OH
-        H_span, j_span = span_max(H_i_span // OH * between(-1, 1) - OH_i_span, 0), reach(y_extent, j_steps)
+        H_i_span, OH_i_span, j_span = (i_span + 1) * H * between(-1, 1), i_span * H // OH, reach(y_extent, j_steps)
         W_j_span, OW_j_span = (j_span + 1) * W * between(-1, 1), j_span * W // OW
-        W_span, OH_span = span_max(W_j_span // OW * between(-1, 1) - OW_j_span, 0), OH_i_span + span_join(0, H_span)
-        OW_span = OW_j_span + span_join(0, W_span)
+        H_span = span_join(0, H_i_span // OH * between(-1, 1) - OH_i_span)
+        W_span = span_join(0, W_j_span // OW * between(-1, 1) - OW_j_span)
         block = Block(Stage(call, target, "resize_3"), y_extent, (*y_at, *i_at, *j_at, *x_at), (unchanged(x, "x"), changed(y, "y")),
             options={"TYPE_T": T, "USES_F64": T in ("i32", "i64", "u32", "u64", "f64")},
             scalars=(*quantization(x), typed(T_f32_or_f64, OH), typed(T_f32_or_f64, OW), typed("f64", H * W), typed("f32", H * W),
                 typed(T_f32_or_f64, OH * OW), *quantization(y)), values=(H, W, *x_strides_slice, OH, OW), divisors=(OH, OW),
-            spans=(*H_i_span, *(i_span * H), *H_span, *W_j_span, *(j_span * W), *W_span, *OH_i_span, *OW_j_span, *OH_span, *OW_span,
-                *span_join(0, H_span), *span_join(0, W_span),
-                *(span_min((OH_span + 1) * OH, (i_span + 1) * H) - span_max(OH_span * OH, i_span * H)),
-                *(span_min((OW_span + 1) * OW, (j_span + 1) * W) - span_max(OW_span * OW, j_span * W))),
-            faults=("image.op:117: x[*a, u, v, *b] is outside x",), may_fault=True, item=BYTES[T], shares=True, steady=(*i_at, *j_at),
-            shares_much=True)
+            spans=(*H_i_span, *(i_span * H), *(H_i_span // OH * between(-1, 1) - OH_i_span), *W_j_span, *(j_span * W),
+                *(W_j_span // OW * between(-1, 1) - OW_j_span), *OH_i_span, *OW_j_span, *(OH_i_span + H_span), *(OW_j_span + W_span),
+                *H_span, *W_span, *(span_min((OH_i_span + H_span + 1) * OH, (i_span + 1) * H) - span_max((OH_i_span + H_span) * OH,
+                        i_span * H)), *(span_min((OW_j_span + W_span + 1) * OW, (j_span + 1) * W) - span_max((OW_j_span + W_span) * OW,
+                        j_span * W))), faults=("image.op:117: x[*a, u, v, *b] is outside x",), may_fault=True, item=BYTES[T], shares=True,
+            steady=(*i_at, *j_at), shares_much=True)
         lanes = Lanes((Access(x_at, factors=x_strides_slice, unused=T not in ("i64", "u64")),
                 Access(x_at, factors=(x.strides[len(A)], *x_strides_slice, x.strides[len(A) + 1]))), (Access(y_at),), BYTES[T])
         vectors(block, lanes, "stencil", shares=True, is_stencil=True, coarsens=True) or general(block, anew=True)
@@ -146,7 +145,7 @@ class ResizeOp(Op):
         optional("sampling", "choice", '"center"', choices=("center", "top_left", "corners")),
         optional("layout", "choice", '"NCHW"', choices=("NCHW", "NHWC")),
         optional("nearest", "choice", choices=("half_up", "half_down", "floor", "ceil")), types={"T": NUMBER},
-        digests={"_resize.cl": "d3d06462", "specs/image.op": "98bef0c4", "specs/layouts.op": "5342de6a", "specs/rescaling.op": "774947be"})
+        digests={"_resize.cl": "c65459c1", "specs/image.op": "98bef0c4", "specs/layouts.op": "5342de6a", "specs/rescaling.op": "774947be"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, size: int | Sequence[int], method: Literal["nearest", "bilinear", "area"] = "bilinear",
             sampling: Literal["center", "top_left", "corners"] = "center", layout: Literal["NCHW", "NHWC"] = "NCHW",

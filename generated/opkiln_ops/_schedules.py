@@ -20,22 +20,22 @@ from ._planning import (ABSENT, AXES, Ints, aligned, ceildiv, collapse, divisor,
     tile_count, tiles, unit_axis)
 
 DIGESTS = {"prelude.cl": "0006c6e2", "frames/contraction.cl": "e700a1df", "frames/factors_m_by_m.cl": "3d16efae",
-    "frames/factors_mmm_by_mm.cl": "20dd2a08", "frames/factors_mmmm_by_mm.cl": "9885d833", "frames/factors_mmmmm_by_mm.cl": "f2835835",
-    "frames/factors_mmms_by_m.cl": "ee56918b", "frames/general.cl": "ee4a7e4d", "frames/general_lanes.cl": "d1a88c0c",
-    "frames/general_lanes_coarsened.cl": "f9618e97", "frames/general_lanes_coarsened_interior.cl": "02718429",
-    "frames/general_lanes_interior_team.cl": "4a43c6d5", "frames/general_lanes_returns.cl": "0db10b3d",
-    "frames/general_lanes_returns_interior.cl": "26f83aa6", "frames/general_lanes_team.cl": "fddb2805", "frames/lookup.cl": "33dcd30d",
-    "frames/map_coarsened.cl": "df1b4b35", "frames/map_coarsened_interior.cl": "3589d270",
-    "frames/map_coarsened_interior_repeatable.cl": "aefd2c30", "frames/map_coarsened_repeatable.cl": "cadad0d9",
-    "frames/map_coarsened_runs.cl": "ec3de65a", "frames/map_coarsened_runs_interior_repeatable.cl": "2802f23b",
-    "frames/map_coarsened_runs_repeatable.cl": "ab8ab18e", "frames/map_interior.cl": "b656b72f",
-    "frames/map_interior_repeatable.cl": "6a227c21", "frames/map_repeatable.cl": "11ac80a5", "frames/map_returns.cl": "44674d1e",
-    "frames/map_returns_interior.cl": "8305e2e5", "frames/map_returns_interior_repeatable.cl": "d5ca65b6",
-    "frames/map_returns_repeatable.cl": "b0674172", "frames/short_rows.cl": "316f86bd", "frames/short_rows_interior.cl": "90387857",
-    "frames/teams.cl": "09f8caad", "frames/teams_columns.cl": "55876a3e", "frames/teams_columns_interior.cl": "326eaa1d",
-    "frames/teams_columns_split.cl": "9b702773", "frames/teams_columns_split_interior.cl": "70580b6c",
-    "frames/teams_interior.cl": "4d11fe3c", "frames/teams_split.cl": "6fe427a3", "frames/teams_split_interior.cl": "487670ab",
-    "frames/transpose.cl": "32805ea0", "frames/transpose_interior.cl": "1f5c1926"}
+    "frames/factors_mm_by_mmmmm.cl": "6ffd97c0", "frames/factors_mmm_by_mm.cl": "20dd2a08", "frames/factors_mmmm_by_m.cl": "fd919da0",
+    "frames/factors_mmmm_by_mm.cl": "9885d833", "frames/factors_mmmmm_by_mm.cl": "f2835835", "frames/factors_mmms_by_m.cl": "ee56918b",
+    "frames/general.cl": "ee4a7e4d", "frames/general_lanes.cl": "d1a88c0c", "frames/general_lanes_coarsened.cl": "f9618e97",
+    "frames/general_lanes_coarsened_interior.cl": "02718429", "frames/general_lanes_interior_team.cl": "4a43c6d5",
+    "frames/general_lanes_returns.cl": "0db10b3d", "frames/general_lanes_returns_interior.cl": "26f83aa6",
+    "frames/general_lanes_team.cl": "fddb2805", "frames/lookup.cl": "33dcd30d", "frames/map_coarsened.cl": "df1b4b35",
+    "frames/map_coarsened_interior.cl": "3589d270", "frames/map_coarsened_interior_repeatable.cl": "aefd2c30",
+    "frames/map_coarsened_repeatable.cl": "cadad0d9", "frames/map_coarsened_runs.cl": "ec3de65a",
+    "frames/map_coarsened_runs_interior_repeatable.cl": "2802f23b", "frames/map_coarsened_runs_repeatable.cl": "ab8ab18e",
+    "frames/map_interior.cl": "b656b72f", "frames/map_interior_repeatable.cl": "6a227c21", "frames/map_repeatable.cl": "11ac80a5",
+    "frames/map_returns.cl": "44674d1e", "frames/map_returns_interior.cl": "8305e2e5",
+    "frames/map_returns_interior_repeatable.cl": "d5ca65b6", "frames/map_returns_repeatable.cl": "b0674172",
+    "frames/short_rows.cl": "316f86bd", "frames/short_rows_interior.cl": "90387857", "frames/teams.cl": "09f8caad",
+    "frames/teams_columns.cl": "55876a3e", "frames/teams_columns_interior.cl": "326eaa1d", "frames/teams_columns_split.cl": "9b702773",
+    "frames/teams_columns_split_interior.cl": "70580b6c", "frames/teams_interior.cl": "4d11fe3c", "frames/teams_split.cl": "6fe427a3",
+    "frames/teams_split_interior.cl": "487670ab", "frames/transpose.cl": "32805ea0", "frames/transpose_interior.cl": "1f5c1926"}
 
 # The knobs that have one value in this package's kernel language.
 PINNED: dict[str, int] = {}

@@ -80,8 +80,9 @@ def test_coefficients_do_not_grow_without_end():
 class World(random.Random):
     """Random expressions of three symbols and two indices, and their values at every small point."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, remainders):
         super().__init__(seed)
+        self.remainders = remainders
         self.leaves = [Symbol(INT, name) for name in "abc"]
         for name in "ij":
             self.leaves.append(new_index(name, apply("max", self.expression(1), ZERO)))
@@ -104,6 +105,11 @@ class World(random.Random):
     def condition(self):
         sides = (self.expression(self.choice([0, 0, 1])) for _ in range(2))
         test = apply(self.choice(["lt", "le", "le", "eq", "ne"]), *sides)
+        if self.remainders and self.random() < 0.7:
+            divisor = self.choice([TWO, TWO, integer(3), integer(4), self.leaves[0]])
+            test = apply(
+                "eq", apply("mod", self.expression(self.choice([0, 0, 1])), divisor), self.choice([ZERO, ZERO, ONE])
+            )
         return apply("not", test) if self.random() < 0.2 else test
 
     def _value(self, expr):
@@ -124,9 +130,9 @@ class World(random.Random):
         return [self.value(expr)[valid] for expr in exprs]
 
 
-def claims(seed):
+def claims(seed, remainders=False):
     """Each kind of claim that the prover makes in one world, with whether it is true at each point."""
-    world = World(seed)
+    world = World(seed, remainders)
     conditions = [world.condition() for _ in range(world.randint(0, 3))]
     prover = Prover().assuming(conditions)
     exprs = [world.expression(depth) for depth in (0, 0, 1, 1, 2, 3)]
@@ -152,3 +158,9 @@ def test_every_claim_is_true_at_every_small_point():
             assert truths.all(), (seed, claim)
             tested[claim] += truths.size > 0
     assert min(tested[claim] for claim in ("at_most", "equal", "differ", "collected", "span", "largest")) >= 20
+
+
+def test_what_follows_from_remainders_is_true_at_every_small_point():
+    found = [(seed, claim, truths) for seed in range(60) for claim, truths in claims(seed, remainders=True)]
+    assert not [(seed, claim) for seed, claim, truths in found if not truths.all()]
+    assert sum(truths.size > 0 for _, claim, truths in found if claim == "at_most") >= 100

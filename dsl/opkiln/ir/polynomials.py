@@ -77,6 +77,10 @@ class Polynomials:
                 return multiply(self.of(a), self.of(b))
             case Apply(operation="neg", operands=(a,)):
                 return combine({}, self.of(a), -1)
+            case Apply(operation="shl" | "shr" as operation, operands=(a, Const(value=int(bits)))) if 0 <= bits < 63:
+                return self.of(apply("mul" if operation == "shl" else "floordiv", a, integer(1 << bits)))
+            case Apply(operation="bit_and", operands=(a, Const(value=int(mask)))) if _is_low_bits(mask):
+                return self.of(apply("mod", a, integer(mask + 1)))
             case _ if expr in self.values:
                 return self.of(self.values[expr])
             case Apply(operation="rank", operands=(Apply(operation="broadcast", operands=(a, b)),)):
@@ -84,6 +88,13 @@ class Polynomials:
             case Apply(operation="rank", operands=(Apply(operation="slice", operands=(vector, start, stop)),)):
                 return self.of(apply("max", build.sub(apply("min", stop, build.rank(vector)), start), ZERO))
         return {(self.number(expr),): 1}
+
+    def atom_of(self, expr: Expr) -> Expr | None:
+        """The atom that an expression is, if it is one."""
+        match list(self.of(expr).items()):
+            case [((number,), 1)]:
+                return self.atoms[number]
+        return None
 
     def normal(self, expr: Expr) -> Polynomial:
         """The polynomial with whole numbers taken out of quotients: `(H - 1) // 2 + 1` is `(H + 1) // 2`.
@@ -114,6 +125,10 @@ class Polynomials:
             product = reduce(build.mul, [*(self.atoms[number] for number in term), integer(abs(factor))])
             total = apply("add" if factor > 0 else "sub", total, product)
         return total
+
+
+def _is_low_bits(mask: int) -> bool:
+    return 0 < mask < 1 << 62 and not mask & mask + 1
 
 
 def collected(expr: Expr) -> Expr:

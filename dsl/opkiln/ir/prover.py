@@ -1,7 +1,8 @@
 """Proves ranges and divisibility of `int` expressions, for the front end and the passes.
 
 It is incomplete, and sound while no `int` overflows 64 bits. What it cannot prove is tested when a call is planned or
-run. To teach it more, add a case to `learn` (a condition), `_Search._bounds` (a range) or `Polynomials` (an identity).
+run. To teach it more, add a case to `learn` (a condition), `_Search._bounds` (a range), `Polynomials` (an identity)
+or `Congruences` (a remainder).
 """
 
 from __future__ import annotations
@@ -9,13 +10,14 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator
 from copy import copy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from itertools import chain
 
 from opkiln.ir import build
 from opkiln.ir.build import ONE, ZERO, apply, substitute
 from opkiln.ir.conditions import bare, conjuncts
+from opkiln.ir.congruences import Congruences, quotient
 from opkiln.ir.expressions import FALSE, TRUE, Apply, Attribute, Const, Expr, Index, integer, walk
 from opkiln.ir.polynomials import Polynomial, Polynomials, Term, combine, multiply
 from opkiln.ir.types import INT, TRUTH
@@ -23,6 +25,7 @@ from opkiln.ir.types import INT, TRUTH
 _SEARCH_STEPS = 80
 _SEARCH_DEPTH = 8
 _CASE_SPLITS = 3
+_DIVISIONS = ("floordiv", "mod", "shr", "bit_xor", "bit_or")
 
 
 @dataclass
@@ -38,6 +41,7 @@ class Prover:
     _known: dict[Term, tuple[Expr, ...]] = field(default_factory=dict)
     # Conditions whose value is known.
     _decided: set[tuple[Expr, bool]] = field(default_factory=set)
+    _congruences: Congruences = field(default_factory=Congruences)
 
     def assuming(self, conditions: Iterable[Expr]) -> Prover:
         prover = Prover(**{name: copy(value) for name, value in vars(self).items()})
@@ -53,6 +57,8 @@ class Prover:
                     low, high = (a, b) if holds else (b, a)
                     self._learn_order(low, high, strict=(operation == "lt") == holds)
                 case Apply(operation="eq" | "ne" as operation, operands=(a, b)) if a.type == INT:
+                    for one, other in ((a, b), (b, a)):
+                        self._learn_remainder(one, other, equal=(operation == "eq") == holds)
                     if (operation == "eq") == holds:
                         self._learn_equal(a, b)
                     elif order := next((pair for pair in ((a, b), (b, a)) if self.at_most(*pair)), None):
@@ -72,11 +78,31 @@ class Prover:
             self.learn_rank(symbol, build.rank(value))
         elif value.type == INT:
             self._learn_natural(build.sub(symbol, value), build.sub(value, symbol))
+            self._learn_remainder(symbol, value, equal=True)
+            if not (isinstance(value, Apply) and value.operation == "element"):
+                definitions = self._congruences.definitions | {symbol: value}
+                self._congruences = replace(self._congruences, definitions=definitions)
 
     def learn_rank(self, symbol: Expr, length: Expr) -> None:
         """The length of a new vector, which nothing that is known mentions yet."""
         if not isinstance(build.rank(symbol), Const):
             self._polynomials = self._polynomials.given(build.rank(symbol), length)
+
+    def _learn_remainder(self, a: Expr, b: Expr, equal: bool) -> None:
+        polynomials, found = self._polynomials, list[tuple[Expr, Expr]]()
+        match polynomials.atom_of(a), bare(b):
+            case Apply(operation="mod", operands=(value, by)), Const(value=int(rest)):
+                if equal:
+                    found.append((build.sub(value, b), by))
+                elif by is integer(2) and rest in (0, 1):
+                    found.append((build.sub(value, integer(1 - rest)), by))
+            case Expr(), _ if equal and any(sum_ := polynomials.of(b)):
+                if (step := math.gcd(*(factor for term, factor in sum_.items() if term))) > 1:
+                    found.append((build.sub(a, integer(sum_.get((), 0) % step)), integer(step)))
+                factors = next(iter(sum_)) if len(sum_) == 1 else ()
+                found += [(a, polynomials.atoms[number]) for number in factors if len(factors) > 1]
+        if found:
+            self._congruences = replace(self._congruences, multiples=(*self._congruences.multiples, *found))
 
     def _learn_order(self, low: Expr, high: Expr, strict: bool) -> None:
         if isinstance(low, Const):
@@ -109,9 +135,28 @@ class Prover:
         total = self._polynomials.spelled(self._polynomials.of(expr)) or expr
         return total if isinstance(total, Const) or total.free < expr.free else expr
 
+    def slope(self, expr: Expr, index: Expr) -> Expr:
+        """How far a value moves with one step of an index."""
+        return self.simplified(build.sub(substitute(expr, {index: build.add(index, ONE)}), expr))
+
+    def congruence(self, expr: Expr) -> tuple[int, int]:
+        """(step, rest), such that the value is `rest` plus a multiple of `step`."""
+        return self._congruences.of(self._polynomials.of(expr), self._polynomials)
+
+    def definition(self, expr: Expr) -> Expr:
+        """What a `dim` stands for."""
+        return self._congruences.definitions.get(expr, expr)
+
     def at_most(self, a: Expr, b: Expr) -> bool:
         goal = combine(self._polynomials.of(b), self._polynomials.of(a), -1)
-        return _Search(self, a.free | b.free).prove(goal, _SEARCH_DEPTH) if any(goal) else goal.get((), 0) >= 0
+        if not any(goal):
+            return goal.get((), 0) >= 0
+        first = _Search(self, a.free | b.free)
+        if first.prove(goal, _SEARCH_DEPTH):
+            return True
+        if not (first.met_division or self._congruences.multiples):
+            return False
+        return _Search(self, a.free | b.free, divides=True).prove(goal, _SEARCH_DEPTH + 4)
 
     def below(self, a: Expr, b: Expr) -> bool:
         return self.at_most(build.add(a, ONE), b)
@@ -163,7 +208,7 @@ class Prover:
             if expr.loads or not isinstance(index, Index) or index.vector:
                 return None
             for upper, end in enumerate(ends):
-                slope = self.simplified(build.sub(substitute(end, {index: build.add(index, ONE)}), end))
+                slope = self.slope(end, index)
                 if index in slope.free or not ((rising := self.at_most(ZERO, slope)) or self.at_most(slope, ZERO)):
                     return None
                 ends[upper] = _at_ends(end, index)[rising == upper]
@@ -265,9 +310,13 @@ def _monotone(expr: Expr, index: Index) -> bool:
 
 
 class _Search:
-    """Proves a polynomial at least 0, by putting bounds in the place of its terms until only signs matter."""
+    """Proves a polynomial at least 0, by putting bounds in the place of its terms until only signs matter.
 
-    def __init__(self, prover: Prover, variables: frozenset[Expr]) -> None:
+    One that `divides` reasons about quotients and remainders exactly. That takes more steps, so it comes second.
+    """
+
+    def __init__(self, prover: Prover, variables: frozenset[Expr], divides: bool = False) -> None:
+        self.divides, self.met_division = divides, False
         self.prover, self.polynomials, self.steps_left = prover, prover._polynomials, _SEARCH_STEPS
         # An index only has values where its extent is positive.
         indices = sorted((each for each in variables if isinstance(each, Index)), key=lambda each: -each.serial)
@@ -277,6 +326,13 @@ class _Search:
         self.tried: dict[frozenset[tuple[Term, int]], int] = {}
 
     def prove(self, goal: Polynomial, depth: int) -> bool:
+        # Remainders go first: what is left once they are gone may be a multiple of something.
+        dividing = sorted((term for term in goal if any(map(self._divides, term))), key=self._has_no_remainder)
+        self.met_division |= bool(dividing)
+        if self.divides:
+            # A value that is even, and above -2, is not negative.
+            step, rest = self.prover._congruences.of(goal, self.polynomials)
+            goal = combine(goal, {(): step - 1 - rest % step}) if step > 1 else goal
         least = {term: self._least(term) if factor > 0 or not term else None for term, factor in goal.items()}
         unbounded = [term for term, value in least.items() if value is None]
         if not unbounded and sum(goal[term] * (value or 0) for term, value in least.items()) >= 0:
@@ -286,12 +342,21 @@ class _Search:
         if depth <= self.tried.get(key, 0) or self.steps_left <= 0:
             return False
         self.tried[key] = depth
-        for term in unbounded[:1] or filter(None, goal):
+        for term in dict.fromkeys((*dividing[: self.divides], *(unbounded[:1] or filter(None, goal)))):
             for cases in self._weakenings(goal, term, depth):
                 if all(self.prove(case, depth - 1) for case in cases):
                     self.tried.clear()
                     return True
         return False
+
+    def _divides(self, number: int) -> bool:
+        atom = self.polynomials.atoms[number]
+        meaning = self.prover.definition(atom)
+        parts = (atom,) if meaning is atom else walk(meaning)
+        return any(isinstance(part, Apply) and part.operation in _DIVISIONS for part in parts)
+
+    def _has_no_remainder(self, term: Term) -> bool:
+        return all(getattr(self.polynomials.atoms[number], "operation", None) != "mod" for number in term)
 
     def _least(self, term: Term) -> int | None:
         if term not in self.least:
@@ -311,13 +376,52 @@ class _Search:
         factor = goal[term]
         rest = combine(goal, {term: factor}, -1)
         for place, number in enumerate(term):
-            others = term[:place] + term[place + 1 :]
+            others, atom = term[:place] + term[place + 1 :], self.polynomials.atoms[number]
+            if self.divides:
+                yield from ([each] for each in self._exactly(rest, others, factor, atom, depth))
             if (least := self._least(others)) is not None and least >= 0:
-                for bounds in self._bounds(self.polynomials.atoms[number], factor < 0, depth):
+                for bounds in self._bounds(atom, factor < 0, depth):
                     yield [combine(rest, multiply({others: factor}, self.polynomials.of(each))) for each in bounds]
         for fact in chain(map(self.polynomials.of, self.prover._known.get(term, ())), self.extents):
             if fact.get(term, 0) * factor > 0 and factor % fact[term] == 0:
                 yield [combine(goal, fact, -factor // fact[term])]
+            elif fact.get(term, 0) * factor > 0 and self.divides:
+                times = abs(fact[term])
+                yield [combine(combine({(): times - 1}, goal, times), fact, -abs(factor))]
+
+    def _exactly(self, rest: Polynomial, others: Term, factor: int, atom: Expr, depth: int) -> Iterator[Polynomial]:
+        """Goals that imply `rest + factor * others * atom >= 0`, if the atom comes from a division."""
+        of, congruences = self.polynomials.of, self.prover._congruences
+
+        def with_atom(value: Expr) -> Polynomial:
+            return combine(rest, multiply({others: factor}, of(value)))
+
+        is_natural = (least := self._least(others)) is not None and least >= 0
+        match atom:
+            case _ if atom in congruences.definitions:
+                yield with_atom(congruences.definitions[atom])
+            case Apply(operation="floordiv", operands=(a, b)) if self.prove(combine(of(b), {(): -1}), depth - 1):
+                # b * (a // b) is a - a % b. An integer is at least 0 if b times it is above -b.
+                times = quotient(others, factor, of(b))
+                scaled = rest if times else combine(multiply(rest, of(b)), combine(of(b), {(): -1}))
+                times = times or {others: factor}
+                remainder = congruences.remainder(of(a), of(b), self.polynomials)
+                ((part, sign),) = times.items()
+                if remainder is not None:
+                    yield combine(scaled, multiply(times, combine(of(a), {(): -remainder})))
+                elif (least := self._least(part)) is not None and least >= 0:
+                    yield combine(scaled, multiply(times, of(a if sign < 0 else build.add(build.sub(a, b), ONE))))
+            case Apply(operation="mod", operands=(a, b)) if self.prove(combine(of(b), {(): -1}), depth - 1):
+                if (remainder := congruences.remainder(of(a), of(b), self.polynomials)) is not None:
+                    yield with_atom(integer(remainder))
+                elif any(term in rest for term in of(a) if term):
+                    yield with_atom(build.sub(a, build.mul(b, apply("floordiv", a, b))))
+            case Apply(operation="bit_xor" | "bit_or", operands=(a, Const(value=int(bits)))) if 0 < bits < 1 << 61:
+                # It stays within an aligned run of so many.
+                run = 1 << bits.bit_length()
+                first = build.mul(apply("floordiv", a, integer(run)), integer(run))
+                if is_natural:
+                    yield with_atom(build.add(first, integer(run - 1)) if factor < 0 else first)
 
     def _bounds(self, atom: Expr, upper: bool, depth: int) -> Iterator[tuple[Expr, ...]]:
         """Sets of expressions, of each of which at least one bounds the atom."""

@@ -9,7 +9,7 @@ from opkiln.frontend.semantics import operands, positions, reach, tensors
 from opkiln.frontend.semantics.context import Context
 from opkiln.frontend.semantics.lets import let, requirement
 from opkiln.frontend.semantics.loops import bind_loops
-from opkiln.frontend.semantics.mistakes import Cascade, Code, Mistake
+from opkiln.frontend.semantics.mistakes import Cascade, Code, Mistake, axis_name
 from opkiln.frontend.semantics.names import resolved
 from opkiln.frontend.semantics.narrowing import stored_code, stored_value
 from opkiln.frontend.semantics.races import first_race
@@ -65,7 +65,12 @@ def block(cx: Context, node: tree.For | tree.Assign) -> None:
     if pending and not cx.inlined and (race := first_race(pending[0].indices, stores, cx.facts)):
         earlier, later = (pending[at].span for at in race)
         message = f"this store and the one on line {earlier.line} may write the same element"
-        raise Mistake(Code.RACE, message, "put them in blocks of their own, which run in turn", later)
+        hint = "put them in blocks of their own, which run in turn"
+        first, second = (build.items(stores[at].subscript) for at in race)
+        if axes := [at for at, (p, q) in enumerate(zip(first, second, strict=False)) if p is not q]:
+            message += f", along {axis_name(first, axes[0])}"
+            hint += "" if first[axes[0]].loads or second[axes[0]].loads else ", or `require` what keeps them apart"
+        raise Mistake(Code.RACE, message, hint, later)
     if pending:
         tensors.emit(cx, pending[0].indices, stores, node.span)
 

@@ -8,7 +8,7 @@ from difflib import get_close_matches
 from enum import Enum
 
 from opkiln.diagnostics import Span
-from opkiln.ir.expressions import Expr
+from opkiln.ir.expressions import Apply, Const, Expr, Named, Symbol
 
 MAX_RANK = 8
 MAX_VECTOR = 64
@@ -22,6 +22,8 @@ MAX_EXPRESSION_DEPTH = 150
 MAX_FILE_EXPRESSIONS = 200_000
 # Comparing names is slow, so of very many, only those that are near in the alphabet are compared.
 _MOST_COMPARED = 400
+_OPERATORS = {"and": ("and", 1), "eq": ("==", 2), "lt": ("<", 2), "add": ("+", 3), "sub": ("-", 3)}
+_OPERATORS |= {"mul": ("*", 4), "floordiv": ("//", 4), "mod": ("%", 4)}
 
 
 class Code(Enum):
@@ -92,3 +94,21 @@ def axis_name(items: Sequence[Expr], at: int) -> str:
     if not any(item.vector for item in items[:at]):
         return f"axis {at}"
     return "an axis between its groups" if any(item.vector for item in items[at:]) else f"axis {at - len(items)}"
+
+
+def as_written(expr: Expr, within: int = 0) -> str:
+    """A host value as a spec would have it, as an operand of an operator that binds so tightly."""
+    match expr:
+        case Const(value=value):
+            return str(value)
+        case Symbol(name=name) | Named(name=name):
+            return name
+        case Apply(operation=operation, operands=(a, b)) if operation in _OPERATORS:
+            symbol, level = _OPERATORS[operation]
+            text = f"{as_written(a, level)} {symbol} {as_written(b, level + 1)}"
+            return f"({text})" if level < within else text
+        case Apply(operation="neg", operands=(a,)):
+            return f"-{as_written(a, len(_OPERATORS))}"
+        case Apply(operation="min" | "max" as operation, operands=(a, b)):
+            return f"{operation}({as_written(a)}, {as_written(b)})"
+    return "..."

@@ -52,6 +52,10 @@ def lookup(cx: Context, name: tree.Name, also: Collection[str] = ()) -> Value:
     raise unknown(cx, name, [*cx.scope.names(), *cx.namespace.names(), *CONSTANTS, *also])
 
 
+def is_defined(cx: Context, name: str) -> bool:
+    return bool(cx.scope.find(name) or cx.namespace.find(name)) or name in CONSTANTS
+
+
 def unknown(cx: Context, name: tree.Name, known: Collection[str]) -> Exception:
     if cx.namespace.incomplete:
         return Cascade()

@@ -82,7 +82,7 @@ def _race(view: View, subscript: Expr, index: Index, cx: Context) -> Mistake:
     at = next(n for n, item in enumerate(parts) if index in item.free)
     name, item = index.name, races.exact(parts[at]) if not parts[at].vector else parts[at]
     message = f"two values of {name} may store to the same element of {view.name}, along {axis_name(parts, at)}"
-    if not item.vector and races.slope(item, index, cx.facts).on_host and not item.loads:
+    if not item.vector and cx.facts.slope(item, index).on_host and not item.loads:
         hint = f"one step of {name} must move the position further than the other indices can: `require` that"
     elif any(isinstance(node, Apply) and node.operation == "mod" and index in node.free for node in walk(item)):
         hint = f"`require` that {name} has no more values than the divisor of the %"
@@ -105,7 +105,7 @@ def _corners(cx: Context, subscript: Expr, indices: Sequence[Index], busy: Expr)
         if _shifted(cx, item) is not None:
             ends.append([build.substitute(item, {index: end(index) for index in indices}) for end in (first, last)])
             continue
-        is_even = not item.vector and all(not n.vector and races.slope(item, n, cx.facts).on_host for n in item.free)
+        is_even = not item.vector and all(not n.vector and cx.facts.slope(item, n).on_host for n in item.free)
         if not is_even or (span := cx.facts.assuming([busy]).span(item)) is None:
             return None
         ends.append(span)
@@ -133,7 +133,7 @@ def _require_inside(cx: Context, view: View, corners: list[Expr], busy: Expr, sp
 def _without_wrapping(cx: Context, subscript: Expr, indices: Sequence[Index], where: str) -> Iterator[Expr]:
     """Keeps 32-bit arithmetic from coming round to a position again. Gives the tests that only a kernel can make."""
     for part, on_ring in races.wrapping(subscript):
-        steps = {n: races.slope(races.exact(part), n, cx.facts) for n in indices if n in part.free and not n.vector}
+        steps = {n: cx.facts.slope(races.exact(part), n) for n in indices if n in part.free and not n.vector}
         steps = {index: step for index, step in steps.items() if cx.planned(step)}
         if not steps:
             continue

@@ -113,16 +113,11 @@ def _is_below(value: Expr, bound: Expr, facts: Prover) -> bool:
 
 def _fixes(gap: Expr, index: Expr, twin: Expr, facts: Prover) -> bool:
     """Whether one step of an index outweighs all else in a difference, which is then 0 only if it has not moved."""
-    step = slope(gap, index, facts)
+    step = facts.slope(gap, index)
     if not step.on_host:
         return False
     rest = build.sub(gap, build.mul(step, build.sub(index, twin)))
     return _is_below(rest, step, facts) or _is_below(rest, apply("neg", step), facts)
-
-
-def slope(value: Expr, index: Expr, facts: Prover) -> Expr:
-    """How far a value moves with one step of an index."""
-    return facts.simplified(build.sub(substitute(value, {index: build.add(index, ONE)}), value))
 
 
 @lru_cache(maxsize=1024)

@@ -182,7 +182,8 @@ class Match:
         value = apply("slice", self.actual, start, stop) if item.group else apply("element", self.actual, start)
         if cx.inlined and not _cuts(value):
             return value
-        symbol = cx.define(item.size.span.text, value, always=True)
+        name = item.size.text if isinstance(item.size, tree.Name) else f"{self.name}_size"
+        symbol = cx.define(name, value, always=True)
         cx.facts.learn_floor(symbol)
         if item.group and self.present is TRUE:
             cx.facts.learn_rank(symbol, build.sub(stop, start))

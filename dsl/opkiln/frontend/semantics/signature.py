@@ -22,7 +22,7 @@ from opkiln.frontend.syntax import tree
 from opkiln.ir import build
 from opkiln.ir.build import apply
 from opkiln.ir.conditions import bare
-from opkiln.ir.expressions import FALSE, TRUE, Apply, Attribute, Const, Expr, Symbol, Tensor, integer, string
+from opkiln.ir.expressions import FALSE, TRUE, Apply, Attribute, Const, Expr, Symbol, Tensor, integer, new_index, string
 from opkiln.ir.program import Axes, Default, Parameter, Range, TensorParameter, ValueParameter
 from opkiln.ir.types import F64, INT, STRING, TRUTH, Scalar, Type, derive
 
@@ -44,6 +44,8 @@ class Signature:
         self._parameters: dict[str, Parameter] = {}
         self._matches: dict[str, shapes.Match] = {}
         self._splits: dict[str, Callable[[], None]] = {}
+        # By tensor and axis, what takes its value from there.
+        self._binds: dict[str, dict[int, Binding]] = {}
         # The parameter that each dimension takes its value from.
         self._owners: dict[str, str] = {}
         self._range_checks: list[tuple[Span, Callable[[], None]]] = []
@@ -55,8 +57,11 @@ class Signature:
             binding.resolve = partial(self._resolve, parameter, binding)
             bindings.append(binding)
         tensors = [each for each in self.node.parameters if each.type and declarations.is_tensor(cx, each.type)]
-        for parameter in sorted(tensors, key=lambda each: bool(each.type and each.type.optional)):
+        tensors.sort(key=lambda each: bool(each.type and each.type.optional))
+        for parameter in tensors:
             self._declare_dimensions(parameter)
+        while sum(map(self._declare_solved, tensors)):
+            pass
         for parameter, binding in zip(self.node.parameters, bindings, strict=True):
             if isinstance(view := names.resolved(binding, parameter.name.text), View):
                 cx.frame.inputs.append(view)
@@ -82,7 +87,7 @@ class Signature:
     def _declare_dimensions(self, parameter: tree.Parameter) -> None:
         cx, name, node = self.cx, parameter.name.text, parameter.type
         assert node is not None
-        binds: dict[int, Binding] = {}
+        binds = self._binds.setdefault(name, {})
         for at, axis in enumerate(node.axes or ()):
             size = (
                 axis.value if isinstance(axis, tree.Starred) else axis.size if isinstance(axis, tree.Pinned) else axis
@@ -109,6 +114,47 @@ class Signature:
         for binding in binds.values():
             binding.resolve = split
         self._splits[name] = lambda: None if started else split()
+
+    def _declare_solved(self, parameter: tree.Parameter) -> bool:
+        """Finds the sizes, such as `2 * R`, with one name that has no value yet. Says whether there were any."""
+        cx, name, node = self.cx, parameter.name.text, parameter.type
+        assert node is not None
+        binds, before = self._binds[name], len(self._binds[name])
+        for at, axis in enumerate(node.axes or ()):
+            size = axis.size if isinstance(axis, tree.Pinned) else axis
+            if at in binds or not isinstance(size, tree.Binary):
+                continue
+            unknown = {each.text: each for each in _summands(size) if not names.is_defined(cx, each.text)}
+            if len(unknown) == 1:
+                (dimension,) = unknown.values()
+                binds[at] = Binding(size.span, "")
+                binding = cx.bind(dimension, f"dim {dimension.text}, from {name}: {names.one_line(node.span)}")
+                binding.resolve = partial(self._solve, name, at, dimension.text, binding)
+                self._owners[dimension.text] = name
+        return len(binds) > before
+
+    def _solve(self, tensor: str, at: int, name: str, binding: Binding) -> None:
+        cx = self.cx
+        self._splits[tensor]()
+        if tensor not in self._matches:
+            return
+        match = self._matches[tensor]
+        node, actual, unknown = match.items[at].size, match.binds[at].value, new_index(name, build.ZERO)
+        assert isinstance(actual, Expr)
+        with cx.changed(**self._surroundings), cx.recovering(node.span):
+            with cx.nested():
+                cx.scope.bindings[name] = replace(binding, value=unknown)
+                size = operands.integer(cx, cx.evaluate(node), node.span, "a size")
+            step, base = cx.facts.slope(size, unknown), build.substitute(size, {unknown: build.ZERO})
+            if not (step.on_host and base.on_host):
+                hint = f"give the axis a name, and work {name} out from it with `dim`"
+                raise Mistake(Code.SHAPE, f"{name} cannot be worked out from this size", hint)
+            solved = apply("floordiv", build.sub(actual, base), step)
+            value = cx.define(name, solved if cx.facts.natural(solved) else apply("max", solved, build.ZERO))
+            message = f"{tensor} has shape ", match.actual, f", but no {name} makes {node.span.text} equal to ", actual
+            with cx.assuming(match.present):
+                cx.require(apply("eq", actual, build.substitute(size, {unknown: value})), *message)
+            binding.value = value
 
     def _actual(self, name: str, node: tree.Type) -> tuple[Expr, Expr]:
         if self.arguments is None:
@@ -141,6 +187,8 @@ class Signature:
         tensor = Tensor(name, kind.type, shape, "inout" if parameter.inout else "input", node.optional)
         if parameter.inout:
             cx.events.append(Access(tensor, None, (), parameter.span, writes=True))
+        for at, binding in match.binds.items():
+            sizes[at] = binding.value if isinstance(binding.value, Expr) else sizes[at]
         axes = tuple(Axes(size, at in match.binds, match.pins.get(at)) for at, size in enumerate(sizes))
         self._parameters[name] = TensorParameter(tensor, axes)
         if parameter.range:
@@ -270,6 +318,13 @@ class Signature:
         cx.require(condition, f"{name} is ", value, f", but {subject}must be ", *wanted)
         if name in self._parameters:
             self._parameters[name] = replace(self._parameters[name], range=Range(low, high))
+
+
+def _summands(node: tree.Expr) -> list[tree.Name]:
+    """The names that a size adds up and multiplies."""
+    if isinstance(node, tree.Binary) and node.operator in ("+", "-", "*"):
+        return [*_summands(node.left), *_summands(node.right)]
+    return [node] if isinstance(node, tree.Name) else []
 
 
 def _shown(node: tree.Expr, end: Expr) -> str | Expr:
