@@ -7,8 +7,8 @@ import typing as _typing
 from opkiln_runtime import package as _package
 
 if _typing.TYPE_CHECKING:
-    from . import (_abs, _add, _argmax, _argmin, _avg_pool1d, _avg_pool2d, _avg_pool3d, _batch_norm, _batch_to_space, _cast, _clip, _concat,
-        _conv1d, _conv2d, _conv3d, _conv_transpose2d, _copy, _crop, _crop_resize, _cumsum, _dense, _dense_4bit, _dequantize,
+    from . import (_abs, _add, _argmax, _argmin, _attention, _avg_pool1d, _avg_pool2d, _avg_pool3d, _batch_norm, _batch_to_space, _cast,
+        _clip, _concat, _conv1d, _conv2d, _conv3d, _conv_transpose2d, _copy, _crop, _crop_resize, _cumsum, _dense, _dense_4bit, _dequantize,
         _dequantize_linear, _div, _elu, _equal, _exp, _fft, _fft_conv2d, _fill, _flip, _floor_div, _gather, _gelu, _generate_proposals,
         _global_avg_pool2d, _greater, _greater_equal, _group_norm, _hard_swish, _l2_pool2d, _layer_norm, _layer_norm_stats, _leaky_relu,
         _less, _less_equal, _linear, _log, _log_softmax, _logical_and, _logical_not, _logical_or, _logical_xor, _lp_norm, _lp_pool2d, _lrn,
@@ -33,6 +33,7 @@ if _typing.TYPE_CHECKING:
     exp: _exp.ExpOp
     log: _log.LogOp
     linear: _linear.LinearOp
+    attention: _attention.AttentionOp
     matmul: _matmul.MatmulOp
     dense: _dense.DenseOp
     dense_4bit: _dense_4bit.Dense4bitOp
@@ -121,12 +122,13 @@ if _typing.TYPE_CHECKING:
 
 __getattr__, __dir__, __all__ = _package.exports(__name__,
     {name: "_" + name for name in ("relu", "leaky_relu", "elu", "softplus", "clip", "sigmoid", "tanh", "silu", "gelu", "hard_swish", "abs",
-            "square", "sqrt", "exp", "log", "linear", "matmul", "dense", "dense_4bit", "conv2d", "conv1d", "conv3d", "conv_transpose2d",
-            "cast", "quantize", "dequantize", "quantize_linear", "dequantize_linear", "top_k", "nms", "generate_proposals", "add", "sub",
-            "mul", "div", "floor_div", "mod", "maximum", "minimum", "squared_diff", "power", "prelu", "fill", "crop", "crop_resize",
-            "resize", "logical_and", "logical_or", "logical_xor", "logical_not", "equal", "less", "less_equal", "greater", "greater_equal",
-            "where", "copy", "reshape", "permute", "pad", "slice", "flip", "concat", "gather", "space_to_batch", "batch_to_space",
-            "upsample_zeros", "batch_norm", "layer_norm", "layer_norm_stats", "mean_std_norm", "rms_norm", "group_norm", "lp_norm", "lrn",
-            "max_pool2d", "avg_pool2d", "l2_pool2d", "lp_pool2d", "global_avg_pool2d", "max_pool2d_with_indices", "max_unpool2d",
-            "max_pool1d", "avg_pool1d", "max_pool3d", "avg_pool3d", "qlstm", "rnn", "tanh_rnn", "lstm", "reduce_sum", "reduce_mean",
-            "reduce_max", "reduce_min", "argmax", "argmin", "cumsum", "softmax", "log_softmax", "fft", "fft_conv2d")})
+            "square", "sqrt", "exp", "log", "linear", "attention", "matmul", "dense", "dense_4bit", "conv2d", "conv1d", "conv3d",
+            "conv_transpose2d", "cast", "quantize", "dequantize", "quantize_linear", "dequantize_linear", "top_k", "nms",
+            "generate_proposals", "add", "sub", "mul", "div", "floor_div", "mod", "maximum", "minimum", "squared_diff", "power", "prelu",
+            "fill", "crop", "crop_resize", "resize", "logical_and", "logical_or", "logical_xor", "logical_not", "equal", "less",
+            "less_equal", "greater", "greater_equal", "where", "copy", "reshape", "permute", "pad", "slice", "flip", "concat", "gather",
+            "space_to_batch", "batch_to_space", "upsample_zeros", "batch_norm", "layer_norm", "layer_norm_stats", "mean_std_norm",
+            "rms_norm", "group_norm", "lp_norm", "lrn", "max_pool2d", "avg_pool2d", "l2_pool2d", "lp_pool2d", "global_avg_pool2d",
+            "max_pool2d_with_indices", "max_unpool2d", "max_pool1d", "avg_pool1d", "max_pool3d", "avg_pool3d", "qlstm", "rnn", "tanh_rnn",
+            "lstm", "reduce_sum", "reduce_mean", "reduce_max", "reduce_min", "argmax", "argmin", "cumsum", "softmax", "log_softmax", "fft",
+            "fft_conv2d")})

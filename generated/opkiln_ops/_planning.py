@@ -174,6 +174,10 @@ def convert(value: Any, to: str, saturate: bool = False, scale: float = 1.0, zer
     return min(max(value, low), high) if saturate else (value - low) % (high - low + 1) + low
 
 
+def widen(value: Any, stored: str, scale: float = 1.0, zero_point: int = 0) -> Any:
+    return convert((value - zero_point) * scale, "f32") if stored.startswith("q") else value
+
+
 _ON_INTEGERS: dict[str, Callable[..., int]] = {
     "add": lambda a, b: a + b,
     "sub": lambda a, b: a - b,

@@ -19,7 +19,7 @@ from ._planning import (ABSENT, AXES, Ints, aligned, ceildiv, collapse, divisor,
     lead_with, ones, place_affines, place_boxes, power_of_two, quotients, reach, span, stack_axes, steady_axis, step, still, sub,
     tile_count, tiles, unit_axis)
 
-DIGESTS = {"prelude.cl": "0006c6e2", "frames/contraction.cl": "e700a1df", "frames/factors_m_by_m.cl": "3d16efae",
+DIGESTS = {"prelude.cl": "00979409", "frames/contraction.cl": "e700a1df", "frames/factors_m_by_m.cl": "3d16efae",
     "frames/factors_mm_by_mmmmm.cl": "6ffd97c0", "frames/factors_mmm_by_mm.cl": "20dd2a08", "frames/factors_mmmm_by_m.cl": "fd919da0",
     "frames/factors_mmmm_by_mm.cl": "9885d833", "frames/factors_mmmmm_by_mm.cl": "f2835835", "frames/factors_mmms_by_m.cl": "ee56918b",
     "frames/general.cl": "ee4a7e4d", "frames/general_lanes.cl": "d1a88c0c", "frames/general_lanes_coarsened.cl": "f9618e97",
@@ -32,10 +32,11 @@ DIGESTS = {"prelude.cl": "0006c6e2", "frames/contraction.cl": "e700a1df", "frame
     "frames/map_interior.cl": "b656b72f", "frames/map_interior_repeatable.cl": "6a227c21", "frames/map_repeatable.cl": "11ac80a5",
     "frames/map_returns.cl": "44674d1e", "frames/map_returns_interior.cl": "8305e2e5",
     "frames/map_returns_interior_repeatable.cl": "d5ca65b6", "frames/map_returns_repeatable.cl": "b0674172",
-    "frames/short_rows.cl": "316f86bd", "frames/short_rows_interior.cl": "90387857", "frames/teams.cl": "09f8caad",
-    "frames/teams_columns.cl": "55876a3e", "frames/teams_columns_interior.cl": "326eaa1d", "frames/teams_columns_split.cl": "9b702773",
-    "frames/teams_columns_split_interior.cl": "70580b6c", "frames/teams_interior.cl": "4d11fe3c", "frames/teams_split.cl": "6fe427a3",
-    "frames/teams_split_interior.cl": "487670ab", "frames/transpose.cl": "32805ea0", "frames/transpose_interior.cl": "1f5c1926"}
+    "frames/one_pass.cl": "101f3969", "frames/short_rows.cl": "316f86bd", "frames/short_rows_interior.cl": "90387857",
+    "frames/teams.cl": "09f8caad", "frames/teams_columns.cl": "55876a3e", "frames/teams_columns_interior.cl": "326eaa1d",
+    "frames/teams_columns_split.cl": "9b702773", "frames/teams_columns_split_interior.cl": "70580b6c",
+    "frames/teams_interior.cl": "4d11fe3c", "frames/teams_split.cl": "6fe427a3", "frames/teams_split_interior.cl": "487670ab",
+    "frames/transpose.cl": "32805ea0", "frames/transpose_interior.cl": "1f5c1926"}
 
 # The knobs that have one value in this package's kernel language.
 PINNED: dict[str, int] = {}
@@ -1206,3 +1207,162 @@ def split_column(block: Block, lanes: Lanes, cut: Split, partials_at: int, share
     run = kernel.vec * (1 if kernel.gpu else BAND_VECTORS)
     launch_parts(kernel, run, {**options, **column_caches(kernel, lanes)}, cut, parts, partials_at)
     return True
+
+
+# The terms of a score. A longer sum would put a term through too many additions.
+MOST_SCORE_TERMS = 4096
+
+# The rows of a CPU's work-item. The larger tile takes most of a megabyte of private memory, which only a real CPU has.
+FEW_QUERIES = 12
+MANY_QUERIES = 144
+
+# A GPU's group has so many work-items across, and so many keys and terms in local memory at a time.
+KEY_ITEMS = 16
+GPU_KEYS = 64
+GPU_TERMS = 16
+
+# The narrowest tile of columns. Each leaves a maximum and a total beside its partial results.
+LEAST_COLUMNS = 64
+
+# A part reads at least so many elements of keys and values, and there are at most so many parts.
+KEY_PART = 1 << 16
+MOST_KEY_PARTS = 64
+
+# So many rows keep a compute unit busy.
+CPU_UNIT_ROWS = 8
+GPU_UNIT_ROWS = 32
+
+
+@dataclass(slots=True)
+class Keys:
+    """What the rows of a one-pass block meet.
+
+    Along each axis, so many neighbours have the same keys and values, or all if it `shares` 0. The box has this `start`.
+    """
+
+    shares: Ints
+    start: Ints
+    columns: int
+    # The terms of a score; the most keys that a row can have; and the bytes of the widest number.
+    depth: int
+    length: int
+    item: int
+
+
+def split_keys(stage: Stage, rows: int, columns: int, elements: int) -> Split:
+    """Whether the keys of so many `rows` are cut into parts. Keys and values have so many `elements` in all."""
+    target = stage.target
+    enough = target.compute_units * (GPU_UNIT_ROWS if target.gpu else CPU_UNIT_ROWS) // max(rows, 1)
+    parts = min(enough, elements // KEY_PART // max(rows // CPU_UNIT_ROWS, 1), MOST_KEY_PARTS)
+    few = parts > 1
+    parts = max(parts, 2 if few else LEAST_PARTS) if stage.wants("split_one_pass", few) else 0
+    return Split((), few, False, parts, parts * rows * (columns + 2 * ceildiv(columns, LEAST_COLUMNS)) * SLOT_BYTES)
+
+
+def sharing_run(block: Block, keys: Keys, d: int, most: int) -> int:
+    """The longest runs, up to `most`, into which axis d can be cut so that each has the same keys throughout."""
+    if d < 0:
+        return 1
+    share = keys.shares[d]
+    run = min(block.extent[d], most)
+    if share == 0:
+        return run
+    run = min(run, share)
+    while share % run != 0 or keys.start[d] % run != 0:
+        run -= 1
+    return run
+
+
+def most_shared(block: Block, keys: Keys, taken: int) -> int:
+    """The axis with the longest such runs, other than that which is `taken`; or -1."""
+    best = -1
+    for d in range(len(block.extent)):
+        longer = sharing_run(block, keys, d, MANY_QUERIES) > sharing_run(block, keys, best, MANY_QUERIES)
+        if d != taken and longer:
+            best = d
+    return best
+
+
+def row_axes(block: Block, keys: Keys) -> Ints:
+    """The block's axes, unmerged. Tiles lie across the first two."""
+    down = most_shared(block, keys, -1)
+    along = most_shared(block, keys, down)
+    sizes: Ints = (block.extent[along] if along >= 0 else 1, block.extent[down] if down >= 0 else 1)
+    order: Ints = (along, down)
+    for n in range(len(block.extent)):
+        d = len(block.extent) - 1 - n
+        if d != along and d != down and block.extent[d] > 1:
+            sizes = (*sizes, block.extent[d])
+            order = (*order, d)
+    while len(sizes) < AXES:
+        sizes = (*sizes, 1)
+        order = (*order, -1)
+    return (*sizes, *order, *order)
+
+
+def staged_bytes(height: int, width: int, item: int) -> int:
+    """A GPU's local memory has a slab of both operands, the weights, and a slab of values or the rows' statistics."""
+    last = max(GPU_TERMS * width, 2 * height * (KEY_ITEMS + 1))
+    return (GPU_TERMS * (height + GPU_KEYS + 8) + GPU_KEYS * (height + 4) + last) * item
+
+
+def pass_over_keys(kernel: Kernel, keys: Keys, parts: int, partials_at: int) -> bool:
+    block = kernel.block
+    target = block.stage.target
+    gpu = target.gpu
+    axes = kernel.axes
+    kernel.assume()
+    kernel.require(len(axes) == 3 * AXES, "it has too many axes")
+    kernel.require(keys.depth <= MOST_SCORE_TERMS, "its scores have too many terms")
+    sharing = sharing_run(block, keys, axes[AXES], MANY_QUERIES) * sharing_run(block, keys, axes[AXES + 1], MANY_QUERIES)
+    width = 128 if keys.columns <= 128 or keys.item > 4 else 256
+    own = 4 if sharing <= 4 or sharing == 8 else 6
+    if gpu:
+        kernel.group = kernel.knob("GROUP", 128 if sharing > 4 and target.largest_group >= 128 else 64)
+        require_group(kernel, kernel.group)
+        down = kernel.group // KEY_ITEMS
+        own = 1 if sharing <= 2 * down else 4 if sharing < 8 * down or keys.columns > 64 else 8
+        width = 128 if keys.columns > 64 and staged_bytes(down, 128, keys.item) <= target.local_bytes else 64
+        while own > 1 and staged_bytes(own * down, width, keys.item) > target.local_bytes:
+            own = 4 if own == 8 else 1
+    own = kernel.knob("ROWS", own)
+    width = kernel.knob("COLUMNS", width)
+    vec = kernel.knob("VEC", 1 if gpu else min(max(target.lanes * 4 // keys.item, 4), 16))
+    panel = kernel.knob("PANEL", 0 if gpu else MANY_QUERIES if target.lanes > 1 else FEW_QUERIES)
+    height = own * kernel.group // KEY_ITEMS if gpu else panel
+    fits = not gpu or staged_bytes(height, width, keys.item) <= target.local_bytes
+    kernel.require(fits, "its tiles do not fit in local memory")
+    fits = gpu or ((target.lanes > 1 or panel <= FEW_QUERIES) and width * keys.item <= 1024)
+    kernel.require(fits, "the device's private memory is too small")
+    if not kernel.is_taken():
+        return False
+
+    block.count = math.prod(block.extent)
+    if not gpu:
+        height = min(height, max(points_per_item(block) // FEW_QUERIES, 2) * FEW_QUERIES)
+    run = sharing_run(block, keys, axes[AXES], height)
+    rows = sharing_run(block, keys, axes[AXES + 1], height // run)
+    groups = tile_count(axes, run, rows) * ceildiv(keys.columns, width)
+    block.lengths = (keys.length, keys.columns, groups * parts)
+    block.parts = parts
+    options: Options = {"VEC": vec, "ROWS": own, "COLUMNS": width, "PANEL": panel}
+    if parts > 1:
+        options = {**options, "SPLIT": 1}
+    for phase in range(min(parts, 2)):
+        nest = tiles(axes, run, rows, (parts, phase, partials_at // SLOT_BYTES))
+        words = (*nest, *place_affines(axes, block.extent, block.affines))
+        launch_with(kernel, groups * parts if phase == 0 else groups, {"GPU": int(gpu), "RANK": AXES}, options, words)
+    return True
+
+
+def split_one_pass(block: Block, keys: Keys, cut: Split, partials_at: int) -> bool:
+    """One launch leaves each part's state from byte `partials_at` of the workspace, and another merges them."""
+    kernel = Kernel(block, "split_one_pass", "split_one_pass", block.stage.target.gpu, row_axes(block, keys))
+    offer_parts(kernel, cut, cut.few_rows)
+    block.spans = (*block.spans, (partials_at + cut.workspace_bytes) // 4)
+    return pass_over_keys(kernel, keys, cut.most_parts, partials_at)
+
+
+def one_pass(block: Block, keys: Keys) -> bool:
+    """A tile of rows that share their keys runs through those once."""
+    return pass_over_keys(Kernel(block, "one_pass", "one_pass", block.stage.target.gpu, row_axes(block, keys)), keys, 1, 0)

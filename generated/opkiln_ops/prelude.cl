@@ -1543,6 +1543,7 @@ INLINE i32_v quantize_f64_v(f64_v v, float scale, int zero_point, int low, int h
 
 // A stored value as its wide type.
 #define WIDEN(t, value) CAT(widen_, t)(value)
+#define widen_b8(v) ((i32)(v) != 0)
 #define widen_i8(v) ((i32)(v))
 #define widen_i16(v) ((i32)(v))
 #define widen_i32(v) ((v))

@@ -396,6 +396,18 @@ def dense_4bit(name, type_, x, v):
     yield Call((x, w, np.full((2, blocks), 0.125, "f4")), v @ weights.T, size=size)
 
 
+@of("attention", long=True)
+def attention(name, type_, x, v):
+    """Each row is the values of one head, all of one weight; and then its keys."""
+    ones, rows = like(x, np.ones((len(v), 1, 2, 1))), x[:, None, :, None]
+    shown = np.broadcast_to(v.mean(axis=1)[:, None, None, None], ones.shape)
+    yield Call((ones, like(x, np.zeros(rows.shape)), rows), shown, size=sizes(v).mean(axis=1)[:, None, None, None])
+    values = like(x, np.broadcast_to(np.arange(v.shape[1]) % 7, v.shape))
+    weights = np.exp(v - v.max(axis=1, keepdims=True))
+    shown = (weights * exact(values)).sum(axis=1) / weights.sum(axis=1)
+    yield Call((ones, rows, values[:, None, :, None]), np.broadcast_to(shown[:, None, None, None], ones.shape), size=6)
+
+
 @of("fft")
 def fft(name, type_, x, v):
     length = 2 ** int(math.log2(v.shape[1])) // 4 * 3

@@ -12,6 +12,7 @@ from opkiln.ir.program import blocks
 from opkiln.passes import optimize
 from opkiln.passes.analysis.access import has_repeat, loaded, roots, writers
 from opkiln.passes.analysis.conditions import exclusive
+from opkiln.passes.analysis.one_pass import one_pass
 from opkiln.passes.analysis.shapes import Shapes
 from opkiln.passes.analysis.sweeps import misplaced_nested, misplaced_outermost
 from opkiln.passes.hazards import hazards
@@ -31,8 +32,7 @@ def data(*shape, dtype=np.float32):
 def assert_guarantees(op):
     for block in blocks(op.body):
         assert not hazards(block)
-        assert not misplaced_outermost(block)
-        assert not misplaced_nested(block)
+        assert one_pass(block, op) or not (misplaced_outermost(block) or misplaced_nested(block))
         assert all(index.extent.on_host for index in block.indices)
         assert all(root.free <= set(block.indices) for root in roots(block))
         assert all(tensor.role != "temp" or tensor in writers(op.body) for tensor in loaded(block))

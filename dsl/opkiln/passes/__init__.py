@@ -6,11 +6,14 @@ Each pass is a pure function from `Op` to `Op`. After `optimize`:
 - In an op without `repeat` or `inout`, no output is loaded. A block that stores outputs stores nothing else, and all of
   each, at `join(*block.indices)`. Blocks that store the same output have `when`s that exclude each other.
 - A block with an indirect store has no reductions.
-- A block's heavy reductions depend on all of its parallel indices, or on all but its `sweep_index`.
+- A block's heavy reductions depend on all of its parallel indices, or on all but its `sweep_index`; unless it
+  is a region, which `analysis.one_pass` takes apart.
 - A value that is only moved is a `Load`, or `Convert(Widen(...))` of one stored type, under any `select` or `Checked`.
 """
 
 from __future__ import annotations
+
+from functools import partial
 
 from opkiln.ir.program import Op
 from opkiln.passes.alternation import alternate_buffers
@@ -28,6 +31,7 @@ from opkiln.passes.moves import expose_moves
 from opkiln.passes.outputs import draft_outputs
 from opkiln.passes.pieces import join_pieces
 from opkiln.passes.pruning import drop_dead_definitions, drop_dead_stores
+from opkiln.passes.regions import form_regions
 from opkiln.passes.scans import linearise_scans
 from opkiln.passes.scatters import scatter_searches
 from opkiln.passes.sharing import share_reductions
@@ -80,8 +84,15 @@ PIPELINE = (
 )
 
 
-def optimize(op: Op) -> Op:
+# What takes the place of a pass on a target that has regions.
+_WITH_REGIONS = {
+    hoist_reductions: partial(hoist_reductions, regions=True),
+    group_indices: lambda op: group_indices(form_regions(op)),
+}
+
+
+def optimize(op: Op, regions: bool = True) -> Op:
     """An op with the same results, fused, in the form that the schedules need."""
     for run in PIPELINE:
-        op = run(op)
+        op = (_WITH_REGIONS.get(run, run) if regions else run)(op)
     return op

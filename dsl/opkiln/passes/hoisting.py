@@ -5,27 +5,32 @@ from __future__ import annotations
 from dataclasses import replace
 
 from opkiln.ir.build import all_of, apply, items, join, select, substitute
-from opkiln.ir.expressions import TRUE, Accumulator, Expr, Index, Reduce, Tensor, new_index
+from opkiln.ir.expressions import TRUE, Accumulator, Expr, Index, Load, Reduce, Tensor, new_index, walk
 from opkiln.ir.program import Block, Op, Store
 from opkiln.ir.prover import largest
 from opkiln.ir.types import TRUTH
 from opkiln.passes.analysis.access import can_raise, counters, mentions, roots
 from opkiln.passes.analysis.conditions import both, needed
-from opkiln.passes.analysis.cost import reductions
+from opkiln.passes.analysis.cost import is_heavy, reductions
 from opkiln.passes.analysis.equivalence import pattern
+from opkiln.passes.analysis.one_pass import has_weights, is_maximum, one_pass
 from opkiln.passes.analysis.shapes import Shapes
 from opkiln.passes.analysis.sweeps import misplaced_nested, misplaced_outermost
 from opkiln.passes.editing import Temps, by_serial, each_block, name_of, recall, replacing, rewrite, unproved, zero
 from opkiln.passes.grouping import with_one_sweep
 
 
-def hoist_reductions(op: Op) -> Op:
+def hoist_reductions(op: Op, regions: bool = False) -> Op:
     """Moves every reduction that no schedule could place into a temp with a block of its own."""
-    return replace(op, body=each_block(op.body, _Hoister(op).hoist))
+    hoister = _Hoister(op)
+    return replace(
+        op, body=each_block(op.body, lambda block: (regions and hoister.region(block)) or hoister.hoist(block))
+    )
 
 
 class _Hoister:
     def __init__(self, op: Op) -> None:
+        self._op = op
         self._temps = Temps(op)
         self._shapes = Shapes(op)
         self._counters = counters(op.body)
@@ -37,6 +42,28 @@ class _Hoister:
             before += self.hoist(producer)
             block = rewrite(block, replacing(values))
         return [*before, block]
+
+    def region(self, block: Block) -> list[Block]:
+        """The block as a region, if it is one once the sums over a single row or key, such as norms, have gone."""
+        before: list[Block] = []
+        nested = has_weights(*roots(block)) and any(
+            len(reductions(node)) > 1 for node in reductions(*roots(block)) if is_maximum(node)
+        )
+        while nested:
+            if one_pass(block, self._op):
+                return [*before, block]
+            norm = next((node for node in reductions(*roots(block)) if self._is_norm(node, block)), None)
+            if norm is None:
+                break
+            producer, values = self._materialise([norm], block)
+            before.append(producer)
+            block = rewrite(block, replacing(values))
+        return []
+
+    def _is_norm(self, node: Expr, block: Block) -> bool:
+        reads = {each.free for each in walk(node) if isinstance(each, Load)}
+        is_plain = is_heavy(node) and len(reductions(node)) == len(reads) == 1
+        return is_plain and all(isinstance(index, Index) and self._capacity(index, block) for index in node.free)
 
     def _next(self, block: Block) -> list[Expr]:
         """The reductions for the next new block. Nested ones go first, as the others may be able to use them."""

@@ -165,26 +165,32 @@ class _Inliner:
     def _keeps_checks(self, case: Block, uses: list[_Use]) -> bool:
         """Bad data must still raise, so some reader must need every element whose check looks at data."""
         return all(
-            any(implies(case.when, use.reader.when) and self._needs_all(use.reader, store.tensor) for use in uses)
+            any(
+                implies(case.when, use.reader.when) and needs_all(use.reader, store.tensor, self._shapes)
+                for use in uses
+            )
             for store in case.stores
             if checks_data(store.value)
         )
 
-    def _needs_all(self, reader: Block, temp: Tensor) -> bool:
-        def covers(node: Expr) -> bool:
-            if not isinstance(node, Load) or node.tensor is not temp:
-                return False
-            match bare(node.subscript):
-                case Apply(operation="align", operands=(position, shape)):
-                    return self._shapes.same(shape, temp.shape) and all(isinstance(p, Index) for p in items(position))
-                case Apply(
-                    operation="take", operands=(Index(extent=Apply(operation="take", operands=(shape, order))), back)
-                ):
-                    return self._shapes.same(shape, temp.shape) and self._shapes.same(back, apply("inverse", order))
-            return self._shapes.spans(node.subscript, temp.shape)
 
-        need = needed(roots(reader), covers, known=lambda _: True)
-        return need is TRUE or (need.on_host and implies(reader.when, need))
+def needs_all(reader: Block, temp: Tensor, shapes: Shapes) -> bool:
+    """Whether a block needs every element of a temp."""
+
+    def covers(node: Expr) -> bool:
+        if not isinstance(node, Load) or node.tensor is not temp:
+            return False
+        match bare(node.subscript):
+            case Apply(operation="align", operands=(position, shape)):
+                return shapes.same(shape, temp.shape) and all(isinstance(p, Index) for p in items(position))
+            case Apply(
+                operation="take", operands=(Index(extent=Apply(operation="take", operands=(shape, order))), back)
+            ):
+                return shapes.same(shape, temp.shape) and shapes.same(back, apply("inverse", order))
+        return shapes.spans(node.subscript, temp.shape)
+
+    need = needed(roots(reader), covers, known=lambda _: True)
+    return need is TRUE or (need.on_host and implies(reader.when, need))
 
 
 def _use(place: int, body: list[Statement], producers: dict[int, Statement]) -> _Use | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from opkiln.ir.build import ONE, ZERO, extents, items, join, pack, rewriter
+from opkiln.ir.build import ONE, ZERO, extents, items, join, pack, rewriter, sub
 from opkiln.ir.expressions import TRUE, Apply, Checked, Const, Expr, Index, Load, integer, new_index
 from opkiln.ir.program import Block, Op
 from opkiln.passes.analysis.shapes import Shapes
@@ -39,6 +39,11 @@ def _simplified(node: Expr, shapes: Shapes) -> Expr | None:
             return pack(*(integer(items(order).index(d)) for d in wanted)) if set(wanted) == set(items(order)) else None
         case Apply(operation="lt", operands=(Index() as index, size), is_vector=False) if size.on_host:
             return TRUE if shapes.same(index.extent, size) else None
+        case Apply(operation="le", operands=(Const(value=0), Index()), is_vector=False):
+            return TRUE
+        # The subscript of an axis that may be broadcast, but is as long as the index's own.
+        case Apply(operation="mul", operands=(Index() as index, Apply(operation="min", operands=(last, one)))):
+            return index if one is ONE and not index.vector and shapes.same(sub(index.extent, ONE), last) else None
         case Apply(operation="inside", operands=(position, shape)) if shapes.spans(position, shape):
             return TRUE
         case Checked(condition=condition, value=value) if condition is TRUE:

@@ -25,6 +25,11 @@ class Abilities:
     # Whether a driver may cut loops short after `Target.loop_rounds`.
     counts_rounds: bool = False
 
+    @property
+    def regions(self) -> bool:
+        """Whether a work-item may loop as long as a region's does."""
+        return not self.counts_rounds
+
     def narrowed(self, knobs: Knobs) -> Knobs:
         """What is left of a kernel's forms, and of the values of their knobs."""
         own = {"VEC": self.widths} | {name: (value,) for name, value in self.pinned.items()}

@@ -8,6 +8,7 @@ from functools import reduce
 
 from opkiln.ir.expressions import walk
 from opkiln.ir.types import Scalar, Type, derive, fixed
+from opkiln.passes.analysis.one_pass import OnePass
 from opkiln.schedules import stage as planned
 from opkiln.schedules.lowering.nodes import Access, Affine, Position
 from opkiln.schedules.routines.functions import Fns, RoutineBuilder
@@ -15,7 +16,7 @@ from opkiln.schedules.routines.records import Records
 from opkiln.schedules.stage import Lowering, Routine, Stage
 from opkiln.tile import build, types
 from opkiln.tile.library import Library
-from opkiln.tile.nodes import Array, Do, Expr, Function, Kernel, Let, Record, Variable
+from opkiln.tile.nodes import Array, Do, Expr, Function, Kernel, Let, Literal, Record, Variable
 from opkiln.tile.reading import Module
 from opkiln.tile.types import Buffer, Value, of_spec
 from opkiln_runtime.abi import WORKSPACE
@@ -64,11 +65,16 @@ class _Builder:
                 return entry.lookup()
             case "short_rows":
                 return entry.short_rows()
+            case "one_pass" | "split_one_pass" if self._stage.region:
+                return entry.one_pass(self._stage.region)
             case "contraction":
                 return entry.contraction()
         return entry.teams()
 
     def _routine(self, routine: Routine, records: Records) -> _Built:
+        if routine.hooks:
+            builders = ((each, RoutineBuilder(self._shared, records, each.body, self._fns)) for each in routine.hooks)
+            return _Built({each.name: builder.hook(each) for each, builder in builders}, [])
         lowered, along, body = routine.lowering.lowered, routine.lanes.along, routine.body
         stages_rows = any(each.routine is routine and each.schedule == "short_rows" for each in self._stage.kernels)
         builder, hooks = RoutineBuilder(self._shared, records, body, self._fns, stages_rows), {}
@@ -230,6 +236,18 @@ class _Entry:
             self._local(f"{side}_tile", self._types["Sum"], frame.value(f"{side.upper()}_LENGTH")) for side in sides
         )
         return self._calling(frame, affines, *tiles)
+
+    def one_pass(self, region: OnePass) -> Kernel:
+        frame, split = self._frame("one_pass"), self._kernel.schedule != "one_pass"
+        dot, real = of_spec(region.dot.type), of_spec(region.weighted.type)
+        self._types |= {"Dot": dot, "Real": real}
+        flags = (build.TRUE if each else build.FALSE for each in (region.filtered, region.normalised))
+        staged = [
+            self._local(name, type_, frame.value(f"{name.upper()}_LENGTH"))
+            for name, type_ in (("operands", dot), ("weights", real), ("values", real))
+        ]
+        workspace = Variable("workspace", Buffer(_SLOT)) if split else Literal(Buffer(_SLOT), 0)
+        return self._calling(frame, *flags, *staged, workspace, SPLIT=int(split))
 
     def _frame(self, template: str, **flags: bool) -> Module:
         self._name = "_".join([template, *(name for name, holds in flags.items() if holds)])

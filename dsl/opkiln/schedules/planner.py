@@ -16,7 +16,7 @@ from opkiln.ir.build import ONE, ZERO
 from opkiln.ir.expressions import TRUE, Apply, Const, Expr, Load, Symbol, Tensor, integer, walk
 from opkiln.ir.program import Block, Define, Op, Repeat, Require, Statement, TensorParameter, blocks
 from opkiln.ir.types import INT, TRUTH
-from opkiln.schedules import contractions
+from opkiln.schedules import contractions, one_pass
 from opkiln.schedules.abilities import Abilities
 from opkiln.schedules.description import BLOCK, Description, truth
 from opkiln.schedules.limits import require_within
@@ -97,7 +97,7 @@ class _Planner:
             in_use = TRUE if self._depends_on_counter(*conditions) else build.any_of(conditions)
             size = build.mul(build.apply("max", build.apply("size", tensor.shape), ZERO), item_size(tensor.type))
             sizes.append(build.select(in_use, size, ZERO))
-        splits = {number: split for number, stage in enumerate(self._stages) if (split := teams.split(stage))}
+        splits = {number: split for number, stage in enumerate(self._stages) if (split := _split(stage))}
         for number, split in splits.items():
             sizes.append(build.select(self._blocks[number].when, Member(INT, split, "workspace_bytes"), ZERO))
         if not sizes:
@@ -126,13 +126,19 @@ class _Planner:
         return tuple(found)
 
 
+def _split(stage: Stage) -> Expr | None:
+    return one_pass.split(stage, stage.region) if stage.region else teams.split(stage)
+
+
 def _plan(stage: Stage) -> host_ir.Statement:
     """Offers a block to its kernels, fastest first. The general one is always there, and always last."""
-    product, fast = contractions.schedule(stage), Description(stage, stage.fast)
-    fast.assume_fast()
-    map_.schedule(fast)
-    row.schedule(fast)
-    column.schedule(fast)
+    product = one_pass.schedule(stage, stage.region) if stage.region else contractions.schedule(stage)
+    fast = Description(stage, stage.fast)
+    if not stage.region:
+        fast.assume_fast()
+        map_.schedule(fast)
+        row.schedule(fast)
+        column.schedule(fast)
     general = _offer_general(fast)
 
     extents = stage.window[1] if stage.window else build.join(*(index.extent for index in stage.block.indices))

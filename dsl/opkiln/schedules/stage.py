@@ -14,6 +14,7 @@ from opkiln.ir.expressions import Comprehension, Expr, Index, Named, Symbol, Ten
 from opkiln.ir.program import Block, Define, Op
 from opkiln.ir.types import Type, TypeVariable
 from opkiln.passes import sweep_index
+from opkiln.passes.analysis.one_pass import OnePass, one_pass
 from opkiln.schedules.abilities import Abilities
 from opkiln.schedules.aliasing import in_place_inputs
 from opkiln.schedules.lowering.blocks import lower_exactly, lower_fast
@@ -24,6 +25,7 @@ from opkiln.schedules.lowering.static import is_function, needs, to_host
 from opkiln.schedules.lowering.widening import widened
 from opkiln.schedules.routines.body import Body
 from opkiln.schedules.routines.geometry import Geometry, lay_out
+from opkiln.schedules.routines.hooks import Hook
 from opkiln.schedules.routines.lanes import Lanes
 from opkiln.schedules.routines.placement import Pass, Placement
 
@@ -100,6 +102,8 @@ class Routine:
     factors: tuple[Factor, ...] = ()
     # If it has one, the kernel makes this read, and passes it each value that the read could give.
     looked_up: Access | None = None
+    # If it has any, they are all its functions, and the kernel runs the loops.
+    hooks: tuple[Hook, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -135,6 +139,11 @@ class Stage:
     kernels: list[Kernel] = field(default_factory=list)
     # The planner's `Split`, and where in the workspace a split kernel may leave its partial results.
     split: tuple[Expr, Expr] | None = None
+
+    @cached_property
+    def region(self) -> OnePass | None:
+        """The block's parts, if one pass over its keys can compute it."""
+        return one_pass(self.block, self.op) if self.abilities.regions else None
 
     @cached_property
     def sweep(self) -> Index | None:

@@ -79,7 +79,7 @@ class Generator:
         if abilities.cpu_forms:
             abilities = replace(abilities, only_form=self._only_form)
         op = narrow_types(op, [BY_NAME[name] for name in self.types]) if self.types else op
-        return schedule(optimize(op), self._packager.reserved, abilities)
+        return schedule(optimize(op, abilities.regions), self._packager.reserved, abilities)
 
     @property
     def _packager(self) -> Packager:

@@ -36,7 +36,7 @@ _OPERATORS: dict[type[ast.AST], str] = {
     ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.FloorDiv: "div", ast.Mod: "mod", ast.LShift: "shl",
     ast.RShift: "shr", ast.BitAnd: "bit_and", ast.BitOr: "bit_or", ast.BitXor: "bit_xor", ast.Invert: "bit_not",
     ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge", ast.Eq: "eq", ast.NotEq: "ne",
-    ast.And: "and", ast.Or: "or", ast.Not: "not", ast.USub: "neg",
+    ast.Div: "div", ast.And: "and", ast.Or: "or", ast.Not: "not", ast.USub: "neg",
 }  # fmt: skip
 _LOOPS: dict[str, nodes.Unrolling] = {
     "range": "", "unrolled": "UNROLL", "by_fours": "UNROLL_4", "by_eights": "UNROLL_8", "rolled": "NO_UNROLL",

@@ -37,12 +37,12 @@ from opkiln.ir.expressions import (
     walk,
 )
 from opkiln.ir.operations import ELEMENTWISE
+from opkiln.ir.products import RoundedProduct
 from opkiln.ir.program import Block
 from opkiln.ir.types import CLASSES, I32, I64, INT, TRUTH, Scalar
 from opkiln.schedules.lowering import vectors
 from opkiln.schedules.lowering.affine import Linear
 from opkiln.schedules.lowering.faults import NO_FAULT, Faults
-from opkiln.schedules.lowering.multiply_adds import RoundedProduct
 from opkiln.schedules.lowering.nodes import (
     Access,
     Affine,
@@ -67,7 +67,7 @@ from opkiln.schedules.lowering.static import Statics, conjuncts, is_function, is
 MAX_RANK = 8
 INTERIOR = Interior(TRUTH)
 # A kernel has 32-bit indices only if its planner has shown that every `int` fits.
-_NO_INT_WRAPS = TypeTest(TRUTH, INT, frozenset({Scalar.I32}))
+NO_INT_WRAPS = TypeTest(TRUTH, INT, frozenset({Scalar.I32}))
 # Counts through the elements of a group's limits. No spec can spell this name.
 AXIS = Symbol(INT, "axis ")
 
@@ -140,11 +140,11 @@ class BlockLowering:
             fault = build.select(INTERIOR, NO_FAULT, fault)
         return Lowered(
             writes,
-            self._index(sweep) if sweep else None,
+            self.index(sweep) if sweep else None,
             fault,
             tuple(faults.messages),
             safe,
-            tuple(map(self._index, self._shared.values())),
+            tuple(map(self.index, self._shared.values())),
             tuple(self._limits),
             tuple(self._guards),
             self._names,
@@ -208,7 +208,7 @@ class BlockLowering:
     def _each(self, nodes: tuple[Expr, ...]) -> tuple[Expr, ...]:
         return tuple(map(self.lower, nodes))
 
-    def _index(self, index: Index) -> Index:
+    def index(self, index: Index) -> Index:
         lowered = self.lower(index)
         assert isinstance(lowered, Index)
         return lowered
@@ -305,7 +305,7 @@ class BlockLowering:
         self._bounds_tests.update(conjuncts(inside))
         mask = self.lower(apply("and", present, inside))
         if proved and any(map(_may_wrap, address.terms)):
-            mask = apply("and", mask, apply("or", _NO_INT_WRAPS, self.lower(apply("inside", subscript, tensor.shape))))
+            mask = apply("and", mask, apply("or", NO_INT_WRAPS, self.lower(apply("inside", subscript, tensor.shape))))
         return Access(tensor.type, tensor, address.affine, terms, factors, mask)
 
     def _reduction(self, node: Reduce, may_share: bool = True) -> Expr:
@@ -330,7 +330,7 @@ class BlockLowering:
         loop, value = self.shared_loop(first) if shares else _flattened(first.name, first.extent)
         body, condition = (build.substitute(part, {first: value}) for part in (term, condition))
         self._note_bounds_tests(body, condition)
-        return Reduce(node.type, node.kind, (self._index(loop),), self.lower(body), self.lower(condition))
+        return Reduce(node.type, node.kind, (self.index(loop),), self.lower(body), self.lower(condition))
 
     def _is_small(self, index: Index) -> bool:
         extents = build.elements(index.extent) if index.vector else (index.extent,)

@@ -29,6 +29,7 @@ from opkiln.ir.expressions import (
     Widen,
     walk,
 )
+from opkiln.ir.products import MultiplyAdd, RoundedProduct
 from opkiln.ir.program import Block, Op, blocks
 from opkiln.ir.types import INT, TRUTH
 from opkiln.passes.analysis.access import roots
@@ -38,21 +39,6 @@ from opkiln.schedules.lowering.static import is_function
 
 # The operations that start by adding to an operand, or subtracting from it.
 _ADDING = ("add", "sub", "add_sat", "sub_sat", "mod", "floordiv", "log1p")
-
-
-class MultiplyAdd(Expr):
-    """`a * b + c`. Whether the product is rounded depends on the device alone."""
-
-    a: Expr
-    b: Expr
-    c: Expr
-
-
-class RoundedProduct(Expr):
-    """`a * b`, which no addition may absorb. With a quotient for `a`, that is a true division."""
-
-    a: Expr
-    b: Expr
 
 
 def settle_products(op: Op) -> Op:

@@ -31,6 +31,7 @@ from opkiln.schedules.lowering.static import Statics, conjuncts, is_slow
 from opkiln.schedules.routines import values
 from opkiln.schedules.routines.accumulators import Round, Running, partials
 from opkiln.schedules.routines.body import Body, calls_function
+from opkiln.schedules.routines.hooks import Hook
 from opkiln.schedules.routines.lanes import Lanes
 from opkiln.schedules.routines.memory import Memory
 from opkiln.schedules.routines.names import spelled
@@ -132,8 +133,21 @@ class RoutineBuilder:
         body = shortened((*map(Let, self._held.values()), *statements), self._library.function("convert"))
         return Function(name, "part", parameters, result, body, comments=(comment,))
 
+    def hook(self, hook: Hook) -> Function:
+        parameters = []
+        for each in hook.parameters:
+            if isinstance(each, Index):
+                variable = self._bound[each, self._placement.root] = Variable(each.name, INDEX, named=True)
+            elif isinstance(each, Given):
+                width: Width = "many" if self._lanes.vary(each) else "one"
+                variable = self.given[each.name] = Variable(each.name, Value(of_spec(each.type), width))
+            else:
+                variable = self.p if each == "p" else self.live
+            parameters.append(variable)
+        return self.function(hook.name, parameters, hook.purpose)
+
     def _alignment(self) -> list[Statement]:
-        leader = leading_access(self._lowered, self._lanes)
+        leader = leading_access(self._lowered, self._lanes) if self._lowered.shared else None
         if leader is None:
             return []
         self._skew = skew = Variable("skew", INDEX)
@@ -484,7 +498,7 @@ class RoutineBuilder:
         return values.leaf(node) if _is_leaf(node) else self._values[self._placement.find(node, scope)]
 
     def _live(self, scope: Scope) -> Expr:
-        if self._lanes.along == "outer":
+        if self._lanes.along == "outer" or (self._lanes.along == "shared" and not self._lowered.shared):
             return self.live
         return next(
             (self._rounds[each].live for each in scope.outward() if each in self._rounds), self._library.value("VEC")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -57,7 +58,11 @@ def along_outer_axis(lowered: Lowered) -> list[Lanes]:
 
 
 def along_shared_loops(lowered: Lowered) -> Lanes | None:
-    return _closed(list(walk(*lowered.roots)), "shared", set(lowered.shared), ())
+    return along_loops(lowered, lowered.shared)
+
+
+def along_loops(lowered: Lowered, sources: Iterable[Expr]) -> Lanes | None:
+    return _closed(list(walk(*lowered.roots)), "shared", set(sources), ())
 
 
 def _closed(

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from opkiln.ir import expressions as ir
+from opkiln.ir.products import MultiplyAdd, RoundedProduct
 from opkiln.ir.types import STRING, TRUTH, Scalar, Type
-from opkiln.schedules.lowering.multiply_adds import MultiplyAdd, RoundedProduct
 from opkiln.schedules.lowering.nodes import Option
 from opkiln.schedules.routines.names import spelled
 from opkiln.tile import build, nodes

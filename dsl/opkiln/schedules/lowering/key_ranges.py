@@ -1,0 +1,84 @@
+"""The keys outside which a row's mask rules every term out, so that whole tiles of them can be skipped."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from math import inf
+
+from opkiln.ir import build
+from opkiln.ir.build import ONE, ZERO, apply
+from opkiln.ir.conditions import bare, conjuncts
+from opkiln.ir.expressions import Apply, Const, Convert, Expr, Index, Widen
+from opkiln.ir.polynomials import Polynomials
+from opkiln.passes.analysis.one_pass import OnePass
+from opkiln.schedules.lowering.blocks import NO_INT_WRAPS
+from opkiln.schedules.lowering.static import is_index
+
+# `a < b` if it is strict, else `a <= b`.
+_Order = tuple[Expr, Expr, bool]
+
+
+def key_range(found: OnePass) -> tuple[Expr, Expr]:
+    """A score of -inf rules a term out too, but only among terms that are the same for all rows."""
+    tests = conjuncts(found.condition) if found.filtered else _masks(found.score)
+    start, stop = found.start, found.stop
+    for test, holds in tests:
+        for chosen, order in _orders(test, holds, build.TRUE):
+            low, high = _narrowed(start, stop, order, found.key)
+            start, stop = build.select(chosen, low, start), build.select(chosen, high, stop)
+    return start, stop
+
+
+def _masks(score: Expr) -> Iterator[tuple[Expr, bool]]:
+    """What holds wherever a score is not -inf."""
+    match bare(score):
+        case Convert(value=value) | Widen(value=value) if score.type.always("float"):
+            yield from _masks(value)
+        case Apply(operation="select", operands=(test, a, b)):
+            for holds, taken, other in ((True, a, b), (False, b, a)):
+                if _is_lowest(other):
+                    yield from conjuncts(test, holds)
+                    yield from _masks(taken)
+
+
+def _is_lowest(value: Expr) -> bool:
+    value = bare(value)
+    if isinstance(value, Convert | Widen) and value.type.always("float"):
+        return _is_lowest(value.value)
+    return isinstance(value, Const) and value.value == -inf
+
+
+def _orders(test: Expr, holds: bool, chosen: Expr) -> Iterator[tuple[Expr, _Order]]:
+    """The comparisons of integers that follow from a test, each with the host condition under which it does."""
+    if not isinstance(test, Apply):
+        return
+    if test.operation == ("or" if holds else "and"):
+        for switch, other in (test.operands, test.operands[::-1]):
+            for each in conjuncts(other, holds) if switch.on_host else ():
+                yield from _orders(*each, apply("and", chosen, apply("not", switch) if holds else switch))
+    elif test.operation in ("lt", "le") and is_index(test.operands[0]):
+        a, b = test.operands if holds else test.operands[::-1]
+        strict = (test.operation == "lt") == holds
+        match bare(a):
+            case Apply(operation="abs", operands=(distance,)):
+                for signed in (distance, apply("neg", distance)):
+                    yield apply("and", chosen, NO_INT_WRAPS), (signed, b, strict)
+            case _:
+                yield chosen, (a, b, strict)
+
+
+def _narrowed(start: Expr, stop: Expr, order: _Order, key: Index) -> tuple[Expr, Expr]:
+    a, b, strict = order
+    if bare(a) is key and key not in b.free:
+        return start, apply("min", stop, b) if strict else build.add(apply("min", build.sub(stop, ONE), b), ONE)
+    if bare(b) is key and key not in a.free:
+        return apply("max", start, build.add(apply("min", a, stop), ONE) if strict else a), stop
+    # Moving terms across a comparison keeps its meaning only where nothing wraps.
+    polynomials = Polynomials()
+    margin = dict(polynomials.of(build.sub(b, a)))
+    sign = margin.pop((polynomials.number(key),), 0)
+    rest = polynomials.spelled(margin)
+    if sign not in (1, -1) or rest is None or key in rest.free:
+        return start, stop
+    low, high = _narrowed(start, stop, (key, rest, strict) if sign < 0 else (build.sub(ZERO, rest), key, strict), key)
+    return build.select(NO_INT_WRAPS, low, start), build.select(NO_INT_WRAPS, high, stop)

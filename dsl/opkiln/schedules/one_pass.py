@@ -1,0 +1,109 @@
+"""The one-pass schedule: a tile of rows runs through the keys once, and keeps no scores.
+
+When a tile of keys raises a row's maximum, the row's sums so far are multiplied by `exp(old - new)`. States merge by
+the same rule, so a few rows against many keys are split along the keys.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import reduce
+
+from opkiln.host.descriptions import invoke, label
+from opkiln.host.intrinsics import item_size
+from opkiln.host.statements import Guard
+from opkiln.ir import build
+from opkiln.ir.expressions import Expr, Load, walk
+from opkiln.passes.analysis.one_pass import OnePass
+from opkiln.schedules.abilities import Knobs
+from opkiln.schedules.description import Description, stage_record
+from opkiln.schedules.lowering.faults import NO_FAULT
+from opkiln.schedules.lowering.nodes import Lowered, Write
+from opkiln.schedules.lowering.one_pass import Parts, lower_parts
+from opkiln.schedules.routines.body import Body
+from opkiln.schedules.routines.geometry import lay_out
+from opkiln.schedules.routines.hooks import Hook
+from opkiln.schedules.routines.lanes import NO_LANES, along_loops
+from opkiln.schedules.stage import Kernel, Lowering, Routine, Stage
+
+_KNOBS: Knobs = {
+    "cpu": {"VEC": (4, 8, 16), "ROWS": (4, 6), "COLUMNS": (128, 256), "PANEL": (12, 144)},
+    "gpu": {"GROUP": (64, 128), "ROWS": (1, 4, 8), "COLUMNS": (64, 128)},
+}
+# Each hook's parameters, of which those with a star have lanes; and what it does.
+_HOOKS = {
+    "depth_of": ("", "How many terms a score's sum has."),
+    "width_of": ("", "How many columns there are."),
+    "common_keys": ("", "How many keys count for every row; 0 if rows differ in that."),
+    "first_key": ("p", "No key before this has any weight in the row at p."),
+    "stop_key": ("p", "Nor has any from this on."),
+    "left_at": ("p *inner live", "The row's operand in the terms of its scores."),
+    "right_at": ("p key *inner live", "The key's operand."),
+    "add_term": ("*sum *left *right", "A score's sum with one more term."),
+    "counts_at": ("p *key live", "Whether these keys are among the row's terms."),
+    "score_at": ("p *key live *dot", "Their scores, from their sums."),
+    "weight_of": ("*gap", "The weight of a score that lies so far from the row's largest."),
+    "value_at": ("p key *column live", "What a key's weight multiplies."),
+    "fault_of": ("p top total", "The number of the row's read that fails, or 0."),
+    "compute": ("p *column live *weighted top total fault", "Writes the row's results in `live` columns."),
+}
+
+
+def split(stage: Stage, found: OnePass) -> Expr | None:
+    """The planner's `Split`. The workspace is sized before any `repeat` runs."""
+    if stage.in_repeat:
+        return None
+    points = build.apply(
+        "size", build.join(*(index.extent for index in found.block.indices if index is not found.column))
+    )
+    tensors = dict.fromkeys(node.tensor for node in walk(found.right, found.value) if isinstance(node, Load))
+    elements = reduce(build.add, (build.apply("size", each.shape) for each in tensors), build.ZERO)
+    record = invoke("split_keys", stage_record(stage), points, found.column.extent, elements)
+    return label(f"{stage.prefix}_split", record)
+
+
+def schedule(stage: Stage, found: OnePass) -> Description:
+    window = stage.boxes[found.column]
+    parts = lower_parts(found, stage.block, window)
+    hooks = [_hook(name, parts) for name in _HOOKS]
+    writes = tuple(write for hook in reversed(hooks) for write in hook.body.lowered.writes)
+    whole = replace(parts.epilogue, writes=writes)
+    lowering = Lowering(whole, lay_out(whole, stage.reserved))
+    routine = Routine(stage.name("one_pass_at"), lowering, NO_LANES, hooks[-1].body, False, hooks=tuple(hooks))
+
+    outer = [stage.boxes[index] for index in stage.block.indices if index is not found.column]
+    start, extent = (build.join(*(box[part] for box in outer)) for part in (0, 1))
+    start, extent = label("rows_start", start, False), label("rows_extent", extent, False)
+    block = Description(stage, lowering, (start, extent), "rows_")
+    block.guards += [
+        Guard(found.falls, "its weights may not fall with the score"),
+        Guard(found.unrounded, "its weights are rounded"),
+    ]
+    item = build.apply("max", item_size(found.dot.type), item_size(found.weighted.type))
+    keys = label(
+        "keys", invoke("Keys", found.shares, start, window[1], found.dot.indices[0].extent, found.key.extent, item)
+    )
+    if stage.split:
+        purpose = "Few rows against many keys, which are cut into parts."
+        block.offer(
+            Kernel(stage.name("split_one_pass"), "split_one_pass", purpose, routine, _KNOBS),
+            "split_one_pass",
+            keys,
+            *stage.split,
+        )
+    purpose = "A tile of rows takes in a tile of keys at a time, and rescales its sums as its maxima rise."
+    block.offer(Kernel(stage.name("one_pass"), "one_pass", purpose, routine, _KNOBS), "one_pass", keys)
+    return block
+
+
+def _hook(name: str, parts: Parts) -> Hook:
+    signature, purpose = _HOOKS[name]
+    words, lowered = signature.split(), parts.epilogue
+    if name in parts.values:
+        write = Write(lowered.writes[0].place, parts.values[name], False)
+        lowered = Lowered((write,), None, NO_FAULT, (), True, (), (), (), lowered.names)
+    sources = {parts.names[word[1:]] for word in words if word[0] == "*"}
+    lanes = along_loops(lowered, sources) if sources else NO_LANES
+    assert lanes, "a one-pass block has no loop whose length differs among keys or columns"
+    parameters = tuple(parts.names.get(word.lstrip("*"), word) for word in words)
+    return Hook(name, purpose, Body(lowered, lanes, returns=name in parts.values), parameters)  # type: ignore[arg-type]
