@@ -11,7 +11,7 @@ from dataclasses import replace
 from functools import cache, reduce
 from typing import Literal
 
-from opkiln.ir.build import ONE, ZERO, add, all_of, apply, convert, items, mul, select, sub
+from opkiln.ir.build import ONE, ZERO, add, all_of, apply, convert, items, mul, select, sub, type_test
 from opkiln.ir.expressions import (
     FALSE,
     TRUE,
@@ -30,7 +30,7 @@ from opkiln.ir.expressions import (
 )
 from opkiln.ir.operations import ELEMENTWISE
 from opkiln.ir.program import Block
-from opkiln.ir.types import INT
+from opkiln.ir.types import CLASSES, INT, Scalar, derive
 from opkiln.passes.analysis.conditions import both, negate
 from opkiln.passes.analysis.cost import contractions, work
 from opkiln.passes.editing import by_serial, name_of, zero
@@ -107,7 +107,9 @@ class Adjoints:
         return self._stored_flow(node, total) if self._facts.storable(total.scope) else total
 
     def _stored_flow(self, node: Expr, flow: Flow) -> Flow:
-        folded = [test for test in flow.tests if test.loads and test.free == flow.scope and not spares_work(test)]
+        # A test of each element would keep its operands alive. One of a whole row costs nothing.
+        own = () if flow.scope < set(self._block.indices) else flow.tests
+        folded = [test for test in own if test.loads and test.free == flow.scope and not spares_work(test)]
         kept = tuple(test for test in flow.tests if test not in folded)
         name = node.name if isinstance(node, Named) else name_of(node, self._block, "sum")
         value = self._stored(f"grad_{name}", flow.scope, flow.cleaned, (*filter(spares_work, kept), *folded))
@@ -126,23 +128,21 @@ class Adjoints:
 
     def _shares(self, node: Expr, flow: Flow) -> Iterator[tuple[Expr, Flow]]:
         """What each operand gets of a node's gradient."""
-        if not node.type.always("float"):
-            message = "this has no derivative, since it is a float for some types and not for others"
-            raise NoDerivative(node, message, "let its type variable range over floats alone")
-        value = self.statistics.value
+        # A choice by type can make a value an integer for some types.
+        flow, value = flow.under(type_test(node.type, CLASSES["float"])), self.statistics.value
         match node:
             case Named(value=inner) | Widen(value=inner) | Convert(value=inner):
-                yield inner, replace(flow, value=convert(flow.value, inner.type.wide))
+                yield inner, replace(flow, value=convert(flow.value, derive(_real, inner.type)))
             case Apply(operation="select", operands=(test, a, b)):
                 yield a, flow.under(value(test))
                 yield b, flow.under(negate(value(test)))
             case Apply(operation=operation, operands=operands) if (
                 operation in ELEMENTWISE and ELEMENTWISE[operation].derivative
             ):
-                values = {"g": flow.value, "y": value(node), **dict(zip("ab", map(value, operands), strict=False))}
+                values = {name: self._real(each) for name, each in zip("yab", (node, *operands), strict=False)}
+                values["g"] = flow.value
                 if operation == "mul" and operands[0] is operands[1]:
-                    half = mul(flow.value, values["a"])
-                    yield operands[0], replace(flow, value=add(half, half))
+                    yield operands[0], replace(flow, value=mul(add(flow.value, flow.value), values["a"]))
                     return
                 for operand, formula in zip(operands, ELEMENTWISE[operation].derivative, strict=True):
                     if formula != "0":
@@ -154,9 +154,12 @@ class Adjoints:
                 name = node.operation if isinstance(node, Apply) else "this"
                 raise NoDerivative(node, f"{name} has no derivative", "leave the inputs that reach it out of wrt")
 
+    def _real(self, node: Expr) -> Expr:
+        return convert(self.statistics.value(node), derive(_real, node.type))
+
     def _to_terms(self, node: Reduce, flow: Flow) -> Flow:
         value = self.statistics.value
-        result, term, condition = value(node), value(node.term), value(node.condition)
+        result, term, condition = self._real(node), self._real(node.term), value(node.condition)
         indices: tuple[Index, ...] = tuple(map(value, node.indices))  # type: ignore[arg-type]
         stores = self.statistics.is_worth_storing(node)
 
@@ -168,7 +171,7 @@ class Adjoints:
             return kept(name, Reduce(terms.type, kind, indices, terms, condition))
 
         chosen: Expr = TRUE
-        one, nothing = Const(node.type, 1.0), zero(node.type)
+        one, nothing = Const(term.type, 1.0), zero(term.type)
         if node.kind in ("max", "min"):
             chosen = apply("or", apply("eq", term, result), apply("isnan", term))
             # A term that is computed again may not round as it did, so the first extreme is known by its place.
@@ -193,6 +196,10 @@ class Adjoints:
             others = mul(beside("nonzero", "prod", select(empty, one, term)), rest)
             flow = replace(flow, value=mul(flow.value, select(empty, others, apply("div", result, term))))
         return replace(flow, scope=flow.scope | set(node.indices)).under(condition).under(chosen)
+
+
+def _real(scalar: Scalar) -> Scalar:
+    return scalar.wide if scalar.kind == "float" else Scalar.F32
 
 
 def _by_scope(flows: list[Flow]) -> list[Flow]:

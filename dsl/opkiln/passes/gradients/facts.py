@@ -3,10 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from functools import cache
 
-from opkiln.ir.build import ONE, ZERO, all_of, apply, convert, join, select, substitute, widen
+from opkiln.ir.build import ONE, ZERO, all_of, apply, convert, join, rank, select, substitute, widen
 from opkiln.ir.conditions import conjuncts
-from opkiln.ir.expressions import TRUE, Apply, Expr, Index, Load, Reduce, Symbol, Tensor, new_index
+from opkiln.ir.expressions import (
+    TRUE,
+    Apply,
+    Comprehension,
+    Expr,
+    Index,
+    Load,
+    Reduce,
+    Symbol,
+    Tensor,
+    integer,
+    new_index,
+    walk,
+)
+from opkiln.ir.polynomials import collected
 from opkiln.ir.program import Block, Define, Op, Repeat, Require, Statement, Store
 from opkiln.ir.prover import Prover, largest
 from opkiln.ir.types import INT
@@ -14,13 +29,15 @@ from opkiln.passes.analysis.access import mentions
 from opkiln.passes.analysis.shapes import Shapes
 from opkiln.passes.editing import Temps, by_serial, unproved, zero
 from opkiln.passes.gradients.binding import assigning
+from opkiln.passes.gradients.slopes import linear
 
 
 class Facts:
     def __init__(self, op: Op) -> None:
         self.shapes, self.temps, self.prover = Shapes(op), Temps(op), Prover()
-        # The sizes of temps that the host has to search for.
+        # What the host has to work out for the gradient alone.
         self.steps: list[Define] = []
+        self.capacity = cache(self._capacity)
         self._required: set[Expr] = set()
         for step in op.steps:
             if isinstance(step, Define):
@@ -56,29 +73,50 @@ class Facts:
         """A host value that an extent never passes."""
         if (most := largest(extent)) is not None:
             return most
-        span = self.prover.span(extent)
-        return span and apply("max", span[1], ZERO)
+        if span := self.prover.span(extent):
+            return apply("max", span[1], ZERO)
+        # Such as `n + 1 - max(n - width, 0)`, which is at most what either operand would make it.
+        for node in reversed(list(walk(extent))):
+            if isinstance(node, Apply) and node.operation in ("min", "max") and node.free and not node.vector:
+                if not (parts := linear(extent, node)) or node in walk(parts[1]) or parts[0] not in (ONE, integer(-1)):
+                    continue
+                arms = sorted(
+                    (collected(substitute(extent, {node: arm})) for arm in node.operands), key=lambda arm: len(arm.free)
+                )
+                ends = [self.bound(arm) for arm in arms]
+                if (node.operation == "min") == (parts[0] is ONE):
+                    return next((apply("max", end, ZERO) for end in ends if end is not None), None)
+                return None if ends[0] is None or ends[1] is None else apply("max", ends[0], ends[1])
+        return None
 
-    def capacity(self, size: Expr) -> Expr:
+    def _capacity(self, size: Expr) -> Expr:
         """The most that a host size is in any turn of the `repeat`s around it."""
+        if size.vector and self.varies(size):
+            axis = new_index("axis", rank(size))
+            return Comprehension(INT, axis, self._most(apply("element", size, axis)))
+        return self.define("most", self._most(size)) if self.varies(size) else size
+
+    def _most(self, size: Expr) -> Expr:
         most = size
         for counter, count in reversed(self.prover.counters.items()):
             if not mentions(most, frozenset({counter})):
                 continue
             turn = new_index("turn", count)
             most = substitute(most, {counter: turn})
-            most = largest(most) or apply("max", Reduce(INT, "max", (turn,), most, TRUE), ZERO)
-        if most is size:
-            return size
-        self.steps.append(Define(Symbol(INT, self.temps.new("most", INT, ONE).name), most))
-        return self.steps[-1].symbol
+            known = self.bound(most) if most.free == {turn} else None
+            most = known or apply("max", Reduce(INT, "max", (turn,), most, TRUE), ZERO)
+        return most
+
+    def define(self, name: str, value: Expr) -> Expr:
+        """A name for a host value."""
+        symbol = Symbol(INT, self.temps.new(name, INT, ONE).name)
+        self.steps.append(Define(symbol, value))
+        self.prover.learn_definition(symbol, value)
+        return symbol
 
     def storable(self, level: Iterable[Expr]) -> bool:
         """Whether a temp can hold a value for each combination of these variables."""
-        return all(
-            isinstance(each, Index) and self.bound(each.extent) is not None and not (each.vector and self.varies(each))
-            for each in level
-        )
+        return all(isinstance(each, Index) and self.bound(each.extent) is not None for each in level)
 
     def ordered(self, level: Iterable[Expr], model: Sequence[Index]) -> list[Index]:
         """Indices in the order of a block's, and then the others."""

@@ -18,7 +18,8 @@ from opkiln.passes.editing import by_serial, unproved
 from opkiln.passes.gradients.binding import assigning, renewed
 from opkiln.passes.gradients.facts import Facts
 from opkiln.passes.gradients.flows import Flow
-from opkiln.passes.gradients.ranges import bounds, linear
+from opkiln.passes.gradients.ranges import bounds
+from opkiln.passes.gradients.slopes import linear
 from opkiln.passes.gradients.sums import changed, summed
 
 # A subscript is split at so many of its choices, each of which doubles the gathers.

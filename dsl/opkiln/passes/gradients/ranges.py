@@ -10,6 +10,7 @@ from opkiln.ir.expressions import Apply, Expr, Index
 from opkiln.ir.polynomials import Polynomials, collected
 from opkiln.ir.types import INT
 from opkiln.passes.gradients.facts import Facts
+from opkiln.passes.gradients.slopes import linear
 
 
 class Bounds(NamedTuple):
@@ -18,18 +19,6 @@ class Bounds(NamedTuple):
     lows: tuple[Expr, ...] = ()
     highs: tuple[Expr, ...] = ()
     others: tuple[Expr, ...] = ()
-
-
-def linear(expr: Expr, atom: Expr) -> tuple[Expr, Expr] | None:
-    """A host factor and a rest with which `expr` is `factor * atom + rest`. Other atoms may hold this one."""
-    polynomials = Polynomials()
-    whole, number = polynomials.of(expr), polynomials.number(atom)
-    if any(term.count(number) > 1 for term in whole):
-        return None
-    factor = {tuple(n for n in term if n != number): value for term, value in whole.items() if number in term}
-    rest = {term: value for term, value in whole.items() if number not in term}
-    slope, offset = polynomials.spelled(factor), polynomials.spelled(rest)
-    return (slope, offset) if slope is not None and slope.on_host and offset is not None else None
 
 
 def bounds(test: Expr, index: Index, facts: Facts, around: Sequence[Index]) -> Bounds | None:

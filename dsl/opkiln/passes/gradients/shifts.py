@@ -54,8 +54,8 @@ class _Shift:
     def _taken(self, node: Expr) -> Expr | None:
         """The one operand that a node stands for."""
         match node:
-            case Named(value=inner) | Widen(value=inner, quantization=()) | Convert(value=inner):
-                return inner if inner.type.always("float") and node.type.always("float") else None
+            case Named(value=inner) | Widen(value=inner, quantization=()) | Convert(value=inner, quantization=()):
+                return inner if node.type.always("float") else None
             case Apply(operation="select", operands=(test, a, b)) if test in self._answers:
                 return a if self._answers[test] else b
         return None
@@ -110,7 +110,7 @@ class _Shift:
         match node:
             case Const(value=int(number) | float(number)) if number and isfinite(number):
                 return {frozenset(): Fraction(number) ** power}
-            case Convert(value=inner) if inner.type.always("integer") and node.type.always("float"):
+            case Named(value=inner):
                 return self._rate(inner, power)
             case Apply(operation="mul", operands=(a, b)) if node.type.always("float") or node.on_host:
                 return _product(self._rate(a, power), self._rate(b, power))

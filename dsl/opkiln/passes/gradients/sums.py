@@ -38,7 +38,7 @@ def summed(indices: Sequence[Index], flow: Flow, facts: Facts) -> Flow:
 def _summed(indices: Sequence[Index], flow: Flow, facts: Facts) -> Flow:
     scope = flow.scope - set(indices)
     loops, flow = _narrowed(list(indices), flow, facts, evenly=True)
-    total = _product(loops, flow) if loops else flow.value
+    total = _product(loops, flow, facts) if loops else flow.value
     if total is None:
         loops, flow = _narrowed(loops, flow, facts, evenly=False)
     inner = tuple(test for test in flow.tests if not test.free.isdisjoint(loops))
@@ -93,8 +93,30 @@ def _extreme(kind: str, ends: list[Expr], facts: Facts) -> Expr:
     return reduce(lambda a, b: a if wins(a, b) else b if wins(b, a) else apply(kind, a, b), ends)
 
 
-def _product(loops: list[Index], flow: Flow) -> Expr | None:
+def as_product(node: Reduce, facts: Facts) -> Expr:
+    """A sum in the form that is computed in tiles, if it has one."""
+    flow = Flow(node.term, node.free).under(node.condition)
+    is_inner = node.kind == "sum" and all(not test.free.isdisjoint(node.indices) for test in flow.tests)
+    return (_product(list(node.indices), flow, facts) if is_inner else None) or node
+
+
+def _rectangular(loops: list[Index], flow: Flow, facts: Facts) -> tuple[list[Index], Flow]:
+    """Runs each loop as far as it ever goes, and tests for its own end."""
+    loops = list(loops)
+    for place in range(len(loops)):
+        index = loops[place]
+        if not index.extent.on_host and (most := facts.bound(index.extent)) is not None:
+            whole = new_index(index.name, most)
+            move = assigning({index: whole})
+            flow = changed(flow, lambda expr: move(unproved(expr, [index])))  # noqa: B023
+            flow = flow.under(apply("lt", whole, index.extent))
+            loops[place:] = [whole, *map(move, loops[place + 1 :])]  # type: ignore[list-item]
+    return loops, flow
+
+
+def _product(loops: list[Index], flow: Flow, facts: Facts) -> Expr | None:
     """The sum as one of `left * right` without a filter, if it is a matrix product."""
+    loops, flow = _rectangular(loops, flow, facts)
     inner = [test for test in flow.tests if not test.free.isdisjoint(loops)]
     if not all(index.extent.on_host for index in loops) or any(map(_is_search, inner)):
         return None

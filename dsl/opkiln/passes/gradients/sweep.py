@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from opkiln.ir.build import ONE, ZERO, add, all_of, any_of, apply, convert, items, join, sub, widen
+from opkiln.ir.build import ONE, ZERO, add, all_of, any_of, apply, convert, items, join, select, sub, widen
 from opkiln.ir.expressions import FALSE, TRUE, Expr, Index, Load, Symbol, Tensor, new_index
 from opkiln.ir.polynomials import collected
 from opkiln.ir.program import Block, Repeat, Statement, Store, blocks
@@ -13,8 +13,9 @@ from opkiln.ir.types import INT
 from opkiln.passes.analysis.access import loaded, stored
 from opkiln.passes.analysis.conditions import both, exclusive, implies, impossible, negate
 from opkiln.passes.analysis.cost import contractions
-from opkiln.passes.editing import replacing, rewrite, zero
+from opkiln.passes.editing import replacing, rewrite, unproved, zero
 from opkiln.passes.gradients.adjoints import Adjoints
+from opkiln.passes.gradients.bands import banded
 from opkiln.passes.gradients.binding import with_own_indices, with_shared_indices
 from opkiln.passes.gradients.facts import Facts
 from opkiln.passes.gradients.flows import Flow, is_zero, merged
@@ -49,6 +50,7 @@ class Sweep:
         self._held: dict[Tensor, Expr] = {}
         # The tensors whose gradient may be 0 because a branch was not taken.
         self._masked: set[Tensor] = set()
+        self._in_band = False
         self.backward: list[Statement] = []
         changing = {store.tensor for store in self._overwriting}.union(*map(loaded, body))
         for output, seed in seeds.items():
@@ -97,9 +99,26 @@ class Sweep:
                 taped(statement, each, loops, self._facts) for each in statement.stores if each in self._overwriting
             ]
             forward.append(replace(statement, stores=(*statement.stores, *(save for save, _ in tapes))))
-            self.backward += [replace(statement, stores=tuple(restore for _, restore in tapes))] if tapes else []
-            self._reverse_block(statement)
+            # An indirect store's position may come from what the others have replaced.
+            for indirect in (False, True):
+                restores = tuple(restore for _, restore in tapes if restore.indirect == indirect)
+                self.backward += [replace(statement, stores=restores)] if restores else []
+            if not tapes and not loaded(statement) & stored(statement) and (bands := self._banded(statement)):
+                self._reverse_bands(*bands, loops)
+            else:
+                self._reverse_block(statement)
         return forward[::-1]
+
+    def _banded(self, block: Block) -> tuple[Repeat, Expr] | None:
+        if self._in_band or not stored(block) & self._active:
+            return None
+        return banded(block, self._facts)
+
+    def _reverse_bands(self, loop: Repeat, fact: Expr, loops: Loops) -> None:
+        outside, self._in_band = self._facts.prover, True
+        self._facts.prover = outside.assuming([fact])
+        self._reverse_loop(loop, loops)
+        self._facts.prover, self._in_band = outside, False
 
     def _reverse_loop(self, loop: Repeat, loops: Loops) -> Repeat:
         used = [
@@ -163,6 +182,9 @@ class Sweep:
         """The gradient of the elements that a store writes."""
         self._hold(store.tensor, block.when)
         value = self._read(store.tensor, store.subscript)
+        if store.indirect:
+            inside = apply("inside", store.subscript, store.tensor.shape)
+            value = select(inside, unproved(value), zero(value.type))
         if store in self._overwriting:
             temp, kept = self._facts.temp_for(f"{store.tensor.name}_seed", block.indices, value)
             self.backward.append(self._facts.filling(block.indices, {temp: value}, block.when))

@@ -12,7 +12,7 @@ from opkiln.ir.types import INT
 from opkiln.passes.analysis.conditions import exclusive
 from opkiln.passes.analysis.shapes import domain
 from opkiln.passes.gradients.facts import Facts
-from opkiln.passes.gradients.ranges import linear
+from opkiln.passes.gradients.slopes import linear
 
 Loops = tuple[Repeat, ...]
 
@@ -76,9 +76,9 @@ def taped(block: Block, store: Store, loops: Loops, facts: Facts) -> tuple[Store
     """A store for the same block that saves the old value, and one that restores it."""
     shape, position = domain(block), join(*block.indices)
     if facts.varies(shape):
-        shape, position = store.tensor.shape, store.subscript
+        shape = join(*map(facts.capacity, items(shape)))
     counts = (facts.capacity(loop.count) for loop in loops)
     tape = facts.temps.new(f"{store.tensor.name}_before", store.tensor.type, join(*counts, shape))
     position = join(*(loop.counter for loop in loops), position)
-    old = Load(tape.type, store.tensor, store.subscript, True)
+    old = Load(tape.type, store.tensor, store.subscript, not store.indirect)
     return Store(tape, position, old), replace(store, value=Load(tape.type, tape, position, True))
