@@ -42,8 +42,7 @@ class Failure:
         send(self.tally(self._evident() or self._from_second_driver(send)))
 
     def tally(self, cause: str = "") -> Tally:
-        finding = replace(self.finding, text=f"{self.finding.text}\nlikely cause: {cause}") if cause else self.finding
-        text = repro.report(subject_of(self.op), self.origin, self.steering, self.case, finding)
+        text = repro.report(subject_of(self.op), self.origin, self.steering, self.case, self.finding, cause)
         return Tally(failures=[self.place + text])
 
     def lost(self, asking: Asking | None, lost: Lost) -> Tally:

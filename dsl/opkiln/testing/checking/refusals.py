@@ -43,11 +43,11 @@ def check_refusals(subject: Subject, origin: repro.Origin, device: Device, case:
                 subject.op.plan(**keywords)
             except Exception as error:  # On a valid call, any error is a finding.
                 problem = f"a call that the spec allows raised {type(error).__name__}: {error}"
-                tally.failures.append(_report(origin, problem, keywords))
+                tally.failures.append(_report(subject, origin, problem, keywords))
                 return tally
     for reason, keywords in invalid:
         if flaw := _refusal_problem(subject, device, case, keywords):
-            tally.failures.append(_report(origin, f"an invalid call {flaw} ({reason})", keywords))
+            tally.failures.append(_report(subject, origin, f"an invalid call {flaw} ({reason})", keywords))
             break
         tally.refusals += 1
     return tally
@@ -136,5 +136,5 @@ def _poisoned(device: Device, layout: Layout) -> Tensor:
     return device.tensor(array)
 
 
-def _report(origin: repro.Origin, problem: str, keywords: Mapping[str, Any]) -> str:
-    return f"{problem}\n\n{textwrap.indent(repro.plan_script(origin, keywords), '    ')}"
+def _report(subject: Subject, origin: repro.Origin, problem: str, keywords: Mapping[str, Any]) -> str:
+    return f"{problem}\n\n{textwrap.indent(repro.plan_script(subject, origin, keywords), '    ')}"
