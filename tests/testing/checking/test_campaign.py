@@ -206,10 +206,21 @@ def test_check_is_a_one_line_test():
         check(opkiln.compile(DOUBLE))
 
 
-def test_a_law_is_not_held_to_a_result_that_the_call_requantizes():
-    tally = run(compiled('op same(x: qi8[N]) -> (y: qi8[N]) {\n y = x\n law "same": y == x\n}\n'))
+SAME = 'op same(x: qi8[N]) -> (y: qi8[N]) {\n for n in N { %s }\n law "same": %s\n}\n'
+
+
+def test_a_law_is_held_to_a_result_that_the_call_requantizes():
+    tally = run(compiled(SAME % ("y[n] = x[n]", "y == x")), examples=120)
     assert tally.failures == []
-    assert tally.laws["same"] > 0
+    assert tally.laws["same"] > 32
+    (failure,) = run(compiled(SAME % ("code(y[n]) = code(x[n])", "y == x"))).failures
+    assert 'the law "same" does not hold' in failure and "out_scale=" in failure
+
+
+@pytest.mark.parametrize("law", ["y.scale == x.scale", "all(code(y[n]) == code(x[n]) for n in N)"])
+def test_a_law_of_the_ops_own_quantization_is_excused_where_the_call_replaces_that(law):
+    tally = run(compiled(SAME % ("y[n] = x[n]", law)))
+    assert tally.failures == [] and tally.laws["same"] > 0
 
 
 def test_a_kernel_must_be_right_outside_a_tensors_range():

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 
 from opkiln import reference
+from opkiln.ir.expressions import Attribute, Convert, Load, Widen, walk
+from opkiln.ir.program import Law, blocks
 from opkiln.testing.drawing import cases
 from opkiln.testing.drawing.arrangement import GUARD
 from opkiln.testing.drawing.cases import Case
@@ -146,22 +148,36 @@ def judge(
         if mismatch := output.compare(results[name], case.window):
             return Outcome(Finding("value", str(mismatch), mismatch=mismatch))
     held = []
-    # A law speaks of the quantization that the op chooses, which `out_scale=` would round away.
+    # `out_scale=` rounds and clamps a result once more, and a law speaks of the values before that.
     requantized = "out_scale" in case.options and any(each.dtype in CODES for each in case.inputs.values())
-    if law_precision is not None and not requantized:
+    if law_precision is not None:
         call = case.types, case.arguments, case.quantization
         for law in subject.checked.laws:
             whole = None if case.window else results
             try:
-                verdict = reference.check_law(subject.checked, law, *call, outputs=whole, precision=law_precision)
+                verdict = reference.check_law(
+                    subject.checked, law, *call, outputs=whole, precision=law_precision, unrounded=requantized
+                )
             except ValueError as error:
                 return Outcome(
                     Finding("law", f'{law.where}: the law "{law.name}" makes a call that is refused: {error}')
                 )
-            if verdict == "fails":
+            if verdict == "fails" and not (requantized and _reads_codes(law, case)):
                 return Outcome(Finding("law", f'{law.where}: the law "{law.name}" does not hold'))
             held += [law.name] * (verdict == "holds")
     return Outcome(inconclusive=is_inconclusive(evaluation), laws_held=tuple(held))
+
+
+def _reads_codes(law: Law, case: Case) -> bool:
+    """Whether a law speaks of an output's codes, scale or zero point, which `out_scale=` overrules."""
+    stored = [store.value for block in blocks(law.body) for store in block.stores]
+    nodes = [node for node in walk(law.when, law.claim, *stored) if not isinstance(node, Widen)]
+    parts = [child for node in nodes for child in ((node.value,) if isinstance(node, Convert) else node.children)]
+    return any(
+        (isinstance(part, Load) and part.tensor.name in case.outputs)
+        or (isinstance(part, Attribute) and part.tensor in case.outputs and part.name in ("scale", "zero_point"))
+        for part in parts
+    )
 
 
 def _view(target: Device, flat: Tensor, layout: Layout) -> Tensor:
