@@ -15,7 +15,20 @@ from opkiln.testing.drawing.memory import Memory
 from opkiln.testing.drawing.values import Array
 
 # The names that reproducers use for themselves.
-_TAKEN = ("np", "opkiln", "op", "dev", "ml_dtypes", "torch", "scratch", "size", "saved", "implementation", "print")
+_TAKEN = (
+    "np",
+    "opkiln",
+    "op",
+    "dev",
+    "ml_dtypes",
+    "torch",
+    "scratch",
+    "size",
+    "saved",
+    "values",
+    "implementation",
+    "print",
+)
 
 
 def call_text(keywords: Mapping[str, Any], positional: tuple[Any, ...] = ()) -> str:

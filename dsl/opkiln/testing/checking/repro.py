@@ -15,8 +15,8 @@ import numpy as np
 
 from opkiln.reference.formats import bits_of
 from opkiln.reference.hook import checked_spec
+from opkiln.testing.checking.attachments import WIDTH, Attachments, fits
 from opkiln.testing.checking.literals import Code, assertion, call_text, imports, type_text, variable
-from opkiln.testing.checking.script import WIDTH, Script, fits
 from opkiln.testing.drawing.arrangement import View
 from opkiln.testing.drawing.cases import Case
 from opkiln.testing.drawing.memory import Memory, Place
@@ -59,23 +59,23 @@ def report(subject: Subject, origin: Origin, steering: Steering, case: Case, fin
     names = ", ".join(finding.kernels[:_NAMED_KERNELS]) + f" and {more} more" * (more > 0)
     heading = f"kernel{'s' * (len(finding.kernels) > 1)} {names}: " if finding.kernels else ""
     for is_terse in (False, True):
-        script = Script(subject.name)
-        text = _excerpt(script, finding.text) + f"\nlikely cause: {_cut(cause)}" * bool(cause)
-        lines = [imports(case, "opkiln"), _op(script, subject, origin), *_pins(script, steering, finding)]
-        lines += [_device(origin), *_tensors(script, case, is_terse), *_call(subject, case, finding)]
+        files = Attachments(subject.name)
+        text = _excerpt(files, finding.text) + f"\nlikely cause: {_cut(cause)}" * bool(cause)
+        lines = [imports(case, "opkiln"), _op(files, subject, origin), *_pins(files, steering, finding)]
+        lines += [_device(origin), *_tensors(files, case, is_terse), *_call(subject, case, finding)]
         if fits(lines):
             break
-    return f"{heading}{text}\n\n{textwrap.indent(script.text(lines), '    ')}"
+    return f"{heading}{text}\n\n{textwrap.indent(files.script(lines), '    ')}"
 
 
-def _excerpt(script: Script, text: str) -> str:
+def _excerpt(files: Attachments, text: str) -> str:
     """A long text's first line and first errors. All of it then goes into a file."""
     first, *rest = text.splitlines()
     if len(rest) >= _TEXT_LINES:
         rest = ([line for line in rest if "error" in line.lower()] or rest)[:_LOGGED_ERRORS]
     if (excerpt := "\n".join(map(_cut, [first, *rest]))) == text.rstrip("\n"):
         return excerpt
-    script.file("log.txt", text)
+    files.file("log.txt", text)
     return f"{excerpt}\n(log.txt has all of this)"
 
 
@@ -83,19 +83,19 @@ def _cut(line: str) -> str:
     return line if len(line) <= 3 * WIDTH else f"{line[: 3 * WIDTH]}..."
 
 
-def _op(script: Script, subject: Subject, origin: Origin) -> str:
+def _op(files: Attachments, subject: Subject, origin: Origin) -> str:
     if origin.op is not None:
         return f"op = {origin.op}"
     module = checked_spec(subject.op.files, subject.op.definition.spec)
     own = {name: text for name, text in module.sources if not name.startswith("opkiln.") or name == module.name}
     owner = f"opkiln.compile({own[module.name]!r})"
     if len(own) > 1 or len(owner) > 2 * WIDTH:
-        paths = {name: script.file(f"{name}.op", text) for name, text in own.items()}
+        paths = {name: files.file(f"{name}.op", text) for name, text in own.items()}
         owner = f"opkiln.load({paths[module.name]})"
     return f"op = {attribute(owner, subject.name)}"
 
 
-def _pins(script: Script, steering: Steering, finding: Finding) -> list[str]:
+def _pins(files: Attachments, steering: Steering, finding: Finding) -> list[str]:
     if steering.kernels is None:
         return []
     kernels: dict[str, dict[str, int]] = {name: {} for name in finding.kernels or sorted(steering.kernels)}
@@ -104,7 +104,7 @@ def _pins(script: Script, steering: Steering, finding: Finding) -> list[str]:
             kernels[name][knob] = value
     spelled = repr(kernels)
     if len(spelled) > 2 * WIDTH:
-        spelled = f"__import__('json').loads({script.saved('kernels', np.array(json.dumps(kernels)))}.item())"
+        spelled = f"__import__('json').loads({files.saved('kernels', np.array(json.dumps(kernels)))}.item())"
     form = "" if steering.gpu is None else f", form={'gpu' if steering.gpu else 'cpu'!r}"
     return [f"op = opkiln.testing.pin(op, {spelled}{form}{f', options={steering.options}' * bool(steering.options)})"]
 
@@ -123,25 +123,6 @@ def _call(subject: Subject, case: Case, finding: Finding) -> list[str]:
     return [*lines, f"op({call_text(case.keywords(subject, inputs, **options))})", *_verdict(case, finding)]
 
 
-def host_script(case: Case, call: str, finding: Finding) -> str:
-    """For a failure of a Python implementation. `call` is its arguments, from `variables`."""
-    is_quantized = any(each.dtype in CODES for each in case.inputs.values())
-    script, lines = Script("host"), [imports(case, *["types"] * is_quantized)]
-    for tensor, array in case.data.items():
-        own, layout = variable(tensor), case.inputs[tensor]
-        lines += script.assignment(own, array)
-        parts = f"array={own}, type={layout.dtype!r}, scale={layout.scale}, zero_point={layout.zero_point}"
-        lines += [f"{own} = types.SimpleNamespace({parts})"] * (layout.dtype in CODES)
-    lines.append(f"{', '.join(map(variable, case.outputs))} = implementation({call})")
-    if finding.mismatch:
-        lines.append(assertion(f"np.asarray({variable(finding.mismatch.output)})", finding.mismatch, case))
-    return script.text(lines)
-
-
-def variables(case: Case) -> dict[str, object]:
-    return {name: Code(variable(name)) for name in case.inputs}
-
-
 def plan_script(subject: Subject, origin: Origin, keywords: Mapping[str, Any]) -> str:
     """For a call that is wrongly taken or refused. Its tensors are given as layouts."""
 
@@ -152,9 +133,9 @@ def plan_script(subject: Subject, origin: Origin, keywords: Mapping[str, Any]) -
         return tuple(map(spelled, value)) if isinstance(value, tuple) else value
 
     call = call_text({name: spelled(value) for name, value in keywords.items() if value is not None})
-    script = Script(subject.name)
-    return script.text(
-        ["import numpy as np, opkiln", _op(script, subject, origin), _device(origin), f"op.plan({call})"]
+    files = Attachments(subject.name)
+    return files.script(
+        ["import numpy as np, opkiln", _op(files, subject, origin), _device(origin), f"op.plan({call})"]
     )
 
 
@@ -172,16 +153,16 @@ def _poison(case: Case, layout: Layout, length: int) -> str:
     return f"np.full({length * held.itemsize}, {case.arrangement.poison:#x}, np.uint8).view({type_text(held)})"
 
 
-def _tensors(script: Script, case: Case, is_terse: bool) -> list[str]:
+def _tensors(files: Attachments, case: Case, is_terse: bool) -> list[str]:
     """The lines that put the tensors on the device. If they must be terse, whole buffers come from the file."""
     memory = Memory(case)
     if not is_terse:
         places = memory.places.items()
-        return [line for name, at in places for line in _tensor(script, case, name, at, memory.lengths[at.buffer])]
+        return [line for name, at in places for line in _tensor(files, case, name, at, memory.lengths[at.buffer])]
     lines, before = [], memory.initial()
     for name, place in memory.places.items():
         buffer = f"{place.buffer}_memory"
-        made = f"({buffer} := dev.tensor({script.saved(name, before[name])}))" if place.buffer == name else buffer
+        made = f"({buffer} := dev.tensor({files.saved(name, before[name])}))" if place.buffer == name else buffer
         lines.append(_view(name, made, place.layout))
     return lines
 
@@ -191,10 +172,10 @@ def _view(name: str, buffer: str, layout: Layout) -> str:
     return f"{variable(name)} = {_quantized(view, layout) if layout.dtype in CODES else view}"
 
 
-def _tensor(script: Script, case: Case, name: str, place: Place, length: int) -> list[str]:
+def _tensor(files: Attachments, case: Case, name: str, place: Place, length: int) -> list[str]:
     """The lines that put one tensor on the device as the case has it."""
     own, layout, arrangement = variable(name), place.layout, case.arrangement
-    lines = script.assignment(own, case.data[name]) if name in case.data else []
+    lines = files.assignment(own, case.data[name]) if name in case.data else []
     if not arrangement.guard and arrangement.view(name) == View() and arrangement.shared != place.buffer:
         host = own if lines else f"{_poison(case, layout, math.prod(layout.shape))}.reshape({layout.shape})"
         if len(lines) == 1:

@@ -1,4 +1,4 @@
-"""A reproducer that fits a screen. What does not fit goes into files, in a folder with the script."""
+"""Keeps a reproducer within a screen. What does not fit goes into files, in a folder with the script."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def fits(lines: Sequence[str]) -> bool:
     return sum(math.ceil(len(line) / WIDTH) for line in lines) <= ROWS
 
 
-class Script:
+class Attachments:
     def __init__(self, name: str) -> None:
         self._name = name
         self._arrays: dict[str, Array] = {}
@@ -49,7 +49,7 @@ class Script:
         self._files[name] = text.encode()
         return f"{_FOLDER}{name}{_FOLDER}"
 
-    def text(self, lines: Sequence[str]) -> str:
+    def script(self, lines: Sequence[str]) -> str:
         """The script, whose first line has its imports. If it needs files, this writes them and it."""
         lines, files = list(lines), dict(self._files)
         if self._arrays:
