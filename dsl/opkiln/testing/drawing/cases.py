@@ -92,7 +92,7 @@ def outline(subject: Subject, partial: PartialCall) -> Case | None:
     if scaled:
         scale, zero_point = _rounded(partial, scaled[0])
         options = {"out_scale": scale, "out_zero_point": zero_point if len(unknowns.outputs) == 1 else 0}
-    if dtype := _dtype(subject, types):
+    if dtype := dtype_option(subject, types):
         options["dtype"] = dtype
     try:
         case = with_outputs(subject, Case(types, partial.choices, inputs, {}, settings, options))
@@ -124,7 +124,7 @@ def open_variables(subject: Subject) -> list[str]:
     return [name for name in subject.op.definition.type_variables if all(each.type != name for each in tensors)]
 
 
-def _dtype(subject: Subject, types: Mapping[str, Scalar]) -> str | None:
+def dtype_option(subject: Subject, types: Mapping[str, Scalar]) -> str | None:
     defaults, domains = dict(subject.checked.type_defaults), subject.op.definition.type_variables
     for name in open_variables(subject):
         default = defaults.get(name, "")
