@@ -33,7 +33,7 @@ class Database:
 
     def __init__(self, op: Op, tested: str) -> None:
         own = op.definition
-        signature = [(each.name, each.kind, each.type, each.choices) for each in own.parameters]
+        signature = [(each.name, each.kind, each.type, each.choices, each.name in own.inout) for each in own.parameters]
         self._key = repr(("opkiln", _FORMAT, own.spec, own.name, signature, own.type_variables, tested)).encode()
         self._database = settings().database
 
@@ -96,7 +96,7 @@ def read(subject: Subject, entry: bytes) -> Kept | None:
 
 def _fits(subject: Subject, case: Case) -> bool:
     """Whether the outputs that the spec has now can lie where the entry puts them."""
-    first, shared = next(iter(case.outputs.values())), case.arrangement.shared
+    first, shared = next(iter(case.written.values())), case.arrangement.shared
     windows = subject.op.definition.windows and len({each.shape for each in case.outputs.values()}) == 1
     return (windows or not case.arrangement.margins) and (shared is None or case.inputs[shared].dtype == first.dtype)
 

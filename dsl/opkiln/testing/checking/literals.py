@@ -77,7 +77,7 @@ def numbers(array: Array) -> str:
 
 
 def assertion(array: str, mismatch: Mismatch, case: Case) -> str:
-    index, layout = ", ".join(map(str, mismatch.index)) or "()", case.outputs[mismatch.output]
+    index, layout = ", ".join(map(str, mismatch.index)) or "()", case.written[mismatch.output]
     if mismatch.bits or layout.dtype == "bool":
         wanted = mismatch.bits[0] if mismatch.bits else int(mismatch.expected)
         return f"assert {array}.view(np.uint{8 * Memory.held(layout).itemsize})[{index}] == {wanted:#x}"

@@ -102,6 +102,11 @@ def _misuses(subject: Subject, case: Case) -> Iterator[tuple[str, dict[str, Any]
             wrong = [each for each in BY_NAME if each not in domain or (shared and each != case.inputs[name].dtype)]
             if wrong:
                 yield f"{name} cannot be {wrong[-1]}", {name: layouts.contiguous(wrong[-1], case.inputs[name].shape)}
+    if case.inout:
+        yield "an op with `inout` takes no window", {subject.keywords["window"]: (slice(0, 1),)}
+    if not case.outputs:
+        yield "there is no output", {out: (case.inputs[case.inout[0]],)}
+        return
     first, *rest = case.outputs.values()
     longer = layouts.contiguous(first.dtype, (*first.shape[:-1], 1 + sum(first.shape[-1:])), *first[4:])
     yield "out has the wrong shape", {out: (longer, *rest)}
@@ -116,7 +121,10 @@ def _refusal_problem(subject: Subject, device: Device, case: Case, keywords: Map
     outputs = tuple(_poisoned(device, each) for each in keywords.get(out, case.outputs.values()))
     tensors = {name: _poisoned(device, each) for name, each in keywords.items() if isinstance(each, Layout)}
     # The plan comes first: with `out`, a call could be refused only because its result has another shape.
-    for attempt, arguments in ((subject.op.plan, keywords), (subject.op, {**keywords, **tensors, out: outputs})):
+    for attempt, arguments in (
+        (subject.op.plan, keywords),
+        (subject.op, {**keywords, **tensors, out: outputs or None}),
+    ):
         try:
             attempt(**arguments)
         except ArgumentError:
@@ -124,8 +132,9 @@ def _refusal_problem(subject: Subject, device: Device, case: Case, keywords: Map
         except Exception as error:  # Any other error is a finding.
             return f"raised {type(error).__name__} in place of ArgumentError: {error}"
         return "was not refused"
-    untouched = all((each.numpy().reshape(-1).view(np.uint8) == POISONS[0]).all() for each in outputs)
-    return None if untouched else "was refused, but only after `out` was written"
+    written = [*outputs, *(tensors[name] for name in case.inout if name in tensors)]
+    untouched = all((each.numpy().reshape(-1).view(np.uint8) == POISONS[0]).all() for each in written)
+    return None if untouched else "was refused, but only after a tensor was written"
 
 
 def _poisoned(device: Device, layout: Layout) -> Tensor:

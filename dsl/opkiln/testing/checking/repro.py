@@ -112,7 +112,7 @@ def _pins(files: Attachments, steering: Steering, finding: Finding) -> list[str]
 def _call(subject: Subject, case: Case, finding: Finding) -> list[str]:
     inputs = {name: Code(variable(name)) for name in case.inputs}
     out = tuple(Code(variable(name)) for name in case.outputs)
-    options: dict[str, Any] = {"out": out if len(out) > 1 else out[0], "window": case.window}
+    options: dict[str, Any] = {"out": out[0] if len(out) == 1 else out or None, "window": case.window}
     if finding.kind == "inference":
         return [f"print(op.plan({call_text(case.keywords(subject, inputs))}).outputs)"]
     lines = []
@@ -203,5 +203,5 @@ def _verdict(case: Case, finding: Finding) -> list[str]:
         before = bits_of(Memory(case).initial()[buffer])
         return [f"assert {buffer}_memory.numpy().view(np.{before.dtype})[{position}] == {before[position]:#x}"]
     if finding.kind == "law":
-        return [f"print({', '.join(f'{variable(name)}.numpy()' for name in case.outputs)})"]
+        return [f"print({', '.join(f'{variable(name)}.numpy()' for name in case.written)})"]
     return ["dev.wait()" + "  # must raise IndexError" * (finding.kind == "unchecked")]

@@ -74,12 +74,12 @@ def candidates(
     case = cases.outline(subject, partial) if partial else None
     if partial is None or case is None:
         return
-    inputs, outputs = list(case.inputs), list(case.outputs)
-    first, shapes = case.outputs[outputs[0]], {each.shape for each in case.outputs.values()}
+    inputs, outputs = case.unwritten, list(case.written)
+    first, shapes = case.written[outputs[0]], {each.shape for each in case.outputs.values()}
     # A deep call keeps its axes apart. A window would cut some down to 1, and an overlap lays two tensors out alike.
     windowed = subject.op.definition.windows and len(shapes) == 1 and size != "deep" and pools.happens(rng, 30)
     margins = arrangement.draw_margins(rng, first.shape) if windowed else ()
-    sources = [name for name, each in case.inputs.items() if each.dtype == first.dtype and size != "deep"]
+    sources = [name for name in inputs if case.inputs[name].dtype == first.dtype and case.outputs and size != "deep"]
     shared = rng.choice(sources) if sources and pools.happens(rng, 15) and harness.may_share else None
     poison = rng.choice(arrangement.POISONS)
 
@@ -171,7 +171,9 @@ class Stream:
         """A kernel that refuses most layouts would get only plain ones, so this seeks odder ones that it takes."""
         for _ in range(0 if case.arrangement.shared else rng.randrange(_DISTURBANCES + 1)):
             name = rng.choice([*case.inputs, *case.inputs, *case.outputs])
-            other = replace(case, arrangement=arrangement.disturbed(rng, case.arrangement, name, name in case.inputs))
+            other = replace(
+                case, arrangement=arrangement.disturbed(rng, case.arrangement, name, name in case.unwritten)
+            )
             try:
                 launches = self._harness.plan(other).kernels
             except UnsupportedError:

@@ -37,10 +37,21 @@ class Case:
     options: Mapping[str, Any]
     data: Mapping[str, Array] = field(default_factory=dict)
     arrangement: Arrangement = field(default_factory=Arrangement)
+    # The inputs that the op updates in place.
+    inout: tuple[str, ...] = ()
+
+    @property
+    def written(self) -> dict[str, Layout]:
+        return {**self.outputs, **{name: self.inputs[name] for name in self.inout}}
+
+    @property
+    def unwritten(self) -> list[str]:
+        """The inputs that may repeat elements, and overlap an output."""
+        return [name for name in self.inputs if name not in self.inout]
 
     @property
     def window(self) -> tuple[slice, ...] | None:
-        return self.arrangement.window(next(iter(self.outputs.values())).shape)
+        return self.arrangement.window(next(iter(self.written.values())).shape)
 
     @property
     def arguments(self) -> dict[str, Any]:
@@ -110,7 +121,8 @@ def with_outputs(subject: Subject, case: Case) -> Case:
     quantization = dict.fromkeys(subject.unknowns.outputs, given)
     inferred = reference.infer(subject.checked, case.types, {**shaped, **case.settings}, quantization).outputs
     names = {tensor.name: str(tensor.type.at(case.types)) for tensor in subject.checked.outputs}
-    return replace(case, outputs={name: layouts.contiguous(names[name], *each) for name, each in inferred.items()})
+    outputs = {name: layouts.contiguous(names[name], *each) for name, each in inferred.items()}
+    return replace(case, outputs=outputs, inout=tuple(each.name for each in subject.checked.inout))
 
 
 def _rounded(partial: PartialCall, tensor: str) -> tuple[float, int]:
@@ -149,10 +161,14 @@ def filled(subject: Subject, partial: PartialCall, case: Case, rng: Random, kind
         if subscripts:
             longest = max(max(each.shape, default=1) for each in case.inputs.values())
             low, high = low or 0, rng.choice((1, 2, 3, longest)) if high is None else high
+            end_of_range = high
+            # A run of stores that starts at such a position must end inside the tensor too.
+            if subject.unknowns.stores_indirectly and pools.happens(rng, 50):
+                high = min(high, low + rng.choice((1, 1, 2, 3)))
             own = rng.choice(("wide", "wide", "special", "ramp"))
         array = data[name] = values.draw(generator, type_, layout.shape, own, low, high)
         if subscripts and astray and array.size:
-            ends = [end for end in (high, low - 1, *type_.limits) if type_.limits[0] <= end <= type_.limits[1]]
+            ends = [end for end in (end_of_range, low - 1, *type_.limits) if type_.limits[0] <= end <= type_.limits[1]]
             array.flat[rng.randrange(array.size)] = rng.choice(ends)
     return replace(case, data=data).arranged(case.arrangement)
 

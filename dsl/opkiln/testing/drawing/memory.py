@@ -35,7 +35,7 @@ class Memory:
         self.places: dict[str, Place] = {}
         # Each buffer's length in elements.
         self.lengths: dict[str, int] = {}
-        arrangement, first = case.arrangement, next(iter(case.outputs))
+        arrangement, first = case.arrangement, next(iter(case.outputs), None)
         for name, plain in {**case.inputs, **case.outputs}.items():
             layout, end = arrangement.view(name).lay_out(plain, arrangement.guard)
             buffer = (arrangement.shared or name) if name == first else name
@@ -58,9 +58,9 @@ class Memory:
         return buffers
 
     def stray(self, buffer: str, before: Array, after: Array) -> int | None:
-        """The first element of a buffer that has changed and is not in the window of an output."""
+        """The first element of a buffer that has changed and is not in the window of a tensor that is written."""
         changed = bits_of(before) != bits_of(after)
-        for name in self._case.outputs:
+        for name in self._case.written:
             if self.places[name].buffer == buffer:
                 self.places[name].within(changed)[self._case.window or ...] = False
         return int(np.argmax(changed)) if changed.any() else None

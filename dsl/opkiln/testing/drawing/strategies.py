@@ -61,7 +61,7 @@ def host_case(
         case = cases.outline(subject, partial) if partial else None
         if partial is None or case is None:
             continue
-        views = arrangement.draw_views(rng, style, list(case.inputs), list(case.outputs))
+        views = arrangement.draw_views(rng, style, case.unwritten, list(case.written))
         case = cases.filled(
             subject, partial, replace(case, arrangement=arrangement.Arrangement(views, guard=0)), rng, kind
         )

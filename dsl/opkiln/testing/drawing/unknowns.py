@@ -26,7 +26,18 @@ from opkiln.ir.expressions import (
     integer,
     walk,
 )
-from opkiln.ir.program import Declare, Default, Define, Op, Repeat, Require, Statement, TensorParameter, ValueParameter
+from opkiln.ir.program import (
+    Declare,
+    Default,
+    Define,
+    Op,
+    Repeat,
+    Require,
+    Statement,
+    TensorParameter,
+    ValueParameter,
+    blocks,
+)
 from opkiln.ir.types import Scalar
 from opkiln.testing.drawing.estimates import Formulas
 
@@ -106,8 +117,8 @@ class Unknowns:
 
     @cached_property
     def occupied(self) -> list[Expr]:
-        """For each output, the condition that it is not empty."""
-        shapes = [step.tensor.shape for step in self.outputs.values()]
+        """For each output and `inout` tensor, the condition that it is not empty."""
+        shapes = [tensor.shape for tensor in (*(step.tensor for step in self.outputs.values()), *self.op.inout)]
         zeros = [build.apply("splat", build.ZERO, build.rank(shape)) for shape in shapes]
         return [build.apply("every", build.apply("lt", *pair)) for pair in zip(zeros, shapes, strict=True)]
 
@@ -196,11 +207,16 @@ class Unknowns:
 
     @cached_property
     def subscripts(self) -> frozenset[str]:
-        """The tensors whose values say where to read or how long to loop."""
+        """The tensors whose values say where to read or store, or how long to loop."""
         nodes = list(walk(*_values(self.op.body)))
         places = [node.subscript for node in nodes if isinstance(node, Load)]
+        places += [store.subscript for block in blocks(self.op.body) for store in block.stores]
         places += [node.extent for node in nodes if isinstance(node, Index)]
         return frozenset(node.tensor.name for node in walk(*places) if isinstance(node, Load))
+
+    @cached_property
+    def stores_indirectly(self) -> bool:
+        return any(store.indirect for block in blocks(self.op.body) for store in block.stores)
 
     @cached_property
     def loops(self) -> list[Loop]:
@@ -220,7 +236,7 @@ def _values(body: tuple[Statement, ...]) -> Iterator[Expr]:
         if isinstance(statement, Repeat):
             yield from _values(statement.body)
         else:
-            yield from (store.value for store in statement.stores)
+            yield from (part for store in statement.stores for part in (store.subscript, store.value))
 
 
 def _loops(body: tuple[Statement, ...], counters: Mapping[Expr, Expr]) -> Iterator[Loop]:
@@ -233,7 +249,7 @@ def _loops(body: tuple[Statement, ...], counters: Mapping[Expr, Expr]) -> Iterat
             yield from _loops(statement.body, {**counters, statement.counter: statement.count})
             continue
         yield Loop(tuple(bounds(index.extent) for index in statement.indices), steps)
-        for node in walk(*(store.value for store in statement.stores)):
+        for node in walk(*_values((statement,))):
             if isinstance(node, Reduce | Fold):
                 # No call can shorten a fold of constant length, so it does not count.
                 turns = (

@@ -76,7 +76,7 @@ class Harness:
 
     def _keywords(self, case: Case, tensors: Mapping[str, Any], **options: Any) -> dict[str, Any]:
         inputs, out = {name: tensors[name] for name in case.inputs}, tuple(tensors[name] for name in case.outputs)
-        return case.keywords(self.subject, inputs, out=out, window=case.window, **options)
+        return case.keywords(self.subject, inputs, out=out or None, window=case.window, **options)
 
     def _run(self, case: Case, plan: Plan, evaluation: reference.Evaluation, laws: bool) -> Outcome:
         if finding := self._inference(case):
@@ -131,7 +131,7 @@ class Harness:
     def _judge(
         self, case: Case, memory: Memory, after: Mapping[str, Array], evaluation: reference.Evaluation, laws: bool
     ) -> Outcome:
-        results = {name: memory.places[name].within(after[memory.places[name].buffer]) for name in case.outputs}
+        results = {name: memory.places[name].within(after[memory.places[name].buffer]) for name in case.written}
         results = {name: np.array(view, order="C") for name, view in results.items()}
         return judge(self.subject, case, results, evaluation, self.precision if laws else None)
 
@@ -188,7 +188,7 @@ def _view(target: Device, flat: Tensor, layout: Layout) -> Tensor:
 def _stray(case: Case, buffer: str, position: int) -> Finding:
     if buffer == WORKSPACE:
         text = f"byte {position} was written, which is past the end of the workspace"
-    elif buffer in case.outputs or buffer == case.arrangement.shared:
+    elif buffer in case.written or buffer == case.arrangement.shared:
         box = "the window" if case.window else "the output"
         text = f"element {position} of the memory around {buffer} was written, which is outside {box}"
     else:
