@@ -23,6 +23,8 @@ _RESTARTS = 6
 _REPAIRS = 80
 _NUDGES = 12
 _HINTS = 24
+# A kernel may be built for an axis of up to this length.
+_SHORT = 4
 _GROWTH = {
     "small": (),
     "least": (),
@@ -71,6 +73,10 @@ def construct(
 ) -> PartialCall | None:
     """A valid call of one of the `SIZES` or "least", like `start` if that is given. None if none was found."""
     search = Random(rng.randrange(1 << 32))
+    if start and size == "longest":
+        same = PartialCall(unknowns, statics, start, search, True)
+        if not same.problems and (stretched := _stretched(same, rng, search, limits)):
+            return stretched
     if start and _GROWTH[size] and pools.happens(search, 40):
         # A kernel that takes few shapes is the likeliest to take one that differs on a single axis.
         same = PartialCall(unknowns, statics, start, search, size != "empty")
@@ -231,6 +237,29 @@ def _grow(partial: PartialCall, growth: pools.Pools[int], rng: Random, search: R
                 grown.add(place)
                 break
     return partial
+
+
+def _stretched(partial: PartialCall, rng: Random, search: Random, limits: Limits) -> PartialCall | None:
+    """With one axis as long as the limits allow, and the short ones as they are, since a build may count on those.
+
+    Axes of the same length are taken to go together.
+    """
+    axes = [each for each in lengths(partial) if each[0] in partial.unknowns.sizes]
+    if not axes:
+        return None
+    sizes = [size for *_, size in axes]
+    chosen = rng.choice([size for size in sizes if size > _SHORT] or [max(sizes)])
+
+    def with_length(length: int) -> PartialCall:
+        call = partial
+        for name, position, size in axes:
+            if size == chosen or size > _SHORT:
+                call = call.changed(replaced(call, name, position, length if size == chosen else 1), search)
+        return call
+
+    longest = next(filter(limits.admit, map(with_length, pools.LONG_SIZES[::-1])), None)
+    longest = longest and repair(longest, search, [name for name, _, size in axes if size == chosen], _REPAIRS // 3)
+    return longest if longest and limits.admit(longest) else None
 
 
 def _weighted_places(partial: PartialCall) -> list[tuple[str, int | None]]:
