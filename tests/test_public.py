@@ -14,7 +14,7 @@ from opkiln.cli import COMMANDS
 RUNTIME = "ArgumentError Device DeviceError Error Op Plan Tensor Workspace device"
 EXPORTS = {
     "opkiln": f"{RUNTIME} SpecError compile grad load ops testing",
-    "opkiln.testing": "calls check",
+    "opkiln.testing": "calls check pin",
     "opkiln_runtime": f"{RUNTIME} RunOptions",
 }
 MEMBERS = {

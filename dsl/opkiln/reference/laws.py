@@ -29,11 +29,13 @@ def check_law(
     *,
     outputs: Mapping[str, Any] | None = None,
     precision: Precision = OPENCL,
+    unrounded: bool = False,
 ) -> Verdict:
     """Whether a law holds for one call, on the reference's outputs or on the given ones.
 
     It fails only if no rounding that a correct kernel is allowed makes it true. It is skipped where its
     condition is false, where an input or intermediate can be infinite or NaN, and where a read may fail.
+    If it is `unrounded`, a code stands for any value that is stored as it, as under `~=`.
     Raises `ArgumentError` if the op refuses the call, or an op that the law calls refuses its own.
     """
     host = Host(op, types, arguments, quantization)
@@ -42,6 +44,7 @@ def check_law(
         return "skipped"
     stored = [store.value for block in blocks(law.body) for store in block.stores]
     ideal = any(isinstance(node, Apply) and node.operation == "close" for node in walk(law.claim, *stored))
+    ideal = ideal or unrounded
     with np.errstate(all="ignore"):
         machine = Machine(host, arguments, Rules(precision, ideal))
         machine.hazards.append(NotFinite(machine.evaluator))
@@ -62,4 +65,9 @@ def check_law(
         scope = Scope()
         if any(hazard.possible or hazard.met(law.claim, scope).high.any() for hazard in machine.hazards):
             return "skipped"
-        return "holds" if machine.evaluator.value(law.claim, scope).high.all() else "fails"
+        if machine.evaluator.value(law.claim, scope).high.all():
+            return "holds"
+        # Unclamped codes have 32 bits, so the interval of one near those ends may have lost its value.
+        codes = [each.elements for own, each in machine.tensors.items() if own.type.at(host.types).kind == "quantized"]
+        is_lost = any((each.low < -(1 << 30)).any() or (each.high > 1 << 30).any() for each in codes)
+        return "skipped" if is_lost else "fails"

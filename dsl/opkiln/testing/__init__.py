@@ -5,7 +5,9 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+from hypothesis import strategies as st
 
 from opkiln.testing.checking import campaign
 from opkiln.testing.checking.repro import origin_of
@@ -14,27 +16,23 @@ from opkiln.testing.drawing import arrangement, solving, strategies, values
 from opkiln.testing.drawing.fitting import fitted
 from opkiln.testing.drawing.subject import subject_of
 from opkiln.testing.judging.trials import Judge, Report, Trial
+from opkiln.testing.running.pinning import pin
 from opkiln_runtime import Op
 from opkiln_runtime.calls.op import for_device
 from opkiln_runtime.choosing import discovery
 
-if TYPE_CHECKING:
-    from hypothesis.strategies import SearchStrategy
-
-__all__ = ["calls", "check"]
+__all__ = ["calls", "check", "pin"]
 
 _CALL_LIMITS = solving.Limits(work=5_000, turns=6)
 
 
-def calls(op: Op, *, types: Collection[Any] | None = None) -> SearchStrategy[dict[str, Any]]:
+def calls(op: Op, *, types: Collection[Any] | None = None) -> st.SearchStrategy[dict[str, Any]]:
     """A Hypothesis strategy for valid calls of an op, as keyword arguments: `op(**call)`.
 
     Tensors are NumPy arrays, some of them views. `types` names the types to draw from; by default they
     are those of the op that NumPy has. Types and compiled-in parameters come from about 20 sets, so
     that a test which runs the calls waits for few builds.
     """
-    from hypothesis import strategies as st  # Slow to import, and `check` does without it.
-
     subject, among = subject_of(op), None if types is None else strategies.named_types(types)
     limits = fitted(subject, _CALL_LIMITS)
     statics = strategies.host_statics(subject, among, PROFILES["default"].builds, 0, limits, {})

@@ -9,7 +9,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from opkiln.reference import Mismatch
-from opkiln.testing.checking import repro
+from opkiln.testing.checking import literals
+from opkiln.testing.checking.attachments import Attachments
 from opkiln.testing.drawing.arrangement import View
 from opkiln.testing.drawing.cases import Case
 from opkiln.testing.drawing.memory import Memory
@@ -34,20 +35,20 @@ class Script:
         given = (*first.inputs, *signature.outputs * bool(signature.targets))
         tensors = {}
         for name in given:
-            layout, variable = {**first.inputs, **first.outputs}[name], repro._variable(name)
+            layout, variable = {**first.inputs, **first.outputs}[name], literals.variable(name)
             quantized = f"Quantized({variable}, {layout.dtype!r}, {layout.scale}, {layout.zero_point})"
-            tensors[name] = repro._Code(quantized if layout.dtype in CODES else variable)
+            tensors[name] = literals.Code(quantized if layout.dtype in CODES else variable)
         positional, keywords = signature.arguments(first, tensors)
         if device:
-            keywords |= {name: repro._Code(f"torch.{v}") for name, v in keywords.items() if isinstance(v, np.dtype)}
+            keywords |= {name: literals.Code(f"torch.{v}") for name, v in keywords.items() if isinstance(v, np.dtype)}
         returned = [name for name in signature.outputs if name not in given]
-        return cls(made, given, returned, repro.call_text(keywords, positional), device)
+        return cls(made, given, returned, literals.call_text(keywords, positional), device)
 
     def text(self, mismatch: Mismatch | None = None) -> str:
         """Indented, to follow a finding."""
         first, device = replace(self.made[0], arrangement=replace(self.made[0].arrangement, guard=0)), self.device
-        memory = Memory(first)
-        lines = [repro._imports(first, *["torch"] * bool(device))]
+        memory, files = Memory(first), Attachments("implementation")
+        lines = [literals.imports(first, *["torch"] * bool(device))]
         if any(memory.places[name].layout.dtype in CODES for name in self.given):
             lines[0] += ", collections"
             lines.append("Quantized = collections.namedtuple('Quantized', 'array type scale zero_point')")
@@ -57,22 +58,22 @@ class Script:
             if device or len(self.made) > 1 or name not in first.data or first.arrangement.view(name) != View()
         ]
         lines += [_tensor(memory, name, first.arrangement.poison, device) for name in laid_out]
-        results = ", ".join(map(repro._variable, self.returned))
+        results = ", ".join(map(literals.variable, self.returned))
         for case in self.made:
             for name, array in case.data.items():
-                lines += repro._assignment("values" if name in laid_out else repro._variable(name), array)
+                lines += files.assignment("values" if name in laid_out else literals.variable(name), array)
                 lines += [_filled(memory, name, device)] * (name in laid_out)
             lines.append(f"{results}{' = ' * bool(results)}implementation({self.arguments})")
         if mismatch:
-            result = repro._variable(mismatch.output)
+            result = literals.variable(mismatch.output)
             lines.append(
-                repro._assertion(result if device else f"np.asarray({result})", replace(mismatch, bits=None), first)
+                literals.assertion(result if device else f"np.asarray({result})", replace(mismatch, bits=None), first)
             )
-        return "\n\n" + textwrap.indent("\n".join(lines), "    ")
+        return "\n\n" + textwrap.indent(files.script(lines), "    ")
 
 
 def _tensor(memory: Memory, name: str, poison: int, device: str | None) -> str:
-    variable, layout = repro._variable(name), memory.places[name].layout
+    variable, layout = literals.variable(name), memory.places[name].layout
     held = numpy_dtype(layout.dtype)
     size = memory.lengths[name] * held.itemsize
     if device:
@@ -84,7 +85,7 @@ def _tensor(memory: Memory, name: str, poison: int, device: str | None) -> str:
 
 
 def _filled(memory: Memory, name: str, device: str | None) -> str:
-    variable, layout = repro._variable(name), memory.places[name].layout
+    variable, layout = literals.variable(name), memory.places[name].layout
     if not device:
         return f"{variable}[...] = values"
     # Torch takes no bf16 from NumPy, and writes to no axis that repeats.

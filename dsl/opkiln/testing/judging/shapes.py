@@ -81,7 +81,7 @@ def _outline(subject: Subject, shapes: Shapes, types: Mapping[str, Scalar]) -> C
     settings = {name: tuple(v) if isinstance(v, list) else v for name, v in shapes.items() if name not in inputs}
     if missing := [each.name for each in subject.op.definition.parameters if each.required and each.name not in shapes]:
         raise ArgumentError(f"{subject.name}: {missing[0]} is missing")
-    dtype = cases._dtype(subject, types)
+    dtype = cases.dtype_option(subject, types)
     case = Case(types, {}, inputs, {}, settings, {"dtype": dtype} if dtype else {})
     declared = [step for step in subject.unknowns.outputs.values() if step.tensor.type.at(types).kind == "quantized"]
     if not all(_value(subject, case, step.quantization[0]) for step in declared):
