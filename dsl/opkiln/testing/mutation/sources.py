@@ -3,29 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 
-from opkiln.ir import types as ir
 from opkiln.schedules.kernels import build_kernels
-from opkiln.targets import headings
+from opkiln.targets.opencl.builds import facts_of
 from opkiln.targets.opencl.folded import Definitions, FoldedPrinter
 from opkiln.targets.opencl.primitives import Primitives
 from opkiln.targets.opencl.spelling import Spelled
 from opkiln.targets.package import Generator
-from opkiln.targets.text import environment, string_name
-from opkiln.targets.type_names import option_of, tag
+from opkiln.targets.text import environment
 from opkiln.testing.drawing.subject import subject_of
 from opkiln.testing.mutation import primitives
 from opkiln.testing.mutation.mutants import Mutant, Switches
 from opkiln.testing.mutation.sites import Sites
 from opkiln.testing.running.harness import Build
 from opkiln.tile import build
-from opkiln.tile.folding import Facts, fold
+from opkiln.tile.folding import fold
 from opkiln.tile.geometry import SLOT_BYTES, Leaf, unpacked
-from opkiln.tile.library import DEFAULTS, Library
+from opkiln.tile.library import Library
 from opkiln.tile.nodes import Expr, Function, Let, Record, TileType, Variable
-from opkiln.tile.types import IX, OFFSET, Binding, Value, bind, substituted
+from opkiln.tile.types import Value, substituted
 from opkiln_runtime import Device, DeviceError, Op
 from opkiln_runtime.abi import Launch
 from opkiln_runtime.calls.planner import Planner
@@ -81,12 +79,8 @@ class Sources:
         """Raises `DeviceError` if the mutant leaves no well-formed kernel."""
         name, switches = own[0], Switches(mutant)
         original, kernel = self._kernels[name if name in self._kernels else name.rpartition("_")[0]]
-        given = dict(each.removeprefix("-D").split("=", 1) for each in own[1])
-        strings = {each: at for at, each in enumerate(headings.strings(self._scheduled, original.hooks.values()))}
-        numbers = {string_name(each): at for each, at in strings.items()}
-        options = DEFAULTS | _FIXED | dict(kernel.fixed)
-        options |= {key: int(numbers.get(value, value)) for key, value in given.items() if not key.startswith("TYPE_")}
-        types, opening = self._types(given, options["INDEX"]), list[Let]()
+        facts = facts_of(self._scheduled, original, own[1], _FIXED)
+        options, types, opening = facts.options, facts.types, list[Let]()
         members, declarations = dict[str, TileType](), list[str]()
         packed = Variable(GEOMETRY, Record("Geometry", members))
 
@@ -100,7 +94,7 @@ class Sources:
 
         geometry, _ = unpacked(kernel.geometry, options["INDEX"] // 8, read)
         rest = [Variable(each.name, build.resolved(each.type, types, "one")) for each in kernel.entry.parameters[1:]]
-        facts = Facts(_Options(options, self._sites.mutants, switches), types, strings)
+        facts = replace(facts, options=_Options(options, self._sites.mutants, switches))
         try:
             body = fold(kernel, _library().shared, facts, [geometry, *rest], tuple(opening))
         except (build.TileError, IndexError) as error:
@@ -117,12 +111,6 @@ class Sources:
         return Source(
             text.replace("__kernel ", "__kernel " + "ONE_AT_A_TIME " * options["GPU"]), frozenset(switches.met)
         )
-
-    def _types(self, given: Mapping[str, str], index_bits: int) -> Binding:
-        scalars, index = {tag(each): each for each in ir.STORABLE}, ir.I32 if index_bits == 32 else ir.I64
-        chosen = (each for each in headings.type_variables(self._scheduled) if option_of(each) in given)
-        types = ((each.name, ir.fixed(scalars[given[option_of(each)]])) for each in chosen)
-        return *types, *bind((IX, OFFSET), (index, index))
 
 
 sources_of = lru_cache(maxsize=32)(Sources)
