@@ -13,6 +13,7 @@ from opkiln.testing.checking.settings import PROFILES
 from opkiln.testing.mutation import planting, sources
 from opkiln.testing.mutation.trials import Control, Trial
 from opkiln.testing.running import oclgrind
+from opkiln.testing.running.workers import Lost
 from tests.testing.spoiled import DOUBLE, compiled
 
 SETTINGS = replace(PROFILES["quick"], builds=1, examples=16, kernels=("general",), device="cpu")
@@ -81,7 +82,15 @@ def test_a_mutant_is_caught_only_where_the_original_passes(without_oclgrind, mon
         sources, "_OPENING", f"{sources._OPENING}\n#undef get_group_id\n#define get_group_id(axis) 100000"
     )
     trial = flipped(compiled(CHOICE % "4.0"))
-    assert result(trial).fate == result(Control(trial, trial.batches[0])).fate == "unjudged"
+    for verdict in result(trial), result(Control(trial, trial.batches[0])):
+        assert verdict.fate == "faulty"
+        assert re.search(r"because with no fault planted: y\[.* expected", verdict.description)
+
+    real = trial.batches[0]
+    simulated = replace(real, job=replace(real.job, settings=real.job.settings.simulated()))
+    slow, dead = Lost("no answer", hung=True), Lost("the process died")
+    fates = [trial.lost(*each).fate for each in ((simulated, slow), (simulated, dead), (real, slow))]
+    assert fates == ["unjudged", "faulty", "faulty"]
 
 
 @pytest.mark.parametrize(

@@ -153,8 +153,8 @@ def _events(tasks: Iterable[Planting | Trial], processes: int) -> Iterator[tuple
                 raise DeviceError(f"{job.op.definition.name}: {reason}, before any mutant ran")
             case Trial() as trial, Lost():
                 pool.add(Control(trial, trial.batches[reached.pop(task, 0)]))
-            case Control(trial=trial, batch=batch), Lost():
-                yield task, trial.verdict("unjudged", batch)
+            case Control(trial=trial, batch=batch), Lost() as lost:
+                yield task, trial.lost(batch, lost)
             case _, Planted() | Verdict() | Trial() as event:
                 reached.pop(task, None)
                 yield task, event

@@ -25,10 +25,11 @@ from opkiln.testing.mutation.sources import sources_of
 from opkiln.testing.running import oclgrind
 from opkiln.testing.running.findings import is_inconclusive
 from opkiln.testing.running.harness import Harness
-from opkiln.testing.running.workers import Send
+from opkiln.testing.running.workers import Lost, Send
 from opkiln_runtime import DeviceError, device
 
-Fate = Literal["caught", "survived", "equivalent", "invalid", "unjudged"]
+# The last two say that the original is too slow to tell, and that it fails too.
+Fate = Literal["caught", "survived", "equivalent", "invalid", "unjudged", "faulty"]
 
 _SAME_CODE = "it compiles to the same code as the original, in every build of this op's check that holds it"
 # These are by whether the device is simulated. First, how many builds a mutant gets in a first and a second trial.
@@ -73,22 +74,28 @@ class Trial:
     slowest: float = 0.0
 
     def __call__(self, send: Send) -> None:
-        fate, batches = self._fate(send, _FURTHER_BUILDS if self.is_second else _FIRST_BUILDS)
+        fate, batches, why = self._fate(send, _FURTHER_BUILDS if self.is_second else _FIRST_BUILDS)
         if fate == "survived" and not self.is_second:
             send(replace(self, batches=tuple(batches), is_second=True))
         else:
-            send(self.verdict(fate, batches[0] if fate in ("caught", "unjudged") else None))
+            send(self.verdict(fate, batches[0] if fate in ("caught", "faulty") else None, why))
 
-    def verdict(self, fate: Fate, catcher: Batch | None = None) -> Verdict:
-        if catcher and (other := catcher.job.op.definition.name) != self.job.op.definition.name:
-            return Verdict(fate, self.mutant.kind, f"{self.description}\n  by {other}", fate == "caught")
-        return Verdict(fate, self.mutant.kind, self.description + f"\n  because {_SAME_CODE}" * (fate == "equivalent"))
+    def verdict(self, fate: Fate, catcher: Batch | None = None, why: str = "") -> Verdict:
+        other = catcher.job.op.definition.name if catcher else self.job.op.definition.name
+        elsewhere = other != self.job.op.definition.name
+        text = self.description + f"\n  by {other}" * elsewhere + f"\n  because {why}" * bool(why)
+        return Verdict(fate, self.mutant.kind, text, elsewhere and fate == "caught")
+
+    def lost(self, batch: Batch, lost: Lost) -> Verdict:
+        """The verdict if the original ends its process too. A simulator may just be slow."""
+        fate: Fate = "unjudged" if lost.hung and is_simulated(batch) else "faulty"
+        return self.verdict(fate, batch, _unmutated(batch, lost.reason))
 
     def seconds(self, batch: Batch) -> float:
         return max(_SECONDS[is_simulated(batch)], 2 * _MARGIN * self.slowest)
 
-    def _fate(self, send: Send, most: Mapping[bool, int]) -> tuple[Fate, list[Batch]]:
-        """With the batch that decided it, or those that were left out."""
+    def _fate(self, send: Send, most: Mapping[bool, int]) -> tuple[Fate, list[Batch], str]:
+        """With the batch that decided it or those that were left out, and a reason if it needs one."""
         passed, left_out = Counter[bool](), list[Batch]()
         for position, batch in enumerate(self.batches):
             simulated = is_simulated(batch)
@@ -97,13 +104,13 @@ class Trial:
                 continue
             send(Reached(position))
             try:
-                fate = self._run(batch) if self._changes_code(batch) else None
+                fate, why = self._run(batch) if self._changes_code(batch) else (None, "")
             except DeviceError:
-                fate = "invalid"
-            if fate in ("caught", "unjudged") or (fate == "invalid" and not self.is_second):
-                return fate, [batch]
+                fate, why = "invalid", ""
+            if fate in ("caught", "faulty") or (fate == "invalid" and not self.is_second):
+                return fate, [batch], why
             passed[simulated] += fate is not None
-        return "survived" if passed.total() or self.is_second else "equivalent", left_out
+        return ("survived", left_out, "") if passed.total() or self.is_second else ("equivalent", left_out, _SAME_CODE)
 
     def _changes_code(self, batch: Batch) -> bool:
         """A CPU driver's binaries differ whenever the sources do, so Oclgrind's compiler speaks for it if it can."""
@@ -117,7 +124,7 @@ class Trial:
             where = oclgrind.NAME
         return any(code(where, original) != code(where, mutated) for original, mutated in changed)
 
-    def _run(self, batch: Batch) -> Fate:
+    def _run(self, batch: Batch) -> tuple[Fate, str]:
         """What becomes of the mutant in one batch."""
         job = batch.job
         workload = _workload(_Keyed(batch, (job.op, job.settings, batch.number)))
@@ -127,9 +134,14 @@ class Trial:
                 finding = harness.run(case, evaluation=evaluation).finding
             if finding is not None:
                 if "could not build" in finding.text:
-                    return "invalid"
-                return "unjudged" if workload.control.run(case, evaluation=evaluation).finding else "caught"
-        return "survived"
+                    return "invalid", ""
+                own = workload.control.run(case, evaluation=evaluation).finding
+                return ("faulty", _unmutated(batch, own.text)) if own else ("caught", "")
+        return "survived", ""
+
+
+def _unmutated(batch: Batch, what: str) -> str:
+    return f"with no fault planted{', under Oclgrind' * is_simulated(batch)}: {' '.join(what.splitlines()[:2])}"
 
 
 def _harness(batch: Batch, mutant: Mutant | None) -> Harness:
@@ -155,8 +167,8 @@ class Control:
         workload, slowest = _Workload(self.batch), 0.0
         for case, evaluation in workload:
             started = time.process_time()
-            if workload.control.run(case, evaluation=evaluation).finding:
-                send(self.trial.verdict("unjudged", self.batch))
+            if finding := workload.control.run(case, evaluation=evaluation).finding:
+                send(self.trial.verdict("faulty", self.batch, _unmutated(self.batch, finding.text)))
                 return
             slowest = max(slowest, time.process_time() - started)
             send(Reached(0))
