@@ -9,18 +9,7 @@ from opkiln.testing.checking import campaign, repro
 from opkiln.testing.checking.settings import PROFILES
 
 MANIFEST = manifest.read(ops.softmax.files("manifest.json"))["ops"]
-# No call that a check can find meets their guards. A sweep holds that every other kernel has one.
-UNREACHED = {
-    f"{kernel}_{form}"
-    for kernel in (
-        *("generate_proposals_4_map", "generate_proposals_7_stencil", "generate_proposals_9_map"),
-        *("qlstm_8_transpose", "fft_conv2d_9_transpose", "fft_conv2d_17_transpose"),
-    )
-    for form in ("cpu", "gpu")
-}
-KERNELS = {
-    name: [each for each in entry["kernels"] if each["name"] not in UNREACHED] for name, entry in MANIFEST.items()
-}
+KERNELS = {name: entry["kernels"] for name, entry in MANIFEST.items()}
 STAGES = {name: len({each["stage"] for each in kernels}) for name, kernels in KERNELS.items()}
 # The last stages of a scan run only on a longer axis than the quick profile has.
 _WORK = {"cumsum": PROFILES["default"].work}

@@ -7,7 +7,7 @@ from collections import Counter
 
 import pytest
 
-from tests.testing.library import KERNELS, MANIFEST, STAGES, UNREACHED, assert_they_run_and_are_right, family_of
+from tests.testing.library import KERNELS, STAGES, assert_they_run_and_are_right, family_of
 
 BUILDS_PER_OP = 2
 
@@ -31,10 +31,6 @@ def test_every_schedule_is_asked_for_several_times_in_each_form():
 
     asked = ops_by_form(CHOSEN)
     assert {form: asked[form] for form, count in ops_by_form(KERNELS).items() if asked[form] < min(count, 3)} == {}
-
-
-def test_only_kernels_that_exist_are_excused():
-    assert {each["name"] for entry in MANIFEST.values() for each in entry["kernels"]} >= UNREACHED
 
 
 def test_a_kernel_that_does_not_run_fails_the_test():

@@ -249,3 +249,15 @@ def test_a_kernel_that_refuses_most_layouts_still_gets_odd_ones():
     found = list(batch.stream(harness).cases(40))
     assert all(batch.variant.accepts(harness.plan(case).kernels) for case in found)
     assert sum(any(view.steps or view.gaps for view in case.arrangement.views.values()) for case in found) >= 10
+
+
+def test_each_interleaving_build_shows_a_fault_in_its_second_tile():
+    first_only = "tile_count(axes, 1 << 30 if interleaved else run, tile)"
+    op = edited(DOUBLE, {"_schedules.py": ("tile_count(axes, run, tile)", first_only)})
+    job = campaign.Job(op, Origin("op"), replace(PROFILES["default"], builds=5, kernels=("double_transpose_cpu",)))
+    found = []
+    for batch in campaign.batches(job, job.chooser()):
+        if batch.variant.steering.knobs.get(("double_transpose_cpu", "INTERLEAVED")) and batch.number < 5:
+            harness = batch.harness()
+            found.append(any(harness.run(case).finding for case in batch.stream(harness).cases(len(SIZES))))
+    assert len(found) >= 2 and all(found)
