@@ -713,38 +713,10 @@ __kernel void fft_conv2d_8_general(GIVEN_GEOMETRY given, OUTPUT(f32) down) {
 #endif
 
 // ======== Stage 9: spectra ========
-#if BUILD_fft_conv2d_9_transpose || BUILD_fft_conv2d_9_map || BUILD_fft_conv2d_9_map_masked || BUILD_fft_conv2d_9_general
+#if BUILD_fft_conv2d_9_map || BUILD_fft_conv2d_9_map_masked || BUILD_fft_conv2d_9_general
 typedef struct SLOT { Nest nest; Affine spectra_at, part_at, source_at, band_at, j_at, fft_p_2_pair_at, fft_q_2_pair_at; Box interior;
     Reach fft_p_2_pair_reach, fft_q_2_pair_reach, spectra_reach; ix Band, Half, fft_q_2_pair_in_bounds; } Geometry;
 typedef struct { __global const f32 *fft_p_2_pair, *fft_q_2_pair; __global f32 *spectra; } Buffers;
-
-#if BUILD_fft_conv2d_9_transpose
-// Gives spectra for `live` points from p on.
-INLINE f32_v compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior) {
-    const ix_v part = at_lanes(&g->part_at, p);
-    const ix_v source = at_lanes(&g->source_at, p);
-    const ix_v band = at_lanes(&g->band_at, p);
-    const ix_v j = at_lanes(&g->j_at, p);
-    const ix_v bin = band * g->Band + j;
-    const truth_v bin_inside = EVERY(interior) | MASK(bin < g->Half);
-    const truth_v fft_p_2_pair_inside = EVERY(g->fft_q_2_pair_in_bounds != 0) & ((EVERY(interior) | MASK(0 <= bin)) & bin_inside);
-    const f32_v fft_p_2_pair_read = READ_IF(f32, data.fft_p_2_pair, across(&g->fft_p_2_pair_at, p, 0), live, g->fft_p_2_pair_reach,
-        fft_p_2_pair_inside);
-    const f32_v re = bin_inside ? fft_p_2_pair_read : (f32_v)0.0f;
-    const f32_v fft_q_2_pair_read = READ_IF(f32, data.fft_q_2_pair, across(&g->fft_q_2_pair_at, p, 0), live, g->fft_q_2_pair_reach,
-        fft_p_2_pair_inside);
-    const f32_v im = bin_inside ? fft_q_2_pair_read : (f32_v)0.0f;
-    return MASK(part == source) ? re : MASK(source < part) ? im : -im;
-}
-
-#define Result f32
-#include "frames/transpose_interior.cl"
-KERNEL(fft_conv2d_9_transpose)(GIVEN_GEOMETRY given, INPUT(f32) fft_p_2_pair, INPUT(f32) fft_q_2_pair, OUTPUT(f32) spectra) {
-    OPEN_GEOMETRY(g, given);
-    __local f32 tile[TILE_LENGTH] ALIGNED(32);
-    run(g, (Buffers){fft_p_2_pair, fft_q_2_pair, spectra}, spectra, &g->spectra_at, tile);
-}
-#endif
 
 #if BUILD_fft_conv2d_9_map
 // Writes spectra for `live` points from p on, which share their subscripts.
@@ -1733,52 +1705,13 @@ __kernel void fft_conv2d_16_general(GIVEN_GEOMETRY given, INPUT(f32) fft_roots_4
 #endif
 
 // ======== Stage 17: y ========
-#if BUILD_fft_conv2d_17_transpose || BUILD_fft_conv2d_17_map || BUILD_fft_conv2d_17_map_masked || BUILD_fft_conv2d_17_general
+#if BUILD_fft_conv2d_17_map || BUILD_fft_conv2d_17_map_masked || BUILD_fft_conv2d_17_general
 typedef struct SLOT {
     SLOT f32 my_FW_as_float; SLOT Nest nest; Affine y_at, q_at, p_at, r_at, fft_p_4_pair_at, bias_at; Box interior;
     Reach fft_p_4_pair_reach, bias_reach, y_reach; Divisor by_FW;
     ix OH, O, FW_is_zero, pad_1, FW, fft_p_4_pair_per_step, fft_p_4_pair_in_bounds;
 } Geometry;
 typedef struct { __global const f32 *fft_p_4_pair, *bias; __global f32 *y; } Buffers;
-
-#if BUILD_fft_conv2d_17_transpose
-// Gives y for `live` points from p on.
-INLINE f32_v compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior) {
-    const ix_v q = at_lanes(&g->q_at, p);
-    const ix_v p2 = at_lanes(&g->p_at, p);
-    const ix_v i = OPT_layout == is_NCHW ? q : p2;
-    const truth_v i_inside = EVERY(interior) | MASK(i < g->OH);
-    const ix_v r = at_lanes(&g->r_at, p);
-    const ix_v o = OPT_layout == is_NCHW ? p2 : r;
-    const truth_v o_inside = EVERY(interior) | MASK(o < g->O);
-    const truth_v o_inside_2 = (EVERY(interior) | MASK(0 <= o)) & o_inside;
-    const truth_v y_choice_test = i_inside & o_inside;
-    f32_v y_choice = 0.0f;
-    if (any_lane(y_choice_test)) {
-        ix_v fft_p_4_pair_index = (ix_v)0;
-        if (g->FW_is_zero == 0) {
-            const ix_v j = OPT_layout == is_NCHW ? r : q;
-            const ix_v fft_p_4_pair_place = j - g->pad_1;
-            fft_p_4_pair_index = fft_p_4_pair_place - quotient_lanes(fft_p_4_pair_place, g->by_FW) * g->FW;
-        }
-        const truth_v fft_p_4_pair_index_inside = EVERY(g->fft_p_4_pair_in_bounds != 0) & ((EVERY(interior) | MASK(0 <= i)) & i_inside)
-            & (MASK(0 <= fft_p_4_pair_index) & MASK(fft_p_4_pair_index < g->FW));
-        const f32_v fft_p_4_pair_read = GATHER(f32, data.fft_p_4_pair, at_lanes(&g->fft_p_4_pair_at, p) + fft_p_4_pair_index
-            * g->fft_p_4_pair_per_step, fft_p_4_pair_index_inside & o_inside_2 & live_lanes(live));
-        y_choice = y_choice_test ? fft_p_4_pair_read / g->my_FW_as_float : y_choice;
-    }
-    const f32_v bias_read = READ_IF(f32, data.bias, across(&g->bias_at, p, 0), live, g->bias_reach, o_inside_2);
-    return y_choice + (EVERY(OPT_has_bias) & o_inside ? bias_read : (f32_v)0.0f);
-}
-
-#define Result f32
-#include "frames/transpose_interior.cl"
-KERNEL(fft_conv2d_17_transpose)(GIVEN_GEOMETRY given, INPUT(f32) fft_p_4_pair, INPUT(f32) bias, OUTPUT(f32) y) {
-    OPEN_GEOMETRY(g, given);
-    __local f32 tile[TILE_LENGTH] ALIGNED(32);
-    run(g, (Buffers){fft_p_4_pair, bias, y}, y, &g->y_at, tile);
-}
-#endif
 
 #if BUILD_fft_conv2d_17_map
 // Writes y for `live` points from p on, which share their subscripts.

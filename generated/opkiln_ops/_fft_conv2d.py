@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING, Any, Literal, Unpack
 from ._planning import (ABSENT, Call, Op, Parameter, RunOptions, Sequence, affine, arguments, at, between, ceildiv, compute, convert,
     define, exactly, flat_step, floordiv, ints, is_exact, is_flat, limit, mod, optional, place, power, reach, reduce, replace, require,
     require_least, require_length, require_sizes, reserve, row_major, shl, span_join, span_min, temp, typed, whole_box)
-from ._schedules import (Access, Block, Factor, LEFT, Lanes, OUTPUT, RIGHT, Stage, changed, column, contraction, general, row, transpose,
-    unchanged, vectors)
+from ._schedules import (Access, Block, Factor, LEFT, Lanes, OUTPUT, RIGHT, Stage, changed, column, contraction, general, row, unchanged,
+    vectors)
 
 
 def plan(call: Call) -> None:
@@ -291,8 +291,7 @@ def plan(call: Call) -> None:
             spans=reach(extent, (0, 1, 0, 0, 0, 0, 0)) * Band + reach(extent, (0, 0, 1, 0, 0, 0, 0)), boxes=interior, item=4, shares=True,
             steady=(*part_at, *source_at, *band_at, *j_at))
         lanes = Lanes((Access(second_fft_p_pair_at_), Access(second_fft_q_pair_at_)), (Access(spectra_at),), 4)
-        (transpose(block, lanes) or vectors(block, lanes, "map", shares=True, coarsens=True)
-            or vectors(block, lanes, "map_masked", coarsens=True) or general(block))
+        vectors(block, lanes, "map", shares=True, coarsens=True) or vectors(block, lanes, "map_masked", coarsens=True) or general(block)
     for band in range(Bands):
         if 2 * KH * Band * C * O_ > 0:  # Computes filter_rows.
             product_across_at = (across.offset + band * across.strides[0], across.strides[1], 0, across.strides[2], 0, 0, across.strides[3])
@@ -518,10 +517,10 @@ def plan(call: Call) -> None:
             divisors=(FW,), spans=(*span_join(q_span, p_span), *span_join(p_span, r_span), *q_r_span,
                 *span_join(0, q_r_span - q_r_span // FW * FW)), boxes=interior, item=4, shares=True, steady=(*q_at, *p_at, *r_at))
         bias_read = Access(bias_at, unused=bias is ABSENT)
-        lanes = Lanes((bias_read,), (Access(y_at),), 4)
-        sharing_lanes = Lanes((Access(fourth_fft_p_pair_at, factors=(fourth_fft_p_pair.strides[2],)), bias_read), (Access(y_at),), 4)
-        (transpose(block, lanes) or vectors(block, sharing_lanes, "map", shares=True, coarsens=True)
-            or vectors(block, lanes, "map_masked", coarsens=True) or general(block))
+        lanes = Lanes((Access(fourth_fft_p_pair_at, factors=(fourth_fft_p_pair.strides[2],)), bias_read), (Access(y_at),), 4)
+        outer_lanes = Lanes((bias_read,), (Access(y_at),), 4)
+        (vectors(block, lanes, "map", shares=True, coarsens=True) or vectors(block, outer_lanes, "map_masked", coarsens=True)
+            or general(block))
 
 
 class FftConv2dOp(Op):
@@ -537,7 +536,7 @@ class FftConv2dOp(Op):
         'layout: Layout = "NCHW") -> (y: f32[N, U, V, Z])', ("y",), Parameter("x", "tensor", "f32"), Parameter("w", "tensor", "f32"),
         optional("bias", "tensor", "None", type="f32"), optional("pad", "ints", "(0, 0, 0, 0)", length=4),
         optional("layout", "choice", '"NCHW"', choices=("NCHW", "NHWC")), windows=False,
-        digests={"_fft_conv2d.cl": "2a99c02b", "specs/spectral.op": "3a029702", "specs/contraction.op": "098a974f",
+        digests={"_fft_conv2d.cl": "51d03bad", "specs/spectral.op": "3a029702", "specs/contraction.op": "098a974f",
             "specs/activation.op": "cb82b4d6", "specs/layouts.op": "5342de6a"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, w: Any, bias: Any = None, pad: int | Sequence[int] = (0, 0, 0, 0),

@@ -125,7 +125,7 @@ __kernel void generate_proposals_2_general(GIVEN_GEOMETRY given, INPUT(T_t) flat
 #endif
 
 // ======== Stage 3: top_k_keys, top_k_places ========
-#if BUILD_generate_proposals_3_stencil || BUILD_generate_proposals_3_stencil_masked || BUILD_generate_proposals_3_general
+#if BUILD_generate_proposals_3_stencil_masked || BUILD_generate_proposals_3_general
 typedef struct SLOT {
     SLOT i32 held_as_integer, run_as_integer; SLOT Nest nest;
     Affine top_k_keys_at, n_at, top_k_keys_at_2, top_k_places_at, top_k_places_at_2; Reach top_k_keys_reach, top_k_places_reach;
@@ -135,70 +135,6 @@ typedef struct SLOT {
 } Geometry;
 typedef struct { __global T_t *top_k_keys; __global i32 *top_k_places; } Buffers;
 
-#if BUILD_generate_proposals_3_stencil
-// Writes top_k_keys, top_k_places for `live` points from p on, which share their subscripts.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coarsening, ix vectors) {
-    const ix n = affine_at(&g->n_at, p);
-    const ix left_quotient = quotient(n, g->by_merged);
-    const i32 before = (i32)(g->merged_is_zero != 0 ? 0 : n - left_quotient * g->merged);
-    const i32 left = (i32)(left_quotient * 2 * g->my_run);
-    const i32 right = add_i32(left, g->run_as_integer);
-    const i32 rights = min_i32(max_i32(sub_i32(g->held_as_integer, right), 0), g->run_as_integer);
-    const i32 lefts = min_i32(sub_i32(g->held_as_integer, left), g->run_as_integer);
-    const i32 taken_min = min_i32(before, lefts);
-    const i32 q_sum = add_i32(right, before);
-    i32 found = max_i32(sub_i32(before, rights), 0);
-    for (ix e = 0; e < g->bits; e++) {
-        const i32 more = add_i32(found, shl_i32(1, (i32)(g->bits_minus_one - e)));
-        const ix top_k_keys_index = (ix)sub_i32(add_i32(left, more), 1);
-        const truth top_k_keys_index_inside = 0 <= top_k_keys_index && top_k_keys_index < g->P_times_Q_times_R;
-        const T_wide_t top_k_keys_value = WIDEN(T_t, g->top_k_places_in_bounds != 0 && top_k_keys_index_inside
-            ? data.top_k_keys[affine_at(&g->top_k_keys_at_2, p) + top_k_keys_index * g->top_k_keys_per_step] : (T_t)0);
-        const T_wide_t last = top_k_keys_index_inside ? top_k_keys_value : (T_wide_t)0.0f;
-        const truth top_k_keys_index_inside_2 = 0 <= (ix)sub_i32(q_sum, more) && (ix)sub_i32(q_sum, more) < g->P_times_Q_times_R;
-        const T_wide_t top_k_keys_value_2 = WIDEN(T_t, g->top_k_places_in_bounds != 0 && top_k_keys_index_inside_2
-            ? data.top_k_keys[affine_at(&g->top_k_keys_at_2, p) + (ix)sub_i32(q_sum, more) * g->top_k_keys_per_step] : (T_t)0);
-        const T_wide_t rival = top_k_keys_index_inside_2 ? top_k_keys_value_2 : (T_wide_t)0.0f;
-        found = more <= taken_min && !(last < rival || (ISNAN(T_wide_t, rival) && !ISNAN(T_wide_t, last))) ? more : found;
-    }
-    const i32 p2 = add_i32(left, found);
-    const truth top_k_keys_index_inside = 0 <= (ix)p2 && (ix)p2 < g->P_times_Q_times_R;
-    const T_wide_t top_k_keys_value = WIDEN(T_t, g->top_k_places_in_bounds != 0 && top_k_keys_index_inside
-        ? data.top_k_keys[affine_at(&g->top_k_keys_at_2, p) + (ix)p2 * g->top_k_keys_per_step] : (T_t)0);
-    const T_wide_t overtakes_choice = top_k_keys_index_inside ? top_k_keys_value : (T_wide_t)0.0f;
-    const i32 q = sub_i32(q_sum, found);
-    const truth top_k_keys_index_inside_2 = 0 <= (ix)q && (ix)q < g->P_times_Q_times_R;
-    const T_wide_t top_k_keys_value_2 = WIDEN(T_t, g->top_k_places_in_bounds != 0 && top_k_keys_index_inside_2
-        ? data.top_k_keys[affine_at(&g->top_k_keys_at_2, p) + (ix)q * g->top_k_keys_per_step] : (T_t)0);
-    const T_wide_t overtakes_choice_2 = top_k_keys_index_inside_2 ? top_k_keys_value_2 : (T_wide_t)0.0f;
-    const truth overtakes = overtakes_choice < overtakes_choice_2 || (ISNAN(T_wide_t, overtakes_choice_2) && !ISNAN(T_wide_t,
-        overtakes_choice));
-    const i32 source = found == lefts || (sub_i32(before, found) < rights && overtakes) ? q : p2;
-    const truth top_k_keys_index_inside_3 = 0 <= (ix)source && (ix)source < g->P_times_Q_times_R;
-    const truth top_k_keys_inside = g->top_k_places_in_bounds != 0 && top_k_keys_index_inside_3;
-    const T_t top_k_keys_read = top_k_keys_inside ? data.top_k_keys[affine_at(&g->top_k_keys_at_2, p) + (ix)source * g->top_k_keys_per_step]
-        : (T_t)0;
-    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
-        for (ix vector = 0; vector < vectors; vector++) {
-            const Point here = moved(p, vector * VEC, 0, plane);
-            const i32_v top_k_places_read = READ_WHEN(i32, data.top_k_places, across(&g->top_k_places_at_2, here,
-                (ix)source * g->top_k_places_per_step), live, g->top_k_places_reach, top_k_keys_inside);
-            WRITE(T_t, data.top_k_keys, across(&g->top_k_keys_at, here, 0), live, (T_v)(top_k_keys_index_inside_3 ? top_k_keys_read
-                : CONVERT(T_t, T_wide_t, (T_wide_t)0.0f)));
-            WRITE(i32, data.top_k_places, across(&g->top_k_places_at, here, 0), live, top_k_keys_index_inside_3 ? top_k_places_read
-                : (i32_v)0);
-        }
-    }
-}
-
-#include "frames/map_coarsened_runs.cl"
-KERNEL(generate_proposals_3_stencil)(GIVEN_GEOMETRY given, OUTPUT(T_t) top_k_keys, OUTPUT(i32) top_k_places) {
-    OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){top_k_keys, top_k_places});
-}
-#endif
-
-#if BUILD_generate_proposals_3_stencil_masked || BUILD_generate_proposals_3_general
 // Writes top_k_keys, top_k_places for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coarsening) {
     const ix_v n = at_lanes(&g->n_at, p);
@@ -286,10 +222,9 @@ __kernel void generate_proposals_3_general(GIVEN_GEOMETRY given, OUTPUT(T_t) top
 }
 #endif
 #endif
-#endif
 
-// ======== Stage 4: boxes, by the fast kernels ========
-#if BUILD_generate_proposals_4_map || BUILD_generate_proposals_4_map_masked
+// ======== Stage 4: boxes, by generate_proposals_4_map_masked ========
+#if BUILD_generate_proposals_4_map_masked
 typedef struct SLOT {
     SLOT T_wide_t spatial_scale, image_size_0_minus_one_as_float, image_size_1_minus_one_as_float; SLOT Nest nest;
     Affine boxes_at, p_at, top_k_places_at, deltas_at, anchors_at, anchors_at_2, deltas_at_2, deltas_at_3, anchors_at_3, anchors_at_4,
@@ -301,150 +236,6 @@ typedef struct SLOT {
 typedef struct { __global const i32 *top_k_places; __global const T_t *deltas, *anchors; __global T_wide_t *boxes; __global u32 *status;
     u32 token; } Buffers;
 
-#if BUILD_generate_proposals_4_map
-// Writes boxes for `live` points from p on, which share their subscripts.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix coarsening, ix vectors) {
-    const ix p2 = affine_at(&g->p_at, p);
-    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
-        for (ix vector = 0; vector < vectors; vector++) {
-            const Point here = moved(p, vector * VEC, 0, plane);
-            const i32_v top_k_places_read = GATHER(i32, data.top_k_places, (ix_v)(affine_at(&g->top_k_places_at, here)),
-                EVERY(g->top_k_places_in_bounds != 0) & (EVERY(interior) | lanes_in_box(&g->box, here)) & EVERY(g->fault_in_bounds != 0)
-                & live_lanes(live));
-            const ix_v pixel = quotient_lanes(CAST(ix_v, CAST(i32_v, CAST(i64_v, top_k_places_read))), g->by_A);
-            const ix_v a = g->A_is_zero != 0 ? (ix_v)0 : CAST(ix_v, CAST(i32_v, CAST(i64_v, top_k_places_read))) - pixel * g->A;
-            const ix_v deltas_product = 4 * a;
-            const ix_v deltas_place = deltas_product + 1;
-            const ix_v deltas_index = quotient_lanes(pixel, g->by_width);
-            const ix_v deltas_choice = OPT_layout == is_NCHW ? deltas_place : deltas_index;
-            const ix_v deltas_index_2 = g->width_is_zero != 0 ? (ix_v)0 : pixel - deltas_index * g->width;
-            const ix_v deltas_choice_2 = OPT_layout == is_NCHW ? deltas_index : deltas_index_2;
-            const truth_v deltas_choice_inside = MASK(0 <= deltas_choice_2) & MASK(deltas_choice_2 < g->Q);
-            const truth_v deltas_choice_inside_2 = MASK(0 <= deltas_choice) & MASK(deltas_choice < g->deltas_size) & deltas_choice_inside;
-            const ix_v deltas_choice_3 = OPT_layout == is_NCHW ? deltas_index_2 : deltas_place;
-            const truth_v centre_choice_test = deltas_choice_inside_2 & MASK(deltas_choice_3 < g->deltas_size_2);
-            T_wide_v centre_choice = (T_wide_v)0.0f;
-            if (any_lane(centre_choice_test)) {
-                const T_wide_v deltas_value = WIDEN(T_v, GATHER(T_t, data.deltas, at_lanes(&g->deltas_at, here) + a * g->deltas_per_a
-                    + deltas_index * g->deltas_per_step + deltas_index_2 * g->deltas_per_step_2, deltas_choice_inside_2
-                    & (MASK(0 <= deltas_choice_3) & MASK(deltas_choice_3 < g->deltas_size_2)) & live_lanes(live)));
-                centre_choice = SELECT(T_wide_v, centre_choice_test, deltas_value, centre_choice);
-            }
-            const truth_v anchors_inside = MASK(0 <= a) & MASK(a < g->centre_size);
-            const truth_v length_choice_test = MASK(a < g->centre_size);
-            T_wide_v length_choice = (T_wide_v)0.0f;
-            if (any_lane(length_choice_test)) {
-                const T_wide_v anchors_value = WIDEN(T_v, GATHER(T_t, data.anchors, at_lanes(&g->anchors_at, here) + a * g->anchors_per_a,
-                    anchors_inside & live_lanes(live)));
-                length_choice = SELECT(T_wide_v, length_choice_test, anchors_value, length_choice);
-            }
-            const ix_v across_quotient = quotient_lanes(pixel, g->by_W);
-            const T_wide_v down = CAST(T_wide_v, across_quotient) / g->spatial_scale;
-            const truth_v centre_choice_test_2 = MASK(a < g->centre_size);
-            T_wide_v centre_choice_2 = (T_wide_v)0.0f;
-            if (any_lane(centre_choice_test_2)) {
-                const T_wide_v anchors_value = WIDEN(T_v, GATHER(T_t, data.anchors, at_lanes(&g->anchors_at_2, here) + a * g->anchors_per_a,
-                    anchors_inside & live_lanes(live)));
-                centre_choice_2 = SELECT(T_wide_v, centre_choice_test_2, anchors_value, centre_choice_2);
-            }
-            const T_wide_v centre_sum = centre_choice_2 + down;
-            const T_wide_v length = length_choice + down - centre_sum + (T_wide_t)1.0f;
-            const T_wide_v centre = MULTIPLY_ADD(T_wide_v, (T_wide_t)0.5f + centre_choice, length, centre_sum);
-            const ix_v deltas_place_2 = deltas_product + 3;
-            const ix_v deltas_choice_4 = OPT_layout == is_NCHW ? deltas_place_2 : deltas_index;
-            const truth_v deltas_choice_inside_3 = MASK(0 <= deltas_choice_4) & MASK(deltas_choice_4 < g->deltas_size)
-                & deltas_choice_inside;
-            const ix_v deltas_choice_5 = OPT_layout == is_NCHW ? deltas_index_2 : deltas_place_2;
-            const truth_v reach_choice_test = deltas_choice_inside_3 & MASK(deltas_choice_5 < g->deltas_size_2);
-            T_wide_v reach_choice = (T_wide_v)0.0f;
-            if (any_lane(reach_choice_test)) {
-                const T_wide_v deltas_value = WIDEN(T_v, GATHER(T_t, data.deltas, at_lanes(&g->deltas_at_2, here) + a * g->deltas_per_a
-                    + deltas_index * g->deltas_per_step + deltas_index_2 * g->deltas_per_step_2, deltas_choice_inside_3
-                    & (MASK(0 <= deltas_choice_5) & MASK(deltas_choice_5 < g->deltas_size_2)) & live_lanes(live)));
-                reach_choice = SELECT(T_wide_v, reach_choice_test, deltas_value, reach_choice);
-            }
-            const T_wide_v reach = ROUNDED_PRODUCT(T_wide_v, (T_wide_t)0.5f * length,
-                EXP(T_wide_v, MIN(T_wide_v, reach_choice, (T_wide_v)(LOG(T_wide_t, (T_wide_t)62.5f)))));
-            T_wide_v boxes_choice;
-            if (p2 == 3) {
-                const T_wide_v y1 = MIN(T_wide_v, MAX(T_wide_v, centre + reach - (T_wide_t)convert_truth_i32(OPT_correct_coords),
-                    (T_wide_v)0.0f), (T_wide_v)(g->image_size_0_minus_one_as_float));
-                boxes_choice = y1;
-            } else {
-                const ix_v deltas_choice_6 = OPT_layout == is_NCHW ? deltas_product : deltas_index;
-                const truth_v deltas_choice_inside_4 = MASK(0 <= deltas_choice_6) & MASK(deltas_choice_6 < g->deltas_size)
-                    & deltas_choice_inside;
-                const ix_v deltas_choice_7 = OPT_layout == is_NCHW ? deltas_index_2 : deltas_product;
-                const truth_v centre_choice_test_3 = deltas_choice_inside_4 & MASK(deltas_choice_7 < g->deltas_size_2);
-                T_wide_v centre_choice_3 = (T_wide_v)0.0f;
-                if (any_lane(centre_choice_test_3)) {
-                    const T_wide_v deltas_value = WIDEN(T_v, GATHER(T_t, data.deltas, at_lanes(&g->deltas_at_3, here) + a * g->deltas_per_a
-                        + deltas_index * g->deltas_per_step + deltas_index_2 * g->deltas_per_step_2, deltas_choice_inside_4
-                        & (MASK(0 <= deltas_choice_7) & MASK(deltas_choice_7 < g->deltas_size_2)) & live_lanes(live)));
-                    centre_choice_3 = SELECT(T_wide_v, centre_choice_test_3, deltas_value, centre_choice_3);
-                }
-                const truth_v length_choice_test_2 = MASK(a < g->centre_size);
-                T_wide_v length_choice_2 = (T_wide_v)0.0f;
-                if (any_lane(length_choice_test_2)) {
-                    const T_wide_v anchors_value = WIDEN(T_v, GATHER(T_t, data.anchors, at_lanes(&g->anchors_at_3, here) + a
-                        * g->anchors_per_a, anchors_inside & live_lanes(live)));
-                    length_choice_2 = SELECT(T_wide_v, length_choice_test_2, anchors_value, length_choice_2);
-                }
-                const T_wide_v my_across = CAST(T_wide_v, g->W_is_zero != 0 ? (ix_v)0 : pixel - across_quotient * g->W) / g->spatial_scale;
-                const truth_v centre_choice_test_4 = MASK(a < g->centre_size);
-                T_wide_v centre_choice_4 = (T_wide_v)0.0f;
-                if (any_lane(centre_choice_test_4)) {
-                    const T_wide_v anchors_value = WIDEN(T_v, GATHER(T_t, data.anchors, at_lanes(&g->anchors_at_4, here) + a
-                        * g->anchors_per_a, anchors_inside & live_lanes(live)));
-                    centre_choice_4 = SELECT(T_wide_v, centre_choice_test_4, anchors_value, centre_choice_4);
-                }
-                const T_wide_v centre_sum_2 = centre_choice_4 + my_across;
-                const T_wide_v length_2 = length_choice_2 + my_across - centre_sum_2 + (T_wide_t)1.0f;
-                const T_wide_v centre_2 = MULTIPLY_ADD(T_wide_v, (T_wide_t)0.5f + centre_choice_3, length_2, centre_sum_2);
-                const ix_v deltas_place_3 = deltas_product + 2;
-                const ix_v deltas_choice_8 = OPT_layout == is_NCHW ? deltas_place_3 : deltas_index;
-                const truth_v deltas_choice_inside_5 = MASK(0 <= deltas_choice_8) & MASK(deltas_choice_8 < g->deltas_size)
-                    & deltas_choice_inside;
-                const ix_v deltas_choice_9 = OPT_layout == is_NCHW ? deltas_index_2 : deltas_place_3;
-                const truth_v reach_choice_test_2 = deltas_choice_inside_5 & MASK(deltas_choice_9 < g->deltas_size_2);
-                T_wide_v reach_choice_2 = (T_wide_v)0.0f;
-                if (any_lane(reach_choice_test_2)) {
-                    const T_wide_v deltas_value = WIDEN(T_v, GATHER(T_t, data.deltas, at_lanes(&g->deltas_at_4, here) + a * g->deltas_per_a
-                        + deltas_index * g->deltas_per_step + deltas_index_2 * g->deltas_per_step_2, deltas_choice_inside_5
-                        & (MASK(0 <= deltas_choice_9) & MASK(deltas_choice_9 < g->deltas_size_2)) & live_lanes(live)));
-                    reach_choice_2 = SELECT(T_wide_v, reach_choice_test_2, deltas_value, reach_choice_2);
-                }
-                const T_wide_v reach_2 = ROUNDED_PRODUCT(T_wide_v, (T_wide_t)0.5f * length_2,
-                    EXP(T_wide_v, MIN(T_wide_v, reach_choice_2, (T_wide_v)(LOG(T_wide_t, (T_wide_t)62.5f)))));
-                if (p2 == 2) {
-                    const T_wide_v x1 = MIN(T_wide_v, MAX(T_wide_v, centre_2 + reach_2 - (T_wide_t)convert_truth_i32(OPT_correct_coords),
-                        (T_wide_v)0.0f), (T_wide_v)(g->image_size_1_minus_one_as_float));
-                    boxes_choice = x1;
-                } else if (p2 == 1) {
-                    const T_wide_v y0 = MIN(T_wide_v, MAX(T_wide_v, centre - reach, (T_wide_v)0.0f),
-                        (T_wide_v)(g->image_size_0_minus_one_as_float));
-                    boxes_choice = y0;
-                } else {
-                    const T_wide_v x0 = MIN(T_wide_v, MAX(T_wide_v, centre_2 - reach_2, (T_wide_v)0.0f),
-                        (T_wide_v)(g->image_size_1_minus_one_as_float));
-                    boxes_choice = x0;
-                }
-            }
-            report(data.status, data.token, interior ? 0 : g->fault_in_bounds != 0 ? 0 : 1);
-            WRITE(T_wide_t, data.boxes, across(&g->boxes_at, here, 0), live, boxes_choice);
-        }
-    }
-}
-
-#include "frames/map_coarsened_runs_interior_repeatable.cl"
-KERNEL(generate_proposals_4_map)(GIVEN_GEOMETRY given, INPUT(i32) top_k_places, INPUT(T_t) deltas, INPUT(T_t) anchors,
-    OUTPUT(T_wide_t) boxes, OUTPUT(u32) status, u32 token) {
-    OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){top_k_places, deltas, anchors, boxes, status, token});
-}
-#endif
-
-#if BUILD_generate_proposals_4_map_masked
 // Writes boxes for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix coarsening) {
     const ix_v p2 = at_lanes(&g->p_at, p);
@@ -579,7 +370,6 @@ KERNEL(generate_proposals_4_map_masked)(GIVEN_GEOMETRY given, INPUT(i32) top_k_p
     run(g, (Buffers){top_k_places, deltas, anchors, boxes, status, token});
 }
 #endif
-#endif
 
 // ======== Stage 4: boxes, by generate_proposals_4_general ========
 #if BUILD_generate_proposals_4_general
@@ -686,8 +476,8 @@ __kernel void generate_proposals_4_general(GIVEN_GEOMETRY given, INPUT(i32) top_
 }
 #endif
 
-// ======== Stage 5: nms_top_k_x, by the fast kernels ========
-#if BUILD_generate_proposals_5_map || BUILD_generate_proposals_5_map_masked
+// ======== Stage 5: nms_top_k_x, by generate_proposals_5_map_masked ========
+#if BUILD_generate_proposals_5_map_masked
 typedef struct SLOT {
     SLOT T_wide_t min_size, spatial_scale, image_size_1_minus_one_as_float, image_size_0_minus_one_as_float; SLOT Nest nest;
     Affine nms_top_k_x_at, top_k_places_at, deltas_at, anchors_at, anchors_at_2, deltas_at_2, deltas_at_3, anchors_at_3, anchors_at_4,
@@ -700,135 +490,6 @@ typedef struct SLOT {
 typedef struct { __global const i32 *top_k_places; __global const T_t *deltas, *anchors, *top_k_keys; __global T_wide_t *nms_top_k_x;
     __global u32 *status; u32 token; } Buffers;
 
-#if BUILD_generate_proposals_5_map
-// Writes nms_top_k_x for `live` points from p on, which share their subscripts.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior) {
-    const truth_v top_k_places_inside = EVERY(g->top_k_keys_in_bounds != 0) & (EVERY(interior) | lanes_in_box(&g->box, p))
-        & EVERY(g->fault_in_bounds != 0);
-    const i32_v top_k_places_read = GATHER(i32, data.top_k_places, (ix_v)(affine_at(&g->top_k_places_at, p)), top_k_places_inside
-        & live_lanes(live));
-    const ix_v pixel = quotient_lanes(CAST(ix_v, CAST(i32_v, CAST(i64_v, top_k_places_read))), g->by_A);
-    const ix_v a = g->A_is_zero != 0 ? (ix_v)0 : CAST(ix_v, CAST(i32_v, CAST(i64_v, top_k_places_read))) - pixel * g->A;
-    const ix_v deltas_product = 4 * a;
-    const ix_v deltas_index = quotient_lanes(pixel, g->by_width);
-    const ix_v deltas_choice = OPT_layout == is_NCHW ? deltas_product : deltas_index;
-    const ix_v deltas_index_2 = g->width_is_zero != 0 ? (ix_v)0 : pixel - deltas_index * g->width;
-    const ix_v deltas_choice_2 = OPT_layout == is_NCHW ? deltas_index : deltas_index_2;
-    const truth_v deltas_choice_inside = MASK(0 <= deltas_choice_2) & MASK(deltas_choice_2 < g->Q);
-    const truth_v deltas_choice_inside_2 = MASK(0 <= deltas_choice) & MASK(deltas_choice < g->deltas_size) & deltas_choice_inside;
-    const ix_v deltas_choice_3 = OPT_layout == is_NCHW ? deltas_index_2 : deltas_product;
-    const truth_v centre_choice_test = deltas_choice_inside_2 & MASK(deltas_choice_3 < g->deltas_size_2);
-    T_wide_v centre_choice = (T_wide_v)0.0f;
-    if (any_lane(centre_choice_test)) {
-        const T_wide_v deltas_value = WIDEN(T_v, GATHER(T_t, data.deltas, at_lanes(&g->deltas_at, p) + a * g->deltas_per_a + deltas_index
-            * g->deltas_per_step + deltas_index_2 * g->deltas_per_step_2, deltas_choice_inside_2 & (MASK(0 <= deltas_choice_3)
-            & MASK(deltas_choice_3 < g->deltas_size_2)) & live_lanes(live)));
-        centre_choice = SELECT(T_wide_v, centre_choice_test, deltas_value, centre_choice);
-    }
-    const truth_v anchors_inside = MASK(0 <= a) & MASK(a < g->centre_size);
-    const truth_v length_choice_test = MASK(a < g->centre_size);
-    T_wide_v length_choice = (T_wide_v)0.0f;
-    if (any_lane(length_choice_test)) {
-        const T_wide_v anchors_value = WIDEN(T_v, GATHER(T_t, data.anchors, at_lanes(&g->anchors_at, p) + a * g->anchors_per_a,
-            anchors_inside & live_lanes(live)));
-        length_choice = SELECT(T_wide_v, length_choice_test, anchors_value, length_choice);
-    }
-    const ix_v down_quotient = quotient_lanes(pixel, g->by_W);
-    const T_wide_v my_across = CAST(T_wide_v, g->W_is_zero != 0 ? (ix_v)0 : pixel - down_quotient * g->W) / g->spatial_scale;
-    const truth_v centre_choice_test_2 = MASK(a < g->centre_size);
-    T_wide_v centre_choice_2 = (T_wide_v)0.0f;
-    if (any_lane(centre_choice_test_2)) {
-        const T_wide_v anchors_value = WIDEN(T_v, GATHER(T_t, data.anchors, at_lanes(&g->anchors_at_2, p) + a * g->anchors_per_a,
-            anchors_inside & live_lanes(live)));
-        centre_choice_2 = SELECT(T_wide_v, centre_choice_test_2, anchors_value, centre_choice_2);
-    }
-    const T_wide_v centre_sum = centre_choice_2 + my_across;
-    const T_wide_v length = length_choice + my_across - centre_sum + (T_wide_t)1.0f;
-    const T_wide_v centre = MULTIPLY_ADD(T_wide_v, (T_wide_t)0.5f + centre_choice, length, centre_sum);
-    const ix_v deltas_place = deltas_product + 2;
-    const ix_v deltas_choice_4 = OPT_layout == is_NCHW ? deltas_place : deltas_index;
-    const truth_v deltas_choice_inside_3 = MASK(0 <= deltas_choice_4) & MASK(deltas_choice_4 < g->deltas_size) & deltas_choice_inside;
-    const ix_v deltas_choice_5 = OPT_layout == is_NCHW ? deltas_index_2 : deltas_place;
-    const truth_v reach_choice_test = deltas_choice_inside_3 & MASK(deltas_choice_5 < g->deltas_size_2);
-    T_wide_v reach_choice = (T_wide_v)0.0f;
-    if (any_lane(reach_choice_test)) {
-        const T_wide_v deltas_value = WIDEN(T_v, GATHER(T_t, data.deltas, at_lanes(&g->deltas_at_2, p) + a * g->deltas_per_a + deltas_index
-            * g->deltas_per_step + deltas_index_2 * g->deltas_per_step_2, deltas_choice_inside_3 & (MASK(0 <= deltas_choice_5)
-            & MASK(deltas_choice_5 < g->deltas_size_2)) & live_lanes(live)));
-        reach_choice = SELECT(T_wide_v, reach_choice_test, deltas_value, reach_choice);
-    }
-    const T_wide_v reach = ROUNDED_PRODUCT(T_wide_v, (T_wide_t)0.5f * length,
-        EXP(T_wide_v, MIN(T_wide_v, reach_choice, (T_wide_v)(LOG(T_wide_t, (T_wide_t)62.5f)))));
-    const T_wide_v x1 = MIN(T_wide_v, MAX(T_wide_v, centre + reach - (T_wide_t)convert_truth_i32(OPT_correct_coords), (T_wide_v)0.0f),
-        (T_wide_v)(g->image_size_1_minus_one_as_float));
-    const T_wide_v x0 = MIN(T_wide_v, MAX(T_wide_v, centre - reach, (T_wide_v)0.0f), (T_wide_v)(g->image_size_1_minus_one_as_float));
-    const ix_v deltas_place_2 = deltas_product + 1;
-    const ix_v deltas_choice_6 = OPT_layout == is_NCHW ? deltas_place_2 : deltas_index;
-    const truth_v deltas_choice_inside_4 = MASK(0 <= deltas_choice_6) & MASK(deltas_choice_6 < g->deltas_size) & deltas_choice_inside;
-    const ix_v deltas_choice_7 = OPT_layout == is_NCHW ? deltas_index_2 : deltas_place_2;
-    const truth_v centre_choice_test_3 = deltas_choice_inside_4 & MASK(deltas_choice_7 < g->deltas_size_2);
-    T_wide_v centre_choice_3 = (T_wide_v)0.0f;
-    if (any_lane(centre_choice_test_3)) {
-        const T_wide_v deltas_value = WIDEN(T_v, GATHER(T_t, data.deltas, at_lanes(&g->deltas_at_3, p) + a * g->deltas_per_a + deltas_index
-            * g->deltas_per_step + deltas_index_2 * g->deltas_per_step_2, deltas_choice_inside_4 & (MASK(0 <= deltas_choice_7)
-            & MASK(deltas_choice_7 < g->deltas_size_2)) & live_lanes(live)));
-        centre_choice_3 = SELECT(T_wide_v, centre_choice_test_3, deltas_value, centre_choice_3);
-    }
-    const truth_v length_choice_test_2 = MASK(a < g->centre_size);
-    T_wide_v length_choice_2 = (T_wide_v)0.0f;
-    if (any_lane(length_choice_test_2)) {
-        const T_wide_v anchors_value = WIDEN(T_v, GATHER(T_t, data.anchors, at_lanes(&g->anchors_at_3, p) + a * g->anchors_per_a,
-            anchors_inside & live_lanes(live)));
-        length_choice_2 = SELECT(T_wide_v, length_choice_test_2, anchors_value, length_choice_2);
-    }
-    const T_wide_v down = CAST(T_wide_v, down_quotient) / g->spatial_scale;
-    const truth_v centre_choice_test_4 = MASK(a < g->centre_size);
-    T_wide_v centre_choice_4 = (T_wide_v)0.0f;
-    if (any_lane(centre_choice_test_4)) {
-        const T_wide_v anchors_value = WIDEN(T_v, GATHER(T_t, data.anchors, at_lanes(&g->anchors_at_4, p) + a * g->anchors_per_a,
-            anchors_inside & live_lanes(live)));
-        centre_choice_4 = SELECT(T_wide_v, centre_choice_test_4, anchors_value, centre_choice_4);
-    }
-    const T_wide_v centre_sum_2 = centre_choice_4 + down;
-    const T_wide_v length_2 = length_choice_2 + down - centre_sum_2 + (T_wide_t)1.0f;
-    const T_wide_v centre_2 = MULTIPLY_ADD(T_wide_v, (T_wide_t)0.5f + centre_choice_3, length_2, centre_sum_2);
-    const ix_v deltas_place_3 = deltas_product + 3;
-    const ix_v deltas_choice_8 = OPT_layout == is_NCHW ? deltas_place_3 : deltas_index;
-    const truth_v deltas_choice_inside_5 = MASK(0 <= deltas_choice_8) & MASK(deltas_choice_8 < g->deltas_size) & deltas_choice_inside;
-    const ix_v deltas_choice_9 = OPT_layout == is_NCHW ? deltas_index_2 : deltas_place_3;
-    const truth_v reach_choice_test_2 = deltas_choice_inside_5 & MASK(deltas_choice_9 < g->deltas_size_2);
-    T_wide_v reach_choice_2 = (T_wide_v)0.0f;
-    if (any_lane(reach_choice_test_2)) {
-        const T_wide_v deltas_value = WIDEN(T_v, GATHER(T_t, data.deltas, at_lanes(&g->deltas_at_4, p) + a * g->deltas_per_a + deltas_index
-            * g->deltas_per_step + deltas_index_2 * g->deltas_per_step_2, deltas_choice_inside_5 & (MASK(0 <= deltas_choice_9)
-            & MASK(deltas_choice_9 < g->deltas_size_2)) & live_lanes(live)));
-        reach_choice_2 = SELECT(T_wide_v, reach_choice_test_2, deltas_value, reach_choice_2);
-    }
-    const T_wide_v reach_2 = ROUNDED_PRODUCT(T_wide_v, (T_wide_t)0.5f * length_2,
-        EXP(T_wide_v, MIN(T_wide_v, reach_choice_2, (T_wide_v)(LOG(T_wide_t, (T_wide_t)62.5f)))));
-    const T_wide_v y1 = MIN(T_wide_v, MAX(T_wide_v, centre_2 + reach_2 - (T_wide_t)convert_truth_i32(OPT_correct_coords), (T_wide_v)0.0f),
-        (T_wide_v)(g->image_size_0_minus_one_as_float));
-    const T_wide_v y0 = MIN(T_wide_v, MAX(T_wide_v, centre_2 - reach_2, (T_wide_v)0.0f), (T_wide_v)(g->image_size_0_minus_one_as_float));
-    const truth_v fault_test = MASK(g->min_size <= MIN(T_wide_v, x1 - x0, y1 - y0) + (T_wide_t)1.0f);
-    const T_wide_v top_k_keys_value = WIDEN(T_v, READ_IF(T_t, data.top_k_keys, across(&g->top_k_keys_at, p, 0), live, g->top_k_keys_reach,
-        top_k_places_inside));
-    const T_wide_v nms_top_k_x_choice = SELECT(T_wide_v, fault_test, top_k_keys_value, (T_wide_v)(-INFINITY));
-    const i32_v fault_choice = interior ? (i32_v)0 : max_i32_v((i32_v)(g->fault_in_bounds != 0 ? 0 : 2), fault_test
-        ? (i32_v)(g->fault_in_bounds != 0 ? 0 : 1) : (i32_v)0);
-    report_lanes(data.status, data.token, fault_choice, live);
-    WRITE(T_wide_t, data.nms_top_k_x, across(&g->nms_top_k_x_at, p, 0), live, SELECT(T_wide_v, ISNAN(T_wide_v, nms_top_k_x_choice),
-        (T_wide_v)(-INFINITY), nms_top_k_x_choice));
-}
-
-#include "frames/map_interior_repeatable.cl"
-KERNEL(generate_proposals_5_map)(GIVEN_GEOMETRY given, INPUT(i32) top_k_places, INPUT(T_t) deltas, INPUT(T_t) anchors,
-    INPUT(T_t) top_k_keys, OUTPUT(T_wide_t) nms_top_k_x, OUTPUT(u32) status, u32 token) {
-    OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){top_k_places, deltas, anchors, top_k_keys, nms_top_k_x, status, token});
-}
-#endif
-
-#if BUILD_generate_proposals_5_map_masked
 // Writes nms_top_k_x for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior) {
     const truth_v top_k_places_inside = EVERY(g->top_k_keys_in_bounds != 0) & (EVERY(interior) | lanes_in_box(&g->box, p))
@@ -954,7 +615,6 @@ KERNEL(generate_proposals_5_map_masked)(GIVEN_GEOMETRY given, INPUT(i32) top_k_p
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){top_k_places, deltas, anchors, top_k_keys, nms_top_k_x, status, token});
 }
-#endif
 #endif
 
 // ======== Stage 5: nms_top_k_x, by generate_proposals_5_general ========
@@ -1112,7 +772,7 @@ __kernel void generate_proposals_6_general(GIVEN_GEOMETRY given, INPUT(T_wide_t)
 #endif
 
 // ======== Stage 7: top_k_keys_2, top_k_places_2 ========
-#if BUILD_generate_proposals_7_stencil || BUILD_generate_proposals_7_stencil_masked || BUILD_generate_proposals_7_general
+#if BUILD_generate_proposals_7_stencil_masked || BUILD_generate_proposals_7_general
 typedef struct SLOT {
     SLOT i32 held_as_integer, run_as_integer; SLOT Nest nest;
     Affine top_k_keys_2_at, n_at, top_k_keys_2_at_2, top_k_places_2_at, top_k_places_2_at_2;
@@ -1121,70 +781,6 @@ typedef struct SLOT {
 } Geometry;
 typedef struct { __global T_wide_t *top_k_keys_2; __global i32 *top_k_places_2; } Buffers;
 
-#if BUILD_generate_proposals_7_stencil
-// Writes top_k_keys_2, top_k_places_2 for `live` points from p on, which share their subscripts.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coarsening, ix vectors) {
-    const ix n = affine_at(&g->n_at, p);
-    const ix left_quotient = quotient(n, g->by_merged);
-    const i32 before = (i32)(g->merged_is_zero != 0 ? 0 : n - left_quotient * g->merged);
-    const i32 left = (i32)(left_quotient * 2 * g->my_run);
-    const i32 right = add_i32(left, g->run_as_integer);
-    const i32 rights = min_i32(max_i32(sub_i32(g->held_as_integer, right), 0), g->run_as_integer);
-    const i32 lefts = min_i32(sub_i32(g->held_as_integer, left), g->run_as_integer);
-    const i32 taken_min = min_i32(before, lefts);
-    const i32 q_sum = add_i32(right, before);
-    i32 found = max_i32(sub_i32(before, rights), 0);
-    for (ix e = 0; e < g->bits; e++) {
-        const i32 more = add_i32(found, shl_i32(1, (i32)(g->bits_minus_one - e)));
-        const ix top_k_keys_2_index = (ix)sub_i32(add_i32(left, more), 1);
-        const truth top_k_keys_2_index_inside = 0 <= top_k_keys_2_index && top_k_keys_2_index < g->K;
-        const T_wide_t top_k_keys_2_read = g->top_k_places_2_in_bounds != 0 && top_k_keys_2_index_inside
-            ? data.top_k_keys_2[affine_at(&g->top_k_keys_2_at_2, p) + top_k_keys_2_index * g->top_k_keys_2_per_step] : (T_wide_t)0.0f;
-        const T_wide_t last = top_k_keys_2_index_inside ? top_k_keys_2_read : (T_wide_t)0.0f;
-        const truth top_k_keys_2_index_inside_2 = 0 <= (ix)sub_i32(q_sum, more) && (ix)sub_i32(q_sum, more) < g->K;
-        const T_wide_t top_k_keys_2_read_2 = g->top_k_places_2_in_bounds != 0 && top_k_keys_2_index_inside_2
-            ? data.top_k_keys_2[affine_at(&g->top_k_keys_2_at_2, p) + (ix)sub_i32(q_sum, more) * g->top_k_keys_2_per_step] : (T_wide_t)0.0f;
-        const T_wide_t rival = top_k_keys_2_index_inside_2 ? top_k_keys_2_read_2 : (T_wide_t)0.0f;
-        found = more <= taken_min && !(last < rival || (ISNAN(T_wide_t, rival) && !ISNAN(T_wide_t, last))) ? more : found;
-    }
-    const i32 p2 = add_i32(left, found);
-    const truth top_k_keys_2_index_inside = 0 <= (ix)p2 && (ix)p2 < g->K;
-    const T_wide_t top_k_keys_2_read = g->top_k_places_2_in_bounds != 0 && top_k_keys_2_index_inside
-        ? data.top_k_keys_2[affine_at(&g->top_k_keys_2_at_2, p) + (ix)p2 * g->top_k_keys_2_per_step] : (T_wide_t)0.0f;
-    const T_wide_t overtakes_choice = top_k_keys_2_index_inside ? top_k_keys_2_read : (T_wide_t)0.0f;
-    const i32 q = sub_i32(q_sum, found);
-    const truth top_k_keys_2_index_inside_2 = 0 <= (ix)q && (ix)q < g->K;
-    const T_wide_t top_k_keys_2_read_2 = g->top_k_places_2_in_bounds != 0 && top_k_keys_2_index_inside_2
-        ? data.top_k_keys_2[affine_at(&g->top_k_keys_2_at_2, p) + (ix)q * g->top_k_keys_2_per_step] : (T_wide_t)0.0f;
-    const T_wide_t overtakes_choice_2 = top_k_keys_2_index_inside_2 ? top_k_keys_2_read_2 : (T_wide_t)0.0f;
-    const truth overtakes = overtakes_choice < overtakes_choice_2 || (ISNAN(T_wide_t, overtakes_choice_2) && !ISNAN(T_wide_t,
-        overtakes_choice));
-    const i32 source = found == lefts || (sub_i32(before, found) < rights && overtakes) ? q : p2;
-    const truth top_k_keys_2_index_inside_3 = 0 <= (ix)source && (ix)source < g->K;
-    const truth top_k_keys_2_inside = g->top_k_places_2_in_bounds != 0 && top_k_keys_2_index_inside_3;
-    const T_wide_t top_k_keys_2_read_3 = top_k_keys_2_inside ? data.top_k_keys_2[affine_at(&g->top_k_keys_2_at_2, p) + (ix)source
-        * g->top_k_keys_2_per_step] : (T_wide_t)0.0f;
-    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
-        for (ix vector = 0; vector < vectors; vector++) {
-            const Point here = moved(p, vector * VEC, 0, plane);
-            const i32_v top_k_places_2_read = READ_WHEN(i32, data.top_k_places_2, across(&g->top_k_places_2_at_2, here,
-                (ix)source * g->top_k_places_2_per_step), live, g->top_k_places_2_reach, top_k_keys_2_inside);
-            WRITE(T_wide_t, data.top_k_keys_2, across(&g->top_k_keys_2_at, here, 0), live, (T_wide_v)(top_k_keys_2_index_inside_3
-                ? top_k_keys_2_read_3 : (T_wide_t)0.0f));
-            WRITE(i32, data.top_k_places_2, across(&g->top_k_places_2_at, here, 0), live, top_k_keys_2_index_inside_3 ? top_k_places_2_read
-                : (i32_v)0);
-        }
-    }
-}
-
-#include "frames/map_coarsened_runs.cl"
-KERNEL(generate_proposals_7_stencil)(GIVEN_GEOMETRY given, OUTPUT(T_wide_t) top_k_keys_2, OUTPUT(i32) top_k_places_2) {
-    OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){top_k_keys_2, top_k_places_2});
-}
-#endif
-
-#if BUILD_generate_proposals_7_stencil_masked || BUILD_generate_proposals_7_general
 // Writes top_k_keys_2, top_k_places_2 for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coarsening) {
     const ix_v n = at_lanes(&g->n_at, p);
@@ -1272,7 +868,6 @@ __kernel void generate_proposals_7_general(GIVEN_GEOMETRY given, OUTPUT(T_wide_t
 }
 #endif
 #endif
-#endif
 
 // ======== Stage 8: top_k_values_2 ========
 #if BUILD_generate_proposals_8_map || BUILD_generate_proposals_8_general
@@ -1306,8 +901,8 @@ __kernel void generate_proposals_8_general(GIVEN_GEOMETRY given, INPUT(T_wide_t)
 #endif
 #endif
 
-// ======== Stage 9: nms_corners, by the fast kernels ========
-#if BUILD_generate_proposals_9_map || BUILD_generate_proposals_9_map_masked
+// ======== Stage 9: nms_corners, by generate_proposals_9_map_masked ========
+#if BUILD_generate_proposals_9_map_masked
 typedef struct SLOT {
     Nest nest; Affine nms_corners_at, d_at, top_k_places_2_at, boxes_at, boxes_at_2; Box interior, box;
     Reach top_k_places_2_reach, boxes_reach, nms_corners_reach;
@@ -1316,55 +911,6 @@ typedef struct SLOT {
 typedef struct { __global const i32 *top_k_places_2; __global const T_wide_t *boxes; __global T_wide_t *nms_corners; __global u32 *status;
     u32 token; } Buffers;
 
-#if BUILD_generate_proposals_9_map
-// Writes nms_corners for `live` points from p on, which share their subscripts.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix coarsening, ix vectors) {
-    const ix d = affine_at(&g->d_at, p);
-    const ix boxes_index = MOD(ix, d, 2);
-    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
-        for (ix vector = 0; vector < vectors; vector++) {
-            const Point here = moved(p, vector * VEC, 0, plane);
-            const truth_v fault_test = EVERY(interior) | lanes_in_box(&g->box, here);
-            i64_v box_choice = (i64_v)(-1L);
-            if (any_lane(fault_test)) {
-                const i32_v top_k_places_2_read = GATHER(i32, data.top_k_places_2, (ix_v)(affine_at(&g->top_k_places_2_at, here)),
-                    EVERY(g->top_k_places_2_in_bounds != 0) & fault_test & EVERY(g->fault_in_bounds != 0) & live_lanes(live));
-                box_choice = SELECT(i64_v, fault_test, CAST(i64_v, top_k_places_2_read), box_choice);
-            }
-            const i32_v box = CAST(i32_v, box_choice);
-            const truth_v boxes_index_inside = MASK(0 <= CAST(ix_v, box)) & MASK(CAST(ix_v, box) < g->K);
-            T_wide_v p2 = (T_wide_v)0.0f;
-            if (any_lane(boxes_index_inside)) {
-                const T_wide_v boxes_read = GATHER(T_wide_t, data.boxes, at_lanes(&g->boxes_at, here) + CAST(ix_v, box) * g->boxes_per_step
-                    + boxes_index * g->boxes_per_step_2, boxes_index_inside & EVERY(0 <= boxes_index && boxes_index < 4)
-                    & live_lanes(live));
-                p2 = SELECT(T_wide_v, boxes_index_inside, boxes_read + (T_wide_t)FLOORDIV(ix, boxes_index, 2), p2);
-            }
-            T_wide_v q = (T_wide_v)0.0f;
-            if (any_lane(boxes_index_inside)) {
-                const ix q_place = boxes_index + 2;
-                const T_wide_v boxes_read = GATHER(T_wide_t, data.boxes, at_lanes(&g->boxes_at_2, here) + CAST(ix_v, box)
-                    * g->boxes_per_step + boxes_index * g->boxes_per_step_2, boxes_index_inside & EVERY(0 <= q_place && q_place < 4)
-                    & live_lanes(live));
-                q = SELECT(T_wide_v, boxes_index_inside, boxes_read + (T_wide_t)FLOORDIV(ix, q_place, 2), q);
-            }
-            report_lanes(data.status, data.token, interior ? (i32_v)0 : fault_test ? (i32_v)(g->fault_in_bounds != 0 ? 0 : 1) : (i32_v)0,
-                live);
-            WRITE(T_wide_t, data.nms_corners, across(&g->nms_corners_at, here, 0), live, d < 2 ? MIN(T_wide_v, p2, q)
-                : MAX(T_wide_v, p2, q));
-        }
-    }
-}
-
-#include "frames/map_coarsened_runs_interior_repeatable.cl"
-KERNEL(generate_proposals_9_map)(GIVEN_GEOMETRY given, INPUT(i32) top_k_places_2, INPUT(T_wide_t) boxes, OUTPUT(T_wide_t) nms_corners,
-    OUTPUT(u32) status, u32 token) {
-    OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){top_k_places_2, boxes, nms_corners, status, token});
-}
-#endif
-
-#if BUILD_generate_proposals_9_map_masked
 // Writes nms_corners for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix coarsening) {
     const ix_v d = at_lanes(&g->d_at, p);
@@ -1402,7 +948,6 @@ KERNEL(generate_proposals_9_map_masked)(GIVEN_GEOMETRY given, INPUT(i32) top_k_p
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){top_k_places_2, boxes, nms_corners, status, token});
 }
-#endif
 #endif
 
 // ======== Stage 9: nms_corners, by generate_proposals_9_general ========
@@ -2068,7 +1613,7 @@ __kernel void generate_proposals_15_general(GIVEN_GEOMETRY given, INPUT(i32) nms
 #endif
 
 // ======== Stage 16: confidences ========
-#if BUILD_generate_proposals_16_map || BUILD_generate_proposals_16_map_masked || BUILD_generate_proposals_16_general
+#if BUILD_generate_proposals_16_map_masked || BUILD_generate_proposals_16_general
 typedef struct SLOT {
     Nest nest; Affine confidences_at, nms_kept_at, top_k_places_2_at, top_k_keys_at; Box interior;
     Reach nms_kept_reach, top_k_places_2_reach, top_k_keys_reach, confidences_reach;
@@ -2077,39 +1622,6 @@ typedef struct SLOT {
 typedef struct { __global const i32 *nms_kept, *top_k_places_2; __global const T_t *top_k_keys; __global T_t *confidences;
     __global u32 *status; u32 token; } Buffers;
 
-#if BUILD_generate_proposals_16_map
-// Writes confidences for `live` points from p on, which share their subscripts.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix coarsening, ix vectors) {
-    const i32 nms_kept_read = data.nms_kept[affine_at(&g->nms_kept_at, p)];
-    const truth top_k_places_2_index_inside = 0 <= (ix)nms_kept_read && (ix)nms_kept_read < g->K;
-    const i32 top_k_places_2_read = g->top_k_places_2_in_bounds != 0 && top_k_places_2_index_inside && g->fault_in_bounds != 0
-        ? data.top_k_places_2[affine_at(&g->top_k_places_2_at, p) + (ix)nms_kept_read * g->top_k_places_2_per_step] : 0;
-    const ix top_k_keys_index = SATURATE(ix, i64, top_k_places_2_index_inside ? (i64)top_k_places_2_read : -1L);
-    const truth top_k_keys_index_inside = 0 <= top_k_keys_index && top_k_keys_index < g->K;
-    const i32 fault_choice = interior ? 0 : max_i32(top_k_places_2_index_inside ? (g->fault_in_bounds != 0 ? 0 : 2) : 0,
-        top_k_keys_index_inside ? (g->fault_in_bounds != 0 ? 0 : 1) : 0);
-    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
-        for (ix vector = 0; vector < vectors; vector++) {
-            const Point here = moved(p, vector * VEC, 0, plane);
-            const T_v top_k_keys_read = READ_WHEN(T_t, data.top_k_keys, across(&g->top_k_keys_at, here, top_k_keys_index
-                * g->top_k_keys_per_step), live, g->top_k_keys_reach, g->top_k_keys_in_bounds != 0 && (0 <= top_k_keys_index
-                && top_k_keys_index < g->P_times_Q_times_R) && g->fault_in_bounds != 0);
-            report(data.status, data.token, fault_choice);
-            WRITE(T_t, data.confidences, across(&g->confidences_at, here, 0), live, top_k_keys_index_inside ? top_k_keys_read
-                : (T_v)(CONVERT(T_t, T_wide_t, (T_wide_t)0.0f)));
-        }
-    }
-}
-
-#include "frames/map_coarsened_runs_interior_repeatable.cl"
-KERNEL(generate_proposals_16_map)(GIVEN_GEOMETRY given, INPUT(i32) nms_kept, INPUT(i32) top_k_places_2, INPUT(T_t) top_k_keys,
-    OUTPUT(T_t) confidences, OUTPUT(u32) status, u32 token) {
-    OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){nms_kept, top_k_places_2, top_k_keys, confidences, status, token});
-}
-#endif
-
-#if BUILD_generate_proposals_16_map_masked || BUILD_generate_proposals_16_general
 // Writes confidences for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix coarsening) {
     const i32_v nms_kept_read = READ(i32, data.nms_kept, across(&g->nms_kept_at, p, 0), live, g->nms_kept_reach);
@@ -2154,7 +1666,6 @@ __kernel void generate_proposals_16_general(GIVEN_GEOMETRY given, INPUT(i32) nms
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){nms_kept, top_k_places_2, top_k_keys, confidences, status, token});
 }
-#endif
 #endif
 #endif
 

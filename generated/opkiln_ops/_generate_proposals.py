@@ -83,24 +83,20 @@ def plan(call: Call) -> None:
             top_k_keys_at, n_at = ints(top_k_keys.offset + (1 - side) * top_k_keys.strides[0], *top_k_keys.strides[1:]), ints(0, 0, 1, 0)
             second_top_k_keys_at = (top_k_keys.offset + side * top_k_keys.strides[0], top_k_keys.strides[1], 0, top_k_keys.strides[3])
             top_k_places_at = ints(top_k_places.offset + (1 - side) * top_k_places.strides[0], *top_k_places.strides[1:])
-            second_top_k_places_at = (top_k_places.offset + side * top_k_places.strides[0], top_k_places.strides[1], 0,
-                top_k_places.strides[3])
             held, run = shr(P * Q * R, top_k_t) * min(shl(1, top_k_t), K) + min(mod(P * Q * R, shl(1, top_k_t)), K), min(shl(1, top_k_t), K)
             bits = sum(1 for e in range(63) if shr(run, e) > 0)
             merged, n_span = min(shl(2, top_k_t), K), reach(extent, (0, 1, 0))
             block = Block(Stage(call, target, "generate_proposals_3"), extent,
-                (*top_k_keys_at, *n_at, *second_top_k_keys_at, *top_k_places_at, *second_top_k_places_at),
-                (changed(top_k_keys), changed(top_k_places)), options={"TYPE_T": T}, scalars=(typed("i32", held), typed("i32", run)),
+                (*top_k_keys_at, *n_at, *second_top_k_keys_at, *top_k_places_at, top_k_places.offset + side * top_k_places.strides[0],
+                    top_k_places.strides[1], 0, top_k_places.strides[3]), (changed(top_k_keys), changed(top_k_places)),
+                options={"TYPE_T": T}, scalars=(typed("i32", held), typed("i32", run)),
                 values=(max(bits, 0), merged == 0, min(shl(2, top_k_t), K), min(shl(1, top_k_t), K), bits - 1, P * Q * R,
                     top_k_keys.strides[2], side >= 0 and side < 2, top_k_places.strides[2]), divisors=(merged,),
                 spans=(*span_join(0, n_span - n_span // merged * min(shl(2, top_k_t), K)),
                     *(n_span // merged * 2 * min(shl(1, top_k_t), K)), *(exactly(bits - 1) - between(0, max(bits, 0) - 1)), -2147483648),
                 item=BYTES[T], shares=True, steady=(*n_at, *second_top_k_keys_at))
-            lanes = Lanes((Access(second_top_k_places_at, factors=(top_k_places.strides[2],)),),
-                (Access(top_k_keys_at), Access(top_k_places_at)), max(4, BYTES[T]))
-            outer_lanes = Lanes((), (Access(top_k_keys_at), Access(top_k_places_at)), max(BYTES[T], 4))
-            (vectors(block, lanes, "stencil", shares=True, is_stencil=True, coarsens=True)
-                or vectors(block, outer_lanes, "stencil_masked", is_stencil=True, coarsens=True) or general(block))
+            lanes = Lanes((), (Access(top_k_keys_at), Access(top_k_places_at)), max(BYTES[T], 4))
+            vectors(block, lanes, "stencil_masked", is_stencil=True, coarsens=True) or general(block)
 
     if K * 4 > 0:  # Computes boxes.
         extent = ints(K, 4)
@@ -145,9 +141,8 @@ def plan(call: Call) -> None:
             faults=("detection.op:59: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places",),
             may_fault=not covers(interior, extent), boxes=(*interior, *box), assumes=((is_exact(box), "a subscript mixes several axes"),),
             item=BYTES[T_wide], costly=True, shares=True, steady=(*p_at, *top_k_places_at), shares_much=True)
-        lanes = Lanes((), (Access(boxes_at),), BYTES[T_wide])
-        outer_lanes = Lanes((Access(top_k_places_at),), (Access(boxes_at),), max(4, BYTES[T_wide]))
-        if not (vectors(block, lanes, "map", shares=True, coarsens=True) or vectors(block, outer_lanes, "map_masked", coarsens=True)):
+        lanes = Lanes((Access(top_k_places_at),), (Access(boxes_at),), max(4, BYTES[T_wide]))
+        if not vectors(block, lanes, "map_masked", coarsens=True):
             block = replace(block, affines=(*boxes_at, *p_at, 0, 1, 0, *top_k_places_at, *deltas_at, *anchors_at, *second_anchors_at,
                     *second_deltas_at, *third_deltas_at, *third_anchors_at, *fourth_anchors_at, *fourth_deltas_at),
                 values=(A == 0, rounds_holds, P * Q * R, constant_holds, A, P_layout_choice, P_element == 0, P_element, Q, R_layout_choice,
@@ -200,9 +195,8 @@ def plan(call: Call) -> None:
                 "detection.op:59: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places"),
             may_fault=not covers(interior, extent), boxes=(*interior, *box), assumes=((is_exact(box), "a subscript mixes several axes"),),
             item=BYTES[T_wide], costly=True, shares=True, steady=top_k_places_at, shares_much=True)
-        lanes = Lanes((Access(top_k_keys_at),), (Access(nms_top_k_x_at),), BYTES[T_wide])
-        outer_lanes = Lanes((Access(top_k_places_at), Access(top_k_keys_at)), (Access(nms_top_k_x_at),), max(4, BYTES[T_wide]))
-        if not (vectors(block, lanes, "map", shares=True) or vectors(block, outer_lanes, "map_masked")):
+        lanes = Lanes((Access(top_k_places_at), Access(top_k_keys_at)), (Access(nms_top_k_x_at),), max(4, BYTES[T_wide]))
+        if not vectors(block, lanes, "map_masked"):
             block = replace(block, affines=(*nms_top_k_x_at, 0, 1, *top_k_places_at, *deltas_at, *anchors_at, *second_anchors_at,
                     *second_deltas_at, *third_deltas_at, *third_anchors_at, *fourth_anchors_at, *fourth_deltas_at, *top_k_keys_at),
                 values=(A == 0, rounds_holds, P * Q * R, constant_holds, A, P_layout_choice, P_element == 0, P_element, Q, R_layout_choice,
@@ -213,12 +207,12 @@ def plan(call: Call) -> None:
     if 2 * K > 0:  # Computes top_k_keys_2, top_k_places_2.
         second_top_k_keys_at_ = ints(second_top_k_keys.offset, *second_top_k_keys.strides)
         nms_top_k_x_at = ints(nms_top_k_x.offset, 0, 0, nms_top_k_x.strides[0], 0)
-        second_top_k_places_at_, n_at = ints(second_top_k_places.offset, *second_top_k_places.strides), ints(0, 0, 0, 1, 0)
+        second_top_k_places_at, n_at = ints(second_top_k_places.offset, *second_top_k_places.strides), ints(0, 0, 0, 1, 0)
         block = Block(Stage(call, target, "generate_proposals_6"), (2, 1, K, 1),
-            (*second_top_k_keys_at_, *nms_top_k_x_at, *second_top_k_places_at_, *n_at),
+            (*second_top_k_keys_at_, *nms_top_k_x_at, *second_top_k_places_at, *n_at),
             (unchanged(nms_top_k_x), changed(second_top_k_keys), changed(second_top_k_places)), options={"TYPE_T": T}, item=BYTES[T_wide],
             shares=True, steady=n_at)
-        lanes = Lanes((Access(nms_top_k_x_at),), (Access(second_top_k_keys_at_), Access(second_top_k_places_at_)), max(BYTES[T_wide], 4))
+        lanes = Lanes((Access(nms_top_k_x_at),), (Access(second_top_k_keys_at_), Access(second_top_k_places_at)), max(BYTES[T_wide], 4))
         vectors(block, lanes, "map", shares=True, coarsens=True) or vectors(block, lanes, "map_masked", coarsens=True) or general(block)
     K_rounds = sum(1 for e in range(63) if shr(K - 1, e) > 0)
     for second_top_k_t in range(max(K_rounds, 0)):
@@ -231,28 +225,24 @@ def plan(call: Call) -> None:
             n_at = ints(0, 0, 1, 0)
             second_top_k_keys_at_second = (second_top_k_keys.offset + side * second_top_k_keys.strides[0], second_top_k_keys.strides[1], 0,
                 second_top_k_keys.strides[3])
-            second_top_k_places_at_ = ints(second_top_k_places.offset + (1 - side) * second_top_k_places.strides[0],
+            second_top_k_places_at = ints(second_top_k_places.offset + (1 - side) * second_top_k_places.strides[0],
                 *second_top_k_places.strides[1:])
-            second_top_k_places_at_second = (second_top_k_places.offset + side * second_top_k_places.strides[0],
-                second_top_k_places.strides[1], 0, second_top_k_places.strides[3])
             held = shr(K, second_top_k_t) * min(shl(1, second_top_k_t), K) + min(mod(K, shl(1, second_top_k_t)), K)
             run = min(shl(1, second_top_k_t), K)
             bits = sum(1 for e in range(63) if shr(run, e) > 0)
             merged, n_span = min(shl(2, second_top_k_t), K), reach(extent, (0, 1, 0))
             block = Block(Stage(call, target, "generate_proposals_7"), extent,
-                (*second_top_k_keys_at_, *n_at, *second_top_k_keys_at_second, *second_top_k_places_at_, *second_top_k_places_at_second),
-                (changed(second_top_k_keys), changed(second_top_k_places)), options={"TYPE_T": T},
+                (*second_top_k_keys_at_, *n_at, *second_top_k_keys_at_second, *second_top_k_places_at,
+                    second_top_k_places.offset + side * second_top_k_places.strides[0], second_top_k_places.strides[1], 0,
+                    second_top_k_places.strides[3]), (changed(second_top_k_keys), changed(second_top_k_places)), options={"TYPE_T": T},
                 scalars=(typed("i32", held), typed("i32", run)), values=(max(bits, 0), merged == 0, min(shl(2, second_top_k_t), K),
                     min(shl(1, second_top_k_t), K), bits - 1, K, second_top_k_keys.strides[2], side >= 0 and side < 2,
                     second_top_k_places.strides[2]), divisors=(merged,),
                 spans=(*span_join(0, n_span - n_span // merged * min(shl(2, second_top_k_t), K)),
                     *(n_span // merged * 2 * min(shl(1, second_top_k_t), K)), *(exactly(bits - 1) - between(0, max(bits, 0) - 1)),
                     -2147483648), item=BYTES[T_wide], shares=True, steady=(*n_at, *second_top_k_keys_at_second))
-            lanes = Lanes((Access(second_top_k_places_at_second, factors=(second_top_k_places.strides[2],)),),
-                (Access(second_top_k_keys_at_), Access(second_top_k_places_at_)), max(4, BYTES[T_wide]))
-            outer_lanes = Lanes((), (Access(second_top_k_keys_at_), Access(second_top_k_places_at_)), max(BYTES[T_wide], 4))
-            (vectors(block, lanes, "stencil", shares=True, is_stencil=True, coarsens=True)
-                or vectors(block, outer_lanes, "stencil_masked", is_stencil=True, coarsens=True) or general(block))
+            lanes = Lanes((), (Access(second_top_k_keys_at_), Access(second_top_k_places_at)), max(BYTES[T_wide], 4))
+            vectors(block, lanes, "stencil_masked", is_stencil=True, coarsens=True) or general(block)
 
     if K > 0:  # Computes top_k_values_2.
         extent = ints(K)
@@ -273,22 +263,21 @@ def plan(call: Call) -> None:
         extent = ints(4, nms_Words * 64)
         interior = limit(whole_box(extent), (K - 1, 0, -1), (ravel((), ()), 0, 0), (-ravel((), ()), 0, 0))
         box, nms_corners_at, d_at = limit(whole_box(extent), (K - 1, 0, -1)), ints(nms_corners.offset, *nms_corners.strides), (0, 1, 0)
-        second_top_k_places_at_ = ints(second_top_k_places.offset + K_rounds % 2 * second_top_k_places.strides[0] + ravel((), ())
+        second_top_k_places_at = ints(second_top_k_places.offset + K_rounds % 2 * second_top_k_places.strides[0] + ravel((), ())
             * second_top_k_places.strides[1] + ravel((), ()) * second_top_k_places.strides[3], 0, second_top_k_places.strides[2])
         boxes_at, second_boxes_at = ints(boxes.offset, 0, 0), (boxes.offset + 2 * boxes.strides[1], 0, 0)
         constant_holds = 0 <= ravel((), ()) and ravel((), ()) < 1
         K_holds, extent_span = K_rounds % 2 >= 0 and K_rounds % 2 < 2 and constant_holds, reach(extent, (1, 0)) % 2
         block = Block(Stage(call, target, "generate_proposals_9"), extent,
-            (*nms_corners_at, *d_at, *second_top_k_places_at_, *boxes_at, *second_boxes_at),
+            (*nms_corners_at, *d_at, *second_top_k_places_at, *boxes_at, *second_boxes_at),
             (unchanged(second_top_k_places), unchanged(boxes), changed(nms_corners)), options={"TYPE_T": T},
             values=(K_holds, constant_holds, K, *boxes.strides), spans=(-2147483648, *extent_span, *(extent_span // 2), *(extent_span + 2),
                 *((extent_span + 2) // 2)), faults=("detection.op:59: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places",),
             may_fault=not covers(interior, extent), boxes=(*interior, *box), assumes=((is_exact(box), "a subscript mixes several axes"),),
-            item=BYTES[T_wide], shares=True, steady=(*d_at, *second_top_k_places_at_))
-        lanes = Lanes((), (Access(nms_corners_at),), BYTES[T_wide])
-        outer_lanes = Lanes((Access(second_top_k_places_at_),), (Access(nms_corners_at),), max(4, BYTES[T_wide]))
-        if not (vectors(block, lanes, "map", shares=True, coarsens=True) or vectors(block, outer_lanes, "map_masked", coarsens=True)):
-            block = replace(block, affines=(*nms_corners_at, *d_at, 0, 0, 1, *second_top_k_places_at_, *boxes_at, *second_boxes_at),
+            item=BYTES[T_wide], shares=True, steady=(*d_at, *second_top_k_places_at))
+        lanes = Lanes((Access(second_top_k_places_at),), (Access(nms_corners_at),), max(4, BYTES[T_wide]))
+        if not vectors(block, lanes, "map_masked", coarsens=True):
+            block = replace(block, affines=(*nms_corners_at, *d_at, 0, 0, 1, *second_top_k_places_at, *boxes_at, *second_boxes_at),
                 values=(K, K_holds, constant_holds, *boxes.strides), may_fault=True)
             general(block, anew=True)
 
@@ -409,18 +398,18 @@ def plan(call: Call) -> None:
         extent = ints(M, 4)
         interior = limit(whole_box(extent), (ravel((), ()), 0, 0), (-ravel((), ()), 0, 0))
         proposals_at, nms_kept_at = (proposals.offset, *proposals.strides), ints(nms_kept.offset, nms_kept.strides[0], 0)
-        second_top_k_places_at_ = ints(second_top_k_places.offset + K_rounds % 2 * second_top_k_places.strides[0] + ravel((), ())
+        second_top_k_places_at = ints(second_top_k_places.offset + K_rounds % 2 * second_top_k_places.strides[0] + ravel((), ())
             * second_top_k_places.strides[1] + ravel((), ()) * second_top_k_places.strides[3], 0, 0)
         boxes_at = ints(boxes.offset, 0, boxes.strides[1])
         block = Block(Stage(call, target, "generate_proposals_15"), extent,
-            (*proposals_at, *nms_kept_at, *second_top_k_places_at_, *boxes_at),
+            (*proposals_at, *nms_kept_at, *second_top_k_places_at, *boxes_at),
             (unchanged(nms_kept), unchanged(second_top_k_places), unchanged(boxes), changed(proposals, "proposals")), options={"TYPE_T": T},
             values=(K, second_top_k_places.strides[2], K_rounds % 2 >= 0 and K_rounds % 2 < 2
                 and (0 <= ravel((), ()) and ravel((), ()) < 1), 0 <= ravel((), ()) and ravel((), ()) < 1, boxes.strides[0]),
             spans=(-2147483648, *unbounded()),
             faults=("detection.op:59: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places",),
             may_fault=not covers(interior, extent), boxes=interior, item=BYTES[T], shares=True,
-            steady=(*nms_kept_at, *second_top_k_places_at_))
+            steady=(*nms_kept_at, *second_top_k_places_at))
         lanes = Lanes((Access(boxes_at, factors=(boxes.strides[0],)),), (Access(proposals_at),), BYTES[T_wide])
         outer_lanes = Lanes((Access(nms_kept_at),), (Access(proposals_at),), max(4, BYTES[T]))
         (vectors(block, lanes, "map", shares=True, coarsens=True) or vectors(block, outer_lanes, "map_masked", coarsens=True)
@@ -430,24 +419,21 @@ def plan(call: Call) -> None:
         extent = ints(M)
         interior = limit(whole_box(extent), (ravel((), ()), 0), (-ravel((), ()), 0))
         confidences_at, nms_kept_at = (confidences.offset, confidences.strides[0]), ints(nms_kept.offset, nms_kept.strides[0])
-        second_top_k_places_at_ = ints(second_top_k_places.offset + K_rounds % 2 * second_top_k_places.strides[0] + ravel((), ())
+        second_top_k_places_at = ints(second_top_k_places.offset + K_rounds % 2 * second_top_k_places.strides[0] + ravel((), ())
             * second_top_k_places.strides[1] + ravel((), ()) * second_top_k_places.strides[3], 0)
-        top_k_keys_at = ints(top_k_keys.offset + rounds % 2 * top_k_keys.strides[0] + ravel((), ()) * top_k_keys.strides[1] + ravel((), ())
-            * top_k_keys.strides[3], 0)
         constant_holds = 0 <= ravel((), ()) and ravel((), ()) < 1
         block = Block(Stage(call, target, "generate_proposals_16"), extent,
-            (*confidences_at, *nms_kept_at, *second_top_k_places_at_, *top_k_keys_at),
+            (*confidences_at, *nms_kept_at, *second_top_k_places_at, top_k_keys.offset + rounds % 2 * top_k_keys.strides[0] + ravel((), ())
+                * top_k_keys.strides[1] + ravel((), ()) * top_k_keys.strides[3], 0),
             (unchanged(nms_kept), unchanged(second_top_k_places), unchanged(top_k_keys), changed(confidences, "confidences")),
             options={"TYPE_T": T}, values=(K, second_top_k_places.strides[2], K_rounds % 2 >= 0 and K_rounds % 2 < 2 and constant_holds,
                 constant_holds, top_k_keys.strides[2], rounds % 2 >= 0 and rounds % 2 < 2 and constant_holds, P * Q * R),
             spans=(-2147483648, *unbounded()), faults=("detection.op:58: keys[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside keys",
                 "detection.op:59: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places"),
             may_fault=not covers(interior, extent), boxes=interior, item=BYTES[T], shares=True,
-            steady=(*nms_kept_at, *second_top_k_places_at_))
-        lanes = Lanes((Access(top_k_keys_at, factors=(top_k_keys.strides[2],)),), (Access(confidences_at),), BYTES[T])
-        outer_lanes = Lanes((Access(nms_kept_at),), (Access(confidences_at),), max(4, BYTES[T]))
-        (vectors(block, lanes, "map", shares=True, coarsens=True) or vectors(block, outer_lanes, "map_masked", coarsens=True)
-            or general(block))
+            steady=(*nms_kept_at, *second_top_k_places_at))
+        lanes = Lanes((Access(nms_kept_at),), (Access(confidences_at),), max(4, BYTES[T]))
+        vectors(block, lanes, "map_masked", coarsens=True) or general(block)
 
     # Computes count.
     interior, count_at = limit(whole_box(()), (nms_Words - 1,)), (count.offset + dot((), count.strides),)
@@ -485,7 +471,7 @@ class GenerateProposalsOp(Op):
         optional("pre_nms", "int", "6000"), optional("post_nms", "int", "300"), optional("threshold", "scalar", "0.7", type="f64"),
         optional("min_size", "scalar", "16.0", type="f64"), optional("layout", "choice", '"NCHW"', choices=("NCHW", "NHWC")),
         optional("correct_coords", "bool", "False"), types={"T": FLOAT}, windows=False,
-        digests={"_generate_proposals.cl": "7e01110c", "specs/detection.op": "06e41628", "specs/layouts.op": "5342de6a",
+        digests={"_generate_proposals.cl": "fe76b5eb", "specs/detection.op": "06e41628", "specs/layouts.op": "5342de6a",
             "specs/rescaling.op": "774947be"})
     if TYPE_CHECKING:
         def __call__(self, scores: Any, deltas: Any, anchors: Any, image_size: int | Sequence[int], spatial_scale: float = 0.0625,

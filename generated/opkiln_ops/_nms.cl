@@ -74,7 +74,7 @@ __kernel void nms_1_general(GIVEN_GEOMETRY given, INPUT(T_t) scores, OUTPUT(T_wi
 #endif
 
 // ======== Stage 2: top_k_keys, top_k_places ========
-#if BUILD_nms_2_stencil || BUILD_nms_2_stencil_masked || BUILD_nms_2_general
+#if BUILD_nms_2_stencil_masked || BUILD_nms_2_general
 typedef struct SLOT {
     SLOT i32 held_as_integer, run_as_integer; SLOT Nest nest;
     Affine top_k_keys_at, n_at, top_k_keys_at_2, top_k_places_at, top_k_places_at_2; Reach top_k_keys_reach, top_k_places_reach;
@@ -83,70 +83,6 @@ typedef struct SLOT {
 } Geometry;
 typedef struct { __global T_wide_t *top_k_keys; __global i32 *top_k_places; } Buffers;
 
-#if BUILD_nms_2_stencil
-// Writes top_k_keys, top_k_places for `live` points from p on, which share their subscripts.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coarsening, ix vectors) {
-    const ix n = affine_at(&g->n_at, p);
-    const ix left_quotient = quotient(n, g->by_merged);
-    const i32 before = (i32)(g->merged_is_zero != 0 ? 0 : n - left_quotient * g->merged);
-    const i32 left = (i32)(left_quotient * 2 * g->my_run);
-    const i32 right = add_i32(left, g->run_as_integer);
-    const i32 rights = min_i32(max_i32(sub_i32(g->held_as_integer, right), 0), g->run_as_integer);
-    const i32 lefts = min_i32(sub_i32(g->held_as_integer, left), g->run_as_integer);
-    const i32 taken_min = min_i32(before, lefts);
-    const i32 q_sum = add_i32(right, before);
-    i32 found = max_i32(sub_i32(before, rights), 0);
-    for (ix e = 0; e < g->bits; e++) {
-        const i32 more = add_i32(found, shl_i32(1, (i32)(g->bits_minus_one - e)));
-        const ix top_k_keys_index = (ix)sub_i32(add_i32(left, more), 1);
-        const truth top_k_keys_index_inside = 0 <= top_k_keys_index && top_k_keys_index < g->N;
-        const T_wide_t top_k_keys_read = g->top_k_places_in_bounds != 0 && top_k_keys_index_inside
-            ? data.top_k_keys[affine_at(&g->top_k_keys_at_2, p) + top_k_keys_index * g->top_k_keys_per_step] : (T_wide_t)0.0f;
-        const T_wide_t last = top_k_keys_index_inside ? top_k_keys_read : (T_wide_t)0.0f;
-        const truth top_k_keys_index_inside_2 = 0 <= (ix)sub_i32(q_sum, more) && (ix)sub_i32(q_sum, more) < g->N;
-        const T_wide_t top_k_keys_read_2 = g->top_k_places_in_bounds != 0 && top_k_keys_index_inside_2
-            ? data.top_k_keys[affine_at(&g->top_k_keys_at_2, p) + (ix)sub_i32(q_sum, more) * g->top_k_keys_per_step] : (T_wide_t)0.0f;
-        const T_wide_t rival = top_k_keys_index_inside_2 ? top_k_keys_read_2 : (T_wide_t)0.0f;
-        found = more <= taken_min && !(last < rival || (ISNAN(T_wide_t, rival) && !ISNAN(T_wide_t, last))) ? more : found;
-    }
-    const i32 p2 = add_i32(left, found);
-    const truth top_k_keys_index_inside = 0 <= (ix)p2 && (ix)p2 < g->N;
-    const T_wide_t top_k_keys_read = g->top_k_places_in_bounds != 0 && top_k_keys_index_inside
-        ? data.top_k_keys[affine_at(&g->top_k_keys_at_2, p) + (ix)p2 * g->top_k_keys_per_step] : (T_wide_t)0.0f;
-    const T_wide_t overtakes_choice = top_k_keys_index_inside ? top_k_keys_read : (T_wide_t)0.0f;
-    const i32 q = sub_i32(q_sum, found);
-    const truth top_k_keys_index_inside_2 = 0 <= (ix)q && (ix)q < g->N;
-    const T_wide_t top_k_keys_read_2 = g->top_k_places_in_bounds != 0 && top_k_keys_index_inside_2
-        ? data.top_k_keys[affine_at(&g->top_k_keys_at_2, p) + (ix)q * g->top_k_keys_per_step] : (T_wide_t)0.0f;
-    const T_wide_t overtakes_choice_2 = top_k_keys_index_inside_2 ? top_k_keys_read_2 : (T_wide_t)0.0f;
-    const truth overtakes = overtakes_choice < overtakes_choice_2 || (ISNAN(T_wide_t, overtakes_choice_2) && !ISNAN(T_wide_t,
-        overtakes_choice));
-    const i32 source = found == lefts || (sub_i32(before, found) < rights && overtakes) ? q : p2;
-    const truth top_k_keys_index_inside_3 = 0 <= (ix)source && (ix)source < g->N;
-    const truth top_k_keys_inside = g->top_k_places_in_bounds != 0 && top_k_keys_index_inside_3;
-    const T_wide_t top_k_keys_read_3 = top_k_keys_inside ? data.top_k_keys[affine_at(&g->top_k_keys_at_2, p) + (ix)source
-        * g->top_k_keys_per_step] : (T_wide_t)0.0f;
-    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
-        for (ix vector = 0; vector < vectors; vector++) {
-            const Point here = moved(p, vector * VEC, 0, plane);
-            const i32_v top_k_places_read = READ_WHEN(i32, data.top_k_places, across(&g->top_k_places_at_2, here,
-                (ix)source * g->top_k_places_per_step), live, g->top_k_places_reach, top_k_keys_inside);
-            WRITE(T_wide_t, data.top_k_keys, across(&g->top_k_keys_at, here, 0), live, (T_wide_v)(top_k_keys_index_inside_3
-                ? top_k_keys_read_3 : (T_wide_t)0.0f));
-            WRITE(i32, data.top_k_places, across(&g->top_k_places_at, here, 0), live, top_k_keys_index_inside_3 ? top_k_places_read
-                : (i32_v)0);
-        }
-    }
-}
-
-#include "frames/map_coarsened_runs.cl"
-KERNEL(nms_2_stencil)(GIVEN_GEOMETRY given, OUTPUT(T_wide_t) top_k_keys, OUTPUT(i32) top_k_places) {
-    OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){top_k_keys, top_k_places});
-}
-#endif
-
-#if BUILD_nms_2_stencil_masked || BUILD_nms_2_general
 // Writes top_k_keys, top_k_places for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coarsening) {
     const ix_v n = at_lanes(&g->n_at, p);
@@ -232,7 +168,6 @@ __kernel void nms_2_general(GIVEN_GEOMETRY given, OUTPUT(T_wide_t) top_k_keys, O
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){top_k_keys, top_k_places});
 }
-#endif
 #endif
 #endif
 
@@ -898,43 +833,12 @@ __kernel void nms_9_general(GIVEN_GEOMETRY given, INPUT(i32) totals, INPUT(T_wid
 #endif
 #endif
 
-// ======== Stage 10: indices, by the fast kernels ========
-#if BUILD_nms_10_map || BUILD_nms_10_map_masked
+// ======== Stage 10: indices, by nms_10_map_masked ========
+#if BUILD_nms_10_map_masked
 typedef struct SLOT { Nest nest; Affine indices_at, kept_at, top_k_places_at; Box interior, box; Reach kept_reach, top_k_places_reach,
     indices_reach; ix K, top_k_places_per_step, top_k_places_in_bounds, N, fault_in_bounds; } Geometry;
 typedef struct { __global const i32 *kept, *top_k_places; __global i64 *indices; __global u32 *status; u32 token; } Buffers;
 
-#if BUILD_nms_10_map
-// Writes indices for `live` points from p on, which share their subscripts.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior) {
-    const truth_v kept_inside = EVERY(interior) | lanes_in_box(&g->box, p);
-    i32_v top_k_places_choice = -1;
-    if (any_lane(kept_inside)) {
-        const i32_v kept_read = GATHER(i32, data.kept, (ix_v)(affine_at(&g->kept_at, p)), kept_inside & live_lanes(live));
-        top_k_places_choice = kept_inside ? kept_read : top_k_places_choice;
-    }
-    const truth_v top_k_places_index_inside = MASK(0 <= CAST(ix_v, top_k_places_choice)) & MASK(CAST(ix_v, top_k_places_choice) < g->K);
-    i64_v indices_choice = (i64_v)(-1L);
-    if (any_lane(top_k_places_index_inside)) {
-        const truth_v top_k_places_inside = EVERY(g->top_k_places_in_bounds != 0) & (MASK(0 <= CAST(ix_v, top_k_places_choice))
-            & MASK(CAST(ix_v, top_k_places_choice) < g->N)) & EVERY(g->fault_in_bounds != 0);
-        const i32_v top_k_places_read = GATHER(i32, data.top_k_places, at_lanes(&g->top_k_places_at, p) + CAST(ix_v, top_k_places_choice)
-            * g->top_k_places_per_step, top_k_places_inside & live_lanes(live));
-        indices_choice = SELECT(i64_v, top_k_places_index_inside, CAST(i64_v, top_k_places_read), indices_choice);
-    }
-    report_lanes(data.status, data.token, interior ? (i32_v)0 : top_k_places_index_inside ? (i32_v)(g->fault_in_bounds != 0 ? 0 : 1)
-        : (i32_v)0, live);
-    WRITE(i64, data.indices, across(&g->indices_at, p, 0), live, indices_choice);
-}
-
-#include "frames/map_interior_repeatable.cl"
-KERNEL(nms_10_map)(GIVEN_GEOMETRY given, INPUT(i32) kept, INPUT(i32) top_k_places, OUTPUT(i64) indices, OUTPUT(u32) status, u32 token) {
-    OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){kept, top_k_places, indices, status, token});
-}
-#endif
-
-#if BUILD_nms_10_map_masked
 // Writes indices for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior) {
     const truth_v kept_inside = EVERY(interior) | lanes_in_box(&g->box, p);
@@ -960,7 +864,6 @@ KERNEL(nms_10_map_masked)(GIVEN_GEOMETRY given, INPUT(i32) kept, INPUT(i32) top_
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){kept, top_k_places, indices, status, token});
 }
-#endif
 #endif
 
 // ======== Stage 10: indices, by nms_10_general ========

@@ -51,24 +51,19 @@ def plan(call: Call) -> None:
             top_k_keys_at, n_at = ints(top_k_keys.offset + (1 - side) * top_k_keys.strides[0], *top_k_keys.strides[1:]), ints(0, 0, 1, 0)
             second_top_k_keys_at = (top_k_keys.offset + side * top_k_keys.strides[0], top_k_keys.strides[1], 0, top_k_keys.strides[3])
             top_k_places_at = ints(top_k_places.offset + (1 - side) * top_k_places.strides[0], *top_k_places.strides[1:])
-            second_top_k_places_at = (top_k_places.offset + side * top_k_places.strides[0], top_k_places.strides[1], 0,
-                top_k_places.strides[3])
             held, run = shr(N, top_k_t) * min(shl(1, top_k_t), K) + min(mod(N, shl(1, top_k_t)), K), min(shl(1, top_k_t), K)
             bits = sum(1 for e in range(63) if shr(run, e) > 0)
             merged, n_span = min(shl(2, top_k_t), K), reach(extent, (0, 1, 0))
             block = Block(Stage(call, target, "nms_2"), extent, (*top_k_keys_at, *n_at, *second_top_k_keys_at, *top_k_places_at,
-                    *second_top_k_places_at), (changed(top_k_keys), changed(top_k_places)), options={"TYPE_T": T},
-                scalars=(typed("i32", held), typed("i32", run)),
+                    top_k_places.offset + side * top_k_places.strides[0], top_k_places.strides[1], 0, top_k_places.strides[3]),
+                (changed(top_k_keys), changed(top_k_places)), options={"TYPE_T": T}, scalars=(typed("i32", held), typed("i32", run)),
                 values=(max(bits, 0), merged == 0, min(shl(2, top_k_t), K), min(shl(1, top_k_t), K), bits - 1, N, top_k_keys.strides[2],
                     side >= 0 and side < 2, top_k_places.strides[2]), divisors=(merged,),
                 spans=(*span_join(0, n_span - n_span // merged * min(shl(2, top_k_t), K)),
                     *(n_span // merged * 2 * min(shl(1, top_k_t), K)), *(exactly(bits - 1) - between(0, max(bits, 0) - 1)), -2147483648),
                 item=BYTES[T_wide], shares=True, steady=(*n_at, *second_top_k_keys_at))
-            lanes = Lanes((Access(second_top_k_places_at, factors=(top_k_places.strides[2],)),),
-                (Access(top_k_keys_at), Access(top_k_places_at)), max(4, BYTES[T_wide]))
-            outer_lanes = Lanes((), (Access(top_k_keys_at), Access(top_k_places_at)), max(BYTES[T_wide], 4))
-            (vectors(block, lanes, "stencil", shares=True, is_stencil=True, coarsens=True)
-                or vectors(block, outer_lanes, "stencil_masked", is_stencil=True, coarsens=True) or general(block))
+            lanes = Lanes((), (Access(top_k_keys_at), Access(top_k_places_at)), max(BYTES[T_wide], 4))
+            vectors(block, lanes, "stencil_masked", is_stencil=True, coarsens=True) or general(block)
 
     if K > 0:  # Computes top_k_values.
         extent = ints(K)
@@ -224,8 +219,8 @@ def plan(call: Call) -> None:
             faults=("detection.op:59: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places",),
             may_fault=not covers(interior, extent), boxes=(*interior, *box), assumes=((is_exact(box), "a subscript mixes several axes"),),
             item=8, shares=True, steady=kept_at)
-        lanes, outer_lanes = Lanes((), (Access(indices_at),), 8), Lanes((Access(kept_at),), (Access(indices_at),), 8)
-        if not (vectors(block, lanes, "map", shares=True) or vectors(block, outer_lanes, "map_masked")):
+        lanes = Lanes((Access(kept_at),), (Access(indices_at),), 8)
+        if not vectors(block, lanes, "map_masked"):
             block = replace(block, affines=(*indices_at, 0, 1, *kept_at, *top_k_places_at),
                 values=(Slots, K, top_k_places.strides[2], rounds_holds, N, constant_holds), may_fault=True)
             general(block, anew=True)
@@ -254,7 +249,7 @@ class NmsOp(Op):
         "score_threshold: float = -inf, candidates: int in 0.. = N) -> (indices: i64[limit], count: i64[])", ("indices", "count"),
         Parameter("boxes", "tensor", "T"), Parameter("scores", "tensor", "T"), Parameter("threshold", "scalar", "f64"),
         Parameter("limit", "int"), optional("score_threshold", "scalar", type="f64"), optional("candidates", "int", "N"),
-        types={"T": FLOAT}, windows=False, digests={"_nms.cl": "657a8480", "specs/detection.op": "06e41628", "specs/layouts.op": "5342de6a",
+        types={"T": FLOAT}, windows=False, digests={"_nms.cl": "604e9595", "specs/detection.op": "06e41628", "specs/layouts.op": "5342de6a",
             "specs/rescaling.op": "774947be"})
     if TYPE_CHECKING:
         def __call__(self, boxes: Any, scores: Any, threshold: float, limit: int, score_threshold: float = ..., candidates: int = ...,

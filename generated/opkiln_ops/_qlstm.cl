@@ -1415,8 +1415,8 @@ __kernel void qlstm_7_general(GIVEN_GEOMETRY given, INPUT(i8) hidden, INPUT(qi8)
 #endif
 #endif
 
-// ======== Stage 8: states, by the fast kernels ========
-#if BUILD_qlstm_8_transpose || BUILD_qlstm_8_map
+// ======== Stage 8: states, by qlstm_8_map ========
+#if BUILD_qlstm_8_map
 typedef struct SLOT { Nest nest; Affine states_at, hidden_at; Box interior; Reach hidden_reach, states_reach; } Geometry;
 typedef struct { __global const i8 *hidden; __global qi8 *states; __global u32 *status; u32 token; } Buffers;
 
@@ -1429,20 +1429,11 @@ INLINE qi8_v compute(const Geometry *g, Buffers data, Point p, i32 live, truth i
 }
 
 #define Result qi8
-#if BUILD_qlstm_8_transpose
-#include "frames/transpose_interior.cl"
-KERNEL(qlstm_8_transpose)(GIVEN_GEOMETRY given, INPUT(i8) hidden, OUTPUT(qi8) states, OUTPUT(u32) status, u32 token) {
-    OPEN_GEOMETRY(g, given);
-    __local qi8 tile[TILE_LENGTH] ALIGNED(32);
-    run(g, (Buffers){hidden, states, status, token}, states, &g->states_at, tile);
-}
-#elif BUILD_qlstm_8_map
 #include "frames/map_returns_interior_repeatable.cl"
 KERNEL(qlstm_8_map)(GIVEN_GEOMETRY given, INPUT(i8) hidden, OUTPUT(qi8) states, OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){hidden, states, status, token}, states, &g->states_at);
 }
-#endif
 #endif
 
 // ======== Stage 8: states, by qlstm_8_general ========

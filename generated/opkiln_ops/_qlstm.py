@@ -303,7 +303,7 @@ def plan(call: Call) -> None:
                 faults=("quantized_recurrent.op:123: hidden[b, p] is outside hidden",), may_fault=not covers(interior, extent),
                 boxes=interior, assumes=((is_exact(interior), "a subscript mixes several axes"),), item=1)
             lanes = Lanes((Access(hidden_at),), (Access(states_at),), 1)
-            if not (transpose(block, lanes) or vectors(block, lanes, "map", coarsens=True)):
+            if not vectors(block, lanes, "map", coarsens=True):
                 block = replace(block, affines=(*states_at, 0, 0, 1, *hidden_at), values=(H,), may_fault=True)
                 general(block, anew=True)
 
@@ -361,7 +361,7 @@ class QlstmOp(Op):
         optional("projection_clip", "scalar", "0.0", type="f64"), optional("reverse", "bool", "False"),
         optional("gate_scale", "scalar", "0.000244140625", type="f32"), optional("hidden_scale", "scalar", "0.0078125", type="f32"),
         optional("hidden_zero_point", "int", "0"), windows=False,
-        digests={"_qlstm.cl": "6fdaab2d", "specs/quantized_recurrent.op": "1c5d98c1", "specs/fixed_point.op": "f0dd9e92",
+        digests={"_qlstm.cl": "439b440a", "specs/quantized_recurrent.op": "1c5d98c1", "specs/fixed_point.op": "f0dd9e92",
             "specs/recurrent.op": "c4593ab4", "specs/activation.op": "cb82b4d6", "specs/rescaling.op": "774947be"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, w: Any, r: Any, bias: Any = None, h0: Any = ..., c0: Any = ..., peephole: Any = None,

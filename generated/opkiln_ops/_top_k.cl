@@ -100,7 +100,7 @@ __kernel void top_k_1_general(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) ke
 #endif
 
 // ======== Stage 2: keys, places ========
-#if BUILD_top_k_2_stencil || BUILD_top_k_2_stencil_masked || BUILD_top_k_2_general
+#if BUILD_top_k_2_stencil_masked || BUILD_top_k_2_general
 typedef struct SLOT {
     SLOT i32 held_as_integer, run_as_integer; SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT Nest nest;
     Affine keys_at, n_at, keys_at_2, places_at, places_at_2; Reach keys_reach, places_reach; Divisor by_merged;
@@ -108,75 +108,6 @@ typedef struct SLOT {
 } Geometry;
 typedef struct { __global T_t *keys; __global i32 *places; } Buffers;
 
-#if BUILD_top_k_2_stencil
-// Writes keys, places for `live` points from p on, which share their subscripts.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coarsening, ix vectors) {
-    const ix n = affine_at(&g->n_at, p);
-    const ix left_quotient = quotient(n, g->by_merged);
-    const i32 before = (i32)(g->merged_is_zero != 0 ? 0 : n - left_quotient * g->merged);
-    const i32 left = (i32)(left_quotient * 2 * g->my_run);
-    const i32 right = add_i32(left, g->run_as_integer);
-    const i32 rights = min_i32(max_i32(sub_i32(g->held_as_integer, right), 0), g->run_as_integer);
-    const i32 lefts = min_i32(sub_i32(g->held_as_integer, left), g->run_as_integer);
-    const i32 taken_min = min_i32(before, lefts);
-    const i32 q_sum = add_i32(right, before);
-    i32 found = max_i32(sub_i32(before, rights), 0);
-    for (ix e = 0; e < g->bits; e++) {
-        const i32 more = add_i32(found, shl_i32(1, (i32)(g->bits_minus_one - e)));
-        const ix keys_index = (ix)sub_i32(add_i32(left, more), 1);
-        const truth keys_index_inside = 0 <= keys_index && keys_index < g->N;
-        const T_wide_t keys_value = DEQUANTIZE(T_t, g->places_in_bounds != 0 && keys_index_inside ? data.keys[affine_at(&g->keys_at_2, p)
-            + keys_index * g->keys_per_step] : (T_t)0, g->x_scale, g->x_zero_point);
-        const T_wide_t last = keys_index_inside ? keys_value : (T_wide_t)0;
-        const truth keys_index_inside_2 = 0 <= (ix)sub_i32(q_sum, more) && (ix)sub_i32(q_sum, more) < g->N;
-        const T_wide_t keys_value_2 = DEQUANTIZE(T_t, g->places_in_bounds != 0 && keys_index_inside_2
-            ? data.keys[affine_at(&g->keys_at_2, p) + (ix)sub_i32(q_sum, more) * g->keys_per_step] : (T_t)0, g->x_scale, g->x_zero_point);
-        const T_wide_t rival = keys_index_inside_2 ? keys_value_2 : (T_wide_t)0;
-        const truth taken_test = ISNAN(T_float_t, (T_float_t)rival);
-        const truth taken_test_2 = ISNAN(T_float_t, (T_float_t)last);
-        const truth taken_test_3 = OPT_largest ? (!IS_FLOAT(T_t) ? last < rival : last < rival || (taken_test && !taken_test_2))
-            : !IS_FLOAT(T_t) ? rival < last : rival < last || (taken_test_2 && !taken_test);
-        found = more <= taken_min && !taken_test_3 ? more : found;
-    }
-    const i32 p2 = add_i32(left, found);
-    const truth keys_index_inside = 0 <= (ix)p2 && (ix)p2 < g->N;
-    const T_wide_t keys_value = DEQUANTIZE(T_t, g->places_in_bounds != 0 && keys_index_inside ? data.keys[affine_at(&g->keys_at_2, p)
-        + (ix)p2 * g->keys_per_step] : (T_t)0, g->x_scale, g->x_zero_point);
-    const T_wide_t overtakes_choice = keys_index_inside ? keys_value : (T_wide_t)0;
-    const i32 q = sub_i32(q_sum, found);
-    const truth keys_index_inside_2 = 0 <= (ix)q && (ix)q < g->N;
-    const T_wide_t keys_value_2 = DEQUANTIZE(T_t, g->places_in_bounds != 0 && keys_index_inside_2 ? data.keys[affine_at(&g->keys_at_2, p)
-        + (ix)q * g->keys_per_step] : (T_t)0, g->x_scale, g->x_zero_point);
-    const T_wide_t overtakes_choice_2 = keys_index_inside_2 ? keys_value_2 : (T_wide_t)0;
-    const truth overtakes_test = ISNAN(T_float_t, (T_float_t)overtakes_choice_2);
-    const truth overtakes_test_2 = ISNAN(T_float_t, (T_float_t)overtakes_choice);
-    const truth overtakes = OPT_largest ? (!IS_FLOAT(T_t) ? overtakes_choice < overtakes_choice_2 : overtakes_choice < overtakes_choice_2
-        || (overtakes_test && !overtakes_test_2)) : !IS_FLOAT(T_t) ? overtakes_choice_2 < overtakes_choice : overtakes_choice_2
-        < overtakes_choice || (overtakes_test_2 && !overtakes_test);
-    const i32 source = found == lefts || (sub_i32(before, found) < rights && overtakes) ? q : p2;
-    const truth keys_index_inside_3 = 0 <= (ix)source && (ix)source < g->N;
-    const truth keys_inside = g->places_in_bounds != 0 && keys_index_inside_3;
-    const T_t keys_read = keys_inside ? data.keys[affine_at(&g->keys_at_2, p) + (ix)source * g->keys_per_step] : (T_t)0;
-    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
-        for (ix vector = 0; vector < vectors; vector++) {
-            const Point here = moved(p, vector * VEC, 0, plane);
-            const i32_v places_read = READ_WHEN(i32, data.places, across(&g->places_at_2, here, (ix)source * g->places_per_step), live,
-                g->places_reach, keys_inside);
-            WRITE(T_t, data.keys, across(&g->keys_at, here, 0), live, (T_v)(keys_index_inside_3 ? keys_read : CONVERT_SCALED(T_t, T_wide_t,
-                (T_wide_t)0, g->x_scale, g->x_zero_point)));
-            WRITE(i32, data.places, across(&g->places_at, here, 0), live, keys_index_inside_3 ? places_read : (i32_v)0);
-        }
-    }
-}
-
-#include "frames/map_coarsened_runs.cl"
-KERNEL(top_k_2_stencil)(GIVEN_GEOMETRY given, OUTPUT(T_t) keys, OUTPUT(i32) places) {
-    OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){keys, places});
-}
-#endif
-
-#if BUILD_top_k_2_stencil_masked || BUILD_top_k_2_general
 // Writes keys, places for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coarsening) {
     const ix_v n = at_lanes(&g->n_at, p);
@@ -268,7 +199,6 @@ __kernel void top_k_2_general(GIVEN_GEOMETRY given, OUTPUT(T_t) keys, OUTPUT(i32
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){keys, places});
 }
-#endif
 #endif
 #endif
 

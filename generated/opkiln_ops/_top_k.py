@@ -53,22 +53,20 @@ def plan(call: Call) -> None:
             keys_at, n_at = ints(keys.offset + (1 - side) * keys.strides[0], *keys.strides[1:]), ints(0, 0, 1, 0)
             second_keys_at = (keys.offset + side * keys.strides[0], keys.strides[1], 0, keys.strides[3])
             places_at = ints(places.offset + (1 - side) * places.strides[0], *places.strides[1:])
-            second_places_at = (places.offset + side * places.strides[0], places.strides[1], 0, places.strides[3])
             held, run = shr(N, t) * min(shl(1, t), k) + min(mod(N, shl(1, t)), k), min(shl(1, t), k)
             bits = sum(1 for e in range(63) if shr(run, e) > 0)
             merged, n_span = min(shl(2, t), k), reach(extent, (0, 1, 0))
-            block = Block(Stage(call, target, "top_k_2"), extent, (*keys_at, *n_at, *second_keys_at, *places_at, *second_places_at),
-                (changed(keys), changed(places)), options={"TYPE_T": T, "OPT_largest": largest},
+            block = Block(Stage(call, target, "top_k_2"), extent,
+                (*keys_at, *n_at, *second_keys_at, *places_at, places.offset + side * places.strides[0], places.strides[1], 0,
+                    places.strides[3]), (changed(keys), changed(places)), options={"TYPE_T": T, "OPT_largest": largest},
                 scalars=(typed("i32", held), typed("i32", run), *quantization(x)),
                 values=(max(bits, 0), merged == 0, min(shl(2, t), k), min(shl(1, t), k), bits - 1, N, keys.strides[2],
                     side >= 0 and side < 2, places.strides[2]), divisors=(merged,),
                 spans=(*span_join(0, n_span - n_span // merged * min(shl(2, t), k)), *(n_span // merged * 2 * min(shl(1, t), k)),
                     *(exactly(bits - 1) - between(0, max(bits, 0) - 1)), -2147483648), item=BYTES[T], shares=True,
                 steady=(*n_at, *second_keys_at))
-            lanes = Lanes((Access(second_places_at, factors=(places.strides[2],)),), (Access(keys_at), Access(places_at)), max(4, BYTES[T]))
-            outer_lanes = Lanes((), (Access(keys_at), Access(places_at)), max(BYTES[T], 4))
-            (vectors(block, lanes, "stencil", shares=True, is_stencil=True, coarsens=True)
-                or vectors(block, outer_lanes, "stencil_masked", is_stencil=True, coarsens=True) or general(block))
+            lanes = Lanes((), (Access(keys_at), Access(places_at)), max(BYTES[T], 4))
+            vectors(block, lanes, "stencil_masked", is_stencil=True, coarsens=True) or general(block)
 
     if prod(A) * k * prod(B) > 0:  # Computes values, indices.
         extent, a_ordinal_steps = ints(*A, k, *B), (*mul(row_major(A), (1,) * len(A)), 0, *zeros(len(B)))
@@ -123,7 +121,7 @@ class TopKOp(Op):
         "top_k<T: number>(x: T[*A, N @ axis, *B], k: int in 0..N + 1, axis: int = -1, largest: bool = true) "
         "-> (values: T[*A, k, *B], indices: i64[*A, k, *B])", ("values", "indices"), Parameter("x", "tensor", "T"), Parameter("k", "int"),
         optional("axis", "int", "-1"), optional("largest", "bool", "True"), types={"T": NUMBER}, windows=False,
-        digests={"_top_k.cl": "a61ae85d", "specs/detection.op": "06e41628", "specs/layouts.op": "5342de6a",
+        digests={"_top_k.cl": "21853019", "specs/detection.op": "06e41628", "specs/layouts.op": "5342de6a",
             "specs/rescaling.op": "774947be"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, k: int, axis: int = -1, largest: bool = True, **options: Unpack[RunOptions]) -> Any: ...

@@ -32,7 +32,7 @@ from opkiln_runtime import device
 from opkiln_runtime.package import from_files
 
 _SHOWN_FAILURES = 3
-_FATES = {"survived": "survived", "equivalent": "set aside", "unjudged": "fails unmutated"}
+_FATES = {"survived": "survived", "equivalent": "set aside", "unjudged": "not judged", "faulty": "fails unmutated"}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -216,5 +216,7 @@ def _score(verdicts: list[Verdict]) -> int:
     if counts["invalid"]:
         print(f"{counts['invalid']} more did not compile, and are not counted")
     if counts["unjudged"]:
+        print(f"{counts['unjudged']} more lie in kernels that are too slow to simulate, and are not counted")
+    if counts["faulty"]:
         raise CommandError("some kernels fail their check with no fault planted: run it without --mutate")
     return 0

@@ -6,13 +6,14 @@ from opkiln.host.descriptions import Listing, invoke, label
 from opkiln.host.intrinsics import item_size
 from opkiln.host.tidying import factored
 from opkiln.ir import build
-from opkiln.ir.expressions import TRUE, Const, Expr
+from opkiln.ir.expressions import TRUE, Expr
 from opkiln.ir.types import I32, INT
 from opkiln.schedules.description import Description
 from opkiln.schedules.lowering.nodes import Access, Affine
 from opkiln.schedules.lowering.static import to_host
 from opkiln.schedules.routines.lanes import Lanes
 from opkiln.schedules.routines.strides import is_strided
+from opkiln.schedules.steps import Steps
 
 CPU_WIDTHS = (4, 8, 16)
 GPU_WIDTHS = (1, 2, 4, 8, 16)
@@ -57,16 +58,15 @@ class Strides:
         return Listing(INT, "Access", tuple(records))
 
     def may_turn(self) -> bool:
-        """Whether a read may move along two axes, as it must to jump along one and be dense along another."""
-        known = [build.elements(access.affine.steps) for access in self.reads]
-        return any(steps is None or sum(step is not build.ZERO for step in steps) > 1 for steps in known)
+        """Whether a read may jump along the innermost axis, and be dense along another."""
+        steps = Steps(self._block)
+        return any(steps.may_turn(read, write) for read in self.reads for write in self._block.lowering.writes)
 
     def may_be_steady(self) -> bool:
         """False if the lanes would disagree along every axis, in every build."""
         lowering = self._block.lowering
         always = [build.elements(affine.steps) for affine in self._lanes.steady if lowering.has_affine(affine) is TRUE]
-        axes = list(zip(*filter(None, always), strict=True))
-        return not axes or not all(any(isinstance(step, Const) and step.value for step in axis) for axis in axes)
+        return not Steps(self._block).change_along_every_axis(list(filter(None, always)))
 
 
 def describe_sharing(block: Description, lanes: Lanes) -> None:

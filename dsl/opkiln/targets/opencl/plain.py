@@ -4,24 +4,22 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from jinja2 import Environment
 
-from opkiln.ir import types as ir
 from opkiln.ir.types import Scalar
 from opkiln.schedules.kernels import build_kernels
 from opkiln.schedules.planner import Scheduled
-from opkiln.targets import headings
+from opkiln.targets.opencl.builds import facts_of
 from opkiln.targets.opencl.folded import Definitions, FoldedPrinter
-from opkiln.targets.text import comment, string_name
-from opkiln.targets.type_names import option_of, tag
+from opkiln.targets.text import comment
 from opkiln.tile import build, nodes, shortcuts
-from opkiln.tile.folding import Facts, fold
+from opkiln.tile.folding import fold
 from opkiln.tile.geometry import Leaf, unpacked
-from opkiln.tile.library import DEFAULTS, Library
+from opkiln.tile.library import Library
 from opkiln.tile.nodes import Expr, Function, Kernel, Literal, Variable
-from opkiln.tile.types import IX, OFFSET, Buffer, Value, bind, substituted
+from opkiln.tile.types import Buffer, Value, substituted
 from opkiln.tile.verifier import verify
 from opkiln_runtime.abi import WORKSPACE, Launch
 
@@ -94,25 +92,13 @@ class _Build:
 
     def __init__(self, kernel: Kernel, library: Library, scheduled: Scheduled, launches: Sequence[Launch]) -> None:
         self._kernel, self._library, self._launches = kernel, library, launches
-        given = dict(each.removeprefix("-D").split("=", 1) for each in launches[0].options)
-        strings = {each: number for number, each in enumerate(headings.strings(scheduled, kernel.hooks.values()))}
-        numbers = {string_name(each): number for each, number in strings.items()}
-        self._options = DEFAULTS | _PORTABLE | dict(kernel.fixed)
-        self._options |= {
-            name: numbers[value] if value in numbers else int(value)
-            for name, value in given.items()
-            if not name.startswith("TYPE_")
-        }
-        index = ir.I32 if self._options["INDEX"] == 32 else ir.I64
-        scalars = {tag(each): each for each in ir.STORABLE}
-        chosen = [each for each in headings.type_variables(scheduled) if option_of(each) in given]
-        types = tuple((each.name, ir.fixed(scalars[given[option_of(each)]])) for each in chosen)
         spans = {
             "group_number": (0, max(each.groups for each in launches) - 1),
             "group_count": (min(each.groups for each in launches), max(each.groups for each in launches)),
             "item_number": (0, launches[0].group_size - 1),
         }
-        self._facts = Facts(self._options, (*types, *bind((IX, OFFSET), (index, index))), strings, spans)
+        self._facts = replace(facts_of(scheduled, kernel, launches[0].options, _PORTABLE), spans=spans)
+        self._options = self._facts.options
         # The numbers that differ among the launches.
         self._differing: dict[Variable, list[float]] = {}
 
