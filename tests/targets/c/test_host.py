@@ -33,6 +33,9 @@ op look(x: f32[N], at: i32[M], bias: f32[M]?) -> (y: f32[M]) {
 op peek(x: f32[N], at: i32[M]) -> (y: f32[M]) {
     for m in M { y[m] = x[at[m] + 1] }
 }
+op append(inout cache: f32[S, D], key: f32[D], at: i32[1]) -> () {
+    for d in D { cache[at[0], d] = key[d] }
+}
 op same<T: any>(n: int, value: T) -> (y: T[n]) { y = value }
 """
 X = np.arange(24, dtype=np.float32)
@@ -171,6 +174,31 @@ def test_an_output_may_share_a_buffer_with_an_input_only_where_that_is_safe(host
                 host.enqueue("twice", args, start=(0, 0), extent=(0, 0))
         else:
             host.enqueue("twice", args, start=(0, 0), extent=(0, 0))
+
+
+@needs_c
+def test_an_inout_tensor_is_updated_in_place_and_held_to_an_outputs_rules(host):
+    whole, keys, places = host.upload(X), host.upload(-X), host.upload(np.int32([1, 3]))
+    fixed = host.upload(X, cl.mem_flags.READ_ONLY)
+
+    def append(place=0, window=(), **changed):
+        given = {"cache": tensor(whole, "f32", (3, 4), offset=4), "key": tensor(keys, "f32", (4,))} | changed
+        args = host.args("append", at=tensor(places, "i32", (1,), offset=place), **given)
+        host.call("append_infer", ct.byref(args))
+        host.enqueue("append", args, start=window, extent=window)
+        host.finish()
+
+    append()
+    for changed, message in [
+        ({"place": 1}, "index . append: "),
+        ({"key": tensor(whole, "f32", (4,), offset=2)}, "key overlaps cache"),
+        ({"cache": tensor(whole, "f32", (3, 4), (0, 1))}, "cache overlaps itself"),
+        ({"cache": tensor(fixed, "f32", (3, 4))}, "cache is read-only"),
+        ({"window": (1, 1)}, "takes no window, as it updates cache in place"),
+    ]:
+        with pytest.raises(CError, match=message):
+            append(**changed)
+    np.testing.assert_array_equal(host.download(whole, "f32"), [*X[:8], *-X[:4], *X[12:]])
 
 
 @needs_c

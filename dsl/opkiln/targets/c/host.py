@@ -171,8 +171,9 @@ def _field(op: Op, stem: str, member: Parameter | Tensor, name: str) -> _Field:
     elif isinstance(member, TensorParameter):
         kind, type_, optional = "OK_TENSOR", member.tensor.type, member.tensor.optional
         in_place = member.name in in_place_inputs(op)
-        remark = ", ".join(["optional"] * optional + ["may be the output"] * in_place)
-        facts += [".in_place = true"] * in_place
+        inout = member.tensor.role == "inout"
+        remark = ", ".join(["optional"] * optional + ["may be the output"] * in_place + ["updated in place"] * inout)
+        facts += [".in_place = true"] * in_place + [".inout = true"] * inout
     else:
         kind, type_, optional, remark = "OK_TENSOR", member.type, False, "output"
     if left_out := dict(op.left_out).get(member.name):
