@@ -107,9 +107,12 @@ class Routine:
         memories.append(NO_MEMORY)
         for (launch, _, source, token), (_, slots) in zip(self._built, self._steps, strict=True):
             recorder.launch(source, launch, token, [memories[slot] for slot in slots[: len(launch.buffers)]])
-        written = self._writes + self._updates
-        reads, writes = ([(memories[slot], region) for slot, region in each] for each in (self._reads, written))
-        recorder.touch(reads, writes)
+        reads, writes, updates = (
+            [(memories[slot], region) for slot, region in each] for each in (self._reads, self._writes, self._updates)
+        )
+        inherited = recorder.read(reads)
+        recorder.write(writes, inherited or self._may_fault)
+        recorder.write(updates, inherited or (self._may_fault and self._faults_spoil))
         return results
 
     def _run_with_care(self, memories: list[Memory]) -> None:

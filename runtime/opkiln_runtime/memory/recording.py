@@ -59,6 +59,8 @@ class Recorder:
         # What a replay reads before it has written it, and what it writes outside the results.
         self.reads: dict[Place, None] = {}
         self.writes: dict[Place, None] = {}
+        # The memory that a fault of the replay would spoil.
+        self.doubtful: weakref.WeakSet[Memory] = weakref.WeakSet()
         # By block: its latest result, with the op that makes it.
         self.results: dict[Memory, tuple[weakref.ref[_Result], Region, str]] = {}
         # The blocks whose results have been dropped, by size.
@@ -85,15 +87,21 @@ class Recorder:
         copied = self.result(self.pool.size_class(size), Region(0, size), op)
         buffers = self._hold(source).buffer, self._hold(copied).buffer
         self.entries.append(lambda _: backend.copy(buffers[0], region.low, size, buffers[1]))
-        self.touch([(source, region)], [])
+        self.write([(copied, Region(0, size))], self.read([(source, region)]))
         return copied
 
-    def touch(self, reads: Sequence[Place], writes: Sequence[Place]) -> None:
-        for memory, region in reads:
+    def read(self, places: Sequence[Place]) -> bool:
+        """Says whether a fault of the replay would spoil any of them."""
+        for memory, region in places:
             twin = self._unwritten.get(memory)
             if not self._owns(memory) and (twin is None or spoilage.sources(twin, region)):
                 self.reads[memory, region] = None
-        for memory, region in writes:
+        return any(memory in self.doubtful for memory, _ in places)
+
+    def write(self, places: Sequence[Place], doubtful: bool) -> None:
+        for memory, region in places:
+            if doubtful and memory is not NO_MEMORY:
+                self.doubtful.add(memory)
             if not self._owns(memory):
                 self.writes[memory, region] = None
                 if memory not in self._unwritten:
@@ -109,6 +117,16 @@ class Recorder:
             memory = memory.block
         self.held.add(memory)
         return memory
+
+
+class _Held:
+    """A recording's memory and kernels, which a forked child must not release."""
+
+    def __init__(self, objects: object) -> None:
+        self._objects = objects
+
+    def holdings(self) -> object:
+        return self._objects
 
 
 class Recording:
@@ -157,13 +175,14 @@ class Recording:
                     commands.append(entry)
             if launches:
                 commands.append(self._pool.backend.pin(launches, self._pool.relieve))
-        self._held = recorder.held, workspace
-        self._reads, self._writes = list(recorder.reads), list(recorder.writes)
+        self._held = _Held((recorder.held, workspace, commands))
+        forking.holders.add(self._held)
+        self._reads = list(recorder.reads)
+        self._writes = [(memory, region, memory in recorder.doubtful) for memory, region in recorder.writes]
         self._may_fault, self._adopted = recorder.may_fault, list(recorder.adopted.values())
         self._idle_word = self._faults.idle_word
         self._kernels = tuple(entry.launch for entry in recorder.entries if isinstance(entry, Pinned))
         self._workspace_bytes, self._commands = recorder.workspace_bytes, commands
-        forking.holders.add(self)
 
     @property
     def kernels(self) -> tuple[Launch, ...]:
@@ -186,24 +205,23 @@ class Recording:
             if self._adopted:
                 self._pool.backend.follow(self._adopted)
             verdict = self._faults.begin() if self._may_fault else None
-            word, sources = (verdict.word, frozenset([verdict])) if verdict else (self._idle_word, frozenset())
+            word = verdict.word if verdict else self._idle_word
+            inherited: frozenset[Verdict] = frozenset()
             for memory, region in self._reads:
                 if memory.marks:
-                    sources |= spoilage.sources(memory, region)
+                    inherited |= spoilage.sources(memory, region)
+            sources = inherited | {verdict} if verdict else inherited
             try:
                 for command in self._commands:
                     command(word)
             finally:
                 if verdict:
                     self._faults.queued(verdict)
-                for memory, region in self._writes:
-                    if sources or memory.marks:
-                        spoilage.write(memory, region, sources)
+                for memory, region, doubtful in self._writes:
+                    if doubtful or inherited or memory.marks:
+                        spoilage.write(memory, region, sources if doubtful else inherited)
                 if self._adopted:
                     self._pool.backend.precede(self._adopted)
-
-    def holdings(self) -> object:
-        return self._commands, self._held
 
     def __repr__(self) -> str:
         return f"<Recording of {len(self._kernels)} launches on {self._pool.traits.name}>"

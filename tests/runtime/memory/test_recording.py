@@ -152,6 +152,21 @@ def test_a_failed_read_raises_and_spoils_until_a_good_run(ops, dev):
         assert y.numpy().tolist() == [2, 5, 2, 5]
 
 
+def test_a_step_that_runs_past_its_cache_raises_and_leaves_the_rest_readable(ops, dev):
+    append = opkiln.compile(
+        "op append(inout cache: f32[S, D], key: f32[D], at: i32[1]) -> () { for d in D { cache[at[0], d] = key[d] } }"
+    ).append
+    cache, key, at = dev.tensor(ramp(4, 2)), dev.tensor(ramp(2)), dev.tensor([0])
+    with dev.record() as step:
+        append(cache[:3], ops.add(key, 10, out=key), at)
+        ops.add(at, 1, out=at)
+    for _ in range(4):
+        step.run()
+    with pytest.raises(IndexError, match="append"):
+        dev.wait()
+    assert (cache.numpy().tolist(), at.numpy().tolist()) == ([[10, 11], [20, 21], [30, 31], [6, 7]], [4])
+
+
 def test_a_spoiled_input_spoils_what_a_run_writes(ops, dev):
     x = dev.tensor(ramp(2))
     with dev.record() as step:
