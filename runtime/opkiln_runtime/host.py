@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from opkiln_runtime import layouts
+from opkiln_runtime import dlpack, layouts
 from opkiln_runtime.abi import Layout
 from opkiln_runtime.dtypes import CODES, ITEM_BYTES, QUANTIZED, describe, numpy_dtype, type_name
 from opkiln_runtime.errors import ArgumentError, DeviceError
@@ -17,7 +17,6 @@ from opkiln_runtime.quantized import is_quantized
 
 Array: TypeAlias = np.ndarray[Any, Any]
 
-_DLPACK_HOST_MEMORY = (1, 3)
 # No vector straddles a cache line from here, and drivers use such memory in place.
 ALIGNMENT = 128
 
@@ -55,7 +54,8 @@ def as_array(value: Any) -> Array:
             raise ArgumentError("is a masked array, and kernels know no mask: pass its .filled(...)")
         return np.asarray(value)
     try:
-        if hasattr(value, "__dlpack__"):
+        # Our own tensors are read as a copy, wherever they are.
+        if hasattr(value, "__dlpack__") and not hasattr(value, "_layout"):
             return _from_dlpack(value)
         if hasattr(value, "__array__") or hasattr(value, "__array_interface__"):
             return np.asarray(value)
@@ -68,7 +68,7 @@ def as_array(value: Any) -> Array:
 
 
 def _from_dlpack(value: Any) -> Array:
-    if value.__dlpack_device__()[0] not in _DLPACK_HOST_MEMORY:
+    if value.__dlpack_device__()[0] not in (dlpack.HOST, dlpack.PINNED_HOST):
         raise ArgumentError("is in another library's device memory: move it to the CPU first")
     if torch := _torch_of(value):
         # DLPack carries neither gradients nor a pending negation, and NumPy reads no bf16 from it.

@@ -67,6 +67,8 @@ class Traits:
     missing_types: frozenset[str] = frozenset()
     # The boundary on which host memory must start for `borrow`; None if the device cannot use it.
     host_alignment: int | None = None
+    # Whether kernels work on the same bytes that the host sees through `Backend.share`.
+    shares_memory: bool = False
 
 
 class Adopted(NamedTuple):
@@ -147,6 +149,10 @@ class Backend(ABC):
 
     def publish(self, buffer: Any, size: int) -> None:  # noqa: B027
         """Makes what was written to a borrowed buffer visible to the host by the next wait."""
+
+    def share(self, buffer: Any, size: int) -> Array:
+        """The very bytes of a buffer that `allocate` or `upload` made, on a device that `shares_memory`."""
+        raise DeviceError(f"{self.traits.name} does not keep its buffers in the host's memory")
 
     def adopt(self, array: Any) -> Adopted:
         """Wraps an array of the API's own library without a copy."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import struct
 from collections.abc import Mapping
@@ -131,6 +132,26 @@ def infer(definition: Definition, bound: Bound) -> dict[str, Layout]:
         if not any(asked in (name, CODES.get(name)) for name in types) and not _chooses_a_type(definition, bound):
             call.refuse(f"dtype is {asked}, but the arguments make the result {', '.join(types)}")
     return call.outputs
+
+
+class _AllDeclared(Exception):
+    pass
+
+
+class _ShapesCall(_Call):
+    def output(self, name: str, dtype: str, shape: tuple[int, ...], scale: float = 1.0, zero_point: int = 0) -> Layout:
+        self.outputs[name] = Layout(dtype, tuple(shape), (0,) * len(shape))
+        if len(self.outputs) == len(self.definition.outputs):
+            raise _AllDeclared
+        return self.outputs[name]
+
+
+def shapes(definition: Definition, bound: Bound) -> list[tuple[str, tuple[int, ...]]]:
+    """The outputs' types and shapes. The planner goes no further than it must, so sizes may be symbols."""
+    call = _ShapesCall(definition, bound)
+    with contextlib.suppress(_AllDeclared):
+        call.run()
+    return [(call.outputs[name].dtype, call.outputs[name].shape) for name in definition.outputs]
 
 
 def _chooses_a_type(definition: Definition, bound: Bound) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from opkiln_runtime import host, layouts, quantized
+from opkiln_runtime import dlpack, host, layouts, quantized
 from opkiln_runtime.abi import Layout
 from opkiln_runtime.backends.interface import NO_MEMORY, Backend, Memory
 from opkiln_runtime.dtypes import CODES, ITEM_BYTES, QUANTIZED, about, fit, fit_scale, fit_zero_point, type_name
@@ -179,6 +179,29 @@ class Tensor(Viewable):
         if copy is False:
             raise ValueError("a device tensor becomes an array only by a copy")
         return np.asarray(self.numpy(), dtype)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return dlpack.HOST if self._device._traits.shares_memory and self._adopted is None else dlpack.OPENCL, 0
+
+    def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> Any:
+        """Waits, and shares the elements of a CPU device's tensor. Any other tensor gives only a copy, if asked."""
+        if copy:
+            return dlpack.capsule(np.asarray(self), **options)
+        if self.__dlpack_device__()[0] != dlpack.HOST:
+            raise BufferError(f"{self!r} is in memory that the host cannot share: take its .numpy()")
+        layout, item = self._layout, ITEM_BYTES[self.type]
+        if any(stride < 0 < size - 1 for size, stride in zip(layout.shape, layout.strides, strict=True)):
+            raise BufferError(f"{self!r} has a negative stride, which can abort its consumer: take its .numpy()")
+        forking.check()
+        refuse_while_recording("sharing a tensor through DLPack", "share it before the `with` block")
+        if not self.size:
+            return dlpack.capsule(np.asarray(self), **options)
+        mapped = self._device._backend.share(self._memory.buffer, self._memory.size)
+        self._device._faults.check(self._sources())
+        # The pool must not hand the memory out while the consumer has it.
+        data = host.bytes_at(mapped.ctypes.data, mapped.nbytes, (mapped, self._memory))
+        strides = [max(stride, 0) * item for stride in layout.strides]
+        return dlpack.capsule(np.ndarray(self.shape, self.dtype, data, layout.offset * item, strides), **options)
 
     def _view(self, layout: Layout) -> Tensor:
         return Tensor(self._device, self._memory, layout, adopted=self._adopted)

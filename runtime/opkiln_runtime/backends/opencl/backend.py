@@ -68,6 +68,7 @@ def _traits(device: Any) -> Traits:
         memory_bytes=device.global_mem_size,
         missing_types=frozenset() if "cl_khr_fp64" in device.extensions else frozenset({"f64"}),
         host_alignment=None if kind != "cpu" else 1 if drivers.is_pocl(device) else host.ALIGNMENT,
+        shares_memory=kind == "cpu" and not _is_rusticl(device),
     )
 
 
@@ -176,6 +177,13 @@ class OpenCLBackend(Backend):
                 byte = np.dtype(np.uint8)
                 mapped: Any = cl.enqueue_map_buffer(self.queue, buffer, cl.map_flags.READ, 0, (size,), byte)[0]
                 mapped.base.release(self.queue)
+
+    def share(self, buffer: Any, size: int) -> host.Array:
+        # It stays mapped while the array lives. OpenCL leaves open what kernels then see; these drivers have one copy.
+        with self._command():
+            flags: Any = cl.map_flags.READ | cl.map_flags.WRITE
+            mapped: host.Array = cl.enqueue_map_buffer(self.queue, buffer, flags, 0, (size,), np.dtype(np.uint8))[0]
+        return mapped
 
     def read(self, buffer: Any, offset: int, into: host.Array) -> None:
         with self._command():

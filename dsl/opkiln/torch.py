@@ -1,0 +1,254 @@
+"""Ops inside PyTorch: custom ops with shapes from the plan, and backward passes from `opkiln.grad`."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import keyword
+import re
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.autograd.forward_ad import unpack_dual
+from torch.library import CustomOpDef
+
+from opkiln.diagnostics import SpecError
+from opkiln_runtime import ArgumentError, Op
+from opkiln_runtime.abi import Layout, Parameter
+from opkiln_runtime.calls import binding, planning, results
+from opkiln_runtime.dtypes import CODES, ITEM_BYTES, describe, numpy_dtype, type_name
+from opkiln_runtime.system import storage
+
+__all__ = ["wrap"]
+
+_DTYPES: dict[str, torch.dtype] = {
+    name: getattr(torch, numpy_dtype(name).name) for name in ITEM_BYTES if name not in CODES
+}
+_BFLOAT16 = numpy_dtype("bf16")
+_SCHEMA_TYPES = {
+    "tensor": "Tensor",
+    "int": "SymInt",
+    "ints": "SymInt[]",
+    "bool": "bool",
+    "scalar": "Scalar",
+    "choice": "str",
+}
+_SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+_names: set[str] = set()
+_lock = threading.RLock()
+
+
+def wrap(op: Op) -> TorchOp:
+    """The op on torch's CPU tensors: differentiable, and fit for `torch.compile`. The same op gives the same result."""
+    if not isinstance(op, Op):
+        raise ArgumentError(f"wrap: takes an op, such as opkiln.ops.softmax, not {describe(op)}")
+    _register(op)
+    wrapped: TorchOp = op._in_torch  # type: ignore[attr-defined]
+    return wrapped
+
+
+# `torch.compile` runs this and does not trace it. It would then miss a new key in a dict, but finds a new attribute.
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _register(op: Op) -> None:
+    if hasattr(op, "_in_torch"):
+        return
+    # torch's caches on disk know an op by its name alone. The module's text names the digests of its specs.
+    digest = storage.digest(op.files(f"{op.definition.module}.py"), op.files(f"specs/{op.definition.spec}.op"))
+    name = f"{re.sub('[^0-9A-Za-z_]', '_', op.definition.name)}_{digest[:10]}"
+    with _lock:
+        if not hasattr(op, "_in_torch"):
+            op._in_torch = TorchOp(op, name)  # type: ignore[attr-defined]
+
+
+class TorchOp(CustomOpDef):  # type: ignore[misc]
+    """A `torch.library` custom op. It takes the op's parameters, and then `dtype`."""
+
+    def __init__(self, op: Op, name: str) -> None:
+        definition, outputs = op.definition, op.definition.outputs
+        self.op = op
+        self.__name__ = definition.name
+        self._parameters = tuple(definition.parameters)
+        self._inout = tuple(definition.inout)
+        spelled = {meaning: word for word, meaning in binding.spellings(definition).items()}
+        self._keywords = (*(spelled[each.name] for each in self._parameters), spelled["$dtype"])
+        self._outputs = type(results.pack(outputs, outputs)) if len(outputs) > 1 else None
+        self._backwards: dict[tuple[int, ...], TorchOp] = {}
+        self._stem = next(each for n in itertools.count() if (each := f"{name}_{n}" if n else name) not in _names)
+        _names.add(self._stem)
+        super().__init__("opkiln", self._stem, self._schema_text(), self._run)
+        self.register_kernel(None, self._run)
+        self.register_fake(self._infer)
+        if not self._inout:
+            self.register_autograd(self._backward, setup_context=self._save)
+
+    def _schema_text(self) -> str:
+        parts = [f"ScalarType? {self._keywords[-1]}=None"]
+        trailing = True
+        for position, each in reversed(list(enumerate(self._parameters))):
+            trailing = trailing and not each.required
+            kind = f"Tensor(a{position}!)" if each.name in self._inout else _SCHEMA_TYPES[each.kind]
+            word = self._keywords[position]
+            word = word if word.isascii() and not keyword.iskeyword(word) else f"argument_{position}"
+            parts.append(f"{kind}{'' if each.required else '?'} {word}{'=None' if trailing else ''}")
+        count = len(self.op.definition.outputs)
+        return (
+            f"({', '.join(reversed(parts))}) -> {'Tensor' if count == 1 else '(' + ', '.join(['Tensor'] * count) + ')'}"
+        )
+
+    # `torch.compile` traces this method and those that it calls, so they keep to plain Python.
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        name, keywords = self.__name__, self._keywords
+        if len(args) > len(self._parameters):
+            raise ArgumentError(f"{name}: takes at most {len(self._parameters)} positional arguments")
+        for word in kwargs:
+            if word not in keywords:
+                raise ArgumentError(f"{name}: has no parameter {word!r} inside torch; it takes {', '.join(keywords)}")
+            if keywords.index(word) < len(args):
+                raise ArgumentError(f"{name}: {word} is given twice")
+        given = [*args, *[kwargs.get(word) for word in keywords[len(args) :]]]
+        values = list(given)
+        for position, parameter in enumerate(self._parameters):
+            value = given[position]
+            if value is None:
+                if parameter.required:
+                    raise ArgumentError(f"{name}: {parameter.name} is missing from {self.op.definition.signature}")
+            elif parameter.kind == "ints" and isinstance(value, (int, torch.SymInt)):
+                values[position] = [value] * (parameter.length or 1)
+            elif parameter.kind == "tensor" and not isinstance(value, torch.Tensor):
+                values[position] = self._literal(parameter, value, given)
+            elif parameter.kind == "tensor" and unpack_dual(value).tangent is not None:
+                # torch would take the tangent to be zero.
+                raise ArgumentError(f"{name}: {parameter.name} has a tangent, but gradients are only in reverse mode")
+        if isinstance(values[-1], str) and values[-1] in _DTYPES:
+            values[-1] = _DTYPES[values[-1]]
+        if self._inout and torch.is_grad_enabled():
+            for word, value in zip(keywords, values, strict=True):
+                if isinstance(value, torch.Tensor) and value.requires_grad:
+                    raise ArgumentError(
+                        f"{name}: {word} requires grad, but an op that updates a tensor in place has no gradient: "
+                        "call it under torch.no_grad()"
+                    )
+        result = self._opoverload(*values)
+        return result if self._outputs is None else self._outputs(*result)
+
+    def _literal(self, parameter: Parameter, value: Any, given: Sequence[Any]) -> torch.Tensor:
+        """A number, in the type of the tensors beside it."""
+        about = f"{self.__name__}: {parameter.name}"
+        if not isinstance(value, (int, float)) or parameter.name in self._inout:
+            raise ArgumentError(f"{about} must be a torch tensor, not a {type(value).__name__}")
+        dtype = _DTYPES.get(parameter.type or "")
+        for other, tensor in zip(self._parameters, given, strict=False):
+            if other.type == parameter.type and isinstance(tensor, torch.Tensor):
+                dtype = tensor.dtype
+        if dtype is not None and not dtype.is_floating_point:
+            low, high = (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+            if isinstance(value, float) or not low <= value <= high:
+                raise ArgumentError(f"{about} is {value}, which {dtype} cannot hold")
+        return torch.full((), value, dtype=dtype, device="cpu")
+
+    def _run(self, *values: Any) -> Any:
+        arguments = [
+            self._array(value, word) if isinstance(value, torch.Tensor) else value
+            for word, value in zip(self._keywords, values, strict=False)
+        ]
+        if len(arguments) == len(self._keywords):
+            dtype = type_name(arguments.pop())
+            made = self.op(*arguments, **{self._keywords[-1]: dtype})
+        else:
+            made = self.op(*arguments)
+        return tuple(map(self._tensor, made)) if self._outputs else None if made is None else self._tensor(made)
+
+    def _array(self, tensor: torch.Tensor, word: str) -> Any:
+        if not tensor.is_cpu or tensor.layout != torch.strided:
+            self._refuse(tensor, word)
+        if tensor.dtype == torch.bfloat16:
+            return tensor.view(torch.int16).numpy().view(_BFLOAT16)
+        return tensor.detach().numpy()
+
+    def _refuse(self, tensor: torch.Tensor, word: str) -> None:
+        if tensor.layout != torch.strided:
+            raise ArgumentError(f"{self.__name__}: {word} has the layout {tensor.layout}: pass its .to_dense()")
+        raise ArgumentError(
+            f"{self.__name__}: {word} is on {tensor.device}, but inside torch opkiln takes only CPU tensors: "
+            "pass its .cpu()"
+        )
+
+    def _tensor(self, array: np.ndarray[Any, Any]) -> torch.Tensor:
+        if type(array) is not np.ndarray:
+            raise self._quantized()
+        if not array.size:
+            return torch.empty(array.shape, dtype=_DTYPES[type_name(array.dtype)], device="cpu")
+        if array.dtype == _BFLOAT16:
+            return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+        return torch.from_numpy(array)
+
+    def _quantized(self) -> ArgumentError:
+        return ArgumentError(f"{self.__name__}: its result is quantized, and a torch tensor carries no scale")
+
+    def _infer(self, *values: Any) -> Any:
+        """The outputs without their elements. Sizes may be symbols, on which the planner's tests become guards."""
+        device = torch.device("cpu")
+        given: dict[str, Any] = {}
+        symbolic: dict[str, Any] = {}
+        for name, value in zip([*(each.name for each in self._parameters), "$dtype"], values, strict=False):
+            if isinstance(value, torch.Tensor):
+                if not (value.is_cpu or value.is_meta) or value.layout != torch.strided:
+                    self._refuse(value, name)
+                device = value.device if value.is_meta else device
+                # Binding looks only at its type and rank.
+                given[name] = Layout(type_name(value.dtype), (1,) * value.ndim, (0,) * value.ndim)
+                symbolic[name] = given[name]._replace(shape=tuple(value.shape))
+            elif isinstance(value, list | tuple):
+                given[name], symbolic[name] = [0] * len(value), tuple(value)
+            elif isinstance(value, _SYMBOLS):
+                given[name], symbolic[name] = (1, 1.0, True)[_SYMBOLS.index(type(value))], value
+            elif value is not None:
+                given[name] = value
+        bound = binding.bind_matched(self.op.definition, given, data=False)
+        outputs = planning.shapes(self.op.definition, bound._replace(arguments={**bound.arguments, **symbolic}))
+        if any(dtype in CODES for dtype, _ in outputs):
+            raise self._quantized()
+        made = tuple(torch.empty(shape, dtype=_DTYPES[dtype], device=device) for dtype, shape in outputs)
+        return made if self._outputs else made[0] if made else None
+
+    def _save(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+        inputs = inputs[: len(self._parameters)]
+        tensors = [value if isinstance(value, torch.Tensor) else None for value in inputs]
+        ctx.save_for_backward(*tensors)
+        ctx.settings = [None if isinstance(value, torch.Tensor) else value for value in inputs]
+        ctx.wrt = tuple(position for position, each in enumerate(tensors) if each is not None and each.requires_grad)
+        if torch.compiler.is_compiling():
+            # A graph from torch's cache on disk calls the backward op by name, so that must exist by then.
+            with contextlib.suppress(SpecError):
+                self._gradient(ctx.wrt)
+
+    def _gradient(self, wrt: tuple[int, ...]) -> TorchOp:
+        from opkiln.differentiating import grad  # Only training needs the compiler.
+
+        with _lock:
+            if wrt not in self._backwards:
+                op = grad(self.op, wrt=tuple(self._parameters[position].name for position in wrt))
+                self._backwards[wrt] = TorchOp(op, f"{self._stem}_grad_{'_'.join(map(str, wrt))}")
+            return self._backwards[wrt]
+
+    def _backward(self, ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        backward = self._gradient(ctx.wrt)
+        inputs = [
+            each if tensor is None else tensor for tensor, each in zip(ctx.saved_tensors, ctx.settings, strict=True)
+        ]
+        made = backward(*inputs, *[each for each in grads if each is not None and each.is_floating_point()])
+        found = dict(zip(ctx.wrt, made if len(ctx.wrt) > 1 else [made], strict=True))
+        return tuple(found.get(position) for position in range(len(ctx.needs_input_grad)))
+
+    def __repr__(self) -> str:
+        return f"<torch.ops.opkiln.{self._stem}: {self.op!r}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return wrap, (self.op,)
+
+    def __deepcopy__(self, memo: object) -> TorchOp:
+        return self
