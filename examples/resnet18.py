@@ -49,53 +49,62 @@ def residual_blocks() -> Iterator[tuple[str, int]]:
         yield f"layer{layer}.1", 1
 
 
-class ResNet:
-    """Plans every step for one photo's size, so that a run allocates nothing."""
-
-    def __init__(self, device: opkiln.Device, weights: Weights, photo: NDArray[np.uint8]) -> None:
-        self._device, self._weights = device, weights
-        self._steps: list[tuple[opkiln.Plan, tuple[opkiln.Tensor, ...], Any]] = []
-        size, square = framing(photo)
-        x = self._step(ops.cast, device.tensor(photo[None]).transpose(0, 3, 1, 2), dtype="f32")
-        x = self._step(ops.resize, x, size=size)[:, :, *square]
-        x = self._step(ops.batch_norm, x, device.tensor(MEAN), device.tensor(DEVIATION**2), eps=0.0)
-
-        x = self._convolve(x, "conv1", "bn1", 2, "relu")
-        x = self._step(ops.max_pool2d, x, kernel=(3, 3), stride=(2, 2), pad=(1, 1, 1, 1))
-        for name, stride in residual_blocks():
-            y = self._convolve(x, f"{name}.conv1", f"{name}.bn1", stride, "relu")
-            y = self._convolve(y, f"{name}.conv2", f"{name}.bn2", 1)
-            if stride > 1:
-                x = self._convolve(x, f"{name}.downsample.0", f"{name}.downsample.1", stride)
-            x = self._step(ops.add, x, y, activation="relu")
-
-        x = self._step(ops.global_avg_pool2d, x)[0, :, 0, 0]
-        self.logits = self._step(ops.dense, x, device.tensor(weights["fc.weight"]), device.tensor(weights["fc.bias"]))
-        self.chances, self.classes = self._step(ops.top_k, self._step(ops.softmax, self.logits), k=5)
-        self._workspace = device.workspace(max(plan.workspace_bytes for plan, _, _ in self._steps))
-
-    def run(self) -> None:
-        for plan, tensors, out in self._steps:
-            plan.run(*tensors, out=out, workspace=self._workspace)
-        self._device.wait()
-
-    def _step(self, op: Any, *tensors: opkiln.Tensor, **options: Any) -> Any:
-        plan = op.plan(*tensors, **options)
-        outputs = tuple(self._device.empty(output.shape, output.type) for output in plan.outputs)
-        out = outputs if len(outputs) > 1 else outputs[0]
-        self._steps.append((plan, tensors, out))
-        return out
-
-    def _convolve(self, x: opkiln.Tensor, name: str, norm: str, stride: int, activation: str = "identity") -> Any:
-        """The batch norm that follows is folded into the weights, once."""
+def convolutions(weights: Weights) -> dict[str, tuple[NDArray[Any], NDArray[Any]]]:
+    """Each one's filters and bias, in the order of their use, with the batch norm that follows folded in."""
+    norms = {"conv1": "bn1"}
+    for name, stride in residual_blocks():
+        norms |= {f"{name}.conv1": f"{name}.bn1", f"{name}.conv2": f"{name}.bn2"}
+        if stride > 1:
+            norms[f"{name}.downsample.0"] = f"{name}.downsample.1"
+    found = {}
+    for name, norm in norms.items():
         gamma, beta, mean, variance = (
-            self._weights[f"{norm}.{part}"] for part in ("weight", "bias", "running_mean", "running_var")
+            weights[f"{norm}.{part}"] for part in ("weight", "bias", "running_mean", "running_var")
         )
         factor = gamma / np.sqrt(variance + EPS)
-        w = self._device.tensor(self._weights[f"{name}.weight"] * factor[:, None, None, None])
-        bias = self._device.tensor(beta - mean * factor)
-        pad = (w.shape[-1] // 2,) * 4
-        return self._step(ops.conv2d, x, w, bias, stride=(stride, stride), pad=pad, activation=activation)
+        found[name] = weights[f"{name}.weight"] * factor[:, None, None, None], beta - mean * factor
+    return found
+
+
+class ResNet:
+    """Records every step for one photo, so that a run plans and allocates nothing."""
+
+    def __init__(self, device: opkiln.Device, weights: Weights, photo: NDArray[np.uint8]) -> None:
+        self._device = device
+        # The network's input, and what each convolution and each residual block gives, in order.
+        self.activations: dict[str, opkiln.Tensor] = {}
+        layers = {name: tuple(map(device.tensor, parts)) for name, parts in convolutions(weights).items()}
+        pixels, mean, variance, last_w, last_bias = map(
+            device.tensor, (photo[None], MEAN, DEVIATION**2, weights["fc.weight"], weights["fc.bias"])
+        )
+        size, square = framing(photo)
+
+        def convolve(x: opkiln.Tensor, name: str, stride: int, activation: Any = "identity") -> Any:
+            pad = layers[name][0].shape[-1] // 2
+            self.activations[name] = ops.conv2d(x, *layers[name], stride=stride, pad=pad, activation=activation)
+            return self.activations[name]
+
+        with device.record() as self._recording:
+            x = ops.resize(ops.cast(pixels.transpose(0, 3, 1, 2), dtype="f32"), size=size)[:, :, *square]
+            x = self.activations["input"] = ops.batch_norm(x, mean, variance, eps=0.0)
+            x = ops.max_pool2d(convolve(x, "conv1", 2, "relu"), kernel=3, stride=2, pad=1)
+            for name, stride in residual_blocks():
+                y = convolve(convolve(x, f"{name}.conv1", stride, "relu"), f"{name}.conv2", 1)
+                if stride > 1:
+                    x = convolve(x, f"{name}.downsample.0", stride)
+                x = self.activations[name] = ops.add(x, y, activation="relu")
+            self.logits = ops.dense(ops.global_avg_pool2d(x)[0, :, 0, 0], last_w, last_bias)
+            self.chances, self.classes = ops.top_k(ops.softmax(self.logits), k=5)
+
+    def run(self) -> None:
+        self._recording.run()
+        self._device.wait()
+
+
+def download() -> tuple[Weights, Mapping[str, str]]:
+    """The weights, and the classes' names by their numbers."""
+    weights = load_file(hf_hub_download(MODEL, "model.safetensors"))
+    return weights, json.loads(Path(hf_hub_download(CLASSES, "config.json")).read_bytes())["id2label"]
 
 
 def logits_in_torch(weights: Weights, photo: NDArray[np.uint8]) -> NDArray[np.float32]:
@@ -154,9 +163,7 @@ def main() -> int:
     path = parser.parse_args().photo
     try:
         photo = np.asarray(ImageOps.exif_transpose(Image.open(path)).convert("RGB")) if path else data.chelsea()
-        weights = load_file(hf_hub_download(MODEL, "model.safetensors"))
-        names = json.loads(Path(hf_hub_download(CLASSES, "config.json")).read_bytes())["id2label"]
-        return 0 if classify(photo, weights, names) else 1
+        return 0 if classify(photo, *download()) else 1
     except (OSError, opkiln.Error) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
