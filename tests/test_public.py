@@ -11,16 +11,18 @@ import opkiln_runtime
 from opkiln import ops
 from opkiln.cli import COMMANDS
 
-RUNTIME = "ArgumentError Device DeviceError Error Op Plan Tensor Workspace device"
+RUNTIME = "ArgumentError Device DeviceError Error Op Plan Recording Tensor Workspace device"
 EXPORTS = {
     "opkiln": f"{RUNTIME} SpecError compile grad load ops testing",
     "opkiln.testing": "calls check pin",
+    "opkiln.torch": "wrap",
     "opkiln_runtime": f"{RUNTIME} RunOptions",
 }
 MEMBERS = {
-    opkiln.Device: "empty kind name queue tensor wait workspace",
+    opkiln.Device: "empty kind name queue record tensor wait workspace",
     opkiln.Op: "plan reference",
     opkiln.Plan: "device kernels outputs run window workspace_bytes",
+    opkiln.Recording: "kernels run workspace_bytes",
     opkiln.Tensor: "T device dtype nbytes ndim numpy reshape scale shape size strided transpose type zero_point",
     opkiln.Workspace: "device nbytes",
 }

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from opkiln.diagnostics import SpecError
     from opkiln.differentiating import grad
     from opkiln.loading import compile, load
-    from opkiln_runtime import ArgumentError, Device, DeviceError, Error, Op, Plan, Tensor, Workspace, device
+    from opkiln_runtime import ArgumentError, Device, DeviceError, Error, Op, Plan, Recording, Tensor, Workspace, device
 
 __all__ = [
     "ArgumentError",
@@ -20,6 +20,7 @@ __all__ = [
     "Error",
     "Op",
     "Plan",
+    "Recording",
     "SpecError",
     "Tensor",
     "Workspace",
