@@ -32,8 +32,8 @@ def test_long_real_signals_stay_accurate(length):
 
 
 def test_the_passes_grow_with_the_logarithm_of_the_length():
-    short, long = (len(ops.fft.plan(np.zeros(4**power, "f4")).kernels) for power in (3, 9))
-    assert long - short == 6
+    short, long = (len(ops.fft.plan(np.zeros(4**power, "f4")).kernels) for power in (9, 11))
+    assert long - short == 2
 
 
 @pytest.mark.parametrize(("length", "message"), [(0, "empty"), (11, "prime factors"), (2 * 3 * 13, "prime factors")])

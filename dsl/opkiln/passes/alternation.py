@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
-from opkiln.ir.build import ONE, ZERO, all_of, any_of, apply, join, rewriter, sub
+from opkiln.ir.build import ONE, ZERO, all_of, any_of, apply, items, join, mul, rewriter, sub
 from opkiln.ir.expressions import TRUE, Expr, Load, Tensor, integer, new_index
-from opkiln.ir.program import Block, Op, Repeat, Statement, Store, blocks
+from opkiln.ir.program import Block, Op, Repeat, Require, Statement, Store, blocks
+from opkiln.ir.prover import Prover
 from opkiln.passes.analysis.access import loaded, mentions, stored, writers
 from opkiln.passes.analysis.conditions import conjuncts, exclusive, implies
 from opkiln.passes.analysis.shapes import Shapes
@@ -17,11 +19,12 @@ _TWO = integer(2)
 
 
 def alternate_buffers(op: Op) -> Op:
-    return replace(op, body=_alternating(op.body, Shapes(op), Temps(op), outermost=True))
+    required = [step.condition for step in op.steps if isinstance(step, Require) and step.written]
+    return replace(op, body=_alternating(op.body, Shapes(op), required, Temps(op), outermost=True))
 
 
 def _alternating(
-    statements: tuple[Statement, ...], shapes: Shapes, temps: Temps, outermost: bool = False
+    statements: tuple[Statement, ...], shapes: Shapes, required: Sequence[Expr], temps: Temps, outermost: bool = False
 ) -> tuple[Statement, ...]:
     before: tuple[Statement, ...] = ()
     after = statements
@@ -30,9 +33,9 @@ def _alternating(
         if isinstance(statement, Block):
             before += (statement,)
             continue
-        loop = replace(statement, body=_alternating(statement.body, shapes, temps))
+        loop = replace(statement, body=_alternating(statement.body, shapes, required, temps))
         for state in writers(loop.body):
-            when = _replaced_when(state, loop, shapes)
+            when = _replaced_when(state, loop, shapes, required)
             if when is None:
                 continue
             pair = temps.new(f"{state.name}_pair", state.type, join(_TWO, state.shape))
@@ -50,20 +53,40 @@ def _alternating(
     return before
 
 
-def _replaced_when(state: Tensor, loop: Repeat, shapes: Shapes) -> Expr | None:
+def _replaced_when(state: Tensor, loop: Repeat, shapes: Shapes, required: Sequence[Expr]) -> Expr | None:
     """The condition under which the loop uses `state`, if each turn then computes all of it anew, once, from itself."""
     places = [n for n, statement in enumerate(loop.body) if state in stored(statement)]
     writing = [each for each in loop.body[places[0] : places[-1] + 1] if state in stored(each) | loaded(each)]
     cases = [each for each in writing if isinstance(each, Block) and state in stored(each)]
     if cases != writing or not any(state in hazards(case) for case in cases):
         return None
-    stores = [(case, store) for case in cases for store in case.stores if store.tensor is state]
-    if not all(shapes.whole(*each) for each in stores) or not exclusive(*(case.when for case, _ in stores)):
+    if not all(_fills(case, state, shapes, required) for case in cases) or not exclusive(
+        *(case.when for case in cases)
+    ):
         return None
     users = [block for block in blocks(loop.body) if state in stored(block) | loaded(block)]
     steady = [test for test in conjuncts(cases[0].when) if not mentions(test, frozenset({loop.counter}))]
     when = all_of(test for test in steady if all(implies(user.when, test) for user in users))
     return when if implies(when, any_of(case.when for case in cases)) else None
+
+
+def _fills(block: Block, state: Tensor, shapes: Shapes, required: Sequence[Expr]) -> bool:
+    """Whether a block stores every element. No two stores race, so it does if it stores as many as there are."""
+    stores = [store for store in block.stores if store.tensor is state]
+    if len(stores) == 1 or any(store.scatter or store.indirect for store in stores):
+        return len(stores) == 1 and shapes.whole(block, stores[0])
+    whole = list(map(shapes.resolve, items(state.shape)))
+    own = [shapes.resolve(index.extent) for index in block.indices]
+    for size in list(own):
+        if size in whole:
+            whole.remove(size)
+            own.remove(size)
+    if any(size.vector for size in (*whole, *own)):
+        return False
+    count = mul(integer(len(stores)), apply("size", join(ONE, *own)))
+    return (
+        Prover().assuming(map(shapes.resolve, (*required, block.when))).equal(count, apply("size", join(ONE, *whole)))
+    )
 
 
 def _through(pair: Tensor, state: Tensor, loop: Repeat) -> Repeat:

@@ -1,0 +1,1 @@
+"""The schedule that runs all the turns of a `repeat` in one launch."""
